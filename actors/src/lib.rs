@@ -1,0 +1,4 @@
+//! The actors that every node runs, whoever coordinates.
+//!
+
+#![forbid(unsafe_code)]

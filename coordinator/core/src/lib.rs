@@ -1,0 +1,1 @@
+//! Election, catalog, scheduler, the coordinator actor and the admin service.

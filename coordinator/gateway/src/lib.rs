@@ -1,0 +1,1 @@
+//! The gateway actor and its HTTP dialects.

@@ -1,0 +1,1 @@
+//! The Backend trait and its scalar reference.

@@ -1,0 +1,1 @@
+//! SIMD kernels and the compute thread pool.

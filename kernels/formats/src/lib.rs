@@ -1,0 +1,1 @@
+//! GGUF files, block types and quantizers.

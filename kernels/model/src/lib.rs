@@ -1,0 +1,1 @@
+//! Layer specs, model families, the executor and the sampler.

@@ -1,0 +1,1 @@
+//! Measured costs in, plan out.

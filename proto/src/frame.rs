@@ -1,0 +1,78 @@
+//! Which actor a message is for, and which stream it travels on.
+
+use crate::{Body, peer};
+
+/// The actor that receives a message on the far node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Route {
+    /// The stage worker.
+    Stage,
+    /// The coordinator actor, which every node runs whether or not it leads.
+    Coordinator,
+    /// The gateway.
+    Gateway,
+    /// The weight store.
+    Weights,
+    /// The prober.
+    Prober,
+}
+
+/// One of a connection's streams. Messages keep their order within a lane and no further.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Lane {
+    /// Small messages that someone is waiting for.
+    Control,
+    /// Steps, with their activations.
+    Step,
+    /// Large transfers, which yield to the other lanes.
+    Bulk,
+}
+
+macro_rules! bodies {
+    ($($message:ident => $route:ident,)*) => {
+        impl Body {
+            /// The actor that this message is for.
+            pub fn route(&self) -> Route {
+                match self {
+                    $(Body::$message(_) => Route::$route,)*
+                }
+            }
+        }
+
+        $(impl From<peer::$message> for Body {
+            fn from(message: peer::$message) -> Self {
+                Body::$message(message)
+            }
+        })*
+    };
+}
+
+bodies! {
+    Step => Stage,
+    Survey => Stage,
+    Assign => Stage,
+    StepResult => Coordinator,
+    Submit => Coordinator,
+    Cancel => Coordinator,
+    Surveyed => Coordinator,
+    ClusterView => Coordinator,
+    AdminCall => Coordinator,
+    AdminReply => Coordinator,
+    Generated => Gateway,
+    HeaderRequest => Weights,
+    HeaderReply => Weights,
+    Ping => Prober,
+    Pong => Prober,
+}
+
+impl Body {
+    /// The stream that this message travels on.
+    pub fn lane(&self) -> Lane {
+        match self {
+            Body::Step(_) => Lane::Step,
+            Body::HeaderReply(_) => Lane::Bulk,
+            Body::Ping(ping) if !ping.padding.is_empty() => Lane::Bulk,
+            _ => Lane::Control,
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! The messages that nodes exchange, and the admin service. The `.proto` files in `covey/` are the
+//! reference for both.
+//!
+//! - [`peer`]: generated types of the data and control planes.
+//! - [`admin`]: generated types, client and server of `covey.admin.v1.Admin`.
+//! - `frame`: which actor a message is for, and which stream it travels on.
+//! - `values`: conversions and display for ids, sources and failures.
+
+#![forbid(unsafe_code)]
+
+mod frame;
+mod values;
+
+pub use frame::{Lane, Route};
+pub use generated::{admin::v1 as admin, peer::v1 as peer};
+pub use peer::{Epoch, Failure, NodeId, failure::Kind as FailureKind, frame::Body};
+
+/// Nodes with different values refuse each other at the handshake.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// The tokens in one KV page.
+pub const PAGE_TOKENS: u32 = 128;
+
+/// The most tokens that one step may carry. Stages size their buffers by it.
+pub const MAX_STEP_ROWS: u32 = 256;
+
+/// The encoded `FileDescriptorSet` of every message, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+#[allow(missing_docs, clippy::large_enum_variant)]
+mod generated {
+    pub mod peer {
+        pub mod v1 {
+            tonic::include_proto!("covey.peer.v1");
+        }
+    }
+    pub mod admin {
+        pub mod v1 {
+            tonic::include_proto!("covey.admin.v1");
+        }
+    }
+}
