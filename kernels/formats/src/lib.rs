@@ -1,1 +1,34 @@
 //! GGUF files, block types and quantizers.
+//!
+//! - `block`: every ggml tensor type, with its block's length and size.
+//! - `dequantize`, `quantize`: blocks to `f32` and back.
+//! - `value`, `metadata`: a header's keys and their typed values.
+//! - `header`: the metadata and the tensor table, and the rules that a valid one keeps.
+//! - `decode`, `encode`: a header from and to bytes.
+//! - `file`: reading tensors from a file.
+//! - `writer`: writing a file, a tensor at a time.
+//! - `error`: what can be wrong with any of these.
+
+#![forbid(unsafe_code)]
+
+mod block;
+mod decode;
+mod dequantize;
+mod encode;
+mod error;
+mod file;
+mod header;
+mod metadata;
+mod quantize;
+mod value;
+mod writer;
+
+pub use block::BlockType;
+pub use dequantize::dequantize;
+pub use error::{BlockError, FormatError, MetadataError};
+pub use file::{GgufFile, TensorSource, read_at};
+pub use header::{Header, MAX_HEADER_BYTES, TensorInfo};
+pub use metadata::{FromValue, Metadata};
+pub use quantize::quantize;
+pub use value::{Array, Strings, Value};
+pub use writer::Writer;
