@@ -1,1 +1,36 @@
-//! Election, catalog, scheduler, the coordinator actor and the admin service.
+//! Who leads the cluster, what it serves, and in what order tokens are computed.
+//!
+//! Decisions, with no I/O and no clock:
+//! - `member`: all that one node decides, composed of the modules below. `action` is its output.
+//! - `membership`: which nodes are alive.
+//! - `election`: who leads.
+//! - `catalog`: the models that users want.
+//! - `relay`: carries admin calls to whoever leads.
+//! - `leader`: what a node does while it leads.
+//! - [`planning`]: from surveys and load flags to a plan.
+//! - [`scheduler`]: continuous batching, KV pages and the prefix cache.
+//!
+//! Their driver:
+//! - `actor`: the coordinator actor, which every node runs.
+//! - `store`: the term and catalog on disk.
+//! - [`admin`]: the gRPC service.
+
+#![forbid(unsafe_code)]
+
+mod action;
+mod actor;
+pub mod admin;
+mod catalog;
+mod election;
+mod leader;
+mod member;
+mod membership;
+pub mod planning;
+mod relay;
+pub mod scheduler;
+mod store;
+
+pub use action::Action;
+pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, StartError};
+pub use member::{Member, MemberConfig, TICK};
+pub use store::{StoreError, forget};

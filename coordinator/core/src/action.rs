@@ -1,0 +1,49 @@
+//! What the state machines ask their driver to do.
+
+use std::collections::VecDeque;
+
+use covey_proto::{
+    Body, NodeId,
+    peer::{Gossip, StoredState, admin_reply::Reply},
+};
+
+/// One effect. A driver carries them out in order.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// Send on the data plane. A failure needs no report: it shows as a change of the link's serial.
+    Send {
+        /// The receiver, which may be this node.
+        to: NodeId,
+        /// The message.
+        body: Body,
+    },
+    /// Publish on the control plane.
+    Gossip(Gossip),
+    /// Make this durable before going on.
+    Store(StoredState),
+    /// Answer an admin call that was made on this node.
+    Answer {
+        /// The id that the call was given.
+        id: u64,
+        /// Progress, or the final answer.
+        reply: Reply,
+    },
+}
+
+/// Actions that the driver has yet to take. It empties the queue after every input.
+#[derive(Debug, Default)]
+pub struct Outbox(VecDeque<Action>);
+
+impl Outbox {
+    pub fn push(&mut self, action: Action) {
+        self.0.push_back(action);
+    }
+
+    pub fn send(&mut self, to: NodeId, body: impl Into<Body>) {
+        self.push(Action::Send { to, body: body.into() });
+    }
+
+    pub fn pop(&mut self) -> Option<Action> {
+        self.0.pop_front()
+    }
+}

@@ -1,0 +1,237 @@
+//! The coordinator actor: ferries messages and the time to a [`Member`], and carries out its actions.
+//!
+//! It has a thread to itself, so neither compute nor clients can hold up a heartbeat.
+
+use std::{
+    collections::HashMap,
+    io,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use actix::{
+    Actor, ActorFutureExt, Addr, Arbiter, ArbiterHandle, AsyncContext, Context, Handler, WrapFuture,
+};
+use covey_actors::{Envelope, Heard, Network};
+use covey_proto::{
+    Route,
+    peer::{ClusterView, NodeCard, StageReport, admin_call::Request, admin_reply::Reply},
+};
+use tokio::sync::watch;
+
+use crate::{
+    action::Action,
+    member::{Member, MemberConfig, TICK},
+    store::{self, StoreError},
+};
+
+/// How long a starting node listens for a coordinator before it may claim.
+const LISTEN_FOR: Duration = Duration::from_millis(1500);
+
+/// At this many waiting messages, senders wait too.
+const MAILBOX_CAPACITY: usize = 1024;
+
+/// What a coordinator actor starts from.
+#[derive(Clone, Debug)]
+pub struct CoordinatorConfig {
+    /// What this node tells the others about itself.
+    pub card: NodeCard,
+    /// Where the term and catalog are kept. Without it they last as long as the process.
+    pub data_dir: Option<PathBuf>,
+}
+
+/// The coordinator actor did not start.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum StartError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("cannot start the coordinator's thread: {0}")]
+    Thread(io::Error),
+}
+
+/// A node's part in the election, and the cluster's coordinator while it leads.
+pub struct Coordinator {
+    member: Member,
+    network: Network,
+    data_dir: Option<PathBuf>,
+    started: Instant,
+    view: watch::Sender<ClusterView>,
+    /// The admin calls that have no final answer yet.
+    calls: HashMap<u64, Answers>,
+    last_call: u64,
+}
+
+/// Holds a call's latest answer, so a slow caller skips progress but never the final one.
+type Answers = watch::Sender<Option<Reply>>;
+
+/// Owns the actor, which stops with the last clone.
+#[derive(Clone)]
+pub struct CoordinatorHandle {
+    actor: Addr<Coordinator>,
+    view: watch::Receiver<ClusterView>,
+    _thread: Arc<Thread>,
+}
+
+struct Thread(ArbiterHandle);
+
+#[derive(actix::Message)]
+#[rtype(result = "()")]
+struct Call(Request, Answers);
+
+impl Coordinator {
+    /// Starts the actor. Call it inside a running actix system.
+    pub fn start(
+        config: CoordinatorConfig,
+        network: Network,
+        stage_reports: watch::Receiver<Vec<StageReport>>,
+    ) -> Result<CoordinatorHandle, StartError> {
+        let CoordinatorConfig { card, data_dir } = config;
+        let stored = data_dir.as_deref().map(store::load).transpose()?.unwrap_or_default();
+        let listen_for = if network.addresses().is_empty() { Duration::ZERO } else { LISTEN_FOR };
+        // An answer that is on its way to this node's previous run must match no call of this one.
+        let last_call = card.incarnation;
+        let member =
+            Member::new(MemberConfig { id: network.mesh().id(), card, stored, listen_for });
+        let (view, seen) = watch::channel(ClusterView::default());
+        let (started, calls) = (Instant::now(), HashMap::new());
+        let actor = Self { member, network, data_dir, started, view, calls, last_call };
+
+        let thread = Arbiter::builder().name(|_, _| "covey-coordinator".to_owned()).try_build();
+        let thread = Thread(thread.map_err(StartError::Thread)?.handle());
+        let actor = Self::start_in_arbiter(&thread.0, |ctx| actor.connect(stage_reports, ctx));
+        Ok(CoordinatorHandle { actor, view: seen, _thread: Arc::new(thread) })
+    }
+
+    fn connect(
+        mut self,
+        stage_reports: watch::Receiver<Vec<StageReport>>,
+        ctx: &mut Context<Self>,
+    ) -> Self {
+        ctx.set_mailbox_capacity(MAILBOX_CAPACITY);
+        self.network.mesh().register(Route::Coordinator, ctx.address().recipient());
+        self.network.subscribe(ctx.address().recipient());
+        self.follow(self.network.mesh().links(), ctx, |member, links, now| {
+            member.handle_links(&links, now);
+        });
+        self.follow(self.network.link_reports(), ctx, |member, reports, _| {
+            member.handle_link_reports(reports);
+        });
+        self.follow(stage_reports, ctx, Member::handle_stage_reports);
+        ctx.run_interval(TICK, |actor, _| actor.drive(Member::handle_time));
+        self
+    }
+
+    /// Gives the member a watched value now, and again at each change.
+    fn follow<T: Clone + 'static>(
+        &mut self,
+        mut source: watch::Receiver<T>,
+        ctx: &mut Context<Self>,
+        handle: fn(&mut Member, T, Duration),
+    ) {
+        let value = source.borrow_and_update().clone();
+        self.drive(|member, now| handle(member, value, now));
+        let changed = async move { source.changed().await.map(|()| source) };
+        ctx.spawn(changed.into_actor(self).map(move |source, actor, ctx| {
+            if let Ok(source) = source {
+                actor.follow(source, ctx, handle);
+            }
+        }));
+    }
+
+    fn drive(&mut self, input: impl FnOnce(&mut Member, Duration)) {
+        input(&mut self.member, self.started.elapsed());
+        // Before any answer, so that a caller who hears "ready" finds the gateway ready too.
+        let none = ClusterView::default();
+        let view = self.member.view().unwrap_or(&none);
+        if *self.view.borrow() != *view {
+            self.view.send_replace(view.clone());
+        }
+        while let Some(action) = self.member.poll_action() {
+            self.carry_out(action);
+        }
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::Send { to, body } => {
+                if let Err(error) = self.network.mesh().send(to, body) {
+                    tracing::debug!("a message was not sent: {error}");
+                }
+            }
+            Action::Gossip(gossip) => self.network.publish(gossip),
+            Action::Store(state) => {
+                if let Some(folder) = &self.data_dir
+                    && let Err(error) = store::save(folder, state)
+                {
+                    tracing::error!(
+                        "cannot store the list of loaded models in {}: {error}; this node goes on \
+                         serving, but will start from the older list",
+                        folder.display()
+                    );
+                }
+            }
+            Action::Answer { id, reply } => {
+                let is_final = !matches!(reply, Reply::Progress(_));
+                if let Some(answers) = self.calls.get(&id) {
+                    answers.send_replace(Some(reply));
+                }
+                if is_final {
+                    self.calls.remove(&id);
+                }
+            }
+        }
+    }
+}
+
+impl Actor for Coordinator {
+    type Context = Context<Self>;
+}
+
+impl Handler<Envelope> for Coordinator {
+    type Result = ();
+
+    fn handle(&mut self, Envelope { from, body }: Envelope, _: &mut Context<Self>) {
+        self.drive(|member, now| member.handle_message(from, body, now));
+    }
+}
+
+impl Handler<Heard> for Coordinator {
+    type Result = ();
+
+    fn handle(&mut self, Heard { from, gossip }: Heard, _: &mut Context<Self>) {
+        self.drive(|member, now| member.handle_gossip(from, gossip, now));
+    }
+}
+
+impl Handler<Call> for Coordinator {
+    type Result = ();
+
+    fn handle(&mut self, Call(request, answers): Call, _: &mut Context<Self>) {
+        let id = self.last_call.wrapping_add(1);
+        self.last_call = id;
+        self.calls.insert(id, answers);
+        self.drive(|member, now| member.handle_call(id, request, now));
+    }
+}
+
+impl CoordinatorHandle {
+    /// What this node's gateway may offer.
+    pub fn view(&self) -> watch::Receiver<ClusterView> {
+        self.view.clone()
+    }
+
+    /// Makes an admin call. The channel closes after the final answer, or if the actor has stopped.
+    pub(crate) async fn call(&self, request: Request) -> watch::Receiver<Option<Reply>> {
+        let (answers, answered) = watch::channel(None);
+        self.actor.send(Call(request, answers)).await.ok();
+        answered
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}

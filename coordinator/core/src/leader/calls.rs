@@ -1,0 +1,169 @@
+//! The admin calls, as the coordinator answers them.
+//!
+//! A `load` changes nothing until it has a plan, and is undone if that plan never serves.
+
+use covey_proto::{
+    Failure, FailureKind, NodeId,
+    admin::{self, UnloadResponse},
+    peer::{
+        AdminCall, LoadOptions, ModelSource, WantedModel, admin_call::Request, admin_reply::Reply,
+    },
+};
+
+use super::{
+    Leader, World,
+    caller::Caller,
+    deployment::{Deployment, plan_input},
+    status::status,
+    survey::Survey,
+};
+use crate::{action::Outbox, catalog::Catalog, planning};
+
+/// More `plan` and `load` calls than this at once are refused.
+const MAX_INQUIRIES: usize = 64;
+
+const MAX_NAME_BYTES: usize = 256;
+
+/// A `plan` or `load` call whose survey is under way.
+pub struct Inquiry {
+    name: String,
+    purpose: Purpose,
+    caller: Caller,
+    pub survey: Survey,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Plan,
+    Load,
+}
+
+impl Leader {
+    /// Takes an admin call that `from` relays.
+    pub fn handle_call(
+        &mut self,
+        from: NodeId,
+        call: AdminCall,
+        world: &World,
+        catalog: &mut Catalog,
+        out: &mut Outbox,
+    ) {
+        let caller = Caller::new(from, call.id);
+        let (purpose, name, source, options) = match call.request {
+            Some(Request::Plan(it)) => (Purpose::Plan, it.name, it.source, it.options),
+            Some(Request::Load(it)) => (Purpose::Load, it.name, it.source, it.options),
+            Some(Request::Unload(it)) => return self.unload(&it.name, caller, world, catalog, out),
+            Some(Request::Status(_)) => {
+                let models = self.deployments.values().map(|it| it.summary(world)).collect();
+                return caller.answer(Reply::Status(status(world, &self.usage(None), models)), out);
+            }
+            None => return caller.fail(invalid("the coordinator does not know this call"), out),
+        };
+        match self.check_inquiry(&name, source, options) {
+            Ok(wanted) => {
+                let survey = Survey::new(self.counter.next(), wanted, from, world.now);
+                self.inquiries.push(Inquiry { name, purpose, caller, survey });
+            }
+            Err(failure) => caller.fail(failure, out),
+        }
+    }
+
+    /// Moves each inquiry's survey along, and acts on those that are over.
+    pub(super) fn advance_inquiries(
+        &mut self,
+        world: &World,
+        catalog: &mut Catalog,
+        out: &mut Outbox,
+    ) {
+        for mut inquiry in std::mem::take(&mut self.inquiries) {
+            if inquiry.survey.advance(world, out) {
+                self.conclude(inquiry, world, catalog, out);
+            } else {
+                inquiry.caller.tell(&inquiry.survey.progress(world), out);
+                self.inquiries.push(inquiry);
+            }
+        }
+    }
+
+    fn check_inquiry(
+        &self,
+        name: &str,
+        source: Option<ModelSource>,
+        options: Option<LoadOptions>,
+    ) -> Result<WantedModel, Failure> {
+        if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+            return Err(invalid(format!(
+                "a model's name must have 1 to {MAX_NAME_BYTES} bytes and no control characters; \
+                 choose another with --as"
+            )));
+        }
+        if source.as_ref().is_none_or(|source| source.place.is_none()) {
+            return Err(invalid("the call names no source; give a path or a hub name"));
+        }
+        if self.inquiries.len() >= MAX_INQUIRIES {
+            let message = format!("{MAX_INQUIRIES} models are being planned already; try again");
+            return Err(Failure::new(FailureKind::Overloaded, message));
+        }
+        Ok(WantedModel { source, options: Some(options.unwrap_or_default()), ..Default::default() })
+    }
+
+    fn conclude(
+        &mut self,
+        inquiry: Inquiry,
+        world: &World,
+        catalog: &mut Catalog,
+        out: &mut Outbox,
+    ) {
+        let Inquiry { name, purpose, caller, survey } = inquiry;
+        let outcome = survey.findings(&name, world).and_then(|findings| {
+            let wanted = findings.wanted.clone();
+            let previous = self.deployments.get(&name).and_then(|it| it.previous_plan(world));
+            let input = plan_input(findings, &self.usage(Some(&name)), previous);
+            Ok((planning::plan(&input)?, input, wanted))
+        });
+        let (planned, input, wanted) = match outcome {
+            Ok(outcome) => outcome,
+            Err(failure) => return caller.fail(failure, out),
+        };
+        if purpose == Purpose::Plan {
+            let model = admin::Model { name, source: wanted.source, ..planned.summary };
+            return caller.answer(Reply::Model(model), out);
+        }
+
+        if catalog.get(&name) != Some(&wanted) {
+            self.undo.entry(name.clone()).or_insert_with(|| catalog.get(&name).cloned());
+            catalog.put(&name, Some(wanted.clone()), world.me);
+        }
+        self.drop_unwanted(catalog, out);
+        let deployment =
+            self.deployments.entry(name.clone()).or_insert_with(|| Deployment::new(&name, wanted));
+        deployment.survey = None;
+        deployment.adopt(planned, &input, world, &mut self.counter, out);
+        deployment.add_caller(caller);
+    }
+
+    fn unload(
+        &mut self,
+        name: &str,
+        caller: Caller,
+        world: &World,
+        catalog: &mut Catalog,
+        out: &mut Outbox,
+    ) {
+        let is_its_load = |it: &mut Inquiry| it.purpose == Purpose::Load && it.name == name;
+        let loads: Vec<_> = self.inquiries.extract_if(.., is_its_load).collect();
+        if catalog.get(name).is_none() && loads.is_empty() {
+            return caller.fail(self.not_found(name), out);
+        }
+        for load in loads {
+            load.caller.fail(super::unloaded(name), out);
+        }
+        self.undo.remove(name);
+        catalog.put(name, None, world.me);
+        caller.answer(Reply::Unloaded(UnloadResponse {}), out);
+    }
+}
+
+fn invalid(message: impl std::fmt::Display) -> Failure {
+    Failure::new(FailureKind::Invalid, message)
+}

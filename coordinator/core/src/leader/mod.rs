@@ -1,0 +1,241 @@
+//! What a node does while it is the coordinator. It is all dropped when the node steps down: the
+//! next coordinator starts from the catalog and from what the stage workers report.
+//!
+//! - `world`: the cluster as the coordinator sees it.
+//! - `calls`, `caller`, `status`: the admin calls.
+//! - `survey`: what a model would cost each node.
+//! - `deployment`: keeps one wanted model served.
+//! - `pipeline`: one plan, from loading to serving.
+//! - `assignments`: tells the stage workers what to hold.
+
+mod assignments;
+mod caller;
+mod calls;
+mod deployment;
+mod pipeline;
+mod status;
+mod survey;
+mod world;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use covey_proto::{
+    Epoch, Failure, FailureKind, NodeId,
+    peer::{
+        ClusterView, Generated, ModelState, StepResult, Submit, Surveyed, WantedModel,
+        generated::Event,
+    },
+};
+
+pub use self::world::World;
+use self::{
+    assignments::Assignments,
+    calls::Inquiry,
+    deployment::{Deployment, Usage},
+    pipeline::Pipeline,
+    world::Roster,
+};
+use crate::{action::Outbox, catalog::Catalog};
+
+/// How often the view is sent even though it has not changed, for a follower that was looking
+/// away when it came.
+const VIEW_PERIOD: Duration = Duration::from_secs(2);
+
+/// One spell as coordinator.
+pub struct Leader {
+    counter: Counter,
+    inquiries: Vec<Inquiry>,
+    deployments: BTreeMap<String, Deployment>,
+    /// What each name meant before a `load` that has yet to serve.
+    undo: BTreeMap<String, Option<WantedModel>>,
+    assignments: Assignments,
+    view: ClusterView,
+    /// Who has `view`.
+    informed: Roster,
+    view_due: Duration,
+}
+
+/// Numbers a coordinator's surveys and epochs.
+struct Counter(u64);
+
+impl Counter {
+    fn next(&mut self) -> u64 {
+        self.0 += 1;
+        self.0
+    }
+
+    fn epoch(&mut self, world: &World) -> Epoch {
+        Epoch { term: world.term, coordinator: Some(world.me), counter: self.next() }
+    }
+}
+
+impl Leader {
+    /// A coordinator that takes office in `term`.
+    pub fn new(term: u64) -> Self {
+        Self {
+            // An answer to a survey from an earlier spell must not match one of this spell's.
+            counter: Counter(term << 32),
+            inquiries: Vec::new(),
+            deployments: BTreeMap::new(),
+            undo: BTreeMap::new(),
+            assignments: Assignments::default(),
+            view: ClusterView { term, ..Default::default() },
+            informed: Roster::new(),
+            view_due: Duration::ZERO,
+        }
+    }
+
+    /// Ends every request with `failure`.
+    pub fn resign(mut self, failure: &Failure, out: &mut Outbox) {
+        self.deployments.values_mut().for_each(|it| it.stop_pipeline(failure, out));
+    }
+
+    /// Takes a gateway's request.
+    pub fn handle_submit(
+        &mut self,
+        gateway: NodeId,
+        submit: Submit,
+        now: Duration,
+        out: &mut Outbox,
+    ) {
+        let name = &submit.model;
+        let Some(deployment) = self.deployments.get_mut(name) else {
+            return refuse(gateway, &submit, self.not_found(name), out);
+        };
+        let (state, detail) = deployment.state();
+        let message = match &mut deployment.pipeline {
+            Some(_) if submit.header_digest != deployment.wanted.header_digest => {
+                format!("model {name:?} has just been replaced; try again")
+            }
+            Some(pipeline) if state == ModelState::Ready => {
+                return pipeline
+                    .drive(now, out, |scheduler| scheduler.submit(gateway, submit, now));
+            }
+            _ => format!("model {name:?} is not ready: {detail}"),
+        };
+        refuse(gateway, &submit, Failure::new(FailureKind::Unavailable, message), out);
+    }
+
+    /// Takes a gateway's word that it no longer wants a request.
+    pub fn handle_cancel(
+        &mut self,
+        gateway: NodeId,
+        request: u64,
+        now: Duration,
+        out: &mut Outbox,
+    ) {
+        for pipeline in self.pipelines() {
+            pipeline.drive(now, out, |scheduler| scheduler.cancel(gateway, request, now));
+        }
+    }
+
+    /// Takes a step's result, unless its epoch is over.
+    pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) {
+        if let Some(pipeline) = self.pipelines().find(|it| result.epoch == Some(it.epoch)) {
+            pipeline.handle_result(result, now, out);
+        }
+    }
+
+    /// Takes a node's answer to a survey.
+    pub fn handle_surveyed(&mut self, from: NodeId, surveyed: Surveyed) {
+        let asked = self.inquiries.iter_mut().map(|inquiry| &mut inquiry.survey);
+        let own = self.deployments.values_mut().filter_map(|it| it.survey.as_mut());
+        asked.chain(own).for_each(|survey| survey.handle_surveyed(from, &surveyed));
+    }
+
+    /// Drops the requests of a gateway whose connection broke.
+    pub fn forget_gateway(&mut self, gateway: NodeId) {
+        self.pipelines().for_each(|pipeline| pipeline.forget_gateway(gateway));
+    }
+
+    /// Brings the cluster a step nearer to what the catalog wants.
+    pub fn advance(&mut self, world: &World, catalog: &mut Catalog, out: &mut Outbox) {
+        self.advance_inquiries(world, catalog, out);
+        self.drop_unwanted(catalog, out);
+        let wanted: Vec<_> =
+            catalog.wanted().map(|(name, it)| (name.to_owned(), it.clone())).collect();
+        // Callers hear that a model is ready only after their gateway has.
+        let mut later = Outbox::default();
+        for (name, model) in wanted {
+            let others = self.usage(Some(&name));
+            let deployment = self
+                .deployments
+                .entry(name.clone())
+                .or_insert_with(|| Deployment::new(&name, model));
+            deployment.advance(&others, world, &mut self.counter, &mut later);
+            let (state, _) = deployment.state();
+            if state != ModelState::Loading
+                && let Some(before) = self.undo.remove(&name)
+                && state == ModelState::Unavailable
+            {
+                catalog.put(&name, before, world.me);
+            }
+        }
+        self.drop_unwanted(catalog, &mut later);
+        self.assignments.advance(&self.deployments, catalog, world, &mut self.counter, out);
+        self.send_view(world, out);
+        while let Some(action) = later.pop() {
+            out.push(action);
+        }
+    }
+
+    fn drop_unwanted(&mut self, catalog: &Catalog, out: &mut Outbox) {
+        self.deployments.retain(|name, deployment| {
+            let failure = match catalog.get(name) {
+                Some(wanted) if *wanted == deployment.wanted => return true,
+                Some(_) => {
+                    let message = format!("model {name:?} was loaded again with other settings");
+                    Failure::new(FailureKind::Unavailable, message)
+                }
+                None => unloaded(name),
+            };
+            deployment.stop(&failure, out);
+            false
+        });
+    }
+
+    fn send_view(&mut self, world: &World, out: &mut Outbox) {
+        let models: Vec<_> = self.deployments.values().map(Deployment::served).collect();
+        if self.view.models != models || world.now >= self.view_due {
+            self.view = ClusterView { coordinator: Some(world.me), term: self.view.term, models };
+            self.view_due = world.now + VIEW_PERIOD;
+            self.informed.clear();
+        }
+        for (&node, serial) in &world.roster {
+            if self.informed.get(&node) != Some(serial) {
+                out.send(node, self.view.clone());
+            }
+        }
+        self.informed.clone_from(&world.roster);
+    }
+
+    fn pipelines(&mut self) -> impl Iterator<Item = &mut Pipeline> {
+        self.deployments.values_mut().filter_map(|deployment| deployment.pipeline.as_mut())
+    }
+
+    /// What the plans of all models but one take on each node.
+    fn usage(&self, except: Option<&str>) -> Usage {
+        let others = self.deployments.iter().filter(|(name, _)| Some(name.as_str()) != except);
+        let mut usage = Usage::new();
+        for (&node, &bytes) in others.filter_map(|(_, it)| it.held()).flat_map(|it| &it.bytes) {
+            let total = usage.entry(node).or_default();
+            *total = total.saturating_add(bytes);
+        }
+        usage
+    }
+
+    fn not_found(&self, name: &str) -> Failure {
+        let loaded: Vec<_> = self.deployments.keys().map(String::as_str).collect();
+        let loaded = if loaded.is_empty() { "none".to_owned() } else { loaded.join(", ") };
+        Failure::new(FailureKind::NotFound, format!("no model is named {name:?}; loaded: {loaded}"))
+    }
+}
+
+/// Tells a gateway that its request will not be served.
+pub fn refuse(gateway: NodeId, submit: &Submit, failure: Failure, out: &mut Outbox) {
+    out.send(gateway, Generated { request: submit.request, event: Some(Event::Failed(failure)) });
+}
+
+fn unloaded(name: &str) -> Failure {
+    Failure::new(FailureKind::Unavailable, format!("model {name:?} was unloaded"))
+}

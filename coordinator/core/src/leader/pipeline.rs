@@ -1,0 +1,229 @@
+//! One plan under one epoch: its stages load, a token proves them, and then its scheduler serves.
+
+use std::time::Duration;
+
+use covey_proto::{
+    Epoch, Failure, FailureKind, MAX_STEP_ROWS, NodeId,
+    admin::{LoadProgress, NodeProgress},
+    peer::{Sampling, Span, Step, StepResult, stage_report::State},
+};
+
+use super::World;
+use crate::{
+    action::Outbox,
+    planning::Planned,
+    scheduler::{Scheduler, SchedulerConfig},
+};
+
+/// Steps may go unanswered for this long, plus [`STALL_FACTOR`] times a full step's predicted time.
+/// Heartbeats find lost nodes and links far sooner; this catches a live node whose compute hangs.
+const STALL_LIMIT: Duration = Duration::from_secs(120);
+const STALL_FACTOR: f64 = 50.0;
+
+/// Why a pipeline can do no more.
+#[derive(Clone, Debug)]
+pub enum Breakdown {
+    /// A node, a link or a step was lost. Another plan may work at once.
+    Interrupted(Failure),
+    /// This node could not load its stage. A plan without it may work.
+    Unloadable(NodeId, Failure),
+    /// The stages loaded, but no token came through them.
+    Unusable(Failure),
+}
+
+/// A plan being carried out.
+pub struct Pipeline {
+    pub epoch: Epoch,
+    pub planned: Planned,
+    nodes: Vec<NodeId>,
+    /// The serials of the connections that its messages take, once its first step is sent.
+    wiring: Vec<Option<u64>>,
+    prefix_cache: bool,
+    phase: Phase,
+    breakdown: Option<Breakdown>,
+}
+
+enum Phase {
+    Loading,
+    Probing { since: Duration },
+    Serving(Box<Scheduler>),
+}
+
+impl Pipeline {
+    pub fn new(epoch: Epoch, planned: Planned, prefix_cache: bool) -> Self {
+        let nodes = planned.plan.stages.iter().filter_map(|stage| stage.node).collect();
+        let (wiring, phase) = (Vec::new(), Phase::Loading);
+        Self { epoch, planned, nodes, wiring, prefix_cache, phase, breakdown: None }
+    }
+
+    /// Whether the node runs one of its stages.
+    pub fn uses(&self, node: NodeId) -> bool {
+        self.nodes.contains(&node)
+    }
+
+    /// Its scheduler, once it serves.
+    pub fn scheduler(&self) -> Option<&Scheduler> {
+        match &self.phase {
+            Phase::Serving(scheduler) => Some(scheduler),
+            _ => None,
+        }
+    }
+
+    /// Gives the scheduler an input, if it serves, and sends the steps and events that follow.
+    pub fn drive(&mut self, now: Duration, out: &mut Outbox, input: impl FnOnce(&mut Scheduler)) {
+        let Phase::Serving(scheduler) = &mut self.phase else { return };
+        input(scheduler);
+        // Steps go first, so that the stages work while the events travel.
+        while self.breakdown.is_none()
+            && let Some(step) = scheduler.poll_step(now)
+        {
+            out.send(self.nodes[0], step);
+        }
+        send_events(scheduler, out);
+    }
+
+    /// Drops the requests of a gateway whose connection broke.
+    pub fn forget_gateway(&mut self, gateway: NodeId) {
+        if let Phase::Serving(scheduler) = &mut self.phase {
+            scheduler.forget_gateway(gateway);
+        }
+    }
+
+    /// Takes the result of one of its steps.
+    pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) {
+        match (&mut self.phase, result.failure.clone()) {
+            (Phase::Loading, _) => {}
+            (Phase::Probing { .. }, Some(failure)) => {
+                self.breakdown = Some(match failure.kind() {
+                    FailureKind::Unavailable => Breakdown::Interrupted(failure),
+                    _ => Breakdown::Unusable(failure),
+                });
+            }
+            (Phase::Probing { .. }, None) => self.phase = Phase::Serving(self.new_scheduler()),
+            (Phase::Serving(scheduler), _) => {
+                if let Err(failure) = scheduler.on_result(result, now) {
+                    self.breakdown = Some(Breakdown::Interrupted(failure));
+                }
+                self.drive(now, out, |_| {});
+            }
+        }
+    }
+
+    /// Watches the stages, and sends the proving step once all have loaded.
+    pub fn advance(
+        &mut self,
+        model: &str,
+        world: &World,
+        out: &mut Outbox,
+    ) -> Result<(), Breakdown> {
+        self.check(model, world)?;
+        let loaded =
+            |&node: &NodeId| matches!(self.state(node, model, world), Some(State::Ready(_)));
+        if matches!(self.phase, Phase::Loading) && self.nodes.iter().all(loaded) {
+            self.wiring = self.wiring(world);
+            self.phase = Phase::Probing { since: world.now };
+            out.send(self.nodes[0], probe(self.epoch));
+        }
+        self.drive(world.now, out, |_| {});
+        Ok(())
+    }
+
+    /// Ends every request with `failure`, and gives back the plan.
+    pub fn stop(mut self, failure: &Failure, out: &mut Outbox) -> Planned {
+        if let Phase::Serving(scheduler) = &mut self.phase {
+            scheduler.fail_all(failure);
+            send_events(scheduler, out);
+        }
+        self.planned
+    }
+
+    /// How far each stage has come with its weights.
+    pub fn progress(&self, model: &str, world: &World) -> LoadProgress {
+        let loading = |&node: &NodeId| match self.state(node, model, world)? {
+            State::Loading(progress) => {
+                Some(NodeProgress { node: world.name(node), progress: Some(progress.clone()) })
+            }
+            _ => None,
+        };
+        LoadProgress { nodes: self.nodes.iter().filter_map(loading).collect() }
+    }
+
+    fn check(&self, model: &str, world: &World) -> Result<(), Breakdown> {
+        let interrupted = |message: String| {
+            Err(Breakdown::Interrupted(Failure::new(FailureKind::Unavailable, message)))
+        };
+        for &node in &self.nodes {
+            if !world.roster.contains_key(&node) {
+                return interrupted(format!("node {} was lost", world.name(node)));
+            }
+            if let Some(State::Failed(failure)) = self.state(node, model, world) {
+                return Err(Breakdown::Unloadable(node, failure.clone()));
+            }
+        }
+        if let Some(breakdown) = &self.breakdown {
+            return Err(breakdown.clone());
+        }
+        let waiting_since = match &self.phase {
+            Phase::Loading => return Ok(()),
+            Phase::Probing { since } => Some(*since),
+            Phase::Serving(scheduler) => scheduler.waiting_since(),
+        };
+        if self.wiring != self.wiring(world) {
+            return interrupted("a connection between the model's nodes broke".into());
+        }
+        let limit = self.stall_limit();
+        if waiting_since.is_some_and(|since| world.now.saturating_sub(since) > limit) {
+            return interrupted(format!("the model's nodes finished no step in {limit:.0?}"));
+        }
+        Ok(())
+    }
+
+    fn state<'a>(&self, node: NodeId, model: &str, world: &World<'a>) -> Option<&'a State> {
+        world.report(node, model).filter(|report| report.epoch == Some(self.epoch))?.state.as_ref()
+    }
+
+    fn wiring(&self, world: &World) -> Vec<Option<u64>> {
+        let spokes = self.nodes.iter().map(|&node| (world.me, node));
+        let hops = self.nodes.windows(2).map(|pair| (pair[0], pair[1]));
+        spokes.chain(hops).map(|(from, to)| world.members.serial(from, to)).collect()
+    }
+
+    fn stall_limit(&self) -> Duration {
+        let step_s =
+            f64::from(MAX_STEP_ROWS) / self.planned.summary.predicted_prefill_tokens_per_second;
+        let allowance = Duration::try_from_secs_f64(STALL_FACTOR * step_s).unwrap_or_default();
+        STALL_LIMIT.saturating_add(allowance)
+    }
+
+    fn new_scheduler(&self) -> Box<Scheduler> {
+        let Planned { plan, summary, vocabulary_size, .. } = &self.planned;
+        Box::new(Scheduler::new(SchedulerConfig {
+            epoch: self.epoch,
+            stages: self.nodes.len(),
+            context: plan.context,
+            kv_pages: plan.kv_pages,
+            parallel: summary.parallel,
+            vocabulary_size: *vocabulary_size,
+            prefix_cache: self.prefix_cache,
+        }))
+    }
+}
+
+fn send_events(scheduler: &mut Scheduler, out: &mut Outbox) {
+    while let Some((gateway, event)) = scheduler.poll_event() {
+        out.send(gateway, event);
+    }
+}
+
+/// One token through every stage. The page that it writes is still free for the scheduler.
+fn probe(epoch: Epoch) -> Step {
+    let sampling = Sampling { top_p: 1.0, repeat_penalty: 1.0, ..Default::default() };
+    let span = Span {
+        tokens: vec![0],
+        pages: vec![0],
+        sampling: Some(sampling),
+        draw: true,
+        ..Default::default()
+    };
+    Step { epoch: Some(epoch), spans: vec![span], ..Default::default() }
+}

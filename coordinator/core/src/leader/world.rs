@@ -1,0 +1,75 @@
+//! The cluster as a coordinator sees it at one moment.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use covey_proto::{
+    NodeId,
+    peer::{LinkReport, StageReport},
+};
+
+use crate::membership::Members;
+
+/// The nodes that a coordinator may give work to, each with the serial of the connection to it.
+pub type Roster = BTreeMap<NodeId, u64>;
+
+/// A coordinator's reading of its [`Members`].
+pub struct World<'a> {
+    pub members: &'a Members,
+    pub me: NodeId,
+    pub term: u64,
+    pub now: Duration,
+    /// The ready nodes that follow this coordinator, itself included.
+    pub roster: Roster,
+    names: BTreeMap<NodeId, String>,
+}
+
+impl<'a> World<'a> {
+    pub fn new(members: &'a Members, term: u64, now: Duration) -> Self {
+        let me = members.me();
+        let roster = members
+            .stances(now)
+            .filter(|(_, stance)| stance.coordinator == Some(me))
+            .filter_map(|(node, _)| Some((node, members.serial(me, node)?)))
+            .collect();
+        Self { members, me, term, now, roster, names: members.names(now) }
+    }
+
+    /// The name that status shows for a node.
+    pub fn name(&self, node: NodeId) -> String {
+        self.names.get(&node).cloned().unwrap_or_else(|| node.to_string())
+    }
+
+    /// The last that a node on the roster said about its part of a model.
+    pub fn report(&self, node: NodeId, model: &str) -> Option<&'a StageReport> {
+        self.reports(node).iter().find(|report| report.model == model)
+    }
+
+    /// All that a node on the roster holds.
+    pub fn reports(&self, node: NodeId) -> &'a [StageReport] {
+        let heartbeat = self.members.heartbeat(node).filter(|_| self.roster.contains_key(&node));
+        heartbeat.map_or(&[], |heartbeat| &heartbeat.stages)
+    }
+
+    /// The measured links among the nodes on the roster, by (near end, far end).
+    pub fn links(&self) -> BTreeMap<(NodeId, NodeId), LinkReport> {
+        let mut links = BTreeMap::new();
+        for &from in self.roster.keys() {
+            for link in self.members.heartbeat(from).into_iter().flat_map(|beat| &beat.links) {
+                if let Some(to) = link.peer.filter(|to| self.roster.contains_key(to)) {
+                    links.insert((from, to), link.clone());
+                }
+            }
+        }
+        links
+    }
+
+    /// Whether a plan made now would see everything: each node in reach is on the roster, and each
+    /// link between them is measured.
+    pub fn is_settled(&self) -> bool {
+        let nodes = self.roster.len();
+        let measured = self.links().values().filter(|link| link.bytes_per_second > 0.0).count();
+        !self.members.any_arriving(self.now)
+            && self.members.stances(self.now).count() == nodes
+            && measured >= nodes * nodes.saturating_sub(1)
+    }
+}

@@ -1,0 +1,256 @@
+//! All that one node decides about the cluster, with no I/O and no clock.
+//!
+//! A driver feeds a [`Member`] messages and the time through `handle_*`, and then carries out what
+//! [`Member::poll_action`] gives. The coordinator actor is one such driver, and the tests' virtual
+//! network is another.
+
+#[cfg(test)]
+mod lab;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, mem::discriminant, time::Duration};
+
+use bytes::Bytes;
+use covey_proto::{
+    Body, Failure, FailureKind, NodeId,
+    peer::{
+        ClusterView, Connection, Gossip, Heartbeat, LinkReport, NodeCard, StageReport, StoredState,
+        admin_call::Request, gossip,
+    },
+};
+
+use crate::{
+    action::{Action, Outbox},
+    catalog::Catalog,
+    election::Election,
+    leader::{self, Leader, World},
+    membership::{HEARTBEAT_PERIOD, Members},
+    relay::{Contact, Relay},
+};
+
+/// How often a driver lets time pass: several times a heartbeat.
+pub const TICK: Duration = Duration::from_millis(50);
+
+/// How often a node repeats its catalog to peers that have another.
+const CATALOG_PERIOD: Duration = Duration::from_millis(500);
+
+/// What a node starts from.
+#[derive(Clone, Debug)]
+pub struct MemberConfig {
+    /// This node.
+    pub id: NodeId,
+    /// What it tells the others about itself.
+    pub card: NodeCard,
+    /// The term and catalog from its last run.
+    pub stored: StoredState,
+    /// How long it listens for a coordinator before it may claim.
+    pub listen_for: Duration,
+}
+
+/// One node's membership, election and catalog, and its work as coordinator while it leads.
+pub struct Member {
+    members: Members,
+    election: Election,
+    catalog: Catalog,
+    relay: Relay,
+    leader: Option<Leader>,
+    /// The last view that a coordinator sent.
+    view: ClusterView,
+    /// The last heartbeat sent, with the reports that have come since.
+    heartbeat: Heartbeat,
+    heartbeat_due: Duration,
+    catalog_due: Duration,
+    /// The term and catalog digest on disk.
+    stored: (u64, Bytes),
+    out: Outbox,
+}
+
+impl Member {
+    /// A node at time zero.
+    pub fn new(config: MemberConfig) -> Self {
+        let MemberConfig { id, card, stored, listen_for } = config;
+        let mut catalog = Catalog::default();
+        catalog.merge(stored.catalog.unwrap_or_default());
+        Self {
+            members: Members::new(id),
+            election: Election::new(id, stored.term, listen_for),
+            stored: (stored.term, catalog.digest()),
+            catalog,
+            relay: Relay::default(),
+            leader: None,
+            view: ClusterView::default(),
+            heartbeat: Heartbeat { card: Some(card), ..Default::default() },
+            heartbeat_due: Duration::ZERO,
+            catalog_due: Duration::ZERO,
+            out: Outbox::default(),
+        }
+    }
+
+    /// The next thing to do.
+    pub fn poll_action(&mut self) -> Option<Action> {
+        self.out.pop()
+    }
+
+    /// What this node's gateway may offer; `None` while it has no coordinator.
+    pub fn view(&self) -> Option<&ClusterView> {
+        let coordinator = self.election.stance().coordinator?;
+        (self.view.coordinator == Some(coordinator)).then_some(&self.view)
+    }
+
+    /// Takes another node's gossip.
+    pub fn handle_gossip(&mut self, from: NodeId, gossip: Gossip, now: Duration) {
+        match gossip.body {
+            Some(gossip::Body::Heartbeat(beat)) => self.members.handle_heartbeat(from, beat, now),
+            Some(gossip::Body::Catalog(catalog)) => self.catalog.merge(catalog),
+            None => {}
+        }
+        self.handle_time(now);
+    }
+
+    /// Takes the mesh's data connections, each with its serial.
+    pub fn handle_links(&mut self, serials: &BTreeMap<NodeId, u64>, now: Duration) {
+        if let Some(leader) = &mut self.leader {
+            for (gateway, serial) in self.members.links() {
+                if serials.get(&gateway) != Some(&serial) {
+                    leader.forget_gateway(gateway);
+                }
+            }
+        }
+        self.members.handle_links(serials, now);
+        let connection = |(peer, serial)| Connection { peer: Some(peer), serial };
+        self.heartbeat.connections = self.members.links().map(connection).collect();
+        self.heartbeat_due = now;
+        self.handle_time(now);
+    }
+
+    /// Takes the prober's measurements, for the next heartbeat.
+    pub fn handle_link_reports(&mut self, reports: Vec<LinkReport>) {
+        self.heartbeat.links = reports;
+    }
+
+    /// Takes what this node's stage worker holds. Progress waits for the next heartbeat, and any
+    /// other news goes out at once.
+    pub fn handle_stage_reports(&mut self, reports: Vec<StageReport>, now: Duration) {
+        let gist = |report: &StageReport| (report.epoch, report.state.as_ref().map(discriminant));
+        if !reports.iter().map(gist).eq(self.heartbeat.stages.iter().map(gist)) {
+            self.heartbeat_due = now;
+        }
+        self.heartbeat.stages = reports;
+        self.handle_time(now);
+    }
+
+    /// Takes an admin call made on this node. Its answers come as [`Action::Answer`] with `id`.
+    pub fn handle_call(&mut self, id: u64, request: Request, now: Duration) {
+        self.relay.handle_call(id, request, now);
+        self.handle_time(now);
+    }
+
+    /// Takes a data-plane message for the coordinator's route.
+    pub fn handle_message(&mut self, from: NodeId, body: Body, now: Duration) {
+        let out = &mut self.out;
+        match (body, &mut self.leader) {
+            // A token's way skips the housekeeping below.
+            (Body::StepResult(result), Some(leader)) => {
+                return leader.handle_result(result, now, out);
+            }
+            (Body::Submit(submit), Some(leader)) => {
+                return leader.handle_submit(from, submit, now, out);
+            }
+            (Body::Cancel(cancel), Some(leader)) => {
+                return leader.handle_cancel(from, cancel.request, now, out);
+            }
+            (Body::Submit(submit), None) => leader::refuse(from, &submit, leadership_lost(), out),
+            (Body::Surveyed(surveyed), Some(leader)) => leader.handle_surveyed(from, surveyed),
+            (Body::AdminCall(call), Some(leader)) => {
+                let world = World::new(&self.members, self.election.stance().term, now);
+                leader.handle_call(from, call, &world, &mut self.catalog, out);
+            }
+            (Body::AdminReply(reply), _) => self.relay.handle_reply(from, reply, out),
+            (Body::ClusterView(view), _) if self.election.stance().coordinator == Some(from) => {
+                self.view = view;
+            }
+            // Meant for a coordinator that has stepped down; its sender will hear of that.
+            _ => {}
+        }
+        self.handle_time(now);
+    }
+
+    /// Lets time pass. Call it every [`TICK`].
+    pub fn handle_time(&mut self, now: Duration) {
+        self.elect(now);
+        self.store();
+        self.gossip(now);
+        if let Some(leader) = &mut self.leader {
+            let world = World::new(&self.members, self.election.stance().term, now);
+            leader.advance(&world, &mut self.catalog, &mut self.out);
+            self.store();
+        }
+        self.relay.advance(self.contact(), now, &mut self.out);
+    }
+
+    fn elect(&mut self, now: Duration) {
+        let me = self.members.me();
+        let peers: Vec<_> = self.members.stances(now).filter(|&(node, _)| node != me).collect();
+        let before = self.election.stance().coordinator;
+        self.election.handle_peers(&peers, self.members.any_arriving(now), now);
+        let stance = self.election.stance();
+        if stance.coordinator == before {
+            return;
+        }
+        if let Some(leader) = self.leader.take() {
+            leader.resign(&leadership_lost(), &mut self.out);
+        }
+        self.leader = self.election.leads().then(|| Leader::new(stance.term));
+        match stance.coordinator.map(|node| self.members.card(node).filter(|_| node != me)) {
+            Some(Some(card)) => tracing::info!("{:?} is the coordinator", card.name),
+            Some(None) => tracing::info!("this node is the coordinator, in term {}", stance.term),
+            None => tracing::warn!("the coordinator is gone"),
+        }
+    }
+
+    fn store(&mut self) {
+        let state = (self.election.stance().term, self.catalog.digest());
+        if self.stored != state {
+            let catalog = Some(self.catalog.to_message());
+            self.out.push(Action::Store(StoredState {
+                term: state.0,
+                catalog,
+                ..Default::default()
+            }));
+            self.stored = state;
+            self.catalog_due = Duration::ZERO;
+        }
+    }
+
+    fn gossip(&mut self, now: Duration) {
+        let (me, stance, digest) = (self.members.me(), self.election.stance(), &self.stored.1);
+        let mut publish = |body| self.out.push(Action::Gossip(Gossip { body: Some(body) }));
+        if now >= self.heartbeat_due || self.heartbeat.stance != Some(stance) {
+            self.heartbeat_due = now + HEARTBEAT_PERIOD;
+            self.heartbeat.sequence += 1;
+            self.heartbeat.stance = Some(stance);
+            self.heartbeat.catalog_digest = digest.clone();
+            self.members.handle_heartbeat(me, self.heartbeat.clone(), now);
+            publish(gossip::Body::Heartbeat(self.heartbeat.clone()));
+        }
+        let differs = |(node, beat): (NodeId, &Heartbeat)| {
+            node != me && beat.catalog_digest != digest && self.members.is_heard(node, now)
+        };
+        if now >= self.catalog_due && self.members.all().any(differs) {
+            self.catalog_due = now + CATALOG_PERIOD;
+            publish(gossip::Body::Catalog(self.catalog.to_message()));
+        }
+    }
+
+    fn contact(&self) -> Option<Contact> {
+        let view = self.view()?;
+        let node = view.coordinator?;
+        let serial = self.members.serial(self.members.me(), node)?;
+        Some(Contact { node, term: view.term, serial })
+    }
+}
+
+fn leadership_lost() -> Failure {
+    Failure::new(FailureKind::Unavailable, "the cluster is changing coordinator; try again")
+}

@@ -1,0 +1,196 @@
+//! Which nodes are alive, and what each last said about itself.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use covey_proto::{
+    NodeId,
+    peer::{Heartbeat, NodeCard, Stance},
+};
+
+/// How often a node gossips its heartbeat.
+pub const HEARTBEAT_PERIOD: Duration = Duration::from_millis(250);
+
+/// A node that has been silent for this long is lost.
+pub const SILENCE_LIMIT: Duration = Duration::from_millis(2500);
+
+/// How long a new data connection may wait for its first heartbeat and still count as arriving.
+const ARRIVAL_LIMIT: Duration = Duration::from_secs(3);
+
+/// The nodes that this one has heard of, itself included.
+#[derive(Debug)]
+pub struct Members {
+    me: NodeId,
+    heard: BTreeMap<NodeId, Heard>,
+    links: BTreeMap<NodeId, Link>,
+}
+
+#[derive(Debug)]
+struct Heard {
+    heartbeat: Heartbeat,
+    first_at: Duration,
+    last_at: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Link {
+    serial: u64,
+    since: Duration,
+}
+
+impl Members {
+    /// Starts with nobody; a node hears its own heartbeat like any other.
+    pub fn new(me: NodeId) -> Self {
+        Self { me, heard: BTreeMap::new(), links: BTreeMap::new() }
+    }
+
+    /// This node.
+    pub fn me(&self) -> NodeId {
+        self.me
+    }
+
+    /// Records a heartbeat, unless a later one from the same run of that node came first.
+    pub fn handle_heartbeat(&mut self, from: NodeId, heartbeat: Heartbeat, now: Duration) {
+        let incarnation = |beat: &Heartbeat| beat.card.as_ref().map(|card| card.incarnation);
+        let known = self.heard.get(&from);
+        let overtaken = known.is_some_and(|known| {
+            incarnation(&known.heartbeat) == incarnation(&heartbeat)
+                && known.heartbeat.sequence >= heartbeat.sequence
+        });
+        if !overtaken {
+            let first_at = known.map_or(now, |known| known.first_at);
+            self.heard.insert(from, Heard { heartbeat, first_at, last_at: now });
+        }
+    }
+
+    /// Takes the mesh's data connections, each with its serial.
+    pub fn handle_links(&mut self, serials: &BTreeMap<NodeId, u64>, now: Duration) {
+        self.links.retain(|peer, link| serials.get(peer) == Some(&link.serial));
+        for (&peer, &serial) in serials {
+            self.links.entry(peer).or_insert(Link { serial, since: now });
+        }
+    }
+
+    /// This node's data connections, each with its serial.
+    pub fn links(&self) -> impl Iterator<Item = (NodeId, u64)> {
+        self.links.iter().map(|(&peer, link)| (peer, link.serial))
+    }
+
+    /// The serial of the connection from one node to another, as far as this node knows. A node's
+    /// way to itself never breaks.
+    pub fn serial(&self, from: NodeId, to: NodeId) -> Option<u64> {
+        if from == to {
+            Some(0)
+        } else if from == self.me {
+            self.links.get(&to).map(|link| link.serial)
+        } else {
+            let connections = &self.heartbeat(from)?.connections;
+            connections.iter().find(|known| known.peer == Some(to)).map(|known| known.serial)
+        }
+    }
+
+    /// Whether the node's heartbeats still arrive, perhaps by way of others.
+    pub fn is_heard(&self, node: NodeId, now: Duration) -> bool {
+        self.heard
+            .get(&node)
+            .is_some_and(|heard| node == self.me || now < heard.last_at + SILENCE_LIMIT)
+    }
+
+    /// Whether both planes reach the node.
+    pub fn is_ready(&self, node: NodeId, now: Duration) -> bool {
+        self.is_heard(node, now) && self.serial(self.me, node).is_some()
+    }
+
+    /// Whether some node has just connected and has yet to be heard.
+    pub fn any_arriving(&self, now: Duration) -> bool {
+        let arriving = |(&peer, link): (&NodeId, &Link)| {
+            now < link.since + ARRIVAL_LIMIT && !self.is_heard(peer, now)
+        };
+        self.links.iter().any(arriving)
+    }
+
+    /// Every node ever heard, lost ones too.
+    pub fn all(&self) -> impl Iterator<Item = (NodeId, &Heartbeat)> {
+        self.heard.iter().map(|(&node, heard)| (node, &heard.heartbeat))
+    }
+
+    /// The ready nodes and their part in the election.
+    pub fn stances(&self, now: Duration) -> impl Iterator<Item = (NodeId, Stance)> {
+        self.all()
+            .filter(move |&(node, _)| self.is_ready(node, now))
+            .map(|(node, heartbeat)| (node, heartbeat.stance.unwrap_or_default()))
+    }
+
+    /// The node's last heartbeat.
+    pub fn heartbeat(&self, node: NodeId) -> Option<&Heartbeat> {
+        self.heard.get(&node).map(|heard| &heard.heartbeat)
+    }
+
+    /// The card in the node's last heartbeat.
+    pub fn card(&self, node: NodeId) -> Option<&NodeCard> {
+        self.heartbeat(node)?.card.as_ref()
+    }
+
+    /// A distinct name for every node. Of namesakes, the live one that was heard first keeps the
+    /// plain name, and the others get their id as a suffix.
+    pub fn names(&self, now: Duration) -> BTreeMap<NodeId, String> {
+        let mut order: Vec<_> = self.heard.iter().collect();
+        order.sort_by_key(|&(&node, heard)| (!self.is_heard(node, now), heard.first_at));
+        let mut taken = BTreeSet::new();
+        let named = order.into_iter().map(|(&node, _)| {
+            let name = self.card(node).map_or("", |card| &card.name);
+            (node, if taken.insert(name) { name.to_owned() } else { format!("{name}-{node}") })
+        });
+        named.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id(n: u8) -> NodeId {
+        NodeId::from_key([n; 32])
+    }
+
+    fn beat(name: &str, incarnation: u64, sequence: u64) -> Heartbeat {
+        let card = NodeCard { name: name.into(), incarnation, ..Default::default() };
+        Heartbeat { card: Some(card), sequence, ..Default::default() }
+    }
+
+    #[test]
+    fn a_node_is_ready_only_while_both_planes_reach_it() {
+        let mut members = Members::new(id(0));
+        let start = Duration::ZERO;
+        members.handle_links(&[(id(1), 7)].into(), start);
+        assert!(!members.is_ready(id(1), start) && members.any_arriving(start));
+        members.handle_heartbeat(id(1), beat("b", 1, 1), start);
+        assert!(members.is_ready(id(1), start) && !members.any_arriving(start));
+        assert!(!members.is_ready(id(1), SILENCE_LIMIT));
+        members.handle_links(&BTreeMap::new(), start);
+        assert!(!members.is_ready(id(1), start));
+    }
+
+    #[test]
+    fn an_overtaken_heartbeat_is_dropped_but_a_restart_is_not() {
+        let mut members = Members::new(id(0));
+        members.handle_heartbeat(id(1), beat("new", 1, 9), Duration::ZERO);
+        members.handle_heartbeat(id(1), beat("old", 1, 8), Duration::ZERO);
+        assert_eq!(members.card(id(1)).unwrap().name, "new");
+        members.handle_heartbeat(id(1), beat("restarted", 2, 1), Duration::ZERO);
+        assert_eq!(members.card(id(1)).unwrap().name, "restarted");
+    }
+
+    #[test]
+    fn a_namesake_gets_a_suffix_until_the_first_holder_is_lost() {
+        let mut members = Members::new(id(0));
+        let second = Duration::from_secs(1);
+        members.handle_heartbeat(id(2), beat("pc", 1, 1), Duration::ZERO);
+        members.handle_heartbeat(id(1), beat("pc", 1, 1), second);
+        assert_eq!(members.names(second)[&id(1)], "pc-01010101");
+        assert_eq!(members.names(SILENCE_LIMIT)[&id(1)], "pc");
+        assert_eq!(members.names(SILENCE_LIMIT)[&id(2)], "pc-02020202");
+    }
+}

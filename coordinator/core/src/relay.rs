@@ -1,0 +1,84 @@
+//! Carries this node's admin calls to whoever leads.
+//!
+//! Every call may be repeated safely, so one whose coordinator goes away is sent to the next.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use covey_proto::{
+    Failure, FailureKind, NodeId,
+    peer::{AdminCall, AdminReply, admin_call::Request, admin_reply::Reply},
+};
+
+use crate::action::{Action, Outbox};
+
+/// How long a call waits for a coordinator before it fails.
+pub const COORDINATOR_WAIT: Duration = Duration::from_secs(10);
+
+/// A way to a coordinator. While it stays the same, nothing sent along it has been forgotten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Contact {
+    /// The coordinator.
+    pub node: NodeId,
+    /// The term in which it took office.
+    pub term: u64,
+    /// The serial of the connection to it.
+    pub serial: u64,
+}
+
+/// The calls that have no final answer yet.
+#[derive(Debug, Default)]
+pub struct Relay {
+    calls: BTreeMap<u64, Call>,
+}
+
+#[derive(Debug)]
+struct Call {
+    request: Request,
+    sent_to: Option<Contact>,
+    deadline: Duration,
+}
+
+impl Relay {
+    /// Takes a call, which the next [`advance`](Self::advance) sends.
+    pub fn handle_call(&mut self, id: u64, request: Request, now: Duration) {
+        self.calls.insert(id, Call { request, sent_to: None, deadline: now + COORDINATOR_WAIT });
+    }
+
+    /// Passes on a reply from the node that the call went to.
+    pub fn handle_reply(&mut self, from: NodeId, message: AdminReply, out: &mut Outbox) {
+        let AdminReply { id, reply: Some(reply) } = message else { return };
+        let sent_to = self.calls.get(&id).and_then(|call| call.sent_to);
+        if sent_to.is_some_and(|contact| contact.node == from) {
+            if !matches!(reply, Reply::Progress(_)) {
+                self.calls.remove(&id);
+            }
+            out.push(Action::Answer { id, reply });
+        }
+    }
+
+    /// Sends the calls that `contact` has not seen, or fails those that have waited too long.
+    pub fn advance(&mut self, contact: Option<Contact>, now: Duration, out: &mut Outbox) {
+        self.calls.retain(|&id, call| {
+            let Some(contact) = contact else {
+                let waits = now < call.deadline;
+                if !waits {
+                    out.push(Action::Answer { id, reply: Reply::Failure(no_coordinator()) });
+                }
+                return waits;
+            };
+            call.deadline = now + COORDINATOR_WAIT;
+            if call.sent_to.replace(contact) != Some(contact) {
+                out.send(contact.node, AdminCall { id, request: Some(call.request.clone()) });
+            }
+            true
+        });
+    }
+}
+
+fn no_coordinator() -> Failure {
+    Failure::new(
+        FailureKind::Unavailable,
+        "this node cannot reach the cluster's coordinator; check that its two UDP ports are open \
+         to every other node",
+    )
+}
