@@ -1,0 +1,11 @@
+//! Tests of whole plans.
+//!
+//! - `clusters`: seeded problems, and every plan of a small one.
+//! - `optimal`: the program and the search against brute force.
+//! - `postconditions`: what holds of every answer.
+//! - `scenarios`: clusters whose best plan is known.
+
+mod clusters;
+mod optimal;
+mod postconditions;
+mod scenarios;
