@@ -1,1 +1,26 @@
-//! The Backend trait and its scalar reference.
+//! The operations that the executor asks of a device, and their plain scalar reference.
+//!
+//! - `backend`: the [`Backend`] trait.
+//! - `params`: the shapes and settings that its operations take.
+//! - `batch`: which sequence and position each row of a step belongs to.
+//! - `error`: why a weight or a cache could not be made.
+//! - [`arithmetic`]: the formulas and summation orders that fix a CPU's bits.
+//! - `scalar`: the [`Scalar`] backend, which applies them in the obvious way.
+
+#![forbid(unsafe_code)]
+
+pub mod arithmetic;
+mod backend;
+mod batch;
+mod error;
+mod params;
+mod scalar;
+
+pub use backend::{Backend, RowReader};
+pub use batch::{Batch, PAGE_TOKENS, Span};
+pub use error::{BackendError, ReadError};
+pub use params::{
+    Activation, Attention, Combine, FeedForward, Gating, KvShape, KvType, Pairing, Projection,
+    Rope, Route, Router, WeightShape,
+};
+pub use scalar::Scalar;

@@ -2,6 +2,7 @@
 
 use half::{f16, slice::HalfFloatSliceExt};
 
+use crate::unpack::{BLOCK, QuantType};
 use crate::{BlockError, BlockType};
 
 /// Expands whole blocks of `ty` into `out`, which must have exactly their number of values.
@@ -23,7 +24,7 @@ pub fn dequantize(ty: BlockType, bytes: &[u8], out: &mut [f32]) -> Result<(), Bl
         BlockType::Q4K => blocks(bytes, out, q4_k),
         BlockType::Q5K => blocks(bytes, out, q5_k),
         BlockType::Q6K => blocks(bytes, out, q6_k),
-        _ => return Err(BlockError::CannotRead(ty)),
+        _ => unpacked(QuantType::of(ty).ok_or(BlockError::CannotRead(ty))?, bytes, out),
     }
     Ok(())
 }
@@ -35,6 +36,24 @@ fn blocks<const BYTES: usize, const LEN: usize>(
 ) {
     for (block, out) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
         expand(block, out);
+    }
+}
+
+/// The rarer types have one decoder, which the kernels share.
+fn unpacked(ty: QuantType, bytes: &[u8], out: &mut [f32]) {
+    let scheme = ty.scheme();
+    for (index, out) in out.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
+        let block = ty.unpack(bytes, index);
+        *out = std::array::from_fn(|i| {
+            let group = i * scheme.groups / BLOCK;
+            let code = (i32::from(block.codes[i]) - scheme.zero_point) as f32;
+            let value = block.scale * f32::from(block.scale_factors[group]) * code;
+            if scheme.has_offset {
+                value + block.offset * f32::from(block.offset_factors[group])
+            } else {
+                value
+            }
+        });
     }
 }
 

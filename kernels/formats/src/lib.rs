@@ -2,11 +2,13 @@
 //!
 //! - `block`: every ggml tensor type, with its block's length and size.
 //! - `dequantize`, `quantize`: blocks to `f32` and back.
+//! - [`unpack`]: quantized blocks to integer codes and scales, exactly.
 //! - `value`, `metadata`: a header's keys and their typed values.
 //! - `header`: the metadata and the tensor table, and the rules that a valid one keeps.
 //! - `decode`, `encode`: a header from and to bytes.
 //! - `file`: reading tensors from a file.
 //! - `writer`: writing a file, a tensor at a time.
+//! - `vocabulary`: the keys, token types and pre-tokenizers that describe a tokenizer.
 //! - `error`: what can be wrong with any of these.
 
 #![forbid(unsafe_code)]
@@ -20,7 +22,9 @@ mod file;
 mod header;
 mod metadata;
 mod quantize;
+pub mod unpack;
 mod value;
+pub mod vocabulary;
 mod writer;
 
 pub use block::BlockType;

@@ -1,0 +1,58 @@
+//! Int8 activations and the dot products. No sum runs across outputs, so a vector unit can give each
+//! output a lane and follow the same order.
+
+use super::{BLOCK, Scheme, WeightBlock};
+
+/// 32 activations as int8.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct InputBlock {
+    /// From -127 to 127. Leaving out -128 lets a kernel negate a code.
+    pub codes: [i8; BLOCK],
+    /// The step between codes.
+    pub scale: f32,
+}
+
+impl InputBlock {
+    /// Rounds to the nearest of 255 even steps that span the largest magnitude.
+    pub fn quantize(values: &[f32; BLOCK]) -> Self {
+        // Compared as bits, a NaN is the largest magnitude in any order, and so reaches the scale.
+        let largest = values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max);
+        let (scale, inverse) = Self::scale_and_inverse(f32::from_bits(largest));
+        let code = |value: f32| inverse.map_or(0, |by| (value * by).round_ties_even() as i8);
+        Self { codes: values.map(code), scale }
+    }
+
+    /// The scale for a largest magnitude, and the multiplier that turns values into codes. Where
+    /// there is no finite multiplier, every code is zero.
+    #[inline(always)]
+    pub fn scale_and_inverse(largest: f32) -> (f32, Option<f32>) {
+        (largest / 127.0, (1e-30..=f32::MAX).contains(&largest).then_some(127.0 / largest))
+    }
+}
+
+/// One output of a float weight: a fused multiply-add for each column, in order.
+pub fn dot_float(weights: &[f32], inputs: &[f32]) -> f32 {
+    weights.iter().zip(inputs).fold(0.0, |sum, (weight, &input)| weight.mul_add(input, sum))
+}
+
+/// One output of a quantized weight: an exact integer sum for each group of codes, then a fused
+/// multiply-add for each group and each offset, in order.
+pub fn dot_quantized(scheme: Scheme, weights: &[WeightBlock], inputs: &[InputBlock]) -> f32 {
+    let group_len = BLOCK / scheme.groups;
+    let mut sum = 0.0;
+    for (weight, input) in weights.iter().zip(inputs) {
+        let groups = weight.codes.chunks(group_len).zip(input.codes.chunks(group_len));
+        for (group, (codes, input_codes)) in groups.enumerate() {
+            let centred = codes.iter().map(|&code| i32::from(code) - scheme.zero_point);
+            let exact: i32 = centred.zip(input_codes).map(|(w, &x)| w * i32::from(x)).sum();
+            let scale = weight.scale * f32::from(weight.scale_factors[group]);
+            sum = (exact as f32).mul_add(scale * input.scale, sum);
+            if scheme.has_offset {
+                let total: i32 = input_codes.iter().map(|&code| i32::from(code)).sum();
+                let offset = weight.offset * f32::from(weight.offset_factors[group]);
+                sum = offset.mul_add(total as f32 * input.scale, sum);
+            }
+        }
+    }
+    sum
+}

@@ -1,0 +1,25 @@
+//! The arithmetic that every CPU backend must reproduce bit for bit.
+//!
+//! Only correctly rounded IEEE operations appear, and every reduction has a fixed order, chosen so
+//! that a vector unit can follow it at full speed. Functions that compilers vectorise as they stand
+//! are `#[inline(always)]`, so that a SIMD backend can compile them for its own instruction set.
+//!
+//! - `encoding`: which arithmetic a weight takes.
+//! - `dot`: int8 activations and the dot products.
+//! - `functions`: `exp`, activations, norms and rotations.
+//! - `softmax`: merging attention tiles, and choosing experts.
+
+mod dot;
+mod encoding;
+mod functions;
+mod softmax;
+#[cfg(test)]
+mod tests;
+
+pub use covey_formats::unpack::{BLOCK, QuantType, Scheme, WeightBlock};
+pub use dot::{InputBlock, dot_float, dot_quantized};
+pub use encoding::{Encoding, FloatType};
+pub use functions::{
+    LANES, activate, exp, exp_constants, inverse_rms, rms_norm, rotate, sum_lanes,
+};
+pub use softmax::{Blend, Softmax, choose_experts};

@@ -1,0 +1,142 @@
+//! The operations that a device offers to the executor.
+
+use std::ops::Range;
+
+use crate::{
+    Attention, BackendError, Batch, Combine, FeedForward, KvShape, Projection, ReadError, Rope,
+    Route, Router, WeightShape,
+};
+
+/// Fills the slice with the given rows of a weight, as the file stores them.
+pub type RowReader<'a> = dyn FnMut(Range<usize>, &mut [u8]) -> Result<(), ReadError> + 'a;
+
+/// A device that runs the operations of a transformer.
+///
+/// Operations take effect in the order called, but may be deferred: only [`read`](Self::read) and
+/// [`read_routes`](Self::read_routes) wait. An operation gives its output buffer the shape that it
+/// needs, and takes memory only when a buffer or its own scratch must grow. A row of output depends
+/// on its own row of input alone (and, for attention, on the cache), never on the rest of the batch.
+///
+/// # Panics
+///
+/// Shapes that disagree, and page ids beyond the cache, are the caller's bugs and panic. The caller
+/// checks whatever comes from a file or a peer first.
+pub trait Backend: Send + Sync + 'static {
+    /// A matrix of f32 activations, one row a token. Norm gains are buffers of one row.
+    type Buffer: Send + Sync;
+    /// A matrix of weights, one row an output, in the device's own layout.
+    type Weight: Send + Sync;
+    /// One layer's pool of KV pages.
+    type Kv: Send + Sync;
+    /// The experts chosen for each row, with their weights.
+    type Routes: Send + Sync + Default;
+
+    /// The bytes that a weight keeps resident once loaded.
+    ///
+    /// # Errors
+    ///
+    /// If this backend could not load such a weight.
+    fn weight_bytes(&self, shape: WeightShape) -> Result<u64, BackendError>;
+
+    /// Loads a weight, a few rows at a time. Dropping it frees its memory. Loading does not hold up
+    /// operations on other threads.
+    ///
+    /// # Errors
+    ///
+    /// If the type has no kernel, the shape is impossible, memory is refused or `read` fails.
+    fn load_weight(
+        &self,
+        shape: WeightShape,
+        read: &mut RowReader<'_>,
+    ) -> Result<Self::Weight, BackendError>;
+
+    /// Reserves `pages` pages of [`KvShape::page_bytes`] each. A page takes memory only once written.
+    ///
+    /// # Errors
+    ///
+    /// If the address space is refused.
+    fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Self::Kv, BackendError>;
+
+    /// An empty buffer.
+    fn new_buffer(&self) -> Self::Buffer;
+
+    /// Makes `output` hold `values`, as rows of `columns`.
+    fn upload(&self, values: &[f32], columns: usize, output: &mut Self::Buffer);
+
+    /// Waits for `input`, and replaces the contents of `values` with its rows.
+    fn read(&self, input: &Self::Buffer, values: &mut Vec<f32>);
+
+    /// Copies the listed rows of `input`, in the order listed.
+    fn gather(&self, input: &Self::Buffer, rows: &[u32], output: &mut Self::Buffer);
+
+    /// Divides each run of `gain`'s length by its root mean square, and multiplies it by `gain`.
+    /// A gain as long as a row normalises rows, and a shorter one normalises heads.
+    fn rms_norm(
+        &self,
+        input: &Self::Buffer,
+        gain: &Self::Buffer,
+        epsilon: f32,
+        output: &mut Self::Buffer,
+    );
+
+    /// Multiplies `input` by each weight. The weights may differ in type, and share the work of
+    /// quantizing the input, so Q, K and V belong in one call.
+    fn matmul(
+        &self,
+        input: &Self::Buffer,
+        projections: &mut [Projection<'_, Self::Weight, Self::Buffer>],
+    );
+
+    /// Computes `down(activation(gate(input)) * up(input))`.
+    fn feed_forward(
+        &self,
+        input: &Self::Buffer,
+        network: &FeedForward<Self::Weight>,
+        combine: Combine,
+        output: &mut Self::Buffer,
+    );
+
+    /// Rotates every head of `heads` in place. `turns` is [`Rope::turns`] of the rows' positions,
+    /// uploaded with [`Rope::rotated_size`] columns; one upload serves all layers of a step.
+    fn rope(&self, rope: &Rope, turns: &Self::Buffer, heads: &mut Self::Buffer);
+
+    /// Stores each row's keys and values at its position, over whatever was there.
+    fn append_kv(
+        &self,
+        batch: &Batch,
+        keys: &Self::Buffer,
+        values: &Self::Buffer,
+        kv: &mut Self::Kv,
+    );
+
+    /// Causal grouped-query attention of each row over its sequence's cache, up to and including its
+    /// own position, which must have been appended.
+    fn attention(
+        &self,
+        attention: Attention,
+        batch: &Batch,
+        queries: &Self::Buffer,
+        kv: &Self::Kv,
+        output: &mut Self::Buffer,
+    );
+
+    /// Copies one whole page over another.
+    fn copy_page(&self, kv: &mut Self::Kv, from: u32, to: u32);
+
+    /// Chooses experts for each row of `logits`, which has one column an expert.
+    fn route(&self, router: Router, logits: &Self::Buffer, routes: &mut Self::Routes);
+
+    /// Waits for `routes`, and replaces the contents of `choices` with each row's, best first.
+    fn read_routes(&self, routes: &Self::Routes, choices: &mut Vec<Route>);
+
+    /// Runs each row through its chosen experts, and adds their weighted results in router order.
+    /// All experts have the same shapes.
+    fn experts(
+        &self,
+        input: &Self::Buffer,
+        routes: &Self::Routes,
+        experts: &[FeedForward<Self::Weight>],
+        combine: Combine,
+        output: &mut Self::Buffer,
+    );
+}

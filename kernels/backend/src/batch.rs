@@ -1,0 +1,72 @@
+//! Which sequence and position each row of a step belongs to.
+
+use std::ops::Range;
+
+/// Tokens in a KV page, which is also the attention tile.
+pub const PAGE_TOKENS: usize = 128;
+
+/// The rows of a step, as runs of consecutive tokens. Clear and refill one to avoid allocating.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    spans: Vec<Entry>,
+    pages: Vec<u32>,
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    rows: Range<usize>,
+    position: usize,
+    pages: Range<usize>,
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug)]
+pub struct Span<'a> {
+    /// Its rows in the step's buffers.
+    pub rows: Range<usize>,
+    /// The absolute position of the first row.
+    pub position: usize,
+    /// The sequence's pages from position 0, so that position `p` is in `pages[p / PAGE_TOKENS]`.
+    pub pages: &'a [u32],
+}
+
+impl Batch {
+    /// Removes every span.
+    pub fn clear(&mut self) {
+        self.spans.clear();
+        self.pages.clear();
+    }
+
+    /// Adds `rows` tokens from `position` on. `pages` lists the sequence's pages from position 0.
+    ///
+    /// # Panics
+    ///
+    /// If the pages end before the last token.
+    pub fn push(&mut self, position: usize, rows: usize, pages: &[u32]) {
+        let (first_row, first_page) = (self.rows(), self.pages.len());
+        self.pages.extend_from_slice(&pages[..(position + rows).div_ceil(PAGE_TOKENS)]);
+        let pages = first_page..self.pages.len();
+        self.spans.push(Entry { rows: first_row..first_row + rows, position, pages });
+    }
+
+    /// The rows of all spans together.
+    pub fn rows(&self) -> usize {
+        self.spans.last().map_or(0, |span| span.rows.end)
+    }
+
+    /// The span that was pushed after `index` others.
+    pub fn span(&self, index: usize) -> Span<'_> {
+        let Entry { rows, position, pages } = self.spans[index].clone();
+        Span { rows, position, pages: &self.pages[pages] }
+    }
+
+    /// The spans, in row order.
+    pub fn spans(&self) -> impl ExactSizeIterator<Item = Span<'_>> {
+        (0..self.spans.len()).map(|index| self.span(index))
+    }
+
+    /// Each row's absolute position.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.spans().flat_map(|span| span.position..span.position + span.rows.len())
+    }
+}

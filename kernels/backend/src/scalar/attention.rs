@@ -1,0 +1,99 @@
+//! Paged attention, a query and a tile at a time.
+
+use half::f16;
+
+use crate::arithmetic::{LANES, Softmax, dot_float, exp, sum_lanes};
+use crate::{Attention, KvShape, KvType, PAGE_TOKENS};
+
+/// One token's keys and values for all heads, rounded to the cache's type but held as f32.
+#[derive(Clone, Debug, Default)]
+struct Token {
+    keys: Vec<f32>,
+    values: Vec<f32>,
+}
+
+/// One layer's pages. A page is empty until written.
+#[derive(Debug)]
+pub struct Pages {
+    shape: KvShape,
+    pages: Vec<Vec<Token>>,
+}
+
+impl Pages {
+    pub(super) fn new(shape: KvShape, pages: usize) -> Self {
+        Self { shape, pages: vec![Vec::new(); pages] }
+    }
+
+    pub(super) fn copy(&mut self, from: u32, to: u32) {
+        self.pages[to as usize] = self.pages[from as usize].clone();
+    }
+
+    pub(super) fn store(&mut self, pages: &[u32], position: usize, keys: &[f32], values: &[f32]) {
+        let KvShape { ty, heads, key_size, value_size } = self.shape;
+        assert_eq!((keys.len(), values.len()), (heads * key_size, heads * value_size));
+        let round = |&value: &f32| match ty {
+            KvType::F16 => f16::from_f32(value).to_f32(),
+            KvType::F32 => value,
+        };
+        let page = &mut self.pages[pages[position / PAGE_TOKENS] as usize];
+        page.resize_with(PAGE_TOKENS, Token::default);
+        page[position % PAGE_TOKENS] = Token {
+            keys: keys.iter().map(round).collect(),
+            values: values.iter().map(round).collect(),
+        };
+    }
+
+    /// The output of all heads for the row at `position`.
+    pub(super) fn attend(
+        &self,
+        attention: Attention,
+        pages: &[u32],
+        position: usize,
+        queries: &[f32],
+    ) -> Vec<f32> {
+        assert_eq!(queries.len(), attention.heads * self.shape.key_size);
+        let mut output = Vec::new();
+        for (head, query) in queries.chunks(self.shape.key_size).enumerate() {
+            let kv_head = head / (attention.heads / self.shape.heads);
+            let tile = |index: usize| {
+                let visible = (position + 1 - index * PAGE_TOKENS).min(PAGE_TOKENS);
+                let tokens = &self.pages[pages[index] as usize][..visible];
+                self.attend_tile(tokens, kv_head, query, attention.scale)
+            };
+            let (mut softmax, mut totals) = tile(0);
+            for (tile_softmax, values) in (1..=position / PAGE_TOKENS).map(tile) {
+                let blend = softmax.merge(tile_softmax);
+                for (total, value) in totals.iter_mut().zip(values) {
+                    *total = blend.apply(*total, value);
+                }
+            }
+            softmax.normalise(&mut totals);
+            output.extend(totals);
+        }
+        output
+    }
+
+    /// A score sums over the head's elements in order, and a weighted value over the tokens in
+    /// order, so vector lanes can be tokens in the first and elements in the second.
+    fn attend_tile(
+        &self,
+        tokens: &[Token],
+        head: usize,
+        query: &[f32],
+        scale: f32,
+    ) -> (Softmax, Vec<f32>) {
+        let KvShape { key_size, value_size, .. } = self.shape;
+        let score = |token: &Token| dot_float(&token.keys[head * key_size..], query) * scale;
+        let scores: Vec<f32> = tokens.iter().map(score).collect();
+        let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let (mut sums, mut totals) = ([0.0; LANES], vec![0.0; value_size]);
+        for (index, (token, score)) in tokens.iter().zip(scores).enumerate() {
+            let weight = exp(score - max);
+            sums[index % LANES] += weight;
+            for (total, value) in totals.iter_mut().zip(&token.values[head * value_size..]) {
+                *total = value.mul_add(weight, *total);
+            }
+        }
+        (Softmax { max, sum: sum_lanes(sums) }, totals)
+    }
+}

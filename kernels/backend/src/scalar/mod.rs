@@ -1,0 +1,177 @@
+//! The reference backend: one thread, the file's own layout, and the obvious loops.
+
+mod attention;
+#[cfg(test)]
+mod tests;
+mod weight;
+
+use self::attention::Pages;
+use self::weight::Weight;
+use crate::arithmetic::{Encoding, activate, choose_experts, rms_norm, rotate};
+use crate::{
+    Attention, Backend, BackendError, Batch, Combine, FeedForward, KvShape, Projection, Rope,
+    Route, Router, RowReader, WeightShape,
+};
+
+/// The slow backend that defines every CPU backend's bits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scalar;
+
+/// Rows of activations.
+#[derive(Debug, Default)]
+pub struct Matrix(Vec<Vec<f32>>);
+
+impl Matrix {
+    fn combine(&mut self, combine: Combine, results: Vec<Vec<f32>>) {
+        if combine == Combine::Replace {
+            self.0 = results;
+            return;
+        }
+        assert!(self.0.iter().map(Vec::len).eq(results.iter().map(Vec::len)), "shapes differ");
+        for (output, &result) in self.0.iter_mut().flatten().zip(results.iter().flatten()) {
+            *output = combine.apply(result, *output);
+        }
+    }
+}
+
+fn run_network(network: &FeedForward<Weight>, input: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    let (mut inner, up) = (network.gate.multiply(input), network.up.multiply(input));
+    for (gate, &up) in inner.iter_mut().flatten().zip(up.iter().flatten()) {
+        *gate = activate(network.activation, *gate, up);
+    }
+    network.down.multiply(&inner)
+}
+
+impl Backend for Scalar {
+    type Buffer = Matrix;
+    type Weight = Weight;
+    type Kv = Pages;
+    type Routes = Vec<Vec<Route>>;
+
+    fn weight_bytes(&self, shape: WeightShape) -> Result<u64, BackendError> {
+        Encoding::of(shape).map(|_| (shape.rows * shape.row_bytes()) as u64)
+    }
+
+    fn load_weight(
+        &self,
+        shape: WeightShape,
+        read: &mut RowReader<'_>,
+    ) -> Result<Weight, BackendError> {
+        Weight::load(shape, read)
+    }
+
+    fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pages, BackendError> {
+        Ok(Pages::new(shape, pages))
+    }
+
+    fn new_buffer(&self) -> Matrix {
+        Matrix::default()
+    }
+
+    fn upload(&self, values: &[f32], columns: usize, output: &mut Matrix) {
+        assert!(values.len().is_multiple_of(columns), "the values are whole rows");
+        output.0 = values.chunks(columns).map(<[f32]>::to_vec).collect();
+    }
+
+    fn read(&self, input: &Matrix, values: &mut Vec<f32>) {
+        *values = input.0.concat();
+    }
+
+    fn gather(&self, input: &Matrix, rows: &[u32], output: &mut Matrix) {
+        output.0 = rows.iter().map(|&row| input.0[row as usize].clone()).collect();
+    }
+
+    fn rms_norm(&self, input: &Matrix, gain: &Matrix, epsilon: f32, output: &mut Matrix) {
+        let gain = &gain.0[0];
+        output.0.clone_from(&input.0);
+        for (input, output) in input.0.iter().zip(&mut output.0) {
+            assert!(input.len().is_multiple_of(gain.len()), "a row is whole runs of the gain");
+            for (input, output) in input.chunks(gain.len()).zip(output.chunks_mut(gain.len())) {
+                rms_norm(input, gain, epsilon, output);
+            }
+        }
+    }
+
+    fn matmul(&self, input: &Matrix, projections: &mut [Projection<'_, Weight, Matrix>]) {
+        for Projection { weight, combine, output } in projections {
+            output.combine(*combine, weight.multiply(&input.0));
+        }
+    }
+
+    fn feed_forward(
+        &self,
+        input: &Matrix,
+        network: &FeedForward<Weight>,
+        combine: Combine,
+        output: &mut Matrix,
+    ) {
+        output.combine(combine, run_network(network, &input.0));
+    }
+
+    fn rope(&self, rope: &Rope, turns: &Matrix, heads: &mut Matrix) {
+        assert_eq!(turns.0.len(), heads.0.len(), "each row has its turns");
+        for (turns, row) in turns.0.iter().zip(&mut heads.0) {
+            rotate(rope, turns, row);
+        }
+    }
+
+    fn append_kv(&self, batch: &Batch, keys: &Matrix, values: &Matrix, kv: &mut Pages) {
+        for span in batch.spans() {
+            for (position, row) in (span.position..).zip(span.rows) {
+                kv.store(span.pages, position, &keys.0[row], &values.0[row]);
+            }
+        }
+    }
+
+    fn attention(
+        &self,
+        attention: Attention,
+        batch: &Batch,
+        queries: &Matrix,
+        kv: &Pages,
+        output: &mut Matrix,
+    ) {
+        output.0.clear();
+        for span in batch.spans() {
+            for (position, row) in (span.position..).zip(span.rows) {
+                output.0.push(kv.attend(attention, span.pages, position, &queries.0[row]));
+            }
+        }
+    }
+
+    fn copy_page(&self, kv: &mut Pages, from: u32, to: u32) {
+        kv.copy(from, to);
+    }
+
+    fn route(&self, router: Router, logits: &Matrix, routes: &mut Vec<Vec<Route>>) {
+        *routes = vec![Vec::new(); logits.0.len()];
+        for (logits, routes) in logits.0.iter().zip(routes) {
+            choose_experts(router, logits, routes);
+        }
+    }
+
+    fn read_routes(&self, routes: &Vec<Vec<Route>>, choices: &mut Vec<Route>) {
+        *choices = routes.concat();
+    }
+
+    fn experts(
+        &self,
+        input: &Matrix,
+        routes: &Vec<Vec<Route>>,
+        experts: &[FeedForward<Weight>],
+        combine: Combine,
+        output: &mut Matrix,
+    ) {
+        assert_eq!(input.0.len(), routes.len(), "each row has its routes");
+        let mut mixed = vec![vec![0.0; experts[0].down.rows()]; routes.len()];
+        for ((row, routes), sums) in input.0.chunks(1).zip(routes).zip(&mut mixed) {
+            for route in routes {
+                let result = run_network(&experts[route.expert as usize], row);
+                for (sum, value) in sums.iter_mut().zip(&result[0]) {
+                    *sum = value.mul_add(route.weight, *sum);
+                }
+            }
+        }
+        output.combine(combine, mixed);
+    }
+}

@@ -1,0 +1,88 @@
+//! The instruction sets that have kernels, by name.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// An instruction set that has kernels. All give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Isa {
+    /// Plain Rust, for any CPU.
+    Scalar,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// AVX2 with the 256-bit integer dot product.
+    AvxVnni,
+    /// AVX-512 F, BW, VL and VNNI.
+    Avx512,
+}
+
+/// Why an instruction set cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum IsaError {
+    /// No instruction set has this name.
+    #[error("{0:?} is not an instruction set; use one of {names}", names = list(Isa::ALL.iter().copied()))]
+    Unknown(String),
+    /// This CPU lacks it.
+    #[error("this CPU cannot run {0}; use one of {names}", names = list(Isa::available()))]
+    Unavailable(Isa),
+}
+
+fn list(isas: impl IntoIterator<Item = Isa>) -> String {
+    isas.into_iter().map(Isa::name).collect::<Vec<_>>().join(", ")
+}
+
+impl Isa {
+    /// Every instruction set, slowest first.
+    pub const ALL: &[Self] = &[Self::Scalar, Self::Avx2, Self::AvxVnni, Self::Avx512];
+
+    /// The name that is shown and parsed.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Scalar => "scalar",
+            Self::Avx2 => "avx2",
+            Self::AvxVnni => "avx-vnni",
+            Self::Avx512 => "avx512",
+        }
+    }
+
+    /// Whether this CPU runs it.
+    pub fn is_available(self) -> bool {
+        match self {
+            Self::Scalar => true,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avx2"),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni => is_x86_feature_detected!("avxvnni"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => is_x86_feature_detected!("avx512vnni"),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => false,
+        }
+    }
+
+    /// Those that this CPU runs, slowest first.
+    pub fn available() -> Vec<Self> {
+        Self::ALL.iter().copied().filter(|isa| isa.is_available()).collect()
+    }
+
+    /// The fastest that this CPU runs.
+    pub fn best() -> Self {
+        Self::available().pop().unwrap_or(Self::Scalar)
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Takes the name in either case, whether or not this CPU runs it.
+impl FromStr for Isa {
+    type Err = IsaError;
+
+    fn from_str(name: &str) -> Result<Self, IsaError> {
+        let found = Self::ALL.iter().find(|isa| isa.name().eq_ignore_ascii_case(name));
+        found.copied().ok_or_else(|| IsaError::Unknown(name.to_owned()))
+    }
+}
