@@ -1,4 +1,35 @@
 //! The actors that every node runs, whoever coordinates.
 //!
+//! - `trust`: a node's key, the cluster secret and invites.
+//! - `network`: starts the next three together.
+//! - `mesh`: the data plane, and delivery to this node's actors.
+//! - `discovery`: the control plane: multicast and gossip.
+//! - `prober`: each link's round trip and bandwidth.
+//! - `weights`: the weight store: files, the hub, conversions and headers.
+//! - `stage`: the stage worker: surveys, loads and steps.
+//! - `kv`: the KV-cache owner.
+//! - `budget`: the memory that stages and KV pools share.
 
 #![forbid(unsafe_code)]
+
+mod budget;
+mod discovery;
+mod kv;
+mod mesh;
+mod network;
+mod prober;
+mod stage;
+#[cfg(test)]
+mod testing;
+mod trust;
+mod weights;
+
+pub use discovery::Heard;
+pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
+pub use network::{Network, NetworkConfig, NetworkError};
+pub use stage::{StageConfig, StageWorker};
+pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
+pub use weights::{
+    Described, Digest, HubConfig, Library, Opened, Stamp, WeightStore, WeightsConfig, WeightsError,
+    conversion_type, default_name, digest, parse_source,
+};

@@ -1,0 +1,222 @@
+//! From a UDP address to a proven peer: TLS, proof of the secret, and the version check.
+//!
+//! The dialler sends its `Hello` and the listener answers, with a proof only if the dialler's was
+//! right. Two nodes often dial each other at once, so the one with the lower id chooses: it keeps a
+//! connection by sending its first `Contacts` on it, and closes any other.
+
+use std::{fmt, io, net::SocketAddr, time::Duration};
+
+use bytes::Bytes;
+use covey_proto::{
+    NodeId, PROTOCOL_VERSION,
+    peer::{Contacts, Hello},
+};
+use futures::future::select_ok;
+use quinn::{Connection, Endpoint, Incoming, RecvStream, SendStream, Side};
+use tokio::time::timeout;
+
+use super::{
+    contacts::CONTACTS_LIMIT_BYTES,
+    endpoint,
+    wire::{self, Broken, Goodbye},
+};
+use crate::trust::{Secret, tls};
+
+/// The whole of a dial or an answer, from the name's look-up to the choice.
+const TIME_LIMIT: Duration = Duration::from_secs(5);
+
+/// How long a refused dialler gets to read the answer that tells it why.
+const PARTING_LIMIT: Duration = Duration::from_secs(1);
+
+const HELLO_LIMIT_BYTES: usize = 1 << 10;
+const EXPORTER_LABEL: &[u8] = b"EXPORTER-covey-cluster-proof";
+
+/// How many of a name's addresses are tried.
+const MAX_RESOLVED: usize = 8;
+
+/// What a node runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Version {
+    /// Nodes link only if these are equal.
+    pub protocol: u32,
+    /// The release.
+    pub software: String,
+}
+
+impl Version {
+    pub(super) fn current() -> Self {
+        Self { protocol: PROTOCOL_VERSION, software: env!("CARGO_PKG_VERSION").to_owned() }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Covey {} (protocol {})", self.software.escape_debug(), self.protocol)
+    }
+}
+
+/// Why a node that answered cannot be linked.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Refusal {
+    #[error(
+        "it has a different cluster secret; to be one cluster, run `covey node invite` on one \
+         side and `covey node join --replace INVITE` on the other"
+    )]
+    Secret,
+    #[error("it runs {theirs} and this node runs {ours}; upgrade the older one")]
+    Version { ours: Version, theirs: Version },
+    #[error(
+        "two running nodes have this node's key, so a data folder was copied or is shared; give \
+         each node its own --data-dir, or delete the `identity` file in the copy"
+    )]
+    SameKey,
+}
+
+/// What this node shows to others.
+#[derive(Clone)]
+pub(super) struct Credentials {
+    pub id: NodeId,
+    pub secret: Secret,
+    pub version: Version,
+    pub incarnation: u64,
+}
+
+/// A connection to a proven peer.
+pub(super) struct Session {
+    pub peer: NodeId,
+    pub incarnation: u64,
+    pub connection: Connection,
+    pub sender: SendStream,
+    pub receiver: RecvStream,
+    /// The peer's first contacts if it chose this connection, or `None` if this node must choose.
+    pub chosen: Option<Contacts>,
+}
+
+/// Why no session came of a dial or an answer.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Unlinked {
+    #[error("its name cannot be looked up: {0}")]
+    Name(io::Error),
+    #[error("it cannot be reached from --listen {0}; --listen [::]:PORT serves both IPv4 and IPv6")]
+    Unreachable(SocketAddr),
+    #[error("nothing answers there; check the address, and that its firewall lets UDP in")]
+    NoAnswer,
+    #[error("{refusal}")]
+    Refused { peer: NodeId, address: SocketAddr, refusal: Refusal },
+    /// The address is this node's own, or that of a peer that is linked already.
+    #[error("node {0} needs no other connection")]
+    Needless(NodeId),
+    #[error("the handshake failed: {0}")]
+    Broken(#[from] Broken),
+}
+
+/// Dials `host:port`. Of a name's addresses, the first to answer is taken.
+pub(super) async fn dial(
+    endpoint: &Endpoint,
+    listen: SocketAddr,
+    target: &str,
+    credentials: &Credentials,
+) -> Result<Session, Unlinked> {
+    let attempt = async {
+        let resolved = tokio::net::lookup_host(target).await.map_err(Unlinked::Name)?;
+        let racing: Vec<_> = resolved
+            .map(endpoint::canonical)
+            .filter(|&address| endpoint::can_dial(listen, address))
+            .filter_map(|address| endpoint.connect(address, "covey").ok())
+            .take(MAX_RESOLVED)
+            .collect();
+        if racing.is_empty() {
+            return Err(Unlinked::Unreachable(listen));
+        }
+        let (connection, losers) = select_ok(racing).await.map_err(Broken::from)?;
+        drop(losers);
+        prove(connection, credentials).await
+    };
+    timeout(TIME_LIMIT, attempt).await.unwrap_or(Err(Unlinked::NoAnswer))
+}
+
+/// Answers another node's dial.
+pub(super) async fn answer(
+    incoming: Incoming,
+    credentials: &Credentials,
+) -> Result<Session, Unlinked> {
+    let attempt = async { prove(incoming.await.map_err(Broken::from)?, credentials).await };
+    timeout(TIME_LIMIT, attempt).await.unwrap_or(Err(Unlinked::NoAnswer))
+}
+
+async fn prove(connection: Connection, credentials: &Credentials) -> Result<Session, Unlinked> {
+    let peer = tls::peer_of(&connection).ok_or(Broken::Cut)?;
+    match converse(&connection, peer, credentials).await {
+        Err(Unlinked::Broken(broken)) if broken.is(Goodbye::Duplicate) => {
+            Err(Unlinked::Needless(peer))
+        }
+        Err(Unlinked::Broken(broken)) => {
+            Goodbye::Fault.say(&connection, &broken.to_string());
+            Err(broken.into())
+        }
+        outcome => outcome,
+    }
+}
+
+async fn converse(
+    connection: &Connection,
+    peer: NodeId,
+    credentials: &Credentials,
+) -> Result<Session, Unlinked> {
+    let side = connection.side();
+    let mut exporter = [0; 32];
+    let exported = connection.export_keying_material(&mut exporter, EXPORTER_LABEL, &[]);
+    exported.map_err(|_| Broken::Cut)?;
+    let mut ours = Hello {
+        protocol_version: credentials.version.protocol,
+        software_version: credentials.version.software.clone(),
+        proof: Bytes::copy_from_slice(credentials.secret.proof(side, &exporter).as_ref()),
+        incarnation: credentials.incarnation,
+    };
+
+    let streams = match side {
+        Side::Client => connection.open_bi().await,
+        Side::Server => connection.accept_bi().await,
+    };
+    let (mut sender, mut receiver) = streams.map_err(Broken::from)?;
+    if side.is_client() {
+        wire::write(&mut sender, &ours, HELLO_LIMIT_BYTES).await?;
+    }
+    let theirs: Hello = wire::read(&mut receiver, HELLO_LIMIT_BYTES).await?;
+    let is_member = credentials.secret.accepts(!side, &exporter, &theirs.proof);
+    if side.is_server() {
+        if !is_member {
+            ours = Hello::default();
+        }
+        wire::write(&mut sender, &ours, HELLO_LIMIT_BYTES).await?;
+    }
+
+    let incarnation = theirs.incarnation;
+    let version = Version { protocol: theirs.protocol_version, software: theirs.software_version };
+    let refusal = if !is_member {
+        Some(Refusal::Secret)
+    } else if version.protocol != credentials.version.protocol {
+        Some(Refusal::Version { ours: credentials.version.clone(), theirs: version })
+    } else if peer == credentials.id && incarnation != credentials.incarnation {
+        Some(Refusal::SameKey)
+    } else {
+        None
+    };
+    if refusal.is_some() || peer == credentials.id {
+        if side.is_server() {
+            timeout(PARTING_LIMIT, connection.closed()).await.ok();
+        }
+        let address = endpoint::canonical(connection.remote_address());
+        let refused = |refusal| Unlinked::Refused { peer, address, refusal };
+        return Err(refusal.map_or(Unlinked::Needless(peer), refused));
+    }
+
+    endpoint::widen(connection);
+    let chosen = if peer < credentials.id {
+        Some(wire::read(&mut receiver, CONTACTS_LIMIT_BYTES).await?)
+    } else {
+        None
+    };
+    Ok(Session { peer, incarnation, connection: connection.clone(), sender, receiver, chosen })
+}

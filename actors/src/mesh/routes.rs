@@ -1,0 +1,103 @@
+//! Which actor gets a message, and how it gets there without overfilling a mailbox.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use actix::{Message, Recipient, prelude::SendError};
+use covey_proto::Route;
+use tokio::sync::{Notify, watch};
+
+use super::Envelope;
+
+/// How many messages are held for an actor that has yet to register. Then peers' lanes wait.
+const EARLY_MESSAGES: usize = 256;
+
+/// The actor of each route.
+#[derive(Default)]
+pub(super) struct Routes {
+    slots: Mutex<HashMap<Route, Slot>>,
+    registered: Notify,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// Shared, not cloned: actix lets each clone of a recipient overfill the mailbox once.
+    actor: Option<Arc<Recipient<Envelope>>>,
+    early: Vec<Envelope>,
+}
+
+impl Routes {
+    pub fn register(&self, route: Route, actor: Recipient<Envelope>) {
+        let mut slots = self.slots();
+        let slot = slots.entry(route).or_default();
+        slot.early.drain(..).for_each(|envelope| actor.do_send(envelope));
+        slot.actor = Some(Arc::new(actor));
+        self.registered.notify_waiters();
+    }
+
+    /// Delivers this node's own message. Its sender cannot wait, and bounds its own work.
+    pub fn deliver_local(&self, envelope: Envelope) {
+        let mut slots = self.slots();
+        let slot = slots.entry(envelope.body.route()).or_default();
+        match &slot.actor {
+            Some(actor) => actor.do_send(envelope),
+            None => slot.early.push(envelope),
+        }
+    }
+
+    /// Delivers a peer's message. While this waits, QUIC's flow control holds that lane back.
+    pub async fn deliver(&self, envelope: Envelope) {
+        loop {
+            let registered = self.registered.notified();
+            let actor = {
+                let mut slots = self.slots();
+                let slot = slots.entry(envelope.body.route()).or_default();
+                if slot.actor.is_none() && slot.early.len() < EARLY_MESSAGES {
+                    return slot.early.push(envelope);
+                }
+                slot.actor.clone()
+            };
+            match actor {
+                Some(actor) => return hand_over(&actor, envelope).await,
+                None => registered.await,
+            }
+        }
+    }
+
+    fn slots(&self) -> MutexGuard<'_, HashMap<Route, Slot>> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Gives an actor a message, and waits for it to catch up if its mailbox is full.
+pub(crate) async fn hand_over<M: Message<Result = ()> + Send>(actor: &Recipient<M>, message: M) {
+    if let Err(SendError::Full(message)) = actor.try_send(message) {
+        // An error means that the actor has stopped, and with it whoever wanted the message.
+        actor.send(message).await.ok();
+    }
+}
+
+/// The newest value of something that an actor follows.
+pub(crate) struct Latest<T>(pub T);
+
+impl<T> Message for Latest<T> {
+    type Result = ();
+}
+
+/// Tells an actor the value now and after each change, from a task on this thread.
+pub(crate) fn follow<T>(mut source: watch::Receiver<T>, actor: Recipient<Latest<T>>)
+where
+    T: Clone + Send + Sync + 'static,
+{
+    source.mark_changed();
+    actix::spawn(async move {
+        while source.changed().await.is_ok() {
+            let value = source.borrow_and_update().clone();
+            if actor.send(Latest(value)).await.is_err() {
+                break;
+            }
+        }
+    });
+}

@@ -1,0 +1,374 @@
+//! The actor that dials, answers, and keeps one link to each peer.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::{SocketAddr, UdpSocket},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use actix::{
+    Actor, Addr, AsyncContext, Context, Handler, Message, ResponseFuture, SpawnHandle, spawn,
+};
+use covey_proto::{NodeId, peer::Contacts};
+use quinn::{Connection, ConnectionError, Endpoint};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    Mesh, Path, Refusal, Version,
+    book::{Book, Outcome, Target},
+    connection::{self, Told},
+    contacts::{self, MAX_ADDRESSES},
+    endpoint,
+    gate::{Admission, Gate},
+    handshake::{self, Credentials, Session, Unlinked},
+    lanes::Outbox,
+    remembered::{Recorder, Remembered},
+    routes::{Latest, follow},
+    wire::{Broken, Goodbye},
+};
+use crate::{
+    discovery::Sightings,
+    trust::{Identity, Secret},
+};
+
+/// Refusals beyond this many are neither listed nor logged, since strangers can make up keys.
+const MAX_REFUSED: usize = 256;
+
+/// How long a stopping node waits for its goodbyes to leave.
+const CLOSE_LIMIT: Duration = Duration::from_millis(500);
+
+pub(crate) struct SwitchboardConfig {
+    pub identity: Identity,
+    pub secret: Secret,
+    pub socket: UdpSocket,
+    pub given: Vec<String>,
+    pub remembered: Remembered,
+    pub sighted: watch::Receiver<Sightings>,
+    pub refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
+}
+
+pub(crate) struct Switchboard {
+    mesh: Mesh,
+    endpoint: Endpoint,
+    listen: SocketAddr,
+    credentials: Arc<Credentials>,
+    book: Book,
+    started: Instant,
+    alarm: Option<SpawnHandle>,
+    links: BTreeMap<NodeId, Link>,
+    last_serial: u64,
+    contacts: watch::Sender<Contacts>,
+    refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
+    /// The `--peer` addresses whose failure has been logged.
+    reported: BTreeSet<String>,
+    /// `None` once the switchboard is closing.
+    recorder: Option<Recorder>,
+}
+
+struct Link {
+    path: Path,
+    incarnation: u64,
+    /// The address in use, and then the others that the peer has named.
+    addresses: Vec<SocketAddr>,
+    connection: Connection,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Closes every link, and answers when the peers have been told.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub(crate) struct Close;
+
+/// A handshake is over. One that the peer started has no target.
+#[derive(Message)]
+#[rtype(result = "()")]
+struct Greeted(Option<Target>, Result<Session, Unlinked>);
+
+#[derive(Message)]
+#[rtype(result = "()")]
+struct Ended {
+    peer: NodeId,
+    serial: u64,
+    cause: Broken,
+}
+
+impl Switchboard {
+    /// Starts the actor, and QUIC with it, on this thread.
+    pub fn launch(config: SwitchboardConfig, mesh: Mesh) -> io::Result<Addr<Self>> {
+        let listen = config.socket.local_addr()?;
+        let endpoint = endpoint::open(config.socket, &config.identity)?;
+        let credentials = Arc::new(Credentials {
+            id: mesh.id(),
+            secret: config.secret,
+            version: Version::current(),
+            incarnation: rand::random(),
+        });
+        let known = config.remembered.peers().to_vec();
+        let mut switchboard = Self {
+            book: Book::new(mesh.id()),
+            mesh,
+            endpoint: endpoint.clone(),
+            listen,
+            credentials: Arc::clone(&credentials),
+            started: Instant::now(),
+            alarm: None,
+            links: BTreeMap::new(),
+            // A restarted node's serials differ from its last run's, in others' reports too.
+            last_serial: credentials.incarnation >> 16,
+            contacts: watch::Sender::default(),
+            refused: config.refused,
+            reported: BTreeSet::new(),
+            recorder: Some(config.remembered.record()),
+        };
+        config.given.into_iter().for_each(|peer| switchboard.book.add(Target::Given(peer)));
+        known.iter().for_each(|(node, addresses)| switchboard.learn(*node, addresses));
+
+        let address = switchboard.start();
+        follow(config.sighted, address.clone().recipient());
+        spawn(answer_all(endpoint, credentials, address.clone()));
+        Ok(address)
+    }
+
+    fn learn(&mut self, node: NodeId, addresses: &[SocketAddr]) {
+        for &address in addresses {
+            if endpoint::can_dial(self.listen, address) {
+                self.book.add(Target::Member(node, address));
+            }
+        }
+    }
+
+    /// Starts the dials that are due, and sets the alarm for the next.
+    fn dial(&mut self, ctx: &mut Context<Self>) {
+        if let Some(alarm) = self.alarm.take() {
+            ctx.cancel_future(alarm);
+        }
+        if self.recorder.is_none() {
+            return;
+        }
+        let now = self.started.elapsed();
+        while let Some(target) = self.book.poll_dial(now) {
+            let (endpoint, listen) = (self.endpoint.clone(), self.listen);
+            let (credentials, switchboard) = (Arc::clone(&self.credentials), ctx.address());
+            spawn(async move {
+                let result =
+                    handshake::dial(&endpoint, listen, &target.address(), &credentials).await;
+                switchboard.do_send(Greeted(Some(target), result));
+            });
+        }
+        let ring = |switchboard: &mut Self, ctx: &mut Context<Self>| {
+            switchboard.alarm = None;
+            switchboard.dial(ctx);
+        };
+        self.alarm = self.book.next_due().map(|due| ctx.run_later(due.saturating_sub(now), ring));
+    }
+
+    /// Makes a session the peer's link, unless it is a second connection and ours to turn down.
+    fn adopt(&mut self, mut session: Session, ctx: &mut Context<Self>) {
+        let (peer, incarnation) = (session.peer, session.incarnation);
+        let connection = session.connection.clone();
+        if let Some(old) = self.links.get(&peer) {
+            let is_open = old.connection.close_reason().is_none();
+            if old.incarnation != incarnation {
+                Goodbye::Replaced
+                    .say(&old.connection, "another process has connected with its key");
+            } else if session.chosen.is_none() && is_open {
+                return Goodbye::Duplicate.say(&connection, "there is a connection already");
+            } else {
+                Goodbye::Duplicate.say(&old.connection, "there is a newer connection");
+            }
+        }
+
+        self.last_serial += 1;
+        let serial = self.last_serial;
+        let address = endpoint::canonical(connection.remote_address());
+        let path = Path { serial, address, dialled: connection.side().is_client() };
+        let (outbox, drains) = Outbox::new(peer, connection.clone());
+        let first_contacts = session.chosen.take();
+        let (mesh, ours, switchboard) =
+            (self.mesh.clone(), self.contacts.subscribe(), ctx.address());
+        let _task = AbortOnDropHandle::new(spawn(async move {
+            let told = switchboard.clone().recipient();
+            let cause = connection::serve(session, drains, mesh, ours, told).await;
+            switchboard.do_send(Ended { peer, serial, cause });
+        }));
+        let addresses = vec![address];
+        self.links.insert(peer, Link { path, incarnation, addresses, connection, _task });
+        self.mesh.add_link(peer, path, Arc::new(outbox));
+        self.book.handle_link_up(peer, self.started.elapsed());
+        self.refused.send_if_modified(|refused| refused.remove(&peer).is_some());
+        tracing::info!("linked to node {peer} at {address}");
+        self.hear(peer, first_contacts.unwrap_or_default());
+    }
+
+    /// Takes a linked peer's list, and passes on what is new about the peer itself.
+    fn hear(&mut self, peer: NodeId, list: Contacts) {
+        let Some(link) = self.links.get_mut(&peer) else { return };
+        let in_use = link.path.address;
+        let told = contacts::decode(list, in_use);
+        let named = told.iter().filter(|(node, _)| *node == peer).flat_map(|(_, at)| at.clone());
+        let others = named.filter(|address| *address != in_use);
+        link.addresses = [in_use].into_iter().chain(others).take(MAX_ADDRESSES).collect();
+        if let Some(recorder) = &self.recorder {
+            recorder.note((peer, link.addresses.clone()));
+        }
+        self.learn(peer, &[in_use]);
+        told.iter().for_each(|(node, addresses)| self.learn(*node, addresses));
+        self.announce();
+    }
+
+    fn announce(&self) {
+        let me = (self.mesh.id(), endpoint::addresses(self.listen));
+        let peers = self.links.iter().map(|(&peer, link)| (peer, link.addresses.clone()));
+        let list = contacts::encode([me].into_iter().chain(peers));
+        self.contacts.send_if_modified(|old| std::mem::replace(old, list) != *old);
+    }
+
+    fn refuse(&self, peer: NodeId, address: SocketAddr, refusal: Refusal) {
+        self.refused.send_if_modified(|refused| {
+            let is_news = refused.get(&peer).map_or(refused.len() < MAX_REFUSED, |r| *r != refusal);
+            if is_news {
+                tracing::warn!("cannot link to node {peer} at {address}: {refusal}");
+                refused.insert(peer, refusal);
+            }
+            is_news
+        });
+    }
+
+    fn report(&mut self, target: Option<&Target>, failure: &Unlinked) {
+        match target {
+            // An invite names every address of a node, and some may be out of reach for good.
+            Some(Target::Given(peer))
+                if self.links.is_empty() && self.reported.insert(peer.clone()) =>
+            {
+                tracing::warn!("cannot reach peer {peer} yet, and will keep trying: {failure}");
+            }
+            _ => tracing::debug!("no link came of a handshake ({target:?}): {failure}"),
+        }
+    }
+
+    fn drop_links(&mut self) {
+        std::mem::take(&mut self.links).into_keys().for_each(|peer| self.mesh.remove_link(peer));
+    }
+}
+
+/// Runs a handshake with each dialler that the gate admits.
+async fn answer_all(endpoint: Endpoint, credentials: Arc<Credentials>, to: Addr<Switchboard>) {
+    let mut gate = Gate::default();
+    while let Some(incoming) = endpoint.accept().await {
+        match gate.admit(incoming.remote_address().ip(), incoming.remote_address_validated()) {
+            Admission::Enter(pass) => {
+                let (credentials, to) = (Arc::clone(&credentials), to.clone());
+                spawn(async move {
+                    let result = handshake::answer(incoming, &credentials).await;
+                    to.send(Greeted(None, result)).await.ok();
+                    drop(pass);
+                });
+            }
+            Admission::CheckAddress => drop(incoming.retry()),
+            Admission::Refuse => incoming.refuse(),
+        }
+    }
+}
+
+impl Actor for Switchboard {
+    type Context = Context<Self>;
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        self.drop_links();
+    }
+}
+
+impl Handler<Greeted> for Switchboard {
+    type Result = ();
+
+    fn handle(&mut self, Greeted(target, result): Greeted, ctx: &mut Context<Self>) {
+        if self.recorder.is_none() {
+            return;
+        }
+        let outcome = match result {
+            Ok(session) => {
+                let peer = session.peer;
+                self.adopt(session, ctx);
+                Outcome::Met(peer)
+            }
+            Err(Unlinked::Needless(peer)) => Outcome::Met(peer),
+            Err(Unlinked::Refused { peer, address, refusal }) => {
+                self.refuse(peer, address, refusal);
+                Outcome::Refused
+            }
+            Err(failure) => {
+                self.report(target.as_ref(), &failure);
+                Outcome::Failed
+            }
+        };
+        if let Some(target) = target {
+            self.book.handle_outcome(&target, outcome, self.started.elapsed());
+        }
+        self.dial(ctx);
+    }
+}
+
+impl Handler<Told> for Switchboard {
+    type Result = ();
+
+    fn handle(&mut self, Told { peer, contacts }: Told, ctx: &mut Context<Self>) {
+        self.hear(peer, contacts);
+        self.dial(ctx);
+    }
+}
+
+impl Handler<Ended> for Switchboard {
+    type Result = ();
+
+    fn handle(&mut self, Ended { peer, serial, cause }: Ended, ctx: &mut Context<Self>) {
+        let Some(link) = self.links.get(&peer).filter(|link| link.path.serial == serial) else {
+            return;
+        };
+        match &cause {
+            // The peer takes this node to have restarted, and it has not.
+            _ if cause.is(Goodbye::Replaced) => {
+                self.refuse(peer, link.path.address, Refusal::SameKey);
+            }
+            _ if cause.is(Goodbye::Stopping) => tracing::info!("node {peer} has stopped"),
+            // Whoever closed it here has said why.
+            Broken::Closed(ConnectionError::LocallyClosed) => {}
+            _ => tracing::warn!("lost the link to node {peer}: {cause}"),
+        }
+        self.links.remove(&peer);
+        self.mesh.remove_link(peer);
+        self.book.handle_link_down(peer, self.started.elapsed());
+        self.announce();
+        self.dial(ctx);
+    }
+}
+
+impl Handler<Latest<Sightings>> for Switchboard {
+    type Result = ();
+
+    fn handle(&mut self, Latest(sighted): Latest<Sightings>, ctx: &mut Context<Self>) {
+        let usable = sighted.into_iter().filter(|&(_, at)| endpoint::can_dial(self.listen, at));
+        self.book.handle_sightings(usable.map(|(node, at)| Target::Sighted(node, at)).collect());
+        self.dial(ctx);
+    }
+}
+
+impl Handler<Close> for Switchboard {
+    type Result = ResponseFuture<()>;
+
+    fn handle(&mut self, _: Close, _: &mut Context<Self>) -> Self::Result {
+        self.endpoint.close(Goodbye::Stopping.code(), b"it is stopping");
+        self.drop_links();
+        let (endpoint, recorder) = (self.endpoint.clone(), self.recorder.take());
+        Box::pin(async move {
+            tokio::time::timeout(CLOSE_LIMIT, endpoint.wait_idle()).await.ok();
+            if let Some(recorder) = recorder {
+                recorder.finish().await;
+            }
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! A real node, and a peer whose side of the connection the test writes.
+
+use covey_proto::{
+    PROTOCOL_VERSION,
+    peer::{Cancel, Contacts, Frame},
+};
+
+use super::{
+    contacts::CONTACTS_LIMIT_BYTES,
+    handshake::{Credentials, Session, Unlinked},
+    *,
+};
+use crate::{
+    Identity, Secret,
+    testing::{Node, patiently},
+};
+
+async fn dial(node: &Node, secret: &Secret, version: Version) -> Result<Session, Unlinked> {
+    let identity = Identity::generate();
+    let socket = endpoint::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let listen = socket.local_addr().unwrap();
+    let endpoint = endpoint::open(socket, &identity).unwrap();
+    let credentials =
+        Credentials { id: identity.id(), secret: secret.clone(), version, incarnation: 1 };
+    handshake::dial(&endpoint, listen, &node.address().to_string(), &credentials).await
+}
+
+#[actix::test]
+async fn a_version_mismatch_names_both_sides_on_both_sides() {
+    let secret = Secret::generate();
+    let node = Node::start(&secret, &[]).await;
+    let newer = Version { protocol: PROTOCOL_VERSION + 1, software: "9.9.9".into() };
+    let there = dial(&node, &secret, newer.clone()).await.err().unwrap().to_string();
+    let mut refused = node.network.refused();
+    let refused = patiently(refused.wait_for(|all| !all.is_empty())).await.unwrap();
+    for told in [there, refused.values().next().unwrap().to_string()] {
+        let names = |version: &Version| told.contains(&version.to_string());
+        assert!(names(&newer) && names(&Version::current()), "{told}");
+    }
+    assert!(node.mesh().links().borrow().is_empty());
+}
+
+#[actix::test]
+async fn a_bad_frame_closes_only_its_own_link_with_the_reason() {
+    let secret = Secret::generate();
+    let node = Node::start(&secret, &[]).await;
+    let good = Node::start(&secret, &[node.address()]).await;
+    let serial = node.linked(good.id()).await;
+    let mut inbox = node.inbox(Route::Coordinator);
+    let cases: [(&[u8], &str); 4] = [
+        (&[0xff, 0xff, 0xff, 0xff], "4294967295 bytes is over the limit"),
+        (&[0, 0, 0, 3, 0xff, 0xff, 0xff], "malformed"),
+        (&[0, 0, 0, 0], "no message that this version knows"),
+        (&[0, 0, 0, 9, 1], "a stream ended"),
+    ];
+    for (bytes, reason) in cases {
+        let mut session = dial(&node, &secret, Version::current()).await.unwrap();
+        wire::write(&mut session.sender, &Contacts::default(), CONTACTS_LIMIT_BYTES).await.unwrap();
+        let mut lane = patiently(session.connection.open_uni()).await.unwrap();
+        let sound = Frame { body: Some(Cancel { request: 5 }.into()) };
+        wire::write(&mut lane, &sound, 100).await.unwrap();
+        assert_eq!(Some(inbox.next().await.body), sound.body);
+
+        lane.write_all(bytes).await.unwrap();
+        lane.finish().unwrap();
+        let told = patiently(session.connection.closed()).await.to_string();
+        assert!(told.contains(reason), "{told}");
+    }
+    assert_eq!(node.linked(good.id()).await, serial);
+}

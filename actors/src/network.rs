@@ -1,0 +1,269 @@
+//! Starts the mesh, discovery and the prober together, and is the handle to all three.
+//!
+//! The mesh and the prober share one thread and discovery has another. Neither runs anything else,
+//! so a node that is busy computing still answers its peers.
+
+mod error;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{SocketAddr, UdpSocket},
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use actix::{Actor, Addr, Arbiter, ArbiterHandle, Recipient};
+use covey_proto::{
+    NodeId,
+    peer::{Gossip, LinkReport},
+};
+use tokio::sync::{broadcast, oneshot, watch};
+
+use crate::{
+    discovery::{Discovery, DiscoveryConfig, Heard, Publish, Sightings},
+    mesh::{
+        Mesh, Refusal, endpoint,
+        remembered::Remembered,
+        routes::hand_over,
+        switchboard::{Close, Switchboard, SwitchboardConfig},
+    },
+    prober::Prober,
+    trust::{Identity, Secret},
+};
+pub use error::NetworkError;
+
+/// How often port 0 is drawn again because the port above it was taken.
+const PORT_DRAWS: usize = 32;
+
+/// How much gossip waits for a slow subscriber. Beyond this, it misses the oldest.
+const HEARD_BACKLOG: usize = 1024;
+
+/// How a node meets its cluster.
+#[derive(Clone, Debug)]
+pub struct NetworkConfig {
+    /// This node's key.
+    pub identity: Identity,
+    /// What a peer must prove.
+    pub secret: Secret,
+    /// The data plane's UDP address. The control plane takes the next port up. Port 0 picks a pair.
+    pub listen: SocketAddr,
+    /// Other nodes' listen addresses as `host:port`, each dialled for as long as it is not linked.
+    pub peers: Vec<String>,
+    /// Whether to announce and look for nodes by multicast. Ignored on a loopback address.
+    pub mdns: bool,
+    /// Where peers are remembered.
+    pub data_dir: PathBuf,
+}
+
+/// A node's place on the network. Dropping the last clone stops it without a word to its peers.
+#[derive(Clone)]
+pub struct Network {
+    mesh: Mesh,
+    link_reports: watch::Sender<Vec<LinkReport>>,
+    refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
+    online: Option<Arc<Online>>,
+}
+
+struct Online {
+    listen: SocketAddr,
+    switchboard: Addr<Switchboard>,
+    discovery: Addr<Discovery>,
+    heard: broadcast::Sender<Heard>,
+    threads: [Thread; 2],
+}
+
+impl Network {
+    /// Opens both ports and starts to look for peers. Call it inside a running actix system.
+    pub async fn start(config: NetworkConfig) -> Result<Self, NetworkError> {
+        let given = config.peers.iter().map(|peer| check_peer(peer)).collect::<Result<_, _>>()?;
+        let remembered = Remembered::load(&config.data_dir, &config.secret)?;
+        let mut network = Self::alone(config.identity.id());
+        let (data, control) = (Thread::start("covey-mesh")?, Thread::start("covey-discovery")?);
+
+        let (sightings, sighted) = watch::channel(Sightings::new());
+        let heard = broadcast::Sender::new(HEARD_BACKLOG);
+        let discovery = DiscoveryConfig {
+            identity: config.identity.clone(),
+            mdns: config.mdns && !config.listen.ip().to_canonical().is_loopback(),
+            paths: network.mesh.paths(),
+            sightings,
+            heard: heard.clone(),
+        };
+        let (socket, listen, discovery) = open_ports(config.listen, discovery, &control).await?;
+
+        let switchboard = SwitchboardConfig {
+            identity: config.identity,
+            secret: config.secret,
+            socket,
+            given,
+            remembered,
+            sighted,
+            refused: network.refused.clone(),
+        };
+        let (mesh, reports) = (network.mesh.clone(), network.link_reports.clone());
+        let start = move || {
+            Prober::new(mesh.clone(), reports).start();
+            Switchboard::launch(switchboard, mesh)
+        };
+        let switchboard = data.run(start).await?.map_err(NetworkError::Start)?;
+        let threads = [data, control];
+        network.online = Some(Arc::new(Online { listen, switchboard, discovery, heard, threads }));
+        Ok(network)
+    }
+
+    /// The network of a one-node cluster: it opens no port and starts no thread.
+    pub fn alone(id: NodeId) -> Self {
+        Self {
+            mesh: Mesh::new(id),
+            link_reports: watch::Sender::default(),
+            refused: watch::Sender::default(),
+            online: None,
+        }
+    }
+
+    /// The data plane.
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
+    }
+
+    /// Where other nodes can dial this one: for a wildcard, the address of each interface.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.online.as_ref().map_or_else(Vec::new, |online| endpoint::addresses(online.listen))
+    }
+
+    /// Tells every linked peer. Gossip can be lost, so whatever matters must be said again.
+    pub fn publish(&self, gossip: Gossip) {
+        if let Some(online) = &self.online
+            && let Err(error) = online.discovery.try_send(Publish(gossip))
+        {
+            tracing::debug!("gossip was dropped: {error}");
+        }
+    }
+
+    /// Gives `subscriber` what other members publish from now on, not always in order.
+    pub fn subscribe(&self, subscriber: Recipient<Heard>) {
+        let Some(online) = &self.online else { return };
+        let mut heard = online.heard.subscribe();
+        let [_, control] = &online.threads;
+        control.handle.spawn(async move {
+            while subscriber.connected() {
+                match heard.recv().await {
+                    Ok(message) => hand_over(&subscriber, message).await,
+                    Err(broadcast::error::RecvError::Lagged(_)) => {}
+                    Err(broadcast::error::RecvError::Closed) => break,
+                }
+            }
+        });
+    }
+
+    /// This node's measurements of each link whose round trip is known.
+    pub fn link_reports(&self) -> watch::Receiver<Vec<LinkReport>> {
+        self.link_reports.subscribe()
+    }
+
+    /// The nodes that were met and could not be linked, and why. Each is also logged, once.
+    pub fn refused(&self) -> watch::Receiver<BTreeMap<NodeId, Refusal>> {
+        self.refused.subscribe()
+    }
+
+    /// Closes every connection, so that peers notice at once, and frees both ports.
+    pub async fn shutdown(&self) {
+        let Some(online) = &self.online else { return };
+        // An error means that another clone has already shut it down.
+        online.switchboard.send(Close).await.ok();
+        for thread in &online.threads {
+            thread.join().await;
+        }
+    }
+}
+
+/// Binds the data port, and starts discovery on the port above it.
+async fn open_ports(
+    wanted: SocketAddr,
+    config: DiscoveryConfig,
+    thread: &Thread,
+) -> Result<(UdpSocket, SocketAddr, Addr<Discovery>), NetworkError> {
+    let mut draws_left = if wanted.port() == 0 { PORT_DRAWS } else { 0 };
+    loop {
+        let failed = |cause| NetworkError::listen(wanted, wanted.port(), cause);
+        let socket = endpoint::bind(wanted).map_err(failed)?;
+        let listen = socket.local_addr().map_err(failed)?;
+        let started = match endpoint::control_address(listen) {
+            Some(control) => {
+                let config = config.clone();
+                let started = thread.run(move || Discovery::launch(config, control)).await?;
+                started.map_err(|cause| NetworkError::listen(wanted, control.port(), cause))
+            }
+            None => Err(NetworkError::LastPort),
+        };
+        match started {
+            Err(NetworkError::PortBusy { .. } | NetworkError::LastPort) if draws_left > 0 => {
+                draws_left -= 1;
+            }
+            started => return Ok((socket, listen, started?)),
+        }
+    }
+}
+
+/// Checks the form of a peer's address. A name is resolved at each dial, since it may not exist yet.
+fn check_peer(text: &str) -> Result<String, NetworkError> {
+    let text = text.trim();
+    if let Ok(address) = text.parse::<SocketAddr>()
+        && address.port() != 0
+        && !address.ip().is_unspecified()
+    {
+        return Ok(address.to_string());
+    }
+    let in_name = |c: char| c.is_alphanumeric() || "-._".contains(c);
+    match text.split_once(':') {
+        Some((host, port))
+            if host.chars().all(in_name)
+                && host.chars().any(char::is_alphabetic)
+                && port.parse::<u16>().is_ok_and(|port| port != 0) =>
+        {
+            Ok(text.to_owned())
+        }
+        _ => Err(NetworkError::Peer(text.to_owned())),
+    }
+}
+
+/// An arbiter that stops with its owner.
+struct Thread {
+    handle: ArbiterHandle,
+    arbiter: Mutex<Option<Arbiter>>,
+}
+
+impl Thread {
+    fn start(name: &'static str) -> Result<Self, NetworkError> {
+        let arbiter = Arbiter::builder().name(move |_, _| name.to_owned()).try_build();
+        let arbiter = arbiter.map_err(NetworkError::Start)?;
+        Ok(Self { handle: arbiter.handle(), arbiter: Mutex::new(Some(arbiter)) })
+    }
+
+    /// Sockets and actors belong to the thread that makes them, so they are made through this.
+    async fn run<T: Send + 'static>(
+        &self,
+        make: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, NetworkError> {
+        let (done, made) = oneshot::channel();
+        self.handle.spawn_fn(move || drop(done.send(make())));
+        made.await.map_err(|_| NetworkError::Start(io::Error::other("its thread has stopped")))
+    }
+
+    async fn join(&self) {
+        self.handle.stop();
+        let arbiter = self.arbiter.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(arbiter) = arbiter {
+            tokio::task::spawn_blocking(move || arbiter.join()).await.ok();
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.handle.stop();
+    }
+}

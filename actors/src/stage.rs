@@ -1,0 +1,220 @@
+//! The stage worker: says what a model would cost this node, holds the layers that it is assigned,
+//! and runs their steps.
+//!
+//! The actor takes surveys and orders on a thread of its own. Steps bypass it.
+//!
+//! - `orders`: the epoch check and the reports, with no I/O and no clock.
+//! - `holding`: makes memory match one model's latest order.
+//! - `compute`: the thread that runs steps.
+//! - `step`: one step through one stage.
+//! - `survey`: a model's sizes and times on this node.
+//! - `profiles`: measured times, stored under a fingerprint of model and device.
+
+mod compute;
+mod holding;
+mod orders;
+mod profiles;
+mod step;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::HashMap, io, path::PathBuf, sync::Arc};
+
+use actix::{Actor, ActorFutureExt, Addr, Arbiter, AsyncContext, Context, Handler, WrapFuture};
+use covey_backend::KvType;
+use covey_cpu::Cpu;
+use covey_model::LoadError;
+use covey_proto::{
+    Body, Epoch, Failure, FailureKind, NodeId, Route,
+    peer::{self, Assign, StageReport, Survey, Surveyed, stage_report::State, surveyed::Outcome},
+};
+use tokio::sync::{Semaphore, watch};
+
+use crate::{
+    budget::Budget,
+    kv::KvOwner,
+    mesh::{Envelope, Mesh},
+    weights::WeightStore,
+};
+use compute::Compute;
+use orders::{Change, Order, Orders};
+use profiles::Profiles;
+
+/// Surveys beyond this many are refused until some finish.
+const MAX_SURVEYS: usize = 64;
+
+/// What a stage worker may use.
+#[derive(Debug)]
+pub struct StageConfig {
+    /// The device.
+    pub cpu: Cpu,
+    /// What all models together may keep resident: weights, KV and scratch.
+    pub memory_bytes: u64,
+    /// Where measured layer times are kept.
+    pub data_dir: PathBuf,
+}
+
+/// The actor that holds and runs this node's layers.
+pub struct StageWorker {
+    mesh: Mesh,
+    shared: Arc<Shared>,
+    orders: Orders,
+    /// The latest order of each model whose task still runs. `None` releases it.
+    holdings: HashMap<String, watch::Sender<Option<Order>>>,
+    surveys: usize,
+    reports: watch::Sender<Vec<StageReport>>,
+}
+
+/// What the worker's tasks share.
+struct Shared {
+    cpu: Arc<Cpu>,
+    store: WeightStore,
+    budget: Budget,
+    kv: Addr<KvOwner>,
+    compute: Compute,
+    profiles: Profiles,
+    /// A measurement takes all spare memory, so they take turns.
+    timing_turn: Semaphore,
+}
+
+/// How far an order has come.
+#[derive(actix::Message)]
+#[rtype(result = "()")]
+struct Reached {
+    model: String,
+    epoch: Epoch,
+    state: State,
+}
+
+impl StageWorker {
+    /// Starts the worker and the KV-cache owner, which run until the actix system stops. The
+    /// receiver has what belongs in this node's heartbeat.
+    ///
+    /// # Errors
+    ///
+    /// If the system gives no thread.
+    pub fn launch(
+        config: StageConfig,
+        mesh: Mesh,
+        store: WeightStore,
+    ) -> io::Result<watch::Receiver<Vec<StageReport>>> {
+        let thread = Arbiter::builder().name(|_, _| "covey-stage".to_owned()).try_build()?.handle();
+        let budget = Budget::new(config.memory_bytes);
+        let kv = KvOwner::new(budget.clone());
+        let shared = Shared {
+            profiles: Profiles::new(&config.data_dir, &config.cpu),
+            cpu: Arc::new(config.cpu),
+            store,
+            budget,
+            kv: KvOwner::start_in_arbiter(&thread, |_| kv),
+            compute: Compute::start(&mesh)?,
+            timing_turn: Semaphore::new(1),
+        };
+        let (reports, reported) = watch::channel(Vec::new());
+        let worker = Self {
+            mesh: mesh.clone(),
+            shared: Arc::new(shared),
+            orders: Orders::new(mesh.id()),
+            holdings: HashMap::new(),
+            surveys: 0,
+            reports,
+        };
+        mesh.register(Route::Stage, Self::start_in_arbiter(&thread, |_| worker).recipient());
+        Ok(reported)
+    }
+
+    fn assign(&mut self, assign: Assign, ctx: &mut Context<Self>) {
+        let model = assign.model.clone();
+        match self.orders.handle_assign(assign) {
+            Change::Nothing => return,
+            Change::Release => self.pass_on(model, None, ctx),
+            Change::Hold(order) => self.pass_on(model, Some(*order), ctx),
+        }
+        self.report();
+    }
+
+    /// A model has one task at a time, so that its old layers are gone before any new ones load.
+    fn pass_on(&mut self, model: String, order: Option<Order>, ctx: &mut Context<Self>) {
+        if let Some(holding) = self.holdings.get(&model) {
+            holding.send_replace(order);
+        } else if order.is_some() {
+            let (holding, orders) = watch::channel(order);
+            self.holdings.insert(model.clone(), holding);
+            let task =
+                holding::hold(Arc::clone(&self.shared), model.clone(), orders, ctx.address());
+            ctx.spawn(task.into_actor(self).map(move |(), worker, ctx| {
+                let latest = worker.holdings.remove(&model).and_then(|it| it.borrow().clone());
+                worker.pass_on(model, latest, ctx);
+            }));
+        }
+    }
+
+    fn survey(&mut self, from: NodeId, survey: Survey, ctx: &mut Context<Self>) {
+        let id = survey.id;
+        if self.surveys >= MAX_SURVEYS {
+            let message = "a node is reading too many models at once; try again shortly";
+            let failure = Failure::new(FailureKind::Overloaded, message);
+            return self.answer(from, id, Outcome::Failure(failure));
+        }
+        self.surveys += 1;
+        let task = survey::costs(Arc::clone(&self.shared), survey);
+        ctx.spawn(task.into_actor(self).map(move |costs, worker, _| {
+            worker.surveys -= 1;
+            worker.answer(from, id, costs.map_or_else(Outcome::Failure, Outcome::Costs));
+        }));
+    }
+
+    fn answer(&self, to: NodeId, id: u64, outcome: Outcome) {
+        // The coordinator asks again on a new link.
+        self.mesh.send(to, Surveyed { id, outcome: Some(outcome) }).ok();
+    }
+
+    fn report(&self) {
+        let reports = self.orders.reports();
+        self.reports.send_if_modified(|old| std::mem::replace(old, reports) != *old);
+    }
+}
+
+impl Actor for StageWorker {
+    type Context = Context<Self>;
+}
+
+impl Handler<Envelope> for StageWorker {
+    type Result = ();
+
+    fn handle(&mut self, Envelope { from, body }: Envelope, ctx: &mut Context<Self>) {
+        match body {
+            Body::Assign(assign) => self.assign(assign, ctx),
+            Body::Survey(survey) => self.survey(from, survey, ctx),
+            _ => {}
+        }
+    }
+}
+
+impl Handler<Reached> for StageWorker {
+    type Result = ();
+
+    fn handle(&mut self, Reached { model, epoch, state }: Reached, _: &mut Context<Self>) {
+        self.orders.handle_state(&model, epoch, state);
+        self.report();
+    }
+}
+
+fn kv_type(wire: peer::KvType) -> KvType {
+    match wire {
+        peer::KvType::F16 => KvType::F16,
+        peer::KvType::F32 => KvType::F32,
+    }
+}
+
+fn load_failure(error: impl Into<LoadError>) -> Failure {
+    let error = error.into();
+    let kind = match error {
+        LoadError::Kv(_) | LoadError::Read(_) | LoadError::Budget { .. } | LoadError::Abandoned => {
+            FailureKind::Unavailable
+        }
+        _ => FailureKind::Invalid,
+    };
+    Failure::new(kind, error)
+}

@@ -1,0 +1,218 @@
+//! Makes memory match one model's latest order.
+//!
+//! Bytes are reserved before they are allocated and returned after they are freed, and a stage's
+//! whole size is reserved before its file is downloaded or converted, which then works within it.
+
+use std::{
+    ops::ControlFlow,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use actix::Addr;
+use covey_model::{Executor, Limits, LoadError, Spec};
+use covey_proto::{
+    Failure, FailureKind, MAX_STEP_ROWS,
+    peer::{
+        Plan, Progress,
+        stage_report::{Ready, State},
+    },
+};
+use tokio::sync::watch;
+
+use super::{
+    Reached, Shared, StageWorker,
+    compute::crashed,
+    kv_type, load_failure,
+    orders::Order,
+    step::{Stage, Weights},
+    survey::Sizes,
+};
+use crate::kv::Lend;
+
+/// Each change of a report is gossiped, so progress is reported no more often than this.
+const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
+
+struct Holding {
+    shared: Arc<Shared>,
+    orders: watch::Receiver<Option<Order>>,
+    reporter: Arc<Reporter>,
+    /// Whatever is in memory and not with the compute thread.
+    weights: Option<Weights>,
+}
+
+/// Carries out each order in turn. It ends, with nothing left in memory, at a release.
+pub(super) async fn hold(
+    shared: Arc<Shared>,
+    model: String,
+    orders: watch::Receiver<Option<Order>>,
+    worker: Addr<StageWorker>,
+) {
+    let reporter = Arc::new(Reporter { model, worker, last_progress: Mutex::new(None) });
+    let mut holding = Holding { shared, orders, reporter, weights: None };
+    loop {
+        let Some(order) = holding.orders.borrow_and_update().clone() else { return };
+        holding.serve(order).await;
+    }
+}
+
+impl Holding {
+    /// Returns once there is a newer order, and this one runs no more steps.
+    async fn serve(&mut self, order: Order) {
+        let epoch = order.epoch;
+        let state = match self.install(&order).await {
+            // What has been loaded may serve the newer order.
+            Err(_) if is_replaced(&self.orders) => return,
+            Err(failure) => {
+                tracing::warn!("cannot load {}: {failure}", self.reporter.model);
+                self.weights = None;
+                State::Failed(failure)
+            }
+            Ok(()) => {
+                tracing::info!("holding layers {:?} of {}", order.layers, self.reporter.model);
+                State::Ready(Ready {})
+            }
+        };
+        self.reporter.tell(&order, state);
+        if self.orders.changed().await.is_err() {
+            // The worker has gone, and this task is about to be dropped.
+            std::future::pending::<()>().await;
+        }
+        let retired = self.shared.compute.call(move |stages| stages.remove(&epoch)).await;
+        self.weights = retired.ok().flatten().map(|stage| stage.weights);
+    }
+
+    async fn install(&mut self, order: &Order) -> Result<(), Failure> {
+        let (bytes, lend) = self.needs(order).await?;
+        self.shared.budget.check(bytes.saturating_add(lend.bytes()))?;
+        let weights = self.open(&order.plan, bytes).await?;
+        self.load(weights, order, bytes).await?;
+
+        let grant = self.shared.kv.send(lend).await.map_err(|_| crashed())??;
+        let weights = self.weights.take().ok_or_else(crashed)?;
+        let kv = grant.open(&weights.executor).map_err(load_failure)?;
+        let (epoch, stage) = (order.epoch, Stage { weights, kv, next: order.next });
+        self.shared.compute.call(move |stages| drop(stages.insert(epoch, stage))).await
+    }
+
+    /// The stage's bytes without its KV pool, and the pool.
+    async fn needs(&self, Order { plan, layers, .. }: &Order) -> Result<(u64, Lend), Failure> {
+        let store = &self.shared.store;
+        let header = match store.header(&plan.header_digest, &[]).await {
+            Ok(surveyed) => surveyed,
+            Err(_) => store.read_header(&plan.source.clone().unwrap_or_default()).await?.header,
+        };
+        let spec = Spec::from_header(&header).map_err(load_failure)?;
+        let Some(held) = spec.layers.get(layers.clone()) else { return Err(changed(plan)) };
+        let ty = kv_type(plan.kv_type());
+        let bytes_per_token = held.iter().map(|layer| layer.kv_bytes_per_token(ty)).sum();
+        let bytes = Sizes::new(&self.shared.cpu, &header, &spec)?.stage_bytes(layers.clone());
+        Ok((bytes, Lend { ty, pages: plan.kv_pages, bytes_per_token }))
+    }
+
+    /// An executor on the plan's file, with `bytes` reserved: the one in memory if it is of that file.
+    async fn open(&mut self, plan: &Plan, bytes: u64) -> Result<Weights, Failure> {
+        self.weights.take_if(|weights| weights.stamp.digest[..] != plan.header_digest);
+        let mut fresh = self.shared.budget.empty();
+        let reservation = self.weights.as_mut().map_or(&mut fresh, |it| &mut it.reservation);
+        reservation.grow_to(bytes).await?;
+
+        // A download goes on for as long as the orders name the same model, whatever the cut.
+        let is_wanted = |order: &Order| order.plan.source == plan.source;
+        let (reporter, latest) = (Arc::clone(&self.reporter), self.orders.clone());
+        let progress = move |progress| {
+            if let Some(order) = &*latest.borrow() {
+                reporter.progress(order, || progress);
+            }
+        };
+        let (source, mut orders) = (plan.source.clone().unwrap_or_default(), self.orders.clone());
+        let opened = tokio::select! {
+            opened = self.shared.store.open(&source, progress) => opened?,
+            _ = orders.wait_for(|order| !order.as_ref().is_some_and(is_wanted)) => {
+                return Err(load_failure(LoadError::Abandoned));
+            }
+        };
+        if opened.stamp.digest[..] != plan.header_digest {
+            return Err(changed(plan));
+        }
+
+        let limits = Limits { max_rows: MAX_STEP_ROWS as usize, context: plan.context };
+        let reservation = match self.weights.take() {
+            Some(it) if it.stamp == opened.stamp && it.executor.limits() == limits => {
+                return Ok(it);
+            }
+            Some(outdated) => outdated.reservation,
+            None => fresh,
+        };
+        let (cpu, file) = (Arc::clone(&self.shared.cpu), Arc::new(opened.file));
+        let executor = Executor::new(cpu, file, limits).map_err(load_failure)?;
+        Ok(Weights { executor, stamp: opened.stamp, reservation })
+    }
+
+    /// Loads on a thread of its own, so that other models' steps go on. A newer order stops it.
+    async fn load(
+        &mut self,
+        mut weights: Weights,
+        order: &Order,
+        bytes: u64,
+    ) -> Result<(), Failure> {
+        let (order, orders) = (order.clone(), self.orders.clone());
+        let reporter = Arc::clone(&self.reporter);
+        let load = tokio::task::spawn_blocking(move || {
+            let Weights { executor, reservation, .. } = &mut weights;
+            let loaded = executor.load(order.layers.clone(), |done_bytes, total_bytes| {
+                // The executor frees what it no longer needs before it reads anything.
+                reservation.shrink_to(bytes);
+                let activity = || "loading".into();
+                reporter.progress(&order, || Progress {
+                    activity: activity(),
+                    done_bytes,
+                    total_bytes,
+                });
+                if is_replaced(&orders) {
+                    ControlFlow::Break(())
+                } else {
+                    ControlFlow::Continue(())
+                }
+            });
+            if loaded.is_ok() {
+                reservation.shrink_to(bytes);
+            }
+            (weights, loaded)
+        });
+        let (weights, loaded) = load.await.map_err(|_| crashed())?;
+        self.weights = Some(weights);
+        loaded.map_err(load_failure)
+    }
+}
+
+fn is_replaced(orders: &watch::Receiver<Option<Order>>) -> bool {
+    orders.has_changed().unwrap_or(true)
+}
+
+fn changed(plan: &Plan) -> Failure {
+    let source = plan.source.clone().unwrap_or_default();
+    let message = format!("the model at {source} has changed since it was planned; load it again");
+    Failure::new(FailureKind::Invalid, message)
+}
+
+/// Tells the worker how one model's orders fare, from any thread.
+struct Reporter {
+    model: String,
+    worker: Addr<StageWorker>,
+    last_progress: Mutex<Option<Instant>>,
+}
+
+impl Reporter {
+    fn tell(&self, order: &Order, state: State) {
+        self.worker.do_send(Reached { model: self.model.clone(), epoch: order.epoch, state });
+    }
+
+    fn progress(&self, order: &Order, progress: impl FnOnce() -> Progress) {
+        let mut last = self.last_progress.lock().unwrap_or_else(PoisonError::into_inner);
+        if last.is_none_or(|last| last.elapsed() >= PROGRESS_PERIOD) {
+            *last = Some(Instant::now());
+            self.tell(order, State::Loading(progress()));
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! The epoch check: which order stands for each model, and what to report of it. It has no I/O and
+//! no clock.
+
+use std::{collections::BTreeMap, ops::Range};
+
+use covey_proto::{
+    Epoch, NodeId,
+    peer::{Assign, Plan, Progress, StageReport, stage_report::State},
+};
+
+/// How many released models' epochs are remembered. Beyond this, the oldest is forgotten.
+const MAX_RELEASED: usize = 1024;
+
+/// This node's part in one plan.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Order {
+    pub epoch: Epoch,
+    pub plan: Plan,
+    pub layers: Range<usize>,
+    /// Who gets the activations. The last stage has nobody.
+    pub next: Option<NodeId>,
+}
+
+/// What an `Assign` changes.
+#[derive(Debug, PartialEq)]
+pub(super) enum Change {
+    /// It is stale, or a repeat.
+    Nothing,
+    Release,
+    Hold(Box<Order>),
+}
+
+/// The latest order for each model.
+pub(super) struct Orders {
+    me: NodeId,
+    held: BTreeMap<String, StageReport>,
+    released: BTreeMap<String, Epoch>,
+}
+
+impl Orders {
+    pub fn new(me: NodeId) -> Self {
+        Self { me, held: BTreeMap::new(), released: BTreeMap::new() }
+    }
+
+    pub fn handle_assign(&mut self, Assign { model, epoch, plan }: Assign) -> Change {
+        let held = self.held.get(&model).and_then(|report| report.epoch);
+        let last = held.or(self.released.get(&model).copied());
+        let Some(epoch) = epoch.filter(|&epoch| Some(epoch) > last) else { return Change::Nothing };
+        let Some(order) = plan.and_then(|plan| self.part_in(plan, epoch)) else {
+            self.held.remove(&model);
+            self.released.insert(model, epoch);
+            if self.released.len() > MAX_RELEASED {
+                let oldest = self.released.values().min().copied();
+                self.released.retain(|_, epoch| Some(*epoch) != oldest);
+            }
+            return Change::Release;
+        };
+        self.released.remove(&model);
+        let progress = Progress { activity: "loading".into(), ..Progress::default() };
+        let (plan, state) = (Some(order.plan.clone()), Some(State::Loading(progress)));
+        self.held.insert(model.clone(), StageReport { model, epoch: Some(epoch), plan, state });
+        Change::Hold(Box::new(order))
+    }
+
+    /// Records how far an order has come. News of a replaced order is dropped, and so is progress
+    /// that arrives after the outcome.
+    pub fn handle_state(&mut self, model: &str, epoch: Epoch, state: State) {
+        if let Some(report) = self.held.get_mut(model)
+            && report.epoch == Some(epoch)
+            && matches!(report.state, Some(State::Loading(_)))
+        {
+            report.state = Some(state);
+        }
+    }
+
+    pub fn reports(&self) -> Vec<StageReport> {
+        self.held.values().cloned().collect()
+    }
+
+    fn part_in(&self, plan: Plan, epoch: Epoch) -> Option<Order> {
+        let index = plan.stages.iter().position(|stage| stage.node == Some(self.me))?;
+        let stage = &plan.stages[index];
+        let layers = stage.first_layer as usize..stage.end_layer as usize;
+        let next = plan.stages.get(index + 1).and_then(|stage| stage.node);
+        Some(Order { epoch, plan, layers, next })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_proto::peer::{PlannedStage, stage_report::Ready};
+
+    use super::*;
+
+    fn node(n: u8) -> NodeId {
+        NodeId::from_key([n; 32])
+    }
+
+    fn epoch(term: u64, counter: u64) -> Epoch {
+        Epoch { term, coordinator: Some(node(9)), counter }
+    }
+
+    /// Each of `nodes` gets two layers.
+    fn assign(epoch: Epoch, nodes: &[u8]) -> Assign {
+        let stage = |(&n, index): (&u8, u32)| PlannedStage {
+            node: Some(node(n)),
+            first_layer: 2 * index,
+            end_layer: 2 * index + 2,
+        };
+        let plan = Plan { stages: nodes.iter().zip(0..).map(stage).collect(), ..Plan::default() };
+        Assign { model: "m".into(), epoch: Some(epoch), plan: Some(plan) }
+    }
+
+    #[test]
+    fn only_a_later_epoch_changes_anything_even_after_a_release() {
+        let mut orders = Orders::new(node(1));
+        let Change::Hold(order) = orders.handle_assign(assign(epoch(2, 5), &[0, 1, 2])) else {
+            panic!("the first order was not taken")
+        };
+        assert_eq!((order.layers, order.next), (2..4, Some(node(2))));
+        for stale in [epoch(2, 5), epoch(2, 4), epoch(1, 99)] {
+            assert_eq!(orders.handle_assign(assign(stale, &[1])), Change::Nothing);
+            assert_eq!(orders.handle_assign(assign(stale, &[0])), Change::Nothing);
+        }
+        assert_eq!(orders.handle_assign(assign(epoch(3, 1), &[0])), Change::Release);
+        assert_eq!(orders.handle_assign(assign(epoch(2, 6), &[1])), Change::Nothing);
+        assert_eq!(orders.reports(), []);
+    }
+
+    #[test]
+    fn news_of_a_replaced_order_and_late_progress_are_dropped() {
+        let mut orders = Orders::new(node(1));
+        orders.handle_assign(assign(epoch(1, 1), &[1]));
+        orders.handle_assign(assign(epoch(1, 2), &[1]));
+        orders.handle_state("m", epoch(1, 1), State::Ready(Ready {}));
+        assert!(matches!(orders.reports()[0].state, Some(State::Loading(_))));
+        orders.handle_state("m", epoch(1, 2), State::Ready(Ready {}));
+        orders.handle_state("m", epoch(1, 2), State::Loading(Progress::default()));
+        assert!(matches!(orders.reports()[0].state, Some(State::Ready(_))));
+    }
+
+    #[test]
+    fn the_memory_of_released_models_is_bounded() {
+        let mut orders = Orders::new(node(1));
+        for n in 0..MAX_RELEASED as u64 + 5 {
+            orders.handle_assign(Assign { model: n.to_string(), ..assign(epoch(1, n), &[]) });
+        }
+        assert_eq!(orders.released.len(), MAX_RELEASED);
+        assert!(!orders.released.contains_key("4") && orders.released.contains_key("5"));
+    }
+}

@@ -1,0 +1,108 @@
+//! What a model would cost this node: sizes from its header, and times measured on the device.
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use covey_backend::KvType;
+use covey_cpu::Cpu;
+use covey_formats::Header;
+use covey_model::{Footprint, Spec, Timing};
+use covey_proto::{
+    Failure, MAX_STEP_ROWS,
+    peer::{LayerCosts, ModelCosts, Survey},
+};
+
+use super::{Shared, compute::crashed, kv_type, load_failure};
+use crate::weights::{Described, Digest};
+
+/// The largest steps that a stage may hold outside its executor: waiting, or on their way out.
+const STEPS_IN_TRANSIT: u64 = 6;
+
+/// What a tokenizer's tables take for each token, at their peak while they are built.
+const TOKENIZER_BYTES_PER_TOKEN: u64 = 512;
+
+/// A model's resident bytes on this node, other than KV.
+pub(super) struct Sizes {
+    footprint: Footprint,
+    cut_bytes_per_token: u64,
+    text_bytes: u64,
+}
+
+impl Sizes {
+    pub fn new(cpu: &Cpu, header: &Header, spec: &Spec) -> Result<Self, Failure> {
+        let mut footprint =
+            Footprint::new(cpu, spec, MAX_STEP_ROWS as usize).map_err(load_failure)?;
+        let cut_bytes_per_token = (spec.cut_width() * size_of::<f32>()) as u64;
+        footprint.scratch_bytes +=
+            STEPS_IN_TRANSIT * u64::from(MAX_STEP_ROWS) * cut_bytes_per_token;
+        // The header exists twice while a file is opened, and while it is sent to a peer.
+        let text_bytes =
+            2 * header.encoded_len() + TOKENIZER_BYTES_PER_TOKEN * spec.vocabulary_size() as u64;
+        Ok(Self { footprint, cut_bytes_per_token, text_bytes })
+    }
+
+    /// What the planner counts for a stage of these layers, less its KV.
+    pub fn stage_bytes(&self, layers: Range<usize>) -> u64 {
+        let Footprint { layer_bytes, embedding_bytes, head_bytes, scratch_bytes } = &self.footprint;
+        let first = if layers.start == 0 { *embedding_bytes } else { 0 };
+        let last = if layers.end == layer_bytes.len() { *head_bytes } else { 0 };
+        let held: u64 = layer_bytes.iter().take(layers.end).skip(layers.start).sum();
+        first + held + last + scratch_bytes + self.text_bytes
+    }
+}
+
+pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCosts, Failure> {
+    let ty = kv_type(survey.kv_type());
+    let Described { source, header, digest } =
+        shared.store.read_header(&survey.source.unwrap_or_default()).await?;
+    let spec = Spec::from_header(&header).map_err(load_failure)?;
+    let sizes = Sizes::new(&shared.cpu, &header, &spec)?;
+    let timing = timing(&shared, &digest, &spec, &sizes.footprint, ty).await?;
+
+    let Sizes { footprint, cut_bytes_per_token, text_bytes } = sizes;
+    let layers = spec.layers.iter().zip(&timing.layers).zip(footprint.layer_bytes).enumerate();
+    let layers = layers.map(|(index, ((layer, time), weight_bytes))| LayerCosts {
+        weight_bytes,
+        kv_bytes_per_token: layer.kv_bytes_per_token(ty),
+        decode_us: time.decode_us,
+        prefill_us: time.prefill_us,
+        may_cut_before: spec.may_cut_before(index),
+    });
+    Ok(ModelCosts {
+        source: Some(source),
+        header_digest: Bytes::copy_from_slice(&digest),
+        trained_context: spec.trained_context,
+        vocabulary_size: spec.vocabulary_size() as u32,
+        layers: layers.collect(),
+        embedding_bytes: footprint.embedding_bytes,
+        head_bytes: footprint.head_bytes,
+        head_us: timing.head_us,
+        scratch_bytes: footprint.scratch_bytes,
+        text_bytes,
+        cut_bytes_per_token,
+    })
+}
+
+/// Measures on the compute thread, where no step competes for the cores, in memory that is spare.
+async fn timing(
+    shared: &Shared,
+    digest: &Digest,
+    spec: &Spec,
+    footprint: &Footprint,
+    ty: KvType,
+) -> Result<Timing, Failure> {
+    let _turn = shared.timing_turn.acquire().await.map_err(|_| crashed())?;
+    if let Some(timing) = shared.profiles.load(digest, ty, spec.layers.len()) {
+        return Ok(timing);
+    }
+    let spare = shared.budget.spare(u64::MAX);
+    let weight_bytes = spare.bytes().saturating_sub(footprint.scratch_bytes);
+    let (cpu, spec) = (Arc::clone(&shared.cpu), spec.clone());
+    let measure = shared.compute.call(move |_| {
+        let _held = spare;
+        Timing::measure(&*cpu, &spec, ty, weight_bytes)
+    });
+    let timing = measure.await?.map_err(load_failure)?;
+    shared.profiles.store(digest, ty, &timing);
+    Ok(timing)
+}

@@ -1,0 +1,261 @@
+//! Real workers on synthetic models. The test is their coordinator.
+
+use std::{fs, ops::Range, path::Path};
+
+use covey_cpu::Isa;
+use covey_model::Synthetic;
+use covey_proto::peer::{ModelCosts, Plan, PlannedStage, Sampling, Span, Step, StepResult, Token};
+
+use super::*;
+use crate::{
+    parse_source,
+    testing::{Inbox, Node, patiently, weights_config},
+};
+
+const PLENTY: u64 = 1 << 30;
+const PAGES: u32 = 4;
+
+struct Lab {
+    nodes: [Node; 2],
+    reports: [watch::Receiver<Vec<StageReport>>; 2],
+    inbox: Inbox<Envelope>,
+    counter: u64,
+}
+
+impl Lab {
+    async fn start(memory_bytes: u64) -> Self {
+        let nodes = Node::pair().await;
+        let reports = nodes.each_ref().map(|node| {
+            let (data_dir, mesh) = (node.folder.path().to_owned(), node.mesh().clone());
+            let store = WeightStore::start(weights_config(&data_dir, None), mesh.clone());
+            let cpu = Cpu::new(1, Isa::best()).unwrap();
+            StageWorker::launch(StageConfig { cpu, memory_bytes, data_dir }, mesh, store).unwrap()
+        });
+        Self { inbox: nodes[0].inbox(Route::Coordinator), nodes, reports, counter: 0 }
+    }
+
+    fn send(&self, node: usize, body: impl Into<Body>) {
+        self.nodes[0].mesh().send(self.nodes[node].id(), body).unwrap();
+    }
+
+    fn model(&self, recipe: &Synthetic) -> PathBuf {
+        let path = self.nodes[0].folder.path().join("model.gguf");
+        recipe.write(&path).unwrap();
+        path
+    }
+
+    async fn survey(&mut self, node: usize, path: &Path) -> Result<ModelCosts, Failure> {
+        let source = parse_source(path.to_str().unwrap(), None).unwrap();
+        self.send(node, Survey { id: 9, source: Some(source), kv_type: 0 });
+        match self.inbox.next().await.body {
+            Body::Surveyed(Surveyed { id: 9, outcome: Some(Outcome::Costs(costs)) }) => Ok(costs),
+            Body::Surveyed(Surveyed { id: 9, outcome: Some(Outcome::Failure(it)) }) => Err(it),
+            other => panic!("expected an answer to the survey, found {other:?}"),
+        }
+    }
+
+    /// Tells both nodes of a plan under a new epoch, and waits for its stages to load.
+    async fn place(
+        &mut self,
+        model: &str,
+        costs: &ModelCosts,
+        cut: &[(usize, Range<u32>)],
+    ) -> Result<Epoch, Failure> {
+        let stage = |(node, layers): &(usize, Range<u32>)| PlannedStage {
+            node: Some(self.nodes[*node].id()),
+            first_layer: layers.start,
+            end_layer: layers.end,
+        };
+        let plan = Plan {
+            source: costs.source.clone(),
+            header_digest: costs.header_digest.clone(),
+            stages: cut.iter().map(stage).collect(),
+            context: 256,
+            kv_pages: PAGES,
+            kv_type: 0,
+        };
+        self.counter += 1;
+        let epoch = Epoch { term: 1, coordinator: Some(self.nodes[0].id()), counter: self.counter };
+        let assign = Assign { model: model.into(), epoch: Some(epoch), plan: Some(plan) };
+        (0..2).for_each(|node| self.send(node, assign.clone()));
+        let outcome = |reports: &Vec<StageReport>| {
+            let report = reports.iter().find(|report| report.epoch == Some(epoch))?;
+            report.state.clone().filter(|state| !matches!(state, State::Loading(_)))
+        };
+        for (node, _) in cut {
+            let settled = self.reports[*node].wait_for(|reports| outcome(reports).is_some());
+            if let Some(State::Failed(failure)) = outcome(&patiently(settled).await.unwrap()) {
+                return Err(failure);
+            }
+        }
+        Ok(epoch)
+    }
+
+    async fn result(&mut self) -> StepResult {
+        match self.inbox.next().await.body {
+            Body::StepResult(result) => result,
+            other => panic!("expected a step's result, found {other:?}"),
+        }
+    }
+
+    /// A scored prompt of two pages in three chunks, all in flight at once, and then sampled tokens.
+    async fn generate(&mut self, epoch: Epoch, first: usize) -> Vec<Token> {
+        let prompt: Vec<u32> = (0..151).map(|n| n * 7 % 256).collect();
+        for start in [0, 50, 100] {
+            let mut step = step(epoch, start as u32, &prompt[start..start + 50]);
+            step.spans[0].scored = prompt[start + 1..=start + 50].to_vec();
+            self.send(first, step);
+        }
+        let mut tokens = Vec::new();
+        for position in 148..160 {
+            let StepResult { mut spans, failure, .. } = self.result().await;
+            assert_eq!(failure, None);
+            let span = spans.remove(0);
+            tokens.extend(span.scored.into_iter().chain(span.drawn));
+            if (150..159).contains(&position) {
+                self.send(first, step(epoch, position, &[tokens.last().unwrap().id]));
+            }
+        }
+        tokens
+    }
+}
+
+fn step(epoch: Epoch, position: u32, tokens: &[u32]) -> Step {
+    let sampling = Sampling {
+        temperature: 0.9,
+        top_p: 0.95,
+        repeat_penalty: 1.0,
+        seed: 11,
+        top_logprobs: Some(3),
+        ..Sampling::default()
+    };
+    let (tokens, pages, sampling) = (tokens.to_vec(), vec![3, 1], Some(sampling));
+    let span = Span { position, tokens, pages, sampling, draw: true, ..Span::default() };
+    Step { epoch: Some(epoch), id: position.into(), spans: vec![span], ..Step::default() }
+}
+
+/// What the planner counts for the whole model on one node.
+fn planned_bytes(costs: &ModelCosts) -> u64 {
+    let tokens = u64::from(PAGES * covey_proto::PAGE_TOKENS);
+    let layers = costs.layers.iter().map(|it| it.weight_bytes + it.kv_bytes_per_token * tokens);
+    let ends = costs.embedding_bytes + costs.head_bytes;
+    layers.sum::<u64>() + ends + costs.scratch_bytes + costs.text_bytes
+}
+
+#[actix::test]
+async fn every_cut_across_two_nodes_gives_the_bits_of_one_stage() {
+    for recipe in [Synthetic::dense(), Synthetic::moe()] {
+        let mut lab = Lab::start(PLENTY).await;
+        let costs = lab.survey(0, &lab.model(&recipe)).await.unwrap();
+        let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+        let expected = lab.generate(epoch, 0).await;
+        assert_eq!(expected.len(), 162);
+        assert!(expected.iter().all(|token| token.logprob < 0.0 && token.top.len() == 3));
+        for (first, at) in [(0, 1), (0, 3), (1, 2)] {
+            let epoch =
+                lab.place("m", &costs, &[(first, 0..at), (1 - first, at..4)]).await.unwrap();
+            assert_eq!(lab.generate(epoch, first).await, expected, "cut at {at}");
+        }
+    }
+}
+
+#[actix::test]
+async fn a_stale_order_is_ignored_and_a_stale_or_bad_step_is_refused() {
+    let mut lab = Lab::start(PLENTY).await;
+    let costs = lab.survey(1, &lab.model(&Synthetic::dense())).await.unwrap();
+    let old = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
+    let expected = lab.generate(old, 1).await;
+    let new = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
+    lab.send(1, Assign { model: "m".into(), epoch: Some(old), plan: None });
+
+    let mut beyond_the_pool = step(new, 0, &[1]);
+    beyond_the_pool.spans[0].pages = vec![PAGES];
+    for (bad, reason) in [
+        (step(old, 0, &[1]), "plan has changed"),
+        (beyond_the_pool, "KV page 4"),
+        (step(new, 0, &[u32::MAX]), "vocabulary"),
+        (step(new, 0, &[]), "no tokens"),
+        (Step { activations: vec![0; 3].into(), ..step(new, 0, &[1]) }, "not whole"),
+    ] {
+        lab.send(1, bad.clone());
+        let result = lab.result().await;
+        assert_eq!((result.epoch, result.spans.len()), (bad.epoch, 0));
+        assert!(result.failure.unwrap().message.contains(reason), "{reason}");
+    }
+    assert_eq!(lab.generate(new, 1).await, expected);
+}
+
+#[actix::test]
+async fn a_node_takes_exactly_what_the_planner_counts_and_a_release_frees_it() {
+    let mut roomy = Lab::start(PLENTY).await;
+    let costs = roomy.survey(0, &roomy.model(&Synthetic::dense())).await.unwrap();
+
+    let mut short = Lab::start(planned_bytes(&costs) - 1).await;
+    let failure = short.place("m", &costs, &[(0, 0..4)]).await.unwrap_err();
+    assert!(failure.message.contains("--memory"), "{failure}");
+
+    let mut exact = Lab::start(planned_bytes(&costs)).await;
+    exact.place("a", &costs, &[(0, 0..4)]).await.unwrap();
+    exact.place("a", &costs, &[(0, 0..4)]).await.unwrap();
+    exact.place("a", &costs, &[]).await.unwrap();
+    let epoch = exact.place("b", &costs, &[(0, 0..4)]).await.unwrap();
+    assert_eq!(exact.reports[0].borrow().len(), 1);
+    assert_eq!(exact.generate(epoch, 0).await.len(), 162);
+}
+
+#[actix::test]
+async fn times_are_measured_once_unless_their_file_is_damaged() {
+    let mut lab = Lab::start(PLENTY).await;
+    let path = lab.model(&Synthetic::moe());
+    let costs = lab.survey(1, &path).await.unwrap();
+    assert!(costs.layers.iter().all(|layer| layer.decode_us > 0.0 && layer.prefill_us > 0.0));
+    assert_eq!(lab.survey(1, &path).await.unwrap(), costs);
+
+    let profiles = fs::read_dir(lab.nodes[1].folder.path().join("profiles")).unwrap();
+    let [profile] = &profiles.map(|entry| entry.unwrap().path()).collect::<Vec<_>>()[..] else {
+        panic!("expected one profile")
+    };
+    let mut stored: serde_json::Value =
+        serde_json::from_slice(&fs::read(profile).unwrap()).unwrap();
+    stored["head_us"] = 1e9.into();
+    fs::write(profile, stored.to_string()).unwrap();
+    assert_eq!(lab.survey(1, &path).await.unwrap().head_us, 1e9);
+    fs::write(profile, "{").unwrap();
+    assert!(lab.survey(1, &path).await.unwrap().head_us < 1e9);
+}
+
+#[actix::test]
+async fn a_missing_foreign_or_changed_file_gets_one_clear_failure() {
+    let mut lab = Lab::start(PLENTY).await;
+    let path = lab.model(&Synthetic::dense());
+    let costs = lab.survey(0, &path).await.unwrap();
+    let failure = lab.place("m", &costs, &[(0, 2..9)]).await.unwrap_err();
+    assert_eq!(failure.kind(), FailureKind::Invalid);
+
+    lab.model(&Synthetic { seed: 1, ..Synthetic::dense() });
+    let failure = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap_err();
+    assert!(failure.message.contains("has changed"), "{failure}");
+    fs::write(&path, "not a model, though long enough for one's first bytes").unwrap();
+    assert!(lab.survey(0, &path).await.unwrap_err().message.contains("not a GGUF file"));
+    fs::remove_file(&path).unwrap();
+    assert_eq!(lab.survey(0, &path).await.unwrap_err().kind(), FailureKind::NotFound);
+}
+
+#[actix::test]
+async fn other_weights_under_the_same_header_are_loaded_afresh() {
+    let mut lab = Lab::start(PLENTY).await;
+    let path = lab.model(&Synthetic::dense());
+    let costs = lab.survey(0, &path).await.unwrap();
+    let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+    let before = lab.generate(epoch, 0).await;
+
+    let start = Synthetic::dense().header().unwrap().data_offset() as usize;
+    let original = fs::read(&path).unwrap();
+    let other = fs::read(lab.model(&Synthetic { seed: 1, ..Synthetic::dense() })).unwrap();
+    fs::write(&path, [&original[..start], &other[start..]].concat()).unwrap();
+    let fresh = lab.place("n", &costs, &[(1, 0..4)]).await.unwrap();
+    let expected = lab.generate(fresh, 1).await;
+    assert_ne!(expected, before);
+    let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+    assert_eq!(lab.generate(epoch, 0).await, expected);
+}

@@ -1,0 +1,105 @@
+//! The cluster secret, and the values that derive from it.
+
+use std::{fmt, path::Path, str::FromStr};
+
+use aws_lc_rs::hmac;
+use data_encoding::{HEXLOWER, HEXLOWER_PERMISSIVE};
+use quinn::Side;
+use subtle::ConstantTimeEq;
+
+use super::stored::{FileError, Format};
+
+const FILE: Format = Format {
+    name: "secret",
+    version: 1,
+    remedy: "delete it and join again with an invite from another node",
+};
+
+/// What makes a node a member of a cluster. It has no `Display`, and `Debug` hides it.
+#[derive(Clone, Eq)]
+pub struct Secret(pub(super) [u8; 32]);
+
+/// The text is not a secret. It is never quoted, because it may be most of one.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum ParseSecretError {
+    #[error(
+        "a cluster secret is 64 hex digits, and this has {0} characters; \
+         `openssl rand -hex 32` makes one"
+    )]
+    Length(usize),
+    #[error("a cluster secret is 64 hex digits, and character {0} is not one of 0-9 and a-f")]
+    Digit(usize),
+}
+
+impl Secret {
+    /// The secret of a new cluster.
+    pub fn generate() -> Self {
+        Self(rand::random())
+    }
+
+    /// The secret stored in `data_dir`, if there is one.
+    pub fn load(data_dir: &Path) -> Result<Option<Self>, FileError> {
+        FILE.read(data_dir, |body| body.parse().ok())
+    }
+
+    /// Stores the secret in `data_dir`, in place of any other.
+    pub fn store(&self, data_dir: &Path) -> Result<(), FileError> {
+        FILE.replace(data_dir, &HEXLOWER.encode(&self.0))
+    }
+
+    /// The bearer token of the admin service. It does not reveal the secret.
+    pub fn admin_token(&self) -> String {
+        HEXLOWER.encode(self.derive("covey admin token", &[]).as_ref())
+    }
+
+    /// A short name for the cluster, which is safe to show.
+    pub fn cluster_id(&self) -> String {
+        HEXLOWER.encode(&self.derive("covey cluster id", &[]).as_ref()[..8])
+    }
+
+    /// Proves the secret on the one TLS session that `exporter` comes from. The side is part of
+    /// the proof, so that it cannot be echoed back to its sender.
+    pub(crate) fn proof(&self, side: Side, exporter: &[u8]) -> hmac::Tag {
+        match side {
+            Side::Client => self.derive("covey dialler proof", exporter),
+            Side::Server => self.derive("covey listener proof", exporter),
+        }
+    }
+
+    /// Checks another node's [`proof`](Self::proof), in constant time.
+    pub(crate) fn accepts(&self, side: Side, exporter: &[u8], proof: &[u8]) -> bool {
+        self.proof(side, exporter).as_ref().ct_eq(proof).into()
+    }
+
+    fn derive(&self, purpose: &str, input: &[u8]) -> hmac::Tag {
+        let key = hmac::Key::new(hmac::HMAC_SHA256, &self.0);
+        hmac::sign(&key, &[purpose.as_bytes(), &[0], input].concat())
+    }
+}
+
+impl FromStr for Secret {
+    type Err = ParseSecretError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text = text.trim();
+        if let Some(index) = text.chars().position(|c| !c.is_ascii_hexdigit()) {
+            return Err(ParseSecretError::Digit(index + 1));
+        }
+        let bytes = HEXLOWER_PERMISSIVE.decode(text.as_bytes()).ok();
+        let bytes = bytes.and_then(|bytes| bytes.try_into().ok());
+        bytes.map(Self).ok_or(ParseSecretError::Length(text.len()))
+    }
+}
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ct_eq(&other.0).into()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Secret(of cluster {})", self.cluster_id())
+    }
+}

@@ -1,0 +1,142 @@
+//! Which of a repository's files a hub name means. No I/O: the cache and the hub are both listings.
+
+use std::collections::BTreeMap;
+
+use super::{
+    WeightsError,
+    source::{conversion_type, is_gguf},
+};
+
+/// The files of one commit, by their `/`-separated paths, with their sizes.
+pub(super) type Listing = BTreeMap<String, u64>;
+
+const SINGLE_SHARD: &str = "model.safetensors";
+const SHARD_INDEX: &str = "model.safetensors.index.json";
+
+/// The GGUF file to take when none is asked for, best first.
+const PREFERRED: [&str; 7] = ["Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Choice {
+    Checkpoint,
+    Gguf(String),
+}
+
+/// A checkpoint wins wherever it can give `quant`. So a node that has only the checkpoint in its
+/// cache chooses as one that sees the whole repository does.
+pub(super) fn choose(repo: &str, files: &Listing, quant: &str) -> Result<Choice, WeightsError> {
+    let has = |name| files.contains_key(name);
+    let checkpoint = has("config.json") && (has(SINGLE_SHARD) || has(SHARD_INDEX));
+    let ggufs: Vec<&str> = files.keys().map(String::as_str).filter(|name| is_model(name)).collect();
+    if checkpoint && (ggufs.is_empty() || conversion_type(quant).is_ok()) {
+        return conversion_type(quant).map(|_| Choice::Checkpoint);
+    }
+    // The shortest name is the plain variant: Q4_K_M before UD-Q4_K_M.
+    let labelled = |label: &str| {
+        ggufs.iter().copied().filter(|name| has_label(name, label)).min_by_key(|name| name.len())
+    };
+    let found = match (quant, &ggufs[..]) {
+        (_, []) => {
+            return Err(WeightsError::Invalid(format!(
+                "{repo} has neither a safetensors checkpoint nor a GGUF file; choose a repository \
+                 that has one"
+            )));
+        }
+        ("", &[only]) => Some(only),
+        ("", _) => PREFERRED.into_iter().find_map(labelled),
+        _ => ggufs.iter().copied().find(|name| *name == quant).or_else(|| labelled(quant)),
+    };
+    let Some(name) = found else {
+        let wanted = if quant.is_empty() { "of a usual type" } else { quant };
+        return Err(WeightsError::NotFound(format!(
+            "{repo} has no GGUF file {wanted}; write {repo}:FILE with one of {}",
+            ggufs.join(", ")
+        )));
+    };
+    if part_number(name).is_some() {
+        return Err(split_file(name));
+    }
+    Ok(Choice::Gguf(name.to_owned()))
+}
+
+pub(super) fn split_file(name: &str) -> WeightsError {
+    WeightsError::Invalid(format!(
+        "{name} is one part of a split GGUF file; join the parts with `llama-gguf-split --merge` \
+         and give the result's path"
+    ))
+}
+
+/// Projectors and importance matrices are GGUF files too, and a split file counts once.
+fn is_model(name: &str) -> bool {
+    let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+    is_gguf(name)
+        && !file.contains("mmproj")
+        && !file.starts_with("imatrix")
+        && !file.ends_with("imatrix.gguf")
+        && part_number(name).is_none_or(|(_, part)| part == 1)
+}
+
+/// For `STEM-00002-of-00003.gguf`, the stem and 2.
+fn part_number(name: &str) -> Option<(&str, u32)> {
+    let (rest, parts) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, part) = rest.rsplit_once('-')?;
+    parts.parse::<u32>().ok().and(part.parse().ok()).map(|part| (stem, part))
+}
+
+/// Whether the label is a whole word of the file's name. `_` may precede a label but cannot follow
+/// one, so Q4_K does not find Q4_K_M.
+fn has_label(name: &str, label: &str) -> bool {
+    let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
+    let label = label.to_lowercase();
+    file.match_indices(&label).any(|(at, _)| {
+        (at == 0 || file[..at].ends_with(['-', '.', '_']))
+            && file[at + label.len()..].starts_with(['-', '.'])
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chosen(names: &[&str], quant: &str) -> String {
+        let files = names.iter().map(|name| (name.to_string(), 1)).collect();
+        match choose("o/r", &files, quant) {
+            Ok(Choice::Checkpoint) => "checkpoint".into(),
+            Ok(Choice::Gguf(name)) => name,
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn a_label_finds_the_plain_file_of_exactly_that_type() {
+        let files = [
+            "m-BF16.gguf",
+            "m-IQ4_XS.gguf",
+            "m-Q4_K_M.gguf",
+            "m-UD-Q4_K_M.gguf",
+            "m.q8_0.gguf",
+            "mmproj-F16.gguf",
+            "Q6_K/m-Q6_K-00001-of-00002.gguf",
+            "Q6_K/m-Q6_K-00002-of-00002.gguf",
+        ];
+        assert_eq!(chosen(&files, ""), "m-Q4_K_M.gguf");
+        assert_eq!(chosen(&files, "Q8_0"), "m.q8_0.gguf");
+        assert_eq!(chosen(&files, "ud-q4_k_m"), "m-UD-Q4_K_M.gguf");
+        assert_eq!(chosen(&files, "m-BF16.gguf"), "m-BF16.gguf");
+        assert!(chosen(&files, "q6_k").contains("llama-gguf-split"));
+        for absent in ["f16", "Q4_K", "Q4_XS"] {
+            assert!(chosen(&files, absent).contains("with one of Q6_K/"), "{absent}");
+        }
+    }
+
+    #[test]
+    fn a_checkpoint_wins_wherever_it_can_give_the_type() {
+        let both = ["config.json", SINGLE_SHARD, "m-Q8_0.gguf", "m-Q5_K_M.gguf"];
+        assert_eq!(chosen(&both, ""), "checkpoint");
+        assert_eq!(chosen(&both, "Q8_0"), "checkpoint");
+        assert_eq!(chosen(&both, "q5_k_m"), "m-Q5_K_M.gguf");
+        assert!(chosen(&both[..2], "q5_k_m").contains("cannot be converted"));
+        assert_eq!(chosen(&["config.json", "model.gguf"], ""), "model.gguf");
+        assert!(chosen(&["config.json", "pytorch_model.bin"], "").contains("neither"));
+    }
+}

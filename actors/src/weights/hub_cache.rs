@@ -1,0 +1,93 @@
+//! One repository's folder in the cache that all Hugging Face clients share.
+
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use super::{WeightsError, choice::Listing, source::is_commit};
+
+/// Repositories sort their GGUF files into folders, but no deeper than this.
+const MAX_DEPTH: usize = 3;
+
+pub(super) struct RepoCache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl RepoCache {
+    /// `repo` has passed `is_repo_name`.
+    pub(super) fn new(cache_dir: &Path, repo: &str) -> Self {
+        let name = format!("models--{}", repo.replace('/', "--"));
+        Self { folder: cache_dir.join(&name), locks: cache_dir.join(".locks").join(name) }
+    }
+
+    pub(super) fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    pub(super) fn blobs(&self) -> PathBuf {
+        self.folder.join("blobs")
+    }
+
+    /// Where a large file grows until it is whole.
+    pub(super) fn partial(&self, commit: &str, name: &str) -> PathBuf {
+        let hash = blake3::hash(format!("{commit}/{name}").as_bytes()).to_hex();
+        self.blobs().join(format!("covey-{}.incomplete", &hash[..16]))
+    }
+
+    /// Guards the download of one file.
+    pub(super) fn lock(&self, name: &str) -> PathBuf {
+        self.locks.join(format!("covey-{}.lock", &blake3::hash(name.as_bytes()).to_hex()[..16]))
+    }
+
+    /// The commit that `main` was at when a client last looked.
+    pub(super) fn main(&self) -> Option<String> {
+        let text = fs::read_to_string(self.folder.join("refs").join("main")).ok()?;
+        Some(text.trim().to_owned()).filter(|commit| is_commit(commit))
+    }
+
+    pub(super) fn set_main(&self, commit: &str) -> Result<(), WeightsError> {
+        let refs = self.folder.join("refs");
+        let write = || {
+            fs::create_dir_all(&refs)?;
+            // An ordinary file's permissions, since users may share the cache.
+            let create = |path: &Path| fs::File::create_new(path);
+            let mut file = tempfile::Builder::new().make_in(&self.folder, create)?;
+            file.write_all(commit.as_bytes())?;
+            file.persist(refs.join("main"))?;
+            Ok(())
+        };
+        write().map_err(WeightsError::at(&refs))
+    }
+
+    /// The files of a commit that are here in full.
+    pub(super) fn listing(&self, commit: &str) -> Listing {
+        let mut files = Listing::new();
+        list(&self.snapshot(commit), "", MAX_DEPTH, &mut files);
+        files
+    }
+
+    /// Removes a file and the blob behind it, so that the next download fetches it again.
+    pub(super) fn discard(&self, file: &Path) -> Result<(), WeightsError> {
+        if let (Ok(blob), Ok(blobs)) = (file.canonicalize(), self.blobs().canonicalize())
+            && blob.starts_with(blobs)
+        {
+            fs::remove_file(&blob).map_err(WeightsError::at(&blob))?;
+        }
+        fs::remove_file(file).map_err(WeightsError::at(file))
+    }
+}
+
+fn list(folder: &Path, prefix: &str, depth: usize, files: &mut Listing) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        // This follows the link, and fails if its blob is gone.
+        match fs::metadata(entry.path()) {
+            Ok(found) if found.is_file() => drop(files.insert(name, found.len())),
+            Ok(_) if depth > 0 => list(&entry.path(), &format!("{name}/"), depth - 1, files),
+            _ => {}
+        }
+    }
+}

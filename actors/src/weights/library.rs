@@ -1,0 +1,213 @@
+//! Reading a source's header, and opening its file. This needs no actor and no cluster.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use covey_formats::{BlockType, GgufFile, Header, TensorSource};
+use covey_proto::peer::{ModelSource, Progress, model_source::Place};
+
+use super::{
+    Digest, HubConfig, Report, WeightsError, blocking,
+    choice::{Choice, split_file},
+    conversions::{self, Converted},
+    digest,
+    hub::Snapshot,
+    source::conversion_type,
+};
+
+/// Where models come from, and where conversions go.
+#[derive(Clone, Debug)]
+pub struct WeightsConfig {
+    /// For converted checkpoints. Nodes and processes may share it.
+    pub cache_dir: PathBuf,
+    /// The hub and its own cache.
+    pub hub: HubConfig,
+}
+
+/// A model's header.
+#[derive(Clone, Debug)]
+pub struct Described {
+    /// The source, with a hub name pinned to a commit and a file, so that all nodes read the same.
+    pub source: ModelSource,
+    /// For a checkpoint, that of the file which it converts to.
+    pub header: Arc<Header>,
+    /// Of the header.
+    pub digest: Digest,
+}
+
+/// A model whose tensors can be read.
+#[derive(Debug)]
+pub struct Opened {
+    /// The GGUF file: the user's own, the hub's, or a conversion.
+    pub file: GgufFile,
+    /// Which file it is.
+    pub stamp: Stamp,
+}
+
+/// Tells files apart even when their headers are equal, as those of two fine-tunes may be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// Of the header.
+    pub digest: Digest,
+    path: PathBuf,
+    modified: Option<SystemTime>,
+}
+
+/// The models that this machine can reach.
+#[derive(Clone, Debug)]
+pub struct Library(Arc<WeightsConfig>);
+
+/// A source that has been looked up. If it is on the hub, its files may have yet to be fetched.
+struct Found {
+    pinned: ModelSource,
+    /// A GGUF file, or a checkpoint's folder.
+    path: PathBuf,
+    converted: Option<Converted>,
+    snapshot: Option<Snapshot>,
+}
+
+impl Library {
+    /// This touches neither disk nor network.
+    pub fn new(config: WeightsConfig) -> Self {
+        Self(Arc::new(config))
+    }
+
+    /// The header alone. No weights are downloaded or converted.
+    pub async fn read_header(&self, source: &ModelSource) -> Result<Described, WeightsError> {
+        let found = self.find(source).await?;
+        let header = match (&found.converted, &found.snapshot) {
+            (Some(converted), _) => match converted.cached().await {
+                Some(file) => file.shared_header(),
+                None => {
+                    found.fetch_small().await?;
+                    Arc::new(conversions::plan(&found.path, converted.ty).await?.into_header())
+                }
+            },
+            (None, Some(snapshot)) if !found.path.is_file() => {
+                Arc::new(snapshot.gguf_header().await?)
+            }
+            (None, _) => open_gguf(&found.path).await?.shared_header(),
+        };
+        refuse_part(&header, source)?;
+        Ok(Described { source: found.pinned, digest: digest(&header), header })
+    }
+
+    /// The model as a GGUF file, downloaded and converted first if need be. Dropping the future
+    /// stops that work.
+    pub async fn open(
+        &self,
+        source: &ModelSource,
+        progress: impl Fn(Progress) + Send + Sync + 'static,
+    ) -> Result<Opened, WeightsError> {
+        let (found, report): (_, Report) = (self.find(source).await?, Arc::new(progress));
+        let file = match &found.converted {
+            Some(converted) => match converted.cached().await {
+                Some(file) => file,
+                None => {
+                    // A model that cannot be converted is refused before its weights are fetched.
+                    found.fetch_small().await?;
+                    let conversion = conversions::plan(&found.path, converted.ty).await?;
+                    found.fetch_weights(&report).await?;
+                    converted.make(conversion, report).await?
+                }
+            },
+            None => {
+                found.fetch_weights(&report).await?;
+                open_gguf(&found.path).await?
+            }
+        };
+        refuse_part(file.header(), source)?;
+        let (digest, path) = (digest(file.header()), file.path().to_owned());
+        let modified = fs::metadata(&path).and_then(|found| found.modified()).ok();
+        Ok(Opened { file, stamp: Stamp { digest, path, modified } })
+    }
+
+    /// Where the source is on this machine, downloaded first if need be but not converted: a GGUF
+    /// file, or a checkpoint's folder. Without `with_weights`, the folder may lack its shards.
+    pub async fn fetch(
+        &self,
+        source: &ModelSource,
+        with_weights: bool,
+        progress: impl Fn(Progress) + Send + Sync + 'static,
+    ) -> Result<PathBuf, WeightsError> {
+        let found = self.find(source).await?;
+        found.fetch_small().await?;
+        if with_weights || found.converted.is_none() {
+            found.fetch_weights(&(Arc::new(progress) as Report)).await?;
+        }
+        Ok(found.path)
+    }
+
+    async fn find(&self, source: &ModelSource) -> Result<Found, WeightsError> {
+        let (cache_dir, mut pinned) = (&self.0.cache_dir, source.clone());
+        let ty = || -> Result<BlockType, _> { conversion_type(&source.quant) };
+        match &mut pinned.place {
+            Some(Place::Path(path)) => {
+                let path = PathBuf::from(&path);
+                let converted = match is_folder(&path)? {
+                    true => Some(Converted::of_folder(cache_dir, &path, ty()?)?),
+                    false => None,
+                };
+                Ok(Found { pinned, path, converted, snapshot: None })
+            }
+            Some(Place::Hub(model)) => {
+                let snapshot = Snapshot::find(&self.0.hub, model, &source.quant).await?;
+                model.revision.clone_from(&snapshot.commit);
+                let (path, converted) = match &snapshot.choice {
+                    Choice::Checkpoint => {
+                        (snapshot.folder(), Some(Converted::of_commit(cache_dir, model, ty()?)))
+                    }
+                    Choice::Gguf(name) => {
+                        pinned.quant.clone_from(name);
+                        (snapshot.folder().join(name), None)
+                    }
+                };
+                Ok(Found { pinned, path, converted, snapshot: Some(snapshot) })
+            }
+            None => {
+                Err(WeightsError::Invalid("no model was named; give a path or a hub name".into()))
+            }
+        }
+    }
+}
+
+impl Found {
+    async fn fetch_small(&self) -> Result<(), WeightsError> {
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+        snapshot.fetch_small().await
+    }
+
+    async fn fetch_weights(&self, report: &Report) -> Result<(), WeightsError> {
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+        snapshot.fetch_weights(report).await
+    }
+}
+
+fn is_folder(path: &Path) -> Result<bool, WeightsError> {
+    match fs::metadata(path) {
+        Ok(found) => Ok(found.is_dir()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Err(WeightsError::NotFound(format!(
+                "there is no file or folder {}; put the model at that path, or give a hub name",
+                path.display()
+            )))
+        }
+        Err(error) => Err(WeightsError::at(path)(error)),
+    }
+}
+
+pub(super) async fn open_gguf(path: &Path) -> Result<GgufFile, WeightsError> {
+    let path = path.to_owned();
+    blocking(move || Ok(GgufFile::open(path)?)).await
+}
+
+fn refuse_part(header: &Header, source: &ModelSource) -> Result<(), WeightsError> {
+    match header.metadata.optional::<u32>("split.count") {
+        Ok(Some(2..)) => Err(split_file(&source.to_string())),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,43 @@
+//! Taking turns with other processes at a download or a conversion.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::Path,
+    time::Duration,
+};
+
+use super::WeightsError;
+
+const RETRY: Duration = Duration::from_millis(100);
+
+/// The operating system's lock on a file, which ends with its holder however that ends.
+pub(super) struct Lock {
+    _file: File,
+}
+
+impl Lock {
+    /// Waits for as long as a live process holds the lock, calling `waiting` now and then. It polls,
+    /// since a thread blocked on the lock could not be cancelled.
+    pub(super) async fn take(path: &Path, waiting: impl Fn()) -> Result<Self, WeightsError> {
+        let folder = path.parent().unwrap_or(path);
+        fs::create_dir_all(folder).map_err(WeightsError::at(folder))?;
+        let file = File::create(path).map_err(WeightsError::at(path))?;
+        loop {
+            match file.try_lock() {
+                Ok(()) => return Ok(Self { _file: file }),
+                Err(TryLockError::WouldBlock) => waiting(),
+                Err(TryLockError::Error(error)) => return Err(WeightsError::at(path)(error)),
+            }
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+}
+
+/// The bytes in a folder's files with this extension: how far the lock's holder has come.
+pub(super) fn bytes_so_far(folder: &Path, extension: &str) -> u64 {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.path().extension().is_some_and(|found| found == extension))
+        .filter_map(|entry| Some(entry.metadata().ok()?.len()))
+        .sum()
+}
