@@ -1,8 +1,22 @@
 //! The CPU as a [`Backend`].
 
-use covey_backend::*;
+use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::{Isa, IsaError};
+use covey_backend::arithmetic::choose_experts;
+use covey_backend::{
+    Attention, Backend, BackendError, Batch, Combine, FeedForward, KvShape, Projection, Rope,
+    Route, Router, RowReader, WeightShape,
+};
+
+use crate::kernels::{Kernels, Scratch};
+use crate::kv::Pages;
+use crate::matrix::Matrix;
+use crate::memory::Arena;
+use crate::pool::{Bands, Pool};
+use crate::products::{self, Crew, Routes};
+use crate::weight::Weight;
+use crate::{Isa, IsaError, attention};
 
 /// Why a [`Cpu`] could not start.
 #[derive(Debug, thiserror::Error)]
@@ -20,20 +34,45 @@ pub enum CpuError {
     },
 }
 
-/// The CPU as a [`Backend`].
-#[derive(Debug)]
+/// The CPU as a [`Backend`]. Operations run at once, one at a time, on all of its threads.
 pub struct Cpu {
     threads: usize,
     isa: Isa,
+    pub(crate) kernels: Box<dyn Kernels>,
+    arena: Mutex<Arena>,
+    state: Mutex<State>,
+}
+
+/// What the running operation has to itself.
+pub(crate) struct State {
+    pub pool: Pool<Scratch>,
+    buffers: Buffers,
+}
+
+#[derive(Default)]
+struct Buffers {
+    passes: Bands,
+    products: products::Buffers,
+    attention: attention::Buffers,
 }
 
 impl Cpu {
     /// A backend on `threads` compute threads, the caller's included.
     pub fn new(threads: usize, isa: Isa) -> Result<Self, CpuError> {
-        if !isa.is_available() {
-            return Err(IsaError::Unavailable(isa).into());
-        }
-        Ok(Self { threads: threads.max(1), isa })
+        let (kernels, threads) = (isa.kernels().ok_or(IsaError::Unavailable(isa))?, threads.max(1));
+        let pool = Pool::new(threads).map_err(|source| CpuError::Threads { threads, source })?;
+        let state = Mutex::new(State { pool, buffers: Buffers::default() });
+        Ok(Self { threads, isa, kernels, arena: Mutex::default(), state })
+    }
+
+    /// No operation leaves anything in the state that the next one reads, even if it panics.
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn with_crew(&self, work: impl FnOnce(Crew<'_>, &mut Buffers)) {
+        let State { pool, buffers } = &mut *self.state();
+        work(Crew { kernels: &*self.kernels, pool }, buffers);
     }
 
     /// Its compute threads.
@@ -47,117 +86,139 @@ impl Cpu {
     }
 }
 
+impl fmt::Debug for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cpu").field("threads", &self.threads).field("isa", &self.isa).finish()
+    }
+}
+
 impl Backend for Cpu {
-    type Buffer = <Scalar as Backend>::Buffer;
-    type Weight = <Scalar as Backend>::Weight;
-    type Kv = <Scalar as Backend>::Kv;
-    type Routes = <Scalar as Backend>::Routes;
+    type Buffer = Matrix;
+    type Weight = Weight;
+    type Kv = Pages;
+    type Routes = Routes;
 
     fn weight_bytes(&self, shape: WeightShape) -> Result<u64, BackendError> {
-        Scalar.weight_bytes(shape)
+        Weight::resident_bytes(shape, self.kernels.lanes()).map(|bytes| bytes as u64)
     }
 
     fn load_weight(
         &self,
         shape: WeightShape,
         read: &mut RowReader<'_>,
-    ) -> Result<Self::Weight, BackendError> {
-        Scalar.load_weight(shape, read)
+    ) -> Result<Weight, BackendError> {
+        Weight::load(shape, self.kernels.lanes(), &self.arena, read)
     }
 
-    fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Self::Kv, BackendError> {
-        Scalar.new_kv(shape, pages)
+    fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pages, BackendError> {
+        Pages::new(shape, pages, self.kernels.lanes())
     }
 
-    fn new_buffer(&self) -> Self::Buffer {
-        Scalar.new_buffer()
+    fn new_buffer(&self) -> Matrix {
+        Matrix::default()
     }
 
-    fn upload(&self, values: &[f32], columns: usize, output: &mut Self::Buffer) {
-        Scalar.upload(values, columns, output)
+    fn upload(&self, values: &[f32], columns: usize, output: &mut Matrix) {
+        output.reset(values.len() / columns, columns).copy_from_slice(values);
     }
 
-    fn read(&self, input: &Self::Buffer, values: &mut Vec<f32>) {
-        Scalar.read(input, values)
+    fn read(&self, input: &Matrix, values: &mut Vec<f32>) {
+        values.clear();
+        values.extend_from_slice(&input.values);
     }
 
-    fn gather(&self, input: &Self::Buffer, rows: &[u32], output: &mut Self::Buffer) {
-        Scalar.gather(input, rows, output)
+    fn gather(&self, input: &Matrix, rows: &[u32], output: &mut Matrix) {
+        let outputs = output.reset(rows.len(), input.columns).chunks_mut(input.columns);
+        outputs
+            .zip(rows)
+            .for_each(|(output, &row)| output.copy_from_slice(input.row(row as usize)));
     }
 
-    fn rms_norm(
-        &self,
-        input: &Self::Buffer,
-        gain: &Self::Buffer,
-        epsilon: f32,
-        output: &mut Self::Buffer,
-    ) {
-        Scalar.rms_norm(input, gain, epsilon, output)
+    fn rms_norm(&self, input: &Matrix, gain: &Matrix, epsilon: f32, output: &mut Matrix) {
+        assert!(input.columns.is_multiple_of(gain.columns), "a row is whole runs of the gain");
+        let values = output.reset(input.rows, input.columns);
+        self.with_crew(|mut crew, buffers| {
+            crew.each_row(&mut buffers.passes, values, input.columns, |row, output, _| {
+                self.kernels.rms_norm(input.row(row), gain.row(0), epsilon, output);
+            });
+        });
     }
 
-    fn matmul(
-        &self,
-        input: &Self::Buffer,
-        projections: &mut [Projection<'_, Self::Weight, Self::Buffer>],
-    ) {
-        Scalar.matmul(input, projections)
+    fn matmul(&self, input: &Matrix, projections: &mut [Projection<'_, Weight, Matrix>]) {
+        self.with_crew(|mut crew, buffers| crew.matmul(&mut buffers.products, input, projections));
     }
 
     fn feed_forward(
         &self,
-        input: &Self::Buffer,
-        network: &FeedForward<Self::Weight>,
+        input: &Matrix,
+        network: &FeedForward<Weight>,
         combine: Combine,
-        output: &mut Self::Buffer,
+        output: &mut Matrix,
     ) {
-        Scalar.feed_forward(input, network, combine, output)
+        self.with_crew(|mut crew, buffers| {
+            crew.feed_forward(&mut buffers.products, input, network, combine, output);
+        });
     }
 
-    fn rope(&self, rope: &Rope, turns: &Self::Buffer, heads: &mut Self::Buffer) {
-        Scalar.rope(rope, turns, heads)
+    fn rope(&self, rope: &Rope, turns: &Matrix, heads: &mut Matrix) {
+        assert_eq!(turns.rows, heads.rows, "each row has its turns");
+        self.with_crew(|mut crew, buffers| {
+            crew.each_row(
+                &mut buffers.passes,
+                &mut heads.values,
+                heads.columns,
+                |row, heads, _| {
+                    self.kernels.rotate(rope, turns.row(row), heads);
+                },
+            );
+        });
     }
 
-    fn append_kv(
-        &self,
-        batch: &Batch,
-        keys: &Self::Buffer,
-        values: &Self::Buffer,
-        kv: &mut Self::Kv,
-    ) {
-        Scalar.append_kv(batch, keys, values, kv)
+    fn append_kv(&self, batch: &Batch, keys: &Matrix, values: &Matrix, kv: &mut Pages) {
+        for span in batch.spans() {
+            for (position, row) in (span.position..).zip(span.rows) {
+                kv.store(span.pages, position, keys.row(row), values.row(row));
+            }
+        }
     }
 
     fn attention(
         &self,
         attention: Attention,
         batch: &Batch,
-        queries: &Self::Buffer,
-        kv: &Self::Kv,
-        output: &mut Self::Buffer,
+        queries: &Matrix,
+        kv: &Pages,
+        output: &mut Matrix,
     ) {
-        Scalar.attention(attention, batch, queries, kv, output)
+        let call = attention::Call { attention, batch, queries, kv };
+        self.with_crew(|crew, buffers| call.run(crew, &mut buffers.attention, output));
     }
 
-    fn copy_page(&self, kv: &mut Self::Kv, from: u32, to: u32) {
-        Scalar.copy_page(kv, from, to)
+    fn copy_page(&self, kv: &mut Pages, from: u32, to: u32) {
+        kv.copy(from, to);
     }
 
-    fn route(&self, router: Router, logits: &Self::Buffer, routes: &mut Self::Routes) {
-        Scalar.route(router, logits, routes)
+    fn route(&self, router: Router, logits: &Matrix, routes: &mut Routes) {
+        routes.chosen = router.chosen;
+        routes.choices.clear();
+        (0..logits.rows)
+            .for_each(|row| choose_experts(router, logits.row(row), &mut routes.choices));
     }
 
-    fn read_routes(&self, routes: &Self::Routes, choices: &mut Vec<Route>) {
-        Scalar.read_routes(routes, choices)
+    fn read_routes(&self, routes: &Routes, choices: &mut Vec<Route>) {
+        choices.clone_from(&routes.choices);
     }
 
     fn experts(
         &self,
-        input: &Self::Buffer,
-        routes: &Self::Routes,
-        experts: &[FeedForward<Self::Weight>],
+        input: &Matrix,
+        routes: &Routes,
+        experts: &[FeedForward<Weight>],
         combine: Combine,
-        output: &mut Self::Buffer,
+        output: &mut Matrix,
     ) {
-        Scalar.experts(input, routes, experts, combine, output)
+        self.with_crew(|mut crew, buffers| {
+            crew.experts(&mut buffers.products, input, routes, experts, combine, output);
+        });
     }
 }

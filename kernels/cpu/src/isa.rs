@@ -3,6 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::kernels::Kernels;
+use crate::simd;
+
 /// An instruction set that has kernels. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
@@ -14,6 +17,8 @@ pub enum Isa {
     AvxVnni,
     /// AVX-512 F, BW, VL and VNNI.
     Avx512,
+    /// NEON with the dot product.
+    Neon,
 }
 
 /// Why an instruction set cannot be used.
@@ -33,7 +38,7 @@ fn list(isas: impl IntoIterator<Item = Isa>) -> String {
 
 impl Isa {
     /// Every instruction set, slowest first.
-    pub const ALL: &[Self] = &[Self::Scalar, Self::Avx2, Self::AvxVnni, Self::Avx512];
+    pub const ALL: &[Self] = &[Self::Scalar, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Neon];
 
     /// The name that is shown and parsed.
     pub fn name(self) -> &'static str {
@@ -42,21 +47,27 @@ impl Isa {
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avx-vnni",
             Self::Avx512 => "avx512",
+            Self::Neon => "neon",
         }
     }
 
     /// Whether this CPU runs it.
     pub fn is_available(self) -> bool {
+        self.kernels().is_some()
+    }
+
+    pub(crate) fn kernels(self) -> Option<Box<dyn Kernels>> {
         match self {
-            Self::Scalar => true,
+            Self::Scalar => Some(Box::new(simd::Portable)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => is_x86_feature_detected!("avx2"),
+            Self::Avx2 => Some(Box::new(simd::Avx2::<false>::detect()?)),
             #[cfg(target_arch = "x86_64")]
-            Self::AvxVnni => is_x86_feature_detected!("avxvnni"),
+            Self::AvxVnni => Some(Box::new(simd::Avx2::<true>::detect()?)),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => is_x86_feature_detected!("avx512vnni"),
-            #[cfg(not(target_arch = "x86_64"))]
-            _ => false,
+            Self::Avx512 => Some(Box::new(simd::Avx512::detect()?)),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Some(Box::new(simd::Neon::detect()?)),
+            _ => None,
         }
     }
 

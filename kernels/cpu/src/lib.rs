@@ -1,10 +1,33 @@
-//! SIMD kernels and the compute thread pool.
+//! SIMD kernels and the compute thread pool. Every instruction set and thread count gives the bits
+//! of [`covey_backend::Scalar`].
+//!
+//! - `cpu`: the [`Cpu`] backend.
+//! - `products`, `attention`: how its two large operations are shared among threads.
+//! - `kernels`: the inner loops, written once for all instruction sets.
+//! - `simd`, `isa`: each instruction set's vectors, and its name.
+//! - `weight`, `kv`, `matrix`: how weights, cached tokens and activations lie in memory.
+//! - `memory`: huge pages for weights.
+//! - `pool`: the compute threads.
+//! - `limits`: the machine's memory bandwidth and int8 peak.
 
+mod attention;
 mod cpu;
 mod isa;
+mod kernels;
+mod kv;
+mod limits;
+mod matrix;
+mod memory;
+mod pool;
+mod products;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod weight;
 
 pub use cpu::{Cpu, CpuError};
 pub use isa::{Isa, IsaError};
+pub use limits::Limits;
 
 /// The physical cores that this process may use, given its affinity and its cgroup's quota.
 pub fn default_threads() -> usize {

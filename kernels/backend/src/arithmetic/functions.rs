@@ -34,6 +34,7 @@ pub fn exp(x: f32) -> f32 {
 }
 
 /// One inner value of a gated feed-forward network.
+#[inline(always)]
 pub fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
     match activation {
         Activation::Silu => gate / (1.0 + exp(-gate)) * up,
@@ -55,10 +56,14 @@ pub fn sum_lanes(mut lanes: [f32; LANES]) -> f32 {
 #[inline(always)]
 pub fn rms_norm(input: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]) {
     let mut squares = [0.0; LANES];
-    for chunk in input.chunks(LANES) {
+    let (whole, rest) = input.as_chunks::<LANES>();
+    for chunk in whole {
         for (square, &value) in squares.iter_mut().zip(chunk) {
             *square = value.mul_add(value, *square);
         }
+    }
+    for (square, &value) in squares.iter_mut().zip(rest) {
+        *square = value.mul_add(value, *square);
     }
     let inverse = inverse_rms(sum_lanes(squares), input.len(), epsilon);
     for ((output, value), gain) in output.iter_mut().zip(input).zip(gain) {

@@ -10,7 +10,7 @@ mod grids;
 mod tables;
 
 use half::f16;
-pub use tables::IQ4_LEVELS;
+pub use tables::{FP4_LEVELS, IQ4_LEVELS};
 
 use crate::BlockType;
 

@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 /// Each type that can be read, and a checksum of `expand(random_blocks(..))`. `gguf_package` shows
 /// that the package gives the same values.
-pub const READABLE: [(BlockType, u64); 11] = [
+pub const READABLE: [(BlockType, u64); 23] = [
     (F32, 0x5893eb879bc33df4),
     (F16, 0x9f55a324eb3f9ac5),
     (BF16, 0x633f6b40f60cbefc),
@@ -17,6 +17,18 @@ pub const READABLE: [(BlockType, u64); 11] = [
     (Q4K, 0xa010eb4e30d79977),
     (Q5K, 0x088f07333c4d3af7),
     (Q6K, 0x83cbca6bcc08058b),
+    (Iq4Xs, 0xc2539941410291e7),
+    (Iq4Nl, 0x8d7976f82578c9b5),
+    (Mxfp4, 0xf482a2d88cff6e84),
+    (Q3K, 0x7531ee333f0e7c50),
+    (Q2K, 0x27030633b9a9d8a1),
+    (Iq3S, 0x65627111e473a886),
+    (Iq3Xxs, 0x06980c1148f709e3),
+    (Iq2S, 0x6d822ac772e246a9),
+    (Iq2Xs, 0x74d3011ff26e7c9e),
+    (Iq2Xxs, 0x3d98a326ef599c59),
+    (Iq1S, 0xc69e0eb1e1a354a0),
+    (Iq1M, 0x5932292fcd061f0d),
 ];
 
 /// Each type that can be written, and a checksum of `pack(awkward_values())`, likewise.
@@ -119,7 +131,7 @@ fn a_refused_run_of_values_leaves_the_output_as_it_was() {
 fn blocks_of_the_wrong_size_or_an_unread_type_are_refused() {
     let length = BlockError::Length { ty: Q8_0, bytes: 33, values: 32 };
     assert_eq!(dequantize(Q8_0, &[0; 33], &mut [0.0; 32]), Err(length));
-    assert_eq!(dequantize(Iq4Nl, &[0; 18], &mut [0.0; 32]), Err(BlockError::CannotRead(Iq4Nl)));
+    assert_eq!(dequantize(I8, &[0; 32], &mut [0.0; 32]), Err(BlockError::CannotRead(I8)));
 }
 
 #[test]

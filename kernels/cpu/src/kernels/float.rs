@@ -1,0 +1,63 @@
+//! A float panel times a few rows: the twin of `arithmetic::dot_float`.
+
+use super::{PREFETCH_BYTES, Sums};
+use crate::matrix::LINE_BYTES;
+use crate::simd::Simd;
+
+/// A type of float that widens to f32.
+pub trait Element {
+    const BYTES: usize;
+
+    fn load<S: Simd>(simd: S, bytes: &[u8]) -> S::F;
+}
+
+macro_rules! elements {
+    ($($name:ident, $size:literal, |$simd:ident, $bytes:ident| $load:expr;)*) => {$(
+        pub struct $name;
+
+        impl Element for $name {
+            const BYTES: usize = $size;
+
+            #[inline(always)]
+            fn load<S: Simd>($simd: S, $bytes: &[u8]) -> S::F {
+                $load
+            }
+        }
+    )*};
+}
+
+elements! {
+    Single, 4, |simd, bytes| simd.as_float(simd.load_bytes(bytes));
+    Half, 2, |simd, bytes| simd.load_f16(bytes);
+    Brain, 2, |simd, bytes| simd.load_bf16(bytes);
+}
+
+/// Adds a column to `sums` for each value of the rows, which have the same length. A column has
+/// `lanes` elements; the sums of lanes beyond those mean nothing.
+#[inline(always)]
+pub fn multiply<S: Simd, E: Element, const T: usize>(
+    simd: S,
+    panel: &[u8],
+    lanes: usize,
+    mut rows: [&[f32]; T],
+    mut sums: Sums<S, T>,
+) -> Sums<S, T> {
+    let (columns, half_bytes) = (rows[0].len(), S::WIDTH * E::BYTES);
+    for row in &mut rows {
+        *row = &row[..columns];
+    }
+    for column in 0..columns {
+        let bytes = &panel[column * lanes * E::BYTES..][..2 * half_bytes];
+        for line in 0..bytes.len().div_ceil(LINE_BYTES) {
+            simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * LINE_BYTES));
+        }
+        let weights = [E::load(simd, bytes), E::load(simd, &bytes[half_bytes..])];
+        for (sums, row) in sums.iter_mut().zip(&rows) {
+            let input = simd.splat(row[column]);
+            unrolled!(half in [0, 1] {
+                sums[half] = simd.mul_add(weights[half], input, sums[half]);
+            });
+        }
+    }
+    sums
+}

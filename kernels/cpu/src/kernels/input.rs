@@ -1,0 +1,76 @@
+//! Activations as the kernels read them.
+
+use bytemuck::{Pod, Zeroable};
+use covey_backend::arithmetic::{BLOCK, InputBlock};
+
+use crate::matrix::Matrix;
+
+/// An [`InputBlock`], with the sums that zero points and offsets multiply.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Input {
+    /// Four codes each.
+    pub quads: [i32; BLOCK / 4],
+    pub scale: f32,
+    /// The sum of the codes, times the scale.
+    pub scaled_sum: f32,
+    /// The sum of the codes, negated.
+    pub minus_sum: i32,
+    /// The same of the first 16.
+    pub minus_first_half: i32,
+}
+
+impl Input {
+    /// The twin of [`InputBlock::quantize`], in a form that compilers vectorise.
+    #[inline(always)]
+    pub(super) fn quantize(&mut self, values: &[f32; BLOCK]) {
+        /// Adding it rounds to an integer, which is then the difference of the two's bits.
+        const ROUNDER: f32 = 12_582_912.0;
+        let mut largest = 0;
+        for value in values {
+            largest = value.abs().to_bits().max(largest);
+        }
+        let (scale, inverse) = InputBlock::scale_and_inverse(f32::from_bits(largest));
+        *self = Self { scale, scaled_sum: 0.0 * scale, ..Self::zeroed() };
+        let Some(inverse) = inverse else { return };
+        let (mut codes, mut sums) = ([[0; BLOCK / 2]; 2], [0; 2]);
+        for (half, values) in values.as_chunks::<{ BLOCK / 2 }>().0.iter().enumerate() {
+            for (code, value) in codes[half].iter_mut().zip(values) {
+                let rounded = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
+                *code = rounded as i8;
+                sums[half] += rounded.cast_signed();
+            }
+        }
+        self.quads = bytemuck::cast(codes);
+        self.scaled_sum = (sums[0] + sums[1]) as f32 * scale;
+        (self.minus_sum, self.minus_first_half) = (-sums[0] - sums[1], -sums[0]);
+    }
+}
+
+/// The rows that a weight multiplies.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    pub floats: &'a Matrix,
+    /// The same rows, if any weight is quantized.
+    pub quantized: &'a [Input],
+    /// The row of input for each row of output, where they differ.
+    pub sources: Option<&'a [u32]>,
+}
+
+impl<'a> Operand<'a> {
+    #[inline(always)]
+    fn source(&self, row: usize) -> usize {
+        self.sources.map_or(row, |sources| sources[row] as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn float_row(&self, row: usize) -> &'a [f32] {
+        self.floats.row(self.source(row))
+    }
+
+    #[inline(always)]
+    pub(super) fn quantized_row(&self, row: usize) -> &'a [Input] {
+        let blocks = self.floats.columns / BLOCK;
+        &self.quantized[self.source(row) * blocks..][..blocks]
+    }
+}

@@ -1,0 +1,214 @@
+//! The inner loops, written once over [`Simd`]. Each does a piece of an operation on one thread.
+//!
+//! - `input`: activations as int8.
+//! - `quantized`, `float`: a panel times a few rows.
+//! - `product`: a panel times any number of rows, into a tile.
+//! - `attention`: some queries over the pages of one KV head.
+//! - `probes`: loops that only read, or only multiply.
+
+/// Repeats a statement with `$index` as each constant, where a loop might be left rolled.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal),*] $body:block) => {$({
+        let $index: usize = $value;
+        $body
+    })*};
+}
+
+mod attention;
+mod float;
+mod input;
+mod probes;
+mod product;
+mod quantized;
+
+use std::ops::Range;
+
+pub use attention::{PARTIAL_HEAD, Queries};
+use covey_backend::arithmetic::{activate, rms_norm, rotate};
+use covey_backend::{Activation, Combine, Rope};
+pub use input::{Input, Operand};
+
+use crate::matrix::Aligned;
+use crate::pool::Tile;
+use crate::simd::Simd;
+use crate::weight::Weight;
+
+/// How far ahead of its reads a kernel prefetches.
+const PREFETCH_BYTES: usize = 4096;
+
+/// What a thread's kernels reuse.
+#[derive(Default)]
+pub struct Scratch {
+    pub panel: Aligned<u8>,
+    pub values: Aligned<f32>,
+    pub attention: attention::Scratch,
+}
+
+/// One instruction set's kernels.
+pub trait Kernels: Send + Sync {
+    /// The rows of a panel.
+    fn lanes(&self) -> usize;
+
+    fn quantize(&self, values: &[f32], inputs: &mut [Input]);
+
+    /// Computes a tile of `input` times `weight`, whose columns are whole panels of the weight.
+    fn multiply(
+        &self,
+        weight: &Weight,
+        input: Operand<'_>,
+        combine: Combine,
+        tile: &mut Tile<'_, f32>,
+        scratch: &mut Aligned<u8>,
+    );
+
+    /// Turns gates into a feed-forward network's inner values.
+    fn activate(&self, activation: Activation, gates: &mut [f32], ups: &[f32]);
+
+    fn combine(&self, combine: Combine, results: &[f32], outputs: &mut [f32]);
+
+    fn rms_norm(&self, row: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]);
+
+    fn rotate(&self, rope: &Rope, turns: &[f32], row: &mut [f32]);
+
+    /// Each query's partial result over these tiles: its softmax's maximum and sum, in a head of
+    /// [`PARTIAL_HEAD`] values, and then its weighted values.
+    fn attend<'a>(
+        &self,
+        queries: &Queries<'_>,
+        tiles: Range<usize>,
+        scratch: &'a mut attention::Scratch,
+    ) -> &'a [f32];
+
+    /// Merges one query's partial results in order, and normalises them.
+    fn finish_attention(&self, partials: &mut dyn Iterator<Item = &[f32]>, output: &mut [f32]);
+
+    /// Reads all of `bytes`, in the pattern of this index, below [`probes::READ_PATTERNS`].
+    fn read_memory(&self, bytes: &[u8], pattern: usize);
+
+    /// Runs independent integer dots on registers, and returns the operations done.
+    fn spin_dots(&self, rounds: usize) -> usize;
+}
+
+pub use probes::READ_PATTERNS;
+
+impl<S: Simd> Kernels for S {
+    fn lanes(&self) -> usize {
+        2 * S::WIDTH
+    }
+
+    fn quantize(&self, values: &[f32], inputs: &mut [Input]) {
+        self.enter(
+            #[inline(always)]
+            || {
+                for (input, values) in inputs.iter_mut().zip(values.as_chunks().0) {
+                    input.quantize(values);
+                }
+            },
+        );
+    }
+
+    fn multiply(
+        &self,
+        weight: &Weight,
+        input: Operand<'_>,
+        combine: Combine,
+        tile: &mut Tile<'_, f32>,
+        scratch: &mut Aligned<u8>,
+    ) {
+        product::multiply(*self, weight, input, combine, tile, scratch);
+    }
+
+    fn activate(&self, activation: Activation, gates: &mut [f32], ups: &[f32]) {
+        self.enter(
+            #[inline(always)]
+            || {
+                for (gate, &up) in gates.iter_mut().zip(ups) {
+                    *gate = activate(activation, *gate, up);
+                }
+            },
+        );
+    }
+
+    fn combine(&self, combine: Combine, results: &[f32], outputs: &mut [f32]) {
+        self.enter(
+            #[inline(always)]
+            || {
+                for (output, &result) in outputs.iter_mut().zip(results) {
+                    *output = combine.apply(result, *output);
+                }
+            },
+        );
+    }
+
+    fn rms_norm(&self, row: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]) {
+        self.enter(
+            #[inline(always)]
+            || {
+                for (run, output) in row.chunks(gain.len()).zip(output.chunks_mut(gain.len())) {
+                    rms_norm(run, gain, epsilon, output);
+                }
+            },
+        );
+    }
+
+    fn rotate(&self, rope: &Rope, turns: &[f32], row: &mut [f32]) {
+        self.enter(
+            #[inline(always)]
+            || rotate(rope, turns, row),
+        );
+    }
+
+    fn attend<'a>(
+        &self,
+        queries: &Queries<'_>,
+        tiles: Range<usize>,
+        scratch: &'a mut attention::Scratch,
+    ) -> &'a [f32] {
+        attention::attend(*self, queries, tiles, scratch)
+    }
+
+    fn finish_attention(&self, partials: &mut dyn Iterator<Item = &[f32]>, output: &mut [f32]) {
+        self.enter(
+            #[inline(always)]
+            || attention::finish(partials, output),
+        );
+    }
+
+    fn read_memory(&self, bytes: &[u8], pattern: usize) {
+        probes::read(*self, bytes, pattern);
+    }
+
+    fn spin_dots(&self, rounds: usize) -> usize {
+        probes::dots(*self, rounds)
+    }
+}
+
+/// A panel's sums for `T` rows of input.
+type Sums<S, const T: usize> = [[<S as Simd>::F; 2]; T];
+
+/// Work on `T` consecutive rows at once, which is compiled for each size of register tile.
+trait PerRows {
+    fn with<const T: usize>(&mut self, first: usize);
+}
+
+/// Covers `rows` with the largest register tiles that fit.
+#[inline(always)]
+fn in_register_tiles<S: Simd>(simd: S, mut rows: Range<usize>, work: &mut impl PerRows) {
+    #[inline(always)]
+    fn run<const T: usize>(simd: impl Simd, first: usize, work: &mut impl PerRows) -> usize {
+        simd.enter(
+            #[inline(always)]
+            || work.with::<T>(first),
+        );
+        T
+    }
+    while !rows.is_empty() {
+        rows.start += match rows.len() {
+            8.. if const { S::TOKENS >= 8 } => run::<8>(simd, rows.start, work),
+            4.. if const { S::TOKENS >= 4 } => run::<4>(simd, rows.start, work),
+            3 if const { S::TOKENS >= 3 } => run::<3>(simd, rows.start, work),
+            2 if const { S::TOKENS >= 2 } => run::<2>(simd, rows.start, work),
+            _ => run::<1>(simd, rows.start, work),
+        };
+    }
+}

@@ -1,0 +1,110 @@
+//! Panels times any number of rows, into a tile.
+
+use std::marker::PhantomData;
+
+use covey_backend::Combine;
+use covey_backend::arithmetic::{Encoding, FloatType};
+
+use super::float::{self, Brain, Element, Half, Single};
+use super::{Operand, PerRows, Sums, in_register_tiles, quantized};
+use crate::matrix::Aligned;
+use crate::pool::Tile;
+use crate::simd::{MAX_WIDTH, Simd};
+use crate::weight::Weight;
+use crate::weight::layout::{Fixed, Layout, PerLayout};
+
+pub fn multiply<S: Simd>(
+    simd: S,
+    weight: &Weight,
+    input: Operand<'_>,
+    combine: Combine,
+    tile: &mut Tile<'_, f32>,
+    scratch: &mut Aligned<u8>,
+) {
+    assert_eq!(input.floats.columns, weight.shape.columns, "the input fits the weight");
+    for (column, row) in (0..).zip(tile.columns()).step_by(2 * S::WIDTH) {
+        let panel = weight.panel(row, scratch);
+        let product = Product { simd, panel, input, combine, tile, column };
+        match weight.encoding {
+            Encoding::Quantized(ty) => Layout::specialise(ty, product),
+            Encoding::Float(FloatType::F32) => product.of_floats::<Single>(),
+            Encoding::Float(FloatType::F16) => product.of_floats::<Half>(),
+            Encoding::Float(FloatType::BF16) => product.of_floats::<Brain>(),
+        }
+    }
+}
+
+/// One panel's product, which goes to the tile from `column` on.
+struct Product<'a, 't, S> {
+    simd: S,
+    panel: &'a [u8],
+    input: Operand<'a>,
+    combine: Combine,
+    tile: &'a mut Tile<'t, f32>,
+    column: usize,
+}
+
+struct Quantized<'a, 't, S, L>(Product<'a, 't, S>, PhantomData<L>);
+struct Floats<'a, 't, S, E>(Product<'a, 't, S>, PhantomData<E>);
+
+impl<S: Simd> PerLayout for Product<'_, '_, S> {
+    fn with<L: Fixed>(self) {
+        in_register_tiles(self.simd, self.tile.rows(), &mut Quantized(self, PhantomData::<L>));
+    }
+}
+
+impl<S: Simd> Product<'_, '_, S> {
+    fn of_floats<E: Element>(self) {
+        in_register_tiles(self.simd, self.tile.rows(), &mut Floats(self, PhantomData::<E>));
+    }
+
+    #[inline(always)]
+    fn write<const T: usize>(&mut self, first: usize, sums: Sums<S, T>) {
+        let (simd, combine) = (self.simd, self.combine);
+        for (row, sums) in (first..).zip(sums) {
+            let outputs = &mut self.tile.row(row)[self.column..];
+            if outputs.len() < 2 * S::WIDTH {
+                let mut results = [0.0; 2 * MAX_WIDTH];
+                simd.store(sums[0], &mut results);
+                simd.store(sums[1], &mut results[S::WIDTH..]);
+                super::Kernels::combine(&simd, combine, &results, outputs);
+                continue;
+            }
+            unrolled!(half in [0, 1] {
+                let outputs = &mut outputs[half * S::WIDTH..];
+                let combined = match combine {
+                    Combine::Replace => sums[half],
+                    Combine::Add { scale } => {
+                        simd.mul_add(sums[half], simd.splat(scale), simd.load(outputs))
+                    }
+                };
+                simd.store(combined, outputs);
+            });
+        }
+    }
+}
+
+impl<S: Simd, L: Fixed> PerRows for Quantized<'_, '_, S, L> {
+    #[inline(always)]
+    fn with<const T: usize>(&mut self, first: usize) {
+        let Product { simd, panel, input, .. } = self.0;
+        let mut rows = [&[][..]; T];
+        for (index, row) in (first..).zip(&mut rows) {
+            *row = input.quantized_row(index);
+        }
+        self.0.write(first, quantized::multiply::<S, L, T>(simd, panel, rows));
+    }
+}
+
+impl<S: Simd, E: Element> PerRows for Floats<'_, '_, S, E> {
+    #[inline(always)]
+    fn with<const T: usize>(&mut self, first: usize) {
+        let Product { simd, panel, input, .. } = self.0;
+        let mut rows = [&[][..]; T];
+        for (index, row) in (first..).zip(&mut rows) {
+            *row = input.float_row(index);
+        }
+        let zeros = [[simd.splat(0.0); 2]; T];
+        self.0.write(first, float::multiply::<S, E, T>(simd, panel, 2 * S::WIDTH, rows, zeros));
+    }
+}

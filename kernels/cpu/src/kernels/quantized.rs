@@ -1,0 +1,172 @@
+//! A quantized panel times a few rows: the twin of `arithmetic::dot_quantized`.
+
+use super::{Input, PREFETCH_BYTES, Sums};
+use crate::matrix::LINE_BYTES;
+use crate::simd::Simd;
+use crate::weight::layout::{Codes, Fixed, Layout, QUADS, Scales};
+
+/// One record of a panel, with its head.
+#[derive(Clone, Copy)]
+struct Record<'a, S> {
+    simd: S,
+    layout: Layout,
+    head: &'a [u8],
+    bytes: &'a [u8],
+}
+
+impl<S: Simd> Record<'_, S> {
+    /// Where half of a field of `size` bytes a row starts.
+    #[inline(always)]
+    fn place(at: usize, size: usize, half: usize) -> usize {
+        (2 * at + half * size) * S::WIDTH
+    }
+
+    #[inline(always)]
+    fn plane(self, index: usize, half: usize) -> S::I {
+        self.simd.load_bytes(&self.bytes[Self::place(4 * index, 4, half)..])
+    }
+
+    /// The bits of each byte that `mask` has, after a shift.
+    #[inline(always)]
+    fn field(self, plane: S::I, shift: i32, mask: u8) -> S::I {
+        let simd = self.simd;
+        simd.and(simd.shift(plane, shift), simd.splat_int(i32::from_ne_bytes([mask; 4])))
+    }
+
+    #[inline(always)]
+    fn codes(self, quad: usize, half: usize) -> S::I {
+        if let Codes::Bytes = self.layout.codes {
+            return self.plane(quad, half);
+        }
+        let low = self.field(self.plane(quad % 4, half), quad as i32 / 4 * -4, 15);
+        match self.layout.codes {
+            Codes::Nibbles(higher @ 1..) => {
+                let (at, mask) = (quad * higher, ((1 << higher) - 1) << 4);
+                let high = self.field(self.plane(4 + at / 8, half), 4 - at as i32 % 8, mask);
+                self.simd.or(low, high)
+            }
+            Codes::Levels(levels) => {
+                let unsigned = bytemuck::cast::<_, u128>(*levels) ^ u128::from_ne_bytes([0x80; 16]);
+                self.simd.look_up(&unsigned.to_ne_bytes(), low)
+            }
+            _ => low,
+        }
+    }
+
+    /// A group's scale (term 0) or offset (term 1).
+    #[inline(always)]
+    fn term(self, group: usize, term: usize, half: usize) -> S::F {
+        let (simd, at) = (self.simd, self.layout.term_at(group, term));
+        match self.layout.scales {
+            Scales::F16 => simd.load_f16(&self.bytes[Self::place(at, 2, half)..]),
+            Scales::BF16 => simd.load_bf16(&self.bytes[Self::place(at, 2, half)..]),
+            Scales::Unpacked => simd.as_float(self.plane(at / 4, half)),
+            Scales::Factors => simd.mul(
+                simd.load_f16(&self.head[Self::place(2 * term, 2, half)..]),
+                simd.to_float(simd.load_i8(&self.bytes[Self::place(at, 1, half)..])),
+            ),
+        }
+    }
+
+    /// The negated sum of a group's inputs.
+    #[inline(always)]
+    fn minus_sum(self, group: usize, input: &Input) -> i32 {
+        match (self.layout.scheme.groups, group) {
+            (1, _) => input.minus_sum,
+            (_, 0) => input.minus_first_half,
+            _ => input.minus_sum - input.minus_first_half,
+        }
+    }
+
+    /// A group's exact integer sums.
+    #[inline(always)]
+    fn dots<const T: usize>(self, group: usize, inputs: &[&Input; T]) -> [[S::I; 2]; T] {
+        let Self { simd, layout, .. } = self;
+        let (bits, zero_point) = (layout.bits(), layout.scheme.zero_point);
+        let mut totals = [[simd.splat_int(0); 2]; T];
+        if zero_point != 0 && !(bits == 8 && S::CENTRES_BYTES) {
+            for (totals, input) in totals.iter_mut().zip(inputs) {
+                let minus_sum = simd.splat_int(self.minus_sum(group, input));
+                *totals = [simd.shift(minus_sum, zero_point.ilog2().cast_signed()); 2];
+            }
+        }
+        let quads = QUADS / layout.scheme.groups;
+        let (run, mut partials) = (S::dot_run(bits).min(quads), totals);
+        unrolled!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+            if quad / quads == group {
+                let codes = [self.codes(quad, 0), self.codes(quad, 1)];
+                for row in 0..T {
+                    let input = simd.splat_int(inputs[row].quads[quad]);
+                    unrolled!(half in [0, 1] {
+                        let (total, partial) = (&mut totals[row][half], &mut partials[row][half]);
+                        if quad.is_multiple_of(run) {
+                            *partial = simd.open_dot(*total);
+                        }
+                        *partial = simd.dot(bits, *partial, codes[half], input);
+                        if (quad + 1).is_multiple_of(run) {
+                            *total = simd.close_dot(*total, *partial);
+                        }
+                    });
+                }
+            }
+        });
+        totals
+    }
+
+    #[inline(always)]
+    fn add_group<const T: usize>(self, group: usize, inputs: &[&Input; T], sums: &mut Sums<S, T>) {
+        let Self { simd, layout, .. } = self;
+        let dots = self.dots(group, inputs);
+        let scales = [self.term(group, 0, 0), self.term(group, 0, 1)];
+        for row in 0..T {
+            let input_scale = simd.splat(inputs[row].scale);
+            unrolled!(half in [0, 1] {
+                let scale = simd.mul(scales[half], input_scale);
+                sums[row][half] = simd.mul_add(simd.to_float(dots[row][half]), scale, sums[row][half]);
+            });
+        }
+        if layout.scheme.has_offset {
+            let offsets = [self.term(group, 1, 0), self.term(group, 1, 1)];
+            for (sums, input) in sums.iter_mut().zip(inputs) {
+                let scaled_sum = simd.splat(match layout.scheme.groups {
+                    1 => input.scaled_sum,
+                    _ => -self.minus_sum(group, input) as f32 * input.scale,
+                });
+                unrolled!(half in [0, 1] {
+                    sums[half] = simd.mul_add(offsets[half], scaled_sum, sums[half]);
+                });
+            }
+        }
+    }
+}
+
+/// The rows have the same length.
+#[inline(always)]
+pub fn multiply<S: Simd, L: Fixed, const T: usize>(
+    simd: S,
+    panel: &[u8],
+    mut rows: [&[Input]; T],
+) -> Sums<S, T> {
+    let (layout, lanes, records) = (L::LAYOUT, 2 * S::WIDTH, rows[0].len());
+    for row in &mut rows {
+        *row = &row[..records];
+    }
+    let mut sums = [[simd.splat(0.0); 2]; T];
+    for index in 0..records {
+        let head = &panel[lanes * layout.head_at(index)..][..lanes * layout.head_bytes()];
+        let bytes = &panel[lanes * layout.record_at(index)..][..lanes * layout.record_bytes()];
+        for line in 0..(head.len() + bytes.len()).div_ceil(LINE_BYTES) {
+            simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * LINE_BYTES));
+        }
+        let mut inputs = [&rows[0][index]; T];
+        for row in 1..T {
+            inputs[row] = &rows[row][index];
+        }
+        unrolled!(group in [0, 1] {
+            if group < layout.scheme.groups {
+                Record { simd, layout, head, bytes }.add_group(group, &inputs, &mut sums);
+            }
+        });
+    }
+    sums
+}

@@ -1,0 +1,100 @@
+//! One layer's KV pages, laid out as float panels so that attention is two matrix products.
+//!
+//! In a page, each head has its keys and then its values. A panel of keys has a token in each lane
+//! and a column for each element; a panel of values has an element in each lane and a column for each
+//! token. The last panel of values has only as many lanes as there are elements left.
+
+use covey_backend::{BackendError, KvShape, KvType, PAGE_TOKENS};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use memmap2::MmapMut;
+
+use crate::simd::MAX_WIDTH;
+
+/// Whole vectors are read from a narrow panel, even at the end of the last page.
+const SLACK_BYTES: usize = 2 * MAX_WIDTH * size_of::<f32>();
+
+/// One layer's KV pages.
+#[derive(Debug)]
+pub struct Pages {
+    pub(crate) shape: KvShape,
+    /// Lanes in a panel.
+    lanes: usize,
+    pages: usize,
+    bytes: MmapMut,
+    halves: Vec<f16>,
+}
+
+impl Pages {
+    pub(crate) fn new(shape: KvShape, pages: usize, lanes: usize) -> Result<Self, BackendError> {
+        let len =
+            shape.page_bytes().saturating_mul(pages as u64).saturating_add(SLACK_BYTES as u64);
+        let bytes = usize::try_from(len).ok().and_then(|len| MmapMut::map_anon(len).ok());
+        let bytes = bytes.ok_or(BackendError::OutOfMemory { bytes: len })?;
+        Ok(Self { shape, lanes, pages, bytes, halves: Vec::new() })
+    }
+
+    /// Where a head's part of a page starts.
+    #[inline]
+    fn head_at(&self, page: u32, head: usize) -> usize {
+        let KvShape { ty, heads, key_size, value_size } = self.shape;
+        assert!((page as usize) < self.pages, "the page is in the pool");
+        (page as usize * heads + head) * (key_size + value_size) * PAGE_TOKENS * ty.bytes()
+    }
+
+    /// A head's keys and its values, each with all that follows them.
+    #[inline]
+    pub(crate) fn head(&self, page: u32, head: usize) -> (&[u8], &[u8]) {
+        let keys = &self.bytes[self.head_at(page, head)..];
+        (keys, &keys[self.shape.key_size * PAGE_TOKENS * self.shape.ty.bytes()..])
+    }
+
+    pub(crate) fn copy(&mut self, from: u32, to: u32) {
+        let (from, to) = (self.head_at(from, 0), self.head_at(to, 0));
+        self.bytes.copy_within(from..from + self.shape.page_bytes() as usize, to);
+    }
+
+    pub(crate) fn store(&mut self, pages: &[u32], position: usize, keys: &[f32], values: &[f32]) {
+        let Self { shape, lanes, .. } = *self;
+        let lens = (shape.heads * shape.key_size, shape.heads * shape.value_size);
+        assert_eq!((keys.len(), values.len()), lens, "a row has every head");
+        let start = self.head_at(pages[position / PAGE_TOKENS], 0);
+        let page = &mut self.bytes[start..][..shape.page_bytes() as usize];
+        let slot = Slot { shape, lanes, token: position % PAGE_TOKENS };
+        match shape.ty {
+            KvType::F32 => slot.fill(bytemuck::cast_slice_mut(page), keys, values),
+            KvType::F16 => {
+                self.halves.resize(keys.len() + values.len(), f16::ZERO);
+                let (rounded_keys, rounded_values) = self.halves.split_at_mut(keys.len());
+                rounded_keys.convert_from_f32_slice(keys);
+                rounded_values.convert_from_f32_slice(values);
+                slot.fill(bytemuck::cast_slice_mut(page), rounded_keys, rounded_values);
+            }
+        }
+    }
+}
+
+/// One token's place in a page.
+struct Slot {
+    shape: KvShape,
+    lanes: usize,
+    token: usize,
+}
+
+impl Slot {
+    fn fill<T: Copy>(&self, page: &mut [T], keys: &[T], values: &[T]) {
+        let Self { shape: KvShape { key_size, value_size, .. }, lanes, token } = *self;
+        let heads = page.chunks_mut((key_size + value_size) * PAGE_TOKENS);
+        for ((head, key), value) in heads.zip(keys.chunks(key_size)).zip(values.chunks(value_size))
+        {
+            let (keys, values) = head.split_at_mut(key_size * PAGE_TOKENS);
+            let panel = &mut keys[token / lanes * lanes * key_size + token % lanes..];
+            for (column, &element) in key.iter().enumerate() {
+                panel[column * lanes] = element;
+            }
+            for (panel, run) in values.chunks_mut(lanes * PAGE_TOKENS).zip(value.chunks(lanes)) {
+                panel[token * run.len()..][..run.len()].copy_from_slice(run);
+            }
+        }
+    }
+}

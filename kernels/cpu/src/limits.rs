@@ -1,0 +1,53 @@
+//! The machine's memory bandwidth and int8 peak, which benchmarks compare speeds with.
+
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use crate::Cpu;
+use crate::kernels::READ_PATTERNS;
+use crate::memory::Arena;
+
+const READ_BYTES: usize = 1 << 30;
+const PIECE_BYTES: usize = 8 << 20;
+const DOT_PIECES: usize = 256;
+const DOT_ROUNDS: usize = 50_000;
+const REPEATS: usize = 3;
+
+/// What a [`Cpu`]'s threads can do together, at best.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The fastest of several ways to read 1 GiB, on huge pages where the system gives them.
+    pub read_bytes_per_second: f64,
+    /// Independent integer dot instructions on registers. A multiply-add counts as two.
+    pub int8_operations_per_second: f64,
+}
+
+impl Limits {
+    /// Takes about two seconds.
+    ///
+    /// # Errors
+    ///
+    /// If the memory is refused.
+    pub fn measure(cpu: &Cpu) -> io::Result<Self> {
+        let mut bytes = Arena::default().take(READ_BYTES)?;
+        bytes.fill(1);
+        let (kernels, pool) = (&*cpu.kernels, &mut cpu.state().pool);
+        let mut rate = |items, work: &(dyn Fn(usize) -> usize + Sync)| {
+            let (start, next, done) = (Instant::now(), AtomicUsize::new(0), AtomicUsize::new(0));
+            pool.run(items, &|_, _| _ = done.fetch_add(work(next.fetch_add(1, Relaxed)), Relaxed));
+            done.into_inner() as f64 / start.elapsed().as_secs_f64()
+        };
+        let (mut read, mut int8) = (0.0_f64, 0.0_f64);
+        for _ in 0..REPEATS {
+            int8 = int8.max(rate(DOT_PIECES, &|_| kernels.spin_dots(DOT_ROUNDS)));
+            for pattern in 0..READ_PATTERNS {
+                read = read.max(rate(READ_BYTES / PIECE_BYTES, &|piece| {
+                    kernels.read_memory(&bytes[piece * PIECE_BYTES..][..PIECE_BYTES], pattern);
+                    PIECE_BYTES
+                }));
+            }
+        }
+        Ok(Self { read_bytes_per_second: read, int8_operations_per_second: int8 })
+    }
+}

@@ -1,0 +1,136 @@
+//! A matrix cut into tiles, which the items of a job write at once.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::slice;
+
+use super::Item;
+
+/// Consecutive runs of rows, from row 0.
+#[derive(Debug, Default)]
+pub struct Bands {
+    ends: Vec<usize>,
+}
+
+impl Bands {
+    pub fn clear(&mut self) {
+        self.ends.clear();
+    }
+
+    /// Adds `rows` rows, in bands of `most` and a shorter last one.
+    pub fn push(&mut self, rows: usize, most: usize) {
+        let start = self.rows();
+        self.ends.extend((1..=rows.div_ceil(most)).map(|band| start + rows.min(band * most)));
+    }
+
+    /// Replaces the bands with those of one [`push`](Self::push).
+    pub fn even(&mut self, rows: usize, most: usize) -> &Self {
+        self.clear();
+        self.push(rows, most);
+        self
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn rows(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    fn band(&self, index: usize) -> Range<usize> {
+        index.checked_sub(1).map_or(0, |before| self.ends[before])..self.ends[index]
+    }
+}
+
+/// Gives each item a tile: the items go across a band, and then to the next band. A grid serves one
+/// job at a time.
+pub struct Grid<'a, T> {
+    start: *mut T,
+    columns: usize,
+    tile_columns: usize,
+    bands: &'a Bands,
+    items: Range<usize>,
+    values: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads get disjoint parts of a `&mut [T]`.
+unsafe impl<T: Send> Sync for Grid<'_, T> {}
+
+impl<'a, T> Grid<'a, T> {
+    pub fn new(values: &'a mut [T], columns: usize, bands: &'a Bands, tile_columns: usize) -> Self {
+        assert_eq!(Some(values.len()), bands.rows().checked_mul(columns));
+        let items = 0..bands.len() * columns.div_ceil(tile_columns.max(1));
+        let start = values.as_mut_ptr();
+        Self { start, columns, tile_columns, bands, items, values: PhantomData }
+    }
+
+    /// Leaves the job's first `items` to other grids.
+    pub fn after(self, items: usize) -> Self {
+        Self { items: items..items + self.items.len(), ..self }
+    }
+
+    /// The items that a job needs to reach every tile.
+    pub fn items(&self) -> usize {
+        self.items.end
+    }
+
+    pub fn has(&self, item: &Item) -> bool {
+        self.items.contains(&item.0)
+    }
+
+    pub fn tile<'t>(&'t self, item: &'t mut Item) -> Tile<'t, T> {
+        assert!(self.has(item));
+        let (index, across) = (item.0 - self.items.start, self.columns.div_ceil(self.tile_columns));
+        let (band, first) = (index / across, index % across * self.tile_columns);
+        let (rows, columns) =
+            (self.bands.band(band), first..self.columns.min(first + self.tile_columns));
+        // SAFETY: a band is not empty, so the tile's first element is within the matrix.
+        let start = unsafe { self.start.add(rows.start * self.columns + first) };
+        Tile { start, stride: self.columns, band, rows, columns, values: PhantomData }
+    }
+}
+
+/// A rectangle of a matrix, which its holder alone may write.
+pub struct Tile<'t, T> {
+    start: *mut T,
+    stride: usize,
+    band: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    values: PhantomData<&'t mut [T]>,
+}
+
+impl<'t, T> Tile<'t, T> {
+    /// The same part of the same matrix, but held in `values`.
+    pub fn moved_to<'v>(&self, values: &'v mut [T]) -> Tile<'v, T> {
+        let (band, rows, columns) = (self.band, self.rows(), self.columns());
+        assert_eq!(values.len(), rows.len() * columns.len());
+        let (start, stride) = (values.as_mut_ptr(), columns.len());
+        Tile { start, stride, band, rows, columns, values: PhantomData }
+    }
+
+    pub fn band(&self) -> usize {
+        self.band
+    }
+
+    #[inline(always)]
+    pub fn rows(&self) -> Range<usize> {
+        self.rows.clone()
+    }
+
+    #[inline(always)]
+    pub fn columns(&self) -> Range<usize> {
+        self.columns.clone()
+    }
+
+    /// The tile's part of this row of the matrix.
+    #[inline(always)]
+    pub fn row(&mut self, row: usize) -> &mut [T] {
+        assert!(self.rows.contains(&row));
+        let offset = (row - self.rows.start) * self.stride;
+        // SAFETY: the row is within the tile. Tiles do not overlap, and each borrows the only `Item`
+        // with its index.
+        unsafe { slice::from_raw_parts_mut(self.start.add(offset), self.columns.len()) }
+    }
+}

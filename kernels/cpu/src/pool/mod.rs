@@ -1,0 +1,167 @@
+//! The compute threads. The caller is one of them.
+//!
+//! A job is a number of items. Each thread starts on its own run of them, so that it reads weights
+//! in one stream, and then takes from the others' runs. The caller waits only for items in progress:
+//! a thread that is slow, asleep or descheduled leaves its share to the rest.
+
+#![expect(
+    unsafe_code,
+    reason = "threads borrow the caller's closure, and write parts of one slice"
+)]
+
+mod grid;
+
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{hint, io, ptr};
+
+pub use grid::{Bands, Grid, Tile};
+
+/// A waiting thread spins through the gaps within a step, offers its core to others through the gap
+/// between two steps, and then sleeps.
+const SPIN: Duration = Duration::from_micros(30);
+const YIELD: Duration = Duration::from_micros(500);
+
+/// The gate's fields: the helpers inside the job, whether more may enter, and the job's number.
+const INSIDE: u64 = OPEN - 1;
+const OPEN: u64 = 1 << 24;
+const NEXT_JOB: u64 = OPEN << 1;
+
+/// The right to do one item of a job. A job gives out each index once.
+pub struct Item(usize);
+
+struct Job<'a, S> {
+    items: usize,
+    work: &'a (dyn Fn(&mut Item, &mut S) + Sync),
+}
+
+/// Threads that each own a scratch `S`.
+pub struct Pool<S> {
+    shared: Arc<Shared>,
+    helpers: Vec<JoinHandle<()>>,
+    scratch: S,
+}
+
+#[derive(Default)]
+#[repr(align(128))]
+struct Shared {
+    gate: AtomicU64,
+    job: AtomicPtr<()>,
+    has_panicked: AtomicBool,
+    is_over: AtomicBool,
+    cursors: Box<[Cursor]>,
+}
+
+/// How many items of one thread's run are taken.
+#[derive(Default)]
+#[repr(align(128))]
+struct Cursor(AtomicUsize);
+
+impl<S: Default> Pool<S> {
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let cursors = (0..threads).map(|_| Cursor::default()).collect();
+        let shared = Arc::new(Shared { cursors, ..Shared::default() });
+        let mut pool = Self { shared, helpers: Vec::new(), scratch: S::default() };
+        for index in 1..threads {
+            let (shared, help): (_, fn(&Shared, usize)) = (pool.shared.clone(), Shared::help::<S>);
+            let builder = thread::Builder::new().name(format!("compute-{index}"));
+            pool.helpers.push(builder.spawn(move || help(&shared, index))?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.helpers.len() + 1
+    }
+
+    /// Does `work` once for each of `items`, and returns when all are done.
+    pub fn run(&mut self, items: usize, work: &(dyn Fn(&mut Item, &mut S) + Sync)) {
+        if items <= 1 || self.helpers.is_empty() {
+            (0..items).for_each(|index| work(&mut Item(index), &mut self.scratch));
+            return;
+        }
+        let (shared, job) = (&*self.shared, Job { items, work });
+        shared.cursors.iter().for_each(|cursor| cursor.0.store(0, Relaxed));
+        shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        shared.gate.fetch_add(NEXT_JOB + OPEN, Release);
+        self.helpers.iter().take(items - 1).for_each(|helper| helper.thread().unpark());
+        shared.work(&job, 0, &mut self.scratch);
+        shared.gate.fetch_and(!OPEN, Relaxed);
+        wait(|| shared.gate.load(Acquire) & INSIDE == 0, thread::yield_now);
+        assert!(!shared.has_panicked.swap(false, Relaxed), "a kernel panicked");
+    }
+}
+
+impl<S> Drop for Pool<S> {
+    fn drop(&mut self) {
+        self.shared.is_over.store(true, Release);
+        for helper in self.helpers.drain(..) {
+            helper.thread().unpark();
+            helper.join().ok();
+        }
+    }
+}
+
+impl Shared {
+    fn help<S: Default>(&self, thread: usize) {
+        let (mut scratch, mut done) = (S::default(), 0);
+        loop {
+            let admits = |gate: u64| gate & OPEN != 0 && gate & !INSIDE != done;
+            wait(|| admits(self.gate.load(Relaxed)) || self.is_over.load(Acquire), thread::park);
+            if self.is_over.load(Acquire) {
+                return;
+            }
+            let enter = |gate| admits(gate).then_some(gate + 1);
+            if let Ok(gate) = self.gate.fetch_update(Acquire, Relaxed, enter) {
+                done = gate & !INSIDE;
+                // SAFETY: the job was stored before the gate opened, and `run` neither returns nor
+                // unwinds while a helper is inside.
+                let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_, S>>() };
+                self.work(job, thread, &mut scratch);
+                self.gate.fetch_sub(1, Release);
+            }
+        }
+    }
+
+    /// Never unwinds.
+    fn work<S>(&self, job: &Job<'_, S>, thread: usize, scratch: &mut S) {
+        let threads = self.cursors.len();
+        let take_all = || {
+            for owner in (thread..threads).chain(0..thread) {
+                let Range { start, end } =
+                    job.items * owner / threads..job.items * (owner + 1) / threads;
+                let take = |taken| (start + taken < end).then_some(taken + 1);
+                while let Ok(taken) = self.cursors[owner].0.fetch_update(Relaxed, Relaxed, take) {
+                    (job.work)(&mut Item(start + taken), scratch);
+                }
+            }
+        };
+        if panic::catch_unwind(AssertUnwindSafe(take_all)).is_err() {
+            self.has_panicked.store(true, Relaxed);
+        }
+    }
+}
+
+fn wait(is_ready: impl Fn() -> bool, sleep: fn()) {
+    let mut since = None;
+    loop {
+        for _ in 0..32 {
+            if is_ready() {
+                return;
+            }
+            hint::spin_loop();
+        }
+        let waited = since.get_or_insert_with(Instant::now).elapsed();
+        if waited > YIELD {
+            sleep();
+            since = None;
+        } else if waited > SPIN {
+            thread::yield_now();
+        }
+    }
+}

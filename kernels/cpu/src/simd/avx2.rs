@@ -1,0 +1,112 @@
+//! AVX2, with or without the 256-bit integer dot product.
+
+#![expect(unsafe_code, reason = "intrinsics")]
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Simd, intrinsics, read};
+
+/// Without `VNNI`, a dot's partial sums are two i16 a lane.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        found.then_some(Self(()))
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const WIDTH: usize = 8;
+    const TOKENS: usize = 4;
+    const CENTRES_BYTES: bool = !VNNI;
+
+    type F = __m256;
+    type I = __m256i;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn plain<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        #[inline(never)]
+        fn vnni<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { if VNNI { vnni(work) } else { plain(work) } }
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, bytes: &[u8]) -> __m256i {
+        read(bytes)
+    }
+
+    #[inline(always)]
+    fn store(self, vector: __m256, values: &mut [f32]) {
+        values[..8].copy_from_slice(&cast::<_, [f32; 8]>(vector));
+    }
+
+    /// A dot adds at most `2 * 127 << bits` to an i16.
+    #[inline(always)]
+    fn dot_run(bits: usize) -> usize {
+        if VNNI { 8 } else { (128 >> bits).max(1) }
+    }
+
+    intrinsics! {
+        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn load_i8(self, bytes: &[u8]) -> __m256i {
+            _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read(bytes)))
+        }
+        fn load_u16(self, bytes: &[u8]) -> __m256i { _mm256_cvtepu16_epi32(read(bytes)) }
+        fn load_f16(self, bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(read(bytes)) }
+
+        fn splat_int(self, value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn and(self, a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(self, a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn shift(self, a: __m256i, bits: i32) -> __m256i {
+            let by = _mm256_set1_epi32(bits.abs());
+            if bits < 0 { _mm256_srlv_epi32(a, by) } else { _mm256_sllv_epi32(a, by) }
+        }
+        fn look_up(self, table: &[u8; 16], indices: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), indices)
+        }
+        fn to_float(self, a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
+        fn as_float(self, a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+        fn as_int(self, a: __m256) -> __m256i { _mm256_castps_si256(a) }
+
+        fn add(self, a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn mul(self, a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(self, a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+
+        fn dot(self, bits: usize, partial: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+            if VNNI {
+                _mm256_dpbusd_avx_epi32(partial, codes, inputs)
+            } else if bits == 8 {
+                // Whole bytes would saturate, so the code's sign moves to the input.
+                let centred = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
+                let signed = _mm256_sign_epi8(inputs, centred);
+                _mm256_add_epi16(partial, _mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed))
+            } else {
+                _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs))
+            }
+        }
+        fn open_dot(self, total: __m256i) -> __m256i {
+            if VNNI { total } else { _mm256_setzero_si256() }
+        }
+        fn close_dot(self, total: __m256i, partial: __m256i) -> __m256i {
+            let widened = _mm256_madd_epi16(partial, _mm256_set1_epi16(1));
+            if VNNI { partial } else { _mm256_add_epi32(total, widened) }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! An instruction set is a zero-sized value that only a check of the CPU can make, so the kernels
+//! that take one are safe code.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+/// The lanes of the widest vector.
+pub const MAX_WIDTH: usize = 16;
+
+/// Vectors of 32-bit lanes. Loads and stores use the start of their slice, and panic if it is short.
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// Lanes in a vector.
+    const WIDTH: usize;
+    /// The most tokens whose sums fit the registers at once: 1, 4 or 8.
+    const TOKENS: usize;
+    /// Whether [`dot`](Self::dot) itself subtracts 128 from eight-bit codes.
+    const CENTRES_BYTES: bool;
+
+    /// A vector of f32.
+    type F: Copy;
+    /// A vector of i32, or of four bytes a lane.
+    type I: Copy;
+
+    /// Runs `work` compiled for this instruction set. Only what is inlined into it is, so the
+    /// closure and all that it calls are `#[inline(always)]`.
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    fn prefetch(self, address: *const u8);
+
+    fn load_bytes(self, bytes: &[u8]) -> Self::I;
+    fn load_i8(self, bytes: &[u8]) -> Self::I;
+    fn load_u16(self, bytes: &[u8]) -> Self::I;
+    fn load_f16(self, bytes: &[u8]) -> Self::F;
+    fn store(self, vector: Self::F, values: &mut [f32]);
+
+    fn splat_int(self, value: i32) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    /// To the left by `bits`, or logically to the right if that is negative.
+    fn shift(self, a: Self::I, bits: i32) -> Self::I;
+    /// Replaces each byte, which is below 16, with that entry of `table`.
+    fn look_up(self, table: &[u8; 16], indices: Self::I) -> Self::I;
+    fn to_float(self, a: Self::I) -> Self::F;
+    fn as_float(self, a: Self::I) -> Self::F;
+    fn as_int(self, a: Self::F) -> Self::I;
+
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`, rounded once.
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// NaN if `b` is.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+
+    /// Adds, in each lane, the four products of unsigned `codes` of `bits` bits and signed `inputs`.
+    /// Up to [`dot_run`](Self::dot_run) calls come between an `open_dot` and a `close_dot`.
+    fn dot(self, bits: usize, partial: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
+
+    /// How many dots a partial sum can take without overflow.
+    #[inline(always)]
+    fn dot_run(_bits: usize) -> usize {
+        8
+    }
+
+    /// The partial sum to start from.
+    #[inline(always)]
+    fn open_dot(self, total: Self::I) -> Self::I {
+        total
+    }
+
+    /// The new total, given the one that opened the run.
+    #[inline(always)]
+    fn close_dot(self, _total: Self::I, partial: Self::I) -> Self::I {
+        partial
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self::F {
+        self.as_float(self.splat_int(value.to_bits().cast_signed()))
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32]) -> Self::F {
+        self.as_float(self.load_bytes(bytemuck::cast_slice(&values[..Self::WIDTH])))
+    }
+
+    #[inline(always)]
+    fn load_bf16(self, bytes: &[u8]) -> Self::F {
+        self.as_float(self.shift(self.load_u16(bytes), 16))
+    }
+}
+
+/// The first `size_of::<T>()` bytes, as a `T`.
+#[inline(always)]
+fn read<T: bytemuck::Pod>(bytes: &[u8]) -> T {
+    bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()])
+}
+
+/// Defines methods whose bodies call the instruction set's intrinsics.
+macro_rules! intrinsics {
+    ($(fn $name:ident($this:ident $(, $argument:ident: $ty:ty)*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($this $(, $argument: $ty)*) $(-> $result)? {
+            // SAFETY: `self` exists only where the CPU has the instructions, and none of those used
+            // reads or writes through a pointer.
+            unsafe { $body }
+        }
+    )*};
+}
+use intrinsics;

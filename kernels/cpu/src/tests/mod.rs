@@ -1,0 +1,73 @@
+//! Every instruction set, at several thread counts, against the scalar reference, bit for bit.
+
+mod attention;
+mod pool;
+mod products;
+
+use covey_backend::{Backend, Scalar, WeightShape};
+use covey_formats::{BlockType, dequantize, quantize};
+use rand::{Rng, RngExt, SeedableRng, rngs::SmallRng};
+
+use crate::{Cpu, Isa};
+
+/// Operations on any backend, and all that they gave.
+trait Trial: std::fmt::Debug {
+    fn run<B: Backend>(&self, backend: &B) -> Vec<f32>;
+}
+
+fn assert_same_bits(trial: &impl Trial) {
+    let expected = trial.run(&Scalar);
+    assert!(expected.iter().any(|value| value.is_normal()), "{trial:?} shows nothing");
+    for isa in Isa::available() {
+        for threads in [1, 3] {
+            let found = trial.run(&Cpu::new(threads, isa).unwrap());
+            assert_eq!(found.len(), expected.len());
+            let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+            if let Some(at) = (0..found.len()).find(|&at| !same(found[at], expected[at])) {
+                panic!("{trial:?}, {isa} x {threads}: {} for {} at {at}", found[at], expected[at]);
+            }
+        }
+    }
+}
+
+fn noise(seed: u64, len: usize) -> Vec<f32> {
+    let mut rng = SmallRng::seed_from_u64(seed);
+    (0..len).map(|_| rng.random_range(-1.0..1.0)).collect()
+}
+
+fn buffer<B: Backend>(backend: &B, values: &[f32], columns: usize) -> B::Buffer {
+    let mut buffer = backend.new_buffer();
+    backend.upload(values, columns, &mut buffer);
+    buffer
+}
+
+fn read<B: Backend>(backend: &B, buffer: &B::Buffer) -> Vec<f32> {
+    let mut values = Vec::new();
+    backend.read(buffer, &mut values);
+    values
+}
+
+fn load<B: Backend>(backend: &B, shape: WeightShape, bytes: &[u8]) -> B::Weight {
+    let mut read = |rows: std::ops::Range<usize>, out: &mut [u8]| {
+        out.copy_from_slice(&bytes[rows.start * shape.row_bytes()..][..out.len()]);
+        Ok(())
+    };
+    backend.load_weight(shape, &mut read).unwrap()
+}
+
+/// Quantized blocks are random bytes, so that every code and factor occurs.
+fn weight<B: Backend>(backend: &B, ty: BlockType, rows: usize, columns: usize) -> B::Weight {
+    let (mut rng, mut bytes) = (SmallRng::seed_from_u64((rows * columns) as u64), Vec::new());
+    if ty.block_len() == 1 {
+        quantize(ty, &noise(rng.random(), rows * columns), &mut bytes).unwrap();
+    }
+    let (mut block, mut values) = (vec![0; ty.block_bytes()], vec![0.0; ty.block_len()]);
+    while bytes.len() < rows * columns / values.len() * block.len() {
+        rng.fill_bytes(&mut block);
+        dequantize(ty, &block, &mut values).unwrap();
+        if values.iter().all(|value| value.abs() < 100.0) {
+            bytes.extend(&block);
+        }
+    }
+    load(backend, WeightShape { ty, rows, columns }, &bytes)
+}

@@ -1,0 +1,28 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::pool::{Bands, Grid, Pool};
+
+fn count_visits(pool: &mut Pool<()>, rows: usize) -> Vec<u8> {
+    let (mut visits, mut bands) = (vec![0; rows * 7], Bands::default());
+    let grid = Grid::new(&mut visits, 7, bands.even(rows, 2), 3);
+    pool.run(grid.items(), &|item, ()| {
+        let mut tile = grid.tile(item);
+        tile.rows().for_each(|row| tile.row(row).iter_mut().for_each(|count| *count += 1));
+    });
+    visits
+}
+
+#[test]
+fn every_element_is_in_one_tile_of_one_item() {
+    let mut pool = Pool::new(4).unwrap();
+    for rows in (0..20).cycle().take(5000) {
+        assert_eq!(count_visits(&mut pool, rows), vec![1; rows * 7]);
+    }
+}
+
+#[test]
+fn a_panic_reaches_the_caller_and_leaves_the_pool_working() {
+    let mut pool = Pool::new(3).unwrap();
+    assert!(catch_unwind(AssertUnwindSafe(|| pool.run(9, &|_, ()| panic!("expected")))).is_err());
+    assert_eq!(count_visits(&mut pool, 9), [1; 63]);
+}

@@ -1,0 +1,139 @@
+use covey_backend::arithmetic::Encoding;
+use covey_backend::{Activation, Combine, FeedForward, Gating, Pairing, Projection, Rope, Router};
+
+use super::*;
+
+fn types() -> impl Iterator<Item = BlockType> {
+    let has_kernel = |&ty: &_| Encoding::of(WeightShape { ty, rows: 1, columns: 256 }).is_ok();
+    BlockType::ALL.iter().copied().filter(has_kernel)
+}
+
+#[derive(Debug)]
+struct Products {
+    ty: BlockType,
+    rows: usize,
+    columns: usize,
+    batches: &'static [usize],
+}
+
+impl Trial for Products {
+    fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
+        let Self { ty, rows, columns, batches } = *self;
+        let (first, second) = (weight(backend, ty, rows, columns), weight(backend, ty, 5, columns));
+        let batch = |&tokens: &usize| {
+            let mut sum = buffer(backend, &noise(1, tokens * rows), rows);
+            let (input, mut product) = (noise(2, tokens * columns), backend.new_buffer());
+            let mut projections = [
+                Projection::residual(&first, 0.3, &mut sum),
+                Projection::new(&second, &mut product),
+            ];
+            backend.matmul(&buffer(backend, &input, columns), &mut projections);
+            [read(backend, &sum), read(backend, &product)].concat()
+        };
+        batches.iter().flat_map(batch).collect()
+    }
+}
+
+#[test]
+fn every_type_multiplies_in_every_register_tile() {
+    assert_eq!(types().count(), 23);
+    for ty in types() {
+        assert_same_bits(&Products { ty, rows: 37, columns: 512, batches: &[1, 2, 3, 13] });
+    }
+}
+
+#[test]
+fn panels_and_bands_end_anywhere() {
+    for rows in [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65] {
+        for (ty, columns) in [(BlockType::Q4_0, 96), (BlockType::F16, 7)] {
+            assert_same_bits(&Products { ty, rows, columns, batches: &[127, 129, 128] });
+        }
+    }
+}
+
+/// The largest codes times the largest inputs, and inputs that have no scale.
+#[derive(Debug)]
+struct Extremes(BlockType, u8);
+
+impl Trial for Extremes {
+    fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
+        let shape = WeightShape { ty: self.0, rows: 1, columns: 256 };
+        let mut bytes = vec![self.1; shape.row_bytes()];
+        for block in bytes.chunks_mut(self.0.block_bytes()) {
+            let scale = if self.0 == BlockType::Q6K { 208 } else { 0 };
+            block[scale..scale + 2].copy_from_slice(&half::f16::ONE.to_le_bytes());
+        }
+        let rows = [1.0, -1.0, 0.0, 1e-38, f32::INFINITY, f32::NAN].map(|value| [value; 256]);
+        let (weight, mut output) = (load(backend, shape, &bytes), backend.new_buffer());
+        let input = buffer(backend, rows.as_flattened(), 256);
+        backend.matmul(&input, &mut [Projection::new(&weight, &mut output)]);
+        read(backend, &output)
+    }
+}
+
+#[test]
+fn no_integer_sum_saturates() {
+    use BlockType::{Q4_0, Q5_0, Q6K, Q8_0};
+    for (ty, byte) in [(Q4_0, 0xff), (Q5_0, 0xff), (Q6K, 0xff), (Q8_0, 0x7f), (Q8_0, 0x80)] {
+        assert_same_bits(&Extremes(ty, byte));
+    }
+}
+
+#[derive(Debug)]
+struct Networks {
+    types: [BlockType; 3],
+    tokens: usize,
+}
+
+impl Trial for Networks {
+    fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
+        let Self { types, tokens } = *self;
+        let network = |turn: usize| FeedForward {
+            gate: weight(backend, types[turn % 3], 96, 64),
+            up: weight(backend, types[(turn + 1) % 3], 96, 64),
+            down: weight(backend, types[(turn + 2) % 3], 64, 96),
+            activation: Activation::Silu,
+        };
+        let (experts, input) =
+            ([0, 1, 2].map(network), buffer(backend, &noise(3, tokens * 64), 64));
+        let (mut routes, mut output) = (B::Routes::default(), backend.new_buffer());
+        let router = Router { chosen: 2, gating: Gating::SoftmaxOfChosen };
+        backend.route(router, &buffer(backend, &noise(4, tokens * 3), 3), &mut routes);
+        backend.feed_forward(&input, &experts[0], Combine::Replace, &mut output);
+        backend.experts(&input, &routes, &experts, Combine::Add { scale: 0.7 }, &mut output);
+        read(backend, &output)
+    }
+}
+
+#[test]
+fn networks_and_experts_may_mix_types() {
+    for tokens in [1, 5, 220] {
+        let types = [BlockType::Q4_0, BlockType::F16, BlockType::Q8_0];
+        assert_same_bits(&Networks { types, tokens });
+    }
+}
+
+#[derive(Debug)]
+struct Passes(Pairing);
+
+impl Trial for Passes {
+    fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
+        let rope =
+            Rope { head_size: 50, pairing: self.0, frequencies: noise(1, 19), magnitude: 1.1 };
+        let (input, gain) =
+            (buffer(backend, &noise(2, 2000), 100), buffer(backend, &noise(3, 50), 50));
+        let (mut normed, mut output, mut turns) =
+            (backend.new_buffer(), backend.new_buffer(), vec![]);
+        backend.rms_norm(&input, &gain, 1e-5, &mut normed);
+        rope.turns(1000..1020, &mut turns);
+        backend.rope(&rope, &buffer(backend, &turns, 38), &mut normed);
+        backend.gather(&normed, &[19, 0, 8, 8], &mut output);
+        read(backend, &output)
+    }
+}
+
+#[test]
+fn heads_are_normed_turned_and_gathered() {
+    assert_same_bits(&Passes(Pairing::Adjacent));
+    assert_same_bits(&Passes(Pairing::Halves));
+}

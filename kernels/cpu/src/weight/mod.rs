@@ -1,0 +1,95 @@
+//! Weights, as panels of rows that are read in one stream.
+
+pub mod layout;
+mod pack;
+
+use std::sync::{Mutex, PoisonError};
+
+use covey_backend::arithmetic::{BLOCK, Encoding, FloatType};
+use covey_backend::{BackendError, RowReader, WeightShape};
+
+use self::layout::Layout;
+use self::pack::Packing;
+use crate::matrix::Aligned;
+use crate::memory::{Arena, Region};
+
+/// About how much is read from the file at once.
+const READ_BYTES: usize = 256 << 10;
+
+/// A weight in the layout of one instruction set.
+#[derive(Debug)]
+pub struct Weight {
+    pub(crate) shape: WeightShape,
+    pub(crate) encoding: Encoding,
+    /// Rows in a panel.
+    lanes: usize,
+    panel_bytes: usize,
+    bytes: Region,
+}
+
+/// The bytes of one panel in memory.
+fn panel_bytes(shape: WeightShape, encoding: Encoding, lanes: usize) -> usize {
+    lanes
+        * match encoding {
+            Encoding::Quantized(ty) if Layout::of(ty).is_resident() => {
+                Layout::of(ty).bytes(shape.columns / BLOCK)
+            }
+            _ => shape.row_bytes(),
+        }
+}
+
+impl Weight {
+    pub(crate) fn resident_bytes(shape: WeightShape, lanes: usize) -> Result<usize, BackendError> {
+        let panel_bytes = panel_bytes(shape, Encoding::of(shape)?, lanes);
+        Ok(Arena::rounded(shape.rows.div_ceil(lanes) * panel_bytes))
+    }
+
+    pub(crate) fn load(
+        shape: WeightShape,
+        lanes: usize,
+        arena: &Mutex<Arena>,
+        read: &mut RowReader<'_>,
+    ) -> Result<Self, BackendError> {
+        let (encoding, len) = (Encoding::of(shape)?, Self::resident_bytes(shape, lanes)?);
+        let bytes = arena.lock().unwrap_or_else(PoisonError::into_inner).take(len);
+        let mut bytes = bytes.map_err(|_| BackendError::OutOfMemory { bytes: len as u64 })?;
+        let (panel_bytes, row_bytes) = (panel_bytes(shape, encoding, lanes), shape.row_bytes());
+        let step = (READ_BYTES / panel_bytes).max(1) * lanes;
+        let (mut stored, mut panels) = (Vec::new(), bytes.chunks_mut(panel_bytes));
+        for first in (0..shape.rows).step_by(step) {
+            let rows = first..shape.rows.min(first + step);
+            stored.resize(rows.len() * row_bytes, 0);
+            read(rows, &mut stored).map_err(BackendError::Read)?;
+            for (rows, panel) in stored.chunks(lanes * row_bytes).zip(&mut panels) {
+                let packing = Packing { rows, row_bytes, lanes, panel };
+                match encoding {
+                    Encoding::Float(FloatType::F32) => packing.transposed::<4>(),
+                    Encoding::Float(_) => packing.transposed::<2>(),
+                    Encoding::Quantized(ty) if Layout::of(ty).is_resident() => {
+                        packing.quantized(ty)
+                    }
+                    Encoding::Quantized(_) => packing.panel[..rows.len()].copy_from_slice(rows),
+                }
+            }
+        }
+        Ok(Self { shape, encoding, lanes, panel_bytes, bytes })
+    }
+
+    /// The panel that starts at `row`. It is unpacked into `scratch` if it is not held as one.
+    pub(crate) fn panel<'a>(&'a self, row: usize, scratch: &'a mut Aligned<u8>) -> &'a [u8] {
+        let held = &self.bytes[row / self.lanes * self.panel_bytes..][..self.panel_bytes];
+        match self.encoding {
+            Encoding::Quantized(ty) if !Layout::of(ty).is_resident() => {
+                let (lanes, row_bytes) = (self.lanes, self.shape.row_bytes());
+                let panel = scratch.reset(lanes * Layout::of(ty).bytes(self.shape.columns / BLOCK));
+                Packing { rows: held, row_bytes, lanes, panel }.quantized(ty);
+                scratch
+            }
+            _ => held,
+        }
+    }
+
+    pub(crate) fn is_quantized(&self) -> bool {
+        matches!(self.encoding, Encoding::Quantized(_))
+    }
+}

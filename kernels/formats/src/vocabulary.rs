@@ -1,0 +1,101 @@
+//! How a GGUF file describes its tokenizer: what the converter writes and the tokenizer reads.
+
+mod pre_tokenizers;
+
+pub use pre_tokenizers::{GPT2_SPLIT, PRE_TOKENIZERS, PreTokenizer};
+
+/// The metadata keys. Those under `tokenizer.covey` hold what llama.cpp infers from names; they
+/// are optional, and llama.cpp ignores them.
+pub mod keys {
+    /// `gpt2` for byte-level BPE, `llama` or `gemma4` for SentencePiece's.
+    pub const MODEL: &str = "tokenizer.ggml.model";
+    /// The name of a [`PreTokenizer`](super::PreTokenizer).
+    pub const PRE: &str = "tokenizer.ggml.pre";
+    /// Each token's spelling.
+    pub const TOKENS: &str = "tokenizer.ggml.tokens";
+    /// Each token's [`TokenType`](super::TokenType).
+    pub const TYPES: &str = "tokenizer.ggml.token_type";
+    /// Each token's SentencePiece score.
+    pub const SCORES: &str = "tokenizer.ggml.scores";
+    /// Pairs of pieces with a space between them, in the order in which they apply.
+    pub const MERGES: &str = "tokenizer.ggml.merges";
+    /// The token that begins a text.
+    pub const BOS: &str = "tokenizer.ggml.bos_token_id";
+    /// The token that ends a text.
+    pub const EOS: &str = "tokenizer.ggml.eos_token_id";
+    /// The token that ends a turn.
+    pub const EOT: &str = "tokenizer.ggml.eot_token_id";
+    /// The token that ends a message to a tool.
+    pub const EOM: &str = "tokenizer.ggml.eom_token_id";
+    /// The token for what the vocabulary cannot spell.
+    pub const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
+    /// The token that fills a batch.
+    pub const PADDING: &str = "tokenizer.ggml.padding_token_id";
+    /// Whether a prompt begins with BOS.
+    pub const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
+    /// Whether SentencePiece puts a space before the text.
+    pub const ADD_SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
+    /// The chat template.
+    pub const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
+    /// The chat template for requests with tools, where that is another.
+    pub const TOOL_CHAT_TEMPLATE: &str = "tokenizer.chat_template.tool_use";
+    /// Every token that the checkpoint lists as ending generation.
+    pub const END_TOKENS: &str = "tokenizer.covey.end_token_ids";
+    /// Overrides the pre-tokenizer's `nfc`.
+    pub const NFC: &str = "tokenizer.covey.nfc";
+    /// Overrides the pre-tokenizer's `whole_words`.
+    pub const WHOLE_WORDS: &str = "tokenizer.covey.whole_words";
+    /// Whether the space prefix comes at the start only, and not after each control token.
+    pub const PREFIX_FIRST_ONLY: &str = "tokenizer.covey.space_prefix_first_only";
+    /// The tokens that swallow the white space before them.
+    pub const STRIP_BEFORE: &str = "tokenizer.covey.strip_before_ids";
+    /// The tokens that swallow the white space after them.
+    pub const STRIP_AFTER: &str = "tokenizer.covey.strip_after_ids";
+}
+
+/// A token's role, with GGUF's number for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TokenType {
+    /// A piece of text that merges make.
+    Normal = 1,
+    /// Stands for what the vocabulary cannot spell.
+    Unknown = 2,
+    /// Markup for the model.
+    Control = 3,
+    /// Text that is one token wherever it is spelled.
+    UserDefined = 4,
+    /// Padding.
+    Unused = 5,
+    /// One byte, spelled as `<0x0A>`.
+    Byte = 6,
+}
+
+impl TokenType {
+    /// The type with this number. SentencePiece's files use the same numbers.
+    pub fn from_id(id: i32) -> Option<Self> {
+        [Self::Normal, Self::Unknown, Self::Control, Self::UserDefined, Self::Unused, Self::Byte]
+            .into_iter()
+            .find(|&ty| ty as i32 == id)
+    }
+}
+
+/// The letter that spells each byte in a byte-level vocabulary: a printable Latin-1 byte is
+/// itself, and the others take U+0100 onwards.
+pub const BYTE_LETTERS: [char; 256] = {
+    let mut letters = ['\0'; 256];
+    let (mut byte, mut spare) = (0, 0x100);
+    while byte < 256 {
+        letters[byte] = byte as u8 as char;
+        if !matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) {
+            letters[byte] = char::from_u32(spare).expect("below the surrogates");
+            spare += 1;
+        }
+        byte += 1;
+    }
+    letters
+};
+
+/// Bytes as a byte-level vocabulary spells them.
+pub fn spell_bytes(bytes: &[u8]) -> String {
+    bytes.iter().map(|&byte| BYTE_LETTERS[usize::from(byte)]).collect()
+}
