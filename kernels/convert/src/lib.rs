@@ -1,1 +1,26 @@
 //! Hugging Face checkpoints to GGUF.
+//!
+//! [`Conversion::plan`] reads only a checkpoint's small files ([`small_files`]) and gives the GGUF
+//! header, so a model can be planned before its weights are fetched. [`Conversion::write`] then
+//! reads the shards that [`shard_names`] lists, a few rows at a time.
+//!
+//! - `conversion`: the header, and the writing of the file.
+//! - `shards`: finding and reading tensors in safetensors files.
+//! - `values`: a stored tensor's values as f32, FP8 included.
+//! - `tensor`: one GGUF tensor from its rule and its sources.
+//! - `vocabulary`: tokenizer files to metadata.
+//! - `error`: why a checkpoint cannot be converted.
+
+#![forbid(unsafe_code)]
+
+mod conversion;
+mod error;
+mod shards;
+mod tensor;
+mod values;
+mod vocabulary;
+
+pub use conversion::{CONVERTER_VERSION, Conversion, small_files};
+pub use error::ConvertError;
+pub use shards::shard_names;
+pub use vocabulary::{VOCABULARY_FILES, VocabularyError, write_vocabulary};

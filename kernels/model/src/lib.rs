@@ -1,1 +1,31 @@
 //! Layer specs, model families, the executor and the sampler.
+//!
+//! - [`spec`]: what a model is made of, as plain data read from a header.
+//! - [`families`]: one short file a family, which gives its spec and maps its checkpoints to GGUF.
+//! - `executor`: runs any range of any spec's layers on any backend, over paged KV.
+//! - `sampler`: logits to tokens and log-probabilities.
+//! - `footprint`, `timing`: the memory and time that a model costs on a backend, from its header.
+//! - [`synthetic`]: small seeded models of every family, for tests.
+
+#![forbid(unsafe_code)]
+
+mod executor;
+pub mod families;
+mod footprint;
+mod sampler;
+pub mod spec;
+pub mod synthetic;
+#[cfg(test)]
+mod tests;
+mod timing;
+
+pub use executor::{
+    Executor, KvStore, Limits, LoadError, Output, PageCopy, RunError, Span, SpanResult, Step,
+};
+pub use footprint::Footprint;
+pub use sampler::{
+    LogitBias, MAX_TOP_LOGPROBS, SampleError, Sampler, Sampling, Token, TokenCount, TokenLogprob,
+};
+pub use spec::{Spec, SpecError};
+pub use synthetic::Synthetic;
+pub use timing::{LayerTime, Timing};

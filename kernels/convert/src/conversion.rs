@@ -1,0 +1,150 @@
+//! A checkpoint's GGUF header, and the writing of its file.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use covey_formats::{BlockType, Header, Metadata, Writer, quantize};
+use covey_model::families::Settings;
+use serde_json::Value;
+
+use crate::shards::{INDEX, Shards, listed_tensors, plain_name, read_json};
+use crate::tensor::Recipe;
+use crate::{ConvertError, VOCABULARY_FILES, write_vocabulary};
+
+/// Rises whenever the same checkpoint would give other bytes. It is in each header.
+pub const CONVERTER_VERSION: u32 = 1;
+
+/// The files that [`Conversion::plan`] reads, where they exist.
+pub fn small_files() -> impl Iterator<Item = &'static str> {
+    VOCABULARY_FILES.into_iter().chain([INDEX])
+}
+
+/// A checkpoint, and the GGUF file that it will become.
+pub struct Conversion {
+    folder: PathBuf,
+    settings: Settings,
+    header: Header,
+}
+
+impl Conversion {
+    /// Works out the header for matrices of type `ty` (F32, F16, BF16, Q8_0 or Q4_0). The shards
+    /// need not be there, and the folder's name has no effect on the header.
+    pub fn plan(folder: &Path, ty: BlockType) -> Result<Self, ConvertError> {
+        quantize(ty, &[], &mut Vec::new())?;
+        let Some(config) = read_json(&folder.join("config.json"))? else {
+            return Err(match folder.join("adapter_config.json").exists() {
+                true => ConvertError::Adapter(folder.to_owned()),
+                false => ConvertError::NotACheckpoint(folder.to_owned()),
+            });
+        };
+        let settings = Settings::read(config)?;
+        let mut tensors = settings.tensors(ty)?;
+        // No later layer averages out the head's rounding, so it gets at least eight bits.
+        let head = ["output.weight", "token_embd.weight"];
+        let head = head.iter().find_map(|name| tensors.iter().position(|t| t.name == *name));
+        if let Some(head) = head.filter(|&head| tensors[head].ty == BlockType::Q4_0) {
+            tensors[head].ty = BlockType::Q8_0;
+        }
+        let mut metadata = settings.metadata().clone();
+        metadata.insert("general.file_type", file_type(ty));
+        metadata.insert("general.quantization_version", 2u32);
+        metadata.insert("covey.converter_version", CONVERTER_VERSION);
+        if let Some(generation) = read_json(&folder.join("generation_config.json"))? {
+            write_sampling(&generation, &mut metadata);
+        }
+        write_vocabulary(folder, settings.size("vocab_size"), &mut metadata)?;
+        let header = Header::new(metadata, tensors)?;
+        let conversion = Self { folder: folder.to_owned(), settings, header };
+        if let Some(listed) = listed_tensors(folder)? {
+            conversion.recipes(listed.keys().map(String::as_str))?;
+        }
+        Ok(conversion)
+    }
+
+    /// The header that [`write`](Self::write) gives the file.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// The header, for a caller that will not write the file.
+    pub fn into_header(self) -> Header {
+        self.header
+    }
+
+    /// Writes the file, which appears at `output` only once it is whole. `progress` gets the bytes
+    /// written so far and in all, and may abandon the work.
+    pub fn write(
+        &self,
+        output: &Path,
+        mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+    ) -> Result<(), ConvertError> {
+        let shards = Shards::open(&self.folder)?;
+        let recipes = self.recipes(shards.names())?;
+        recipes.iter().try_for_each(|recipe| recipe.check(&shards))?;
+        if self.header.tensor("output.weight").is_none() {
+            shards.check_tied("lm_head.weight", "model.embed_tokens.weight")?;
+        }
+        let (mut done, total) = (0, self.header.tensors.iter().map(|info| info.bytes()).sum());
+        let mut writer = Writer::create(output, &self.header)?;
+        for recipe in &recipes {
+            recipe.write(&shards, &mut |bytes| {
+                writer.write(bytes)?;
+                done += bytes.len() as u64;
+                progress(done, total).continue_value().ok_or(ConvertError::Abandoned)
+            })?;
+        }
+        Ok(writer.finish()?)
+    }
+
+    /// How to make each tensor from those named. To leave one of them out in silence would give a
+    /// model that runs and is wrong.
+    fn recipes<'a>(
+        &self,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Result<Vec<Recipe<'_>>, ConvertError> {
+        let names: HashSet<_> = names.map(plain_name).collect();
+        let recipes = self.header.tensors.iter();
+        let recipes = recipes.map(|info| Recipe::find(&self.settings, info, &names));
+        let recipes = recipes.collect::<Result<Vec<_>, _>>()?;
+        let used: HashSet<_> = recipes.iter().flat_map(Recipe::consumed).collect();
+        let unknown = |name: &&String| !used.contains(*name) && !self.settings.ignores(name);
+        match names.iter().filter(unknown).min() {
+            None => Ok(recipes),
+            Some(name) => {
+                let family = self.settings.family().model_type;
+                let problem = format!("is not supported in a {family} model; use another model");
+                Err(ConvertError::tensor(name, problem))
+            }
+        }
+    }
+}
+
+/// llama.cpp's number for a file that is mostly of this type.
+fn file_type(ty: BlockType) -> u32 {
+    match ty {
+        BlockType::F16 => 1,
+        BlockType::Q4_0 => 2,
+        BlockType::Q8_0 => 7,
+        BlockType::BF16 => 32,
+        _ => 0,
+    }
+}
+
+/// The makers' advice on sampling, under llama.cpp's keys.
+fn write_sampling(generation: &Value, metadata: &mut Metadata) {
+    let reals = [
+        ("temperature", "temp"),
+        ("top_p", "top_p"),
+        ("min_p", "min_p"),
+        ("repetition_penalty", "penalty_repeat"),
+    ];
+    for (name, key) in reals {
+        if let Some(value) = generation[name].as_f64() {
+            metadata.insert(format!("general.sampling.{key}"), value as f32);
+        }
+    }
+    if let Some(top_k) = generation["top_k"].as_i64().and_then(|k| i32::try_from(k).ok()) {
+        metadata.insert("general.sampling.top_k", top_k);
+    }
+}

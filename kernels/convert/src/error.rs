@@ -1,0 +1,87 @@
+//! Why a checkpoint cannot be converted.
+
+use std::io;
+use std::path::PathBuf;
+
+use covey_formats::{BlockError, FormatError};
+use covey_model::SpecError;
+use covey_model::families::ConfigError;
+
+use crate::VocabularyError;
+
+/// Why a checkpoint cannot be converted.
+#[derive(Debug, thiserror::Error)]
+pub enum ConvertError {
+    /// The folder has no `config.json`.
+    #[error("{0} has no config.json; give a Hugging Face model's folder or a .gguf file")]
+    NotACheckpoint(PathBuf),
+    /// The folder holds changes to a model, and not the model.
+    #[error("{0} is a LoRA adapter, not a model; merge it into its base model first")]
+    Adapter(PathBuf),
+    /// A file of the checkpoint is absent.
+    #[error("{0} is missing; download the whole checkpoint, in safetensors format")]
+    Missing(PathBuf),
+    /// A file exists and cannot be read.
+    #[error("cannot read {path}: {source}")]
+    Read {
+        /// The file.
+        path: PathBuf,
+        /// The cause.
+        source: io::Error,
+    },
+    /// A file is not what its name says.
+    #[error("{path} is damaged: {problem}; download it again")]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// The settings are those of no supported family.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// The settings describe a model that cannot be run.
+    #[error(transparent)]
+    Spec(#[from] SpecError),
+    /// The tokenizer is damaged or unsupported.
+    #[error(transparent)]
+    Vocabulary(#[from] VocabularyError),
+    /// A tensor is absent, unknown, or not as the settings imply.
+    #[error("the checkpoint's tensor {name} {problem}")]
+    Tensor {
+        /// Its name in the checkpoint.
+        name: String,
+        /// What is wrong, and what to do.
+        problem: String,
+    },
+    /// The type asked for cannot be written.
+    #[error(transparent)]
+    Block(#[from] BlockError),
+    /// The GGUF file could not be written.
+    #[error(transparent)]
+    Format(#[from] FormatError),
+    /// The progress callback asked to stop.
+    #[error("the conversion was abandoned")]
+    Abandoned,
+}
+
+impl ConvertError {
+    pub(crate) fn reading(path: impl Into<PathBuf>, source: io::Error) -> Self {
+        match source.kind() {
+            io::ErrorKind::NotFound => Self::Missing(path.into()),
+            _ => Self::Read { path: path.into(), source },
+        }
+    }
+
+    pub(crate) fn damaged(path: impl Into<PathBuf>, problem: impl ToString) -> Self {
+        Self::Damaged { path: path.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn absent(name: &str) -> Self {
+        Self::tensor(name, "is missing, though config.json implies it; download the model again")
+    }
+
+    pub(crate) fn tensor(name: &str, problem: impl ToString) -> Self {
+        Self::Tensor { name: name.to_owned(), problem: problem.to_string() }
+    }
+}

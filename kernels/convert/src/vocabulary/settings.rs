@@ -1,0 +1,130 @@
+//! What the files beside the vocabulary say: special tokens, end tokens and chat templates.
+
+use std::path::Path;
+
+use covey_formats::Metadata;
+use covey_formats::vocabulary::{TokenType, keys};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::{AddedToken, Table, VocabularyError, damaged, read_json, read_text};
+
+/// Each special token's name in a checkpoint, and its key.
+const SPECIAL: [(&str, &str); 4] = [
+    ("bos_token", keys::BOS),
+    ("eos_token", keys::EOS),
+    ("unk_token", keys::UNKNOWN),
+    ("pad_token", keys::PADDING),
+];
+
+/// An absent file is null.
+pub(super) struct Settings {
+    tokenizer: Value,
+    special_tokens: Value,
+    added_tokens: Value,
+    model: Value,
+    generation: Value,
+    /// A string, or a list of named templates.
+    templates: Value,
+}
+
+impl Settings {
+    pub fn read(folder: &Path) -> Result<Self, VocabularyError> {
+        let json = |file| read_json::<Value>(folder, file).map(Option::unwrap_or_default);
+        let tokenizer = json("tokenizer_config.json")?;
+        let templates = match read_text(folder, "chat_template.jinja")? {
+            Some(text) if text.trim().is_empty() => {
+                return Err(damaged("chat_template.jinja", "it is empty"));
+            }
+            Some(text) => text.into(),
+            None if tokenizer["chat_template"].is_null() => {
+                json("chat_template.json")?["chat_template"].clone()
+            }
+            None => tokenizer["chat_template"].clone(),
+        };
+        Ok(Self {
+            tokenizer,
+            special_tokens: json("special_tokens_map.json")?,
+            added_tokens: json("added_tokens.json")?,
+            model: json("config.json")?,
+            generation: json("generation_config.json")?,
+            templates,
+        })
+    }
+
+    pub fn flag(&self, name: &str) -> Option<bool> {
+        self.tokenizer[name].as_bool()
+    }
+
+    /// The module and class of a tokenizer that comes as code.
+    pub fn tokenizer_code(&self) -> &str {
+        self.tokenizer["auto_map"]["AutoTokenizer"][0].as_str().unwrap_or_default()
+    }
+
+    /// The added tokens of a checkpoint that has no `tokenizer.json` to list them.
+    pub fn added_tokens(&self) -> Vec<AddedToken> {
+        if let Some(by_id) = self.tokenizer["added_tokens_decoder"].as_object() {
+            let token = |(id, token): (&String, &Value)| {
+                Some(AddedToken { id: id.parse().ok()?, ..AddedToken::deserialize(token).ok()? })
+            };
+            return by_id.iter().filter_map(token).collect();
+        }
+        let token = |(text, id): (&String, &Value)| {
+            let id = id.as_u64()? as usize;
+            Some(AddedToken { id, content: text.clone(), ..AddedToken::default() })
+        };
+        self.added_tokens.as_object().into_iter().flatten().filter_map(token).collect()
+    }
+
+    pub fn write(&self, table: &mut Table, metadata: &mut Metadata) {
+        let rows = table.rows.len();
+        let mut ends = self.listed_ids("eos_token", rows);
+        for (name, key) in SPECIAL {
+            let named = self.spelling(name).and_then(|text| table.id(text));
+            if let Some(Some(token)) = named.map(|id| &mut table.rows[id])
+                && token.ty == TokenType::UserDefined
+            {
+                token.ty = TokenType::Control;
+            }
+            let listed = || self.listed_ids(name, rows).first().copied();
+            let Some(id) = named.map(|id| id as u32).or_else(listed) else { continue };
+            metadata.insert(key, id);
+            ends.extend((key == keys::EOS).then_some(id));
+        }
+        ends.sort_unstable();
+        ends.dedup();
+        metadata.insert(keys::END_TOKENS, ends);
+        if metadata.get(keys::BOS).is_none() {
+            metadata.insert(keys::ADD_BOS, false);
+        } else if let Some(add) = self.flag("add_bos_token") {
+            metadata.insert(keys::ADD_BOS, add);
+        }
+        if let Some(template) = self.templates.as_str().or(self.named_template("default")) {
+            metadata.insert(keys::CHAT_TEMPLATE, template);
+        }
+        if let Some(template) = self.named_template("tool_use") {
+            metadata.insert(keys::TOOL_CHAT_TEMPLATE, template);
+        }
+    }
+
+    fn spelling(&self, name: &str) -> Option<&str> {
+        [&self.tokenizer[name], &self.special_tokens[name]]
+            .into_iter()
+            .find_map(|token| token.as_str().or(token["content"].as_str()))
+    }
+
+    /// The ids that the model's configs give a special token, as one number or as a list.
+    fn listed_ids(&self, name: &str, rows: usize) -> Vec<u32> {
+        [&self.generation, &self.model, &self.model["text_config"]]
+            .into_iter()
+            .map(|config| &config[format!("{name}_id")])
+            .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
+            .filter_map(|id| id.as_u64().filter(|&id| id < rows as u64))
+            .map(|id| id as u32)
+            .collect()
+    }
+
+    fn named_template(&self, name: &str) -> Option<&str> {
+        self.templates.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
+    }
+}

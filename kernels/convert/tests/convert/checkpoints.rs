@@ -1,0 +1,234 @@
+//! Checkpoints that the tests make: whole, sharded, damaged.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use covey_formats::vocabulary::BYTE_LETTERS;
+use covey_formats::{TensorSource, dequantize, quantize};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::*;
+
+const QUERY: &str = "model.layers.0.self_attn.q_proj.weight";
+const DOWN: &str = "model.layers.0.mlp.down_proj.weight";
+
+/// A Llama of one layer.
+#[derive(Clone)]
+struct Checkpoint {
+    config: Value,
+    tensors: BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>,
+}
+
+/// Sixteenths, which every float type holds exactly.
+fn value(index: usize) -> f32 {
+    (index * 37 % 61) as f32 / 16.0 - 2.0
+}
+
+impl Checkpoint {
+    fn new() -> Self {
+        let config = json!({
+            "model_type": "llama", "vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1,
+            "num_attention_heads": 2, "intermediate_size": 48, "max_position_embeddings": 128,
+            "tie_word_embeddings": true,
+        });
+        let mut checkpoint = Self { config, tensors: BTreeMap::new() };
+        checkpoint.add("model.embed_tokens.weight", &[256, 64]);
+        checkpoint.add("model.norm.weight", &[64]);
+        let mut add = |parts: &[&str], shape| {
+            let name = |part| format!("model.layers.0.{part}.weight");
+            parts.iter().for_each(|part| checkpoint.add(&name(part), shape));
+        };
+        add(&["input_layernorm", "post_attention_layernorm"], &[64]);
+        add(&["self_attn.q_proj", "self_attn.k_proj"], &[64, 64]);
+        add(&["self_attn.v_proj", "self_attn.o_proj"], &[64, 64]);
+        add(&["mlp.gate_proj", "mlp.up_proj"], &[48, 64]);
+        add(&["mlp.down_proj"], &[64, 48]);
+        checkpoint
+    }
+
+    fn add(&mut self, name: &str, shape: &[usize]) {
+        self.set(name, shape, &Vec::from_iter((0..shape.iter().product()).map(value)));
+    }
+
+    fn set(&mut self, name: &str, shape: &[usize], values: &[f32]) {
+        let mut bytes = Vec::new();
+        quantize(BlockType::BF16, values, &mut bytes).unwrap();
+        self.tensors.insert(name.into(), (Dtype::BF16, shape.to_vec(), bytes));
+    }
+
+    fn save(&self, shards: usize) -> TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name, json: &Value| fs::write(folder.path().join(name), json.to_string());
+        write("config.json", &self.config).unwrap();
+        write("generation_config.json", &json!({"temperature": 0.5, "top_k": 20})).unwrap();
+        let vocab: BTreeMap<_, _> = BYTE_LETTERS.iter().zip(0..).collect();
+        let tokenizer = json!({
+            "model": {"type": "BPE", "vocab": vocab, "merges": []},
+            "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false, "use_regex": true},
+            "decoder": {"type": "ByteLevel"},
+            "added_tokens": [],
+        });
+        write("tokenizer.json", &tokenizer).unwrap();
+        let mut listed = BTreeMap::new();
+        for shard in 0..shards {
+            let file = if shards == 1 { "model".into() } else { format!("model-{shard}") };
+            let file = file + ".safetensors";
+            let tensors = self.tensors.iter().skip(shard).step_by(shards);
+            listed.extend(tensors.clone().map(|(name, _)| (name, file.clone())));
+            let views = tensors.map(|(name, (dtype, shape, bytes))| {
+                (name, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+            });
+            safetensors::serialize_to_file(views, None, &folder.path().join(&file)).unwrap();
+        }
+        if shards > 1 {
+            write("model.safetensors.index.json", &json!({"weight_map": listed})).unwrap();
+        }
+        folder
+    }
+
+    fn converted(&self, ty: BlockType, name: &str) -> (BlockType, Vec<f32>) {
+        let folder = self.save(1);
+        let file = GgufFile::open(convert(folder.path(), ty, folder.path()).unwrap()).unwrap();
+        let info = file.header().tensor(name).unwrap();
+        let mut bytes = vec![0; info.bytes() as usize];
+        file.read(info, 0, &mut bytes).unwrap();
+        let mut values = vec![0.0; info.elements() as usize];
+        dequantize(info.ty, &bytes, &mut values).unwrap();
+        (info.ty, values)
+    }
+}
+
+/// The error, after which nothing may be left behind.
+fn refusal(folder: &TempDir) -> String {
+    let into = tempfile::tempdir().unwrap();
+    let error = convert(folder.path(), BlockType::F16, into.path()).unwrap_err().to_string();
+    assert_eq!(fs::read_dir(into.path()).unwrap().count(), 0);
+    error
+}
+
+#[test]
+fn shards_give_the_same_file_whose_header_is_known_without_them() {
+    let [whole, sharded] = [1, 3].map(|shards| Checkpoint::new().save(shards));
+    let [first, second] = [&whole, &sharded]
+        .map(|folder| convert(folder.path(), BlockType::Q8_0, folder.path()).unwrap());
+    assert!(fs::read(&first).unwrap() == fs::read(second).unwrap());
+
+    let names = covey_convert::shard_names(sharded.path()).unwrap();
+    assert_eq!(names.len(), 3);
+    names.iter().for_each(|name| fs::remove_file(sharded.path().join(name)).unwrap());
+    let header = Conversion::plan(sharded.path(), BlockType::Q8_0).unwrap().into_header();
+    assert!(header == *GgufFile::open(first).unwrap().header());
+    assert_eq!(header.metadata.required("general.sampling.temp"), Ok(0.5f32));
+    assert!(refusal(&sharded).contains("model-0.safetensors is missing"));
+}
+
+#[test]
+fn query_rows_alternate_between_the_halves_of_their_head() {
+    let (_, values) = Checkpoint::new().converted(BlockType::F16, "blk.0.attn_q.weight");
+    for (row, source) in [(0, 0), (1, 16), (2, 1), (31, 31), (33, 48)] {
+        assert_eq!(values[row * 64..][..64], Vec::from_iter((source * 64..).take(64).map(value)));
+    }
+}
+
+#[test]
+fn only_matrices_of_whole_blocks_take_four_bits_and_the_head_takes_eight() {
+    let type_of = |name| Checkpoint::new().converted(BlockType::Q4_0, name).0;
+    assert_eq!(type_of("blk.0.ffn_up.weight"), BlockType::Q4_0);
+    assert_eq!(type_of("blk.0.ffn_down.weight"), BlockType::F16);
+    assert_eq!(type_of("blk.0.ffn_norm.weight"), BlockType::F32);
+    assert_eq!(type_of("token_embd.weight"), BlockType::Q8_0);
+}
+
+#[test]
+fn fp8_weights_are_multiplied_by_the_scale_of_their_block() {
+    let mut checkpoint = Checkpoint::new();
+    checkpoint.config["quantization_config"] =
+        json!({"quant_method": "fp8", "weight_block_size": [32, 32]});
+    let codes = [(0x38, 1.0), (0xc4, -3.0), (0x7e, 448.0), (0x03, 3.0 / 512.0), (0, 0.0)];
+    let bytes = (0..64 * 48).map(|index| codes[index % 5].0).collect();
+    checkpoint.tensors.insert(DOWN.into(), (Dtype::F8_E4M3, vec![64, 48], bytes));
+    let scales = [1.0, 2.0, 0.5, 4.0];
+    checkpoint.set(&format!("{DOWN}_scale_inv"), &[2, 2], &scales);
+    let expected = (0..64 * 48).map(|i| codes[i % 5].1 * scales[i / 48 / 32 * 2 + i % 48 / 32]);
+    let (_, values) = checkpoint.converted(BlockType::F16, "blk.0.ffn_down.weight");
+    assert_eq!(values, Vec::from_iter(expected));
+}
+
+#[test]
+fn a_multimodal_checkpoint_gives_its_text_model() {
+    let text = Checkpoint::new();
+    let config = json!({"model_type": "llava", "text_config": text.config});
+    let tensors =
+        text.tensors.iter().map(|(name, it)| (format!("language_model.{name}"), it.clone()));
+    let mut both = Checkpoint { config, tensors: tensors.collect() };
+    both.add("vision_tower.patch.weight", &[4, 4]);
+    let name = "blk.0.attn_k.weight";
+    assert_eq!(both.converted(BlockType::F16, name), text.converted(BlockType::F16, name));
+}
+
+#[test]
+fn a_checkpoint_that_is_not_as_its_family_has_it_is_refused_by_name() {
+    type Change = fn(&mut Checkpoint);
+    let cases: [(Change, &str); 10] = [
+        (|it| it.config["model_type"] = json!("mamba"), "\"mamba\" is not supported"),
+        (|it| it.config["hidden_act"] = json!("relu"), "hidden_act to \"relu\""),
+        (|it| it.config["rope_scaling"] = json!({"type": "dynamic"}), "\"dynamic\""),
+        (|it| it.config["quantization_config"] = json!({"quant_method": "awq"}), "\"awq\""),
+        (|it| it.config["hidden_size"] = json!(-1), "hidden_size is -1"),
+        (|it| it.add("model.layers.0.novelty.weight", &[4]), "novelty.weight is not supported"),
+        (|it| drop(it.tensors.remove(QUERY)), "q_proj.weight is missing"),
+        (|it| it.add(DOWN, &[48, 64]), "implies the shape [64, 48]"),
+        (|it| it.set(QUERY, &[64, 64], &[1e6; 4096]), "F16 cannot hold"),
+        (|it| it.set("lm_head.weight", &[256, 64], &[1.0; 256 * 64]), "differs from the embedding"),
+    ];
+    for (change, expected) in cases {
+        let mut checkpoint = Checkpoint::new();
+        change(&mut checkpoint);
+        let message = refusal(&checkpoint.save(1));
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn an_index_reveals_an_unknown_tensor_before_any_shard_is_read() {
+    let mut checkpoint = Checkpoint::new();
+    checkpoint.add("model.layers.0.novelty.weight", &[4]);
+    let error = Conversion::plan(checkpoint.save(2).path(), BlockType::F16).err().unwrap();
+    assert!(error.to_string().contains("novelty"));
+}
+
+#[test]
+fn damaged_files_get_a_clear_error() {
+    let whole = fs::read(Checkpoint::new().save(1).path().join("model.safetensors")).unwrap();
+    let cases: [(&str, &[u8], &str); 7] = [
+        ("model.safetensors", &whole[..whole.len() - 1], "and needs"),
+        ("model.safetensors", &whole[..100], "and needs"),
+        ("model.safetensors", b"", "and needs"),
+        ("model.safetensors", &[0xff; 64], "not a safetensors file"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("config.json", b"{", "config.json is damaged"),
+        ("model.safetensors.index.json", br#"{"weight_map": {"a": "../b"}}"#, "outside its folder"),
+    ];
+    for (file, bytes, expected) in cases {
+        let folder = Checkpoint::new().save(1);
+        fs::write(folder.path().join(file), bytes).unwrap();
+        let message = refusal(&folder);
+        assert!(message.contains(expected), "{message}");
+    }
+    let folder = tempfile::tempdir().unwrap();
+    assert!(refusal(&folder).contains("has no config.json"));
+    fs::write(folder.path().join("adapter_config.json"), "{}").unwrap();
+    assert!(refusal(&folder).contains("LoRA adapter"));
+}
+
+#[test]
+fn an_abandoned_conversion_leaves_no_file() {
+    let (folder, into) = (Checkpoint::new().save(1), tempfile::tempdir().unwrap());
+    let conversion = Conversion::plan(folder.path(), BlockType::F16).unwrap();
+    let result = conversion.write(&into.path().join("m.gguf"), |_, _| ControlFlow::Break(()));
+    assert!(matches!(result, Err(ConvertError::Abandoned)));
+    assert_eq!(fs::read_dir(into.path()).unwrap().count(), 0);
+}

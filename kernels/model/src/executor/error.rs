@@ -1,0 +1,117 @@
+//! Why layers could not be loaded, or a step could not be run.
+
+use std::ops::Range;
+
+use covey_backend::BackendError;
+use covey_formats::{BlockError, FormatError};
+
+use crate::SpecError;
+
+/// Why layers could not be loaded or timed.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    /// The header is not that of a model that can be run.
+    #[error(transparent)]
+    Spec(#[from] SpecError),
+    /// The backend cannot hold one of the weights.
+    #[error("tensor {name}: {error}")]
+    Weight {
+        /// The tensor.
+        name: String,
+        /// The backend's reason.
+        error: BackendError,
+    },
+    /// The backend cannot hold the KV pool.
+    #[error(transparent)]
+    Kv(BackendError),
+    /// The source could not be read.
+    #[error(transparent)]
+    Read(#[from] FormatError),
+    /// The source holds a type that cannot be read.
+    #[error(transparent)]
+    Block(#[from] BlockError),
+    /// The rope's base or divisors are not those of any real model.
+    #[error("the model's rope frequencies are not finite numbers; download or convert it again")]
+    Rope,
+    /// The range is empty, passes the last layer or cuts where the model cannot be cut.
+    #[error(
+        "layers {range:?} are not a possible stage of this model's {count}; choose another cut"
+    )]
+    Range {
+        /// What was asked for.
+        range: Range<usize>,
+        /// The model's layers.
+        count: usize,
+    },
+    /// Not even a part of one layer fits in the memory given for timing it.
+    #[error(
+        "timing this model needs {needed} bytes of memory and {budget} are free; unload another \
+         model or raise --memory"
+    )]
+    Budget {
+        /// The least that would do.
+        needed: u64,
+        /// What was given.
+        budget: u64,
+    },
+    /// The progress callback asked to stop.
+    #[error("loading was abandoned")]
+    Abandoned,
+}
+
+/// Why a step was not run.
+#[derive(Debug, thiserror::Error)]
+pub enum RunError {
+    /// No load has finished since the range last changed.
+    #[error("the stage's layers are not loaded")]
+    NotLoaded,
+    /// The KV store does not suit the loaded layers.
+    #[error("the KV store was made for other layers")]
+    ForeignKv,
+    /// The step is larger than scratch memory was counted for.
+    #[error("the step has {rows} tokens, and at most {most} are allowed")]
+    TooManyRows {
+        /// The step's tokens.
+        rows: usize,
+        /// The executor's limit.
+        most: usize,
+    },
+    /// The activations do not fit the spans.
+    #[error("the step has {found} activations, and this stage needs {expected}")]
+    Activations {
+        /// The values that came.
+        found: usize,
+        /// The values that should have.
+        expected: usize,
+    },
+    /// A page id is beyond the pool.
+    #[error("the step names KV page {page}, and the pool has {pool}")]
+    UnknownPage {
+        /// The id.
+        page: u32,
+        /// The pool's size.
+        pool: usize,
+    },
+    /// A token id is beyond the vocabulary.
+    #[error("token {token} is outside the model's vocabulary of {vocabulary_size}")]
+    UnknownToken {
+        /// The id.
+        token: u32,
+        /// How many tokens there are.
+        vocabulary_size: usize,
+    },
+    /// A span contradicts itself.
+    #[error("span {index} of the step {fault}")]
+    Span {
+        /// Its place in the step.
+        index: usize,
+        /// What is wrong, in words.
+        fault: &'static str,
+    },
+    /// An embedding row could not be read.
+    #[error(transparent)]
+    Read(#[from] FormatError),
+    /// An embedding row could not be expanded.
+    #[error(transparent)]
+    Block(#[from] BlockError),
+}

@@ -1,0 +1,179 @@
+//! Runs any range of any spec's layers on any backend.
+
+mod error;
+pub(crate) mod head;
+pub(crate) mod kv;
+pub(crate) mod layer;
+pub(crate) mod load;
+mod step;
+pub(crate) mod workspace;
+
+use std::collections::BTreeMap;
+use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
+
+use covey_backend::{Backend, KvType};
+use covey_formats::TensorSource;
+pub use error::{LoadError, RunError};
+use head::Head;
+pub use kv::KvStore;
+use layer::Layer;
+use load::Loader;
+pub use step::{Output, PageCopy, Span, SpanResult, Step};
+use workspace::Workspace;
+
+use crate::{Footprint, Spec};
+
+/// The bounds that an executor is made for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The most tokens in one step.
+    pub max_rows: usize,
+    /// The plan's context. A model with rope factors for short and long use takes its pick by this.
+    pub context: u32,
+}
+
+/// One stage of a model: a range of layers, with the embedding if they are the first and the head
+/// if they are the last. A sequence's state is not here but in a [`KvStore`].
+pub struct Executor<B: Backend> {
+    backend: Arc<B>,
+    source: Arc<dyn TensorSource>,
+    spec: Spec,
+    limits: Limits,
+    /// What it is ready to run; empty until a load has finished.
+    range: Range<usize>,
+    layers: BTreeMap<usize, Layer<B>>,
+    head: Option<Head<B>>,
+    workspace: Workspace<B>,
+}
+
+impl<B: Backend> Executor<B> {
+    /// An executor that holds no layer yet. This checks the whole model against the backend, and
+    /// reads no weight.
+    pub fn new(
+        backend: Arc<B>,
+        source: Arc<dyn TensorSource>,
+        limits: Limits,
+    ) -> Result<Self, LoadError> {
+        let spec = Spec::from_header(source.header())?;
+        Footprint::new(&*backend, &spec, limits.max_rows)?;
+        let (layers, workspace) = (BTreeMap::new(), Workspace::new(&*backend));
+        Ok(Self { backend, source, spec, limits, range: 0..0, layers, head: None, workspace })
+    }
+
+    /// The whole model's spec.
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// What it was made for.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// The layers that it is ready to run.
+    pub fn layers(&self) -> Range<usize> {
+        self.range.clone()
+    }
+
+    /// Frees what lies outside `range`, and only then loads what is missing from it.
+    ///
+    /// `progress` gets the bytes read so far and in all, every few rows, and may abandon the load.
+    /// After that or an error the executor runs nothing, but keeps its whole layers for the next load.
+    pub fn load(
+        &mut self,
+        range: Range<usize>,
+        mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+    ) -> Result<(), LoadError> {
+        let Self { backend, source, spec, layers, head, .. } = self;
+        let count = spec.layers.len();
+        let is_last = range.end == count;
+        let legal = spec.may_cut_before(range.start) && (is_last || spec.may_cut_before(range.end));
+        if range.is_empty() || !legal {
+            return Err(LoadError::Range { range, count });
+        }
+        self.range = 0..0;
+        layers.retain(|index, _| range.contains(index));
+        head.take_if(|_| !is_last);
+
+        let missing: Vec<_> = range.clone().filter(|index| !layers.contains_key(index)).collect();
+        let needs_head = is_last && head.is_none();
+        let total = missing.iter().map(|&index| spec.layers[index].file_bytes()).sum::<u64>()
+            + if needs_head { spec.head.output.file_bytes() } else { 0 };
+        let mut done = 0;
+        let mut on_read = |bytes| {
+            done += bytes;
+            progress(done, total)
+        };
+        let (backend, source, context) = (&**backend, &**source, self.limits.context);
+        let mut loader = Loader { backend, source, context, on_read: &mut on_read };
+        for index in missing {
+            layers.insert(index, Layer::load(&mut loader, &spec.layers[index])?);
+        }
+        if needs_head {
+            *head = Some(Head::load(&mut loader, &spec.head)?);
+        }
+        self.range = range;
+        Ok(())
+    }
+
+    /// A pool of `pages` pages for each loaded layer. A page takes memory only once written.
+    pub fn new_kv(&self, ty: KvType, pages: usize) -> Result<KvStore<B>, LoadError> {
+        KvStore::new(&*self.backend, &self.spec, self.layers(), ty, pages)
+    }
+
+    /// Runs one step. A step that is refused leaves `kv` as it was.
+    pub fn run(&mut self, kv: &mut KvStore<B>, step: &Step<'_>) -> Result<Output<'_>, RunError> {
+        self.check(kv, step)?;
+        let Self { backend, source, spec, range, layers, head, workspace, .. } = self;
+        let backend = &**backend;
+        workspace.begin(step.spans);
+        if !step.spans.is_empty() {
+            if range.start == 0 {
+                workspace.embed(backend, &**source, &spec.embedding, step.spans)?;
+            } else {
+                backend.upload(step.activations, spec.cut_width(), &mut workspace.residual);
+            }
+        }
+        kv.copy_pages(backend, step.copies);
+        if step.spans.is_empty() {
+            return Ok(if head.is_some() {
+                Output::Tokens(vec![])
+            } else {
+                Output::Activations(&[])
+            });
+        }
+
+        // Between two operations, all of a step's state is in the workspace and the KV store.
+        for ((&index, layer), state) in layers.iter().zip(kv.states()) {
+            layer.mix(backend, state, workspace);
+            // After the last mixer, rows that give no logits have no effect on anything.
+            if index + 1 == spec.layers.len() && !workspace.keep_asked(backend, step.spans) {
+                break;
+            }
+            layer.feed_forward(backend, workspace);
+        }
+        Ok(match head {
+            Some(head) => Output::Tokens(head.answer(backend, workspace, step.spans)),
+            None => Output::Activations(workspace.read_residual(backend)),
+        })
+    }
+
+    fn check(&self, kv: &KvStore<B>, step: &Step<'_>) -> Result<(), RunError> {
+        if self.range.is_empty() {
+            return Err(RunError::NotLoaded);
+        }
+        if !kv.suits(&self.spec, &self.range) {
+            return Err(RunError::ForeignKv);
+        }
+        let rows = step.rows();
+        if rows > self.limits.max_rows {
+            return Err(RunError::TooManyRows { rows, most: self.limits.max_rows });
+        }
+        let expected = if self.range.start == 0 { 0 } else { rows * self.spec.cut_width() };
+        if step.activations.len() != expected {
+            return Err(RunError::Activations { found: step.activations.len(), expected });
+        }
+        step.check(self.spec.vocabulary_size(), kv.pages())
+    }
+}

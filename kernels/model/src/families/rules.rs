@@ -1,0 +1,129 @@
+//! Where in a checkpoint each GGUF tensor comes from, as data for the converter.
+
+use super::Settings;
+
+/// Where one GGUF tensor comes from. Names without a final `.weight` or `.bias` stand for both.
+/// Where several rules give the same tensor, the first whose source exists applies.
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    /// The checkpoint's name for it. With [`EXPERT`] in it, each matrix of the stack is a tensor.
+    pub checkpoint: &'static str,
+    /// The GGUF name.
+    pub gguf: &'static str,
+    /// Whether each layer has one, after `model.layers.N.` and `blk.N.`.
+    pub in_layer: bool,
+    /// Which of the source's rows each matrix has. For a bias, this picks its elements.
+    pub rows: Option<Picker>,
+    /// Which of the source's columns it has.
+    pub columns: Option<Picker>,
+    /// Whether the source's matrices are transposed before anything is picked.
+    pub transposed: bool,
+    /// Applied to each value.
+    pub map: Option<fn(f32) -> f32>,
+}
+
+/// Stands for an expert's index in [`Rule::checkpoint`].
+pub const EXPERT: &str = "{expert}";
+
+/// Gives the source of each of so many places along an axis.
+pub type Picker = fn(&Settings, usize) -> Pick;
+
+/// Some places along an axis of a source, in the order wanted.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pick {
+    /// The source's length along the axis.
+    pub of: usize,
+    /// Each is below `of`.
+    pub places: Vec<usize>,
+}
+
+impl Pick {
+    /// `len` places out of `of`, the one at `i` being `place(i)`.
+    pub fn new(len: usize, of: usize, place: impl Fn(usize) -> usize) -> Self {
+        Self { of, places: (0..len).map(place).collect() }
+    }
+}
+
+impl Rule {
+    pub(super) const fn model(checkpoint: &'static str, gguf: &'static str) -> Self {
+        let (rows, columns, map) = (None, None, None);
+        Self { checkpoint, gguf, in_layer: false, rows, columns, transposed: false, map }
+    }
+
+    pub(super) const fn layer(checkpoint: &'static str, gguf: &'static str) -> Self {
+        Self { in_layer: true, ..Self::model(checkpoint, gguf) }
+    }
+
+    pub(super) const fn rows(self, rows: Picker) -> Self {
+        Self { rows: Some(rows), ..self }
+    }
+
+    /// The checkpoint's name for this GGUF tensor, if the rule is about it.
+    pub fn source_of(&self, name: &str) -> Option<String> {
+        let (prefix, part) = match (self.in_layer, split_layer(name, "blk.")) {
+            (true, Some((layer, part))) => (format!("model.layers.{layer}."), part),
+            (false, None) => (String::new(), name),
+            _ => return None,
+        };
+        let suffix = part.strip_prefix(self.gguf)?;
+        matches!(suffix, "" | ".weight" | ".bias").then(|| prefix + self.checkpoint + suffix)
+    }
+}
+
+/// For `{prefix}N.part`, N and the part.
+pub(crate) fn split_layer<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
+    let (layer, part) = name.strip_prefix(prefix)?.split_once('.')?;
+    Some((layer.parse().ok()?, part))
+}
+
+pub(super) fn first_half(_: &Settings, len: usize) -> Pick {
+    Pick::new(len, 2 * len, |i| i)
+}
+
+pub(super) fn second_half(_: &Settings, len: usize) -> Pick {
+    Pick::new(len, 2 * len, |i| len + i)
+}
+
+/// Within each head, the first half's rows alternate with the second half's. This turns rope on
+/// halves into rope on adjacent elements.
+fn alternate_halves(settings: &Settings, len: usize) -> Pick {
+    let head = settings.size("attention.key_length");
+    let turned = settings.size("rope.dimension_count");
+    Pick::new(len, len, |i| match i % head {
+        within if within < turned => i - within + within / 2 + within % 2 * (turned / 2),
+        _ => i,
+    })
+}
+
+pub(super) const ENDS: &[Rule] = &[
+    Rule::model("model.embed_tokens", "token_embd"),
+    Rule::model("model.norm", "output_norm"),
+    Rule::model("lm_head", "output"),
+];
+
+pub(super) const NORMS: &[Rule] = &[
+    Rule::layer("input_layernorm", "attn_norm"),
+    Rule::layer("post_attention_layernorm", "ffn_norm"),
+    Rule::layer("post_attention_layernorm", "post_attention_norm"),
+    Rule::layer("self_attn.q_norm", "attn_q_norm"),
+    Rule::layer("self_attn.k_norm", "attn_k_norm"),
+];
+
+/// Goes before [`ATTENTION`].
+pub(super) const ADJACENT_ROPE: &[Rule] = &[
+    Rule::layer("self_attn.q_proj", "attn_q").rows(alternate_halves),
+    Rule::layer("self_attn.k_proj", "attn_k").rows(alternate_halves),
+];
+
+pub(super) const ATTENTION: &[Rule] = &[
+    Rule::layer("self_attn.q_proj", "attn_q"),
+    Rule::layer("self_attn.k_proj", "attn_k"),
+    Rule::layer("self_attn.v_proj", "attn_v"),
+    Rule::layer("self_attn.o_proj", "attn_output"),
+];
+
+pub(super) const DENSE: &[Rule] = &[
+    Rule::layer("mlp.gate_proj", "ffn_gate"),
+    Rule::layer("mlp.up_proj", "ffn_up"),
+    Rule::layer("mlp.down_proj", "ffn_down"),
+];

@@ -1,0 +1,226 @@
+//! A checkpoint's `config.json` on its way to GGUF metadata.
+
+use std::fmt::Display;
+
+use covey_formats::{BlockType, Metadata, TensorInfo};
+use serde_json::{Map, Value};
+
+use super::rules::split_layer;
+use super::{FAMILIES, Family};
+use crate::spec::{Invention, Reader, SpecError};
+
+/// The parts of a checkpoint that are not its text model.
+const OTHER_PARTS: [&str; 7] =
+    ["visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_", "mtp."];
+
+/// Why a checkpoint's settings give no model.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ConfigError {
+    /// No family has this `model_type`.
+    #[error("the architecture {name} is not supported; use a model of one of: {supported}")]
+    UnknownFamily {
+        /// What the file says.
+        name: String,
+        /// The names that there are.
+        supported: String,
+    },
+    /// A setting is absent, or has a value that no model could have.
+    #[error("config.json's {key} is {value}, but must be {allowed}; download it again")]
+    Impossible {
+        /// The setting.
+        key: String,
+        /// Its value.
+        value: String,
+        /// What is allowed, in words.
+        allowed: &'static str,
+    },
+    /// A setting turns on something that the family does not have here.
+    #[error("config.json sets {key} to {value}, which is not supported; use another model")]
+    Unsupported {
+        /// The setting.
+        key: String,
+        /// Its value.
+        value: String,
+    },
+}
+
+/// All that follows from a `config.json`: the family, its GGUF keys and its tensors.
+#[derive(Debug)]
+pub struct Settings {
+    family: &'static Family,
+    config: Map<String, Value>,
+    metadata: Metadata,
+    /// The tensors that only some models of the family have, without any layer's prefix.
+    included: Vec<String>,
+    /// Tensors that the checkpoint has as settings.
+    computed: Vec<(&'static str, Vec<f32>)>,
+    /// How the names of the checkpoint's unused tensors begin.
+    ignored: Vec<String>,
+}
+
+impl Settings {
+    /// Reads the text model's settings, and refuses by name those that could not be honoured.
+    pub fn read(mut config: Value) -> Result<Self, ConfigError> {
+        let text = config.as_object_mut().and_then(|config| config.remove("text_config"));
+        let mut layers = [Some(config), text].into_iter().flatten();
+        let mut config = Map::new();
+        while let Some(Value::Object(layer)) = layers.next() {
+            config.extend(layer);
+        }
+        let name = config.get("model_type").unwrap_or(&Value::Null);
+        let is_named = |family: &&Family| {
+            name == family.model_type || family.aliases.iter().any(|alias| name == alias)
+        };
+        let family = FAMILIES.iter().find(is_named).ok_or_else(|| {
+            let supported: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+            ConfigError::UnknownFamily { name: name.to_string(), supported: supported.join(", ") }
+        })?;
+        for (key, value) in object(family.defaults) {
+            config.entry(key).or_insert(value);
+        }
+        let mut metadata = Metadata::new();
+        metadata.insert("general.architecture", family.architecture);
+        let (included, computed, ignored) = Default::default();
+        let mut settings = Self { family, config, metadata, included, computed, ignored };
+        (family.settings)(&mut settings)?;
+        Ok(settings)
+    }
+
+    /// The model's family.
+    pub fn family(&self) -> &'static Family {
+        self.family
+    }
+
+    /// The architecture and its keys.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// A GGUF key that is a size, without the architecture's prefix. 0 if it is not there.
+    pub fn size(&self, key: &str) -> usize {
+        self.metadata.optional(&self.key(key)).ok().flatten().unwrap_or(0)
+    }
+
+    /// The model's tensors, with matrices in `ty` where their rows are whole blocks of it.
+    pub fn tensors(&self, ty: BlockType) -> Result<Vec<TensorInfo>, SpecError> {
+        let packed = self.setting("quantization_config.quant_method") == "mxfp4";
+        let experts = if packed { BlockType::Mxfp4 } else { ty };
+        let invention = Invention { matrices: ty, experts, included: &self.included };
+        Reader::invent_tensors(self.family, &self.metadata, invention)
+    }
+
+    /// The values of a GGUF tensor that comes from settings and not from the checkpoint's tensors.
+    pub fn computed(&self, name: &str) -> Option<&[f32]> {
+        self.computed.iter().find(|(known, _)| *known == name).map(|(_, values)| &values[..])
+    }
+
+    /// Whether the text model has no use for this tensor of the checkpoint.
+    pub fn ignores(&self, name: &str) -> bool {
+        let part = name.strip_prefix("model.").unwrap_or(name);
+        // Layers beyond the last draft further tokens.
+        split_layer(part, "layers.").is_some_and(|(layer, _)| layer >= self.size("block_count"))
+            || OTHER_PARTS.iter().any(|other| part.starts_with(other))
+            || self.ignored.iter().any(|ignored| name.starts_with(ignored))
+            || name.ends_with("rotary_emb.inv_freq")
+    }
+
+    /// The rows and columns that share a scale in an FP8 checkpoint, if it says.
+    pub fn scale_block(&self) -> Option<[usize; 2]> {
+        let block = self.setting("quantization_config.weight_block_size").clone();
+        serde_json::from_value(block).ok().filter(|block: &[usize; 2]| !block.contains(&0))
+    }
+
+    /// A setting by its dotted path; null if it is absent.
+    pub(super) fn setting(&self, path: &str) -> &Value {
+        let mut names = path.split('.');
+        let first = names.next().and_then(|name| self.config.get(name));
+        names.fold(first.unwrap_or(&Value::Null), |value, name| &value[name])
+    }
+
+    pub(super) fn has(&self, path: &str) -> bool {
+        !self.setting(path).is_null()
+    }
+
+    pub(super) fn count(&self, path: &str) -> Result<u32, ConfigError> {
+        let count = self.setting(path).as_u64().and_then(|count| count.try_into().ok());
+        count.ok_or_else(|| self.impossible(path, "a whole number"))
+    }
+
+    pub(super) fn count_or(&self, path: &str, default: u32) -> Result<u32, ConfigError> {
+        if self.has(path) { self.count(path) } else { Ok(default) }
+    }
+
+    pub(super) fn real(&self, path: &str) -> Result<f32, ConfigError> {
+        let real = self.setting(path).as_f64().map(|real| real as f32);
+        real.ok_or_else(|| self.impossible(path, "a number"))
+    }
+
+    pub(super) fn real_or(&self, path: &str, default: f32) -> Result<f32, ConfigError> {
+        if self.has(path) { self.real(path) } else { Ok(default) }
+    }
+
+    /// False if it is absent.
+    pub(super) fn flag(&self, path: &str) -> Result<bool, ConfigError> {
+        match self.setting(path) {
+            Value::Null => Ok(false),
+            value => value.as_bool().ok_or_else(|| self.impossible(path, "true or false")),
+        }
+    }
+
+    /// Refuses a model that has this setting with any value but one of these.
+    pub(super) fn expect(&self, path: &str, allowed: &[Value]) -> Result<(), ConfigError> {
+        let fine = !self.has(path) || allowed.contains(self.setting(path));
+        if fine { Ok(()) } else { Err(self.unsupported(path)) }
+    }
+
+    pub(super) fn impossible(&self, path: &str, allowed: &'static str) -> ConfigError {
+        ConfigError::Impossible { key: path.into(), value: self.setting(path).to_string(), allowed }
+    }
+
+    pub(super) fn unsupported(&self, path: &str) -> ConfigError {
+        ConfigError::Unsupported { key: path.into(), value: self.setting(path).to_string() }
+    }
+
+    fn key(&self, key: &str) -> String {
+        format!("{}.{key}", self.family.architecture)
+    }
+
+    /// Sets a GGUF key, given without the architecture's prefix.
+    pub(super) fn set(&mut self, key: &str, value: impl Into<covey_formats::Value>) {
+        self.metadata.insert(self.key(key), value);
+    }
+
+    /// Copies sizes that must be there, each from its setting to its GGUF key.
+    pub(super) fn counts(&mut self, pairs: &[(&str, &str)]) -> Result<(), ConfigError> {
+        pairs.iter().try_for_each(|(path, key)| self.count(path).map(|count| self.set(key, count)))
+    }
+
+    /// Copies those of the numbers that are there.
+    pub(super) fn reals(&mut self, pairs: &[(&str, &str)]) -> Result<(), ConfigError> {
+        for (path, key) in pairs {
+            if self.has(path) {
+                self.set(key, self.real(path)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Says that the model has tensors that the family's spec takes as optional.
+    pub(super) fn include(&mut self, names: &[&str]) {
+        self.included.extend(names.iter().map(|&name| name.to_owned()));
+    }
+
+    pub(super) fn compute(&mut self, name: &'static str, values: Vec<f32>) {
+        self.include(&[name]);
+        self.computed.push((name, values));
+    }
+
+    pub(super) fn ignore(&mut self, prefix: impl Display) {
+        self.ignored.push(prefix.to_string());
+    }
+}
+
+/// The settings in a family's own JSON, which lacks the outer braces.
+pub(crate) fn object(members: &str) -> Map<String, Value> {
+    serde_json::from_str(&format!("{{{members}}}")).expect("a family's own JSON is well formed")
+}

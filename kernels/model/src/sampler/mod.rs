@@ -1,0 +1,147 @@
+//! Logits in, token out, with the same bits on every platform.
+//!
+//! The order is that of transformers: bias and penalties, temperature, top-k, top-p, min-p. Each of
+//! the three filters comes down to a lowest allowed logit, so nothing is sorted, and tokens that
+//! tie stand or fall together.
+
+mod row;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use row::{Row, RowScratch};
+pub use settings::{LogitBias, Sampling, TokenCount};
+
+/// The most tokens that may be reported at one position. It bounds the size of a step's result.
+pub const MAX_TOP_LOGPROBS: u32 = 256;
+
+/// A token, and the model's own log-probabilities at its position when they were asked for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Token {
+    /// Its place in the vocabulary.
+    pub id: u32,
+    /// Before bias, penalties and temperature. 0 when log-probabilities were not asked for.
+    pub logprob: f32,
+    /// The likeliest tokens, best first; the lower id first in a tie.
+    pub top: Vec<TokenLogprob>,
+}
+
+/// One of the likeliest tokens at a position.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TokenLogprob {
+    /// Its place in the vocabulary.
+    pub id: u32,
+    /// Before bias, penalties and temperature.
+    pub logprob: f32,
+}
+
+/// Why no token could be chosen.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum SampleError {
+    /// The request is wrong.
+    #[error("{name} is {value}, but must be {allowed}")]
+    Setting {
+        /// The setting, as requests spell it.
+        name: &'static str,
+        /// What was given.
+        value: f32,
+        /// What is allowed, in words.
+        allowed: &'static str,
+    },
+    /// The request names a token that the model does not have.
+    #[error("token {token} is outside the model's vocabulary of {vocabulary_size}")]
+    UnknownToken {
+        /// The id that was given.
+        token: u32,
+        /// How many tokens there are.
+        vocabulary_size: usize,
+    },
+    /// The model is at fault.
+    #[error(
+        "the model gave logits that are not finite numbers: its file is damaged, or its values \
+         overflow f16; fetch or convert it again, or try bf16 weights and an f32 KV cache"
+    )]
+    NotFinite,
+}
+
+/// Working memory for choosing tokens. It remembers nothing from one call to the next.
+#[derive(Default)]
+pub struct Sampler {
+    adjusted: Vec<f32>,
+    scratch: RowScratch,
+}
+
+impl Sampler {
+    /// The most memory that a sampler takes for a vocabulary of this size.
+    pub fn resident_bytes(vocabulary_size: usize) -> u64 {
+        // The adjusted logits, and candidates in a list that grows by doubling.
+        (vocabulary_size * (size_of::<f32>() + 2 * size_of::<TokenLogprob>() + 1)) as u64
+    }
+
+    /// Chooses the token for absolute `position`, from the logits of the token before it.
+    pub fn draw(
+        &mut self,
+        logits: &[f32],
+        sampling: &Sampling,
+        counts: &[TokenCount],
+        position: u32,
+    ) -> Result<Token, SampleError> {
+        sampling.check()?;
+        let mut row = Row::new(logits, &mut self.scratch)?;
+        if !(counts.is_empty() && sampling.logit_bias.is_empty()) {
+            logits.clone_into(&mut self.adjusted);
+            sampling.adjust(&mut self.adjusted, counts)?;
+            row = Row::new(&self.adjusted, &mut self.scratch)?;
+        }
+        let id = if sampling.is_greedy() { row.best() } else { draw(row, sampling, position) };
+        match sampling.top_logprobs {
+            Some(top) => self.score(logits, id, top),
+            None => Ok(Token { id, ..Token::default() }),
+        }
+    }
+
+    /// The log-probability of token `id`, and of the `top` likeliest tokens.
+    pub fn score(&mut self, logits: &[f32], id: u32, top: u32) -> Result<Token, SampleError> {
+        if top > MAX_TOP_LOGPROBS {
+            let (name, allowed) = ("top_logprobs", "at most 256");
+            return Err(SampleError::Setting { name, value: top as f32, allowed });
+        }
+        let unknown = SampleError::UnknownToken { token: id, vocabulary_size: logits.len() };
+        let logit = *logits.get(id as usize).ok_or(unknown)?;
+        let mut row = Row::new(logits, &mut self.scratch)?;
+        let (max, log_total) = (row.max(), libm::log(row.mass(f32::MIN, 1.0)) as f32);
+        let logprob = |logit: f32| (logit - max) - log_total;
+        let top = row.top(top as usize).iter();
+        let top = top.map(|token| TokenLogprob { id: token.id, logprob: logprob(token.logit) });
+        Ok(Token { id, logprob: logprob(logit), top: top.collect() })
+    }
+}
+
+fn draw(mut row: Row<'_>, sampling: &Sampling, position: u32) -> u32 {
+    let &Sampling { temperature, top_k, top_p, min_p, seed, choice, .. } = sampling;
+    let mut floor = f32::MIN;
+    if top_k > 0 {
+        floor = row.kth_largest(top_k as usize);
+    }
+    if top_p < 1.0 {
+        floor = row.nucleus_floor(floor, temperature, top_p);
+    }
+    if min_p > 0.0 {
+        floor = floor.max(row.max() + temperature * libm::logf(min_p));
+    }
+    row.pick(floor, temperature, uniform(seed, choice, position))
+}
+
+/// A number in [0, 1) that depends on nothing else, so that any node draws the same token.
+fn uniform(seed: u64, choice: u32, position: u32) -> f64 {
+    let bits = split_mix(split_mix(seed) ^ (u64::from(choice) << 32 | u64::from(position)));
+    (bits >> 11) as f64 / (1u64 << 53) as f64
+}
+
+/// SplitMix64's output function. It is spelled out because no library promises never to change.
+fn split_mix(state: u64) -> u64 {
+    let z = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
+}

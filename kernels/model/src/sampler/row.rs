@@ -1,0 +1,219 @@
+//! Questions about one row of logits, answered without sorting it.
+//!
+//! One pass notes the largest logit of each block; later passes skip the blocks that cannot matter.
+//! Sums run over a fixed number of lanes with no fused multiply-add, so the compiler turns them
+//! into any platform's baseline SIMD without changing a bit.
+
+use super::SampleError;
+
+const BLOCK: usize = 128;
+const LANES: usize = 16;
+
+#[derive(Clone, Copy)]
+pub(super) struct Candidate {
+    pub id: u32,
+    pub logit: f32,
+}
+
+#[derive(Default)]
+pub(super) struct RowScratch {
+    /// The largest logit of each block.
+    peaks: Vec<f32>,
+    /// The weight of each block, as `Row::mass` last found it.
+    masses: Vec<f32>,
+    candidates: Vec<Candidate>,
+}
+
+/// At least one logit, all of them finite. A token's weight is `exp((logit - max) / temperature)`,
+/// or 0 below a floor; no floor is above the largest logit.
+pub(super) struct Row<'a> {
+    logits: &'a [f32],
+    max: f32,
+    scratch: &'a mut RowScratch,
+}
+
+impl<'a> Row<'a> {
+    pub fn new(logits: &'a [f32], scratch: &'a mut RowScratch) -> Result<Self, SampleError> {
+        scratch.peaks.clear();
+        for block in logits.chunks(BLOCK) {
+            scratch.peaks.push(peak(block).ok_or(SampleError::NotFinite)?);
+        }
+        let max = scratch.peaks.iter().copied().reduce(larger).ok_or(SampleError::NotFinite)?;
+        Ok(Self { logits, max, scratch })
+    }
+
+    pub fn max(&self) -> f32 {
+        self.max
+    }
+
+    /// The first token with the largest logit.
+    pub fn best(&mut self) -> u32 {
+        self.gather(self.max)[0].id
+    }
+
+    /// The `count` best tokens, best first.
+    pub fn top(&mut self, count: usize) -> &[Candidate] {
+        let count = count.min(self.logits.len());
+        if count == 0 {
+            return &[];
+        }
+        let floor = self.kth_peak(count);
+        let candidates = self.gather(floor);
+        candidates.select_nth_unstable_by(count - 1, best_first);
+        candidates[..count].sort_unstable_by(best_first);
+        &candidates[..count]
+    }
+
+    /// The floor that keeps the `k` best tokens; `k` is at least 1.
+    pub fn kth_largest(&mut self, k: usize) -> f32 {
+        if k >= self.logits.len() {
+            return f32::MIN;
+        }
+        let floor = self.kth_peak(k);
+        self.gather(floor).select_nth_unstable_by(k - 1, best_first).1.logit
+    }
+
+    /// The highest floor that keeps `share` of the weight that lies above `floor`.
+    pub fn nucleus_floor(&mut self, floor: f32, temperature: f32, share: f32) -> f32 {
+        let (max, scale) = (self.max, temperature.recip());
+        let total = self.mass(floor, temperature);
+        // Tokens lighter than this are not needed even if the whole vocabulary is like them.
+        let negligible = (1.0 - f64::from(share)) * total / self.logits.len() as f64;
+        let bound = max + temperature * libm::log(negligible) as f32;
+        let mut rest = self.gather(floor.max(bound).min(max));
+
+        // Integer sums, because the order in which a selection leaves its halves is not specified.
+        let fixed = |weight: f64| (weight * f64::from(u32::MAX)) as u64;
+        let mut needed = fixed(f64::from(share) * total);
+        while rest.len() > 1 {
+            let middle = rest.len() / 2;
+            rest.select_nth_unstable_by(middle, best_first);
+            let (better, worse) = rest.split_at_mut(middle);
+            let weights = better.iter().map(|token| exp((token.logit - max) * scale));
+            let mass: u64 = weights.map(|weight| fixed(weight.into())).sum();
+            if mass >= needed {
+                rest = better;
+            } else {
+                needed -= mass;
+                rest = worse;
+            }
+        }
+        rest[0].logit
+    }
+
+    /// The weight of all tokens together.
+    pub fn mass(&mut self, floor: f32, temperature: f32) -> f64 {
+        let (max, scale) = (self.max, temperature.recip());
+        let RowScratch { peaks, masses, .. } = &mut *self.scratch;
+        masses.clear();
+        masses.extend(self.logits.chunks(BLOCK).zip(&*peaks).map(|(block, &peak)| {
+            if peak < floor { 0.0 } else { sum(&weights(block, floor, max, scale)) }
+        }));
+        masses.iter().copied().map(f64::from).sum()
+    }
+
+    /// The token at `fraction` of the way along all weights, laid end to end in the order of ids.
+    pub fn pick(&mut self, floor: f32, temperature: f32, fraction: f64) -> u32 {
+        let target = fraction * self.mass(floor, temperature);
+        let (block, target) = locate(&self.scratch.masses, target);
+        let logits = &self.logits[block * BLOCK..self.logits.len().min((block + 1) * BLOCK)];
+        let (within, _) = locate(&weights(logits, floor, self.max, temperature.recip()), target);
+        (block * BLOCK + within) as u32
+    }
+
+    /// A floor that at least `k` tokens reach, and usually few more.
+    fn kth_peak(&mut self, k: usize) -> f32 {
+        let RowScratch { peaks, candidates, .. } = &mut *self.scratch;
+        if k > peaks.len() {
+            return f32::MIN;
+        }
+        candidates.clear();
+        candidates.extend((0..).zip(&*peaks).map(|(id, &logit)| Candidate { id, logit }));
+        candidates.select_nth_unstable_by(k - 1, best_first).1.logit
+    }
+
+    /// The tokens that reach `floor`, in the order of their ids.
+    fn gather(&mut self, floor: f32) -> &mut [Candidate] {
+        let RowScratch { peaks, candidates, .. } = &mut *self.scratch;
+        candidates.clear();
+        for (index, (block, &peak)) in self.logits.chunks(BLOCK).zip(&*peaks).enumerate() {
+            if peak >= floor {
+                // Adding 0 turns -0 into +0, so that the two tie.
+                let tokens = ((index * BLOCK) as u32..).zip(block);
+                let tokens = tokens.map(|(id, &logit)| Candidate { id, logit: logit + 0.0 });
+                candidates.extend(tokens.filter(|token| token.logit >= floor));
+            }
+        }
+        candidates
+    }
+}
+
+fn best_first(a: &Candidate, b: &Candidate) -> std::cmp::Ordering {
+    b.logit.total_cmp(&a.logit).then(a.id.cmp(&b.id))
+}
+
+/// Unlike `f32::max`, this is one instruction.
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+/// The largest value, if all are finite.
+fn peak(block: &[f32]) -> Option<f32> {
+    let (groups, tail) = block.as_chunks::<LANES>();
+    let mut lanes = [f32::MIN; LANES];
+    for group in groups {
+        lanes = std::array::from_fn(|lane| larger(lanes[lane], group[lane]));
+    }
+    let finite = block.iter().fold(true, |finite, logit| finite & logit.is_finite());
+    finite.then(|| lanes.iter().chain(tail).copied().fold(f32::MIN, larger))
+}
+
+fn weights(block: &[f32], floor: f32, max: f32, scale: f32) -> [f32; BLOCK] {
+    let mut weights = [0.0; BLOCK];
+    for (weight, &logit) in weights.iter_mut().zip(block) {
+        let unfiltered = exp((logit - max) * scale);
+        *weight = if logit >= floor { unfiltered } else { 0.0 };
+    }
+    weights
+}
+
+fn sum(weights: &[f32; BLOCK]) -> f32 {
+    let mut lanes = [0.0; LANES];
+    for group in weights.as_chunks::<LANES>().0 {
+        lanes = std::array::from_fn(|lane| lanes[lane] + group[lane]);
+    }
+    lanes.iter().sum()
+}
+
+/// The weight that `target` falls in, and how far into it. Rounding may carry a target past the
+/// end; it then falls in the last weight that is not 0.
+fn locate(weights: &[f32], mut target: f64) -> (usize, f64) {
+    let mut found = (0, target);
+    for (index, &weight) in weights.iter().enumerate().filter(|&(_, &weight)| weight > 0.0) {
+        found = (index, target);
+        target -= f64::from(weight);
+        if target < 0.0 {
+            break;
+        }
+    }
+    found
+}
+
+/// `e^x` for `x <= 0`, within three parts in ten million; 0 where it could not move any sum.
+#[inline]
+pub(super) fn exp(x: f32) -> f32 {
+    const LOWEST: f32 = -80.0;
+    // Adding this rounds to an integer and leaves that integer in the low bits.
+    const ROUND: f32 = 1.5 * (1 << 23) as f32;
+    // ln 2 in two parts, the first short enough for an exact product.
+    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    const TAYLOR: [f32; 6] = [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+    let clamped = larger(x, LOWEST);
+    let shifted = clamped * std::f32::consts::LOG2_E + ROUND;
+    let twos = shifted - ROUND;
+    let rest = (clamped - twos * LN_2.0) - twos * LN_2.1;
+    let series = TAYLOR.iter().fold(1.0 / 720.0, |sum, term| sum * rest + term);
+    let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x > LOWEST { series * power } else { 0.0 }
+}

@@ -1,0 +1,196 @@
+//! Small seeded models of every family, for tests that need no download.
+//!
+//! Their text is noise, but every weight and setting affects it. Each has a byte-level vocabulary
+//! and a ChatML template, and is a whole GGUF file.
+
+pub(crate) mod noise;
+mod vocabulary;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use covey_formats::{BlockError, BlockType, FormatError, Header, TensorInfo, TensorSource, Writer};
+use rand::SeedableRng;
+use rand::rngs::Xoshiro256PlusPlus;
+use serde_json::{Value, json};
+pub use vocabulary::{END_TOKEN, VOCABULARY_SIZE};
+
+use crate::SpecError;
+use crate::families::settings::object;
+use crate::families::{ConfigError, FAMILIES, Family, Settings};
+
+/// The recipe of a model. The same recipe always gives the same bytes.
+#[derive(Clone, Debug)]
+pub struct Synthetic {
+    /// Whose layers it has.
+    pub family: &'static Family,
+    /// The type of every matrix: any that can be read.
+    pub weights: BlockType,
+    /// Chooses the weights.
+    pub seed: u64,
+    /// How many layers.
+    pub layers: u32,
+    /// Rounded up to whole blocks of the weights' type.
+    pub hidden_size: u32,
+    /// The width of a feed-forward network, rounded up likewise.
+    pub inner_size: u32,
+    /// Query heads, which share out the hidden size.
+    pub heads: u32,
+    /// Divides `heads`.
+    pub kv_heads: u32,
+    /// The trained context that it claims.
+    pub context: u32,
+}
+
+/// A model in memory.
+pub struct SyntheticModel {
+    header: Header,
+    tensors: HashMap<String, Vec<u8>>,
+}
+
+/// Why a recipe gave no model.
+#[derive(Debug, thiserror::Error)]
+pub enum SyntheticError {
+    /// Its sizes do not fit together.
+    #[error(transparent)]
+    Spec(#[from] SpecError),
+    /// Its sizes are beyond what a checkpoint can state.
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    /// Its weight type cannot be read.
+    #[error(transparent)]
+    Block(#[from] BlockError),
+    /// The file could not be written.
+    #[error(transparent)]
+    Format(#[from] FormatError),
+}
+
+impl Synthetic {
+    /// Four layers of this family, in Q8_0.
+    pub fn of(family: &'static Family) -> Self {
+        Self {
+            family,
+            weights: BlockType::Q8_0,
+            seed: 0,
+            layers: 4,
+            hidden_size: 64,
+            inner_size: 96,
+            heads: 4,
+            kv_heads: 2,
+            context: 2048,
+        }
+    }
+
+    /// One recipe for each family.
+    pub fn every_family() -> impl Iterator<Item = Self> {
+        FAMILIES.iter().map(Self::of)
+    }
+
+    /// A model without experts.
+    pub fn dense() -> Self {
+        Self::first(false)
+    }
+
+    /// A model with experts.
+    pub fn moe() -> Self {
+        Self::first(true)
+    }
+
+    fn first(with_experts: bool) -> Self {
+        let suits = |recipe: &Self| recipe.family.example.contains("experts") == with_experts;
+        Self::every_family().find(suits).expect("the registry has families of both kinds")
+    }
+
+    /// The `config.json` of a checkpoint with the same shapes.
+    pub fn config(&self) -> Value {
+        let block = self.weights.block_len() as u32;
+        let hidden_size = self.hidden_size.next_multiple_of(block);
+        let mut config = json!({
+            "model_type": self.family.model_type,
+            "vocab_size": VOCABULARY_SIZE,
+            "num_hidden_layers": self.layers,
+            "max_position_embeddings": self.context,
+            "hidden_size": hidden_size,
+            "intermediate_size": self.inner_size.next_multiple_of(block),
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": hidden_size / self.heads.max(1),
+            "rms_norm_eps": 1e-5,
+        });
+        for (key, value) in object(self.family.example) {
+            config[key] = value;
+        }
+        config
+    }
+
+    /// The header alone, which costs little at any size.
+    pub fn header(&self) -> Result<Header, SyntheticError> {
+        let settings = Settings::read(self.config())?;
+        let mut metadata = settings.metadata().clone();
+        // The seed is here so that different models have different headers.
+        metadata.insert("general.name", format!("synthetic-{}", self.seed));
+        vocabulary::write(&mut metadata);
+        Ok(Header::new(metadata, settings.tensors(self.weights)?)?)
+    }
+
+    /// Makes the model in memory.
+    pub fn build(&self) -> Result<SyntheticModel, SyntheticError> {
+        let header = self.header()?;
+        let mut rng = Xoshiro256PlusPlus::seed_from_u64(self.seed);
+        let mut tensors = HashMap::new();
+        for tensor in &header.tensors {
+            tensors.insert(tensor.name.clone(), fill(tensor, &mut rng)?);
+        }
+        Ok(SyntheticModel { header, tensors })
+    }
+
+    /// Makes the model as a GGUF file.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<(), SyntheticError> {
+        let model = self.build()?;
+        let mut writer = Writer::create(path, &model.header)?;
+        for tensor in &model.header.tensors {
+            writer.write(&model.tensors[&tensor.name])?;
+        }
+        Ok(writer.finish()?)
+    }
+}
+
+/// Vectors are gains and divisors, so they lie near 1. A matrix somewhat magnifies its input, so
+/// that attention and logits have clear favourites.
+fn fill(tensor: &TensorInfo, rng: &mut Xoshiro256PlusPlus) -> Result<Vec<u8>, BlockError> {
+    let count = tensor.elements() as usize;
+    if tensor.dims.len() > 1 {
+        return noise::blocks(tensor.ty, count, 1.5 / (tensor.row_len() as f32).sqrt(), rng);
+    }
+    noise::near_one(tensor.ty, count, rng)
+}
+
+#[cfg(test)]
+impl SyntheticModel {
+    pub(crate) fn with_metadata(mut self, metadata: covey_formats::Metadata) -> Self {
+        self.header.metadata = metadata;
+        self
+    }
+}
+
+impl TensorSource for SyntheticModel {
+    fn header(&self) -> &Header {
+        &self.header
+    }
+
+    fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError> {
+        let bytes = self.tensors.get(&tensor.name).map_or(&[][..], Vec::as_slice);
+        let Some(piece) = bytes.get(offset as usize..).and_then(|rest| rest.get(..out.len()))
+        else {
+            let (tensor, end) = (tensor.name.clone(), offset.saturating_add(out.len() as u64));
+            return Err(FormatError::OutOfRange {
+                tensor,
+                start: offset,
+                end,
+                bytes: bytes.len() as u64,
+            });
+        };
+        out.copy_from_slice(piece);
+        Ok(())
+    }
+}

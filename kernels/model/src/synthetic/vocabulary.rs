@@ -1,0 +1,48 @@
+//! A byte-level vocabulary in which token `n` is byte `n`, with a few merges and ChatML's markers.
+
+use covey_formats::{Metadata, Strings};
+
+const MERGES: [&str; 4] = ["Ġ t", "h e", "Ġt he", "i n"];
+const CONTROLS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
+const TEMPLATE: &str = "{% for message in messages %}\
+    {{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}\
+    {% endfor %}\
+    {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
+
+/// The tokens of a synthetic model.
+pub const VOCABULARY_SIZE: u32 = (256 + MERGES.len() + CONTROLS.len()) as u32;
+
+/// `<|im_end|>`, which ends an answer.
+pub const END_TOKEN: u32 = VOCABULARY_SIZE - 1;
+
+pub fn write(metadata: &mut Metadata) {
+    const NORMAL: i32 = 1;
+    const CONTROL: i32 = 3;
+    let (mut tokens, mut merges) = (Strings::default(), Strings::default());
+    // Byte-level BPE spells a printable byte as itself, and the others from U+0100 on.
+    let mut stand_ins = '\u{100}'..;
+    for byte in 0..=u8::MAX {
+        let printable = matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
+        let letter = if printable { Some(char::from(byte)) } else { stand_ins.next() };
+        tokens.push(&String::from_iter(letter));
+    }
+    for merge in MERGES {
+        tokens.push(&merge.replace(' ', ""));
+        merges.push(merge);
+    }
+    let mut types = vec![NORMAL; tokens.len()];
+    let first_control = tokens.len() as u32;
+    for control in CONTROLS {
+        tokens.push(control);
+        types.push(CONTROL);
+    }
+    metadata.insert("tokenizer.ggml.model", "gpt2");
+    metadata.insert("tokenizer.ggml.pre", "gpt-2");
+    metadata.insert("tokenizer.ggml.tokens", tokens);
+    metadata.insert("tokenizer.ggml.token_type", types);
+    metadata.insert("tokenizer.ggml.merges", merges);
+    metadata.insert("tokenizer.ggml.bos_token_id", first_control);
+    metadata.insert("tokenizer.ggml.eos_token_id", END_TOKEN);
+    metadata.insert("tokenizer.ggml.add_bos_token", false);
+    metadata.insert("tokenizer.chat_template", TEMPLATE);
+}

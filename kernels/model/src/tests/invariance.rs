@@ -1,0 +1,130 @@
+use covey_backend::Scalar;
+use covey_formats::{BlockType, GgufFile};
+
+use super::*;
+
+/// Long enough to pass the edge of a page.
+const LENGTH: usize = 150;
+
+/// Each family, with both kinds of arithmetic. `check` gets the scores of one plain run.
+fn for_every_model(check: impl Fn(&str, &Arc<dyn TensorSource>, &[u32], &[Token])) {
+    for recipe in Synthetic::every_family() {
+        for weights in [BlockType::Q4_0, BlockType::F16] {
+            let name = format!("{} in {weights}", recipe.family.model_type);
+            let (model, text) = (build(&Synthetic { weights, ..recipe }), tokens(1, LENGTH));
+            let plain = Pipeline::new(&cpu(1), &model, &[]).score(&text, LENGTH);
+            let favourites = plain.iter().map(|token| token.top[0].id);
+            assert!(favourites.collect::<std::collections::HashSet<_>>().len() > 10, "{name}");
+            check(&name, &model, &text, &plain);
+        }
+    }
+}
+
+#[test]
+fn every_legal_cut_gives_the_same_bits() {
+    for_every_model(|name, model, text, plain| {
+        let spec = Spec::from_header(model.header()).unwrap();
+        let cuts: Vec<_> = (1..spec.layers.len()).filter(|&at| spec.may_cut_before(at)).collect();
+        assert!(cuts.len() >= 2, "{name}");
+        for cuts in cuts.chunks(1).chain([&cuts[..]]) {
+            let scores = Pipeline::new(&cpu(1), model, cuts).score(text, 100);
+            assert!(scores == plain, "{name}, cut at {cuts:?}");
+        }
+    });
+}
+
+#[test]
+fn every_chunk_size_gives_the_same_bits() {
+    for_every_model(|name, model, text, plain| {
+        let mut pipeline = Pipeline::new(&cpu(1), model, &[]);
+        for chunk in [1, 2, 7, 33, 127, 128, 129] {
+            assert!(pipeline.score(text, chunk) == plain, "{name}, chunks of {chunk}");
+        }
+    });
+}
+
+#[test]
+fn other_sequences_in_the_batch_change_no_bit() {
+    for_every_model(|name, model, text, plain| {
+        let mut pipeline = Pipeline::new(&cpu(1), model, &[1]);
+        let mut before = Sequence::new(1, &tokens(2, 90));
+        let mut ours = Sequence::new(2, text);
+        let mut after = Sequence::new(3, &tokens(3, 200));
+        for rows in [5, 1, 1, 40, 3].into_iter().cycle().take(15) {
+            pipeline.advance(&mut [(&mut before, 9), (&mut ours, rows), (&mut after, 1)]);
+        }
+        assert!(ours.scores == plain, "{name}");
+    });
+}
+
+#[test]
+fn a_shared_and_copied_prefix_gives_the_same_bits() {
+    const SHARED: usize = PAGE_TOKENS + 7;
+    for_every_model(|name, model, text, plain| {
+        let mut pipeline = Pipeline::new(&cpu(1), model, &[1]);
+        let mut first = Sequence::new(0, &[&text[..SHARED], &tokens(4, 30)].concat());
+        pipeline.advance(&mut [(&mut first, SHARED)]);
+        let mut second = Sequence { position: SHARED, ..Sequence::new(1, text) };
+        second.pages[0] = first.pages[0];
+        let copies = &[PageCopy { from: first.pages[1], to: second.pages[1] }];
+        pipeline.run(Step { copies, ..Step::default() }).unwrap();
+        pipeline.finish(first, 10);
+        assert!(pipeline.finish(second, 10) == plain[SHARED..], "{name}");
+    });
+}
+
+#[test]
+fn the_scalar_reference_every_instruction_set_and_any_threads_give_the_same_bits() {
+    for_every_model(|name, model, text, plain| {
+        assert!(Pipeline::new(&Arc::new(Scalar), model, &[]).score(text, 64) == plain, "{name}");
+        for isa in Isa::available() {
+            let backend = Arc::new(Cpu::new(3, isa).unwrap());
+            assert!(Pipeline::new(&backend, model, &[]).score(text, 74) == plain, "{name}, {isa}");
+        }
+    });
+}
+
+#[test]
+fn a_drawn_token_has_the_log_probability_that_scoring_gives_it() {
+    let (model, mut text) = (build(&Synthetic::moe()), tokens(5, 20));
+    let mut pipeline = Pipeline::new(&cpu(1), &model, &[2]);
+    let sampling = Sampling { temperature: 1.0, top_logprobs: Some(2), ..Sampling::default() };
+    let spans = &[Span { tokens: &text, pages: &[0], draw: true, sampling, ..Span::default() }];
+    let drawn = pipeline.run(Step { spans, ..Step::default() }).unwrap().remove(0).drawn.unwrap();
+    text.push(drawn.id);
+    assert_eq!(pipeline.score(&text, 8).last(), Some(&drawn));
+}
+
+#[test]
+fn a_stage_that_moves_loads_only_what_it_lacks_and_gives_the_same_bits() {
+    let (model, text) = (build(&Synthetic::dense()), tokens(6, 20));
+    let mut pipeline = Pipeline::new(&cpu(1), &model, &[1]);
+    let before = pipeline.score(&text, 20);
+    let layer_bytes = pipeline.0[0].0.spec().layers[0].file_bytes();
+    for ((executor, kv), (range, lacking)) in pipeline.0.iter_mut().zip([(0..3, 2), (3..4, 0)]) {
+        let mut read = 0;
+        let progress = |done, _| {
+            read = done;
+            ControlFlow::Continue(())
+        };
+        executor.load(range, progress).unwrap();
+        assert_eq!(read, lacking * layer_bytes);
+        *kv = executor.new_kv(KvType::F16, PAGES).unwrap();
+    }
+    assert_eq!(pipeline.score(&text, 20), before);
+}
+
+#[test]
+fn a_written_file_is_the_same_model_in_every_readable_type() {
+    use BlockType::*;
+    let (folder, text) = (tempfile::tempdir().unwrap(), tokens(7, 6));
+    for weights in [F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K] {
+        let recipe = Synthetic { weights, layers: 1, ..Synthetic::dense() };
+        let path = folder.path().join("model.gguf");
+        recipe.write(&path).unwrap();
+        let file: Arc<dyn TensorSource> = Arc::new(GgufFile::open(&path).unwrap());
+        let [written, built] =
+            [file, build(&recipe)].map(|model| Pipeline::new(&cpu(1), &model, &[]).score(&text, 6));
+        assert_eq!(written, built, "{weights}");
+    }
+}

@@ -1,0 +1,117 @@
+//! Whole synthetic models, run in every way that must not change a bit.
+
+mod costs;
+mod invariance;
+mod refusals;
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use covey_backend::{Backend, KvType, PAGE_TOKENS};
+use covey_cpu::{Cpu, Isa};
+use covey_formats::TensorSource;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+
+use crate::synthetic::VOCABULARY_SIZE;
+use crate::*;
+
+const LIMITS: Limits = Limits { max_rows: 512, context: 512 };
+const PAGES: usize = 8;
+
+fn cpu(threads: usize) -> Arc<Cpu> {
+    Arc::new(Cpu::new(threads, Isa::best()).unwrap())
+}
+
+fn build(recipe: &Synthetic) -> Arc<dyn TensorSource> {
+    Arc::new(recipe.build().unwrap())
+}
+
+fn tokens(seed: u64, count: usize) -> Vec<u32> {
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
+    (0..count).map(|_| rng.random_range(0..VOCABULARY_SIZE)).collect()
+}
+
+/// A text whose every token but the first is scored, and the state that it has been given.
+struct Sequence {
+    tokens: Vec<u32>,
+    pages: Vec<u32>,
+    position: usize,
+    scores: Vec<Token>,
+}
+
+impl Sequence {
+    /// Sequences of different numbers have different pages, in no natural order.
+    fn new(number: u32, tokens: &[u32]) -> Self {
+        assert!(tokens.len() <= 2 * PAGE_TOKENS);
+        let pages = vec![2 * number + 1, 2 * number];
+        Self { tokens: tokens.to_vec(), pages, position: 0, scores: Vec::new() }
+    }
+
+    fn left(&self) -> usize {
+        self.tokens.len() - 1 - self.position
+    }
+
+    fn span(&self, rows: usize) -> Span<'_> {
+        let (start, end) = (self.position, self.position + rows.min(self.left()));
+        Span {
+            position: start as u32,
+            tokens: &self.tokens[start..end],
+            pages: &self.pages,
+            scored: &self.tokens[start + 1..=end],
+            sampling: Sampling { top_logprobs: Some(2), ..Sampling::default() },
+            ..Span::default()
+        }
+    }
+}
+
+struct Pipeline<B: Backend>(Vec<(Executor<B>, KvStore<B>)>);
+
+impl<B: Backend> Pipeline<B> {
+    /// A new stage begins at each of `cuts`.
+    fn new(backend: &Arc<B>, model: &Arc<dyn TensorSource>, cuts: &[usize]) -> Self {
+        let count = Spec::from_header(model.header()).unwrap().layers.len();
+        let edges = [&[0], cuts, &[count]].concat();
+        let stage = |edges: &[usize]| {
+            let mut executor = Executor::new(backend.clone(), model.clone(), LIMITS).unwrap();
+            executor.load(edges[0]..edges[1], |_, _| ControlFlow::Continue(())).unwrap();
+            let kv = executor.new_kv(KvType::F16, PAGES).unwrap();
+            (executor, kv)
+        };
+        Self(edges.windows(2).map(stage).collect())
+    }
+
+    fn run(&mut self, step: Step<'_>) -> Result<Vec<SpanResult>, RunError> {
+        let mut activations = Vec::new();
+        for (executor, kv) in &mut self.0 {
+            match executor.run(kv, &Step { activations: &activations, ..step })? {
+                Output::Activations(values) => activations = values.to_vec(),
+                Output::Tokens(all) => return Ok(all.into_iter().map(Result::unwrap).collect()),
+            }
+        }
+        unreachable!("the last stage gives tokens")
+    }
+
+    /// One step, with up to so many rows of each sequence that has any left.
+    fn advance(&mut self, sequences: &mut [(&mut Sequence, usize)]) {
+        let unfinished = sequences.iter().filter(|(sequence, _)| sequence.left() > 0);
+        let spans: Vec<_> = unfinished.map(|(sequence, rows)| sequence.span(*rows)).collect();
+        let results = self.run(Step { spans: &spans, ..Step::default() }).unwrap();
+        let unfinished = sequences.iter_mut().filter(|(sequence, _)| sequence.left() > 0);
+        for ((sequence, _), result) in unfinished.zip(results) {
+            sequence.position += result.scored.len();
+            sequence.scores.extend(result.scored);
+        }
+    }
+
+    fn finish(&mut self, mut sequence: Sequence, chunk: usize) -> Vec<Token> {
+        while sequence.left() > 0 {
+            self.advance(&mut [(&mut sequence, chunk)]);
+        }
+        sequence.scores
+    }
+
+    fn score(&mut self, tokens: &[u32], chunk: usize) -> Vec<Token> {
+        self.finish(Sequence::new(0, tokens), chunk)
+    }
+}

@@ -1,0 +1,198 @@
+//! How long a model's parts take on a backend, measured on random weights of their true types and
+//! shapes, so that a node can answer before it has fetched anything.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use covey_backend::{Backend, KvType, PAGE_TOKENS, WeightShape};
+use covey_formats::{BlockType, FormatError, Header, TensorInfo, TensorSource};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+
+use crate::executor::head::Head;
+use crate::executor::kv::LayerState;
+use crate::executor::layer::Layer;
+use crate::executor::load::Loader;
+use crate::executor::workspace::Workspace;
+use crate::footprint::{layer_bytes, matrix_bytes};
+use crate::spec::{self, Spec};
+use crate::synthetic::noise;
+use crate::{LoadError, Sampling, Span};
+
+/// Weights timed at once, unless the model has fewer: enough that they come from memory, as a whole
+/// model's do, and not from the processor's caches.
+const WORKING_SET_BYTES: u64 = 128 << 20;
+const PREFILL_ROWS: usize = 64;
+/// The best of this many runs counts, unless they take longer than `PATIENCE`.
+const RUNS: usize = 5;
+const PATIENCE: Duration = Duration::from_millis(150);
+
+/// Measured times.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Timing {
+    /// One for each layer.
+    pub layers: Vec<LayerTime>,
+    /// One row of logits and a draw.
+    pub head_us: f64,
+}
+
+/// One layer's times, near the start of a sequence.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LayerTime {
+    /// One token alone.
+    pub decode_us: f64,
+    /// One token's share of a large batch.
+    pub prefill_us: f64,
+}
+
+impl Timing {
+    /// Times each distinct kind of layer, and the head, holding at most `budget_bytes` of weights.
+    /// It blocks for a fraction of a second a kind.
+    pub fn measure<B: Backend>(
+        backend: &B,
+        spec: &Spec,
+        kv_type: KvType,
+        budget_bytes: u64,
+    ) -> Result<Self, LoadError> {
+        let bench = Bench { backend, spec, kv_type, budget_bytes, noise: Noise::default() };
+        let kind = |layer: &spec::Layer| -> Vec<WeightShape> {
+            layer.matrices().iter().map(|usage| usage.matrix.shape).collect()
+        };
+        let kinds: Vec<_> = spec.layers.iter().map(kind).collect();
+        let mut layers = Vec::new();
+        for (layer, kind) in spec.layers.iter().zip(&kinds) {
+            let alike = kinds.iter().zip(&layers).find(|(other, _)| *other == kind);
+            layers.push(match alike {
+                Some((_, &time)) => time,
+                None => bench.layer(layer)?,
+            });
+        }
+        Ok(Self { layers, head_us: bench.head()? })
+    }
+}
+
+struct Bench<'a, B> {
+    backend: &'a B,
+    spec: &'a Spec,
+    kv_type: KvType,
+    budget_bytes: u64,
+    noise: Noise,
+}
+
+impl<B: Backend> Bench<'_, B> {
+    fn load<T>(&self, load: impl FnOnce(&mut Loader<'_, B>) -> T) -> T {
+        let (backend, source, context) = (self.backend, &self.noise, PAGE_TOKENS as u32);
+        load(&mut Loader { backend, source, context, on_read: &mut |_| ControlFlow::Continue(()) })
+    }
+
+    fn layer(&self, whole: &spec::Layer) -> Result<LayerTime, LoadError> {
+        let (backend, budget) = (self.backend, self.budget_bytes);
+        let room = WORKING_SET_BYTES.min(budget);
+        // With half the experts and half the rows, each expert still gets as many rows.
+        let (mut part, mut rows) = (whole.clone(), PREFILL_ROWS);
+        while layer_bytes(backend, &part)? > room && part.halve_experts() {
+            rows = (rows / 2).max(PREFILL_ROWS / 4);
+        }
+        let needed = layer_bytes(backend, &part)?;
+        if needed > budget {
+            return Err(LoadError::Budget { needed, budget });
+        }
+        let copies = ((room / needed) as usize).clamp(1, self.spec.layers.len());
+        let mut layers = Vec::new();
+        for _ in 0..copies {
+            let state = LayerState::new(backend, part.state(self.kv_type), 1)?;
+            layers.push((self.load(|loader| Layer::load(loader, &part))?, state));
+        }
+
+        let mut work = Workspace::new(backend);
+        let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
+        let mut run = |layers: &mut [(Layer<B>, LayerState<B>)], position: usize, rows: usize| {
+            let (position, tokens) = (position as u32, &vec![0; rows]);
+            work.begin(&[Span { position, tokens, pages: &[0], ..Span::default() }]);
+            self.fill(&mut work, rows, &mut rng);
+            let start = Instant::now();
+            for (layer, state) in layers.iter_mut() {
+                layer.mix(backend, state, &mut work);
+                layer.feed_forward(backend, &mut work);
+            }
+            work.read_residual(backend);
+            start.elapsed().div_f64((layers.len() * rows) as f64)
+        };
+        // A batch is bound by arithmetic, so one copy shows its speed.
+        let prefill_us = best_us(|| run(&mut layers[..1], 0, rows));
+        run(&mut layers, 0, 1);
+        Ok(LayerTime { decode_us: best_us(|| run(&mut layers, 1, 1)), prefill_us })
+    }
+
+    /// A head's time is in proportion to its rows, so a large one is timed in part.
+    fn head(&self) -> Result<f64, LoadError> {
+        let mut part = self.spec.head.clone();
+        let bytes = matrix_bytes(self.backend, &part.output)?;
+        let parts = bytes.div_ceil(WORKING_SET_BYTES.min(self.budget_bytes).max(1));
+        part.output.shape.rows = part.output.shape.rows.div_ceil(parts as usize);
+        let head = self.load(|loader| Head::load(loader, &part))?;
+        let sampling = Sampling { temperature: 1.0, top_k: 40, ..Sampling::default() };
+        let spans = [Span { tokens: &[0], pages: &[0], draw: true, sampling, ..Span::default() }];
+        let mut work = Workspace::new(self.backend);
+        work.begin(&spans);
+        self.fill(&mut work, 1, &mut Xoshiro256PlusPlus::seed_from_u64(0));
+        work.keep_asked(self.backend, &spans);
+        let part_us = best_us(|| {
+            let start = Instant::now();
+            head.answer(self.backend, &mut work, &spans);
+            start.elapsed()
+        });
+        Ok(part_us * parts as f64)
+    }
+
+    fn fill(&self, work: &mut Workspace<B>, rows: usize, rng: &mut Xoshiro256PlusPlus) {
+        let width = self.spec.cut_width();
+        let values: Vec<_> = (0..rows * width).map(|_| rng.random::<f32>() - 0.5).collect();
+        self.backend.upload(&values, width, &mut work.residual);
+    }
+}
+
+fn best_us(mut run: impl FnMut() -> Duration) -> f64 {
+    let start = Instant::now();
+    // The first run also grows buffers, so there is always a second.
+    let runs = (0..RUNS).take_while(|&run| run < 2 || start.elapsed() < PATIENCE);
+    runs.map(|_| run()).min().unwrap_or_default().as_secs_f64() * 1e6
+}
+
+/// Any tensor, as a repeating run of random blocks.
+#[derive(Default)]
+pub(crate) struct Noise {
+    header: Header,
+    runs: Mutex<HashMap<(BlockType, bool), Vec<u8>>>,
+}
+
+impl TensorSource for Noise {
+    fn header(&self) -> &Header {
+        &self.header
+    }
+
+    fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError> {
+        // A prime number of the longest blocks, so that rows, and so routes, differ.
+        const VALUES: usize = 1021 * 256;
+        let (ty, is_vector) = (tensor.ty, tensor.dims.len() == 1);
+        let mut runs = self.runs.lock().expect("no holder of the lock panics");
+        let run = runs.entry((ty, is_vector)).or_default();
+        if run.is_empty() {
+            let rng = &mut Xoshiro256PlusPlus::seed_from_u64(0);
+            let made = match is_vector {
+                true => noise::near_one(ty, VALUES, rng),
+                false => noise::blocks(ty, VALUES, 0.02, rng),
+            };
+            *run = made.map_err(std::io::Error::other)?;
+        }
+        let (mut rest, mut at) = (out, (offset % run.len() as u64) as usize);
+        while !rest.is_empty() {
+            let (piece, after) = rest.split_at_mut(rest.len().min(run.len() - at));
+            piece.copy_from_slice(&run[at..at + piece.len()]);
+            (rest, at) = (after, 0);
+        }
+        Ok(())
+    }
+}
