@@ -46,9 +46,11 @@ impl Catalog {
         self.entries.get(name)?.model.as_ref()
     }
 
-    /// The wanted models, by name.
+    /// The wanted models, in the order in which they were loaded.
     pub fn wanted(&self) -> impl Iterator<Item = (&str, &WantedModel)> {
-        self.entries.values().filter_map(|entry| Some((entry.name.as_str(), entry.model.as_ref()?)))
+        let mut entries: Vec<_> = self.entries.values().collect();
+        entries.sort_by_key(|entry| entry.lamport_time);
+        entries.into_iter().filter_map(|entry| Some((entry.name.as_str(), entry.model.as_ref()?)))
     }
 
     /// The whole catalog, to gossip or to store.

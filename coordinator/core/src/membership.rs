@@ -65,6 +65,13 @@ impl Members {
         }
     }
 
+    /// Discounts a `pause` in which this node was not listening, and so could hear nobody.
+    pub fn handle_pause(&mut self, pause: Duration, now: Duration) {
+        for heard in self.heard.values_mut() {
+            heard.last_at = now.min(heard.last_at + pause);
+        }
+    }
+
     /// Takes the mesh's data connections, each with its serial.
     pub fn handle_links(&mut self, serials: &BTreeMap<NodeId, u64>, now: Duration) {
         self.links.retain(|peer, link| serials.get(peer) == Some(&link.serial));

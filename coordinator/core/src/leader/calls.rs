@@ -76,7 +76,10 @@ impl Leader {
         out: &mut Outbox,
     ) {
         for mut inquiry in std::mem::take(&mut self.inquiries) {
-            if inquiry.survey.advance(world, out) {
+            // Until the models loaded before have plans, the memory that they leave is unknown.
+            let mut others = self.deployments.iter().filter(|(name, _)| **name != inquiry.name);
+            let has_turn = others.all(|(_, other)| !other.is_unplaced());
+            if inquiry.survey.advance(world, out) && has_turn {
                 self.conclude(inquiry, world, catalog, out);
             } else {
                 inquiry.caller.tell(&inquiry.survey.progress(world), out);
@@ -137,7 +140,7 @@ impl Leader {
         self.drop_unwanted(catalog, out);
         let deployment =
             self.deployments.entry(name.clone()).or_insert_with(|| Deployment::new(&name, wanted));
-        deployment.survey = None;
+        deployment.start_afresh();
         deployment.adopt(planned, &input, world, &mut self.counter, out);
         deployment.add_caller(caller);
     }

@@ -1,7 +1,5 @@
 //! Keeps one wanted model served: plans it, watches its pipeline, and plans again.
 
-use std::{collections::BTreeMap, time::Duration};
-
 use covey_proto::{
     Failure, FailureKind, NodeId, admin,
     peer::{ModelState, Plan, ServedModel, WantedModel, admin_reply::Reply},
@@ -11,20 +9,14 @@ use super::{
     Counter, World,
     caller::Caller,
     pipeline::{Breakdown, Pipeline},
+    retry::Retry,
     survey::{Findings, Survey},
-    world::Roster,
+    world::Usage,
 };
 use crate::{
     action::Outbox,
     planning::{self, PlanInput, Planned},
 };
-
-/// An unavailable model is tried again after the first of these, doubling up to the second, and
-/// at once when the roster changes.
-const RETRY_DELAYS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
-
-/// The bytes that plans take on each node.
-pub type Usage = BTreeMap<NodeId, u64>;
 
 /// One catalog entry's state on the coordinator.
 pub struct Deployment {
@@ -34,24 +26,13 @@ pub struct Deployment {
     pub survey: Option<Survey>,
     /// The plan of a pipeline that broke. Its nodes keep their weights for the next one.
     suspended: Option<Planned>,
-    /// The nodes that the last plan, or attempt at one, chose from.
-    roster: Roster,
     /// The nodes that have the model's header.
     holders: Vec<NodeId>,
-    /// Nodes that failed to load their stage, and are left out until the model is given up on.
-    unloadable: BTreeMap<NodeId, Failure>,
-    outage: Option<Outage>,
+    retry: Retry,
     /// Why the model is being placed again.
     interruption: Option<Failure>,
     /// `load` calls that wait for it to be ready.
     callers: Vec<Caller>,
-}
-
-/// Why no plan is being carried out, and when to try again.
-struct Outage {
-    failure: Failure,
-    retry_at: Duration,
-    delay: Duration,
 }
 
 impl Deployment {
@@ -63,10 +44,8 @@ impl Deployment {
             pipeline: None,
             survey: None,
             suspended: None,
-            roster: Roster::new(),
             holders: Vec::new(),
-            unloadable: BTreeMap::new(),
-            outage: None,
+            retry: Retry::default(),
             interruption: None,
             callers: Vec::new(),
         }
@@ -79,7 +58,17 @@ impl Deployment {
 
     /// Whether the nodes should drop whatever they hold of it.
     pub fn is_abandoned(&self) -> bool {
-        self.outage.is_some() && self.held().is_none()
+        self.retry.outage().is_some() && self.held().is_none()
+    }
+
+    /// Whether it has yet to get a plan, or to be given up on.
+    pub fn is_unplaced(&self) -> bool {
+        self.retry.outage().is_none() && self.held().is_none()
+    }
+
+    /// Forgets past failures and any survey under way, for a user who loads the model again.
+    pub fn start_afresh(&mut self) {
+        (self.survey, self.retry) = (None, Retry::default());
     }
 
     /// Answers `caller` once the model is ready, or has been given up on.
@@ -97,7 +86,7 @@ impl Deployment {
         out: &mut Outbox,
     ) {
         self.holders = input.candidates.iter().map(|candidate| candidate.id).collect();
-        self.roster = world.roster.clone();
+        self.retry.note_attempt(world);
         match &mut self.pipeline {
             Some(pipeline) if pipeline.planned.plan == planned.plan => pipeline.planned = planned,
             _ => {
@@ -106,16 +95,19 @@ impl Deployment {
                     out,
                 );
                 let prefix_cache = !input.options.no_prefix_cache;
-                self.pipeline = Some(Pipeline::new(counter.epoch(world), planned, prefix_cache));
+                let epoch = counter.epoch(world);
+                self.pipeline = Some(Pipeline::new(epoch, planned, prefix_cache, world.now));
             }
         }
         self.suspended = None;
     }
 
-    /// Moves the model along. `others` is what the other models' plans take.
+    /// Moves the model along. `others` is what the other models' plans take. A finished survey
+    /// waits until the model `has_turn`.
     pub fn advance(
         &mut self,
         others: &Usage,
+        has_turn: bool,
         world: &World,
         counter: &mut Counter,
         out: &mut Outbox,
@@ -123,16 +115,16 @@ impl Deployment {
         let outcome =
             self.pipeline.as_mut().map(|pipeline| pipeline.advance(&self.name, world, out));
         if let Some(Err(breakdown)) = outcome {
-            self.handle_breakdown(breakdown, world, out);
+            self.handle_breakdown(breakdown, others, world, out);
         }
-        if self.survey.is_none() && self.needs_plan(world) {
+        if self.survey.is_none() && self.needs_plan(others, world) {
             let mut survey = Survey::new(counter.next(), self.wanted.clone(), world.me, world.now);
-            for (&node, failure) in &self.unloadable {
+            for (&node, failure) in self.retry.exclusions(world) {
                 survey.exclude(node, failure.clone());
             }
             self.survey = Some(survey);
         }
-        if let Some(survey) = self.survey.take_if(|survey| survey.advance(world, out)) {
+        if let Some(survey) = self.survey.take_if(|survey| survey.advance(world, out) && has_turn) {
             self.plan_again(&survey, others, world, counter, out);
         }
         self.update_callers(world, out);
@@ -153,11 +145,11 @@ impl Deployment {
 
     /// Its state, and why it is not ready.
     pub fn state(&self) -> (ModelState, String) {
-        match (&self.pipeline, &self.outage, &self.interruption) {
+        match (&self.pipeline, self.retry.outage(), &self.interruption) {
             (Some(pipeline), ..) if pipeline.scheduler().is_some() => {
                 (ModelState::Ready, String::new())
             }
-            (None, Some(outage), _) => (ModelState::Unavailable, outage.failure.message.clone()),
+            (None, Some(failure), _) => (ModelState::Unavailable, failure.message.clone()),
             (.., Some(cause)) => {
                 (ModelState::Loading, format!("{cause}; it is being placed again"))
             }
@@ -184,13 +176,12 @@ impl Deployment {
         let (state, detail) = self.state();
         let pipeline = self.pipeline.as_ref();
         let planned = pipeline.map(|pipeline| pipeline.planned.summary.clone()).unwrap_or_default();
-        let none_lost = self.roster.keys().all(|node| world.roster.contains_key(node));
         admin::Model {
             name: self.name.clone(),
             state: state.into(),
             detail,
             source: self.wanted.source.clone(),
-            protected: planned.protected && none_lost,
+            protected: planned.protected && self.retry.none_lost(world),
             activity: pipeline.and_then(Pipeline::scheduler).map(|scheduler| scheduler.activity()),
             ..planned
         }
@@ -203,12 +194,10 @@ impl Deployment {
         self.held().map(|planned| planned.plan.clone()).or_else(reported)
     }
 
-    fn needs_plan(&self, world: &World) -> bool {
-        let changed = self.roster != world.roster;
-        match (&self.pipeline, &self.outage) {
-            (Some(_), _) => changed && self.is_idle(),
-            (None, Some(outage)) => changed || world.now >= outage.retry_at,
-            (None, None) => true,
+    fn needs_plan(&self, others: &Usage, world: &World) -> bool {
+        match self.pipeline {
+            Some(_) => self.is_idle() && self.retry.has_news(world),
+            None => self.retry.is_due(others, world),
         }
     }
 
@@ -235,16 +224,22 @@ impl Deployment {
         });
         match outcome {
             Ok((planned, input)) => self.adopt(planned, &input, world, counter, out),
-            Err(_) if self.pipeline.is_some() => self.roster = world.roster.clone(),
+            Err(_) if self.pipeline.is_some() => self.retry.note_attempt(world),
             Err(failure) => {
                 // The first cause says more than "the other nodes are too small" does.
-                let cause = self.unloadable.pop_first().map(|(node, why)| blame(node, why, world));
-                self.give_up(cause.unwrap_or(failure), world, out);
+                let cause = self.retry.first_exclusion().map(|(node, why)| blame(node, why, world));
+                self.give_up(cause.unwrap_or(failure), others, world, out);
             }
         }
     }
 
-    fn handle_breakdown(&mut self, breakdown: Breakdown, world: &World, out: &mut Outbox) {
+    fn handle_breakdown(
+        &mut self,
+        breakdown: Breakdown,
+        others: &Usage,
+        world: &World,
+        out: &mut Outbox,
+    ) {
         let cause = match &breakdown {
             Breakdown::Interrupted(failure) | Breakdown::Unusable(failure) => failure.clone(),
             Breakdown::Unloadable(node, failure) => blame(*node, failure.clone(), world),
@@ -253,28 +248,28 @@ impl Deployment {
         self.stop_pipeline(&unavailable(format!("{cause}; try again")), out);
         self.interruption = Some(cause);
         match breakdown {
-            Breakdown::Interrupted(_) => {}
+            Breakdown::Interrupted(failure) => {
+                if !self.retry.allows_another_start() {
+                    self.give_up(failure, others, world, out);
+                }
+            }
             Breakdown::Unloadable(node, failure) => {
                 self.suspended = None;
-                self.unloadable.insert(node, failure);
+                self.retry.exclude(node, failure);
             }
             Breakdown::Unusable(failure) => {
                 self.suspended = None;
-                self.give_up(failure, world, out);
+                self.give_up(failure, others, world, out);
             }
         }
     }
 
-    fn give_up(&mut self, failure: Failure, world: &World, out: &mut Outbox) {
-        if self.outage.as_ref().is_none_or(|outage| outage.failure != failure) {
+    fn give_up(&mut self, failure: Failure, others: &Usage, world: &World, out: &mut Outbox) {
+        if self.retry.outage() != Some(&failure) {
             tracing::warn!("model {:?} is unavailable: {:?}", self.name, failure.message);
         }
         self.stop(&failure, out);
-        self.unloadable.clear();
-        self.roster = world.roster.clone();
-        let (first, longest) = RETRY_DELAYS;
-        let delay = self.outage.as_ref().map_or(first, |outage| longest.min(outage.delay * 2));
-        self.outage = Some(Outage { failure, retry_at: world.now + delay, delay });
+        self.retry.give_up(failure, others, world);
     }
 
     fn update_callers(&mut self, world: &World, out: &mut Outbox) {
@@ -283,7 +278,8 @@ impl Deployment {
             let progress = pipeline.progress(&self.name, world);
             return self.callers.iter_mut().for_each(|caller| caller.tell(&progress, out));
         }
-        (self.outage, self.interruption) = (None, None);
+        self.interruption = None;
+        self.retry.note_success();
         for caller in std::mem::take(&mut self.callers) {
             caller.answer(Reply::Model(self.summary(world)), out);
         }

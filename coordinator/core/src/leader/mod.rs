@@ -5,6 +5,7 @@
 //! - `calls`, `caller`, `status`: the admin calls.
 //! - `survey`: what a model would cost each node.
 //! - `deployment`: keeps one wanted model served.
+//! - `retry`: when a model is planned again, and without which nodes.
 //! - `pipeline`: one plan, from loading to serving.
 //! - `assignments`: tells the stage workers what to hold.
 
@@ -13,6 +14,7 @@ mod caller;
 mod calls;
 mod deployment;
 mod pipeline;
+mod retry;
 mod status;
 mod survey;
 mod world;
@@ -31,9 +33,9 @@ pub use self::world::World;
 use self::{
     assignments::Assignments,
     calls::Inquiry,
-    deployment::{Deployment, Usage},
+    deployment::Deployment,
     pipeline::Pipeline,
-    world::Roster,
+    world::{Roster, Usage},
 };
 use crate::{action::Outbox, catalog::Catalog};
 
@@ -156,13 +158,16 @@ impl Leader {
             catalog.wanted().map(|(name, it)| (name.to_owned(), it.clone())).collect();
         // Callers hear that a model is ready only after their gateway has.
         let mut later = Outbox::default();
+        // A default context takes what memory is left, so models are placed in the order of loading.
+        let mut has_turn = true;
         for (name, model) in wanted {
             let others = self.usage(Some(&name));
             let deployment = self
                 .deployments
                 .entry(name.clone())
                 .or_insert_with(|| Deployment::new(&name, model));
-            deployment.advance(&others, world, &mut self.counter, &mut later);
+            deployment.advance(&others, has_turn, world, &mut self.counter, &mut later);
+            has_turn &= !deployment.is_unplaced();
             let (state, _) = deployment.state();
             if state != ModelState::Loading
                 && let Some(before) = self.undo.remove(&name)

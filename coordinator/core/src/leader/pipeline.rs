@@ -20,6 +20,9 @@ use crate::{
 const STALL_LIMIT: Duration = Duration::from_secs(120);
 const STALL_FACTOR: f64 = 50.0;
 
+/// How long two neighbouring stages may lack a connection before one of them is planned around.
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+
 /// Why a pipeline can do no more.
 #[derive(Clone, Debug)]
 pub enum Breakdown {
@@ -44,15 +47,15 @@ pub struct Pipeline {
 }
 
 enum Phase {
-    Loading,
+    Loading { connected_at: Duration },
     Probing { since: Duration },
     Serving(Box<Scheduler>),
 }
 
 impl Pipeline {
-    pub fn new(epoch: Epoch, planned: Planned, prefix_cache: bool) -> Self {
+    pub fn new(epoch: Epoch, planned: Planned, prefix_cache: bool, now: Duration) -> Self {
         let nodes = planned.plan.stages.iter().filter_map(|stage| stage.node).collect();
-        let (wiring, phase) = (Vec::new(), Phase::Loading);
+        let (wiring, phase) = (Vec::new(), Phase::Loading { connected_at: now });
         Self { epoch, planned, nodes, wiring, prefix_cache, phase, breakdown: None }
     }
 
@@ -92,7 +95,7 @@ impl Pipeline {
     /// Takes the result of one of its steps.
     pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) {
         match (&mut self.phase, result.failure.clone()) {
-            (Phase::Loading, _) => {}
+            (Phase::Loading { .. }, _) => {}
             (Phase::Probing { .. }, Some(failure)) => {
                 self.breakdown = Some(match failure.kind() {
                     FailureKind::Unavailable => Breakdown::Interrupted(failure),
@@ -117,12 +120,13 @@ impl Pipeline {
         out: &mut Outbox,
     ) -> Result<(), Breakdown> {
         self.check(model, world)?;
-        let loaded =
-            |&node: &NodeId| matches!(self.state(node, model, world), Some(State::Ready(_)));
-        if matches!(self.phase, Phase::Loading) && self.nodes.iter().all(loaded) {
-            self.wiring = self.wiring(world);
-            self.phase = Phase::Probing { since: world.now };
-            out.send(self.nodes[0], probe(self.epoch));
+        if matches!(self.phase, Phase::Loading { .. }) && self.broken_hop(world).is_none() {
+            self.phase = Phase::Loading { connected_at: world.now };
+            if self.unready_node(model, world).is_none() {
+                self.wiring = self.wiring(world);
+                self.phase = Phase::Probing { since: world.now };
+                out.send(self.nodes[0], probe(self.epoch));
+            }
         }
         self.drive(world.now, out, |_| {});
         Ok(())
@@ -164,18 +168,41 @@ impl Pipeline {
             return Err(breakdown.clone());
         }
         let waiting_since = match &self.phase {
-            Phase::Loading => return Ok(()),
+            Phase::Loading { connected_at } => return self.check_hops(*connected_at, world),
             Phase::Probing { since } => Some(*since),
             Phase::Serving(scheduler) => scheduler.waiting_since(),
         };
         if self.wiring != self.wiring(world) {
             return interrupted("a connection between the model's nodes broke".into());
         }
+        if let Some(node) = self.unready_node(model, world) {
+            return interrupted(format!("node {} no longer holds its stage", world.name(node)));
+        }
         let limit = self.stall_limit();
         if waiting_since.is_some_and(|since| world.now.saturating_sub(since) > limit) {
             return interrupted(format!("the model's nodes finished no step in {limit:.0?}"));
         }
         Ok(())
+    }
+
+    fn check_hops(&self, connected_at: Duration, world: &World) -> Result<(), Breakdown> {
+        let overdue = self.broken_hop(world).filter(|_| world.now > connected_at + CONNECT_LIMIT);
+        let Some([from, to]) = overdue else { return Ok(()) };
+        let message = format!(
+            "it has no connection to node {}; check that the two reach each other's UDP ports",
+            world.name(from)
+        );
+        Err(Breakdown::Unloadable(to, Failure::new(FailureKind::Unavailable, message)))
+    }
+
+    fn broken_hop(&self, world: &World) -> Option<[NodeId; 2]> {
+        let mut hops = self.nodes.windows(2).map(|pair| [pair[0], pair[1]]);
+        hops.find(|&[from, to]| world.members.serial(from, to).is_none())
+    }
+
+    fn unready_node(&self, model: &str, world: &World) -> Option<NodeId> {
+        let mut nodes = self.nodes.iter().copied();
+        nodes.find(|&node| !matches!(self.state(node, model, world), Some(State::Ready(_))))
     }
 
     fn state<'a>(&self, node: NodeId, model: &str, world: &World<'a>) -> Option<&'a State> {

@@ -2,7 +2,7 @@
 
 use covey_proto::admin::{Link, Model, Node, NodeState, StatusResponse};
 
-use super::{World, deployment::Usage};
+use super::{World, world::Usage};
 
 pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusResponse {
     let mut nodes: Vec<_> = world

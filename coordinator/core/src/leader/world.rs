@@ -12,6 +12,9 @@ use crate::membership::Members;
 /// The nodes that a coordinator may give work to, each with the serial of the connection to it.
 pub type Roster = BTreeMap<NodeId, u64>;
 
+/// The bytes that plans take on each node.
+pub type Usage = BTreeMap<NodeId, u64>;
+
 /// A coordinator's reading of its [`Members`].
 pub struct World<'a> {
     pub members: &'a Members,

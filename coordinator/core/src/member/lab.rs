@@ -33,6 +33,8 @@ pub struct Lab {
     /// What is in flight, as (from, to, message). It takes one tick to arrive.
     wire: VecDeque<(usize, usize, Message)>,
     counter: u64,
+    /// The model's KV for a token in a layer.
+    pub kv_bytes_per_token: u64,
 }
 
 enum Message {
@@ -52,6 +54,10 @@ pub struct Node {
     pub events: Vec<Event>,
     /// What its stage worker makes of any stage.
     pub load_failure: Option<Failure>,
+    /// What its stage worker makes of any step.
+    pub step_failure: Option<Failure>,
+    /// Its prober has yet to measure any bandwidth.
+    pub unmeasured: bool,
 }
 
 fn id(node: usize) -> NodeId {
@@ -68,7 +74,9 @@ impl Lab {
         let node = |mib: &u64| Node { memory_bytes: mib * MIB, ..Default::default() };
         let nodes = memory_mib.iter().map(node).collect();
         let (links, wire) = Default::default();
-        let mut lab = Self { now: Duration::ZERO, nodes, links, wire, counter: 0 };
+        // Late enough that a node's start can be moved back.
+        let now = Duration::from_secs(60);
+        let mut lab = Self { now, nodes, links, wire, counter: 0, kv_bytes_per_token: 256 };
         (0..memory_mib.len()).for_each(|node| lab.start(node));
         lab.run(5);
         lab
@@ -107,17 +115,33 @@ impl Lab {
             let own = self.links.range((near, 0)..(near + 1, 0));
             let serials: BTreeMap<_, _> =
                 own.map(|(&(_, peer), &serial)| (id(peer), serial)).collect();
-            let report = |&peer| LinkReport {
-                peer: Some(peer),
-                round_trip_us: 300.0,
-                bytes_per_second: 1e8,
-                ..Default::default()
-            };
-            self.drive(near, |member, now| {
-                member.handle_link_reports(serials.keys().map(report).collect());
-                member.handle_links(&serials, now);
-            });
+            self.probe(near);
+            self.drive(near, |member, now| member.handle_links(&serials, now));
         }
+    }
+
+    /// Has a node's prober report on its links.
+    pub fn probe(&mut self, node: usize) {
+        let report = |(&(_, peer), _)| LinkReport {
+            peer: Some(id(peer)),
+            round_trip_us: 300.0,
+            bytes_per_second: if self.nodes[node].unmeasured { 0.0 } else { 1e8 },
+            ..Default::default()
+        };
+        let reports = self.links.range((node, 0)..(node + 1, 0)).map(report).collect();
+        self.drive(node, |member, _| member.handle_link_reports(reports));
+    }
+
+    /// Moves a node's clock on, as if its thread had been held up for that long.
+    pub fn hold_up(&mut self, node: usize, seconds: u64) {
+        self.nodes[node].started -= Duration::from_secs(seconds);
+        self.drive(node, Member::handle_time);
+    }
+
+    /// Has a node's stage worker drop all that it holds.
+    pub fn drop_stages(&mut self, node: usize) {
+        self.nodes[node].stages.clear();
+        self.drive(node, |member, now| member.handle_stage_reports(Vec::new(), now));
     }
 
     pub fn run(&mut self, seconds: u64) {
@@ -229,7 +253,9 @@ impl Lab {
     fn deliver(&mut self, from: usize, to: usize, body: Body) {
         match body {
             _ if self.nodes[to].member.is_none() => {}
-            Body::Survey(survey) => self.send(to, id(from), surveyed(survey).into()),
+            Body::Survey(survey) => {
+                self.send(to, id(from), surveyed(survey, self.kv_bytes_per_token).into());
+            }
             Body::Assign(assign) => self.assign(to, assign),
             Body::Step(step) => self.step(to, step),
             Body::Generated(generated) => self.nodes[to].events.extend(generated.event),
@@ -262,7 +288,8 @@ impl Lab {
         let drawn =
             |draw: bool| SpanResult { scored: Vec::new(), drawn: draw.then(Token::default) };
         let spans = step.spans.iter().map(|span| drawn(span.draw)).collect();
-        let result = StepResult { epoch: step.epoch, id: step.id, spans, failure: None };
+        let failure = self.nodes[node].step_failure.clone();
+        let result = StepResult { epoch: step.epoch, id: step.id, spans, failure };
         self.send(node, step.epoch.unwrap().coordinator.unwrap(), result.into());
     }
 }
@@ -272,10 +299,10 @@ pub fn load_request(name: &str, options: LoadOptions) -> Request {
     Request::Load(LoadRequest { name: name.into(), source: Some(source), options: Some(options) })
 }
 
-fn surveyed(survey: Survey) -> Surveyed {
+fn surveyed(survey: Survey, kv_bytes_per_token: u64) -> Surveyed {
     let layer = LayerCosts {
         weight_bytes: LAYER_BYTES,
-        kv_bytes_per_token: 256,
+        kv_bytes_per_token,
         decode_us: 1000.0,
         prefill_us: 50.0,
         may_cut_before: true,

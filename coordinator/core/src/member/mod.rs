@@ -35,6 +35,9 @@ pub const TICK: Duration = Duration::from_millis(50);
 /// How often a node repeats its catalog to peers that have another.
 const CATALOG_PERIOD: Duration = Duration::from_millis(500);
 
+/// A gap between ticks of this length means that this node was held up, by its disk or by sleep.
+const PAUSE: Duration = Duration::from_secs(1);
+
 /// What a node starts from.
 #[derive(Clone, Debug)]
 pub struct MemberConfig {
@@ -61,6 +64,7 @@ pub struct Member {
     heartbeat: Heartbeat,
     heartbeat_due: Duration,
     catalog_due: Duration,
+    last_tick: Duration,
     /// The term and catalog digest on disk.
     stored: (u64, Bytes),
     out: Outbox,
@@ -83,6 +87,7 @@ impl Member {
             heartbeat: Heartbeat { card: Some(card), ..Default::default() },
             heartbeat_due: Duration::ZERO,
             catalog_due: Duration::ZERO,
+            last_tick: Duration::ZERO,
             out: Outbox::default(),
         }
     }
@@ -178,6 +183,10 @@ impl Member {
 
     /// Lets time pass. Call it every [`TICK`].
     pub fn handle_time(&mut self, now: Duration) {
+        let gap = now.saturating_sub(std::mem::replace(&mut self.last_tick, now));
+        if gap >= PAUSE {
+            self.members.handle_pause(gap, now);
+        }
         self.elect(now);
         self.store();
         self.gossip(now);

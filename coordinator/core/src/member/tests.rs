@@ -137,6 +137,120 @@ fn a_node_that_cannot_load_its_stage_is_planned_around() {
 }
 
 #[test]
+fn a_node_that_could_not_load_gets_another_chance_when_it_restarts() {
+    let mut lab = Lab::new(&[WHOLE; 2]);
+    lab.nodes[0].load_failure = Some(Failure::new(FailureKind::Internal, "the disk is full"));
+    lab.load(1, "m", pipeline()).unwrap();
+    lab.kill(0);
+    lab.nodes[0].load_failure = None;
+    lab.start(0);
+    lab.run(5);
+    assert_eq!(holders(&lab.status(1).models[0]), ["0", "1"]);
+}
+
+#[test]
+fn nodes_that_cannot_reach_each_other_are_not_neighbours_until_they_can() {
+    let mut lab = Lab::new(&[HALF, HALF, HALF, 10]);
+    lab.set_link(0, 1, false);
+    lab.set_link(0, 2, false);
+    let model = lab.load(3, "m", auto()).unwrap();
+    assert_eq!(holders(&model), ["1", "2"]);
+
+    let mut lab = Lab::new(&[HALF, HALF, 10]);
+    lab.set_link(0, 1, false);
+    assert!(lab.load(2, "m", auto()).unwrap_err().message.contains("has no connection to node"));
+
+    let mut lab = Lab::new(&[WHOLE, WHOLE, 10]);
+    lab.set_link(0, 1, false);
+    assert_eq!(lab.load(2, "m", pipeline()).unwrap().stages.len(), 1);
+    lab.set_link(0, 1, true);
+    lab.run(3);
+    assert_eq!(holders(&lab.status(2).models[0]), ["0", "1"]);
+}
+
+#[test]
+fn a_load_whose_first_token_is_always_lost_fails_instead_of_hanging() {
+    let mut lab = Lab::new(&[WHOLE]);
+    lab.nodes[0].step_failure = Some(Failure::new(FailureKind::Unavailable, "no way through"));
+    assert!(lab.load(0, "m", auto()).unwrap_err().message.contains("no way through"));
+}
+
+#[test]
+fn a_request_fails_at_once_when_a_node_drops_its_stage() {
+    let mut lab = Lab::new(&[HALF; 2]);
+    lab.load(0, "m", auto()).unwrap();
+    lab.submit(0, 1000);
+    lab.run(1);
+    lab.drop_stages(0);
+    lab.run(2);
+    assert!(matches!(lab.nodes[0].events.pop(), Some(Event::Failed(_))));
+    assert_serves(&mut lab, 0);
+}
+
+#[test]
+fn a_plan_made_before_its_links_were_measured_is_made_again() {
+    let mut lab = Lab::new(&[HALF; 2]);
+    let set_unmeasured = |lab: &mut Lab, unmeasured| {
+        for node in 0..2 {
+            lab.nodes[node].unmeasured = unmeasured;
+            lab.probe(node);
+        }
+        lab.run(2);
+    };
+    set_unmeasured(&mut lab, true);
+    let guessed = lab.load(0, "m", auto()).unwrap();
+    assert!(guessed.notes[0].contains("not measured"));
+    set_unmeasured(&mut lab, false);
+    let measured = &lab.status(0).models[0];
+    assert!(measured.notes.is_empty());
+    assert!(measured.predicted_tokens_per_second > guessed.predicted_tokens_per_second);
+}
+
+#[test]
+fn a_node_that_was_held_up_does_not_take_the_others_for_lost() {
+    for node in 0..2 {
+        let mut lab = Lab::new(&[HALF; 2]);
+        lab.load(0, "m", auto()).unwrap();
+        lab.submit(0, 20);
+        lab.run(1);
+        lab.hold_up(node, 10);
+        lab.run(4);
+        assert!(matches!(lab.nodes[0].events.pop(), Some(Event::Finished(_))));
+        assert_eq!(lab.status(0).term, 1);
+    }
+}
+
+#[test]
+fn a_model_that_took_the_spare_memory_leaves_room_for_an_older_one_after_a_restart() {
+    let mut lab = Lab::new(&[2 * WHOLE]);
+    lab.kv_bytes_per_token = 40_000;
+    lab.load(0, "m", LoadOptions { context: Some(128), ..auto() }).unwrap();
+    let greedy = lab.load(0, "a", auto()).unwrap();
+    assert!(greedy.context < 2048);
+    lab.kill(0);
+    lab.start(0);
+    lab.run(5);
+    assert_eq!(lab.status(0).models[0].context, greedy.context);
+    assert_serves(&mut lab, 0);
+}
+
+#[test]
+fn a_model_that_lacked_memory_is_placed_as_soon_as_another_is_unloaded() {
+    let mut lab = Lab::new(&[WHOLE; 2]);
+    lab.load(1, "first", auto()).unwrap();
+    lab.load(1, "m", auto()).unwrap();
+    lab.kill(0);
+    lab.run(70);
+    let models = lab.status(1).models;
+    let [kept, waiting] = [ModelState::Ready, ModelState::Unavailable]
+        .map(|state| models.iter().find(|model| model.state() == state).unwrap().name.clone());
+    lab.call(1, Request::Unload(UnloadRequest { name: kept })).unwrap();
+    lab.run(1);
+    let left = &lab.status(1).models[0];
+    assert_eq!((&left.name, left.state()), (&waiting, ModelState::Ready));
+}
+
+#[test]
 fn unloading_frees_every_node() {
     let mut lab = Lab::new(&[HALF; 2]);
     lab.load(0, "m", auto()).unwrap();

@@ -1,0 +1,113 @@
+//! When a model is planned again, and without which nodes.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use covey_proto::{Failure, NodeId};
+
+use super::world::{Roster, Usage, World};
+
+/// An unavailable model is tried again after the first of these, doubling up to the second, and
+/// at once when there is news or another model gives up memory.
+const RETRY_DELAYS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
+
+/// A model is given up on when this many pipelines in a row break and none serves in between.
+const MAX_BREAKDOWNS: u32 = 4;
+
+/// What one model's attempts at a plan have shown.
+#[derive(Default)]
+pub struct Retry {
+    /// The nodes that the last attempt chose from, and whether it knew all their links.
+    roster: Roster,
+    was_settled: bool,
+    /// The nodes that could not take their stage.
+    excluded: BTreeMap<NodeId, Failure>,
+    breakdowns: u32,
+    outage: Option<Outage>,
+}
+
+/// Why the model was given up on, and when to try again.
+struct Outage {
+    failure: Failure,
+    retry_at: Duration,
+    delay: Duration,
+    /// What the other models took at the time.
+    others: Usage,
+}
+
+impl Retry {
+    /// Why the model was given up on, unless it has served since.
+    pub fn outage(&self) -> Option<&Failure> {
+        self.outage.as_ref().map(|outage| &outage.failure)
+    }
+
+    /// Whether an attempt would now see other nodes or links than the last one did.
+    pub fn has_news(&self, world: &World) -> bool {
+        self.roster != world.roster || self.has_settled(world)
+    }
+
+    /// Whether every node that the last attempt saw is still there.
+    pub fn none_lost(&self, world: &World) -> bool {
+        self.roster.keys().all(|node| world.roster.contains_key(node))
+    }
+
+    /// Whether a model that has no pipeline should be planned now.
+    pub fn is_due(&self, others: &Usage, world: &World) -> bool {
+        self.outage.as_ref().is_none_or(|outage| {
+            let freed = |(node, then)| others.get(node).unwrap_or(&0) < then;
+            world.now >= outage.retry_at || self.has_news(world) || outage.others.iter().any(freed)
+        })
+    }
+
+    /// Leaves a node out of the next plans.
+    pub fn exclude(&mut self, node: NodeId, failure: Failure) {
+        self.excluded.insert(node, failure);
+    }
+
+    /// The nodes to leave out now. One that has connected anew, perhaps after a repair, gets
+    /// another chance; so do all of them once the links that were missing are up.
+    pub fn exclusions(&mut self, world: &World) -> &BTreeMap<NodeId, Failure> {
+        if self.has_settled(world) {
+            self.excluded.clear();
+        }
+        self.excluded.retain(|node, _| self.roster.get(node) == world.roster.get(node));
+        &self.excluded
+    }
+
+    /// A node that is left out, and why.
+    pub fn first_exclusion(&self) -> Option<(NodeId, Failure)> {
+        self.excluded.first_key_value().map(|(&node, failure)| (node, failure.clone()))
+    }
+
+    /// Counts a pipeline that broke, and says whether the next may start at once.
+    pub fn allows_another_start(&mut self) -> bool {
+        self.breakdowns = self.breakdowns.saturating_add(1);
+        self.breakdowns < MAX_BREAKDOWNS
+    }
+
+    /// Records an attempt. What follows from it does not wait for the end of an earlier delay.
+    pub fn note_attempt(&mut self, world: &World) {
+        (self.roster, self.was_settled) = (world.roster.clone(), world.is_settled());
+        if let Some(outage) = &mut self.outage {
+            outage.retry_at = world.now;
+        }
+    }
+
+    /// Records that the model serves.
+    pub fn note_success(&mut self) {
+        (self.outage, self.breakdowns) = (None, 0);
+    }
+
+    /// Records that nothing more can be done for now. The next attempt considers every node.
+    pub fn give_up(&mut self, failure: Failure, others: &Usage, world: &World) {
+        self.note_attempt(world);
+        self.excluded.clear();
+        let (first, longest) = RETRY_DELAYS;
+        let delay = self.outage.as_ref().map_or(first, |outage| longest.min(outage.delay * 2));
+        let (retry_at, others) = (world.now + delay, others.clone());
+        self.outage = Some(Outage { failure, retry_at, delay, others });
+    }
+
+    fn has_settled(&self, world: &World) -> bool {
+        !self.was_settled && world.is_settled()
+    }
+}

@@ -1,0 +1,192 @@
+//! The surveys and links, as a placement problem.
+
+use covey_placement::{Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage, Workload};
+use covey_proto::{
+    Failure, FailureKind, NodeId, PAGE_TOKENS,
+    admin::UnusedNode,
+    peer::{self, LinkReport, ModelCosts, Split},
+};
+
+use super::{Candidate, PlanInput};
+use crate::scheduler;
+
+/// The (prompt, output) tokens of the request that plans are compared on: a turn of a chat.
+const CHAT_TOKENS: (u32, u32) = (256, 512);
+
+/// A pipeline that was asked for cannot speed up a lone stream, but can speed up a long prompt.
+const LONG_PROMPT_TOKENS: (u32, u32) = (2048, 256);
+
+/// What is assumed of a link until it is measured: poor Wi-Fi, so that plans avoid it.
+const UNMEASURED: Link = Link { round_trip_us: 20_000.0, bytes_per_second: 2e6 };
+
+/// Times are kept within these, so that every ratio and speed is finite.
+const TIME_RANGE_US: (f64, f64) = (1e-3, 1e12);
+
+/// The nodes that a plan may use.
+pub(super) struct Cluster<'a> {
+    input: &'a PlanInput,
+    /// Never empty, and in the order of the problem's nodes.
+    pub members: Vec<&'a Candidate>,
+    pub left_out: Vec<UnusedNode>,
+    parallel: u32,
+}
+
+impl<'a> Cluster<'a> {
+    pub fn new(input: &'a PlanInput, parallel: u32) -> Result<Self, Failure> {
+        let mut cluster =
+            Self { input, members: Vec::new(), left_out: input.left_out.clone(), parallel };
+        for candidate in &input.candidates {
+            let layers = candidate.costs.layers.len();
+            let agrees = cluster.members.first().is_none_or(|it| it.costs.layers.len() == layers);
+            if agrees && is_usable(&candidate.costs) {
+                cluster.members.push(candidate);
+            } else {
+                let reason = "its measurements of the model are not usable; restart it".into();
+                cluster.left_out.push(UnusedNode { node: candidate.name.clone(), reason });
+            }
+        }
+        if cluster.members.is_empty() {
+            let message = format!("no node can run {}{}", input.name, cluster.absentees());
+            return Err(Failure::new(FailureKind::Unavailable, message));
+        }
+        Ok(cluster)
+    }
+
+    /// The same cluster after the loss of one member, unless it was the only one.
+    pub fn without(&self, member: usize) -> Option<Self> {
+        let mut members = self.members.clone();
+        members.remove(member);
+        (!members.is_empty()).then(|| Self { members, left_out: Vec::new(), ..*self })
+    }
+
+    /// The problem of placing the model with a KV pool of `pages`.
+    pub fn problem(&self, pages: u32) -> Problem {
+        let links_from =
+            |from: &&Candidate| self.members.iter().map(|to| self.link(from.id, to.id)).collect();
+        Problem {
+            model: self.model(),
+            nodes: self.members.iter().map(|member| self.node(member)).collect(),
+            links: self.members.iter().map(links_from).collect(),
+            kv_tokens: u64::from(pages) * u64::from(PAGE_TOKENS),
+            workload: self.workload(),
+            spread: self.input.options.split() == Split::Pipeline,
+            previous: self.previous(),
+        }
+    }
+
+    /// A note for each hop of a plan whose link has not been measured.
+    pub fn link_notes(&self, stages: &[Stage]) -> Vec<String> {
+        let hops =
+            stages.windows(2).map(|pair| (self.members[pair[0].node], self.members[pair[1].node]));
+        hops.filter(|(from, to)| self.reports(from.id, to.id).all(|it| bandwidth(it).is_none()))
+            .map(|(from, to)| {
+                format!(
+                    "the link from {} to {} is not measured yet, so the speed assumes a slow one",
+                    from.name, to.name
+                )
+            })
+            .collect()
+    }
+
+    /// The nodes that were left out and why, to end a message with.
+    pub fn absentees(&self) -> String {
+        let each =
+            self.left_out.iter().map(|it| format!("; {} is left out: {}", it.node, it.reason));
+        each.collect()
+    }
+
+    /// Nodes may keep a layer in different layouts, so each size is the largest that any reports.
+    pub fn model(&self) -> Model {
+        let largest = |size: &dyn Fn(&ModelCosts) -> u64| {
+            self.members.iter().map(|member| size(&member.costs)).max().unwrap_or(0)
+        };
+        let layer = |index: usize| Layer {
+            weight_bytes: largest(&|costs| costs.layers[index].weight_bytes),
+            kv_bytes_per_token: largest(&|costs| costs.layers[index].kv_bytes_per_token),
+            may_cut_before: self.members.iter().all(|it| it.costs.layers[index].may_cut_before),
+        };
+        Model {
+            layers: (0..self.members[0].costs.layers.len()).map(layer).collect(),
+            embedding_bytes: largest(&|costs| costs.embedding_bytes),
+            head_bytes: largest(&|costs| costs.head_bytes),
+            cut_bytes_per_token: largest(&|costs| costs.cut_bytes_per_token),
+        }
+    }
+
+    fn node(&self, member: &Candidate) -> Node {
+        let costs = &member.costs;
+        let time = |layer: &peer::LayerCosts| LayerTime {
+            decode_us: layer.decode_us.max(TIME_RANGE_US.0),
+            prefill_us: layer.prefill_us.max(TIME_RANGE_US.0),
+        };
+        Node {
+            free_bytes: member.free_bytes,
+            overhead_bytes: costs.scratch_bytes.saturating_add(costs.text_bytes),
+            layers: costs.layers.iter().map(time).collect(),
+            head_us: costs.head_us,
+            scheduler_round_trip_us: self.link(self.input.coordinator, member.id).round_trip_us,
+        }
+    }
+
+    fn link(&self, from: NodeId, to: NodeId) -> Link {
+        if from == to {
+            return Link { round_trip_us: 0.0, bytes_per_second: f64::INFINITY };
+        }
+        let round_trip = self.reports(from, to).map(|it| it.round_trip_us).find(|&us| is_time(us));
+        let bandwidth = self.reports(from, to).find_map(bandwidth);
+        Link {
+            round_trip_us: round_trip.unwrap_or(UNMEASURED.round_trip_us),
+            bytes_per_second: bandwidth.unwrap_or(UNMEASURED.bytes_per_second),
+        }
+    }
+
+    /// What the near end says of a link, and then what the far end says.
+    fn reports(&self, from: NodeId, to: NodeId) -> impl Iterator<Item = &LinkReport> {
+        [(from, to), (to, from)].into_iter().filter_map(|ends| self.input.links.get(&ends))
+    }
+
+    fn workload(&self) -> Workload {
+        let options = &self.input.options;
+        let (goal, (prompt_tokens, output_tokens)) = match (options.goal(), options.split()) {
+            (peer::Goal::Throughput, _) => {
+                (Goal::Throughput { streams: self.parallel }, CHAT_TOKENS)
+            }
+            (peer::Goal::Latency, Split::Auto) => (Goal::Latency, CHAT_TOKENS),
+            (peer::Goal::Latency, Split::Pipeline) => (Goal::Latency, LONG_PROMPT_TOKENS),
+        };
+        let stages = self.members.len().max(2);
+        let chunk_tokens = scheduler::chunk_rows(prompt_tokens as usize, stages) as u32;
+        Workload { goal, prompt_tokens, chunk_tokens, output_tokens }
+    }
+
+    /// The previous plan may come from a peer's heartbeat, so only its sound stages are taken.
+    fn previous(&self) -> Vec<Stage> {
+        let layer_count = self.members[0].costs.layers.len();
+        let mut stages: Vec<Stage> = Vec::new();
+        for stage in self.input.previous.iter().flat_map(|plan| &plan.stages) {
+            let layers = stage.first_layer as usize..layer_count.min(stage.end_layer as usize);
+            if let Some(node) = self.members.iter().position(|it| Some(it.id) == stage.node)
+                && !layers.is_empty()
+                && stages.iter().all(|other| other.node != node)
+            {
+                stages.push(Stage { node, layers });
+            }
+        }
+        stages
+    }
+}
+
+fn is_usable(costs: &ModelCosts) -> bool {
+    let times = costs.layers.iter().flat_map(|layer| [layer.decode_us, layer.prefill_us]);
+    !costs.layers.is_empty()
+        && costs.trained_context > 0
+        && times.chain([costs.head_us]).all(is_time)
+}
+
+fn is_time(us: f64) -> bool {
+    (0.0..=TIME_RANGE_US.1).contains(&us)
+}
+
+fn bandwidth(report: &LinkReport) -> Option<f64> {
+    Some(report.bytes_per_second).filter(|&rate| rate >= 1.0)
+}

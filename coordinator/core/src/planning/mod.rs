@@ -1,0 +1,158 @@
+//! Turns the nodes' surveys and a model's load flags into a plan, and into words for its user.
+//!
+//! `covey_placement` decides who runs what. This module states the problem for it, sizes the KV
+//! pool, and reports the outcome. There is no I/O and no clock here.
+//!
+//! - `cluster`: the surveys and links, as a placement problem.
+//! - `hand_cut`: the stages that `--layers` names.
+//! - `pool`: the context and the KV pool that the flags allow.
+//! - `fitting`: the largest of those that is worth having, with its stages.
+//! - `wording`: why a node is unused, and what to change when nothing fits.
+
+mod cluster;
+mod fitting;
+mod hand_cut;
+mod pool;
+#[cfg(test)]
+mod tests;
+mod wording;
+
+use std::collections::BTreeMap;
+
+use covey_placement::Stage;
+use covey_proto::{
+    Failure, FailureKind, NodeId, PAGE_TOKENS,
+    admin::{self, UnusedNode},
+    peer::{LinkReport, LoadOptions, ModelCosts, Plan, PlannedStage},
+};
+
+use self::{cluster::Cluster, fitting::Fit, pool::Pool};
+use crate::scheduler;
+
+const DEFAULT_PARALLEL: u32 = 8;
+
+/// The predicted prefill speed is that of a prompt of this length.
+const FORECAST_PROMPT_TOKENS: u32 = 512;
+
+/// A node that can read the model.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    /// Its identity.
+    pub id: NodeId,
+    /// Its name, as status shows it.
+    pub name: String,
+    /// The memory that other models leave.
+    pub free_bytes: u64,
+    /// Its answer to the survey.
+    pub costs: ModelCosts,
+}
+
+/// Everything that a plan depends on.
+#[derive(Clone, Debug)]
+pub struct PlanInput {
+    /// The name that clients use for the model.
+    pub name: String,
+    /// The load flags.
+    pub options: LoadOptions,
+    /// The nodes to choose from. All have the same model.
+    pub candidates: Vec<Candidate>,
+    /// The other nodes, and why they are no candidates.
+    pub left_out: Vec<UnusedNode>,
+    /// By (near end, far end).
+    pub links: BTreeMap<(NodeId, NodeId), LinkReport>,
+    /// Where the scheduler runs. It need not be a candidate.
+    pub coordinator: NodeId,
+    /// The plan whose weights the nodes hold.
+    pub previous: Option<Plan>,
+}
+
+/// A plan, and what follows from it.
+#[derive(Clone, Debug)]
+pub struct Planned {
+    /// What the stage workers are told.
+    pub plan: Plan,
+    /// What users are shown.
+    pub summary: admin::Model,
+    /// The memory that it takes on each candidate.
+    pub bytes: BTreeMap<NodeId, u64>,
+    /// Token ids are below this.
+    pub vocabulary_size: u32,
+}
+
+/// Places a model.
+///
+/// # Errors
+///
+/// `Invalid` when the flags contradict each other or the model, and `Unavailable` when these nodes
+/// cannot hold it.
+pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
+    let parallel = input.options.parallel.unwrap_or(DEFAULT_PARALLEL);
+    if parallel == 0 {
+        return Err(invalid("--parallel must be at least 1"));
+    }
+    let cluster = Cluster::new(input, parallel)?;
+    let costs = &cluster.members[0].costs;
+    let pool = Pool::new(&input.options, costs.trained_context)?;
+    let by_hand = hand_cut::stages(&input.options.layers, &cluster)?;
+    let fit = fitting::fit(&cluster, &pool, by_hand.as_deref())
+        .map_err(|shortfall| wording::does_not_fit(input, &cluster, &pool, &shortfall))?;
+
+    let planned_stage = |stage: &Stage| PlannedStage {
+        node: Some(cluster.members[stage.node].id),
+        first_layer: stage.layers.start as u32,
+        end_layer: stage.layers.end as u32,
+    };
+    let plan = Plan {
+        source: costs.source.clone(),
+        header_digest: costs.header_digest.clone(),
+        stages: fit.stages.iter().map(planned_stage).collect(),
+        context: pool.context(fit.pages),
+        kv_pages: fit.pages,
+        kv_type: input.options.kv_type,
+    };
+    // Every node's gateway holds the tokenizer, whether or not the node has a stage.
+    let mut bytes: BTreeMap<_, _> =
+        cluster.members.iter().map(|member| (member.id, member.costs.text_bytes)).collect();
+    for stage in &fit.stages {
+        bytes.insert(cluster.members[stage.node].id, fit.problem.stage_bytes(stage));
+    }
+    let summary = admin::Model {
+        name: input.name.clone(),
+        source: plan.source.clone(),
+        protected: fitting::survives_any_loss(&cluster, &pool, &fit.stages),
+        unused: wording::unused(&cluster, &fit, by_hand.is_some()),
+        context: plan.context,
+        parallel,
+        kv_tokens: fit.pages.saturating_mul(PAGE_TOKENS),
+        kv_type: plan.kv_type,
+        notes: [pool.notes(fit.pages, fit.held_back), cluster.link_notes(&fit.stages)].concat(),
+        ..forecast(&cluster, &fit)
+    };
+    Ok(Planned { plan, summary, bytes, vocabulary_size: costs.vocabulary_size })
+}
+
+/// The stages and their predicted speed.
+fn forecast(cluster: &Cluster, Fit { problem, stages, .. }: &Fit) -> admin::Model {
+    let describe = |stage: &Stage| admin::Stage {
+        node: cluster.members[stage.node].name.clone(),
+        device: "cpu".into(),
+        first_layer: stage.layers.start as u32,
+        end_layer: stage.layers.end as u32,
+        weight_bytes: problem.weight_bytes(stage.layers.clone()),
+        kv_bytes: problem.kv_bytes(stage.layers.clone()),
+        decode_ms: problem.decode_us(stage) / 1e3,
+    };
+    let chunk = scheduler::chunk_rows(FORECAST_PROMPT_TOKENS as usize, stages.len()) as u32;
+    let first_token_us = problem.first_token_us(stages, FORECAST_PROMPT_TOKENS, chunk);
+    admin::Model {
+        stages: stages.iter().map(describe).collect(),
+        predicted_tokens_per_second: 1e6 / problem.token_us(stages),
+        predicted_prefill_tokens_per_second: 1e6 * f64::from(FORECAST_PROMPT_TOKENS)
+            / first_token_us,
+        ..Default::default()
+    }
+}
+
+fn invalid(message: impl std::fmt::Display) -> Failure {
+    Failure::new(FailureKind::Invalid, message)
+}

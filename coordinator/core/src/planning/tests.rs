@@ -1,0 +1,177 @@
+//! Load flags and surveys in; plans and their words out.
+
+use covey_proto::{
+    FailureKind, NodeId,
+    peer::{Goal, LayerCosts, LayerCount, LinkReport, LoadOptions, ModelCosts, Split},
+};
+
+use super::{Candidate, PlanInput, Planned, plan};
+
+const MIB: u64 = 1 << 20;
+
+/// Nodes "a", "b" and so on, on Ethernet, with this much memory. The model has 8 layers of 100 MiB,
+/// and a page of KV takes 1 MiB. A node needs 10 MiB for a stage and 10 MiB for the tokenizer.
+fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
+    let layer = LayerCosts {
+        weight_bytes: 100 * MIB,
+        kv_bytes_per_token: 1024,
+        decode_us: 1000.0,
+        prefill_us: 100.0,
+        may_cut_before: true,
+    };
+    let costs = ModelCosts {
+        trained_context: 131_072,
+        vocabulary_size: 100,
+        layers: vec![layer; 8],
+        head_us: 2000.0,
+        scratch_bytes: 10 * MIB,
+        text_bytes: 10 * MIB,
+        cut_bytes_per_token: 4096,
+        ..Default::default()
+    };
+    let candidate = |(letter, mib): (u8, &u64)| Candidate {
+        id: NodeId::from_key([letter; 32]),
+        name: char::from(letter).into(),
+        free_bytes: mib * MIB,
+        costs: costs.clone(),
+    };
+    let candidates: Vec<_> = (b'a'..).zip(memory_mib).map(candidate).collect();
+    let link = LinkReport { round_trip_us: 1000.0, bytes_per_second: 1e8, ..Default::default() };
+    let pairs = candidates.iter().flat_map(|a| candidates.iter().map(|b| (a.id, b.id)));
+    PlanInput {
+        name: "m".into(),
+        options,
+        left_out: Vec::new(),
+        links: pairs.map(|pair| (pair, link.clone())).collect(),
+        coordinator: candidates[0].id,
+        candidates,
+        previous: None,
+    }
+}
+
+fn auto() -> LoadOptions {
+    LoadOptions::default()
+}
+
+fn context(tokens: u32) -> LoadOptions {
+    LoadOptions { context: Some(tokens), ..auto() }
+}
+
+fn by_hand(counts: &[(&str, u32)]) -> LoadOptions {
+    let count = |&(node, count): &(&str, u32)| LayerCount { node: node.into(), count };
+    LoadOptions { layers: counts.iter().map(count).collect(), ..auto() }
+}
+
+fn planned(memory_mib: &[u64], options: LoadOptions) -> Planned {
+    let input = input(memory_mib, options);
+    let planned = plan(&input).unwrap();
+    assert!(input.candidates.iter().all(|node| planned.bytes[&node.id] <= node.free_bytes));
+    planned
+}
+
+fn stages(planned: &Planned) -> Vec<(&str, u32)> {
+    let stages = planned.summary.stages.iter();
+    stages.map(|stage| (stage.node.as_str(), stage.end_layer - stage.first_layer)).collect()
+}
+
+#[test]
+fn a_model_that_fits_one_node_stays_there_and_the_other_is_told_why() {
+    let planned = planned(&[2000, 2000, 50], auto());
+    let summary = &planned.summary;
+    assert_eq!(stages(&planned), [("a", 8)]);
+    assert_eq!((summary.context, summary.kv_tokens, summary.parallel), (65_536, 131_072, 8));
+    assert!((summary.predicted_tokens_per_second - 100.0).abs() < 1e-6);
+    assert!(summary.protected && summary.notes.is_empty());
+    assert!(summary.unused[0].reason.contains("slower; its links add"), "{:?}", summary.unused);
+    assert!(summary.unused[1].reason.contains("the smallest stage needs"));
+}
+
+#[test]
+fn a_default_context_is_lowered_to_what_fits_and_reported() {
+    let summary = planned(&[840], auto()).summary;
+    assert_eq!((summary.context, summary.kv_tokens, summary.protected), (2560, 2560, false));
+    assert!(summary.notes[0].contains("lowered from 65536 to 2560 tokens to fit in memory"));
+}
+
+#[test]
+fn a_default_context_does_not_draw_in_a_node_that_slows_the_model() {
+    let planned = planned(&[900, 700], auto());
+    assert_eq!((stages(&planned), planned.plan.context), (vec![("a", 8)], 80 * 128));
+    assert!(planned.summary.notes[0].contains("a larger --context takes a slower plan"));
+}
+
+#[test]
+fn a_context_that_is_asked_for_is_kept_and_the_pool_gives_way() {
+    let pool = |memory_mib: &[u64]| {
+        let Planned { plan, .. } = planned(memory_mib, context(1024));
+        (plan.context, plan.kv_pages, plan.stages.len())
+    };
+    assert_eq!(pool(&[2000]), (1024, 16, 1));
+    assert_eq!(pool(&[830]), (1024, 10, 1));
+    assert_eq!(pool(&[827, 827]), (1024, 16, 2));
+}
+
+#[test]
+fn a_pipeline_and_a_throughput_goal_use_both_nodes_evenly() {
+    let pipeline = LoadOptions { split: Split::Pipeline.into(), ..auto() };
+    let throughput = LoadOptions { goal: Goal::Throughput.into(), parallel: Some(16), ..auto() };
+    for options in [pipeline, throughput] {
+        let planned = planned(&[2000; 2], options);
+        assert!(matches!(stages(&planned)[..], [(_, 4..=5), (_, 3..=4)]), "{:?}", stages(&planned));
+    }
+}
+
+#[test]
+fn a_cut_by_hand_is_followed_in_its_order() {
+    let planned = planned(&[2000; 3], by_hand(&[("c", 1), ("a", 7)]));
+    assert_eq!(stages(&planned), [("c", 1), ("a", 7)]);
+    assert_eq!(planned.summary.unused[0].reason, "--layers does not name it");
+}
+
+#[test]
+fn flags_that_cannot_hold_are_refused_with_the_remedy() {
+    let cases = [
+        (by_hand(&[("a", 3), ("b", 3)]), "gives 6 layers, but the model has 8"),
+        (by_hand(&[("a", 4), ("z", 4)]), "choose from a, b"),
+        (by_hand(&[("a", 4), ("a", 4)]), "names a twice"),
+        (by_hand(&[("a", 8), ("b", 0)]), "gives b no layer"),
+        (by_hand(&[("a", 3), ("b", 5)]), "before layer 2 or 4"),
+        (context(0), "--context must be at least 1"),
+        (LoadOptions { kv_tokens: Some(100), ..context(200) }, "cannot hold one sequence"),
+        (LoadOptions { parallel: Some(0), ..auto() }, "--parallel must be at least 1"),
+    ];
+    for (options, words) in cases {
+        let mut input = input(&[2000; 2], options);
+        input.candidates[0].costs.layers[3].may_cut_before = false;
+        let failure = plan(&input).unwrap_err();
+        assert!(
+            failure.kind() == FailureKind::Invalid && failure.message.contains(words),
+            "{failure}"
+        );
+    }
+}
+
+#[test]
+fn a_model_that_does_not_fit_gets_its_shortfall_and_a_remedy_that_works() {
+    let failure = plan(&input(&[830], context(4096))).unwrap_err();
+    assert_eq!(failure.kind(), FailureKind::Unavailable);
+    assert!(failure.message.contains(&format!("{} bytes", 22 * MIB)), "{failure}");
+    assert!(failure.message.contains("use --context 1280,"), "{failure}");
+    planned(&[830], context(1280));
+    planned(&[830 + 22], context(4096));
+
+    let failure = plan(&input(&[300, 300], context(u32::MAX))).unwrap_err();
+    assert!(failure.message.ends_with("quantization") && !failure.message.contains("--context"));
+    let failure = plan(&input(&[2000, 200], by_hand(&[("a", 4), ("b", 4)]))).unwrap_err();
+    assert!(failure.message.contains("change or drop --layers"), "{failure}");
+}
+
+#[test]
+fn a_node_whose_survey_is_unusable_is_left_out() {
+    let mut input = input(&[2000; 3], auto());
+    input.candidates[0].costs.head_us = f64::NAN;
+    input.candidates[2].costs.layers.pop();
+    let planned = plan(&input).unwrap();
+    assert_eq!(stages(&planned), [("b", 8)]);
+    assert!(planned.summary.unused.iter().all(|node| node.reason.contains("not usable")));
+}

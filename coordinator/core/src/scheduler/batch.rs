@@ -1,0 +1,138 @@
+//! Whose tokens fill a step: decoding sequences first, then one chunk of prefill.
+
+use std::time::Duration;
+
+use covey_proto::peer::Step;
+
+use super::{
+    PAGE, Scheduler,
+    pacing::Load,
+    results::IssuedStep,
+    sequence::{Sequence, SequenceId},
+};
+
+/// A step under construction, and the sequence behind each of its spans.
+struct Batch {
+    step: Step,
+    sequences: Vec<SequenceId>,
+    now: Duration,
+}
+
+impl Scheduler {
+    /// The next step to send to the first stage. Call it until it gives `None`, and send the steps
+    /// in that order.
+    pub fn poll_step(&mut self, now: Duration) -> Option<Step> {
+        self.catch_up_with_cache();
+        self.admit();
+        let load = self.load();
+        if !load.has_room() {
+            return None;
+        }
+        let step = Step { epoch: Some(self.config.epoch), id: self.next_step, ..Step::default() };
+        let mut batch = Batch { step, sequences: Vec::new(), now };
+        self.add_decodes(&mut batch, load.decode_rows());
+        let chunk_rows = load.chunk_rows(batch.sequences.len());
+        self.add_prefills(&mut batch, chunk_rows);
+        if batch.sequences.is_empty() {
+            return None;
+        }
+
+        // Only now, so that no span reads or copies a page that its own step writes.
+        for id in &batch.sequences {
+            if let Some(sequence) = self.running.get_mut(id) {
+                self.pool.publish_full_pages(&mut sequence.table, &sequence.tokens);
+            }
+        }
+        if self.in_flight.is_empty() {
+            self.last_progress = now;
+        }
+        self.in_flight.push_back(IssuedStep::new(&batch.step, batch.sequences));
+        self.next_step += 1;
+        Some(batch.step)
+    }
+
+    /// Lets each prefill skip the pages that others have computed since it last ran.
+    fn catch_up_with_cache(&mut self) {
+        for sequence in self.running.values_mut().filter(|sequence| sequence.is_prefilling()) {
+            let reusable = &sequence.tokens[..sequence.reusable_rows()];
+            self.pool.share_full_pages(&mut sequence.table, reusable);
+            sequence.note_cache_hit();
+        }
+    }
+
+    fn load(&self) -> Load {
+        let decoding = || self.running.values().filter(|sequence| sequence.is_decoding());
+        let prefilling = self.running.values().filter(|sequence| sequence.is_prefilling());
+        Load {
+            stages: self.config.stages,
+            steps_in_flight: self.in_flight.len(),
+            decoding: decoding().count(),
+            ready_to_decode: decoding().filter(|sequence| sequence.ready_rows() > 0).count(),
+            prefill_rows: prefilling.map(Sequence::prefill_rows).sum(),
+        }
+    }
+
+    /// Those that have waited longest go first.
+    fn add_decodes(&mut self, batch: &mut Batch, mut rows: usize) {
+        let mut ready: Vec<_> = (self.running.iter())
+            .filter(|(_, sequence)| sequence.is_decoding() && sequence.ready_rows() > 0)
+            .map(|(id, sequence)| (sequence.last_step, *id))
+            .collect();
+        ready.sort_unstable();
+        for (_, id) in ready {
+            rows -= self.add_span(batch, id, rows.min(1));
+        }
+    }
+
+    /// The shortest go first, so that a short prompt does not wait for a long one. Half of the
+    /// chunk is kept for the oldest, so that a run of short prompts cannot starve it either.
+    fn add_prefills(&mut self, batch: &mut Batch, mut rows: usize) {
+        let mut ready: Vec<_> = (self.running.iter())
+            .filter(|(id, sequence)| sequence.is_prefilling() && !self.follows_another(**id))
+            .map(|(id, sequence)| (sequence.ready_rows(), *id))
+            .collect();
+        let Some(&(oldest_rows, oldest)) = ready.first() else { return };
+        let mut kept = oldest_rows.min(rows.div_ceil(2));
+        ready.sort_unstable();
+        for (_, id) in ready {
+            if id == oldest {
+                kept = 0;
+            }
+            rows -= self.add_span(batch, id, rows - kept);
+        }
+    }
+
+    /// Whether an older prefill is about to compute the very page that `id` needs next.
+    fn follows_another(&self, id: SequenceId) -> bool {
+        let sequence = &self.running[&id];
+        let page_end = (sequence.table.len() / PAGE + 1) * PAGE;
+        self.config.prefix_cache
+            && page_end <= sequence.reusable_rows()
+            && self.running.range(..id).any(|(_, older)| {
+                older.is_prefilling()
+                    && page_end <= older.rows_needed()
+                    && older.tokens[..page_end] == sequence.tokens[..page_end]
+            })
+    }
+
+    /// Adds up to `rows` tokens of a sequence, as far as pages can be had, and returns how many.
+    fn add_span(&mut self, batch: &mut Batch, id: SequenceId, rows: usize) -> usize {
+        // An earlier span of this step may have pre-empted it.
+        let Some(sequence) = self.running.get(&id).filter(|_| rows > 0) else { return 0 };
+        self.make_room(id, rows.min(sequence.span_limit()));
+        let Some(sequence) = self.running.get_mut(&id) else { return 0 };
+
+        if sequence.is_prefilling() {
+            let reusable = &sequence.tokens[..sequence.reusable_rows()];
+            batch.step.copies.extend(self.pool.copy_partial_page(&mut sequence.table, reusable));
+            sequence.note_cache_hit();
+        }
+        let wanted = rows.min(sequence.span_limit());
+        let rows = self.pool.grow(&mut sequence.table, wanted);
+        if rows > 0 {
+            batch.step.spans.push(sequence.issue(rows, batch.step.id, batch.now));
+            batch.sequences.push(id);
+        }
+        rows
+    }
+}

@@ -1,0 +1,204 @@
+//! Decides which tokens of which sequences make up each step of one model's pipeline.
+//!
+//! There is no I/O, clock or tensor here. The caller feeds in requests and results with the time,
+//! then drains [`Scheduler::poll_step`] and [`Scheduler::poll_event`].
+//!
+//! Everything rests on one property of the pipeline: steps pass each layer in the order issued. A
+//! page can therefore be shared as soon as the step that fills it is issued, and given to another
+//! sequence while steps that use it are still in flight.
+//!
+//! - `request`: what a request must satisfy.
+//! - `sequence`: one request's tokens and progress.
+//! - `admission`: who waits, who runs, and who gives way when pages run out.
+//! - `pacing`: how many steps are in flight, and how large each is.
+//! - `batch`: whose tokens fill a step.
+//! - `results`: what a step's result means for its sequences.
+//! - `pages`: who holds each KV page, and which page is used next.
+//! - `prefix`: finds the page that continues a run of tokens.
+
+mod admission;
+mod batch;
+mod pacing;
+mod pages;
+mod prefix;
+mod request;
+mod results;
+mod sequence;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use covey_proto::{
+    Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
+    admin::Activity,
+    peer::{Accepted, Generated, Submit, finished::Reason, generated::Event},
+};
+
+pub(crate) use self::pacing::chunk_rows;
+use self::{
+    pages::PagePool,
+    results::IssuedStep,
+    sequence::{Origin, Sequence, SequenceId},
+};
+
+/// [`PAGE_TOKENS`], for indexing.
+const PAGE: usize = PAGE_TOKENS as usize;
+
+/// What a scheduler needs to know of a plan and its model.
+#[derive(Clone, Debug)]
+pub struct SchedulerConfig {
+    /// Stamped on each step. Results of other epochs are dropped.
+    pub epoch: Epoch,
+    /// The length of the pipeline.
+    pub stages: usize,
+    /// The longest sequence, prompt and output together.
+    pub context: u32,
+    /// The size of the KV pool.
+    pub kv_pages: u32,
+    /// The most sequences that run at once.
+    pub parallel: u32,
+    /// Token ids are below this.
+    pub vocabulary_size: u32,
+    /// Whether sequences reuse the KV of a prefix that was already computed.
+    pub prefix_cache: bool,
+}
+
+/// The scheduler of one model under one plan.
+pub struct Scheduler {
+    config: SchedulerConfig,
+    pool: PagePool,
+    /// Sequences that hold no pages: new ones, and pre-empted ones.
+    waiting: BTreeMap<SequenceId, Sequence>,
+    running: BTreeMap<SequenceId, Sequence>,
+    in_flight: VecDeque<IssuedStep>,
+    events: VecDeque<(NodeId, Generated)>,
+    next_sequence: u64,
+    next_step: u64,
+    last_progress: Duration,
+}
+
+impl Scheduler {
+    /// An idle scheduler. The context is lowered to the pool's size, so that any one sequence fits.
+    pub fn new(mut config: SchedulerConfig) -> Self {
+        config.stages = config.stages.max(1);
+        config.parallel = config.parallel.max(1);
+        config.context = config.context.min(config.kv_pages.saturating_mul(PAGE_TOKENS));
+        Self {
+            pool: PagePool::new(&config),
+            config,
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            in_flight: VecDeque::new(),
+            events: VecDeque::new(),
+            next_sequence: 0,
+            next_step: 1,
+            last_progress: Duration::ZERO,
+        }
+    }
+
+    /// Queues a request. Its first event is `accepted` or `failed`.
+    pub fn submit(&mut self, gateway: NodeId, submit: Submit, now: Duration) {
+        let origin = Origin { gateway, request: submit.request };
+        if let Some(first) = self.find(origin) {
+            // The gateway cannot tell which of the two the failure is for, so it ends both.
+            self.remove(first);
+            let message = format!("request id {} is already in use; send it again", origin.request);
+            return self.emit(origin, Event::Failed(Failure::new(FailureKind::Invalid, message)));
+        }
+        let checked =
+            request::check(&submit, &self.config).and_then(|()| self.check_queue(&submit));
+        if let Err(failure) = checked {
+            return self.emit(origin, Event::Failed(failure));
+        }
+        self.emit(origin, Event::Accepted(Accepted {}));
+        let id = SequenceId(self.next_sequence);
+        self.next_sequence += 1;
+        self.waiting.insert(id, Sequence::new(origin, submit, self.config.context));
+        self.finish_if_done(id, now);
+    }
+
+    /// Ends a request with `finished`, and frees its pages at once. An unknown one is ignored.
+    pub fn cancel(&mut self, gateway: NodeId, request: u64, now: Duration) {
+        if let Some(id) = self.find(Origin { gateway, request }) {
+            self.finish(id, Reason::Cancelled, now);
+        }
+    }
+
+    /// Drops a lost gateway's requests, and the events that it has not been sent.
+    pub fn forget_gateway(&mut self, gateway: NodeId) {
+        let theirs = self.sequences().filter(|(_, sequence)| sequence.origin.gateway == gateway);
+        for id in theirs.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.remove(id);
+        }
+        self.events.retain(|(to, _)| *to != gateway);
+    }
+
+    /// Ends every request with `failure`. Steps in flight may never run, so the cache goes too.
+    pub fn fail_all(&mut self, failure: &Failure) {
+        self.running.append(&mut self.waiting);
+        for sequence in std::mem::take(&mut self.running).into_values() {
+            self.emit(sequence.origin, Event::Failed(failure.clone()));
+        }
+        self.in_flight.clear();
+        self.pool = PagePool::new(&self.config);
+    }
+
+    /// The next event, and the gateway that it is for.
+    pub fn poll_event(&mut self) -> Option<(NodeId, Generated)> {
+        self.events.pop_front()
+    }
+
+    /// A snapshot for `covey status`.
+    pub fn activity(&self) -> Activity {
+        Activity {
+            running: self.running.len() as u32,
+            queued: self.waiting.len() as u32,
+            free_pages: self.pool.available() as u32,
+            total_pages: self.config.kv_pages,
+        }
+    }
+
+    /// While steps are in flight: when the last result came, or the idle pipeline was given work.
+    pub fn waiting_since(&self) -> Option<Duration> {
+        (!self.in_flight.is_empty()).then_some(self.last_progress)
+    }
+
+    fn sequences(&self) -> impl Iterator<Item = (&SequenceId, &Sequence)> {
+        self.running.iter().chain(&self.waiting)
+    }
+
+    fn sequence_mut(&mut self, id: SequenceId) -> Option<&mut Sequence> {
+        self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id))
+    }
+
+    fn find(&self, origin: Origin) -> Option<SequenceId> {
+        self.sequences().find(|(_, sequence)| sequence.origin == origin).map(|(id, _)| *id)
+    }
+
+    fn remove(&mut self, id: SequenceId) -> Option<Sequence> {
+        let mut sequence = self.running.remove(&id).or_else(|| self.waiting.remove(&id))?;
+        self.pool.release(&mut sequence.table, &sequence.tokens);
+        Some(sequence)
+    }
+
+    fn finish_if_done(&mut self, id: SequenceId, now: Duration) {
+        if let Some(reason) = self.sequence_mut(id).and_then(|sequence| sequence.outcome()) {
+            self.finish(id, reason, now);
+        }
+    }
+
+    fn finish(&mut self, id: SequenceId, reason: Reason, now: Duration) {
+        if let Some(sequence) = self.remove(id) {
+            self.emit(sequence.origin, Event::Finished(sequence.accounts(reason, now)));
+        }
+    }
+
+    fn emit(&mut self, origin: Origin, event: Event) {
+        let generated = Generated { request: origin.request, event: Some(event) };
+        self.events.push_back((origin.gateway, generated));
+    }
+}

@@ -1,0 +1,261 @@
+//! Who holds each KV page, and which page is used next.
+//!
+//! A page is in one of four states: untouched, held by sequences, idle (cached, with no holder) or
+//! spare (used before, and now worth nothing). Only full pages are shared, and those are never
+//! written again.
+//!
+//! Whoever holds a cached page holds all the pages before it, and lets go of them last to first. So
+//! the page that has been idle longest has none after it, and can be evicted alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use covey_proto::peer::PageCopy;
+
+use super::{PAGE, SchedulerConfig, prefix::PrefixIndex};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct PageId(u32);
+
+/// One sequence's pages.
+#[derive(Default)]
+pub(super) struct PageTable {
+    pages: Vec<PageId>,
+    /// The tokens whose KV the pages will hold once the steps issued so far have run.
+    len: usize,
+    /// How many of the pages, from the first, are in the cache.
+    published: usize,
+}
+
+impl PageTable {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn advance(&mut self, rows: usize) {
+        self.len += rows;
+    }
+
+    pub fn page_ids(&self) -> Vec<u32> {
+        self.pages.iter().map(|page| page.0).collect()
+    }
+
+    /// How many more pages it takes to hold `len` tokens.
+    pub fn pages_lacking(&self, len: usize) -> usize {
+        len.div_ceil(PAGE).saturating_sub(self.pages.len())
+    }
+
+    fn last_published(&self) -> Option<PageId> {
+        self.pages[..self.published].last().copied()
+    }
+
+    /// The part of `tokens` that comes after the published pages.
+    fn unpublished<'a>(&self, tokens: &'a [u32]) -> &'a [u32] {
+        tokens.get(self.published * PAGE..).unwrap_or_default()
+    }
+}
+
+#[derive(Default)]
+struct PageState {
+    holders: u32,
+    /// Its key in the idle queue.
+    idle_since: Option<u64>,
+}
+
+pub(super) struct PagePool {
+    total: usize,
+    caching: bool,
+    /// How many idle partial pages are worth touching new memory for.
+    partial_allowance: usize,
+    /// The pages touched so far, by id.
+    touched: Vec<PageState>,
+    spare: Vec<PageId>,
+    /// Least recently used first.
+    idle: BTreeMap<u64, PageId>,
+    /// The keys of those idle pages that are partial.
+    idle_partial: BTreeSet<u64>,
+    uses: u64,
+    index: PrefixIndex,
+}
+
+impl PagePool {
+    pub fn new(config: &SchedulerConfig) -> Self {
+        Self {
+            total: config.kv_pages as usize,
+            caching: config.prefix_cache,
+            partial_allowance: 2 * config.parallel as usize,
+            touched: Vec::new(),
+            spare: Vec::new(),
+            idle: BTreeMap::new(),
+            idle_partial: BTreeSet::new(),
+            uses: 0,
+            index: PrefixIndex::default(),
+        }
+    }
+
+    /// The pages that no sequence holds.
+    pub fn available(&self) -> usize {
+        self.total - self.touched.len() + self.spare.len() + self.idle.len()
+    }
+
+    /// How many full pages of `tokens` running sequences hold, so that sharing them takes nothing.
+    pub fn held_prefix(&self, tokens: &[u32]) -> usize {
+        let mut parent = None;
+        let held = tokens.chunks(PAGE).take_while(|tokens| {
+            parent = self.index.full_page(parent, tokens);
+            parent.is_some_and(|page| self.touched[page.0 as usize].holders > 0)
+        });
+        held.count()
+    }
+
+    /// Adds pages for `rows` more tokens, and returns how many of the rows got one.
+    pub fn grow(&mut self, table: &mut PageTable, rows: usize) -> usize {
+        while table.pages_lacking(table.len + rows) > 0
+            && let Some(page) = self.allocate()
+        {
+            table.pages.push(page);
+        }
+        rows.min(table.pages.len() * PAGE - table.len)
+    }
+
+    /// Extends a table by the cached full pages that continue it along `tokens`.
+    pub fn share_full_pages(&mut self, table: &mut PageTable, tokens: &[u32]) {
+        while let Some(page) =
+            self.index.full_page(table.last_published(), table.unpublished(tokens))
+        {
+            for own_partial in table.pages.split_off(table.published) {
+                self.let_go(own_partial);
+            }
+            self.hold(page);
+            table.pages.push(page);
+            table.published += 1;
+            table.len = table.published * PAGE;
+        }
+    }
+
+    /// Extends a table that ends at a page's edge by the cached tokens that continue it. The
+    /// sequence will write behind them, so it gets a copy of their page.
+    pub fn copy_partial_page(&mut self, table: &mut PageTable, tokens: &[u32]) -> Option<PageCopy> {
+        if table.pages.len() > table.published {
+            return None;
+        }
+        let found = self.index.longest_match(table.last_published(), table.unpublished(tokens))?;
+        if self.leave_idle(found.page) {
+            self.enter_idle(found.page);
+        }
+        let page = self.allocate()?;
+        table.pages.push(page);
+        // A span must follow in the same step, or the page could be cached before it is copied.
+        table.len += found.shared.min(PAGE - 1);
+        // In a full pool the source itself may have been evicted for this, with its KV in place.
+        (page != found.page).then_some(PageCopy { from: found.page.0, to: page.0 })
+    }
+
+    /// Offers a table's newly filled pages to other sequences.
+    pub fn publish_full_pages(&mut self, table: &mut PageTable, tokens: &[u32]) {
+        while self.caching && (table.published + 1) * PAGE <= table.len {
+            let (parent, tokens) = (table.last_published(), &table.unpublished(tokens)[..PAGE]);
+            let own = &mut table.pages[table.published];
+            if let Some(twin) = self.index.full_page(parent, tokens) {
+                self.hold(twin);
+                self.let_go(std::mem::replace(own, twin));
+            } else {
+                self.cache(parent, tokens, *own);
+            }
+            table.published += 1;
+        }
+    }
+
+    /// Empties a table. What it held stays in the cache until the pages are needed.
+    pub fn release(&mut self, table: &mut PageTable, tokens: &[u32]) {
+        if self.caching
+            && let Some(&partial) = table.pages.get(table.published)
+        {
+            let (parent, tokens) =
+                (table.last_published(), table.unpublished(&tokens[..table.len]));
+            let found = self.index.longest_match(parent, tokens);
+            if found.is_none_or(|found| found.shared < tokens.len()) {
+                self.cache(parent, tokens, partial);
+            }
+        }
+        for page in std::mem::take(table).pages.into_iter().rev() {
+            self.let_go(page);
+        }
+    }
+
+    /// A page takes memory only once touched, so spare pages go first. So do old partial pages,
+    /// which save little work: a run of short requests then leaves memory flat. A full page is
+    /// evicted only when the pool has nothing else.
+    fn allocate(&mut self) -> Option<PageId> {
+        if self.spare.is_empty() {
+            if self.idle_partial.len() > self.partial_allowance {
+                self.evict(self.idle[self.idle_partial.first()?]);
+            } else if self.touched.len() < self.total {
+                self.spare.push(PageId(self.touched.len() as u32));
+                self.touched.push(PageState::default());
+            } else {
+                self.evict(*self.idle.values().next()?);
+            }
+        }
+        let page = self.spare.pop()?;
+        self.hold(page);
+        Some(page)
+    }
+
+    fn cache(&mut self, parent: Option<PageId>, tokens: &[u32], page: PageId) {
+        if let Some(superseded) = self.index.insert(parent, tokens, page) {
+            self.evict(superseded);
+        }
+    }
+
+    fn evict(&mut self, idle_page: PageId) {
+        self.leave_idle(idle_page);
+        self.index.remove(idle_page);
+        self.spare.push(idle_page);
+    }
+
+    fn hold(&mut self, page: PageId) {
+        self.leave_idle(page);
+        self.touched[page.0 as usize].holders += 1;
+    }
+
+    fn let_go(&mut self, page: PageId) {
+        let holders = &mut self.touched[page.0 as usize].holders;
+        *holders -= 1;
+        match (*holders, self.index.tokens_in(page)) {
+            (0, Some(_)) => self.enter_idle(page),
+            (0, None) => self.spare.push(page),
+            _ => {}
+        }
+    }
+
+    fn enter_idle(&mut self, page: PageId) {
+        self.uses += 1;
+        self.touched[page.0 as usize].idle_since = Some(self.uses);
+        self.idle.insert(self.uses, page);
+        if self.index.tokens_in(page) != Some(PAGE) {
+            self.idle_partial.insert(self.uses);
+        }
+    }
+
+    /// Returns whether the page was idle.
+    fn leave_idle(&mut self, page: PageId) -> bool {
+        let Some(since) = self.touched[page.0 as usize].idle_since.take() else { return false };
+        self.idle.remove(&since);
+        self.idle_partial.remove(&since);
+        true
+    }
+
+    /// Asserts that each touched page is held exactly as often as `tables` say, or else is idle or
+    /// spare.
+    #[cfg(test)]
+    pub fn assert_conserved<'a>(&self, tables: impl Iterator<Item = &'a PageTable>) {
+        let mut holders = vec![0; self.touched.len()];
+        tables.flat_map(|table| &table.pages).for_each(|page| holders[page.0 as usize] += 1);
+        assert_eq!(holders, self.touched.iter().map(|page| page.holders).collect::<Vec<_>>());
+        let mut free: Vec<_> = self.spare.iter().chain(self.idle.values()).map(|p| p.0).collect();
+        free.sort_unstable();
+        let unheld = (0..).zip(&holders).filter(|(_, holders)| **holders == 0);
+        assert_eq!(free, unheld.map(|(page, _)| page).collect::<Vec<u32>>());
+        assert!(self.touched.len() <= self.total);
+    }
+}

@@ -1,0 +1,82 @@
+//! What a request must satisfy. A value that a stage refused would fail its whole step, and with it
+//! other people's sequences, so all of it is checked here.
+
+use covey_proto::{
+    Failure, FailureKind,
+    peer::{Sampling, Submit},
+};
+
+use super::SchedulerConfig;
+
+const MAX_TOP_LOGPROBS: u32 = 20;
+
+pub(super) fn check(submit: &Submit, config: &SchedulerConfig) -> Result<(), Failure> {
+    if submit.prompt.is_empty() {
+        return Err(invalid("the prompt is empty; give it at least one token".into()));
+    }
+    check_length(submit, config.context as usize)?;
+    let Some(sampling) = &submit.sampling else {
+        return Err(invalid("the request has no sampling settings".into()));
+    };
+    let size = config.vocabulary_size;
+    check_ids("the prompt", submit.prompt.iter().copied(), size)?;
+    check_ids("the output", submit.output.iter().copied(), size)?;
+    check_ids("logit_bias", sampling.logit_bias.iter().map(|bias| bias.token), size)?;
+    check_sampling(sampling)
+}
+
+fn check_length(submit: &Submit, context: usize) -> Result<(), Failure> {
+    let length = submit.prompt.len() + submit.output.len();
+    let problem = if length > context {
+        "more than"
+    } else if submit.prompt.len() == context && submit.max_tokens > 0 {
+        "which leaves no room for an answer in"
+    } else {
+        return Ok(());
+    };
+    Err(Failure::new(
+        FailureKind::ContextExceeded,
+        format!(
+            "the prompt has {length} tokens, {problem} the model's context of {context}; \
+             shorten it, or load the model with a larger --context"
+        ),
+    ))
+}
+
+fn check_ids(place: &str, mut ids: impl Iterator<Item = u32>, size: u32) -> Result<(), Failure> {
+    match ids.find(|&id| id >= size) {
+        Some(id) => Err(invalid(format!(
+            "{place} has token id {id}, but this model's ids are below {size}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn check_sampling(sampling: &Sampling) -> Result<(), Failure> {
+    let require = |name: &str, value: f32, in_range: bool, range: &str| {
+        if value.is_finite() && in_range {
+            return Ok(());
+        }
+        Err(invalid(format!("{name} is {value}, but must be {range}")))
+    };
+    let Sampling { temperature, top_p, min_p, repeat_penalty, .. } = *sampling;
+    require("temperature", temperature, temperature >= 0.0, "0 or more")?;
+    require("top_p", top_p, (0.0..=1.0).contains(&top_p), "from 0 to 1")?;
+    require("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")?;
+    require("repeat_penalty", repeat_penalty, repeat_penalty > 0.0, "above 0")?;
+    require("frequency_penalty", sampling.frequency_penalty, true, "finite")?;
+    require("presence_penalty", sampling.presence_penalty, true, "finite")?;
+    for entry in &sampling.logit_bias {
+        require("a logit_bias", entry.bias, true, "finite")?;
+    }
+    match sampling.top_logprobs {
+        Some(count) if count > MAX_TOP_LOGPROBS => {
+            Err(invalid(format!("top_logprobs is {count}, but must be at most {MAX_TOP_LOGPROBS}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn invalid(message: String) -> Failure {
+    Failure::new(FailureKind::Invalid, message)
+}

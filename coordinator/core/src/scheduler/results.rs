@@ -1,0 +1,94 @@
+//! What a step's result means for its sequences.
+
+use std::time::Duration;
+
+use covey_proto::{
+    Failure, FailureKind,
+    peer::{SpanResult, Step, StepResult, Tokens, generated::Event},
+};
+
+use super::{Scheduler, sequence::SequenceId};
+
+/// What is remembered of a step in flight.
+pub(super) struct IssuedStep {
+    id: u64,
+    spans: Vec<IssuedSpan>,
+}
+
+struct IssuedSpan {
+    sequence: SequenceId,
+    scored: usize,
+    draw: bool,
+}
+
+impl IssuedStep {
+    pub fn new(step: &Step, sequences: Vec<SequenceId>) -> Self {
+        let spans = (step.spans.iter().zip(sequences))
+            .map(|(span, sequence)| IssuedSpan {
+                sequence,
+                scored: span.scored.len(),
+                draw: span.draw,
+            })
+            .collect();
+        Self { id: step.id, spans }
+    }
+
+    fn is_answered_by(&self, results: &[SpanResult], vocabulary_size: u32) -> bool {
+        self.spans.len() == results.len()
+            && self.spans.iter().zip(results).all(|(span, result)| {
+                span.scored == result.scored.len()
+                    && span.draw == result.drawn.is_some()
+                    && result.drawn.iter().all(|token| token.id < vocabulary_size)
+            })
+    }
+}
+
+impl Scheduler {
+    /// Records a step's result. One of another epoch, or for no step in flight, is ignored.
+    ///
+    /// # Errors
+    ///
+    /// The step failed, an earlier one was lost, or the result does not answer the step. The
+    /// stages' KV is then unknown, and the caller must call [`Scheduler::fail_all`].
+    pub fn on_result(&mut self, result: StepResult, now: Duration) -> Result<(), Failure> {
+        let is_ours = result.epoch == Some(self.config.epoch)
+            && self.in_flight.iter().any(|step| step.id == result.id);
+        if !is_ours {
+            return Ok(());
+        }
+        if let Some(failure) = result.failure {
+            return Err(failure);
+        }
+        let Some(step) = self.in_flight.pop_front_if(|step| step.id == result.id) else {
+            let message = "a step was lost between two nodes; try again";
+            return Err(Failure::new(FailureKind::Unavailable, message));
+        };
+        if !step.is_answered_by(&result.spans, self.config.vocabulary_size) {
+            let message = format!("the last stage's result does not match step {}", step.id);
+            return Err(Failure::new(FailureKind::Internal, message));
+        }
+        self.last_progress = now;
+        for (span, result) in step.spans.iter().zip(result.spans) {
+            self.record(span.sequence, result, now);
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, id: SequenceId, result: SpanResult, now: Duration) {
+        // A cancelled sequence is gone. A pre-empted one still takes its tokens.
+        let Some(sequence) = self.sequence_mut(id) else { return };
+        let origin = sequence.origin;
+        let scored = (!result.scored.is_empty()).then(|| Tokens {
+            position: sequence.record_scores(result.scored.len()),
+            tokens: result.scored,
+        });
+        let drawn = result.drawn.map(|token| Tokens {
+            position: sequence.record_draw(token.id, now),
+            tokens: vec![token],
+        });
+        for tokens in scored.into_iter().chain(drawn) {
+            self.emit(origin, Event::Tokens(tokens));
+        }
+        self.finish_if_done(id, now);
+    }
+}

@@ -1,0 +1,221 @@
+//! One request's tokens and progress.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use covey_proto::{
+    NodeId,
+    peer::{Finished, Sampling, Span, Submit, TokenCount, finished::Reason},
+};
+
+use super::pages::PageTable;
+
+/// Sequences are numbered as they arrive, so a lower id is an older sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct SequenceId(pub u64);
+
+/// Where a sequence's events go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Origin {
+    pub gateway: NodeId,
+    pub request: u64,
+}
+
+pub(super) struct Sequence {
+    pub origin: Origin,
+    /// The prompt, then the output.
+    pub tokens: Vec<u32>,
+    pub table: PageTable,
+    /// The last step that carried a span of this sequence.
+    pub last_step: u64,
+    prompt_len: usize,
+    max_len: usize,
+    end_tokens: Vec<u32>,
+    sampling: Sampling,
+    /// How often the output has each token seen so far. `None` when no penalty is on.
+    counts: Option<BTreeMap<u32, u32>>,
+    scoring: Scoring,
+    /// A step in flight draws the next token.
+    drawing: bool,
+    /// The most tokens that ever had KV, so that a recompute is not counted as a cache hit.
+    reached: usize,
+    cached_tokens: usize,
+    started_at: Option<Duration>,
+    first_token_at: Option<Duration>,
+    last_token_at: Option<Duration>,
+}
+
+/// Counts of the prompt's rows, from the first. Row `i` scores token `i + 1`.
+struct Scoring {
+    wanted: usize,
+    issued: usize,
+    reported: usize,
+}
+
+impl Sequence {
+    pub fn new(origin: Origin, submit: Submit, context: u32) -> Self {
+        let Submit { prompt, output, .. } = submit;
+        let prompt_len = prompt.len();
+        let mut sampling = submit.sampling.unwrap_or_default();
+        if submit.score_prompt {
+            sampling.top_logprobs.get_or_insert(0);
+        }
+        let penalised = sampling.repeat_penalty != 1.0
+            || sampling.frequency_penalty != 0.0
+            || sampling.presence_penalty != 0.0;
+        let wanted = if submit.score_prompt { prompt_len - 1 } else { 0 };
+        let mut sequence = Self {
+            origin,
+            counts: penalised.then(|| prompt.iter().map(|&token| (token, 0)).collect()),
+            tokens: prompt,
+            table: PageTable::default(),
+            last_step: 0,
+            prompt_len,
+            max_len: prompt_len.saturating_add(submit.max_tokens as usize).min(context as usize),
+            end_tokens: submit.end_tokens,
+            sampling,
+            scoring: Scoring { wanted, issued: 0, reported: 0 },
+            drawing: false,
+            reached: 0,
+            cached_tokens: 0,
+            started_at: None,
+            first_token_at: None,
+            last_token_at: None,
+        };
+        output.into_iter().for_each(|token| sequence.push(token));
+        sequence
+    }
+
+    /// Why the sequence is over, once it has nothing more to draw or report.
+    pub fn outcome(&self) -> Option<Reason> {
+        self.stop_reason().filter(|_| self.scoring.reported == self.scoring.wanted)
+    }
+
+    fn stop_reason(&self) -> Option<Reason> {
+        let last = self.tokens[self.prompt_len..].last();
+        if last.is_some_and(|token| self.end_tokens.contains(token)) {
+            Some(Reason::EndToken)
+        } else {
+            (self.tokens.len() >= self.max_len).then_some(Reason::Length)
+        }
+    }
+
+    /// How many of the known tokens must have KV before the sequence can draw or end.
+    pub fn rows_needed(&self) -> usize {
+        if self.stop_reason().is_some() { self.scoring.wanted } else { self.tokens.len() }
+    }
+
+    /// The same, once `draws` more tokens have been drawn. The last token never gets KV.
+    pub fn rows_needed_after(&self, draws: usize) -> usize {
+        (self.rows_needed() + draws).min(self.max_len - 1)
+    }
+
+    /// The rows that could go into a step now.
+    pub fn ready_rows(&self) -> usize {
+        let all_scores_issued = self.scoring.issued == self.scoring.wanted;
+        if self.drawing || (all_scores_issued && self.stop_reason().is_some()) {
+            return 0;
+        }
+        self.rows_needed() - self.table.len()
+    }
+
+    /// Whether it goes a token at a time: it awaits a draw, or has only its newest token to run.
+    pub fn is_decoding(&self) -> bool {
+        self.drawing || (self.tokens.len() > self.prompt_len && self.ready_rows() == 1)
+    }
+
+    pub fn is_prefilling(&self) -> bool {
+        !self.is_decoding() && self.ready_rows() > 0
+    }
+
+    /// The length of its whole prefill, done and to come.
+    pub fn prefill_rows(&self) -> usize {
+        self.rows_needed().saturating_sub(self.cached_tokens)
+    }
+
+    /// How many tokens may come from the cache. A row whose logits are wanted has to run.
+    pub fn reusable_rows(&self) -> usize {
+        if self.scoring.issued < self.scoring.wanted {
+            self.scoring.issued
+        } else {
+            self.rows_needed().saturating_sub(1)
+        }
+    }
+
+    /// Credits the cache with whatever the table has gained since the last span.
+    pub fn note_cache_hit(&mut self) {
+        self.cached_tokens += self.table.len().min(self.prompt_len).saturating_sub(self.reached);
+        self.reached = self.reached.max(self.table.len());
+    }
+
+    /// The span of the next `rows` tokens, whose pages the table must already have.
+    pub fn issue(&mut self, rows: usize, step: u64, now: Duration) -> Span {
+        let (start, end) = (self.table.len(), self.table.len() + rows);
+        let mut scored = Vec::new();
+        if start == self.scoring.issued && start < self.scoring.wanted {
+            self.scoring.issued = end.min(self.scoring.wanted);
+            scored.extend(&self.tokens[start + 1..=self.scoring.issued]);
+        }
+        self.drawing = end == self.tokens.len();
+        let counts = self.counts.iter().filter(|_| self.drawing).flatten();
+        self.table.advance(rows);
+        self.reached = self.reached.max(end);
+        self.last_step = step;
+        self.started_at.get_or_insert(now);
+        Span {
+            position: start as u32,
+            tokens: self.tokens[start..end].to_vec(),
+            pages: self.table.page_ids(),
+            committed: start as u32,
+            sampling: (self.drawing || !scored.is_empty()).then(|| self.sampling.clone()),
+            draw: self.drawing,
+            counts: counts.map(|(&token, &in_output)| TokenCount { token, in_output }).collect(),
+            scored,
+        }
+    }
+
+    /// The most rows that the next span may have. A span's scores begin at its first row, so a
+    /// recompute stops where the rows that were never scored begin.
+    pub fn span_limit(&self) -> usize {
+        let Scoring { wanted, issued, .. } = self.scoring;
+        if issued < wanted && self.table.len() < issued {
+            issued - self.table.len()
+        } else {
+            self.ready_rows()
+        }
+    }
+
+    /// Records that `count` more prompt tokens were scored, and returns the first one's position.
+    pub fn record_scores(&mut self, count: usize) -> u32 {
+        let position = self.scoring.reported + 1;
+        self.scoring.reported += count;
+        position as u32
+    }
+
+    /// Appends a drawn token, and returns its position.
+    pub fn record_draw(&mut self, token: u32, now: Duration) -> u32 {
+        self.drawing = false;
+        self.first_token_at.get_or_insert(now);
+        self.last_token_at = Some(now);
+        self.push(token);
+        self.tokens.len() as u32 - 1
+    }
+
+    fn push(&mut self, token: u32) {
+        self.tokens.push(token);
+        if let Some(counts) = &mut self.counts {
+            *counts.entry(token).or_default() += 1;
+        }
+    }
+
+    pub fn accounts(&self, reason: Reason, now: Duration) -> Finished {
+        let between = |from: Option<Duration>, to: Option<Duration>| {
+            from.map_or(0, |from| to.unwrap_or(now).saturating_sub(from).as_micros() as u64)
+        };
+        Finished {
+            reason: reason.into(),
+            cached_tokens: self.cached_tokens as u32,
+            prompt_us: between(self.started_at, self.first_token_at),
+            predicted_us: between(self.first_token_at, self.last_token_at),
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The scheduler against a pipeline in virtual time, whose answers depend on all that its KV holds.
+//!
+//! - `pipeline`: the stages, and the answer that a request must get.
+//! - `rig`: drives a scheduler and a pipeline, and checks both at every step.
+//! - `requests`, `caching`, `pacing`: one behaviour a test.
+//! - `soak`: seeded crowds on small pools.
+
+mod caching;
+mod pacing;
+mod pipeline;
+mod requests;
+mod rig;
+mod soak;

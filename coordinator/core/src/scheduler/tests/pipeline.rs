@@ -1,0 +1,147 @@
+//! The stages, and the answer that a request must get.
+//!
+//! A token's KV is a hash of the token and all KV before it, and so is the token drawn next. One
+//! stale, missing or misplaced entry therefore changes the rest of the answer. Every stage sees the
+//! same steps in the same order, so one set of pages stands for all of them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use covey_proto::{
+    MAX_STEP_ROWS,
+    peer::{Sampling, Span, SpanResult, Step, StepResult, Submit, Token},
+};
+
+use crate::scheduler::{PAGE, SchedulerConfig};
+
+pub const VOCABULARY: u32 = 1000;
+
+/// The whole model's time for a step, and for each row in it. The stages share both evenly.
+pub const STEP_TIME: Duration = Duration::from_millis(8);
+pub const ROW_TIME: Duration = Duration::from_millis(1);
+pub const HOP_TIME: Duration = Duration::from_micros(100);
+
+pub struct Pipeline {
+    pages: Vec<[u64; PAGE]>,
+    free_at: Vec<Duration>,
+    /// How long each stage has worked.
+    pub busy: Duration,
+    pub rows: usize,
+    pub pages_written: BTreeSet<u32>,
+}
+
+impl Pipeline {
+    pub fn new(config: &SchedulerConfig) -> Self {
+        Self {
+            pages: vec![[0; PAGE]; config.kv_pages as usize],
+            free_at: vec![Duration::ZERO; config.stages],
+            busy: Duration::ZERO,
+            rows: 0,
+            pages_written: BTreeSet::new(),
+        }
+    }
+
+    /// A step's result, and when it reaches the scheduler.
+    pub fn run(&mut self, step: &Step, now: Duration) -> (Duration, StepResult) {
+        let rows: usize = step.spans.iter().map(|span| span.tokens.len()).sum();
+        assert!((1..=MAX_STEP_ROWS as usize).contains(&rows));
+        assert_spans_are_independent(&step.spans);
+        for copy in &step.copies {
+            self.pages[copy.to as usize] = self.pages[copy.from as usize];
+        }
+        let spans = step.spans.iter().map(|span| self.run_span(span)).collect();
+
+        let work = (STEP_TIME + ROW_TIME * rows as u32) / self.free_at.len() as u32;
+        let mut arrival = now;
+        for free_at in &mut self.free_at {
+            *free_at = arrival.max(*free_at) + work;
+            arrival = *free_at + HOP_TIME;
+        }
+        self.busy += work;
+        self.rows += rows;
+        (arrival, StepResult { epoch: step.epoch, id: step.id, spans, failure: None })
+    }
+
+    fn run_span(&mut self, span: &Span) -> SpanResult {
+        let start = span.position as usize;
+        assert!(!span.tokens.is_empty() && span.scored.len() <= span.tokens.len());
+        assert!(span.committed <= span.position);
+        assert_eq!(span.pages.len(), (start + span.tokens.len()).div_ceil(PAGE));
+        assert_eq!(span.sampling.is_some(), span.draw || !span.scored.is_empty());
+
+        let page = |position: usize| span.pages[position / PAGE] as usize;
+        let mut state = (0..start).fold(0, |state, at| mix(state, self.pages[page(at)][at % PAGE]));
+        let mut scored = Vec::new();
+        for (row, &token) in span.tokens.iter().enumerate() {
+            let at = start + row;
+            self.pages[page(at)][at % PAGE] = attend(&mut state, token);
+            self.pages_written.insert(page(at) as u32);
+            scored.extend(span.scored.get(row).map(|&next| score(state, next)));
+        }
+        let counts = span.counts.iter().map(|count| (count.token, count.in_output));
+        let sampling = span.sampling.as_ref().filter(|_| span.draw);
+        SpanResult { scored, drawn: sampling.map(|sampling| draw(state, sampling, counts)) }
+    }
+}
+
+/// A stage runs a step's spans as one batch, so none may touch a page that another writes.
+fn assert_spans_are_independent(spans: &[Span]) {
+    let mut uses = BTreeMap::<u32, usize>::new();
+    spans.iter().flat_map(|span| &span.pages).for_each(|&page| *uses.entry(page).or_default() += 1);
+    for span in spans {
+        let written = &span.pages[span.position as usize / PAGE..];
+        assert!(written.iter().all(|page| uses[page] == 1), "two spans share a written page");
+    }
+}
+
+/// The (position, token) pairs that a request gets when it runs alone, with no pages.
+pub fn answer(submit: &Submit, context: u32) -> Vec<(u32, Token)> {
+    let sampling = submit.sampling.clone().unwrap();
+    let (mut state, mut answer) = (0, Vec::new());
+    for (position, &token) in (0..).zip(&submit.prompt) {
+        if submit.score_prompt && position > 0 {
+            answer.push((position, score(state, token)));
+        }
+        attend(&mut state, token);
+    }
+    let mut counts: BTreeMap<_, _> = submit.prompt.iter().map(|&token| (token, 0)).collect();
+    let start = submit.prompt.len() as u32;
+    for position in start..context.min(start.saturating_add(submit.max_tokens)) {
+        let id = submit.output.get((position - start) as usize).copied().unwrap_or_else(|| {
+            let seen = counts.iter().filter(|_| sampling.presence_penalty != 0.0);
+            let token = draw(state, &sampling, seen.map(|(&token, &count)| (token, count)));
+            answer.push((position, token.clone()));
+            token.id
+        });
+        if submit.end_tokens.contains(&id) {
+            break;
+        }
+        *counts.entry(id).or_default() += 1;
+        attend(&mut state, id);
+    }
+    answer
+}
+
+/// Takes a token into the running state, and returns its KV.
+fn attend(state: &mut u64, token: u32) -> u64 {
+    let kv = mix(*state, token.into());
+    *state = mix(*state, kv);
+    kv
+}
+
+fn score(state: u64, id: u32) -> Token {
+    Token { id, logprob: -((mix(state, id.into()) >> 44) as f32), top: Vec::new() }
+}
+
+fn draw(state: u64, sampling: &Sampling, counts: impl Iterator<Item = (u32, u32)>) -> Token {
+    let penalised = counts.fold(state, |sum, (id, count)| mix(mix(sum, id.into()), count.into()));
+    score(state, (mix(penalised, sampling.seed) % u64::from(VOCABULARY)) as u32)
+}
+
+fn mix(state: u64, value: u64) -> u64 {
+    let product =
+        (state.rotate_left(23) ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    product ^ (product >> 29)
+}

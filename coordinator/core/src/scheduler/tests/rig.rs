@@ -1,0 +1,162 @@
+//! Drives a scheduler and a pipeline, and checks both at every step.
+
+use std::{collections::VecDeque, time::Duration};
+
+use covey_proto::{
+    Epoch, Failure, NodeId,
+    peer::{Finished, Sampling, StepResult, Submit, Token, finished::Reason, generated::Event},
+};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+use super::pipeline::{Pipeline, VOCABULARY, answer};
+use crate::scheduler::{Scheduler, SchedulerConfig};
+
+pub struct Rig {
+    pub scheduler: Scheduler,
+    pub pipeline: Pipeline,
+    pub now: Duration,
+    pub in_flight: VecDeque<(Duration, StepResult)>,
+    /// By request id.
+    pub clients: Vec<Client>,
+    /// Whether a sequence that had run has been seen waiting.
+    pub pre_empted: bool,
+}
+
+/// What one request has been sent.
+#[derive(Default)]
+pub struct Client {
+    expected: Vec<(u32, Token)>,
+    accepted: bool,
+    /// When each token came.
+    pub arrivals: Vec<Duration>,
+    pub end: Option<Result<Finished, Failure>>,
+}
+
+pub fn gateway() -> NodeId {
+    NodeId::from_key([1; 32])
+}
+
+pub fn config(stages: usize) -> SchedulerConfig {
+    SchedulerConfig {
+        epoch: Epoch { term: 1, coordinator: Some(gateway()), counter: 1 },
+        stages,
+        context: 4096,
+        kv_pages: 64,
+        parallel: 16,
+        vocabulary_size: VOCABULARY,
+        prefix_cache: true,
+    }
+}
+
+/// Tokens that depend on the seed alone, so that a longer text continues a shorter one.
+pub fn text(seed: u64, length: usize) -> Vec<u32> {
+    let mut rng = StdRng::seed_from_u64(seed);
+    (0..length).map(|_| rng.random_range(0..VOCABULARY)).collect()
+}
+
+pub fn request(prompt: Vec<u32>, max_tokens: u32) -> Submit {
+    let sampling = Sampling { top_p: 1.0, repeat_penalty: 1.0, ..Default::default() };
+    Submit { prompt, max_tokens, sampling: Some(sampling), ..Default::default() }
+}
+
+impl Rig {
+    pub fn new(config: SchedulerConfig) -> Self {
+        Self {
+            pipeline: Pipeline::new(&config),
+            scheduler: Scheduler::new(config),
+            now: Duration::ZERO,
+            in_flight: VecDeque::new(),
+            clients: Vec::new(),
+            pre_empted: false,
+        }
+    }
+
+    /// Returns the request's id.
+    pub fn submit(&mut self, submit: Submit) -> usize {
+        let id = self.clients.len();
+        let expected = answer(&submit, self.scheduler.config.context);
+        self.clients.push(Client { expected, ..Default::default() });
+        self.scheduler.submit(gateway(), Submit { request: id as u64, ..submit }, self.now);
+        self.drain();
+        id
+    }
+
+    pub fn cancel(&mut self, id: usize) {
+        self.scheduler.cancel(gateway(), id as u64, self.now);
+        self.drain();
+    }
+
+    /// Delivers the next result, and says whether there was one.
+    pub fn step(&mut self) -> bool {
+        let Some((arrival, result)) = self.in_flight.pop_front() else { return false };
+        self.now = arrival;
+        self.scheduler.on_result(result, self.now).unwrap();
+        self.drain();
+        true
+    }
+
+    pub fn run_until(&mut self, done: impl Fn(&Self) -> bool) {
+        while !done(self) {
+            assert!(self.step(), "the pipeline is idle");
+        }
+    }
+
+    /// Runs until the pipeline is idle. Every request must then have ended, and every page be free.
+    pub fn run(&mut self) {
+        assert!((0..1_000_000).any(|_| !self.step()), "the scheduler never finishes");
+        assert!(self.clients.iter().all(|client| client.end.is_some()), "a request is stuck");
+        let activity = self.scheduler.activity();
+        assert_eq!((activity.running, activity.queued), (0, 0));
+        assert_eq!(activity.free_pages, activity.total_pages);
+        assert_eq!(self.scheduler.waiting_since(), None);
+    }
+
+    /// Runs one more request to its end.
+    pub fn serve(&mut self, submit: Submit) -> Result<Finished, Failure> {
+        let id = self.submit(submit);
+        self.run();
+        self.clients[id].end.clone().unwrap()
+    }
+
+    /// The token ids that a request has been sent.
+    pub fn output(&self, id: usize) -> Vec<u32> {
+        let client = &self.clients[id];
+        client.expected[..client.arrivals.len()].iter().map(|(_, token)| token.id).collect()
+    }
+
+    pub fn drain(&mut self) {
+        while let Some(step) = self.scheduler.poll_step(self.now) {
+            self.in_flight.push_back(self.pipeline.run(&step, self.now));
+        }
+        while let Some((to, generated)) = self.scheduler.poll_event() {
+            assert_eq!(to, gateway());
+            self.clients[generated.request as usize].hear(generated.event.unwrap(), self.now);
+        }
+        let scheduler = &self.scheduler;
+        scheduler.pool.assert_conserved(scheduler.running.values().map(|it| &it.table));
+        assert!(scheduler.running.len() <= scheduler.config.parallel as usize);
+        self.pre_empted |= scheduler.waiting.values().any(|sequence| sequence.last_step > 0);
+    }
+}
+
+impl Client {
+    fn hear(&mut self, event: Event, now: Duration) {
+        assert_eq!(self.end, None, "an event came after the end");
+        match event {
+            Event::Accepted(_) => assert!(!std::mem::replace(&mut self.accepted, true)),
+            Event::Tokens(tokens) => {
+                assert!(self.accepted);
+                for heard in (tokens.position..).zip(tokens.tokens) {
+                    assert_eq!(Some(&heard), self.expected.get(self.arrivals.len()));
+                    self.arrivals.push(now);
+                }
+            }
+            Event::Finished(finished) => {
+                let is_whole = self.arrivals.len() == self.expected.len();
+                assert!(self.accepted && (is_whole || finished.reason() == Reason::Cancelled));
+                self.end = Some(Ok(finished));
+            }
+            Event::Failed(failure) => self.end = Some(Err(failure)),
+        }
+    }
+}
