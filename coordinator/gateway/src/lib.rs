@@ -1,1 +1,50 @@
-//! The gateway actor and its HTTP dialects.
+//! The HTTP API that every node serves: text in, token ids to the coordinator, and text back.
+//!
+//! A dialect translates a body into one `Request` and a stream of `Event`s into its own replies.
+//! Everything between those two is shared.
+//!
+//! - `config`, `limits`: what a node decides, and every bound on what clients can cost.
+//! - `server`, `router`: connections and routes.
+//! - `http`: access, bodies, JSON fields and streams.
+//! - `openai`, `responses`, `anthropic`, `ollama`: the dialects.
+//! - `conversation`, `options`: what the dialects read alike.
+//! - `request`, `event`, `error`: what dialects are translated to and from.
+//! - `service`: the way from an HTTP request to its reply.
+//! - `models`: the cluster's models, and a tokenizer and template for each.
+//! - `sampling`, `guidance`, `prepare`: a request becomes token ids and explicit settings.
+//! - `flights`: the sequences in flight, with no I/O and no clock.
+//! - `actor`: the actor that drives them over the mesh.
+//! - `choice`, `reply`: tokens become events.
+
+#![forbid(unsafe_code)]
+
+mod actor;
+mod anthropic;
+mod choice;
+mod config;
+mod conversation;
+mod error;
+mod event;
+mod flights;
+mod guidance;
+mod http;
+mod limits;
+mod models;
+mod ollama;
+mod openai;
+mod options;
+mod prepare;
+mod reply;
+mod request;
+mod responses;
+mod router;
+mod sampling;
+mod server;
+mod service;
+#[cfg(test)]
+mod tests;
+
+pub use actor::Gateway;
+pub use config::{GatewayConfig, Loader};
+pub use router::GatewayHandle;
+pub use server::{Tls, TlsError, serve};

@@ -1,1 +1,28 @@
-//! Tokenizers, chat templates and stop strings.
+//! Text in, tokens out, and back: everything between a request's JSON and a model's token ids.
+//!
+//! - `tokenizer`: byte-level BPE and SentencePiece vocabularies, built from GGUF metadata.
+//! - `chat`: an OpenAI chat request, checked and put in the form that templates expect.
+//! - `template`: the model's chat template, rendered to text or to token ids.
+//! - `decoder`: generated tokens to whole characters, cut at stop strings.
+//! - `markup`: generated text to an answer, reasoning and tool calls.
+
+#![forbid(unsafe_code)]
+
+mod chat;
+mod decoder;
+mod markup;
+mod template;
+mod tokenizer;
+
+#[cfg(test)]
+mod fixtures;
+#[cfg(test)]
+mod reference;
+
+pub use chat::{ChatRequest, RequestError};
+pub use decoder::StreamDecoder;
+/// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
+pub use jiff::ZonedDateTime;
+pub use markup::{Markup, OutputParser, Parsed, Tool};
+pub use template::{ChatTemplate, TemplateError};
+pub use tokenizer::{Tokenizer, TokenizerError};

@@ -1,0 +1,259 @@
+//! The gateway actor: it ferries between the mesh, the replies and [`Flights`].
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
+use covey_actors::{Envelope, Mesh, WeightStore};
+use covey_proto::{
+    Body, NodeId, Route,
+    peer::{ClusterView, Submit},
+};
+use futures::{FutureExt, StreamExt, stream};
+use tokio::sync::{mpsc, watch};
+
+use crate::{
+    GatewayConfig, GatewayHandle,
+    error::{ApiError, ErrorKind},
+    flights::{Action, Flights, SequenceId, Update, Upstream},
+    limits::MAX_UNREAD_UPDATES,
+    models::{HeaderSource, Models},
+    service::Service,
+};
+
+const MAILBOX_MESSAGES: usize = 1024;
+const TICK: Duration = Duration::from_millis(250);
+
+/// The actor that holds a node's requests in flight.
+pub struct Gateway {
+    flights: Flights,
+    owners: HashMap<SequenceId, Owner>,
+    mesh: Mesh,
+    models: Arc<Models>,
+    view: watch::Receiver<ClusterView>,
+    links: watch::Receiver<BTreeMap<NodeId, u64>>,
+    started: Instant,
+}
+
+struct Owner {
+    choice: usize,
+    updates: mpsc::Sender<(usize, Update)>,
+}
+
+impl Gateway {
+    /// Starts the actor on the current arbiter, and registers it with the mesh.
+    pub fn start(
+        config: GatewayConfig,
+        mesh: Mesh,
+        weights: WeightStore,
+        view: watch::Receiver<ClusterView>,
+    ) -> GatewayHandle {
+        let headers: HeaderSource = Box::new(move |model| {
+            let weights = weights.clone();
+            async move { weights.header(&model.header_digest, &model.holders).await }.boxed()
+        });
+        Self::with_headers(config, mesh, headers, view)
+    }
+
+    pub(crate) fn with_headers(
+        config: GatewayConfig,
+        mesh: Mesh,
+        headers: HeaderSource,
+        view: watch::Receiver<ClusterView>,
+    ) -> GatewayHandle {
+        let models = Arc::new(Models::new(view.clone(), headers));
+        let gateway = Self {
+            flights: Flights::default(),
+            owners: HashMap::new(),
+            links: mesh.links(),
+            mesh: mesh.clone(),
+            models: models.clone(),
+            view,
+            started: Instant::now(),
+        };
+        let address = Actor::start(gateway);
+        mesh.register(Route::Gateway, address.clone().recipient());
+        GatewayHandle(Arc::new(Service::new(&config, models, address)))
+    }
+
+    fn follow_coordinator(&mut self) {
+        let (coordinator, term) = {
+            let view = self.view.borrow();
+            (view.coordinator, view.term)
+        };
+        let upstream = coordinator.and_then(|coordinator| {
+            let link = self.links.borrow().get(&coordinator).copied();
+            let is_reachable = link.is_some() || coordinator == self.mesh.id();
+            is_reachable.then_some(Upstream { coordinator, term, link })
+        });
+        self.flights.handle_upstream(upstream, self.started.elapsed());
+        self.flush();
+    }
+
+    fn follow_time(&mut self) {
+        let view = self.view.borrow();
+        let state = |name: &str| view.models.iter().find(|it| it.name == name).map(|it| it.state());
+        self.flights.handle_time(self.started.elapsed(), state);
+        drop(view);
+        self.flush();
+    }
+
+    fn flush(&mut self) {
+        while let Some(action) = self.flights.poll() {
+            match action {
+                Action::Send(to, body) => self.send(to, body),
+                Action::Tell(id, update) => self.tell(id, update),
+            }
+        }
+    }
+
+    fn send(&mut self, to: NodeId, body: Body) {
+        let submitted = match &body {
+            Body::Submit(submit) => Some(SequenceId::of(submit.request)),
+            _ => None,
+        };
+        // A lost cancel wastes work and harms nothing, so only a lost submit is an error.
+        if let (Err(cause), Some(id)) = (self.mesh.send(to, body), submitted) {
+            let message = format_args!("cannot reach the coordinator: {cause}; try again shortly");
+            let cause = ApiError::new(ErrorKind::Unavailable, message);
+            self.flights.interrupt(id, cause, self.started.elapsed());
+        }
+    }
+
+    /// Never waits: a reply that has fallen too far behind loses its sequence.
+    fn tell(&mut self, id: SequenceId, mut update: Update) {
+        let Some(owner) = self.owners.get(&id) else { return };
+        // The channel's last slot is kept for saying so.
+        if owner.updates.capacity() == 1 {
+            let message = "the reply was cancelled because the client had stopped reading it";
+            update = Update::Failed(ApiError::new(ErrorKind::SlowClient, message));
+        }
+        let is_last = update.is_last();
+        if owner.updates.try_send((owner.choice, update)).is_err() || is_last {
+            self.owners.remove(&id);
+            self.flights.abandon(id);
+        }
+    }
+}
+
+impl Actor for Gateway {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.set_mailbox_capacity(MAILBOX_MESSAGES);
+        self.models.follow_view();
+        context.add_message_stream(changes(self.view.clone()).map(|()| Changed::View));
+        context.add_message_stream(changes(self.links.clone()).map(|()| Changed::Links));
+        context.run_interval(TICK, |gateway, _| gateway.follow_time());
+    }
+}
+
+fn changes<T>(receiver: watch::Receiver<T>) -> impl futures::Stream<Item = ()> {
+    stream::unfold(receiver, |mut receiver| async {
+        receiver.changed().await.ok().map(|()| ((), receiver))
+    })
+}
+
+#[derive(Message)]
+#[rtype("()")]
+enum Changed {
+    View,
+    Links,
+}
+
+impl Handler<Changed> for Gateway {
+    type Result = ();
+
+    fn handle(&mut self, changed: Changed, _: &mut Context<Self>) {
+        self.follow_coordinator();
+        self.follow_time();
+        if let Changed::View = changed {
+            self.models.follow_view();
+        }
+    }
+}
+
+impl Handler<Envelope> for Gateway {
+    type Result = ();
+
+    fn handle(&mut self, envelope: Envelope, _: &mut Context<Self>) {
+        if let Body::Generated(generated) = envelope.body {
+            self.flights.handle_generated(envelope.from, generated, self.started.elapsed());
+            self.flush();
+        }
+    }
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub(crate) enum Command {
+    Submit(Vec<Submit>, mpsc::Sender<(usize, Update)>),
+    Stop(SequenceId),
+    Abandon(Vec<SequenceId>),
+}
+
+impl Handler<Command> for Gateway {
+    type Result = ();
+
+    fn handle(&mut self, command: Command, _: &mut Context<Self>) {
+        let now = self.started.elapsed();
+        match command {
+            Command::Submit(submits, updates) => {
+                // The request may have seen a view whose notice has not reached this actor yet.
+                self.follow_coordinator();
+                for (choice, submit) in submits.into_iter().enumerate() {
+                    let owner = Owner { choice, updates: updates.clone() };
+                    self.owners.insert(SequenceId::of(submit.request), owner);
+                    self.flights.submit(submit, now);
+                }
+            }
+            Command::Stop(id) => self.flights.stop(id, now),
+            Command::Abandon(ids) => {
+                for id in ids {
+                    self.owners.remove(&id);
+                    self.flights.abandon(id);
+                }
+            }
+        }
+        self.flush();
+    }
+}
+
+/// One request's sequences, a choice each. Dropping it cancels those that still run.
+///
+/// Its commands pass the mailbox's bound, since `drop` cannot wait. The limit on open requests
+/// bounds them instead.
+pub(crate) struct Sequences {
+    gateway: Addr<Gateway>,
+    ids: Vec<SequenceId>,
+    updates: mpsc::Receiver<(usize, Update)>,
+}
+
+impl Sequences {
+    pub fn submit(gateway: Addr<Gateway>, mut submits: Vec<Submit>) -> Self {
+        submits.iter_mut().for_each(|submit| submit.request = SequenceId::new_request());
+        let ids = submits.iter().map(|submit| SequenceId::of(submit.request)).collect();
+        let (sender, updates) = mpsc::channel(MAX_UNREAD_UPDATES);
+        gateway.do_send(Command::Submit(submits, sender));
+        Self { gateway, ids, updates }
+    }
+
+    /// The next update, and the choice that it is for.
+    pub async fn next(&mut self) -> Result<(usize, Update), ApiError> {
+        let stopped = || ApiError::new(ErrorKind::Unavailable, "this node is shutting down");
+        self.updates.recv().await.ok_or_else(stopped)
+    }
+
+    pub fn stop(&self, choice: usize) {
+        self.gateway.do_send(Command::Stop(self.ids[choice]));
+    }
+}
+
+impl Drop for Sequences {
+    fn drop(&mut self) {
+        self.gateway.do_send(Command::Abandon(std::mem::take(&mut self.ids)));
+    }
+}

@@ -1,0 +1,46 @@
+//! What a node decides about its gateway.
+
+use std::{sync::Arc, time::Duration};
+
+use covey_proto::{admin::LoadRequest, peer::admin_reply::Reply};
+use futures::stream::BoxStream;
+
+/// Has the cluster load a model, and gives the coordinator's replies up to its final one.
+pub type Loader = Arc<dyn Fn(LoadRequest) -> BoxStream<'static, Reply> + Send + Sync>;
+
+/// A gateway's settings. It has no `Debug`, so that keys cannot reach a log.
+#[derive(Clone)]
+pub struct GatewayConfig {
+    /// The keys that clients may present. With none, the API is open.
+    pub api_keys: Vec<String>,
+    /// Accepted wherever a key is, so that the `covey` command needs no second credential.
+    pub admin_token: String,
+    /// The names that a request may have as its Host, beside `localhost` and addresses. `*` is any.
+    pub allowed_hosts: Vec<String>,
+    /// The web pages that may call the API, beside the node's own. `*` is any.
+    pub allowed_origins: Vec<String>,
+    /// For `/api/pull`, which is refused without it.
+    pub loader: Option<Loader>,
+    /// How long a stream may be silent before it gets a keep-alive.
+    pub keep_alive: Duration,
+}
+
+impl GatewayConfig {
+    /// These credentials, and defaults for the rest.
+    pub fn new(api_keys: Vec<String>, admin_token: String) -> Self {
+        Self { api_keys, admin_token, ..Self::default() }
+    }
+}
+
+impl Default for GatewayConfig {
+    fn default() -> Self {
+        Self {
+            api_keys: Vec::new(),
+            admin_token: String::new(),
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            loader: None,
+            keep_alive: Duration::from_secs(10),
+        }
+    }
+}

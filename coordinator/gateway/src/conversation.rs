@@ -1,0 +1,127 @@
+//! A chat as every dialect assembles it: messages and tools in OpenAI's form.
+
+use covey_text::ChatRequest;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    error::{ApiError, clip},
+    http::fields::Fields,
+    request::{CallChoice, Demands, Prompt},
+};
+
+#[derive(Default)]
+pub(crate) struct Conversation {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    pub thinking: Thinking,
+    pub demands: Demands,
+}
+
+/// What a request says of reasoning. Whatever it leaves out is the template's to decide.
+#[derive(Default)]
+pub(crate) struct Thinking {
+    pub enabled: Option<bool>,
+    pub effort: Option<String>,
+}
+
+impl Thinking {
+    /// Takes OpenAI's levels, which the other dialects' are a part of.
+    pub fn from_effort(field: &str, effort: Option<&str>) -> Result<Self, ApiError> {
+        // Templates know three levels.
+        let effort = match effort {
+            None => return Ok(Self::default()),
+            Some("none") => return Ok(Self { enabled: Some(false), effort: Some("low".into()) }),
+            Some("minimal" | "low") => "low",
+            Some("medium") => "medium",
+            Some("high" | "xhigh" | "max") => "high",
+            Some(_) => {
+                let problem = "expected none, minimal, low, medium, high, xhigh or max";
+                return Err(ApiError::invalid(field, problem));
+            }
+        };
+        Ok(Self { enabled: Some(true), effort: Some(effort.into()) })
+    }
+}
+
+impl Conversation {
+    pub fn say(&mut self, role: &str, text: String) {
+        self.messages.push(json!({"role": role, "content": text}));
+    }
+
+    /// Adds to the `content` or the `reasoning_content` of the assistant's turn.
+    pub fn assistant_says(&mut self, key: &str, text: &str) {
+        match &mut self.assistant_turn()[key] {
+            Value::String(earlier) if !earlier.is_empty() => earlier.extend(["\n", text]),
+            empty => *empty = text.into(),
+        }
+    }
+
+    pub fn assistant_calls(&mut self, id: &str, name: &str, arguments: Map<String, Value>) {
+        let function = json!({"name": name, "arguments": arguments});
+        let call = json!({"id": id, "type": "function", "function": function});
+        match &mut self.assistant_turn()["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            absent => *absent = json!([call]),
+        }
+    }
+
+    pub fn tool_answers(&mut self, id: &str, text: String) {
+        self.messages.push(json!({"role": "tool", "tool_call_id": id, "content": text}));
+    }
+
+    pub fn offer(&mut self, name: &str, description: &str, parameters: &Value, strict: bool) {
+        let mut function = json!({"name": name, "description": description});
+        if !parameters.is_null() {
+            function["parameters"] = parameters.clone();
+        }
+        if strict {
+            function["strict"] = true.into();
+        }
+        self.tools.push(json!({"type": "function", "function": function}));
+    }
+
+    /// Checks the whole, with the fields for the template that every dialect takes.
+    pub fn finish(self, fields: &mut Fields) -> Result<(Prompt, Demands), ApiError> {
+        let Self { messages, tools, thinking, demands } = self;
+        let is_offered = |name: &str| tools.iter().any(|tool| tool["function"]["name"] == name);
+        match &demands.call {
+            CallChoice::Required if tools.is_empty() => {
+                return Err(ApiError::invalid("tool_choice", "a call needs `tools`"));
+            }
+            CallChoice::Named(name) if !is_offered(name) => {
+                let problem = format_args!("`{}` is not among the tools", clip(name));
+                return Err(ApiError::invalid("tool_choice", problem));
+            }
+            _ => {}
+        }
+        let mut body = Map::new();
+        body.insert("messages".into(), messages.into());
+        if demands.call != CallChoice::None {
+            body.insert("tools".into(), tools.into());
+        }
+        for name in ["add_generation_prompt", "chat_template_kwargs"] {
+            body.insert(name.into(), fields.take_value(name).unwrap_or_default());
+        }
+        let mut chat = ChatRequest::from_json(&Value::Object(body))?;
+        if let Some(enabled) = thinking.enabled {
+            chat.suggest("enable_thinking", enabled);
+            chat.suggest("thinking", enabled);
+        }
+        if let Some(effort) = thinking.effort {
+            chat.suggest("reasoning_effort", effort);
+        }
+        if let Some(budget) = demands.reasoning_budget {
+            chat.suggest("thinking_budget", budget);
+        }
+        Ok((Prompt::Chat(chat), demands))
+    }
+
+    /// Dialects that list a turn's reasoning, text and calls apart get them joined again.
+    fn assistant_turn(&mut self) -> &mut Value {
+        if self.messages.last().is_none_or(|last| last["role"] != "assistant") {
+            self.messages.push(json!({"role": "assistant"}));
+        }
+        let last = self.messages.len() - 1;
+        &mut self.messages[last]
+    }
+}

@@ -1,0 +1,140 @@
+//! Why a request was refused or cut short, before any dialect has given it a form.
+
+use std::fmt::Display;
+
+use axum::{
+    Json,
+    http::{HeaderValue, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use covey_proto::{Failure, FailureKind};
+use covey_text::RequestError;
+use serde_json::Value;
+
+const MAX_QUOTED_CHARS: usize = 200;
+
+/// What the client can do about an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ErrorKind {
+    /// The request is wrong, and will be wrong again.
+    Invalid,
+    /// The request is well formed, but honouring it takes a feature that Covey lacks.
+    Unsupported,
+    ContextExceeded,
+    Unauthorized,
+    Forbidden,
+    UnknownModel,
+    UnknownRoute,
+    WrongMethod,
+    /// The client sent its body, or read its reply, too slowly.
+    SlowClient,
+    TooLarge,
+    /// Too much work is waiting; try again later.
+    Overloaded,
+    /// The cluster cannot serve it now; try again later.
+    Unavailable,
+    /// A fault of ours.
+    Internal,
+}
+
+impl ErrorKind {
+    /// A refusal, with a body in some dialect's form.
+    pub fn respond(self, body: Value) -> Response {
+        let mut response = (self.status(), Json(body)).into_response();
+        let headers = response.headers_mut();
+        if let Some(seconds) = self.retry_after_s() {
+            headers.insert(header::RETRY_AFTER, seconds.into());
+        }
+        if self == Self::Unauthorized {
+            headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+
+    /// SDKs retry 429 and 5xx by themselves, so a mistake of the client's is never one of those.
+    fn status(self) -> StatusCode {
+        match self {
+            Self::Invalid | Self::Unsupported | Self::ContextExceeded => StatusCode::BAD_REQUEST,
+            Self::Unauthorized => StatusCode::UNAUTHORIZED,
+            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::UnknownModel | Self::UnknownRoute => StatusCode::NOT_FOUND,
+            Self::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
+            Self::SlowClient => StatusCode::REQUEST_TIMEOUT,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    /// The seconds after which the same request may succeed.
+    fn retry_after_s(self) -> Option<u32> {
+        match self {
+            Self::Overloaded => Some(1),
+            Self::Unavailable => Some(2),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct ApiError {
+    pub kind: ErrorKind,
+    /// The cause and the remedy, for a person.
+    pub message: String,
+    /// The path of the field at fault, such as `messages[1].role`.
+    pub field: Option<String>,
+}
+
+impl ApiError {
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string(), field: None }
+    }
+
+    pub fn invalid(field: &str, problem: impl Display) -> Self {
+        Self::new(ErrorKind::Invalid, format_args!("invalid `{field}`: {problem}")).at(field)
+    }
+
+    pub fn unsupported(field: &str, problem: impl Display) -> Self {
+        Self::new(ErrorKind::Unsupported, format_args!("unsupported `{field}`: {problem}"))
+            .at(field)
+    }
+
+    pub fn no_coordinator() -> Self {
+        Self::new(ErrorKind::Unavailable, "this node knows no coordinator yet; try again shortly")
+    }
+
+    pub fn at(self, field: &str) -> Self {
+        Self { field: Some(field.to_owned()), ..self }
+    }
+}
+
+impl From<RequestError> for ApiError {
+    fn from(error: RequestError) -> Self {
+        Self::new(ErrorKind::Invalid, &error).at(&error.param)
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        let kind = match failure.kind() {
+            FailureKind::Internal => ErrorKind::Internal,
+            FailureKind::Invalid => ErrorKind::Invalid,
+            FailureKind::NotFound => ErrorKind::UnknownModel,
+            FailureKind::Unavailable => ErrorKind::Unavailable,
+            FailureKind::Overloaded => ErrorKind::Overloaded,
+            FailureKind::ContextExceeded => ErrorKind::ContextExceeded,
+        };
+        Self { kind, message: failure.message, field: None }
+    }
+}
+
+/// Cuts text that came from a client, and may be megabytes long, to suit an error message.
+pub(crate) fn clip(text: impl Display) -> String {
+    let text = text.to_string();
+    match text.char_indices().nth(MAX_QUOTED_CHARS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text,
+    }
+}

@@ -1,0 +1,344 @@
+//! The sequences that this node has submitted and not yet seen end.
+//!
+//! There is no I/O and no clock here: `handle_*` takes what happened, and [`Flights::poll`] gives
+//! what to do. Whatever a coordinator sends or fails to send, a sequence's owner gets `Accepted`,
+//! each position once and in order, and then exactly one `Finished` or `Failed`.
+//!
+//! A sequence outlives its pipeline and its coordinator: it waits until the model is ready again,
+//! and is then submitted anew with its output so far.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::Duration,
+};
+
+use covey_proto::{
+    Body, NodeId,
+    peer::{
+        Cancel, Finished, Generated, ModelState, Submit, Token, Tokens, finished::Reason, generated,
+    },
+};
+
+use crate::error::{ApiError, ErrorKind};
+
+#[cfg(test)]
+mod tests;
+
+/// How long a coordinator may take over a `Submit` or a `Cancel`. Neither waits for compute.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// How long an interrupted sequence waits for a coordinator, or for a plan. Then it fails.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long it waits while its model loads.
+const LOADING_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Interruptions with no token between them. A request that itself brings nodes down must end.
+const MAX_FRUITLESS_RUNS: u32 = 5;
+
+/// The pause after a coordinator has turned a sequence away.
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+
+/// The `request` of a sequence's first `Submit`. Later ones count up in its low bits, so that
+/// nothing said of an earlier one is taken for theirs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct SequenceId(u64);
+
+impl SequenceId {
+    const ATTEMPT_BITS: u64 = 0xFFFF;
+
+    pub fn of(request: u64) -> Self {
+        Self(request & !Self::ATTEMPT_BITS)
+    }
+
+    /// Random ids stay apart from those that this node used before a restart.
+    pub fn new_request() -> u64 {
+        Self::of(rand::random()).0
+    }
+}
+
+/// One term of one coordinator, over one connection. When any part changes, the coordinator may
+/// have forgotten a sequence or a message may have been lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Upstream {
+    pub coordinator: NodeId,
+    pub term: u64,
+    /// The connection's serial; absent when the coordinator is this node.
+    pub link: Option<u64>,
+}
+
+/// What a sequence's owner is told.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Update {
+    Accepted,
+    /// The next tokens: the prompt's from its second on, if it is scored, and then the output's.
+    Tokens(Vec<Token>),
+    Finished(Finished),
+    Failed(ApiError),
+}
+
+impl Update {
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Finished(_) | Self::Failed(_))
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Action {
+    Send(NodeId, Body),
+    Tell(SequenceId, Update),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Phase {
+    Submitted {
+        deadline: Duration,
+    },
+    Running,
+    Stopping {
+        deadline: Duration,
+    },
+    /// No coordinator has it.
+    Waiting {
+        retry_at: Duration,
+    },
+}
+
+#[derive(Debug)]
+struct Flight {
+    phase: Phase,
+    /// The latest request, with all output so far.
+    submit: Submit,
+    /// The first position that the owner has not been given.
+    next_position: u64,
+    is_accepted: bool,
+    fruitless_runs: u32,
+    /// Present from an interruption until a coordinator accepts the sequence again.
+    outage: Option<Outage>,
+}
+
+#[derive(Debug)]
+struct Outage {
+    cause: ApiError,
+    began: Duration,
+    /// When the model was last seen loading.
+    hope_at: Duration,
+}
+
+impl Flight {
+    /// What to tell the owner of an event, or the rule of the protocol that it breaks.
+    fn advance(&mut self, event: generated::Event) -> Result<Option<Update>, &'static str> {
+        use generated::Event;
+        match (event, self.phase) {
+            (_, Phase::Waiting { .. }) => Ok(None),
+            (Event::Failed(failure), _) => Ok(Some(Update::Failed(failure.into()))),
+            (Event::Accepted(_), Phase::Submitted { .. }) => {
+                (self.phase, self.outage) = (Phase::Running, None);
+                Ok((!std::mem::replace(&mut self.is_accepted, true)).then_some(Update::Accepted))
+            }
+            (_, Phase::Submitted { .. }) => Err("it answered a request that it had not accepted"),
+            (Event::Accepted(_), _) | (Event::Tokens(_), Phase::Stopping { .. }) => Ok(None),
+            (Event::Tokens(tokens), Phase::Running) => self.take_new(tokens),
+            (Event::Finished(finished), Phase::Running) => {
+                if finished.reason() == Reason::Cancelled {
+                    Err("it cancelled a request that is still wanted")
+                } else if self.next_position < self.submit.prompt.len() as u64 {
+                    Err("it finished before the prompt was scored")
+                } else {
+                    Ok(Some(Update::Finished(finished)))
+                }
+            }
+            (Event::Finished(finished), Phase::Stopping { .. }) => {
+                Ok(Some(Update::Finished(finished)))
+            }
+        }
+    }
+
+    fn take_new(&mut self, batch: Tokens) -> Result<Option<Update>, &'static str> {
+        let Tokens { position, mut tokens } = batch;
+        let (start, prompt_len) = (u64::from(position), self.submit.prompt.len() as u64);
+        let end = start + tokens.len() as u64;
+        if start > self.next_position {
+            return Err("it skipped tokens");
+        }
+        if end > prompt_len + u64::from(self.submit.max_tokens) {
+            return Err("it sent more tokens than were asked for");
+        }
+        if end <= self.next_position {
+            return Ok(None);
+        }
+        tokens.drain(..(self.next_position - start) as usize);
+        let scored = prompt_len.saturating_sub(self.next_position) as usize;
+        self.submit.output.extend(tokens.iter().skip(scored).map(|token| token.id));
+        (self.next_position, self.fruitless_runs) = (end, 0);
+        Ok(Some(Update::Tokens(tokens)))
+    }
+
+    /// Whether a coordinator's refusal leaves hope. A request that was never accepted gets its
+    /// status at once, and its client decides.
+    fn outlives(&self, error: &ApiError) -> bool {
+        (self.is_accepted || self.outage.is_some())
+            && matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Overloaded)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Flights {
+    /// Where every flight that is not waiting was submitted.
+    upstream: Option<Upstream>,
+    flights: BTreeMap<SequenceId, Flight>,
+    actions: VecDeque<Action>,
+}
+
+impl Flights {
+    /// Takes the coordinator that can be reached now. A change interrupts every flight.
+    pub fn handle_upstream(&mut self, upstream: Option<Upstream>, now: Duration) {
+        if upstream == self.upstream {
+            return;
+        }
+        let message = "the cluster's coordinator was lost while the request ran; send it again";
+        for id in self.ids() {
+            self.interrupt(id, ApiError::new(ErrorKind::Unavailable, message), now);
+        }
+        self.upstream = upstream;
+    }
+
+    pub fn submit(&mut self, submit: Submit, now: Duration) {
+        let id = SequenceId::of(submit.request);
+        let Some(upstream) = self.upstream else {
+            let message = "this node cannot reach a coordinator; try again shortly";
+            let error = ApiError::new(ErrorKind::Unavailable, message);
+            return self.actions.push_back(Action::Tell(id, Update::Failed(error)));
+        };
+        let flight = Flight {
+            phase: Phase::Submitted { deadline: now + ANSWER_TIMEOUT },
+            next_position: if submit.score_prompt { 1 } else { submit.prompt.len() as u64 },
+            submit: submit.clone(),
+            is_accepted: false,
+            fruitless_runs: 0,
+            outage: None,
+        };
+        self.flights.insert(id, flight);
+        self.actions.push_back(Action::Send(upstream.coordinator, submit.into()));
+    }
+
+    /// The owner has all the text that it wants, and waits only for the accounts in `Finished`.
+    pub fn stop(&mut self, id: SequenceId, now: Duration) {
+        match self.flights.get_mut(&id) {
+            Some(flight @ Flight { phase: Phase::Running, .. }) => {
+                flight.phase = Phase::Stopping { deadline: now + ANSWER_TIMEOUT };
+                self.send_cancel(id);
+            }
+            _ => self.end(id, Update::Finished(Finished::default())),
+        }
+    }
+
+    /// The owner has gone, and is told nothing more.
+    pub fn abandon(&mut self, id: SequenceId) {
+        self.send_cancel(id);
+        self.flights.remove(&id);
+    }
+
+    /// The sequence is no longer being computed. If it cannot be resumed, `cause` is its error.
+    pub fn interrupt(&mut self, id: SequenceId, cause: ApiError, now: Duration) {
+        let Some(flight) = self.flights.get_mut(&id) else { return };
+        flight.fruitless_runs += u32::from(matches!(flight.phase, Phase::Running));
+        let is_stopping = matches!(flight.phase, Phase::Stopping { .. });
+        if is_stopping || flight.fruitless_runs > MAX_FRUITLESS_RUNS {
+            return self.end(id, Update::Failed(cause));
+        }
+        self.send_cancel(id);
+        let Some(flight) = self.flights.get_mut(&id) else { return };
+        let pause = if flight.outage.is_some() { RETRY_PAUSE } else { Duration::ZERO };
+        flight.phase = Phase::Waiting { retry_at: now + pause };
+        flight.outage.get_or_insert(Outage { cause, began: now, hope_at: now });
+    }
+
+    pub fn handle_generated(&mut self, from: NodeId, generated: Generated, now: Duration) {
+        if self.upstream.is_none_or(|upstream| upstream.coordinator != from) {
+            return;
+        }
+        let id = SequenceId::of(generated.request);
+        let flight = self.flights.get_mut(&id).filter(|it| it.submit.request == generated.request);
+        let Some(flight) = flight else { return };
+        let event = generated.event.ok_or("it sent an event that this node does not know");
+        match event.and_then(|event| flight.advance(event)) {
+            Ok(None) => {}
+            Ok(Some(Update::Failed(error))) if flight.outlives(&error) => {
+                self.interrupt(id, error, now);
+            }
+            Ok(Some(update)) => {
+                if update.is_last() {
+                    self.flights.remove(&id);
+                }
+                self.actions.push_back(Action::Tell(id, update));
+            }
+            Err(rule) => {
+                let message = format_args!("the coordinator broke the protocol: {rule}");
+                self.end(id, Update::Failed(ApiError::new(ErrorKind::Internal, message)));
+            }
+        }
+    }
+
+    /// Submits again the flights whose models can take them, and ends those that have waited too
+    /// long. `state` is a model's, if the cluster has one of that name.
+    pub fn handle_time(&mut self, now: Duration, state: impl Fn(&str) -> Option<ModelState>) {
+        for id in self.ids() {
+            let Some(flight) = self.flights.get_mut(&id) else { continue };
+            match (flight.phase, &mut flight.outage) {
+                (Phase::Submitted { deadline } | Phase::Stopping { deadline }, _)
+                    if deadline <= now =>
+                {
+                    let message = "the coordinator did not answer; try again shortly";
+                    self.end(id, Update::Failed(ApiError::new(ErrorKind::Unavailable, message)));
+                }
+                (Phase::Waiting { retry_at }, Some(outage)) => {
+                    let state = state(&flight.submit.model);
+                    if state == Some(ModelState::Loading) {
+                        outage.hope_at = now;
+                    }
+                    // For a model that is gone, the coordinator's refusal is the best error.
+                    let is_due = retry_at <= now && matches!(state, None | Some(ModelState::Ready));
+                    if now
+                        >= (outage.hope_at + RECOVERY_TIMEOUT).min(outage.began + LOADING_TIMEOUT)
+                    {
+                        let cause = outage.cause.clone();
+                        self.end(id, Update::Failed(cause));
+                    } else if let Some(upstream) = self.upstream.filter(|_| is_due) {
+                        let attempt =
+                            flight.submit.request.wrapping_add(1) & SequenceId::ATTEMPT_BITS;
+                        flight.submit.request = id.0 | attempt;
+                        flight.phase = Phase::Submitted { deadline: now + ANSWER_TIMEOUT };
+                        let submit = flight.submit.clone();
+                        self.actions.push_back(Action::Send(upstream.coordinator, submit.into()));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn poll(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    fn ids(&self) -> Vec<SequenceId> {
+        self.flights.keys().copied().collect()
+    }
+
+    /// Cancels a sequence, and gives its owner the last update.
+    fn end(&mut self, id: SequenceId, update: Update) {
+        self.send_cancel(id);
+        if self.flights.remove(&id).is_some() {
+            self.actions.push_back(Action::Tell(id, update));
+        }
+    }
+
+    fn send_cancel(&mut self, id: SequenceId) {
+        let flight = self.flights.get(&id).filter(|it| !matches!(it.phase, Phase::Waiting { .. }));
+        if let Some((upstream, flight)) = self.upstream.zip(flight) {
+            let cancel = Cancel { request: flight.submit.request };
+            self.actions.push_back(Action::Send(upstream.coordinator, cancel.into()));
+        }
+    }
+}

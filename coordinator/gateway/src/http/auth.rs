@@ -1,0 +1,56 @@
+//! API keys.
+
+use axum::http::{HeaderMap, header};
+use subtle::{Choice, ConstantTimeEq};
+
+use crate::{
+    GatewayConfig,
+    error::{ApiError, ErrorKind},
+};
+
+/// The digests of the keys. Comparing digests takes the same time for a key of any length, and
+/// leaves no key in memory to be logged.
+pub(crate) struct Keys {
+    is_open: bool,
+    digests: Vec<blake3::Hash>,
+}
+
+impl Keys {
+    pub fn new(config: &GatewayConfig) -> Self {
+        let keys = config.api_keys.iter().chain([&config.admin_token]);
+        let digests = keys.filter(|key| !key.is_empty()).map(|key| blake3::hash(key.as_bytes()));
+        Self { is_open: config.api_keys.is_empty(), digests: digests.collect() }
+    }
+
+    pub fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+        if self.is_open {
+            return Ok(());
+        }
+        let refuse = |message| ApiError::new(ErrorKind::Unauthorized, message);
+        // Claude Code may send both, of which one is a placeholder.
+        let keys = [bearer_key(headers), headers.get("x-api-key").map(|key| key.as_bytes())];
+        if keys == [None, None] {
+            return Err(refuse(
+                "this node needs an API key; send it as `Authorization: Bearer KEY`",
+            ));
+        }
+        let mut found = Choice::from(0);
+        for digest in keys.into_iter().flatten().map(blake3::hash) {
+            self.digests
+                .iter()
+                .for_each(|known| found |= known.as_bytes().ct_eq(digest.as_bytes()));
+        }
+        if bool::from(found) {
+            Ok(())
+        } else {
+            Err(refuse("the API key is wrong; use one that this node was given with --api-key"))
+        }
+    }
+}
+
+fn bearer_key(headers: &HeaderMap) -> Option<&[u8]> {
+    const SCHEME: &[u8] = b"bearer ";
+    let value = headers.get(header::AUTHORIZATION)?.as_bytes();
+    let (scheme, key) = value.split_at_checked(SCHEME.len())?;
+    scheme.eq_ignore_ascii_case(SCHEME).then(|| key.trim_ascii())
+}

@@ -1,0 +1,156 @@
+//! A JSON body, taken apart a field at a time so that every error can name its field.
+
+use std::{fmt::Display, ops::RangeInclusive};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use super::part::Part;
+use crate::{
+    error::{ApiError, ErrorKind, clip},
+    limits::{MAX_JSON_DEPTH, MAX_JSON_VALUES},
+};
+
+/// The fields of an object that are still untaken. Null counts as absent.
+pub(crate) struct Fields {
+    fields: Map<String, Value>,
+    /// What comes before a field's name in its path.
+    prefix: String,
+}
+
+impl Fields {
+    /// Reads a JSON object. Half a surrogate pair or invalid UTF-8 becomes U+FFFD: clients cut
+    /// strings anywhere, and a refusal would block every later turn of the same chat.
+    pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        check_shape(body)?;
+        let mut parser = sonic_rs::Deserializer::from_slice(body).utf8_lossy();
+        match parser.deserialize().and_then(|value| parser.end().map(|()| value)) {
+            Ok(Value::Object(fields)) => Ok(Self { fields, prefix: String::new() }),
+            Ok(_) => Err(malformed("must be a JSON object")),
+            Err(error) => {
+                // The lines after the first draw the input around the fault.
+                let error = error.to_string();
+                let cause = error.lines().next().unwrap_or_default();
+                Err(malformed(format_args!("is not valid JSON: {cause}")))
+            }
+        }
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    /// A field that is read in place.
+    pub fn part(&self, name: &str) -> Part<'_> {
+        Part::new(&self.path(name), self.fields.get(name).unwrap_or(&Value::Null))
+    }
+
+    /// The fields of an inner object, which may be absent.
+    pub fn take_nested(&mut self, name: &str) -> Result<Self, ApiError> {
+        Ok(Self { fields: self.take(name)?.unwrap_or_default(), prefix: self.path(name) + "." })
+    }
+
+    pub fn take_value(&mut self, name: &str) -> Option<Value> {
+        self.fields.swap_remove(name).filter(|value| !value.is_null())
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, ApiError> {
+        self.take_value(name).map(|value| convert(&self.path(name), value)).transpose()
+    }
+
+    /// A switch that is off unless given.
+    pub fn take_flag(&mut self, name: &str) -> Result<bool, ApiError> {
+        Ok(self.take(name)?.unwrap_or(false))
+    }
+
+    pub fn take_number(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<f32>,
+    ) -> Result<Option<f32>, ApiError> {
+        let Some(value) = self.take_value(name) else { return Ok(None) };
+        match value.as_f64().map(|number| number as f32) {
+            Some(number) if range.contains(&number) => Ok(Some(number)),
+            _ => {
+                let (low, high) = range.into_inner();
+                Err(expected(
+                    &self.path(name),
+                    format_args!("a number from {low} to {high}"),
+                    &value,
+                ))
+            }
+        }
+    }
+
+    /// `16.0` is an integer too: some clients' languages have no other kind of number.
+    pub fn take_integer(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<i128>,
+    ) -> Result<Option<i128>, ApiError> {
+        let Some(value) = self.take_value(name) else { return Ok(None) };
+        let whole = || value.as_f64().filter(|number| number.fract() == 0.0).map(|n| n as i128);
+        match value.as_number().and_then(|number| number.as_i128()).or_else(whole) {
+            Some(integer) if range.contains(&integer) => Ok(Some(integer)),
+            _ => Err(match range.into_inner() {
+                (low, i128::MAX) => {
+                    expected(&self.path(name), format_args!("an integer of {low} or more"), &value)
+                }
+                (low, high) => expected(
+                    &self.path(name),
+                    format_args!("an integer from {low} to {high}"),
+                    &value,
+                ),
+            }),
+        }
+    }
+}
+
+/// Converts the value of the field `name`. An error names the innermost part at fault.
+pub(crate) fn convert<T: DeserializeOwned>(name: &str, value: Value) -> Result<T, ApiError> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let path = match clip(error.path()) {
+            path if path == "." => name.to_owned(),
+            path if path.starts_with('[') => format!("{name}{path}"),
+            path => format!("{name}.{path}"),
+        };
+        ApiError::invalid(&path, clip(error.inner()))
+    })
+}
+
+pub(crate) fn expected(name: &str, wanted: impl Display, found: &Value) -> ApiError {
+    ApiError::invalid(name, format_args!("expected {wanted}, found {}", clip(found)))
+}
+
+fn malformed(problem: impl Display) -> ApiError {
+    ApiError::new(ErrorKind::Invalid, format_args!("the request body {problem}"))
+}
+
+/// Bounds the stack and the memory that parsing will take, before it takes them.
+fn check_shape(body: &[u8]) -> Result<(), ApiError> {
+    let (mut depth, mut values) = (0_usize, 0);
+    let mut in_string = false;
+    let mut bytes = body.iter();
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
+            (b'\\', true) => _ = bytes.next(),
+            (b'[' | b'{', false) => (depth, values) = (depth + 1, values + 1),
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            (b',', false) => values += 1,
+            _ => {}
+        }
+        if depth > MAX_JSON_DEPTH {
+            return Err(malformed(format_args!("is nested over {MAX_JSON_DEPTH} levels deep")));
+        }
+    }
+    if values > MAX_JSON_VALUES {
+        let message = format_args!(
+            "the request body holds {values} JSON values, and the limit is {MAX_JSON_VALUES}; \
+             send a shorter one"
+        );
+        return Err(ApiError::new(ErrorKind::TooLarge, message));
+    }
+    Ok(())
+}

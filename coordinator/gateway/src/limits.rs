@@ -1,0 +1,52 @@
+//! Every bound on what clients can cost. `docs/api.md` lists them for users.
+
+use std::time::Duration;
+
+/// One request body. It holds about two million tokens of English.
+pub(crate) const MAX_BODY_BYTES: usize = 8 << 20;
+
+/// All bodies that are arriving, or waiting to be tokenized.
+pub(crate) const MAX_WAITING_BODY_BYTES: usize = 4 * MAX_BODY_BYTES;
+
+/// Open connections.
+pub(crate) const MAX_CONNECTIONS: usize = 2 * MAX_OPEN_REQUESTS;
+
+/// The time for a TLS handshake, and for a request's headers. An idle connection closes after it.
+pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The time for a whole body to arrive.
+pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Arrays and objects inside one another. Parsers and templates recurse once a level.
+pub(crate) const MAX_JSON_DEPTH: usize = 64;
+
+/// Values in one body. Two bytes of JSON can become a hundred in memory, so the body's size alone
+/// is too loose a bound.
+pub(crate) const MAX_JSON_VALUES: usize = 1 << 19;
+
+/// Requests being parsed, rendered and tokenized at once. The rest wait their turn.
+pub(crate) const MAX_PREPARING: usize = 2;
+
+/// Requests that are being prepared or answered.
+pub(crate) const MAX_OPEN_REQUESTS: usize = 1024;
+
+/// Prompts times `n`, in one request.
+pub(crate) const MAX_CHOICES: usize = 128;
+
+/// Prompt tokens in one request, over all its choices.
+pub(crate) const MAX_PROMPT_TOKENS: usize = 1 << 20;
+
+pub(crate) const MAX_TOP_LOGPROBS: u32 = 20;
+
+/// Each one travels in every step of its sequence.
+pub(crate) const MAX_LOGIT_BIASES: usize = 1024;
+
+pub(crate) const MAX_STOP_STRINGS: usize = 64;
+
+pub(crate) const MAX_STOP_BYTES: usize = 256;
+
+/// Updates, usually of one token each, that a reply may leave unread before it is cancelled.
+pub(crate) const MAX_UNREAD_UPDATES: usize = 8192;
+
+/// Log-probabilities in a reply that is not streamed, and so is held whole.
+pub(crate) const MAX_HELD_LOGPROBS: usize = 1 << 19;

@@ -1,0 +1,182 @@
+//! The models that the cluster offers, and what this node holds to speak to each.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use bytes::Bytes;
+use covey_formats::Header;
+use covey_proto::{
+    Failure,
+    peer::{ClusterView, ModelState, ServedModel},
+};
+use covey_text::{ChatTemplate, TemplateError, Tokenizer, TokenizerError};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use tokio::{runtime, sync::watch};
+
+use crate::{
+    error::{ApiError, ErrorKind, clip},
+    sampling::SamplingOptions,
+};
+
+/// All that a gateway keeps of a model's header.
+pub(crate) struct ModelText {
+    pub tokenizer: Tokenizer,
+    /// A model without a usable template still serves plain prompts.
+    pub template: Result<ChatTemplate, TemplateError>,
+    pub sampling: SamplingOptions,
+    pub architecture: String,
+    pub parameters: u64,
+    pub weight_bytes: u64,
+    /// The type of most weights.
+    pub weight_type: String,
+}
+
+impl ModelText {
+    fn new(header: &Header) -> Result<Self, TokenizerError> {
+        let metadata = &header.metadata;
+        let mut counts = BTreeMap::<String, u64>::new();
+        for tensor in &header.tensors {
+            let count = counts.entry(tensor.ty.to_string()).or_default();
+            *count = count.saturating_add(tensor.elements());
+        }
+        Ok(Self {
+            architecture: metadata.optional::<&str>("general.architecture")?.unwrap_or("").into(),
+            parameters: counts.values().copied().fold(0, u64::saturating_add),
+            weight_bytes: header.file_bytes(),
+            weight_type: counts.into_iter().max_by_key(|it| it.1).unwrap_or_default().0,
+            tokenizer: Tokenizer::from_metadata(metadata)?,
+            template: ChatTemplate::from_metadata(metadata),
+            sampling: SamplingOptions::recommended(metadata),
+        })
+    }
+}
+
+/// A [`ModelText`] that is built, or being built, once for all who wait on it.
+pub(crate) type TextBuild = Shared<BoxFuture<'static, Result<Arc<ModelText>, ApiError>>>;
+
+/// Fetches a model's header.
+pub(crate) type HeaderSource =
+    Box<dyn Fn(ServedModel) -> BoxFuture<'static, Result<Arc<Header>, Failure>> + Send + Sync>;
+
+pub(crate) struct Models {
+    view: watch::Receiver<ClusterView>,
+    headers: HeaderSource,
+    /// By header digest, so that names for one model share a build.
+    builds: Mutex<HashMap<Bytes, TextBuild>>,
+    runtime: runtime::Handle,
+}
+
+impl Models {
+    pub fn new(view: watch::Receiver<ClusterView>, headers: HeaderSource) -> Self {
+        Self { view, headers, builds: Mutex::default(), runtime: runtime::Handle::current() }
+    }
+
+    /// Every model, ready or not. Without a coordinator nobody knows which there are.
+    pub fn list(&self) -> Result<Vec<ServedModel>, ApiError> {
+        let view = self.view.borrow();
+        view.coordinator.map(|_| view.models.clone()).ok_or_else(ApiError::no_coordinator)
+    }
+
+    pub fn find(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
+        let mut models = self.list()?;
+        let position = |name: &str| models.iter().position(|model| model.name == name);
+        let found = match name {
+            // Ollama's clients add the tag.
+            Some(name) => position(name).or_else(|| position(name.strip_suffix(":latest")?)),
+            None => (models.len() == 1).then_some(0),
+        };
+        if let Some(index) = found {
+            return Ok(models.swap_remove(index));
+        }
+        let names: Vec<_> = models.iter().map(|model| format!("`{}`", model.name)).collect();
+        let offer = match names.as_slice() {
+            [] => "no model is loaded; load one with `covey model load`".to_owned(),
+            names => format!("the loaded models are {}", names.join(", ")),
+        };
+        Err(match name {
+            Some(name) => {
+                let message = format!("the model `{}` does not exist: {offer}", clip(name));
+                ApiError::new(ErrorKind::UnknownModel, message).at("model")
+            }
+            None => ApiError::invalid("model", format_args!("it is missing, and {offer}")),
+        })
+    }
+
+    pub fn find_ready(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
+        let model = self.find(name)?;
+        if model.state() == ModelState::Ready {
+            return Ok(model);
+        }
+        let mut message = format!("the model `{}` is {}", model.name, state_name(model.state()));
+        if !model.detail.is_empty() {
+            message = format!("{message}: {}", model.detail);
+        }
+        Err(ApiError::new(ErrorKind::Unavailable, message))
+    }
+
+    /// The model's build. One that could not get the header is started again.
+    pub fn text(&self, model: &ServedModel) -> TextBuild {
+        let may_succeed_now = |build: &TextBuild| match build.peek() {
+            Some(Err(error)) => error.kind == ErrorKind::Unavailable,
+            _ => false,
+        };
+        let mut builds = self.builds();
+        if builds.get(&model.header_digest).is_none_or(may_succeed_now) {
+            builds.insert(model.header_digest.clone(), self.start_build(model.clone()));
+        }
+        builds[&model.header_digest].clone()
+    }
+
+    /// The model's text, if it is there already.
+    pub fn built(&self, model: &ServedModel) -> Option<Arc<ModelText>> {
+        self.builds().get(&model.header_digest)?.peek()?.clone().ok()
+    }
+
+    /// Builds for models while they load, so that their first requests do not wait, and lets go
+    /// of those that were unloaded. An election unloads nothing.
+    pub fn follow_view(&self) {
+        let Ok(models) = self.list() else { return };
+        self.builds().retain(|digest, _| models.iter().any(|model| model.header_digest == digest));
+        for model in models.iter().filter(|model| !model.holders.is_empty()) {
+            drop(self.text(model));
+        }
+    }
+
+    fn start_build(&self, model: ServedModel) -> TextBuild {
+        let header = (self.headers)(model.clone());
+        let build = async move {
+            let fail = |kind, cause: &dyn std::fmt::Display| {
+                let name = &model.name;
+                let error = ApiError::new(kind, format!("cannot tokenize for `{name}`: {cause}"));
+                tracing::warn!("{error}");
+                error
+            };
+            let header = header.await.map_err(|cause| fail(ErrorKind::Unavailable, &cause))?;
+            match tokio::task::spawn_blocking(move || ModelText::new(&header)).await {
+                Ok(Ok(text)) => Ok(Arc::new(text)),
+                Ok(Err(cause)) => Err(fail(ErrorKind::Internal, &cause)),
+                Err(cause) => Err(fail(ErrorKind::Internal, &cause)),
+            }
+        };
+        let build = build.boxed().shared();
+        self.runtime.spawn(build.clone());
+        build
+    }
+
+    fn builds(&self) -> MutexGuard<'_, HashMap<Bytes, TextBuild>> {
+        self.builds.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) fn state_name(state: ModelState) -> &'static str {
+    match state {
+        ModelState::Loading => "loading",
+        ModelState::Ready => "ready",
+        ModelState::Unavailable => "unavailable",
+    }
+}

@@ -1,0 +1,142 @@
+//! The bodies of `/api/chat` and `/api/generate` become requests.
+
+use std::collections::VecDeque;
+
+use serde_json::{Value, json};
+
+use super::Asked;
+use crate::{
+    conversation::{Conversation, Thinking},
+    error::ApiError,
+    http::{fields::Fields, part::Part},
+    options::{Refusal, read_sampling, read_stops, refuse},
+    request::{Demands, Prompt, Request},
+};
+
+const TEXT_ONLY: &str = "the model takes text only";
+
+const REFUSALS: &[Refusal] = &[
+    Refusal { fields: &["images"], is_harmless: is_empty, reason: TEXT_ONLY },
+    Refusal {
+        fields: &["suffix", "template"],
+        is_harmless: is_empty,
+        reason: "write the whole prompt yourself, and set `raw`",
+    },
+    Refusal {
+        fields: &["context"],
+        is_harmless: is_empty,
+        reason: "send the conversation to /api/chat",
+    },
+    Refusal {
+        fields: &["logprobs"],
+        is_harmless: |value| value == false,
+        reason: "ask /v1/chat/completions for log-probabilities",
+    },
+];
+
+fn is_empty(value: &Value) -> bool {
+    value == "" || value.as_array().is_some_and(Vec::is_empty)
+}
+
+pub(super) fn chat(mut fields: Fields) -> Result<(Request, Asked), ApiError> {
+    let mut chat = Conversation::default();
+    let mut unanswered = VecDeque::new();
+    for (index, message) in fields.part("messages").items()?.enumerate() {
+        add_message(&mut chat, index, &message, &mut unanswered)?;
+    }
+    for function in fields.part("tools").items()?.map(|tool| tool.get("function")) {
+        let (name, about) = (function.get("name").text()?, function.get("description"));
+        chat.offer(name, about.text_or_empty()?, function.get("parameters").object()?.value, false);
+    }
+    let (prompts, demands) = finish(chat, &mut fields)?;
+    request(fields, "messages", prompts, demands)
+}
+
+pub(super) fn generate(mut fields: Fields) -> Result<(Request, Asked), ApiError> {
+    let prompt: String = fields.take("prompt")?.unwrap_or_default();
+    let system: String = fields.take("system")?.unwrap_or_default();
+    let (mut chat, is_raw) = (Conversation::default(), fields.take_flag("raw")?);
+    let mut raw = None;
+    if is_raw && !prompt.is_empty() {
+        raw = Some(Prompt::Text(prompt));
+    } else if !prompt.is_empty() {
+        if !system.is_empty() {
+            chat.say("system", system);
+        }
+        chat.say("user", prompt);
+    }
+    let (mut prompts, demands) = finish(chat, &mut fields)?;
+    prompts.extend(raw);
+    request(fields, "prompt", prompts, demands)
+}
+
+/// Calls have no ids here, so results answer the latest calls in order.
+fn add_message(
+    chat: &mut Conversation,
+    index: usize,
+    message: &Part,
+    unanswered: &mut VecDeque<String>,
+) -> Result<(), ApiError> {
+    if let Some(image) = message.get("images").items()?.next() {
+        return Err(ApiError::unsupported(&image.path, TEXT_ONLY));
+    }
+    let content = message.get("content").text_or_empty()?;
+    match message.get("role").text()? {
+        role @ ("system" | "user") => chat.say(role, content.into()),
+        "tool" => chat.tool_answers(&unanswered.pop_front().unwrap_or_default(), content.into()),
+        "assistant" => {
+            chat.say("assistant", content.into());
+            if let Some(thinking) = message.get("thinking").optional_text()? {
+                chat.assistant_says("reasoning_content", thinking);
+            }
+            unanswered.clear();
+            for function in message.get("tool_calls").items()?.map(|call| call.get("function")) {
+                let (id, name) =
+                    (format!("call_{index}_{}", unanswered.len()), function.get("name"));
+                chat.assistant_calls(&id, name.text()?, function.get("arguments").arguments()?);
+                unanswered.push_back(id);
+            }
+        }
+        _ => return Err(message.get("role").expected("system, user, assistant or tool")),
+    }
+    Ok(())
+}
+
+fn finish(mut chat: Conversation, fields: &mut Fields) -> Result<(Vec<Prompt>, Demands), ApiError> {
+    let (format, think) = (fields.part("format"), fields.part("think"));
+    chat.demands.schema = match format.value {
+        Value::Object(_) => Some(("format", format.value.clone())),
+        json if json == "json" => Some(("format", json!({"type": "object"}))),
+        none if none.is_null() || none == "" => None,
+        _ => return Err(format.expected(r#""json" or a JSON schema"#)),
+    };
+    chat.thinking = match think.value.as_str() {
+        Some(level) => Thinking::from_effort("think", Some(level))?,
+        None => Thinking { enabled: think.flag()?, effort: None },
+    };
+    if chat.messages.is_empty() {
+        return Ok((Vec::new(), chat.demands));
+    }
+    chat.finish(fields).map(|(prompt, demands)| (vec![prompt], demands))
+}
+
+/// `num_ctx` and the other options that Ollama loads a model with are the cluster's to decide.
+fn request(
+    mut fields: Fields,
+    prompt_field: &'static str,
+    prompts: Vec<Prompt>,
+    demands: Demands,
+) -> Result<(Request, Asked), ApiError> {
+    refuse(&mut fields, REFUSALS)?;
+    let mut options = fields.take_nested("options")?;
+    let limit = options.take_integer("num_predict", -2..=i128::MAX)?;
+    let request = Request {
+        max_tokens: limit.and_then(|limit| limit.try_into().ok()).filter(|&limit| limit > 0),
+        sampling: read_sampling(&mut options)?,
+        stops: read_stops(&mut options, "stop")?,
+        demands,
+        ..Request::new(fields.take("model")?, prompt_field, prompts)
+    };
+    let stream = fields.take("stream")?.unwrap_or(true);
+    Ok((request, Asked { stream, is_chat: prompt_field == "messages" }))
+}

@@ -1,0 +1,217 @@
+//! A reply's events in OpenAI's envelope, whole or as server-sent events.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{Request as HttpRequest, State},
+    response::{
+        IntoResponse, Response,
+        sse::{self, KeepAlive, Sse},
+    },
+};
+use covey_text::Parsed;
+use futures::{StreamExt, stream};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{OpenAiError, options::Delivery};
+use crate::{
+    error::ApiError,
+    event::{Event, FinishReason, ScoredToken, Totals},
+    http::{deliver::new_id, fields::Fields},
+    reply::{Reply, WholeChoice},
+    request::Request,
+    service::{Service, unix_time_s},
+};
+
+/// What differs between chat and completions. A value is one request's wishes for its choices.
+pub(super) trait Endpoint: Sized + Send + 'static {
+    const ID_PREFIX: &str;
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
+    /// Whether a stream begins with a [`Stage::Opening`] for each choice.
+    const OPENS_CHOICES: bool;
+
+    type Choice: Serialize;
+
+    fn read(fields: &mut Fields) -> Result<(Request, Self), ApiError>;
+
+    fn choice(&mut self, part: Part) -> Self::Choice;
+}
+
+/// Which part of a choice a [`Part`] is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Whole,
+    Opening,
+    Output,
+    Closing,
+}
+
+pub(super) struct Part {
+    pub stage: Stage,
+    pub index: usize,
+    pub output: Vec<Parsed>,
+    pub tokens: Vec<ScoredToken>,
+    pub finish_reason: Option<&'static str>,
+}
+
+impl Part {
+    fn empty(stage: Stage, index: usize) -> Self {
+        Self { stage, index, output: Vec::new(), tokens: Vec::new(), finish_reason: None }
+    }
+}
+
+pub(super) async fn answer<E: Endpoint>(
+    State(service): State<Arc<Service>>,
+    request: HttpRequest,
+) -> Result<Response, OpenAiError> {
+    let translate = |mut fields: Fields| {
+        let (request, endpoint) = E::read(&mut fields)?;
+        Ok((request, (endpoint, Delivery::read(&mut fields)?)))
+    };
+    let (reply, (endpoint, delivery)) = service.generate(request, translate).await?;
+    let writer = Writer {
+        endpoint,
+        delivery,
+        id: new_id(E::ID_PREFIX),
+        created: unix_time_s(),
+        model: reply.model().to_owned(),
+    };
+    if writer.delivery.stream {
+        return Ok(writer.stream(reply, KeepAlive::new().interval(service.keep_alive)));
+    }
+    let (choices, totals) = reply.collect().await?;
+    if choices.iter().all(|choice| choice.tokens.is_empty()) {
+        return Ok(writer.whole(choices, &totals));
+    }
+    // Log-probabilities can make megabytes of JSON.
+    Ok(service.off_thread(move || Ok(writer.whole(choices, &totals))).await?)
+}
+
+struct Writer<E> {
+    endpoint: E,
+    delivery: Delivery,
+    id: String,
+    created: u64,
+    model: String,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a, C> {
+    id: &'a str,
+    object: &'static str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<C>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Value>,
+}
+
+type Chunk = Result<sse::Event, axum::Error>;
+
+impl<E: Endpoint> Writer<E> {
+    fn whole(mut self, choices: Vec<WholeChoice>, totals: &Totals) -> Response {
+        let parts = choices.into_iter().enumerate().map(|(index, choice)| Part {
+            stage: Stage::Whole,
+            index,
+            output: choice.output,
+            tokens: choice.tokens,
+            finish_reason: choice.reason.map(finish_reason),
+        });
+        let (usage, timings) = (Some(usage(totals)), Some(timings(totals)));
+        Json(Envelope { usage, timings, ..self.envelope(E::OBJECT, parts) }).into_response()
+    }
+
+    fn stream(mut self, reply: Reply, keep_alive: KeepAlive) -> Response {
+        let opened = if E::OPENS_CHOICES { reply.choice_count() } else { 0 };
+        let open = |index| self.chunk(Some(Part::empty(Stage::Opening, index)), None);
+        let opening: Vec<_> = (0..opened).map(open).collect();
+        let rest = reply.into_stream().flat_map(move |event| stream::iter(self.chunks(event)));
+        let events = Sse::new(stream::iter(opening).chain(rest)).keep_alive(keep_alive);
+        // nginx would otherwise hold chunks back until its buffer is full.
+        ([("x-accel-buffering", "no")], events).into_response()
+    }
+
+    /// An error is the stream's last event. No finish and no `[DONE]` follow it, so that a client
+    /// that does not know error events still sees a cut stream.
+    fn chunks(&mut self, event: Result<Event, ApiError>) -> Vec<Chunk> {
+        match event {
+            Err(error) => vec![sse::Event::default().json_data(OpenAiError::from(error).body())],
+            Ok(Event::Output { choice, parsed, tokens }) => {
+                let part =
+                    Part { output: vec![parsed], tokens, ..Part::empty(Stage::Output, choice) };
+                vec![self.chunk(Some(part), None)]
+            }
+            Ok(Event::Finish { choice, reason, totals }) => {
+                let finish_reason = Some(finish_reason(reason));
+                let part = Some(Part { finish_reason, ..Part::empty(Stage::Closing, choice) });
+                let done = || Ok(sse::Event::default().data("[DONE]"));
+                match totals {
+                    None => vec![self.chunk(part, None)],
+                    Some(_) if self.delivery.include_usage => {
+                        vec![self.chunk(part, None), self.chunk(None, totals), done()]
+                    }
+                    Some(_) => vec![self.chunk(part, totals), done()],
+                }
+            }
+        }
+    }
+
+    /// The last chunk has `totals`.
+    fn chunk(&mut self, part: Option<Part>, totals: Option<Totals>) -> Chunk {
+        sse::Event::default().json_data(Envelope {
+            usage: self.delivery.include_usage.then(|| totals.as_ref().map(usage).into()),
+            timings: totals.as_ref().map(timings),
+            ..self.envelope(E::CHUNK_OBJECT, part)
+        })
+    }
+
+    fn envelope(
+        &mut self,
+        object: &'static str,
+        parts: impl IntoIterator<Item = Part>,
+    ) -> Envelope<'_, E::Choice> {
+        let choices = parts.into_iter().map(|part| self.endpoint.choice(part)).collect();
+        let Self { id, created, model, .. } = self;
+        Envelope { id, object, created: *created, model, choices, usage: None, timings: None }
+    }
+}
+
+fn finish_reason(reason: FinishReason) -> &'static str {
+    match reason {
+        FinishReason::EndToken | FinishReason::StopString(_) => "stop",
+        FinishReason::ToolCalls => "tool_calls",
+        FinishReason::Length => "length",
+    }
+}
+
+fn usage(totals: &Totals) -> Value {
+    json!({
+        "prompt_tokens": totals.prompt_tokens,
+        "completion_tokens": totals.output_tokens,
+        "total_tokens": totals.prompt_tokens + totals.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": totals.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
+    })
+}
+
+/// llama.cpp's fields, then the traffic to experts on other nodes. No scheduler drafts tokens and
+/// no stage calls a remote expert, so those five are 0.
+fn timings(totals: &Totals) -> Value {
+    json!({
+        "cache_n": totals.cached_tokens,
+        "prompt_n": totals.prompt_tokens - totals.cached_tokens,
+        "prompt_ms": totals.prompt_time.as_micros() as f64 / 1e3,
+        "predicted_n": totals.output_tokens,
+        "predicted_ms": totals.output_time.as_micros() as f64 / 1e3,
+        "draft_n": 0,
+        "draft_n_accepted": 0,
+        "transfer_ms": 0.0,
+        "sent_bytes": 0,
+        "received_bytes": 0,
+    })
+}

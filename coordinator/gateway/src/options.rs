@@ -1,0 +1,99 @@
+//! The fields that dialects spell alike.
+
+use std::collections::BTreeMap;
+
+use covey_proto::peer::LogitBias;
+use serde_json::Value;
+
+use crate::{
+    error::{ApiError, clip},
+    http::fields::{Fields, convert, expected},
+    limits::{MAX_LOGIT_BIASES, MAX_STOP_BYTES, MAX_STOP_STRINGS},
+    sampling::{COUNT_PENALTY, PROBABILITY, REPEAT_PENALTY, SamplingOptions, TEMPERATURE},
+};
+
+/// A field that would change what an answer means, so that ignoring it would mislead.
+pub(crate) struct Refusal {
+    pub fields: &'static [&'static str],
+    /// Whether a value asks for no more than Covey does anyway.
+    pub is_harmless: fn(&Value) -> bool,
+    pub reason: &'static str,
+}
+
+pub(crate) fn refuse(fields: &mut Fields, refusals: &[Refusal]) -> Result<(), ApiError> {
+    for refusal in refusals {
+        for name in refusal.fields {
+            if fields.take_value(name).is_some_and(|value| !(refusal.is_harmless)(&value)) {
+                return Err(ApiError::unsupported(name, refusal.reason));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The first of `names` that is there.
+pub(crate) fn read_max_tokens(
+    fields: &mut Fields,
+    names: &[&str],
+    allows_zero: bool,
+) -> Result<Option<u32>, ApiError> {
+    for name in names {
+        match fields.take_integer(name, -1..=i128::MAX)? {
+            None => {}
+            Some(0) if !allows_zero => {
+                return Err(ApiError::invalid(name, "use 1 or more, or -1 for no limit"));
+            }
+            Some(count) => return Ok(Some(count.try_into().unwrap_or(u32::MAX))),
+        }
+    }
+    Ok(None)
+}
+
+pub(crate) fn read_sampling(fields: &mut Fields) -> Result<SamplingOptions, ApiError> {
+    let top_k = fields.take_integer("top_k", -1..=i128::MAX)?;
+    let seed = fields.take_integer("seed", i64::MIN.into()..=u64::MAX.into())?;
+    let repeat_penalty = fields.take_number("repeat_penalty", REPEAT_PENALTY)?;
+    let vllm_spelling = fields.take_number("repetition_penalty", REPEAT_PENALTY)?;
+    Ok(SamplingOptions {
+        temperature: fields.take_number("temperature", TEMPERATURE)?,
+        top_k: top_k.map(|count| count.try_into().unwrap_or(0)),
+        top_p: fields.take_number("top_p", PROBABILITY)?,
+        min_p: fields.take_number("min_p", PROBABILITY)?,
+        repeat_penalty: repeat_penalty.or(vllm_spelling),
+        frequency_penalty: fields.take_number("frequency_penalty", COUNT_PENALTY)?,
+        presence_penalty: fields.take_number("presence_penalty", COUNT_PENALTY)?,
+        logit_bias: read_logit_bias(fields)?,
+        seed: seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
+    })
+}
+
+fn read_logit_bias(fields: &mut Fields) -> Result<Vec<LogitBias>, ApiError> {
+    const NAME: &str = "logit_bias";
+    let biases = fields.take::<BTreeMap<String, f32>>(NAME)?.unwrap_or_default();
+    if biases.len() > MAX_LOGIT_BIASES {
+        let problem = format_args!("it may have {MAX_LOGIT_BIASES} entries at most");
+        return Err(ApiError::invalid(NAME, problem));
+    }
+    let read = |(key, bias): (String, f32)| match key.parse() {
+        Ok(token) if (-100.0..=100.0).contains(&bias) => Ok(LogitBias { token, bias }),
+        Ok(_) => Err(ApiError::invalid(NAME, format_args!("{bias} is not from -100 to 100"))),
+        Err(_) => Err(ApiError::invalid(NAME, format_args!("`{}` is no token id", clip(key)))),
+    };
+    biases.into_iter().map(read).collect()
+}
+
+pub(crate) fn read_stops(fields: &mut Fields, name: &str) -> Result<Vec<String>, ApiError> {
+    let path = &fields.path(name);
+    let stops: Vec<String> = match fields.take_value(name) {
+        None => Vec::new(),
+        Some(Value::String(stop)) => vec![stop],
+        Some(stops @ Value::Array(_)) => convert(path, stops)?,
+        Some(other) => return Err(expected(path, "a string or an array of strings", &other)),
+    };
+    if stops.len() > MAX_STOP_STRINGS || stops.iter().any(|stop| stop.len() > MAX_STOP_BYTES) {
+        let problem =
+            format_args!("the limit is {MAX_STOP_STRINGS} strings of {MAX_STOP_BYTES} bytes each");
+        return Err(ApiError::invalid(path, problem));
+    }
+    Ok(stops)
+}

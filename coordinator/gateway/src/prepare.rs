@@ -1,0 +1,137 @@
+//! A request becomes token ids and explicit settings. This is the part that takes CPU time.
+
+use std::sync::Arc;
+
+use covey_proto::peer::{Sampling, ServedModel, Submit};
+use covey_text::{TemplateError, ZonedDateTime};
+
+use crate::{
+    choice::{Choice, Echo},
+    error::{ApiError, ErrorKind, clip},
+    guidance::guide,
+    limits::MAX_PROMPT_TOKENS,
+    models::ModelText,
+    request::{Prompt, Request},
+};
+
+/// A request that is ready to submit: one `Submit` and one `Choice` for each choice.
+pub(crate) struct Job {
+    pub model: String,
+    pub submits: Vec<Submit>,
+    pub choices: Vec<Choice>,
+}
+
+pub(crate) fn prepare(
+    request: &Request,
+    model: &ServedModel,
+    text: &Arc<ModelText>,
+) -> Result<Job, ApiError> {
+    let biased = request.sampling.logit_bias.iter().map(|bias| bias.token);
+    check_ids("logit_bias", biased, text)?;
+    let sampling = request.sampling.clone().resolve(&text.sampling);
+    let end_tokens = if request.ignore_eos { &[] } else { text.tokenizer.end_tokens() };
+
+    let mut job = Job { model: model.name.clone(), submits: Vec::new(), choices: Vec::new() };
+    let mut total_tokens = 0;
+    for prompt in &request.prompts {
+        let tokens = encode(prompt, request.prompt_field, text)?;
+        let max_tokens = fit(request, tokens.len(), model)?;
+        total_tokens += tokens.len() * request.choices_per_prompt;
+        if total_tokens > MAX_PROMPT_TOKENS {
+            let problem = format_args!(
+                "the prompts of all choices come to over {MAX_PROMPT_TOKENS} tokens; \
+                 divide them among several requests"
+            );
+            return Err(ApiError::invalid(request.prompt_field, problem));
+        }
+        let echo = request.echo.then(|| Arc::new(Echo::new(prompt, &tokens, &text.tokenizer)));
+        let parser = guide(request, prompt, &tokens, text)?;
+        // Choices are numbered within their prompt, so a prompt's answers do not depend on its
+        // place in a list.
+        for choice in 0..request.choices_per_prompt as u32 {
+            let top_logprobs = request.top_logprobs;
+            let submit = Submit {
+                model: model.name.clone(),
+                header_digest: model.header_digest.clone(),
+                prompt: tokens.clone(),
+                sampling: Some(Sampling { choice, top_logprobs, ..sampling.clone() }),
+                max_tokens,
+                end_tokens: end_tokens.to_vec(),
+                score_prompt: request.echo && top_logprobs.is_some(),
+                ..Submit::default()
+            };
+            job.choices.push(Choice::new(
+                &submit,
+                request,
+                parser.clone(),
+                echo.clone(),
+                text.clone(),
+            ));
+            job.submits.push(submit);
+        }
+    }
+    Ok(job)
+}
+
+/// The tokens of a request's prompts, however many there are.
+pub(crate) fn count(
+    request: &Request,
+    _: &ServedModel,
+    text: &Arc<ModelText>,
+) -> Result<usize, ApiError> {
+    let lengths =
+        request.prompts.iter().map(|it| Ok(encode(it, request.prompt_field, text)?.len()));
+    lengths.sum()
+}
+
+fn encode(prompt: &Prompt, field: &str, text: &ModelText) -> Result<Vec<u32>, ApiError> {
+    let tokens = match prompt {
+        Prompt::Chat(chat) => {
+            let template =
+                text.template.as_ref().map_err(|cause| ApiError::invalid("model", cause))?;
+            let tokens = template.encode(chat, &text.tokenizer, &ZonedDateTime::now());
+            tokens.map_err(|cause| match cause {
+                TemplateError::NoTools => ApiError::unsupported("tools", cause),
+                _ => ApiError::invalid(field, clip(cause)),
+            })?
+        }
+        Prompt::Text(prompt) => text.tokenizer.encode_prompt(prompt),
+        Prompt::Tokens(tokens) => {
+            check_ids(field, tokens.iter().copied(), text)?;
+            tokens.clone()
+        }
+    };
+    if tokens.is_empty() {
+        return Err(ApiError::invalid(field, "it has no tokens, and the model needs one"));
+    }
+    Ok(tokens)
+}
+
+fn check_ids(
+    field: &str,
+    mut ids: impl Iterator<Item = u32>,
+    text: &ModelText,
+) -> Result<(), ApiError> {
+    let size = text.tokenizer.vocabulary_size();
+    ids.find(|&id| id as usize >= size).map_or(Ok(()), |id| {
+        let problem = format_args!("token {id} is outside the model's vocabulary of {size}");
+        Err(ApiError::invalid(field, problem))
+    })
+}
+
+/// How many tokens may follow the prompt. A prompt is never cut to make room.
+fn fit(request: &Request, prompt_len: usize, model: &ServedModel) -> Result<u32, ApiError> {
+    let wanted = request.max_tokens.unwrap_or(u32::MAX);
+    match (model.context as usize).checked_sub(prompt_len) {
+        Some(room) if room > 0 || wanted == 0 => Ok(wanted.min(room as u32)),
+        _ => {
+            // Agents look for "maximum context length" to know that they should compact.
+            let message = format_args!(
+                "the prompt has {prompt_len} tokens, which leaves no room in this model's maximum \
+                 context length of {}; shorten it, or load the model with a larger --context",
+                model.context
+            );
+            Err(ApiError::new(ErrorKind::ContextExceeded, message).at(request.prompt_field))
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! A request that the scheduler has accepted, as one stream of events.
+
+use std::collections::VecDeque;
+
+use actix::Addr;
+use covey_proto::peer::Finished;
+use covey_text::Parsed;
+use futures::{Stream, stream};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::{
+    Gateway,
+    actor::Sequences,
+    choice::{Choice, Delta},
+    error::{ApiError, ErrorKind},
+    event::{Event, FinishReason, ScoredToken, Totals},
+    flights::Update,
+    limits::MAX_HELD_LOGPROBS,
+    prepare::Job,
+};
+
+/// Dropping it cancels whatever still runs, which is how a client's hang-up frees its work.
+pub(crate) struct Reply {
+    model: String,
+    prompt_tokens: usize,
+    sequences: Sequences,
+    choices: Vec<Choice>,
+    unaccepted: usize,
+    unfinished: usize,
+    totals: Totals,
+    events: VecDeque<Event>,
+    _open: OwnedSemaphorePermit,
+}
+
+/// All of one choice.
+pub(crate) struct WholeChoice {
+    pub output: Vec<Parsed>,
+    pub tokens: Vec<ScoredToken>,
+    pub reason: Option<FinishReason>,
+}
+
+impl Reply {
+    /// Returns once every choice is accepted, while a refusal can still be an HTTP status.
+    pub async fn start(
+        job: Job,
+        gateway: Addr<Gateway>,
+        open: OwnedSemaphorePermit,
+    ) -> Result<Self, ApiError> {
+        let mut reply = Self {
+            model: job.model,
+            prompt_tokens: job.submits.first().map_or(0, |submit| submit.prompt.len()),
+            sequences: Sequences::submit(gateway, job.submits),
+            unaccepted: job.choices.len(),
+            unfinished: job.choices.len(),
+            choices: job.choices,
+            totals: Totals::default(),
+            events: VecDeque::new(),
+            _open: open,
+        };
+        while reply.unaccepted > 0 {
+            reply.advance().await?;
+        }
+        Ok(reply)
+    }
+
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    /// The length of the first prompt.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens
+    }
+
+    pub fn choice_count(&self) -> usize {
+        self.choices.len()
+    }
+
+    /// Ends after the last choice's finish, or after an error.
+    pub fn into_stream(self) -> impl Stream<Item = Result<Event, ApiError>> + Send {
+        stream::try_unfold(self, |mut reply| async move {
+            Ok(reply.next().await?.map(|event| (event, reply)))
+        })
+    }
+
+    /// The same events, joined: streamed text always equals unstreamed text.
+    pub async fn collect(mut self) -> Result<(Vec<WholeChoice>, Totals), ApiError> {
+        let empty = |_| WholeChoice { output: Vec::new(), tokens: Vec::new(), reason: None };
+        let mut choices: Vec<_> = (0..self.choice_count()).map(empty).collect();
+        let mut logprobs = 0;
+        while let Some(event) = self.next().await? {
+            match event {
+                Event::Output { choice, parsed, tokens } => {
+                    logprobs += tokens.iter().map(|token| 1 + token.top.len()).sum::<usize>();
+                    match (choices[choice].output.last_mut(), parsed) {
+                        (Some(Parsed::Text(text)), Parsed::Text(more))
+                        | (Some(Parsed::Reasoning(text)), Parsed::Reasoning(more)) => {
+                            *text += &more
+                        }
+                        (_, parsed) => choices[choice].output.push(parsed),
+                    }
+                    choices[choice].tokens.extend(tokens);
+                }
+                Event::Finish { choice, reason, .. } => choices[choice].reason = Some(reason),
+            }
+            if logprobs > MAX_HELD_LOGPROBS {
+                let message = format_args!(
+                    "the reply has over {MAX_HELD_LOGPROBS} log-probabilities; ask for fewer, or \
+                     stream it"
+                );
+                return Err(ApiError::new(ErrorKind::Invalid, message).at("logprobs"));
+            }
+        }
+        Ok((choices, self.totals))
+    }
+
+    /// Dropping the future loses no event.
+    pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
+        while self.events.is_empty() && self.unfinished > 0 {
+            self.advance().await?;
+        }
+        Ok(self.events.pop_front())
+    }
+
+    async fn advance(&mut self) -> Result<(), ApiError> {
+        let (index, update) = self.sequences.next().await?;
+        let choice = &mut self.choices[index];
+        match update {
+            Update::Accepted => {
+                self.unaccepted -= 1;
+                let delta = choice.begin();
+                self.emit(index, delta);
+            }
+            Update::Tokens(tokens) => {
+                let was_stopped = choice.is_stopped();
+                let delta = choice.push(&tokens);
+                if choice.is_stopped() && !was_stopped {
+                    self.sequences.stop(index);
+                }
+                self.emit(index, delta);
+            }
+            Update::Finished(finished) => self.finish(index, finished),
+            // Its text is complete, and only its accounts are lost.
+            Update::Failed(_) if choice.is_stopped() => self.finish(index, Finished::default()),
+            Update::Failed(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, choice: usize, finished: Finished) {
+        let (delta, reason) = self.choices[choice].finish(finished, &mut self.totals);
+        self.emit(choice, delta);
+        self.unfinished -= 1;
+        let totals = (self.unfinished == 0).then_some(self.totals);
+        self.events.push_back(Event::Finish { choice, reason, totals });
+    }
+
+    fn emit(&mut self, choice: usize, Delta { mut output, mut tokens }: Delta) {
+        if output.is_empty() && !tokens.is_empty() {
+            output.push(Parsed::Text(String::new()));
+        }
+        for parsed in output {
+            let tokens = std::mem::take(&mut tokens);
+            self.events.push_back(Event::Output { choice, parsed, tokens });
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The one request that every dialect is translated into.
+
+use covey_text::ChatRequest;
+use serde_json::Value;
+
+use crate::sampling::SamplingOptions;
+
+#[derive(Debug)]
+pub(crate) struct Request {
+    /// May be absent while the cluster has exactly one model, or a default.
+    pub model: Option<String>,
+    pub prompts: Vec<Prompt>,
+    /// The dialect's name for the field that the prompts came from, for errors.
+    pub prompt_field: &'static str,
+    /// Choice `c` of prompt `p` has the index `p * choices_per_prompt + c`.
+    pub choices_per_prompt: usize,
+    /// Absent: as many as the context has room for.
+    pub max_tokens: Option<u32>,
+    pub sampling: SamplingOptions,
+    pub stops: Vec<String>,
+    /// The model's end tokens end nothing.
+    pub ignore_eos: bool,
+    /// Present when log-probabilities are wanted: how many of the likeliest tokens come with each.
+    pub top_logprobs: Option<u32>,
+    /// Each choice begins with its prompt.
+    pub echo: bool,
+    pub demands: Demands,
+}
+
+impl Request {
+    /// One choice for each prompt, with every setting left to the model.
+    pub fn new(model: Option<String>, prompt_field: &'static str, prompts: Vec<Prompt>) -> Self {
+        Self {
+            model,
+            prompts,
+            prompt_field,
+            choices_per_prompt: 1,
+            max_tokens: None,
+            sampling: SamplingOptions::default(),
+            stops: Vec::new(),
+            ignore_eos: false,
+            top_logprobs: None,
+            echo: false,
+            demands: Demands::default(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Prompt {
+    /// Rendered by the model's template. Its content never yields control tokens.
+    Chat(ChatRequest),
+    /// Control tokens are parsed, and BOS is added if the model expects it.
+    Text(String),
+    /// Taken as they are.
+    Tokens(Vec<u32>),
+}
+
+/// What the output must be like.
+#[derive(Debug, Default)]
+pub(crate) struct Demands {
+    pub call: CallChoice,
+    /// The answer ends with its first call.
+    pub one_call: bool,
+    /// The answer's JSON schema, and the field that it came from.
+    pub schema: Option<(&'static str, Value)>,
+    /// The most tokens of reasoning.
+    pub reasoning_budget: Option<u32>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) enum CallChoice {
+    #[default]
+    Auto,
+    /// The model is shown no tools, and so calls none.
+    None,
+    Required,
+    Named(String),
+}

@@ -1,0 +1,163 @@
+//! A Responses body becomes a request.
+
+use serde_json::{Map, Value, json};
+
+use super::{Asked, OfferedTool};
+use crate::{
+    conversation::{Conversation, Thinking},
+    error::ApiError,
+    http::{fields::Fields, part::Part},
+    openai::read_format,
+    options::{Refusal, read_max_tokens, read_sampling, read_stops, refuse},
+    request::{CallChoice, Request},
+};
+
+const STATELESS: &str = "nothing is stored; send the whole conversation as `input`";
+
+const REFUSALS: &[Refusal] = &[
+    Refusal {
+        fields: &["previous_response_id", "conversation", "prompt", "background"],
+        is_harmless: |value| value == false,
+        reason: STATELESS,
+    },
+    Refusal {
+        fields: &["top_logprobs"],
+        is_harmless: |value| value == 0,
+        reason: "ask /v1/chat/completions for log-probabilities",
+    },
+];
+
+pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> {
+    refuse(&mut fields, REFUSALS)?;
+    let mut chat = Conversation::default();
+    if let Some(instructions) = fields.part("instructions").optional_text()? {
+        chat.say("system", instructions.into());
+    }
+    let input = fields.part("input");
+    match input.value.as_str() {
+        Some(text) => chat.say("user", text.into()),
+        None => input.items()?.try_for_each(|item| add_item(&mut chat, &item))?,
+    }
+    if chat.messages.is_empty() {
+        return Err(input.expected("a string or an array of items"));
+    }
+    let mut tools = Vec::new();
+    for tool in fields.part("tools").items()? {
+        if tool.value["type"] == "namespace" {
+            let namespace = Some(tool.get("name").text()?);
+            for inner in tool.get("tools").items()? {
+                tools.extend(offer(&mut chat, &inner, namespace)?);
+            }
+        } else {
+            tools.extend(offer(&mut chat, &tool, None)?);
+        }
+    }
+    chat.demands.call = read_choice(&fields.part("tool_choice"))?;
+    chat.demands.one_call = fields.part("parallel_tool_calls").flag()? == Some(false);
+    let format = fields.part("text").object()?.get("format");
+    chat.demands.schema = read_format(&format, &format)?.map(|schema| ("text.format", schema));
+    let effort = fields.part("reasoning").object()?.get("effort");
+    chat.thinking = Thinking::from_effort(&effort.path, effort.optional_text()?)?;
+
+    let repeated = repeated(&fields);
+    let (prompt, demands) = chat.finish(&mut fields)?;
+    let request = Request {
+        max_tokens: read_max_tokens(&mut fields, &["max_output_tokens"], false)?,
+        sampling: read_sampling(&mut fields)?,
+        stops: read_stops(&mut fields, "stop")?,
+        ignore_eos: fields.take_flag("ignore_eos")?,
+        demands,
+        ..Request::new(fields.take("model")?, "input", vec![prompt])
+    };
+    Ok((request, Asked { stream: fields.take_flag("stream")?, tools, repeated }))
+}
+
+fn repeated(fields: &Fields) -> Value {
+    let mut repeated = json!({"tools": [], "tool_choice": "auto", "parallel_tool_calls": true});
+    let names = ["tools", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "metadata"];
+    for part in names.map(|name| fields.part(name)).into_iter().filter(|part| !part.is_absent()) {
+        repeated[&part.path] = part.value.clone();
+    }
+    repeated
+}
+
+fn add_item(chat: &mut Conversation, item: &Part) -> Result<(), ApiError> {
+    let call_id = || item.get("call_id").text();
+    match item.get("type").optional_text()?.unwrap_or("message") {
+        "message" => match (item.get("role").text()?, item.get("content").joined_text()?) {
+            ("assistant", text) => chat.assistant_says("content", &text),
+            (role @ ("user" | "system" | "developer"), text) => chat.say(role, text),
+            _ => return Err(item.get("role").expected("user, assistant, system or developer")),
+        },
+        "reasoning" => {
+            let text = item.get("content").joined_text()?;
+            if !text.is_empty() {
+                chat.assistant_says("reasoning_content", &text);
+            }
+        }
+        "function_call" => {
+            chat.assistant_calls(call_id()?, &called(item)?, item.get("arguments").arguments()?);
+        }
+        "custom_tool_call" => {
+            let arguments = Map::from_iter([("input".into(), item.get("input").text()?.into())]);
+            chat.assistant_calls(call_id()?, &called(item)?, arguments);
+        }
+        "function_call_output" | "custom_tool_call_output" => {
+            chat.tool_answers(call_id()?, item.get("output").joined_text()?);
+        }
+        // What another server's hosted tools did.
+        "web_search_call" | "file_search_call" => {}
+        "item_reference" => return Err(ApiError::unsupported(&item.path, STATELESS)),
+        _ => return Err(item.get("type").expected("a message, reasoning, a call or its output")),
+    }
+    Ok(())
+}
+
+fn called(item: &Part) -> Result<String, ApiError> {
+    Ok(function_name(item.get("namespace").optional_text()?, item.get("name").text()?))
+}
+
+fn function_name(namespace: Option<&str>, name: &str) -> String {
+    namespace
+        .map_or(name.into(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
+}
+
+/// A hosted tool, such as `web_search`, is passed over: the client would not run it.
+fn offer(
+    chat: &mut Conversation,
+    tool: &Part,
+    namespace: Option<&str>,
+) -> Result<Option<OfferedTool>, ApiError> {
+    let is_custom = match tool.get("type").text()? {
+        "function" => false,
+        "custom" => true,
+        _ => return Ok(None),
+    };
+    let (name, description) = (tool.get("name").text()?, tool.get("description").text_or_empty()?);
+    let function = function_name(namespace, name);
+    if is_custom {
+        let about = match tool.value["format"]["definition"].as_str() {
+            Some(grammar) => format!("The tool's input, in this grammar:\n{grammar}"),
+            None => "The tool's input".into(),
+        };
+        let properties = json!({"input": {"type": "string", "description": about}});
+        let parameters = json!({"type": "object", "properties": properties, "required": ["input"]});
+        chat.offer(&function, description, &parameters, false);
+    } else {
+        let strict = tool.get("strict").flag()? == Some(true);
+        chat.offer(&function, description, tool.get("parameters").object()?.value, strict);
+    }
+    let namespace = namespace.map(str::to_owned);
+    Ok(Some(OfferedTool { function, name: name.into(), namespace, is_custom }))
+}
+
+fn read_choice(choice: &Part) -> Result<CallChoice, ApiError> {
+    Ok(match (choice.value.as_str(), choice.value["type"].as_str()) {
+        _ if choice.is_absent() => CallChoice::Auto,
+        (Some("auto"), _) => CallChoice::Auto,
+        (Some("none"), _) => CallChoice::None,
+        (Some("required"), _) => CallChoice::Required,
+        (_, Some("function" | "custom")) => CallChoice::Named(called(choice)?),
+        _ => return Err(choice.expected("auto, none, required, a function or a custom tool")),
+    })
+}

@@ -1,0 +1,98 @@
+//! Connections: TLS, and the bounds on clients that connect and say nothing.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use rustls::{
+    ServerConfig,
+    crypto::aws_lc_rs,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+
+use crate::limits::{HEAD_TIMEOUT, MAX_CONNECTIONS};
+
+/// The pause after a failed accept, which usually means that the process is out of files.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A certificate chain and its key.
+#[derive(Clone)]
+pub struct Tls(TlsAcceptor);
+
+/// A certificate or a key cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "cannot use {path} for TLS: {problem}; --tls-cert and --tls-key take a matching pair of PEM files"
+)]
+pub struct TlsError {
+    path: PathBuf,
+    problem: String,
+}
+
+impl Tls {
+    /// Reads two PEM files.
+    pub fn load(certificate: &Path, key: &Path) -> Result<Self, TlsError> {
+        fn blame(path: &Path, problem: impl ToString) -> TlsError {
+            TlsError { path: path.to_owned(), problem: problem.to_string() }
+        }
+        let chain: Vec<_> = CertificateDer::pem_file_iter(certificate)
+            .and_then(Iterator::collect)
+            .map_err(|cause| blame(certificate, cause))?;
+        let secret = PrivateKeyDer::from_pem_file(key).map_err(|cause| blame(key, cause))?;
+        let config = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()))
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
+            .map_err(|cause| blame(certificate, cause))?;
+        Ok(Self(TlsAcceptor::from(Arc::new(config))))
+    }
+}
+
+/// Serves HTTP until it is dropped, which ends every connection. At the limit on connections,
+/// further ones wait in the listener's queue.
+pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let socket = tokio::select! {
+            Some(_) = connections.join_next() => continue,
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
+        };
+        let Ok((socket, _)) = socket else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        // A token is a small write, which must not wait for the last one's acknowledgement.
+        socket.set_nodelay(true).ok();
+        let (router, tls) = (router.clone(), tls.clone());
+        connections.spawn(async move {
+            let Some(Tls(acceptor)) = tls else { return converse(socket, router).await };
+            if let Ok(Ok(stream)) = timeout(HEAD_TIMEOUT, acceptor.accept(socket)).await {
+                converse(stream, router).await;
+            }
+        });
+    }
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router) {
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_TIMEOUT)
+        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+    if let Err(cause) = connection.await {
+        tracing::debug!("an HTTP connection ended: {cause}");
+    }
+}

@@ -1,0 +1,81 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
+use covey_proto::{
+    Failure, FailureKind,
+    peer::{ModelState, ServedModel},
+};
+use futures::{FutureExt, future};
+use serde_json::json;
+
+use super::{
+    fixture::{self, END},
+    harness::{COMPLETIONS, CONTEXT, Cluster, joined},
+};
+use crate::{GatewayConfig, models::HeaderSource};
+
+#[actix::test]
+async fn models_are_listed_and_found_by_name() {
+    let mut cluster = Cluster::start();
+    assert_eq!(cluster.chat(json!({"model": null}), &[END]).await.json(200)["model"], "m");
+    cluster.view.send_modify(|view| {
+        view.models.push(ServedModel { name: "owner/n".into(), ..view.models[0].clone() });
+    });
+    let list = cluster.get("/v1/models").await.json(200);
+    assert_eq!(joined(list["data"].as_array().unwrap(), "/id"), "mowner/n");
+    assert_eq!(cluster.get("/v1/models/owner/n").await.json(200)["max_model_len"], CONTEXT);
+    assert_eq!(
+        cluster.chat(json!({"model": null}), &[]).await.json(400)["error"]["param"],
+        "model"
+    );
+
+    let unknown = cluster.chat(json!({"model": "x"}), &[]).await;
+    assert_eq!(unknown.json(404)["error"]["code"], "model_not_found");
+    assert!(unknown.text.contains("`m`, `owner/n`"), "{}", unknown.text);
+}
+
+#[actix::test]
+async fn a_model_that_is_not_ready_is_a_503_that_says_why() {
+    let mut cluster = Cluster::start();
+    cluster.view.send_modify(|view| {
+        view.models[0].set_state(ModelState::Unavailable);
+        view.models[0].detail = "2 GiB short".into();
+    });
+    let answer = cluster.chat(json!({}), &[]).await;
+    assert_eq!(answer.json(503)["error"]["message"], "the model `m` is unavailable: 2 GiB short");
+    assert!(answer.headers.contains_key("retry-after"));
+}
+
+#[actix::test]
+async fn health_and_requests_need_a_coordinator() {
+    let mut cluster = Cluster::start();
+    assert_eq!(cluster.get("/health").await.json(200), json!({"status": "ok"}));
+    cluster.view.send_modify(|view| view.coordinator = None);
+    assert_eq!(cluster.get("/health").await.status, 503);
+    assert_eq!(cluster.chat(json!({}), &[]).await.status, 503);
+}
+
+#[actix::test]
+async fn a_header_that_could_not_be_fetched_is_fetched_again() {
+    let is_reachable = Arc::new(AtomicBool::new(false));
+    let seen = is_reachable.clone();
+    let headers: HeaderSource = Box::new(move |_| {
+        let header = seen.load(Ordering::SeqCst).then(|| Arc::new(fixture::header()));
+        future::ready(header.ok_or(Failure::new(FailureKind::Unavailable, "no holder"))).boxed()
+    });
+    let mut cluster = Cluster::with_headers(GatewayConfig::default(), headers);
+    assert_eq!(cluster.chat(json!({}), &[]).await.status, 503);
+    is_reachable.store(true, Ordering::SeqCst);
+    assert_eq!(cluster.chat(json!({}), &[END]).await.status, 200);
+}
+
+#[actix::test]
+async fn a_model_without_a_template_serves_only_plain_prompts() {
+    let mut header = fixture::header();
+    header.metadata.remove("tokenizer.chat_template");
+    let mut cluster = Cluster::with(GatewayConfig::default(), header);
+    assert_eq!(cluster.chat(json!({}), &[]).await.json(400)["error"]["param"], "model");
+    assert_eq!(cluster.post(COMPLETIONS, json!({"prompt": "a"}), &[END]).await.status, 200);
+}

@@ -1,0 +1,63 @@
+//! How models mark their reasoning and their tool calls, and how both are read back.
+//!
+//! - `formats`: each family's markers, as data.
+//! - `parser`: generated text to an answer, reasoning and calls.
+//! - `call`: one call's name and arguments.
+//! - `values`: arguments that are not written in JSON.
+
+mod call;
+mod formats;
+mod parser;
+pub(crate) mod values;
+
+use serde_json::Value;
+
+pub(crate) use formats::{HERMES, REASONING_FORMATS, ReasoningFormat, TOOL_FORMATS, ToolFormat};
+pub use parser::{OutputParser, Parsed};
+
+/// A function that a model may call.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Tool {
+    /// Its name.
+    pub name: String,
+    /// The JSON schema of its arguments, or null.
+    pub parameters: Value,
+    /// Whether its arguments must fit the schema even when the call is the model's own choice.
+    pub strict: bool,
+}
+
+/// The formats of one model's output. The default is plain text.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Markup {
+    pub(crate) tools: Option<&'static ToolFormat>,
+    pub(crate) reasoning: Option<&'static ReasoningFormat>,
+}
+
+impl Markup {
+    /// The formats whose markers a template's source has.
+    pub(crate) fn of_template(source: &str) -> Self {
+        let fits = |format: &&ToolFormat| format.signs.iter().all(|sign| source.contains(sign));
+        Self {
+            tools: TOOL_FORMATS.iter().find(fits),
+            reasoning: REASONING_FORMATS.iter().find(|format| source.contains(format.sign)),
+        }
+    }
+
+    /// The name of the tool-call format, if the model has one.
+    pub fn tool_format(&self) -> Option<&'static str> {
+        self.tools.map(|format| format.name)
+    }
+
+    /// Whether the model can reason before it answers.
+    pub fn has_reasoning(&self) -> bool {
+        self.reasoning.is_some()
+    }
+
+    /// Whether a prompt that ends with this text has opened the reasoning for the model.
+    pub fn opens_reasoning(&self, prompt_end: &str) -> bool {
+        self.reasoning.is_some_and(|format| prompt_end.trim_end().ends_with(format.open))
+    }
+}
+
+#[cfg(test)]
+mod tests;

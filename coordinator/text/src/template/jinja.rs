@@ -1,0 +1,131 @@
+//! minijinja, set up to behave as Jinja2 does under transformers.
+
+use std::error::Error as _;
+
+use jiff::ZonedDateTime;
+use jiff::fmt::strtime;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::ValueKind;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use serde_json::Value as Json;
+
+use super::{TemplateError, json, marks};
+
+/// One unit of fuel pays for an instruction or for 64 bytes, so it bounds both time and memory.
+const BASE_FUEL: u64 = 2_000_000;
+/// Long conversations get more: some templates look through all messages for each message.
+const FUEL_PER_INPUT_BYTE: u64 = 16;
+
+const NAME: &str = "template";
+
+/// The cause of an error that the template raised on purpose.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Raised(String);
+
+/// A template's view of JSON. Adds the size of the JSON's text to `text_bytes`.
+fn convert(json: &Json, text_bytes: &mut u64) -> Value {
+    match json {
+        Json::String(text) => {
+            *text_bytes += text.len() as u64;
+            Value::from(text.as_str())
+        }
+        Json::Array(items) => {
+            Value::from(items.iter().map(|item| convert(item, text_bytes)).collect::<Vec<_>>())
+        }
+        Json::Object(object) => {
+            *text_bytes += object.keys().map(|key| key.len() as u64).sum::<u64>();
+            let pairs =
+                object.iter().map(|(key, value)| (key.as_str(), convert(value, text_bytes)));
+            Value::from_pairs(pairs.collect::<Vec<_>>())
+        }
+        scalar => Value::from(minijinja::value::Serde(scalar)),
+    }
+}
+
+/// Turns a template as published into source for [`render`], and checks its syntax.
+pub(super) fn prepare(source: &str) -> Result<String, TemplateError> {
+    // Jinja2 reads every line ending as `\n`.
+    let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n").replace('\r', "\n");
+    let lower = |tag| lower_list_method(tag).unwrap_or_else(|| lower_generation_tag(tag));
+    let source = source.split("{%").map(lower).collect::<Vec<_>>().join("{%");
+    environment(&source).map_err(|error| TemplateError::Syntax(error.to_string()))?;
+    Ok(source)
+}
+
+/// `{% generation %}` tags mark the assistant's text for training and change nothing in the
+/// output. They become a block that always runs, which keeps their effect on white space.
+fn lower_generation_tag(after_opening: &str) -> String {
+    let tag = after_opening.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+    match tag {
+        Some("generation") => after_opening.replacen("generation", "if true", 1),
+        Some("endgeneration") => after_opening.replacen("endgeneration", "endif", 1),
+        _ => after_opening.to_owned(),
+    }
+}
+
+/// Lists cannot change here, so `set _ = ns.list.append(item)` and `set item = ns.list.pop(0)`
+/// become assignments to the namespace.
+fn lower_list_method(after_opening: &str) -> Option<String> {
+    let statement = after_opening.split_once("%}")?.0.trim_matches(['-', '+']).trim();
+    let (target, value) = statement.strip_prefix("set ")?.split_once(" = ")?;
+    let is_attribute = |list: &str| {
+        list.contains('.') && list.chars().all(|c| c.is_alphanumeric() || matches!(c, '.' | '_'))
+    };
+    let lowered = match value.strip_suffix(".pop(0)") {
+        Some(list) if is_attribute(list) => {
+            format!("set {target} = {list}[0] %}}{{% set {list} = {list}[1:]")
+        }
+        _ => {
+            let (list, item) = value.strip_suffix(')')?.split_once(".append(")?;
+            is_attribute(list).then(|| format!("set {list} = {list} + [{item}]"))?
+        }
+    };
+    Some(after_opening.replacen(statement, &lowered, 1))
+}
+
+pub(super) fn render(
+    source: &str,
+    variables: &Json,
+    now: &ZonedDateTime,
+) -> Result<String, TemplateError> {
+    let mut text_bytes = 0;
+    let variables = convert(variables, &mut text_bytes);
+    let mut environment = environment(source).map_err(describe)?;
+    environment.set_fuel(Some(BASE_FUEL + FUEL_PER_INPUT_BYTE * text_bytes));
+    let now = now.clone();
+    environment.add_function("strftime_now", move |format: &str| {
+        strtime::format(format, &now)
+            .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+    });
+    let template = environment.get_template(NAME).map_err(describe)?;
+    template.render(variables).map_err(describe)
+}
+
+fn environment(source: &str) -> Result<Environment<'_>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_debug(false);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", json::tojson);
+    environment.add_function("raise_exception", |message: Value| -> Result<Value, Error> {
+        Err(Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
+    });
+    // In Python `None` cannot be iterated, and whatever has a length and items is a sequence.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| {
+        use ValueKind::{Map, Seq, String, Undefined};
+        matches!(value.kind(), Seq | Map | String | Undefined)
+    });
+    environment.add_template(NAME, source)?;
+    Ok(environment)
+}
+
+fn describe(error: Error) -> TemplateError {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    match causes.find_map(|cause| cause.downcast_ref::<Raised>()) {
+        Some(Raised(message)) => TemplateError::Refused(marks::unescape(message)),
+        None => TemplateError::Render(marks::unescape(&error.to_string())),
+    }
+}

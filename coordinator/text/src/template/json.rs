@@ -1,0 +1,165 @@
+//! The `tojson` filter as transformers defines it: Python's `json.dumps`, with no HTML escapes.
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Error, ErrorKind, State, Value};
+
+/// Deeper than any request, which the JSON parser limits; a namespace can contain itself.
+const MAX_DEPTH: usize = 256;
+const MAX_INDENT: usize = 64;
+const BYTES_PER_FUEL: usize = 16;
+
+/// `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`.
+pub(super) fn tojson(
+    state: &State,
+    value: &Value,
+    ensure_ascii: Option<Value>,
+    indent: Option<Value>,
+    kwargs: Kwargs,
+) -> Result<String, Error> {
+    let argument = |name: &str, positional: Option<Value>| -> Result<Option<Value>, Error> {
+        Ok(kwargs.get::<Option<Value>>(name)?.or(positional).filter(|value| !value.is_none()))
+    };
+    let ensure_ascii = argument("ensure_ascii", ensure_ascii)?.is_some_and(|on| on.is_true());
+    let sort_keys = argument("sort_keys", None)?.is_some_and(|on| on.is_true());
+    let indent = argument("indent", indent)?.map(indent_text).transpose()?;
+    let (comma, colon) = match argument("separators", None)? {
+        Some(pair) => {
+            (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string())
+        }
+        None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
+    };
+    kwargs.assert_all_used()?;
+
+    let mut writer =
+        Writer { state, out: String::new(), ensure_ascii, sort_keys, indent, comma, colon };
+    writer.value(value, 0)?;
+    Ok(writer.out)
+}
+
+/// `json.dumps` with its default separators, which is how models have seen JSON in prompts.
+pub(super) fn dumps(value: &serde_json::Value) -> String {
+    use serde_json::Value::{Array, Object, String};
+    match value {
+        Array(items) => format!("[{}]", items.iter().map(dumps).collect::<Vec<_>>().join(", ")),
+        Object(object) => {
+            let entry =
+                |(key, value): (&_, _)| format!("{}: {}", String(Clone::clone(key)), dumps(value));
+            format!("{{{}}}", object.iter().map(entry).collect::<Vec<_>>().join(", "))
+        }
+        scalar => scalar.to_string(),
+    }
+}
+
+fn indent_text(indent: Value) -> Result<String, Error> {
+    match (indent.as_str(), indent.as_usize()) {
+        (Some(text), _) if text.len() <= MAX_INDENT => Ok(text.into()),
+        (_, Some(width)) if width <= MAX_INDENT => Ok(" ".repeat(width)),
+        _ => Err(invalid(format!("tojson's indent must be 0 to {MAX_INDENT}"))),
+    }
+}
+
+fn invalid(problem: String) -> Error {
+    Error::new(ErrorKind::InvalidOperation, problem)
+}
+
+struct Writer<'a, 'template, 'env> {
+    state: &'a State<'template, 'env>,
+    out: String,
+    ensure_ascii: bool,
+    sort_keys: bool,
+    indent: Option<String>,
+    comma: String,
+    colon: String,
+}
+
+impl Writer<'_, '_, '_> {
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        if depth > MAX_DEPTH {
+            return Err(invalid("tojson's value is nested too deeply".into()));
+        }
+        match value.kind() {
+            ValueKind::None => self.write("null"),
+            ValueKind::Bool => self.write(if value.is_true() { "true" } else { "false" }),
+            ValueKind::Number if value.is_integer() => self.write(&value.to_string()),
+            ValueKind::Number => self.write(&python_float(f64::try_from(value.clone())?)),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Seq | ValueKind::Iterable => {
+                self.container(["[", "]"], value.try_iter()?, depth, |writer, item| {
+                    writer.value(&item, depth + 1)
+                })
+            }
+            ValueKind::Map => {
+                let mut keys: Vec<_> = value.try_iter()?.collect();
+                if self.sort_keys {
+                    keys.sort();
+                }
+                self.container(["{", "}"], keys, depth, |writer, key| {
+                    writer.string(&key.to_string())?;
+                    writer.write(&writer.colon.clone())?;
+                    writer.value(&value.get_item(&key)?, depth + 1)
+                })
+            }
+            kind => Err(invalid(format!("tojson cannot write a value that is {kind}"))),
+        }
+    }
+
+    fn container(
+        &mut self,
+        [open, close]: [&str; 2],
+        items: impl IntoIterator<Item = Value>,
+        depth: usize,
+        write_item: impl Fn(&mut Self, Value) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.write(open)?;
+        let mut empty = true;
+        for item in items {
+            if !std::mem::take(&mut empty) {
+                self.write(&self.comma.clone())?;
+            }
+            self.new_line(depth + 1)?;
+            write_item(self, item)?;
+        }
+        if !empty {
+            self.new_line(depth)?;
+        }
+        self.write(close)
+    }
+
+    fn new_line(&mut self, depth: usize) -> Result<(), Error> {
+        match &self.indent {
+            Some(indent) => self.write(&format!("\n{}", indent.repeat(depth))),
+            None => Ok(()),
+        }
+    }
+
+    fn string(&mut self, text: &str) -> Result<(), Error> {
+        let quoted = serde_json::Value::from(text).to_string();
+        if !self.ensure_ascii {
+            return self.write(&quoted);
+        }
+        let mut ascii = String::with_capacity(quoted.len());
+        for unit in quoted.encode_utf16() {
+            match u8::try_from(unit) {
+                Ok(byte @ ..0x7F) => ascii.push(byte.into()),
+                _ => ascii.push_str(&format!("\\u{unit:04x}")),
+            }
+        }
+        self.write(&ascii)
+    }
+
+    /// Pays as it goes: a list that holds another many times over is small until it is written.
+    fn write(&mut self, text: &str) -> Result<(), Error> {
+        self.state.consume_fuel(text.len().div_ceil(BYTES_PER_FUEL) as u64)?;
+        self.out.push_str(text);
+        Ok(())
+    }
+}
+
+/// Rust's shortest form switches to an exponent where Python's does, but writes it bare.
+fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text.replace("inf", "Infinity"),
+    }
+}
