@@ -1,1 +1,39 @@
-//! Multi-process tests, benchmarks and real clients.
+//! Drives real `covey` processes, for the multi-process tests and the benchmarks.
+//!
+//! - `program`: the binary, and other programs that are run to their end.
+//! - `node`: one `covey node join`.
+//! - `cluster`: several, joined over loopback.
+//! - `api`: a node's HTTP API.
+//! - `namespaces`: a private network between Linux namespaces.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod cluster;
+mod namespaces;
+mod node;
+mod program;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+pub use api::{Api, Events};
+pub use cluster::Cluster;
+pub use namespaces::Namespaces;
+pub use node::{Launch, Node};
+pub use program::{covey, refusal, stdout_of};
+
+/// Far longer than anything should take on a busy machine. It only keeps a test from hanging.
+pub const PATIENCE: Duration = Duration::from_secs(180);
+
+/// Tries until `attempt` succeeds, and gives its last error if it never does.
+pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt().await {
+            Err(_) if start.elapsed() < PATIENCE => {}
+            outcome => return outcome.context("it never came about"),
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}

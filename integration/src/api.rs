@@ -1,0 +1,57 @@
+//! A node's HTTP API.
+
+use anyhow::{Result, ensure};
+use eventsource_stream::Eventsource;
+use futures::{StreamExt, TryStreamExt, future, stream::BoxStream};
+use reqwest::{Client, Response};
+use serde_json::Value;
+
+use crate::PATIENCE;
+
+/// The JSON of each event of a stream, up to `[DONE]`. Dropping it hangs up.
+pub type Events = BoxStream<'static, Result<Value>>;
+
+/// A client of one node.
+#[derive(Clone)]
+pub struct Api {
+    url: String,
+}
+
+impl Api {
+    pub(crate) fn new(address: &str) -> Self {
+        Self { url: format!("http://{address}") }
+    }
+
+    /// Where the routes begin, with no `/` at its end.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Posts a body, whatever it and the answer are.
+    pub async fn send(&self, route: &str, body: String) -> Result<Response> {
+        let client =
+            Client::builder().no_proxy().tls_certs_only([]).read_timeout(PATIENCE).build()?;
+        let request = client.post(format!("{}{route}", self.url));
+        Ok(request.header("content-type", "application/json").body(body).send().await?)
+    }
+
+    /// The reply to a request that must succeed.
+    pub async fn post(&self, route: &str, request: &Value) -> Result<Value> {
+        Ok(self.accepted(route, request).await?.json().await?)
+    }
+
+    /// The reply to a request that must be accepted, as a stream.
+    pub async fn stream(&self, route: &str, mut request: Value) -> Result<Events> {
+        request["stream"] = true.into();
+        let events = self.accepted(route, &request).await?.bytes_stream().eventsource();
+        let events = events.try_take_while(|event| future::ok(event.data != "[DONE]"));
+        Ok(events.map(|event| Ok(serde_json::from_str(&event?.data)?)).boxed())
+    }
+
+    async fn accepted(&self, route: &str, request: &Value) -> Result<Response> {
+        let response = self.send(route, request.to_string()).await?;
+        let status = response.status();
+        ensure!(status.is_success(), "{status}: {}", response.text().await?);
+        Ok(response)
+    }
+}

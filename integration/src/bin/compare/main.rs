@@ -1,0 +1,90 @@
+//! Measures Covey against the machine's limits and against other engines, in one run, and prints
+//! Markdown tables. It needs Linux and an idle machine. `docs/performance.md` gives the method.
+//!
+//! - `race`: runs contenders in turn, and takes medians of their ratios.
+//! - `ours`, `peers`: the contenders.
+//! - `one_node`, `two_nodes`, `serving`: the suites.
+
+#![forbid(unsafe_code)]
+
+mod one_node;
+mod ours;
+mod peers;
+mod race;
+mod serving;
+mod two_nodes;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+use covey_cpu::Isa;
+
+#[derive(Parser)]
+#[command(about)]
+struct Arguments {
+    suite: Suite,
+
+    /// GGUF files
+    #[arg(required = true)]
+    models: Vec<String>,
+
+    /// The folder of ik_llama.cpp's programs
+    #[arg(long, value_name = "DIR")]
+    ik: Option<PathBuf>,
+
+    /// The folder of llama.cpp's programs
+    #[arg(long, value_name = "DIR")]
+    llama_cpp: Option<PathBuf>,
+
+    /// The thread counts of the one-node suites
+    #[arg(long, value_delimiter = ',', default_value = "1,2")]
+    threads: Vec<usize>,
+
+    /// Covey's instruction set
+    #[arg(long, default_value_t = Isa::best())]
+    isa: Isa,
+
+    /// How often each contender runs
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+
+    /// How often they run when a ratio is within a tenth of 1
+    #[arg(long, default_value_t = 15)]
+    close_rounds: u32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// One stream: a prefill of 512 tokens, and decode
+    Single,
+    /// A prefill of 4,096 tokens, and decode at that depth
+    Deep,
+    /// Eight streams on one node
+    Batch,
+    /// Two one-core nodes, against one and against llama.cpp's RPC
+    Cluster,
+    /// The prefix cache, memory, idling and the planner's predictions
+    Serving,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    match arguments.suite {
+        Suite::Single => one_node::run(&arguments, ours::Work::SINGLE).await,
+        Suite::Deep => one_node::run(&arguments, ours::Work::DEEP).await,
+        Suite::Batch => one_node::run(&arguments, ours::Work::streams(8)).await,
+        Suite::Cluster => two_nodes::run(&arguments).await,
+        Suite::Serving => serving::run(&arguments).await,
+    }
+}
+
+fn stem(model: &str) -> String {
+    Path::new(model).file_stem().unwrap_or_default().to_string_lossy().into()
+}
+
+/// Starts a Markdown table.
+fn print_titles(titles: &[&str]) {
+    println!("| {} |\n|{}", titles.join(" | "), "---|".repeat(titles.len()));
+}

@@ -1,0 +1,109 @@
+//! Covey as a contender: real nodes, timed by a client over HTTP.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use covey_cpu::Isa;
+use covey_integration::{Api, Cluster, Launch};
+use futures::{TryStreamExt, future::try_join_all};
+use serde_json::json;
+
+use crate::race::Speed;
+
+/// The tokens that each stream decodes.
+pub const OUTPUT_TOKENS: u32 = 64;
+
+/// What every contender is asked to do.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Work {
+    /// The prompt whose prefill is timed; 0 for none.
+    pub prefill: u32,
+    /// The prompt of each stream whose decode is timed. When it equals `prefill`, one run gives both.
+    pub depth: u32,
+    pub streams: u32,
+}
+
+impl Work {
+    pub const SINGLE: Self = Self { prefill: 512, depth: 1, streams: 1 };
+    pub const DEEP: Self = Self { prefill: 4096, depth: 4096, streams: 1 };
+
+    pub fn streams(streams: u32) -> Self {
+        Self { prefill: 0, depth: 1, streams }
+    }
+
+    pub async fn time(self, api: &Api) -> Result<Speed> {
+        let streams =
+            (0..self.streams).map(|_| Reply::time(api, prompt(self.depth), OUTPUT_TOKENS + 1));
+        let replies = try_join_all(streams).await?;
+        let first = replies.iter().map(|reply| reply.first).min().context("no streams")?;
+        let last = replies.iter().map(|reply| reply.last).max().context("no streams")?;
+        let prefill_seconds = match self.prefill {
+            0 => f64::INFINITY,
+            tokens if tokens == self.depth => replies[0].first_token_seconds(),
+            tokens => Reply::time(api, prompt(tokens), 1).await?.first_token_seconds(),
+        };
+        Ok(Speed {
+            prefill: f64::from(self.prefill) / prefill_seconds,
+            decode: f64::from(self.streams * OUTPUT_TOKENS) / (last - first).as_secs_f64(),
+        })
+    }
+}
+
+/// Tokens that any real vocabulary has, in an order that no cache has seen.
+pub fn prompt(tokens: u32) -> Vec<u32> {
+    (0..tokens).map(|_| rand::random_range(1000..30000)).collect()
+}
+
+/// When a streamed reply's tokens came.
+pub struct Reply {
+    sent: Instant,
+    first: Instant,
+    last: Instant,
+}
+
+impl Reply {
+    pub async fn time(api: &Api, prompt: Vec<u32>, max_tokens: u32) -> Result<Self> {
+        let request = json!({
+            "model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0,
+            "ignore_eos": true,
+        });
+        let sent = Instant::now();
+        let mut events = api.stream("/v1/completions", request).await?;
+        let mut span = None;
+        while let Some(event) = events.try_next().await? {
+            anyhow::ensure!(event["error"].is_null(), "{event}");
+            let now = Instant::now();
+            span.get_or_insert((now, now)).1 = now;
+        }
+        let (first, last) = span.context("the stream was empty")?;
+        Ok(Self { sent, first, last })
+    }
+
+    pub fn first_token_seconds(&self) -> f64 {
+        (self.first - self.sent).as_secs_f64()
+    }
+}
+
+/// Runs a program on these cores only.
+pub fn pinned(cores: std::ops::Range<usize>) -> Vec<String> {
+    ["taskset", "-c", &format!("{}-{}", cores.start, cores.end - 1)].map(String::from).into()
+}
+
+/// A warm pipeline of `nodes` nodes, each with `threads` cores of its own.
+pub async fn serve(model: &str, nodes: usize, threads: usize, isa: Isa) -> Result<Cluster> {
+    let launches = (0..nodes).map(|index| {
+        let wrapper = pinned(index * threads..(index + 1) * threads);
+        Launch { wrapper, ..Launch::named(&format!("node{index}")) }.with(&[
+            "--threads",
+            &threads.to_string(),
+            "--isa",
+            isa.name(),
+        ])
+    });
+    let cluster = Cluster::start(launches).await?;
+    let goal = if nodes > 1 { "throughput" } else { "latency" };
+    let flags = ["--context", "4352", "--parallel", "16", "--draft", "off", "--split", "pipeline"];
+    cluster.nodes[0].load(model, &[&flags[..], &["--goal", goal]].concat())?;
+    Reply::time(&cluster.nodes[0].api(), prompt(64), 8).await?;
+    Ok(cluster)
+}

@@ -1,0 +1,144 @@
+//! llama.cpp and ik_llama.cpp as contenders, timed by their own benchmarks.
+
+use std::{
+    net::{TcpListener, TcpStream},
+    path::Path,
+    process::{Child, Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use covey_integration::{eventually, stdout_of};
+use serde_json::Value;
+
+use crate::{
+    Arguments,
+    ours::{OUTPUT_TOKENS, Work, pinned},
+    race::{Rival, Speed},
+};
+
+/// A name, the flags for `llama-bench`, and the same for `llama-batched-bench`.
+type Setting = (&'static str, &'static str, &'static str);
+
+const IK: [Setting; 2] = [("ik", "-thp 1", "-thp"), ("ik -rtr", "-thp 1 -rtr 1", "-thp -rtr")];
+const LLAMA_CPP: [Setting; 2] =
+    [("llama.cpp", "-fa 0", "-fa off"), ("llama.cpp -fa", "-fa 1", "-fa on")];
+
+/// Each peer that was given, at each of its settings, on the first `threads` cores.
+pub fn rivals<'a>(
+    arguments: &'a Arguments,
+    model: &'a str,
+    threads: usize,
+    work: Work,
+) -> Vec<Rival<'a>> {
+    let peers = [(&arguments.ik, IK), (&arguments.llama_cpp, LLAMA_CPP)];
+    let given =
+        peers.into_iter().filter_map(|(folder, settings)| Some((folder.as_deref()?, settings)));
+    let each = given.flat_map(|(folder, settings)| settings.map(|setting| (folder, setting)));
+    each.map(|(folder, (name, flags, batched_flags))| {
+        let peer = Peer { folder, model, threads };
+        let run = move || match work {
+            Work::SINGLE => peer.single(flags),
+            _ => peer.batched(batched_flags, work),
+        };
+        Rival { name: name.into(), run: Box::new(run) }
+    })
+    .collect()
+}
+
+struct Peer<'a> {
+    folder: &'a Path,
+    model: &'a str,
+    threads: usize,
+}
+
+impl Peer<'_> {
+    fn command(&self, program: &str, flags: &str) -> Command {
+        let mut command = on_cores(0..self.threads, &self.folder.join(program));
+        command.args(["-m", self.model, "-t", &self.threads.to_string()]).args(flags.split(' '));
+        command
+    }
+
+    fn single(&self, flags: &str) -> Result<Speed> {
+        let flags = format!("{flags} -p {} -n {OUTPUT_TOKENS} -r 1 -o json", Work::SINGLE.prefill);
+        let output = stdout_of(&mut self.command("llama-bench", &flags))?;
+        // ik_llama.cpp prints notes among its results, so only the figures' own lines are read.
+        let figures = output.lines().filter_map(|line| line.trim().strip_prefix("\"avg_ts\":"));
+        let figures = figures.map(|figure| serde_json::from_str(figure.trim_end_matches(',')));
+        match figures
+            .collect::<Result<Vec<Value>, _>>()?
+            .iter()
+            .filter_map(Value::as_f64)
+            .collect::<Vec<_>>()[..]
+        {
+            [prefill, decode] => Ok(Speed { prefill, decode }),
+            _ => anyhow::bail!("llama-bench gave no two results: {output}"),
+        }
+    }
+
+    /// Runs a short prompt first, which brings the weights into memory.
+    fn batched(&self, flags: &str, work: Work) -> Result<Speed> {
+        let context = (work.depth.max(work.prefill) + 256) * work.streams;
+        let flags = format!(
+            "{flags} -c {context} -npp 16,{} -ntg {OUTPUT_TOKENS} -npl {}",
+            work.depth, work.streams
+        );
+        let output = self.command("llama-batched-bench", &flags).output()?;
+        let text = [output.stderr, output.stdout].concat();
+        let text = String::from_utf8_lossy(&text);
+        ensure!(output.status.success(), "llama-batched-bench {flags}: {text}");
+        let rows = text.lines().filter_map(|line| {
+            let cells = line.strip_prefix('|')?.strip_suffix('|')?.split('|');
+            let row: Vec<f64> =
+                cells.map(|cell| cell.trim().parse().ok()).collect::<Option<_>>()?;
+            let prefill = if work.prefill == 0 { 0.0 } else { *row.get(5)? };
+            Some(Speed { prefill, decode: *row.get(7)? })
+        });
+        rows.last().with_context(|| format!("llama-batched-bench printed no table: {text}"))
+    }
+}
+
+/// Two of llama.cpp's RPC workers on loopback, with a core each.
+pub struct Rpc<'a> {
+    folder: &'a Path,
+    workers: Vec<(Child, String)>,
+}
+
+impl<'a> Rpc<'a> {
+    pub async fn start(folder: &'a Path) -> Result<Self> {
+        let mut rpc = Self { folder, workers: Vec::new() };
+        for core in 0..2 {
+            let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+            let mut worker = on_cores(core..core + 1, &folder.join("rpc-server"));
+            worker.args(["-t", "1", "-H", "127.0.0.1", "-p", &address.port().to_string()]);
+            let worker = worker.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+            rpc.workers.push((worker, address.to_string()));
+            eventually(async || Ok(TcpStream::connect(address)?)).await?;
+        }
+        Ok(rpc)
+    }
+
+    pub fn rivals(&self, model: &'a str, work: Work) -> Vec<Rival<'a>> {
+        let addresses: Vec<_> = self.workers.iter().map(|(_, address)| address.as_str()).collect();
+        let rival = |(name, _, flags): Setting| {
+            let flags = format!("{flags} -ngl 99 --rpc {}", addresses.join(","));
+            let peer = Peer { folder: self.folder, model, threads: 2 };
+            Rival { name: name.into(), run: Box::new(move || peer.batched(&flags, work)) }
+        };
+        LLAMA_CPP.map(rival).into()
+    }
+}
+
+impl Drop for Rpc<'_> {
+    fn drop(&mut self) {
+        for (worker, _) in &mut self.workers {
+            worker.kill().and_then(|()| worker.wait()).ok();
+        }
+    }
+}
+
+fn on_cores(cores: std::ops::Range<usize>, program: &Path) -> Command {
+    let wrapper = pinned(cores);
+    let mut command = Command::new(&wrapper[0]);
+    command.args(&wrapper[1..]).arg(program).stdin(Stdio::null());
+    command
+}

@@ -1,0 +1,52 @@
+//! Two one-core nodes, against one such node and against llama.cpp's RPC on the same two cores.
+
+use anyhow::Result;
+use tokio::{runtime::Handle, task::block_in_place};
+
+use crate::{
+    Arguments,
+    ours::{Work, serve},
+    peers::Rpc,
+    print_titles,
+    race::{MEASURES, Rival, race},
+    stem,
+};
+
+const LONG_PROMPT: Work = Work { prefill: 2048, depth: 2048, streams: 1 };
+
+pub async fn run(arguments: &Arguments) -> Result<()> {
+    let [prefill, decode] = MEASURES;
+    let works = |streams| {
+        [
+            ("one stream".to_owned(), Work::streams(1), decode),
+            (format!("{streams} streams"), Work::streams(streams), decode),
+            ("prefill of 2,048".to_owned(), LONG_PROMPT, prefill),
+        ]
+    };
+    print_titles(&["Model", "Work", "Two nodes", "Against", "Ratio", "Rounds"]);
+    for model in &arguments.models {
+        let two = serve(model, 2, 1, arguments.isa).await?;
+        let api = two.nodes[0].api();
+        let row = async |name: String, work: Work, measure, rivals| {
+            let results = race(arguments, async || work.time(&api).await, rivals).await?;
+            let (cells, rounds) = (results.cells(measure), results.ours.len());
+            println!("| {} | {name} | {cells} | {rounds} |", stem(model));
+            anyhow::Ok(())
+        };
+
+        let one = serve(model, 1, 1, arguments.isa).await?;
+        for (name, work, measure) in works(16) {
+            let api = one.nodes[0].api();
+            let run = move || block_in_place(|| Handle::current().block_on(work.time(&api)));
+            let rival = Rival { name: "one node".into(), run: Box::new(run) };
+            row(name, work, measure, vec![rival]).await?;
+        }
+        if let Some(folder) = &arguments.llama_cpp {
+            let rpc = Rpc::start(folder).await?;
+            for (name, work, measure) in works(8) {
+                row(name, work, measure, rpc.rivals(model, work)).await?;
+            }
+        }
+    }
+    Ok(())
+}

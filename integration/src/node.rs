@@ -1,0 +1,202 @@
+//! One `covey node join`.
+
+use std::{
+    fs::{self, File},
+    process::{Child, Command},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Api, covey, eventually, stdout_of};
+
+/// How a node is started.
+#[derive(Clone, Debug, Default)]
+pub struct Launch {
+    /// Its `--name`.
+    pub name: String,
+    /// Its `COVEY_SECRET`. Without one, it founds a cluster or takes an invite from `arguments`.
+    pub secret: Option<String>,
+    /// A program that runs it, such as `taskset -c 0`.
+    pub wrapper: Vec<String>,
+    /// These win over the defaults: free loopback ports, no multicast and one thread.
+    pub arguments: Vec<String>,
+}
+
+impl Launch {
+    /// A node of the cluster that all such nodes share.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), secret: Some("5e".repeat(32)), ..Self::default() }
+    }
+
+    /// Adds arguments.
+    #[must_use]
+    pub fn with(mut self, arguments: &[&str]) -> Self {
+        self.arguments.extend(arguments.iter().map(ToString::to_string));
+        self
+    }
+
+    /// Starts it in a new data folder, and waits until its ports are open.
+    pub async fn start(self) -> Result<Node> {
+        let folder = tempfile::tempdir()?;
+        let process = self.spawn(&folder)?;
+        let mut node = Node { launch: self, process, folder, addresses: Default::default() };
+        node.await_ports().await?;
+        Ok(node)
+    }
+
+    fn spawn(&self, folder: &TempDir) -> Result<Child> {
+        let mut command = covey(&self.wrapper)?;
+        command.args(["node", "join", "--name", &self.name]).args(&self.arguments);
+        command.arg("--data-dir").arg(folder.path());
+        command
+            .envs(["COVEY_LISTEN", "COVEY_API", "COVEY_ADMIN"].map(|name| (name, "127.0.0.1:0")));
+        command.envs([("COVEY_NO_MDNS", "true"), ("COVEY_THREADS", "1")]);
+        command.envs(self.secret.iter().map(|secret| ("COVEY_SECRET", secret)));
+        let log = File::create(folder.path().join("log"))?;
+        Ok(command.stdout(log.try_clone()?).stderr(log).spawn()?)
+    }
+}
+
+/// A running node. Dropping it kills it, and prints its log for a failed test to show.
+pub struct Node {
+    launch: Launch,
+    process: Child,
+    folder: TempDir,
+    addresses: Addresses,
+}
+
+#[derive(Default)]
+struct Addresses {
+    listen: String,
+    api: String,
+    admin: String,
+}
+
+impl Node {
+    /// Its `--name`.
+    pub fn name(&self) -> &str {
+        &self.launch.name
+    }
+
+    /// Where other nodes reach it.
+    pub fn listen_address(&self) -> &str {
+        &self.addresses.listen
+    }
+
+    /// Where its HTTP API listens.
+    pub fn api_address(&self) -> &str {
+        &self.addresses.api
+    }
+
+    /// Its HTTP API.
+    pub fn api(&self) -> Api {
+        Api::new(&self.addresses.api)
+    }
+
+    /// All that it has written so far.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
+    }
+
+    /// A `covey` command that talks to this node.
+    pub fn command(&self, arguments: &[&str]) -> Result<Command> {
+        let mut command = covey(&self.launch.wrapper)?;
+        command.args(arguments).args(["--admin", &self.addresses.admin]);
+        command.arg("--data-dir").arg(self.folder.path());
+        Ok(command)
+    }
+
+    /// The output of a [`command`](Self::command) that must succeed.
+    pub fn run(&self, arguments: &[&str]) -> Result<String> {
+        stdout_of(&mut self.command(arguments)?)
+    }
+
+    /// `covey status --json`.
+    pub fn status(&self) -> Result<Value> {
+        Ok(serde_json::from_str(&self.run(&["status", "--json"])?)?)
+    }
+
+    /// Loads `model` under the name `m`, and gives its entry in the status.
+    pub fn load(&self, model: &str, flags: &[&str]) -> Result<Value> {
+        self.run(&[&["model", "load", model, "--as", "m"], flags].concat())?;
+        Ok(self.status()?["models"][0].take())
+    }
+
+    /// Waits until it sees exactly `count` ready nodes.
+    pub async fn await_nodes(&self, count: usize) -> Result<()> {
+        eventually(async || {
+            let status = self.status()?;
+            let nodes = status["nodes"].as_array().context("no nodes")?;
+            ensure!(nodes.iter().filter(|node| node["state"] == "ready").count() == count, status);
+            Ok(())
+        })
+        .await
+    }
+
+    /// The most memory that it has had resident, as Linux counts it.
+    pub fn peak_resident_bytes(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let line =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
+        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+    }
+
+    /// The time that all its threads have run, as Linux counts it.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let mut nanoseconds = 0;
+        for thread in fs::read_dir(format!("/proc/{}/task", self.process.id()))? {
+            let times = fs::read_to_string(thread?.path().join("schedstat"))?;
+            nanoseconds += times.split(' ').next().unwrap_or_default().parse::<u64>()?;
+        }
+        Ok(Duration::from_nanos(nanoseconds))
+    }
+
+    /// Sends a Unix signal, such as `STOP`, `CONT` or `TERM`.
+    pub fn signal(&self, name: &str) -> Result<()> {
+        let kill = format!("kill -s {name} {}", self.process.id());
+        stdout_of(Command::new("sh").args(["-c", &kill])).map(drop)
+    }
+
+    /// Ends it with no warning to it or its peers.
+    pub fn kill(&mut self) -> Result<()> {
+        self.process.kill()?;
+        self.process.wait()?;
+        Ok(())
+    }
+
+    /// Kills it, and starts it again from its data folder on new ports.
+    pub async fn restart(&mut self) -> Result<()> {
+        self.kill()?;
+        self.process = self.launch.spawn(&self.folder)?;
+        self.await_ports().await
+    }
+
+    async fn await_ports(&mut self) -> Result<()> {
+        let line = eventually(async || {
+            let log = self.log();
+            let line = log.lines().find(|line| line.contains(" admin=")).map(String::from);
+            ensure!(line.is_some() || self.process.try_wait()?.is_some(), "it has not started");
+            Ok(line)
+        });
+        let Some(line) = line.await? else { bail!("{} ended: {}", self.name(), self.log()) };
+        let field = |name| {
+            let value = line.split(' ').find_map(|word| word.strip_prefix(name));
+            value.map(String::from).with_context(|| format!("no {name} in {line}"))
+        };
+        self.addresses =
+            Addresses { listen: field("listen=")?, api: field("api=")?, admin: field("admin=")? };
+        Ok(())
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.kill().ok();
+        if std::thread::panicking() {
+            eprintln!("--- {}\n{}", self.name(), self.log());
+        }
+    }
+}

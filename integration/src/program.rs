@@ -1,0 +1,50 @@
+//! The `covey` binary, and other programs that are run to their end.
+
+use std::{
+    env,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+/// The `covey` that was built with the running test or benchmark, behind `wrapper` (such as
+/// `taskset -c 0`), and without the user's own settings.
+pub fn covey(wrapper: &[String]) -> Result<Command> {
+    let binary = binary()?;
+    let mut command = Command::new(wrapper.first().map_or(binary.clone(), PathBuf::from));
+    if let [_, arguments @ ..] = wrapper {
+        command.args(arguments).arg(binary);
+    }
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(|name| name.starts_with("COVEY_") && name != "COVEY_LOG") {
+            command.env_remove(name);
+        }
+    }
+    command.stdin(Stdio::null());
+    Ok(command)
+}
+
+fn binary() -> Result<PathBuf> {
+    let own = env::current_exe()?;
+    let name = format!("covey{}", env::consts::EXE_SUFFIX);
+    let mut places = own.ancestors().skip(1).take(2).map(|folder| folder.join(&name));
+    places.find(|place| place.is_file()).context("run `cargo build --release` first")
+}
+
+/// The standard output of a command that must succeed.
+pub fn stdout_of(command: &mut Command) -> Result<String> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// The one error message of a `covey` command that must fail.
+pub fn refusal(command: &mut Command) -> Result<String> {
+    let output = command.output()?;
+    let stderr = String::from_utf8(output.stderr)?;
+    let errors: Vec<_> = stderr.lines().filter(|line| line.starts_with("error: ")).collect();
+    let is_clear = errors.len() == 1 && !stderr.contains("panicked") && output.stdout.is_empty();
+    ensure!(!output.status.success() && is_clear, "{command:?} gave {}: {stderr}", output.status);
+    Ok(errors[0].to_owned())
+}

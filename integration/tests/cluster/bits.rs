@@ -1,0 +1,81 @@
+//! Placement decides speed, never the answer.
+
+use covey_cpu::Isa;
+use covey_integration::{Cluster, Launch};
+use covey_model::Synthetic;
+use futures::future::join_all;
+
+use crate::support::{ModelFile, answers, completion, holders, prose};
+
+/// Loads the model on one node, and then over all of them.
+pub async fn a_pipeline_gives_one_nodes_bits(cluster: &Cluster, model: &str) {
+    let first = &cluster.nodes[0];
+    let plan = first.load(model, &["--context", "1024", "--split", "pipeline"]).unwrap();
+    assert_eq!(holders(&plan).len(), cluster.nodes.len());
+    let mut piped = Vec::new();
+    for node in &cluster.nodes {
+        crate::support::await_serving(node).await;
+        piped.push(answers(&node.api()).await);
+    }
+
+    let layers = &plan["stages"][cluster.nodes.len() - 1]["layers"][1];
+    let whole = format!("{}={layers}", first.name());
+    let plan = first.load(model, &["--context", "1024", "--layers", &whole]).unwrap();
+    assert_eq!(holders(&plan), [first.name()]);
+    let alone = answers(&first.api()).await;
+    assert_ne!(alone[0], alone[1], "sampling changed nothing");
+    assert_eq!(piped, vec![alone; cluster.nodes.len()]);
+}
+
+pub async fn every_isa_and_thread_count_agrees(model: &str) {
+    let mut all = Vec::new();
+    for (index, isa) in Isa::available().into_iter().chain([Isa::best()]).enumerate() {
+        let threads = (1 + index % 3).to_string();
+        let launch = Launch::named("a").with(&["--isa", isa.name(), "--threads", &threads]);
+        let node = launch.start().await.unwrap();
+        node.load(model, &["--context", "1024"]).unwrap();
+        all.push(answers(&node.api()).await);
+        assert_eq!(all[0], all[index], "{isa} on {threads} threads");
+    }
+}
+
+#[tokio::test]
+async fn three_nodes_give_the_bits_of_one_through_each_endpoint() {
+    let cluster = Cluster::named(&["a", "b", "c"]).await.unwrap();
+    for recipe in [Synthetic::dense(), Synthetic::moe()] {
+        let model = ModelFile::synthetic(Synthetic { context: 1024, ..recipe });
+        a_pipeline_gives_one_nodes_bits(&cluster, &model.path).await;
+    }
+}
+
+#[tokio::test]
+async fn the_instruction_set_and_the_threads_change_no_bit() {
+    let model = ModelFile::synthetic(Synthetic { context: 1024, ..Synthetic::moe() });
+    every_isa_and_thread_count_agrees(&model.path).await;
+}
+
+#[tokio::test]
+async fn batching_preemption_and_the_prefix_cache_change_no_bit() {
+    let cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    let (node, api) = (&cluster.nodes[0], cluster.nodes[0].api());
+    let model = ModelFile::synthetic(Synthetic { context: 1024, ..Synthetic::dense() });
+    let text = prose();
+    let ask = async |index: usize| {
+        let request = completion(&text[..150 + 40 * index], 200, 0.8);
+        api.post("/v1/completions", &request).await.unwrap()
+    };
+
+    node.load(&model.path, &["--parallel", "1", "--no-prefix-cache"]).unwrap();
+    let calm = join_all((0..8).map(&ask)).await;
+    // Eight sequences need four times this pool.
+    node.load(&model.path, &["--split", "pipeline", "--kv-tokens", "1024"]).unwrap();
+    let crowded = join_all((0..8).map(&ask)).await;
+    for (calm, crowded) in calm.iter().zip(&crowded) {
+        assert_eq!(calm["choices"], crowded["choices"]);
+    }
+
+    ask(3).await;
+    let again = ask(3).await;
+    assert!(again["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() > 200);
+    assert_eq!(again["choices"], calm[3]["choices"]);
+}

@@ -1,0 +1,11 @@
+//! Real `covey` processes. Tests that are not ignored use small seeded models that they make.
+
+#![cfg(test)]
+
+mod bits;
+mod clients;
+mod failover;
+mod joining;
+mod load;
+mod real_models;
+mod support;

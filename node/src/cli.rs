@@ -1,0 +1,240 @@
+//! The commands and their arguments.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use reqwest::Url;
+
+use crate::{
+    bench::Workload,
+    client::base_url,
+    settings::{LoadFlags, MachineFlags, NodeFlags, PlaceFlags},
+};
+
+const MODEL_HELP: &str = "A .gguf file, a Hugging Face folder, or a hub name: owner/repo[:quant]";
+
+const EXAMPLES: &str = "\
+Examples:
+  covey run HuggingFaceTB/SmolLM2-360M-Instruct \"What is the capital of France?\"
+  covey node join                  found a cluster, and print its invite
+  covey node join covey1...        join it from another PC
+  covey model load model.gguf      serve a model at http://127.0.0.1:7400/v1 on every node";
+
+#[derive(Parser)]
+#[command(name = "covey", version, about, after_help = EXAMPLES, max_term_width = 100)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+
+    #[command(flatten)]
+    pub place: PlaceFlags,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Answer a prompt, or chat. Uses this machine's node if one runs, and otherwise opens no port
+    Run(Run),
+    /// Run a node, or invite others to its cluster
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// Show the nodes, the links, the models and who holds what
+    Status(Format),
+    /// Show where a model would go and how fast it would be, from its header alone
+    Plan(Plan),
+    /// Load, list and examine models
+    #[command(subcommand)]
+    Model(ModelCommand),
+    /// Measure the prefill, decode and concurrent speed of any OpenAI-compatible server
+    Bench(Bench),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum NodeCommand {
+    /// Run a node in the foreground. With no invite and no stored cluster, found one
+    Join(Join),
+    /// Print the word with which another machine joins this cluster
+    Invite,
+    /// Print the admin service's bearer token
+    Token,
+}
+
+#[derive(Subcommand)]
+pub enum ModelCommand {
+    /// Place a model, and wait until a token has passed through every stage
+    Load(Load),
+    /// List the cluster's models
+    List(Format),
+    /// Stop serving a model. Its files stay
+    Unload {
+        /// The name that `covey model list` shows
+        name: String,
+    },
+    /// Describe a model from its header alone
+    Inspect(Inspect),
+    /// Write a Hugging Face checkpoint as a GGUF file
+    Convert(Convert),
+    /// Print the token ids of standard input as a JSON array, with no BOS added
+    Tokenize {
+        #[arg(help = MODEL_HELP)]
+        model: String,
+    },
+    /// Print the exact prompt for the chat request on standard input
+    Render(Render),
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Join {
+    /// What `covey node invite` prints on any node of the cluster
+    pub invite: Option<String>,
+
+    /// Leave the stored cluster for the invite's
+    #[arg(long, requires = "invite")]
+    pub replace: bool,
+
+    #[command(flatten)]
+    pub flags: NodeFlags,
+}
+
+#[derive(Args)]
+pub struct Load {
+    #[arg(help = MODEL_HELP)]
+    pub model: String,
+
+    #[command(flatten)]
+    pub flags: LoadFlags,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    #[command(flatten)]
+    pub format: Format,
+
+    #[command(flatten)]
+    pub load: Load,
+
+    #[command(flatten)]
+    pub machine: MachineFlags,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A .gguf file, a Hugging Face folder, a hub name (owner/repo[:quant]) or a loaded model's name
+    pub model: String,
+
+    /// Without it, a terminal starts a chat, and a pipe is read as the prompt
+    pub prompt: Option<String>,
+
+    /// A system message to begin with
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+
+    /// The longest answer [default: what the context has left]
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<u32>,
+
+    /// 0 always takes the likeliest token [default: the model's own]
+    #[arg(long, value_name = "T")]
+    pub temperature: Option<f64>,
+
+    /// Makes the answer repeatable
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+
+    #[command(flatten)]
+    pub flags: LoadFlags,
+
+    #[command(flatten)]
+    pub machine: MachineFlags,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    #[arg(help = MODEL_HELP)]
+    pub model: String,
+
+    /// What a checkpoint would be converted to [default: q8_0]
+    #[arg(long, value_name = "TYPE")]
+    pub quant: Option<String>,
+
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Convert {
+    /// A Hugging Face folder, or a hub name: owner/repo
+    pub model: String,
+
+    /// f16, bf16, q8_0 or q4_0 [default: q8_0]
+    #[arg(long, value_name = "TYPE")]
+    pub quant: Option<String>,
+
+    /// The GGUF file to write
+    #[arg(long, short, value_name = "FILE")]
+    pub output: PathBuf,
+}
+
+#[derive(Args)]
+pub struct Render {
+    #[arg(help = MODEL_HELP)]
+    pub model: String,
+
+    /// A Jinja file, in place of the model's own template
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+
+    /// The template's bos_token [default: the model's own]
+    #[arg(long, value_name = "TEXT")]
+    pub bos: Option<String>,
+
+    /// The template's eos_token [default: the model's own]
+    #[arg(long, value_name = "TEXT")]
+    pub eos: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// The server [default: this machine's node]
+    #[arg(long, value_parser = base_url)]
+    pub url: Option<Url>,
+
+    /// The server's key
+    #[arg(long, value_name = "KEY")]
+    pub api_key: Option<String>,
+
+    /// The model to measure [default: the server's only one]
+    #[arg(long, value_name = "NAME")]
+    pub model: Option<String>,
+
+    #[command(flatten)]
+    pub workload: Workload,
+
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_flags_that_find_the_node_go_anywhere_on_the_line() {
+        Cli::command().debug_assert();
+        for line in ["covey --admin 127.0.0.1:9 model list", "covey model list --admin 127.0.0.1:9"]
+        {
+            let cli = Cli::try_parse_from(line.split(' ')).unwrap();
+            assert_eq!(cli.place.admin.unwrap().port(), 9);
+        }
+    }
+}

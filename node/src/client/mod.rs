@@ -1,0 +1,10 @@
+//! A node from the outside.
+//!
+//! - `admin`: its gRPC service.
+//! - `api`: its HTTP API, or any other OpenAI-compatible server's.
+
+mod admin;
+mod api;
+
+pub use admin::{Admin, CallError};
+pub use api::{Api, Usage, base_url};

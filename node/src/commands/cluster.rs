@@ -1,0 +1,66 @@
+//! Commands that ask a node.
+
+use anyhow::{Result, bail};
+
+use super::reach;
+use crate::{
+    bench,
+    cli::{Bench, Format, Load, Plan},
+    client::Api,
+    report::{json, tables},
+    runtime,
+    settings::Settings,
+    terminal::{self, print, print_json},
+};
+
+pub async fn invite(settings: &Settings) -> Result<()> {
+    terminal::print_line(reach::node(settings).await?.describe_node().await?.invite)
+}
+
+pub async fn status(settings: &Settings, format: Format) -> Result<()> {
+    let status = reach::node(settings).await?.status().await?;
+    if format.json { print_json(&json::status(&status)) } else { print(&tables::status(&status)) }
+}
+
+pub async fn list(settings: &Settings, format: Format) -> Result<()> {
+    let models = reach::node(settings).await?.status().await?.models;
+    if format.json { print_json(&json::models(&models)) } else { print(&tables::models(&models)) }
+}
+
+pub async fn plan(settings: &Settings, Plan { format, load, machine }: Plan) -> Result<()> {
+    let request = load.flags.request(&load.model)?;
+    let mut admin = match reach::node_if_any(settings, &machine).await? {
+        Some(admin) => admin,
+        None => runtime::embed(settings)?.0,
+    };
+    let model = admin.plan(request).await?;
+    if format.json { print_json(&json::model(&model)) } else { print(&tables::plan(&model)) }
+}
+
+pub async fn load(settings: &Settings, Load { model, flags }: Load) -> Result<()> {
+    let request = flags.request(&model)?;
+    let model = reach::node(settings).await?.load(request, terminal::load_meter()).await?;
+    print(&tables::model(&model))
+}
+
+pub async fn unload(settings: &Settings, name: String) -> Result<()> {
+    reach::node(settings).await?.unload(name.clone()).await?;
+    terminal::print_line(format_args!("{name} is unloaded."))
+}
+
+pub async fn bench(settings: &Settings, arguments: Bench) -> Result<()> {
+    let api = match arguments.url {
+        Some(url) => Api::over_http(url, arguments.api_key)?,
+        None => reach::node(settings).await?.api(settings.admin).await?,
+    };
+    let model = match arguments.model {
+        Some(model) => model,
+        None => match &api.models().await?[..] {
+            [only] => only.clone(),
+            [] => bail!("the server has no model; load one first"),
+            names => bail!("the server has {}; choose one with --model", names.join(", ")),
+        },
+    };
+    let report = bench::measure(&api, &model, &arguments.workload, terminal::note).await?;
+    if arguments.format.json { print_json(&report) } else { print(&report.to_string()) }
+}

@@ -1,0 +1,64 @@
+//! What each command does.
+//!
+//! - `reach`: finds this machine's node, or embeds one.
+//! - `cluster`: commands that ask a node.
+//! - `run`: a prompt or a chat.
+//! - `files`: commands that read a model's files and need no node.
+//! - `inspect`: a model's description.
+
+mod cluster;
+mod files;
+mod inspect;
+mod reach;
+mod run;
+
+use anyhow::Result;
+use clap::CommandFactory;
+
+use crate::{
+    cli::{Cli, Command, ModelCommand, NodeCommand},
+    runtime,
+    settings::{Environment, NodeFlags, Settings},
+    terminal::{self, logs},
+};
+
+pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) -> Result<()> {
+    let (flags, log_filter) = match &command {
+        Command::Node(NodeCommand::Join(join)) => (join.flags.clone(), "error,covey=info"),
+        Command::Run(run) => ((&run.machine).into(), "error"),
+        Command::Plan(plan) => ((&plan.machine).into(), "error"),
+        _ => (NodeFlags::default(), "error"),
+    };
+    logs::start(environment.text("COVEY_LOG")?.unwrap_or(log_filter))?;
+    let settings = Settings::read(place, flags, environment)?;
+    match command {
+        Command::Run(run) => run::run(&settings, run).await,
+        Command::Node(NodeCommand::Join(join)) => {
+            let invite = join.invite.as_deref().map(str::parse).transpose()?;
+            runtime::serve(settings, invite, join.replace).await
+        }
+        Command::Node(NodeCommand::Invite) => cluster::invite(&settings).await,
+        Command::Node(NodeCommand::Token) => terminal::print_line(reach::token(&settings)?),
+        Command::Status(format) => cluster::status(&settings, format).await,
+        Command::Plan(plan) => cluster::plan(&settings, plan).await,
+        Command::Model(command) => model(&settings, command).await,
+        Command::Bench(bench) => cluster::bench(&settings, bench).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "covey", &mut script);
+            terminal::print(&String::from_utf8(script)?)
+        }
+    }
+}
+
+async fn model(settings: &Settings, command: ModelCommand) -> Result<()> {
+    match command {
+        ModelCommand::Load(load) => cluster::load(settings, load).await,
+        ModelCommand::List(format) => cluster::list(settings, format).await,
+        ModelCommand::Unload { name } => cluster::unload(settings, name).await,
+        ModelCommand::Inspect(inspect) => inspect::inspect(settings, inspect).await,
+        ModelCommand::Convert(convert) => files::convert(settings, convert).await,
+        ModelCommand::Tokenize { model } => files::tokenize(settings, &model).await,
+        ModelCommand::Render(render) => files::render(settings, render).await,
+    }
+}

@@ -1,0 +1,85 @@
+//! What `--json` prints.
+
+use covey_proto::admin::{Link, Model, Node, Stage, StatusResponse};
+use serde_json::{Value, json};
+
+use super::word;
+
+pub fn status(status: &StatusResponse) -> Value {
+    json!({
+        "coordinator": status.coordinator,
+        "term": status.term,
+        "nodes": list(&status.nodes, node),
+        "links": list(&status.links, link),
+        "models": models(&status.models),
+    })
+}
+
+pub fn models(models: &[Model]) -> Value {
+    list(models, model)
+}
+
+pub fn model(model: &Model) -> Value {
+    json!({
+        "name": model.name,
+        "state": word(model.state().as_str_name()),
+        "detail": model.detail,
+        "source": model.source.as_ref().map(ToString::to_string),
+        "protected": model.protected,
+        "predicted_tokens_per_second": model.predicted_tokens_per_second,
+        "predicted_prefill_tokens_per_second": model.predicted_prefill_tokens_per_second,
+        "stages": list(&model.stages, stage),
+        // Every plan keeps a layer's experts with its stage.
+        "expert_workers": [],
+        "unused": list(&model.unused, |node| json!({"node": node.node, "reason": node.reason})),
+        "context": model.context,
+        "parallel": model.parallel,
+        "kv_tokens": model.kv_tokens,
+        "kv_type": word(model.kv_type().as_str_name()),
+        "notes": model.notes,
+        "activity": model.activity.map(|activity| json!({
+            "running": activity.running,
+            "queued": activity.queued,
+            "free_pages": activity.free_pages,
+            "total_pages": activity.total_pages,
+        })),
+    })
+}
+
+fn node(node: &Node) -> Value {
+    json!({
+        "name": node.name,
+        "state": word(node.state().as_str_name()),
+        "id": node.id,
+        "version": node.version,
+        "memory_bytes": node.memory_bytes,
+        "planned_bytes": node.planned_bytes,
+        "threads": node.threads,
+        "cpu": node.cpu,
+    })
+}
+
+fn link(link: &Link) -> Value {
+    json!({
+        "from": link.from,
+        "to": link.to,
+        "address": link.address,
+        "round_trip_ms": link.round_trip_ms,
+        "bytes_per_second": (link.bytes_per_second > 0.0).then_some(link.bytes_per_second),
+    })
+}
+
+fn stage(stage: &Stage) -> Value {
+    json!({
+        "node": stage.node,
+        "device": stage.device,
+        "layers": [stage.first_layer, stage.end_layer],
+        "weight_bytes": stage.weight_bytes,
+        "kv_bytes": stage.kv_bytes,
+        "decode_ms": stage.decode_ms,
+    })
+}
+
+fn list<T>(items: &[T], each: impl Fn(&T) -> Value) -> Value {
+    items.iter().map(each).collect()
+}

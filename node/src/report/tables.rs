@@ -1,0 +1,116 @@
+//! What the commands print for people.
+
+use covey_proto::admin::{Link, Model, Node, StatusResponse};
+
+use super::word;
+use crate::terminal::{
+    Table,
+    text::{bytes, figure, line},
+};
+
+const NO_MODELS: &str = "No model is loaded. `covey model load MODEL` loads one.\n";
+
+pub fn status(status: &StatusResponse) -> String {
+    let mut parts = vec![
+        format!("{} coordinates, in term {}.\n", line(&status.coordinator), status.term),
+        nodes(&status.nodes),
+    ];
+    parts.extend((!status.links.is_empty()).then(|| links(&status.links)));
+    parts.extend(status.models.is_empty().then(|| NO_MODELS.into()));
+    parts.extend(status.models.iter().map(model));
+    parts.join("\n")
+}
+
+pub fn models(models: &[Model]) -> String {
+    if models.is_empty() {
+        return NO_MODELS.into();
+    }
+    let mut table = Table::new(&["NAME", "STATE", "CONTEXT", "NODES", "SOURCE"]).figures([2]);
+    for model in models {
+        let nodes: Vec<_> = model.stages.iter().map(|stage| stage.node.as_str()).collect();
+        table.row(&[
+            &model.name,
+            &word(model.state().as_str_name()),
+            &model.context,
+            &nodes.join(","),
+            &model.source.clone().unwrap_or_default(),
+        ]);
+    }
+    table.to_string()
+}
+
+/// A model of the catalog: its state, and its plan if it has one.
+pub fn model(model: &Model) -> String {
+    let state = word(model.state().as_str_name());
+    let detail = if model.detail.is_empty() { ".".into() } else { format!(": {}", model.detail) };
+    format!("{}\n{}", line(&format!("{} is {state}{detail}", model.name)), plan(model))
+}
+
+/// Who holds what, the predicted speed, and why a node is unused.
+pub fn plan(model: &Model) -> String {
+    let mut text = String::new();
+    let mut remarks = Vec::new();
+    if !model.stages.is_empty() {
+        let titles = ["NODE", "DEVICE", "LAYERS", "WEIGHTS", "KV", "MS/TOKEN"];
+        let mut table = Table::new(&titles).figures(2..titles.len());
+        for stage in &model.stages {
+            table.row(&[
+                &stage.node,
+                &stage.device,
+                &format!("{}-{}", stage.first_layer, stage.end_layer.saturating_sub(1)),
+                &bytes(stage.weight_bytes),
+                &bytes(stage.kv_bytes),
+                &figure(stage.decode_ms),
+            ]);
+        }
+        text = table.to_string();
+        remarks.push(format!(
+            "Predicted: {} tokens a second, and {} for a prompt.",
+            figure(model.predicted_tokens_per_second),
+            figure(model.predicted_prefill_tokens_per_second)
+        ));
+        remarks.push(format!(
+            "Context {}; {} sequences share {} tokens of {} KV.",
+            model.context,
+            model.parallel,
+            model.kv_tokens,
+            word(model.kv_type().as_str_name())
+        ));
+    }
+    remarks.extend(
+        model.unused.iter().map(|node| format!("{} is unused: {}", node.node, node.reason)),
+    );
+    remarks.extend(model.notes.iter().map(|note| format!("Note: {note}")));
+    text.extend(remarks.iter().map(|remark| line(remark) + "\n"));
+    text
+}
+
+fn nodes(nodes: &[Node]) -> String {
+    let titles = ["NODE", "STATE", "CPU", "THREADS", "MEMORY", "PLANNED", "VERSION"];
+    let mut table = Table::new(&titles).figures(3..6);
+    for node in nodes {
+        table.row(&[
+            &node.name,
+            &word(node.state().as_str_name()),
+            &node.cpu,
+            &node.threads,
+            &bytes(node.memory_bytes),
+            &bytes(node.planned_bytes),
+            &node.version,
+        ]);
+    }
+    table.to_string()
+}
+
+fn links(links: &[Link]) -> String {
+    let mut table = Table::new(&["FROM", "TO", "ADDRESS", "ROUND TRIP", "BANDWIDTH"]).figures(3..5);
+    for link in links {
+        let bandwidth = match link.bytes_per_second as u64 {
+            0 => "measuring".into(),
+            rate => format!("{}/s", bytes(rate)),
+        };
+        let round_trip = format!("{} ms", figure(link.round_trip_ms));
+        table.row(&[&link.from, &link.to, &link.address, &round_trip, &bandwidth]);
+    }
+    table.to_string()
+}

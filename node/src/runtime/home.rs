@@ -1,0 +1,118 @@
+//! The data folder, and the cluster that the node belongs to.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use covey_actors::Secret;
+
+/// A data folder that no other node uses. The lock ends with the process, however that ends.
+pub struct Home {
+    folder: PathBuf,
+    _lock: File,
+}
+
+/// The cluster that a starting node will be in.
+pub struct Cluster {
+    pub secret: Secret,
+    /// No other node has this secret yet.
+    pub is_new: bool,
+    must_store: bool,
+}
+
+impl Home {
+    pub fn claim(folder: &Path) -> Result<Self> {
+        let unusable = || format!("cannot use {} as the --data-dir", folder.display());
+        fs::create_dir_all(folder).with_context(unusable)?;
+        let lock = File::create(folder.join("lock")).with_context(unusable)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { folder: folder.into(), _lock: lock }),
+            Err(TryLockError::WouldBlock) => bail!(
+                "another node is running from {}; stop it, or give this one its own --data-dir",
+                folder.display()
+            ),
+            Err(TryLockError::Error(error)) => Err(error).with_context(unusable),
+        }
+    }
+
+    /// Chooses among the invite's secret, `COVEY_SECRET` and the stored one. It changes nothing, so
+    /// a node that then fails to start keeps its cluster.
+    pub fn choose(
+        &self,
+        invited: Option<Secret>,
+        given: Option<Secret>,
+        replace: bool,
+    ) -> Result<Cluster> {
+        ensure!(
+            invited.is_none() || given.is_none() || invited == given,
+            "the invite and COVEY_SECRET are for different clusters; give only one"
+        );
+        let stored = if replace { None } else { Secret::load(&self.folder)? };
+        if let Some((invited, stored)) = invited.as_ref().zip(stored.as_ref()) {
+            ensure!(
+                invited == stored,
+                "this node belongs to cluster {}, and the invite is for {}; add --replace to move it",
+                stored.cluster_id(),
+                invited.cluster_id()
+            );
+        }
+        let must_store = stored.is_none();
+        let known = invited.or(given).or(stored);
+        Ok(Cluster {
+            is_new: known.is_none(),
+            secret: known.unwrap_or_else(Secret::generate),
+            must_store,
+        })
+    }
+
+    /// Where this cluster's catalog goes. Each has its own, so that a node that moves takes no
+    /// models with it.
+    pub fn catalog_dir(&self, cluster: &Cluster) -> Result<PathBuf> {
+        let folder = self.folder.join("clusters").join(cluster.secret.cluster_id());
+        fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        Ok(folder)
+    }
+
+    /// Makes the cluster the one that the next start joins.
+    pub fn settle(&self, cluster: &Cluster) -> Result<()> {
+        if cluster.must_store {
+            cluster.secret.store(&self.folder)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_invite_with_replace_changes_the_stored_cluster() {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Home::claim(folder.path()).unwrap();
+        let join = |invited, given, replace| {
+            let cluster = home.choose(invited, given, replace)?;
+            home.settle(&cluster).map(|()| (cluster.secret, cluster.is_new))
+        };
+        let (founded, is_new) = join(None, None, false).unwrap();
+        assert!(is_new);
+
+        let other = Secret::generate();
+        let refusal = join(Some(other.clone()), None, false).unwrap_err();
+        assert!(refusal.to_string().contains("--replace"));
+        assert_eq!(join(None, Some(other.clone()), false).unwrap().0, other);
+        assert_eq!(join(None, None, false).unwrap(), (founded, false));
+
+        join(Some(other.clone()), None, true).unwrap();
+        assert_eq!(join(None, None, false).unwrap(), (other, false));
+    }
+
+    #[test]
+    fn two_nodes_cannot_share_a_folder() {
+        let folder = tempfile::tempdir().unwrap();
+        let _first = Home::claim(folder.path()).unwrap();
+        assert!(Home::claim(folder.path()).err().unwrap().to_string().contains("--data-dir"));
+    }
+}

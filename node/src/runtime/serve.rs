@@ -1,0 +1,142 @@
+//! A node that opens ports and runs until it is stopped.
+
+use std::{future, io, net::SocketAddr, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use axum::serve::ListenerExt;
+use covey_actors::{Identity, Invite, Network, NetworkConfig};
+use covey_proto::admin::{DescribeNodeResponse, LoadRequest};
+use tokio::{net::TcpListener, signal};
+use tonic::transport::{Server, server::TcpIncoming};
+
+use super::home::Home;
+use crate::{
+    client::{Admin, CallError},
+    settings::{LoadFlags, Settings},
+    terminal,
+};
+
+/// The pause before `--model` is tried again.
+const LOAD_RETRY: Duration = Duration::from_secs(2);
+
+/// Returns when the node is told to stop.
+pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) -> Result<()> {
+    settings.check_access()?;
+    let model = settings.model.as_deref().map(|model| LoadFlags::default().request(model));
+    let model = model.transpose()?;
+    let stopped = stop_signal().context("cannot listen for signals")?;
+    exit_when_an_actor_panics();
+
+    let api = bind(settings.api, "--api").await?;
+    let admin = bind(settings.admin, "--admin").await?;
+    let (api_address, admin_address) = (api.local_addr()?, admin.local_addr()?);
+    let home = Home::claim(&settings.data_dir)?;
+    let (invited, inviters) = invite.map(|invite| (invite.secret, invite.addresses)).unzip();
+    let cluster = home.choose(invited, settings.secret.clone(), replace)?;
+    let inviters = inviters.iter().flatten().map(SocketAddr::to_string);
+    let network = Network::start(NetworkConfig {
+        identity: Identity::load_or_create(&settings.data_dir)?,
+        secret: cluster.secret.clone(),
+        listen: settings.listen,
+        peers: settings.peers.iter().cloned().chain(inviters).collect(),
+        mdns: settings.mdns,
+        data_dir: settings.data_dir.clone(),
+    })
+    .await?;
+
+    let invite = Invite { secret: cluster.secret.clone(), addresses: network.addresses() };
+    let description = DescribeNodeResponse {
+        name: settings.name.clone(),
+        api_address: api_address.to_string(),
+        invite: invite.to_string(),
+    };
+    let token = cluster.secret.admin_token();
+    let catalog_dir = Some(home.catalog_dir(&cluster)?);
+    let services = super::start(&settings, network.clone(), &token, catalog_dir, description)?;
+    home.settle(&cluster)?;
+
+    let listen: Vec<_> = invite.addresses.iter().map(SocketAddr::to_string).collect();
+    tracing::info!(
+        listen = %listen.join(","), api = %api_address, admin = %admin_address,
+        "{} is running in cluster {}", settings.name, cluster.secret.cluster_id()
+    );
+    if cluster.is_new {
+        terminal::note("Founded a cluster. To add a machine, run `covey node join` there with:");
+        terminal::print_line(&invite)?;
+    }
+
+    let own_admin = Admin::in_process(services.admin.clone(), &token);
+    let admin = TcpIncoming::from(admin).with_nodelay(Some(true));
+    // Without this, a token would wait for the acknowledgement of the one before it.
+    let api = api.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let outcome = tokio::select! {
+        served = axum::serve(api, services.api) => served.context("the HTTP server stopped"),
+        served = Server::builder().add_routes(services.admin).serve_with_incoming(admin) => {
+            served.context("the admin server stopped")
+        }
+        error = load_at_start(own_admin, model) => Err(error).context("cannot load --model"),
+        () = stopped => Ok(()),
+    };
+    network.shutdown().await;
+    outcome
+}
+
+async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => anyhow!(
+            "{address} is already in use, perhaps by another node; stop that, or choose another \
+             port with {flag}"
+        ),
+        _ => anyhow!("cannot listen on {address}: {error}; choose another address with {flag}"),
+    })
+}
+
+/// Waits out whatever may pass, such as an election or nodes that have yet to join. Returns only
+/// with a failure that will not.
+async fn load_at_start(mut admin: Admin, request: Option<LoadRequest>) -> CallError {
+    let Some(request) = request else { return future::pending().await };
+    let mut told = String::new();
+    loop {
+        let attempt = async {
+            if admin.status().await?.models.iter().all(|model| model.name != request.name) {
+                admin.load(request.clone(), terminal::load_meter()).await?;
+            }
+            Ok::<_, CallError>(())
+        };
+        match attempt.await {
+            Ok(()) => return future::pending().await,
+            Err(error) if !error.is_passing => return error,
+            Err(error) if error.to_string() != told => {
+                told = error.to_string();
+                tracing::warn!("waiting to load {}: {told}", request.name);
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(LOAD_RETRY).await;
+    }
+}
+
+/// The cluster recovers from a node that is gone, but not from one that sends heartbeats without
+/// a stage worker. The actors' threads are the ones that Covey names.
+fn exit_when_an_actor_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        if std::thread::current().name().is_some_and(|name| name.starts_with("covey-")) {
+            std::process::exit(101);
+        }
+    }));
+}
+
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    #[cfg(unix)]
+    let mut terminate = signal::unix::signal(signal::unix::SignalKind::terminate())?;
+    #[cfg(windows)]
+    let mut terminate = signal::windows::ctrl_close()?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            Ok(()) = signal::ctrl_c() => {}
+        }
+    })
+}

@@ -1,0 +1,24 @@
+//! The variables that Hugging Face's clients share.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use covey_actors::{HubConfig, WeightsConfig};
+
+use super::Environment;
+
+const ENDPOINT: &str = "https://huggingface.co";
+
+/// A user with no home folder, such as a service, keeps downloads beside the conversions.
+pub fn weights(environment: &Environment, cache_dir: PathBuf) -> Result<WeightsConfig> {
+    let user_cache = (environment.path("XDG_CACHE_HOME")?)
+        .or_else(|| Some(environment.home.as_ref()?.join(".cache")))
+        .unwrap_or_else(|| cache_dir.clone());
+    let home = environment.path("HF_HOME")?.unwrap_or_else(|| user_cache.join("huggingface"));
+    let hub = HubConfig {
+        endpoint: environment.text("HF_ENDPOINT")?.unwrap_or(ENDPOINT).into(),
+        token: environment.text("HF_TOKEN")?.map(String::from),
+        cache_dir: environment.path("HF_HUB_CACHE")?.unwrap_or_else(|| home.join("hub")),
+    };
+    Ok(WeightsConfig { cache_dir, hub })
+}

@@ -1,0 +1,125 @@
+//! The load flags, and the request that they make.
+
+use anyhow::Result;
+use clap::{Args, ValueEnum, value_parser};
+use covey_actors::{default_name, parse_source};
+use covey_proto::{
+    admin::LoadRequest,
+    peer::{self, LayerCount, LoadOptions},
+};
+
+use super::values;
+
+#[derive(Args, Clone, Default, PartialEq)]
+#[command(next_help_heading = "Load flags")]
+pub struct LoadFlags {
+    /// The name that clients use [default: the file's stem, the folder's name or the hub name]
+    #[arg(id = "as", long = "as", value_name = "NAME", value_parser = values::text)]
+    name: Option<String>,
+
+    /// The longest sequence [default: the trained length, at most 65536, lowered to what fits]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    context: Option<u32>,
+
+    /// Sequences decoded at once [default: 8]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    parallel: Option<u32>,
+
+    /// The KV pool that they share [default: twice --context where that fits]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    kv_tokens: Option<u32>,
+
+    /// What a checkpoint is converted to: f16, bf16, q8_0 or q4_0 [default: q8_0]
+    #[arg(long, value_name = "TYPE")]
+    quant: Option<String>,
+
+    /// How to share the model out
+    #[arg(long, value_enum, default_value_t)]
+    split: Split,
+
+    /// A pipeline cut by hand, in this order
+    #[arg(long, value_name = "NODE=COUNT,...", value_delimiter = ',', value_parser = layer_count)]
+    layers: Vec<LayerCount>,
+
+    /// What the planner minimises
+    #[arg(long, value_enum, default_value_t)]
+    goal: Goal,
+
+    /// How keys and values are cached
+    #[arg(long, value_enum, value_name = "TYPE", default_value_t)]
+    kv_type: KvType,
+
+    /// Compute every prompt from its start
+    #[arg(long)]
+    no_prefix_cache: bool,
+
+    /// Speculative decoding
+    #[arg(long, value_enum)]
+    draft: Option<Draft>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum Split {
+    /// The best plan, which may be one node
+    #[default]
+    Auto,
+    /// A pipeline over as many ready nodes as the model's cuts allow
+    Pipeline,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum Goal {
+    /// The time of one stream's tokens
+    #[default]
+    Latency,
+    /// The time of all streams' tokens together
+    Throughput,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum KvType {
+    #[default]
+    F16,
+    F32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Draft {
+    Off,
+}
+
+impl LoadFlags {
+    /// What the admin service takes to load `model` with these flags.
+    pub fn request(&self, model: &str) -> Result<LoadRequest> {
+        let source = parse_source(model, self.quant.as_deref())?;
+        let name = self.name.clone().unwrap_or_else(|| default_name(&source));
+        let mut options = LoadOptions {
+            context: self.context,
+            parallel: self.parallel,
+            kv_tokens: self.kv_tokens,
+            layers: self.layers.clone(),
+            no_prefix_cache: self.no_prefix_cache,
+            ..LoadOptions::default()
+        };
+        options.set_split(match self.split {
+            Split::Auto => peer::Split::Auto,
+            Split::Pipeline => peer::Split::Pipeline,
+        });
+        options.set_goal(match self.goal {
+            Goal::Latency => peer::Goal::Latency,
+            Goal::Throughput => peer::Goal::Throughput,
+        });
+        options.set_kv_type(match self.kv_type {
+            KvType::F16 => peer::KvType::F16,
+            KvType::F32 => peer::KvType::F32,
+        });
+        Ok(LoadRequest { name, source: Some(source), options: Some(options) })
+    }
+}
+
+fn layer_count(text: &str) -> Result<LayerCount, String> {
+    let parsed = text.split_once('=').and_then(|(node, count)| {
+        Some(LayerCount { node: values::node_name(node).ok()?, count: count.trim().parse().ok()? })
+    });
+    parsed.ok_or_else(|| "write each node's name and its layers, like desk=20,laptop=12".into())
+}
