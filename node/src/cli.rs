@@ -51,6 +51,7 @@ pub enum Command {
 }
 
 #[derive(Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is one for each run")]
 pub enum NodeCommand {
     /// Run a node in the foreground. With no invite and no stored cluster, found one
     Join(Join),

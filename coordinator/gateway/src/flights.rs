@@ -84,6 +84,7 @@ impl Update {
 }
 
 #[derive(Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "an action is taken at once")]
 pub(crate) enum Action {
     Send(NodeId, Body),
     Tell(SequenceId, Update),

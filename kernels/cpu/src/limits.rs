@@ -12,7 +12,6 @@ const READ_BYTES: usize = 1 << 30;
 const PIECE_BYTES: usize = 8 << 20;
 const DOT_PIECES: usize = 256;
 const DOT_ROUNDS: usize = 50_000;
-const REPEATS: usize = 3;
 
 /// What a [`Cpu`]'s threads can do together, at best.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +23,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Takes about two seconds.
+    /// Takes under a second.
     ///
     /// # Errors
     ///
@@ -38,16 +37,14 @@ impl Limits {
             pool.run(items, &|_, _| _ = done.fetch_add(work(next.fetch_add(1, Relaxed)), Relaxed));
             done.into_inner() as f64 / start.elapsed().as_secs_f64()
         };
-        let (mut read, mut int8) = (0.0_f64, 0.0_f64);
-        for _ in 0..REPEATS {
-            int8 = int8.max(rate(DOT_PIECES, &|_| kernels.spin_dots(DOT_ROUNDS)));
-            for pattern in 0..READ_PATTERNS {
-                read = read.max(rate(READ_BYTES / PIECE_BYTES, &|piece| {
-                    kernels.read_memory(&bytes[piece * PIECE_BYTES..][..PIECE_BYTES], pattern);
-                    PIECE_BYTES
-                }));
-            }
-        }
+        let int8 = rate(DOT_PIECES, &|_| kernels.spin_dots(DOT_ROUNDS));
+        let read = (0..READ_PATTERNS).map(|pattern| {
+            rate(READ_BYTES / PIECE_BYTES, &|piece| {
+                kernels.read_memory(&bytes[piece * PIECE_BYTES..][..PIECE_BYTES], pattern);
+                PIECE_BYTES
+            })
+        });
+        let read = read.fold(0.0, f64::max);
         Ok(Self { read_bytes_per_second: read, int8_operations_per_second: int8 })
     }
 }

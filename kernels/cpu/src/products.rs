@@ -173,9 +173,9 @@ impl Crew<'_> {
         self.each_row(&mut buffers.passes, values, columns, |row, output, scratch| {
             let sums = scratch.values.reset(columns);
             sums.fill(0.0);
-            for choice in row * routes.chosen..(row + 1) * routes.chosen {
-                let weighted = Combine::Add { scale: routes.choices[choice].weight };
-                kernels.combine(weighted, results.row(places[choice]), sums);
+            let own = row * routes.chosen..(row + 1) * routes.chosen;
+            for (route, &place) in routes.choices[own.clone()].iter().zip(&places[own]) {
+                kernels.combine(Combine::Add { scale: route.weight }, results.row(place), sums);
             }
             kernels.combine(combine, sums, output);
         });

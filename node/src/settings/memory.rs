@@ -8,7 +8,6 @@ use sysinfo::System;
 use crate::terminal::text::bytes;
 
 /// What the process holds beside its models: code, thread stacks, sockets and queues.
-/// `docs/cli.md` has the measurement.
 pub const PROCESS_BYTES: u64 = 64 << 20;
 
 /// What a node with this `--memory` may give to models.

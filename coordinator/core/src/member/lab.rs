@@ -37,6 +37,7 @@ pub struct Lab {
     pub kv_bytes_per_token: u64,
 }
 
+#[expect(clippy::large_enum_variant, reason = "few exist at once")]
 enum Message {
     Data(Box<Body>),
     Gossip(Gossip),

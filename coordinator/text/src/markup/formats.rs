@@ -39,7 +39,6 @@ pub(crate) enum NameSuffix {
 
 #[derive(Debug)]
 pub(crate) struct Tags {
-    pub after_name: &'static str,
     pub key: Around,
     pub value: Around,
     /// Whether `string="true"` or `string="false"` follows the key.
@@ -48,6 +47,7 @@ pub(crate) struct Tags {
 
 #[derive(Debug)]
 pub(crate) struct ReasoningFormat {
+    #[cfg_attr(not(test), expect(dead_code, reason = "it labels the table"))]
     pub name: &'static str,
     pub sign: &'static str,
     pub open: &'static str,
@@ -61,7 +61,6 @@ pub(super) const GEMMA_QUOTE: &str = "<|\"|>";
 pub(crate) mod harmony {
     pub const NAME: &str = "harmony";
     pub const START: &str = "<|start|>assistant";
-    pub const FINAL: &str = "<|channel|>final<|message|>";
     pub const MESSAGE: &str = "<|message|>";
 }
 
@@ -112,7 +111,6 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
         grouped: true,
         call: ["<｜DSML｜invoke name=\"", "</｜DSML｜invoke>\n"],
         body: Body::Tagged(Tags {
-            after_name: "\">\n",
             key: ["<｜DSML｜parameter name=\"", "\""],
             value: [">", "</｜DSML｜parameter>\n"],
             typed: true,
@@ -141,7 +139,6 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
         grouped: true,
         call: ["<invoke name=\"", "</invoke>\n"],
         body: Body::Tagged(Tags {
-            after_name: "\">\n",
             key: ["<parameter name=\"", "\">"],
             value: ["", "</parameter>\n"],
             typed: false,
@@ -154,7 +151,6 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
         grouped: false,
         call: ["<tool_call>", "</tool_call>"],
         body: Body::Tagged(Tags {
-            after_name: "\n",
             key: ["<arg_key>", "</arg_key>\n"],
             value: ["<arg_value>", "</arg_value>\n"],
             typed: false,
@@ -165,7 +161,6 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
         signs: &["<tool_call>", "<function=", "<parameter="],
         call: ["<function=", "</function>"],
         body: Body::Tagged(Tags {
-            after_name: ">\n",
             key: ["<parameter=", ">"],
             value: ["\n", "\n</parameter>\n"],
             typed: false,

@@ -67,7 +67,6 @@ fn from_python(word: &str) -> String {
 
 /// One alternative of a schema, and the one type that it allows, if it says.
 pub(crate) struct Branch<'a> {
-    pub schema: &'a Value,
     pub ty: Option<&'a str>,
 }
 
@@ -98,7 +97,7 @@ pub(crate) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<Branch<'a>
         };
         types.sort_unstable();
         types.dedup();
-        found.extend(types.into_iter().map(|ty| Branch { schema, ty }));
+        found.extend(types.into_iter().map(|ty| Branch { ty }));
     }
     found
 }

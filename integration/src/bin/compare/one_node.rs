@@ -11,7 +11,7 @@ use crate::{
     ours::{OUTPUT_TOKENS, Work, serve},
     peers::rivals,
     print_titles,
-    race::{MEASURES, race},
+    race::{MEASURES, median, race},
     stem,
 };
 
@@ -34,19 +34,25 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
         let spec = Spec::from_header(GgufFile::open(model)?.header())?;
         for &threads in &arguments.threads {
             let cluster = serve(model, 1, threads, arguments.isa).await?;
-            let limits = Limits::measure(&Cpu::new(threads, Isa::best())?)?;
-            eprintln!("{limits:.0?}");
             let (api, rivals) = (cluster.nodes[0].api(), rivals(arguments, model, threads, work));
-            let results = race(arguments, async || work.time(&api).await, rivals).await?;
+            let (cpu, mut limits) = (Cpu::new(threads, Isa::best())?, Vec::new());
+            let ours = async || {
+                limits.push(Limits::measure(&cpu)?);
+                work.time(&api).await
+            };
+            let results = race(arguments, ours, rivals).await?;
+            let peak = median(limits.iter().map(|it| it.int8_operations_per_second));
+            let bandwidth = median(limits.iter().map(|it| it.read_bytes_per_second));
+            eprintln!("{:.1} GB/s, {:.0} GOP/s", bandwidth / 1e9, peak / 1e9);
             let operations = results.our(prefill) * prefill_operations(&spec);
             let bytes = results.our(decode) / f64::from(work.streams) * step_bytes(&spec, work);
             println!(
                 "| {} | {threads} | {} | {:.0}% | {} | {:.0}% | {} |",
                 stem(model),
                 results.cells(prefill),
-                100.0 * operations / limits.int8_operations_per_second,
+                100.0 * operations / peak,
                 results.cells(decode),
-                100.0 * bytes / limits.read_bytes_per_second,
+                100.0 * bytes / bandwidth,
                 results.ours.len(),
             );
         }

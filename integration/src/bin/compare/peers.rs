@@ -86,14 +86,14 @@ impl Peer<'_> {
         let text = [output.stderr, output.stdout].concat();
         let text = String::from_utf8_lossy(&text);
         ensure!(output.status.success(), "llama-batched-bench {flags}: {text}");
-        let rows = text.lines().filter_map(|line| {
+        let mut rows = text.lines().filter_map(|line| {
             let cells = line.strip_prefix('|')?.strip_suffix('|')?.split('|');
             let row: Vec<f64> =
                 cells.map(|cell| cell.trim().parse().ok()).collect::<Option<_>>()?;
             let prefill = if work.prefill == 0 { 0.0 } else { *row.get(5)? };
             Some(Speed { prefill, decode: *row.get(7)? })
         });
-        rows.last().with_context(|| format!("llama-batched-bench printed no table: {text}"))
+        rows.next_back().with_context(|| format!("llama-batched-bench printed no table: {text}"))
     }
 }
 

@@ -33,8 +33,8 @@ use crate::pool::Tile;
 use crate::simd::Simd;
 use crate::weight::Weight;
 
-/// How far ahead of its reads a kernel prefetches.
-const PREFETCH_BYTES: usize = 4096;
+/// How far ahead of its reads a kernel prefetches. On Zen 4, 4 KiB is a fifth slower.
+const PREFETCH_BYTES: usize = 1024;
 
 /// What a thread's kernels reuse.
 #[derive(Default)]

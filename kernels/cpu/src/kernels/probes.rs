@@ -6,7 +6,7 @@ use crate::matrix::LINE_BYTES;
 use crate::simd::Simd;
 
 /// The streams read at once, and how far ahead they are prefetched.
-const PATTERNS: [(usize, usize); 6] = [(1, 0), (1, 2048), (1, 8192), (2, 0), (4, 0), (4, 1024)];
+const PATTERNS: [(usize, usize); 6] = [(1, 0), (1, 1024), (1, 2048), (2, 1024), (4, 0), (4, 1024)];
 pub const READ_PATTERNS: usize = PATTERNS.len();
 
 /// More dots in flight than any CPU's latency times its width.

@@ -63,7 +63,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     intrinsics! {
-        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         fn load_i8(self, bytes: &[u8]) -> __m256i {
             _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read(bytes)))
         }

@@ -50,7 +50,7 @@ impl Simd for Avx512 {
     }
 
     intrinsics! {
-        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        fn prefetch(self, address: *const u8) { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         fn load_i8(self, bytes: &[u8]) -> __m512i { _mm512_cvtepi8_epi32(read(bytes)) }
         fn load_u16(self, bytes: &[u8]) -> __m512i { _mm512_cvtepu16_epi32(read(bytes)) }
         fn load_f16(self, bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(read(bytes)) }

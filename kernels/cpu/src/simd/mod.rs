@@ -36,7 +36,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// closure and all that it calls are `#[inline(always)]`.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
 
-    /// Asks for the cache line at `address`, which need not be valid.
+    /// Brings the line at `address`, which need not be valid, into the L2 cache.
     fn prefetch(self, address: *const u8);
 
     fn load_bytes(self, bytes: &[u8]) -> Self::I;

@@ -62,7 +62,7 @@ impl Simd for Neon {
 
     intrinsics! {
         fn prefetch(self, address: *const u8) {
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
         }
         fn load_i8(self, bytes: &[u8]) -> int32x4_t {
             vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read::<u32>(bytes).into()))))
