@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use crate::{
-    Attention, BackendError, Batch, Combine, FeedForward, KvShape, Projection, ReadError, Rope,
-    Route, Router, WeightShape,
+    Activation, Attention, BackendError, Batch, Combine, DeltaInputs, DeltaShape, FeedForward,
+    KvShape, Projection, ReadError, Rope, Route, Router, RouterRows, WeightShape,
 };
 
 /// Fills the slice with the given rows of a weight, as the file stores them.
@@ -28,6 +28,8 @@ pub trait Backend: Send + Sync + 'static {
     type Weight: Send + Sync;
     /// One layer's pool of KV pages.
     type Kv: Send + Sync;
+    /// One recurrent layer's pool of slots.
+    type States: Send + Sync;
     /// The experts chosen for each row, with their weights.
     type Routes: Send + Sync + Default;
 
@@ -50,6 +52,18 @@ pub trait Backend: Send + Sync + 'static {
         read: &mut RowReader<'_>,
     ) -> Result<Self::Weight, BackendError>;
 
+    /// Gives a weight a value for each row, which is added to that row's products before anything
+    /// else is done with them.
+    fn set_bias(&self, weight: &mut Self::Weight, bias: Vec<f32>);
+
+    /// Reserves `slots` slots of [`DeltaShape::slot_bytes`] each. A slot takes memory only once
+    /// written.
+    ///
+    /// # Errors
+    ///
+    /// If the address space is refused.
+    fn new_states(&self, shape: DeltaShape, slots: usize) -> Result<Self::States, BackendError>;
+
     /// Reserves `pages` pages of [`KvShape::page_bytes`] each. A page takes memory only once written.
     ///
     /// # Errors
@@ -69,6 +83,18 @@ pub trait Backend: Send + Sync + 'static {
     /// Copies the listed rows of `input`, in the order listed.
     fn gather(&self, input: &Self::Buffer, rows: &[u32], output: &mut Self::Buffer);
 
+    /// Cuts each row of both inputs into `heads` equal runs, and lays them out in turn.
+    fn join(&self, heads: usize, inputs: [&Self::Buffer; 2], output: &mut Self::Buffer);
+
+    /// Makes `output` hold `(input * scale + output) * then`.
+    fn add(&self, input: &Self::Buffer, scale: f32, then: f32, output: &mut Self::Buffer);
+
+    /// Lets `gates` act on `values`. Gates of one column act on whole rows.
+    fn gate(&self, activation: Activation, gates: &Self::Buffer, values: &mut Self::Buffer);
+
+    /// Makes each value `cap * tanh(value / cap)`.
+    fn soft_cap(&self, cap: f32, values: &mut Self::Buffer);
+
     /// Divides each run of `gain`'s length by its root mean square, and multiplies it by `gain`.
     /// A gain as long as a row normalises rows, and a shorter one normalises heads.
     fn rms_norm(
@@ -87,6 +113,15 @@ pub trait Backend: Send + Sync + 'static {
         projections: &mut [Projection<'_, Self::Weight, Self::Buffer>],
     );
 
+    /// Cuts each row into a run for each weight, multiplies each by its own, and lays the products
+    /// side by side. The weights have one type and shape.
+    fn matmul_heads(
+        &self,
+        input: &Self::Buffer,
+        weights: &[Self::Weight],
+        output: &mut Self::Buffer,
+    );
+
     /// Computes `down(activation(gate(input)) * up(input))`.
     fn feed_forward(
         &self,
@@ -100,7 +135,8 @@ pub trait Backend: Send + Sync + 'static {
     /// uploaded with [`Rope::rotated_size`] columns; one upload serves all layers of a step.
     fn rope(&self, rope: &Rope, turns: &Self::Buffer, heads: &mut Self::Buffer);
 
-    /// Stores each row's keys and values at its position, over whatever was there.
+    /// Stores each row's keys and values at its position, over whatever was there. `values` is not
+    /// read if the keys hold them.
     fn append_kv(
         &self,
         batch: &Batch,
@@ -110,13 +146,25 @@ pub trait Backend: Send + Sync + 'static {
     );
 
     /// Causal grouped-query attention of each row over its sequence's cache, up to and including its
-    /// own position, which must have been appended.
+    /// own position, which must have been appended. Pages behind the window are not read. `sinks`
+    /// has one more score for each head, whose value is zero.
     fn attention(
         &self,
         attention: Attention,
         batch: &Batch,
         queries: &Self::Buffer,
         kv: &Self::Kv,
+        sinks: Option<&Self::Buffer>,
+        output: &mut Self::Buffer,
+    );
+
+    /// Runs each span through a causal convolution and the gated delta rule, a token at a time.
+    /// The output has a column for each element of each value head.
+    fn delta_net(
+        &self,
+        batch: &Batch,
+        inputs: &DeltaInputs<'_, Self::Buffer>,
+        states: &mut Self::States,
         output: &mut Self::Buffer,
     );
 
@@ -124,7 +172,13 @@ pub trait Backend: Send + Sync + 'static {
     fn copy_page(&self, kv: &mut Self::Kv, from: u32, to: u32);
 
     /// Chooses experts for each row of `logits`, which has one column an expert.
-    fn route(&self, router: Router, logits: &Self::Buffer, routes: &mut Self::Routes);
+    fn route(
+        &self,
+        router: Router,
+        rows: RouterRows<&Self::Buffer>,
+        logits: &Self::Buffer,
+        routes: &mut Self::Routes,
+    );
 
     /// Waits for `routes`, and replaces the contents of `choices` with each row's, best first.
     fn read_routes(&self, routes: &Self::Routes, choices: &mut Vec<Route>);

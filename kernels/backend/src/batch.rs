@@ -17,6 +17,16 @@ struct Entry {
     rows: Range<usize>,
     position: usize,
     pages: Range<usize>,
+    slots: Slots,
+}
+
+/// Where a sequence's recurrent state is. At position 0 it starts empty.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slots {
+    /// Before the span.
+    pub from: u32,
+    /// After it. If this is another slot, the first is left as it was.
+    pub to: u32,
 }
 
 /// Consecutive tokens of one sequence.
@@ -28,6 +38,8 @@ pub struct Span<'a> {
     pub position: usize,
     /// The sequence's pages from position 0, so that position `p` is in `pages[p / PAGE_TOKENS]`.
     pub pages: &'a [u32],
+    /// For recurrent layers.
+    pub slots: Slots,
 }
 
 impl Batch {
@@ -43,10 +55,23 @@ impl Batch {
     ///
     /// If the pages end before the last token.
     pub fn push(&mut self, position: usize, rows: usize, pages: &[u32]) {
+        self.push_with(position, rows, pages.iter().copied(), Slots::default());
+    }
+
+    /// As [`push`](Self::push), with recurrent slots.
+    pub fn push_with(
+        &mut self,
+        position: usize,
+        rows: usize,
+        pages: impl Iterator<Item = u32>,
+        slots: Slots,
+    ) {
         let (first_row, first_page) = (self.rows(), self.pages.len());
-        self.pages.extend_from_slice(&pages[..(position + rows).div_ceil(PAGE_TOKENS)]);
+        let needed = (position + rows).div_ceil(PAGE_TOKENS);
+        self.pages.extend(pages.take(needed));
         let pages = first_page..self.pages.len();
-        self.spans.push(Entry { rows: first_row..first_row + rows, position, pages });
+        assert_eq!(pages.len(), needed, "the pages hold the last token");
+        self.spans.push(Entry { rows: first_row..first_row + rows, position, pages, slots });
     }
 
     /// The rows of all spans together.
@@ -56,8 +81,8 @@ impl Batch {
 
     /// The span that was pushed after `index` others.
     pub fn span(&self, index: usize) -> Span<'_> {
-        let Entry { rows, position, pages } = self.spans[index].clone();
-        Span { rows, position, pages: &self.pages[pages] }
+        let Entry { rows, position, pages, slots } = self.spans[index].clone();
+        Span { rows, position, pages: &self.pages[pages], slots }
     }
 
     /// The spans, in row order.

@@ -17,10 +17,10 @@ mod params;
 mod scalar;
 
 pub use backend::{Backend, RowReader};
-pub use batch::{Batch, PAGE_TOKENS, Span};
+pub use batch::{Batch, PAGE_TOKENS, Slots, Span};
 pub use error::{BackendError, ReadError};
 pub use params::{
-    Activation, Attention, Combine, FeedForward, Gating, KvShape, KvType, Pairing, Projection,
-    Rope, Route, Router, WeightShape,
+    Activation, Attention, Combine, DeltaInputs, DeltaShape, FeedForward, Gating, KvShape, KvType,
+    Pairing, Projection, Rope, Route, Router, RouterRows, WeightShape,
 };
 pub use scalar::Scalar;

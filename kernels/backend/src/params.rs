@@ -1,5 +1,7 @@
 //! The shapes and settings that operations take.
 
+use std::ops::Range;
+
 use covey_formats::BlockType;
 
 use crate::{BackendError, PAGE_TOKENS};
@@ -84,11 +86,22 @@ impl<'a, W, B> Projection<'a, W, B> {
     }
 }
 
-/// The function that a feed-forward network applies to its gate.
+/// How a gate `g` acts on a value `v`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
-    /// `x / (1 + exp(-x))`.
+    /// `g * sigmoid(g) * v`.
     Silu,
+    /// `gelu(g) * v`, by the tanh approximation.
+    Gelu,
+    /// `sigmoid(g) * v`.
+    Sigmoid,
+    /// `g * sigmoid(alpha * g) * (v + 1)`, with `g` at most `limit` and `v` within it.
+    ClampedSwish {
+        /// Above 0.
+        limit: f32,
+        /// Steepens the sigmoid.
+        alpha: f32,
+    },
 }
 
 /// A gated feed-forward network: a dense layer's, or one expert.
@@ -173,13 +186,20 @@ pub struct KvShape {
     pub key_size: usize,
     /// Elements in a head of values.
     pub value_size: usize,
+    /// A head's values are the start of its keys, and are not stored again.
+    pub values_in_keys: bool,
 }
 
 impl KvShape {
+    /// The elements stored for a head of one token.
+    pub fn head_elements(&self) -> usize {
+        self.key_size + if self.values_in_keys { 0 } else { self.value_size }
+    }
+
     /// The bytes of one page of one layer.
     pub fn page_bytes(&self) -> u64 {
-        let head = (self.key_size as u64).saturating_add(self.value_size as u64);
-        head.saturating_mul(self.heads as u64)
+        (self.head_elements() as u64)
+            .saturating_mul(self.heads as u64)
             .saturating_mul((PAGE_TOKENS * self.ty.bytes()) as u64)
     }
 }
@@ -191,6 +211,67 @@ pub struct Attention {
     pub heads: usize,
     /// Multiplies each score before the softmax.
     pub scale: f32,
+    /// A token sees only this many, itself included. At least 1.
+    pub window: Option<usize>,
+    /// Scaled scores are squeezed to within this.
+    pub soft_cap: Option<f32>,
+}
+
+impl Attention {
+    /// Over all earlier tokens, with no cap.
+    pub fn plain(heads: usize, scale: f32) -> Self {
+        Self { heads, scale, window: None, soft_cap: None }
+    }
+
+    /// The positions that the token at `position` sees.
+    #[inline]
+    pub fn visible(&self, position: usize) -> Range<usize> {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+}
+
+/// The sizes of a gated delta-net layer, which keeps a fixed state for each sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaShape {
+    /// Heads of queries and keys. Value head `j` uses head `j % key_heads`.
+    pub key_heads: usize,
+    /// Heads of values.
+    pub value_heads: usize,
+    /// Elements in a head of queries or keys.
+    pub key_size: usize,
+    /// Elements in a head of values.
+    pub value_size: usize,
+    /// The tokens that the convolution spans. At least 1.
+    pub taps: usize,
+}
+
+impl DeltaShape {
+    /// The columns of a row of queries, keys and values.
+    pub fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+    }
+
+    /// The most bytes that one sequence's state takes, with room for padding.
+    pub fn slot_bytes(&self) -> u64 {
+        let matrices = self.value_heads * self.key_size * self.value_size.next_multiple_of(32);
+        let history = ((self.taps - 1) * self.channels()).next_multiple_of(16);
+        ((matrices + history) * size_of::<f32>()) as u64
+    }
+}
+
+/// The buffers that a [`delta_net`](crate::Backend::delta_net) reads.
+#[derive(Debug)]
+pub struct DeltaInputs<'a, B> {
+    /// For each token: queries, keys and values.
+    pub mixed: &'a B,
+    /// For each token and value head, the logit of how much it writes.
+    pub betas: &'a B,
+    /// For each token and value head, the input of how much it forgets.
+    pub alphas: &'a B,
+    /// A row of channels for each tap, the oldest token's first.
+    pub convolution: &'a B,
+    /// Two rows of value heads: the negative rate of decay, and the bias of the alphas.
+    pub decay: &'a B,
 }
 
 /// How a router's logits become weights.
@@ -198,15 +279,54 @@ pub struct Attention {
 pub enum Gating {
     /// A softmax over the chosen logits, which equals a renormalised softmax over all of them.
     SoftmaxOfChosen,
+    /// A softmax over all logits.
+    Softmax,
+    /// Each logit's sigmoid.
+    Sigmoid {
+        /// Whether the chosen weights are divided by their sum.
+        normalised: bool,
+    },
 }
 
-/// How experts are chosen: the largest logits win, and the lower index on a tie.
+/// How experts are chosen: the largest scores win, and the lower index on a tie.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Router {
-    /// Experts for each row: at least one, and at most all.
+    /// Experts for each row: at least one, and at most those of the kept groups.
     pub chosen: usize,
     /// How they are weighted.
     pub gating: Gating,
+    /// Multiplies every weight.
+    pub scale: f32,
+    /// The experts form this many equal runs, each scored by the sum of its best two.
+    pub groups: usize,
+    /// Only this many of the best groups are chosen from.
+    pub kept_groups: usize,
+}
+
+impl Router {
+    /// With one group and no scale.
+    pub fn plain(chosen: usize, gating: Gating) -> Self {
+        Self { chosen, gating, scale: 1.0, groups: 1, kept_groups: 1 }
+    }
+}
+
+/// A router's optional rows of one value an expert.
+#[derive(Clone, Copy, Debug)]
+pub struct RouterRows<T> {
+    /// Added to the scores for choosing, and not to the weights.
+    pub bias: Option<T>,
+    /// Multiplies the weights.
+    pub scales: Option<T>,
+}
+
+impl<T> RouterRows<T> {
+    /// Neither.
+    pub const NONE: Self = Self { bias: None, scales: None };
+
+    /// The same rows in another form.
+    pub fn map<'a, U>(&'a self, form: impl Fn(&'a T) -> U) -> RouterRows<U> {
+        RouterRows { bias: self.bias.as_ref().map(&form), scales: self.scales.as_ref().map(&form) }
+    }
 }
 
 /// One expert chosen for one row.

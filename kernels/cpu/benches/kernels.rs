@@ -89,7 +89,8 @@ fn product_seconds(cpu: &Cpu, shape: WeightShape, tokens: usize) -> Result<f64> 
 /// queries to each KV head.
 fn attention_seconds(cpu: &Cpu, tokens: usize, layers: usize) -> Result<(f64, f64)> {
     const DEPTH: usize = 4096;
-    let shape = KvShape { ty: KvType::F16, heads: 5, key_size: 64, value_size: 64 };
+    let shape =
+        KvShape { ty: KvType::F16, heads: 5, key_size: 64, value_size: 64, values_in_keys: false };
     let pages: Vec<u32> = (0..(DEPTH / PAGE_TOKENS) as u32).collect();
     let (mut batch, cached) = (Batch::default(), rows(cpu, DEPTH, 5 * 64));
     batch.push(0, DEPTH, &pages);
@@ -102,9 +103,11 @@ fn attention_seconds(cpu: &Cpu, tokens: usize, layers: usize) -> Result<(f64, f6
     batch.clear();
     batch.push(DEPTH - tokens, tokens, &pages);
     let (queries, mut output) = (rows(cpu, tokens, 15 * 64), cpu.new_buffer());
-    let attention = Attention { heads: 15, scale: 0.125 };
+    let attention = Attention::plain(15, 0.125);
     let seconds = best_seconds(|| {
-        caches.iter().for_each(|kv| cpu.attention(attention, &batch, &queries, kv, &mut output));
+        caches
+            .iter()
+            .for_each(|kv| cpu.attention(attention, &batch, &queries, kv, None, &mut output));
     });
     Ok(((layers * pages.len()) as f64 * shape.page_bytes() as f64, seconds))
 }

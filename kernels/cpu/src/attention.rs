@@ -3,7 +3,7 @@
 use std::iter;
 use std::ops::Range;
 
-use covey_backend::{Attention, Batch, PAGE_TOKENS};
+use covey_backend::{Attention, Batch, Span};
 
 use crate::kernels::{PARTIAL_HEAD, Queries};
 use crate::kv::Pages;
@@ -13,6 +13,8 @@ use crate::products::Crew;
 
 /// The most rows that share one reading of a page.
 const BAND_ROWS: usize = 16;
+/// The most query heads in one item, which bounds a thread's partial results.
+const MAX_HEADS: usize = 32;
 /// With this many items a thread, an uneven last round costs little.
 const ENOUGH_ITEMS: usize = 4;
 /// The most values that partial results may take.
@@ -34,6 +36,7 @@ pub struct Call<'a> {
     pub batch: &'a Batch,
     pub queries: &'a Matrix,
     pub kv: &'a Pages,
+    pub sinks: Option<&'a [f32]>,
 }
 
 impl Call<'_> {
@@ -41,11 +44,14 @@ impl Call<'_> {
         self.attention.heads / self.kv.shape.heads
     }
 
-    fn queries(&self, span: usize, rows: Range<usize>, kv_head: usize) -> Queries<'_> {
+    fn queries(&self, span: usize, rows: Range<usize>, heads: Range<usize>) -> Queries<'_> {
         let (span, Self { queries: matrix, kv, attention, .. }) = (self.batch.span(span), *self);
         let (position, pages) = (span.position + rows.start - span.rows.start, span.pages);
-        let (group, scale) = (self.group(), attention.scale);
-        Queries { matrix, rows, position, kv, pages, kv_head, group, scale }
+        Queries { matrix, rows, position, kv, pages, heads, attention }
+    }
+
+    fn sink(&self, head: usize) -> Option<f32> {
+        self.sinks.map(|sinks| sinks[head])
     }
 
     pub fn run(&self, crew: Crew<'_>, buffers: &mut Buffers, output: &mut Matrix) {
@@ -61,7 +67,9 @@ impl Call<'_> {
         output.reset(rows, heads * shape.value_size);
 
         let (threads, items) = (crew.pool.threads(), rows * shape.heads);
-        let tiles = self.batch.spans().map(|span| span.pages.len()).max().unwrap_or(0);
+        let tiles =
+            |(index, span): (_, Span<'_>)| self.queries(index, span.rows, 0..0).tiles().len();
+        let tiles = self.batch.spans().enumerate().map(tiles).max().unwrap_or(0);
         let is_uneven = items < ENOUGH_ITEMS * threads && !items.is_multiple_of(threads);
         let fits = rows * tiles * heads * (PARTIAL_HEAD + shape.value_size) <= MAX_PARTIAL_VALUES;
         if is_uneven && fits && tiles > 2 && buffers.bands.len() == rows {
@@ -72,25 +80,31 @@ impl Call<'_> {
     }
 
     fn by_rows(&self, Crew { kernels, pool }: Crew<'_>, buffers: &Buffers, output: &mut Matrix) {
-        let value_size = self.kv.shape.value_size;
-        let width = self.group() * value_size;
-        let grid = Grid::new(&mut output.values, output.columns, &buffers.bands, width);
+        // A large group is halved until each thread has a part, though each part reads the pages.
+        let (value_size, mut heads) = (self.kv.shape.value_size, self.group());
+        let items = |heads| buffers.bands.len() * self.attention.heads / heads;
+        while heads.is_multiple_of(2) && (items(heads) < pool.threads() || heads > MAX_HEADS) {
+            heads /= 2;
+        }
+        let grid =
+            Grid::new(&mut output.values, output.columns, &buffers.bands, heads * value_size);
         pool.run(grid.items(), &|item, scratch| {
             let mut tile = grid.tile(item);
-            let kv_head = tile.columns().start / width;
-            let queries = self.queries(buffers.spans[tile.band()], tile.rows(), kv_head);
-            let tiles = 0..(queries.position + tile.rows().len()).div_ceil(PAGE_TOKENS);
-            let partials = kernels.attend(&queries, tiles, &mut scratch.attention);
+            let first = tile.columns().start / value_size;
+            let queries =
+                self.queries(buffers.spans[tile.band()], tile.rows(), first..first + heads);
+            let partials = kernels.attend(&queries, queries.tiles(), &mut scratch.attention);
             let mut partials = partials.chunks(PARTIAL_HEAD + value_size);
             for row in tile.rows() {
-                for (head, partial) in tile.row(row).chunks_mut(value_size).zip(&mut partials) {
-                    kernels.finish_attention(&mut iter::once(partial), head);
+                let outputs = (first..).zip(tile.row(row).chunks_mut(value_size));
+                for ((head, output), partial) in outputs.zip(&mut partials) {
+                    kernels.finish_attention(&mut iter::once(partial), self.sink(head), output);
                 }
             }
         });
     }
 
-    /// For spans of one row, which have at most `tiles` pages. The partial results have a row for
+    /// For spans of one row, which see at most `tiles` pages. The partial results have a row for
     /// each tile of each KV head of each span.
     fn by_tiles(
         &self,
@@ -107,9 +121,9 @@ impl Call<'_> {
         pool.run(grid.items(), &|item, scratch| {
             let mut partial = grid.tile(item);
             let index = partial.band();
-            let (row, tile) = (index / tiles / kv_heads, index % tiles);
-            let queries = self.queries(buffers.spans[row], row..row + 1, index / tiles % kv_heads);
-            if tile < queries.pages.len() {
+            let (row, head) = (index / tiles / kv_heads, index / tiles % kv_heads * self.group());
+            let queries = self.queries(buffers.spans[row], row..row + 1, head..head + self.group());
+            if let Some(tile) = queries.tiles().nth(index % tiles) {
                 let found = kernels.attend(&queries, tile..tile + 1, &mut scratch.attention);
                 partial.row(index).copy_from_slice(found);
             }
@@ -121,9 +135,10 @@ impl Call<'_> {
             let (row, column) = (tile.band(), tile.columns().start);
             let first = (row * kv_heads + column / width) * tiles;
             let own = column % width / value_size * len;
-            let seen = self.batch.span(buffers.spans[row]).pages.len();
+            let seen = self.queries(buffers.spans[row], row..row + 1, 0..0).tiles().len();
             let partials = buffers.partials[first * columns..].chunks(columns).take(seen);
-            kernels.finish_attention(&mut partials.map(|all| &all[own..own + len]), tile.row(row));
+            let partials = &mut partials.map(|all| &all[own..own + len]);
+            kernels.finish_attention(partials, self.sink(column / value_size), tile.row(row));
         });
     }
 }

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use covey_backend::arithmetic::choose_experts;
 use covey_backend::{
-    Attention, Backend, BackendError, Batch, Combine, FeedForward, KvShape, Projection, Rope,
-    Route, Router, RowReader, WeightShape,
+    Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
+    FeedForward, KvShape, Projection, Rope, Route, Router, RouterRows, RowReader, WeightShape,
 };
 
+use crate::delta::{self, States};
 use crate::kernels::{Kernels, Scratch};
 use crate::kv::Pages;
 use crate::matrix::Matrix;
@@ -54,6 +54,7 @@ struct Buffers {
     passes: Bands,
     products: products::Buffers,
     attention: attention::Buffers,
+    delta: delta::Buffers,
 }
 
 impl Cpu {
@@ -73,6 +74,14 @@ impl Cpu {
     fn with_crew(&self, work: impl FnOnce(Crew<'_>, &mut Buffers)) {
         let State { pool, buffers } = &mut *self.state();
         work(Crew { kernels: &*self.kernels, pool }, buffers);
+    }
+
+    /// Calls `work` with each row and its number.
+    fn each_row(&self, matrix: &mut Matrix, work: impl Fn(usize, &mut [f32]) + Sync) {
+        self.with_crew(|mut crew, buffers| {
+            let work = |row, values: &mut [f32], _: &mut _| work(row, values);
+            crew.each_row(&mut buffers.passes, &mut matrix.values, matrix.columns, work);
+        });
     }
 
     /// Its compute threads.
@@ -96,6 +105,7 @@ impl Backend for Cpu {
     type Buffer = Matrix;
     type Weight = Weight;
     type Kv = Pages;
+    type States = States;
     type Routes = Routes;
 
     fn weight_bytes(&self, shape: WeightShape) -> Result<u64, BackendError> {
@@ -108,6 +118,14 @@ impl Backend for Cpu {
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
         Weight::load(shape, self.kernels.lanes(), &self.arena, read)
+    }
+
+    fn set_bias(&self, weight: &mut Weight, bias: Vec<f32>) {
+        weight.set_bias(bias);
+    }
+
+    fn new_states(&self, shape: DeltaShape, slots: usize) -> Result<States, BackendError> {
+        States::new(shape, slots, self.kernels.lanes())
     }
 
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pages, BackendError> {
@@ -134,13 +152,47 @@ impl Backend for Cpu {
             .for_each(|(output, &row)| output.copy_from_slice(input.row(row as usize)));
     }
 
+    fn join(&self, heads: usize, inputs: [&Matrix; 2], output: &mut Matrix) {
+        let sizes = inputs.map(|input| input.columns / heads);
+        output.reset(inputs[0].rows, heads * (sizes[0] + sizes[1]));
+        self.each_row(output, |row, output| {
+            for (head, output) in output.chunks_mut(sizes[0] + sizes[1]).enumerate() {
+                let (first, second) = output.split_at_mut(sizes[0]);
+                first.copy_from_slice(&inputs[0].row(row)[head * sizes[0]..][..sizes[0]]);
+                second.copy_from_slice(&inputs[1].row(row)[head * sizes[1]..][..sizes[1]]);
+            }
+        });
+    }
+
+    fn add(&self, input: &Matrix, scale: f32, then: f32, output: &mut Matrix) {
+        let combine = Combine::Add { scale };
+        output.expect(combine, input.rows, input.columns);
+        self.each_row(output, |row, output| {
+            self.kernels.combine(combine, input.row(row), output);
+            output.iter_mut().for_each(|value| *value *= then);
+        });
+    }
+
+    fn gate(&self, activation: Activation, gates: &Matrix, values: &mut Matrix) {
+        assert!([1, values.columns].contains(&gates.columns), "the gates fit the values");
+        self.each_row(values, |row, values| self.kernels.gate(activation, gates.row(row), values));
+    }
+
+    fn soft_cap(&self, cap: f32, values: &mut Matrix) {
+        self.each_row(values, |_, values| self.kernels.soft_cap(cap, values));
+    }
+
     fn rms_norm(&self, input: &Matrix, gain: &Matrix, epsilon: f32, output: &mut Matrix) {
         assert!(input.columns.is_multiple_of(gain.columns), "a row is whole runs of the gain");
-        let values = output.reset(input.rows, input.columns);
+        output.reset(input.rows, input.columns);
+        self.each_row(output, |row, output| {
+            self.kernels.rms_norm(input.row(row), gain.row(0), epsilon, output);
+        });
+    }
+
+    fn matmul_heads(&self, input: &Matrix, weights: &[Weight], output: &mut Matrix) {
         self.with_crew(|mut crew, buffers| {
-            crew.each_row(&mut buffers.passes, values, input.columns, |row, output, _| {
-                self.kernels.rms_norm(input.row(row), gain.row(0), epsilon, output);
-            });
+            crew.matmul_heads(&mut buffers.products, input, weights, output)
         });
     }
 
@@ -162,16 +214,7 @@ impl Backend for Cpu {
 
     fn rope(&self, rope: &Rope, turns: &Matrix, heads: &mut Matrix) {
         assert_eq!(turns.rows, heads.rows, "each row has its turns");
-        self.with_crew(|mut crew, buffers| {
-            crew.each_row(
-                &mut buffers.passes,
-                &mut heads.values,
-                heads.columns,
-                |row, heads, _| {
-                    self.kernels.rotate(rope, turns.row(row), heads);
-                },
-            );
-        });
+        self.each_row(heads, |row, heads| self.kernels.rotate(rope, turns.row(row), heads));
     }
 
     fn append_kv(&self, batch: &Batch, keys: &Matrix, values: &Matrix, kv: &mut Pages) {
@@ -188,21 +231,44 @@ impl Backend for Cpu {
         batch: &Batch,
         queries: &Matrix,
         kv: &Pages,
+        sinks: Option<&Matrix>,
         output: &mut Matrix,
     ) {
-        let call = attention::Call { attention, batch, queries, kv };
+        let call = attention::Call {
+            attention,
+            batch,
+            queries,
+            kv,
+            sinks: sinks.map(|sinks| sinks.row(0)),
+        };
         self.with_crew(|crew, buffers| call.run(crew, &mut buffers.attention, output));
+    }
+
+    fn delta_net(
+        &self,
+        batch: &Batch,
+        inputs: &DeltaInputs<'_, Matrix>,
+        states: &mut States,
+        output: &mut Matrix,
+    ) {
+        self.with_crew(|crew, buffers| states.run(crew, &mut buffers.delta, batch, inputs, output));
     }
 
     fn copy_page(&self, kv: &mut Pages, from: u32, to: u32) {
         kv.copy(from, to);
     }
 
-    fn route(&self, router: Router, logits: &Matrix, routes: &mut Routes) {
+    fn route(
+        &self,
+        router: Router,
+        rows: RouterRows<&Matrix>,
+        logits: &Matrix,
+        routes: &mut Routes,
+    ) {
         routes.chosen = router.chosen;
         routes.choices.clear();
-        (0..logits.rows)
-            .for_each(|row| choose_experts(router, logits.row(row), &mut routes.choices));
+        let rows = rows.map(|row| row.row(0));
+        (0..logits.rows).for_each(|row| self.kernels.route(router, rows, logits.row(row), routes));
     }
 
     fn read_routes(&self, routes: &Routes, choices: &mut Vec<Route>) {

@@ -2,13 +2,16 @@
 //!
 //! In a page, each head has its keys and then its values. A panel of keys has a token in each lane
 //! and a column for each element; a panel of values has an element in each lane and a column for each
-//! token. The last panel of values has only as many lanes as there are elements left.
+//! token. The last panel of values has only as many lanes as there are elements left. Values that are
+//! a part of the keys are turned into panels a page at a time, as they are read.
 
 use covey_backend::{BackendError, KvShape, KvType, PAGE_TOKENS};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use memmap2::MmapMut;
 
+use crate::matrix::Aligned;
+use crate::memory::reserve;
 use crate::simd::MAX_WIDTH;
 
 /// Whole vectors are read from a narrow panel, even at the end of the last page.
@@ -29,24 +32,47 @@ impl Pages {
     pub(crate) fn new(shape: KvShape, pages: usize, lanes: usize) -> Result<Self, BackendError> {
         let len =
             shape.page_bytes().saturating_mul(pages as u64).saturating_add(SLACK_BYTES as u64);
-        let bytes = usize::try_from(len).ok().and_then(|len| MmapMut::map_anon(len).ok());
-        let bytes = bytes.ok_or(BackendError::OutOfMemory { bytes: len })?;
-        Ok(Self { shape, lanes, pages, bytes, halves: Vec::new() })
+        Ok(Self { shape, lanes, pages, bytes: reserve(len)?, halves: Vec::new() })
     }
 
     /// Where a head's part of a page starts.
     #[inline]
     fn head_at(&self, page: u32, head: usize) -> usize {
-        let KvShape { ty, heads, key_size, value_size } = self.shape;
+        let KvShape { ty, heads, .. } = self.shape;
         assert!((page as usize) < self.pages, "the page is in the pool");
-        (page as usize * heads + head) * (key_size + value_size) * PAGE_TOKENS * ty.bytes()
+        (page as usize * heads + head) * self.shape.head_elements() * PAGE_TOKENS * ty.bytes()
     }
 
     /// A head's keys and its values, each with all that follows them.
-    #[inline]
-    pub(crate) fn head(&self, page: u32, head: usize) -> (&[u8], &[u8]) {
-        let keys = &self.bytes[self.head_at(page, head)..];
-        (keys, &keys[self.shape.key_size * PAGE_TOKENS * self.shape.ty.bytes()..])
+    pub(crate) fn head<'a>(
+        &'a self,
+        page: u32,
+        head: usize,
+        scratch: &'a mut Aligned<u8>,
+    ) -> (&'a [u8], &'a [u8]) {
+        let (keys, shape) = (&self.bytes[self.head_at(page, head)..], self.shape);
+        let element_bytes = PAGE_TOKENS * shape.ty.bytes();
+        if !shape.values_in_keys {
+            return (keys, &keys[shape.key_size * element_bytes..]);
+        }
+        let values = scratch.reset(shape.value_size * element_bytes + SLACK_BYTES);
+        match shape.ty {
+            KvType::F16 => self.turn::<2>(keys.as_chunks().0, values.as_chunks_mut().0),
+            KvType::F32 => self.turn::<4>(keys.as_chunks().0, values.as_chunks_mut().0),
+        }
+        (keys, values)
+    }
+
+    fn turn<const BYTES: usize>(&self, keys: &[[u8; BYTES]], values: &mut [[u8; BYTES]]) {
+        let (lanes, KvShape { key_size, value_size, .. }) = (self.lanes, self.shape);
+        for first in (0..value_size).step_by(lanes) {
+            let width = lanes.min(value_size - first);
+            let columns = values[first * PAGE_TOKENS..].chunks_exact_mut(width).take(PAGE_TOKENS);
+            for (token, column) in columns.enumerate() {
+                let key = &keys[(token / lanes * key_size + first) * lanes + token % lanes..];
+                column.iter_mut().zip(key.iter().step_by(lanes)).for_each(|(to, from)| *to = *from);
+            }
+        }
     }
 
     pub(crate) fn copy(&mut self, from: u32, to: u32) {
@@ -56,8 +82,9 @@ impl Pages {
 
     pub(crate) fn store(&mut self, pages: &[u32], position: usize, keys: &[f32], values: &[f32]) {
         let Self { shape, lanes, .. } = *self;
-        let lens = (shape.heads * shape.key_size, shape.heads * shape.value_size);
-        assert_eq!((keys.len(), values.len()), lens, "a row has every head");
+        let values = if shape.values_in_keys { &[] } else { values };
+        let lens = (shape.heads * shape.key_size, shape.heads * shape.head_elements());
+        assert_eq!((keys.len(), keys.len() + values.len()), lens, "a row has every head");
         let start = self.head_at(pages[position / PAGE_TOKENS], 0);
         let page = &mut self.bytes[start..][..shape.page_bytes() as usize];
         let slot = Slot { shape, lanes, token: position % PAGE_TOKENS };
@@ -83,10 +110,11 @@ struct Slot {
 
 impl Slot {
     fn fill<T: Copy>(&self, page: &mut [T], keys: &[T], values: &[T]) {
-        let Self { shape: KvShape { key_size, value_size, .. }, lanes, token } = *self;
-        let heads = page.chunks_mut((key_size + value_size) * PAGE_TOKENS);
-        for ((head, key), value) in heads.zip(keys.chunks(key_size)).zip(values.chunks(value_size))
-        {
+        let Self { shape, lanes, token } = *self;
+        let (key_size, value_size) = (shape.key_size, shape.head_elements() - shape.key_size);
+        for (index, head) in page.chunks_mut(shape.head_elements() * PAGE_TOKENS).enumerate() {
+            let key = &keys[index * key_size..][..key_size];
+            let value = &values[index * value_size..][..value_size];
             let (keys, values) = head.split_at_mut(key_size * PAGE_TOKENS);
             let panel = &mut keys[token / lanes * lanes * key_size + token % lanes..];
             for (column, &element) in key.iter().enumerate() {

@@ -2,7 +2,7 @@
 //! of [`covey_backend::Scalar`].
 //!
 //! - `cpu`: the [`Cpu`] backend.
-//! - `products`, `attention`: how its two large operations are shared among threads.
+//! - `products`, `attention`, `delta`: how its large operations are shared among threads.
 //! - `kernels`: the inner loops, written once for all instruction sets.
 //! - `simd`, `isa`: each instruction set's vectors, and its name.
 //! - `weight`, `kv`, `matrix`: how weights, cached tokens and activations lie in memory.
@@ -12,6 +12,7 @@
 
 mod attention;
 mod cpu;
+mod delta;
 mod isa;
 mod kernels;
 mod kv;

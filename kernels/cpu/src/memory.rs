@@ -1,10 +1,18 @@
-//! Memory for weights. Most weights are smaller than a huge page, so on Linux they are cut one after
-//! another from large mappings, and each gives its own pages back when dropped.
+//! Memory for weights and caches. Most weights are smaller than a huge page, so on Linux they are cut
+//! one after another from large mappings, and each gives its own pages back when dropped.
 
+use covey_backend::BackendError;
 #[cfg(target_os = "linux")]
 pub use linux::{Arena, Region};
+use memmap2::MmapMut;
 #[cfg(not(target_os = "linux"))]
 pub use other::{Arena, Region};
+
+/// Zeroes on small pages, which take memory only once written.
+pub fn reserve(bytes: u64) -> Result<MmapMut, BackendError> {
+    let mapped = usize::try_from(bytes).ok().and_then(|len| MmapMut::map_anon(len).ok());
+    mapped.ok_or(BackendError::OutOfMemory { bytes })
+}
 
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code, reason = "no library unmaps a part of a mapping")]

@@ -1,7 +1,7 @@
 //! Matrix products and feed-forward networks, shared among threads as tiles of their output.
 
 use covey_backend::arithmetic::BLOCK;
-use covey_backend::{Combine, FeedForward, Projection, Route};
+use covey_backend::{Combine, FeedForward, Projection, Route, WeightShape};
 
 use crate::kernels::{Input, Kernels, Operand, Scratch};
 use crate::matrix::{Aligned, Matrix};
@@ -22,6 +22,7 @@ const JOINT: usize = 4;
 pub struct Routes {
     pub(crate) chosen: usize,
     pub(crate) choices: Vec<Route>,
+    pub(crate) scores: Vec<f32>,
 }
 
 /// The buffers between the phases of an operation.
@@ -109,7 +110,7 @@ impl Crew<'_> {
         self.each_row(bands, quantized.reset(floats.rows * blocks), blocks, |row, inputs, _| {
             kernels.quantize(floats.row(row), inputs);
         });
-        Operand { floats, quantized, sources: None }
+        Operand { floats, quantized, sources: None, columns: (0, floats.columns) }
     }
 
     pub fn matmul(
@@ -140,6 +141,35 @@ impl Crew<'_> {
                 }
             });
         }
+    }
+
+    pub fn matmul_heads(
+        &mut self,
+        buffers: &mut Buffers,
+        input: &Matrix,
+        weights: &[Weight],
+        output: &mut Matrix,
+    ) {
+        let (is_quantized, WeightShape { rows, columns, .. }) =
+            (weights[0].is_quantized(), weights[0].shape);
+        assert_eq!(input.columns, weights.len() * columns, "each head has a weight");
+        let operand =
+            self.operand(input, is_quantized, &mut buffers.passes, &mut buffers.quantized);
+        let (kernels, bands) = (self.kernels, buffers.groups.bands.even(input.rows, BAND_ROWS));
+        let width = weights.len() * rows;
+        let grid = Grid::new(output.reset(input.rows, width), width, bands, rows);
+        self.pool.run(grid.items(), &|item, scratch| {
+            let mut tile = grid.tile(item);
+            let head = tile.columns().start / rows;
+            let operand = Operand { columns: (head * columns, columns), ..operand };
+            kernels.multiply(
+                &weights[head],
+                operand,
+                Combine::Replace,
+                &mut tile,
+                &mut scratch.panel,
+            );
+        });
     }
 
     pub fn feed_forward(
@@ -200,14 +230,12 @@ impl Crew<'_> {
         let columns = networks[0].gate.shape.rows;
         let grid = Grid::new(inner.reset(rows, columns), columns, &groups.bands, TILE_COLUMNS);
         self.pool.run(grid.items(), &|item, Scratch { panel, values, .. }| {
-            let mut gates = grid.tile(item);
-            let FeedForward { gate, up, activation, .. } = &networks[groups.networks[gates.band()]];
-            let mut ups = gates.moved_to(values.reset(gates.rows().len() * gates.columns().len()));
+            let mut ups = grid.tile(item);
+            let FeedForward { gate, up, activation, .. } = &networks[groups.networks[ups.band()]];
+            let mut gates = ups.moved_to(values.reset(ups.rows().len() * ups.columns().len()));
             kernels.multiply(gate, operand, Combine::Replace, &mut gates, panel);
             kernels.multiply(up, operand, Combine::Replace, &mut ups, panel);
-            gates
-                .rows()
-                .for_each(|row| kernels.activate(*activation, gates.row(row), ups.row(row)));
+            ups.rows().for_each(|row| kernels.gate(*activation, gates.row(row), ups.row(row)));
         });
 
         let is_quantized = used().any(|used| used.down.is_quantized());

@@ -33,11 +33,35 @@ pub fn exp(x: f32) -> f32 {
     series * f32::from_bits(rounded.to_bits() << 23)
 }
 
-/// One inner value of a gated feed-forward network.
+/// `1 / (1 + exp(-x))`.
 #[inline(always)]
-pub fn activate(activation: Activation, gate: f32, up: f32) -> f32 {
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// `cap * tanh(x / cap)`.
+#[inline(always)]
+pub fn soft_cap(cap: f32, x: f32) -> f32 {
+    cap - 2.0 * cap / (exp(x * (2.0 / cap)) + 1.0)
+}
+
+/// A value after its gate has acted on it.
+#[inline(always)]
+pub fn activate(activation: Activation, gate: f32, value: f32) -> f32 {
+    /// Twice the square root of 2 / pi, since `(1 + tanh(x)) / 2` is `sigmoid(2 * x)`.
+    const GELU_SLOPE: f32 = 1.595_769_2;
     match activation {
-        Activation::Silu => gate / (1.0 + exp(-gate)) * up,
+        Activation::Silu => gate / (1.0 + exp(-gate)) * value,
+        Activation::Gelu => {
+            let inner = GELU_SLOPE * gate * (gate * gate).mul_add(0.044_715, 1.0);
+            gate / (1.0 + exp(-inner)) * value
+        }
+        Activation::Sigmoid => value / (1.0 + exp(-gate)),
+        Activation::ClampedSwish { limit, alpha } => {
+            let at_most = |x: f32| if x > limit { limit } else { x };
+            let (gate, value) = (at_most(gate), -at_most(-at_most(value)));
+            gate / (1.0 + exp(-alpha * gate)) * (value + 1.0)
+        }
     }
 }
 
@@ -55,6 +79,14 @@ pub fn sum_lanes(mut lanes: [f32; LANES]) -> f32 {
 /// Divides `input` by its root mean square and multiplies it by `gain`.
 #[inline(always)]
 pub fn rms_norm(input: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]) {
+    let inverse = 1.0 / (sum_squares(input) / input.len() as f32 + epsilon).sqrt();
+    for ((output, value), gain) in output.iter_mut().zip(input).zip(gain) {
+        *output = value * inverse * gain;
+    }
+}
+
+#[inline(always)]
+pub(super) fn sum_squares(input: &[f32]) -> f32 {
     let mut squares = [0.0; LANES];
     let (whole, rest) = input.as_chunks::<LANES>();
     for chunk in whole {
@@ -65,16 +97,7 @@ pub fn rms_norm(input: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]) {
     for (square, &value) in squares.iter_mut().zip(rest) {
         *square = value.mul_add(value, *square);
     }
-    let inverse = inverse_rms(sum_lanes(squares), input.len(), epsilon);
-    for ((output, value), gain) in output.iter_mut().zip(input).zip(gain) {
-        *output = value * inverse * gain;
-    }
-}
-
-/// The multiplier of an RMS norm, from the sum of `count` squares.
-#[inline(always)]
-pub fn inverse_rms(squares: f32, count: usize, epsilon: f32) -> f32 {
-    1.0 / (squares / count as f32 + epsilon).sqrt()
+    sum_lanes(squares)
 }
 
 /// Rotates each head of one row by that row's [`Rope::turns`].

@@ -7,19 +7,25 @@
 //! - `encoding`: which arithmetic a weight takes.
 //! - `dot`: int8 activations and the dot products.
 //! - `functions`: `exp`, activations, norms and rotations.
-//! - `softmax`: merging attention tiles, and choosing experts.
+//! - `softmax`: merging attention tiles.
+//! - `routing`: choosing experts.
+//! - `delta`: what comes before a delta-net's recurrence.
 
+mod delta;
 mod dot;
 mod encoding;
 mod functions;
+mod routing;
 mod softmax;
 #[cfg(test)]
 mod tests;
 
 pub use covey_formats::unpack::{BLOCK, QuantType, Scheme, WeightBlock};
+pub use delta::{DeltaGates, convolve};
 pub use dot::{InputBlock, dot_float, dot_quantized};
 pub use encoding::{Encoding, FloatType};
 pub use functions::{
-    LANES, activate, exp, exp_constants, inverse_rms, rms_norm, rotate, sum_lanes,
+    LANES, activate, exp, exp_constants, rms_norm, rotate, sigmoid, soft_cap, sum_lanes,
 };
-pub use softmax::{Blend, Softmax, choose_experts};
+pub use routing::choose_experts;
+pub use softmax::{Blend, Softmax};

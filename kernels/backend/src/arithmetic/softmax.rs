@@ -1,7 +1,6 @@
-//! Merging attention tiles, and choosing experts.
+//! Merging attention tiles.
 
 use super::exp;
-use crate::{Gating, Route, Router};
 
 /// The state of a softmax over some of a query's scores.
 ///
@@ -38,10 +37,15 @@ impl Softmax {
         blend
     }
 
-    /// Turns the merged weighted values into the attention's output.
+    /// Turns the merged weighted values into the attention's output. A sink is one more score,
+    /// whose value is zero.
     #[inline(always)]
-    pub fn normalise(self, totals: &mut [f32]) {
-        let inverse = 1.0 / self.sum;
+    pub fn normalise(mut self, sink: Option<f32>, totals: &mut [f32]) {
+        let mut share = 1.0;
+        if let Some(max) = sink {
+            share = self.merge(Self { max, sum: 1.0 }).total;
+        }
+        let inverse = share / self.sum;
         for total in totals {
             *total *= inverse;
         }
@@ -53,34 +57,5 @@ impl Blend {
     #[inline(always)]
     pub fn apply(self, total: f32, tile: f32) -> f32 {
         tile.mul_add(self.tile, total * self.total)
-    }
-}
-
-/// Appends one row's choices to `routes`, best first.
-///
-/// # Panics
-///
-/// If the router chooses no experts, or more than there are.
-pub fn choose_experts(router: Router, logits: &[f32], routes: &mut Vec<Route>) {
-    assert!((1..=logits.len()).contains(&router.chosen), "a router chooses some of its experts");
-    let first = routes.len();
-    for (expert, &logit) in (0..).zip(logits) {
-        let beaten = routes[first..].iter().rev().take_while(|route| logit > route.weight).count();
-        let place = routes.len() - beaten;
-        if place < first + router.chosen {
-            routes.truncate(first + router.chosen - 1);
-            routes.insert(place, Route { expert, weight: logit });
-        }
-    }
-    let chosen = &mut routes[first..];
-    match router.gating {
-        Gating::SoftmaxOfChosen => {
-            let (max, mut sum) = (chosen[0].weight, 0.0);
-            for route in chosen.iter_mut() {
-                route.weight = exp(route.weight - max);
-                sum += route.weight;
-            }
-            chosen.iter_mut().for_each(|route| route.weight /= sum);
-        }
     }
 }

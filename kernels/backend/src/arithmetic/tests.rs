@@ -88,8 +88,14 @@ fn a_quarter_turn_swaps_each_pair_and_spares_the_rest() {
 
 #[test]
 fn the_largest_logits_win_and_the_lower_index_on_a_tie() {
-    let (router, mut routes) = (Router { chosen: 3, gating: Gating::SoftmaxOfChosen }, vec![]);
-    choose_experts(router, &[1.0, 0.0, 1.0, 2.0, 1.0], &mut routes);
+    let (router, mut routes) = (Router::plain(3, Gating::SoftmaxOfChosen), vec![]);
+    choose_experts(
+        router,
+        crate::RouterRows::NONE,
+        &[1.0, 0.0, 1.0, 2.0, 1.0],
+        &mut vec![],
+        &mut routes,
+    );
     assert!(routes.iter().map(|route| route.expert).eq([3, 0, 2]));
     let e = std::f32::consts::E;
     assert!((routes[0].weight - e / (e + 2.0)).abs() < 1e-6);

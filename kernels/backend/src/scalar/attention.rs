@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use crate::arithmetic::{LANES, Softmax, dot_float, exp, sum_lanes};
+use crate::arithmetic::{LANES, Softmax, dot_float, exp, soft_cap, sum_lanes};
 use crate::{Attention, KvShape, KvType, PAGE_TOKENS};
 
 /// One token's keys and values for all heads, rounded to the cache's type but held as f32.
@@ -29,7 +29,10 @@ impl Pages {
     }
 
     pub(super) fn store(&mut self, pages: &[u32], position: usize, keys: &[f32], values: &[f32]) {
-        let KvShape { ty, heads, key_size, value_size } = self.shape;
+        let KvShape { ty, heads, key_size, value_size, values_in_keys } = self.shape;
+        let in_keys =
+            || keys.chunks(key_size).flat_map(|head| &head[..value_size]).copied().collect();
+        let values: Vec<f32> = if values_in_keys { in_keys() } else { values.to_vec() };
         assert_eq!((keys.len(), values.len()), (heads * key_size, heads * value_size));
         let round = |&value: &f32| match ty {
             KvType::F16 => f16::from_f32(value).to_f32(),
@@ -50,24 +53,29 @@ impl Pages {
         pages: &[u32],
         position: usize,
         queries: &[f32],
+        sinks: Option<&[f32]>,
     ) -> Vec<f32> {
         assert_eq!(queries.len(), attention.heads * self.shape.key_size);
         let mut output = Vec::new();
         for (head, query) in queries.chunks(self.shape.key_size).enumerate() {
             let kv_head = head / (attention.heads / self.shape.heads);
+            let visible = attention.visible(position);
             let tile = |index: usize| {
-                let visible = (position + 1 - index * PAGE_TOKENS).min(PAGE_TOKENS);
-                let tokens = &self.pages[pages[index] as usize][..visible];
-                self.attend_tile(tokens, kv_head, query, attention.scale)
+                let start = index * PAGE_TOKENS;
+                let seen =
+                    visible.start.saturating_sub(start)..PAGE_TOKENS.min(visible.end - start);
+                let tokens = &self.pages[pages[index] as usize][seen.clone()];
+                self.attend_tile(seen.start, tokens, kv_head, query, attention)
             };
-            let (mut softmax, mut totals) = tile(0);
-            for (tile_softmax, values) in (1..=position / PAGE_TOKENS).map(tile) {
+            let first = visible.start / PAGE_TOKENS;
+            let (mut softmax, mut totals) = tile(first);
+            for (tile_softmax, values) in (first + 1..=position / PAGE_TOKENS).map(tile) {
                 let blend = softmax.merge(tile_softmax);
                 for (total, value) in totals.iter_mut().zip(values) {
                     *total = blend.apply(*total, value);
                 }
             }
-            softmax.normalise(&mut totals);
+            softmax.normalise(sinks.map(|sinks| sinks[head]), &mut totals);
             output.extend(totals);
         }
         output
@@ -77,19 +85,23 @@ impl Pages {
     /// order, so vector lanes can be tokens in the first and elements in the second.
     fn attend_tile(
         &self,
+        first: usize,
         tokens: &[Token],
         head: usize,
         query: &[f32],
-        scale: f32,
+        attention: Attention,
     ) -> (Softmax, Vec<f32>) {
         let KvShape { key_size, value_size, .. } = self.shape;
-        let score = |token: &Token| dot_float(&token.keys[head * key_size..], query) * scale;
+        let score = |token: &Token| {
+            let score = dot_float(&token.keys[head * key_size..], query) * attention.scale;
+            attention.soft_cap.map_or(score, |cap| soft_cap(cap, score))
+        };
         let scores: Vec<f32> = tokens.iter().map(score).collect();
         let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         let (mut sums, mut totals) = ([0.0; LANES], vec![0.0; value_size]);
         for (index, (token, score)) in tokens.iter().zip(scores).enumerate() {
             let weight = exp(score - max);
-            sums[index % LANES] += weight;
+            sums[(first + index) % LANES] += weight;
             for (total, value) in totals.iter_mut().zip(&token.values[head * value_size..]) {
                 *total = value.mul_add(weight, *total);
             }

@@ -1,16 +1,18 @@
 //! The reference backend: one thread, the file's own layout, and the obvious loops.
 
 mod attention;
+mod delta;
 #[cfg(test)]
 mod tests;
 mod weight;
 
 use self::attention::Pages;
+use self::delta::States;
 use self::weight::Weight;
-use crate::arithmetic::{Encoding, activate, choose_experts, rms_norm, rotate};
+use crate::arithmetic::{Encoding, activate, choose_experts, rms_norm, rotate, soft_cap};
 use crate::{
-    Attention, Backend, BackendError, Batch, Combine, FeedForward, KvShape, Projection, Rope,
-    Route, Router, RowReader, WeightShape,
+    Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
+    FeedForward, KvShape, Projection, Rope, Route, Router, RouterRows, RowReader, WeightShape,
 };
 
 /// The slow backend that defines every CPU backend's bits.
@@ -46,6 +48,7 @@ impl Backend for Scalar {
     type Buffer = Matrix;
     type Weight = Weight;
     type Kv = Pages;
+    type States = States;
     type Routes = Vec<Vec<Route>>;
 
     fn weight_bytes(&self, shape: WeightShape) -> Result<u64, BackendError> {
@@ -58,6 +61,15 @@ impl Backend for Scalar {
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
         Weight::load(shape, read)
+    }
+
+    fn set_bias(&self, weight: &mut Weight, bias: Vec<f32>) {
+        assert_eq!(bias.len(), weight.rows());
+        weight.bias = bias;
+    }
+
+    fn new_states(&self, shape: DeltaShape, slots: usize) -> Result<States, BackendError> {
+        Ok(States::new(shape, slots))
     }
 
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pages, BackendError> {
@@ -81,6 +93,31 @@ impl Backend for Scalar {
         output.0 = rows.iter().map(|&row| input.0[row as usize].clone()).collect();
     }
 
+    fn join(&self, heads: usize, [first, second]: [&Matrix; 2], output: &mut Matrix) {
+        let row = |(first, second): (&Vec<f32>, &Vec<f32>)| {
+            let runs = first.chunks(first.len() / heads).zip(second.chunks(second.len() / heads));
+            runs.flat_map(|(first, second)| [first, second].concat()).collect()
+        };
+        output.0 = first.0.iter().zip(&second.0).map(row).collect();
+    }
+
+    fn add(&self, input: &Matrix, scale: f32, then: f32, output: &mut Matrix) {
+        output.combine(Combine::Add { scale }, input.0.clone());
+        output.0.iter_mut().flatten().for_each(|value| *value *= then);
+    }
+
+    fn gate(&self, activation: Activation, gates: &Matrix, values: &mut Matrix) {
+        for (gates, values) in gates.0.iter().zip(&mut values.0) {
+            for (value, &gate) in values.iter_mut().zip(gates.iter().cycle()) {
+                *value = activate(activation, gate, *value);
+            }
+        }
+    }
+
+    fn soft_cap(&self, cap: f32, values: &mut Matrix) {
+        values.0.iter_mut().flatten().for_each(|value| *value = soft_cap(cap, *value));
+    }
+
     fn rms_norm(&self, input: &Matrix, gain: &Matrix, epsilon: f32, output: &mut Matrix) {
         let gain = &gain.0[0];
         output.0.clone_from(&input.0);
@@ -96,6 +133,14 @@ impl Backend for Scalar {
         for Projection { weight, combine, output } in projections {
             output.combine(*combine, weight.multiply(&input.0));
         }
+    }
+
+    fn matmul_heads(&self, input: &Matrix, weights: &[Weight], output: &mut Matrix) {
+        let row = |row: &Vec<f32>| {
+            let heads = row.chunks(row.len() / weights.len()).zip(weights);
+            heads.flat_map(|(head, weight)| weight.multiply(&[head.to_vec()]).remove(0)).collect()
+        };
+        output.0 = input.0.iter().map(row).collect();
     }
 
     fn feed_forward(
@@ -129,24 +174,42 @@ impl Backend for Scalar {
         batch: &Batch,
         queries: &Matrix,
         kv: &Pages,
+        sinks: Option<&Matrix>,
         output: &mut Matrix,
     ) {
         output.0.clear();
+        let sinks = sinks.map(|sinks| &sinks.0[0][..]);
         for span in batch.spans() {
             for (position, row) in (span.position..).zip(span.rows) {
-                output.0.push(kv.attend(attention, span.pages, position, &queries.0[row]));
+                output.0.push(kv.attend(attention, span.pages, position, &queries.0[row], sinks));
             }
         }
+    }
+
+    fn delta_net(
+        &self,
+        batch: &Batch,
+        inputs: &DeltaInputs<'_, Matrix>,
+        states: &mut States,
+        output: &mut Matrix,
+    ) {
+        output.0 = batch.spans().flat_map(|span| states.run(span, inputs)).collect();
     }
 
     fn copy_page(&self, kv: &mut Pages, from: u32, to: u32) {
         kv.copy(from, to);
     }
 
-    fn route(&self, router: Router, logits: &Matrix, routes: &mut Vec<Vec<Route>>) {
+    fn route(
+        &self,
+        router: Router,
+        rows: RouterRows<&Matrix>,
+        logits: &Matrix,
+        routes: &mut Vec<Vec<Route>>,
+    ) {
         *routes = vec![Vec::new(); logits.0.len()];
         for (logits, routes) in logits.0.iter().zip(routes) {
-            choose_experts(router, logits, routes);
+            choose_experts(router, rows.map(|row| &row.0[0][..]), logits, &mut Vec::new(), routes);
         }
     }
 

@@ -66,8 +66,8 @@ fn experts_are_weighted_by_a_softmax_of_the_chosen() {
         down.chunks(32).map(|row| dot(row, &inner)).collect::<Vec<_>>()
     };
     let (mut routes, mut output) = (vec![], Scalar.new_buffer());
-    let router = Router { chosen: 2, gating: Gating::SoftmaxOfChosen };
-    Scalar.route(router, &matrix(&[0.0, -1.0, 3f32.ln()], 3), &mut routes);
+    let router = Router::plain(2, Gating::SoftmaxOfChosen);
+    Scalar.route(router, RouterRows::NONE, &matrix(&[0.0, -1.0, 3f32.ln()], 3), &mut routes);
     let experts = [0, 1, 2].map(network);
     Scalar.experts(&matrix(&input, 32), &routes, &experts, Combine::Replace, &mut output);
     let both = by_hand(0).into_iter().zip(by_hand(2));
@@ -79,12 +79,18 @@ fn tiled_attention_is_one_causal_softmax() {
     let (tokens, size) = (300, 4);
     let [keys, values] = [1, 2].map(|seed| noise(seed, tokens * size));
     let queries = noise(3, tokens * 2 * size);
-    let shape = KvShape { ty: KvType::F32, heads: 1, key_size: size, value_size: size };
+    let shape = KvShape {
+        ty: KvType::F32,
+        heads: 1,
+        key_size: size,
+        value_size: size,
+        values_in_keys: false,
+    };
     let (mut kv, mut batch) = (Scalar.new_kv(shape, 4).unwrap(), Batch::default());
     batch.push(0, tokens, &[2, 0, 3]);
     Scalar.append_kv(&batch, &matrix(&keys, size), &matrix(&values, size), &mut kv);
-    let (attention, mut output) = (Attention { heads: 2, scale: 3.0 }, Scalar.new_buffer());
-    Scalar.attention(attention, &batch, &matrix(&queries, 2 * size), &kv, &mut output);
+    let (attention, mut output) = (Attention::plain(2, 3.0), Scalar.new_buffer());
+    Scalar.attention(attention, &batch, &matrix(&queries, 2 * size), &kv, None, &mut output);
     for (index, (query, found)) in
         queries.chunks(size).zip(output.0.concat().chunks(size)).enumerate()
     {

@@ -9,6 +9,8 @@ pub struct Weight {
     shape: WeightShape,
     encoding: Encoding,
     bytes: Vec<u8>,
+    /// Empty if it has none.
+    pub(super) bias: Vec<f32>,
 }
 
 impl Weight {
@@ -18,7 +20,7 @@ impl Weight {
         let mut bytes = bytemuck::try_zeroed_vec(len)
             .map_err(|()| BackendError::OutOfMemory { bytes: len as u64 })?;
         read(0..shape.rows, &mut bytes).map_err(BackendError::Read)?;
-        Ok(Self { shape, encoding, bytes })
+        Ok(Self { shape, encoding, bytes, bias: Vec::new() })
     }
 
     pub(super) fn rows(&self) -> usize {
@@ -51,6 +53,9 @@ impl Weight {
                     }
                 }
             }
+        }
+        for output in &mut outputs {
+            output.iter_mut().zip(&self.bias).for_each(|(product, bias)| *product += bias);
         }
         outputs
     }

@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use covey_backend::arithmetic::exp_constants::{LIMIT, MINUS_LN_2, ROUNDER, SERIES};
-use covey_backend::arithmetic::{LANES, Softmax, sum_lanes};
-use covey_backend::{KvType, PAGE_TOKENS};
+use covey_backend::arithmetic::{LANES, Softmax, soft_cap, sum_lanes};
+use covey_backend::{Attention, KvType, PAGE_TOKENS};
 
 use super::float::{self, Element, Half, Single};
 use super::{PerRows, in_register_tiles};
@@ -26,10 +26,27 @@ pub struct Queries<'a> {
     pub position: usize,
     pub kv: &'a Pages,
     pub pages: &'a [u32],
-    pub kv_head: usize,
-    /// Queries in a row.
-    pub group: usize,
-    pub scale: f32,
+    /// Some of the query heads of one KV head.
+    pub heads: Range<usize>,
+    pub attention: Attention,
+}
+
+impl Queries<'_> {
+    /// The tiles that any of them sees.
+    pub fn tiles(&self) -> Range<usize> {
+        let end = self.position + self.rows.len();
+        self.attention.visible(self.position).start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)
+    }
+
+    /// Those that see some of a tile.
+    fn seeing(&self, tile: usize) -> Range<usize> {
+        let start = tile * PAGE_TOKENS;
+        let end =
+            self.attention.window.map_or(usize::MAX, |window| start + PAGE_TOKENS + window - 1);
+        let query =
+            |at: usize| at.saturating_sub(self.position).min(self.rows.len()) * self.heads.len();
+        query(start)..query(end)
+    }
 }
 
 #[derive(Default)]
@@ -37,6 +54,7 @@ pub struct Scratch {
     scores: Aligned<f32>,
     weighted: Aligned<f32>,
     partials: Aligned<f32>,
+    values: Aligned<u8>,
 }
 
 pub fn attend<'a, S: Simd>(
@@ -45,15 +63,17 @@ pub fn attend<'a, S: Simd>(
     tiles: Range<usize>,
     scratch: &'a mut Scratch,
 ) -> &'a [f32] {
-    let (count, value_size) = (queries.rows.len() * queries.group, queries.kv.shape.value_size);
+    let (count, value_size) =
+        (queries.rows.len() * queries.heads.len(), queries.kv.shape.value_size);
     let scores = scratch.scores.reset(S::TOKENS * PAGE_TOKENS).as_chunks_mut().0;
     let weighted = scratch.weighted.reset(S::TOKENS * value_size.next_multiple_of(2 * S::WIDTH));
     let partials = scratch.partials.reset(count * (PARTIAL_HEAD + value_size));
+    let kv_head = queries.heads.start / (queries.attention.heads / queries.kv.shape.heads);
     for tile in tiles.clone() {
-        // Rows before the tile do not see it.
-        let seeing = (tile * PAGE_TOKENS).saturating_sub(queries.position) * queries.group..count;
-        let is_first = tile == tiles.start;
-        let mut work = TileWork { simd, queries, tile, is_first, scores, weighted, partials };
+        let (keys, values) = queries.kv.head(queries.pages[tile], kv_head, &mut scratch.values);
+        let (seeing, is_first) = (queries.seeing(tile), tile == tiles.start);
+        let mut work =
+            TileWork { simd, queries, tile, is_first, keys, values, scores, weighted, partials };
         match queries.kv.shape.ty {
             KvType::F16 => in_register_tiles(simd, seeing, &mut (&mut work, PhantomData::<Half>)),
             KvType::F32 => in_register_tiles(simd, seeing, &mut (&mut work, PhantomData::<Single>)),
@@ -63,13 +83,13 @@ pub fn attend<'a, S: Simd>(
 }
 
 #[inline(always)]
-pub fn finish(partials: &mut dyn Iterator<Item = &[f32]>, output: &mut [f32]) {
+pub fn finish(partials: &mut dyn Iterator<Item = &[f32]>, sink: Option<f32>, output: &mut [f32]) {
     let mut total = Softmax::default();
     for (index, partial) in partials.enumerate() {
         let softmax = Softmax { max: partial[0], sum: partial[1] };
         merge(index == 0, (&mut total, output), (softmax, &partial[PARTIAL_HEAD..]));
     }
-    total.normalise(output);
+    total.normalise(sink, output);
 }
 
 #[inline(always)]
@@ -91,6 +111,8 @@ struct TileWork<'a, S> {
     queries: &'a Queries<'a>,
     tile: usize,
     is_first: bool,
+    keys: &'a [u8],
+    values: &'a [u8],
     scores: &'a mut [[f32; PAGE_TOKENS]],
     weighted: &'a mut [f32],
     partials: &'a mut [f32],
@@ -100,28 +122,37 @@ impl<S: Simd, E: Element> PerRows for (&mut TileWork<'_, S>, PhantomData<E>) {
     #[inline(always)]
     fn with<const T: usize>(&mut self, first: usize) {
         let work = &mut *self.0;
-        let Queries { matrix, ref rows, position, kv, pages, kv_head, group, .. } = *work.queries;
+        let Queries { matrix, ref rows, position, kv, ref heads, attention, .. } = *work.queries;
         let (key_size, value_size) = (kv.shape.key_size, kv.shape.value_size);
-        let (mut queries, mut visible) = ([&[][..]; T], [0; T]);
+        // The tokens that each query sees, and whether this tile starts its partial result.
+        let (mut queries, mut visible, mut starts) = ([&[][..]; T], [(0, 0); T], [false; T]);
         for index in 0..T {
-            let (row, head) = ((first + index) / group, kv_head * group + (first + index) % group);
-            queries[index] = &matrix.row(rows.start + row)[head * key_size..][..key_size];
-            visible[index] = (position + row + 1 - work.tile * PAGE_TOKENS).min(PAGE_TOKENS);
+            let (row, head) = ((first + index) / heads.len(), (first + index) % heads.len());
+            let (seen, start) = (attention.visible(position + row), work.tile * PAGE_TOKENS);
+            queries[index] =
+                &matrix.row(rows.start + row)[(heads.start + head) * key_size..][..key_size];
+            visible[index] = (seen.start.saturating_sub(start), PAGE_TOKENS.min(seen.end - start));
+            starts[index] = work.is_first || seen.start >= start;
         }
-        let (keys, values) = kv.head(pages[work.tile], kv_head);
-        work.score::<E, T>(keys, queries, visible[T - 1]);
+        work.score::<E, T>(queries, visible[0].0..visible[T - 1].1);
         let mut softmaxes = [Softmax::default(); T];
-        for index in 0..T {
-            softmaxes[index] = exponentiate(work.simd, &mut work.scores[index], visible[index]);
+        for (index, (start, end)) in visible.into_iter().enumerate() {
+            let scores = &mut work.scores[index];
+            if let Some(cap) = attention.soft_cap {
+                for score in &mut scores[start..end] {
+                    *score = soft_cap(cap, *score);
+                }
+            }
+            softmaxes[index] = exponentiate(work.simd, scores, start..end);
         }
-        work.weigh::<E, T>(values, visible);
+        work.weigh::<E, T>(visible);
 
         let partials = work.partials.chunks_mut(PARTIAL_HEAD + value_size).skip(first);
         let weighted = work.weighted.chunks(value_size.next_multiple_of(2 * S::WIDTH));
-        for ((partial, weighted), softmax) in partials.zip(weighted).zip(softmaxes) {
+        for (index, (partial, weighted)) in partials.zip(weighted).take(T).enumerate() {
             let (head, totals) = partial.split_at_mut(PARTIAL_HEAD);
             let mut total = Softmax { max: head[0], sum: head[1] };
-            merge(work.is_first, (&mut total, totals), (softmax, weighted));
+            merge(starts[index], (&mut total, totals), (softmaxes[index], weighted));
             (head[0], head[1]) = (total.max, total.sum);
         }
     }
@@ -129,11 +160,11 @@ impl<S: Simd, E: Element> PerRows for (&mut TileWork<'_, S>, PhantomData<E>) {
 
 impl<S: Simd> TileWork<'_, S> {
     #[inline(always)]
-    fn score<E: Element, const T: usize>(&mut self, keys: &[u8], rows: [&[f32]; T], tokens: usize) {
+    fn score<E: Element, const T: usize>(&mut self, rows: [&[f32]; T], tokens: Range<usize>) {
         let (simd, lanes) = (self.simd, 2 * S::WIDTH);
-        let (zeros, scale) = ([[simd.splat(0.0); 2]; T], simd.splat(self.queries.scale));
-        for token in (0..tokens).step_by(lanes) {
-            let panel = &keys[token * rows[0].len() * E::BYTES..];
+        let (zeros, scale) = ([[simd.splat(0.0); 2]; T], simd.splat(self.queries.attention.scale));
+        for token in (tokens.start / lanes * lanes..tokens.end).step_by(lanes) {
+            let panel = &self.keys[token * rows[0].len() * E::BYTES..];
             let sums = float::multiply::<S, E, T>(simd, panel, lanes, rows, zeros);
             for (scores, sums) in self.scores[..T].iter_mut().zip(sums) {
                 simd.store(simd.mul(sums[0], scale), &mut scores[token..]);
@@ -144,22 +175,32 @@ impl<S: Simd> TileWork<'_, S> {
 
     /// A token that a query does not see is skipped, not given no weight: its value may be infinite.
     #[inline(always)]
-    fn weigh<E: Element, const T: usize>(&mut self, values: &[u8], visible: [usize; T]) {
+    fn weigh<E: Element, const T: usize>(&mut self, visible: [(usize, usize); T]) {
         let (simd, value_size) = (self.simd, self.queries.kv.shape.value_size);
-        let (padded, common) = (value_size.next_multiple_of(2 * S::WIDTH), visible[0]);
+        let padded = value_size.next_multiple_of(2 * S::WIDTH);
+        // All queries see the tokens from `start` to `end`, if there are any.
+        let end = visible[0].1;
+        let start = visible[T - 1].0.min(end);
         let mut rows = [&[][..]; T];
         for (row, weights) in rows.iter_mut().zip(&self.scores[..T]) {
-            *row = &weights[..common];
+            *row = &weights[start..end];
         }
         for element in (0..value_size).step_by(2 * S::WIDTH) {
             let lanes = (value_size - element).min(2 * S::WIDTH);
-            let panel = &values[element * PAGE_TOKENS * E::BYTES..];
-            let sums =
-                float::multiply::<S, E, T>(simd, panel, lanes, rows, [[simd.splat(0.0); 2]; T]);
+            let from = |token| &self.values[(element * PAGE_TOKENS + token * lanes) * E::BYTES..];
+            let mut sums = [[simd.splat(0.0); 2]; T];
+            if visible[0].0 < start {
+                for (index, (first, _)) in visible.into_iter().enumerate() {
+                    let own = &self.scores[index][first.min(start)..start];
+                    [sums[index]] =
+                        float::multiply::<S, E, 1>(simd, from(first), lanes, [own], [sums[index]]);
+                }
+            }
+            let sums = float::multiply::<S, E, T>(simd, from(start), lanes, rows, sums);
             for (index, sums) in sums.into_iter().enumerate() {
-                let panel = &panel[common * lanes * E::BYTES..];
-                let own = &self.scores[index][common..visible[index]];
-                let [sums] = float::multiply::<S, E, 1>(simd, panel, lanes, [own], [sums]);
+                let first = end.max(visible[index].0);
+                let own = &self.scores[index][first..visible[index].1];
+                let [sums] = float::multiply::<S, E, 1>(simd, from(first), lanes, [own], [sums]);
                 let weighted = &mut self.weighted[index * padded + element..];
                 simd.store(sums[0], weighted);
                 simd.store(sums[1], &mut weighted[S::WIDTH..]);
@@ -170,9 +211,14 @@ impl<S: Simd> TileWork<'_, S> {
 
 /// Turns the visible scores into weights.
 #[inline(always)]
-fn exponentiate<S: Simd>(simd: S, scores: &mut [f32; PAGE_TOKENS], visible: usize) -> Softmax {
-    let scores = &mut scores[..visible.next_multiple_of(LANES)];
-    scores[visible..].fill(f32::NEG_INFINITY);
+fn exponentiate<S: Simd>(
+    simd: S,
+    scores: &mut [f32; PAGE_TOKENS],
+    visible: Range<usize>,
+) -> Softmax {
+    let scores = &mut scores[..visible.end.next_multiple_of(LANES)];
+    scores[..visible.start].fill(f32::NEG_INFINITY);
+    scores[visible.end..].fill(f32::NEG_INFINITY);
     let mut largest = simd.load(scores);
     for run in scores.chunks_exact(S::WIDTH) {
         largest = simd.max(largest, simd.load(run));

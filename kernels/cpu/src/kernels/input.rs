@@ -55,6 +55,8 @@ pub struct Operand<'a> {
     pub quantized: &'a [Input],
     /// The row of input for each row of output, where they differ.
     pub sources: Option<&'a [u32]>,
+    /// The first of the columns that count, and how many they are.
+    pub columns: (usize, usize),
 }
 
 impl<'a> Operand<'a> {
@@ -65,12 +67,12 @@ impl<'a> Operand<'a> {
 
     #[inline(always)]
     pub(super) fn float_row(&self, row: usize) -> &'a [f32] {
-        self.floats.row(self.source(row))
+        &self.floats.row(self.source(row))[self.columns.0..][..self.columns.1]
     }
 
     #[inline(always)]
     pub(super) fn quantized_row(&self, row: usize) -> &'a [Input] {
-        let blocks = self.floats.columns / BLOCK;
-        &self.quantized[self.source(row) * blocks..][..blocks]
+        let first = self.source(row) * self.floats.columns + self.columns.0;
+        &self.quantized[first / BLOCK..][..self.columns.1 / BLOCK]
     }
 }

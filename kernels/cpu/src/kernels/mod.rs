@@ -4,6 +4,7 @@
 //! - `quantized`, `float`: a panel times a few rows.
 //! - `product`: a panel times any number of rows, into a tile.
 //! - `attention`: some queries over the pages of one KV head.
+//! - `delta`: one head's recurrence.
 //! - `probes`: loops that only read, or only multiply.
 
 /// Repeats a statement with `$index` as each constant, where a loop might be left rolled.
@@ -14,7 +15,18 @@ macro_rules! unrolled {
     })*};
 }
 
+/// Runs an expression compiled for an instruction set.
+macro_rules! compiled {
+    ($simd:expr, $work:expr) => {
+        $simd.enter(
+            #[inline(always)]
+            || $work,
+        )
+    };
+}
+
 mod attention;
+mod delta;
 mod float;
 mod input;
 mod probes;
@@ -23,10 +35,13 @@ mod quantized;
 
 use std::ops::Range;
 
+use crate::products::Routes;
 pub use attention::{PARTIAL_HEAD, Queries};
-use covey_backend::arithmetic::{activate, rms_norm, rotate};
-use covey_backend::{Activation, Combine, Rope};
+use covey_backend::arithmetic::{activate, choose_experts, convolve, rms_norm, rotate, soft_cap};
+use covey_backend::{Activation, Combine, DeltaShape, Rope, Router, RouterRows};
+pub use delta::DeltaHead;
 pub use input::{Input, Operand};
+pub use probes::READ_PATTERNS;
 
 use crate::matrix::Aligned;
 use crate::pool::Tile;
@@ -61,8 +76,22 @@ pub trait Kernels: Send + Sync {
         scratch: &mut Aligned<u8>,
     );
 
-    /// Turns gates into a feed-forward network's inner values.
-    fn activate(&self, activation: Activation, gates: &mut [f32], ups: &[f32]);
+    /// There is a gate for each value, or one for all.
+    fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]);
+
+    fn soft_cap(&self, cap: f32, values: &mut [f32]);
+
+    fn route(&self, router: Router, rows: RouterRows<&[f32]>, logits: &[f32], routes: &mut Routes);
+
+    fn convolve(
+        &self,
+        shape: DeltaShape,
+        weights: &[f32],
+        rows: &mut dyn Iterator<Item = &[f32]>,
+        output: &mut [f32],
+    );
+
+    fn delta_rule(&self, work: &DeltaHead<'_>, state: &mut [f32], output: &mut Tile<'_, f32>);
 
     fn combine(&self, combine: Combine, results: &[f32], outputs: &mut [f32]);
 
@@ -80,7 +109,12 @@ pub trait Kernels: Send + Sync {
     ) -> &'a [f32];
 
     /// Merges one query's partial results in order, and normalises them.
-    fn finish_attention(&self, partials: &mut dyn Iterator<Item = &[f32]>, output: &mut [f32]);
+    fn finish_attention(
+        &self,
+        partials: &mut dyn Iterator<Item = &[f32]>,
+        sink: Option<f32>,
+        output: &mut [f32],
+    );
 
     /// Reads all of `bytes`, in the pattern of this index, below [`probes::READ_PATTERNS`].
     fn read_memory(&self, bytes: &[u8], pattern: usize);
@@ -89,22 +123,17 @@ pub trait Kernels: Send + Sync {
     fn spin_dots(&self, rounds: usize) -> usize;
 }
 
-pub use probes::READ_PATTERNS;
-
 impl<S: Simd> Kernels for S {
     fn lanes(&self) -> usize {
         2 * S::WIDTH
     }
 
     fn quantize(&self, values: &[f32], inputs: &mut [Input]) {
-        self.enter(
-            #[inline(always)]
-            || {
-                for (input, values) in inputs.iter_mut().zip(values.as_chunks().0) {
-                    input.quantize(values);
-                }
-            },
-        );
+        compiled!(self, {
+            for (input, values) in inputs.iter_mut().zip(values.as_chunks().0) {
+                input.quantize(values);
+            }
+        });
     }
 
     fn multiply(
@@ -118,44 +147,78 @@ impl<S: Simd> Kernels for S {
         product::multiply(*self, weight, input, combine, tile, scratch);
     }
 
-    fn activate(&self, activation: Activation, gates: &mut [f32], ups: &[f32]) {
-        self.enter(
-            #[inline(always)]
-            || {
-                for (gate, &up) in gates.iter_mut().zip(ups) {
-                    *gate = activate(activation, *gate, up);
+    fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]) {
+        #[inline(always)]
+        fn each(activation: Activation, gates: &[f32], values: &mut [f32]) {
+            for (value, &gate) in values.iter_mut().zip(gates) {
+                *value = activate(activation, gate, *value);
+            }
+        }
+        // A loop is vectorised only if it has one kind of activation.
+        compiled!(
+            self,
+            match (activation, gates) {
+                (_, &[gate]) => {
+                    for value in values {
+                        *value = activate(activation, gate, *value);
+                    }
                 }
-            },
+                (Activation::Silu, _) => each(Activation::Silu, gates, values),
+                (Activation::Gelu, _) => each(Activation::Gelu, gates, values),
+                (Activation::Sigmoid, _) => each(Activation::Sigmoid, gates, values),
+                (Activation::ClampedSwish { .. }, _) => each(activation, gates, values),
+            }
         );
+    }
+
+    fn soft_cap(&self, cap: f32, values: &mut [f32]) {
+        compiled!(
+            self,
+            for value in values {
+                *value = soft_cap(cap, *value);
+            }
+        );
+    }
+
+    fn route(&self, router: Router, rows: RouterRows<&[f32]>, logits: &[f32], routes: &mut Routes) {
+        compiled!(
+            self,
+            choose_experts(router, rows, logits, &mut routes.scores, &mut routes.choices)
+        );
+    }
+
+    fn convolve(
+        &self,
+        shape: DeltaShape,
+        weights: &[f32],
+        rows: &mut dyn Iterator<Item = &[f32]>,
+        output: &mut [f32],
+    ) {
+        compiled!(self, convolve(shape, weights, rows, output));
+    }
+
+    fn delta_rule(&self, work: &DeltaHead<'_>, state: &mut [f32], output: &mut Tile<'_, f32>) {
+        compiled!(self, delta::run(*self, work, state, output));
     }
 
     fn combine(&self, combine: Combine, results: &[f32], outputs: &mut [f32]) {
-        self.enter(
-            #[inline(always)]
-            || {
-                for (output, &result) in outputs.iter_mut().zip(results) {
-                    *output = combine.apply(result, *output);
-                }
-            },
-        );
+        compiled!(self, {
+            for (output, &result) in outputs.iter_mut().zip(results) {
+                *output = combine.apply(result, *output);
+            }
+        });
     }
 
     fn rms_norm(&self, row: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]) {
-        self.enter(
-            #[inline(always)]
-            || {
-                for (run, output) in row.chunks(gain.len()).zip(output.chunks_mut(gain.len())) {
-                    rms_norm(run, gain, epsilon, output);
-                }
-            },
-        );
+        compiled!(self, {
+            for (run, output) in row.chunks(gain.len()).zip(output.chunks_mut(gain.len())) {
+                rms_norm(run, gain, epsilon, output);
+            }
+        });
     }
 
     fn rotate(&self, rope: &Rope, turns: &[f32], row: &mut [f32]) {
-        self.enter(
-            #[inline(always)]
-            || rotate(rope, turns, row),
-        );
+        compiled!(self, rotate(rope, turns, row));
     }
 
     fn attend<'a>(
@@ -167,11 +230,13 @@ impl<S: Simd> Kernels for S {
         attention::attend(*self, queries, tiles, scratch)
     }
 
-    fn finish_attention(&self, partials: &mut dyn Iterator<Item = &[f32]>, output: &mut [f32]) {
-        self.enter(
-            #[inline(always)]
-            || attention::finish(partials, output),
-        );
+    fn finish_attention(
+        &self,
+        partials: &mut dyn Iterator<Item = &[f32]>,
+        sink: Option<f32>,
+        output: &mut [f32],
+    ) {
+        compiled!(self, attention::finish(partials, sink, output));
     }
 
     fn read_memory(&self, bytes: &[u8], pattern: usize) {

@@ -21,10 +21,12 @@ pub fn multiply<S: Simd>(
     tile: &mut Tile<'_, f32>,
     scratch: &mut Aligned<u8>,
 ) {
-    assert_eq!(input.floats.columns, weight.shape.columns, "the input fits the weight");
-    for (column, row) in (0..).zip(tile.columns()).step_by(2 * S::WIDTH) {
-        let panel = weight.panel(row, scratch);
-        let product = Product { simd, panel, input, combine, tile, column };
+    assert_eq!(input.columns.1, weight.shape.columns, "the input fits the weight");
+    let first_row = tile.columns().start % weight.shape.rows;
+    for column in (0..tile.columns().len()).step_by(2 * S::WIDTH) {
+        let panel = weight.panel(first_row + column, scratch);
+        let bias = weight.bias.get(first_row + column..).unwrap_or_default();
+        let product = Product { simd, panel, bias, input, combine, tile, column };
         match weight.encoding {
             Encoding::Quantized(ty) => Layout::specialise(ty, product),
             Encoding::Float(FloatType::F32) => product.of_floats::<Single>(),
@@ -38,6 +40,7 @@ pub fn multiply<S: Simd>(
 struct Product<'a, 't, S> {
     simd: S,
     panel: &'a [u8],
+    bias: &'a [f32],
     input: Operand<'a>,
     combine: Combine,
     tile: &'a mut Tile<'t, f32>,
@@ -61,7 +64,12 @@ impl<S: Simd> Product<'_, '_, S> {
     #[inline(always)]
     fn write<const T: usize>(&mut self, first: usize, sums: Sums<S, T>) {
         let (simd, combine) = (self.simd, self.combine);
-        for (row, sums) in (first..).zip(sums) {
+        for (row, mut sums) in (first..).zip(sums) {
+            if !self.bias.is_empty() {
+                unrolled!(half in [0, 1] {
+                    sums[half] = simd.add(sums[half], simd.load(&self.bias[half * S::WIDTH..]));
+                });
+            }
             let outputs = &mut self.tile.row(row)[self.column..];
             if outputs.len() < 2 * S::WIDTH {
                 let mut results = [0.0; 2 * MAX_WIDTH];

@@ -80,6 +80,17 @@ impl<'a, T> Grid<'a, T> {
     }
 
     pub fn tile<'t>(&'t self, item: &'t mut Item) -> Tile<'t, T> {
+        self.tile_of(item)
+    }
+
+    /// The item's tiles in two grids.
+    pub fn tiles<'t>(&'t self, other: &'t Grid<'_, T>, item: &'t mut Item) -> [Tile<'t, T>; 2] {
+        assert_ne!(self.start, other.start);
+        [self.tile_of(item), other.tile_of(item)]
+    }
+
+    /// The caller makes sure that no other tile of this grid and item is alive.
+    fn tile_of<'t>(&'t self, item: &'t Item) -> Tile<'t, T> {
         assert!(self.has(item));
         let (index, across) = (item.0 - self.items.start, self.columns.div_ceil(self.tile_columns));
         let (band, first) = (index / across, index % across * self.tile_columns);

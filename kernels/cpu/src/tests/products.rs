@@ -1,5 +1,7 @@
 use covey_backend::arithmetic::Encoding;
-use covey_backend::{Activation, Combine, FeedForward, Gating, Pairing, Projection, Rope, Router};
+use covey_backend::{
+    Activation, Combine, FeedForward, Gating, Pairing, Projection, Rope, Router, RouterRows,
+};
 
 use super::*;
 
@@ -19,7 +21,9 @@ struct Products {
 impl Trial for Products {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let Self { ty, rows, columns, batches } = *self;
-        let (first, second) = (weight(backend, ty, rows, columns), weight(backend, ty, 5, columns));
+        let (mut first, second) =
+            (weight(backend, ty, rows, columns), weight(backend, ty, 5, columns));
+        backend.set_bias(&mut first, noise(3, rows));
         let batch = |&tokens: &usize| {
             let mut sum = buffer(backend, &noise(1, tokens * rows), rows);
             let (input, mut product) = (noise(2, tokens * columns), backend.new_buffer());
@@ -97,8 +101,13 @@ impl Trial for Networks {
         let (experts, input) =
             ([0, 1, 2].map(network), buffer(backend, &noise(3, tokens * 64), 64));
         let (mut routes, mut output) = (B::Routes::default(), backend.new_buffer());
-        let router = Router { chosen: 2, gating: Gating::SoftmaxOfChosen };
-        backend.route(router, &buffer(backend, &noise(4, tokens * 3), 3), &mut routes);
+        let router = Router::plain(2, Gating::SoftmaxOfChosen);
+        backend.route(
+            router,
+            RouterRows::NONE,
+            &buffer(backend, &noise(4, tokens * 3), 3),
+            &mut routes,
+        );
         backend.feed_forward(&input, &experts[0], Combine::Replace, &mut output);
         backend.experts(&input, &routes, &experts, Combine::Add { scale: 0.7 }, &mut output);
         read(backend, &output)

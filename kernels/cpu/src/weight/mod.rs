@@ -25,6 +25,8 @@ pub struct Weight {
     lanes: usize,
     panel_bytes: usize,
     bytes: Region,
+    /// Padded to whole panels, or empty.
+    pub(crate) bias: Vec<f32>,
 }
 
 /// The bytes of one panel in memory.
@@ -72,7 +74,7 @@ impl Weight {
                 }
             }
         }
-        Ok(Self { shape, encoding, lanes, panel_bytes, bytes })
+        Ok(Self { shape, encoding, lanes, panel_bytes, bytes, bias: Vec::new() })
     }
 
     /// The panel that starts at `row`. It is unpacked into `scratch` if it is not held as one.
@@ -87,6 +89,12 @@ impl Weight {
             }
             _ => held,
         }
+    }
+
+    pub(crate) fn set_bias(&mut self, mut bias: Vec<f32>) {
+        assert_eq!(bias.len(), self.shape.rows, "each row has a bias");
+        bias.resize(self.shape.rows.next_multiple_of(self.lanes), 0.0);
+        self.bias = bias;
     }
 
     pub(crate) fn is_quantized(&self) -> bool {

@@ -1,0 +1,90 @@
+//! Choosing experts.
+
+use super::{exp, sigmoid};
+use crate::{Gating, Route, Router, RouterRows};
+
+/// Appends one row's choices to `routes`, best first. `scores` is scratch.
+///
+/// # Panics
+///
+/// If the router chooses no experts, or more than there are.
+#[inline(always)]
+pub fn choose_experts(
+    router: Router,
+    rows: RouterRows<&[f32]>,
+    logits: &[f32],
+    scores: &mut Vec<f32>,
+    routes: &mut Vec<Route>,
+) {
+    assert!((1..=logits.len()).contains(&router.chosen), "a router chooses some of its experts");
+    scores.clear();
+    scores.extend_from_slice(logits);
+    if let Gating::Sigmoid { .. } = router.gating {
+        for score in scores.iter_mut() {
+            *score = sigmoid(*score);
+        }
+    }
+    scores.iter_mut().zip(rows.bias.unwrap_or_default()).for_each(|(score, bias)| *score += bias);
+    if router.kept_groups < router.groups {
+        drop_groups(router, scores, routes);
+    }
+    let chosen = push_best(router.chosen, scores.iter().copied(), routes);
+
+    let (max, mut sum) = (logits.iter().copied().fold(f32::NEG_INFINITY, f32::max), 0.0);
+    for route in chosen.iter_mut() {
+        let logit = logits[route.expert as usize];
+        let is_sigmoid = matches!(router.gating, Gating::Sigmoid { .. });
+        route.weight = if is_sigmoid { sigmoid(logit) } else { exp(logit - max) };
+        sum += route.weight;
+    }
+    match router.gating {
+        Gating::SoftmaxOfChosen => {}
+        Gating::Sigmoid { normalised } => sum = if normalised { sum + 1e-20 } else { 1.0 },
+        Gating::Softmax => {
+            sum = 0.0;
+            for logit in logits {
+                sum += exp(logit - max);
+            }
+        }
+    }
+    for route in chosen {
+        let own = rows.scales.map_or(1.0, |scales| scales[route.expert as usize]);
+        route.weight = route.weight / sum * router.scale * own;
+    }
+}
+
+/// Lowers the scores of all but the best groups. `routes` is left as it was.
+fn drop_groups(router: Router, scores: &mut [f32], routes: &mut Vec<Route>) {
+    let (size, first) = (scores.len() / router.groups, routes.len());
+    let best_two = |group: &[f32]| {
+        let keep =
+            |(best, next): (f32, f32), &score: &f32| (best.max(score), next.max(best.min(score)));
+        let (best, next) = group.iter().fold((f32::NEG_INFINITY, f32::NEG_INFINITY), keep);
+        best + next
+    };
+    let kept = push_best(router.kept_groups, scores.chunks(size).map(best_two), routes);
+    for (index, group) in (0..).zip(scores.chunks_mut(size)) {
+        if kept.iter().all(|kept| kept.expert != index) {
+            group.fill(f32::NEG_INFINITY);
+        }
+    }
+    routes.truncate(first);
+}
+
+/// Appends the `count` best of `scores` with their indices, and returns them.
+fn push_best(
+    count: usize,
+    scores: impl Iterator<Item = f32>,
+    routes: &mut Vec<Route>,
+) -> &mut [Route] {
+    let first = routes.len();
+    for (expert, weight) in (0..).zip(scores) {
+        let beaten = routes[first..].iter().rev().take_while(|route| weight > route.weight).count();
+        let place = routes.len() - beaten;
+        if place < first + count {
+            routes.truncate(first + count - 1);
+            routes.insert(place, Route { expert, weight });
+        }
+    }
+    &mut routes[first..]
+}
