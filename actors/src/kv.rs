@@ -7,8 +7,8 @@
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
 use covey_backend::KvType;
 use covey_cpu::Cpu;
-use covey_model::{Executor, KvStore, LoadError};
-use covey_proto::{Failure, PAGE_TOKENS};
+use covey_model::{Executor, KvStore, LoadError, Pools};
+use covey_proto::Failure;
 
 use crate::budget::{Budget, Reservation};
 
@@ -21,9 +21,9 @@ pub(crate) struct KvOwner {
 #[rtype(result = "Result<Grant, Failure>")]
 pub(crate) struct Lend {
     pub ty: KvType,
-    pub pages: u32,
-    /// Over all of the stage's layers.
-    pub bytes_per_token: u64,
+    pub pools: Pools,
+    /// Over all of the stage's layers, once every page and slot has been written.
+    pub bytes: u64,
 }
 
 /// The right to a pool.
@@ -54,23 +54,16 @@ impl Handler<Lend> for KvOwner {
     fn handle(&mut self, terms: Lend, _: &mut Context<Self>) -> Self::Result {
         let mut reservation = self.budget.empty();
         Box::pin(async move {
-            reservation.grow_to(terms.bytes()).await?;
+            reservation.grow_to(terms.bytes).await?;
             Ok(Grant { terms, reservation })
         })
-    }
-}
-
-impl Lend {
-    /// The pool's size once every page has been written.
-    pub fn bytes(&self) -> u64 {
-        self.bytes_per_token.saturating_mul(u64::from(self.pages) * u64::from(PAGE_TOKENS))
     }
 }
 
 impl Grant {
     /// Makes the pool for the layers that `executor` has loaded.
     pub fn open(self, executor: &Executor<Cpu>) -> Result<KvLease, LoadError> {
-        let store = executor.new_kv(self.terms.ty, self.terms.pages as usize)?;
+        let store = executor.new_kv(self.terms.ty, self.terms.pools)?;
         Ok(KvLease { store, _reservation: self.reservation })
     }
 }

@@ -27,7 +27,7 @@ mod weights;
 pub use discovery::Heard;
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
-pub use stage::{StageConfig, StageWorker};
+pub use stage::{StageConfig, StageWorker, estimate_costs};
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{
     Described, Digest, HubConfig, Library, Opened, Stamp, WeightStore, WeightsConfig, WeightsError,

@@ -19,6 +19,8 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub use survey::estimate_costs;
+
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc};
 
 use actix::{Actor, ActorFutureExt, Addr, Arbiter, AsyncContext, Context, Handler, WrapFuture};

@@ -1,5 +1,6 @@
 //! Drives real `covey` processes, for the multi-process tests and the benchmarks.
 //!
+//! - `published`: the sizes of large published models.
 //! - `program`: the binary, and other programs that are run to their end.
 //! - `node`: one `covey node join`.
 //! - `cluster`: several, joined over loopback.
@@ -13,6 +14,7 @@ mod cluster;
 mod namespaces;
 mod node;
 mod program;
+mod published;
 
 use std::time::{Duration, Instant};
 
@@ -22,6 +24,7 @@ pub use cluster::Cluster;
 pub use namespaces::Namespaces;
 pub use node::{Launch, Node};
 pub use program::{covey, refusal, stdout_of};
+pub use published::{PUBLISHED, published_config};
 
 /// Far longer than anything should take on a busy machine. It only keeps a test from hanging.
 pub const PATIENCE: Duration = Duration::from_secs(180);

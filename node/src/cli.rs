@@ -119,6 +119,11 @@ pub struct Plan {
     #[command(flatten)]
     pub format: Format,
 
+    /// Plan for the machines that this TOML file describes. Each [[node]] has `memory`, and may have
+    /// `name`, `count`, `memory-gb-per-second` and `int8-tops`
+    #[arg(long, value_name = "FILE")]
+    pub cluster: Option<PathBuf>,
+
     #[command(flatten)]
     pub load: Load,
 

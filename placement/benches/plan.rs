@@ -21,6 +21,7 @@ fn office(seed: u64, layer_mb: u64, goal: Goal, spread: bool) -> Problem {
     let layer = |_| Layer {
         weight_bytes: layer_mb * MB / 100 * rng.random_range(90..110),
         kv_bytes_per_token: 2048,
+        state_bytes: 0,
         may_cut_before: true,
     };
     let layers: Vec<_> = (0..LAYERS).map(layer).collect();

@@ -29,8 +29,14 @@ impl Problem {
 
     /// The KV of some layers, once the whole pool is in use.
     pub fn kv_bytes(&self, layers: Range<usize>) -> u64 {
-        let per_token = self.model.layers[layers].iter().map(|layer| layer.kv_bytes_per_token);
-        per_token.fold(0, u64::saturating_add).saturating_mul(self.kv_tokens)
+        let layers = self.model.layers[layers].iter();
+        let each = layers.map(|layer| {
+            layer
+                .kv_bytes_per_token
+                .saturating_mul(self.kv_tokens)
+                .saturating_add(layer.state_bytes)
+        });
+        each.fold(0, u64::saturating_add)
     }
 
     /// All that a stage takes on its node.

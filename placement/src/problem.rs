@@ -44,6 +44,8 @@ pub struct Layer {
     pub weight_bytes: u64,
     /// KV for each token of the pool.
     pub kv_bytes_per_token: u64,
+    /// State that does not grow with the pool: windows and recurrent slots.
+    pub state_bytes: u64,
     /// Whether a stage may begin here. One always may at the first layer.
     pub may_cut_before: bool,
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use actix::Addr;
-use covey_model::{Executor, Limits, LoadError, Spec};
+use covey_model::{Executor, Limits, LoadError, Pools, Spec};
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
     peer::{
@@ -84,7 +84,7 @@ impl Holding {
 
     async fn install(&mut self, order: &Order) -> Result<(), Failure> {
         let (bytes, lend) = self.needs(order).await?;
-        self.shared.budget.check(bytes.saturating_add(lend.bytes()))?;
+        self.shared.budget.check(bytes.saturating_add(lend.bytes))?;
         let weights = self.open(&order.plan, bytes).await?;
         self.load(weights, order, bytes).await?;
 
@@ -103,11 +103,15 @@ impl Holding {
             Err(_) => store.read_header(&plan.source.clone().unwrap_or_default()).await?.header,
         };
         let spec = Spec::from_header(&header).map_err(load_failure)?;
-        let Some(held) = spec.layers.get(layers.clone()) else { return Err(changed(plan)) };
-        let ty = kv_type(plan.kv_type());
-        let bytes_per_token = held.iter().map(|layer| layer.kv_bytes_per_token(ty)).sum();
+        spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;
+        let (ty, state) = (kv_type(plan.kv_type()), plan.state.unwrap_or_default());
+        let [pages, window_pages, slots] =
+            [plan.kv_pages, state.window_pages, state.slots].map(|count| count as usize);
+        let pools = Pools { pages, window_pages, slots };
+        let states = spec.states(layers.clone(), ty).map(|(_, state)| state.bytes(pools));
+        let lend = Lend { ty, pools, bytes: states.fold(0, u64::saturating_add) };
         let bytes = Sizes::new(&self.shared.cpu, &header, &spec)?.stage_bytes(layers.clone());
-        Ok((bytes, Lend { ty, pages: plan.kv_pages, bytes_per_token }))
+        Ok((bytes, lend))
     }
 
     /// An executor on the plan's file, with `bytes` reserved: the one in memory if it is of that file.

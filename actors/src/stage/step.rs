@@ -1,6 +1,7 @@
 //! A loaded stage, and one step through it: from the wire's types to the executor's, and back.
 
 use bytes::Bytes;
+use covey_backend::Slots;
 use covey_cpu::Cpu;
 use covey_model::{
     Executor, LogitBias, Output, PageCopy, RunError, SampleError, Sampling, Span, SpanResult, Step,
@@ -62,6 +63,8 @@ fn span(span: &peer::Span) -> Span<'_> {
         position: span.position,
         tokens: &span.tokens,
         pages: &span.pages,
+        window_pages: &span.window_pages,
+        slots: Slots { from: span.from_slot, to: span.to_slot },
         draw: span.draw,
         scored: &span.scored,
         sampling: span.sampling.as_ref().map(sampling).unwrap_or_default(),

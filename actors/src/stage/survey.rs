@@ -4,12 +4,12 @@ use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use covey_backend::KvType;
-use covey_cpu::Cpu;
+use covey_cpu::{Cpu, Limits};
 use covey_formats::Header;
-use covey_model::{Footprint, Spec, Timing};
+use covey_model::{Footprint, Spec, Timing, spec::State};
 use covey_proto::{
     Failure, MAX_STEP_ROWS,
-    peer::{LayerCosts, ModelCosts, Survey},
+    peer::{self, LayerCosts, ModelCosts, Survey},
 };
 
 use super::{Shared, compute::crashed, kv_type, load_failure};
@@ -53,34 +53,66 @@ impl Sizes {
 
 pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCosts, Failure> {
     let ty = kv_type(survey.kv_type());
-    let Described { source, header, digest } =
-        shared.store.read_header(&survey.source.unwrap_or_default()).await?;
-    let spec = Spec::from_header(&header).map_err(load_failure)?;
-    let sizes = Sizes::new(&shared.cpu, &header, &spec)?;
-    let timing = timing(&shared, &digest, &spec, &sizes.footprint, ty).await?;
+    let described = shared.store.read_header(&survey.source.unwrap_or_default()).await?;
+    let spec = Spec::from_header(&described.header).map_err(load_failure)?;
+    let sizes = Sizes::new(&shared.cpu, &described.header, &spec)?;
+    let timing = timing(&shared, &described.digest, &spec, &sizes.footprint, ty).await?;
+    Ok(report(&described, &spec, &sizes, &timing, ty))
+}
 
-    let Sizes { footprint, cut_bytes_per_token, text_bytes } = sizes;
-    let layers = spec.layers.iter().zip(&timing.layers).zip(footprint.layer_bytes).enumerate();
-    let layers = layers.map(|(index, ((layer, time), weight_bytes))| LayerCosts {
-        weight_bytes,
-        kv_bytes_per_token: layer.kv_bytes_per_token(ty),
-        decode_us: time.decode_us,
-        prefill_us: time.prefill_us,
-        may_cut_before: spec.may_cut_before(index),
-    });
-    Ok(ModelCosts {
-        source: Some(source),
-        header_digest: Bytes::copy_from_slice(&digest),
+/// What a model would cost a machine that is only described, with this machine's layouts.
+pub fn estimate_costs(
+    cpu: &Cpu,
+    described: &Described,
+    ty: peer::KvType,
+    limits: Limits,
+) -> Result<ModelCosts, Failure> {
+    let spec = Spec::from_header(&described.header).map_err(load_failure)?;
+    let timing =
+        Timing::estimate(&spec, limits.read_bytes_per_second, limits.int8_operations_per_second);
+    Ok(report(described, &spec, &Sizes::new(cpu, &described.header, &spec)?, &timing, kv_type(ty)))
+}
+
+fn report(
+    described: &Described,
+    spec: &Spec,
+    sizes: &Sizes,
+    timing: &Timing,
+    ty: KvType,
+) -> ModelCosts {
+    let Sizes { ref footprint, cut_bytes_per_token, text_bytes } = *sizes;
+    let lenders: Vec<_> = spec.layers.iter().filter_map(|layer| layer.mixer.lender()).collect();
+    let layer = |index: usize| {
+        let state = spec.layers[index].own_state(ty);
+        let (window, slot_bytes) = match state {
+            Some(State::Paged { window, .. }) => (window.unwrap_or(0) as u32, 0),
+            Some(State::Recurrent(shape)) => (0, shape.slot_bytes()),
+            None => (0, 0),
+        };
+        LayerCosts {
+            weight_bytes: footprint.layer_bytes[index],
+            kv_bytes_per_token: state.map_or(0, State::bytes_per_token),
+            decode_us: timing.layers[index].decode_us,
+            prefill_us: timing.layers[index].prefill_us,
+            may_cut_before: true,
+            window,
+            slot_bytes,
+            is_lent: lenders.contains(&index),
+        }
+    };
+    ModelCosts {
+        source: Some(described.source.clone()),
+        header_digest: Bytes::copy_from_slice(&described.digest),
         trained_context: spec.trained_context,
         vocabulary_size: spec.vocabulary_size() as u32,
-        layers: layers.collect(),
+        layers: (0..spec.layers.len()).map(layer).collect(),
         embedding_bytes: footprint.embedding_bytes,
         head_bytes: footprint.head_bytes,
         head_us: timing.head_us,
         scratch_bytes: footprint.scratch_bytes,
         text_bytes,
         cut_bytes_per_token,
-    })
+    }
 }
 
 /// Measures on the compute thread, where no step competes for the cores, in memory that is spare.

@@ -72,7 +72,7 @@ impl Lab {
             stages: cut.iter().map(stage).collect(),
             context: 256,
             kv_pages: PAGES,
-            kv_type: 0,
+            ..Plan::default()
         };
         self.counter += 1;
         let epoch = Epoch { term: 1, coordinator: Some(self.nodes[0].id()), counter: self.counter };

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use covey_formats::PartName;
+
 use super::{
     WeightsError,
     source::{conversion_type, is_gguf},
@@ -19,6 +21,7 @@ const PREFERRED: [&str; 7] = ["Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16"
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Choice {
     Checkpoint,
+    /// A file, or the first part of a split one.
     Gguf(String),
 }
 
@@ -53,17 +56,12 @@ pub(super) fn choose(repo: &str, files: &Listing, quant: &str) -> Result<Choice,
             ggufs.join(", ")
         )));
     };
-    if part_number(name).is_some() {
-        return Err(split_file(name));
+    match PartName::all(name).into_iter().find(|part| !files.contains_key(part)) {
+        Some(part) => {
+            Err(WeightsError::NotFound(format!("{repo} lacks {part}; choose another type")))
+        }
+        None => Ok(Choice::Gguf(name.to_owned())),
     }
-    Ok(Choice::Gguf(name.to_owned()))
-}
-
-pub(super) fn split_file(name: &str) -> WeightsError {
-    WeightsError::Invalid(format!(
-        "{name} is one part of a split GGUF file; join the parts with `llama-gguf-split --merge` \
-         and give the result's path"
-    ))
 }
 
 /// Projectors and importance matrices are GGUF files too, and a split file counts once.
@@ -73,14 +71,7 @@ fn is_model(name: &str) -> bool {
         && !file.contains("mmproj")
         && !file.starts_with("imatrix")
         && !file.ends_with("imatrix.gguf")
-        && part_number(name).is_none_or(|(_, part)| part == 1)
-}
-
-/// For `STEM-00002-of-00003.gguf`, the stem and 2.
-fn part_number(name: &str) -> Option<(&str, u32)> {
-    let (rest, parts) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
-    let (stem, part) = rest.rsplit_once('-')?;
-    parts.parse::<u32>().ok().and(part.parse().ok()).map(|part| (stem, part))
+        && PartName::parse(name).is_none_or(|part| part.number == 1)
 }
 
 /// Whether the label is a whole word of the file's name. `_` may precede a label but cannot follow
@@ -123,7 +114,8 @@ mod tests {
         assert_eq!(chosen(&files, "Q8_0"), "m.q8_0.gguf");
         assert_eq!(chosen(&files, "ud-q4_k_m"), "m-UD-Q4_K_M.gguf");
         assert_eq!(chosen(&files, "m-BF16.gguf"), "m-BF16.gguf");
-        assert!(chosen(&files, "q6_k").contains("llama-gguf-split"));
+        assert_eq!(chosen(&files, "q6_k"), files[6]);
+        assert!(chosen(&files[..7], "q6_k").contains(&format!("lacks {}", files[7])));
         for absent in ["f16", "Q4_K", "Q4_XS"] {
             assert!(chosen(&files, absent).contains("with one of Q6_K/"), "{absent}");
         }

@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use covey_convert::{shard_names, small_files};
-use covey_formats::{FormatError, Header, MAX_HEADER_BYTES};
+use covey_formats::{FormatError, Header, MAX_HEADER_BYTES, PartName};
 use covey_proto::peer::HubModel;
 
 use super::{
@@ -83,7 +83,7 @@ impl Snapshot {
         let Some((_, files)) = &self.remote else { return Ok(()) };
         let names = match &self.choice {
             Choice::Checkpoint => shard_names(&self.folder())?,
-            Choice::Gguf(name) => vec![name.clone()],
+            Choice::Gguf(name) => PartName::all(name),
         };
         let size = |name: &String| files.get(name).copied().unwrap_or_default();
         let (mut before, total) = (0, names.iter().map(size).fold(0, u64::saturating_add));
@@ -100,7 +100,25 @@ impl Snapshot {
         let (Some((client, files)), Choice::Gguf(name)) = (&self.remote, &self.choice) else {
             return Err(WeightsError::Unavailable("the hub cache has changed; try again".into()));
         };
-        let size = files.get(name).copied().unwrap_or_default();
+        let mut parts = Vec::new();
+        for name in PartName::all(name) {
+            let size = files.get(&name).copied().unwrap_or_default();
+            parts.push(self.part_header(client, &name, size).await?);
+        }
+        Ok(Header::join(parts).map_err(|error| error.in_file(name))?)
+    }
+
+    /// Whether every file of the model is in the cache.
+    pub fn is_cached(&self) -> bool {
+        self.remote.is_none()
+    }
+
+    async fn part_header(
+        &self,
+        client: &HubClient,
+        name: &str,
+        size: u64,
+    ) -> Result<Header, WeightsError> {
         let (most, mut bytes) = (size.min(MAX_HEADER_BYTES), Vec::new());
         loop {
             let have = bytes.len() as u64;

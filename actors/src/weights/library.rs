@@ -12,7 +12,7 @@ use covey_proto::peer::{ModelSource, Progress, model_source::Place};
 
 use super::{
     Digest, HubConfig, Report, WeightsError, blocking,
-    choice::{Choice, split_file},
+    choice::Choice,
     conversions::{self, Converted},
     digest,
     hub::Snapshot,
@@ -87,12 +87,11 @@ impl Library {
                     Arc::new(conversions::plan(&found.path, converted.ty).await?.into_header())
                 }
             },
-            (None, Some(snapshot)) if !found.path.is_file() => {
+            (None, Some(snapshot)) if !snapshot.is_cached() => {
                 Arc::new(snapshot.gguf_header().await?)
             }
             (None, _) => open_gguf(&found.path).await?.shared_header(),
         };
-        refuse_part(&header, source)?;
         Ok(Described { source: found.pinned, digest: digest(&header), header })
     }
 
@@ -120,7 +119,6 @@ impl Library {
                 open_gguf(&found.path).await?
             }
         };
-        refuse_part(file.header(), source)?;
         let (digest, path) = (digest(file.header()), file.path().to_owned());
         let modified = fs::metadata(&path).and_then(|found| found.modified()).ok();
         Ok(Opened { file, stamp: Stamp { digest, path, modified } })
@@ -203,11 +201,4 @@ fn is_folder(path: &Path) -> Result<bool, WeightsError> {
 pub(super) async fn open_gguf(path: &Path) -> Result<GgufFile, WeightsError> {
     let path = path.to_owned();
     blocking(move || Ok(GgufFile::open(path)?)).await
-}
-
-fn refuse_part(header: &Header, source: &ModelSource) -> Result<(), WeightsError> {
-    match header.metadata.optional::<u32>("split.count") {
-        Ok(Some(2..)) => Err(split_file(&source.to_string())),
-        _ => Ok(()),
-    }
 }

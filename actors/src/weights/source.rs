@@ -2,7 +2,7 @@
 
 use std::path::{self, Path};
 
-use covey_formats::BlockType;
+use covey_formats::{BlockType, PartName};
 use covey_proto::peer::{HubModel, ModelSource, model_source::Place};
 
 use super::WeightsError;
@@ -51,6 +51,9 @@ pub fn parse_source(text: &str, quant: Option<&str>) -> Result<ModelSource, Weig
 pub fn default_name(source: &ModelSource) -> String {
     let Some(Place::Path(text)) = &source.place else { return source.to_string() };
     let path = Path::new(text);
+    if let Some(part) = path.file_name().and_then(|name| PartName::parse(name.to_str()?)) {
+        return part.stem.to_owned();
+    }
     let name = if is_gguf(text) { path.file_stem() } else { path.file_name() };
     name.map_or_else(|| text.clone(), |name| name.to_string_lossy().into_owned())
 }

@@ -33,4 +33,4 @@ mod store;
 pub use action::Action;
 pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, StartError};
 pub use member::{Member, MemberConfig, TICK};
-pub use store::{StoreError, forget};
+pub use store::StoreError;

@@ -59,14 +59,6 @@ pub fn save(data_dir: &Path, state: StoredState) -> io::Result<()> {
     Ok(())
 }
 
-/// Drops the stored term and catalog, for a node that moves to another cluster.
-pub fn forget(data_dir: &Path) -> io::Result<()> {
-    match fs::remove_file(data_dir.join(FILE_NAME)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use covey_proto::peer::{Catalog, CatalogEntry};
@@ -85,9 +77,6 @@ mod tests {
         save(folder.path(), state.clone()).unwrap();
         assert_eq!(fs::read(folder.path().join(FILE_NAME)).unwrap(), VERSION_1);
         assert_eq!(load(folder.path()).unwrap(), state);
-        forget(folder.path()).unwrap();
-        forget(folder.path()).unwrap();
-        assert_eq!(load(folder.path()).unwrap(), StoredState::default());
     }
 
     #[test]

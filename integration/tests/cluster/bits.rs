@@ -57,8 +57,18 @@ async fn the_instruction_set_and_the_threads_change_no_bit() {
 #[tokio::test]
 async fn batching_preemption_and_the_prefix_cache_change_no_bit() {
     let cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    // Eight sequences need four times the small pool. With the large one, windows get their own.
+    for (family, kv_tokens) in
+        [("llama", "1024"), ("qwen3_5_text", "1024"), ("gemma4_text", "8192")]
+    {
+        let recipe = Synthetic::every_family().find(|recipe| recipe.family.model_type == family);
+        let model = ModelFile::synthetic(Synthetic { context: 1024, ..recipe.unwrap() });
+        a_crowd_gets_the_calm_answers(&cluster, &model, kv_tokens).await;
+    }
+}
+
+async fn a_crowd_gets_the_calm_answers(cluster: &Cluster, model: &ModelFile, kv_tokens: &str) {
     let (node, api) = (&cluster.nodes[0], cluster.nodes[0].api());
-    let model = ModelFile::synthetic(Synthetic { context: 1024, ..Synthetic::dense() });
     let text = prose();
     let ask = async |index: usize| {
         let request = completion(&text[..150 + 40 * index], 200, 0.8);
@@ -67,15 +77,14 @@ async fn batching_preemption_and_the_prefix_cache_change_no_bit() {
 
     node.load(&model.path, &["--parallel", "1", "--no-prefix-cache"]).unwrap();
     let calm = join_all((0..8).map(&ask)).await;
-    // Eight sequences need four times this pool.
-    node.load(&model.path, &["--split", "pipeline", "--kv-tokens", "1024"]).unwrap();
+    node.load(&model.path, &["--split", "pipeline", "--kv-tokens", kv_tokens]).unwrap();
     let crowded = join_all((0..8).map(&ask)).await;
     for (calm, crowded) in calm.iter().zip(&crowded) {
         assert_eq!(calm["choices"], crowded["choices"]);
     }
 
-    ask(3).await;
-    let again = ask(3).await;
+    ask(4).await;
+    let again = ask(4).await;
     assert!(again["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() > 200);
-    assert_eq!(again["choices"], calm[3]["choices"]);
+    assert_eq!(again["choices"], calm[4]["choices"]);
 }

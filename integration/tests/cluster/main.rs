@@ -4,8 +4,10 @@
 
 mod bits;
 mod clients;
+mod described;
 mod failover;
 mod joining;
 mod load;
 mod real_models;
 mod support;
+mod vocabularies;

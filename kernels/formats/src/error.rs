@@ -44,6 +44,17 @@ pub enum FormatError {
     /// The header breaks a rule of the format.
     #[error("its GGUF header is damaged: {0}; download or convert the model again")]
     Malformed(String),
+    /// The file is a part of a split model, but its name does not lead to the others.
+    #[error(
+        "it is one of {count} parts; give them their published names, which end in -00001-of-{count:05}.gguf and so on"
+    )]
+    PartsNotFound {
+        /// How many its header says there are.
+        count: usize,
+    },
+    /// A part of a split model is absent.
+    #[error("this part of the model is missing; download it into the same folder as the others")]
+    MissingPart,
     /// A read or a write does not fit the tensor that it is for.
     #[error("bytes {start} to {end} do not fit tensor {tensor}, which has {bytes}")]
     OutOfRange {

@@ -1,13 +1,14 @@
 //! Reading tensors from a file.
 
 use std::{
+    collections::HashMap,
     fs::{self, File},
     io::{self, BufReader},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use crate::{FormatError, Header, TensorInfo, decode};
+use crate::{FormatError, Header, PartName, TensorInfo, decode};
 
 /// A header, and the bytes of the tensors that it lists.
 pub trait TensorSource: Send + Sync {
@@ -18,42 +19,85 @@ pub trait TensorSource: Send + Sync {
     fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError>;
 }
 
-/// An open GGUF file. It is read and never mapped, so its pages do not count as this process's
-/// resident memory, and a file that shrinks gives an error and not a signal.
+/// An open GGUF file, or all parts of a split one. It is read and never mapped, so its pages do not
+/// count as this process's resident memory, and a file that shrinks gives an error and not a signal.
 #[derive(Debug)]
 pub struct GgufFile {
-    path: PathBuf,
-    file: File,
     header: Arc<Header>,
-    data_offset: u64,
+    parts: Vec<Part>,
+    /// By each tensor's offset in the header: its part, and where it starts there.
+    places: HashMap<u64, (usize, u64)>,
 }
 
-impl GgufFile {
-    /// Reads and checks the header, and checks that the file is long enough for every tensor.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, FormatError> {
-        let path = path.as_ref();
-        Self::open_unnamed(path).map_err(|error| error.in_file(path))
-    }
+#[derive(Debug)]
+struct Part {
+    path: PathBuf,
+    file: File,
+    /// The least length of the whole file.
+    need: u64,
+}
 
-    fn open_unnamed(path: &Path) -> Result<Self, FormatError> {
+impl Part {
+    fn open(path: &Path) -> Result<(Self, Header), FormatError> {
         // Opening a pipe would wait for its writer.
         if !fs::metadata(path)?.is_file() {
             return Err(FormatError::Foreign);
         }
         let file = File::open(path)?;
-        let have = file.metadata()?.len();
-        let header = decode::header(BufReader::with_capacity(1 << 16, &file), have)?;
-        let need = header.file_bytes();
-        if have < need {
-            return Err(FormatError::Truncated { have, need });
-        }
-        let data_offset = header.data_offset();
-        Ok(Self { path: path.to_owned(), file, header: Arc::new(header), data_offset })
+        let header =
+            decode::header(BufReader::with_capacity(1 << 16, &file), file.metadata()?.len())?;
+        Ok((Self { path: path.to_owned(), file, need: header.file_bytes() }, header))
     }
 
-    /// Where the file is.
+    fn check_length(&self) -> Result<(), FormatError> {
+        match self.file.metadata()?.len() {
+            have if have < self.need => Err(FormatError::Truncated { have, need: self.need }),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl GgufFile {
+    /// Reads and checks the header, and checks that the file is long enough for every tensor. Any
+    /// part of a split model opens all of it.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, FormatError> {
+        let file = Self::open_parts(path.as_ref())?;
+        for part in &file.parts {
+            part.check_length().map_err(|error| error.in_file(&part.path))?;
+        }
+        Ok(file)
+    }
+
+    /// The header of a file whose tensors need not be there.
+    pub fn read_header(path: impl AsRef<Path>) -> Result<Arc<Header>, FormatError> {
+        Self::open_parts(path.as_ref()).map(|file| file.header)
+    }
+
+    fn open_parts(path: &Path) -> Result<Self, FormatError> {
+        let open = |path: &Path| Part::open(path).map_err(|error| error.in_file(path));
+        let mut opened = vec![open(path)?];
+        if opened[0].1.part_count() > 1 {
+            let names = PartName::all(&path.file_name().unwrap_or_default().to_string_lossy());
+            let sibling = |name| match path.with_file_name(name) {
+                path if path.exists() => open(&path),
+                path => Err(FormatError::MissingPart.in_file(path)),
+            };
+            opened = names.iter().map(sibling).collect::<Result<_, _>>()?;
+        }
+        let (parts, headers): (Vec<_>, Vec<Header>) = opened.into_iter().unzip();
+        let starts = headers.iter().enumerate().flat_map(|(index, header)| {
+            let data_offset = header.data_offset();
+            header.tensors.iter().map(move |tensor| (index, data_offset + tensor.offset))
+        });
+        let starts: Vec<_> = starts.collect();
+        let header = Header::join(headers).map_err(|error| error.in_file(path))?;
+        let places = header.tensors.iter().map(|tensor| tensor.offset).zip(starts).collect();
+        Ok(Self { header: Arc::new(header), parts, places })
+    }
+
+    /// Where the file, or its first part, is.
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.parts[0].path
     }
 
     /// The header, for a holder that outlives the file.
@@ -79,16 +123,12 @@ impl TensorSource for GgufFile {
 
     fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError> {
         tensor.check_range(offset, out.len())?;
-        let start = self.data_offset.saturating_add(tensor.offset).saturating_add(offset);
-        read_at(&self.file, start, out).map_err(|error| {
-            let error = match self.file.metadata() {
-                Ok(now) if error.kind() == io::ErrorKind::UnexpectedEof => {
-                    FormatError::Truncated { have: now.len(), need: self.header.file_bytes() }
-                }
-                _ => error.into(),
-            };
-            error.in_file(&self.path)
-        })
+        let Some(&(part, start)) = self.places.get(&tensor.offset) else {
+            return Err(FormatError::Malformed(format!("it has no tensor {}", tensor.name)));
+        };
+        let part = &self.parts[part];
+        read_at(&part.file, start + offset, out)
+            .map_err(|error| part.check_length().err().unwrap_or(error.into()).in_file(&part.path))
     }
 }
 

@@ -7,6 +7,7 @@
 //! - `header`: the metadata and the tensor table, and the rules that a valid one keeps.
 //! - `decode`, `encode`: a header from and to bytes.
 //! - `file`: reading tensors from a file.
+//! - `split`: models in several files.
 //! - `writer`: writing a file, a tensor at a time.
 //! - `vocabulary`: the keys, token types and pre-tokenizers that describe a tokenizer.
 //! - `error`: what can be wrong with any of these.
@@ -22,6 +23,7 @@ mod file;
 mod header;
 mod metadata;
 mod quantize;
+mod split;
 pub mod unpack;
 mod value;
 pub mod vocabulary;
@@ -34,5 +36,6 @@ pub use file::{GgufFile, TensorSource, read_at};
 pub use header::{Header, MAX_HEADER_BYTES, TensorInfo};
 pub use metadata::{FromValue, Metadata};
 pub use quantize::quantize;
+pub use split::PartName;
 pub use value::{Array, Strings, Value};
 pub use writer::Writer;

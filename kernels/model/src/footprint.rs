@@ -11,7 +11,7 @@ const FIXED_SCRATCH: u64 = 8 << 20;
 
 const F32_BYTES: u64 = size_of::<f32>() as u64;
 
-/// Resident bytes, other than state: see [`Layer::kv_bytes_per_token`] for that.
+/// Resident bytes, other than state: see [`Spec::states`] for that.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Footprint {
     /// Each layer's weights.
@@ -32,8 +32,8 @@ impl Footprint {
         // Logits exist in the backend's buffer and in their copy for the sampler.
         let logit_bytes = 2 * (LOGIT_ROWS.min(max_rows) * vocabulary) as u64 * F32_BYTES;
         let widest = spec.layers.iter().map(scratch_columns).max().unwrap_or(0);
-        // The residual stream, its normed and gathered forms, and what enters and leaves the stage.
-        let columns = 3 * spec.hidden_size() + 2 * spec.cut_width() + widest;
+        // The residual stream, its normed, gathered and spare forms, and what crosses the cuts.
+        let columns = 6 * spec.hidden_size() + 2 * spec.cut_width() + widest;
         Ok(Self {
             layer_bytes: layer_bytes.collect::<Result<_, _>>()?,
             embedding_bytes: spec.embedding.table.shape.row_bytes() as u64,
@@ -52,17 +52,17 @@ pub(crate) fn matrix_bytes<B: Backend>(backend: &B, matrix: &Matrix) -> Result<u
 }
 
 pub(crate) fn layer_bytes<B: Backend>(backend: &B, layer: &Layer) -> Result<u64, LoadError> {
-    let mut bytes = layer.vector_bytes();
+    let mut bytes = layer.vector_bytes;
     for usage in layer.matrices() {
         bytes += matrix_bytes(backend, usage.matrix)? * usage.held as u64;
     }
     Ok(bytes)
 }
 
-/// An upper bound on one token's values inside a layer: every product, and a packed copy of the
-/// widest input.
+/// An upper bound on one token's values inside a layer: every product, the mixer's again after
+/// a norm or a turn, and a packed copy of the widest input.
 fn scratch_columns(layer: &Layer) -> usize {
-    let matrices = layer.matrices();
+    let matrices = [layer.matrices(), layer.mixer.matrices()].concat();
     let products = matrices.iter().map(|usage| usage.matrix.shape.rows * usage.read);
     let inputs = matrices.iter().map(|usage| usage.matrix.shape.columns * usage.read);
     products.sum::<usize>() + inputs.max().unwrap_or(0)

@@ -26,6 +26,6 @@ pub use footprint::Footprint;
 pub use sampler::{
     LogitBias, MAX_TOP_LOGPROBS, SampleError, Sampler, Sampling, Token, TokenCount, TokenLogprob,
 };
-pub use spec::{Spec, SpecError};
+pub use spec::{Pools, Spec, SpecError};
 pub use synthetic::Synthetic;
 pub use timing::{LayerTime, Timing};

@@ -17,13 +17,14 @@ use crate::executor::layer::Layer;
 use crate::executor::load::Loader;
 use crate::executor::workspace::Workspace;
 use crate::footprint::{layer_bytes, matrix_bytes};
-use crate::spec::{self, Spec};
+use crate::spec::{self, Pools, Spec};
 use crate::synthetic::noise;
 use crate::{LoadError, Sampling, Span};
 
 /// Weights timed at once, unless the model has fewer: enough that they come from memory, as a whole
 /// model's do, and not from the processor's caches.
 const WORKING_SET_BYTES: u64 = 128 << 20;
+const POOLS: Pools = Pools { pages: 1, window_pages: 0, slots: 1 };
 const PREFILL_ROWS: usize = 64;
 /// The best of this many runs counts, unless they take longer than `PATIENCE`.
 const RUNS: usize = 5;
@@ -48,6 +49,29 @@ pub struct LayerTime {
 }
 
 impl Timing {
+    /// A guess from a machine's limits alone, with the shares of them that the CPU kernels reach.
+    pub fn estimate(
+        spec: &Spec,
+        read_bytes_per_second: f64,
+        int8_operations_per_second: f64,
+    ) -> Self {
+        let (read_us, operation_us) =
+            (1e6 / (0.6 * read_bytes_per_second), 1e6 / (0.45 * int8_operations_per_second));
+        let layer = |layer: &spec::Layer| {
+            let weights = |usage: &spec::Usage| {
+                usage.read * usage.matrix.shape.rows * usage.matrix.shape.columns
+            };
+            let prefill_us =
+                2.0 * layer.matrices().iter().map(weights).sum::<usize>() as f64 * operation_us;
+            LayerTime {
+                decode_us: prefill_us.max(layer.read_bytes_per_token() as f64 * read_us),
+                prefill_us,
+            }
+        };
+        let head_us = spec.head.output.file_bytes() as f64 * read_us;
+        Self { layers: spec.layers.iter().map(layer).collect(), head_us }
+    }
+
     /// Times each distinct kind of layer, and the head, holding at most `budget_bytes` of weights.
     /// It blocks for a fraction of a second a kind.
     pub fn measure<B: Backend>(
@@ -92,7 +116,7 @@ impl<B: Backend> Bench<'_, B> {
         let room = WORKING_SET_BYTES.min(budget);
         // With half the experts and half the rows, each expert still gets as many rows.
         let (mut part, mut rows) = (whole.clone(), PREFILL_ROWS);
-        while layer_bytes(backend, &part)? > room && part.halve_experts() {
+        while layer_bytes(backend, &part)? > room && part.feed_forward.halve_experts() {
             rows = (rows / 2).max(PREFILL_ROWS / 4);
         }
         let needed = layer_bytes(backend, &part)?;
@@ -102,7 +126,7 @@ impl<B: Backend> Bench<'_, B> {
         let copies = ((room / needed) as usize).clamp(1, self.spec.layers.len());
         let mut layers = Vec::new();
         for _ in 0..copies {
-            let state = LayerState::new(backend, part.state(self.kv_type), 1)?;
+            let state = LayerState::new(backend, part.mixer.state(self.kv_type), POOLS)?;
             layers.push((self.load(|loader| Layer::load(loader, &part))?, state));
         }
 
@@ -114,10 +138,14 @@ impl<B: Backend> Bench<'_, B> {
             self.fill(&mut work, rows, &mut rng);
             let start = Instant::now();
             for (layer, state) in layers.iter_mut() {
+                if let Some(input) = whole.token_input() {
+                    let width = input.gate.shape.rows;
+                    backend.upload(&vec![0.5; rows * width], width, &mut work.token_rows);
+                }
                 layer.mix(backend, state, &mut work);
                 layer.feed_forward(backend, &mut work);
             }
-            work.read_residual(backend);
+            work.leave(backend, &[]);
             start.elapsed().div_f64((layers.len() * rows) as f64)
         };
         // A batch is bound by arithmetic, so one copy shows its speed.
@@ -148,9 +176,10 @@ impl<B: Backend> Bench<'_, B> {
     }
 
     fn fill(&self, work: &mut Workspace<B>, rows: usize, rng: &mut Xoshiro256PlusPlus) {
-        let width = self.spec.cut_width();
+        let width = self.spec.hidden_size();
         let values: Vec<_> = (0..rows * width).map(|_| rng.random::<f32>() - 0.5).collect();
         self.backend.upload(&values, width, &mut work.residual);
+        self.backend.upload(&values, width, &mut work.embedded);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use super::reach;
+use super::{described, reach};
 use crate::{
     bench,
     cli::{Bench, Format, Load, Plan},
@@ -27,13 +27,20 @@ pub async fn list(settings: &Settings, format: Format) -> Result<()> {
     if format.json { print_json(&json::models(&models)) } else { print(&tables::models(&models)) }
 }
 
-pub async fn plan(settings: &Settings, Plan { format, load, machine }: Plan) -> Result<()> {
-    let request = load.flags.request(&load.model)?;
-    let mut admin = match reach::node_if_any(settings, &machine).await? {
-        Some(admin) => admin,
-        None => runtime::embed(settings)?.0,
+pub async fn plan(
+    settings: &Settings,
+    Plan { format, cluster, load, machine }: Plan,
+) -> Result<()> {
+    let model = if let Some(path) = cluster {
+        described::plan(settings, &path, load).await?
+    } else {
+        let request = load.flags.request(&load.model)?;
+        let mut admin = match reach::node_if_any(settings, &machine).await? {
+            Some(admin) => admin,
+            None => runtime::embed(settings)?.0,
+        };
+        admin.plan(request).await?
     };
-    let model = admin.plan(request).await?;
     if format.json { print_json(&json::model(&model)) } else { print(&tables::plan(&model)) }
 }
 

@@ -2,11 +2,13 @@
 //!
 //! - `reach`: finds this machine's node, or embeds one.
 //! - `cluster`: commands that ask a node.
+//! - `described`: a plan for machines that are only described.
 //! - `run`: a prompt or a chat.
 //! - `files`: commands that read a model's files and need no node.
 //! - `inspect`: a model's description.
 
 mod cluster;
+mod described;
 mod files;
 mod inspect;
 mod reach;

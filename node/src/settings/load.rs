@@ -31,7 +31,7 @@ pub struct LoadFlags {
 
     /// What a checkpoint is converted to: f16, bf16, q8_0 or q4_0 [default: q8_0]
     #[arg(long, value_name = "TYPE")]
-    quant: Option<String>,
+    pub quant: Option<String>,
 
     /// How to share the model out
     #[arg(long, value_enum, default_value_t)]

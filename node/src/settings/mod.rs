@@ -1,5 +1,6 @@
 //! Flags, the environment and `config.toml`, read once into typed values.
 //!
+//! - `description`: machines that a file describes.
 //! - `flags`, `load`: the node flags and the load flags.
 //! - `environment`, `file`: the other two places where a node flag can be set.
 //! - `layers`: their order of precedence.
@@ -7,6 +8,7 @@
 //! - `memory`: what `--memory` leaves for models.
 //! - `hub`: the variables that Hugging Face's clients share.
 
+mod description;
 mod environment;
 mod file;
 mod flags;
@@ -26,6 +28,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use covey_actors::{Secret, WeightsConfig};
 use covey_cpu::Isa;
+pub use description::Description;
 pub use environment::Environment;
 pub use flags::{MachineFlags, NodeFlags, PlaceFlags};
 use layers::Layers;

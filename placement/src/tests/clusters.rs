@@ -13,7 +13,12 @@ pub const ETHERNET: Link = Link { round_trip_us: 300.0, bytes_per_second: 1.1e8 
 
 /// Layers of 100 MB on Ethernet. Each node is (MB of memory, microseconds a layer).
 pub fn cluster(layers: usize, nodes: &[(u64, f64)]) -> Problem {
-    let layer = Layer { weight_bytes: 100 * MB, kv_bytes_per_token: 0, may_cut_before: true };
+    let layer = Layer {
+        weight_bytes: 100 * MB,
+        kv_bytes_per_token: 0,
+        state_bytes: 0,
+        may_cut_before: true,
+    };
     let node = |&(memory_mb, decode_us): &(u64, f64)| Node {
         free_bytes: memory_mb * MB,
         overhead_bytes: 0,

@@ -91,6 +91,52 @@ async fn a_hub_gguf_gives_its_header_from_its_first_bytes_and_is_pinned_to_its_f
     }
 }
 
+/// The model of [`gguf`] in two parts, as `llama-gguf-split` writes them.
+fn parts() -> Files {
+    let (model, folder) = (Synthetic::dense().build().unwrap(), tempdir().unwrap());
+    let whole = model.header();
+    let part = |(index, tensors): (usize, &[covey_formats::TensorInfo])| {
+        let mut metadata = if index == 0 { whole.metadata.clone() } else { Default::default() };
+        metadata.insert("split.no", index as u16);
+        metadata.insert("split.count", 2u16);
+        metadata.insert("split.tensors.count", whole.tensors.len() as i32);
+        let (header, path) = (
+            covey_formats::Header::new(metadata, tensors.to_vec()).unwrap(),
+            folder.path().join(GGUF),
+        );
+        let mut writer = covey_formats::Writer::create(&path, &header).unwrap();
+        tensors.iter().for_each(|tensor| writer.write(&bytes_of(&model, tensor)).unwrap());
+        writer.finish().unwrap();
+        (format!("tiny-Q8_0-0000{}-of-00002.gguf", index + 1), fs::read(path).unwrap())
+    };
+    whole.tensors.chunks(whole.tensors.len().div_ceil(2)).enumerate().map(part).collect()
+}
+
+fn bytes_of(source: &dyn TensorSource, tensor: &covey_formats::TensorInfo) -> Vec<u8> {
+    let mut bytes = vec![0; tensor.bytes() as usize];
+    source.read(tensor, 0, &mut bytes).unwrap();
+    bytes
+}
+
+#[actix::test]
+async fn a_split_file_is_the_whole_model_and_a_missing_part_is_named() {
+    let (hub, folder) = (Hub::start(parts()).await, tempdir().unwrap());
+    let (library, whole) = (library(&folder, Some(&hub)), Synthetic::dense().build().unwrap());
+    let described = library.read_header(&named(REPO)).await.unwrap();
+    assert_eq!(*described.header, *whole.header());
+    let (opened, _) = open(&library, &described.source).await;
+    assert_eq!(opened.stamp.digest, described.digest);
+    for tensor in &whole.header().tensors {
+        assert!(bytes_of(&opened.file, tensor) == bytes_of(&whole, tensor), "{}", tensor.name);
+    }
+
+    let (first, second) = (named(opened.file.path()), "tiny-Q8_0-00002-of-00002.gguf");
+    assert_eq!(default_name(&first), "tiny-Q8_0");
+    fs::remove_file(opened.file.path().with_file_name(second)).unwrap();
+    let error = library.read_header(&first).await.unwrap_err().to_string();
+    assert!(error.contains(second) && error.contains("missing"), "{error}");
+}
+
 #[actix::test]
 async fn an_interrupted_download_goes_on_from_where_it_stopped() {
     for ignores_ranges in [false, true] {

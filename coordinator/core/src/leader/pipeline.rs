@@ -229,6 +229,7 @@ impl Pipeline {
             stages: self.nodes.len(),
             context: plan.context,
             kv_pages: plan.kv_pages,
+            state: plan.state.unwrap_or_default(),
             parallel: summary.parallel,
             vocabulary_size: *vocabulary_size,
             prefix_cache: self.prefix_cache,
@@ -242,12 +243,13 @@ fn send_events(scheduler: &mut Scheduler, out: &mut Outbox) {
     }
 }
 
-/// One token through every stage. The page that it writes is still free for the scheduler.
+/// One token through every stage. What it writes is still free for the scheduler.
 fn probe(epoch: Epoch) -> Step {
     let sampling = Sampling { top_p: 1.0, repeat_penalty: 1.0, ..Default::default() };
     let span = Span {
         tokens: vec![0],
         pages: vec![0],
+        window_pages: vec![0],
         sampling: Some(sampling),
         draw: true,
         ..Default::default()

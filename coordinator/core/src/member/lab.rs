@@ -307,6 +307,7 @@ fn surveyed(survey: Survey, kv_bytes_per_token: u64) -> Surveyed {
         decode_us: 1000.0,
         prefill_us: 50.0,
         may_cut_before: true,
+        ..Default::default()
     };
     let costs = ModelCosts {
         source: survey.source,

@@ -4,7 +4,7 @@ use covey_placement::{Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage,
 use covey_proto::{
     Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::UnusedNode,
-    peer::{self, LinkReport, ModelCosts, Split},
+    peer::{self, LinkReport, ModelCosts, Split, StatePools},
 };
 
 use super::{Candidate, PlanInput};
@@ -64,8 +64,8 @@ impl<'a> Cluster<'a> {
         let links_from =
             |from: &&Candidate| self.members.iter().map(|to| self.link(from.id, to.id)).collect();
         Problem {
-            model: self.model(),
-            nodes: self.members.iter().map(|member| self.node(member)).collect(),
+            model: self.model_with(pages),
+            nodes: self.members.iter().map(|member| self.node(member, pages)).collect(),
             links: self.members.iter().map(links_from).collect(),
             kv_tokens: u64::from(pages) * u64::from(PAGE_TOKENS),
             workload: self.workload(),
@@ -95,14 +95,29 @@ impl<'a> Cluster<'a> {
         each.collect()
     }
 
-    /// Nodes may keep a layer in different layouts, so each size is the largest that any reports.
+    /// The window pages and slots beside a KV pool of `pages`.
+    pub fn state_pools(&self, pages: u32) -> StatePools {
+        let layers = &self.members[0].costs.layers;
+        let window = layers.iter().map(|layer| layer.window).max().unwrap_or(0);
+        let is_recurrent = layers.iter().any(|layer| layer.slot_bytes > 0);
+        scheduler::state_pools(self.parallel, pages, window, is_recurrent)
+    }
+
+    /// The model with no KV pool.
     pub fn model(&self) -> Model {
+        self.model_with(0)
+    }
+
+    /// Nodes may keep a layer in different layouts, so each size is the largest that any reports.
+    fn model_with(&self, pages: u32) -> Model {
+        let pools = self.state_pools(pages);
         let largest = |size: &dyn Fn(&ModelCosts) -> u64| {
             self.members.iter().map(|member| size(&member.costs)).max().unwrap_or(0)
         };
         let layer = |index: usize| Layer {
             weight_bytes: largest(&|costs| costs.layers[index].weight_bytes),
-            kv_bytes_per_token: largest(&|costs| costs.layers[index].kv_bytes_per_token),
+            kv_bytes_per_token: largest(&|costs| state(&costs.layers[index], pools).0),
+            state_bytes: largest(&|costs| state(&costs.layers[index], pools).1),
             may_cut_before: self.members.iter().all(|it| it.costs.layers[index].may_cut_before),
         };
         Model {
@@ -113,15 +128,24 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn node(&self, member: &Candidate) -> Node {
-        let costs = &member.costs;
+    fn node(&self, member: &Candidate, pages: u32) -> Node {
+        let (costs, pools) = (&member.costs, self.state_pools(pages));
+        let copy = |layer| {
+            let (per_token, fixed) = state(layer, pools);
+            per_token
+                .saturating_mul(u64::from(pages) * u64::from(PAGE_TOKENS))
+                .saturating_add(fixed)
+        };
+        let copies = costs.layers.iter().filter(|layer| layer.is_lent).map(copy);
         let time = |layer: &peer::LayerCosts| LayerTime {
             decode_us: layer.decode_us.max(TIME_RANGE_US.0),
             prefill_us: layer.prefill_us.max(TIME_RANGE_US.0),
         };
         Node {
             free_bytes: member.free_bytes,
-            overhead_bytes: costs.scratch_bytes.saturating_add(costs.text_bytes),
+            overhead_bytes: copies
+                .chain([costs.scratch_bytes, costs.text_bytes])
+                .fold(0, u64::saturating_add),
             layers: costs.layers.iter().map(time).collect(),
             head_us: costs.head_us,
             scheduler_round_trip_us: self.link(self.input.coordinator, member.id).round_trip_us,
@@ -173,6 +197,15 @@ impl<'a> Cluster<'a> {
             }
         }
         stages
+    }
+}
+
+/// A layer's bytes for each token of the KV pool, and those that it takes in the other pools.
+fn state(layer: &peer::LayerCosts, pools: StatePools) -> (u64, u64) {
+    let window_tokens = u64::from(pools.window_pages) * u64::from(PAGE_TOKENS);
+    match layer.window > 0 && window_tokens > 0 {
+        true => (0, layer.kv_bytes_per_token.saturating_mul(window_tokens)),
+        false => (layer.kv_bytes_per_token, layer.slot_bytes.saturating_mul(pools.slots.into())),
     }
 }
 

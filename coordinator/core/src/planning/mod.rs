@@ -108,6 +108,7 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         stages: fit.stages.iter().map(planned_stage).collect(),
         context: pool.context(fit.pages),
         kv_pages: fit.pages,
+        state: Some(cluster.state_pools(fit.pages)),
         kv_type: input.options.kv_type,
     };
     // Every node's gateway holds the tokenizer, whether or not the node has a stage.

@@ -18,6 +18,7 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         decode_us: 1000.0,
         prefill_us: 100.0,
         may_cut_before: true,
+        ..Default::default()
     };
     let costs = ModelCosts {
         trained_context: 131_072,

@@ -110,7 +110,7 @@ impl Scheduler {
             && page_end <= sequence.reusable_rows()
             && self.running.range(..id).any(|(_, older)| {
                 older.is_prefilling()
-                    && page_end <= older.rows_needed()
+                    && (older.table.len() + 1..=older.rows_needed()).contains(&page_end)
                     && older.tokens[..page_end] == sequence.tokens[..page_end]
             })
     }
@@ -119,6 +119,7 @@ impl Scheduler {
     fn add_span(&mut self, batch: &mut Batch, id: SequenceId, rows: usize) -> usize {
         // An earlier span of this step may have pre-empted it.
         let Some(sequence) = self.running.get(&id).filter(|_| rows > 0) else { return 0 };
+        let rows = rows.min(self.pool.span_limit(&sequence.table));
         self.make_room(id, rows.min(sequence.span_limit()));
         let Some(sequence) = self.running.get_mut(&id) else { return 0 };
 
@@ -130,7 +131,9 @@ impl Scheduler {
         let wanted = rows.min(sequence.span_limit());
         let rows = self.pool.grow(&mut sequence.table, wanted);
         if rows > 0 {
-            batch.step.spans.push(sequence.issue(rows, batch.step.id, batch.now));
+            let mut span = sequence.issue(rows, batch.step.id, batch.now);
+            self.pool.equip(&mut sequence.table, &mut span);
+            batch.step.spans.push(span);
             batch.sequences.push(id);
         }
         rows

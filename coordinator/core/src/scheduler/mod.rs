@@ -15,8 +15,10 @@
 //! - `results`: what a step's result means for its sequences.
 //! - `pages`: who holds each KV page, and which page is used next.
 //! - `prefix`: finds the page that continues a run of tokens.
+//! - `state`, `annex`: the window pages and recurrent slots that go with pages.
 
 mod admission;
+mod annex;
 mod batch;
 mod pacing;
 mod pages;
@@ -24,6 +26,7 @@ mod prefix;
 mod request;
 mod results;
 mod sequence;
+mod state;
 #[cfg(test)]
 mod tests;
 
@@ -35,10 +38,11 @@ use std::{
 use covey_proto::{
     Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::Activity,
-    peer::{Accepted, Generated, Submit, finished::Reason, generated::Event},
+    peer::{Accepted, Generated, StatePools, Submit, finished::Reason, generated::Event},
 };
 
 pub(crate) use self::pacing::chunk_rows;
+pub use self::state::state_pools;
 use self::{
     pages::PagePool,
     results::IssuedStep,
@@ -59,6 +63,8 @@ pub struct SchedulerConfig {
     pub context: u32,
     /// The size of the KV pool.
     pub kv_pages: u32,
+    /// The pools beside it, from [`state_pools`].
+    pub state: StatePools,
     /// The most sequences that run at once.
     pub parallel: u32,
     /// Token ids are below this.

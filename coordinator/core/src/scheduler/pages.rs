@@ -9,9 +9,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_proto::peer::PageCopy;
+use covey_proto::peer::{PageCopy, Span};
 
-use super::{PAGE, SchedulerConfig, prefix::PrefixIndex};
+use super::{
+    PAGE, SchedulerConfig,
+    prefix::PrefixIndex,
+    state::{Held, StateStore},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct PageId(u32);
@@ -24,6 +28,7 @@ pub(super) struct PageTable {
     len: usize,
     /// How many of the pages, from the first, are in the cache.
     published: usize,
+    state: Held,
 }
 
 impl PageTable {
@@ -75,6 +80,7 @@ pub(super) struct PagePool {
     idle_partial: BTreeSet<u64>,
     uses: u64,
     index: PrefixIndex,
+    state: StateStore,
 }
 
 impl PagePool {
@@ -89,6 +95,7 @@ impl PagePool {
             idle_partial: BTreeSet::new(),
             uses: 0,
             index: PrefixIndex::default(),
+            state: StateStore::new(config.state),
         }
     }
 
@@ -119,23 +126,38 @@ impl PagePool {
 
     /// Extends a table by the cached full pages that continue it along `tokens`.
     pub fn share_full_pages(&mut self, table: &mut PageTable, tokens: &[u32]) {
-        while let Some(page) =
-            self.index.full_page(table.last_published(), table.unpublished(tokens))
-        {
+        let mut chain = table.pages[..table.published].to_vec();
+        let next = |chain: &[PageId]| {
+            self.index.full_page(chain.last().copied(), tokens.get(chain.len() * PAGE..)?)
+        };
+        while let Some(page) = next(&chain) {
+            chain.push(page);
+        }
+        let count = self.state.resume(&mut table.state, table.published, &chain, tokens.len());
+        if count > table.published {
             for own_partial in table.pages.split_off(table.published) {
                 self.let_go(own_partial);
             }
-            self.hold(page);
-            table.pages.push(page);
-            table.published += 1;
-            table.len = table.published * PAGE;
+            chain[table.published..count].iter().for_each(|&page| self.hold(page));
+            table.pages.extend(&chain[table.published..count]);
+            (table.published, table.len) = (count, count * PAGE);
         }
+    }
+
+    /// The most rows that the table's next span may have.
+    pub fn span_limit(&self, table: &PageTable) -> usize {
+        if self.caching { self.state.span_limit(&table.state, table.len) } else { usize::MAX }
+    }
+
+    /// Gives the table's latest span what it needs beside pages.
+    pub fn equip(&mut self, table: &mut PageTable, span: &mut Span) {
+        self.state.equip(&mut table.state, span);
     }
 
     /// Extends a table that ends at a page's edge by the cached tokens that continue it. The
     /// sequence will write behind them, so it gets a copy of their page.
     pub fn copy_partial_page(&mut self, table: &mut PageTable, tokens: &[u32]) -> Option<PageCopy> {
-        if table.pages.len() > table.published {
+        if table.pages.len() > table.published || !self.state.is_empty() {
             return None;
         }
         let found = self.index.longest_match(table.last_published(), table.unpublished(tokens))?;
@@ -163,11 +185,14 @@ impl PagePool {
             }
             table.published += 1;
         }
+        self.state.settle(&mut table.state, &table.pages[..table.published], table.len);
     }
 
     /// Empties a table. What it held stays in the cache until the pages are needed.
     pub fn release(&mut self, table: &mut PageTable, tokens: &[u32]) {
+        self.state.release(&table.state);
         if self.caching
+            && self.state.is_empty()
             && let Some(&partial) = table.pages.get(table.published)
         {
             let (parent, tokens) =
@@ -210,6 +235,7 @@ impl PagePool {
     fn evict(&mut self, idle_page: PageId) {
         self.leave_idle(idle_page);
         self.index.remove(idle_page);
+        self.state.forget(idle_page);
         self.spare.push(idle_page);
     }
 
@@ -250,7 +276,9 @@ impl PagePool {
     #[cfg(test)]
     pub fn assert_conserved<'a>(&self, tables: impl Iterator<Item = &'a PageTable>) {
         let mut holders = vec![0; self.touched.len()];
-        tables.flat_map(|table| &table.pages).for_each(|page| holders[page.0 as usize] += 1);
+        let tables: Vec<_> = tables.collect();
+        self.state.assert_conserved(&tables.iter().map(|table| &table.state).collect::<Vec<_>>());
+        tables.iter().flat_map(|table| &table.pages).for_each(|page| holders[page.0 as usize] += 1);
         assert_eq!(holders, self.touched.iter().map(|page| page.holders).collect::<Vec<_>>());
         let mut free: Vec<_> = self.spare.iter().chain(self.idle.values()).map(|p| p.0).collect();
         free.sort_unstable();

@@ -170,6 +170,7 @@ impl Sequence {
             draw: self.drawing,
             counts: counts.map(|(&token, &in_output)| TokenCount { token, in_output }).collect(),
             scored,
+            ..Span::default()
         }
     }
 

@@ -23,7 +23,8 @@ async fn a_reply_has_its_message_usage_and_timings() {
     let choice = json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"});
     assert_eq!(reply["choices"], json!([choice]));
     let usage = json!({"prompt_tokens": 20, "completion_tokens": 6, "total_tokens": 26,
-        "prompt_tokens_details": {"cached_tokens": 2}});
+        "prompt_tokens_details": {"cached_tokens": 2},
+        "completion_tokens_details": {"reasoning_tokens": 0}});
     assert_eq!(reply["usage"], usage);
     let timings = ["prompt_n", "prompt_ms", "predicted_n", "predicted_ms"];
     assert_eq!(timings.map(|name| reply["timings"][name].as_f64().unwrap()), [18.0, 1.5, 6.0, 2.5]);

@@ -35,7 +35,7 @@ impl Habits {
         let tools = json!([{"type": "function", "function": function}]);
         let function = json!({"name": "probe_call", "arguments": {}});
         let call = json!({"id": "probe0001", "type": "function", "function": function});
-        let calling = json!({"role": "assistant", "tool_calls": [call]});
+        let calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
         let result = json!({"role": "tool", "tool_call_id": "probe0001", "content": "@result@"});
 
         let first = render(json!({"messages": [system, user], "tools": tools}));

@@ -13,7 +13,7 @@ use covey_backend::{KvType, PAGE_TOKENS};
 use covey_convert::{Conversion, ConvertError};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{BlockType, GgufFile};
-use covey_model::{Executor, KvStore, Limits, Output, Sampling, Span, Step, Token};
+use covey_model::{Executor, KvStore, Limits, Output, Pools, Sampling, Span, Step, Token};
 use serde::Deserialize;
 
 fn convert(folder: &Path, ty: BlockType, into: &Path) -> Result<PathBuf, ConvertError> {
@@ -83,7 +83,7 @@ impl Model {
         let mut executor = Executor::new(backend, source, limits).unwrap();
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
         let pages = context.div_ceil(PAGE_TOKENS);
-        let kv = executor.new_kv(kv_type, pages).unwrap();
+        let kv = executor.new_kv(kv_type, Pools { pages, window_pages: 0, slots: 1 }).unwrap();
         Self { executor, kv, pages: (0..pages as u32).collect(), position: 0 }
     }
 

@@ -13,9 +13,9 @@ fn run(command: &mut Command) -> String {
 }
 
 /// Runs `transformers_answers.py`, and gives the lines that it prints.
-fn transformers(task: &str, into: &Path) -> Vec<String> {
+fn transformers(into: &Path) -> Vec<String> {
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/convert/transformers_answers.py");
-    let printed = run(Command::new("python3").args([script, task]).arg(into));
+    let printed = run(Command::new("python3").arg(script).arg(into));
     printed.lines().map(str::to_owned).collect()
 }
 
@@ -23,7 +23,7 @@ fn transformers(task: &str, into: &Path) -> Vec<String> {
 #[ignore = "needs python3 with transformers, and llama-quantize"]
 fn small_checkpoints_agree_with_transformers_and_open_in_llama_cpp() {
     let scratch = tempfile::tempdir().unwrap();
-    let names = transformers("small", scratch.path());
+    let names = transformers(scratch.path());
     assert!(!names.is_empty());
     for name in names {
         let folder = scratch.path().join(&name);
@@ -37,29 +37,4 @@ fn small_checkpoints_agree_with_transformers_and_open_in_llama_cpp() {
         run(Command::new("llama-quantize").args([&file, &quantized]).args(["Q4_K_M", "1"]));
         covey_model::Spec::from_header(GgufFile::open(quantized).unwrap().header()).unwrap();
     }
-}
-
-fn real_model_agrees(repository: &str) {
-    let scratch = tempfile::tempdir().unwrap();
-    let folder = transformers(repository, scratch.path()).remove(0);
-    let file = convert(folder.as_ref(), BlockType::F16, scratch.path()).unwrap();
-    let expected = Expected::read(&scratch.path().join("expected.json"));
-    let (errors, _) = expected.compare(&file, KvType::F16);
-    println!(
-        "{repository}: median {:.4}, 99% {:.4}, worst {:.4}",
-        errors[499], errors[989], errors[999]
-    );
-    assert!(errors[989] <= 0.05);
-}
-
-#[test]
-#[ignore = "needs python3 with transformers, and a download"]
-fn smollm2_agrees_with_transformers() {
-    real_model_agrees("HuggingFaceTB/SmolLM2-135M-Instruct");
-}
-
-#[test]
-#[ignore = "needs python3 with transformers, and a download"]
-fn granite_agrees_with_transformers() {
-    real_model_agrees("ibm-granite/granite-3.1-1b-a400m-instruct");
 }

@@ -1,5 +1,7 @@
 //! The reference checkpoints, from llama.cpp's GGUF files and through the converter.
 
+use covey_formats::{Header, TensorSource, Writer, dequantize};
+
 use super::*;
 
 fn folder(name: &str) -> PathBuf {
@@ -34,7 +36,42 @@ macro_rules! families {
     )*};
 }
 
-families!(llama3 granitemoe);
+families!(llama3 granitemoe mistral mixtral qwen2 qwen3 qwen3_moe olmoe phi3 qwen3_5 qwen3_5_moe);
+families!(gpt_oss gpt_oss_untruncated gemma2 gemma3 gemma4 gemma4_moe deepseek_v3 glm4_moe minimax_m2);
+
+#[test]
+#[ignore = "needs the reference checkpoints in COVEY_REFERENCE"]
+fn the_converter_keeps_mistrals_window() {
+    check_converted("mistral_swa");
+}
+
+/// MXFP4 weights take int8 activations, so the formulas are checked on a dequantized copy.
+#[test]
+#[ignore = "needs the reference checkpoints in COVEY_REFERENCE"]
+fn gpt_oss_mxfp4() {
+    let (name, scratch) = ("gpt_oss_mxfp4", tempfile::tempdir().unwrap());
+    let converted = convert(&folder(name), BlockType::BF16, scratch.path()).unwrap();
+    for path in [folder(name).join("model.gguf"), converted] {
+        let (packed, copy) = (GgufFile::open(&path).unwrap(), scratch.path().join("copy.gguf"));
+        let mut header = packed.header().clone();
+        assert!(header.tensors.iter().any(|tensor| tensor.ty == BlockType::Mxfp4));
+        header.tensors.iter_mut().for_each(|tensor| tensor.ty = BlockType::F32);
+        let header = Header::new(header.metadata, header.tensors).unwrap();
+        let mut writer = Writer::create(&copy, &header).unwrap();
+        for tensor in &packed.header().tensors {
+            let (mut bytes, mut values) =
+                (vec![0; tensor.bytes() as usize], vec![0.0; tensor.elements() as usize]);
+            packed.read(tensor, 0, &mut bytes).unwrap();
+            dequantize(tensor.ty, &bytes, &mut values).unwrap();
+            writer.write(bytemuck::cast_slice(&values)).unwrap();
+        }
+        writer.finish().unwrap();
+        check_file(name, &copy);
+        let (errors, _) =
+            Expected::read(&folder(name).join("expected.json")).compare(&path, KvType::F16);
+        assert!(errors[errors.len() / 2] <= 0.15);
+    }
+}
 
 #[test]
 #[ignore = "needs the reference checkpoints in COVEY_REFERENCE"]

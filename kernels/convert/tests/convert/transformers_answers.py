@@ -1,19 +1,16 @@
 """transformers' log-probabilities, for the converter's tests.
 
-`small FOLDER` saves seeded checkpoints there, each with its expected.json, and prints their names.
-`OWNER/REPO FOLDER` writes expected.json there for a real model, and prints the model's folder.
+It saves seeded checkpoints in the folder given, each with its expected.json, and prints their names.
 """
 
 import json
 import sys
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SIZES = {
     "vocab_size": 256,
@@ -35,12 +32,38 @@ def rope(kind: str, **settings: Any) -> dict[str, Any]:
 
 ORIGINAL = {"original_max_position_embeddings": 512}
 LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
+YARN = {"factor": 8.0, **ORIGINAL}
+FACTORS = {
+    "short_factor": [1 + i / 16 for i in range(16)],
+    "long_factor": [1.0 + i for i in range(16)],
+}
+LONG_ROPE = {**rope("longrope", **FACTORS, **ORIGINAL), **ORIGINAL}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LATENT = {
+    "num_key_value_heads": 2,
+    "q_lora_rank": None,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 2,
+    **rope("yarn", **YARN, mscale=0.7, mscale_all_dim=1.0),
+}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 100, "sliding_window": 200}
 
 # Each has a model type, its settings, and the number of positions.
 SMALL: dict[str, tuple[str, dict[str, Any], int]] = {
     "plain_rope": ("llama", {}, 3000),
     "linear_rope": ("llama", rope("linear", factor=4.0), 3000),
     "llama3_rope": ("llama", LLAMA3, 3000),
+    "yarn": ("qwen2", rope("yarn", **YARN), 3000),
+    "yarn_settings": ("qwen3", rope("yarn", **YARN, beta_fast=8.0, attention_factor=1.1), 3000),
+    "yarn_latent": ("deepseek_v3", LATENT, 3000),
+    "long_rope": ("phi3", LONG_ROPE, 3000),
+    "short_rope": ("phi3", LONG_ROPE, 400),
+    "window": ("mistral", {"sliding_window": 300}, 1000),
+    "query_scalar": ("gemma2", GEMMA, 500),
+    "unnormalised": ("qwen3_moe", {**EXPERTS, "num_experts": 4, "norm_topk_prob": False}, 40),
     "large_epsilon": ("llama", {"rms_norm_eps": 0.1}, 40),
 }
 
@@ -68,24 +91,12 @@ def save_small(model_type: str, settings: dict[str, Any], positions: int, folder
     write_answers(model, torch.randint(256, (positions,)).tolist(), folder)
 
 
-def answer_real(repository: str, folder: Path) -> str:
-    path = snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    # Ordinary English that every Python has: its manual on the execution model and on exceptions.
-    text = topics["execmodel"] + topics["exceptions"]
-    prompt = AutoTokenizer.from_pretrained(path)(text).input_ids[:1000]
-    write_answers(AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32), prompt, folder)
-    return str(path)
-
-
-def main(task: str, folder: Path) -> None:
+def main(folder: Path) -> None:
     torch.set_grad_enabled(False)
-    if task != "small":
-        print(answer_real(task, folder))
-        return
     for name, (model_type, settings, positions) in SMALL.items():
         save_small(model_type, settings, positions, folder / name)
         print(name)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(Path(sys.argv[1]))

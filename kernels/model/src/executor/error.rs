@@ -33,7 +33,7 @@ pub enum LoadError {
     /// The rope's base or divisors are not those of any real model.
     #[error("the model's rope frequencies are not finite numbers; download or convert it again")]
     Rope,
-    /// The range is empty, passes the last layer or cuts where the model cannot be cut.
+    /// The range is empty or passes the last layer.
     #[error(
         "layers {range:?} are not a possible stage of this model's {count}; choose another cut"
     )]

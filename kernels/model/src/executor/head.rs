@@ -2,8 +2,7 @@
 
 use covey_backend::{Backend, Projection};
 
-use super::layer::Norm;
-use super::load::Loader;
+use super::load::{Loader, Norm};
 use super::workspace::Workspace;
 use super::{LoadError, Span, SpanResult};
 use crate::sampler::{SampleError, Sampler};
@@ -17,15 +16,17 @@ pub(crate) struct Head<B: Backend> {
     output: B::Weight,
     vocabulary_size: usize,
     divisor: f32,
+    soft_cap: Option<f32>,
 }
 
 impl<B: Backend> Head<B> {
     pub fn load(loader: &mut Loader<'_, B>, spec: &spec::Head) -> Result<Self, LoadError> {
         Ok(Self {
-            norm: Norm::load(loader, &spec.norm)?,
+            norm: loader.norm(&spec.norm)?,
             output: loader.matrix(&spec.output)?,
             vocabulary_size: spec.output.shape.rows,
             divisor: spec.divisor,
+            soft_cap: spec.soft_cap,
         })
     }
 
@@ -44,6 +45,7 @@ impl<B: Backend> Head<B> {
             backend.gather(residual, rows, gathered);
             self.norm.apply(backend, gathered, normed);
             backend.matmul(normed, &mut [Projection::new(&self.output, logits)]);
+            self.soft_cap.iter().for_each(|cap| backend.soft_cap(cap * self.divisor, logits));
             backend.read(logits, host);
             if self.divisor != 1.0 {
                 host.iter_mut().for_each(|logit| *logit /= self.divisor);

@@ -1,33 +1,42 @@
 //! What a stage remembers of its sequences.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use covey_backend::{Backend, KvType};
 
 use super::{LoadError, PageCopy};
-use crate::spec::{Spec, State};
+use crate::spec::{Pools, Spec, State};
 
-/// The KV pages of a range of layers. Whoever sends the steps decides which sequence has which page.
+/// The KV pages and recurrent slots of a range of layers. Whoever sends the steps decides which
+/// sequence has which.
 pub struct KvStore<B: Backend> {
     layers: Range<usize>,
     ty: KvType,
-    pages: usize,
-    states: Vec<LayerState<B>>,
+    pools: Pools,
+    states: BTreeMap<usize, (State, LayerState<B>)>,
 }
 
 /// One layer's [`State`], for all sequences.
-pub(crate) struct LayerState<B: Backend> {
-    kind: State,
-    pub pages: B::Kv,
+pub(crate) enum LayerState<B: Backend> {
+    Paged {
+        pages: B::Kv,
+        /// Whether these are a span's window pages.
+        is_windowed: bool,
+    },
+    Recurrent(B::States),
 }
 
 impl<B: Backend> LayerState<B> {
-    pub fn new(backend: &B, kind: State, pages: usize) -> Result<Self, LoadError> {
-        match kind {
-            State::Paged(shape) => {
-                Ok(Self { kind, pages: backend.new_kv(shape, pages).map_err(LoadError::Kv)? })
+    pub fn new(backend: &B, kind: State, pools: Pools) -> Result<Self, LoadError> {
+        let (units, is_windowed) = (kind.units(pools), kind.is_in_window_pages(pools));
+        let state = match kind {
+            State::Paged { shape, .. } => {
+                backend.new_kv(shape, units).map(|pages| Self::Paged { pages, is_windowed })
             }
-        }
+            State::Recurrent(shape) => backend.new_states(shape, units).map(Self::Recurrent),
+        };
+        state.map_err(LoadError::Kv)
     }
 }
 
@@ -37,40 +46,44 @@ impl<B: Backend> KvStore<B> {
         spec: &Spec,
         layers: Range<usize>,
         ty: KvType,
-        pages: usize,
+        pools: Pools,
     ) -> Result<Self, LoadError> {
-        let states = spec.layers[layers.clone()].iter();
-        let states = states.map(|layer| LayerState::new(backend, layer.state(ty), pages));
-        Ok(Self { layers, ty, pages, states: states.collect::<Result<_, _>>()? })
+        let state = |(index, kind)| Ok((index, (kind, LayerState::new(backend, kind, pools)?)));
+        let states =
+            spec.states(layers.clone(), ty).map(state).collect::<Result<_, LoadError>>()?;
+        Ok(Self { layers, ty, pools, states })
     }
 
-    /// The size of the pool. Page ids are below it.
-    pub fn pages(&self) -> usize {
-        self.pages
+    /// What it has room for.
+    pub fn pools(&self) -> Pools {
+        self.pools
     }
 
-    /// The memory that it takes once every page has been written.
+    /// The memory that it takes once every page and slot has been written.
     pub fn full_bytes(&self) -> u64 {
-        let page_bytes = self.states.iter().map(|state| match state.kind {
-            State::Paged(shape) => shape.page_bytes(),
-        });
-        page_bytes.sum::<u64>() * self.pages as u64
+        self.states.values().map(|(kind, _)| kind.bytes(self.pools)).sum()
     }
 
     pub(super) fn suits(&self, spec: &Spec, layers: &Range<usize>) -> bool {
-        let wanted = spec.layers[layers.clone()].iter().map(|layer| layer.state(self.ty));
-        self.layers == *layers && wanted.eq(self.states.iter().map(|state| state.kind))
+        let held = self.states.iter().map(|(&index, &(kind, _))| (index, kind));
+        self.layers == *layers && spec.states(layers.clone(), self.ty).eq(held)
+    }
+
+    pub(super) fn has_slots(&self) -> bool {
+        self.states.values().any(|(kind, _)| matches!(kind, State::Recurrent(_)))
     }
 
     pub(super) fn copy_pages(&mut self, backend: &B, copies: &[PageCopy]) {
-        for state in &mut self.states {
+        for (_, state) in self.states.values_mut() {
+            let LayerState::Paged { pages, is_windowed: false } = state else { continue };
             for copy in copies.iter().filter(|copy| copy.from != copy.to) {
-                backend.copy_page(&mut state.pages, copy.from, copy.to);
+                backend.copy_page(pages, copy.from, copy.to);
             }
         }
     }
 
-    pub(super) fn states(&mut self) -> &mut [LayerState<B>] {
-        &mut self.states
+    /// A layer's, if the stage keeps it.
+    pub(super) fn state(&mut self, layer: usize) -> Option<&mut LayerState<B>> {
+        self.states.get_mut(&layer).map(|(_, state)| state)
     }
 }

@@ -1,155 +1,134 @@
-//! A layer on a backend. Each enum here is the loaded form of the spec's enum of the same name.
+//! A layer on a backend. Each type here is the loaded form of the spec's type of the same name.
 
-use covey_backend::{Attention, Backend, Combine, Projection, Rope, Router};
+use std::f32::consts::FRAC_1_SQRT_2;
+
+use covey_backend::{Activation, Backend, Combine, Projection};
 
 use super::LoadError;
+use super::feed_forward::FeedForward;
 use super::kv::LayerState;
-use super::load::Loader;
+use super::load::{Loader, Norm, optional};
+use super::mixer::Mixer;
 use super::workspace::Workspace;
-use crate::spec::{self, Residual};
-
-type Network<B> = covey_backend::FeedForward<<B as Backend>::Weight>;
+use crate::spec;
 
 pub(crate) struct Layer<B: Backend> {
     mixer_norm: Norm<B>,
     mixer: Mixer<B>,
+    mixer_output: B::Weight,
     feed_forward_norm: Norm<B>,
     feed_forward: FeedForward<B>,
-    residual: Residual,
+    residual: Residual<B>,
 }
 
-pub(super) enum Norm<B: Backend> {
-    Rms { gain: B::Buffer, epsilon: f32 },
+enum Residual<B: Backend> {
+    Add { scale: f32 },
+    Normed(Box<Normed<B>>),
 }
 
-enum Mixer<B: Backend> {
-    GroupedQuery(GroupedQuery<B>),
+struct Normed<B: Backend> {
+    mixer: Norm<B>,
+    feed_forward: Norm<B>,
+    token_input: Option<TokenInput<B>>,
+    scale: f32,
 }
 
-struct GroupedQuery<B: Backend> {
-    query: B::Weight,
-    key: B::Weight,
-    value: B::Weight,
+struct TokenInput<B: Backend> {
+    projection: B::Weight,
+    projection_norm: Norm<B>,
+    gate: B::Weight,
+    activation: Activation,
     output: B::Weight,
-    attention: Attention,
-    rope: Rope,
-}
-
-enum FeedForward<B: Backend> {
-    Dense(Network<B>),
-    Experts { logits: B::Weight, router: Router, experts: Vec<Network<B>> },
+    norm: Norm<B>,
 }
 
 impl<B: Backend> Layer<B> {
     pub fn load(loader: &mut Loader<'_, B>, spec: &spec::Layer) -> Result<Self, LoadError> {
+        let (mixer, mixer_output) = Mixer::load(loader, &spec.mixer)?;
         Ok(Self {
-            mixer_norm: Norm::load(loader, &spec.mixer_norm)?,
-            mixer: match &spec.mixer {
-                spec::Mixer::GroupedQuery(spec) => {
-                    Mixer::GroupedQuery(GroupedQuery::load(loader, spec)?)
-                }
-            },
-            feed_forward_norm: Norm::load(loader, &spec.feed_forward_norm)?,
+            mixer_norm: loader.norm(&spec.mixer_norm)?,
+            mixer,
+            mixer_output,
+            feed_forward_norm: loader.norm(&spec.feed_forward_norm)?,
             feed_forward: FeedForward::load(loader, &spec.feed_forward)?,
-            residual: spec.residual,
+            residual: match &spec.residual {
+                &spec::Residual::Add { scale } => Residual::Add { scale },
+                spec::Residual::Normed(spec) => Residual::Normed(Box::new(Normed {
+                    mixer: loader.norm(&spec.mixer)?,
+                    feed_forward: loader.norm(&spec.feed_forward)?,
+                    token_input: optional(&spec.token_input, |spec| {
+                        TokenInput::load(loader, spec)
+                    })?,
+                    scale: optional(&spec.scale, |scale| Ok(loader.values(scale)?[0]))?
+                        .unwrap_or(1.0),
+                })),
+            },
         })
     }
 
     /// Adds the mixer's result to the residual stream.
     pub fn mix(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
         self.mixer_norm.apply(backend, &work.residual, &mut work.normed);
-        match &self.mixer {
-            Mixer::GroupedQuery(mixer) => {
-                mixer.run(backend, &mut state.pages, self.combine(), work)
+        self.mixer.run(backend, state, work);
+        let Workspace { residual, normed, mixed, .. } = work;
+        match &self.residual {
+            &Residual::Add { scale } => {
+                backend.matmul(
+                    mixed,
+                    &mut [Projection::residual(&self.mixer_output, scale, residual)],
+                );
+            }
+            Residual::Normed(after) => {
+                backend.matmul(mixed, &mut [Projection::new(&self.mixer_output, &mut *normed)]);
+                after.mixer.apply(backend, normed, mixed);
+                backend.add(mixed, 1.0, 1.0, residual);
             }
         }
     }
 
-    /// Adds the feed-forward part's result to the residual stream.
+    /// Does the rest of the layer. One with its own embedding needs the workspace's `embedded` and
+    /// `token_rows`.
     pub fn feed_forward(&self, backend: &B, work: &mut Workspace<B>) {
-        let Workspace { residual, normed, router_logits, routes, .. } = work;
-        self.feed_forward_norm.apply(backend, residual, normed);
-        match &self.feed_forward {
-            FeedForward::Dense(network) => {
-                backend.feed_forward(normed, network, self.combine(), residual);
+        self.feed_forward_norm.apply(backend, &work.residual, &mut work.normed);
+        match &self.residual {
+            &Residual::Add { scale } => {
+                self.feed_forward.run(backend, Combine::Add { scale }, work)
             }
-            FeedForward::Experts { logits, router, experts } => {
-                backend.matmul(normed, &mut [Projection::new(logits, router_logits)]);
-                backend.route(*router, router_logits, routes);
-                backend.experts(normed, routes, experts, self.combine(), residual);
+            Residual::Normed(after) => {
+                self.feed_forward.run(backend, Combine::Replace, work);
+                after.feed_forward.apply(backend, &work.mixed, &mut work.normed);
+                if let Some(token_input) = &after.token_input {
+                    backend.add(&work.normed, 1.0, 1.0, &mut work.residual);
+                    token_input.run(backend, work);
+                }
+                backend.add(&work.normed, 1.0, after.scale, &mut work.residual);
             }
-        }
-    }
-
-    fn combine(&self) -> Combine {
-        match self.residual {
-            Residual::Add { scale } => Combine::Add { scale },
         }
     }
 }
 
-impl<B: Backend> Norm<B> {
-    pub fn load(loader: &Loader<'_, B>, spec: &spec::Norm) -> Result<Self, LoadError> {
-        match spec {
-            spec::Norm::Rms { gain, epsilon } => {
-                Ok(Self::Rms { gain: loader.vector(gain)?, epsilon: *epsilon })
-            }
-        }
-    }
-
-    pub fn apply(&self, backend: &B, input: &B::Buffer, output: &mut B::Buffer) {
-        match self {
-            Self::Rms { gain, epsilon } => backend.rms_norm(input, gain, *epsilon, output),
-        }
-    }
-}
-
-impl<B: Backend> GroupedQuery<B> {
-    fn load(loader: &mut Loader<'_, B>, spec: &spec::GroupedQuery) -> Result<Self, LoadError> {
-        let divisors = spec.rope.divisors.as_ref().map(|tensor| loader.values(tensor));
-        let rope = spec.rope.resolve(spec.head_size, divisors.transpose()?.as_deref());
-        if !rope.frequencies.iter().all(|frequency| frequency.is_finite()) {
-            return Err(LoadError::Rope);
-        }
+impl<B: Backend> TokenInput<B> {
+    fn load(loader: &mut Loader<'_, B>, spec: &spec::TokenInput) -> Result<Self, LoadError> {
         Ok(Self {
-            rope,
-            query: loader.matrix(&spec.query)?,
-            key: loader.matrix(&spec.key)?,
-            value: loader.matrix(&spec.value)?,
+            projection: loader.matrix(&spec.projection)?,
+            projection_norm: loader.norm(&spec.projection_norm)?,
+            gate: loader.matrix(&spec.gate)?,
+            activation: spec.activation,
             output: loader.matrix(&spec.output)?,
-            attention: spec.attention,
+            norm: loader.norm(&spec.norm)?,
         })
     }
 
-    fn run(&self, backend: &B, kv: &mut B::Kv, combine: Combine, work: &mut Workspace<B>) {
-        let Workspace { batch, turns, residual, normed, queries, keys, values, mixed, .. } = work;
-        let mut projections = [
-            Projection::new(&self.query, &mut *queries),
-            Projection::new(&self.key, &mut *keys),
-            Projection::new(&self.value, &mut *values),
-        ];
-        backend.matmul(normed, &mut projections);
-        let turns = turns.of(backend, &self.rope, batch);
-        backend.rope(&self.rope, turns, queries);
-        backend.rope(&self.rope, turns, keys);
-        backend.append_kv(batch, keys, values, kv);
-        backend.attention(self.attention, batch, queries, kv, mixed);
-        backend
-            .matmul(mixed, &mut [Projection { weight: &self.output, combine, output: residual }]);
-    }
-}
-
-impl<B: Backend> FeedForward<B> {
-    fn load(loader: &mut Loader<'_, B>, spec: &spec::FeedForward) -> Result<Self, LoadError> {
-        Ok(match spec {
-            spec::FeedForward::Dense(network) => Self::Dense(loader.network(network)?),
-            spec::FeedForward::Experts(spec) => Self::Experts {
-                logits: loader.matrix(&spec.logits)?,
-                router: spec.router,
-                experts: (0..spec.count())
-                    .map(|index| loader.network(&spec.expert(index)))
-                    .collect::<Result<_, _>>()?,
-            },
-        })
+    /// Leaves its result in the workspace's `normed`.
+    fn run(&self, backend: &B, work: &mut Workspace<B>) {
+        let Workspace { residual, normed, embedded, token_rows, spare: [first, second, _], .. } =
+            work;
+        backend.matmul(embedded, &mut [Projection::new(&self.projection, &mut *first)]);
+        self.projection_norm.apply(backend, first, second);
+        backend.add(second, 1.0, FRAC_1_SQRT_2, token_rows);
+        backend.matmul(residual, &mut [Projection::new(&self.gate, &mut *first)]);
+        backend.gate(self.activation, first, token_rows);
+        backend.matmul(token_rows, &mut [Projection::new(&self.output, &mut *first)]);
+        self.norm.apply(backend, first, normed);
     }
 }

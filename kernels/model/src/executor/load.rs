@@ -2,16 +2,42 @@
 
 use std::ops::{ControlFlow, Range};
 
-use covey_backend::{Backend, BackendError, FeedForward, ReadError};
+use covey_backend::{Backend, BackendError, FeedForward, ReadError, Rope};
 use covey_formats::{TensorInfo, TensorSource, dequantize};
 
 use super::LoadError;
-use crate::spec::{Matrix, Network};
+use crate::spec::{self, Matrix, Network, RopeSpec};
+
+/// A norm on a backend.
+pub(super) struct Norm<B: Backend> {
+    gain: B::Buffer,
+    epsilon: f32,
+}
+
+impl<B: Backend> Norm<B> {
+    pub fn apply(&self, backend: &B, input: &B::Buffer, output: &mut B::Buffer) {
+        backend.rms_norm(input, &self.gain, self.epsilon, output);
+    }
+
+    /// `spare` is left with other contents.
+    pub fn apply_in_place(&self, backend: &B, values: &mut B::Buffer, spare: &mut B::Buffer) {
+        self.apply(backend, values, spare);
+        std::mem::swap(values, spare);
+    }
+}
+
+/// Loads a part that a layer may lack.
+pub(super) fn optional<S, T>(
+    spec: &Option<S>,
+    load: impl FnOnce(&S) -> Result<T, LoadError>,
+) -> Result<Option<T>, LoadError> {
+    spec.as_ref().map(load).transpose()
+}
 
 pub(crate) struct Loader<'a, B> {
     pub backend: &'a B,
     pub source: &'a dyn TensorSource,
-    #[expect(dead_code)]
+    /// The plan's, which picks among rope factors.
     pub context: u32,
     /// Told the size of each read of a matrix's rows.
     pub on_read: &'a mut dyn FnMut(u64) -> ControlFlow<()>,
@@ -26,17 +52,60 @@ impl<B: Backend> Loader<'_, B> {
         Ok(values)
     }
 
+    pub fn buffer(&self, values: &[f32], columns: usize) -> B::Buffer {
+        let mut buffer = self.backend.new_buffer();
+        self.backend.upload(values, columns, &mut buffer);
+        buffer
+    }
+
     pub fn vector(&self, tensor: &TensorInfo) -> Result<B::Buffer, LoadError> {
-        let (values, mut buffer) = (self.values(tensor)?, self.backend.new_buffer());
-        self.backend.upload(&values, values.len(), &mut buffer);
-        Ok(buffer)
+        self.values(tensor).map(|values| self.buffer(&values, values.len()))
+    }
+
+    pub(super) fn norm(&self, spec: &spec::Norm) -> Result<Norm<B>, LoadError> {
+        let spec::Norm::Rms { size, ref gain, factor, epsilon } = *spec;
+        let mut gain = optional(gain, |gain| self.values(gain))?.unwrap_or_else(|| vec![1.0; size]);
+        gain.iter_mut().for_each(|gain| *gain *= factor);
+        Ok(Norm { gain: self.buffer(&gain, size), epsilon })
+    }
+
+    pub fn rope(&self, spec: &RopeSpec, head_size: usize) -> Result<Rope, LoadError> {
+        let divisors = spec.divisors_for(self.context).map(|tensor| self.values(tensor));
+        let rope = spec.resolve(head_size, divisors.transpose()?.as_deref());
+        let is_finite = rope.frequencies.iter().all(|frequency| frequency.is_finite());
+        if is_finite { Ok(rope) } else { Err(LoadError::Rope) }
+    }
+
+    /// The values of a matrix's own rows.
+    fn bias(&self, matrix: &Matrix, tensor: &TensorInfo) -> Result<Vec<f32>, LoadError> {
+        let (mut bytes, size) = (Vec::new(), tensor.ty.block_bytes());
+        for run in matrix.runs(0..matrix.shape.rows) {
+            let start = bytes.len();
+            bytes.resize(start + run.len() * size, 0);
+            self.source.read(tensor, (run.start * size) as u64, &mut bytes[start..])?;
+        }
+        let mut values = vec![0.0; matrix.shape.rows];
+        dequantize(tensor.ty, &bytes, &mut values)?;
+        Ok(values)
     }
 
     pub fn matrix(&mut self, matrix: &Matrix) -> Result<B::Weight, LoadError> {
+        let mut weight = self.rows(matrix)?;
+        if let Some(tensor) = &matrix.bias {
+            self.backend.set_bias(&mut weight, self.bias(matrix, tensor)?);
+        }
+        Ok(weight)
+    }
+
+    /// The first `count` matrices of a stack.
+    pub fn stack(&mut self, first: &Matrix, count: usize) -> Result<Vec<B::Weight>, LoadError> {
+        (0..count).map(|index| self.matrix(&first.nth(index))).collect()
+    }
+
+    fn rows(&mut self, matrix: &Matrix) -> Result<B::Weight, LoadError> {
         let Self { backend, source, on_read, .. } = self;
         let mut read = |rows: Range<usize>, out: &mut [u8]| -> Result<(), ReadError> {
-            let offset = matrix.row_offset(rows.start);
-            source.read(&matrix.tensor, offset, out).map_err(LoadError::Read)?;
+            matrix.read(*source, rows, out).map_err(LoadError::Read)?;
             match on_read(out.len() as u64) {
                 ControlFlow::Continue(()) => Ok(()),
                 ControlFlow::Break(()) => Err(LoadError::Abandoned.into()),

@@ -1,10 +1,12 @@
 //! Runs any range of any spec's layers on any backend.
 
 mod error;
+mod feed_forward;
 pub(crate) mod head;
 pub(crate) mod kv;
 pub(crate) mod layer;
 pub(crate) mod load;
+mod mixer;
 mod step;
 pub(crate) mod workspace;
 
@@ -17,12 +19,14 @@ use covey_formats::TensorSource;
 pub use error::{LoadError, RunError};
 use head::Head;
 pub use kv::KvStore;
+use kv::LayerState;
 use layer::Layer;
 use load::Loader;
+use step::Room;
 pub use step::{Output, PageCopy, Span, SpanResult, Step};
 use workspace::Workspace;
 
-use crate::{Footprint, Spec};
+use crate::{Footprint, Pools, Spec};
 
 /// The bounds that an executor is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,8 +92,7 @@ impl<B: Backend> Executor<B> {
         let Self { backend, source, spec, layers, head, .. } = self;
         let count = spec.layers.len();
         let is_last = range.end == count;
-        let legal = spec.may_cut_before(range.start) && (is_last || spec.may_cut_before(range.end));
-        if range.is_empty() || !legal {
+        if range.is_empty() || range.end > count {
             return Err(LoadError::Range { range, count });
         }
         self.range = 0..0;
@@ -117,46 +120,78 @@ impl<B: Backend> Executor<B> {
         Ok(())
     }
 
-    /// A pool of `pages` pages for each loaded layer. A page takes memory only once written.
-    pub fn new_kv(&self, ty: KvType, pages: usize) -> Result<KvStore<B>, LoadError> {
-        KvStore::new(&*self.backend, &self.spec, self.layers(), ty, pages)
+    /// State for the loaded layers. A page or a slot takes memory only once written.
+    pub fn new_kv(&self, ty: KvType, pools: Pools) -> Result<KvStore<B>, LoadError> {
+        KvStore::new(&*self.backend, &self.spec, self.layers(), ty, pools)
     }
 
     /// Runs one step. A step that is refused leaves `kv` as it was.
     pub fn run(&mut self, kv: &mut KvStore<B>, step: &Step<'_>) -> Result<Output<'_>, RunError> {
         self.check(kv, step)?;
-        let Self { backend, source, spec, range, layers, head, workspace, .. } = self;
-        let backend = &**backend;
-        workspace.begin(step.spans);
         if !step.spans.is_empty() {
-            if range.start == 0 {
-                workspace.embed(backend, &**source, &spec.embedding, step.spans)?;
-            } else {
-                backend.upload(step.activations, spec.cut_width(), &mut workspace.residual);
-            }
+            self.enter(step)?;
         }
-        kv.copy_pages(backend, step.copies);
+        kv.copy_pages(&*self.backend, step.copies);
         if step.spans.is_empty() {
-            return Ok(if head.is_some() {
-                Output::Tokens(vec![])
-            } else {
-                Output::Activations(&[])
-            });
+            let is_last = self.head.is_some();
+            return Ok(if is_last { Output::Tokens(vec![]) } else { Output::Activations(&[]) });
         }
-
-        // Between two operations, all of a step's state is in the workspace and the KV store.
-        for ((&index, layer), state) in layers.iter().zip(kv.states()) {
-            layer.mix(backend, state, workspace);
-            // After the last mixer, rows that give no logits have no effect on anything.
-            if index + 1 == spec.layers.len() && !workspace.keep_asked(backend, step.spans) {
-                break;
-            }
-            layer.feed_forward(backend, workspace);
-        }
+        self.run_layers(kv, step.spans)?;
+        let Self { backend, spec, range, head, workspace, .. } = self;
         Ok(match head {
             Some(head) => Output::Tokens(head.answer(backend, workspace, step.spans)),
-            None => Output::Activations(workspace.read_residual(backend)),
+            None => Output::Activations(workspace.leave(backend, &spec.crossing(range.end))),
         })
+    }
+
+    /// Fills the workspace from the tokens and the previous stage's output.
+    fn enter(&mut self, &Step { spans, activations, .. }: &Step<'_>) -> Result<(), RunError> {
+        let Self { backend, source, spec, range, workspace, .. } = self;
+        workspace.begin(spans);
+        if spec.layers[range.clone()].iter().any(|layer| layer.token_input().is_some()) {
+            workspace
+                .embed(backend, &**source, &spec.embedding, spans, |work| &mut work.embedded)?;
+        }
+        if range.start == 0 {
+            return workspace
+                .embed(backend, &**source, &spec.embedding, spans, |work| &mut work.residual);
+        }
+        workspace.enter(backend, activations, spec.hidden_size(), &spec.crossing(range.start));
+        Ok(())
+    }
+
+    /// Between two operations, all of a step's state is in the workspace and the KV store.
+    fn run_layers(&mut self, kv: &mut KvStore<B>, spans: &[Span<'_>]) -> Result<(), RunError> {
+        let Self { backend, source, spec, range, layers, workspace, .. } = self;
+        for lender in spec.lenders_to(range.clone()) {
+            if let Some(LayerState::Paged { pages, is_windowed }) = kv.state(lender) {
+                let (batch, [keys, values]) =
+                    (&workspace.batches[usize::from(*is_windowed)], &workspace.lent[&lender]);
+                backend.append_kv(batch, keys, values, pages);
+            }
+        }
+        let crossing = spec.lenders_to(range.end..spec.layers.len());
+        for (&index, layer) in layers.iter() {
+            let (own, is_last) = (&spec.layers[index], index + 1 == spec.layers.len());
+            let state = kv.state(own.mixer.lender().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
+            layer.mix(backend, state, workspace);
+            if crossing.contains(&index) {
+                workspace.lend(backend, index);
+            }
+            // After the last mixer, rows that give no logits have no effect on anything.
+            if let Some(input) = own.token_input() {
+                workspace.embed(backend, &**source, &input.embedding, spans, |work| {
+                    &mut work.token_rows
+                })?;
+                layer.feed_forward(backend, workspace);
+                if is_last {
+                    workspace.keep_asked(backend, spans);
+                }
+            } else if !is_last || workspace.keep_asked(backend, spans) {
+                layer.feed_forward(backend, workspace);
+            }
+        }
+        Ok(())
     }
 
     fn check(&self, kv: &KvStore<B>, step: &Step<'_>) -> Result<(), RunError> {
@@ -170,10 +205,13 @@ impl<B: Backend> Executor<B> {
         if rows > self.limits.max_rows {
             return Err(RunError::TooManyRows { rows, most: self.limits.max_rows });
         }
-        let expected = if self.range.start == 0 { 0 } else { rows * self.spec.cut_width() };
+        let start = self.range.start;
+        let expected = if start == 0 { 0 } else { rows * self.spec.width_before(start) };
         if step.activations.len() != expected {
             return Err(RunError::Activations { found: step.activations.len(), expected });
         }
-        step.check(self.spec.vocabulary_size(), kv.pages())
+        let room =
+            Room { pools: kv.pools(), window: self.spec.window(), has_slots: kv.has_slots() };
+        step.check(self.spec.vocabulary_size(), room)
     }
 }

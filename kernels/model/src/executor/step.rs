@@ -1,9 +1,10 @@
 //! What a step asks of a stage, and what comes of it.
 
-use covey_backend::PAGE_TOKENS;
+use covey_backend::{PAGE_TOKENS, Slots};
 
 use super::RunError;
 use crate::sampler::{SampleError, Sampling, Token, TokenCount};
+use crate::spec::Pools;
 
 /// One micro-batch.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,6 +35,11 @@ pub struct Span<'a> {
     pub tokens: &'a [u32],
     /// The sequence's KV pages in order, from position 0 through the last token.
     pub pages: &'a [u32],
+    /// The same for windowed layers, if they have pages of their own, but only from the first
+    /// token's window on.
+    pub window_pages: &'a [u32],
+    /// For recurrent layers.
+    pub slots: Slots,
     /// Draw the token that follows the last one.
     pub draw: bool,
     /// Report the log-probability of `scored[i]` after `tokens[i]`. No longer than `tokens`.
@@ -47,7 +53,7 @@ pub struct Span<'a> {
 /// What a stage makes of a step.
 #[derive(Debug, PartialEq)]
 pub enum Output<'a> {
-    /// For the next stage: a row of [`Spec::cut_width`](crate::Spec::cut_width) for each token.
+    /// For the next stage: [`Spec::width_before`](crate::Spec::width_before) values a token.
     Activations(&'a [f32]),
     /// From the last stage, one for each span. A span that fails does not harm the others.
     Tokens(Vec<Result<SpanResult, SampleError>>),
@@ -62,13 +68,22 @@ pub struct SpanResult {
     pub drawn: Option<Token>,
 }
 
+/// What a stage's state has room for, and which of it the stage uses.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub pools: Pools,
+    pub window: Option<usize>,
+    pub has_slots: bool,
+}
+
 impl Step<'_> {
     /// The tokens of all spans together.
     pub fn rows(&self) -> usize {
         self.spans.iter().map(|span| span.tokens.len()).sum()
     }
 
-    pub(super) fn check(&self, vocabulary_size: usize, pool: usize) -> Result<(), RunError> {
+    pub(super) fn check(&self, vocabulary_size: usize, room: Room) -> Result<(), RunError> {
+        let pool = room.pools.pages;
         let copied = self.copies.iter().flat_map(|copy| [copy.from, copy.to]);
         let mut pages = self.spans.iter().flat_map(|span| span.pages).copied().chain(copied);
         if let Some(page) = pages.find(|&page| page as usize >= pool) {
@@ -79,7 +94,7 @@ impl Step<'_> {
             return Err(RunError::UnknownToken { token, vocabulary_size });
         }
         let mut spans = self.spans.iter().enumerate();
-        match spans.find_map(|(index, span)| Some((index, span.fault(pool)?))) {
+        match spans.find_map(|(index, span)| Some((index, span.fault(room)?))) {
             Some((index, fault)) => Err(RunError::Span { index, fault }),
             None => Ok(()),
         }
@@ -87,19 +102,31 @@ impl Step<'_> {
 }
 
 impl Span<'_> {
-    fn fault(&self, pool: usize) -> Option<&'static str> {
+    fn fault(&self, Room { pools, window, has_slots }: Room) -> Option<&'static str> {
         let end = u64::from(self.position) + self.tokens.len() as u64;
         if self.tokens.is_empty() {
             Some("has no tokens")
         } else if self.scored.len() > self.tokens.len() {
             Some("scores more tokens than it has")
-        } else if self.pages.len() > pool {
+        } else if self.pages.len() > pools.pages {
             Some("lists more pages than the pool has")
         } else if end > (self.pages.len() as u64 * PAGE_TOKENS as u64).min(u32::MAX.into()) {
             Some("runs past the end of its pages")
+        } else if has_slots && self.slots.from.max(self.slots.to) as usize >= pools.slots {
+            Some("names a slot beyond the pool")
+        } else if window.is_some_and(|window| !self.has_window(window, pools.window_pages)) {
+            Some("lacks the pages of its window")
         } else {
             None
         }
+    }
+
+    fn has_window(&self, window: usize, pool: usize) -> bool {
+        let start = self.position as usize;
+        let first = (start + 1).saturating_sub(window) / PAGE_TOKENS;
+        let end = (start + self.tokens.len()).div_ceil(PAGE_TOKENS);
+        let is_listed = (end - first..=end).contains(&self.window_pages.len());
+        pool == 0 || is_listed && self.window_pages.iter().all(|&page| (page as usize) < pool)
     }
 
     /// The places in `tokens` whose logits are needed, in order.

@@ -1,6 +1,9 @@
 //! The buffers of a step. They grow to the largest step so far, and are then reused.
 
-use covey_backend::{Backend, Batch, Rope};
+use std::collections::BTreeMap;
+use std::iter;
+
+use covey_backend::{Backend, Batch, PAGE_TOKENS, Rope};
 use covey_formats::{TensorSource, dequantize};
 
 use super::{RunError, Span};
@@ -8,7 +11,8 @@ use crate::sampler::Sampler;
 use crate::spec::Embedding;
 
 pub(crate) struct Workspace<B: Backend> {
-    pub batch: Batch,
+    /// The step's spans with their pages, and with their window pages.
+    pub batches: [Batch; 2],
     pub turns: Turns<B>,
     pub residual: B::Buffer,
     /// The input of the part that is running.
@@ -18,7 +22,13 @@ pub(crate) struct Workspace<B: Backend> {
     pub values: B::Buffer,
     /// The heads' results.
     pub mixed: B::Buffer,
-    pub router_logits: B::Buffer,
+    /// For what a part needs between two of its operations.
+    pub spare: [B::Buffer; 3],
+    /// The tokens' rows of the main table and of the running layer's own, where layers have one.
+    pub embedded: B::Buffer,
+    pub token_rows: B::Buffer,
+    /// The keys and values of the layers that later ones read.
+    pub lent: BTreeMap<usize, [B::Buffer; 2]>,
     pub routes: B::Routes,
     /// Some rows of another buffer, and which they are.
     pub gathered: B::Buffer,
@@ -29,6 +39,7 @@ pub(crate) struct Workspace<B: Backend> {
     pub sampler: Sampler,
     /// Values on their way to or from the backend.
     pub host: Vec<f32>,
+    piece: Vec<f32>,
     embedding_row: Vec<u8>,
 }
 
@@ -47,7 +58,7 @@ struct Table<B: Backend> {
 impl<B: Backend> Workspace<B> {
     pub fn new(backend: &B) -> Self {
         Self {
-            batch: Batch::default(),
+            batches: Default::default(),
             turns: Turns { tables: Vec::new(), host: Vec::new() },
             residual: backend.new_buffer(),
             normed: backend.new_buffer(),
@@ -55,7 +66,10 @@ impl<B: Backend> Workspace<B> {
             keys: backend.new_buffer(),
             values: backend.new_buffer(),
             mixed: backend.new_buffer(),
-            router_logits: backend.new_buffer(),
+            spare: [(); 3].map(|()| backend.new_buffer()),
+            embedded: backend.new_buffer(),
+            token_rows: backend.new_buffer(),
+            lent: BTreeMap::new(),
             routes: B::Routes::default(),
             gathered: backend.new_buffer(),
             rows: Vec::new(),
@@ -63,41 +77,49 @@ impl<B: Backend> Workspace<B> {
             logits: backend.new_buffer(),
             sampler: Sampler::default(),
             host: Vec::new(),
+            piece: Vec::new(),
             embedding_row: Vec::new(),
         }
     }
 
     /// Starts a step, whose spans have been checked.
     pub fn begin(&mut self, spans: &[Span<'_>]) {
-        self.batch.clear();
+        let [all, windowed] = &mut self.batches;
+        all.clear();
+        windowed.clear();
         for span in spans {
-            self.batch.push(span.position as usize, span.tokens.len(), span.pages);
+            let (position, rows) = (span.position as usize, span.tokens.len());
+            all.push_with(position, rows, span.pages.iter().copied(), span.slots);
+            // The pages behind the window are never read, so any id serves for them.
+            let behind =
+                (position + rows).div_ceil(PAGE_TOKENS).saturating_sub(span.window_pages.len());
+            let pages = iter::repeat_n(0, behind).chain(span.window_pages.iter().copied());
+            windowed.push_with(position, rows, pages, span.slots);
         }
         self.turns.tables.iter_mut().for_each(|table| table.is_current = false);
     }
 
-    /// Starts the residual stream from the tokens' rows of the table, which is never held.
+    /// Fills a buffer with the tokens' rows of a table, which is never held.
     pub fn embed(
         &mut self,
         backend: &B,
         source: &dyn TensorSource,
         Embedding { table, scale }: &Embedding,
         spans: &[Span<'_>],
+        buffer: fn(&mut Self) -> &mut B::Buffer,
     ) -> Result<(), RunError> {
         let columns = table.shape.columns;
         self.embedding_row.resize(table.shape.row_bytes(), 0);
-        self.host.resize(self.batch.rows() * columns, 0.0);
+        self.host.resize(self.batches[0].rows() * columns, 0.0);
         let tokens = spans.iter().flat_map(|span| span.tokens);
         for (&token, row) in tokens.zip(self.host.chunks_mut(columns)) {
-            source.read(
-                &table.tensor,
-                table.row_offset(token as usize),
-                &mut self.embedding_row,
-            )?;
+            table.read(source, token as usize..token as usize + 1, &mut self.embedding_row)?;
             dequantize(table.shape.ty, &self.embedding_row, row)?;
             row.iter_mut().for_each(|value| *value *= scale);
         }
-        backend.upload(&self.host, columns, &mut self.residual);
+        let host = std::mem::take(&mut self.host);
+        backend.upload(&host, columns, buffer(self));
+        self.host = host;
         Ok(())
     }
 
@@ -105,19 +127,55 @@ impl<B: Backend> Workspace<B> {
     pub fn keep_asked(&mut self, backend: &B, spans: &[Span<'_>]) -> bool {
         self.asked.clear();
         self.rows.clear();
-        for (index, (span, placed)) in spans.iter().zip(self.batch.spans()).enumerate() {
+        for (index, (span, placed)) in spans.iter().zip(self.batches[0].spans()).enumerate() {
             self.asked.extend(span.asked().map(|place| (index, place)));
             self.rows.extend(span.asked().map(|place| (placed.rows.start + place) as u32));
         }
-        if (1..self.batch.rows()).contains(&self.rows.len()) {
+        if (1..self.batches[0].rows()).contains(&self.rows.len()) {
             backend.gather(&self.residual, &self.rows, &mut self.gathered);
             std::mem::swap(&mut self.residual, &mut self.gathered);
         }
         !self.rows.is_empty()
     }
 
-    pub fn read_residual(&mut self, backend: &B) -> &[f32] {
+    /// Keeps the keys and values that this layer has just made.
+    pub fn lend(&mut self, backend: &B, layer: usize) {
+        let [keys, values] =
+            self.lent.entry(layer).or_insert_with(|| [(); 2].map(|()| backend.new_buffer()));
+        std::mem::swap(keys, &mut self.keys);
+        std::mem::swap(values, &mut self.values);
+    }
+
+    /// Takes in what [`leave`](Self::leave) gave.
+    pub fn enter(
+        &mut self,
+        backend: &B,
+        values: &[f32],
+        width: usize,
+        crossing: &[(usize, usize)],
+    ) {
+        let (rows, mut rest) = (self.batches[0].rows(), values);
+        let mut upload = |width, buffer: &mut B::Buffer| {
+            let (plane, after) = rest.split_at(rows * width);
+            backend.upload(plane, width, buffer);
+            rest = after;
+        };
+        upload(width, &mut self.residual);
+        for &(layer, width) in crossing {
+            upload(width, &mut self.keys);
+            upload(width, &mut self.values);
+            self.lend(backend, layer);
+        }
+    }
+
+    /// All rows of the residual stream, and then of the keys and of the values of each layer that
+    /// crosses the cut.
+    pub fn leave(&mut self, backend: &B, crossing: &[(usize, usize)]) -> &[f32] {
         backend.read(&self.residual, &mut self.host);
+        for buffer in crossing.iter().flat_map(|(layer, _)| &self.lent[layer]) {
+            backend.read(buffer, &mut self.piece);
+            self.host.extend(&self.piece);
+        }
         &self.host
     }
 }

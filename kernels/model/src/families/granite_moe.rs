@@ -1,12 +1,9 @@
 //! IBM's Granite 3 mixtures of experts: the usual layer with experts, and four fixed scales.
 
-use covey_backend::Pairing;
-
+use super::blocks::Style;
 use super::rules::{self, Rule};
 use super::{ConfigError, Family, Settings, blocks, keys};
-use crate::spec::{
-    Embedding, FeedForward, Head, Layer, LayerReader, Mixer, Reader, Residual, Spec, SpecError,
-};
+use crate::spec::{Embedding, Head, Layer, LayerReader, Reader, Residual, Spec, SpecError};
 
 pub const FAMILY: Family = Family {
     model_type: "granitemoe",
@@ -42,15 +39,12 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
 }
 
 fn spec(file: &Reader) -> Result<Spec, SpecError> {
-    let residual = Residual::Add { scale: file.positive_or("residual_scale", 1.0)? };
+    let scale = file.positive_or("residual_scale", 1.0)?;
     let layer = |layer: LayerReader| {
-        let mut mixer = blocks::grouped_query(layer, Pairing::Adjacent)?;
+        let mut mixer = blocks::grouped_query(layer, Style::ADJACENT)?;
         mixer.attention.scale = file.positive_or("attention.scale", mixer.attention.scale)?;
-        let experts = FeedForward::Experts(blocks::experts(layer)?);
-        Ok(Layer {
-            residual,
-            ..blocks::pre_norm_layer(layer, Mixer::GroupedQuery(mixer), experts)?
-        })
+        let plain = blocks::pre_norm_layer(layer, mixer, blocks::experts(layer, true)?)?;
+        Ok(Layer { residual: Residual::Add { scale }, ..plain })
     };
     file.spec(
         Embedding { scale: file.positive_or("embedding_scale", 1.0)?, ..blocks::embedding(file)? },

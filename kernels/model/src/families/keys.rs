@@ -4,10 +4,13 @@ use std::f32::consts::TAU;
 
 use serde_json::json;
 
+use super::blocks::yarn_magnitude;
 use super::{ConfigError, Settings};
 
 /// Far beyond any model's. Lists of this length are made before the spec has checked the sizes.
 const MAX_ROTATED_SIZE: u32 = 1 << 12;
+
+pub const QKV_BIASES: &[&str] = &["attn_q.bias", "attn_k.bias", "attn_v.bias"];
 
 /// All that a Llama has: its sizes, a dense network and one rope.
 pub fn llama_like(settings: &mut Settings) -> Result<(), ConfigError> {
@@ -86,7 +89,146 @@ pub fn rope(settings: &mut Settings, layer_kind: &str) -> Result<(), ConfigError
             };
             settings.compute("rope_freqs.weight", (0..size / 2).map(divisor).collect());
         }
+        Some("yarn") => yarn(settings, layer_kind)?,
+        Some("longrope" | "su") => long_rope(settings, size)?,
+        Some("proportional") => {
+            // Pairs span the whole head, and those beyond the share stand still.
+            settings.expect(&at(settings, "factor"), &[json!(1), json!(1.0)])?;
+            let head = (settings.size("attention.key_length") as u32).min(MAX_ROTATED_SIZE);
+            let divisor = |pair| if pair < size / 2 { 1.0 } else { 1e30 };
+            settings.set("rope.dimension_count", head);
+            settings.compute("rope_freqs.weight", (0..head / 2).map(divisor).collect());
+        }
         _ => return Err(settings.unsupported(&kind)),
     }
     Ok(())
+}
+
+fn yarn(settings: &mut Settings, layer_kind: &str) -> Result<(), ConfigError> {
+    let at = |name| rope_setting(settings, layer_kind, name);
+    let [factor, original, fast, slow, given, truncate, own, all] = [
+        "factor",
+        "original_max_position_embeddings",
+        "beta_fast",
+        "beta_slow",
+        "attention_factor",
+        "truncate",
+        "mscale",
+        "mscale_all_dim",
+    ]
+    .map(at);
+    let factor = settings.real(&factor)?;
+    let original = settings.count_or(&original, settings.count("max_position_embeddings")?)?;
+    settings.set("rope.scaling.type", "yarn");
+    settings.set("rope.scaling.factor", factor);
+    settings.set("rope.scaling.original_context_length", original);
+    settings
+        .set("rope.scaling.yarn_truncate", !settings.has(&truncate) || settings.flag(&truncate)?);
+    let [own, all] = [0.1 * settings.real_or(&own, 0.0)?, 0.1 * settings.real_or(&all, 0.0)?];
+    if all > 0.0 {
+        settings.set("rope.scaling.yarn_log_multiplier", all);
+        let magnitude = if own > 0.0 {
+            yarn_magnitude(own, factor) / yarn_magnitude(all, factor)
+        } else {
+            yarn_magnitude(0.1, factor)
+        };
+        if magnitude != 1.0 {
+            settings.set("rope.scaling.yarn_attn_factor", magnitude);
+        }
+    }
+    settings.reals(&[
+        (&fast, "rope.scaling.yarn_beta_fast"),
+        (&slow, "rope.scaling.yarn_beta_slow"),
+        (&given, "rope.scaling.yarn_attn_factor"),
+    ])
+}
+
+fn long_rope(settings: &mut Settings, size: u32) -> Result<(), ConfigError> {
+    let at = |name| rope_setting(settings, "", name);
+    let [original, factor, given, long, short] = [
+        "original_max_position_embeddings",
+        "factor",
+        "attention_factor",
+        "long_factor",
+        "short_factor",
+    ]
+    .map(at);
+    let original = settings.count(&original)?;
+    let factor =
+        settings.real_or(&factor, settings.real("max_position_embeddings")? / original as f32)?;
+    let usual = (1.0 + libm::logf(factor.max(1.0)) / libm::logf(original as f32)).sqrt();
+    settings.set("rope.scaling.original_context_length", original);
+    settings.set("rope.scaling.attn_factor", settings.real_or(&given, usual)?);
+    for (path, name) in [(long, "rope_factors_long.weight"), (short, "rope_factors_short.weight")] {
+        let factors = serde_json::from_value::<Vec<f32>>(settings.setting(&path).clone()).ok();
+        let factors = factors.filter(|factors| factors.len() == size as usize / 2);
+        settings.compute(
+            name,
+            factors.ok_or_else(|| settings.impossible(&path, "a number for each pair"))?,
+        );
+    }
+    Ok(())
+}
+
+/// Whether each layer is of this kind, if `layer_types` says.
+pub fn layers_of_kind(settings: &Settings, kind: &str) -> Result<Option<Vec<bool>>, ConfigError> {
+    let Some(kinds) = settings.setting("layer_types").as_array() else { return Ok(None) };
+    let is_known = |found: &serde_json::Value| found == kind || found == "full_attention";
+    if kinds.len() != settings.size("block_count") || !kinds.iter().all(is_known) {
+        return Err(settings.unsupported("layer_types"));
+    }
+    Ok(Some(kinds.iter().map(|found| found == kind).collect()))
+}
+
+/// The window, and which layers have it where that is not all but the last of each `period`.
+pub fn window(settings: &mut Settings, period: usize) -> Result<(), ConfigError> {
+    const PATTERN: &str = "attention.sliding_window_pattern";
+    if settings.has("sliding_window") {
+        settings.counts(&[("sliding_window", "attention.sliding_window")])?;
+    }
+    let usual = (1..=settings.size("block_count")).map(|count| !count.is_multiple_of(period));
+    match layers_of_kind(settings, "sliding_attention")? {
+        Some(flags) if !usual.eq(flags.iter().copied()) => settings.set(PATTERN, flags),
+        None if settings.has("sliding_window_pattern") => {
+            settings.counts(&[("sliding_window_pattern", PATTERN)])?
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// How many experts there are, how large, and how many a token takes.
+pub fn experts(settings: &mut Settings) -> Result<(), ConfigError> {
+    let first =
+        |names: &[&'static str]| *names.iter().find(|name| settings.has(name)).unwrap_or(&names[0]);
+    let count = first(&["num_experts", "num_local_experts", "n_routed_experts"]);
+    let chosen = first(&["num_experts_per_tok", "top_k_experts"]);
+    let size = first(&["moe_intermediate_size", "intermediate_size"]);
+    settings.counts(&[
+        (count, "expert_count"),
+        (chosen, "expert_used_count"),
+        (size, "expert_feed_forward_length"),
+    ])?;
+    if settings.has("norm_topk_prob") {
+        settings.set("expert_weights_norm", settings.flag("norm_topk_prob")?);
+    }
+    Ok(())
+}
+
+/// Experts with sigmoid weights, their groups, and the dense layers and shared experts beside them.
+pub fn sigmoid_experts(settings: &mut Settings) -> Result<(), ConfigError> {
+    experts(settings)?;
+    settings.expect("scoring_func", &[json!("sigmoid")])?;
+    settings.expect("topk_method", &[json!("noaux_tc")])?;
+    settings.expect("moe_layer_freq", &[json!(1)])?;
+    settings.set("expert_gating_func", 2u32);
+    let optional = [
+        ("first_k_dense_replace", "leading_dense_block_count"),
+        ("n_shared_experts", "expert_shared_count"),
+        ("n_group", "expert_group_count"),
+        ("topk_group", "expert_group_used_count"),
+    ];
+    let given: Vec<_> = optional.into_iter().filter(|(path, _)| settings.has(path)).collect();
+    settings.counts(&given)?;
+    settings.reals(&[("routed_scaling_factor", "expert_weights_scale")])
 }

@@ -1,15 +1,16 @@
-//! Llama 2 and 3, and the many models built like them, such as SmolLM2.
+//! Llama 2 and 3, the many models built like them, such as SmolLM2, and Mistral and Mixtral, which
+//! add a window and experts.
 
-use covey_backend::Pairing;
+use super::blocks::{self, Style};
+use super::rules::{ADJACENT_ROPE, ATTENTION, DENSE, ENDS, EXPERTS, NORMS};
+use super::{ConfigError, Family, Settings, keys};
+use crate::spec::{Reader, Spec, SpecError};
 
-use super::{Family, blocks, keys, rules};
-use crate::spec::{FeedForward, LayerReader, Mixer, Reader, Spec, SpecError};
-
-pub const FAMILY: Family = Family {
+pub const LLAMA: Family = Family {
     model_type: "llama",
     aliases: &[],
     architecture: "llama",
-    tensors: &[rules::ENDS, rules::NORMS, rules::ADJACENT_ROPE, rules::ATTENTION, rules::DENSE],
+    tensors: &[ENDS, NORMS, ADJACENT_ROPE, ATTENTION, DENSE, EXPERTS],
     settings: keys::llama_like,
     spec,
     defaults: "",
@@ -17,11 +18,33 @@ pub const FAMILY: Family = Family {
         "high_freq_factor": 4, "original_max_position_embeddings": 64}"#,
 };
 
+pub const MISTRAL: Family = Family {
+    model_type: "mistral",
+    settings: mistral,
+    example: r#""sliding_window": 20"#,
+    ..LLAMA
+};
+
+pub const MIXTRAL: Family = Family {
+    model_type: "mixtral",
+    settings: |settings| mistral(settings).and_then(|()| keys::experts(settings)),
+    example: r#""num_local_experts": 4, "num_experts_per_tok": 2"#,
+    ..LLAMA
+};
+
+fn mistral(settings: &mut Settings) -> Result<(), ConfigError> {
+    keys::llama_like(settings)?;
+    keys::window(settings, usize::MAX)
+}
+
 fn spec(file: &Reader) -> Result<Spec, SpecError> {
-    file.refuse("expert_count", "Mixtral's experts")?;
-    let layer = |layer: LayerReader| {
-        let mixer = Mixer::GroupedQuery(blocks::grouped_query(layer, Pairing::Adjacent)?);
-        blocks::pre_norm_layer(layer, mixer, FeedForward::Dense(blocks::dense(layer)?))
-    };
-    file.spec(blocks::embedding(file)?, layer, blocks::head(file)?)
+    let has_experts = file.count_if_any("expert_count", usize::MAX)?.is_some();
+    blocks::model(file, |layer| {
+        let style = Style { window: blocks::window(layer, usize::MAX)?, ..Style::ADJACENT };
+        let mixer = blocks::grouped_query(layer, style)?;
+        match has_experts {
+            true => blocks::pre_norm_layer(layer, mixer, blocks::experts(layer, true)?),
+            false => blocks::pre_norm_layer(layer, mixer, blocks::dense(layer)?),
+        }
+    })
 }

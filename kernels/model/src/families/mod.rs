@@ -11,11 +11,40 @@ pub use settings::{ConfigError, Settings};
 
 use crate::spec::{Reader, Spec, SpecError};
 
+mod deepseek;
+mod gemma;
+mod gemma4;
+mod glm4_moe;
+mod gpt_oss;
 mod granite_moe;
 mod llama;
+mod minimax_m2;
+mod olmoe;
+mod phi3;
+mod qwen;
+mod qwen3_5;
 
 /// Every family.
-pub const FAMILIES: &[Family] = &[llama::FAMILY, granite_moe::FAMILY];
+pub const FAMILIES: &[Family] = &[
+    llama::LLAMA,
+    granite_moe::FAMILY,
+    llama::MISTRAL,
+    llama::MIXTRAL,
+    qwen::QWEN2,
+    qwen::QWEN3,
+    qwen::QWEN3_MOE,
+    qwen3_5::DENSE_FAMILY,
+    qwen3_5::MOE_FAMILY,
+    olmoe::FAMILY,
+    phi3::FAMILY,
+    gpt_oss::FAMILY,
+    gemma::GEMMA2,
+    gemma::GEMMA3,
+    gemma4::FAMILY,
+    deepseek::FAMILY,
+    glm4_moe::FAMILY,
+    minimax_m2::FAMILY,
+];
 
 /// Models that share a Hugging Face `model_type`. Several families may share a GGUF architecture,
 /// and they then share its spec.
@@ -43,6 +72,7 @@ impl Family {
     pub fn named(architecture: &str) -> Result<&'static Self, SpecError> {
         FAMILIES.iter().find(|family| family.architecture == architecture).ok_or_else(|| {
             let mut supported: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
+            supported.sort_unstable();
             supported.dedup();
             let name = architecture.to_owned();
             SpecError::UnknownArchitecture { name, supported: supported.join(", ") }

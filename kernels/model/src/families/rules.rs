@@ -58,6 +58,18 @@ impl Rule {
         Self { rows: Some(rows), ..self }
     }
 
+    pub(super) const fn columns(self, columns: Picker) -> Self {
+        Self { columns: Some(columns), ..self }
+    }
+
+    pub(super) const fn transposed(self) -> Self {
+        Self { transposed: true, ..self }
+    }
+
+    pub(super) const fn map(self, map: fn(f32) -> f32) -> Self {
+        Self { map: Some(map), ..self }
+    }
+
     /// The checkpoint's name for this GGUF tensor, if the rule is about it.
     pub fn source_of(&self, name: &str) -> Option<String> {
         let (prefix, part) = match (self.in_layer, split_layer(name, "blk.")) {
@@ -84,6 +96,22 @@ pub(super) fn second_half(_: &Settings, len: usize) -> Pick {
     Pick::new(len, 2 * len, |i| len + i)
 }
 
+/// The same rules, for a family whose checkpoints store each gain less 1.
+pub(super) const fn plus_one<const N: usize>(mut rules: [Rule; N]) -> [Rule; N] {
+    let mut index = 0;
+    while index < N {
+        rules[index].map = Some(|gain| gain + 1.0);
+        index += 1;
+    }
+    rules
+}
+
+pub(super) const FINAL_NORM: Rule = Rule::model("model.norm", "output_norm");
+pub(super) const FIRST_NORM: Rule = Rule::layer("input_layernorm", "attn_norm");
+pub(super) const SECOND_NORM: Rule = Rule::layer("post_attention_layernorm", "post_attention_norm");
+pub(super) const QUERY_NORM: Rule = Rule::layer("self_attn.q_norm", "attn_q_norm");
+pub(super) const KEY_NORM: Rule = Rule::layer("self_attn.k_norm", "attn_k_norm");
+
 /// Within each head, the first half's rows alternate with the second half's. This turns rope on
 /// halves into rope on adjacent elements.
 fn alternate_halves(settings: &Settings, len: usize) -> Pick {
@@ -97,16 +125,16 @@ fn alternate_halves(settings: &Settings, len: usize) -> Pick {
 
 pub(super) const ENDS: &[Rule] = &[
     Rule::model("model.embed_tokens", "token_embd"),
-    Rule::model("model.norm", "output_norm"),
+    FINAL_NORM,
     Rule::model("lm_head", "output"),
 ];
 
 pub(super) const NORMS: &[Rule] = &[
-    Rule::layer("input_layernorm", "attn_norm"),
+    FIRST_NORM,
     Rule::layer("post_attention_layernorm", "ffn_norm"),
-    Rule::layer("post_attention_layernorm", "post_attention_norm"),
-    Rule::layer("self_attn.q_norm", "attn_q_norm"),
-    Rule::layer("self_attn.k_norm", "attn_k_norm"),
+    SECOND_NORM,
+    QUERY_NORM,
+    KEY_NORM,
 ];
 
 /// Goes before [`ATTENTION`].
@@ -126,4 +154,25 @@ pub(super) const DENSE: &[Rule] = &[
     Rule::layer("mlp.gate_proj", "ffn_gate"),
     Rule::layer("mlp.up_proj", "ffn_up"),
     Rule::layer("mlp.down_proj", "ffn_down"),
+];
+
+/// Experts as checkpoints have them: apart under either of two names, or stacked.
+pub(super) const EXPERTS: &[Rule] = &[
+    Rule::layer("mlp.gate", "ffn_gate_inp"),
+    Rule::layer("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),
+    Rule::layer("mlp.e_score_correction_bias", "exp_probs_b.bias"),
+    Rule::layer("mlp.experts.{expert}.gate_proj", "ffn_gate_exps"),
+    Rule::layer("mlp.experts.{expert}.up_proj", "ffn_up_exps"),
+    Rule::layer("mlp.experts.{expert}.down_proj", "ffn_down_exps"),
+    Rule::layer("mlp.experts.gate_up_proj", "ffn_gate_exps.weight").rows(first_half),
+    Rule::layer("mlp.experts.gate_up_proj", "ffn_up_exps.weight").rows(second_half),
+    Rule::layer("mlp.experts.down_proj", "ffn_down_exps.weight"),
+    Rule::layer("block_sparse_moe.gate", "ffn_gate_inp"),
+    Rule::layer("block_sparse_moe.e_score_correction_bias", "exp_probs_b.bias"),
+    Rule::layer("block_sparse_moe.experts.{expert}.w1", "ffn_gate_exps"),
+    Rule::layer("block_sparse_moe.experts.{expert}.w3", "ffn_up_exps"),
+    Rule::layer("block_sparse_moe.experts.{expert}.w2", "ffn_down_exps"),
+    Rule::layer("mlp.shared_experts.gate_proj", "ffn_gate_shexp"),
+    Rule::layer("mlp.shared_experts.up_proj", "ffn_up_shexp"),
+    Rule::layer("mlp.shared_experts.down_proj", "ffn_down_shexp"),
 ];

@@ -50,7 +50,7 @@ pub struct Settings {
     family: &'static Family,
     config: Map<String, Value>,
     metadata: Metadata,
-    /// The tensors that only some models of the family have, without any layer's prefix.
+    /// The tensors that only some models of the family have.
     included: Vec<String>,
     /// Tensors that the checkpoint has as settings.
     computed: Vec<(&'static str, Vec<f32>)>,

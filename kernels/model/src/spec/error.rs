@@ -38,7 +38,7 @@ pub enum SpecError {
         allowed: String,
     },
     /// A tensor that the family needs is absent.
-    #[error("the model has no tensor {0}; use a whole, unsplit file of a supported family")]
+    #[error("the model has no tensor {0}; use a whole and recent file of a supported family")]
     MissingTensor(String),
     /// The family has no use for a tensor. Ignoring it would give wrong answers in silence.
     #[error(

@@ -1,9 +1,9 @@
 //! One layer, composed of a choice for each of its parts.
 
-use covey_backend::{Activation, Attention, KvShape, KvType, PAGE_TOKENS, Router};
+use covey_backend::{Activation, KvType};
 use covey_formats::TensorInfo;
 
-use super::{Matrix, RopeSpec};
+use super::{Embedding, FeedForward, Matrix, Mixer, State};
 
 /// A mixer, which looks at other tokens, and then a feed-forward part, which does not.
 #[derive(Clone, Debug)]
@@ -18,96 +18,69 @@ pub struct Layer {
     pub feed_forward: FeedForward,
     /// How both results join the residual stream.
     pub residual: Residual,
+    /// The size of its gains, biases and other small parameters, once loaded.
+    pub vector_bytes: u64,
 }
 
-/// How rows are normalised.
+/// How rows, or the heads in them, are normalised.
 #[derive(Clone, Debug)]
 pub enum Norm {
     /// By their root mean square.
     Rms {
-        /// One factor a column.
-        gain: TensorInfo,
+        /// The length of the runs that are normalised.
+        size: usize,
+        /// One factor a column of a run.
+        gain: Option<TensorInfo>,
+        /// One more for all.
+        factor: f32,
         /// Added to the mean square.
         epsilon: f32,
     },
 }
 
-/// How a token sees the ones before it.
-#[derive(Clone, Debug)]
-pub enum Mixer {
-    /// Causal attention in which groups of query heads share keys and values.
-    GroupedQuery(GroupedQuery),
-}
-
-/// The parts of grouped-query attention.
-#[derive(Clone, Debug)]
-pub struct GroupedQuery {
-    /// Hidden size to queries.
-    pub query: Matrix,
-    /// Hidden size to keys.
-    pub key: Matrix,
-    /// Hidden size to values.
-    pub value: Matrix,
-    /// The heads' results to hidden size.
-    pub output: Matrix,
-    /// The query heads, and the scale of their scores.
-    pub attention: Attention,
-    /// Divides the number of query heads.
-    pub kv_heads: usize,
-    /// Elements in a head of queries, keys or values.
-    pub head_size: usize,
-    /// Turns queries and keys.
-    pub rope: RopeSpec,
-}
-
-/// What a mixer remembers of a sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    /// Keys and values of every token, in pages.
-    Paged(KvShape),
-}
-
-/// What is done to each token alone.
-#[derive(Clone, Debug)]
-pub enum FeedForward {
-    /// One network for all tokens.
-    Dense(Network),
-    /// A few networks of many, chosen for each token.
-    Experts(Experts),
-}
-
-/// `down(activation(gate(x)) * up(x))`.
-#[derive(Clone, Debug)]
-pub struct Network {
-    /// Hidden to inner size.
-    pub gate: Matrix,
-    /// Hidden to inner size.
-    pub up: Matrix,
-    /// Inner to hidden size.
-    pub down: Matrix,
-    /// Applied to the gate.
-    pub activation: Activation,
-}
-
-/// Networks of one shape, and the router that chooses among them.
-#[derive(Clone, Debug)]
-pub struct Experts {
-    /// Hidden size to one logit an expert.
-    pub logits: Matrix,
-    /// How logits become choices and weights.
-    pub router: Router,
-    /// Expert 0. Each of the others follows the one before it in the same tensors.
-    pub first: Network,
-}
-
 /// How a part's result joins the residual stream.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub enum Residual {
     /// `x + scale * part(norm(x))`.
     Add {
         /// 1 in most families.
         scale: f32,
     },
+    /// `x + norm(part(norm(x)))`.
+    Normed(Box<Normed>),
+}
+
+/// What follows each part of a layer with norms on both sides.
+#[derive(Clone, Debug)]
+pub struct Normed {
+    /// Applied to the mixer's result.
+    pub mixer: Norm,
+    /// Applied to the feed-forward part's result.
+    pub feed_forward: Norm,
+    /// A third part.
+    pub token_input: Option<TokenInput>,
+    /// One value, which multiplies the stream at the end of the layer.
+    pub scale: Option<TensorInfo>,
+}
+
+/// A layer's own embedding of the token, gated by the residual stream. Any stage can work it out from
+/// the token's id, so nothing more crosses a cut.
+#[derive(Clone, Debug)]
+pub struct TokenInput {
+    /// The layer's part of a second table.
+    pub embedding: Embedding,
+    /// From the model's main embedding to the same size.
+    pub projection: Matrix,
+    /// Applied to that. The two are then added, and divided by the root of 2.
+    pub projection_norm: Norm,
+    /// Hidden size to the gate.
+    pub gate: Matrix,
+    /// How it acts.
+    pub activation: Activation,
+    /// Back to hidden size.
+    pub output: Matrix,
+    /// Applied to the result.
+    pub norm: Norm,
 }
 
 /// A matrix of a layer, standing for all that are like it.
@@ -121,22 +94,26 @@ pub struct Usage<'a> {
     pub read: usize,
 }
 
+impl<'a> Usage<'a> {
+    pub(super) fn once(matrix: &'a Matrix) -> Self {
+        Self { matrix, held: 1, read: 1 }
+    }
+}
+
 impl Layer {
+    /// Its own embedding of the token, if it has one.
+    pub fn token_input(&self) -> Option<&TokenInput> {
+        match &self.residual {
+            Residual::Add { .. } => None,
+            Residual::Normed(normed) => normed.token_input.as_ref(),
+        }
+    }
+
     /// Every matrix. Sizes and costs derive from this list.
     pub fn matrices(&self) -> Vec<Usage<'_>> {
-        let once = |matrix| Usage { matrix, held: 1, read: 1 };
-        let mut all = match &self.mixer {
-            Mixer::GroupedQuery(GroupedQuery { query, key, value, output, .. }) => {
-                Vec::from([query, key, value, output].map(once))
-            }
-        };
-        match &self.feed_forward {
-            FeedForward::Dense(network) => all.extend(network.matrices().map(once)),
-            FeedForward::Experts(experts) => {
-                let (held, read) = (experts.count(), experts.router.chosen);
-                all.push(once(&experts.logits));
-                all.extend(experts.first.matrices().map(|matrix| Usage { matrix, held, read }));
-            }
+        let mut all = [self.mixer.matrices(), self.feed_forward.matrices()].concat();
+        if let Some(TokenInput { projection, gate, output, .. }) = self.token_input() {
+            all.extend([projection, gate, output].map(Usage::once));
         }
         all
     }
@@ -146,41 +123,14 @@ impl Layer {
         self.matrices().iter().map(|usage| usage.matrix.file_bytes() * usage.held as u64).sum()
     }
 
-    /// The size of its gains and other small parameters, once loaded.
-    pub fn vector_bytes(&self) -> u64 {
-        self.mixer_norm.resident_bytes() + self.feed_forward_norm.resident_bytes()
-    }
-
-    /// Drops the upper half of its experts, if the rest can still fill a token's choices.
-    pub(crate) fn halve_experts(&mut self) -> bool {
-        let FeedForward::Experts(experts) = &mut self.feed_forward else { return false };
-        let possible = experts.count() / 2 >= experts.router.chosen;
-        if possible {
-            experts.logits.shape.rows /= 2;
-        }
-        possible
-    }
-
     /// How much of its matrices one token reads.
     pub fn read_bytes_per_token(&self) -> u64 {
         self.matrices().iter().map(|usage| usage.matrix.file_bytes() * usage.read as u64).sum()
     }
 
-    /// What it remembers of a sequence.
-    pub fn state(&self, ty: KvType) -> State {
-        match self.mixer {
-            Mixer::GroupedQuery(GroupedQuery { kv_heads, head_size, .. }) => {
-                let (key_size, value_size) = (head_size, head_size);
-                State::Paged(KvShape { ty, heads: kv_heads, key_size, value_size })
-            }
-        }
-    }
-
-    /// How much its state grows with each token.
-    pub fn kv_bytes_per_token(&self, ty: KvType) -> u64 {
-        match self.state(ty) {
-            State::Paged(shape) => shape.page_bytes() / PAGE_TOKENS as u64,
-        }
+    /// What it remembers of a sequence, unless it reads another layer's.
+    pub fn own_state(&self, ty: KvType) -> Option<State> {
+        self.mixer.lender().is_none().then(|| self.mixer.state(ty))
     }
 }
 
@@ -188,30 +138,7 @@ impl Norm {
     /// The size of its parameters once loaded.
     pub fn resident_bytes(&self) -> u64 {
         match self {
-            Self::Rms { gain, .. } => gain.elements() * size_of::<f32>() as u64,
+            Self::Rms { size, .. } => (size * size_of::<f32>()) as u64,
         }
-    }
-}
-
-impl Network {
-    /// Gate, up and down.
-    pub fn matrices(&self) -> [&Matrix; 3] {
-        [&self.gate, &self.up, &self.down]
-    }
-}
-
-impl Experts {
-    /// How many there are.
-    pub fn count(&self) -> usize {
-        self.logits.shape.rows
-    }
-
-    /// Where one expert's weights are.
-    pub fn expert(&self, index: usize) -> Network {
-        let [gate, up, down] = self.first.matrices().map(|first| Matrix {
-            first_row: first.first_row + index * first.shape.rows,
-            ..first.clone()
-        });
-        Network { gate, up, down, activation: self.first.activation }
     }
 }

@@ -4,18 +4,25 @@
 //! shape. It says where weights are and holds none.
 
 mod error;
+mod feed_forward;
 mod layer;
+mod matrix;
+mod mixer;
 mod reader;
 mod rope;
 
-use covey_backend::WeightShape;
-use covey_formats::{Header, TensorInfo};
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use covey_backend::KvType;
+use covey_formats::Header;
 pub use error::SpecError;
-pub use layer::{
-    Experts, FeedForward, GroupedQuery, Layer, Mixer, Network, Norm, Residual, State, Usage,
-};
+pub use feed_forward::{Both, Experts, FeedForward, Network};
+pub use layer::{Layer, Norm, Normed, Residual, TokenInput, Usage};
+pub use matrix::Matrix;
+pub use mixer::{DeltaNet, GroupedQuery, Keys, Latent, Mixer, OwnKeys, Pools, State};
 pub(crate) use reader::{Invention, LayerReader, Reader};
-pub use rope::{RopeScaling, RopeSpec};
+pub use rope::{RopeScaling, RopeSpec, Yarn};
 
 use crate::families::Family;
 
@@ -52,29 +59,8 @@ pub struct Head {
     pub output: Matrix,
     /// Divides the logits.
     pub divisor: f32,
-}
-
-/// Consecutive rows of a tensor: all of it, or one expert of a stack.
-#[derive(Clone, Debug)]
-pub struct Matrix {
-    /// The tensor that has the rows.
-    pub tensor: TensorInfo,
-    /// Counted over all of the tensor's outer dimensions.
-    pub first_row: usize,
-    /// The type and size of the part.
-    pub shape: WeightShape,
-}
-
-impl Matrix {
-    /// Its size in the file.
-    pub fn file_bytes(&self) -> u64 {
-        self.shape.rows as u64 * self.shape.row_bytes() as u64
-    }
-
-    /// Where a row starts, in bytes from the start of the tensor.
-    pub fn row_offset(&self, row: usize) -> u64 {
-        (self.first_row + row) as u64 * self.shape.row_bytes() as u64
-    }
+    /// The logits are then squeezed to within this.
+    pub soft_cap: Option<f32>,
 }
 
 impl Spec {
@@ -102,15 +88,44 @@ impl Spec {
         self.embedding.table.shape.rows
     }
 
-    /// Whether a stage may begin at this layer: it may unless the layer needs an earlier one's state.
-    pub fn may_cut_before(&self, layer: usize) -> bool {
-        self.layers.get(layer).is_some_and(|layer| match layer.mixer {
-            Mixer::GroupedQuery(_) => true,
-        })
+    /// The most tokens that a windowed layer sees, if there is one.
+    pub fn window(&self) -> Option<usize> {
+        let window = |layer: &Layer| match layer.mixer.state(KvType::F16) {
+            State::Paged { window, .. } => window,
+            State::Recurrent(_) => None,
+        };
+        self.layers.iter().filter_map(window).max()
     }
 
-    /// The f32 values of one token that cross a cut.
+    /// The earlier layers whose keys and values some of `layers` read.
+    pub fn lenders_to(&self, layers: Range<usize>) -> BTreeSet<usize> {
+        let lenders = self.layers[layers.clone()].iter().filter_map(|layer| layer.mixer.lender());
+        lenders.filter(|&lender| lender < layers.start).collect()
+    }
+
+    /// The states that a stage of `layers` keeps, by layer: its own, and copies of its lenders'.
+    pub fn states(&self, layers: Range<usize>, ty: KvType) -> impl Iterator<Item = (usize, State)> {
+        let held = self.lenders_to(layers.clone()).into_iter().chain(layers);
+        held.filter_map(move |index| Some((index, self.layers[index].own_state(ty)?)))
+    }
+
+    /// The layers whose keys and values cross the cut before `layer`, with the width of a row of
+    /// either.
+    pub(crate) fn crossing(&self, layer: usize) -> Vec<(usize, usize)> {
+        let width = |lender: usize| match self.layers[lender].mixer.state(KvType::F16) {
+            State::Paged { shape, .. } => (lender, shape.heads * shape.key_size),
+            State::Recurrent(_) => (lender, 0),
+        };
+        self.lenders_to(layer..self.layers.len()).into_iter().map(width).collect()
+    }
+
+    /// The f32 values of one token that cross the cut before `layer`.
+    pub fn width_before(&self, layer: usize) -> usize {
+        self.hidden_size() + self.crossing(layer).iter().map(|(_, width)| 2 * width).sum::<usize>()
+    }
+
+    /// The same, at the widest cut.
     pub fn cut_width(&self) -> usize {
-        self.hidden_size()
+        (0..self.layers.len()).map(|layer| self.width_before(layer)).max().unwrap_or(0)
     }
 }

@@ -18,6 +18,7 @@ pub use vocabulary::{END_TOKEN, VOCABULARY_SIZE};
 use crate::SpecError;
 use crate::families::settings::object;
 use crate::families::{ConfigError, FAMILIES, Family, Settings};
+use crate::timing::Noise;
 
 /// The recipe of a model. The same recipe always gives the same bytes.
 #[derive(Clone, Debug)]
@@ -129,7 +130,7 @@ impl Synthetic {
         let mut metadata = settings.metadata().clone();
         // The seed is here so that different models have different headers.
         metadata.insert("general.name", format!("synthetic-{}", self.seed));
-        vocabulary::write(&mut metadata);
+        vocabulary::write(&mut metadata, VOCABULARY_SIZE);
         Ok(Header::new(metadata, settings.tensors(self.weights)?)?)
     }
 
@@ -155,12 +156,43 @@ impl Synthetic {
     }
 }
 
-/// Vectors are gains and divisors, so they lie near 1. A matrix somewhat magnifies its input, so
+/// Writes a model with these settings and a repeating run of random weights, at any size and in
+/// little memory. It is fit only for timing.
+pub fn write_random(config: Value, weights: BlockType, path: &Path) -> Result<(), SyntheticError> {
+    let settings = Settings::read(config)?;
+    let mut metadata = settings.metadata().clone();
+    vocabulary::write(&mut metadata, settings.size("vocab_size") as u32);
+    let header = Header::new(metadata, settings.tensors(weights)?)?;
+    let (noise, mut writer) = (Noise::default(), Writer::create(path, &header)?);
+    let (mut piece, mut at) = (Vec::new(), 0);
+    for tensor in &header.tensors {
+        // Each tensor starts at another block of the run, so that routers differ.
+        at += 1;
+        piece.resize(tensor.row_bytes() as usize, 0);
+        for row in 0..tensor.rows() {
+            noise.read(
+                tensor,
+                at * tensor.ty.block_bytes() as u64 * 37 + row * tensor.row_bytes(),
+                &mut piece,
+            )?;
+            if tensor.name.ends_with("ssm_a") {
+                piece.as_chunks_mut().0.fill((-1f32).to_le_bytes());
+            }
+            writer.write(&piece)?;
+        }
+    }
+    Ok(writer.finish()?)
+}
+
+/// Vectors but biases are gains and divisors, so they lie near 1. A matrix somewhat magnifies its input, so
 /// that attention and logits have clear favourites.
 fn fill(tensor: &TensorInfo, rng: &mut Xoshiro256PlusPlus) -> Result<Vec<u8>, BlockError> {
     let count = tensor.elements() as usize;
     if tensor.dims.len() > 1 {
         return noise::blocks(tensor.ty, count, 1.5 / (tensor.row_len() as f32).sqrt(), rng);
+    }
+    if tensor.name.ends_with(".bias") {
+        return noise::blocks(tensor.ty, count, 0.1, rng);
     }
     noise::near_one(tensor.ty, count, rng)
 }

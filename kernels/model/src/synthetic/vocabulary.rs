@@ -15,7 +15,8 @@ pub const VOCABULARY_SIZE: u32 = (256 + MERGES.len() + CONTROLS.len()) as u32;
 /// `<|im_end|>`, which ends an answer.
 pub const END_TOKEN: u32 = VOCABULARY_SIZE - 1;
 
-pub fn write(metadata: &mut Metadata) {
+/// Tokens beyond [`VOCABULARY_SIZE`] are filler.
+pub fn write(metadata: &mut Metadata, size: u32) {
     const NORMAL: i32 = 1;
     const CONTROL: i32 = 3;
     let (mut tokens, mut merges) = (Strings::default(), Strings::default());
@@ -35,6 +36,10 @@ pub fn write(metadata: &mut Metadata) {
     for control in CONTROLS {
         tokens.push(control);
         types.push(CONTROL);
+    }
+    for id in VOCABULARY_SIZE..size {
+        tokens.push(&format!("filler{id}"));
+        types.push(NORMAL);
     }
     metadata.insert("tokenizer.ggml.model", "gpt2");
     metadata.insert("tokenizer.ggml.pre", "gpt-2");

@@ -11,9 +11,12 @@ fn every_family_is_sized_and_timed_from_its_header_alone() {
         let (name, spec) = (recipe.family.model_type, spec(&recipe));
         let footprint = Footprint::new(&*backend, &spec, 64).unwrap();
         for (layer, &bytes) in spec.layers.iter().zip(&footprint.layer_bytes) {
-            assert!((layer.file_bytes()..2 * layer.file_bytes()).contains(&bytes), "{name}");
+            // Each weight is rounded up to whole panels and pages.
+            let weights: usize = layer.matrices().iter().map(|usage| usage.held).sum();
+            let most = layer.file_bytes() + layer.vector_bytes + weights as u64 * (16 << 10);
+            assert!((layer.file_bytes()..most).contains(&bytes), "{name}");
         }
-        let timing = Timing::measure(&*backend, &spec, KvType::F16, 1 << 20).unwrap();
+        let timing = Timing::measure(&*backend, &spec, KvType::F16, 4 << 20).unwrap();
         assert_eq!(timing.layers.len(), spec.layers.len());
         let times = timing.layers.iter().flat_map(|time| [time.decode_us, time.prefill_us]);
         assert!(times.chain([timing.head_us]).all(|us| us > 0.0 && us.is_finite()), "{name}");
@@ -34,6 +37,6 @@ fn a_pool_takes_what_its_layers_state() {
     let pipeline = Pipeline::new(&cpu(1), &build(&Synthetic::dense()), &[1]);
     let (executor, kv) = &pipeline.0[1];
     // Two heads of 16 keys and 16 values, at two bytes each.
-    assert_eq!(executor.spec().layers[1].kv_bytes_per_token(KvType::F16), 128);
+    assert_eq!(executor.spec().layers[1].mixer.state(KvType::F16).bytes_per_token(), 128);
     assert_eq!(kv.full_bytes(), (3 * 128 * PAGES * PAGE_TOKENS) as u64);
 }

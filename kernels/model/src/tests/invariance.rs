@@ -24,7 +24,7 @@ fn for_every_model(check: impl Fn(&str, &Arc<dyn TensorSource>, &[u32], &[Token]
 fn every_legal_cut_gives_the_same_bits() {
     for_every_model(|name, model, text, plain| {
         let spec = Spec::from_header(model.header()).unwrap();
-        let cuts: Vec<_> = (1..spec.layers.len()).filter(|&at| spec.may_cut_before(at)).collect();
+        let cuts: Vec<_> = (1..spec.layers.len()).collect();
         assert!(cuts.len() >= 2, "{name}");
         for cuts in cuts.chunks(1).chain([&cuts[..]]) {
             let scores = Pipeline::new(&cpu(1), model, cuts).score(text, 100);
@@ -61,11 +61,13 @@ fn other_sequences_in_the_batch_change_no_bit() {
 fn a_shared_and_copied_prefix_gives_the_same_bits() {
     const SHARED: usize = PAGE_TOKENS + 7;
     for_every_model(|name, model, text, plain| {
-        let mut pipeline = Pipeline::new(&cpu(1), model, &[1]);
+        let mut pipeline =
+            Pipeline::with_pools(&cpu(1), model, &[1], Pools { window_pages: 0, ..POOLS });
         let mut first = Sequence::new(0, &[&text[..SHARED], &tokens(4, 30)].concat());
         pipeline.advance(&mut [(&mut first, SHARED)]);
         let mut second = Sequence { position: SHARED, ..Sequence::new(1, text) };
         second.pages[0] = first.pages[0];
+        (second.slots.from, first.slots.to) = (first.slots.from, 5);
         let copies = &[PageCopy { from: first.pages[1], to: second.pages[1] }];
         pipeline.run(Step { copies, ..Step::default() }).unwrap();
         pipeline.finish(first, 10);
@@ -109,7 +111,7 @@ fn a_stage_that_moves_loads_only_what_it_lacks_and_gives_the_same_bits() {
         };
         executor.load(range, progress).unwrap();
         assert_eq!(read, lacking * layer_bytes);
-        *kv = executor.new_kv(KvType::F16, PAGES).unwrap();
+        *kv = executor.new_kv(KvType::F16, POOLS).unwrap();
     }
     assert_eq!(pipeline.score(&text, 20), before);
 }

@@ -7,7 +7,7 @@ mod refusals;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use covey_backend::{Backend, KvType, PAGE_TOKENS};
+use covey_backend::{Backend, KvType, PAGE_TOKENS, Slots};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::TensorSource;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -18,6 +18,7 @@ use crate::*;
 
 const LIMITS: Limits = Limits { max_rows: 512, context: 512 };
 const PAGES: usize = 8;
+const POOLS: Pools = Pools { pages: PAGES, window_pages: PAGES, slots: PAGES };
 
 fn cpu(threads: usize) -> Arc<Cpu> {
     Arc::new(Cpu::new(threads, Isa::best()).unwrap())
@@ -36,6 +37,7 @@ fn tokens(seed: u64, count: usize) -> Vec<u32> {
 struct Sequence {
     tokens: Vec<u32>,
     pages: Vec<u32>,
+    slots: Slots,
     position: usize,
     scores: Vec<Token>,
 }
@@ -45,7 +47,13 @@ impl Sequence {
     fn new(number: u32, tokens: &[u32]) -> Self {
         assert!(tokens.len() <= 2 * PAGE_TOKENS);
         let pages = vec![2 * number + 1, 2 * number];
-        Self { tokens: tokens.to_vec(), pages, position: 0, scores: Vec::new() }
+        Self {
+            tokens: tokens.to_vec(),
+            pages,
+            slots: Slots { from: number, to: number },
+            position: 0,
+            scores: Vec::new(),
+        }
     }
 
     fn left(&self) -> usize {
@@ -58,6 +66,8 @@ impl Sequence {
             position: start as u32,
             tokens: &self.tokens[start..end],
             pages: &self.pages,
+            window_pages: &self.pages[..end.div_ceil(PAGE_TOKENS)],
+            slots: self.slots,
             scored: &self.tokens[start + 1..=end],
             sampling: Sampling { top_logprobs: Some(2), ..Sampling::default() },
             ..Span::default()
@@ -70,12 +80,21 @@ struct Pipeline<B: Backend>(Vec<(Executor<B>, KvStore<B>)>);
 impl<B: Backend> Pipeline<B> {
     /// A new stage begins at each of `cuts`.
     fn new(backend: &Arc<B>, model: &Arc<dyn TensorSource>, cuts: &[usize]) -> Self {
+        Self::with_pools(backend, model, cuts, POOLS)
+    }
+
+    fn with_pools(
+        backend: &Arc<B>,
+        model: &Arc<dyn TensorSource>,
+        cuts: &[usize],
+        pools: Pools,
+    ) -> Self {
         let count = Spec::from_header(model.header()).unwrap().layers.len();
         let edges = [&[0], cuts, &[count]].concat();
         let stage = |edges: &[usize]| {
             let mut executor = Executor::new(backend.clone(), model.clone(), LIMITS).unwrap();
             executor.load(edges[0]..edges[1], |_, _| ControlFlow::Continue(())).unwrap();
-            let kv = executor.new_kv(KvType::F16, PAGES).unwrap();
+            let kv = executor.new_kv(KvType::F16, pools).unwrap();
             (executor, kv)
         };
         Self(edges.windows(2).map(stage).collect())
@@ -100,6 +119,7 @@ impl<B: Backend> Pipeline<B> {
         let unfinished = sequences.iter_mut().filter(|(sequence, _)| sequence.left() > 0);
         for ((sequence, _), result) in unfinished.zip(results) {
             sequence.position += result.scored.len();
+            sequence.slots.from = sequence.slots.to;
             sequence.scores.extend(result.scored);
         }
     }

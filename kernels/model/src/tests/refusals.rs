@@ -56,7 +56,8 @@ fn no_value_of_any_key_makes_a_panic() {
                 let model = recipe.build().unwrap().with_metadata(changed.metadata);
                 let mut executor = Executor::new(backend.clone(), Arc::new(model), LIMITS).unwrap();
                 executor.load(0..spec.layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
-                let mut kv = executor.new_kv(KvType::F16, 1).unwrap();
+                let mut kv =
+                    executor.new_kv(KvType::F16, Pools { window_pages: 0, ..POOLS }).unwrap();
                 let spans = &[Span { tokens: &[1, 2], pages: &[0], draw: true, ..Span::default() }];
                 executor.run(&mut kv, &Step { spans, ..Step::default() }).unwrap();
             }

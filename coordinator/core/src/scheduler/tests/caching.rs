@@ -63,3 +63,23 @@ fn without_the_cache_every_token_is_computed() {
     assert_eq!([0, 0].map(|seed| cached(&mut rig, text(seed, 300))), [0, 0]);
     assert_eq!((rig.pipeline.rows, rig.pipeline.pages_written.len()), (600, 3));
 }
+
+#[test]
+fn windowed_and_recurrent_layers_resume_where_an_answer_started_and_where_prompts_parted() {
+    for (window, is_recurrent) in [(200, false), (0, true)] {
+        let state = crate::scheduler::state_pools(1, 200, window, is_recurrent);
+        let mut rig = Rig::new(crate::scheduler::SchedulerConfig {
+            parallel: 1,
+            kv_pages: 200,
+            state,
+            ..config(2)
+        });
+        let mut cached = |prompt, tokens| rig.serve(request(prompt, tokens)).unwrap().cached_tokens;
+        assert_eq!(cached(text(0, 3000), 900), 0);
+        assert_eq!(cached(text(1, 2000), 10), 0);
+        assert_eq!(cached(text(0, 3100), 1), 23 * 128);
+        let branch = |seed| [text(0, 1000), text(seed, 300)].concat();
+        assert_eq!(cached(branch(2), 1), 0);
+        assert_eq!(cached(branch(3), 1), 7 * 128);
+    }
+}

@@ -25,6 +25,10 @@ pub const HOP_TIME: Duration = Duration::from_micros(100);
 
 pub struct Pipeline {
     pages: Vec<[u64; PAGE]>,
+    /// These hold copies of what the pages do, and are checked against them.
+    window_pages: Vec<[u64; PAGE]>,
+    window: usize,
+    slots: Vec<u64>,
     free_at: Vec<Duration>,
     /// How long each stage has worked.
     pub busy: Duration,
@@ -36,6 +40,9 @@ impl Pipeline {
     pub fn new(config: &SchedulerConfig) -> Self {
         Self {
             pages: vec![[0; PAGE]; config.kv_pages as usize],
+            window_pages: vec![[0; PAGE]; config.state.window_pages as usize],
+            window: config.state.window as usize,
+            slots: vec![0; config.state.slots as usize],
             free_at: vec![Duration::ZERO; config.stages],
             busy: Duration::ZERO,
             rows: 0,
@@ -73,13 +80,28 @@ impl Pipeline {
 
         let page = |position: usize| span.pages[position / PAGE] as usize;
         let mut state = (0..start).fold(0, |state, at| mix(state, self.pages[page(at)][at % PAGE]));
+        let behind = span.pages.len() - span.window_pages.len();
+        let window_page = |at: usize| span.window_pages[at / PAGE - behind] as usize;
+        for at in (start + 1).saturating_sub(self.window)..start {
+            assert_eq!(
+                self.window_pages[window_page(at)][at % PAGE],
+                self.pages[page(at)][at % PAGE]
+            );
+        }
+        if start > 0 && !self.slots.is_empty() {
+            assert_eq!(self.slots[span.from_slot as usize], state);
+        }
         let mut scored = Vec::new();
         for (row, &token) in span.tokens.iter().enumerate() {
             let at = start + row;
             self.pages[page(at)][at % PAGE] = attend(&mut state, token);
+            if self.window > 0 {
+                self.window_pages[window_page(at)][at % PAGE] = self.pages[page(at)][at % PAGE];
+            }
             self.pages_written.insert(page(at) as u32);
             scored.extend(span.scored.get(row).map(|&next| score(state, next)));
         }
+        self.slots.get_mut(span.to_slot as usize).into_iter().for_each(|slot| *slot = state);
         let counts = span.counts.iter().map(|count| (count.token, count.in_output));
         let sampling = span.sampling.as_ref().filter(|_| span.draw);
         SpanResult { scored, drawn: sampling.map(|sampling| draw(state, sampling, counts)) }

@@ -42,6 +42,7 @@ pub fn config(stages: usize) -> SchedulerConfig {
         stages,
         context: 4096,
         kv_pages: 64,
+        state: Default::default(),
         parallel: 16,
         vocabulary_size: VOCABULARY,
         prefix_cache: true,

@@ -7,7 +7,7 @@ use super::{
     pipeline::VOCABULARY,
     rig::{Rig, config, request, text},
 };
-use crate::scheduler::{PAGE, SchedulerConfig};
+use crate::scheduler::{PAGE, SchedulerConfig, state_pools};
 
 /// Prompts come from a few texts and often end at a page's edge, so that they share and part often.
 fn any_request(rng: &mut StdRng, context: usize) -> Submit {
@@ -32,14 +32,17 @@ fn any_request(rng: &mut StdRng, context: usize) -> Submit {
 #[test]
 fn every_answer_equals_its_lone_run_whatever_shares_pre_empts_or_cancels() {
     let (mut pre_empting_runs, mut cached_tokens) = (0, 0);
-    for seed in 0..200 {
+    for seed in 0..400 {
         println!("seed {seed}");
         let rng = &mut StdRng::seed_from_u64(seed);
         let context = rng.random_range(128..700);
+        let parallel = rng.random_range(1..10);
+        let window = [0, 0, 1, 128, 129, 300][rng.random_range(0..6)];
         let mut rig = Rig::new(SchedulerConfig {
             context,
+            state: state_pools(parallel, u32::MAX, window, rng.random_bool(0.3)),
             kv_pages: context.div_ceil(PAGE as u32) + rng.random_range(0..8),
-            parallel: rng.random_range(1..10),
+            parallel,
             prefix_cache: rng.random_bool(0.85),
             ..config(rng.random_range(1..5))
         });

@@ -1,0 +1,111 @@
+//! A pool of window pages or of recurrent slots.
+//!
+//! A unit is held by sequences, or idle, or spare. One that is attached to a cached page is never
+//! written again, and lasts until it or that page is evicted.
+
+use std::collections::BTreeMap;
+
+use super::pages::PageId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct UnitId(pub u32);
+
+/// Whether a later request is likely to want it, and when it became idle.
+type IdleKey = (bool, u64);
+
+#[derive(Default)]
+struct Unit {
+    holders: u32,
+    page: Option<PageId>,
+    is_wanted: bool,
+    idle: Option<IdleKey>,
+}
+
+#[derive(Default)]
+pub(super) struct Annex {
+    total: usize,
+    touched: Vec<Unit>,
+    spare: Vec<UnitId>,
+    /// The first is evicted first.
+    idle: BTreeMap<IdleKey, UnitId>,
+    attached: BTreeMap<PageId, UnitId>,
+    uses: u64,
+}
+
+impl Annex {
+    /// None if it would be empty.
+    pub fn new(total: u32) -> Option<Self> {
+        (total > 0).then(|| Self { total: total as usize, ..Self::default() })
+    }
+
+    /// A unit that the caller then holds. The pool is sized so that there always is one.
+    pub fn allocate(&mut self) -> UnitId {
+        if self.spare.is_empty() && self.touched.len() < self.total {
+            self.spare.push(UnitId(self.touched.len() as u32));
+            self.touched.push(Unit::default());
+        } else if self.spare.is_empty() {
+            let coldest =
+                self.idle.values().next().and_then(|&id| self.touched[id.0 as usize].page);
+            coldest.into_iter().for_each(|page| self.detach(page));
+        }
+        let id = self.spare.pop().expect("running sequences never hold the whole pool");
+        self.touched[id.0 as usize] = Unit { holders: 1, ..Unit::default() };
+        id
+    }
+
+    pub fn of(&self, page: PageId) -> Option<UnitId> {
+        self.attached.get(&page).copied()
+    }
+
+    pub fn is_attached(&self, id: UnitId) -> bool {
+        self.touched[id.0 as usize].page.is_some()
+    }
+
+    /// Attaches a held unit, unless the page has one. Either way, marks the page's if it `is_wanted`.
+    pub fn attach(&mut self, id: UnitId, page: PageId, is_wanted: bool) {
+        let id = *self.attached.entry(page).or_insert(id);
+        self.hold(id);
+        let unit = &mut self.touched[id.0 as usize];
+        (unit.page, unit.is_wanted) = (Some(page), unit.is_wanted || is_wanted);
+        self.let_go(id);
+    }
+
+    pub fn detach(&mut self, page: PageId) {
+        if let Some(id) = self.attached.remove(&page) {
+            self.hold(id);
+            self.touched[id.0 as usize].page = None;
+            self.let_go(id);
+        }
+    }
+
+    pub fn hold(&mut self, id: UnitId) {
+        let unit = &mut self.touched[id.0 as usize];
+        unit.holders += 1;
+        if let Some(key) = unit.idle.take() {
+            self.idle.remove(&key);
+        }
+    }
+
+    pub fn let_go(&mut self, id: UnitId) {
+        let unit = &mut self.touched[id.0 as usize];
+        unit.holders -= 1;
+        match (unit.holders, unit.page) {
+            (0, Some(_)) => {
+                self.uses += 1;
+                self.idle.insert(*unit.idle.insert((unit.is_wanted, self.uses)), id);
+            }
+            (0, None) => self.spare.push(id),
+            _ => {}
+        }
+    }
+
+    /// Asserts that each unit is held exactly as often as it is in `held`, or else is idle or spare.
+    #[cfg(test)]
+    pub fn assert_conserved(&self, held: impl Iterator<Item = UnitId>) {
+        let mut holders = vec![0; self.touched.len()];
+        held.for_each(|id| holders[id.0 as usize] += 1);
+        assert!(self.touched.iter().map(|unit| unit.holders).eq(holders.iter().copied()));
+        let unheld = holders.iter().filter(|&&count| count == 0).count();
+        assert_eq!(self.spare.len() + self.idle.len(), unheld);
+    }
+}

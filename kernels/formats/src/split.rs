@@ -1,0 +1,68 @@
+//! A model in several GGUF files, named `STEM-00001-of-00003.gguf` and so on. The first has the
+//! metadata, and each has some of the tensors.
+
+use crate::{FormatError, Header};
+
+/// More than any published model has.
+const MAX_PARTS: u32 = 999;
+
+/// A file name's place in a split model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PartName<'a> {
+    /// What precedes the numbers.
+    pub stem: &'a str,
+    /// From 1.
+    pub number: u32,
+    /// How many parts there are.
+    pub count: u32,
+}
+
+impl<'a> PartName<'a> {
+    /// Reads a name or a path, if it is that of a part.
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, number) = rest.rsplit_once('-')?;
+        let part = Self { stem, number: number.parse().ok()?, count: count.parse().ok()? };
+        let is_possible = (1..=part.count).contains(&part.number) && part.count <= MAX_PARTS;
+        (is_possible && number.len() == 5 && count.len() == 5).then_some(part)
+    }
+
+    /// The names of all parts of the model that `name` belongs to, or `name` alone.
+    pub fn all(name: &str) -> Vec<String> {
+        match PartName::parse(name) {
+            Some(PartName { stem, count, .. }) => {
+                (1..=count).map(|number| format!("{stem}-{number:05}-of-{count:05}.gguf")).collect()
+            }
+            None => vec![name.to_owned()],
+        }
+    }
+}
+
+impl Header {
+    /// How many files the model has.
+    pub(crate) fn part_count(&self) -> usize {
+        self.metadata.optional("split.count").ok().flatten().unwrap_or(1).max(1)
+    }
+
+    /// The header that a model would have as one file, from those of all its parts in order.
+    pub fn join(mut parts: Vec<Self>) -> Result<Self, FormatError> {
+        let (found, count) = (parts.len(), parts.first().map_or(1, Self::part_count));
+        if found != count {
+            return Err(FormatError::PartsNotFound { count });
+        } else if count == 1 {
+            return Ok(parts.remove(0));
+        }
+        let tensors: Vec<_> = parts.iter().flat_map(|part| &part.tensors).cloned().collect();
+        let stated = |part: &Self, key| part.metadata.optional::<usize>(key).ok().flatten();
+        let fits = |(index, part)| {
+            stated(part, "split.no") == Some(index)
+                && stated(part, "split.tensors.count") == Some(tensors.len())
+        };
+        if !parts.iter().enumerate().all(fits) {
+            return Err(FormatError::Malformed("its parts are not those of one model".into()));
+        }
+        let mut metadata = parts.swap_remove(0).metadata;
+        metadata.entries.retain(|(key, _)| !key.starts_with("split."));
+        Self::new(metadata, tensors)
+    }
+}

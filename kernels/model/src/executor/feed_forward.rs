@@ -1,0 +1,121 @@
+//! Feed-forward parts on a backend. Each type here is the loaded form of the spec's type of the same
+//! name.
+
+use covey_backend::{Activation, Backend, Combine, Projection, Router, RouterRows};
+
+use super::LoadError;
+use super::load::{Loader, Norm, optional};
+use super::workspace::Workspace;
+use crate::spec;
+
+type Network<B> = covey_backend::FeedForward<<B as Backend>::Weight>;
+
+pub(super) enum FeedForward<B: Backend> {
+    Dense(Box<Network<B>>),
+    Experts(Box<Experts<B>>),
+    Both(Box<Both<B>>),
+}
+
+pub(super) struct Experts<B: Backend> {
+    logits: B::Weight,
+    router: Router,
+    rows: RouterRows<B::Buffer>,
+    networks: Vec<Network<B>>,
+    shared: Option<Network<B>>,
+    shared_gate: Option<B::Weight>,
+}
+
+pub(super) struct Both<B: Backend> {
+    dense: Network<B>,
+    dense_norm: Norm<B>,
+    experts: Experts<B>,
+    router_norm: Norm<B>,
+    input_norm: Norm<B>,
+    output_norm: Norm<B>,
+}
+
+impl<B: Backend> FeedForward<B> {
+    pub fn load(loader: &mut Loader<'_, B>, spec: &spec::FeedForward) -> Result<Self, LoadError> {
+        Ok(match spec {
+            spec::FeedForward::Dense(network) => Self::Dense(loader.network(network)?.into()),
+            spec::FeedForward::Experts(spec) => Self::Experts(Experts::load(loader, spec)?.into()),
+            spec::FeedForward::Both(spec) => Self::Both(Box::new(Both {
+                dense: loader.network(&spec.dense)?,
+                dense_norm: loader.norm(&spec.dense_norm)?,
+                experts: Experts::load(loader, &spec.experts)?,
+                router_norm: loader.norm(&spec.router_norm)?,
+                input_norm: loader.norm(&spec.input_norm)?,
+                output_norm: loader.norm(&spec.output_norm)?,
+            })),
+        })
+    }
+
+    /// Reads the workspace's `normed`. The result is added to the residual stream, or else replaces
+    /// `mixed`.
+    pub fn run(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
+        let Workspace { residual, normed, mixed, routes, spare, .. } = work;
+        let [first, second, third] = spare;
+        if let Self::Both(both) = self {
+            backend.feed_forward(normed, &both.dense, Combine::Replace, first);
+            both.dense_norm.apply(backend, first, third);
+            both.router_norm.apply(backend, residual, normed);
+            both.experts.route(backend, normed, first, routes);
+            both.input_norm.apply(backend, residual, normed);
+            backend.experts(normed, routes, &both.experts.networks, Combine::Replace, first);
+            both.output_norm.apply(backend, first, mixed);
+            backend.add(third, 1.0, 1.0, mixed);
+            if let Combine::Add { scale } = combine {
+                backend.add(mixed, scale, 1.0, residual);
+            }
+            return;
+        }
+        let (output, scale) = match combine {
+            Combine::Replace => (mixed, 1.0),
+            Combine::Add { scale } => (residual, scale),
+        };
+        match self {
+            Self::Dense(network) => backend.feed_forward(normed, network, combine, output),
+            Self::Experts(experts) => {
+                experts.route(backend, normed, first, routes);
+                backend.experts(normed, routes, &experts.networks, combine, output);
+                let Some(shared) = &experts.shared else { return };
+                backend.feed_forward(normed, shared, Combine::Replace, second);
+                if let Some(gate) = &experts.shared_gate {
+                    backend.matmul(normed, &mut [Projection::new(gate, &mut *first)]);
+                    backend.gate(Activation::Sigmoid, first, second);
+                }
+                backend.add(second, scale, 1.0, output);
+            }
+            Self::Both(_) => {}
+        }
+    }
+}
+
+impl<B: Backend> Experts<B> {
+    fn load(loader: &mut Loader<'_, B>, spec: &spec::Experts) -> Result<Self, LoadError> {
+        Ok(Self {
+            logits: loader.matrix(&spec.logits)?,
+            router: spec.router,
+            rows: RouterRows {
+                bias: optional(&spec.rows.bias, |bias| loader.vector(bias))?,
+                scales: optional(&spec.rows.scales, |scales| loader.vector(scales))?,
+            },
+            networks: (0..spec.count())
+                .map(|index| loader.network(&spec.expert(index)))
+                .collect::<Result<_, _>>()?,
+            shared: optional(&spec.shared, |shared| loader.network(shared))?,
+            shared_gate: optional(&spec.shared_gate, |gate| loader.matrix(gate))?,
+        })
+    }
+
+    fn route(
+        &self,
+        backend: &B,
+        input: &B::Buffer,
+        logits: &mut B::Buffer,
+        routes: &mut B::Routes,
+    ) {
+        backend.matmul(input, &mut [Projection::new(&self.logits, &mut *logits)]);
+        backend.route(self.router, self.rows.map(|row| row), logits, routes);
+    }
+}

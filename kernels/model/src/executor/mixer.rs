@@ -1,0 +1,221 @@
+//! Mixers on a backend. Each type here is the loaded form of the spec's type of the same name.
+
+use covey_backend::{Activation, Attention, Backend, DeltaInputs, Projection, Rope};
+
+use super::LoadError;
+use super::kv::LayerState;
+use super::load::{Loader, Norm, optional};
+use super::workspace::Workspace;
+use crate::spec;
+
+/// It reads the workspace's `normed`, and leaves its heads' results in `mixed`.
+pub(super) enum Mixer<B: Backend> {
+    GroupedQuery(Box<GroupedQuery<B>>),
+    Latent(Box<Latent<B>>),
+    DeltaNet(Box<DeltaNet<B>>),
+}
+
+pub(super) struct GroupedQuery<B: Backend> {
+    query: B::Weight,
+    query_norm: Option<Norm<B>>,
+    own: Option<OwnKeys<B>>,
+    gate: Option<B::Weight>,
+    sinks: Option<B::Buffer>,
+    attention: Attention,
+    rope: Rope,
+}
+
+struct OwnKeys<B: Backend> {
+    key: B::Weight,
+    key_norm: Option<Norm<B>>,
+    value: Option<B::Weight>,
+    value_norm: Option<Norm<B>>,
+}
+
+pub(super) struct Latent<B: Backend> {
+    narrowing: Option<(B::Weight, Norm<B>)>,
+    query: B::Weight,
+    turned_query: B::Weight,
+    latent: B::Weight,
+    latent_norm: Norm<B>,
+    turned_key: B::Weight,
+    absorb: Vec<B::Weight>,
+    expand: Vec<B::Weight>,
+    attention: Attention,
+    rope: Rope,
+}
+
+pub(super) struct DeltaNet<B: Backend> {
+    mixed: B::Weight,
+    gate: B::Weight,
+    beta: B::Weight,
+    alpha: B::Weight,
+    convolution: B::Buffer,
+    decay: B::Buffer,
+    norm: Norm<B>,
+}
+
+impl<B: Backend> Mixer<B> {
+    /// The mixer, and the weight that takes its results to hidden size.
+    pub fn load(
+        loader: &mut Loader<'_, B>,
+        spec: &spec::Mixer,
+    ) -> Result<(Self, B::Weight), LoadError> {
+        let (mixer, output) = match spec {
+            spec::Mixer::GroupedQuery(spec) => {
+                (Self::GroupedQuery(GroupedQuery::load(loader, spec)?.into()), &spec.output)
+            }
+            spec::Mixer::Latent(spec) => {
+                (Self::Latent(Latent::load(loader, spec)?.into()), &spec.output)
+            }
+            spec::Mixer::DeltaNet(spec) => {
+                (Self::DeltaNet(DeltaNet::load(loader, spec)?.into()), &spec.output)
+            }
+        };
+        Ok((mixer, loader.matrix(output)?))
+    }
+
+    pub fn run(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
+        match (self, state) {
+            (Self::GroupedQuery(mixer), LayerState::Paged { pages, is_windowed }) => {
+                mixer.run(backend, pages, *is_windowed, work);
+            }
+            (Self::Latent(mixer), LayerState::Paged { pages, .. }) => {
+                mixer.run(backend, pages, work)
+            }
+            (Self::DeltaNet(mixer), LayerState::Recurrent(states)) => {
+                mixer.run(backend, states, work)
+            }
+            _ => unreachable!("a mixer and its state come from one spec"),
+        }
+    }
+}
+
+impl<B: Backend> GroupedQuery<B> {
+    fn load(loader: &mut Loader<'_, B>, spec: &spec::GroupedQuery) -> Result<Self, LoadError> {
+        Ok(Self {
+            rope: loader.rope(&spec.rope, spec.head_size)?,
+            query: loader.matrix(&spec.query)?,
+            query_norm: optional(&spec.query_norm, |norm| loader.norm(norm))?,
+            own: match &spec.keys {
+                spec::Keys::Borrowed(_) => None,
+                spec::Keys::Own(own) => Some(OwnKeys {
+                    key: loader.matrix(&own.key)?,
+                    key_norm: optional(&own.key_norm, |norm| loader.norm(norm))?,
+                    value: optional(&own.value, |value| loader.matrix(value))?,
+                    value_norm: optional(&own.value_norm, |norm| loader.norm(norm))?,
+                }),
+            },
+            gate: optional(&spec.gate, |gate| loader.matrix(gate))?,
+            sinks: optional(&spec.sinks, |sinks| loader.vector(sinks))?,
+            attention: spec.attention,
+        })
+    }
+
+    /// Its own keys and values stay in the workspace, as they were cached.
+    fn run(&self, backend: &B, kv: &mut B::Kv, is_windowed: bool, work: &mut Workspace<B>) {
+        let Workspace { batches, turns, normed, queries, keys, values, mixed, spare, .. } = work;
+        let (batch, [spare, ..]) = (&batches[usize::from(is_windowed)], spare);
+        let query = Projection::new(&self.query, &mut *queries);
+        match &self.own {
+            None => backend.matmul(normed, &mut [query]),
+            Some(OwnKeys { key, value, .. }) => {
+                let value = Projection::new(value.as_ref().unwrap_or(key), &mut *values);
+                backend.matmul(normed, &mut [query, Projection::new(key, &mut *keys), value]);
+            }
+        }
+        let turns = turns.of(backend, &self.rope, batch);
+        self.query_norm.iter().for_each(|norm| norm.apply_in_place(backend, queries, spare));
+        backend.rope(&self.rope, turns, queries);
+        if let Some(own) = &self.own {
+            own.key_norm.iter().for_each(|norm| norm.apply_in_place(backend, keys, spare));
+            own.value_norm.iter().for_each(|norm| norm.apply_in_place(backend, values, spare));
+            backend.rope(&self.rope, turns, keys);
+            backend.append_kv(batch, keys, values, kv);
+        }
+        backend.attention(self.attention, batch, queries, kv, self.sinks.as_ref(), mixed);
+        if let Some(gate) = &self.gate {
+            backend.matmul(normed, &mut [Projection::new(gate, &mut *spare)]);
+            backend.gate(Activation::Sigmoid, spare, mixed);
+        }
+    }
+}
+
+impl<B: Backend> Latent<B> {
+    fn load(loader: &mut Loader<'_, B>, spec: &spec::Latent) -> Result<Self, LoadError> {
+        Ok(Self {
+            rope: loader.rope(&spec.rope, spec.turned_key.shape.rows)?,
+            narrowing: optional(&spec.narrowing, |(matrix, norm)| {
+                Ok((loader.matrix(matrix)?, loader.norm(norm)?))
+            })?,
+            latent: loader.matrix(&spec.latent)?,
+            latent_norm: loader.norm(&spec.latent_norm)?,
+            turned_key: loader.matrix(&spec.turned_key)?,
+            query: loader.matrix(&spec.query)?,
+            turned_query: loader.matrix(&spec.turned_query)?,
+            absorb: loader.stack(&spec.absorb, spec.attention.heads)?,
+            expand: loader.stack(&spec.expand, spec.attention.heads)?,
+            attention: spec.attention,
+        })
+    }
+
+    fn run(&self, backend: &B, kv: &mut B::Kv, work: &mut Workspace<B>) {
+        let Workspace { batches: [batch, _], turns, normed, queries, keys, mixed, spare, .. } =
+            work;
+        let (turns, [plain, turned, spare]) = (turns.of(backend, &self.rope, batch), spare);
+        let key = Projection::new(&self.turned_key, &mut *turned);
+        backend.matmul(normed, &mut [Projection::new(&self.latent, &mut *spare), key]);
+        self.latent_norm.apply(backend, spare, plain);
+        backend.rope(&self.rope, turns, turned);
+        backend.join(1, [plain, turned], keys);
+        backend.append_kv(batch, keys, keys, kv);
+
+        if let Some((weight, norm)) = &self.narrowing {
+            backend.matmul(normed, &mut [Projection::new(weight, &mut *spare)]);
+            norm.apply(backend, spare, normed);
+        }
+        let query = Projection::new(&self.turned_query, &mut *turned);
+        backend.matmul(normed, &mut [Projection::new(&self.query, &mut *spare), query]);
+        backend.matmul_heads(spare, &self.absorb, plain);
+        backend.rope(&self.rope, turns, turned);
+        backend.join(self.attention.heads, [plain, turned], queries);
+        backend.attention(self.attention, batch, queries, kv, None, plain);
+        backend.matmul_heads(plain, &self.expand, mixed);
+    }
+}
+
+impl<B: Backend> DeltaNet<B> {
+    fn load(loader: &mut Loader<'_, B>, spec: &spec::DeltaNet) -> Result<Self, LoadError> {
+        let (by_channel, taps) = (loader.values(&spec.convolution)?, spec.shape.taps);
+        let by_tap = (0..taps).flat_map(|tap| by_channel[tap..].iter().step_by(taps).copied());
+        // A true file's rates are negative already. With others, the state would grow without bound.
+        let rates = loader.values(&spec.rates)?.into_iter().map(|rate| -rate.abs());
+        let decay: Vec<_> = rates.chain(loader.values(&spec.alpha_bias)?).collect();
+        Ok(Self {
+            mixed: loader.matrix(&spec.mixed)?,
+            gate: loader.matrix(&spec.gate)?,
+            beta: loader.matrix(&spec.beta)?,
+            alpha: loader.matrix(&spec.alpha)?,
+            convolution: loader.buffer(&by_tap.collect::<Vec<_>>(), spec.shape.channels()),
+            decay: loader.buffer(&decay, spec.shape.value_heads),
+            norm: loader.norm(&spec.norm)?,
+        })
+    }
+
+    fn run(&self, backend: &B, states: &mut B::States, work: &mut Workspace<B>) {
+        let Workspace { batches: [batch, _], normed, queries, values, mixed, spare, .. } = work;
+        let [gates, betas, alphas] = spare;
+        let mut projections = [
+            Projection::new(&self.mixed, &mut *queries),
+            Projection::new(&self.gate, &mut *gates),
+            Projection::new(&self.beta, &mut *betas),
+            Projection::new(&self.alpha, &mut *alphas),
+        ];
+        backend.matmul(normed, &mut projections);
+        let Self { convolution, decay, .. } = self;
+        let inputs = DeltaInputs { mixed: &*queries, betas, alphas, convolution, decay };
+        backend.delta_net(batch, &inputs, states, values);
+        self.norm.apply(backend, values, mixed);
+        backend.gate(Activation::Silu, gates, mixed);
+    }
+}

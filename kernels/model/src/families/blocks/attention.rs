@@ -1,0 +1,201 @@
+//! Mixers.
+
+use covey_backend::{Attention, DeltaShape, Pairing};
+
+use super::{MAX_HEAD_SIZE, MAX_HEADS, hidden_size, rope, sized_norm};
+use crate::spec::{
+    DeltaNet, GroupedQuery, Keys, Latent, LayerReader, Mixer, OwnKeys, RopeScaling, SpecError,
+};
+
+const MAX_TAPS: usize = 16;
+
+/// What no key says about an attention layer, so that its family must.
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub pairing: Pairing,
+    pub norm: QueryKeyNorm,
+    pub window: Option<usize>,
+    /// Whether it has the sizes and unscaled rope of the keys that end in `_swa`.
+    pub has_local_keys: bool,
+    /// Whether each head of queries is followed by its gate.
+    pub is_gated: bool,
+    /// Whether its keys serve as its values.
+    pub lacks_values: bool,
+    /// The layer whose keys and values it reads.
+    pub lender: Option<usize>,
+}
+
+/// What the norms of queries and keys span.
+#[derive(Clone, Copy)]
+pub enum QueryKeyNorm {
+    None,
+    Head,
+    Row,
+}
+
+impl Style {
+    pub const HALVES: Self = Self {
+        pairing: Pairing::Halves,
+        norm: QueryKeyNorm::None,
+        window: None,
+        has_local_keys: false,
+        is_gated: false,
+        lacks_values: false,
+        lender: None,
+    };
+    pub const ADJACENT: Self = Self { pairing: Pairing::Adjacent, ..Self::HALVES };
+    pub const NORMED_HEADS: Self = Self { norm: QueryKeyNorm::Head, ..Self::HALVES };
+    pub const NORMED_ROWS: Self = Self { norm: QueryKeyNorm::Row, ..Self::HALVES };
+}
+
+/// The file's window, unless this layer sees everything, as the last of each `period` does.
+pub fn window(layer: LayerReader, period: usize) -> Result<Option<usize>, SpecError> {
+    let window = layer.file.count_if_any("attention.sliding_window", u32::MAX as usize)?;
+    let is_local = layer.is_common("attention.sliding_window_pattern", period)?;
+    let context = layer.file.count("context_length", usize::MAX)?;
+    Ok(window.filter(|&window| is_local && window < context))
+}
+
+pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, SpecError> {
+    let (file, hidden) = (layer.file, hidden_size(layer.file)?);
+    let heads = layer.count_or("attention.head_count", 0, MAX_HEADS)?;
+    let kv_heads = layer.count_or("attention.head_count_kv", heads, MAX_HEADS)?;
+    if !heads.is_multiple_of(kv_heads) {
+        let allowed = format!("a divisor of its {heads} heads");
+        return Err(file.impossible("attention.head_count_kv", kv_heads, allowed));
+    }
+    let suffix = if style.has_local_keys { "_swa" } else { "" };
+    let size = file.count_or("attention.key_length", hidden / heads, MAX_HEAD_SIZE)?;
+    let size = file.count_or(&format!("attention.key_length{suffix}"), size, MAX_HEAD_SIZE)?;
+    let value_length = format!("attention.value_length{suffix}");
+    if file.count_or(&value_length, size, MAX_HEAD_SIZE)? != size {
+        return Err(file.unsupported(&value_length, "keys and values of unequal sizes"));
+    }
+    let norm = |part, heads: usize| match style.norm {
+        QueryKeyNorm::None => Ok(None),
+        QueryKeyNorm::Head => sized_norm(layer, part, size).map(Some),
+        QueryKeyNorm::Row => sized_norm(layer, part, heads * size).map(Some),
+    };
+    let own = |key, value| {
+        let key_norm = norm("attn_k_norm", kv_heads)?;
+        Ok::<_, SpecError>(Keys::Own(Box::new(OwnKeys { key, key_norm, value, value_norm: None })))
+    };
+    let (query, kv_rows) =
+        (("attn_q", heads * size * (1 + usize::from(style.is_gated))), kv_heads * size);
+    let (mut query, keys) = if let Some(lender) = style.lender {
+        ["attn_k.", "attn_v.", "attn_k_norm."]
+            .iter()
+            .for_each(|part| file.ignore(&layer.name(part)));
+        (layer.matrix(query.0, query.1, hidden)?, Keys::Borrowed(lender))
+    } else if style.lacks_values {
+        let [query, key] = layer.fusable("attn_qk", [query, ("attn_k", kv_rows)], 1, hidden)?;
+        (query, own(key, None)?)
+    } else {
+        let parts = [query, ("attn_k", kv_rows), ("attn_v", kv_rows)];
+        let [query, key, value] = layer.fusable("attn_qkv", parts, 1, hidden)?;
+        (query, own(key, Some(value))?)
+    };
+    let gate = style.is_gated.then(|| {
+        let [own, gate] = query.split(heads, [size, size]);
+        query = own;
+        gate
+    });
+    Ok(GroupedQuery {
+        query,
+        query_norm: norm("attn_q_norm", heads)?,
+        keys,
+        gate,
+        sinks: None,
+        output: layer.matrix("attn_output", hidden, heads * size)?,
+        attention: Attention {
+            window: style.window,
+            ..Attention::plain(heads, (size as f32).sqrt().recip())
+        },
+        kv_heads,
+        head_size: size,
+        rope: match style.has_local_keys {
+            true => rope::plain(file, suffix, size, style.pairing)?,
+            false => rope::scaled(file, size, style.pairing)?,
+        },
+    })
+}
+
+pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
+    let (file, hidden) = (layer.file, hidden_size(layer.file)?);
+    let heads = file.count("attention.head_count", MAX_HEADS)?;
+    let rank = file.count("attention.kv_lora_rank", MAX_HEAD_SIZE)?;
+    if file.has(&layer.name("attn_kv_b.weight")) && !layer.has("attn_k_b") {
+        return Err(file.unsupported("attention.key_length_mla", "the older, unabsorbed attn_kv_b"));
+    }
+    file.ignore(&layer.name("attn_kv_b."));
+    let key_size = file.count("attention.key_length_mla", MAX_HEAD_SIZE)?;
+    let value_size = file.count("attention.value_length_mla", MAX_HEAD_SIZE)?;
+    let turned = file.count("rope.dimension_count", key_size - 1)?;
+    let (narrowing, query) = match file.count_if_any("attention.q_lora_rank", MAX_HEAD_SIZE)? {
+        Some(narrow) => (
+            Some((
+                layer.matrix("attn_q_a", narrow, hidden)?,
+                sized_norm(layer, "attn_q_a_norm", narrow)?,
+            )),
+            layer.matrix("attn_q_b", heads * key_size, narrow)?,
+        ),
+        None => (None, layer.matrix("attn_q", heads * key_size, hidden)?),
+    };
+    let [query, turned_query] = query.split(heads, [key_size - turned, turned]);
+    let [latent, turned_key] =
+        layer.matrix("attn_kv_a_mqa", rank + turned, hidden)?.split(1, [rank, turned]);
+    let rope = rope::scaled(file, turned, Pairing::Adjacent)?;
+    let sharpness = match (rope.scaling, file.positive_if_any("rope.scaling.yarn_log_multiplier")?)
+    {
+        (RopeScaling::Yarn(yarn), Some(multiplier)) => {
+            rope::yarn_magnitude(multiplier, yarn.factor)
+        }
+        _ => 1.0,
+    };
+    Ok(Mixer::Latent(Box::new(Latent {
+        narrowing,
+        query,
+        turned_query,
+        latent,
+        latent_norm: sized_norm(layer, "attn_kv_a_norm", rank)?,
+        turned_key,
+        absorb: layer.stack("attn_k_b", heads, rank, key_size - turned)?,
+        expand: layer.stack("attn_v_b", heads, value_size, rank)?,
+        output: layer.matrix("attn_output", hidden, heads * value_size)?,
+        attention: Attention::plain(heads, sharpness * sharpness / (key_size as f32).sqrt()),
+        rope,
+    })))
+}
+
+pub fn delta_net(layer: LayerReader) -> Result<Mixer, SpecError> {
+    let (file, hidden) = (layer.file, hidden_size(layer.file)?);
+    let heads = file.count("ssm.time_step_rank", MAX_HEADS)?;
+    let inner = file.count("ssm.inner_size", heads * MAX_HEAD_SIZE)?;
+    if !inner.is_multiple_of(heads) {
+        return Err(file.impossible("ssm.inner_size", inner, format!("a multiple of {heads}")));
+    }
+    let shape = DeltaShape {
+        key_heads: file.count("ssm.group_count", heads)?,
+        value_heads: heads,
+        key_size: file.count("ssm.state_size", MAX_HEAD_SIZE)?,
+        value_size: inner / heads,
+        taps: file.count("ssm.conv_kernel", MAX_TAPS)?,
+    };
+    let parts = [("attn_qkv", shape.channels()), ("attn_gate", inner)];
+    let [mixed, gate] = layer.fusable("attn_qkv_gate", parts, 1, hidden)?;
+    let [beta, alpha] =
+        layer.fusable("ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], 1, hidden)?;
+    Ok(Mixer::DeltaNet(Box::new(DeltaNet {
+        shape,
+        mixed,
+        gate,
+        beta,
+        alpha,
+        convolution: file
+            .small(&layer.name("ssm_conv1d.weight"), &[shape.taps, shape.channels()])?,
+        rates: file.vector(&layer.name("ssm_a"), heads)?,
+        alpha_bias: file.vector(&layer.name("ssm_dt.bias"), heads)?,
+        norm: sized_norm(layer, "ssm_norm", shape.value_size)?,
+        output: layer.matrix("ssm_out", hidden, inner)?,
+    })))
+}

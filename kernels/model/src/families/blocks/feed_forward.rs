@@ -1,0 +1,105 @@
+//! Dense networks and experts.
+
+use covey_backend::{Activation, Gating, Router, RouterRows};
+
+use super::{MAX_EXPERTS, MAX_INNER_SIZE, hidden_size};
+use crate::spec::{Experts, FeedForward, LayerReader, Network, SpecError};
+
+fn dense_size(layer: LayerReader) -> Result<usize, SpecError> {
+    layer.count_or("feed_forward_length", 0, MAX_INNER_SIZE)
+}
+
+fn expert_size(layer: LayerReader) -> Result<usize, SpecError> {
+    let own = layer.file.count_if_any("expert_feed_forward_length", MAX_INNER_SIZE)?;
+    own.map_or_else(|| dense_size(layer), Ok)
+}
+
+fn network(
+    layer: LayerReader,
+    suffix: &str,
+    count: usize,
+    inner: usize,
+) -> Result<Network, SpecError> {
+    let hidden = hidden_size(layer.file)?;
+    let [fused, gate, up, down] =
+        ["gate_up", "gate", "up", "down"].map(|part| format!("ffn_{part}{suffix}"));
+    let [gate, up] = layer.fusable(&fused, [(&gate, inner), (&up, inner)], count, hidden)?;
+    Ok(Network {
+        gate,
+        up,
+        down: layer.stack(&down, count, hidden, inner)?,
+        activation: Activation::Silu,
+    })
+}
+
+pub fn dense(layer: LayerReader) -> Result<Network, SpecError> {
+    network(layer, "", 1, dense_size(layer)?)
+}
+
+/// A dense network whose `ffn_up` holds the gate too.
+pub fn fused_dense(layer: LayerReader) -> Result<Network, SpecError> {
+    let (hidden, inner) = (hidden_size(layer.file)?, dense_size(layer)?);
+    let [gate, up] = layer.matrix("ffn_up", 2 * inner, hidden)?.split(1, [inner, inner]);
+    Ok(Network {
+        gate,
+        up,
+        down: layer.matrix("ffn_down", hidden, inner)?,
+        activation: Activation::Silu,
+    })
+}
+
+/// With a softmax, whose chosen weights are `normalised` unless the file says otherwise.
+pub fn experts(layer: LayerReader, normalised: bool) -> Result<Experts, SpecError> {
+    let count = layer.file.count("expert_count", MAX_EXPERTS)?;
+    let gating = match layer.file.optional("expert_weights_norm")?.unwrap_or(normalised) {
+        true => Gating::SoftmaxOfChosen,
+        false => Gating::Softmax,
+    };
+    Ok(Experts {
+        logits: layer.matrix("ffn_gate_inp", count, hidden_size(layer.file)?)?,
+        router: Router::plain(layer.file.count("expert_used_count", count)?, gating),
+        rows: RouterRows::NONE,
+        first: network(layer, "_exps", count, expert_size(layer)?)?,
+        shared: None,
+        shared_gate: None,
+    })
+}
+
+/// Several shared experts are stored as one wider network.
+pub fn shared_expert(layer: LayerReader) -> Result<Option<Network>, SpecError> {
+    let file = layer.file;
+    let count = file.count_if_any("expert_shared_count", MAX_EXPERTS)?.unwrap_or(0);
+    let own = file.count_if_any("expert_shared_feed_forward_length", MAX_INNER_SIZE)?;
+    let inner = Some(own.unwrap_or(count * expert_size(layer)?)).filter(|&inner| inner > 0);
+    inner.map(|inner| network(layer, "_shexp", 1, inner)).transpose()
+}
+
+/// A dense network in the leading layers. After them, experts with sigmoid weights, chosen with a
+/// bias and from the best groups, and any shared expert.
+pub fn sigmoid_experts(layer: LayerReader, normalised: bool) -> Result<FeedForward, SpecError> {
+    /// llama.cpp's number for it.
+    const SIGMOID: u32 = 2;
+    let file = layer.file;
+    if layer.index < file.optional("leading_dense_block_count")?.unwrap_or(0) {
+        return Ok(dense(layer)?.into());
+    }
+    if file.optional("expert_gating_func")?.is_some_and(|kind: u32| kind != SIGMOID) {
+        return Err(file.unsupported("expert_gating_func", "a router without sigmoids"));
+    }
+    let mut experts = experts(layer, normalised)?;
+    let (count, router) = (experts.count(), &mut experts.router);
+    router.gating = Gating::Sigmoid { normalised: router.gating == Gating::SoftmaxOfChosen };
+    router.scale = file.positive_or("expert_weights_scale", 1.0)?;
+    router.groups = file.count_if_any("expert_group_count", count)?.unwrap_or(1);
+    router.kept_groups =
+        file.count_if_any("expert_group_used_count", router.groups)?.unwrap_or(router.groups);
+    if !count.is_multiple_of(router.groups)
+        || router.kept_groups * count / router.groups < router.chosen
+    {
+        let allowed = "a divisor of the experts that leaves enough to choose from";
+        return Err(file.impossible("expert_group_count", router.groups, allowed));
+    }
+    experts.rows.bias = Some(file.vector(&layer.name("exp_probs_b.bias"), count)?);
+    experts.shared = shared_expert(layer)?;
+    Ok(experts.into())
+}

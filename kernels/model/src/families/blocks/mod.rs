@@ -1,0 +1,100 @@
+//! The parts that families share, each as most GGUF files describe it. A family states how it
+//! differs by overriding fields.
+
+mod attention;
+mod feed_forward;
+mod rope;
+
+pub use attention::{Style, delta_net, grouped_query, latent, window};
+use covey_formats::Strings;
+pub use feed_forward::{dense, experts, fused_dense, shared_expert, sigmoid_experts};
+pub use rope::yarn_magnitude;
+
+use crate::spec::{
+    Embedding, FeedForward, Head, Layer, LayerReader, Mixer, Norm, Reader, Residual, Spec,
+    SpecError,
+};
+
+// Each is several times the largest in any published model, and no product of them overflows.
+const MAX_HIDDEN_SIZE: usize = 1 << 16;
+const MAX_INNER_SIZE: usize = 1 << 19;
+const MAX_VOCABULARY_SIZE: usize = 1 << 21;
+const MAX_HEADS: usize = 1 << 10;
+pub const MAX_HEAD_SIZE: usize = 1 << 12;
+const MAX_EXPERTS: usize = 1 << 12;
+
+pub fn hidden_size(file: &Reader) -> Result<usize, SpecError> {
+    file.count("embedding_length", MAX_HIDDEN_SIZE)
+}
+
+pub fn vocabulary_size(file: &Reader) -> Result<usize, SpecError> {
+    match file.metadata.optional::<&Strings>("tokenizer.ggml.tokens")? {
+        Some(tokens) => file.bounded("vocab_size", tokens.len(), MAX_VOCABULARY_SIZE),
+        None => file.count("vocab_size", MAX_VOCABULARY_SIZE),
+    }
+}
+
+/// These layers, between the usual embedding and head.
+pub fn model(
+    file: &Reader,
+    layer: impl Fn(LayerReader<'_>) -> Result<Layer, SpecError>,
+) -> Result<Spec, SpecError> {
+    file.spec(embedding(file)?, layer, head(file)?)
+}
+
+pub fn embedding(file: &Reader) -> Result<Embedding, SpecError> {
+    let table = file.table("token_embd.weight", vocabulary_size(file)?, hidden_size(file)?)?;
+    Ok(Embedding { table, scale: 1.0 })
+}
+
+/// Tied to the embedding, unless the file has an output matrix.
+pub fn head(file: &Reader) -> Result<Head, SpecError> {
+    let output = match file.has("output.weight") {
+        true => file.matrix("output", vocabulary_size(file)?, hidden_size(file)?)?,
+        false => embedding(file)?.table,
+    };
+    let norm = rms_norm(file, Some("output_norm.weight"), hidden_size(file)?)?;
+    Ok(Head { norm, output, divisor: 1.0, soft_cap: None })
+}
+
+pub fn rms_norm(file: &Reader, gain: Option<&str>, size: usize) -> Result<Norm, SpecError> {
+    let epsilon = file.positive("attention.layer_norm_rms_epsilon")?;
+    let gain = gain.map(|name| file.vector(name, size)).transpose()?;
+    Ok(Norm::Rms { size, gain, factor: 1.0, epsilon })
+}
+
+/// One of a layer's norms, over runs of `size`.
+pub fn sized_norm(layer: LayerReader, part: &str, size: usize) -> Result<Norm, SpecError> {
+    rms_norm(layer.file, Some(&(layer.name(part) + ".weight")), size)
+}
+
+/// One of a layer's norms of the residual stream.
+pub fn norm(layer: LayerReader, part: &str) -> Result<Norm, SpecError> {
+    sized_norm(layer, part, hidden_size(layer.file)?)
+}
+
+/// An RMS norm before each part, whose result is added to the residual stream.
+pub fn pre_norm_layer(
+    layer: LayerReader,
+    mixer: impl Into<Mixer>,
+    feed_forward: impl Into<FeedForward>,
+) -> Result<Layer, SpecError> {
+    layer_with("ffn_norm", layer, mixer, feed_forward)
+}
+
+/// The same, in a family that has another name for the second norm.
+pub fn layer_with(
+    second_norm: &str,
+    layer: LayerReader,
+    mixer: impl Into<Mixer>,
+    feed_forward: impl Into<FeedForward>,
+) -> Result<Layer, SpecError> {
+    Ok(Layer {
+        mixer_norm: norm(layer, "attn_norm")?,
+        mixer: mixer.into(),
+        feed_forward_norm: norm(layer, second_norm)?,
+        feed_forward: feed_forward.into(),
+        residual: Residual::Add { scale: 1.0 },
+        vector_bytes: 0,
+    })
+}

@@ -1,0 +1,63 @@
+//! Ropes and their scalings.
+
+use covey_backend::Pairing;
+
+use crate::spec::{Reader, RopeScaling, RopeSpec, SpecError, Yarn};
+
+const ORIGINAL: &str = "rope.scaling.original_context_length";
+
+/// With no scaling. `suffix` picks the keys of one kind of layer.
+pub fn plain(
+    file: &Reader,
+    suffix: &str,
+    head_size: usize,
+    pairing: Pairing,
+) -> Result<RopeSpec, SpecError> {
+    let key = format!("rope.dimension_count{suffix}");
+    let rotated_size = file.count_or(&key, head_size, head_size)?;
+    if !rotated_size.is_multiple_of(2) {
+        return Err(file.impossible(&key, rotated_size, "even"));
+    }
+    let base = file.positive_or(&format!("rope.freq_base{suffix}"), 10_000.0)?;
+    let (scaling, divisors, long_divisors) = (RopeScaling::None, None, None);
+    Ok(RopeSpec { rotated_size, pairing, base, scaling, divisors, long_divisors, magnitude: 1.0 })
+}
+
+/// With whatever scaling the file has.
+pub fn scaled(file: &Reader, head_size: usize, pairing: Pairing) -> Result<RopeSpec, SpecError> {
+    let mut rope = plain(file, "", head_size, pairing)?;
+    let pairs = rope.rotated_size / 2;
+    // Older files have no kind, and their own name for a linear factor.
+    let factor =
+        file.positive_or("rope.scaling.factor", file.positive_or("rope.scale_linear", 1.0)?)?;
+    rope.magnitude = file.positive_or("rope.scaling.attn_factor", 1.0)?;
+    rope.divisors = file.vector_if_any("rope_freqs.weight", pairs)?;
+    if let Some(long) = file.vector_if_any("rope_factors_long.weight", pairs)? {
+        rope.divisors = Some(file.vector("rope_factors_short.weight", pairs)?);
+        rope.long_divisors = Some((file.count(ORIGINAL, u32::MAX as usize)? as u32, long));
+        return Ok(rope);
+    }
+    match file.optional("rope.scaling.type")?.unwrap_or("linear") {
+        "linear" if factor != 1.0 => rope.scaling = RopeScaling::Linear(factor),
+        "none" | "linear" => {}
+        "yarn" => {
+            // A family with a multiplier of its own applies it to the scores instead.
+            let has_own = file.positive_if_any("rope.scaling.yarn_log_multiplier")?.is_some();
+            let usual = if has_own { 1.0 } else { yarn_magnitude(0.1, factor) };
+            rope.magnitude *= file.positive_or("rope.scaling.yarn_attn_factor", usual)?;
+            rope.scaling = RopeScaling::Yarn(Yarn {
+                factor,
+                original_context: file.positive_or(ORIGINAL, file.positive("context_length")?)?,
+                fast_turns: file.positive_or("rope.scaling.yarn_beta_fast", 32.0)?,
+                slow_turns: file.positive_or("rope.scaling.yarn_beta_slow", 1.0)?,
+                truncate: file.optional("rope.scaling.yarn_truncate")?.unwrap_or(true),
+            });
+        }
+        kind => return Err(file.unsupported("rope.scaling.type", format!("{kind:?} rope scaling"))),
+    }
+    Ok(rope)
+}
+
+pub fn yarn_magnitude(multiplier: f32, factor: f32) -> f32 {
+    1.0 + multiplier * libm::logf(factor.max(1.0))
+}

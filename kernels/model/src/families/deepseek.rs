@@ -1,0 +1,71 @@
+//! DeepSeek V3 and R1, and Kimi K2: latent attention, and experts chosen by groups.
+
+use serde_json::json;
+
+use super::rules::{ATTENTION, DENSE, ENDS, EXPERTS, NORMS, Pick, Rule};
+use super::{ConfigError, Family, Settings, blocks, keys};
+use crate::spec::{Reader, Spec, SpecError};
+
+pub const FAMILY: Family = Family {
+    model_type: "deepseek_v3",
+    aliases: &["kimi_k2"],
+    architecture: "deepseek2",
+    tensors: &[ENDS, NORMS, ATTENTION, LATENT, DENSE, EXPERTS],
+    settings,
+    spec,
+    defaults: r#""norm_topk_prob": true, "routed_scaling_factor": 2.5"#,
+    example: r#""q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8,
+        "v_head_dim": 16, "first_k_dense_replace": 1, "n_routed_experts": 8, "n_shared_experts": 1,
+        "num_experts_per_tok": 3, "moe_intermediate_size": 32, "n_group": 4, "topk_group": 2,
+        "rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1,
+        "original_max_position_embeddings": 64}"#,
+};
+
+/// For each head, `kv_b_proj` has the rows of its key and then of its value.
+const LATENT: &[Rule] = &[
+    Rule::layer("self_attn.q_a_proj", "attn_q_a"),
+    Rule::layer("self_attn.q_a_layernorm", "attn_q_a_norm"),
+    Rule::layer("self_attn.q_b_proj", "attn_q_b"),
+    Rule::layer("self_attn.kv_a_proj_with_mqa", "attn_kv_a_mqa"),
+    Rule::layer("self_attn.kv_a_layernorm", "attn_kv_a_norm"),
+    Rule::layer("self_attn.kv_b_proj", "attn_k_b").transposed().columns(|settings, len| {
+        Pick::new(len, len + settings.size("attention.value_length_mla"), |i| i)
+    }),
+    Rule::layer("self_attn.kv_b_proj", "attn_v_b").rows(|settings, len| {
+        let key = settings.size("attention.key_length_mla") - settings.size("rope.dimension_count");
+        Pick::new(len, key + len, |i| key + i)
+    }),
+];
+
+fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
+    settings.expect("rope_interleave", &[json!(true)])?;
+    keys::llama_like(settings)?;
+    keys::sigmoid_experts(settings)?;
+    settings.counts(&[
+        ("kv_lora_rank", "attention.kv_lora_rank"),
+        ("kv_lora_rank", "attention.value_length"),
+        ("v_head_dim", "attention.value_length_mla"),
+        ("qk_rope_head_dim", "rope.dimension_count"),
+    ])?;
+    let with_turned = |path| {
+        Ok::<_, ConfigError>(
+            settings.count(path)?.saturating_add(settings.count("qk_rope_head_dim")?),
+        )
+    };
+    let (cached, key) = (with_turned("kv_lora_rank")?, with_turned("qk_nope_head_dim")?);
+    settings.set("attention.head_count_kv", 1u32);
+    settings.set("attention.key_length", cached);
+    settings.set("attention.key_length_mla", key);
+    settings.set("attention.q_lora_rank", settings.count_or("q_lora_rank", 0)?);
+    Ok(())
+}
+
+fn spec(file: &Reader) -> Result<Spec, SpecError> {
+    blocks::model(file, |layer| {
+        blocks::pre_norm_layer(
+            layer,
+            blocks::latent(layer)?,
+            blocks::sigmoid_experts(layer, false)?,
+        )
+    })
+}

@@ -1,0 +1,133 @@
+//! What a layer does to each token alone.
+
+use covey_backend::{Activation, Router, RouterRows};
+use covey_formats::TensorInfo;
+
+use super::{Matrix, Norm, Usage};
+
+/// What is done to each token alone.
+#[derive(Clone, Debug)]
+pub enum FeedForward {
+    /// One network for all tokens.
+    Dense(Box<Network>),
+    /// A few networks of many, chosen for each token.
+    Experts(Box<Experts>),
+    /// Both side by side, each between norms of its own.
+    Both(Box<Both>),
+}
+
+/// `down(activation(gate(x), up(x)))`.
+#[derive(Clone, Debug)]
+pub struct Network {
+    /// Hidden to inner size.
+    pub gate: Matrix,
+    /// Hidden to inner size.
+    pub up: Matrix,
+    /// Inner to hidden size.
+    pub down: Matrix,
+    /// How the gate acts.
+    pub activation: Activation,
+}
+
+/// Networks of one shape, and the router that chooses among them.
+#[derive(Clone, Debug)]
+pub struct Experts {
+    /// Hidden size to one logit an expert.
+    pub logits: Matrix,
+    /// How logits become choices and weights.
+    pub router: Router,
+    /// The router's values for each expert.
+    pub rows: RouterRows<TensorInfo>,
+    /// Expert 0. The others follow it in the same stacks.
+    pub first: Network,
+    /// One more network, for all tokens, whose result is added.
+    pub shared: Option<Network>,
+    /// Hidden size to one sigmoid gate on the shared network's result.
+    pub shared_gate: Option<Matrix>,
+}
+
+/// A dense network, which takes the layer's normed input, beside experts, which take the residual
+/// stream through other norms.
+#[derive(Clone, Debug)]
+pub struct Both {
+    /// For all tokens.
+    pub dense: Network,
+    /// Applied to its result.
+    pub dense_norm: Norm,
+    /// Chosen for each token.
+    pub experts: Experts,
+    /// Applied to the router's input.
+    pub router_norm: Norm,
+    /// Applied to the experts' input.
+    pub input_norm: Norm,
+    /// Applied to their result.
+    pub output_norm: Norm,
+}
+
+impl FeedForward {
+    /// Every matrix.
+    pub fn matrices(&self) -> Vec<Usage<'_>> {
+        let (dense, experts) = match self {
+            Self::Dense(dense) => (Some(&**dense), None),
+            Self::Experts(experts) => (None, Some(&**experts)),
+            Self::Both(both) => (Some(&both.dense), Some(&both.experts)),
+        };
+        let mut all: Vec<_> =
+            dense.into_iter().flat_map(Network::matrices).map(Usage::once).collect();
+        if let Some(experts) = experts {
+            let (held, read) = (experts.count(), experts.router.chosen);
+            let shared = experts.shared.iter().flat_map(Network::matrices);
+            all.extend(
+                shared.chain(&experts.shared_gate).chain([&experts.logits]).map(Usage::once),
+            );
+            all.extend(experts.first.matrices().map(|matrix| Usage { matrix, held, read }));
+        }
+        all
+    }
+
+    /// Drops the upper half of its experts, if the rest can still fill a token's choices.
+    pub(crate) fn halve_experts(&mut self) -> bool {
+        let experts = match self {
+            Self::Dense(_) => return false,
+            Self::Experts(experts) => &mut **experts,
+            Self::Both(both) => &mut both.experts,
+        };
+        let possible = experts.count() / 2 >= experts.router.chosen.max(experts.router.groups);
+        if possible {
+            experts.logits.shape.rows /= 2;
+        }
+        possible
+    }
+}
+
+impl From<Network> for FeedForward {
+    fn from(network: Network) -> Self {
+        Self::Dense(Box::new(network))
+    }
+}
+
+impl From<Experts> for FeedForward {
+    fn from(experts: Experts) -> Self {
+        Self::Experts(Box::new(experts))
+    }
+}
+
+impl Network {
+    /// Gate, up and down.
+    pub fn matrices(&self) -> [&Matrix; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+}
+
+impl Experts {
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.logits.shape.rows
+    }
+
+    /// Where one expert's weights are.
+    pub fn expert(&self, index: usize) -> Network {
+        let [gate, up, down] = self.first.matrices().map(|first| first.nth(index));
+        Network { gate, up, down, activation: self.first.activation }
+    }
+}

@@ -1,0 +1,91 @@
+//! Where a weight's rows are in a tensor.
+
+use std::ops::Range;
+
+use covey_backend::WeightShape;
+use covey_formats::{FormatError, TensorInfo, TensorSource};
+
+/// Some rows of a tensor: all of it, one expert of a stack, or one part of a fused weight.
+#[derive(Clone, Debug)]
+pub struct Matrix {
+    /// The tensor that has the rows.
+    pub tensor: TensorInfo,
+    /// A value for each of the tensor's rows.
+    pub bias: Option<TensorInfo>,
+    /// The type and size of the part.
+    pub shape: WeightShape,
+    /// Counted over all of the tensor's outer dimensions.
+    first_row: usize,
+    /// The rows come in runs of this many, which start `stride` rows apart.
+    run: usize,
+    stride: usize,
+    /// From one matrix of a stack to the next.
+    stack_rows: usize,
+}
+
+impl Matrix {
+    /// The first `rows` of a tensor, which may be a stack of such matrices.
+    pub(super) fn new(
+        tensor: TensorInfo,
+        bias: Option<TensorInfo>,
+        rows: usize,
+        columns: usize,
+    ) -> Self {
+        let shape = WeightShape { ty: tensor.ty, rows, columns };
+        Self { tensor, bias, shape, first_row: 0, run: rows, stride: rows, stack_rows: rows }
+    }
+
+    /// Cuts consecutive rows into `runs` equal runs, and those into parts of these sizes. Each
+    /// result has one part of every run.
+    pub(crate) fn split<const N: usize>(&self, runs: usize, sizes: [usize; N]) -> [Self; N] {
+        let (stride, mut next) = (self.shape.rows / runs, self.first_row);
+        sizes.map(|run| {
+            let (first_row, shape) = (next, WeightShape { rows: runs * run, ..self.shape });
+            next += run;
+            Self { shape, first_row, run, stride, ..self.clone() }
+        })
+    }
+
+    /// The same rows of another matrix of the stack.
+    pub fn nth(&self, index: usize) -> Self {
+        Self { first_row: self.first_row + index * self.stack_rows, ..self.clone() }
+    }
+
+    /// Of a table's rows, each cut into `parts` of whole blocks, this part.
+    pub(crate) fn column_part(&self, part: usize, parts: usize) -> Self {
+        let shape = WeightShape { columns: self.shape.columns / parts, ..self.shape };
+        Self { shape, first_row: part, run: 1, stride: parts, ..self.clone() }
+    }
+
+    /// Its size in the file.
+    pub fn file_bytes(&self) -> u64 {
+        self.shape.rows as u64 * self.shape.row_bytes() as u64
+    }
+
+    /// The tensor's rows behind some of the matrix's, in runs.
+    pub fn runs(&self, mut rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        std::iter::from_fn(move || {
+            let (run, within) = (rows.start / self.run, rows.start % self.run);
+            let (start, len) =
+                (self.first_row + run * self.stride + within, rows.len().min(self.run - within));
+            rows.start += len;
+            (len > 0).then_some(start..start + len)
+        })
+    }
+
+    /// Fills `out` with some rows, as the file stores them.
+    pub(crate) fn read(
+        &self,
+        source: &dyn TensorSource,
+        rows: Range<usize>,
+        mut out: &mut [u8],
+    ) -> Result<(), FormatError> {
+        let row_bytes = self.shape.row_bytes();
+        for run in self.runs(rows) {
+            let (piece, rest) = out.split_at_mut(run.len() * row_bytes);
+            source.read(&self.tensor, run.start as u64 * row_bytes as u64, piece)?;
+            out = rest;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,102 @@
+//! `covey plan --cluster`: a plan for machines that are only described.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::Result;
+use covey_actors::{Described, Library, estimate_costs};
+use covey_core::planning::{self, Candidate, PlanInput};
+use covey_cpu::Cpu;
+use covey_formats::{BlockType, GgufFile, Header};
+use covey_proto::{
+    NodeId,
+    admin::Model,
+    peer::{LinkReport, ModelSource, model_source::Place},
+};
+
+use crate::{
+    cli::Load,
+    settings::{Description, Settings},
+};
+
+const NOTE: &str = "the speeds are estimates from the description, and nothing was measured";
+
+pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Model> {
+    let Description { nodes, round_trip_us, bytes_per_second } = Description::read(path)?;
+    // We cannot write this type, but can tell how large llama.cpp's file would be.
+    let as_q4_k_m =
+        load.flags.quant.take_if(|quant| quant.eq_ignore_ascii_case("q4_k_m")).is_some();
+    let request = load.flags.request(&load.model)?;
+    let mut described = describe(settings, request.source.unwrap_or_default()).await?;
+    if as_q4_k_m {
+        retype_as_q4_k_m(Arc::make_mut(&mut described.header));
+    }
+
+    let (cpu, options) = (Cpu::new(1, settings.isa)?, request.options.unwrap_or_default());
+    let mut candidates = Vec::new();
+    for (index, node) in (1..).zip(nodes) {
+        let costs = estimate_costs(&cpu, &described, options.kv_type(), node.limits)?;
+        let id = NodeId::from_key([index; 32]);
+        candidates.push(Candidate { id, name: node.name, free_bytes: node.free_bytes, costs });
+    }
+    let link = LinkReport { round_trip_us, bytes_per_second, ..LinkReport::default() };
+    let pairs = candidates.iter().flat_map(|from| candidates.iter().map(|to| (from.id, to.id)));
+    let input = PlanInput {
+        name: request.name,
+        options,
+        links: pairs.map(|pair| (pair, link.clone())).collect(),
+        coordinator: candidates[0].id,
+        candidates,
+        left_out: Vec::new(),
+        previous: None,
+    };
+    let mut model = planning::plan(&input)?.summary;
+    model.notes.push(NOTE.into());
+    Ok(model)
+}
+
+/// A GGUF file needs nothing but its header here.
+async fn describe(settings: &Settings, source: ModelSource) -> Result<Described> {
+    if let Some(Place::Path(path)) = &source.place
+        && Path::new(path).is_file()
+    {
+        return Ok(Described {
+            header: GgufFile::read_header(path)?,
+            source,
+            digest: Default::default(),
+        });
+    }
+    Ok(Library::new(settings.weights.clone()).read_header(&source).await?)
+}
+
+/// llama.cpp's mix: Q4_K, with Q6_K for the head and, in half of the layers, for values and `down`.
+/// Rows that are not whole blocks of those take Q5_0 and Q8_0.
+fn retype_as_q4_k_m(header: &mut Header) {
+    let layer_of = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse::<usize>().ok();
+    let layers = header
+        .tensors
+        .iter()
+        .filter_map(|tensor| layer_of(&tensor.name))
+        .max()
+        .map_or(0, |last| last + 1);
+    let head = if header.tensor("output.weight").is_some() {
+        "output.weight"
+    } else {
+        "token_embd.weight"
+    };
+    for tensor in &mut header.tensors {
+        let is_sensitive = tensor.name.contains("attn_v.") || tensor.name.contains("ffn_down");
+        let has_more_bits = layer_of(&tensor.name).map_or(tensor.name == head, |layer| {
+            is_sensitive
+                && (layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2)
+        });
+        let types = if has_more_bits {
+            [BlockType::Q6K, BlockType::Q8_0]
+        } else {
+            [BlockType::Q4K, BlockType::Q5_0]
+        };
+        let fitting = types.into_iter().find(|ty| ty.bytes_for(tensor.row_len()).is_some());
+        if !matches!(tensor.ty, BlockType::F32 | BlockType::Mxfp4) {
+            tensor.ty = fitting.unwrap_or(tensor.ty);
+        }
+    }
+}
