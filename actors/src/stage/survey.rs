@@ -5,10 +5,13 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 use covey_backend::KvType;
 use covey_cpu::{Cpu, Limits};
-use covey_formats::Header;
+use covey_formats::{
+    Header,
+    vocabulary::{PreTokenizer, keys},
+};
 use covey_model::{Footprint, Spec, Timing, spec::State};
 use covey_proto::{
-    Failure, MAX_STEP_ROWS,
+    Failure, FailureKind, MAX_STEP_ROWS,
     peer::{self, LayerCosts, ModelCosts, Survey},
 };
 
@@ -17,6 +20,9 @@ use crate::weights::{Described, Digest};
 
 /// The largest steps that a stage may hold outside its executor: waiting, or on their way out.
 const STEPS_IN_TRANSIT: u64 = 6;
+
+/// A compute thread's own buffers, at their largest.
+const THREAD_BYTES: u64 = 2 << 20;
 
 /// What a tokenizer's tables take for each token, at their peak while they are built.
 const TOKENIZER_BYTES_PER_TOKEN: u64 = 512;
@@ -33,6 +39,7 @@ impl Sizes {
         let mut footprint =
             Footprint::new(cpu, spec, MAX_STEP_ROWS as usize).map_err(load_failure)?;
         let cut_bytes_per_token = (spec.cut_width() * size_of::<f32>()) as u64;
+        footprint.scratch_bytes += cpu.threads() as u64 * THREAD_BYTES;
         footprint.scratch_bytes +=
             STEPS_IN_TRANSIT * u64::from(MAX_STEP_ROWS) * cut_bytes_per_token;
         // The header exists twice while a file is opened, and while it is sent to a peer.
@@ -55,9 +62,21 @@ pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCo
     let ty = kv_type(survey.kv_type());
     let described = shared.store.read_header(&survey.source.unwrap_or_default()).await?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
+    check_pre_tokenizer(&described.header)?;
     let sizes = Sizes::new(&shared.cpu, &described.header, &spec)?;
     let timing = timing(&shared, &described.digest, &spec, &sizes.footprint, ty).await?;
     Ok(report(&described, &spec, &sizes, &timing, ty))
+}
+
+/// Only a gateway tokenizes, but by then the weights would have been fetched for nothing.
+fn check_pre_tokenizer(header: &Header) -> Result<(), Failure> {
+    let named = |key| header.metadata.optional::<&str>(key).ok().flatten();
+    let name = named(keys::PRE).unwrap_or("default");
+    if named(keys::MODEL) == Some("gpt2") && PreTokenizer::named(name).is_none() {
+        let message = format!("the pre-tokenizer {name:?} is not supported; use another model");
+        return Err(Failure::new(FailureKind::Invalid, message));
+    }
+    Ok(())
 }
 
 /// What a model would cost a machine that is only described, with this machine's layouts.

@@ -16,7 +16,7 @@ const SINGLE_SHARD: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// The GGUF file to take when none is asked for, best first.
-const PREFERRED: [&str; 7] = ["Q4_K_M", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16"];
+const PREFERRED: [&str; 8] = ["Q4_K_M", "MXFP4", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Choice {
@@ -64,12 +64,14 @@ pub(super) fn choose(repo: &str, files: &Listing, quant: &str) -> Result<Choice,
     }
 }
 
-/// Projectors and importance matrices are GGUF files too, and a split file counts once.
+/// Projectors, drafters and importance matrices are GGUF files too, and a split file counts once.
 fn is_model(name: &str) -> bool {
     let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
     is_gguf(name)
         && !file.contains("mmproj")
-        && !file.starts_with("imatrix")
+        && !["imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"]
+            .iter()
+            .any(|it| file.starts_with(it))
         && !file.ends_with("imatrix.gguf")
         && PartName::parse(name).is_none_or(|part| part.number == 1)
 }
@@ -111,6 +113,10 @@ mod tests {
             "Q6_K/m-Q6_K-00002-of-00002.gguf",
         ];
         assert_eq!(chosen(&files, ""), "m-Q4_K_M.gguf");
+        assert_eq!(
+            chosen(&["eagle3-m-Q8_0.gguf", "m-MXFP4.gguf", "m-F16.gguf"], ""),
+            "m-MXFP4.gguf"
+        );
         assert_eq!(chosen(&files, "Q8_0"), "m.q8_0.gguf");
         assert_eq!(chosen(&files, "ud-q4_k_m"), "m-UD-Q4_K_M.gguf");
         assert_eq!(chosen(&files, "m-BF16.gguf"), "m-BF16.gguf");

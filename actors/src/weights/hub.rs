@@ -104,6 +104,7 @@ impl Snapshot {
         for name in PartName::all(name) {
             let size = files.get(&name).copied().unwrap_or_default();
             parts.push(self.part_header(client, &name, size).await?);
+            Header::check_parts(parts.iter()).map_err(|error| error.in_file(name))?;
         }
         Ok(Header::join(parts).map_err(|error| error.in_file(name))?)
     }

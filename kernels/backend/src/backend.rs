@@ -184,7 +184,7 @@ pub trait Backend: Send + Sync + 'static {
     fn read_routes(&self, routes: &Self::Routes, choices: &mut Vec<Route>);
 
     /// Runs each row through its chosen experts, and adds their weighted results in router order.
-    /// All experts have the same shapes.
+    /// All experts have the same shapes and activation.
     fn experts(
         &self,
         input: &Self::Buffer,

@@ -81,6 +81,11 @@ pub fn write_vocabulary(
     let mut table = Table::new(rows);
     if let Some(tokenizer) = read_json(folder, pipeline::FILE)? {
         pipeline::convert(tokenizer, &mut table, metadata)?;
+        for token in settings.added_tokens() {
+            if table.rows.get(token.id).is_some_and(Option::is_none) {
+                table.add(token);
+            }
+        }
     } else if let Some(bytes) = read(folder, sentencepiece::FILE)? {
         sentencepiece::convert(&bytes, &settings, &mut table, metadata)?;
     } else if let Some(bytes) = read(folder, tiktoken::FILE)? {

@@ -8,10 +8,17 @@ use memmap2::MmapMut;
 #[cfg(not(target_os = "linux"))]
 pub use other::{Arena, Region};
 
-/// Zeroes on small pages, which take memory only once written.
+/// Zeroes, which take memory only once written. The start is on small pages, so that short sequences
+/// take little.
 pub fn reserve(bytes: u64) -> Result<MmapMut, BackendError> {
     let mapped = usize::try_from(bytes).ok().and_then(|len| MmapMut::map_anon(len).ok());
-    mapped.ok_or(BackendError::OutOfMemory { bytes })
+    let mapped = mapped.ok_or(BackendError::OutOfMemory { bytes })?;
+    #[cfg(target_os = "linux")]
+    if let Some(rest) = mapped.len().checked_sub(linux::SMALL_BYTES) {
+        // Where the advice is refused, pages are small.
+        mapped.advise_range(memmap2::Advice::HugePage, linux::SMALL_BYTES, rest).ok();
+    }
+    Ok(mapped)
 }
 
 #[cfg(target_os = "linux")]
@@ -21,6 +28,7 @@ mod linux {
     use std::ptr::{self, NonNull};
     use std::{io, slice};
 
+    pub const SMALL_BYTES: usize = 1 << 20;
     const MAPPING_BYTES: usize = 256 << 20;
 
     /// Whole pages that this value alone owns, zeroed at first.

@@ -10,8 +10,11 @@ use crate::weight::Weight;
 
 /// The most rows of input that pass a panel before the next is read. They stay in the L2 cache.
 const BAND_ROWS: usize = 128;
-/// A tile's outputs: whole panels on every instruction set, and whole cache lines.
-const TILE_COLUMNS: usize = 32;
+/// A tile's outputs are a multiple of this: whole panels on every instruction set, and whole cache lines.
+const TILE_STEP: usize = 32;
+/// Wide tiles read weights in long streams, and many tiles let threads finish together.
+const MAX_TILE_COLUMNS: usize = 1024;
+const TILES_PER_THREAD: usize = 12;
 /// The rows that a thread takes at once in an operation that only passes over them.
 pub const PASS_ROWS: usize = 8;
 /// The projections that share a job.
@@ -29,6 +32,7 @@ pub struct Routes {
 #[derive(Default)]
 pub struct Buffers {
     quantized: Aligned<Input>,
+    gates: Matrix,
     inner: Matrix,
     results: Matrix,
     groups: Groups,
@@ -98,6 +102,19 @@ impl Crew<'_> {
         });
     }
 
+    fn grid<'a>(&self, values: &'a mut [f32], columns: usize, bands: &'a Bands) -> Grid<'a, f32> {
+        let even = match self.pool.threads() {
+            1 => MAX_TILE_COLUMNS,
+            threads => columns * bands.len() / (threads * TILES_PER_THREAD),
+        };
+        Grid::new(
+            values,
+            columns,
+            bands,
+            (even / TILE_STEP * TILE_STEP).clamp(TILE_STEP, MAX_TILE_COLUMNS),
+        )
+    }
+
     fn operand<'a>(
         &mut self,
         floats: &'a Matrix,
@@ -128,7 +145,7 @@ impl Crew<'_> {
             for (part, Projection { weight, combine, output }) in parts.iter_mut().zip(projections)
             {
                 let values = output.expect(*combine, input.rows, weight.shape.rows);
-                let grid = Grid::new(values, weight.shape.rows, bands, TILE_COLUMNS).after(items);
+                let grid = self.grid(values, weight.shape.rows, bands).after(items);
                 items = grid.items();
                 *part = Some((grid, *weight, *combine));
             }
@@ -215,7 +232,7 @@ impl Crew<'_> {
     /// Runs each band of the groups through its network.
     fn run_groups(
         &mut self,
-        Buffers { quantized, inner, groups, passes, .. }: &mut Buffers,
+        Buffers { quantized, gates, inner, groups, passes, .. }: &mut Buffers,
         input: &Matrix,
         is_gathered: bool,
         networks: &[FeedForward<Weight>],
@@ -228,21 +245,27 @@ impl Crew<'_> {
         let sources = is_gathered.then_some(&groups.sources[..]);
         let operand = Operand { sources, ..self.operand(input, is_quantized, passes, quantized) };
         let columns = networks[0].gate.shape.rows;
-        let grid = Grid::new(inner.reset(rows, columns), columns, &groups.bands, TILE_COLUMNS);
-        self.pool.run(grid.items(), &|item, Scratch { panel, values, .. }| {
-            let mut ups = grid.tile(item);
-            let FeedForward { gate, up, activation, .. } = &networks[groups.networks[ups.band()]];
-            let mut gates = ups.moved_to(values.reset(ups.rows().len() * ups.columns().len()));
-            kernels.multiply(gate, operand, Combine::Replace, &mut gates, panel);
-            kernels.multiply(up, operand, Combine::Replace, &mut ups, panel);
-            ups.rows().for_each(|row| kernels.gate(*activation, gates.row(row), ups.row(row)));
+        // Gates and ups are items apart, so that a thread reads each weight in one stream.
+        let gate_grid = self.grid(gates.reset(rows, columns), columns, &groups.bands);
+        let up_grid =
+            self.grid(inner.reset(rows, columns), columns, &groups.bands).after(gate_grid.items());
+        self.pool.run(up_grid.items(), &|item, scratch| {
+            let is_gate = gate_grid.has(item);
+            let mut tile = if is_gate { &gate_grid } else { &up_grid }.tile(item);
+            let FeedForward { gate, up, .. } = &networks[groups.networks[tile.band()]];
+            let weight = if is_gate { gate } else { up };
+            kernels.multiply(weight, operand, Combine::Replace, &mut tile, &mut scratch.panel);
+        });
+        let activation = networks[0].activation;
+        self.each_row(passes, &mut inner.values, columns, |row, ups, _| {
+            kernels.gate(activation, gates.row(row), ups)
         });
 
         let is_quantized = used().any(|used| used.down.is_quantized());
         let operand = self.operand(inner, is_quantized, passes, quantized);
         let columns = networks[0].down.shape.rows;
         let values = output.expect(combine, rows, columns);
-        let grid = Grid::new(values, columns, &groups.bands, TILE_COLUMNS);
+        let grid = self.grid(values, columns, &groups.bands);
         self.pool.run(grid.items(), &|item, scratch| {
             let mut tile = grid.tile(item);
             let down = &networks[groups.networks[tile.band()]].down;

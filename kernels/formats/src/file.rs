@@ -82,7 +82,12 @@ impl GgufFile {
                 path if path.exists() => open(&path),
                 path => Err(FormatError::MissingPart.in_file(path)),
             };
-            opened = names.iter().map(sibling).collect::<Result<_, _>>()?;
+            opened.clear();
+            for name in &names {
+                opened.push(sibling(name)?);
+                Header::check_parts(opened.iter().map(|part| &part.1))
+                    .map_err(|error| error.in_file(path))?;
+            }
         }
         let (parts, headers): (Vec<_>, Vec<Header>) = opened.into_iter().unzip();
         let starts = headers.iter().enumerate().flat_map(|(index, header)| {

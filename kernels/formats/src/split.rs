@@ -1,7 +1,7 @@
 //! A model in several GGUF files, named `STEM-00001-of-00003.gguf` and so on. The first has the
 //! metadata, and each has some of the tensors.
 
-use crate::{FormatError, Header};
+use crate::{FormatError, Header, MAX_HEADER_BYTES};
 
 /// More than any published model has.
 const MAX_PARTS: u32 = 999;
@@ -42,6 +42,14 @@ impl Header {
     /// How many files the model has.
     pub(crate) fn part_count(&self) -> usize {
         self.metadata.optional("split.count").ok().flatten().unwrap_or(1).max(1)
+    }
+
+    /// Checks that the parts read so far fit in one header, before another is read.
+    pub fn check_parts<'a>(parts: impl Iterator<Item = &'a Self>) -> Result<(), FormatError> {
+        match parts.map(Self::encoded_len).sum::<u64>() {
+            ..=MAX_HEADER_BYTES => Ok(()),
+            bytes => Err(FormatError::Malformed(format!("its parts' headers have {bytes} bytes"))),
+        }
     }
 
     /// The header that a model would have as one file, from those of all its parts in order.

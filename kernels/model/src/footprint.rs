@@ -6,7 +6,7 @@ use crate::executor::head::LOGIT_ROWS;
 use crate::spec::{Layer, Matrix, Spec};
 use crate::{LoadError, Sampler};
 
-/// The rows that a backend reads at once while loading, and its threads' own buffers.
+/// The rows that a backend reads at once while loading, partial results, and the rest of a huge page.
 const FIXED_SCRATCH: u64 = 8 << 20;
 
 const F32_BYTES: u64 = size_of::<f32>() as u64;

@@ -23,10 +23,16 @@ const NOTE: &str = "the speeds are estimates from the description, and nothing w
 pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Model> {
     let Description { nodes, round_trip_us, bytes_per_second } = Description::read(path)?;
     // We cannot write this type, but can tell how large llama.cpp's file would be.
-    let as_q4_k_m =
-        load.flags.quant.take_if(|quant| quant.eq_ignore_ascii_case("q4_k_m")).is_some();
+    let is_q4_k_m = |quant: &str| quant.eq_ignore_ascii_case("q4_k_m");
+    let mut as_q4_k_m = load.flags.quant.take_if(|quant| is_q4_k_m(quant)).is_some();
     let request = load.flags.request(&load.model)?;
-    let mut described = describe(settings, request.source.unwrap_or_default()).await?;
+    let mut source = request.source.unwrap_or_default();
+    let mut described = describe(settings, source.clone()).await;
+    if described.is_err() && is_q4_k_m(&source.quant) {
+        (source.quant, as_q4_k_m) = (String::new(), true);
+        described = describe(settings, source).await;
+    }
+    let mut described = described?;
     if as_q4_k_m {
         retype_as_q4_k_m(Arc::make_mut(&mut described.header));
     }

@@ -29,12 +29,12 @@ pub async fn convert(settings: &Settings, Convert { model, quant, output }: Conv
     ensure!(is_gguf(&output), "--output {} must end in .gguf", output.display());
     let library = Library::new(settings.weights.clone());
     let source = parse_source(&model, quant.as_deref())?;
-    library.read_header(&source).await?;
-    let folder = library.fetch(&source, true, terminal::own_meter()).await?;
+    let pinned = library.read_header(&source).await?.source;
     ensure!(
-        folder.is_dir(),
+        !is_gguf(pinned.quant.as_ref()) && !Path::new(&model).is_file(),
         "{model} is already a GGUF file; convert a Hugging Face checkpoint, or use llama-quantize"
     );
+    let folder = library.fetch(&source, true, terminal::own_meter()).await?;
     let conversion = Conversion::plan(&folder, conversion_type(&source.quant)?)?;
 
     // Ctrl-C abandons the work, so that the unfinished file is removed.

@@ -58,6 +58,8 @@ struct Arguments {
 enum Suite {
     /// One stream: a prefill of 512 tokens, and decode
     Single,
+    /// One stream's decode alone, whose rounds are short
+    Decode,
     /// A prefill of 4,096 tokens, and decode at that depth
     Deep,
     /// Eight streams on one node
@@ -73,6 +75,7 @@ async fn main() -> Result<()> {
     let arguments = Arguments::parse();
     match arguments.suite {
         Suite::Single => one_node::run(&arguments, ours::Work::SINGLE).await,
+        Suite::Decode => one_node::run(&arguments, ours::Work::streams(1)).await,
         Suite::Deep => one_node::run(&arguments, ours::Work::DEEP).await,
         Suite::Batch => one_node::run(&arguments, ours::Work::streams(8)).await,
         Suite::Cluster => two_nodes::run(&arguments).await,

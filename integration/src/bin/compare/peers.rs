@@ -37,7 +37,7 @@ pub fn rivals<'a>(
     each.map(|(folder, (name, flags, batched_flags))| {
         let peer = Peer { folder, model, threads };
         let run = move || match work {
-            Work::SINGLE => peer.single(flags),
+            Work { depth: 1, streams: 1, prefill } => peer.single(flags, prefill),
             _ => peer.batched(batched_flags, work),
         };
         Rival { name: name.into(), run: Box::new(run) }
@@ -58,8 +58,8 @@ impl Peer<'_> {
         command
     }
 
-    fn single(&self, flags: &str) -> Result<Speed> {
-        let flags = format!("{flags} -p {} -n {OUTPUT_TOKENS} -r 1 -o json", Work::SINGLE.prefill);
+    fn single(&self, flags: &str, prefill: u32) -> Result<Speed> {
+        let flags = format!("{flags} -p {prefill} -n {OUTPUT_TOKENS} -r 1 -o json");
         let output = stdout_of(&mut self.command("llama-bench", &flags))?;
         // ik_llama.cpp prints notes among its results, so only the figures' own lines are read.
         let figures = output.lines().filter_map(|line| line.trim().strip_prefix("\"avg_ts\":"));
@@ -71,7 +71,8 @@ impl Peer<'_> {
             .collect::<Vec<_>>()[..]
         {
             [prefill, decode] => Ok(Speed { prefill, decode }),
-            _ => anyhow::bail!("llama-bench gave no two results: {output}"),
+            [decode] if prefill == 0 => Ok(Speed { prefill: 0.0, decode }),
+            _ => anyhow::bail!("llama-bench gave no results: {output}"),
         }
     }
 

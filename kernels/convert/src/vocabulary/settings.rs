@@ -61,7 +61,7 @@ impl Settings {
         self.tokenizer["auto_map"]["AutoTokenizer"][0].as_str().unwrap_or_default()
     }
 
-    /// The added tokens of a checkpoint that has no `tokenizer.json` to list them.
+    /// The added tokens that the settings list. A `tokenizer.json` may lack some.
     pub fn added_tokens(&self) -> Vec<AddedToken> {
         if let Some(by_id) = self.tokenizer["added_tokens_decoder"].as_object() {
             let token = |(id, token): (&String, &Value)| {

@@ -50,6 +50,13 @@ LATENT = {
     **rope("yarn", **YARN, mscale=0.7, mscale_all_dim=1.0),
 }
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 100, "sliding_window": 200}
+GPT_OSS = {"num_local_experts": 2, "num_experts_per_tok": 2, **rope("yarn", **YARN, truncate=False)}
+GEMMA4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 0,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 
 # Each has a model type, its settings, and the number of positions.
 SMALL: dict[str, tuple[str, dict[str, Any], int]] = {
@@ -59,6 +66,8 @@ SMALL: dict[str, tuple[str, dict[str, Any], int]] = {
     "yarn": ("qwen2", rope("yarn", **YARN), 3000),
     "yarn_settings": ("qwen3", rope("yarn", **YARN, beta_fast=8.0, attention_factor=1.1), 3000),
     "yarn_latent": ("deepseek_v3", LATENT, 3000),
+    "yarn_untruncated": ("gpt_oss", GPT_OSS, 3000),
+    "proportional": ("gemma4_text", GEMMA4, 3000),
     "long_rope": ("phi3", LONG_ROPE, 3000),
     "short_rope": ("phi3", LONG_ROPE, 400),
     "window": ("mistral", {"sliding_window": 300}, 1000),

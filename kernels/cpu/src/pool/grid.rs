@@ -112,15 +112,7 @@ pub struct Tile<'t, T> {
     values: PhantomData<&'t mut [T]>,
 }
 
-impl<'t, T> Tile<'t, T> {
-    /// The same part of the same matrix, but held in `values`.
-    pub fn moved_to<'v>(&self, values: &'v mut [T]) -> Tile<'v, T> {
-        let (band, rows, columns) = (self.band, self.rows(), self.columns());
-        assert_eq!(values.len(), rows.len() * columns.len());
-        let (start, stride) = (values.as_mut_ptr(), columns.len());
-        Tile { start, stride, band, rows, columns, values: PhantomData }
-    }
-
+impl<T> Tile<'_, T> {
     pub fn band(&self) -> usize {
         self.band
     }

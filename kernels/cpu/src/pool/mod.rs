@@ -27,6 +27,9 @@ pub use grid::{Bands, Grid, Tile};
 const SPIN: Duration = Duration::from_micros(30);
 const YIELD: Duration = Duration::from_micros(500);
 
+/// A thread takes at most this fraction of a run at once.
+const SHARES: usize = 4;
+
 /// The gate's fields: the helpers inside the job, whether more may enter, and the job's number.
 const INSIDE: u64 = OPEN - 1;
 const OPEN: u64 = 1 << 24;
@@ -135,9 +138,12 @@ impl Shared {
             for owner in (thread..threads).chain(0..thread) {
                 let Range { start, end } =
                     job.items * owner / threads..job.items * (owner + 1) / threads;
-                let take = |taken| (start + taken < end).then_some(taken + 1);
+                // Taking stalls the reads in flight, so a thread takes a share of what is left.
+                let after = |taken: usize| taken + (end - start - taken).div_ceil(SHARES);
+                let take = |taken| (start + taken < end).then(|| after(taken));
                 while let Ok(taken) = self.cursors[owner].0.fetch_update(Relaxed, Relaxed, take) {
-                    (job.work)(&mut Item(start + taken), scratch);
+                    (taken..after(taken))
+                        .for_each(|index| (job.work)(&mut Item(start + index), scratch));
                 }
             }
         };

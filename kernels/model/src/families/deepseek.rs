@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::rules::{ATTENTION, DENSE, ENDS, EXPERTS, NORMS, Pick, Rule};
 use super::{ConfigError, Family, Settings, blocks, keys};
-use crate::spec::{Reader, Spec, SpecError};
+use crate::spec::{FeedForward, Reader, Spec, SpecError};
 
 pub const FAMILY: Family = Family {
     model_type: "deepseek_v3",
@@ -61,11 +61,17 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
 }
 
 fn spec(file: &Reader) -> Result<Spec, SpecError> {
+    // Early files of V3 and R1, which alone have these sizes, do not give their groups.
+    let is_early =
+        file.optional::<u32>("expert_group_count")?.is_none() && file.layer_count()? == 61;
     blocks::model(file, |layer| {
-        blocks::pre_norm_layer(
-            layer,
-            blocks::latent(layer)?,
-            blocks::sigmoid_experts(layer, false)?,
-        )
+        let mut feed_forward = blocks::sigmoid_experts(layer, false)?;
+        if let FeedForward::Experts(experts) = &mut feed_forward
+            && is_early
+            && (experts.count(), experts.router.chosen) == (256, 8)
+        {
+            (experts.router.groups, experts.router.kept_groups) = (8, 4);
+        }
+        blocks::pre_norm_layer(layer, blocks::latent(layer)?, feed_forward)
     })
 }

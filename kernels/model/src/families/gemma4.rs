@@ -50,15 +50,23 @@ const OWN: &[Rule] = &[
     Rule::layer("experts.down_proj", "ffn_down_exps.weight"),
 ];
 
+/// Where a setting of the global layers is: newer checkpoints list it for each of them.
+fn global(settings: &Settings, name: &str, older: &str) -> String {
+    let layers = settings.setting("per_layer_config").as_object().into_iter().flatten();
+    let mut paths = layers.map(|(layer, _)| format!("per_layer_config.{layer}.{name}"));
+    paths.find(|path| settings.has(path)).unwrap_or_else(|| older.to_owned())
+}
+
 fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
     gemma::sizes(settings)?;
     gemma::local_rope(settings)?;
+    let global_size = global(settings, "head_dim", "global_head_dim");
     settings.counts(&[
         ("head_dim", "attention.key_length_swa"),
         ("head_dim", "attention.value_length_swa"),
         ("head_dim", "rope.dimension_count_swa"),
-        ("global_head_dim", "attention.key_length"),
-        ("global_head_dim", "attention.value_length"),
+        (&global_size, "attention.key_length"),
+        (&global_size, "attention.value_length"),
         ("sliding_window", "attention.sliding_window"),
         ("hidden_size_per_layer_input", "embedding_length_per_layer_input"),
     ])?;
@@ -72,7 +80,10 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
         (settings.count_or("num_kv_shared_layers", 0)?, settings.count("intermediate_size")?);
     let (kv_heads, keys_are_values) =
         (settings.size("attention.head_count_kv") as u32, settings.flag("attention_k_eq_v")?);
-    let global_heads = settings.count_or("num_global_key_value_heads", kv_heads)?;
+    let global_heads = settings.count_or(
+        &global(settings, "num_key_value_heads", "num_global_key_value_heads"),
+        kv_heads,
+    )?;
     let widening = 1 + u32::from(settings.flag("use_double_wide_mlp")?);
     let (mut all_heads, mut inners) = (Vec::new(), Vec::new());
     for (index, &is_local) in locals.iter().enumerate() {
@@ -111,7 +122,9 @@ fn lender(layer: LayerReader) -> Result<Option<usize>, SpecError> {
         let other = LayerReader { index, ..layer };
         Ok::<_, SpecError>((
             other.is_common(PATTERN, 6)?,
-            other.optional::<usize>("attention.head_count_kv")?,
+            other
+                .optional::<usize>("attention.head_count_kv")?
+                .or(other.optional("attention.head_count")?),
         ))
     };
     if layer.index + shared < count {

@@ -124,8 +124,12 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     let (file, hidden) = (layer.file, hidden_size(layer.file)?);
     let heads = file.count("attention.head_count", MAX_HEADS)?;
     let rank = file.count("attention.kv_lora_rank", MAX_HEAD_SIZE)?;
-    if file.has(&layer.name("attn_kv_b.weight")) && !layer.has("attn_k_b") {
-        return Err(file.unsupported("attention.key_length_mla", "the older, unabsorbed attn_kv_b"));
+    if file.optional::<usize>("attention.key_length_mla")?.is_none() {
+        return Err(file.impossible(
+            "attention.key_length_mla",
+            "absent, as in early conversions",
+            "there",
+        ));
     }
     file.ignore(&layer.name("attn_kv_b."));
     let key_size = file.count("attention.key_length_mla", MAX_HEAD_SIZE)?;
