@@ -96,7 +96,10 @@ def pieces(folder: Path, source: Path) -> dict[str, object]:
 
 def main(folder: Path) -> None:
     cases = [pieces(folder, packaged("mistral_common", "data/tokenizer.model.v1"))]
-    for pre, name, constant in [("llama-bpe", "llama3", "pat_str"), ("llama4", "llama4", "O200K_PATTERN")]:
+    for pre, name, constant in [
+        ("llama-bpe", "llama3", "pat_str"),
+        ("llama4", "llama4", "O200K_PATTERN"),
+    ]:
         ranks = ranks_in(packaged("llama_models", f"{name}/tokenizer.model"))
         pattern = pattern_in(packaged("llama_models", f"{name}/tokenizer.py"), constant)
         cases.append(byte_level(folder, pre, ranks, pattern, TEXT))

@@ -71,3 +71,10 @@ fn weight<B: Backend>(backend: &B, ty: BlockType, rows: usize, columns: usize) -
     }
     load(backend, WeightShape { ty, rows, columns }, &bytes)
 }
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+#[ignore = "needs a CPU with the dot product"]
+fn neon_is_among_the_instruction_sets_tested() {
+    assert_eq!(Isa::best(), Isa::Neon);
+}

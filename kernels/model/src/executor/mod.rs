@@ -46,6 +46,8 @@ pub struct Executor<B: Backend> {
     limits: Limits,
     /// What it is ready to run; empty until a load has finished.
     range: Range<usize>,
+    /// The layers whose keys and values cross the cuts before and after it, with their widths.
+    crossing: [Vec<(usize, usize)>; 2],
     layers: BTreeMap<usize, Layer<B>>,
     head: Option<Head<B>>,
     workspace: Workspace<B>,
@@ -62,7 +64,17 @@ impl<B: Backend> Executor<B> {
         let spec = Spec::from_header(source.header())?;
         Footprint::new(&*backend, &spec, limits.max_rows)?;
         let (layers, workspace) = (BTreeMap::new(), Workspace::new(&*backend));
-        Ok(Self { backend, source, spec, limits, range: 0..0, layers, head: None, workspace })
+        Ok(Self {
+            backend,
+            source,
+            spec,
+            limits,
+            range: 0..0,
+            crossing: Default::default(),
+            layers,
+            head: None,
+            workspace,
+        })
     }
 
     /// The whole model's spec.
@@ -116,6 +128,7 @@ impl<B: Backend> Executor<B> {
         if needs_head {
             *head = Some(Head::load(&mut loader, &spec.head)?);
         }
+        self.crossing = [range.start, range.end].map(|cut| self.spec.crossing(cut));
         self.range = range;
         Ok(())
     }
@@ -137,10 +150,10 @@ impl<B: Backend> Executor<B> {
             return Ok(if is_last { Output::Tokens(vec![]) } else { Output::Activations(&[]) });
         }
         self.run_layers(kv, step.spans)?;
-        let Self { backend, spec, range, head, workspace, .. } = self;
+        let Self { backend, crossing, head, workspace, .. } = self;
         Ok(match head {
             Some(head) => Output::Tokens(head.answer(backend, workspace, step.spans)),
-            None => Output::Activations(workspace.leave(backend, &spec.crossing(range.end))),
+            None => Output::Activations(workspace.leave(backend, &crossing[1])),
         })
     }
 
@@ -156,26 +169,25 @@ impl<B: Backend> Executor<B> {
             return workspace
                 .embed(backend, &**source, &spec.embedding, spans, |work| &mut work.residual);
         }
-        workspace.enter(backend, activations, spec.hidden_size(), &spec.crossing(range.start));
+        workspace.enter(backend, activations, spec.hidden_size(), &self.crossing[0]);
         Ok(())
     }
 
     /// Between two operations, all of a step's state is in the workspace and the KV store.
     fn run_layers(&mut self, kv: &mut KvStore<B>, spans: &[Span<'_>]) -> Result<(), RunError> {
-        let Self { backend, source, spec, range, layers, workspace, .. } = self;
-        for lender in spec.lenders_to(range.clone()) {
+        let Self { backend, source, spec, crossing, layers, workspace, .. } = self;
+        for &(lender, _) in &crossing[0] {
             if let Some(LayerState::Paged { pages, is_windowed }) = kv.state(lender) {
                 let (batch, [keys, values]) =
                     (&workspace.batches[usize::from(*is_windowed)], &workspace.lent[&lender]);
                 backend.append_kv(batch, keys, values, pages);
             }
         }
-        let crossing = spec.lenders_to(range.end..spec.layers.len());
         for (&index, layer) in layers.iter() {
             let (own, is_last) = (&spec.layers[index], index + 1 == spec.layers.len());
             let state = kv.state(own.mixer.lender().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
             layer.mix(backend, state, workspace);
-            if crossing.contains(&index) {
+            if crossing[1].iter().any(|&(lender, _)| lender == index) {
                 workspace.lend(backend, index);
             }
             // After the last mixer, rows that give no logits have no effect on anything.
@@ -205,8 +217,9 @@ impl<B: Backend> Executor<B> {
         if rows > self.limits.max_rows {
             return Err(RunError::TooManyRows { rows, most: self.limits.max_rows });
         }
-        let start = self.range.start;
-        let expected = if start == 0 { 0 } else { rows * self.spec.width_before(start) };
+        let lent: usize = self.crossing[0].iter().map(|(_, width)| 2 * width).sum();
+        let expected =
+            if self.range.start == 0 { 0 } else { rows * (self.spec.hidden_size() + lent) };
         if step.activations.len() != expected {
             return Err(RunError::Activations { found: step.activations.len(), expected });
         }
