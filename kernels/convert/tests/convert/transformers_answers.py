@@ -26,7 +26,7 @@ SIZES = {
 }
 
 
-def rope(kind: str, **settings: Any) -> dict[str, Any]:
+def rope(kind: str, **settings: object) -> dict[str, Any]:
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **settings}}
 
 
@@ -77,7 +77,7 @@ SMALL: dict[str, tuple[str, dict[str, Any], int]] = {
 }
 
 
-def write_answers(model: Any, prompt: list[int], folder: Path) -> None:
+def write_answers(model: torch.nn.Module, prompt: list[int], folder: Path) -> None:
     logits = model(torch.tensor([prompt]), use_cache=False).logits[0]
     values, ids = logits.log_softmax(-1).topk(5)
     top = [list(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
