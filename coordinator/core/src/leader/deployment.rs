@@ -112,6 +112,10 @@ impl Deployment {
         counter: &mut Counter,
         out: &mut Outbox,
     ) {
+        if let Some(pipeline) = self.pipeline.as_mut().filter(|it| it.needs_newer_epoch(world.term))
+        {
+            pipeline.epoch = counter.epoch(world);
+        }
         let outcome =
             self.pipeline.as_mut().map(|pipeline| pipeline.advance(&self.name, world, out));
         if let Some(Err(breakdown)) = outcome {

@@ -59,6 +59,12 @@ impl Pipeline {
         Self { epoch, planned, nodes, wiring, prefix_cache, phase, breakdown: None }
     }
 
+    /// Whether its stages have yet to load, under a term that is over. One that served a rival
+    /// coordinator meanwhile would ignore its epoch for ever.
+    pub fn needs_newer_epoch(&self, term: u64) -> bool {
+        matches!(self.phase, Phase::Loading { .. }) && self.epoch.term < term
+    }
+
     /// Whether the node runs one of its stages.
     pub fn uses(&self, node: NodeId) -> bool {
         self.nodes.contains(&node)

@@ -289,6 +289,20 @@ fn both_sides_of_a_partition_serve_and_their_catalogs_merge() {
 }
 
 #[test]
+fn a_stage_that_served_a_rival_in_a_later_term_is_planned_for_again() {
+    let mut lab = Lab::new(&[2 * WHOLE; 3]);
+    lab.load(0, "m", pipeline()).unwrap();
+    lab.set_reach(0, false);
+    lab.run(5);
+    assert_serves(&mut lab, 0);
+    lab.set_reach(0, true);
+    lab.run(8);
+    assert_eq!(lab.coordinators(), [Some(2); 3]);
+    assert_eq!(holders(&lab.status(0).models[0]).len(), 3);
+    assert_serves(&mut lab, 0);
+}
+
+#[test]
 fn any_run_of_faults_heals_into_one_cluster_that_serves() {
     for seed in 0..12 {
         println!("seed {seed}");
