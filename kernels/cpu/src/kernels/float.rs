@@ -49,7 +49,7 @@ pub fn multiply<S: Simd, E: Element, const T: usize>(
     for column in 0..columns {
         let bytes = &panel[column * lanes * E::BYTES..][..2 * half_bytes];
         for line in 0..bytes.len().div_ceil(LINE_BYTES) {
-            simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * LINE_BYTES));
+            simd.prefetch(bytes.as_ptr().wrapping_add(T * PREFETCH_BYTES + line * LINE_BYTES));
         }
         let weights = [E::load(simd, bytes), E::load(simd, &bytes[half_bytes..])];
         for (sums, row) in sums.iter_mut().zip(&rows) {

@@ -48,8 +48,9 @@ use crate::pool::Tile;
 use crate::simd::Simd;
 use crate::weight::Weight;
 
-/// How far ahead of its reads a kernel prefetches. On Zen 4, 4 KiB is a fifth slower.
-const PREFETCH_BYTES: usize = 1024;
+/// How far ahead of its reads a kernel prefetches, for each row in its registers. For one row, Zen 4
+/// is fastest at 1 KiB and Zen 5 at 4. For eight, Zen 5 is twice as fast at 8 KiB as at 1.
+const PREFETCH_BYTES: usize = 2048;
 
 /// What a thread's kernels reuse.
 #[derive(Default)]

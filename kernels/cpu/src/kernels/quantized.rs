@@ -156,7 +156,7 @@ pub fn multiply<S: Simd, L: Fixed, const T: usize>(
         let head = &panel[lanes * layout.head_at(index)..][..lanes * layout.head_bytes()];
         let bytes = &panel[lanes * layout.record_at(index)..][..lanes * layout.record_bytes()];
         for line in 0..(head.len() + bytes.len()).div_ceil(LINE_BYTES) {
-            simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * LINE_BYTES));
+            simd.prefetch(bytes.as_ptr().wrapping_add(T * PREFETCH_BYTES + line * LINE_BYTES));
         }
         let mut inputs = [&rows[0][index]; T];
         for row in 1..T {
