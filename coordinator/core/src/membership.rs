@@ -10,8 +10,8 @@ use covey_proto::{
     peer::{Heartbeat, NodeCard, Stance},
 };
 
-/// How often a node gossips its heartbeat.
-pub const HEARTBEAT_PERIOD: Duration = Duration::from_millis(250);
+/// A node gossips its heartbeat at the first tick after this long: twice a second.
+pub const HEARTBEAT_PERIOD: Duration = Duration::from_millis(400);
 
 /// A node that has been silent for this long is lost.
 pub const SILENCE_LIMIT: Duration = Duration::from_millis(2500);

@@ -29,8 +29,8 @@ use crate::{
     relay::{Contact, Relay},
 };
 
-/// How often a driver lets time pass: several times a heartbeat.
-pub const TICK: Duration = Duration::from_millis(50);
+/// How often a driver lets time pass. News is acted on at once, so this only times what is silent.
+pub const TICK: Duration = Duration::from_millis(250);
 
 /// How often a node repeats its catalog to peers that have another.
 const CATALOG_PERIOD: Duration = Duration::from_millis(500);
