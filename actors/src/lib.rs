@@ -7,6 +7,7 @@
 //! - `prober`: each link's round trip and bandwidth.
 //! - `weights`: the weight store: files, the hub, conversions and headers.
 //! - `stage`: the stage worker: surveys, loads and steps.
+//! - `experts`: the expert worker, the tiered store and the usage history.
 //! - `kv`: the KV-cache owner.
 //! - `budget`: the memory that stages and KV pools share.
 
@@ -14,6 +15,7 @@
 
 mod budget;
 mod discovery;
+mod experts;
 mod kv;
 mod mesh;
 mod network;
@@ -25,6 +27,7 @@ mod trust;
 mod weights;
 
 pub use discovery::Heard;
+pub use experts::{Histories, Tier, Tiers};
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{StageConfig, StageWorker, estimate_costs};

@@ -36,7 +36,7 @@ use std::{
 };
 
 use actix::Recipient;
-use covey_proto::{Body, Lane, NodeId, Route, peer::Step};
+use covey_proto::{Body, Lane, NodeId, Route};
 use dashmap::DashMap;
 use tokio::sync::watch;
 
@@ -82,12 +82,12 @@ pub(crate) struct Path {
 #[derive(Clone)]
 pub struct Mesh(Arc<Shared>);
 
-type StepTaker = Box<dyn Fn(&Mesh, Step) + Send + Sync>;
+type Taker = Box<dyn Fn(&Mesh, Envelope) + Send + Sync>;
 
 struct Shared {
     id: NodeId,
     routes: Routes,
-    steps: OnceLock<StepTaker>,
+    compute: OnceLock<Taker>,
     outboxes: DashMap<NodeId, Arc<Outbox>>,
     serials: watch::Sender<BTreeMap<NodeId, u64>>,
     paths: watch::Sender<BTreeMap<NodeId, Path>>,
@@ -99,7 +99,7 @@ impl Mesh {
         Self(Arc::new(Shared {
             id,
             routes: Routes::default(),
-            steps: OnceLock::new(),
+            compute: OnceLock::new(),
             outboxes: DashMap::new(),
             serials: watch::Sender::default(),
             paths: watch::Sender::default(),
@@ -116,20 +116,20 @@ impl Mesh {
         self.0.routes.register(route, actor);
     }
 
-    /// Names the function that gets every step, on the thread that received it. It must not block.
-    pub(crate) fn register_steps(&self, take: impl Fn(&Self, Step) + Send + Sync + 'static) {
-        self.0.steps.get_or_init(|| Box::new(take));
+    /// Names the function that gets every message of the step lane, on the thread that received
+    /// it. It must not block.
+    pub(crate) fn register_compute(&self, take: impl Fn(&Self, Envelope) + Send + Sync + 'static) {
+        self.0.compute.get_or_init(|| Box::new(take));
     }
 
-    /// Hands a step over, and gives any other message back for its actor.
-    fn divert(&self, body: Body) -> Option<Body> {
-        match (body, self.0.steps.get()) {
-            (Body::Step(step), Some(take)) => {
-                take(self, step);
-                None
-            }
-            (body, _) => Some(body),
-        }
+    /// Hands such a message over, and gives any other back for its actor.
+    fn divert(&self, envelope: Envelope) -> Option<Envelope> {
+        let is_for_compute = envelope.body.lane() == Lane::Step;
+        let Some(take) = self.0.compute.get().filter(|_| is_for_compute) else {
+            return Some(envelope);
+        };
+        take(self, envelope);
+        None
     }
 
     /// Sends a message without blocking, from any thread.
@@ -139,8 +139,8 @@ impl Mesh {
     pub fn send(&self, to: NodeId, body: impl Into<Body>) -> Result<(), SendError> {
         let body = body.into();
         if to == self.0.id {
-            if let Some(body) = self.divert(body) {
-                self.0.routes.deliver_local(Envelope { from: to, body });
+            if let Some(envelope) = self.divert(Envelope { from: to, body }) {
+                self.0.routes.deliver_local(envelope);
             }
             return Ok(());
         }

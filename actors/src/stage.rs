@@ -6,13 +6,17 @@
 //! - `orders`: the epoch check and the reports, with no I/O and no clock.
 //! - `holding`: makes memory match one model's latest order.
 //! - `compute`: the thread that runs steps.
-//! - `step`: one step through one stage.
+//! - `part`: this node's stage and expert worker in one plan.
+//! - `lane`: the steps inside one stage.
+//! - `step`: a step on the wire.
 //! - `survey`: a model's sizes and times on this node.
 //! - `profiles`: measured times, stored under a fingerprint of model and device.
 
 mod compute;
 mod holding;
+mod lane;
 mod orders;
+mod part;
 mod profiles;
 mod step;
 mod survey;
@@ -21,7 +25,7 @@ mod tests;
 
 pub use survey::estimate_costs;
 
-use std::{collections::HashMap, io, path::PathBuf, sync::Arc};
+use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Addr, Arbiter, AsyncContext, Context, Handler, WrapFuture};
 use covey_backend::KvType;
@@ -31,10 +35,11 @@ use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, Route,
     peer::{self, Assign, StageReport, Survey, Surveyed, stage_report::State, surveyed::Outcome},
 };
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{OnceCell, Semaphore, watch};
 
 use crate::{
     budget::Budget,
+    experts::Histories,
     kv::KvOwner,
     mesh::{Envelope, Mesh},
     weights::WeightStore,
@@ -46,8 +51,11 @@ use profiles::Profiles;
 /// Surveys beyond this many are refused until some finish.
 const MAX_SURVEYS: usize = 64;
 
+/// How often expert caches are fitted to the machine's free memory, and how often usage is saved.
+const UPKEEP_PERIOD: Duration = Duration::from_millis(500);
+const UPKEEPS_PER_SAVE: u64 = 4;
+
 /// What a stage worker may use.
-#[derive(Debug)]
 pub struct StageConfig {
     /// The device.
     pub cpu: Cpu,
@@ -55,11 +63,14 @@ pub struct StageConfig {
     pub memory_bytes: u64,
     /// Where measured layer times are kept.
     pub data_dir: PathBuf,
+    /// Where selections of experts are counted.
+    pub histories: Arc<Histories>,
+    /// How much more memory the machine can give now before it runs short, or how much it lacks.
+    pub headroom_bytes: Box<dyn Fn() -> i64 + Send + Sync>,
 }
 
 /// The actor that holds and runs this node's layers.
 pub struct StageWorker {
-    mesh: Mesh,
     shared: Arc<Shared>,
     orders: Orders,
     /// The latest order of each model whose task still runs. `None` releases it.
@@ -71,11 +82,15 @@ pub struct StageWorker {
 /// What the worker's tasks share.
 struct Shared {
     cpu: Arc<Cpu>,
+    mesh: Mesh,
     store: WeightStore,
     budget: Budget,
     kv: Addr<KvOwner>,
     compute: Compute,
     profiles: Profiles,
+    histories: Arc<Histories>,
+    headroom_bytes: Box<dyn Fn() -> i64 + Send + Sync>,
+    disk_bytes_per_second: OnceCell<f64>,
     /// A measurement takes all spare memory, so they take turns.
     timing_turn: Semaphore,
 }
@@ -107,6 +122,10 @@ impl StageWorker {
         let shared = Shared {
             profiles: Profiles::new(&config.data_dir, &config.cpu),
             cpu: Arc::new(config.cpu),
+            mesh: mesh.clone(),
+            histories: config.histories,
+            headroom_bytes: config.headroom_bytes,
+            disk_bytes_per_second: OnceCell::new(),
             store,
             budget,
             kv: KvOwner::start_in_arbiter(&thread, |_| kv),
@@ -115,7 +134,6 @@ impl StageWorker {
         };
         let (reports, reported) = watch::channel(Vec::new());
         let worker = Self {
-            mesh: mesh.clone(),
             shared: Arc::new(shared),
             orders: Orders::new(mesh.id()),
             holdings: HashMap::new(),
@@ -169,7 +187,7 @@ impl StageWorker {
 
     fn answer(&self, to: NodeId, id: u64, outcome: Outcome) {
         // The coordinator asks again on a new link.
-        self.mesh.send(to, Surveyed { id, outcome: Some(outcome) }).ok();
+        self.shared.mesh.send(to, Surveyed { id, outcome: Some(outcome) }).ok();
     }
 
     fn report(&self) {
@@ -180,6 +198,26 @@ impl StageWorker {
 
 impl Actor for StageWorker {
     type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        ctx.spawn(keep_up(Arc::clone(&self.shared)).into_actor(self));
+    }
+}
+
+async fn keep_up(shared: Arc<Shared>) {
+    for round in 0.. {
+        tokio::time::sleep(UPKEEP_PERIOD).await;
+        let own = Arc::clone(&shared);
+        let adapt = shared.compute.call(move |parts| {
+            let stores = parts.values_mut().filter_map(|part| part.weights.experts.as_mut());
+            stores.for_each(|store| store.adapt((own.headroom_bytes)()));
+        });
+        adapt.await.ok();
+        if round % UPKEEPS_PER_SAVE == 0 {
+            let histories = Arc::clone(&shared.histories);
+            tokio::task::spawn_blocking(move || histories.save()).await.ok();
+        }
+    }
 }
 
 impl Handler<Envelope> for StageWorker {

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    path::Path,
     process::{Child, Command},
     time::Duration,
 };
@@ -96,6 +97,11 @@ impl Node {
         Api::new(&self.addresses.api)
     }
 
+    /// Its `--data-dir`.
+    pub fn data_dir(&self) -> &Path {
+        self.folder.path()
+    }
+
     /// All that it has written so far.
     pub fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
@@ -164,6 +170,12 @@ impl Node {
         self.process.kill()?;
         self.process.wait()?;
         Ok(())
+    }
+
+    /// Asks it to stop, and waits until it has.
+    pub fn stop(&mut self) -> Result<()> {
+        self.signal("TERM")?;
+        Ok(self.process.wait().map(drop)?)
     }
 
     /// Kills it, and starts it again from its data folder on new ports.

@@ -44,6 +44,9 @@ pub enum Command {
     /// Load, list and examine models
     #[command(subcommand)]
     Model(ModelCommand),
+    /// Examine how a model's experts are used
+    #[command(subcommand)]
+    Experts(ExpertsCommand),
     /// Measure the prefill, decode and concurrent speed of any OpenAI-compatible server
     Bench(Bench),
     /// Print a completion script for a shell
@@ -85,6 +88,18 @@ pub enum ModelCommand {
     Render(Render),
 }
 
+#[derive(Subcommand)]
+pub enum ExpertsCommand {
+    /// Show the share of the selections so far that each budget of memory for experts would serve
+    Coverage {
+        /// The name that `covey model list` shows
+        name: String,
+
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
 #[derive(Args, Clone, Copy)]
 pub struct Format {
     /// Print JSON
@@ -120,7 +135,7 @@ pub struct Plan {
     pub format: Format,
 
     /// Plan for the machines that this TOML file describes. Each [[node]] has `memory`, and may have
-    /// `name`, `count`, `memory-gb-per-second` and `int8-tops`
+    /// `name`, `count`, `memory-gb-per-second`, `disk-gb-per-second` and `int8-tops`
     #[arg(long, value_name = "FILE")]
     pub cluster: Option<PathBuf>,
 

@@ -172,8 +172,12 @@ impl Problem {
 
     /// What plans are ranked by: [`Problem::request_us`], the weights moved and a margin a stage.
     pub fn cost_us(&self, stages: &[Stage]) -> f64 {
+        self.cost_with_margin_us(stages, Tariff::new(self, 1).margin_us())
+    }
+
+    pub(crate) fn cost_with_margin_us(&self, stages: &[Stage], margin_us: f64) -> f64 {
         let tariff = Tariff::new(self, stages.len());
         let moving = stages.iter().map(|stage| tariff.moving_us(stage.node, stage.layers.clone()));
-        self.request_us(stages) + moving.sum::<f64>() + tariff.margin_us() * stages.len() as f64
+        self.request_us(stages) + moving.sum::<f64>() + margin_us * stages.len() as f64
     }
 }

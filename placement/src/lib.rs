@@ -13,11 +13,15 @@
 //! - `search`: gathers the candidates and keeps the best.
 //! - `forecast`: a plan's predicted speed.
 //! - `unused`: why a node is not in the plan.
+//! - `experts`: plans that hold routed experts apart from their layers: on workers, or on disk.
+//! - `coverage`: the share of selections that a budget of experts serves.
 
 #![forbid(unsafe_code)]
 
 mod cost;
+mod coverage;
 mod cut;
+mod experts;
 mod forecast;
 mod ilp;
 mod memory;
@@ -28,6 +32,11 @@ mod search;
 mod tests;
 mod unused;
 
+pub use coverage::{Coverage, CoveragePoint, ExpertUse};
+pub use experts::{
+    CrewMember, ExpertLayer, ExpertNode, ExpertPlacement, Experts, Holding, Wish, Workers,
+    place_experts,
+};
 pub use memory::{Shortfall, pack, pack_along};
 pub use problem::{Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage, Workload};
 pub use search::{Placement, place, place_from};

@@ -22,7 +22,7 @@ pub enum Route {
 pub enum Lane {
     /// Small messages that someone is waiting for.
     Control,
-    /// Steps, with their activations.
+    /// Steps, with their activations, and expert calls.
     Step,
     /// Large transfers, which yield to the other lanes.
     Bulk,
@@ -49,6 +49,8 @@ macro_rules! bodies {
 
 bodies! {
     Step => Stage,
+    ExpertCall => Stage,
+    ExpertReply => Stage,
     Survey => Stage,
     Assign => Stage,
     StepResult => Coordinator,
@@ -69,7 +71,7 @@ impl Body {
     /// The stream that this message travels on.
     pub fn lane(&self) -> Lane {
         match self {
-            Body::Step(_) => Lane::Step,
+            Body::Step(_) | Body::ExpertCall(_) | Body::ExpertReply(_) => Lane::Step,
             Body::HeaderReply(_) => Lane::Bulk,
             Body::Ping(ping) if !ping.padding.is_empty() => Lane::Bulk,
             _ => Lane::Control,

@@ -4,11 +4,15 @@
 //! - [`peer`]: generated types of the data and control planes.
 //! - [`admin`]: generated types, client and server of `covey.admin.v1.Admin`.
 //! - `frame`: which actor a message is for, and which stream it travels on.
+//! - `plan`: what follows from a plan, for those who make it and those who carry it out.
+//! - `accounts`: sums of traffic, hits and usage.
 //! - `values`: conversions and display for ids, sources and failures.
 
 #![forbid(unsafe_code)]
 
+mod accounts;
 mod frame;
+mod plan;
 mod values;
 
 pub use frame::{Lane, Route};
@@ -21,7 +25,8 @@ pub const PROTOCOL_VERSION: u32 = 1;
 /// The tokens in one KV page.
 pub const PAGE_TOKENS: u32 = 128;
 
-/// The most tokens that one step may carry. Stages size their buffers by it.
+/// The most tokens that one step may carry, unless [`peer::Plan::step_rows`] allows more. Stages size
+/// their buffers by it.
 pub const MAX_STEP_ROWS: u32 = 256;
 
 /// The encoded `FileDescriptorSet` of every message, for gRPC reflection.

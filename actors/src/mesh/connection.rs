@@ -102,8 +102,8 @@ async fn read_lane(
     let lane = *LANES.get(stream.id().index() as usize).ok_or(Broken::Cut)?;
     loop {
         let frame: Frame = wire::read(&mut stream, lanes::limit_bytes(lane)).await?;
-        if let Some(body) = mesh.divert(frame.body.ok_or(Broken::Unknown)?) {
-            mesh.0.routes.deliver(Envelope { from, body }).await;
+        if let Some(it) = mesh.divert(Envelope { from, body: frame.body.ok_or(Broken::Unknown)? }) {
+            mesh.0.routes.deliver(it).await;
         }
     }
 }

@@ -1,7 +1,7 @@
-//! The thread that runs a node's steps, one at a time and in the order that they came.
+//! The thread that runs a node's steps and expert calls, in the order that they came.
 //!
-//! The mesh puts a step straight on this thread's queue, and this thread puts its output straight
-//! on the next link's, so no mailbox lies on a token's way.
+//! The mesh puts them straight on this thread's queue, and this thread puts its output straight on
+//! the next link's, so no mailbox lies on a token's way.
 
 use std::{
     collections::BTreeMap,
@@ -13,26 +13,33 @@ use std::{
         mpsc,
     },
     thread,
+    time::{Duration, Instant},
 };
 
 use covey_proto::{
-    Epoch, Failure, FailureKind,
-    peer::{Step, StepResult},
+    Body, Epoch, Failure, FailureKind, NodeId,
+    peer::{ExpertReply, StepResult},
 };
 use tokio::sync::oneshot;
 
-use super::step::Stage;
-use crate::mesh::Mesh;
+use super::part::Part;
+use crate::mesh::{Envelope, Mesh};
 
-/// Schedulers keep a few steps in flight for each model. Beyond this many, a step fails.
-const MAX_WAITING_STEPS: usize = 256;
+/// Schedulers keep a few steps in flight for each model. Beyond this many messages, one fails.
+pub(super) const MAX_WAITING: usize = 256;
 
-/// The stages that are ready. A step names its stage by its epoch alone.
-pub(super) type Stages = BTreeMap<Epoch, Stage>;
+/// How long the thread looks for more work after a message, before it sleeps.
+const LINGER: Duration = Duration::from_millis(1);
 
+/// The parts that are ready. A message names its part by its epoch alone.
+pub(super) type Parts = BTreeMap<Epoch, Part>;
+
+#[expect(clippy::large_enum_variant, reason = "nearly every job is a message")]
 enum Job {
-    Step(Step),
-    Call(Box<dyn FnOnce(&mut Stages) + Send>),
+    Message(Envelope, Instant),
+    /// An expert has come from the disk.
+    Wake,
+    Call(Box<dyn FnOnce(&mut Parts) + Send>),
     Stop,
 }
 
@@ -40,36 +47,42 @@ enum Job {
 pub(super) struct Compute(mpsc::Sender<Job>);
 
 impl Compute {
-    /// Starts the thread, and has the mesh give it every step from now on.
+    /// Starts the thread, and has the mesh give it every step, call and reply from now on.
     pub fn start(mesh: &Mesh) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let waiting = Arc::new(AtomicUsize::new(0));
-        let runner = Runner { mesh: mesh.clone(), stages: Stages::new(), input: Vec::new() };
+        let runner = Runner { mesh: mesh.clone(), parts: Parts::new() };
         let counter = Arc::clone(&waiting);
         let thread = thread::Builder::new().name("covey-compute".into());
         thread.spawn(move || runner.serve(&queue, &counter))?;
 
-        let steps = jobs.clone();
-        mesh.register_steps(move |mesh, step| {
-            if waiting.fetch_add(1, Ordering::Relaxed) < MAX_WAITING_STEPS {
+        let messages = jobs.clone();
+        mesh.register_compute(move |mesh, envelope| {
+            if waiting.fetch_add(1, Ordering::Relaxed) < MAX_WAITING {
                 // An error means that the node is stopping.
-                steps.send(Job::Step(step)).ok();
+                messages.send(Job::Message(envelope, Instant::now())).ok();
             } else {
                 waiting.fetch_sub(1, Ordering::Relaxed);
-                let failure = Failure::new(FailureKind::Overloaded, "a node has too many steps");
-                refuse(mesh, step.epoch.unwrap_or_default(), step.id, failure);
+                let failure = Failure::new(FailureKind::Overloaded, "a node has too much work");
+                Sender::of(&envelope).refuse(mesh, failure);
             }
         });
         Ok(Self(jobs))
     }
 
+    /// Has the thread look for work that can go on.
+    pub fn waker(&self) -> impl Fn() + Send + Sync + use<> {
+        let jobs = self.0.clone();
+        move || drop(jobs.send(Job::Wake))
+    }
+
     /// Runs `work` between two steps.
     pub async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Stages) -> T + Send + 'static,
+        work: impl FnOnce(&mut Parts) -> T + Send + 'static,
     ) -> Result<T, Failure> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(Job::Call(Box::new(move |stages| drop(reply.send(work(stages)))))).ok();
+        self.0.send(Job::Call(Box::new(move |parts| drop(reply.send(work(parts)))))).ok();
         answer.await.map_err(|_| crashed())
     }
 }
@@ -82,46 +95,104 @@ impl Drop for Compute {
 
 struct Runner {
     mesh: Mesh,
-    stages: Stages,
-    input: Vec<f32>,
+    parts: Parts,
 }
 
 impl Runner {
     fn serve(mut self, queue: &mpsc::Receiver<Job>, waiting: &AtomicUsize) {
-        for job in queue {
+        let mut is_busy = false;
+        while let Some(job) = next_job(queue, is_busy) {
+            is_busy = matches!(job, Job::Message(..));
             match job {
-                Job::Step(step) => {
+                Job::Message(envelope, arrived) => {
                     waiting.fetch_sub(1, Ordering::Relaxed);
-                    let (epoch, id) = (step.epoch.unwrap_or_default(), step.id);
-                    if let Err(failure) = self.step(epoch, step) {
-                        refuse(&self.mesh, epoch, id, failure);
+                    let sender = Sender::of(&envelope);
+                    let handle =
+                        |part: &mut Part| part.handle(envelope.from, envelope.body, arrived);
+                    if let Err(failure) = self.drive(sender.epoch, handle) {
+                        sender.refuse(&self.mesh, failure);
+                    }
+                }
+                Job::Wake => {
+                    for epoch in self.parts.keys().copied().collect::<Vec<_>>() {
+                        self.drive(epoch, |_| Ok(())).ok();
                     }
                 }
                 // The caller learns of a panic from its dropped reply.
-                Job::Call(work) => drop(catch_unwind(AssertUnwindSafe(|| work(&mut self.stages)))),
+                Job::Call(work) => drop(catch_unwind(AssertUnwindSafe(|| work(&mut self.parts)))),
                 Job::Stop => break,
             }
         }
     }
 
-    fn step(&mut self, epoch: Epoch, step: Step) -> Result<(), Failure> {
-        let Some(stage) = self.stages.get_mut(&epoch) else {
+    fn drive(
+        &mut self,
+        epoch: Epoch,
+        input: impl FnOnce(&mut Part) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let Some(part) = self.parts.get_mut(&epoch) else {
             let message = "the model's plan has changed; try again";
             return Err(Failure::new(FailureKind::Unavailable, message));
         };
-        let to = stage.next.or(epoch.coordinator).unwrap_or_default();
-        let Ok(output) = catch_unwind(AssertUnwindSafe(|| stage.run(step, &mut self.input))) else {
-            self.stages.remove(&epoch);
-            return Err(crashed());
+        catch_unwind(AssertUnwindSafe(|| input(part).map(|()| part.work()))).unwrap_or_else(|_| {
+            self.parts.remove(&epoch);
+            Err(crashed())
+        })
+    }
+}
+
+/// A busy thread does not sleep at once, since its core would then be slow to wake.
+fn next_job(queue: &mpsc::Receiver<Job>, is_busy: bool) -> Option<Job> {
+    let start = Instant::now();
+    while is_busy && start.elapsed() < LINGER {
+        match queue.try_recv() {
+            Ok(job) => return Some(job),
+            Err(_) => thread::yield_now(),
+        }
+    }
+    queue.recv().ok()
+}
+
+/// Whoever waits for what comes of a message.
+struct Sender {
+    epoch: Epoch,
+    awaited: Awaited,
+}
+
+enum Awaited {
+    Step(u64),
+    Call(NodeId, u64),
+    Nothing,
+}
+
+impl Sender {
+    fn of(Envelope { from, body }: &Envelope) -> Self {
+        let (epoch, awaited) = match body {
+            Body::Step(step) => (step.epoch, Awaited::Step(step.id)),
+            Body::ExpertCall(call) => (call.epoch, Awaited::Call(*from, call.id)),
+            Body::ExpertReply(reply) => (reply.epoch, Awaited::Nothing),
+            _ => (None, Awaited::Nothing),
         };
-        self.mesh.send(to, output?).map_err(|error| Failure::new(FailureKind::Unavailable, error))
+        Self { epoch: epoch.unwrap_or_default(), awaited }
+    }
+
+    fn refuse(self, mesh: &Mesh, failure: Failure) {
+        match self.awaited {
+            Awaited::Step(id) => refuse(mesh, self.epoch, id, failure),
+            Awaited::Call(stage, id) => {
+                let (epoch, failure) = (Some(self.epoch), Some(failure));
+                mesh.send(stage, ExpertReply { epoch, id, failure, ..Default::default() }).ok();
+            }
+            Awaited::Nothing => {}
+        }
     }
 }
 
 /// Tells the coordinator that a step goes no further, so that it need not wait to find out.
-fn refuse(mesh: &Mesh, epoch: Epoch, id: u64, failure: Failure) {
+pub(super) fn refuse(mesh: &Mesh, epoch: Epoch, id: u64, failure: Failure) {
     tracing::debug!("step {id} of epoch {epoch} failed: {failure}");
-    let result = StepResult { epoch: Some(epoch), id, spans: Vec::new(), failure: Some(failure) };
+    let result =
+        StepResult { epoch: Some(epoch), id, failure: Some(failure), ..Default::default() };
     // A coordinator that cannot be reached learns as much from its link.
     mesh.send(epoch.coordinator.unwrap_or_default(), result).ok();
 }

@@ -10,9 +10,9 @@ use std::{
 };
 
 use actix::Addr;
-use covey_model::{Executor, Limits, LoadError, Pools, Spec};
+use covey_model::{Executor, Experts, Limits, LoadError, Pools, Spec};
 use covey_proto::{
-    Failure, FailureKind, MAX_STEP_ROWS,
+    Failure, FailureKind,
     peer::{
         Plan, Progress,
         stage_report::{Ready, State},
@@ -23,12 +23,17 @@ use tokio::sync::watch;
 use super::{
     Reached, Shared, StageWorker,
     compute::crashed,
-    kv_type, load_failure,
+    kv_type,
+    lane::{Course, Lane},
+    load_failure,
     orders::Order,
-    step::{Stage, Weights},
+    part::{Part, Weights},
     survey::Sizes,
 };
-use crate::kv::Lend;
+use crate::{
+    experts::{Crew, Dispatcher, ExpertWorker, Layer, Store},
+    kv::{KvLease, Lend},
+};
 
 /// Each change of a report is gossiped, so progress is reported no more often than this.
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
@@ -69,7 +74,9 @@ impl Holding {
                 State::Failed(failure)
             }
             Ok(()) => {
-                tracing::info!("holding layers {:?} of {}", order.layers, self.reporter.model);
+                let experts = order.share(self.shared.mesh.id()).map(|(it, _)| it.experts.len());
+                let layers = order.stage.map(|_| tracing::field::debug(&order.layers));
+                tracing::info!(layers, experts, "holding a part of {}", self.reporter.model);
                 State::Ready(Ready {})
             }
         };
@@ -78,8 +85,8 @@ impl Holding {
             // The worker has gone, and this task is about to be dropped.
             std::future::pending::<()>().await;
         }
-        let retired = self.shared.compute.call(move |stages| stages.remove(&epoch)).await;
-        self.weights = retired.ok().flatten().map(|stage| stage.weights);
+        let retired = self.shared.compute.call(move |parts| parts.remove(&epoch)).await;
+        self.weights = retired.ok().flatten().map(|part| part.weights);
     }
 
     async fn install(&mut self, order: &Order) -> Result<(), Failure> {
@@ -90,14 +97,41 @@ impl Holding {
 
         let grant = self.shared.kv.send(lend).await.map_err(|_| crashed())??;
         let weights = self.weights.take().ok_or_else(crashed)?;
-        let kv = grant.open(&weights.executor).map_err(load_failure)?;
-        let (epoch, stage) = (order.epoch, Stage { weights, kv, next: order.next });
-        self.shared.compute.call(move |stages| drop(stages.insert(epoch, stage))).await
+        let (Shared { cpu, mesh, .. }, epoch) = (&*self.shared, order.epoch);
+        let kv = order.stage.map(|_| grant.open(&weights.executor)).transpose();
+        let stage = kv.map_err(load_failure)?.map(|kv| self.stage(order, &weights, kv));
+        let worker = ExpertWorker::new(Arc::clone(cpu), mesh.clone(), epoch, &weights.executor);
+        let part = Part { weights, stage, worker };
+        self.shared.compute.call(move |parts| drop(parts.insert(epoch, part))).await
     }
 
-    /// The stage's bytes without its KV pool, and the pool.
-    async fn needs(&self, Order { plan, layers, .. }: &Order) -> Result<(u64, Lend), Failure> {
-        let store = &self.shared.store;
+    fn stage(&self, order: &Order, Weights { executor, stamp, .. }: &Weights, kv: KvLease) -> Lane {
+        let (Shared { cpu, mesh, histories, .. }, &Order { epoch, .. }) = (&*self.shared, order);
+        let experts = executor.spec().expert_counts().sum();
+        let dispatcher = order.plan.experts.as_ref().map(|plan| {
+            let crew = order.stage.and_then(|index| plan.crews.get(index)).cloned();
+            Dispatcher::new(
+                Crew::new(plan, &crew.unwrap_or_default(), experts),
+                mesh.clone(),
+                epoch,
+            )
+        });
+        let course = Course {
+            cpu: Arc::clone(cpu),
+            mesh: mesh.clone(),
+            epoch,
+            next: order.next.or(epoch.coordinator).unwrap_or_default(),
+            kv,
+            layers: Layer::all(executor.spec()),
+            tally: histories.of(&stamp.digest, experts),
+            dispatcher,
+        };
+        Lane::new(course, if executor.allows_overlap() { order.plan.open_steps() } else { 1 })
+    }
+
+    /// The part's bytes without its KV pool, and the pool.
+    async fn needs(&self, order: &Order) -> Result<(u64, Lend), Failure> {
+        let (Order { plan, layers, .. }, store) = (order, &self.shared.store);
         let header = match store.header(&plan.header_digest, &[]).await {
             Ok(surveyed) => surveyed,
             Err(_) => store.read_header(&plan.source.clone().unwrap_or_default()).await?.header,
@@ -110,8 +144,15 @@ impl Holding {
         let pools = Pools { pages, window_pages, slots };
         let states = spec.states(layers.clone(), ty).map(|(_, state)| state.bytes(pools));
         let lend = Lend { ty, pools, bytes: states.fold(0, u64::saturating_add) };
-        let bytes = Sizes::new(&self.shared.cpu, &header, &spec)?.stage_bytes(layers.clone());
-        Ok((bytes, lend))
+        let cache_bytes = order.share(self.shared.mesh.id()).map(|(share, _)| share.cache_bytes);
+        if plan.experts.is_some() != cache_bytes.is_some() {
+            return Err(Failure::new(
+                FailureKind::Internal,
+                "a plan leaves a stage without experts",
+            ));
+        }
+        let sizes = Sizes::new(&self.shared.cpu, &header, &spec)?;
+        Ok((sizes.part_bytes(&spec, layers.clone(), cache_bytes), lend))
     }
 
     /// An executor on the plan's file, with `bytes` reserved: the one in memory if it is of that file.
@@ -140,17 +181,23 @@ impl Holding {
             return Err(changed(plan));
         }
 
-        let limits = Limits { max_rows: MAX_STEP_ROWS as usize, context: plan.context };
+        let experts = if plan.experts.is_some() { Experts::Outside } else { Experts::Inside };
+        let limits = Limits { max_rows: plan.step_rows(), context: plan.context, experts };
         let reservation = match self.weights.take() {
-            Some(it) if it.stamp == opened.stamp && it.executor.limits() == limits => {
-                return Ok(it);
+            Some(mut it) if it.stamp == opened.stamp => {
+                if it.executor.set_limits(limits) {
+                    return Ok(it);
+                }
+                it.reservation
             }
             Some(outdated) => outdated.reservation,
             None => fresh,
         };
         let (cpu, file) = (Arc::clone(&self.shared.cpu), Arc::new(opened.file));
         let executor = Executor::new(cpu, file, limits).map_err(load_failure)?;
-        Ok(Weights { executor, stamp: opened.stamp, reservation })
+        let store = |_| Store::new(&self.shared.cpu, &executor, self.shared.compute.waker());
+        let experts = plan.experts.as_ref().map(store).transpose()?;
+        Ok(Weights { executor, experts, stamp: opened.stamp, reservation })
     }
 
     /// Loads on a thread of its own, so that other models' steps go on. A newer order stops it.
@@ -161,13 +208,10 @@ impl Holding {
         bytes: u64,
     ) -> Result<(), Failure> {
         let (order, orders) = (order.clone(), self.orders.clone());
-        let reporter = Arc::clone(&self.reporter);
+        let (reporter, shared) = (Arc::clone(&self.reporter), Arc::clone(&self.shared));
         let load = tokio::task::spawn_blocking(move || {
-            let Weights { executor, reservation, .. } = &mut weights;
-            let loaded = executor.load(order.layers.clone(), |done_bytes, total_bytes| {
-                // The executor frees what it no longer needs before it reads anything.
-                reservation.shrink_to(bytes);
-                let activity = || "loading".into();
+            let progress = |activity: &str, done_bytes, total_bytes| {
+                let activity = || activity.into();
                 reporter.progress(&order, || Progress {
                     activity: activity(),
                     done_bytes,
@@ -178,15 +222,13 @@ impl Holding {
                 } else {
                     ControlFlow::Continue(())
                 }
-            });
-            if loaded.is_ok() {
-                reservation.shrink_to(bytes);
-            }
+            };
+            let loaded = weights.load(&order, bytes, &shared, progress);
             (weights, loaded)
         });
         let (weights, loaded) = load.await.map_err(|_| crashed())?;
         self.weights = Some(weights);
-        loaded.map_err(load_failure)
+        loaded
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use covey_proto::{
     Epoch, NodeId,
-    peer::{Assign, Plan, Progress, StageReport, stage_report::State},
+    peer::{Assign, ExpertShare, Plan, Progress, StageReport, stage_report::State},
 };
 
 /// How many released models' epochs are remembered. Beyond this, the oldest is forgotten.
@@ -16,9 +16,19 @@ const MAX_RELEASED: usize = 1024;
 pub(super) struct Order {
     pub epoch: Epoch,
     pub plan: Plan,
+    /// Its place among the stages. An expert worker alone has none, and no layers.
+    pub stage: Option<usize>,
     pub layers: Range<usize>,
     /// Who gets the activations. The last stage has nobody.
     pub next: Option<NodeId>,
+}
+
+impl Order {
+    /// The experts that `node` holds apart from their layers, and the heat of all experts.
+    pub fn share(&self, node: NodeId) -> Option<(&ExpertShare, &[f32])> {
+        let share = self.plan.shares().find(|share| share.node == Some(node))?;
+        Some((share, &self.plan.experts.as_ref()?.heat))
+    }
 }
 
 /// What an `Assign` changes.
@@ -57,7 +67,9 @@ impl Orders {
         };
         self.released.remove(&model);
         let progress = Progress { activity: "loading".into(), ..Progress::default() };
-        let (plan, state) = (Some(order.plan.clone()), Some(State::Loading(progress)));
+        // Every heartbeat repeats the report, and the lists of experts are long.
+        let plan = Some(Plan { experts: None, ..order.plan.clone() });
+        let state = Some(State::Loading(progress));
         self.held.insert(model.clone(), StageReport { model, epoch: Some(epoch), plan, state });
         Change::Hold(Box::new(order))
     }
@@ -78,11 +90,11 @@ impl Orders {
     }
 
     fn part_in(&self, plan: Plan, epoch: Epoch) -> Option<Order> {
-        let index = plan.stages.iter().position(|stage| stage.node == Some(self.me))?;
-        let stage = &plan.stages[index];
-        let layers = stage.first_layer as usize..stage.end_layer as usize;
-        let next = plan.stages.get(index + 1).and_then(|stage| stage.node);
-        Some(Order { epoch, plan, layers, next })
+        let stage = plan.stages.iter().position(|stage| stage.node == Some(self.me));
+        let own = stage.map(|index| plan.stages[index]).unwrap_or_default();
+        let layers = own.first_layer as usize..own.end_layer as usize;
+        let next = stage.and_then(|index| plan.stages.get(index + 1)?.node);
+        plan.nodes().contains(&self.me).then_some(Order { epoch, plan, stage, layers, next })
     }
 }
 

@@ -1,58 +1,56 @@
-//! A loaded stage, and one step through it: from the wire's types to the executor's, and back.
+//! One step, from the wire's types to the executor's, and back.
 
 use bytes::Bytes;
 use covey_backend::Slots;
-use covey_cpu::Cpu;
 use covey_model::{
-    Executor, LogitBias, Output, PageCopy, RunError, SampleError, Sampling, Span, SpanResult, Step,
-    Token, TokenCount,
+    LogitBias, Output, PageCopy, RunError, SampleError, Sampling, Span, SpanResult, Step, Token,
+    TokenCount,
 };
-use covey_proto::{Body, Failure, FailureKind, NodeId, peer};
+use covey_proto::{Body, Failure, FailureKind, peer};
 
-use crate::{budget::Reservation, kv::KvLease, weights::Stamp};
-
-/// Layers in memory. They outlive an order, so that the next one loads only what it lacks.
-pub(super) struct Weights {
-    pub executor: Executor<Cpu>,
-    pub stamp: Stamp,
-    /// After the executor, so that the memory is free before it is offered to anyone else.
-    pub reservation: Reservation,
+/// Replaces the contents of `values` with the step's activations, which it gives up.
+pub(super) fn take_activations(
+    step: &mut peer::Step,
+    values: &mut Vec<f32>,
+) -> Result<(), Failure> {
+    let bytes = std::mem::take(&mut step.activations);
+    let (whole, []) = bytes.as_chunks() else {
+        return Err(Failure::new(FailureKind::Invalid, "a step's activations are not whole f32s"));
+    };
+    values.clear();
+    values.extend(whole.iter().map(|&value| f32::from_le_bytes(value)));
+    Ok(())
 }
 
-/// All that runs one order's steps.
-pub(super) struct Stage {
-    pub weights: Weights,
-    pub kv: KvLease,
-    pub next: Option<NodeId>,
+/// Calls `work` with the step as an executor takes it.
+pub(super) fn with_step<T>(
+    step: &peer::Step,
+    activations: &[f32],
+    work: impl FnOnce(&Step<'_>) -> T,
+) -> T {
+    let copy = |copy: &peer::PageCopy| PageCopy { from: copy.from, to: copy.to };
+    let copies: Vec<_> = step.copies.iter().map(copy).collect();
+    let spans: Vec<_> = step.spans.iter().map(span).collect();
+    work(&Step { copies: &copies, spans: &spans, activations })
 }
 
-impl Stage {
-    /// Gives the step for the next stage, or the result if this is the last. `input` is scratch.
-    pub fn run(&mut self, mut step: peer::Step, input: &mut Vec<f32>) -> Result<Body, Failure> {
-        let (values, []) = step.activations.as_chunks() else {
-            return Err(Failure::new(
-                FailureKind::Invalid,
-                "a step's activations are not whole f32s",
-            ));
-        };
-        input.clear();
-        input.extend(values.iter().map(|&value| f32::from_le_bytes(value)));
-        let copy = |copy: &peer::PageCopy| PageCopy { from: copy.from, to: copy.to };
-        let copies: Vec<_> = step.copies.iter().map(copy).collect();
-        let spans: Vec<_> = step.spans.iter().map(span).collect();
-        let work = Step { copies: &copies, spans: &spans, activations: input };
-
-        match self.weights.executor.run(&mut self.kv.store, &work).map_err(run_failure)? {
-            Output::Activations(values) => {
-                const { assert!(cfg!(target_endian = "little")) };
-                step.activations = Bytes::copy_from_slice(bytemuck::cast_slice(values));
-                Ok(step.into())
-            }
-            Output::Tokens(results) => {
-                let spans = results.into_iter().map(|result| result.map(span_result));
-                let spans = spans.collect::<Result<_, _>>().map_err(sample_failure)?;
-                Ok(peer::StepResult { epoch: step.epoch, id: step.id, spans, failure: None }.into())
-            }
+/// The step for the next stage, or the result if this is the last.
+pub(super) fn onward(mut step: peer::Step, output: Output<'_>) -> Result<Body, Failure> {
+    match output {
+        Output::Activations(values) => {
+            const { assert!(cfg!(target_endian = "little")) };
+            step.activations = Bytes::copy_from_slice(bytemuck::cast_slice(values));
+            // What one stage sends, the next receives.
+            let bytes = step.activations.len() as u64;
+            let hop = peer::Traffic { transfer_us: 0, sent_bytes: bytes, received_bytes: bytes };
+            step.accounts.get_or_insert_default().traffic.get_or_insert_default().add(hop);
+            Ok(step.into())
+        }
+        Output::Tokens(results) => {
+            let spans = results.into_iter().map(|result| result.map(span_result));
+            let spans = spans.collect::<Result<_, _>>().map_err(sample_failure)?;
+            let peer::Step { epoch, id, accounts, .. } = step;
+            Ok(peer::StepResult { epoch, id, spans, failure: None, accounts }.into())
         }
     }
 }
@@ -98,7 +96,7 @@ fn token(Token { id, logprob, top }: Token) -> peer::Token {
     peer::Token { id, logprob, top: top.collect() }
 }
 
-fn run_failure(error: RunError) -> Failure {
+pub(super) fn run_failure(error: RunError) -> Failure {
     let kind = match error {
         RunError::Read(_) => FailureKind::Unavailable,
         _ => FailureKind::Internal,

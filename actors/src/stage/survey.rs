@@ -12,11 +12,14 @@ use covey_formats::{
 use covey_model::{Footprint, Spec, Timing, spec::State};
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
-    peer::{self, LayerCosts, ModelCosts, Survey},
+    peer::{self, ExpertCosts, LayerCosts, ModelCosts, Survey},
 };
 
 use super::{Shared, compute::crashed, kv_type, load_failure};
-use crate::weights::{Described, Digest};
+use crate::{
+    experts::disk_bytes_per_second,
+    weights::{Described, Digest},
+};
 
 /// The largest steps that a stage may hold outside its executor: waiting, or on their way out.
 const STEPS_IN_TRANSIT: u64 = 6;
@@ -30,6 +33,8 @@ const TOKENIZER_BYTES_PER_TOKEN: u64 = 512;
 /// A model's resident bytes on this node, other than KV.
 pub(super) struct Sizes {
     footprint: Footprint,
+    /// The buffers of a second step, or of a step of twice the rows.
+    expert_scratch_bytes: u64,
     cut_bytes_per_token: u64,
     text_bytes: u64,
 }
@@ -38,6 +43,7 @@ impl Sizes {
     pub fn new(cpu: &Cpu, header: &Header, spec: &Spec) -> Result<Self, Failure> {
         let mut footprint =
             Footprint::new(cpu, spec, MAX_STEP_ROWS as usize).map_err(load_failure)?;
+        let expert_scratch_bytes = footprint.row_bytes * u64::from(MAX_STEP_ROWS);
         let cut_bytes_per_token = (spec.cut_width() * size_of::<f32>()) as u64;
         footprint.scratch_bytes += cpu.threads() as u64 * THREAD_BYTES;
         footprint.scratch_bytes +=
@@ -45,16 +51,23 @@ impl Sizes {
         // The header exists twice while a file is opened, and while it is sent to a peer.
         let text_bytes =
             2 * header.encoded_len() + TOKENIZER_BYTES_PER_TOKEN * spec.vocabulary_size() as u64;
-        Ok(Self { footprint, cut_bytes_per_token, text_bytes })
+        Ok(Self { footprint, expert_scratch_bytes, cut_bytes_per_token, text_bytes })
     }
 
-    /// What the planner counts for a stage of these layers, less its KV.
-    pub fn stage_bytes(&self, layers: Range<usize>) -> u64 {
-        let Footprint { layer_bytes, embedding_bytes, head_bytes, scratch_bytes } = &self.footprint;
-        let first = if layers.start == 0 { *embedding_bytes } else { 0 };
-        let last = if layers.end == layer_bytes.len() { *head_bytes } else { 0 };
-        let held: u64 = layer_bytes.iter().take(layers.end).skip(layers.start).sum();
-        first + held + last + scratch_bytes + self.text_bytes
+    /// What the planner counts for a node with these layers, less their KV. With `cache_bytes`,
+    /// experts are held apart, in that much memory.
+    pub fn part_bytes(&self, spec: &Spec, layers: Range<usize>, cache_bytes: Option<u64>) -> u64 {
+        let Footprint { layer_bytes, expert_bytes, .. } = &self.footprint;
+        let holds = |layer: usize, bytes: u64| if layers.contains(&layer) { bytes } else { 0 };
+        let ends = holds(0, self.footprint.embedding_bytes)
+            + holds(layer_bytes.len() - 1, self.footprint.head_bytes);
+        let own = spec.expert_counts().enumerate().map(|(layer, count)| {
+            let apart = cache_bytes.map_or(0, |_| expert_bytes[layer] * count as u64);
+            holds(layer, layer_bytes[layer] - apart)
+        });
+        (ends + own.sum::<u64>() + self.footprint.scratch_bytes + self.text_bytes).saturating_add(
+            cache_bytes.map_or(0, |it| it.saturating_add(self.expert_scratch_bytes)),
+        )
     }
 }
 
@@ -65,7 +78,16 @@ pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCo
     check_pre_tokenizer(&described.header)?;
     let sizes = Sizes::new(&shared.cpu, &described.header, &spec)?;
     let timing = timing(&shared, &described.digest, &spec, &sizes.footprint, ty).await?;
-    Ok(report(&described, &spec, &sizes, &timing, ty))
+    let mut costs = report(&described, &spec, &sizes, &timing, ty);
+    let experts = spec.expert_counts().sum();
+    if experts > 0 {
+        costs.usage = Some(shared.histories.of(&described.digest, experts).usage());
+        let folder = shared.store.cache_dir().to_owned();
+        let measure = || tokio::task::spawn_blocking(move || disk_bytes_per_second(&folder));
+        let rate = shared.disk_bytes_per_second.get_or_try_init(measure).await;
+        costs.disk_bytes_per_second = *rate.map_err(|_| crashed())?;
+    }
+    Ok(costs)
 }
 
 /// Only a gateway tokenizes, but by then the weights would have been fetched for nothing.
@@ -99,7 +121,7 @@ fn report(
     timing: &Timing,
     ty: KvType,
 ) -> ModelCosts {
-    let Sizes { ref footprint, cut_bytes_per_token, text_bytes } = *sizes;
+    let Sizes { ref footprint, expert_scratch_bytes, cut_bytes_per_token, text_bytes } = *sizes;
     let lenders: Vec<_> = spec.layers.iter().filter_map(|layer| layer.mixer.lender()).collect();
     let layer = |index: usize| {
         let state = spec.layers[index].own_state(ty);
@@ -108,7 +130,17 @@ fn report(
             Some(State::Recurrent(shape)) => (0, shape.slot_bytes()),
             None => (0, 0),
         };
+        let (own, bytes) = (&spec.layers[index], footprint.expert_bytes[index]);
+        // A layer's time goes to reading its weights, or to arithmetic in proportion to them.
+        let experts = own.feed_forward.experts().map(|it| ExpertCosts {
+            count: it.count() as u32,
+            chosen: it.router.chosen as u32,
+            bytes,
+            time_share: (it.first.file_bytes() * it.router.chosen as u64) as f64
+                / own.read_bytes_per_token() as f64,
+        });
         LayerCosts {
+            experts,
             weight_bytes: footprint.layer_bytes[index],
             kv_bytes_per_token: state.map_or(0, State::bytes_per_token),
             decode_us: timing.layers[index].decode_us,
@@ -131,6 +163,9 @@ fn report(
         scratch_bytes: footprint.scratch_bytes,
         text_bytes,
         cut_bytes_per_token,
+        hidden_size: spec.hidden_size() as u32,
+        expert_scratch_bytes,
+        ..ModelCosts::default()
     }
 }
 

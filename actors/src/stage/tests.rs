@@ -1,10 +1,19 @@
 //! Real workers on synthetic models. The test is their coordinator.
 
-use std::{fs, ops::Range, path::Path};
+mod experts;
+
+use std::{
+    fs,
+    ops::Range,
+    path::Path,
+    sync::atomic::{AtomicI64, Ordering},
+};
 
 use covey_cpu::Isa;
 use covey_model::Synthetic;
-use covey_proto::peer::{ModelCosts, Plan, PlannedStage, Sampling, Span, Step, StepResult, Token};
+use covey_proto::peer::{
+    Accounts, ExpertPlan, ModelCosts, Plan, PlannedStage, Sampling, Span, Step, StepResult, Token,
+};
 
 use super::*;
 use crate::{
@@ -20,18 +29,29 @@ struct Lab {
     reports: [watch::Receiver<Vec<StageReport>>; 2],
     inbox: Inbox<Envelope>,
     counter: u64,
+    /// For the plans from now on.
+    experts: Option<ExpertPlan>,
+    headroom_bytes: Arc<AtomicI64>,
+    /// The hits of all steps.
+    accounts: Accounts,
 }
 
 impl Lab {
     async fn start(memory_bytes: u64) -> Self {
         let nodes = Node::pair().await;
+        let headroom_bytes = Arc::new(AtomicI64::new(i64::MAX));
         let reports = nodes.each_ref().map(|node| {
             let (data_dir, mesh) = (node.folder.path().to_owned(), node.mesh().clone());
             let store = WeightStore::start(weights_config(&data_dir, None), mesh.clone());
             let cpu = Cpu::new(1, Isa::best()).unwrap();
-            StageWorker::launch(StageConfig { cpu, memory_bytes, data_dir }, mesh, store).unwrap()
+            let histories = Arc::new(Histories::new(&data_dir));
+            let headroom_bytes = Arc::clone(&headroom_bytes);
+            let headroom_bytes = Box::new(move || headroom_bytes.load(Ordering::Relaxed));
+            let config = StageConfig { cpu, memory_bytes, data_dir, histories, headroom_bytes };
+            StageWorker::launch(config, mesh, store).unwrap()
         });
-        Self { inbox: nodes[0].inbox(Route::Coordinator), nodes, reports, counter: 0 }
+        let (inbox, accounts) = (nodes[0].inbox(Route::Coordinator), Accounts::default());
+        Self { inbox, nodes, reports, counter: 0, experts: None, headroom_bytes, accounts }
     }
 
     fn send(&self, node: usize, body: impl Into<Body>) {
@@ -72,8 +92,11 @@ impl Lab {
             stages: cut.iter().map(stage).collect(),
             context: 256,
             kv_pages: PAGES,
+            state: Some(peer::StatePools { slots: 1, ..Default::default() }),
+            experts: self.experts.clone(),
             ..Plan::default()
         };
+        let used = plan.nodes();
         self.counter += 1;
         let epoch = Epoch { term: 1, coordinator: Some(self.nodes[0].id()), counter: self.counter };
         let assign = Assign { model: model.into(), epoch: Some(epoch), plan: Some(plan) };
@@ -82,8 +105,8 @@ impl Lab {
             let report = reports.iter().find(|report| report.epoch == Some(epoch))?;
             report.state.clone().filter(|state| !matches!(state, State::Loading(_)))
         };
-        for (node, _) in cut {
-            let settled = self.reports[*node].wait_for(|reports| outcome(reports).is_some());
+        for node in (0..2).filter(|&node| used.contains(&self.nodes[node].id())) {
+            let settled = self.reports[node].wait_for(|reports| outcome(reports).is_some());
             if let Some(State::Failed(failure)) = outcome(&patiently(settled).await.unwrap()) {
                 return Err(failure);
             }
@@ -108,8 +131,9 @@ impl Lab {
         }
         let mut tokens = Vec::new();
         for position in 148..160 {
-            let StepResult { mut spans, failure, .. } = self.result().await;
+            let StepResult { mut spans, failure, accounts, .. } = self.result().await;
             assert_eq!(failure, None);
+            accounts.unwrap().hits.into_iter().for_each(|hits| self.accounts.add_hits(hits));
             let span = spans.remove(0);
             tokens.extend(span.scored.into_iter().chain(span.drawn));
             if (150..159).contains(&position) {

@@ -76,6 +76,10 @@ impl Library {
         Self(Arc::new(config))
     }
 
+    pub(super) fn cache_dir(&self) -> &Path {
+        &self.0.cache_dir
+    }
+
     /// The header alone. No weights are downloaded or converted.
     pub async fn read_header(&self, source: &ModelSource) -> Result<Described, WeightsError> {
         let found = self.find(source).await?;

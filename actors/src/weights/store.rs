@@ -1,6 +1,6 @@
 //! The weight store: a node's way to models, and the keeper of their headers.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
 
 use actix::{Actor, Addr, Arbiter, ArbiterHandle, Context, Handler, Message, MessageResult};
 use bytes::Bytes;
@@ -39,6 +39,11 @@ impl WeightStore {
         let keeper = Keeper::start_in_arbiter(&arbiter, |_| keeper);
         mesh.register(Route::Weights, keeper.clone().recipient());
         Self { library: Library::new(config), keeper, arbiter, mesh }
+    }
+
+    /// Where this node keeps weights.
+    pub(crate) fn cache_dir(&self) -> &Path {
+        self.library.cache_dir()
     }
 
     /// [`Library::read_header`], keeping the header.

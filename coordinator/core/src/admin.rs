@@ -5,8 +5,9 @@ use std::sync::Arc;
 use covey_proto::{
     DESCRIPTORS, Failure, FailureKind,
     admin::{
-        DescribeNodeRequest, DescribeNodeResponse, LoadEvent, LoadRequest, Model, PlanRequest,
-        StatusRequest, StatusResponse, UnloadRequest, UnloadResponse,
+        DescribeNodeRequest, DescribeNodeResponse, ExpertUsageRequest, ExpertUsageResponse,
+        LoadEvent, LoadRequest, Model, PlanRequest, StatusRequest, StatusResponse, UnloadRequest,
+        UnloadResponse,
         admin_server::{Admin, AdminServer},
         load_event::Event,
     },
@@ -119,6 +120,16 @@ impl Admin for Service {
     ) -> Result<Response<UnloadResponse>, Status> {
         match self.answer(Call::Unload(call.into_inner())).await? {
             Reply::Unloaded(done) => Ok(done.into()),
+            _ => Err(unexpected()),
+        }
+    }
+
+    async fn expert_usage(
+        &self,
+        call: Request<ExpertUsageRequest>,
+    ) -> Result<Response<ExpertUsageResponse>, Status> {
+        match self.answer(Call::ExpertUsage(call.into_inner())).await? {
+            Reply::ExpertUsage(usage) => Ok(usage.into()),
             _ => Err(unexpected()),
         }
     }

@@ -144,6 +144,10 @@ impl Choice {
         totals.reasoning_tokens += self.reasoning_len;
         totals.prompt_time = totals.prompt_time.max(Duration::from_micros(finished.prompt_us));
         totals.output_time = totals.output_time.max(Duration::from_micros(finished.predicted_us));
+        let traffic = finished.traffic.unwrap_or_default();
+        let slowest_us = totals.traffic.transfer_us.max(traffic.transfer_us);
+        totals.traffic.add(traffic);
+        totals.traffic.transfer_us = slowest_us;
 
         let mut output = self.parser.push(&self.decoder.finish());
         let was_cut = finished.reason() == Reason::Length && !self.is_stopped();

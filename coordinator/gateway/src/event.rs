@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use covey_proto::peer::Traffic;
 use covey_text::Parsed;
 
 /// One piece of a reply. Choices interleave, and each has any amount of output and then its finish.
@@ -54,4 +55,6 @@ pub(crate) struct Totals {
     /// Choices run side by side, so both times are those of the slowest.
     pub prompt_time: Duration,
     pub output_time: Duration,
+    /// The bytes of all choices, and the time of the slowest.
+    pub traffic: Traffic,
 }

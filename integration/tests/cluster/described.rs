@@ -25,27 +25,31 @@ fn command(name: &str, description: &str) -> (std::process::Command, ModelFile) 
 #[test]
 fn the_largest_models_are_planned_wholly_in_memory() {
     let unequal = "node = [{memory = '40GiB'}, {memory = '24GiB', memory-gb-per-second = 100}, {memory = '16GiB'}]";
-    for (name, description, nodes, weights_gb) in [
-        ("Qwen3-235B-A22B", "[[node]]\nmemory = '48GiB'\ncount = 4", 3..=4, 135.0..150.0),
-        ("Kimi-K2", "[[node]]\nmemory = '96GiB'\ncount = 8", 7..=8, 600.0..650.0),
-        ("gpt-oss-120b", unequal, 2..=3, 60.0..70.0),
+    for (name, description, nodes, least_gb) in [
+        ("Qwen3-235B-A22B", "[[node]]\nmemory = '48GiB'\ncount = 4", 3..=4, 135.0),
+        ("Kimi-K2", "[[node]]\nmemory = '96GiB'\ncount = 8", 7..=8, 600.0),
+        ("gpt-oss-120b", unequal, 2..=3, 60.0),
     ] {
         let (mut plan, _file) = command(name, description);
         if name != "gpt-oss-120b" {
             plan.args(["--quant", "q4_k_m"]);
         }
         let plan: Value = serde_json::from_str(&stdout_of(&mut plan).unwrap()).unwrap();
-        let stages = plan["stages"].as_array().unwrap().iter();
-        let held: f64 = stages.map(|stage| stage["weight_bytes"].as_f64().unwrap() / 1e9).sum();
-        println!("{name}: {held:.0} GB on {:?}", holders(&plan));
-        assert!(nodes.contains(&holders(&plan).len()) && weights_gb.contains(&held), "{plan}");
+        let sum = |list: &str, key: &str| -> f64 {
+            plan[list].as_array().unwrap().iter().map(|it| it[key].as_f64().unwrap() / 1e9).sum()
+        };
+        let held = sum("stages", "weight_bytes") + sum("expert_workers", "cache_bytes");
+        let used = holders(&plan).len() + plan["expert_workers"].as_array().unwrap().len();
+        println!("{name}: {held:.0} GB on {used} nodes, with stages on {:?}", holders(&plan));
+        assert!(nodes.contains(&used) && held >= least_gb, "{plan}");
+        assert!(!plan["notes"].to_string().contains("from its disk"), "{plan}");
     }
 }
 
 #[test]
 fn a_cluster_that_is_too_small_or_misdescribed_is_explained() {
     for (description, expected) in [
-        ("[[node]]\nmemory = '8GiB'", "does not fit"),
+        ("[[node]]\nmemory = '1GiB'", "does not fit"),
         ("[[node]]\nmemory = 'plenty'", "with its unit"),
         ("[[node]]\nmemory = '8GiB'\ncount = 0", "no machine"),
         ("round-trip-ms = -1\n[[node]]\nmemory = '8GiB'", "round-trip-ms is -1"),

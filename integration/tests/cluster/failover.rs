@@ -81,3 +81,16 @@ async fn a_frozen_coordinator_is_replaced_and_does_no_harm_when_it_thaws() {
         assert_eq!(answers(&node.api()).await, before);
     }
 }
+
+#[cfg(unix)]
+#[tokio::test]
+async fn an_expert_worker_that_freezes_or_dies_costs_a_stream_nothing() {
+    let model = ModelFile::synthetic(Synthetic { context: 4096, ..Synthetic::moe() });
+    for signal in ["STOP", "KILL"] {
+        let cluster = Cluster::named(&["a", "b"]).await.unwrap();
+        let flags = ["--split", "experts", "--layers", "a=4"];
+        let plan = cluster.nodes[0].load(&model.path, &flags).unwrap();
+        assert_eq!(plan["expert_workers"][0]["node"], "b");
+        a_stream_outlives(&cluster, || cluster.nodes[1].signal(signal).unwrap()).await;
+    }
+}

@@ -5,9 +5,11 @@
 mod bits;
 mod clients;
 mod described;
+mod experts;
 mod failover;
 mod joining;
 mod load;
+mod pinning;
 mod real_models;
 mod support;
 mod vocabularies;

@@ -52,6 +52,21 @@ pub trait Backend: Send + Sync + 'static {
         read: &mut RowReader<'_>,
     ) -> Result<Self::Weight, BackendError>;
 
+    /// The same, in the memory of a weight that is no longer needed, where that suits.
+    ///
+    /// # Errors
+    ///
+    /// As [`load_weight`](Self::load_weight).
+    fn load_weight_over(
+        &self,
+        old: Self::Weight,
+        shape: WeightShape,
+        read: &mut RowReader<'_>,
+    ) -> Result<Self::Weight, BackendError> {
+        drop(old);
+        self.load_weight(shape, read)
+    }
+
     /// Gives a weight a value for each row, which is added to that row's products before anything
     /// else is done with them.
     fn set_bias(&self, weight: &mut Self::Weight, bias: Vec<f32>);
@@ -190,6 +205,16 @@ pub trait Backend: Send + Sync + 'static {
         input: &Self::Buffer,
         routes: &Self::Routes,
         experts: &[FeedForward<Self::Weight>],
+        combine: Combine,
+        output: &mut Self::Buffer,
+    );
+
+    /// The second half of [`experts`](Self::experts), for experts that ran elsewhere. `results` has
+    /// an unweighted row for each choice, in the order of [`read_routes`](Self::read_routes).
+    fn mix(
+        &self,
+        routes: &Self::Routes,
+        results: &[f32],
         combine: Combine,
         output: &mut Self::Buffer,
     );

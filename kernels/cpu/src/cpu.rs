@@ -117,7 +117,16 @@ impl Backend for Cpu {
         shape: WeightShape,
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
-        Weight::load(shape, self.kernels.lanes(), &self.arena, read)
+        Weight::load(shape, self.kernels.lanes(), &self.arena, None, read)
+    }
+
+    fn load_weight_over(
+        &self,
+        old: Weight,
+        shape: WeightShape,
+        read: &mut RowReader<'_>,
+    ) -> Result<Weight, BackendError> {
+        Weight::load(shape, self.kernels.lanes(), &self.arena, Some(old), read)
     }
 
     fn set_bias(&self, weight: &mut Weight, bias: Vec<f32>) {
@@ -285,6 +294,14 @@ impl Backend for Cpu {
     ) {
         self.with_crew(|mut crew, buffers| {
             crew.experts(&mut buffers.products, input, routes, experts, combine, output);
+        });
+    }
+
+    fn mix(&self, routes: &Routes, results: &[f32], combine: Combine, output: &mut Matrix) {
+        let columns = results.len() / routes.choices.len();
+        let result = |choice: usize| &results[choice * columns..][..columns];
+        self.with_crew(|mut crew, buffers| {
+            crew.mix(&mut buffers.passes, routes, result, combine, output);
         });
     }
 }

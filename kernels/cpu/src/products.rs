@@ -215,18 +215,32 @@ impl Crew<'_> {
         let mut results = std::mem::take(&mut buffers.results);
         self.run_groups(buffers, input, true, experts, Combine::Replace, &mut results);
 
-        let (kernels, columns, places) = (self.kernels, results.columns, &buffers.groups.places);
-        let values = output.expect(combine, input.rows, columns);
-        self.each_row(&mut buffers.passes, values, columns, |row, output, scratch| {
+        let places = &buffers.groups.places;
+        let result = |choice: usize| results.row(places[choice]);
+        self.mix(&mut buffers.passes, routes, result, combine, output);
+        buffers.results = results;
+    }
+
+    /// Adds each row's weighted results in router order. `result` gives the row of a choice.
+    pub fn mix<'r>(
+        &mut self,
+        passes: &mut Bands,
+        routes: &Routes,
+        result: impl Fn(usize) -> &'r [f32] + Sync,
+        combine: Combine,
+        output: &mut Matrix,
+    ) {
+        let (kernels, columns) = (self.kernels, result(0).len());
+        let values = output.expect(combine, routes.choices.len() / routes.chosen, columns);
+        self.each_row(passes, values, columns, |row, output, scratch| {
             let sums = scratch.values.reset(columns);
             sums.fill(0.0);
-            let own = row * routes.chosen..(row + 1) * routes.chosen;
-            for (route, &place) in routes.choices[own.clone()].iter().zip(&places[own]) {
-                kernels.combine(Combine::Add { scale: route.weight }, results.row(place), sums);
+            for choice in row * routes.chosen..(row + 1) * routes.chosen {
+                let scale = routes.choices[choice].weight;
+                kernels.combine(Combine::Add { scale }, result(choice), sums);
             }
             kernels.combine(combine, sums, output);
         });
-        buffers.results = results;
     }
 
     /// Runs each band of the groups through its network.

@@ -3,12 +3,13 @@
 use std::{
     collections::HashMap,
     fs::{self, File},
-    io::{self, BufReader},
+    io::BufReader,
+    ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use crate::{FormatError, Header, PartName, TensorInfo, decode};
+use crate::{FormatError, Header, Need, PartName, TensorInfo, advise, decode, read_at};
 
 /// A header, and the bytes of the tensors that it lists.
 pub trait TensorSource: Send + Sync {
@@ -17,6 +18,9 @@ pub trait TensorSource: Send + Sync {
 
     /// Fills `out` with the tensor's bytes from `offset` on.
     fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError>;
+
+    /// Says that some of the tensor's bytes will soon be read. It does not wait for them.
+    fn expect(&self, _tensor: &TensorInfo, _bytes: Range<u64>) {}
 }
 
 /// An open GGUF file, or all parts of a split one. It is read and never mapped, so its pages do not
@@ -135,24 +139,10 @@ impl TensorSource for GgufFile {
         read_at(&part.file, start + offset, out)
             .map_err(|error| part.check_length().err().unwrap_or(error.into()).in_file(&part.path))
     }
-}
 
-/// Fills `out` from `offset` of a file that other threads may be reading too.
-#[cfg(unix)]
-pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
-}
-
-/// Fills `out` from `offset` of a file that other threads may be reading too.
-#[cfg(windows)]
-pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    let mut done = 0;
-    while done < out.len() {
-        let at = offset + done as u64;
-        match std::os::windows::fs::FileExt::seek_read(file, &mut out[done..], at)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            read => done += read,
+    fn expect(&self, tensor: &TensorInfo, bytes: Range<u64>) {
+        if let Some(&(part, start)) = self.places.get(&tensor.offset) {
+            advise(&self.parts[part].file, start + bytes.start..start + bytes.end, Need::Soon);
         }
     }
-    Ok(())
 }

@@ -7,6 +7,7 @@
 //! - `header`: the metadata and the tensor table, and the rules that a valid one keeps.
 //! - `decode`, `encode`: a header from and to bytes.
 //! - `file`: reading tensors from a file.
+//! - `platform`: the ways of reading a file that differ among systems.
 //! - `split`: models in several files.
 //! - `writer`: writing a file, a tensor at a time.
 //! - `vocabulary`: the keys, token types and pre-tokenizers that describe a tokenizer.
@@ -22,6 +23,7 @@ mod error;
 mod file;
 mod header;
 mod metadata;
+mod platform;
 mod quantize;
 mod split;
 pub mod unpack;
@@ -32,9 +34,10 @@ mod writer;
 pub use block::BlockType;
 pub use dequantize::dequantize;
 pub use error::{BlockError, FormatError, MetadataError};
-pub use file::{GgufFile, TensorSource, read_at};
+pub use file::{GgufFile, TensorSource};
 pub use header::{Header, MAX_HEADER_BYTES, TensorInfo};
 pub use metadata::{FromValue, Metadata};
+pub use platform::{Need, advise, read_at};
 pub use quantize::quantize;
 pub use split::PartName;
 pub use value::{Array, Strings, Value};

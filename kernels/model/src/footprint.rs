@@ -16,12 +16,16 @@ const F32_BYTES: u64 = size_of::<f32>() as u64;
 pub struct Footprint {
     /// Each layer's weights.
     pub layer_bytes: Vec<u64>,
+    /// One of each layer's routed experts, which those include.
+    pub expert_bytes: Vec<u64>,
     /// What the first stage holds beside its layers. The table itself is read in place.
     pub embedding_bytes: u64,
     /// What the last stage holds beside its layers: the head, rows of logits and the sampler.
     pub head_bytes: u64,
     /// What any stage needs for its largest step, and for loading.
     pub scratch_bytes: u64,
+    /// What each token of that step adds to it.
+    pub row_bytes: u64,
 }
 
 impl Footprint {
@@ -29,19 +33,22 @@ impl Footprint {
     pub fn new<B: Backend>(backend: &B, spec: &Spec, max_rows: usize) -> Result<Self, LoadError> {
         let layer_bytes = spec.layers.iter().map(|layer| layer_bytes(backend, layer));
         let vocabulary = spec.vocabulary_size();
+        let expert_bytes = spec.layers.iter().map(|layer| expert_bytes(backend, layer));
         // Logits exist in the backend's buffer and in their copy for the sampler.
         let logit_bytes = 2 * (LOGIT_ROWS.min(max_rows) * vocabulary) as u64 * F32_BYTES;
         let widest = spec.layers.iter().map(scratch_columns).max().unwrap_or(0);
         // The residual stream, its normed, gathered and spare forms, and what crosses the cuts.
-        let columns = 6 * spec.hidden_size() + 2 * spec.cut_width() + widest;
+        let row_bytes = (6 * spec.hidden_size() + 2 * spec.cut_width() + widest) as u64 * F32_BYTES;
         Ok(Self {
             layer_bytes: layer_bytes.collect::<Result<_, _>>()?,
+            expert_bytes: expert_bytes.collect::<Result<_, _>>()?,
             embedding_bytes: spec.embedding.table.shape.row_bytes() as u64,
             head_bytes: matrix_bytes(backend, &spec.head.output)?
                 + spec.head.norm.resident_bytes()
                 + logit_bytes
                 + Sampler::resident_bytes(vocabulary),
-            scratch_bytes: FIXED_SCRATCH + (max_rows * columns) as u64 * F32_BYTES,
+            scratch_bytes: FIXED_SCRATCH + max_rows as u64 * row_bytes,
+            row_bytes,
         })
     }
 }
@@ -57,6 +64,12 @@ pub(crate) fn layer_bytes<B: Backend>(backend: &B, layer: &Layer) -> Result<u64,
         bytes += matrix_bytes(backend, usage.matrix)? * usage.held as u64;
     }
     Ok(bytes)
+}
+
+/// One routed expert; 0 in a layer that has none.
+pub(crate) fn expert_bytes<B: Backend>(backend: &B, layer: &Layer) -> Result<u64, LoadError> {
+    let matrices = layer.feed_forward.experts().into_iter().flat_map(|it| it.first.matrices());
+    matrices.map(|matrix| matrix_bytes(backend, matrix)).sum()
 }
 
 /// An upper bound on one token's values inside a layer: every product, the mixer's again after

@@ -20,7 +20,8 @@ mod tests;
 mod timing;
 
 pub use executor::{
-    Executor, KvStore, Limits, LoadError, Output, PageCopy, RunError, Span, SpanResult, Step,
+    Executor, ExpertSource, Experts, KvStore, Limits, LoadError, Output, PageCopy, Passage,
+    RunError, Span, SpanResult, Step, Stop,
 };
 pub use footprint::Footprint;
 pub use sampler::{

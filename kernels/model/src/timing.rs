@@ -19,16 +19,20 @@ use crate::executor::workspace::Workspace;
 use crate::footprint::{layer_bytes, matrix_bytes};
 use crate::spec::{self, Pools, Spec};
 use crate::synthetic::noise;
-use crate::{LoadError, Sampling, Span};
+use crate::{Experts, LoadError, Sampling, Span};
 
 /// Weights timed at once, unless the model has fewer: enough that they come from memory, as a whole
 /// model's do, and not from the processor's caches.
 const WORKING_SET_BYTES: u64 = 128 << 20;
-const POOLS: Pools = Pools { pages: 1, window_pages: 0, slots: 1 };
+const PAGES: [u32; 3] = [0, 1, 2];
+const POOLS: Pools = Pools { pages: PAGES.len(), window_pages: 0, slots: 1 };
 const PREFILL_ROWS: usize = 64;
-/// The best of this many runs counts, unless they take longer than `PATIENCE`.
-const RUNS: usize = 5;
-const PATIENCE: Duration = Duration::from_millis(150);
+/// Where the rows are in their sequence: the middle of a short answer, and of a 512-token prompt.
+const DECODE_POSITION: usize = 64;
+const PREFILL_POSITION: usize = 224;
+/// The median of this many runs counts, or of as many as `PATIENCE` allows.
+const RUNS: usize = 25;
+const PATIENCE: Duration = Duration::from_millis(250);
 
 /// Measured times.
 #[derive(Clone, Debug, PartialEq)]
@@ -108,7 +112,8 @@ struct Bench<'a, B> {
 impl<B: Backend> Bench<'_, B> {
     fn load<T>(&self, load: impl FnOnce(&mut Loader<'_, B>) -> T) -> T {
         let (backend, source, context) = (self.backend, &self.noise, PAGE_TOKENS as u32);
-        load(&mut Loader { backend, source, context, on_read: &mut |_| ControlFlow::Continue(()) })
+        let on_read = &mut |_| ControlFlow::Continue(());
+        load(&mut Loader { backend, source, context, experts: Experts::Inside, on_read })
     }
 
     fn layer(&self, whole: &spec::Layer) -> Result<LayerTime, LoadError> {
@@ -134,7 +139,7 @@ impl<B: Backend> Bench<'_, B> {
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
         let mut run = |layers: &mut [(Layer<B>, LayerState<B>)], position: usize, rows: usize| {
             let (position, tokens) = (position as u32, &vec![0; rows]);
-            work.begin(&[Span { position, tokens, pages: &[0], ..Span::default() }]);
+            work.begin(&[Span { position, tokens, pages: &PAGES, ..Span::default() }]);
             self.fill(&mut work, rows, &mut rng);
             let start = Instant::now();
             for (layer, state) in layers.iter_mut() {
@@ -143,15 +148,16 @@ impl<B: Backend> Bench<'_, B> {
                     backend.upload(&vec![0.5; rows * width], width, &mut work.token_rows);
                 }
                 layer.mix(backend, state, &mut work);
-                layer.feed_forward(backend, &mut work);
+                layer.route(backend, &mut work);
+                layer.finish(backend, &mut work);
             }
             work.leave(backend, &[]);
             start.elapsed().div_f64((layers.len() * rows) as f64)
         };
         // A batch is bound by arithmetic, so one copy shows its speed.
-        let prefill_us = best_us(|| run(&mut layers[..1], 0, rows));
-        run(&mut layers, 0, 1);
-        Ok(LayerTime { decode_us: best_us(|| run(&mut layers, 1, 1)), prefill_us })
+        let prefill_us = median_us(|| run(&mut layers[..1], PREFILL_POSITION, rows));
+        let decode_us = median_us(|| run(&mut layers, DECODE_POSITION, 1));
+        Ok(LayerTime { decode_us, prefill_us })
     }
 
     /// A head's time is in proportion to its rows, so a large one is timed in part.
@@ -167,7 +173,7 @@ impl<B: Backend> Bench<'_, B> {
         work.begin(&spans);
         self.fill(&mut work, 1, &mut Xoshiro256PlusPlus::seed_from_u64(0));
         work.keep_asked(self.backend, &spans);
-        let part_us = best_us(|| {
+        let part_us = median_us(|| {
             let start = Instant::now();
             head.answer(self.backend, &mut work, &spans);
             start.elapsed()
@@ -183,11 +189,14 @@ impl<B: Backend> Bench<'_, B> {
     }
 }
 
-fn best_us(mut run: impl FnMut() -> Duration) -> f64 {
+fn median_us(mut run: impl FnMut() -> Duration) -> f64 {
+    // The first run grows buffers.
+    run();
     let start = Instant::now();
-    // The first run also grows buffers, so there is always a second.
-    let runs = (0..RUNS).take_while(|&run| run < 2 || start.elapsed() < PATIENCE);
-    runs.map(|_| run()).min().unwrap_or_default().as_secs_f64() * 1e6
+    let runs = (0..RUNS).take_while(|&run| run == 0 || start.elapsed() < PATIENCE);
+    let mut times: Vec<_> = runs.map(|_| run()).collect();
+    times.sort_unstable();
+    times[times.len() / 2].as_secs_f64() * 1e6
 }
 
 /// Any tensor, as a repeating run of random blocks.

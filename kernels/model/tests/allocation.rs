@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use covey_backend::KvType;
 use covey_cpu::{Cpu, Isa};
-use covey_model::{Executor, Limits, Pools, Span, Step, Synthetic};
+use covey_model::{Executor, Experts, Limits, Passage, Pools, Span, Step, Synthetic};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -36,7 +36,8 @@ static ALLOCATOR: Counting = Counting;
 fn a_warm_step_allocates_nothing() {
     for recipe in Synthetic::every_family() {
         let (cpu, model) = (Cpu::new(1, Isa::best()).unwrap(), recipe.build().unwrap());
-        let limits = Limits { max_rows: 32, context: 128 };
+        let limits = Limits { max_rows: 32, context: 128, experts: Experts::Inside };
+        let mut passage = Passage::new(&cpu);
         let mut executor = Executor::new(Arc::new(cpu), Arc::new(model), limits).unwrap();
         executor.load(0..3, |_, _| ControlFlow::Continue(())).unwrap();
         let pools = Pools { pages: 1, window_pages: 0, slots: 1 };
@@ -44,7 +45,7 @@ fn a_warm_step_allocates_nothing() {
         let mut allocations = |position, tokens: &[u32]| {
             let spans = &[Span { position, tokens, pages: &[0], ..Span::default() }];
             let before = ALLOCATIONS.get();
-            executor.run(&mut kv, &Step { spans, ..Step::default() }).unwrap();
+            executor.run(&mut kv, &Step { spans, ..Step::default() }, &mut passage).unwrap();
             ALLOCATIONS.get() - before
         };
         let prompt: Vec<_> = (0..32).collect();

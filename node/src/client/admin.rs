@@ -8,8 +8,9 @@ use std::{
 use anyhow::{Result, anyhow};
 use axum::http;
 use covey_proto::admin::{
-    DescribeNodeRequest, DescribeNodeResponse, LoadProgress, LoadRequest, Model, PlanRequest,
-    StatusRequest, StatusResponse, UnloadRequest, admin_client::AdminClient, load_event::Event,
+    DescribeNodeRequest, DescribeNodeResponse, ExpertUsageRequest, ExpertUsageResponse,
+    LoadProgress, LoadRequest, Model, PlanRequest, StatusRequest, StatusResponse, UnloadRequest,
+    admin_client::AdminClient, load_event::Event,
 };
 use tonic::{Code, Status, body::Body, service::Routes, transport::Endpoint};
 use tower::{BoxError, Service, ServiceExt, util::BoxCloneService};
@@ -126,6 +127,10 @@ impl Admin {
             }
         }
         Err(Status::unavailable("the node stopped before the model was ready; see its log").into())
+    }
+
+    pub async fn expert_usage(&mut self, name: String) -> Result<ExpertUsageResponse, CallError> {
+        Ok(self.client.expert_usage(ExpertUsageRequest { name }).await?.into_inner())
     }
 
     pub async fn unload(&mut self, name: String) -> Result<(), CallError> {

@@ -1,13 +1,13 @@
 //! Commands that ask a node.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::{described, reach};
 use crate::{
     bench,
     cli::{Bench, Format, Load, Plan},
     client::Api,
-    report::{json, tables},
+    report::{coverage, json, tables},
     runtime,
     settings::Settings,
     terminal::{self, print, print_json},
@@ -53,6 +53,18 @@ pub async fn load(settings: &Settings, Load { model, flags }: Load) -> Result<()
 pub async fn unload(settings: &Settings, name: String) -> Result<()> {
     reach::node(settings).await?.unload(name.clone()).await?;
     terminal::print_line(format_args!("{name} is unloaded."))
+}
+
+pub async fn coverage(settings: &Settings, name: String, format: Format) -> Result<()> {
+    let usage = reach::node(settings).await?.expert_usage(name.clone()).await?;
+    let curve = coverage::of(&usage).with_context(|| {
+        format!("no expert of {name} has been selected yet; send it some requests first")
+    })?;
+    if format.json {
+        print_json(&coverage::json(&name, &curve))
+    } else {
+        print(&coverage::text(&curve))
+    }
 }
 
 pub async fn bench(settings: &Settings, arguments: Bench) -> Result<()> {

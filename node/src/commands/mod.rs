@@ -18,7 +18,7 @@ use anyhow::Result;
 use clap::CommandFactory;
 
 use crate::{
-    cli::{Cli, Command, ModelCommand, NodeCommand},
+    cli::{Cli, Command, ExpertsCommand, ModelCommand, NodeCommand},
     runtime,
     settings::{Environment, NodeFlags, Settings},
     terminal::{self, logs},
@@ -44,6 +44,9 @@ pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) ->
         Command::Status(format) => cluster::status(&settings, format).await,
         Command::Plan(plan) => cluster::plan(&settings, plan).await,
         Command::Model(command) => model(&settings, command).await,
+        Command::Experts(ExpertsCommand::Coverage { name, format }) => {
+            cluster::coverage(&settings, name, format).await
+        }
         Command::Bench(bench) => cluster::bench(&settings, bench).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -26,12 +26,12 @@ pub async fn run(settings: &Settings, run: Run) -> Result<()> {
         prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()),
         "the prompt is empty; give one after the model, or on standard input"
     );
-    let (mut admin, api) = match reach::node_if_any(settings, &run.machine).await? {
+    let (mut admin, api, _usage) = match reach::node_if_any(settings, &run.machine).await? {
         Some(mut admin) => {
             let api = admin.api(settings.admin).await?;
-            (admin, api)
+            (admin, api, None)
         }
-        None => runtime::embed(settings)?,
+        None => runtime::embed(settings).map(|(admin, api, usage)| (admin, api, Some(usage)))?,
     };
     let request = json!({
         "model": make_ready(&mut admin, &run.model, &run.flags).await?,

@@ -1,9 +1,9 @@
 //! What `--json` prints.
 
-use covey_proto::admin::{Link, Model, Node, Stage, StatusResponse};
+use covey_proto::admin::{ExpertHolder, Link, Model, Node, Stage, StatusResponse};
 use serde_json::{Value, json};
 
-use super::word;
+use super::{hit_rates, word};
 
 pub fn status(status: &StatusResponse) -> Value {
     json!({
@@ -29,8 +29,7 @@ pub fn model(model: &Model) -> Value {
         "predicted_tokens_per_second": model.predicted_tokens_per_second,
         "predicted_prefill_tokens_per_second": model.predicted_prefill_tokens_per_second,
         "stages": list(&model.stages, stage),
-        // Every plan keeps a layer's experts with its stage.
-        "expert_workers": [],
+        "expert_workers": list(&model.expert_workers, holder),
         "unused": list(&model.unused, |node| json!({"node": node.node, "reason": node.reason})),
         "context": model.context,
         "parallel": model.parallel,
@@ -77,6 +76,21 @@ fn stage(stage: &Stage) -> Value {
         "weight_bytes": stage.weight_bytes,
         "kv_bytes": stage.kv_bytes,
         "decode_ms": stage.decode_ms,
+        "experts": stage.experts.as_ref().map(holder),
+    })
+}
+
+fn holder(holder: &ExpertHolder) -> Value {
+    let hits = holder.hits.unwrap_or_default();
+    json!({
+        "node": holder.node,
+        "experts": holder.experts,
+        "bytes": holder.bytes,
+        "cache_bytes": holder.cache_bytes,
+        "selections": hits.selections(),
+        "hit_rates": hit_rates(hits)
+            .map(|[pinned, cached, disk]| json!({"pinned": pinned, "lru": cached, "disk": disk})),
+        "disk_bytes": hits.disk_bytes,
     })
 }
 

@@ -2,10 +2,10 @@
 
 use covey_proto::admin::{Link, Model, Node, StatusResponse};
 
-use super::word;
+use super::{hit_rates, word};
 use crate::terminal::{
     Table,
-    text::{bytes, figure, line},
+    text::{bytes, figure, line, percent},
 };
 
 const NO_MODELS: &str = "No model is loaded. `covey model load MODEL` loads one.\n";
@@ -27,7 +27,9 @@ pub fn models(models: &[Model]) -> String {
     }
     let mut table = Table::new(&["NAME", "STATE", "CONTEXT", "NODES", "SOURCE"]).figures([2]);
     for model in models {
-        let nodes: Vec<_> = model.stages.iter().map(|stage| stage.node.as_str()).collect();
+        let mut nodes: Vec<_> = model.stages.iter().map(|stage| stage.node.as_str()).collect();
+        let workers = model.expert_workers.iter().map(|worker| worker.node.as_str());
+        nodes.extend(workers.filter(|node| model.stages.iter().all(|it| it.node != *node)));
         table.row(&[
             &model.name,
             &word(model.state().as_str_name()),
@@ -63,7 +65,7 @@ pub fn plan(model: &Model) -> String {
                 &figure(stage.decode_ms),
             ]);
         }
-        text = table.to_string();
+        text = table.to_string() + &experts(model);
         remarks.push(format!(
             "Predicted: {} tokens a second, and {} for a prompt.",
             figure(model.predicted_tokens_per_second),
@@ -83,6 +85,36 @@ pub fn plan(model: &Model) -> String {
     remarks.extend(model.notes.iter().map(|note| format!("Note: {note}")));
     text.extend(remarks.iter().map(|remark| line(remark) + "\n"));
     text
+}
+
+/// Nothing, unless some experts are on workers or on disk.
+fn experts(model: &Model) -> String {
+    let workers = &model.expert_workers;
+    let own = model.stages.iter().filter_map(|stage| stage.experts.as_ref());
+    let holders: Vec<_> = own.filter(|it| !workers.contains(it)).chain(workers).collect();
+    if workers.is_empty() && holders.iter().all(|it| it.cache_bytes >= it.bytes) {
+        return String::new();
+    }
+    let titles =
+        ["NODE", "EXPERTS", "SIZE", "MEMORY", "SELECTIONS", "PINNED", "LRU", "DISK", "READ"];
+    let mut table = Table::new(&titles).figures(1..titles.len());
+    for holder in holders {
+        let hits = holder.hits.unwrap_or_default();
+        let [pinned, cached, disk] =
+            hit_rates(hits).map_or(["-"; 3].map(String::from), |rates| rates.map(percent));
+        table.row(&[
+            &holder.node,
+            &holder.experts,
+            &bytes(holder.bytes),
+            &bytes(holder.cache_bytes),
+            &hits.selections(),
+            &pinned,
+            &cached,
+            &disk,
+            &bytes(hits.disk_bytes),
+        ]);
+    }
+    format!("\n{table}\n")
 }
 
 fn nodes(nodes: &[Node]) -> String {

@@ -6,11 +6,11 @@
 mod home;
 mod serve;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 use axum::Router;
-use covey_actors::{Identity, Network, Secret, StageConfig, StageWorker, WeightStore};
+use covey_actors::{Histories, Identity, Network, Secret, StageConfig, StageWorker, WeightStore};
 use covey_core::{Coordinator, CoordinatorConfig};
 use covey_cpu::Cpu;
 use covey_gateway::{Gateway, GatewayConfig};
@@ -27,14 +27,26 @@ use crate::{
 struct Services {
     admin: Routes,
     api: Router,
+    usage: Usage,
 }
 
-/// A one-node cluster inside this process. It opens no port, and stores nothing but its caches.
-pub fn embed(settings: &Settings) -> Result<(Admin, Api)> {
+/// Saves the experts' usage history when it is dropped.
+pub struct Usage(Arc<Histories>);
+
+impl Drop for Usage {
+    fn drop(&mut self) {
+        self.0.save();
+    }
+}
+
+/// A one-node cluster inside this process. It opens no port, and stores nothing but its caches and
+/// the experts' usage.
+pub fn embed(settings: &Settings) -> Result<(Admin, Api, Usage)> {
     let network = Network::alone(Identity::generate().id());
     let token = Secret::generate().admin_token();
     let services = start(settings, network, &token, None, DescribeNodeResponse::default())?;
-    Ok((Admin::in_process(services.admin, &token), Api::in_process(services.api, token)))
+    let Services { admin, api, usage } = services;
+    Ok((Admin::in_process(admin, &token), Api::in_process(api, token), usage))
 }
 
 fn start(
@@ -56,12 +68,19 @@ fn start(
     let mesh = network.mesh().clone();
     let weights = WeightStore::start(settings.weights.clone(), mesh.clone());
     let cpu = Cpu::new(settings.threads, settings.isa)?;
-    let stage = StageConfig { cpu, memory_bytes, data_dir: settings.data_dir.clone() };
+    let usage = Usage(Arc::new(Histories::new(&settings.data_dir)));
+    let stage = StageConfig {
+        cpu,
+        memory_bytes,
+        data_dir: settings.data_dir.clone(),
+        histories: Arc::clone(&usage.0),
+        headroom_bytes: Box::new(memory::headroom()),
+    };
     let reports = StageWorker::launch(stage, mesh.clone(), weights.clone())?;
     let config = CoordinatorConfig { card, data_dir: catalog_dir };
     let coordinator = Coordinator::start(config, network, reports)?;
     let config = GatewayConfig::new(settings.api_keys.clone(), admin_token.into());
     let gateway = Gateway::start(config, mesh, weights, coordinator.view());
     let admin = covey_core::admin::routes(coordinator, admin_token.into(), description);
-    Ok(Services { admin, api: gateway.router() })
+    Ok(Services { admin, api: gateway.router(), usage })
 }

@@ -23,6 +23,7 @@ pub struct Machine {
     /// What it gives to models.
     pub free_bytes: u64,
     pub limits: Limits,
+    pub disk_bytes_per_second: f64,
 }
 
 #[derive(Deserialize)]
@@ -40,6 +41,7 @@ struct Node {
     count: Option<usize>,
     memory: String,
     memory_gb_per_second: Option<f64>,
+    disk_gb_per_second: Option<f64>,
     int8_tops: Option<f64>,
 }
 
@@ -59,6 +61,9 @@ impl Description {
                     * figure("memory-gb-per-second", node.memory_gb_per_second, 60.0)?,
                 int8_operations_per_second: 1e12 * figure("int8-tops", node.int8_tops, 3.0)?,
             };
+            let disk_bytes_per_second =
+                1e9 * figure("disk-gb-per-second", node.disk_gb_per_second, 2.0)?;
+            let free_bytes = memory::for_models(Some(cap))?;
             let count = node.count.unwrap_or(1);
             ensure!(count <= MAX_NODES - nodes.len(), "describe at most {MAX_NODES} machines");
             for number in 1..=count {
@@ -70,7 +75,7 @@ impl Description {
                 let name =
                     values::node_name(&name).map_err(|problem| anyhow!("name: {problem}"))?;
                 ensure!(names.insert(name.clone()), "two machines are named {name}; rename one");
-                nodes.push(Machine { name, free_bytes: memory::for_models(Some(cap))?, limits });
+                nodes.push(Machine { name, free_bytes, limits, disk_bytes_per_second });
             }
         }
         ensure!(!nodes.is_empty(), "it describes no machine; add a [[node]] with its memory");

@@ -65,6 +65,8 @@ enum Split {
     Auto,
     /// A pipeline over as many ready nodes as the model's cuts allow
     Pipeline,
+    /// As few stages as fit, with every other ready node computing experts for them
+    Experts,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -104,6 +106,7 @@ impl LoadFlags {
         options.set_split(match self.split {
             Split::Auto => peer::Split::Auto,
             Split::Pipeline => peer::Split::Pipeline,
+            Split::Experts => peer::Split::Experts,
         });
         options.set_goal(match self.goal {
             Goal::Latency => peer::Goal::Latency,

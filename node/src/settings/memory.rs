@@ -23,6 +23,13 @@ pub fn for_models(cap_bytes: Option<u64>) -> Result<u64> {
     Ok(cap_bytes - PROCESS_BYTES)
 }
 
+/// Tells, at any later time, how much more memory the machine can give before it runs short, or how
+/// much it lacks. It is short with less than a twentieth of what is free now, or than 1 GiB.
+pub fn headroom() -> impl Fn() -> i64 {
+    let reserve_bytes = (free_bytes() / 20).min(1 << 30);
+    move || free_bytes().cast_signed() - reserve_bytes.cast_signed()
+}
+
 /// A tenth stays with the machine's other programs.
 fn default_cap(free_bytes: u64) -> u64 {
     free_bytes - free_bytes / 10

@@ -51,6 +51,11 @@ pub fn figure(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
+/// A share, such as `12.5%`.
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

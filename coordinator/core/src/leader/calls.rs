@@ -24,7 +24,7 @@ const MAX_INQUIRIES: usize = 64;
 
 const MAX_NAME_BYTES: usize = 256;
 
-/// A `plan` or `load` call whose survey is under way.
+/// A call whose survey is under way.
 pub struct Inquiry {
     name: String,
     purpose: Purpose,
@@ -36,6 +36,7 @@ pub struct Inquiry {
 enum Purpose {
     Plan,
     Load,
+    ExpertUsage,
 }
 
 impl Leader {
@@ -52,6 +53,10 @@ impl Leader {
         let (purpose, name, source, options) = match call.request {
             Some(Request::Plan(it)) => (Purpose::Plan, it.name, it.source, it.options),
             Some(Request::Load(it)) => (Purpose::Load, it.name, it.source, it.options),
+            Some(Request::ExpertUsage(it)) => match catalog.get(&it.name).cloned() {
+                Some(model) => (Purpose::ExpertUsage, it.name, model.source, model.options),
+                None => return caller.fail(self.not_found(&it.name), out),
+            },
             Some(Request::Unload(it)) => return self.unload(&it.name, caller, world, catalog, out),
             Some(Request::Status(_)) => {
                 let models = self.deployments.values().map(|it| it.summary(world)).collect();
@@ -118,6 +123,10 @@ impl Leader {
         out: &mut Outbox,
     ) {
         let Inquiry { name, purpose, caller, survey } = inquiry;
+        if purpose == Purpose::ExpertUsage {
+            let usage = survey.findings(&name, world).and_then(|it| planning::usage(&it.input));
+            return caller.answer(usage.map_or_else(Reply::Failure, Reply::ExpertUsage), out);
+        }
         let outcome = survey.findings(&name, world).and_then(|findings| {
             let wanted = findings.wanted.clone();
             let previous = self.deployments.get(&name).and_then(|it| it.previous_plan(world));

@@ -178,15 +178,13 @@ impl Deployment {
     /// What status shows of it.
     pub fn summary(&self, world: &World) -> admin::Model {
         let (state, detail) = self.state();
-        let pipeline = self.pipeline.as_ref();
-        let planned = pipeline.map(|pipeline| pipeline.planned.summary.clone()).unwrap_or_default();
+        let planned = self.pipeline.as_ref().map(|it| it.summary(world)).unwrap_or_default();
         admin::Model {
             name: self.name.clone(),
             state: state.into(),
             detail,
             source: self.wanted.source.clone(),
             protected: planned.protected && self.retry.none_lost(world),
-            activity: pipeline.and_then(Pipeline::scheduler).map(|scheduler| scheduler.activity()),
             ..planned
         }
     }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use covey_proto::{
-    Epoch, Failure, FailureKind, MAX_STEP_ROWS, NodeId,
-    admin::{LoadProgress, NodeProgress},
+    Epoch, Failure, FailureKind, NodeId,
+    admin::{self, LoadProgress, NodeProgress},
     peer::{Sampling, Span, Step, StepResult, stage_report::State},
 };
 
@@ -38,7 +38,10 @@ pub enum Breakdown {
 pub struct Pipeline {
     pub epoch: Epoch,
     pub planned: Planned,
+    /// The stages' in order, and then the other expert workers.
     nodes: Vec<NodeId>,
+    /// The pairs of them that exchange messages.
+    hops: Vec<[NodeId; 2]>,
     /// The serials of the connections that its messages take, once its first step is sent.
     wiring: Vec<Option<u64>>,
     prefix_cache: bool,
@@ -54,9 +57,11 @@ enum Phase {
 
 impl Pipeline {
     pub fn new(epoch: Epoch, planned: Planned, prefix_cache: bool, now: Duration) -> Self {
-        let nodes = planned.plan.stages.iter().filter_map(|stage| stage.node).collect();
+        let (plan, nodes) = (&planned.plan, planned.plan.nodes());
+        let onward = nodes[..plan.stages.len()].windows(2).map(|pair| [pair[0], pair[1]]);
+        let hops = onward.chain(plan.calls()).collect();
         let (wiring, phase) = (Vec::new(), Phase::Loading { connected_at: now });
-        Self { epoch, planned, nodes, wiring, prefix_cache, phase, breakdown: None }
+        Self { epoch, planned, nodes, hops, wiring, prefix_cache, phase, breakdown: None }
     }
 
     /// Whether its stages have yet to load, under a term that is over. One that served a rival
@@ -65,7 +70,7 @@ impl Pipeline {
         matches!(self.phase, Phase::Loading { .. }) && self.epoch.term < term
     }
 
-    /// Whether the node runs one of its stages.
+    /// Whether the node has a part in it.
     pub fn uses(&self, node: NodeId) -> bool {
         self.nodes.contains(&node)
     }
@@ -147,6 +152,19 @@ impl Pipeline {
         self.planned
     }
 
+    /// Its plan as users see it, with what has come of it so far.
+    pub fn summary(&self, world: &World) -> admin::Model {
+        let mut summary = self.planned.summary.clone();
+        let Some(scheduler) = self.scheduler() else { return summary };
+        summary.activity = Some(scheduler.activity());
+        let own = summary.stages.iter_mut().filter_map(|stage| stage.experts.as_mut());
+        for holder in own.chain(&mut summary.expert_workers) {
+            let is_its = |node| world.name(node) == holder.node;
+            holder.hits = scheduler.hits().iter().find(|it| it.node.is_some_and(is_its)).copied();
+        }
+        summary
+    }
+
     /// How far each stage has come with its weights.
     pub fn progress(&self, model: &str, world: &World) -> LoadProgress {
         let loading = |&node: &NodeId| match self.state(node, model, world)? {
@@ -182,7 +200,7 @@ impl Pipeline {
             return interrupted("a connection between the model's nodes broke".into());
         }
         if let Some(node) = self.unready_node(model, world) {
-            return interrupted(format!("node {} no longer holds its stage", world.name(node)));
+            return interrupted(format!("node {} no longer holds its part", world.name(node)));
         }
         let limit = self.stall_limit();
         if waiting_since.is_some_and(|since| world.now.saturating_sub(since) > limit) {
@@ -202,8 +220,7 @@ impl Pipeline {
     }
 
     fn broken_hop(&self, world: &World) -> Option<[NodeId; 2]> {
-        let mut hops = self.nodes.windows(2).map(|pair| [pair[0], pair[1]]);
-        hops.find(|&[from, to]| world.members.serial(from, to).is_none())
+        self.hops.iter().copied().find(|&[from, to]| world.members.serial(from, to).is_none())
     }
 
     fn unready_node(&self, model: &str, world: &World) -> Option<NodeId> {
@@ -217,13 +234,13 @@ impl Pipeline {
 
     fn wiring(&self, world: &World) -> Vec<Option<u64>> {
         let spokes = self.nodes.iter().map(|&node| (world.me, node));
-        let hops = self.nodes.windows(2).map(|pair| (pair[0], pair[1]));
+        let hops = self.hops.iter().map(|&[from, to]| (from, to));
         spokes.chain(hops).map(|(from, to)| world.members.serial(from, to)).collect()
     }
 
     fn stall_limit(&self) -> Duration {
-        let step_s =
-            f64::from(MAX_STEP_ROWS) / self.planned.summary.predicted_prefill_tokens_per_second;
+        let Planned { plan, summary, .. } = &self.planned;
+        let step_s = plan.step_rows() as f64 / summary.predicted_prefill_tokens_per_second;
         let allowance = Duration::try_from_secs_f64(STALL_FACTOR * step_s).unwrap_or_default();
         STALL_LIMIT.saturating_add(allowance)
     }
@@ -232,7 +249,9 @@ impl Pipeline {
         let Planned { plan, summary, vocabulary_size, .. } = &self.planned;
         Box::new(Scheduler::new(SchedulerConfig {
             epoch: self.epoch,
-            stages: self.nodes.len(),
+            stages: plan.stages.len(),
+            open_steps: plan.open_steps(),
+            full_rows: plan.experts.as_ref().map(|_| plan.step_rows()),
             context: plan.context,
             kv_pages: plan.kv_pages,
             state: plan.state.unwrap_or_default(),

@@ -16,8 +16,10 @@ use covey_proto::{
     },
 };
 
-use super::{Member, MemberConfig, TICK};
+use super::{Member, MemberConfig};
 use crate::action::Action;
+
+const TICK: Duration = Duration::from_millis(50);
 
 pub const MIB: u64 = 1 << 20;
 
@@ -290,7 +292,7 @@ impl Lab {
             |draw: bool| SpanResult { scored: Vec::new(), drawn: draw.then(Token::default) };
         let spans = step.spans.iter().map(|span| drawn(span.draw)).collect();
         let failure = self.nodes[node].step_failure.clone();
-        let result = StepResult { epoch: step.epoch, id: step.id, spans, failure };
+        let result = StepResult { epoch: step.epoch, id: step.id, spans, failure, accounts: None };
         self.send(node, step.epoch.unwrap().coordinator.unwrap(), result.into());
     }
 }

@@ -7,7 +7,7 @@ use covey_proto::{
     peer::{self, LinkReport, ModelCosts, Split, StatePools},
 };
 
-use super::{Candidate, PlanInput};
+use super::{Candidate, PlanInput, experts::Surveyed};
 use crate::scheduler;
 
 /// The (prompt, output) tokens of the request that plans are compared on: a turn of a chat.
@@ -22,19 +22,29 @@ const UNMEASURED: Link = Link { round_trip_us: 20_000.0, bytes_per_second: 2e6 }
 /// Times are kept within these, so that every ratio and speed is finite.
 const TIME_RANGE_US: (f64, f64) = (1e-3, 1e12);
 
+/// Far more than any model has in a layer.
+const MAX_EXPERTS: u32 = 1 << 16;
+
 /// The nodes that a plan may use.
 pub(super) struct Cluster<'a> {
-    input: &'a PlanInput,
+    pub input: &'a PlanInput,
     /// Never empty, and in the order of the problem's nodes.
     pub members: Vec<&'a Candidate>,
     pub left_out: Vec<UnusedNode>,
+    /// Absent for a dense model.
+    pub experts: Option<Surveyed>,
     parallel: u32,
 }
 
 impl<'a> Cluster<'a> {
     pub fn new(input: &'a PlanInput, parallel: u32) -> Result<Self, Failure> {
-        let mut cluster =
-            Self { input, members: Vec::new(), left_out: input.left_out.clone(), parallel };
+        let mut cluster = Self {
+            input,
+            members: Vec::new(),
+            left_out: input.left_out.clone(),
+            experts: None,
+            parallel,
+        };
         for candidate in &input.candidates {
             let layers = candidate.costs.layers.len();
             let agrees = cluster.members.first().is_none_or(|it| it.costs.layers.len() == layers);
@@ -49,6 +59,7 @@ impl<'a> Cluster<'a> {
             let message = format!("no node can run {}{}", input.name, cluster.absentees());
             return Err(Failure::new(FailureKind::Unavailable, message));
         }
+        cluster.experts = Surveyed::new(&cluster.members);
         Ok(cluster)
     }
 
@@ -56,7 +67,12 @@ impl<'a> Cluster<'a> {
     pub fn without(&self, member: usize) -> Option<Self> {
         let mut members = self.members.clone();
         members.remove(member);
-        (!members.is_empty()).then(|| Self { members, left_out: Vec::new(), ..*self })
+        (!members.is_empty()).then(|| Self {
+            experts: Surveyed::new(&members),
+            members,
+            left_out: Vec::new(),
+            ..*self
+        })
     }
 
     /// The problem of placing the model with a KV pool of `pages`.
@@ -72,6 +88,12 @@ impl<'a> Cluster<'a> {
             spread: self.input.options.split() == Split::Pipeline,
             previous: self.previous(),
         }
+    }
+
+    /// The same, of all that must be in memory: routed experts may stay on disk.
+    pub fn least_problem(&self, pages: u32) -> Problem {
+        let problem = self.problem(pages);
+        self.experts.as_ref().map_or(problem.clone(), |it| it.experts.trunk(&problem))
     }
 
     /// A note for each hop of a plan whose link has not been measured.
@@ -175,7 +197,7 @@ impl<'a> Cluster<'a> {
             (peer::Goal::Throughput, _) => {
                 (Goal::Throughput { streams: self.parallel }, CHAT_TOKENS)
             }
-            (peer::Goal::Latency, Split::Auto) => (Goal::Latency, CHAT_TOKENS),
+            (peer::Goal::Latency, Split::Auto | Split::Experts) => (Goal::Latency, CHAT_TOKENS),
             (peer::Goal::Latency, Split::Pipeline) => (Goal::Latency, LONG_PROMPT_TOKENS),
         };
         let stages = self.members.len().max(2);
@@ -211,7 +233,14 @@ fn state(layer: &peer::LayerCosts, pools: StatePools) -> (u64, u64) {
 
 fn is_usable(costs: &ModelCosts) -> bool {
     let times = costs.layers.iter().flat_map(|layer| [layer.decode_us, layer.prefill_us]);
+    let is_sound = |it: peer::ExpertCosts| {
+        (1..=MAX_EXPERTS).contains(&it.count)
+            && (1..=it.count).contains(&it.chosen)
+            && it.bytes > 0
+            && (0.0..=1.0).contains(&it.time_share)
+    };
     !costs.layers.is_empty()
+        && costs.layers.iter().filter_map(|layer| layer.experts).all(is_sound)
         && costs.trained_context > 0
         && times.chain([costs.head_us]).all(is_time)
 }

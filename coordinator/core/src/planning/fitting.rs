@@ -1,11 +1,19 @@
 //! The largest KV pool that is worth having, with its stages.
 
-use covey_placement::{Problem, Shortfall, Stage, pack, pack_along, place_from};
+use covey_placement::{
+    ExpertPlacement, Experts, Problem, Shortfall, Stage, Wish, Workers, pack, pack_along,
+    place_experts, place_from,
+};
+use covey_proto::peer::Split;
 
 use super::{cluster::Cluster, pool::Pool};
 
 /// A pool beyond the needed size may make a plan cost this much more.
 const ROOM_PREMIUM: f64 = 1.03;
+
+/// Where experts are read from disk, the pool takes at most one part in this many of the memory that
+/// the two share, unless it is the least.
+const DISK_POOL_PARTS: u32 = 3;
 
 /// Stages that fit, and the problem that they answer.
 pub(super) struct Fit {
@@ -14,12 +22,66 @@ pub(super) struct Fit {
     pub pages: u32,
     /// A slower plan could have had a larger pool.
     pub held_back: bool,
+    /// Present if experts are held apart from their layers.
+    pub experts: Option<ExpertPlacement>,
 }
 
 type Packing = Result<Vec<Stage>, Shortfall>;
 
 /// The best plan, or the one cut by hand. A shortfall is that of the least pool.
 pub(super) fn fit(
+    cluster: &Cluster,
+    pool: &Pool,
+    by_hand: Option<&[Stage]>,
+) -> Result<Fit, Shortfall> {
+    let resident = fit_resident(cluster, pool, by_hand);
+    let Some(surveyed) = &cluster.experts else { return resident };
+    let workers = match cluster.input.options.split() {
+        Split::Experts if cluster.members.len() > 1 => Workers::All,
+        Split::Auto if by_hand.is_none() => Workers::Helpful,
+        _ => Workers::None,
+    };
+    let wish = Wish { workers, stages: by_hand };
+    let apart = fit_apart(cluster, pool, &surveyed.experts, wish, resident.as_ref().ok());
+    match (resident, apart) {
+        (Ok(resident), Ok(apart)) => {
+            // With no worker, a plan that holds experts apart only does the same more slowly.
+            let has_workers = apart.experts.iter().flat_map(|it| &it.crews).any(|it| it.len() > 1);
+            let is_faster = apart.pages == resident.pages && apart.cost_us() < resident.cost_us();
+            Ok(if has_workers && (workers == Workers::All || is_faster) { apart } else { resident })
+        }
+        (Ok(resident), Err(_)) => Ok(resident),
+        (Err(_), apart) => apart,
+    }
+}
+
+/// The best plan that holds experts apart, with the pool of the `resident` one if that costs little.
+fn fit_apart(
+    cluster: &Cluster,
+    pool: &Pool,
+    experts: &Experts,
+    wish: Wish<'_>,
+    resident: Option<&Fit>,
+) -> Result<Fit, Shortfall> {
+    let attempt = |pages: u32| -> Result<Fit, Shortfall> {
+        let stages = resident.map(|fit| &fit.stages[..]);
+        let placed = place_experts(&cluster.problem(pages), experts, wish, stages)?;
+        let (problem, stages) = (placed.problem.clone(), placed.stages.clone());
+        Ok(Fit { problem, stages, pages, held_back: false, experts: Some(placed) })
+    };
+    let leaves_room = |problem: &Problem| {
+        let mut trunk = experts.trunk(problem);
+        trunk.kv_tokens *= u64::from(DISK_POOL_PARTS);
+        wish.stages.map_or_else(|| pack(&trunk), |stages| trunk.check_memory(stages.to_vec()))
+    };
+    let modest = largest(cluster, pool.least, pool.needed, leaves_room);
+    let lean = attempt(modest.map_or(pool.least, |fit| fit.pages))?;
+    let roomy = resident.filter(|fit| fit.pages > lean.pages).and_then(|it| attempt(it.pages).ok());
+    Ok(roomy.filter(|roomy| roomy.speed_us() <= lean.speed_us() * ROOM_PREMIUM).unwrap_or(lean))
+}
+
+/// The best plan that keeps all weights in their stages' memory.
+fn fit_resident(
     cluster: &Cluster,
     pool: &Pool,
     by_hand: Option<&[Stage]>,
@@ -47,7 +109,7 @@ pub(super) fn fit(
 
 /// Whether the model could be placed again after the loss of any one of its stages' nodes.
 pub(super) fn survives_any_loss(cluster: &Cluster, pool: &Pool, stages: &[Stage]) -> bool {
-    let holds_it = |rest: Cluster| pack(&rest.problem(pool.least)).is_ok();
+    let holds_it = |rest: Cluster| pack(&rest.least_problem(pool.least)).is_ok();
     stages.iter().all(|stage| cluster.without(stage.node).is_some_and(holds_it))
 }
 
@@ -60,7 +122,13 @@ pub(super) fn largest(
 ) -> Result<Fit, Shortfall> {
     let attempt = |pages| {
         let problem = cluster.problem(pages);
-        packer(&problem).map(|stages| Fit { problem, stages, pages, held_back: false })
+        packer(&problem).map(|stages| Fit {
+            problem,
+            stages,
+            pages,
+            held_back: false,
+            experts: None,
+        })
     };
     if let Ok(fit) = attempt(most) {
         return Ok(fit);
@@ -77,6 +145,14 @@ pub(super) fn largest(
 }
 
 impl Fit {
+    fn cost_us(&self) -> f64 {
+        self.experts.as_ref().map_or_else(|| self.problem.cost_us(&self.stages), |it| it.cost_us)
+    }
+
+    fn speed_us(&self) -> f64 {
+        self.problem.request_us(&self.stages)
+    }
+
     fn optimised(self) -> Self {
         Self { stages: place_from(&self.problem, self.stages).stages, ..self }
     }

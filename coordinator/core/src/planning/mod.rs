@@ -4,12 +4,14 @@
 //! pool, and reports the outcome. There is no I/O and no clock here.
 //!
 //! - `cluster`: the surveys and links, as a placement problem.
+//! - `experts`: the same for routed experts, and their part of a plan.
 //! - `hand_cut`: the stages that `--layers` names.
 //! - `pool`: the context and the KV pool that the flags allow.
 //! - `fitting`: the largest of those that is worth having, with its stages.
 //! - `wording`: why a node is unused, and what to change when nothing fits.
 
 mod cluster;
+mod experts;
 mod fitting;
 mod hand_cut;
 mod pool;
@@ -23,9 +25,10 @@ use covey_placement::Stage;
 use covey_proto::{
     Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{self, UnusedNode},
-    peer::{LinkReport, LoadOptions, ModelCosts, Plan, PlannedStage},
+    peer::{LinkReport, LoadOptions, ModelCosts, Plan, PlannedStage, Split},
 };
 
+pub use self::experts::usage;
 use self::{cluster::Cluster, fitting::Fit, pool::Pool};
 use crate::scheduler;
 
@@ -92,6 +95,13 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
     }
     let cluster = Cluster::new(input, parallel)?;
     let costs = &cluster.members[0].costs;
+    let is_forced = input.options.split() == Split::Experts;
+    if is_forced && cluster.experts.is_none() {
+        let name = &input.name;
+        return Err(invalid(format!(
+            "{name} has no experts to split; use --split auto or pipeline"
+        )));
+    }
     let pool = Pool::new(&input.options, costs.trained_context)?;
     let by_hand = hand_cut::stages(&input.options.layers, &cluster)?;
     let fit = fitting::fit(&cluster, &pool, by_hand.as_deref())
@@ -110,6 +120,8 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         kv_pages: fit.pages,
         state: Some(cluster.state_pools(fit.pages)),
         kv_type: input.options.kv_type,
+        experts: (cluster.experts.as_ref().zip(fit.experts.as_ref()))
+            .map(|(surveyed, placed)| surveyed.plan(&cluster, placed, is_forced)),
     };
     // Every node's gateway holds the tokenizer, whether or not the node has a stage.
     let mut bytes: BTreeMap<_, _> =
@@ -117,6 +129,14 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
     for stage in &fit.stages {
         bytes.insert(cluster.members[stage.node].id, fit.problem.stage_bytes(stage));
     }
+    for holding in fit.experts.iter().flat_map(|placed| &placed.holdings) {
+        bytes.insert(cluster.members[holding.node].id, holding.total_bytes);
+    }
+    let notes = [
+        pool.notes(fit.pages, fit.held_back),
+        wording::disk_notes(&cluster, &fit),
+        cluster.link_notes(&fit.stages),
+    ];
     let summary = admin::Model {
         name: input.name.clone(),
         source: plan.source.clone(),
@@ -126,27 +146,37 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         parallel,
         kv_tokens: fit.pages.saturating_mul(PAGE_TOKENS),
         kv_type: plan.kv_type,
-        notes: [pool.notes(fit.pages, fit.held_back), cluster.link_notes(&fit.stages)].concat(),
+        notes: notes.concat(),
         ..forecast(&cluster, &fit)
     };
     Ok(Planned { plan, summary, bytes, vocabulary_size: costs.vocabulary_size })
 }
 
-/// The stages and their predicted speed.
-fn forecast(cluster: &Cluster, Fit { problem, stages, .. }: &Fit) -> admin::Model {
-    let describe = |stage: &Stage| admin::Stage {
-        node: cluster.members[stage.node].name.clone(),
-        device: "cpu".into(),
-        first_layer: stage.layers.start as u32,
-        end_layer: stage.layers.end as u32,
-        weight_bytes: problem.weight_bytes(stage.layers.clone()),
-        kv_bytes: problem.kv_bytes(stage.layers.clone()),
-        decode_ms: problem.decode_us(stage) / 1e3,
+/// The stages, the expert workers and their predicted speed.
+fn forecast(cluster: &Cluster, Fit { problem, stages, experts: apart, .. }: &Fit) -> admin::Model {
+    let holdings = || apart.iter().flat_map(|placed| &placed.holdings);
+    let describe = |stage: &Stage| {
+        let holding = holdings().find(|holding| holding.node == stage.node);
+        let resident = || Some(cluster.experts.as_ref()?.resident_holder(cluster, stage));
+        admin::Stage {
+            node: cluster.members[stage.node].name.clone(),
+            device: "cpu".into(),
+            first_layer: stage.layers.start as u32,
+            end_layer: stage.layers.end as u32,
+            weight_bytes: problem.weight_bytes(stage.layers.clone())
+                + holding.map_or(0, |holding| holding.cache_bytes),
+            kv_bytes: problem.kv_bytes(stage.layers.clone()),
+            decode_ms: problem.decode_us(stage) / 1e3,
+            experts: holding.map(|holding| experts::holder(cluster, holding)).or_else(resident),
+        }
     };
+    let called = || apart.iter().flat_map(|placed| &placed.crews).flat_map(|crew| &crew[1..]);
+    let workers = holdings().filter(|holding| called().any(|it| it.node == holding.node));
     let chunk = scheduler::chunk_rows(FORECAST_PROMPT_TOKENS as usize, stages.len()) as u32;
     let first_token_us = problem.first_token_us(stages, FORECAST_PROMPT_TOKENS, chunk);
     admin::Model {
         stages: stages.iter().map(describe).collect(),
+        expert_workers: workers.map(|holding| experts::holder(cluster, holding)).collect(),
         predicted_tokens_per_second: 1e6 / problem.token_us(stages),
         predicted_prefill_tokens_per_second: 1e6 * f64::from(FORECAST_PROMPT_TOKENS)
             / first_token_us,

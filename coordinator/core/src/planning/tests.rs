@@ -2,7 +2,10 @@
 
 use covey_proto::{
     FailureKind, NodeId,
-    peer::{Goal, LayerCosts, LayerCount, LinkReport, LoadOptions, ModelCosts, Split},
+    peer::{
+        ExpertCosts, ExpertUsage, Goal, LayerCosts, LayerCount, LinkReport, LoadOptions,
+        ModelCosts, Split,
+    },
 };
 
 use super::{Candidate, PlanInput, Planned, plan};
@@ -175,4 +178,50 @@ fn a_node_whose_survey_is_unusable_is_left_out() {
     let planned = plan(&input).unwrap();
     assert_eq!(stages(&planned), [("b", 8)]);
     assert!(planned.summary.unused.iter().all(|node| node.reason.contains("not usable")));
+}
+
+/// Nine tenths of each layer are 30 experts.
+fn with_experts(memory_mib: &[u64], options: LoadOptions, round_trip_us: f64) -> PlanInput {
+    let mut input = input(memory_mib, options);
+    for costs in input.candidates.iter_mut().map(|candidate| &mut candidate.costs) {
+        (costs.hidden_size, costs.disk_bytes_per_second) = (1024, 1e9);
+        for layer in &mut costs.layers {
+            layer.experts =
+                Some(ExpertCosts { count: 30, chosen: 6, bytes: 3 * MIB, time_share: 0.8 });
+            layer.decode_us = 4000.0;
+        }
+    }
+    input.links.values_mut().for_each(|link| link.round_trip_us = round_trip_us);
+    input
+}
+
+#[test]
+fn experts_that_fit_stay_at_home_on_a_slow_link_and_the_plan_says_why() {
+    let near = plan(&with_experts(&[2000, 2000], context(512), 200.0)).unwrap();
+    assert_eq!((near.plan.stages.len(), near.summary.expert_workers[0].experts), (1, 240));
+    let far = plan(&with_experts(&[2000, 2000], context(512), 5200.0)).unwrap();
+    assert_eq!((far.plan.stages.len(), far.plan.experts), (1, None));
+    let reason = &far.summary.unused[0].reason;
+    assert!(reason.contains("each of 8 layers would wait for a round trip of 5.20 ms"), "{reason}");
+
+    let forced = LoadOptions { split: Split::Experts.into(), ..context(512) };
+    let far = plan(&with_experts(&[2000, 2000], forced.clone(), 5200.0)).unwrap();
+    assert_eq!(far.summary.expert_workers.len(), 1);
+    assert!(plan(&input(&[2000, 2000], forced)).unwrap_err().message.contains("has no experts"));
+}
+
+#[test]
+fn experts_that_do_not_fit_go_to_disk_with_the_heat_of_all_nodes() {
+    let mut input = with_experts(&[300, 20], auto(), 1000.0);
+    for (candidate, hot) in input.candidates.iter_mut().zip([3, 4]) {
+        let first_half = (0..240).map(|expert| 500 * u64::from(expert == hot)).collect();
+        candidate.costs.usage = Some(ExpertUsage { first_half, second_half: Vec::new() });
+    }
+    let planned = plan(&input).unwrap();
+    assert!(input.candidates.iter().all(|node| planned.bytes[&node.id] <= node.free_bytes));
+    assert!(planned.summary.notes.iter().any(|note| note.contains("the rest from its disk")));
+    let heat = &planned.plan.experts.unwrap().heat;
+    assert!(heat[3] == heat[4] && heat[4] > 10.0 * heat[5]);
+    let message = plan(&with_experts(&[100], auto(), 0.0)).unwrap_err().message;
+    assert!(message.contains("80.0 MiB of weights that are not routed experts"), "{message}");
 }

@@ -1,11 +1,11 @@
 //! Why a node is unused, and what to change when nothing fits.
 
 use bytesize::ByteSize;
-use covey_placement::{Shortfall, Stage, Unused, pack, why_unused};
+use covey_placement::{Holding, Shortfall, Stage, Unused, pack, why_unused};
 use covey_proto::{
     Failure, FailureKind, PAGE_TOKENS,
     admin::UnusedNode,
-    peer::{KvType, LoadOptions},
+    peer::{KvType, LoadOptions, Split},
 };
 
 use super::{
@@ -19,20 +19,65 @@ use super::{
 const NOTABLE_RATIO: f64 = 1.05;
 const NOTABLE_TRAVEL_US: f64 = 50.0;
 
-/// Every node without a stage, by name.
+/// Every node without a part, by name.
 pub(super) fn unused(cluster: &Cluster, fit: &Fit, by_hand: bool) -> Vec<UnusedNode> {
     let describe = |(node, why): (usize, Unused)| {
         let member = cluster.members[node];
-        let reason = match by_hand {
-            true => "--layers does not name it".into(),
-            false => reason(why, member.free_bytes),
+        let as_worker =
+            as_worker(cluster, fit, node).filter(|_| !matches!(why, Unused::TooSmall { .. }));
+        let reason = match (as_worker, reason(why, member.free_bytes)) {
+            _ if by_hand => "--layers does not name it".into(),
+            // The times of a stage with a crew say nothing of another node as a stage.
+            (Some(as_worker), _) if fit.experts.is_some() => as_worker,
+            (Some(as_worker), as_stage) => format!("{as_stage}; {as_worker}"),
+            (None, as_stage) => as_stage,
         };
         UnusedNode { node: member.name.clone(), reason }
     };
+    let mut idle = why_unused(&fit.problem, &fit.stages);
+    idle.retain(|(node, _)| {
+        fit.experts.iter().flat_map(|it| &it.holdings).all(|it| it.node != *node)
+    });
     let mut unused = cluster.left_out.clone();
-    unused.extend(why_unused(&fit.problem, &fit.stages).into_iter().map(describe));
+    unused.extend(idle.into_iter().map(describe));
     unused.sort_by(|a, b| a.node.cmp(&b.node));
     unused
+}
+
+/// Why experts stay at home, where the planner was free to send them to `node`.
+fn as_worker(cluster: &Cluster, fit: &Fit, node: usize) -> Option<String> {
+    let is_free = cluster.input.options.split() == Split::Auto;
+    let experts = &cluster.experts.as_ref().filter(|_| is_free)?.experts;
+    let problem = cluster.problem(fit.pages);
+    let layers = fit.stages.iter().flat_map(|it| it.layers.clone().map(|layer| (it.node, layer)));
+    let (mut count, mut trip_us, mut work_us) = (0.0, 0.0, 0.0);
+    for (home, layer) in layers.filter(|&(_, layer)| experts.layers[layer].chosen > 0) {
+        count += 1.0;
+        trip_us += problem.links[home][node].round_trip_us;
+        work_us += problem.nodes[home].layers[layer].decode_us * experts.layers[layer].time_share;
+    }
+    Some(format!(
+        "as an expert worker it would gain too little: each of {count} layers would wait for a \
+         round trip of {:.2} ms, to share experts that take {:.2} ms",
+        trip_us / count / 1e3,
+        work_us / count / 1e3,
+    ))
+}
+
+/// A note for each node that reads experts from its disk.
+pub(super) fn disk_notes(cluster: &Cluster, fit: &Fit) -> Vec<String> {
+    let holdings = fit.experts.iter().flat_map(|it| &it.holdings);
+    let note = |holding: &Holding| {
+        let member = cluster.members[holding.node];
+        format!(
+            "{} has memory for {} of its {} of experts, and reads the rest from its disk, at {}/s",
+            member.name,
+            ByteSize(holding.cache_bytes),
+            ByteSize(holding.bytes),
+            ByteSize(member.costs.disk_bytes_per_second as u64),
+        )
+    };
+    holdings.filter(|holding| holding.cache_bytes < holding.bytes).map(note).collect()
 }
 
 fn reason(why: Unused, free_bytes: u64) -> String {
@@ -69,7 +114,7 @@ pub(super) fn does_not_fit(
     pool: &Pool,
     shortfall: &Shortfall,
 ) -> Failure {
-    let problem = cluster.problem(pool.least);
+    let problem = cluster.least_problem(pool.least);
     let all = 0..problem.model.layers.len();
     let needs = |stage: &Stage| {
         let member = cluster.members[stage.node];
@@ -78,12 +123,13 @@ pub(super) fn does_not_fit(
     };
     let short = shortfall.closest.iter().filter(|stage| problem.lacking_bytes(stage) > 0);
     let message = format!(
-        "{} does not fit in memory: it is {} bytes ({}) short, with {} of weights and {} of KV for \
+        "{} does not fit in memory: it is {} bytes ({}) short, with {} of weights{} and {} of KV for \
          {} tokens; {}{}. To make it fit, {}",
         input.name,
         shortfall.bytes,
         ByteSize(shortfall.bytes),
         ByteSize(problem.weight_bytes(all.clone())),
+        if cluster.experts.is_some() { " that are not routed experts" } else { "" },
         ByteSize(problem.kv_bytes(all)),
         problem.kv_tokens,
         short.map(needs).collect::<Vec<_>>().join(", "),
@@ -101,12 +147,13 @@ fn remedies(
 ) -> Vec<String> {
     let by_hand = !options.layers.is_empty();
     let mut remedies = Vec::new();
-    if by_hand && pack(&cluster.problem(pool.least)).is_ok() {
+    if by_hand && pack(&cluster.least_problem(pool.least)).is_ok() {
         remedies.push("change or drop --layers".to_owned());
     }
-    let smaller = largest(cluster, 1, pool.least, |problem| match by_hand {
-        true => problem.check_memory(shortfall.closest.clone()),
-        false => pack(problem),
+    let smaller = largest(cluster, 1, pool.least, |problem| {
+        let trunk = cluster.experts.as_ref().map(|it| it.experts.trunk(problem));
+        let problem = trunk.as_ref().unwrap_or(problem);
+        if by_hand { problem.check_memory(shortfall.closest.clone()) } else { pack(problem) }
     });
     if let Ok(fit) = smaller {
         let tokens = fit.pages * PAGE_TOKENS;

@@ -28,7 +28,8 @@ impl Scheduler {
         if !load.has_room() {
             return None;
         }
-        let step = Step { epoch: Some(self.config.epoch), id: self.next_step, ..Step::default() };
+        let (epoch, requests) = (Some(self.config.epoch), self.next_sequence);
+        let step = Step { epoch, id: self.next_step, requests, ..Step::default() };
         let mut batch = Batch { step, sequences: Vec::new(), now };
         self.add_decodes(&mut batch, load.decode_rows());
         let chunk_rows = load.chunk_rows(batch.sequences.len());
@@ -46,7 +47,7 @@ impl Scheduler {
         if self.in_flight.is_empty() {
             self.last_progress = now;
         }
-        self.in_flight.push_back(IssuedStep::new(&batch.step, batch.sequences));
+        self.in_flight.push_back(IssuedStep::new(&batch.step, batch.sequences, now));
         self.next_step += 1;
         Some(batch.step)
     }
@@ -64,7 +65,8 @@ impl Scheduler {
         let decoding = || self.running.values().filter(|sequence| sequence.is_decoding());
         let prefilling = self.running.values().filter(|sequence| sequence.is_prefilling());
         Load {
-            stages: self.config.stages,
+            stages: self.config.stages * self.config.open_steps,
+            full_rows: self.config.full_rows,
             steps_in_flight: self.in_flight.len(),
             decoding: decoding().count(),
             ready_to_decode: decoding().filter(|sequence| sequence.ready_rows() > 0).count(),

@@ -38,7 +38,10 @@ use std::{
 use covey_proto::{
     Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::Activity,
-    peer::{Accepted, Generated, StatePools, Submit, finished::Reason, generated::Event},
+    peer::{
+        Accepted, Accounts, ExpertHits, Generated, StatePools, Submit, finished::Reason,
+        generated::Event,
+    },
 };
 
 pub(crate) use self::pacing::chunk_rows;
@@ -59,6 +62,11 @@ pub struct SchedulerConfig {
     pub epoch: Epoch,
     /// The length of the pipeline.
     pub stages: usize,
+    /// The steps that a stage works on at once.
+    pub open_steps: usize,
+    /// The size of every step that has the tokens for it, if experts are held apart. Each is then
+    /// read or sent for once a step, however many rows chose it.
+    pub full_rows: Option<usize>,
     /// The longest sequence, prompt and output together.
     pub context: u32,
     /// The size of the KV pool.
@@ -85,6 +93,10 @@ pub struct Scheduler {
     next_sequence: u64,
     next_step: u64,
     last_progress: Duration,
+    /// Which half of the usage history the last request counts in.
+    is_second_half: Option<bool>,
+    /// Over all steps.
+    accounts: Accounts,
 }
 
 impl Scheduler {
@@ -103,6 +115,8 @@ impl Scheduler {
             next_sequence: 0,
             next_step: 1,
             last_progress: Duration::ZERO,
+            is_second_half: None,
+            accounts: Accounts::default(),
         }
     }
 
@@ -123,7 +137,10 @@ impl Scheduler {
         self.emit(origin, Event::Accepted(Accepted {}));
         let id = SequenceId(self.next_sequence);
         self.next_sequence += 1;
-        self.waiting.insert(id, Sequence::new(origin, submit, self.config.context));
+        // Requests take turns. The first one's id is random, so that lone requests fill both halves.
+        let half = self.is_second_half.map_or(origin.request.count_ones() % 2 == 1, |last| !last);
+        self.is_second_half = Some(half);
+        self.waiting.insert(id, Sequence::new(origin, submit, self.config.context, half));
         self.finish_if_done(id, now);
     }
 
@@ -166,6 +183,11 @@ impl Scheduler {
             free_pages: self.pool.available() as u32,
             total_pages: self.config.kv_pages,
         }
+    }
+
+    /// Where each node has found the experts that it computed.
+    pub fn hits(&self) -> &[ExpertHits] {
+        &self.accounts.hits
     }
 
     /// While steps are in flight: when the last result came, or the idle pipeline was given work.

@@ -26,7 +26,9 @@ pub(crate) fn chunk_rows(prefill_rows: usize, stages: usize) -> usize {
 
 /// What there is to do, at the moment a step could be issued.
 pub(super) struct Load {
+    /// A stage counts once for each step that it works on at once.
     pub stages: usize,
+    pub full_rows: Option<usize>,
     pub steps_in_flight: usize,
     /// Decoding sequences, and those of them that have no step in flight.
     pub decoding: usize,
@@ -53,8 +55,8 @@ impl Load {
 
     /// How many rows of prefill go beside `decode_rows`.
     pub fn chunk_rows(&self, decode_rows: usize) -> usize {
-        let alone = chunk_rows(self.prefill_rows, self.stages);
+        let alone = self.full_rows.unwrap_or_else(|| chunk_rows(self.prefill_rows, self.stages));
         let rows = if self.decoding > 0 { alone.min(SHARED_CHUNK_ROWS) } else { alone };
-        rows.min(MAX_ROWS - decode_rows)
+        rows.min(self.full_rows.unwrap_or(MAX_ROWS) - decode_rows)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use covey_proto::{
     Failure, FailureKind,
-    peer::{SpanResult, Step, StepResult, Tokens, generated::Event},
+    peer::{Accounts, SpanResult, Step, StepResult, Tokens, Traffic, generated::Event},
 };
 
 use super::{Scheduler, sequence::SequenceId};
@@ -12,25 +12,28 @@ use super::{Scheduler, sequence::SequenceId};
 /// What is remembered of a step in flight.
 pub(super) struct IssuedStep {
     id: u64,
+    issued_at: Duration,
     spans: Vec<IssuedSpan>,
 }
 
 struct IssuedSpan {
     sequence: SequenceId,
+    rows: usize,
     scored: usize,
     draw: bool,
 }
 
 impl IssuedStep {
-    pub fn new(step: &Step, sequences: Vec<SequenceId>) -> Self {
+    pub fn new(step: &Step, sequences: Vec<SequenceId>, now: Duration) -> Self {
         let spans = (step.spans.iter().zip(sequences))
             .map(|(span, sequence)| IssuedSpan {
                 sequence,
+                rows: span.tokens.len(),
                 scored: span.scored.len(),
                 draw: span.draw,
             })
             .collect();
-        Self { id: step.id, spans }
+        Self { id: step.id, issued_at: now, spans }
     }
 
     fn is_answered_by(&self, results: &[SpanResult], vocabulary_size: u32) -> bool {
@@ -68,10 +71,32 @@ impl Scheduler {
             return Err(Failure::new(FailureKind::Internal, message));
         }
         self.last_progress = now;
+        self.account(&step, result.accounts.unwrap_or_default(), now);
         for (span, result) in step.spans.iter().zip(result.spans) {
             self.record(span.sequence, result, now);
         }
         Ok(())
+    }
+
+    /// A step's sequences share its bytes by their rows, and each waits for all of its transfers.
+    fn account(&mut self, step: &IssuedStep, accounts: Accounts, now: Duration) {
+        accounts.hits.into_iter().for_each(|hits| self.accounts.add_hits(hits));
+        let Some(mut traffic) = accounts.traffic.filter(|it| it.sent_bytes > 0) else { return };
+        // Nodes share no clock, so a step was in transit for as long as no stage had it.
+        let away_us = now.saturating_sub(step.issued_at).as_micros() as u64;
+        traffic.add(Traffic {
+            transfer_us: away_us.saturating_sub(accounts.held_us),
+            ..Traffic::default()
+        });
+        let rows: usize = step.spans.iter().map(|span| span.rows).sum();
+        for span in &step.spans {
+            let share = |bytes: u64| bytes.saturating_mul(span.rows as u64) / rows as u64;
+            let (sent_bytes, received_bytes) =
+                (share(traffic.sent_bytes), share(traffic.received_bytes));
+            if let Some(sequence) = self.sequence_mut(span.sequence) {
+                sequence.traffic.add(Traffic { sent_bytes, received_bytes, ..traffic });
+            }
+        }
     }
 
     fn record(&mut self, id: SequenceId, result: SpanResult, now: Duration) {

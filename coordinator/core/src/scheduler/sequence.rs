@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
     NodeId,
-    peer::{Finished, Sampling, Span, Submit, TokenCount, finished::Reason},
+    peer::{Finished, Sampling, Span, Submit, TokenCount, Traffic, finished::Reason},
 };
 
 use super::pages::PageTable;
@@ -27,6 +27,8 @@ pub(super) struct Sequence {
     pub table: PageTable,
     /// The last step that carried a span of this sequence.
     pub last_step: u64,
+    pub traffic: Traffic,
+    is_second_half: bool,
     prompt_len: usize,
     max_len: usize,
     end_tokens: Vec<u32>,
@@ -52,7 +54,7 @@ struct Scoring {
 }
 
 impl Sequence {
-    pub fn new(origin: Origin, submit: Submit, context: u32) -> Self {
+    pub fn new(origin: Origin, submit: Submit, context: u32, is_second_half: bool) -> Self {
         let Submit { prompt, output, .. } = submit;
         let prompt_len = prompt.len();
         let mut sampling = submit.sampling.unwrap_or_default();
@@ -69,6 +71,8 @@ impl Sequence {
             tokens: prompt,
             table: PageTable::default(),
             last_step: 0,
+            traffic: Traffic::default(),
+            is_second_half,
             prompt_len,
             max_len: prompt_len.saturating_add(submit.max_tokens as usize).min(context as usize),
             end_tokens: submit.end_tokens,
@@ -170,6 +174,7 @@ impl Sequence {
             draw: self.drawing,
             counts: counts.map(|(&token, &in_output)| TokenCount { token, in_output }).collect(),
             scored,
+            is_second_half: self.is_second_half,
             ..Span::default()
         }
     }
@@ -217,6 +222,7 @@ impl Sequence {
             cached_tokens: self.cached_tokens as u32,
             prompt_us: between(self.started_at, self.first_token_at),
             predicted_us: between(self.first_token_at, self.last_token_at),
+            traffic: Some(self.traffic),
         }
     }
 }

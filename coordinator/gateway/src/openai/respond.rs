@@ -199,8 +199,7 @@ fn usage(totals: &Totals) -> Value {
     })
 }
 
-/// llama.cpp's fields, then the traffic to experts on other nodes. No scheduler drafts tokens and
-/// no stage calls a remote expert, so those five are 0.
+/// llama.cpp's fields, then the traffic between nodes. No scheduler drafts tokens.
 fn timings(totals: &Totals) -> Value {
     json!({
         "cache_n": totals.cached_tokens,
@@ -210,8 +209,8 @@ fn timings(totals: &Totals) -> Value {
         "predicted_ms": totals.output_time.as_micros() as f64 / 1e3,
         "draft_n": 0,
         "draft_n_accepted": 0,
-        "transfer_ms": 0.0,
-        "sent_bytes": 0,
-        "received_bytes": 0,
+        "transfer_ms": totals.traffic.transfer_us as f64 / 1e3,
+        "sent_bytes": totals.traffic.sent_bytes,
+        "received_bytes": totals.traffic.received_bytes,
     })
 }

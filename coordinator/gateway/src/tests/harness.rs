@@ -159,6 +159,7 @@ impl Cluster {
             cached_tokens: CACHED_TOKENS,
             prompt_us: 1500,
             predicted_us: 2500,
+            traffic: None,
         };
         self.tell(submit, Event::Finished(finished));
     }

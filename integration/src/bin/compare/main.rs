@@ -3,10 +3,12 @@
 //!
 //! - `race`: runs contenders in turn, and takes medians of their ratios.
 //! - `ours`, `peers`: the contenders.
-//! - `one_node`, `two_nodes`, `serving`: the suites.
+//! - `one_node`, `two_nodes`, `serving`, `experts`, `disk`: the suites.
 
 #![forbid(unsafe_code)]
 
+mod disk;
+mod experts;
 mod one_node;
 mod ours;
 mod peers;
@@ -36,6 +38,10 @@ struct Arguments {
     /// The folder of llama.cpp's programs
     #[arg(long, value_name = "DIR")]
     llama_cpp: Option<PathBuf>,
+
+    /// A control group with the memory controller, in which the disk suite may make its own
+    #[arg(long, value_name = "DIR")]
+    cgroup: Option<PathBuf>,
 
     /// The thread counts of the one-node suites
     #[arg(long, value_delimiter = ',', default_value = "1,2")]
@@ -68,6 +74,10 @@ enum Suite {
     Cluster,
     /// The prefix cache, memory, idling and the planner's predictions
     Serving,
+    /// Two one-core nodes that share each layer's experts, against one
+    Experts,
+    /// Memory for half of the file, against llama.cpp
+    Disk,
 }
 
 #[tokio::main]
@@ -80,6 +90,8 @@ async fn main() -> Result<()> {
         Suite::Batch => one_node::run(&arguments, ours::Work::streams(8)).await,
         Suite::Cluster => two_nodes::run(&arguments).await,
         Suite::Serving => serving::run(&arguments).await,
+        Suite::Experts => experts::run(&arguments).await,
+        Suite::Disk => disk::run(&arguments).await,
     }
 }
 

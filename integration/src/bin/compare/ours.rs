@@ -8,7 +8,9 @@ use covey_integration::{Api, Cluster, Launch};
 use futures::{TryStreamExt, future::try_join_all};
 use serde_json::json;
 
-use crate::race::Speed;
+use tokio::{runtime::Handle, task::block_in_place};
+
+use crate::race::{Rival, Speed};
 
 /// The tokens that each stream decodes.
 pub const OUTPUT_TOKENS: u32 = 64;
@@ -31,6 +33,12 @@ impl Work {
         Self { prefill: 0, depth: 1, streams }
     }
 
+    /// Another cluster as the one to beat.
+    pub fn rival(self, name: &str, api: Api) -> Rival<'static> {
+        let run = move || block_in_place(|| Handle::current().block_on(self.time(&api)));
+        Rival { name: name.into(), run: Box::new(run) }
+    }
+
     pub async fn time(self, api: &Api) -> Result<Speed> {
         let streams =
             (0..self.streams).map(|_| Reply::time(api, prompt(self.depth), OUTPUT_TOKENS + 1));
@@ -49,9 +57,9 @@ impl Work {
     }
 }
 
-/// Tokens that any real vocabulary has, in an order that no cache has seen.
+/// Tokens that any vocabulary here has, in an order that no cache has seen.
 pub fn prompt(tokens: u32) -> Vec<u32> {
-    (0..tokens).map(|_| rand::random_range(1000..30000)).collect()
+    (0..tokens).map(|_| rand::random_range(1000..4096)).collect()
 }
 
 /// When a streamed reply's tokens came.
@@ -63,8 +71,17 @@ pub struct Reply {
 
 impl Reply {
     pub async fn time(api: &Api, prompt: Vec<u32>, max_tokens: u32) -> Result<Self> {
+        Self::sample(api, prompt, max_tokens, 0.0).await
+    }
+
+    pub async fn sample(
+        api: &Api,
+        prompt: Vec<u32>,
+        max_tokens: u32,
+        temperature: f64,
+    ) -> Result<Self> {
         let request = json!({
-            "model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0,
+            "model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": temperature,
             "ignore_eos": true,
         });
         let sent = Instant::now();
@@ -82,6 +99,10 @@ impl Reply {
     pub fn first_token_seconds(&self) -> f64 {
         (self.first - self.sent).as_secs_f64()
     }
+
+    pub fn decode_seconds(&self) -> f64 {
+        (self.last - self.first).as_secs_f64()
+    }
 }
 
 /// Runs a program on these cores only.
@@ -91,6 +112,18 @@ pub fn pinned(cores: std::ops::Range<usize>) -> Vec<String> {
 
 /// A warm pipeline of `nodes` nodes, each with `threads` cores of its own.
 pub async fn serve(model: &str, nodes: usize, threads: usize, isa: Isa) -> Result<Cluster> {
+    let goal = if nodes > 1 { "throughput" } else { "latency" };
+    serve_with(model, nodes, threads, isa, &["--split", "pipeline", "--goal", goal]).await
+}
+
+/// The same nodes, with the model shared out by `split`.
+pub async fn serve_with(
+    model: &str,
+    nodes: usize,
+    threads: usize,
+    isa: Isa,
+    split: &[&str],
+) -> Result<Cluster> {
     let launches = (0..nodes).map(|index| {
         let wrapper = pinned(index * threads..(index + 1) * threads);
         Launch { wrapper, ..Launch::named(&format!("node{index}")) }.with(&[
@@ -101,9 +134,8 @@ pub async fn serve(model: &str, nodes: usize, threads: usize, isa: Isa) -> Resul
         ])
     });
     let cluster = Cluster::start(launches).await?;
-    let goal = if nodes > 1 { "throughput" } else { "latency" };
-    let flags = ["--context", "4352", "--parallel", "16", "--draft", "off", "--split", "pipeline"];
-    cluster.nodes[0].load(model, &[&flags[..], &["--goal", goal]].concat())?;
+    let flags = ["--context", "4352", "--parallel", "16", "--draft", "off"];
+    cluster.nodes[0].load(model, &[&flags, split].concat())?;
     Reply::time(&cluster.nodes[0].api(), prompt(64), 8).await?;
     Ok(cluster)
 }

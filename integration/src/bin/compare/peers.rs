@@ -35,7 +35,7 @@ pub fn rivals<'a>(
         peers.into_iter().filter_map(|(folder, settings)| Some((folder.as_deref()?, settings)));
     let each = given.flat_map(|(folder, settings)| settings.map(|setting| (folder, setting)));
     each.map(|(folder, (name, flags, batched_flags))| {
-        let peer = Peer { folder, model, threads };
+        let peer = Peer { folder, model, wrapper: pinned(0..threads), threads };
         let run = move || match work {
             Work { depth: 1, streams: 1, prefill } => peer.single(flags, prefill),
             _ => peer.batched(batched_flags, work),
@@ -45,20 +45,22 @@ pub fn rivals<'a>(
     .collect()
 }
 
-struct Peer<'a> {
-    folder: &'a Path,
-    model: &'a str,
-    threads: usize,
+pub struct Peer<'a> {
+    pub folder: &'a Path,
+    pub model: &'a str,
+    /// What runs its programs.
+    pub wrapper: Vec<String>,
+    pub threads: usize,
 }
 
 impl Peer<'_> {
     fn command(&self, program: &str, flags: &str) -> Command {
-        let mut command = on_cores(0..self.threads, &self.folder.join(program));
+        let mut command = wrapped(&self.wrapper, &self.folder.join(program));
         command.args(["-m", self.model, "-t", &self.threads.to_string()]).args(flags.split(' '));
         command
     }
 
-    fn single(&self, flags: &str, prefill: u32) -> Result<Speed> {
+    pub fn single(&self, flags: &str, prefill: u32) -> Result<Speed> {
         let flags = format!("{flags} -p {prefill} -n {OUTPUT_TOKENS} -r 1 -o json");
         let output = stdout_of(&mut self.command("llama-bench", &flags))?;
         // ik_llama.cpp prints notes among its results, so only the figures' own lines are read.
@@ -109,7 +111,7 @@ impl<'a> Rpc<'a> {
         let mut rpc = Self { folder, workers: Vec::new() };
         for core in 0..2 {
             let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
-            let mut worker = on_cores(core..core + 1, &folder.join("rpc-server"));
+            let mut worker = wrapped(&pinned(core..core + 1), &folder.join("rpc-server"));
             worker.args(["-t", "1", "-H", "127.0.0.1", "-p", &address.port().to_string()]);
             let worker = worker.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
             rpc.workers.push((worker, address.to_string()));
@@ -122,7 +124,7 @@ impl<'a> Rpc<'a> {
         let addresses: Vec<_> = self.workers.iter().map(|(_, address)| address.as_str()).collect();
         let rival = |(name, _, flags): Setting| {
             let flags = format!("{flags} -ngl 99 --rpc {}", addresses.join(","));
-            let peer = Peer { folder: self.folder, model, threads: 2 };
+            let peer = Peer { folder: self.folder, model, wrapper: pinned(0..2), threads: 2 };
             Rival { name: name.into(), run: Box::new(move || peer.batched(&flags, work)) }
         };
         LLAMA_CPP.map(rival).into()
@@ -137,8 +139,7 @@ impl Drop for Rpc<'_> {
     }
 }
 
-fn on_cores(cores: std::ops::Range<usize>, program: &Path) -> Command {
-    let wrapper = pinned(cores);
+fn wrapped(wrapper: &[String], program: &Path) -> Command {
     let mut command = Command::new(&wrapper[0]);
     command.args(&wrapper[1..]).arg(program).stdin(Stdio::null());
     command

@@ -1,14 +1,13 @@
 //! Two one-core nodes, against one such node and against llama.cpp's RPC on the same two cores.
 
 use anyhow::Result;
-use tokio::{runtime::Handle, task::block_in_place};
 
 use crate::{
     Arguments,
     ours::{Work, serve},
     peers::Rpc,
     print_titles,
-    race::{MEASURES, Rival, race},
+    race::{MEASURES, race},
     stem,
 };
 
@@ -36,10 +35,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
 
         let one = serve(model, 1, 1, arguments.isa).await?;
         for (name, work, measure) in works(16) {
-            let api = one.nodes[0].api();
-            let run = move || block_in_place(|| Handle::current().block_on(work.time(&api)));
-            let rival = Rival { name: "one node".into(), run: Box::new(run) };
-            row(name, work, measure, vec![rival]).await?;
+            row(name, work, measure, vec![work.rival("one node", one.nodes[0].api())]).await?;
         }
         if let Some(folder) = &arguments.llama_cpp {
             let rpc = Rpc::start(folder).await?;

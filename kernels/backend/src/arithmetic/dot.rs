@@ -15,11 +15,14 @@ pub struct InputBlock {
 impl InputBlock {
     /// Rounds to the nearest of 255 even steps that span the largest magnitude.
     pub fn quantize(values: &[f32; BLOCK]) -> Self {
-        // Compared as bits, a NaN is the largest magnitude in any order, and so reaches the scale.
-        let largest = values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max);
-        let (scale, inverse) = Self::scale_and_inverse(f32::from_bits(largest));
+        let (scale, inverse) = Self::scale_and_inverse(Self::largest(values));
         let code = |value: f32| inverse.map_or(0, |by| (value * by).round_ties_even() as i8);
         Self { codes: values.map(code), scale }
+    }
+
+    /// The largest magnitude. Compared as bits, a NaN is that in any order, and so reaches the scale.
+    pub fn largest(values: &[f32; BLOCK]) -> f32 {
+        f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max))
     }
 
     /// The scale for a largest magnitude, and the multiplier that turns values into codes. Where

@@ -226,11 +226,28 @@ impl Backend for Scalar {
         output: &mut Matrix,
     ) {
         assert_eq!(input.0.len(), routes.len(), "each row has its routes");
-        let mut mixed = vec![vec![0.0; experts[0].down.rows()]; routes.len()];
-        for ((row, routes), sums) in input.0.chunks(1).zip(routes).zip(&mut mixed) {
+        let mut results = Vec::new();
+        for (row, routes) in input.0.chunks(1).zip(routes) {
             for route in routes {
-                let result = run_network(&experts[route.expert as usize], row);
-                for (sum, value) in sums.iter_mut().zip(&result[0]) {
+                results.extend(run_network(&experts[route.expert as usize], row).concat());
+            }
+        }
+        self.mix(routes, &results, combine, output);
+    }
+
+    fn mix(
+        &self,
+        routes: &Vec<Vec<Route>>,
+        results: &[f32],
+        combine: Combine,
+        output: &mut Matrix,
+    ) {
+        let columns = results.len() / routes.concat().len();
+        let mut mixed = vec![vec![0.0; columns]; routes.len()];
+        let mut results = results.chunks(columns);
+        for (routes, sums) in routes.iter().zip(&mut mixed) {
+            for (route, result) in routes.iter().zip(&mut results) {
+                for (sum, value) in sums.iter_mut().zip(result) {
                     *sum = value.mul_add(route.weight, *sum);
                 }
             }

@@ -13,7 +13,9 @@ use covey_backend::{KvType, PAGE_TOKENS};
 use covey_convert::{Conversion, ConvertError};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{BlockType, GgufFile};
-use covey_model::{Executor, KvStore, Limits, Output, Pools, Sampling, Span, Step, Token};
+use covey_model::{
+    Executor, Experts, KvStore, Limits, Output, Passage, Pools, Sampling, Span, Step, Token,
+};
 use serde::Deserialize;
 
 fn convert(folder: &Path, ty: BlockType, into: &Path) -> Result<PathBuf, ConvertError> {
@@ -71,6 +73,7 @@ const CHUNK: usize = 200;
 struct Model {
     executor: Executor<Cpu>,
     kv: KvStore<Cpu>,
+    passage: Passage<Cpu>,
     pages: Vec<u32>,
     position: u32,
 }
@@ -79,12 +82,13 @@ impl Model {
     fn open(file: &Path, kv_type: KvType, context: usize) -> Self {
         let backend = Arc::new(Cpu::new(1, Isa::best()).unwrap());
         let source = Arc::new(GgufFile::open(file).unwrap());
-        let limits = Limits { max_rows: CHUNK, context: context as u32 };
+        let limits = Limits { max_rows: CHUNK, context: context as u32, experts: Experts::Inside };
+        let passage = Passage::new(&*backend);
         let mut executor = Executor::new(backend, source, limits).unwrap();
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
         let pages = context.div_ceil(PAGE_TOKENS);
         let kv = executor.new_kv(kv_type, Pools { pages, window_pages: 0, slots: 1 }).unwrap();
-        Self { executor, kv, pages: (0..pages as u32).collect(), position: 0 }
+        Self { executor, kv, passage, pages: (0..pages as u32).collect(), position: 0 }
     }
 
     /// The likeliest tokens after each of these, and the very likeliest after the last.
@@ -95,7 +99,8 @@ impl Model {
             Span { position, tokens, pages, scored, draw: true, sampling, ..Span::default() };
         self.position += tokens.len() as u32;
         let step = Step { spans: &[span], ..Step::default() };
-        let Output::Tokens(mut results) = self.executor.run(&mut self.kv, &step).unwrap() else {
+        let output = self.executor.run(&mut self.kv, &step, &mut self.passage).unwrap();
+        let Output::Tokens(mut results) = output else {
             unreachable!("the last stage gives tokens")
         };
         let result = results.remove(0).unwrap();

@@ -50,10 +50,13 @@ impl Weight {
         shape: WeightShape,
         lanes: usize,
         arena: &Mutex<Arena>,
+        old: Option<Self>,
         read: &mut RowReader<'_>,
     ) -> Result<Self, BackendError> {
         let (encoding, len) = (Encoding::of(shape)?, Self::resident_bytes(shape, lanes)?);
-        let bytes = arena.lock().unwrap_or_else(PoisonError::into_inner).take(len);
+        let reused = old.filter(|old| old.shape == shape).map(|old| Ok(old.bytes));
+        let bytes = reused
+            .unwrap_or_else(|| arena.lock().unwrap_or_else(PoisonError::into_inner).take(len));
         let mut bytes = bytes.map_err(|_| BackendError::OutOfMemory { bytes: len as u64 })?;
         let (panel_bytes, row_bytes) = (panel_bytes(shape, encoding, lanes), shape.row_bytes());
         let step = (READ_BYTES / panel_bytes).max(1) * lanes;

@@ -20,6 +20,7 @@ pub(super) struct Experts<B: Backend> {
     logits: B::Weight,
     router: Router,
     rows: RouterRows<B::Buffer>,
+    /// Empty when they are outside.
     networks: Vec<Network<B>>,
     shared: Option<Network<B>>,
     shared_gate: Option<B::Weight>,
@@ -50,25 +51,42 @@ impl<B: Backend> FeedForward<B> {
         })
     }
 
-    /// Reads the workspace's `normed`. The result is added to the residual stream, or else replaces
-    /// `mixed`.
-    pub fn run(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
-        let Workspace { residual, normed, mixed, routes, spare, .. } = work;
-        let [first, second, third] = spare;
-        if let Self::Both(both) = self {
-            backend.feed_forward(normed, &both.dense, Combine::Replace, first);
-            both.dense_norm.apply(backend, first, third);
-            both.router_norm.apply(backend, residual, normed);
-            both.experts.route(backend, normed, first, routes);
-            both.input_norm.apply(backend, residual, normed);
-            backend.experts(normed, routes, &both.experts.networks, Combine::Replace, first);
-            both.output_norm.apply(backend, first, mixed);
-            backend.add(third, 1.0, 1.0, mixed);
-            if let Combine::Add { scale } = combine {
-                backend.add(mixed, scale, 1.0, residual);
+    /// Does what comes before the routed experts, and says whether there are any. It reads the
+    /// workspace's `normed`, and leaves the experts' input there.
+    pub fn route(&self, backend: &B, work: &mut Workspace<B>) -> bool {
+        let Workspace { residual, normed, routes, spare: [first, _, third], .. } = work;
+        match self {
+            Self::Dense(_) => return false,
+            Self::Experts(experts) => experts.route(backend, normed, first, routes),
+            Self::Both(both) => {
+                backend.feed_forward(normed, &both.dense, Combine::Replace, first);
+                both.dense_norm.apply(backend, first, third);
+                both.router_norm.apply(backend, residual, normed);
+                both.experts.route(backend, normed, first, routes);
+                both.input_norm.apply(backend, residual, normed);
             }
-            return;
         }
+        true
+    }
+
+    /// Chooses experts for `input` with a router that needs nothing else, if it has one.
+    pub fn guess(
+        &self,
+        backend: &B,
+        input: &B::Buffer,
+        logits: &mut B::Buffer,
+        routes: &mut B::Routes,
+    ) -> bool {
+        let Self::Experts(experts) = self else { return false };
+        experts.route(backend, input, logits, routes);
+        true
+    }
+
+    /// Does the rest. The result is added to the residual stream, or else replaces `mixed`.
+    pub fn finish(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
+        let Workspace { residual, normed, mixed, routes, expert_results, spare, .. } = work;
+        let [first, second, third] = spare;
+        let routed = Routed::<B> { input: normed, routes, results: expert_results };
         let (output, scale) = match combine {
             Combine::Replace => (mixed, 1.0),
             Combine::Add { scale } => (residual, scale),
@@ -76,8 +94,7 @@ impl<B: Backend> FeedForward<B> {
         match self {
             Self::Dense(network) => backend.feed_forward(normed, network, combine, output),
             Self::Experts(experts) => {
-                experts.route(backend, normed, first, routes);
-                backend.experts(normed, routes, &experts.networks, combine, output);
+                experts.apply(backend, routed, combine, output);
                 let Some(shared) = &experts.shared else { return };
                 backend.feed_forward(normed, shared, Combine::Replace, second);
                 if let Some(gate) = &experts.shared_gate {
@@ -86,13 +103,30 @@ impl<B: Backend> FeedForward<B> {
                 }
                 backend.add(second, scale, 1.0, output);
             }
-            Self::Both(_) => {}
+            Self::Both(both) => {
+                both.experts.apply(backend, routed, Combine::Replace, first);
+                both.output_norm.apply(backend, first, second);
+                backend.add(third, 1.0, 1.0, second);
+                match combine {
+                    Combine::Replace => std::mem::swap(second, output),
+                    Combine::Add { .. } => backend.add(second, scale, 1.0, output),
+                }
+            }
         }
     }
 }
 
+/// Rows whose experts have been chosen.
+struct Routed<'a, B: Backend> {
+    input: &'a B::Buffer,
+    routes: &'a B::Routes,
+    /// What experts outside made of them.
+    results: &'a [f32],
+}
+
 impl<B: Backend> Experts<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &spec::Experts) -> Result<Self, LoadError> {
+        let held = if loader.experts == super::Experts::Inside { spec.count() } else { 0 };
         Ok(Self {
             logits: loader.matrix(&spec.logits)?,
             router: spec.router,
@@ -100,7 +134,7 @@ impl<B: Backend> Experts<B> {
                 bias: optional(&spec.rows.bias, |bias| loader.vector(bias))?,
                 scales: optional(&spec.rows.scales, |scales| loader.vector(scales))?,
             },
-            networks: (0..spec.count())
+            networks: (0..held)
                 .map(|index| loader.network(&spec.expert(index)))
                 .collect::<Result<_, _>>()?,
             shared: optional(&spec.shared, |shared| loader.network(shared))?,
@@ -117,5 +151,12 @@ impl<B: Backend> Experts<B> {
     ) {
         backend.matmul(input, &mut [Projection::new(&self.logits, &mut *logits)]);
         backend.route(self.router, self.rows.map(|row| row), logits, routes);
+    }
+
+    fn apply(&self, backend: &B, routed: Routed<'_, B>, combine: Combine, output: &mut B::Buffer) {
+        match &self.networks[..] {
+            [] => backend.mix(routed.routes, routed.results, combine, output),
+            networks => backend.experts(routed.input, routed.routes, networks, combine, output),
+        }
     }
 }

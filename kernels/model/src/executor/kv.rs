@@ -73,12 +73,13 @@ impl<B: Backend> KvStore<B> {
         self.states.values().any(|(kind, _)| matches!(kind, State::Recurrent(_)))
     }
 
-    pub(super) fn copy_pages(&mut self, backend: &B, copies: &[PageCopy]) {
-        for (_, state) in self.states.values_mut() {
-            let LayerState::Paged { pages, is_windowed: false } = state else { continue };
-            for copy in copies.iter().filter(|copy| copy.from != copy.to) {
-                backend.copy_page(pages, copy.from, copy.to);
-            }
+    /// Copies pages in one layer's own state.
+    pub(super) fn copy_pages(&mut self, backend: &B, layer: usize, copies: &[PageCopy]) {
+        let Some(LayerState::Paged { pages, is_windowed: false }) = self.state(layer) else {
+            return;
+        };
+        for copy in copies.iter().filter(|copy| copy.from != copy.to) {
+            backend.copy_page(pages, copy.from, copy.to);
         }
     }
 

@@ -86,16 +86,29 @@ impl<B: Backend> Layer<B> {
         }
     }
 
+    /// Goes on from the mixer as far as the routed experts, and says whether there are any.
+    pub fn route(&self, backend: &B, work: &mut Workspace<B>) -> bool {
+        self.feed_forward_norm.apply(backend, &work.residual, &mut work.normed);
+        self.feed_forward.route(backend, work)
+    }
+
+    /// The experts that this layer would choose if it got the residual stream as it is now. They
+    /// go to the workspace's `guessed`.
+    pub fn guess(&self, backend: &B, work: &mut Workspace<B>) -> bool {
+        let Workspace { residual, guessed, spare: [first, second, _], .. } = work;
+        self.feed_forward_norm.apply(backend, residual, second);
+        self.feed_forward.guess(backend, second, first, guessed)
+    }
+
     /// Does the rest of the layer. One with its own embedding needs the workspace's `embedded` and
     /// `token_rows`.
-    pub fn feed_forward(&self, backend: &B, work: &mut Workspace<B>) {
-        self.feed_forward_norm.apply(backend, &work.residual, &mut work.normed);
+    pub fn finish(&self, backend: &B, work: &mut Workspace<B>) {
         match &self.residual {
             &Residual::Add { scale } => {
-                self.feed_forward.run(backend, Combine::Add { scale }, work)
+                self.feed_forward.finish(backend, Combine::Add { scale }, work)
             }
             Residual::Normed(after) => {
-                self.feed_forward.run(backend, Combine::Replace, work);
+                self.feed_forward.finish(backend, Combine::Replace, work);
                 after.feed_forward.apply(backend, &work.mixed, &mut work.normed);
                 if let Some(token_input) = &after.token_input {
                     backend.add(&work.normed, 1.0, 1.0, &mut work.residual);

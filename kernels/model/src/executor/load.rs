@@ -5,7 +5,7 @@ use std::ops::{ControlFlow, Range};
 use covey_backend::{Backend, BackendError, FeedForward, ReadError, Rope};
 use covey_formats::{TensorInfo, TensorSource, dequantize};
 
-use super::LoadError;
+use super::{Experts, LoadError};
 use crate::spec::{self, Matrix, Network, RopeSpec};
 
 /// A norm on a backend.
@@ -39,6 +39,7 @@ pub(crate) struct Loader<'a, B> {
     pub source: &'a dyn TensorSource,
     /// The plan's, which picks among rope factors.
     pub context: u32,
+    pub experts: Experts,
     /// Told the size of each read of a matrix's rows.
     pub on_read: &'a mut dyn FnMut(u64) -> ControlFlow<()>,
 }
@@ -90,7 +91,15 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     pub fn matrix(&mut self, matrix: &Matrix) -> Result<B::Weight, LoadError> {
-        let mut weight = self.rows(matrix)?;
+        self.matrix_over(None, matrix)
+    }
+
+    fn matrix_over(
+        &mut self,
+        old: Option<B::Weight>,
+        matrix: &Matrix,
+    ) -> Result<B::Weight, LoadError> {
+        let mut weight = self.rows(old, matrix)?;
         if let Some(tensor) = &matrix.bias {
             self.backend.set_bias(&mut weight, self.bias(matrix, tensor)?);
         }
@@ -102,7 +111,7 @@ impl<B: Backend> Loader<'_, B> {
         (0..count).map(|index| self.matrix(&first.nth(index))).collect()
     }
 
-    fn rows(&mut self, matrix: &Matrix) -> Result<B::Weight, LoadError> {
+    fn rows(&mut self, old: Option<B::Weight>, matrix: &Matrix) -> Result<B::Weight, LoadError> {
         let Self { backend, source, on_read, .. } = self;
         let mut read = |rows: Range<usize>, out: &mut [u8]| -> Result<(), ReadError> {
             matrix.read(*source, rows, out).map_err(LoadError::Read)?;
@@ -112,7 +121,11 @@ impl<B: Backend> Loader<'_, B> {
             }
         };
         let in_tensor = |error| LoadError::Weight { name: matrix.tensor.name.clone(), error };
-        backend.load_weight(matrix.shape, &mut read).map_err(|error| match error {
+        let loaded = match old {
+            Some(old) => backend.load_weight_over(old, matrix.shape, &mut read),
+            None => backend.load_weight(matrix.shape, &mut read),
+        };
+        loaded.map_err(|error| match error {
             BackendError::Read(error) => match error.downcast() {
                 Ok(ours) => *ours,
                 Err(other) => in_tensor(BackendError::Read(other)),
@@ -122,10 +135,21 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     pub fn network(&mut self, network: &Network) -> Result<FeedForward<B::Weight>, LoadError> {
+        self.network_over(None, network)
+    }
+
+    /// Reuses the memory of `old`, where that suits.
+    pub fn network_over(
+        &mut self,
+        old: Option<FeedForward<B::Weight>>,
+        network: &Network,
+    ) -> Result<FeedForward<B::Weight>, LoadError> {
+        let [gate, up, down] =
+            old.map_or([None, None, None], |old| [old.gate, old.up, old.down].map(Some));
         Ok(FeedForward {
-            gate: self.matrix(&network.gate)?,
-            up: self.matrix(&network.up)?,
-            down: self.matrix(&network.down)?,
+            gate: self.matrix_over(gate, &network.gate)?,
+            up: self.matrix_over(up, &network.up)?,
+            down: self.matrix_over(down, &network.down)?,
             activation: network.activation,
         })
     }

@@ -1,12 +1,14 @@
 //! Runs any range of any spec's layers on any backend.
 
 mod error;
+mod experts;
 mod feed_forward;
 pub(crate) mod head;
 pub(crate) mod kv;
 pub(crate) mod layer;
 pub(crate) mod load;
 mod mixer;
+mod passage;
 mod step;
 pub(crate) mod workspace;
 
@@ -17,16 +19,16 @@ use std::sync::Arc;
 use covey_backend::{Backend, KvType};
 use covey_formats::TensorSource;
 pub use error::{LoadError, RunError};
+pub use experts::{ExpertSource, Experts};
 use head::Head;
 pub use kv::KvStore;
-use kv::LayerState;
 use layer::Layer;
 use load::Loader;
+pub use passage::{Passage, Stop};
 use step::Room;
 pub use step::{Output, PageCopy, Span, SpanResult, Step};
-use workspace::Workspace;
 
-use crate::{Footprint, Pools, Spec};
+use crate::{Footprint, Pools, Spec, spec};
 
 /// The bounds that an executor is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +37,8 @@ pub struct Limits {
     pub max_rows: usize,
     /// The plan's context. A model with rope factors for short and long use takes its pick by this.
     pub context: u32,
+    /// Whether it holds its layers' routed experts.
+    pub experts: Experts,
 }
 
 /// One stage of a model: a range of layers, with the embedding if they are the first and the head
@@ -50,7 +54,6 @@ pub struct Executor<B: Backend> {
     crossing: [Vec<(usize, usize)>; 2],
     layers: BTreeMap<usize, Layer<B>>,
     head: Option<Head<B>>,
-    workspace: Workspace<B>,
 }
 
 impl<B: Backend> Executor<B> {
@@ -63,7 +66,6 @@ impl<B: Backend> Executor<B> {
     ) -> Result<Self, LoadError> {
         let spec = Spec::from_header(source.header())?;
         Footprint::new(&*backend, &spec, limits.max_rows)?;
-        let (layers, workspace) = (BTreeMap::new(), Workspace::new(&*backend));
         Ok(Self {
             backend,
             source,
@@ -71,9 +73,8 @@ impl<B: Backend> Executor<B> {
             limits,
             range: 0..0,
             crossing: Default::default(),
-            layers,
+            layers: BTreeMap::new(),
             head: None,
-            workspace,
         })
     }
 
@@ -85,6 +86,15 @@ impl<B: Backend> Executor<B> {
     /// What it was made for.
     pub fn limits(&self) -> Limits {
         self.limits
+    }
+
+    /// Takes new limits if its weights suit them, and says whether they do.
+    pub fn set_limits(&mut self, limits: Limits) -> bool {
+        let suits = Limits { max_rows: limits.max_rows, ..self.limits } == limits;
+        if suits {
+            self.limits = limits;
+        }
+        suits
     }
 
     /// The layers that it is ready to run.
@@ -113,15 +123,20 @@ impl<B: Backend> Executor<B> {
 
         let missing: Vec<_> = range.clone().filter(|index| !layers.contains_key(index)).collect();
         let needs_head = is_last && head.is_none();
-        let total = missing.iter().map(|&index| spec.layers[index].file_bytes()).sum::<u64>()
+        let Limits { context, experts, .. } = self.limits;
+        let file_bytes = |layer: &spec::Layer| {
+            let outside = layer.feed_forward.experts().filter(|_| experts == Experts::Outside);
+            layer.file_bytes() - outside.map_or(0, |it| it.first.file_bytes() * it.count() as u64)
+        };
+        let total = missing.iter().map(|&index| file_bytes(&spec.layers[index])).sum::<u64>()
             + if needs_head { spec.head.output.file_bytes() } else { 0 };
         let mut done = 0;
         let mut on_read = |bytes| {
             done += bytes;
             progress(done, total)
         };
-        let (backend, source, context) = (&**backend, &**source, self.limits.context);
-        let mut loader = Loader { backend, source, context, on_read: &mut on_read };
+        let (backend, source) = (&**backend, &**source);
+        let mut loader = Loader { backend, source, context, experts, on_read: &mut on_read };
         for index in missing {
             layers.insert(index, Layer::load(&mut loader, &spec.layers[index])?);
         }
@@ -133,77 +148,14 @@ impl<B: Backend> Executor<B> {
         Ok(())
     }
 
+    /// Frees every layer.
+    pub fn unload(&mut self) {
+        (self.range, self.layers, self.head) = (0..0, BTreeMap::new(), None);
+    }
+
     /// State for the loaded layers. A page or a slot takes memory only once written.
     pub fn new_kv(&self, ty: KvType, pools: Pools) -> Result<KvStore<B>, LoadError> {
         KvStore::new(&*self.backend, &self.spec, self.layers(), ty, pools)
-    }
-
-    /// Runs one step. A step that is refused leaves `kv` as it was.
-    pub fn run(&mut self, kv: &mut KvStore<B>, step: &Step<'_>) -> Result<Output<'_>, RunError> {
-        self.check(kv, step)?;
-        if !step.spans.is_empty() {
-            self.enter(step)?;
-        }
-        kv.copy_pages(&*self.backend, step.copies);
-        if step.spans.is_empty() {
-            let is_last = self.head.is_some();
-            return Ok(if is_last { Output::Tokens(vec![]) } else { Output::Activations(&[]) });
-        }
-        self.run_layers(kv, step.spans)?;
-        let Self { backend, crossing, head, workspace, .. } = self;
-        Ok(match head {
-            Some(head) => Output::Tokens(head.answer(backend, workspace, step.spans)),
-            None => Output::Activations(workspace.leave(backend, &crossing[1])),
-        })
-    }
-
-    /// Fills the workspace from the tokens and the previous stage's output.
-    fn enter(&mut self, &Step { spans, activations, .. }: &Step<'_>) -> Result<(), RunError> {
-        let Self { backend, source, spec, range, workspace, .. } = self;
-        workspace.begin(spans);
-        if spec.layers[range.clone()].iter().any(|layer| layer.token_input().is_some()) {
-            workspace
-                .embed(backend, &**source, &spec.embedding, spans, |work| &mut work.embedded)?;
-        }
-        if range.start == 0 {
-            return workspace
-                .embed(backend, &**source, &spec.embedding, spans, |work| &mut work.residual);
-        }
-        workspace.enter(backend, activations, spec.hidden_size(), &self.crossing[0]);
-        Ok(())
-    }
-
-    /// Between two operations, all of a step's state is in the workspace and the KV store.
-    fn run_layers(&mut self, kv: &mut KvStore<B>, spans: &[Span<'_>]) -> Result<(), RunError> {
-        let Self { backend, source, spec, crossing, layers, workspace, .. } = self;
-        for &(lender, _) in &crossing[0] {
-            if let Some(LayerState::Paged { pages, is_windowed }) = kv.state(lender) {
-                let (batch, [keys, values]) =
-                    (&workspace.batches[usize::from(*is_windowed)], &workspace.lent[&lender]);
-                backend.append_kv(batch, keys, values, pages);
-            }
-        }
-        for (&index, layer) in layers.iter() {
-            let (own, is_last) = (&spec.layers[index], index + 1 == spec.layers.len());
-            let state = kv.state(own.mixer.lender().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
-            layer.mix(backend, state, workspace);
-            if crossing[1].iter().any(|&(lender, _)| lender == index) {
-                workspace.lend(backend, index);
-            }
-            // After the last mixer, rows that give no logits have no effect on anything.
-            if let Some(input) = own.token_input() {
-                workspace.embed(backend, &**source, &input.embedding, spans, |work| {
-                    &mut work.token_rows
-                })?;
-                layer.feed_forward(backend, workspace);
-                if is_last {
-                    workspace.keep_asked(backend, spans);
-                }
-            } else if !is_last || workspace.keep_asked(backend, spans) {
-                layer.feed_forward(backend, workspace);
-            }
-        }
-        Ok(())
     }
 
     fn check(&self, kv: &KvStore<B>, step: &Step<'_>) -> Result<(), RunError> {

@@ -30,6 +30,9 @@ pub(crate) struct Workspace<B: Backend> {
     /// The keys and values of the layers that later ones read.
     pub lent: BTreeMap<usize, [B::Buffer; 2]>,
     pub routes: B::Routes,
+    pub guessed: B::Routes,
+    /// A row for each of the routes' choices, from experts that are outside.
+    pub expert_results: Vec<f32>,
     /// Some rows of another buffer, and which they are.
     pub gathered: B::Buffer,
     pub rows: Vec<u32>,
@@ -71,6 +74,8 @@ impl<B: Backend> Workspace<B> {
             token_rows: backend.new_buffer(),
             lent: BTreeMap::new(),
             routes: B::Routes::default(),
+            guessed: B::Routes::default(),
+            expert_results: Vec::new(),
             gathered: backend.new_buffer(),
             rows: Vec::new(),
             asked: Vec::new(),

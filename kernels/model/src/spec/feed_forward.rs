@@ -65,16 +65,25 @@ pub struct Both {
 }
 
 impl FeedForward {
+    /// Its routed experts, if it has any.
+    pub fn experts(&self) -> Option<&Experts> {
+        match self {
+            Self::Dense(_) => None,
+            Self::Experts(experts) => Some(experts),
+            Self::Both(both) => Some(&both.experts),
+        }
+    }
+
     /// Every matrix.
     pub fn matrices(&self) -> Vec<Usage<'_>> {
-        let (dense, experts) = match self {
-            Self::Dense(dense) => (Some(&**dense), None),
-            Self::Experts(experts) => (None, Some(&**experts)),
-            Self::Both(both) => (Some(&both.dense), Some(&both.experts)),
+        let dense = match self {
+            Self::Dense(dense) => Some(&**dense),
+            Self::Experts(_) => None,
+            Self::Both(both) => Some(&both.dense),
         };
         let mut all: Vec<_> =
             dense.into_iter().flat_map(Network::matrices).map(Usage::once).collect();
-        if let Some(experts) = experts {
+        if let Some(experts) = self.experts() {
             let (held, read) = (experts.count(), experts.router.chosen);
             let shared = experts.shared.iter().flat_map(Network::matrices);
             all.extend(
@@ -116,6 +125,11 @@ impl Network {
     /// Gate, up and down.
     pub fn matrices(&self) -> [&Matrix; 3] {
         [&self.gate, &self.up, &self.down]
+    }
+
+    /// Its size in the file.
+    pub fn file_bytes(&self) -> u64 {
+        self.matrices().iter().map(|matrix| matrix.file_bytes()).sum()
     }
 }
 

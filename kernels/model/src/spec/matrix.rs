@@ -73,6 +73,14 @@ impl Matrix {
         })
     }
 
+    /// Tells the source that all rows will soon be read.
+    pub(crate) fn expect(&self, source: &dyn TensorSource) {
+        let row_bytes = self.shape.row_bytes() as u64;
+        for run in self.runs(0..self.shape.rows) {
+            source.expect(&self.tensor, run.start as u64 * row_bytes..run.end as u64 * row_bytes);
+        }
+    }
+
     /// Fills `out` with some rows, as the file stores them.
     pub(crate) fn read(
         &self,

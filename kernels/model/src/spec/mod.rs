@@ -97,6 +97,11 @@ impl Spec {
         self.layers.iter().filter_map(window).max()
     }
 
+    /// Each layer's routed experts, which are numbered through one layer and then the next.
+    pub fn expert_counts(&self) -> impl Iterator<Item = usize> {
+        self.layers.iter().map(|layer| layer.feed_forward.experts().map_or(0, Experts::count))
+    }
+
     /// The earlier layers whose keys and values some of `layers` read.
     pub fn lenders_to(&self, layers: Range<usize>) -> BTreeSet<usize> {
         let lenders = self.layers[layers.clone()].iter().filter_map(|layer| layer.mixer.lender());

@@ -18,6 +18,7 @@ pub use vocabulary::{END_TOKEN, VOCABULARY_SIZE};
 use crate::SpecError;
 use crate::families::settings::object;
 use crate::families::{ConfigError, FAMILIES, Family, Settings};
+use crate::spec::Spec;
 use crate::timing::Noise;
 
 /// The recipe of a model. The same recipe always gives the same bytes.
@@ -85,6 +86,14 @@ impl Synthetic {
     /// One recipe for each family.
     pub fn every_family() -> impl Iterator<Item = Self> {
         FAMILIES.iter().map(Self::of)
+    }
+
+    /// One recipe for each family that has routed experts.
+    pub fn every_moe_family() -> impl Iterator<Item = Self> {
+        Self::every_family().filter(|recipe| {
+            let spec = recipe.header().ok().and_then(|header| Spec::from_header(&header).ok());
+            spec.is_some_and(|spec| spec.expert_counts().any(|count| count > 0))
+        })
     }
 
     /// A model without experts.

@@ -16,7 +16,7 @@ use rand::{RngExt, SeedableRng};
 use crate::synthetic::VOCABULARY_SIZE;
 use crate::*;
 
-const LIMITS: Limits = Limits { max_rows: 512, context: 512 };
+const LIMITS: Limits = Limits { max_rows: 512, context: 512, experts: Experts::Inside };
 const PAGES: usize = 8;
 const POOLS: Pools = Pools { pages: PAGES, window_pages: PAGES, slots: PAGES };
 
@@ -75,7 +75,7 @@ impl Sequence {
     }
 }
 
-struct Pipeline<B: Backend>(Vec<(Executor<B>, KvStore<B>)>);
+struct Pipeline<B: Backend>(Vec<(Executor<B>, KvStore<B>)>, Passage<B>);
 
 impl<B: Backend> Pipeline<B> {
     /// A new stage begins at each of `cuts`.
@@ -97,13 +97,13 @@ impl<B: Backend> Pipeline<B> {
             let kv = executor.new_kv(KvType::F16, pools).unwrap();
             (executor, kv)
         };
-        Self(edges.windows(2).map(stage).collect())
+        Self(edges.windows(2).map(stage).collect(), Passage::new(backend))
     }
 
     fn run(&mut self, step: Step<'_>) -> Result<Vec<SpanResult>, RunError> {
         let mut activations = Vec::new();
         for (executor, kv) in &mut self.0 {
-            match executor.run(kv, &Step { activations: &activations, ..step })? {
+            match executor.run(kv, &Step { activations: &activations, ..step }, &mut self.1)? {
                 Output::Activations(values) => activations = values.to_vec(),
                 Output::Tokens(all) => return Ok(all.into_iter().map(Result::unwrap).collect()),
             }

@@ -59,7 +59,8 @@ fn no_value_of_any_key_makes_a_panic() {
                 let mut kv =
                     executor.new_kv(KvType::F16, Pools { window_pages: 0, ..POOLS }).unwrap();
                 let spans = &[Span { tokens: &[1, 2], pages: &[0], draw: true, ..Span::default() }];
-                executor.run(&mut kv, &Step { spans, ..Step::default() }).unwrap();
+                let step = Step { spans, ..Step::default() };
+                executor.run(&mut kv, &step, &mut Passage::new(&*backend)).unwrap();
             }
         }
     }
@@ -96,12 +97,12 @@ fn a_bad_step_is_refused_and_leaves_the_cache_as_it_was() {
 fn an_abandoned_load_runs_nothing_until_it_is_finished() {
     let model = build(&Synthetic::dense());
     let mut pipeline = Pipeline::new(&cpu(1), &model, &[1]);
-    let (executor, kv) = &mut pipeline.0[0];
+    let ((executor, kv), passage) = (&mut pipeline.0[0], &mut pipeline.1);
     let abandoned = executor.load(0..2, |_, _| ControlFlow::Break(()));
     assert!(matches!(abandoned, Err(LoadError::Abandoned)));
-    assert!(matches!(executor.run(kv, &Step::default()), Err(RunError::NotLoaded)));
+    assert!(matches!(executor.run(kv, &Step::default(), passage), Err(RunError::NotLoaded)));
     executor.load(0..2, |_, _| ControlFlow::Continue(())).unwrap();
-    assert!(matches!(executor.run(kv, &Step::default()), Err(RunError::ForeignKv)));
+    assert!(matches!(executor.run(kv, &Step::default(), passage), Err(RunError::ForeignKv)));
     let beyond = executor.load(3..5, |_, _| ControlFlow::Continue(()));
     assert!(matches!(beyond, Err(LoadError::Range { .. })));
 }

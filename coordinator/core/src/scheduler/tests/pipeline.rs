@@ -68,7 +68,7 @@ impl Pipeline {
         }
         self.busy += work;
         self.rows += rows;
-        (arrival, StepResult { epoch: step.epoch, id: step.id, spans, failure: None })
+        (arrival, StepResult { epoch: step.epoch, id: step.id, spans, ..Default::default() })
     }
 
     fn run_span(&mut self, span: &Span) -> SpanResult {

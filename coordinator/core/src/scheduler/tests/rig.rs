@@ -38,6 +38,8 @@ pub fn gateway() -> NodeId {
 
 pub fn config(stages: usize) -> SchedulerConfig {
     SchedulerConfig {
+        open_steps: 1,
+        full_rows: None,
         epoch: Epoch { term: 1, coordinator: Some(gateway()), counter: 1 },
         stages,
         context: 4096,

@@ -1,0 +1,189 @@
+//! A stage's side of one layer of experts. It calls every worker before it computes its own part,
+//! and waits for none.
+
+use std::time::Instant;
+
+use covey_backend::{Backend, arithmetic::Encoding};
+use covey_cpu::Cpu;
+use covey_model::Spec;
+use covey_proto::{
+    Epoch, Failure, FailureKind, NodeId,
+    peer::{Accounts, ExpertCall, ExpertHits, ExpertReply, Traffic},
+};
+
+use super::{
+    Crew, Selections, Store, rows,
+    store::{Buffer, Task},
+};
+use crate::mesh::Mesh;
+
+/// What a stage needs to know of one layer's experts.
+#[derive(Clone, Copy)]
+pub(crate) struct Layer {
+    /// The number of the first.
+    pub first: u32,
+    pub chosen: usize,
+    width: usize,
+    takes_int8: bool,
+}
+
+impl Layer {
+    /// One for each of a model's layers. A dense one chooses none.
+    pub fn all(spec: &Spec) -> Vec<Self> {
+        let (width, mut next) = (spec.hidden_size(), 0);
+        let each = spec.layers.iter().zip(spec.expert_counts()).map(|(layer, count)| {
+            let (experts, first) = (layer.feed_forward.experts(), next);
+            next += count as u32;
+            let mut inputs = experts.into_iter().flat_map(|it| [&it.first.gate, &it.first.up]);
+            let takes_int8 =
+                inputs.all(|it| matches!(Encoding::of(it.shape), Ok(Encoding::Quantized(_))));
+            Self { first, chosen: experts.map_or(0, |it| it.router.chosen), width, takes_int8 }
+        });
+        each.collect()
+    }
+}
+
+/// Starts one stage's errands.
+pub(crate) struct Dispatcher {
+    crew: Crew,
+    mesh: Mesh,
+    epoch: Epoch,
+    last_call: u64,
+    host: Vec<f32>,
+}
+
+/// One step's selections in one layer, until all have their results.
+pub(crate) struct Errand {
+    own: Option<(NodeId, Task)>,
+    calls: Vec<Call>,
+    width: usize,
+    /// The calls travel side by side, so its time is that of the slowest.
+    traffic: Traffic,
+}
+
+struct Call {
+    id: u64,
+    worker: NodeId,
+    slots: Vec<u32>,
+    sent: Instant,
+}
+
+impl Dispatcher {
+    pub fn new(crew: Crew, mesh: Mesh, epoch: Epoch) -> Self {
+        Self { crew, mesh, epoch, last_call: 0, host: Vec::new() }
+    }
+
+    /// `experts` has each row's choices in turn, and `results` gets room for a row of each.
+    pub fn start(
+        &mut self,
+        (cpu, store): (&Cpu, &mut Store),
+        layer: Layer,
+        experts: &[u32],
+        (input, results): (&Buffer, &mut Vec<f32>),
+        requests: u64,
+    ) -> Result<Errand, Failure> {
+        let shares = self.crew.share_out(experts, layer.chosen).map_err(|expert| {
+            Failure::new(
+                FailureKind::Internal,
+                format!("the plan gives expert {expert} to no node"),
+            )
+        })?;
+        let (width, traffic) = (layer.width, Traffic::default());
+        let mut errand = Errand { own: None, calls: Vec::new(), width, traffic };
+        if shares.len() > 1 {
+            cpu.read(input, &mut self.host);
+        }
+        for (member, share) in shares.into_iter().enumerate().rev() {
+            let node = self.crew.node(member);
+            if member == 0 {
+                errand.own = Some((node, store.begin(share)?));
+            } else if !share.experts.is_empty() {
+                self.call(node, share, layer, requests, &mut errand)?;
+            }
+        }
+        results.resize(experts.len() * width, 0.0);
+        Ok(errand)
+    }
+
+    fn call(
+        &mut self,
+        worker: NodeId,
+        Selections { experts, mut sources, slots }: Selections,
+        Layer { width, takes_int8: is_int8, .. }: Layer,
+        requests: u64,
+        errand: &mut Errand,
+    ) -> Result<(), Failure> {
+        let (mut bytes, mut count) = (Vec::new(), 0);
+        let mut places = vec![None; self.host.len() / width];
+        for source in &mut sources {
+            let row = *source as usize;
+            *source = *places[row].get_or_insert_with(|| {
+                rows::encode(&self.host[row * width..][..width], is_int8, &mut bytes);
+                count += 1;
+                count - 1
+            });
+        }
+        self.last_call += 1;
+        errand.traffic.sent_bytes += bytes.len() as u64;
+        errand.calls.push(Call { id: self.last_call, worker, slots, sent: Instant::now() });
+        let (epoch, id, rows) = (Some(self.epoch), self.last_call, bytes.into());
+        let call = ExpertCall { epoch, id, rows, is_int8, experts, sources, requests };
+        self.mesh.send(worker, call).map_err(|error| Failure::new(FailureKind::Unavailable, error))
+    }
+}
+
+impl Errand {
+    /// Whether it waits for this reply.
+    pub fn awaits(&self, from: NodeId, reply: &ExpertReply) -> bool {
+        self.calls.iter().any(|call| (call.worker, call.id) == (from, reply.id))
+    }
+
+    /// Takes a reply that it awaits.
+    pub fn handle_reply(
+        &mut self,
+        dispatcher: &mut Dispatcher,
+        (reply, arrived): (ExpertReply, Instant),
+        results: &mut [f32],
+        accounts: &mut Accounts,
+    ) -> Result<(), Failure> {
+        let call = self.calls.extract_if(.., |call| call.id == reply.id).next();
+        let Some(Call { worker, slots, sent, .. }) = call else { return Ok(()) };
+        reply.failure.map_or(Ok(()), Err)?;
+        let row_bytes = self.width * size_of::<f32>();
+        if reply.results.len() != slots.len() * row_bytes {
+            let message = "an expert worker's reply does not match its call";
+            return Err(Failure::new(FailureKind::Internal, message));
+        }
+        let results: &mut [u8] = bytemuck::cast_slice_mut(results);
+        for (&slot, row) in slots.iter().zip(reply.results.chunks(row_bytes)) {
+            results[slot as usize * row_bytes..][..row_bytes].copy_from_slice(row);
+        }
+        let away_us = arrived.duration_since(sent).as_micros() as u64;
+        let (traffic, transfer_us) = (&mut self.traffic, away_us.saturating_sub(reply.held_us));
+        dispatcher.crew.note_call(worker, transfer_us);
+        traffic.transfer_us = traffic.transfer_us.max(transfer_us);
+        traffic.received_bytes += reply.results.len() as u64;
+        accounts.add_hits(ExpertHits { node: Some(worker), ..reply.hits.unwrap_or_default() });
+        Ok(())
+    }
+
+    /// Computes what it can of its own part, and says whether every result is there.
+    pub fn work(
+        &mut self,
+        store: &mut Store,
+        (input, results): (&Buffer, &mut Vec<f32>),
+        accounts: &mut Accounts,
+    ) -> Result<bool, Failure> {
+        if let Some((node, task)) = &mut self.own
+            && store.work(task, input, results)?
+        {
+            accounts.add_hits(ExpertHits { node: Some(*node), ..task.hits });
+            self.own = None;
+        }
+        let is_done = self.own.is_none() && self.calls.is_empty();
+        if is_done {
+            accounts.traffic.get_or_insert_default().add(self.traffic);
+        }
+        Ok(is_done)
+    }
+}

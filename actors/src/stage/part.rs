@@ -1,0 +1,89 @@
+//! This node's part in one plan, once it is loaded: a stage, an expert worker, or both.
+
+use std::{ops::ControlFlow, time::Instant};
+
+use covey_cpu::Cpu;
+use covey_model::Executor;
+use covey_proto::{Body, Failure, FailureKind, NodeId};
+
+use super::{Shared, lane::Lane, load_failure, orders::Order};
+use crate::{
+    budget::Reservation,
+    experts::{ExpertWorker, Store},
+    weights::Stamp,
+};
+
+/// Weights in memory. They outlive an order, so that the next one loads only what it lacks.
+pub(super) struct Weights {
+    pub executor: Executor<Cpu>,
+    /// Present when the executor's experts are outside it.
+    pub experts: Option<Store>,
+    pub stamp: Stamp,
+    /// Last, so that the memory is free before it is offered to anyone else.
+    pub reservation: Reservation,
+}
+
+impl Weights {
+    /// Frees what an order does not need, and then loads the rest into `bytes`. It blocks.
+    pub fn load(
+        &mut self,
+        order: &Order,
+        bytes: u64,
+        shared: &Shared,
+        progress: impl Fn(&str, u64, u64) -> ControlFlow<()>,
+    ) -> Result<(), Failure> {
+        let Self { executor, experts, reservation, .. } = self;
+        if let Some((store, (share, heat))) = experts.as_mut().zip(order.share(shared.mesh.id())) {
+            store.assign(share, heat);
+        }
+        if order.stage.is_none() {
+            executor.unload();
+        } else {
+            let loaded = executor.load(order.layers.clone(), |done_bytes, total_bytes| {
+                // The executor frees what it no longer needs before it reads anything.
+                reservation.shrink_to(bytes);
+                progress("loading", done_bytes, total_bytes)
+            });
+            loaded.map_err(load_failure)?;
+        }
+        reservation.shrink_to(bytes);
+        let progress =
+            |done_bytes, total_bytes| progress("loading experts", done_bytes, total_bytes);
+        experts.as_mut().map_or(Ok(()), |store| store.warm_up((shared.headroom_bytes)(), progress))
+    }
+}
+
+pub(super) struct Part {
+    pub weights: Weights,
+    pub stage: Option<Lane>,
+    pub worker: ExpertWorker,
+}
+
+impl Part {
+    /// Takes a step, a call or a reply, which the next [`work`](Self::work) acts on.
+    pub fn handle(&mut self, from: NodeId, body: Body, arrived: Instant) -> Result<(), Failure> {
+        match (body, &mut self.stage, &mut self.weights.experts) {
+            (Body::Step(step), Some(stage), _) => stage.handle_step(step, arrived),
+            (Body::ExpertCall(call), _, Some(store)) => {
+                self.worker.handle_call(store, from, call, arrived)
+            }
+            (Body::ExpertReply(reply), Some(stage), _) => {
+                stage.handle_reply(from, reply, arrived);
+                Ok(())
+            }
+            _ => {
+                Err(Failure::new(FailureKind::Internal, "a node was sent work that its plan lacks"))
+            }
+        }
+    }
+
+    /// Does all that needs no wait. Calls go first, since another node waits for each.
+    pub fn work(&mut self) {
+        if let Some(store) = &mut self.weights.experts {
+            self.worker.work(store);
+        }
+        if let Some(stage) = &mut self.stage {
+            stage.work(&mut self.weights);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Granite's own selections, replayed through the tiers and through a plain LRU cache.
+
+use std::{collections::VecDeque, ops::ControlFlow, sync::Arc};
+
+use covey_actors::{Tier, Tiers};
+use covey_backend::KvType;
+use covey_cpu::{Cpu, Isa};
+use covey_formats::{GgufFile, TensorSource};
+use covey_model::{Executor, Experts, Limits, Output, Passage, Pools, Sampling, Span, Step, Stop};
+use covey_text::Tokenizer;
+
+use crate::support::{GRANITE, ModelFile};
+
+/// They take turns between the history and the held-out part.
+const PROMPTS: [&str; 12] = [
+    "Write a Python function that merges two sorted lists.",
+    "Explain why the sky is blue.",
+    "Give me a recipe for lentil soup.",
+    "Write a SQL query for the ten best customers.",
+    "What caused the fall of the Roman Empire?",
+    "Write a short story about a lighthouse keeper.",
+    "Solve 3x + 7 = 31 step by step.",
+    "Plan a three-day trip to Lisbon.",
+    "Write an email that asks for a day off.",
+    "How does a vaccine work?",
+    "Erkläre mir, wie ein Kühlschrank funktioniert.",
+    "Compare renting and buying a home.",
+];
+const ANSWER_TOKENS: usize = 64;
+
+const LAYERS: usize = 24;
+const EXPERTS: usize = 32;
+const CHOSEN: usize = 8;
+
+/// The experts that each prompt's answer selects, in the order that a stage would ask for them.
+fn traces(file: GgufFile) -> Vec<Vec<u32>> {
+    let tokenizer = Tokenizer::from_metadata(&file.header().metadata).unwrap();
+    let cpu = Arc::new(Cpu::new(2, Isa::best()).unwrap());
+    let limits = Limits { max_rows: 64, context: 128, experts: Experts::Inside };
+    let mut executor = Executor::new(Arc::clone(&cpu), Arc::new(file), limits).unwrap();
+    executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
+    let mut kv =
+        executor.new_kv(KvType::F16, Pools { pages: 1, window_pages: 0, slots: 0 }).unwrap();
+    let (mut passage, mut choices) = (Passage::new(&*cpu), Vec::new());
+    let trace = |prompt: &str| {
+        let mut tokens = tokenizer.encode_prompt(&format!("Question: {prompt}\nAnswer:"));
+        let (mut trace, mut position) = (Vec::new(), 0);
+        for _ in 0..=ANSWER_TOKENS {
+            let sampling = Sampling { temperature: 0.7, ..Sampling::default() };
+            let spans = &[Span {
+                position,
+                tokens: &tokens,
+                pages: &[0],
+                draw: true,
+                sampling,
+                ..Span::default()
+            }];
+            let step = Step { spans, ..Step::default() };
+            executor.begin(&kv, &step, &mut passage).unwrap();
+            while executor.advance(&mut kv, &step, &mut passage, usize::MAX).unwrap()
+                == Stop::Routed
+            {
+                passage.read_routes(&*cpu, &mut choices);
+                let numbers =
+                    choices.iter().map(|it| (passage.layer() * EXPERTS) as u32 + it.expert);
+                trace.extend(numbers.filter(|_| position > 0));
+            }
+            let Output::Tokens(mut results) = executor.finish(&step, &mut passage) else {
+                unreachable!()
+            };
+            position += tokens.len() as u32;
+            tokens = vec![results.remove(0).unwrap().drawn.unwrap().id];
+        }
+        trace
+    };
+    PROMPTS.map(trace).into()
+}
+
+fn pinned_hits(history: &[f64], requests: &[&Vec<u32>], room: usize) -> usize {
+    let (mut tiers, mut hits) = (Tiers::new(&[(EXPERTS, 1); LAYERS]), 0);
+    tiers.assign((0..).zip(history.iter().copied()));
+    tiers.resize(room as u64);
+    for request in requests {
+        tiers.repin();
+        for chosen in request.chunks(CHOSEN) {
+            let missed: Vec<_> =
+                chosen.iter().filter(|&&it| tiers.claim(it, 1) == Tier::Disk).collect();
+            hits += CHOSEN - missed.len();
+            missed.into_iter().for_each(|&expert| drop(tiers.admit(expert).unwrap()));
+            chosen.iter().for_each(|&expert| tiers.release(expert));
+        }
+    }
+    hits
+}
+
+fn lru_hits(requests: &[&Vec<u32>], room: usize) -> usize {
+    let (mut cache, mut hits) = (VecDeque::new(), 0);
+    for &expert in requests.iter().copied().flatten() {
+        let place = cache.iter().position(|&held| held == expert);
+        hits += usize::from(place.and_then(|place| cache.remove(place)).is_some());
+        cache.push_front(expert);
+        cache.truncate(room);
+    }
+    hits
+}
+
+#[test]
+#[ignore = "needs the hub"]
+fn pinning_by_history_beats_plain_lru_on_held_out_prompts() {
+    let model = ModelFile::converted(GRANITE, "q8_0");
+    let traces = traces(GgufFile::open(&model.path).unwrap());
+    let mut history = vec![0.0; LAYERS * EXPERTS];
+    traces.iter().step_by(2).flatten().for_each(|&expert| history[expert as usize] += 1.0);
+    let held_out: Vec<_> = traces.iter().skip(1).step_by(2).collect();
+    let selections: usize = held_out.iter().map(|trace| trace.len()).sum();
+    let hits = [10, 20, 30, 50, 70].map(|percent| {
+        let room = history.len() * percent / 100;
+        let hits = [pinned_hits(&history, &held_out, room), lru_hits(&held_out, room)];
+        let [pinned, lru] = hits.map(|hits| 100.0 * hits as f64 / selections as f64);
+        println!(
+            "room for {percent}% of the experts: {pinned:.1}% hits with pins, {lru:.1}% with LRU"
+        );
+        hits
+    });
+    assert!(hits.iter().all(|[pinned, lru]| pinned > lru));
+}

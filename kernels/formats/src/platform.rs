@@ -1,0 +1,50 @@
+//! The ways of reading a file that differ among systems.
+
+use std::{fs::File, io, ops::Range};
+
+/// Fills `out` from `offset` of a file that other threads may be reading too.
+#[cfg(unix)]
+pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
+}
+
+/// Fills `out` from `offset` of a file that other threads may be reading too.
+#[cfg(windows)]
+pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    let mut done = 0;
+    while done < out.len() {
+        let at = offset + done as u64;
+        match std::os::windows::fs::FileExt::seek_read(file, &mut out[done..], at)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            read => done += read,
+        }
+    }
+    Ok(())
+}
+
+/// Whether some bytes of a file belong in the system's cache.
+#[derive(Clone, Copy, Debug)]
+pub enum Need {
+    /// Start to read them, and no more than them.
+    Soon,
+    /// Drop them.
+    NoLonger,
+}
+
+/// Tells the system what is needed. Advice that is refused costs only speed.
+#[cfg(target_os = "linux")]
+pub fn advise(file: &File, bytes: Range<u64>, need: Need) {
+    use rustix::fs::{Advice, fadvise};
+    let advice = match need {
+        Need::Soon => Advice::WillNeed,
+        Need::NoLonger => Advice::DontNeed,
+    };
+    // No length would mean the rest of the file.
+    if let Some(len) = std::num::NonZero::new(bytes.end.saturating_sub(bytes.start)) {
+        fadvise(file, bytes.start, Some(len), advice).ok();
+    }
+}
+
+/// Only Linux takes advice.
+#[cfg(not(target_os = "linux"))]
+pub fn advise(_file: &File, _bytes: Range<u64>, _need: Need) {}

@@ -1,0 +1,76 @@
+//! Routed experts that are held apart from their layers.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use covey_backend::{Backend, FeedForward};
+use covey_formats::TensorSource;
+
+use super::load::Loader;
+use super::{Executor, LoadError};
+use crate::footprint::expert_bytes;
+use crate::spec;
+
+/// Where an executor's routed experts are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Experts {
+    /// It holds and runs them.
+    Inside,
+    /// Its caller does.
+    Outside,
+}
+
+/// Reads any one expert of a model, on any thread.
+pub struct ExpertSource<B> {
+    backend: Arc<B>,
+    source: Arc<dyn TensorSource>,
+    /// The layers that have experts: the number of the first, and the resident size of each.
+    layers: Vec<(usize, spec::Experts, u64)>,
+}
+
+impl<B: Backend> ExpertSource<B> {
+    /// The experts of an executor's model, numbered as [`spec::Spec::expert_counts`] says.
+    pub fn of(executor: &Executor<B>) -> Result<Self, LoadError> {
+        let Executor { backend, source, spec, .. } = executor;
+        let (mut layers, mut first) = (Vec::new(), 0);
+        for layer in &spec.layers {
+            if let Some(experts) = layer.feed_forward.experts() {
+                layers.push((first, experts.clone(), expert_bytes(&**backend, layer)?));
+                first += experts.count();
+            }
+        }
+        Ok(Self { backend: Arc::clone(backend), source: Arc::clone(source), layers })
+    }
+
+    /// For each layer that has experts: how many, and the resident size of one.
+    pub fn layers(&self) -> Vec<(usize, u64)> {
+        self.layers.iter().map(|(_, experts, bytes)| (experts.count(), *bytes)).collect()
+    }
+
+    /// Has the disk start on an expert.
+    pub fn expect(&self, number: usize) {
+        self.network(number).matrices().iter().for_each(|matrix| matrix.expect(&*self.source));
+    }
+
+    /// Loads an expert, in the memory of `old` where that suits.
+    ///
+    /// # Panics
+    ///
+    /// If the model has no experts.
+    pub fn load(
+        &self,
+        number: usize,
+        old: Option<FeedForward<B::Weight>>,
+    ) -> Result<FeedForward<B::Weight>, LoadError> {
+        let (backend, source) = (&*self.backend, &*self.source);
+        let on_read = &mut |_| ControlFlow::Continue(());
+        let mut loader = Loader { backend, source, context: 0, experts: Experts::Inside, on_read };
+        loader.network_over(old, &self.network(number))
+    }
+
+    fn network(&self, number: usize) -> spec::Network {
+        let (first, experts, _) =
+            &self.layers[self.layers.partition_point(|(first, ..)| *first <= number) - 1];
+        experts.expert(number - first)
+    }
+}

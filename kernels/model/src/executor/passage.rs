@@ -1,0 +1,202 @@
+//! One step's way through a stage's layers. It stops at each layer of experts, so that the caller
+//! can have them computed elsewhere and run other steps meanwhile.
+
+use covey_backend::{Backend, Route};
+
+use super::kv::LayerState;
+use super::workspace::Workspace;
+use super::{Executor, KvStore, Output, RunError, Step};
+
+/// A step under way, with its buffers. One value serves step after step.
+pub struct Passage<B: Backend> {
+    work: Workspace<B>,
+    /// The layer that it is in, or is about to enter.
+    layer: usize,
+    is_routed: bool,
+    /// Whether it has only the rows that give logits.
+    is_narrowed: bool,
+}
+
+/// Where a passage has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// Its layer has chosen experts. If they are outside, it needs their results.
+    Routed,
+    /// It has come to the layer that it may not enter.
+    Held,
+    /// It has passed every layer.
+    Through,
+}
+
+impl<B: Backend> Passage<B> {
+    /// It takes no memory until it is used.
+    pub fn new(backend: &B) -> Self {
+        Self { work: Workspace::new(backend), layer: 0, is_routed: false, is_narrowed: false }
+    }
+
+    /// The layer that it is in, or is about to enter.
+    pub fn layer(&self) -> usize {
+        self.layer
+    }
+
+    /// The first layer whose state it has yet to read and write. The next step must not enter it.
+    pub fn frontier(&self) -> usize {
+        self.layer + usize::from(self.is_routed)
+    }
+
+    /// The rows that the chosen experts take, and where the results of experts that are outside go:
+    /// an unweighted row for each choice.
+    pub fn expert_rows(&mut self) -> (&B::Buffer, &mut Vec<f32>) {
+        (&self.work.normed, &mut self.work.expert_results)
+    }
+
+    /// Replaces the contents of `choices` with each of those rows' own, best first.
+    pub fn read_routes(&self, backend: &B, choices: &mut Vec<Route>) {
+        backend.read_routes(&self.work.routes, choices);
+    }
+
+    /// The span that each of those rows belongs to.
+    pub fn row_spans(&self) -> impl Iterator<Item = usize> {
+        let spans = self.work.batches[0].spans().enumerate().filter(|_| !self.is_narrowed);
+        let all = spans.flat_map(|(index, span)| span.rows.map(move |_| index));
+        all.chain(self.work.asked.iter().filter(|_| self.is_narrowed).map(|&(span, _)| span))
+    }
+}
+
+impl<B: Backend> Executor<B> {
+    /// Runs a whole step through layers whose experts are inside.
+    pub fn run<'p>(
+        &self,
+        kv: &mut KvStore<B>,
+        step: &Step<'_>,
+        passage: &'p mut Passage<B>,
+    ) -> Result<Output<'p>, RunError> {
+        self.begin(kv, step, passage)?;
+        while self.advance(kv, step, passage, usize::MAX)? != Stop::Through {}
+        Ok(self.finish(step, passage))
+    }
+
+    /// Checks a step, and takes in its tokens and activations. This leaves `kv` as it was.
+    pub fn begin(
+        &self,
+        kv: &KvStore<B>,
+        step: &Step<'_>,
+        passage: &mut Passage<B>,
+    ) -> Result<(), RunError> {
+        self.check(kv, step)?;
+        let (Self { backend, source, spec, range, .. }, spans) = (self, step.spans);
+        (passage.layer, passage.is_routed, passage.is_narrowed) = (range.start, false, false);
+        let work = &mut passage.work;
+        work.begin(spans);
+        if spans.is_empty() {
+            return Ok(());
+        }
+        if spec.layers[range.clone()].iter().any(|layer| layer.token_input().is_some()) {
+            work.embed(backend, &**source, &spec.embedding, spans, |work| &mut work.embedded)?;
+        }
+        if range.start == 0 {
+            return work
+                .embed(backend, &**source, &spec.embedding, spans, |work| &mut work.residual);
+        }
+        work.enter(backend, step.activations, spec.hidden_size(), &self.crossing[0]);
+        Ok(())
+    }
+
+    /// Whether a step may enter the layers while an earlier one is still among them. It may not if
+    /// a layer reads what the later step would write in an earlier layer.
+    pub fn allows_overlap(&self) -> bool {
+        self.spec.layers[self.range.clone()].iter().all(|layer| layer.mixer.lender().is_none())
+    }
+
+    /// Takes a step that has begun to its next stop, and not into the layer `limit`.
+    pub fn advance(
+        &self,
+        kv: &mut KvStore<B>,
+        step: &Step<'_>,
+        passage: &mut Passage<B>,
+        limit: usize,
+    ) -> Result<Stop, RunError> {
+        loop {
+            if passage.is_routed {
+                self.leave_layer(step, passage)?;
+            }
+            if passage.layer == self.range.end {
+                return Ok(Stop::Through);
+            } else if passage.layer >= limit {
+                return Ok(Stop::Held);
+            } else if !self.enter_layer(kv, step, passage)? {
+                passage.layer += 1;
+                continue;
+            }
+            passage.is_routed = true;
+            if self.layers[&passage.layer].route(&self.backend, &mut passage.work) {
+                return Ok(Stop::Routed);
+            }
+        }
+    }
+
+    /// Guesses the choices of the layer after a routed passage's, or else leaves none.
+    pub fn guess_next(&self, passage: &mut Passage<B>, choices: &mut Vec<Route>) {
+        choices.clear();
+        let next = self.layers.get(&(passage.layer + 1));
+        if next.is_some_and(|next| next.guess(&self.backend, &mut passage.work)) {
+            self.backend.read_routes(&passage.work.guessed, choices);
+        }
+    }
+
+    /// The output of a step that is through.
+    pub fn finish<'p>(&self, step: &Step<'_>, passage: &'p mut Passage<B>) -> Output<'p> {
+        let work = &mut passage.work;
+        match (&self.head, step.spans) {
+            (Some(_), []) => Output::Tokens(Vec::new()),
+            (None, []) => Output::Activations(&[]),
+            (Some(head), spans) => Output::Tokens(head.answer(&self.backend, work, spans)),
+            (None, _) => Output::Activations(work.leave(&self.backend, &self.crossing[1])),
+        }
+    }
+
+    /// Does all that touches a layer's state, and says whether any row needs the rest of the layer.
+    fn enter_layer(
+        &self,
+        kv: &mut KvStore<B>,
+        &Step { copies, spans, .. }: &Step<'_>,
+        Passage { work, layer: index, is_narrowed, .. }: &mut Passage<B>,
+    ) -> Result<bool, RunError> {
+        let (backend, index, own) = (&*self.backend, *index, &self.spec.layers[*index]);
+        let borrowed = if index == self.range.start { &self.crossing[0][..] } else { &[] };
+        for layer in borrowed.iter().map(|&(lender, _)| lender).chain([index]) {
+            kv.copy_pages(backend, layer, copies);
+        }
+        if spans.is_empty() {
+            return Ok(false);
+        }
+        for (lender, _) in borrowed {
+            if let Some(LayerState::Paged { pages, is_windowed }) = kv.state(*lender) {
+                let [keys, values] = &work.lent[lender];
+                backend.append_kv(&work.batches[usize::from(*is_windowed)], keys, values, pages);
+            }
+        }
+        let state = kv.state(own.mixer.lender().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
+        self.layers[&index].mix(backend, state, work);
+        if self.crossing[1].iter().any(|&(lender, _)| lender == index) {
+            work.lend(backend, index);
+        }
+        // After the last mixer, rows that give no logits have no effect on anything.
+        *is_narrowed = index + 1 == self.spec.layers.len() && own.token_input().is_none();
+        Ok(!*is_narrowed || work.keep_asked(backend, spans))
+    }
+
+    fn leave_layer(&self, step: &Step<'_>, passage: &mut Passage<B>) -> Result<(), RunError> {
+        let (backend, work, index) = (&*self.backend, &mut passage.work, passage.layer);
+        if let Some(input) = self.spec.layers[index].token_input() {
+            let table = &input.embedding;
+            work.embed(backend, &*self.source, table, step.spans, |work| &mut work.token_rows)?;
+        }
+        self.layers[&index].finish(backend, work);
+        if index + 1 == self.spec.layers.len() && !passage.is_narrowed {
+            work.keep_asked(backend, step.spans);
+        }
+        (passage.layer, passage.is_routed) = (index + 1, false);
+        Ok(())
+    }
+}
