@@ -63,13 +63,14 @@ fn one_way_us(mut trips: Vec<Duration>) -> [f64; 2] {
 #[actix::main]
 async fn main() -> Result<()> {
     let (secret, folder) = (Secret::generate(), tempfile::tempdir()?);
-    let config = |name, peers| NetworkConfig {
+    let config = |name: &str, peers| NetworkConfig {
+        name: name.into(),
         identity: Identity::generate(),
         secret: secret.clone(),
         listen: ([127, 0, 0, 1], 0).into(),
         peers,
         mdns: false,
-        data_dir: folder.path().join::<&str>(name),
+        data_dir: folder.path().join(name),
     };
     let near = Network::start(config("near", Vec::new())).await?;
     let far = Network::start(config("far", vec![near.addresses()[0].to_string()])).await?;

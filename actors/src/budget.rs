@@ -75,6 +75,11 @@ impl Reservation {
         Ok(())
     }
 
+    /// Takes over another reservation of the same budget.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
     /// Gives back whatever it holds beyond `bytes`.
     pub fn shrink_to(&mut self, bytes: u64) {
         let less = self.bytes.saturating_sub(bytes);

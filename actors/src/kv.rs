@@ -7,7 +7,7 @@
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
 use covey_backend::KvType;
 use covey_cpu::Cpu;
-use covey_model::{Executor, KvStore, LoadError, Pools};
+use covey_model::{Executor, KvStore, LoadError, Pools, spec::State};
 use covey_proto::Failure;
 
 use crate::budget::{Budget, Reservation};
@@ -22,7 +22,8 @@ pub(crate) struct KvOwner {
 pub(crate) struct Lend {
     pub ty: KvType,
     pub pools: Pools,
-    /// Over all of the stage's layers, once every page and slot has been written.
+    /// Over all of the stage's layers, once every page and slot has been written; less what the stage
+    /// has been lent already.
     pub bytes: u64,
 }
 
@@ -35,7 +36,7 @@ pub(crate) struct Grant {
 /// A pool. Dropping it frees the pages, and then returns their bytes to the budget.
 pub(crate) struct KvLease {
     pub store: KvStore<Cpu>,
-    _reservation: Reservation,
+    reservation: Reservation,
 }
 
 impl KvOwner {
@@ -61,9 +62,27 @@ impl Handler<Lend> for KvOwner {
 }
 
 impl Grant {
-    /// Makes the pool for the layers that `executor` has loaded.
-    pub fn open(self, executor: &Executor<Cpu>) -> Result<KvLease, LoadError> {
-        let store = executor.new_kv(self.terms.ty, self.terms.pools)?;
-        Ok(KvLease { store, _reservation: self.reservation })
+    /// Makes the pool for the layers that `executor` has loaded, with the pages that `old` has of
+    /// them. It also gives the layers whose pages are new.
+    pub fn open(
+        mut self,
+        executor: &Executor<Cpu>,
+        old: Option<KvLease>,
+    ) -> Result<(KvLease, Vec<(usize, State)>), LoadError> {
+        let mut store = executor.new_kv(self.terms.ty, self.terms.pools)?;
+        let new = match old {
+            Some(old) => {
+                self.reservation.absorb(old.reservation);
+                store.inherit(old.store)
+            }
+            None => store.kinds(),
+        };
+        Ok((KvLease { store, reservation: self.reservation }, new))
+    }
+}
+
+impl KvLease {
+    pub fn bytes(&self) -> u64 {
+        self.reservation.bytes()
     }
 }

@@ -30,9 +30,9 @@ pub use discovery::Heard;
 pub use experts::{Histories, Tier, Tiers};
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
-pub use stage::{StageConfig, StageWorker, estimate_costs};
+pub use stage::{Change, Order, Orders, StageConfig, StageWorker, estimate_costs};
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{
     Described, Digest, HubConfig, Library, Opened, Stamp, WeightStore, WeightsConfig, WeightsError,
-    conversion_type, default_name, digest, parse_source,
+    conversion_type, default_name, digest, is_gguf, parse_source,
 };

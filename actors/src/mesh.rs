@@ -10,11 +10,14 @@
 //! - `gate`: the bound on unproven connections.
 //! - `handshake`: proof of the secret, and the version check.
 //! - `connection`: a link's life, from handshake to close.
+//! - `trial`: finds the fastest of a peer's addresses.
 //! - `contacts`: the lists of addresses by which one peer leads to all.
 //! - `lanes`: the bounded queues in front of a connection's streams.
 //! - `wire`: length-prefixed protobuf.
 //! - `routes`: which actor gets a message.
+//! - `asking`: requests whose replies a task waits for.
 
+pub(crate) mod asking;
 mod book;
 mod connection;
 mod contacts;
@@ -27,6 +30,7 @@ pub(crate) mod routes;
 pub(crate) mod switchboard;
 #[cfg(test)]
 mod tests;
+mod trial;
 mod wire;
 
 use std::{

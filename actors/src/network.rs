@@ -18,7 +18,7 @@ use std::{
 use actix::{Actor, Addr, Arbiter, ArbiterHandle, Recipient};
 use covey_proto::{
     NodeId,
-    peer::{Gossip, LinkReport},
+    peer::{Gossip, LinkReport, NewSecret},
 };
 use tokio::sync::{broadcast, oneshot, watch};
 
@@ -46,6 +46,8 @@ const HEARD_BACKLOG: usize = 1024;
 pub struct NetworkConfig {
     /// This node's key.
     pub identity: Identity,
+    /// What nodes of another version are told.
+    pub name: String,
     /// What a peer must prove.
     pub secret: Secret,
     /// The data plane's UDP address. The control plane takes the next port up. Port 0 picks a pair.
@@ -54,7 +56,7 @@ pub struct NetworkConfig {
     pub peers: Vec<String>,
     /// Whether to announce and look for nodes by multicast. Ignored on a loopback address.
     pub mdns: bool,
-    /// Where peers are remembered.
+    /// Where peers are remembered, and a new secret is stored.
     pub data_dir: PathBuf,
 }
 
@@ -64,6 +66,7 @@ pub struct Network {
     mesh: Mesh,
     link_reports: watch::Sender<Vec<LinkReport>>,
     refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
+    secret: watch::Sender<Secret>,
     online: Option<Arc<Online>>,
 }
 
@@ -80,7 +83,7 @@ impl Network {
     pub async fn start(config: NetworkConfig) -> Result<Self, NetworkError> {
         let given = config.peers.iter().map(|peer| check_peer(peer)).collect::<Result<_, _>>()?;
         let remembered = Remembered::load(&config.data_dir, &config.secret)?;
-        let mut network = Self::alone(config.identity.id());
+        let mut network = Self::alone(config.identity.id(), config.secret);
         let (data, control) = (Thread::start("covey-mesh")?, Thread::start("covey-discovery")?);
 
         let (sightings, sighted) = watch::channel(Sightings::new());
@@ -96,7 +99,9 @@ impl Network {
 
         let switchboard = SwitchboardConfig {
             identity: config.identity,
-            secret: config.secret,
+            name: config.name,
+            secret: network.secret.clone(),
+            data_dir: config.data_dir,
             socket,
             given,
             remembered,
@@ -115,8 +120,9 @@ impl Network {
     }
 
     /// The network of a one-node cluster: it opens no port and starts no thread.
-    pub fn alone(id: NodeId) -> Self {
+    pub fn alone(id: NodeId, secret: Secret) -> Self {
         Self {
+            secret: watch::Sender::new(secret),
             mesh: Mesh::new(id),
             link_reports: watch::Sender::default(),
             refused: watch::Sender::default(),
@@ -167,6 +173,24 @@ impl Network {
     /// The nodes that were met and could not be linked, and why. Each is also logged, once.
     pub fn refused(&self) -> watch::Receiver<BTreeMap<NodeId, Refusal>> {
         self.refused.subscribe()
+    }
+
+    /// The cluster's secret, which may be rotated.
+    pub fn secret(&self) -> watch::Receiver<Secret> {
+        self.secret.subscribe()
+    }
+
+    /// Makes a new secret, gives it to those of `peers` that are linked, and shuts out all others.
+    /// Returns those that were given it.
+    pub async fn rotate_secret(&self, mut peers: Vec<NodeId>) -> Vec<NodeId> {
+        let (secret, me) = (Secret::generate(), self.mesh.id());
+        let members = peers.iter().copied().chain([me]).collect();
+        let message = NewSecret { secret: secret.to_bytes(), members };
+        peers.retain(|&peer| peer != me && self.mesh.send(peer, message.clone()).is_ok());
+        if self.online.is_some() && self.mesh.send(me, message).is_ok() {
+            self.secret().wait_for(|own| *own == secret).await.ok();
+        }
+        peers
     }
 
     /// Closes every connection, so that peers notice at once, and frees both ports.

@@ -9,12 +9,14 @@
 //! - `part`: this node's stage and expert worker in one plan.
 //! - `lane`: the steps inside one stage.
 //! - `step`: a step on the wire.
+//! - `legacy`: KV on its way from a stage that is given up.
 //! - `survey`: a model's sizes and times on this node.
 //! - `profiles`: measured times, stored under a fingerprint of model and device.
 
 mod compute;
 mod holding;
 mod lane;
+mod legacy;
 mod orders;
 mod part;
 mod profiles;
@@ -23,6 +25,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub use orders::{Change, Order, Orders};
 pub use survey::estimate_costs;
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
@@ -33,7 +36,10 @@ use covey_cpu::Cpu;
 use covey_model::LoadError;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, Route,
-    peer::{self, Assign, StageReport, Survey, Surveyed, stage_report::State, surveyed::Outcome},
+    peer::{
+        self, Assign, StageReport, StateReply, Survey, Surveyed, stage_report::State,
+        surveyed::Outcome,
+    },
 };
 use tokio::sync::{OnceCell, Semaphore, watch};
 
@@ -41,11 +47,10 @@ use crate::{
     budget::Budget,
     experts::Histories,
     kv::KvOwner,
-    mesh::{Envelope, Mesh},
+    mesh::{Envelope, Mesh, asking::Asking},
     weights::WeightStore,
 };
 use compute::Compute;
-use orders::{Change, Order, Orders};
 use profiles::Profiles;
 
 /// Surveys beyond this many are refused until some finish.
@@ -88,6 +93,7 @@ struct Shared {
     kv: Addr<KvOwner>,
     compute: Compute,
     profiles: Profiles,
+    states: Asking<StateReply>,
     histories: Arc<Histories>,
     headroom_bytes: Box<dyn Fn() -> i64 + Send + Sync>,
     disk_bytes_per_second: OnceCell<f64>,
@@ -123,6 +129,7 @@ impl StageWorker {
             profiles: Profiles::new(&config.data_dir, &config.cpu),
             cpu: Arc::new(config.cpu),
             mesh: mesh.clone(),
+            states: Asking::new(mesh.clone()),
             histories: config.histories,
             headroom_bytes: config.headroom_bytes,
             disk_bytes_per_second: OnceCell::new(),
@@ -227,6 +234,11 @@ impl Handler<Envelope> for StageWorker {
         match body {
             Body::Assign(assign) => self.assign(assign, ctx),
             Body::Survey(survey) => self.survey(from, survey, ctx),
+            Body::StateReply(reply) => self.shared.states.handle_reply(from, reply.id, reply),
+            // The mailbox waits meanwhile, which bounds the requests.
+            Body::StateRequest(request) => {
+                ctx.wait(legacy::serve(Arc::clone(&self.shared), from, request).into_actor(self));
+            }
             _ => {}
         }
     }

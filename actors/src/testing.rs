@@ -23,6 +23,7 @@ pub fn network_config(secret: &Secret, peers: &[SocketAddr], data_dir: &Path) ->
         listen: ([127, 0, 0, 1], 0).into(),
         peers: peers.iter().map(ToString::to_string).collect(),
         mdns: false,
+        name: "test".into(),
         data_dir: data_dir.to_owned(),
     }
 }
@@ -31,7 +32,7 @@ pub fn network_config(secret: &Secret, peers: &[SocketAddr], data_dir: &Path) ->
 pub fn weights_config(folder: &Path, endpoint: Option<&str>) -> WeightsConfig {
     let endpoint = endpoint.unwrap_or("no hub").to_owned();
     let hub = HubConfig { endpoint, token: Some("token".into()), cache_dir: folder.join("hub") };
-    WeightsConfig { cache_dir: folder.join("cache"), hub }
+    WeightsConfig { cache_dir: folder.join("cache"), disk_bytes: None, hub }
 }
 
 pub struct Node {

@@ -1,4 +1,4 @@
-//! Drives real `covey` processes, for the multi-process tests and the benchmarks.
+//! Drives real and simulated clusters, for the tests and the benchmarks.
 //!
 //! - `published`: the sizes of large published models.
 //! - `program`: the binary, and other programs that are run to their end.
@@ -6,6 +6,7 @@
 //! - `cluster`: several, joined over loopback.
 //! - `api`: a node's HTTP API.
 //! - `namespaces`: a private network between Linux namespaces.
+//! - [`simulator`]: a whole cluster in virtual time, with no process.
 
 #![forbid(unsafe_code)]
 
@@ -15,6 +16,7 @@ mod namespaces;
 mod node;
 mod program;
 mod published;
+pub mod simulator;
 
 use std::time::{Duration, Instant};
 

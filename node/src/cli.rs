@@ -59,7 +59,18 @@ pub enum NodeCommand {
     /// Run a node in the foreground. With no invite and no stored cluster, found one
     Join(Join),
     /// Print the word with which another machine joins this cluster
-    Invite,
+    Invite(Invite),
+    /// Hand this node's work to the others, and take no more. It still serves clients
+    Pause,
+    /// Take work again
+    Resume,
+    /// Hand this node's work to the others, forget the cluster's secret, and stop
+    Leave,
+    /// Drop a lost node from the cluster's status
+    Forget {
+        /// The name that `covey status` shows
+        name: String,
+    },
     /// Print the admin service's bearer token
     Token,
 }
@@ -74,6 +85,13 @@ pub enum ModelCommand {
     Unload {
         /// The name that `covey model list` shows
         name: String,
+    },
+    /// Download and convert a model on this machine, without loading it
+    Pull(Pull),
+    /// Unload a model, and delete what every node has cached of it. Your own files stay
+    Remove {
+        /// A name that is or was loaded, or what was pulled
+        model: String,
     },
     /// Describe a model from its header alone
     Inspect(Inspect),
@@ -118,6 +136,30 @@ pub struct Join {
 
     #[command(flatten)]
     pub flags: NodeFlags,
+}
+
+#[derive(Args)]
+pub struct Invite {
+    /// First make a new secret. The running nodes are given it, and all others are shut out
+    #[arg(long)]
+    pub rotate: bool,
+
+    /// A running node to shut out too. Repeatable
+    #[arg(long, value_name = "NAME", requires = "rotate")]
+    pub without: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Pull {
+    #[arg(help = MODEL_HELP)]
+    pub model: String,
+
+    /// What a checkpoint is converted to [default: q8_0]
+    #[arg(long, value_name = "TYPE")]
+    pub quant: Option<String>,
+
+    #[command(flatten)]
+    pub machine: MachineFlags,
 }
 
 #[derive(Args)]

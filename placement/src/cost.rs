@@ -19,6 +19,9 @@ const STAGE_MARGIN: f64 = 0.05;
 const LOAD_BYTES_PER_US: f64 = 200.0;
 const REQUESTS_PER_LOAD: f64 = 20.0;
 
+/// Fetching a byte takes this many times as long as loading it.
+const FETCH_FACTOR: f64 = 4.0;
+
 /// Microseconds of one request.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Charge {
@@ -119,14 +122,17 @@ impl<'a> Tariff<'a> {
         bytes / LOAD_BYTES_PER_US / (REQUESTS_PER_LOAD * self.streams)
     }
 
-    /// A request's share of loading those of `layers` that the node does not hold yet.
+    /// A request's share of fetching and loading those of `layers` that the node does not hold yet.
     pub fn moving_us(&self, node: usize, layers: Range<usize>) -> f64 {
         let held = self.problem.previous.iter().find(|stage| stage.node == node);
         let kept = held
             .map(|held| held.layers.start.max(layers.start)..held.layers.end.min(layers.end))
             .filter(|kept| !kept.is_empty())
             .map_or(0, |kept| self.problem.weight_bytes(kept));
-        self.loading_us((self.problem.weight_bytes(layers) - kept) as f64)
+        let missing =
+            self.problem.nodes[node].missing_bytes.get(layers.clone()).unwrap_or_default();
+        let fetched: f64 = missing.iter().map(|&bytes| bytes as f64).sum();
+        self.loading_us((self.problem.weight_bytes(layers) - kept) as f64 + FETCH_FACTOR * fetched)
     }
 
     /// What each stage is charged for being there.

@@ -63,6 +63,8 @@ pub struct Node {
     pub head_us: f64,
     /// To the scheduler and back; 0 on the scheduler's own node.
     pub scheduler_round_trip_us: f64,
+    /// What it would first have to fetch of each layer. Empty if it has them all.
+    pub missing_bytes: Vec<u64>,
 }
 
 /// One layer's measured times on one node.

@@ -15,6 +15,8 @@ pub enum Route {
     Weights,
     /// The prober.
     Prober,
+    /// The mesh itself.
+    Mesh,
 }
 
 /// One of a connection's streams. Messages keep their order within a lane and no further.
@@ -53,6 +55,8 @@ bodies! {
     ExpertReply => Stage,
     Survey => Stage,
     Assign => Stage,
+    StateRequest => Stage,
+    StateReply => Stage,
     StepResult => Coordinator,
     Submit => Coordinator,
     Cancel => Coordinator,
@@ -63,6 +67,10 @@ bodies! {
     Generated => Gateway,
     HeaderRequest => Weights,
     HeaderReply => Weights,
+    PieceRequest => Weights,
+    PieceReply => Weights,
+    Stock => Weights,
+    NewSecret => Mesh,
     Ping => Prober,
     Pong => Prober,
 }
@@ -72,7 +80,7 @@ impl Body {
     pub fn lane(&self) -> Lane {
         match self {
             Body::Step(_) | Body::ExpertCall(_) | Body::ExpertReply(_) => Lane::Step,
-            Body::HeaderReply(_) => Lane::Bulk,
+            Body::HeaderReply(_) | Body::PieceReply(_) | Body::StateReply(_) => Lane::Bulk,
             Body::Ping(ping) if !ping.padding.is_empty() => Lane::Bulk,
             _ => Lane::Control,
         }

@@ -1,11 +1,26 @@
 //! What follows from a plan, for those who make it and those who carry it out.
 
+use std::ops::Range;
+
 use crate::{
     MAX_STEP_ROWS, NodeId,
-    peer::{ExpertShare, Plan},
+    peer::{Edition, ExpertShare, Plan, PlannedStage},
 };
 
+impl PlannedStage {
+    /// Its layers.
+    pub fn layers(&self) -> Range<usize> {
+        self.first_layer as usize..self.end_layer as usize
+    }
+}
+
 impl Plan {
+    /// Its weights.
+    pub fn edition(&self) -> &Edition {
+        static NONE: std::sync::LazyLock<Edition> = std::sync::LazyLock::new(Edition::default);
+        self.edition.as_ref().unwrap_or(&NONE)
+    }
+
     /// The nodes of its stages in order, and then its other nodes.
     pub fn nodes(&self) -> Vec<NodeId> {
         let mut nodes: Vec<_> = self.stages.iter().filter_map(|stage| stage.node).collect();

@@ -57,6 +57,8 @@ impl Target {
 pub(super) enum Outcome {
     Met(NodeId),
     Refused,
+    /// It is a member of another version, whose upgrade or departure should be noticed soon.
+    Incompatible,
     Failed,
 }
 
@@ -124,6 +126,7 @@ impl Book {
         let Some(entry) = self.entries.get_mut(target) else { return };
         let pause = match outcome {
             Outcome::Refused => LONG_PAUSE,
+            Outcome::Incompatible => USUAL_PAUSE,
             Outcome::Failed if entry.dials >= target.patience() => LONG_PAUSE,
             _ => USUAL_PAUSE.min(FIRST_PAUSE * (1 << entry.dials.min(16))),
         };

@@ -21,8 +21,8 @@ use super::{
     wire::{self, Broken, Goodbye},
 };
 
-/// A peer is lost after this many keep-alive periods with no packet: 2 to 2.25 s.
-const SILENT_PERIODS: u32 = 8;
+/// A peer is lost after this many keep-alive periods with no packet: 1.5 to 1.75 s.
+const SILENT_PERIODS: u32 = 6;
 
 /// The stream of `Hello` and `Contacts` outranks the lanes, whose priorities are 0 and below.
 const CONTACTS_PRIORITY: i32 = 1;

@@ -4,7 +4,11 @@
 //! right. Two nodes often dial each other at once, so the one with the lower id chooses: it keeps a
 //! connection by sending its first `Contacts` on it, and closes any other.
 
-use std::{fmt, io, net::SocketAddr, time::Duration};
+use std::{
+    fmt, io,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use covey_proto::{
@@ -65,7 +69,13 @@ pub enum Refusal {
     )]
     Secret,
     #[error("it runs {theirs} and this node runs {ours}; upgrade the older one")]
-    Version { ours: Version, theirs: Version },
+    Version {
+        ours: Version,
+        theirs: Version,
+        name: String,
+        /// Its side has more nodes than this node's, or as many and it has run for longer.
+        prevails: bool,
+    },
     #[error(
         "two running nodes have this node's key, so a data folder was copied or is shared; give \
          each node its own --data-dir, or delete the `identity` file in the copy"
@@ -80,6 +90,19 @@ pub(super) struct Credentials {
     pub secret: Secret,
     pub version: Version,
     pub incarnation: u64,
+    pub name: String,
+    pub linked: u32,
+    pub started: Instant,
+    /// Whether its dials only measure a path.
+    pub is_trial: bool,
+}
+
+impl Credentials {
+    /// Those of a node that has just started.
+    pub fn new(id: NodeId, secret: Secret, name: String) -> Self {
+        let (version, incarnation, started) = (Version::current(), rand::random(), Instant::now());
+        Self { id, secret, version, incarnation, name, linked: 0, started, is_trial: false }
+    }
 }
 
 /// A connection to a proven peer.
@@ -91,6 +114,9 @@ pub(super) struct Session {
     pub receiver: RecvStream,
     /// The peer's first contacts if it chose this connection, or `None` if this node must choose.
     pub chosen: Option<Contacts>,
+    /// The one that the peer has proved.
+    pub secret: Secret,
+    pub is_trial: bool,
 }
 
 /// Why no session came of a dial or an answer.
@@ -173,6 +199,10 @@ async fn converse(
         software_version: credentials.version.software.clone(),
         proof: Bytes::copy_from_slice(credentials.secret.proof(side, &exporter).as_ref()),
         incarnation: credentials.incarnation,
+        name: credentials.name.clone(),
+        linked: credentials.linked,
+        uptime_ms: credentials.started.elapsed().as_millis() as u64,
+        is_trial: credentials.is_trial,
     };
 
     let streams = match side {
@@ -192,12 +222,14 @@ async fn converse(
         wire::write(&mut sender, &ours, HELLO_LIMIT_BYTES).await?;
     }
 
-    let incarnation = theirs.incarnation;
+    let (incarnation, is_trial) = (theirs.incarnation, ours.is_trial || theirs.is_trial);
     let version = Version { protocol: theirs.protocol_version, software: theirs.software_version };
     let refusal = if !is_member {
         Some(Refusal::Secret)
     } else if version.protocol != credentials.version.protocol {
-        Some(Refusal::Version { ours: credentials.version.clone(), theirs: version })
+        let prevails = (theirs.linked, theirs.uptime_ms) > (ours.linked, ours.uptime_ms);
+        let (ours, name) = (credentials.version.clone(), theirs.name);
+        Some(Refusal::Version { ours, theirs: version, name, prevails })
     } else if peer == credentials.id && incarnation != credentials.incarnation {
         Some(Refusal::SameKey)
     } else {
@@ -213,10 +245,11 @@ async fn converse(
     }
 
     endpoint::widen(connection);
-    let chosen = if peer < credentials.id {
+    let chosen = if peer < credentials.id && !is_trial {
         Some(wire::read(&mut receiver, CONTACTS_LIMIT_BYTES).await?)
     } else {
         None
     };
-    Ok(Session { peer, incarnation, connection: connection.clone(), sender, receiver, chosen })
+    let (connection, secret) = (connection.clone(), credentials.secret.clone());
+    Ok(Session { peer, incarnation, connection, sender, receiver, chosen, secret, is_trial })
 }

@@ -37,7 +37,7 @@ pub(super) struct Recorder {
 impl Remembered {
     /// Reads the file. One that is damaged or of another cluster counts as empty.
     pub fn load(data_dir: &Path, secret: &Secret) -> Result<Self, FileError> {
-        let cluster_id = secret.cluster_id();
+        let cluster_id = secret.first_cluster_id(data_dir)?;
         let parse = |body: &str| {
             let mut lines = body.lines().map(str::trim).filter(|line| !line.is_empty());
             if lines.next()? != cluster_id {

@@ -1,9 +1,16 @@
 //! The actor that dials, answers, and keeps one link to each peer.
+//!
+//! - `refusals`: the nodes that were met and cannot be linked.
+//! - `rotation`: a change of the cluster's secret.
+
+mod refusals;
+mod rotation;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     net::{SocketAddr, UdpSocket},
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,13 +18,14 @@ use std::{
 use actix::{
     Actor, Addr, AsyncContext, Context, Handler, Message, ResponseFuture, SpawnHandle, spawn,
 };
-use covey_proto::{NodeId, peer::Contacts};
+use covey_proto::{NodeId, Route, peer::Contacts};
 use quinn::{Connection, ConnectionError, Endpoint};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::refusals::Refusals;
 use super::{
-    Mesh, Path, Refusal, Version,
+    Mesh, Path, Refusal,
     book::{Book, Outcome, Target},
     connection::{self, Told},
     contacts::{self, MAX_ADDRESSES},
@@ -27,6 +35,7 @@ use super::{
     lanes::Outbox,
     remembered::{Recorder, Remembered},
     routes::{Latest, follow},
+    trial,
     wire::{Broken, Goodbye},
 };
 use crate::{
@@ -34,15 +43,15 @@ use crate::{
     trust::{Identity, Secret},
 };
 
-/// Refusals beyond this many are neither listed nor logged, since strangers can make up keys.
-const MAX_REFUSED: usize = 256;
-
 /// How long a stopping node waits for its goodbyes to leave.
 const CLOSE_LIMIT: Duration = Duration::from_millis(500);
 
 pub(crate) struct SwitchboardConfig {
     pub identity: Identity,
-    pub secret: Secret,
+    pub name: String,
+    /// It changes when the secret is rotated, and is then stored in `data_dir`.
+    pub secret: watch::Sender<Secret>,
+    pub data_dir: PathBuf,
     pub socket: UdpSocket,
     pub given: Vec<String>,
     pub remembered: Remembered,
@@ -54,14 +63,16 @@ pub(crate) struct Switchboard {
     mesh: Mesh,
     endpoint: Endpoint,
     listen: SocketAddr,
-    credentials: Arc<Credentials>,
+    credentials: watch::Sender<Credentials>,
+    secret: watch::Sender<Secret>,
+    data_dir: PathBuf,
     book: Book,
     started: Instant,
     alarm: Option<SpawnHandle>,
     links: BTreeMap<NodeId, Link>,
     last_serial: u64,
     contacts: watch::Sender<Contacts>,
-    refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
+    refusals: Refusals,
     /// The `--peer` addresses whose failure has been logged.
     reported: BTreeSet<String>,
     /// `None` once the switchboard is closing.
@@ -73,6 +84,9 @@ struct Link {
     incarnation: u64,
     /// The address in use, and then the others that the peer has named.
     addresses: Vec<SocketAddr>,
+    /// Those that have been timed, or are being.
+    tried: BTreeSet<SocketAddr>,
+    trial: Option<AbortOnDropHandle<()>>,
     connection: Connection,
     _task: AbortOnDropHandle<()>,
 }
@@ -87,6 +101,11 @@ pub(crate) struct Close;
 #[rtype(result = "()")]
 struct Greeted(Option<Target>, Result<Session, Unlinked>);
 
+/// A connection on a faster path than that of the link with this serial.
+#[derive(Message)]
+#[rtype(result = "()")]
+struct Faster(u64, Session);
+
 #[derive(Message)]
 #[rtype(result = "()")]
 struct Ended {
@@ -100,26 +119,24 @@ impl Switchboard {
     pub fn launch(config: SwitchboardConfig, mesh: Mesh) -> io::Result<Addr<Self>> {
         let listen = config.socket.local_addr()?;
         let endpoint = endpoint::open(config.socket, &config.identity)?;
-        let credentials = Arc::new(Credentials {
-            id: mesh.id(),
-            secret: config.secret,
-            version: Version::current(),
-            incarnation: rand::random(),
-        });
+        let credentials = Credentials::new(mesh.id(), config.secret.borrow().clone(), config.name);
+        let (incarnation, credentials) = (credentials.incarnation, watch::Sender::new(credentials));
         let known = config.remembered.peers().to_vec();
         let mut switchboard = Self {
             book: Book::new(mesh.id()),
-            mesh,
+            mesh: mesh.clone(),
             endpoint: endpoint.clone(),
             listen,
-            credentials: Arc::clone(&credentials),
+            credentials: credentials.clone(),
+            secret: config.secret,
+            data_dir: config.data_dir,
             started: Instant::now(),
             alarm: None,
             links: BTreeMap::new(),
             // A restarted node's serials differ from its last run's, in others' reports too.
-            last_serial: credentials.incarnation >> 16,
+            last_serial: incarnation >> 16,
             contacts: watch::Sender::default(),
-            refused: config.refused,
+            refusals: Refusals::new(config.refused),
             reported: BTreeSet::new(),
             recorder: Some(config.remembered.record()),
         };
@@ -128,7 +145,8 @@ impl Switchboard {
 
         let address = switchboard.start();
         follow(config.sighted, address.clone().recipient());
-        spawn(answer_all(endpoint, credentials, address.clone()));
+        mesh.register(Route::Mesh, address.clone().recipient());
+        spawn(answer_all(endpoint, credentials.subscribe(), address.clone()));
         Ok(address)
     }
 
@@ -151,7 +169,7 @@ impl Switchboard {
         let now = self.started.elapsed();
         while let Some(target) = self.book.poll_dial(now) {
             let (endpoint, listen) = (self.endpoint.clone(), self.listen);
-            let (credentials, switchboard) = (Arc::clone(&self.credentials), ctx.address());
+            let (credentials, switchboard) = (self.credentials.borrow().clone(), ctx.address());
             spawn(async move {
                 let result =
                     handshake::dial(&endpoint, listen, &target.address(), &credentials).await;
@@ -165,8 +183,14 @@ impl Switchboard {
         self.alarm = self.book.next_due().map(|due| ctx.run_later(due.saturating_sub(now), ring));
     }
 
-    /// Makes a session the peer's link, unless it is a second connection and ours to turn down.
-    fn adopt(&mut self, mut session: Session, ctx: &mut Context<Self>) {
+    /// Makes a session the peer's link, unless it is a second connection and ours to turn down. It
+    /// is not that if it won a trial of the addresses `tried`.
+    fn adopt(
+        &mut self,
+        mut session: Session,
+        tried: BTreeSet<SocketAddr>,
+        ctx: &mut Context<Self>,
+    ) {
         let (peer, incarnation) = (session.peer, session.incarnation);
         let connection = session.connection.clone();
         if let Some(old) = self.links.get(&peer) {
@@ -174,7 +198,7 @@ impl Switchboard {
             if old.incarnation != incarnation {
                 Goodbye::Replaced
                     .say(&old.connection, "another process has connected with its key");
-            } else if session.chosen.is_none() && is_open {
+            } else if session.chosen.is_none() && is_open && tried.is_empty() {
                 return Goodbye::Duplicate.say(&connection, "there is a connection already");
             } else {
                 Goodbye::Duplicate.say(&old.connection, "there is a newer connection");
@@ -195,16 +219,19 @@ impl Switchboard {
             switchboard.do_send(Ended { peer, serial, cause });
         }));
         let addresses = vec![address];
-        self.links.insert(peer, Link { path, incarnation, addresses, connection, _task });
+        self.links.insert(
+            peer,
+            Link { path, incarnation, addresses, tried, trial: None, connection, _task },
+        );
         self.mesh.add_link(peer, path, Arc::new(outbox));
         self.book.handle_link_up(peer, self.started.elapsed());
-        self.refused.send_if_modified(|refused| refused.remove(&peer).is_some());
+        self.refusals.forget(peer);
         tracing::info!("linked to node {peer} at {address}");
-        self.hear(peer, first_contacts.unwrap_or_default());
+        self.hear(peer, first_contacts.unwrap_or_default(), ctx);
     }
 
     /// Takes a linked peer's list, and passes on what is new about the peer itself.
-    fn hear(&mut self, peer: NodeId, list: Contacts) {
+    fn hear(&mut self, peer: NodeId, list: Contacts, ctx: &mut Context<Self>) {
         let Some(link) = self.links.get_mut(&peer) else { return };
         let in_use = link.path.address;
         let told = contacts::decode(list, in_use);
@@ -217,24 +244,52 @@ impl Switchboard {
         self.learn(peer, &[in_use]);
         told.iter().for_each(|(node, addresses)| self.learn(*node, addresses));
         self.announce();
+        self.try_paths(peer, ctx);
+    }
+
+    /// Times a peer's addresses when it names a new one. Only the node that chooses does so.
+    fn try_paths(&mut self, peer: NodeId, ctx: &mut Context<Self>) {
+        let Some(link) = self.links.get_mut(&peer).filter(|_| self.mesh.id() < peer) else {
+            return;
+        };
+        let (listen, mut addresses) = (self.listen, link.addresses.clone());
+        addresses.retain(|&address| endpoint::can_dial(listen, address));
+        if addresses.len() < 2 || addresses.iter().all(|address| link.tried.contains(address)) {
+            return;
+        }
+        link.tried = addresses.iter().copied().collect();
+        let (endpoint, credentials) = (self.endpoint.clone(), self.credentials.borrow().clone());
+        let (serial, switchboard) = (link.path.serial, ctx.address());
+        link.trial = Some(AbortOnDropHandle::new(spawn(async move {
+            let better =
+                trial::better_address((&endpoint, listen), credentials.clone(), peer, &addresses);
+            if let Some(address) = better.await.map(|address| address.to_string())
+                && let Ok(session) =
+                    handshake::dial(&endpoint, listen, &address, &credentials).await
+            {
+                switchboard.do_send(Faster(serial, session));
+            }
+        })));
     }
 
     fn announce(&self) {
+        self.credentials.send_modify(|credentials| credentials.linked = self.links.len() as u32);
         let me = (self.mesh.id(), endpoint::addresses(self.listen));
         let peers = self.links.iter().map(|(&peer, link)| (peer, link.addresses.clone()));
         let list = contacts::encode([me].into_iter().chain(peers));
         self.contacts.send_if_modified(|old| std::mem::replace(old, list) != *old);
     }
 
-    fn refuse(&self, peer: NodeId, address: SocketAddr, refusal: Refusal) {
-        self.refused.send_if_modified(|refused| {
-            let is_news = refused.get(&peer).map_or(refused.len() < MAX_REFUSED, |r| *r != refusal);
-            if is_news {
-                tracing::warn!("cannot link to node {peer} at {address}: {refusal}");
-                refused.insert(peer, refusal);
-            }
-            is_news
-        });
+    fn refuse(
+        &mut self,
+        peer: NodeId,
+        address: SocketAddr,
+        refusal: Refusal,
+        ctx: &mut Context<Self>,
+    ) {
+        if self.refusals.note(peer, address, refusal, self.started.elapsed()) {
+            ctx.run_later(refusals::LIFETIME, |it, _| it.refusals.expire(it.started.elapsed()));
+        }
     }
 
     fn report(&mut self, target: Option<&Target>, failure: &Unlinked) {
@@ -255,15 +310,21 @@ impl Switchboard {
 }
 
 /// Runs a handshake with each dialler that the gate admits.
-async fn answer_all(endpoint: Endpoint, credentials: Arc<Credentials>, to: Addr<Switchboard>) {
+async fn answer_all(
+    endpoint: Endpoint,
+    credentials: watch::Receiver<Credentials>,
+    to: Addr<Switchboard>,
+) {
     let mut gate = Gate::default();
     while let Some(incoming) = endpoint.accept().await {
         match gate.admit(incoming.remote_address().ip(), incoming.remote_address_validated()) {
             Admission::Enter(pass) => {
-                let (credentials, to) = (Arc::clone(&credentials), to.clone());
+                let (credentials, to) = (credentials.borrow().clone(), to.clone());
                 spawn(async move {
-                    let result = handshake::answer(incoming, &credentials).await;
-                    to.send(Greeted(None, result)).await.ok();
+                    match handshake::answer(incoming, &credentials).await {
+                        Ok(session) if session.is_trial => trial::answer(session).await,
+                        result => drop(to.send(Greeted(None, result)).await),
+                    }
                     drop(pass);
                 });
             }
@@ -291,15 +352,18 @@ impl Handler<Greeted> for Switchboard {
             return;
         }
         let outcome = match result {
+            // The secret has changed since it was proved.
+            Ok(session) if session.secret != *self.secret.borrow() => Outcome::Failed,
             Ok(session) => {
                 let peer = session.peer;
-                self.adopt(session, ctx);
+                self.adopt(session, BTreeSet::new(), ctx);
                 Outcome::Met(peer)
             }
             Err(Unlinked::Needless(peer)) => Outcome::Met(peer),
             Err(Unlinked::Refused { peer, address, refusal }) => {
-                self.refuse(peer, address, refusal);
-                Outcome::Refused
+                let is_member = matches!(refusal, Refusal::Version { .. });
+                self.refuse(peer, address, refusal, ctx);
+                if is_member { Outcome::Incompatible } else { Outcome::Refused }
             }
             Err(failure) => {
                 self.report(target.as_ref(), &failure);
@@ -313,11 +377,22 @@ impl Handler<Greeted> for Switchboard {
     }
 }
 
+impl Handler<Faster> for Switchboard {
+    type Result = ();
+
+    fn handle(&mut self, Faster(serial, session): Faster, ctx: &mut Context<Self>) {
+        if let Some(link) = self.links.get(&session.peer).filter(|link| link.path.serial == serial)
+        {
+            self.adopt(session, link.tried.clone(), ctx);
+        }
+    }
+}
+
 impl Handler<Told> for Switchboard {
     type Result = ();
 
     fn handle(&mut self, Told { peer, contacts }: Told, ctx: &mut Context<Self>) {
-        self.hear(peer, contacts);
+        self.hear(peer, contacts, ctx);
         self.dial(ctx);
     }
 }
@@ -332,7 +407,7 @@ impl Handler<Ended> for Switchboard {
         match &cause {
             // The peer takes this node to have restarted, and it has not.
             _ if cause.is(Goodbye::Replaced) => {
-                self.refuse(peer, link.path.address, Refusal::SameKey);
+                self.refuse(peer, link.path.address, Refusal::SameKey, ctx);
             }
             _ if cause.is(Goodbye::Stopping) => tracing::info!("node {peer} has stopped"),
             // Whoever closed it here has said why.

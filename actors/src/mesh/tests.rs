@@ -21,7 +21,7 @@ async fn dial(node: &Node, secret: &Secret, version: Version) -> Result<Session,
     let listen = socket.local_addr().unwrap();
     let endpoint = endpoint::open(socket, &identity).unwrap();
     let credentials =
-        Credentials { id: identity.id(), secret: secret.clone(), version, incarnation: 1 };
+        Credentials { version, ..Credentials::new(identity.id(), secret.clone(), "late".into()) };
     handshake::dial(&endpoint, listen, &node.address().to_string(), &credentials).await
 }
 
@@ -38,6 +38,8 @@ async fn a_version_mismatch_names_both_sides_on_both_sides() {
         assert!(names(&newer) && names(&Version::current()), "{told}");
     }
     assert!(node.mesh().links().borrow().is_empty());
+    let here = refused.values().next().unwrap();
+    assert!(matches!(here, Refusal::Version { name, prevails: false, .. } if name == "late"));
 }
 
 #[actix::test]

@@ -10,9 +10,10 @@ use std::{
 };
 
 use actix::Addr;
-use covey_model::{Executor, Experts, Limits, LoadError, Pools, Spec};
+use covey_formats::Header;
+use covey_model::{Executor, Experts, Limits, LoadError, Pools, Spec, spec::Extent};
 use covey_proto::{
-    Failure, FailureKind,
+    Epoch, Failure, FailureKind,
     peer::{
         Plan, Progress,
         stage_report::{Ready, State},
@@ -25,7 +26,7 @@ use super::{
     compute::crashed,
     kv_type,
     lane::{Course, Lane},
-    load_failure,
+    legacy, load_failure,
     orders::Order,
     part::{Part, Weights},
     survey::Sizes,
@@ -33,6 +34,7 @@ use super::{
 use crate::{
     experts::{Crew, Dispatcher, ExpertWorker, Layer, Store},
     kv::{KvLease, Lend},
+    weights::Obtained,
 };
 
 /// Each change of a report is gossiped, so progress is reported no more often than this.
@@ -44,7 +46,19 @@ struct Holding {
     reporter: Arc<Reporter>,
     /// Whatever is in memory and not with the compute thread.
     weights: Option<Weights>,
+    /// The KV of the last order, and its epoch.
+    kv: Option<(Epoch, KvLease)>,
 }
+
+/// What a part takes.
+struct Needs {
+    /// Its memory without its KV pool, and the pool.
+    bytes: u64,
+    lend: Lend,
+    reads: Reads,
+}
+
+type Reads = (Arc<Header>, Vec<Extent>);
 
 /// Carries out each order in turn. It ends, with nothing left in memory, at a release.
 pub(super) async fn hold(
@@ -54,7 +68,7 @@ pub(super) async fn hold(
     worker: Addr<StageWorker>,
 ) {
     let reporter = Arc::new(Reporter { model, worker, last_progress: Mutex::new(None) });
-    let mut holding = Holding { shared, orders, reporter, weights: None };
+    let mut holding = Holding { shared, orders, reporter, weights: None, kv: None };
     loop {
         let Some(order) = holding.orders.borrow_and_update().clone() else { return };
         holding.serve(order).await;
@@ -86,20 +100,30 @@ impl Holding {
             std::future::pending::<()>().await;
         }
         let retired = self.shared.compute.call(move |parts| parts.remove(&epoch)).await;
-        self.weights = retired.ok().flatten().map(|part| part.weights);
+        let Ok(Some(Part { weights, stage, .. })) = retired else { return };
+        (self.weights, self.kv) = (Some(weights), stage.map(|stage| (epoch, stage.into_kv())));
     }
 
     async fn install(&mut self, order: &Order) -> Result<(), Failure> {
-        let (bytes, lend) = self.needs(order).await?;
+        let is_inherited = |epoch| order.legacy.as_ref().is_some_and(|it| it.epoch == Some(epoch));
+        let old = self.kv.take().filter(|(epoch, _)| is_inherited(*epoch)).map(|(_, kv)| kv);
+        let Needs { bytes, mut lend, reads } = self.needs(order).await?;
         self.shared.budget.check(bytes.saturating_add(lend.bytes))?;
-        let weights = self.open(&order.plan, bytes).await?;
+        let weights = self.open(order, bytes, reads).await?;
         self.load(weights, order, bytes).await?;
 
+        lend.bytes = lend.bytes.saturating_sub(old.as_ref().map_or(0, KvLease::bytes));
         let grant = self.shared.kv.send(lend).await.map_err(|_| crashed())??;
         let weights = self.weights.take().ok_or_else(crashed)?;
         let (Shared { cpu, mesh, .. }, epoch) = (&*self.shared, order.epoch);
-        let kv = order.stage.map(|_| grant.open(&weights.executor)).transpose();
-        let stage = kv.map_err(load_failure)?.map(|kv| self.stage(order, &weights, kv));
+        let mut stage = None;
+        if order.stage.is_some() {
+            let (mut kv, new) = grant.open(&weights.executor, old).map_err(load_failure)?;
+            if let Some(legacy) = &order.legacy {
+                legacy::copy(&self.shared, legacy, &mut kv, new).await?;
+            }
+            stage = Some(self.stage(order, &weights, kv));
+        }
         let worker = ExpertWorker::new(Arc::clone(cpu), mesh.clone(), epoch, &weights.executor);
         let part = Part { weights, stage, worker };
         self.shared.compute.call(move |parts| drop(parts.insert(epoch, part))).await
@@ -129,12 +153,11 @@ impl Holding {
         Lane::new(course, if executor.allows_overlap() { order.plan.open_steps() } else { 1 })
     }
 
-    /// The part's bytes without its KV pool, and the pool.
-    async fn needs(&self, order: &Order) -> Result<(u64, Lend), Failure> {
+    async fn needs(&self, order: &Order) -> Result<Needs, Failure> {
         let (Order { plan, layers, .. }, store) = (order, &self.shared.store);
-        let header = match store.header(&plan.header_digest, &[]).await {
+        let header = match store.header(&plan.edition().header_digest, &[]).await {
             Ok(surveyed) => surveyed,
-            Err(_) => store.read_header(&plan.source.clone().unwrap_or_default()).await?.header,
+            Err(_) => store.describe(plan.edition()).await?.header,
         };
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;
@@ -144,7 +167,8 @@ impl Holding {
         let pools = Pools { pages, window_pages, slots };
         let states = spec.states(layers.clone(), ty).map(|(_, state)| state.bytes(pools));
         let lend = Lend { ty, pools, bytes: states.fold(0, u64::saturating_add) };
-        let cache_bytes = order.share(self.shared.mesh.id()).map(|(share, _)| share.cache_bytes);
+        let share = order.share(self.shared.mesh.id()).map(|(share, _)| share);
+        let cache_bytes = share.map(|share| share.cache_bytes);
         if plan.experts.is_some() != cache_bytes.is_some() {
             return Err(Failure::new(
                 FailureKind::Internal,
@@ -152,52 +176,63 @@ impl Holding {
             ));
         }
         let sizes = Sizes::new(&self.shared.cpu, &header, &spec)?;
-        Ok((sizes.part_bytes(&spec, layers.clone(), cache_bytes), lend))
+        let bytes = sizes.part_bytes(&spec, layers.clone(), cache_bytes);
+        let extents = spec.part_extents(&header, layers.clone(), share.map(|it| &it.experts[..]));
+        Ok(Needs { bytes, lend, reads: (header, extents) })
     }
 
     /// An executor on the plan's file, with `bytes` reserved: the one in memory if it is of that file.
-    async fn open(&mut self, plan: &Plan, bytes: u64) -> Result<Weights, Failure> {
-        self.weights.take_if(|weights| weights.stamp.digest[..] != plan.header_digest);
+    async fn open(&mut self, order: &Order, bytes: u64, reads: Reads) -> Result<Weights, Failure> {
+        let (plan, edition, me) = (&order.plan, order.plan.edition(), self.shared.mesh.id());
+        self.weights.take_if(|weights| weights.stamp.digest[..] != edition.header_digest);
+        // What only the last order needed may make way for what this one needs.
+        self.weights.iter_mut().for_each(|weights| weights.lease = None);
         let mut fresh = self.shared.budget.empty();
         let reservation = self.weights.as_mut().map_or(&mut fresh, |it| &mut it.reservation);
         reservation.grow_to(bytes).await?;
 
-        // A download goes on for as long as the orders name the same model, whatever the cut.
-        let is_wanted = |order: &Order| order.plan.source == plan.source;
+        // A download of the whole source goes on for as long as the orders need it, whatever the cut.
+        let is_reader = |order: &Order| order.plan.edition().readers.contains(&me);
+        let is_wanted = |newer: &Order| {
+            newer.epoch == order.epoch
+                || is_reader(newer)
+                    && is_reader(order)
+                    && newer.plan.edition().source == edition.source
+        };
         let (reporter, latest) = (Arc::clone(&self.reporter), self.orders.clone());
         let progress = move |progress| {
             if let Some(order) = &*latest.borrow() {
                 reporter.progress(order, || progress);
             }
         };
-        let (source, mut orders) = (plan.source.clone().unwrap_or_default(), self.orders.clone());
-        let opened = tokio::select! {
-            opened = self.shared.store.open(&source, progress) => opened?,
+        let mut orders = self.orders.clone();
+        let Obtained { source, stamp, lease } = tokio::select! {
+            opened = self.shared.store.obtain(edition, reads, progress) => opened?,
             _ = orders.wait_for(|order| !order.as_ref().is_some_and(is_wanted)) => {
                 return Err(load_failure(LoadError::Abandoned));
             }
         };
-        if opened.stamp.digest[..] != plan.header_digest {
+        if stamp.digest[..] != edition.header_digest {
             return Err(changed(plan));
         }
 
         let experts = if plan.experts.is_some() { Experts::Outside } else { Experts::Inside };
         let limits = Limits { max_rows: plan.step_rows(), context: plan.context, experts };
         let reservation = match self.weights.take() {
-            Some(mut it) if it.stamp == opened.stamp => {
+            Some(mut it) if it.stamp == stamp => {
                 if it.executor.set_limits(limits) {
-                    return Ok(it);
+                    return Ok(Weights { lease, ..it });
                 }
                 it.reservation
             }
             Some(outdated) => outdated.reservation,
             None => fresh,
         };
-        let (cpu, file) = (Arc::clone(&self.shared.cpu), Arc::new(opened.file));
-        let executor = Executor::new(cpu, file, limits).map_err(load_failure)?;
+        let executor =
+            Executor::new(Arc::clone(&self.shared.cpu), source, limits).map_err(load_failure)?;
         let store = |_| Store::new(&self.shared.cpu, &executor, self.shared.compute.waker());
         let experts = plan.experts.as_ref().map(store).transpose()?;
-        Ok(Weights { executor, experts, stamp: opened.stamp, reservation })
+        Ok(Weights { executor, experts, stamp, lease, reservation })
     }
 
     /// Loads on a thread of its own, so that other models' steps go on. A newer order stops it.
@@ -237,7 +272,7 @@ fn is_replaced(orders: &watch::Receiver<Option<Order>>) -> bool {
 }
 
 fn changed(plan: &Plan) -> Failure {
-    let source = plan.source.clone().unwrap_or_default();
+    let source = plan.edition().source.clone().unwrap_or_default();
     let message = format!("the model at {source} has changed since it was planned; load it again");
     Failure::new(FailureKind::Invalid, message)
 }

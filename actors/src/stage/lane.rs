@@ -70,6 +70,14 @@ impl Lane {
         Self { course, waiting, open, idle, scratch: Scratch::default() }
     }
 
+    pub fn kv(&self) -> &KvLease {
+        &self.course.kv
+    }
+
+    pub fn into_kv(self) -> KvLease {
+        self.course.kv
+    }
+
     pub fn handle_step(&mut self, step: Step, arrived: Instant) -> Result<(), Failure> {
         if self.waiting.len() >= MAX_WAITING {
             return Err(Failure::new(FailureKind::Overloaded, "a stage has too many steps"));

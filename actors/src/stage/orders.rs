@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use covey_proto::{
     Epoch, NodeId,
-    peer::{Assign, ExpertShare, Plan, Progress, StageReport, stage_report::State},
+    peer::{Assign, ExpertShare, Legacy, Plan, Progress, StageReport, stage_report::State},
 };
 
 /// How many released models' epochs are remembered. Beyond this, the oldest is forgotten.
@@ -13,11 +13,16 @@ const MAX_RELEASED: usize = 1024;
 
 /// This node's part in one plan.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Order {
+pub struct Order {
+    /// The plan's.
     pub epoch: Epoch,
+    /// The whole plan.
     pub plan: Plan,
+    /// The state that it takes over.
+    pub legacy: Option<Legacy>,
     /// Its place among the stages. An expert worker alone has none, and no layers.
     pub stage: Option<usize>,
+    /// Those of its stage.
     pub layers: Range<usize>,
     /// Who gets the activations. The last stage has nobody.
     pub next: Option<NodeId>,
@@ -33,30 +38,34 @@ impl Order {
 
 /// What an `Assign` changes.
 #[derive(Debug, PartialEq)]
-pub(super) enum Change {
+pub enum Change {
     /// It is stale, or a repeat.
     Nothing,
+    /// The node holds nothing of the model from now on.
     Release,
+    /// It holds this.
     Hold(Box<Order>),
 }
 
 /// The latest order for each model.
-pub(super) struct Orders {
+pub struct Orders {
     me: NodeId,
     held: BTreeMap<String, StageReport>,
     released: BTreeMap<String, Epoch>,
 }
 
 impl Orders {
+    /// For the node `me`, which holds nothing yet.
     pub fn new(me: NodeId) -> Self {
         Self { me, held: BTreeMap::new(), released: BTreeMap::new() }
     }
 
-    pub fn handle_assign(&mut self, Assign { model, epoch, plan }: Assign) -> Change {
+    /// Takes an order if its epoch is the latest.
+    pub fn handle_assign(&mut self, Assign { model, epoch, plan, legacy }: Assign) -> Change {
         let held = self.held.get(&model).and_then(|report| report.epoch);
         let last = held.or(self.released.get(&model).copied());
         let Some(epoch) = epoch.filter(|&epoch| Some(epoch) > last) else { return Change::Nothing };
-        let Some(order) = plan.and_then(|plan| self.part_in(plan, epoch)) else {
+        let Some(order) = plan.and_then(|plan| self.part_in(plan, epoch, legacy)) else {
             self.held.remove(&model);
             self.released.insert(model, epoch);
             if self.released.len() > MAX_RELEASED {
@@ -85,16 +94,24 @@ impl Orders {
         }
     }
 
+    /// What belongs in the heartbeat.
     pub fn reports(&self) -> Vec<StageReport> {
         self.held.values().cloned().collect()
     }
 
-    fn part_in(&self, plan: Plan, epoch: Epoch) -> Option<Order> {
+    fn part_in(&self, plan: Plan, epoch: Epoch, legacy: Option<Legacy>) -> Option<Order> {
         let stage = plan.stages.iter().position(|stage| stage.node == Some(self.me));
         let own = stage.map(|index| plan.stages[index]).unwrap_or_default();
-        let layers = own.first_layer as usize..own.end_layer as usize;
+        let layers = own.layers();
         let next = stage.and_then(|index| plan.stages.get(index + 1)?.node);
-        plan.nodes().contains(&self.me).then_some(Order { epoch, plan, stage, layers, next })
+        plan.nodes().contains(&self.me).then_some(Order {
+            epoch,
+            plan,
+            legacy,
+            stage,
+            layers,
+            next,
+        })
     }
 }
 
@@ -120,7 +137,7 @@ mod tests {
             end_layer: 2 * index + 2,
         };
         let plan = Plan { stages: nodes.iter().zip(0..).map(stage).collect(), ..Plan::default() };
-        Assign { model: "m".into(), epoch: Some(epoch), plan: Some(plan) }
+        Assign { model: "m".into(), epoch: Some(epoch), plan: Some(plan), legacy: None }
     }
 
     #[test]

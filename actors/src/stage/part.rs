@@ -10,7 +10,7 @@ use super::{Shared, lane::Lane, load_failure, orders::Order};
 use crate::{
     budget::Reservation,
     experts::{ExpertWorker, Store},
-    weights::Stamp,
+    weights::{Lease, Stamp},
 };
 
 /// Weights in memory. They outlive an order, so that the next one loads only what it lacks.
@@ -19,6 +19,8 @@ pub(super) struct Weights {
     /// Present when the executor's experts are outside it.
     pub experts: Option<Store>,
     pub stamp: Stamp,
+    /// Keeps the pieces that the executor reads, if it reads pieces.
+    pub lease: Option<Lease>,
     /// Last, so that the memory is free before it is offered to anyone else.
     pub reservation: Reservation,
 }

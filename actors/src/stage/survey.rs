@@ -73,12 +73,22 @@ impl Sizes {
 
 pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCosts, Failure> {
     let ty = kv_type(survey.kv_type());
-    let described = shared.store.read_header(&survey.source.unwrap_or_default()).await?;
+    let edition = survey.edition.unwrap_or_default();
+    let described = shared.store.describe(&edition).await?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
     check_pre_tokenizer(&described.header)?;
     let sizes = Sizes::new(&shared.cpu, &described.header, &spec)?;
-    let timing = timing(&shared, &described.digest, &spec, &sizes.footprint, ty).await?;
-    let mut costs = report(&described, &spec, &sizes, &timing, ty);
+    let mut costs = match timing(&shared, &described.digest, &spec, &sizes.footprint, ty).await {
+        Ok(timing) => report(&described, &spec, &sizes, &timing, ty),
+        Err(failure) if failure.kind() == FailureKind::Unavailable => ModelCosts {
+            source: Some(described.source.clone()),
+            header_digest: Bytes::copy_from_slice(&described.digest),
+            unfit: Some(failure),
+            ..ModelCosts::default()
+        },
+        Err(failure) => return Err(failure),
+    };
+    costs.holdings = Some(shared.store.holdings(&edition, &described, &spec).await?);
     let experts = spec.expert_counts().sum();
     if experts > 0 {
         costs.usage = Some(shared.histories.of(&described.digest, experts).usage());

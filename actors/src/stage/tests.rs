@@ -12,7 +12,8 @@ use std::{
 use covey_cpu::Isa;
 use covey_model::Synthetic;
 use covey_proto::peer::{
-    Accounts, ExpertPlan, ModelCosts, Plan, PlannedStage, Sampling, Span, Step, StepResult, Token,
+    Accounts, Edition, ExpertPlan, ModelCosts, Plan, PlannedStage, Sampling, Span, Step,
+    StepResult, Token,
 };
 
 use super::*;
@@ -66,9 +67,18 @@ impl Lab {
 
     async fn survey(&mut self, node: usize, path: &Path) -> Result<ModelCosts, Failure> {
         let source = parse_source(path.to_str().unwrap(), None).unwrap();
-        self.send(node, Survey { id: 9, source: Some(source), kv_type: 0 });
+        self.send(
+            node,
+            Survey {
+                id: 9,
+                edition: Some(Edition { source: Some(source), ..Edition::default() }),
+                kv_type: 0,
+            },
+        );
         match self.inbox.next().await.body {
-            Body::Surveyed(Surveyed { id: 9, outcome: Some(Outcome::Costs(costs)) }) => Ok(costs),
+            Body::Surveyed(Surveyed { id: 9, outcome: Some(Outcome::Costs(costs)) }) => {
+                costs.unfit.clone().map_or(Ok(costs), Err)
+            }
             Body::Surveyed(Surveyed { id: 9, outcome: Some(Outcome::Failure(it)) }) => Err(it),
             other => panic!("expected an answer to the survey, found {other:?}"),
         }
@@ -87,8 +97,12 @@ impl Lab {
             end_layer: layers.end,
         };
         let plan = Plan {
-            source: costs.source.clone(),
-            header_digest: costs.header_digest.clone(),
+            edition: Some(Edition {
+                source: costs.source.clone(),
+                header_digest: costs.header_digest.clone(),
+                readers: self.nodes.iter().map(Node::id).collect(),
+                ..Edition::default()
+            }),
             stages: cut.iter().map(stage).collect(),
             context: 256,
             kv_pages: PAGES,
@@ -99,7 +113,8 @@ impl Lab {
         let used = plan.nodes();
         self.counter += 1;
         let epoch = Epoch { term: 1, coordinator: Some(self.nodes[0].id()), counter: self.counter };
-        let assign = Assign { model: model.into(), epoch: Some(epoch), plan: Some(plan) };
+        let assign =
+            Assign { model: model.into(), epoch: Some(epoch), plan: Some(plan), legacy: None };
         (0..2).for_each(|node| self.send(node, assign.clone()));
         let outcome = |reports: &Vec<StageReport>| {
             let report = reports.iter().find(|report| report.epoch == Some(epoch))?;
@@ -190,7 +205,7 @@ async fn a_stale_order_is_ignored_and_a_stale_or_bad_step_is_refused() {
     let old = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
     let expected = lab.generate(old, 1).await;
     let new = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
-    lab.send(1, Assign { model: "m".into(), epoch: Some(old), plan: None });
+    lab.send(1, Assign { model: "m".into(), epoch: Some(old), ..Assign::default() });
 
     let mut beyond_the_pool = step(new, 0, &[1]);
     beyond_the_pool.spans[0].pages = vec![PAGES];

@@ -15,6 +15,13 @@ const FILE: Format = Format {
     remedy: "delete it and join again with an invite from another node",
 };
 
+/// A line for each rotation: the new secret's cluster id, and the id that the cluster had at first.
+const LINEAGE: Format = Format {
+    name: "lineage",
+    version: 1,
+    remedy: "delete it, and this node will take the list of loaded models from its peers",
+};
+
 /// What makes a node a member of a cluster. It has no `Display`, and `Debug` hides it.
 #[derive(Clone, Eq)]
 pub struct Secret(pub(super) [u8; 32]);
@@ -46,6 +53,46 @@ impl Secret {
     /// Stores the secret in `data_dir`, in place of any other.
     pub fn store(&self, data_dir: &Path) -> Result<(), FileError> {
         FILE.replace(data_dir, &HEXLOWER.encode(&self.0))
+    }
+
+    /// Deletes the secret stored in `data_dir`, if it is this one.
+    pub fn forget(&self, data_dir: &Path) -> Result<(), FileError> {
+        if Self::load(data_dir)?.as_ref() == Some(self) { FILE.remove(data_dir) } else { Ok(()) }
+    }
+
+    /// Stores the secret in place of `old`, as a secret of the same cluster.
+    pub(crate) fn succeed(&self, old: &Self, data_dir: &Path) -> Result<(), FileError> {
+        // The old line stays, in case the node stops before the secret is stored.
+        let first = old.first_cluster_id(data_dir)?;
+        LINEAGE.replace(
+            data_dir,
+            &format!("{} {first}\n{} {first}", old.cluster_id(), self.cluster_id()),
+        )?;
+        if Self::load(data_dir)?.is_none_or(|stored| stored == *old) {
+            self.store(data_dir)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The id under which this node keeps the cluster's files. A rotation does not change it.
+    pub fn first_cluster_id(&self, data_dir: &Path) -> Result<String, FileError> {
+        let own = self.cluster_id();
+        let find = |body: &str| {
+            let first =
+                body.lines().find_map(|line| line.strip_prefix(&own)).map_or(&*own, str::trim);
+            (first.len() == own.len() && HEXLOWER.decode(first.as_bytes()).is_ok())
+                .then(|| first.to_owned())
+        };
+        Ok(LINEAGE.read(data_dir, find)?.unwrap_or(own))
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        bytes.try_into().ok().map(Self)
+    }
+
+    pub(crate) fn to_bytes(&self) -> bytes::Bytes {
+        self.0.to_vec().into()
     }
 
     /// The bearer token of the admin service. It does not reveal the secret.

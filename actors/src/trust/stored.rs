@@ -78,6 +78,11 @@ impl Format {
         })
     }
 
+    pub fn remove(&self, data_dir: &Path) -> Result<(), FileError> {
+        let path = data_dir.join(self.name);
+        std::fs::remove_file(&path).map_err(|cause| FileError::Io { action: "delete", path, cause })
+    }
+
     fn split<'a>(&self, text: &'a str) -> Option<(u32, &'a str)> {
         let (first, body) = text.trim_start_matches('\u{feff}').split_once('\n')?;
         let version = first.strip_prefix("covey-")?.strip_prefix(self.name)?;

@@ -13,17 +13,15 @@ use std::{
 
 use covey_convert::{CONVERTER_VERSION, Conversion, small_files};
 use covey_formats::{BlockType, GgufFile};
-use covey_proto::peer::HubModel;
+use covey_proto::peer::{HubModel, ModelSource};
 
 use super::{
     Report, WeightsError, blocking,
+    cache::{CONVERTED, write_label},
     library::open_gguf,
     lock::{Lock, bytes_so_far},
     progress,
 };
-
-/// The number is the version of the layout below it.
-const FOLDER: &str = "converted-v1";
 
 /// The place of one checkpoint's conversion to one type.
 pub(super) struct Converted {
@@ -66,9 +64,14 @@ impl Converted {
         let short = |bytes: &[u8]| blake3::hash(bytes).to_hex()[..16].to_owned();
         let name: String = name.chars().take(48).collect();
         let folder = format!("{name}-{}-{}", ty.name().to_lowercase(), short(place));
-        let folder = cache_dir.join(FOLDER).join(folder);
+        let folder = cache_dir.join(CONVERTED).join(folder);
         let file = short(format!("{CONVERTER_VERSION}\n{state}").as_bytes());
         Self { ty, path: folder.join(file).with_extension("gguf"), folder }
+    }
+
+    /// Differs whenever the checkpoint does.
+    pub fn state(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// A damaged file counts as absent, since it can be made again.
@@ -77,7 +80,13 @@ impl Converted {
     }
 
     /// Converts, unless another process does so first.
-    pub async fn make(&self, plan: Conversion, report: Report) -> Result<GgufFile, WeightsError> {
+    pub async fn make(
+        &self,
+        source: &ModelSource,
+        plan: Conversion,
+        report: Report,
+    ) -> Result<GgufFile, WeightsError> {
+        write_label(&self.folder, source, Vec::new())?;
         let total = plan.header().file_bytes();
         let waiting =
             || report(progress("converting", bytes_so_far(&self.folder, "partial"), total));

@@ -1,7 +1,12 @@
 //! From a hub name to files on disk. The hub is asked only for what its cache here lacks.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
+use bytes::Bytes;
 use covey_convert::{shard_names, small_files};
 use covey_formats::{FormatError, Header, MAX_HEADER_BYTES, PartName};
 use covey_proto::peer::HubModel;
@@ -9,7 +14,7 @@ use covey_proto::peer::HubModel;
 use super::{
     HubConfig, Report, WeightsError,
     choice::{Choice, Listing, choose},
-    hub_cache::RepoCache,
+    hub_cache::{RepoCache, discard},
     hub_client::{HubClient, PIECE_BYTES},
     lock::{Lock, bytes_so_far},
     progress,
@@ -21,6 +26,9 @@ const FIRST_READ_BYTES: u64 = if cfg!(test) { 1 << 10 } else { 4 << 20 };
 
 /// A checkpoint in the cache is of use only with one of these.
 const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", "tiktoken.model"];
+
+/// Is told of each file before it is written.
+pub(super) type Ledger<'a> = &'a (dyn Fn(&Path) -> Result<(), WeightsError> + Sync);
 
 /// One model in one commit of a repository.
 pub(super) struct Snapshot {
@@ -67,46 +75,77 @@ impl Snapshot {
     }
 
     /// Fetches all of a checkpoint but its shards.
-    pub async fn fetch_small(&self) -> Result<(), WeightsError> {
+    pub async fn fetch_small(&self, ledger: Ledger<'_>) -> Result<(), WeightsError> {
         let (Some((_, files)), Choice::Checkpoint) = (&self.remote, &self.choice) else {
             return Ok(());
         };
         let names: Vec<_> = small_files().filter(|name| files.contains_key(*name)).collect();
         for name in names {
-            self.download(name, &|_| {}).await?;
+            self.download(name, ledger, &|_| {}).await?;
         }
         Ok(())
     }
 
     /// Fetches the GGUF file, or the shards of a checkpoint whose small files are here.
-    pub async fn fetch_weights(&self, report: &Report) -> Result<(), WeightsError> {
+    pub async fn fetch_weights(
+        &self,
+        ledger: Ledger<'_>,
+        report: &Report,
+    ) -> Result<(), WeightsError> {
         let Some((_, files)) = &self.remote else { return Ok(()) };
-        let names = match &self.choice {
-            Choice::Checkpoint => shard_names(&self.folder())?,
-            Choice::Gguf(name) => PartName::all(name),
-        };
+        let names = self.weight_files()?;
         let size = |name: &String| files.get(name).copied().unwrap_or_default();
         let (mut before, total) = (0, names.iter().map(size).fold(0, u64::saturating_add));
         for name in &names {
             let moved = |done| report(progress("downloading", before + done, total));
-            self.download(name, &moved).await?;
+            self.download(name, ledger, &moved).await?;
             before += size(name);
         }
         Ok(())
     }
 
-    /// The header of a GGUF file that is not in the cache, from its first bytes.
-    pub async fn gguf_header(&self) -> Result<Header, WeightsError> {
-        let (Some((client, files)), Choice::Gguf(name)) = (&self.remote, &self.choice) else {
-            return Err(WeightsError::Unavailable("the hub cache has changed; try again".into()));
+    /// What [`fetch_weights`](Self::fetch_weights) would download.
+    pub fn missing_bytes(&self) -> Result<u64, WeightsError> {
+        let Some((_, files)) = &self.remote else { return Ok(0) };
+        let missing = |name: String| {
+            let (size, stored) = (*files.get(&name)?, |path| fs::metadata(path).map(|it| it.len()));
+            let partial = || stored(self.cache.partial(&self.commit, &name));
+            Some(size.saturating_sub(
+                stored(self.folder().join(&name)).or_else(|_| partial()).unwrap_or(0),
+            ))
         };
-        let mut parts = Vec::new();
+        Ok(self.weight_files()?.into_iter().filter_map(missing).fold(0, u64::saturating_add))
+    }
+
+    fn weight_files(&self) -> Result<Vec<String>, WeightsError> {
+        Ok(match &self.choice {
+            Choice::Checkpoint => shard_names(&self.folder())?,
+            Choice::Gguf(name) => PartName::all(name),
+        })
+    }
+
+    /// Some bytes of one part of a GGUF file that is not in the cache.
+    pub async fn read(&self, part: &str, bytes: Range<u64>) -> Result<Bytes, WeightsError> {
+        let (client, _) = self.remote.as_ref().ok_or_else(changed)?;
+        client.exactly(&self.commit, part, bytes).await
+    }
+
+    /// The header of a GGUF file that is not in the cache, from its first bytes; and for each tensor,
+    /// the part that has it and where it starts there.
+    pub async fn gguf_header(&self) -> Result<(Header, Vec<(String, u64)>), WeightsError> {
+        let (Some((client, files)), Choice::Gguf(name)) = (&self.remote, &self.choice) else {
+            return Err(changed());
+        };
+        let (mut parts, mut places) = (Vec::new(), Vec::new());
         for name in PartName::all(name) {
             let size = files.get(&name).copied().unwrap_or_default();
-            parts.push(self.part_header(client, &name, size).await?);
+            let part = self.part_header(client, &name, size).await?;
+            let start = part.data_offset();
+            places.extend(part.tensors.iter().map(|tensor| (name.clone(), start + tensor.offset)));
+            parts.push(part);
             Header::check_parts(parts.iter()).map_err(|error| error.in_file(name))?;
         }
-        Ok(Header::join(parts).map_err(|error| error.in_file(name))?)
+        Ok((Header::join(parts).map_err(|error| error.in_file(name))?, places))
     }
 
     /// Whether every file of the model is in the cache.
@@ -137,7 +176,12 @@ impl Snapshot {
         }
     }
 
-    async fn download(&self, name: &str, moved: &(dyn Fn(u64) + Sync)) -> Result<(), WeightsError> {
+    async fn download(
+        &self,
+        name: &str,
+        ledger: Ledger<'_>,
+        moved: &(dyn Fn(u64) + Sync),
+    ) -> Result<(), WeightsError> {
         let Some((client, files)) = &self.remote else { return Ok(()) };
         let Some(&size) = files.get(name) else {
             return Err(WeightsError::Invalid(format!(
@@ -154,13 +198,15 @@ impl Snapshot {
         let _lock = Lock::take(&self.cache.lock(name), waiting).await?;
         match stored() {
             Some(bytes) if bytes == size => return Ok(()),
-            Some(_) => self.cache.discard(&path)?,
+            Some(_) => discard(&path).map_err(WeightsError::at(&path))?,
             None => {}
         }
+        ledger(&path)?;
         if size <= PIECE_BYTES {
             client.download(&self.commit, name, moved).await?;
         } else {
             let partial = self.cache.partial(&self.commit, name);
+            ledger(&partial)?;
             for folder in [&partial, &path].into_iter().filter_map(|file| file.parent()) {
                 fs::create_dir_all(folder).map_err(WeightsError::at(folder))?;
             }
@@ -168,11 +214,27 @@ impl Snapshot {
             fs::rename(&partial, &path).map_err(WeightsError::at(&path))?;
         }
         if stored() != Some(size) {
-            self.cache.discard(&path)?;
+            discard(&path).map_err(WeightsError::at(&path))?;
             return Err(client.unavailable(format!("{name} is not of its listed size")));
         }
         Ok(())
     }
+}
+
+fn changed() -> WeightsError {
+    WeightsError::Unavailable("the hub cache has changed; try again".into())
+}
+
+/// Whether every file of a pinned model is in the cache. This asks the hub nothing.
+pub(super) fn is_cached(
+    config: &HubConfig,
+    HubModel { repo, revision }: &HubModel,
+    quant: &str,
+) -> bool {
+    let cache = || RepoCache::new(&config.cache_dir, repo);
+    is_repo_name(repo)
+        && is_commit(revision)
+        && cached_choice(&cache(), revision, repo, quant).is_some()
 }
 
 /// What the name means, if every file of that is in the cache.

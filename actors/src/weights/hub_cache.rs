@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    io::Write,
+    io::{self, Write},
     path::{Path, PathBuf},
 };
 
@@ -68,16 +68,18 @@ impl RepoCache {
         list(&self.snapshot(commit), "", MAX_DEPTH, &mut files);
         files
     }
+}
 
-    /// Removes a file and the blob behind it, so that the next download fetches it again.
-    pub(super) fn discard(&self, file: &Path) -> Result<(), WeightsError> {
-        if let (Ok(blob), Ok(blobs)) = (file.canonicalize(), self.blobs().canonicalize())
-            && blob.starts_with(blobs)
-        {
-            fs::remove_file(&blob).map_err(WeightsError::at(&blob))?;
-        }
-        fs::remove_file(file).map_err(WeightsError::at(file))
+/// Removes a file of the cache and the blob behind it, so that the next download fetches it again.
+pub(super) fn discard(file: &Path) -> io::Result<()> {
+    let mut snapshots = file.ancestors().filter(|folder| folder.ends_with("snapshots"));
+    let blobs = snapshots.next().and_then(|it| it.with_file_name("blobs").canonicalize().ok());
+    if let Some((blob, blobs)) = file.canonicalize().ok().zip(blobs)
+        && blob.starts_with(blobs)
+    {
+        fs::remove_file(blob)?;
     }
+    fs::remove_file(file)
 }
 
 fn list(folder: &Path, prefix: &str, depth: usize, files: &mut Listing) {

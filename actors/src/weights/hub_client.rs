@@ -111,6 +111,24 @@ impl HubClient {
         if (start.len() as u64) < bytes { Err(self.cut_short(name)) } else { Ok(start) }
     }
 
+    /// Some bytes of a file, from a server that honours ranges.
+    pub(super) async fn exactly(
+        &self,
+        commit: &str,
+        name: &str,
+        range: Range<u64>,
+    ) -> Result<Bytes, WeightsError> {
+        let len = (range.end - range.start) as usize;
+        let (mut body, mut bytes) = (self.range(commit, name, range).await?, Vec::new());
+        while let Some(chunk) = self.within(STALL, body.try_next()).await? {
+            bytes.extend_from_slice(&chunk);
+            if bytes.len() > len {
+                return Err(self.unavailable("it ignores ranges, so run `covey model pull` first"));
+            }
+        }
+        if bytes.len() < len { Err(self.cut_short(name)) } else { Ok(bytes.into()) }
+    }
+
     /// Fills `partial` up to `size`, a piece at a time, from wherever an earlier try stopped. A
     /// server that ignores ranges sends the whole file as the first piece.
     pub(super) async fn resume(

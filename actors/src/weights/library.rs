@@ -4,26 +4,29 @@ use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
-    time::SystemTime,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use covey_formats::{BlockType, GgufFile, Header, TensorSource};
-use covey_proto::peer::{ModelSource, Progress, model_source::Place};
+use covey_proto::peer::{Access, Holdings, ModelSource, Progress, model_source::Place};
 
 use super::{
     Digest, HubConfig, Report, WeightsError, blocking,
+    cache::{Cache, Urgency},
     choice::Choice,
     conversions::{self, Converted},
     digest,
-    hub::Snapshot,
+    hub::{self, Snapshot},
     source::conversion_type,
 };
 
 /// Where models come from, and where conversions go.
 #[derive(Clone, Debug)]
 pub struct WeightsConfig {
-    /// For converted checkpoints. Nodes and processes may share it.
+    /// For conversions, and for weights from peers. Nodes and processes may share it.
     pub cache_dir: PathBuf,
+    /// A cap on those, and on what this node downloads into the hub's cache.
+    pub disk_bytes: Option<u64>,
     /// The hub and its own cache.
     pub hub: HubConfig,
 }
@@ -37,6 +40,8 @@ pub struct Described {
     pub header: Arc<Header>,
     /// Of the header.
     pub digest: Digest,
+    /// What this machine has of the weights.
+    pub holdings: Holdings,
 }
 
 /// A model whose tensors can be read.
@@ -53,16 +58,20 @@ pub struct Opened {
 pub struct Stamp {
     /// Of the header.
     pub digest: Digest,
-    path: PathBuf,
-    modified: Option<SystemTime>,
+    pub(super) path: PathBuf,
+    pub(super) modified: Option<SystemTime>,
 }
 
 /// The models that this machine can reach.
 #[derive(Clone, Debug)]
-pub struct Library(Arc<WeightsConfig>);
+pub struct Library {
+    hub: HubConfig,
+    pub(super) cache: Arc<Cache>,
+}
 
 /// A source that has been looked up. If it is on the hub, its files may have yet to be fetched.
 struct Found {
+    cache: Arc<Cache>,
     pinned: ModelSource,
     /// A GGUF file, or a checkpoint's folder.
     path: PathBuf,
@@ -73,30 +82,59 @@ struct Found {
 impl Library {
     /// This touches neither disk nor network.
     pub fn new(config: WeightsConfig) -> Self {
-        Self(Arc::new(config))
+        Self { hub: config.hub, cache: Arc::new(Cache::new(config.cache_dir, config.disk_bytes)) }
     }
 
-    pub(super) fn cache_dir(&self) -> &Path {
-        &self.0.cache_dir
+    /// Deletes what has been downloaded, converted or fetched of a model. The user's files stay.
+    pub fn remove(&self, source: &ModelSource) {
+        self.cache.remove(source);
+    }
+
+    /// Whether a pinned source can be read with no download, if at all.
+    pub(super) fn needs_no_hub(&self, source: &ModelSource) -> bool {
+        match &source.place {
+            Some(Place::Hub(model)) => hub::is_cached(&self.hub, model, &source.quant),
+            _ => true,
+        }
+    }
+
+    /// A GGUF file of the hub, whose ranges can be read.
+    pub(super) async fn snapshot(&self, source: &ModelSource) -> Result<Snapshot, WeightsError> {
+        let snapshot = self.find(source).await?.snapshot;
+        snapshot.ok_or_else(|| WeightsError::Invalid(format!("{source} is not on the hub")))
     }
 
     /// The header alone. No weights are downloaded or converted.
     pub async fn read_header(&self, source: &ModelSource) -> Result<Described, WeightsError> {
         let found = self.find(source).await?;
+        let (mut converted_bytes, mut access) = (0, Access::Local);
         let header = match (&found.converted, &found.snapshot) {
             (Some(converted), _) => match converted.cached().await {
                 Some(file) => file.shared_header(),
                 None => {
                     found.fetch_small().await?;
-                    Arc::new(conversions::plan(&found.path, converted.ty).await?.into_header())
+                    let header = conversions::plan(&found.path, converted.ty).await?.into_header();
+                    (converted_bytes, access) = (header.file_bytes(), Access::HubCheckpoint);
+                    Arc::new(header)
                 }
             },
             (None, Some(snapshot)) if !snapshot.is_cached() => {
-                Arc::new(snapshot.gguf_header().await?)
+                access = Access::HubFile;
+                Arc::new(snapshot.gguf_header().await?.0)
             }
             (None, _) => open_gguf(&found.path).await?.shared_header(),
         };
-        Ok(Described { source: found.pinned, digest: digest(&header), header })
+        let (digest, is_local) = (digest(&header), access == Access::Local);
+        let download_bytes = if is_local { 0 } else { found.missing_bytes()? };
+        let edition = blake3::keyed_hash(&digest, found.state().as_bytes());
+        let holdings = Holdings {
+            access: if download_bytes == 0 { Access::Local } else { access }.into(),
+            own_edition: edition.as_bytes().to_vec().into(),
+            download_bytes,
+            prepare_bytes: download_bytes.saturating_add(converted_bytes),
+            ..Holdings::default()
+        };
+        Ok(Described { source: found.pinned, digest, header, holdings })
     }
 
     /// The model as a GGUF file, downloaded and converted first if need be. Dropping the future
@@ -114,11 +152,13 @@ impl Library {
                     // A model that cannot be converted is refused before its weights are fetched.
                     found.fetch_small().await?;
                     let conversion = conversions::plan(&found.path, converted.ty).await?;
+                    found.make_room(conversion.header().file_bytes())?;
                     found.fetch_weights(&report).await?;
-                    converted.make(conversion, report).await?
+                    converted.make(&found.pinned, conversion, report).await?
                 }
             },
             None => {
+                found.make_room(0)?;
                 found.fetch_weights(&report).await?;
                 open_gguf(&found.path).await?
             }
@@ -145,7 +185,8 @@ impl Library {
     }
 
     async fn find(&self, source: &ModelSource) -> Result<Found, WeightsError> {
-        let (cache_dir, mut pinned) = (&self.0.cache_dir, source.clone());
+        let (cache, mut pinned) = (Arc::clone(&self.cache), source.clone());
+        let cache_dir = &self.cache.folder;
         let ty = || -> Result<BlockType, _> { conversion_type(&source.quant) };
         match &mut pinned.place {
             Some(Place::Path(path)) => {
@@ -154,10 +195,10 @@ impl Library {
                     true => Some(Converted::of_folder(cache_dir, &path, ty()?)?),
                     false => None,
                 };
-                Ok(Found { pinned, path, converted, snapshot: None })
+                Ok(Found { cache, pinned, path, converted, snapshot: None })
             }
             Some(Place::Hub(model)) => {
-                let snapshot = Snapshot::find(&self.0.hub, model, &source.quant).await?;
+                let snapshot = Snapshot::find(&self.hub, model, &source.quant).await?;
                 model.revision.clone_from(&snapshot.commit);
                 let (path, converted) = match &snapshot.choice {
                     Choice::Checkpoint => {
@@ -168,7 +209,7 @@ impl Library {
                         (snapshot.folder().join(name), None)
                     }
                 };
-                Ok(Found { pinned, path, converted, snapshot: Some(snapshot) })
+                Ok(Found { cache, pinned, path, converted, snapshot: Some(snapshot) })
             }
             None => {
                 Err(WeightsError::Invalid("no model was named; give a path or a hub name".into()))
@@ -178,14 +219,36 @@ impl Library {
 }
 
 impl Found {
+    /// Differs whenever the weights do.
+    fn state(&self) -> String {
+        match (&self.converted, &self.snapshot) {
+            (Some(converted), _) => converted.state(),
+            (None, Some(snapshot)) => format!("{} {}", snapshot.commit, self.pinned.quant),
+            (None, None) => {
+                let modified = fs::metadata(&self.path).and_then(|found| found.modified()).ok();
+                let age = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+                format!("{} {}", self.path.display(), age.unwrap_or_default().as_nanos())
+            }
+        }
+    }
+
+    fn missing_bytes(&self) -> Result<u64, WeightsError> {
+        self.snapshot.as_ref().map_or(Ok(0), Snapshot::missing_bytes)
+    }
+
+    /// For what has yet to be downloaded, and `converted_bytes`.
+    fn make_room(&self, converted_bytes: u64) -> Result<(), WeightsError> {
+        self.cache.make_room(self.missing_bytes()?.saturating_add(converted_bytes), Urgency::Needed)
+    }
+
     async fn fetch_small(&self) -> Result<(), WeightsError> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
-        snapshot.fetch_small().await
+        snapshot.fetch_small(&|file| self.cache.note_download(&self.pinned, file)).await
     }
 
     async fn fetch_weights(&self, report: &Report) -> Result<(), WeightsError> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
-        snapshot.fetch_weights(report).await
+        snapshot.fetch_weights(&|file| self.cache.note_download(&self.pinned, file), report).await
     }
 }
 

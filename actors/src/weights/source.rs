@@ -69,8 +69,28 @@ pub fn conversion_type(quant: &str) -> Result<BlockType, WeightsError> {
     })
 }
 
-pub(super) fn is_gguf(name: &str) -> bool {
-    Path::new(name).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+/// Whether a file is named as GGUF files are.
+pub fn is_gguf(name: impl AsRef<Path>) -> bool {
+    name.as_ref().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+}
+
+/// Whether `cached`, which is pinned, is the model that a user means by `named`, which need not be.
+pub(super) fn is_same_model(cached: &ModelSource, named: &ModelSource) -> bool {
+    let (theirs, ours) = (cached.quant.to_lowercase(), named.quant.to_lowercase());
+    let converted = |quant: &str| conversion_type(quant).ok();
+    is_same_place(cached, named)
+        && match is_gguf(&theirs) {
+            true => theirs.contains(&ours),
+            false => converted(&theirs).is_some_and(|ty| converted(&ours) == Some(ty)),
+        }
+}
+
+/// Whether two sources have the same path, or the same repository.
+pub(super) fn is_same_place(a: &ModelSource, b: &ModelSource) -> bool {
+    match (&a.place, &b.place) {
+        (Some(Place::Hub(a)), Some(Place::Hub(b))) => a.repo == b.repo,
+        (a, b) => a == b,
+    }
 }
 
 /// The hub's own rule, which also makes the name safe in a URL and as a folder's name.

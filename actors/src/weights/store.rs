@@ -1,21 +1,31 @@
-//! The weight store: a node's way to models, and the keeper of their headers.
+//! The weight store: a node's way to models.
 
-use std::{collections::HashMap, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use actix::{Actor, Addr, Arbiter, ArbiterHandle, Context, Handler, Message, MessageResult};
-use bytes::Bytes;
-use covey_formats::Header;
+use actix::{Actor, Addr, Arbiter, ArbiterHandle, AsyncContext, Handler, Message};
+use covey_formats::{Header, TensorSource};
+use covey_model::{Spec, spec::Extent};
 use covey_proto::{
-    Body, Failure, FailureKind, NodeId, Route,
-    peer::{HeaderReply, HeaderRequest, ModelSource, Progress},
+    Failure, FailureKind, NodeId, Route,
+    peer::{
+        Access, Catalog, Edition, Holdings, ModelSource, Progress, StockReport, model_source::Place,
+    },
 };
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::{oneshot, watch},
+    time::timeout,
+};
 
 use super::{
-    Described, Library, Opened, WeightsConfig, WeightsError,
-    headers::{Digest, Headers, digest},
+    Described, Lease, Library, Opened, Stamp, WeightsConfig, WeightsError, blocking,
+    cache::Urgency,
+    depot::Depot,
+    headers::{Digest, digest},
+    holdings, is_gguf,
+    keeper::{Ask, Find, Keep, Keeper},
+    pieces::covering,
 };
-use crate::mesh::{Envelope, Mesh};
+use crate::mesh::{Mesh, routes::follow};
 
 /// How long one holder has to deliver a header, which may be 20 MiB over Wi-Fi.
 const HOLDER_DEADLINE: Duration = Duration::from_secs(20);
@@ -24,34 +34,160 @@ const HOLDER_DEADLINE: Duration = Duration::from_secs(20);
 /// this node's gateway and for peers. A peer can name a header only by its digest.
 #[derive(Clone)]
 pub struct WeightStore {
-    library: Library,
+    pub(super) depot: Arc<Depot>,
     keeper: Addr<Keeper>,
     arbiter: ArbiterHandle,
-    mesh: Mesh,
+    pub(super) mesh: Mesh,
+    stock_reports: watch::Receiver<Vec<StockReport>>,
+}
+
+/// Where a part of a plan reads its weights.
+pub(crate) struct Obtained {
+    pub source: Arc<dyn TensorSource>,
+    pub stamp: Stamp,
+    /// Present if they are pieces.
+    pub lease: Option<Lease>,
 }
 
 impl WeightStore {
     /// Starts the store and registers it for [`Route::Weights`].
     pub fn start(config: WeightsConfig, mesh: Mesh) -> Self {
         let arbiter = Arbiter::new().handle();
+        let depot = Arc::new(Depot::new(Library::new(config), mesh.clone()));
+        let (reports, stock_reports) = watch::channel(Vec::new());
+        let handle = {
+            let (depot, arbiter, mesh) = (Arc::clone(&depot), arbiter.clone(), mesh.clone());
+            move |keeper| Self { depot, keeper, arbiter, mesh, stock_reports }
+        };
+        let own = handle.clone();
         let keeper =
-            Keeper { mesh: mesh.clone(), headers: Headers::default(), awaited: HashMap::new() };
-        let keeper = Keeper::start_in_arbiter(&arbiter, |_| keeper);
+            Keeper::start_in_arbiter(&arbiter, |ctx| Keeper::new(own(ctx.address()), reports));
         mesh.register(Route::Weights, keeper.clone().recipient());
-        Self { library: Library::new(config), keeper, arbiter, mesh }
+        handle(keeper)
+    }
+
+    /// From now on serves peers the catalog's models, and deletes those that are removed from it.
+    pub fn follow_catalog(&self, catalog: watch::Receiver<Catalog>) {
+        follow(catalog, self.keeper.clone().recipient());
+    }
+
+    /// How far its spare copies have come, for this node's heartbeat.
+    pub fn stock_reports(&self) -> watch::Receiver<Vec<StockReport>> {
+        self.stock_reports.clone()
     }
 
     /// Where this node keeps weights.
     pub(crate) fn cache_dir(&self) -> &Path {
-        self.library.cache_dir()
+        &self.depot.library.cache.folder
     }
 
     /// [`Library::read_header`], keeping the header.
     pub async fn read_header(&self, source: &ModelSource) -> Result<Described, Failure> {
-        let (library, source) = (self.library.clone(), source.clone());
+        let (library, source) = (self.depot.library.clone(), source.clone());
         let mut described = self.run(async move { library.read_header(&source).await }).await?;
         described.header = self.tell(Keep(described.digest, described.header)).await?;
         Ok(described)
+    }
+
+    /// A model from its source; or else, if the edition is known, from the header of a holder.
+    pub(crate) async fn describe(&self, edition: &Edition) -> Result<Described, Failure> {
+        let source = edition.source.clone().unwrap_or_default();
+        let is_known = !edition.id.is_empty();
+        // A hub that does not answer must not hold up a failover.
+        let own = match !is_known || self.depot.library.needs_no_hub(&source) {
+            true => Some(self.read_header(&source).await),
+            false => None,
+        };
+        let refusal = match own {
+            Some(Ok(own)) if !is_known || own.digest[..] == edition.header_digest => {
+                return Ok(own);
+            }
+            Some(Err(failure)) if !is_known => return Err(failure),
+            Some(Ok(_)) => Some(format!("the model at {source} is not the one that was loaded")),
+            Some(Err(failure)) => Some(failure.message),
+            None => None,
+        };
+        let header = self.header_of(edition).await.map_err(|failure| Failure {
+            message: refusal.clone().unwrap_or(failure.message),
+            ..failure
+        })?;
+        let (access, whole) = match &source.place {
+            Some(Place::Hub(_)) if refusal.is_none() && is_gguf(&source.quant) => {
+                (Access::HubFile, 1)
+            }
+            // Its checkpoint is taken to be twice the size of what it converts to.
+            Some(Place::Hub(_)) if refusal.is_none() => (Access::HubCheckpoint, 2),
+            _ => (Access::Peers, 0),
+        };
+        let download_bytes = whole * header.file_bytes();
+        let converted_bytes = if access == Access::HubCheckpoint { header.file_bytes() } else { 0 };
+        let holdings = Holdings {
+            access: access.into(),
+            download_bytes,
+            prepare_bytes: download_bytes + converted_bytes,
+            refusal: refusal.unwrap_or_default(),
+            ..Holdings::default()
+        };
+        Ok(Described { source, digest: digest(&header), header, holdings })
+    }
+
+    /// What this node has of a described model's weights, layer by layer.
+    pub(crate) async fn holdings(
+        &self,
+        edition: &Edition,
+        described: &Described,
+        spec: &Spec,
+    ) -> Result<Holdings, Failure> {
+        let (mut holdings, cache) =
+            (described.holdings.clone(), Arc::clone(&self.depot.library.cache));
+        let folder = cache.shelf_folder(if edition.id.is_empty() {
+            &holdings.own_edition
+        } else {
+            &edition.id
+        });
+        let (header, spec) = (Arc::clone(&described.header), spec.clone());
+        Ok(blocking(move || {
+            holdings::measure(&mut holdings, &header, &spec, &cache, &folder);
+            Ok(holdings)
+        })
+        .await?)
+    }
+
+    /// An edition's header: from memory, from this node's pieces, or from a holder.
+    pub(crate) async fn header_of(&self, edition: &Edition) -> Result<Arc<Header>, Failure> {
+        let Edition { header_digest: wanted, id, readers, holders, .. } = edition;
+        if let Ok(header) = self.header(wanted, &[]).await {
+            return Ok(header);
+        }
+        match self.depot.stored_header(id, wanted).await {
+            Some(header) => Ok(self.tell(Keep(digest(&header), Arc::new(header))).await?),
+            None => self.header(wanted, &[&readers[..], holders].concat()).await,
+        }
+    }
+
+    /// These bytes of an edition, ready to be read: in the source if this node is a reader, and else
+    /// in pieces. Dropping the future stops the work, and keeps what it has fetched.
+    pub(crate) async fn obtain(
+        &self,
+        edition: &Edition,
+        (header, extents): (Arc<Header>, Vec<Extent>),
+        progress: impl Fn(Progress) + Send + Sync + 'static,
+    ) -> Result<Obtained, Failure> {
+        if edition.readers.contains(&self.mesh.id()) {
+            let Opened { file, stamp } =
+                self.open(&edition.source.clone().unwrap_or_default(), progress).await?;
+            return Ok(Obtained { source: Arc::new(file), stamp, lease: None });
+        }
+        let (depot, edition) = (Arc::clone(&self.depot), edition.clone());
+        let fetch = async move {
+            let (pieces, digest) = (covering(&header, extents), digest(&header));
+            let shelf = depot.shelf(&edition, header).await?;
+            let lease = Some(depot.library.cache.lease(shelf.folder(), pieces.clone()));
+            depot.fetch(&edition, &shelf, pieces, Urgency::Needed, &progress).await?;
+            let stamp = Stamp { digest, path: shelf.folder().to_owned(), modified: None };
+            Ok(Obtained { source: shelf, stamp, lease })
+        };
+        self.run(async { Ok(fetch.await) }).await?
     }
 
     /// [`Library::open`], keeping the header.
@@ -60,7 +196,7 @@ impl WeightStore {
         source: &ModelSource,
         progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<Opened, Failure> {
-        let (library, source) = (self.library.clone(), source.clone());
+        let (library, source) = (self.depot.library.clone(), source.clone());
         let mut opened = self.run(async move { library.open(&source, progress).await }).await?;
         let kept = self.tell(Keep(opened.stamp.digest, opened.file.shared_header())).await?;
         opened.file.share_header(&kept);
@@ -118,102 +254,5 @@ impl WeightStore {
             }
         });
         answer.await.map_err(|_| WeightsError::Stopped)?
-    }
-}
-
-struct Keeper {
-    mesh: Mesh,
-    headers: Headers,
-    /// Who waits for which header from which peer. A reply that is not listed here is ignored.
-    awaited: HashMap<(NodeId, Digest), Vec<oneshot::Sender<Arc<Header>>>>,
-}
-
-impl Actor for Keeper {
-    type Context = Context<Self>;
-}
-
-#[derive(Message)]
-#[rtype("Arc<Header>")]
-struct Keep(Digest, Arc<Header>);
-
-impl Handler<Keep> for Keeper {
-    type Result = MessageResult<Keep>;
-
-    fn handle(&mut self, Keep(digest, header): Keep, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.headers.keep(digest, header))
-    }
-}
-
-#[derive(Message)]
-#[rtype("Option<Arc<Header>>")]
-struct Find(Digest);
-
-impl Handler<Find> for Keeper {
-    type Result = Option<Arc<Header>>;
-
-    fn handle(&mut self, Find(digest): Find, _: &mut Context<Self>) -> Self::Result {
-        self.headers.get(&digest)
-    }
-}
-
-/// `reply` is dropped if the holder does not deliver.
-#[derive(Message)]
-#[rtype("()")]
-struct Ask {
-    holder: NodeId,
-    digest: Digest,
-    reply: oneshot::Sender<Arc<Header>>,
-}
-
-impl Handler<Ask> for Keeper {
-    type Result = ();
-
-    fn handle(&mut self, Ask { holder, digest, reply }: Ask, _: &mut Context<Self>) {
-        self.awaited.retain(|_, waiting| {
-            waiting.retain(|reply| !reply.is_closed());
-            !waiting.is_empty()
-        });
-        let request = HeaderRequest { digest: Bytes::copy_from_slice(&digest) };
-        if self.awaited.contains_key(&(holder, digest)) || self.mesh.send(holder, request).is_ok() {
-            self.awaited.entry((holder, digest)).or_default().push(reply);
-        }
-    }
-}
-
-impl Handler<Envelope> for Keeper {
-    type Result = ();
-
-    fn handle(&mut self, Envelope { from, body }: Envelope, _: &mut Context<Self>) {
-        match body {
-            Body::HeaderRequest(request) => self.serve(from, request),
-            Body::HeaderReply(reply) => self.receive(from, reply),
-            _ => {}
-        }
-    }
-}
-
-impl Keeper {
-    fn serve(&mut self, peer: NodeId, HeaderRequest { digest }: HeaderRequest) {
-        let header = self.headers.get(&digest).map(|header| header.encode()).unwrap_or_default();
-        if let Err(error) = self.mesh.send(peer, HeaderReply { digest, header: header.into() }) {
-            tracing::warn!(%peer, %error, "could not send a model's header");
-        }
-    }
-
-    fn receive(&mut self, peer: NodeId, reply: HeaderReply) {
-        let Ok(wanted) = Digest::try_from(&reply.digest[..]) else { return };
-        let Some(waiting) = self.awaited.remove(&(peer, wanted)) else { return };
-        if reply.header.is_empty() {
-            return;
-        }
-        let Some(header) = Header::parse(&reply.header).ok().filter(|h| digest(h) == wanted) else {
-            tracing::warn!(%peer, "a peer sent another header than the one asked for");
-            return;
-        };
-        let header = self.headers.keep(wanted, Arc::new(header));
-        for reply in waiting {
-            // Whoever has stopped waiting needs no answer.
-            let _ = reply.send(Arc::clone(&header));
-        }
     }
 }

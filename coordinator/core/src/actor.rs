@@ -3,7 +3,8 @@
 //! It has a thread to itself, so neither compute nor clients can hold up a heartbeat.
 
 use std::{
-    collections::HashMap,
+    borrow::Cow,
+    collections::{BTreeMap, HashMap},
     io,
     path::PathBuf,
     sync::Arc,
@@ -13,10 +14,13 @@ use std::{
 use actix::{
     Actor, ActorFutureExt, Addr, Arbiter, ArbiterHandle, AsyncContext, Context, Handler, WrapFuture,
 };
-use covey_actors::{Envelope, Heard, Network};
+use covey_actors::{Envelope, Heard, Network, Refusal, WeightStore};
 use covey_proto::{
-    Route,
-    peer::{ClusterView, NodeCard, StageReport, admin_call::Request, admin_reply::Reply},
+    NodeId, Route,
+    peer::{
+        Catalog, ClusterView, NodeCard, Presence, StageReport, Stranger, admin_call::Request,
+        admin_reply::Reply,
+    },
 };
 use tokio::sync::watch;
 
@@ -28,6 +32,9 @@ use crate::{
 
 /// How long a starting node listens for a coordinator before it may claim.
 const LISTEN_FOR: Duration = Duration::from_millis(1500);
+
+/// How long a node that gives up its work waits for there to be a coordinator.
+const ELECTION_LIMIT: Duration = Duration::from_secs(3);
 
 /// At this many waiting messages, senders wait too.
 const MAILBOX_CAPACITY: usize = 1024;
@@ -58,6 +65,7 @@ pub struct Coordinator {
     data_dir: Option<PathBuf>,
     started: Instant,
     view: watch::Sender<ClusterView>,
+    catalog: watch::Sender<Catalog>,
     /// The admin calls that have no final answer yet.
     calls: HashMap<u64, Answers>,
     last_call: u64,
@@ -70,7 +78,9 @@ type Answers = watch::Sender<Option<Reply>>;
 #[derive(Clone)]
 pub struct CoordinatorHandle {
     actor: Addr<Coordinator>,
+    me: NodeId,
     view: watch::Receiver<ClusterView>,
+    presence: watch::Sender<Presence>,
     _thread: Arc<Thread>,
 }
 
@@ -85,6 +95,7 @@ impl Coordinator {
     pub fn start(
         config: CoordinatorConfig,
         network: Network,
+        weights: &WeightStore,
         stage_reports: watch::Receiver<Vec<StageReport>>,
     ) -> Result<CoordinatorHandle, StartError> {
         let CoordinatorConfig { card, data_dir } = config;
@@ -92,16 +103,25 @@ impl Coordinator {
         let listen_for = if network.addresses().is_empty() { Duration::ZERO } else { LISTEN_FOR };
         // An answer that is on its way to this node's previous run must match no call of this one.
         let last_call = card.incarnation;
-        let member =
-            Member::new(MemberConfig { id: network.mesh().id(), card, stored, listen_for });
+        let (me, catalog) =
+            (network.mesh().id(), watch::Sender::new(stored.catalog.clone().unwrap_or_default()));
+        weights.follow_catalog(catalog.subscribe());
+        let member = Member::new(MemberConfig { id: me, card, stored, listen_for });
         let (view, seen) = watch::channel(ClusterView::default());
         let (started, calls) = (Instant::now(), HashMap::new());
-        let actor = Self { member, network, data_dir, started, view, calls, last_call };
+        let actor = Self { member, network, data_dir, started, view, catalog, calls, last_call };
 
         let thread = Arbiter::builder().name(|_, _| "covey-coordinator".to_owned()).try_build();
         let thread = Thread(thread.map_err(StartError::Thread)?.handle());
-        let actor = Self::start_in_arbiter(&thread.0, |ctx| actor.connect(stage_reports, ctx));
-        Ok(CoordinatorHandle { actor, view: seen, _thread: Arc::new(thread) })
+        let ((presence, wished), stock_reports) =
+            (watch::channel(Presence::Active), weights.stock_reports());
+        let actor = Self::start_in_arbiter(&thread.0, |ctx| {
+            let mut actor = actor.connect(stage_reports, ctx);
+            actor.follow(stock_reports, ctx, Member::handle_stock_reports);
+            actor.follow(wished, ctx, Member::handle_presence);
+            actor
+        });
+        Ok(CoordinatorHandle { actor, me, view: seen, presence, _thread: Arc::new(thread) })
     }
 
     fn connect(
@@ -117,6 +137,9 @@ impl Coordinator {
         });
         self.follow(self.network.link_reports(), ctx, |member, reports, _| {
             member.handle_link_reports(reports);
+        });
+        self.follow(self.network.refused(), ctx, |member, refused, now| {
+            member.handle_strangers(strangers(refused), now);
         });
         self.follow(stage_reports, ctx, Member::handle_stage_reports);
         ctx.run_interval(TICK, |actor, _| actor.drive(Member::handle_time));
@@ -143,10 +166,13 @@ impl Coordinator {
     fn drive(&mut self, input: impl FnOnce(&mut Member, Duration)) {
         input(&mut self.member, self.started.elapsed());
         // Before any answer, so that a caller who hears "ready" finds the gateway ready too.
-        let none = ClusterView::default();
-        let view = self.member.view().unwrap_or(&none);
+        let detail = || self.member.isolation(self.started.elapsed());
+        let view = self.member.view().map_or_else(
+            || Cow::Owned(ClusterView { detail: detail(), ..ClusterView::default() }),
+            Cow::Borrowed,
+        );
         if *self.view.borrow() != *view {
-            self.view.send_replace(view.clone());
+            self.view.send_replace(view.into_owned());
         }
         while let Some(action) = self.member.poll_action() {
             self.carry_out(action);
@@ -162,6 +188,7 @@ impl Coordinator {
             }
             Action::Gossip(gossip) => self.network.publish(gossip),
             Action::Store(state) => {
+                self.catalog.send_replace(state.catalog.clone().unwrap_or_default());
                 if let Some(folder) = &self.data_dir
                     && let Err(error) = store::save(folder, state)
                 {
@@ -183,6 +210,16 @@ impl Coordinator {
             }
         }
     }
+}
+
+fn strangers(refused: BTreeMap<NodeId, Refusal>) -> Vec<(Stranger, bool)> {
+    let stranger = |(node, refusal)| match refusal {
+        Refusal::Version { theirs, name, prevails, .. } => {
+            Some((Stranger { node: Some(node), name, version: theirs.to_string() }, prevails))
+        }
+        _ => None,
+    };
+    refused.into_iter().filter_map(stranger).collect()
 }
 
 impl Actor for Coordinator {
@@ -222,8 +259,26 @@ impl CoordinatorHandle {
         self.view.clone()
     }
 
+    /// Says whether this node takes work. If it does not, this waits until no model needs the node,
+    /// and says whether that came about within `limit`.
+    pub async fn set_presence(&self, presence: Presence, limit: Duration) -> bool {
+        self.presence.send_replace(presence);
+        let (mut view, deadline) = (self.view(), tokio::time::Instant::now() + limit);
+        let is_heard =
+            |view: &ClusterView| view.relieved.contains(&self.me) != (presence == Presence::Active);
+        while !is_heard(&view.borrow_and_update()) {
+            let patience = if view.borrow().coordinator.is_some() { limit } else { ELECTION_LIMIT };
+            let until = deadline.min(tokio::time::Instant::now() + patience);
+            if !matches!(tokio::time::timeout_at(until, view.changed()).await, Ok(Ok(()))) {
+                // With no coordinator, nothing is asked of this node.
+                return view.borrow().coordinator.is_none();
+            }
+        }
+        true
+    }
+
     /// Makes an admin call. The channel closes after the final answer, or if the actor has stopped.
-    pub(crate) async fn call(&self, request: Request) -> watch::Receiver<Option<Reply>> {
+    pub async fn call(&self, request: Request) -> watch::Receiver<Option<Reply>> {
         let (answers, answered) = watch::channel(None);
         self.actor.send(Call(request, answers)).await.ok();
         answered

@@ -1,34 +1,39 @@
 //! `covey.admin.v1.Admin`, with reflection, behind a bearer token.
+//!
+//! - `local`: the calls that are about the node which receives them.
 
-use std::sync::Arc;
+mod local;
 
 use covey_proto::{
     DESCRIPTORS, Failure, FailureKind,
     admin::{
-        DescribeNodeRequest, DescribeNodeResponse, ExpertUsageRequest, ExpertUsageResponse,
-        LoadEvent, LoadRequest, Model, PlanRequest, StatusRequest, StatusResponse, UnloadRequest,
-        UnloadResponse,
+        DescribeNodeRequest, DescribeNodeResponse, Done, ExpertUsageRequest, ExpertUsageResponse,
+        ForgetRequest, LoadEvent, LoadRequest, Model, PlanRequest, PullRequest, RemoveRequest,
+        RotateSecretRequest, RotateSecretResponse, SetPresenceRequest, StatusRequest,
+        StatusResponse, UnloadRequest,
         admin_server::{Admin, AdminServer},
         load_event::Event,
     },
-    peer::{admin_call::Request as Call, admin_reply::Reply},
+    peer::{Progress, admin_call::Request as Call, admin_reply::Reply},
 };
-use futures::{StreamExt, stream::BoxStream};
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use subtle::ConstantTimeEq;
 use tonic::{
-    Code, Request, Response, Status,
+    Code, IntoRequest, Request, Response, Status,
     service::{Routes, interceptor::InterceptedService},
 };
 use tonic_reflection::server::Builder;
 
-use crate::CoordinatorHandle;
+pub use self::local::LocalNode;
 
 /// The admin service and both versions of reflection. Reflection tells only what the `.proto` files
 /// do, so it needs no token.
-pub fn routes(coordinator: CoordinatorHandle, token: String, node: DescribeNodeResponse) -> Routes {
-    let token: Arc<str> = token.into();
-    let guard = move |request: Request<()>| check_token(&request, &token).map(|()| request);
-    let admin = InterceptedService::new(AdminServer::new(Service { coordinator, node }), guard);
+pub fn routes(node: LocalNode) -> Routes {
+    let secret = node.network.secret();
+    let guard = move |request: Request<()>| {
+        check_token(&request, &secret.borrow().admin_token()).map(|()| request)
+    };
+    let admin = InterceptedService::new(AdminServer::new(node), guard);
     let reflection = || Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
     let built_in = "the descriptors were compiled with this program";
     Routes::new(admin)
@@ -49,12 +54,7 @@ fn check_token(request: &Request<()>, token: &str) -> Result<(), Status> {
     })
 }
 
-struct Service {
-    coordinator: CoordinatorHandle,
-    node: DescribeNodeResponse,
-}
-
-impl Service {
+impl LocalNode {
     /// A call's progress, and then its final answer.
     async fn replies(&self, call: Call) -> BoxStream<'static, Result<Reply, Status>> {
         let answers = self.coordinator.call(call).await;
@@ -75,17 +75,49 @@ impl Service {
     async fn answer(&self, call: Call) -> Result<Reply, Status> {
         self.replies(call).await.fold(Err(unexpected()), |_, reply| async { reply }).await
     }
+
+    async fn done(&self, call: Call) -> Result<Response<Done>, Status> {
+        match self.answer(call).await? {
+            Reply::Done(done) => Ok(done.into()),
+            _ => Err(unexpected()),
+        }
+    }
 }
 
 #[tonic::async_trait]
-impl Admin for Service {
+impl Admin for LocalNode {
+    type PullStream = BoxStream<'static, Result<Progress, Status>>;
     type LoadStream = BoxStream<'static, Result<LoadEvent, Status>>;
 
     async fn describe_node(
         &self,
         _: Request<DescribeNodeRequest>,
     ) -> Result<Response<DescribeNodeResponse>, Status> {
-        Ok(self.node.clone().into())
+        Ok(self.describe().into())
+    }
+
+    async fn set_presence(
+        &self,
+        call: Request<SetPresenceRequest>,
+    ) -> Result<Response<Done>, Status> {
+        self.give_up_work(call.into_inner().presence()).await.map_err(status)?;
+        Ok(Done {}.into())
+    }
+
+    async fn rotate_secret(
+        &self,
+        call: Request<RotateSecretRequest>,
+    ) -> Result<Response<RotateSecretResponse>, Status> {
+        let nodes = self.status(StatusRequest {}.into_request()).await?.into_inner().nodes;
+        Ok(self.rotate(nodes, &call.into_inner().without).await.map_err(status)?.into())
+    }
+
+    async fn pull(&self, call: Request<PullRequest>) -> Result<Response<Self::PullStream>, Status> {
+        Ok(self
+            .download(call.into_inner().source.unwrap_or_default())
+            .map_err(status)
+            .boxed()
+            .into())
     }
 
     async fn status(
@@ -114,14 +146,16 @@ impl Admin for Service {
         Ok(events.boxed().into())
     }
 
-    async fn unload(
-        &self,
-        call: Request<UnloadRequest>,
-    ) -> Result<Response<UnloadResponse>, Status> {
-        match self.answer(Call::Unload(call.into_inner())).await? {
-            Reply::Unloaded(done) => Ok(done.into()),
-            _ => Err(unexpected()),
-        }
+    async fn unload(&self, call: Request<UnloadRequest>) -> Result<Response<Done>, Status> {
+        self.done(Call::Unload(call.into_inner())).await
+    }
+
+    async fn remove(&self, call: Request<RemoveRequest>) -> Result<Response<Done>, Status> {
+        self.done(Call::Remove(call.into_inner())).await
+    }
+
+    async fn forget(&self, call: Request<ForgetRequest>) -> Result<Response<Done>, Status> {
+        self.done(Call::Forget(call.into_inner())).await
     }
 
     async fn expert_usage(

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use covey_proto::{
     NodeId,
-    peer::{self, CatalogEntry, WantedModel},
+    peer::{self, CatalogEntry, ModelSource, WantedModel},
 };
 use prost::Message;
 
@@ -31,14 +31,32 @@ impl Catalog {
 
     /// Sets what `name` means from now on; `None` unloads it.
     pub fn put(&mut self, name: &str, model: Option<WantedModel>, author: NodeId) {
+        let former = self.source(name).filter(|_| model.is_none()).cloned();
+        self.write(name, CatalogEntry { model, former, ..CatalogEntry::default() }, author);
+    }
+
+    /// Unloads `name`, and has every node delete what it has cached of `source`.
+    pub fn remove(&mut self, name: &str, source: ModelSource, author: NodeId) {
+        self.write(
+            name,
+            CatalogEntry { former: Some(source), is_removed: true, ..CatalogEntry::default() },
+            author,
+        );
+    }
+
+    fn write(&mut self, name: &str, entry: CatalogEntry, author: NodeId) {
         let latest = self.entries.values().map(|entry| entry.lamport_time).max().unwrap_or(0);
-        let entry = CatalogEntry {
-            name: name.to_owned(),
-            lamport_time: latest.saturating_add(1),
-            author: Some(author),
-            model,
-        };
-        self.entries.insert(name.to_owned(), entry);
+        let (name, lamport_time) = (name.to_owned(), latest.saturating_add(1));
+        self.entries.insert(
+            name.clone(),
+            CatalogEntry { name, lamport_time, author: Some(author), ..entry },
+        );
+    }
+
+    /// What `name` means, or last meant.
+    pub fn source(&self, name: &str) -> Option<&ModelSource> {
+        let entry = self.entries.get(name)?;
+        entry.model.as_ref().map_or(entry.former.as_ref(), |model| model.source.as_ref())
     }
 
     /// What is wanted under `name`.
@@ -64,7 +82,7 @@ impl Catalog {
         let mut hasher = blake3::Hasher::new();
         for CatalogEntry { name, lamport_time, author, .. } in self.entries.values() {
             let (name, lamport_time, author) = (name.clone(), *lamport_time, *author);
-            let version = CatalogEntry { name, lamport_time, author, model: None };
+            let version = CatalogEntry { name, lamport_time, author, ..CatalogEntry::default() };
             hasher.update(&version.encode_length_delimited_to_vec());
         }
         Bytes::copy_from_slice(hasher.finalize().as_bytes())

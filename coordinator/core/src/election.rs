@@ -42,6 +42,13 @@ impl Election {
         self.stance.coordinator == Some(self.me)
     }
 
+    /// Stops leading, if it does.
+    pub fn stand_down(&mut self) {
+        if self.leads() {
+            self.stance = Stance { term: self.stance.term, coordinator: None, followers: 0 };
+        }
+    }
+
     /// Reconsiders, given the stances of the other ready nodes. `arriving` holds a claim back while
     /// a connected peer has yet to be heard.
     pub fn handle_peers(&mut self, peers: &[(NodeId, Stance)], arriving: bool, now: Duration) {

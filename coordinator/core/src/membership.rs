@@ -1,13 +1,13 @@
 //! Which nodes are alive, and what each last said about itself.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
 use covey_proto::{
     NodeId,
-    peer::{Heartbeat, NodeCard, Stance},
+    peer::{Heartbeat, NodeCard, Presence, Stance},
 };
 
 /// A node gossips its heartbeat at the first tick after this long: twice a second.
@@ -19,12 +19,37 @@ pub const SILENCE_LIMIT: Duration = Duration::from_millis(2500);
 /// How long a new data connection may wait for its first heartbeat and still count as arriving.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(3);
 
+/// A large fetch waits this long for a node that was lost, and any fetch waits this long after a
+/// start for the nodes of the last run.
+const LOSS_PATIENCE: Duration = Duration::from_secs(30);
+const START_PATIENCE: Duration = Duration::from_secs(120);
+
+/// A node whose link has gone this often within the window is held back, until it has kept one for
+/// the time of probation.
+const FLAPS: usize = 3;
+const FLAP_WINDOW: Duration = Duration::from_secs(300);
+const PROBATION: Duration = Duration::from_secs(60);
+
+/// The nodes that are away and may soon be back.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Awaited {
+    pub nodes: usize,
+    /// Whether one of them has not been heard since this node started.
+    pub is_cold: bool,
+    /// The time for which they are awaited in all.
+    pub longest: Duration,
+}
+
 /// The nodes that this one has heard of, itself included.
 #[derive(Debug)]
 pub struct Members {
     me: NodeId,
     heard: BTreeMap<NodeId, Heard>,
     links: BTreeMap<NodeId, Link>,
+    /// The nodes of the last run that have not been heard in this one.
+    absent: BTreeSet<NodeId>,
+    /// When each node's link last went.
+    losses: BTreeMap<NodeId, VecDeque<Duration>>,
 }
 
 #[derive(Debug)]
@@ -42,8 +67,9 @@ struct Link {
 
 impl Members {
     /// Starts with nobody; a node hears its own heartbeat like any other.
-    pub fn new(me: NodeId) -> Self {
-        Self { me, heard: BTreeMap::new(), links: BTreeMap::new() }
+    pub fn new(me: NodeId, last_run: &[NodeId]) -> Self {
+        let (heard, links, losses) = Default::default();
+        Self { me, heard, links, absent: last_run.iter().copied().collect(), losses }
     }
 
     /// This node.
@@ -60,6 +86,7 @@ impl Members {
                 && known.heartbeat.sequence >= heartbeat.sequence
         });
         if !overtaken {
+            self.absent.remove(&from);
             let first_at = known.map_or(now, |known| known.first_at);
             self.heard.insert(from, Heard { heartbeat, first_at, last_at: now });
         }
@@ -74,10 +101,66 @@ impl Members {
 
     /// Takes the mesh's data connections, each with its serial.
     pub fn handle_links(&mut self, serials: &BTreeMap<NodeId, u64>, now: Duration) {
+        for peer in self.links.keys().filter(|peer| !serials.contains_key(peer)) {
+            let losses = self.losses.entry(*peer).or_default();
+            losses.push_front(now);
+            losses.truncate(FLAPS);
+        }
         self.links.retain(|peer, link| serials.get(peer) == Some(&link.serial));
         for (&peer, &serial) in serials {
             self.links.entry(peer).or_insert(Link { serial, since: now });
         }
+    }
+
+    /// Drops the nodes that have left, and those of `forgotten` that are not running.
+    pub fn forget(&mut self, forgotten: &[NodeId], now: Duration) {
+        let is_gone = |&node: &NodeId| {
+            !self.is_ready(node, now)
+                && (forgotten.contains(&node) || self.presence(node) == Presence::Leaving)
+        };
+        for node in
+            self.heard.keys().chain(&self.absent).copied().filter(is_gone).collect::<Vec<_>>()
+        {
+            self.heard.remove(&node);
+            self.absent.remove(&node);
+            self.losses.remove(&node);
+        }
+    }
+
+    /// The other nodes that the next start should wait for.
+    pub fn known(&self, now: Duration) -> Vec<NodeId> {
+        let absent = self.absent.iter().filter(|_| now < START_PATIENCE);
+        let all: BTreeSet<_> =
+            self.heard.keys().chain(absent).filter(|&&it| it != self.me).collect();
+        all.into_iter().copied().collect()
+    }
+
+    /// The nodes that are away, and may soon be back.
+    pub fn awaited(&self, now: Duration) -> Awaited {
+        let cold = if now < START_PATIENCE { self.absent.len() } else { 0 };
+        let is_lost = |&(&node, heard): &(&NodeId, &Heard)| {
+            !self.is_ready(node, now) && now < heard.last_at + LOSS_PATIENCE
+        };
+        let longest = if cold > 0 { START_PATIENCE } else { LOSS_PATIENCE };
+        Awaited {
+            nodes: cold + self.heard.iter().filter(is_lost).count(),
+            is_cold: cold > 0,
+            longest,
+        }
+    }
+
+    /// Whether the node keeps dropping out, and has not been back for long.
+    pub fn is_held_back(&self, node: NodeId, now: Duration) -> bool {
+        let flaps = self
+            .losses
+            .get(&node)
+            .is_some_and(|it| it.len() == FLAPS && it[0] < it[FLAPS - 1] + FLAP_WINDOW);
+        flaps && self.links.get(&node).is_some_and(|link| now < link.since + PROBATION)
+    }
+
+    /// Whether the node said that it takes work.
+    pub fn presence(&self, node: NodeId) -> Presence {
+        self.heartbeat(node).map_or(Presence::Active, Heartbeat::presence)
     }
 
     /// This node's data connections, each with its serial.
@@ -169,7 +252,7 @@ mod tests {
 
     #[test]
     fn a_node_is_ready_only_while_both_planes_reach_it() {
-        let mut members = Members::new(id(0));
+        let mut members = Members::new(id(0), &[]);
         let start = Duration::ZERO;
         members.handle_links(&[(id(1), 7)].into(), start);
         assert!(!members.is_ready(id(1), start) && members.any_arriving(start));
@@ -182,7 +265,7 @@ mod tests {
 
     #[test]
     fn an_overtaken_heartbeat_is_dropped_but_a_restart_is_not() {
-        let mut members = Members::new(id(0));
+        let mut members = Members::new(id(0), &[]);
         members.handle_heartbeat(id(1), beat("new", 1, 9), Duration::ZERO);
         members.handle_heartbeat(id(1), beat("old", 1, 8), Duration::ZERO);
         assert_eq!(members.card(id(1)).unwrap().name, "new");
@@ -192,7 +275,7 @@ mod tests {
 
     #[test]
     fn a_namesake_gets_a_suffix_until_the_first_holder_is_lost() {
-        let mut members = Members::new(id(0));
+        let mut members = Members::new(id(0), &[]);
         let second = Duration::from_secs(1);
         members.handle_heartbeat(id(2), beat("pc", 1, 1), Duration::ZERO);
         members.handle_heartbeat(id(1), beat("pc", 1, 1), second);

@@ -56,15 +56,17 @@ impl Relay {
         }
     }
 
-    /// Sends the calls that `contact` has not seen, or fails those that have waited too long.
-    pub fn advance(&mut self, contact: Option<Contact>, now: Duration, out: &mut Outbox) {
+    /// Sends the calls that `contact` has not seen, or fails those that have waited too long. With
+    /// no contact, the error says why, if that is known.
+    pub fn advance(&mut self, contact: Result<Contact, String>, now: Duration, out: &mut Outbox) {
         self.calls.retain(|&id, call| {
-            let Some(contact) = contact else {
-                let waits = now < call.deadline;
-                if !waits {
-                    out.push(Action::Answer { id, reply: Reply::Failure(no_coordinator()) });
+            let contact = match &contact {
+                Ok(contact) => *contact,
+                Err(_) if now < call.deadline => return true,
+                Err(why) => {
+                    out.push(Action::Answer { id, reply: Reply::Failure(no_coordinator(why)) });
+                    return false;
                 }
-                return waits;
             };
             call.deadline = now + COORDINATOR_WAIT;
             if call.sent_to.replace(contact) != Some(contact) {
@@ -75,10 +77,8 @@ impl Relay {
     }
 }
 
-fn no_coordinator() -> Failure {
-    Failure::new(
-        FailureKind::Unavailable,
-        "this node cannot reach the cluster's coordinator; check that its two UDP ports are open \
-         to every other node",
-    )
+fn no_coordinator(why: &str) -> Failure {
+    let usual = "this node cannot reach the cluster's coordinator; check that its two UDP ports are \
+                 open to every other node";
+    Failure::new(FailureKind::Unavailable, if why.is_empty() { usual } else { why })
 }

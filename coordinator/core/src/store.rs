@@ -73,7 +73,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let entry = CatalogEntry { name: "m".into(), lamport_time: 3, ..Default::default() };
         let catalog = Some(Catalog { entries: vec![entry] });
-        let state = StoredState { format_version: 1, term: 7, catalog };
+        let state = StoredState { format_version: 1, term: 7, catalog, nodes: Vec::new() };
         save(folder.path(), state.clone()).unwrap();
         assert_eq!(fs::read(folder.path().join(FILE_NAME)).unwrap(), VERSION_1);
         assert_eq!(load(folder.path()).unwrap(), state);

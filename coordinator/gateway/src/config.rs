@@ -2,8 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
+use covey_actors::Secret;
 use covey_proto::{admin::LoadRequest, peer::admin_reply::Reply};
 use futures::stream::BoxStream;
+use tokio::sync::watch;
 
 /// Has the cluster load a model, and gives the coordinator's replies up to its final one.
 pub type Loader = Arc<dyn Fn(LoadRequest) -> BoxStream<'static, Reply> + Send + Sync>;
@@ -13,8 +15,9 @@ pub type Loader = Arc<dyn Fn(LoadRequest) -> BoxStream<'static, Reply> + Send + 
 pub struct GatewayConfig {
     /// The keys that clients may present. With none, the API is open.
     pub api_keys: Vec<String>,
-    /// Accepted wherever a key is, so that the `covey` command needs no second credential.
-    pub admin_token: String,
+    /// Its admin token is accepted wherever a key is, so that the `covey` command needs no second
+    /// credential.
+    pub secret: watch::Receiver<Secret>,
     /// The names that a request may have as its Host, beside `localhost` and addresses. `*` is any.
     pub allowed_hosts: Vec<String>,
     /// The web pages that may call the API, beside the node's own. `*` is any.
@@ -27,8 +30,8 @@ pub struct GatewayConfig {
 
 impl GatewayConfig {
     /// These credentials, and defaults for the rest.
-    pub fn new(api_keys: Vec<String>, admin_token: String) -> Self {
-        Self { api_keys, admin_token, ..Self::default() }
+    pub fn new(api_keys: Vec<String>, secret: watch::Receiver<Secret>) -> Self {
+        Self { api_keys, secret, ..Self::default() }
     }
 }
 
@@ -36,7 +39,7 @@ impl Default for GatewayConfig {
     fn default() -> Self {
         Self {
             api_keys: Vec::new(),
-            admin_token: String::new(),
+            secret: watch::channel(Secret::generate()).1,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
             loader: None,

@@ -77,10 +77,11 @@ impl ErrorKind {
     }
 }
 
+/// Why a request failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub(crate) struct ApiError {
-    pub kind: ErrorKind,
+pub struct ApiError {
+    pub(crate) kind: ErrorKind,
     /// The cause and the remedy, for a person.
     pub message: String,
     /// The path of the field at fault, such as `messages[1].role`.
@@ -88,24 +89,26 @@ pub(crate) struct ApiError {
 }
 
 impl ApiError {
-    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string(), field: None }
     }
 
-    pub fn invalid(field: &str, problem: impl Display) -> Self {
+    pub(crate) fn invalid(field: &str, problem: impl Display) -> Self {
         Self::new(ErrorKind::Invalid, format_args!("invalid `{field}`: {problem}")).at(field)
     }
 
-    pub fn unsupported(field: &str, problem: impl Display) -> Self {
+    pub(crate) fn unsupported(field: &str, problem: impl Display) -> Self {
         Self::new(ErrorKind::Unsupported, format_args!("unsupported `{field}`: {problem}"))
             .at(field)
     }
 
-    pub fn no_coordinator() -> Self {
-        Self::new(ErrorKind::Unavailable, "this node knows no coordinator yet; try again shortly")
+    /// `why` is empty if it is not known.
+    pub(crate) fn no_coordinator(why: &str) -> Self {
+        let usual = "this node knows no coordinator yet; try again shortly";
+        Self::new(ErrorKind::Unavailable, if why.is_empty() { usual } else { why })
     }
 
-    pub fn at(self, field: &str) -> Self {
+    pub(crate) fn at(self, field: &str) -> Self {
         Self { field: Some(field.to_owned()), ..self }
     }
 }

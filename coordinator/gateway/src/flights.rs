@@ -42,11 +42,12 @@ const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// The `request` of a sequence's first `Submit`. Later ones count up in its low bits, so that
 /// nothing said of an earlier one is taken for theirs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct SequenceId(u64);
+pub struct SequenceId(u64);
 
 impl SequenceId {
     const ATTEMPT_BITS: u64 = 0xFFFF;
 
+    /// The sequence that a request is an attempt at.
     pub fn of(request: u64) -> Self {
         Self(request & !Self::ATTEMPT_BITS)
     }
@@ -60,8 +61,10 @@ impl SequenceId {
 /// One term of one coordinator, over one connection. When any part changes, the coordinator may
 /// have forgotten a sequence or a message may have been lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Upstream {
+pub struct Upstream {
+    /// The coordinator.
     pub coordinator: NodeId,
+    /// The term in which it took office.
     pub term: u64,
     /// The connection's serial; absent when the coordinator is this node.
     pub link: Option<u64>,
@@ -69,24 +72,31 @@ pub(crate) struct Upstream {
 
 /// What a sequence's owner is told.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Update {
+pub enum Update {
+    /// A scheduler has taken it.
     Accepted,
     /// The next tokens: the prompt's from its second on, if it is scored, and then the output's.
     Tokens(Vec<Token>),
+    /// It is complete.
     Finished(Finished),
+    /// It never will be.
     Failed(ApiError),
 }
 
 impl Update {
+    /// Whether nothing follows it.
     pub fn is_last(&self) -> bool {
         matches!(self, Self::Finished(_) | Self::Failed(_))
     }
 }
 
+/// What the driver does next.
 #[derive(Debug, PartialEq)]
 #[expect(clippy::large_enum_variant, reason = "an action is taken at once")]
-pub(crate) enum Action {
+pub enum Action {
+    /// Send this to the coordinator.
     Send(NodeId, Body),
+    /// Give this to the sequence's owner.
     Tell(SequenceId, Update),
 }
 
@@ -183,8 +193,9 @@ impl Flight {
     }
 }
 
+/// One gateway's sequences.
 #[derive(Debug, Default)]
-pub(crate) struct Flights {
+pub struct Flights {
     /// Where every flight that is not waiting was submitted.
     upstream: Option<Upstream>,
     flights: BTreeMap<SequenceId, Flight>,
@@ -204,6 +215,7 @@ impl Flights {
         self.upstream = upstream;
     }
 
+    /// Starts a sequence.
     pub fn submit(&mut self, submit: Submit, now: Duration) {
         let id = SequenceId::of(submit.request);
         let Some(upstream) = self.upstream else {
@@ -255,6 +267,7 @@ impl Flights {
         flight.outage.get_or_insert(Outage { cause, began: now, hope_at: now });
     }
 
+    /// Takes a coordinator's event.
     pub fn handle_generated(&mut self, from: NodeId, generated: Generated, now: Duration) {
         if self.upstream.is_none_or(|upstream| upstream.coordinator != from) {
             return;
@@ -319,6 +332,7 @@ impl Flights {
         }
     }
 
+    /// The next thing to do.
     pub fn poll(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }

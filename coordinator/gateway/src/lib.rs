@@ -12,7 +12,7 @@
 //! - `service`: the way from an HTTP request to its reply.
 //! - `models`: the cluster's models, and a tokenizer and template for each.
 //! - `sampling`, `guidance`, `prepare`: a request becomes token ids and explicit settings.
-//! - `flights`: the sequences in flight, with no I/O and no clock.
+//! - [`flights`]: the sequences in flight, with no I/O and no clock.
 //! - `actor`: the actor that drives them over the mesh.
 //! - `choice`, `reply`: tokens become events.
 
@@ -25,7 +25,7 @@ mod config;
 mod conversation;
 mod error;
 mod event;
-mod flights;
+pub mod flights;
 mod guidance;
 mod http;
 mod limits;
@@ -46,5 +46,6 @@ mod tests;
 
 pub use actor::Gateway;
 pub use config::{GatewayConfig, Loader};
+pub use error::ApiError;
 pub use router::GatewayHandle;
 pub use server::{Tls, TlsError, serve};

@@ -79,7 +79,9 @@ impl Models {
     /// Every model, ready or not. Without a coordinator nobody knows which there are.
     pub fn list(&self) -> Result<Vec<ServedModel>, ApiError> {
         let view = self.view.borrow();
-        view.coordinator.map(|_| view.models.clone()).ok_or_else(ApiError::no_coordinator)
+        view.coordinator
+            .map(|_| view.models.clone())
+            .ok_or_else(|| ApiError::no_coordinator(&view.detail))
     }
 
     pub fn find(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {

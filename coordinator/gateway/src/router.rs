@@ -44,7 +44,7 @@ impl GatewayHandle {
 
 /// Needs no key, so it tells nothing but whether a coordinator is known.
 async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>, OpenAiError> {
-    service.models.list()?;
+    service.models.list().map_err(|_| ApiError::no_coordinator(""))?;
     Ok(Json(json!({"status": "ok"})))
 }
 

@@ -186,6 +186,20 @@ pub trait Backend: Send + Sync + 'static {
     /// Copies one whole page over another.
     fn copy_page(&self, kv: &mut Self::Kv, from: u32, to: u32);
 
+    /// Appends a page of [`KvShape::page_bytes`] in the form that every backend reads: each token in
+    /// turn, with all heads' keys and then their values, as little-endian floats of the cache's type.
+    fn read_page(&self, kv: &Self::Kv, page: u32, bytes: &mut Vec<u8>);
+
+    /// Replaces a page with one that [`read_page`](Self::read_page) gave.
+    fn write_page(&self, kv: &mut Self::Kv, page: u32, bytes: &[u8]);
+
+    /// Appends a slot of [`DeltaShape::state_len`] values: for each element of each value head a
+    /// weight for each element of a key, and then the inputs that the next convolution spans.
+    fn read_slot(&self, states: &Self::States, slot: u32, values: &mut Vec<f32>);
+
+    /// Replaces a slot with one that [`read_slot`](Self::read_slot) gave.
+    fn write_slot(&self, states: &mut Self::States, slot: u32, values: &[f32]);
+
     /// Chooses experts for each row of `logits`, which has one column an expert.
     fn route(
         &self,

@@ -251,6 +251,11 @@ impl DeltaShape {
         2 * self.key_heads * self.key_size + self.value_heads * self.value_size
     }
 
+    /// The values of one sequence's state.
+    pub fn state_len(&self) -> usize {
+        self.value_heads * self.value_size * self.key_size + (self.taps - 1) * self.channels()
+    }
+
     /// The most bytes that one sequence's state takes, with room for padding.
     pub fn slot_bytes(&self) -> u64 {
         let matrices = self.value_heads * self.key_size * self.value_size.next_multiple_of(32);

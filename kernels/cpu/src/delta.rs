@@ -17,6 +17,7 @@ pub struct States {
     shape: DeltaShape,
     /// The values of one head's panels.
     head_len: usize,
+    lanes: usize,
     bytes: MmapMut,
 }
 
@@ -33,8 +34,34 @@ impl States {
         Ok(Self {
             shape,
             head_len,
+            lanes,
             bytes: reserve(shape.slot_bytes().saturating_mul(slots as u64))?,
         })
+    }
+
+    pub(crate) fn read(&self, slot: u32, values: &mut Vec<f32>) {
+        let held: &[f32] = bytemuck::cast_slice(&self.bytes);
+        values.extend(self.places(slot).map(|place| held[place]));
+    }
+
+    pub(crate) fn write(&mut self, slot: u32, values: &[f32]) {
+        let places = self.places(slot);
+        let held: &mut [f32] = bytemuck::cast_slice_mut(&mut self.bytes);
+        places.zip(values).for_each(|(place, &value)| held[place] = value);
+    }
+
+    /// Where each value of a slot is, in the order of [`covey_backend::Backend::read_slot`].
+    fn places(&self, slot: u32) -> impl Iterator<Item = usize> + use<> {
+        let Self { shape, head_len, lanes, .. } = *self;
+        let DeltaShape { value_heads, key_size, value_size, taps, .. } = shape;
+        let memories = (0..value_heads * value_size).flat_map(move |index| {
+            let (head, element) = (index / value_size, index % value_size);
+            let panel = head * head_len + element / lanes * lanes * key_size;
+            (panel + element % lanes..).step_by(lanes).take(key_size)
+        });
+        let history = (value_heads * head_len..).take((taps - 1) * shape.channels());
+        let start = slot as usize * shape.slot_bytes() as usize / size_of::<f32>();
+        memories.chain(history).map(move |place| start + place)
     }
 
     /// The panels and the history that the span starts from, in the slot that it writes.

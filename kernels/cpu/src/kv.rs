@@ -80,6 +80,41 @@ impl Pages {
         self.bytes.copy_within(from..from + self.shape.page_bytes() as usize, to);
     }
 
+    pub(crate) fn read(&self, page: u32, bytes: &mut Vec<u8>) {
+        let (len, start) = (self.shape.page_bytes() as usize, bytes.len());
+        bytes.resize(start + len, 0);
+        let (held, out) = (&self.bytes[self.head_at(page, 0)..][..len], &mut bytes[start..]);
+        match self.shape.ty {
+            KvType::F16 => self.gather::<2>(held.as_chunks().0, out.as_chunks_mut().0),
+            KvType::F32 => self.gather::<4>(held.as_chunks().0, out.as_chunks_mut().0),
+        }
+    }
+
+    fn gather<const BYTES: usize>(&self, page: &[[u8; BYTES]], tokens: &mut [[u8; BYTES]]) {
+        let Self { shape, lanes, .. } = *self;
+        for (token, row) in tokens.chunks_mut(page.len() / PAGE_TOKENS).enumerate() {
+            let (keys, values) = row.split_at_mut(shape.heads * shape.key_size);
+            Slot { shape, lanes, token }.take(page, keys, values);
+        }
+    }
+
+    pub(crate) fn write(&mut self, page: u32, bytes: &[u8]) {
+        match self.shape.ty {
+            KvType::F16 => self.scatter::<2>(page, bytes.as_chunks().0),
+            KvType::F32 => self.scatter::<4>(page, bytes.as_chunks().0),
+        }
+    }
+
+    fn scatter<const BYTES: usize>(&mut self, page: u32, tokens: &[[u8; BYTES]]) {
+        let (shape, lanes, start) = (self.shape, self.lanes, self.head_at(page, 0));
+        let page = self.bytes[start..][..shape.page_bytes() as usize].as_chunks_mut().0;
+        assert_eq!(tokens.len(), page.len(), "it is a whole page");
+        for (token, row) in tokens.chunks(page.len() / PAGE_TOKENS).enumerate() {
+            let (keys, values) = row.split_at(shape.heads * shape.key_size);
+            Slot { shape, lanes, token }.fill(page, keys, values);
+        }
+    }
+
     pub(crate) fn store(&mut self, pages: &[u32], position: usize, keys: &[f32], values: &[f32]) {
         let Self { shape, lanes, .. } = *self;
         let values = if shape.values_in_keys { &[] } else { values };
@@ -122,6 +157,22 @@ impl Slot {
             }
             for (panel, run) in values.chunks_mut(lanes * PAGE_TOKENS).zip(value.chunks(lanes)) {
                 panel[token * run.len()..][..run.len()].copy_from_slice(run);
+            }
+        }
+    }
+
+    /// The reverse of [`fill`](Self::fill).
+    fn take<T: Copy>(&self, page: &[T], keys: &mut [T], values: &mut [T]) {
+        let Self { shape, lanes, token } = *self;
+        let (key_size, value_size) = (shape.key_size, shape.head_elements() - shape.key_size);
+        for (index, head) in page.chunks(shape.head_elements() * PAGE_TOKENS).enumerate() {
+            let (key_panels, value_panels) = head.split_at(key_size * PAGE_TOKENS);
+            let panel = key_panels[token / lanes * lanes * key_size + token % lanes..].iter();
+            let key = keys[index * key_size..][..key_size].iter_mut();
+            key.zip(panel.step_by(lanes)).for_each(|(to, from)| *to = *from);
+            let runs = values[index * value_size..][..value_size].chunks_mut(lanes);
+            for (panel, run) in value_panels.chunks(lanes * PAGE_TOKENS).zip(runs) {
+                run.copy_from_slice(&panel[token * run.len()..][..run.len()]);
             }
         }
     }

@@ -7,10 +7,14 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use axum::http;
-use covey_proto::admin::{
-    DescribeNodeRequest, DescribeNodeResponse, ExpertUsageRequest, ExpertUsageResponse,
-    LoadProgress, LoadRequest, Model, PlanRequest, StatusRequest, StatusResponse, UnloadRequest,
-    admin_client::AdminClient, load_event::Event,
+use covey_proto::{
+    admin::{
+        DescribeNodeRequest, DescribeNodeResponse, ExpertUsageRequest, ExpertUsageResponse,
+        ForgetRequest, LoadProgress, LoadRequest, Model, PlanRequest, PullRequest, RemoveRequest,
+        RotateSecretRequest, RotateSecretResponse, SetPresenceRequest, StatusRequest,
+        StatusResponse, UnloadRequest, admin_client::AdminClient, load_event::Event,
+    },
+    peer::{ModelSource, Presence, Progress},
 };
 use tonic::{Code, Status, body::Body, service::Routes, transport::Endpoint};
 use tower::{BoxError, Service, ServiceExt, util::BoxCloneService};
@@ -131,6 +135,45 @@ impl Admin {
 
     pub async fn expert_usage(&mut self, name: String) -> Result<ExpertUsageResponse, CallError> {
         Ok(self.client.expert_usage(ExpertUsageRequest { name }).await?.into_inner())
+    }
+
+    pub async fn pull(
+        &mut self,
+        source: ModelSource,
+        progress: impl Fn(Progress),
+    ) -> Result<(), CallError> {
+        let mut events = self.client.pull(PullRequest { source: Some(source) }).await?.into_inner();
+        while let Some(event) = events.message().await? {
+            progress(event);
+        }
+        Ok(())
+    }
+
+    pub async fn remove(
+        &mut self,
+        name: String,
+        source: Option<ModelSource>,
+    ) -> Result<(), CallError> {
+        Ok(self.client.remove(RemoveRequest { name, source }).await.map(drop)?)
+    }
+
+    pub async fn set_presence(&mut self, presence: Presence) -> Result<(), CallError> {
+        Ok(self
+            .client
+            .set_presence(SetPresenceRequest { presence: presence.into() })
+            .await
+            .map(drop)?)
+    }
+
+    pub async fn rotate_secret(
+        &mut self,
+        without: Vec<String>,
+    ) -> Result<RotateSecretResponse, CallError> {
+        Ok(self.client.rotate_secret(RotateSecretRequest { without }).await?.into_inner())
+    }
+
+    pub async fn forget(&mut self, name: String) -> Result<(), CallError> {
+        Ok(self.client.forget(ForgetRequest { name }).await.map(drop)?)
     }
 
     pub async fn unload(&mut self, name: String) -> Result<(), CallError> {

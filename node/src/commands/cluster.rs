@@ -2,20 +2,18 @@
 
 use anyhow::{Context, Result, bail};
 
+use covey_actors::{Library, parse_source};
+
 use super::{described, reach};
 use crate::{
     bench,
-    cli::{Bench, Format, Load, Plan},
+    cli::{Bench, Format, Load, Plan, Pull},
     client::Api,
     report::{coverage, json, tables},
     runtime,
     settings::Settings,
     terminal::{self, print, print_json},
 };
-
-pub async fn invite(settings: &Settings) -> Result<()> {
-    terminal::print_line(reach::node(settings).await?.describe_node().await?.invite)
-}
 
 pub async fn status(settings: &Settings, format: Format) -> Result<()> {
     let status = reach::node(settings).await?.status().await?;
@@ -53,6 +51,26 @@ pub async fn load(settings: &Settings, Load { model, flags }: Load) -> Result<()
 pub async fn unload(settings: &Settings, name: String) -> Result<()> {
     reach::node(settings).await?.unload(name.clone()).await?;
     terminal::print_line(format_args!("{name} is unloaded."))
+}
+
+pub async fn pull(settings: &Settings, Pull { model, quant, machine }: Pull) -> Result<()> {
+    let source = parse_source(&model, quant.as_deref())?;
+    match reach::node_if_any(settings, &machine).await? {
+        Some(mut admin) => admin.pull(source, terminal::own_meter()).await?,
+        None => {
+            drop(Library::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?)
+        }
+    }
+    terminal::print_line(format_args!("{model} is on this machine."))
+}
+
+pub async fn remove(settings: &Settings, model: String) -> Result<()> {
+    let source = parse_source(&model, None);
+    match reach::node_if_any(settings, &Default::default()).await? {
+        Some(mut admin) => admin.remove(model.clone(), source.ok()).await?,
+        None => Library::new(settings.weights.clone()).remove(&source?),
+    }
+    terminal::print_line(format_args!("{model} is removed."))
 }
 
 pub async fn coverage(settings: &Settings, name: String, format: Format) -> Result<()> {

@@ -7,6 +7,7 @@ use covey_actors::{Described, Library, estimate_costs};
 use covey_core::planning::{self, Candidate, PlanInput};
 use covey_cpu::Cpu;
 use covey_formats::{BlockType, GgufFile, Header};
+use covey_model::spec::layer_of;
 use covey_proto::{
     NodeId,
     admin::Model,
@@ -55,6 +56,8 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         candidates,
         left_out: Vec::new(),
         previous: None,
+        edition: Default::default(),
+        bystanders: Vec::new(),
     };
     let mut model = planning::plan(&input)?.summary;
     model.notes.push(NOTE.into());
@@ -70,6 +73,7 @@ async fn describe(settings: &Settings, source: ModelSource) -> Result<Described>
             header: GgufFile::read_header(path)?,
             source,
             digest: Default::default(),
+            holdings: Default::default(),
         });
     }
     Ok(Library::new(settings.weights.clone()).read_header(&source).await?)
@@ -78,13 +82,7 @@ async fn describe(settings: &Settings, source: ModelSource) -> Result<Described>
 /// llama.cpp's mix: Q4_K, with Q6_K for the head and, in half of the layers, for values and `down`.
 /// Rows that are not whole blocks of those take Q5_0 and Q8_0.
 fn retype_as_q4_k_m(header: &mut Header) {
-    let layer_of = |name: &str| name.strip_prefix("blk.")?.split_once('.')?.0.parse::<usize>().ok();
-    let layers = header
-        .tensors
-        .iter()
-        .filter_map(|tensor| layer_of(&tensor.name))
-        .max()
-        .map_or(0, |last| last + 1);
+    let layers = header.tensors.iter().filter_map(layer_of).max().map_or(0, |last| last + 1);
     let head = if header.tensor("output.weight").is_some() {
         "output.weight"
     } else {
@@ -92,7 +90,7 @@ fn retype_as_q4_k_m(header: &mut Header) {
     };
     for tensor in &mut header.tensors {
         let is_sensitive = tensor.name.contains("attn_v.") || tensor.name.contains("ffn_down");
-        let has_more_bits = layer_of(&tensor.name).map_or(tensor.name == head, |layer| {
+        let has_more_bits = layer_of(tensor).map_or(tensor.name == head, |layer| {
             is_sensitive
                 && (layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2)
         });

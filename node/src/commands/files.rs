@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use covey_actors::{Library, conversion_type, parse_source};
+use covey_actors::{Library, conversion_type, is_gguf, parse_source};
 use covey_convert::Conversion;
 use covey_formats::Metadata;
 use covey_proto::peer::Progress;
@@ -31,7 +31,7 @@ pub async fn convert(settings: &Settings, Convert { model, quant, output }: Conv
     let source = parse_source(&model, quant.as_deref())?;
     let pinned = library.read_header(&source).await?.source;
     ensure!(
-        !is_gguf(pinned.quant.as_ref()) && !Path::new(&model).is_file(),
+        !is_gguf(&pinned.quant) && !Path::new(&model).is_file(),
         "{model} is already a GGUF file; convert a Hugging Face checkpoint, or use llama-quantize"
     );
     let folder = library.fetch(&source, true, terminal::own_meter()).await?;
@@ -93,8 +93,4 @@ async fn vocabulary(settings: &Settings, model: &str) -> Result<Metadata> {
 /// Windows editors begin UTF-8 with a byte-order mark, which is no part of the text.
 fn without_mark(text: &str) -> &str {
     text.trim_start_matches('\u{feff}')
-}
-
-fn is_gguf(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
 }

@@ -2,6 +2,7 @@
 //!
 //! - `reach`: finds this machine's node, or embeds one.
 //! - `cluster`: commands that ask a node.
+//! - `membership`: commands that change who is in the cluster.
 //! - `described`: a plan for machines that are only described.
 //! - `run`: a prompt or a chat.
 //! - `files`: commands that read a model's files and need no node.
@@ -11,11 +12,13 @@ mod cluster;
 mod described;
 mod files;
 mod inspect;
+mod membership;
 mod reach;
 mod run;
 
 use anyhow::Result;
 use clap::CommandFactory;
+use covey_proto::peer::Presence;
 
 use crate::{
     cli::{Cli, Command, ExpertsCommand, ModelCommand, NodeCommand},
@@ -29,6 +32,7 @@ pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) ->
         Command::Node(NodeCommand::Join(join)) => (join.flags.clone(), "error,covey=info"),
         Command::Run(run) => ((&run.machine).into(), "error"),
         Command::Plan(plan) => ((&plan.machine).into(), "error"),
+        Command::Model(ModelCommand::Pull(pull)) => ((&pull.machine).into(), "error"),
         _ => (NodeFlags::default(), "error"),
     };
     logs::start(environment.text("COVEY_LOG")?.unwrap_or(log_filter))?;
@@ -39,7 +43,17 @@ pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) ->
             let invite = join.invite.as_deref().map(str::parse).transpose()?;
             runtime::serve(settings, invite, join.replace).await
         }
-        Command::Node(NodeCommand::Invite) => cluster::invite(&settings).await,
+        Command::Node(NodeCommand::Invite(invite)) => membership::invite(&settings, invite).await,
+        Command::Node(NodeCommand::Pause) => {
+            membership::set_presence(&settings, Presence::Paused).await
+        }
+        Command::Node(NodeCommand::Resume) => {
+            membership::set_presence(&settings, Presence::Active).await
+        }
+        Command::Node(NodeCommand::Leave) => {
+            membership::set_presence(&settings, Presence::Leaving).await
+        }
+        Command::Node(NodeCommand::Forget { name }) => membership::forget(&settings, name).await,
         Command::Node(NodeCommand::Token) => terminal::print_line(reach::token(&settings)?),
         Command::Status(format) => cluster::status(&settings, format).await,
         Command::Plan(plan) => cluster::plan(&settings, plan).await,
@@ -61,6 +75,8 @@ async fn model(settings: &Settings, command: ModelCommand) -> Result<()> {
         ModelCommand::Load(load) => cluster::load(settings, load).await,
         ModelCommand::List(format) => cluster::list(settings, format).await,
         ModelCommand::Unload { name } => cluster::unload(settings, name).await,
+        ModelCommand::Pull(pull) => cluster::pull(settings, pull).await,
+        ModelCommand::Remove { model } => cluster::remove(settings, model).await,
         ModelCommand::Inspect(inspect) => inspect::inspect(settings, inspect).await,
         ModelCommand::Convert(convert) => files::convert(settings, convert).await,
         ModelCommand::Tokenize { model } => files::tokenize(settings, &model).await,

@@ -1,6 +1,7 @@
 //! What `--json` prints.
 
 use covey_proto::admin::{ExpertHolder, Link, Model, Node, Stage, StatusResponse};
+use covey_proto::peer::Progress;
 use serde_json::{Value, json};
 
 use super::{hit_rates, word};
@@ -30,6 +31,16 @@ pub fn model(model: &Model) -> Value {
         "predicted_prefill_tokens_per_second": model.predicted_prefill_tokens_per_second,
         "stages": list(&model.stages, stage),
         "expert_workers": list(&model.expert_workers, holder),
+        "transfers": list(&model.transfers, |it| json!({
+            "node": it.node,
+            "download_bytes": it.download_bytes,
+            "disk_bytes": it.disk_bytes,
+            "spare_bytes": it.spare_bytes,
+        })),
+        "progress": list(&model.progress, |it| {
+            let Progress { activity, done_bytes, total_bytes } = it.progress.clone().unwrap_or_default();
+            json!({"node": it.node, "activity": activity, "done_bytes": done_bytes, "total_bytes": total_bytes})
+        }),
         "unused": list(&model.unused, |node| json!({"node": node.node, "reason": node.reason})),
         "context": model.context,
         "parallel": model.parallel,
@@ -55,6 +66,7 @@ fn node(node: &Node) -> Value {
         "planned_bytes": node.planned_bytes,
         "threads": node.threads,
         "cpu": node.cpu,
+        "detail": node.detail,
     })
 }
 

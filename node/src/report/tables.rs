@@ -65,7 +65,7 @@ pub fn plan(model: &Model) -> String {
                 &figure(stage.decode_ms),
             ]);
         }
-        text = table.to_string() + &experts(model);
+        text = table.to_string() + &experts(model) + &transfers(model);
         remarks.push(format!(
             "Predicted: {} tokens a second, and {} for a prompt.",
             figure(model.predicted_tokens_per_second),
@@ -79,6 +79,18 @@ pub fn plan(model: &Model) -> String {
             word(model.kv_type().as_str_name())
         ));
     }
+    remarks
+        .extend(model.protected.then(|| "It is protected: any one node may be lost.".to_owned()));
+    remarks.extend(model.progress.iter().map(|it| {
+        let work = it.progress.clone().unwrap_or_default();
+        format!(
+            "{} is {}: {} of {}.",
+            it.node,
+            work.activity,
+            bytes(work.done_bytes),
+            bytes(work.total_bytes)
+        )
+    }));
     remarks.extend(
         model.unused.iter().map(|node| format!("{} is unused: {}", node.node, node.reason)),
     );
@@ -117,6 +129,20 @@ fn experts(model: &Model) -> String {
     format!("\n{table}\n")
 }
 
+/// Nothing, if every node reads the user's own file.
+fn transfers(model: &Model) -> String {
+    let mut table = Table::new(&["NODE", "DOWNLOAD", "DISK", "SPARE COPIES"]).figures(1..4);
+    for it in &model.transfers {
+        table.row(&[
+            &it.node,
+            &bytes(it.download_bytes),
+            &bytes(it.disk_bytes),
+            &bytes(it.spare_bytes),
+        ]);
+    }
+    if model.transfers.is_empty() { String::new() } else { format!("\n{table}\n") }
+}
+
 fn nodes(nodes: &[Node]) -> String {
     let titles = ["NODE", "STATE", "CPU", "THREADS", "MEMORY", "PLANNED", "VERSION"];
     let mut table = Table::new(&titles).figures(3..6);
@@ -131,7 +157,10 @@ fn nodes(nodes: &[Node]) -> String {
             &node.version,
         ]);
     }
-    table.to_string()
+    let details = nodes.iter().filter(|node| !node.detail.is_empty());
+    details.fold(table.to_string(), |text, node| {
+        text + &line(&format!("{}: {}.", node.name, node.detail)) + "\n"
+    })
 }
 
 fn links(links: &[Link]) -> String {

@@ -70,7 +70,8 @@ impl Home {
     /// Where this cluster's catalog goes. Each has its own, so that a node that moves takes no
     /// models with it.
     pub fn catalog_dir(&self, cluster: &Cluster) -> Result<PathBuf> {
-        let folder = self.folder.join("clusters").join(cluster.secret.cluster_id());
+        let folder =
+            self.folder.join("clusters").join(cluster.secret.first_cluster_id(&self.folder)?);
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
         Ok(folder)
     }

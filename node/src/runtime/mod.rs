@@ -11,12 +11,12 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::Result;
 use axum::Router;
 use covey_actors::{Histories, Identity, Network, Secret, StageConfig, StageWorker, WeightStore};
-use covey_core::{Coordinator, CoordinatorConfig};
+use covey_core::{Coordinator, CoordinatorConfig, admin::LocalNode};
 use covey_cpu::Cpu;
 use covey_gateway::{Gateway, GatewayConfig};
-use covey_proto::{admin::DescribeNodeResponse, peer::NodeCard};
+use covey_proto::peer::NodeCard;
 pub use serve::serve;
-use tonic::service::Routes;
+use tokio::sync::watch;
 
 use crate::{
     client::{Admin, Api},
@@ -25,7 +25,7 @@ use crate::{
 
 /// What a node's two servers serve. Its actors run for as long as these are held.
 struct Services {
-    admin: Routes,
+    node: LocalNode,
     api: Router,
     usage: Usage,
 }
@@ -42,19 +42,22 @@ impl Drop for Usage {
 /// A one-node cluster inside this process. It opens no port, and stores nothing but its caches and
 /// the experts' usage.
 pub fn embed(settings: &Settings) -> Result<(Admin, Api, Usage)> {
-    let network = Network::alone(Identity::generate().id());
-    let token = Secret::generate().admin_token();
-    let services = start(settings, network, &token, None, DescribeNodeResponse::default())?;
-    let Services { admin, api, usage } = services;
-    Ok((Admin::in_process(admin, &token), Api::in_process(api, token), usage))
+    let secret = Secret::generate();
+    let (token, network) =
+        (secret.admin_token(), Network::alone(Identity::generate().id(), secret));
+    let Services { node, api, usage } = start(settings, network, None, String::new())?;
+    Ok((
+        Admin::in_process(covey_core::admin::routes(node), &token),
+        Api::in_process(api, token),
+        usage,
+    ))
 }
 
 fn start(
     settings: &Settings,
     network: Network,
-    admin_token: &str,
     catalog_dir: Option<PathBuf>,
-    description: DescribeNodeResponse,
+    api_address: String,
 ) -> Result<Services> {
     let memory_bytes = memory::for_models(settings.memory_cap_bytes)?;
     let card = NodeCard {
@@ -78,9 +81,17 @@ fn start(
     };
     let reports = StageWorker::launch(stage, mesh.clone(), weights.clone())?;
     let config = CoordinatorConfig { card, data_dir: catalog_dir };
-    let coordinator = Coordinator::start(config, network, reports)?;
-    let config = GatewayConfig::new(settings.api_keys.clone(), admin_token.into());
-    let gateway = Gateway::start(config, mesh, weights, coordinator.view());
-    let admin = covey_core::admin::routes(coordinator, admin_token.into(), description);
-    Ok(Services { admin, api: gateway.router(), usage })
+    let coordinator = Coordinator::start(config, network.clone(), &weights, reports)?;
+    let config = GatewayConfig::new(settings.api_keys.clone(), network.secret());
+    let gateway = Gateway::start(config, mesh, weights.clone(), coordinator.view());
+    let node = LocalNode {
+        name: settings.name.clone(),
+        api_address,
+        has_given_secret: settings.secret.is_some(),
+        network,
+        weights,
+        coordinator,
+        stop: watch::Sender::new(None),
+    };
+    Ok(Services { node, api: gateway.router(), usage })
 }

@@ -5,7 +5,8 @@ use std::{future, io, net::SocketAddr, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use axum::serve::ListenerExt;
 use covey_actors::{Identity, Invite, Network, NetworkConfig};
-use covey_proto::admin::{DescribeNodeResponse, LoadRequest};
+use covey_core::admin::{LocalNode, routes};
+use covey_proto::{admin::LoadRequest, peer::Presence};
 use tokio::{net::TcpListener, signal};
 use tonic::transport::{Server, server::TcpIncoming};
 
@@ -18,6 +19,12 @@ use crate::{
 
 /// The pause before `--model` is tried again.
 const LOAD_RETRY: Duration = Duration::from_secs(2);
+
+/// How long a node that is signalled waits for others to take its work.
+const HANDOVER_LIMIT: Duration = Duration::from_secs(30);
+
+/// How long the answer to the call that stopped the node has to leave.
+const ANSWER_TIME: Duration = Duration::from_millis(100);
 
 /// Returns when the node is told to stop.
 pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) -> Result<()> {
@@ -36,6 +43,7 @@ pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) ->
     let inviters = inviters.iter().flatten().map(SocketAddr::to_string);
     let network = Network::start(NetworkConfig {
         identity: Identity::load_or_create(&settings.data_dir)?,
+        name: settings.name.clone(),
         secret: cluster.secret.clone(),
         listen: settings.listen,
         peers: settings.peers.iter().cloned().chain(inviters).collect(),
@@ -45,14 +53,9 @@ pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) ->
     .await?;
 
     let invite = Invite { secret: cluster.secret.clone(), addresses: network.addresses() };
-    let description = DescribeNodeResponse {
-        name: settings.name.clone(),
-        api_address: api_address.to_string(),
-        invite: invite.to_string(),
-    };
     let token = cluster.secret.admin_token();
     let catalog_dir = Some(home.catalog_dir(&cluster)?);
-    let services = super::start(&settings, network.clone(), &token, catalog_dir, description)?;
+    let services = super::start(&settings, network.clone(), catalog_dir, api_address.to_string())?;
     home.settle(&cluster)?;
 
     let listen: Vec<_> = invite.addresses.iter().map(SocketAddr::to_string).collect();
@@ -65,20 +68,46 @@ pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) ->
         terminal::print_line(&invite)?;
     }
 
-    let own_admin = Admin::in_process(services.admin.clone(), &token);
+    let own_admin = Admin::in_process(routes(services.node.clone()), &token);
     let admin = TcpIncoming::from(admin).with_nodelay(Some(true));
     // Without this, a token would wait for the acknowledgement of the one before it.
     let api = api.tap_io(|stream| drop(stream.set_nodelay(true)));
     let outcome = tokio::select! {
         served = axum::serve(api, services.api) => served.context("the HTTP server stopped"),
-        served = Server::builder().add_routes(services.admin).serve_with_incoming(admin) => {
+        served = Server::builder().add_routes(routes(services.node.clone())).serve_with_incoming(admin) => {
             served.context("the admin server stopped")
         }
         error = load_at_start(own_admin, model) => Err(error).context("cannot load --model"),
-        () = stopped => Ok(()),
+        outcome = stop(&services.node, &settings, stopped) => outcome,
     };
     network.shutdown().await;
     outcome
+}
+
+/// Returns when the node should stop, with its work on other nodes. A second signal ends the wait.
+async fn stop(
+    node: &LocalNode,
+    settings: &Settings,
+    stopped: impl Future<Output = ()>,
+) -> Result<()> {
+    let mut told = node.stop.subscribe();
+    let presence = tokio::select! {
+        () = stopped => None,
+        presence = told.wait_for(Option::is_some) => *presence?,
+    };
+    if presence == Some(Presence::Leaving) {
+        node.network.secret().borrow().forget(&settings.data_dir)?;
+    }
+    if presence.is_some() {
+        tokio::time::sleep(ANSWER_TIME).await;
+    } else if !node.network.mesh().links().borrow().is_empty() {
+        tracing::info!("handing this node's work over; signal again to stop at once");
+        tokio::select! {
+            _ = node.coordinator.set_presence(Presence::Stopping, HANDOVER_LIMIT) => {}
+            () = stop_signal()? => {}
+        }
+    }
+    Ok(())
 }
 
 async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {

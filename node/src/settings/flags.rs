@@ -42,7 +42,11 @@ pub struct MachineFlags {
     #[arg(long, value_parser = values::isa)]
     pub isa: Option<Isa>,
 
-    /// Where converted weights go [default: cache, in the data folder]
+    /// A cap on cached weights, such as 50GB [default: the free space less a reserve]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    pub disk: Option<u64>,
+
+    /// Where converted and fetched weights go [default: cache, in the data folder]
     #[arg(long, value_name = "DIR", value_parser = values::path)]
     pub cache_dir: Option<PathBuf>,
 }

@@ -10,7 +10,11 @@ use super::Environment;
 const ENDPOINT: &str = "https://huggingface.co";
 
 /// A user with no home folder, such as a service, keeps downloads beside the conversions.
-pub fn weights(environment: &Environment, cache_dir: PathBuf) -> Result<WeightsConfig> {
+pub fn weights(
+    environment: &Environment,
+    cache_dir: PathBuf,
+    disk_bytes: Option<u64>,
+) -> Result<WeightsConfig> {
     let user_cache = (environment.path("XDG_CACHE_HOME")?)
         .or_else(|| Some(environment.home.as_ref()?.join(".cache")))
         .unwrap_or_else(|| cache_dir.clone());
@@ -20,5 +24,5 @@ pub fn weights(environment: &Environment, cache_dir: PathBuf) -> Result<WeightsC
         token: environment.text("HF_TOKEN")?.map(String::from),
         cache_dir: environment.path("HF_HUB_CACHE")?.unwrap_or_else(|| home.join("hub")),
     };
-    Ok(WeightsConfig { cache_dir, hub })
+    Ok(WeightsConfig { cache_dir, disk_bytes, hub })
 }

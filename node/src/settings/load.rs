@@ -41,6 +41,10 @@ pub struct LoadFlags {
     #[arg(long, value_name = "NODE=COUNT,...", value_delimiter = ',', value_parser = layer_count)]
     layers: Vec<LayerCount>,
 
+    /// Fetch no spare copies of the weights
+    #[arg(long)]
+    no_protect: bool,
+
     /// What the planner minimises
     #[arg(long, value_enum, default_value_t)]
     goal: Goal,
@@ -101,6 +105,7 @@ impl LoadFlags {
             kv_tokens: self.kv_tokens,
             layers: self.layers.clone(),
             no_prefix_cache: self.no_prefix_cache,
+            no_protect: self.no_protect,
             ..LoadOptions::default()
         };
         options.set_split(match self.split {

@@ -84,7 +84,11 @@ impl Settings {
             threads: (layers.one("threads", machine.threads, values::threads)?)
                 .unwrap_or_else(covey_cpu::default_threads),
             isa: layers.one("isa", machine.isa, values::isa)?.unwrap_or_else(Isa::best),
-            weights: hub::weights(environment, cache_dir)?,
+            weights: hub::weights(
+                environment,
+                cache_dir,
+                layers.one("disk", machine.disk, values::size)?,
+            )?,
             listen: (layers.one("listen", flags.listen, values::listen_address)?)
                 .unwrap_or(LISTEN.into()),
             peers: layers.many("peer", flags.peer, values::peer)?,

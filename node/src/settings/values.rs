@@ -87,16 +87,20 @@ pub fn api_key(text: &str) -> Result<String, String> {
     }
 }
 
+pub fn size(text: &str) -> Result<u64, String> {
+    let size = text.parse().map(|ByteSize(bytes)| bytes);
+    size.map_err(|_| "write a size with its unit, like 600MiB or 12GB".into())
+}
+
 pub fn memory(text: &str) -> Result<u64, String> {
-    match text.parse() {
-        Ok(ByteSize(cap)) if cap > PROCESS_BYTES => Ok(cap),
-        Ok(ByteSize(cap)) => Err(format!(
+    match size(text)? {
+        cap if cap > PROCESS_BYTES => Ok(cap),
+        cap => Err(format!(
             "{} leaves nothing for models, since the process itself takes up to {}; write a \
              larger size with its unit, like 600MiB or 12GB",
             bytes(cap),
             bytes(PROCESS_BYTES)
         )),
-        Err(_) => Err("write a size with its unit, like 600MiB or 12GB".into()),
     }
 }
 

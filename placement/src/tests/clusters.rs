@@ -25,6 +25,7 @@ pub fn cluster(layers: usize, nodes: &[(u64, f64)]) -> Problem {
         layers: vec![LayerTime { decode_us, prefill_us: decode_us / 10.0 }; layers],
         head_us: 0.0,
         scheduler_round_trip_us: 0.0,
+        missing_bytes: Vec::new(),
     };
     Problem {
         model: Model {

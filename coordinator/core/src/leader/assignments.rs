@@ -39,7 +39,7 @@ impl Assignments {
             for report in world.reports(node) {
                 let pipeline = deployments.get(&report.model).map(|it| (it, &it.pipeline));
                 let release = match pipeline {
-                    Some((_, Some(pipeline))) => (!pipeline.uses(node)).then_some(pipeline.epoch),
+                    Some((_, Some(pipeline))) => (!pipeline.needs(node)).then_some(pipeline.epoch),
                     Some((it, None)) => it.is_abandoned().then(|| counter.epoch(world)),
                     None => (agrees
                         || report.epoch.is_some_and(|it| it.coordinator == Some(world.me)))
@@ -48,7 +48,7 @@ impl Assignments {
                 if release.is_some() && self.is_due(node, &report.model, None, world) {
                     out.send(
                         node,
-                        Assign { model: report.model.clone(), epoch: release, plan: None },
+                        Assign { model: report.model.clone(), epoch: release, ..Assign::default() },
                     );
                 }
             }
@@ -58,7 +58,15 @@ impl Assignments {
                 let has_it = world.report(node, model).is_some_and(|report| report.epoch == epoch);
                 if pipeline.uses(node) && !has_it && self.is_due(node, model, epoch, world) {
                     let plan = Some(pipeline.planned.plan.clone());
-                    out.send(node, Assign { model: model.clone(), epoch, plan });
+                    out.send(
+                        node,
+                        Assign {
+                            model: model.clone(),
+                            epoch,
+                            plan,
+                            legacy: pipeline.legacy.clone(),
+                        },
+                    );
                 }
             }
         }

@@ -4,7 +4,7 @@
 
 use covey_proto::{
     Failure, FailureKind, NodeId,
-    admin::{self, UnloadResponse},
+    admin::{self, Done, RemoveRequest},
     peer::{
         AdminCall, LoadOptions, ModelSource, WantedModel, admin_call::Request, admin_reply::Reply,
     },
@@ -54,19 +54,48 @@ impl Leader {
             Some(Request::Plan(it)) => (Purpose::Plan, it.name, it.source, it.options),
             Some(Request::Load(it)) => (Purpose::Load, it.name, it.source, it.options),
             Some(Request::ExpertUsage(it)) => match catalog.get(&it.name).cloned() {
-                Some(model) => (Purpose::ExpertUsage, it.name, model.source, model.options),
+                Some(wanted) => {
+                    return self.inquire(
+                        it.name,
+                        Purpose::ExpertUsage,
+                        Ok(wanted),
+                        caller,
+                        world,
+                        out,
+                    );
+                }
                 None => return caller.fail(self.not_found(&it.name), out),
             },
             Some(Request::Unload(it)) => return self.unload(&it.name, caller, world, catalog, out),
+            Some(Request::Remove(it)) => return self.remove(it, caller, world, catalog, out),
+            Some(Request::Forget(it)) => return self.forget(&it.name, caller, world, out),
             Some(Request::Status(_)) => {
                 let models = self.deployments.values().map(|it| it.summary(world)).collect();
                 return caller.answer(Reply::Status(status(world, &self.usage(None), models)), out);
             }
             None => return caller.fail(invalid("the coordinator does not know this call"), out),
         };
-        match self.check_inquiry(&name, source, options) {
+        let wanted = check_inquiry(&name, source, options);
+        self.inquire(name, purpose, wanted, caller, world, out);
+    }
+
+    fn inquire(
+        &mut self,
+        name: String,
+        purpose: Purpose,
+        wanted: Result<WantedModel, Failure>,
+        caller: Caller,
+        world: &World,
+        out: &mut Outbox,
+    ) {
+        match wanted {
+            Ok(_) if self.inquiries.len() >= MAX_INQUIRIES => {
+                let message =
+                    format!("{MAX_INQUIRIES} models are being planned already; try again");
+                caller.fail(Failure::new(FailureKind::Overloaded, message), out);
+            }
             Ok(wanted) => {
-                let survey = Survey::new(self.counter.next(), wanted, from, world.now);
+                let survey = Survey::new(self.counter.next(), wanted, caller.node, world.now);
                 self.inquiries.push(Inquiry { name, purpose, caller, survey });
             }
             Err(failure) => caller.fail(failure, out),
@@ -93,28 +122,6 @@ impl Leader {
         }
     }
 
-    fn check_inquiry(
-        &self,
-        name: &str,
-        source: Option<ModelSource>,
-        options: Option<LoadOptions>,
-    ) -> Result<WantedModel, Failure> {
-        if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-            return Err(invalid(format!(
-                "a model's name must have 1 to {MAX_NAME_BYTES} bytes and no control characters; \
-                 choose another with --as"
-            )));
-        }
-        if source.as_ref().is_none_or(|source| source.place.is_none()) {
-            return Err(invalid("the call names no source; give a path or a hub name"));
-        }
-        if self.inquiries.len() >= MAX_INQUIRIES {
-            let message = format!("{MAX_INQUIRIES} models are being planned already; try again");
-            return Err(Failure::new(FailureKind::Overloaded, message));
-        }
-        Ok(WantedModel { source, options: Some(options.unwrap_or_default()), ..Default::default() })
-    }
-
     fn conclude(
         &mut self,
         inquiry: Inquiry,
@@ -131,9 +138,9 @@ impl Leader {
             let wanted = findings.wanted.clone();
             let previous = self.deployments.get(&name).and_then(|it| it.previous_plan(world));
             let input = plan_input(findings, &self.usage(Some(&name)), previous);
-            Ok((planning::plan(&input)?, input, wanted))
+            Ok((planning::plan(&input)?, wanted))
         });
-        let (planned, input, wanted) = match outcome {
+        let (planned, wanted) = match outcome {
             Ok(outcome) => outcome,
             Err(failure) => return caller.fail(failure, out),
         };
@@ -150,7 +157,7 @@ impl Leader {
         let deployment =
             self.deployments.entry(name.clone()).or_insert_with(|| Deployment::new(&name, wanted));
         deployment.start_afresh();
-        deployment.adopt(planned, &input, world, &mut self.counter, out);
+        deployment.adopt(planned, world, &mut self.counter, out);
         deployment.add_caller(caller);
     }
 
@@ -162,18 +169,78 @@ impl Leader {
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
-        let is_its_load = |it: &mut Inquiry| it.purpose == Purpose::Load && it.name == name;
-        let loads: Vec<_> = self.inquiries.extract_if(.., is_its_load).collect();
-        if catalog.get(name).is_none() && loads.is_empty() {
+        let had_loads = self.abandon_loads(name, out);
+        if catalog.get(name).is_none() && !had_loads {
             return caller.fail(self.not_found(name), out);
         }
-        for load in loads {
-            load.caller.fail(super::unloaded(name), out);
-        }
-        self.undo.remove(name);
         catalog.put(name, None, world.me);
-        caller.answer(Reply::Unloaded(UnloadResponse {}), out);
+        caller.answer(Reply::Done(Done {}), out);
     }
+
+    /// The caller is answered once every node has heard.
+    fn remove(
+        &mut self,
+        request: RemoveRequest,
+        caller: Caller,
+        world: &World,
+        catalog: &mut Catalog,
+        out: &mut Outbox,
+    ) {
+        let RemoveRequest { name, source } = request;
+        let Some(source) = catalog.source(&name).cloned().or(source) else {
+            return caller.fail(self.not_found(&name), out);
+        };
+        if let Err(failure) = check_inquiry(&name, Some(source.clone()), None) {
+            return caller.fail(failure, out);
+        }
+        self.abandon_loads(&name, out);
+        catalog.remove(&name, source, world.me);
+        self.removers.push(caller);
+    }
+
+    /// Ends the `load` calls for a name, and says whether there were any.
+    fn abandon_loads(&mut self, name: &str, out: &mut Outbox) -> bool {
+        self.undo.remove(name);
+        let is_its_load = |it: &mut Inquiry| it.purpose == Purpose::Load && it.name == name;
+        let loads = self.inquiries.extract_if(.., is_its_load);
+        loads.map(|load| load.caller.fail(super::unloaded(name), out)).count() > 0
+    }
+
+    fn forget(&mut self, name: &str, caller: Caller, world: &World, out: &mut Outbox) {
+        let found =
+            world.members.all().map(|(node, _)| node).find(|&node| world.name(node) == name);
+        match found {
+            Some(node) if world.members.is_ready(node, world.now) => {
+                let message = format!("{name} is running; run `covey node leave` on it instead");
+                caller.fail(invalid(message), out);
+            }
+            Some(node) => {
+                self.forgotten.insert(node);
+                caller.answer(Reply::Done(Done {}), out);
+            }
+            None => {
+                let message = format!("no node is named {name:?}; `covey status` lists them");
+                caller.fail(Failure::new(FailureKind::NotFound, message), out);
+            }
+        }
+    }
+}
+
+fn check_inquiry(
+    name: &str,
+    source: Option<ModelSource>,
+    options: Option<LoadOptions>,
+) -> Result<WantedModel, Failure> {
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+        return Err(invalid(format!(
+            "a model's name must have 1 to {MAX_NAME_BYTES} bytes and no control characters; \
+             choose another with --as"
+        )));
+    }
+    if source.as_ref().is_none_or(|source| source.place.is_none()) {
+        return Err(invalid("the call names no source; give a path or a hub name"));
+    }
+    Ok(WantedModel { source, options: Some(options.unwrap_or_default()), ..Default::default() })
 }
 
 fn invalid(message: impl std::fmt::Display) -> Failure {

@@ -2,20 +2,22 @@
 
 use covey_proto::{
     Failure, FailureKind, NodeId, admin,
-    peer::{ModelState, Plan, ServedModel, WantedModel, admin_reply::Reply},
+    peer::{ModelState, Plan, Progress, ServedModel, WantedModel, admin_reply::Reply},
 };
 
 use super::{
     Counter, World,
     caller::Caller,
     pipeline::{Breakdown, Pipeline},
+    replanning::{Successor, Verdict, decide},
     retry::Retry,
+    stocking::Stocking,
     survey::{Findings, Survey},
     world::Usage,
 };
 use crate::{
     action::Outbox,
-    planning::{self, PlanInput, Planned},
+    planning::{PlanInput, Planned},
 };
 
 /// One catalog entry's state on the coordinator.
@@ -29,6 +31,11 @@ pub struct Deployment {
     /// The nodes that have the model's header.
     holders: Vec<NodeId>,
     retry: Retry,
+    stocking: Stocking,
+    /// The next plan, while the running one uses a node that takes no more work.
+    successor: Option<Successor>,
+    /// Why it has no plan although it could have one.
+    postponed: Option<String>,
     /// Why the model is being placed again.
     interruption: Option<Failure>,
     /// `load` calls that wait for it to be ready.
@@ -46,6 +53,9 @@ impl Deployment {
             suspended: None,
             holders: Vec::new(),
             retry: Retry::default(),
+            stocking: Stocking::default(),
+            successor: None,
+            postponed: None,
             interruption: None,
             callers: Vec::new(),
         }
@@ -63,12 +73,12 @@ impl Deployment {
 
     /// Whether it has yet to get a plan, or to be given up on.
     pub fn is_unplaced(&self) -> bool {
-        self.retry.outage().is_none() && self.held().is_none()
+        self.retry.outage().is_none() && self.held().is_none() && self.postponed.is_none()
     }
 
     /// Forgets past failures and any survey under way, for a user who loads the model again.
     pub fn start_afresh(&mut self) {
-        (self.survey, self.retry) = (None, Retry::default());
+        (self.survey, self.successor, self.retry) = (None, None, Retry::default());
     }
 
     /// Answers `caller` once the model is ready, or has been given up on.
@@ -76,30 +86,48 @@ impl Deployment {
         self.callers.push(caller);
     }
 
+    /// Whether a node that takes no more work must stay for this model's sake.
+    pub fn needs(&self, node: NodeId) -> bool {
+        let is_fetching = |it: &Pipeline| !it.is_running() && it.planned.download_bytes() > 0;
+        match &self.pipeline {
+            Some(pipeline) => pipeline.needs(node) || is_fetching(pipeline),
+            None => self.retry.outage().is_none() && self.postponed.is_none(),
+        }
+    }
+
     /// Carries out a plan, leaving the pipeline alone if it already does.
     pub fn adopt(
         &mut self,
         planned: Planned,
-        input: &PlanInput,
         world: &World,
         counter: &mut Counter,
         out: &mut Outbox,
     ) {
-        self.holders = input.candidates.iter().map(|candidate| candidate.id).collect();
-        self.retry.note_attempt(world);
+        self.note_plan(&planned, world);
+        let work =
+            |plan: &Plan| (plan.edition().id.clone(), Plan { edition: None, ..plan.clone() });
         match &mut self.pipeline {
-            Some(pipeline) if pipeline.planned.plan == planned.plan => pipeline.planned = planned,
+            Some(pipeline) if work(&pipeline.planned.plan) == work(&planned.plan) => {
+                pipeline.planned = planned
+            }
             _ => {
                 self.stop_pipeline(
                     &unavailable("the model is moving to other nodes; try again"),
                     out,
                 );
-                let prefix_cache = !input.options.no_prefix_cache;
+                let prefix_cache =
+                    !self.wanted.options.as_ref().is_some_and(|it| it.no_prefix_cache);
                 let epoch = counter.epoch(world);
                 self.pipeline = Some(Pipeline::new(epoch, planned, prefix_cache, world.now));
             }
         }
         self.suspended = None;
+    }
+
+    fn note_plan(&mut self, planned: &Planned, world: &World) {
+        let edition = planned.plan.edition();
+        (self.holders, self.postponed) = ([&edition.readers[..], &edition.holders].concat(), None);
+        self.retry.note_attempt(world);
     }
 
     /// Moves the model along. `others` is what the other models' plans take. A finished survey
@@ -131,7 +159,48 @@ impl Deployment {
         if let Some(survey) = self.survey.take_if(|survey| survey.advance(world, out) && has_turn) {
             self.plan_again(&survey, others, world, counter, out);
         }
+        self.stock_up(world, counter, out);
+        self.hand_over(world, counter, out);
         self.update_callers(world, out);
+    }
+
+    fn stock_up(&mut self, world: &World, counter: &mut Counter, out: &mut Outbox) {
+        let running = self.pipeline.as_ref().filter(|pipeline| pipeline.is_running());
+        // Nodes that are away may come back with the copies.
+        let spares = running.filter(|_| world.members.awaited(world.now).nodes == 0);
+        let next = self.successor.as_ref().map(|next| (&next.planned, &next.wants));
+        if let Some((planned, wants)) = next.or(spares.map(|it| (&it.planned, &it.planned.spares)))
+        {
+            self.stocking.want(&self.name, planned.plan.edition(), wants, counter);
+        }
+        self.stocking.advance(world, out);
+    }
+
+    /// Has the successor take over once it has its weights, and once no step is in flight.
+    fn hand_over(&mut self, world: &World, counter: &mut Counter, out: &mut Outbox) {
+        let is_wanted = self.uses_resting_node(world);
+        let is_able =
+            |it: &Successor| it.planned.plan.nodes().iter().all(|&node| world.takes_work(node));
+        self.successor.take_if(|next| !is_wanted || !is_able(next));
+        let Some(pipeline) = &mut self.pipeline else { return };
+        let has_failed = !self.stocking.failures(world).is_empty();
+        let next =
+            self.successor.as_ref().filter(|it| has_failed || self.stocking.has(&it.wants, world));
+        let is_drained = pipeline.drain(next.is_some_and(|it| it.keeps_state));
+        let is_due = next.is_some_and(|it| is_drained || !it.keeps_state);
+        let Some(Successor { planned, .. }) = self.successor.take_if(|_| is_due) else { return };
+        match self.pipeline.take_if(|_| is_drained) {
+            Some(old) => {
+                self.note_plan(&planned, world);
+                self.pipeline = Some(old.succeed(counter.epoch(world), planned, world.now));
+            }
+            None => self.adopt(planned, world, counter, out),
+        }
+    }
+
+    fn uses_resting_node(&self, world: &World) -> bool {
+        let nodes = self.pipeline.iter().flat_map(|pipeline| pipeline.planned.plan.nodes());
+        nodes.into_iter().any(|node| !world.takes_work(node))
     }
 
     /// Ends its requests and `load` calls with `failure`.
@@ -149,6 +218,9 @@ impl Deployment {
 
     /// Its state, and why it is not ready.
     pub fn state(&self) -> (ModelState, String) {
+        if let Some(why) = self.postponed.clone().filter(|_| self.pipeline.is_none()) {
+            return (ModelState::Loading, why);
+        }
         match (&self.pipeline, self.retry.outage(), &self.interruption) {
             (Some(pipeline), ..) if pipeline.scheduler().is_some() => {
                 (ModelState::Ready, String::new())
@@ -163,8 +235,18 @@ impl Deployment {
     }
 
     /// What gateways need to know of it.
-    pub fn served(&self) -> ServedModel {
-        let (state, detail) = self.state();
+    pub fn served(&self, world: &World) -> ServedModel {
+        let (state, mut detail) = self.state();
+        for it in self
+            .pipeline
+            .iter()
+            .filter(|_| state != ModelState::Ready)
+            .flat_map(|it| it.progress(&self.name, world).nodes)
+        {
+            let Progress { activity, done_bytes, total_bytes } = it.progress.unwrap_or_default();
+            let percent = done_bytes.saturating_mul(100).checked_div(total_bytes).unwrap_or(0);
+            detail += &format!("; {} is {activity}, {percent}%", it.node);
+        }
         ServedModel {
             name: self.name.clone(),
             state: state.into(),
@@ -178,13 +260,21 @@ impl Deployment {
     /// What status shows of it.
     pub fn summary(&self, world: &World) -> admin::Model {
         let (state, detail) = self.state();
-        let planned = self.pipeline.as_ref().map(|it| it.summary(world)).unwrap_or_default();
+        let pipeline = self.pipeline.as_ref();
+        let mut planned = pipeline.map(|it| it.summary(world)).unwrap_or_default();
+        planned
+            .progress
+            .extend(pipeline.into_iter().flat_map(|it| it.progress(&self.name, world).nodes));
+        planned.progress.extend(self.stocking.progress(world));
+        planned.notes.extend(self.stocking.failures(world));
+        let is_stocked = pipeline
+            .is_some_and(|it| it.is_running() && self.stocking.has(&it.planned.spares, world));
         admin::Model {
             name: self.name.clone(),
             state: state.into(),
             detail,
             source: self.wanted.source.clone(),
-            protected: planned.protected && self.retry.none_lost(world),
+            protected: planned.protected && is_stocked && self.retry.none_lost(world),
             ..planned
         }
     }
@@ -198,6 +288,11 @@ impl Deployment {
 
     fn needs_plan(&self, others: &Usage, world: &World) -> bool {
         match self.pipeline {
+            _ if self.successor.is_some() => false,
+            Some(_) if self.uses_resting_node(world) => {
+                self.postponed.is_none() || self.retry.has_news(world)
+            }
+            None if self.postponed.is_some() => self.retry.has_news(world),
             Some(_) => self.is_idle() && self.retry.has_news(world),
             None => self.retry.is_due(others, world),
         }
@@ -205,7 +300,8 @@ impl Deployment {
 
     /// Whether it serves, and a change of plan would end no request.
     fn is_idle(&self) -> bool {
-        let scheduler = self.pipeline.as_ref().and_then(Pipeline::scheduler);
+        let scheduler =
+            self.pipeline.as_ref().filter(|it| it.is_running()).and_then(Pipeline::scheduler);
         scheduler.map(|it| it.activity()).is_some_and(|work| work.running + work.queued == 0)
     }
 
@@ -217,20 +313,33 @@ impl Deployment {
         counter: &mut Counter,
         out: &mut Outbox,
     ) {
-        if self.pipeline.is_some() && !self.is_idle() {
+        let must_move = self.uses_resting_node(world);
+        if self.pipeline.is_some() && !self.is_idle() && !must_move {
             return;
         }
         let outcome = survey.findings(&self.name, world).and_then(|findings| {
-            let mut input = plan_input(findings, others, self.previous_plan(world));
-            Ok((plan_around_hand_cut(&mut input)?, input))
+            self.wanted = findings.wanted.clone();
+            let input = plan_input(findings, others, self.previous_plan(world));
+            Ok((decide(&input, world)?, input))
         });
         match outcome {
-            Ok((planned, input)) => self.adopt(planned, &input, world, counter, out),
-            Err(_) if self.pipeline.is_some() => self.retry.note_attempt(world),
+            Ok((Verdict::Plan(planned), input)) => match &self.pipeline {
+                Some(running) if must_move && running.is_running() => {
+                    self.successor = Some(Successor::new(running, *planned, &input));
+                }
+                _ => self.adopt(*planned, world, counter, out),
+            },
+            Ok((Verdict::Wait(why), _)) => {
+                self.postponed = Some(why).filter(|_| must_move || self.pipeline.is_none());
+                self.retry.note_attempt(world);
+            }
+            Err(_) if self.pipeline.is_some() && !must_move => self.retry.note_attempt(world),
             Err(failure) => {
                 // The first cause says more than "the other nodes are too small" does.
                 let cause = self.retry.first_exclusion().map(|(node, why)| blame(node, why, world));
                 self.give_up(cause.unwrap_or(failure), others, world, out);
+                self.suspended
+                    .take_if(|it| it.plan.nodes().iter().any(|&node| world.is_resting(node)));
             }
         }
     }
@@ -271,12 +380,13 @@ impl Deployment {
             tracing::warn!("model {:?} is unavailable: {:?}", self.name, failure.message);
         }
         self.stop(&failure, out);
+        self.postponed = None;
         self.retry.give_up(failure, others, world);
     }
 
     fn update_callers(&mut self, world: &World, out: &mut Outbox) {
         let Some(pipeline) = &self.pipeline else { return };
-        if pipeline.scheduler().is_none() {
+        if !pipeline.is_running() {
             let progress = pipeline.progress(&self.name, world);
             return self.callers.iter_mut().for_each(|caller| caller.tell(&progress, out));
         }
@@ -295,22 +405,8 @@ pub fn plan_input(findings: Findings, others: &Usage, previous: Option<Plan>) ->
         let taken = others.get(&candidate.id).copied().unwrap_or(0);
         candidate.free_bytes = candidate.free_bytes.saturating_sub(taken);
     }
-    input.previous = previous.filter(|plan| plan.header_digest == wanted.header_digest);
+    input.previous = previous.filter(|plan| plan.edition().header_digest == wanted.header_digest);
     input
-}
-
-/// Plans as asked; but a cut by hand gives way while its nodes are missing, rather than leave the
-/// model unserved.
-fn plan_around_hand_cut(input: &mut PlanInput) -> Result<Planned, Failure> {
-    match planning::plan(input) {
-        Err(failure) if !input.options.layers.is_empty() => {
-            input.options.layers.clear();
-            let mut planned = planning::plan(input)?;
-            planned.summary.notes.push(format!("--layers is set aside for now: {failure}"));
-            Ok(planned)
-        }
-        outcome => outcome,
-    }
 }
 
 fn blame(node: NodeId, failure: Failure, world: &World) -> Failure {

@@ -6,32 +6,41 @@
 //! - `survey`: what a model would cost each node.
 //! - `deployment`: keeps one wanted model served.
 //! - `retry`: when a model is planned again, and without which nodes.
+//! - `replanning`: the plan that it then gets.
 //! - `pipeline`: one plan, from loading to serving.
 //! - `assignments`: tells the stage workers what to hold.
+//! - `stocking`: tells the weight stores what to fetch ahead of need.
 
 mod assignments;
 mod caller;
 mod calls;
 mod deployment;
 mod pipeline;
+mod replanning;
 mod retry;
 mod status;
+mod stocking;
 mod survey;
 mod world;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use covey_proto::{
     Epoch, Failure, FailureKind, NodeId,
+    admin::Done,
     peer::{
         ClusterView, Generated, ModelState, StepResult, Submit, Surveyed, WantedModel,
-        generated::Event,
+        admin_reply::Reply, generated::Event,
     },
 };
 
 pub use self::world::World;
 use self::{
     assignments::Assignments,
+    caller::Caller,
     calls::Inquiry,
     deployment::Deployment,
     pipeline::Pipeline,
@@ -50,6 +59,9 @@ pub struct Leader {
     deployments: BTreeMap<String, Deployment>,
     /// What each name meant before a `load` that has yet to serve.
     undo: BTreeMap<String, Option<WantedModel>>,
+    /// `remove` calls that wait for every node to have the catalog.
+    removers: Vec<Caller>,
+    forgotten: BTreeSet<NodeId>,
     assignments: Assignments,
     view: ClusterView,
     /// Who has `view`.
@@ -80,6 +92,8 @@ impl Leader {
             inquiries: Vec::new(),
             deployments: BTreeMap::new(),
             undo: BTreeMap::new(),
+            removers: Vec::new(),
+            forgotten: BTreeSet::new(),
             assignments: Assignments::default(),
             view: ClusterView { term, ..Default::default() },
             informed: Roster::new(),
@@ -131,11 +145,10 @@ impl Leader {
         }
     }
 
-    /// Takes a step's result, unless its epoch is over.
-    pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) {
-        if let Some(pipeline) = self.pipelines().find(|it| result.epoch == Some(it.epoch)) {
-            pipeline.handle_result(result, now, out);
-        }
+    /// Takes a step's result, unless its epoch is over. Says whether [`advance`](Self::advance) is due.
+    pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) -> bool {
+        let pipeline = self.pipelines().find(|it| result.epoch == Some(it.epoch));
+        pipeline.is_some_and(|pipeline| pipeline.handle_result(result, now, out))
     }
 
     /// Takes a node's answer to a survey.
@@ -167,6 +180,9 @@ impl Leader {
                 .entry(name.clone())
                 .or_insert_with(|| Deployment::new(&name, model));
             deployment.advance(&others, has_turn, world, &mut self.counter, &mut later);
+            if catalog.get(&name) != Some(&deployment.wanted) {
+                catalog.put(&name, Some(deployment.wanted.clone()), world.me);
+            }
             has_turn &= !deployment.is_unplaced();
             let (state, _) = deployment.state();
             if state != ModelState::Loading
@@ -179,6 +195,12 @@ impl Leader {
         self.drop_unwanted(catalog, &mut later);
         self.assignments.advance(&self.deployments, catalog, world, &mut self.counter, out);
         self.send_view(world, out);
+        let agrees = |&node: &NodeId| {
+            world.members.heartbeat(node).is_some_and(|it| it.catalog_digest == catalog.digest())
+        };
+        if !self.removers.is_empty() && world.roster.keys().all(agrees) {
+            self.removers.drain(..).for_each(|caller| caller.answer(Reply::Done(Done {}), out));
+        }
         while let Some(action) = later.pop() {
             out.push(action);
         }
@@ -200,9 +222,22 @@ impl Leader {
     }
 
     fn send_view(&mut self, world: &World, out: &mut Outbox) {
-        let models: Vec<_> = self.deployments.values().map(Deployment::served).collect();
-        if self.view.models != models || world.now >= self.view_due {
-            self.view = ClusterView { coordinator: Some(world.me), term: self.view.term, models };
+        self.forgotten.retain(|node| !world.roster.contains_key(node));
+        let is_relieved = |&node: &NodeId| {
+            world.is_resting(node)
+                && world.reports(node).is_empty()
+                && !self.deployments.values().any(|it| it.needs(node))
+        };
+        let view = ClusterView {
+            coordinator: Some(world.me),
+            term: self.view.term,
+            models: self.deployments.values().map(|it| it.served(world)).collect(),
+            relieved: world.roster.keys().copied().filter(is_relieved).collect(),
+            forgotten: self.forgotten.iter().copied().collect(),
+            detail: String::new(),
+        };
+        if self.view != view || world.now >= self.view_due {
+            self.view = view;
             self.view_due = world.now + VIEW_PERIOD;
             self.informed.clear();
         }

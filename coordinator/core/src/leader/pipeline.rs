@@ -1,11 +1,14 @@
 //! One plan under one epoch: its stages load, a token proves them, and then its scheduler serves.
+//!
+//! A plan that takes over the KV of the one before it takes that one's scheduler too, whose requests
+//! wait meanwhile. It needs no proving token, which would write over a page.
 
 use std::time::Duration;
 
 use covey_proto::{
     Epoch, Failure, FailureKind, NodeId,
     admin::{self, LoadProgress, NodeProgress},
-    peer::{Sampling, Span, Step, StepResult, stage_report::State},
+    peer::{Legacy, Sampling, Span, Step, StepResult, stage_report::State},
 };
 
 use super::World;
@@ -46,13 +49,22 @@ pub struct Pipeline {
     wiring: Vec<Option<u64>>,
     prefix_cache: bool,
     phase: Phase,
+    scheduler: Option<Box<Scheduler>>,
+    /// Until its stages have loaded.
+    pub legacy: Option<Legacy>,
     breakdown: Option<Breakdown>,
 }
 
 enum Phase {
-    Loading { connected_at: Duration },
-    Probing { since: Duration },
-    Serving(Box<Scheduler>),
+    Loading {
+        connected_at: Duration,
+    },
+    Probing {
+        since: Duration,
+    },
+    Serving,
+    /// It issues no step, so that another plan can take over.
+    Draining,
 }
 
 impl Pipeline {
@@ -61,13 +73,26 @@ impl Pipeline {
         let onward = nodes[..plan.stages.len()].windows(2).map(|pair| [pair[0], pair[1]]);
         let hops = onward.chain(plan.calls()).collect();
         let (wiring, phase) = (Vec::new(), Phase::Loading { connected_at: now });
-        Self { epoch, planned, nodes, hops, wiring, prefix_cache, phase, breakdown: None }
+        Self {
+            epoch,
+            planned,
+            nodes,
+            hops,
+            wiring,
+            prefix_cache,
+            phase,
+            scheduler: None,
+            legacy: None,
+            breakdown: None,
+        }
     }
 
     /// Whether its stages have yet to load, under a term that is over. One that served a rival
     /// coordinator meanwhile would ignore its epoch for ever.
     pub fn needs_newer_epoch(&self, term: u64) -> bool {
-        matches!(self.phase, Phase::Loading { .. }) && self.epoch.term < term
+        matches!(self.phase, Phase::Loading { .. })
+            && self.legacy.is_none()
+            && self.epoch.term < term
     }
 
     /// Whether the node has a part in it.
@@ -75,20 +100,55 @@ impl Pipeline {
         self.nodes.contains(&node)
     }
 
-    /// Its scheduler, once it serves.
-    pub fn scheduler(&self) -> Option<&Scheduler> {
-        match &self.phase {
-            Phase::Serving(scheduler) => Some(scheduler),
-            _ => None,
-        }
+    /// Whether the node has a part in it, or KV that it is copying.
+    pub fn needs(&self, node: NodeId) -> bool {
+        self.uses(node)
+            || self.legacy.iter().flat_map(|it| &it.donors).any(|it| it.node == Some(node))
     }
 
-    /// Gives the scheduler an input, if it serves, and sends the steps and events that follow.
+    /// Its scheduler, once it takes requests.
+    pub fn scheduler(&self) -> Option<&Scheduler> {
+        self.scheduler.as_deref()
+    }
+
+    /// Whether its stages are loaded and proved.
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Serving | Phase::Draining)
+    }
+
+    /// Stops issuing steps, or starts again. Says whether it is stopped with no step in flight.
+    pub fn drain(&mut self, drains: bool) -> bool {
+        if self.is_running() {
+            self.phase = if drains { Phase::Draining } else { Phase::Serving };
+        }
+        self.is_drained()
+    }
+
+    fn is_drained(&self) -> bool {
+        matches!(self.phase, Phase::Draining)
+            && self.scheduler().is_some_and(|it| it.waiting_since().is_none())
+    }
+
+    /// The pipeline of a plan that takes over this drained one's KV and requests.
+    pub fn succeed(self, epoch: Epoch, planned: Planned, now: Duration) -> Self {
+        let mut next = Self::new(epoch, planned, self.prefix_cache, now);
+        let mut donors = self.planned.plan.stages;
+        donors.retain(|stage| stage.node.is_some_and(|node| !next.uses(node)));
+        if let Some(mut scheduler) = self.scheduler {
+            next.legacy = Some(Legacy { donors, ..scheduler.legacy() });
+            scheduler.succeed(next.scheduler_config());
+            next.scheduler = Some(scheduler);
+        }
+        next
+    }
+
+    /// Gives the scheduler an input, if there is one, and sends the steps and events that follow.
     pub fn drive(&mut self, now: Duration, out: &mut Outbox, input: impl FnOnce(&mut Scheduler)) {
-        let Phase::Serving(scheduler) = &mut self.phase else { return };
+        let Some(scheduler) = &mut self.scheduler else { return };
         input(scheduler);
         // Steps go first, so that the stages work while the events travel.
-        while self.breakdown.is_none()
+        while matches!(self.phase, Phase::Serving)
+            && self.breakdown.is_none()
             && let Some(step) = scheduler.poll_step(now)
         {
             out.send(self.nodes[0], step);
@@ -98,29 +158,32 @@ impl Pipeline {
 
     /// Drops the requests of a gateway whose connection broke.
     pub fn forget_gateway(&mut self, gateway: NodeId) {
-        if let Phase::Serving(scheduler) = &mut self.phase {
-            scheduler.forget_gateway(gateway);
-        }
+        self.scheduler.iter_mut().for_each(|scheduler| scheduler.forget_gateway(gateway));
     }
 
-    /// Takes the result of one of its steps.
-    pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) {
-        match (&mut self.phase, result.failure.clone()) {
-            (Phase::Loading { .. }, _) => {}
-            (Phase::Probing { .. }, Some(failure)) => {
-                self.breakdown = Some(match failure.kind() {
-                    FailureKind::Unavailable => Breakdown::Interrupted(failure),
-                    _ => Breakdown::Unusable(failure),
-                });
-            }
-            (Phase::Probing { .. }, None) => self.phase = Phase::Serving(self.new_scheduler()),
-            (Phase::Serving(scheduler), _) => {
+    /// Takes the result of one of its steps, and says whether more than the next step follows.
+    pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) -> bool {
+        let is_probe = matches!(self.phase, Phase::Probing { .. });
+        match (&mut self.scheduler, result.failure.clone()) {
+            (Some(scheduler), _) => {
                 if let Err(failure) = scheduler.on_result(result, now) {
                     self.breakdown = Some(Breakdown::Interrupted(failure));
                 }
                 self.drive(now, out, |_| {});
             }
+            _ if !is_probe => {}
+            (None, Some(failure)) => {
+                self.breakdown = Some(match failure.kind() {
+                    FailureKind::Unavailable => Breakdown::Interrupted(failure),
+                    _ => Breakdown::Unusable(failure),
+                });
+            }
+            (None, None) => {
+                self.scheduler = Some(Box::new(Scheduler::new(self.scheduler_config())));
+                self.phase = Phase::Serving;
+            }
         }
+        is_probe || self.breakdown.is_some() || self.is_drained()
     }
 
     /// Watches the stages, and sends the proving step once all have loaded.
@@ -135,8 +198,12 @@ impl Pipeline {
             self.phase = Phase::Loading { connected_at: world.now };
             if self.unready_node(model, world).is_none() {
                 self.wiring = self.wiring(world);
-                self.phase = Phase::Probing { since: world.now };
-                out.send(self.nodes[0], probe(self.epoch));
+                if self.legacy.take().is_some() {
+                    self.phase = Phase::Serving;
+                } else {
+                    self.phase = Phase::Probing { since: world.now };
+                    out.send(self.nodes[0], probe(self.epoch));
+                }
             }
         }
         self.drive(world.now, out, |_| {});
@@ -145,7 +212,7 @@ impl Pipeline {
 
     /// Ends every request with `failure`, and gives back the plan.
     pub fn stop(mut self, failure: &Failure, out: &mut Outbox) -> Planned {
-        if let Phase::Serving(scheduler) = &mut self.phase {
+        if let Some(scheduler) = &mut self.scheduler {
             scheduler.fail_all(failure);
             send_events(scheduler, out);
         }
@@ -185,8 +252,15 @@ impl Pipeline {
                 return interrupted(format!("node {} was lost", world.name(node)));
             }
             if let Some(State::Failed(failure)) = self.state(node, model, world) {
-                return Err(Breakdown::Unloadable(node, failure.clone()));
+                // The fault may be the handover's, and not the node's.
+                return Err(match self.legacy {
+                    Some(_) => Breakdown::Interrupted(failure.clone()),
+                    None => Breakdown::Unloadable(node, failure.clone()),
+                });
             }
+        }
+        if self.legacy.is_some() && self.epoch.term < world.term {
+            return interrupted("the term changed during a handover".into());
         }
         if let Some(breakdown) = &self.breakdown {
             return Err(breakdown.clone());
@@ -194,7 +268,7 @@ impl Pipeline {
         let waiting_since = match &self.phase {
             Phase::Loading { connected_at } => return self.check_hops(*connected_at, world),
             Phase::Probing { since } => Some(*since),
-            Phase::Serving(scheduler) => scheduler.waiting_since(),
+            Phase::Serving | Phase::Draining => self.scheduler().and_then(Scheduler::waiting_since),
         };
         if self.wiring != self.wiring(world) {
             return interrupted("a connection between the model's nodes broke".into());
@@ -245,9 +319,9 @@ impl Pipeline {
         STALL_LIMIT.saturating_add(allowance)
     }
 
-    fn new_scheduler(&self) -> Box<Scheduler> {
+    fn scheduler_config(&self) -> SchedulerConfig {
         let Planned { plan, summary, vocabulary_size, .. } = &self.planned;
-        Box::new(Scheduler::new(SchedulerConfig {
+        SchedulerConfig {
             epoch: self.epoch,
             stages: plan.stages.len(),
             open_steps: plan.open_steps(),
@@ -258,7 +332,7 @@ impl Pipeline {
             parallel: summary.parallel,
             vocabulary_size: *vocabulary_size,
             prefix_cache: self.prefix_cache,
-        }))
+        }
     }
 }
 

@@ -19,6 +19,7 @@ pub struct Retry {
     /// The nodes that the last attempt chose from, and whether it knew all their links.
     roster: Roster,
     was_settled: bool,
+    restraints: (Vec<NodeId>, usize),
     /// The nodes that could not take their stage.
     excluded: BTreeMap<NodeId, Failure>,
     breakdowns: u32,
@@ -42,12 +43,14 @@ impl Retry {
 
     /// Whether an attempt would now see other nodes or links than the last one did.
     pub fn has_news(&self, world: &World) -> bool {
-        self.roster != world.roster || self.has_settled(world)
+        self.roster != world.roster
+            || self.restraints != world.restraints()
+            || self.has_settled(world)
     }
 
     /// Whether every node that the last attempt saw is still there.
     pub fn none_lost(&self, world: &World) -> bool {
-        self.roster.keys().all(|node| world.roster.contains_key(node))
+        self.roster.keys().all(|&node| world.takes_work(node) || self.restraints.0.contains(&node))
     }
 
     /// Whether a model that has no pipeline should be planned now.
@@ -87,6 +90,7 @@ impl Retry {
     /// Records an attempt. What follows from it does not wait for the end of an earlier delay.
     pub fn note_attempt(&mut self, world: &World) {
         (self.roster, self.was_settled) = (world.roster.clone(), world.is_settled());
+        self.restraints = world.restraints();
         if let Some(outage) = &mut self.outage {
             outage.retry_at = world.now;
         }

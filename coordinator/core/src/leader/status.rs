@@ -1,6 +1,9 @@
 //! The answer to `covey status`.
 
-use covey_proto::admin::{Link, Model, Node, NodeState, StatusResponse};
+use covey_proto::{
+    NodeId,
+    admin::{Link, Model, Node, NodeState, StatusResponse},
+};
 
 use super::{World, world::Usage};
 
@@ -11,7 +14,9 @@ pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusRespons
         .map(|(node, heartbeat)| {
             let card = heartbeat.card.clone().unwrap_or_default();
             let follows_nobody = heartbeat.stance.is_none_or(|it| it.coordinator != Some(world.me));
-            let state = if world.roster.contains_key(&node) {
+            let state = if world.is_resting(node) {
+                NodeState::Paused
+            } else if world.roster.contains_key(&node) {
                 NodeState::Ready
             } else if follows_nobody && world.members.is_heard(node, world.now) {
                 NodeState::Joining
@@ -27,9 +32,26 @@ pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusRespons
                 planned_bytes: usage.get(&node).copied().unwrap_or(0),
                 threads: card.threads,
                 cpu: card.cpu,
+                detail: detail(world, node, state),
             }
         })
         .collect();
+    let reports = world.roster.keys().filter_map(|&node| world.members.heartbeat(node));
+    for stranger in reports.flat_map(|heartbeat| &heartbeat.strangers) {
+        let Some(node) = stranger.node.filter(|node| !world.roster.contains_key(node)) else {
+            continue;
+        };
+        let id = format!("{node:#}");
+        nodes.retain(|node| node.id != id);
+        nodes.push(Node {
+            name: stranger.name.clone(),
+            id,
+            state: NodeState::Incompatible.into(),
+            version: stranger.version.clone(),
+            detail: "its protocol is not the cluster's; run the same release on every node".into(),
+            ..Node::default()
+        });
+    }
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
 
     let mut links: Vec<_> = world
@@ -46,4 +68,16 @@ pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusRespons
     links.sort_by(|a, b| (&a.from, &a.to).cmp(&(&b.from, &b.to)));
 
     StatusResponse { coordinator: world.name(world.me), term: world.term, nodes, links, models }
+}
+
+fn detail(world: &World, node: NodeId, state: NodeState) -> String {
+    match state {
+        NodeState::Ready if world.members.is_held_back(node, world.now) => {
+            "it has dropped out several times, and is used only where it is needed".into()
+        }
+        NodeState::Joining if world.members.serial(world.me, node).is_none() => {
+            format!("it has no link to {}; let UDP through between the two", world.name(world.me))
+        }
+        _ => String::new(),
+    }
 }

@@ -1,4 +1,7 @@
-//! Asks every node what a model would cost it, and plans from the answers.
+//! Asks every node what a model would cost it, and gathers the answers for the planner.
+//!
+//! The first node that can read the source names its edition. Those that cannot are asked once more,
+//! with the nodes from which they can take the header.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,7 +9,7 @@ use bytes::Bytes;
 use covey_proto::{
     Failure, FailureKind, NodeId,
     admin::{LoadProgress, NodeProgress, UnusedNode},
-    peer::{self, ModelCosts, Progress, WantedModel, surveyed::Outcome},
+    peer::{self, Access, Edition, ModelCosts, Progress, WantedModel, surveyed::Outcome},
 };
 
 use super::World;
@@ -29,9 +32,18 @@ pub struct Survey {
     /// The node whose reading of the source counts first: the one where the user named it.
     origin: NodeId,
     started: Duration,
-    /// The serial of the connection that each question went on.
-    asked: BTreeMap<NodeId, u64>,
+    asked: BTreeMap<NodeId, Question>,
     answers: BTreeMap<NodeId, Result<ModelCosts, Failure>>,
+    /// The nodes that are no candidates, whatever they answer.
+    excluded: BTreeMap<NodeId, Failure>,
+}
+
+/// The last that a node was asked.
+struct Question {
+    /// Of the connection that it went on.
+    serial: u64,
+    edition: Bytes,
+    is_second: bool,
 }
 
 /// What a finished survey found.
@@ -44,7 +56,8 @@ pub struct Findings {
 
 impl Survey {
     pub fn new(id: u64, wanted: WantedModel, origin: NodeId, now: Duration) -> Self {
-        Self { id, wanted, origin, started: now, asked: BTreeMap::new(), answers: BTreeMap::new() }
+        let (asked, answers, excluded) = Default::default();
+        Self { id, wanted, origin, started: now, asked, answers, excluded }
     }
 
     /// Takes a node's answer if it is to this survey.
@@ -54,29 +67,41 @@ impl Survey {
                 self.answers.insert(from, Ok(costs.clone()));
             }
             Some(Outcome::Failure(failure)) if surveyed.id == self.id => {
-                self.exclude(from, failure.clone());
+                self.answers.insert(from, Err(failure.clone()));
             }
             _ => {}
         }
     }
 
-    /// Leaves a node out without asking it.
+    /// Leaves a node out of the plan. It may still serve weights.
     pub fn exclude(&mut self, node: NodeId, failure: Failure) {
-        self.answers.insert(node, Err(failure));
+        self.excluded.insert(node, failure);
     }
 
     /// Asks the nodes that have not had the question, and says whether the survey is over.
     pub fn advance(&mut self, world: &World, out: &mut Outbox) -> bool {
-        let silent: Vec<_> = self.silent(world).collect();
-        for &(node, serial) in &silent {
-            if self.asked.insert(node, serial) != Some(serial) {
+        self.name_edition(world);
+        let holders: Vec<_> =
+            world.roster.keys().copied().filter(|&it| self.costs(it).is_ok()).collect();
+        for (&node, &serial) in &world.roster {
+            let is_second = !holders.is_empty() && self.deserves_second_question(node);
+            if is_second {
+                self.answers.remove(&node);
+            }
+            let is_new = self.asked.get(&node).is_none_or(|asked| asked.serial != serial);
+            if is_second || (is_new && !self.answers.contains_key(&node)) {
+                self.asked.insert(
+                    node,
+                    Question { serial, edition: self.wanted.edition.clone(), is_second },
+                );
                 let kv_type = self.wanted.options.as_ref().map_or(0, |options| options.kv_type);
-                let source = self.wanted.source.clone();
-                out.send(node, peer::Survey { id: self.id, source, kv_type });
+                let edition = Some(Edition { holders: holders.clone(), ..self.edition() });
+                out.send(node, peer::Survey { id: self.id, edition, kv_type });
             }
         }
         let age = world.now.saturating_sub(self.started);
-        (silent.is_empty() && (age >= SETTLE_LIMIT || world.is_settled())) || age >= ANSWER_LIMIT
+        (self.silent(world).next().is_none() && (age >= SETTLE_LIMIT || world.is_settled()))
+            || age >= ANSWER_LIMIT
     }
 
     /// The nodes that are still at work.
@@ -91,43 +116,96 @@ impl Survey {
     /// Sorts the nodes into candidates and those left out. With no candidate, gives the reason of
     /// the node nearest to the user.
     pub fn findings(&self, name: &str, world: &World) -> Result<Findings, Failure> {
-        let mut nodes: Vec<_> = world.roster.keys().copied().collect();
-        nodes.sort_by_key(|&node| (node != self.origin, node != world.me));
-
-        let mut wanted = self.wanted.clone();
-        let (mut candidates, mut refusals) = (Vec::new(), Vec::new());
-        for id in nodes {
-            match self.costs(id, &wanted.header_digest) {
-                Ok(costs) => {
-                    if wanted.header_digest.is_empty() {
-                        wanted.header_digest = costs.header_digest.clone();
-                        wanted.source = costs.source.clone();
-                    }
-                    let free_bytes = world.members.card(id).map_or(0, |card| card.memory_bytes);
-                    let (name, costs) = (world.name(id), costs.clone());
-                    candidates.push(Candidate { id, name, free_bytes, costs });
-                }
-                Err(failure) => refusals.push((id, failure)),
-            }
+        let (mut input, mut refusals) = (self.empty_input(name, world), Vec::new());
+        for id in self.nearest_first(world) {
+            let (name, costs) = (world.name(id), self.costs(id));
+            let resting = world.is_resting(id).then(|| {
+                let remedy = format!("run `covey node resume` on {name}");
+                Failure::new(FailureKind::Unavailable, format!("{name} is paused; {remedy}"))
+            });
+            let unfit = costs.clone().map_or_else(Some, |costs| costs.unfit.clone());
+            let refusal = resting.or(self.excluded.get(&id).cloned()).or(unfit);
+            let free_bytes = world.members.card(id).map_or(0, |card| card.memory_bytes);
+            let list =
+                if refusal.is_some() { &mut input.bystanders } else { &mut input.candidates };
+            list.extend(costs.map(|costs| Candidate {
+                id,
+                name: name.clone(),
+                free_bytes,
+                costs: costs.clone(),
+            }));
+            input
+                .left_out
+                .extend(refusal.clone().map(|it| UnusedNode { node: name, reason: it.message }));
+            refusals.extend(refusal);
         }
-        if let ([], [(_, failure), ..]) = (&candidates[..], &refusals[..]) {
+        if let ([], [failure, ..]) = (&input.candidates[..], &refusals[..]) {
             return Err(failure.clone());
         }
-        candidates.sort_by_key(|candidate| candidate.id);
-        let unused = |(node, failure): (NodeId, Failure)| UnusedNode {
-            node: world.name(node),
-            reason: failure.message,
-        };
-        let input = PlanInput {
+        input.candidates.sort_by_key(|candidate| candidate.id);
+        Ok(Findings { wanted: self.wanted.clone(), input })
+    }
+
+    fn empty_input(&self, name: &str, world: &World) -> PlanInput {
+        PlanInput {
             name: name.to_owned(),
-            options: wanted.options.clone().unwrap_or_default(),
-            candidates,
-            left_out: refusals.into_iter().map(unused).collect(),
+            options: self.wanted.options.clone().unwrap_or_default(),
+            candidates: Vec::new(),
+            bystanders: Vec::new(),
+            edition: self.edition(),
+            left_out: Vec::new(),
             links: world.links(),
             coordinator: world.me,
             previous: None,
+        }
+    }
+
+    fn edition(&self) -> Edition {
+        let WantedModel { source, header_digest, edition: id, .. } = self.wanted.clone();
+        Edition { source, header_digest, id, ..Edition::default() }
+    }
+
+    fn nearest_first(&self, world: &World) -> Vec<NodeId> {
+        let mut nodes: Vec<_> = world.roster.keys().copied().collect();
+        nodes.sort_by_key(|&node| (node != self.origin, node != world.me));
+        nodes
+    }
+
+    /// Takes the edition from the nearest node that can read the source, and follows that node's.
+    fn name_edition(&mut self, world: &World) {
+        let is_overdue = world.now >= self.started + ANSWER_LIMIT;
+        let has_failed = |node: &NodeId| {
+            self.costs(*node).is_err() && (is_overdue || self.answers.contains_key(node))
         };
-        Ok(Findings { wanted, input })
+        let namer = self
+            .wanted
+            .origin
+            .or_else(|| self.nearest_first(world).into_iter().find(|it| !has_failed(it)));
+        let Some((node, costs)) =
+            namer.and_then(|node| Some((node, self.costs(node).ok()?.clone())))
+        else {
+            return;
+        };
+        let own = costs.holdings.map(|holdings| holdings.own_edition).filter(|it| !it.is_empty());
+        if self.wanted.origin.replace(node).is_none() {
+            (self.wanted.header_digest, self.wanted.source) = (costs.header_digest, costs.source);
+        }
+        self.wanted.edition = own.unwrap_or(self.wanted.edition.clone());
+    }
+
+    /// Whether a node's answer is a failure, or counts the pieces of another edition.
+    fn deserves_second_question(&self, node: NodeId) -> bool {
+        let Some(asked) = self.asked.get(&node).filter(|_| self.answers.contains_key(&node)) else {
+            return false;
+        };
+        let is_current = |costs: &ModelCosts| {
+            costs.holdings.as_ref().is_none_or(|it| {
+                let counted =
+                    if asked.edition.is_empty() { &it.own_edition } else { &asked.edition };
+                it.access() == Access::Local || *counted == self.wanted.edition
+            })
+        };
+        self.wanted.origin.is_some() && !asked.is_second && !self.costs(node).is_ok_and(is_current)
     }
 
     fn silent(&self, world: &World) -> impl Iterator<Item = (NodeId, u64)> {
@@ -135,16 +213,14 @@ impl Survey {
         roster.filter(|(node, _)| !self.answers.contains_key(node))
     }
 
-    fn costs(&self, node: NodeId, digest: &Bytes) -> Result<&ModelCosts, Failure> {
+    fn costs(&self, node: NodeId) -> Result<&ModelCosts, Failure> {
+        let digest = &self.wanted.header_digest;
         let source = self.wanted.source.clone().unwrap_or_default();
         match self.answers.get(&node) {
             Some(Ok(costs)) if digest.is_empty() || costs.header_digest == digest => Ok(costs),
             Some(Ok(_)) => Err(Failure::new(
                 FailureKind::Invalid,
-                format!(
-                    "the model at {source} is not the one that was loaded; put the same file on \
-                     every node, and load it again"
-                ),
+                format!("the model at {source} is not the one that was loaded; load it again"),
             )),
             Some(Err(failure)) => Err(failure.clone()),
             None => Err(Failure::new(

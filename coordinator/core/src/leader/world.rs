@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
     NodeId,
-    peer::{LinkReport, StageReport},
+    peer::{LinkReport, Presence, StageReport},
 };
 
 use crate::membership::Members;
 
-/// The nodes that a coordinator may give work to, each with the serial of the connection to it.
+/// The nodes that follow a coordinator, each with the serial of the connection to it.
 pub type Roster = BTreeMap<NodeId, u64>;
 
 /// The bytes that plans take on each node.
@@ -40,6 +40,26 @@ impl<'a> World<'a> {
     /// The name that status shows for a node.
     pub fn name(&self, node: NodeId) -> String {
         self.names.get(&node).cloned().unwrap_or_else(|| node.to_string())
+    }
+
+    /// Whether a node is on the roster, and is paused or stopping.
+    pub fn is_resting(&self, node: NodeId) -> bool {
+        self.roster.contains_key(&node) && self.members.presence(node) != Presence::Active
+    }
+
+    /// Whether a node is on the roster, and is not.
+    pub fn takes_work(&self, node: NodeId) -> bool {
+        self.roster.contains_key(&node) && !self.is_resting(node)
+    }
+
+    /// The nodes on the roster that plans avoid for now, and how many others they wait for.
+    pub fn restraints(&self) -> (Vec<NodeId>, usize) {
+        let is_avoided =
+            |&node: &NodeId| self.is_resting(node) || self.members.is_held_back(node, self.now);
+        (
+            self.roster.keys().copied().filter(is_avoided).collect(),
+            self.members.awaited(self.now).nodes,
+        )
     }
 
     /// The last that a node on the roster said about its part of a model.

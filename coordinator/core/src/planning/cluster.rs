@@ -59,7 +59,7 @@ impl<'a> Cluster<'a> {
             let message = format!("no node can run {}{}", input.name, cluster.absentees());
             return Err(Failure::new(FailureKind::Unavailable, message));
         }
-        cluster.experts = Surveyed::new(&cluster.members);
+        cluster.experts = Surveyed::new(input, &cluster.members);
         Ok(cluster)
     }
 
@@ -68,7 +68,7 @@ impl<'a> Cluster<'a> {
         let mut members = self.members.clone();
         members.remove(member);
         (!members.is_empty()).then(|| Self {
-            experts: Surveyed::new(&members),
+            experts: Surveyed::new(self.input, &members),
             members,
             left_out: Vec::new(),
             ..*self
@@ -170,6 +170,12 @@ impl<'a> Cluster<'a> {
                 .fold(0, u64::saturating_add),
             layers: costs.layers.iter().map(time).collect(),
             head_us: costs.head_us,
+            missing_bytes: costs
+                .holdings
+                .iter()
+                .flat_map(|it| &it.layers)
+                .map(|it| it.missing_bytes)
+                .collect(),
             scheduler_round_trip_us: self.link(self.input.coordinator, member.id).round_trip_us,
         }
     }

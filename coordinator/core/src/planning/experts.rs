@@ -37,7 +37,7 @@ pub fn usage(input: &PlanInput) -> Result<ExpertUsageResponse, Failure> {
 
 impl Surveyed {
     /// None for a dense model. There is at least one member, and all have the same layers.
-    pub fn new(members: &[&Candidate]) -> Option<Self> {
+    pub fn new(input: &PlanInput, members: &[&Candidate]) -> Option<Self> {
         let first = &members[0].costs;
         let layer = |index: usize| {
             let each = || members.iter().filter_map(move |it| it.costs.layers[index].experts);
@@ -47,7 +47,7 @@ impl Surveyed {
         let layers: Vec<_> = (0..first.layers.len()).map(layer).collect();
         let count = Some(layers.iter().map(|it| it.count as usize).sum()).filter(|&it| it > 0)?;
         let usage =
-            ExpertUsage::merged(count, members.iter().filter_map(|it| it.costs.usage.as_ref()));
+            ExpertUsage::merged(count, input.everyone().filter_map(|it| it.costs.usage.as_ref()));
 
         let mut totals = usage.totals();
         let popular = |&ExpertCosts { count, chosen, bytes, time_share }: &ExpertCosts| {

@@ -107,12 +107,6 @@ fn fit_resident(
     Ok(Fit { held_back: true, ..on_ring.optimised() })
 }
 
-/// Whether the model could be placed again after the loss of any one of its stages' nodes.
-pub(super) fn survives_any_loss(cluster: &Cluster, pool: &Pool, stages: &[Stage]) -> bool {
-    let holds_it = |rest: Cluster| pack(&rest.least_problem(pool.least)).is_ok();
-    stages.iter().all(|stage| cluster.without(stage.node).is_some_and(holds_it))
-}
-
 /// The most pages from `least` to `most` for which `packer` finds stages.
 pub(super) fn largest(
     cluster: &Cluster,

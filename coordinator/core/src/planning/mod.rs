@@ -8,28 +8,39 @@
 //! - `hand_cut`: the stages that `--layers` names.
 //! - `pool`: the context and the KV pool that the flags allow.
 //! - `fitting`: the largest of those that is worth having, with its stages.
+//! - `supply`: where the nodes get their weights, within their disks.
+//! - `protection`: the spare copies that let the model outlive any one node.
+//! - `handover`: a plan that takes over the KV of a running one.
 //! - `wording`: why a node is unused, and what to change when nothing fits.
 
 mod cluster;
 mod experts;
 mod fitting;
 mod hand_cut;
+mod handover;
 mod pool;
+mod protection;
+mod supply;
 #[cfg(test)]
 mod tests;
 mod wording;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use covey_placement::Stage;
 use covey_proto::{
     Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{self, UnusedNode},
-    peer::{LinkReport, LoadOptions, ModelCosts, Plan, PlannedStage, Split},
+    peer::{Edition, LinkReport, LoadOptions, ModelCosts, Plan, PlannedStage, Split},
 };
 
-pub use self::experts::usage;
-use self::{cluster::Cluster, fitting::Fit, pool::Pool};
+use self::{
+    cluster::Cluster,
+    fitting::Fit,
+    pool::Pool,
+    supply::{Lack, Supply},
+};
+pub use self::{experts::usage, handover::handover};
 use crate::scheduler;
 
 const DEFAULT_PARALLEL: u32 = 8;
@@ -37,7 +48,7 @@ const DEFAULT_PARALLEL: u32 = 8;
 /// The predicted prefill speed is that of a prompt of this length.
 const FORECAST_PROMPT_TOKENS: u32 = 512;
 
-/// A node that can read the model.
+/// A node that has the model's header.
 #[derive(Clone, Debug)]
 pub struct Candidate {
     /// Its identity.
@@ -59,7 +70,11 @@ pub struct PlanInput {
     pub options: LoadOptions,
     /// The nodes to choose from. All have the same model.
     pub candidates: Vec<Candidate>,
-    /// The other nodes, and why they are no candidates.
+    /// The nodes that may serve its weights, and take no work.
+    pub bystanders: Vec<Candidate>,
+    /// The weights, without their readers and holders.
+    pub edition: Edition,
+    /// The nodes that are no candidates, and why.
     pub left_out: Vec<UnusedNode>,
     /// By (near end, far end).
     pub links: BTreeMap<(NodeId, NodeId), LinkReport>,
@@ -67,6 +82,20 @@ pub struct PlanInput {
     pub coordinator: NodeId,
     /// The plan whose weights the nodes hold.
     pub previous: Option<Plan>,
+}
+
+impl PlanInput {
+    /// Makes a candidate a bystander.
+    pub fn set_aside(&mut self, node: NodeId, reason: &str) {
+        for candidate in self.candidates.extract_if(.., |candidate| candidate.id == node) {
+            self.left_out.push(UnusedNode { node: candidate.name.clone(), reason: reason.into() });
+            self.bystanders.push(candidate);
+        }
+    }
+
+    fn everyone(&self) -> impl Iterator<Item = &Candidate> {
+        self.candidates.iter().chain(&self.bystanders)
+    }
 }
 
 /// A plan, and what follows from it.
@@ -80,6 +109,15 @@ pub struct Planned {
     pub bytes: BTreeMap<NodeId, u64>,
     /// Token ids are below this.
     pub vocabulary_size: u32,
+    /// The stages whose weights each node fetches as spare copies.
+    pub spares: BTreeMap<NodeId, Vec<Range<usize>>>,
+}
+
+impl Planned {
+    /// What all nodes download before it can serve.
+    pub fn download_bytes(&self) -> u64 {
+        self.summary.transfers.iter().map(|it| it.download_bytes).fold(0, u64::saturating_add)
+    }
 }
 
 /// Places a model.
@@ -87,7 +125,7 @@ pub struct Planned {
 /// # Errors
 ///
 /// `Invalid` when the flags contradict each other or the model, and `Unavailable` when these nodes
-/// cannot hold it.
+/// cannot hold it or get its weights.
 pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
     let parallel = input.options.parallel.unwrap_or(DEFAULT_PARALLEL);
     if parallel == 0 {
@@ -112,9 +150,8 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         first_layer: stage.layers.start as u32,
         end_layer: stage.layers.end as u32,
     };
-    let plan = Plan {
-        source: costs.source.clone(),
-        header_digest: costs.header_digest.clone(),
+    let mut plan = Plan {
+        edition: None,
         stages: fit.stages.iter().map(planned_stage).collect(),
         context: pool.context(fit.pages),
         kv_pages: fit.pages,
@@ -123,6 +160,17 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         experts: (cluster.experts.as_ref().zip(fit.experts.as_ref()))
             .map(|(surveyed, placed)| surveyed.plan(&cluster, placed, is_forced)),
     };
+    let supply = match Supply::new(input, &plan) {
+        Ok(supply) => supply,
+        Err(Lack::Source(message)) => return Err(Failure::new(FailureKind::Unavailable, message)),
+        Err(Lack::Room(node, reason)) => {
+            let mut fewer = input.clone();
+            fewer.set_aside(node, &reason);
+            return self::plan(&fewer);
+        }
+    };
+    plan.edition = Some(supply.edition());
+    let protection = protection::protect(&cluster, &pool, &supply, &plan.nodes());
     // Every node's gateway holds the tokenizer, whether or not the node has a stage.
     let mut bytes: BTreeMap<_, _> =
         cluster.members.iter().map(|member| (member.id, member.costs.text_bytes)).collect();
@@ -136,11 +184,13 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         pool.notes(fit.pages, fit.held_back),
         wording::disk_notes(&cluster, &fit),
         cluster.link_notes(&fit.stages),
+        protection.notes,
     ];
     let summary = admin::Model {
         name: input.name.clone(),
-        source: plan.source.clone(),
-        protected: fitting::survives_any_loss(&cluster, &pool, &fit.stages),
+        source: input.edition.source.clone().or(costs.source.clone()),
+        protected: protection.is_possible,
+        transfers: supply.transfers(&protection.spare_bytes),
         unused: wording::unused(&cluster, &fit, by_hand.is_some()),
         context: plan.context,
         parallel,
@@ -149,7 +199,13 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         notes: notes.concat(),
         ..forecast(&cluster, &fit)
     };
-    Ok(Planned { plan, summary, bytes, vocabulary_size: costs.vocabulary_size })
+    Ok(Planned {
+        plan,
+        summary,
+        bytes,
+        vocabulary_size: costs.vocabulary_size,
+        spares: protection.spares,
+    })
 }
 
 /// The stages, the expert workers and their predicted speed.

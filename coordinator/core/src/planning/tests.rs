@@ -50,6 +50,8 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         coordinator: candidates[0].id,
         candidates,
         previous: None,
+        bystanders: Vec::new(),
+        edition: Default::default(),
     }
 }
 

@@ -38,6 +38,11 @@ impl Annex {
         (total > 0).then(|| Self { total: total as usize, ..Self::default() })
     }
 
+    /// How many units were ever allocated. Ids are given out in order.
+    pub fn touched(&self) -> u32 {
+        self.touched.len() as u32
+    }
+
     /// A unit that the caller then holds. The pool is sized so that there always is one.
     pub fn allocate(&mut self) -> UnitId {
         if self.spare.is_empty() && self.touched.len() < self.total {

@@ -39,7 +39,7 @@ use covey_proto::{
     Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::Activity,
     peer::{
-        Accepted, Accounts, ExpertHits, Generated, StatePools, Submit, finished::Reason,
+        Accepted, Accounts, ExpertHits, Generated, Legacy, StatePools, Submit, finished::Reason,
         generated::Event,
     },
 };
@@ -183,6 +183,22 @@ impl Scheduler {
             free_pages: self.pool.available() as u32,
             total_pages: self.config.kv_pages,
         }
+    }
+
+    /// What the stages hold for it: its epoch, and how many units of each pool were ever written.
+    pub fn legacy(&self) -> Legacy {
+        Legacy { epoch: Some(self.config.epoch), ..self.pool.touched() }
+    }
+
+    /// The tokens that running sequences would have to compute again without their KV.
+    pub fn running_tokens(&self) -> usize {
+        self.running.values().map(|sequence| sequence.table.len()).sum()
+    }
+
+    /// Goes on under another plan, whose pools have the same sizes and contents. No step is in flight.
+    pub fn succeed(&mut self, config: SchedulerConfig) {
+        let SchedulerConfig { epoch, stages, open_steps, full_rows, .. } = config;
+        self.config = SchedulerConfig { epoch, stages, open_steps, full_rows, ..self.config };
     }
 
     /// Where each node has found the experts that it computed.

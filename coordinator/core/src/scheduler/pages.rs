@@ -9,7 +9,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_proto::peer::{PageCopy, Span};
+use covey_proto::peer::{Legacy, PageCopy, Span};
 
 use super::{
     PAGE, SchedulerConfig,
@@ -97,6 +97,12 @@ impl PagePool {
             index: PrefixIndex::default(),
             state: StateStore::new(config.state),
         }
+    }
+
+    /// How many units of each pool were ever written.
+    pub fn touched(&self) -> Legacy {
+        let [window_pages, slots] = self.state.touched();
+        Legacy { pages: self.touched.len() as u32, window_pages, slots, ..Legacy::default() }
     }
 
     /// The pages that no sequence holds.

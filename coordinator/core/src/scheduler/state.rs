@@ -53,6 +53,11 @@ pub(super) struct StateStore {
 }
 
 impl StateStore {
+    /// How many window pages, and how many slots, were ever written.
+    pub fn touched(&self) -> [u32; 2] {
+        [&self.window_pages, &self.slots].map(|annex| annex.as_ref().map_or(0, Annex::touched))
+    }
+
     pub fn new(StatePools { window_pages, window, slots }: StatePools) -> Self {
         Self {
             window: window as usize,

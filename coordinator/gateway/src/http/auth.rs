@@ -1,7 +1,9 @@
 //! API keys.
 
 use axum::http::{HeaderMap, header};
+use covey_actors::Secret;
 use subtle::{Choice, ConstantTimeEq};
+use tokio::sync::watch;
 
 use crate::{
     GatewayConfig,
@@ -11,19 +13,18 @@ use crate::{
 /// The digests of the keys. Comparing digests takes the same time for a key of any length, and
 /// leaves no key in memory to be logged.
 pub(crate) struct Keys {
-    is_open: bool,
     digests: Vec<blake3::Hash>,
+    secret: watch::Receiver<Secret>,
 }
 
 impl Keys {
     pub fn new(config: &GatewayConfig) -> Self {
-        let keys = config.api_keys.iter().chain([&config.admin_token]);
-        let digests = keys.filter(|key| !key.is_empty()).map(|key| blake3::hash(key.as_bytes()));
-        Self { is_open: config.api_keys.is_empty(), digests: digests.collect() }
+        let digests = config.api_keys.iter().map(|key| blake3::hash(key.as_bytes()));
+        Self { digests: digests.collect(), secret: config.secret.clone() }
     }
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        if self.is_open {
+        if self.digests.is_empty() {
             return Ok(());
         }
         let refuse = |message| ApiError::new(ErrorKind::Unauthorized, message);
@@ -34,10 +35,12 @@ impl Keys {
                 "this node needs an API key; send it as `Authorization: Bearer KEY`",
             ));
         }
-        let mut found = Choice::from(0);
+        let (mut found, admin) =
+            (Choice::from(0), blake3::hash(self.secret.borrow().admin_token().as_bytes()));
         for digest in keys.into_iter().flatten().map(blake3::hash) {
             self.digests
                 .iter()
+                .chain([&admin])
                 .for_each(|known| found |= known.as_bytes().ct_eq(digest.as_bytes()));
         }
         if bool::from(found) {

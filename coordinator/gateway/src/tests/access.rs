@@ -16,9 +16,11 @@ async fn chat_with(cluster: &mut Cluster, headers: &[(&'static str, &str)]) -> A
 
 #[actix::test]
 async fn any_key_or_the_admin_token_opens_the_api_and_nothing_else_does() {
-    let config = GatewayConfig::new(vec!["one".into(), "two".into()], "admin".into());
+    let config =
+        GatewayConfig { api_keys: vec!["one".into(), "two".into()], ..GatewayConfig::default() };
+    let admin = format!("Bearer {}", config.secret.borrow().admin_token());
     let mut cluster = Cluster::with(config, fixture::header());
-    for value in ["Bearer one", "bearer two", "Bearer admin"] {
+    for value in ["Bearer one", "bearer two", &admin] {
         assert_eq!(chat_with(&mut cluster, &[("authorization", value)]).await.status, 200);
     }
     for value in ["Bearer ones", "Bearer ", "Basic one", "one"] {

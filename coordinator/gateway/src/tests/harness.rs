@@ -71,7 +71,7 @@ impl Cluster {
 
     pub fn with_headers(config: GatewayConfig, headers: HeaderSource) -> Self {
         let id = NodeId::from_key([1; 32]);
-        let mesh = Network::alone(id).mesh().clone();
+        let mesh = Network::alone(id, covey_actors::Secret::generate()).mesh().clone();
         let (sender, inbox) = mpsc::unbounded_channel();
         mesh.register(Route::Coordinator, Forwarder(sender).start().recipient());
         let model = ServedModel {
@@ -82,7 +82,12 @@ impl Cluster {
             context: CONTEXT,
             ..ServedModel::default()
         };
-        let view = ClusterView { coordinator: Some(id), term: 1, models: vec![model] };
+        let view = ClusterView {
+            coordinator: Some(id),
+            term: 1,
+            models: vec![model],
+            ..ClusterView::default()
+        };
         let (view, receiver) = watch::channel(view);
         let router = Gateway::with_headers(config, mesh.clone(), headers, receiver).router();
         Self { view, router, mesh, inbox }

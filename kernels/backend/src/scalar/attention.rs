@@ -46,6 +46,32 @@ impl Pages {
         };
     }
 
+    pub(super) fn read(&self, page: u32, bytes: &mut Vec<u8>) {
+        let (shape, start) = (self.shape, bytes.len());
+        let token_len = shape.heads * shape.head_elements();
+        for Token { keys, values } in &self.pages[page as usize] {
+            let padded = keys.iter().chain(values).chain(std::iter::repeat(&0.0));
+            padded.take(token_len).for_each(|&value| match shape.ty {
+                KvType::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
+                KvType::F32 => bytes.extend(value.to_le_bytes()),
+            });
+        }
+        bytes.resize(start + shape.page_bytes() as usize, 0);
+    }
+
+    pub(super) fn write(&mut self, page: u32, bytes: &[u8]) {
+        let all: Vec<_> = match self.shape.ty {
+            KvType::F16 => {
+                bytes.as_chunks().0.iter().map(|&it| f16::from_le_bytes(it).into()).collect()
+            }
+            KvType::F32 => bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect(),
+        };
+        for (position, token) in all.chunks(all.len() / PAGE_TOKENS).enumerate() {
+            let (keys, values) = token.split_at(self.shape.heads * self.shape.key_size);
+            self.store(&[page], position, keys, values);
+        }
+    }
+
     /// The output of all heads for the row at `position`.
     pub(super) fn attend(
         &self,

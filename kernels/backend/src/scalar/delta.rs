@@ -26,6 +26,20 @@ impl States {
         Self { shape, slots: vec![Slot::default(); slots] }
     }
 
+    pub(super) fn read(&self, slot: u32, values: &mut Vec<f32>) {
+        let (Slot { history, memories }, start) = (&self.slots[slot as usize], values.len());
+        values.extend(memories.iter().chain(history).flatten());
+        values.resize(start + self.shape.state_len(), 0.0);
+    }
+
+    pub(super) fn write(&mut self, slot: u32, values: &[f32]) {
+        let DeltaShape { value_heads, key_size, value_size, .. } = self.shape;
+        let (memories, history) = values.split_at(value_heads * value_size * key_size);
+        let rows = |values: &[f32], len| values.chunks(len).map(<[f32]>::to_vec).collect();
+        let (memories, history) = (rows(memories, key_size), rows(history, self.shape.channels()));
+        self.slots[slot as usize] = Slot { history, memories };
+    }
+
     pub(super) fn run(
         &mut self,
         span: Span<'_>,

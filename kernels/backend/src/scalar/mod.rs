@@ -200,6 +200,22 @@ impl Backend for Scalar {
         kv.copy(from, to);
     }
 
+    fn read_page(&self, kv: &Pages, page: u32, bytes: &mut Vec<u8>) {
+        kv.read(page, bytes);
+    }
+
+    fn write_page(&self, kv: &mut Pages, page: u32, bytes: &[u8]) {
+        kv.write(page, bytes);
+    }
+
+    fn read_slot(&self, states: &States, slot: u32, values: &mut Vec<f32>) {
+        states.read(slot, values);
+    }
+
+    fn write_slot(&self, states: &mut States, slot: u32, values: &[f32]) {
+        states.write(slot, values);
+    }
+
     fn route(
         &self,
         router: Router,

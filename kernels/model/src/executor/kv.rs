@@ -64,6 +64,61 @@ impl<B: Backend> KvStore<B> {
         self.states.values().map(|(kind, _)| kind.bytes(self.pools)).sum()
     }
 
+    /// Takes over the states that `old` has of its layers, and gives the layers that it had not.
+    /// Nothing is taken from a store of other sizes.
+    pub fn inherit(&mut self, mut old: Self) -> Vec<(usize, State)> {
+        let is_alike = old.pools == self.pools;
+        let take = |(layer, own): (&usize, &mut (State, LayerState<B>))| {
+            let kept = old.states.remove(layer).filter(|(kind, _)| is_alike && *kind == own.0);
+            kept.map(|kept| *own = kept).is_none().then_some((*layer, own.0))
+        };
+        self.states.iter_mut().filter_map(take).collect()
+    }
+
+    /// The layers whose states it keeps.
+    pub fn kinds(&self) -> Vec<(usize, State)> {
+        self.states.iter().map(|(&layer, &(kind, _))| (layer, kind)).collect()
+    }
+
+    /// Some pages or slots of a layer, if it has them, in the form that every backend reads.
+    pub fn read(&self, backend: &B, layer: usize, units: Range<u32>) -> Option<Vec<u8>> {
+        let (kind, state) = self.states.get(&layer)?;
+        if units.end as usize > kind.units(self.pools) {
+            return None;
+        }
+        let (mut bytes, mut values) = (Vec::new(), Vec::new());
+        units.for_each(|unit| match state {
+            LayerState::Paged { pages, .. } => backend.read_page(pages, unit, &mut bytes),
+            LayerState::Recurrent(states) => backend.read_slot(states, unit, &mut values),
+        });
+        bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+        Some(bytes)
+    }
+
+    /// Replaces some pages or slots with what [`read`](Self::read) gave. It does nothing, and gives
+    /// nothing, if `bytes` are not those.
+    pub fn write(
+        &mut self,
+        backend: &B,
+        layer: usize,
+        units: Range<u32>,
+        bytes: &[u8],
+    ) -> Option<()> {
+        let (kind, state) = self.states.get_mut(&layer)?;
+        let each = kind.unit_bytes();
+        if units.end as usize > kind.units(self.pools) || bytes.len() != units.len() * each {
+            return None;
+        }
+        units.zip(bytes.chunks(each)).for_each(|(unit, bytes)| match state {
+            LayerState::Paged { pages, .. } => backend.write_page(pages, unit, bytes),
+            LayerState::Recurrent(states) => {
+                let values = bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value));
+                backend.write_slot(states, unit, &values.collect::<Vec<_>>());
+            }
+        });
+        Some(())
+    }
+
     pub(super) fn suits(&self, spec: &Spec, layers: &Range<usize>) -> bool {
         let held = self.states.iter().map(|(&index, &(kind, _))| (index, kind));
         self.layers == *layers && spec.states(layers.clone(), self.ty).eq(held)

@@ -75,10 +75,14 @@ impl Matrix {
 
     /// Tells the source that all rows will soon be read.
     pub(crate) fn expect(&self, source: &dyn TensorSource) {
+        self.byte_runs().for_each(|bytes| source.expect(&self.tensor, bytes));
+    }
+
+    /// The tensor's bytes behind all rows, in runs.
+    pub(super) fn byte_runs(&self) -> impl Iterator<Item = Range<u64>> {
         let row_bytes = self.shape.row_bytes() as u64;
-        for run in self.runs(0..self.shape.rows) {
-            source.expect(&self.tensor, run.start as u64 * row_bytes..run.end as u64 * row_bytes);
-        }
+        let runs = self.runs(0..self.shape.rows);
+        runs.map(move |run| run.start as u64 * row_bytes..run.end as u64 * row_bytes)
     }
 
     /// Fills `out` with some rows, as the file stores them.

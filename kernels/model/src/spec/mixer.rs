@@ -142,6 +142,14 @@ pub struct Pools {
 }
 
 impl State {
+    /// One page or slot, in the form that every backend reads.
+    pub fn unit_bytes(self) -> usize {
+        match self {
+            Self::Paged { shape, .. } => shape.page_bytes() as usize,
+            Self::Recurrent(shape) => shape.state_len() * size_of::<f32>(),
+        }
+    }
+
     /// How much it grows with each token that it holds.
     pub fn bytes_per_token(self) -> u64 {
         match self {

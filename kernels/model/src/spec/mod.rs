@@ -4,6 +4,7 @@
 //! shape. It says where weights are and holds none.
 
 mod error;
+mod extent;
 mod feed_forward;
 mod layer;
 mod matrix;
@@ -17,6 +18,7 @@ use std::ops::Range;
 use covey_backend::KvType;
 use covey_formats::Header;
 pub use error::SpecError;
+pub use extent::{Extent, layer_of};
 pub use feed_forward::{Both, Experts, FeedForward, Network};
 pub use layer::{Layer, Norm, Normed, Residual, TokenInput, Usage};
 pub use matrix::Matrix;

@@ -1,13 +1,7 @@
 //! All that one node decides about the cluster, with no I/O and no clock.
 //!
 //! A driver feeds a [`Member`] messages and the time through `handle_*`, and then carries out what
-//! [`Member::poll_action`] gives. The coordinator actor is one such driver, and the tests' virtual
-//! network is another.
-
-#[cfg(test)]
-mod lab;
-#[cfg(test)]
-mod tests;
+//! [`Member::poll_action`] gives. The coordinator actor is one such driver, and the simulator is another.
 
 use std::{collections::BTreeMap, mem::discriminant, time::Duration};
 
@@ -15,8 +9,8 @@ use bytes::Bytes;
 use covey_proto::{
     Body, Failure, FailureKind, NodeId,
     peer::{
-        ClusterView, Connection, Gossip, Heartbeat, LinkReport, NodeCard, StageReport, StoredState,
-        admin_call::Request, gossip,
+        ClusterView, Connection, Gossip, Heartbeat, LinkReport, NodeCard, Presence, StageReport,
+        StockReport, StoredState, Stranger, admin_call::Request, gossip,
     },
 };
 
@@ -65,8 +59,10 @@ pub struct Member {
     heartbeat_due: Duration,
     catalog_due: Duration,
     last_tick: Duration,
-    /// The term and catalog digest on disk.
-    stored: (u64, Bytes),
+    /// Why this node must not lead: nodes of another version do.
+    outnumbered: Option<String>,
+    /// The term, the catalog's digest and the known nodes on disk.
+    stored: (u64, Bytes, Vec<NodeId>),
     out: Outbox,
 }
 
@@ -77,9 +73,10 @@ impl Member {
         let mut catalog = Catalog::default();
         catalog.merge(stored.catalog.unwrap_or_default());
         Self {
-            members: Members::new(id),
+            members: Members::new(id, &stored.nodes),
             election: Election::new(id, stored.term, listen_for),
-            stored: (stored.term, catalog.digest()),
+            outnumbered: None,
+            stored: (stored.term, catalog.digest(), stored.nodes),
             catalog,
             relay: Relay::default(),
             leader: None,
@@ -101,6 +98,57 @@ impl Member {
     pub fn view(&self) -> Option<&ClusterView> {
         let coordinator = self.election.stance().coordinator?;
         (self.view.coordinator == Some(coordinator)).then_some(&self.view)
+    }
+
+    /// Why this node has no coordinator, if it can tell; otherwise empty.
+    pub fn isolation(&self, now: Duration) -> String {
+        let me = self.members.me();
+        let vouched = self.members.stances(now).find_map(|(peer, stance)| {
+            Some((peer, stance.coordinator.filter(|&it| !self.members.is_ready(it, now))?))
+        });
+        let cut_off = vouched.map(|(peer, coordinator)| {
+            let names = self.members.names(now);
+            let name = |node| names.get(&node).cloned().unwrap_or_else(|| node.to_string());
+            let (me, peer, coordinator) = (name(me), name(peer), name(coordinator));
+            format!(
+                "the link from {me} to the coordinator {coordinator} is down, though {peer} reaches \
+                 both; let UDP through on both ports between {me} and {coordinator}"
+            )
+        });
+        self.outnumbered.clone().or(cut_off).unwrap_or_default()
+    }
+
+    /// Takes the user's word on whether this node takes work.
+    pub fn handle_presence(&mut self, presence: Presence, now: Duration) {
+        self.heartbeat.set_presence(presence);
+        self.announce(now);
+    }
+
+    /// Takes the members that cannot be linked for their version, and whether their side prevails.
+    pub fn handle_strangers(&mut self, strangers: Vec<(Stranger, bool)>, now: Duration) {
+        self.outnumbered = strangers.iter().find(|(_, prevails)| *prevails).map(|(it, _)| {
+            format!(
+                "this node is incompatible with {}, which runs {}; run the same release on every node",
+                it.name, it.version
+            )
+        });
+        self.heartbeat.strangers = strangers.into_iter().map(|(stranger, _)| stranger).collect();
+        self.announce(now);
+    }
+
+    /// Takes how far this node's spare copies have come. Progress waits for the next heartbeat.
+    pub fn handle_stock_reports(&mut self, reports: Vec<StockReport>, now: Duration) {
+        let gist = |report: &StockReport| (report.id, report.state.as_ref().map(discriminant));
+        let is_news = !reports.iter().map(gist).eq(self.heartbeat.stocks.iter().map(gist));
+        self.heartbeat.stocks = reports;
+        if is_news {
+            self.announce(now);
+        }
+    }
+
+    fn announce(&mut self, now: Duration) {
+        self.heartbeat_due = now;
+        self.handle_time(now);
     }
 
     /// Takes another node's gossip.
@@ -125,8 +173,7 @@ impl Member {
         self.members.handle_links(serials, now);
         let connection = |(peer, serial)| Connection { peer: Some(peer), serial };
         self.heartbeat.connections = self.members.links().map(connection).collect();
-        self.heartbeat_due = now;
-        self.handle_time(now);
+        self.announce(now);
     }
 
     /// Takes the prober's measurements, for the next heartbeat.
@@ -157,7 +204,10 @@ impl Member {
         match (body, &mut self.leader) {
             // A token's way skips the housekeeping below.
             (Body::StepResult(result), Some(leader)) => {
-                return leader.handle_result(result, now, out);
+                match leader.handle_result(result, now, out) {
+                    true => {}
+                    false => return,
+                }
             }
             (Body::Submit(submit), Some(leader)) => {
                 return leader.handle_submit(from, submit, now, out);
@@ -187,22 +237,33 @@ impl Member {
         if gap >= PAUSE {
             self.members.handle_pause(gap, now);
         }
+        self.members.forget(&self.view.forgotten, now);
         self.elect(now);
-        self.store();
+        self.store(now);
         self.gossip(now);
         if let Some(leader) = &mut self.leader {
             let world = World::new(&self.members, self.election.stance().term, now);
             leader.advance(&world, &mut self.catalog, &mut self.out);
-            self.store();
+            self.store(now);
         }
-        self.relay.advance(self.contact(), now, &mut self.out);
+        let contact = self.contact().ok_or_else(|| self.isolation(now));
+        self.relay.advance(contact, now, &mut self.out);
     }
 
     fn elect(&mut self, now: Duration) {
         let me = self.members.me();
-        let peers: Vec<_> = self.members.stances(now).filter(|&(node, _)| node != me).collect();
+        let is_going = |presence| presence >= Presence::Stopping;
+        let mut peers: Vec<_> = self.members.stances(now).filter(|&(node, _)| node != me).collect();
+        // A node that is about to stop leaves the office to others, who need not wait for its turn.
+        let stays = |(node, _): &(NodeId, _)| !is_going(self.members.presence(*node));
+        let abstains = self.outnumbered.is_some()
+            || is_going(self.heartbeat.presence()) && peers.iter().any(stays);
+        peers.retain(|peer| stays(peer) || peer.1.coordinator.is_some());
         let before = self.election.stance().coordinator;
-        self.election.handle_peers(&peers, self.members.any_arriving(now), now);
+        if abstains {
+            self.election.stand_down();
+        }
+        self.election.handle_peers(&peers, abstains || self.members.any_arriving(now), now);
         let stance = self.election.stance();
         if stance.coordinator == before {
             return;
@@ -218,17 +279,18 @@ impl Member {
         }
     }
 
-    fn store(&mut self) {
-        let state = (self.election.stance().term, self.catalog.digest());
+    fn store(&mut self, now: Duration) {
+        let state = (self.election.stance().term, self.catalog.digest(), self.members.known(now));
         if self.stored != state {
             let catalog = Some(self.catalog.to_message());
             self.out.push(Action::Store(StoredState {
                 term: state.0,
                 catalog,
+                nodes: state.2.clone(),
                 ..Default::default()
             }));
             self.stored = state;
-            self.catalog_due = Duration::ZERO;
+            (self.catalog_due, self.heartbeat_due) = (Duration::ZERO, Duration::ZERO);
         }
     }
 

@@ -1,0 +1,64 @@
+//! Requests whose replies a task waits for.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering},
+    time::Duration,
+};
+
+use covey_proto::{Body, Failure, FailureKind, NodeId};
+use dashmap::DashMap;
+use tokio::{sync::oneshot, time::timeout};
+
+use super::Mesh;
+
+/// The requests of one kind that have no reply yet.
+pub(crate) struct Asking<T> {
+    mesh: Mesh,
+    last_id: AtomicU64,
+    waiting: DashMap<(NodeId, u64), oneshot::Sender<T>>,
+}
+
+/// Ends a wait, however its task ends.
+struct Waiting<'a, T>(&'a Asking<T>, (NodeId, u64));
+
+impl<T> Drop for Waiting<'_, T> {
+    fn drop(&mut self) {
+        self.0.waiting.remove(&self.1);
+    }
+}
+
+impl<T> Asking<T> {
+    pub fn new(mesh: Mesh) -> Self {
+        // A reply to this node's last run must match no request of this one.
+        Self { mesh, last_id: AtomicU64::new(rand::random()), waiting: DashMap::new() }
+    }
+
+    /// Sends the request that `make` gives for an id. It fails when the link does, or after `limit`.
+    pub async fn ask<R: Into<Body>>(
+        &self,
+        peer: NodeId,
+        limit: Duration,
+        make: impl FnOnce(u64) -> R,
+    ) -> Result<T, Failure> {
+        let failure = |what| Failure::new(FailureKind::Unavailable, format!("node {peer} {what}"));
+        let (mut links, id) = (self.mesh.links(), self.last_id.fetch_add(1, Ordering::Relaxed));
+        let serial = links.borrow().get(&peer).copied();
+        let (reply, answer) = oneshot::channel();
+        self.waiting.insert((peer, id), reply);
+        let _waiting = Waiting(self, (peer, id));
+        self.mesh.send(peer, make(id)).map_err(|_| failure("cannot be reached"))?;
+        tokio::select! {
+            answer = timeout(limit, answer) => {
+                answer.ok().and_then(Result::ok).ok_or_else(|| failure("did not answer"))
+            }
+            _ = links.wait_for(|links| links.get(&peer) != serial.as_ref()) => Err(failure("was lost")),
+        }
+    }
+
+    /// Takes a reply. One that nobody waits for is dropped.
+    pub fn handle_reply(&self, from: NodeId, id: u64, reply: T) {
+        if let Some((_, waiter)) = self.waiting.remove(&(from, id)) {
+            waiter.send(reply).ok();
+        }
+    }
+}

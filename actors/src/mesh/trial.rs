@@ -1,0 +1,72 @@
+//! Finds the fastest of a peer's addresses, by timing a burst on a connection to each.
+
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use covey_proto::NodeId;
+use futures::future::join_all;
+use quinn::Endpoint;
+use tokio::time::timeout;
+
+use super::handshake::{self, Credentials, Session};
+
+/// About a chunk of activations, so that both the round trip and the bandwidth count.
+const BURST_BYTES: usize = 256 << 10;
+const BURSTS: usize = 3;
+
+/// An address that takes longer to connect, or to take the bursts, is no candidate.
+const CONNECT_LIMIT: Duration = Duration::from_secs(1);
+const BURSTS_LIMIT: Duration = Duration::from_secs(2);
+
+/// A change of path interrupts the models that use the link, so it must gain this much.
+const LEAST_GAIN: (f64, Duration) = (0.7, Duration::from_millis(2));
+
+/// An address that is clearly faster than the first, which is the one in use.
+pub(super) async fn better_address(
+    (endpoint, listen): (&Endpoint, SocketAddr),
+    credentials: Credentials,
+    peer: NodeId,
+    addresses: &[SocketAddr],
+) -> Option<SocketAddr> {
+    let credentials = &Credentials { is_trial: true, ..credentials };
+    let connect = async |address: &SocketAddr| {
+        let target = address.to_string();
+        let session =
+            timeout(CONNECT_LIMIT, handshake::dial(endpoint, listen, &target, credentials));
+        session.await.ok()?.ok().filter(|session| session.peer == peer)
+    };
+    // Paths may share a wire, so they are timed in turn.
+    let mut times = Vec::new();
+    for session in join_all(addresses.iter().map(connect)).await {
+        let time = timeout(BURSTS_LIMIT, async { fastest_burst(session?).await }).await;
+        times.push(time.ok().flatten().unwrap_or(BURSTS_LIMIT));
+    }
+    tracing::debug!("a burst to node {peer} at {addresses:?} takes {times:?}");
+    let (best, address) = times.iter().zip(addresses).min()?;
+    let (ratio, time) = LEAST_GAIN;
+    (*best <= times[0].mul_f64(ratio) && *best + time <= times[0]).then_some(*address)
+}
+
+async fn fastest_burst(mut session: Session) -> Option<Duration> {
+    let (burst, mut times) = (vec![0; BURST_BYTES], Vec::new());
+    for _ in 0..BURSTS {
+        let start = Instant::now();
+        session.sender.write_all(&burst).await.ok()?;
+        session.receiver.read_exact(&mut [0]).await.ok()?;
+        times.push(start.elapsed());
+    }
+    times.into_iter().min()
+}
+
+/// The listener's side. The dialler may time other paths first.
+pub(super) async fn answer(mut session: Session) {
+    let mut burst = vec![0; BURST_BYTES];
+    let echo = async {
+        while session.receiver.read_exact(&mut burst).await.is_ok() {
+            session.sender.write_all(&[0]).await.ok();
+        }
+    };
+    timeout(CONNECT_LIMIT + BURSTS_LIMIT * super::contacts::MAX_ADDRESSES as u32, echo).await.ok();
+}

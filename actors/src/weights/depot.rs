@@ -1,0 +1,78 @@
+//! Fetching pieces from peers or the hub, and serving them.
+//!
+//! - `fetch`: fills a shelf.
+//! - `serve`: answers a peer's request, for an edition of the catalog and no other.
+
+mod fetch;
+mod serve;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError, Weak},
+};
+
+use bytes::Bytes;
+use covey_formats::Header;
+use covey_proto::peer::{Edition, Piece, PieceReply};
+use tokio::sync::{RwLock, Semaphore};
+
+use super::{Digest, Library, WeightsError, blocking, cache::write_label, shelf::Shelf};
+use crate::mesh::{Mesh, asking::Asking};
+
+/// Beyond this many requests at once, a peer is told to ask again.
+const MAX_SERVED: usize = 8;
+
+pub(super) struct Depot {
+    pub library: Library,
+    pub asking: Asking<PieceReply>,
+    mesh: Mesh,
+    /// By edition.
+    shelves: Mutex<HashMap<Bytes, Weak<Shelf>>>,
+    supplies: Mutex<HashMap<Bytes, Arc<serve::Supply>>>,
+    serving: Arc<Semaphore>,
+    /// Whoever fetches what a plan needs reads this, so that spare copies wait.
+    urgent: RwLock<()>,
+}
+
+impl Depot {
+    pub fn new(library: Library, mesh: Mesh) -> Self {
+        let (shelves, supplies, urgent) = Default::default();
+        let (asking, serving) = (Asking::new(mesh.clone()), Arc::new(Semaphore::new(MAX_SERVED)));
+        Self { library, asking, mesh, shelves, supplies, serving, urgent }
+    }
+
+    /// The header that an earlier run stored with an edition's pieces.
+    pub async fn stored_header(&self, edition: &[u8], digest: &[u8]) -> Option<Header> {
+        let (folder, digest) =
+            (self.library.cache.shelf_folder(edition), Digest::try_from(digest).ok()?);
+        blocking(move || Ok(Shelf::stored_header(&folder, &digest))).await.ok()?
+    }
+
+    /// An edition's shelf, with its folder made and its header stored.
+    pub async fn shelf(
+        &self,
+        edition: &Edition,
+        header: Arc<Header>,
+    ) -> Result<Arc<Shelf>, WeightsError> {
+        let (shelf, source) = (self.shared_shelf(&edition.id, header), edition.source.clone());
+        blocking(move || {
+            write_label(shelf.folder(), &source.unwrap_or_default(), Vec::new())?;
+            shelf.keep_header().map(|()| shelf)
+        })
+        .await
+    }
+
+    /// All who use a shelf at once share what they have checked of it.
+    fn shared_shelf(&self, edition: &Bytes, header: Arc<Header>) -> Arc<Shelf> {
+        let mut shelves = self.shelves.lock().unwrap_or_else(PoisonError::into_inner);
+        shelves.retain(|_, shelf| shelf.strong_count() > 0);
+        let new = || Arc::new(Shelf::new(self.library.cache.shelf_folder(edition), header));
+        let shelf = shelves.get(edition).and_then(Weak::upgrade).unwrap_or_else(new);
+        shelves.insert(edition.clone(), Arc::downgrade(&shelf));
+        shelf
+    }
+}
+
+fn hashed(data: Bytes) -> Piece {
+    Piece { hash: blake3::hash(&data).as_bytes().to_vec().into(), data }
+}

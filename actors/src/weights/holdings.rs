@@ -1,0 +1,49 @@
+//! What a node has of a model's weights, layer by layer.
+
+use std::{collections::BTreeSet, path::Path};
+
+use covey_formats::Header;
+use covey_model::{
+    Spec,
+    spec::{self, layer_of},
+};
+use covey_proto::peer::{Access, Extent, Holdings};
+
+use super::{
+    cache::Cache,
+    pieces::{PieceId, covering},
+    shelf::Shelf,
+};
+
+/// Fills in the extents and the room. `folder` is that of the edition's shelf.
+pub(super) fn measure(
+    holdings: &mut Holdings,
+    header: &Header,
+    spec: &Spec,
+    cache: &Cache,
+    folder: &Path,
+) {
+    let (held, is_local) = (Shelf::listing(folder), holdings.access() == Access::Local);
+    let extent = |pieces: BTreeSet<PieceId>| {
+        let missing = pieces.iter().filter(|id| !is_local && !held.contains_key(id));
+        Extent {
+            bytes: pieces.iter().map(|id| id.bytes(header)).sum(),
+            missing_bytes: missing.map(|id| id.bytes(header)).sum(),
+        }
+    };
+    let count = spec.layers.len();
+    let mut layers: Vec<Vec<spec::Extent>> = vec![Vec::new(); count];
+    for (index, tensor) in header.tensors.iter().enumerate() {
+        if let Some(own) = layer_of(tensor).and_then(|layer| layers.get_mut(layer)) {
+            own.push((index, 0..tensor.bytes()));
+        }
+    }
+    holdings.layers = layers.into_iter().map(|own| extent(covering(header, own))).collect();
+    [holdings.first, holdings.last, holdings.both] =
+        [0..1, count - 1..count, 0..count].map(|layers| {
+            let mut rest = spec.stage_extents(header, layers);
+            rest.retain(|(index, _)| layer_of(&header.tensors[*index]).is_none());
+            Some(extent(covering(header, rest)))
+        });
+    holdings.room_bytes = cache.room_bytes(folder);
+}

@@ -1,0 +1,105 @@
+//! The plan that a model gets when no user has asked for one: after a loss, a pause or a restart.
+
+use bytesize::ByteSize;
+use covey_proto::{Failure, PAGE_TOKENS};
+
+use super::{World, pipeline::Pipeline, stocking::Wants};
+use crate::planning::{self, PlanInput, Planned};
+
+/// While nodes that were lost may still come back, a plan downloads no more than this.
+const SMALL_FETCH_BYTES: u64 = 512 << 20;
+
+/// What the planner makes of a survey.
+pub enum Verdict {
+    Plan(Box<Planned>),
+    /// Only a download would serve it, and the nodes that would spare that may yet come.
+    Wait(String),
+}
+
+/// A plan that waits to take over from a running one.
+pub struct Successor {
+    pub planned: Planned,
+    /// Whether it takes over the KV.
+    pub keeps_state: bool,
+    /// What its nodes fetch first, while the running one serves.
+    pub wants: Wants,
+}
+
+/// Plans without the nodes that keep dropping out, unless they are needed.
+pub fn decide(input: &PlanInput, world: &World) -> Result<Verdict, Failure> {
+    let mut steady = input.clone();
+    for &node in world.roster.keys().filter(|&&node| world.members.is_held_back(node, world.now)) {
+        steady.set_aside(node, "it has dropped out several times, and is held back for now");
+    }
+    let is_narrower = steady.candidates.len() < input.candidates.len();
+    let narrow = is_narrower.then(|| around_hand_cut(&steady).ok()).flatten();
+    let planned = narrow.map_or_else(|| around_hand_cut(input), Ok)?;
+
+    let (awaited, bytes) = (world.members.awaited(world.now), planned.download_bytes());
+    if awaited.nodes == 0 || bytes <= if awaited.is_cold { 0 } else { SMALL_FETCH_BYTES } {
+        return Ok(Verdict::Plan(Box::new(planned)));
+    }
+    let mut stocked = input.clone();
+    for node in input.candidates.iter().filter(|node| !node.has_all_weights()) {
+        stocked.set_aside(node.id, "it would fetch weights that a node which is away may have");
+    }
+    Ok(match around_hand_cut(&stocked).ok().filter(|it| it.download_bytes() == 0) {
+        Some(planned) => Verdict::Plan(Box::new(planned)),
+        None => Verdict::Wait(format!(
+            "it waits up to {} s for {} more of its nodes, before it fetches {}",
+            awaited.longest.as_secs(),
+            awaited.nodes,
+            ByteSize(bytes),
+        )),
+    })
+}
+
+/// Plans as asked; but a cut by hand gives way while its nodes are missing, rather than leave the
+/// model unserved.
+fn around_hand_cut(input: &PlanInput) -> Result<Planned, Failure> {
+    match planning::plan(input) {
+        Err(failure) if !input.options.layers.is_empty() => {
+            let mut free = input.clone();
+            free.options.layers.clear();
+            let mut planned = planning::plan(&free)?;
+            planned.summary.notes.push(format!("--layers is set aside for now: {failure}"));
+            Ok(planned)
+        }
+        outcome => outcome,
+    }
+}
+
+impl Successor {
+    /// Keeps the KV where that is possible, and copying it is quicker than computing it again.
+    pub fn new(running: &Pipeline, best: Planned, input: &PlanInput) -> Self {
+        let heir = planning::handover(input, &running.planned, &best);
+        let heir = heir.filter(|heir| is_worth_copying(running, heir, input));
+        let keeps_state = heir.is_some();
+        let planned = heir.unwrap_or(best);
+        let readers = &planned.plan.edition().readers;
+        let stages =
+            planned.plan.stages.iter().filter_map(|it| Some((it.node?, vec![it.layers()])));
+        let fetches = planned.download_bytes() > 0 && planned.plan.experts.is_none();
+        let wants = stages.filter(|(node, _)| fetches && !readers.contains(node)).collect();
+        Self { planned, keeps_state, wants }
+    }
+}
+
+fn is_worth_copying(running: &Pipeline, heir: &Planned, input: &PlanInput) -> bool {
+    let Some(scheduler) = running.scheduler() else { return false };
+    let (old, nodes) = (&running.planned, heir.plan.nodes());
+    let written = f64::from(scheduler.legacy().pages);
+    let stages = old.plan.stages.iter().zip(&old.summary.stages);
+    let copy_s = stages.filter_map(|(stage, shown)| {
+        let donor = stage.node.filter(|node| !nodes.contains(node))?;
+        let links = nodes.iter().filter_map(|&to| input.links.get(&(donor, to)));
+        let rate = links.map(|link| link.bytes_per_second).reduce(f64::min).unwrap_or(0.0);
+        Some(shown.kv_bytes as f64 * written / f64::from(old.plan.kv_pages) / rate.max(1.0))
+    });
+    // With nothing running, it is the prefix cache that would be lost.
+    let tokens = match scheduler.running_tokens() {
+        0 => written * f64::from(PAGE_TOKENS),
+        running => running as f64,
+    };
+    copy_s.sum::<f64>() <= tokens / heir.summary.predicted_prefill_tokens_per_second
+}

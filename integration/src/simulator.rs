@@ -1,0 +1,35 @@
+//! A whole cluster in virtual time. One seed replays it.
+//!
+//! Each node runs the real membership, election, catalog, planner, scheduler, epoch check and
+//! resubmission. Only sockets, disks and arithmetic are stand-ins.
+//!
+//! - `wire`: the network, and the queue of all that is yet to happen.
+//! - `host`: one machine.
+//! - `stage`: its stage worker, whose tokens depend on all the KV before them.
+//! - `world`: hosts on a wire, and what can be done to them.
+//! - `events`: what a node does with each event.
+//! - `trial`: a seeded run of faults, and what must hold throughout and after it.
+
+mod events;
+mod host;
+mod stage;
+mod trial;
+mod wire;
+mod world;
+
+use covey_proto::NodeId;
+pub use host::{Host, Stream};
+pub use stage::Stage;
+pub use trial::{Bug, Tally, trial};
+pub use wire::Weather;
+pub use world::{World, load_request};
+
+fn id(node: usize) -> NodeId {
+    let mut key = [0; 32];
+    key[..2].copy_from_slice(&(node as u16).to_be_bytes());
+    NodeId::from_key(key)
+}
+
+fn index(id: NodeId) -> usize {
+    u16::from_be_bytes([id.key()[0], id.key()[1]]).into()
+}

@@ -1,0 +1,149 @@
+//! What a node does with each event: the part that the actors play in a real one.
+
+use anyhow::Result;
+use covey_actors::Orders;
+use covey_core::TICK;
+use covey_proto::{
+    Body, Epoch, Failure, FailureKind,
+    peer::{Gossip, LinkReport, gossip},
+};
+use rand::RngExt;
+
+use super::{Bug, Host, World, host::Process, id, index, stage::surveyed, wire::Event};
+
+impl World {
+    pub(super) fn handle(&mut self, node: usize, event: Event) -> Result<()> {
+        let Some(process) = &self.hosts[node].process else { return Ok(()) };
+        if let Some(wait) = process.frozen_until.checked_sub(self.now()).filter(|it| !it.is_zero())
+        {
+            self.wire.after(wait, node, event);
+            return Ok(());
+        }
+        match event {
+            Event::Tick => {
+                self.wire.after(TICK, node, Event::Tick);
+                if self.wire.rng.random_bool(0.5) {
+                    self.dial(node).into_iter().try_for_each(|end| self.report_links(end))?;
+                }
+                let reports = self.probe(node);
+                self.drive(node, |process, now| {
+                    process.member.handle_link_reports(reports);
+                    process.member.handle_time(now);
+                })
+            }
+            Event::Silence { peer, serial }
+                if self.wire.known[node].get(&peer) == Some(&serial) =>
+            {
+                self.wire.known[node].remove(&peer);
+                self.report_links(node)
+            }
+            Event::Data { from, serial, body } if self.wire.serial(from, node) == Some(serial) => {
+                self.deliver(from, node, *body)
+            }
+            Event::Silence { .. } | Event::Data { .. } => Ok(()),
+            Event::Gossip { from, gossip } => self.hear(from, node, Gossip::clone(&gossip)),
+            Event::Loaded { model, epoch } => self.finish_loading(node, &model, epoch),
+        }
+    }
+
+    /// The ends of the connections that a node could make.
+    pub(super) fn dial(&mut self, node: usize) -> Vec<usize> {
+        let mut ends: Vec<_> = (0..self.hosts.len()).filter(|&peer| self.runs(peer)).collect();
+        ends.retain(|&peer| self.wire.dial(node, peer));
+        ends.extend((!ends.is_empty()).then_some(node));
+        ends
+    }
+
+    fn probe(&self, node: usize) -> Vec<LinkReport> {
+        let report = |&peer| LinkReport {
+            peer: Some(id(peer)),
+            round_trip_us: 300.0,
+            bytes_per_second: if self.hosts[node].unmeasured { 0.0 } else { 1e8 },
+            ..LinkReport::default()
+        };
+        self.wire.known[node].keys().filter(|_| self.probes).map(report).collect()
+    }
+
+    pub(super) fn report_links(&mut self, node: usize) -> Result<()> {
+        let serials = self.wire.known[node].iter().map(|(&peer, &it)| (id(peer), it)).collect();
+        self.drive(node, |process, now| process.member.handle_links(&serials, now))
+    }
+
+    pub(super) fn report_stages(&mut self, node: usize) -> Result<()> {
+        self.drive(node, |it, now| it.member.handle_stage_reports(it.stage.reports(), now))
+    }
+
+    fn hear(&mut self, from: usize, to: usize, mut gossip: Gossip) -> Result<()> {
+        match (self.bug, &mut gossip.body) {
+            (Some(Bug::LostTombstones), Some(gossip::Body::Catalog(catalog))) => {
+                catalog.entries.retain(|entry| entry.model.is_some());
+            }
+            (Some(Bug::DeafCoordinators), _)
+                if [from, to].iter().all(|&it| self.coordinator(it) == Some(it)) =>
+            {
+                return Ok(());
+            }
+            _ => {}
+        }
+        self.drive(to, |process, now| process.member.handle_gossip(id(from), gossip, now))
+    }
+
+    fn deliver(&mut self, from: usize, to: usize, body: Body) -> Result<()> {
+        let Host { process: Some(Process { stage, .. }), step_failure, .. } = &mut self.hosts[to]
+        else {
+            return Ok(());
+        };
+        match body {
+            Body::Survey(survey) => {
+                self.wire.send(to, from, surveyed(survey, self.kv_bytes_per_token).into());
+            }
+            Body::Assign(assign) => {
+                if self.bug == Some(Bug::ForgottenEpochs) && assign.plan.is_some() {
+                    stage.orders = Orders::new(id(to));
+                }
+                let (model, epoch) = (assign.model.clone(), assign.epoch.unwrap_or_default());
+                if stage.assign(assign)? {
+                    let time = self.wire.some_ms(1..400);
+                    self.wire.after(time, to, Event::Loaded { model, epoch });
+                }
+                self.report_stages(to)?;
+            }
+            Body::Step(step) => {
+                if let Some((next, body)) = stage.step(step, step_failure.clone()) {
+                    self.wire.send(to, index(next), body);
+                }
+            }
+            Body::Generated(it) => {
+                self.drive(to, |own, now| own.flights.handle_generated(id(from), it, now))?
+            }
+            body => self.drive(to, |own, now| own.member.handle_message(id(from), body, now))?,
+        }
+        Ok(())
+    }
+
+    /// Copies the KV that an order takes over, from the donors that can still be reached.
+    fn finish_loading(&mut self, node: usize, model: &str, epoch: Epoch) -> Result<()> {
+        let part = self.hosts[node].stage().and_then(|stage| stage.parts.get(model));
+        let Some(part) = part.filter(|part| part.order.epoch == epoch) else { return Ok(()) };
+        let copy = |layer| {
+            let legacy = part.order.legacy.as_ref()?;
+            let donor = index(legacy.donors.iter().find(|it| it.layers().contains(&layer))?.node?);
+            self.wire.serial(node, donor)?;
+            Some((layer, self.hosts[donor].stage()?.pages(legacy.epoch, layer)?))
+        };
+        let inherits = part.order.legacy.is_some() && self.bug != Some(Bug::SkippedCopy);
+        let new = part.order.layers.clone().filter(|it| inherits && !part.kv.contains_key(it));
+        let copies: Option<Vec<_>> = new.map(copy).collect();
+        let lost =
+            copies.is_none().then(|| Failure::new(FailureKind::Unavailable, "its KV is lost"));
+        let failure = self.hosts[node].load_failure.clone().or(lost);
+        self.drive(node, |Process { stage, .. }, _| {
+            stage
+                .parts
+                .entry(model.into())
+                .and_modify(|it| it.kv.extend(copies.unwrap_or_default()));
+            stage.finish(model, epoch, failure);
+        })?;
+        self.report_stages(node)
+    }
+}

@@ -1,0 +1,165 @@
+//! One machine: what lasts on its disk, and the state machines of its process.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Result, ensure};
+use covey_core::{Action, Member, MemberConfig};
+use covey_gateway::flights::{self, Flights, SequenceId, Update, Upstream};
+use covey_proto::{
+    Failure,
+    peer::{NodeCard, StoredState, admin_reply::Reply},
+};
+
+use super::{Stage, id, index, wire::Wire};
+
+const LISTEN_FOR: Duration = Duration::from_millis(1500);
+
+/// One machine.
+#[derive(Default)]
+pub struct Host {
+    pub(super) memory_bytes: u64,
+    pub(super) process: Option<Process>,
+    pub(super) stored: StoredState,
+    pub(super) answers: BTreeMap<u64, Reply>,
+    /// The streams of its clients, which end with its process.
+    pub streams: BTreeMap<SequenceId, Stream>,
+    /// The messages that it has sent to other nodes, counting gossip once.
+    pub sent: u64,
+    /// What its stage worker makes of any stage.
+    pub load_failure: Option<Failure>,
+    /// What its stage worker makes of any step.
+    pub step_failure: Option<Failure>,
+    /// Its prober has yet to measure any bandwidth.
+    pub unmeasured: bool,
+}
+
+pub struct Process {
+    pub member: Member,
+    pub flights: Flights,
+    pub stage: Stage,
+    started: Duration,
+    /// Added to its clock.
+    pub skew: Duration,
+    pub frozen_until: Duration,
+}
+
+/// What one client has been told.
+#[derive(Debug, Default)]
+pub struct Stream {
+    pub(super) expected: Vec<u32>,
+    /// Whether a scheduler has taken it.
+    pub is_accepted: bool,
+    /// How many tokens have come, each of them the right one.
+    pub received: usize,
+    /// How it ended.
+    pub end: Option<Result<(), String>>,
+}
+
+impl Host {
+    /// Its stage worker, while it runs.
+    pub fn stage(&self) -> Option<&Stage> {
+        self.process.as_ref().map(|process| &process.stage)
+    }
+
+    pub(super) fn start(&mut self, node: usize, wire: &mut Wire) {
+        let card = NodeCard {
+            name: node.to_string(),
+            memory_bytes: self.memory_bytes,
+            incarnation: wire.fresh(),
+            ..NodeCard::default()
+        };
+        let stored = self.stored.clone();
+        self.process = Some(Process {
+            member: Member::new(MemberConfig {
+                id: id(node),
+                card,
+                stored,
+                listen_for: LISTEN_FOR,
+            }),
+            flights: Flights::default(),
+            stage: Stage::new(id(node)),
+            started: wire.now,
+            skew: Duration::ZERO,
+            frozen_until: Duration::ZERO,
+        });
+    }
+
+    /// Gives its process an input with the time on its own clock, and carries out what follows.
+    pub(super) fn drive(
+        &mut self,
+        node: usize,
+        wire: &mut Wire,
+        input: impl FnOnce(&mut Process, Duration),
+    ) -> Result<()> {
+        let Some(process) = &mut self.process else { return Ok(()) };
+        let now = wire.now - process.started + process.skew;
+        input(process, now);
+        process.follow_view(node, wire, now);
+        while let Some(action) = process.member.poll_action() {
+            match action {
+                Action::Send { to, body } => {
+                    self.sent += u64::from(index(to) != node);
+                    wire.send(node, index(to), body);
+                }
+                Action::Gossip(gossip) => {
+                    self.sent += 1;
+                    wire.publish(node, gossip);
+                }
+                Action::Store(state) => {
+                    ensure!(state.term >= self.stored.term, "node {node} went back a term");
+                    self.stored = state;
+                }
+                Action::Answer { id, reply } => drop(self.answers.insert(id, reply)),
+            }
+        }
+        while let Some(action) = process.flights.poll() {
+            match action {
+                flights::Action::Send(to, body) => wire.send(node, index(to), body),
+                flights::Action::Tell(id, update) => {
+                    self.streams.entry(id).or_default().hear(update)?
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Process {
+    fn follow_view(&mut self, node: usize, wire: &Wire, now: Duration) {
+        let view = self.member.view();
+        let upstream = view.and_then(|view| {
+            let coordinator = view.coordinator?;
+            let link = wire.known[node].get(&index(coordinator)).copied();
+            let is_reachable = link.is_some() || coordinator == id(node);
+            is_reachable.then_some(Upstream { coordinator, term: view.term, link })
+        });
+        self.flights.handle_upstream(upstream, now);
+        self.flights.handle_time(now, |name| {
+            view?.models.iter().find(|model| model.name == name).map(|model| model.state())
+        });
+    }
+}
+
+impl Stream {
+    fn hear(&mut self, update: Update) -> Result<()> {
+        ensure!(self.end.is_none(), "a stream went on after its end");
+        match update {
+            Update::Accepted => {
+                ensure!(!std::mem::replace(&mut self.is_accepted, true), "it was accepted twice");
+            }
+            Update::Tokens(tokens) => {
+                for token in tokens {
+                    let at = self.received;
+                    ensure!(self.expected.get(at) == Some(&token.id), "token {at} is wrong");
+                    self.received += 1;
+                }
+            }
+            Update::Finished(_) => {
+                ensure!(self.received == self.expected.len(), "a stream finished early");
+                self.end = Some(Ok(()));
+            }
+            Update::Failed(error) => self.end = Some(Err(error.to_string())),
+        }
+        Ok(())
+    }
+}

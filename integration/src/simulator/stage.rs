@@ -1,0 +1,163 @@
+//! A stand-in for a stage worker, around the real epoch check.
+//!
+//! A token's KV in a layer is a hash of the token and the KV before it, and the next token is a hash
+//! of every layer's. One stale, missing or misplaced entry therefore changes the rest of an answer.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use covey_actors::{Change, Order, Orders};
+use covey_proto::{
+    Body, Epoch, Failure, NodeId, PAGE_TOKENS,
+    peer::{
+        Assign, LayerCosts, ModelCosts, SpanResult, StageReport, Step, StepResult, Survey,
+        Surveyed, Token, stage_report, surveyed::Outcome,
+    },
+};
+
+pub const DIGEST: &[u8] = b"digest";
+pub const VOCABULARY: u32 = 1000;
+const LAYERS: usize = 8;
+const LAYER_BYTES: u64 = 100 << 20;
+const PAGE: usize = PAGE_TOKENS as usize;
+
+/// One layer's KV, by page.
+pub type Pages = BTreeMap<u32, [u32; PAGE]>;
+
+/// One node's stage worker. Every model has 8 layers of 100 MiB.
+pub struct Stage {
+    me: NodeId,
+    pub(super) orders: Orders,
+    pub(super) parts: BTreeMap<String, Part>,
+    /// The latest epoch that has changed each model, kept apart from `orders` to check it.
+    applied: BTreeMap<String, Option<Epoch>>,
+}
+
+pub struct Part {
+    pub order: Order,
+    /// By layer.
+    pub kv: BTreeMap<usize, Pages>,
+    /// The epoch whose steps `kv` is fit for.
+    pub ready: Option<Epoch>,
+}
+
+impl Stage {
+    pub(super) fn new(me: NodeId) -> Self {
+        Self { me, orders: Orders::new(me), parts: BTreeMap::new(), applied: BTreeMap::new() }
+    }
+
+    /// What it holds.
+    pub fn reports(&self) -> Vec<StageReport> {
+        self.orders.reports()
+    }
+
+    /// Says whether there is something to load.
+    pub(super) fn assign(&mut self, assign: Assign) -> Result<bool> {
+        let (model, epoch) = (assign.model.clone(), assign.epoch);
+        let change = self.orders.handle_assign(assign);
+        if change == Change::Nothing {
+            return Ok(false);
+        }
+        let last = self.applied.insert(model.clone(), epoch).flatten();
+        ensure!(last < epoch, "node {} applied the stale epoch {epoch:?} after {last:?}", self.me);
+        let old = self.parts.remove(&model);
+        let Change::Hold(order) = change else { return Ok(false) };
+        let heritage = order.legacy.as_ref().map(|legacy| legacy.epoch);
+        let kv = old.filter(|old| Some(old.ready) == heritage).map(|old| old.kv);
+        self.parts.insert(model, Part { order: *order, kv: kv.unwrap_or_default(), ready: None });
+        Ok(true)
+    }
+
+    /// A layer's KV, as the steps of `epoch` left it.
+    pub(super) fn pages(&self, epoch: Option<Epoch>, layer: usize) -> Option<Pages> {
+        self.parts.values().find(|part| part.ready == epoch)?.kv.get(&layer).cloned()
+    }
+
+    pub(super) fn finish(&mut self, model: &str, epoch: Epoch, failure: Option<Failure>) {
+        if let Some(part) = self.parts.get_mut(model).filter(|_| failure.is_none()) {
+            part.ready = Some(epoch);
+            part.order.layers.clone().for_each(|layer| _ = part.kv.entry(layer).or_default());
+        }
+        let ready = stage_report::State::Ready(stage_report::Ready {});
+        self.orders.handle_state(model, epoch, failure.map_or(ready, stage_report::State::Failed));
+    }
+
+    /// Runs a step unless its epoch is another, and gives what follows and for whom.
+    pub(super) fn step(
+        &mut self,
+        mut step: Step,
+        failure: Option<Failure>,
+    ) -> Option<(NodeId, Body)> {
+        let part = self.parts.values_mut().find(|part| part.ready == step.epoch)?;
+        let rows = step.activations.as_chunks().0.iter().copied().map(u32::from_le_bytes);
+        let mut sums: Vec<_> = rows.chain(std::iter::repeat(0)).take(step.spans.len()).collect();
+        for (&layer, pages) in part.kv.range_mut(part.order.layers.clone()) {
+            for copy in &step.copies {
+                pages.insert(copy.to, *pages.get(&copy.from).unwrap_or(&[0; PAGE]));
+            }
+            for (span, sum) in step.spans.iter().zip(&mut sums) {
+                let place = |at: usize| (span.pages[at / PAGE], at % PAGE);
+                let before = (span.position as usize).checked_sub(1).map(place);
+                let mut kv = before.map_or(layer as u32, |(page, row)| {
+                    pages.get(&page).map_or(0, |page| page[row])
+                });
+                for (&token, (page, row)) in
+                    span.tokens.iter().zip((span.position as usize..).map(place))
+                {
+                    kv = mix(kv, token);
+                    pages.entry(page).or_insert([0; PAGE])[row] = kv;
+                }
+                *sum = mix(*sum, kv);
+            }
+        }
+        if let Some(next) = part.order.next {
+            step.activations = sums.iter().flat_map(|sum| sum.to_le_bytes()).collect();
+            return Some((next, step.into()));
+        }
+        let spans = step.spans.iter().zip(sums).map(|(span, sum)| SpanResult {
+            drawn: span.draw.then(|| Token { id: sum % VOCABULARY, ..Token::default() }),
+            ..SpanResult::default()
+        });
+        let (epoch, spans) = (step.epoch, spans.collect());
+        let result = StepResult { epoch, id: step.id, spans, failure, ..StepResult::default() };
+        Some((epoch?.coordinator?, result.into()))
+    }
+}
+
+/// What one node in peace would answer.
+pub fn answer(prompt: &[u32], length: u32) -> Vec<u32> {
+    let start = |layer| prompt.iter().fold(layer as u32, |kv, &token| mix(kv, token));
+    let mut kv: [u32; LAYERS] = std::array::from_fn(start);
+    let next = |_| {
+        let token = kv.iter().fold(0, |sum, &kv| mix(sum, kv)) % VOCABULARY;
+        kv = kv.map(|kv| mix(kv, token));
+        token
+    };
+    (0..length).map(next).collect()
+}
+
+fn mix(state: u32, value: u32) -> u32 {
+    (state.rotate_left(13) ^ value).wrapping_add(1).wrapping_mul(0x9E37_79B1)
+}
+
+pub fn surveyed(survey: Survey, kv_bytes_per_token: u64) -> Surveyed {
+    let layer = LayerCosts {
+        weight_bytes: LAYER_BYTES,
+        kv_bytes_per_token,
+        decode_us: 1000.0,
+        prefill_us: 50.0,
+        may_cut_before: true,
+        ..LayerCosts::default()
+    };
+    let costs = ModelCosts {
+        source: survey.edition.and_then(|edition| edition.source),
+        header_digest: DIGEST.into(),
+        trained_context: 2048,
+        vocabulary_size: VOCABULARY,
+        layers: vec![layer; LAYERS],
+        head_us: 500.0,
+        cut_bytes_per_token: 4096,
+        ..ModelCosts::default()
+    };
+    Surveyed { id: survey.id, outcome: Some(Outcome::Costs(costs)) }
+}

@@ -1,0 +1,209 @@
+//! A seeded run of faults, and what must hold throughout and after it.
+//!
+//! Throughout, no stale epoch is applied and every token is the right one at its place. After the
+//! faults the nodes are parted in two, and each side must settle on one coordinator. Then all is
+//! healed: one coordinator leads, every stream ends, the catalogs agree and every page is free.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use covey_proto::{
+    admin::UnloadRequest,
+    peer::{LoadOptions, ModelState, Presence, Split, admin_call::Request},
+};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+use super::{Weather, World, load_request};
+
+const SETTLING: Duration = Duration::from_secs(12);
+const RECOVERY: Duration = Duration::from_secs(150);
+
+/// Memory in MiB that holds both models, and that holds half of one.
+const ROOMY: u64 = 2000;
+const TIGHT: u64 = 500;
+
+/// A fault that is planted to show that the checks would find it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Bug {
+    /// A stage takes an order whatever its epoch.
+    ForgottenEpochs,
+    /// A handover leaves the moved layers' KV behind.
+    SkippedCopy,
+    /// Catalogs travel without their tombstones.
+    LostTombstones,
+    /// A coordinator does not listen to another.
+    DeafCoordinators,
+}
+
+/// What some trials have been through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// The faults that were made.
+    pub faults: usize,
+    /// The streams that finished.
+    pub streams: usize,
+    /// Their tokens.
+    pub tokens: usize,
+    /// The accepted streams that ended in an error, where the survivors could not hold the model.
+    pub failed_streams: usize,
+}
+
+/// Runs one seed, adding to `tally`.
+pub fn trial(seed: u64, bug: Option<Bug>, tally: &mut Tally) -> Result<()> {
+    let mut rng = StdRng::seed_from_u64(seed);
+    let (nodes, is_roomy) = (rng.random_range(2..=5), rng.random_bool(0.6));
+    let mut world = World::new(&vec![if is_roomy { ROOMY } else { TIGHT }; nodes], rng.random());
+    world.bug = bug;
+    let mut trial = Trial { world, rng, nodes, is_roomy };
+    trial.run(tally).with_context(|| format!("seed {seed}"))
+}
+
+struct Trial {
+    world: World,
+    rng: StdRng,
+    nodes: usize,
+    is_roomy: bool,
+}
+
+impl Trial {
+    fn run(&mut self, tally: &mut Tally) -> Result<()> {
+        self.world.start_all()?;
+        let split = if self.rng.random_bool(0.7) { Split::Pipeline } else { Split::Auto };
+        let options =
+            LoadOptions { split: split.into(), context: Some(1024), ..Default::default() };
+        self.world.load(0, "m", options)?;
+        self.world.run(Duration::from_secs(1))?;
+        let delay_ms = 1..self.rng.random_range(2..60);
+        self.world.set_weather(Weather { delay_ms, loss: self.rng.random_range(0.0..0.05) });
+        for _ in 0..self.rng.random_range(1..=8) {
+            self.use_cluster()?;
+            let pause = self.world.wire.some_ms(0..1500);
+            self.world.run(pause)?;
+            self.make_fault()?;
+            tally.faults += 1;
+        }
+        self.part()?;
+        self.heal()?;
+        for stream in self.world.hosts.iter().flat_map(|host| host.streams.values()) {
+            match &stream.end {
+                Some(Err(error)) if stream.is_accepted => {
+                    ensure!(!self.is_roomy, "a stream was lost: {error}");
+                    tally.failed_streams += 1;
+                }
+                Some(Ok(())) => {
+                    tally.streams += 1;
+                    tally.tokens += stream.received;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn use_cluster(&mut self) -> Result<()> {
+        let node = self.rng.random_range(0..self.nodes);
+        if !self.world.runs(node) {
+            return Ok(());
+        }
+        let options = LoadOptions { context: Some(128), ..LoadOptions::default() };
+        let request = match self.rng.random_range(0..6) {
+            0 if self.is_roomy => Some(load_request("other", options)),
+            1 => Some(Request::Unload(UnloadRequest { name: "other".into() })),
+            _ => None,
+        };
+        request.map(|request| self.world.begin_call(node, request)).transpose()?;
+        let oldest = self.world.hosts[node].streams.keys().next().copied();
+        if let Some(stream) = oldest.filter(|_| self.rng.random_bool(0.2)) {
+            self.world.hang_up(node, stream)?;
+        }
+        self.world.submit(node, self.rng.random_range(1..100)).map(drop)
+    }
+
+    fn make_fault(&mut self) -> Result<()> {
+        let [a, b] = [(); 2].map(|()| self.rng.random_range(0..self.nodes));
+        let world = &mut self.world;
+        match self.rng.random_range(0..8) {
+            0 => world.kill(a),
+            1 => {
+                world.kill(a);
+                world.start(a);
+            }
+            2 => world.freeze(a, Duration::from_millis(self.rng.random_range(1600..6000))),
+            3 => world.set_link(a, b, false),
+            4 => world.set_reach(a, false),
+            5 => {
+                world.set_reach(a, true);
+                world.start(a);
+            }
+            // With every node paused, there is nobody to go on.
+            6 if a > 0 && world.runs(a) => world.set_presence(a, Presence::Paused)?,
+            _ => world.wire.sever(a, b),
+        }
+        Ok(())
+    }
+
+    /// Makes two sides, of which one may be empty, each with all of its links.
+    fn part(&mut self) -> Result<()> {
+        self.world.run(Duration::from_secs(2))?;
+        self.resume()?;
+        let sides: Vec<bool> = (0..self.nodes).map(|_| self.rng.random()).collect();
+        for (a, b) in (0..self.nodes).flat_map(|a| (0..a).map(move |b| (a, b))) {
+            self.world.set_link(a, b, sides[a] == sides[b]);
+        }
+        self.world.run(SETTLING / 2)?;
+        self.use_cluster()?;
+        self.check_coordinators()
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        (0..self.nodes).try_for_each(|node| self.world.set_presence(node, Presence::Active))
+    }
+
+    fn check_coordinators(&mut self) -> Result<()> {
+        let nodes = self.nodes;
+        let is_settled = |world: &World| {
+            (0..nodes).filter(|&node| world.runs(node)).all(|node| {
+                let (group, leader) = (world.wire.group(node), world.coordinator(node));
+                leader.is_some_and(|leader| group.contains(&leader))
+                    && group.iter().all(|&peer| world.coordinator(peer) == leader)
+            })
+        };
+        let has_settled = self.world.run_until(SETTLING, is_settled)?;
+        ensure!(has_settled, "the nodes follow {:?}", self.world.coordinators());
+        Ok(())
+    }
+
+    fn heal(&mut self) -> Result<()> {
+        self.world.set_weather(Weather::default());
+        for node in 0..self.nodes {
+            self.world.set_reach(node, true);
+            self.world.start(node);
+        }
+        self.world.run(SETTLING / 2)?;
+        self.check_coordinators()?;
+        let has_ended = |world: &World| {
+            world.hosts.iter().flat_map(|host| host.streams.values()).all(|it| it.end.is_some())
+        };
+        ensure!(self.world.run_until(RECOVERY, has_ended)?, "a stream never ended");
+        let is_ready = |world: &World| {
+            let views = world.hosts.iter().filter_map(|it| it.process.as_ref()?.member.view());
+            let models = views.flat_map(|view| &view.models);
+            models.filter(|it| it.name == "m" && it.state() == ModelState::Ready).count()
+                == world.hosts.len()
+        };
+        ensure!(self.world.run_until(SETTLING, is_ready)?, "the model did not come back");
+        let last = self.world.submit(0, 3)?;
+        self.world.run_until(SETTLING, has_ended)?;
+        let last = &self.world.hosts[0].streams[&last].end;
+        ensure!(*last == Some(Ok(())), "the healed cluster answered {last:?}");
+
+        self.world.run(Duration::from_secs(2))?;
+        let catalogs: Vec<_> = self.world.hosts.iter().map(|host| &host.stored.catalog).collect();
+        ensure!(catalogs.iter().all(|it| *it == catalogs[0]), "the catalogs differ");
+        for activity in self.world.status(0)?.models.iter().filter_map(|model| model.activity) {
+            let is_idle = activity.running + activity.queued == 0;
+            ensure!(is_idle && activity.free_pages == activity.total_pages, "{activity:?} is left");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! Simulated clusters: chosen scenarios, and seeded runs of faults.
+
+#![cfg(test)]
+
+mod scenarios;
+
+use clap::ValueEnum;
+use covey_integration::simulator::{Bug, Tally, trial};
+
+#[test]
+fn seeded_faults_break_no_invariant() {
+    let mut tally = Tally::default();
+    (0..100).for_each(|seed| trial(seed, None, &mut tally).unwrap());
+    assert!(tally.streams > 200, "{tally:?}");
+}
+
+#[test]
+fn a_seed_replays_its_run() {
+    let run = || {
+        let mut tally = Tally::default();
+        (0..5).for_each(|seed| trial(seed, None, &mut tally).unwrap());
+        tally
+    };
+    assert_eq!(run(), run());
+}
+
+#[test]
+fn each_planted_bug_is_caught() {
+    for &bug in Bug::value_variants() {
+        let mut seeds = 0..500;
+        let error = seeds.find_map(|seed| trial(seed, Some(bug), &mut Tally::default()).err());
+        let symptom = match bug {
+            Bug::ForgottenEpochs => "stale epoch",
+            Bug::SkippedCopy => "is wrong",
+            Bug::LostTombstones => "the catalogs differ",
+            Bug::DeafCoordinators => "the nodes follow",
+        };
+        let error = format!("{:#}", error.unwrap());
+        assert!(error.contains(symptom), "{bug:?}: {error}");
+    }
+}
