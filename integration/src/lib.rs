@@ -23,13 +23,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 pub use api::{Api, Events};
 pub use cluster::Cluster;
-pub use namespaces::Namespaces;
+pub use namespaces::{Impairment, Namespaces};
 pub use node::{Launch, Node};
-pub use program::{covey, refusal, stdout_of};
+pub use program::{covey, refusal, signal, stdout_of};
 pub use published::{PUBLISHED, published_config};
 
 /// Far longer than anything should take on a busy machine. It only keeps a test from hanging.
-pub const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Tries until `attempt` succeeds, and gives its last error if it never does.
 pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {

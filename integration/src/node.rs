@@ -11,7 +11,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Api, covey, eventually, stdout_of};
+use crate::{Api, covey, eventually, signal, stdout_of};
+
+const ANY_PORT: &str = "127.0.0.1:0";
 
 /// How a node is started.
 #[derive(Clone, Debug, Default)]
@@ -41,19 +43,27 @@ impl Launch {
 
     /// Starts it in a new data folder, and waits until its ports are open.
     pub async fn start(self) -> Result<Node> {
-        let folder = tempfile::tempdir()?;
-        let process = self.spawn(&folder)?;
+        self.start_in(&std::env::temp_dir()).await
+    }
+
+    /// The same, with its data folder in `parent`.
+    pub async fn start_in(self, parent: &Path) -> Result<Node> {
+        let folder = tempfile::tempdir_in(parent)?;
+        let process = self.spawn(&folder, ANY_PORT)?;
         let mut node = Node { launch: self, process, folder, addresses: Default::default() };
         node.await_ports().await?;
         Ok(node)
     }
 
-    fn spawn(&self, folder: &TempDir) -> Result<Child> {
+    fn spawn(&self, folder: &TempDir, listen: &str) -> Result<Child> {
         let mut command = covey(&self.wrapper)?;
         command.args(["node", "join", "--name", &self.name]).args(&self.arguments);
-        command.arg("--data-dir").arg(folder.path());
-        command
-            .envs(["COVEY_LISTEN", "COVEY_API", "COVEY_ADMIN"].map(|name| (name, "127.0.0.1:0")));
+        command.arg("--data-dir").arg(folder.path()).current_dir(folder.path());
+        command.envs([
+            ("COVEY_LISTEN", listen),
+            ("COVEY_API", ANY_PORT),
+            ("COVEY_ADMIN", ANY_PORT),
+        ]);
         command.envs([("COVEY_NO_MDNS", "true"), ("COVEY_THREADS", "1")]);
         command.envs(self.secret.iter().map(|secret| ("COVEY_SECRET", secret)));
         let log = File::create(folder.path().join("log"))?;
@@ -63,7 +73,8 @@ impl Launch {
 
 /// A running node. Dropping it kills it, and prints its log for a failed test to show.
 pub struct Node {
-    launch: Launch,
+    /// How it is started again.
+    pub launch: Launch,
     process: Child,
     folder: TempDir,
     addresses: Addresses,
@@ -131,15 +142,48 @@ impl Node {
         Ok(self.status()?["models"][0].take())
     }
 
-    /// Waits until it sees exactly `count` ready nodes.
-    pub async fn await_nodes(&self, count: usize) -> Result<()> {
+    /// The same for a copy of a file that no other node can see. It needs Linux.
+    pub fn load_own_copy(&self, model: &str, flags: &[&str]) -> Result<Value> {
+        stdout_of(&mut self.own_copy_command(model, flags)?)?;
+        Ok(self.status()?["models"][0].take())
+    }
+
+    /// The command of that load. Each process finds its own data folder at the path that it names.
+    pub fn own_copy_command(&self, model: &str, flags: &[&str]) -> Result<Command> {
+        let copy = self.data_dir().join("own.gguf");
+        if !copy.exists() {
+            fs::copy(model, copy)?;
+        }
+        let mut load = self.command(&["model", "load", "/proc/self/cwd/own.gguf", "--as", "m"])?;
+        load.args(flags).current_dir(self.data_dir());
+        Ok(load)
+    }
+
+    /// Waits until it has written `text`.
+    pub async fn await_log(&self, text: &str) -> Result<()> {
         eventually(async || {
-            let status = self.status()?;
-            let nodes = status["nodes"].as_array().context("no nodes")?;
-            ensure!(nodes.iter().filter(|node| node["state"] == "ready").count() == count, status);
+            ensure!(self.log().contains(text), "{text:?} is not in the log");
             Ok(())
         })
         .await
+    }
+
+    /// Waits until its status is as wanted, and gives that.
+    pub async fn await_status(&self, is_wanted: impl Fn(&Value) -> bool) -> Result<Value> {
+        eventually(async || {
+            let status = self.status()?;
+            ensure!(is_wanted(&status), status);
+            Ok(status)
+        })
+        .await
+    }
+
+    /// Waits until it sees exactly `count` ready nodes.
+    pub async fn await_nodes(&self, count: usize) -> Result<()> {
+        let is_ready = |node: &&Value| node["state"] == "ready";
+        let ready =
+            |it: &Value| it["nodes"].as_array().into_iter().flatten().filter(is_ready).count();
+        self.await_status(|status| ready(status) == count).await.map(drop)
     }
 
     /// The most memory that it has had resident, as Linux counts it.
@@ -161,8 +205,7 @@ impl Node {
 
     /// Sends a Unix signal, such as `STOP`, `CONT` or `TERM`.
     pub fn signal(&self, name: &str) -> Result<()> {
-        let kill = format!("kill -s {name} {}", self.process.id());
-        stdout_of(Command::new("sh").args(["-c", &kill])).map(drop)
+        signal(self.process.id(), name)
     }
 
     /// Ends it with no warning to it or its peers.
@@ -175,13 +218,19 @@ impl Node {
     /// Asks it to stop, and waits until it has.
     pub fn stop(&mut self) -> Result<()> {
         self.signal("TERM")?;
-        Ok(self.process.wait().map(drop)?)
+        self.wait()
     }
 
-    /// Kills it, and starts it again from its data folder on new ports.
+    /// Waits until it has ended, which must be without an error.
+    pub fn wait(&mut self) -> Result<()> {
+        ensure!(self.process.wait()?.success(), self.log());
+        Ok(())
+    }
+
+    /// Kills it, and starts it again from its data folder on the same `--listen`.
     pub async fn restart(&mut self) -> Result<()> {
         self.kill()?;
-        self.process = self.launch.spawn(&self.folder)?;
+        self.process = self.launch.spawn(&self.folder, self.listen_address())?;
         self.await_ports().await
     }
 

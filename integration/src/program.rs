@@ -48,3 +48,8 @@ pub fn refusal(command: &mut Command) -> Result<String> {
     ensure!(!output.status.success() && is_clear, "{command:?} gave {}: {stderr}", output.status);
     Ok(errors[0].to_owned())
 }
+
+/// Sends a Unix signal, such as `STOP`, `CONT` or `TERM`.
+pub fn signal(process: u32, name: &str) -> Result<()> {
+    stdout_of(Command::new("sh").args(["-c", &format!("kill -s {name} {process}")])).map(drop)
+}

@@ -436,6 +436,8 @@ impl Handler<Close> for Switchboard {
     type Result = ResponseFuture<()>;
 
     fn handle(&mut self, _: Close, _: &mut Context<Self>) -> Self::Result {
+        // A connection that is dropped before the endpoint's word reaches it would give no reason.
+        self.links.values().for_each(|it| Goodbye::Stopping.say(&it.connection, "it is stopping"));
         self.endpoint.close(Goodbye::Stopping.code(), b"it is stopping");
         self.drop_links();
         let (endpoint, recorder) = (self.endpoint.clone(), self.recorder.take());

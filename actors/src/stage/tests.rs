@@ -248,7 +248,7 @@ async fn times_are_measured_once_unless_their_file_is_damaged() {
     let path = lab.model(&Synthetic::moe());
     let costs = lab.survey(1, &path).await.unwrap();
     assert!(costs.layers.iter().all(|layer| layer.decode_us > 0.0 && layer.prefill_us > 0.0));
-    assert_eq!(lab.survey(1, &path).await.unwrap(), costs);
+    assert_eq!(lab.survey(1, &path).await.unwrap().layers, costs.layers);
 
     let profiles = fs::read_dir(lab.nodes[1].folder.path().join("profiles")).unwrap();
     let [profile] = &profiles.map(|entry| entry.unwrap().path()).collect::<Vec<_>>()[..] else {

@@ -96,6 +96,7 @@ impl Gateway {
     fn follow_time(&mut self) {
         let view = self.view.borrow();
         let state = |name: &str| view.models.iter().find(|it| it.name == name).map(|it| it.state());
+        self.flights.handle_isolation(&view.detail, self.started.elapsed());
         self.flights.handle_time(self.started.elapsed(), state);
         drop(view);
         self.flush();

@@ -36,6 +36,9 @@ const LOADING_TIMEOUT: Duration = Duration::from_secs(600);
 /// Interruptions with no token between them. A request that itself brings nodes down must end.
 const MAX_FRUITLESS_RUNS: u32 = 5;
 
+/// A node that is cut off from a live coordinator for this long is not merely between two.
+const ISOLATION_TIMEOUT: Duration = Duration::from_millis(1500);
+
 /// The pause after a coordinator has turned a sequence away.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
@@ -198,6 +201,7 @@ impl Flight {
 pub struct Flights {
     /// Where every flight that is not waiting was submitted.
     upstream: Option<Upstream>,
+    isolated_since: Option<Duration>,
     flights: BTreeMap<SequenceId, Flight>,
     actions: VecDeque<Action>,
 }
@@ -213,6 +217,24 @@ impl Flights {
             self.interrupt(id, ApiError::new(ErrorKind::Unavailable, message), now);
         }
         self.upstream = upstream;
+    }
+
+    /// Takes why this node has no coordinator, which is empty if it has one or cannot tell. A
+    /// sequence that has begun waits on; any other is refused, so that its client can go elsewhere.
+    pub fn handle_isolation(&mut self, why: &str, now: Duration) {
+        self.isolated_since = (!why.is_empty()).then(|| self.isolated_since.unwrap_or(now));
+        if self.isolated_since.is_none_or(|since| now < since + ISOLATION_TIMEOUT) {
+            return;
+        }
+        for id in self.ids() {
+            let cause = ApiError::no_coordinator(why);
+            match self.flights.get_mut(&id) {
+                Some(Flight { is_accepted: true, outage: Some(outage), .. }) => {
+                    outage.cause = cause
+                }
+                _ => self.end(id, Update::Failed(cause)),
+            }
+        }
     }
 
     /// Starts a sequence.

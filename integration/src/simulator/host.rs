@@ -134,6 +134,10 @@ impl Process {
             is_reachable.then_some(Upstream { coordinator, term: view.term, link })
         });
         self.flights.handle_upstream(upstream, now);
+        self.flights.handle_isolation(
+            &view.map_or_else(|| self.member.isolation(now), |_| String::new()),
+            now,
+        );
         self.flights.handle_time(now, |name| {
             view?.models.iter().find(|model| model.name == name).map(|model| model.state())
         });

@@ -8,7 +8,7 @@ use covey_gateway::flights::SequenceId;
 use covey_proto::{
     admin::{LoadRequest, Model, StatusRequest, StatusResponse},
     peer::{
-        LoadOptions, ModelSource, Presence, Sampling, Submit, admin_call::Request,
+        LoadOptions, ModelSource, Presence, Sampling, Stranger, Submit, admin_call::Request,
         admin_reply::Reply, model_source::Place,
     },
 };
@@ -106,6 +106,13 @@ impl World {
     /// Pauses a node, or resumes it.
     pub fn set_presence(&mut self, node: usize, presence: Presence) -> Result<()> {
         self.drive(node, |process, now| process.member.handle_presence(presence, now))
+    }
+
+    /// Has a node find that a peer runs another version, and whether that peer's side prevails.
+    pub fn meet_stranger(&mut self, node: usize, peer: usize, prevails: bool) -> Result<()> {
+        let stranger =
+            Stranger { node: Some(id(peer)), name: peer.to_string(), version: "9".into() };
+        self.drive(node, |it, now| it.member.handle_strangers(vec![(stranger, prevails)], now))
     }
 
     /// Has a node's stage worker forget all that it holds.

@@ -1,6 +1,6 @@
 //! How nodes become a cluster, and what keeps them out.
 
-use covey_integration::{Cluster, Launch, Namespaces, Node, covey, eventually, refusal};
+use covey_integration::{Cluster, Launch, Namespaces, covey, refusal};
 use covey_model::Synthetic;
 
 use crate::support::{ModelFile, await_serving};
@@ -9,21 +9,13 @@ fn stranger() -> Launch {
     Launch { secret: Some("07".repeat(32)), ..Launch::named("stranger") }
 }
 
-async fn await_log(node: &Node, text: &str) {
-    let logged = async || {
-        anyhow::ensure!(node.log().contains(text), "{text:?} is not in the log");
-        Ok(())
-    };
-    eventually(logged).await.unwrap();
-}
-
 #[tokio::test]
 async fn an_invite_alone_joins_a_founded_cluster_and_a_twin_name_gets_a_suffix() {
     let unjoined = Launch { secret: None, ..Launch::named("pc") };
     let founder = unjoined.clone().start().await.unwrap();
     let invite = founder.run(&["node", "invite"]).unwrap();
     assert!(invite.starts_with("covey1") && invite.split_whitespace().count() == 1);
-    await_log(&founder, &invite).await;
+    founder.await_log(&invite).await.unwrap();
 
     let joiner = unjoined.with(&[invite.trim()]).start().await.unwrap();
     joiner.await_nodes(2).await.unwrap();
@@ -35,7 +27,7 @@ async fn an_invite_alone_joins_a_founded_cluster_and_a_twin_name_gets_a_suffix()
 async fn a_node_with_another_secret_stays_outside_and_is_told_why() {
     let member = Launch::named("a").start().await.unwrap();
     let outsider = stranger().with(&["--peer", member.listen_address()]).start().await.unwrap();
-    await_log(&outsider, "different cluster secret").await;
+    outsider.await_log("different cluster secret").await.unwrap();
     assert_eq!(member.status().unwrap()["nodes"].as_array().unwrap().len(), 1);
 
     let mut status = member.command(&["status"]).unwrap();
@@ -79,7 +71,7 @@ async fn nodes_find_each_other_by_multicast_with_only_the_secret() {
     {
         nodes.push(network.host(index, launch).start().await.unwrap());
     }
-    await_log(&nodes[2], "different cluster secret").await;
+    nodes[2].await_log("different cluster secret").await.unwrap();
     for (node, count) in nodes.iter().zip([2, 2, 1]) {
         node.await_nodes(count).await.unwrap();
     }

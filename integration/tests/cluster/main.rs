@@ -8,8 +8,13 @@ mod described;
 mod experts;
 mod failover;
 mod joining;
+mod leaving;
 mod load;
+mod networks;
 mod pinning;
 mod real_models;
+mod streams;
 mod support;
 mod vocabularies;
+#[cfg(target_os = "linux")]
+mod weights;

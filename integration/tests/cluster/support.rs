@@ -2,8 +2,9 @@
 
 use std::{fs, path::Path, process::Command};
 
+use covey_formats::GgufFile;
 use covey_integration::{Api, Node, covey, eventually, stdout_of};
-use covey_model::Synthetic;
+use covey_model::{Synthetic, spec::layer_of};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -26,6 +27,17 @@ impl ModelFile {
 
     pub fn synthetic(recipe: Synthetic) -> Self {
         Self::made_by(|path| recipe.write(path).unwrap())
+    }
+
+    /// The bytes in the file of a last stage that begins at `first_layer`.
+    pub fn last_stage_bytes(&self, first_layer: usize) -> f64 {
+        let tensors = &GgufFile::open(&self.path).unwrap().shared_header().tensors;
+        let is_tied = tensors.iter().all(|tensor| tensor.name != "output.weight");
+        let own = tensors.iter().filter(|tensor| match layer_of(tensor) {
+            Some(layer) => layer >= first_layer,
+            None => is_tied || tensor.name.starts_with("output"),
+        });
+        own.map(|tensor| tensor.bytes() as f64).sum()
     }
 
     /// A model of the hub, through `covey model convert`.
@@ -86,4 +98,9 @@ pub fn python(script: &str) -> Command {
     let mut command = Command::new("python3");
     command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("python").join(script));
     command
+}
+
+/// The state of a node in a status.
+pub fn state<'a>(status: &'a Value, name: &str) -> Option<&'a str> {
+    status["nodes"].as_array()?.iter().find(|node| node["name"] == name)?["state"].as_str()
 }

@@ -148,6 +148,28 @@ fn a_node_that_keeps_dropping_out_is_held_back_for_a_minute() {
 }
 
 #[test]
+fn a_node_that_reaches_only_a_follower_does_not_lead_and_names_the_link() {
+    let mut world = cluster(&[WHOLE; 3]);
+    world.set_link(0, 2, false);
+    run(&mut world, 3);
+    let refusal = world.status(0).unwrap_err().to_string();
+    assert!(refusal.contains("the link from 0 to the coordinator 2 is down"), "{refusal}");
+    assert_eq!(world.coordinators(), [None, Some(2), Some(2)]);
+}
+
+#[test]
+fn a_node_of_another_version_shows_as_incompatible_and_does_not_lead() {
+    let mut world = cluster(&[WHOLE; 3]);
+    world.set_reach(2, false);
+    world.meet_stranger(0, 2, false).unwrap();
+    world.meet_stranger(2, 0, true).unwrap();
+    run(&mut world, 10);
+    assert_eq!(world.coordinators(), [Some(1), Some(1), None]);
+    assert_eq!(world.status(0).unwrap().nodes[2].state(), NodeState::Incompatible);
+    assert!(world.status(2).unwrap_err().to_string().contains("incompatible with 0"));
+}
+
+#[test]
 fn a_new_node_that_brings_no_gain_moves_nothing() {
     let mut world = cluster(&[WHOLE; 3]);
     world.kill(0);
@@ -241,6 +263,7 @@ fn nodes_that_cannot_reach_each_other_are_not_neighbours_until_they_can() {
     let mut world = cluster(&[HALF, HALF, HALF, 10]);
     world.set_link(0, 1, false);
     world.set_link(0, 2, false);
+    run(&mut world, 3);
     let model = world.load(3, "m", auto()).unwrap();
     assert_eq!(holders(&model), ["1", "2"]);
 
@@ -297,7 +320,7 @@ fn a_node_that_was_held_up_does_not_take_the_others_for_lost() {
 fn a_model_that_took_the_spare_memory_leaves_room_for_an_older_one_after_a_restart() {
     let mut world = cluster(&[2 * WHOLE]);
     world.kv_bytes_per_token = 40_000;
-    world.load(0, "m", LoadOptions { context: Some(128), ..auto() }).unwrap();
+    world.load(0, "m", LoadOptions { context: Some(384), ..auto() }).unwrap();
     let greedy = world.load(0, "a", auto()).unwrap();
     assert!(greedy.context < 2048);
     world.kill(0);

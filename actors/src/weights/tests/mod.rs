@@ -1,4 +1,5 @@
 mod fixture;
+mod pieces;
 
 use std::{
     fs,

@@ -9,6 +9,9 @@ use crate::planning::{self, PlanInput, Planned};
 /// While nodes that were lost may still come back, a plan downloads no more than this.
 const SMALL_FETCH_BYTES: u64 = 512 << 20;
 
+/// Streams wait this much longer than a recomputation would take, to keep the prefix cache.
+const CACHE_WORTH_S: f64 = 0.5;
+
 /// What the planner makes of a survey.
 pub enum Verdict {
     Plan(Box<Planned>),
@@ -75,6 +78,7 @@ impl Successor {
         let heir = planning::handover(input, &running.planned, &best);
         let heir = heir.filter(|heir| is_worth_copying(running, heir, input));
         let keeps_state = heir.is_some();
+        tracing::info!(keeps_state, "model {:?} is changing nodes", input.name);
         let planned = heir.unwrap_or(best);
         let readers = &planned.plan.edition().readers;
         let stages =
@@ -101,5 +105,5 @@ fn is_worth_copying(running: &Pipeline, heir: &Planned, input: &PlanInput) -> bo
         0 => written * f64::from(PAGE_TOKENS),
         running => running as f64,
     };
-    copy_s.sum::<f64>() <= tokens / heir.summary.predicted_prefill_tokens_per_second
+    copy_s.sum::<f64>() <= CACHE_WORTH_S + tokens / heir.summary.predicted_prefill_tokens_per_second
 }

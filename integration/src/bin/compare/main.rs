@@ -3,18 +3,20 @@
 //!
 //! - `race`: runs contenders in turn, and takes medians of their ratios.
 //! - `ours`, `peers`: the contenders.
-//! - `one_node`, `two_nodes`, `serving`, `experts`, `disk`: the suites.
+//! - `one_node`, `two_nodes`, `serving`, `experts`, `disk`, `failover`, `weather`: the suites.
 
 #![forbid(unsafe_code)]
 
 mod disk;
 mod experts;
+mod failover;
 mod one_node;
 mod ours;
 mod peers;
 mod race;
 mod serving;
 mod two_nodes;
+mod weather;
 
 use std::path::{Path, PathBuf};
 
@@ -78,6 +80,12 @@ enum Suite {
     Experts,
     /// Memory for half of the file, against llama.cpp
     Disk,
+    /// A stream's longest gap when a node is killed or frozen
+    Failover,
+    /// The same when one is paused at depth 4,096
+    Pause,
+    /// Ten minutes of loss and jitter, with every core busy. It needs root
+    Weather,
 }
 
 #[tokio::main]
@@ -92,6 +100,9 @@ async fn main() -> Result<()> {
         Suite::Serving => serving::run(&arguments).await,
         Suite::Experts => experts::run(&arguments).await,
         Suite::Disk => disk::run(&arguments).await,
+        Suite::Failover => failover::run(&arguments).await,
+        Suite::Pause => failover::run_pause(&arguments).await,
+        Suite::Weather => weather::run(&arguments).await,
     }
 }
 

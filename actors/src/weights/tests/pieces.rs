@@ -1,0 +1,98 @@
+//! Pieces on their way from peers and from the hub.
+
+use covey_formats::Header;
+use covey_proto::{
+    Body, Route,
+    peer::{
+        Catalog, CatalogEntry, Edition, Piece, PieceReply, PieceRequest, WantedModel,
+        piece_reply::Outcome,
+    },
+};
+use tokio::sync::watch;
+
+use super::*;
+use crate::weights::pieces::PieceId;
+
+fn store(node: &Node, hub: Option<&Hub>) -> WeightStore {
+    let endpoint = hub.map(|hub| hub.endpoint.as_str());
+    WeightStore::start(weights_config(node.folder.path(), endpoint), node.mesh().clone())
+}
+
+/// Obtains the last tensor, and checks it against the model's own.
+async fn obtain_last(store: &WeightStore, edition: &Edition, header: Arc<Header>) -> u64 {
+    let (place, model) = (header.tensors.len() - 1, Synthetic::dense().build().unwrap());
+    let tensor = header.tensors[place].clone();
+    let extents = vec![(place, 0..tensor.bytes())];
+    let obtained = store.obtain(edition, (header, extents), drop).await.unwrap();
+    assert!(
+        bytes_of(&*obtained.source, &tensor) == bytes_of(&model, &model.header().tensors[place])
+    );
+    tensor.bytes()
+}
+
+#[actix::test]
+async fn a_piece_that_arrives_corrupt_is_fetched_again() {
+    let ([holder, asker], model) = (Node::pair().await, Synthetic::dense().build().unwrap());
+    let header = Arc::new(model.header().clone());
+    let edition = Edition { id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
+    let (mut requests, mesh) = (holder.inbox(Route::Weights), holder.mesh().clone());
+    let serve = async {
+        for count in 0.. {
+            let envelope = requests.next().await;
+            let Body::PieceRequest(it) = envelope.body else { continue };
+            let id = PieceId { tensor: it.tensor, index: it.piece };
+            let (tensor, range) = id.locate(model.header()).unwrap();
+            let mut data =
+                bytes_of(&model, tensor)[range.start as usize..range.end as usize].to_vec();
+            let hash = blake3::hash(&data).as_bytes().to_vec().into();
+            data[0] ^= u8::from(count < 3);
+            let outcome = Some(Outcome::Piece(Piece { data: data.into(), hash }));
+            mesh.send(envelope.from, PieceReply { id: it.id, outcome }).unwrap();
+        }
+    };
+    let store = store(&asker, None);
+    tokio::select! {
+        () = serve => unreachable!(),
+        _ = obtain_last(&store, &edition, header) => {}
+    }
+}
+
+#[actix::test]
+async fn with_no_peer_a_node_takes_just_its_ranges_from_the_hub() {
+    let hub = Hub::start([(GGUF.into(), gguf())].into()).await;
+    let node = Node::start(&crate::Secret::generate(), &[]).await;
+    let store = store(&node, Some(&hub));
+    let Described { source, header, .. } = store.read_header(&named(REPO)).await.unwrap();
+    let header_bytes = hub.served().sent[GGUF];
+    let edition = Edition { source: Some(source), id: vec![1].into(), ..Edition::default() };
+    let bytes = obtain_last(&store, &edition, header).await as usize;
+    assert!(hub.served().sent[GGUF] <= 2 * header_bytes + bytes);
+}
+
+#[actix::test]
+async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
+    let [holder, asker] = Node::pair().await;
+    let (store, path) = (store(&holder, None), holder.folder.path().join(GGUF));
+    fs::write(&path, gguf()).unwrap();
+    let Described { source, digest, .. } = store.read_header(&named(&path)).await.unwrap();
+    let (header_digest, edition) = (digest.to_vec().into(), vec![1].into());
+    let model = WantedModel { source: Some(source), header_digest, edition, ..Default::default() };
+    let entry = CatalogEntry { name: "m".into(), model: Some(model), ..Default::default() };
+    let catalog = watch::Sender::new(Catalog { entries: vec![entry] });
+    store.follow_catalog(catalog.subscribe());
+
+    let mut replies = asker.inbox(Route::Weights);
+    let mut is_served = async |edition: &[u8], tensor, piece| loop {
+        let edition = edition.to_vec().into();
+        let request = PieceRequest { id: 0, edition, tensor, piece, is_for_reader: true };
+        asker.mesh().send(holder.id(), request).unwrap();
+        let Body::PieceReply(reply) = replies.next().await.body else { panic!("not a piece") };
+        match reply.outcome.unwrap() {
+            Outcome::Preparing(_) => {}
+            outcome => return matches!(outcome, Outcome::Piece(_)),
+        }
+    };
+    crate::testing::patiently(async { while !is_served(&[1], 0, 0).await {} }).await;
+    assert!(!is_served(path.to_str().unwrap().as_bytes(), 0, 0).await);
+    assert!(!is_served(&[1], u32::MAX, 0).await && !is_served(&[1], 0, u32::MAX).await);
+}

@@ -1,0 +1,146 @@
+//! What a stream notices of a node that is killed, frozen or paused.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use covey_integration::{Cluster, Node};
+use futures::TryStreamExt;
+use serde_json::json;
+
+use crate::{Arguments, ours::prompt, print_titles, race::median, stem};
+
+const TOKENS: u32 = 120;
+const FAULT_AT: usize = 20;
+const DEPTH: u32 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Victim {
+    Coordinator,
+    /// A follower that holds layers, or experts if the model has them.
+    Follower,
+}
+
+pub async fn run(arguments: &Arguments) -> Result<()> {
+    print_titles(&[
+        "Model",
+        "Split",
+        "Nodes",
+        "Victim",
+        "Signal",
+        "Longest gap, s: median",
+        "Most",
+    ]);
+    for model in &arguments.models {
+        for nodes in [3, 2] {
+            for victim in [Victim::Coordinator, Victim::Follower] {
+                for signal in ["KILL", "STOP"] {
+                    let (mut gaps, mut split) = (Vec::new(), "");
+                    for _ in 0..arguments.rounds {
+                        let gap;
+                        (split, gap) = lose(model, nodes, victim, signal).await?;
+                        gaps.push(gap.as_secs_f64());
+                    }
+                    let most = gaps.iter().copied().fold(0.0, f64::max);
+                    let (name, gap) = (stem(model), median(gaps));
+                    println!(
+                        "| {name} | {split} | {nodes} | {victim:?} | {signal} | {gap:.2} | {most:.2} |"
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+pub async fn run_pause(arguments: &Arguments) -> Result<()> {
+    print_titles(&["Model", "Paused", "Prefill of 4,096, s", "Longest gap, s", "Ratio"]);
+    for model in &arguments.models {
+        for victim in [Victim::Coordinator, Victim::Follower] {
+            let (client, paused, _rest) = cast(3, victim).await?;
+            client.load(model, &["--split", "pipeline", "--context", "4352", "--draft", "off"])?;
+            let mut pausing = None;
+            let pause = || {
+                pausing = Some(paused.command(&["node", "pause"])?.spawn()?);
+                Ok(())
+            };
+            let heard = listen(&client, prompt(DEPTH), pause).await?;
+            ensure!(pausing.context("the stream was short")?.wait()?.success(), "it did not pause");
+            let [first, gap] = [heard.first, heard.longest_gap].map(|it| it.as_secs_f64());
+            println!(
+                "| {} | {victim:?} | {first:.2} | {gap:.2} | {:.3} |",
+                stem(model),
+                gap / first
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The node that the client is on, the victim, and the others.
+async fn cast(nodes: usize, victim: Victim) -> Result<(Node, Node, Vec<Node>)> {
+    let mut cluster = Cluster::named(&["a", "b", "c"][..nodes]).await?;
+    let coordinator = cluster.take_coordinator()?;
+    let mut nodes = cluster.nodes;
+    nodes.insert(if victim == Victim::Coordinator { nodes.len() } else { 0 }, coordinator);
+    let (victim, client) = nodes.pop().zip(nodes.pop()).context("it takes two nodes")?;
+    Ok((client, victim, nodes))
+}
+
+async fn lose(
+    model: &str,
+    nodes: usize,
+    victim: Victim,
+    signal: &str,
+) -> Result<(&'static str, Duration)> {
+    let (client, victim, _rest) = cast(nodes, victim).await?;
+    let layers = covey_model::Spec::from_header(
+        covey_formats::GgufFile::open(model)?.shared_header().as_ref(),
+    )?
+    .layers
+    .len();
+    let flags = ["--context", "1024", "--draft", "off", "--split"];
+    let home = format!("{}={layers}", client.name());
+    let split = match client.load(model, &[&flags[..], &["experts", "--layers", &home]].concat()) {
+        Ok(_) => "experts",
+        // It has none.
+        Err(_) => client.load(model, &[&flags[..], &["pipeline"]].concat()).map(|_| "pipeline")?,
+    };
+    client.await_status(|status| status["models"][0]["protected"] == true).await?;
+    let prompt = prompt(32);
+    let calm = listen(&client, prompt.clone(), || Ok(())).await?;
+    let heard = listen(&client, prompt, || victim.signal(signal)).await?;
+    ensure!(heard.text == calm.text, "the text differs from the calm run's");
+    Ok((split, heard.longest_gap))
+}
+
+#[derive(Default)]
+struct Heard {
+    text: String,
+    first: Duration,
+    longest_gap: Duration,
+}
+
+async fn listen(
+    node: &Node,
+    prompt: Vec<u32>,
+    mut fault: impl FnMut() -> Result<()>,
+) -> Result<Heard> {
+    let request = json!({
+        "model": "m", "prompt": prompt, "max_tokens": TOKENS, "temperature": 1.0, "seed": 7,
+        "ignore_eos": true,
+    });
+    let (mut heard, mut last) = (Heard::default(), Instant::now());
+    let mut events = node.api().stream("/v1/completions", request).await?;
+    for count in 0.. {
+        let Some(event) = events.try_next().await? else { break };
+        ensure!(event["error"].is_null(), "{event}");
+        heard.text += event["choices"][0]["text"].as_str().unwrap_or_default();
+        let gap = std::mem::replace(&mut last, Instant::now()).elapsed();
+        match count {
+            0 => heard.first = gap,
+            FAULT_AT => fault()?,
+            _ => heard.longest_gap = heard.longest_gap.max(gap),
+        }
+    }
+    Ok(heard)
+}
