@@ -22,7 +22,7 @@ pub use host::{Host, Stream};
 pub use stage::Stage;
 pub use trial::{Bug, Tally, trial};
 pub use wire::Weather;
-pub use world::{World, load_request};
+pub use world::{Arrival, World, load_request};
 
 fn id(node: usize) -> NodeId {
     let mut key = [0; 32];

@@ -4,12 +4,12 @@ use anyhow::Result;
 use covey_actors::Orders;
 use covey_core::TICK;
 use covey_proto::{
-    Body, Epoch, Failure, FailureKind,
+    Body, Epoch, Failure, FailureKind, Route,
     peer::{Gossip, LinkReport, gossip},
 };
 use rand::RngExt;
 
-use super::{Bug, Host, World, host::Process, id, index, stage::surveyed, wire::Event};
+use super::{Arrival, Bug, Host, World, host::Process, id, index, stage::surveyed, wire::Event};
 
 impl World {
     pub(super) fn handle(&mut self, node: usize, event: Event) -> Result<()> {
@@ -74,6 +74,7 @@ impl World {
     }
 
     fn hear(&mut self, from: usize, to: usize, mut gossip: Gossip) -> Result<()> {
+        self.tap.iter_mut().for_each(|tap| tap(Arrival::Gossip(&mut gossip)));
         match (self.bug, &mut gossip.body) {
             (Some(Bug::LostTombstones), Some(gossip::Body::Catalog(catalog))) => {
                 catalog.entries.retain(|entry| entry.model.is_some());
@@ -88,7 +89,10 @@ impl World {
         self.drive(to, |process, now| process.member.handle_gossip(id(from), gossip, now))
     }
 
-    fn deliver(&mut self, from: usize, to: usize, body: Body) -> Result<()> {
+    fn deliver(&mut self, from: usize, to: usize, mut body: Body) -> Result<()> {
+        if let Some(tap) = self.tap.as_mut().filter(|_| body.route() != Route::Stage) {
+            tap(Arrival::Frame(&mut body));
+        }
         let Host { process: Some(Process { stage, .. }), step_failure, .. } = &mut self.hosts[to]
         else {
             return Ok(());

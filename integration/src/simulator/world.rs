@@ -6,10 +6,11 @@ use anyhow::{Context, Result, bail};
 use covey_core::TICK;
 use covey_gateway::flights::SequenceId;
 use covey_proto::{
+    Body,
     admin::{LoadRequest, Model, StatusRequest, StatusResponse},
     peer::{
-        LoadOptions, ModelSource, Presence, Sampling, Stranger, Submit, admin_call::Request,
-        admin_reply::Reply, model_source::Place,
+        Gossip, LoadOptions, ModelSource, Presence, Sampling, Stranger, Submit,
+        admin_call::Request, admin_reply::Reply, model_source::Place,
     },
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -25,6 +26,16 @@ use super::{
 /// An admin call that takes longer has hung.
 const CALL_LIMIT: Duration = Duration::from_secs(60);
 
+type Tap = Box<dyn FnMut(Arrival)>;
+
+/// A message that a node is about to handle.
+pub enum Arrival<'a> {
+    /// From the data plane.
+    Frame(&'a mut Body),
+    /// From the control plane.
+    Gossip(&'a mut Gossip),
+}
+
 /// A simulated cluster, whose nodes are named "0", "1" and so on. An error is a broken invariant.
 pub struct World {
     /// In the order of their ids.
@@ -33,6 +44,8 @@ pub struct World {
     pub kv_bytes_per_token: u64,
     /// Whether the probers report. Without models, no decision rests on them.
     pub probes: bool,
+    /// Sees, and may change, each message before a coordinator or a gateway does.
+    pub tap: Option<Tap>,
     pub(super) bug: Option<Bug>,
     pub(super) wire: Wire,
 }
@@ -43,7 +56,7 @@ impl World {
         let host = |mib| Host { memory_bytes: mib << 20, ..Host::default() };
         let wire = Wire::new(memory_mib.len(), StdRng::seed_from_u64(seed));
         let hosts = memory_mib.iter().map(host).collect();
-        Self { hosts, kv_bytes_per_token: 256, probes: true, bug: None, wire }
+        Self { hosts, kv_bytes_per_token: 256, probes: true, tap: None, bug: None, wire }
     }
 
     /// The virtual time.

@@ -1,0 +1,228 @@
+//! Fuzzes the handlers of the stage worker's, the expert worker's and the weight store's frames.
+//!
+//! An input is one frame for a real node that holds a small model with experts. Its epoch is made
+//! the current one, and its source that model's file, so nothing else is ever read.
+
+#![no_main]
+
+mod seeds;
+
+use std::{sync::Arc, time::Duration};
+
+use actix::{Actor, Context, Handler, System, SystemRunner};
+use anyhow::Result;
+use covey_actors::{
+    Envelope, Histories, HubConfig, Network, Secret, StageConfig, StageWorker, WeightStore,
+    WeightsConfig, digest, parse_source,
+};
+use covey_cpu::{Cpu, Isa};
+use covey_model::{Spec, Synthetic};
+use covey_proto::{Body, Epoch, NodeId, Route, peer::*};
+use prost::Message;
+use tempfile::TempDir;
+use tokio::{sync::watch, time::timeout};
+
+/// How long the node has to deal with a frame before the next is sent.
+const PATIENCE: Duration = Duration::from_millis(200);
+
+thread_local! {
+    static NODE: (SystemRunner, std::cell::RefCell<Node>) = {
+        let system = System::new();
+        let node = system.block_on(async { Node::start() }).expect("a node");
+        (system, node.into())
+    };
+}
+
+libfuzzer_sys::fuzz_target!(init: NODE.with(|it| seeds::write(it.1.borrow().seeds())), |bytes: &[u8]| {
+    if let Some(body) = Frame::decode(bytes).ok().and_then(|frame| frame.body) {
+        NODE.with(|(system, node)| system.block_on(node.borrow_mut().take(body)));
+    }
+});
+
+struct Node {
+    network: Network,
+    me: NodeId,
+    plan: Plan,
+    epoch: Epoch,
+    reports: watch::Receiver<Vec<StageReport>>,
+    /// The id of the last step that has ended.
+    ended: watch::Receiver<u64>,
+    /// Whether it holds `plan`.
+    is_sound: bool,
+    _folder: TempDir,
+}
+
+struct Sink(watch::Sender<u64>);
+
+impl Actor for Sink {
+    type Context = Context<Self>;
+}
+
+impl Handler<Envelope> for Sink {
+    type Result = ();
+
+    fn handle(&mut self, envelope: Envelope, _: &mut Context<Self>) {
+        if let Body::StepResult(result) = envelope.body {
+            self.0.send_replace(result.id);
+        }
+    }
+}
+
+impl Node {
+    fn start() -> Result<Self> {
+        let (folder, me, model) = (TempDir::new()?, NodeId::from_key([1; 32]), Synthetic::moe());
+        let (data_dir, path) = (folder.path().to_owned(), folder.path().join("model.gguf"));
+        model.write(&path)?;
+        let expert_count =
+            Spec::from_header(&model.header()?)?.expert_counts().sum::<usize>() as u32;
+        let network = Network::alone(me, Secret::generate());
+        let (mesh, (sink, ended)) = (network.mesh().clone(), watch::channel(0));
+        mesh.register(Route::Coordinator, Sink(sink).start().recipient());
+        let hub =
+            HubConfig { endpoint: "no hub".into(), token: None, cache_dir: data_dir.join("hub") };
+        let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
+        let store = WeightStore::start(config, mesh.clone());
+        let source = Some(parse_source(&path.to_string_lossy(), None)?);
+        let (header_digest, id) = (digest(&model.header()?).to_vec().into(), vec![1].into());
+        let edition = Edition { source, header_digest, id, readers: vec![me], holders: vec![] };
+        let Edition { source, header_digest, id, .. } = edition.clone();
+        let model = Some(WantedModel { source, header_digest, edition: id, ..Default::default() });
+        let entries = vec![CatalogEntry { model, ..Default::default() }];
+        store.follow_catalog(watch::channel(Catalog { entries }).1);
+        let config = StageConfig {
+            cpu: Cpu::new(1, Isa::best())?,
+            memory_bytes: 256 << 20,
+            histories: Arc::new(Histories::new(&data_dir)),
+            data_dir,
+            headroom_bytes: Box::new(|| i64::MAX),
+        };
+        let reports = StageWorker::launch(config, mesh, store)?;
+        let node = Some(me);
+        let experts = ExpertPlan {
+            shares: vec![ExpertShare {
+                node,
+                experts: (0..expert_count).collect(),
+                cache_bytes: 1 << 20,
+            }],
+            crews: vec![Crew { members: vec![CrewMember { node, ..Default::default() }] }],
+            ..Default::default()
+        };
+        let plan = Plan {
+            edition: Some(edition),
+            stages: vec![PlannedStage { node, first_layer: 0, end_layer: 4 }],
+            context: 256,
+            kv_pages: 4,
+            experts: Some(experts),
+            ..Default::default()
+        };
+        let epoch = Epoch { term: 1, coordinator: node, counter: 0 };
+        Ok(Self { network, me, plan, epoch, reports, ended, is_sound: false, _folder: folder })
+    }
+
+    fn step(&self, id: u64) -> Step {
+        let sampling = Sampling {
+            temperature: 1.0,
+            top_k: 9,
+            top_p: 0.9,
+            repeat_penalty: 1.1,
+            top_logprobs: Some(2),
+            logit_bias: vec![LogitBias { token: 1, bias: 1.0 }],
+            ..Default::default()
+        };
+        let span = Span {
+            tokens: vec![1, 2],
+            pages: vec![0],
+            sampling: Some(sampling),
+            draw: true,
+            counts: vec![TokenCount { token: 1, in_output: 1 }],
+            scored: vec![2],
+            ..Default::default()
+        };
+        let (epoch, copies) = (Some(self.epoch), vec![PageCopy { from: 0, to: 1 }]);
+        Step { epoch, id, copies, spans: vec![span], ..Default::default() }
+    }
+
+    fn assign(&self) -> Assign {
+        Assign { model: "m".into(), plan: Some(self.plan.clone()), ..Default::default() }
+    }
+
+    fn seeds(&self) -> Vec<Vec<u8>> {
+        let (edition, rows) = (self.plan.edition.clone(), vec![0; 256].into());
+        let legacy = Legacy { donors: self.plan.stages.clone(), pages: 1, ..Default::default() };
+        let stages = vec![LayerRange { first: 0, end: 0 }];
+        let bodies: [Body; 10] = [
+            self.step(1).into(),
+            self.assign().into(),
+            Assign { legacy: Some(legacy), ..self.assign() }.into(),
+            Survey { id: 1, edition: edition.clone(), kv_type: 1 }.into(),
+            ExpertCall { rows, experts: vec![1], sources: vec![0], ..Default::default() }.into(),
+            ExpertReply { results: vec![0; 256].into(), ..Default::default() }.into(),
+            StateRequest { layer: 1, first_unit: 1, units: 1, ..Default::default() }.into(),
+            PieceRequest {
+                id: 1,
+                edition: vec![1].into(),
+                tensor: 1,
+                piece: 0,
+                is_for_reader: true,
+            }
+            .into(),
+            HeaderRequest { digest: self.plan.edition().header_digest.clone() }.into(),
+            Stock { id: 1, edition, stages, model: "m".into() }.into(),
+        ];
+        bodies.map(|body| Frame { body: Some(body) }.encode_to_vec()).into()
+    }
+
+    /// Hands a frame over, and waits for a step that is sent after it.
+    async fn take(&mut self, mut body: Body) {
+        if !std::mem::replace(&mut self.is_sound, true) {
+            assert!(
+                self.order(self.assign(), 100 * PATIENCE).await,
+                "the sound plan does not load"
+            );
+        }
+        let (epoch, source) = (Some(self.epoch), self.plan.edition().source.clone());
+        let pin =
+            |edition: &mut Option<Edition>| edition.get_or_insert_default().source = source.clone();
+        match &mut body {
+            Body::Step(it) => it.epoch = epoch,
+            Body::ExpertCall(it) => it.epoch = epoch,
+            Body::ExpertReply(it) => it.epoch = epoch,
+            Body::StateRequest(it) => it.epoch = epoch,
+            Body::Survey(it) => pin(&mut it.edition),
+            Body::Stock(it) => pin(&mut it.edition),
+            Body::Assign(it) => {
+                it.plan.iter_mut().for_each(|plan| pin(&mut plan.edition));
+                it.legacy.iter_mut().for_each(|legacy| legacy.epoch = epoch);
+                self.is_sound = false;
+                if !self.order(it.clone(), PATIENCE).await {
+                    return;
+                }
+            }
+            _ => {}
+        }
+        if matches!(body.route(), Route::Stage | Route::Weights) && self.is_sound {
+            self.send(body);
+        }
+        let id = self.ended.borrow().wrapping_add(1 << 32);
+        self.send(self.step(id));
+        timeout(PATIENCE, self.ended.wait_for(|ended| *ended == id)).await.ok();
+    }
+
+    /// Says whether the node has become ready.
+    async fn order(&mut self, assign: Assign, limit: Duration) -> bool {
+        self.epoch.counter += 1;
+        let epoch = Some(self.epoch);
+        self.send(Assign { model: "m".into(), epoch, ..assign });
+        let state = |all: &[StageReport]| all.iter().find(|it| it.epoch == epoch)?.state.clone();
+        let is_over = |all: &Vec<StageReport>| {
+            all.is_empty() && limit == PATIENCE
+                || state(all).is_some_and(|it| !matches!(it, stage_report::State::Loading(_)))
+        };
+        timeout(limit, self.reports.wait_for(is_over)).await.ok();
+        matches!(state(&self.reports.borrow()), Some(stage_report::State::Ready(_)))
+    }
+
+    fn send(&self, body: impl Into<Body>) {
+        self.network.mesh().send(self.me, body).expect("a node reaches itself");
+    }
+}
