@@ -34,5 +34,5 @@ pub use stage::{Change, Order, Orders, StageConfig, StageWorker, estimate_costs}
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{
     Described, Digest, HubConfig, Library, Opened, Stamp, WeightStore, WeightsConfig, WeightsError,
-    conversion_type, default_name, digest, is_gguf, parse_source,
+    conversion_type, default_name, digest, is_gguf, is_named, parse_source,
 };

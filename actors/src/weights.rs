@@ -43,7 +43,7 @@ pub use error::WeightsError;
 pub use headers::{Digest, digest};
 pub use hub_client::HubConfig;
 pub use library::{Described, Library, Opened, Stamp, WeightsConfig};
-pub use source::{conversion_type, default_name, is_gguf, parse_source};
+pub use source::{conversion_type, default_name, is_gguf, is_named, parse_source};
 pub(crate) use store::Obtained;
 pub use store::WeightStore;
 

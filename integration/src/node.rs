@@ -73,8 +73,7 @@ impl Launch {
 
 /// A running node. Dropping it kills it, and prints its log for a failed test to show.
 pub struct Node {
-    /// How it is started again.
-    pub launch: Launch,
+    launch: Launch,
     process: Child,
     folder: TempDir,
     addresses: Addresses,

@@ -62,17 +62,16 @@ impl Secret {
 
     /// Stores the secret in place of `old`, as a secret of the same cluster.
     pub(crate) fn succeed(&self, old: &Self, data_dir: &Path) -> Result<(), FileError> {
-        // The old line stays, in case the node stops before the secret is stored.
+        // The old lines stay: for a node that stops before the secret is stored, and to know old invites.
         let first = old.first_cluster_id(data_dir)?;
+        let earlier = LINEAGE.read(data_dir, |body| Some(body.trim_end().to_owned()))?;
+        let earlier = earlier.unwrap_or_default();
         LINEAGE.replace(
             data_dir,
-            &format!("{} {first}\n{} {first}", old.cluster_id(), self.cluster_id()),
+            format!("{earlier}\n{} {first}\n{} {first}", old.cluster_id(), self.cluster_id())
+                .trim_start(),
         )?;
-        if Self::load(data_dir)?.is_none_or(|stored| stored == *old) {
-            self.store(data_dir)
-        } else {
-            Ok(())
-        }
+        self.store(data_dir)
     }
 
     /// The id under which this node keeps the cluster's files. A rotation does not change it.

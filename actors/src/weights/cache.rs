@@ -24,7 +24,7 @@ use super::{
     hub_cache::discard,
     pieces::PieceId,
     shelf::Shelf,
-    source::{is_same_model, is_same_place},
+    source::{is_named, is_same_model, is_same_place},
 };
 
 /// Each number is the version of the layout below it.
@@ -132,7 +132,9 @@ impl Cache {
     }
 
     /// Deletes what this node has fetched or made of a model, unless the catalog still wants it.
-    pub fn remove(&self, source: &ModelSource) {
+    /// Says whether there was any.
+    pub fn remove(&self, source: &ModelSource) -> bool {
+        let mut was_there = false;
         let wanted: Vec<_> =
             self.wanted.borrow().iter().filter_map(|it| it.source.clone()).collect();
         for (kind, folder) in
@@ -147,7 +149,11 @@ impl Cache {
             } else {
                 is_same_model
             };
-            if is_same(&own, source) && !wanted.iter().any(|wanted| is_same(&own, wanted)) {
+            if (is_same(&own, source) || is_named(&own, source))
+                && !wanted.iter().any(|wanted| is_same(&own, wanted))
+            {
+                tracing::info!("removing {} of {own}", folder.display());
+                was_there = true;
                 let mut files = downloads.iter().map(Path::new).filter(|file| file.exists());
                 let removed = files.try_for_each(discard);
                 if let Err(error) = removed.and_then(|()| fs::remove_dir_all(&folder)) {
@@ -155,6 +161,7 @@ impl Cache {
                 }
             }
         }
+        was_there
     }
 
     /// What can be written now. It is negative beyond the cap.

@@ -111,7 +111,8 @@ impl Handler<Latest<Catalog>> for Keeper {
         let is_new = |entry: &&CatalogEntry| {
             self.catalog.as_ref().is_some_and(|it| !it.entries.contains(entry))
         };
-        for entry in catalog.entries.iter().filter(|entry| entry.is_removed).filter(is_new) {
+        let is_for_us = |entry: &&CatalogEntry| entry.removed_on.contains(&self.store.mesh.id());
+        for entry in catalog.entries.iter().filter(is_for_us).filter(is_new) {
             let (cache, source) = (Arc::clone(&depot.library.cache), entry.former.clone());
             tokio::task::spawn_blocking(move || cache.remove(&source.unwrap_or_default()));
         }

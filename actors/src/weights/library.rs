@@ -86,8 +86,9 @@ impl Library {
     }
 
     /// Deletes what has been downloaded, converted or fetched of a model. The user's files stay.
-    pub fn remove(&self, source: &ModelSource) {
-        self.cache.remove(source);
+    /// Says whether there was any.
+    pub fn remove(&self, source: &ModelSource) -> bool {
+        self.cache.remove(source)
     }
 
     /// Whether a pinned source can be read with no download, if at all.

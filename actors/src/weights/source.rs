@@ -85,6 +85,11 @@ pub(super) fn is_same_model(cached: &ModelSource, named: &ModelSource) -> bool {
         }
 }
 
+/// Whether a user who removes `named` means `source`. With no type, they mean every type.
+pub fn is_named(source: &ModelSource, named: &ModelSource) -> bool {
+    is_same_model(source, named) || named.quant.is_empty() && is_same_place(source, named)
+}
+
 /// Whether two sources have the same path, or the same repository.
 pub(super) fn is_same_place(a: &ModelSource, b: &ModelSource) -> bool {
     match (&a.place, &b.place) {

@@ -22,6 +22,9 @@ use super::{WeightStore, cache::Urgency, pieces::covering};
 /// The pause before a failed order is tried again.
 const RETRY: Duration = Duration::from_secs(10);
 
+/// How often the copies are looked for, since a user may delete them.
+const RECHECK: Duration = Duration::from_secs(60);
+
 /// Orders beyond this many models are ignored.
 const MAX_ORDERS: usize = 256;
 
@@ -70,7 +73,7 @@ impl Stocks {
     }
 }
 
-/// Fetches the order's pieces, and again whenever some have made way for others.
+/// Fetches the order's pieces, and again whenever some have gone.
 async fn keep(stock: Stock, store: WeightStore, reports: watch::Sender<Vec<StockReport>>) {
     let report = |state| {
         reports.send_modify(|all| {
@@ -84,8 +87,9 @@ async fn keep(stock: Stock, store: WeightStore, reports: watch::Sender<Vec<Stock
         match fetch(&stock, &store, &|progress| report(State::Fetching(progress))).await {
             Ok(()) => {
                 report(State::Done(Done {}));
-                evicted.changed().await.ok();
-                report(State::Fetching(Progress::default()));
+                if tokio::time::timeout(RECHECK, evicted.changed()).await.is_ok() {
+                    report(State::Fetching(Progress::default()));
+                }
             }
             Err(failure) => {
                 report(State::Failed(failure));

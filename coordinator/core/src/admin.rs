@@ -100,8 +100,7 @@ impl Admin for LocalNode {
         &self,
         call: Request<SetPresenceRequest>,
     ) -> Result<Response<Done>, Status> {
-        self.give_up_work(call.into_inner().presence()).await.map_err(status)?;
-        Ok(Done {}.into())
+        Ok(self.give_up_work(call.into_inner().presence()).await.map_err(status)?.into())
     }
 
     async fn rotate_secret(

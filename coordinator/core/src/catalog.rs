@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use covey_actors::is_named;
 use covey_proto::{
     NodeId,
     peer::{self, CatalogEntry, ModelSource, WantedModel},
@@ -35,13 +36,25 @@ impl Catalog {
         self.write(name, CatalogEntry { model, former, ..CatalogEntry::default() }, author);
     }
 
-    /// Unloads `name`, and has every node delete what it has cached of `source`.
-    pub fn remove(&mut self, name: &str, source: ModelSource, author: NodeId) {
+    /// Unloads `name`, and has these nodes delete what they have cached of `source`.
+    pub fn remove(
+        &mut self,
+        name: &str,
+        source: ModelSource,
+        removed_on: Vec<NodeId>,
+        author: NodeId,
+    ) {
         self.write(
             name,
-            CatalogEntry { former: Some(source), is_removed: true, ..CatalogEntry::default() },
+            CatalogEntry { former: Some(source), removed_on, ..CatalogEntry::default() },
             author,
         );
+    }
+
+    /// The names that mean, or last meant, a source that a user names.
+    pub fn names_of(&self, named: &ModelSource) -> Vec<String> {
+        let means = |name: &&String| self.source(name).is_some_and(|it| is_named(it, named));
+        self.entries.keys().filter(means).cloned().collect()
     }
 
     fn write(&mut self, name: &str, entry: CatalogEntry, author: NodeId) {

@@ -42,6 +42,7 @@ impl World {
             }
             Event::Silence { .. } | Event::Data { .. } => Ok(()),
             Event::Gossip { from, gossip } => self.hear(from, node, Gossip::clone(&gossip)),
+            Event::Loaded { .. } if self.hosts[node].hangs => Ok(()),
             Event::Loaded { model, epoch } => self.finish_loading(node, &model, epoch),
         }
     }

@@ -27,6 +27,8 @@ pub struct Host {
     pub sent: u64,
     /// What its stage worker makes of any stage.
     pub load_failure: Option<Failure>,
+    /// Its stage worker never finishes a load.
+    pub hangs: bool,
     /// What its stage worker makes of any step.
     pub step_failure: Option<Failure>,
     /// Its prober has yet to measure any bandwidth.

@@ -74,11 +74,18 @@ async fn a_new_secret_shuts_out_whoever_is_not_given_it() {
     let invited = unjoined("d").with(&[new.trim()]).start().await.unwrap();
     invited.await_nodes(3).await.unwrap();
 
-    // The new secret, and the catalog, were stored.
+    // It starts with the old invite, and has stored the new secret and the catalog.
     drop((a, invited));
-    b.launch.arguments.clear();
     b.restart().await.unwrap();
     await_serving(&b).await;
+    assert!(b.log().contains("using the new secret"));
     assert_eq!(answers(&b.api()).await, before);
     assert_eq!(b.status().unwrap()["nodes"].as_array().unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn pausing_the_last_able_node_says_what_that_stops() {
+    let (cluster, _model) = pipeline(&["a"]).await;
+    let output = cluster.nodes[0].command(&["node", "pause"]).unwrap().output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("m is now unavailable"));
 }

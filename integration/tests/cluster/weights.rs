@@ -67,7 +67,8 @@ async fn a_node_fetches_only_its_own_layers_and_removal_frees_it() {
     );
     assert_eq!((&shown["protected"], &shown["transfers"][0]["node"]), (&false.into(), &"b".into()));
 
-    b.run(&["model", "remove", "m"]).unwrap();
+    let mut by_path = a.command(&["model", "remove", "/proc/self/cwd/own.gguf"]).unwrap();
+    stdout_of(by_path.current_dir(a.data_dir())).unwrap();
     eventually(async || {
         anyhow::ensure!(files(&b.data_dir().join("cache/pieces-v1")).is_empty());
         Ok(())
@@ -142,6 +143,11 @@ async fn a_part_that_the_disk_cannot_hold_is_refused_before_it_is_fetched() {
     let message = refusal(&mut cluster.nodes[0].own_copy_command(&model.path, &HALVES).unwrap());
     assert!(message.as_ref().unwrap().contains("--disk"), "{message:?}");
     assert_eq!(piece_bytes(&cluster.nodes[1]), 0);
+    let alone = cluster.nodes[0].load_own_copy(&model.path, &[]).unwrap();
+    assert!(
+        alone["protected"] == false && alone["unused"].to_string().contains("--disk"),
+        "{alone}"
+    );
 }
 
 #[tokio::test]

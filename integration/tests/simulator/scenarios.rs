@@ -118,6 +118,18 @@ fn a_stream_outlives_a_stage_a_link_between_stages_and_the_coordinator() {
 }
 
 #[test]
+fn a_stream_outlives_a_node_that_sends_heartbeats_and_never_loads() {
+    let mut world = cluster(&[WHOLE; 3]);
+    world.load(0, "m", pipeline()).unwrap();
+    assert_outlives(&mut world, |world| {
+        world.hosts[1].hangs = true;
+        world.drop_stages(1).unwrap();
+        run(world, 120);
+    });
+    assert!(world.status(0).unwrap().models[0].unused[0].reason.contains("no progress"));
+}
+
+#[test]
 fn a_paused_node_hands_its_layers_over_and_gets_work_again_when_it_resumes() {
     for node in 0..3 {
         let mut world = cluster(&[WHOLE; 3]);

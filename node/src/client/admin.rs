@@ -153,16 +153,17 @@ impl Admin {
         &mut self,
         name: String,
         source: Option<ModelSource>,
-    ) -> Result<(), CallError> {
-        Ok(self.client.remove(RemoveRequest { name, source }).await.map(drop)?)
+    ) -> Result<Vec<String>, CallError> {
+        Ok(self.client.remove(RemoveRequest { name, source }).await?.into_inner().notes)
     }
 
-    pub async fn set_presence(&mut self, presence: Presence) -> Result<(), CallError> {
+    pub async fn set_presence(&mut self, presence: Presence) -> Result<Vec<String>, CallError> {
         Ok(self
             .client
             .set_presence(SetPresenceRequest { presence: presence.into() })
-            .await
-            .map(drop)?)
+            .await?
+            .into_inner()
+            .notes)
     }
 
     pub async fn rotate_secret(

@@ -12,7 +12,7 @@ use crate::{
     report::{coverage, json, tables},
     runtime,
     settings::Settings,
-    terminal::{self, print, print_json},
+    terminal::{self, print, print_json, text::line},
 };
 
 pub async fn status(settings: &Settings, format: Format) -> Result<()> {
@@ -66,11 +66,15 @@ pub async fn pull(settings: &Settings, Pull { model, quant, machine }: Pull) -> 
 
 pub async fn remove(settings: &Settings, model: String) -> Result<()> {
     let source = parse_source(&model, None);
-    match reach::node_if_any(settings, &Default::default()).await? {
+    let notes = match reach::node_if_any(settings, &Default::default()).await? {
         Some(mut admin) => admin.remove(model.clone(), source.ok()).await?,
-        None => Library::new(settings.weights.clone()).remove(&source?),
-    }
-    terminal::print_line(format_args!("{model} is removed."))
+        None if Library::new(settings.weights.clone()).remove(&source?) => Vec::new(),
+        None => {
+            bail!("this machine has nothing of {model}, and no node runs here to ask the others")
+        }
+    };
+    notes.iter().for_each(|note| terminal::note(line(note)));
+    terminal::print_line(line(&format!("Whatever was cached of {model} is removed.")))
 }
 
 pub async fn coverage(settings: &Settings, name: String, format: Format) -> Result<()> {

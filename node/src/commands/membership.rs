@@ -38,7 +38,7 @@ pub async fn invite(settings: &Settings, Invite { rotate, without }: Invite) -> 
 pub async fn set_presence(settings: &Settings, presence: Presence) -> Result<()> {
     let mut admin = reach::node(settings).await?;
     let name = admin.describe_node().await?.name;
-    admin.set_presence(presence).await?;
+    admin.set_presence(presence).await?.iter().for_each(|note| terminal::note(line(note)));
     let outcome = match presence {
         Presence::Active => "takes work again",
         Presence::Paused => "is paused. `covey node resume` undoes that",

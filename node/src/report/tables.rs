@@ -83,13 +83,16 @@ pub fn plan(model: &Model) -> String {
         .extend(model.protected.then(|| "It is protected: any one node may be lost.".to_owned()));
     remarks.extend(model.progress.iter().map(|it| {
         let work = it.progress.clone().unwrap_or_default();
-        format!(
-            "{} is {}: {} of {}.",
-            it.node,
-            work.activity,
-            bytes(work.done_bytes),
-            bytes(work.total_bytes)
-        )
+        match work.total_bytes {
+            0 => format!("{} is {}.", it.node, work.activity),
+            total => format!(
+                "{} is {}: {} of {}.",
+                it.node,
+                work.activity,
+                bytes(work.done_bytes),
+                bytes(total)
+            ),
+        }
     }));
     remarks.extend(
         model.unused.iter().map(|node| format!("{} is unused: {}", node.node, node.reason)),

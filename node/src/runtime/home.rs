@@ -41,7 +41,7 @@ impl Home {
     /// a node that then fails to start keeps its cluster.
     pub fn choose(
         &self,
-        invited: Option<Secret>,
+        mut invited: Option<Secret>,
         given: Option<Secret>,
         replace: bool,
     ) -> Result<Cluster> {
@@ -50,6 +50,14 @@ impl Home {
             "the invite and COVEY_SECRET are for different clusters; give only one"
         );
         let stored = if replace { None } else { Secret::load(&self.folder)? };
+        if let Some((old, stored)) = invited.as_ref().zip(stored.as_ref()).filter(|(a, b)| a != b)
+            && old.first_cluster_id(&self.folder)? == stored.first_cluster_id(&self.folder)?
+        {
+            tracing::warn!(
+                "the invite is from before the secret was changed; using the new secret"
+            );
+            invited = None;
+        }
         if let Some((invited, stored)) = invited.as_ref().zip(stored.as_ref()) {
             ensure!(
                 invited == stored,

@@ -96,3 +96,34 @@ async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
     assert!(!is_served(path.to_str().unwrap().as_bytes(), 0, 0).await);
     assert!(!is_served(&[1], u32::MAX, 0).await && !is_served(&[1], 0, u32::MAX).await);
 }
+
+#[actix::test]
+async fn a_removal_from_before_a_node_joined_leaves_its_downloads() {
+    let hub = Hub::start(checkpoint(0.5)).await;
+    let node = Node::start(&crate::Secret::generate(), &[]).await;
+    let (store, catalog) = (store(&node, Some(&hub)), watch::Sender::new(Catalog::default()));
+    store.follow_catalog(catalog.subscribe());
+    let mut paths = Vec::new();
+    for quant in ["q4_0", "f16"] {
+        let source = ModelSource { quant: quant.into(), ..named(REPO) };
+        paths.push(store.open(&source, drop).await.unwrap().file.path().to_owned());
+    }
+    let removal = |quant: &str, node| CatalogEntry {
+        name: quant.into(),
+        former: Some(ModelSource { quant: quant.into(), ..named(REPO) }),
+        removed_on: vec![node],
+        ..Default::default()
+    };
+    let is_gone = async |path: &Path| {
+        while path.exists() {
+            tokio::task::yield_now().await;
+        }
+    };
+    let other = covey_proto::NodeId::from_key([1; 32]);
+    catalog
+        .send_replace(Catalog { entries: vec![removal("q4_0", other), removal("f16", node.id())] });
+    crate::testing::patiently(is_gone(&paths[1])).await;
+    assert!(paths[0].exists());
+    catalog.send_replace(Catalog { entries: vec![removal("", node.id())] });
+    crate::testing::patiently(is_gone(&paths[0])).await;
+}

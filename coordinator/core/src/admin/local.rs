@@ -5,8 +5,8 @@ use std::time::Duration;
 use covey_actors::{Invite, Network, WeightStore};
 use covey_proto::{
     Failure, FailureKind,
-    admin::{DescribeNodeResponse, Node, RotateSecretResponse},
-    peer::{ModelSource, Presence, Progress},
+    admin::{DescribeNodeResponse, Done, Node, RotateSecretResponse},
+    peer::{ModelSource, ModelState, Presence, Progress, ServedModel},
 };
 use futures::{FutureExt, Stream, StreamExt, future, stream};
 use tokio::sync::watch;
@@ -46,21 +46,25 @@ impl LocalNode {
     }
 
     /// The node goes on with it if the caller hangs up.
-    pub(super) async fn give_up_work(&self, presence: Presence) -> Result<(), Failure> {
+    pub(super) async fn give_up_work(&self, presence: Presence) -> Result<Done, Failure> {
         let node = self.clone();
         let handover = tokio::spawn(async move {
             let is_relieved = node.coordinator.set_presence(presence, HANDOVER_LIMIT).await;
+            let view = node.coordinator.view();
+            let notes = view
+                .borrow()
+                .models
+                .iter()
+                .filter(|_| presence != Presence::Active)
+                .filter_map(outage)
+                .collect();
             if is_relieved && presence >= Presence::Stopping {
                 node.stop.send_replace(Some(presence));
             }
-            is_relieved
+            is_relieved.then_some(Done { notes })
         });
         let message = "the node is paused, but a model still needs it; see `covey status`";
-        handover
-            .await
-            .is_ok_and(|it| it)
-            .then_some(())
-            .ok_or(Failure::new(FailureKind::Unavailable, message))
+        handover.await.ok().flatten().ok_or(Failure::new(FailureKind::Unavailable, message))
     }
 
     /// `nodes` are those of the status.
@@ -116,4 +120,9 @@ impl LocalNode {
             work.into_stream().filter_map(|failure| future::ready(failure.map(Err))),
         )
     }
+}
+
+fn outage(model: &ServedModel) -> Option<String> {
+    let note = || format!("{} is now unavailable: {}.", model.name, model.detail);
+    (model.state() == ModelState::Unavailable).then(note)
 }

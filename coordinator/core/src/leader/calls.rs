@@ -174,7 +174,7 @@ impl Leader {
             return caller.fail(self.not_found(name), out);
         }
         catalog.put(name, None, world.me);
-        caller.answer(Reply::Done(Done {}), out);
+        caller.answer(Reply::Done(Done::default()), out);
     }
 
     /// The caller is answered once every node has heard.
@@ -187,15 +187,27 @@ impl Leader {
         out: &mut Outbox,
     ) {
         let RemoveRequest { name, source } = request;
-        let Some(source) = catalog.source(&name).cloned().or(source) else {
-            return caller.fail(self.not_found(&name), out);
-        };
-        if let Err(failure) = check_inquiry(&name, Some(source.clone()), None) {
-            return caller.fail(failure, out);
+        let (mut names, mut done) = (vec![name.clone()], Done::default());
+        if catalog.get(&name).is_none() && (source.is_some() || catalog.source(&name).is_none()) {
+            let Some(source) = &source else { return caller.fail(self.not_found(&name), out) };
+            if let Err(failure) = check_inquiry(&name, Some(source.clone()), None) {
+                return caller.fail(failure, out);
+            }
+            names = catalog.names_of(source);
+            if names.is_empty() {
+                done.notes.push(format!("No model was loaded as {name}, or from it."));
+            }
+            // This entry covers what was pulled, and the other types.
+            names.push(name);
         }
-        self.abandon_loads(&name, out);
-        catalog.remove(&name, source, world.me);
-        self.removers.push(caller);
+        let nodes = [world.members.known(world.now), vec![world.me]].concat();
+        for name in names {
+            self.abandon_loads(&name, out);
+            if let Some(source) = catalog.source(&name).or(source.as_ref()).cloned() {
+                catalog.remove(&name, source, nodes.clone(), world.me);
+            }
+        }
+        self.removers.push((caller, done));
     }
 
     /// Ends the `load` calls for a name, and says whether there were any.
@@ -216,7 +228,7 @@ impl Leader {
             }
             Some(node) => {
                 self.forgotten.insert(node);
-                caller.answer(Reply::Done(Done {}), out);
+                caller.answer(Reply::Done(Done::default()), out);
             }
             None => {
                 let message = format!("no node is named {name:?}; `covey status` lists them");

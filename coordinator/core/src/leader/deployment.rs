@@ -212,6 +212,7 @@ impl Deployment {
     /// Ends its requests with `failure`. `load` calls are left to repeat themselves elsewhere.
     pub fn stop_pipeline(&mut self, failure: &Failure, out: &mut Outbox) {
         if let Some(pipeline) = self.pipeline.take() {
+            self.stocking.renew();
             self.suspended = Some(pipeline.stop(failure, out));
         }
     }

@@ -60,7 +60,7 @@ pub struct Leader {
     /// What each name meant before a `load` that has yet to serve.
     undo: BTreeMap<String, Option<WantedModel>>,
     /// `remove` calls that wait for every node to have the catalog.
-    removers: Vec<Caller>,
+    removers: Vec<(Caller, Done)>,
     forgotten: BTreeSet<NodeId>,
     assignments: Assignments,
     view: ClusterView,
@@ -199,7 +199,9 @@ impl Leader {
             world.members.heartbeat(node).is_some_and(|it| it.catalog_digest == catalog.digest())
         };
         if !self.removers.is_empty() && world.roster.keys().all(agrees) {
-            self.removers.drain(..).for_each(|caller| caller.answer(Reply::Done(Done {}), out));
+            self.removers
+                .drain(..)
+                .for_each(|(caller, done)| caller.answer(Reply::Done(done), out));
         }
         while let Some(action) = later.pop() {
             out.push(action);

@@ -53,6 +53,8 @@ pub struct Pipeline {
     /// Until its stages have loaded.
     pub legacy: Option<Legacy>,
     breakdown: Option<Breakdown>,
+    /// How far its loading had come when that last changed.
+    headway: (LoadProgress, Duration),
 }
 
 enum Phase {
@@ -84,6 +86,7 @@ impl Pipeline {
             scheduler: None,
             legacy: None,
             breakdown: None,
+            headway: (LoadProgress::default(), now),
         }
     }
 
@@ -194,6 +197,9 @@ impl Pipeline {
         out: &mut Outbox,
     ) -> Result<(), Breakdown> {
         self.check(model, world)?;
+        if matches!(self.phase, Phase::Loading { .. }) {
+            self.check_headway(model, world)?;
+        }
         if matches!(self.phase, Phase::Loading { .. }) && self.broken_hop(world).is_none() {
             self.phase = Phase::Loading { connected_at: world.now };
             if self.unready_node(model, world).is_none() {
@@ -281,6 +287,21 @@ impl Pipeline {
             return interrupted(format!("the model's nodes finished no step in {limit:.0?}"));
         }
         Ok(())
+    }
+
+    /// A node whose disk hangs still sends heartbeats.
+    fn check_headway(&mut self, model: &str, world: &World) -> Result<(), Breakdown> {
+        let progress = self.progress(model, world);
+        if progress != self.headway.0 {
+            self.headway = (progress, world.now);
+        }
+        let stuck =
+            self.unready_node(model, world).filter(|_| world.now > self.headway.1 + STALL_LIMIT);
+        let message =
+            || format!("it made no progress in {STALL_LIMIT:?}; check its disk and its link");
+        stuck.map_or(Ok(()), |node| {
+            Err(Breakdown::Unloadable(node, Failure::new(FailureKind::Unavailable, message())))
+        })
     }
 
     fn check_hops(&self, connected_at: Duration, world: &World) -> Result<(), Breakdown> {

@@ -39,6 +39,11 @@ impl Stocking {
         }
     }
 
+    /// Has the next [`want`](Self::want) give every order anew, so that each node checks its copies.
+    pub fn renew(&mut self) {
+        self.0.clear();
+    }
+
     pub fn advance(&mut self, world: &World, out: &mut Outbox) {
         self.0.retain(|node, _| world.roster.contains_key(node));
         for (&node, (stock, due)) in &mut self.0 {

@@ -33,25 +33,26 @@ pub(super) fn protect(
     let mut protection = Protection { is_possible: true, ..Protection::default() };
     for (index, lost) in cluster.members.iter().enumerate().filter(|(_, it)| nodes.contains(&it.id))
     {
-        let rest = cluster.without(index).filter(|it| pack(&it.least_problem(pool.least)).is_ok());
-        match rest {
-            Some(_) if supply.outlives(lost.id) => {}
-            Some(rest) if !cluster.input.options.no_protect => {
-                let problems = [rest.problem(pool.least), rest.least_problem(pool.least)];
-                for stage in problems
-                    .iter()
-                    .find_map(|it| place(it).ok())
-                    .into_iter()
-                    .flat_map(|it| it.stages)
-                {
-                    protection
-                        .spares
-                        .entry(rest.members[stage.node].id)
-                        .or_default()
-                        .push(stage.layers);
+        let Some(rest) =
+            cluster.without(index).filter(|it| pack(&it.least_problem(pool.least)).is_ok())
+        else {
+            protection.is_possible = false;
+            continue;
+        };
+        let needs_spares = !supply.outlives(lost.id);
+        match heirs(rest, pool, supply) {
+            Some(_) if needs_spares && cluster.input.options.no_protect => {
+                protection.is_possible = false
+            }
+            Some(heirs) => {
+                for (node, layers) in heirs.into_iter().filter(|_| needs_spares) {
+                    protection.spares.entry(node).or_default().push(layers);
                 }
             }
-            _ => protection.is_possible = false,
+            None => {
+                protection.is_possible = false;
+                protection.notes.push(format!("the model is not protected: without {}, the others' disks could not hold it; raise their --disk", lost.name));
+            }
         }
     }
     for node in &cluster.members {
@@ -74,4 +75,28 @@ pub(super) fn protect(
         }
     }
     protection
+}
+
+/// The stages of a plan on these nodes, leaving out each whose disk could not take its own.
+fn heirs(mut rest: Cluster, pool: &Pool, supply: &Supply) -> Option<Vec<(NodeId, Range<usize>)>> {
+    if rest.members.iter().all(|node| supply.reads(node.id)) {
+        return Some(Vec::new());
+    }
+    loop {
+        let problems = [rest.problem(pool.least), rest.least_problem(pool.least)];
+        let stages = problems.iter().find_map(|it| place(it).ok())?.stages;
+        let cramped = stages.iter().find(|stage| {
+            let node = rest.members[stage.node];
+            let [bytes, _] = node.weigh(&whole(stage.layers.clone(), node.costs.layers.len()));
+            !supply.reads(node.id) && bytes > node.room_bytes()
+        });
+        match cramped {
+            Some(stage) => rest = rest.without(stage.node)?,
+            None => {
+                return Some(
+                    stages.into_iter().map(|it| (rest.members[it.node].id, it.layers)).collect(),
+                );
+            }
+        }
+    }
 }
