@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use covey_backend::Slots;
 use covey_model::{
-    LogitBias, Output, PageCopy, RunError, SampleError, Sampling, Span, SpanResult, Step, Token,
-    TokenCount,
+    LogitBias, Output, PageCopy, RunError, SampleError, Sampling, Span, SpanResult, Steering, Step,
+    Token, TokenCount,
 };
 use covey_proto::{Body, Failure, FailureKind, peer};
 
@@ -65,12 +65,15 @@ fn span(span: &peer::Span) -> Span<'_> {
         slots: Slots { from: span.from_slot, to: span.to_slot },
         draw: span.draw,
         scored: &span.scored,
-        sampling: span.sampling.as_ref().map(sampling).unwrap_or_default(),
+        sampling: span.sampling.as_ref().map(|it| sampling(it, &span.steering)).unwrap_or_default(),
         counts: span.counts.iter().map(count).collect(),
+        pooled: span.pooled as usize,
     }
 }
 
-fn sampling(wire: &peer::Sampling) -> Sampling {
+fn sampling(wire: &peer::Sampling, steering: &Option<peer::Steering>) -> Sampling {
+    let peer::Steering { allowed, allowed_bits, replaced, replacement } =
+        steering.clone().unwrap_or_default();
     let bias = |it: &peer::LogitBias| LogitBias { token: it.token, bias: it.bias };
     Sampling {
         temperature: wire.temperature,
@@ -84,11 +87,16 @@ fn sampling(wire: &peer::Sampling) -> Sampling {
         seed: wire.seed,
         choice: wire.choice,
         top_logprobs: wire.top_logprobs,
+        steering: Steering { allowed, allowed_bits: allowed_bits.into(), replaced, replacement },
     }
 }
 
-fn span_result(SpanResult { scored, drawn }: SpanResult) -> peer::SpanResult {
-    peer::SpanResult { scored: scored.into_iter().map(token).collect(), drawn: drawn.map(token) }
+fn span_result(SpanResult { scored, drawn, pooled }: SpanResult) -> peer::SpanResult {
+    peer::SpanResult {
+        scored: scored.into_iter().map(token).collect(),
+        drawn: drawn.map(token),
+        pooled,
+    }
 }
 
 fn token(Token { id, logprob, top }: Token) -> peer::Token {

@@ -16,11 +16,17 @@ use actix::{
 };
 use covey_actors::{Envelope, Heard, Network, Refusal, WeightStore};
 use covey_proto::{
-    NodeId, Route,
+    Body, Failure, FailureKind, NodeId, Route,
     peer::{
-        Catalog, ClusterView, NodeCard, Presence, StageReport, Stranger, admin_call::Request,
-        admin_reply::Reply,
+        Catalog, ClusterView, NodeCard, Presence, StageReport, Stranger, Submit,
+        admin_call::Request, admin_reply::Reply,
     },
+};
+use covey_text::Guide;
+use futures::{
+    FutureExt, StreamExt,
+    future::{self, BoxFuture},
+    stream::{self, BoxStream},
 };
 use tokio::sync::watch;
 
@@ -48,6 +54,9 @@ pub struct CoordinatorConfig {
     pub data_dir: Option<PathBuf>,
 }
 
+/// Makes the guide of a request that has guidance, away from the coordinator's thread.
+pub type GuideMaker = Box<dyn Fn(&Submit) -> BoxFuture<'static, Result<Guide, Failure>> + Send>;
+
 /// The coordinator actor did not start.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
@@ -69,6 +78,7 @@ pub struct Coordinator {
     /// The admin calls that have no final answer yet.
     calls: HashMap<u64, Answers>,
     last_call: u64,
+    make_guide: GuideMaker,
 }
 
 /// Holds a call's latest answer, so a slow caller skips progress but never the final one.
@@ -90,6 +100,10 @@ struct Thread(ArbiterHandle);
 #[rtype(result = "()")]
 struct Call(Request, Answers);
 
+#[derive(actix::Message)]
+#[rtype(result = "()")]
+struct UseGuides(GuideMaker);
+
 impl Coordinator {
     /// Starts the actor. Call it inside a running actix system.
     pub fn start(
@@ -109,7 +123,19 @@ impl Coordinator {
         let member = Member::new(MemberConfig { id: me, card, stored, listen_for });
         let (view, seen) = watch::channel(ClusterView::default());
         let (started, calls) = (Instant::now(), HashMap::new());
-        let actor = Self { member, network, data_dir, started, view, catalog, calls, last_call };
+        let starting = || Failure::new(FailureKind::Unavailable, "the coordinator is starting");
+        let make_guide: GuideMaker = Box::new(move |_| future::err(starting()).boxed());
+        let actor = Self {
+            member,
+            network,
+            data_dir,
+            started,
+            view,
+            catalog,
+            calls,
+            last_call,
+            make_guide,
+        };
 
         let thread = Arbiter::builder().name(|_, _| "covey-coordinator".to_owned()).try_build();
         let thread = Thread(thread.map_err(StartError::Thread)?.handle());
@@ -229,7 +255,13 @@ impl Actor for Coordinator {
 impl Handler<Envelope> for Coordinator {
     type Result = ();
 
-    fn handle(&mut self, Envelope { from, body }: Envelope, _: &mut Context<Self>) {
+    fn handle(&mut self, Envelope { from, body }: Envelope, ctx: &mut Context<Self>) {
+        if let Body::Submit(submit @ Submit { guidance: Some(_), .. }) = &body {
+            let origin = (from, submit.request);
+            ctx.spawn((self.make_guide)(submit).into_actor(self).map(move |guide, actor, _| {
+                actor.drive(|member, now| member.handle_guide(origin, guide, now));
+            }));
+        }
         self.drive(|member, now| member.handle_message(from, body, now));
     }
 }
@@ -253,7 +285,20 @@ impl Handler<Call> for Coordinator {
     }
 }
 
+impl Handler<UseGuides> for Coordinator {
+    type Result = ();
+
+    fn handle(&mut self, UseGuides(make_guide): UseGuides, _: &mut Context<Self>) {
+        self.make_guide = make_guide;
+    }
+}
+
 impl CoordinatorHandle {
+    /// Says where guides come from. The gateway makes them, since it has every model's vocabulary.
+    pub fn use_guides(&self, make_guide: GuideMaker) {
+        self.actor.do_send(UseGuides(make_guide));
+    }
+
     /// What this node's gateway may offer.
     pub fn view(&self) -> watch::Receiver<ClusterView> {
         self.view.clone()
@@ -277,11 +322,20 @@ impl CoordinatorHandle {
         true
     }
 
-    /// Makes an admin call. The channel closes after the final answer, or if the actor has stopped.
-    pub async fn call(&self, request: Request) -> watch::Receiver<Option<Reply>> {
+    /// Makes an admin call, and gives its progress and then its final answer.
+    pub async fn call(&self, request: Request) -> BoxStream<'static, Reply> {
         let (answers, answered) = watch::channel(None);
         self.actor.send(Call(request, answers)).await.ok();
-        answered
+        let replies = stream::unfold(Some(answered), |answers| async {
+            let mut answers = answers?;
+            let reply =
+                answers.changed().await.ok().and_then(|()| answers.borrow_and_update().clone());
+            let stopping = || Failure::new(FailureKind::Unavailable, "the node is stopping");
+            let reply = reply.unwrap_or_else(|| Reply::Failure(stopping()));
+            let rest = matches!(reply, Reply::Progress(_)).then_some(answers);
+            Some((reply, rest))
+        });
+        replies.boxed()
     }
 }
 

@@ -57,17 +57,9 @@ fn check_token(request: &Request<()>, token: &str) -> Result<(), Status> {
 impl LocalNode {
     /// A call's progress, and then its final answer.
     async fn replies(&self, call: Call) -> BoxStream<'static, Result<Reply, Status>> {
-        let answers = self.coordinator.call(call).await;
-        let replies = futures::stream::unfold(Some(answers), |answers| async {
-            let mut answers = answers?;
-            let reply =
-                answers.changed().await.ok().and_then(|()| answers.borrow_and_update().clone());
-            Some(match reply {
-                Some(reply @ Reply::Progress(_)) => (Ok(reply), Some(answers)),
-                Some(Reply::Failure(failure)) => (Err(status(failure)), None),
-                Some(reply) => (Ok(reply), None),
-                None => (Err(Status::unavailable("the node is stopping")), None),
-            })
+        let replies = self.coordinator.call(call).await.map(|reply| match reply {
+            Reply::Failure(failure) => Err(status(failure)),
+            reply => Ok(reply),
         });
         replies.boxed()
     }

@@ -84,6 +84,12 @@ impl Catalog {
         entries.into_iter().filter_map(|entry| Some((entry.name.as_str(), entry.model.as_ref()?)))
     }
 
+    /// The latest model that was loaded as the default.
+    pub fn default_name(&self) -> Option<&str> {
+        let is_default = |it: &WantedModel| Some(it.options.as_ref()?.manners.as_ref()?.is_default);
+        self.wanted().filter(|(_, model)| is_default(model) == Some(true)).last().map(|it| it.0)
+    }
+
     /// The whole catalog, to gossip or to store.
     pub fn to_message(&self) -> peer::Catalog {
         peer::Catalog { entries: self.entries.values().cloned().collect() }

@@ -31,6 +31,6 @@ pub mod scheduler;
 mod store;
 
 pub use action::Action;
-pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, StartError};
+pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, GuideMaker, StartError};
 pub use member::{Member, MemberConfig, TICK};
 pub use store::StoreError;

@@ -13,6 +13,7 @@ use covey_proto::{
         StockReport, StoredState, Stranger, admin_call::Request, gossip,
     },
 };
+use covey_text::Guide;
 
 use crate::{
     action::{Action, Outbox},
@@ -196,6 +197,18 @@ impl Member {
     pub fn handle_call(&mut self, id: u64, request: Request, now: Duration) {
         self.relay.handle_call(id, request, now);
         self.handle_time(now);
+    }
+
+    /// Takes the guide that was made for a gateway's request.
+    pub fn handle_guide(
+        &mut self,
+        origin: (NodeId, u64),
+        guide: Result<Guide, Failure>,
+        now: Duration,
+    ) {
+        if let Some(leader) = &mut self.leader {
+            leader.handle_guide(origin, guide, now, &mut self.out);
+        }
     }
 
     /// Takes a data-plane message for the coordinator's route.

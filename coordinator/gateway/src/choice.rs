@@ -106,9 +106,8 @@ impl Choice {
                 self.output_len += 1;
                 self.reasoning_len += usize::from(self.parser.in_reasoning());
                 let bytes = self.model.tokenizer.token_bytes(token.id);
-                let is_hidden = self.model.tokenizer.is_control(token.id)
-                    && !self.parser.reads(&String::from_utf8_lossy(bytes));
-                let is_shown = !is_hidden && !self.end_tokens.contains(&token.id);
+                let is_shown = self.parser.reads(&self.model.tokenizer, token.id)
+                    && !self.end_tokens.contains(&token.id);
                 if is_shown {
                     let text = self.decoder.push_bytes(bytes);
                     let output = self.parser.push(&text);

@@ -1,12 +1,12 @@
 //! A chat as every dialect assembles it: messages and tools in OpenAI's form.
 
-use covey_text::ChatRequest;
+use covey_text::{CallChoice, ChatRequest};
 use serde_json::{Map, Value, json};
 
 use crate::{
     error::{ApiError, clip},
-    http::fields::Fields,
-    request::{CallChoice, Demands, Prompt},
+    http::{fields::Fields, part::Part},
+    request::{Demands, Prompt},
 };
 
 #[derive(Default)]
@@ -69,10 +69,11 @@ impl Conversation {
         self.messages.push(json!({"role": "tool", "tool_call_id": id, "content": text}));
     }
 
-    pub fn offer(&mut self, name: &str, description: &str, parameters: &Value, strict: bool) {
+    pub fn offer(&mut self, name: &str, description: &str, parameters: &Part, strict: bool) {
+        self.demands.tool_paths.push(parameters.path.clone());
         let mut function = json!({"name": name, "description": description});
-        if !parameters.is_null() {
-            function["parameters"] = parameters.clone();
+        if !parameters.is_absent() {
+            function["parameters"] = parameters.value.clone();
         }
         if strict {
             function["strict"] = true.into();

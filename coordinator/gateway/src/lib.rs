@@ -12,6 +12,7 @@
 //! - `service`: the way from an HTTP request to its reply.
 //! - `models`: the cluster's models, and a tokenizer and template for each.
 //! - `sampling`, `guidance`, `prepare`: a request becomes token ids and explicit settings.
+//! - `embedding`: the same for texts that become vectors.
 //! - [`flights`]: the sequences in flight, with no I/O and no clock.
 //! - `actor`: the actor that drives them over the mesh.
 //! - `choice`, `reply`: tokens become events.
@@ -23,6 +24,7 @@ mod anthropic;
 mod choice;
 mod config;
 mod conversation;
+mod embedding;
 mod error;
 mod event;
 pub mod flights;
@@ -47,5 +49,6 @@ mod tests;
 pub use actor::Gateway;
 pub use config::{GatewayConfig, Loader};
 pub use error::ApiError;
+pub use guidance::Guides;
 pub use router::GatewayHandle;
 pub use server::{Tls, TlsError, serve};

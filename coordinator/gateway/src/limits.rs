@@ -14,6 +14,9 @@ pub(crate) const MAX_CONNECTIONS: usize = 2 * MAX_OPEN_REQUESTS;
 /// The time for a TLS handshake, and for a request's headers. An idle connection closes after it.
 pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// How long a client may leave a reply unread, once the buffers between us are full.
+pub(crate) const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
+
 /// The time for a whole body to arrive.
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -35,6 +38,12 @@ pub(crate) const MAX_CHOICES: usize = 128;
 
 /// Prompt tokens in one request, over all its choices.
 pub(crate) const MAX_PROMPT_TOKENS: usize = 1 << 20;
+
+/// The JSON of the schemas that one request has enforced, over all its choices.
+pub(crate) const MAX_SCHEMA_BYTES: usize = 1 << 20;
+
+/// Texts to embed in one request, as at OpenAI.
+pub(crate) const MAX_EMBEDDINGS: usize = 2048;
 
 pub(crate) const MAX_TOP_LOGPROBS: u32 = 20;
 

@@ -9,9 +9,9 @@ use bytes::Bytes;
 use covey_formats::Header;
 use covey_proto::{
     Failure,
-    peer::{ClusterView, ModelState, ServedModel},
+    peer::{ClusterView, Manners, ModelState, Pooling, ServedModel},
 };
-use covey_text::{ChatTemplate, TemplateError, Tokenizer, TokenizerError};
+use covey_text::{ChatTemplate, Lexicon, TemplateError, Tokenizer, TokenizerError};
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
@@ -19,16 +19,19 @@ use futures::{
 use tokio::{runtime, sync::watch};
 
 use crate::{
+    embedding::pooling,
     error::{ApiError, ErrorKind, clip},
     sampling::SamplingOptions,
 };
 
 /// All that a gateway keeps of a model's header.
 pub(crate) struct ModelText {
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
+    pub lexicon: Arc<Lexicon>,
     /// A model without a usable template still serves plain prompts.
     pub template: Result<ChatTemplate, TemplateError>,
     pub sampling: SamplingOptions,
+    pub pooling: Result<Option<Pooling>, &'static str>,
     pub architecture: String,
     pub parameters: u64,
     pub weight_bytes: u64,
@@ -37,20 +40,31 @@ pub(crate) struct ModelText {
 }
 
 impl ModelText {
-    fn new(header: &Header) -> Result<Self, TokenizerError> {
+    fn new(header: &Header, manners: &Manners) -> Result<Self, TokenizerError> {
         let metadata = &header.metadata;
         let mut counts = BTreeMap::<String, u64>::new();
         for tensor in &header.tensors {
             let count = counts.entry(tensor.ty.to_string()).or_default();
             *count = count.saturating_add(tensor.elements());
         }
+        let architecture = metadata.optional::<&str>("general.architecture")?.unwrap_or("");
+        let tokenizer = Arc::new(Tokenizer::from_metadata(metadata)?);
+        let mut template = match manners.chat_template.as_str() {
+            "" => ChatTemplate::from_metadata(metadata),
+            source => ChatTemplate::for_model(source, metadata),
+        };
+        if manners.generic_tools {
+            template = template.map(ChatTemplate::with_generic_tools);
+        }
         Ok(Self {
-            architecture: metadata.optional::<&str>("general.architecture")?.unwrap_or("").into(),
+            architecture: architecture.into(),
+            pooling: pooling(metadata, architecture),
             parameters: counts.values().copied().fold(0, u64::saturating_add),
             weight_bytes: header.file_bytes(),
             weight_type: counts.into_iter().max_by_key(|it| it.1).unwrap_or_default().0,
-            tokenizer: Tokenizer::from_metadata(metadata)?,
-            template: ChatTemplate::from_metadata(metadata),
+            lexicon: Arc::new(Lexicon::new(tokenizer.clone())),
+            tokenizer,
+            template,
             sampling: SamplingOptions::recommended(metadata),
         })
     }
@@ -63,11 +77,18 @@ pub(crate) type TextBuild = Shared<BoxFuture<'static, Result<Arc<ModelText>, Api
 pub(crate) type HeaderSource =
     Box<dyn Fn(ServedModel) -> BoxFuture<'static, Result<Arc<Header>, Failure>> + Send + Sync>;
 
+type BuildKey = (Bytes, Manners);
+
+fn build_key(model: &ServedModel) -> BuildKey {
+    let manners = Manners { is_default: false, ..model.manners.clone().unwrap_or_default() };
+    (model.header_digest.clone(), manners)
+}
+
 pub(crate) struct Models {
     view: watch::Receiver<ClusterView>,
     headers: HeaderSource,
-    /// By header digest, so that names for one model share a build.
-    builds: Mutex<HashMap<Bytes, TextBuild>>,
+    /// Names for one model with one template share a build.
+    builds: Mutex<HashMap<BuildKey, TextBuild>>,
     runtime: runtime::Handle,
 }
 
@@ -92,7 +113,9 @@ impl Models {
             Some(name) => position(name).or_else(|| position(name.strip_suffix(":latest")?)),
             None => (models.len() == 1).then_some(0),
         };
-        if let Some(index) = found {
+        let is_default =
+            |model: &ServedModel| model.manners.as_ref().is_some_and(|it| it.is_default);
+        if let Some(index) = found.or_else(|| models.iter().position(is_default)) {
             return Ok(models.swap_remove(index));
         }
         let names: Vec<_> = models.iter().map(|model| format!("`{}`", model.name)).collect();
@@ -127,23 +150,23 @@ impl Models {
             Some(Err(error)) => error.kind == ErrorKind::Unavailable,
             _ => false,
         };
-        let mut builds = self.builds();
-        if builds.get(&model.header_digest).is_none_or(may_succeed_now) {
-            builds.insert(model.header_digest.clone(), self.start_build(model.clone()));
+        let (key, mut builds) = (build_key(model), self.builds());
+        if builds.get(&key).is_none_or(may_succeed_now) {
+            builds.insert(key.clone(), self.start_build(model.clone()));
         }
-        builds[&model.header_digest].clone()
+        builds[&key].clone()
     }
 
     /// The model's text, if it is there already.
     pub fn built(&self, model: &ServedModel) -> Option<Arc<ModelText>> {
-        self.builds().get(&model.header_digest)?.peek()?.clone().ok()
+        self.builds().get(&build_key(model))?.peek()?.clone().ok()
     }
 
     /// Builds for models while they load, so that their first requests do not wait, and lets go
     /// of those that were unloaded. An election unloads nothing.
     pub fn follow_view(&self) {
         let Ok(models) = self.list() else { return };
-        self.builds().retain(|digest, _| models.iter().any(|model| model.header_digest == digest));
+        self.builds().retain(|key, _| models.iter().any(|model| build_key(model) == *key));
         for model in models.iter().filter(|model| !model.holders.is_empty()) {
             drop(self.text(model));
         }
@@ -159,7 +182,8 @@ impl Models {
                 error
             };
             let header = header.await.map_err(|cause| fail(ErrorKind::Unavailable, &cause))?;
-            match tokio::task::spawn_blocking(move || ModelText::new(&header)).await {
+            let manners = model.manners.clone().unwrap_or_default();
+            match tokio::task::spawn_blocking(move || ModelText::new(&header, &manners)).await {
                 Ok(Ok(text)) => Ok(Arc::new(text)),
                 Ok(Err(cause)) => Err(fail(ErrorKind::Internal, &cause)),
                 Err(cause) => Err(fail(ErrorKind::Internal, &cause)),
@@ -170,7 +194,7 @@ impl Models {
         build
     }
 
-    fn builds(&self) -> MutexGuard<'_, HashMap<Bytes, TextBuild>> {
+    fn builds(&self) -> MutexGuard<'_, HashMap<BuildKey, TextBuild>> {
         self.builds.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -2,8 +2,10 @@
 //!
 //! - `read`: the bodies of `/api/chat` and `/api/generate` to a request.
 //! - `write`: events to their chunks.
+//! - `embed`: embeddings.
 //! - `models`: listing, describing and pulling models.
 
+mod embed;
 mod models;
 mod read;
 mod write;
@@ -38,6 +40,8 @@ pub(crate) fn routes() -> Router<Arc<Service>> {
     Router::new()
         .route("/api/chat", post(|service, request| answer(service, request, read::chat)))
         .route("/api/generate", post(|service, request| answer(service, request, read::generate)))
+        .route("/api/embed", post(embed::many))
+        .route("/api/embeddings", post(embed::one))
         .route("/api/tags", get(models::tags))
         .route("/api/ps", get(models::running))
         .route("/api/show", post(models::show))

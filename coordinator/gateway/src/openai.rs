@@ -4,11 +4,12 @@
 //! - `options`: the fields that both routes share, and those that are refused.
 //! - `respond`: the envelope around choices, whole or as server-sent events.
 //! - `logprobs`: the two forms of log-probabilities.
-//! - `models`: the list of models.
+//! - `embeddings`, `models`: the other two routes.
 //! - `error`: the error form.
 
 mod chat;
 mod completions;
+mod embeddings;
 mod error;
 mod logprobs;
 mod models;
@@ -31,6 +32,7 @@ pub(crate) fn routes() -> Router<Arc<Service>> {
     Router::new()
         .route("/v1/chat/completions", post(respond::answer::<chat::Chat>))
         .route("/v1/completions", post(respond::answer::<completions::Completions>))
+        .route("/v1/embeddings", post(embeddings::answer))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*name}", get(models::describe))
 }

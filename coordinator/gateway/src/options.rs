@@ -9,6 +9,7 @@ use crate::{
     error::{ApiError, clip},
     http::fields::{Fields, convert, expected},
     limits::{MAX_LOGIT_BIASES, MAX_STOP_BYTES, MAX_STOP_STRINGS},
+    request::Prompt,
     sampling::{COUNT_PENALTY, PROBABILITY, REPEAT_PENALTY, SamplingOptions, TEMPERATURE},
 };
 
@@ -96,4 +97,23 @@ pub(crate) fn read_stops(fields: &mut Fields, name: &str) -> Result<Vec<String>,
         return Err(ApiError::invalid(path, problem));
     }
     Ok(stops)
+}
+
+/// An array's first item says which of the three kinds of array it is.
+pub(crate) fn read_prompts(fields: &mut Fields, name: &str) -> Result<Vec<Prompt>, ApiError> {
+    let prompt = fields.take_value(name).unwrap_or_default();
+    Ok(match (&prompt, &prompt[0]) {
+        (Value::String(_), _) => vec![Prompt::Text(convert(name, prompt)?)],
+        (_, Value::Number(_)) => vec![Prompt::Tokens(convert(name, prompt)?)],
+        (_, Value::String(_)) => {
+            convert::<Vec<_>>(name, prompt)?.into_iter().map(Prompt::Text).collect()
+        }
+        (_, Value::Array(_)) => {
+            convert::<Vec<_>>(name, prompt)?.into_iter().map(Prompt::Tokens).collect()
+        }
+        _ => {
+            let wanted = "a string, an array of token ids, or an array of either";
+            return Err(expected(name, wanted, &prompt));
+        }
+    })
 }

@@ -29,7 +29,6 @@ pub(crate) fn prepare(
     let biased = request.sampling.logit_bias.iter().map(|bias| bias.token);
     check_ids("logit_bias", biased, text)?;
     let sampling = request.sampling.clone().resolve(&text.sampling);
-    let end_tokens = if request.ignore_eos { &[] } else { text.tokenizer.end_tokens() };
 
     let mut job = Job { model: model.name.clone(), submits: Vec::new(), choices: Vec::new() };
     let mut total_tokens = 0;
@@ -37,15 +36,13 @@ pub(crate) fn prepare(
         let tokens = encode(prompt, request.prompt_field, text)?;
         let max_tokens = fit(request, tokens.len(), model)?;
         total_tokens += tokens.len() * request.choices_per_prompt;
-        if total_tokens > MAX_PROMPT_TOKENS {
-            let problem = format_args!(
-                "the prompts of all choices come to over {MAX_PROMPT_TOKENS} tokens; \
-                 divide them among several requests"
-            );
-            return Err(ApiError::invalid(request.prompt_field, problem));
-        }
+        check_total(request, total_tokens)?;
         let echo = request.echo.then(|| Arc::new(Echo::new(prompt, &tokens, &text.tokenizer)));
-        let parser = guide(request, prompt, &tokens, text)?;
+        let (parser, guidance) = guide(request, prompt, &tokens, text)?;
+        // A grammar that is complete allows nothing but an end token.
+        let has_grammar = guidance.as_ref().is_some_and(|it| !it.grammar.is_empty());
+        let is_endless = request.ignore_eos && !has_grammar;
+        let end_tokens = if is_endless { &[] } else { text.tokenizer.end_tokens() };
         // Choices are numbered within their prompt, so a prompt's answers do not depend on its
         // place in a list.
         for choice in 0..request.choices_per_prompt as u32 {
@@ -58,6 +55,7 @@ pub(crate) fn prepare(
                 max_tokens,
                 end_tokens: end_tokens.to_vec(),
                 score_prompt: request.echo && top_logprobs.is_some(),
+                guidance: guidance.clone(),
                 ..Submit::default()
             };
             job.choices.push(Choice::new(
@@ -84,7 +82,7 @@ pub(crate) fn count(
     lengths.sum()
 }
 
-fn encode(prompt: &Prompt, field: &str, text: &ModelText) -> Result<Vec<u32>, ApiError> {
+pub(crate) fn encode(prompt: &Prompt, field: &str, text: &ModelText) -> Result<Vec<u32>, ApiError> {
     let tokens = match prompt {
         Prompt::Chat(chat) => {
             let template =
@@ -107,6 +105,17 @@ fn encode(prompt: &Prompt, field: &str, text: &ModelText) -> Result<Vec<u32>, Ap
     Ok(tokens)
 }
 
+pub(crate) fn check_total(request: &Request, tokens: usize) -> Result<(), ApiError> {
+    if tokens <= MAX_PROMPT_TOKENS {
+        return Ok(());
+    }
+    let problem = format_args!(
+        "the prompts of all choices come to over {MAX_PROMPT_TOKENS} tokens; divide them among \
+         several requests"
+    );
+    Err(ApiError::invalid(request.prompt_field, problem))
+}
+
 fn check_ids(
     field: &str,
     mut ids: impl Iterator<Item = u32>,
@@ -120,7 +129,11 @@ fn check_ids(
 }
 
 /// How many tokens may follow the prompt. A prompt is never cut to make room.
-fn fit(request: &Request, prompt_len: usize, model: &ServedModel) -> Result<u32, ApiError> {
+pub(crate) fn fit(
+    request: &Request,
+    prompt_len: usize,
+    model: &ServedModel,
+) -> Result<u32, ApiError> {
     let wanted = request.max_tokens.unwrap_or(u32::MAX);
     match (model.context as usize).checked_sub(prompt_len) {
         Some(room) if room > 0 || wanted == 0 => Ok(wanted.min(room as u32)),

@@ -92,13 +92,8 @@ impl Reply {
             match event {
                 Event::Output { choice, parsed, tokens } => {
                     logprobs += tokens.iter().map(|token| 1 + token.top.len()).sum::<usize>();
-                    match (choices[choice].output.last_mut(), parsed) {
-                        (Some(Parsed::Text(text)), Parsed::Text(more))
-                        | (Some(Parsed::Reasoning(text)), Parsed::Reasoning(more)) => {
-                            *text += &more
-                        }
-                        (_, parsed) => choices[choice].output.push(parsed),
-                    }
+                    choices[choice].output.push(parsed);
+                    Parsed::join(&mut choices[choice].output);
                     choices[choice].tokens.extend(tokens);
                 }
                 Event::Finish { choice, reason, .. } => choices[choice].reason = Some(reason),

@@ -1,6 +1,6 @@
 //! The one request that every dialect is translated into.
 
-use covey_text::ChatRequest;
+use covey_text::{CallChoice, ChatRequest};
 use serde_json::Value;
 
 use crate::sampling::SamplingOptions;
@@ -24,6 +24,8 @@ pub(crate) struct Request {
     pub top_logprobs: Option<u32>,
     /// Each choice begins with its prompt.
     pub echo: bool,
+    /// A text that is embedded may be cut to fit the context.
+    pub may_cut: bool,
     pub demands: Demands,
 }
 
@@ -41,6 +43,7 @@ impl Request {
             ignore_eos: false,
             top_logprobs: None,
             echo: false,
+            may_cut: false,
             demands: Demands::default(),
         }
     }
@@ -66,14 +69,6 @@ pub(crate) struct Demands {
     pub schema: Option<(&'static str, Value)>,
     /// The most tokens of reasoning.
     pub reasoning_budget: Option<u32>,
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub(crate) enum CallChoice {
-    #[default]
-    Auto,
-    /// The model is shown no tools, and so calls none.
-    None,
-    Required,
-    Named(String),
+    /// The path of each tool's schema in the body, where that is not OpenAI's.
+    pub tool_paths: Vec<String>,
 }

@@ -13,6 +13,7 @@ use axum::{
 use serde_json::{Value, json};
 
 use crate::{
+    Guides,
     anthropic::{self, AnthropicError},
     error::{ApiError, ErrorKind, clip},
     http::access,
@@ -27,6 +28,11 @@ use crate::{
 pub struct GatewayHandle(pub(crate) Arc<Service>);
 
 impl GatewayHandle {
+    /// What makes guides for this node's scheduler.
+    pub fn guides(&self) -> Guides {
+        Guides::new(self.0.models.clone())
+    }
+
     /// Every route of the HTTP API. It may be served on any tokio runtime, or called in process.
     pub fn router(&self) -> Router {
         Router::new()

@@ -1,4 +1,4 @@
-//! Connections: TLS, and the bounds on clients that connect and say nothing.
+//! Connections: TLS, and the bounds on clients that connect and say or read nothing.
 
 use std::{
     path::{Path, PathBuf},
@@ -23,9 +23,10 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
+use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 
-use crate::limits::{HEAD_TIMEOUT, MAX_CONNECTIONS};
+use crate::limits::{HEAD_TIMEOUT, MAX_CONNECTIONS, WRITE_TIMEOUT};
 
 /// The pause after a failed accept, which usually means that the process is out of files.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -77,6 +78,9 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>) {
         };
         // A token is a small write, which must not wait for the last one's acknowledgement.
         socket.set_nodelay(true).ok();
+        let mut socket = TimeoutWriter::new(socket);
+        socket.set_timeout(Some(WRITE_TIMEOUT));
+        let socket = Box::pin(socket);
         let (router, tls) = (router.clone(), tls.clone());
         connections.spawn(async move {
             let Some(Tls(acceptor)) = tls else { return converse(socket, router).await };

@@ -10,10 +10,11 @@ use axum::extract::Request as HttpRequest;
 use bytes::Bytes;
 use covey_proto::peer::ServedModel;
 use covey_text::ZonedDateTime;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     Gateway, GatewayConfig, Loader,
+    embedding::{self, Embeddings},
     error::{ApiError, ErrorKind},
     http::{access::Access, body::BodyReader, fields::Fields},
     limits::{MAX_OPEN_REQUESTS, MAX_PREPARING},
@@ -71,13 +72,29 @@ impl Service {
         request: HttpRequest,
         translate: Translate<F>,
     ) -> Result<(Reply, F), ApiError> {
-        let open = self.open.clone().try_acquire_owned().map_err(|_| {
-            let message = format!("this node has {MAX_OPEN_REQUESTS} requests open; try again");
-            ApiError::new(ErrorKind::Overloaded, message)
-        })?;
+        let open = self.open()?;
         let (job, format) =
             self.prepare(self.bodies.read(request).await?, translate, prepare).await?;
         Ok((Reply::start(job, self.gateway.clone(), open).await?, format))
+    }
+
+    /// The vectors of a request's prompts.
+    pub async fn embed<F: Send + 'static>(
+        &self,
+        request: HttpRequest,
+        translate: Translate<F>,
+    ) -> Result<(Embeddings, F), ApiError> {
+        let _open = self.open()?;
+        let body = self.bodies.read(request).await?;
+        let (submits, format) = self.prepare(body, translate, embedding::prepare).await?;
+        Ok((Embeddings::compute(submits, &self.gateway).await?, format))
+    }
+
+    fn open(&self) -> Result<OwnedSemaphorePermit, ApiError> {
+        self.open.clone().try_acquire_owned().map_err(|_| {
+            let message = format!("this node has {MAX_OPEN_REQUESTS} requests open; try again");
+            ApiError::new(ErrorKind::Overloaded, message)
+        })
     }
 
     /// The length of a request's prompt. Nothing is submitted.

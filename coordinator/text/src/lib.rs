@@ -5,11 +5,15 @@
 //! - `template`: the model's chat template, rendered to text or to token ids.
 //! - `decoder`: generated tokens to whole characters, cut at stop strings.
 //! - `markup`: generated text to an answer, reasoning and tool calls.
+//! - `grammar`: schemas and tools to the grammar of an output that obeys them.
+//! - `guide`: which tokens may come next, given a grammar and bounds on reasoning.
 
 #![forbid(unsafe_code)]
 
 mod chat;
 mod decoder;
+mod grammar;
+mod guide;
 mod markup;
 mod template;
 mod tokenizer;
@@ -21,6 +25,8 @@ mod reference;
 
 pub use chat::{ChatRequest, RequestError};
 pub use decoder::StreamDecoder;
+pub use grammar::{CallChoice, Demand, Grammar, GrammarError};
+pub use guide::{Allowed, Guide, GuideError, Lexicon, Rules, Steering};
 /// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
 pub use jiff::ZonedDateTime;
 pub use markup::{Markup, OutputParser, Parsed, Tool};

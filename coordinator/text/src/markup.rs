@@ -6,12 +6,15 @@
 //! - `values`: arguments that are not written in JSON.
 
 mod call;
-mod formats;
+pub(crate) mod formats;
 mod parser;
+#[cfg(test)]
+pub(crate) mod samples;
 pub(crate) mod values;
 
 use serde_json::Value;
 
+pub(crate) use call::is_name;
 pub(crate) use formats::{HERMES, REASONING_FORMATS, ReasoningFormat, TOOL_FORMATS, ToolFormat};
 pub use parser::{OutputParser, Parsed};
 
@@ -43,14 +46,22 @@ impl Markup {
         }
     }
 
+    /// The formats of these names. An unknown name gives none.
+    pub fn named(tools: &str, reasoning: &str) -> Self {
+        Self {
+            tools: TOOL_FORMATS.iter().find(|format| format.name == tools),
+            reasoning: REASONING_FORMATS.iter().find(|format| format.name == reasoning),
+        }
+    }
+
     /// The name of the tool-call format, if the model has one.
     pub fn tool_format(&self) -> Option<&'static str> {
         self.tools.map(|format| format.name)
     }
 
-    /// Whether the model can reason before it answers.
-    pub fn has_reasoning(&self) -> bool {
-        self.reasoning.is_some()
+    /// The name of the reasoning format, if the model can reason before it answers.
+    pub fn reasoning_format(&self) -> Option<&'static str> {
+        self.reasoning.map(|format| format.name)
     }
 
     /// Whether a prompt that ends with this text has opened the reasoning for the model.
@@ -60,4 +71,4 @@ impl Markup {
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -53,6 +53,15 @@ enum Encoder {
     SentencePiece(SentencePiece),
 }
 
+impl Encoder {
+    fn encode(&self, text: &str, begins_span: bool, tokens: &mut Vec<u32>) {
+        match self {
+            Self::ByteLevel(encoder) => encoder.encode(text, tokens),
+            Self::SentencePiece(encoder) => encoder.encode(text, begins_span, tokens),
+        }
+    }
+}
+
 /// A model's tokenizer. Build it once and share it: every method takes `&self`.
 pub struct Tokenizer {
     encoder: Encoder,
@@ -63,6 +72,7 @@ pub struct Tokenizer {
     bytes: Vec<u8>,
     offsets: Vec<usize>,
     added_bos: Option<u32>,
+    added_eos: Option<u32>,
     end_tokens: Vec<u32>,
     /// The tokens that swallow the white space on either side.
     strip_before: Vec<u32>,
@@ -107,6 +117,7 @@ impl Tokenizer {
             bytes,
             offsets,
             added_bos: vocabulary.added_bos,
+            added_eos: vocabulary.added_eos,
             end_tokens: vocabulary.end_tokens,
             strip_before: vocabulary.strip_before,
             strip_after: vocabulary.strip_after,
@@ -150,6 +161,11 @@ impl Tokenizer {
         self.added_bos
     }
 
+    /// The EOS token, if the model expects one after a text that it embeds.
+    pub fn added_eos(&self) -> Option<u32> {
+        self.added_eos
+    }
+
     /// The tokens that end generation, in ascending order.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
@@ -176,6 +192,23 @@ impl Tokenizer {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
+    /// Each span of other text, with the control token that follows it. The last span has none.
+    pub(crate) fn split_control<'t>(&self, text: &'t str) -> Vec<(&'t str, Option<u32>)> {
+        self.control.split(text).collect()
+    }
+
+    /// Tokenizes text from the middle of an output: no space is added to it or taken from it.
+    pub(crate) fn encode_fragment(&self, text: &str) -> Vec<u32> {
+        let mut tokens = Vec::new();
+        for (span, user_defined) in self.user_defined.split(text) {
+            // A first token keeps SentencePiece from taking this for the start of a text.
+            let mut own = vec![0];
+            windows(span).for_each(|window| self.encoder.encode(window, false, &mut own));
+            tokens.extend(own.into_iter().skip(1).chain(user_defined));
+        }
+        tokens
+    }
+
     /// Where control tokens are spelled in `text`.
     pub(crate) fn control_starts(&self, text: &str) -> Vec<usize> {
         self.control.find_all(text).map(|(range, _)| range.start).collect()
@@ -198,10 +231,7 @@ impl Tokenizer {
                 span = span.trim_end();
             }
             for (index, window) in windows(span).enumerate() {
-                match &self.encoder {
-                    Encoder::ByteLevel(encoder) => encoder.encode(window, tokens),
-                    Encoder::SentencePiece(encoder) => encoder.encode(window, index == 0, tokens),
-                }
+                self.encoder.encode(window, index == 0, tokens);
             }
             tokens.extend(next);
         }

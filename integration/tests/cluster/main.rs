@@ -13,6 +13,7 @@ mod load;
 mod networks;
 mod pinning;
 mod real_models;
+mod serving;
 mod streams;
 mod support;
 mod vocabularies;

@@ -33,6 +33,8 @@ pub mod keys {
     pub const PADDING: &str = "tokenizer.ggml.padding_token_id";
     /// Whether a prompt begins with BOS.
     pub const ADD_BOS: &str = "tokenizer.ggml.add_bos_token";
+    /// Whether a text that is embedded ends with EOS.
+    pub const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
     /// Whether SentencePiece puts a space before the text.
     pub const ADD_SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
     /// The chat template.

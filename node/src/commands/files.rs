@@ -20,7 +20,7 @@ use tokio::{signal, task::spawn_blocking};
 
 use crate::{
     cli::{Convert, Render},
-    settings::Settings,
+    settings::{Settings, read_template},
     terminal::{self, text},
 };
 
@@ -63,11 +63,7 @@ pub async fn tokenize(settings: &Settings, model: &str) -> Result<()> {
 pub async fn render(settings: &Settings, render: Render) -> Result<()> {
     let metadata = vocabulary(settings, &render.model).await?;
     let mut template = match &render.chat_template {
-        Some(path) => {
-            let source = fs::read_to_string(path)
-                .with_context(|| format!("cannot read --chat-template {}", path.display()))?;
-            ChatTemplate::for_model(without_mark(&source), &metadata)?
-        }
+        Some(path) => ChatTemplate::for_model(&read_template(path)?, &metadata)?,
         None => ChatTemplate::from_metadata(&metadata)?,
     };
     if let Some(bos) = &render.bos {

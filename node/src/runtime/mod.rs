@@ -11,10 +11,11 @@ use std::{path::PathBuf, sync::Arc};
 use anyhow::Result;
 use axum::Router;
 use covey_actors::{Histories, Identity, Network, Secret, StageConfig, StageWorker, WeightStore};
-use covey_core::{Coordinator, CoordinatorConfig, admin::LocalNode};
+use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle, admin::LocalNode};
 use covey_cpu::Cpu;
-use covey_gateway::{Gateway, GatewayConfig};
-use covey_proto::peer::NodeCard;
+use covey_gateway::{Gateway, GatewayConfig, Loader};
+use covey_proto::peer::{NodeCard, admin_call::Request};
+use futures::{FutureExt, StreamExt};
 pub use serve::serve;
 use tokio::sync::watch;
 
@@ -82,8 +83,15 @@ fn start(
     let reports = StageWorker::launch(stage, mesh.clone(), weights.clone())?;
     let config = CoordinatorConfig { card, data_dir: catalog_dir };
     let coordinator = Coordinator::start(config, network.clone(), &weights, reports)?;
-    let config = GatewayConfig::new(settings.api_keys.clone(), network.secret());
+    let config = GatewayConfig {
+        allowed_hosts: settings.allowed_hosts.clone(),
+        allowed_origins: settings.allowed_origins.clone(),
+        loader: Some(loader(coordinator.clone())),
+        ..GatewayConfig::new(settings.api_keys.clone(), network.secret())
+    };
     let gateway = Gateway::start(config, mesh, weights.clone(), coordinator.view());
+    let guides = gateway.guides();
+    coordinator.use_guides(Box::new(move |submit| guides.make(submit).boxed()));
     let node = LocalNode {
         name: settings.name.clone(),
         api_address,
@@ -94,4 +102,11 @@ fn start(
         stop: watch::Sender::new(None),
     };
     Ok(Services { node, api: gateway.router(), usage })
+}
+
+fn loader(coordinator: CoordinatorHandle) -> Loader {
+    Arc::new(move |request| {
+        let coordinator = coordinator.clone();
+        async move { coordinator.call(Request::Load(request)).await }.flatten_stream().boxed()
+    })
 }

@@ -1,12 +1,17 @@
 //! A node that opens ports and runs until it is stopped.
 
-use std::{future, io, net::SocketAddr, time::Duration};
+use std::{
+    future, io,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
-use axum::serve::ListenerExt;
 use covey_actors::{Identity, Invite, Network, NetworkConfig};
 use covey_core::admin::{LocalNode, routes};
+use covey_gateway::Tls;
 use covey_proto::{admin::LoadRequest, peer::Presence};
+use futures::future::OptionFuture;
 use tokio::{net::TcpListener, signal};
 use tonic::transport::{Server, server::TcpIncoming};
 
@@ -31,12 +36,20 @@ pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) ->
     settings.check_access()?;
     let model = settings.model.as_deref().map(|model| LoadFlags::default().request(model));
     let model = model.transpose()?;
+    let tls = settings.tls.as_ref().map(|[certificate, key]| Tls::load(certificate, key));
+    let tls = tls.transpose()?;
     let stopped = stop_signal().context("cannot listen for signals")?;
     exit_when_an_actor_panics();
 
     let api = bind(settings.api, "--api").await?;
     let admin = bind(settings.admin, "--admin").await?;
     let (api_address, admin_address) = (api.local_addr()?, admin.local_addr()?);
+    // The `covey` command may not trust the certificate, so it gets a plain port, under the same keys.
+    let plain = match tls {
+        Some(_) => Some(bind((Ipv4Addr::LOCALHOST, 0).into(), "--api").await?),
+        None => None,
+    };
+    let own_address = plain.as_ref().unwrap_or(&api).local_addr()?;
     let home = Home::claim(&settings.data_dir)?;
     let (invited, inviters) = invite.map(|invite| (invite.secret, invite.addresses)).unzip();
     let cluster = home.choose(invited, settings.secret.clone(), replace)?;
@@ -55,7 +68,7 @@ pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) ->
     let invite = Invite { secret: cluster.secret.clone(), addresses: network.addresses() };
     let token = cluster.secret.admin_token();
     let catalog_dir = Some(home.catalog_dir(&cluster)?);
-    let services = super::start(&settings, network.clone(), catalog_dir, api_address.to_string())?;
+    let services = super::start(&settings, network.clone(), catalog_dir, own_address.to_string())?;
     home.settle(&cluster)?;
 
     let listen: Vec<_> = invite.addresses.iter().map(SocketAddr::to_string).collect();
@@ -70,10 +83,10 @@ pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) ->
 
     let own_admin = Admin::in_process(routes(services.node.clone()), &token);
     let admin = TcpIncoming::from(admin).with_nodelay(Some(true));
-    // Without this, a token would wait for the acknowledgement of the one before it.
-    let api = api.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let plain = plain.map(|listener| covey_gateway::serve(listener, services.api.clone(), None));
     let outcome = tokio::select! {
-        served = axum::serve(api, services.api) => served.context("the HTTP server stopped"),
+        () = covey_gateway::serve(api, services.api.clone(), tls) => Ok(()),
+        Some(()) = OptionFuture::from(plain) => Ok(()),
         served = Server::builder().add_routes(routes(services.node.clone())).serve_with_incoming(admin) => {
             served.context("the admin server stopped")
         }

@@ -81,6 +81,22 @@ pub struct NodeFlags {
     #[arg(default_missing_value = "true", value_parser = values::switch)]
     pub no_auth: Option<bool>,
 
+    /// A name that clients may reach this node by, beside its own names and addresses. Repeatable
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = values::host)]
+    pub allow_host: Vec<String>,
+
+    /// A web page that may call the API, such as https://chat.example, or * for any. Repeatable
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',', value_parser = values::origin)]
+    pub allow_origin: Vec<String>,
+
+    /// Serve the API over HTTPS, with this PEM certificate chain
+    #[arg(long, value_name = "FILE", value_parser = values::path)]
+    pub tls_cert: Option<PathBuf>,
+
+    /// The certificate's PEM key
+    #[arg(long, value_name = "FILE", value_parser = values::path)]
+    pub tls_key: Option<PathBuf>,
+
     /// Load this model after joining, unless the cluster already has one of its name
     #[arg(long, value_parser = values::text)]
     pub model: Option<String>,

@@ -1,12 +1,18 @@
 //! The load flags, and the request that they make.
 
-use anyhow::Result;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use covey_actors::{default_name, parse_source};
 use covey_proto::{
     admin::LoadRequest,
-    peer::{self, LayerCount, LoadOptions},
+    peer::{self, LayerCount, LoadOptions, Manners},
 };
+use covey_text::ChatTemplate;
 
 use super::values;
 
@@ -16,6 +22,18 @@ pub struct LoadFlags {
     /// The name that clients use [default: the file's stem, the folder's name or the hub name]
     #[arg(id = "as", long = "as", value_name = "NAME", value_parser = values::text)]
     name: Option<String>,
+
+    /// Also answer for unknown model names
+    #[arg(long)]
+    default: bool,
+
+    /// A Jinja file, in place of the model's own template
+    #[arg(long, value_name = "FILE", value_parser = values::path)]
+    chat_template: Option<PathBuf>,
+
+    /// How tool calls are written
+    #[arg(long, value_enum, default_value_t)]
+    tool_format: ToolFormat,
 
     /// The longest sequence [default: the trained length, at most 65536, lowered to what fits]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
@@ -63,6 +81,15 @@ pub struct LoadFlags {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+enum ToolFormat {
+    /// As the template has them; without a format there, requests with tools are refused
+    #[default]
+    Auto,
+    /// The same, but a template with no format is given one
+    Generic,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 enum Split {
     /// The best plan, which may be one node
     #[default]
@@ -99,6 +126,16 @@ impl LoadFlags {
     pub fn request(&self, model: &str) -> Result<LoadRequest> {
         let source = parse_source(model, self.quant.as_deref())?;
         let name = self.name.clone().unwrap_or_else(|| default_name(&source));
+        let manners = Manners {
+            is_default: self.default,
+            chat_template: self
+                .chat_template
+                .as_deref()
+                .map(read_template)
+                .transpose()?
+                .unwrap_or_default(),
+            generic_tools: self.tool_format == ToolFormat::Generic,
+        };
         let mut options = LoadOptions {
             context: self.context,
             parallel: self.parallel,
@@ -106,6 +143,7 @@ impl LoadFlags {
             layers: self.layers.clone(),
             no_prefix_cache: self.no_prefix_cache,
             no_protect: self.no_protect,
+            manners: Some(manners).filter(|manners| *manners != Manners::default()),
             ..LoadOptions::default()
         };
         options.set_split(match self.split {
@@ -123,6 +161,17 @@ impl LoadFlags {
         });
         Ok(LoadRequest { name, source: Some(source), options: Some(options) })
     }
+}
+
+/// The source in a `--chat-template` file, once it is known to be a template.
+pub fn read_template(path: &Path) -> Result<String> {
+    let shown = path.display();
+    let source =
+        fs::read_to_string(path).with_context(|| format!("cannot read --chat-template {shown}"))?;
+    let is_empty = source.trim_start_matches('\u{feff}').trim().is_empty();
+    ensure!(!is_empty, "--chat-template {shown} is empty; give a Jinja template");
+    ChatTemplate::new(&source, "", "")?;
+    Ok(source)
 }
 
 fn layer_count(text: &str) -> Result<LayerCount, String> {

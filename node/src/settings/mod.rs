@@ -25,14 +25,14 @@ use std::{
     path::{self, PathBuf},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use covey_actors::{Secret, WeightsConfig};
 use covey_cpu::Isa;
 pub use description::Description;
 pub use environment::Environment;
 pub use flags::{MachineFlags, NodeFlags, PlaceFlags};
 use layers::Layers;
-pub use load::LoadFlags;
+pub use load::{LoadFlags, read_template};
 
 const LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::UNSPECIFIED, 7470);
 const API: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7400);
@@ -57,6 +57,11 @@ pub struct Settings {
     pub api: SocketAddr,
     pub api_keys: Vec<String>,
     pub no_auth: bool,
+    /// The node's own names, and then those of `--allow-host`.
+    pub allowed_hosts: Vec<String>,
+    pub allowed_origins: Vec<String>,
+    /// A certificate and its key.
+    pub tls: Option<[PathBuf; 2]>,
     pub model: Option<String>,
 }
 
@@ -71,15 +76,25 @@ impl Settings {
 
         let mut layers = Layers::read(environment, &data_dir)?;
         let machine = flags.machine;
-        let cache_dir = match layers.path("cache-dir", machine.cache_dir)? {
-            Some((folder, base)) => path::absolute(base.join(folder))?,
-            None => data_dir.join("cache"),
+        let mut file = |name, flag| -> Result<_> {
+            let found = layers.path(name, flag)?;
+            Ok(found.map(|(path, base)| path::absolute(base.join(path))).transpose()?)
         };
+        let cache_dir = file("cache-dir", machine.cache_dir)?.unwrap_or(data_dir.join("cache"));
+        let tls = match (file("tls-cert", flags.tls_cert)?, file("tls-key", flags.tls_key)?) {
+            (Some(certificate), Some(key)) => Some([certificate, key]),
+            (None, None) => None,
+            _ => bail!("--tls-cert and --tls-key go together; give both or neither"),
+        };
+        let name = layers.one("name", machine.name, values::node_name)?.unwrap_or_else(host_name);
+        let own_names =
+            [name.clone(), host_name()].into_iter().flat_map(|it| [format!("{it}.local"), it]);
+        let allowed_hosts = layers.many("allow-host", flags.allow_host, values::host)?;
         let settings = Self {
             admin: layers.one("admin", place.admin, values::address)?.unwrap_or(ADMIN.into()),
             admin_given: place.admin.is_some(),
             secret: secret.context("bad value in COVEY_SECRET")?,
-            name: layers.one("name", machine.name, values::node_name)?.unwrap_or_else(host_name),
+            name,
             memory_cap_bytes: layers.one("memory", machine.memory, values::memory)?,
             threads: (layers.one("threads", machine.threads, values::threads)?)
                 .unwrap_or_else(covey_cpu::default_threads),
@@ -96,6 +111,9 @@ impl Settings {
             api: layers.one("api", flags.api, values::address)?.unwrap_or(API.into()),
             api_keys: layers.many("api-key", flags.api_key, values::api_key)?,
             no_auth: layers.one("no-auth", flags.no_auth, values::switch)? == Some(true),
+            allowed_hosts: own_names.chain(allowed_hosts).collect(),
+            allowed_origins: layers.many("allow-origin", flags.allow_origin, values::origin)?,
+            tls,
             model: layers.one("model", flags.model, values::text)?,
             data_dir: data_dir.clone(),
         };

@@ -61,3 +61,18 @@ fn an_api_beyond_loopback_needs_a_key_or_leave_to_have_none() {
         settings.unwrap().check_access().unwrap();
     }
 }
+
+#[test]
+fn hosts_origins_and_tls_files_are_read_and_checked() {
+    let file = "name = 'desk'\nallow-host = ['llm.example']\ntls-cert = 'c.pem'\ntls-key = 'k.pem'";
+    let variables = [("COVEY_ALLOW_ORIGIN", "https://a.example/,app://b")];
+    let settings = read(file, &variables, NodeFlags::default()).unwrap();
+    for host in ["desk", "desk.local", "llm.example"] {
+        assert!(settings.allowed_hosts.iter().any(|allowed| allowed == host), "{host}");
+    }
+    assert_eq!(settings.allowed_origins, ["https://a.example", "app://b"]);
+    assert_eq!(settings.tls, Some(["c.pem", "k.pem"].map(|name| settings.data_dir.join(name))));
+    assert!(refusal("tls-cert = 'c.pem'", &[]).contains("--tls-key"));
+    assert!(refusal("allow-origin = 'a.example'", &[]).contains("a scheme and a host"));
+    assert!(refusal("allow-host = 'https://a.example'", &[]).contains("no scheme"));
+}

@@ -79,6 +79,23 @@ pub fn peer(text: &str) -> Result<String, String> {
     }
 }
 
+pub fn host(text: &str) -> Result<String, String> {
+    match text {
+        _ if !text.is_empty() && !text.contains(['/', ' ']) => Ok(text.into()),
+        _ => Err("write a host name with no scheme, like llm.example, or * for any".into()),
+    }
+}
+
+/// A browser sends exactly this form, so any other would never match.
+pub fn origin(text: &str) -> Result<String, String> {
+    let origin = text.trim_end_matches('/');
+    if origin == "*" || origin.split_once("://").is_some_and(|(_, name)| host(name).is_ok()) {
+        Ok(origin.into())
+    } else {
+        Err("write a scheme and a host, like https://chat.example:3000, or * for any".into())
+    }
+}
+
 pub fn api_key(text: &str) -> Result<String, String> {
     if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()) {
         Ok(text.into())

@@ -238,6 +238,9 @@ impl Leader {
     }
 }
 
+/// A template travels in the catalog, and in every view.
+const MAX_TEMPLATE_BYTES: usize = 64 << 10;
+
 fn check_inquiry(
     name: &str,
     source: Option<ModelSource>,
@@ -251,6 +254,11 @@ fn check_inquiry(
     }
     if source.as_ref().is_none_or(|source| source.place.is_none()) {
         return Err(invalid("the call names no source; give a path or a hub name"));
+    }
+    let manners = options.as_ref().and_then(|options| options.manners.as_ref());
+    if manners.is_some_and(|manners| manners.chat_template.len() > MAX_TEMPLATE_BYTES) {
+        let kibibytes = MAX_TEMPLATE_BYTES >> 10;
+        return Err(invalid(format!("--chat-template may have {kibibytes} KiB at most")));
     }
     Ok(WantedModel { source, options: Some(options.unwrap_or_default()), ..Default::default() })
 }

@@ -2,7 +2,7 @@
 
 use covey_proto::{
     Failure, FailureKind, NodeId, admin,
-    peer::{ModelState, Plan, Progress, ServedModel, WantedModel, admin_reply::Reply},
+    peer::{Manners, ModelState, Plan, Progress, ServedModel, WantedModel, admin_reply::Reply},
 };
 
 use super::{
@@ -236,7 +236,8 @@ impl Deployment {
     }
 
     /// What gateways need to know of it.
-    pub fn served(&self, world: &World) -> ServedModel {
+    pub fn served(&self, world: &World, default_name: Option<&str>) -> ServedModel {
+        let manners = self.wanted.options.as_ref().and_then(|options| options.manners.clone());
         let (state, mut detail) = self.state();
         for it in self
             .pipeline
@@ -255,6 +256,8 @@ impl Deployment {
             header_digest: self.wanted.header_digest.clone(),
             holders: self.holders.clone(),
             context: self.held().map_or(0, |planned| planned.plan.context),
+            manners: manners
+                .map(|it| Manners { is_default: default_name == Some(&self.name), ..it }),
         }
     }
 

@@ -36,6 +36,7 @@ use covey_proto::{
         admin_reply::Reply, generated::Event,
     },
 };
+use covey_text::Guide;
 
 pub use self::world::World;
 use self::{
@@ -132,6 +133,20 @@ impl Leader {
         refuse(gateway, &submit, Failure::new(FailureKind::Unavailable, message), out);
     }
 
+    /// Takes the guide that a request waits for.
+    pub fn handle_guide(
+        &mut self,
+        (gateway, request): (NodeId, u64),
+        guide: Result<Guide, Failure>,
+        now: Duration,
+        out: &mut Outbox,
+    ) {
+        let has_it = |it: &&mut Pipeline| it.scheduler().is_some_and(|it| it.has(gateway, request));
+        if let Some(pipeline) = self.pipelines().find(has_it) {
+            pipeline.drive(now, out, |scheduler| scheduler.guide(gateway, request, guide, now));
+        }
+    }
+
     /// Takes a gateway's word that it no longer wants a request.
     pub fn handle_cancel(
         &mut self,
@@ -194,7 +209,7 @@ impl Leader {
         }
         self.drop_unwanted(catalog, &mut later);
         self.assignments.advance(&self.deployments, catalog, world, &mut self.counter, out);
-        self.send_view(world, out);
+        self.send_view(world, catalog, out);
         let agrees = |&node: &NodeId| {
             world.members.heartbeat(node).is_some_and(|it| it.catalog_digest == catalog.digest())
         };
@@ -223,7 +238,7 @@ impl Leader {
         });
     }
 
-    fn send_view(&mut self, world: &World, out: &mut Outbox) {
+    fn send_view(&mut self, world: &World, catalog: &Catalog, out: &mut Outbox) {
         self.forgotten.retain(|node| !world.roster.contains_key(node));
         let is_relieved = |&node: &NodeId| {
             world.is_resting(node)
@@ -233,7 +248,11 @@ impl Leader {
         let view = ClusterView {
             coordinator: Some(world.me),
             term: self.view.term,
-            models: self.deployments.values().map(|it| it.served(world)).collect(),
+            models: self
+                .deployments
+                .values()
+                .map(|it| it.served(world, catalog.default_name()))
+                .collect(),
             relieved: world.roster.keys().copied().filter(is_relieved).collect(),
             forgotten: self.forgotten.iter().copied().collect(),
             detail: String::new(),

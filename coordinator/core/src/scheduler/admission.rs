@@ -4,10 +4,13 @@
 //! older one. The oldest therefore keeps its pages, and since the pool holds a whole context it
 //! always finishes: there is no livelock.
 
+use std::collections::btree_map::Entry;
+
 use covey_proto::{Failure, FailureKind, peer::Submit};
 
 use super::{
     Scheduler,
+    guidance::Guidance,
     sequence::{Sequence, SequenceId},
 };
 
@@ -34,10 +37,13 @@ impl Scheduler {
         ))
     }
 
-    /// Starts waiting sequences, oldest first, until one does not fit.
+    /// Starts waiting sequences, oldest first, until one does not fit. One that awaits its guide
+    /// holds up no other.
     pub(super) fn admit(&mut self) {
         while self.running.len() < self.config.parallel as usize
-            && let Some(next) = self.waiting.first_entry()
+            && let Some((&id, _)) =
+                self.waiting.iter().find(|(_, it)| !matches!(it.guidance, Guidance::Awaited))
+            && let Entry::Occupied(next) = self.waiting.entry(id)
         {
             let promised: usize = self.running.values().map(pages_lacking).sum();
             let candidate = next.get();

@@ -3,7 +3,7 @@
 
 use covey_proto::{
     Failure, FailureKind,
-    peer::{Sampling, Submit},
+    peer::{Pooling, Sampling, Submit},
 };
 
 use super::SchedulerConfig;
@@ -13,6 +13,10 @@ const MAX_TOP_LOGPROBS: u32 = 20;
 pub(super) fn check(submit: &Submit, config: &SchedulerConfig) -> Result<(), Failure> {
     if submit.prompt.is_empty() {
         return Err(invalid("the prompt is empty; give it at least one token".into()));
+    }
+    let wants_tokens = submit.max_tokens > 0 || submit.score_prompt || !submit.output.is_empty();
+    if submit.pooling() != Pooling::None && wants_tokens {
+        return Err(invalid("a prompt that is embedded has no output and no scores".into()));
     }
     check_length(submit, config.context as usize)?;
     let Some(sampling) = &submit.sampling else {

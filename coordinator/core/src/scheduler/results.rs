@@ -20,6 +20,7 @@ struct IssuedSpan {
     sequence: SequenceId,
     rows: usize,
     scored: usize,
+    pooled: usize,
     draw: bool,
 }
 
@@ -30,6 +31,7 @@ impl IssuedStep {
                 sequence,
                 rows: span.tokens.len(),
                 scored: span.scored.len(),
+                pooled: span.pooled as usize,
                 draw: span.draw,
             })
             .collect();
@@ -40,6 +42,7 @@ impl IssuedStep {
         self.spans.len() == results.len()
             && self.spans.iter().zip(results).all(|(span, result)| {
                 span.scored == result.scored.len()
+                    && (span.pooled == 0) == result.pooled.is_empty()
                     && span.draw == result.drawn.is_some()
                     && result.drawn.iter().all(|token| token.id < vocabulary_size)
             })
@@ -73,7 +76,7 @@ impl Scheduler {
         self.last_progress = now;
         self.account(&step, result.accounts.unwrap_or_default(), now);
         for (span, result) in step.spans.iter().zip(result.spans) {
-            self.record(span.sequence, result, now);
+            self.record(span, result, now);
         }
         Ok(())
     }
@@ -99,10 +102,12 @@ impl Scheduler {
         }
     }
 
-    fn record(&mut self, id: SequenceId, result: SpanResult, now: Duration) {
+    fn record(&mut self, span: &IssuedSpan, result: SpanResult, now: Duration) {
+        let (id, drawn_id) = (span.sequence, result.drawn.as_ref().map(|token| token.id));
         // A cancelled sequence is gone. A pre-empted one still takes its tokens.
         let Some(sequence) = self.sequence_mut(id) else { return };
         let origin = sequence.origin;
+        sequence.record_pooled(span.pooled, &result.pooled);
         let scored = (!result.scored.is_empty()).then(|| Tokens {
             position: sequence.record_scores(result.scored.len()),
             tokens: result.scored,
@@ -113,6 +118,9 @@ impl Scheduler {
         });
         for tokens in scored.into_iter().chain(drawn) {
             self.emit(origin, Event::Tokens(tokens));
+        }
+        if drawn_id.is_some() {
+            self.follow_guide(id, drawn_id);
         }
         self.finish_if_done(id, now);
     }

@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
     NodeId,
-    peer::{Finished, Sampling, Span, Submit, TokenCount, Traffic, finished::Reason},
+    peer::{Finished, Pooling, Sampling, Span, Submit, TokenCount, Traffic, finished::Reason},
 };
 
-use super::pages::PageTable;
+use super::{guidance::Guidance, pages::PageTable};
 
 /// Sequences are numbered as they arrive, so a lower id is an older sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,14 +28,17 @@ pub(super) struct Sequence {
     /// The last step that carried a span of this sequence.
     pub last_step: u64,
     pub traffic: Traffic,
+    pub guidance: Guidance,
+    pub end_tokens: Vec<u32>,
     is_second_half: bool,
     prompt_len: usize,
     max_len: usize,
-    end_tokens: Vec<u32>,
     sampling: Sampling,
     /// How often the output has each token seen so far. `None` when no penalty is on.
     counts: Option<BTreeMap<u32, u32>>,
     scoring: Scoring,
+    /// The sum of the rows pooled so far. `None` unless the prompt is embedded.
+    pooled: Option<Vec<i64>>,
     /// A step in flight draws the next token.
     drawing: bool,
     /// The most tokens that ever had KV, so that a recompute is not counted as a cache hit.
@@ -46,7 +49,8 @@ pub(super) struct Sequence {
     last_token_at: Option<Duration>,
 }
 
-/// Counts of the prompt's rows, from the first. Row `i` scores token `i + 1`.
+/// Counts of the prompt's rows, from the first. Row `i` scores token `i + 1`, or is pooled. Rows
+/// before the first that is pooled count as reported.
 struct Scoring {
     wanted: usize,
     issued: usize,
@@ -55,6 +59,7 @@ struct Scoring {
 
 impl Sequence {
     pub fn new(origin: Origin, submit: Submit, context: u32, is_second_half: bool) -> Self {
+        let pooling = submit.pooling();
         let Submit { prompt, output, .. } = submit;
         let prompt_len = prompt.len();
         let mut sampling = submit.sampling.unwrap_or_default();
@@ -64,7 +69,12 @@ impl Sequence {
         let penalised = sampling.repeat_penalty != 1.0
             || sampling.frequency_penalty != 0.0
             || sampling.presence_penalty != 0.0;
-        let wanted = if submit.score_prompt { prompt_len - 1 } else { 0 };
+        let (first, wanted) = match pooling {
+            Pooling::None => (0, if submit.score_prompt { prompt_len - 1 } else { 0 }),
+            Pooling::Mean => (0, prompt_len),
+            Pooling::First => (0, 1),
+            Pooling::Last => (prompt_len - 1, prompt_len),
+        };
         let mut sequence = Self {
             origin,
             counts: penalised.then(|| prompt.iter().map(|&token| (token, 0)).collect()),
@@ -77,7 +87,9 @@ impl Sequence {
             max_len: prompt_len.saturating_add(submit.max_tokens as usize).min(context as usize),
             end_tokens: submit.end_tokens,
             sampling,
-            scoring: Scoring { wanted, issued: 0, reported: 0 },
+            scoring: Scoring { wanted, issued: first, reported: first },
+            pooled: (pooling != Pooling::None).then(Vec::new),
+            guidance: submit.guidance.map_or(Guidance::Free, |_| Guidance::Awaited),
             drawing: false,
             reached: 0,
             cached_tokens: 0,
@@ -99,7 +111,8 @@ impl Sequence {
         if last.is_some_and(|token| self.end_tokens.contains(token)) {
             Some(Reason::EndToken)
         } else {
-            (self.tokens.len() >= self.max_len).then_some(Reason::Length)
+            (self.tokens.len() >= self.max_len || self.guidance.is_stopped())
+                .then_some(Reason::Length)
         }
     }
 
@@ -108,9 +121,9 @@ impl Sequence {
         if self.stop_reason().is_some() { self.scoring.wanted } else { self.tokens.len() }
     }
 
-    /// The same, once `draws` more tokens have been drawn. The last token never gets KV.
+    /// The same, once `draws` more tokens have been drawn. The last one drawn never gets KV.
     pub fn rows_needed_after(&self, draws: usize) -> usize {
-        (self.rows_needed() + draws).min(self.max_len - 1)
+        (self.rows_needed() + draws).min(self.max_len - 1).max(self.rows_needed())
     }
 
     /// The rows that could go into a step now.
@@ -154,12 +167,15 @@ impl Sequence {
     /// The span of the next `rows` tokens, whose pages the table must already have.
     pub fn issue(&mut self, rows: usize, step: u64, now: Duration) -> Span {
         let (start, end) = (self.table.len(), self.table.len() + rows);
-        let mut scored = Vec::new();
-        if start == self.scoring.issued && start < self.scoring.wanted {
+        let (mut scored, mut pooled) = (Vec::new(), 0);
+        if self.pooled.is_some() {
+            pooled = end.saturating_sub(self.scoring.issued);
+            self.scoring.issued += pooled;
+        } else if start == self.scoring.issued && start < self.scoring.wanted {
             self.scoring.issued = end.min(self.scoring.wanted);
             scored.extend(&self.tokens[start + 1..=self.scoring.issued]);
         }
-        self.drawing = end == self.tokens.len();
+        self.drawing = end == self.tokens.len() && self.pooled.is_none();
         let counts = self.counts.iter().filter(|_| self.drawing).flatten();
         self.table.advance(rows);
         self.reached = self.reached.max(end);
@@ -175,6 +191,8 @@ impl Sequence {
             counts: counts.map(|(&token, &in_output)| TokenCount { token, in_output }).collect(),
             scored,
             is_second_half: self.is_second_half,
+            steering: self.drawing.then(|| self.guidance.steering()).flatten(),
+            pooled: pooled as u32,
             ..Span::default()
         }
     }
@@ -183,7 +201,7 @@ impl Sequence {
     /// recompute stops where the rows that were never scored begin.
     pub fn span_limit(&self) -> usize {
         let Scoring { wanted, issued, .. } = self.scoring;
-        if issued < wanted && self.table.len() < issued {
+        if issued < wanted && self.table.len() < issued && self.pooled.is_none() {
             issued - self.table.len()
         } else {
             self.ready_rows()
@@ -195,6 +213,15 @@ impl Sequence {
         let position = self.scoring.reported + 1;
         self.scoring.reported += count;
         position as u32
+    }
+
+    /// Adds the sum of `rows` more rows to the embedding.
+    pub fn record_pooled(&mut self, rows: usize, sums: &[i64]) {
+        if let Some(pooled) = self.pooled.as_mut().filter(|_| rows > 0) {
+            pooled.resize(sums.len(), 0);
+            pooled.iter_mut().zip(sums).for_each(|(all, &more)| *all = all.wrapping_add(more));
+            self.scoring.reported += rows;
+        }
     }
 
     /// Appends a drawn token, and returns its position.
@@ -223,6 +250,12 @@ impl Sequence {
             prompt_us: between(self.started_at, self.first_token_at),
             predicted_us: between(self.first_token_at, self.last_token_at),
             traffic: Some(self.traffic),
+            embedding: self.pooled.as_deref().map(unit_vector).unwrap_or_default(),
         }
     }
+}
+
+fn unit_vector(sums: &[i64]) -> Vec<f32> {
+    let length = sums.iter().map(|&sum| sum as f64 * sum as f64).sum::<f64>().sqrt().max(1.0);
+    sums.iter().map(|&sum| (sum as f64 / length) as f32).collect()
 }

@@ -1,11 +1,13 @@
 //! A Messages body becomes a request.
 
+use covey_text::CallChoice;
+
 use crate::{
     conversation::{Conversation, Thinking},
     error::ApiError,
     http::{fields::Fields, part::Part},
     options::{read_max_tokens, read_sampling, read_stops},
-    request::{CallChoice, Request},
+    request::Request,
 };
 
 /// Claude Code puts a line that begins so in its system prompt. It differs in every request, and
@@ -111,7 +113,7 @@ fn read_tools(chat: &mut Conversation, fields: &Fields) -> Result<(), ApiError> 
             chat.offer(
                 tool.get("name").text()?,
                 tool.get("description").text_or_empty()?,
-                tool.get("input_schema").object()?.value,
+                &tool.get("input_schema").object()?,
                 tool.get("strict").flag()? == Some(true),
             );
         }

@@ -80,7 +80,8 @@ pub(super) async fn show(
     let capabilities = [
         ("completion", true),
         ("tools", markup(true).is_ok_and(|markup| markup.tool_format().is_some())),
-        ("thinking", markup(false).is_ok_and(|markup| markup.has_reasoning())),
+        ("thinking", markup(false).is_ok_and(|markup| markup.reasoning_format().is_some())),
+        ("embedding", text.pooling.is_ok_and(|pooling| pooling.is_some())),
     ];
     let capabilities: Value = capabilities.iter().filter(|it| it.1).map(|it| it.0).collect();
     Ok(Json(json!({

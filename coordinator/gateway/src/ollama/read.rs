@@ -46,7 +46,7 @@ pub(super) fn chat(mut fields: Fields) -> Result<(Request, Asked), ApiError> {
     }
     for function in fields.part("tools").items()?.map(|tool| tool.get("function")) {
         let (name, about) = (function.get("name").text()?, function.get("description"));
-        chat.offer(name, about.text_or_empty()?, function.get("parameters").object()?.value, false);
+        chat.offer(name, about.text_or_empty()?, &function.get("parameters").object()?, false);
     }
     let (prompts, demands) = finish(chat, &mut fields)?;
     request(fields, "messages", prompts, demands)

@@ -1,6 +1,6 @@
 //! `/v1/chat/completions`.
 
-use covey_text::Parsed;
+use covey_text::{CallChoice, Parsed};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -13,7 +13,7 @@ use crate::{
     conversation::{Conversation, Thinking},
     error::ApiError,
     http::{deliver::new_id, fields::Fields},
-    request::{CallChoice, Request},
+    request::Request,
 };
 
 pub(super) struct Chat {
@@ -141,6 +141,10 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
     modernize(&mut chat.messages);
     let functions = fields.take::<Vec<Map<String, Value>>>("functions")?.unwrap_or_default();
     let is_legacy = chat.tools.is_empty() && !functions.is_empty();
+    if is_legacy {
+        let path = |index| format!("functions[{index}].parameters");
+        chat.demands.tool_paths = (0..functions.len()).map(path).collect();
+    }
     chat.tools.extend(functions.iter().map(|it| json!({"type": "function", "function": it})));
 
     let choices = ["tool_choice", "function_call"].map(|name| fields.part(name));
@@ -161,7 +165,9 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
 
     let effort = fields.part("reasoning_effort");
     chat.thinking = Thinking::from_effort(&effort.path, effort.optional_text()?)?;
-    let budget = fields.take_integer("thinking_budget_tokens", -1..=u32::MAX.into())?;
+    let mut budget = |name| fields.take_integer(name, -1..=u32::MAX.into());
+    // llama.cpp's spelling, and vLLM's.
+    let budget = budget("thinking_budget_tokens")?.or(budget("thinking_token_budget")?);
     chat.demands.reasoning_budget = budget.and_then(|budget| budget.try_into().ok());
     Ok((chat, is_legacy))
 }

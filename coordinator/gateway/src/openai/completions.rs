@@ -2,7 +2,6 @@
 
 use covey_text::Parsed;
 use serde::Serialize;
-use serde_json::Value;
 
 use super::{
     logprobs::{CompletionLogprobs, TokenNames},
@@ -11,8 +10,9 @@ use super::{
 };
 use crate::{
     error::ApiError,
-    http::fields::{Fields, convert, expected},
-    request::{Demands, Prompt, Request},
+    http::fields::Fields,
+    options::read_prompts,
+    request::{Demands, Request},
 };
 
 /// OpenAI's default on this route.
@@ -40,7 +40,7 @@ impl Endpoint for Completions {
     type Choice = Choice;
 
     fn read(fields: &mut Fields) -> Result<(Request, Self), ApiError> {
-        let prompts = read_prompts(fields.take_value("prompt").unwrap_or_default())?;
+        let prompts = read_prompts(fields, "prompt")?;
         let top_logprobs = read_top_count(fields, "logprobs")?;
         let names = TokenNames::read(fields)?;
         let format = fields.part("response_format");
@@ -67,23 +67,4 @@ impl Endpoint for Completions {
         let logprobs = names.map(|names| CompletionLogprobs::new(tokens, names));
         Choice { index, text, logprobs, finish_reason }
     }
-}
-
-/// An array's first item says which of the three kinds of array it is.
-fn read_prompts(prompt: Value) -> Result<Vec<Prompt>, ApiError> {
-    const NAME: &str = "prompt";
-    Ok(match (&prompt, &prompt[0]) {
-        (Value::String(_), _) => vec![Prompt::Text(convert(NAME, prompt)?)],
-        (_, Value::Number(_)) => vec![Prompt::Tokens(convert(NAME, prompt)?)],
-        (_, Value::String(_)) => {
-            convert::<Vec<_>>(NAME, prompt)?.into_iter().map(Prompt::Text).collect()
-        }
-        (_, Value::Array(_)) => {
-            convert::<Vec<_>>(NAME, prompt)?.into_iter().map(Prompt::Tokens).collect()
-        }
-        _ => {
-            let wanted = "a string, an array of token ids, or an array of either";
-            return Err(expected(NAME, wanted, &prompt));
-        }
-    })
 }

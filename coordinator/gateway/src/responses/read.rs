@@ -1,5 +1,6 @@
 //! A Responses body becomes a request.
 
+use covey_text::CallChoice;
 use serde_json::{Map, Value, json};
 
 use super::{Asked, OfferedTool};
@@ -9,7 +10,7 @@ use crate::{
     http::{fields::Fields, part::Part},
     openai::read_format,
     options::{Refusal, read_max_tokens, read_sampling, read_stops, refuse},
-    request::{CallChoice, Request},
+    request::Request,
 };
 
 const STATELESS: &str = "nothing is stored; send the whole conversation as `input`";
@@ -142,10 +143,10 @@ fn offer(
         };
         let properties = json!({"input": {"type": "string", "description": about}});
         let parameters = json!({"type": "object", "properties": properties, "required": ["input"]});
-        chat.offer(&function, description, &parameters, false);
+        chat.offer(&function, description, &Part::new(&tool.path, &parameters), false);
     } else {
         let strict = tool.get("strict").flag()? == Some(true);
-        chat.offer(&function, description, tool.get("parameters").object()?.value, strict);
+        chat.offer(&function, description, &tool.get("parameters").object()?, strict);
     }
     let namespace = namespace.map(str::to_owned);
     Ok(Some(OfferedTool { function, name: name.into(), namespace, is_custom }))

@@ -1,3 +1,4 @@
+use axum::{body::Body, http::Request};
 use serde_json::json;
 
 use super::{
@@ -48,4 +49,47 @@ async fn a_wrong_route_or_method_is_answered_in_the_error_form() {
     let answer = cluster.get(CHAT).await;
     assert_eq!(answer.json(405)["error"]["code"], "method_not_allowed");
     assert_eq!(answer.headers["allow"], "POST");
+}
+
+#[actix::test]
+async fn a_host_is_an_address_or_a_listed_name_and_a_refusal_names_the_flag() {
+    let config = GatewayConfig { allowed_hosts: vec!["desk".into()], ..GatewayConfig::default() };
+    let mut cluster = Cluster::with(config, fixture::header());
+    for host in ["localhost:7400", "127.0.0.1", "[::1]:7400", "Desk:7400"] {
+        assert_eq!(chat_with(&mut cluster, &[("host", host)]).await.status, 200, "{host}");
+    }
+    let answer = chat_with(&mut cluster, &[("host", "desk.example:7400")]).await;
+    assert!(answer.status == 403 && answer.text.contains("--allow-host desk.example"));
+}
+
+#[actix::test]
+async fn only_a_listed_origin_gets_cors_headers_and_its_preflight_needs_no_key() {
+    let (page, key) = ("https://page.example", ("x-api-key", "one"));
+    let (api_keys, allowed_origins) = (vec!["one".into()], vec![page.into()]);
+    let config = GatewayConfig { api_keys, allowed_origins, ..GatewayConfig::default() };
+    let mut cluster = Cluster::with(config, fixture::header());
+    let preflight = Request::options(CHAT).header("origin", page);
+    let preflight = preflight.header("access-control-request-headers", "x-api-key");
+    let answer = cluster.exchange(preflight.body(Body::empty()).unwrap(), &[]).await;
+    assert_eq!(answer.status, 204);
+    assert_eq!(answer.headers["access-control-allow-headers"], "x-api-key");
+
+    let answer = chat_with(&mut cluster, &[("origin", page), key]).await;
+    assert!(answer.status == 200 && answer.headers["access-control-allow-origin"] == page);
+    let answer = chat_with(&mut cluster, &[("origin", "https://other.example"), key]).await;
+    assert!(answer.status == 403 && answer.text.contains("--allow-origin https://other.example"));
+    assert!(!answer.headers.contains_key("access-control-allow-origin"));
+}
+
+#[actix::test]
+async fn a_missing_key_is_refused_in_each_dialects_form() {
+    let config = GatewayConfig { api_keys: vec!["one".into()], ..GatewayConfig::default() };
+    let mut cluster = Cluster::with(config, fixture::header());
+    assert_eq!(
+        cluster.get("/v1/messages").await.json(401)["error"]["type"],
+        "authentication_error"
+    );
+    assert!(cluster.get("/api/tags").await.json(401)["error"].is_string());
+    let both = [("authorization", "Bearer placeholder"), ("x-api-key", "one")];
+    assert_eq!(chat_with(&mut cluster, &both).await.status, 200);
 }

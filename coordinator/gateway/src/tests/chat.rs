@@ -220,7 +220,8 @@ async fn a_bad_field_is_a_400_that_names_it() {
         ("tools", json!({})),
         ("tool_choice", json!("required")),
         ("tool_choice", json!({"type": "function", "function": {"name": "f"}})),
-        ("response_format", json!({"type": "json_object"})),
+        ("response_format", json!({"type": "yaml"})),
+        ("reasoning_effort", json!("heroic")),
     ];
     let mut cluster = Cluster::start();
     let whole_fields = whole_fields.map(|(name, value)| (name, value, name));

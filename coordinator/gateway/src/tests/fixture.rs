@@ -17,6 +17,25 @@ const TEMPLATE: &str = "\
     {% endfor %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}{{ ending }}";
 
+/// Has Hermes calls and reasoning, and shows every variable that requests set.
+pub const AGENT_TEMPLATE: &str = "\
+    {% for tool in tools %}[{{ tool.function.name }}]{% endfor %}\
+    {% for message in messages %}<|im_start|>{{ message.role }}:\
+    {% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}\
+    {{ message.content }}\
+    {% for call in message.tool_calls %}\
+    <tool_call>{{ call.function.name }}{{ call.function.arguments | tojson }}\
+    {% endfor %}<|im_end|>{% endfor %}\
+    {{ enable_thinking }}{{ reasoning_effort }}{{ thinking_budget }}";
+
+/// Reasoning, some text and two calls of the tool `f`.
+pub const BUSY_TURN: &str = r#"<think>Hm.</think>Wait.
+<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>
+<tool_call>{"name": "f", "arguments": {"a": 2}}</tool_call>"#;
+
+/// That turn as history, with the results of its calls.
+pub const BUSY_HISTORY: &str = r#"<assistant:<think>Hm.</think>Wait.<tool_call>f{"a": 1}<tool_call>f{"a": 2}><tool:one><tool:two>"#;
+
 pub fn header() -> Header {
     let words = ["<|im_start|>", "<|im_end|>", "aĠre", "dĠh", "atĠon", "~~"].map(String::from);
     let tokens: Vec<String> = byte_spellings().chain(words).collect();

@@ -14,11 +14,11 @@ use covey_formats::Header;
 use covey_proto::{
     Body, Failure, FailureKind, NodeId, Route,
     peer::{
-        Accepted, ClusterView, Finished, Generated, ServedModel, Submit, Token, TokenLogprob,
-        Tokens, finished::Reason, generated::Event,
+        Accepted, ClusterView, Finished, Generated, Manners, ServedModel, Submit, Token,
+        TokenLogprob, Tokens, finished::Reason, generated::Event,
     },
 };
-use futures::{FutureExt, future};
+use futures::{FutureExt, StreamExt, future};
 use serde_json::{Value, json};
 use tokio::{
     sync::{mpsc, watch},
@@ -28,7 +28,7 @@ use tokio::{
 use tower::ServiceExt;
 
 use super::fixture;
-use crate::{Gateway, GatewayConfig, models::HeaderSource};
+use crate::{Gateway, GatewayConfig, Guides, models::HeaderSource};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
@@ -40,6 +40,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Cluster {
     pub view: watch::Sender<ClusterView>,
+    pub guides: Guides,
     router: Router,
     mesh: Mesh,
     inbox: mpsc::UnboundedReceiver<Body>,
@@ -62,6 +63,24 @@ impl Handler<Envelope> for Forwarder {
 impl Cluster {
     pub fn start() -> Self {
         Self::with(GatewayConfig::default(), fixture::header())
+    }
+
+    /// The model has a template with tools and reasoning.
+    pub fn agent() -> Self {
+        Self::agent_with(GatewayConfig::default())
+    }
+
+    pub fn agent_with(config: GatewayConfig) -> Self {
+        let cluster = Self::with(config, fixture::header());
+        cluster.set_manners(Manners {
+            chat_template: fixture::AGENT_TEMPLATE.into(),
+            ..Manners::default()
+        });
+        cluster
+    }
+
+    pub fn set_manners(&self, manners: Manners) {
+        self.view.send_modify(|view| view.models[0].manners = Some(manners));
     }
 
     pub fn with(config: GatewayConfig, header: Header) -> Self {
@@ -89,8 +108,8 @@ impl Cluster {
             ..ClusterView::default()
         };
         let (view, receiver) = watch::channel(view);
-        let router = Gateway::with_headers(config, mesh.clone(), headers, receiver).router();
-        Self { view, router, mesh, inbox }
+        let gateway = Gateway::with_headers(config, mesh.clone(), headers, receiver);
+        Self { view, guides: gateway.guides(), router: gateway.router(), mesh, inbox }
     }
 
     /// Begins a request, for a test that plays the coordinator a message at a time.
@@ -165,6 +184,7 @@ impl Cluster {
             prompt_us: 1500,
             predicted_us: 2500,
             traffic: None,
+            embedding: if submit.pooling > 0 { embedding(submit) } else { Vec::new() },
         };
         self.tell(submit, Event::Finished(finished));
     }
@@ -209,6 +229,29 @@ impl Cluster {
     }
 }
 
+/// A vector that tells the prompt's length.
+fn embedding(submit: &Submit) -> Vec<f32> {
+    vec![3.0, 4.0, submit.prompt.len() as f32]
+}
+
+/// The chunk that a silent stream sends after its `opening` ones.
+pub async fn keep_alive(request: Request<HttpBody>, opening: usize) -> String {
+    let config = GatewayConfig { keep_alive: Duration::from_millis(5), ..GatewayConfig::default() };
+    let mut cluster = Cluster::with(config, fixture::header());
+    let (response, _) = cluster.running(request, "").await;
+    let chunks = patiently(response).await.unwrap().into_body().into_data_stream();
+    let chunk = patiently(chunks.skip(opening).next()).await.unwrap().unwrap();
+    String::from_utf8(chunk.to_vec()).unwrap()
+}
+
+/// A stream that fails after its first words.
+pub async fn broken_stream(request: Request<HttpBody>) -> Answer {
+    let mut cluster = Cluster::start();
+    let (response, submit) = cluster.running(request, "ab").await;
+    cluster.fail(&submit, FailureKind::Internal);
+    Answer::of(response).await
+}
+
 pub async fn patiently<T>(future: impl Future<Output = T>) -> T {
     timeout(PATIENCE, future).await.expect("the gateway hangs")
 }
@@ -235,6 +278,11 @@ pub fn merge(mut body: Value, fields: Value) -> Value {
 /// Joins the strings that `pointer` finds in `values`.
 pub fn joined(values: &[Value], pointer: &str) -> String {
     values.iter().filter_map(|value| value.pointer(pointer)?.as_str()).collect()
+}
+
+/// The values that `pointer` finds in `values`.
+pub fn found(values: &[Value], pointer: &str) -> Value {
+    values.iter().filter_map(|value| value.pointer(pointer).cloned()).collect()
 }
 
 #[derive(Debug)]
@@ -266,6 +314,13 @@ impl Answer {
         assert_eq!(self.headers["content-type"], "text/event-stream", "{}", self.text);
         let data = self.text.lines().filter_map(|line| line.strip_prefix("data: "));
         data.filter(|&data| data != "[DONE]").map(|it| serde_json::from_str(it).unwrap()).collect()
+    }
+
+    /// The JSON of each line.
+    #[track_caller]
+    pub fn lines(&self) -> Vec<Value> {
+        assert_eq!(self.headers["content-type"], "application/x-ndjson", "{}", self.text);
+        self.text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     /// The text of the first prompt that was submitted.

@@ -1,16 +1,10 @@
 //! Requests that end early, by the client's doing or the cluster's.
 
-use std::time::Duration;
-
 use covey_proto::{FailureKind, peer::finished::Reason};
-use futures::StreamExt;
 use serde_json::json;
 
-use super::{
-    fixture,
-    harness::{Answer, Cluster, chat, joined, patiently},
-};
-use crate::{GatewayConfig, limits::MAX_UNREAD_UPDATES};
+use super::harness::{Answer, Cluster, broken_stream, chat, joined, keep_alive};
+use crate::limits::MAX_UNREAD_UPDATES;
 
 #[actix::test]
 async fn a_client_that_hangs_up_frees_its_work() {
@@ -50,10 +44,7 @@ async fn a_full_queue_is_a_429_and_the_other_choices_are_cancelled() {
 
 #[actix::test]
 async fn a_failure_after_the_headers_is_an_error_event_and_no_finish() {
-    let mut cluster = Cluster::start();
-    let (response, submit) = cluster.running(chat(json!({"stream": true})), "ab").await;
-    cluster.fail(&submit, FailureKind::Internal);
-    let answer = Answer::of(response).await;
+    let answer = broken_stream(chat(json!({"stream": true}))).await;
     let events = answer.events();
     assert_eq!(joined(&events, "/choices/0/delta/content"), "ab");
     assert_eq!(joined(&events, "/choices/0/finish_reason"), "");
@@ -75,11 +66,7 @@ async fn a_request_whose_pipeline_or_coordinator_is_gone_is_a_503() {
 
 #[actix::test]
 async fn headers_and_keep_alives_come_before_the_first_token() {
-    let config = GatewayConfig { keep_alive: Duration::from_millis(5), ..GatewayConfig::default() };
-    let mut cluster = Cluster::with(config, fixture::header());
-    let (response, _) = cluster.running(chat(json!({"stream": true})), "").await;
-    let mut chunks = patiently(response).await.unwrap().into_body().into_data_stream().skip(1);
-    assert_eq!(patiently(chunks.next()).await.unwrap().unwrap(), ":\n\n");
+    assert_eq!(keep_alive(chat(json!({"stream": true})), 1).await, ":\n\n");
 }
 
 #[actix::test]

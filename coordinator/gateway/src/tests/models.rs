@@ -5,7 +5,7 @@ use std::sync::{
 
 use covey_proto::{
     Failure, FailureKind,
-    peer::{ModelState, ServedModel},
+    peer::{Manners, ModelState, ServedModel},
 };
 use futures::{FutureExt, future};
 use serde_json::json;
@@ -78,4 +78,16 @@ async fn a_model_without_a_template_serves_only_plain_prompts() {
     let mut cluster = Cluster::with(GatewayConfig::default(), header);
     assert_eq!(cluster.chat(json!({}), &[]).await.json(400)["error"]["param"], "model");
     assert_eq!(cluster.post(COMPLETIONS, json!({"prompt": "a"}), &[END]).await.status, 200);
+}
+
+#[actix::test]
+async fn the_default_model_answers_for_unknown_names_and_for_none() {
+    let mut cluster = Cluster::start();
+    cluster.view.send_modify(|view| {
+        let manners = Some(Manners { is_default: true, ..Manners::default() });
+        view.models.push(ServedModel { name: "n".into(), manners, ..view.models[0].clone() });
+    });
+    for (asked, served) in [(json!("gpt-5"), "n"), (json!(null), "n"), (json!("m"), "m")] {
+        assert_eq!(cluster.chat(json!({"model": asked}), &[END]).await.json(200)["model"], served);
+    }
 }

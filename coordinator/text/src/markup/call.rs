@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::formats::{Body, GEMMA_QUOTE, NameSuffix, Tags, ToolFormat};
+use super::formats::{Body, CALL_ID, GEMMA_QUOTE, NameSuffix, Tags, ToolFormat};
 use super::{Tool, values};
 
 /// A name with what stands around it. Past this, the text was not a call.
@@ -25,6 +25,8 @@ pub(super) struct CallReader {
     depth: usize,
     /// Where in `text` the last tagged argument ended.
     gap_start: usize,
+    /// Where in `text` the arguments begin, once the name is known.
+    arguments_start: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -38,7 +40,13 @@ enum Scan {
 
 impl CallReader {
     pub fn new(format: &'static ToolFormat, name: Option<String>) -> Self {
-        Self { format, name, text: String::new(), scan: Scan::Outside, depth: 0, gap_start: 0 }
+        let (text, scan) = (String::new(), Scan::Outside);
+        Self { format, name, text, scan, depth: 0, gap_start: 0, arguments_start: 0 }
+    }
+
+    /// The name, and the text of the arguments so far.
+    pub fn named(&self) -> Option<(&str, &str)> {
+        Some((self.name.as_deref()?, &self.text[self.arguments_start..]))
     }
 
     pub fn push(&mut self, c: char, tools: &[Tool]) -> Progress {
@@ -115,6 +123,7 @@ impl CallReader {
             Some(false)
                 if opens_inner && self.name.is_none() && self.text.len() < MAX_HEAD_BYTES =>
             {
+                self.arguments_start = self.text.len() - 1;
                 let head = serde_json::from_str::<Value>(&format!("{}}}}}", self.text));
                 match head.unwrap_or_default()["name"].as_str() {
                     Some(name) => self.take_name(Some(name)),
@@ -179,11 +188,11 @@ fn name_in<'a>(head: &'a str, [before, after]: [&str; 2], suffix: NameSuffix) ->
     let cut = match suffix {
         NameSuffix::Nothing => None,
         NameSuffix::Index => name.rfind(':'),
-        NameSuffix::Id => name.find("[CALL_ID]"),
+        NameSuffix::Id => name.find(CALL_ID),
     };
     Some(&name[..cut.unwrap_or(name.len())])
 }
 
-fn is_name(text: &str) -> bool {
+pub(crate) fn is_name(text: &str) -> bool {
     !text.is_empty() && !text.contains(['\n', '<', '>', '"'])
 }

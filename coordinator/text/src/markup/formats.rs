@@ -33,12 +33,14 @@ pub(crate) enum NameSuffix {
     Nothing,
     /// `:0`
     Index,
-    /// `[CALL_ID]a1B2c3D4e`
+    /// [`CALL_ID`], and then an id such as `a1B2c3D4e`.
     Id,
 }
 
 #[derive(Debug)]
 pub(crate) struct Tags {
+    /// What ends the tool's name.
+    pub after_name: &'static str,
     pub key: Around,
     pub value: Around,
     /// Whether `string="true"` or `string="false"` follows the key.
@@ -47,7 +49,6 @@ pub(crate) struct Tags {
 
 #[derive(Debug)]
 pub(crate) struct ReasoningFormat {
-    #[cfg_attr(not(test), expect(dead_code, reason = "it labels the table"))]
     pub name: &'static str,
     pub sign: &'static str,
     pub open: &'static str,
@@ -55,13 +56,16 @@ pub(crate) struct ReasoningFormat {
 }
 
 /// Gemma writes this on both sides of a string, and escapes nothing inside.
-pub(super) const GEMMA_QUOTE: &str = "<|\"|>";
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
+
+pub(crate) const CALL_ID: &str = "[CALL_ID]";
 
 /// Harmony's output is a series of messages, each with a header that says what it is.
 pub(crate) mod harmony {
     pub const NAME: &str = "harmony";
     pub const START: &str = "<|start|>assistant";
     pub const MESSAGE: &str = "<|message|>";
+    pub const FINAL: &str = "<|channel|>final<|message|>";
 }
 
 const NONE: Around = ["", ""];
@@ -111,6 +115,7 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
         grouped: true,
         call: ["<｜DSML｜invoke name=\"", "</｜DSML｜invoke>\n"],
         body: Body::Tagged(Tags {
+            after_name: "\">\n",
             key: ["<｜DSML｜parameter name=\"", "\""],
             value: [">", "</｜DSML｜parameter>\n"],
             typed: true,
@@ -139,6 +144,7 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
         grouped: true,
         call: ["<invoke name=\"", "</invoke>\n"],
         body: Body::Tagged(Tags {
+            after_name: "\">\n",
             key: ["<parameter name=\"", "\">"],
             value: ["", "</parameter>\n"],
             typed: false,
@@ -151,6 +157,7 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
         grouped: false,
         call: ["<tool_call>", "</tool_call>"],
         body: Body::Tagged(Tags {
+            after_name: "\n",
             key: ["<arg_key>", "</arg_key>\n"],
             value: ["<arg_value>", "</arg_value>\n"],
             typed: false,
@@ -161,6 +168,7 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
         signs: &["<tool_call>", "<function=", "<parameter="],
         call: ["<function=", "</function>"],
         body: Body::Tagged(Tags {
+            after_name: ">\n",
             key: ["<parameter=", ">"],
             value: ["\n", "\n</parameter>\n"],
             typed: false,
@@ -237,20 +245,42 @@ impl ToolFormat {
         self.name == "gemma4"
     }
 
+    /// Another spelling of the section's opening, or none. Granite 3.1 writes this one, though
+    /// its template asks for the other.
+    pub fn other_opening(&self) -> &'static str {
+        if self.name == "granite" { "<tool_call>" } else { "" }
+    }
+
     /// Every marker that a call can have.
     pub fn markers(&self) -> Vec<&'static str> {
-        let mut markers = [self.section, self.call].concat();
+        let mut markers = [&self.section[..], &self.call, &[self.other_opening()]].concat();
         match &self.body {
             Body::Object { .. } => {}
             Body::Named { name, suffix } => {
                 markers.extend(name);
-                markers.extend(matches!(suffix, NameSuffix::Id).then_some("[CALL_ID]"));
+                markers.extend(matches!(suffix, NameSuffix::Id).then_some(CALL_ID));
             }
             Body::Tagged(tags) => markers.extend([tags.key, tags.value].concat()),
         }
         markers.extend(self.has_gemma_strings().then_some(GEMMA_QUOTE));
         markers.extend(self.is_harmony().then_some(harmony::START));
         markers
+    }
+
+    /// All of a first call that stands before its arguments, as a grammar has it.
+    pub fn opening(&self, name: &str) -> String {
+        let head = match &self.body {
+            Body::Object { key } => {
+                let list = if self.grouped { "[" } else { "" };
+                format!("{list}{{\"name\": \"{name}\", \"{key}\": ")
+            }
+            Body::Named { name: [before, after], suffix } => {
+                let index = if matches!(suffix, NameSuffix::Index) { ":0" } else { "" };
+                format!("{before}{name}{index}{after}")
+            }
+            Body::Tagged(_) => name.to_owned(),
+        };
+        [self.section[0], self.call[0].trim_start(), &head].concat()
     }
 
     /// Calls as the model would write them, from each one's name and JSON arguments. The format's

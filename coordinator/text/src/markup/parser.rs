@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::call::{CallReader, MAX_HEAD_BYTES, Progress};
 use super::formats::{Body, ToolFormat, harmony};
 use super::{Markup, Tool};
+use crate::Tokenizer;
 
 /// A piece of a model's output.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -22,6 +23,20 @@ pub enum Parsed {
     CallName(String),
     /// All arguments of the latest call, as a JSON object.
     CallArguments(String),
+}
+
+impl Parsed {
+    /// Joins neighbouring parts of the answer, and of the reasoning.
+    pub fn join(pieces: &mut Vec<Self>) {
+        pieces.dedup_by(|next, last| match (last, next) {
+            (Self::Text(last), Self::Text(next))
+            | (Self::Reasoning(last), Self::Reasoning(next)) => {
+                *last += next;
+                true
+            }
+            _ => false,
+        });
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -90,8 +105,12 @@ impl OutputParser {
         }
     }
 
-    /// Whether a control token with this spelling is part of a marker, and so must be pushed.
-    pub fn reads(&self, spelling: &str) -> bool {
+    /// Whether a token's text must be pushed. A control token's must only if it is part of a marker.
+    pub fn reads(&self, tokenizer: &Tokenizer, token: u32) -> bool {
+        if !tokenizer.is_control(token) {
+            return true;
+        }
+        let spelling = &*String::from_utf8_lossy(tokenizer.token_bytes(token));
         let tools = self.markup.tools.filter(|it| it.is_harmony() || !self.tools.is_empty());
         let mut markers = tools.map(ToolFormat::markers).unwrap_or_default();
         markers.extend(self.markup.reasoning.iter().flat_map(|it| [it.open, it.close]));
@@ -103,9 +122,29 @@ impl OutputParser {
         self.in_reasoning && matches!(self.state, State::Prose)
     }
 
-    /// Whether the text so far ends in what may be a call.
-    pub fn in_calls(&self) -> bool {
-        !matches!(self.state, State::Prose)
+    /// Whether reasoning has begun, and neither its marker nor a whole call has ended it.
+    pub(crate) fn has_open_reasoning(&self) -> bool {
+        self.in_reasoning
+    }
+
+    /// What may be the beginning of a marker.
+    pub(crate) fn held(&self) -> &str {
+        &self.held
+    }
+
+    /// The call that the text so far ends in, spelled for a grammar to take up: as it was written,
+    /// or, once its name is known, with the format's usual opening.
+    pub(crate) fn open_call(&self) -> Option<String> {
+        let format = self.format().filter(|_| self.taken.len() < 2 * MAX_HEAD_BYTES)?;
+        match &self.state {
+            State::Call { reader, is_announced: true } => {
+                reader.named().map(|(name, arguments)| format.opening(name) + arguments)
+            }
+            State::Between | State::Call { .. } if !format.is_bare() && !self.taken.is_empty() => {
+                Some([&*self.taken, &self.held].concat())
+            }
+            _ => None,
+        }
     }
 
     /// Takes more text, and returns what is now certain.
@@ -131,7 +170,7 @@ impl OutputParser {
         if may_be_text {
             self.write(&rest);
         }
-        if !self.has_called && !self.in_reasoning && !self.follows_marker {
+        if may_be_text && !self.has_called && !self.in_reasoning && !self.follows_marker {
             let space = take(&mut self.space);
             self.emit(&space);
         }
@@ -174,7 +213,7 @@ impl OutputParser {
         }
     }
 
-    fn prose_markers(&self) -> [(&'static str, Marker); 4] {
+    fn prose_markers(&self) -> [(&'static str, Marker); 5] {
         let reasoning = self.markup.reasoning.map_or(["", ""], |it| [it.open, it.close]);
         let has_headers = self.markup.tools.is_some_and(ToolFormat::is_harmony);
         // A call inside the reasoning ended it, and the model may still close it.
@@ -184,6 +223,7 @@ impl OutputParser {
             (if self.has_answered { "" } else { reasoning[0] }, Marker::OpenReasoning),
             (if may_close { reasoning[1] } else { "" }, Marker::CloseReasoning),
             (format.map_or("", |it| it.section[0].trim()), Marker::OpenSection),
+            (format.map_or("", ToolFormat::other_opening), Marker::OpenSection),
             (format.map_or("", |it| it.call[0].trim()), Marker::OpenCall),
         ]
     }
@@ -203,6 +243,7 @@ impl OutputParser {
         self.held.push(c);
         let markers = [
             (format.section[0].trim(), Marker::OpenSection),
+            (format.other_opening(), Marker::OpenSection),
             (format.section[1].trim(), Marker::CloseSection),
             (format.call[0].trim(), Marker::OpenCall),
             (format.call[1].trim(), Marker::CloseCall),
@@ -334,7 +375,7 @@ impl OutputParser {
 }
 
 /// The marker that `text` is; or `Some(None)` if it only begins one.
-fn find(text: &str, markers: [(&str, Marker); 4]) -> Option<Option<Marker>> {
+fn find(text: &str, markers: [(&str, Marker); 5]) -> Option<Option<Marker>> {
     let whole = markers.iter().find(|(spelling, _)| *spelling == text).map(|it| it.1);
     markers.iter().any(|(spelling, _)| spelling.starts_with(text)).then_some(whole)
 }

@@ -1,69 +1,10 @@
-use std::time::{Duration, Instant};
-
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::json;
 
 use super::Parsed::{CallArguments, CallName, Reasoning, Text};
+use super::samples::CALLS;
 use super::*;
 use crate::{ChatRequest, ZonedDateTime, reference};
-
-/// One call in each format, as its family writes it.
-pub(crate) const CALLS: [(&str, &str); 15] = [
-    (
-        "hermes",
-        "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"id\": \"00731\", \"n\": 2}}\n</tool_call>",
-    ),
-    (
-        "hermes-list",
-        r#"<tool_call>[{"name": "f", "arguments": {"id": "00731", "n": 2}}]</tool_call>"#,
-    ),
-    ("granite", r#"<|tool_call|>[{"name": "f", "arguments": {"id": "00731", "n": 2}}]"#),
-    ("llama", r#"{"name": "f", "parameters": {"id": "00731", "n": 2}}"#),
-    ("mistral-list", r#"[TOOL_CALLS][{"name": "f", "arguments": {"id": "00731", "n": 2}}]"#),
-    ("mistral", r#"[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"id": "00731", "n": 2}"#),
-    ("gemma4", r#"<|tool_call>call:f{id:<|"|>00731<|"|>,n:2}<tool_call|>"#),
-    (
-        "harmony",
-        r#"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"id": "00731", "n": 2}"#,
-    ),
-    (
-        "kimi",
-        "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>\
-         {\"id\": \"00731\", \"n\": 2}<|tool_call_end|><|tool_calls_section_end|>",
-    ),
-    (
-        "deepseek-v3",
-        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n\
-         {\"id\": \"00731\", \"n\": 2}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
-    ),
-    (
-        "deepseek-v3.1",
-        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{\"id\": \"00731\", \"n\": 2}\
-         <｜tool▁call▁end｜><｜tool▁calls▁end｜>",
-    ),
-    (
-        "deepseek-v3.2",
-        "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"f\">\n\
-         <｜DSML｜parameter name=\"id\" string=\"true\">00731</｜DSML｜parameter>\n\
-         <｜DSML｜parameter name=\"n\" string=\"false\">2</｜DSML｜parameter>\n\
-         </｜DSML｜invoke>\n</｜DSML｜function_calls>",
-    ),
-    (
-        "minimax",
-        "<minimax:tool_call>\n<invoke name=\"f\">\n<parameter name=\"id\">00731</parameter>\n\
-         <parameter name=\"n\">2</parameter>\n</invoke>\n</minimax:tool_call>",
-    ),
-    (
-        "glm",
-        "<tool_call>f<arg_key>id</arg_key><arg_value>00731</arg_value>\
-         <arg_key>n</arg_key><arg_value>2</arg_value></tool_call>",
-    ),
-    (
-        "qwen-xml",
-        "<tool_call>\n<function=f>\n<parameter=id>\n00731\n</parameter>\n\
-         <parameter=n>\n2\n</parameter>\n</function>\n</tool_call>",
-    ),
-];
 
 pub(crate) fn markup(format: &str) -> Markup {
     let reasoning = REASONING_FORMATS.iter().find(|it| it.name == format);
@@ -91,13 +32,7 @@ fn run<'a>(
 ) -> Vec<Parsed> {
     let mut all: Vec<_> = chunks.flat_map(|chunk| parser.push(chunk)).collect();
     all.extend(parser.finish(cut));
-    all.dedup_by(|next, last| match (last, next) {
-        (Text(last), Text(next)) | (Reasoning(last), Reasoning(next)) => {
-            *last += next;
-            true
-        }
-        _ => false,
-    });
+    Parsed::join(&mut all);
     all
 }
 
@@ -128,6 +63,12 @@ fn every_format_reads_one_call_or_two_and_names_it_early() {
             );
         }
     }
+}
+
+#[test]
+fn granite_may_open_its_calls_in_either_spelling() {
+    let text = r#"<tool_call>[{"arguments": {"id": "00731", "n": 2}, "name": "f"}]"#;
+    assert_eq!(parse("granite", text), call());
 }
 
 #[test]
@@ -233,15 +174,6 @@ fn check_any_split(seed: u64) {
 #[test]
 fn any_split_of_any_text_gives_the_same_events() {
     (0..3000).for_each(check_any_split);
-}
-
-#[test]
-#[ignore = "needs time: COVEY_FUZZ_SECONDS, or 5"]
-fn fuzz() {
-    let seconds = std::env::var("COVEY_FUZZ_SECONDS").map_or(5, |text| text.parse().unwrap());
-    let end = Instant::now() + Duration::from_secs(seconds);
-    let cases = (3000..).take_while(|_| Instant::now() < end).map(check_any_split).count();
-    println!("{cases} cases");
 }
 
 #[test]

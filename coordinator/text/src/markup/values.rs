@@ -68,12 +68,14 @@ fn from_python(word: &str) -> String {
 /// One alternative of a schema, and the one type that it allows, if it says.
 pub(crate) struct Branch<'a> {
     pub ty: Option<&'a str>,
+    pub schema: &'a Value,
 }
 
 /// What `$ref` points to within `root`, or the schema itself.
 pub(crate) fn resolve<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
-    let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-    target.unwrap_or(schema)
+    let target = |schema: &&Value| root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?);
+    let chain = std::iter::successors(Some(schema), target).take(MAX_SCHEMA_VISITS);
+    chain.last().unwrap_or(schema)
 }
 
 /// The alternatives of a schema, through references, unions and lists of types.
@@ -97,7 +99,7 @@ pub(crate) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<Branch<'a>
         };
         types.sort_unstable();
         types.dedup();
-        found.extend(types.into_iter().map(|ty| Branch { ty }));
+        found.extend(types.into_iter().map(|ty| Branch { ty, schema }));
     }
     found
 }

@@ -42,6 +42,7 @@ pub(super) struct Vocabulary<'a> {
     pub scores: Vec<f32>,
     pub merges: Option<&'a Strings>,
     pub added_bos: Option<u32>,
+    pub added_eos: Option<u32>,
     pub end_tokens: Vec<u32>,
     pub strip_before: Vec<u32>,
     pub strip_after: Vec<u32>,
@@ -61,6 +62,7 @@ impl<'a> Vocabulary<'a> {
                 Scheme::SentencePiece(_) => metadata.optional(keys::MERGES)?,
             },
             added_bos: None,
+            added_eos: None,
             end_tokens: Vec::new(),
             strip_before: metadata.optional(keys::STRIP_BEFORE)?.unwrap_or_default(),
             strip_after: Vec::new(),
@@ -77,6 +79,9 @@ impl<'a> Vocabulary<'a> {
         let bos = vocabulary.token(metadata, keys::BOS)?;
         if metadata.optional(keys::ADD_BOS)?.unwrap_or(usually_adds_bos) {
             vocabulary.added_bos = bos;
+        }
+        if metadata.optional(keys::ADD_EOS)? == Some(true) {
+            vocabulary.added_eos = vocabulary.token(metadata, keys::EOS)?;
         }
         // Were an end token user-defined, a message could end its own turn.
         for &token in &vocabulary.end_tokens {

@@ -3,13 +3,14 @@
 //!
 //! - `race`: runs contenders in turn, and takes medians of their ratios.
 //! - `ours`, `peers`: the contenders.
-//! - `one_node`, `two_nodes`, `serving`, `experts`, `disk`, `failover`, `weather`: the suites.
+//! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`: the suites.
 
 #![forbid(unsafe_code)]
 
 mod disk;
 mod experts;
 mod failover;
+mod grammar;
 mod one_node;
 mod ours;
 mod peers;
@@ -76,6 +77,8 @@ enum Suite {
     Cluster,
     /// The prefix cache, memory, idling and the planner's predictions
     Serving,
+    /// Decode under a JSON schema, against free decode
+    Grammar,
     /// Two one-core nodes that share each layer's experts, against one
     Experts,
     /// Memory for half of the file, against llama.cpp
@@ -98,6 +101,7 @@ async fn main() -> Result<()> {
         Suite::Batch => one_node::run(&arguments, ours::Work::streams(8)).await,
         Suite::Cluster => two_nodes::run(&arguments).await,
         Suite::Serving => serving::run(&arguments).await,
+        Suite::Grammar => grammar::run(&arguments).await,
         Suite::Experts => experts::run(&arguments).await,
         Suite::Disk => disk::run(&arguments).await,
         Suite::Failover => failover::run(&arguments).await,

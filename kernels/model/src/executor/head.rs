@@ -1,4 +1,4 @@
-//! From the last layer's output to tokens.
+//! From the last layer's output to tokens and embeddings.
 
 use covey_backend::{Backend, Projection};
 
@@ -10,6 +10,9 @@ use crate::spec;
 
 /// Rows of logits that exist at once. A whole step's would outweigh all other scratch together.
 pub(crate) const LOGIT_ROWS: usize = 16;
+
+/// One, in the fixed point of pooled sums. A million rows of values up to 2,048 still fit.
+const POOLED_UNIT: f32 = (1u64 << 32) as f32;
 
 pub(crate) struct Head<B: Backend> {
     norm: Norm<B>,
@@ -30,7 +33,7 @@ impl<B: Backend> Head<B> {
         })
     }
 
-    /// Scores and draws, from a residual stream that has only the rows asked for.
+    /// Scores, draws and pools, from a residual stream that has only the rows asked for.
     pub fn answer(
         &self,
         backend: &B,
@@ -44,6 +47,16 @@ impl<B: Backend> Head<B> {
             rows.extend(first..first + group.len() as u32);
             backend.gather(residual, rows, gathered);
             self.norm.apply(backend, gathered, normed);
+            let is_pooled = |&(index, _): &(usize, usize)| spans[index].pooled > 0;
+            if group.iter().any(is_pooled) {
+                backend.read(normed, host);
+                let rows = group.iter().zip(host.chunks(host.len() / group.len()));
+                rows.filter(|(asked, _)| is_pooled(asked))
+                    .for_each(|(&(index, _), row)| pool_row(row, &mut results[index]));
+            }
+            if group.iter().all(is_pooled) {
+                continue;
+            }
             backend.matmul(normed, &mut [Projection::new(&self.output, logits)]);
             self.soft_cap.iter().for_each(|cap| backend.soft_cap(cap * self.divisor, logits));
             backend.read(logits, host);
@@ -59,6 +72,18 @@ impl<B: Backend> Head<B> {
             }
         }
         results
+    }
+}
+
+fn pool_row(row: &[f32], result: &mut Result<SpanResult, SampleError>) {
+    match result {
+        Ok(SpanResult { pooled, .. }) if row.iter().all(|value| value.is_finite()) => {
+            pooled.resize(row.len(), 0);
+            for (sum, value) in pooled.iter_mut().zip(row) {
+                *sum = sum.wrapping_add((value * POOLED_UNIT) as i64);
+            }
+        }
+        _ => *result = Err(SampleError::NotFinite),
     }
 }
 

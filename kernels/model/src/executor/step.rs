@@ -48,6 +48,8 @@ pub struct Span<'a> {
     pub sampling: Sampling,
     /// For the penalties: every distinct token so far.
     pub counts: Vec<TokenCount>,
+    /// Sum the final hidden states of this many of the last tokens, instead of drawing or scoring.
+    pub pooled: usize,
 }
 
 /// What a stage makes of a step.
@@ -66,6 +68,8 @@ pub struct SpanResult {
     pub scored: Vec<Token>,
     /// Present if the span draws.
     pub drawn: Option<Token>,
+    /// The sum of the pooled rows. It is in fixed point, and so the same in any order.
+    pub pooled: Vec<i64>,
 }
 
 /// What a stage's state has room for, and which of it the stage uses.
@@ -108,6 +112,10 @@ impl Span<'_> {
             Some("has no tokens")
         } else if self.scored.len() > self.tokens.len() {
             Some("scores more tokens than it has")
+        } else if self.pooled > self.tokens.len() {
+            Some("pools more tokens than it has")
+        } else if self.pooled > 0 && (self.draw || !self.scored.is_empty()) {
+            Some("both pools and asks for tokens")
         } else if self.pages.len() > pools.pages {
             Some("lists more pages than the pool has")
         } else if end > (self.pages.len() as u64 * PAGE_TOKENS as u64).min(u32::MAX.into()) {
@@ -129,9 +137,10 @@ impl Span<'_> {
         pool == 0 || is_listed && self.window_pages.iter().all(|&page| (page as usize) < pool)
     }
 
-    /// The places in `tokens` whose logits are needed, in order.
+    /// The places in `tokens` whose logits or hidden states are needed, in order.
     pub(super) fn asked(&self) -> impl Iterator<Item = usize> {
         let last = self.tokens.len() - 1;
-        (0..self.scored.len()).chain((self.draw && self.scored.len() <= last).then_some(last))
+        let drawn = (self.draw && self.scored.len() <= last).then_some(last);
+        (0..self.scored.len()).chain(drawn).chain(last + 1 - self.pooled..=last)
     }
 }

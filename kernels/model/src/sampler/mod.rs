@@ -1,16 +1,19 @@
 //! Logits in, token out, with the same bits on every platform.
 //!
-//! The order is that of transformers: bias and penalties, temperature, top-k, top-p, min-p. Each of
-//! the three filters comes down to a lowest allowed logit, so nothing is sorted, and tokens that
-//! tie stand or fall together.
+//! The order is that of transformers: bias and penalties, the mask, temperature, top-k, top-p,
+//! min-p. Each of the three filters comes down to a lowest allowed logit, so nothing is sorted, and
+//! tokens that tie stand or fall together.
 
 mod row;
 mod settings;
+mod steering;
 #[cfg(test)]
 mod tests;
 
 use row::{Row, RowScratch};
 pub use settings::{LogitBias, Sampling, TokenCount};
+use steering::LOWEST_ALLOWED;
+pub use steering::Steering;
 
 /// The most tokens that may be reported at one position. It bounds the size of a step's result.
 pub const MAX_TOP_LOGPROBS: u32 = 256;
@@ -88,12 +91,14 @@ impl Sampler {
     ) -> Result<Token, SampleError> {
         sampling.check()?;
         let mut row = Row::new(logits, &mut self.scratch)?;
-        if !(counts.is_empty() && sampling.logit_bias.is_empty()) {
+        if sampling.steering.bars_any() || !(counts.is_empty() && sampling.logit_bias.is_empty()) {
             logits.clone_into(&mut self.adjusted);
             sampling.adjust(&mut self.adjusted, counts)?;
+            sampling.steering.bar(&mut self.adjusted);
             row = Row::new(&self.adjusted, &mut self.scratch)?;
         }
         let id = if sampling.is_greedy() { row.best() } else { draw(row, sampling, position) };
+        let id = sampling.steering.replace(id);
         match sampling.top_logprobs {
             Some(top) => self.score(logits, id, top),
             None => Ok(Token { id, ..Token::default() }),
@@ -119,9 +124,9 @@ impl Sampler {
 
 fn draw(mut row: Row<'_>, sampling: &Sampling, position: u32) -> u32 {
     let &Sampling { temperature, top_k, top_p, min_p, seed, choice, .. } = sampling;
-    let mut floor = f32::MIN;
+    let mut floor = LOWEST_ALLOWED.min(row.max());
     if top_k > 0 {
-        floor = row.kth_largest(top_k as usize);
+        floor = row.kth_largest(top_k as usize, floor);
     }
     if top_p < 1.0 {
         floor = row.nucleus_floor(floor, temperature, top_p);

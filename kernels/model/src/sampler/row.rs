@@ -64,13 +64,16 @@ impl<'a> Row<'a> {
         &candidates[..count]
     }
 
-    /// The floor that keeps the `k` best tokens; `k` is at least 1.
-    pub fn kth_largest(&mut self, k: usize) -> f32 {
+    /// The floor that keeps the `k` best of the tokens that reach `floor`; `k` is at least 1.
+    pub fn kth_largest(&mut self, k: usize, floor: f32) -> f32 {
         if k >= self.logits.len() {
-            return f32::MIN;
+            return floor;
         }
-        let floor = self.kth_peak(k);
-        self.gather(floor).select_nth_unstable_by(k - 1, best_first).1.logit
+        let bound = self.kth_peak(k).max(floor);
+        match self.gather(bound) {
+            few if few.len() < k => floor,
+            enough => enough.select_nth_unstable_by(k - 1, best_first).1.logit,
+        }
     }
 
     /// The highest floor that keeps `share` of the weight that lies above `floor`.

@@ -1,6 +1,6 @@
 //! What a request asks of the sampler, and the changes that this makes to logits.
 
-use super::SampleError;
+use super::{SampleError, Steering};
 
 /// Below this, dividing by the temperature leaves only the best token and may overflow.
 const GREEDY_TEMPERATURE: f32 = 1e-6;
@@ -30,6 +30,8 @@ pub struct Sampling {
     pub choice: u32,
     /// Present when log-probabilities are wanted: how many of the best tokens to report.
     pub top_logprobs: Option<u32>,
+    /// What holds for this one draw.
+    pub steering: Steering,
 }
 
 /// An amount added to one token's logit.
@@ -64,6 +66,7 @@ impl Default for Sampling {
             seed: 0,
             choice: 0,
             top_logprobs: None,
+            steering: Steering::default(),
         }
     }
 }

@@ -164,3 +164,36 @@ fn exp_is_accurate() {
         assert!((f64::from(row::exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "{x}");
     }
 }
+
+#[test]
+fn only_an_allowed_token_is_drawn_however_unlikely_or_banned() {
+    let logits: Vec<f32> = (0..300).map(|id| if id % 100 == 9 { -200.0 } else { 30.0 }).collect();
+    let mut bits = vec![0; 14];
+    (bits[1], bits[13]) = (1 << 1, 1 << 5);
+    let masks = [
+        Steering { allowed: vec![9, 109, 5000], ..Steering::default() },
+        Steering { allowed_bits: bits, ..Steering::default() },
+    ];
+    let ban = |token| LogitBias { token, bias: f32::NEG_INFINITY };
+    for steering in masks {
+        let filtered = Sampling { top_k: 40, top_p: 0.9, min_p: 0.1, ..warm() };
+        for sampling in
+            [warm(), filtered, Sampling { logit_bias: vec![ban(9), ban(109)], ..warm() }]
+        {
+            let sampling = Sampling { steering: steering.clone(), ..sampling };
+            let draw = |at| Sampler::default().draw(&logits, &sampling, &[], at).unwrap().id;
+            assert_eq!(
+                (0..40).map(draw).collect::<std::collections::BTreeSet<_>>(),
+                [9, 109].into()
+            );
+        }
+    }
+}
+
+#[test]
+fn a_replaced_token_is_reported_with_its_replacements_log_probability() {
+    let steering = Steering { replaced: vec![0], replacement: 1, ..Steering::default() };
+    let sampling = Sampling { steering, top_logprobs: Some(0), ..Sampling::default() };
+    let drawn = Sampler::default().draw(&[2.0, 0.0], &sampling, &[], 0);
+    assert_eq!(drawn, Sampler::default().score(&[2.0, 0.0], 1, 0));
+}

@@ -2,12 +2,14 @@
 //!
 //! - `pipeline`: the stages, and the answer that a request must get.
 //! - `rig`: drives a scheduler and a pipeline, and checks both at every step.
-//! - `requests`, `caching`, `pacing`: one behaviour a test.
+//! - `requests`, `caching`, `pacing`, `guidance`, `pooling`: one behaviour a test.
 //! - `soak`: seeded crowds on small pools.
 
 mod caching;
+mod guidance;
 mod pacing;
 mod pipeline;
+mod pooling;
 mod requests;
 mod rig;
 mod soak;

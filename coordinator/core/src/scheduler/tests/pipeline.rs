@@ -11,7 +11,7 @@ use std::{
 
 use covey_proto::{
     MAX_STEP_ROWS,
-    peer::{Sampling, Span, SpanResult, Step, StepResult, Submit, Token},
+    peer::{Sampling, Span, SpanResult, Steering, Step, StepResult, Submit, Token},
 };
 
 use crate::scheduler::{PAGE, SchedulerConfig};
@@ -91,7 +91,7 @@ impl Pipeline {
         if start > 0 && !self.slots.is_empty() {
             assert_eq!(self.slots[span.from_slot as usize], state);
         }
-        let mut scored = Vec::new();
+        let (mut scored, mut pooled) = (Vec::new(), Vec::new());
         for (row, &token) in span.tokens.iter().enumerate() {
             let at = start + row;
             self.pages[page(at)][at % PAGE] = attend(&mut state, token);
@@ -99,12 +99,20 @@ impl Pipeline {
                 self.window_pages[window_page(at)][at % PAGE] = self.pages[page(at)][at % PAGE];
             }
             self.pages_written.insert(page(at) as u32);
+            if span.tokens.len() - row <= span.pooled as usize {
+                pooled.resize(2, 0);
+                pooled = vec![pooled[0] + (state >> 44) as i64, pooled[1] + 1];
+            }
             scored.extend(span.scored.get(row).map(|&next| score(state, next)));
         }
         self.slots.get_mut(span.to_slot as usize).into_iter().for_each(|slot| *slot = state);
         let counts = span.counts.iter().map(|count| (count.token, count.in_output));
         let sampling = span.sampling.as_ref().filter(|_| span.draw);
-        SpanResult { scored, drawn: sampling.map(|sampling| draw(state, sampling, counts)) }
+        let mut drawn = sampling.map(|sampling| draw(state, sampling, counts));
+        if let Some((token, steering)) = drawn.as_mut().zip(span.steering.as_ref()) {
+            token.id = steered(token.id, steering);
+        }
+        SpanResult { scored, drawn, pooled }
     }
 }
 
@@ -144,6 +152,15 @@ pub fn answer(submit: &Submit, context: u32) -> Vec<(u32, Token)> {
         attend(&mut state, id);
     }
     answer
+}
+
+/// The allowed token that stands for a free draw.
+fn steered(id: u32, steering: &Steering) -> u32 {
+    let bits = &steering.allowed_bits;
+    let set = (0..8 * bits.len() as u32).filter(|id| bits[*id as usize / 8] >> (id % 8) & 1 == 1);
+    let allowed: Vec<_> = set.chain(steering.allowed.iter().copied()).collect();
+    let id = allowed.get(id as usize % allowed.len().max(1)).copied().unwrap_or(id);
+    if steering.replaced.contains(&id) { steering.replacement } else { id }
 }
 
 /// Takes a token into the running state, and returns its KV.

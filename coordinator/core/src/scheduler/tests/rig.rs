@@ -25,7 +25,9 @@ pub struct Rig {
 /// What one request has been sent.
 #[derive(Default)]
 pub struct Client {
+    /// Empty for a guided request, whose tokens are taken as they come.
     expected: Vec<(u32, Token)>,
+    is_guided: bool,
     accepted: bool,
     /// When each token came.
     pub arrivals: Vec<Duration>,
@@ -77,8 +79,10 @@ impl Rig {
     /// Returns the request's id.
     pub fn submit(&mut self, submit: Submit) -> usize {
         let id = self.clients.len();
-        let expected = answer(&submit, self.scheduler.config.context);
-        self.clients.push(Client { expected, ..Default::default() });
+        let is_guided = submit.guidance.is_some();
+        let expected =
+            if is_guided { Vec::new() } else { answer(&submit, self.scheduler.config.context) };
+        self.clients.push(Client { expected, is_guided, ..Default::default() });
         self.scheduler.submit(gateway(), Submit { request: id as u64, ..submit }, self.now);
         self.drain();
         id
@@ -150,6 +154,7 @@ impl Client {
             Event::Tokens(tokens) => {
                 assert!(self.accepted);
                 for heard in (tokens.position..).zip(tokens.tokens) {
+                    self.expected.extend(self.is_guided.then(|| heard.clone()));
                     assert_eq!(Some(&heard), self.expected.get(self.arrivals.len()));
                     self.arrivals.push(now);
                 }

@@ -1,0 +1,153 @@
+//! Texts become vectors, in any dialect.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use actix::Addr;
+use covey_formats::Metadata;
+use covey_proto::peer::{Pooling, ServedModel, Submit};
+use covey_text::Tokenizer;
+
+use crate::{
+    Gateway,
+    actor::Sequences,
+    error::ApiError,
+    flights::Update,
+    http::fields::Fields,
+    limits::{MAX_CHOICES, MAX_EMBEDDINGS},
+    models::ModelText,
+    options::read_prompts,
+    prepare::{check_total, encode, fit},
+    request::{Prompt, Request},
+    sampling::SamplingOptions,
+};
+
+/// A request's vectors, each of length 1, in the order of its texts.
+#[derive(Default)]
+pub(crate) struct Embeddings {
+    pub model: String,
+    pub vectors: Vec<Vec<f32>>,
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+/// How a file says that it is pooled, under llama.cpp's keys; or why it cannot be embedded with.
+pub(crate) fn pooling(
+    metadata: &Metadata,
+    architecture: &str,
+) -> Result<Option<Pooling>, &'static str> {
+    if metadata.optional(&format!("{architecture}.attention.causal")).ok() == Some(Some(false)) {
+        return Err("its attention looks both ways, and Covey runs decoders");
+    }
+    match metadata.get(&format!("{architecture}.pooling_type")).and_then(|it| it.as_integer()) {
+        None | Some(0) => Ok(None),
+        Some(1) => Ok(Some(Pooling::Mean)),
+        Some(2) => Ok(Some(Pooling::First)),
+        Some(3) => Ok(Some(Pooling::Last)),
+        Some(_) => Err("its pooling is not mean, first or last; it may be a reranker"),
+    }
+}
+
+/// The request for the texts in the field `name`, and the number of dimensions to keep.
+pub(crate) fn read(
+    fields: &mut Fields,
+    name: &'static str,
+) -> Result<(Request, Option<usize>), ApiError> {
+    let prompts = read_prompts(fields, name)?;
+    if prompts.len() > MAX_EMBEDDINGS {
+        return Err(ApiError::invalid(
+            name,
+            format_args!("it may have {MAX_EMBEDDINGS} texts at most"),
+        ));
+    }
+    let dimensions = fields.take_integer("dimensions", 1..=u32::MAX.into())?;
+    let request = Request {
+        max_tokens: Some(0),
+        may_cut: fields.take_flag("truncate")?,
+        ..Request::new(fields.take("model")?, name, prompts)
+    };
+    Ok((request, dimensions.map(|count| count as usize)))
+}
+
+pub(crate) fn prepare(
+    request: &Request,
+    model: &ServedModel,
+    text: &Arc<ModelText>,
+) -> Result<Vec<Submit>, ApiError> {
+    let pooling = text.pooling.map_err(|cause| ApiError::unsupported("model", cause))?;
+    let (mut submits, mut total) = (Vec::new(), 0);
+    let limit = if request.may_cut { model.context as usize } else { usize::MAX };
+    for prompt in &request.prompts {
+        let tokens = match prompt {
+            Prompt::Text(input) if !input.is_empty() => encode_input(input, &text.tokenizer, limit),
+            Prompt::Text(_) => {
+                return Err(ApiError::invalid(request.prompt_field, "a text is empty"));
+            }
+            other => encode(other, request.prompt_field, text)?,
+        };
+        fit(request, tokens.len(), model)?;
+        total += tokens.len();
+        check_total(request, total)?;
+        submits.push(Submit {
+            model: model.name.clone(),
+            header_digest: model.header_digest.clone(),
+            prompt: tokens,
+            sampling: Some(SamplingOptions::default().resolve(&SamplingOptions::default())),
+            // In a decoder only the last token has seen all the others.
+            pooling: pooling.unwrap_or(Pooling::Last).into(),
+            ..Submit::default()
+        });
+    }
+    Ok(submits)
+}
+
+/// A document is text, whatever it spells.
+fn encode_input(input: &str, tokenizer: &Tokenizer, limit: usize) -> Vec<u32> {
+    let eos = tokenizer.added_eos();
+    let tokens = tokenizer.added_bos().into_iter().chain(tokenizer.encode_text(input));
+    tokens.take(limit.saturating_sub(usize::from(eos.is_some()))).chain(eos).collect()
+}
+
+impl Embeddings {
+    /// Submits a few at a time, so that one request never fills the scheduler's queue.
+    pub async fn compute(submits: Vec<Submit>, gateway: &Addr<Gateway>) -> Result<Self, ApiError> {
+        let started = Instant::now();
+        let mut all = Self {
+            model: submits.first().map(|submit| submit.model.clone()).unwrap_or_default(),
+            tokens: submits.iter().map(|submit| submit.prompt.len()).sum(),
+            ..Self::default()
+        };
+        for wave in submits.chunks(MAX_CHOICES) {
+            let mut sequences = Sequences::submit(gateway.clone(), wave.to_vec());
+            let (mut vectors, mut unfinished) = (vec![Vec::new(); wave.len()], wave.len());
+            while unfinished > 0 {
+                match sequences.next().await? {
+                    (index, Update::Finished(finished)) => {
+                        (vectors[index], unfinished) = (finished.embedding, unfinished - 1);
+                    }
+                    (_, Update::Failed(error)) => return Err(error),
+                    _ => {}
+                }
+            }
+            all.vectors.append(&mut vectors);
+        }
+        Ok(Self { time: started.elapsed(), ..all })
+    }
+
+    /// Keeps each vector's first dimensions, at length 1 again.
+    pub fn shortened(mut self, dimensions: Option<usize>) -> Result<Self, ApiError> {
+        let Some(dimensions) = dimensions else { return Ok(self) };
+        for vector in &mut self.vectors {
+            if dimensions > vector.len() {
+                let problem = format_args!("this model's vectors have {}", vector.len());
+                return Err(ApiError::invalid("dimensions", problem));
+            }
+            vector.truncate(dimensions);
+            let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
+            vector.iter_mut().for_each(|value| *value /= length.max(f32::MIN_POSITIVE));
+        }
+        Ok(self)
+    }
+}

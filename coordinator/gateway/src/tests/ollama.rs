@@ -1,0 +1,157 @@
+use std::sync::Arc;
+
+use covey_proto::{
+    Failure, FailureKind,
+    admin::{LoadProgress, LoadRequest, Model, NodeProgress},
+    peer::{Progress, Submit, admin_reply::Reply, model_source::Place},
+};
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use super::{
+    fixture::{BUSY_HISTORY, BUSY_TURN, END, says},
+    harness::{
+        CONTEXT, Cluster, broken_stream, conversation, found, joined, keep_alive, merge, post,
+    },
+};
+use crate::GatewayConfig;
+
+const CHAT: &str = "/api/chat";
+
+fn with_tool(fields: Value) -> Value {
+    let tools = json!([{"type": "function", "function": {"name": "f"}}]);
+    conversation(merge(json!({"model": "m:latest", "tools": tools}), fields))
+}
+
+#[actix::test]
+async fn a_chat_streams_unless_told_not_to_and_its_message_is_valid_as_history() {
+    let mut cluster = Cluster::agent();
+    let lines = cluster.post(CHAT, with_tool(json!({})), &says(BUSY_TURN)).await.lines();
+    assert_eq!(
+        [joined(&lines, "/message/thinking"), joined(&lines, "/message/content")],
+        ["Hm.", "Wait."]
+    );
+    assert_eq!(
+        found(&lines, "/message/tool_calls/0/function/arguments"),
+        json!([{"a": 1}, {"a": 2}])
+    );
+    assert_eq!(lines.iter().position(|line| line["done"] == true), Some(lines.len() - 1));
+
+    let reply =
+        cluster.post(CHAT, with_tool(json!({"stream": false})), &says(BUSY_TURN)).await.json(200);
+    assert_eq!([&reply["prompt_eval_count"], &reply["eval_count"]], [12, BUSY_TURN.len() + 1]);
+    let messages = json!([reply["message"], {"role": "tool", "content": "one"}, {"role": "tool", "content": "two"}]);
+    let answer =
+        cluster.post(CHAT, with_tool(json!({"messages": messages, "think": true})), &[END]).await;
+    assert_eq!(answer.prompt(), format!("[f]{BUSY_HISTORY}True"));
+}
+
+#[actix::test]
+async fn generate_takes_a_templated_prompt_a_raw_one_or_none() {
+    let mut cluster = Cluster::agent();
+    let body = json!({"prompt": "Hi", "system": "Be brief.", "options": {"num_predict": 1}});
+    let answer = cluster.post("/api/generate", body, &says("ab")).await;
+    assert_eq!(answer.prompt(), "<system:Be brief.><user:Hi>");
+    assert_eq!(
+        joined(&answer.lines(), "/response") + &joined(&answer.lines(), "/done_reason"),
+        "alength"
+    );
+    assert_eq!(
+        cluster.post("/api/generate", json!({"prompt": "Hi", "raw": true}), &[END]).await.prompt(),
+        "Hi"
+    );
+    assert_eq!(
+        cluster.post("/api/generate", json!({}), &[]).await.json(200)["done_reason"],
+        "load"
+    );
+}
+
+#[actix::test]
+async fn another_num_ctx_changes_nothing_that_the_cluster_sees() {
+    let mut cluster = Cluster::start();
+    let mut submits = Vec::new();
+    for num_ctx in [8, 1 << 20] {
+        let body =
+            conversation(json!({"options": {"num_ctx": num_ctx, "seed": 1}, "keep_alive": 0}));
+        submits.push(Submit {
+            request: 0,
+            ..cluster.post(CHAT, body, &[END]).await.submits.remove(0)
+        });
+    }
+    assert_eq!(submits[0], submits[1]);
+}
+
+#[actix::test]
+async fn models_are_described_as_chat_apps_read_them() {
+    let mut cluster = Cluster::agent();
+    let version = cluster.get("/api/version").await.json(200);
+    assert!(
+        version["version"].as_str().unwrap().split('.').all(|part| part.parse::<u32>().is_ok())
+    );
+    for route in ["/api/tags", "/api/ps"] {
+        let entry = &cluster.get(route).await.json(200)["models"][0];
+        assert_eq!([&entry["name"], &entry["model"]], ["m", "m"]);
+    }
+    let shown = cluster.post("/api/show", json!({"name": "m:latest"}), &[]).await.json(200);
+    assert_eq!(shown["capabilities"], json!(["completion", "tools", "thinking"]));
+    assert_eq!(shown["model_info"]["llama.context_length"], CONTEXT);
+    assert_eq!(cluster.post("/api/show", json!({"model": "x"}), &[]).await.status, 404);
+}
+
+#[actix::test]
+async fn a_pull_reports_its_progress_and_takes_only_the_hubs_models() {
+    let loader = |request: LoadRequest| {
+        let progress = Progress { activity: "downloading".into(), done_bytes: 1, total_bytes: 4 };
+        let nodes = vec![NodeProgress { node: "a".into(), progress: Some(progress) }];
+        let source = request.source.unwrap();
+        let last = match source.place {
+            Some(Place::Hub(hub)) if hub.repo == "o/r" && source.quant == "Q4_0" => {
+                Reply::Model(Model::default())
+            }
+            _ => Reply::Failure(Failure::new(FailureKind::NotFound, "no such model")),
+        };
+        stream::iter([Reply::Progress(LoadProgress { nodes }), last]).boxed()
+    };
+    let mut cluster = Cluster::agent_with(GatewayConfig {
+        loader: Some(Arc::new(loader)),
+        ..GatewayConfig::default()
+    });
+    let mut pull = async |name| cluster.post("/api/pull", json!({"model": name}), &[]).await;
+    let lines = pull("hf.co/o/r:Q4_0").await.lines();
+    assert_eq!(
+        found(&lines, "/status"),
+        json!(["pulling manifest", "downloading on a", "success"])
+    );
+    assert_eq!([&lines[1]["completed"], &lines[1]["total"]], [1, 4]);
+    assert_eq!(pull("o/other").await.lines().last().unwrap()["error"], "no such model");
+    assert_eq!(pull("m:latest").await.lines().last().unwrap()["status"], "success");
+    for name in ["/models/m.gguf", "../m", "llama3"] {
+        assert_eq!(pull(name).await.status, 400, "{name}");
+    }
+}
+
+#[actix::test]
+async fn a_bad_request_is_refused_in_ollamas_form_and_names_its_field() {
+    let cases = [
+        (json!({"messages": [{"role": "user", "images": ["AA=="]}]}), "`messages[0].images[0]`"),
+        (json!({"options": {"temperature": "hot"}}), "`options.temperature`"),
+        (json!({"format": "yaml"}), "`format`"),
+        (json!({"think": 1}), "`think`"),
+    ];
+    let mut cluster = Cluster::start();
+    for (fields, field) in cases {
+        let reply = cluster.post(CHAT, conversation(fields), &[]).await.json(400);
+        assert!(reply["error"].as_str().unwrap().contains(field), "{reply}");
+    }
+}
+
+#[actix::test]
+async fn a_silent_stream_sends_empty_chunks_and_a_broken_one_an_error() {
+    let request = || post(CHAT, conversation(json!({})));
+    let chunk: Value = serde_json::from_str(&keep_alive(request(), 0).await).unwrap();
+    assert_eq!((&chunk["message"]["content"], &chunk["done"]), (&json!(""), &json!(false)));
+    assert_eq!(
+        broken_stream(request()).await.lines().last().unwrap(),
+        &json!({"error": "it went wrong"})
+    );
+}

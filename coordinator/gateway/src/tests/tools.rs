@@ -1,0 +1,127 @@
+//! Tool calls and reasoning in OpenAI's chat.
+
+use covey_proto::peer::Manners;
+use serde_json::{Value, json};
+
+use super::{
+    fixture::{BUSY_HISTORY, BUSY_TURN, END, says},
+    harness::{Cluster, found, joined, merge},
+};
+
+fn with_tool(fields: Value) -> Value {
+    merge(json!({"tools": [{"type": "function", "function": {"name": "f"}}]}), fields)
+}
+
+#[actix::test]
+async fn a_reply_with_reasoning_and_two_calls_is_valid_as_history() {
+    let mut cluster = Cluster::agent();
+    let reply = cluster.chat(with_tool(json!({})), &says(BUSY_TURN)).await.json(200);
+    let (choice, message) = (&reply["choices"][0], &reply["choices"][0]["message"]);
+    assert_eq!(choice["finish_reason"], "tool_calls");
+    assert_eq!([&message["reasoning_content"], &message["content"]], ["Hm.", "Wait."]);
+    assert_eq!(
+        reply["usage"]["completion_tokens_details"]["reasoning_tokens"],
+        "Hm.</think>".len()
+    );
+
+    let result = |index: usize, text| json!({"role": "tool", "tool_call_id": message["tool_calls"][index]["id"], "content": text});
+    let messages = json!([message, result(0, "one"), result(1, "two")]);
+    let answer = cluster.chat(with_tool(json!({"messages": messages})), &[END]).await;
+    assert_eq!(answer.prompt(), format!("[f]{BUSY_HISTORY}"));
+}
+
+#[actix::test]
+async fn streamed_calls_have_indexes_and_ids_and_their_names_come_early() {
+    let mut cluster = Cluster::agent();
+    let events = cluster.chat(with_tool(json!({"stream": true})), &says(BUSY_TURN)).await.events();
+    assert_eq!(joined(&events, "/choices/0/delta/reasoning_content"), "Hm.");
+    let column = |name| found(&events, &format!("/choices/0/delta/tool_calls/0/{name}"));
+    assert_eq!(column("index"), json!([0, 0, 1, 1]));
+    assert_eq!(column("function/arguments"), json!(["", r#"{"a":1}"#, "", r#"{"a":2}"#]));
+    assert!(column("id")[0] != column("id")[1] && column("id")[1].is_string());
+    assert_eq!(joined(&events, "/choices/0/finish_reason"), "tool_calls");
+
+    let cut = with_tool(json!({"stream": true, "max_tokens": BUSY_TURN.find('1')}));
+    let events = cluster.chat(cut, &says(BUSY_TURN)).await.events();
+    assert_eq!(joined(&events, "/choices/0/delta/tool_calls/0/function/name"), "f");
+    assert_eq!(joined(&events, "/choices/0/delta/content"), "Wait.");
+    assert_eq!(joined(&events, "/choices/0/finish_reason"), "length");
+}
+
+#[actix::test]
+async fn history_may_lack_content_and_have_arguments_in_either_form() {
+    let mut cluster = Cluster::agent();
+    let calling = |arguments| json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]});
+    let cases = [
+        calling(json!({"a": 1})),
+        calling(json!(r#"{"a":1}"#)),
+        merge(calling(json!({"a": 1})), json!({"content": null})),
+    ];
+    for message in cases {
+        let answer = cluster.chat(json!({"messages": [message], "tools": null}), &[END]).await;
+        assert_eq!(answer.prompt(), r#"<assistant:<tool_call>f{"a": 1}>"#);
+    }
+    let answer = cluster.chat(json!({"messages": [calling(json!("[1]"))]}), &[]).await;
+    assert_eq!(answer.json(400)["error"]["param"], "messages[0].tool_calls[0].function.arguments");
+}
+
+#[actix::test]
+async fn the_older_functions_are_read_and_answered_in_their_own_form() {
+    let call = json!({"name": "f", "arguments": r#"{"a":1}"#});
+    let messages = json!([
+        {"role": "assistant", "content": null, "function_call": call},
+        {"role": "function", "name": "f", "content": "one"},
+    ]);
+    let fields =
+        json!({"functions": [{"name": "f"}], "function_call": "auto", "messages": messages});
+    let answer = Cluster::agent().chat(fields, &says(BUSY_TURN)).await;
+    assert_eq!(answer.prompt(), r#"[f]<assistant:<tool_call>f{"a": 1}><tool:one>"#);
+    let choice = &answer.json(200)["choices"][0];
+    assert_eq!(
+        (&choice["message"]["function_call"], &choice["message"]["tool_calls"]),
+        (&call, &Value::Null)
+    );
+    assert_eq!(choice["finish_reason"], "function_call");
+}
+
+#[actix::test]
+async fn calls_can_be_limited_to_one_or_to_none() {
+    let mut cluster = Cluster::agent();
+    let reply =
+        cluster.chat(with_tool(json!({"parallel_tool_calls": false})), &says(BUSY_TURN)).await;
+    assert_eq!(reply.json(200)["choices"][0]["message"]["tool_calls"].as_array().unwrap().len(), 1);
+    let answer = cluster.chat(with_tool(json!({"tool_choice": "none"})), &says(BUSY_TURN)).await;
+    assert_eq!(answer.prompt(), "<user:Hi>");
+    assert_eq!(answer.json(200)["choices"][0]["finish_reason"], "stop");
+}
+
+#[actix::test]
+async fn a_template_without_tools_refuses_them_unless_it_has_the_generic_format() {
+    let mut cluster = Cluster::start();
+    let answer = cluster.chat(with_tool(json!({})), &[]).await;
+    assert!(
+        answer.json(400)["error"]["param"] == "tools"
+            && answer.text.contains("--tool-format generic")
+    );
+    cluster.set_manners(Manners { generic_tools: true, ..Manners::default() });
+    let answer = cluster.chat(with_tool(json!({})), &says(BUSY_TURN)).await;
+    assert!(answer.prompt().contains("You can call these tools"));
+    assert_eq!(answer.json(200)["choices"][0]["finish_reason"], "tool_calls");
+}
+
+#[actix::test]
+async fn efforts_switches_and_budgets_reach_the_template() {
+    let cases = [
+        (json!({"reasoning_effort": "high"}), "Truehigh"),
+        (json!({"reasoning_effort": "none"}), "Falselow"),
+        (json!({"thinking_budget_tokens": 9}), "9"),
+        (
+            json!({"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": false}}),
+            "Falselow",
+        ),
+    ];
+    let mut cluster = Cluster::agent();
+    for (fields, ending) in cases {
+        assert_eq!(cluster.chat(fields, &[END]).await.prompt(), format!("<user:Hi>{ending}"));
+    }
+}

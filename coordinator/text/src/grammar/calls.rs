@@ -1,0 +1,102 @@
+//! Calls, as a tool format writes them.
+
+use serde_json::{Value, json};
+
+use super::lark::Lark;
+use super::values::Arguments;
+use super::{GrammarError, schema};
+use crate::markup::formats::{Body, CALL_ID, NameSuffix, ToolFormat};
+use crate::markup::is_name;
+use crate::{Lexicon, Tool};
+
+/// As long as any API allows, and well within what the parser takes for a name.
+const MAX_NAME_BYTES: usize = 256;
+
+/// A tool, and the schema that its arguments are held to.
+pub(super) struct Callable<'a> {
+    pub index: usize,
+    pub name: &'a str,
+    pub parameters: Value,
+}
+
+impl<'a> Callable<'a> {
+    /// A tool whose schema is not enforced takes any object.
+    pub fn new(
+        index: usize,
+        Tool { name, parameters, .. }: &'a Tool,
+        is_enforced: bool,
+        lexicon: &Lexicon,
+    ) -> Result<Self, GrammarError> {
+        let blame = |problem| GrammarError { tool: Some(index), problem };
+        let is_awkward = |c: char| c.is_whitespace() || c.is_control() || "{[\\".contains(c);
+        if !is_name(name) || name.contains(is_awkward) || name.len() > MAX_NAME_BYTES {
+            return Err(blame("its `name` cannot be written in a call".into()));
+        }
+        if !is_enforced {
+            return Ok(Self { index, name, parameters: json!({"type": "object"}) });
+        }
+        let parameters = schema::parameters(parameters);
+        schema::check(&parameters, lexicon).map_err(blame)?;
+        Ok(Self { index, name, parameters })
+    }
+}
+
+/// One call, or any number of them.
+pub(super) fn write(
+    lark: &mut Lark,
+    format: &ToolFormat,
+    callables: &[Callable],
+    is_single: bool,
+) -> Result<String, GrammarError> {
+    let mut ways = Vec::new();
+    for callable in callables {
+        let blame = |problem| GrammarError { tool: Some(callable.index), problem };
+        ways.push(one_call(lark, format, callable).map_err(blame)?);
+    }
+    let call = lark.rule(&ways.join(" | "));
+    // These two end the turn with their call.
+    let is_single = is_single || format.is_harmony() || format.is_bare();
+    let series = |item: &str, separator: &str| match is_single {
+        true => item.to_owned(),
+        false => format!("{item} ({separator} {item})*"),
+    };
+    let [mut open, close] = format.section.map(|marker| lark.literal(marker));
+    if !format.other_opening().is_empty() {
+        open = format!("({open} | {})", lark.literal(format.other_opening()));
+    }
+    Ok(match (format.grouped, &format.body) {
+        (false, _) => series(&lark.rule(&format!("{open} {call} {close}")), r#""\n"?"#),
+        (true, Body::Object { .. }) => {
+            format!(r#"{open} "[" {} "]" {close}"#, series(&call, r#"", ""#))
+        }
+        (true, _) => format!("{open} {} {close}", series(&call, "")),
+    })
+}
+
+fn one_call(lark: &mut Lark, format: &ToolFormat, callable: &Callable) -> Result<String, String> {
+    let (Callable { name, parameters, .. }, [open, close]) = (callable, format.call);
+    Ok(match &format.body {
+        Body::Object { key } => {
+            let head = lark.literal(&format!(r#"{{"name": "{name}", "{key}": "#));
+            format!(r#"{head} {} "}}""#, lark.json(parameters))
+        }
+        Body::Named { name: [before, after], suffix } => {
+            let head = lark.marker(&format!("{open}{before}{name}"));
+            let suffix = match suffix {
+                NameSuffix::Nothing => String::new(),
+                NameSuffix::Index => "/:[0-9]{1,4}/".into(),
+                NameSuffix::Id => format!("({} /[a-zA-Z0-9]{{9}}/)?", lark.literal(CALL_ID)),
+            };
+            let arguments = match format.has_gemma_strings() {
+                true => Arguments::new(lark, parameters).gemma()?,
+                false => lark.json(parameters),
+            };
+            format!("{head} {suffix} {} {arguments} {}", lark.literal(after), lark.literal(close))
+        }
+        Body::Tagged(tags) => {
+            let head = lark.marker(&format!("{open}{name}{}", tags.after_name));
+            let arguments = Arguments::new(lark, parameters).tagged(tags)?;
+            format!("{head} {arguments} {}", lark.marker(close))
+        }
+    })
+}

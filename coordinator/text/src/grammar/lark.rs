@@ -1,0 +1,103 @@
+//! A grammar's rules and terminals as text.
+
+use std::fmt::Write;
+
+use serde_json::{Value, json};
+
+use crate::Tokenizer;
+
+/// Between JSON's tokens: a space, or a line break and its indent. With any more freedom a weak
+/// model writes white space until it is cut off.
+const JSON_SPACE: &str = r" |\n[ \t]{0,64}";
+
+/// Any text.
+pub(super) const TEXT: &str = "/(?s:.*)/";
+
+pub(super) struct Lark<'a> {
+    tokenizer: &'a Tokenizer,
+    source: String,
+    names: usize,
+}
+
+impl<'a> Lark<'a> {
+    pub fn new(tokenizer: &'a Tokenizer) -> Self {
+        Self { tokenizer, source: String::new(), names: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.source.len()
+    }
+
+    pub fn finish(mut self, start: &str) -> String {
+        self.define("start", start);
+        self.source
+    }
+
+    /// A name for a rule that is yet to be defined.
+    pub fn new_name(&mut self) -> String {
+        self.names += 1;
+        format!("r{}", self.names)
+    }
+
+    pub fn define(&mut self, name: &str, body: &str) {
+        let body = if body.trim().is_empty() { r#""""# } else { body };
+        _ = writeln!(self.source, "{name}: {body}");
+    }
+
+    pub fn rule(&mut self, body: &str) -> String {
+        let name = self.new_name();
+        self.define(&name, body);
+        name
+    }
+
+    /// JSON under a schema, whose own options for llguidance are overruled.
+    pub fn json(&mut self, schema: &Value) -> String {
+        self.json_with(schema, json!({"whitespace_pattern": JSON_SPACE}))
+    }
+
+    /// The same with no white space.
+    pub fn compact_json(&mut self, schema: &Value) -> String {
+        self.json_with(schema, json!({"whitespace_flexible": false}))
+    }
+
+    fn json_with(&mut self, schema: &Value, options: Value) -> String {
+        let mut schema = schema.as_object().cloned().unwrap_or_default();
+        // Under an older draft, newer keywords would be ignored in silence.
+        schema.shift_remove("$schema");
+        schema.insert("x-guidance".into(), options);
+        self.rule(&format!("%json {}", Value::Object(schema)))
+    }
+
+    /// A format's own text, in which a control token's spelling is that token.
+    pub fn literal(&self, text: &str) -> String {
+        let mut items = Vec::new();
+        for (span, control) in self.tokenizer.split_control(text) {
+            items.extend((!span.is_empty()).then(|| quoted(span)));
+            items.extend(control.map(|token| format!("<[{token}]>")));
+        }
+        items.join(" ")
+    }
+
+    /// The same, but a line break at either end may be left out.
+    pub fn marker(&self, text: &str) -> String {
+        let optional = |is_there: bool| if is_there { r#""\n"?"# } else { "" };
+        let inner = self.literal(text.trim_matches('\n'));
+        let after = optional(text.ends_with('\n') && text != "\n");
+        format!("{} {inner} {after}", optional(text.starts_with('\n')))
+    }
+
+    /// Text that matches the regular expression `content`, and then `close`, which ends it. The
+    /// lexer never backtracks, so the marker's plain beginning is part of the same terminal.
+    pub fn until(&mut self, content: &str, close: &str) -> String {
+        let plain = self.tokenizer.split_control(close)[0].0;
+        let (name, rest) = (self.new_name().to_uppercase(), self.literal(&close[plain.len()..]));
+        let has_close = format!("{TEXT} {} {TEXT}", quoted(close.trim()));
+        self.define(&name, &format!("(({content}) & ~({has_close})) {}", quoted(plain)));
+        format!("{name} {rest}")
+    }
+}
+
+/// Text that stands for itself.
+pub(super) fn quoted(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7f', r"\u007f")
+}

@@ -1,0 +1,198 @@
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
+use super::*;
+use crate::Parsed::{CallArguments, CallName, Text};
+use crate::guide::tests::{END, Markers, Run, demand, lexicon};
+use crate::markup::{samples::CALLS, tests::tool};
+
+const KINDS: [Markers; 3] = [Markers::Control, Markers::UserDefined, Markers::Spelled];
+
+fn with(parameters: Value) -> Tool {
+    Tool { parameters, ..tool() }
+}
+
+#[test]
+fn a_required_call_is_taken_as_its_family_writes_it_and_prose_is_not() {
+    let tools = [Tool { name: "ff".into(), ..tool() }, tool()];
+    for lexicon in KINDS.map(lexicon) {
+        for (format, text) in CALLS {
+            let mut run = Run::new(&lexicon, demand(format, &tools, &CallChoice::Required), None);
+            assert!(!run.allowed().contains(&END) && !run.writes("Sure"), "{format}");
+            assert!(run.writes(text), "{format} stops at {}", run.text());
+            assert!(run.allowed().contains(&END), "{format}");
+        }
+    }
+}
+
+#[test]
+fn a_strict_tool_leaves_prose_free_and_holds_its_arguments_once_a_call_has_begun() {
+    let tools = [tool()];
+    for lexicon in KINDS.map(lexicon) {
+        for (format, call) in CALLS {
+            let start = || Run::new(&lexicon, demand(format, &tools, &CallChoice::Auto), None);
+            let lead = if ["llama", "harmony"].contains(&format) { "" } else { "Let me {see}.\n" };
+            assert!(start().writes(&format!("{lead}{call}")), "{format}");
+            let (mut run, wrong) = (start(), call.replace('2', "two").replace("a1Btwo", "a1B2"));
+            assert!(!run.writes(&format!("{lead}{wrong}")), "{format}");
+            assert!(run.text().contains("00731"), "{format} stops at {}", run.text());
+            run.assert_resumes();
+        }
+    }
+}
+
+#[test]
+fn a_call_that_begins_oddly_is_still_held_and_one_in_a_fence_is_not() {
+    let (tools, lexicon) = ([tool()], lexicon(Markers::UserDefined));
+    let writes = |format, text| {
+        Run::new(&lexicon, demand(format, &tools, &CallChoice::Auto), None).writes(text)
+    };
+    assert!(!writes("llama", r#"{"type":"function","name":"f","parameters":{"n""#));
+    assert!(!writes("harmony", r#" to=functions.f<|channel|>commentary json<|message|>{"n""#));
+    assert!(!writes("qwen-xml", "<function=f>\n<parameter=n>"));
+    assert!(writes("llama", r#"{"name": "Ada", "parameters": {"n""#));
+    assert!(writes("hermes", "```\n<tool_call>anything"));
+}
+
+/// A schema with every kind of value, all of them short, and whether arguments fit it.
+fn rich_tool() -> (Tool, fn(&Value) -> bool) {
+    let place = json!({"type": "object", "required": ["x"], "additionalProperties": false,
+        "properties": {"x": {"type": "integer", "minimum": 3, "maximum": 9}, "on": {"type": "boolean"}}});
+    let properties = json!({
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "mode": {"anyOf": [{"enum": ["a", "ab"]}, {"type": "null"}]},
+        "note": {"type": "string", "minLength": 1, "maxLength": 4},
+        "path": {"type": "array", "items": {"$ref": "#/$defs/place"}, "minItems": 1, "maxItems": 2},
+    });
+    let fits = |it: &Value| {
+        let is_place = |it: &Value| (3..=9).contains(&it["x"].as_i64().unwrap());
+        let path = it["path"].as_array().unwrap();
+        let length = |key: &str| it.get(key).map(|text| text.as_str().unwrap().chars().count());
+        length("code") == Some(2)
+            && [json!("a"), json!("ab"), json!(null)].contains(it.get("mode").unwrap())
+            && length("note").is_none_or(|length| (1..=4).contains(&length))
+            && (1..=2).contains(&path.len())
+            && path.iter().all(is_place)
+    };
+    let required = ["code", "mode", "path"];
+    (with(json!({"properties": properties, "required": required, "$defs": {"place": place}})), fits)
+}
+
+#[test]
+fn any_walk_through_a_grammar_parses_to_calls_that_fit_the_schema() {
+    let (tool, fits) = rich_tool();
+    let (tools, lexicons) = ([tool], KINDS.map(lexicon));
+    for seed in 0..6 * CALLS.len() {
+        let (format, mut rng) = (CALLS[seed % CALLS.len()].0, StdRng::seed_from_u64(seed as u64));
+        let demand = Demand { prompt_end: "", ..demand(format, &tools, &CallChoice::Required) };
+        let markup = Markup { reasoning: None, ..demand.markup };
+        let mut run =
+            Run::new(&lexicons[seed / CALLS.len() % 3], Demand { markup, ..demand }, None);
+        loop {
+            let allowed = run.allowed();
+            if allowed.contains(&END) && rng.random_bool(0.6) {
+                break;
+            }
+            let ends = lexicons[seed / CALLS.len() % 3].tokenizer().end_tokens();
+            let others: Vec<_> =
+                allowed.into_iter().filter(|token| !ends.contains(token)).collect();
+            let Some(&token) = others.choose(&mut rng) else { break };
+            run.push(token);
+        }
+        run.assert_resumes();
+        let parsed = run.parsed();
+        assert!(!parsed.is_empty(), "seed {seed}");
+        for call in parsed.chunks(2) {
+            let [CallName(_), CallArguments(arguments)] = call else {
+                panic!("seed {seed}: {format}: {}: {parsed:?}", run.text())
+            };
+            assert!(fits(&serde_json::from_str(arguments).unwrap()), "seed {seed}: {arguments}");
+        }
+    }
+}
+
+#[test]
+fn a_named_tool_is_called_once_and_required_ones_any_number_of_times() {
+    let (tools, lexicon) =
+        ([tool(), Tool { name: "g".into(), ..tool() }], lexicon(Markers::Spelled));
+    let writes =
+        |call, text: &str| Run::new(&lexicon, demand("hermes", &tools, &call), None).writes(text);
+    let (once, twice) = (CALLS[0].1, format!("{0}\n{0}", CALLS[0].1));
+    assert!(writes(CallChoice::Required, &twice) && writes(CallChoice::Named("f".into()), once));
+    assert!(!writes(CallChoice::Named("f".into()), &twice));
+    assert!(!writes(CallChoice::Named("g".into()), once));
+}
+
+#[test]
+fn a_tool_without_listed_parameters_takes_any_or_none() {
+    let lexicon = lexicon(Markers::Control);
+    for (format, text) in CALLS {
+        for (parameters, is_taken) in [(json!({"type": "object"}), true), (json!(null), false)] {
+            let tools = [with(parameters)];
+            let mut run = Run::new(&lexicon, demand(format, &tools, &CallChoice::Required), None);
+            let text = text.replace(r#"string="false""#, r#"string="true""#);
+            assert_eq!(run.writes(&text), is_taken, "{format} stops at {}", run.text());
+        }
+    }
+}
+
+#[test]
+fn with_a_schema_and_tools_the_output_is_an_answer_or_a_call() {
+    let (tools, lexicon) = ([Tool { strict: false, ..tool() }], lexicon(Markers::Control));
+    let schema = json!({"properties": {"n": {"$ref": "#/$defs/one"}}, "type": "object",
+        "additionalProperties": false, "$defs": {"one": {"const": 1}}});
+    for (format, call) in [CALLS[0], CALLS[3], CALLS[14]] {
+        let demand = Demand { schema: Some(&schema), ..demand(format, &tools, &CallChoice::Auto) };
+        let [mut calling, mut answering] = [(); 2].map(|()| Run::new(&lexicon, demand, None));
+        assert!(calling.writes(call), "{format} stops at {}", calling.text());
+        assert!(!answering.writes(r#"{"n": 2"#) && answering.writes("1}"), "{}", answering.text());
+        assert_eq!(answering.parsed(), [Text(r#"{"n": 1}"#.into())]);
+    }
+}
+
+#[test]
+fn white_space_is_bounded_whatever_the_schema_asks_of_llguidance() {
+    let schema = json!({"type": "object", "x-guidance": {"whitespace_flexible": true}});
+    let demand = Demand { schema: Some(&schema), ..demand("hermes", &[], &CallChoice::Auto) };
+    let writes = |text| Run::new(&lexicon(Markers::Control), demand, None).writes(text);
+    assert!(writes("{\n    \"a\": [1, 2]\n}") && !writes("{\n\n") && !writes("{  "));
+}
+
+#[test]
+fn what_cannot_be_enforced_is_refused_by_its_keyword() {
+    let link = |n: usize| {
+        (n.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", (n + 1) % 5000)}}))
+    };
+    let chain = json!({"$ref": "#/$defs/0", "$defs": Value::from_iter((0..5000).map(link))});
+    let cases = [
+        ("hermes", json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        ("hermes", json!({"not": {"const": 1}}), "not"),
+        ("hermes", json!({"oneOf": [{"type": "string"}, {"maxLength": 3}]}), "oneOf"),
+        ("hermes", json!({"type": "string", "format": "rhyme"}), "format"),
+        ("hermes", json!({"type": "string", "pattern": "(?=a)b"}), "pattern"),
+        ("hermes", json!({"type": "text"}), "type"),
+        ("hermes", json!({"$ref": "https://example.com/schema"}), "$ref"),
+        ("hermes", json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        ("qwen-xml", json!({"type": "string", "format": "date"}), "format"),
+        ("gemma4", json!({"type": "object", "minProperties": 1}), "minProperties"),
+    ];
+    let lexicon = lexicon(Markers::Control);
+    let refusal = |format, parameters| {
+        let tools = [tool(), with(parameters)];
+        demand(format, &tools, &CallChoice::Required).grammar(&lexicon).unwrap_err()
+    };
+    for (format, schema, keyword) in cases {
+        let error = refusal(format, json!({"properties": {"a": schema}, "required": ["a"]}));
+        assert!(error.tool == Some(1) && error.problem.contains(keyword), "{keyword}: {error:?}");
+    }
+    assert!(refusal("hermes", chain).problem.contains("`$ref` leads to over"));
+}
+
+#[test]
+fn the_longest_chain_of_references_that_is_let_through_compiles() {
+    let link = |n: usize| {
+        (n.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", (n + 1) % 1360)}}))
+    };
+    let schema = json!({"$ref": "#/$defs/0", "$defs": Value::from_iter((0..1360).map(link))});
+    let demand = Demand { schema: Some(&schema), ..demand("hermes", &[], &CallChoice::Auto) };
+    assert!(Run::new(&lexicon(Markers::Control), demand, None).writes("[[1]]"));
+}

@@ -1,0 +1,269 @@
+//! Which tokens may come next: all that steers an output beyond its sampling settings.
+//!
+//! A guide is a pure function of its rules and the tokens so far, so one that is made anew and given
+//! the same tokens steers the same way.
+//!
+//! - `lexicon`: a vocabulary as llguidance takes it.
+//! - `loops`: tells reasoning that goes in circles.
+
+mod lexicon;
+mod loops;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use llguidance::Matcher;
+use llguidance::toktrie::SimpleVob;
+use serde_json::Value;
+
+pub use lexicon::Lexicon;
+pub(crate) use lexicon::with_deep_stack;
+use loops::LoopGuard;
+
+use crate::markup::formats::harmony;
+use crate::{Grammar, Markup, OutputParser, StreamDecoder, Tokenizer, Tool};
+
+/// What one output is held to.
+#[derive(Debug, Clone, Default)]
+pub struct Rules {
+    /// How the model marks its output.
+    pub markup: Markup,
+    /// The names of the tools on offer.
+    pub tools: Vec<String>,
+    /// Whether the prompt has opened the reasoning.
+    pub in_reasoning: bool,
+    /// The most tokens of reasoning.
+    pub reasoning_budget: Option<u32>,
+    /// What the answer and the calls must fit.
+    pub grammar: Option<Grammar>,
+}
+
+/// A grammar cannot be compiled, or cannot be followed any further.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct GuideError(String);
+
+impl GuideError {
+    /// llguidance's own state and backtraces follow its first lines.
+    fn new(cause: impl ToString) -> Self {
+        let cause = cause.to_string();
+        let lines = cause.lines().map(str::trim).take_while(|line| !line.starts_with('<'));
+        Self(lines.take(6).collect::<Vec<_>>().join("; "))
+    }
+}
+
+/// How the next token is drawn.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Steering {
+    /// The tokens to draw from.
+    pub allowed: Allowed,
+    /// If an end token is drawn, this one stands in its place.
+    pub in_place_of_end: Option<u32>,
+}
+
+/// A set of tokens, in whichever form is shorter.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Allowed {
+    /// The whole vocabulary.
+    #[default]
+    All,
+    /// At least one id.
+    Listed(Vec<u32>),
+    /// Token `i` is bit `i % 8` of byte `i / 8`.
+    Bits(Vec<u8>),
+}
+
+impl Allowed {
+    fn of(mask: &SimpleVob) -> Self {
+        if mask.num_set() < mask.as_slice().len() {
+            return Self::Listed(mask.to_list());
+        }
+        Self::Bits(mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
+    }
+}
+
+/// Follows one output.
+pub struct Guide {
+    lexicon: Arc<Lexicon>,
+    decoder: StreamDecoder,
+    parser: OutputParser,
+    grammar: Option<Constraint>,
+    reasoning: Reasoning,
+    /// The tokens that must come next.
+    forced: VecDeque<u32>,
+    is_stopped: bool,
+}
+
+struct Constraint {
+    matcher: Matcher,
+    /// The tokens of the format's markers.
+    markers: Vec<u32>,
+    is_whole: bool,
+    /// Until then the output is free, and the matcher waits for the answer or for a call.
+    is_engaged: bool,
+}
+
+impl Constraint {
+    /// Where two markers begin alike, llguidance forces that beginning as plain text. The markers'
+    /// own tokens, which are what the model knows, stay allowed.
+    fn allowed(&mut self, tokenizer: &Tokenizer) -> Result<Allowed, GuideError> {
+        let mut mask = self.matcher.compute_mask_or_eos().map_err(GuideError::new)?;
+        if let Some(forced) = mask.first_bit_set().filter(|_| mask.num_set() == 1) {
+            let beginning = tokenizer.token_bytes(forced as u32);
+            for &marker in self.markers.iter().filter(|&&marker| marker as usize != forced) {
+                if tokenizer.token_bytes(marker).starts_with(beginning)
+                    && self.matcher.validate_tokens(&[marker]).map_err(GuideError::new)? == 1
+                {
+                    mask.allow_token(marker);
+                }
+            }
+        }
+        Ok(Allowed::of(&mask))
+    }
+}
+
+#[derive(Default)]
+struct Reasoning {
+    close: &'static str,
+    close_tokens: Vec<u32>,
+    /// What is forced after a forced close, to keep the model from reasoning again.
+    way_out: Vec<u32>,
+    budget: Option<u32>,
+    tokens: u32,
+    guard: LoopGuard,
+    was_closed: bool,
+    was_cut: bool,
+}
+
+impl Guide {
+    /// A guide before the first token. Compiling a large grammar takes up to a second.
+    pub fn new(lexicon: Arc<Lexicon>, rules: Rules) -> Result<Self, GuideError> {
+        let Rules { markup, tools, in_reasoning, reasoning_budget: budget, grammar } = rules;
+        let constraint = |Grammar { lark, is_whole }| {
+            let matcher = with_deep_stack(|| lexicon.compile(lark))??;
+            let markers = markup.tools.into_iter().flat_map(|format| format.markers());
+            let markers = markers.flat_map(|marker| lexicon.encode_markup(marker)).collect();
+            Ok::<_, GuideError>(Constraint {
+                matcher,
+                markers,
+                is_whole,
+                is_engaged: is_whole && !in_reasoning,
+            })
+        };
+        let grammar = grammar.map(constraint).transpose()?;
+        let close = markup.reasoning.map_or("", |format| format.close);
+        let must_answer = markup.tools.is_some_and(|format| format.is_harmony())
+            && tools.is_empty()
+            && grammar.is_none();
+        let way_out = [harmony::START, harmony::FINAL].into_iter().filter(|_| must_answer);
+        let reasoning = Reasoning {
+            close,
+            close_tokens: lexicon.encode_markup(close),
+            way_out: way_out.flat_map(|marker| lexicon.encode_markup(marker)).collect(),
+            budget,
+            ..Reasoning::default()
+        };
+        let tools =
+            tools.into_iter().map(|name| Tool { name, parameters: Value::Null, strict: false });
+        let mut guide = Self {
+            lexicon,
+            decoder: StreamDecoder::default(),
+            parser: OutputParser::new(markup, tools.collect(), in_reasoning),
+            grammar,
+            reasoning,
+            forced: VecDeque::new(),
+            is_stopped: false,
+        };
+        guide.bound_reasoning(false);
+        Ok(guide)
+    }
+
+    /// Whether the output must end here: its reasoning was cut short, and has overrun again.
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    /// How to draw the next token.
+    pub fn steering(&mut self) -> Result<Steering, GuideError> {
+        let only = |allowed| Ok(Steering { allowed, in_place_of_end: None });
+        if let Some(&token) = self.forced.front() {
+            return only(Allowed::Listed(vec![token]));
+        }
+        let Reasoning { close, close_tokens, was_closed, .. } = &self.reasoning;
+        match (&mut self.grammar, &close_tokens[..]) {
+            (Some(grammar), _) if grammar.is_engaged => {
+                only(grammar.allowed(self.lexicon.tokenizer())?)
+            }
+            _ if *was_closed || !self.parser.in_reasoning() => only(Allowed::All),
+            (_, &[token]) => Ok(Steering { allowed: Allowed::All, in_place_of_end: Some(token) }),
+            // No one token closes the reasoning, so the model may not end before it has spelled the
+            // marker, nor begin its answer inside the marker's last token.
+            (Some(Constraint { is_whole: true, .. }), _) => {
+                only(match close.strip_prefix(self.parser.held()).filter(|rest| rest.len() == 1) {
+                    Some(rest) => Allowed::Listed(self.lexicon.encode_markup(rest)),
+                    None => Allowed::of(&self.lexicon.all_but_end_tokens()),
+                })
+            }
+            _ => only(Allowed::All),
+        }
+    }
+
+    /// Takes the token that was drawn.
+    pub fn push(&mut self, token: u32) -> Result<(), GuideError> {
+        let tokenizer = self.lexicon.tokenizer();
+        if tokenizer.end_tokens().contains(&token) {
+            return Ok(());
+        }
+        let (was_reasoning, was_open) =
+            (self.parser.in_reasoning(), self.parser.has_open_reasoning());
+        if self.parser.reads(tokenizer, token) {
+            self.parser.push(&self.decoder.push_bytes(tokenizer.token_bytes(token)));
+        }
+        self.forced.pop_front();
+        self.reasoning.was_closed |= was_open && !self.parser.has_open_reasoning();
+        self.follow_grammar(token, was_open)?;
+        self.reasoning.tokens += u32::from(was_reasoning);
+        let is_looping = was_reasoning && self.reasoning.guard.push(token);
+        self.bound_reasoning(is_looping);
+        Ok(())
+    }
+
+    /// A grammar has the reasoning's two markers side by side, and never sees what is between them.
+    fn follow_grammar(&mut self, token: u32, was_open: bool) -> Result<(), GuideError> {
+        let Some(Constraint { matcher, is_whole, is_engaged, .. }) = &mut self.grammar else {
+            return Ok(());
+        };
+        let is_open = self.parser.has_open_reasoning();
+        if *is_engaged {
+            matcher.consume_token(token).map_err(GuideError::new)?;
+            if is_open && !was_open {
+                matcher.consume_tokens(&self.reasoning.close_tokens).map_err(GuideError::new)?;
+                *is_engaged = false;
+            }
+        } else if let Some(call) = self.parser.open_call() {
+            let (mut trial, tokens) = (matcher.clone(), self.lexicon.encode_markup(&call));
+            if trial.try_consume_tokens(&tokens).is_ok_and(|taken| taken == tokens.len()) {
+                (*matcher, *is_engaged) = (trial, true);
+                self.forced.clear();
+            }
+        } else {
+            *is_engaged = *is_whole && !is_open;
+        }
+        Ok(())
+    }
+
+    fn bound_reasoning(&mut self, is_looping: bool) {
+        let reasoning = &mut self.reasoning;
+        let is_spent = reasoning.budget.is_some_and(|budget| reasoning.tokens >= budget);
+        let is_free =
+            self.forced.is_empty() && self.grammar.as_ref().is_none_or(|it| !it.is_engaged);
+        if (is_looping || is_spent) && is_free && self.parser.in_reasoning() {
+            self.is_stopped = std::mem::replace(&mut reasoning.was_cut, true);
+            self.forced.extend(reasoning.close_tokens.iter().chain(&reasoning.way_out));
+            reasoning.guard = LoopGuard::default();
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -1,0 +1,107 @@
+//! A vocabulary as llguidance takes it.
+
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::{Matcher, ParserFactory};
+
+use super::GuideError;
+use crate::Tokenizer;
+
+/// A state takes a kilobyte or two, and every constrained sequence has a lexer of its own.
+const MAX_LEXER_STATES: usize = 50_000;
+
+/// Room for the deepest schema that the check of its references lets through.
+const STACK_BYTES: usize = 64 << 20;
+
+/// A tokenizer, with the tables that grammars need. Those are built for the first grammar.
+pub struct Lexicon {
+    tokenizer: Arc<Tokenizer>,
+    factory: OnceLock<Result<ParserFactory, GuideError>>,
+}
+
+impl Lexicon {
+    /// Builds nothing yet.
+    pub fn new(tokenizer: Arc<Tokenizer>) -> Self {
+        Self { tokenizer, factory: OnceLock::new() }
+    }
+
+    pub(crate) fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Tokenizes part of an output, in which a control token's spelling is that token.
+    pub(crate) fn encode_markup(&self, text: &str) -> Vec<u32> {
+        let spans = self.tokenizer.split_control(text).into_iter();
+        let tokens =
+            |(span, control)| self.tokenizer.encode_fragment(span).into_iter().chain(control);
+        spans.flat_map(tokens).collect()
+    }
+
+    pub(super) fn all_but_end_tokens(&self) -> SimpleVob {
+        let mut mask = SimpleVob::alloc_ones(self.tokenizer.vocabulary_size());
+        self.tokenizer.end_tokens().iter().for_each(|&token| mask.disallow_token(token));
+        mask
+    }
+
+    /// A matcher before its first token, of which there is at least one. It needs a deep stack.
+    pub(crate) fn compile(&self, lark: String) -> Result<Matcher, GuideError> {
+        let factory = self.factory.get_or_init(|| build_factory(&self.tokenizer));
+        let parser =
+            factory.as_ref().map_err(Clone::clone)?.create_parser(TopLevelGrammar::from_lark(lark));
+        let mut matcher = Matcher::new(Ok(parser.map_err(GuideError::new)?));
+        matcher.compute_mask().map_err(GuideError::new)?;
+        Ok(matcher)
+    }
+}
+
+/// Compilers recurse through schemas and their references, and an overflow would end the process.
+pub(crate) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, GuideError> {
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        thread.map_err(GuideError::new)?.join().map_err(|_| GuideError::new("the compiler failed"))
+    })
+}
+
+fn build_factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, GuideError> {
+    let ends = tokenizer.end_tokens();
+    let first_end = *ends.first().ok_or_else(|| GuideError::new("the model has no end token"))?;
+    // A marked token matches only where a grammar names its id.
+    let word = |token| match tokenizer.token_bytes(token) {
+        bytes if tokenizer.is_control(token) || ends.contains(&token) => {
+            [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
+        }
+        [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
+        bytes => bytes.to_vec(),
+    };
+    let size = tokenizer.vocabulary_size() as u32;
+    let words: Vec<_> = (0..size).map(word).collect();
+    let trie = TokTrie::from(&TokRxInfo::new(size, first_end), &words).with_eos_tokens(ends);
+    let environment: TokEnv = Arc::new(Environment { trie, tokenizer: Arc::clone(tokenizer) });
+    let mut factory = ParserFactory::new_simple(&environment).map_err(GuideError::new)?;
+    let limits = factory.quiet().limits_mut();
+    (limits.max_lexer_states, limits.verbose_errors) = (MAX_LEXER_STATES, false);
+    Ok(factory)
+}
+
+struct Environment {
+    trie: TokTrie,
+    tokenizer: Arc<Tokenizer>,
+}
+
+impl TokenizerEnv for Environment {
+    fn tok_trie(&self) -> &TokTrie {
+        &self.trie
+    }
+
+    /// Text that a grammar forces gets the tokens that the model is used to, unless the tokenizer
+    /// would normalise it into other bytes.
+    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        let usual = |text: &str| self.tokenizer.encode_fragment(text);
+        let tokens = self.trie.tokenize_with_greedy_fallback(bytes, usual);
+        let spelled = tokens.iter().flat_map(|&token| self.trie.token(token));
+        if spelled.eq(bytes) { tokens } else { self.trie.greedy_tokenize(bytes) }
+    }
+}

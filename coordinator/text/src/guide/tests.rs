@@ -1,0 +1,198 @@
+use serde_json::json;
+
+use super::*;
+use crate::fixtures::byte_level;
+use crate::markup::tests::{markup, tool};
+use crate::{CallChoice, Demand, Parsed, Tokenizer};
+
+pub const END: u32 = 256;
+
+/// The tokens that real vocabularies have for markers.
+const MARKERS: &str = "<think> </think> <tool_call> </tool_call> <|tool_call|> [TOOL_CALLS] [ARGS] \
+    [CALL_ID] [THINK] [/THINK] <|tool_call> <tool_call|> <|\"|> <|channel> <channel|> <|channel|> \
+    <|constrain|> <|message|> <|start|> <|end|> <|return|> <|tool_calls_section_begin|> \
+    <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|> <|tool_call_argument_begin|> \
+    <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜> \
+    ｜DSML｜ <minimax:tool_call> </minimax:tool_call> <arg_key> </arg_key> <arg_value> </arg_value>";
+
+/// What a vocabulary makes of markers.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Markers {
+    Control,
+    UserDefined,
+    Spelled,
+}
+
+pub fn lexicon(kind: Markers) -> Arc<Lexicon> {
+    let markers = |wanted| MARKERS.split(' ').filter(move |_| kind == wanted);
+    let control: Vec<_> = ["<|im_end|>"].into_iter().chain(markers(Markers::Control)).collect();
+    let user_defined: Vec<_> = markers(Markers::UserDefined).collect();
+    let tokenizer = Tokenizer::from_metadata(&byte_level(&[], &control, &user_defined)).unwrap();
+    Arc::new(Lexicon::new(Arc::new(tokenizer)))
+}
+
+pub fn demand<'a>(format: &str, tools: &'a [Tool], call: &'a CallChoice) -> Demand<'a> {
+    Demand { schema: None, tools, call, one_call: false, markup: markup(format), prompt_end: "" }
+}
+
+/// A guide, and the output that it has let through.
+pub struct Run {
+    lexicon: Arc<Lexicon>,
+    rules: Rules,
+    guide: Guide,
+    parser: OutputParser,
+    pub tokens: Vec<u32>,
+}
+
+impl Run {
+    pub fn new(lexicon: &Arc<Lexicon>, demand: Demand, reasoning_budget: Option<u32>) -> Self {
+        let (markup, tools) = (demand.markup, demand.tools);
+        let rules = Rules {
+            markup,
+            tools: tools.iter().map(|tool| tool.name.clone()).collect(),
+            in_reasoning: markup.opens_reasoning(demand.prompt_end),
+            reasoning_budget,
+            grammar: demand.grammar(lexicon).unwrap_or_else(|error| panic!("{markup:?}: {error}")),
+        };
+        let guide = Guide::new(Arc::clone(lexicon), rules.clone()).unwrap();
+        let parser = OutputParser::new(markup, tools.into(), rules.in_reasoning);
+        Self { lexicon: Arc::clone(lexicon), rules, guide, parser, tokens: Vec::new() }
+    }
+
+    pub fn allowed(&mut self) -> Vec<u32> {
+        let all = 0..self.lexicon.tokenizer().vocabulary_size() as u32;
+        match self.guide.steering().unwrap().allowed {
+            Allowed::All => all.collect(),
+            Allowed::Listed(tokens) => tokens,
+            Allowed::Bits(bits) => {
+                all.filter(|id| bits[*id as usize / 8] >> (id % 8) & 1 == 1).collect()
+            }
+        }
+    }
+
+    pub fn push(&mut self, token: u32) {
+        self.guide.push(token).unwrap();
+        self.tokens.push(token);
+    }
+
+    /// Writes as much of a text as is allowed, and says whether that was all.
+    pub fn writes(&mut self, text: &str) -> bool {
+        self.lexicon
+            .encode_markup(text)
+            .into_iter()
+            .all(|token| self.allowed().contains(&token).then(|| self.push(token)).is_some())
+    }
+
+    pub fn text(&self) -> String {
+        self.lexicon.tokenizer().decode(&self.tokens)
+    }
+
+    pub fn parsed(&self) -> Vec<Parsed> {
+        let mut parser = self.parser.clone();
+        [parser.push(&self.text()), parser.finish(false)].concat()
+    }
+
+    /// A guide that is given the same tokens, as after a failover, must steer alike.
+    pub fn assert_resumes(&mut self) {
+        let mut resumed = Guide::new(Arc::clone(&self.lexicon), self.rules.clone()).unwrap();
+        self.tokens.iter().for_each(|&token| resumed.push(token).unwrap());
+        assert_eq!(resumed.steering(), self.guide.steering(), "{}", self.text());
+    }
+
+    fn write_forced(&mut self) {
+        while let [token] = self.allowed()[..]
+            && token != END
+        {
+            self.push(token);
+        }
+    }
+}
+
+fn reasoning(format: &str, kind: Markers, budget: Option<u32>) -> Run {
+    let mut run = Run::new(&lexicon(kind), demand(format, &[], &CallChoice::Auto), budget);
+    assert!(run.writes(markup(format).reasoning.unwrap().open));
+    run
+}
+
+#[test]
+fn a_budget_closes_the_reasoning_once_and_then_stops_the_output() {
+    for kind in [Markers::Control, Markers::UserDefined, Markers::Spelled] {
+        let mut run = reasoning("hermes", kind, Some(3));
+        assert!(!run.writes("Hmmmm"));
+        run.assert_resumes();
+        run.write_forced();
+        assert_eq!(run.text(), "<think>Hmm</think>");
+        assert!(!run.guide.is_stopped() && run.writes("<think>") && run.guide.is_stopped());
+    }
+}
+
+#[test]
+fn a_spent_budget_takes_harmony_to_its_final_channel() {
+    let mut run = reasoning("harmony", Markers::Control, Some(0));
+    run.write_forced();
+    assert!(run.writes("Yes."));
+    assert_eq!(run.parsed(), [Parsed::Text("Yes.".into())]);
+}
+
+#[test]
+fn a_loop_closes_the_reasoning_once_and_leaves_an_answer_alone() {
+    let circles = "Wait, no. ".repeat(200);
+    let mut run = reasoning("hermes", Markers::Control, None);
+    assert!(!run.writes(&circles));
+    assert_eq!(run.tokens.len(), 1 + 1024);
+    run.write_forced();
+    assert!(run.writes("<think>") && !run.guide.is_stopped());
+    assert!(!run.writes(&circles) && run.guide.is_stopped());
+
+    let mut run = reasoning("hermes", Markers::Control, None);
+    assert!(run.writes(&format!("Hm.</think>{circles}")));
+}
+
+#[test]
+fn an_end_token_inside_the_reasoning_closes_it() {
+    let mut run = reasoning("hermes", Markers::UserDefined, None);
+    let close = run.guide.steering().unwrap().in_place_of_end.unwrap();
+    run.push(close);
+    assert_eq!(run.text(), "<think></think>");
+    assert_eq!(run.guide.steering().unwrap(), Steering::default());
+}
+
+#[test]
+fn a_schema_leaves_the_reasoning_free_and_holds_after_it() {
+    let schema = json!({"const": [1]});
+    let harmony =
+        "<|channel|>analysis<|message|>{Hm}<|end|><|start|>assistant<|channel|>final<|message|>";
+    let cases = [
+        ("hermes", Markers::UserDefined, "", "<think>{Hm}</think>\n\n"),
+        ("hermes", Markers::Spelled, "<think>\n", "{Hm}</think>"),
+        ("mistral", Markers::Control, "[THINK]", "{Hm}[/THINK]"),
+        ("gemma4", Markers::Control, "", "<|channel>thought\n{Hm}<channel|>"),
+        ("harmony", Markers::Control, "", harmony),
+    ];
+    for (format, kind, prompt_end, lead) in cases {
+        let demand =
+            Demand { schema: Some(&schema), prompt_end, ..demand(format, &[], &CallChoice::Auto) };
+        let mut run = Run::new(&lexicon(kind), demand, None);
+        assert!(run.writes(lead) && !run.writes("Well") && run.writes("[1]"), "{}", run.text());
+        run.assert_resumes();
+        assert!(run.allowed().contains(&END));
+        assert_eq!(run.parsed(), [Parsed::Reasoning("{Hm}".into()), Parsed::Text("[1]".into())]);
+    }
+}
+
+#[test]
+fn reasoning_that_the_prompt_has_closed_is_not_opened_under_a_schema() {
+    let schema = json!({"type": "object"});
+    let prompt_end = "<think>\n\n</think>\n\n";
+    let demand =
+        Demand { schema: Some(&schema), prompt_end, ..demand("hermes", &[], &CallChoice::Auto) };
+    assert!(!Run::new(&lexicon(Markers::UserDefined), demand, None).writes("<think>"));
+}
+
+#[test]
+fn a_required_call_may_begin_inside_unclosed_reasoning() {
+    let tools = [tool()];
+    let demand = demand("hermes", &tools, &CallChoice::Required);
+    let mut run = Run::new(&lexicon(Markers::UserDefined), demand, None);
+    assert!(run.writes("<think>Hm.<tool_call>\n{\"name\": \"") && !run.writes("g"));
+}
