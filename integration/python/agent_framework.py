@@ -24,7 +24,7 @@ async def main(url: str, key: str, model: str) -> None:
 
     forecaster = agents.Agent(
         "forecaster",
-        instructions=errand.AGENT,
+        instructions=errand.agent("forecast"),
         tools=[weather],
         model=served,
         model_settings=settings,

@@ -35,7 +35,7 @@ def use_a_tool(client: anthropic.Anthropic, model: str) -> None:
     messages: list[MessageParam] = [{"role": "user", "content": errand.TASK}]
     with client.messages.stream(
         model=model,
-        system=f"x-anthropic-billing-header: cch=1;\n{errand.AGENT}",
+        system=f"x-anthropic-billing-header: cch=1;\n{errand.agent('messages')}",
         messages=messages,
         tools=[tool],
         tool_choice={"type": "tool", "name": errand.TOOL},
@@ -56,7 +56,7 @@ def use_a_tool(client: anthropic.Anthropic, model: str) -> None:
     )
     second = client.messages.create(
         model=model,
-        system=f"x-anthropic-billing-header: cch=2;\n{errand.AGENT}",
+        system=f"x-anthropic-billing-header: cch=2;\n{errand.agent('messages')}",
         messages=messages,
         tools=[tool],
         max_tokens=40,

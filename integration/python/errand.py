@@ -10,10 +10,6 @@ URL, KEY, MODEL = sys.argv[1:]
 BRIEF = "You are a helpful assistant."
 QUESTION = "What is the capital of France?"
 
-AGENT = (
-    "You are a helpful assistant with access to the following tools. When a tool is required to "
-    "answer the user's query, respond with <|tool_call|> followed by a JSON list of tools used."
-)
 TASK = "What is the weather in Paris?"
 TOOL = "get_weather"
 ABOUT_TOOL = "Get the current weather in a city."
@@ -31,6 +27,15 @@ FORM = "Give the capital of France and its country, as JSON."
 class Capital(pydantic.BaseModel):
     city: str
     country: str
+
+
+def agent(name: str) -> str:
+    """A system prompt that begins as no other does, so that it finds only its own cache."""
+    return (
+        f"Project: {name}. You are a helpful assistant with access to the following tools. When a "
+        "tool is required to answer the user's query, respond with <|tool_call|> followed by a "
+        "JSON list of tools used."
+    )
 
 
 def check_capital(capital: Capital | None) -> None:

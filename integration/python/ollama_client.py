@@ -28,7 +28,7 @@ def chat(client: ollama.Client, model: str) -> None:
 def use_a_tool(client: ollama.Client, model: str) -> None:
     function = {"name": errand.TOOL, "description": errand.ABOUT_TOOL}
     tools = [{"type": "function", "function": function | {"parameters": errand.PARAMETERS}}]
-    messages = conversation(errand.AGENT, errand.TASK)
+    messages = conversation(errand.agent("weather"), errand.TASK)
     first = client.chat(model, messages, tools=tools, options=OPTIONS)
     [call] = first.message.tool_calls or []
     assert (call.function.name, call.function.arguments) == (errand.TOOL, {"city": "Paris"}), call

@@ -52,7 +52,7 @@ def chat_with_a_tool(client: openai.OpenAI, model: str) -> None:
         },
     }
     messages: list[ChatCompletionMessageParam] = [
-        {"role": "system", "content": errand.AGENT},
+        {"role": "system", "content": errand.agent("chat")},
         {"role": "user", "content": errand.TASK},
     ]
     with client.chat.completions.stream(
@@ -85,7 +85,7 @@ def respond(client: openai.OpenAI, model: str) -> None:
         instructions=errand.BRIEF,
         input=errand.QUESTION,
         temperature=0,
-        max_output_tokens=40,
+        max_output_tokens=200,
     ) as stream:
         text = "".join(it.delta for it in stream if it.type == "response.output_text.delta")
         assert "Paris" in text and text == stream.get_final_response().output_text, text
@@ -100,7 +100,7 @@ def respond_with_a_tool(client: openai.OpenAI, model: str) -> None:
         "strict": True,
     }
     items: list[ResponseInputItemParam] = [
-        {"role": "developer", "content": errand.AGENT},
+        {"role": "developer", "content": errand.agent("responses")},
         {"role": "user", "content": errand.TASK},
     ]
     with client.responses.stream(

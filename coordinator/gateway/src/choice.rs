@@ -66,9 +66,11 @@ impl Choice {
         model: Arc<ModelText>,
     ) -> Self {
         let sampling = submit.sampling.as_ref();
+        // A call that is demanded has no answer to stop, and cutting it would turn it into prose.
+        let stops = if request.demands.call.is_demanded() { &[] } else { &request.stops[..] };
         Self {
             model,
-            decoder: StreamDecoder::new(&request.stops),
+            decoder: StreamDecoder::new(stops),
             parser,
             one_call: request.demands.one_call,
             has_called: false,

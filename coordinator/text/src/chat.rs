@@ -192,7 +192,7 @@ fn join_parts(path: &str, parts: &[Value]) -> Result<String, RequestError> {
             _ => None,
         };
         text.ok_or_else(|| {
-            let problem = r#"must be {"type": "text", "text": "..."}: only text is supported"#;
+            let problem = r#"must be {"type": "text", "text": "..."}: the model takes text only"#;
             invalid(format!("{path}.content[{index}]"), problem)
         })
     });

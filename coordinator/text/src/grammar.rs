@@ -41,6 +41,13 @@ pub enum CallChoice {
     Named(String),
 }
 
+impl CallChoice {
+    /// Whether the output must be calls, and nothing else.
+    pub fn is_demanded(&self) -> bool {
+        matches!(self, Self::Required | Self::Named(_))
+    }
+}
+
 /// What a request demands of an output.
 #[derive(Debug, Clone, Copy)]
 pub struct Demand<'a> {
@@ -99,16 +106,12 @@ impl Demand<'_> {
         })?
     }
 
-    fn must_call(&self) -> bool {
-        matches!(self.call, CallChoice::Required | CallChoice::Named(_))
-    }
-
     fn answer(&self) -> Option<&Value> {
-        self.schema.filter(|_| !self.must_call())
+        self.schema.filter(|_| !self.call.is_demanded())
     }
 
     fn enforces(&self, tool: &Tool) -> bool {
-        tool.strict || self.must_call()
+        tool.strict || self.call.is_demanded()
     }
 
     fn candidates(&self) -> impl Iterator<Item = (usize, &Tool)> {
@@ -145,7 +148,7 @@ impl Demand<'_> {
         if ways.is_empty() {
             return Err("the model has no way to call a tool".to_owned().into());
         }
-        let is_whole = self.must_call() || self.schema.is_some();
+        let is_whole = self.call.is_demanded() || self.schema.is_some();
         let lead = if is_whole { self.lead(&lark, lexicon) } else { String::new() };
         Ok(Grammar { lark: lark.finish(&format!("{lead} ({})", ways.join(" | "))), is_whole })
     }

@@ -21,7 +21,7 @@ pub(crate) use lexicon::with_deep_stack;
 use loops::LoopGuard;
 
 use crate::markup::formats::harmony;
-use crate::{Grammar, Markup, OutputParser, StreamDecoder, Tokenizer, Tool};
+use crate::{Grammar, Markup, OutputParser, StreamDecoder, Tool};
 
 /// What one output is held to.
 #[derive(Debug, Clone, Default)]
@@ -96,30 +96,9 @@ pub struct Guide {
 
 struct Constraint {
     matcher: Matcher,
-    /// The tokens of the format's markers.
-    markers: Vec<u32>,
     is_whole: bool,
     /// Until then the output is free, and the matcher waits for the answer or for a call.
     is_engaged: bool,
-}
-
-impl Constraint {
-    /// Where two markers begin alike, llguidance forces that beginning as plain text. The markers'
-    /// own tokens, which are what the model knows, stay allowed.
-    fn allowed(&mut self, tokenizer: &Tokenizer) -> Result<Allowed, GuideError> {
-        let mut mask = self.matcher.compute_mask_or_eos().map_err(GuideError::new)?;
-        if let Some(forced) = mask.first_bit_set().filter(|_| mask.num_set() == 1) {
-            let beginning = tokenizer.token_bytes(forced as u32);
-            for &marker in self.markers.iter().filter(|&&marker| marker as usize != forced) {
-                if tokenizer.token_bytes(marker).starts_with(beginning)
-                    && self.matcher.validate_tokens(&[marker]).map_err(GuideError::new)? == 1
-                {
-                    mask.allow_token(marker);
-                }
-            }
-        }
-        Ok(Allowed::of(&mask))
-    }
 }
 
 #[derive(Default)]
@@ -141,11 +120,8 @@ impl Guide {
         let Rules { markup, tools, in_reasoning, reasoning_budget: budget, grammar } = rules;
         let constraint = |Grammar { lark, is_whole }| {
             let matcher = with_deep_stack(|| lexicon.compile(lark))??;
-            let markers = markup.tools.into_iter().flat_map(|format| format.markers());
-            let markers = markers.flat_map(|marker| lexicon.encode_markup(marker)).collect();
             Ok::<_, GuideError>(Constraint {
                 matcher,
-                markers,
                 is_whole,
                 is_engaged: is_whole && !in_reasoning,
             })
@@ -191,8 +167,8 @@ impl Guide {
         }
         let Reasoning { close, close_tokens, was_closed, .. } = &self.reasoning;
         match (&mut self.grammar, &close_tokens[..]) {
-            (Some(grammar), _) if grammar.is_engaged => {
-                only(grammar.allowed(self.lexicon.tokenizer())?)
+            (Some(Constraint { matcher, is_engaged: true, .. }), _) => {
+                only(Allowed::of(&matcher.compute_mask_or_eos().map_err(GuideError::new)?))
             }
             _ if *was_closed || !self.parser.in_reasoning() => only(Allowed::All),
             (_, &[token]) => Ok(Steering { allowed: Allowed::All, in_place_of_end: Some(token) }),
@@ -230,7 +206,7 @@ impl Guide {
 
     /// A grammar has the reasoning's two markers side by side, and never sees what is between them.
     fn follow_grammar(&mut self, token: u32, was_open: bool) -> Result<(), GuideError> {
-        let Some(Constraint { matcher, is_whole, is_engaged, .. }) = &mut self.grammar else {
+        let Some(Constraint { matcher, is_whole, is_engaged }) = &mut self.grammar else {
             return Ok(());
         };
         let is_open = self.parser.has_open_reasoning();

@@ -161,7 +161,7 @@ impl Tokenizer {
         self.added_bos
     }
 
-    /// The EOS token, if the model expects one after a text that it embeds.
+    /// The token that the model expects after a text that it embeds, if any.
     pub fn added_eos(&self) -> Option<u32> {
         self.added_eos
     }

@@ -47,6 +47,19 @@ async fn a_schema_holds_across_a_pipeline_and_through_the_loss_of_its_coordinato
 }
 
 #[tokio::test]
+async fn a_top_p_of_zero_leaves_only_the_best_token() {
+    let node = Launch::named("a").start().await.unwrap();
+    let model = ModelFile::synthetic(Synthetic::dense());
+    node.load(&model.path, &[]).unwrap();
+    let mut replies = Vec::new();
+    for (temperature, top_p) in [(0, 1), (2, 0), (2, 1)] {
+        let request = chat(json!({"temperature": temperature, "top_p": top_p, "max_tokens": 16}));
+        replies.push(node.api().post(CHAT, &request).await.unwrap()["choices"].take());
+    }
+    assert!(replies[0] == replies[1] && replies[1] != replies[2]);
+}
+
+#[tokio::test]
 async fn load_flags_give_a_default_model_another_template_and_generic_tools() {
     let node = Launch::named("a").start().await.unwrap();
     let (api, model) = (node.api(), ModelFile::synthetic(Synthetic::dense()));

@@ -15,9 +15,12 @@ use crate::{ConvertError, VOCABULARY_FILES, write_vocabulary};
 /// Rises whenever the same checkpoint would give other bytes. It is in each header.
 pub const CONVERTER_VERSION: u32 = 1;
 
+/// Where sentence-transformers says how a model is pooled.
+const POOLING: &str = "1_Pooling/config.json";
+
 /// The files that [`Conversion::plan`] reads, where they exist.
 pub fn small_files() -> impl Iterator<Item = &'static str> {
-    VOCABULARY_FILES.into_iter().chain([INDEX])
+    VOCABULARY_FILES.into_iter().chain([INDEX, POOLING])
 }
 
 /// A checkpoint, and the GGUF file that it will become.
@@ -52,6 +55,10 @@ impl Conversion {
         metadata.insert("covey.converter_version", CONVERTER_VERSION);
         if let Some(generation) = read_json(&folder.join("generation_config.json"))? {
             write_sampling(&generation, &mut metadata);
+        }
+        if let Some(pooling) = read_json(&folder.join(POOLING))? {
+            let key = format!("{}.pooling_type", settings.family().architecture);
+            metadata.insert(key, pooling_type(&pooling));
         }
         write_vocabulary(folder, settings.size("vocab_size"), &mut metadata)?;
         let header = Header::new(metadata, tensors)?;
@@ -129,6 +136,15 @@ fn file_type(ty: BlockType) -> u32 {
         BlockType::BF16 => 32,
         _ => 0,
     }
+}
+
+/// llama.cpp's number for a pooling. One that it has no number for gets one that nothing runs.
+fn pooling_type(pooling: &Value) -> u32 {
+    let ways = [("mean", "mean_tokens"), ("cls", "cls_token"), ("lasttoken", "lasttoken")];
+    let is_used = |(name, flag): (&str, &str)| {
+        pooling["pooling_mode"] == name || pooling[format!("pooling_mode_{flag}")] == true
+    };
+    (1..).zip(ways).find(|&(_, way)| is_used(way)).map_or(u32::MAX, |(number, _)| number)
 }
 
 /// The makers' advice on sampling, under llama.cpp's keys.

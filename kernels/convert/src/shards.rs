@@ -52,6 +52,10 @@ pub(crate) fn read_json(path: &Path) -> Result<Option<Value>, ConvertError> {
 /// A tensor's name as a text-only checkpoint would have it.
 pub(crate) fn plain_name(name: &str) -> String {
     let name = name.strip_prefix("language_model.").unwrap_or(name);
+    // An embedding model is saved without the wrapper that holds the head.
+    if ["embed_tokens.", "layers.", "norm."].iter().any(|start| name.starts_with(start)) {
+        return format!("model.{name}");
+    }
     name.replacen("model.language_model.", "model.", 1)
 }
 

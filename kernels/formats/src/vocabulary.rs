@@ -43,6 +43,8 @@ pub mod keys {
     pub const TOOL_CHAT_TEMPLATE: &str = "tokenizer.chat_template.tool_use";
     /// Every token that the checkpoint lists as ending generation.
     pub const END_TOKENS: &str = "tokenizer.covey.end_token_ids";
+    /// The token that follows a text that is embedded, where that need not be EOS.
+    pub const CLOSING: &str = "tokenizer.covey.closing_token_id";
     /// Overrides the pre-tokenizer's `nfc`.
     pub const NFC: &str = "tokenizer.covey.nfc";
     /// Overrides the pre-tokenizer's `whole_words`.

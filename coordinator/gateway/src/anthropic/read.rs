@@ -14,20 +14,25 @@ use crate::{
 /// would keep the whole prompt from the prefix cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
-/// Also says whether the reply is streamed.
-pub(super) fn request(mut fields: Fields) -> Result<(Request, bool), ApiError> {
+/// A request that is to be answered. Also says whether the reply is streamed.
+pub(super) fn request(fields: Fields) -> Result<(Request, bool), ApiError> {
+    let last = fields.part("messages").items()?.last();
+    if let Some(last) = last.filter(|last| last.value["role"] == "assistant") {
+        let problem = "an answer cannot be prefilled; end with a user message";
+        return Err(ApiError::unsupported(&last.path, problem));
+    }
+    conversation(fields)
+}
+
+/// The same for a conversation that may end anywhere, as one that is only counted does.
+pub(super) fn conversation(mut fields: Fields) -> Result<(Request, bool), ApiError> {
     let mut chat = Conversation::default();
     add_system(&mut chat, &fields.part("system"))?;
     for message in fields.part("messages").items()? {
         add_message(&mut chat, &message)?;
     }
-    match fields.part("messages").items()?.last() {
-        None => return Err(fields.part("messages").expected("at least one message")),
-        Some(last) if last.value["role"] == "assistant" => {
-            let problem = "an answer cannot be prefilled; end with a user message";
-            return Err(ApiError::unsupported(&last.path, problem));
-        }
-        Some(_) => {}
+    if fields.part("messages").items()?.next().is_none() {
+        return Err(fields.part("messages").expected("at least one message"));
     }
     read_tools(&mut chat, &fields)?;
     read_output(&mut chat, &fields)?;

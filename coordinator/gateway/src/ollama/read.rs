@@ -82,7 +82,7 @@ fn add_message(
     }
     let content = message.get("content").text_or_empty()?;
     match message.get("role").text()? {
-        role @ ("system" | "user") => chat.say(role, content.into()),
+        role @ ("system" | "developer" | "user") => chat.say(role, content.into()),
         "tool" => chat.tool_answers(&unanswered.pop_front().unwrap_or_default(), content.into()),
         "assistant" => {
             chat.say("assistant", content.into());

@@ -74,6 +74,17 @@ async fn claude_codes_request_gives_one_prompt_whatever_its_billing_line_and_can
 }
 
 #[actix::test]
+async fn a_conversation_that_ends_with_an_answer_is_counted_but_not_continued() {
+    let messages =
+        json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]);
+    let (mut cluster, body) = (Cluster::agent(), json!({"messages": messages}));
+    let counted = cluster.post("/v1/messages/count_tokens", body.clone(), &[]).await.json(200);
+    assert_eq!(counted["input_tokens"], "<user:Hi><assistant:Yes>False".len());
+    let answer = cluster.post(ROUTE, body, &[]).await;
+    assert!(answer.status == 400 && answer.text.contains("`messages[1]`"), "{}", answer.text);
+}
+
+#[actix::test]
 async fn each_way_to_stop_has_its_reason() {
     let cases = [
         (json!({}), json!(["end_turn", null])),

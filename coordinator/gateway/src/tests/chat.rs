@@ -230,5 +230,6 @@ async fn a_bad_field_is_a_400_that_names_it() {
         let error = &answer.json(400)["error"];
         assert_eq!(error["param"], param, "{error}");
         assert_eq!(error["type"], "invalid_request_error");
+        assert_eq!(answer.text.contains("takes text only"), param.ends_with("content[0]"));
     }
 }

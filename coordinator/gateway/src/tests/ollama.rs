@@ -47,6 +47,12 @@ async fn a_chat_streams_unless_told_not_to_and_its_message_is_valid_as_history()
 }
 
 #[actix::test]
+async fn a_developer_is_the_system() {
+    let body = json!({"messages": [{"role": "developer", "content": "Be brief."}]});
+    assert_eq!(Cluster::agent().post(CHAT, body, &[END]).await.prompt(), "<system:Be brief.>");
+}
+
+#[actix::test]
 async fn generate_takes_a_templated_prompt_a_raw_one_or_none() {
     let mut cluster = Cluster::agent();
     let body = json!({"prompt": "Hi", "system": "Be brief.", "options": {"num_predict": 1}});

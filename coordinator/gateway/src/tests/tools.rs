@@ -96,6 +96,15 @@ async fn calls_can_be_limited_to_one_or_to_none() {
 }
 
 #[actix::test]
+async fn a_stop_string_does_not_turn_a_required_call_into_prose() {
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>";
+    let fields = with_tool(json!({"tool_choice": "required", "stop": "\n"}));
+    let choice = &Cluster::agent().chat(fields, &says(call)).await.json(200)["choices"][0];
+    assert_eq!(choice["finish_reason"], "tool_calls");
+    assert_eq!(choice["message"]["content"], Value::Null);
+}
+
+#[actix::test]
 async fn a_template_without_tools_refuses_them_unless_it_has_the_generic_format() {
     let mut cluster = Cluster::start();
     let answer = cluster.chat(with_tool(json!({})), &[]).await;

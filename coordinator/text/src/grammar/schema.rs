@@ -31,6 +31,8 @@ pub(super) fn check(schema: &Value, lexicon: &Lexicon) -> Result<(), String> {
         let cause = error.split_once("JSON schema: ").map_or(&*error, |(_, cause)| cause);
         match cause.split("; ").find_map(|line| line.strip_prefix("error: ")) {
             Some(fault) if cause.starts_with("regex") => format!("in a `pattern`, {fault}"),
+            _ if cause.starts_with("NoExtension") => "no value satisfies it".into(),
+            _ if cause.starts_with("panic") => "a keyword has a value that it cannot take".into(),
             _ => cause.split("; ").next().unwrap_or(cause).to_owned(),
         }
     })

@@ -188,6 +188,13 @@ fn what_cannot_be_enforced_is_refused_by_its_keyword() {
 }
 
 #[test]
+fn text_that_a_schema_forces_is_not_looked_through_ahead_of_the_output() {
+    let schema = json!({"type": "string", "pattern": "^a{1000000000}$"});
+    let demand = Demand { schema: Some(&schema), ..demand("hermes", &[], &CallChoice::Auto) };
+    assert!(Run::new(&lexicon(Markers::Control), demand, None).writes("\"aaaa"));
+}
+
+#[test]
 fn the_longest_chain_of_references_that_is_let_through_compiles() {
     let link = |n: usize| {
         (n.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", (n + 1) % 1360)}}))

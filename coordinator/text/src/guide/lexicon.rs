@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
+use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
 use super::GuideError;
@@ -65,7 +65,7 @@ pub(crate) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Resul
     })
 }
 
-fn build_factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, GuideError> {
+fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, GuideError> {
     let ends = tokenizer.end_tokens();
     let first_end = *ends.first().ok_or_else(|| GuideError::new("the model has no end token"))?;
     // A marked token matches only where a grammar names its id.
@@ -79,29 +79,11 @@ fn build_factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory, GuideError
     let size = tokenizer.vocabulary_size() as u32;
     let words: Vec<_> = (0..size).map(word).collect();
     let trie = TokTrie::from(&TokRxInfo::new(size, first_end), &words).with_eos_tokens(ends);
-    let environment: TokEnv = Arc::new(Environment { trie, tokenizer: Arc::clone(tokenizer) });
+    // With a real tokenizer llguidance would look ahead through all text that the grammar forces, at
+    // a cost that none of its limits bounds. Without one, the model chooses that text's tokens.
+    let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&environment).map_err(GuideError::new)?;
     let limits = factory.quiet().limits_mut();
     (limits.max_lexer_states, limits.verbose_errors) = (MAX_LEXER_STATES, false);
     Ok(factory)
-}
-
-struct Environment {
-    trie: TokTrie,
-    tokenizer: Arc<Tokenizer>,
-}
-
-impl TokenizerEnv for Environment {
-    fn tok_trie(&self) -> &TokTrie {
-        &self.trie
-    }
-
-    /// Text that a grammar forces gets the tokens that the model is used to, unless the tokenizer
-    /// would normalise it into other bytes.
-    fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
-        let usual = |text: &str| self.tokenizer.encode_fragment(text);
-        let tokens = self.trie.tokenize_with_greedy_fallback(bytes, usual);
-        let spelled = tokens.iter().flat_map(|&token| self.trie.token(token));
-        if spelled.eq(bytes) { tokens } else { self.trie.greedy_tokenize(bytes) }
-    }
 }

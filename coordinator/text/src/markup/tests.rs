@@ -1,10 +1,13 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::json;
 
 use super::Parsed::{CallArguments, CallName, Reasoning, Text};
 use super::samples::CALLS;
 use super::*;
-use crate::{ChatRequest, ZonedDateTime, reference};
+use crate::{ChatRequest, ChatTemplate, ZonedDateTime, reference};
 
 pub(crate) fn markup(format: &str) -> Markup {
     let reasoning = REASONING_FORMATS.iter().find(|it| it.name == format);
@@ -176,9 +179,8 @@ fn any_split_of_any_text_gives_the_same_events() {
     (0..3000).for_each(check_any_split);
 }
 
-#[test]
-#[ignore = "needs COVEY_REFERENCE"]
-fn calls_that_a_reference_template_writes_are_read_back() {
+/// Has each template of a folder write a call, reads that back, and gives each one's format.
+fn read_back_the_calls_of(templates: &Path) -> BTreeMap<String, Option<&'static str>> {
     let folder = reference::folder("templates");
     let requests = std::fs::read_to_string(folder.join("requests.json")).unwrap();
     let body = serde_json::from_str::<Value>(&requests).unwrap()["tool_result"].take();
@@ -187,16 +189,15 @@ fn calls_that_a_reference_template_writes_are_read_back() {
     let request = ChatRequest::from_json(&body).unwrap();
     let tokenizer = crate::fixtures::chatml();
 
-    let mut without_tools = Vec::new();
-    for path in folder.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+    let mut formats = BTreeMap::new();
+    for path in templates.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
         let name = path.file_name().unwrap().to_str().unwrap();
         let Some(name) = name.strip_suffix(".jinja") else { continue };
-        let template = reference::template(name);
+        let source = std::fs::read_to_string(&path).unwrap();
+        let template = ChatTemplate::new(&source, "<s>", "</s>").unwrap();
         let markup = template.markup(true);
-        let Some(format) = markup.tools else {
-            without_tools.push(name.to_owned());
-            continue;
-        };
+        formats.insert(name.to_owned(), markup.tool_format());
+        let Some(format) = markup.tools else { continue };
         let prompt = template.encode(&request, &tokenizer, &ZonedDateTime::now());
         let prompt = tokenizer.decode(&prompt.unwrap_or_else(|error| panic!("{name}: {error}")));
         assert!(prompt.contains("save_note") && prompt.contains("IC 1"), "{name}: {prompt}");
@@ -210,8 +211,23 @@ fn calls_that_a_reference_template_writes_are_read_back() {
         };
         assert_eq!(serde_json::from_str::<Value>(read).unwrap(), arguments, "{name}");
     }
-    without_tools.sort();
+    formats
+}
+
+#[test]
+#[ignore = "needs COVEY_REFERENCE"]
+fn calls_that_a_reference_template_writes_are_read_back() {
+    let formats = read_back_the_calls_of(&reference::folder("templates"));
+    let without_tools: Vec<_> = formats.iter().filter(|it| it.1.is_none()).map(|it| it.0).collect();
     let expected =
         ["HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"];
     assert_eq!(without_tools, expected);
+}
+
+#[test]
+#[ignore = "needs COVEY_REFERENCE, and the templates that .ci/install puts in COVEY_TEMPLATES"]
+fn calls_in_the_formats_that_the_reference_lacks_are_read_back() {
+    let folder = std::env::var_os("COVEY_TEMPLATES").expect("COVEY_TEMPLATES is set");
+    let formats: BTreeSet<_> = read_back_the_calls_of(folder.as_ref()).into_values().collect();
+    assert_eq!(formats, ["granite", "harmony", "minimax", "mistral-list"].map(Some).into());
 }

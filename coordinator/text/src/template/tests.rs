@@ -65,6 +65,15 @@ fn only_the_template_makes_control_tokens() {
 }
 
 #[test]
+fn a_chat_has_one_bos_though_the_tokenizer_would_add_another() {
+    let metadata = crate::fixtures::sentencepiece(&["▁", "a"]);
+    let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+    let template = ChatTemplate::for_model("{{ bos_token }}{{ messages[0].content }}", &metadata);
+    let tokens = template.unwrap().encode(&request(said("a")), &tokenizer, &ZonedDateTime::now());
+    assert_eq!((tokenizer.added_bos(), tokens.unwrap()), (Some(256), vec![256, 258, 259]));
+}
+
+#[test]
 fn a_calls_arguments_take_the_form_that_the_template_needs() {
     for arguments in [json!("{\"a\": 1}"), json!({"a": 1})] {
         let call = json!({"function": {"name": "f", "arguments": arguments}});

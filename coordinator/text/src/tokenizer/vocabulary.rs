@@ -80,9 +80,9 @@ impl<'a> Vocabulary<'a> {
         if metadata.optional(keys::ADD_BOS)?.unwrap_or(usually_adds_bos) {
             vocabulary.added_bos = bos;
         }
-        if metadata.optional(keys::ADD_EOS)? == Some(true) {
-            vocabulary.added_eos = vocabulary.token(metadata, keys::EOS)?;
-        }
+        let adds_eos = metadata.optional(keys::ADD_EOS)? == Some(true);
+        let eos = vocabulary.token(metadata, keys::EOS)?.filter(|_| adds_eos);
+        vocabulary.added_eos = vocabulary.token(metadata, keys::CLOSING)?.or(eos);
         // Were an end token user-defined, a message could end its own turn.
         for &token in &vocabulary.end_tokens {
             if let ty @ TokenType::UserDefined = &mut vocabulary.types[token as usize] {

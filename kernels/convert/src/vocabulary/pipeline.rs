@@ -79,6 +79,13 @@ pub(super) fn convert(
     let begins_with_special = |step: &&Value| step["single"][0].get("SpecialToken").is_some();
     let adds_bos = steps(&pipeline.post_processor, "processors").iter().any(begins_with_special);
     metadata.insert(keys::ADD_BOS, adds_bos);
+    let closing = steps(&pipeline.post_processor, "processors").into_iter().find_map(|step| {
+        let name = step["single"].as_array()?.last()?["SpecialToken"]["id"].as_str()?;
+        u32::try_from(step["special_tokens"][name]["ids"][0].as_u64()?).ok()
+    });
+    if let Some(token) = closing {
+        metadata.insert(keys::CLOSING, token);
+    }
     pipeline.added_tokens.into_iter().for_each(|added| table.add(added));
     Ok(())
 }

@@ -158,6 +158,44 @@ fn fp8_weights_are_multiplied_by_the_scale_of_their_block() {
 }
 
 #[test]
+fn an_embedding_checkpoint_keeps_its_pooling_and_its_closing_token() {
+    let Checkpoint { config, tensors } = Checkpoint::new();
+    let tensors = tensors.into_iter().map(|(name, it)| (name.replacen("model.", "", 1), it));
+    let folder = Checkpoint { config, tensors: tensors.collect() }.save(1);
+    fs::create_dir(folder.path().join("1_Pooling")).unwrap();
+    let pooling = json!({"pooling_mode_mean_tokens": false, "pooling_mode_lasttoken": true});
+    fs::write(folder.path().join("1_Pooling/config.json"), pooling.to_string()).unwrap();
+    let path = folder.path().join("tokenizer.json");
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    tokenizer["post_processor"] = json!({
+        "single": [{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "end"}}],
+        "special_tokens": {"end": {"ids": [7]}},
+    });
+    fs::write(path, tokenizer.to_string()).unwrap();
+
+    let file = convert(folder.path(), BlockType::F16, folder.path()).unwrap();
+    let header = GgufFile::read_header(file).unwrap();
+    assert_eq!(header.metadata.required("llama.pooling_type"), Ok(3u32));
+    assert_eq!(header.metadata.required("tokenizer.covey.closing_token_id"), Ok(7u32));
+}
+
+#[test]
+fn a_template_file_wins_unless_it_is_empty_and_every_listed_end_token_counts() {
+    let mut checkpoint = Checkpoint::new();
+    checkpoint.config["eos_token_id"] = json!(1);
+    let folder = checkpoint.save(1);
+    let write = |name, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    write("generation_config.json", r#"{"eos_token_id": [2, 3]}"#);
+    write("tokenizer_config.json", r#"{"chat_template": "old", "eos_token": "a"}"#);
+    write("chat_template.jinja", "new");
+    let header = Conversion::plan(folder.path(), BlockType::F16).unwrap().into_header();
+    assert_eq!(header.metadata.required("tokenizer.chat_template"), Ok("new"));
+    assert_eq!(header.metadata.required("tokenizer.covey.end_token_ids"), Ok(vec![1u32, 2, 3, 97]));
+    write("chat_template.jinja", "\n");
+    assert!(refusal(&folder).contains("chat_template.jinja"));
+}
+
+#[test]
 fn a_multimodal_checkpoint_gives_its_text_model() {
     let text = Checkpoint::new();
     let config = json!({"model_type": "llava", "text_config": text.config});

@@ -30,6 +30,18 @@ fn a_hit_reaches_the_very_token_where_prompts_part() {
 }
 
 #[test]
+fn a_cancelled_prefill_keeps_its_progress() {
+    let mut rig = Rig::new(config(2));
+    let id = rig.submit(request(text(0, 4000), 1));
+    rig.run_until(|rig| rig.pipeline.rows >= 2000);
+    rig.cancel(id);
+    rig.run();
+    let computed = rig.pipeline.rows as u32;
+    let kept = cached(&mut rig, text(0, 4000));
+    assert!(computed < 4000 && kept + 128 > computed, "{kept} of {computed}");
+}
+
+#[test]
 fn equal_tokens_after_a_different_start_are_no_hit() {
     let mut rig = Rig::new(config(1));
     cached(&mut rig, [text(0, 128), text(2, 200)].concat());
