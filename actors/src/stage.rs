@@ -11,6 +11,7 @@
 //! - `step`: a step on the wire.
 //! - `legacy`: KV on its way from a stage that is given up.
 //! - `survey`: a model's sizes and times on this node.
+//! - `packing`: what users are told of a KV type.
 //! - `profiles`: measured times, stored under a fingerprint of model and device.
 
 mod compute;
@@ -18,6 +19,7 @@ mod holding;
 mod lane;
 mod legacy;
 mod orders;
+mod packing;
 mod part;
 mod profiles;
 mod step;
@@ -26,6 +28,7 @@ mod survey;
 mod tests;
 
 pub use orders::{Change, Order, Orders};
+pub use packing::kv_notes;
 pub use survey::estimate_costs;
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
@@ -37,8 +40,7 @@ use covey_model::LoadError;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, Route,
     peer::{
-        self, Assign, StageReport, StateReply, Survey, Surveyed, stage_report::State,
-        surveyed::Outcome,
+        Assign, StageReport, StateReply, Survey, Surveyed, stage_report::State, surveyed::Outcome,
     },
 };
 use tokio::sync::{OnceCell, Semaphore, watch};
@@ -253,11 +255,9 @@ impl Handler<Reached> for StageWorker {
     }
 }
 
-fn kv_type(wire: peer::KvType) -> KvType {
-    match wire {
-        peer::KvType::F16 => KvType::F16,
-        peer::KvType::F32 => KvType::F32,
-    }
+fn kv_type(name: &str) -> Result<KvType, Failure> {
+    let parsed = if name.is_empty() { Ok(KvType::F16) } else { name.parse() };
+    parsed.map_err(|error| Failure::new(FailureKind::Invalid, error))
 }
 
 fn load_failure(error: impl Into<LoadError>) -> Failure {

@@ -154,7 +154,7 @@ impl Node {
             self.step(1).into(),
             self.assign().into(),
             Assign { legacy: Some(legacy), ..self.assign() }.into(),
-            Survey { id: 1, edition: edition.clone(), kv_type: 1 }.into(),
+            Survey { id: 1, edition: edition.clone(), kv_type: "f32".into() }.into(),
             ExpertCall { rows, experts: vec![1], sources: vec![0], ..Default::default() }.into(),
             ExpertReply { results: vec![0; 256].into(), ..Default::default() }.into(),
             StateRequest { layer: 1, first_unit: 1, units: 1, ..Default::default() }.into(),

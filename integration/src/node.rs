@@ -125,6 +125,13 @@ impl Node {
         Ok(command)
     }
 
+    /// Another program, run where this node is.
+    pub fn beside(&self, program: &str) -> Command {
+        let mut command = Command::new("env");
+        command.args(&self.launch.wrapper).arg(program);
+        command
+    }
+
     /// The output of a [`command`](Self::command) that must succeed.
     pub fn run(&self, arguments: &[&str]) -> Result<String> {
         stdout_of(&mut self.command(arguments)?)
@@ -187,9 +194,18 @@ impl Node {
 
     /// The most memory that it has had resident, as Linux counts it.
     pub fn peak_resident_bytes(&self) -> Result<u64> {
+        self.memory("VmHWM:")
+    }
+
+    /// What it has resident now.
+    pub fn resident_bytes(&self) -> Result<u64> {
+        self.memory("VmRSS:")
+    }
+
+    fn memory(&self, field: &str) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
         let line =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
+            status.lines().find_map(|line| line.strip_prefix(field)).context("no such field")?;
         Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
     }
 

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use reqwest::Url;
 
+use covey_backend::KvType;
+
 use crate::{
     bench::Workload,
     client::base_url,
@@ -49,6 +51,8 @@ pub enum Command {
     Experts(ExpertsCommand),
     /// Measure the prefill, decode and concurrent speed of any OpenAI-compatible server
     Bench(Bench),
+    /// Measure how well a model predicts a text, and what a KV type changes. Needs no node
+    Perplexity(Perplexity),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -147,6 +151,41 @@ pub struct Invite {
     /// A running node to shut out too. Repeatable
     #[arg(long, value_name = "NAME", requires = "rotate")]
     pub without: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Perplexity {
+    #[arg(help = MODEL_HELP)]
+    pub model: String,
+
+    /// A text file in UTF-8
+    pub file: PathBuf,
+
+    /// How keys and values are cached
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    pub kv_type: KvType,
+
+    /// Also give the KL divergence from this type's predictions
+    #[arg(long, value_name = "TYPE")]
+    pub against: Option<KvType>,
+
+    /// The tokens of each passage [default: 4096, or the trained length if that is less]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..))]
+    pub context: Option<u32>,
+
+    /// Stop after this many passages
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub passages: Option<u32>,
+
+    /// What a checkpoint is converted to [default: q8_0]
+    #[arg(long, value_name = "TYPE")]
+    pub quant: Option<String>,
+
+    #[command(flatten)]
+    pub format: Format,
+
+    #[command(flatten)]
+    pub machine: MachineFlags,
 }
 
 #[derive(Args)]

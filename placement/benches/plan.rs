@@ -54,7 +54,13 @@ fn office(seed: u64, layer_mb: u64, goal: Goal, spread: bool) -> Problem {
         nodes,
         links,
         kv_tokens: 16_384,
-        workload: Workload { goal, prompt_tokens: 256, chunk_tokens: 64, output_tokens: 512 },
+        workload: Workload {
+            goal,
+            prompt_tokens: 256,
+            chunk_tokens: 64,
+            output_tokens: 512,
+            drafts: None,
+        },
         spread,
         previous: Vec::new(),
     }

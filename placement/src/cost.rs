@@ -9,7 +9,7 @@
 
 use std::ops::Range;
 
-use crate::{Goal, Problem, Stage, problem::ring_of};
+use crate::{Drafts, Goal, Problem, Stage, problem::ring_of};
 
 /// Each stage must win this share of the best conceivable time. A smaller gain is within the error
 /// of the measurements, and not worth one more machine that can fail.
@@ -48,6 +48,8 @@ pub(crate) struct Tariff<'a> {
     prompt: f64,
     chunk: f64,
     output: f64,
+    /// A lone stream's decoding steps that are waited for, those that overlap, and the rows of each.
+    steps: (f64, f64, f64),
 }
 
 impl<'a> Tariff<'a> {
@@ -57,13 +59,17 @@ impl<'a> Tariff<'a> {
             Goal::Latency => 1,
             Goal::Throughput { streams } => streams.max(1),
         };
+        let (output, drafts) =
+            (f64::from(workload.output_tokens), workload.drafts.filter(|_| streams == 1));
+        let (waited, overlapped) = drafts.map_or((1.0, 0.0), Drafts::windows);
         Self {
+            steps: (output * waited, output * overlapped, drafts.map_or(1, |it| it.rows).into()),
             problem,
             stages: stages as f64,
             streams: streams.into(),
             prompt: workload.prompt_tokens.into(),
             chunk: workload.chunk_tokens.min(workload.prompt_tokens).into(),
-            output: workload.output_tokens.into(),
+            output,
         }
     }
 
@@ -95,7 +101,8 @@ impl<'a> Tariff<'a> {
         let row = self.problem.model.cut_bytes_per_token as f64;
         if self.streams == 1.0 {
             return Charge {
-                serial: self.output * link.crossing_us(row) + link.crossing_us(self.chunk * row),
+                serial: self.steps.0 * link.crossing_us(self.steps.2 * row)
+                    + link.crossing_us(self.chunk * row),
                 busy: link.sending_us((self.prompt - self.chunk) * row),
             };
         }
@@ -107,7 +114,7 @@ impl<'a> Tariff<'a> {
 
     /// The way from the scheduler to the first stage, or back from the last.
     pub fn leg_us(&self, node: usize) -> f64 {
-        self.output * self.problem.nodes[node].scheduler_round_trip_us / 2.0 / self.streams
+        self.steps.0 * self.problem.nodes[node].scheduler_round_trip_us / 2.0 / self.streams
     }
 
     /// All the messages around a ring, wherever its cuts are.
@@ -152,9 +159,11 @@ impl<'a> Tariff<'a> {
     fn compute(&self, lone_us: f64, batched_us: f64, prompt_us: f64) -> Charge {
         if self.streams == 1.0 {
             // The first chunk passes every stage, and the rest follow at the slowest one's pace.
+            let (waited, overlapped, rows) = self.steps;
+            let step_us = lone_us + (rows - 1.0) * batched_us;
             return Charge {
-                serial: self.output * lone_us + self.chunk * prompt_us,
-                busy: (self.prompt - self.chunk) * prompt_us,
+                serial: waited * step_us + self.chunk * prompt_us,
+                busy: overlapped * step_us + (self.prompt - self.chunk) * prompt_us,
             };
         }
         let token_us = (lone_us + (self.batch() - 1.0) * batched_us) / self.batch();

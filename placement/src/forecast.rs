@@ -1,6 +1,6 @@
 //! A plan's predicted speed, for one stream.
 
-use crate::{Goal, Problem, Stage, Workload};
+use crate::{Drafts, Goal, Problem, Stage, Workload};
 
 impl Problem {
     /// One stage's share of a decoded token.
@@ -22,10 +22,34 @@ impl Problem {
         stages.iter().map(|stage| self.decode_us(stage)).sum::<f64>() + self.travel_us(stages)
     }
 
+    /// What one more row adds to a step's way.
+    pub fn row_us(&self, stages: &[Stage]) -> f64 {
+        stages.iter().map(|it| self.nodes[it.node].time(it.layers.clone()).prefill_us).sum()
+    }
+
+    /// The mean time for a token with drafts, each of which takes `draft_us` to make.
+    pub fn drafted_token_us(&self, stages: &[Stage], drafts: Drafts, draft_us: f64) -> f64 {
+        let workload = Workload {
+            goal: Goal::Latency,
+            prompt_tokens: 0,
+            chunk_tokens: 0,
+            output_tokens: 1,
+            drafts: Some(drafts),
+        };
+        let ((waited, overlapped), rows) = (drafts.windows(), f64::from(drafts.rows));
+        Self { workload, ..self.clone() }.request_us(stages)
+            + draft_us * (waited * (rows - 1.0) + overlapped * rows)
+    }
+
     /// From submitting a prompt, which passes in chunks, to its first token.
     pub fn first_token_us(&self, stages: &[Stage], prompt_tokens: u32, chunk_tokens: u32) -> f64 {
-        let workload =
-            Workload { goal: Goal::Latency, prompt_tokens, chunk_tokens, output_tokens: 0 };
+        let workload = Workload {
+            goal: Goal::Latency,
+            prompt_tokens,
+            chunk_tokens,
+            output_tokens: 0,
+            drafts: None,
+        };
         let head_us = stages.last().map_or(0.0, |stage| self.nodes[stage.node].head_us);
         Self { workload, ..self.clone() }.request_us(stages) + self.legs_us(stages) + head_us
     }

@@ -38,6 +38,6 @@ pub use experts::{
     place_experts,
 };
 pub use memory::{Shortfall, pack, pack_along};
-pub use problem::{Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage, Workload};
+pub use problem::{Drafts, Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage, Workload};
 pub use search::{Placement, place, place_from};
 pub use unused::{Unused, why_unused};

@@ -96,6 +96,26 @@ pub struct Workload {
     pub chunk_tokens: u32,
     /// The length of its answer.
     pub output_tokens: u32,
+    /// How a lone stream's answer is drafted.
+    pub drafts: Option<Drafts>,
+}
+
+/// Drafts that are checked in windows, enough of which are in flight to fill the stages.
+#[derive(Clone, Copy, Debug)]
+pub struct Drafts {
+    /// The chance that one is right, below 1.
+    pub acceptance: f64,
+    /// The tokens of a window.
+    pub rows: u32,
+}
+
+impl Drafts {
+    /// For each token: the windows that follow a miss, and so are waited for all the way; and those
+    /// that follow a right one, at the pace of the slowest stage.
+    pub(crate) fn windows(self) -> (f64, f64) {
+        let (misses, whole) = (1.0 - self.acceptance, self.acceptance.powi(self.rows as i32));
+        (misses, misses * whole / (1.0 - whole))
+    }
 }
 
 /// What a plan minimises.

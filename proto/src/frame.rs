@@ -60,6 +60,7 @@ bodies! {
     StepResult => Coordinator,
     Submit => Coordinator,
     Cancel => Coordinator,
+    Draft => Coordinator,
     Surveyed => Coordinator,
     ClusterView => Coordinator,
     AdminCall => Coordinator,

@@ -45,3 +45,6 @@ mod generated {
         }
     }
 }
+
+/// The most drafts that a window may be given.
+pub const MAX_DRAFT_DEPTH: u32 = 63;

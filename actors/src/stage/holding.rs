@@ -161,11 +161,13 @@ impl Holding {
         };
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;
-        let (ty, state) = (kv_type(plan.kv_type()), plan.state.unwrap_or_default());
-        let [pages, window_pages, slots] =
-            [plan.kv_pages, state.window_pages, state.slots].map(|count| count as usize);
-        let pools = Pools { pages, window_pages, slots };
-        let states = spec.states(layers.clone(), ty).map(|(_, state)| state.bytes(pools));
+        let (ty, state) = (kv_type(&plan.kv_type)?, plan.state.unwrap_or_default());
+        let [pages, window_pages, tail_pages, slots] =
+            [plan.kv_pages, state.window_pages, state.tail_pages, state.slots]
+                .map(|count| count as usize);
+        let pools = Pools { pages, window_pages, tail_pages, slots };
+        let states =
+            spec.stage_states(layers.clone(), ty, plan.mtp).map(|(_, state)| state.bytes(pools));
         let lend = Lend { ty, pools, bytes: states.fold(0, u64::saturating_add) };
         let share = order.share(self.shared.mesh.id()).map(|(share, _)| share);
         let cache_bytes = share.map(|share| share.cache_bytes);
@@ -176,7 +178,7 @@ impl Holding {
             ));
         }
         let sizes = Sizes::new(&self.shared.cpu, &header, &spec)?;
-        let bytes = sizes.part_bytes(&spec, layers.clone(), cache_bytes);
+        let bytes = sizes.part_bytes(&spec, layers.clone(), cache_bytes, plan.mtp);
         let extents = spec.part_extents(&header, layers.clone(), share.map(|it| &it.experts[..]));
         Ok(Needs { bytes, lend, reads: (header, extents) })
     }
@@ -217,7 +219,8 @@ impl Holding {
         }
 
         let experts = if plan.experts.is_some() { Experts::Outside } else { Experts::Inside };
-        let limits = Limits { max_rows: plan.step_rows(), context: plan.context, experts };
+        let limits =
+            Limits { max_rows: plan.step_rows(), context: plan.context, experts, mtp: plan.mtp };
         let reservation = match self.weights.take() {
             Some(mut it) if it.stamp == stamp => {
                 if it.executor.set_limits(limits) {

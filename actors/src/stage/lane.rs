@@ -55,6 +55,8 @@ struct Scratch {
 struct Trip {
     step: Step,
     arrived: Instant,
+    /// When it had its turn.
+    started: Instant,
     accounts: Accounts,
     passage: Passage<Cpu>,
     errand: Option<Errand>,
@@ -123,6 +125,7 @@ impl Lane {
             && let Some(mut passage) = self.idle.pop()
             && let Some((mut step, arrived)) = self.waiting.pop_front()
         {
+            let started = Instant::now();
             let (kv, activations) = (&self.course.kv.store, &mut self.scratch.activations);
             let begun = take_activations(&mut step, activations).and_then(|()| {
                 with_step(&step, activations, |step| executor.begin(kv, step, &mut passage))
@@ -130,18 +133,31 @@ impl Lane {
             });
             let (accounts, outcome) =
                 (step.accounts.take().unwrap_or_default(), begun.map(|()| false));
-            self.open.push_back(Trip { step, arrived, accounts, passage, errand: None, outcome });
+            self.open.push_back(Trip {
+                step,
+                arrived,
+                started,
+                accounts,
+                passage,
+                errand: None,
+                outcome,
+            });
         }
     }
 
     fn end(&mut self, trip: Trip, executor: &Executor<Cpu>) {
-        let Trip { mut step, arrived, mut accounts, mut passage, outcome, .. } = trip;
-        let (Course { mesh, epoch, next, .. }, id) = (&self.course, step.id);
+        let Trip { mut step, arrived, started, mut accounts, mut passage, outcome, .. } = trip;
+        let (Course { mesh, epoch, next, kv, .. }, id) = (&mut self.course, step.id);
         let send = |body: Body| {
             mesh.send(*next, body).map_err(|error| Failure::new(FailureKind::Unavailable, error))
         };
         let sent = outcome.and_then(|_| {
-            let output = with_step(&step, &[], |step| executor.finish(step, &mut passage));
+            let output =
+                with_step(&step, &[], |step| executor.finish(&mut kv.store, step, &mut passage))
+                    .map_err(run_failure)?;
+            let work_us = started.elapsed().as_micros() as u64;
+            accounts.work_us = accounts.work_us.saturating_add(work_us);
+            accounts.longest_us = accounts.longest_us.max(work_us);
             accounts.held_us =
                 accounts.held_us.saturating_add(arrived.elapsed().as_micros() as u64);
             step.accounts = Some(accounts);

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use covey_model::{Pools, spec::State};
+use covey_model::{Pools, Units, spec::State};
 use covey_proto::{
     Failure, FailureKind, NodeId,
     peer::{Legacy, StateReply, StateRequest},
@@ -25,53 +25,62 @@ pub(super) async fn copy(
     kv: &mut KvLease,
     new: Vec<(usize, State)>,
 ) -> Result<(), Failure> {
-    let [pages, window_pages, slots] =
-        [legacy.pages, legacy.window_pages, legacy.slots].map(|count| count as usize);
+    let [pages, window_pages, tail_pages, slots] =
+        [legacy.pages, legacy.window_pages, legacy.tail_pages, legacy.slots]
+            .map(|count| count as usize);
     let pools = kv.store.pools();
-    let runs = new.into_iter().flat_map(|(layer, kind)| {
+    let sections = new.into_iter().flat_map(|(layer, kind)| {
         let written = match kind.is_in_window_pages(pools) {
             true => window_pages,
-            false => kind.units(Pools { pages, window_pages: 0, slots }),
+            false => kind.units(Pools { pages, slots, ..Pools::default() }),
         };
-        let (end, step) = (written.min(kind.units(pools)) as u32, units_per_reply(kind));
-        (0..end).step_by(step as usize).map(move |first| (layer, first..end.min(first + step)))
+        let main = (layer, false, written.min(kind.units(pools)), kind.unit_bytes());
+        [main, (layer, true, tail_pages.min(pools.tail_pages), kind.tail_bytes())]
     });
-    let replies = stream::iter(runs).map(async |(layer, units)| {
-        // The first that has the layer, or that follows it and so has a copy of what it lent.
-        let donor = legacy.donors.iter().find(|donor| layer < donor.layers().end);
-        let (epoch, first_unit, count) = (legacy.epoch, units.start, units.len() as u32);
-        let request =
-            |id| StateRequest { id, epoch, layer: layer as u32, first_unit, units: count };
-        let donor = donor.and_then(|donor| donor.node).ok_or_else(lacking)?;
+    let runs =
+        sections.filter(|&(.., bytes)| bytes > 0).flat_map(|(layer, is_tail, count, bytes)| {
+            let (end, step) = (count as u32, (REPLY_BYTES / bytes).max(1));
+            let ids = (0..end).step_by(step).map(move |first| first..end.min(first + step as u32));
+            ids.map(move |ids| Units { layer, is_tail, ids })
+        });
+    let replies = stream::iter(runs).map(async |wanted| {
+        // The first that has the layer, or that follows it and so has a copy of what it lent. An MTP
+        // head is with the last.
+        let donor = legacy.donors.iter().find(|donor| wanted.layer < donor.layers().end);
+        let donor =
+            donor.or(legacy.donors.last()).and_then(|donor| donor.node).ok_or_else(lacking)?;
+        let (epoch, first_unit, units) = (legacy.epoch, wanted.ids.start, wanted.ids.len() as u32);
+        let (layer, is_tail) = (wanted.layer as u32, wanted.is_tail);
+        let request = |id| StateRequest { id, epoch, layer, first_unit, units, is_tail };
         let reply = shared.states.ask(donor, ANSWER_LIMIT, request).await?;
-        reply.failure.map_or(Ok((layer, units, reply.data)), Err)
+        reply.failure.map_or(Ok((wanted, reply.data)), Err)
     });
     let mut replies = std::pin::pin!(replies.buffered(WINDOW));
-    while let Some((layer, units, data)) = replies.next().await.transpose()? {
-        kv.store.write(&shared.cpu, layer, units, &data).ok_or_else(lacking)?;
+    while let Some((units, data)) = replies.next().await.transpose()? {
+        kv.store.write(&shared.cpu, &units, &data).ok_or_else(lacking)?;
     }
     Ok(())
 }
 
 /// Answers a request from the stage that this node still holds under its epoch.
 pub(super) async fn serve(shared: Arc<Shared>, from: NodeId, request: StateRequest) {
-    let StateRequest { id, epoch, layer, first_unit, units } = request;
+    let StateRequest { id, epoch, layer, first_unit, units, is_tail } = request;
     let cpu = Arc::clone(&shared.cpu);
     let read = shared.compute.call(move |parts| {
         let store = &parts.get(&epoch?)?.stage.as_ref()?.kv().store;
-        let (_, kind) = store.kinds().into_iter().find(|(own, _)| *own == layer as usize)?;
-        let end = first_unit.checked_add(units).filter(|_| units <= units_per_reply(kind))?;
-        store.read(&cpu, layer as usize, first_unit..end)
+        let wanted = Units {
+            layer: layer as usize,
+            is_tail,
+            ids: first_unit..first_unit.checked_add(units)?,
+        };
+        store.bytes_of(&wanted).filter(|&bytes| units == 1 || bytes <= REPLY_BYTES)?;
+        store.read(&cpu, &wanted)
     });
     let reply = match read.await.and_then(|data| data.ok_or_else(lacking)) {
         Ok(data) => StateReply { id, data: data.into(), failure: None },
         Err(failure) => StateReply { id, failure: Some(failure), ..StateReply::default() },
     };
     shared.mesh.send(from, reply).ok();
-}
-
-fn units_per_reply(kind: State) -> u32 {
-    (REPLY_BYTES / kind.unit_bytes().max(1)).max(1) as u32
 }
 
 fn lacking() -> Failure {

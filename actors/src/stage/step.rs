@@ -62,7 +62,17 @@ fn span(span: &peer::Span) -> Span<'_> {
         tokens: &span.tokens,
         pages: &span.pages,
         window_pages: &span.window_pages,
-        slots: Slots { from: span.from_slot, to: span.to_slot },
+        tail_pages: &span.tail_pages,
+        first_tail_page: span.first_tail_page,
+        slots: Slots {
+            from: span.from_slot,
+            to: span.to_slot,
+            replayed: span.replayed,
+            undoable: span.undoable,
+        },
+        checked: span.checked as usize,
+        wanted_drafts: span.wanted_drafts as usize,
+        next_token: span.next_token,
         draw: span.draw,
         scored: &span.scored,
         sampling: span.sampling.as_ref().map(|it| sampling(it, &span.steering)).unwrap_or_default(),
@@ -91,9 +101,13 @@ fn sampling(wire: &peer::Sampling, steering: &Option<peer::Steering>) -> Samplin
     }
 }
 
-fn span_result(SpanResult { scored, drawn, pooled }: SpanResult) -> peer::SpanResult {
+fn span_result(
+    SpanResult { scored, agreed, drafts, drawn, pooled }: SpanResult,
+) -> peer::SpanResult {
     peer::SpanResult {
         scored: scored.into_iter().map(token).collect(),
+        agreed: agreed.into_iter().map(token).collect(),
+        drafts: drafts.iter().map(|it| it.id).collect(),
         drawn: drawn.map(token),
         pooled,
     }

@@ -3,19 +3,24 @@
 use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
-use covey_backend::KvType;
+use covey_backend::{KvType, PAGE_TOKENS};
 use covey_cpu::{Cpu, Limits};
 use covey_formats::{
-    Header,
-    vocabulary::{PreTokenizer, keys},
+    Header, Strings,
+    vocabulary::{PreTokenizer, TokenType, keys},
 };
 use covey_model::{Footprint, Spec, Timing, spec::State};
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
-    peer::{self, ExpertCosts, LayerCosts, ModelCosts, Survey},
+    peer::{ExpertCosts, LayerCosts, ModelCosts, Survey},
 };
 
-use super::{Shared, compute::crashed, kv_type, load_failure};
+use super::{
+    Shared,
+    compute::crashed,
+    kv_type, load_failure,
+    packing::{kv_notes, packed_sizes},
+};
 use crate::{
     experts::disk_bytes_per_second,
     weights::{Described, Digest},
@@ -56,11 +61,20 @@ impl Sizes {
 
     /// What the planner counts for a node with these layers, less their KV. With `cache_bytes`,
     /// experts are held apart, in that much memory.
-    pub fn part_bytes(&self, spec: &Spec, layers: Range<usize>, cache_bytes: Option<u64>) -> u64 {
+    pub fn part_bytes(
+        &self,
+        spec: &Spec,
+        layers: Range<usize>,
+        cache_bytes: Option<u64>,
+        mtp: bool,
+    ) -> u64 {
         let Footprint { layer_bytes, expert_bytes, .. } = &self.footprint;
         let holds = |layer: usize, bytes: u64| if layers.contains(&layer) { bytes } else { 0 };
         let ends = holds(0, self.footprint.embedding_bytes)
-            + holds(layer_bytes.len() - 1, self.footprint.head_bytes);
+            + holds(
+                layer_bytes.len() - 1,
+                self.footprint.head_bytes + self.footprint.mtp_bytes * u64::from(mtp),
+            );
         let own = spec.expert_counts().enumerate().map(|(layer, count)| {
             let apart = cache_bytes.map_or(0, |_| expert_bytes[layer] * count as u64);
             holds(layer, layer_bytes[layer] - apart)
@@ -72,14 +86,15 @@ impl Sizes {
 }
 
 pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCosts, Failure> {
-    let ty = kv_type(survey.kv_type());
+    let ty = kv_type(&survey.kv_type)?;
     let edition = survey.edition.unwrap_or_default();
     let described = shared.store.describe(&edition).await?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
     check_pre_tokenizer(&described.header)?;
+    kv_notes(&spec, ty)?;
     let sizes = Sizes::new(&shared.cpu, &described.header, &spec)?;
     let mut costs = match timing(&shared, &described.digest, &spec, &sizes.footprint, ty).await {
-        Ok(timing) => report(&described, &spec, &sizes, &timing, ty),
+        Ok(timing) => report(&described, &spec, &sizes, &timing, ty)?,
         Err(failure) if failure.kind() == FailureKind::Unavailable => ModelCosts {
             source: Some(described.source.clone()),
             header_digest: Bytes::copy_from_slice(&described.digest),
@@ -111,17 +126,30 @@ fn check_pre_tokenizer(header: &Header) -> Result<(), Failure> {
     Ok(())
 }
 
+/// Control and padding tokens are left out, since sizes of one family differ in them.
+fn vocabulary_digest(Header { metadata, .. }: &Header) -> Bytes {
+    let tokens = metadata.optional::<&Strings>(keys::TOKENS).ok().flatten();
+    let types = metadata.optional::<Vec<i32>>(keys::TYPES).ok().flatten().unwrap_or_default();
+    let mut hasher = blake3::Hasher::new();
+    for (id, token) in tokens.into_iter().flat_map(Strings::iter).enumerate() {
+        if types.get(id).is_none_or(|&kind| kind == TokenType::Normal as i32) {
+            hasher.update(&(id as u64).to_le_bytes()).update(token.as_bytes());
+        }
+    }
+    Bytes::copy_from_slice(hasher.finalize().as_bytes())
+}
+
 /// What a model would cost a machine that is only described, with this machine's layouts.
 pub fn estimate_costs(
     cpu: &Cpu,
     described: &Described,
-    ty: peer::KvType,
+    ty: &str,
     limits: Limits,
 ) -> Result<ModelCosts, Failure> {
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
     let timing =
         Timing::estimate(&spec, limits.read_bytes_per_second, limits.int8_operations_per_second);
-    Ok(report(described, &spec, &Sizes::new(cpu, &described.header, &spec)?, &timing, kv_type(ty)))
+    report(described, &spec, &Sizes::new(cpu, &described.header, &spec)?, &timing, kv_type(ty)?)
 }
 
 fn report(
@@ -130,7 +158,7 @@ fn report(
     sizes: &Sizes,
     timing: &Timing,
     ty: KvType,
-) -> ModelCosts {
+) -> Result<ModelCosts, Failure> {
     let Sizes { ref footprint, expert_scratch_bytes, cut_bytes_per_token, text_bytes } = *sizes;
     let lenders: Vec<_> = spec.layers.iter().filter_map(|layer| layer.mixer.lender()).collect();
     let layer = |index: usize| {
@@ -159,9 +187,21 @@ fn report(
             window,
             slot_bytes,
             is_lent: lenders.contains(&index),
+            tail_bytes_per_token: state.map_or(0, |it| (it.tail_bytes() / PAGE_TOKENS) as u64),
+            packed_bytes_per_token: packed_sizes(own)
+                .filter(|_| !matches!(ty, KvType::Packed(_)))
+                .collect(),
         }
     };
-    ModelCosts {
+    let mtp = spec.mtp.as_deref().map(|mtp| LayerCosts {
+        weight_bytes: footprint.mtp_bytes,
+        kv_bytes_per_token: mtp.state().bytes_per_token(),
+        ..LayerCosts::default()
+    });
+    Ok(ModelCosts {
+        mtp,
+        vocabulary_digest: vocabulary_digest(&described.header),
+        kv_notes: kv_notes(spec, ty)?,
         source: Some(described.source.clone()),
         header_digest: Bytes::copy_from_slice(&described.digest),
         trained_context: spec.trained_context,
@@ -176,7 +216,7 @@ fn report(
         hidden_size: spec.hidden_size() as u32,
         expert_scratch_bytes,
         ..ModelCosts::default()
-    }
+    })
 }
 
 /// Measures on the compute thread, where no step competes for the cores, in memory that is spare.

@@ -72,7 +72,7 @@ impl Lab {
             Survey {
                 id: 9,
                 edition: Some(Edition { source: Some(source), ..Edition::default() }),
-                kv_type: 0,
+                kv_type: String::new(),
             },
         );
         match self.inbox.next().await.body {
@@ -106,7 +106,7 @@ impl Lab {
             stages: cut.iter().map(stage).collect(),
             context: 256,
             kv_pages: PAGES,
-            state: Some(peer::StatePools { slots: 1, ..Default::default() }),
+            state: Some(covey_proto::peer::StatePools { slots: 1, ..Default::default() }),
             experts: self.experts.clone(),
             ..Plan::default()
         };

@@ -7,8 +7,12 @@ use covey_proto::{
     peer::{Gossip, StoredState, admin_reply::Reply},
 };
 
+/// What schedulers address each other as, about drafts. It is no node's id.
+pub const DRAFTS: NodeId = NodeId { word0: u64::MAX, word1: 0, word2: 0, word3: 0 };
+
 /// One effect. A driver carries them out in order.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "nearly every action is the large one, a send")]
 pub enum Action {
     /// Send on the data plane. A failure needs no report: it shows as a change of the link's serial.
     Send {

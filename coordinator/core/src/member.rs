@@ -16,7 +16,7 @@ use covey_proto::{
 use covey_text::Guide;
 
 use crate::{
-    action::{Action, Outbox},
+    action::{Action, DRAFTS, Outbox},
     catalog::Catalog,
     election::Election,
     leader::{self, Leader, World},
@@ -92,7 +92,12 @@ impl Member {
 
     /// The next thing to do.
     pub fn poll_action(&mut self) -> Option<Action> {
-        self.out.pop()
+        self.out.pop().map(|action| match action {
+            Action::Send { to: DRAFTS, body } => {
+                Action::Send { to: self.members.me(), body: leader::draft(body).into() }
+            }
+            action => action,
+        })
     }
 
     /// What this node's gateway may offer; `None` while it has no coordinator.
@@ -154,12 +159,18 @@ impl Member {
 
     /// Takes another node's gossip.
     pub fn handle_gossip(&mut self, from: NodeId, gossip: Gossip, now: Duration) {
-        match gossip.body {
+        let is_news = match gossip.body {
             Some(gossip::Body::Heartbeat(beat)) => self.members.handle_heartbeat(from, beat, now),
-            Some(gossip::Body::Catalog(catalog)) => self.catalog.merge(catalog),
-            None => {}
+            Some(gossip::Body::Catalog(catalog)) => {
+                self.catalog.merge(catalog);
+                true
+            }
+            None => false,
+        };
+        // Most heartbeats can wait for the next tick, whose work grows with the cluster.
+        if is_news {
+            self.handle_time(now);
         }
-        self.handle_time(now);
     }
 
     /// Takes the mesh's data connections, each with its serial.
@@ -227,6 +238,9 @@ impl Member {
             }
             (Body::Cancel(cancel), Some(leader)) => {
                 return leader.handle_cancel(from, cancel.request, now, out);
+            }
+            (Body::Draft(draft), Some(leader)) if from == self.members.me() => {
+                return leader.handle_draft(draft, now, out);
             }
             (Body::Submit(submit), None) => leader::refuse(from, &submit, leadership_lost(), out),
             (Body::Surveyed(surveyed), Some(leader)) => leader.handle_surveyed(from, surveyed),

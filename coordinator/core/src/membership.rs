@@ -77,19 +77,28 @@ impl Members {
         self.me
     }
 
-    /// Records a heartbeat, unless a later one from the same run of that node came first.
-    pub fn handle_heartbeat(&mut self, from: NodeId, heartbeat: Heartbeat, now: Duration) {
+    /// Records a heartbeat, unless a later one from the same run of that node came first. Says
+    /// whether it has more than measurements and a sign of life.
+    pub fn handle_heartbeat(&mut self, from: NodeId, heartbeat: Heartbeat, now: Duration) -> bool {
         let incarnation = |beat: &Heartbeat| beat.card.as_ref().map(|card| card.incarnation);
         let known = self.heard.get(&from);
         let overtaken = known.is_some_and(|known| {
             incarnation(&known.heartbeat) == incarnation(&heartbeat)
                 && known.heartbeat.sequence >= heartbeat.sequence
         });
+        let is_same = |Heard { heartbeat: old, .. }: &Heard| {
+            (old.stance, old.presence, &old.catalog_digest)
+                == (heartbeat.stance, heartbeat.presence, &heartbeat.catalog_digest)
+                && (&old.card, &old.connections) == (&heartbeat.card, &heartbeat.connections)
+                && (&old.stages, &old.stocks) == (&heartbeat.stages, &heartbeat.stocks)
+        };
+        let is_news = !(self.is_heard(from, now) && known.is_some_and(is_same));
         if !overtaken {
             self.absent.remove(&from);
             let first_at = known.map_or(now, |known| known.first_at);
             self.heard.insert(from, Heard { heartbeat, first_at, last_at: now });
         }
+        is_news && !overtaken
     }
 
     /// Discounts a `pause` in which this node was not listening, and so could hear nobody.

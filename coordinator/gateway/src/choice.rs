@@ -143,6 +143,8 @@ impl Choice {
         }
         totals.output_tokens += self.output_len;
         totals.reasoning_tokens += self.reasoning_len;
+        totals.drafted_tokens += finished.drafted as usize;
+        totals.accepted_tokens += finished.accepted as usize;
         totals.prompt_time = totals.prompt_time.max(Duration::from_micros(finished.prompt_us));
         totals.output_time = totals.output_time.max(Duration::from_micros(finished.predicted_us));
         let traffic = finished.traffic.unwrap_or_default();

@@ -52,6 +52,9 @@ pub(crate) struct Totals {
     pub output_tokens: usize,
     /// A part of the output.
     pub reasoning_tokens: usize,
+    /// The drafts that were checked, and those that were right.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
     /// Choices run side by side, so both times are those of the slowest.
     pub prompt_time: Duration,
     pub output_time: Duration,

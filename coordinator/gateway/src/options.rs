@@ -12,6 +12,7 @@ use crate::{
     request::Prompt,
     sampling::{COUNT_PENALTY, PROBABILITY, REPEAT_PENALTY, SamplingOptions, TEMPERATURE},
 };
+use covey_proto::MAX_DRAFT_DEPTH;
 
 /// A field that would change what an answer means, so that ignoring it would mislead.
 pub(crate) struct Refusal {
@@ -116,4 +117,9 @@ pub(crate) fn read_prompts(fields: &mut Fields, name: &str) -> Result<Vec<Prompt
             return Err(expected(name, wanted, &prompt));
         }
     })
+}
+
+pub(crate) fn read_draft_depth(fields: &mut Fields) -> Result<Option<u32>, ApiError> {
+    let depth = fields.take_integer("draft_depth", 0..=MAX_DRAFT_DEPTH.into())?;
+    Ok(depth.map(|depth| depth as u32))
 }

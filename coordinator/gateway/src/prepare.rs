@@ -56,6 +56,7 @@ pub(crate) fn prepare(
                 end_tokens: end_tokens.to_vec(),
                 score_prompt: request.echo && top_logprobs.is_some(),
                 guidance: guidance.clone(),
+                draft_depth: request.draft_depth,
                 ..Submit::default()
             };
             job.choices.push(Choice::new(

@@ -20,6 +20,8 @@ pub(crate) struct Request {
     pub stops: Vec<String>,
     /// The model's end tokens end nothing.
     pub ignore_eos: bool,
+    /// Fixes the drafts in a window. 0 is none.
+    pub draft_depth: Option<u32>,
     /// Present when log-probabilities are wanted: how many of the likeliest tokens come with each.
     pub top_logprobs: Option<u32>,
     /// Each choice begins with its prompt.
@@ -41,6 +43,7 @@ impl Request {
             sampling: SamplingOptions::default(),
             stops: Vec::new(),
             ignore_eos: false,
+            draft_depth: None,
             top_logprobs: None,
             echo: false,
             may_cut: false,

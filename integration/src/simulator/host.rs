@@ -96,7 +96,7 @@ impl Host {
         let Some(process) = &mut self.process else { return Ok(()) };
         let now = wire.now - process.started + process.skew;
         input(process, now);
-        process.follow_view(node, wire, now);
+        process.follow_view(node, wire, now, !self.streams.is_empty());
         while let Some(action) = process.member.poll_action() {
             match action {
                 Action::Send { to, body } => {
@@ -127,7 +127,7 @@ impl Host {
 }
 
 impl Process {
-    fn follow_view(&mut self, node: usize, wire: &Wire, now: Duration) {
+    fn follow_view(&mut self, node: usize, wire: &Wire, now: Duration, has_clients: bool) {
         let view = self.member.view();
         let upstream = view.and_then(|view| {
             let coordinator = view.coordinator?;
@@ -137,7 +137,7 @@ impl Process {
         });
         self.flights.handle_upstream(upstream, now);
         self.flights.handle_isolation(
-            &view.map_or_else(|| self.member.isolation(now), |_| String::new()),
+            &if view.is_none() && has_clients { self.member.isolation(now) } else { String::new() },
             now,
         );
         self.flights.handle_time(now, |name| {

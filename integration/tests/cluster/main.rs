@@ -5,6 +5,7 @@
 mod bits;
 mod clients;
 mod described;
+mod drafts;
 mod experts;
 mod failover;
 mod joining;
@@ -14,6 +15,7 @@ mod networks;
 mod pinning;
 mod real_models;
 mod serving;
+mod speculation;
 mod streams;
 mod support;
 mod vocabularies;

@@ -36,11 +36,12 @@ const CHOSEN: usize = 8;
 fn traces(file: GgufFile) -> Vec<Vec<u32>> {
     let tokenizer = Tokenizer::from_metadata(&file.header().metadata).unwrap();
     let cpu = Arc::new(Cpu::new(2, Isa::best()).unwrap());
-    let limits = Limits { max_rows: 64, context: 128, experts: Experts::Inside };
+    let limits = Limits { max_rows: 64, context: 128, experts: Experts::Inside, mtp: false };
     let mut executor = Executor::new(Arc::clone(&cpu), Arc::new(file), limits).unwrap();
     executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
-    let mut kv =
-        executor.new_kv(KvType::F16, Pools { pages: 1, window_pages: 0, slots: 0 }).unwrap();
+    let mut kv = executor
+        .new_kv(KvType::F16, Pools { pages: 1, window_pages: 0, tail_pages: 0, slots: 0 })
+        .unwrap();
     let (mut passage, mut choices) = (Passage::new(&*cpu), Vec::new());
     let trace = |prompt: &str| {
         let mut tokens = tokenizer.encode_prompt(&format!("Question: {prompt}\nAnswer:"));
@@ -65,7 +66,9 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
                     choices.iter().map(|it| (passage.layer() * EXPERTS) as u32 + it.expert);
                 trace.extend(numbers.filter(|_| position > 0));
             }
-            let Output::Tokens(mut results) = executor.finish(&step, &mut passage) else {
+            let Output::Tokens(mut results) =
+                executor.finish(&mut kv, &step, &mut passage).unwrap()
+            else {
                 unreachable!()
             };
             position += tokens.len() as u32;

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crate::{
     Activation, Attention, BackendError, Batch, Combine, DeltaInputs, DeltaShape, FeedForward,
-    KvShape, Projection, ReadError, Rope, Route, Router, RouterRows, WeightShape,
+    KvShape, Packed, PackedShape, Projection, ReadError, Rope, Route, Router, RouterRows,
+    WeightShape,
 };
 
 /// Fills the slice with the given rows of a weight, as the file stores them.
@@ -28,6 +29,8 @@ pub trait Backend: Send + Sync + 'static {
     type Weight: Send + Sync;
     /// One layer's pool of KV pages.
     type Kv: Send + Sync;
+    /// One layer's pool of packed KV pages.
+    type PackedKv: Send + Sync;
     /// One recurrent layer's pool of slots.
     type States: Send + Sync;
     /// The experts chosen for each row, with their weights.
@@ -85,6 +88,13 @@ pub trait Backend: Send + Sync + 'static {
     ///
     /// If the address space is refused.
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Self::Kv, BackendError>;
+
+    /// The same for packed pages.
+    ///
+    /// # Errors
+    ///
+    /// If the address space is refused.
+    fn new_packed(&self, shape: PackedShape, pages: usize) -> Result<Self::PackedKv, BackendError>;
 
     /// An empty buffer.
     fn new_buffer(&self) -> Self::Buffer;
@@ -160,15 +170,22 @@ pub trait Backend: Send + Sync + 'static {
         kv: &mut Self::Kv,
     );
 
+    /// Packs each page of `kv` whose last token is in the batch, and has been appended.
+    fn pack_kv(&self, batch: &Batch, kv: &Self::Kv, packed: Packed<'_, &mut Self::PackedKv>);
+
+    /// Applies [`hadamard`](crate::arithmetic::hadamard) to each row.
+    fn hadamard(&self, size: usize, values: &mut Self::Buffer);
+
     /// Causal grouped-query attention of each row over its sequence's cache, up to and including its
     /// own position, which must have been appended. Pages behind the window are not read. `sinks`
-    /// has one more score for each head, whose value is zero.
+    /// has one more score for each head, whose value is zero. With packed pages, each tile is read
+    /// from those [from a fixed position on](crate::packed_from).
     fn attention(
         &self,
         attention: Attention,
         batch: &Batch,
         queries: &Self::Buffer,
-        kv: &Self::Kv,
+        kv: (&Self::Kv, Option<Packed<'_, &Self::PackedKv>>),
         sinks: Option<&Self::Buffer>,
         output: &mut Self::Buffer,
     );
@@ -193,8 +210,15 @@ pub trait Backend: Send + Sync + 'static {
     /// Replaces a page with one that [`read_page`](Self::read_page) gave.
     fn write_page(&self, kv: &mut Self::Kv, page: u32, bytes: &[u8]);
 
+    /// Appends a packed page.
+    fn read_packed(&self, kv: &Self::PackedKv, page: u32, bytes: &mut Vec<u8>);
+
+    /// Replaces a packed page.
+    fn write_packed(&self, kv: &mut Self::PackedKv, page: u32, bytes: &[u8]);
+
     /// Appends a slot of [`DeltaShape::state_len`] values: for each element of each value head a
-    /// weight for each element of a key, and then the inputs that the next convolution spans.
+    /// weight for each element of a key, then the inputs that the next convolution spans, and
+    /// last the undoable tokens' inputs, betas and alphas.
     fn read_slot(&self, states: &Self::States, slot: u32, values: &mut Vec<f32>);
 
     /// Replaces a slot with one that [`read_slot`](Self::read_slot) gave.

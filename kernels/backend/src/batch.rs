@@ -5,6 +5,9 @@ use std::ops::Range;
 /// Tokens in a KV page, which is also the attention tile.
 pub const PAGE_TOKENS: usize = 128;
 
+/// The most tokens by which a recurrent state may lag.
+pub const MAX_UNDOABLE: usize = 16;
+
 /// The rows of a step, as runs of consecutive tokens. Clear and refill one to avoid allocating.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
@@ -27,6 +30,11 @@ pub struct Slots {
     pub from: u32,
     /// After it. If this is another slot, the first is left as it was.
     pub to: u32,
+    /// The state in the first is this many tokens behind the span. It has their inputs, and perhaps
+    /// those of later tokens, which are now undone.
+    pub replayed: u32,
+    /// The state in the second stays this many tokens behind the span's end, and keeps their inputs.
+    pub undoable: u32,
 }
 
 /// Consecutive tokens of one sequence.
@@ -88,6 +96,14 @@ impl Batch {
     /// The spans, in row order.
     pub fn spans(&self) -> impl ExactSizeIterator<Item = Span<'_>> {
         (0..self.spans.len()).map(|index| self.span(index))
+    }
+
+    /// The pages whose last token is in a span, in order.
+    pub fn filled_pages(&self) -> impl Iterator<Item = u32> {
+        self.spans().flat_map(|span| {
+            let end = span.position + span.rows.len();
+            span.pages[span.position / PAGE_TOKENS..end / PAGE_TOKENS].iter().copied()
+        })
     }
 
     /// Each row's absolute position.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use covey_formats::BlockType;
 
-use crate::{BackendError, PAGE_TOKENS};
+use crate::{BackendError, MAX_UNDOABLE};
 
 /// The type and size of a weight matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -156,55 +156,7 @@ impl Rope {
     }
 }
 
-/// How cached keys and values are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum KvType {
-    /// Rounded to the nearest half-precision value.
-    F16,
-    /// Exact.
-    F32,
-}
-
-impl KvType {
-    /// The bytes of one element.
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::F16 => 2,
-            Self::F32 => 4,
-        }
-    }
-}
-
-/// What one layer caches for a token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvShape {
-    /// The element type.
-    pub ty: KvType,
-    /// KV heads.
-    pub heads: usize,
-    /// Elements in a head of keys or queries.
-    pub key_size: usize,
-    /// Elements in a head of values.
-    pub value_size: usize,
-    /// A head's values are the start of its keys, and are not stored again.
-    pub values_in_keys: bool,
-}
-
-impl KvShape {
-    /// The elements stored for a head of one token.
-    pub fn head_elements(&self) -> usize {
-        self.key_size + if self.values_in_keys { 0 } else { self.value_size }
-    }
-
-    /// The bytes of one page of one layer.
-    pub fn page_bytes(&self) -> u64 {
-        (self.head_elements() as u64)
-            .saturating_mul(self.heads as u64)
-            .saturating_mul((PAGE_TOKENS * self.ty.bytes()) as u64)
-    }
-}
-
-/// The settings of an attention layer, beyond its [`KvShape`].
+/// The settings of an attention layer, beyond its [`KvShape`](crate::KvShape).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
     /// Query heads, a multiple of the KV heads. Neighbouring query heads share a KV head.
@@ -253,13 +205,21 @@ impl DeltaShape {
 
     /// The values of one sequence's state.
     pub fn state_len(&self) -> usize {
-        self.value_heads * self.value_size * self.key_size + (self.taps - 1) * self.channels()
+        self.value_heads * self.value_size * self.key_size
+            + (self.taps - 1) * self.channels()
+            + MAX_UNDOABLE * self.logged_len()
+    }
+
+    /// The values that are kept of an undoable token.
+    pub fn logged_len(&self) -> usize {
+        self.channels() + 2 * self.value_heads
     }
 
     /// The most bytes that one sequence's state takes, with room for padding.
     pub fn slot_bytes(&self) -> u64 {
         let matrices = self.value_heads * self.key_size * self.value_size.next_multiple_of(32);
-        let history = ((self.taps - 1) * self.channels()).next_multiple_of(16);
+        let history = ((self.taps - 1) * self.channels() + MAX_UNDOABLE * self.logged_len())
+            .next_multiple_of(16);
         ((matrices + history) * size_of::<f32>()) as u64
     }
 }

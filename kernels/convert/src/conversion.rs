@@ -1,6 +1,6 @@
 //! A checkpoint's GGUF header, and the writing of its file.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
@@ -13,7 +13,7 @@ use crate::tensor::Recipe;
 use crate::{ConvertError, VOCABULARY_FILES, write_vocabulary};
 
 /// Rises whenever the same checkpoint would give other bytes. It is in each header.
-pub const CONVERTER_VERSION: u32 = 1;
+pub const CONVERTER_VERSION: u32 = 2;
 
 /// Where sentence-transformers says how a model is pooled.
 const POOLING: &str = "1_Pooling/config.json";
@@ -41,7 +41,10 @@ impl Conversion {
                 false => ConvertError::NotACheckpoint(folder.to_owned()),
             });
         };
-        let settings = Settings::read(config)?;
+        let (mut settings, listed) = (Settings::read(config)?, listed_tensors(folder)?);
+        if settings.size("nextn_predict_layers") > 0 && !has_mtp(folder, listed.as_ref()) {
+            settings = settings.without_mtp()?;
+        }
         let mut tensors = settings.tensors(ty)?;
         // No later layer averages out the head's rounding, so it gets at least eight bits.
         let head = ["output.weight", "token_embd.weight"];
@@ -63,7 +66,7 @@ impl Conversion {
         write_vocabulary(folder, settings.size("vocab_size"), &mut metadata)?;
         let header = Header::new(metadata, tensors)?;
         let conversion = Self { folder: folder.to_owned(), settings, header };
-        if let Some(listed) = listed_tensors(folder)? {
+        if let Some(listed) = listed {
             conversion.recipes(listed.keys().map(String::as_str))?;
         }
         Ok(conversion)
@@ -124,6 +127,16 @@ impl Conversion {
                 Err(ConvertError::tensor(name, problem))
             }
         }
+    }
+}
+
+/// Whether a checkpoint has the MTP head that its settings announce. If neither an index nor a shard
+/// is there to tell, the settings are believed.
+fn has_mtp(folder: &Path, listed: Option<&BTreeMap<String, String>>) -> bool {
+    let is_join = |name: &str| name.contains(".eh_proj.") || name.contains("mtp.fc.");
+    match listed {
+        Some(listed) => listed.keys().any(|name| is_join(name)),
+        None => Shards::open(folder).map_or(true, |shards| shards.names().any(is_join)),
     }
 }
 

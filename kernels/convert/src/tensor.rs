@@ -52,8 +52,11 @@ impl<'a> Recipe<'a> {
         }
         let suffix = if info.ty == BlockType::Mxfp4 { PACKED_SUFFIXES[0] } else { "" };
         let mut first_absent = None;
-        for rule in settings.family().tensors.iter().copied().flatten() {
-            let Some(name) = rule.source_of(&info.name) else { continue };
+        let sources = settings.family().tensors.iter().copied().flatten().flat_map(|rule| {
+            let names = rule.source_of(&info.name).map(|name| settings.spellings(name));
+            names.into_iter().flatten().map(move |name| (rule, name))
+        });
+        for (rule, name) in sources {
             let count = if name.contains(EXPERT) { dim(info, 2) } else { 1 };
             let sources: Vec<_> =
                 (0..count).map(|i| name.replace(EXPERT, &i.to_string())).collect();

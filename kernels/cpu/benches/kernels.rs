@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use clap::Parser;
 use covey_backend::{
-    Attention, Backend, Batch, KvShape, KvType, PAGE_TOKENS, Projection, WeightShape,
+    Attention, Backend, Batch, KvFloat, KvShape, PAGE_TOKENS, Projection, WeightShape,
 };
 use covey_cpu::{Cpu, Isa, Limits};
 use covey_formats::BlockType;
@@ -90,7 +90,7 @@ fn product_seconds(cpu: &Cpu, shape: WeightShape, tokens: usize) -> Result<f64> 
 fn attention_seconds(cpu: &Cpu, tokens: usize, layers: usize) -> Result<(f64, f64)> {
     const DEPTH: usize = 4096;
     let shape =
-        KvShape { ty: KvType::F16, heads: 5, key_size: 64, value_size: 64, values_in_keys: false };
+        KvShape { ty: KvFloat::F16, heads: 5, key_size: 64, value_size: 64, values_in_keys: false };
     let pages: Vec<u32> = (0..(DEPTH / PAGE_TOKENS) as u32).collect();
     let (mut batch, cached) = (Batch::default(), rows(cpu, DEPTH, 5 * 64));
     batch.push(0, DEPTH, &pages);
@@ -105,9 +105,9 @@ fn attention_seconds(cpu: &Cpu, tokens: usize, layers: usize) -> Result<(f64, f6
     let (queries, mut output) = (rows(cpu, tokens, 15 * 64), cpu.new_buffer());
     let attention = Attention::plain(15, 0.125);
     let seconds = best_seconds(|| {
-        caches
-            .iter()
-            .for_each(|kv| cpu.attention(attention, &batch, &queries, kv, None, &mut output));
+        caches.iter().for_each(|kv| {
+            cpu.attention(attention, &batch, &queries, (kv, None), None, &mut output)
+        });
     });
     Ok(((layers * pages.len()) as f64 * shape.page_bytes() as f64, seconds))
 }

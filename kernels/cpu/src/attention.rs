@@ -8,6 +8,7 @@ use covey_backend::{Attention, Batch, Span};
 use crate::kernels::{PARTIAL_HEAD, Queries};
 use crate::kv::Pages;
 use crate::matrix::{Aligned, Matrix};
+use crate::packed::PackedPages;
 use crate::pool::{Bands, Grid};
 use crate::products::Crew;
 
@@ -36,6 +37,7 @@ pub struct Call<'a> {
     pub batch: &'a Batch,
     pub queries: &'a Matrix,
     pub kv: &'a Pages,
+    pub packed: Option<(&'a PackedPages, &'a Batch)>,
     pub sinks: Option<&'a [f32]>,
 }
 
@@ -45,9 +47,10 @@ impl Call<'_> {
     }
 
     fn queries(&self, span: usize, rows: Range<usize>, heads: Range<usize>) -> Queries<'_> {
+        let packed = self.packed.map(|(kv, batch)| (kv, batch.span(span).pages));
         let (span, Self { queries: matrix, kv, attention, .. }) = (self.batch.span(span), *self);
         let (position, pages) = (span.position + rows.start - span.rows.start, span.pages);
-        Queries { matrix, rows, position, kv, pages, heads, attention }
+        Queries { matrix, rows, position, kv, pages, packed, heads, attention }
     }
 
     fn sink(&self, head: usize) -> Option<f32> {

@@ -5,7 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use covey_backend::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
-    FeedForward, KvShape, Projection, Rope, Route, Router, RouterRows, RowReader, WeightShape,
+    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterRows,
+    RowReader, WeightShape,
 };
 
 use crate::delta::{self, States};
@@ -13,6 +14,7 @@ use crate::kernels::{Kernels, Scratch};
 use crate::kv::Pages;
 use crate::matrix::Matrix;
 use crate::memory::Arena;
+use crate::packed::PackedPages;
 use crate::pool::{Bands, Pool};
 use crate::products::{self, Crew, Routes};
 use crate::weight::Weight;
@@ -105,6 +107,7 @@ impl Backend for Cpu {
     type Buffer = Matrix;
     type Weight = Weight;
     type Kv = Pages;
+    type PackedKv = PackedPages;
     type States = States;
     type Routes = Routes;
 
@@ -139,6 +142,10 @@ impl Backend for Cpu {
 
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pages, BackendError> {
         Pages::new(shape, pages, self.kernels.lanes())
+    }
+
+    fn new_packed(&self, shape: PackedShape, pages: usize) -> Result<PackedPages, BackendError> {
+        PackedPages::new(shape, pages)
     }
 
     fn new_buffer(&self) -> Matrix {
@@ -234,12 +241,24 @@ impl Backend for Cpu {
         }
     }
 
+    fn pack_kv(&self, batch: &Batch, kv: &Pages, packed: Packed<'_, &mut PackedPages>) {
+        self.with_crew(|mut crew, buffers| {
+            for pages in batch.filled_pages().zip(packed.batch.filled_pages()) {
+                packed.pages.pack(&mut crew, &mut buffers.passes, kv, pages.into());
+            }
+        });
+    }
+
+    fn hadamard(&self, size: usize, values: &mut Matrix) {
+        self.each_row(values, |_, row| self.kernels.hadamard(size, row));
+    }
+
     fn attention(
         &self,
         attention: Attention,
         batch: &Batch,
         queries: &Matrix,
-        kv: &Pages,
+        (kv, packed): (&Pages, Option<Packed<'_, &PackedPages>>),
         sinks: Option<&Matrix>,
         output: &mut Matrix,
     ) {
@@ -248,6 +267,7 @@ impl Backend for Cpu {
             batch,
             queries,
             kv,
+            packed: packed.map(|it| (it.pages, it.batch)),
             sinks: sinks.map(|sinks| sinks.row(0)),
         };
         self.with_crew(|crew, buffers| call.run(crew, &mut buffers.attention, output));
@@ -273,6 +293,14 @@ impl Backend for Cpu {
 
     fn write_page(&self, kv: &mut Pages, page: u32, bytes: &[u8]) {
         kv.write(page, bytes);
+    }
+
+    fn read_packed(&self, kv: &PackedPages, page: u32, bytes: &mut Vec<u8>) {
+        bytes.extend(kv.page(page));
+    }
+
+    fn write_packed(&self, kv: &mut PackedPages, page: u32, bytes: &[u8]) {
+        kv.page_mut(page).copy_from_slice(bytes);
     }
 
     fn read_slot(&self, states: &States, slot: u32, values: &mut Vec<f32>) {

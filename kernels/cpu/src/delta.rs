@@ -1,17 +1,19 @@
 //! A delta-net layer's slots, and its work shared among threads: the convolution by rows, and the
 //! recurrence by heads.
 
-use covey_backend::{BackendError, Batch, DeltaInputs, DeltaShape, Span};
+use std::ops::Range;
+
+use covey_backend::{BackendError, Batch, DeltaInputs, DeltaShape, MAX_UNDOABLE, Span};
 use memmap2::MmapMut;
 
 use crate::kernels::DeltaHead;
-use crate::matrix::Matrix;
+use crate::matrix::{Aligned, Matrix};
 use crate::memory::reserve;
 use crate::pool::{Bands, Grid};
 use crate::products::Crew;
 
-/// One layer's slots. Each has the heads' panels, and then the inputs of the tokens that the next
-/// convolution spans.
+/// One layer's slots. Each has the heads' panels, the inputs of the tokens that the next
+/// convolution spans, and then the log of the undoable tokens.
 #[derive(Debug)]
 pub struct States {
     shape: DeltaShape,
@@ -23,6 +25,16 @@ pub struct States {
 
 #[derive(Default)]
 pub struct Buffers {
+    passes: Passes,
+    /// A span's replayed tokens and then its own: their inputs, betas and alphas, and their outputs.
+    staged: [Matrix; 3],
+    outputs: Matrix,
+    /// The state with the undoable tokens taken in.
+    ahead: Aligned<f32>,
+}
+
+#[derive(Default)]
+struct Passes {
     convolved: Matrix,
     rows: Bands,
     heads: Bands,
@@ -59,61 +71,111 @@ impl States {
             let panel = head * head_len + element / lanes * lanes * key_size;
             (panel + element % lanes..).step_by(lanes).take(key_size)
         });
-        let history = (value_heads * head_len..).take((taps - 1) * shape.channels());
+        let rest = (taps - 1) * shape.channels() + MAX_UNDOABLE * shape.logged_len();
+        let history = (value_heads * head_len..).take(rest);
         let start = slot as usize * shape.slot_bytes() as usize / size_of::<f32>();
         memories.chain(history).map(move |place| start + place)
     }
 
-    /// The panels and the history that the span starts from, in the slot that it writes.
+    /// The state that the span starts from and its log, in the slot that it writes.
     fn begin(&mut self, span: &Span<'_>) -> (&mut [f32], &mut [f32]) {
-        let len = self.shape.slot_bytes() as usize;
-        let (from, to) = (span.slots.from as usize * len, span.slots.to as usize * len);
+        let (shape, held) = (self.shape, bytemuck::cast_slice_mut::<_, f32>(&mut self.bytes));
+        let len = shape.value_heads * self.head_len + (shape.taps - 1) * shape.channels();
+        let each = shape.slot_bytes() as usize / size_of::<f32>();
+        let (from, to) = (span.slots.from as usize * each, span.slots.to as usize * each);
         if span.position == 0 {
-            self.bytes[to..to + len].fill(0);
+            held[to..to + len].fill(0.0);
         } else if from != to {
-            self.bytes.copy_within(from..from + len, to);
+            let logged = span.slots.replayed as usize * shape.logged_len();
+            held.copy_within(from..from + len + logged, to);
         }
-        let slot = bytemuck::cast_slice_mut(&mut self.bytes[to..to + len]);
-        let (panels, rest) = slot.split_at_mut(self.shape.value_heads * self.head_len);
-        (panels, &mut rest[..(self.shape.taps - 1) * self.shape.channels()])
+        held[to..to + each].split_at_mut(len)
     }
 
     pub(crate) fn run(
         &mut self,
         mut crew: Crew<'_>,
-        Buffers { convolved, rows: bands, heads }: &mut Buffers,
+        Buffers { passes, staged, outputs, ahead }: &mut Buffers,
         batch: &Batch,
         inputs: &DeltaInputs<'_, Matrix>,
         output: &mut Matrix,
     ) {
-        let (shape, head_len, kernels) = (self.shape, self.head_len, crew.kernels);
-        let (channels, kept) = (shape.channels(), shape.taps - 1);
-        let width = shape.value_heads * shape.value_size;
-        assert_eq!((inputs.mixed.rows, inputs.mixed.columns), (batch.rows(), channels));
-        convolved.reset(batch.rows(), channels);
+        let (shape, width) = (self.shape, self.shape.value_heads * self.shape.value_size);
+        assert_eq!((inputs.mixed.rows, inputs.mixed.columns), (batch.rows(), shape.channels()));
         output.reset(batch.rows(), width);
         for span in batch.spans() {
-            let ((panels, history), rows) = (self.begin(&span), span.rows);
-            let own = rows.start * channels..rows.end * channels;
-            let mixed = &inputs.mixed.values[own.clone()];
-            crew.each_row(bands, &mut convolved.values[own], channels, |row, output, _| {
-                let spanned = &mut history.chunks(channels).chain(mixed.chunks(channels)).skip(row);
-                kernels.convolve(shape, &inputs.convolution.values, spanned, output);
-            });
-            let fresh = rows.len().min(kept) * channels;
-            history.copy_within(fresh.., 0);
-            history[kept * channels - fresh..].copy_from_slice(&mixed[mixed.len() - fresh..]);
-
-            let states = Grid::new(panels, head_len, heads.even(shape.value_heads, 1), head_len);
-            let outputs = &mut output.values[rows.start * width..rows.end * width];
-            let outputs =
-                Grid::new(outputs, width, bands.even(rows.len(), rows.len()), shape.value_size);
-            crew.pool.run(outputs.items(), &|item, _| {
-                let [mut state, mut output] = states.tiles(&outputs, item);
-                let (head, rows) = (state.band(), rows.clone());
-                let work = DeltaHead { shape, inputs, convolved, rows, head };
-                kernels.delta_rule(&work, state.row(head), &mut output);
-            });
+            let (state, log) = self.begin(&span);
+            let output = &mut output.values[span.rows.start * width..span.rows.end * width];
+            let (replayed, undoable) = (span.slots.replayed as usize, span.slots.undoable as usize);
+            if replayed + undoable == 0 {
+                passes.advance(&mut crew, shape, state, inputs, span.rows, output);
+                continue;
+            }
+            let (all, mut first) = (replayed + span.rows.len(), 0);
+            for (staged, own) in staged.iter_mut().zip([inputs.mixed, inputs.betas, inputs.alphas])
+            {
+                let (columns, part) = (own.columns, first..first + own.columns);
+                let logged =
+                    log.chunks(shape.logged_len()).take(replayed).map(|it| &it[part.clone()]);
+                let rows = logged.chain(span.rows.clone().map(|row| own.row(row)));
+                let values = staged.reset(all, columns);
+                values.chunks_mut(columns).zip(rows).for_each(|(to, row)| to.copy_from_slice(row));
+                let kept = values.chunks(columns).skip(all - undoable);
+                for (entry, row) in log.chunks_mut(shape.logged_len()).zip(kept) {
+                    entry[part.clone()].copy_from_slice(row);
+                }
+                first += columns;
+            }
+            let ([mixed, betas, alphas], settled) = (&*staged, all - undoable);
+            let inputs = DeltaInputs { mixed, betas, alphas, ..*inputs };
+            let (early, late) = outputs.reset(all, width).split_at_mut(settled * width);
+            passes.advance(&mut crew, shape, state, &inputs, 0..settled, early);
+            if undoable > 0 {
+                ahead.reset(state.len()).copy_from_slice(state);
+                passes.advance(&mut crew, shape, ahead, &inputs, settled..all, late);
+            }
+            output.copy_from_slice(&outputs.values[replayed * width..]);
         }
+    }
+}
+
+impl Passes {
+    /// Takes these rows into a state.
+    fn advance(
+        &mut self,
+        crew: &mut Crew<'_>,
+        shape: DeltaShape,
+        state: &mut [f32],
+        inputs: &DeltaInputs<'_, Matrix>,
+        rows: Range<usize>,
+        outputs: &mut [f32],
+    ) {
+        if rows.is_empty() {
+            return;
+        }
+        let (Self { convolved, rows: bands, heads }, kernels) = (self, crew.kernels);
+        let (channels, kept) = (shape.channels(), shape.taps - 1);
+        let (panels, history) = state.split_at_mut(state.len() - kept * channels);
+        let own = rows.start * channels..rows.end * channels;
+        let mixed = &inputs.mixed.values[own.clone()];
+        let results = &mut convolved.reset(inputs.mixed.rows, channels)[own];
+        crew.each_row(bands, results, channels, |row, output, _| {
+            let spanned = &mut history.chunks(channels).chain(mixed.chunks(channels)).skip(row);
+            kernels.convolve(shape, &inputs.convolution.values, spanned, output);
+        });
+        let fresh = rows.len().min(kept) * channels;
+        history.copy_within(fresh.., 0);
+        history[kept * channels - fresh..].copy_from_slice(&mixed[mixed.len() - fresh..]);
+
+        let (head_len, width) = (panels.len() / shape.value_heads, outputs.len() / rows.len());
+        let states = Grid::new(panels, head_len, heads.even(shape.value_heads, 1), head_len);
+        let outputs =
+            Grid::new(outputs, width, bands.even(rows.len(), rows.len()), shape.value_size);
+        crew.pool.run(outputs.items(), &|item, _| {
+            let [mut state, mut output] = states.tiles(&outputs, item);
+            let (head, rows) = (state.band(), rows.clone());
+            let work = DeltaHead { shape, inputs, convolved, rows, head };
+            kernels.delta_rule(&work, state.row(head), &mut output);
+        });
     }
 }

@@ -5,7 +5,8 @@
 //! token. The last panel of values has only as many lanes as there are elements left. Values that are
 //! a part of the keys are turned into panels a page at a time, as they are read.
 
-use covey_backend::{BackendError, KvShape, KvType, PAGE_TOKENS};
+use covey_backend::arithmetic::Side;
+use covey_backend::{BackendError, KvFloat, KvShape, PAGE_TOKENS};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use memmap2::MmapMut;
@@ -57,8 +58,8 @@ impl Pages {
         }
         let values = scratch.reset(shape.value_size * element_bytes + SLACK_BYTES);
         match shape.ty {
-            KvType::F16 => self.turn::<2>(keys.as_chunks().0, values.as_chunks_mut().0),
-            KvType::F32 => self.turn::<4>(keys.as_chunks().0, values.as_chunks_mut().0),
+            KvFloat::F16 => self.turn::<2>(keys.as_chunks().0, values.as_chunks_mut().0),
+            KvFloat::F32 => self.turn::<4>(keys.as_chunks().0, values.as_chunks_mut().0),
         }
         (keys, values)
     }
@@ -75,6 +76,30 @@ impl Pages {
         }
     }
 
+    /// Fills the matrix of the block of a side that starts at channel `first`, from an f16 page.
+    pub(crate) fn block(
+        &self,
+        (page, head): (u32, usize),
+        side: Side,
+        first: usize,
+        to: &mut [f32],
+    ) {
+        let (lanes, halves) = (self.lanes, &self.bytes[self.head_at(page, head)..]);
+        let halves: &[f16] =
+            bytemuck::cast_slice(&halves[..self.shape.head_elements() * PAGE_TOKENS * 2]);
+        for (row, values) in to.chunks_mut(side.block().1).enumerate() {
+            for (panel, values) in values.chunks_mut(lanes).enumerate() {
+                let start = match side.is_keys {
+                    true => (panel * side.size + first + row) * lanes,
+                    false => {
+                        (self.shape.key_size + first + panel * lanes) * PAGE_TOKENS + row * lanes
+                    }
+                };
+                halves[start..start + lanes].convert_to_f32_slice(values);
+            }
+        }
+    }
+
     pub(crate) fn copy(&mut self, from: u32, to: u32) {
         let (from, to) = (self.head_at(from, 0), self.head_at(to, 0));
         self.bytes.copy_within(from..from + self.shape.page_bytes() as usize, to);
@@ -85,8 +110,8 @@ impl Pages {
         bytes.resize(start + len, 0);
         let (held, out) = (&self.bytes[self.head_at(page, 0)..][..len], &mut bytes[start..]);
         match self.shape.ty {
-            KvType::F16 => self.gather::<2>(held.as_chunks().0, out.as_chunks_mut().0),
-            KvType::F32 => self.gather::<4>(held.as_chunks().0, out.as_chunks_mut().0),
+            KvFloat::F16 => self.gather::<2>(held.as_chunks().0, out.as_chunks_mut().0),
+            KvFloat::F32 => self.gather::<4>(held.as_chunks().0, out.as_chunks_mut().0),
         }
     }
 
@@ -100,8 +125,8 @@ impl Pages {
 
     pub(crate) fn write(&mut self, page: u32, bytes: &[u8]) {
         match self.shape.ty {
-            KvType::F16 => self.scatter::<2>(page, bytes.as_chunks().0),
-            KvType::F32 => self.scatter::<4>(page, bytes.as_chunks().0),
+            KvFloat::F16 => self.scatter::<2>(page, bytes.as_chunks().0),
+            KvFloat::F32 => self.scatter::<4>(page, bytes.as_chunks().0),
         }
     }
 
@@ -124,8 +149,8 @@ impl Pages {
         let page = &mut self.bytes[start..][..shape.page_bytes() as usize];
         let slot = Slot { shape, lanes, token: position % PAGE_TOKENS };
         match shape.ty {
-            KvType::F32 => slot.fill(bytemuck::cast_slice_mut(page), keys, values),
-            KvType::F16 => {
+            KvFloat::F32 => slot.fill(bytemuck::cast_slice_mut(page), keys, values),
+            KvFloat::F16 => {
                 self.halves.resize(keys.len() + values.len(), f16::ZERO);
                 let (rounded_keys, rounded_values) = self.halves.split_at_mut(keys.len());
                 rounded_keys.convert_from_f32_slice(keys);

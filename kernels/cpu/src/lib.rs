@@ -5,7 +5,7 @@
 //! - `products`, `attention`, `delta`: how its large operations are shared among threads.
 //! - `kernels`: the inner loops, written once for all instruction sets.
 //! - `simd`, `isa`: each instruction set's vectors, and its name.
-//! - `weight`, `kv`, `matrix`: how weights, cached tokens and activations lie in memory.
+//! - `weight`, `kv`, `packed`, `matrix`: how weights, cached tokens and activations lie in memory.
 //! - `memory`: huge pages for weights.
 //! - `pool`: the compute threads.
 //! - `limits`: the machine's memory bandwidth and int8 peak.
@@ -19,6 +19,7 @@ mod kv;
 mod limits;
 mod matrix;
 mod memory;
+mod packed;
 mod pool;
 mod products;
 mod simd;

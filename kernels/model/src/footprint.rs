@@ -22,6 +22,8 @@ pub struct Footprint {
     pub embedding_bytes: u64,
     /// What the last stage holds beside its layers: the head, rows of logits and the sampler.
     pub head_bytes: u64,
+    /// What that stage holds too if it drafts with the model's MTP head.
+    pub mtp_bytes: u64,
     /// What any stage needs for its largest step, and for loading.
     pub scratch_bytes: u64,
     /// What each token of that step adds to it.
@@ -39,6 +41,14 @@ impl Footprint {
         let widest = spec.layers.iter().map(scratch_columns).max().unwrap_or(0);
         // The residual stream, its normed, gathered and spare forms, and what crosses the cuts.
         let row_bytes = (6 * spec.hidden_size() + 2 * spec.cut_width() + widest) as u64 * F32_BYTES;
+        let mtp_bytes = spec.mtp.as_deref().map(|mtp| {
+            let buffers = (4 * max_rows + 3) * spec.hidden_size();
+            Ok::<_, LoadError>(
+                self::layer_bytes(backend, &mtp.layer)?
+                    + matrix_bytes(backend, &mtp.join)?
+                    + buffers as u64 * F32_BYTES,
+            )
+        });
         Ok(Self {
             layer_bytes: layer_bytes.collect::<Result<_, _>>()?,
             expert_bytes: expert_bytes.collect::<Result<_, _>>()?,
@@ -47,6 +57,7 @@ impl Footprint {
                 + spec.head.norm.resident_bytes()
                 + logit_bytes
                 + Sampler::resident_bytes(vocabulary),
+            mtp_bytes: mtp_bytes.transpose()?.unwrap_or(0),
             scratch_bytes: FIXED_SCRATCH + max_rows as u64 * row_bytes,
             row_bytes,
         })

@@ -4,6 +4,7 @@
 //! - [`families`]: one short file a family, which gives its spec and maps its checkpoints to GGUF.
 //! - `executor`: runs any range of any spec's layers on any backend, over paged KV.
 //! - `sampler`: logits to tokens and log-probabilities.
+//! - `perplexity`: how well a model predicts a text, under one KV type or two.
 //! - `footprint`, `timing`: the memory and time that a model costs on a backend, from its header.
 //! - [`synthetic`]: small seeded models of every family, for tests.
 
@@ -12,6 +13,7 @@
 mod executor;
 pub mod families;
 mod footprint;
+mod perplexity;
 mod sampler;
 pub mod spec;
 pub mod synthetic;
@@ -21,9 +23,10 @@ mod timing;
 
 pub use executor::{
     Executor, ExpertSource, Experts, KvStore, Limits, LoadError, Output, PageCopy, Passage,
-    RunError, Span, SpanResult, Step, Stop,
+    RunError, Span, SpanResult, Step, Stop, Units,
 };
 pub use footprint::Footprint;
+pub use perplexity::{Scorer, Scores};
 pub use sampler::{
     LogitBias, MAX_TOP_LOGPROBS, SampleError, Sampler, Sampling, Steering, Token, TokenCount,
     TokenLogprob,

@@ -25,7 +25,8 @@ use crate::{Experts, LoadError, Sampling, Span};
 /// model's do, and not from the processor's caches.
 const WORKING_SET_BYTES: u64 = 128 << 20;
 const PAGES: [u32; 3] = [0, 1, 2];
-const POOLS: Pools = Pools { pages: PAGES.len(), window_pages: 0, slots: 1 };
+const POOLS: Pools =
+    Pools { pages: PAGES.len(), window_pages: 0, tail_pages: PAGES.len(), slots: 1 };
 const PREFILL_ROWS: usize = 64;
 /// Where the rows are in their sequence: the middle of a short answer, and of a 512-token prompt.
 const DECODE_POSITION: usize = 64;
@@ -139,7 +140,13 @@ impl<B: Backend> Bench<'_, B> {
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
         let mut run = |layers: &mut [(Layer<B>, LayerState<B>)], position: usize, rows: usize| {
             let (position, tokens) = (position as u32, &vec![0; rows]);
-            work.begin(&[Span { position, tokens, pages: &PAGES, ..Span::default() }]);
+            work.begin(&[Span {
+                position,
+                tokens,
+                pages: &PAGES,
+                tail_pages: &PAGES,
+                ..Span::default()
+            }]);
             self.fill(&mut work, rows, &mut rng);
             let start = Instant::now();
             for (layer, state) in layers.iter_mut() {

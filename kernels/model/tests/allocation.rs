@@ -36,11 +36,11 @@ static ALLOCATOR: Counting = Counting;
 fn a_warm_step_allocates_nothing() {
     for recipe in Synthetic::every_family() {
         let (cpu, model) = (Cpu::new(1, Isa::best()).unwrap(), recipe.build().unwrap());
-        let limits = Limits { max_rows: 32, context: 128, experts: Experts::Inside };
+        let limits = Limits { max_rows: 32, context: 128, experts: Experts::Inside, mtp: false };
         let mut passage = Passage::new(&cpu);
         let mut executor = Executor::new(Arc::new(cpu), Arc::new(model), limits).unwrap();
         executor.load(0..3, |_, _| ControlFlow::Continue(())).unwrap();
-        let pools = Pools { pages: 1, window_pages: 0, slots: 1 };
+        let pools = Pools { pages: 1, window_pages: 0, tail_pages: 0, slots: 1 };
         let mut kv = executor.new_kv(KvType::F16, pools).unwrap();
         let mut allocations = |position, tokens: &[u32]| {
             let spans = &[Span { position, tokens, pages: &[0], ..Span::default() }];

@@ -41,7 +41,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
     let (cpu, options) = (Cpu::new(1, settings.isa)?, request.options.unwrap_or_default());
     let mut candidates = Vec::new();
     for (index, node) in (1..).zip(nodes) {
-        let mut costs = estimate_costs(&cpu, &described, options.kv_type(), node.limits)?;
+        let mut costs = estimate_costs(&cpu, &described, &options.kv_type, node.limits)?;
         costs.disk_bytes_per_second = node.disk_bytes_per_second;
         let id = NodeId::from_key([index; 32]);
         candidates.push(Candidate { id, name: node.name, free_bytes: node.free_bytes, costs });

@@ -6,6 +6,7 @@
 //! - `described`: a plan for machines that are only described.
 //! - `run`: a prompt or a chat.
 //! - `files`: commands that read a model's files and need no node.
+//! - `perplexity`: how well a model predicts a text.
 //! - `inspect`: a model's description.
 
 mod cluster;
@@ -13,6 +14,7 @@ mod described;
 mod files;
 mod inspect;
 mod membership;
+mod perplexity;
 mod reach;
 mod run;
 
@@ -33,6 +35,7 @@ pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) ->
         Command::Run(run) => ((&run.machine).into(), "error"),
         Command::Plan(plan) => ((&plan.machine).into(), "error"),
         Command::Model(ModelCommand::Pull(pull)) => ((&pull.machine).into(), "error"),
+        Command::Perplexity(it) => ((&it.machine).into(), "error"),
         _ => (NodeFlags::default(), "error"),
     };
     logs::start(environment.text("COVEY_LOG")?.unwrap_or(log_filter))?;
@@ -62,6 +65,7 @@ pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) ->
             cluster::coverage(&settings, name, format).await
         }
         Command::Bench(bench) => cluster::bench(&settings, bench).await,
+        Command::Perplexity(it) => perplexity::perplexity(&settings, it).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "covey", &mut script);

@@ -45,7 +45,7 @@ pub fn model(model: &Model) -> Value {
         "context": model.context,
         "parallel": model.parallel,
         "kv_tokens": model.kv_tokens,
-        "kv_type": word(model.kv_type().as_str_name()),
+        "kv_type": model.kv_type,
         "notes": model.notes,
         "activity": model.activity.map(|activity| json!({
             "running": activity.running,

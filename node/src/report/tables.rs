@@ -73,10 +73,7 @@ pub fn plan(model: &Model) -> String {
         ));
         remarks.push(format!(
             "Context {}; {} sequences share {} tokens of {} KV.",
-            model.context,
-            model.parallel,
-            model.kv_tokens,
-            word(model.kv_type().as_str_name())
+            model.context, model.parallel, model.kv_tokens, model.kv_type
         ));
     }
     remarks

@@ -8,9 +8,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
 use covey_actors::{default_name, parse_source};
+use covey_backend::KvType;
 use covey_proto::{
     admin::LoadRequest,
-    peer::{self, LayerCount, LoadOptions, Manners},
+    peer::{self, Drafting, LayerCount, LoadOptions, Manners},
 };
 use covey_text::ChatTemplate;
 
@@ -67,17 +68,25 @@ pub struct LoadFlags {
     #[arg(long, value_enum, default_value_t)]
     goal: Goal,
 
-    /// How keys and values are cached
-    #[arg(long, value_enum, value_name = "TYPE", default_value_t)]
-    kv_type: KvType,
+    /// How keys and values are cached: f16, f32, q8_0, q4_0, kvarn2 to kvarn6, kvarn8, or K/V [default: f16]
+    #[arg(long, value_name = "TYPE")]
+    kv_type: Option<KvType>,
 
     /// Compute every prompt from its start
     #[arg(long)]
     no_prefix_cache: bool,
 
-    /// Speculative decoding
-    #[arg(long, value_enum)]
-    draft: Option<Draft>,
+    /// What drafts tokens: auto (earlier text and the model's MTP head), off, or a small model too
+    #[arg(long, value_name = "auto|off|MODEL", value_parser = values::text)]
+    draft: Option<String>,
+
+    /// Fix the drafts in a window [default: chosen by measurement]
+    #[arg(long, value_name = "N")]
+    draft_depth: Option<u32>,
+
+    /// Fix the windows in flight [default: chosen by measurement]
+    #[arg(long, value_name = "N")]
+    draft_windows: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
@@ -109,18 +118,6 @@ enum Goal {
     Throughput,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
-enum KvType {
-    #[default]
-    F16,
-    F32,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Draft {
-    Off,
-}
-
 impl LoadFlags {
     /// What the admin service takes to load `model` with these flags.
     pub fn request(&self, model: &str) -> Result<LoadRequest> {
@@ -143,6 +140,12 @@ impl LoadFlags {
             layers: self.layers.clone(),
             no_prefix_cache: self.no_prefix_cache,
             no_protect: self.no_protect,
+            kv_type: self
+                .kv_type
+                .filter(|&it| it != KvType::F16)
+                .map(|it| it.to_string())
+                .unwrap_or_default(),
+            drafting: Some(self.drafting()?).filter(|it| *it != Drafting::default()),
             manners: Some(manners).filter(|manners| *manners != Manners::default()),
             ..LoadOptions::default()
         };
@@ -155,11 +158,22 @@ impl LoadFlags {
             Goal::Latency => peer::Goal::Latency,
             Goal::Throughput => peer::Goal::Throughput,
         });
-        options.set_kv_type(match self.kv_type {
-            KvType::F16 => peer::KvType::F16,
-            KvType::F32 => peer::KvType::F32,
-        });
         Ok(LoadRequest { name, source: Some(source), options: Some(options) })
+    }
+
+    fn drafting(&self) -> Result<Drafting> {
+        let (depth, windows, is_off) =
+            (self.draft_depth, self.draft_windows, self.draft.as_deref() == Some("off"));
+        ensure!(
+            !is_off || depth.or(windows).is_none(),
+            "--draft off takes no --draft-depth or --draft-windows"
+        );
+        let model = self.draft.as_deref().filter(|&it| it != "auto" && !is_off);
+        let model = model
+            .map(|it| parse_source(it, None))
+            .transpose()
+            .context("--draft is not auto, off or a model")?;
+        Ok(Drafting { is_off, model, depth, windows, ..Drafting::default() })
     }
 }
 

@@ -7,8 +7,13 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use crate::{Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage, Workload};
 
 pub const MB: u64 = 1_000_000;
-pub const CHAT: Workload =
-    Workload { goal: Goal::Latency, prompt_tokens: 256, chunk_tokens: 64, output_tokens: 512 };
+pub const CHAT: Workload = Workload {
+    goal: Goal::Latency,
+    prompt_tokens: 256,
+    chunk_tokens: 64,
+    output_tokens: 512,
+    drafts: None,
+};
 pub const ETHERNET: Link = Link { round_trip_us: 300.0, bytes_per_second: 1.1e8 };
 
 /// Layers of 100 MB on Ethernet. Each node is (MB of memory, microseconds a layer).

@@ -1,43 +1,17 @@
 //! The admin calls, as the coordinator answers them.
-//!
-//! A `load` changes nothing until it has a plan, and is undone if that plan never serves.
 
 use covey_proto::{
     Failure, FailureKind, NodeId,
-    admin::{self, Done, RemoveRequest},
+    admin::{Done, RemoveRequest},
     peer::{
         AdminCall, LoadOptions, ModelSource, WantedModel, admin_call::Request, admin_reply::Reply,
     },
 };
 
-use super::{
-    Leader, World,
-    caller::Caller,
-    deployment::{Deployment, plan_input},
-    status::status,
-    survey::Survey,
-};
-use crate::{action::Outbox, catalog::Catalog, planning};
-
-/// More `plan` and `load` calls than this at once are refused.
-const MAX_INQUIRIES: usize = 64;
+use super::{Leader, World, caller::Caller, inquiries::Purpose, status::status};
+use crate::{action::Outbox, catalog::Catalog, planning::DRAFT_SUFFIX};
 
 const MAX_NAME_BYTES: usize = 256;
-
-/// A call whose survey is under way.
-pub struct Inquiry {
-    name: String,
-    purpose: Purpose,
-    caller: Caller,
-    pub survey: Survey,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    Plan,
-    Load,
-    ExpertUsage,
-}
 
 impl Leader {
     /// Takes an admin call that `from` relays.
@@ -71,94 +45,17 @@ impl Leader {
             Some(Request::Forget(it)) => return self.forget(&it.name, caller, world, out),
             Some(Request::Status(_)) => {
                 let models = self.deployments.values().map(|it| it.summary(world)).collect();
-                return caller.answer(Reply::Status(status(world, &self.usage(None), models)), out);
+                return caller.answer(Reply::Status(status(world, &self.usage(&[]), models)), out);
             }
             None => return caller.fail(invalid("the coordinator does not know this call"), out),
         };
-        let wanted = check_inquiry(&name, source, options);
-        self.inquire(name, purpose, wanted, caller, world, out);
-    }
-
-    fn inquire(
-        &mut self,
-        name: String,
-        purpose: Purpose,
-        wanted: Result<WantedModel, Failure>,
-        caller: Caller,
-        world: &World,
-        out: &mut Outbox,
-    ) {
-        match wanted {
-            Ok(_) if self.inquiries.len() >= MAX_INQUIRIES => {
-                let message =
-                    format!("{MAX_INQUIRIES} models are being planned already; try again");
-                caller.fail(Failure::new(FailureKind::Overloaded, message), out);
-            }
-            Ok(wanted) => {
-                let survey = Survey::new(self.counter.next(), wanted, caller.node, world.now);
-                self.inquiries.push(Inquiry { name, purpose, caller, survey });
-            }
-            Err(failure) => caller.fail(failure, out),
-        }
-    }
-
-    /// Moves each inquiry's survey along, and acts on those that are over.
-    pub(super) fn advance_inquiries(
-        &mut self,
-        world: &World,
-        catalog: &mut Catalog,
-        out: &mut Outbox,
-    ) {
-        for mut inquiry in std::mem::take(&mut self.inquiries) {
-            // Until the models loaded before have plans, the memory that they leave is unknown.
-            let mut others = self.deployments.iter().filter(|(name, _)| **name != inquiry.name);
-            let has_turn = others.all(|(_, other)| !other.is_unplaced());
-            if inquiry.survey.advance(world, out) && has_turn {
-                self.conclude(inquiry, world, catalog, out);
-            } else {
-                inquiry.caller.tell(&inquiry.survey.progress(world), out);
-                self.inquiries.push(inquiry);
-            }
-        }
-    }
-
-    fn conclude(
-        &mut self,
-        inquiry: Inquiry,
-        world: &World,
-        catalog: &mut Catalog,
-        out: &mut Outbox,
-    ) {
-        let Inquiry { name, purpose, caller, survey } = inquiry;
-        if purpose == Purpose::ExpertUsage {
-            let usage = survey.findings(&name, world).and_then(|it| planning::usage(&it.input));
-            return caller.answer(usage.map_or_else(Reply::Failure, Reply::ExpertUsage), out);
-        }
-        let outcome = survey.findings(&name, world).and_then(|findings| {
-            let wanted = findings.wanted.clone();
-            let previous = self.deployments.get(&name).and_then(|it| it.previous_plan(world));
-            let input = plan_input(findings, &self.usage(Some(&name)), previous);
-            Ok((planning::plan(&input)?, wanted))
-        });
-        let (planned, wanted) = match outcome {
-            Ok(outcome) => outcome,
-            Err(failure) => return caller.fail(failure, out),
+        let wanted = match name.ends_with(DRAFT_SUFFIX) {
+            true => Err(invalid(format!(
+                "names that end in {DRAFT_SUFFIX} are kept for draft models; choose another with --as"
+            ))),
+            false => check_inquiry(&name, source, options),
         };
-        if purpose == Purpose::Plan {
-            let model = admin::Model { name, source: wanted.source, ..planned.summary };
-            return caller.answer(Reply::Model(model), out);
-        }
-
-        if catalog.get(&name) != Some(&wanted) {
-            self.undo.entry(name.clone()).or_insert_with(|| catalog.get(&name).cloned());
-            catalog.put(&name, Some(wanted.clone()), world.me);
-        }
-        self.drop_unwanted(catalog, out);
-        let deployment =
-            self.deployments.entry(name.clone()).or_insert_with(|| Deployment::new(&name, wanted));
-        deployment.start_afresh();
-        deployment.adopt(planned, world, &mut self.counter, out);
-        deployment.add_caller(caller);
+        self.inquire(name, purpose, wanted, caller, world, out);
     }
 
     fn unload(
@@ -208,14 +105,6 @@ impl Leader {
             }
         }
         self.removers.push((caller, done));
-    }
-
-    /// Ends the `load` calls for a name, and says whether there were any.
-    fn abandon_loads(&mut self, name: &str, out: &mut Outbox) -> bool {
-        self.undo.remove(name);
-        let is_its_load = |it: &mut Inquiry| it.purpose == Purpose::Load && it.name == name;
-        let loads = self.inquiries.extract_if(.., is_its_load);
-        loads.map(|load| load.caller.fail(super::unloaded(name), out)).count() > 0
     }
 
     fn forget(&mut self, name: &str, caller: Caller, world: &World, out: &mut Outbox) {

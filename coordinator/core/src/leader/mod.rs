@@ -3,6 +3,8 @@
 //!
 //! - `world`: the cluster as the coordinator sees it.
 //! - `calls`, `caller`, `status`: the admin calls.
+//! - `inquiries`: those of them that need a survey.
+//! - `drafts`: a model's draft model.
 //! - `survey`: what a model would cost each node.
 //! - `deployment`: keeps one wanted model served.
 //! - `retry`: when a model is planned again, and without which nodes.
@@ -15,6 +17,8 @@ mod assignments;
 mod caller;
 mod calls;
 mod deployment;
+mod drafts;
+mod inquiries;
 mod pipeline;
 mod replanning;
 mod retry;
@@ -38,16 +42,16 @@ use covey_proto::{
 };
 use covey_text::Guide;
 
-pub use self::world::World;
 use self::{
     assignments::Assignments,
     caller::Caller,
-    calls::Inquiry,
     deployment::Deployment,
+    inquiries::Inquiry,
     pipeline::Pipeline,
-    world::{Roster, Usage},
+    world::{Roster, Usage, add_usage},
 };
-use crate::{action::Outbox, catalog::Catalog};
+pub use self::{drafts::draft, world::World};
+use crate::{action::Outbox, catalog::Catalog, planning::DRAFT_SUFFIX};
 
 /// How often the view is sent even though it has not changed, for a follower that was looking
 /// away when it came.
@@ -168,7 +172,7 @@ impl Leader {
 
     /// Takes a node's answer to a survey.
     pub fn handle_surveyed(&mut self, from: NodeId, surveyed: Surveyed) {
-        let asked = self.inquiries.iter_mut().map(|inquiry| &mut inquiry.survey);
+        let asked = self.inquiries.iter_mut().flat_map(Inquiry::surveys);
         let own = self.deployments.values_mut().filter_map(|it| it.survey.as_mut());
         asked.chain(own).for_each(|survey| survey.handle_surveyed(from, &surveyed));
     }
@@ -181,6 +185,7 @@ impl Leader {
     /// Brings the cluster a step nearer to what the catalog wants.
     pub fn advance(&mut self, world: &World, catalog: &mut Catalog, out: &mut Outbox) {
         self.advance_inquiries(world, catalog, out);
+        drafts::drop_orphans(catalog, world);
         self.drop_unwanted(catalog, out);
         let wanted: Vec<_> =
             catalog.wanted().map(|(name, it)| (name.to_owned(), it.clone())).collect();
@@ -189,7 +194,7 @@ impl Leader {
         // A default context takes what memory is left, so models are placed in the order of loading.
         let mut has_turn = true;
         for (name, model) in wanted {
-            let others = self.usage(Some(&name));
+            let others = self.usage(&[&name]);
             let deployment = self
                 .deployments
                 .entry(name.clone())
@@ -250,8 +255,9 @@ impl Leader {
             term: self.view.term,
             models: self
                 .deployments
-                .values()
-                .map(|it| it.served(world, catalog.default_name()))
+                .iter()
+                .filter(|(name, _)| !name.ends_with(DRAFT_SUFFIX))
+                .map(|(_, it)| it.served(world, catalog.default_name()))
                 .collect(),
             relieved: world.roster.keys().copied().filter(is_relieved).collect(),
             forgotten: self.forgotten.iter().copied().collect(),
@@ -274,14 +280,11 @@ impl Leader {
         self.deployments.values_mut().filter_map(|deployment| deployment.pipeline.as_mut())
     }
 
-    /// What the plans of all models but one take on each node.
-    fn usage(&self, except: Option<&str>) -> Usage {
-        let others = self.deployments.iter().filter(|(name, _)| Some(name.as_str()) != except);
+    /// What the plans of all models but these take on each node.
+    fn usage(&self, except: &[&str]) -> Usage {
+        let others = self.deployments.iter().filter(|(name, _)| !except.contains(&name.as_str()));
         let mut usage = Usage::new();
-        for (&node, &bytes) in others.filter_map(|(_, it)| it.held()).flat_map(|it| &it.bytes) {
-            let total = usage.entry(node).or_default();
-            *total = total.saturating_add(bytes);
-        }
+        others.filter_map(|(_, it)| it.held()).for_each(|planned| add_usage(&mut usage, planned));
         usage
     }
 

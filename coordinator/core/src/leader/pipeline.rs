@@ -13,7 +13,7 @@ use covey_proto::{
 
 use super::World;
 use crate::{
-    action::Outbox,
+    action::{DRAFTS, Outbox},
     planning::Planned,
     scheduler::{Scheduler, SchedulerConfig},
 };
@@ -341,23 +341,14 @@ impl Pipeline {
     }
 
     fn scheduler_config(&self) -> SchedulerConfig {
-        let Planned { plan, summary, vocabulary_size, .. } = &self.planned;
-        SchedulerConfig {
-            epoch: self.epoch,
-            stages: plan.stages.len(),
-            open_steps: plan.open_steps(),
-            full_rows: plan.experts.as_ref().map(|_| plan.step_rows()),
-            context: plan.context,
-            kv_pages: plan.kv_pages,
-            state: plan.state.unwrap_or_default(),
-            parallel: summary.parallel,
-            vocabulary_size: *vocabulary_size,
-            prefix_cache: self.prefix_cache,
-        }
+        SchedulerConfig::of(self.epoch, &self.planned, self.prefix_cache)
     }
 }
 
 fn send_events(scheduler: &mut Scheduler, out: &mut Outbox) {
+    while let Some(call) = scheduler.poll_draft_call() {
+        out.send(DRAFTS, call);
+    }
     while let Some((gateway, event)) = scheduler.poll_event() {
         out.send(gateway, event);
     }
@@ -370,6 +361,7 @@ fn probe(epoch: Epoch) -> Step {
         tokens: vec![0],
         pages: vec![0],
         window_pages: vec![0],
+        tail_pages: vec![0],
         sampling: Some(sampling),
         draw: true,
         ..Default::default()

@@ -47,6 +47,7 @@ struct Question {
 }
 
 /// What a finished survey found.
+#[derive(Clone)]
 pub struct Findings {
     /// The model as surveyed: its source pinned, and its digest known.
     pub wanted: WantedModel,
@@ -94,7 +95,8 @@ impl Survey {
                     node,
                     Question { serial, edition: self.wanted.edition.clone(), is_second },
                 );
-                let kv_type = self.wanted.options.as_ref().map_or(0, |options| options.kv_type);
+                let kv_type =
+                    self.wanted.options.as_ref().map(|it| it.kv_type.clone()).unwrap_or_default();
                 let edition = Some(Edition { holders: holders.clone(), ..self.edition() });
                 out.send(node, peer::Survey { id: self.id, edition, kv_type });
             }

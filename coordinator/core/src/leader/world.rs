@@ -7,13 +7,20 @@ use covey_proto::{
     peer::{LinkReport, Presence, StageReport},
 };
 
-use crate::membership::Members;
+use crate::{membership::Members, planning::Planned};
 
 /// The nodes that follow a coordinator, each with the serial of the connection to it.
 pub type Roster = BTreeMap<NodeId, u64>;
 
 /// The bytes that plans take on each node.
 pub type Usage = BTreeMap<NodeId, u64>;
+
+pub fn add_usage(usage: &mut Usage, planned: &Planned) {
+    for (&node, &bytes) in &planned.bytes {
+        let total = usage.entry(node).or_default();
+        *total = total.saturating_add(bytes);
+    }
+}
 
 /// A coordinator's reading of its [`Members`].
 pub struct World<'a> {

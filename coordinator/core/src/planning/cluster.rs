@@ -33,7 +33,7 @@ pub(super) struct Cluster<'a> {
     pub left_out: Vec<UnusedNode>,
     /// Absent for a dense model.
     pub experts: Option<Surveyed>,
-    parallel: u32,
+    pub parallel: u32,
 }
 
 impl<'a> Cluster<'a> {
@@ -122,7 +122,8 @@ impl<'a> Cluster<'a> {
         let layers = &self.members[0].costs.layers;
         let window = layers.iter().map(|layer| layer.window).max().unwrap_or(0);
         let is_recurrent = layers.iter().any(|layer| layer.slot_bytes > 0);
-        scheduler::state_pools(self.parallel, pages, window, is_recurrent)
+        let is_packed = layers.iter().any(|layer| layer.tail_bytes_per_token > 0);
+        scheduler::state_pools(self.parallel, pages, window, is_recurrent, is_packed)
     }
 
     /// The model with no KV pool.
@@ -208,7 +209,13 @@ impl<'a> Cluster<'a> {
         };
         let stages = self.members.len().max(2);
         let chunk_tokens = scheduler::chunk_rows(prompt_tokens as usize, stages) as u32;
-        Workload { goal, prompt_tokens, chunk_tokens, output_tokens }
+        Workload {
+            goal,
+            prompt_tokens,
+            chunk_tokens,
+            output_tokens,
+            drafts: super::drafts::counted(self.input),
+        }
     }
 
     /// The previous plan may come from a peer's heartbeat, so only its sound stages are taken.
@@ -231,10 +238,12 @@ impl<'a> Cluster<'a> {
 /// A layer's bytes for each token of the KV pool, and those that it takes in the other pools.
 fn state(layer: &peer::LayerCosts, pools: StatePools) -> (u64, u64) {
     let window_tokens = u64::from(pools.window_pages) * u64::from(PAGE_TOKENS);
-    match layer.window > 0 && window_tokens > 0 {
+    let (per_token, fixed) = match layer.window > 0 && window_tokens > 0 {
         true => (0, layer.kv_bytes_per_token.saturating_mul(window_tokens)),
         false => (layer.kv_bytes_per_token, layer.slot_bytes.saturating_mul(pools.slots.into())),
-    }
+    };
+    let tail_tokens = u64::from(pools.tail_pages) * u64::from(PAGE_TOKENS);
+    (per_token, fixed.saturating_add(layer.tail_bytes_per_token.saturating_mul(tail_tokens)))
 }
 
 fn is_usable(costs: &ModelCosts) -> bool {

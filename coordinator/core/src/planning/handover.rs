@@ -71,5 +71,7 @@ fn along(input: &PlanInput, old: &Planned, cut: &Cut) -> Option<Planned> {
         split: split.into(),
         ..input.options.clone()
     };
-    plan(&PlanInput { options, ..input.clone() }).ok().filter(|it| it.plan.state == old.plan.state)
+    plan(&PlanInput { options, ..input.clone() })
+        .ok()
+        .filter(|it| (it.plan.state, it.plan.mtp) == (old.plan.state, old.plan.mtp))
 }

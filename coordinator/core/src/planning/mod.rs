@@ -8,16 +8,20 @@
 //! - `hand_cut`: the stages that `--layers` names.
 //! - `pool`: the context and the KV pool that the flags allow.
 //! - `fitting`: the largest of those that is worth having, with its stages.
+//! - `packing`: the KV type under which a larger one would fit.
+//! - `drafts`: whether to hold an MTP head, and what a draft model gains.
 //! - `supply`: where the nodes get their weights, within their disks.
 //! - `protection`: the spare copies that let the model outlive any one node.
 //! - `handover`: a plan that takes over the KV of a running one.
 //! - `wording`: why a node is unused, and what to change when nothing fits.
 
 mod cluster;
+mod drafts;
 mod experts;
 mod fitting;
 mod hand_cut;
 mod handover;
+mod packing;
 mod pool;
 mod protection;
 mod supply;
@@ -29,7 +33,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use covey_placement::Stage;
 use covey_proto::{
-    Failure, FailureKind, NodeId, PAGE_TOKENS,
+    Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{self, UnusedNode},
     peer::{Edition, LinkReport, LoadOptions, ModelCosts, Plan, PlannedStage, Split},
 };
@@ -40,8 +44,12 @@ use self::{
     pool::Pool,
     supply::{Lack, Supply},
 };
-pub use self::{experts::usage, handover::handover};
-use crate::scheduler;
+pub use self::{
+    drafts::{DRAFT_SUFFIX, draft_name},
+    experts::usage,
+    handover::handover,
+};
+use crate::scheduler::{self, DraftConfig, SchedulerConfig};
 
 const DEFAULT_PARALLEL: u32 = 8;
 
@@ -111,12 +119,34 @@ pub struct Planned {
     pub vocabulary_size: u32,
     /// The stages whose weights each node fetches as spare copies.
     pub spares: BTreeMap<NodeId, Vec<Range<usize>>>,
+    /// How its scheduler drafts.
+    pub drafts: DraftConfig,
 }
 
 impl Planned {
     /// What all nodes download before it can serve.
     pub fn download_bytes(&self) -> u64 {
         self.summary.transfers.iter().map(|it| it.download_bytes).fold(0, u64::saturating_add)
+    }
+}
+
+impl SchedulerConfig {
+    /// For a plan under an epoch.
+    pub fn of(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> Self {
+        let Planned { plan, summary, vocabulary_size, drafts, .. } = planned;
+        Self {
+            epoch,
+            stages: plan.stages.len(),
+            open_steps: plan.open_steps(),
+            full_rows: plan.experts.as_ref().map(|_| plan.step_rows()),
+            context: plan.context,
+            kv_pages: plan.kv_pages,
+            state: plan.state.unwrap_or_default(),
+            parallel: summary.parallel,
+            vocabulary_size: *vocabulary_size,
+            prefix_cache,
+            drafts: drafts.clone(),
+        }
     }
 }
 
@@ -127,6 +157,11 @@ impl Planned {
 /// `Invalid` when the flags contradict each other or the model, and `Unavailable` when these nodes
 /// cannot hold it or get its weights.
 pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
+    drafts::place_with_head(input)
+}
+
+/// With `mtp`, the costs include the MTP head.
+fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
     let parallel = input.options.parallel.unwrap_or(DEFAULT_PARALLEL);
     if parallel == 0 {
         return Err(invalid("--parallel must be at least 1"));
@@ -156,7 +191,8 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         context: pool.context(fit.pages),
         kv_pages: fit.pages,
         state: Some(cluster.state_pools(fit.pages)),
-        kv_type: input.options.kv_type,
+        kv_type: input.options.kv_type.clone(),
+        mtp,
         experts: (cluster.experts.as_ref().zip(fit.experts.as_ref()))
             .map(|(surveyed, placed)| surveyed.plan(&cluster, placed, is_forced)),
     };
@@ -166,7 +202,7 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         Err(Lack::Room(node, reason)) => {
             let mut fewer = input.clone();
             fewer.set_aside(node, &reason);
-            return self::plan(&fewer);
+            return place(&fewer, mtp);
         }
     };
     plan.edition = Some(supply.edition());
@@ -180,8 +216,17 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
     for holding in fit.experts.iter().flat_map(|placed| &placed.holdings) {
         bytes.insert(cluster.members[holding.node].id, holding.total_bytes);
     }
+    let whole = Some(pool.context(u32::MAX).div_ceil(PAGE_TOKENS))
+        .filter(|&it| it > fit.pages && !fit.held_back);
+    let smaller_kv = whole.and_then(|pages| packing::suggestion(input, parallel, pages));
     let notes = [
         pool.notes(fit.pages, fit.held_back),
+        smaller_kv
+            .map(|flag| format!("the whole context would fit with {flag}"))
+            .into_iter()
+            .collect(),
+        costs.kv_notes.clone(),
+        drafts::note(input, &fit.problem, &fit.stages).into_iter().collect(),
         wording::disk_notes(&cluster, &fit),
         cluster.link_notes(&fit.stages),
         protection.notes,
@@ -195,7 +240,7 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         context: plan.context,
         parallel,
         kv_tokens: fit.pages.saturating_mul(PAGE_TOKENS),
-        kv_type: plan.kv_type,
+        kv_type: if plan.kv_type.is_empty() { "f16".into() } else { plan.kv_type.clone() },
         notes: notes.concat(),
         ..forecast(&cluster, &fit)
     };
@@ -205,6 +250,7 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
         bytes,
         vocabulary_size: costs.vocabulary_size,
         spares: protection.spares,
+        drafts: drafts::config(input, &fit, mtp),
     })
 }
 

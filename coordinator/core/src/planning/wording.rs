@@ -5,13 +5,14 @@ use covey_placement::{Holding, Shortfall, Stage, Unused, pack, why_unused};
 use covey_proto::{
     Failure, FailureKind, PAGE_TOKENS,
     admin::UnusedNode,
-    peer::{KvType, LoadOptions, Split},
+    peer::{LoadOptions, Split},
 };
 
 use super::{
     PlanInput,
     cluster::Cluster,
     fitting::{Fit, largest},
+    packing,
     pool::Pool,
 };
 
@@ -164,10 +165,12 @@ fn remedies(
             }
             _ => format!("use --kv-tokens {tokens}"),
         });
-        if options.kv_type() == KvType::F32 {
+        if options.kv_type == "f32" {
             remedies.push("halve the KV with --kv-type f16".into());
         }
     }
+    let suggested = packing::suggestion(cluster.input, cluster.parallel, pool.least);
+    remedies.extend(suggested.map(|flag| format!("use {flag}")));
     let general =
         "raise --memory, add a node, unload another model, or choose a smaller quantization";
     remedies.push(general.into());

@@ -1,4 +1,4 @@
-//! A pool of window pages or of recurrent slots.
+//! A pool of window pages, of exact tails or of recurrent slots.
 //!
 //! A unit is held by sequences, or idle, or spare. One that is attached to a cached page is never
 //! written again, and lasts until it or that page is evicted.
@@ -24,6 +24,8 @@ struct Unit {
 #[derive(Default)]
 pub(super) struct Annex {
     total: usize,
+    /// It evicts what no request is likely to want before it touches more memory.
+    is_thrifty: bool,
     touched: Vec<Unit>,
     spare: Vec<UnitId>,
     /// The first is evicted first.
@@ -34,8 +36,8 @@ pub(super) struct Annex {
 
 impl Annex {
     /// None if it would be empty.
-    pub fn new(total: u32) -> Option<Self> {
-        (total > 0).then(|| Self { total: total as usize, ..Self::default() })
+    pub fn new(total: u32, is_thrifty: bool) -> Option<Self> {
+        (total > 0).then(|| Self { total: total as usize, is_thrifty, ..Self::default() })
     }
 
     /// How many units were ever allocated. Ids are given out in order.
@@ -45,7 +47,8 @@ impl Annex {
 
     /// A unit that the caller then holds. The pool is sized so that there always is one.
     pub fn allocate(&mut self) -> UnitId {
-        if self.spare.is_empty() && self.touched.len() < self.total {
+        let has_chaff = self.is_thrifty && self.idle.keys().next().is_some_and(|key| !key.0);
+        if self.spare.is_empty() && self.touched.len() < self.total && !has_chaff {
             self.spare.push(UnitId(self.touched.len() as u32));
             self.touched.push(Unit::default());
         } else if self.spare.is_empty() {
@@ -73,6 +76,11 @@ impl Annex {
         let unit = &mut self.touched[id.0 as usize];
         (unit.page, unit.is_wanted) = (Some(page), unit.is_wanted || is_wanted);
         self.let_go(id);
+    }
+
+    /// Marks a held unit as one that a later request is likely to want.
+    pub fn want(&mut self, id: UnitId) {
+        self.touched[id.0 as usize].is_wanted = true;
     }
 
     pub fn detach(&mut self, page: PageId) {

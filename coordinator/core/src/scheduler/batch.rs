@@ -24,6 +24,7 @@ impl Scheduler {
     pub fn poll_step(&mut self, now: Duration) -> Option<Step> {
         self.catch_up_with_cache();
         self.admit();
+        self.plan_windows(now);
         let load = self.load();
         if !load.has_room() {
             return None;
@@ -31,8 +32,10 @@ impl Scheduler {
         let (epoch, requests) = (Some(self.config.epoch), self.next_sequence);
         let step = Step { epoch, id: self.next_step, requests, ..Step::default() };
         let mut batch = Batch { step, sequences: Vec::new(), now };
-        self.add_decodes(&mut batch, load.decode_rows());
-        let chunk_rows = load.chunk_rows(batch.sequences.len());
+        // Drafts leave at least half of a step to prefills.
+        let spare_rows = (load.most_rows() / 2).saturating_sub(load.decodes());
+        self.add_decodes(&mut batch, load.decodes(), spare_rows);
+        let chunk_rows = load.chunk_rows(batch.step.spans.iter().map(|it| it.tokens.len()).sum());
         self.add_prefills(&mut batch, chunk_rows);
         if batch.sequences.is_empty() {
             return None;
@@ -47,7 +50,8 @@ impl Scheduler {
         if self.in_flight.is_empty() {
             self.last_progress = now;
         }
-        self.in_flight.push_back(IssuedStep::new(&batch.step, batch.sequences, now));
+        let step = IssuedStep::new(&batch.step, batch.sequences, &self.running, now);
+        self.in_flight.push_back(step);
         self.next_step += 1;
         Some(batch.step)
     }
@@ -69,21 +73,44 @@ impl Scheduler {
             full_rows: self.config.full_rows,
             steps_in_flight: self.in_flight.len(),
             decoding: decoding().count(),
-            ready_to_decode: decoding().filter(|sequence| sequence.ready_rows() > 0).count(),
+            ready_to_decode: decoding().filter(|sequence| sequence.next_window.is_some()).count(),
+            windows: decoding()
+                .filter_map(|it| it.speculation.as_ref())
+                .map(|it| it.windows())
+                .max()
+                .unwrap_or(1),
             prefill_rows: prefilling.map(Sequence::prefill_rows).sum(),
         }
     }
 
     /// Those that have waited longest go first.
-    fn add_decodes(&mut self, batch: &mut Batch, mut rows: usize) {
+    fn add_decodes(&mut self, batch: &mut Batch, mut count: usize, mut spare_rows: usize) {
         let mut ready: Vec<_> = (self.running.iter())
-            .filter(|(_, sequence)| sequence.is_decoding() && sequence.ready_rows() > 0)
+            .filter(|(_, sequence)| sequence.is_decoding() && sequence.next_window.is_some())
             .map(|(id, sequence)| (sequence.last_step, *id))
             .collect();
         ready.sort_unstable();
         for (_, id) in ready {
-            rows -= self.add_span(batch, id, rows.min(1));
+            if count > 0
+                && let rows @ 1.. = self.add_window(batch, id, 1 + spare_rows)
+            {
+                (count, spare_rows) = (count - 1, spare_rows + 1 - rows);
+            }
         }
+    }
+
+    /// Adds a sequence's newest token or its drafts, in at most `most` rows, and returns how many.
+    /// Drafts take only the pages that are free.
+    fn add_window(&mut self, batch: &mut Batch, id: SequenceId, most: usize) -> usize {
+        // An earlier span of this step may have pre-empted it.
+        let Some(known_rows) = self.running.get(&id).map(Sequence::ready_rows) else { return 0 };
+        self.make_room(id, known_rows);
+        let Some(sequence) = self.running.get_mut(&id) else { return 0 };
+        let wanted = most.min(known_rows + sequence.next_window.unwrap_or(0));
+        let ahead = sequence.speculation.as_ref().map_or(0, |it| it.wanted_of_head());
+        let rows = self.pool.grow(&mut sequence.table, wanted + ahead).min(wanted);
+        self.push_span(batch, id, rows);
+        rows
     }
 
     /// The shortest go first, so that a short prompt does not wait for a long one. Half of the
@@ -132,12 +159,16 @@ impl Scheduler {
         }
         let wanted = rows.min(sequence.span_limit());
         let rows = self.pool.grow(&mut sequence.table, wanted);
-        if rows > 0 {
+        self.push_span(batch, id, rows);
+        rows
+    }
+
+    fn push_span(&mut self, batch: &mut Batch, id: SequenceId, rows: usize) {
+        if let Some(sequence) = self.running.get_mut(&id).filter(|_| rows > 0) {
             let mut span = sequence.issue(rows, batch.step.id, batch.now);
             self.pool.equip(&mut sequence.table, &mut span);
             batch.step.spans.push(span);
             batch.sequences.push(id);
         }
-        rows
     }
 }

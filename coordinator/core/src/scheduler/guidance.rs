@@ -32,6 +32,19 @@ impl Guidance {
         if let Self::Guided(_, steering) = self { steering.clone() } else { None }
     }
 
+    pub fn has_mask(&self) -> bool {
+        matches!(self, Self::Guided(_, Some(it)) if !(it.allowed.is_empty() && it.allowed_bits.is_empty()))
+    }
+
+    /// Whether a token that was drawn with no steering is the one that steering would have given.
+    pub fn admits(&self, token: u32, is_greedy: bool) -> bool {
+        let Self::Guided(_, Some(steering)) = self else { return true };
+        let byte = steering.allowed_bits.get(token as usize / 8);
+        let is_allowed =
+            steering.allowed.contains(&token) || byte.is_some_and(|it| it >> (token % 8) & 1 == 1);
+        !steering.replaced.contains(&token) && (!self.has_mask() || is_greedy && is_allowed)
+    }
+
     /// Takes the token just drawn, if there is one, and works out the next draw.
     fn advance(&mut self, drawn: Option<u32>, end_tokens: &[u32]) -> Result<(), GuideError> {
         let Self::Guided(guide, next) = self else { return Ok(()) };

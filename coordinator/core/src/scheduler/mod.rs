@@ -13,14 +13,16 @@
 //! - `admission`: who waits, who runs, and who gives way when pages run out.
 //! - `pacing`: how many steps are in flight, and how large each is.
 //! - `batch`: whose tokens fill a step.
+//! - `speculation`, `drafting`: drafts, windows in flight, and calls to a draft model.
 //! - `results`: what a step's result means for its sequences.
 //! - `pages`: who holds each KV page, and which page is used next.
 //! - `prefix`: finds the page that continues a run of tokens.
-//! - `state`, `annex`: the window pages and recurrent slots that go with pages.
+//! - `state`, `annex`, `trail`: the window pages, exact tails and recurrent slots that go with pages.
 
 mod admission;
 mod annex;
 mod batch;
+mod drafting;
 mod guidance;
 mod pacing;
 mod pages;
@@ -28,9 +30,11 @@ mod prefix;
 mod request;
 mod results;
 mod sequence;
+mod speculation;
 mod state;
 #[cfg(test)]
 mod tests;
+mod trail;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -38,7 +42,7 @@ use std::{
 };
 
 use covey_proto::{
-    Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
+    Body, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::Activity,
     peer::{
         Accepted, Accounts, ExpertHits, Generated, Legacy, StatePools, Submit, finished::Reason,
@@ -47,12 +51,13 @@ use covey_proto::{
 };
 
 pub(crate) use self::pacing::chunk_rows;
-pub use self::state::state_pools;
 use self::{
     pages::PagePool,
     results::IssuedStep,
     sequence::{Origin, Sequence, SequenceId},
+    speculation::{Clock, Experience},
 };
+pub use self::{speculation::DraftConfig, state::state_pools};
 
 /// [`PAGE_TOKENS`], for indexing.
 const PAGE: usize = PAGE_TOKENS as usize;
@@ -81,6 +86,8 @@ pub struct SchedulerConfig {
     pub vocabulary_size: u32,
     /// Whether sequences reuse the KV of a prefix that was already computed.
     pub prefix_cache: bool,
+    /// How tokens are drafted.
+    pub drafts: DraftConfig,
 }
 
 /// The scheduler of one model under one plan.
@@ -99,6 +106,10 @@ pub struct Scheduler {
     is_second_half: Option<bool>,
     /// Over all steps.
     accounts: Accounts,
+    clock: Clock,
+    experience: Experience,
+    draft_calls: VecDeque<Body>,
+    next_call: u64,
 }
 
 impl Scheduler {
@@ -109,6 +120,10 @@ impl Scheduler {
         config.context = config.context.min(config.kv_pages.saturating_mul(PAGE_TOKENS));
         Self {
             pool: PagePool::new(&config),
+            clock: Clock::new(config.drafts.step_us, config.stages),
+            experience: Experience::new(&config.drafts),
+            draft_calls: VecDeque::new(),
+            next_call: 0,
             config,
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -201,7 +216,8 @@ impl Scheduler {
     /// Goes on under another plan, whose pools have the same sizes and contents. No step is in flight.
     pub fn succeed(&mut self, config: SchedulerConfig) {
         let SchedulerConfig { epoch, stages, open_steps, full_rows, .. } = config;
-        self.config = SchedulerConfig { epoch, stages, open_steps, full_rows, ..self.config };
+        self.config =
+            SchedulerConfig { epoch, stages, open_steps, full_rows, ..self.config.clone() };
     }
 
     /// Where each node has found the experts that it computed.
@@ -228,6 +244,10 @@ impl Scheduler {
 
     fn remove(&mut self, id: SequenceId) -> Option<Sequence> {
         let mut sequence = self.running.remove(&id).or_else(|| self.waiting.remove(&id))?;
+        Self::cancel_call(&mut self.draft_calls, &mut sequence);
+        if let Some(speculation) = &sequence.speculation {
+            self.experience = speculation.experience();
+        }
         self.pool.release(&mut sequence.table, &sequence.tokens);
         Some(sequence)
     }
@@ -244,7 +264,15 @@ impl Scheduler {
         }
     }
 
+    /// Tokens that continue the last event's travel with it.
     fn emit(&mut self, origin: Origin, event: Event) {
+        if let (Event::Tokens(more), Some((gateway, last))) = (&event, self.events.back_mut())
+            && (Origin { gateway: *gateway, request: last.request }) == origin
+            && let Some(Event::Tokens(tokens)) = &mut last.event
+            && tokens.position as usize + tokens.tokens.len() == more.position as usize
+        {
+            return tokens.tokens.extend_from_slice(&more.tokens);
+        }
         let generated = Generated { request: origin.request, event: Some(event) };
         self.events.push_back((origin.gateway, generated));
     }

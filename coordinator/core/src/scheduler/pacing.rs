@@ -30,6 +30,8 @@ pub(super) struct Load {
     pub stages: usize,
     pub full_rows: Option<usize>,
     pub steps_in_flight: usize,
+    /// The most windows that a sequence would have in flight.
+    pub windows: usize,
     /// Decoding sequences, and those of them that have no step in flight.
     pub decoding: usize,
     pub ready_to_decode: usize,
@@ -41,13 +43,14 @@ impl Load {
     /// One step a stage keeps each busy, and any more would make streams queue behind a second
     /// chunk. With no stream to delay, each link between stages gets a step too.
     pub fn has_room(&self) -> bool {
-        let window = if self.decoding > 0 { self.stages } else { 2 * self.stages - 1 };
+        let window =
+            if self.decoding > 0 { self.stages.max(self.windows) } else { 2 * self.stages - 1 };
         self.steps_in_flight < window
     }
 
     /// How many sequences decode in this step. The first limit breaks up a batch that has more than
     /// its share, and the second leaves something for each step that could follow at once.
-    pub fn decode_rows(&self) -> usize {
+    pub fn decodes(&self) -> usize {
         let free_steps = self.stages.saturating_sub(self.steps_in_flight).max(1);
         let share = self.decoding.div_ceil(self.stages);
         share.min(self.ready_to_decode.div_ceil(free_steps)).min(MAX_ROWS)
@@ -57,6 +60,10 @@ impl Load {
     pub fn chunk_rows(&self, decode_rows: usize) -> usize {
         let alone = self.full_rows.unwrap_or_else(|| chunk_rows(self.prefill_rows, self.stages));
         let rows = if self.decoding > 0 { alone.min(SHARED_CHUNK_ROWS) } else { alone };
-        rows.min(self.full_rows.unwrap_or(MAX_ROWS) - decode_rows)
+        rows.min(self.most_rows() - decode_rows)
+    }
+
+    pub fn most_rows(&self) -> usize {
+        self.full_rows.unwrap_or(MAX_ROWS)
     }
 }

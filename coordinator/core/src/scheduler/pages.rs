@@ -26,6 +26,8 @@ pub(super) struct PageTable {
     pages: Vec<PageId>,
     /// The tokens whose KV the pages will hold once the steps issued so far have run.
     len: usize,
+    /// How many of those will never be undone. Only they are shared.
+    settled: usize,
     /// How many of the pages, from the first, are in the cache.
     published: usize,
     state: Held,
@@ -36,8 +38,18 @@ impl PageTable {
         self.len
     }
 
-    pub fn advance(&mut self, rows: usize) {
+    pub fn advance(&mut self, rows: usize, settled: usize) {
         self.len += rows;
+        self.settle(settled);
+    }
+
+    pub fn settle(&mut self, rows: usize) {
+        self.settled = self.settled.max(rows.min(self.len));
+    }
+
+    /// Undoes the rows from `len` on. Their pages stay, to be written again.
+    pub fn rewind(&mut self, len: usize) {
+        self.len = self.len.min(len);
     }
 
     pub fn page_ids(&self) -> Vec<u32> {
@@ -101,8 +113,14 @@ impl PagePool {
 
     /// How many units of each pool were ever written.
     pub fn touched(&self) -> Legacy {
-        let [window_pages, slots] = self.state.touched();
-        Legacy { pages: self.touched.len() as u32, window_pages, slots, ..Legacy::default() }
+        let [window_pages, tail_pages, slots] = self.state.touched();
+        Legacy {
+            pages: self.touched.len() as u32,
+            window_pages,
+            tail_pages,
+            slots,
+            ..Legacy::default()
+        }
     }
 
     /// The pages that no sequence holds.
@@ -146,7 +164,7 @@ impl PagePool {
             }
             chain[table.published..count].iter().for_each(|&page| self.hold(page));
             table.pages.extend(&chain[table.published..count]);
-            (table.published, table.len) = (count, count * PAGE);
+            (table.published, table.len, table.settled) = (count, count * PAGE, count * PAGE);
         }
     }
 
@@ -157,7 +175,7 @@ impl PagePool {
 
     /// Gives the table's latest span what it needs beside pages.
     pub fn equip(&mut self, table: &mut PageTable, span: &mut Span) {
-        self.state.equip(&mut table.state, span);
+        self.state.equip(&mut table.state, span, table.settled);
     }
 
     /// Extends a table that ends at a page's edge by the cached tokens that continue it. The
@@ -180,7 +198,7 @@ impl PagePool {
 
     /// Offers a table's newly filled pages to other sequences.
     pub fn publish_full_pages(&mut self, table: &mut PageTable, tokens: &[u32]) {
-        while self.caching && (table.published + 1) * PAGE <= table.len {
+        while self.caching && (table.published + 1) * PAGE <= table.settled {
             let (parent, tokens) = (table.last_published(), &table.unpublished(tokens)[..PAGE]);
             let own = &mut table.pages[table.published];
             if let Some(twin) = self.index.full_page(parent, tokens) {
@@ -191,7 +209,7 @@ impl PagePool {
             }
             table.published += 1;
         }
-        self.state.settle(&mut table.state, &table.pages[..table.published], table.len);
+        self.state.settle(&mut table.state, &table.pages[..table.published], table.settled);
     }
 
     /// Empties a table. What it held stays in the cache until the pages are needed.
@@ -202,9 +220,9 @@ impl PagePool {
             && let Some(&partial) = table.pages.get(table.published)
         {
             let (parent, tokens) =
-                (table.last_published(), table.unpublished(&tokens[..table.len]));
+                (table.last_published(), table.unpublished(&tokens[..table.settled]));
             let found = self.index.longest_match(parent, tokens);
-            if found.is_none_or(|found| found.shared < tokens.len()) {
+            if !tokens.is_empty() && found.is_none_or(|found| found.shared < tokens.len()) {
                 self.cache(parent, tokens, partial);
             }
         }

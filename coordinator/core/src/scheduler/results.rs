@@ -1,13 +1,16 @@
 //! What a step's result means for its sequences.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
     Failure, FailureKind,
-    peer::{Accounts, SpanResult, Step, StepResult, Tokens, Traffic, generated::Event},
+    peer::{Accounts, SpanResult, Step, StepResult, Token, Tokens, Traffic, generated::Event},
 };
 
-use super::{Scheduler, sequence::SequenceId};
+use super::{
+    Scheduler,
+    sequence::{Sequence, SequenceId},
+};
 
 /// What is remembered of a step in flight.
 pub(super) struct IssuedStep {
@@ -22,10 +25,21 @@ struct IssuedSpan {
     scored: usize,
     pooled: usize,
     draw: bool,
+    checked: usize,
+    generation: u32,
+    /// Whether its first token was itself a draft.
+    is_ahead: bool,
+    /// Whether it had no rows but the newest token and drafts.
+    is_window: bool,
 }
 
 impl IssuedStep {
-    pub fn new(step: &Step, sequences: Vec<SequenceId>, now: Duration) -> Self {
+    pub fn new(
+        step: &Step,
+        sequences: Vec<SequenceId>,
+        running: &BTreeMap<SequenceId, Sequence>,
+        now: Duration,
+    ) -> Self {
         let spans = (step.spans.iter().zip(sequences))
             .map(|(span, sequence)| IssuedSpan {
                 sequence,
@@ -33,6 +47,10 @@ impl IssuedStep {
                 scored: span.scored.len(),
                 pooled: span.pooled as usize,
                 draw: span.draw,
+                checked: span.checked as usize,
+                generation: running[&sequence].generation,
+                is_ahead: span.position as usize >= running[&sequence].tokens.len(),
+                is_window: span.draw && span.tokens.len() == span.checked as usize + 1,
             })
             .collect();
         Self { id: step.id, issued_at: now, spans }
@@ -44,7 +62,13 @@ impl IssuedStep {
                 span.scored == result.scored.len()
                     && (span.pooled == 0) == result.pooled.is_empty()
                     && span.draw == result.drawn.is_some()
-                    && result.drawn.iter().all(|token| token.id < vocabulary_size)
+                    && result.agreed.len() <= span.checked
+                    && result
+                        .drawn
+                        .iter()
+                        .chain(&result.agreed)
+                        .all(|token| token.id < vocabulary_size)
+                    && result.drafts.iter().all(|&token| token < vocabulary_size)
             })
     }
 }
@@ -83,15 +107,18 @@ impl Scheduler {
 
     /// A step's sequences share its bytes by their rows, and each waits for all of its transfers.
     fn account(&mut self, step: &IssuedStep, accounts: Accounts, now: Duration) {
+        let away_us = now.saturating_sub(step.issued_at).as_micros() as u64;
+        let rows: usize = step.spans.iter().map(|span| span.rows).sum();
+        if step.spans.iter().all(|span| span.is_window) {
+            self.clock.note(rows, away_us, &accounts);
+        }
         accounts.hits.into_iter().for_each(|hits| self.accounts.add_hits(hits));
         let Some(mut traffic) = accounts.traffic.filter(|it| it.sent_bytes > 0) else { return };
         // Nodes share no clock, so a step was in transit for as long as no stage had it.
-        let away_us = now.saturating_sub(step.issued_at).as_micros() as u64;
         traffic.add(Traffic {
             transfer_us: away_us.saturating_sub(accounts.held_us),
             ..Traffic::default()
         });
-        let rows: usize = step.spans.iter().map(|span| span.rows).sum();
         for span in &step.spans {
             let share = |bytes: u64| bytes.saturating_mul(span.rows as u64) / rows as u64;
             let (sent_bytes, received_bytes) =
@@ -103,25 +130,67 @@ impl Scheduler {
     }
 
     fn record(&mut self, span: &IssuedSpan, result: SpanResult, now: Duration) {
-        let (id, drawn_id) = (span.sequence, result.drawn.as_ref().map(|token| token.id));
         // A cancelled sequence is gone. A pre-empted one still takes its tokens.
-        let Some(sequence) = self.sequence_mut(id) else { return };
-        let origin = sequence.origin;
+        let Some(sequence) = self.sequence_mut(span.sequence) else { return };
+        let (origin, counts) =
+            (sequence.origin, span.draw && span.generation == sequence.generation);
         sequence.record_pooled(span.pooled, &result.pooled);
-        let scored = (!result.scored.is_empty()).then(|| Tokens {
-            position: sequence.record_scores(result.scored.len()),
-            tokens: result.scored,
-        });
-        let drawn = result.drawn.map(|token| Tokens {
-            position: sequence.record_draw(token.id, now),
-            tokens: vec![token],
-        });
-        for tokens in scored.into_iter().chain(drawn) {
-            self.emit(origin, Event::Tokens(tokens));
+        if !result.scored.is_empty() {
+            let position = sequence.record_scores(result.scored.len());
+            self.emit(origin, Event::Tokens(Tokens { position, tokens: result.scored }));
         }
-        if drawn_id.is_some() {
-            self.follow_guide(id, drawn_id);
+        if counts {
+            let is_whole = result.agreed.len() == span.checked;
+            let stands =
+                self.record_draws(span, result.agreed.into_iter().chain(result.drawn), now);
+            self.end_window(span.sequence, stands && is_whole, &result.drafts);
         }
-        self.finish_if_done(id, now);
+        self.finish_if_done(span.sequence, now);
+    }
+
+    /// Takes draws for as long as each follows from the right tokens and steering, and says whether
+    /// the drafts after the last one stand.
+    fn record_draws(
+        &mut self,
+        span: &IssuedSpan,
+        draws: impl Iterator<Item = Token>,
+        now: Duration,
+    ) -> bool {
+        for (index, token) in draws.enumerate() {
+            let was_steered = index == 0 && !span.is_ahead;
+            let is_true = |it: &&mut Sequence| {
+                it.outcome().is_none()
+                    && (was_steered || it.guidance.admits(token.id, it.is_greedy()))
+            };
+            let Some(sequence) = self.sequence_mut(span.sequence).filter(is_true) else {
+                return false;
+            };
+            let (origin, position, id) = (sequence.origin, sequence.tokens.len() as u32, token.id);
+            let stands = sequence.record_draw(id, now);
+            self.emit(origin, Event::Tokens(Tokens { position, tokens: vec![token] }));
+            self.follow_guide(span.sequence, Some(id));
+            if !stands {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn end_window(&mut self, id: SequenceId, stands: bool, drafts: &[u32]) {
+        let Some(sequence) = self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id)) else {
+            return;
+        };
+        sequence.draws -= 1;
+        if !stands {
+            Self::cancel_call(&mut self.draft_calls, sequence);
+            sequence.speculation.iter_mut().for_each(|it| it.retract());
+            sequence.rewind();
+        }
+        sequence.table.settle(sequence.tokens.len() - 1);
+        self.pool.publish_full_pages(&mut sequence.table, &sequence.tokens);
+        sequence
+            .speculation
+            .iter_mut()
+            .for_each(|it| _ = it.extend(sequence.tokens.len(), drafts, false));
     }
 }

@@ -7,7 +7,7 @@ use covey_proto::{
     peer::{Finished, Pooling, Sampling, Span, Submit, TokenCount, Traffic, finished::Reason},
 };
 
-use super::{guidance::Guidance, pages::PageTable};
+use super::{guidance::Guidance, pages::PageTable, speculation::Speculation};
 
 /// Sequences are numbered as they arrive, so a lower id is an older sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,6 +30,15 @@ pub(super) struct Sequence {
     pub traffic: Traffic,
     pub guidance: Guidance,
     pub end_tokens: Vec<u32>,
+    /// The spans in flight that draw, and whose results will count.
+    pub draws: usize,
+    /// Rises when those in flight cease to count.
+    pub generation: u32,
+    pub draft_depth: Option<u32>,
+    /// Present from its first draft on.
+    pub speculation: Option<Box<Speculation>>,
+    /// While it decodes: the drafts of the span that could go now.
+    pub next_window: Option<usize>,
     is_second_half: bool,
     prompt_len: usize,
     max_len: usize,
@@ -39,8 +48,6 @@ pub(super) struct Sequence {
     scoring: Scoring,
     /// The sum of the rows pooled so far. `None` unless the prompt is embedded.
     pooled: Option<Vec<i64>>,
-    /// A step in flight draws the next token.
-    drawing: bool,
     /// The most tokens that ever had KV, so that a recompute is not counted as a cache hit.
     reached: usize,
     cached_tokens: usize,
@@ -90,7 +97,11 @@ impl Sequence {
             scoring: Scoring { wanted, issued: first, reported: first },
             pooled: (pooling != Pooling::None).then(Vec::new),
             guidance: submit.guidance.map_or(Guidance::Free, |_| Guidance::Awaited),
-            drawing: false,
+            draws: 0,
+            generation: 0,
+            draft_depth: submit.draft_depth,
+            speculation: None,
+            next_window: None,
             reached: 0,
             cached_tokens: 0,
             started_at: None,
@@ -129,15 +140,15 @@ impl Sequence {
     /// The rows that could go into a step now.
     pub fn ready_rows(&self) -> usize {
         let all_scores_issued = self.scoring.issued == self.scoring.wanted;
-        if self.drawing || (all_scores_issued && self.stop_reason().is_some()) {
+        if self.draws > 0 || (all_scores_issued && self.stop_reason().is_some()) {
             return 0;
         }
         self.rows_needed() - self.table.len()
     }
 
-    /// Whether it goes a token at a time: it awaits a draw, or has only its newest token to run.
+    /// Whether it goes a window at a time: it awaits a draw, or has only its newest token to run.
     pub fn is_decoding(&self) -> bool {
-        self.drawing || (self.tokens.len() > self.prompt_len && self.ready_rows() == 1)
+        self.draws > 0 || (self.tokens.len() > self.prompt_len && self.ready_rows() == 1)
     }
 
     pub fn is_prefilling(&self) -> bool {
@@ -175,26 +186,88 @@ impl Sequence {
             self.scoring.issued = end.min(self.scoring.wanted);
             scored.extend(&self.tokens[start + 1..=self.scoring.issued]);
         }
-        self.drawing = end == self.tokens.len() && self.pooled.is_none();
-        let counts = self.counts.iter().filter(|_| self.drawing).flatten();
-        self.table.advance(rows);
+        let (known, draw) = (self.tokens.len(), end >= self.tokens.len() && self.pooled.is_none());
+        // The place of the first row that draws. A draw in flight may yet undo the newest known row.
+        let (first, settled) =
+            if start < known { (known - 1, end.min(known)) } else { (start, known - 1) };
+        self.table.advance(rows, settled);
+        (self.draws, self.next_window) = (self.draws + usize::from(draw), None);
         self.reached = self.reached.max(end);
         self.last_step = step;
         self.started_at.get_or_insert(now);
+        let mut wanted_drafts = 0;
+        if let Some(speculation) = &mut self.speculation {
+            speculation.drafted += end.saturating_sub(start.max(known)) as u32;
+            wanted_drafts = speculation.wanted_of_head() as u32;
+        }
+        let text = self.speculation.as_ref().map_or(&self.tokens[..], |it| it.text());
+        let mut counts = self.counts.clone().filter(|_| draw);
+        if let Some(counts) = &mut counts {
+            text[known..=first].iter().for_each(|&draft| *counts.entry(draft).or_default() += 1);
+        }
         Span {
             position: start as u32,
-            tokens: self.tokens[start..end].to_vec(),
+            tokens: text[start..end].to_vec(),
             pages: self.table.page_ids(),
-            committed: start as u32,
-            sampling: (self.drawing || !scored.is_empty()).then(|| self.sampling.clone()),
-            draw: self.drawing,
-            counts: counts.map(|(&token, &in_output)| TokenCount { token, in_output }).collect(),
+            sampling: (draw || !scored.is_empty()).then(|| self.sampling.clone()),
+            draw,
+            checked: end.saturating_sub(first + 1) as u32,
+            counts: counts
+                .into_iter()
+                .flatten()
+                .map(|(token, in_output)| TokenCount { token, in_output })
+                .collect(),
             scored,
             is_second_half: self.is_second_half,
-            steering: self.drawing.then(|| self.guidance.steering()).flatten(),
+            steering: (draw && start < known).then(|| self.guidance.steering()).flatten(),
             pooled: pooled as u32,
+            wanted_drafts,
+            next_token: text.get(end).copied().unwrap_or(0),
             ..Span::default()
         }
+    }
+
+    /// Whether drafts can follow its rows so far. A masked draw cannot be told from a free one,
+    /// unless both take the best token.
+    pub fn can_speculate(&self) -> bool {
+        let is_whole = self.table.len() + usize::from(self.draws == 0) >= self.tokens.len();
+        is_whole
+            && self.tokens.len() > self.prompt_len
+            && (self.is_greedy() || !self.guidance.has_mask())
+    }
+
+    pub fn is_greedy(&self) -> bool {
+        self.sampling.temperature == 0.0
+    }
+
+    /// The position that no draft's row may reach.
+    pub fn row_limit(&self, reach: usize) -> usize {
+        (self.tokens.len() - 1 + reach).min(self.max_len - 1)
+    }
+
+    /// Asks a draft model for its best `count` tokens after the drafts so far.
+    pub fn draft_request(&self, request: u64, model: String, count: usize) -> Submit {
+        let text = self.speculation.as_ref().map_or(&self.tokens[..], |it| it.text());
+        let (prompt, output) = text.split_at(self.prompt_len);
+        Submit {
+            request,
+            model,
+            prompt: prompt.to_vec(),
+            output: output.to_vec(),
+            max_tokens: (output.len() + count) as u32,
+            sampling: Some(Sampling {
+                temperature: 0.0,
+                top_logprobs: None,
+                ..self.sampling.clone()
+            }),
+            ..Submit::default()
+        }
+    }
+
+    /// Undoes all rows from its newest token's on. Draws in flight no longer count.
+    pub fn rewind(&mut self) {
+        self.table.rewind(self.tokens.len() - 1);
+        (self.draws, self.generation) = (0, self.generation.wrapping_add(1));
     }
 
     /// The most rows that the next span may have. A span's scores begin at its first row, so a
@@ -224,13 +297,13 @@ impl Sequence {
         }
     }
 
-    /// Appends a drawn token, and returns its position.
-    pub fn record_draw(&mut self, token: u32, now: Duration) -> u32 {
-        self.drawing = false;
+    /// Appends a drawn token, and says whether its drafts still stand.
+    pub fn record_draw(&mut self, token: u32, now: Duration) -> bool {
+        let was_issued = self.table.len() > self.tokens.len();
         self.first_token_at.get_or_insert(now);
         self.last_token_at = Some(now);
         self.push(token);
-        self.tokens.len() as u32 - 1
+        self.speculation.as_mut().is_none_or(|it| it.confirm(token, was_issued))
     }
 
     fn push(&mut self, token: u32) {
@@ -250,6 +323,8 @@ impl Sequence {
             prompt_us: between(self.started_at, self.first_token_at),
             predicted_us: between(self.first_token_at, self.last_token_at),
             traffic: Some(self.traffic),
+            drafted: self.speculation.as_ref().map_or(0, |it| it.drafted),
+            accepted: self.speculation.as_ref().map_or(0, |it| it.accepted),
             embedding: self.pooled.as_deref().map(unit_vector).unwrap_or_default(),
         }
     }

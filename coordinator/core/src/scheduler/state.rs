@@ -1,18 +1,18 @@
-//! What windowed and recurrent layers need beside a sequence's pages.
+//! What windowed, packed and recurrent layers need beside a sequence's pages.
 //!
-//! A sequence holds only the window pages that it still sees, and one slot. Both are attached to its
-//! cached pages as those fill, so a later sequence can resume at any page's edge that still has a
-//! whole window before it and a snapshot of the slot. A snapshot costs no step of its own: the slot
-//! just stops being written, and the next span goes on into another.
-
-use std::collections::VecDeque;
+//! A sequence holds only the window pages and exact pages that it still sees, and one slot. They are
+//! attached to its cached pages as those fill, so a later sequence can resume at any page's edge that
+//! still has all of them. A snapshot costs no step of its own: the slot just stops being written, and
+//! the next span goes on into another.
 
 use covey_proto::peer::{Span, StatePools};
 
 use super::{
     PAGE,
     annex::{Annex, UnitId},
+    drafting::RECURRENT_REACH,
     pages::PageId,
+    trail::{Trail, Trails},
 };
 
 /// A chat's next turn often lacks the last few tokens of this one's prompt, such as `<think>`.
@@ -23,22 +23,31 @@ const CACHED_WINDOWS: u32 = 4;
 
 /// The pools for a model with this longest window (or 0), beside `kv_pages`. In one step every
 /// sequence may leave a slot for another, and may have a page more at each end of its window.
-pub fn state_pools(parallel: u32, kv_pages: u32, window: u32, is_recurrent: bool) -> StatePools {
+pub fn state_pools(
+    parallel: u32,
+    kv_pages: u32,
+    window: u32,
+    is_recurrent: bool,
+    is_packed: bool,
+) -> StatePools {
     let each = window.div_ceil(PAGE as u32) + 2;
     let pages = parallel.saturating_add(CACHED_WINDOWS).saturating_mul(each);
     let (window, window_pages) =
         if window > 0 && pages < kv_pages { (window, pages) } else { (0, 0) };
     let slots = if is_recurrent { parallel.saturating_add(1).saturating_mul(2) } else { 0 };
-    StatePools { window_pages, window, slots }
+    // The first tile and three more each, and those of the longest step.
+    let tail_pages = if is_packed { parallel.saturating_add(1).saturating_mul(4) } else { 0 };
+    StatePools { window_pages, window, slots, tail_pages }
 }
 
 /// One sequence's.
 #[derive(Default)]
 pub(super) struct Held {
-    /// For its pages from `first_page` on.
-    window: VecDeque<UnitId>,
-    first_page: usize,
+    /// Its window, and its exact tail.
+    trails: [Trail; 2],
     slot: Option<UnitId>,
+    /// The tokens that the slot's state has taken in.
+    taken_in: usize,
     /// The snapshot that the step being built reads.
     left_slot: Option<UnitId>,
     /// The lengths that others are likely to resume at: where its answer starts, and where it
@@ -47,33 +56,25 @@ pub(super) struct Held {
 }
 
 pub(super) struct StateStore {
-    window: usize,
-    window_pages: Option<Annex>,
+    trails: [Option<Trails>; 2],
     slots: Option<Annex>,
 }
 
 impl StateStore {
-    /// How many window pages, and how many slots, were ever written.
-    pub fn touched(&self) -> [u32; 2] {
-        [&self.window_pages, &self.slots].map(|annex| annex.as_ref().map_or(0, Annex::touched))
+    /// How many window pages, tail pages and slots were ever written.
+    pub fn touched(&self) -> [u32; 3] {
+        let [windows, tails] = self.trails.each_ref().map(|it| it.as_ref().map(|it| &it.annex));
+        [windows, tails, self.slots.as_ref()].map(|annex| annex.map_or(0, Annex::touched))
     }
 
-    pub fn new(StatePools { window_pages, window, slots }: StatePools) -> Self {
-        Self {
-            window: window as usize,
-            window_pages: Annex::new(window_pages),
-            slots: Annex::new(slots),
-        }
+    pub fn new(StatePools { window_pages, window, slots, tail_pages }: StatePools) -> Self {
+        let trails = [Trails::windows(window_pages, window), Trails::tails(tail_pages)];
+        Self { trails, slots: Annex::new(slots, false) }
     }
 
     /// Whether pages are all that a sequence has, so that it can resume at any token.
     pub fn is_empty(&self) -> bool {
-        self.window_pages.is_none() && self.slots.is_none()
-    }
-
-    /// The first page that the token after `len` others sees.
-    fn first_seen(&self, len: usize) -> usize {
-        (len + 1).saturating_sub(self.window.max(1)) / PAGE
+        self.trails.iter().all(Option::is_none) && self.slots.is_none()
     }
 
     /// Moves a sequence with `own` full pages as far along `chain` as the cache allows, and returns
@@ -89,15 +90,17 @@ impl StateStore {
         if chain.len() > own {
             held.wanted[1] = chain.len() * PAGE;
         }
-        let all_in = |annex: &Option<Annex>, pages: &[PageId]| match annex {
-            Some(annex) => pages.iter().map(|&page| annex.of(page)).collect(),
-            None => Some(VecDeque::new()),
-        };
         let found = (own + 1..=chain.len()).rev().find_map(|count| {
-            let first_page = self.first_seen(count * PAGE);
-            let slot = all_in(&self.slots, &chain[count - 1..count])?.pop_front();
-            let window = all_in(&self.window_pages, &chain[first_page..count])?;
-            Some((count, Held { window, first_page, slot, left_slot: None, wanted: held.wanted }))
+            let after = |it: &Option<Trails>| {
+                it.as_ref().map_or(Some(Trail::default()), |it| it.after(&chain[..count]))
+            };
+            let trails = [after(&self.trails[0])?, after(&self.trails[1])?];
+            let slot =
+                self.slots.as_ref().map_or(Some(None), |it| it.of(chain[count - 1]).map(Some))?;
+            Some((
+                count,
+                Held { trails, slot, taken_in: count * PAGE, left_slot: None, wanted: held.wanted },
+            ))
         });
         let Some((count, resumed)) = found else { return own };
         self.each(&resumed, Annex::hold);
@@ -111,57 +114,60 @@ impl StateStore {
         ahead.min().map_or(usize::MAX, |at| at - len)
     }
 
-    /// Gives a span its window pages and slots.
-    pub fn equip(&mut self, held: &mut Held, span: &mut Span) {
-        if let Some(annex) = &mut self.window_pages {
-            while held.first_page + held.window.len() < span.pages.len() {
-                held.window.push_back(annex.allocate());
-            }
-            span.window_pages = held.window.iter().map(|page| page.0).collect();
+    /// Gives a span its window pages, tail and slots. The sequence's first `settled` rows will never
+    /// be undone.
+    pub fn equip(&mut self, held: &mut Held, span: &mut Span, settled: usize) {
+        let (start, end) = (span.position as usize, span.position as usize + span.tokens.len());
+        let lists = [&mut span.window_pages, &mut span.tail_pages];
+        for ((trails, trail), list) in self.trails.iter_mut().zip(&mut held.trails).zip(lists) {
+            *list = trails.as_mut().map(|it| it.extend(trail, end)).unwrap_or_default();
         }
+        span.first_tail_page = held.trails[1].anchor.map_or(0, |unit| unit.0);
         if let Some(annex) = &mut self.slots {
             held.left_slot = held.slot.take_if(|slot| annex.is_attached(*slot));
             span.to_slot = held.slot.get_or_insert_with(|| annex.allocate()).0;
             span.from_slot = held.left_slot.map_or(span.to_slot, |slot| slot.0);
+            span.replayed = (start - held.taken_in) as u32;
+            // A state that lags anyway stops at a page's edge, where it can be a snapshot.
+            let edge = (held.taken_in / PAGE + 1) * PAGE;
+            let can_stop = settled < end && edge < settled && end - edge <= RECURRENT_REACH;
+            held.taken_in = if can_stop { edge } else { settled };
+            span.undoable = (end - held.taken_in) as u32;
         }
     }
 
     /// Once a step is complete: attaches what goes with a sequence's `cached` pages, and lets go of
-    /// what is behind its `len` tokens.
-    pub fn settle(&mut self, held: &mut Held, cached: &[PageId], len: usize) {
-        let wanted = held.wanted.map(|at| self.first_seen(at)..at / PAGE);
-        let first_seen = self.first_seen(len);
-        if let Some(annex) = &mut self.window_pages {
-            for (index, (&id, &page)) in
-                (held.first_page..).zip(held.window.iter().zip(cached.iter().skip(held.first_page)))
-            {
-                annex.attach(id, page, wanted.iter().any(|pages| pages.contains(&index)));
-            }
-            held.window.drain(..first_seen - held.first_page).for_each(|id| annex.let_go(id));
-            held.first_page = first_seen;
+    /// what is behind its `settled` rows.
+    pub fn settle(&mut self, held: &mut Held, cached: &[PageId], settled: usize) {
+        for (trails, trail) in self.trails.iter_mut().zip(&mut held.trails) {
+            trails.iter_mut().for_each(|it| it.settle(trail, cached, settled, held.wanted));
         }
         if let Some(annex) = &mut self.slots {
             held.left_slot.take().into_iter().for_each(|slot| annex.let_go(slot));
             if let Some((slot, &page)) =
-                held.slot.zip(cached.last()).filter(|_| len == cached.len() * PAGE)
+                held.slot.zip(cached.last()).filter(|_| held.taken_in == cached.len() * PAGE)
             {
-                annex.attach(slot, page, held.wanted.contains(&len));
+                annex.attach(slot, page, held.wanted.contains(&held.taken_in));
             }
         }
     }
 
     pub fn release(&mut self, held: &Held) {
+        for (trails, trail) in self.trails.iter_mut().zip(&held.trails) {
+            trails.iter_mut().for_each(|it| it.keep(trail));
+        }
         self.each(held, Annex::let_go);
     }
 
     /// Drops what is attached to a page that has left the cache.
     pub fn forget(&mut self, page: PageId) {
-        self.window_pages.iter_mut().chain(&mut self.slots).for_each(|annex| annex.detach(page));
+        let trails = self.trails.iter_mut().flatten().map(|it| &mut it.annex);
+        trails.chain(&mut self.slots).for_each(|annex| annex.detach(page));
     }
 
     fn each(&mut self, held: &Held, act: fn(&mut Annex, UnitId)) {
-        if let Some(annex) = &mut self.window_pages {
-            held.window.iter().for_each(|&id| act(annex, id));
+        for (trails, trail) in self.trails.iter_mut().zip(&held.trails) {
+            trails.iter_mut().for_each(|it| trail.holds().for_each(|id| act(&mut it.annex, id)));
         }
         if let Some((annex, slot)) = self.slots.as_mut().zip(held.slot) {
             act(annex, slot);
@@ -170,8 +176,11 @@ impl StateStore {
 
     #[cfg(test)]
     pub fn assert_conserved(&self, all: &[&Held]) {
-        if let Some(annex) = &self.window_pages {
-            annex.assert_conserved(all.iter().flat_map(|held| held.window.iter().copied()));
+        for (index, trails) in self.trails.iter().enumerate() {
+            let held = all.iter().flat_map(|held| held.trails[index].holds());
+            if let Some(trails) = trails {
+                trails.annex.assert_conserved(held);
+            }
         }
         if let Some(annex) = &self.slots {
             annex.assert_conserved(all.iter().filter_map(|held| held.slot));

@@ -42,6 +42,7 @@ pub(super) fn conversation(mut fields: Fields) -> Result<(Request, bool), ApiErr
         sampling: read_sampling(&mut fields)?,
         stops: read_stops(&mut fields, "stop_sequences")?,
         ignore_eos: fields.take_flag("ignore_eos")?,
+        draft_depth: crate::options::read_draft_depth(&mut fields)?,
         demands,
         ..Request::new(fields.take("model")?, "messages", vec![prompt])
     };

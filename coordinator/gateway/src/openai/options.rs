@@ -88,6 +88,7 @@ pub(super) fn read_request(fields: &mut Fields, own: Request) -> Result<Request,
         sampling: read_sampling(fields)?,
         stops: read_stops(fields, "stop")?,
         ignore_eos: fields.take_flag("ignore_eos")?,
+        draft_depth: crate::options::read_draft_depth(fields)?,
         ..own
     })
 }

@@ -199,7 +199,7 @@ fn usage(totals: &Totals) -> Value {
     })
 }
 
-/// llama.cpp's fields, then the traffic between nodes. No scheduler drafts tokens.
+/// llama.cpp's fields, then the traffic between nodes.
 fn timings(totals: &Totals) -> Value {
     json!({
         "cache_n": totals.cached_tokens,
@@ -207,8 +207,8 @@ fn timings(totals: &Totals) -> Value {
         "prompt_ms": totals.prompt_time.as_micros() as f64 / 1e3,
         "predicted_n": totals.output_tokens,
         "predicted_ms": totals.output_time.as_micros() as f64 / 1e3,
-        "draft_n": 0,
-        "draft_n_accepted": 0,
+        "draft_n": totals.drafted_tokens,
+        "draft_n_accepted": totals.accepted_tokens,
         "transfer_ms": totals.traffic.transfer_us as f64 / 1e3,
         "sent_bytes": totals.traffic.sent_bytes,
         "received_bytes": totals.traffic.received_bytes,

@@ -67,6 +67,7 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> 
         sampling: read_sampling(&mut fields)?,
         stops: read_stops(&mut fields, "stop")?,
         ignore_eos: fields.take_flag("ignore_eos")?,
+        draft_depth: crate::options::read_draft_depth(&mut fields)?,
         demands,
         ..Request::new(fields.take("model")?, "input", vec![prompt])
     };

@@ -179,6 +179,8 @@ impl Cluster {
 
     pub fn finish(&self, submit: &Submit, reason: Reason) {
         let finished = Finished {
+            drafted: 0,
+            accepted: 0,
             reason: reason.into(),
             cached_tokens: CACHED_TOKENS,
             prompt_us: 1500,

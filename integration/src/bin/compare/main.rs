@@ -3,14 +3,16 @@
 //!
 //! - `race`: runs contenders in turn, and takes medians of their ratios.
 //! - `ours`, `peers`: the contenders.
-//! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`: the suites.
+//! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`, `drafts`, `kv`: the suites.
 
 #![forbid(unsafe_code)]
 
 mod disk;
+mod drafts;
 mod experts;
 mod failover;
 mod grammar;
+mod kv;
 mod one_node;
 mod ours;
 mod peers;
@@ -89,6 +91,10 @@ enum Suite {
     Pause,
     /// Ten minutes of loss and jitter, with every core busy. It needs root
     Weather,
+    /// Suffix drafts, which needs root; or the second model's drafts for the first
+    Drafts,
+    /// Decode at depth 8,000 with packed KV
+    Kv,
 }
 
 #[tokio::main]
@@ -107,6 +113,8 @@ async fn main() -> Result<()> {
         Suite::Failover => failover::run(&arguments).await,
         Suite::Pause => failover::run_pause(&arguments).await,
         Suite::Weather => weather::run(&arguments).await,
+        Suite::Drafts => drafts::run(&arguments).await,
+        Suite::Kv => kv::run(&arguments).await,
     }
 }
 

@@ -116,13 +116,13 @@ pub async fn serve(model: &str, nodes: usize, threads: usize, isa: Isa) -> Resul
     serve_with(model, nodes, threads, isa, &["--split", "pipeline", "--goal", goal]).await
 }
 
-/// The same nodes, with the model shared out by `split`.
+/// The same nodes, with some load flags of their `own`.
 pub async fn serve_with(
     model: &str,
     nodes: usize,
     threads: usize,
     isa: Isa,
-    split: &[&str],
+    own: &[&str],
 ) -> Result<Cluster> {
     let launches = (0..nodes).map(|index| {
         let wrapper = pinned(index * threads..(index + 1) * threads);
@@ -134,8 +134,9 @@ pub async fn serve_with(
         ])
     });
     let cluster = Cluster::start(launches).await?;
-    let flags = ["--context", "4352", "--parallel", "16", "--draft", "off"];
-    cluster.nodes[0].load(model, &[&flags, split].concat())?;
+    let usual = [["--context", "4352"], ["--parallel", "16"], ["--draft", "off"]];
+    let flags: Vec<_> = usual.into_iter().filter(|it| !own.contains(&it[0])).flatten().collect();
+    cluster.nodes[0].load(model, &[&flags, own].concat())?;
     Reply::time(&cluster.nodes[0].api(), prompt(64), 8).await?;
     Ok(cluster)
 }

@@ -8,6 +8,7 @@
 //! - `dot`: int8 activations and the dot products.
 //! - `functions`: `exp`, activations, norms and rotations.
 //! - `softmax`: merging attention tiles.
+//! - `tiles`, `packing`: how packed KV is laid out and read, and how it is made.
 //! - `routing`: choosing experts.
 //! - `delta`: what comes before a delta-net's recurrence.
 
@@ -15,10 +16,12 @@ mod delta;
 mod dot;
 mod encoding;
 mod functions;
+mod packing;
 mod routing;
 mod softmax;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
 pub use covey_formats::unpack::{BLOCK, QuantType, Scheme, WeightBlock};
 pub use delta::{DeltaGates, convolve};
@@ -27,5 +30,7 @@ pub use encoding::{Encoding, FloatType};
 pub use functions::{
     LANES, activate, exp, exp_constants, rms_norm, rotate, sigmoid, soft_cap, sum_lanes,
 };
+pub use packing::pack_block;
 pub use routing::choose_experts;
 pub use softmax::{Blend, Softmax};
+pub use tiles::{Factors, PANEL_LANES, Side, hadamard};

@@ -2,8 +2,9 @@
 
 use half::f16;
 
+use super::PackedPages;
 use crate::arithmetic::{LANES, Softmax, dot_float, exp, soft_cap, sum_lanes};
-use crate::{Attention, KvShape, KvType, PAGE_TOKENS};
+use crate::{Attention, KvFloat, KvShape, PAGE_TOKENS, packed_from};
 
 /// One token's keys and values for all heads, rounded to the cache's type but held as f32.
 #[derive(Clone, Debug, Default)]
@@ -35,8 +36,8 @@ impl Pages {
         let values: Vec<f32> = if values_in_keys { in_keys() } else { values.to_vec() };
         assert_eq!((keys.len(), values.len()), (heads * key_size, heads * value_size));
         let round = |&value: &f32| match ty {
-            KvType::F16 => f16::from_f32(value).to_f32(),
-            KvType::F32 => value,
+            KvFloat::F16 => f16::from_f32(value).to_f32(),
+            KvFloat::F32 => value,
         };
         let page = &mut self.pages[pages[position / PAGE_TOKENS] as usize];
         page.resize_with(PAGE_TOKENS, Token::default);
@@ -52,8 +53,8 @@ impl Pages {
         for Token { keys, values } in &self.pages[page as usize] {
             let padded = keys.iter().chain(values).chain(std::iter::repeat(&0.0));
             padded.take(token_len).for_each(|&value| match shape.ty {
-                KvType::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-                KvType::F32 => bytes.extend(value.to_le_bytes()),
+                KvFloat::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
+                KvFloat::F32 => bytes.extend(value.to_le_bytes()),
             });
         }
         bytes.resize(start + shape.page_bytes() as usize, 0);
@@ -61,10 +62,10 @@ impl Pages {
 
     pub(super) fn write(&mut self, page: u32, bytes: &[u8]) {
         let all: Vec<_> = match self.shape.ty {
-            KvType::F16 => {
+            KvFloat::F16 => {
                 bytes.as_chunks().0.iter().map(|&it| f16::from_le_bytes(it).into()).collect()
             }
-            KvType::F32 => bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect(),
+            KvFloat::F32 => bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect(),
         };
         for (position, token) in all.chunks(all.len() / PAGE_TOKENS).enumerate() {
             let (keys, values) = token.split_at(self.shape.heads * self.shape.key_size);
@@ -72,11 +73,16 @@ impl Pages {
         }
     }
 
+    pub(super) fn element(&self, page: u32, is_key: bool, token: usize, place: usize) -> f32 {
+        let Token { keys, values } = &self.pages[page as usize][token];
+        if is_key { keys[place] } else { values[place] }
+    }
+
     /// The output of all heads for the row at `position`.
     pub(super) fn attend(
         &self,
         attention: Attention,
-        pages: &[u32],
+        (pages, packed): (&[u32], Option<(&PackedPages, &[u32])>),
         position: usize,
         queries: &[f32],
         sinks: Option<&[f32]>,
@@ -90,6 +96,13 @@ impl Pages {
                 let start = index * PAGE_TOKENS;
                 let seen =
                     visible.start.saturating_sub(start)..PAGE_TOKENS.min(visible.end - start);
+                if let Some((kv, pages)) = packed.filter(|_| position >= packed_from(index)) {
+                    let products = kv.score(pages[index], kv_head, query);
+                    let (softmax, weights) =
+                        weights(attention, seen.start, &products[seen.clone()]);
+                    let weights = [vec![0.0; seen.start], weights].concat();
+                    return (softmax, kv.weigh(pages[index], kv_head, &weights));
+                }
                 let tokens = &self.pages[pages[index] as usize][seen.clone()];
                 self.attend_tile(seen.start, tokens, kv_head, query, attention)
             };
@@ -118,20 +131,27 @@ impl Pages {
         attention: Attention,
     ) -> (Softmax, Vec<f32>) {
         let KvShape { key_size, value_size, .. } = self.shape;
-        let score = |token: &Token| {
-            let score = dot_float(&token.keys[head * key_size..], query) * attention.scale;
-            attention.soft_cap.map_or(score, |cap| soft_cap(cap, score))
-        };
-        let scores: Vec<f32> = tokens.iter().map(score).collect();
-        let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let (mut sums, mut totals) = ([0.0; LANES], vec![0.0; value_size]);
-        for (index, (token, score)) in tokens.iter().zip(scores).enumerate() {
-            let weight = exp(score - max);
-            sums[(first + index) % LANES] += weight;
+        let product = |token: &Token| dot_float(&token.keys[head * key_size..], query);
+        let products: Vec<f32> = tokens.iter().map(product).collect();
+        let ((softmax, weights), mut totals) =
+            (weights(attention, first, &products), vec![0.0; value_size]);
+        for (token, weight) in tokens.iter().zip(weights) {
             for (total, value) in totals.iter_mut().zip(&token.values[head * value_size..]) {
                 *total = value.mul_add(weight, *total);
             }
         }
-        (Softmax { max, sum: sum_lanes(sums) }, totals)
+        (softmax, totals)
     }
+}
+
+/// The weights of a tile's tokens from `first` on, given their keys' products with a query.
+fn weights(attention: Attention, first: usize, products: &[f32]) -> (Softmax, Vec<f32>) {
+    let scores = products.iter().map(|product| product * attention.scale);
+    let scores = scores.map(|score| attention.soft_cap.map_or(score, |cap| soft_cap(cap, score)));
+    let max = scores.clone().fold(f32::NEG_INFINITY, f32::max);
+    let (weights, mut sums): (Vec<_>, _) = (scores.map(|it| exp(it - max)).collect(), [0.0; LANES]);
+    for (token, weight) in (first..).zip(&weights) {
+        sums[token % LANES] += weight;
+    }
+    (Softmax { max, sum: sum_lanes(sums) }, weights)
 }

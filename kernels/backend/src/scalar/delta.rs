@@ -12,6 +12,8 @@ struct Slot {
     history: Vec<Vec<f32>>,
     /// For each element of each value head, a weight for each element of a key.
     memories: Vec<Vec<f32>>,
+    /// The inputs, betas and alphas of the tokens that the rest has not taken in.
+    log: Vec<Vec<f32>>,
 }
 
 /// One layer's slots.
@@ -27,17 +29,19 @@ impl States {
     }
 
     pub(super) fn read(&self, slot: u32, values: &mut Vec<f32>) {
-        let (Slot { history, memories }, start) = (&self.slots[slot as usize], values.len());
-        values.extend(memories.iter().chain(history).flatten());
+        let (Slot { history, memories, log }, start) = (&self.slots[slot as usize], values.len());
+        values.extend(memories.iter().chain(history).chain(log).flatten());
         values.resize(start + self.shape.state_len(), 0.0);
     }
 
     pub(super) fn write(&mut self, slot: u32, values: &[f32]) {
         let DeltaShape { value_heads, key_size, value_size, .. } = self.shape;
-        let (memories, history) = values.split_at(value_heads * value_size * key_size);
+        let (memories, rest) = values.split_at(value_heads * value_size * key_size);
+        let (history, log) = rest.split_at((self.shape.taps - 1) * self.shape.channels());
         let rows = |values: &[f32], len| values.chunks(len).map(<[f32]>::to_vec).collect();
         let (memories, history) = (rows(memories, key_size), rows(history, self.shape.channels()));
-        self.slots[slot as usize] = Slot { history, memories };
+        self.slots[slot as usize] =
+            Slot { history, memories, log: rows(log, self.shape.logged_len()) };
     }
 
     pub(super) fn run(
@@ -46,33 +50,53 @@ impl States {
         inputs: &DeltaInputs<'_, Matrix>,
     ) -> Vec<Vec<f32>> {
         let shape = self.shape;
-        let DeltaShape { key_heads, value_heads, key_size, value_size, taps } = shape;
+        let DeltaShape { value_heads, key_size, value_size, taps, .. } = shape;
         let mut slot = match span.position {
             0 => Slot {
                 history: vec![vec![0.0; shape.channels()]; taps - 1],
                 memories: vec![vec![0.0; key_size]; value_heads * value_size],
+                log: Vec::new(),
             },
             _ => self.slots[span.slots.from as usize].clone(),
         };
-        let (weights, decay) = (inputs.convolution.0.concat(), &inputs.decay.0);
-        let token = |row: usize| {
-            let mut mixed = vec![0.0; shape.channels()];
-            slot.history.push(inputs.mixed.0[row].clone());
-            convolve(shape, &weights, slot.history.iter().map(Vec::as_slice), &mut mixed);
-            slot.history.remove(0);
-            let element = |(index, memory): (usize, &mut Vec<f32>)| {
-                let head = index / value_size;
-                let query = &mixed[head % key_heads * key_size..];
-                let key = &query[key_heads * key_size..];
-                let alpha = inputs.alphas.0[row][head] + decay[1][head];
-                let gates = DeltaGates::new(decay[0][head], alpha, inputs.betas.0[row][head]);
-                update(memory, query, key, mixed[2 * key_heads * key_size + index], gates)
-            };
-            slot.memories.iter_mut().enumerate().map(element).collect()
+        let own = |row: usize| {
+            [inputs.mixed, inputs.betas, inputs.alphas].map(|it| &it.0[row][..]).concat()
         };
-        let outputs = span.rows.map(token).collect();
-        self.slots[span.slots.to as usize] = slot;
-        outputs
+        let replayed = span.slots.replayed as usize;
+        let mut tokens = std::mem::take(&mut slot.log);
+        tokens.resize(replayed, vec![0.0; shape.logged_len()]);
+        tokens.extend(span.rows.map(own));
+        let log = tokens.split_off(tokens.len() - span.slots.undoable as usize);
+        let mut outputs: Vec<_> = tokens.iter().map(|it| slot.take_in(shape, inputs, it)).collect();
+        let mut ahead = slot.clone();
+        outputs.extend(log.iter().map(|token| ahead.take_in(shape, inputs, token)));
+        self.slots[span.slots.to as usize] = Slot { log, ..slot };
+        outputs.split_off(replayed)
+    }
+}
+
+impl Slot {
+    fn take_in(
+        &mut self,
+        shape: DeltaShape,
+        inputs: &DeltaInputs<'_, Matrix>,
+        token: &[f32],
+    ) -> Vec<f32> {
+        let DeltaShape { key_heads, value_heads, key_size, value_size, .. } = shape;
+        let (weights, decay) = (inputs.convolution.0.concat(), &inputs.decay.0);
+        let (own, gates) = token.split_at(shape.channels());
+        let ((betas, alphas), mut mixed) = (gates.split_at(value_heads), vec![0.0; own.len()]);
+        self.history.push(own.to_vec());
+        convolve(shape, &weights, self.history.iter().map(Vec::as_slice), &mut mixed);
+        self.history.remove(0);
+        let element = |(index, memory): (usize, &mut Vec<f32>)| {
+            let head = index / value_size;
+            let query = &mixed[head % key_heads * key_size..];
+            let key = &query[key_heads * key_size..];
+            let gates = DeltaGates::new(decay[0][head], alphas[head] + decay[1][head], betas[head]);
+            update(memory, query, key, mixed[2 * key_heads * key_size + index], gates)
+        };
+        self.memories.iter_mut().enumerate().map(element).collect()
     }
 }
 

@@ -2,17 +2,20 @@
 
 mod attention;
 mod delta;
+mod packed;
 #[cfg(test)]
 mod tests;
 mod weight;
 
 use self::attention::Pages;
 use self::delta::States;
+use self::packed::PackedPages;
 use self::weight::Weight;
 use crate::arithmetic::{Encoding, activate, choose_experts, rms_norm, rotate, soft_cap};
 use crate::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
-    FeedForward, KvShape, Projection, Rope, Route, Router, RouterRows, RowReader, WeightShape,
+    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterRows,
+    RowReader, WeightShape,
 };
 
 /// The slow backend that defines every CPU backend's bits.
@@ -48,6 +51,7 @@ impl Backend for Scalar {
     type Buffer = Matrix;
     type Weight = Weight;
     type Kv = Pages;
+    type PackedKv = PackedPages;
     type States = States;
     type Routes = Vec<Vec<Route>>;
 
@@ -74,6 +78,10 @@ impl Backend for Scalar {
 
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pages, BackendError> {
         Ok(Pages::new(shape, pages))
+    }
+
+    fn new_packed(&self, shape: PackedShape, pages: usize) -> Result<PackedPages, BackendError> {
+        Ok(PackedPages { shape, pages: vec![Vec::new(); pages] })
     }
 
     fn new_buffer(&self) -> Matrix {
@@ -168,20 +176,32 @@ impl Backend for Scalar {
         }
     }
 
+    fn pack_kv(&self, batch: &Batch, kv: &Pages, packed: Packed<'_, &mut PackedPages>) {
+        for (from, to) in batch.filled_pages().zip(packed.batch.filled_pages()) {
+            packed.pages.pack(to, |is_key, token, place| kv.element(from, is_key, token, place));
+        }
+    }
+
+    fn hadamard(&self, size: usize, values: &mut Matrix) {
+        values.0.iter_mut().for_each(|row| crate::arithmetic::hadamard(size, row));
+    }
+
     fn attention(
         &self,
         attention: Attention,
         batch: &Batch,
         queries: &Matrix,
-        kv: &Pages,
+        (kv, packed): (&Pages, Option<Packed<'_, &PackedPages>>),
         sinks: Option<&Matrix>,
         output: &mut Matrix,
     ) {
         output.0.clear();
         let sinks = sinks.map(|sinks| &sinks.0[0][..]);
-        for span in batch.spans() {
+        for (index, span) in batch.spans().enumerate() {
+            let pages =
+                (span.pages, packed.as_ref().map(|it| (it.pages, it.batch.span(index).pages)));
             for (position, row) in (span.position..).zip(span.rows) {
-                output.0.push(kv.attend(attention, span.pages, position, &queries.0[row], sinks));
+                output.0.push(kv.attend(attention, pages, position, &queries.0[row], sinks));
             }
         }
     }
@@ -206,6 +226,16 @@ impl Backend for Scalar {
 
     fn write_page(&self, kv: &mut Pages, page: u32, bytes: &[u8]) {
         kv.write(page, bytes);
+    }
+
+    fn read_packed(&self, kv: &PackedPages, page: u32, bytes: &mut Vec<u8>) {
+        let end = bytes.len() + kv.shape.page_bytes() as usize;
+        bytes.extend(&kv.pages[page as usize]);
+        bytes.resize(end, 0);
+    }
+
+    fn write_packed(&self, kv: &mut PackedPages, page: u32, bytes: &[u8]) {
+        kv.pages[page as usize] = bytes.to_vec();
     }
 
     fn read_slot(&self, states: &States, slot: u32, values: &mut Vec<f32>) {

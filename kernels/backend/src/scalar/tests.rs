@@ -4,7 +4,7 @@ use covey_formats::{BlockType, dequantize, quantize};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::*;
-use crate::{Activation, Gating, KvType};
+use crate::{Activation, Gating, KvFloat};
 
 fn noise(seed: u64, len: usize) -> Vec<f32> {
     let mut rng = StdRng::seed_from_u64(seed);
@@ -80,7 +80,7 @@ fn tiled_attention_is_one_causal_softmax() {
     let [keys, values] = [1, 2].map(|seed| noise(seed, tokens * size));
     let queries = noise(3, tokens * 2 * size);
     let shape = KvShape {
-        ty: KvType::F32,
+        ty: KvFloat::F32,
         heads: 1,
         key_size: size,
         value_size: size,
@@ -90,7 +90,14 @@ fn tiled_attention_is_one_causal_softmax() {
     batch.push(0, tokens, &[2, 0, 3]);
     Scalar.append_kv(&batch, &matrix(&keys, size), &matrix(&values, size), &mut kv);
     let (attention, mut output) = (Attention::plain(2, 3.0), Scalar.new_buffer());
-    Scalar.attention(attention, &batch, &matrix(&queries, 2 * size), &kv, None, &mut output);
+    Scalar.attention(
+        attention,
+        &batch,
+        &matrix(&queries, 2 * size),
+        (&kv, None),
+        None,
+        &mut output,
+    );
     for (index, (query, found)) in
         queries.chunks(size).zip(output.0.concat().chunks(size)).enumerate()
     {

@@ -14,7 +14,8 @@ use covey_convert::{Conversion, ConvertError};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{BlockType, GgufFile};
 use covey_model::{
-    Executor, Experts, KvStore, Limits, Output, Passage, Pools, Sampling, Span, Step, Token,
+    Executor, Experts, KvStore, Limits, Output, Passage, Pools, Sampling, Span, SpanResult, Step,
+    Token,
 };
 use serde::Deserialize;
 
@@ -50,13 +51,6 @@ impl Expected {
             drawn = next;
         }
         assert_eq!(scores.len(), self.top_logprobs.len());
-        let error = |(ours, theirs): (&Token, &Vec<(u32, f32)>)| {
-            let errors = theirs.iter().map(|&(id, logprob)| {
-                let ours = ours.top.iter().find(|token| token.id == id);
-                ours.map_or(f32::INFINITY, |token| (token.logprob - logprob).abs())
-            });
-            errors.fold(0.0, f32::max)
-        };
         let mut errors: Vec<_> = scores.iter().zip(&self.top_logprobs).map(error).collect();
         errors.sort_by(f32::total_cmp);
         let greedy = self.greedy.iter().map(|_| {
@@ -65,6 +59,15 @@ impl Expected {
         });
         (errors, greedy.collect())
     }
+}
+
+/// The largest difference among their likeliest tokens.
+fn error((ours, theirs): (&Token, &Vec<(u32, f32)>)) -> f32 {
+    let errors = theirs.iter().map(|&(id, logprob)| {
+        let ours = ours.top.iter().find(|token| token.id == id);
+        ours.map_or(f32::INFINITY, |token| (token.logprob - logprob).abs())
+    });
+    errors.fold(0.0, f32::max)
 }
 
 const CHUNK: usize = 200;
@@ -82,28 +85,44 @@ impl Model {
     fn open(file: &Path, kv_type: KvType, context: usize) -> Self {
         let backend = Arc::new(Cpu::new(1, Isa::best()).unwrap());
         let source = Arc::new(GgufFile::open(file).unwrap());
-        let limits = Limits { max_rows: CHUNK, context: context as u32, experts: Experts::Inside };
+        let limits = Limits {
+            max_rows: CHUNK,
+            context: context as u32,
+            experts: Experts::Inside,
+            mtp: true,
+        };
         let passage = Passage::new(&*backend);
         let mut executor = Executor::new(backend, source, limits).unwrap();
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
         let pages = context.div_ceil(PAGE_TOKENS);
-        let kv = executor.new_kv(kv_type, Pools { pages, window_pages: 0, slots: 1 }).unwrap();
+        let kv = executor
+            .new_kv(kv_type, Pools { pages, window_pages: 0, tail_pages: 0, slots: 1 })
+            .unwrap();
         Self { executor, kv, passage, pages: (0..pages as u32).collect(), position: 0 }
     }
 
     /// The likeliest tokens after each of these, and the very likeliest after the last.
     fn feed(&mut self, tokens: &[u32]) -> (Vec<Token>, u32) {
+        let result = self.run(Span { tokens, scored: tokens, draw: true, ..Span::default() });
+        (result.scored, result.drawn.unwrap().id)
+    }
+
+    /// The MTP head's drafts after the likeliest token. The prompt goes in two chunks.
+    fn draft(&mut self, prompt: &[u32], wanted_drafts: usize) -> Vec<Token> {
+        let (first, tokens) = prompt.split_at(prompt.len() - 3);
+        self.run(Span { tokens: first, next_token: tokens[0], ..Span::default() });
+        self.run(Span { tokens, draw: true, wanted_drafts, ..Span::default() }).drafts
+    }
+
+    fn run(&mut self, span: Span<'_>) -> SpanResult {
         let sampling = Sampling { top_logprobs: Some(64), ..Sampling::default() };
-        let (position, pages, scored) = (self.position, &self.pages, tokens);
-        let span =
-            Span { position, tokens, pages, scored, draw: true, sampling, ..Span::default() };
-        self.position += tokens.len() as u32;
+        let span = Span { position: self.position, pages: &self.pages, sampling, ..span };
+        self.position += span.tokens.len() as u32;
         let step = Step { spans: &[span], ..Step::default() };
         let output = self.executor.run(&mut self.kv, &step, &mut self.passage).unwrap();
         let Output::Tokens(mut results) = output else {
             unreachable!("the last stage gives tokens")
         };
-        let result = results.remove(0).unwrap();
-        (result.scored, result.drawn.unwrap().id)
+        results.remove(0).unwrap()
     }
 }

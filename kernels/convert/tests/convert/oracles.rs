@@ -12,10 +12,10 @@ fn run(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Runs `transformers_answers.py`, and gives the lines that it prints.
-fn transformers(into: &Path) -> Vec<String> {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/convert/transformers_answers.py");
-    let printed = run(Command::new("python3").arg(script).arg(into));
+/// Runs one of the scripts beside this file, and gives the lines that it prints.
+fn transformers(script: &str, into: &Path) -> Vec<String> {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/convert").join(script);
+    let printed = run(Command::new("python3").arg("-B").arg(script).arg(into));
     printed.lines().map(str::to_owned).collect()
 }
 
@@ -23,7 +23,7 @@ fn transformers(into: &Path) -> Vec<String> {
 #[ignore = "needs python3 with transformers, and llama-quantize"]
 fn small_checkpoints_agree_with_transformers_and_open_in_llama_cpp() {
     let scratch = tempfile::tempdir().unwrap();
-    let names = transformers(scratch.path());
+    let names = transformers("transformers_answers.py", scratch.path());
     assert!(!names.is_empty());
     for name in names {
         let folder = scratch.path().join(&name);
@@ -36,5 +36,28 @@ fn small_checkpoints_agree_with_transformers_and_open_in_llama_cpp() {
         let quantized = folder.join("quantized.gguf");
         run(Command::new("llama-quantize").args([&file, &quantized]).args(["Q4_K_M", "1"]));
         covey_model::Spec::from_header(GgufFile::open(quantized).unwrap().header()).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs python3 with transformers, and llama-quantize"]
+fn mtp_heads_agree_with_transformers() {
+    let scratch = tempfile::tempdir().unwrap();
+    let names = transformers("mtp_answers.py", scratch.path());
+    assert_eq!(names.len(), 3);
+    for name in names {
+        let folder = scratch.path().join(&name);
+        let file = convert(&folder, BlockType::F32, &folder).unwrap();
+        let Expected { prompt, top_logprobs, .. } = Expected::read(&folder.join("drafts.json"));
+        let mut model = Model::open(&file, KvType::F32, 2 * prompt.len());
+        let drafts = model.draft(&prompt, top_logprobs.len());
+        assert_eq!(drafts.len(), top_logprobs.len());
+        let worst = drafts.iter().zip(&top_logprobs).map(error).fold(0.0, f32::max);
+        println!("{name}: {worst:.5} at worst");
+        // The head's KV is f16.
+        assert!(worst <= 0.02, "{name}");
+        run(Command::new("llama-quantize")
+            .args([&file, &folder.join("q.gguf")])
+            .args(["Q8_0", "1"]));
     }
 }

@@ -84,6 +84,14 @@ def write_answers(model: torch.nn.Module, prompt: list[int], folder: Path) -> No
     (folder / "expected.json").write_text(json.dumps({"prompt": prompt, "top_logprobs": top}))
 
 
+def save_tokenizer(folder: Path) -> None:
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def save_small(model_type: str, settings: dict[str, Any], positions: int, folder: Path) -> None:
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **(SIZES | settings))
@@ -92,11 +100,7 @@ def save_small(model_type: str, settings: dict[str, Any], positions: int, folder
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) * 0.15)
     model.save_pretrained(folder, max_shard_size="100KB")
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    save_tokenizer(folder)
     write_answers(model, torch.randint(256, (positions,)).tolist(), folder)
 
 

@@ -5,13 +5,14 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use covey_backend::arithmetic::exp_constants::{LIMIT, MINUS_LN_2, ROUNDER, SERIES};
-use covey_backend::arithmetic::{LANES, Softmax, soft_cap, sum_lanes};
-use covey_backend::{Attention, KvType, PAGE_TOKENS};
+use covey_backend::arithmetic::{LANES, Side, Softmax, soft_cap, sum_lanes};
+use covey_backend::{Attention, KvFloat, PAGE_TOKENS, PackedShape, packed_from};
 
 use super::float::{self, Element, Half, Single};
-use super::{PerRows, in_register_tiles};
+use super::{PerRows, codes, in_register_tiles};
 use crate::kv::Pages;
 use crate::matrix::{Aligned, Matrix};
+use crate::packed::PackedPages;
 use crate::simd::{MAX_WIDTH, Simd};
 
 /// The values before a partial result's weighted values: a softmax's two, padded to a cache line.
@@ -26,6 +27,7 @@ pub struct Queries<'a> {
     pub position: usize,
     pub kv: &'a Pages,
     pub pages: &'a [u32],
+    pub packed: Option<(&'a PackedPages, &'a [u32])>,
     /// Some of the query heads of one KV head.
     pub heads: Range<usize>,
     pub attention: Attention,
@@ -43,9 +45,12 @@ impl Queries<'_> {
         let start = tile * PAGE_TOKENS;
         let end =
             self.attention.window.map_or(usize::MAX, |window| start + PAGE_TOKENS + window - 1);
-        let query =
-            |at: usize| at.saturating_sub(self.position).min(self.rows.len()) * self.heads.len();
-        query(start)..query(end)
+        self.before(start)..self.before(end)
+    }
+
+    /// How many are at earlier positions.
+    fn before(&self, position: usize) -> usize {
+        position.saturating_sub(self.position).min(self.rows.len()) * self.heads.len()
     }
 }
 
@@ -70,13 +75,33 @@ pub fn attend<'a, S: Simd>(
     let partials = scratch.partials.reset(count * (PARTIAL_HEAD + value_size));
     let kv_head = queries.heads.start / (queries.attention.heads / queries.kv.shape.heads);
     for tile in tiles.clone() {
+        let (mut seeing, is_first) = (queries.seeing(tile), tile == tiles.start);
+        if let Some((kv, pages)) = queries.packed {
+            let late = queries.before(packed_from(tile)).min(seeing.end)..seeing.end;
+            let ((keys, values), packed) = (kv.head(pages[tile], kv_head), kv.shape);
+            seeing.end = late.start;
+            let work = TileWork {
+                simd,
+                queries,
+                tile,
+                is_first,
+                keys,
+                values,
+                scores,
+                weighted,
+                partials,
+            };
+            in_register_tiles(simd, late, &mut (work, packed));
+        }
+        if seeing.is_empty() {
+            continue;
+        }
         let (keys, values) = queries.kv.head(queries.pages[tile], kv_head, &mut scratch.values);
-        let (seeing, is_first) = (queries.seeing(tile), tile == tiles.start);
-        let mut work =
+        let work =
             TileWork { simd, queries, tile, is_first, keys, values, scores, weighted, partials };
         match queries.kv.shape.ty {
-            KvType::F16 => in_register_tiles(simd, seeing, &mut (&mut work, PhantomData::<Half>)),
-            KvType::F32 => in_register_tiles(simd, seeing, &mut (&mut work, PhantomData::<Single>)),
+            KvFloat::F16 => in_register_tiles(simd, seeing, &mut (work, PhantomData::<Half>)),
+            KvFloat::F32 => in_register_tiles(simd, seeing, &mut (work, PhantomData::<Single>)),
         }
     }
     partials
@@ -118,10 +143,98 @@ struct TileWork<'a, S> {
     partials: &'a mut [f32],
 }
 
-impl<S: Simd, E: Element> PerRows for (&mut TileWork<'_, S>, PhantomData<E>) {
+/// How a tile is stored, and so how its two products are taken.
+trait Form: Copy {
+    /// Gives at least these tokens their scores.
+    fn score<S: Simd, const T: usize>(
+        self,
+        work: &mut TileWork<'_, S>,
+        rows: [&[f32]; T],
+        tokens: Range<usize>,
+    );
+
+    /// Sums the values that each query sees.
+    fn weigh<S: Simd, const T: usize>(
+        self,
+        work: &mut TileWork<'_, S>,
+        visible: [(usize, usize); T],
+    );
+}
+
+impl<E: Element> Form for PhantomData<E> {
+    #[inline(always)]
+    fn score<S: Simd, const T: usize>(
+        self,
+        work: &mut TileWork<'_, S>,
+        rows: [&[f32]; T],
+        tokens: Range<usize>,
+    ) {
+        work.score::<E, T>(rows, tokens);
+    }
+
+    #[inline(always)]
+    fn weigh<S: Simd, const T: usize>(
+        self,
+        work: &mut TileWork<'_, S>,
+        visible: [(usize, usize); T],
+    ) {
+        work.weigh::<E, T>(visible);
+    }
+}
+
+/// A packed tile is full and finite, so its products are whole.
+impl Form for PackedShape {
+    #[inline(always)]
+    fn score<S: Simd, const T: usize>(
+        self,
+        work: &mut TileWork<'_, S>,
+        rows: [&[f32]; T],
+        _: Range<usize>,
+    ) {
+        let (simd, scores) = (work.simd, work.scores[..T].as_flattened_mut());
+        multiply_codes(simd, (self.keys, work.keys), rows, scores, PAGE_TOKENS);
+        for score in scores {
+            *score *= work.queries.attention.scale;
+        }
+    }
+
+    #[inline(always)]
+    fn weigh<S: Simd, const T: usize>(
+        self,
+        work: &mut TileWork<'_, S>,
+        visible: [(usize, usize); T],
+    ) {
+        let mut rows = [&[][..]; T];
+        for ((row, weights), (start, _)) in rows.iter_mut().zip(&mut *work.scores).zip(visible) {
+            weights[..start].fill(0.0);
+            *row = weights;
+        }
+        multiply_codes(
+            work.simd,
+            (self.values, work.values),
+            rows,
+            work.weighted,
+            self.values.size,
+        );
+    }
+}
+
+/// Keys and values share one copy of the kernel.
+#[inline(never)]
+fn multiply_codes<S: Simd, const T: usize>(
+    simd: S,
+    side: (Side, &[u8]),
+    vectors: [&[f32]; T],
+    results: &mut [f32],
+    stride: usize,
+) {
+    compiled!(simd, codes::multiply(simd, side, vectors, results, stride));
+}
+
+impl<S: Simd, F: Form> PerRows for (TileWork<'_, S>, F) {
     #[inline(always)]
     fn with<const T: usize>(&mut self, first: usize) {
-        let work = &mut *self.0;
+        let (work, form) = (&mut self.0, self.1);
         let Queries { matrix, ref rows, position, kv, ref heads, attention, .. } = *work.queries;
         let (key_size, value_size) = (kv.shape.key_size, kv.shape.value_size);
         // The tokens that each query sees, and whether this tile starts its partial result.
@@ -134,7 +247,7 @@ impl<S: Simd, E: Element> PerRows for (&mut TileWork<'_, S>, PhantomData<E>) {
             visible[index] = (seen.start.saturating_sub(start), PAGE_TOKENS.min(seen.end - start));
             starts[index] = work.is_first || seen.start >= start;
         }
-        work.score::<E, T>(queries, visible[0].0..visible[T - 1].1);
+        form.score(work, queries, visible[0].0..visible[T - 1].1);
         let mut softmaxes = [Softmax::default(); T];
         for (index, (start, end)) in visible.into_iter().enumerate() {
             let scores = &mut work.scores[index];
@@ -145,7 +258,7 @@ impl<S: Simd, E: Element> PerRows for (&mut TileWork<'_, S>, PhantomData<E>) {
             }
             softmaxes[index] = exponentiate(work.simd, scores, start..end);
         }
-        work.weigh::<E, T>(visible);
+        form.weigh(work, visible);
 
         let partials = work.partials.chunks_mut(PARTIAL_HEAD + value_size).skip(first);
         let weighted = work.weighted.chunks(value_size.next_multiple_of(2 * S::WIDTH));

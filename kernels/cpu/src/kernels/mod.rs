@@ -4,6 +4,7 @@
 //! - `quantized`, `float`: a panel times a few rows.
 //! - `product`: a panel times any number of rows, into a tile.
 //! - `attention`: some queries over the pages of one KV head.
+//! - `codes`: a packed tile of keys or values times a few vectors.
 //! - `delta`: one head's recurrence.
 //! - `probes`: loops that only read, or only multiply.
 
@@ -26,6 +27,7 @@ macro_rules! compiled {
 }
 
 mod attention;
+mod codes;
 mod delta;
 mod float;
 mod input;
@@ -37,7 +39,9 @@ use std::ops::Range;
 
 use crate::products::Routes;
 pub use attention::{PARTIAL_HEAD, Queries};
-use covey_backend::arithmetic::{activate, choose_experts, convolve, rms_norm, rotate, soft_cap};
+use covey_backend::arithmetic::{
+    Side, activate, choose_experts, convolve, hadamard, pack_block, rms_norm, rotate, soft_cap,
+};
 use covey_backend::{Activation, Combine, DeltaShape, Rope, Router, RouterRows};
 pub use delta::DeltaHead;
 pub use input::{Input, Operand};
@@ -99,6 +103,10 @@ pub trait Kernels: Send + Sync {
     fn rms_norm(&self, row: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]);
 
     fn rotate(&self, rope: &Rope, turns: &[f32], row: &mut [f32]);
+
+    fn hadamard(&self, size: usize, row: &mut [f32]);
+
+    fn pack_block(&self, side: Side, matrix: &mut [f32], scratch: &mut [f32], block: &mut [u8]);
 
     /// Each query's partial result over these tiles: its softmax's maximum and sum, in a head of
     /// [`PARTIAL_HEAD`] values, and then its weighted values.
@@ -220,6 +228,14 @@ impl<S: Simd> Kernels for S {
 
     fn rotate(&self, rope: &Rope, turns: &[f32], row: &mut [f32]) {
         compiled!(self, rotate(rope, turns, row));
+    }
+
+    fn hadamard(&self, size: usize, row: &mut [f32]) {
+        compiled!(self, hadamard(size, row));
+    }
+
+    fn pack_block(&self, side: Side, matrix: &mut [f32], scratch: &mut [f32], block: &mut [u8]) {
+        compiled!(self, pack_block(side, matrix, scratch, block));
     }
 
     fn attend<'a>(

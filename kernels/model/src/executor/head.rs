@@ -1,11 +1,13 @@
 //! From the last layer's output to tokens and embeddings.
 
+use std::ops::Range;
+
 use covey_backend::{Backend, Projection};
 
 use super::load::{Loader, Norm};
 use super::workspace::Workspace;
 use super::{LoadError, Span, SpanResult};
-use crate::sampler::{SampleError, Sampler};
+use crate::sampler::{SampleError, Sampler, Sampling, Steering, TokenCount};
 use crate::spec;
 
 /// Rows of logits that exist at once. A whole step's would outweigh all other scratch together.
@@ -15,7 +17,7 @@ pub(crate) const LOGIT_ROWS: usize = 16;
 const POOLED_UNIT: f32 = (1u64 << 32) as f32;
 
 pub(crate) struct Head<B: Backend> {
-    norm: Norm<B>,
+    pub(super) norm: Norm<B>,
     output: B::Weight,
     vocabulary_size: usize,
     divisor: f32,
@@ -40,38 +42,58 @@ impl<B: Backend> Head<B> {
         work: &mut Workspace<B>,
         spans: &[Span<'_>],
     ) -> Vec<Result<SpanResult, SampleError>> {
-        let Workspace { residual, normed, gathered, rows, asked, logits, sampler, host, .. } = work;
         let mut results = vec![Ok(SpanResult::default()); spans.len()];
+        let asked = std::mem::take(&mut work.asked);
         for (first, group) in (0..).step_by(LOGIT_ROWS).zip(asked.chunks(LOGIT_ROWS)) {
-            rows.clear();
-            rows.extend(first..first + group.len() as u32);
-            backend.gather(residual, rows, gathered);
-            self.norm.apply(backend, gathered, normed);
+            // After a draft that is wrong, the rest of its span counts for nothing.
+            let is_open =
+                |result: &Result<SpanResult, _>| result.as_ref().is_ok_and(|it| it.drawn.is_none());
+            if !group.iter().any(|&(index, _)| is_open(&results[index])) {
+                continue;
+            }
+            self.normalise(backend, work, first..first + group.len());
             let is_pooled = |&(index, _): &(usize, usize)| spans[index].pooled > 0;
             if group.iter().any(is_pooled) {
-                backend.read(normed, host);
-                let rows = group.iter().zip(host.chunks(host.len() / group.len()));
+                backend.read(&work.normed, &mut work.host);
+                let rows = group.iter().zip(work.host.chunks(work.host.len() / group.len()));
                 rows.filter(|(asked, _)| is_pooled(asked))
                     .for_each(|(&(index, _), row)| pool_row(row, &mut results[index]));
             }
             if group.iter().all(is_pooled) {
                 continue;
             }
-            backend.matmul(normed, &mut [Projection::new(&self.output, logits)]);
-            self.soft_cap.iter().for_each(|cap| backend.soft_cap(cap * self.divisor, logits));
-            backend.read(logits, host);
-            if self.divisor != 1.0 {
-                host.iter_mut().for_each(|logit| *logit /= self.divisor);
-            }
-            for (&(index, place), logits) in group.iter().zip(host.chunks(self.vocabulary_size)) {
-                if let Ok(result) = &mut results[index]
-                    && let Err(error) = answer_row(sampler, logits, &spans[index], place, result)
+            self.logits(backend, work);
+            for (&(index, place), logits) in
+                group.iter().zip(work.host.chunks(self.vocabulary_size))
+            {
+                if let Ok(result @ SpanResult { drawn: None, .. }) = &mut results[index]
+                    && let Err(error) =
+                        answer_row(&mut work.sampler, logits, &spans[index], place, result)
                 {
                     results[index] = Err(error);
                 }
             }
         }
+        work.asked = asked;
         results
+    }
+
+    /// Puts some rows of the residual stream, after the final norm, in the workspace's `normed`.
+    pub fn normalise(&self, backend: &B, work: &mut Workspace<B>, rows: Range<usize>) {
+        work.rows.clear();
+        work.rows.extend(rows.map(|row| row as u32));
+        backend.gather(&work.residual, &work.rows, &mut work.gathered);
+        self.norm.apply(backend, &work.gathered, &mut work.normed);
+    }
+
+    /// From the workspace's `normed` to its `host`.
+    pub fn logits(&self, backend: &B, Workspace { normed, logits, host, .. }: &mut Workspace<B>) {
+        backend.matmul(normed, &mut [Projection::new(&self.output, logits)]);
+        self.soft_cap.iter().for_each(|cap| backend.soft_cap(cap * self.divisor, logits));
+        backend.read(logits, host);
+        if self.divisor != 1.0 {
+            host.iter_mut().for_each(|logit| *logit /= self.divisor);
+        }
     }
 }
 
@@ -97,9 +119,34 @@ fn answer_row(
     if let Some(&next) = span.scored.get(place) {
         result.scored.push(sampler.score(logits, next, span.sampling.top_logprobs.unwrap_or(0))?);
     }
-    if span.draw && place + 1 == span.tokens.len() {
-        let position = span.position + span.tokens.len() as u32;
-        result.drawn = Some(sampler.draw(logits, &span.sampling, &span.counts, position)?);
+    let Some(first) = span.first_drawing().filter(|&first| place >= first) else { return Ok(()) };
+    let position = span.position + place as u32 + 1;
+    let token = if place == first {
+        sampler.draw(logits, &span.sampling, &span.counts, position)?
+    } else {
+        let sampling = Sampling { steering: Steering::default(), ..span.sampling.clone() };
+        sampler.draw(
+            logits,
+            &sampling,
+            &with_drafts(&span.counts, &span.tokens[first + 1..=place]),
+            position,
+        )?
+    };
+    match span.tokens.get(place + 1) == Some(&token.id) {
+        true => result.agreed.push(token),
+        false => result.drawn = Some(token),
     }
     Ok(())
+}
+
+/// The penalties' counts once some drafts have become output. There are none if no penalty is on.
+fn with_drafts(counts: &[TokenCount], drafts: &[u32]) -> Vec<TokenCount> {
+    let mut counts = counts.to_vec();
+    for &token in if counts.is_empty() { &[] } else { drafts } {
+        match counts.iter_mut().find(|count| count.token == token) {
+            Some(count) => count.in_output = count.in_output.saturating_add(1),
+            None => counts.push(TokenCount { token, in_output: 1 }),
+        }
+    }
+    counts
 }

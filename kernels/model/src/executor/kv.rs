@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use covey_backend::{Backend, KvType};
 
+use super::pages::Pages;
 use super::{LoadError, PageCopy};
-use crate::spec::{Pools, Spec, State};
+use crate::spec::{Pools, State};
 
 /// The KV pages and recurrent slots of a range of layers. Whoever sends the steps decides which
 /// sequence has which.
@@ -19,39 +20,54 @@ pub struct KvStore<B: Backend> {
 
 /// One layer's [`State`], for all sequences.
 pub(crate) enum LayerState<B: Backend> {
-    Paged {
-        pages: B::Kv,
-        /// Whether these are a span's window pages.
-        is_windowed: bool,
-    },
+    Paged(Pages<B>),
     Recurrent(B::States),
 }
 
 impl<B: Backend> LayerState<B> {
     pub fn new(backend: &B, kind: State, pools: Pools) -> Result<Self, LoadError> {
         let (units, is_windowed) = (kind.units(pools), kind.is_in_window_pages(pools));
-        let state = match kind {
-            State::Paged { shape, .. } => {
-                backend.new_kv(shape, units).map(|pages| Self::Paged { pages, is_windowed })
+        let new = || match kind {
+            State::Paged { shape, packed: None, .. } => Ok(Self::Paged(Pages {
+                exact: backend.new_kv(shape, units)?,
+                packed: None,
+                is_windowed,
+            })),
+            State::Paged { shape, packed: Some(packed), .. } => {
+                let packed = Some((backend.new_packed(packed, units)?, packed));
+                Ok(Self::Paged(Pages {
+                    exact: backend.new_kv(shape, pools.tail_pages)?,
+                    packed,
+                    is_windowed,
+                }))
             }
             State::Recurrent(shape) => backend.new_states(shape, units).map(Self::Recurrent),
         };
-        state.map_err(LoadError::Kv)
+        new().map_err(LoadError::Kv)
     }
+}
+
+/// Some pages or slots of one layer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Units {
+    /// An MTP head's is one beyond the last.
+    pub layer: usize,
+    /// Whether they are of its exact tail.
+    pub is_tail: bool,
+    /// Their ids.
+    pub ids: Range<u32>,
 }
 
 impl<B: Backend> KvStore<B> {
     pub(super) fn new(
         backend: &B,
-        spec: &Spec,
+        kinds: impl Iterator<Item = (usize, State)>,
         layers: Range<usize>,
         ty: KvType,
         pools: Pools,
     ) -> Result<Self, LoadError> {
         let state = |(index, kind)| Ok((index, (kind, LayerState::new(backend, kind, pools)?)));
-        let states =
-            spec.states(layers.clone(), ty).map(state).collect::<Result<_, LoadError>>()?;
-        Ok(Self { layers, ty, pools, states })
+        Ok(Self { layers, ty, pools, states: kinds.map(state).collect::<Result<_, LoadError>>()? })
     }
 
     /// What it has room for.
@@ -80,16 +96,25 @@ impl<B: Backend> KvStore<B> {
         self.states.iter().map(|(&layer, &(kind, _))| (layer, kind)).collect()
     }
 
-    /// Some pages or slots of a layer, if it has them, in the form that every backend reads.
-    pub fn read(&self, backend: &B, layer: usize, units: Range<u32>) -> Option<Vec<u8>> {
-        let (kind, state) = self.states.get(&layer)?;
-        if units.end as usize > kind.units(self.pools) {
-            return None;
-        }
-        let (mut bytes, mut values) = (Vec::new(), Vec::new());
-        units.for_each(|unit| match state {
-            LayerState::Paged { pages, .. } => backend.read_page(pages, unit, &mut bytes),
-            LayerState::Recurrent(states) => backend.read_slot(states, unit, &mut values),
+    /// The size of some pages or slots, if it has them, in the form that every backend reads.
+    pub fn bytes_of(&self, Units { layer, is_tail, ids }: &Units) -> Option<usize> {
+        let &(kind, _) = self.states.get(layer)?;
+        let (count, each) = match is_tail {
+            true => (self.pools.tail_pages, kind.tail_bytes()),
+            false => (kind.units(self.pools), kind.unit_bytes()),
+        };
+        (ids.end as usize <= count && each > 0).then(|| ids.len() * each)
+    }
+
+    /// Those pages or slots.
+    pub fn read(&self, backend: &B, units: &Units) -> Option<Vec<u8>> {
+        let (mut bytes, mut values) = (Vec::with_capacity(self.bytes_of(units)?), Vec::new());
+        units.ids.clone().for_each(|id| match &self.states[&units.layer].1 {
+            LayerState::Paged(Pages { packed: Some((pages, _)), .. }) if !units.is_tail => {
+                backend.read_packed(pages, id, &mut bytes);
+            }
+            LayerState::Paged(pages) => backend.read_page(&pages.exact, id, &mut bytes),
+            LayerState::Recurrent(states) => backend.read_slot(states, id, &mut values),
         });
         bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
         Some(bytes)
@@ -97,31 +122,34 @@ impl<B: Backend> KvStore<B> {
 
     /// Replaces some pages or slots with what [`read`](Self::read) gave. It does nothing, and gives
     /// nothing, if `bytes` are not those.
-    pub fn write(
-        &mut self,
-        backend: &B,
-        layer: usize,
-        units: Range<u32>,
-        bytes: &[u8],
-    ) -> Option<()> {
-        let (kind, state) = self.states.get_mut(&layer)?;
-        let each = kind.unit_bytes();
-        if units.end as usize > kind.units(self.pools) || bytes.len() != units.len() * each {
-            return None;
-        }
-        units.zip(bytes.chunks(each)).for_each(|(unit, bytes)| match state {
-            LayerState::Paged { pages, .. } => backend.write_page(pages, unit, bytes),
+    pub fn write(&mut self, backend: &B, units: &Units, bytes: &[u8]) -> Option<()> {
+        let each =
+            self.bytes_of(units).filter(|&all| all == bytes.len())?.checked_div(units.ids.len())?;
+        let state = self.state(units.layer)?;
+        units.ids.clone().zip(bytes.chunks(each)).for_each(|(id, bytes)| match state {
+            LayerState::Paged(Pages { packed: Some((pages, _)), .. }) if !units.is_tail => {
+                backend.write_packed(pages, id, bytes);
+            }
+            LayerState::Paged(pages) => backend.write_page(&mut pages.exact, id, bytes),
             LayerState::Recurrent(states) => {
                 let values = bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value));
-                backend.write_slot(states, unit, &values.collect::<Vec<_>>());
+                backend.write_slot(states, id, &values.collect::<Vec<_>>());
             }
         });
         Some(())
     }
 
-    pub(super) fn suits(&self, spec: &Spec, layers: &Range<usize>) -> bool {
+    /// Whether it is for these layers, which keep the states that `kinds` gives for a type.
+    pub(super) fn suits<I>(&self, layers: &Range<usize>, kinds: impl FnOnce(KvType) -> I) -> bool
+    where
+        I: Iterator<Item = (usize, State)>,
+    {
         let held = self.states.iter().map(|(&index, &(kind, _))| (index, kind));
-        self.layers == *layers && spec.states(layers.clone(), self.ty).eq(held)
+        self.layers == *layers && kinds(self.ty).eq(held)
+    }
+
+    pub(super) fn has_tails(&self) -> bool {
+        self.states.values().any(|(kind, _)| kind.tail_bytes() > 0)
     }
 
     pub(super) fn has_slots(&self) -> bool {
@@ -130,7 +158,9 @@ impl<B: Backend> KvStore<B> {
 
     /// Copies pages in one layer's own state.
     pub(super) fn copy_pages(&mut self, backend: &B, layer: usize, copies: &[PageCopy]) {
-        let Some(LayerState::Paged { pages, is_windowed: false }) = self.state(layer) else {
+        let Some(LayerState::Paged(Pages { exact: pages, packed: None, is_windowed: false })) =
+            self.state(layer)
+        else {
             return;
         };
         for copy in copies.iter().filter(|copy| copy.from != copy.to) {

@@ -5,6 +5,7 @@ use covey_backend::{Activation, Attention, Backend, DeltaInputs, Projection, Rop
 use super::LoadError;
 use super::kv::LayerState;
 use super::load::{Loader, Norm, optional};
+use super::pages::Pages;
 use super::workspace::Workspace;
 use crate::spec;
 
@@ -77,12 +78,10 @@ impl<B: Backend> Mixer<B> {
 
     pub fn run(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
         match (self, state) {
-            (Self::GroupedQuery(mixer), LayerState::Paged { pages, is_windowed }) => {
-                mixer.run(backend, pages, *is_windowed, work);
-            }
-            (Self::Latent(mixer), LayerState::Paged { pages, .. }) => {
+            (Self::GroupedQuery(mixer), LayerState::Paged(pages)) => {
                 mixer.run(backend, pages, work)
             }
+            (Self::Latent(mixer), LayerState::Paged(pages)) => mixer.run(backend, pages, work),
             (Self::DeltaNet(mixer), LayerState::Recurrent(states)) => {
                 mixer.run(backend, states, work)
             }
@@ -113,9 +112,9 @@ impl<B: Backend> GroupedQuery<B> {
     }
 
     /// Its own keys and values stay in the workspace, as they were cached.
-    fn run(&self, backend: &B, kv: &mut B::Kv, is_windowed: bool, work: &mut Workspace<B>) {
+    fn run(&self, backend: &B, kv: &mut Pages<B>, work: &mut Workspace<B>) {
         let Workspace { batches, turns, normed, queries, keys, values, mixed, spare, .. } = work;
-        let (batch, [spare, ..]) = (&batches[usize::from(is_windowed)], spare);
+        let (batch, [spare, ..]) = (&batches.all, spare);
         let query = Projection::new(&self.query, &mut *queries);
         match &self.own {
             None => backend.matmul(normed, &mut [query]),
@@ -131,9 +130,13 @@ impl<B: Backend> GroupedQuery<B> {
             own.key_norm.iter().for_each(|norm| norm.apply_in_place(backend, keys, spare));
             own.value_norm.iter().for_each(|norm| norm.apply_in_place(backend, values, spare));
             backend.rope(&self.rope, turns, keys);
-            backend.append_kv(batch, keys, values, kv);
+            kv.turn_keys(backend, keys);
+            kv.turn_values(backend, values);
+            kv.append(backend, batches, keys, values);
         }
-        backend.attention(self.attention, batch, queries, kv, self.sinks.as_ref(), mixed);
+        kv.turn_keys(backend, queries);
+        kv.attend(backend, self.attention, batches, queries, self.sinks.as_ref(), mixed);
+        kv.turn_values(backend, mixed);
         if let Some(gate) = &self.gate {
             backend.matmul(normed, &mut [Projection::new(gate, &mut *spare)]);
             backend.gate(Activation::Sigmoid, spare, mixed);
@@ -159,16 +162,15 @@ impl<B: Backend> Latent<B> {
         })
     }
 
-    fn run(&self, backend: &B, kv: &mut B::Kv, work: &mut Workspace<B>) {
-        let Workspace { batches: [batch, _], turns, normed, queries, keys, mixed, spare, .. } =
-            work;
-        let (turns, [plain, turned, spare]) = (turns.of(backend, &self.rope, batch), spare);
+    fn run(&self, backend: &B, kv: &mut Pages<B>, work: &mut Workspace<B>) {
+        let Workspace { batches, turns, normed, queries, keys, mixed, spare, .. } = work;
+        let (turns, [plain, turned, spare]) = (turns.of(backend, &self.rope, &batches.all), spare);
         let key = Projection::new(&self.turned_key, &mut *turned);
         backend.matmul(normed, &mut [Projection::new(&self.latent, &mut *spare), key]);
         self.latent_norm.apply(backend, spare, plain);
         backend.rope(&self.rope, turns, turned);
         backend.join(1, [plain, turned], keys);
-        backend.append_kv(batch, keys, keys, kv);
+        kv.append(backend, batches, keys, keys);
 
         if let Some((weight, norm)) = &self.narrowing {
             backend.matmul(normed, &mut [Projection::new(weight, &mut *spare)]);
@@ -179,7 +181,7 @@ impl<B: Backend> Latent<B> {
         backend.matmul_heads(spare, &self.absorb, plain);
         backend.rope(&self.rope, turns, turned);
         backend.join(self.attention.heads, [plain, turned], queries);
-        backend.attention(self.attention, batch, queries, kv, None, plain);
+        kv.attend(backend, self.attention, batches, queries, None, plain);
         backend.matmul_heads(plain, &self.expand, mixed);
     }
 }
@@ -203,7 +205,7 @@ impl<B: Backend> DeltaNet<B> {
     }
 
     fn run(&self, backend: &B, states: &mut B::States, work: &mut Workspace<B>) {
-        let Workspace { batches: [batch, _], normed, queries, values, mixed, spare, .. } = work;
+        let Workspace { batches, normed, queries, values, mixed, spare, .. } = work;
         let [gates, betas, alphas] = spare;
         let mut projections = [
             Projection::new(&self.mixed, &mut *queries),
@@ -214,7 +216,7 @@ impl<B: Backend> DeltaNet<B> {
         backend.matmul(normed, &mut projections);
         let Self { convolution, decay, .. } = self;
         let inputs = DeltaInputs { mixed: &*queries, betas, alphas, convolution, decay };
-        backend.delta_net(batch, &inputs, states, values);
+        backend.delta_net(&batches.all, &inputs, states, values);
         self.norm.apply(backend, values, mixed);
         backend.gate(Activation::Silu, gates, mixed);
     }

@@ -8,6 +8,8 @@ pub(crate) mod kv;
 pub(crate) mod layer;
 pub(crate) mod load;
 mod mixer;
+mod mtp;
+mod pages;
 mod passage;
 mod step;
 pub(crate) mod workspace;
@@ -21,9 +23,10 @@ use covey_formats::TensorSource;
 pub use error::{LoadError, RunError};
 pub use experts::{ExpertSource, Experts};
 use head::Head;
-pub use kv::KvStore;
+pub use kv::{KvStore, Units};
 use layer::Layer;
 use load::Loader;
+use mtp::Mtp;
 pub use passage::{Passage, Stop};
 use step::Room;
 pub use step::{Output, PageCopy, Span, SpanResult, Step};
@@ -39,6 +42,8 @@ pub struct Limits {
     pub context: u32,
     /// Whether it holds its layers' routed experts.
     pub experts: Experts,
+    /// Whether the last stage holds the model's MTP head, if it has one.
+    pub mtp: bool,
 }
 
 /// One stage of a model: a range of layers, with the embedding if they are the first and the head
@@ -54,6 +59,7 @@ pub struct Executor<B: Backend> {
     crossing: [Vec<(usize, usize)>; 2],
     layers: BTreeMap<usize, Layer<B>>,
     head: Option<Head<B>>,
+    mtp: Option<Mtp<B>>,
 }
 
 impl<B: Backend> Executor<B> {
@@ -75,6 +81,7 @@ impl<B: Backend> Executor<B> {
             crossing: Default::default(),
             layers: BTreeMap::new(),
             head: None,
+            mtp: None,
         })
     }
 
@@ -111,7 +118,7 @@ impl<B: Backend> Executor<B> {
         range: Range<usize>,
         mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
     ) -> Result<(), LoadError> {
-        let Self { backend, source, spec, layers, head, .. } = self;
+        let Self { backend, source, spec, layers, head, mtp, .. } = self;
         let count = spec.layers.len();
         let is_last = range.end == count;
         if range.is_empty() || range.end > count {
@@ -120,16 +127,19 @@ impl<B: Backend> Executor<B> {
         self.range = 0..0;
         layers.retain(|index, _| range.contains(index));
         head.take_if(|_| !is_last);
+        mtp.take_if(|_| !is_last);
 
         let missing: Vec<_> = range.clone().filter(|index| !layers.contains_key(index)).collect();
         let needs_head = is_last && head.is_none();
         let Limits { context, experts, .. } = self.limits;
+        let new_mtp = spec.mtp.as_deref().filter(|_| is_last && self.limits.mtp && mtp.is_none());
         let file_bytes = |layer: &spec::Layer| {
             let outside = layer.feed_forward.experts().filter(|_| experts == Experts::Outside);
             layer.file_bytes() - outside.map_or(0, |it| it.first.file_bytes() * it.count() as u64)
         };
         let total = missing.iter().map(|&index| file_bytes(&spec.layers[index])).sum::<u64>()
-            + if needs_head { spec.head.output.file_bytes() } else { 0 };
+            + if needs_head { spec.head.output.file_bytes() } else { 0 }
+            + new_mtp.map_or(0, |it| it.layer.file_bytes() + it.join.file_bytes());
         let mut done = 0;
         let mut on_read = |bytes| {
             done += bytes;
@@ -143,6 +153,9 @@ impl<B: Backend> Executor<B> {
         if needs_head {
             *head = Some(Head::load(&mut loader, &spec.head)?);
         }
+        if let Some(spec) = new_mtp {
+            *mtp = Some(Mtp::load(&mut loader, spec)?);
+        }
         self.crossing = [range.start, range.end].map(|cut| self.spec.crossing(cut));
         self.range = range;
         Ok(())
@@ -150,19 +163,23 @@ impl<B: Backend> Executor<B> {
 
     /// Frees every layer.
     pub fn unload(&mut self) {
-        (self.range, self.layers, self.head) = (0..0, BTreeMap::new(), None);
+        (self.range, self.layers, self.head, self.mtp) = (0..0, BTreeMap::new(), None, None);
     }
 
     /// State for the loaded layers. A page or a slot takes memory only once written.
     pub fn new_kv(&self, ty: KvType, pools: Pools) -> Result<KvStore<B>, LoadError> {
-        KvStore::new(&*self.backend, &self.spec, self.layers(), ty, pools)
+        KvStore::new(&*self.backend, self.states(ty), self.layers(), ty, pools)
+    }
+
+    fn states(&self, ty: KvType) -> impl Iterator<Item = (usize, spec::State)> {
+        self.spec.stage_states(self.layers(), ty, self.limits.mtp)
     }
 
     fn check(&self, kv: &KvStore<B>, step: &Step<'_>) -> Result<(), RunError> {
         if self.range.is_empty() {
             return Err(RunError::NotLoaded);
         }
-        if !kv.suits(&self.spec, &self.range) {
+        if !kv.suits(&self.range, |ty| self.states(ty)) {
             return Err(RunError::ForeignKv);
         }
         let rows = step.rows();
@@ -175,8 +192,12 @@ impl<B: Backend> Executor<B> {
         if step.activations.len() != expected {
             return Err(RunError::Activations { found: step.activations.len(), expected });
         }
-        let room =
-            Room { pools: kv.pools(), window: self.spec.window(), has_slots: kv.has_slots() };
+        let room = Room {
+            pools: kv.pools(),
+            window: self.spec.window(),
+            has_slots: kv.has_slots(),
+            has_tails: kv.has_tails(),
+        };
         step.check(self.spec.vocabulary_size(), room)
     }
 }

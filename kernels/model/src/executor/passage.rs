@@ -1,6 +1,8 @@
 //! One step's way through a stage's layers. It stops at each layer of experts, so that the caller
 //! can have them computed elsewhere and run other steps meanwhile.
 
+use std::ops::Range;
+
 use covey_backend::{Backend, Route};
 
 use super::kv::LayerState;
@@ -57,7 +59,7 @@ impl<B: Backend> Passage<B> {
 
     /// The span that each of those rows belongs to.
     pub fn row_spans(&self) -> impl Iterator<Item = usize> {
-        let spans = self.work.batches[0].spans().enumerate().filter(|_| !self.is_narrowed);
+        let spans = self.work.batches.all.spans().enumerate().filter(|_| !self.is_narrowed);
         let all = spans.flat_map(|(index, span)| span.rows.map(move |_| index));
         all.chain(self.work.asked.iter().filter(|_| self.is_narrowed).map(|&(span, _)| span))
     }
@@ -73,7 +75,7 @@ impl<B: Backend> Executor<B> {
     ) -> Result<Output<'p>, RunError> {
         self.begin(kv, step, passage)?;
         while self.advance(kv, step, passage, usize::MAX)? != Stop::Through {}
-        Ok(self.finish(step, passage))
+        self.finish(kv, step, passage)
     }
 
     /// Checks a step, and takes in its tokens and activations. This leaves `kv` as it was.
@@ -145,14 +147,36 @@ impl<B: Backend> Executor<B> {
     }
 
     /// The output of a step that is through.
-    pub fn finish<'p>(&self, step: &Step<'_>, passage: &'p mut Passage<B>) -> Output<'p> {
+    pub fn finish<'p>(
+        &self,
+        kv: &mut KvStore<B>,
+        step: &Step<'_>,
+        passage: &'p mut Passage<B>,
+    ) -> Result<Output<'p>, RunError> {
         let work = &mut passage.work;
-        match (&self.head, step.spans) {
+        Ok(match (&self.head, step.spans) {
             (Some(_), []) => Output::Tokens(Vec::new()),
             (None, []) => Output::Activations(&[]),
-            (Some(head), spans) => Output::Tokens(head.answer(&self.backend, work, spans)),
+            (Some(head), spans) => {
+                let mut results = head.answer(&self.backend, work, spans);
+                self.draft(kv, spans, &mut results, work)?;
+                Output::Tokens(results)
+            }
             (None, _) => Output::Activations(work.leave(&self.backend, &self.crossing[1])),
-        }
+        })
+    }
+
+    /// In place of [`finish`](Self::finish), on the last stage: the logits of some of the rows that
+    /// the step scores.
+    pub fn logits<'p>(
+        &self,
+        passage: &'p mut Passage<B>,
+        rows: Range<usize>,
+    ) -> Result<&'p [f32], RunError> {
+        let (head, work) = (self.head.as_ref().ok_or(RunError::NotLoaded)?, &mut passage.work);
+        head.normalise(&self.backend, work, rows.start..rows.end.min(work.asked.len()));
+        head.logits(&self.backend, work);
+        Ok(&work.host)
     }
 
     /// Does all that touches a layer's state, and says whether any row needs the rest of the layer.
@@ -164,16 +188,17 @@ impl<B: Backend> Executor<B> {
     ) -> Result<bool, RunError> {
         let (backend, index, own) = (&*self.backend, *index, &self.spec.layers[*index]);
         let borrowed = if index == self.range.start { &self.crossing[0][..] } else { &[] };
-        for layer in borrowed.iter().map(|&(lender, _)| lender).chain([index]) {
+        let mtp = (index + 1 == self.spec.layers.len()).then_some(index + 1);
+        for layer in borrowed.iter().map(|&(lender, _)| lender).chain([index]).chain(mtp) {
             kv.copy_pages(backend, layer, copies);
         }
         if spans.is_empty() {
             return Ok(false);
         }
         for (lender, _) in borrowed {
-            if let Some(LayerState::Paged { pages, is_windowed }) = kv.state(*lender) {
+            if let Some(LayerState::Paged(pages)) = kv.state(*lender) {
                 let [keys, values] = &work.lent[lender];
-                backend.append_kv(&work.batches[usize::from(*is_windowed)], keys, values, pages);
+                pages.append(backend, &work.batches, keys, values);
             }
         }
         let state = kv.state(own.mixer.lender().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
@@ -182,7 +207,9 @@ impl<B: Backend> Executor<B> {
             work.lend(backend, index);
         }
         // After the last mixer, rows that give no logits have no effect on anything.
-        *is_narrowed = index + 1 == self.spec.layers.len() && own.token_input().is_none();
+        *is_narrowed = index + 1 == self.spec.layers.len()
+            && own.token_input().is_none()
+            && self.mtp.is_none();
         Ok(!*is_narrowed || work.keep_asked(backend, spans))
     }
 
@@ -194,6 +221,9 @@ impl<B: Backend> Executor<B> {
         }
         self.layers[&index].finish(backend, work);
         if index + 1 == self.spec.layers.len() && !passage.is_narrowed {
+            if let Some(head) = self.head.as_ref().filter(|_| self.mtp.is_some()) {
+                head.norm.apply(backend, &work.residual, &mut work.hidden);
+            }
             work.keep_asked(backend, step.spans);
         }
         (passage.layer, passage.is_routed) = (index + 1, false);

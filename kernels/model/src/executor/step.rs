@@ -1,6 +1,6 @@
 //! What a step asks of a stage, and what comes of it.
 
-use covey_backend::{PAGE_TOKENS, Slots};
+use covey_backend::{EXACT_TOKENS, MAX_UNDOABLE, PAGE_TOKENS, Slots};
 
 use super::RunError;
 use crate::sampler::{SampleError, Sampling, Token, TokenCount};
@@ -38,10 +38,21 @@ pub struct Span<'a> {
     /// The same for windowed layers, if they have pages of their own, but only from the first
     /// token's window on.
     pub window_pages: &'a [u32],
+    /// The exact pages of layers that pack the rest, from the tile before the first token's on.
+    pub tail_pages: &'a [u32],
+    /// And that of the sequence's first tile.
+    pub first_tail_page: u32,
     /// For recurrent layers.
     pub slots: Slots,
     /// Draw the token that follows the last one.
     pub draw: bool,
+    /// Check this many of the last tokens first, which are drafts: draw in the place of each, and
+    /// stop at the first that differs. Only the first draw is steered.
+    pub checked: usize,
+    /// The most drafts to take from the model's MTP head.
+    pub wanted_drafts: usize,
+    /// For that head: the token that follows, if the span does not draw.
+    pub next_token: u32,
     /// Report the log-probability of `scored[i]` after `tokens[i]`. No longer than `tokens`.
     pub scored: &'a [u32],
     /// For drawing; scoring takes `top_logprobs` from it.
@@ -66,7 +77,11 @@ pub enum Output<'a> {
 pub struct SpanResult {
     /// One for each of the span's `scored`.
     pub scored: Vec<Token>,
-    /// Present if the span draws.
+    /// The draws that equalled their drafts.
+    pub agreed: Vec<Token>,
+    /// What the MTP head expects after `drawn`.
+    pub drafts: Vec<Token>,
+    /// The draw after those that agreed. Present if the span draws.
     pub drawn: Option<Token>,
     /// The sum of the pooled rows. It is in fixed point, and so the same in any order.
     pub pooled: Vec<i64>,
@@ -78,6 +93,7 @@ pub(super) struct Room {
     pub pools: Pools,
     pub window: Option<usize>,
     pub has_slots: bool,
+    pub has_tails: bool,
 }
 
 impl Step<'_> {
@@ -93,7 +109,10 @@ impl Step<'_> {
         if let Some(page) = pages.find(|&page| page as usize >= pool) {
             return Err(RunError::UnknownPage { page, pool });
         }
-        let mut tokens = self.spans.iter().flat_map(|span| span.tokens.iter().chain(span.scored));
+        let mut tokens = self
+            .spans
+            .iter()
+            .flat_map(|span| span.tokens.iter().chain(span.scored).chain([&span.next_token]));
         if let Some(&token) = tokens.find(|&&token| token as usize >= vocabulary_size) {
             return Err(RunError::UnknownToken { token, vocabulary_size });
         }
@@ -106,7 +125,7 @@ impl Step<'_> {
 }
 
 impl Span<'_> {
-    fn fault(&self, Room { pools, window, has_slots }: Room) -> Option<&'static str> {
+    fn fault(&self, Room { pools, window, has_slots, has_tails }: Room) -> Option<&'static str> {
         let end = u64::from(self.position) + self.tokens.len() as u64;
         if self.tokens.is_empty() {
             Some("has no tokens")
@@ -122,25 +141,48 @@ impl Span<'_> {
             Some("runs past the end of its pages")
         } else if has_slots && self.slots.from.max(self.slots.to) as usize >= pools.slots {
             Some("names a slot beyond the pool")
-        } else if window.is_some_and(|window| !self.has_window(window, pools.window_pages)) {
+        } else if has_slots && !self.has_sound_log() {
+            Some("replays or leaves undoable more tokens than a slot keeps")
+        } else if self.checked >= self.tokens.len() {
+            Some("checks more drafts than it has")
+        } else if window.is_some_and(|window| {
+            pools.window_pages > 0 && !self.lists(self.window_pages, window, pools.window_pages)
+        }) {
             Some("lacks the pages of its window")
+        } else if has_tails
+            && !(self.lists(self.tail_pages, EXACT_TOKENS, pools.tail_pages)
+                && (self.first_tail_page as usize) < pools.tail_pages)
+        {
+            Some("lacks the pages of its exact tail")
         } else {
             None
         }
     }
 
-    fn has_window(&self, window: usize, pool: usize) -> bool {
+    fn has_sound_log(&self) -> bool {
+        let [replayed, undoable] = [self.slots.replayed, self.slots.undoable].map(|it| it as usize);
+        replayed <= MAX_UNDOABLE.min(self.position as usize)
+            && undoable <= MAX_UNDOABLE.min(replayed + self.tokens.len())
+    }
+
+    /// The place of the first token after which it draws.
+    pub(super) fn first_drawing(&self) -> Option<usize> {
+        self.draw.then(|| self.tokens.len() - 1 - self.checked)
+    }
+
+    /// Whether `pages` are those of a pool that its tokens see through a window.
+    fn lists(&self, pages: &[u32], window: usize, pool: usize) -> bool {
         let start = self.position as usize;
         let first = (start + 1).saturating_sub(window) / PAGE_TOKENS;
         let end = (start + self.tokens.len()).div_ceil(PAGE_TOKENS);
-        let is_listed = (end - first..=end).contains(&self.window_pages.len());
-        pool == 0 || is_listed && self.window_pages.iter().all(|&page| (page as usize) < pool)
+        let is_listed = (end - first..=end).contains(&pages.len());
+        is_listed && pages.iter().all(|&page| (page as usize) < pool)
     }
 
     /// The places in `tokens` whose logits or hidden states are needed, in order.
     pub(super) fn asked(&self) -> impl Iterator<Item = usize> {
         let last = self.tokens.len() - 1;
-        let drawn = (self.draw && self.scored.len() <= last).then_some(last);
+        let drawn = self.first_drawing().unwrap_or(last + 1).max(self.scored.len())..=last;
         (0..self.scored.len()).chain(drawn).chain(last + 1 - self.pooled..=last)
     }
 }

@@ -1,18 +1,17 @@
 //! The buffers of a step. They grow to the largest step so far, and are then reused.
 
 use std::collections::BTreeMap;
-use std::iter;
 
-use covey_backend::{Backend, Batch, PAGE_TOKENS, Rope};
+use covey_backend::{Backend, Batch, Rope};
 use covey_formats::{TensorSource, dequantize};
 
+use super::pages::Batches;
 use super::{RunError, Span};
 use crate::sampler::Sampler;
 use crate::spec::Embedding;
 
 pub(crate) struct Workspace<B: Backend> {
-    /// The step's spans with their pages, and with their window pages.
-    pub batches: [Batch; 2],
+    pub batches: Batches,
     pub turns: Turns<B>,
     pub residual: B::Buffer,
     /// The input of the part that is running.
@@ -39,6 +38,8 @@ pub(crate) struct Workspace<B: Backend> {
     /// The span, and the place in it, of each row that gives logits.
     pub asked: Vec<(usize, usize)>,
     pub logits: B::Buffer,
+    /// Every row after the final norm, where an MTP head needs that.
+    pub hidden: B::Buffer,
     pub sampler: Sampler,
     /// Values on their way to or from the backend.
     pub host: Vec<f32>,
@@ -80,6 +81,7 @@ impl<B: Backend> Workspace<B> {
             rows: Vec::new(),
             asked: Vec::new(),
             logits: backend.new_buffer(),
+            hidden: backend.new_buffer(),
             sampler: Sampler::default(),
             host: Vec::new(),
             piece: Vec::new(),
@@ -89,18 +91,7 @@ impl<B: Backend> Workspace<B> {
 
     /// Starts a step, whose spans have been checked.
     pub fn begin(&mut self, spans: &[Span<'_>]) {
-        let [all, windowed] = &mut self.batches;
-        all.clear();
-        windowed.clear();
-        for span in spans {
-            let (position, rows) = (span.position as usize, span.tokens.len());
-            all.push_with(position, rows, span.pages.iter().copied(), span.slots);
-            // The pages behind the window are never read, so any id serves for them.
-            let behind =
-                (position + rows).div_ceil(PAGE_TOKENS).saturating_sub(span.window_pages.len());
-            let pages = iter::repeat_n(0, behind).chain(span.window_pages.iter().copied());
-            windowed.push_with(position, rows, pages, span.slots);
-        }
+        self.batches.fill(spans);
         self.turns.tables.iter_mut().for_each(|table| table.is_current = false);
     }
 
@@ -115,7 +106,7 @@ impl<B: Backend> Workspace<B> {
     ) -> Result<(), RunError> {
         let columns = table.shape.columns;
         self.embedding_row.resize(table.shape.row_bytes(), 0);
-        self.host.resize(self.batches[0].rows() * columns, 0.0);
+        self.host.resize(self.batches.all.rows() * columns, 0.0);
         let tokens = spans.iter().flat_map(|span| span.tokens);
         for (&token, row) in tokens.zip(self.host.chunks_mut(columns)) {
             table.read(source, token as usize..token as usize + 1, &mut self.embedding_row)?;
@@ -132,11 +123,11 @@ impl<B: Backend> Workspace<B> {
     pub fn keep_asked(&mut self, backend: &B, spans: &[Span<'_>]) -> bool {
         self.asked.clear();
         self.rows.clear();
-        for (index, (span, placed)) in spans.iter().zip(self.batches[0].spans()).enumerate() {
+        for (index, (span, placed)) in spans.iter().zip(self.batches.all.spans()).enumerate() {
             self.asked.extend(span.asked().map(|place| (index, place)));
             self.rows.extend(span.asked().map(|place| (placed.rows.start + place) as u32));
         }
-        if (1..self.batches[0].rows()).contains(&self.rows.len()) {
+        if (1..self.batches.all.rows()).contains(&self.rows.len()) {
             backend.gather(&self.residual, &self.rows, &mut self.gathered);
             std::mem::swap(&mut self.residual, &mut self.gathered);
         }
@@ -159,7 +150,7 @@ impl<B: Backend> Workspace<B> {
         width: usize,
         crossing: &[(usize, usize)],
     ) {
-        let (rows, mut rest) = (self.batches[0].rows(), values);
+        let (rows, mut rest) = (self.batches.all.rows(), values);
         let mut upload = |width, buffer: &mut B::Buffer| {
             let (plane, after) = rest.split_at(rows * width);
             backend.upload(plane, width, buffer);

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::rules::{ATTENTION, DENSE, ENDS, EXPERTS, NORMS, Pick, Rule};
+use super::rules::{ATTENTION, DENSE, ENDS, EXPERTS, MTP_JOIN, MTP_NORMS, NORMS, Pick, Rule};
 use super::{ConfigError, Family, Settings, blocks, keys};
 use crate::spec::{FeedForward, Reader, Spec, SpecError};
 
@@ -10,7 +10,7 @@ pub const FAMILY: Family = Family {
     model_type: "deepseek_v3",
     aliases: &["kimi_k2"],
     architecture: "deepseek2",
-    tensors: &[ENDS, NORMS, ATTENTION, LATENT, DENSE, EXPERTS],
+    tensors: &[ENDS, NORMS, ATTENTION, LATENT, DENSE, EXPERTS, MTP_JOIN, &MTP_NORMS],
     settings,
     spec,
     defaults: r#""norm_topk_prob": true, "routed_scaling_factor": 2.5"#,
@@ -18,7 +18,7 @@ pub const FAMILY: Family = Family {
         "v_head_dim": 16, "first_k_dense_replace": 1, "n_routed_experts": 8, "n_shared_experts": 1,
         "num_experts_per_tok": 3, "moe_intermediate_size": 32, "n_group": 4, "topk_group": 2,
         "rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1,
-        "original_max_position_embeddings": 64}"#,
+        "original_max_position_embeddings": 64}, "num_nextn_predict_layers": 1"#,
 };
 
 /// For each head, `kv_b_proj` has the rows of its key and then of its value.
@@ -57,14 +57,14 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
     settings.set("attention.key_length", cached);
     settings.set("attention.key_length_mla", key);
     settings.set("attention.q_lora_rank", settings.count_or("q_lora_rank", 0)?);
-    Ok(())
+    keys::mtp(settings)
 }
 
 fn spec(file: &Reader) -> Result<Spec, SpecError> {
     // Early files of V3 and R1, which alone have these sizes, do not give their groups.
     let is_early =
         file.optional::<u32>("expert_group_count")?.is_none() && file.layer_count()? == 61;
-    blocks::model(file, |layer| {
+    blocks::model_with_mtp(file, |layer| {
         let mut feed_forward = blocks::sigmoid_experts(layer, false)?;
         if let FeedForward::Experts(experts) = &mut feed_forward
             && is_early

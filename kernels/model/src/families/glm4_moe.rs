@@ -1,7 +1,7 @@
 //! GLM-4.5 and its successors of that architecture: rope on half of each head, and sigmoid experts.
 
 use super::blocks::{self, Style};
-use super::rules::{ATTENTION, DENSE, ENDS, EXPERTS, NORMS};
+use super::rules::{ATTENTION, DENSE, ENDS, EXPERTS, MTP_JOIN, MTP_NORMS, NORMS};
 use super::{ConfigError, Family, Settings, keys};
 use crate::spec::{Reader, Spec, SpecError};
 
@@ -9,13 +9,13 @@ pub const FAMILY: Family = Family {
     model_type: "glm4_moe",
     aliases: &[],
     architecture: "glm4moe",
-    tensors: &[ENDS, NORMS, ATTENTION, DENSE, EXPERTS],
+    tensors: &[ENDS, NORMS, ATTENTION, DENSE, EXPERTS, MTP_JOIN, &MTP_NORMS],
     settings,
     spec,
     defaults: r#""partial_rotary_factor": 0.5, "norm_topk_prob": true, "rms_norm_eps": 1e-5"#,
     example: r#""attention_bias": true, "use_qk_norm": true, "first_k_dense_replace": 1,
         "n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32, "routed_scaling_factor": 1.5"#,
+        "moe_intermediate_size": 32, "routed_scaling_factor": 1.5, "num_nextn_predict_layers": 1"#,
 };
 
 fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
@@ -26,11 +26,12 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
         settings.include(&["attn_q_norm.weight"]);
     }
     keys::llama_like(settings)?;
-    keys::sigmoid_experts(settings)
+    keys::sigmoid_experts(settings)?;
+    keys::mtp(settings)
 }
 
 fn spec(file: &Reader) -> Result<Spec, SpecError> {
-    blocks::model(file, |layer| {
+    blocks::model_with_mtp(file, |layer| {
         let style = if layer.has("attn_q_norm") { Style::NORMED_HEADS } else { Style::HALVES };
         let mixer = blocks::grouped_query(layer, style)?;
         blocks::layer_with(

@@ -232,3 +232,15 @@ pub fn sigmoid_experts(settings: &mut Settings) -> Result<(), ConfigError> {
     settings.counts(&given)?;
     settings.reals(&[("routed_scaling_factor", "expert_weights_scale")])
 }
+
+/// Keeps the first MTP layer as one more block, if there is one. This comes
+/// after all that counts the layers.
+pub fn mtp(settings: &mut Settings) -> Result<(), ConfigError> {
+    let [first, second] = super::settings::MTP_SETTINGS.map(|it| settings.count_or(it, 0));
+    if first?.max(second?) > 0 {
+        settings.set("block_count", settings.count("num_hidden_layers")?.saturating_add(1));
+        settings.set("nextn_predict_layers", 1u32);
+        settings.include(&["nextn.eh_proj.weight"]);
+    }
+    Ok(())
+}

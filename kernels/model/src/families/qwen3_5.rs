@@ -11,7 +11,17 @@ pub const DENSE_FAMILY: Family = Family {
     model_type: "qwen3_5_text",
     aliases: &["qwen3_5"],
     architecture: "qwen35",
-    tensors: &[NORMS, ENDS, ATTENTION, DELTA_NET, DENSE, EXPERTS, SHARED],
+    tensors: &[
+        NORMS,
+        ENDS,
+        ATTENTION,
+        DELTA_NET,
+        DENSE,
+        EXPERTS,
+        SHARED,
+        MTP_NORMS,
+        rules::MTP_JOIN,
+    ],
     settings: |settings| {
         mixers(settings)?;
         settings.counts(&[("intermediate_size", "feed_forward_length")])
@@ -19,7 +29,8 @@ pub const DENSE_FAMILY: Family = Family {
     spec: |file| spec(file, |layer| Ok(blocks::dense(layer)?.into())),
     defaults: r#""head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4"#,
     example: r#""linear_conv_kernel_dim": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 3"#,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 3,
+        "mtp_num_hidden_layers": 1"#,
 };
 
 pub const MOE_FAMILY: Family = Family {
@@ -45,6 +56,8 @@ const NORMS: &[Rule] = &rules::plus_one([
     rules::QUERY_NORM,
     rules::KEY_NORM,
 ]);
+
+const MTP_NORMS: &[Rule] = &rules::plus_one(rules::MTP_NORMS);
 
 const DELTA_NET: &[Rule] = &[
     Rule::layer("linear_attn.in_proj_qkv", "attn_qkv").rows(channels),
@@ -96,7 +109,10 @@ fn mixers(settings: &mut Settings) -> Result<(), ConfigError> {
         return Err(settings.impossible("linear_num_value_heads", "a multiple of the key heads"));
     }
     settings.set("ssm.inner_size", heads.saturating_mul(settings.count("linear_value_head_dim")?));
-    if let Some(flags) = keys::layers_of_kind(settings, "linear_attention")? {
+    let flags = keys::layers_of_kind(settings, "linear_attention")?;
+    keys::mtp(settings)?;
+    if let Some(mut flags) = flags {
+        flags.resize(settings.size("block_count"), false);
         settings.set("attention.recurrent_layers", flags);
     }
     // Only images make the sections differ, but llama.cpp needs them.
@@ -123,8 +139,10 @@ fn spec(
     feed_forward: fn(LayerReader) -> Result<FeedForward, SpecError>,
 ) -> Result<Spec, SpecError> {
     let period = file.count_or("full_attention_interval", 4, usize::MAX)?;
-    blocks::model(file, |layer| {
-        let mixer = match layer.is_common("attention.recurrent_layers", period)? {
+    blocks::model_with_mtp(file, |layer| {
+        let is_recurrent = layer.index < file.layer_count()?
+            && layer.is_common("attention.recurrent_layers", period)?;
+        let mixer = match is_recurrent {
             true => blocks::delta_net(layer)?,
             false => blocks::grouped_query(layer, Style { is_gated: true, ..Style::NORMED_HEADS })?
                 .into(),

@@ -137,6 +137,14 @@ pub(super) const NORMS: &[Rule] = &[
     KEY_NORM,
 ];
 
+pub(super) const MTP_NORMS: [Rule; 3] = [
+    Rule::layer("enorm", "nextn.enorm"),
+    Rule::layer("hnorm", "nextn.hnorm"),
+    Rule::layer("shared_head.norm", "nextn.shared_head_norm"),
+];
+
+pub(super) const MTP_JOIN: &[Rule] = &[Rule::layer("eh_proj", "nextn.eh_proj")];
+
 /// Goes before [`ATTENTION`].
 pub(super) const ADJACENT_ROPE: &[Rule] = &[
     Rule::layer("self_attn.q_proj", "attn_q").rows(alternate_halves),

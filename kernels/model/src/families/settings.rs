@@ -13,6 +13,17 @@ use crate::spec::{Invention, Reader, SpecError};
 const OTHER_PARTS: [&str; 7] =
     ["visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_", "mtp."];
 
+/// The settings that count MTP layers.
+pub(super) const MTP_SETTINGS: [&str; 2] = ["num_nextn_predict_layers", "mtp_num_hidden_layers"];
+
+/// The parts around an MTP layer, and their names where a checkpoint keeps them under `mtp.`.
+const MTP_APART: [(&str, &str); 4] = [
+    ("eh_proj", "fc"),
+    ("enorm", "pre_fc_norm_embedding"),
+    ("hnorm", "pre_fc_norm_hidden"),
+    ("shared_head.norm", "norm"),
+];
+
 /// Why a checkpoint's settings give no model.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ConfigError {
@@ -118,10 +129,37 @@ impl Settings {
     pub fn ignores(&self, name: &str) -> bool {
         let part = name.strip_prefix("model.").unwrap_or(name);
         // Layers beyond the last draft further tokens.
-        split_layer(part, "layers.").is_some_and(|(layer, _)| layer >= self.size("block_count"))
+        split_layer(part, "layers.").is_some_and(|(layer, _)| layer >= self.layer_count())
             || OTHER_PARTS.iter().any(|other| part.starts_with(other))
             || self.ignored.iter().any(|ignored| name.starts_with(ignored))
             || name.ends_with("rotary_emb.inv_freq")
+    }
+
+    /// Without the MTP block.
+    fn layer_count(&self) -> usize {
+        self.size("block_count") - self.size("nextn_predict_layers")
+    }
+
+    /// The same settings for a checkpoint that has dropped its MTP head, as fine-tunes often do.
+    pub fn without_mtp(&self) -> Result<Self, ConfigError> {
+        let mut config = self.config.clone();
+        config.retain(|key, _| !MTP_SETTINGS.contains(&key.as_str()));
+        Self::read(config.into())
+    }
+
+    /// The names that a checkpoint may have for a tensor, given the one that a rule makes. Some keep
+    /// the MTP block apart from the layers.
+    pub fn spellings(&self, name: String) -> Vec<String> {
+        let own = split_layer(&name, "model.layers.").filter(|it| it.0 == self.layer_count());
+        let apart = own.map(|(_, part)| {
+            let renamed = MTP_APART
+                .iter()
+                .find_map(|(ours, theirs)| Some((theirs, part.strip_prefix(ours)?)));
+            renamed.map_or(format!("mtp.layers.0.{part}"), |(theirs, rest)| {
+                format!("mtp.{theirs}{rest}")
+            })
+        });
+        [name].into_iter().chain(apart).collect()
     }
 
     /// The rows and columns that share a scale in an FP8 checkpoint, if it says.

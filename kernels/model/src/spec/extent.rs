@@ -18,9 +18,17 @@ impl Spec {
         }
         let own = &self.layers[layers.clone()];
         let has_token_input = own.iter().any(|layer| layer.token_input().is_some());
+        let has_mtp = self.mtp.is_some() && layers.end == self.layers.len();
         let is_of = |tensor: &TensorInfo, matrix: &Matrix| tensor.name == matrix.tensor.name;
         let is_read = |tensor: &TensorInfo| {
             if let Some(layer) = layer_of(tensor) {
+                if layer >= self.layers.len() {
+                    // A file may repeat the two tables there.
+                    let is_copy = ["embed_tokens", "shared_head_head"]
+                        .iter()
+                        .any(|it| tensor.name.contains(it));
+                    return has_mtp && layer == self.layers.len() && !is_copy;
+                }
                 let experts = || self.layers[layer].feed_forward.experts();
                 let is_routed =
                     |it: &super::Experts| it.first.matrices().iter().any(|it| is_of(tensor, it));
@@ -30,7 +38,7 @@ impl Spec {
                 (is_of(tensor, &self.embedding.table), is_of(tensor, &self.head.output));
             // What belongs to no one layer, and is neither of these, is read by any that needs it.
             !(is_table || is_head)
-                || is_table && (layers.start == 0 || has_token_input)
+                || is_table && (layers.start == 0 || has_token_input || has_mtp)
                 || is_head && layers.end == self.layers.len()
         };
         let read = header.tensors.iter().enumerate().filter(|(_, tensor)| is_read(tensor));

@@ -1,6 +1,6 @@
 //! How a token sees the ones before it, and what must be remembered for that.
 
-use covey_backend::{Attention, DeltaShape, KvShape, KvType, PAGE_TOKENS};
+use covey_backend::{Attention, DeltaShape, KvFloat, KvShape, KvType, PAGE_TOKENS, PackedShape};
 use covey_formats::TensorInfo;
 
 use super::{Matrix, Norm, RopeSpec, Usage};
@@ -125,6 +125,8 @@ pub enum State {
         shape: KvShape,
         /// Present if only the last so many tokens are needed.
         window: Option<usize>,
+        /// Present if its pages are packed. Those of `shape` are then only its exact tail.
+        packed: Option<PackedShape>,
     },
     /// One slot.
     Recurrent(DeltaShape),
@@ -137,6 +139,8 @@ pub struct Pools {
     pub pages: usize,
     /// The pages of windowed layers. With none, those use `pages` as other layers do.
     pub window_pages: usize,
+    /// The exact pages of layers that pack the rest.
+    pub tail_pages: usize,
     /// The slots of recurrent layers.
     pub slots: usize,
 }
@@ -145,15 +149,24 @@ impl State {
     /// One page or slot, in the form that every backend reads.
     pub fn unit_bytes(self) -> usize {
         match self {
+            Self::Paged { packed: Some(shape), .. } => shape.page_bytes() as usize,
             Self::Paged { shape, .. } => shape.page_bytes() as usize,
             Self::Recurrent(shape) => shape.state_len() * size_of::<f32>(),
+        }
+    }
+
+    /// One page of its exact tail; 0 if it has none.
+    pub fn tail_bytes(self) -> usize {
+        match self {
+            Self::Paged { shape, packed: Some(_), .. } => shape.page_bytes() as usize,
+            _ => 0,
         }
     }
 
     /// How much it grows with each token that it holds.
     pub fn bytes_per_token(self) -> u64 {
         match self {
-            Self::Paged { shape, .. } => shape.page_bytes() / PAGE_TOKENS as u64,
+            Self::Paged { .. } => self.unit_bytes().div_ceil(PAGE_TOKENS) as u64,
             Self::Recurrent(_) => 0,
         }
     }
@@ -175,10 +188,11 @@ impl State {
     /// The memory that it takes once all of those have been written.
     pub fn bytes(self, pools: Pools) -> u64 {
         let unit = match self {
-            Self::Paged { shape, .. } => shape.page_bytes(),
+            Self::Paged { .. } => self.unit_bytes() as u64,
             Self::Recurrent(shape) => shape.slot_bytes(),
         };
-        unit.saturating_mul(self.units(pools) as u64)
+        let tail = (self.tail_bytes() as u64).saturating_mul(pools.tail_pages as u64);
+        unit.saturating_mul(self.units(pools) as u64).saturating_add(tail)
     }
 }
 
@@ -196,18 +210,42 @@ impl Mixer {
 
     /// The state that it reads.
     pub fn state(&self, ty: KvType) -> State {
+        match self.exact_state(ty.float()) {
+            State::Paged { shape, window, .. } => {
+                State::Paged { shape, window, packed: self.packing(ty).and_then(Result::ok) }
+            }
+            recurrent => recurrent,
+        }
+    }
+
+    /// If the type packs and the layer has pages: their shape, or why they stay f16.
+    pub fn packing(&self, ty: KvType) -> Option<Result<PackedShape, &'static str>> {
+        match (self.exact_state(ty.float()), ty) {
+            (State::Paged { window: Some(window), .. }, KvType::Packed(_))
+                if window <= 2 * PAGE_TOKENS =>
+            {
+                Some(Err("the window is no longer than the exact tail"))
+            }
+            (State::Paged { shape, .. }, KvType::Packed(codecs)) => {
+                Some(PackedShape::new(shape, codecs))
+            }
+            _ => None,
+        }
+    }
+
+    fn exact_state(&self, ty: KvFloat) -> State {
         match self {
             Self::GroupedQuery(mixer) => {
                 let GroupedQuery { kv_heads: heads, head_size: size, attention, .. } = **mixer;
                 let shape =
                     KvShape { ty, heads, key_size: size, value_size: size, values_in_keys: false };
-                State::Paged { shape, window: attention.window }
+                State::Paged { shape, window: attention.window, packed: None }
             }
             Self::Latent(mixer) => {
                 let value_size = mixer.latent.shape.rows;
                 let key_size = value_size + mixer.turned_key.shape.rows;
                 let shape = KvShape { ty, heads: 1, key_size, value_size, values_in_keys: true };
-                State::Paged { shape, window: None }
+                State::Paged { shape, window: None, packed: None }
             }
             Self::DeltaNet(mixer) => State::Recurrent(mixer.shape),
         }

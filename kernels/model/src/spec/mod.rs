@@ -41,6 +41,8 @@ pub struct Spec {
     pub layers: Vec<Layer>,
     /// Activations to logits.
     pub head: Head,
+    /// Drafts further tokens. The answer never depends on it.
+    pub mtp: Option<Box<Mtp>>,
 }
 
 /// A table with one row a token.
@@ -63,6 +65,29 @@ pub struct Head {
     pub divisor: f32,
     /// The logits are then squeezed to within this.
     pub soft_cap: Option<f32>,
+}
+
+/// A multi-token prediction head. From one position's last state and the token that follows, it gives
+/// a state from which the model's own output matrix predicts the token after that.
+#[derive(Clone, Debug)]
+pub struct Mtp {
+    /// Applied to the token's embedding.
+    pub embedding_norm: Norm,
+    /// Applied to the state, which has had the final norm.
+    pub hidden_norm: Norm,
+    /// From those two, side by side, to the hidden size.
+    pub join: Matrix,
+    /// It attends over its own KV.
+    pub layer: Layer,
+    /// In place of the final norm.
+    pub norm: Norm,
+}
+
+impl Mtp {
+    /// What it remembers of a sequence. It is never packed, because it writes ahead of the tail.
+    pub fn state(&self) -> State {
+        self.layer.mixer.state(KvType::F16)
+    }
 }
 
 impl Spec {
@@ -114,6 +139,17 @@ impl Spec {
     pub fn states(&self, layers: Range<usize>, ty: KvType) -> impl Iterator<Item = (usize, State)> {
         let held = self.lenders_to(layers.clone()).into_iter().chain(layers);
         held.filter_map(move |index| Some((index, self.layers[index].own_state(ty)?)))
+    }
+
+    /// The same, and after the last layer's that of the MTP head, if the stage is to hold that.
+    pub fn stage_states(
+        &self,
+        layers: Range<usize>,
+        ty: KvType,
+        with_mtp: bool,
+    ) -> impl Iterator<Item = (usize, State)> {
+        let mtp = self.mtp.as_deref().filter(|_| with_mtp && layers.end == self.layers.len());
+        self.states(layers.clone(), ty).chain(mtp.map(|mtp| (layers.end, mtp.state())))
     }
 
     /// The layers whose keys and values cross the cut before `layer`, with the width of a row of

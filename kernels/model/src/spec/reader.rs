@@ -104,7 +104,14 @@ impl<'a> Reader<'a> {
             Ok(Layer { vector_bytes: self.vector_bytes.get(), ..layer })
         };
         let layers = (0..count).map(layer).collect::<Result<_, SpecError>>()?;
-        Ok(Spec { architecture: self.architecture, trained_context, embedding, layers, head })
+        Ok(Spec {
+            architecture: self.architecture,
+            trained_context,
+            embedding,
+            layers,
+            head,
+            mtp: None,
+        })
     }
 
     /// Blocks beyond these draft further tokens.

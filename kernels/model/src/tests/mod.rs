@@ -16,9 +16,9 @@ use rand::{RngExt, SeedableRng};
 use crate::synthetic::VOCABULARY_SIZE;
 use crate::*;
 
-const LIMITS: Limits = Limits { max_rows: 512, context: 512, experts: Experts::Inside };
+const LIMITS: Limits = Limits { max_rows: 512, context: 512, experts: Experts::Inside, mtp: false };
 const PAGES: usize = 8;
-const POOLS: Pools = Pools { pages: PAGES, window_pages: PAGES, slots: PAGES };
+const POOLS: Pools = Pools { pages: PAGES, window_pages: PAGES, tail_pages: PAGES, slots: PAGES };
 
 fn cpu(threads: usize) -> Arc<Cpu> {
     Arc::new(Cpu::new(threads, Isa::best()).unwrap())
@@ -50,7 +50,7 @@ impl Sequence {
         Self {
             tokens: tokens.to_vec(),
             pages,
-            slots: Slots { from: number, to: number },
+            slots: Slots { from: number, to: number, ..Slots::default() },
             position: 0,
             scores: Vec::new(),
         }

@@ -79,7 +79,7 @@ fn without_the_cache_every_token_is_computed() {
 #[test]
 fn windowed_and_recurrent_layers_resume_where_an_answer_started_and_where_prompts_parted() {
     for (window, is_recurrent) in [(200, false), (0, true)] {
-        let state = crate::scheduler::state_pools(1, 200, window, is_recurrent);
+        let state = crate::scheduler::state_pools(1, 200, window, is_recurrent, false);
         let mut rig = Rig::new(crate::scheduler::SchedulerConfig {
             parallel: 1,
             kv_pages: 200,

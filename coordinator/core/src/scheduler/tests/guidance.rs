@@ -12,7 +12,7 @@ use covey_proto::{
 };
 use covey_text::{Grammar, Guide, Lexicon, Markup, Rules, Tokenizer};
 
-use super::rig::{Rig, config, gateway, request, text};
+use super::rig::{Rig, config, drafts, gateway, request, text};
 use crate::scheduler::SchedulerConfig;
 
 const END: u32 = 256;
@@ -59,6 +59,30 @@ fn a_grammar_holds_through_pre_emption_and_a_new_scheduler() {
     give(&mut next, id, letters(), &output[..77]);
     next.run();
     assert_eq!(next.output(id), output[77..]);
+}
+
+#[test]
+fn drafts_change_nothing_under_a_grammar() {
+    let output = |drafts, temperature| {
+        let mut rig = Rig::new(SchedulerConfig { drafts, ..config(2) });
+        let mut submit = guided(&[]);
+        (rig.drafter.0, submit.sampling.as_mut().unwrap().temperature) = (1.0, temperature);
+        let id = rig.submit(submit);
+        let lark = r#"start: "<" /(.|\n){150}/ ">""#.into();
+        give(
+            &mut rig,
+            id,
+            Rules { grammar: Some(Grammar { lark, is_whole: true }), ..Rules::default() },
+            &[],
+        );
+        rig.run();
+        (rig.output(id), rig.clients[id].end.clone().unwrap().unwrap().accepted)
+    };
+    for temperature in [0.0, 1.0] {
+        let (drafted, accepted) = output(drafts(Some(3), Some(3)), temperature);
+        assert_eq!(drafted, output(drafts(Some(0), None), temperature).0);
+        assert_eq!(accepted > 0, temperature == 0.0);
+    }
 }
 
 #[test]

@@ -2,10 +2,11 @@
 //!
 //! - `pipeline`: the stages, and the answer that a request must get.
 //! - `rig`: drives a scheduler and a pipeline, and checks both at every step.
-//! - `requests`, `caching`, `pacing`, `guidance`, `pooling`: one behaviour a test.
+//! - `requests`, `caching`, `pacing`, `drafts`, `guidance`, `pooling`: one behaviour a test.
 //! - `soak`: seeded crowds on small pools.
 
 mod caching;
+mod drafts;
 mod guidance;
 mod pacing;
 mod pipeline;

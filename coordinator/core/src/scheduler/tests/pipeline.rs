@@ -11,7 +11,7 @@ use std::{
 
 use covey_proto::{
     MAX_STEP_ROWS,
-    peer::{Sampling, Span, SpanResult, Steering, Step, StepResult, Submit, Token},
+    peer::{Accounts, Sampling, Span, SpanResult, Steering, Step, StepResult, Submit, Token},
 };
 
 use crate::scheduler::{PAGE, SchedulerConfig};
@@ -28,7 +28,9 @@ pub struct Pipeline {
     /// These hold copies of what the pages do, and are checked against them.
     window_pages: Vec<[u64; PAGE]>,
     window: usize,
-    slots: Vec<u64>,
+    tail_pages: Vec<[u64; PAGE]>,
+    /// Each has its state, and the undoable tokens.
+    slots: Vec<(u64, Vec<u32>)>,
     free_at: Vec<Duration>,
     /// How long each stage has worked.
     pub busy: Duration,
@@ -42,7 +44,8 @@ impl Pipeline {
             pages: vec![[0; PAGE]; config.kv_pages as usize],
             window_pages: vec![[0; PAGE]; config.state.window_pages as usize],
             window: config.state.window as usize,
-            slots: vec![0; config.state.slots as usize],
+            tail_pages: vec![[0; PAGE]; config.state.tail_pages as usize],
+            slots: vec![Default::default(); config.state.slots as usize],
             free_at: vec![Duration::ZERO; config.stages],
             busy: Duration::ZERO,
             rows: 0,
@@ -68,51 +71,91 @@ impl Pipeline {
         }
         self.busy += work;
         self.rows += rows;
-        (arrival, StepResult { epoch: step.epoch, id: step.id, spans, ..Default::default() })
+        let [held_us, work_us, longest_us] =
+            [arrival - now, work * self.free_at.len() as u32, work].map(|it| it.as_micros() as u64);
+        let accounts = Some(Accounts { held_us, work_us, longest_us, ..Default::default() });
+        (arrival, StepResult { epoch: step.epoch, id: step.id, spans, accounts, failure: None })
     }
 
     fn run_span(&mut self, span: &Span) -> SpanResult {
         let start = span.position as usize;
         assert!(!span.tokens.is_empty() && span.scored.len() <= span.tokens.len());
-        assert!(span.committed <= span.position);
-        assert_eq!(span.pages.len(), (start + span.tokens.len()).div_ceil(PAGE));
+        let end = start + span.tokens.len();
+        assert!(span.pages.len() >= end.div_ceil(PAGE));
         assert_eq!(span.sampling.is_some(), span.draw || !span.scored.is_empty());
 
         let page = |position: usize| span.pages[position / PAGE] as usize;
         let mut state = (0..start).fold(0, |state, at| mix(state, self.pages[page(at)][at % PAGE]));
-        let behind = span.pages.len() - span.window_pages.len();
-        let window_page = |at: usize| span.window_pages[at / PAGE - behind] as usize;
+        self.run_slot(span, state);
+        let listed =
+            |pages: &[u32], at: usize| pages[at / PAGE + pages.len() - end.div_ceil(PAGE)] as usize;
+        let tail = |at| {
+            if at < PAGE { span.first_tail_page as usize } else { listed(&span.tail_pages, at) }
+        };
+        let kv = |at: usize| self.pages[page(at)][at % PAGE];
         for at in (start + 1).saturating_sub(self.window)..start {
-            assert_eq!(
-                self.window_pages[window_page(at)][at % PAGE],
-                self.pages[page(at)][at % PAGE]
-            );
+            assert_eq!(self.window_pages[listed(&span.window_pages, at)][at % PAGE], kv(at));
         }
-        if start > 0 && !self.slots.is_empty() {
-            assert_eq!(self.slots[span.from_slot as usize], state);
-        }
-        let (mut scored, mut pooled) = (Vec::new(), Vec::new());
-        for (row, &token) in span.tokens.iter().enumerate() {
-            let at = start + row;
-            self.pages[page(at)][at % PAGE] = attend(&mut state, token);
+        let is_exact = |at: &usize| {
+            !self.tail_pages.is_empty() && (*at < PAGE || at / PAGE + 1 >= start / PAGE)
+        };
+        (0..start)
+            .filter(is_exact)
+            .for_each(|at| assert_eq!(self.tail_pages[tail(at)][at % PAGE], kv(at)));
+
+        let mut result = SpanResult::default();
+        let mut counts: BTreeMap<_, _> =
+            span.counts.iter().map(|it| (it.token, it.in_output)).collect();
+        for (at, (row, &token)) in (start..).zip(span.tokens.iter().enumerate()) {
+            let kv = attend(&mut state, token);
+            self.pages[page(at)][at % PAGE] = kv;
             if self.window > 0 {
-                self.window_pages[window_page(at)][at % PAGE] = self.pages[page(at)][at % PAGE];
+                self.window_pages[listed(&span.window_pages, at)][at % PAGE] = kv;
+            }
+            if !self.tail_pages.is_empty() {
+                self.tail_pages[tail(at)][at % PAGE] = kv;
             }
             self.pages_written.insert(page(at) as u32);
             if span.tokens.len() - row <= span.pooled as usize {
-                pooled.resize(2, 0);
-                pooled = vec![pooled[0] + (state >> 44) as i64, pooled[1] + 1];
+                result.pooled.resize(2, 0);
+                result.pooled = vec![result.pooled[0] + (state >> 44) as i64, result.pooled[1] + 1];
             }
-            scored.extend(span.scored.get(row).map(|&next| score(state, next)));
+            result.scored.extend(span.scored.get(row).map(|&next| score(state, next)));
+            let is_drawing =
+                span.draw && end - at <= span.checked as usize + 1 && result.drawn.is_none();
+            let Some(sampling) = span.sampling.as_ref().filter(|_| is_drawing) else { continue };
+            let mut drawn =
+                draw(state, sampling, counts.iter().map(|(&token, &count)| (token, count)));
+            if let Some(steering) = span.steering.as_ref().filter(|_| result.agreed.is_empty()) {
+                drawn.id = steered(drawn.id, steering);
+            }
+            if !counts.is_empty() {
+                *counts.entry(drawn.id).or_default() += 1;
+            }
+            match span.tokens.get(row + 1) == Some(&drawn.id) {
+                true => result.agreed.push(drawn),
+                false => result.drawn = Some(drawn),
+            }
         }
-        self.slots.get_mut(span.to_slot as usize).into_iter().for_each(|slot| *slot = state);
-        let counts = span.counts.iter().map(|count| (count.token, count.in_output));
-        let sampling = span.sampling.as_ref().filter(|_| span.draw);
-        let mut drawn = sampling.map(|sampling| draw(state, sampling, counts));
-        if let Some((token, steering)) = drawn.as_mut().zip(span.steering.as_ref()) {
-            token.id = steered(token.id, steering);
-        }
-        SpanResult { scored, drawn, pooled }
+        result
+    }
+
+    /// The slot and the tokens that it replays must come to the `state` that the pages give.
+    fn run_slot(&mut self, span: &Span, state: u64) {
+        let Some(from) = self.slots.get(span.from_slot as usize) else { return };
+        let (own, mut tokens) = if span.position == 0 { Default::default() } else { from.clone() };
+        let after = |tokens: &[u32]| {
+            tokens.iter().fold(own, |mut state, &token| {
+                attend(&mut state, token);
+                state
+            })
+        };
+        tokens.truncate(span.replayed as usize);
+        assert!(tokens.len() == span.replayed as usize && span.undoable <= 16);
+        assert_eq!(after(&tokens), state);
+        tokens.extend(&span.tokens);
+        let undoable = tokens.split_off(tokens.len() - span.undoable as usize);
+        self.slots[span.to_slot as usize] = (after(&tokens), undoable);
     }
 }
 
@@ -154,12 +197,13 @@ pub fn answer(submit: &Submit, context: u32) -> Vec<(u32, Token)> {
     answer
 }
 
-/// The allowed token that stands for a free draw.
+/// The allowed token that stands for a free draw: that one itself, if it is allowed.
 fn steered(id: u32, steering: &Steering) -> u32 {
     let bits = &steering.allowed_bits;
     let set = (0..8 * bits.len() as u32).filter(|id| bits[*id as usize / 8] >> (id % 8) & 1 == 1);
     let allowed: Vec<_> = set.chain(steering.allowed.iter().copied()).collect();
-    let id = allowed.get(id as usize % allowed.len().max(1)).copied().unwrap_or(id);
+    let other = allowed.get(id as usize % allowed.len().max(1)).filter(|_| !allowed.contains(&id));
+    let id = other.copied().unwrap_or(id);
     if steering.replaced.contains(&id) { steering.replacement } else { id }
 }
 

@@ -3,13 +3,16 @@
 use std::{collections::VecDeque, time::Duration};
 
 use covey_proto::{
-    Epoch, Failure, NodeId,
-    peer::{Finished, Sampling, StepResult, Submit, Token, finished::Reason, generated::Event},
+    Body, Epoch, Failure, NodeId,
+    peer::{
+        Finished, Generated, Sampling, StepResult, Submit, Token, Tokens, finished::Reason,
+        generated::Event,
+    },
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::pipeline::{Pipeline, VOCABULARY, answer};
-use crate::scheduler::{Scheduler, SchedulerConfig};
+use crate::scheduler::{DraftConfig, Scheduler, SchedulerConfig};
 
 pub struct Rig {
     pub scheduler: Scheduler,
@@ -20,6 +23,10 @@ pub struct Rig {
     pub clients: Vec<Client>,
     /// Whether a sequence that had run has been seen waiting.
     pub pre_empted: bool,
+    /// The chance that the draft model is right, and what decides that.
+    pub drafter: (f64, StdRng),
+    /// Its answers, which mostly arrive before the next result.
+    drafted: VecDeque<Generated>,
 }
 
 /// What one request has been sent.
@@ -50,6 +57,18 @@ pub fn config(stages: usize) -> SchedulerConfig {
         parallel: 16,
         vocabulary_size: VOCABULARY,
         prefix_cache: true,
+        drafts: DraftConfig { depth: Some(0), ..DraftConfig::default() },
+    }
+}
+
+/// With a draft model that takes no time.
+pub fn drafts(depth: Option<u32>, windows: Option<u32>) -> DraftConfig {
+    DraftConfig {
+        depth,
+        windows,
+        model: Some(("d".into(), 0.0)),
+        mtp: false,
+        step_us: (9000.0, 1000.0),
     }
 }
 
@@ -73,6 +92,8 @@ impl Rig {
             in_flight: VecDeque::new(),
             clients: Vec::new(),
             pre_empted: false,
+            drafter: (0.0, StdRng::seed_from_u64(0)),
+            drafted: VecDeque::new(),
         }
     }
 
@@ -95,6 +116,12 @@ impl Rig {
 
     /// Delivers the next result, and says whether there was one.
     pub fn step(&mut self) -> bool {
+        let is_late = !self.in_flight.is_empty() && self.drafter.1.random_bool(0.05);
+        if let Some(generated) = self.drafted.pop_front_if(|_| !is_late) {
+            self.scheduler.on_drafted(generated, self.now);
+            self.drain();
+            return true;
+        }
         let Some((arrival, result)) = self.in_flight.pop_front() else { return false };
         self.now = arrival;
         self.scheduler.on_result(result, self.now).unwrap();
@@ -131,9 +158,26 @@ impl Rig {
         client.expected[..client.arrivals.len()].iter().map(|(_, token)| token.id).collect()
     }
 
+    /// The true tokens, but wrong at seeded places.
+    fn answer_call(&mut self, submit: Submit) {
+        let (chance, rng) = &mut self.drafter;
+        let tokens = answer(&submit, u32::MAX).into_iter().map(|(position, mut token)| {
+            token.id = (token.id + u32::from(!rng.random_bool(*chance))) % VOCABULARY;
+            Event::Tokens(Tokens { position, tokens: vec![token] })
+        });
+        let events = tokens.chain([Event::Finished(Finished::default())]);
+        self.drafted
+            .extend(events.map(|event| Generated { request: submit.request, event: Some(event) }));
+    }
+
     pub fn drain(&mut self) {
         while let Some(step) = self.scheduler.poll_step(self.now) {
             self.in_flight.push_back(self.pipeline.run(&step, self.now));
+        }
+        while let Some(call) = self.scheduler.poll_draft_call() {
+            if let Body::Submit(submit) = call {
+                self.answer_call(submit);
+            }
         }
         while let Some((to, generated)) = self.scheduler.poll_event() {
             assert_eq!(to, gateway());

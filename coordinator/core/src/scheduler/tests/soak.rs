@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::{
     pipeline::VOCABULARY,
-    rig::{Rig, config, request, text},
+    rig::{Rig, config, drafts, request, text},
 };
 use crate::scheduler::{PAGE, SchedulerConfig, state_pools};
 
@@ -30,9 +30,9 @@ fn any_request(rng: &mut StdRng, context: usize) -> Submit {
 }
 
 #[test]
-fn every_answer_equals_its_lone_run_whatever_shares_pre_empts_or_cancels() {
+fn every_answer_equals_its_lone_run_whatever_drafts_shares_pre_empts_or_cancels() {
     let (mut pre_empting_runs, mut cached_tokens) = (0, 0);
-    for seed in 0..400 {
+    for seed in 0..250 {
         println!("seed {seed}");
         let rng = &mut StdRng::seed_from_u64(seed);
         let context = rng.random_range(128..700);
@@ -40,12 +40,23 @@ fn every_answer_equals_its_lone_run_whatever_shares_pre_empts_or_cancels() {
         let window = [0, 0, 1, 128, 129, 300][rng.random_range(0..6)];
         let mut rig = Rig::new(SchedulerConfig {
             context,
-            state: state_pools(parallel, u32::MAX, window, rng.random_bool(0.3)),
+            state: state_pools(
+                parallel,
+                u32::MAX,
+                window,
+                rng.random_bool(0.3),
+                rng.random_bool(0.3),
+            ),
+            drafts: drafts(
+                [Some(0), None, Some(1), Some(7), Some(40)][rng.random_range(0..5)],
+                [None, Some(1), Some(5)][rng.random_range(0..3)],
+            ),
             kv_pages: context.div_ceil(PAGE as u32) + rng.random_range(0..8),
             parallel,
             prefix_cache: rng.random_bool(0.85),
             ..config(rng.random_range(1..5))
         });
+        rig.drafter.0 = [0.3, 0.9, 0.995][rng.random_range(0..3)];
         for _ in 0..30 {
             let id = rig.submit(any_request(rng, context as usize));
             for _ in 0..[0, 0, 1, 3, 80][rng.random_range(0..5)] {

@@ -11,7 +11,7 @@ pub use feed_forward::{dense, experts, fused_dense, shared_expert, sigmoid_exper
 pub use rope::yarn_magnitude;
 
 use crate::spec::{
-    Embedding, FeedForward, Head, Layer, LayerReader, Mixer, Norm, Reader, Residual, Spec,
+    Embedding, FeedForward, Head, Layer, LayerReader, Mixer, Mtp, Norm, Reader, Residual, Spec,
     SpecError,
 };
 
@@ -40,6 +40,28 @@ pub fn model(
     layer: impl Fn(LayerReader<'_>) -> Result<Layer, SpecError>,
 ) -> Result<Spec, SpecError> {
     file.spec(embedding(file)?, layer, head(file)?)
+}
+
+/// The same, with the MTP head in the block after the last layer, if the file has one. `layer` must
+/// make attention of that block.
+pub fn model_with_mtp(
+    file: &Reader,
+    layer: impl Fn(LayerReader<'_>) -> Result<Layer, SpecError>,
+) -> Result<Spec, SpecError> {
+    let spec = model(file, &layer)?;
+    let (block, size) = (LayerReader { file, index: spec.layers.len() }, spec.hidden_size());
+    let read = || {
+        Ok::<_, SpecError>(Box::new(Mtp {
+            embedding_norm: norm(block, "nextn.enorm")?,
+            hidden_norm: norm(block, "nextn.hnorm")?,
+            join: block.matrix("nextn.eh_proj", size, 2 * size)?,
+            layer: layer(block)?,
+            norm: norm(block, "nextn.shared_head_norm")?,
+        }))
+    };
+    // A file whose head is incomplete still runs, without drafts.
+    let mtp = block.has("nextn.eh_proj").then(read).and_then(Result::ok);
+    Ok(Spec { mtp, ..spec })
 }
 
 pub fn embedding(file: &Reader) -> Result<Embedding, SpecError> {

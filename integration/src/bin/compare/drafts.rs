@@ -1,0 +1,223 @@
+//! Speculative decoding, against none and against fixed settings.
+//!
+//! Speeds are those of the replies' own `timings`, since a client cannot reach into a namespace. Each
+//! setting is a new load, so the controller starts with no experience.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use covey_integration::{Cluster, Impairment, Launch, Namespaces, Node, stdout_of};
+use serde_json::{Value, json};
+
+use crate::{Arguments, ours::pinned, print_titles, race::median, stem};
+
+const FILE: &str = r#"def parse_line(line):
+    """Split a line of the ledger into its date, payee and amount."""
+    date, rest = line.strip().split(" ", 1)
+    payee, amount = rest.rsplit(" ", 1)
+    return {"date": date, "payee": payee, "amount": float(amount)}
+
+
+def monthly_totals(entries):
+    totals = {}
+    for entry in entries:
+        month = entry["date"][:7]
+        totals[month] = totals.get(month, 0.0) + entry["amount"]
+    return totals
+
+
+def largest_payees(entries, count=5):
+    spent = {}
+    for entry in entries:
+        spent[entry["payee"]] = spent.get(entry["payee"], 0.0) + entry["amount"]
+    ranked = sorted(spent.items(), key=lambda pair: pair[1], reverse=True)
+    return ranked[:count]
+
+
+def report(path):
+    with open(path, encoding="utf-8") as ledger:
+        entries = [parse_line(line) for line in ledger if line.strip()]
+    for month, total in sorted(monthly_totals(entries).items()):
+        print(f"{month}: {total:10.2f}")
+    for payee, total in largest_payees(entries):
+        print(f"{payee:<24} {total:10.2f}")
+"#;
+
+/// Some chat requests, whose tokens and times are summed.
+struct Task {
+    name: &'static str,
+    prompts: Vec<String>,
+    max_tokens: u32,
+    temperature: f64,
+}
+
+impl Task {
+    fn of_file(name: &'static str, order: &str) -> Self {
+        let prompts = vec![format!("```python\n{FILE}```\n\n{order}")];
+        Self { name, prompts, max_tokens: 300, temperature: 0.0 }
+    }
+
+    fn fresh(name: &'static str, prompts: &[&str], temperature: f64) -> Self {
+        Self {
+            name,
+            prompts: prompts.iter().map(ToString::to_string).collect(),
+            max_tokens: 96,
+            temperature,
+        }
+    }
+
+    /// Tokens a second, and the text.
+    fn run(&self, node: &Node) -> Result<(f64, String)> {
+        let (mut tokens, mut ms, mut text) = (0.0, 0.0, String::new());
+        for prompt in &self.prompts {
+            let request = json!({
+                "model": "m", "messages": [{"role": "user", "content": prompt}], "seed": 7,
+                "max_tokens": self.max_tokens, "temperature": self.temperature,
+            });
+            let url = format!("{}/v1/chat/completions", node.api().url());
+            let mut curl = node.beside("curl");
+            curl.args(["-sS", "--noproxy", "*", &url, "--json", &request.to_string()]);
+            let reply: Value = serde_json::from_str(&stdout_of(&mut curl)?)?;
+            let timing = |name| reply["timings"][name].as_f64().with_context(|| reply.to_string());
+            (tokens, ms) = (tokens + timing("predicted_n")? - 1.0, ms + timing("predicted_ms")?);
+            text += reply["choices"][0]["message"]["content"].as_str().unwrap_or_default();
+        }
+        Ok((1e3 * tokens / ms, text))
+    }
+}
+
+/// Load flags, and their name.
+type Setting = (String, Vec<String>);
+
+/// Off, the controller, the controller with one window, and then each fixed pair.
+fn settings(draft: &str, depths: &[u32], windows: &[u32]) -> Vec<Setting> {
+    let free = ["--draft off".into(), String::new(), "--draft-windows 1".into()];
+    let fixed = depths.iter().flat_map(|depth| {
+        windows.iter().map(move |it| format!("--draft-depth {depth} --draft-windows {it}"))
+    });
+    let flags = |name: String| {
+        let source = ["--draft", draft].into_iter().filter(|_| name != "--draft off");
+        (name.clone(), source.chain(name.split_whitespace()).map(String::from).collect())
+    };
+    free.into_iter().chain(fixed).map(flags).collect()
+}
+
+/// With one model, the suffix drafter. With two, the second drafts for the first.
+pub async fn run(arguments: &Arguments) -> Result<()> {
+    print_titles(&[
+        "Model",
+        "Nodes",
+        "Work",
+        "Off",
+        "Drafted",
+        "Times off",
+        "Times one window",
+        "Times the best fixed",
+        "Which is",
+    ]);
+    let launch = |index: usize| Launch {
+        wrapper: pinned(index..index + 1),
+        ..Launch::named(&format!("node{index}"))
+    };
+    let (model, one) = (&arguments.models[0], Cluster::start([launch(0)]).await?);
+    if let Some(draft) = arguments.models.get(1) {
+        let tasks = [
+            Task::fresh(
+                "chat",
+                &["Why is the sky blue?", "Give me three tips for a job interview."],
+                0.0,
+            ),
+            Task::fresh(
+                "new code",
+                &[
+                    "Write a Python function that merges two sorted lists.",
+                    "Write a C function that reverses a string in place.",
+                ],
+                0.0,
+            ),
+        ];
+        compare(arguments, (model, "1"), &one.nodes[0], &tasks, &settings(draft, &[1, 2, 4], &[1]))
+            .await?;
+        drop(one);
+        let two = Cluster::start([launch(0), launch(1)]).await?;
+        return compare(
+            arguments,
+            (model, "2"),
+            &two.nodes[0],
+            &tasks,
+            &settings(draft, &[1, 2, 4], &[1, 2]),
+        )
+        .await;
+    }
+    let tasks = [
+        Task::of_file("copying", "Repeat the code above exactly, with no changes."),
+        Task::of_file("editing", "Rewrite the code above with `entries` renamed to `rows`."),
+        Task::fresh("prose", &["Write a poem about the sea.", "Describe an imaginary city."], 1.0),
+    ];
+    compare(
+        arguments,
+        (model, "1"),
+        &one.nodes[0],
+        &tasks,
+        &settings("auto", &[3, 7, 15, 31], &[1]),
+    )
+    .await?;
+    drop(one);
+    let (mut network, mut nodes) = (Namespaces::new(2)?, Vec::new());
+    network
+        .impair(1, Impairment { delay: Duration::from_millis(10), ..Impairment::default() })
+        .await?;
+    for index in 0..2 {
+        nodes.push(network.host(index, launch(index)).start().await?);
+    }
+    nodes[0].await_nodes(2).await?;
+    compare(
+        arguments,
+        (model, "2, 20 ms apart"),
+        &nodes[0],
+        &tasks,
+        &settings("auto", &[7, 15, 31], &[1, 2, 4]),
+    )
+    .await
+}
+
+async fn compare(
+    arguments: &Arguments,
+    (model, nodes): (&str, &str),
+    node: &Node,
+    tasks: &[Task],
+    settings: &[Setting],
+) -> Result<()> {
+    let (mut speeds, mut texts) =
+        (vec![vec![Vec::new(); settings.len()]; tasks.len()], vec![None; tasks.len()]);
+    for _ in 0..arguments.rounds {
+        for (index, (name, flags)) in settings.iter().enumerate() {
+            let common = ["--split", "pipeline", "--context", "2048"].into_iter();
+            node.load(model, &common.chain(flags.iter().map(String::as_str)).collect::<Vec<_>>())?;
+            let is_ready = |model: &Value| model["state"] == "ready";
+            node.await_status(|it| {
+                it["models"].as_array().is_some_and(|all| all.iter().all(is_ready))
+            })
+            .await?;
+            for ((task, speeds), first) in tasks.iter().zip(&mut speeds).zip(&mut texts) {
+                let (speed, text) = task.run(node)?;
+                eprintln!("{nodes}; {}; {name}: {speed:.1}", task.name);
+                ensure!(*first.get_or_insert(text.clone()) == text, "{name} changed the answer");
+                speeds[index].push(speed);
+            }
+        }
+    }
+    for (task, speeds) in tasks.iter().zip(speeds) {
+        let ratio = |other: usize| median(speeds[1].iter().zip(&speeds[other]).map(|(a, b)| a / b));
+        let best = (3..settings.len()).min_by(|&a, &b| ratio(a).total_cmp(&ratio(b))).unwrap_or(0);
+        let [off, drafted] = [0, 1].map(|index| median(speeds[index].iter().copied()));
+        let ratios = [0, 2, best].map(|other| format!("{:.2}", ratio(other))).join(" | ");
+        println!(
+            "| {} | {nodes} | {} | {off:.1} | {drafted:.1} | {ratios} | {} |",
+            stem(model),
+            task.name,
+            settings[best].0
+        );
+    }
+    Ok(())
+}

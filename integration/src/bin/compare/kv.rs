@@ -1,0 +1,57 @@
+//! Decode speed and resident memory at depth 8,000, for some KV types.
+
+use anyhow::Result;
+
+use crate::{
+    Arguments,
+    ours::{OUTPUT_TOKENS, Reply, prompt, serve_with},
+    print_titles,
+    race::median,
+    stem,
+};
+
+const TYPES: [&str; 4] = ["f16", "q8_0", "q4_0", "kvarn4"];
+const DEPTH: u32 = 8000;
+
+pub async fn run(arguments: &Arguments) -> Result<()> {
+    print_titles(&[
+        "Model",
+        "Threads",
+        "KV type",
+        "Prefill",
+        "Decode",
+        "Times f16",
+        "MiB more after the prompt",
+    ]);
+    let (prompt, threads) = (prompt(DEPTH), arguments.threads.iter().copied().max().unwrap_or(1));
+    for model in &arguments.models {
+        let mut runs = Vec::new();
+        for kv_type in TYPES {
+            let flags = ["--context", "8192", "--draft", "off", "--kv-type", kv_type];
+            let cluster = serve_with(model, 1, threads, arguments.isa, &flags).await?;
+            let node = &cluster.nodes[0];
+            let before = node.resident_bytes()?;
+            let seconds = Reply::time(&node.api(), prompt.clone(), 1).await?.first_token_seconds();
+            let grown = node.resident_bytes()?.saturating_sub(before) >> 20;
+            runs.push((cluster, f64::from(DEPTH) / seconds, grown, Vec::new()));
+        }
+        for _ in 0..arguments.close_rounds {
+            for (cluster, .., speeds) in &mut runs {
+                let reply =
+                    Reply::time(&cluster.nodes[0].api(), prompt.clone(), OUTPUT_TOKENS + 1).await?;
+                speeds.push(f64::from(OUTPUT_TOKENS) / reply.decode_seconds());
+            }
+        }
+        for (kv_type, (_, prefill, grown, speeds)) in TYPES.iter().zip(&runs) {
+            let (decode, ratio) = (
+                median(speeds.iter().copied()),
+                median(speeds.iter().zip(&runs[0].3).map(|(a, b)| a / b)),
+            );
+            println!(
+                "| {} | {threads} | {kv_type} | {prefill:.0} | {decode:.1} | {ratio:.2} | {grown} |",
+                stem(model)
+            );
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,231 @@
+//! Drafts and packed KV, on every family. A scheduler and a stage worker are driven in this process,
+//! so that a test can be the draft model.
+
+use std::{sync::Arc, time::Duration};
+
+use actix::{Actor, Context, Handler};
+use covey_actors::{
+    Envelope, Histories, HubConfig, Mesh, Network, Secret, StageConfig, StageWorker, WeightStore,
+    WeightsConfig, parse_source,
+};
+use covey_core::{
+    planning::{Candidate, PlanInput, plan},
+    scheduler::{Scheduler, SchedulerConfig},
+};
+use covey_cpu::{Cpu, Isa};
+use covey_model::Synthetic;
+use covey_proto::{
+    Body, Epoch, NodeId, Route,
+    peer::{generated::Event, *},
+};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use tokio::sync::{mpsc, watch};
+
+use crate::support::ModelFile;
+
+const ME: NodeId = NodeId { word0: 1, word1: 1, word2: 1, word3: 1 };
+const PROMPT: usize = 330;
+const TOKENS: u32 = 90;
+
+struct Bench {
+    network: Network,
+    inbox: mpsc::UnboundedReceiver<Body>,
+    reports: watch::Receiver<Vec<StageReport>>,
+    counter: u64,
+    _folder: tempfile::TempDir,
+}
+
+struct Inbox(mpsc::UnboundedSender<Body>);
+
+impl Actor for Inbox {
+    type Context = Context<Self>;
+}
+
+impl Handler<Envelope> for Inbox {
+    type Result = ();
+
+    fn handle(&mut self, envelope: Envelope, _: &mut Context<Self>) {
+        self.0.send(envelope.body).ok();
+    }
+}
+
+impl Bench {
+    fn start() -> Self {
+        let (folder, network) =
+            (tempfile::tempdir().unwrap(), Network::alone(ME, Secret::generate()));
+        let (data_dir, mesh) = (folder.path().to_owned(), network.mesh().clone());
+        let (sender, inbox) = mpsc::unbounded_channel();
+        mesh.register(Route::Coordinator, Inbox(sender).start().recipient());
+        let hub =
+            HubConfig { endpoint: "no hub".into(), token: None, cache_dir: data_dir.join("hub") };
+        let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
+        let store = WeightStore::start(config, mesh.clone());
+        let config = StageConfig {
+            cpu: Cpu::new(1, Isa::best()).unwrap(),
+            memory_bytes: 1 << 30,
+            histories: Arc::new(Histories::new(&data_dir)),
+            data_dir,
+            headroom_bytes: Box::new(|| i64::MAX),
+        };
+        let reports = StageWorker::launch(config, mesh, store).unwrap();
+        Self { network, inbox, reports, counter: 0, _folder: folder }
+    }
+
+    fn mesh(&self) -> &Mesh {
+        self.network.mesh()
+    }
+
+    async fn load(
+        &mut self,
+        model: &ModelFile,
+        kv_type: &str,
+        drafting: Drafting,
+    ) -> Result<Scheduler, String> {
+        let edition =
+            Edition { source: parse_source(&model.path, None).ok(), ..Edition::default() };
+        self.mesh()
+            .send(ME, Survey { id: 0, edition: Some(edition.clone()), kv_type: kv_type.into() })
+            .unwrap();
+        let costs = loop {
+            match self.inbox.recv().await.unwrap() {
+                Body::Surveyed(Surveyed {
+                    outcome: Some(surveyed::Outcome::Costs(it)), ..
+                }) => break it,
+                Body::Surveyed(failed) => return Err(format!("{failed:?}")),
+                _ => {}
+            }
+        };
+        let input = PlanInput {
+            name: "m".into(),
+            options: LoadOptions {
+                kv_type: kv_type.into(),
+                drafting: Some(drafting),
+                ..Default::default()
+            },
+            edition: Edition { header_digest: costs.header_digest.clone(), ..edition },
+            candidates: vec![Candidate { id: ME, name: "a".into(), free_bytes: 1 << 30, costs }],
+            bystanders: Vec::new(),
+            left_out: Vec::new(),
+            links: Default::default(),
+            coordinator: ME,
+            previous: None,
+        };
+        self.counter += 1;
+        let (planned, epoch) = (
+            plan(&input).unwrap(),
+            Epoch { term: 1, coordinator: Some(ME), counter: self.counter },
+        );
+        let assign = Assign {
+            model: "m".into(),
+            epoch: Some(epoch),
+            plan: Some(planned.plan.clone()),
+            legacy: None,
+        };
+        self.mesh().send(ME, assign).unwrap();
+        let is_over = |it: &StageReport| {
+            it.epoch == Some(epoch) && !matches!(it.state, Some(stage_report::State::Loading(_)))
+        };
+        self.reports.wait_for(|all| all.iter().any(is_over)).await.unwrap();
+        Ok(Scheduler::new(SchedulerConfig::of(epoch, &planned, true)))
+    }
+
+    /// Samples with penalties. The draft model knows `truth`, and is wrong at one place in eight.
+    async fn generate(
+        &mut self,
+        scheduler: &mut Scheduler,
+        truth: &[Token],
+    ) -> (Vec<Token>, Finished) {
+        let (mut rng, mut tokens, now) = (StdRng::seed_from_u64(0), Vec::new(), Duration::ZERO);
+        let sampling = Sampling {
+            temperature: 0.8,
+            top_p: 1.0,
+            repeat_penalty: 1.1,
+            frequency_penalty: 0.1,
+            top_logprobs: Some(2),
+            ..Sampling::default()
+        };
+        let prompt = (0..PROMPT).map(|_| rng.random_range(0..256)).collect();
+        scheduler.submit(
+            ME,
+            Submit { prompt, max_tokens: TOKENS, sampling: Some(sampling), ..Default::default() },
+            now,
+        );
+        loop {
+            while let Some(step) = scheduler.poll_step(now) {
+                self.mesh().send(ME, step).unwrap();
+            }
+            while let Some((_, Generated { event, .. })) = scheduler.poll_event() {
+                match event.unwrap() {
+                    Event::Tokens(more) => tokens.extend(more.tokens),
+                    Event::Finished(finished) => return (tokens, finished),
+                    other => assert!(matches!(other, Event::Accepted(_)), "{other:?}"),
+                }
+            }
+            match scheduler.poll_draft_call() {
+                Some(Body::Submit(Submit { request, output, max_tokens, .. })) => {
+                    let mut drafts = truth[output.len()..max_tokens as usize].to_vec();
+                    drafts
+                        .iter_mut()
+                        .for_each(|it| it.id = (it.id + u32::from(rng.random_bool(0.125))) % 256);
+                    let drafts =
+                        Tokens { position: (PROMPT + output.len()) as u32, tokens: drafts };
+                    for event in [Event::Tokens(drafts), Event::Finished(Finished::default())] {
+                        scheduler.on_drafted(Generated { request, event: Some(event) }, now);
+                    }
+                }
+                Some(_) => {}
+                None => {
+                    let Some(Body::StepResult(result)) = self.inbox.recv().await else {
+                        unreachable!()
+                    };
+                    scheduler.on_result(result, now).unwrap();
+                }
+            }
+        }
+    }
+}
+
+fn off() -> Drafting {
+    Drafting { is_off: true, ..Drafting::default() }
+}
+
+fn fixed(depth: u32, windows: u32, model: bool) -> Drafting {
+    let model = model.then(ModelSource::default);
+    Drafting { depth: Some(depth), windows: Some(windows), model, ..Drafting::default() }
+}
+
+#[actix::test]
+async fn every_family_gives_the_bits_of_no_drafts_with_plain_and_packed_kv() {
+    let (mut bench, mut packed, mut with_head) = (Bench::start(), 0, 0);
+    for recipe in Synthetic::every_family().map(|it| Synthetic { hidden_size: 128, ..it }) {
+        let (family, model) = (recipe.family.model_type, ModelFile::synthetic(recipe.clone()));
+        for kv_type in ["f16", "kvarn4/q8_0"] {
+            let mut scheduler = match bench.load(&model, kv_type, off()).await {
+                Ok(scheduler) => scheduler,
+                Err(why) => {
+                    assert!(why.contains("no layer of this model can use"), "{family}: {why}");
+                    continue;
+                }
+            };
+            packed += usize::from(kv_type != "f16");
+            let (truth, _) = bench.generate(&mut scheduler, &[]).await;
+            let mut scheduler = bench.load(&model, kv_type, fixed(3, 3, true)).await.unwrap();
+            for cached_tokens in [0, 256] {
+                let (tokens, finished) = bench.generate(&mut scheduler, &truth).await;
+                assert!(tokens == truth, "{family}, {kv_type}");
+                assert!(
+                    (30..finished.drafted).contains(&finished.accepted),
+                    "{family}: {finished:?}"
+                );
+                assert!(finished.cached_tokens >= cached_tokens, "{family}: {finished:?}");
+            }
+            if recipe.header().unwrap().tensors.iter().any(|it| it.name.contains("nextn")) {
+                let mut scheduler = bench.load(&model, kv_type, fixed(2, 2, false)).await.unwrap();
+                let (tokens, finished) = bench.generate(&mut scheduler, &[]).await;
+                assert!(tokens == truth && finished.drafted > TOKENS, "{family}: {finished:?}");
+                with_head += 1;
+            }
+        }
+    }
+    assert!(packed >= 12 && with_head >= 4, "{packed}, {with_head}");
+}

@@ -1,0 +1,188 @@
+//! Chooses a block's factors and codes. Every sum runs down a matrix's columns, in order, so a vector
+//! unit gives the same bits.
+
+use half::f16;
+
+use super::{Factors, PANEL_LANES, Side};
+use crate::{Codec, PAGE_TOKENS};
+
+/// The most rounds of balancing, and the imbalance that is not worth another. The least is 2.
+const ROUNDS: usize = 16;
+const BALANCED: f32 = 2.02;
+
+/// No row or lane is scaled by more than this, against their mean.
+const MOST_SCALING: f32 = 32.0;
+
+type Line = [f32; PAGE_TOKENS];
+
+/// Packs a block from its matrix, row by row. `scratch` is as long as that.
+#[inline(always)]
+pub fn pack_block(side: Side, matrix: &mut [f32], scratch: &mut [f32], block: &mut [u8]) {
+    let (rows, lanes) = side.block();
+    for value in matrix.iter_mut() {
+        *value = if value.is_nan() { 0.0 } else { value.clamp(-largest(), largest()) };
+    }
+    let (stored, panels) = block.split_at_mut(side.factor_bytes());
+    if side.codec == Codec::F16 {
+        let runs = (0..lanes / PANEL_LANES).flat_map(|panel| {
+            matrix.chunks(lanes).flat_map(move |row| &row[panel * PANEL_LANES..][..PANEL_LANES])
+        });
+        return write_halves(runs, panels);
+    }
+    for (lane, column) in scratch.chunks_exact_mut(rows).enumerate() {
+        for (to, row) in column.iter_mut().zip(matrix.chunks_exact(lanes)) {
+            *to = row[lane];
+        }
+    }
+    let (mut factors, turned) = (Factors::default(), &*scratch);
+    if let Codec::Kvarn(_) = side.codec {
+        balance(matrix, turned, (rows, lanes), &mut factors.scales);
+        span_rows(side, turned, &mut factors);
+        let Factors { steps, offsets, scales } = &factors;
+        write_halves(steps[..rows].iter().chain(&offsets[..rows]).chain(&scales[..lanes]), stored);
+    } else {
+        let Factors { steps, scales, .. } = &mut factors;
+        let (by_channel, own) = if side.is_keys { (&*matrix, scales) } else { (turned, steps) };
+        *own = token_scales(side.codec, by_channel);
+        write_halves(own.iter(), stored);
+        side.centre(&mut factors);
+    }
+    write_codes(side, matrix, &factors, panels);
+}
+
+#[inline(always)]
+fn largest() -> f32 {
+    f16::MAX.to_f32_const()
+}
+
+#[inline(always)]
+fn rounded(value: f32) -> f32 {
+    f16::from_f32(value.clamp(-largest(), largest())).to_f32()
+}
+
+#[inline(always)]
+fn inverse(value: f32) -> f32 {
+    if value == 0.0 { 0.0 } else { 1.0 / value }
+}
+
+#[inline(always)]
+fn write_halves<'a>(values: impl Iterator<Item = &'a f32>, bytes: &mut [u8]) {
+    for (to, &value) in bytes.as_chunks_mut().0.iter_mut().zip(values) {
+        *to = f16::from_f32(value).to_le_bytes();
+    }
+}
+
+/// As for weights: Q4_0 gives a token's largest element its one code that has no opposite.
+#[inline(always)]
+fn token_scales(codec: Codec, by_channel: &[f32]) -> Line {
+    let mut peaks = [0.0f32; PAGE_TOKENS];
+    for channel in by_channel.as_chunks::<PAGE_TOKENS>().0 {
+        for (peak, &value) in peaks.iter_mut().zip(channel) {
+            *peak = if value.abs() > peak.abs() { value } else { *peak };
+        }
+    }
+    peaks.map(|peak| rounded(if codec == Codec::Q8_0 { peak.abs() / 127.0 } else { peak / -8.0 }))
+}
+
+/// Finds the lanes' scales under which rows and lanes come nearest to equal deviations.
+#[inline(always)]
+fn balance(matrix: &[f32], turned: &[f32], (rows, lanes): (usize, usize), best: &mut Line) {
+    let (mut row_scales, mut least) = ([1.0; PAGE_TOKENS], f32::INFINITY);
+    let mut of_lanes = deviations(matrix, lanes, &row_scales);
+    for _ in 0..ROUNDS {
+        let lane_scales = clamped(of_lanes, lanes);
+        let of_rows = deviations(turned, rows, &lane_scales);
+        row_scales = clamped(of_rows, rows);
+        of_lanes = deviations(matrix, lanes, &row_scales);
+        let imbalance =
+            spread(&of_lanes[..lanes], &lane_scales) + spread(&of_rows[..rows], &row_scales);
+        if imbalance < least {
+            (least, *best) = (imbalance, lane_scales);
+        }
+        if imbalance <= BALANCED {
+            break;
+        }
+    }
+    *best = best.map(rounded);
+}
+
+/// The standard deviation of each column, once each row is divided by its scale.
+#[inline(always)]
+fn deviations(matrix: &[f32], columns: usize, scales: &Line) -> Line {
+    let (mut sums, mut squares) = ([0.0; PAGE_TOKENS], [0.0f32; PAGE_TOKENS]);
+    for (row, scale) in matrix.chunks_exact(columns).zip(scales) {
+        let factor = 1.0 / scale;
+        for ((sum, square), value) in sums.iter_mut().zip(&mut squares).zip(row) {
+            *sum += value * factor;
+            *square = (value * factor).mul_add(value * factor, *square);
+        }
+    }
+    let share = columns as f32 / matrix.len() as f32;
+    for (square, sum) in squares.iter_mut().zip(sums) {
+        *square = (*square * share - (sum * share) * (sum * share)).max(0.0).sqrt();
+    }
+    squares
+}
+
+/// The first `count` deviations as scales around 1.
+#[inline(always)]
+fn clamped(mut deviations: Line, count: usize) -> Line {
+    let factor = inverse(deviations[..count].iter().sum::<f32>() / count as f32);
+    for it in &mut deviations {
+        *it = (*it * factor).clamp(1.0 / MOST_SCALING, MOST_SCALING);
+    }
+    deviations
+}
+
+/// The largest scaled deviation over the smallest.
+#[inline(always)]
+fn spread(deviations: &[f32], scales: &Line) -> f32 {
+    let scaled = || deviations.iter().zip(scales).map(|(deviation, scale)| deviation / scale);
+    scaled().fold(0.0, f32::max) / scaled().fold(f32::INFINITY, f32::min)
+}
+
+/// Lays each row's codes evenly from its minimum to its maximum.
+#[inline(always)]
+fn span_rows(side: Side, turned: &[f32], factors: &mut Factors) {
+    let (mut lows, mut highs) = ([f32::INFINITY; PAGE_TOKENS], [f32::NEG_INFINITY; PAGE_TOKENS]);
+    let (rows, top) = (side.block().0, ((1 << side.bits()) - 1) as f32);
+    for (lane, &scale) in turned.chunks_exact(rows).zip(&factors.scales) {
+        let factor = inverse(scale);
+        for ((low, high), value) in lows.iter_mut().zip(&mut highs).zip(lane) {
+            let value = value * factor;
+            *low = if value < *low { value } else { *low };
+            *high = if value > *high { value } else { *high };
+        }
+    }
+    for row in 0..rows {
+        factors.offsets[row] = rounded(lows[row]);
+        factors.steps[row] = rounded((highs[row] - lows[row]) / top);
+    }
+}
+
+#[inline(always)]
+fn write_codes(side: Side, matrix: &[f32], factors: &Factors, panels: &mut [u8]) {
+    /// Adding this leaves the nearest integer in a float's low bits.
+    const ROUNDER: f32 = (1 << 23) as f32;
+    let ((rows, lanes), bits) = (side.block(), side.bits());
+    let (top, inverses) = (((1 << bits) - 1) as f32, factors.scales.map(inverse));
+    for (panel, bytes) in panels.chunks_exact_mut(rows * bits * PANEL_LANES / 8).enumerate() {
+        let own = &inverses[panel * PANEL_LANES..][..PANEL_LANES];
+        // A word for each lane and each 32 bits, and one more for the last code to spill into.
+        let mut words = [[0u32; PANEL_LANES]; PAGE_TOKENS / 4 + 1];
+        for (row, values) in matrix.chunks_exact(lanes).enumerate() {
+            let values = &values[panel * PANEL_LANES..][..PANEL_LANES];
+            let (offset, factor) = (factors.offsets[row], inverse(factors.steps[row]));
+            let (word, shift) = (row * bits / 32, row * bits % 32);
+            for lane in 0..PANEL_LANES {
+                let level = ((values[lane] * own[lane] - offset) * factor).clamp(0.0, top);
+                let code = (level + ROUNDER).to_bits() & 0xFF;
+                words[word][lane] |= code << shift;
+                words[word + 1][lane] |= code >> 1 >> (31 - shift);
+            }
+        }
+        for (to, word) in bytes.as_chunks_mut().0.iter_mut().zip(words.as_flattened()) {
+            *to = word.to_le_bytes();
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! How well a model predicts a text, and how far one KV type moves its predictions from another's.
+
+use covey_backend::{Backend, EXACT_TOKENS, KvType, PAGE_TOKENS};
+
+use crate::executor::head::LOGIT_ROWS;
+use crate::{Executor, KvStore, LoadError, Passage, Pools, RunError, Span, Step, Stop};
+
+/// Scores passages with a whole model. It holds one passage's KV, and logits for a few rows.
+pub struct Scorer<'a, B: Backend> {
+    executor: &'a Executor<B>,
+    /// The type that is scored, and perhaps the one that it is compared with.
+    runs: Vec<(KvStore<B>, Passage<B>)>,
+    scores: Scores,
+}
+
+/// Sums over all tokens but the first of each passage.
+#[derive(Clone, Debug, Default)]
+pub struct Scores {
+    /// How many those are.
+    pub tokens: u64,
+    /// Their negative log-likelihood under each type.
+    pub losses: [f64; 2],
+    /// The KL divergence of the first type's predictions from the second's, for each of them.
+    pub divergences: Vec<f32>,
+    /// For how many both types have the same best token.
+    pub agreements: u64,
+}
+
+impl Scores {
+    /// Under the first type, or the second.
+    pub fn perplexity(&self, run: usize) -> f64 {
+        libm::exp(self.losses[run] / self.tokens as f64)
+    }
+}
+
+impl<'a, B: Backend> Scorer<'a, B> {
+    /// For an executor that holds every layer, and one or two types.
+    pub fn new(
+        backend: &B,
+        executor: &'a Executor<B>,
+        ty: KvType,
+        against: Option<KvType>,
+    ) -> Result<Self, LoadError> {
+        let limits = executor.limits();
+        let pages = (limits.context as usize).div_ceil(PAGE_TOKENS);
+        // The first tile, and a ring for the tile before a step and those that it touches.
+        let tail_pages = limits.max_rows.div_ceil(PAGE_TOKENS) + 3;
+        let pools = Pools { pages, window_pages: 0, tail_pages, slots: 1 };
+        let run = |ty| Ok((executor.new_kv(ty, pools)?, Passage::new(backend)));
+        let runs = [ty].into_iter().chain(against).map(run).collect::<Result<_, LoadError>>()?;
+        Ok(Self { executor, runs, scores: Scores::default() })
+    }
+
+    /// All that has been scored.
+    pub fn scores(&self) -> &Scores {
+        &self.scores
+    }
+
+    /// Scores a passage that fits the executor's context.
+    pub fn score(&mut self, tokens: &[u32]) -> Result<(), RunError> {
+        let (pools, rows) = (self.runs[0].0.pools(), self.executor.limits().max_rows);
+        let pages: Vec<u32> = (0..pools.pages as u32).collect();
+        let ring =
+            |&tile: &u32| if tile == 0 { 0 } else { 1 + tile % (pools.tail_pages as u32 - 1) };
+        let tails: Vec<u32> = pages.iter().map(ring).collect();
+        for start in (0..tokens.len().saturating_sub(1)).step_by(rows) {
+            let end = (start + rows).min(tokens.len() - 1);
+            let seen =
+                (start + 1).saturating_sub(EXACT_TOKENS) / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
+            let span = Span {
+                position: start as u32,
+                tokens: &tokens[start..end],
+                scored: &tokens[start + 1..=end],
+                pages: &pages,
+                tail_pages: tails.get(seen).unwrap_or_default(),
+                ..Span::default()
+            };
+            self.run(span)?;
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, span: Span<'_>) -> Result<(), RunError> {
+        let (executor, scored, spans) = (self.executor, span.scored, [span]);
+        let (step, size) =
+            (Step { spans: &spans, ..Step::default() }, executor.spec().vocabulary_size());
+        for (kv, passage) in &mut self.runs {
+            executor.begin(kv, &step, passage)?;
+            while executor.advance(kv, &step, passage, usize::MAX)? != Stop::Through {}
+        }
+        for (first, tokens) in (0..).step_by(LOGIT_ROWS).zip(scored.chunks(LOGIT_ROWS)) {
+            let each = self
+                .runs
+                .iter_mut()
+                .map(|(_, it)| executor.logits(it, first..first + tokens.len()));
+            let logits = each.collect::<Result<Vec<_>, _>>()?;
+            for (row, &token) in tokens.iter().enumerate() {
+                let rows: Vec<_> =
+                    logits.iter().map(|all| Row::new(&all[row * size..][..size])).collect();
+                self.scores.add(&rows, token as usize);
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Row<'a> {
+    logits: &'a [f32],
+    best: usize,
+    /// Of the sum of the logits' exponentials.
+    log_total: f64,
+}
+
+impl<'a> Row<'a> {
+    fn new(logits: &'a [f32]) -> Self {
+        let best =
+            (0..logits.len()).fold(0, |best, at| if logits[at] > logits[best] { at } else { best });
+        let total: f64 = logits.iter().map(|it| f64::from(libm::expf(it - logits[best]))).sum();
+        Self { logits, best, log_total: f64::from(logits[best]) + libm::log(total) }
+    }
+
+    fn logprob(&self, token: usize) -> f64 {
+        f64::from(self.logits[token]) - self.log_total
+    }
+}
+
+impl Scores {
+    fn add(&mut self, rows: &[Row<'_>], token: usize) {
+        self.tokens += 1;
+        self.losses.iter_mut().zip(rows).for_each(|(loss, row)| *loss -= row.logprob(token));
+        let [own, other] = rows else { return };
+        let term = |at| {
+            f64::from(libm::expf(other.logprob(at) as f32)) * (other.logprob(at) - own.logprob(at))
+        };
+        self.divergences.push((0..own.logits.len()).map(term).sum::<f64>().max(0.0) as f32);
+        self.agreements += u64::from(own.best == other.best);
+    }
+}

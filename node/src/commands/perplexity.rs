@@ -1,0 +1,115 @@
+//! `covey perplexity`: runs a model over a text in this process, a passage at a time.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader},
+    ops::ControlFlow,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, ensure};
+use covey_actors::{Library, kv_notes, parse_source};
+use covey_backend::KvType;
+use covey_cpu::Cpu;
+use covey_formats::TensorSource;
+use covey_model::{Executor, Experts, Limits, Scorer, Scores, Spec};
+use covey_proto::{MAX_STEP_ROWS, peer::Progress};
+use covey_text::Tokenizer;
+use serde_json::json;
+
+use crate::{cli::Perplexity, settings::Settings, terminal};
+
+const DEFAULT_CONTEXT: u32 = 4096;
+
+/// Whole lines are tokenized together until they have this many bytes.
+const BLOCK_BYTES: usize = 64 << 10;
+
+pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()> {
+    let Perplexity {
+        model, file: path, kv_type, against, context, passages, quant, format, ..
+    } = arguments;
+    let unreadable = || format!("cannot read {} as UTF-8 text", path.display());
+    let file = File::open(&path).with_context(unreadable)?;
+    let total_bytes = file.metadata().with_context(unreadable)?.len();
+    let source = parse_source(&model, quant.as_deref())?;
+    let weights =
+        Library::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?.file;
+    let (spec, tokenizer) = (
+        Spec::from_header(weights.header())?,
+        Tokenizer::from_metadata(&weights.header().metadata)?,
+    );
+    for ty in [kv_type].into_iter().chain(against) {
+        kv_notes(&spec, ty)?.iter().for_each(terminal::note);
+    }
+    let context = context.unwrap_or(DEFAULT_CONTEXT.min(spec.trained_context).max(2));
+    let limits =
+        Limits { max_rows: MAX_STEP_ROWS as usize, context, experts: Experts::Inside, mtp: false };
+    let cpu = Arc::new(Cpu::new(settings.threads, settings.isa)?);
+    let mut executor = Executor::new(Arc::clone(&cpu), Arc::new(weights), limits)?;
+    executor.load(0..spec.layers.len(), |_, _| ControlFlow::Continue(()))?;
+    let mut scorer = Scorer::new(&*cpu, &executor, kv_type, against)?;
+
+    let (mut reader, meter) = (BufReader::new(file), terminal::own_meter());
+    let (mut tokens, mut done_bytes, start) =
+        (Vec::new(), 0, Vec::from_iter(tokenizer.added_bos()));
+    let length = context as usize - start.len();
+    for _ in 0..passages.unwrap_or(u32::MAX) {
+        while tokens.len() < length {
+            let mut block = String::new();
+            while block.len() < BLOCK_BYTES
+                && reader.read_line(&mut block).with_context(unreadable)? > 0
+            {}
+            if block.is_empty() {
+                break;
+            }
+            tokens.extend(tokenizer.encode_text(block.strip_prefix('\u{feff}').unwrap_or(&block)));
+            done_bytes += block.len() as u64;
+        }
+        if tokens.is_empty() {
+            break;
+        }
+        let passage = start.iter().copied().chain(tokens.drain(..length.min(tokens.len())));
+        scorer.score(&passage.collect::<Vec<_>>())?;
+        meter(Progress { activity: "scoring".into(), done_bytes, total_bytes });
+    }
+    drop(meter);
+    ensure!(scorer.scores().tokens > 0, "{} has too little text to score", path.display());
+    report(scorer.scores(), &spec, (kv_type, against), format.json)
+}
+
+fn report(
+    scores: &Scores,
+    spec: &Spec,
+    (ty, against): (KvType, Option<KvType>),
+    is_json: bool,
+) -> Result<()> {
+    let size =
+        |ty| spec.states(0..spec.layers.len(), ty).map(|(_, it)| it.bytes_per_token()).sum::<u64>();
+    let describe = |ty: KvType, run| json!({"kv_type": ty.to_string(), "bytes_per_token": size(ty), "perplexity": scores.perplexity(run)});
+    let line = |ty, run| {
+        format!(
+            "{ty}: perplexity {:.4}, {} bytes of KV a token\n",
+            scores.perplexity(run),
+            size(ty)
+        )
+    };
+    let (mut json, mut text) =
+        (describe(ty, 0), format!("{} tokens\n{}", scores.tokens, line(ty, 0)));
+    json["tokens"] = scores.tokens.into();
+    if let Some(against) = against {
+        let mut sorted = scores.divergences.clone();
+        sorted.sort_by(f32::total_cmp);
+        let [median, p99] = [50, 99].map(|percent| sorted[sorted.len() * percent / 100]);
+        let mean = sorted.iter().copied().map(f64::from).sum::<f64>() / sorted.len() as f64;
+        let same = scores.agreements as f64 / scores.tokens as f64;
+        json["against"] = describe(against, 1);
+        json["kl_divergence"] = json!({"mean": mean, "median": median, "p99": p99});
+        json["same_best_token"] = same.into();
+        text += &line(against, 1);
+        text += &format!(
+            "KL divergence: mean {mean:.6}, median {median:.6}, 99th percentile {p99:.6}\n"
+        );
+        text += &format!("The best token is the same for {:.2}%.\n", 100.0 * same);
+    }
+    if is_json { terminal::print_json(&json) } else { terminal::print(&text) }
+}
