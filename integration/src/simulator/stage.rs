@@ -10,13 +10,15 @@ use covey_actors::{Change, Order, Orders};
 use covey_proto::{
     Body, Epoch, Failure, NodeId, PAGE_TOKENS,
     peer::{
-        Assign, LayerCosts, ModelCosts, SpanResult, StageReport, Step, StepResult, Survey,
+        Assign, LayerCosts, ModelCosts, Span, SpanResult, StageReport, Step, StepResult, Survey,
         Surveyed, Token, stage_report, surveyed::Outcome,
     },
 };
 
 pub const DIGEST: &[u8] = b"digest";
 pub const VOCABULARY: u32 = 1000;
+/// Answers use few tokens, so that they repeat themselves and are drafted.
+const ANSWER_TOKENS: u32 = 4;
 const LAYERS: usize = 8;
 const LAYER_BYTES: u64 = 100 << 20;
 const PAGE: usize = PAGE_TOKENS as usize;
@@ -90,38 +92,51 @@ impl Stage {
     ) -> Option<(NodeId, Body)> {
         let part = self.parts.values_mut().find(|part| part.ready == step.epoch)?;
         let rows = step.activations.as_chunks().0.iter().copied().map(u32::from_le_bytes);
-        let mut sums: Vec<_> = rows.chain(std::iter::repeat(0)).take(step.spans.len()).collect();
+        let mut rows = rows.chain(std::iter::repeat(0));
+        let mut sums: Vec<Vec<_>> =
+            step.spans.iter().map(|span| rows.by_ref().take(span.tokens.len()).collect()).collect();
         for (&layer, pages) in part.kv.range_mut(part.order.layers.clone()) {
             for copy in &step.copies {
                 pages.insert(copy.to, *pages.get(&copy.from).unwrap_or(&[0; PAGE]));
             }
-            for (span, sum) in step.spans.iter().zip(&mut sums) {
+            for (span, sums) in step.spans.iter().zip(&mut sums) {
                 let place = |at: usize| (span.pages[at / PAGE], at % PAGE);
                 let before = (span.position as usize).checked_sub(1).map(place);
                 let mut kv = before.map_or(layer as u32, |(page, row)| {
                     pages.get(&page).map_or(0, |page| page[row])
                 });
-                for (&token, (page, row)) in
-                    span.tokens.iter().zip((span.position as usize..).map(place))
-                {
+                let places = (span.position as usize..).map(place);
+                for ((&token, sum), (page, row)) in span.tokens.iter().zip(sums).zip(places) {
                     kv = mix(kv, token);
                     pages.entry(page).or_insert([0; PAGE])[row] = kv;
+                    *sum = mix(*sum, kv);
                 }
-                *sum = mix(*sum, kv);
             }
         }
         if let Some(next) = part.order.next {
-            step.activations = sums.iter().flat_map(|sum| sum.to_le_bytes()).collect();
+            step.activations = sums.iter().flatten().flat_map(|sum| sum.to_le_bytes()).collect();
             return Some((next, step.into()));
         }
-        let spans = step.spans.iter().zip(sums).map(|(span, sum)| SpanResult {
-            drawn: span.draw.then(|| Token { id: sum % VOCABULARY, ..Token::default() }),
-            ..SpanResult::default()
-        });
+        let spans = step.spans.iter().zip(&sums).map(|(span, sums)| draws(span, sums));
         let (epoch, spans) = (step.epoch, spans.collect());
         let result = StepResult { epoch, id: step.id, spans, failure, ..StepResult::default() };
         Some((epoch?.coordinator?, result.into()))
     }
+}
+
+/// Draws in the place of each draft, up to the first that differs.
+fn draws(span: &Span, sums: &[u32]) -> SpanResult {
+    let mut result = SpanResult::default();
+    let rows = sums.iter().enumerate().skip(sums.len() - 1 - span.checked as usize);
+    for (row, sum) in rows.filter(|_| span.draw) {
+        let token = Token { id: drawn(*sum), ..Token::default() };
+        if span.tokens.get(row + 1) != Some(&token.id) {
+            result.drawn = Some(token);
+            break;
+        }
+        result.agreed.push(token);
+    }
+    result
 }
 
 /// What one node in peace would answer.
@@ -129,11 +144,15 @@ pub fn answer(prompt: &[u32], length: u32) -> Vec<u32> {
     let start = |layer| prompt.iter().fold(layer as u32, |kv, &token| mix(kv, token));
     let mut kv: [u32; LAYERS] = std::array::from_fn(start);
     let next = |_| {
-        let token = kv.iter().fold(0, |sum, &kv| mix(sum, kv)) % VOCABULARY;
+        let token = drawn(kv.iter().fold(0, |sum, &kv| mix(sum, kv)));
         kv = kv.map(|kv| mix(kv, token));
         token
     };
     (0..length).map(next).collect()
+}
+
+fn drawn(sum: u32) -> u32 {
+    (sum >> 16) % ANSWER_TOKENS
 }
 
 fn mix(state: u32, value: u32) -> u32 {

@@ -194,10 +194,16 @@ fn fixed(depth: u32, windows: u32, model: bool) -> Drafting {
     Drafting { depth: Some(depth), windows: Some(windows), model, ..Drafting::default() }
 }
 
+/// With heads that can be packed, unless the family's example fits only its own head size.
+fn widened(recipe: Synthetic) -> Synthetic {
+    let wide = Synthetic { hidden_size: 128, ..recipe.clone() };
+    if wide.header().is_ok() { wide } else { recipe }
+}
+
 #[actix::test]
 async fn every_family_gives_the_bits_of_no_drafts_with_plain_and_packed_kv() {
     let (mut bench, mut packed, mut with_head) = (Bench::start(), 0, 0);
-    for recipe in Synthetic::every_family().map(|it| Synthetic { hidden_size: 128, ..it }) {
+    for recipe in Synthetic::every_family().map(widened) {
         let (family, model) = (recipe.family.model_type, ModelFile::synthetic(recipe.clone()));
         for kv_type in ["f16", "kvarn4/q8_0"] {
             let mut scheduler = match bench.load(&model, kv_type, off()).await {

@@ -62,7 +62,7 @@ async fn a_reply_accounts_for_its_rows_each_way() {
         (Cluster::named(&["a", "b"]).await.unwrap(), ModelFile::synthetic(Synthetic::moe()));
     let node = &cluster.nodes[0];
     let timings = async |flags: &[&str]| {
-        node.load(&model.path, flags).unwrap();
+        node.load(&model.path, &[flags, &["--draft", "off"]].concat()).unwrap();
         let reply =
             node.api().post("/v1/completions", &completion(vec![1], 10, 0.0)).await.unwrap();
         ["transfer_ms", "sent_bytes", "received_bytes"]

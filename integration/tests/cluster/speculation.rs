@@ -58,6 +58,9 @@ async fn a_draft_model_changes_no_token_through_remote_experts_a_stop_string_or_
     plain["draft_depth"] = 0.into();
     assert_eq!(a.api().post("/v1/completions", &plain).await.unwrap()["timings"]["draft_n"], 0);
 
+    let kept = refusal(&mut a.command(&["model", "unload", "m:draft"]).unwrap()).unwrap();
+    assert!(kept.contains("drafts for"), "{kept}");
+
     let mut b = cluster.nodes.pop().unwrap();
     let a = &cluster.nodes[0];
     a_stream_outlives(a, || b.kill().unwrap()).await;

@@ -7,7 +7,7 @@ use covey_integration::simulator::{World, load_request};
 use covey_proto::{
     Failure, FailureKind,
     admin::{ForgetRequest, Model, NodeState, UnloadRequest},
-    peer::{LoadOptions, ModelState, Presence, Split, admin_call::Request},
+    peer::{Drafting, LoadOptions, ModelState, Presence, Split, admin_call::Request},
 };
 
 /// Memory in MiB that holds the whole model, and that holds half of it.
@@ -356,6 +356,27 @@ fn a_model_that_lacked_memory_is_placed_as_soon_as_another_is_unloaded() {
     run(&mut world, 1);
     let left = &world.status(1).unwrap().models[0];
     assert_eq!((&left.name, left.state()), (&waiting, ModelState::Ready));
+}
+
+#[test]
+fn a_draft_model_gives_its_memory_to_its_model_and_comes_back_with_the_lost_node() {
+    let mut world = cluster(&[1, WHOLE, WHOLE]);
+    let Request::Load(small) = load_request("small", auto()) else { unreachable!() };
+    let drafting = Some(Drafting { model: small.source, ..Drafting::default() });
+    let model = world.load(0, "m", LoadOptions { drafting, ..auto() }).unwrap();
+    let states = |world: &mut World| {
+        run(world, 10);
+        world.status(0).unwrap().models.iter().map(Model::state).collect::<Vec<_>>()
+    };
+    assert_eq!(states(&mut world), [ModelState::Ready; 2]);
+    let holder = holders(&model)[0].parse().unwrap();
+    let stream = world.submit(0, 1000).unwrap();
+    run(&mut world, 1);
+    world.kill(holder);
+    assert_finishes(&mut world, 0, stream);
+    assert_eq!(states(&mut world), [ModelState::Ready, ModelState::Unavailable]);
+    world.start(holder).unwrap();
+    assert_eq!(states(&mut world), [ModelState::Ready; 2]);
 }
 
 #[test]

@@ -132,7 +132,7 @@ impl Scores {
         let term = |at| {
             f64::from(libm::expf(other.logprob(at) as f32)) * (other.logprob(at) - own.logprob(at))
         };
-        self.divergences.push((0..own.logits.len()).map(term).sum::<f64>().max(0.0) as f32);
+        self.divergences.push((0..own.logits.len()).map(term).sum::<f64>().abs() as f32);
         self.agreements += u64::from(own.best == other.best);
     }
 }

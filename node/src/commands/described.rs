@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use covey_actors::{Described, Library, estimate_costs};
 use covey_core::planning::{self, Candidate, PlanInput};
 use covey_cpu::Cpu;
@@ -39,6 +39,10 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
     }
 
     let (cpu, options) = (Cpu::new(1, settings.isa)?, request.options.unwrap_or_default());
+    ensure!(
+        options.drafting.as_ref().is_none_or(|it| it.model.is_none()),
+        "a described cluster cannot be planned with a draft model; leave out --draft"
+    );
     let mut candidates = Vec::new();
     for (index, node) in (1..).zip(nodes) {
         let mut costs = estimate_costs(&cpu, &described, &options.kv_type, node.limits)?;

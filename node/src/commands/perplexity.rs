@@ -2,17 +2,18 @@
 
 use std::{
     fs::File,
-    io::{BufRead, BufReader},
+    io::{BufRead, BufReader, Read},
     ops::ControlFlow,
     sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use covey_actors::{Library, kv_notes, parse_source};
 use covey_backend::KvType;
 use covey_cpu::Cpu;
 use covey_formats::TensorSource;
-use covey_model::{Executor, Experts, Limits, Scorer, Scores, Spec};
+use covey_model::{Executor, Experts, Footprint, Limits, Scorer, Scores, Spec};
 use covey_proto::{MAX_STEP_ROWS, peer::Progress};
 use covey_text::Tokenizer;
 use serde_json::json;
@@ -21,8 +22,8 @@ use crate::{cli::Perplexity, settings::Settings, terminal};
 
 const DEFAULT_CONTEXT: u32 = 4096;
 
-/// Whole lines are tokenized together until they have this many bytes.
-const BLOCK_BYTES: usize = 64 << 10;
+/// So much text is tokenized at once, with at most as much again to end its line.
+const BLOCK_BYTES: u64 = 64 << 10;
 
 pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()> {
     let Perplexity {
@@ -45,6 +46,16 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let limits =
         Limits { max_rows: MAX_STEP_ROWS as usize, context, experts: Experts::Inside, mtp: false };
     let cpu = Arc::new(Cpu::new(settings.threads, settings.isa)?);
+    let Footprint { layer_bytes, head_bytes, scratch_bytes, .. } =
+        Footprint::new(&*cpu, &spec, limits.max_rows)?;
+    let run_bytes = |ty| scratch_bytes + u64::from(context) * token_bytes(&spec, ty);
+    let runs = [kv_type].into_iter().chain(against).map(run_bytes);
+    let bytes = runs.chain(layer_bytes).sum::<u64>() + head_bytes;
+    ensure!(
+        settings.memory_cap_bytes.is_none_or(|cap| bytes <= cap),
+        "scoring takes {}, which is more than --memory; raise that, or lower --context",
+        ByteSize(bytes)
+    );
     let mut executor = Executor::new(Arc::clone(&cpu), Arc::new(weights), limits)?;
     executor.load(0..spec.layers.len(), |_, _| ControlFlow::Continue(()))?;
     let mut scorer = Scorer::new(&*cpu, &executor, kv_type, against)?;
@@ -55,14 +66,12 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let length = context as usize - start.len();
     for _ in 0..passages.unwrap_or(u32::MAX) {
         while tokens.len() < length {
-            let mut block = String::new();
-            while block.len() < BLOCK_BYTES
-                && reader.read_line(&mut block).with_context(unreadable)? > 0
-            {}
+            let block = read_block(&mut reader).with_context(unreadable)?;
             if block.is_empty() {
                 break;
             }
-            tokens.extend(tokenizer.encode_text(block.strip_prefix('\u{feff}').unwrap_or(&block)));
+            let text = block.strip_prefix('\u{feff}').unwrap_or(&block).replace("\r\n", "\n");
+            tokens.extend(tokenizer.encode_text(&text));
             done_bytes += block.len() as u64;
         }
         if tokens.is_empty() {
@@ -77,14 +86,31 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     report(scorer.scores(), &spec, (kv_type, against), format.json)
 }
 
+/// Empty at the end of the text.
+fn read_block(reader: &mut impl BufRead) -> Result<String> {
+    let mut block = Vec::new();
+    reader.by_ref().take(BLOCK_BYTES).read_to_end(&mut block)?;
+    reader.by_ref().take(BLOCK_BYTES).read_until(b'\n', &mut block)?;
+    // A longer line is cut between two characters.
+    for _ in 0..3 {
+        let Some(&byte @ 0x80..0xc0) = reader.fill_buf()?.first() else { break };
+        block.push(byte);
+        reader.consume(1);
+    }
+    Ok(String::from_utf8(block)?)
+}
+
+fn token_bytes(spec: &Spec, ty: KvType) -> u64 {
+    spec.states(0..spec.layers.len(), ty).map(|(_, it)| it.bytes_per_token()).sum()
+}
+
 fn report(
     scores: &Scores,
     spec: &Spec,
     (ty, against): (KvType, Option<KvType>),
     is_json: bool,
 ) -> Result<()> {
-    let size =
-        |ty| spec.states(0..spec.layers.len(), ty).map(|(_, it)| it.bytes_per_token()).sum::<u64>();
+    let size = |ty| token_bytes(spec, ty);
     let describe = |ty: KvType, run| json!({"kv_type": ty.to_string(), "bytes_per_token": size(ty), "perplexity": scores.perplexity(run)});
     let line = |ty, run| {
         format!(
@@ -112,4 +138,18 @@ fn report(
         text += &format!("The best token is the same for {:.2}%.\n", 100.0 * same);
     }
     if is_json { terminal::print_json(&json) } else { terminal::print(&text) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_text_without_lines_is_read_whole_in_bounded_blocks() {
+        let text = "語".repeat(100_000);
+        let mut reader = text.as_bytes();
+        let blocks = [(); 4].map(|()| read_block(&mut reader).unwrap());
+        assert!(blocks.iter().all(|block| block.len() < 2 * BLOCK_BYTES as usize + 4));
+        assert_eq!(blocks.concat(), text);
+    }
 }

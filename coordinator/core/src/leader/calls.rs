@@ -8,7 +8,7 @@ use covey_proto::{
     },
 };
 
-use super::{Leader, World, caller::Caller, inquiries::Purpose, status::status};
+use super::{Leader, World, caller::Caller, drafts, inquiries::Purpose, status::status};
 use crate::{action::Outbox, catalog::Catalog, planning::DRAFT_SUFFIX};
 
 const MAX_NAME_BYTES: usize = 256;
@@ -66,6 +66,9 @@ impl Leader {
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
+        if let Err(failure) = drafts::check_not_in_use(&[name.into()], catalog) {
+            return caller.fail(failure, out);
+        }
         let had_loads = self.abandon_loads(name, out);
         if catalog.get(name).is_none() && !had_loads {
             return caller.fail(self.not_found(name), out);
@@ -96,6 +99,9 @@ impl Leader {
             }
             // This entry covers what was pulled, and the other types.
             names.push(name);
+        }
+        if let Err(failure) = drafts::check_not_in_use(&names, catalog) {
+            return caller.fail(failure, out);
         }
         let nodes = [world.members.known(world.now), vec![world.me]].concat();
         for name in names {

@@ -203,6 +203,13 @@ impl Deployment {
         nodes.into_iter().any(|node| !world.takes_work(node))
     }
 
+    /// Has its nodes drop a draft model, whose own model may need the memory.
+    pub fn yield_memory(&mut self, others: &Usage, world: &World, out: &mut Outbox) {
+        self.give_up(unavailable("it waits until its model has a place"), others, world, out);
+        (self.suspended, self.survey, self.successor) = (None, None, None);
+        self.retry.note_attempt(world);
+    }
+
     /// Ends its requests and `load` calls with `failure`.
     pub fn stop(&mut self, failure: &Failure, out: &mut Outbox) {
         self.stop_pipeline(failure, out);

@@ -19,8 +19,8 @@ use crate::{
     planning::{self, DRAFT_SUFFIX, PlanInput, Planned},
 };
 
-/// Without `--context`, a draft model serves texts up to this length.
-const DEFAULT_CONTEXT: u32 = 8192;
+/// A draft model's KV pool takes memory from its model, so it has no more tokens than this.
+const MAX_KV_TOKENS: u32 = 8192;
 
 /// It leaves the first stage's node for one that is at least this fast, to draft while that works.
 const LEAST_SPEED_AWAY: f64 = 0.85;
@@ -28,8 +28,9 @@ const LEAST_SPEED_AWAY: f64 = 0.85;
 /// What is wanted of the draft model of this one, if it has one.
 pub fn wanted_for(model: &WantedModel) -> Option<WantedModel> {
     let own = model.options.as_ref()?;
+    let tokens = own.kv_tokens.or(own.context.map(|it| it.saturating_mul(2)));
     let options = LoadOptions {
-        context: own.context,
+        kv_tokens: Some(tokens.unwrap_or(u32::MAX).clamp(1, MAX_KV_TOKENS)),
         parallel: own.parallel,
         drafting: Some(Drafting { is_off: true, ..Drafting::default() }),
         no_protect: true,
@@ -39,8 +40,8 @@ pub fn wanted_for(model: &WantedModel) -> Option<WantedModel> {
     Some(WantedModel { source, options: Some(options), ..WantedModel::default() })
 }
 
-/// Unloads the draft models that no model has any more.
-pub fn drop_orphans(catalog: &mut Catalog, world: &World) {
+/// Unloads the draft models that no model has any more, and loads those that are missing.
+pub fn reconcile(catalog: &mut Catalog, world: &World) {
     let is_orphan = |name: &&str| {
         name.strip_suffix(DRAFT_SUFFIX)
             .is_some_and(|it| catalog.get(it).and_then(wanted_for).is_none())
@@ -48,6 +49,24 @@ pub fn drop_orphans(catalog: &mut Catalog, world: &World) {
     let orphans: Vec<_> =
         catalog.wanted().map(|(name, _)| name).filter(is_orphan).map(String::from).collect();
     orphans.iter().for_each(|name| catalog.put(name, None, world.me));
+    let wanted = catalog.wanted().filter_map(|(name, it)| Some((name, wanted_for(it)?)));
+    let wanted: Vec<_> = wanted.map(|(name, it)| (planning::draft_name(name), it)).collect();
+    for (name, draft) in wanted {
+        if catalog.get(&name).is_none() {
+            catalog.put(&name, Some(draft), world.me);
+        }
+    }
+}
+
+/// A draft model is unloaded only with its model.
+pub fn check_not_in_use(names: &[String], catalog: &Catalog) -> Result<(), Failure> {
+    let drafts = names.iter().filter(|name| catalog.get(name).is_some());
+    let mut models = drafts.filter_map(|name| name.strip_suffix(DRAFT_SUFFIX));
+    let Some(model) = models.find(|model| !names.iter().any(|name| name == model)) else {
+        return Ok(());
+    };
+    let message = format!("it drafts for {model:?}; unload that, or load it again without --draft");
+    Err(Failure::new(FailureKind::Invalid, message))
 }
 
 /// A message between two schedulers, as it travels.
@@ -63,7 +82,7 @@ pub fn draft(body: Body) -> Draft {
 
 /// Plans a draft model and then its model, in the memory that `others` leave.
 pub fn plan_both(
-    (mut draft, draft_previous): (Findings, Option<Plan>),
+    (draft, draft_previous): (Findings, Option<Plan>),
     (mut model, previous): (Findings, Option<Plan>),
     others: &Usage,
 ) -> Result<[(Planned, WantedModel); 2], Failure> {
@@ -76,19 +95,22 @@ pub fn plan_both(
         );
         return Err(Failure::new(FailureKind::Invalid, message));
     }
-    let context = small.map(|costs| costs.trained_context.min(DEFAULT_CONTEXT));
-    draft.input.options.context = draft.input.options.context.or(context);
-    draft.wanted.options = Some(draft.input.options.clone());
     let input = |findings: &Findings, beside: Option<&Planned>, previous| {
         let mut usage = others.clone();
         beside.into_iter().for_each(|planned| add_usage(&mut usage, planned));
         plan_input(findings.clone(), &usage, previous)
     };
-    let near = planning::plan(&input(&draft, None, draft_previous))?;
+    let blame = |failure: Failure| match failure.kind() {
+        FailureKind::Unavailable => {
+            Failure { message: format!("{failure}; or load it without --draft"), ..failure }
+        }
+        _ => failure,
+    };
+    let near = planning::plan(&input(&draft, None, draft_previous)).map_err(blame)?;
     model.input.options.drafting.get_or_insert_default().model_token_us =
         (1e6 / speed(&near)).round();
     model.wanted.options = Some(model.input.options.clone());
-    let planned = planning::plan(&input(&model, Some(&near), previous))?;
+    let planned = planning::plan(&input(&model, Some(&near), previous)).map_err(blame)?;
     let away = away_from_first_stage(input(&draft, Some(&planned), None), &planned);
     let placed = away.filter(|it| speed(it) >= LEAST_SPEED_AWAY * speed(&near)).unwrap_or(near);
     Ok([(placed, draft.wanted), (planned, model.wanted)])

@@ -51,7 +51,11 @@ use self::{
     world::{Roster, Usage, add_usage},
 };
 pub use self::{drafts::draft, world::World};
-use crate::{action::Outbox, catalog::Catalog, planning::DRAFT_SUFFIX};
+use crate::{
+    action::Outbox,
+    catalog::Catalog,
+    planning::{DRAFT_SUFFIX, draft_name},
+};
 
 /// How often the view is sent even though it has not changed, for a follower that was looking
 /// away when it came.
@@ -185,20 +189,27 @@ impl Leader {
     /// Brings the cluster a step nearer to what the catalog wants.
     pub fn advance(&mut self, world: &World, catalog: &mut Catalog, out: &mut Outbox) {
         self.advance_inquiries(world, catalog, out);
-        drafts::drop_orphans(catalog, world);
+        drafts::reconcile(catalog, world);
         self.drop_unwanted(catalog, out);
-        let wanted: Vec<_> =
+        let mut wanted: Vec<_> =
             catalog.wanted().map(|(name, it)| (name.to_owned(), it.clone())).collect();
+        wanted.sort_by_key(|(name, _)| name.ends_with(DRAFT_SUFFIX));
         // Callers hear that a model is ready only after their gateway has.
         let mut later = Outbox::default();
         // A default context takes what memory is left, so models are placed in the order of loading.
         let mut has_turn = true;
         for (name, model) in wanted {
             let others = self.usage(&[&name]);
+            let drafted = name.strip_suffix(DRAFT_SUFFIX).and_then(|it| self.deployments.get(it));
+            let must_yield = drafted.is_some_and(|it| it.state().0 == ModelState::Unavailable);
             let deployment = self
                 .deployments
                 .entry(name.clone())
                 .or_insert_with(|| Deployment::new(&name, model));
+            if must_yield {
+                deployment.yield_memory(&others, world, &mut later);
+                continue;
+            }
             deployment.advance(&others, has_turn, world, &mut self.counter, &mut later);
             if catalog.get(&name) != Some(&deployment.wanted) {
                 catalog.put(&name, Some(deployment.wanted.clone()), world.me);
@@ -210,6 +221,9 @@ impl Leader {
                 && state == ModelState::Unavailable
             {
                 catalog.put(&name, before, world.me);
+                if catalog.get(&draft_name(&name)).is_some() {
+                    catalog.put(&draft_name(&name), None, world.me);
+                }
             }
         }
         self.drop_unwanted(catalog, &mut later);

@@ -68,6 +68,8 @@ impl Scheduler {
                 ((sequence.table.len(), sequence.draws), sequence.row_limit(reach));
             let new = || Box::new(Speculation::new(&sequence.tokens, self.experience.clone()));
             let speculation = sequence.speculation.get_or_insert_with(new);
+            let overdue = speculation.expire_call(now);
+            self.draft_calls.extend(overdue.map(|request| Cancel { request }.into()));
             sequence.next_window = match speculation.need(issued, limit, &self.clock, bounds) {
                 Need::Window(drafts) => Some(drafts),
                 Need::Patience => None,

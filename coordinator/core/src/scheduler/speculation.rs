@@ -26,6 +26,9 @@ use self::{
     suffix::Suffix,
 };
 
+/// A sequence waits for a draft model this long, and four times what its drafts usually take.
+const CALL_GRACE: Duration = Duration::from_secs(1);
+
 /// How a model's tokens may be drafted.
 #[derive(Clone, Debug, Default)]
 pub struct DraftConfig {
@@ -222,6 +225,16 @@ impl Speculation {
 
     pub fn begin_call(&mut self, id: u64, tokens: usize, now: Duration) {
         self.call = Some(Call { id, since: now, tokens, until: self.text.len() + tokens });
+    }
+
+    /// Gives up a call that has taken too long, and returns its id.
+    pub fn expire_call(&mut self, now: Duration) -> Option<u64> {
+        let (call, learned) = self.call.zip(self.learned.as_ref())?;
+        let usual = Duration::from_micros((learned.token_us * call.tokens as f64) as u64);
+        (now.saturating_sub(call.since) > CALL_GRACE + 4 * usual).then(|| {
+            self.end_call(true, now);
+            call.id
+        })
     }
 
     pub fn end_call(&mut self, has_failed: bool, now: Duration) {

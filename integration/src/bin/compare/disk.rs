@@ -88,7 +88,8 @@ async fn ours(model: &str, groups: &[Group]) -> Result<Speed> {
     });
     let cluster = Cluster::start(launches).await?;
     let tokens = (PREFILL_TOKENS + 1).to_string();
-    cluster.nodes[0].load(model, &["--context", &tokens, "--kv-tokens", &tokens])?;
+    cluster.nodes[0]
+        .load(model, &["--context", &tokens, "--kv-tokens", &tokens, "--draft", "off"])?;
     let api = cluster.nodes[0].api();
     let answer = Reply::sample(&api, prompt(1), OUTPUT_TOKENS + 1, TEMPERATURE).await?;
     let prefill = Reply::time(&api, prompt(PREFILL_TOKENS), 1).await?;

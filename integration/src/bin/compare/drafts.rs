@@ -190,8 +190,19 @@ async fn compare(
 ) -> Result<()> {
     let (mut speeds, mut texts) =
         (vec![vec![Vec::new(); settings.len()]; tasks.len()], vec![None; tasks.len()]);
-    for _ in 0..arguments.rounds {
-        for (index, (name, flags)) in settings.iter().enumerate() {
+    for round in 0.. {
+        // Later rounds are only of `--draft off` and the controller, on the tasks where they are close.
+        let is_extra = round >= arguments.rounds;
+        let is_due = |speeds: &Vec<Vec<f64>>| {
+            !is_extra || round < arguments.close_rounds && (ratio(speeds, 0) - 1.0).abs() < 0.1
+        };
+        let due: Vec<_> = speeds.iter().map(is_due).collect();
+        if !due.contains(&true) {
+            break;
+        }
+        for (index, (name, flags)) in
+            settings.iter().enumerate().filter(|(index, _)| !is_extra || *index < 2)
+        {
             let common = ["--split", "pipeline", "--context", "2048"].into_iter();
             node.load(model, &common.chain(flags.iter().map(String::as_str)).collect::<Vec<_>>())?;
             let is_ready = |model: &Value| model["state"] == "ready";
@@ -199,7 +210,8 @@ async fn compare(
                 it["models"].as_array().is_some_and(|all| all.iter().all(is_ready))
             })
             .await?;
-            for ((task, speeds), first) in tasks.iter().zip(&mut speeds).zip(&mut texts) {
+            let all = tasks.iter().zip(&mut speeds).zip(&mut texts).zip(&due);
+            for (((task, speeds), first), _) in all.filter(|(_, is_due)| **is_due) {
                 let (speed, text) = task.run(node)?;
                 eprintln!("{nodes}; {}; {name}: {speed:.1}", task.name);
                 ensure!(*first.get_or_insert(text.clone()) == text, "{name} changed the answer");
@@ -208,7 +220,7 @@ async fn compare(
         }
     }
     for (task, speeds) in tasks.iter().zip(speeds) {
-        let ratio = |other: usize| median(speeds[1].iter().zip(&speeds[other]).map(|(a, b)| a / b));
+        let ratio = |other| ratio(&speeds, other);
         let best = (3..settings.len()).min_by(|&a, &b| ratio(a).total_cmp(&ratio(b))).unwrap_or(0);
         let [off, drafted] = [0, 1].map(|index| median(speeds[index].iter().copied()));
         let ratios = [0, 2, best].map(|other| format!("{:.2}", ratio(other))).join(" | ");
@@ -220,4 +232,9 @@ async fn compare(
         );
     }
     Ok(())
+}
+
+/// The controller's speed over another setting's, given each setting's speed in each round.
+fn ratio(speeds: &[Vec<f64>], other: usize) -> f64 {
+    median(speeds[1].iter().zip(&speeds[other]).map(|(a, b)| a / b))
 }

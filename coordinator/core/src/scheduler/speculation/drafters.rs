@@ -49,7 +49,7 @@ pub enum Origin {
 pub struct Learned {
     pub origin: Origin,
     chance: Chance,
-    token_us: f64,
+    pub token_us: f64,
     /// The tokens since one of its drafts was checked, and how many of those call for a probe.
     idle: u32,
     patience: u32,

@@ -1,5 +1,7 @@
 //! Speculation, in virtual time. The rig checks each token.
 
+use std::time::Duration;
+
 use covey_proto::peer::{Finished, Submit};
 
 use super::rig::{Rig, config, drafts, request, text};
@@ -9,7 +11,7 @@ const TOKENS: u32 = 1500;
 
 fn rig(stages: usize, chance: f64, drafts: DraftConfig) -> Rig {
     let mut rig = Rig::new(SchedulerConfig { drafts, ..config(stages) });
-    rig.drafter.0 = chance;
+    (rig.drafter.0, rig.lateness) = (chance, 0.0);
     rig
 }
 
@@ -65,4 +67,16 @@ fn a_crowd_drafts_less_than_a_lone_stream() {
         crowd.clients.iter().map(|it| it.end.clone().unwrap().unwrap().drafted).sum();
     let alone = serve(1, 0.6, drafts(None, None)).drafted;
     assert!(4 * drafted * TOKENS < alone * 16 * 200, "{drafted}, {alone}");
+}
+
+#[test]
+fn a_stream_goes_on_without_a_draft_model_that_hangs() {
+    let mut rig = rig(1, 1.0, drafts(None, None));
+    rig.is_drafter_hung = true;
+    let id = rig.submit(request(text(0, 20), 20));
+    while rig.step() {}
+    assert_eq!(rig.output(id).len(), 1);
+    rig.now += Duration::from_secs(2);
+    rig.drain();
+    rig.run();
 }

@@ -25,7 +25,9 @@ pub struct Rig {
     pub pre_empted: bool,
     /// The chance that the draft model is right, and what decides that.
     pub drafter: (f64, StdRng),
-    /// Its answers, which mostly arrive before the next result.
+    /// The chance that one of its events comes only after the next result.
+    pub lateness: f64,
+    pub is_drafter_hung: bool,
     drafted: VecDeque<Generated>,
 }
 
@@ -93,6 +95,8 @@ impl Rig {
             clients: Vec::new(),
             pre_empted: false,
             drafter: (0.0, StdRng::seed_from_u64(0)),
+            lateness: 0.05,
+            is_drafter_hung: false,
             drafted: VecDeque::new(),
         }
     }
@@ -116,7 +120,7 @@ impl Rig {
 
     /// Delivers the next result, and says whether there was one.
     pub fn step(&mut self) -> bool {
-        let is_late = !self.in_flight.is_empty() && self.drafter.1.random_bool(0.05);
+        let is_late = !self.in_flight.is_empty() && self.drafter.1.random_bool(self.lateness);
         if let Some(generated) = self.drafted.pop_front_if(|_| !is_late) {
             self.scheduler.on_drafted(generated, self.now);
             self.drain();
@@ -175,7 +179,7 @@ impl Rig {
             self.in_flight.push_back(self.pipeline.run(&step, self.now));
         }
         while let Some(call) = self.scheduler.poll_draft_call() {
-            if let Body::Submit(submit) = call {
+            if let (Body::Submit(submit), false) = (call, self.is_drafter_hung) {
                 self.answer_call(submit);
             }
         }
