@@ -375,7 +375,7 @@ fn a_draft_model_gives_its_memory_to_its_model_and_comes_back_with_the_lost_node
     world.kill(holder);
     assert_finishes(&mut world, 0, stream);
     assert_eq!(states(&mut world), [ModelState::Ready, ModelState::Unavailable]);
-    world.start(holder).unwrap();
+    world.start(holder);
     assert_eq!(states(&mut world), [ModelState::Ready; 2]);
 }
 
