@@ -161,9 +161,9 @@ pub struct Perplexity {
     /// A text file in UTF-8
     pub file: PathBuf,
 
-    /// How keys and values are cached
-    #[arg(long, value_name = "TYPE", default_value = "f16")]
-    pub kv_type: KvType,
+    /// How keys and values are cached; a list with commas scores each
+    #[arg(long = "kv-type", value_name = "TYPE", default_value = "f16", value_delimiter = ',')]
+    pub kv_types: Vec<KvType>,
 
     /// Also give the KL divergence from this type's predictions
     #[arg(long, value_name = "TYPE")]

@@ -129,10 +129,9 @@ fn perplexity_diverges_less_with_more_bits_and_not_at_all_from_itself() {
         command.arg(file).args(["--kv-type", kv_type]).env("COVEY_DATA_DIR", folder.path());
         command
     };
-    let scores = ["f16", "kvarn8", "kvarn4", "kvarn2"].map(|kv_type| {
-        let printed = stdout_of(&mut score(&prose().as_bytes()[..1500], kv_type)).unwrap();
-        serde_json::from_str::<Value>(&printed).unwrap()
-    });
+    let printed = |kv_types| stdout_of(&mut score(&prose().as_bytes()[..1500], kv_types)).unwrap();
+    let scores: [Value; 4] = serde_json::from_str(&printed("f16,kvarn8,kvarn4,kvarn2")).unwrap();
+    assert_eq!(serde_json::from_str::<Value>(&printed("kvarn4")).unwrap(), scores[2]);
     let divergences = scores.each_ref().map(|it| it["kl_divergence"]["mean"].as_f64().unwrap());
     assert!(divergences[0] == 0.0 && divergences.is_sorted_by(|a, b| a < b), "{divergences:?}");
     assert!(scores.iter().all(|it| it["against"]["perplexity"] == scores[0]["perplexity"]));

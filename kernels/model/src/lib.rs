@@ -4,7 +4,7 @@
 //! - [`families`]: one short file a family, which gives its spec and maps its checkpoints to GGUF.
 //! - `executor`: runs any range of any spec's layers on any backend, over paged KV.
 //! - `sampler`: logits to tokens and log-probabilities.
-//! - `perplexity`: how well a model predicts a text, under one KV type or two.
+//! - `perplexity`: how well a model predicts a text, under each of some KV types.
 //! - `footprint`, `timing`: the memory and time that a model costs on a backend, from its header.
 //! - [`synthetic`]: small seeded models of every family, for tests.
 

@@ -1,4 +1,4 @@
-//! How well a model predicts a text, and how far one KV type moves its predictions from another's.
+//! How well a model predicts a text, and how far a KV type moves its predictions from another's.
 
 use covey_backend::{Backend, EXACT_TOKENS, KvType, PAGE_TOKENS};
 
@@ -8,37 +8,38 @@ use crate::{Executor, KvStore, LoadError, Passage, Pools, RunError, Span, Step, 
 /// Scores passages with a whole model. It holds one passage's KV, and logits for a few rows.
 pub struct Scorer<'a, B: Backend> {
     executor: &'a Executor<B>,
-    /// The type that is scored, and perhaps the one that it is compared with.
     runs: Vec<(KvStore<B>, Passage<B>)>,
-    scores: Scores,
+    scores: Vec<Scores>,
+    /// Whether the others are compared with the last run.
+    has_reference: bool,
 }
 
-/// Sums over all tokens but the first of each passage.
+/// One type's sums over all tokens but the first of each passage.
 #[derive(Clone, Debug, Default)]
 pub struct Scores {
     /// How many those are.
     pub tokens: u64,
-    /// Their negative log-likelihood under each type.
-    pub losses: [f64; 2],
-    /// The KL divergence of the first type's predictions from the second's, for each of them.
+    /// Their negative log-likelihood.
+    pub loss: f64,
+    /// The KL divergence of its predictions from the reference's, for each of them.
     pub divergences: Vec<f32>,
-    /// For how many both types have the same best token.
+    /// For how many it has the reference's best token.
     pub agreements: u64,
 }
 
 impl Scores {
-    /// Under the first type, or the second.
-    pub fn perplexity(&self, run: usize) -> f64 {
-        libm::exp(self.losses[run] / self.tokens as f64)
+    /// The exponential of the mean loss.
+    pub fn perplexity(&self) -> f64 {
+        libm::exp(self.loss / self.tokens as f64)
     }
 }
 
 impl<'a, B: Backend> Scorer<'a, B> {
-    /// For an executor that holds every layer, and one or two types.
+    /// For an executor that holds every layer, some types, and perhaps a reference for them.
     pub fn new(
         backend: &B,
         executor: &'a Executor<B>,
-        ty: KvType,
+        types: &[KvType],
         against: Option<KvType>,
     ) -> Result<Self, LoadError> {
         let limits = executor.limits();
@@ -47,18 +48,21 @@ impl<'a, B: Backend> Scorer<'a, B> {
         let tail_pages = limits.max_rows.div_ceil(PAGE_TOKENS) + 3;
         let pools = Pools { pages, window_pages: 0, tail_pages, slots: 1 };
         let run = |ty| Ok((executor.new_kv(ty, pools)?, Passage::new(backend)));
-        let runs = [ty].into_iter().chain(against).map(run).collect::<Result<_, LoadError>>()?;
-        Ok(Self { executor, runs, scores: Scores::default() })
+        let runs: Vec<_> =
+            types.iter().copied().chain(against).map(run).collect::<Result<_, LoadError>>()?;
+        let scores = vec![Scores::default(); runs.len()];
+        Ok(Self { executor, runs, scores, has_reference: against.is_some() })
     }
 
-    /// All that has been scored.
-    pub fn scores(&self) -> &Scores {
+    /// All that has been scored, for each type and then for the reference.
+    pub fn scores(&self) -> &[Scores] {
         &self.scores
     }
 
     /// Scores a passage that fits the executor's context.
     pub fn score(&mut self, tokens: &[u32]) -> Result<(), RunError> {
-        let (pools, rows) = (self.runs[0].0.pools(), self.executor.limits().max_rows);
+        let Some((kv, _)) = self.runs.first() else { return Ok(()) };
+        let (pools, rows) = (kv.pools(), self.executor.limits().max_rows);
         let pages: Vec<u32> = (0..pools.pages as u32).collect();
         let ring =
             |&tile: &u32| if tile == 0 { 0 } else { 1 + tile % (pools.tail_pages as u32 - 1) };
@@ -97,7 +101,14 @@ impl<'a, B: Backend> Scorer<'a, B> {
             for (row, &token) in tokens.iter().enumerate() {
                 let rows: Vec<_> =
                     logits.iter().map(|all| Row::new(&all[row * size..][..size])).collect();
-                self.scores.add(&rows, token as usize);
+                for (scores, row) in self.scores.iter_mut().zip(&rows) {
+                    scores.tokens += 1;
+                    scores.loss -= row.logprob(token as usize);
+                }
+                if let Some((reference, others)) = rows.split_last().filter(|_| self.has_reference)
+                {
+                    reference.compare(others, &mut self.scores);
+                }
             }
         }
         Ok(())
@@ -122,17 +133,16 @@ impl<'a> Row<'a> {
     fn logprob(&self, token: usize) -> f64 {
         f64::from(self.logits[token]) - self.log_total
     }
-}
 
-impl Scores {
-    fn add(&mut self, rows: &[Row<'_>], token: usize) {
-        self.tokens += 1;
-        self.losses.iter_mut().zip(rows).for_each(|(loss, row)| *loss -= row.logprob(token));
-        let [own, other] = rows else { return };
-        let term = |at| {
-            f64::from(libm::expf(other.logprob(at) as f32)) * (other.logprob(at) - own.logprob(at))
-        };
-        self.divergences.push((0..own.logits.len()).map(term).sum::<f64>().abs() as f32);
-        self.agreements += u64::from(own.best == other.best);
+    fn compare(&self, others: &[Row<'_>], scores: &mut [Scores]) {
+        let chances: Vec<_> =
+            (0..self.logits.len()).map(|at| libm::expf(self.logprob(at) as f32)).collect();
+        for (other, scores) in others.iter().zip(scores) {
+            let term = |(at, &chance): (usize, &f32)| {
+                f64::from(chance) * (self.logprob(at) - other.logprob(at))
+            };
+            scores.divergences.push(chances.iter().enumerate().map(term).sum::<f64>().abs() as f32);
+            scores.agreements += u64::from(other.best == self.best);
+        }
     }
 }

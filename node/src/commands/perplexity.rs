@@ -16,7 +16,7 @@ use covey_formats::TensorSource;
 use covey_model::{Executor, Experts, Footprint, Limits, Scorer, Scores, Spec};
 use covey_proto::{MAX_STEP_ROWS, peer::Progress};
 use covey_text::Tokenizer;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{cli::Perplexity, settings::Settings, terminal};
 
@@ -27,7 +27,7 @@ const BLOCK_BYTES: u64 = 64 << 10;
 
 pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()> {
     let Perplexity {
-        model, file: path, kv_type, against, context, passages, quant, format, ..
+        model, file: path, kv_types, against, context, passages, quant, format, ..
     } = arguments;
     let unreadable = || format!("cannot read {} as UTF-8 text", path.display());
     let file = File::open(&path).with_context(unreadable)?;
@@ -39,7 +39,8 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
         Spec::from_header(weights.header())?,
         Tokenizer::from_metadata(&weights.header().metadata)?,
     );
-    for ty in [kv_type].into_iter().chain(against) {
+    let all_types = || kv_types.iter().copied().chain(against);
+    for ty in all_types() {
         kv_notes(&spec, ty)?.iter().for_each(terminal::note);
     }
     let context = context.unwrap_or(DEFAULT_CONTEXT.min(spec.trained_context).max(2));
@@ -49,8 +50,7 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let Footprint { layer_bytes, head_bytes, scratch_bytes, .. } =
         Footprint::new(&*cpu, &spec, limits.max_rows)?;
     let run_bytes = |ty| scratch_bytes + u64::from(context) * token_bytes(&spec, ty);
-    let runs = [kv_type].into_iter().chain(against).map(run_bytes);
-    let bytes = runs.chain(layer_bytes).sum::<u64>() + head_bytes;
+    let bytes = all_types().map(run_bytes).chain(layer_bytes).sum::<u64>() + head_bytes;
     ensure!(
         settings.memory_cap_bytes.is_none_or(|cap| bytes <= cap),
         "scoring takes {}, which is more than --memory; raise that, or lower --context",
@@ -58,7 +58,7 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     );
     let mut executor = Executor::new(Arc::clone(&cpu), Arc::new(weights), limits)?;
     executor.load(0..spec.layers.len(), |_, _| ControlFlow::Continue(()))?;
-    let mut scorer = Scorer::new(&*cpu, &executor, kv_type, against)?;
+    let mut scorer = Scorer::new(&*cpu, &executor, &kv_types, against)?;
 
     let (mut reader, meter) = (BufReader::new(file), terminal::own_meter());
     let (mut tokens, mut done_bytes, start) =
@@ -82,8 +82,11 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
         meter(Progress { activity: "scoring".into(), done_bytes, total_bytes });
     }
     drop(meter);
-    ensure!(scorer.scores().tokens > 0, "{} has too little text to score", path.display());
-    report(scorer.scores(), &spec, (kv_type, against), format.json)
+    ensure!(scorer.scores()[0].tokens > 0, "{} has too little text to score", path.display());
+    let run = |(ty, scores)| Run { ty, token_bytes: token_bytes(&spec, ty), scores };
+    let runs: Vec<_> = all_types().zip(scorer.scores()).map(run).collect();
+    let (runs, reference) = runs.split_at(kv_types.len());
+    report(runs, reference.first(), format.json)
 }
 
 /// Empty at the end of the text.
@@ -104,40 +107,54 @@ fn token_bytes(spec: &Spec, ty: KvType) -> u64 {
     spec.states(0..spec.layers.len(), ty).map(|(_, it)| it.bytes_per_token()).sum()
 }
 
-fn report(
-    scores: &Scores,
-    spec: &Spec,
-    (ty, against): (KvType, Option<KvType>),
-    is_json: bool,
-) -> Result<()> {
-    let size = |ty| token_bytes(spec, ty);
-    let describe = |ty: KvType, run| json!({"kv_type": ty.to_string(), "bytes_per_token": size(ty), "perplexity": scores.perplexity(run)});
-    let line = |ty, run| {
-        format!(
-            "{ty}: perplexity {:.4}, {} bytes of KV a token\n",
-            scores.perplexity(run),
-            size(ty)
-        )
-    };
-    let (mut json, mut text) =
-        (describe(ty, 0), format!("{} tokens\n{}", scores.tokens, line(ty, 0)));
-    json["tokens"] = scores.tokens.into();
-    if let Some(against) = against {
-        let mut sorted = scores.divergences.clone();
-        sorted.sort_by(f32::total_cmp);
-        let [median, p99] = [50, 99].map(|percent| sorted[sorted.len() * percent / 100]);
-        let mean = sorted.iter().copied().map(f64::from).sum::<f64>() / sorted.len() as f64;
-        let same = scores.agreements as f64 / scores.tokens as f64;
-        json["against"] = describe(against, 1);
-        json["kl_divergence"] = json!({"mean": mean, "median": median, "p99": p99});
-        json["same_best_token"] = same.into();
-        text += &line(against, 1);
-        text += &format!(
-            "KL divergence: mean {mean:.6}, median {median:.6}, 99th percentile {p99:.6}\n"
-        );
-        text += &format!("The best token is the same for {:.2}%.\n", 100.0 * same);
+struct Run<'a> {
+    ty: KvType,
+    token_bytes: u64,
+    scores: &'a Scores,
+}
+
+impl Run<'_> {
+    fn json(&self) -> Value {
+        json!({
+            "kv_type": self.ty.to_string(), "bytes_per_token": self.token_bytes,
+            "perplexity": self.scores.perplexity(), "tokens": self.scores.tokens,
+        })
     }
-    if is_json { terminal::print_json(&json) } else { terminal::print(&text) }
+
+    fn line(&self) -> String {
+        let Self { ty, token_bytes, scores } = self;
+        format!("{ty}: perplexity {:.4}, {token_bytes} bytes of KV a token\n", scores.perplexity())
+    }
+}
+
+/// The JSON is one object for one type, and an array for several.
+fn report(runs: &[Run<'_>], reference: Option<&Run<'_>>, is_json: bool) -> Result<()> {
+    let (mut objects, mut text) = (Vec::new(), format!("{} tokens\n", runs[0].scores.tokens));
+    text.extend(reference.map(Run::line));
+    for run in runs {
+        let mut json = run.json();
+        text += &run.line();
+        if let Some(reference) = reference {
+            let mut sorted = run.scores.divergences.clone();
+            sorted.sort_by(f32::total_cmp);
+            let [median, p99] = [50, 99].map(|percent| sorted[sorted.len() * percent / 100]);
+            let mean = sorted.iter().copied().map(f64::from).sum::<f64>() / sorted.len() as f64;
+            let same = run.scores.agreements as f64 / run.scores.tokens as f64;
+            json["against"] = reference.json();
+            json["kl_divergence"] = json!({"mean": mean, "median": median, "p99": p99});
+            json["same_best_token"] = same.into();
+            text += &format!(
+                "  KL divergence: mean {mean:.6}, median {median:.6}, 99th percentile {p99:.6}\n"
+            );
+            text += &format!("  The best token is the same for {:.2}%.\n", 100.0 * same);
+        }
+        objects.push(json);
+    }
+    match &objects[..] {
+        _ if !is_json => terminal::print(&text),
+        [one] => terminal::print_json(one),
+        _ => terminal::print_json(&objects),
+    }
 }
 
 #[cfg(test)]

@@ -57,11 +57,11 @@ impl Task {
         Self { name, prompts, max_tokens: 300, temperature: 0.0 }
     }
 
-    fn fresh(name: &'static str, prompts: &[&str], temperature: f64) -> Self {
+    fn fresh(name: &'static str, prompts: &[&str], max_tokens: u32, temperature: f64) -> Self {
         Self {
             name,
             prompts: prompts.iter().map(ToString::to_string).collect(),
-            max_tokens: 96,
+            max_tokens,
             temperature,
         }
     }
@@ -119,15 +119,18 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         wrapper: pinned(index..index + 1),
         ..Launch::named(&format!("node{index}"))
     };
+    let fresh = |name, prompts: &[&str], temperature| {
+        Task::fresh(name, prompts, arguments.answer_tokens, temperature)
+    };
     let (model, one) = (&arguments.models[0], Cluster::start([launch(0)]).await?);
     if let Some(draft) = arguments.models.get(1) {
         let tasks = [
-            Task::fresh(
+            fresh(
                 "chat",
                 &["Why is the sky blue?", "Give me three tips for a job interview."],
                 0.0,
             ),
-            Task::fresh(
+            fresh(
                 "new code",
                 &[
                     "Write a Python function that merges two sorted lists.",
@@ -152,7 +155,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     let tasks = [
         Task::of_file("copying", "Repeat the code above exactly, with no changes."),
         Task::of_file("editing", "Rewrite the code above with `entries` renamed to `rows`."),
-        Task::fresh("prose", &["Write a poem about the sea.", "Describe an imaginary city."], 1.0),
+        fresh("prose", &["Write a poem about the sea.", "Describe an imaginary city."], 1.0),
     ];
     compare(
         arguments,

@@ -63,6 +63,10 @@ struct Arguments {
     /// How often they run when a ratio is within a tenth of 1
     #[arg(long, default_value_t = 15)]
     close_rounds: u32,
+
+    /// The tokens of each fresh answer in the drafts suite
+    #[arg(long, default_value_t = 96, value_parser = clap::value_parser!(u32).range(2..))]
+    answer_tokens: u32,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
