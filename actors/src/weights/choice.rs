@@ -78,7 +78,7 @@ fn is_model(name: &str) -> bool {
 
 /// Whether the label is a whole word of the file's name. `_` may precede a label but cannot follow
 /// one, so Q4_K does not find Q4_K_M.
-fn has_label(name: &str, label: &str) -> bool {
+pub(super) fn has_label(name: &str, label: &str) -> bool {
     let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
     let label = label.to_lowercase();
     file.match_indices(&label).any(|(at, _)| {

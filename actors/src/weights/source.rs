@@ -5,7 +5,7 @@ use std::path::{self, Path};
 use covey_formats::{BlockType, PartName};
 use covey_proto::peer::{HubModel, ModelSource, model_source::Place};
 
-use super::WeightsError;
+use super::{WeightsError, choice::has_label};
 
 /// What a checkpoint can be converted to. The first is the default.
 const CONVERSIONS: [BlockType; 4] =
@@ -80,7 +80,7 @@ pub(super) fn is_same_model(cached: &ModelSource, named: &ModelSource) -> bool {
     let converted = |quant: &str| conversion_type(quant).ok();
     is_same_place(cached, named)
         && match is_gguf(&theirs) {
-            true => theirs.contains(&ours),
+            true => ours.is_empty() || ours == theirs || has_label(&theirs, &ours),
             false => converted(&theirs).is_some_and(|ty| converted(&ours) == Some(ty)),
         }
 }
@@ -143,6 +143,22 @@ mod tests {
         };
         assert_eq!(name("granite-3.1"), "granite-3.1");
         assert_eq!(name("granite-3.1.Q4_0.gguf"), "granite-3.1.Q4_0");
+    }
+
+    #[test]
+    fn a_type_names_no_file_whose_own_type_only_contains_it() {
+        let source = |quant| parse_source("owner/model", Some(quant)).unwrap();
+        for (file, quant, is_meant) in [
+            ("m-Q6_K.gguf", "q6_k", true),
+            ("m-Q6_K.gguf", "m-Q6_K.gguf", true),
+            ("m-Q6_K.gguf", "", true),
+            ("Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K", true),
+            ("m-Q6_K_L.gguf", "Q6_K", false),
+            ("m-BF16.gguf", "F16", false),
+            ("old/m-Q6_K.gguf", "m-Q6_K.gguf", false),
+        ] {
+            assert_eq!(is_named(&source(file), &source(quant)), is_meant, "{file} by {quant:?}");
+        }
     }
 
     #[test]
