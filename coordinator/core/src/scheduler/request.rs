@@ -67,7 +67,8 @@ fn check_sampling(sampling: &Sampling) -> Result<(), Failure> {
     require("temperature", temperature, temperature >= 0.0, "0 or more")?;
     require("top_p", top_p, (0.0..=1.0).contains(&top_p), "from 0 to 1")?;
     require("min_p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")?;
-    require("repeat_penalty", repeat_penalty, repeat_penalty > 0.0, "above 0")?;
+    // The sampler refuses a subnormal divisor too.
+    require("repeat_penalty", repeat_penalty, repeat_penalty >= f32::MIN_POSITIVE, "above 0")?;
     require("frequency_penalty", sampling.frequency_penalty, true, "finite")?;
     require("presence_penalty", sampling.presence_penalty, true, "finite")?;
     for entry in &sampling.logit_bias {

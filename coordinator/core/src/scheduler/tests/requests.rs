@@ -112,6 +112,7 @@ fn a_bad_request_is_refused_by_name_and_reaches_no_stage() {
         (biased, FailureKind::Invalid, "logit_bias"),
         (sampled(|it| it.temperature = f32::NAN), FailureKind::Invalid, "temperature"),
         (sampled(|it| it.top_p = 1.5), FailureKind::Invalid, "top_p"),
+        (sampled(|it| it.repeat_penalty = 1e-40), FailureKind::Invalid, "repeat_penalty"),
         (sampled(|it| it.top_logprobs = Some(21)), FailureKind::Invalid, "top_logprobs"),
     ];
     let mut rig = Rig::new(config(1));
