@@ -14,7 +14,7 @@ use std::{
 use bytes::Bytes;
 use covey_formats::Header;
 use covey_proto::peer::{Edition, Piece, PieceReply};
-use tokio::sync::{RwLock, Semaphore};
+use tokio::sync::{Semaphore, watch};
 
 use super::{Digest, Library, WeightsError, blocking, cache::write_label, shelf::Shelf};
 use crate::mesh::{Mesh, asking::Asking};
@@ -30,8 +30,8 @@ pub(super) struct Depot {
     shelves: Mutex<HashMap<Bytes, Weak<Shelf>>>,
     supplies: Mutex<HashMap<Bytes, Arc<serve::Supply>>>,
     serving: Arc<Semaphore>,
-    /// Whoever fetches what a plan needs reads this, so that spare copies wait.
-    urgent: RwLock<()>,
+    /// It has a receiver for each fetch of what a plan needs. Spare copies wait until it has none.
+    urgent: watch::Sender<()>,
 }
 
 impl Depot {

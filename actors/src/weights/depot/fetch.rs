@@ -60,7 +60,7 @@ impl Depot {
         report: &(dyn Fn(Progress) + Sync),
     ) -> Result<(), Failure> {
         let is_spare = urgency == Urgency::Spare;
-        let _urgent = if is_spare { None } else { Some(self.urgent.read().await) };
+        let _urgent = (!is_spare).then(|| self.urgent.subscribe());
         let (own, cache) = (Arc::clone(shelf), Arc::clone(&self.library.cache));
         let (missing, total_bytes) = blocking(move || {
             let missing: Vec<_> = pieces.into_iter().filter(|&id| !own.has(id)).collect();
@@ -78,7 +78,7 @@ impl Depot {
         let (fetch, done_bytes) = (&fetch, &done_bytes);
         let one = |id: PieceId| async move {
             if is_spare {
-                drop(self.urgent.write().await);
+                self.urgent.closed().await;
             }
             let started = Instant::now();
             fetch.piece(id).await?;
@@ -95,6 +95,7 @@ impl Depot {
 impl Fetch<'_> {
     async fn piece(&self, id: PieceId) -> Result<(), Failure> {
         let (mut deadline, mut cause) = (Instant::now() + PATIENCE, "no node has it".to_owned());
+        let mut hub_error = None;
         while Instant::now() < deadline {
             let (first, mut is_coming) = (self.favourite.load(Relaxed), false);
             for at in (first..self.holders.len()).chain(0..first) {
@@ -125,11 +126,18 @@ impl Fetch<'_> {
             }
             if is_coming {
                 deadline = Instant::now() + PATIENCE;
-            } else if let Some(piece) = self.ask_hub(id).await? {
-                return self.keep(id, piece).await.map(drop);
+            } else if hub_error.is_none() {
+                match self.ask_hub(id).await {
+                    Ok(None) => {}
+                    Ok(Some(piece)) => return self.keep(id, piece).await.map(drop),
+                    Err(error) if self.holders.is_empty() => return Err(error.into()),
+                    // The hub is asked once, and the holders then have all their time.
+                    Err(error) => (hub_error, deadline) = (Some(error), Instant::now() + PATIENCE),
+                }
             }
             sleep(ROUND_PAUSE).await;
         }
+        hub_error.map_or(Ok(()), Err)?;
         let tensor = id.locate(self.shelf.header()).map_or("", |(tensor, _)| &tensor.name);
         let message =
             format!("cannot fetch {tensor}: {cause}; start a node that has the model's file");

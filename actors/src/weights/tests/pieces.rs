@@ -1,8 +1,10 @@
 //! Pieces on their way from peers and from the hub.
 
+use std::time::Duration;
+
 use covey_formats::Header;
 use covey_proto::{
-    Body, Route,
+    Body, Failure, FailureKind, Route,
     peer::{
         Catalog, CatalogEntry, Edition, Piece, PieceReply, PieceRequest, WantedModel,
         piece_reply::Outcome,
@@ -11,7 +13,7 @@ use covey_proto::{
 use tokio::sync::watch;
 
 use super::*;
-use crate::weights::pieces::PieceId;
+use crate::weights::{cache::Urgency, pieces::PieceId};
 
 fn store(node: &Node, hub: Option<&Hub>) -> WeightStore {
     let endpoint = hub.map(|hub| hub.endpoint.as_str());
@@ -30,11 +32,12 @@ async fn obtain_last(store: &WeightStore, edition: &Edition, header: Arc<Header>
     tensor.bytes()
 }
 
-#[actix::test]
-async fn a_piece_that_arrives_corrupt_is_fetched_again() {
+/// Obtains the last tensor from a peer, each of whose pieces passes `spoil` with its number.
+async fn obtain_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piece) -> Outcome) {
     let ([holder, asker], model) = (Node::pair().await, Synthetic::dense().build().unwrap());
     let header = Arc::new(model.header().clone());
-    let edition = Edition { id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
+    let edition =
+        Edition { source, id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
     let (mut requests, mesh) = (holder.inbox(Route::Weights), holder.mesh().clone());
     let serve = async {
         for count in 0.. {
@@ -42,11 +45,9 @@ async fn a_piece_that_arrives_corrupt_is_fetched_again() {
             let Body::PieceRequest(it) = envelope.body else { continue };
             let id = PieceId { tensor: it.tensor, index: it.piece };
             let (tensor, range) = id.locate(model.header()).unwrap();
-            let mut data =
-                bytes_of(&model, tensor)[range.start as usize..range.end as usize].to_vec();
+            let data = bytes_of(&model, tensor)[range.start as usize..range.end as usize].to_vec();
             let hash = blake3::hash(&data).as_bytes().to_vec().into();
-            data[0] ^= u8::from(count < 3);
-            let outcome = Some(Outcome::Piece(Piece { data: data.into(), hash }));
+            let outcome = Some(spoil(count, Piece { data: data.into(), hash }));
             mesh.send(envelope.from, PieceReply { id: it.id, outcome }).unwrap();
         }
     };
@@ -54,6 +55,58 @@ async fn a_piece_that_arrives_corrupt_is_fetched_again() {
     tokio::select! {
         () = serve => unreachable!(),
         _ = obtain_last(&store, &edition, header) => {}
+    }
+}
+
+#[actix::test]
+async fn a_piece_that_arrives_corrupt_is_fetched_again() {
+    let corrupt = |count, piece: Piece| {
+        let mut data = piece.data.to_vec();
+        data[0] ^= u8::from(count < 3);
+        Outcome::Piece(Piece { data: data.into(), ..piece })
+    };
+    obtain_despite(None, corrupt).await;
+}
+
+#[actix::test]
+async fn a_holder_that_hears_of_the_model_late_serves_it_though_the_hub_is_out_of_reach() {
+    let late = |count, piece| match count {
+        0..3 => Outcome::Failure(Failure::new(FailureKind::NotFound, "no such model")),
+        _ => Outcome::Piece(piece),
+    };
+    obtain_despite(Some(ModelSource { quant: GGUF.into(), ..named(REPO) }), late).await;
+}
+
+#[actix::test]
+async fn spare_copies_that_wait_for_one_fetch_hold_up_no_other() {
+    let [holder, asker] = Node::pair().await;
+    let (mut requests, store) = (holder.inbox(Route::Weights), store(&asker, None));
+    let edition = Edition { id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
+    let header = Arc::new(Synthetic::dense().header().unwrap());
+    let shelf = store.depot.shelf(&edition, header).await.unwrap();
+    let fetch = |tensor, urgency| {
+        let pieces = [PieceId { tensor, index: 0 }].into();
+        store.depot.fetch(&edition, &shelf, pieces, urgency, &drop)
+    };
+    let mut next_asked = async || match requests.next().await.body {
+        Body::PieceRequest(request) => request.tensor,
+        _ => panic!("not a request for a piece"),
+    };
+    // The holder never answers, so the first fetch stays under way.
+    let spare = async {
+        assert_eq!(next_asked().await, 0);
+        let later = async {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            fetch(2, Urgency::Needed).await
+        };
+        tokio::select! {
+            _ = futures::future::join(fetch(1, Urgency::Spare), later) => unreachable!(),
+            tensor = next_asked() => tensor,
+        }
+    };
+    tokio::select! {
+        _ = fetch(0, Urgency::Needed) => panic!("the second fetch waited for the first"),
+        tensor = spare => assert_eq!(tensor, 2),
     }
 }
 
