@@ -13,7 +13,7 @@
 //! - `holdings`: what a node has of a model, for a survey.
 //! - `depot`: fetching pieces from peers or the hub, and serving them.
 //! - `stock`: fetching spare copies.
-//! - `lock`: taking turns with other processes.
+//! - `files`, `lock`: listing and writing cached files, and taking turns with other processes.
 //! - `error`: why a source gave no model.
 
 mod cache;
@@ -21,6 +21,7 @@ mod choice;
 mod conversions;
 mod depot;
 mod error;
+mod files;
 mod headers;
 mod holdings;
 mod hub;

@@ -1,8 +1,12 @@
 //! The actor that dials, answers, and keeps one link to each peer.
 //!
+//! - `listener`: answers other nodes' dials.
+//! - `paths`: moves a link to the fastest of its peer's addresses.
 //! - `refusals`: the nodes that were met and cannot be linked.
 //! - `rotation`: a change of the cluster's secret.
 
+mod listener;
+mod paths;
 mod refusals;
 mod rotation;
 
@@ -30,12 +34,10 @@ use super::{
     connection::{self, Told},
     contacts::{self, MAX_ADDRESSES},
     endpoint,
-    gate::{Admission, Gate},
     handshake::{self, Credentials, Session, Unlinked},
     lanes::Outbox,
     remembered::{Recorder, Remembered},
     routes::{Latest, follow},
-    trial,
     wire::{Broken, Goodbye},
 };
 use crate::{
@@ -101,11 +103,6 @@ pub(crate) struct Close;
 #[rtype(result = "()")]
 struct Greeted(Option<Target>, Result<Session, Unlinked>);
 
-/// A connection on a faster path than that of the link with this serial.
-#[derive(Message)]
-#[rtype(result = "()")]
-struct Faster(u64, Session);
-
 #[derive(Message)]
 #[rtype(result = "()")]
 struct Ended {
@@ -146,7 +143,7 @@ impl Switchboard {
         let address = switchboard.start();
         follow(config.sighted, address.clone().recipient());
         mesh.register(Route::Mesh, address.clone().recipient());
-        spawn(answer_all(endpoint, credentials.subscribe(), address.clone()));
+        spawn(listener::answer_all(endpoint, credentials.subscribe(), address.clone()));
         Ok(address)
     }
 
@@ -247,31 +244,6 @@ impl Switchboard {
         self.try_paths(peer, ctx);
     }
 
-    /// Times a peer's addresses when it names a new one. Only the node that chooses does so.
-    fn try_paths(&mut self, peer: NodeId, ctx: &mut Context<Self>) {
-        let Some(link) = self.links.get_mut(&peer).filter(|_| self.mesh.id() < peer) else {
-            return;
-        };
-        let (listen, mut addresses) = (self.listen, link.addresses.clone());
-        addresses.retain(|&address| endpoint::can_dial(listen, address));
-        if addresses.len() < 2 || addresses.iter().all(|address| link.tried.contains(address)) {
-            return;
-        }
-        link.tried = addresses.iter().copied().collect();
-        let (endpoint, credentials) = (self.endpoint.clone(), self.credentials.borrow().clone());
-        let (serial, switchboard) = (link.path.serial, ctx.address());
-        link.trial = Some(AbortOnDropHandle::new(spawn(async move {
-            let better =
-                trial::better_address((&endpoint, listen), credentials.clone(), peer, &addresses);
-            if let Some(address) = better.await.map(|address| address.to_string())
-                && let Ok(session) =
-                    handshake::dial(&endpoint, listen, &address, &credentials).await
-            {
-                switchboard.do_send(Faster(serial, session));
-            }
-        })));
-    }
-
     fn announce(&self) {
         self.credentials.send_modify(|credentials| credentials.linked = self.links.len() as u32);
         let me = (self.mesh.id(), endpoint::addresses(self.listen));
@@ -306,31 +278,6 @@ impl Switchboard {
 
     fn drop_links(&mut self) {
         std::mem::take(&mut self.links).into_keys().for_each(|peer| self.mesh.remove_link(peer));
-    }
-}
-
-/// Runs a handshake with each dialler that the gate admits.
-async fn answer_all(
-    endpoint: Endpoint,
-    credentials: watch::Receiver<Credentials>,
-    to: Addr<Switchboard>,
-) {
-    let mut gate = Gate::default();
-    while let Some(incoming) = endpoint.accept().await {
-        match gate.admit(incoming.remote_address().ip(), incoming.remote_address_validated()) {
-            Admission::Enter(pass) => {
-                let (credentials, to) = (credentials.borrow().clone(), to.clone());
-                spawn(async move {
-                    match handshake::answer(incoming, &credentials).await {
-                        Ok(session) if session.is_trial => trial::answer(session).await,
-                        result => drop(to.send(Greeted(None, result)).await),
-                    }
-                    drop(pass);
-                });
-            }
-            Admission::CheckAddress => drop(incoming.retry()),
-            Admission::Refuse => incoming.refuse(),
-        }
     }
 }
 
@@ -374,17 +321,6 @@ impl Handler<Greeted> for Switchboard {
             self.book.handle_outcome(&target, outcome, self.started.elapsed());
         }
         self.dial(ctx);
-    }
-}
-
-impl Handler<Faster> for Switchboard {
-    type Result = ();
-
-    fn handle(&mut self, Faster(serial, session): Faster, ctx: &mut Context<Self>) {
-        if let Some(link) = self.links.get(&session.peer).filter(|link| link.path.serial == serial)
-        {
-            self.adopt(session, link.tried.clone(), ctx);
-        }
     }
 }
 

@@ -7,7 +7,6 @@
 use std::{
     collections::BTreeSet,
     fs,
-    io::{self, Write},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError, Weak},
 };
@@ -16,11 +15,11 @@ use bytesize::ByteSize;
 use covey_proto::peer::{CacheLabel, ModelSource, WantedModel};
 use data_encoding::HEXLOWER;
 use prost::Message;
-use tempfile::NamedTempFile;
 use tokio::sync::watch;
 
 use super::{
     WeightsError,
+    files::{entries, size, write_whole},
     hub_cache::discard,
     pieces::PieceId,
     shelf::Shelf,
@@ -222,22 +221,4 @@ pub(super) fn write_label(
 fn read_label(folder: &Path) -> Option<CacheLabel> {
     let label = CacheLabel::decode(&fs::read(folder.join(LABEL_FILE)).ok()?[..]).ok();
     label.filter(|label| label.format_version == LABEL_VERSION)
-}
-
-/// Writes a file that appears whole or not at all.
-pub(super) fn write_whole(path: &Path, parts: &[&[u8]]) -> Result<(), WeightsError> {
-    let write = || {
-        let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        parts.iter().try_for_each(|part| file.write_all(part))?;
-        io::Result::Ok(file.persist(path).map(drop)?)
-    };
-    write().map_err(WeightsError::at(path))
-}
-
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-fn size(file: &Path) -> u64 {
-    fs::metadata(file).map_or(0, |found| found.len())
 }

@@ -18,6 +18,7 @@ use covey_proto::peer::{HubModel, ModelSource};
 use super::{
     Report, WeightsError, blocking,
     cache::{CONVERTED, write_label},
+    files,
     library::open_gguf,
     lock::{Lock, bytes_so_far},
     progress,
@@ -121,9 +122,7 @@ pub(super) async fn plan(folder: &Path, ty: BlockType) -> Result<Conversion, Wei
 
 /// A file that cannot be removed, as an open one on Windows, goes at a later conversion.
 fn remove_others(folder: &Path, extension: &str, kept: &Path) {
-    for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
-        if path != kept && path.extension().is_some_and(|found| found == extension) {
-            fs::remove_file(path).ok();
-        }
+    for path in files::with_extension(folder, extension).filter(|path| path != kept) {
+        fs::remove_file(path).ok();
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::WeightsError;
+use super::{WeightsError, files};
 
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -35,9 +35,5 @@ impl Lock {
 
 /// The bytes in a folder's files with this extension: how far the lock's holder has come.
 pub(super) fn bytes_so_far(folder: &Path, extension: &str) -> u64 {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.path().extension().is_some_and(|found| found == extension))
-        .filter_map(|entry| Some(entry.metadata().ok()?.len()))
-        .sum()
+    files::with_extension(folder, extension).map(|file| files::size(&file)).sum()
 }

@@ -17,9 +17,8 @@ use covey_formats::{FormatError, Header, Need, TensorInfo, TensorSource, advise,
 use covey_proto::peer::Piece;
 
 use super::{
-    Digest, WeightsError,
-    cache::write_whole,
-    digest,
+    Digest, WeightsError, digest,
+    files::{entries, write_whole},
     pieces::{Cut, PieceId},
 };
 
@@ -42,15 +41,11 @@ impl Shelf {
 
     /// The pieces in a shelf's folder, unchecked, and their files.
     pub fn listing(folder: &Path) -> BTreeMap<PieceId, PathBuf> {
-        let piece = |entry: fs::DirEntry| {
-            let name = entry.file_name();
-            let (tensor, index) = name.to_str()?.split_once('-')?;
-            Some((
-                PieceId { tensor: tensor.parse().ok()?, index: index.parse().ok()? },
-                entry.path(),
-            ))
+        let piece = |path: PathBuf| {
+            let (tensor, index) = path.file_name()?.to_str()?.split_once('-')?;
+            Some((PieceId { tensor: tensor.parse().ok()?, index: index.parse().ok()? }, path))
         };
-        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(piece).collect()
+        entries(folder).filter_map(piece).collect()
     }
 
     /// This touches no file.

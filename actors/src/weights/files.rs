@@ -1,0 +1,36 @@
+//! Listing and writing the files of a cache, which other processes may be changing too.
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use tempfile::NamedTempFile;
+
+use super::WeightsError;
+
+/// What is in a folder. One that cannot be read counts as empty.
+pub(super) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Those of a folder's entries that have this extension.
+pub(super) fn with_extension(folder: &Path, extension: &str) -> impl Iterator<Item = PathBuf> {
+    entries(folder).filter(move |path| path.extension().is_some_and(|found| found == extension))
+}
+
+/// 0 for a file that has gone.
+pub(super) fn size(file: &Path) -> u64 {
+    fs::metadata(file).map_or(0, |found| found.len())
+}
+
+/// Writes a file that appears whole or not at all.
+pub(super) fn write_whole(path: &Path, parts: &[&[u8]]) -> Result<(), WeightsError> {
+    let write = || {
+        let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        parts.iter().try_for_each(|part| file.write_all(part))?;
+        io::Result::Ok(file.persist(path).map(drop)?)
+    };
+    write().map_err(WeightsError::at(path))
+}
