@@ -15,7 +15,8 @@ const FILE: Format = Format {
     remedy: "delete it and join again with an invite from another node",
 };
 
-/// A line for each rotation: the new secret's cluster id, and the id that the cluster had at first.
+/// Two lines for each rotation, for the old secret and the new: its cluster id, and the id that the
+/// cluster had at first.
 const LINEAGE: Format = Format {
     name: "lineage",
     version: 1,

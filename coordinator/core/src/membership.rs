@@ -210,7 +210,7 @@ impl Members {
         self.links.iter().any(arriving)
     }
 
-    /// Every node ever heard, lost ones too.
+    /// Every node that has been heard and not forgotten, lost ones too.
     pub fn all(&self) -> impl Iterator<Item = (NodeId, &Heartbeat)> {
         self.heard.iter().map(|(&node, heard)| (node, &heard.heartbeat))
     }

@@ -1,4 +1,4 @@
-//! The term and catalog on disk: one protobuf `StoredState`, replaced atomically.
+//! The term, the catalog and the known nodes on disk: one protobuf `StoredState`, replaced atomically.
 
 use std::{
     fs,
@@ -69,7 +69,7 @@ mod tests {
     const VERSION_1: &[u8] = b"\x08\x01\x10\x07\x1a\x07\x0a\x05\x0a\x01m\x10\x03";
 
     #[test]
-    fn version_1_is_written_and_read_and_can_be_forgotten() {
+    fn version_1_is_written_and_read() {
         let folder = tempfile::tempdir().unwrap();
         let entry = CatalogEntry { name: "m".into(), lamport_time: 3, ..Default::default() };
         let catalog = Some(Catalog { entries: vec![entry] });

@@ -54,7 +54,7 @@ impl<'a> World<'a> {
         self.roster.contains_key(&node) && self.members.presence(node) != Presence::Active
     }
 
-    /// Whether a node is on the roster, and is not.
+    /// Whether a node is on the roster, and is neither paused nor stopping.
     pub fn takes_work(&self, node: NodeId) -> bool {
         self.roster.contains_key(&node) && !self.is_resting(node)
     }
