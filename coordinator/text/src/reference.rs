@@ -1,7 +1,7 @@
 //! Checks against other programs' answers: llama.cpp's test vectors and transformers' renderings.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use covey_formats::{GgufFile, TensorSource};
 use serde_json::Value;
@@ -16,7 +16,26 @@ fn read(folder_name: &str, file: &str) -> String {
     fs::read_to_string(folder(folder_name).join(file)).unwrap()
 }
 
-pub fn template(name: &str) -> ChatTemplate {
+/// The reference's templates, by name.
+pub fn templates() -> Vec<(String, ChatTemplate)> {
+    templates_in(&folder("templates"))
+}
+
+/// Those of the formats that the reference lacks.
+pub fn more_templates() -> Vec<(String, ChatTemplate)> {
+    templates_in(std::env::var_os("COVEY_TEMPLATES").expect("COVEY_TEMPLATES is set").as_ref())
+}
+
+fn templates_in(folder: &Path) -> Vec<(String, ChatTemplate)> {
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let load = |path: PathBuf| {
+        let name = path.file_name()?.to_str()?.strip_suffix(".jinja")?.to_owned();
+        Some((name, ChatTemplate::new(&fs::read_to_string(path).unwrap(), "<s>", "</s>").unwrap()))
+    };
+    paths.filter_map(load).collect()
+}
+
+fn template(name: &str) -> ChatTemplate {
     ChatTemplate::new(&read("templates", &format!("{name}.jinja")), "<s>", "</s>").unwrap()
 }
 

@@ -4,11 +4,13 @@
 //! - `jinja`: the engine, set up to behave as Jinja2 does under transformers.
 //! - `json`: Python's `json.dumps`, for the `tojson` filter.
 //! - `marks`: how the template's control tokens are told from text that looks like them.
+//! - `turns`: messages, rearranged for templates that take them only in a fixed order.
 
 mod habits;
 mod jinja;
 mod json;
 mod marks;
+mod turns;
 
 use covey_formats::vocabulary::keys;
 use covey_formats::{Metadata, MetadataError, Strings};
@@ -161,7 +163,7 @@ impl Variant {
         let source = jinja::prepare(published)?;
         let markup = Markup::of_template(&source);
         let mut variant = Self { source, habits: Habits::default(), markup };
-        variant.habits = Habits::probe(published, |body| {
+        variant.habits = Habits::probe(published, markup.tools, |body| {
             let run = |request| {
                 variant.run(&request, ["", ""], &ZonedDateTime::default(), Purpose::Probe).ok()
             };
@@ -194,7 +196,7 @@ impl Variant {
                     self.habits.add_tools(messages, &mut tools, format, &own);
                 }
                 if !matches!(purpose, Purpose::Probe) {
-                    self.habits.place_system_messages(messages);
+                    self.habits.arrange(messages, request.has_tools());
                 }
             }
             if !tools.is_empty() {

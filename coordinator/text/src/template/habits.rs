@@ -3,8 +3,9 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::markup::ToolFormat;
-use crate::template::json::dumps;
+use super::json::dumps;
+use super::turns::{self, append, text};
+use crate::markup::formats::{Body, NameSuffix, ToolFormat};
 
 type Own<'a> = &'a dyn Fn(&str) -> String;
 
@@ -15,49 +16,147 @@ pub(super) struct Habits {
     pub first_system: bool,
     /// It renders a later system message where it stands.
     pub later_system: bool,
+    /// It leaves that first one out when a result comes last.
+    pub loses_system: bool,
+    /// It refuses two messages of the user in a row.
+    pub alternates: bool,
+    /// It refuses an answer with no text.
+    pub refuses_empty: bool,
     /// It tells the model which tools there are.
     pub lists_tools: bool,
+    /// It fails on a parameter whose `type` has `null`.
+    pub refuses_null_type: bool,
     /// It writes the calls of earlier turns.
     pub writes_calls: bool,
+    /// It refuses or drops a turn's calls after the first.
+    pub one_call: bool,
     /// It writes their results.
     pub writes_results: bool,
-    /// It refuses call ids that are not nine characters long.
-    pub short_ids: bool,
+    /// The form that calls' ids must have.
+    pub ids: Ids,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) enum Ids {
+    #[default]
+    Any,
+    /// Nine letters and digits.
+    Short,
+    /// The call's own heading, such as `functions.f:0`, by which the model knows its result.
+    Heading(&'static str),
+}
+
+impl Ids {
+    fn of(source: &str, format: Option<&ToolFormat>) -> Self {
+        match format.map(|format| &format.body) {
+            Some(Body::Named { name, suffix: NameSuffix::Index }) => Self::Heading(name[0]),
+            _ if source.contains("length != 9") => Self::Short,
+            _ => Self::Any,
+        }
+    }
+
+    /// The id of a conversation's call, if the client's will not do.
+    fn make(self, index: usize, name: &str) -> Option<String> {
+        match self {
+            Self::Any => None,
+            Self::Short => Some(format!("call{index:05}")),
+            Self::Heading(prefix) => Some(format!("{prefix}{name}:{index}")),
+        }
+    }
+
+    fn rename(self, messages: &mut [Value]) {
+        let (mut renamed, mut index) = (Map::new(), 0);
+        for message in messages {
+            if message["role"] == "tool" {
+                let known = renamed.get(text(&message["tool_call_id"])).cloned();
+                if let Some(id) = known.or_else(|| self.make(index, "").map(Value::from)) {
+                    message["tool_call_id"] = id;
+                }
+            } else if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
+                for call in calls {
+                    let Some(id) = self.make(index, text(&call["function"]["name"])) else {
+                        return;
+                    };
+                    renamed.insert(text(&call["id"]).into(), id.as_str().into());
+                    (call["id"], index) = (id.into(), index + 1);
+                }
+            }
+        }
+    }
 }
 
 impl Habits {
     /// `render` gives the text for a request, or nothing if the template fails on it.
-    pub fn probe(source: &str, render: impl Fn(Value) -> String) -> Self {
+    pub fn probe(
+        source: &str,
+        format: Option<&ToolFormat>,
+        render: impl Fn(Value) -> String,
+    ) -> Self {
         let say = |role, text| json!({"role": role, "content": text});
         let (system, user) = (say("system", "@rules@"), say("user", "@question@"));
         let parameters = json!({"type": "object", "properties": {}, "required": []});
         let function = json!({"name": "probe_tool", "description": "d", "parameters": parameters});
         let tools = json!([{"type": "function", "function": function}]);
-        let function = json!({"name": "probe_call", "arguments": {}});
-        let call = json!({"id": "probe0001", "type": "function", "function": function});
-        let calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
-        let result = json!({"role": "tool", "tool_call_id": "probe0001", "content": "@result@"});
+        let call = |name| json!({"id": name, "type": "function", "function": {"name": name, "arguments": {}}});
+        let calling = |calls| json!({"role": "assistant", "content": "", "tool_calls": calls});
+        let once = calling(json!([call("probe_call")]));
+        let twice = calling(json!([call("probe_call"), call("probe_again")]));
+        let result = json!({"role": "tool", "tool_call_id": "probe_call", "content": "@result@"});
 
-        let first = render(json!({"messages": [system, user], "tools": tools}));
-        let later = render(json!({"messages": [user, system], "tools": tools}));
-        let round_trip = render(json!({"messages": [user, calling, result], "tools": tools}));
+        let mut nullable = json!({"messages": [user], "tools": tools});
+        nullable["tools"][0]["function"]["parameters"]["properties"]["a"] =
+            json!({"type": ["string", "null"], "description": "d"});
+        let nullable = render(nullable);
+
+        let ids = Ids::of(source, format);
+        let render = |messages: &[&Value]| {
+            let mut messages: Vec<_> = messages.iter().copied().cloned().collect();
+            ids.rename(&mut messages);
+            render(json!({"messages": messages, "tools": tools}))
+        };
+        let (asked, later) = (render(&[&user]), render(&[&user, &system]));
+        // A template that only counts turns takes any role in the assistant's place.
+        let midway = render(&[&user, &system, &say("assistant", "@answer@"), &user]);
+        let refuses = |messages: &[&Value]| !asked.is_empty() && render(messages).is_empty();
+        let round_trip = render(&[&user, &once, &result]);
+        let instructed = render(&[&system, &user, &once, &result]);
+        let writes_calls = round_trip.contains("probe_call");
         Self {
-            first_system: first.contains("@rules@"),
-            later_system: later.split_once("@question@").is_some_and(|it| it.1.contains("@rules@")),
-            lists_tools: render(json!({"messages": [user], "tools": tools})).contains("probe_tool"),
-            writes_calls: round_trip.contains("probe_call"),
+            first_system: render(&[&system, &user]).contains("@rules@"),
+            later_system: !midway.is_empty()
+                && later.split_once("@question@").is_some_and(|it| it.1.contains("@rules@")),
+            loses_system: instructed.contains("@result@") && !instructed.contains("@rules@"),
+            alternates: refuses(&[&user, &user]),
+            refuses_empty: refuses(&[&user, &say("assistant", ""), &user]),
+            lists_tools: asked.contains("probe_tool"),
+            refuses_null_type: asked.contains("probe_tool") && nullable.is_empty(),
+            writes_calls,
+            one_call: writes_calls && !render(&[&user, &twice, &result]).contains("probe_again"),
             writes_results: round_trip.contains("@result@"),
-            short_ids: source.contains("length != 9"),
+            ids,
+        }
+    }
+
+    /// Puts the messages in an order that the template takes.
+    pub fn arrange(&self, messages: &mut Vec<Value>, has_tools: bool) {
+        if self.refuses_empty {
+            turns::drop_empty_answers(messages);
+        }
+        self.place_system_messages(messages, has_tools);
+        if self.alternates {
+            turns::alternate(messages);
         }
     }
 
     /// A system message that the template would refuse, drop or move becomes the user's text, in
     /// its place, so that the prompt before it stays cached.
-    pub fn place_system_messages(&self, messages: &mut Vec<Value>) {
+    fn place_system_messages(&self, messages: &mut Vec<Value>, has_tools: bool) {
+        // An agent's every turn must begin alike, whatever comes last in it.
+        let first_system = self.first_system && !(self.loses_system && has_tools);
         let mut placed: Vec<Value> = Vec::with_capacity(messages.len());
         let mut last_was_moved = false;
         for mut message in std::mem::take(messages) {
-            let is_rendered = if placed.is_empty() { self.first_system } else { self.later_system };
+            let is_rendered = if placed.is_empty() { first_system } else { self.later_system };
             let is_moved = is_system(&message) && !is_rendered;
             let joins_last = placed.last().is_some_and(|last| match is_moved {
                 true => last["role"] != "assistant",
@@ -87,7 +186,11 @@ impl Habits {
     ) {
         for function in tools.iter_mut().filter_map(|tool| tool["function"].as_object_mut()) {
             function.entry("description").or_insert("".into());
-            function.entry("parameters").or_insert(json!({"type": "object", "properties": {}}));
+            let empty = json!({"type": "object", "properties": {}});
+            let parameters = function.entry("parameters").or_insert(empty);
+            if self.refuses_null_type {
+                spell_null_types_as_unions(parameters);
+            }
         }
         if !self.lists_tools && !tools.is_empty() {
             if !messages.first().is_some_and(is_system) {
@@ -95,8 +198,10 @@ impl Habits {
             }
             append(&mut messages[0], &instructions(tools, format, own));
         }
-        if self.short_ids {
-            shorten_ids(messages);
+        self.ids.rename(messages);
+        turns::order_results(messages);
+        if self.one_call {
+            turns::separate_calls(messages);
         }
         if !self.writes_calls {
             messages.iter_mut().for_each(|message| write_calls(message, format, own));
@@ -111,14 +216,17 @@ fn is_system(message: &Value) -> bool {
     message["role"] == "system" || message["role"] == "developer"
 }
 
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn append(message: &mut Value, more: &str) {
-    match &mut message["content"] {
-        Value::String(content) if !content.is_empty() => content.extend(["\n\n", more]),
-        content => *content = more.into(),
+fn spell_null_types_as_unions(schema: &mut Value) {
+    let Value::Object(fields) = schema else { return };
+    fields.values_mut().for_each(spell_null_types_as_unions);
+    let types = match fields.get("type") {
+        Some(Value::Array(types)) => types.as_slice(),
+        other => other.map(std::slice::from_ref).unwrap_or_default(),
+    };
+    if types.iter().any(|name| name == "null") {
+        let union: Value = types.iter().map(|name| json!({"type": name})).collect();
+        fields.shift_remove("type");
+        fields.entry("anyOf").or_insert(union);
     }
 }
 
@@ -129,21 +237,6 @@ fn instructions(tools: &[Value], format: &ToolFormat, own: Own) -> String {
         "You can call these tools:\n{listing}\nTo call one, write this, with the tool's name and \
          its arguments in JSON:\n{example}\nIf no tool is needed, answer directly."
     )
-}
-
-fn shorten_ids(messages: &mut [Value]) {
-    let mut short = Map::new();
-    let mut shorten = |id: &mut Value| {
-        let next = format!("call{:05}", short.len());
-        *id = short.entry(text(id)).or_insert(next.into()).clone();
-    };
-    for message in messages {
-        if message["role"] == "tool" {
-            shorten(&mut message["tool_call_id"]);
-        } else if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
-            calls.iter_mut().for_each(|call| shorten(&mut call["id"]));
-        }
-    }
 }
 
 fn write_calls(message: &mut Value, format: &ToolFormat, own: Own) {

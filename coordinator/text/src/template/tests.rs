@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::fixtures::chatml;
+use crate::{fixtures::chatml, reference};
 
 fn request(body: Value) -> ChatRequest {
     ChatRequest::from_json(&body).unwrap()
@@ -127,4 +127,145 @@ fn a_developer_is_the_system_unless_the_template_knows_the_role() {
         |role| render(&format!("{{{{ {role} }}}}{{{{ messages[0].content }}}}"), body.clone());
     assert_eq!(with("messages[0].role").unwrap(), "system");
     assert_eq!(with("messages[0].role == 'developer'").unwrap(), "True");
+}
+
+/// A message for each word: `user:a`, or `assistant:` with `+f` for each call of a tool.
+fn conversation(words: &str) -> Value {
+    let message = |word: &str| {
+        let (role, rest) = word.split_once(':').unwrap();
+        let mut parts = rest.split('+');
+        let content = parts.next().unwrap();
+        let call = |name| {
+            json!({"id": format!("id-{name}"), "type": "function",
+                "function": {"name": name, "arguments": r#"{"path": "a.txt"}"#}})
+        };
+        let id = (role == "tool").then(|| format!("id-{}", content.to_lowercase()));
+        let calls: Value = parts.map(call).collect();
+        json!({"role": role, "content": content, "tool_calls": calls, "tool_call_id": id})
+    };
+    words.split_whitespace().map(message).collect()
+}
+
+/// The prompt of a template that lists roles and calls, after `check` has seen each message `m`.
+fn arranged(check: &str, words: &str) -> String {
+    let source = format!(
+        "{{% set ns = namespace(turn=0) %}}{{% for m in messages %}}{check} {{{{ m.role }}}}:\
+         {{{{ m.content }}}}{{% for c in m.tool_calls %}}+{{{{ c.function.name }}}}{{% endfor %}}\
+         {{% endfor %}}"
+    );
+    let request = request(json!({"messages": conversation(words)}));
+    let template = ChatTemplate::new(&source, "", "").unwrap();
+    let tokens = template.encode(&request, &chatml(), &ZonedDateTime::now()).unwrap();
+    chatml().decode(&tokens).trim().replace("\n\n", "|")
+}
+
+#[test]
+fn turns_are_joined_only_for_a_template_that_wants_them_to_alternate() {
+    let check = "{% if m.role == 'user' or m.role == 'assistant' and not m.tool_calls %}\
+        {% if (m.role == 'user') != (ns.turn is even) or m.role != 'user' and not m.content %}\
+        {{ raise_exception('no') }}{% endif %}{% set ns.turn = ns.turn + 1 %}{% endif %}";
+    let usual = "system:a user:b assistant:+f tool:F assistant:c user:d";
+    let cases = [
+        (usual, usual),
+        ("user:a user:b", "user:a|b"),
+        ("system:a assistant:b user:c", "system:a user: assistant:b user:c"),
+        ("user:a assistant: user:b", "user:a|b"),
+        ("user:a assistant:+f tool:F user:b", "user:a assistant:+f tool:F|b"),
+        ("user:a assistant:+f user:b", "user:a assistant:+f tool:b"),
+        ("user:a assistant:b assistant:c+f tool:F", "user:a assistant:b|c+f tool:F"),
+    ];
+    for (sent, joined) in cases {
+        assert_eq!([arranged("", sent), arranged(check, sent)], [sent, joined]);
+    }
+}
+
+#[test]
+fn results_follow_the_order_of_their_calls_which_part_if_the_template_takes_only_one() {
+    let sent = "user:a assistant:b+f+g tool:G tool:F";
+    assert_eq!(arranged("", sent), "user:a assistant:b+f+g tool:F tool:G");
+    let check = "{% if m.tool_calls and m.tool_calls[1] %}{{ raise_exception('no') }}{% endif %}";
+    assert_eq!(arranged(check, sent), "user:a assistant:b+f tool:F assistant:+g tool:G");
+}
+
+#[test]
+fn a_template_that_heads_a_call_with_its_id_gets_the_id_that_the_model_wrote() {
+    let source = "{# <|tool_calls_section_begin|> #}{% for m in messages %}{{ m.tool_call_id }}\
+                  {{ m.content }}{% for c in m.tool_calls %}[{{ c.id }}]{% endfor %}{% endfor %}";
+    let messages = conversation("user:a assistant:+f tool:F assistant:+g tool:G");
+    let (template, request) =
+        (ChatTemplate::new(source, "", "").unwrap(), request(json!({"messages": messages})));
+    let tokens = template.encode(&request, &chatml(), &ZonedDateTime::now()).unwrap();
+    assert_eq!(
+        chatml().decode(&tokens),
+        "a[functions.f:0]functions.f:0F[functions.g:1]functions.g:1G"
+    );
+}
+
+/// The kinds of parameter that agents' tools have.
+fn agents_tools() -> Value {
+    let item = json!({"type": "object", "properties": {"step": {"type": "string"}}});
+    let properties = json!({
+        "path": {"type": "string", "description": "Where."},
+        "mode": {"type": "string", "enum": ["fast", "slow"], "default": "fast"},
+        "limit": {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": null},
+        "label": {"type": ["string", "null"]},
+        "plan": {"type": "array", "items": item},
+        "list": {"type": "array"},
+        "extra": {"type": "object", "additionalProperties": {}},
+        "closed": {"type": "object", "properties": {"a": {}}, "additionalProperties": false},
+        "nothing": {"type": "null"},
+        "anything": {},
+    });
+    let functions = [
+        json!({"name": "rich", "parameters": {"type": "object", "properties": properties}}),
+        json!({"name": "open", "description": "Any.", "parameters": {"type": "object"}}),
+        json!({"name": "bare"}),
+    ];
+    functions.iter().map(|function| json!({"type": "function", "function": function})).collect()
+}
+
+#[test]
+#[ignore = "needs COVEY_REFERENCE, and the templates that .ci/install puts in COVEY_TEMPLATES"]
+fn every_reference_template_takes_an_agents_conversation_and_loses_no_turn() {
+    let words = "system:Rules developer:More assistant:Greeting user:Setting user:Task \
+        assistant:+alpha+beta tool:ALPHA tool:BETA user:Reminder system:Notice \
+        assistant:+gamma tool:GAMMA assistant:Answer user:Again assistant: user:Onward \
+        assistant:+delta user:Interruption assistant:+omega tool:OMEGA";
+    let words: Vec<_> = words.split_whitespace().collect();
+    let mut faults = Vec::new();
+    for (name, template) in [reference::templates(), reference::more_templates()].concat() {
+        let template = template.with_generic_tools();
+        let ends = (5..=words.len()).filter(|&end| !words[end - 1].starts_with("assistant"));
+        for sent in ends.map(|end| &words[..end]) {
+            let body = json!({"messages": conversation(&sent.join(" ")), "tools": agents_tools()});
+            let prompt = template.encode(&request(body), &chatml(), &ZonedDateTime::now());
+            let prompt = prompt.map(|tokens| chatml().decode(&tokens));
+            let mut texts = sent.iter().flat_map(|word| word.split([':', '+']).skip(1));
+            let fault = match prompt {
+                Ok(prompt) => texts.find(|text| !prompt.contains(text)).map(str::to_owned),
+                Err(error) => Some(error.to_string()),
+            };
+            if let Some(fault) = fault {
+                faults.push(format!("{name}, {} messages: {fault}", sent.len()));
+                break;
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+#[ignore = "needs COVEY_REFERENCE, and the templates that .ci/install puts in COVEY_TEMPLATES"]
+fn under_every_reference_template_a_second_turn_begins_as_the_first_did() {
+    let first = format!("system:{} user:Task", "Rules.".repeat(200));
+    let second = format!("{first} assistant:+alpha tool:ALPHA");
+    for (name, template) in [reference::templates(), reference::more_templates()].concat() {
+        let (template, now) = (template.with_generic_tools(), ZonedDateTime::now());
+        let [first, second] = [&first, &second].map(|words| {
+            let body = json!({"messages": conversation(words), "tools": agents_tools()});
+            template.encode(&request(body), &chatml(), &now).unwrap()
+        });
+        let shared = first.iter().zip(&second).take_while(|(one, other)| one == other).count();
+        assert!(100 * shared >= 95 * first.len(), "{name}: {shared} of {}", first.len());
+    }
 }
