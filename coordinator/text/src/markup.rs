@@ -3,9 +3,11 @@
 //! - `formats`: each family's markers, as data.
 //! - `parser`: generated text to an answer, reasoning and calls.
 //! - `call`: one call's name and arguments.
+//! - `fence`: code fences, in which markers are text.
 //! - `values`: arguments that are not written in JSON.
 
 mod call;
+mod fence;
 pub(crate) mod formats;
 mod parser;
 #[cfg(test)]

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::call::{CallReader, MAX_HEAD_BYTES, Progress};
+use super::fence::Fence;
 use super::formats::{Body, ToolFormat, harmony};
 use super::{Markup, Tool};
 use crate::Tokenizer;
@@ -79,8 +80,7 @@ pub struct OutputParser {
     follows_marker: bool,
     /// All that was taken for a call, to be given back as text if it is none.
     taken: String,
-    backticks: usize,
-    in_fence: bool,
+    fence: Fence,
     out: Vec<Parsed>,
 }
 
@@ -99,8 +99,7 @@ impl OutputParser {
             space: String::new(),
             follows_marker: in_reasoning,
             taken: String::new(),
-            backticks: 0,
-            in_fence: false,
+            fence: Fence::default(),
             out: Vec::new(),
         }
     }
@@ -218,7 +217,7 @@ impl OutputParser {
         let has_headers = self.markup.tools.is_some_and(ToolFormat::is_harmony);
         // A call inside the reasoning ended it, and the model may still close it.
         let may_close = self.in_reasoning || self.has_called || has_headers || !self.has_answered;
-        let format = self.format().filter(|_| !self.in_fence && !has_headers);
+        let format = self.format().filter(|_| !self.fence.is_open() && !has_headers);
         [
             (if self.has_answered { "" } else { reasoning[0] }, Marker::OpenReasoning),
             (if may_close { reasoning[1] } else { "" }, Marker::CloseReasoning),
@@ -285,7 +284,7 @@ impl OutputParser {
         match marker {
             Marker::OpenReasoning | Marker::CloseReasoning => {
                 self.in_reasoning = matches!(marker, Marker::OpenReasoning);
-                (self.follows_marker, self.in_fence, self.backticks) = (true, false, 0);
+                (self.follows_marker, self.fence) = (true, Fence::default());
                 self.space.clear();
                 if !self.in_reasoning && self.markup.tools.is_some_and(ToolFormat::is_harmony) {
                     self.state = State::Header;
@@ -349,8 +348,7 @@ impl OutputParser {
     }
 
     fn write_char(&mut self, c: char) {
-        self.backticks = if c == '`' { self.backticks + 1 } else { 0 };
-        self.in_fence ^= self.backticks == 3;
+        self.fence.push(c);
         if c.is_whitespace() {
             return self.space.push(c);
         }

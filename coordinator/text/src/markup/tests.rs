@@ -1,5 +1,4 @@
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::json;
@@ -101,9 +100,7 @@ fn a_call_inside_unclosed_reasoning_is_a_call() {
 
 #[test]
 fn what_only_looks_like_markup_stays_text_and_loses_nothing() {
-    let fenced = format!("Like so:\n```\n{}\n```\n", CALLS[0].1);
     let cases = [
-        ("hermes", fenced.as_str()),
         ("hermes", " Use <tool_call> and <think>, or </think> <tool_c"),
         ("hermes", "<tool_call>\n{\"name\": \"g\", \"arguments\": {\"a\": 1}\n</tool_call>"),
         ("hermes", "<tool_call></tool_call>"),
@@ -113,6 +110,17 @@ fn what_only_looks_like_markup_stays_text_and_loses_nothing() {
     for (format, text) in cases {
         assert_eq!(parse(format, text), [Text(text.into())]);
     }
+}
+
+#[test]
+fn a_call_is_text_in_any_code_fence_and_a_call_again_after_it() {
+    let sample = CALLS[0].1;
+    for [open, close] in [["```", "```"], ["~~~xml\n", "~~~~"], ["````md\n```\n", "```\n````"]] {
+        let fenced = format!("Like so:\n{open}{sample}\n{close}");
+        let parsed = parse("hermes", &format!("{fenced}\n{sample}"));
+        assert_eq!(parsed, [vec![Text(fenced)], call()].concat(), "{open}");
+    }
+    assert_eq!(parse("hermes", &format!("Hello~~~\n{sample}"))[1..], call());
 }
 
 #[test]
@@ -179,8 +187,10 @@ fn any_split_of_any_text_gives_the_same_events() {
     (0..3000).for_each(check_any_split);
 }
 
-/// Has each template of a folder write a call, reads that back, and gives each one's format.
-fn read_back_the_calls_of(templates: &Path) -> BTreeMap<String, Option<&'static str>> {
+/// Has each template write a call, reads that back, and gives each one's format.
+fn read_back_the_calls_of(
+    templates: Vec<(String, ChatTemplate)>,
+) -> BTreeMap<String, Option<&'static str>> {
     let folder = reference::folder("templates");
     let requests = std::fs::read_to_string(folder.join("requests.json")).unwrap();
     let body = serde_json::from_str::<Value>(&requests).unwrap()["tool_result"].take();
@@ -190,13 +200,9 @@ fn read_back_the_calls_of(templates: &Path) -> BTreeMap<String, Option<&'static 
     let tokenizer = crate::fixtures::chatml();
 
     let mut formats = BTreeMap::new();
-    for path in templates.read_dir().unwrap().map(|entry| entry.unwrap().path()) {
-        let name = path.file_name().unwrap().to_str().unwrap();
-        let Some(name) = name.strip_suffix(".jinja") else { continue };
-        let source = std::fs::read_to_string(&path).unwrap();
-        let template = ChatTemplate::new(&source, "<s>", "</s>").unwrap();
+    for (name, template) in templates {
         let markup = template.markup(true);
-        formats.insert(name.to_owned(), markup.tool_format());
+        formats.insert(name.clone(), markup.tool_format());
         let Some(format) = markup.tools else { continue };
         let prompt = template.encode(&request, &tokenizer, &ZonedDateTime::now());
         let prompt = tokenizer.decode(&prompt.unwrap_or_else(|error| panic!("{name}: {error}")));
@@ -217,7 +223,7 @@ fn read_back_the_calls_of(templates: &Path) -> BTreeMap<String, Option<&'static 
 #[test]
 #[ignore = "needs COVEY_REFERENCE"]
 fn calls_that_a_reference_template_writes_are_read_back() {
-    let formats = read_back_the_calls_of(&reference::folder("templates"));
+    let formats = read_back_the_calls_of(reference::templates());
     let without_tools: Vec<_> = formats.iter().filter(|it| it.1.is_none()).map(|it| it.0).collect();
     let expected =
         ["HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"];
@@ -227,7 +233,7 @@ fn calls_that_a_reference_template_writes_are_read_back() {
 #[test]
 #[ignore = "needs COVEY_REFERENCE, and the templates that .ci/install puts in COVEY_TEMPLATES"]
 fn calls_in_the_formats_that_the_reference_lacks_are_read_back() {
-    let folder = std::env::var_os("COVEY_TEMPLATES").expect("COVEY_TEMPLATES is set");
-    let formats: BTreeSet<_> = read_back_the_calls_of(folder.as_ref()).into_values().collect();
+    let formats: BTreeSet<_> =
+        read_back_the_calls_of(reference::more_templates()).into_values().collect();
     assert_eq!(formats, ["granite", "harmony", "minimax", "mistral-list"].map(Some).into());
 }
