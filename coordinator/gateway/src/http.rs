@@ -2,7 +2,7 @@
 //!
 //! - `access`, `auth`: Host and Origin checks, and API keys.
 //! - `body`: request bodies, within a budget.
-//! - `fields`, `part`: JSON, with errors that name the field.
+//! - `json`, `fields`, `part`: JSON, with errors that name the field.
 //! - `deliver`: a reply, whole or streamed.
 
 pub(crate) mod access;
@@ -10,4 +10,5 @@ mod auth;
 pub(crate) mod body;
 pub(crate) mod deliver;
 pub(crate) mod fields;
+mod json;
 pub(crate) mod part;

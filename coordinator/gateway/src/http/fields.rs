@@ -5,11 +5,8 @@ use std::{fmt::Display, ops::RangeInclusive};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::part::Part;
-use crate::{
-    error::{ApiError, ErrorKind, clip},
-    limits::{MAX_JSON_DEPTH, MAX_JSON_VALUES},
-};
+use super::{json, part::Part};
+use crate::error::{ApiError, clip};
 
 /// The fields of an object that are still untaken. Null counts as absent.
 pub(crate) struct Fields {
@@ -19,22 +16,9 @@ pub(crate) struct Fields {
 }
 
 impl Fields {
-    /// Reads a JSON object. Half a surrogate pair or invalid UTF-8 becomes U+FFFD: clients cut
-    /// strings anywhere, and a refusal would block every later turn of the same chat.
+    /// Reads a body, which must be a JSON object.
     pub fn parse(body: &[u8]) -> Result<Self, ApiError> {
-        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        check_shape(body)?;
-        let mut parser = sonic_rs::Deserializer::from_slice(body).utf8_lossy();
-        match parser.deserialize().and_then(|value| parser.end().map(|()| value)) {
-            Ok(Value::Object(fields)) => Ok(Self { fields, prefix: String::new() }),
-            Ok(_) => Err(malformed("must be a JSON object")),
-            Err(error) => {
-                // The lines after the first draw the input around the fault.
-                let error = error.to_string();
-                let cause = error.lines().next().unwrap_or_default();
-                Err(malformed(format_args!("is not valid JSON: {cause}")))
-            }
-        }
+        Ok(Self { fields: json::parse_object(body)?, prefix: String::new() })
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -121,36 +105,4 @@ pub(crate) fn convert<T: DeserializeOwned>(name: &str, value: Value) -> Result<T
 
 pub(crate) fn expected(name: &str, wanted: impl Display, found: &Value) -> ApiError {
     ApiError::invalid(name, format_args!("expected {wanted}, found {}", clip(found)))
-}
-
-fn malformed(problem: impl Display) -> ApiError {
-    ApiError::new(ErrorKind::Invalid, format_args!("the request body {problem}"))
-}
-
-/// Bounds the stack and the memory that parsing will take, before it takes them.
-fn check_shape(body: &[u8]) -> Result<(), ApiError> {
-    let (mut depth, mut values) = (0_usize, 0);
-    let mut in_string = false;
-    let mut bytes = body.iter();
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => _ = bytes.next(),
-            (b'[' | b'{', false) => (depth, values) = (depth + 1, values + 1),
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
-            (b',', false) => values += 1,
-            _ => {}
-        }
-        if depth > MAX_JSON_DEPTH {
-            return Err(malformed(format_args!("is nested over {MAX_JSON_DEPTH} levels deep")));
-        }
-    }
-    if values > MAX_JSON_VALUES {
-        let message = format_args!(
-            "the request body holds {values} JSON values, and the limit is {MAX_JSON_VALUES}; \
-             send a shorter one"
-        );
-        return Err(ApiError::new(ErrorKind::TooLarge, message));
-    }
-    Ok(())
 }

@@ -25,6 +25,19 @@ async fn half_an_emoji_and_a_byte_order_mark_are_read() {
 }
 
 #[actix::test]
+async fn a_calls_arguments_are_mended_and_bounded_as_the_body_is() {
+    let body = |arguments: &str| {
+        let call = json!({"function": {"name": "f", "arguments": arguments}});
+        json!({"messages": [{"role": "assistant", "tool_calls": [call, call]}]})
+    };
+    let mut cluster = Cluster::agent();
+    let answer = cluster.chat(body(r#"{"a": "cut \ud83c"}"#), &[END]).await;
+    assert!(answer.prompt().contains("f{\"a\": \"cut \u{fffd}\"}"));
+    let many = format!("{{\"a\":[{}0]}}", "0,".repeat(MAX_JSON_VALUES / 2));
+    assert_eq!(cluster.chat(body(&many), &[]).await.status, 413);
+}
+
+#[actix::test]
 async fn malformed_json_is_one_clear_400() {
     let deep = format!("{{\"a\":{}", "[".repeat(100_000));
     let mut cluster = Cluster::start();
