@@ -17,6 +17,10 @@ pub(crate) const HEAD_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a client may leave a reply unread, once the buffers between us are full.
 pub(crate) const WRITE_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// How long the rest of a refused body is read and thrown away. Closing a socket with unread bytes
+/// resets it, and a client that is still sending would never see why it was refused.
+pub(crate) const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
+
 /// The time for a whole body to arrive.
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 

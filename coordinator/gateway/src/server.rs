@@ -18,7 +18,7 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{self, AsyncRead, AsyncWrite},
     net::TcpListener,
     task::JoinSet,
     time::{sleep, timeout},
@@ -26,7 +26,7 @@ use tokio::{
 use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 
-use crate::limits::{HEAD_TIMEOUT, MAX_CONNECTIONS, WRITE_TIMEOUT};
+use crate::limits::{HEAD_TIMEOUT, LINGER_TIMEOUT, MAX_CONNECTIONS, WRITE_TIMEOUT};
 
 /// The pause after a failed accept, which usually means that the process is out of files.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -91,12 +91,13 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>) {
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, router: Router) {
+async fn converse(mut stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEAD_TIMEOUT)
-        .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
-    if let Err(cause) = connection.await {
-        tracing::debug!("an HTTP connection ended: {cause}");
+        .serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(router));
+    match connection.await {
+        Ok(()) => drop(timeout(LINGER_TIMEOUT, io::copy(&mut stream, &mut io::sink())).await),
+        Err(cause) => tracing::debug!("an HTTP connection ended: {cause}"),
     }
 }

@@ -1,6 +1,10 @@
 //! Grammars, embeddings, and the flags that shape what a gateway serves.
 
-use std::fs;
+use std::{
+    fs,
+    io::{self, Write},
+    net::TcpStream,
+};
 
 use covey_formats::{GgufFile, Header, TensorSource, Writer};
 use covey_integration::{Api, Cluster, Launch, refusal, stdout_of};
@@ -115,6 +119,17 @@ async fn https_is_served_to_listed_hosts_and_origins_and_the_command_still_works
     }
     assert!(node.api().send(CHAT, String::new()).await.is_err());
     node.run(&["run", "m", "Hi"]).unwrap();
+}
+
+#[tokio::test]
+async fn a_client_that_sends_all_of_an_oversized_body_before_it_reads_learns_why_it_was_refused() {
+    let node = Launch::named("a").start().await.unwrap();
+    let body = vec![b' '; 32 << 20];
+    let mut socket = TcpStream::connect(node.api_address()).unwrap();
+    write!(socket, "POST {CHAT} HTTP/1.1\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+    socket.write_all(&body).unwrap();
+    let reply = io::read_to_string(socket).unwrap();
+    assert!(reply.starts_with("HTTP/1.1 413") && reply.contains("over 8 MiB"), "{reply}");
 }
 
 /// The same weights, in a file that states its pooling by llama.cpp's number.
