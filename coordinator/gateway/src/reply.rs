@@ -39,6 +39,23 @@ pub(crate) struct WholeChoice {
     pub reason: Option<FinishReason>,
 }
 
+impl WholeChoice {
+    /// A stream names a call before it can know that the call is malformed. Here that name is
+    /// taken back, or the client would run the tool with no arguments.
+    fn finish(&mut self, reason: FinishReason) {
+        let mut output = std::mem::take(&mut self.output).into_iter().peekable();
+        while let Some(parsed) = output.next() {
+            let is_kept = match (&parsed, output.peek()) {
+                (Parsed::CallName(_), Some(next)) => matches!(next, Parsed::CallArguments(_)),
+                (Parsed::CallName(_), None) => reason == FinishReason::Length,
+                _ => true,
+            };
+            self.output.extend(is_kept.then_some(parsed));
+        }
+        self.reason = Some(reason);
+    }
+}
+
 impl Reply {
     /// Returns once every choice is accepted, while a refusal can still be an HTTP status.
     pub async fn start(
@@ -96,7 +113,7 @@ impl Reply {
                     Parsed::join(&mut choices[choice].output);
                     choices[choice].tokens.extend(tokens);
                 }
-                Event::Finish { choice, reason, .. } => choices[choice].reason = Some(reason),
+                Event::Finish { choice, reason, .. } => choices[choice].finish(reason),
             }
             if logprobs > MAX_HELD_LOGPROBS {
                 let message = format_args!(

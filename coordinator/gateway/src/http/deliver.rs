@@ -38,14 +38,19 @@ pub(crate) enum Framing {
 
 /// `keep_alive` is absent for a reply that is not streamed.
 pub(crate) async fn deliver<W: Writer>(
-    mut reply: Reply,
+    reply: Reply,
     mut writer: W,
     keep_alive: Option<Duration>,
 ) -> Result<Response, ApiError> {
     let opening = writer.open();
     let Some(keep_alive) = keep_alive else {
-        while let Some(event) = reply.next().await? {
-            writer.event(event);
+        let (choices, totals) = reply.collect().await?;
+        for (choice, whole) in choices.into_iter().enumerate() {
+            let output = |parsed| Event::Output { choice, parsed, tokens: Vec::new() };
+            let finish = |reason| Event::Finish { choice, reason, totals: Some(totals) };
+            for event in whole.output.into_iter().map(output).chain(whole.reason.map(finish)) {
+                writer.event(event);
+            }
         }
         return Ok(Json(writer.whole()).into_response());
     };

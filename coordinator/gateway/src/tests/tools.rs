@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     fixture::{BUSY_HISTORY, BUSY_TURN, END, says},
-    harness::{Cluster, found, joined, merge},
+    harness::{CHAT, Cluster, conversation, found, joined, merge},
 };
 
 fn with_tool(fields: Value) -> Value {
@@ -46,6 +46,25 @@ async fn streamed_calls_have_indexes_and_ids_and_their_names_come_early() {
     assert_eq!(joined(&events, "/choices/0/delta/tool_calls/0/function/name"), "f");
     assert_eq!(joined(&events, "/choices/0/delta/content"), "Wait.");
     assert_eq!(joined(&events, "/choices/0/finish_reason"), "length");
+}
+
+#[actix::test]
+async fn a_whole_reply_has_a_malformed_call_as_text_alone_in_every_dialect() {
+    let text = r#"<tool_call>{"name": "f", "arguments": {"a": one}}</tool_call>"#;
+    let flat = json!({"tools": [{"type": "function", "name": "f"}]});
+    let cases = [
+        (CHAT, with_tool(json!({})), "/choices/0/message/content"),
+        ("/api/chat", with_tool(json!({"stream": false})), "/message/content"),
+        ("/v1/responses", merge(flat, json!({"input": "Hi"})), "/output/0/content/0/text"),
+        ("/v1/messages", json!({"tools": [{"name": "f"}]}), "/content/0/text"),
+    ];
+    let mut cluster = Cluster::agent();
+    for (route, fields, pointer) in cases {
+        let answer = cluster.post(route, conversation(fields), &says(text)).await;
+        assert_eq!(answer.json(200).pointer(pointer).unwrap(), text, "{route}");
+        let calls = [r#""tool_calls""#, "function_call", "tool_use"];
+        assert!(!calls.iter().any(|it| answer.text.contains(it)), "{}", answer.text);
+    }
 }
 
 #[actix::test]
