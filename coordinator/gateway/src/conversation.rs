@@ -1,5 +1,7 @@
 //! A chat as every dialect assembles it: messages and tools in OpenAI's form.
 
+use std::{collections::HashSet, mem::take};
+
 use covey_text::{CallChoice, ChatRequest};
 use serde_json::{Map, Value, json};
 
@@ -79,6 +81,29 @@ impl Conversation {
             function["strict"] = true.into();
         }
         self.tools.push(json!({"type": "function", "function": function}));
+    }
+
+    /// Takes OpenAI's `allowed_tools`, and shows the model only those. `name` reads one's name.
+    pub fn allow_only(
+        &mut self,
+        allowed: &Part,
+        name: fn(&Part) -> Result<String, ApiError>,
+    ) -> Result<CallChoice, ApiError> {
+        let is_hosted =
+            |tool: &Part| !["function", "custom"].iter().any(|it| tool.value["type"] == *it);
+        let own = allowed.get("tools").items()?.filter(|tool| !is_hosted(tool));
+        let names = own.map(|tool| name(&tool)).collect::<Result<HashSet<_>, _>>()?;
+        let offers = take(&mut self.tools).into_iter().zip(take(&mut self.demands.tool_paths));
+        (self.tools, self.demands.tool_paths) = offers
+            .filter(|(tool, _)| {
+                tool["function"]["name"].as_str().is_none_or(|it| names.contains(it))
+            })
+            .unzip();
+        match allowed.get("mode").text()? {
+            "auto" => Ok(CallChoice::Auto),
+            "required" => Ok(CallChoice::Required),
+            _ => Err(allowed.get("mode").expected("auto or required")),
+        }
     }
 
     /// Checks the whole, with the fields for the template that every dialect takes.

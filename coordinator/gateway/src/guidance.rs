@@ -69,12 +69,9 @@ fn grammar(
         return Err(ApiError::invalid(field, problem));
     }
     demand.grammar(&text.lexicon).map_err(|GrammarError { tool, problem }| {
-        let path = |index: usize| match request.demands.tool_paths.get(index) {
-            Some(path) => path.clone(),
-            None => format!("tools[{index}].function.parameters"),
-        };
+        let path = tool.and_then(|index| request.demands.tool_paths.get(index));
         let problem = format_args!("the schema cannot be enforced: {}", clip(problem));
-        ApiError::unsupported(&tool.map_or(field.into(), path), problem)
+        ApiError::unsupported(path.map_or(field, String::as_str), problem)
     })
 }
 

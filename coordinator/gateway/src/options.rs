@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use covey_proto::peer::LogitBias;
+use covey_proto::{MAX_DRAFT_DEPTH, peer::LogitBias};
 use serde_json::Value;
 
 use crate::{
@@ -12,7 +12,6 @@ use crate::{
     request::Prompt,
     sampling::{COUNT_PENALTY, PROBABILITY, REPEAT_PENALTY, SamplingOptions, TEMPERATURE},
 };
-use covey_proto::MAX_DRAFT_DEPTH;
 
 /// A field that would change what an answer means, so that ignoring it would mislead.
 pub(crate) struct Refusal {

@@ -72,6 +72,6 @@ pub(crate) struct Demands {
     pub schema: Option<(&'static str, Value)>,
     /// The most tokens of reasoning.
     pub reasoning_budget: Option<u32>,
-    /// The path of each tool's schema in the body, where that is not OpenAI's.
+    /// The path of each tool's schema in the body.
     pub tool_paths: Vec<String>,
 }

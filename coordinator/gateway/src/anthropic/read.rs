@@ -6,7 +6,7 @@ use crate::{
     conversation::{Conversation, Thinking},
     error::ApiError,
     http::{fields::Fields, part::Part},
-    options::{read_max_tokens, read_sampling, read_stops},
+    options::{read_draft_depth, read_max_tokens, read_sampling, read_stops},
     request::Request,
 };
 
@@ -42,7 +42,7 @@ pub(super) fn conversation(mut fields: Fields) -> Result<(Request, bool), ApiErr
         sampling: read_sampling(&mut fields)?,
         stops: read_stops(&mut fields, "stop_sequences")?,
         ignore_eos: fields.take_flag("ignore_eos")?,
-        draft_depth: crate::options::read_draft_depth(&mut fields)?,
+        draft_depth: read_draft_depth(&mut fields)?,
         demands,
         ..Request::new(fields.take("model")?, "messages", vec![prompt])
     };
@@ -117,7 +117,7 @@ fn read_tools(chat: &mut Conversation, fields: &Fields) -> Result<(), ApiError> 
         // A tool of any other type is defined, and mostly run, by Anthropic's servers.
         if tool.get("type").optional_text()?.is_none_or(|kind| kind == "custom") {
             chat.offer(
-                tool.get("name").text()?,
+                tool.get("name").name()?,
                 tool.get("description").text_or_empty()?,
                 &tool.get("input_schema").object()?,
                 tool.get("strict").flag()? == Some(true),

@@ -29,6 +29,11 @@ impl<'a> Part<'a> {
         self.value.as_str().ok_or_else(|| self.expected("a string"))
     }
 
+    pub fn name(&self) -> Result<&'a str, ApiError> {
+        let name = self.value.as_str().filter(|name| !name.is_empty());
+        name.ok_or_else(|| self.expected("a string that is not empty"))
+    }
+
     pub fn optional_text(&self) -> Result<Option<&'a str>, ApiError> {
         (!self.is_absent()).then(|| self.text()).transpose()
     }

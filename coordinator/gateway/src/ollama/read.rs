@@ -9,11 +9,14 @@ use crate::{
     conversation::{Conversation, Thinking},
     error::ApiError,
     http::{fields::Fields, part::Part},
-    options::{Refusal, read_sampling, read_stops, refuse},
+    options::{Refusal, read_draft_depth, read_sampling, read_stops, refuse},
     request::{Demands, Prompt, Request},
 };
 
 const TEXT_ONLY: &str = "the model takes text only";
+
+/// Keeps the search for each result's call from being quadratic in a body's size.
+const MAX_SEARCHED_CALLS: usize = 256;
 
 const REFUSALS: &[Refusal] = &[
     Refusal { fields: &["images"], is_harmless: is_empty, reason: TEXT_ONLY },
@@ -70,12 +73,28 @@ pub(super) fn generate(mut fields: Fields) -> Result<(Request, Asked), ApiError>
     request(fields, "prompt", prompts, demands)
 }
 
-/// Calls have no ids here, so results answer the latest calls in order.
+/// A call of the latest turn that has no result yet.
+struct Unanswered {
+    id: String,
+    name: String,
+}
+
+/// Ids are optional here. A result without one answers the first call of the tool that it names,
+/// or else just the first call.
+fn answered_id(result: &Part, unanswered: &mut VecDeque<Unanswered>) -> Result<String, ApiError> {
+    let id = result.get("tool_call_id").text_or_empty()?;
+    let name = result.get("tool_name").text_or_empty()?;
+    let calls = || unanswered.iter().take(MAX_SEARCHED_CALLS);
+    let by_name = || calls().position(|call| call.name == name);
+    let place = calls().position(|call| call.id == id).or_else(by_name);
+    Ok(unanswered.remove(place.unwrap_or(0)).map(|call| call.id).unwrap_or_default())
+}
+
 fn add_message(
     chat: &mut Conversation,
     index: usize,
     message: &Part,
-    unanswered: &mut VecDeque<String>,
+    unanswered: &mut VecDeque<Unanswered>,
 ) -> Result<(), ApiError> {
     if let Some(image) = message.get("images").items()?.next() {
         return Err(ApiError::unsupported(&image.path, TEXT_ONLY));
@@ -83,18 +102,20 @@ fn add_message(
     let content = message.get("content").text_or_empty()?;
     match message.get("role").text()? {
         role @ ("system" | "developer" | "user") => chat.say(role, content.into()),
-        "tool" => chat.tool_answers(&unanswered.pop_front().unwrap_or_default(), content.into()),
+        "tool" => chat.tool_answers(&answered_id(message, unanswered)?, content.into()),
         "assistant" => {
             chat.say("assistant", content.into());
             if let Some(thinking) = message.get("thinking").optional_text()? {
                 chat.assistant_says("reasoning_content", thinking);
             }
             unanswered.clear();
-            for function in message.get("tool_calls").items()?.map(|call| call.get("function")) {
-                let (id, name) =
-                    (format!("call_{index}_{}", unanswered.len()), function.get("name"));
-                chat.assistant_calls(&id, name.text()?, function.get("arguments").arguments()?);
-                unanswered.push_back(id);
+            for call in message.get("tool_calls").items()? {
+                let made = || format!("call_{index}_{}", unanswered.len());
+                let id = call.get("id").optional_text()?.map_or_else(made, str::to_owned);
+                let function = call.get("function");
+                let name = function.get("name").text()?;
+                chat.assistant_calls(&id, name, function.get("arguments").arguments()?);
+                unanswered.push_back(Unanswered { id, name: name.into() });
             }
         }
         _ => return Err(message.get("role").expected("system, user, assistant or tool")),
@@ -134,6 +155,7 @@ fn request(
         max_tokens: limit.and_then(|limit| limit.try_into().ok()).filter(|&limit| limit > 0),
         sampling: read_sampling(&mut options)?,
         stops: read_stops(&mut options, "stop")?,
+        draft_depth: read_draft_depth(&mut fields)?,
         demands,
         ..Request::new(fields.take("model")?, prompt_field, prompts)
     };

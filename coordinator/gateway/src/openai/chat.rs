@@ -141,10 +141,9 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
     modernize(&mut chat.messages);
     let functions = fields.take::<Vec<Map<String, Value>>>("functions")?.unwrap_or_default();
     let is_legacy = chat.tools.is_empty() && !functions.is_empty();
-    if is_legacy {
-        let path = |index| format!("functions[{index}].parameters");
-        chat.demands.tool_paths = (0..functions.len()).map(path).collect();
-    }
+    let paths = (0..chat.tools.len()).map(|index| format!("tools[{index}].function.parameters"));
+    let older = (0..functions.len()).map(|index| format!("functions[{index}].parameters"));
+    chat.demands.tool_paths = paths.chain(older).collect();
     chat.tools.extend(functions.iter().map(|it| json!({"type": "function", "function": it})));
 
     let choices = ["tool_choice", "function_call"].map(|name| fields.part(name));
@@ -155,6 +154,10 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
             (Some("none"), _) => CallChoice::None,
             (Some("required"), _) => CallChoice::Required,
             (_, Some(name)) => CallChoice::Named(name.into()),
+            _ if choice.value["type"] == "allowed_tools" => chat
+                .allow_only(&choice.get("allowed_tools"), |tool| {
+                    tool.get("function").get("name").text().map(str::to_owned)
+                })?,
             _ => return Err(choice.expected("auto, none, required or a function")),
         };
     }

@@ -7,7 +7,7 @@ use crate::{
     error::ApiError,
     http::{fields::Fields, part::Part},
     limits::{MAX_CHOICES, MAX_TOP_LOGPROBS},
-    options::{Refusal, read_max_tokens, read_sampling, read_stops, refuse},
+    options::{Refusal, read_draft_depth, read_max_tokens, read_sampling, read_stops, refuse},
     request::Request,
 };
 
@@ -88,7 +88,7 @@ pub(super) fn read_request(fields: &mut Fields, own: Request) -> Result<Request,
         sampling: read_sampling(fields)?,
         stops: read_stops(fields, "stop")?,
         ignore_eos: fields.take_flag("ignore_eos")?,
-        draft_depth: crate::options::read_draft_depth(fields)?,
+        draft_depth: read_draft_depth(fields)?,
         ..own
     })
 }

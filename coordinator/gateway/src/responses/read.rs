@@ -9,7 +9,7 @@ use crate::{
     error::ApiError,
     http::{fields::Fields, part::Part},
     openai::read_format,
-    options::{Refusal, read_max_tokens, read_sampling, read_stops, refuse},
+    options::{Refusal, read_draft_depth, read_max_tokens, read_sampling, read_stops, refuse},
     request::Request,
 };
 
@@ -53,7 +53,7 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> 
             tools.extend(offer(&mut chat, &tool, None)?);
         }
     }
-    chat.demands.call = read_choice(&fields.part("tool_choice"))?;
+    chat.demands.call = read_choice(&mut chat, &fields.part("tool_choice"))?;
     chat.demands.one_call = fields.part("parallel_tool_calls").flag()? == Some(false);
     let format = fields.part("text").object()?.get("format");
     chat.demands.schema = read_format(&format, &format)?.map(|schema| ("text.format", schema));
@@ -67,7 +67,7 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> 
         sampling: read_sampling(&mut fields)?,
         stops: read_stops(&mut fields, "stop")?,
         ignore_eos: fields.take_flag("ignore_eos")?,
-        draft_depth: crate::options::read_draft_depth(&mut fields)?,
+        draft_depth: read_draft_depth(&mut fields)?,
         demands,
         ..Request::new(fields.take("model")?, "input", vec![prompt])
     };
@@ -135,7 +135,7 @@ fn offer(
         "custom" => true,
         _ => return Ok(None),
     };
-    let (name, description) = (tool.get("name").text()?, tool.get("description").text_or_empty()?);
+    let (name, description) = (tool.get("name").name()?, tool.get("description").text_or_empty()?);
     let function = function_name(namespace, name);
     if is_custom {
         let about = match tool.value["format"]["definition"].as_str() {
@@ -153,13 +153,14 @@ fn offer(
     Ok(Some(OfferedTool { function, name: name.into(), namespace, is_custom }))
 }
 
-fn read_choice(choice: &Part) -> Result<CallChoice, ApiError> {
+fn read_choice(chat: &mut Conversation, choice: &Part) -> Result<CallChoice, ApiError> {
     Ok(match (choice.value.as_str(), choice.value["type"].as_str()) {
         _ if choice.is_absent() => CallChoice::Auto,
         (Some("auto"), _) => CallChoice::Auto,
         (Some("none"), _) => CallChoice::None,
         (Some("required"), _) => CallChoice::Required,
         (_, Some("function" | "custom")) => CallChoice::Named(called(choice)?),
+        (_, Some("allowed_tools")) => chat.allow_only(choice, called)?,
         _ => return Err(choice.expected("auto, none, required, a function or a custom tool")),
     })
 }

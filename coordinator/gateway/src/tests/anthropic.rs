@@ -107,6 +107,7 @@ async fn a_bad_request_is_refused_in_anthropics_form_and_names_its_field() {
         (said(json!("a".repeat(3000))), "prompt is too long"),
         (json!({"max_tokens": 0}), "`max_tokens`"),
         (json!({"tools": [{}]}), "`tools[0].name`"),
+        (json!({"tools": [{"name": ""}]}), "`tools[0].name`"),
         (json!({"thinking": {"type": "enabled", "budget_tokens": -1}}), "`thinking.budget_tokens`"),
     ];
     let mut cluster = Cluster::agent();

@@ -124,3 +124,14 @@ async fn a_strict_tool_and_a_budget_hold_from_where_they_begin() {
     assert_eq!(forced(&mut cluster, "/v1/messages", thinking, "<think>Hm.").await, "</think>");
     assert_eq!(Cluster::start().chat(json!({}), &[END]).await.submits[0].guidance, None);
 }
+
+#[actix::test]
+async fn every_dialect_takes_a_draft_depth() {
+    let mut cluster = Cluster::start();
+    for route in [CHAT, "/v1/responses", "/v1/messages", "/api/chat"] {
+        let body = |depth: u32| conversation(json!({"input": "Hi", "draft_depth": depth}));
+        assert_eq!(cluster.post(route, body(3), &[END]).await.submits[0].draft_depth, Some(3));
+        let answer = cluster.post(route, body(64), &[]).await;
+        assert!(answer.status == 400 && answer.text.contains("`draft_depth`"), "{route}");
+    }
+}

@@ -47,6 +47,21 @@ async fn a_chat_streams_unless_told_not_to_and_its_message_is_valid_as_history()
 }
 
 #[actix::test]
+async fn a_result_finds_its_call_by_id_or_by_name() {
+    let calls = ["f", "g", "g"].into_iter().zip(["a", "b", "c"]);
+    let calls: Value =
+        calls.map(|(name, id)| json!({"id": id, "function": {"name": name}})).collect();
+    let messages = json!([
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "c", "tool_name": "g", "content": "3"},
+        {"role": "tool", "tool_name": "g", "content": "2"},
+        {"role": "tool", "content": "1"},
+    ]);
+    let answer = Cluster::agent().post(CHAT, json!({"messages": messages}), &[END]).await;
+    assert!(answer.prompt().ends_with("<tool:1><tool:2><tool:3>"), "{}", answer.prompt());
+}
+
+#[actix::test]
 async fn a_developer_is_the_system() {
     let body = json!({"messages": [{"role": "developer", "content": "Be brief."}]});
     assert_eq!(Cluster::agent().post(CHAT, body, &[END]).await.prompt(), "<system:Be brief.>");

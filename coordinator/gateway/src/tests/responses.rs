@@ -96,6 +96,7 @@ async fn a_bad_field_is_a_400_that_names_it() {
         (json!({"input": [{"type": "function_call_output"}]}), "input[0].call_id"),
         (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
         (json!({"tools": {}}), "tools"),
+        (json!({"tools": [{"type": "function", "name": ""}]}), "tools[0].name"),
         (json!({"reasoning": {"effort": "heroic"}}), "reasoning.effort"),
     ];
     let mut cluster = Cluster::agent();

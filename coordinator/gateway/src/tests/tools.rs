@@ -68,6 +68,23 @@ async fn a_whole_reply_has_a_malformed_call_as_text_alone_in_every_dialect() {
 }
 
 #[actix::test]
+async fn only_the_allowed_tools_are_offered() {
+    let nested = |name| json!({"type": "function", "function": {"name": name}});
+    let flat = |name| json!({"type": "function", "name": name});
+    let allowed = json!({"mode": "required", "tools": [nested("g")]});
+    let chat = json!({"tools": [nested("f"), nested("g")],
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}});
+    let responses = json!({"input": "Hi", "tools": [flat("f"), flat("g")], "tool_choice":
+        {"type": "allowed_tools", "mode": "auto", "tools": [flat("g"), {"type": "web_search"}]}});
+    let mut cluster = Cluster::agent();
+    for (route, fields, is_required) in [(CHAT, chat, true), ("/v1/responses", responses, false)] {
+        let answer = cluster.post(route, conversation(fields), &[END]).await;
+        assert_eq!(answer.prompt(), "[g]<user:Hi>");
+        assert_eq!(answer.submits[0].guidance.as_ref().unwrap().is_whole, is_required);
+    }
+}
+
+#[actix::test]
 async fn history_may_lack_content_and_have_arguments_in_either_form() {
     let mut cluster = Cluster::agent();
     let calling = |arguments| json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]});
