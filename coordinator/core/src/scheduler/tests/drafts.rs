@@ -45,8 +45,8 @@ fn the_controller_comes_near_the_best_fixed_setting_and_costs_little_where_nothi
 fn a_drafter_that_was_given_up_is_taken_up_again_when_it_pays() {
     let mut rig = rig(1, 0.0, drafts(None, None));
     assert!(rig.serve(request(text(0, 20), 300)).unwrap().drafted < 60);
-    rig.drafter.0 = 0.95;
-    assert!(rig.serve(request(text(1, 20), TOKENS)).unwrap().accepted > TOKENS / 2);
+    rig.drafter.0 = 1.0;
+    assert!(rig.serve(request(text(1, 20), TOKENS)).unwrap().accepted > 3 * TOKENS / 4);
 }
 
 #[test]
