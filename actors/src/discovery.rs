@@ -5,7 +5,7 @@
 //!
 //! - `swarm`: libp2p's settings, and its names for nodes and addresses.
 
-mod swarm;
+pub(crate) mod swarm;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +20,7 @@ use actix::{Actor, ActorFuture, Addr, AsyncContext, Context, Handler, Message};
 use covey_proto::{NodeId, peer::Gossip};
 use futures::StreamExt;
 use libp2p::{
-    Multiaddr, PeerId, Swarm,
+    PeerId, Swarm,
     gossipsub::{self, PublishError},
     mdns,
     swarm::{SwarmEvent, dial_opts::DialOpts},
@@ -38,7 +38,7 @@ use crate::{
 use swarm::{Behaviour, BehaviourEvent};
 
 /// Sightings beyond this many are ignored until some expire.
-const MAX_SIGHTINGS: usize = 512;
+pub(crate) const MAX_SIGHTINGS: usize = 512;
 
 /// The far end lets a node in a moment after their link is up, so a first dial can be too early.
 const FIRST_REDIAL: Duration = Duration::from_millis(20);
@@ -175,16 +175,13 @@ impl Discovery {
     }
 
     fn sight(&self, event: mdns::Event) {
-        let locate = |(id, address): (PeerId, Multiaddr)| {
-            Some((swarm::node_id(id)?, swarm::data_address(&address)?))
-        };
         self.sightings.send_modify(|sightings| match event {
             mdns::Event::Discovered(found) => {
                 let room = MAX_SIGHTINGS.saturating_sub(sightings.len());
-                sightings.extend(found.into_iter().filter_map(locate).take(room));
+                sightings.extend(found.into_iter().filter_map(swarm::locate).take(room));
             }
             mdns::Event::Expired(gone) => {
-                for sighting in gone.into_iter().filter_map(locate) {
+                for sighting in gone.into_iter().filter_map(swarm::locate) {
                     sightings.remove(&sighting);
                 }
             }

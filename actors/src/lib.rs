@@ -10,10 +10,13 @@
 //! - `experts`: the expert worker, the tiered store and the usage history.
 //! - `kv`: the KV-cache owner.
 //! - `budget`: the memory that stages and KV pools share.
+//! - [`traces`]: carries a request's trace from node to node.
+//! - [`checkup`]: what a machine can find out about the network without joining it.
 
 #![forbid(unsafe_code)]
 
 mod budget;
+pub mod checkup;
 mod discovery;
 mod experts;
 mod kv;
@@ -23,6 +26,7 @@ mod prober;
 mod stage;
 #[cfg(test)]
 mod testing;
+pub mod traces;
 mod trust;
 mod weights;
 

@@ -23,7 +23,7 @@ mod connection;
 mod contacts;
 pub(crate) mod endpoint;
 mod gate;
-mod handshake;
+pub(crate) mod handshake;
 mod lanes;
 pub(crate) mod remembered;
 pub(crate) mod routes;
@@ -36,7 +36,10 @@ mod wire;
 use std::{
     collections::BTreeMap,
     net::SocketAddr,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use actix::Recipient;
@@ -92,6 +95,7 @@ struct Shared {
     id: NodeId,
     routes: Routes,
     compute: OnceLock<Taker>,
+    has_worked: AtomicBool,
     outboxes: DashMap<NodeId, Arc<Outbox>>,
     serials: watch::Sender<BTreeMap<NodeId, u64>>,
     paths: watch::Sender<BTreeMap<NodeId, Path>>,
@@ -104,6 +108,7 @@ impl Mesh {
             id,
             routes: Routes::default(),
             compute: OnceLock::new(),
+            has_worked: AtomicBool::new(false),
             outboxes: DashMap::new(),
             serials: watch::Sender::default(),
             paths: watch::Sender::default(),
@@ -128,6 +133,9 @@ impl Mesh {
 
     /// Hands such a message over, and gives any other back for its actor.
     fn divert(&self, envelope: Envelope) -> Option<Envelope> {
+        if envelope.body.is_work() {
+            self.0.has_worked.store(true, Ordering::Relaxed);
+        }
         let is_for_compute = envelope.body.lane() == Lane::Step;
         let Some(take) = self.0.compute.get().filter(|_| is_for_compute) else {
             return Some(envelope);
@@ -151,6 +159,11 @@ impl Mesh {
         // Cloned so that the registry is not locked while a large frame is encoded.
         let outbox = self.0.outboxes.get(&to).map(|entry| Arc::clone(&entry));
         outbox.ok_or(SendError::NoLink(to))?.push(body)
+    }
+
+    /// Whether a message has brought this node work since the last call.
+    pub fn take_work_mark(&self) -> bool {
+        self.0.has_worked.swap(false, Ordering::Relaxed)
     }
 
     /// The proven peers, each with a serial that is new for each connection.

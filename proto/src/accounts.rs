@@ -1,6 +1,9 @@
-//! Sums of traffic, hits and usage. The figures come from peers, so no sum overflows.
+//! Sums of traffic, times, hits and usage. The figures come from peers, so no sum overflows.
 
-use crate::peer::{Accounts, ExpertHits, ExpertUsage, Traffic};
+use crate::{
+    admin::Work,
+    peer::{Accounts, ExpertHits, ExpertUsage, Traffic},
+};
 
 fn add(total: &mut u64, more: u64) {
     *total = total.saturating_add(more);
@@ -38,6 +41,27 @@ impl Accounts {
             None => self.hits.push(more),
         }
     }
+
+    /// Gives the stage that has just added to `work_us` its entry in `compute_us`.
+    pub fn end_stage(&mut self) {
+        let earlier = self.compute_us.iter().copied().fold(0, u64::saturating_add);
+        let transit = self.traffic.unwrap_or_default().transfer_us;
+        self.compute_us.push(self.work_us.saturating_sub(transit).saturating_sub(earlier));
+    }
+}
+
+impl Work {
+    /// Adds a step that only decoded, and was away for `away_us`.
+    pub fn add_decode_step(&mut self, away_us: u64, accounts: &Accounts) {
+        self.decode_steps += 1;
+        self.compute_us.resize(accounts.compute_us.len(), 0);
+        for (total, &more) in self.compute_us.iter_mut().zip(&accounts.compute_us) {
+            add(total, more);
+        }
+        add(&mut self.transfer_us, away_us.saturating_sub(accounts.held_us));
+        add(&mut self.expert_transfer_us, accounts.traffic.unwrap_or_default().transfer_us);
+        add(&mut self.queued_us, accounts.held_us.saturating_sub(accounts.work_us));
+    }
 }
 
 impl ExpertUsage {
@@ -55,5 +79,25 @@ impl ExpertUsage {
     /// Each expert's selections in both halves.
     pub fn totals(&self) -> impl Iterator<Item = u64> {
         self.first_half.iter().zip(&self.second_half).map(|(a, b)| a.saturating_add(*b))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_parts_of_a_steps_time_add_up_to_its_round_trip() {
+        let mut accounts = Accounts::default();
+        for (held_us, work_us, transfer_us) in [(500, 400, 30), (300, 300, 50)] {
+            accounts.held_us += held_us;
+            accounts.work_us += work_us;
+            accounts.traffic.get_or_insert_default().transfer_us += transfer_us;
+            accounts.end_stage();
+        }
+        let mut work = Work::default();
+        work.add_decode_step(1000, &accounts);
+        assert_eq!(work.compute_us, [370, 250]);
+        assert_eq!([work.transfer_us, work.expert_transfer_us, work.queued_us], [200, 80, 100]);
     }
 }

@@ -77,6 +77,18 @@ bodies! {
 }
 
 impl Body {
+    /// Whether its receiver is at work on a request, or on a model's weights.
+    pub fn is_work(&self) -> bool {
+        self.lane() == Lane::Step
+            || matches!(
+                self,
+                Body::StepResult(_)
+                    | Body::Generated(_)
+                    | Body::PieceRequest(_)
+                    | Body::PieceReply(_)
+            )
+    }
+
     /// The stream that this message travels on.
     pub fn lane(&self) -> Lane {
         match self {

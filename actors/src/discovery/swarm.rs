@@ -127,8 +127,13 @@ pub(super) fn multiaddr(control: SocketAddr) -> Multiaddr {
     Multiaddr::from(control.ip()).with(Protocol::Udp(control.port())).with(Protocol::QuicV1)
 }
 
+/// A node that multicast has shown, and the address of its data port.
+pub(crate) fn locate((id, control): (PeerId, Multiaddr)) -> Option<(NodeId, SocketAddr)> {
+    Some((node_id(id)?, data_address(&control)?))
+}
+
 /// The data port of the node whose control plane is at this address.
-pub(super) fn data_address(control: &Multiaddr) -> Option<SocketAddr> {
+fn data_address(control: &Multiaddr) -> Option<SocketAddr> {
     let mut parts = control.iter();
     let (ip, port) = match (parts.next()?, parts.next()?, parts.next()?) {
         (Protocol::Ip4(ip), Protocol::Udp(port), Protocol::QuicV1) => (IpAddr::V4(ip), port),

@@ -8,7 +8,7 @@ use covey_cpu::Cpu;
 use covey_model::Spec;
 use covey_proto::{
     Epoch, Failure, FailureKind, NodeId,
-    peer::{Accounts, ExpertCall, ExpertHits, ExpertReply, Traffic},
+    peer::{Accounts, ExpertCall, ExpertHits, ExpertReply, Step, Traffic},
 };
 
 use super::{
@@ -80,7 +80,7 @@ impl Dispatcher {
         layer: Layer,
         experts: &[u32],
         (input, results): (&Buffer, &mut Vec<f32>),
-        requests: u64,
+        step: &Step,
     ) -> Result<Errand, Failure> {
         let shares = self.crew.share_out(experts, layer.chosen).map_err(|expert| {
             Failure::new(
@@ -98,7 +98,7 @@ impl Dispatcher {
             if member == 0 {
                 errand.own = Some((node, store.begin(share)?));
             } else if !share.experts.is_empty() {
-                self.call(node, share, layer, requests, &mut errand)?;
+                self.call(node, share, layer, step, &mut errand)?;
             }
         }
         results.resize(experts.len() * width, 0.0);
@@ -110,7 +110,7 @@ impl Dispatcher {
         worker: NodeId,
         Selections { experts, mut sources, slots }: Selections,
         Layer { width, takes_int8: is_int8, .. }: Layer,
-        requests: u64,
+        step: &Step,
         errand: &mut Errand,
     ) -> Result<(), Failure> {
         let (mut bytes, mut count) = (Vec::new(), 0);
@@ -127,7 +127,9 @@ impl Dispatcher {
         errand.traffic.sent_bytes += bytes.len() as u64;
         errand.calls.push(Call { id: self.last_call, worker, slots, sent: Instant::now() });
         let (epoch, id, rows) = (Some(self.epoch), self.last_call, bytes.into());
-        let call = ExpertCall { epoch, id, rows, is_int8, experts, sources, requests };
+        let (requests, traceparents) = (step.requests, step.traceparents.clone());
+        let call =
+            ExpertCall { epoch, id, rows, is_int8, experts, sources, requests, traceparents };
         self.mesh.send(worker, call).map_err(|error| Failure::new(FailureKind::Unavailable, error))
     }
 }

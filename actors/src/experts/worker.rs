@@ -17,7 +17,7 @@ use super::{
     Layer, Selections, Store, rows,
     store::{Buffer, Task},
 };
-use crate::mesh::Mesh;
+use crate::{mesh::Mesh, traces};
 
 /// Each stage has a call or two under way. Beyond this many, a call fails.
 const MAX_OPEN_CALLS: usize = 128;
@@ -42,6 +42,7 @@ struct Open {
     task: Task,
     input: Buffer,
     results: Vec<f32>,
+    _trace: traces::Shared,
 }
 
 /// Results as the bytes of a reply, with no copy.
@@ -69,7 +70,13 @@ impl ExpertWorker {
         call: ExpertCall,
         arrived: Instant,
     ) -> Result<(), Failure> {
-        let ExpertCall { id, experts, sources, .. } = call;
+        let ExpertCall { id, experts, sources, mut traceparents, .. } = call;
+        let _trace = traces::Shared::begin(&mut traceparents, || {
+            tracing::info_span!(
+                target: traces::TARGET, parent: None, "experts",
+                covey.selections = experts.len() as i64,
+            )
+        });
         if self.open.len() >= MAX_OPEN_CALLS {
             return Err(Failure::new(FailureKind::Overloaded, "a node has too many expert calls"));
         }
@@ -89,7 +96,7 @@ impl ExpertWorker {
         let task = store.begin(Selections { experts, sources, slots: slots.collect() })?;
         let mut input = self.cpu.new_buffer();
         self.cpu.upload(&self.host, self.width, &mut input);
-        self.open.push(Open { from, id, arrived, task, input, results });
+        self.open.push(Open { from, id, arrived, task, input, results, _trace });
         Ok(())
     }
 

@@ -17,7 +17,7 @@ pub(super) const MAX_NODES: usize = 256;
 pub(super) const MAX_ADDRESSES: usize = 8;
 
 /// A node, and the addresses of its data port.
-pub(super) type Whereabouts = (NodeId, Vec<SocketAddr>);
+pub(crate) type Whereabouts = (NodeId, Vec<SocketAddr>);
 
 pub(super) fn encode(nodes: impl Iterator<Item = Whereabouts>) -> Contacts {
     let contact = |(node, addresses): Whereabouts| Contact {

@@ -22,7 +22,7 @@ use crate::trust::{Identity, tls};
 pub(super) const KEEP_ALIVE: Duration = Duration::from_millis(250);
 
 /// A prefill step arrives as one burst, and what the socket cannot hold is lost and sent again.
-const SOCKET_BUFFER_BYTES: usize = 7 << 20;
+pub const SOCKET_BUFFER_BYTES: usize = 7 << 20;
 
 /// What one stream may have on the way or unread: 30 ms of gigabit Ethernet.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -49,7 +49,7 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
 }
 
 /// Starts QUIC on the socket, driven by this thread.
-pub(super) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoint> {
+pub(crate) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoint> {
     let (client, server) = tls::configs(identity).map_err(io::Error::other)?;
     let client = QuicClientConfig::try_from(client).map_err(io::Error::other)?;
     let server = QuicServerConfig::try_from(server).map_err(io::Error::other)?;

@@ -48,7 +48,8 @@ pub struct Version {
 }
 
 impl Version {
-    pub(super) fn current() -> Self {
+    /// This program's.
+    pub fn current() -> Self {
         Self { protocol: PROTOCOL_VERSION, software: env!("CARGO_PKG_VERSION").to_owned() }
     }
 }
@@ -85,7 +86,7 @@ pub enum Refusal {
 
 /// What this node shows to others.
 #[derive(Clone)]
-pub(super) struct Credentials {
+pub(crate) struct Credentials {
     pub id: NodeId,
     pub secret: Secret,
     pub version: Version,
@@ -93,7 +94,7 @@ pub(super) struct Credentials {
     pub name: String,
     pub linked: u32,
     pub started: Instant,
-    /// Whether its dials only measure a path.
+    /// Whether its dials only try a path, and make no link.
     pub is_trial: bool,
 }
 
@@ -106,8 +107,10 @@ impl Credentials {
 }
 
 /// A connection to a proven peer.
-pub(super) struct Session {
+pub(crate) struct Session {
     pub peer: NodeId,
+    pub name: String,
+    pub version: Version,
     pub incarnation: u64,
     pub connection: Connection,
     pub sender: SendStream,
@@ -121,7 +124,7 @@ pub(super) struct Session {
 
 /// Why no session came of a dial or an answer.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Unlinked {
+pub(crate) enum Unlinked {
     #[error("its name cannot be looked up: {0}")]
     Name(io::Error),
     #[error("it cannot be reached from --listen {0}; --listen [::]:PORT serves both IPv4 and IPv6")]
@@ -138,7 +141,7 @@ pub(super) enum Unlinked {
 }
 
 /// Dials `host:port`. Of a name's addresses, the first to answer is taken.
-pub(super) async fn dial(
+pub(crate) async fn dial(
     endpoint: &Endpoint,
     listen: SocketAddr,
     target: &str,
@@ -228,8 +231,8 @@ async fn converse(
         Some(Refusal::Secret)
     } else if version.protocol != credentials.version.protocol {
         let prevails = (theirs.linked, theirs.uptime_ms) > (ours.linked, ours.uptime_ms);
-        let (ours, name) = (credentials.version.clone(), theirs.name);
-        Some(Refusal::Version { ours, theirs: version, name, prevails })
+        let (ours, name) = (credentials.version.clone(), theirs.name.clone());
+        Some(Refusal::Version { ours, theirs: version.clone(), name, prevails })
     } else if peer == credentials.id && incarnation != credentials.incarnation {
         Some(Refusal::SameKey)
     } else {
@@ -241,6 +244,8 @@ async fn converse(
         }
         let address = endpoint::canonical(connection.remote_address());
         let refused = |refusal| Unlinked::Refused { peer, address, refusal };
+        // `covey doctor` is no node, and must not be remembered as one that was turned away.
+        let refusal = refusal.filter(|_| !theirs.is_trial);
         return Err(refusal.map_or(Unlinked::Needless(peer), refused));
     }
 
@@ -251,5 +256,17 @@ async fn converse(
         None
     };
     let (connection, secret) = (connection.clone(), credentials.secret.clone());
-    Ok(Session { peer, incarnation, connection, sender, receiver, chosen, secret, is_trial })
+    let name = theirs.name;
+    Ok(Session {
+        peer,
+        name,
+        version,
+        incarnation,
+        connection,
+        sender,
+        receiver,
+        chosen,
+        secret,
+        is_trial,
+    })
 }

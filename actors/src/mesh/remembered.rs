@@ -55,7 +55,7 @@ impl Remembered {
         Ok(Self { data_dir: data_dir.to_owned(), cluster_id, peers })
     }
 
-    pub(super) fn peers(&self) -> &[Whereabouts] {
+    pub fn peers(&self) -> &[Whereabouts] {
         &self.peers
     }
 

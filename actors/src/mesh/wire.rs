@@ -37,7 +37,7 @@ impl Goodbye {
 
 /// Why a connection is of no more use.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Broken {
+pub(crate) enum Broken {
     #[error("a frame of {bytes} bytes is over the limit of {limit_bytes}")]
     TooLarge { bytes: usize, limit_bytes: usize },
     #[error("a frame is malformed: {0}")]
@@ -56,7 +56,7 @@ pub(super) enum Broken {
 
 impl Broken {
     /// Whether the peer closed the connection with this goodbye.
-    pub fn is(&self, goodbye: Goodbye) -> bool {
+    pub(super) fn is(&self, goodbye: Goodbye) -> bool {
         matches!(self, Self::Closed(ConnectionError::ApplicationClosed(close))
             if close.error_code == goodbye.code())
     }

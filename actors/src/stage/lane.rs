@@ -13,12 +13,13 @@ use covey_proto::{
 use super::{
     compute::{MAX_WAITING, refuse},
     part::Weights,
-    step::{onward, run_failure, take_activations, with_step},
+    step::{begin_trace, onward, run_failure, take_activations, with_step},
 };
 use crate::{
     experts::{Dispatcher, Errand, Layer, Tally},
     kv::KvLease,
     mesh::Mesh,
+    traces,
 };
 
 /// What a stage's steps pass through.
@@ -58,6 +59,7 @@ struct Trip {
     /// When it had its turn.
     started: Instant,
     accounts: Accounts,
+    trace: traces::Shared,
     passage: Passage<Cpu>,
     errand: Option<Errand>,
     /// Whether it has passed every layer, or why it never will.
@@ -126,6 +128,7 @@ impl Lane {
             && let Some((mut step, arrived)) = self.waiting.pop_front()
         {
             let started = Instant::now();
+            let trace = begin_trace(&mut step);
             let (kv, activations) = (&self.course.kv.store, &mut self.scratch.activations);
             let begun = take_activations(&mut step, activations).and_then(|()| {
                 with_step(&step, activations, |step| executor.begin(kv, step, &mut passage))
@@ -138,6 +141,7 @@ impl Lane {
                 arrived,
                 started,
                 accounts,
+                trace,
                 passage,
                 errand: None,
                 outcome,
@@ -146,7 +150,10 @@ impl Lane {
     }
 
     fn end(&mut self, trip: Trip, executor: &Executor<Cpu>) {
-        let Trip { mut step, arrived, started, mut accounts, mut passage, outcome, .. } = trip;
+        let Trip {
+            mut step, arrived, started, mut accounts, mut trace, mut passage, outcome, ..
+        } = trip;
+        step.traceparents = trace.take_parents();
         let (Course { mesh, epoch, next, kv, .. }, id) = (&mut self.course, step.id);
         let send = |body: Body| {
             mesh.send(*next, body).map_err(|error| Failure::new(FailureKind::Unavailable, error))
@@ -160,6 +167,7 @@ impl Lane {
             accounts.longest_us = accounts.longest_us.max(work_us);
             accounts.held_us =
                 accounts.held_us.saturating_add(arrived.elapsed().as_micros() as u64);
+            accounts.end_stage();
             step.accounts = Some(accounts);
             onward(step, output).and_then(send)
         });
@@ -207,7 +215,7 @@ impl Course {
                 };
                 store.note_requests(wire.requests);
                 let (device, rows) = ((&*self.cpu, &mut *store), passage.expert_rows());
-                *errand = Some(dispatcher.start(device, layer, experts, rows, wire.requests)?);
+                *errand = Some(dispatcher.start(device, layer, experts, rows, wire)?);
                 if store.uses_disk() {
                     executor.guess_next(passage, choices);
                     let next = &self.layers[passage.layer() + 1..];

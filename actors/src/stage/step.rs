@@ -8,6 +8,20 @@ use covey_model::{
 };
 use covey_proto::{Body, Failure, FailureKind, peer};
 
+use crate::traces;
+
+/// Begins this stage's span in the trace of each sequence that shows the step.
+pub(super) fn begin_trace(step: &mut peer::Step) -> traces::Shared {
+    traces::Shared::begin(&mut step.traceparents, || {
+        tracing::info_span!(
+            target: traces::TARGET, parent: None, "stage",
+            covey.step = step.id.cast_signed(),
+            covey.sequences = step.spans.len() as i64,
+            covey.rows = step.spans.iter().map(|span| span.tokens.len() as i64).sum::<i64>(),
+        )
+    })
+}
+
 /// Replaces the contents of `values` with the step's activations, which it gives up.
 pub(super) fn take_activations(
     step: &mut peer::Step,

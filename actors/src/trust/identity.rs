@@ -24,15 +24,20 @@ impl Identity {
         Self(ed25519::Keypair::generate())
     }
 
+    /// The identity in `data_dir`, if there is one.
+    pub fn load(data_dir: &Path) -> Result<Option<Self>, FileError> {
+        FILE.read(data_dir, Self::parse)
+    }
+
     /// The identity in `data_dir`, made and stored first if there is none.
     pub fn load_or_create(data_dir: &Path) -> Result<Self, FileError> {
-        if let Some(identity) = FILE.read(data_dir, Self::parse)? {
+        if let Some(identity) = Self::load(data_dir)? {
             return Ok(identity);
         }
         let fresh = Self::generate();
         FILE.create(data_dir, &HEXLOWER.encode(fresh.seed().as_ref()))?;
         // Another process may have stored its own in between.
-        Ok(FILE.read(data_dir, Self::parse)?.unwrap_or(fresh))
+        Ok(Self::load(data_dir)?.unwrap_or(fresh))
     }
 
     /// The public key.

@@ -164,7 +164,7 @@ impl Cache {
     }
 
     /// What can be written now. It is negative beyond the cap.
-    fn slack_bytes(&self) -> i64 {
+    pub fn slack_bytes(&self) -> i64 {
         let free = self.folder.ancestors().find_map(|folder| fs4::available_space(folder).ok());
         let free = free
             .map_or(i64::MAX, |free| (free - (free / 10).min(MOST_RESERVE_BYTES)).cast_signed());

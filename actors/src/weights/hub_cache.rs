@@ -16,6 +16,14 @@ pub(super) struct RepoCache {
     locks: PathBuf,
 }
 
+/// The repositories that have files in the cache.
+pub(super) fn repos(cache_dir: &Path) -> Vec<String> {
+    let folders = fs::read_dir(cache_dir).into_iter().flatten().flatten();
+    let used = folders.filter(|folder| folder.path().join("snapshots").is_dir());
+    let repo = |name: &str| Some(name.strip_prefix("models--")?.replace("--", "/"));
+    used.filter_map(|folder| repo(folder.file_name().to_str()?)).collect()
+}
+
 impl RepoCache {
     /// `repo` has passed `is_repo_name`.
     pub(super) fn new(cache_dir: &Path, repo: &str) -> Self {

@@ -91,6 +91,16 @@ impl Library {
         self.cache.remove(source)
     }
 
+    /// What the cache can take without deleting anything.
+    pub fn room_bytes(&self) -> u64 {
+        self.cache.slack_bytes().max(0).cast_unsigned()
+    }
+
+    /// The repositories that any client has downloaded from the hub to this machine.
+    pub fn cached_repos(&self) -> Vec<String> {
+        super::hub_cache::repos(&self.hub.cache_dir)
+    }
+
     /// Whether a pinned source can be read with no download, if at all.
     pub(super) fn needs_no_hub(&self, source: &ModelSource) -> bool {
         match &source.place {

@@ -33,6 +33,7 @@ use tokio::sync::watch;
 use crate::{
     action::Action,
     member::{Member, MemberConfig, TICK},
+    spans::Spans,
     store::{self, StoreError},
 };
 
@@ -79,6 +80,7 @@ pub struct Coordinator {
     calls: HashMap<u64, Answers>,
     last_call: u64,
     make_guide: GuideMaker,
+    spans: Spans,
 }
 
 /// Holds a call's latest answer, so a slow caller skips progress but never the final one.
@@ -135,6 +137,7 @@ impl Coordinator {
             calls,
             last_call,
             make_guide,
+            spans: Spans::default(),
         };
 
         let thread = Arbiter::builder().name(|_, _| "covey-coordinator".to_owned()).try_build();
@@ -168,7 +171,10 @@ impl Coordinator {
             member.handle_strangers(strangers(refused), now);
         });
         self.follow(stage_reports, ctx, Member::handle_stage_reports);
-        ctx.run_interval(TICK, |actor, _| actor.drive(Member::handle_time));
+        ctx.run_interval(TICK, |actor, _| {
+            actor.spans.follow_links(&actor.network.mesh().links().borrow());
+            actor.drive(Member::handle_time);
+        });
         self
     }
 
@@ -208,6 +214,9 @@ impl Coordinator {
     fn carry_out(&mut self, action: Action) {
         match action {
             Action::Send { to, body } => {
+                if let Body::Generated(generated) = &body {
+                    self.spans.note(to, generated);
+                }
                 if let Err(error) = self.network.mesh().send(to, body) {
                     tracing::debug!("a message was not sent: {error}");
                 }
@@ -255,7 +264,13 @@ impl Actor for Coordinator {
 impl Handler<Envelope> for Coordinator {
     type Result = ();
 
-    fn handle(&mut self, Envelope { from, body }: Envelope, ctx: &mut Context<Self>) {
+    fn handle(&mut self, Envelope { from, mut body }: Envelope, ctx: &mut Context<Self>) {
+        if let Body::Submit(submit) = &mut body
+            && !submit.traceparent.is_empty()
+        {
+            let link = self.network.mesh().links().borrow().get(&from).copied();
+            self.spans.begin(from, link, submit);
+        }
         if let Body::Submit(submit @ Submit { guidance: Some(_), .. }) = &body {
             let origin = (from, submit.request);
             ctx.spawn((self.make_guide)(submit).into_actor(self).map(move |guide, actor, _| {

@@ -13,6 +13,7 @@
 //! Their driver:
 //! - `actor`: the coordinator actor, which every node runs.
 //! - `store`: the term and catalog on disk.
+//! - `spans`: its part of a request's trace.
 //! - [`admin`]: the gRPC service.
 
 #![forbid(unsafe_code)]
@@ -28,6 +29,7 @@ mod membership;
 pub mod planning;
 mod relay;
 pub mod scheduler;
+mod spans;
 mod store;
 
 pub use action::Action;

@@ -7,6 +7,7 @@
 //! - `markup`: generated text to an answer, reasoning and tool calls.
 //! - `grammar`: schemas and tools to the grammar of an output that obeys them.
 //! - `guide`: which tokens may come next, given a grammar and bounds on reasoning.
+//! - `suggest`: what a mistyped name was meant to be.
 
 #![forbid(unsafe_code)]
 
@@ -15,6 +16,7 @@ mod decoder;
 mod grammar;
 mod guide;
 mod markup;
+mod suggest;
 mod template;
 mod tokenizer;
 
@@ -30,5 +32,6 @@ pub use guide::{Allowed, Guide, GuideError, Lexicon, Rules, Steering};
 /// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
 pub use jiff::ZonedDateTime;
 pub use markup::{Markup, OutputParser, Parsed, Tool};
+pub use suggest::did_you_mean;
 pub use template::{ChatTemplate, TemplateError};
 pub use tokenizer::{Tokenizer, TokenizerError};

@@ -38,6 +38,7 @@ pub struct Deployment {
     postponed: Option<String>,
     /// Why the model is being placed again.
     interruption: Option<Failure>,
+    failovers: u64,
     /// `load` calls that wait for it to be ready.
     callers: Vec<Caller>,
 }
@@ -57,6 +58,7 @@ impl Deployment {
             successor: None,
             postponed: None,
             interruption: None,
+            failovers: 0,
             callers: Vec::new(),
         }
     }
@@ -285,6 +287,7 @@ impl Deployment {
             state: state.into(),
             detail,
             source: self.wanted.source.clone(),
+            failovers: self.failovers,
             protected: planned.protected && is_stocked && self.retry.none_lost(world),
             ..planned
         }
@@ -369,6 +372,7 @@ impl Deployment {
         tracing::warn!("model {:?} stopped: {:?}", self.name, cause.message);
         self.stop_pipeline(&unavailable(format!("{cause}; try again")), out);
         self.interruption = Some(cause);
+        self.failovers += 1;
         match breakdown {
             Breakdown::Interrupted(failure) => {
                 if !self.retry.allows_another_start() {

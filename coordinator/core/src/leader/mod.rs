@@ -40,7 +40,7 @@ use covey_proto::{
         admin_reply::Reply, generated::Event,
     },
 };
-use covey_text::Guide;
+use covey_text::{Guide, did_you_mean};
 
 use self::{
     assignments::Assignments,
@@ -304,8 +304,10 @@ impl Leader {
 
     fn not_found(&self, name: &str) -> Failure {
         let loaded: Vec<_> = self.deployments.keys().map(String::as_str).collect();
+        let hint = did_you_mean(name, &loaded);
         let loaded = if loaded.is_empty() { "none".to_owned() } else { loaded.join(", ") };
-        Failure::new(FailureKind::NotFound, format!("no model is named {name:?}; loaded: {loaded}"))
+        let message = format!("no model is named {name:?}; loaded: {loaded}{hint}");
+        Failure::new(FailureKind::NotFound, message)
     }
 }
 

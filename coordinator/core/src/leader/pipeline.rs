@@ -230,6 +230,7 @@ impl Pipeline {
         let mut summary = self.planned.summary.clone();
         let Some(scheduler) = self.scheduler() else { return summary };
         summary.activity = Some(scheduler.activity());
+        summary.work = Some(scheduler.work().clone());
         let own = summary.stages.iter_mut().filter_map(|stage| stage.experts.as_mut());
         for holder in own.chain(&mut summary.expert_workers) {
             let is_its = |node| world.name(node) == holder.node;

@@ -165,6 +165,9 @@ impl Scheduler {
 
     fn push_span(&mut self, batch: &mut Batch, id: SequenceId, rows: usize) {
         if let Some(sequence) = self.running.get_mut(&id).filter(|_| rows > 0) {
+            let is_prefill = sequence.is_prefilling();
+            self.work.prefill_tokens += if is_prefill { rows as u64 } else { 0 };
+            batch.step.traceparents.extend(sequence.spotlight.step(is_prefill));
             let mut span = sequence.issue(rows, batch.step.id, batch.now);
             self.pool.equip(&mut sequence.table, &mut span);
             batch.step.spans.push(span);

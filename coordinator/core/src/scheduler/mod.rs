@@ -15,6 +15,7 @@
 //! - `batch`: whose tokens fill a step.
 //! - `speculation`, `drafting`: drafts, windows in flight, and calls to a draft model.
 //! - `results`: what a step's result means for its sequences.
+//! - `spotlight`: which of a sequence's steps its trace shows.
 //! - `pages`: who holds each KV page, and which page is used next.
 //! - `prefix`: finds the page that continues a run of tokens.
 //! - `state`, `annex`, `trail`: the window pages, exact tails and recurrent slots that go with pages.
@@ -31,6 +32,7 @@ mod request;
 mod results;
 mod sequence;
 mod speculation;
+mod spotlight;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -43,7 +45,7 @@ use std::{
 
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
-    admin::Activity,
+    admin::{Activity, Work},
     peer::{
         Accepted, Accounts, ExpertHits, Generated, Legacy, StatePools, Submit, finished::Reason,
         generated::Event,
@@ -106,6 +108,7 @@ pub struct Scheduler {
     is_second_half: Option<bool>,
     /// Over all steps.
     accounts: Accounts,
+    work: Work,
     clock: Clock,
     experience: Experience,
     draft_calls: VecDeque<Body>,
@@ -134,6 +137,7 @@ impl Scheduler {
             last_progress: Duration::ZERO,
             is_second_half: None,
             accounts: Accounts::default(),
+            work: Work::default(),
         }
     }
 
@@ -216,8 +220,14 @@ impl Scheduler {
     /// Goes on under another plan, whose pools have the same sizes and contents. No step is in flight.
     pub fn succeed(&mut self, config: SchedulerConfig) {
         let SchedulerConfig { epoch, stages, open_steps, full_rows, .. } = config;
+        self.work = Work::default();
         self.config =
             SchedulerConfig { epoch, stages, open_steps, full_rows, ..self.config.clone() };
+    }
+
+    /// What it has done under its plan.
+    pub fn work(&self) -> &Work {
+        &self.work
     }
 
     /// Where each node has found the experts that it computed.

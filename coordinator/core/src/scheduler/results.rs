@@ -111,6 +111,7 @@ impl Scheduler {
         let rows: usize = step.spans.iter().map(|span| span.rows).sum();
         if step.spans.iter().all(|span| span.is_window) {
             self.clock.note(rows, away_us, &accounts);
+            self.work.add_decode_step(away_us, &accounts);
         }
         accounts.hits.into_iter().for_each(|hits| self.accounts.add_hits(hits));
         let Some(mut traffic) = accounts.traffic.filter(|it| it.sent_bytes > 0) else { return };
@@ -167,6 +168,7 @@ impl Scheduler {
             };
             let (origin, position, id) = (sequence.origin, sequence.tokens.len() as u32, token.id);
             let stands = sequence.record_draw(id, now);
+            self.work.output_tokens += 1;
             self.emit(origin, Event::Tokens(Tokens { position, tokens: vec![token] }));
             self.follow_guide(span.sequence, Some(id));
             if !stands {

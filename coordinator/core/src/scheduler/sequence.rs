@@ -7,7 +7,7 @@ use covey_proto::{
     peer::{Finished, Pooling, Sampling, Span, Submit, TokenCount, Traffic, finished::Reason},
 };
 
-use super::{guidance::Guidance, pages::PageTable, speculation::Speculation};
+use super::{guidance::Guidance, pages::PageTable, speculation::Speculation, spotlight::Spotlight};
 
 /// Sequences are numbered as they arrive, so a lower id is an older sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +28,7 @@ pub(super) struct Sequence {
     /// The last step that carried a span of this sequence.
     pub last_step: u64,
     pub traffic: Traffic,
+    pub spotlight: Spotlight,
     pub guidance: Guidance,
     pub end_tokens: Vec<u32>,
     /// The spans in flight that draw, and whose results will count.
@@ -89,6 +90,7 @@ impl Sequence {
             table: PageTable::default(),
             last_step: 0,
             traffic: Traffic::default(),
+            spotlight: Spotlight::new(submit.traceparent),
             is_second_half,
             prompt_len,
             max_len: prompt_len.saturating_add(submit.max_tokens as usize).min(context as usize),
