@@ -1,5 +1,7 @@
 //! The commands and their arguments.
 
+mod examples;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
@@ -10,20 +12,13 @@ use covey_backend::KvType;
 use crate::{
     bench::Workload,
     client::base_url,
-    settings::{LoadFlags, MachineFlags, NodeFlags, PlaceFlags},
+    settings::{LoadFlags, MachineFlags, NodeFlags, PeerFlags, PlaceFlags},
 };
 
 const MODEL_HELP: &str = "A .gguf file, a Hugging Face folder, or a hub name: owner/repo[:quant]";
 
-const EXAMPLES: &str = "\
-Examples:
-  covey run HuggingFaceTB/SmolLM2-360M-Instruct \"What is the capital of France?\"
-  covey node join                  found a cluster, and print its invite
-  covey node join covey1...        join it from another PC
-  covey model load model.gguf      serve a model at http://127.0.0.1:7400/v1 on every node";
-
 #[derive(Parser)]
-#[command(name = "covey", version, about, after_help = EXAMPLES, max_term_width = 100)]
+#[command(name = "covey", version, about, after_help = examples::COVEY, max_term_width = 100)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -35,6 +30,7 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Answer a prompt, or chat. Uses this machine's node if one runs, and otherwise opens no port
+    #[command(after_help = examples::RUN)]
     Run(Run),
     /// Run a node, or invite others to its cluster
     #[command(subcommand)]
@@ -42,6 +38,7 @@ pub enum Command {
     /// Show the nodes, the links, the models and who holds what
     Status(Format),
     /// Show where a model would go and how fast it would be, from its header alone
+    #[command(after_help = examples::PLAN)]
     Plan(Plan),
     /// Load, list and examine models
     #[command(subcommand)]
@@ -50,17 +47,43 @@ pub enum Command {
     #[command(subcommand)]
     Experts(ExpertsCommand),
     /// Measure the prefill, decode and concurrent speed of any OpenAI-compatible server
+    #[command(after_help = examples::BENCH)]
     Bench(Bench),
     /// Measure how well a model predicts a text, and what a KV type changes. Needs no node
     Perplexity(Perplexity),
+    /// Check this machine, its network and its peers, and give the remedy for each finding
+    #[command(after_help = examples::DOCTOR)]
+    Doctor(Doctor),
     /// Print a completion script for a shell
+    #[command(after_help = examples::COMPLETIONS)]
     Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    /// Its MODEL, if it opens one.
+    pub fn model(&self) -> Option<&str> {
+        match self {
+            Self::Run(Run { model, .. })
+            | Self::Plan(Plan { load: Load { model, .. }, .. })
+            | Self::Perplexity(Perplexity { model, .. })
+            | Self::Model(
+                ModelCommand::Load(Load { model, .. })
+                | ModelCommand::Pull(Pull { model, .. })
+                | ModelCommand::Inspect(Inspect { model, .. })
+                | ModelCommand::Convert(Convert { model, .. })
+                | ModelCommand::Render(Render { model, .. })
+                | ModelCommand::Tokenize { model },
+            ) => Some(model),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Subcommand)]
 #[expect(clippy::large_enum_variant, reason = "there is one for each run")]
 pub enum NodeCommand {
     /// Run a node in the foreground. With no invite and no stored cluster, found one
+    #[command(after_help = examples::JOIN)]
     Join(Join),
     /// Print the word with which another machine joins this cluster
     Invite(Invite),
@@ -75,13 +98,14 @@ pub enum NodeCommand {
         /// The name that `covey status` shows
         name: String,
     },
-    /// Print the admin service's bearer token
+    /// Print the admin token, for the dashboard and the gRPC service
     Token,
 }
 
 #[derive(Subcommand)]
 pub enum ModelCommand {
     /// Place a model, and wait until a token has passed through every stage
+    #[command(after_help = examples::LOAD)]
     Load(Load),
     /// List the cluster's models
     List(Format),
@@ -151,6 +175,18 @@ pub struct Invite {
     /// A running node to shut out too. Repeatable
     #[arg(long, value_name = "NAME", requires = "rotate")]
     pub without: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Try this invite's secret and addresses, without joining
+    pub invite: Option<String>,
+
+    #[command(flatten)]
+    pub format: Format,
+
+    #[command(flatten)]
+    pub flags: PeerFlags,
 }
 
 #[derive(Args)]

@@ -6,7 +6,8 @@
 //! - `runtime`: a node's actors and servers, wired together.
 //! - `client`: the admin service and the HTTP API, from the outside.
 //! - `bench`: the speed of any OpenAI-compatible server.
-//! - `report`: the cluster and its plans, as tables and as JSON.
+//! - `doctor`: checks of the machine, its network and its peers.
+//! - `report`: the cluster and its plans, as tables.
 //! - `terminal`: standard output, standard error and progress bars.
 
 #![forbid(unsafe_code)]
@@ -15,6 +16,7 @@ mod bench;
 mod cli;
 mod client;
 mod commands;
+mod doctor;
 mod report;
 mod runtime;
 mod settings;
@@ -30,7 +32,7 @@ fn main() {
         Ok(()) => 0,
         Err(error) if error.is::<terminal::ClosedPipe>() => 0,
         Err(error) => {
-            terminal::note(format_args!("error: {}", terminal::describe(&error)));
+            terminal::fail(&error);
             1
         }
     };

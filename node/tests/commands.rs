@@ -100,6 +100,14 @@ fn a_damaged_or_foreign_model_gets_one_clear_error_from_each_command() {
 }
 
 #[test]
+fn a_mistyped_file_gets_a_suggestion() {
+    let desk = Desk::new();
+    for command in ["run", "model inspect"] {
+        desk.refuses(&format!("{command} modle.gguf"), "Hi", "Did you mean `model.gguf`?");
+    }
+}
+
+#[test]
 fn a_refused_start_founds_no_cluster() {
     let desk = Desk::new();
     desk.refuses("node join covey1abc", "", "invite");

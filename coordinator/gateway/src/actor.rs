@@ -20,7 +20,9 @@ use crate::{
     error::{ApiError, ErrorKind},
     flights::{Action, Flights, SequenceId, Update, Upstream},
     limits::MAX_UNREAD_UPDATES,
+    metrics::Metrics,
     models::{HeaderSource, Models},
+    observe::{Arrival, Watch},
     service::Service,
 };
 
@@ -32,6 +34,7 @@ pub struct Gateway {
     flights: Flights,
     owners: HashMap<SequenceId, Owner>,
     mesh: Mesh,
+    metrics: Arc<Metrics>,
     models: Arc<Models>,
     view: watch::Receiver<ClusterView>,
     links: watch::Receiver<BTreeMap<NodeId, u64>>,
@@ -41,6 +44,7 @@ pub struct Gateway {
 struct Owner {
     choice: usize,
     updates: mpsc::Sender<(usize, Update)>,
+    watch: Watch,
 }
 
 impl Gateway {
@@ -65,18 +69,20 @@ impl Gateway {
         view: watch::Receiver<ClusterView>,
     ) -> GatewayHandle {
         let models = Arc::new(Models::new(view.clone(), headers));
+        let metrics = Arc::new(Metrics::new());
         let gateway = Self {
             flights: Flights::default(),
             owners: HashMap::new(),
             links: mesh.links(),
             mesh: mesh.clone(),
+            metrics: metrics.clone(),
             models: models.clone(),
             view,
             started: Instant::now(),
         };
         let address = Actor::start(gateway);
         mesh.register(Route::Gateway, address.clone().recipient());
-        GatewayHandle(Arc::new(Service::new(&config, models, address)))
+        GatewayHandle(Arc::new(Service::new(&config, models, metrics, address)))
     }
 
     fn follow_coordinator(&mut self) {
@@ -116,6 +122,9 @@ impl Gateway {
             Body::Submit(submit) => Some(SequenceId::of(submit.request)),
             _ => None,
         };
+        if let Some(owner) = submitted.and_then(|id| self.owners.get_mut(&id)) {
+            owner.watch.note_submit();
+        }
         // A lost cancel wastes work and harms nothing, so only a lost submit is an error.
         if let (Err(cause), Some(id)) = (self.mesh.send(to, body), submitted) {
             let message = format_args!("cannot reach the coordinator: {cause}; try again shortly");
@@ -126,12 +135,13 @@ impl Gateway {
 
     /// Never waits: a reply that has fallen too far behind loses its sequence.
     fn tell(&mut self, id: SequenceId, mut update: Update) {
-        let Some(owner) = self.owners.get(&id) else { return };
+        let Some(owner) = self.owners.get_mut(&id) else { return };
         // The channel's last slot is kept for saying so.
         if owner.updates.capacity() == 1 {
             let message = "the reply was cancelled because the client had stopped reading it";
             update = Update::Failed(ApiError::new(ErrorKind::SlowClient, message));
         }
+        owner.watch.note(&update);
         let is_last = update.is_last();
         if owner.updates.try_send((owner.choice, update)).is_err() || is_last {
             self.owners.remove(&id);
@@ -191,7 +201,7 @@ impl Handler<Envelope> for Gateway {
 #[derive(Message)]
 #[rtype("()")]
 pub(crate) enum Command {
-    Submit(Vec<Submit>, mpsc::Sender<(usize, Update)>),
+    Submit(Vec<Submit>, Arrival, mpsc::Sender<(usize, Update)>),
     Stop(SequenceId),
     Abandon(Vec<SequenceId>),
 }
@@ -202,11 +212,12 @@ impl Handler<Command> for Gateway {
     fn handle(&mut self, command: Command, _: &mut Context<Self>) {
         let now = self.started.elapsed();
         match command {
-            Command::Submit(submits, updates) => {
+            Command::Submit(submits, arrival, updates) => {
                 // The request may have seen a view whose notice has not reached this actor yet.
                 self.follow_coordinator();
-                for (choice, submit) in submits.into_iter().enumerate() {
-                    let owner = Owner { choice, updates: updates.clone() };
+                for (choice, mut submit) in submits.into_iter().enumerate() {
+                    let watch = Watch::begin(&self.metrics, &arrival, &mut submit);
+                    let owner = Owner { choice, updates: updates.clone(), watch };
                     self.owners.insert(SequenceId::of(submit.request), owner);
                     self.flights.submit(submit, now);
                 }
@@ -238,7 +249,7 @@ impl Sequences {
         submits.iter_mut().for_each(|submit| submit.request = SequenceId::new_request());
         let ids = submits.iter().map(|submit| SequenceId::of(submit.request)).collect();
         let (sender, updates) = mpsc::channel(MAX_UNREAD_UPDATES);
-        gateway.do_send(Command::Submit(submits, sender));
+        gateway.do_send(Command::Submit(submits, Arrival::current(), sender));
         Self { gateway, ids, updates }
     }
 

@@ -3,12 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use covey_actors::Secret;
-use covey_proto::{admin::LoadRequest, peer::admin_reply::Reply};
-use futures::stream::BoxStream;
+use covey_proto::{
+    Failure, FailureKind,
+    peer::{admin_call::Request, admin_reply::Reply},
+};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use tokio::sync::watch;
 
-/// Has the cluster load a model, and gives the coordinator's replies up to its final one.
-pub type Loader = Arc<dyn Fn(LoadRequest) -> BoxStream<'static, Reply> + Send + Sync>;
+/// Makes an admin call, and gives the coordinator's replies up to its final one.
+pub type AdminCaller = Arc<dyn Fn(Request) -> BoxStream<'static, Reply> + Send + Sync>;
 
 /// A gateway's settings. It has no `Debug`, so that keys cannot reach a log.
 #[derive(Clone)]
@@ -22,8 +28,8 @@ pub struct GatewayConfig {
     pub allowed_hosts: Vec<String>,
     /// The web pages that may call the API, beside the node's own. `*` is any.
     pub allowed_origins: Vec<String>,
-    /// For `/api/pull`, which is refused without it.
-    pub loader: Option<Loader>,
+    /// For the dashboard, the cluster's metrics and `/api/pull`.
+    pub admin: AdminCaller,
     /// How long a stream may be silent before it gets a keep-alive.
     pub keep_alive: Duration,
 }
@@ -42,7 +48,11 @@ impl Default for GatewayConfig {
             secret: watch::channel(Secret::generate()).1,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
-            loader: None,
+            admin: Arc::new(|_| {
+                let failure =
+                    Failure::new(FailureKind::Unavailable, "this node has no coordinator");
+                stream::iter([Reply::Failure(failure)]).boxed()
+            }),
             keep_alive: Duration::from_secs(10),
         }
     }

@@ -16,14 +16,23 @@
 //! - [`flights`]: the sequences in flight, with no I/O and no clock.
 //! - `actor`: the actor that drives them over the mesh.
 //! - `choice`, `reply`: tokens become events.
+//!
+//! Beside the API:
+//!
+//! - `dashboard`: the page's files, and `cluster`: the routes that it calls.
+//! - [`report`]: the cluster as JSON.
+//! - `observe`: times and traces each request.
+//! - `metrics`: what Prometheus reads.
 
 #![forbid(unsafe_code)]
 
 mod actor;
 mod anthropic;
 mod choice;
+mod cluster;
 mod config;
 mod conversation;
+mod dashboard;
 mod embedding;
 mod error;
 mod event;
@@ -31,12 +40,15 @@ pub mod flights;
 mod guidance;
 mod http;
 mod limits;
+mod metrics;
 mod models;
+mod observe;
 mod ollama;
 mod openai;
 mod options;
 mod prepare;
 mod reply;
+pub mod report;
 mod request;
 mod responses;
 mod router;
@@ -47,7 +59,7 @@ mod service;
 mod tests;
 
 pub use actor::Gateway;
-pub use config::{GatewayConfig, Loader};
+pub use config::{AdminCaller, GatewayConfig};
 pub use error::ApiError;
 pub use guidance::Guides;
 pub use router::GatewayHandle;

@@ -11,7 +11,7 @@ use covey_proto::{
     Failure,
     peer::{ClusterView, Manners, ModelState, Pooling, ServedModel},
 };
-use covey_text::{ChatTemplate, Lexicon, TemplateError, Tokenizer, TokenizerError};
+use covey_text::{ChatTemplate, Lexicon, TemplateError, Tokenizer, TokenizerError, did_you_mean};
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
@@ -125,7 +125,8 @@ impl Models {
         };
         Err(match name {
             Some(name) => {
-                let message = format!("the model `{}` does not exist: {offer}", clip(name));
+                let hint = did_you_mean(name, &Vec::from_iter(models.iter().map(|it| &it.name)));
+                let message = format!("the model `{}` does not exist: {offer}{hint}", clip(name));
                 ApiError::new(ErrorKind::UnknownModel, message).at("model")
             }
             None => ApiError::invalid("model", format_args!("it is missing, and {offer}")),

@@ -15,8 +15,10 @@ use serde_json::{Value, json};
 use crate::{
     Guides,
     anthropic::{self, AnthropicError},
+    cluster, dashboard,
     error::{ApiError, ErrorKind, clip},
     http::access,
+    metrics, observe,
     ollama::{self, OllamaError},
     openai::{self, OpenAiError},
     responses,
@@ -41,9 +43,13 @@ impl GatewayHandle {
             .merge(openai::routes())
             .merge(anthropic::routes())
             .merge(ollama::routes())
+            .route("/metrics", get(metrics::scrape))
+            .merge(cluster::routes())
+            .merge(dashboard::routes())
             .method_not_allowed_fallback(wrong_method)
             .fallback(unknown_route)
             .layer(middleware::from_fn_with_state(self.0.clone(), access::guard))
+            .layer(middleware::from_fn_with_state(self.0.clone(), observe::request))
             .with_state(self.0.clone())
     }
 }

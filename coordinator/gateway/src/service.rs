@@ -13,11 +13,12 @@ use covey_text::ZonedDateTime;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
-    Gateway, GatewayConfig, Loader,
+    AdminCaller, Gateway, GatewayConfig,
     embedding::{self, Embeddings},
     error::{ApiError, ErrorKind},
     http::{access::Access, body::BodyReader, fields::Fields},
     limits::{MAX_OPEN_REQUESTS, MAX_PREPARING},
+    metrics::Metrics,
     models::{ModelText, Models, TextBuild},
     prepare::{count, prepare},
     reply::Reply,
@@ -30,7 +31,8 @@ pub(crate) type Translate<F> = fn(Fields) -> Result<(Request, F), ApiError>;
 /// The state of every route.
 pub(crate) struct Service {
     pub access: Access,
-    pub loader: Option<Loader>,
+    pub admin: AdminCaller,
+    pub metrics: Arc<Metrics>,
     pub models: Arc<Models>,
     pub keep_alive: Duration,
     pub started_unix_s: u64,
@@ -51,10 +53,16 @@ enum Attempt<T, F> {
 }
 
 impl Service {
-    pub fn new(config: &GatewayConfig, models: Arc<Models>, gateway: Addr<Gateway>) -> Self {
+    pub fn new(
+        config: &GatewayConfig,
+        models: Arc<Models>,
+        metrics: Arc<Metrics>,
+        gateway: Addr<Gateway>,
+    ) -> Self {
         Self {
             access: Access::new(config),
-            loader: config.loader.clone(),
+            admin: config.admin.clone(),
+            metrics,
             models,
             keep_alive: config.keep_alive,
             started_unix_s: unix_time_s(),

@@ -130,7 +130,7 @@ impl Server<'_> {
         let (mut span, mut usage) = (None, None);
         while let Some(piece) = pieces.try_next().await? {
             // A chat stream opens with its role before any token has been computed.
-            if !piece.text.is_empty() || piece.finish_reason.is_some() {
+            if piece.has_output() || piece.finish_reason.is_some() {
                 let now = Instant::now();
                 span.get_or_insert((now, now)).1 = now;
             }

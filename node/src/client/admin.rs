@@ -40,8 +40,18 @@ pub struct Admin {
 #[error("{message}")]
 pub struct CallError {
     message: String,
-    /// The same call may succeed later.
-    pub is_passing: bool,
+    code: Code,
+}
+
+impl CallError {
+    /// Whether the same call may succeed later.
+    pub fn is_passing(&self) -> bool {
+        self.code == Code::Unavailable
+    }
+
+    pub fn is_not_found(&self) -> bool {
+        self.code == Code::NotFound
+    }
 }
 
 impl From<Status> for CallError {
@@ -54,7 +64,7 @@ impl From<Status> for CallError {
             ),
             None => status.message().into(),
         };
-        Self { message, is_passing: status.code() == Code::Unavailable }
+        Self { message, code: status.code() }
     }
 }
 
@@ -184,7 +194,7 @@ impl Admin {
 }
 
 /// A wildcard can be listened on, but Windows cannot connect to one.
-fn reachable(mut address: SocketAddr) -> SocketAddr {
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         let v4 = address.is_ipv4();
         address.set_ip(if v4 { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });

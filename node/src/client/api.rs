@@ -46,8 +46,15 @@ enum Transport {
 #[derive(Debug, Default, PartialEq)]
 pub struct Piece {
     pub text: String,
+    pub reasoning: String,
     pub finish_reason: Option<String>,
     pub usage: Option<Usage>,
+}
+
+impl Piece {
+    pub fn has_output(&self) -> bool {
+        !self.text.is_empty() || !self.reasoning.is_empty()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
@@ -177,10 +184,11 @@ fn parse_event(data: &str) -> Result<Piece> {
     }
     let choice = &event["choices"][0];
     let delta = &choice["delta"];
-    let texts = [&choice["text"], &delta["reasoning_content"], &delta["content"]];
+    let texts = [&choice["text"], &delta["content"]];
     let cached = event["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64();
     Ok(Piece {
         text: texts.into_iter().filter_map(Value::as_str).collect(),
+        reasoning: delta["reasoning_content"].as_str().unwrap_or_default().into(),
         finish_reason: choice["finish_reason"].as_str().map(String::from),
         usage: Usage::deserialize(&event["usage"]).ok().map(|usage| Usage {
             cached_tokens: cached.and_then(|cached| cached.try_into().ok()).unwrap_or(0),
@@ -225,7 +233,7 @@ mod tests {
         let usage = Usage { prompt_tokens: 9, completion_tokens: 2, cached_tokens: 4 };
         let expected = [
             Piece { text: "Hi".into(), ..Piece::default() },
-            Piece { text: "!".into(), finish_reason: Some("stop".into()), usage: None },
+            Piece { text: "!".into(), finish_reason: Some("stop".into()), ..Piece::default() },
             Piece { usage: Some(usage), ..Piece::default() },
         ];
         assert_eq!(reply(StatusCode::OK, body).await.unwrap(), expected);

@@ -6,5 +6,5 @@
 mod admin;
 mod api;
 
-pub use admin::{Admin, CallError};
+pub use admin::{Admin, CallError, reachable};
 pub use api::{Api, Usage, base_url};

@@ -3,13 +3,14 @@
 use anyhow::{Context, Result, bail};
 
 use covey_actors::{Library, parse_source};
+use covey_gateway::report as json;
 
 use super::{described, reach};
 use crate::{
     bench,
     cli::{Bench, Format, Load, Plan, Pull},
     client::Api,
-    report::{coverage, json, tables},
+    report::{coverage, tables},
     runtime,
     settings::Settings,
     terminal::{self, print, print_json, text::line},
@@ -79,11 +80,11 @@ pub async fn remove(settings: &Settings, model: String) -> Result<()> {
 
 pub async fn coverage(settings: &Settings, name: String, format: Format) -> Result<()> {
     let usage = reach::node(settings).await?.expert_usage(name.clone()).await?;
-    let curve = coverage::of(&usage).with_context(|| {
+    let curve = json::coverage::of(&usage).with_context(|| {
         format!("no expert of {name} has been selected yet; send it some requests first")
     })?;
     if format.json {
-        print_json(&coverage::json(&name, &curve))
+        print_json(&json::coverage::json(&name, &curve, 1))
     } else {
         print(&coverage::text(&curve))
     }

@@ -4,14 +4,17 @@
 //! - `cluster`: commands that ask a node.
 //! - `membership`: commands that change who is in the cluster.
 //! - `described`: a plan for machines that are only described.
-//! - `run`: a prompt or a chat.
+//! - `run`, `chat`: readies a model, and talks to it.
+//! - `hint`: what a model that was not found may have been meant to be.
 //! - `files`: commands that read a model's files and need no node.
 //! - `perplexity`: how well a model predicts a text.
 //! - `inspect`: a model's description.
 
+mod chat;
 mod cluster;
 mod described;
 mod files;
+mod hint;
 mod inspect;
 mod membership;
 mod perplexity;
@@ -24,7 +27,8 @@ use covey_proto::peer::Presence;
 
 use crate::{
     cli::{Cli, Command, ExpertsCommand, ModelCommand, NodeCommand},
-    runtime,
+    doctor,
+    runtime::{self, Traces},
     settings::{Environment, NodeFlags, Settings},
     terminal::{self, logs},
 };
@@ -36,36 +40,58 @@ pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) ->
         Command::Plan(plan) => ((&plan.machine).into(), "error"),
         Command::Model(ModelCommand::Pull(pull)) => ((&pull.machine).into(), "error"),
         Command::Perplexity(it) => ((&it.machine).into(), "error"),
+        Command::Doctor(it) => {
+            (NodeFlags { peers: it.flags.clone(), ..Default::default() }, "error")
+        }
         _ => (NodeFlags::default(), "error"),
     };
-    logs::start(environment.text("COVEY_LOG")?.unwrap_or(log_filter))?;
     let settings = Settings::read(place, flags, environment)?;
+    let traces = match command {
+        Command::Node(NodeCommand::Join(_)) => Traces::start(environment, &settings.name)?,
+        _ => None,
+    };
+    let log_filter = environment.text("COVEY_LOG")?.unwrap_or(log_filter);
+    logs::start(log_filter, traces.as_ref().map(Traces::tracer))?;
+
+    let typed = command.model().map(String::from);
+    let outcome = carry_out(&settings, command).await;
+    if let Some(traces) = traces {
+        traces.flush().await;
+    }
+    match (outcome, typed) {
+        (Err(error), Some(typed)) => Err(hint::add(error, &typed, &settings).await),
+        (outcome, _) => outcome,
+    }
+}
+
+async fn carry_out(settings: &Settings, command: Command) -> Result<()> {
     match command {
-        Command::Run(run) => run::run(&settings, run).await,
+        Command::Run(run) => run::run(settings, run).await,
         Command::Node(NodeCommand::Join(join)) => {
             let invite = join.invite.as_deref().map(str::parse).transpose()?;
             runtime::serve(settings, invite, join.replace).await
         }
-        Command::Node(NodeCommand::Invite(invite)) => membership::invite(&settings, invite).await,
+        Command::Node(NodeCommand::Invite(invite)) => membership::invite(settings, invite).await,
         Command::Node(NodeCommand::Pause) => {
-            membership::set_presence(&settings, Presence::Paused).await
+            membership::set_presence(settings, Presence::Paused).await
         }
         Command::Node(NodeCommand::Resume) => {
-            membership::set_presence(&settings, Presence::Active).await
+            membership::set_presence(settings, Presence::Active).await
         }
         Command::Node(NodeCommand::Leave) => {
-            membership::set_presence(&settings, Presence::Leaving).await
+            membership::set_presence(settings, Presence::Leaving).await
         }
-        Command::Node(NodeCommand::Forget { name }) => membership::forget(&settings, name).await,
-        Command::Node(NodeCommand::Token) => terminal::print_line(reach::token(&settings)?),
-        Command::Status(format) => cluster::status(&settings, format).await,
-        Command::Plan(plan) => cluster::plan(&settings, plan).await,
-        Command::Model(command) => model(&settings, command).await,
+        Command::Node(NodeCommand::Forget { name }) => membership::forget(settings, name).await,
+        Command::Node(NodeCommand::Token) => terminal::print_line(reach::token(settings)?),
+        Command::Status(format) => cluster::status(settings, format).await,
+        Command::Plan(plan) => cluster::plan(settings, plan).await,
+        Command::Model(command) => model(settings, command).await,
         Command::Experts(ExpertsCommand::Coverage { name, format }) => {
-            cluster::coverage(&settings, name, format).await
+            cluster::coverage(settings, name, format).await
         }
-        Command::Bench(bench) => cluster::bench(&settings, bench).await,
-        Command::Perplexity(it) => perplexity::perplexity(&settings, it).await,
+        Command::Bench(bench) => cluster::bench(settings, bench).await,
+        Command::Perplexity(it) => perplexity::perplexity(settings, it).await,
+        Command::Doctor(it) => doctor::run(settings, it).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "covey", &mut script);

@@ -1,17 +1,14 @@
-//! `covey run`: one answer, or a chat.
+//! `covey run`: finds or embeds a node, and readies the model.
 
 use std::io::{self, IsTerminal};
 
 use anyhow::{Result, ensure};
-use futures::TryStreamExt;
-use rustyline::{DefaultEditor, error::ReadlineError};
-use serde_json::{Value, json};
-use tokio::{signal, task::spawn_blocking};
+use serde_json::json;
 
-use super::reach;
+use super::{chat::Conversation, reach};
 use crate::{
     cli::Run,
-    client::{Admin, Api},
+    client::Admin,
     runtime,
     settings::{LoadFlags, Settings},
     terminal,
@@ -39,11 +36,10 @@ pub async fn run(settings: &Settings, run: Run) -> Result<()> {
         "temperature": run.temperature,
         "seed": run.seed,
     });
-    let messages = run.system.iter().map(|text| message("system", text)).collect();
-    let mut conversation = Conversation { api, request, messages };
+    let mut conversation = Conversation::new(api, request, run.system.as_deref());
     match prompt {
-        Some(prompt) => conversation.answer(&prompt, &mut String::new()).await,
-        None => conversation.chat().await,
+        Some(prompt) => conversation.ask(&prompt).await,
+        None => conversation.chat(&settings.data_dir).await,
     }
 }
 
@@ -64,73 +60,4 @@ async fn make_ready(admin: &mut Admin, model: &str, flags: &LoadFlags) -> Result
     let model = admin.load(request?, terminal::load_meter()).await?;
     model.notes.iter().for_each(|note| terminal::note(format_args!("Note: {note}")));
     Ok(model.name)
-}
-
-struct Conversation {
-    api: Api,
-    /// All of a request but its messages.
-    request: Value,
-    messages: Vec<Value>,
-}
-
-impl Conversation {
-    async fn chat(&mut self) -> Result<()> {
-        terminal::note("Ctrl-C stops an answer, /clear starts over, and Ctrl-D ends the chat.");
-        let opening = self.messages.len();
-        let mut editor = DefaultEditor::new()?;
-        loop {
-            // The actors of an embedded node share this thread.
-            let line;
-            (line, editor) = spawn_blocking(move || (editor.readline("> "), editor)).await?;
-            let line = match line {
-                Err(ReadlineError::Eof) => return Ok(()),
-                Err(ReadlineError::Interrupted) => continue,
-                line => line?,
-            };
-            editor.add_history_entry(&line)?;
-            match line.trim() {
-                "" => {}
-                "/clear" => self.messages.truncate(opening),
-                _ => self.take_turn(&line).await?,
-            }
-        }
-    }
-
-    /// A turn that fails is left out of the history, and the chat goes on.
-    async fn take_turn(&mut self, prompt: &str) -> Result<()> {
-        let mut said = String::new();
-        let outcome = tokio::select! {
-            outcome = self.answer(prompt, &mut said) => outcome,
-            Ok(()) = signal::ctrl_c() => terminal::print("\n"),
-        };
-        match outcome {
-            Ok(()) => self.messages.extend([message("user", prompt), message("assistant", &said)]),
-            Err(error) if error.is::<terminal::ClosedPipe>() => return Err(error),
-            Err(error) => terminal::note(format_args!("error: {}", terminal::describe(&error))),
-        }
-        Ok(())
-    }
-
-    /// Prints the answer as it comes, and keeps it in `said`.
-    async fn answer(&self, prompt: &str, said: &mut String) -> Result<()> {
-        let mut request = self.request.clone();
-        request["messages"] =
-            self.messages.iter().cloned().chain([message("user", prompt)]).collect();
-        let mut pieces = self.api.stream("chat/completions", request).await?;
-        let mut was_cut = false;
-        while let Some(piece) = pieces.try_next().await? {
-            terminal::print_model_text(&piece.text)?;
-            said.push_str(&piece.text);
-            was_cut |= piece.finish_reason.is_some_and(|reason| reason == "length");
-        }
-        terminal::print("\n")?;
-        if was_cut {
-            terminal::note("The answer reached --max-tokens or the end of the context.");
-        }
-        Ok(())
-    }
-}
-
-fn message(role: &str, content: &str) -> Value {
-    json!({"role": role, "content": content})
 }

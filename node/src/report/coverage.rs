@@ -1,57 +1,16 @@
 //! What `covey experts coverage` prints.
 
-use std::iter;
-
-use covey_placement::{Coverage, CoveragePoint, ExpertUse};
-use covey_proto::admin::ExpertUsageResponse;
-use serde_json::{Value, json};
+use covey_gateway::report::coverage::{BUDGETS, TOPS, share};
+use covey_placement::Coverage;
 
 use crate::terminal::{
     Table,
     text::{bytes, percent},
 };
 
-/// In percent: of the selections, and of the experts.
-const BUDGETS: [u8; 3] = [70, 80, 90];
-const TOPS: [u8; 3] = [1, 10, 30];
-
 const PLOT_COLUMNS: usize = 60;
 const PLOT_ROWS: usize = 10;
 const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-
-/// There is none until something has been selected.
-pub fn of(response: &ExpertUsageResponse) -> Option<Coverage> {
-    let usage = response.usage.as_ref()?;
-    let sizes = response.layers.iter().flat_map(|it| iter::repeat_n(it.bytes, it.count as usize));
-    let experts = (sizes.zip(&usage.first_half).zip(&usage.second_half))
-        .map(|((bytes, &first), &second)| ExpertUse { bytes, selections: [first, second] });
-    Coverage::new(&experts.collect::<Vec<_>>())
-}
-
-pub fn json(name: &str, curve: &Coverage) -> Value {
-    let point = |it: CoveragePoint| {
-        json!({
-            "experts": it.experts, "bytes": it.bytes, "coverage": it.coverage,
-            "held_out": it.held_out,
-        })
-    };
-    let budgets = BUDGETS.map(|it| (it.to_string(), point(curve.budget_for(share(it)))));
-    let tops = TOPS.map(|it| (it.to_string(), curve.top(share(it)).coverage));
-    json!({
-        "name": name,
-        "experts": curve.whole().experts,
-        "bytes": curve.whole().bytes,
-        "selections": curve.selections as u64,
-        "budgets": Value::from_iter(budgets),
-        "knee": point(curve.knee()),
-        "concentration": {
-            "top_percent": Value::from_iter(tops),
-            "gini": curve.gini,
-            "effective_experts": curve.effective_experts,
-        },
-        "curve": Value::from_iter(curve.points.iter().copied().map(point)),
-    })
-}
 
 pub fn text(curve: &Coverage) -> String {
     let whole = curve.whole();
@@ -99,8 +58,4 @@ fn plot(curve: &Coverage) -> String {
     let (half, whole, width) = (bytes(total / 2), bytes(total), PLOT_COLUMNS / 2);
     let axis = format!("     └{}\n     0{half:>width$}{whole:>width$}\n", "─".repeat(PLOT_COLUMNS));
     (0..PLOT_ROWS).rev().map(row).chain([axis]).collect()
-}
-
-fn share(percent: u8) -> f64 {
-    f64::from(percent) / 100.0
 }

@@ -1,8 +1,8 @@
 //! What the commands print for people.
 
+use covey_gateway::report::{expert_holders, hit_rates, word};
 use covey_proto::admin::{Link, Model, Node, StatusResponse};
 
-use super::{hit_rates, word};
 use crate::terminal::{
     Table,
     text::{bytes, figure, line, percent},
@@ -101,10 +101,8 @@ pub fn plan(model: &Model) -> String {
 
 /// Nothing, unless some experts are on workers or on disk.
 fn experts(model: &Model) -> String {
-    let workers = &model.expert_workers;
-    let own = model.stages.iter().filter_map(|stage| stage.experts.as_ref());
-    let holders: Vec<_> = own.filter(|it| !workers.contains(it)).chain(workers).collect();
-    if workers.is_empty() && holders.iter().all(|it| it.cache_bytes >= it.bytes) {
+    let holders: Vec<_> = expert_holders(model).collect();
+    if model.expert_workers.is_empty() && holders.iter().all(|it| it.cache_bytes >= it.bytes) {
         return String::new();
     }
     let titles =

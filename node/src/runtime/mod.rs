@@ -2,9 +2,13 @@
 //!
 //! - `home`: the data folder, and the cluster that the node belongs to.
 //! - `serve`: a node that opens ports and runs until it is stopped.
+//! - `awake`: keeps the machine from idle sleep while the node has work.
+//! - `traces`: sends spans to an OpenTelemetry receiver.
 
+mod awake;
 mod home;
 mod serve;
+mod traces;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -13,11 +17,12 @@ use axum::Router;
 use covey_actors::{Histories, Identity, Network, Secret, StageConfig, StageWorker, WeightStore};
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle, admin::LocalNode};
 use covey_cpu::Cpu;
-use covey_gateway::{Gateway, GatewayConfig, Loader};
-use covey_proto::peer::{NodeCard, admin_call::Request};
+use covey_gateway::{AdminCaller, Gateway, GatewayConfig};
+use covey_proto::peer::{NodeCard, StageReport};
 use futures::{FutureExt, StreamExt};
 pub use serve::serve;
 use tokio::sync::watch;
+pub use traces::Traces;
 
 use crate::{
     client::{Admin, Api},
@@ -29,6 +34,7 @@ struct Services {
     node: LocalNode,
     api: Router,
     usage: Usage,
+    stage_reports: watch::Receiver<Vec<StageReport>>,
 }
 
 /// Saves the experts' usage history when it is dropped.
@@ -46,7 +52,7 @@ pub fn embed(settings: &Settings) -> Result<(Admin, Api, Usage)> {
     let secret = Secret::generate();
     let (token, network) =
         (secret.admin_token(), Network::alone(Identity::generate().id(), secret));
-    let Services { node, api, usage } = start(settings, network, None, String::new())?;
+    let Services { node, api, usage, .. } = start(settings, network, None, String::new())?;
     Ok((
         Admin::in_process(covey_core::admin::routes(node), &token),
         Api::in_process(api, token),
@@ -82,11 +88,11 @@ fn start(
     };
     let reports = StageWorker::launch(stage, mesh.clone(), weights.clone())?;
     let config = CoordinatorConfig { card, data_dir: catalog_dir };
-    let coordinator = Coordinator::start(config, network.clone(), &weights, reports)?;
+    let coordinator = Coordinator::start(config, network.clone(), &weights, reports.clone())?;
     let config = GatewayConfig {
         allowed_hosts: settings.allowed_hosts.clone(),
         allowed_origins: settings.allowed_origins.clone(),
-        loader: Some(loader(coordinator.clone())),
+        admin: caller(coordinator.clone()),
         ..GatewayConfig::new(settings.api_keys.clone(), network.secret())
     };
     let gateway = Gateway::start(config, mesh, weights.clone(), coordinator.view());
@@ -101,12 +107,12 @@ fn start(
         coordinator,
         stop: watch::Sender::new(None),
     };
-    Ok(Services { node, api: gateway.router(), usage })
+    Ok(Services { node, api: gateway.router(), usage, stage_reports: reports })
 }
 
-fn loader(coordinator: CoordinatorHandle) -> Loader {
+fn caller(coordinator: CoordinatorHandle) -> AdminCaller {
     Arc::new(move |request| {
         let coordinator = coordinator.clone();
-        async move { coordinator.call(Request::Load(request)).await }.flatten_stream().boxed()
+        async move { coordinator.call(request).await }.flatten_stream().boxed()
     })
 }

@@ -15,9 +15,9 @@ use futures::future::OptionFuture;
 use tokio::{net::TcpListener, signal};
 use tonic::transport::{Server, server::TcpIncoming};
 
-use super::home::Home;
+use super::{awake, home::Home};
 use crate::{
-    client::{Admin, CallError},
+    client::{Admin, CallError, reachable},
     settings::{LoadFlags, Settings},
     terminal,
 };
@@ -32,7 +32,7 @@ const HANDOVER_LIMIT: Duration = Duration::from_secs(30);
 const ANSWER_TIME: Duration = Duration::from_millis(100);
 
 /// Returns when the node is told to stop.
-pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) -> Result<()> {
+pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -> Result<()> {
     settings.check_access()?;
     let model = settings.model.as_deref().map(|model| LoadFlags::default().request(model));
     let model = model.transpose()?;
@@ -68,14 +68,19 @@ pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) ->
     let invite = Invite { secret: cluster.secret.clone(), addresses: network.addresses() };
     let token = cluster.secret.admin_token();
     let catalog_dir = Some(home.catalog_dir(&cluster)?);
-    let services = super::start(&settings, network.clone(), catalog_dir, own_address.to_string())?;
+    let services = super::start(settings, network.clone(), catalog_dir, own_address.to_string())?;
     home.settle(&cluster)?;
+    if !settings.may_sleep {
+        awake::start(network.mesh().clone(), services.stage_reports.clone())?;
+    }
 
     let listen: Vec<_> = invite.addresses.iter().map(SocketAddr::to_string).collect();
     tracing::info!(
         listen = %listen.join(","), api = %api_address, admin = %admin_address,
         "{} is running in cluster {}", settings.name, cluster.secret.cluster_id()
     );
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    tracing::info!("the dashboard is at {scheme}://{}", reachable(api_address));
     if cluster.is_new {
         terminal::note("Founded a cluster. To add a machine, run `covey node join` there with:");
         terminal::print_line(&invite)?;
@@ -91,7 +96,7 @@ pub async fn serve(settings: Settings, invite: Option<Invite>, replace: bool) ->
             served.context("the admin server stopped")
         }
         error = load_at_start(own_admin, model) => Err(error).context("cannot load --model"),
-        outcome = stop(&services.node, &settings, stopped) => outcome,
+        outcome = stop(&services.node, settings, stopped) => outcome,
     };
     network.shutdown().await;
     outcome
@@ -147,7 +152,7 @@ async fn load_at_start(mut admin: Admin, request: Option<LoadRequest>) -> CallEr
         };
         match attempt.await {
             Ok(()) => return future::pending().await,
-            Err(error) if !error.is_passing => return error,
+            Err(error) if !error.is_passing() => return error,
             Err(error) if error.to_string() != told => {
                 told = error.to_string();
                 tracing::warn!("waiting to load {}: {told}", request.name);

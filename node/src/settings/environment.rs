@@ -29,6 +29,13 @@ impl Environment {
         }
     }
 
+    /// Only these variables, and no folders.
+    #[cfg(test)]
+    pub fn with(variables: &[(&str, &str)]) -> Self {
+        let variables = variables.iter().map(|&(name, value)| (name.into(), value.into()));
+        Self { variables: variables.collect(), ..Self::default() }
+    }
+
     /// An empty variable counts as absent, because that is how a Compose file or a batch script
     /// leaves one out.
     pub fn text(&self, name: &str) -> Result<Option<&str>> {

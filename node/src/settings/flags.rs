@@ -51,14 +51,10 @@ pub struct MachineFlags {
     pub cache_dir: Option<PathBuf>,
 }
 
-/// The flags of a node that opens ports.
+/// Flags for how other nodes are found.
 #[derive(Args, Clone, Default)]
-#[command(next_help_heading = "Node flags (also COVEY_<FLAG>, or in config.toml)")]
-pub struct NodeFlags {
-    /// UDP, for other nodes: this port and the next one up [default: 0.0.0.0:7470]
-    #[arg(long, value_name = "ADDR", value_parser = values::listen_address)]
-    pub listen: Option<SocketAddr>,
-
+#[command(next_help_heading = "Finding other nodes")]
+pub struct PeerFlags {
     /// Another node's --listen address; one is enough to find them all. Repeatable
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', value_parser = values::peer)]
     pub peer: Vec<String>,
@@ -67,6 +63,15 @@ pub struct NodeFlags {
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
     #[arg(default_missing_value = "true", value_parser = values::switch)]
     pub no_mdns: Option<bool>,
+}
+
+/// The flags of a node that opens ports.
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Node flags (also COVEY_<FLAG>, or in config.toml)")]
+pub struct NodeFlags {
+    /// UDP, for other nodes: this port and the next one up [default: 0.0.0.0:7470]
+    #[arg(long, value_name = "ADDR", value_parser = values::listen_address)]
+    pub listen: Option<SocketAddr>,
 
     /// HTTP, for clients. Beyond loopback it needs --api-key or --no-auth [default: 127.0.0.1:7400]
     #[arg(long, value_name = "ADDR", value_parser = values::address)]
@@ -100,6 +105,14 @@ pub struct NodeFlags {
     /// Load this model after joining, unless the cluster already has one of its name
     #[arg(long, value_parser = values::text)]
     pub model: Option<String>,
+
+    /// Let the machine fall asleep when its user is away, even while the node has work
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true)]
+    #[arg(default_missing_value = "true", value_parser = values::switch)]
+    pub allow_sleep: Option<bool>,
+
+    #[command(flatten)]
+    pub peers: PeerFlags,
 
     #[command(flatten)]
     pub machine: MachineFlags,

@@ -189,7 +189,7 @@ pub fn read_template(path: &Path) -> Result<String> {
 }
 
 fn layer_count(text: &str) -> Result<LayerCount, String> {
-    let parsed = text.split_once('=').and_then(|(node, count)| {
+    let parsed = text.rsplit_once('=').and_then(|(node, count)| {
         Some(LayerCount { node: values::node_name(node).ok()?, count: count.trim().parse().ok()? })
     });
     parsed.ok_or_else(|| "write each node's name and its layers, like desk=20,laptop=12".into())

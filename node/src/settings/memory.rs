@@ -30,6 +30,13 @@ pub fn headroom() -> impl Fn() -> i64 {
     move || free_bytes().cast_signed() - reserve_bytes.cast_signed()
 }
 
+/// The machine's RAM.
+pub fn total_bytes() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    system.total_memory()
+}
+
 /// A tenth stays with the machine's other programs.
 fn default_cap(free_bytes: u64) -> u64 {
     free_bytes - free_bytes / 10

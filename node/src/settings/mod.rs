@@ -30,7 +30,7 @@ use covey_actors::{Secret, WeightsConfig};
 use covey_cpu::Isa;
 pub use description::Description;
 pub use environment::Environment;
-pub use flags::{MachineFlags, NodeFlags, PlaceFlags};
+pub use flags::{MachineFlags, NodeFlags, PeerFlags, PlaceFlags};
 use layers::Layers;
 pub use load::{LoadFlags, read_template};
 
@@ -63,6 +63,7 @@ pub struct Settings {
     /// A certificate and its key.
     pub tls: Option<[PathBuf; 2]>,
     pub model: Option<String>,
+    pub may_sleep: bool,
 }
 
 impl Settings {
@@ -106,8 +107,8 @@ impl Settings {
             )?,
             listen: (layers.one("listen", flags.listen, values::listen_address)?)
                 .unwrap_or(LISTEN.into()),
-            peers: layers.many("peer", flags.peer, values::peer)?,
-            mdns: layers.one("no-mdns", flags.no_mdns, values::switch)? != Some(true),
+            peers: layers.many("peer", flags.peers.peer, values::peer)?,
+            mdns: layers.one("no-mdns", flags.peers.no_mdns, values::switch)? != Some(true),
             api: layers.one("api", flags.api, values::address)?.unwrap_or(API.into()),
             api_keys: layers.many("api-key", flags.api_key, values::api_key)?,
             no_auth: layers.one("no-auth", flags.no_auth, values::switch)? == Some(true),
@@ -115,6 +116,7 @@ impl Settings {
             allowed_origins: layers.many("allow-origin", flags.allow_origin, values::origin)?,
             tls,
             model: layers.one("model", flags.model, values::text)?,
+            may_sleep: layers.one("allow-sleep", flags.allow_sleep, values::switch)? == Some(true),
             data_dir: data_dir.clone(),
         };
         layers.finish()?;

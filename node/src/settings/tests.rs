@@ -5,11 +5,8 @@ use super::*;
 fn read(file: &str, variables: &[(&str, &str)], flags: NodeFlags) -> Result<Settings> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("config.toml"), file).unwrap();
-    let environment = Environment {
-        variables: variables.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
-        home: Some(folder.path().join("home")),
-        local_data: None,
-    };
+    let home = Some(folder.path().join("home"));
+    let environment = Environment { home, ..Environment::with(variables) };
     let place = PlaceFlags { data_dir: Some(folder.path().into()), admin: None };
     Settings::read(place, flags, &environment)
 }

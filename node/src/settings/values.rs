@@ -36,7 +36,7 @@ pub fn switch(text: &str) -> Result<bool, String> {
 
 /// Whether `--layers NODE=COUNT,...` and a table can carry the character in a node's name.
 pub fn fits_name(character: char) -> bool {
-    !character.is_control() && !matches!(character, ',' | '=')
+    !character.is_control() && character != ','
 }
 
 pub fn node_name(text: &str) -> Result<String, String> {
@@ -44,7 +44,7 @@ pub fn node_name(text: &str) -> Result<String, String> {
     if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(fits_name) {
         Ok(name.into())
     } else {
-        Err(format!("a name has 1 to {MAX_NAME_BYTES} bytes, and no `,`, `=` or control character"))
+        Err(format!("a name has 1 to {MAX_NAME_BYTES} bytes, and no comma or control character"))
     }
 }
 

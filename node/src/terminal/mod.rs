@@ -1,5 +1,5 @@
 //! All that the binary writes. Results go to standard output; notes, logs and progress go to
-//! standard error.
+//! standard error. Colour is for terminals, and `NO_COLOR` turns it off.
 //!
 //! - `text`: escapes for text that came from a peer or a file, and units.
 //! - `table`: aligned columns.
@@ -63,6 +63,12 @@ pub fn print_model_text(model_text: &str) -> Result<()> {
 /// Tells the user something on standard error.
 pub fn note(message: impl fmt::Display) {
     write_stderr(&format!("{}\n", text::paragraphs(&message.to_string())));
+}
+
+/// Tells the user why something failed.
+pub fn fail(error: &anyhow::Error) {
+    let label = console::style("error:").for_stderr().red().bold();
+    write_stderr(&format!("{label} {}\n", text::paragraphs(&describe(error))));
 }
 
 /// Writes above any progress bars. There is nowhere to report a failure of standard error.

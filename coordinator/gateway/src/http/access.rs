@@ -11,7 +11,7 @@ use axum::{
 
 use super::auth::Keys;
 use crate::{
-    GatewayConfig,
+    GatewayConfig, dashboard,
     error::{ApiError, ErrorKind, clip},
     router::refusal,
     service::Service,
@@ -31,6 +31,11 @@ impl Access {
             Err(_) => host.clone(),
         });
         Self { keys: Keys::new(config), hosts: hosts.collect(), origins: origins.collect() }
+    }
+
+    /// Whether the request may change the cluster.
+    pub fn is_admin(&self, headers: &HeaderMap) -> bool {
+        self.keys.is_admin(headers)
     }
 
     /// A web page can point its own name at this node's address, and then counts as the same
@@ -67,6 +72,11 @@ impl Access {
     }
 }
 
+/// The dashboard's files tell nothing, and must load before they can ask for a key.
+fn is_public(path: &str) -> bool {
+    path == "/health" || dashboard::has_file(path)
+}
+
 fn is_listed(name: &str, allowed: &[String]) -> bool {
     allowed.iter().any(|entry| entry == "*" || entry.eq_ignore_ascii_case(name))
 }
@@ -84,7 +94,7 @@ pub(crate) async fn guard(
     let origin = headers.get(header::ORIGIN).cloned();
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
-    } else if let Some(error) = access.keys.check(headers).err().filter(|_| path != "/health") {
+    } else if let Some(error) = access.keys.check(headers).err().filter(|_| !is_public(path)) {
         refusal(path, error)
     } else {
         next.run(request).await

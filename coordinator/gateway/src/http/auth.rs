@@ -23,6 +23,11 @@ impl Keys {
         Self { digests: digests.collect(), secret: config.secret.clone() }
     }
 
+    pub fn is_admin(&self, headers: &HeaderMap) -> bool {
+        let token = self.secret.borrow().admin_token();
+        bearer_key(headers).is_some_and(|key| key.ct_eq(token.as_bytes()).into())
+    }
+
     pub fn check(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         if self.digests.is_empty() {
             return Ok(());

@@ -10,7 +10,8 @@ use axum::{
 use covey_proto::{
     admin::LoadRequest,
     peer::{
-        HubModel, ModelSource, ModelState, ServedModel, admin_reply::Reply, model_source::Place,
+        HubModel, ModelSource, ModelState, ServedModel, admin_call, admin_reply::Reply,
+        model_source::Place,
     },
 };
 use futures::{StreamExt, stream, stream::BoxStream};
@@ -133,8 +134,6 @@ fn load(
         return Ok(stream::iter([success()]).boxed());
     }
     let request = LoadRequest { name: name.into(), source: Some(hub_source(name)?), options: None };
-    let loader = service.loader.as_ref();
-    let loader = loader.ok_or_else(|| ApiError::unsupported("model", "use `covey model load`"))?;
     let lines = move |reply| match reply {
         Reply::Progress(progress) => (progress.nodes.into_iter())
             .filter_map(|node| {
@@ -151,7 +150,10 @@ fn load(
         Reply::Failure(failure) => vec![Err(failure.into())],
         _ => vec![Err(ApiError::new(ErrorKind::Internal, "the load got another call's answer"))],
     };
-    Ok(loader(request).map(lines).flat_map(stream::iter).boxed())
+    Ok((service.admin)(admin_call::Request::Load(request))
+        .map(lines)
+        .flat_map(stream::iter)
+        .boxed())
 }
 
 /// An API key opens the hub's models, never this machine's files.

@@ -4,6 +4,7 @@ mod access;
 mod anthropic;
 mod bodies;
 mod chat;
+mod cluster;
 mod completions;
 mod embeddings;
 mod fixture;

@@ -2,8 +2,8 @@ use std::sync::Arc;
 
 use covey_proto::{
     Failure, FailureKind,
-    admin::{LoadProgress, LoadRequest, Model, NodeProgress},
-    peer::{Progress, Submit, admin_reply::Reply, model_source::Place},
+    admin::{LoadProgress, Model, NodeProgress},
+    peer::{Progress, Submit, admin_call, admin_reply::Reply, model_source::Place},
 };
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -121,7 +121,8 @@ async fn models_are_described_as_chat_apps_read_them() {
 
 #[actix::test]
 async fn a_pull_reports_its_progress_and_takes_only_the_hubs_models() {
-    let loader = |request: LoadRequest| {
+    let loader = |request| {
+        let admin_call::Request::Load(request) = request else { panic!("{request:?}") };
         let progress = Progress { activity: "downloading".into(), done_bytes: 1, total_bytes: 4 };
         let nodes = vec![NodeProgress { node: "a".into(), progress: Some(progress) }];
         let source = request.source.unwrap();
@@ -133,10 +134,8 @@ async fn a_pull_reports_its_progress_and_takes_only_the_hubs_models() {
         };
         stream::iter([Reply::Progress(LoadProgress { nodes }), last]).boxed()
     };
-    let mut cluster = Cluster::agent_with(GatewayConfig {
-        loader: Some(Arc::new(loader)),
-        ..GatewayConfig::default()
-    });
+    let mut cluster =
+        Cluster::agent_with(GatewayConfig { admin: Arc::new(loader), ..GatewayConfig::default() });
     let mut pull = async |name| cluster.post("/api/pull", json!({"model": name}), &[]).await;
     let lines = pull("hf.co/o/r:Q4_0").await.lines();
     assert_eq!(

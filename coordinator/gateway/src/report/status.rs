@@ -1,11 +1,14 @@
-//! What `--json` prints.
+//! Nodes, links and models.
 
-use covey_proto::admin::{ExpertHolder, Link, Model, Node, Stage, StatusResponse};
-use covey_proto::peer::Progress;
+use covey_proto::{
+    admin::{ExpertHolder, Link, Model, Node, NodeProgress, Stage, StatusResponse},
+    peer::Progress,
+};
 use serde_json::{Value, json};
 
 use super::{hit_rates, word};
 
+/// All that a coordinator knows.
 pub fn status(status: &StatusResponse) -> Value {
     json!({
         "coordinator": status.coordinator,
@@ -16,10 +19,12 @@ pub fn status(status: &StatusResponse) -> Value {
     })
 }
 
+/// A list of models.
 pub fn models(models: &[Model]) -> Value {
     list(models, model)
 }
 
+/// A model's state and plan.
 pub fn model(model: &Model) -> Value {
     json!({
         "name": model.name,
@@ -37,10 +42,7 @@ pub fn model(model: &Model) -> Value {
             "disk_bytes": it.disk_bytes,
             "spare_bytes": it.spare_bytes,
         })),
-        "progress": list(&model.progress, |it| {
-            let Progress { activity, done_bytes, total_bytes } = it.progress.clone().unwrap_or_default();
-            json!({"node": it.node, "activity": activity, "done_bytes": done_bytes, "total_bytes": total_bytes})
-        }),
+        "progress": progress(&model.progress),
         "unused": list(&model.unused, |node| json!({"node": node.node, "reason": node.reason})),
         "context": model.context,
         "parallel": model.parallel,
@@ -53,6 +55,30 @@ pub fn model(model: &Model) -> Value {
             "free_pages": activity.free_pages,
             "total_pages": activity.total_pages,
         })),
+        "work": model.work.as_ref().map(|work| json!({
+            "prefill_tokens": work.prefill_tokens,
+            "output_tokens": work.output_tokens,
+            "decode_steps": work.decode_steps,
+            "compute_us": work.compute_us,
+            "transfer_us": work.transfer_us,
+            "expert_transfer_us": work.expert_transfer_us,
+            "queued_us": work.queued_us,
+        })),
+        "failovers": model.failovers,
+    })
+}
+
+/// The long work that each node has under way.
+pub fn progress(nodes: &[NodeProgress]) -> Value {
+    list(nodes, |it| {
+        let Progress { activity, done_bytes, total_bytes } =
+            it.progress.clone().unwrap_or_default();
+        json!({
+            "node": it.node,
+            "activity": activity,
+            "done_bytes": done_bytes,
+            "total_bytes": total_bytes,
+        })
     })
 }
 

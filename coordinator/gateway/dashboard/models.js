@@ -1,0 +1,105 @@
+// Each model's layers, where its time goes, and its work in progress.
+
+import { find, html, show } from "./dom.js";
+import { bytes, counted, dotted, figure, layers, percent, tint } from "./format.js";
+import { stepTimes } from "./speed.js";
+
+const list = find("models", HTMLElement);
+
+/** @param {Model[]} models */
+export function drawModels(models) {
+  show(list, ...models.map(card), !models.length && html("p.quiet", {}, "No model is loaded."));
+}
+
+/** @param {Model} model */
+function card(model) {
+  const { name, state, stages } = model;
+  const facts = dotted(
+    `Context ${model.context.toLocaleString("en")}`,
+    `KV ${model.kv_type}`,
+    `predicted ${figure(model.predicted_tokens_per_second)} tokens a second`,
+  );
+  const remarks = [
+    ...(model.detail ? [model.detail] : []),
+    ...model.notes,
+    ...model.unused.map(({ node, reason }) => `${node} is unused: ${reason}`),
+  ];
+  const unload = { type: "button", "data-unload": name, "aria-label": `Unload ${name}` };
+  return html(
+    "article",
+    { "aria-label": name },
+    html(
+      "div.heading",
+      {},
+      html("h3", {}, name),
+      html("span.badge", { "data-state": state }, state),
+      model.protected && html("span.badge", { title: "Any one node may be lost" }, "protected"),
+      html("button", unload, "Unload"),
+    ),
+    stages.length > 0 && html("p.quiet", {}, facts),
+    stages.length > 0 && html("ol.stages", { "aria-label": "Stages" }, ...stages.map(stage)),
+    experts(model),
+    stepTime(model),
+    ...model.progress.map(progress),
+    ...remarks.map((remark) => html("p.quiet", {}, remark)),
+  );
+}
+
+/** @param {Stage} stage */
+function stage(stage) {
+  const [first, end] = stage.layers;
+  return html(
+    "li",
+    { ...tint(stage.node), "--share": end - first },
+    html("b", {}, stage.node),
+    html("span", {}, dotted(layers(stage), stage.device, bytes(stage.weight_bytes))),
+  );
+}
+
+/** @param {Model} model */
+function experts({ stages, expert_workers }) {
+  const all = [...stages.flatMap((stage) => stage.experts ?? []), ...expert_workers];
+  const holders = [...new Map(all.map((holder) => [holder.node, holder])).values()];
+  const entries = holders.map(({ node, experts, hit_rates }) => {
+    const misses = hit_rates?.disk ? `, ${percent(hit_rates.disk)} from disk` : "";
+    return html("li", tint(node), `${node} `, html("b", {}, counted(experts, "expert") + misses));
+  });
+  return entries.length > 0 && html("ul.legend", { "aria-label": "Experts" }, ...entries);
+}
+
+/** @param {Model} model */
+function stepTime(model) {
+  const times = stepTimes(model);
+  if (!times) return null;
+  const parts = [
+    ...model.stages.map(({ node }, index) => {
+      return { label: node, ms: times.compute[index] ?? 0, colour: tint(node) };
+    }),
+    { label: "in transit", ms: times.transfer, colour: { "--tint": "var(--grey-1)" } },
+    { label: "expert calls", ms: times.expertTransfer, colour: { "--tint": "var(--grey-2)" } },
+    { label: "queued", ms: times.queue, colour: { "--tint": "var(--grey-3)" } },
+  ].filter(({ ms }) => ms >= 0.005);
+  const total = parts.reduce((sum, { ms }) => sum + ms, 0);
+  const bars = parts.map(({ ms, colour }) => html("span", { ...colour, "--share": ms / total }));
+  const entries = parts.map(({ label, ms, colour }) => {
+    return html("li", colour, `${label} `, html("b", {}, `${figure(ms)}\u00a0ms`));
+  });
+  return html(
+    "div.time",
+    {},
+    html("h4", {}, `Where a token’s ${figure(total)} ms round trip goes`),
+    html("div.stack", {}, ...bars),
+    html("ul.legend", {}, ...entries),
+  );
+}
+
+/** @param {Progress} progress */
+function progress({ node, activity, done_bytes, total_bytes }) {
+  const amount = total_bytes > 0 && `${bytes(done_bytes)} of ${bytes(total_bytes)}`;
+  return html(
+    "label.progress",
+    tint(node),
+    dotted(`${node}: ${activity}`, amount),
+    html("progress", amount ? { value: done_bytes, max: total_bytes } : {}),
+  );
+}

@@ -1,0 +1,148 @@
+//! `/cluster`: what the dashboard reads, with any key, and changes, with the admin token.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Json, Router,
+    extract::{Path, Request, State},
+    http::HeaderMap,
+    response::Response,
+    routing::{get, post},
+};
+use covey_actors::{default_name, parse_source};
+use covey_proto::{
+    Failure,
+    admin::{ExpertUsageRequest, LoadRequest, StatusRequest, StatusResponse, UnloadRequest},
+    peer::{LoadOptions, Split, admin_call::Request as Call, admin_reply::Reply},
+};
+use futures::StreamExt;
+use serde_json::{Value, json};
+
+use crate::{
+    error::{ApiError, ErrorKind},
+    http::{deliver::Framing, fields::Fields},
+    openai::OpenAiError,
+    report::{self, coverage},
+    service::Service,
+};
+
+/// A coordinator answers at once, so one that takes this long is frozen or gone.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Enough for a smooth curve. A large model has a point for each of 20,000 experts.
+const CURVE_POINTS: usize = 200;
+
+type Shared = State<Arc<Service>>;
+
+pub(crate) fn routes() -> Router<Arc<Service>> {
+    Router::new()
+        .route("/cluster/access", get(access))
+        .route("/cluster/status", get(show_status))
+        .route("/cluster/experts/{*model}", get(experts))
+        .route("/cluster/load", post(load))
+        .route("/cluster/unload", post(unload))
+}
+
+pub(crate) async fn status(service: &Service) -> Result<StatusResponse, ApiError> {
+    service.models.list()?;
+    let answer = tokio::time::timeout(STATUS_TIMEOUT, ask(service, Call::Status(StatusRequest {})));
+    match answer
+        .await
+        .map_err(|_| ApiError::no_coordinator("the coordinator does not answer"))??
+    {
+        Reply::Status(status) => Ok(status),
+        _ => Err(unexpected()),
+    }
+}
+
+/// A call's final answer.
+async fn ask(service: &Service, call: Call) -> Result<Reply, ApiError> {
+    match (service.admin)(call).fold(None, async |_, reply| Some(reply)).await {
+        Some(Reply::Failure(failure)) => Err(failure.into()),
+        reply => reply.ok_or_else(unexpected),
+    }
+}
+
+fn unexpected() -> ApiError {
+    ApiError::new(ErrorKind::Internal, "the coordinator gave the answer to another kind of call")
+}
+
+async fn access(State(service): Shared, headers: HeaderMap) -> Json<Value> {
+    Json(json!({"admin": service.access.is_admin(&headers)}))
+}
+
+async fn show_status(State(service): Shared) -> Result<Json<Value>, OpenAiError> {
+    Ok(Json(report::status(&status(&service).await?)))
+}
+
+async fn experts(
+    State(service): Shared,
+    Path(name): Path<String>,
+) -> Result<Json<Value>, OpenAiError> {
+    let call = Call::ExpertUsage(ExpertUsageRequest { name: name.clone() });
+    let Reply::ExpertUsage(response) = ask(&service, call).await? else {
+        return Err(unexpected().into());
+    };
+    let describe = move || {
+        let mut totals = response.usage.iter().flat_map(|usage| usage.totals());
+        let layers =
+            response.layers.iter().map(|it| totals.by_ref().take(it.count as usize).collect());
+        let selections: Vec<Vec<u64>> = layers.collect();
+        let coverage = coverage::of(&response)
+            .map(|curve| coverage::json(&name, &curve, curve.points.len().div_ceil(CURVE_POINTS)));
+        Ok(Json(json!({"selections": selections, "coverage": coverage})))
+    };
+    Ok(service.off_thread(describe).await?)
+}
+
+/// Streams each node's progress, and then the model or an error. Hanging up does not undo it.
+async fn load(State(service): Shared, request: Request) -> Result<Response, OpenAiError> {
+    require_admin(&service, request.headers())?;
+    let request = service.read(request, read_load).await?;
+    let lines = (service.admin)(Call::Load(request)).map(|reply| match reply {
+        Reply::Progress(it) => json!({"progress": report::progress(&it.nodes)}),
+        Reply::Model(model) => json!({"model": report::model(&model)}),
+        Reply::Failure(failure) => json!({"error": {"message": failure.message}}),
+        _ => json!({"error": {"message": unexpected().message}}),
+    });
+    Ok(Framing::Lines.respond(lines))
+}
+
+fn read_load(mut fields: Fields) -> Result<LoadRequest, ApiError> {
+    let (model, quant) = (required(&mut fields, "source")?, fields.take::<String>("quant")?);
+    let source = parse_source(&model, quant.as_deref()).map_err(Failure::from)?;
+    let mut count = |name| {
+        Ok::<_, ApiError>(fields.take_integer(name, 1..=u32::MAX.into())?.map(|it| it as u32))
+    };
+    let mut options = LoadOptions {
+        context: count("context")?,
+        parallel: count("parallel")?,
+        kv_type: fields.take("kv_type")?.filter(|it| it != "f16").unwrap_or_default(),
+        ..LoadOptions::default()
+    };
+    options.set_split(match fields.take::<String>("split")?.as_deref() {
+        None | Some("auto") => Split::Auto,
+        Some("pipeline") => Split::Pipeline,
+        Some("experts") => Split::Experts,
+        Some(_) => return Err(ApiError::invalid("split", "expected auto, pipeline or experts")),
+    });
+    let name = fields.take("name")?.unwrap_or_else(|| default_name(&source));
+    Ok(LoadRequest { name, source: Some(source), options: Some(options) })
+}
+
+async fn unload(State(service): Shared, request: Request) -> Result<Json<Value>, OpenAiError> {
+    require_admin(&service, request.headers())?;
+    let name = service.read(request, |mut fields| required(&mut fields, "name")).await?;
+    ask(&service, Call::Unload(UnloadRequest { name })).await?;
+    Ok(Json(json!({})))
+}
+
+fn required(fields: &mut Fields, name: &str) -> Result<String, ApiError> {
+    fields.take(name)?.ok_or_else(|| ApiError::invalid(name, "it is missing"))
+}
+
+fn require_admin(service: &Service, headers: &HeaderMap) -> Result<(), ApiError> {
+    let message = "changing the cluster needs the admin token; `covey node token` prints it";
+    let refusal = || ApiError::new(ErrorKind::Forbidden, message);
+    service.access.is_admin(headers).then_some(()).ok_or_else(refusal)
+}

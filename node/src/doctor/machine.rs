@@ -1,0 +1,95 @@
+//! The machine's CPU, memory, disk and UDP buffers.
+
+use covey_actors::{
+    Library,
+    checkup::{SOCKET_BUFFER_BYTES, socket_buffer_bytes},
+};
+use covey_cpu::Isa;
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
+
+use super::Finding;
+use crate::{
+    settings::{Settings, memory},
+    terminal::text::bytes,
+};
+
+/// With less memory than this, only the smallest models fit.
+const LITTLE_MEMORY_BYTES: u64 = 1 << 30;
+
+/// A model of 8 billion weights takes this much at 8 bits.
+const LITTLE_DISK_BYTES: u64 = 8 << 30;
+
+pub fn examine(settings: &Settings) -> Vec<Finding> {
+    vec![cpu(settings), memory(settings), disk(settings), buffers()]
+}
+
+fn cpu(&Settings { isa, threads, .. }: &Settings) -> Finding {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|it| !it.is_empty());
+    let (brand, cores) = (brand.unwrap_or(std::env::consts::ARCH), covey_cpu::default_threads());
+    let finding = Finding::ok("cpu", format_args!("{brand}: {isa}, {threads} of {cores} cores"));
+    if Isa::best() == Isa::Scalar {
+        finding.warn(
+            "It has neither AVX2 nor NEON's dot product, so it computes slowly. In a virtual \
+             machine, pass the host's CPU through.",
+        )
+    } else if isa != Isa::best() {
+        finding.warn(format_args!("It could use {}. Drop --isa.", Isa::best()))
+    } else if threads > cores {
+        finding.warn("Threads that share a core wait for each other. Drop --threads.")
+    } else {
+        finding
+    }
+}
+
+fn memory(settings: &Settings) -> Finding {
+    let remedy = "Close other programs, or raise --memory.";
+    match memory::for_models(settings.memory_cap_bytes) {
+        Err(_) => Finding::ok("memory", "none is left for models").fail(remedy),
+        Ok(room) => {
+            let finding = Finding::ok("memory", format_args!("{} for models", bytes(room)));
+            if room > memory::total_bytes() {
+                finding.fail("That is more than the machine has. Lower --memory.")
+            } else if room < LITTLE_MEMORY_BYTES {
+                finding.warn(remedy)
+            } else {
+                finding
+            }
+        }
+    }
+}
+
+fn disk(settings: &Settings) -> Finding {
+    let room = Library::new(settings.weights.clone()).room_bytes();
+    let folder = settings.weights.cache_dir.display();
+    let finding = Finding::ok("disk", format_args!("{} for weights in {folder}", bytes(room)));
+    if room >= LITTLE_DISK_BYTES {
+        return finding;
+    }
+    finding.warn("Free some with `covey model remove`, raise --disk, or move it with --cache-dir.")
+}
+
+fn buffers() -> Finding {
+    let granted = match socket_buffer_bytes() {
+        Ok(granted) => granted,
+        Err(error) => {
+            let finding = Finding::ok("udp", format_args!("no socket can be opened: {error}"));
+            return finding.fail("Let this program use the network.");
+        }
+    };
+    let finding = Finding::ok("udp", format_args!("buffers of {}", bytes(granted as u64)));
+    if granted >= SOCKET_BUFFER_BYTES {
+        return finding;
+    }
+    let wanted = SOCKET_BUFFER_BYTES;
+    let command = match std::env::consts::OS {
+        "linux" => format!("sudo sysctl -w net.core.rmem_max={wanted} net.core.wmem_max={wanted}"),
+        // Its limit counts the kernel's bookkeeping too.
+        "macos" => format!("sudo sysctl -w kern.ipc.maxsockbuf={}", wanted + wanted / 4),
+        _ => "raise the system's limit on socket buffers".into(),
+    };
+    finding.warn(format_args!(
+        "A long prompt's bursts overflow them, and are sent again. To lift the limit:\n  {command}"
+    ))
+}
