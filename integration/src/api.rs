@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use eventsource_stream::Eventsource;
 use futures::{StreamExt, TryStreamExt, future, stream::BoxStream};
-use reqwest::{Client, Response};
+use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::Value;
 
 use crate::PATIENCE;
@@ -15,11 +15,19 @@ pub type Events = BoxStream<'static, Result<Value>>;
 #[derive(Clone)]
 pub struct Api {
     url: String,
+    headers: Vec<(&'static str, String)>,
 }
 
 impl Api {
     pub(crate) fn new(address: &str) -> Self {
-        Self { url: format!("http://{address}") }
+        Self { url: format!("http://{address}"), headers: Vec::new() }
+    }
+
+    /// Sends this header with every request.
+    #[must_use]
+    pub fn with_header(mut self, name: &'static str, value: &str) -> Self {
+        self.headers.push((name, value.into()));
+        self
     }
 
     /// Where the routes begin, with no `/` at its end.
@@ -29,10 +37,13 @@ impl Api {
 
     /// Posts a body, whatever it and the answer are.
     pub async fn send(&self, route: &str, body: String) -> Result<Response> {
-        let client =
-            Client::builder().no_proxy().tls_certs_only([]).read_timeout(PATIENCE).build()?;
-        let request = client.post(format!("{}{route}", self.url));
+        let request = self.request(Method::POST, route)?;
         Ok(request.header("content-type", "application/json").body(body).send().await?)
+    }
+
+    /// The text at a route that must have one.
+    pub async fn get(&self, route: &str) -> Result<String> {
+        Ok(self.request(Method::GET, route)?.send().await?.error_for_status()?.text().await?)
     }
 
     /// The reply to a request that must succeed.
@@ -46,6 +57,13 @@ impl Api {
         let events = self.accepted(route, &request).await?.bytes_stream().eventsource();
         let events = events.try_take_while(|event| future::ok(event.data != "[DONE]"));
         Ok(events.map(|event| Ok(serde_json::from_str(&event?.data)?)).boxed())
+    }
+
+    fn request(&self, method: Method, route: &str) -> Result<RequestBuilder> {
+        let client =
+            Client::builder().no_proxy().tls_certs_only([]).read_timeout(PATIENCE).build()?;
+        let request = client.request(method, format!("{}{route}", self.url));
+        Ok(self.headers.iter().fold(request, |request, (name, value)| request.header(*name, value)))
     }
 
     async fn accepted(&self, route: &str, request: &Value) -> Result<Response> {

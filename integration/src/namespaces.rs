@@ -84,10 +84,18 @@ impl Namespaces {
 
     /// Has host `to` drop all that comes from host `from` on LAN 0.
     pub fn block(&self, from: usize, to: usize) -> Result<()> {
-        self.run(to, "nft add table ip faults")?;
-        self.run(to, "nft add chain ip faults in { type filter hook input priority 0 ; }")?;
-        self.run(to, &format!("nft add rule ip faults in ip saddr 10.77.0.{} drop", from + 1))?;
-        Ok(())
+        self.drop_input(to, &format!("ip saddr 10.77.0.{}", from + 1))
+    }
+
+    /// Has a host drop what comes to a UDP port, or to a range such as `7470-7471`.
+    pub fn close_udp(&self, host: usize, ports: &str) -> Result<()> {
+        self.drop_input(host, &format!("udp dport {ports}"))
+    }
+
+    fn drop_input(&self, host: usize, packets: &str) -> Result<()> {
+        self.run(host, "nft add table ip faults")?;
+        self.run(host, "nft add chain ip faults in { type filter hook input priority 0 ; }")?;
+        self.run(host, &format!("nft add rule ip faults in {packets} drop")).map(drop)
     }
 
     /// Leads a host's link to LAN 0 through VDE's `wirefilter`, which needs nothing of the kernel.

@@ -102,6 +102,16 @@ impl Node {
         &self.addresses.api
     }
 
+    /// Where its admin service listens.
+    pub fn admin_address(&self) -> &str {
+        &self.addresses.admin
+    }
+
+    /// For another program that must signal it.
+    pub fn process_id(&self) -> u32 {
+        self.process.id()
+    }
+
     /// Its HTTP API.
     pub fn api(&self) -> Api {
         Api::new(&self.addresses.api)

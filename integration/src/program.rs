@@ -17,11 +17,12 @@ pub fn covey(wrapper: &[String]) -> Result<Command> {
         command.args(arguments).arg(binary);
     }
     for (name, _) in env::vars_os() {
-        if name.to_str().is_some_and(|name| name.starts_with("COVEY_") && name != "COVEY_LOG") {
+        let is_setting = |name: &str| name.starts_with("COVEY_") || name.starts_with("OTEL_");
+        if name.to_str().is_some_and(is_setting) && name != "COVEY_LOG" {
             command.env_remove(name);
         }
     }
-    command.stdin(Stdio::null());
+    command.env("COVEY_ALLOW_SLEEP", "true").stdin(Stdio::null());
     Ok(command)
 }
 

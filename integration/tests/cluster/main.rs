@@ -5,6 +5,7 @@
 mod bits;
 mod clients;
 mod described;
+mod doctor;
 mod drafts;
 mod experts;
 mod failover;
@@ -19,5 +20,6 @@ mod speculation;
 mod streams;
 mod support;
 mod vocabularies;
+mod watching;
 #[cfg(target_os = "linux")]
 mod weights;

@@ -3,7 +3,8 @@
 //!
 //! - `race`: runs contenders in turn, and takes medians of their ratios.
 //! - `ours`, `peers`: the contenders.
-//! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`, `drafts`, `kv`: the suites.
+//! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`,
+//!   `drafts`, `kv`, `watched`: the suites.
 
 #![forbid(unsafe_code)]
 
@@ -19,6 +20,7 @@ mod peers;
 mod race;
 mod serving;
 mod two_nodes;
+mod watched;
 mod weather;
 
 use std::path::{Path, PathBuf};
@@ -99,6 +101,8 @@ enum Suite {
     Drafts,
     /// Decode at depth 8,000 with packed KV
     Kv,
+    /// Decode while a dashboard and Prometheus ask, against decode unwatched
+    Watched,
 }
 
 #[tokio::main]
@@ -118,6 +122,7 @@ async fn main() -> Result<()> {
         Suite::Pause => failover::run_pause(&arguments).await,
         Suite::Weather => weather::run(&arguments).await,
         Suite::Drafts => drafts::run(&arguments).await,
+        Suite::Watched => watched::run(&arguments).await,
         Suite::Kv => kv::run(&arguments).await,
     }
 }

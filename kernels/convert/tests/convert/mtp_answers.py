@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.modeling_layers import MtpLayer
 from transformers_answers import EXPERTS, LATENT, SIZES, save_tokenizer
 
@@ -51,7 +51,9 @@ def stored_name(name: str, is_apart: bool) -> str:
     return prefix + NAMES[start][is_apart] + name.removeprefix(start)
 
 
-def drafts(model: Any, head: MtpLayer, prompt: list[int]) -> list[list[tuple[int, float]]]:
+def drafts(
+    model: PreTrainedModel, head: MtpLayer, prompt: list[int]
+) -> list[list[tuple[int, float]]]:
     """The likeliest tokens of each draft after the model's own best token."""
     decoder = model.get_decoder()
     hidden = decoder(torch.tensor([prompt]), use_cache=False).last_hidden_state
