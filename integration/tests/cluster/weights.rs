@@ -143,7 +143,8 @@ async fn a_part_that_the_disk_cannot_hold_is_refused_before_it_is_fetched() {
     let message = refusal(&mut cluster.nodes[0].own_copy_command(&model.path, &HALVES).unwrap());
     assert!(message.as_ref().unwrap().contains("--disk"), "{message:?}");
     assert_eq!(piece_bytes(&cluster.nodes[1]), 0);
-    let alone = cluster.nodes[0].load_own_copy(&model.path, &[]).unwrap();
+    // An automatic plan might leave b out for its speed, before its disk is looked at.
+    let alone = cluster.nodes[0].load_own_copy(&model.path, &["--split", "pipeline"]).unwrap();
     assert!(
         alone["protected"] == false && alone["unused"].to_string().contains("--disk"),
         "{alone}"
