@@ -1,1 +1,46 @@
-//! The wgpu back end.
+//! Kernels for GPUs, through wgpu. They follow [`covey_backend::Scalar`] within a tolerance.
+//!
+//! [`open_all`] lists a machine's GPUs, and makes a [`Device`] of each that passes its check. Each
+//! user of a device takes a [`Gpu`], which is a backend.
+//!
+//! - `adapter`, `free_memory`: the machine's GPUs.
+//! - `device`: one that is open: its memory, its pipelines, and whether it is lost.
+//! - `check`, `cases`: the comparison with the scalar reference that it must pass.
+//! - `gpu`: the [`Gpu`] backend.
+//! - `rows`, `products`, `experts`, `attention`: how its operations become dispatches.
+//! - `recorder`, `submission`: those dispatches, until something is read; and their way to the device.
+//! - `kernel`: which files of `shaders/` make each kernel.
+//! - `buffer`, `weight`, `format`, `kv`: how activations, weights and cached tokens lie in memory.
+//! - `bandwidth`: how fast the device reads its memory, and how long a wait for it takes.
+//! - `error`: why a GPU cannot be used.
+
+mod adapter;
+mod attention;
+mod bandwidth;
+mod buffer;
+mod cases;
+mod check;
+mod device;
+mod error;
+mod experts;
+mod format;
+mod free_memory;
+mod gpu;
+mod kernel;
+mod kv;
+mod products;
+mod recorder;
+mod rows;
+mod submission;
+#[cfg(test)]
+mod tests;
+mod weight;
+
+pub use adapter::{Adapter, Features, Info, Kind, adapters, may_have_gpu};
+pub use check::open_all;
+pub use device::{Counts, Device, Options};
+pub use error::GpuError;
+pub use experts::PendingRoutes;
+pub use gpu::Gpu;
+pub use kernel::MOST_EXPERTS;
+pub use recorder::Pending;

@@ -1,0 +1,95 @@
+//! The machine's GPUs.
+
+use crate::free_memory::free_bytes;
+
+/// What an adapter is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// A GPU with memory of its own.
+    Discrete,
+    /// One that shares the machine's memory.
+    Integrated,
+    /// A program on the CPU. Its speed says nothing of any GPU's.
+    Software,
+}
+
+/// What kernels use where an adapter has it. The default is none of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features {
+    /// Sums across threads that need no shared memory.
+    pub subgroups: bool,
+    /// The f16 type, for reading the cache. Arithmetic is f32 either way.
+    pub f16: bool,
+    /// Dot products of four bytes. wgpu emulates them where the driver has none.
+    pub packed_dot: bool,
+}
+
+/// What is known of an adapter before it is opened.
+#[derive(Clone, Debug)]
+pub struct Info {
+    /// As its driver gives it.
+    pub name: String,
+    /// What it is.
+    pub kind: Kind,
+    /// The API, and the driver's name and version.
+    pub driver: String,
+    /// What it has.
+    pub features: Features,
+    /// Its memory that no program was using when it was listed, where the driver tells.
+    pub free_bytes: Option<u64>,
+}
+
+/// A GPU that is not open yet.
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    pub(crate) raw: wgpu::Adapter,
+    /// What it is.
+    pub info: Info,
+}
+
+/// False if the machine surely has no GPU. It costs nothing, whereas [`adapters`] loads every driver
+/// that is installed, and a software one brings a whole compiler.
+pub fn may_have_gpu() -> bool {
+    let devices = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg"];
+    !cfg!(target_os = "linux") || devices.iter().any(|path| std::path::Path::new(path).exists())
+}
+
+/// Every adapter, discrete ones first and software last. With no driver there are none.
+pub fn adapters() -> Vec<Adapter> {
+    let flags = wgpu::InstanceFlags::empty();
+    let plain = wgpu::InstanceDescriptor::new_without_display_handle();
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor { flags, ..plain });
+    let mut all = Vec::<Adapter>::new();
+    // Windows lists a GPU under both of its APIs. Only Vulkan tells the free memory.
+    for api in [wgpu::Backends::VULKAN, wgpu::Backends::METAL, wgpu::Backends::DX12] {
+        let model = |raw: &wgpu::Adapter| (raw.get_info().vendor, raw.get_info().device);
+        let mut listed = pollster::block_on(instance.enumerate_adapters(api));
+        listed.retain(|raw| all.iter().all(|known| model(&known.raw) != model(raw)));
+        all.extend(listed.into_iter().map(Adapter::new));
+    }
+    all.sort_by_key(|adapter| adapter.info.kind);
+    all
+}
+
+impl Adapter {
+    fn new(raw: wgpu::Adapter) -> Self {
+        let wgpu::AdapterInfo { name, device_type, backend, driver, driver_info, .. } =
+            raw.get_info();
+        let info = Info {
+            name,
+            kind: match device_type {
+                wgpu::DeviceType::DiscreteGpu => Kind::Discrete,
+                wgpu::DeviceType::Cpu => Kind::Software,
+                _ => Kind::Integrated,
+            },
+            driver: format!("{backend} {driver} {driver_info}").trim_end().to_owned(),
+            features: Features {
+                subgroups: raw.features().contains(wgpu::Features::SUBGROUP),
+                f16: raw.features().contains(wgpu::Features::SHADER_F16),
+                packed_dot: true,
+            },
+            free_bytes: free_bytes(&raw),
+        };
+        Self { raw, info }
+    }
+}

@@ -1,0 +1,97 @@
+//! Paged attention, in *parts* that are then merged. Each shard of each pool gives a part, or several
+//! when the queries alone would leave the device idle.
+
+use covey_backend::{Attention, Batch, PAGE_TOKENS, Packed};
+
+use crate::buffer::Buffer;
+use crate::kernel::{BUNDLE_QUERIES, Kernel};
+use crate::kv::Pool;
+use crate::recorder::{Dispatch, Recorder, params};
+
+/// Pages are shared out until there are about this many workgroups.
+const WANTED_WORKGROUPS: usize = 256;
+
+/// What one layer's attention reads.
+pub(crate) struct Sources<'a> {
+    pub batch: &'a Batch,
+    pub queries: &'a Buffer,
+    pub exact: &'a Pool,
+    pub packed: Option<Packed<'a, &'a Pool>>,
+    pub sinks: Option<&'a Buffer>,
+}
+
+impl Recorder {
+    pub fn attention(
+        &mut self,
+        attention: Attention,
+        sources: &Sources<'_>,
+        partials: &mut Buffer,
+        output: &mut Buffer,
+    ) {
+        let (&Sources { batch, queries, exact, sinks, .. }, heads) = (sources, attention.heads);
+        let (rows, head_size) = (batch.rows(), exact.head_size);
+        assert_eq!((queries.rows, queries.columns), (rows, heads * head_size), "shapes differ");
+        let (bundles, count) = self.bundles(sources, heads / exact.heads);
+        let seen = batch.positions().map(|at| attention.visible(at).len()).max().unwrap_or(1);
+        let most_splits = (WANTED_WORKGROUPS / (count * exact.heads).max(1)).max(1);
+        let splits = most_splits.min(seen.div_ceil(PAGE_TOKENS));
+
+        let pools = || [exact].into_iter().chain(sources.packed.as_ref().map(|it| it.pages));
+        let shards: usize = pools().map(|pool| pool.shards().len()).sum();
+        // Room for the most splits, so that a longer context makes no new buffer.
+        let room = (rows * heads).max(WANTED_WORKGROUPS * BUNDLE_QUERIES);
+        self.reshape(partials, shards * room, head_size + 4);
+        let each = pools().flat_map(|pool| pool.shards().map(|shard| (pool.cache, shard)));
+        for (index, (cache, (shard, first_page, pages))) in each.enumerate() {
+            self.dispatch(Dispatch {
+                kernel: Kernel::Attend { cache, head_size },
+                inputs: &[queries.block(), Some(shard)],
+                output: partials.block(),
+                params: params![
+                    bundles,
+                    first_page,
+                    pages,
+                    exact.heads,
+                    heads,
+                    rows,
+                    index * splits,
+                    splits,
+                    attention.window.unwrap_or(usize::MAX),
+                    sources.packed.is_some(),
+                    attention.scale,
+                    attention.soft_cap.unwrap_or(0.0),
+                ],
+                workgroups: [exact.heads, count, splits],
+                work: 2 * BUNDLE_QUERIES * exact.heads * head_size * seen,
+            });
+        }
+        self.reshape(output, rows, heads * head_size);
+        let params = params![rows, heads, head_size / 4, shards * splits, sinks.is_some()];
+        let unread = Buffer::default();
+        let inputs = [&*partials, sinks.unwrap_or(&unread)];
+        self.by_rows(Kernel::Merge, (inputs, output), heads * head_size / 4, params);
+    }
+
+    /// The table of every span's queries in bundles, and their number. `group` heads share a KV head.
+    fn bundles(
+        &mut self,
+        Sources { batch, packed, .. }: &Sources<'_>,
+        group: usize,
+    ) -> (u32, usize) {
+        let mut pages_of = |batch: &Batch| {
+            self.table(&batch.spans().flat_map(|span| span.pages).copied().collect::<Vec<_>>())
+        };
+        let mut pages = [pages_of(batch), packed.as_ref().map_or(0, |it| pages_of(it.batch))];
+        let mut bundles = Vec::new();
+        for span in batch.spans() {
+            let queries = span.rows.len() * group;
+            for first in (0..queries).step_by(BUNDLE_QUERIES) {
+                let count = BUNDLE_QUERIES.min(queries - first);
+                let own = [span.rows.start, span.position, first, count].map(|it| it as u32);
+                bundles.extend(own.into_iter().chain(pages));
+            }
+            pages = pages.map(|start| start + span.pages.len() as u32);
+        }
+        (self.table(&bundles), bundles.len() / 6)
+    }
+}

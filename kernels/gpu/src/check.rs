@@ -1,0 +1,128 @@
+//! The comparison with the scalar reference that a device must pass before it is trusted.
+
+use std::sync::Arc;
+
+use covey_backend::{Attention, Backend, Codec, Gating, KvType, Router, Scalar, WeightShape};
+use covey_formats::BlockType;
+
+use crate::cases::{AttentionCase, Case, error};
+use crate::{Adapter, Device, Features, Gpu, GpuError, Info, Kind, Options, adapters};
+
+/// As a share of the largest value. A sound GPU may round a few activations to another int8 code,
+/// which stays far below this; a wrong kernel is far above.
+const TOLERANCE: f32 = 0.01;
+
+/// So small that some of the weights are split.
+const CHUNK_BYTES: u64 = 32 << 10;
+
+/// Every GPU, open and checked within the memory that `memory_bytes` gives it, or why it is left out.
+/// A software renderer is listed only if it is accepted, and nothing else works.
+pub fn open_all(
+    accepts_software: bool,
+    memory_bytes: impl Fn(&Info) -> u64,
+) -> Vec<(Info, Result<Arc<Device>, GpuError>)> {
+    let mut all = Vec::<(Info, Result<_, _>)>::new();
+    for adapter in adapters() {
+        let is_needed = accepts_software && all.iter().all(|(_, device)| device.is_err());
+        if adapter.info.kind != Kind::Software || is_needed {
+            let device = adapter.open_checked(memory_bytes(&adapter.info));
+            all.push((adapter.info, device));
+        }
+    }
+    all
+}
+
+impl Adapter {
+    /// Opens it and checks it. One that fails with its optional features is tried without them.
+    ///
+    /// # Errors
+    ///
+    /// Why it must be left out.
+    pub fn open_checked(&self, memory_bytes: u64) -> Result<Arc<Device>, GpuError> {
+        let open = |options| self.open(options).and_then(|it| it.check().map(|()| it));
+        let options = self.options(memory_bytes);
+        open(options).or_else(|error| {
+            let plain = open(Options { features: Features::default(), ..options })?;
+            tracing::warn!(
+                "{} runs without subgroups, f16 and int8 dots, with which {error}",
+                self.info.name
+            );
+            Ok(plain)
+        })
+    }
+}
+
+impl Device {
+    /// Compares each kind of kernel with the CPU's on a small case.
+    ///
+    /// # Errors
+    ///
+    /// The first that differs, or why it could not run.
+    pub fn check(self: &Arc<Self>) -> Result<(), GpuError> {
+        let shape = WeightShape { ty: BlockType::Q8_0, rows: 96, columns: 64 };
+        let router = Router::plain(2, Gating::Softmax);
+        let attention = AttentionCase {
+            attention: Attention {
+                window: Some(300),
+                soft_cap: Some(5.0),
+                ..Attention::plain(4, 0.5)
+            },
+            kv_heads: 2,
+            head_size: 64,
+            ty: KvType::Packed([Codec::Q8_0; 2]),
+            has_sinks: true,
+            spans: vec![(382, 5), (7, 1)],
+        };
+        self.compare("norm, rope or activation", &Case::Rows(3, 132))?;
+        self.check_type(shape.ty)?;
+        self.compare("routing", &Case::Experts { router, experts: 4, shape, rows: 12 })?;
+        self.compare("attention", &Case::Attention(attention))
+    }
+
+    /// The same for the products of one type, each of which has kernels of its own.
+    ///
+    /// # Errors
+    ///
+    /// As [`check`](Self::check).
+    pub fn check_type(self: &Arc<Self>, ty: BlockType) -> Result<(), GpuError> {
+        let (name, shape) = (format!("{ty} product"), WeightShape { ty, rows: 70, columns: 256 });
+        [1, 9].into_iter().try_for_each(|tokens| self.compare(&name, &Case::Product(shape, tokens)))
+    }
+
+    fn compare(self: &Arc<Self>, kernel: &str, case: &Case) -> Result<(), GpuError> {
+        let gpu = Gpu::with_chunks(self, CHUNK_BYTES);
+        let found = results(case, &gpu);
+        gpu.finish()?;
+        judge(kernel, &found?, &results(case, &Scalar)?)
+    }
+}
+
+fn results(case: &Case, backend: &impl Backend) -> Result<Vec<Vec<f32>>, GpuError> {
+    case.run(backend).map_err(|error| GpuError::Unusable(error.to_string()))
+}
+
+fn judge(kernel: &str, found: &[Vec<f32>], expected: &[Vec<f32>]) -> Result<(), GpuError> {
+    match error(found, expected) {
+        ..=TOLERANCE => Ok(()),
+        error => Err(GpuError::Disagrees { kernel: kernel.into(), error }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_wrong_value_or_a_nan_is_a_disagreement_and_rounding_is_not() {
+        let expected = Case::Rows(3, 132).run(&Scalar).unwrap();
+        let with = |change: fn(f32) -> f32| {
+            let mut found = expected.clone();
+            found[4][7] = change(found[4][7]);
+            judge("norm", &found, &expected)
+        };
+        assert_eq!(with(|value| value * 1.0001), Ok(()));
+        for change in [|value| value + 0.1, |_| f32::NAN, |_| f32::NEG_INFINITY] {
+            assert!(matches!(with(change), Err(GpuError::Disagrees { .. })));
+        }
+    }
+}

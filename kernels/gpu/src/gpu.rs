@@ -1,0 +1,355 @@
+//! The backend.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use covey_backend::{
+    Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
+    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterRows,
+    RowReader, WeightShape,
+};
+
+use crate::attention::Sources;
+use crate::buffer::Buffer;
+use crate::experts::Routes;
+use crate::kv::{self, Pool};
+use crate::products::Scratch;
+use crate::recorder::Recorder;
+use crate::rows::activation_words;
+use crate::weight::{Arena, Weight};
+use crate::{Device, GpuError, Pending, PendingRoutes};
+
+/// One user's backend on a [`Device`]. Its weights share memory with no other's, and a refusal of
+/// memory stops no other.
+///
+/// Operations are recorded, and run when something is read. After a fault they do nothing and reads
+/// give NaNs, so ask [`finish`](Self::finish) before trusting a result. Pools take all their memory
+/// at once.
+///
+/// # Panics
+///
+/// It has no kernels for recurrent layers, for more than [`MOST_EXPERTS`](crate::MOST_EXPERTS), or
+/// for the pages that [`lack`](Self::lack) names. To give it such a layer is the caller's bug.
+pub struct Gpu {
+    device: Arc<Device>,
+    arena: Arena,
+    state: Mutex<State>,
+}
+
+struct State {
+    recorder: Recorder,
+    scratch: Scratch,
+    /// For attention's parts, and for a page on its way.
+    spare: Buffer,
+}
+
+impl Gpu {
+    /// It takes no memory until it is used.
+    pub fn new(device: &Arc<Device>) -> Self {
+        Self::with_chunks(device, device.chunk_bytes())
+    }
+
+    pub(crate) fn with_chunks(device: &Arc<Device>, chunk_bytes: u64) -> Self {
+        let (recorder, device) = (Recorder::new(Arc::clone(device)), Arc::clone(device));
+        let state = State { recorder, scratch: Scratch::default(), spare: Buffer::default() };
+        Self { device, arena: Arena::new(chunk_bytes), state: Mutex::new(state) }
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Arc<Device> {
+        &self.device
+    }
+
+    /// What it has no kernels for in a layer with these pages, if anything.
+    pub fn lack(shape: KvShape, packed: Option<PackedShape>) -> Option<&'static str> {
+        kv::lack(shape, packed)
+    }
+
+    /// Waits for the operations so far, unless a read just has.
+    ///
+    /// # Errors
+    ///
+    /// If any operation has ever failed.
+    pub fn finish(&self) -> Result<(), GpuError> {
+        let recorder = &mut self.state().recorder;
+        recorder.finish();
+        self.device.status().and(recorder.fault.clone().map_or(Ok(()), Err))
+    }
+
+    /// Has `work` make the buffers and pipelines that its operations need, and runs none of them.
+    /// Its reads give NaNs.
+    pub fn rehearse<T>(&self, work: impl FnOnce() -> T) -> T {
+        let switch = |is_rehearsing| {
+            let recorder = &mut self.state().recorder;
+            recorder.finish();
+            recorder.is_rehearsing = is_rehearsing;
+        };
+        switch(true);
+        let outcome = work();
+        switch(false);
+        outcome
+    }
+
+    /// The first half of a [`read`](Backend::read), which does not wait.
+    pub fn request(&self, input: &Buffer) -> Pending {
+        self.state().recorder.request(input)
+    }
+
+    /// The second half. It waits only if nothing has since the first.
+    pub fn collect(&self, pending: &Pending, values: &mut Vec<f32>) {
+        let words = self.state().recorder.collect(pending).unwrap_or_default();
+        values.clear();
+        values.extend_from_slice(bytemuck::cast_slice(words));
+        values.resize(pending.len, f32::NAN);
+    }
+
+    /// As [`request`](Self::request).
+    pub fn request_routes(&self, routes: &Routes) -> PendingRoutes {
+        self.state().recorder.request_routes(routes)
+    }
+
+    /// As [`collect`](Self::collect).
+    pub fn collect_routes(&self, pending: &PendingRoutes, choices: &mut Vec<Route>) {
+        self.state().recorder.collect_routes(pending, choices);
+    }
+
+    /// Starts on the choices of those experts that are given, which are `slots`. Their results stay
+    /// on the device, and [`mix`](Backend::mix) takes them in place of the caller's.
+    pub fn start_experts(
+        &self,
+        input: &Buffer,
+        routes: &Routes,
+        experts: &[Option<&FeedForward<Weight>>],
+        slots: &[u32],
+    ) {
+        let mut state = self.state();
+        state.run_experts(input, routes, experts);
+        slots.clone_into(&mut routes.results().own_slots);
+        state.recorder.start();
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        state.recorder.begin();
+        state
+    }
+
+    /// A refusal of memory is a fault here too, so that one question tells a caller of any.
+    fn noting<T>(&self, outcome: Result<T, BackendError>) -> Result<T, BackendError> {
+        if let Err(BackendError::OutOfMemory { bytes }) = outcome {
+            self.state().recorder.fault.get_or_insert(GpuError::OutOfMemory { bytes });
+        }
+        outcome
+    }
+}
+
+impl State {
+    fn run_experts(
+        &mut self,
+        input: &Buffer,
+        routes: &Routes,
+        experts: &[Option<&FeedForward<Weight>>],
+    ) {
+        routes.assert_fits(input, experts.len());
+        let (networks, results) = ((experts, Some(routes.routing())), &mut routes.results().own);
+        self.recorder.feed_forward(&mut self.scratch, input, networks, Combine::Replace, results);
+    }
+}
+
+impl Backend for Gpu {
+    type Buffer = Buffer;
+    type Weight = Weight;
+    type Kv = Pool;
+    type PackedKv = Pool;
+    type States = Infallible;
+    type Routes = Routes;
+
+    fn weight_bytes(&self, shape: WeightShape) -> Result<u64, BackendError> {
+        Weight::resident_bytes(shape)
+    }
+
+    fn load_weight(
+        &self,
+        shape: WeightShape,
+        read: &mut RowReader<'_>,
+    ) -> Result<Weight, BackendError> {
+        self.noting(Weight::load(&self.device, &self.arena, shape, read))
+    }
+
+    fn set_bias(&self, weight: &mut Weight, bias: Vec<f32>) {
+        weight.set_bias(&self.device, &bias);
+    }
+
+    fn new_states(&self, _: DeltaShape, _: usize) -> Result<Infallible, BackendError> {
+        panic!("a GPU has no kernels for recurrent layers")
+    }
+
+    fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pool, BackendError> {
+        let pool = self.noting(Pool::exact(&self.device, shape, pages).map_err(Into::into))?;
+        let State { recorder, spare, .. } = &mut *self.state();
+        recorder.fit_page(&pool, spare);
+        Ok(pool)
+    }
+
+    fn new_packed(&self, shape: PackedShape, pages: usize) -> Result<Pool, BackendError> {
+        self.noting(Pool::packed(&self.device, shape, pages).map_err(Into::into))
+    }
+
+    fn new_buffer(&self) -> Buffer {
+        Buffer::default()
+    }
+
+    fn upload(&self, values: &[f32], columns: usize, output: &mut Buffer) {
+        self.state().recorder.fill(values, columns, output);
+    }
+
+    fn read(&self, input: &Buffer, values: &mut Vec<f32>) {
+        self.collect(&self.request(input), values);
+    }
+
+    fn gather(&self, input: &Buffer, rows: &[u32], output: &mut Buffer) {
+        self.state().recorder.gather(input, rows, output);
+    }
+
+    fn join(&self, heads: usize, inputs: [&Buffer; 2], output: &mut Buffer) {
+        self.state().recorder.join(heads, inputs, output);
+    }
+
+    fn add(&self, input: &Buffer, scale: f32, then: f32, output: &mut Buffer) {
+        self.state().recorder.add(input, scale, then, output);
+    }
+
+    fn gate(&self, activation: Activation, gates: &Buffer, values: &mut Buffer) {
+        self.state().recorder.pointwise(activation_words(activation), gates, values);
+    }
+
+    fn soft_cap(&self, cap: f32, values: &mut Buffer) {
+        self.state().recorder.soft_cap(cap, values);
+    }
+
+    fn rms_norm(&self, input: &Buffer, gain: &Buffer, epsilon: f32, output: &mut Buffer) {
+        self.state().recorder.rms_norm(input, gain, epsilon, output);
+    }
+
+    fn matmul(&self, input: &Buffer, projections: &mut [Projection<'_, Weight, Buffer>]) {
+        let State { recorder, scratch, .. } = &mut *self.state();
+        recorder.matmul(scratch, input, projections);
+    }
+
+    fn matmul_heads(&self, _: &Buffer, _: &[Weight], _: &mut Buffer) {
+        panic!("a GPU has no kernels for latent attention")
+    }
+
+    fn feed_forward(
+        &self,
+        input: &Buffer,
+        network: &FeedForward<Weight>,
+        combine: Combine,
+        output: &mut Buffer,
+    ) {
+        let State { recorder, scratch, .. } = &mut *self.state();
+        recorder.feed_forward(scratch, input, (&[Some(network)], None), combine, output);
+    }
+
+    fn rope(&self, rope: &Rope, turns: &Buffer, heads: &mut Buffer) {
+        self.state().recorder.rope(rope, turns, heads);
+    }
+
+    fn append_kv(&self, batch: &Batch, keys: &Buffer, values: &Buffer, kv: &mut Pool) {
+        self.state().recorder.append(batch, keys, values, kv);
+    }
+
+    fn pack_kv(&self, batch: &Batch, kv: &Pool, packed: Packed<'_, &mut Pool>) {
+        for (from, to) in batch.filled_pages().zip(packed.batch.filled_pages()) {
+            self.state().recorder.pack((kv, from), (packed.pages, to));
+        }
+    }
+
+    fn hadamard(&self, _: usize, _: &mut Buffer) {
+        panic!("a GPU has no kernels for rotated KV types")
+    }
+
+    fn attention(
+        &self,
+        attention: Attention,
+        batch: &Batch,
+        queries: &Buffer,
+        (exact, packed): (&Pool, Option<Packed<'_, &Pool>>),
+        sinks: Option<&Buffer>,
+        output: &mut Buffer,
+    ) {
+        let State { recorder, spare, .. } = &mut *self.state();
+        let sources = Sources { batch, queries, exact, packed, sinks };
+        recorder.attention(attention, &sources, spare, output);
+    }
+
+    fn delta_net(
+        &self,
+        _: &Batch,
+        _: &DeltaInputs<'_, Buffer>,
+        states: &mut Infallible,
+        _: &mut Buffer,
+    ) {
+        match *states {}
+    }
+
+    fn copy_page(&self, kv: &mut Pool, from: u32, to: u32) {
+        let State { recorder, spare, .. } = &mut *self.state();
+        recorder.copy_page(kv, [from, to], spare);
+    }
+
+    fn read_page(&self, kv: &Pool, page: u32, bytes: &mut Vec<u8>) {
+        self.state().recorder.read_page(kv, page, bytes);
+    }
+
+    fn write_page(&self, kv: &mut Pool, page: u32, bytes: &[u8]) {
+        self.state().recorder.write_page(kv, page, bytes);
+    }
+
+    fn read_packed(&self, kv: &Pool, page: u32, bytes: &mut Vec<u8>) {
+        self.read_page(kv, page, bytes);
+    }
+
+    fn write_packed(&self, kv: &mut Pool, page: u32, bytes: &[u8]) {
+        self.write_page(kv, page, bytes);
+    }
+
+    fn read_slot(&self, states: &Infallible, _: u32, _: &mut Vec<f32>) {
+        match *states {}
+    }
+
+    fn write_slot(&self, states: &mut Infallible, _: u32, _: &[f32]) {
+        match *states {}
+    }
+
+    fn route(
+        &self,
+        router: Router,
+        rows: RouterRows<&Buffer>,
+        logits: &Buffer,
+        routes: &mut Routes,
+    ) {
+        self.state().recorder.route(router, rows, logits, routes);
+    }
+
+    fn read_routes(&self, routes: &Routes, choices: &mut Vec<Route>) {
+        self.collect_routes(&self.request_routes(routes), choices);
+    }
+
+    fn experts(
+        &self,
+        input: &Buffer,
+        routes: &Routes,
+        experts: &[FeedForward<Weight>],
+        combine: Combine,
+        output: &mut Buffer,
+    ) {
+        let mut state = self.state();
+        state.run_experts(input, routes, &experts.iter().map(Some).collect::<Vec<_>>());
+        state.recorder.mix_own(routes, combine, output);
+    }
+
+    fn mix(&self, routes: &Routes, results: &[f32], combine: Combine, output: &mut Buffer) {
+        self.state().recorder.mix(routes, results, combine, output);
+    }
+}

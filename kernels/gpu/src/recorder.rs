@@ -1,0 +1,220 @@
+//! The commands that a backend has been given, and has not run yet.
+//!
+//! Nothing here fails. The first fault is kept, and from then on commands are dropped.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use crate::device::Block;
+use crate::kernel::{Kernel, PARAM_WORDS};
+use crate::submission::Post;
+use crate::{Device, GpuError};
+
+/// With more than this waiting, the next operation first runs it.
+const MOST_COMMANDS: usize = 1 << 14;
+const MOST_UPLOAD_BYTES: usize = 32 << 20;
+
+/// How many of the latest tables are searched for one that is the same.
+const RECENT_TABLES: usize = 12;
+
+/// A kernel's `Params` after `first_y`, in order.
+macro_rules! params {
+    ($($value:expr),* $(,)?) => {
+        &[$($crate::recorder::Word::word($value)),*]
+    };
+}
+pub(crate) use params;
+
+/// A value as a kernel takes it.
+pub(crate) trait Word {
+    fn word(self) -> u32;
+}
+
+macro_rules! words {
+    ($($ty:ty: $convert:expr;)*) => {$(
+        impl Word for $ty {
+            fn word(self) -> u32 {
+                $convert(self)
+            }
+        }
+    )*};
+}
+
+words! {
+    u32: std::convert::identity;
+    bool: u32::from;
+    f32: f32::to_bits;
+    usize: |value| u32::try_from(value).unwrap_or(u32::MAX);
+}
+
+/// One run of a kernel.
+pub(crate) struct Dispatch<'a> {
+    pub kernel: Kernel,
+    /// Bind groups 1 to 3, as far as the kernel has them.
+    pub inputs: &'a [Option<&'a Arc<Block>>],
+    pub output: Option<&'a Arc<Block>>,
+    pub params: &'a [u32],
+    pub workgroups: [usize; 3],
+    /// About how many multiplications each y takes.
+    pub work: usize,
+}
+
+pub(crate) struct Run {
+    pub pipeline: wgpu::ComputePipeline,
+    pub inputs: [Option<Arc<Block>>; 3],
+    pub output: Arc<Block>,
+    pub params: [u32; PARAM_WORDS],
+    pub workgroups: [u32; 3],
+    pub work: u64,
+}
+
+pub(crate) enum Command {
+    Run(Run),
+    Copy { from: Place, to: Place, bytes: u64 },
+}
+
+/// One end of a copy, with an offset in bytes.
+pub(crate) enum Place {
+    Block(Arc<Block>, u64),
+    /// Among the uploads if it is read, and among the downloads if it is written.
+    Host(u64),
+}
+
+/// Values that reach the host with the next wait.
+#[derive(Debug)]
+pub struct Pending {
+    /// Never set after a fault, or in a rehearsal.
+    pub(crate) words: Arc<OnceLock<Vec<u32>>>,
+    pub(crate) len: usize,
+}
+
+/// All that goes to the device at once.
+#[derive(Default)]
+pub(crate) struct Parcel {
+    pub commands: Vec<Command>,
+    pub uploads: Vec<u8>,
+    /// What kernels find in bind group 0.
+    pub tables: Vec<u32>,
+    /// In the order of their bytes.
+    pub downloads: Vec<Pending>,
+    pub download_bytes: u64,
+}
+
+pub(crate) struct Recorder {
+    pub device: Arc<Device>,
+    pub fault: Option<GpuError>,
+    /// If so, buffers grow and pipelines compile, but no command runs.
+    pub is_rehearsing: bool,
+    parcel: Parcel,
+    recent_tables: Vec<Range<usize>>,
+    post: Post,
+}
+
+impl Recorder {
+    pub fn new(device: Arc<Device>) -> Self {
+        let (parcel, recent_tables, post) = Default::default();
+        Self { device, fault: None, is_rehearsing: false, parcel, recent_tables, post }
+    }
+
+    /// Comes before each operation. Earlier tables may be gone after it.
+    pub fn begin(&mut self) {
+        let Parcel { commands, uploads, .. } = &self.parcel;
+        if commands.len() > MOST_COMMANDS || uploads.len() > MOST_UPLOAD_BYTES {
+            self.finish();
+        }
+    }
+
+    pub fn allocate(&mut self, bytes: u64) -> Option<Arc<Block>> {
+        let block = self.fault.is_none().then(|| self.device.allocate(bytes))?;
+        block.map_err(|error| self.fault = Some(error)).ok()
+    }
+
+    /// Where kernels find these words. A step's layers repeat each other's tables, and share them.
+    pub fn table(&mut self, words: &[u32]) -> u32 {
+        let (tables, recent) = (&mut self.parcel.tables, &mut self.recent_tables);
+        let known = recent.iter().position(|range| tables[range.clone()] == *words);
+        let range = known.map(|at| recent.remove(at)).unwrap_or_else(|| {
+            tables.extend_from_slice(words);
+            tables.len() - words.len()..tables.len()
+        });
+        recent.truncate(RECENT_TABLES - 1);
+        recent.insert(0, range);
+        recent[0].start as u32
+    }
+
+    pub fn dispatch(&mut self, dispatch: Dispatch<'_>) {
+        let Dispatch { kernel, inputs, output, params: own, workgroups, work } = dispatch;
+        let Some(output) = output.filter(|_| self.fault.is_none() && !workgroups.contains(&0))
+        else {
+            return;
+        };
+        let mut params = [0; PARAM_WORDS];
+        params[1..=own.len()].copy_from_slice(own);
+        self.parcel.commands.push(Command::Run(Run {
+            pipeline: self.device.pipeline(kernel),
+            inputs: std::array::from_fn(|group| inputs.get(group).copied().flatten().cloned()),
+            output: Arc::clone(output),
+            params,
+            workgroups: workgroups.map(Word::word),
+            work: work as u64,
+        }));
+    }
+
+    pub fn copy(&mut self, from: Place, to: Place, bytes: u64) {
+        self.parcel.commands.extend((bytes > 0).then_some(Command::Copy { from, to, bytes }));
+    }
+
+    /// Writes some runs of whole words, one after the other.
+    pub fn upload<'a>(&mut self, runs: impl IntoIterator<Item = &'a [u8]>, to: Place) {
+        let start = self.parcel.uploads.len();
+        runs.into_iter().for_each(|run| self.parcel.uploads.extend_from_slice(run));
+        self.copy(Place::Host(start as u64), to, (self.parcel.uploads.len() - start) as u64);
+    }
+
+    /// Nothing comes from a place that is absent.
+    pub fn download(&mut self, from: Option<Place>, bytes: u64) -> Pending {
+        let (words, len) = (Arc::default(), bytes as usize / size_of::<u32>());
+        if let Some(from) = from.filter(|_| bytes > 0) {
+            self.copy(from, Place::Host(self.parcel.download_bytes), bytes);
+            self.parcel.download_bytes += bytes;
+            self.parcel.downloads.push(Pending { words: Arc::clone(&words), len });
+        }
+        Pending { words, len }
+    }
+
+    /// Waits for a download, unless it has come or never will.
+    pub fn collect<'a>(&mut self, pending: &'a Pending) -> Option<&'a [u32]> {
+        if Arc::strong_count(&pending.words) > 1 {
+            self.finish();
+        }
+        pending.words.get().map(Vec::as_slice)
+    }
+
+    /// Has the device start on the commands so far, if that takes no wait.
+    pub fn start(&mut self) {
+        if self.parcel.downloads.is_empty() && self.post.is_idle() {
+            self.send(Post::send);
+        }
+    }
+
+    /// Runs every command, and waits for them.
+    pub fn finish(&mut self) {
+        if !self.parcel.commands.is_empty() || !self.post.is_idle() {
+            self.send(Post::exchange);
+        }
+    }
+
+    fn send(&mut self, by: fn(&mut Post, &Device, &Parcel) -> Result<(), GpuError>) {
+        if self.fault.is_none() {
+            let by = if self.is_rehearsing { Post::make_room } else { by };
+            self.fault = by(&mut self.post, &self.device, &self.parcel).err();
+        }
+        let Parcel { commands, uploads, tables, downloads, download_bytes } = &mut self.parcel;
+        commands.clear();
+        uploads.clear();
+        tables.clear();
+        downloads.clear();
+        *download_bytes = 0;
+        self.recent_tables.clear();
+    }
+}

@@ -1,0 +1,92 @@
+//! Operations on rows of activations that need no weights.
+
+use covey_backend::{Activation, Pairing, Rope};
+
+use crate::buffer::Buffer;
+use crate::kernel::{ADD, Kernel, NONE, SOFT_CAP, THREADS};
+use crate::recorder::{Dispatch, Recorder, params};
+
+/// An activation's kind and its two settings, as kernels take them.
+pub(crate) fn activation_words(activation: Activation) -> (u32, f32, f32) {
+    match activation {
+        Activation::Silu => (1, 0.0, 0.0),
+        Activation::Gelu => (2, 0.0, 0.0),
+        Activation::Sigmoid => (3, 0.0, 0.0),
+        Activation::ClampedSwish { limit, alpha } => (4, limit, alpha),
+    }
+}
+
+impl Recorder {
+    /// Runs a kernel that takes `threads` threads for each row of its output.
+    pub fn by_rows<const N: usize>(
+        &mut self,
+        kernel: Kernel,
+        (inputs, output): ([&Buffer; N], &Buffer),
+        threads: usize,
+        params: &[u32],
+    ) {
+        self.dispatch(Dispatch {
+            kernel,
+            inputs: &inputs.map(Buffer::block),
+            output: output.block(),
+            params,
+            workgroups: [threads.div_ceil(THREADS), output.rows, 1],
+            work: output.columns,
+        });
+    }
+
+    pub fn gather(&mut self, input: &Buffer, rows: &[u32], output: &mut Buffer) {
+        assert!(rows.iter().all(|&row| (row as usize) < input.rows), "the rows are the input's");
+        let (columns, sources) = (input.columns, self.table(rows));
+        self.reshape(output, rows.len(), columns);
+        let params = params![columns, sources, columns, columns, 0_u32];
+        self.by_rows(Kernel::Place, ([input], output), columns, params);
+    }
+
+    pub fn join(&mut self, heads: usize, [first, second]: [&Buffer; 2], output: &mut Buffer) {
+        assert_eq!(first.rows, second.rows, "shapes differ");
+        self.reshape(output, first.rows, first.columns + second.columns);
+        for (input, offset) in [(first, 0), (second, first.columns / heads)] {
+            let (columns, stride) = (input.columns, output.columns / heads);
+            let params = params![columns, NONE, columns / heads, stride, offset];
+            self.by_rows(Kernel::Place, ([input], output), columns, params);
+        }
+    }
+
+    pub fn add(&mut self, input: &Buffer, scale: f32, then: f32, output: &Buffer) {
+        assert_eq!(input.columns, output.columns, "shapes differ");
+        self.pointwise((ADD, scale, then), input, output);
+    }
+
+    pub fn soft_cap(&mut self, cap: f32, values: &Buffer) {
+        let unread = Buffer { rows: values.rows, ..Buffer::default() };
+        self.pointwise((SOFT_CAP, cap, 0.0), &unread, values);
+    }
+
+    pub fn pointwise(&mut self, how: (u32, f32, f32), input: &Buffer, output: &Buffer) {
+        assert_eq!(input.rows, output.rows, "shapes differ");
+        let params = params![output.columns, input.columns, how.0, how.1, how.2];
+        self.by_rows(Kernel::Pointwise, ([input], output), output.columns, params);
+    }
+
+    pub fn rms_norm(&mut self, input: &Buffer, gain: &Buffer, epsilon: f32, output: &mut Buffer) {
+        let (columns, run) = (input.columns, gain.columns);
+        assert!(columns.is_multiple_of(run), "a row is whole runs of the gain");
+        self.reshape(output, input.rows, columns);
+        self.dispatch(Dispatch {
+            kernel: Kernel::Norm,
+            inputs: &[input.block(), gain.block()],
+            output: output.block(),
+            params: params![columns, run, epsilon],
+            workgroups: [columns / run, input.rows, 1],
+            work: columns,
+        });
+    }
+
+    pub fn rope(&mut self, rope: &Rope, turns: &Buffer, values: &Buffer) {
+        assert_eq!(turns.rows, values.rows, "each row has its turns");
+        let (heads, pairs) = (values.columns / rope.head_size, rope.frequencies.len());
+        let params = params![heads, rope.head_size, pairs, rope.pairing == Pairing::Adjacent];
+        self.by_rows(Kernel::Rope, ([turns], values), heads * pairs, params);
+    }
+}

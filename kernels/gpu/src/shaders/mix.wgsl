@@ -1,0 +1,40 @@
+// Adds each row's experts' results, weighted, in the router's order.
+
+struct Params {
+    first_y: u32,
+    columns: u32,
+    chosen: u32,
+    // A table of each slot's row in `foreign`, with NONE where it is in `own`. NONE if all are.
+    places: u32,
+    adds: u32,
+    scale: f32,
+}
+
+@group(1) @binding(0) var<storage> routes: array<vec2u>;
+@group(2) @binding(0) var<storage> own: array<f32>;
+@group(3) @binding(0) var<storage> foreign: array<f32>;
+@group(4) @binding(0) var<storage, read_write> output: array<f32>;
+
+fn result_of(slot: u32, column: u32) -> f32 {
+    if params.places != NONE && tables[params.places + slot] != NONE {
+        return foreign[tables[params.places + slot] * params.columns + column];
+    }
+    return own[slot * params.columns + column];
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3u) {
+    if id.x >= params.columns {
+        return;
+    }
+    let row = id.y + params.first_y;
+    var sum = 0.0;
+    for (var slot = row * params.chosen; slot < (row + 1u) * params.chosen; slot++) {
+        sum = fma(result_of(slot, id.x), bitcast<f32>(routes[slot].y), sum);
+    }
+    let at = row * params.columns + id.x;
+    if params.adds != 0u {
+        sum = fma(sum, params.scale, output[at]);
+    }
+    output[at] = sum;
+}

@@ -1,0 +1,21 @@
+// Reads memory as fast as it can. y is a stretch of THREADS * ROUNDS quads.
+
+struct Params {
+    first_y: u32,
+}
+
+@group(1) @binding(0) var<storage> input: array<vec4u>;
+@group(4) @binding(0) var<storage, read_write> output: array<vec4u>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3u) {
+    let start = (id.y + params.first_y) * THREADS * ROUNDS + id.x;
+    var seen = vec4(0u);
+    for (var at = 0u; at < ROUNDS; at++) {
+        seen |= input[start + at * THREADS];
+    }
+    // It never happens, but no compiler can know.
+    if all(seen == vec4(NONE)) {
+        output[0] = seen;
+    }
+}

@@ -1,0 +1,25 @@
+// Sums and maxima over a workgroup of THREADS, a power of two, in its shared memory.
+
+struct Thread {
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(local_invocation_index) index: u32,
+}
+
+var<workgroup> shares: array<vec4f, THREADS>;
+
+// Every thread gets the result.
+fn reduce(thread: Thread, value: vec4f, is_max: bool) -> vec4f {
+    shares[thread.index] = value;
+    workgroupBarrier();
+    for (var span = THREADS / 2u; span > 0u; span /= 2u) {
+        if thread.index < span {
+            let own = shares[thread.index];
+            let other = shares[thread.index + span];
+            shares[thread.index] = select(own + other, max(own, other), is_max);
+        }
+        workgroupBarrier();
+    }
+    let result = shares[0];
+    workgroupBarrier();
+    return result;
+}

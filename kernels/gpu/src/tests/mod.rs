@@ -1,0 +1,26 @@
+//! Every kernel against the scalar reference, and what a step may cost. They run on the first adapter,
+//! which in CI is lavapipe.
+
+mod kernels;
+mod steps;
+
+use std::sync::{Arc, LazyLock};
+
+use crate::*;
+
+const MEMORY_BYTES: u64 = 256 << 20;
+
+fn adapter() -> Adapter {
+    adapters().into_iter().next().expect("the machine has a GPU or a software renderer")
+}
+
+/// One with every optional feature, and one with none.
+fn devices() -> &'static [Arc<Device>; 2] {
+    static DEVICES: LazyLock<[Arc<Device>; 2]> = LazyLock::new(|| {
+        let (adapter, all) = (adapter(), Features { subgroups: true, f16: true, packed_dot: true });
+        let options = Options { features: all, ..adapter.options(MEMORY_BYTES) };
+        [options, Options { features: Features::default(), ..options }]
+            .map(|options| adapter.open(options).unwrap())
+    });
+    &DEVICES
+}
