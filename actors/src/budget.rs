@@ -1,4 +1,4 @@
-//! The memory that a node's models share. Whoever is about to allocate reserves first.
+//! The memory that a device's models share. Whoever is about to allocate reserves first.
 
 use std::time::Duration;
 
@@ -14,22 +14,34 @@ const WAIT_LIMIT: Duration = Duration::from_secs(10);
 pub(crate) struct Budget {
     total_bytes: u64,
     used_bytes: watch::Sender<u64>,
+    /// What sets the total.
+    flag: &'static str,
+    /// Another, of which its bytes are part.
+    outer: Option<Box<Budget>>,
 }
 
 /// Bytes of a [`Budget`], which go back when this is dropped.
 pub(crate) struct Reservation {
     budget: Budget,
     bytes: u64,
+    outer: Option<Box<Reservation>>,
 }
 
 impl Budget {
     pub fn new(total_bytes: u64) -> Self {
-        Self { total_bytes, used_bytes: watch::Sender::default() }
+        Self { total_bytes, used_bytes: watch::Sender::default(), flag: "--memory", outer: None }
+    }
+
+    /// That of one of this node's GPUs, which may share the node's memory.
+    pub fn of_gpu(&self, total_bytes: u64, is_shared: bool) -> Self {
+        let outer = is_shared.then(|| Box::new(self.clone()));
+        Self { flag: "--gpu-memory", outer, ..Self::new(total_bytes) }
     }
 
     /// A reservation of nothing, to be grown.
     pub fn empty(&self) -> Reservation {
-        Reservation { budget: self.clone(), bytes: 0 }
+        let outer = self.outer.as_ref().map(|outer| Box::new(outer.empty()));
+        Reservation { budget: self.clone(), bytes: 0, outer }
     }
 
     /// Reserves what is free now, up to `most_bytes`.
@@ -39,12 +51,28 @@ impl Budget {
             spare.bytes = most_bytes.min(self.total_bytes - *used);
             *used += spare.bytes;
         });
+        spare.outer = self.outer.as_ref().map(|outer| Box::new(outer.spare(spare.bytes)));
+        spare.shrink_to(spare.outer.as_ref().map_or(u64::MAX, |outer| outer.bytes));
         spare
     }
 
     /// Refuses at once what no wait could make room for.
     pub fn check(&self, bytes: u64) -> Result<(), Failure> {
-        if bytes > self.total_bytes { Err(shortfall(bytes, self.total_bytes)) } else { Ok(()) }
+        if bytes > self.total_bytes {
+            return Err(self.shortfall(bytes, self.total_bytes));
+        }
+        self.outer.as_ref().map_or(Ok(()), |outer| outer.check(bytes))
+    }
+
+    pub fn shortfall(&self, needed_bytes: u64, free_bytes: u64) -> Failure {
+        let message = format!(
+            "the stage needs {} of memory and this node has {} to give; raise its {}, unload \
+             another model or lower --context",
+            ByteSize(needed_bytes),
+            ByteSize(free_bytes),
+            self.flag,
+        );
+        Failure::new(FailureKind::Unavailable, message)
     }
 }
 
@@ -55,8 +83,16 @@ impl Reservation {
 
     /// Holds at least `bytes` from now on, or fails and holds what it did.
     pub async fn grow_to(&mut self, bytes: u64) -> Result<(), Failure> {
-        let Budget { total_bytes, used_bytes } = &self.budget;
         self.budget.check(bytes)?;
+        let held_bytes = self.bytes;
+        self.grow_own_to(bytes).await?;
+        let Some(outer) = &mut self.outer else { return Ok(()) };
+        let grown = Box::pin(outer.grow_to(bytes)).await;
+        grown.inspect_err(|_| self.shrink_to(held_bytes))
+    }
+
+    async fn grow_own_to(&mut self, bytes: u64) -> Result<(), Failure> {
+        let Budget { total_bytes, used_bytes, .. } = &self.budget;
         let more = bytes.saturating_sub(self.bytes);
         let take = |used: &mut u64| {
             let fits = more <= total_bytes - *used;
@@ -70,7 +106,7 @@ impl Reservation {
             }
         };
         let free = || total_bytes - *used_bytes.borrow() + self.bytes;
-        timeout(WAIT_LIMIT, wait).await.map_err(|_| shortfall(bytes, free()))?;
+        timeout(WAIT_LIMIT, wait).await.map_err(|_| self.budget.shortfall(bytes, free()))?;
         self.bytes += more;
         Ok(())
     }
@@ -78,10 +114,16 @@ impl Reservation {
     /// Takes over another reservation of the same budget.
     pub fn absorb(&mut self, mut other: Self) {
         self.bytes += std::mem::take(&mut other.bytes);
+        self.outer
+            .as_mut()
+            .zip(other.outer.take())
+            .into_iter()
+            .for_each(|(own, it)| own.absorb(*it));
     }
 
     /// Gives back whatever it holds beyond `bytes`.
     pub fn shrink_to(&mut self, bytes: u64) {
+        self.outer.iter_mut().for_each(|outer| outer.shrink_to(bytes));
         let less = self.bytes.saturating_sub(bytes);
         if less > 0 {
             self.bytes -= less;
@@ -94,16 +136,6 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         self.shrink_to(0);
     }
-}
-
-fn shortfall(needed_bytes: u64, free_bytes: u64) -> Failure {
-    let message = format!(
-        "the stage needs {} of memory and this node has {} to give; raise its --memory, unload \
-         another model or lower --context",
-        ByteSize(needed_bytes),
-        ByteSize(free_bytes)
-    );
-    Failure::new(FailureKind::Unavailable, message)
 }
 
 #[cfg(test)]
@@ -128,5 +160,18 @@ mod tests {
         assert!(second.grow_to(101).await.unwrap_err().message.contains("101 B"));
         drop((first, second));
         assert_eq!(budget.spare(u64::MAX).bytes(), 100);
+    }
+
+    #[tokio::test]
+    async fn a_gpu_that_shares_its_nodes_memory_draws_on_both_budgets() {
+        let node = Budget::new(100);
+        let (shared, apart) = (node.of_gpu(60, true), node.of_gpu(200, false));
+        let (mut first, second) = (shared.empty(), apart.spare(150));
+        first.grow_to(40).await.unwrap();
+        assert!(first.grow_to(61).await.unwrap_err().message.contains("--gpu-memory"));
+        let on_cpu = node.spare(55);
+        assert_eq!([&shared, &node].map(|it| it.spare(u64::MAX).bytes()), [5, 5]);
+        drop((first, second, on_cpu));
+        assert_eq!([shared, node].map(|it| it.spare(u64::MAX).bytes()), [60, 100]);
     }
 }

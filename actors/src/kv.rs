@@ -1,12 +1,11 @@
-//! The KV-cache owner: lends each stage its pool of pages, out of the node's budget.
+//! The KV-cache owner: lends each stage its pool of pages, out of a device's budget.
 //!
 //! A pool is paid for in full before its stage loads, so a page that the scheduler allots is always
 //! there, though it takes real memory only once written. Which sequence has which page is the
 //! scheduler's business.
 
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
-use covey_backend::KvType;
-use covey_cpu::Cpu;
+use covey_backend::{Backend, KvType};
 use covey_model::{Executor, KvStore, LoadError, Pools, spec::State};
 use covey_proto::Failure;
 
@@ -27,6 +26,9 @@ pub(crate) struct Lend {
     pub bytes: u64,
 }
 
+/// The layers whose pages are new.
+type NewLayers = Vec<(usize, State)>;
+
 /// The right to a pool.
 pub(crate) struct Grant {
     terms: Lend,
@@ -34,8 +36,8 @@ pub(crate) struct Grant {
 }
 
 /// A pool. Dropping it frees the pages, and then returns their bytes to the budget.
-pub(crate) struct KvLease {
-    pub store: KvStore<Cpu>,
+pub(crate) struct KvLease<B: Backend> {
+    pub store: KvStore<B>,
     reservation: Reservation,
 }
 
@@ -63,12 +65,12 @@ impl Handler<Lend> for KvOwner {
 
 impl Grant {
     /// Makes the pool for the layers that `executor` has loaded, with the pages that `old` has of
-    /// them. It also gives the layers whose pages are new.
-    pub fn open(
+    /// them.
+    pub fn open<B: Backend>(
         mut self,
-        executor: &Executor<Cpu>,
-        old: Option<KvLease>,
-    ) -> Result<(KvLease, Vec<(usize, State)>), LoadError> {
+        executor: &Executor<B>,
+        old: Option<KvLease<B>>,
+    ) -> Result<(KvLease<B>, NewLayers), LoadError> {
         let mut store = executor.new_kv(self.terms.ty, self.terms.pools)?;
         let new = match old {
             Some(old) => {
@@ -81,7 +83,7 @@ impl Grant {
     }
 }
 
-impl KvLease {
+impl<B: Backend> KvLease<B> {
     pub fn bytes(&self) -> u64 {
         self.reservation.bytes()
     }

@@ -34,7 +34,9 @@ pub use discovery::Heard;
 pub use experts::{Histories, Tier, Tiers};
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
-pub use stage::{Change, Order, Orders, StageConfig, StageWorker, estimate_costs, kv_notes};
+pub use stage::{
+    Change, GpuConfig, Order, Orders, StageConfig, StageWorker, estimate_costs, kv_notes,
+};
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{
     Described, Digest, HubConfig, Library, Opened, Stamp, WeightStore, WeightsConfig, WeightsError,

@@ -4,9 +4,11 @@
 //! The actor takes surveys and orders on a thread of its own. Steps bypass it.
 //!
 //! - `orders`: the epoch check and the reports, with no I/O and no clock.
-//! - `holding`: makes memory match one model's latest order.
-//! - `compute`: the thread that runs steps.
-//! - `part`: this node's stage and expert worker in one plan.
+//! - `engine`: a device as stages use it.
+//! - `gpu`, `gpu_survey`: what differs on a GPU.
+//! - `holding`: makes a device's memory match one model's latest order.
+//! - `compute`: the thread that runs a device's steps.
+//! - `part`: a device's stage and expert worker in one plan.
 //! - `lane`: the steps inside one stage.
 //! - `step`: a step on the wire.
 //! - `legacy`: KV on its way from a stage that is given up.
@@ -15,6 +17,9 @@
 //! - `profiles`: measured times, stored under a fingerprint of model and device.
 
 mod compute;
+mod engine;
+mod gpu;
+mod gpu_survey;
 mod holding;
 mod lane;
 mod legacy;
@@ -27,15 +32,18 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use engine::Engine;
+pub use gpu::GpuConfig;
 pub use orders::{Change, Order, Orders};
 pub use packing::kv_notes;
 pub use survey::estimate_costs;
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
-use actix::{Actor, ActorFutureExt, Addr, Arbiter, AsyncContext, Context, Handler, WrapFuture};
+use actix::{Actor, ActorFutureExt, Arbiter, AsyncContext, Context, Handler, WrapFuture};
 use covey_backend::KvType;
 use covey_cpu::Cpu;
+use covey_gpu::{Gpu, Kind};
 use covey_model::LoadError;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, Route,
@@ -43,16 +51,17 @@ use covey_proto::{
         Assign, StageReport, StateReply, Survey, Surveyed, stage_report::State, surveyed::Outcome,
     },
 };
+use futures::FutureExt;
 use tokio::sync::{OnceCell, Semaphore, watch};
 
 use crate::{
     budget::Budget,
     experts::Histories,
-    kv::KvOwner,
     mesh::{Envelope, Mesh, asking::Asking},
     weights::WeightStore,
 };
-use compute::Compute;
+use engine::Site;
+use gpu::GpuSite;
 use profiles::Profiles;
 
 /// Surveys beyond this many are refused until some finish.
@@ -64,8 +73,10 @@ const UPKEEPS_PER_SAVE: u64 = 4;
 
 /// What a stage worker may use.
 pub struct StageConfig {
-    /// The device.
+    /// Device 0.
     pub cpu: Cpu,
+    /// The devices from 1 on.
+    pub gpus: Vec<GpuConfig>,
     /// What all models together may keep resident: weights, KV and scratch.
     pub memory_bytes: u64,
     /// Where measured layer times are kept.
@@ -80,20 +91,19 @@ pub struct StageConfig {
 pub struct StageWorker {
     shared: Arc<Shared>,
     orders: Orders,
-    /// The latest order of each model whose task still runs. `None` releases it.
-    holdings: HashMap<String, watch::Sender<Option<Order>>>,
+    /// The latest order of each model and device whose task still runs. `None` releases it.
+    holdings: HashMap<(String, u32), watch::Sender<Option<Order>>>,
     surveys: usize,
     reports: watch::Sender<Vec<StageReport>>,
 }
 
 /// What the worker's tasks share.
 struct Shared {
-    cpu: Arc<Cpu>,
+    cpu: Arc<Site<Cpu>>,
+    gpus: Vec<GpuSite>,
     mesh: Mesh,
     store: WeightStore,
-    budget: Budget,
-    kv: Addr<KvOwner>,
-    compute: Compute,
+    /// The CPU's.
     profiles: Profiles,
     states: Asking<StateReply>,
     histories: Arc<Histories>,
@@ -113,7 +123,7 @@ struct Reached {
 }
 
 impl StageWorker {
-    /// Starts the worker and the KV-cache owner, which run until the actix system stops. The
+    /// Starts the worker and each device's KV-cache owner, which run until the actix system stops. The
     /// receiver has what belongs in this node's heartbeat.
     ///
     /// # Errors
@@ -126,21 +136,27 @@ impl StageWorker {
     ) -> io::Result<watch::Receiver<Vec<StageReport>>> {
         let thread = Arbiter::builder().name(|_, _| "covey-stage".to_owned()).try_build()?.handle();
         let budget = Budget::new(config.memory_bytes);
-        let kv = KvOwner::new(budget.clone());
+        let start_gpu = |own: GpuConfig| {
+            let info = own.device.info();
+            let budget = budget.of_gpu(own.memory_bytes, info.kind != Kind::Discrete);
+            let site = Site::start(Gpu::new(&own.device), budget, &mesh, &thread)?;
+            let profiles = Profiles::of_gpu(&config.data_dir, info);
+            Ok(GpuSite { config: own, site, profiles, wait_us: OnceCell::new() })
+        };
         let shared = Shared {
-            profiles: Profiles::new(&config.data_dir, &config.cpu),
-            cpu: Arc::new(config.cpu),
+            gpus: config.gpus.into_iter().map(start_gpu).collect::<io::Result<_>>()?,
+            profiles: Profiles::of_cpu(&config.data_dir, &config.cpu),
+            cpu: Site::start(config.cpu, budget, &mesh, &thread)?,
             mesh: mesh.clone(),
             states: Asking::new(mesh.clone()),
             histories: config.histories,
             headroom_bytes: config.headroom_bytes,
             disk_bytes_per_second: OnceCell::new(),
             store,
-            budget,
-            kv: KvOwner::start_in_arbiter(&thread, |_| kv),
-            compute: Compute::start(&mesh)?,
             timing_turn: Semaphore::new(1),
         };
+        let gpus = shared.gpus.iter().map(|gpu| gpu.site.compute.door());
+        compute::connect(&mesh, [shared.cpu.compute.door()].into_iter().chain(gpus).collect());
         let (reports, reported) = watch::channel(Vec::new());
         let worker = Self {
             shared: Arc::new(shared),
@@ -155,26 +171,43 @@ impl StageWorker {
 
     fn assign(&mut self, assign: Assign, ctx: &mut Context<Self>) {
         let model = assign.model.clone();
-        match self.orders.handle_assign(assign) {
+        let mut orders = match self.orders.handle_assign(assign) {
             Change::Nothing => return,
-            Change::Release => self.pass_on(model, None, ctx),
-            Change::Hold(order) => self.pass_on(model, Some(*order), ctx),
+            Change::Release => Vec::new(),
+            Change::Hold(orders) => orders,
+        };
+        for device in 0..=self.shared.gpus.len() as u32 {
+            let own = orders.extract_if(.., |order| order.device.number == device).next();
+            self.pass_on((model.clone(), device), own, ctx);
+        }
+        for order in orders {
+            let failure = Failure::new(FailureKind::Unavailable, "a GPU of the plan has gone");
+            self.orders.handle_state(&model, order.epoch, State::GpuFailed(failure));
         }
         self.report();
     }
 
-    /// A model has one task at a time, so that its old layers are gone before any new ones load.
-    fn pass_on(&mut self, model: String, order: Option<Order>, ctx: &mut Context<Self>) {
-        if let Some(holding) = self.holdings.get(&model) {
+    /// A model has one task at a time on a device, so that its old layers are gone before any new
+    /// ones load.
+    fn pass_on(&mut self, key: (String, u32), order: Option<Order>, ctx: &mut Context<Self>) {
+        if let Some(holding) = self.holdings.get(&key) {
             holding.send_replace(order);
         } else if order.is_some() {
             let (holding, orders) = watch::channel(order);
-            self.holdings.insert(model.clone(), holding);
-            let task =
-                holding::hold(Arc::clone(&self.shared), model.clone(), orders, ctx.address());
+            self.holdings.insert(key.clone(), holding);
+            let (shared, model, worker) = (Arc::clone(&self.shared), key.0.clone(), ctx.address());
+            let task = match key.1.checked_sub(1).map(|at| &self.shared.gpus[at as usize].site) {
+                Some(gpu) => {
+                    holding::hold(shared, Arc::clone(gpu), model, orders, worker).boxed_local()
+                }
+                None => {
+                    let cpu = Arc::clone(&self.shared.cpu);
+                    holding::hold(shared, cpu, model, orders, worker).boxed_local()
+                }
+            };
             ctx.spawn(task.into_actor(self).map(move |(), worker, ctx| {
-                let latest = worker.holdings.remove(&model).and_then(|it| it.borrow().clone());
-                worker.pass_on(model, latest, ctx);
+                let latest = worker.holdings.remove(&key).and_then(|it| it.borrow().clone());
+                worker.pass_on(key, latest, ctx);
             }));
         }
     }
@@ -217,7 +250,7 @@ async fn keep_up(shared: Arc<Shared>) {
     for round in 0.. {
         tokio::time::sleep(UPKEEP_PERIOD).await;
         let own = Arc::clone(&shared);
-        let adapt = shared.compute.call(move |parts| {
+        let adapt = shared.cpu.compute.call(move |parts| {
             let stores = parts.values_mut().filter_map(|part| part.weights.experts.as_mut());
             stores.for_each(|store| store.adapt((own.headroom_bytes)()));
         });

@@ -90,6 +90,7 @@ impl Node {
         let entries = vec![CatalogEntry { model, ..Default::default() }];
         store.follow_catalog(watch::channel(Catalog { entries }).1);
         let config = StageConfig {
+            gpus: Vec::new(),
             cpu: Cpu::new(1, Isa::best())?,
             memory_bytes: 256 << 20,
             histories: Arc::new(Histories::new(&data_dir)),
@@ -100,6 +101,7 @@ impl Node {
         let node = Some(me);
         let experts = ExpertPlan {
             shares: vec![ExpertShare {
+                device: 0,
                 node,
                 experts: (0..expert_count).collect(),
                 cache_bytes: 1 << 20,
@@ -109,7 +111,7 @@ impl Node {
         };
         let plan = Plan {
             edition: Some(edition),
-            stages: vec![PlannedStage { node, first_layer: 0, end_layer: 4 }],
+            stages: vec![PlannedStage { node, first_layer: 0, end_layer: 4, device: 0 }],
             context: 256,
             kv_pages: 4,
             experts: Some(experts),

@@ -19,7 +19,8 @@ pub struct Api {
 }
 
 impl Api {
-    pub(crate) fn new(address: &str) -> Self {
+    /// A client of whatever listens there.
+    pub fn new(address: &str) -> Self {
         Self { url: format!("http://{address}"), headers: Vec::new() }
     }
 

@@ -9,7 +9,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 /// The `covey` that was built with the running test or benchmark, behind `wrapper` (such as
-/// `taskset -c 0`), and without the user's own settings.
+/// `taskset -c 0`), and without the user's own settings. It uses no GPU unless a flag says so, since
+/// only CPUs agree bit for bit.
 pub fn covey(wrapper: &[String]) -> Result<Command> {
     let binary = binary()?;
     let mut command = Command::new(wrapper.first().map_or(binary.clone(), PathBuf::from));
@@ -22,7 +23,7 @@ pub fn covey(wrapper: &[String]) -> Result<Command> {
             command.env_remove(name);
         }
     }
-    command.env("COVEY_ALLOW_SLEEP", "true").stdin(Stdio::null());
+    command.env("COVEY_ALLOW_SLEEP", "true").env("COVEY_DEVICE", "cpu").stdin(Stdio::null());
     Ok(command)
 }
 

@@ -29,7 +29,7 @@ impl Desk {
         self.write("input", input);
         let mut command = Command::new(env!("CARGO_BIN_EXE_covey"));
         command.args(line.split(' ')).current_dir(self.0.path());
-        command.env_remove("COVEY_SECRET").env("COVEY_DATA_DIR", "data");
+        command.env_remove("COVEY_SECRET").env("COVEY_DATA_DIR", "data").env("COVEY_DEVICE", "cpu");
         command.stdin(File::open(self.0.path().join("input")).unwrap()).output().unwrap()
     }
 

@@ -44,6 +44,7 @@ fn office(seed: u64, layer_mb: u64, goal: Goal, spread: bool) -> Problem {
             layers: layers.iter().map(time).collect(),
             head_us: 5e8 * us_per_byte,
             missing_bytes: Vec::new(),
+            gpu: None,
             scheduler_round_trip_us: if index == 0 { 0.0 } else { links[0][index].round_trip_us },
         }
     };

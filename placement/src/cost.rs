@@ -129,7 +129,8 @@ impl<'a> Tariff<'a> {
         bytes / LOAD_BYTES_PER_US / (REQUESTS_PER_LOAD * self.streams)
     }
 
-    /// A request's share of fetching and loading those of `layers` that the node does not hold yet.
+    /// A request's share of fetching and loading those of `layers` that the node does not hold yet;
+    /// and the charge for keeping them from a forced GPU.
     pub fn moving_us(&self, node: usize, layers: Range<usize>) -> f64 {
         let held = self.problem.previous.iter().find(|stage| stage.node == node);
         let kept = held
@@ -139,7 +140,9 @@ impl<'a> Tariff<'a> {
         let missing =
             self.problem.nodes[node].missing_bytes.get(layers.clone()).unwrap_or_default();
         let fetched: f64 = missing.iter().map(|&bytes| bytes as f64).sum();
+        let defiance_us = self.problem.defiance_us(node) * layers.len() as f64;
         self.loading_us((self.problem.weight_bytes(layers) - kept) as f64 + FETCH_FACTOR * fetched)
+            + defiance_us
     }
 
     /// What each stage is charged for being there.

@@ -2,13 +2,16 @@
 //!
 //! Under a limit on the busiest stage, the cheapest serial time is a shortest path through the
 //! cuts. Bisecting the limit then finds the best sum of the two.
+//!
+//! Where two stages draw on one pool, the later gets what the best path to its start has left. That
+//! never overfills the pool, but may miss a cut in which the earlier gives way.
 
 use std::collections::BTreeMap;
 
 use crate::{
     Problem, Stage,
     cost::{Charge, Tariff},
-    memory::{running_totals, trace_back},
+    memory::{Rooms, running_totals, trace_back},
 };
 
 /// Cuts rings for one problem.
@@ -17,6 +20,8 @@ pub(crate) struct Cutter<'a> {
     cuts: Vec<usize>,
     bytes_before: Vec<f64>,
     margin_us: f64,
+    /// By node and cut.
+    reaches: Vec<Vec<usize>>,
     /// By the length of the ring and the node.
     totals: BTreeMap<(usize, usize), Totals>,
     /// How many stages it has priced, which bounds a search without a clock.
@@ -34,7 +39,8 @@ impl<'a> Cutter<'a> {
         let cuts = problem.model.cuts();
         let bytes_before = problem.bytes_before(&cuts);
         let margin_us = Tariff::new(problem, 1).margin_us();
-        Self { problem, cuts, bytes_before, margin_us, totals: BTreeMap::new(), effort: 0 }
+        let reaches = (0..problem.nodes.len()).map(|node| problem.reaches(node, &cuts)).collect();
+        Self { problem, cuts, bytes_before, margin_us, reaches, totals: BTreeMap::new(), effort: 0 }
     }
 
     /// The cheapest plan that gives each node of `ring` a stage, if one fits and costs under `bound`.
@@ -78,15 +84,16 @@ impl<'a> Cutter<'a> {
         let mut reached = vec![None; count];
         reached[0] = Some(Charge::default());
         let mut starts = Vec::with_capacity(ring.len());
-        for &node in ring {
+        for (at, &node) in ring.iter().enumerate() {
             let Totals { serial, busy } = &self.totals[&(ring.len(), node)];
-            let room = self.problem.room(node);
+            let rooms = Rooms::new(self.problem, ring, at);
             let mut next: Vec<Option<Charge>> = vec![None; count];
             let mut start_of = vec![0; count];
             self.effort += count as u64;
             for (start, so_far) in reached.iter().enumerate() {
                 let Some(so_far) = so_far else { continue };
-                for end in start + 1..count {
+                let room = rooms.from(&self.cuts[..=start], &starts);
+                for end in start + 1..=self.reaches[node][start] {
                     let own = Charge {
                         serial: serial[end] - serial[start],
                         busy: busy[end] - busy[start],

@@ -11,6 +11,9 @@ use crate::{Problem, Stage, cost::Tariff, ring};
 /// The solver stops here with the best that it has. Unlike a time limit, this is repeatable.
 const BRANCH_LIMIT: u64 = 300;
 
+/// In margins. A larger coefficient would drown the others.
+const MOST_DEFIANCE: f64 = 1e4;
+
 /// One node's unknowns.
 struct Unknowns {
     used: Variable,
@@ -75,7 +78,7 @@ impl<'a> Program<'a> {
     fn solve(&self) -> Option<Vec<usize>> {
         let (problem, model) = (self.problem, &self.problem.model);
         let able = (0..problem.nodes.len()).filter(|&node| self.capacity(node, 0) >= 1.0);
-        let most_stages = self.blocks.min(able.count() as f64);
+        let most_stages = self.blocks.min(able.clone().count() as f64);
         if most_stages < 2.0 || self.margin_us <= 0.0 {
             return None;
         }
@@ -97,7 +100,8 @@ impl<'a> Program<'a> {
             constraint!(total(|node| node.last) == 1),
         ];
         if problem.spread {
-            rules.push(constraint!(total(|node| node.used) == most_stages));
+            let machines = problem.machines(able).len() as f64;
+            rules.push(constraint!(total(|node| node.used) >= most_stages.min(machines)));
         }
         // Times are in margins, which keeps the coefficients near 1 for any model.
         let scale = self.margin_us.recip();
@@ -120,6 +124,12 @@ impl<'a> Program<'a> {
                 constraint!(busy <= peak),
                 constraint!(link_busy_us * scale * used <= peak),
             ]);
+            if let Some(gpu) = problem.nodes[node].gpu.as_ref().filter(|gpu| gpu.is_shared) {
+                let whole = self.capacity(gpu.host, 0);
+                let drawn = gpu.host_bytes.saturating_add(problem.nodes[node].overhead_bytes);
+                let lost = whole - self.capacity(gpu.host, drawn);
+                rules.push(constraint!(blocks + nodes[gpu.host].blocks + lost * used <= whole));
+            }
             // An end has the scheduler on one side, in place of half a hop.
             let end_us = self.tariff.leg_us(node) - hop_us / 2.0;
             let serial = layers.serial / self.blocks * blocks
@@ -127,7 +137,8 @@ impl<'a> Program<'a> {
                 + end_us * first
                 + (end_us + head.serial) * last
                 + self.tariff.loading_us(self.block_weight_bytes) * moved;
-            objective += serial * scale;
+            let defiance = (problem.defiance_us(node) * scale).min(MOST_DEFIANCE);
+            objective += serial * scale + defiance * blocks;
         }
 
         let program = variables.minimise(objective).using(good_lp::microlp).with_all(rules);
@@ -137,10 +148,12 @@ impl<'a> Program<'a> {
         Some(solution.iter().map(|(_, value)| value.round() as usize).collect())
     }
 
-    /// The blocks that a node can hold beside `extra_bytes`.
+    /// The blocks that a node can run, and hold beside `extra_bytes`.
     fn capacity(&self, node: usize, extra_bytes: u64) -> f64 {
-        let room = self.problem.room(node) - extra_bytes as f64;
-        (room / self.block_bytes.max(1.0)).floor().clamp(0.0, self.blocks)
+        let room = self.problem.room_after(node, &[]) - extra_bytes as f64;
+        let reaches = self.problem.reaches(node, &self.problem.model.cuts());
+        let longest = reaches.iter().enumerate().map(|(start, end)| end - start).max();
+        (room / self.block_bytes.max(1.0)).floor().clamp(0.0, longest.unwrap_or(0) as f64)
     }
 
     fn held_blocks(&self, node: usize) -> f64 {

@@ -6,6 +6,7 @@
 //!
 //! - `problem`: the model, the nodes, the links and the work to plan for.
 //! - `memory`: what a stage takes, and whether the model fits at all.
+//! - `gpu`: nodes that are GPUs: their kernels, and what they take of their machines' memory.
 //! - `cost`: the one function that scores every candidate.
 //! - `ilp`: picks nodes and layer counts.
 //! - `ring`: orders nodes, and lists the rings worth trying.
@@ -23,6 +24,7 @@ mod coverage;
 mod cut;
 mod experts;
 mod forecast;
+mod gpu;
 mod ilp;
 mod memory;
 mod problem;
@@ -37,6 +39,7 @@ pub use experts::{
     CrewMember, ExpertLayer, ExpertNode, ExpertPlacement, Experts, Holding, Wish, Workers,
     place_experts,
 };
+pub use gpu::{Gpu, Kernels};
 pub use memory::{Shortfall, pack, pack_along};
 pub use problem::{Drafts, Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage, Workload};
 pub use search::{Placement, place, place_from};

@@ -7,6 +7,9 @@ use crate::{Problem, Stage, problem::ring_of, ring};
 /// Up to this many nodes every order is tried, so that a shortfall is the least possible.
 const ALL_ORDERS_NODES: usize = 5;
 
+/// What a stage lacks if its node cannot run it: more than any other could.
+const NO_KERNELS_BYTES: f64 = 1e30;
+
 /// The model does not fit.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the nodes are {bytes} bytes short")]
@@ -44,14 +47,20 @@ impl Problem {
         self.held_bytes(stage.layers.clone()).saturating_add(self.nodes[stage.node].overhead_bytes)
     }
 
-    /// The memory that a stage's node lacks for it.
+    /// The memory that a stage's node lacks for it. It has none for layers that it cannot run.
     pub fn lacking_bytes(&self, stage: &Stage) -> u64 {
+        if !self.can_run(stage.node, stage.layers.clone()) {
+            return self.stage_bytes(stage).max(1);
+        }
         self.stage_bytes(stage).saturating_sub(self.nodes[stage.node].free_bytes)
     }
 
-    /// Gives back stages that all fit their nodes.
+    /// Gives back stages that all fit their nodes, and their machines' pools.
     pub fn check_memory(&self, stages: Vec<Stage>) -> Result<Vec<Stage>, Shortfall> {
-        match stages.iter().map(|stage| self.lacking_bytes(stage)).fold(0, u64::saturating_add) {
+        let own = stages.iter().map(|stage| self.lacking_bytes(stage));
+        let hosts = self.machines(ring_of(&stages)).into_iter();
+        let pools = hosts.map(|host| self.overdrawn_bytes(host, &stages));
+        match own.chain(pools).fold(0, u64::saturating_add) {
             0 => Ok(stages),
             bytes => Err(Shortfall { bytes, closest: stages }),
         }
@@ -72,6 +81,29 @@ impl Problem {
     }
 }
 
+/// The room of one node of an order, which depends on the stages before it if they share its pool.
+pub(crate) struct Rooms<'a> {
+    problem: &'a Problem,
+    node: usize,
+    earlier: Option<&'a [usize]>,
+    alone: f64,
+}
+
+impl<'a> Rooms<'a> {
+    pub fn new(problem: &'a Problem, order: &'a [usize], at: usize) -> Self {
+        let (node, earlier) = (order[at], &order[..at]);
+        let earlier = problem.is_beside(node, earlier).then_some(earlier);
+        Self { problem, node, earlier, alone: problem.room_after(node, &[]) }
+    }
+
+    /// For a stage that begins at the last of `cuts`, given the earlier nodes' table.
+    pub fn from(&self, cuts: &[usize], starts: &[Vec<usize>]) -> f64 {
+        self.earlier.map_or(self.alone, |earlier| {
+            self.problem.room_after(self.node, &trace_back(earlier, cuts, starts))
+        })
+    }
+}
+
 /// 0, and then the sum up to and including each value.
 pub(crate) fn running_totals(values: impl Iterator<Item = f64>) -> Vec<f64> {
     let totals = values.scan(0.0, |total, value| {
@@ -81,13 +113,24 @@ pub(crate) fn running_totals(values: impl Iterator<Item = f64>) -> Vec<f64> {
     [0.0].into_iter().chain(totals).collect()
 }
 
-/// Some plan that fits, whatever its speed. Up to 16 nodes, one is found if there is any.
+/// Some plan that fits, whatever its speed. Up to 16 CPUs, one is found if they have any.
 pub fn pack(problem: &Problem) -> Result<Vec<Stage>, Shortfall> {
-    let mut least = match pack_along(problem, &ring::roomiest_first(problem)) {
+    let mut nodes = ring::roomiest_first(problem);
+    nodes.retain(|&node| !problem.is_shared(node));
+    let cpus: Vec<_> = nodes.iter().copied().filter(|&node| !problem.is_gpu(node)).collect();
+    match pack_on(problem, &nodes) {
+        // A GPU's stage may have taken what its host needed.
+        Err(shortfall) if cpus != nodes => pack_on(problem, &cpus).or(Err(shortfall)),
+        outcome => outcome,
+    }
+}
+
+fn pack_on(problem: &Problem, roomiest: &[usize]) -> Result<Vec<Stage>, Shortfall> {
+    let mut least = match pack_along(problem, roomiest) {
         Ok(stages) => return Ok(stages),
         Err(shortfall) => shortfall,
     };
-    for order in packing_orders(problem) {
+    for order in packing_orders(problem, roomiest) {
         match pack_along(problem, &order) {
             Ok(stages) => return Ok(stages),
             Err(shortfall) if shortfall.bytes < least.bytes => least = shortfall,
@@ -98,18 +141,20 @@ pub fn pack(problem: &Problem) -> Result<Vec<Stage>, Shortfall> {
 }
 
 /// Order matters, because blocks differ in size and the two ends hold more.
-fn packing_orders(problem: &Problem) -> Vec<Vec<usize>> {
-    let count = problem.nodes.len();
+fn packing_orders(problem: &Problem, roomiest: &[usize]) -> Vec<Vec<usize>> {
+    let count = roomiest.len();
     if count <= ALL_ORDERS_NODES {
-        return ring::shortest_first(count).filter(|ring| ring.len() == count).collect();
+        let mut nodes = roomiest.to_vec();
+        nodes.sort_unstable();
+        let orders = ring::shortest_first(count).filter(|ring| ring.len() == count);
+        return orders.map(|order| order.iter().map(|&at| nodes[at]).collect()).collect();
     }
-    let roomiest = ring::roomiest_first(problem);
-    let mut roomy_ends = roomiest.clone();
+    let mut roomy_ends = roomiest.to_vec();
     roomy_ends[1..].rotate_left(1);
     let mut as_before = ring_of(&problem.previous);
-    as_before.extend(ring::outside(&as_before, count));
-    let furthest = furthest_reaching(problem, &roomiest);
-    vec![furthest, roomy_ends, roomiest.into_iter().rev().collect(), as_before]
+    as_before.extend(ring::outside(&as_before, problem.nodes.len()));
+    let furthest = furthest_reaching(problem, roomiest);
+    vec![furthest, roomy_ends, roomiest.iter().copied().rev().collect(), as_before]
 }
 
 /// The order in which the first 16 of `nodes` hold the most blocks, and then the rest. Getting
@@ -145,13 +190,16 @@ pub fn pack_along(problem: &Problem, order: &[usize]) -> Result<Vec<Stage>, Shor
     let mut lacking = vec![f64::INFINITY; cuts.len()];
     lacking[0] = 0.0;
     let mut starts = Vec::new();
-    for &node in order {
-        let room = problem.room(node);
+    for (at, &node) in order.iter().enumerate() {
+        let (rooms, reaches) = (Rooms::new(problem, order, at), problem.reaches(node, &cuts));
+        let rooms: Vec<_> = (1..cuts.len()).map(|end| rooms.from(&cuts[..end], &starts)).collect();
         let mut start_of: Vec<_> = (0..cuts.len()).collect();
         // Downwards, so that `lacking[start]` does not count this node yet.
         for end in (1..cuts.len()).rev() {
             for start in 0..end {
-                let total = lacking[start] + (before[end] - before[start] - room).max(0.0);
+                let own = (before[end] - before[start] - rooms[start]).max(0.0);
+                let total =
+                    lacking[start] + if end > reaches[start] { NO_KERNELS_BYTES } else { own };
                 if total < lacking[end] {
                     (lacking[end], start_of[end]) = (total, start);
                 }

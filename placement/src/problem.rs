@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::Gpu;
+
 /// Everything that a plan depends on.
 ///
 /// It must have a layer and a node, a time for each layer on each node, and a link for each pair of
@@ -18,7 +20,7 @@ pub struct Problem {
     pub kv_tokens: u64,
     /// What the plan should be fast at.
     pub workload: Workload,
-    /// Use as many nodes as the cuts and their memory allow, even where fewer would be faster.
+    /// Use as many machines as the cuts and their memory allow, even where fewer would be faster.
     pub spread: bool,
     /// The stages whose weights the nodes already hold, in order. They need not cover the model.
     pub previous: Vec<Stage>,
@@ -50,7 +52,7 @@ pub struct Layer {
     pub may_cut_before: bool,
 }
 
-/// A machine that can run stages.
+/// A device that can run a stage: a machine's CPU, or one of its GPUs.
 #[derive(Clone, Debug)]
 pub struct Node {
     /// The memory that this model may take.
@@ -65,6 +67,8 @@ pub struct Node {
     pub scheduler_round_trip_us: f64,
     /// What it would first have to fetch of each layer. Empty if it has them all.
     pub missing_bytes: Vec<u64>,
+    /// Absent for a CPU.
+    pub gpu: Option<Gpu>,
 }
 
 /// One layer's measured times on one node.

@@ -22,7 +22,7 @@ pub struct Placement {
     pub cost_us: f64,
 }
 
-/// The cheapest plan found. On up to six nodes, no plan is cheaper.
+/// The cheapest plan found. On up to six nodes that share no pool, no plan is cheaper.
 pub fn place(problem: &Problem) -> Result<Placement, Shortfall> {
     Ok(place_from(problem, pack(problem)?))
 }
@@ -70,14 +70,18 @@ impl Search<'_> {
         }
     }
 
-    /// Each node alone, the fastest few, and the largest few.
+    /// Each node alone, the fastest few, the largest few, and the same of the CPUs.
     fn try_simple_plans(&mut self) {
         let count = self.problem.nodes.len();
         self.try_ring(&ring_of(&self.best.stages));
         for node in 0..count {
             self.try_ring(&[node]);
         }
-        for order in [ring::fastest_first(self.problem), ring::roomiest_first(self.problem)] {
+        let all = [ring::fastest_first(self.problem), ring::roomiest_first(self.problem)];
+        let mut cpus = all.clone();
+        cpus.iter_mut().for_each(|order| order.retain(|&node| !self.problem.is_gpu(node)));
+        for order in all.iter().chain(cpus.iter().filter(|order| order.len() < count)) {
+            let count = order.len();
             for length in 2..=count {
                 // When spreading, the longest ring that fits makes all shorter ones needless.
                 let length = if self.problem.spread { count + 2 - length } else { length };
@@ -99,11 +103,15 @@ impl Search<'_> {
 
     /// Keeps the ring's best cut if it is the best plan so far, and says whether it was.
     fn try_ring(&mut self, ring: &[usize]) -> bool {
-        let bound_us = match ring.len().cmp(&self.best.stages.len()) {
+        let machines = |ring: &[usize]| match self.problem.spread {
+            true => self.problem.machines(ring.iter().copied()).len(),
+            false => 0,
+        };
+        let bound_us = match machines(ring).cmp(&machines(&ring_of(&self.best.stages))) {
             _ if ring.is_empty() => return false,
-            Ordering::Less if self.problem.spread => return false,
-            Ordering::Greater if self.problem.spread => f64::INFINITY,
-            _ => self.best.cost_us * (1.0 - TIE),
+            Ordering::Less => return false,
+            Ordering::Greater => f64::INFINITY,
+            Ordering::Equal => self.best.cost_us * (1.0 - TIE),
         };
         let Some(stages) = self.cutter.best(ring, bound_us) else { return false };
         self.best = Placement { cost_us: self.problem.cost_us(&stages), stages };

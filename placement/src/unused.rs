@@ -5,6 +5,8 @@ use crate::{Problem, Stage, cut::Cutter, problem::ring_of, ring};
 /// The reason that a node has no stage.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unused {
+    /// It is a GPU that cannot run any stage.
+    NoKernels,
     /// It cannot hold any stage.
     TooSmall {
         /// What the smallest stage would take on it.
@@ -35,15 +37,18 @@ pub fn why_unused(problem: &Problem, stages: &[Stage]) -> Vec<(usize, Unused)> {
 fn reason(problem: &Problem, stages: &[Stage], node: usize, cutter: &mut Cutter) -> Unused {
     let cuts = problem.model.cuts();
     let blocks = cuts.windows(2).map(|block| Stage { node, layers: block[0]..block[1] });
-    let needed_bytes = blocks.map(|stage| problem.stage_bytes(&stage)).min().unwrap_or(0);
+    let blocks = blocks.filter(|stage| problem.can_run(node, stage.layers.clone()));
+    let Some(needed_bytes) = blocks.map(|stage| problem.stage_bytes(&stage)).min() else {
+        return Unused::NoKernels;
+    };
     if needed_bytes > problem.nodes[node].free_bytes {
         return Unused::TooSmall { needed_bytes };
     }
-    if problem.spread {
+    let ring = ring_of(stages);
+    if problem.spread && !problem.is_beside(node, &ring) {
         return if stages.len() + 1 == cuts.len() { Unused::NoCutLeft } else { Unused::NoFit };
     }
 
-    let ring = ring_of(stages);
     let rings = [ring::joined(problem, &ring, node), vec![node]];
     let (mut rival, mut bound_us) = (None, f64::INFINITY);
     for ring in rings.into_iter().chain(ring::replaced(&ring, node)) {

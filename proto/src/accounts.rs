@@ -34,9 +34,10 @@ impl ExpertHits {
 }
 
 impl Accounts {
-    /// Adds to the hits of the same node.
+    /// Adds to the hits of the same device.
     pub fn add_hits(&mut self, more: ExpertHits) {
-        match self.hits.iter_mut().find(|hits| hits.node == more.node) {
+        match self.hits.iter_mut().find(|hits| (hits.node, hits.device) == (more.node, more.device))
+        {
             Some(hits) => hits.add(more),
             None => self.hits.push(more),
         }

@@ -18,9 +18,10 @@ mod values;
 pub use frame::{Lane, Route};
 pub use generated::{admin::v1 as admin, peer::v1 as peer};
 pub use peer::{Epoch, Failure, NodeId, failure::Kind as FailureKind, frame::Body};
+pub use plan::DeviceId;
 
 /// Nodes with different values refuse each other at the handshake.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// The tokens in one KV page.
 pub const PAGE_TOKENS: u32 = 128;

@@ -4,8 +4,42 @@ use std::ops::Range;
 
 use crate::{
     MAX_STEP_ROWS, NodeId,
-    peer::{Edition, ExpertShare, Plan, PlannedStage},
+    peer::{CrewMember, Edition, ExpertHits, ExpertShare, Plan, PlannedStage},
 };
+
+/// A node's CPU, or one of its GPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DeviceId {
+    /// Whose it is.
+    pub node: NodeId,
+    /// 0 for the CPU.
+    pub number: u32,
+}
+
+impl DeviceId {
+    /// A node's CPU.
+    pub fn cpu(node: NodeId) -> Self {
+        Self { node, number: 0 }
+    }
+
+    /// Whether it is any other device.
+    pub fn is_gpu(self) -> bool {
+        self.number > 0
+    }
+}
+
+macro_rules! on_devices {
+    ($($message:ty),*) => {$(
+        impl $message {
+            /// Its node and device together.
+            pub fn device_id(&self) -> DeviceId {
+                DeviceId { node: self.node.unwrap_or_default(), number: self.device }
+            }
+        }
+    )*};
+}
+
+on_devices!(PlannedStage, ExpertShare, CrewMember, ExpertHits);
 
 impl PlannedStage {
     /// Its layers.
@@ -21,10 +55,10 @@ impl Plan {
         self.edition.as_ref().unwrap_or(&NONE)
     }
 
-    /// The nodes of its stages in order, and then its other nodes.
+    /// The nodes of its stages in order, and then its other nodes, each once.
     pub fn nodes(&self) -> Vec<NodeId> {
-        let mut nodes: Vec<_> = self.stages.iter().filter_map(|stage| stage.node).collect();
-        for node in self.shares().filter_map(|share| share.node) {
+        let (mut nodes, stages) = (Vec::new(), self.stages.iter().filter_map(|stage| stage.node));
+        for node in stages.chain(self.shares().filter_map(|share| share.node)) {
             if !nodes.contains(&node) {
                 nodes.push(node);
             }
@@ -32,7 +66,12 @@ impl Plan {
         nodes
     }
 
-    /// The experts that are held apart from their layers, by node.
+    /// Whether any of its stages is on a GPU.
+    pub fn uses_gpu(&self) -> bool {
+        self.stages.iter().any(|stage| stage.device_id().is_gpu())
+    }
+
+    /// The experts that are held apart from their layers, by device.
     pub fn shares(&self) -> impl Iterator<Item = &ExpertShare> {
         self.experts.iter().flat_map(|experts| &experts.shares)
     }

@@ -1,9 +1,9 @@
-//! Which node computes which of a layer's selections, so that all finish together.
+//! Which device computes which of a layer's selections, so that all finish together.
 
 use std::cmp::Reverse;
 
 use covey_proto::{
-    NodeId,
+    DeviceId, NodeId,
     peer::{self, CrewMember, ExpertPlan},
 };
 
@@ -14,7 +14,7 @@ const LEAST_SHARE: f64 = 2.0 / 3.0;
 
 const FORGETTING: f64 = 1.02;
 
-/// The nodes that compute one stage's experts. The stage's own is first.
+/// The devices that compute one stage's experts. The stage's own is first.
 pub(crate) struct Crew {
     members: Vec<Member>,
     is_forced: bool,
@@ -31,7 +31,7 @@ impl Crew {
     pub fn new(plan: &ExpertPlan, crew: &peer::Crew, experts: usize) -> Self {
         let member = |&terms: &CrewMember| {
             let mut has = vec![false; experts];
-            let shares = plan.shares.iter().filter(|share| share.node == terms.node);
+            let shares = plan.shares.iter().filter(|share| share.device_id() == terms.device_id());
             for &expert in shares.flat_map(|share| &share.experts) {
                 has.get_mut(expert as usize).into_iter().for_each(|has| *has = true);
             }
@@ -40,15 +40,19 @@ impl Crew {
         Self { members: crew.members.iter().map(member).collect(), is_forced: plan.is_forced }
     }
 
-    pub(super) fn node(&self, member: usize) -> NodeId {
-        self.members[member].terms.node.unwrap_or_default()
+    pub(super) fn device(&self, member: usize) -> DeviceId {
+        self.members[member].terms.device_id()
+    }
+
+    pub(super) fn has_workers(&self) -> bool {
+        self.members.len() > 1
     }
 
     /// Takes the time that a call spent in transit. It may have been large, or its reply seen late because
     /// the stage was busy, so the least counts, and is slowly forgotten.
     pub(super) fn note_call(&mut self, worker: NodeId, transfer_us: u64) {
         for Member { terms, .. } in
-            self.members.iter_mut().filter(|it| it.terms.node == Some(worker))
+            self.members.iter_mut().filter(|it| it.terms.device_id() == DeviceId::cpu(worker))
         {
             terms.call_us = (terms.call_us * FORGETTING).min(transfer_us.max(1) as f64);
         }
@@ -104,13 +108,14 @@ mod tests {
         let shares = [0, 1].map(|index| ExpertShare {
             node: node(index),
             experts: held[index].into(),
-            cache_bytes: 0,
+            ..ExpertShare::default()
         });
         let members = [(0, 0.0), (1, call_us)].map(|(index, call_us)| CrewMember {
             node: node(index),
             call_us,
             expert_us: 100.0,
             row_us: 10.0,
+            device: 0,
         });
         let plan = ExpertPlan { shares: shares.into(), is_forced, ..ExpertPlan::default() };
         Crew::new(&plan, &peer::Crew { members: members.into() }, 8)

@@ -1,27 +1,24 @@
 //! A stage's side of one layer of experts. It calls every worker before it computes its own part,
 //! and waits for none.
 
-use std::time::Instant;
+use std::{ops::Range, time::Instant};
 
-use covey_backend::{Backend, arithmetic::Encoding};
-use covey_cpu::Cpu;
-use covey_model::Spec;
+use covey_backend::{Route, arithmetic::Encoding};
+use covey_model::{Passage, Spec};
 use covey_proto::{
-    Epoch, Failure, FailureKind, NodeId,
+    DeviceId, Epoch, Failure, FailureKind, NodeId,
     peer::{Accounts, ExpertCall, ExpertHits, ExpertReply, Step, Traffic},
 };
 
-use super::{
-    Crew, Selections, Store, rows,
-    store::{Buffer, Task},
-};
-use crate::mesh::Mesh;
+use super::{Crew, OwnExperts, Selections, rows};
+use crate::{mesh::Mesh, stage::Engine};
 
 /// What a stage needs to know of one layer's experts.
 #[derive(Clone, Copy)]
 pub(crate) struct Layer {
     /// The number of the first.
     pub first: u32,
+    count: usize,
     pub chosen: usize,
     width: usize,
     takes_int8: bool,
@@ -37,9 +34,14 @@ impl Layer {
             let mut inputs = experts.into_iter().flat_map(|it| [&it.first.gate, &it.first.up]);
             let takes_int8 =
                 inputs.all(|it| matches!(Encoding::of(it.shape), Ok(Encoding::Quantized(_))));
-            Self { first, chosen: experts.map_or(0, |it| it.router.chosen), width, takes_int8 }
+            let chosen = experts.map_or(0, |it| it.router.chosen);
+            Self { first, count, chosen, width, takes_int8 }
         });
         each.collect()
+    }
+
+    pub(super) fn numbers(self) -> Range<usize> {
+        self.first as usize..self.first as usize + self.count
     }
 }
 
@@ -53,8 +55,8 @@ pub(crate) struct Dispatcher {
 }
 
 /// One step's selections in one layer, until all have their results.
-pub(crate) struct Errand {
-    own: Option<(NodeId, Task)>,
+pub(crate) struct Errand<B: Engine> {
+    own: Option<(DeviceId, <B::Experts as OwnExperts<B>>::Task)>,
     calls: Vec<Call>,
     width: usize,
     /// The calls travel side by side, so its time is that of the slowest.
@@ -73,15 +75,23 @@ impl Dispatcher {
         Self { crew, mesh, epoch, last_call: 0, host: Vec::new() }
     }
 
-    /// `experts` has each row's choices in turn, and `results` gets room for a row of each.
-    pub fn start(
+    /// Reads a routed passage's choices, and keeps its rows if a worker may need them.
+    pub fn read<B: Engine>(&mut self, backend: &B, passage: &Passage<B>, choices: &mut Vec<Route>) {
+        match self.crew.has_workers() {
+            true => backend.read_routed(passage.routed(), choices, &mut self.host),
+            false => backend.read_routes(passage.routed().1, choices),
+        }
+    }
+
+    /// `experts` has the choices that were just read, and the passage gets room for a result of each.
+    pub fn start<B: Engine>(
         &mut self,
-        (cpu, store): (&Cpu, &mut Store),
+        store: &mut B::Experts,
         layer: Layer,
         experts: &[u32],
-        (input, results): (&Buffer, &mut Vec<f32>),
+        passage: &mut Passage<B>,
         step: &Step,
-    ) -> Result<Errand, Failure> {
+    ) -> Result<Errand<B>, Failure> {
         let shares = self.crew.share_out(experts, layer.chosen).map_err(|expert| {
             Failure::new(
                 FailureKind::Internal,
@@ -90,28 +100,25 @@ impl Dispatcher {
         })?;
         let (width, traffic) = (layer.width, Traffic::default());
         let mut errand = Errand { own: None, calls: Vec::new(), width, traffic };
-        if shares.len() > 1 {
-            cpu.read(input, &mut self.host);
-        }
         for (member, share) in shares.into_iter().enumerate().rev() {
-            let node = self.crew.node(member);
+            let device @ DeviceId { node, .. } = self.crew.device(member);
             if member == 0 {
-                errand.own = Some((node, store.begin(share)?));
+                errand.own = Some((device, store.start(share, layer, passage.routed())?));
             } else if !share.experts.is_empty() {
                 self.call(node, share, layer, step, &mut errand)?;
             }
         }
-        results.resize(experts.len() * width, 0.0);
+        passage.expert_rows().1.resize(experts.len() * width, 0.0);
         Ok(errand)
     }
 
-    fn call(
+    fn call<B: Engine>(
         &mut self,
         worker: NodeId,
         Selections { experts, mut sources, slots }: Selections,
         Layer { width, takes_int8: is_int8, .. }: Layer,
         step: &Step,
-        errand: &mut Errand,
+        errand: &mut Errand<B>,
     ) -> Result<(), Failure> {
         let (mut bytes, mut count) = (Vec::new(), 0);
         let mut places = vec![None; self.host.len() / width];
@@ -127,14 +134,24 @@ impl Dispatcher {
         errand.traffic.sent_bytes += bytes.len() as u64;
         errand.calls.push(Call { id: self.last_call, worker, slots, sent: Instant::now() });
         let (epoch, id, rows) = (Some(self.epoch), self.last_call, bytes.into());
+        let stage_device = self.crew.device(0).number;
         let (requests, traceparents) = (step.requests, step.traceparents.clone());
-        let call =
-            ExpertCall { epoch, id, rows, is_int8, experts, sources, requests, traceparents };
+        let call = ExpertCall {
+            epoch,
+            id,
+            rows,
+            is_int8,
+            experts,
+            sources,
+            requests,
+            traceparents,
+            stage_device,
+        };
         self.mesh.send(worker, call).map_err(|error| Failure::new(FailureKind::Unavailable, error))
     }
 }
 
-impl Errand {
+impl<B: Engine> Errand<B> {
     /// Whether it waits for this reply.
     pub fn awaits(&self, from: NodeId, reply: &ExpertReply) -> bool {
         self.calls.iter().any(|call| (call.worker, call.id) == (from, reply.id))
@@ -172,14 +189,14 @@ impl Errand {
     /// Computes what it can of its own part, and says whether every result is there.
     pub fn work(
         &mut self,
-        store: &mut Store,
-        (input, results): (&Buffer, &mut Vec<f32>),
+        store: &mut B::Experts,
+        (input, results): (&B::Buffer, &mut Vec<f32>),
         accounts: &mut Accounts,
     ) -> Result<bool, Failure> {
-        if let Some((node, task)) = &mut self.own
-            && store.work(task, input, results)?
+        if let Some((DeviceId { node, number }, task)) = &mut self.own
+            && let Some(hits) = store.go_on(task, input, results)?
         {
-            accounts.add_hits(ExpertHits { node: Some(*node), ..task.hits });
+            accounts.add_hits(ExpertHits { node: Some(*node), device: *number, ..hits });
             self.own = None;
         }
         let is_done = self.own.is_none() && self.calls.is_empty();

@@ -1,4 +1,4 @@
-//! One model's experts on one node. Misses load on threads of their own, while the compute thread
+//! One model's experts on a CPU. Misses load on threads of their own, while the compute thread
 //! runs the hits; it never waits for the disk.
 
 use std::{
@@ -16,7 +16,7 @@ use covey_proto::{
 };
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::{Selections, Tier, Tiers};
+use super::{Layer, OwnExperts, Selections, Tier, Tiers};
 
 /// Enough reads at once to keep a solid-state disk busy.
 const READERS: usize = 4;
@@ -47,24 +47,24 @@ pub(crate) struct Store {
 }
 
 /// Selections on their way through a store.
-pub(super) struct Task {
+pub(crate) struct Task {
     selections: Selections,
     /// Each expert's selections, until they are computed.
     left: Vec<Range<usize>>,
-    pub hits: ExpertHits,
+    pub(super) hits: ExpertHits,
 }
 
-impl Store {
-    /// A store that holds nothing. `wake` is called, from any thread, when an expert has arrived.
-    pub fn new(
-        cpu: &Arc<Cpu>,
+impl OwnExperts<Cpu> for Store {
+    type Task = Task;
+
+    fn new(
         executor: &Executor<Cpu>,
         wake: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self, Failure> {
-        let source = ExpertSource::of(executor).map_err(unavailable)?;
+        let (cpu, source) = (executor.backend(), ExpertSource::of(executor));
         let readers = ThreadPoolBuilder::new().num_threads(READERS);
         Ok(Self {
-            tiers: Tiers::new(&source.layers()),
+            tiers: Tiers::new(&source.layers().map_err(unavailable)?),
             networks: (0..executor.spec().expert_counts().sum()).map(|_: usize| None).collect(),
             source: Arc::new(source),
             planned_bytes: 0,
@@ -85,8 +85,7 @@ impl Store {
         })
     }
 
-    /// Takes its part in a plan, and frees what that has no room for. It waits for the disk.
-    pub fn assign(&mut self, share: &ExpertShare, heat: &[f32]) {
+    fn assign(&mut self, share: &ExpertShare, heat: &[f32]) {
         self.wanted.clear();
         while self.await_arrival() {}
         let heat = |&expert: &u32| (expert, heat.get(expert as usize).map_or(0.0, |&it| it.into()));
@@ -95,9 +94,8 @@ impl Store {
         self.resize(share.cache_bytes);
     }
 
-    /// Loads the hottest experts, as far as `headroom_bytes` more can be had, and waits for them.
-    /// `progress` gets the bytes so far and in all, and may abandon the rest.
-    pub fn warm_up(
+    /// The hottest, as far as the machine can give the memory.
+    fn warm_up(
         &mut self,
         headroom_bytes: i64,
         mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
@@ -125,6 +123,30 @@ impl Store {
         self.failure.clone().map_or(Ok(()), Err)
     }
 
+    fn start(
+        &mut self,
+        selections: Selections,
+        _: Layer,
+        _: (&Buffer, &<Cpu as Backend>::Routes),
+    ) -> Result<Task, Failure> {
+        self.begin(selections)
+    }
+
+    fn go_on(
+        &mut self,
+        task: &mut Task,
+        input: &Buffer,
+        results: &mut [f32],
+    ) -> Result<Option<ExpertHits>, Failure> {
+        Ok(self.work(task, input, results)?.then_some(task.hits))
+    }
+
+    fn tiered(&mut self) -> Option<&mut Store> {
+        Some(self)
+    }
+}
+
+impl Store {
     /// Gives memory back when the machine's headroom is negative, and takes it again later.
     pub fn adapt(&mut self, headroom_bytes: i64) {
         let affordable = self.tiers.held_bytes().saturating_add_signed(headroom_bytes);
@@ -262,6 +284,6 @@ impl Store {
     }
 }
 
-fn unavailable(error: impl std::fmt::Display) -> Failure {
+pub(super) fn unavailable(error: impl std::fmt::Display) -> Failure {
     Failure::new(FailureKind::Unavailable, error)
 }

@@ -1,4 +1,4 @@
-//! The expert worker: a feed-forward network for stages on other nodes, which keeps nothing from one
+//! The expert worker: a feed-forward network for stages on other devices, which keeps nothing from one
 //! call to the next.
 //!
 //! Like a step, a call goes from the mesh straight to the compute thread, through no mailbox.
@@ -9,7 +9,7 @@ use covey_backend::Backend;
 use covey_cpu::Cpu;
 use covey_model::Executor;
 use covey_proto::{
-    Epoch, Failure, FailureKind, NodeId,
+    DeviceId, Epoch, Failure, FailureKind, NodeId,
     peer::{ExpertCall, ExpertReply},
 };
 
@@ -36,7 +36,7 @@ pub(crate) struct ExpertWorker {
 }
 
 struct Open {
-    from: NodeId,
+    from: DeviceId,
     id: u64,
     arrived: Instant,
     task: Task,
@@ -55,7 +55,7 @@ impl AsRef<[u8]> for Results {
 }
 
 impl ExpertWorker {
-    pub fn new(cpu: Arc<Cpu>, mesh: Mesh, epoch: Epoch, executor: &Executor<Cpu>) -> Self {
+    pub fn new(cpu: Arc<Cpu>, mesh: Mesh, epoch: Epoch, executor: &Executor<impl Backend>) -> Self {
         let (spec, max_rows) = (executor.spec(), executor.limits().max_rows);
         let chosen = Layer::all(spec).iter().map(|layer| layer.chosen).max().unwrap_or(0);
         let (width, max_selections) = (spec.hidden_size(), max_rows * chosen);
@@ -92,6 +92,7 @@ impl ExpertWorker {
             return Err(Failure::new(FailureKind::Internal, "an expert call is malformed"));
         }
         store.note_requests(call.requests);
+        let from = DeviceId { node: from, number: call.stage_device };
         let (results, slots) = (vec![0.0; experts.len() * self.width], 0..experts.len() as u32);
         let task = store.begin(Selections { experts, sources, slots: slots.collect() })?;
         let mut input = self.cpu.new_buffer();
@@ -113,10 +114,10 @@ impl ExpertWorker {
                 }
                 Err(failure) => reply.failure = Some(failure),
             }
-            reply.hits = Some(open.task.hits);
+            (reply.hits, reply.stage_device) = (Some(open.task.hits), open.from.number);
             reply.held_us = open.arrived.elapsed().as_micros() as u64;
             // The coordinator learns of a broken link from the heartbeats.
-            self.mesh.send(open.from, reply).ok();
+            self.mesh.send(open.from.node, reply).ok();
             false
         });
     }

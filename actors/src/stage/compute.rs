@@ -1,4 +1,4 @@
-//! The thread that runs a node's steps and expert calls, in the order that they came.
+//! The thread that runs a device's steps and expert calls, in the order that they came.
 //!
 //! The mesh puts them straight on this thread's queue, and this thread puts its output straight on
 //! the next link's, so no mailbox lies on a token's way.
@@ -17,12 +17,12 @@ use std::{
 };
 
 use covey_proto::{
-    Body, Epoch, Failure, FailureKind, NodeId,
+    Body, DeviceId, Epoch, Failure, FailureKind,
     peer::{ExpertReply, StepResult},
 };
 use tokio::sync::oneshot;
 
-use super::part::Part;
+use super::{engine::Engine, part::Part};
 use crate::mesh::{Envelope, Mesh};
 
 /// Schedulers keep a few steps in flight for each model. Beyond this many messages, one fails.
@@ -32,32 +32,54 @@ pub(super) const MAX_WAITING: usize = 256;
 const LINGER: Duration = Duration::from_millis(1);
 
 /// The parts that are ready. A message names its part by its epoch alone.
-pub(super) type Parts = BTreeMap<Epoch, Part>;
+pub(super) type Parts<B> = BTreeMap<Epoch, Part<B>>;
+
+/// Puts a message on a thread's queue.
+pub(super) type Door = Box<dyn Fn(&Mesh, Envelope) + Send + Sync>;
+
+type Work<B> = Box<dyn FnOnce(&mut Parts<B>) + Send>;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every job is a message")]
-enum Job {
+enum Job<B: Engine> {
     Message(Envelope, Instant),
     /// An expert has come from the disk.
     Wake,
-    Call(Box<dyn FnOnce(&mut Parts) + Send>),
+    Call(Work<B>),
     Stop,
 }
 
 /// Owns the thread.
-pub(super) struct Compute(mpsc::Sender<Job>);
+pub(super) struct Compute<B: Engine>(mpsc::Sender<Job<B>>, Arc<AtomicUsize>);
 
-impl Compute {
-    /// Starts the thread, and has the mesh give it every step, call and reply from now on.
+/// Has the mesh give every step, call and reply from now on to its device. `doors` has one for each.
+pub(super) fn connect(mesh: &Mesh, doors: Vec<Door>) {
+    mesh.register_compute(move |mesh, envelope| {
+        let device = match &envelope.body {
+            Body::Step(step) => step.device,
+            Body::ExpertReply(reply) => reply.stage_device,
+            _ => 0,
+        };
+        match doors.get(device as usize) {
+            Some(door) => door(mesh, envelope),
+            None => Sender::of(&envelope).refuse(mesh, outdated()),
+        }
+    });
+}
+
+impl<B: Engine> Compute<B> {
     pub fn start(mesh: &Mesh) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let waiting = Arc::new(AtomicUsize::new(0));
         let runner = Runner { mesh: mesh.clone(), parts: Parts::new() };
         let counter = Arc::clone(&waiting);
-        let thread = thread::Builder::new().name("covey-compute".into());
+        let thread = thread::Builder::new().name(B::THREAD.into());
         thread.spawn(move || runner.serve(&queue, &counter))?;
+        Ok(Self(jobs, waiting))
+    }
 
-        let messages = jobs.clone();
-        mesh.register_compute(move |mesh, envelope| {
+    pub fn door(&self) -> Door {
+        let (messages, waiting) = (self.0.clone(), Arc::clone(&self.1));
+        Box::new(move |mesh, envelope| {
             if waiting.fetch_add(1, Ordering::Relaxed) < MAX_WAITING {
                 // An error means that the node is stopping.
                 messages.send(Job::Message(envelope, Instant::now())).ok();
@@ -66,12 +88,11 @@ impl Compute {
                 let failure = Failure::new(FailureKind::Overloaded, "a node has too much work");
                 Sender::of(&envelope).refuse(mesh, failure);
             }
-        });
-        Ok(Self(jobs))
+        })
     }
 
     /// Has the thread look for work that can go on.
-    pub fn waker(&self) -> impl Fn() + Send + Sync + use<> {
+    pub fn waker(&self) -> impl Fn() + Send + Sync + use<B> {
         let jobs = self.0.clone();
         move || drop(jobs.send(Job::Wake))
     }
@@ -79,7 +100,7 @@ impl Compute {
     /// Runs `work` between two steps.
     pub async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Parts) -> T + Send + 'static,
+        work: impl FnOnce(&mut Parts<B>) -> T + Send + 'static,
     ) -> Result<T, Failure> {
         let (reply, answer) = oneshot::channel();
         self.0.send(Job::Call(Box::new(move |parts| drop(reply.send(work(parts)))))).ok();
@@ -87,19 +108,19 @@ impl Compute {
     }
 }
 
-impl Drop for Compute {
+impl<B: Engine> Drop for Compute<B> {
     fn drop(&mut self) {
         self.0.send(Job::Stop).ok();
     }
 }
 
-struct Runner {
+struct Runner<B: Engine> {
     mesh: Mesh,
-    parts: Parts,
+    parts: Parts<B>,
 }
 
-impl Runner {
-    fn serve(mut self, queue: &mpsc::Receiver<Job>, waiting: &AtomicUsize) {
+impl<B: Engine> Runner<B> {
+    fn serve(mut self, queue: &mpsc::Receiver<Job<B>>, waiting: &AtomicUsize) {
         let mut is_busy = false;
         while let Some(job) = next_job(queue, is_busy) {
             is_busy = matches!(job, Job::Message(..));
@@ -108,7 +129,7 @@ impl Runner {
                     waiting.fetch_sub(1, Ordering::Relaxed);
                     let sender = Sender::of(&envelope);
                     let handle =
-                        |part: &mut Part| part.handle(envelope.from, envelope.body, arrived);
+                        |part: &mut Part<B>| part.handle(envelope.from, envelope.body, arrived);
                     if let Err(failure) = self.drive(sender.epoch, handle) {
                         sender.refuse(&self.mesh, failure);
                     }
@@ -128,12 +149,9 @@ impl Runner {
     fn drive(
         &mut self,
         epoch: Epoch,
-        input: impl FnOnce(&mut Part) -> Result<(), Failure>,
+        input: impl FnOnce(&mut Part<B>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let Some(part) = self.parts.get_mut(&epoch) else {
-            let message = "the model's plan has changed; try again";
-            return Err(Failure::new(FailureKind::Unavailable, message));
-        };
+        let part = self.parts.get_mut(&epoch).ok_or_else(outdated)?;
         catch_unwind(AssertUnwindSafe(|| input(part).map(|()| part.work()))).unwrap_or_else(|_| {
             self.parts.remove(&epoch);
             Err(crashed())
@@ -142,7 +160,7 @@ impl Runner {
 }
 
 /// A busy thread does not sleep at once, since its core would then be slow to wake.
-fn next_job(queue: &mpsc::Receiver<Job>, is_busy: bool) -> Option<Job> {
+fn next_job<T>(queue: &mpsc::Receiver<T>, is_busy: bool) -> Option<T> {
     let start = Instant::now();
     while is_busy && start.elapsed() < LINGER {
         match queue.try_recv() {
@@ -161,7 +179,7 @@ struct Sender {
 
 enum Awaited {
     Step(u64),
-    Call(NodeId, u64),
+    Call(DeviceId, u64),
     Nothing,
 }
 
@@ -169,7 +187,10 @@ impl Sender {
     fn of(Envelope { from, body }: &Envelope) -> Self {
         let (epoch, awaited) = match body {
             Body::Step(step) => (step.epoch, Awaited::Step(step.id)),
-            Body::ExpertCall(call) => (call.epoch, Awaited::Call(*from, call.id)),
+            Body::ExpertCall(call) => {
+                let stage = DeviceId { node: *from, number: call.stage_device };
+                (call.epoch, Awaited::Call(stage, call.id))
+            }
             Body::ExpertReply(reply) => (reply.epoch, Awaited::Nothing),
             _ => (None, Awaited::Nothing),
         };
@@ -179,9 +200,10 @@ impl Sender {
     fn refuse(self, mesh: &Mesh, failure: Failure) {
         match self.awaited {
             Awaited::Step(id) => refuse(mesh, self.epoch, id, failure),
-            Awaited::Call(stage, id) => {
+            Awaited::Call(DeviceId { node, number: stage_device }, id) => {
                 let (epoch, failure) = (Some(self.epoch), Some(failure));
-                mesh.send(stage, ExpertReply { epoch, id, failure, ..Default::default() }).ok();
+                let reply = ExpertReply { epoch, id, failure, stage_device, ..Default::default() };
+                mesh.send(node, reply).ok();
             }
             Awaited::Nothing => {}
         }
@@ -195,6 +217,10 @@ pub(super) fn refuse(mesh: &Mesh, epoch: Epoch, id: u64, failure: Failure) {
         StepResult { epoch: Some(epoch), id, failure: Some(failure), ..Default::default() };
     // A coordinator that cannot be reached learns as much from its link.
     mesh.send(epoch.coordinator.unwrap_or_default(), result).ok();
+}
+
+fn outdated() -> Failure {
+    Failure::new(FailureKind::Unavailable, "the model's plan has changed; try again")
 }
 
 pub(super) fn crashed() -> Failure {

@@ -1,4 +1,4 @@
-//! Makes memory match one model's latest order.
+//! Makes a device's memory match one model's latest order.
 //!
 //! Bytes are reserved before they are allocated and returned after they are freed, and a stage's
 //! whole size is reserved before its file is downloaded or converted, which then works within it.
@@ -13,7 +13,7 @@ use actix::Addr;
 use covey_formats::Header;
 use covey_model::{Executor, Experts, Limits, LoadError, Pools, Spec, spec::Extent};
 use covey_proto::{
-    Epoch, Failure, FailureKind,
+    DeviceId, Epoch, Failure, FailureKind,
     peer::{
         Plan, Progress,
         stage_report::{Ready, State},
@@ -24,6 +24,7 @@ use tokio::sync::watch;
 use super::{
     Reached, Shared, StageWorker,
     compute::crashed,
+    engine::{Engine, Site},
     kv_type,
     lane::{Course, Lane},
     legacy, load_failure,
@@ -32,7 +33,7 @@ use super::{
     survey::Sizes,
 };
 use crate::{
-    experts::{Crew, Dispatcher, ExpertWorker, Layer, Store},
+    experts::{Crew, Dispatcher, ExpertWorker, Layer, OwnExperts},
     kv::{KvLease, Lend},
     weights::Obtained,
 };
@@ -40,14 +41,17 @@ use crate::{
 /// Each change of a report is gossiped, so progress is reported no more often than this.
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 
-struct Holding {
+struct Holding<B: Engine> {
     shared: Arc<Shared>,
+    site: Arc<Site<B>>,
     orders: watch::Receiver<Option<Order>>,
     reporter: Arc<Reporter>,
     /// Whatever is in memory and not with the compute thread.
-    weights: Option<Weights>,
+    weights: Option<Weights<B>>,
     /// The KV of the last order, and its epoch.
-    kv: Option<(Epoch, KvLease)>,
+    kv: Option<(Epoch, KvLease<B>)>,
+    /// That of the load under way, which knows whether a failure was the device's.
+    backend: Option<Arc<B>>,
 }
 
 /// What a part takes.
@@ -55,42 +59,51 @@ struct Needs {
     /// Its memory without its KV pool, and the pool.
     bytes: u64,
     lend: Lend,
+    /// What a GPU's stage takes of the node's memory.
+    host_bytes: u64,
     reads: Reads,
 }
 
 type Reads = (Arc<Header>, Vec<Extent>);
 
 /// Carries out each order in turn. It ends, with nothing left in memory, at a release.
-pub(super) async fn hold(
+pub(super) async fn hold<B: Engine>(
     shared: Arc<Shared>,
+    site: Arc<Site<B>>,
     model: String,
     orders: watch::Receiver<Option<Order>>,
     worker: Addr<StageWorker>,
 ) {
     let reporter = Arc::new(Reporter { model, worker, last_progress: Mutex::new(None) });
-    let mut holding = Holding { shared, orders, reporter, weights: None, kv: None };
+    let mut holding =
+        Holding { shared, site, orders, reporter, weights: None, kv: None, backend: None };
     loop {
         let Some(order) = holding.orders.borrow_and_update().clone() else { return };
         holding.serve(order).await;
     }
 }
 
-impl Holding {
+impl<B: Engine> Holding<B> {
     /// Returns once there is a newer order, and this one runs no more steps.
     async fn serve(&mut self, order: Order) {
         let epoch = order.epoch;
-        let state = match self.install(&order).await {
+        let installed = self.install(&order).await;
+        let backend = self.backend.take().filter(|_| installed.is_err());
+        let fault = backend.and_then(|backend| backend.check().err());
+        let state = match installed {
             // What has been loaded may serve the newer order.
             Err(_) if is_replaced(&self.orders) => return,
             Err(failure) => {
-                tracing::warn!("cannot load {}: {failure}", self.reporter.model);
+                let cause = fault.as_ref().unwrap_or(&failure);
+                tracing::warn!("cannot load {}: {cause}", self.reporter.model);
                 self.weights = None;
-                State::Failed(failure)
+                fault.map_or(State::Failed(failure), State::GpuFailed)
             }
             Ok(()) => {
-                let experts = order.share(self.shared.mesh.id()).map(|(it, _)| it.experts.len());
+                let experts = order.share().map(|(it, _)| it.experts.len());
                 let layers = order.stage.map(|_| tracing::field::debug(&order.layers));
-                tracing::info!(layers, experts, "holding a part of {}", self.reporter.model);
+                let gpu = order.device.is_gpu().then_some(order.device.number);
+                tracing::info!(layers, experts, gpu, "holding a part of {}", self.reporter.model);
                 State::Ready(Ready {})
             }
         };
@@ -99,7 +112,7 @@ impl Holding {
             // The worker has gone, and this task is about to be dropped.
             std::future::pending::<()>().await;
         }
-        let retired = self.shared.compute.call(move |parts| parts.remove(&epoch)).await;
+        let retired = self.site.compute.call(move |parts| parts.remove(&epoch)).await;
         let Ok(Some(Part { weights, stage, .. })) = retired else { return };
         (self.weights, self.kv) = (Some(weights), stage.map(|stage| (epoch, stage.into_kv())));
     }
@@ -107,30 +120,45 @@ impl Holding {
     async fn install(&mut self, order: &Order) -> Result<(), Failure> {
         let is_inherited = |epoch| order.legacy.as_ref().is_some_and(|it| it.epoch == Some(epoch));
         let old = self.kv.take().filter(|(epoch, _)| is_inherited(*epoch)).map(|(_, kv)| kv);
-        let Needs { bytes, mut lend, reads } = self.needs(order).await?;
-        self.shared.budget.check(bytes.saturating_add(lend.bytes))?;
+        let Needs { bytes, mut lend, host_bytes, reads } = self.needs(order).await?;
+        self.site.budget.check(bytes.saturating_add(lend.bytes))?;
         let weights = self.open(order, bytes, reads).await?;
+        self.backend = Some(Arc::clone(weights.executor.backend()));
         self.load(weights, order, bytes).await?;
+        let mut transit = self.shared.cpu.budget.empty();
+        transit.grow_to(host_bytes).await?;
 
         lend.bytes = lend.bytes.saturating_sub(old.as_ref().map_or(0, KvLease::bytes));
-        let grant = self.shared.kv.send(lend).await.map_err(|_| crashed())??;
+        let grant = self.site.kv.send(lend).await.map_err(|_| crashed())??;
         let weights = self.weights.take().ok_or_else(crashed)?;
         let (Shared { cpu, mesh, .. }, epoch) = (&*self.shared, order.epoch);
         let mut stage = None;
         if order.stage.is_some() {
             let (mut kv, new) = grant.open(&weights.executor, old).map_err(load_failure)?;
             if let Some(legacy) = &order.legacy {
-                legacy::copy(&self.shared, legacy, &mut kv, new).await?;
+                legacy::copy(&self.shared, legacy, (&**weights.executor.backend(), &mut kv), new)
+                    .await?;
             }
             stage = Some(self.stage(order, &weights, kv));
         }
-        let worker = ExpertWorker::new(Arc::clone(cpu), mesh.clone(), epoch, &weights.executor);
-        let part = Part { weights, stage, worker };
-        self.shared.compute.call(move |parts| drop(parts.insert(epoch, part))).await
+        let cpu = Arc::clone(&cpu.backend);
+        let worker = ExpertWorker::new(cpu, mesh.clone(), epoch, &weights.executor);
+        let mut part = Part { weights, stage, worker, _transit: transit };
+        let rehearse = tokio::task::spawn_blocking(move || {
+            let rehearsed = part.stage.as_mut().map(|lane| B::rehearse(lane, &part.weights));
+            rehearsed.unwrap_or(Ok(())).map(|()| part)
+        });
+        let part = rehearse.await.map_err(|_| crashed())??;
+        self.site.compute.call(move |parts| drop(parts.insert(epoch, part))).await
     }
 
-    fn stage(&self, order: &Order, Weights { executor, stamp, .. }: &Weights, kv: KvLease) -> Lane {
-        let (Shared { cpu, mesh, histories, .. }, &Order { epoch, .. }) = (&*self.shared, order);
+    fn stage(
+        &self,
+        order: &Order,
+        Weights { executor, stamp, .. }: &Weights<B>,
+        kv: KvLease<B>,
+    ) -> Lane<B> {
+        let (Shared { mesh, histories, .. }, &Order { epoch, device, .. }) = (&*self.shared, order);
         let experts = executor.spec().expert_counts().sum();
         let dispatcher = order.plan.experts.as_ref().map(|plan| {
             let crew = order.stage.and_then(|index| plan.crews.get(index)).cloned();
@@ -141,10 +169,11 @@ impl Holding {
             )
         });
         let course = Course {
-            cpu: Arc::clone(cpu),
+            backend: Arc::clone(executor.backend()),
+            device,
             mesh: mesh.clone(),
             epoch,
-            next: order.next.or(epoch.coordinator).unwrap_or_default(),
+            next: order.next.or(epoch.coordinator.map(DeviceId::cpu)).unwrap_or_default(),
             kv,
             layers: Layer::all(executor.spec()),
             tally: histories.of(&stamp.digest, experts),
@@ -169,7 +198,7 @@ impl Holding {
         let states =
             spec.stage_states(layers.clone(), ty, plan.mtp).map(|(_, state)| state.bytes(pools));
         let lend = Lend { ty, pools, bytes: states.fold(0, u64::saturating_add) };
-        let share = order.share(self.shared.mesh.id()).map(|(share, _)| share);
+        let share = order.share().map(|(share, _)| share);
         let cache_bytes = share.map(|share| share.cache_bytes);
         if plan.experts.is_some() != cache_bytes.is_some() {
             return Err(Failure::new(
@@ -177,19 +206,27 @@ impl Holding {
                 "a plan leaves a stage without experts",
             ));
         }
-        let sizes = Sizes::new(&self.shared.cpu, &header, &spec)?;
+        let on_cpu = Sizes::new(&self.shared.cpu.backend, &header, &spec)?;
+        let sizes = self.site.backend.sizes(on_cpu, &spec);
         let bytes = sizes.part_bytes(&spec, layers.clone(), cache_bytes, plan.mtp);
         let extents = spec.part_extents(&header, layers.clone(), share.map(|it| &it.experts[..]));
-        Ok(Needs { bytes, lend, reads: (header, extents) })
+        Ok(Needs { bytes, lend, host_bytes: sizes.host_bytes, reads: (header, extents) })
     }
 
     /// An executor on the plan's file, with `bytes` reserved: the one in memory if it is of that file.
-    async fn open(&mut self, order: &Order, bytes: u64, reads: Reads) -> Result<Weights, Failure> {
+    async fn open(
+        &mut self,
+        order: &Order,
+        bytes: u64,
+        reads: Reads,
+    ) -> Result<Weights<B>, Failure> {
         let (plan, edition, me) = (&order.plan, order.plan.edition(), self.shared.mesh.id());
-        self.weights.take_if(|weights| weights.stamp.digest[..] != edition.header_digest);
+        self.weights.take_if(|weights| {
+            weights.stamp.digest[..] != edition.header_digest || !B::can_keep(weights, order)
+        });
         // What only the last order needed may make way for what this one needs.
         self.weights.iter_mut().for_each(|weights| weights.lease = None);
-        let mut fresh = self.shared.budget.empty();
+        let mut fresh = self.site.budget.empty();
         let reservation = self.weights.as_mut().map_or(&mut fresh, |it| &mut it.reservation);
         reservation.grow_to(bytes).await?;
 
@@ -232,8 +269,8 @@ impl Holding {
             None => fresh,
         };
         let executor =
-            Executor::new(Arc::clone(&self.shared.cpu), source, limits).map_err(load_failure)?;
-        let store = |_| Store::new(&self.shared.cpu, &executor, self.shared.compute.waker());
+            Executor::new(self.site.backend.for_model(), source, limits).map_err(load_failure)?;
+        let store = |_| B::Experts::new(&executor, self.site.compute.waker());
         let experts = plan.experts.as_ref().map(store).transpose()?;
         Ok(Weights { executor, experts, stamp, lease, reservation })
     }
@@ -241,7 +278,7 @@ impl Holding {
     /// Loads on a thread of its own, so that other models' steps go on. A newer order stops it.
     async fn load(
         &mut self,
-        mut weights: Weights,
+        mut weights: Weights<B>,
         order: &Order,
         bytes: u64,
     ) -> Result<(), Failure> {

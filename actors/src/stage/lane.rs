@@ -3,45 +3,46 @@
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use covey_backend::Route;
-use covey_cpu::Cpu;
-use covey_model::{Executor, Passage, Stop};
+use covey_model::{Executor, KvStore, Passage, Stop};
 use covey_proto::{
-    Body, Epoch, Failure, FailureKind, NodeId,
+    Body, DeviceId, Epoch, Failure, FailureKind, NodeId,
     peer::{Accounts, ExpertHits, ExpertReply, Step},
 };
 
 use super::{
     compute::{MAX_WAITING, refuse},
+    engine::{Engine, LaterRoutes},
     part::Weights,
     step::{begin_trace, onward, run_failure, take_activations, with_step},
 };
 use crate::{
-    experts::{Dispatcher, Errand, Layer, Tally},
+    experts::{Dispatcher, Errand, Layer, OwnExperts, Tally},
     kv::KvLease,
     mesh::Mesh,
     traces,
 };
 
 /// What a stage's steps pass through.
-pub(super) struct Course {
-    pub cpu: Arc<Cpu>,
+pub(super) struct Course<B: Engine> {
+    pub backend: Arc<B>,
+    pub device: DeviceId,
     pub mesh: Mesh,
     pub epoch: Epoch,
     /// Who gets the output: the next stage, or the coordinator.
-    pub next: NodeId,
-    pub kv: KvLease,
+    pub next: DeviceId,
+    pub kv: KvLease<B>,
     pub layers: Vec<Layer>,
     pub tally: Arc<Tally>,
     /// Present when the experts are held apart.
     pub dispatcher: Option<Dispatcher>,
 }
 
-pub(super) struct Lane {
-    course: Course,
+pub(crate) struct Lane<B: Engine> {
+    course: Course<B>,
     waiting: VecDeque<(Step, Instant)>,
     /// Oldest first.
-    open: VecDeque<Trip>,
-    idle: Vec<Passage<Cpu>>,
+    open: VecDeque<Trip<B>>,
+    idle: Vec<Passage<B>>,
     scratch: Scratch,
 }
 
@@ -53,32 +54,39 @@ struct Scratch {
 }
 
 /// A step that has begun.
-struct Trip {
+struct Trip<B: Engine> {
     step: Step,
     arrived: Instant,
     /// When it had its turn.
     started: Instant,
     accounts: Accounts,
     trace: traces::Shared,
-    passage: Passage<Cpu>,
-    errand: Option<Errand>,
+    passage: Passage<B>,
+    errand: Option<Errand<B>>,
+    /// The choices that are counted once it is through, with their layer and their rows' spans.
+    uncounted: Vec<(LaterRoutes, Layer, Vec<usize>)>,
     /// Whether it has passed every layer, or why it never will.
     outcome: Result<bool, Failure>,
 }
 
-impl Lane {
+impl<B: Engine> Lane<B> {
     /// A stage that works on up to `open_steps` at once.
-    pub fn new(course: Course, open_steps: usize) -> Self {
-        let idle = (0..open_steps).map(|_| Passage::new(&*course.cpu)).collect();
+    pub(super) fn new(course: Course<B>, open_steps: usize) -> Self {
+        let idle = (0..open_steps).map(|_| Passage::new(&*course.backend)).collect();
         let (waiting, open) = Default::default();
         Self { course, waiting, open, idle, scratch: Scratch::default() }
     }
 
-    pub fn kv(&self) -> &KvLease {
+    pub fn kv(&self) -> &KvLease<B> {
         &self.course.kv
     }
 
-    pub fn into_kv(self) -> KvLease {
+    /// Its state and its buffers, before its first step.
+    pub fn for_rehearsal(&mut self) -> (&mut KvStore<B>, &mut [Passage<B>]) {
+        (&mut self.course.kv.store, &mut self.idle)
+    }
+
+    pub fn into_kv(self) -> KvLease<B> {
         self.course.kv
     }
 
@@ -105,7 +113,7 @@ impl Lane {
     }
 
     /// Takes every step as far as it can go now, and sends on those that are through.
-    pub fn work(&mut self, weights: &mut Weights) {
+    pub fn work(&mut self, weights: &mut Weights<B>) {
         loop {
             self.begin_waiting(&weights.executor);
             let mut limit = usize::MAX;
@@ -122,7 +130,7 @@ impl Lane {
         }
     }
 
-    fn begin_waiting(&mut self, executor: &Executor<Cpu>) {
+    fn begin_waiting(&mut self, executor: &Executor<B>) {
         while !self.waiting.is_empty()
             && let Some(mut passage) = self.idle.pop()
             && let Some((mut step, arrived)) = self.waiting.pop_front()
@@ -144,24 +152,30 @@ impl Lane {
                 trace,
                 passage,
                 errand: None,
+                uncounted: Vec::new(),
                 outcome,
             });
         }
     }
 
-    fn end(&mut self, trip: Trip, executor: &Executor<Cpu>) {
-        let Trip {
-            mut step, arrived, started, mut accounts, mut trace, mut passage, outcome, ..
-        } = trip;
-        step.traceparents = trace.take_parents();
-        let (Course { mesh, epoch, next, kv, .. }, id) = (&mut self.course, step.id);
-        let send = |body: Body| {
-            mesh.send(*next, body).map_err(|error| Failure::new(FailureKind::Unavailable, error))
+    fn end(&mut self, mut trip: Trip<B>, executor: &Executor<B>) {
+        trip.step.traceparents = trip.trace.take_parents();
+        let Trip { mut step, arrived, started, mut accounts, mut passage, .. } = trip;
+        let (course, choices, id) = (&mut self.course, &mut self.scratch.choices, step.id);
+        let send = |course: &Course<B>, body: Body| {
+            let sent = course.mesh.send(course.next.node, body);
+            sent.map_err(|error| Failure::new(FailureKind::Unavailable, error))
         };
-        let sent = outcome.and_then(|_| {
-            let output =
-                with_step(&step, &[], |step| executor.finish(&mut kv.store, step, &mut passage))
-                    .map_err(run_failure)?;
+        let sent = trip.outcome.and_then(|_| {
+            let kv = &mut course.kv.store;
+            let output = with_step(&step, &[], |step| executor.finish(kv, step, &mut passage))
+                .map_err(run_failure)?;
+            course.backend.check()?;
+            for (later, layer, spans) in trip.uncounted {
+                later(choices);
+                course.count(&step, layer, spans.into_iter(), choices);
+            }
+            step.device = course.next.number;
             let work_us = started.elapsed().as_micros() as u64;
             accounts.work_us = accounts.work_us.saturating_add(work_us);
             accounts.longest_us = accounts.longest_us.max(work_us);
@@ -169,22 +183,22 @@ impl Lane {
                 accounts.held_us.saturating_add(arrived.elapsed().as_micros() as u64);
             accounts.end_stage();
             step.accounts = Some(accounts);
-            onward(step, output).and_then(send)
+            onward(step, output).and_then(|body| send(course, body))
         });
         if let Err(failure) = sent {
-            refuse(mesh, *epoch, id, failure);
+            refuse(&course.mesh, course.epoch, id, failure);
         }
         self.idle.push(passage);
     }
 }
 
-impl Course {
+impl<B: Engine> Course<B> {
     /// Goes on until the step must wait, or is through, which it then says.
     fn advance(
         &mut self,
-        Trip { step: wire, accounts, passage, errand, .. }: &mut Trip,
+        Trip { step: wire, accounts, passage, errand, uncounted, .. }: &mut Trip<B>,
         limit: usize,
-        Weights { executor, experts: store, .. }: &mut Weights,
+        Weights { executor, experts: store, .. }: &mut Weights<B>,
         Scratch { choices, experts, .. }: &mut Scratch,
     ) -> Result<bool, Failure> {
         with_step(wire, &[], |step| {
@@ -203,20 +217,28 @@ impl Course {
                     stop => return Ok(stop == Stop::Through),
                 }
                 let layer = self.layers[passage.layer()];
-                passage.read_routes(&*self.cpu, choices);
-                experts.clear();
-                experts.extend(choices.iter().map(|choice| layer.first + choice.expert));
-                self.count(wire, passage, experts.chunks(layer.chosen));
-
                 let Some((dispatcher, store)) = self.dispatcher.as_mut().zip(store.as_mut()) else {
-                    let (node, pinned) = (Some(self.mesh.id()), experts.len() as u64);
-                    accounts.add_hits(ExpertHits { node, pinned, ..ExpertHits::default() });
+                    let DeviceId { node, number: device } = self.device;
+                    let pinned = (passage.row_spans().count() * layer.chosen) as u64;
+                    let hits =
+                        ExpertHits { node: Some(node), device, pinned, ..Default::default() };
+                    accounts.add_hits(hits);
+                    if let Some(later) = self.backend.routes_later(passage.routed().1) {
+                        uncounted.push((later, layer, passage.row_spans().collect()));
+                    } else {
+                        self.backend.read_routes(passage.routed().1, choices);
+                        self.count(wire, layer, passage.row_spans(), choices);
+                    }
                     continue;
                 };
-                store.note_requests(wire.requests);
-                let (device, rows) = ((&*self.cpu, &mut *store), passage.expert_rows());
-                *errand = Some(dispatcher.start(device, layer, experts, rows, wire)?);
-                if store.uses_disk() {
+                dispatcher.read(&*self.backend, passage, choices);
+                self.backend.check()?;
+                experts.clear();
+                experts.extend(choices.iter().map(|choice| layer.first + choice.expert));
+                store.tiered().into_iter().for_each(|store| store.note_requests(wire.requests));
+                *errand = Some(dispatcher.start(store, layer, experts, passage, wire)?);
+                self.count(wire, layer, passage.row_spans(), choices);
+                if let Some(store) = store.tiered().filter(|store| store.uses_disk()) {
                     executor.guess_next(passage, choices);
                     let next = &self.layers[passage.layer() + 1..];
                     store.expect(choices.iter().map(|choice| next[0].first + choice.expert));
@@ -226,15 +248,16 @@ impl Course {
     }
 
     /// The step that proves a plan comes before any request, and is no part of the history.
-    fn count<'a>(
+    fn count(
         &self,
         step: &Step,
-        passage: &Passage<Cpu>,
-        rows: impl Iterator<Item = &'a [u32]>,
+        layer: Layer,
+        spans: impl Iterator<Item = usize>,
+        choices: &[Route],
     ) {
-        for (span, experts) in passage.row_spans().zip(rows).filter(|_| step.requests > 0) {
+        for (span, row) in spans.zip(choices.chunks(layer.chosen)).filter(|_| step.requests > 0) {
             let is_second_half = step.spans[span].is_second_half;
-            experts.iter().for_each(|&expert| self.tally.count(expert, is_second_half));
+            row.iter().for_each(|it| self.tally.count(layer.first + it.expert, is_second_half));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use covey_backend::Backend;
 use covey_model::{Pools, Units, spec::State};
 use covey_proto::{
     Failure, FailureKind, NodeId,
@@ -19,10 +20,10 @@ const WINDOW: usize = 4;
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 
 /// Fills the `new` layers of a pool from the donors.
-pub(super) async fn copy(
+pub(super) async fn copy<B: Backend>(
     shared: &Shared,
     legacy: &Legacy,
-    kv: &mut KvLease,
+    (backend, kv): (&B, &mut KvLease<B>),
     new: Vec<(usize, State)>,
 ) -> Result<(), Failure> {
     let [pages, window_pages, tail_pages, slots] =
@@ -57,16 +58,16 @@ pub(super) async fn copy(
     });
     let mut replies = std::pin::pin!(replies.buffered(WINDOW));
     while let Some((units, data)) = replies.next().await.transpose()? {
-        kv.store.write(&shared.cpu, &units, &data).ok_or_else(lacking)?;
+        kv.store.write(backend, &units, &data).ok_or_else(lacking)?;
     }
     Ok(())
 }
 
-/// Answers a request from the stage that this node still holds under its epoch.
+/// Answers a request from the stage that this node's CPU still holds under its epoch.
 pub(super) async fn serve(shared: Arc<Shared>, from: NodeId, request: StateRequest) {
     let StateRequest { id, epoch, layer, first_unit, units, is_tail } = request;
-    let cpu = Arc::clone(&shared.cpu);
-    let read = shared.compute.call(move |parts| {
+    let cpu = Arc::clone(&shared.cpu.backend);
+    let read = shared.cpu.compute.call(move |parts| {
         let store = &parts.get(&epoch?)?.stage.as_ref()?.kv().store;
         let wanted = Units {
             layer: layer as usize,

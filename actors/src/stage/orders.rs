@@ -1,17 +1,20 @@
 //! The epoch check: which order stands for each model, and what to report of it. It has no I/O and
 //! no clock.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use covey_proto::{
-    Epoch, NodeId,
+    DeviceId, Epoch, NodeId,
     peer::{Assign, ExpertShare, Legacy, Plan, Progress, StageReport, stage_report::State},
 };
 
 /// How many released models' epochs are remembered. Beyond this, the oldest is forgotten.
 const MAX_RELEASED: usize = 1024;
 
-/// This node's part in one plan.
+/// One device's part in one plan.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Order {
     /// The plan's.
@@ -20,18 +23,20 @@ pub struct Order {
     pub plan: Plan,
     /// The state that it takes over.
     pub legacy: Option<Legacy>,
+    /// Whose part it is.
+    pub device: DeviceId,
     /// Its place among the stages. An expert worker alone has none, and no layers.
     pub stage: Option<usize>,
     /// Those of its stage.
     pub layers: Range<usize>,
     /// Who gets the activations. The last stage has nobody.
-    pub next: Option<NodeId>,
+    pub next: Option<DeviceId>,
 }
 
 impl Order {
-    /// The experts that `node` holds apart from their layers, and the heat of all experts.
-    pub fn share(&self, node: NodeId) -> Option<(&ExpertShare, &[f32])> {
-        let share = self.plan.shares().find(|share| share.node == Some(node))?;
+    /// The experts that it holds apart from their layers, and the heat of all experts.
+    pub fn share(&self) -> Option<(&ExpertShare, &[f32])> {
+        let share = self.plan.shares().find(|share| share.device_id() == self.device)?;
         Some((share, &self.plan.experts.as_ref()?.heat))
     }
 }
@@ -43,14 +48,15 @@ pub enum Change {
     Nothing,
     /// The node holds nothing of the model from now on.
     Release,
-    /// It holds this.
-    Hold(Box<Order>),
+    /// It holds these, one for each device that has a part.
+    Hold(Vec<Order>),
 }
 
 /// The latest order for each model.
 pub struct Orders {
     me: NodeId,
-    held: BTreeMap<String, StageReport>,
+    /// With how many of its parts have yet to be ready.
+    held: BTreeMap<String, (StageReport, usize)>,
     released: BTreeMap<String, Epoch>,
 }
 
@@ -62,10 +68,11 @@ impl Orders {
 
     /// Takes an order if its epoch is the latest.
     pub fn handle_assign(&mut self, Assign { model, epoch, plan, legacy }: Assign) -> Change {
-        let held = self.held.get(&model).and_then(|report| report.epoch);
+        let held = self.held.get(&model).and_then(|(report, _)| report.epoch);
         let last = held.or(self.released.get(&model).copied());
         let Some(epoch) = epoch.filter(|&epoch| Some(epoch) > last) else { return Change::Nothing };
-        let Some(order) = plan.and_then(|plan| self.part_in(plan, epoch, legacy)) else {
+        let orders = self.parts_in(&plan.unwrap_or_default(), epoch, legacy);
+        let Some(order) = orders.first() else {
             self.held.remove(&model);
             self.released.insert(model, epoch);
             if self.released.len() > MAX_RELEASED {
@@ -79,39 +86,41 @@ impl Orders {
         // Every heartbeat repeats the report, and the lists of experts are long.
         let plan = Some(Plan { experts: None, ..order.plan.clone() });
         let state = Some(State::Loading(progress));
-        self.held.insert(model.clone(), StageReport { model, epoch: Some(epoch), plan, state });
-        Change::Hold(Box::new(order))
+        let report = StageReport { model: model.clone(), epoch: Some(epoch), plan, state };
+        self.held.insert(model, (report, orders.len()));
+        Change::Hold(orders)
     }
 
     /// Records how far an order has come. News of a replaced order is dropped, and so is progress
-    /// that arrives after the outcome.
+    /// that arrives after the outcome. A model is ready once each of its parts has said so.
     pub fn handle_state(&mut self, model: &str, epoch: Epoch, state: State) {
-        if let Some(report) = self.held.get_mut(model)
+        if let Some((report, unready)) = self.held.get_mut(model)
             && report.epoch == Some(epoch)
             && matches!(report.state, Some(State::Loading(_)))
         {
-            report.state = Some(state);
+            let is_ready = matches!(state, State::Ready(_));
+            *unready -= usize::from(is_ready);
+            if !is_ready || *unready == 0 {
+                report.state = Some(state);
+            }
         }
     }
 
     /// What belongs in the heartbeat.
     pub fn reports(&self) -> Vec<StageReport> {
-        self.held.values().cloned().collect()
+        self.held.values().map(|(report, _)| report.clone()).collect()
     }
 
-    fn part_in(&self, plan: Plan, epoch: Epoch, legacy: Option<Legacy>) -> Option<Order> {
-        let stage = plan.stages.iter().position(|stage| stage.node == Some(self.me));
-        let own = stage.map(|index| plan.stages[index]).unwrap_or_default();
-        let layers = own.layers();
-        let next = stage.and_then(|index| plan.stages.get(index + 1)?.node);
-        plan.nodes().contains(&self.me).then_some(Order {
-            epoch,
-            plan,
-            legacy,
-            stage,
-            layers,
-            next,
-        })
+    fn parts_in(&self, plan: &Plan, epoch: Epoch, legacy: Option<Legacy>) -> Vec<Order> {
+        let order = |device| {
+            let stage = plan.stages.iter().position(|stage| stage.device_id() == device);
+            let layers = stage.map(|index| plan.stages[index]).unwrap_or_default().layers();
+            let next = stage.and_then(|index| Some(plan.stages.get(index + 1)?.device_id()));
+            Order { epoch, plan: plan.clone(), legacy: legacy.clone(), device, stage, layers, next }
+        };
+        let stages = plan.stages.iter().map(|stage| stage.device_id());
+        let all: BTreeSet<_> = stages.chain(plan.shares().map(|share| share.device_id())).collect();
+        all.into_iter().filter(|device| device.node == self.me).map(order).collect()
     }
 }
 
@@ -135,6 +144,7 @@ mod tests {
             node: Some(node(n)),
             first_layer: 2 * index,
             end_layer: 2 * index + 2,
+            device: 0,
         };
         let plan = Plan { stages: nodes.iter().zip(0..).map(stage).collect(), ..Plan::default() };
         Assign { model: "m".into(), epoch: Some(epoch), plan: Some(plan), legacy: None }
@@ -143,10 +153,10 @@ mod tests {
     #[test]
     fn only_a_later_epoch_changes_anything_even_after_a_release() {
         let mut orders = Orders::new(node(1));
-        let Change::Hold(order) = orders.handle_assign(assign(epoch(2, 5), &[0, 1, 2])) else {
+        let Change::Hold(own) = orders.handle_assign(assign(epoch(2, 5), &[0, 1, 2])) else {
             panic!("the first order was not taken")
         };
-        assert_eq!((order.layers, order.next), (2..4, Some(node(2))));
+        assert_eq!((&own[0].layers, own[0].next), (&(2..4), Some(DeviceId::cpu(node(2)))));
         for stale in [epoch(2, 5), epoch(2, 4), epoch(1, 99)] {
             assert_eq!(orders.handle_assign(assign(stale, &[1])), Change::Nothing);
             assert_eq!(orders.handle_assign(assign(stale, &[0])), Change::Nothing);
@@ -166,6 +176,18 @@ mod tests {
         orders.handle_state("m", epoch(1, 2), State::Ready(Ready {}));
         orders.handle_state("m", epoch(1, 2), State::Loading(Progress::default()));
         assert!(matches!(orders.reports()[0].state, Some(State::Ready(_))));
+    }
+
+    #[test]
+    fn a_node_with_two_parts_is_ready_when_both_are() {
+        let (mut orders, mut both) = (Orders::new(node(1)), assign(epoch(1, 1), &[1, 1]));
+        both.plan.as_mut().unwrap().stages[0].device = 1;
+        let Change::Hold(own) = orders.handle_assign(both) else { panic!("it was not taken") };
+        assert_eq!((own[1].device.number, own[1].next), (1, Some(own[0].device)));
+        for is_last in [false, true] {
+            orders.handle_state("m", epoch(1, 1), State::Ready(Ready {}));
+            assert_eq!(matches!(orders.reports()[0].state, Some(State::Ready(_))), is_last);
+        }
     }
 
     #[test]

@@ -1,23 +1,22 @@
-//! This node's part in one plan, once it is loaded: a stage, an expert worker, or both.
+//! One device's part in one plan, once it is loaded: a stage, an expert worker, or both.
 
 use std::{ops::ControlFlow, time::Instant};
 
-use covey_cpu::Cpu;
 use covey_model::Executor;
 use covey_proto::{Body, Failure, FailureKind, NodeId};
 
-use super::{Shared, lane::Lane, load_failure, orders::Order};
+use super::{Shared, engine::Engine, lane::Lane, load_failure, orders::Order};
 use crate::{
     budget::Reservation,
-    experts::{ExpertWorker, Store},
+    experts::{ExpertWorker, OwnExperts, Store},
     weights::{Lease, Stamp},
 };
 
 /// Weights in memory. They outlive an order, so that the next one loads only what it lacks.
-pub(super) struct Weights {
-    pub executor: Executor<Cpu>,
+pub(crate) struct Weights<B: Engine> {
+    pub executor: Executor<B>,
     /// Present when the executor's experts are outside it.
-    pub experts: Option<Store>,
+    pub experts: Option<B::Experts>,
     pub stamp: Stamp,
     /// Keeps the pieces that the executor reads, if it reads pieces.
     pub lease: Option<Lease>,
@@ -25,9 +24,14 @@ pub(super) struct Weights {
     pub reservation: Reservation,
 }
 
-impl Weights {
+impl<B: Engine> Weights<B> {
+    /// Its experts, if they are outside and on a CPU.
+    pub fn tiered(&mut self) -> Option<&mut Store> {
+        self.experts.as_mut()?.tiered()
+    }
+
     /// Frees what an order does not need, and then loads the rest into `bytes`. It blocks.
-    pub fn load(
+    pub(super) fn load(
         &mut self,
         order: &Order,
         bytes: u64,
@@ -35,7 +39,7 @@ impl Weights {
         progress: impl Fn(&str, u64, u64) -> ControlFlow<()>,
     ) -> Result<(), Failure> {
         let Self { executor, experts, reservation, .. } = self;
-        if let Some((store, (share, heat))) = experts.as_mut().zip(order.share(shared.mesh.id())) {
+        if let Some((store, (share, heat))) = experts.as_mut().zip(order.share()) {
             store.assign(share, heat);
         }
         if order.stage.is_none() {
@@ -55,16 +59,18 @@ impl Weights {
     }
 }
 
-pub(super) struct Part {
-    pub weights: Weights,
-    pub stage: Option<Lane>,
+pub(super) struct Part<B: Engine> {
+    pub weights: Weights<B>,
+    pub stage: Option<Lane<B>>,
     pub worker: ExpertWorker,
+    /// Of the node's memory, for a GPU's values on their way.
+    pub _transit: Reservation,
 }
 
-impl Part {
+impl<B: Engine> Part<B> {
     /// Takes a step, a call or a reply, which the next [`work`](Self::work) acts on.
     pub fn handle(&mut self, from: NodeId, body: Body, arrived: Instant) -> Result<(), Failure> {
-        match (body, &mut self.stage, &mut self.weights.experts) {
+        match (body, &mut self.stage, self.weights.tiered()) {
             (Body::Step(step), Some(stage), _) => stage.handle_step(step, arrived),
             (Body::ExpertCall(call), _, Some(store)) => {
                 self.worker.handle_call(store, from, call, arrived)
@@ -81,7 +87,7 @@ impl Part {
 
     /// Does all that needs no wait. Calls go first, since another node waits for each.
     pub fn work(&mut self) {
-        if let Some(store) = &mut self.weights.experts {
+        if let Some(store) = self.weights.tiered() {
             self.worker.work(store);
         }
         if let Some(stage) = &mut self.stage {

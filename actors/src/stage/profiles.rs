@@ -4,12 +4,13 @@
 //! written costs no more than that.
 
 use std::{
-    fs, io,
+    fmt, fs, io,
     path::{Path, PathBuf},
 };
 
 use covey_backend::KvType;
 use covey_cpu::Cpu;
+use covey_gpu::Info;
 use covey_model::{LayerTime, Timing};
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
@@ -36,12 +37,19 @@ struct Stored {
 }
 
 impl Profiles {
-    pub fn new(data_dir: &Path, cpu: &Cpu) -> Self {
+    pub fn of_cpu(data_dir: &Path, cpu: &Cpu) -> Self {
         let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
         let system = System::new_with_specifics(wanted);
         let brand = system.cpus().first().map_or("", |core| core.brand());
-        let (isa, threads, version) = (cpu.isa(), cpu.threads(), env!("CARGO_PKG_VERSION"));
-        let device = format!("{brand}, {isa}, {threads} threads, Covey {version}");
+        Self::new(data_dir, format_args!("{brand}, {}, {} threads", cpu.isa(), cpu.threads()))
+    }
+
+    pub fn of_gpu(data_dir: &Path, Info { name, driver, features, .. }: &Info) -> Self {
+        Self::new(data_dir, format_args!("{name}, {driver}, {features:?}"))
+    }
+
+    fn new(data_dir: &Path, device: fmt::Arguments<'_>) -> Self {
+        let device = format!("{device}, Covey {}", env!("CARGO_PKG_VERSION"));
         Self { folder: data_dir.join("profiles"), device }
     }
 

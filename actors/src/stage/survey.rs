@@ -1,4 +1,4 @@
-//! What a model would cost this node: sizes from its header, and times measured on the device.
+//! What a model would cost this node: sizes from its header, and times measured on its devices.
 
 use std::{ops::Range, sync::Arc};
 
@@ -18,7 +18,7 @@ use covey_proto::{
 use super::{
     Shared,
     compute::crashed,
-    kv_type, load_failure,
+    gpu_survey, kv_type, load_failure,
     packing::{kv_notes, packed_sizes},
 };
 use crate::{
@@ -35,13 +35,16 @@ const THREAD_BYTES: u64 = 2 << 20;
 /// What a tokenizer's tables take for each token, at their peak while they are built.
 const TOKENIZER_BYTES_PER_TOKEN: u64 = 512;
 
-/// A model's resident bytes on this node, other than KV.
-pub(super) struct Sizes {
-    footprint: Footprint,
+/// A model's resident bytes on one device, other than KV.
+#[derive(Clone)]
+pub(crate) struct Sizes {
+    pub footprint: Footprint,
     /// The buffers of a second step, or of a step of twice the rows.
-    expert_scratch_bytes: u64,
-    cut_bytes_per_token: u64,
-    text_bytes: u64,
+    pub expert_scratch_bytes: u64,
+    pub cut_bytes_per_token: u64,
+    pub text_bytes: u64,
+    /// What a stage on a GPU takes of its node's memory too.
+    pub host_bytes: u64,
 }
 
 impl Sizes {
@@ -56,7 +59,7 @@ impl Sizes {
         // The header exists twice while a file is opened, and while it is sent to a peer.
         let text_bytes =
             2 * header.encoded_len() + TOKENIZER_BYTES_PER_TOKEN * spec.vocabulary_size() as u64;
-        Ok(Self { footprint, expert_scratch_bytes, cut_bytes_per_token, text_bytes })
+        Ok(Self { footprint, expert_scratch_bytes, cut_bytes_per_token, text_bytes, host_bytes: 0 })
     }
 
     /// What the planner counts for a node with these layers, less their KV. With `cache_bytes`,
@@ -92,7 +95,7 @@ pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCo
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
     check_pre_tokenizer(&described.header)?;
     kv_notes(&spec, ty)?;
-    let sizes = Sizes::new(&shared.cpu, &described.header, &spec)?;
+    let sizes = Sizes::new(&shared.cpu.backend, &described.header, &spec)?;
     let mut costs = match timing(&shared, &described.digest, &spec, &sizes.footprint, ty).await {
         Ok(timing) => report(&described, &spec, &sizes, &timing, ty)?,
         Err(failure) if failure.kind() == FailureKind::Unavailable => ModelCosts {
@@ -103,6 +106,10 @@ pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCo
         },
         Err(failure) => return Err(failure),
     };
+    for gpu in if costs.unfit.is_none() { &shared.gpus[..] } else { &[] } {
+        let _turn = shared.timing_turn.acquire().await.map_err(|_| crashed())?;
+        costs.gpus.push(gpu_survey::costs(gpu, (&described.digest, &spec), &sizes, ty).await);
+    }
     costs.holdings = Some(shared.store.holdings(&edition, &described, &spec).await?);
     let experts = spec.expert_counts().sum();
     if experts > 0 {
@@ -159,7 +166,7 @@ fn report(
     timing: &Timing,
     ty: KvType,
 ) -> Result<ModelCosts, Failure> {
-    let Sizes { ref footprint, expert_scratch_bytes, cut_bytes_per_token, text_bytes } = *sizes;
+    let Sizes { ref footprint, expert_scratch_bytes, cut_bytes_per_token, text_bytes, .. } = *sizes;
     let lenders: Vec<_> = spec.layers.iter().filter_map(|layer| layer.mixer.lender()).collect();
     let layer = |index: usize| {
         let state = spec.layers[index].own_state(ty);
@@ -231,10 +238,10 @@ async fn timing(
     if let Some(timing) = shared.profiles.load(digest, ty, spec.layers.len()) {
         return Ok(timing);
     }
-    let spare = shared.budget.spare(u64::MAX);
+    let spare = shared.cpu.budget.spare(u64::MAX);
     let weight_bytes = spare.bytes().saturating_sub(footprint.scratch_bytes);
-    let (cpu, spec) = (Arc::clone(&shared.cpu), spec.clone());
-    let measure = shared.compute.call(move |_| {
+    let (cpu, spec) = (Arc::clone(&shared.cpu.backend), spec.clone());
+    let measure = shared.cpu.compute.call(move |_| {
         let _held = spare;
         Timing::measure(&*cpu, &spec, ty, weight_bytes)
     });

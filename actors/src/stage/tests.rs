@@ -1,6 +1,7 @@
 //! Real workers on synthetic models. The test is their coordinator.
 
 mod experts;
+mod gpu;
 
 use std::{
     fs,
@@ -39,6 +40,11 @@ struct Lab {
 
 impl Lab {
     async fn start(memory_bytes: u64) -> Self {
+        Self::with_gpu(memory_bytes, None).await
+    }
+
+    /// The GPU is the first node's, and a plan names it as node 2.
+    async fn with_gpu(memory_bytes: u64, mut gpus: Option<GpuConfig>) -> Self {
         let nodes = Node::pair().await;
         let headroom_bytes = Arc::new(AtomicI64::new(i64::MAX));
         let reports = nodes.each_ref().map(|node| {
@@ -48,7 +54,14 @@ impl Lab {
             let histories = Arc::new(Histories::new(&data_dir));
             let headroom_bytes = Arc::clone(&headroom_bytes);
             let headroom_bytes = Box::new(move || headroom_bytes.load(Ordering::Relaxed));
-            let config = StageConfig { cpu, memory_bytes, data_dir, histories, headroom_bytes };
+            let config = StageConfig {
+                cpu,
+                gpus: gpus.take().into_iter().collect(),
+                memory_bytes,
+                data_dir,
+                histories,
+                headroom_bytes,
+            };
             StageWorker::launch(config, mesh, store).unwrap()
         });
         let (inbox, accounts) = (nodes[0].inbox(Route::Coordinator), Accounts::default());
@@ -56,7 +69,11 @@ impl Lab {
     }
 
     fn send(&self, node: usize, body: impl Into<Body>) {
-        self.nodes[0].mesh().send(self.nodes[node].id(), body).unwrap();
+        let mut body = body.into();
+        if let Body::Step(step) = &mut body {
+            step.device = node as u32 / 2;
+        }
+        self.nodes[0].mesh().send(self.nodes[node % 2].id(), body).unwrap();
     }
 
     fn model(&self, recipe: &Synthetic) -> PathBuf {
@@ -92,7 +109,8 @@ impl Lab {
         cut: &[(usize, Range<u32>)],
     ) -> Result<Epoch, Failure> {
         let stage = |(node, layers): &(usize, Range<u32>)| PlannedStage {
-            node: Some(self.nodes[*node].id()),
+            node: Some(self.nodes[node % 2].id()),
+            device: *node as u32 / 2,
             first_layer: layers.start,
             end_layer: layers.end,
         };
@@ -122,7 +140,9 @@ impl Lab {
         };
         for node in (0..2).filter(|&node| used.contains(&self.nodes[node].id())) {
             let settled = self.reports[node].wait_for(|reports| outcome(reports).is_some());
-            if let Some(State::Failed(failure)) = outcome(&patiently(settled).await.unwrap()) {
+            if let Some(State::Failed(failure) | State::GpuFailed(failure)) =
+                outcome(&patiently(settled).await.unwrap())
+            {
                 return Err(failure);
             }
         }

@@ -18,13 +18,13 @@ pub fn word(name: &str) -> String {
     name.splitn(3, '_').last().unwrap_or(name).to_lowercase()
 }
 
-/// The shares of a node's selections that were pinned, cached and read, once it has any.
+/// The shares of a device's selections that were pinned, cached and read, once it has any.
 pub fn hit_rates(hits: ExpertHits) -> Option<[f64; 3]> {
     let total = Some(hits.selections()).filter(|&total| total > 0)?;
     Some([hits.pinned, hits.cached, hits.missed].map(|count| count as f64 / total as f64))
 }
 
-/// Each node that holds some of a model's experts, once.
+/// Each device that holds some of a model's experts, once.
 pub fn expert_holders(model: &Model) -> impl Iterator<Item = &ExpertHolder> {
     let own = model.stages.iter().filter_map(|stage| stage.experts.as_ref());
     own.filter(|it| !model.expert_workers.contains(it)).chain(&model.expert_workers)

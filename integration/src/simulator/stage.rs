@@ -63,10 +63,11 @@ impl Stage {
         let last = self.applied.insert(model.clone(), epoch).flatten();
         ensure!(last < epoch, "node {} applied the stale epoch {epoch:?} after {last:?}", self.me);
         let old = self.parts.remove(&model);
-        let Change::Hold(order) = change else { return Ok(false) };
+        let Change::Hold(mut orders) = change else { return Ok(false) };
+        let order = orders.remove(0);
         let heritage = order.legacy.as_ref().map(|legacy| legacy.epoch);
         let kv = old.filter(|old| Some(old.ready) == heritage).map(|old| old.kv);
-        self.parts.insert(model, Part { order: *order, kv: kv.unwrap_or_default(), ready: None });
+        self.parts.insert(model, Part { order, kv: kv.unwrap_or_default(), ready: None });
         Ok(true)
     }
 
@@ -113,7 +114,7 @@ impl Stage {
                 }
             }
         }
-        if let Some(next) = part.order.next {
+        if let Some(next) = part.order.next.map(|device| device.node) {
             step.activations = sums.iter().flatten().flat_map(|sum| sum.to_le_bytes()).collect();
             return Some((next, step.into()));
         }

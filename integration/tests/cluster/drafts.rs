@@ -61,6 +61,7 @@ impl Bench {
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
         let store = WeightStore::start(config, mesh.clone());
         let config = StageConfig {
+            gpus: Vec::new(),
             cpu: Cpu::new(1, Isa::best()).unwrap(),
             memory_bytes: 1 << 30,
             histories: Arc::new(Histories::new(&data_dir)),

@@ -9,6 +9,7 @@ mod doctor;
 mod drafts;
 mod experts;
 mod failover;
+mod gpu;
 mod joining;
 mod leaving;
 mod load;

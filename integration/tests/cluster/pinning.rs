@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, ops::ControlFlow, sync::Arc};
 
 use covey_actors::{Tier, Tiers};
-use covey_backend::KvType;
+use covey_backend::{Backend, KvType};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{GgufFile, TensorSource};
 use covey_model::{Executor, Experts, Limits, Output, Passage, Pools, Sampling, Span, Step, Stop};
@@ -61,7 +61,7 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
             while executor.advance(&mut kv, &step, &mut passage, usize::MAX).unwrap()
                 == Stop::Routed
             {
-                passage.read_routes(&*cpu, &mut choices);
+                cpu.read_routes(passage.routed().1, &mut choices);
                 let numbers =
                     choices.iter().map(|it| (passage.layer() * EXPERTS) as u32 + it.expert);
                 trace.extend(numbers.filter(|_| position > 0));

@@ -1,6 +1,6 @@
 //! Streams that are long enough for something to happen during them.
 
-use covey_integration::{Cluster, Events, Node};
+use covey_integration::{Api, Cluster, Events, Node};
 use covey_model::Synthetic;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
@@ -24,8 +24,12 @@ pub async fn pipeline(names: &[&str]) -> (Cluster, ModelFile) {
     (cluster, model)
 }
 
+pub async fn start(api: &Api) -> Events {
+    api.stream("/v1/completions", completion("Once", TOKENS, 1.0)).await.unwrap()
+}
+
 /// Each token with its log-probability. `meanwhile` runs after the first event.
-async fn tokens(mut events: Events, meanwhile: impl FnOnce()) -> Vec<(Value, Value)> {
+pub async fn tokens(mut events: Events, meanwhile: impl FnOnce()) -> Vec<(Value, Value)> {
     let first = events.next().await.unwrap().unwrap();
     meanwhile();
     let rest: Vec<_> = events.try_collect().await.unwrap();
@@ -44,8 +48,6 @@ async fn tokens(mut events: Events, meanwhile: impl FnOnce()) -> Vec<(Value, Val
 /// Streams through a node twice: in peace, and then through `fault`.
 pub async fn a_stream_outlives(node: &Node, fault: impl FnOnce()) {
     let api = node.api();
-    let start =
-        async || api.stream("/v1/completions", completion("Once", TOKENS, 1.0)).await.unwrap();
-    let calm = tokens(start().await, || {}).await;
-    assert!(tokens(start().await, fault).await == calm);
+    let calm = tokens(start(&api).await, || {}).await;
+    assert!(tokens(start(&api).await, fault).await == calm);
 }

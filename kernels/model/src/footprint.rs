@@ -3,7 +3,7 @@
 use covey_backend::Backend;
 
 use crate::executor::head::LOGIT_ROWS;
-use crate::spec::{Layer, Matrix, Spec};
+use crate::spec::{Experts, Layer, Matrix, Spec};
 use crate::{LoadError, Sampler};
 
 /// The rows that a backend reads at once while loading, partial results, and the rest of a huge page.
@@ -35,7 +35,8 @@ impl Footprint {
     pub fn new<B: Backend>(backend: &B, spec: &Spec, max_rows: usize) -> Result<Self, LoadError> {
         let layer_bytes = spec.layers.iter().map(|layer| layer_bytes(backend, layer));
         let vocabulary = spec.vocabulary_size();
-        let expert_bytes = spec.layers.iter().map(|layer| expert_bytes(backend, layer));
+        let expert_bytes =
+            spec.layers.iter().map(|layer| expert_bytes(backend, layer.feed_forward.experts()));
         // Logits exist in the backend's buffer and in their copy for the sampler.
         let logit_bytes = 2 * (LOGIT_ROWS.min(max_rows) * vocabulary) as u64 * F32_BYTES;
         let widest = spec.layers.iter().map(scratch_columns).max().unwrap_or(0);
@@ -78,8 +79,11 @@ pub(crate) fn layer_bytes<B: Backend>(backend: &B, layer: &Layer) -> Result<u64,
 }
 
 /// One routed expert; 0 in a layer that has none.
-pub(crate) fn expert_bytes<B: Backend>(backend: &B, layer: &Layer) -> Result<u64, LoadError> {
-    let matrices = layer.feed_forward.experts().into_iter().flat_map(|it| it.first.matrices());
+pub(crate) fn expert_bytes<B: Backend>(
+    backend: &B,
+    experts: Option<&Experts>,
+) -> Result<u64, LoadError> {
+    let matrices = experts.into_iter().flat_map(|it| it.first.matrices());
     matrices.map(|matrix| matrix_bytes(backend, matrix)).sum()
 }
 

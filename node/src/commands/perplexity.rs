@@ -18,7 +18,11 @@ use covey_proto::{MAX_STEP_ROWS, peer::Progress};
 use covey_text::Tokenizer;
 use serde_json::{Value, json};
 
-use crate::{cli::Perplexity, settings::Settings, terminal};
+use crate::{
+    cli::Perplexity,
+    settings::{DeviceChoice, Settings},
+    terminal,
+};
 
 const DEFAULT_CONTEXT: u32 = 4096;
 
@@ -29,6 +33,7 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let Perplexity {
         model, file: path, kv_types, against, context, passages, quant, format, ..
     } = arguments;
+    ensure!(settings.device != DeviceChoice::Gpu, "perplexity runs on the CPU; use --device cpu");
     let unreadable = || format!("cannot read {} as UTF-8 text", path.display());
     let file = File::open(&path).with_context(unreadable)?;
     let total_bytes = file.metadata().with_context(unreadable)?.len();

@@ -33,7 +33,7 @@ pub async fn node_if_any(settings: &Settings, machine: &MachineFlags) -> Result<
     };
     if admin.is_some() && *machine != MachineFlags::default() {
         terminal::note(format_args!(
-            "Using the node at {}, which keeps its own name, memory, threads and cache.",
+            "Using the node at {}, which keeps its own name, memory, threads, devices and cache.",
             settings.admin
         ));
     }

@@ -15,6 +15,7 @@ pub fn status(status: &StatusResponse) -> String {
         format!("{} coordinates, in term {}.\n", line(&status.coordinator), status.term),
         nodes(&status.nodes),
     ];
+    parts.extend(gpus(&status.nodes));
     parts.extend((!status.links.is_empty()).then(|| links(&status.links)));
     parts.extend(status.models.is_empty().then(|| NO_MODELS.into()));
     parts.extend(status.models.iter().map(model));
@@ -27,9 +28,10 @@ pub fn models(models: &[Model]) -> String {
     }
     let mut table = Table::new(&["NAME", "STATE", "CONTEXT", "NODES", "SOURCE"]).figures([2]);
     for model in models {
-        let mut nodes: Vec<_> = model.stages.iter().map(|stage| stage.node.as_str()).collect();
-        let workers = model.expert_workers.iter().map(|worker| worker.node.as_str());
-        nodes.extend(workers.filter(|node| model.stages.iter().all(|it| it.node != *node)));
+        let (mut nodes, stages) = (Vec::new(), model.stages.iter().map(|it| it.node.as_str()));
+        for node in stages.chain(model.expert_workers.iter().map(|it| it.node.as_str())) {
+            nodes.extend((!nodes.contains(&node)).then_some(node));
+        }
         table.row(&[
             &model.name,
             &word(model.state().as_str_name()),
@@ -105,15 +107,26 @@ fn experts(model: &Model) -> String {
     if model.expert_workers.is_empty() && holders.iter().all(|it| it.cache_bytes >= it.bytes) {
         return String::new();
     }
-    let titles =
-        ["NODE", "EXPERTS", "SIZE", "MEMORY", "SELECTIONS", "PINNED", "LRU", "DISK", "READ"];
-    let mut table = Table::new(&titles).figures(1..titles.len());
+    let titles = [
+        "NODE",
+        "DEVICE",
+        "EXPERTS",
+        "SIZE",
+        "MEMORY",
+        "SELECTIONS",
+        "PINNED",
+        "LRU",
+        "DISK",
+        "READ",
+    ];
+    let mut table = Table::new(&titles).figures(2..titles.len());
     for holder in holders {
         let hits = holder.hits.unwrap_or_default();
         let [pinned, cached, disk] =
             hit_rates(hits).map_or(["-"; 3].map(String::from), |rates| rates.map(percent));
         table.row(&[
             &holder.node,
+            &holder.device,
             &holder.experts,
             &bytes(holder.bytes),
             &bytes(holder.cache_bytes),
@@ -159,6 +172,23 @@ fn nodes(nodes: &[Node]) -> String {
     details.fold(table.to_string(), |text, node| {
         text + &line(&format!("{}: {}.", node.name, node.detail)) + "\n"
     })
+}
+
+/// Nothing, if no node has one.
+fn gpus(nodes: &[Node]) -> Option<String> {
+    let mut table = Table::new(&["NODE", "GPU", "KIND", "MEMORY", "PLANNED"]).figures(3..5);
+    let mut details = String::new();
+    for (node, gpu) in nodes.iter().flat_map(|node| node.gpus.iter().map(move |gpu| (node, gpu))) {
+        let card = gpu.card.clone().unwrap_or_default();
+        let (memory, planned) = (bytes(card.memory_bytes), bytes(gpu.planned_bytes));
+        table.row(&[&node.name, &card.name, &card.kind, &memory, &planned]);
+        if !card.refusal.is_empty() {
+            details +=
+                &line(&format!("{}: {} is left out: {}.", node.name, card.name, card.refusal));
+            details += "\n";
+        }
+    }
+    nodes.iter().any(|node| !node.gpus.is_empty()).then(|| table.to_string() + &details)
 }
 
 fn links(links: &[Link]) -> String {

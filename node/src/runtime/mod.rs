@@ -1,11 +1,13 @@
 //! A node's actors, wired together.
 //!
+//! - `gpus`: the GPUs that it uses.
 //! - `home`: the data folder, and the cluster that the node belongs to.
 //! - `serve`: a node that opens ports and runs until it is stopped.
 //! - `awake`: keeps the machine from idle sleep while the node has work.
 //! - `traces`: sends spans to an OpenTelemetry receiver.
 
 mod awake;
+pub mod gpus;
 mod home;
 mod serve;
 mod traces;
@@ -20,6 +22,7 @@ use covey_cpu::Cpu;
 use covey_gateway::{AdminCaller, Gateway, GatewayConfig};
 use covey_proto::peer::{NodeCard, StageReport};
 use futures::{FutureExt, StreamExt};
+use gpus::Gpus;
 pub use serve::serve;
 use tokio::sync::watch;
 pub use traces::Traces;
@@ -66,7 +69,9 @@ fn start(
     catalog_dir: Option<PathBuf>,
     api_address: String,
 ) -> Result<Services> {
-    let memory_bytes = memory::for_models(settings.memory_cap_bytes)?;
+    let gpus = Gpus::open(settings, memory::for_models(settings.memory_cap_bytes)?);
+    gpus.announce(settings);
+    let Gpus { usable, cards, memory_bytes } = gpus;
     let card = NodeCard {
         name: settings.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -74,6 +79,7 @@ fn start(
         threads: settings.threads.try_into()?,
         cpu: settings.isa.to_string(),
         incarnation: rand::random(),
+        gpus: cards,
     };
     let mesh = network.mesh().clone();
     let weights = WeightStore::start(settings.weights.clone(), mesh.clone());
@@ -81,6 +87,7 @@ fn start(
     let usage = Usage(Arc::new(Histories::new(&settings.data_dir)));
     let stage = StageConfig {
         cpu,
+        gpus: usable,
         memory_bytes,
         data_dir: settings.data_dir.clone(),
         histories: Arc::clone(&usage.0),

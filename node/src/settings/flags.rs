@@ -6,7 +6,7 @@ use std::{net::SocketAddr, path::PathBuf};
 use clap::Args;
 use covey_cpu::Isa;
 
-use super::values;
+use super::values::{self, DeviceChoice};
 
 /// Flags that find this machine's node. Every command takes them, anywhere on the line.
 #[derive(Args, Clone, Default)]
@@ -41,6 +41,15 @@ pub struct MachineFlags {
     /// Force an instruction set; all give the same answers [default: the best that this CPU has]
     #[arg(long, value_parser = values::isa)]
     pub isa: Option<Isa>,
+
+    /// auto lets the planner choose; gpu gives the GPU every layer that it can run and hold, even
+    /// when that is slower [default: auto]
+    #[arg(long, value_name = "auto|cpu|gpu", value_parser = values::device)]
+    pub device: Option<DeviceChoice>,
+
+    /// A cap on what models take of each GPU's memory [default: what is free, less a reserve]
+    #[arg(long, value_name = "SIZE", value_parser = values::gpu_memory)]
+    pub gpu_memory: Option<u64>,
 
     /// A cap on cached weights, such as 50GB [default: the free space less a reserve]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]

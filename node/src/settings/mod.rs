@@ -33,6 +33,7 @@ pub use environment::Environment;
 pub use flags::{MachineFlags, NodeFlags, PeerFlags, PlaceFlags};
 use layers::Layers;
 pub use load::{LoadFlags, read_template};
+pub use values::DeviceChoice;
 
 const LISTEN: (Ipv4Addr, u16) = (Ipv4Addr::UNSPECIFIED, 7470);
 const API: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7400);
@@ -50,6 +51,8 @@ pub struct Settings {
     pub memory_cap_bytes: Option<u64>,
     pub threads: usize,
     pub isa: Isa,
+    pub device: DeviceChoice,
+    pub gpu_memory_cap_bytes: Option<u64>,
     pub weights: WeightsConfig,
     pub listen: SocketAddr,
     pub peers: Vec<String>,
@@ -100,6 +103,12 @@ impl Settings {
             threads: (layers.one("threads", machine.threads, values::threads)?)
                 .unwrap_or_else(covey_cpu::default_threads),
             isa: layers.one("isa", machine.isa, values::isa)?.unwrap_or_else(Isa::best),
+            device: layers.one("device", machine.device, values::device)?.unwrap_or_default(),
+            gpu_memory_cap_bytes: layers.one(
+                "gpu-memory",
+                machine.gpu_memory,
+                values::gpu_memory,
+            )?,
             weights: hub::weights(
                 environment,
                 cache_dir,

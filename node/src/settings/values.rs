@@ -18,6 +18,9 @@ const MAX_THREADS: usize = 1024;
 /// A name travels in every heartbeat.
 pub const MAX_NAME_BYTES: usize = 64;
 
+/// A GPU's stage takes this much before any weight.
+const LEAST_GPU_BYTES: u64 = 20 << 20;
+
 pub fn text(text: &str) -> Result<String, String> {
     if text.is_empty() { Err("it is empty".into()) } else { Ok(text.into()) }
 }
@@ -117,6 +120,35 @@ pub fn memory(text: &str) -> Result<u64, String> {
              larger size with its unit, like 600MiB or 12GB",
             bytes(cap),
             bytes(PROCESS_BYTES)
+        )),
+    }
+}
+
+/// What `--device` chooses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceChoice {
+    #[default]
+    Auto,
+    Cpu,
+    Gpu,
+}
+
+pub fn device(text: &str) -> Result<DeviceChoice, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(DeviceChoice::Auto),
+        "cpu" => Ok(DeviceChoice::Cpu),
+        "gpu" => Ok(DeviceChoice::Gpu),
+        _ => Err("write auto, cpu or gpu".into()),
+    }
+}
+
+pub fn gpu_memory(text: &str) -> Result<u64, String> {
+    match size(text)? {
+        cap if cap >= LEAST_GPU_BYTES => Ok(cap),
+        _ => Err(format!(
+            "no stage fits in less than {}; write a larger size with its unit, like 6GB, or use \
+             --device cpu",
+            bytes(LEAST_GPU_BYTES)
         )),
     }
 }

@@ -47,16 +47,22 @@ pub(super) fn deal(
             }
         }
     }
-    for (node, hand) in &mut hands {
+    // GPUs go first. A CPU takes no copy of what one has, since it would seldom be asked for it.
+    let gpus: Vec<_> = teams.iter().map(|team| team.crew[0]).filter(|it| it.is_gpu).collect();
+    let is_gpu = |node: usize| gpus.iter().any(|gpu| gpu.node == node);
+    let (mut in_turn, mut on_gpus) = (Vec::from_iter(&mut hands), BTreeSet::new());
+    in_turn.sort_by_key(|(node, _)| !is_gpu(**node));
+    for (node, hand) in in_turn {
         let own = teams.iter().filter(|team| team.crew.iter().any(|it| it.node == *node));
         let mut experts: Vec<_> = own.flat_map(|team| &team.experts).collect();
         let heat = |expert: &Expert| expert.selections / expert.bytes as f64;
         experts.sort_by(|a, b| heat(b).total_cmp(&heat(a)));
-        for expert in experts {
+        for expert in experts.into_iter().filter(|expert| !on_gpus.contains(&expert.number)) {
             if hand.bytes.saturating_add(expert.bytes) <= rooms[node] {
                 hand.take(expert);
             }
         }
+        on_gpus.extend(hand.experts.iter().copied().filter(|_| is_gpu(*node)));
     }
     hands
 }

@@ -4,6 +4,9 @@
 //! own node, and the expert workers that it calls in every layer. Each expert has an owner in its
 //! stage's crew, which keeps it in memory or reads it from disk. Memory that is left holds copies.
 //!
+//! A GPU computes experts only for its own stage, and only from memory, so its host is always in its
+//! crew.
+//!
 //! Such a plan changes how long its stages take for a layer and nothing else, so it is scored as a
 //! [`Problem`] with those times, by the function that scores all other plans.
 //!
@@ -21,7 +24,7 @@ use std::ops::Range;
 
 pub use search::place_experts;
 
-use crate::{Problem, Stage};
+use crate::{Kernels, Problem, Stage};
 
 /// A node's memory for experts holds at least this many, so that some load while others compute.
 const LEAST_CACHED: u64 = 4;
@@ -57,12 +60,14 @@ pub struct ExpertNode {
     pub scratch_bytes: u64,
     /// Positive.
     pub disk_bytes_per_second: f64,
+    /// What a stage on it takes to learn a layer's choices.
+    pub wait_us: f64,
 }
 
 /// Which nodes become expert workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Workers {
-    /// Each stage has its own experts.
+    /// Each stage's machine has its own experts.
     None,
     /// Those without a stage that make the plan faster.
     Helpful,
@@ -154,6 +159,8 @@ impl Experts {
         for (node, own) in trunk.nodes.iter_mut().zip(&self.nodes) {
             let more = own.scratch_bytes.saturating_add(self.least_cache_bytes());
             node.overhead_bytes = node.overhead_bytes.saturating_add(more);
+            let kernels = node.gpu.iter_mut().flat_map(|gpu| &mut gpu.kernels);
+            kernels.filter(|it| **it == Kernels::Trunk).for_each(|it| *it = Kernels::All);
         }
         trunk
     }

@@ -8,7 +8,9 @@ use super::{
     shares::{Team, solve},
     times::{Rates, layer_time},
 };
-use crate::{Problem, Shortfall, Stage, cost::Tariff, pack, pack_along, problem::ring_of, ring};
+use crate::{
+    Problem, Shortfall, Stage, cost::Tariff, pack, pack_along, place, problem::ring_of, ring,
+};
 
 /// How many of the fastest nodes are tried as the only stage.
 const LONE_TRUNKS: usize = 3;
@@ -38,8 +40,17 @@ pub fn place_experts(
     }
     let placements = trunks.iter().filter_map(|stages| search.with_best_crews(stages));
     let best = placements.min_by(|a, b| a.cost_us.total_cmp(&b.cost_us));
-    // The program always has an answer, unless its figures are beyond what floats can tell apart.
-    best.ok_or(Shortfall { bytes: 0, closest: fitting })
+    // The program always has an answer, unless a GPU's host has no room for experts, or the figures
+    // are beyond what floats can tell apart.
+    best.ok_or_else(|| {
+        let hosts = problem.machines(ring_of(&fitting)).into_iter();
+        let lacking = hosts.filter(|host| fitting.iter().all(|it| it.node != *host)).map(|host| {
+            let (node, drawn) =
+                (&search.trunk.nodes[host], search.trunk.drawn_bytes(host, &fitting));
+            drawn.saturating_add(node.overhead_bytes).saturating_sub(node.free_bytes)
+        });
+        Shortfall { bytes: lacking.fold(0, u64::saturating_add), closest: fitting }
+    })
 }
 
 struct Search<'a> {
@@ -52,19 +63,25 @@ struct Search<'a> {
 impl Search<'_> {
     /// Cuts of the trunk that fit.
     fn trunks(&self, resident: Option<&[Stage]>) -> Vec<Vec<Stage>> {
-        let roomiest = ring::roomiest_first(&self.trunk);
+        let is_cpu = |node: &usize| !self.problem.is_gpu(*node);
+        let gpus: Vec<_> = (0..self.trunk.nodes.len()).filter(|node| !is_cpu(node)).collect();
+        let with_gpus = (!gpus.is_empty()).then(|| place(&self.trunk).ok()).flatten();
+        let with_gpus = with_gpus.map(|placed| placed.stages);
+        let roomiest: Vec<_> =
+            ring::roomiest_first(&self.trunk).into_iter().filter(is_cpu).collect();
         if self.problem.spread {
-            return self.roomiest_cut(&roomiest).into_iter().collect();
+            return self.roomiest_cut(&roomiest).into_iter().chain(with_gpus).collect();
         }
-        let fastest = ring::fastest_first(&self.trunk).into_iter().take(LONE_TRUNKS);
-        let mut trunks: Vec<_> =
-            fastest.chain([roomiest[0]]).filter_map(|node| self.roomiest_cut(&[node])).collect();
+        let fastest = ring::fastest_first(&self.trunk).into_iter().filter(is_cpu).take(LONE_TRUNKS);
+        let lone = fastest.chain([roomiest[0]]);
+        let mut trunks: Vec<_> = lone.filter_map(|node| self.roomiest_cut(&[node])).collect();
         let longer = (2..=roomiest.len()).filter_map(|count| self.roomiest_cut(&roomiest[..count]));
         match (self.workers, resident) {
             (Workers::All, _) => trunks.extend(longer.take(usize::from(trunks.is_empty()))),
             (_, Some(stages)) => trunks.extend(self.trunk.check_memory(stages.to_vec())),
             (_, None) => trunks.extend(longer),
         }
+        trunks.extend(gpus.iter().filter_map(|&gpu| self.roomiest_cut(&[gpu])).chain(with_gpus));
         trunks.sort_by_key(|stages| ring_of(stages));
         trunks.dedup();
         trunks
@@ -87,7 +104,10 @@ impl Search<'_> {
     fn with_best_crews(&self, stages: &[Stage]) -> Option<ExpertPlacement> {
         let (ring, count) = (ring_of(stages), self.problem.nodes.len());
         let mut idle = ring::outside(&ring, count);
-        idle.retain(|&node| self.trunk.room(node) >= 0.0);
+        let own_room = |node: usize| self.trunk.room_after(node, stages);
+        idle.retain(|&node| !self.problem.is_gpu(node) && own_room(node) >= 0.0);
+        let hosts = self.problem.machines(ring.iter().copied());
+        idle.retain(|node| self.workers == Workers::All || !hosts.contains(node));
         let distance_us = |node: usize| {
             let rates = stages.iter().map(|it| Rates::new(self.problem, self.experts, it, node));
             rates.map(|rates| rates.call_us + rates.lone_us).sum::<f64>()
@@ -118,10 +138,15 @@ impl Search<'_> {
             own.map_or(overhead_bytes, |stage| self.trunk.stage_bytes(stage))
                 - self.experts.least_cache_bytes()
         };
-        let room = |node: usize| (node, self.trunk.nodes[node].free_bytes - base_bytes(node));
-        let rooms: BTreeMap<_, _> =
-            teams.iter().flat_map(|team| &team.crew).map(|member| room(member.node)).collect();
+        let room = |node: usize| {
+            Some((node, self.trunk.nodes[node].free_bytes.checked_sub(base_bytes(node))?))
+        };
+        let members = teams.iter().flat_map(|team| &team.crew);
+        let mut rooms = members.map(|member| room(member.node)).collect::<Option<_>>()?;
         let rounding_bytes = self.experts.largest_bytes().saturating_mul(teams.len() as u64);
+        for stage in stages {
+            self.share_pool(stage, base_bytes(stage.node), rounding_bytes, &mut rooms)?;
+        }
         let safe = rooms.iter().map(|(&node, room)| (node, room.saturating_sub(rounding_bytes)));
         let shares = solve(&teams, &safe.collect())?;
         let hands = deal(&teams, &shares, &rooms);
@@ -136,6 +161,9 @@ impl Search<'_> {
                 let (time, layer) =
                     (&mut timed.nodes[stage.node].layers[index], &self.experts.layers[index]);
                 *time = layer_time(*time, layer, &crew, copied, chunk_tokens.into());
+                if !layer.popularity.is_empty() {
+                    time.decode_us += self.experts.nodes[stage.node].wait_us;
+                }
             }
             crews.push(crew.iter().map(|&(rates, duty)| rates.member(duty)).collect());
         }
@@ -151,10 +179,40 @@ impl Search<'_> {
         Some(ExpertPlacement { problem: timed, stages: stages.to_vec(), crews, holdings, cost_us })
     }
 
+    /// If a stage is on a GPU, takes what it draws from its host's room. One that shares that gets
+    /// what its experts need if all fit, and else half, since only the host can use the disk.
+    fn share_pool(
+        &self,
+        stage: &Stage,
+        base_bytes: u64,
+        rounding_bytes: u64,
+        rooms: &mut BTreeMap<usize, u64>,
+    ) -> Option<()> {
+        let Some(gpu) = &self.problem.nodes[stage.node].gpu else { return Some(()) };
+        let has_kernels = self.problem.can_run(stage.node, stage.layers.clone());
+        let mut own = if has_kernels { rooms[&stage.node] } else { 0 };
+        if let Some(pool) = rooms.get_mut(&gpu.host) {
+            let drawn = gpu.host_bytes.saturating_add(if gpu.is_shared { base_bytes } else { 0 });
+            *pool = pool.checked_sub(drawn)?;
+            let spare = pool.checked_sub(self.experts.least_cache_bytes())?;
+            if gpu.is_shared {
+                let layers = self.experts.layers[stage.layers.clone()].iter();
+                let all =
+                    layers.map(|it| it.total_bytes()).fold(rounding_bytes, u64::saturating_add);
+                own = own.min(if all <= spare { all } else { spare / 2 });
+                *pool -= own;
+            }
+        }
+        rooms.insert(stage.node, own);
+        Some(())
+    }
+
     fn team(&self, stage: &Stage, workers: &[usize]) -> Team {
         let layers = &self.experts.layers[stage.layers.clone()];
         let layers = layers.iter().filter(|layer| !layer.popularity.is_empty()).count();
-        let others = workers.iter().copied().filter(|&node| node != stage.node && layers > 0);
+        let host = self.problem.host(stage.node);
+        let far = workers.iter().copied().filter(|&it| it != host && !self.problem.is_gpu(it));
+        let others = [host].into_iter().chain(far).filter(|&node| node != stage.node && layers > 0);
         let rates = |node| Rates::new(self.problem, self.experts, stage, node);
         let crew = [stage.node].into_iter().chain(others).map(rates).collect();
         Team { experts: self.experts.hottest_first(stage.layers.clone()), layers, crew }

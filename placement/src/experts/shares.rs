@@ -76,7 +76,9 @@ pub(super) fn solve(teams: &[Team], rooms: &BTreeMap<usize, u64>) -> Option<Vec<
             for (bucket, shares) in team.buckets().zip(&shares) {
                 let (Share { in_memory, on_disk }, count) = (shares[member], selections(bucket));
                 let miss_ms = on_disk * (count * rates.miss_us / 1e3);
-                time_ms += (in_memory + on_disk) * (count * rates.lone_us / 1e3) + miss_ms.clone();
+                let hit_ms = count * rates.counted(rates.lone_us) / 1e3;
+                time_ms += (in_memory + on_disk) * hit_ms + miss_ms.clone();
+                constraints.extend(rates.is_gpu.then(|| constraint!(on_disk <= 0)));
                 objective += miss_ms * MISS_WEIGHT;
                 let bytes: f64 = bucket.iter().map(|expert| expert.bytes as f64).sum();
                 let share_of_room = in_memory * (bytes / rooms[&rates.node].max(1) as f64);

@@ -27,6 +27,9 @@ pub(super) struct Rates {
     pub reply_us: f64,
     /// For an expert that is not in memory.
     pub miss_us: f64,
+    pub is_gpu: bool,
+    /// It computes every expert that it holds, whatever that takes.
+    pub is_forced: bool,
 }
 
 /// What one member of a crew does, as shares of the stage's.
@@ -57,6 +60,8 @@ impl Rates {
             node,
             call_us,
             reply_us,
+            is_gpu: problem.is_gpu(node),
+            is_forced: problem.is_forced(node),
             lone_us: mean(&|time, it| time.decode_us * it.time_share) + reply_us,
             batched_us: mean(&|time, it| time.prefill_us * it.time_share) + reply_us,
             miss_us: mean(&|_, it| it.bytes as f64 * f64::from(it.chosen)) * byte_us,
@@ -66,7 +71,13 @@ impl Rates {
     pub fn member(self, duty: Duty) -> CrewMember {
         let miss_rate = if duty.computed > 0.0 { duty.missed / duty.computed } else { 0.0 };
         let Self { node, call_us, lone_us, batched_us, miss_us, .. } = self;
-        CrewMember { node, call_us, expert_us: lone_us + miss_rate * miss_us, row_us: batched_us }
+        let expert_us = self.counted(lone_us + miss_rate * miss_us);
+        CrewMember { node, call_us, expert_us, row_us: self.counted(batched_us) }
+    }
+
+    /// A time, as it counts when work is shared out.
+    pub fn counted(self, us: f64) -> f64 {
+        if self.is_forced { 0.0 } else { us }
     }
 }
 

@@ -31,6 +31,7 @@ pub fn cluster(layers: usize, nodes: &[(u64, f64)]) -> Problem {
         head_us: 0.0,
         scheduler_round_trip_us: 0.0,
         missing_bytes: Vec::new(),
+        gpu: None,
     };
     Problem {
         model: Model {

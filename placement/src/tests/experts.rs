@@ -6,7 +6,7 @@ use super::clusters::{MB, cluster, uneven};
 use crate::*;
 
 /// Nine tenths of each layer are 30 experts, whose popularity falls with their number.
-fn experts_of(problem: &Problem) -> Experts {
+pub fn experts_of(problem: &Problem) -> Experts {
     let total: f64 = (1..=30).map(|rank| 1.0 / f64::from(rank)).sum();
     let layer = |layer: &Layer| ExpertLayer {
         popularity: (1..=30).map(|rank| 1.0 / f64::from(rank) / total).collect(),
@@ -14,7 +14,7 @@ fn experts_of(problem: &Problem) -> Experts {
         bytes: layer.weight_bytes * 3 / 100,
         time_share: 0.7,
     };
-    let node = ExpertNode { scratch_bytes: MB, disk_bytes_per_second: 1e9 };
+    let node = ExpertNode { scratch_bytes: MB, disk_bytes_per_second: 1e9, wait_us: 0.0 };
     Experts {
         layers: problem.model.layers.iter().map(layer).collect(),
         nodes: vec![node; problem.nodes.len()],
@@ -22,7 +22,7 @@ fn experts_of(problem: &Problem) -> Experts {
     }
 }
 
-fn best(problem: &Problem, workers: Workers) -> Result<ExpertPlacement, Shortfall> {
+pub fn best(problem: &Problem, workers: Workers) -> Result<ExpertPlacement, Shortfall> {
     let resident = place(problem).ok().map(|placement| placement.stages);
     let wish = Wish { workers, stages: None };
     place_experts(problem, &experts_of(problem), wish, resident.as_deref())

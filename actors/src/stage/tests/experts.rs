@@ -8,13 +8,20 @@ use super::*;
 impl Lab {
     /// Each of `stages` calls all `holders`, each of which has every expert, and memory for this
     /// share of them. The least memory that a store takes holds two.
-    fn hold_apart(&mut self, costs: &ModelCosts, stages: &[usize], holders: &[usize], share: f64) {
+    pub(super) fn hold_apart(
+        &mut self,
+        costs: &ModelCosts,
+        stages: &[usize],
+        holders: &[usize],
+        share: f64,
+    ) {
         let layers = || costs.layers.iter().filter_map(|layer| layer.experts);
         let bytes: u64 = layers().map(|it| u64::from(it.count) * it.bytes).sum();
         let shares = holders.iter().map(|&node| ExpertShare {
             node: Some(self.nodes[node].id()),
             experts: (0..layers().map(|it| it.count).sum()).collect(),
             cache_bytes: (bytes as f64 * share) as u64,
+            device: 0,
         });
         let crew = |stage: &usize| {
             let nodes = [stage].into_iter().chain(holders.iter().filter(|node| *node != stage));

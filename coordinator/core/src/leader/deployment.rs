@@ -1,7 +1,7 @@
 //! Keeps one wanted model served: plans it, watches its pipeline, and plans again.
 
 use covey_proto::{
-    Failure, FailureKind, NodeId, admin,
+    DeviceId, Failure, FailureKind, NodeId, admin,
     peer::{Manners, ModelState, Plan, Progress, ServedModel, WantedModel, admin_reply::Reply},
 };
 
@@ -417,8 +417,11 @@ impl Deployment {
 pub fn plan_input(findings: Findings, others: &Usage, previous: Option<Plan>) -> PlanInput {
     let Findings { wanted, mut input } = findings;
     for candidate in &mut input.candidates {
-        let taken = others.get(&candidate.id).copied().unwrap_or(0);
-        candidate.free_bytes = candidate.free_bytes.saturating_sub(taken);
+        let gpus = candidate.costs.gpus.iter_mut().map(|gpu| &mut gpu.free_bytes);
+        for (number, free_bytes) in (0..).zip([&mut candidate.free_bytes].into_iter().chain(gpus)) {
+            let taken = others.get(&DeviceId { node: candidate.id, number });
+            *free_bytes = free_bytes.saturating_sub(taken.copied().unwrap_or(0));
+        }
     }
     input.previous = previous.filter(|plan| plan.edition().header_digest == wanted.header_digest);
     input

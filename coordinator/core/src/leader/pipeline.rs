@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use covey_proto::{
-    Epoch, Failure, FailureKind, NodeId,
+    DeviceId, Epoch, Failure, FailureKind, NodeId,
     admin::{self, LoadProgress, NodeProgress},
     peer::{Legacy, Sampling, Span, Step, StepResult, stage_report::State},
 };
@@ -29,7 +29,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// Why a pipeline can do no more.
 #[derive(Clone, Debug)]
 pub enum Breakdown {
-    /// A node, a link or a step was lost. Another plan may work at once.
+    /// A node, a GPU, a link or a step was lost. Another plan may work at once.
     Interrupted(Failure),
     /// This node could not load its stage. A plan without it may work.
     Unloadable(NodeId, Failure),
@@ -72,8 +72,8 @@ enum Phase {
 impl Pipeline {
     pub fn new(epoch: Epoch, planned: Planned, prefix_cache: bool, now: Duration) -> Self {
         let (plan, nodes) = (&planned.plan, planned.plan.nodes());
-        let onward = nodes[..plan.stages.len()].windows(2).map(|pair| [pair[0], pair[1]]);
-        let hops = onward.chain(plan.calls()).collect();
+        let onward = plan.stages.windows(2).map(|pair| [0, 1].map(|at| pair[at].device_id().node));
+        let hops = onward.chain(plan.calls()).filter(|[from, to]| from != to).collect();
         let (wiring, phase) = (Vec::new(), Phase::Loading { connected_at: now });
         Self {
             epoch,
@@ -154,7 +154,7 @@ impl Pipeline {
             && self.breakdown.is_none()
             && let Some(step) = scheduler.poll_step(now)
         {
-            out.send(self.nodes[0], step);
+            send_step(&self.planned, step, out);
         }
         send_events(scheduler, out);
     }
@@ -208,7 +208,7 @@ impl Pipeline {
                     self.phase = Phase::Serving;
                 } else {
                     self.phase = Phase::Probing { since: world.now };
-                    out.send(self.nodes[0], probe(self.epoch));
+                    send_step(&self.planned, probe(self.epoch), out);
                 }
             }
         }
@@ -231,10 +231,11 @@ impl Pipeline {
         let Some(scheduler) = self.scheduler() else { return summary };
         summary.activity = Some(scheduler.activity());
         summary.work = Some(scheduler.work().clone());
-        let own = summary.stages.iter_mut().filter_map(|stage| stage.experts.as_mut());
-        for holder in own.chain(&mut summary.expert_workers) {
-            let is_its = |node| world.name(node) == holder.node;
-            holder.hits = scheduler.hits().iter().find(|it| it.node.is_some_and(is_its)).copied();
+        let stages = summary.stages.iter_mut().zip(&self.planned.plan.stages);
+        let own = stages.filter_map(|(shown, stage)| Some((shown.experts.as_mut()?, stage.device)));
+        for (holder, device) in own.chain(summary.expert_workers.iter_mut().map(|it| (it, 0))) {
+            let is_its = |it: DeviceId| it.number == device && world.name(it.node) == holder.node;
+            holder.hits = scheduler.hits().iter().find(|it| is_its(it.device_id())).copied();
         }
         summary
     }
@@ -257,6 +258,9 @@ impl Pipeline {
         for &node in &self.nodes {
             if !world.roster.contains_key(&node) {
                 return interrupted(format!("node {} was lost", world.name(node)));
+            }
+            if let Some(State::GpuFailed(failure)) = self.state(node, model, world) {
+                return interrupted(format!("on node {}, {failure}", world.name(node)));
             }
             if let Some(State::Failed(failure)) = self.state(node, model, world) {
                 // The fault may be the handover's, and not the node's.
@@ -344,6 +348,11 @@ impl Pipeline {
     fn scheduler_config(&self) -> SchedulerConfig {
         SchedulerConfig::of(self.epoch, &self.planned, self.prefix_cache)
     }
+}
+
+fn send_step(planned: &Planned, step: Step, out: &mut Outbox) {
+    let DeviceId { node, number: device } = planned.plan.stages[0].device_id();
+    out.send(node, Step { device, ..step });
 }
 
 fn send_events(scheduler: &mut Scheduler, out: &mut Outbox) {

@@ -81,10 +81,13 @@ impl Successor {
         tracing::info!(keeps_state, "model {:?} is changing nodes", input.name);
         let planned = heir.unwrap_or(best);
         let readers = &planned.plan.edition().readers;
-        let stages =
-            planned.plan.stages.iter().filter_map(|it| Some((it.node?, vec![it.layers()])));
         let fetches = planned.download_bytes() > 0 && planned.plan.experts.is_none();
-        let wants = stages.filter(|(node, _)| fetches && !readers.contains(node)).collect();
+        let mut wants = Wants::new();
+        for stage in planned.plan.stages.iter().filter(|_| fetches) {
+            if let Some(node) = stage.node.filter(|node| !readers.contains(node)) {
+                wants.entry(node).or_default().push(stage.layers());
+            }
+        }
         Self { planned, keeps_state, wants }
     }
 }

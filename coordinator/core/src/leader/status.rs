@@ -1,8 +1,8 @@
 //! The answer to `covey status`.
 
 use covey_proto::{
-    NodeId,
-    admin::{Link, Model, Node, NodeState, StatusResponse},
+    DeviceId, NodeId,
+    admin::{Gpu, Link, Model, Node, NodeState, StatusResponse},
 };
 
 use super::{World, world::Usage};
@@ -23,15 +23,20 @@ pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusRespons
             } else {
                 NodeState::Lost
             };
+            let planned_bytes =
+                |number| usage.get(&DeviceId { node, number }).copied().unwrap_or(0);
+            let gpu =
+                |(number, card)| Gpu { card: Some(card), planned_bytes: planned_bytes(number) };
             Node {
                 name: world.name(node),
                 id: format!("{node:#}"),
                 state: state.into(),
                 version: card.version,
                 memory_bytes: card.memory_bytes,
-                planned_bytes: usage.get(&node).copied().unwrap_or(0),
+                planned_bytes: planned_bytes(0),
                 threads: card.threads,
                 cpu: card.cpu,
+                gpus: (1..).zip(card.gpus).map(gpu).collect(),
                 detail: detail(world, node, state),
             }
         })

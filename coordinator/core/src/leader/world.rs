@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
-    NodeId,
+    DeviceId, NodeId,
     peer::{LinkReport, Presence, StageReport},
 };
 
@@ -12,12 +12,12 @@ use crate::{membership::Members, planning::Planned};
 /// The nodes that follow a coordinator, each with the serial of the connection to it.
 pub type Roster = BTreeMap<NodeId, u64>;
 
-/// The bytes that plans take on each node.
-pub type Usage = BTreeMap<NodeId, u64>;
+/// The bytes that plans take on each device.
+pub type Usage = BTreeMap<DeviceId, u64>;
 
 pub fn add_usage(usage: &mut Usage, planned: &Planned) {
-    for (&node, &bytes) in &planned.bytes {
-        let total = usage.entry(node).or_default();
+    for (&device, &bytes) in &planned.bytes {
+        let total = usage.entry(device).or_default();
         *total = total.saturating_add(bytes);
     }
 }

@@ -1,13 +1,15 @@
 //! The surveys and links, as a placement problem.
 
+use std::ops::Range;
+
 use covey_placement::{Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage, Workload};
 use covey_proto::{
-    Failure, FailureKind, NodeId, PAGE_TOKENS,
+    DeviceId, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::UnusedNode,
     peer::{self, LinkReport, ModelCosts, Split, StatePools},
 };
 
-use super::{Candidate, PlanInput, experts::Surveyed};
+use super::{Candidate, PlanInput, experts::Surveyed, gpus};
 use crate::scheduler;
 
 /// The (prompt, output) tokens of the request that plans are compared on: a turn of a chat.
@@ -28,8 +30,9 @@ const MAX_EXPERTS: u32 = 1 << 16;
 /// The nodes that a plan may use.
 pub(super) struct Cluster<'a> {
     pub input: &'a PlanInput,
-    /// Never empty, and in the order of the problem's nodes.
+    /// Never empty. Their CPUs are the problem's first nodes, and their GPUs the rest.
     pub members: Vec<&'a Candidate>,
+    pub gpus: Vec<gpus::Member<'a>>,
     pub left_out: Vec<UnusedNode>,
     /// Absent for a dense model.
     pub experts: Option<Surveyed>,
@@ -41,6 +44,7 @@ impl<'a> Cluster<'a> {
         let mut cluster = Self {
             input,
             members: Vec::new(),
+            gpus: Vec::new(),
             left_out: input.left_out.clone(),
             experts: None,
             parallel,
@@ -59,30 +63,61 @@ impl<'a> Cluster<'a> {
             let message = format!("no node can run {}{}", input.name, cluster.absentees());
             return Err(Failure::new(FailureKind::Unavailable, message));
         }
-        cluster.experts = Surveyed::new(input, &cluster.members);
-        Ok(cluster)
+        Ok(cluster.with_gpus_and_experts())
+    }
+
+    fn with_gpus_and_experts(mut self) -> Self {
+        let (gpus, left_out) = gpus::sort_out(&self.members);
+        self.gpus = gpus;
+        self.left_out.extend(left_out);
+        Self { experts: Surveyed::new(&self), ..self }
+    }
+
+    /// The problem's nodes.
+    pub fn nodes(&self) -> Range<usize> {
+        0..self.members.len() + self.gpus.len()
+    }
+
+    /// One of those, if it is a GPU.
+    pub fn gpu(&self, node: usize) -> Option<&gpus::Member<'a>> {
+        self.gpus.get(node.checked_sub(self.members.len())?)
+    }
+
+    /// The member whose CPU or GPU it is.
+    pub fn host(&self, node: usize) -> &'a Candidate {
+        self.members[self.gpu(node).map_or(node, |gpu| gpu.host)]
+    }
+
+    pub fn device(&self, node: usize) -> DeviceId {
+        self.gpu(node).map_or_else(|| DeviceId::cpu(self.members[node].id), |gpu| gpu.id)
+    }
+
+    /// As users name it.
+    pub fn label(&self, node: usize) -> &str {
+        self.gpu(node).map_or_else(|| &self.members[node].name, |gpu| &gpu.label)
+    }
+
+    /// "cpu", or the adapter's name.
+    pub fn device_name(&self, node: usize) -> String {
+        self.gpu(node).map_or("cpu", |gpu| &gpu.costs.name).into()
     }
 
     /// The same cluster after the loss of one member, unless it was the only one.
     pub fn without(&self, member: usize) -> Option<Self> {
         let mut members = self.members.clone();
         members.remove(member);
-        (!members.is_empty()).then(|| Self {
-            experts: Surveyed::new(self.input, &members),
-            members,
-            left_out: Vec::new(),
-            ..*self
-        })
+        let rest = Self { members, gpus: Vec::new(), left_out: Vec::new(), experts: None, ..*self };
+        (!rest.members.is_empty()).then(|| rest.with_gpus_and_experts())
     }
 
     /// The problem of placing the model with a KV pool of `pages`.
     pub fn problem(&self, pages: u32) -> Problem {
-        let links_from =
-            |from: &&Candidate| self.members.iter().map(|to| self.link(from.id, to.id)).collect();
+        let link = |from, to| self.link(self.host(from).id, self.host(to).id);
+        let links_from = |from| self.nodes().map(|to| link(from, to)).collect();
         Problem {
             model: self.model_with(pages),
-            nodes: self.members.iter().map(|member| self.node(member, pages)).collect(),
-            links: self.members.iter().map(links_from).collect(),
+            nodes: self.nodes().map(|node| self.node(node, pages)).collect(),
+            links: self.nodes().map(links_from).collect(),
             kv_tokens: u64::from(pages) * u64::from(PAGE_TOKENS),
             workload: self.workload(),
             spread: self.input.options.split() == Split::Pipeline,
@@ -98,9 +133,9 @@ impl<'a> Cluster<'a> {
 
     /// A note for each hop of a plan whose link has not been measured.
     pub fn link_notes(&self, stages: &[Stage]) -> Vec<String> {
-        let hops =
-            stages.windows(2).map(|pair| (self.members[pair[0].node], self.members[pair[1].node]));
-        hops.filter(|(from, to)| self.reports(from.id, to.id).all(|it| bandwidth(it).is_none()))
+        let hops = stages.windows(2).map(|pair| (self.host(pair[0].node), self.host(pair[1].node)));
+        hops.filter(|(from, to)| from.id != to.id)
+            .filter(|(from, to)| self.reports(from.id, to.id).all(|it| bandwidth(it).is_none()))
             .map(|(from, to)| {
                 format!(
                     "the link from {} to {} is not measured yet, so the speed assumes a slow one",
@@ -126,19 +161,33 @@ impl<'a> Cluster<'a> {
         scheduler::state_pools(self.parallel, pages, window, is_recurrent, is_packed)
     }
 
-    /// The model with no KV pool.
-    pub fn model(&self) -> Model {
-        self.model_with(0)
+    /// The size of one of a layer's routed experts, on the device where it is largest.
+    pub fn expert_bytes(&self, layer: usize) -> u64 {
+        let on_cpus = self.members.iter().filter_map(|it| it.costs.layers[layer].experts);
+        let on_gpus = self.gpus.iter().map(|gpu| gpu.costs.layers[layer].expert_bytes);
+        on_cpus.map(|it| it.bytes).chain(on_gpus).max().unwrap_or(0)
     }
 
-    /// Nodes may keep a layer in different layouts, so each size is the largest that any reports.
+    /// The same for a whole layer. Its experts may be held apart, so the rest has its own largest.
+    fn weight_bytes(&self, layer: usize) -> u64 {
+        let count = self.members[0].costs.layers[layer].experts.map_or(0, |it| it.count.into());
+        let on_cpus = self.members.iter().map(|it| &it.costs.layers[layer]).map(|it| {
+            it.weight_bytes
+                .saturating_sub(it.experts.map_or(0, |it| it.bytes).saturating_mul(count))
+        });
+        let on_gpus = self.gpus.iter().map(|gpu| gpu.costs.layers[layer].trunk_bytes);
+        let trunk_bytes = on_cpus.chain(on_gpus).max().unwrap_or(0);
+        trunk_bytes.saturating_add(self.expert_bytes(layer).saturating_mul(count))
+    }
+
+    /// Devices may keep a layer in different layouts, so each size is the largest that any reports.
     fn model_with(&self, pages: u32) -> Model {
         let pools = self.state_pools(pages);
         let largest = |size: &dyn Fn(&ModelCosts) -> u64| {
             self.members.iter().map(|member| size(&member.costs)).max().unwrap_or(0)
         };
         let layer = |index: usize| Layer {
-            weight_bytes: largest(&|costs| costs.layers[index].weight_bytes),
+            weight_bytes: self.weight_bytes(index),
             kv_bytes_per_token: largest(&|costs| state(&costs.layers[index], pools).0),
             state_bytes: largest(&|costs| state(&costs.layers[index], pools).1),
             may_cut_before: self.members.iter().all(|it| it.costs.layers[index].may_cut_before),
@@ -146,12 +195,14 @@ impl<'a> Cluster<'a> {
         Model {
             layers: (0..self.members[0].costs.layers.len()).map(layer).collect(),
             embedding_bytes: largest(&|costs| costs.embedding_bytes),
-            head_bytes: largest(&|costs| costs.head_bytes),
+            head_bytes: (self.gpus.iter().map(|gpu| gpu.costs.head_bytes))
+                .fold(largest(&|costs| costs.head_bytes), u64::max),
             cut_bytes_per_token: largest(&|costs| costs.cut_bytes_per_token),
         }
     }
 
-    fn node(&self, member: &Candidate, pages: u32) -> Node {
+    fn node(&self, node: usize, pages: u32) -> Node {
+        let member = self.host(node);
         let (costs, pools) = (&member.costs, self.state_pools(pages));
         let copy = |layer| {
             let (per_token, fixed) = state(layer, pools);
@@ -160,15 +211,16 @@ impl<'a> Cluster<'a> {
                 .saturating_add(fixed)
         };
         let copies = costs.layers.iter().filter(|layer| layer.is_lent).map(copy);
+        let copy_bytes = copies.fold(0, u64::saturating_add);
         let time = |layer: &peer::LayerCosts| LayerTime {
             decode_us: layer.decode_us.max(TIME_RANGE_US.0),
             prefill_us: layer.prefill_us.max(TIME_RANGE_US.0),
         };
-        Node {
+        let cpu = Node {
             free_bytes: member.free_bytes,
-            overhead_bytes: copies
-                .chain([costs.scratch_bytes, costs.text_bytes])
-                .fold(0, u64::saturating_add),
+            overhead_bytes: [costs.scratch_bytes, costs.text_bytes]
+                .into_iter()
+                .fold(copy_bytes, u64::saturating_add),
             layers: costs.layers.iter().map(time).collect(),
             head_us: costs.head_us,
             missing_bytes: costs
@@ -178,7 +230,9 @@ impl<'a> Cluster<'a> {
                 .map(|it| it.missing_bytes)
                 .collect(),
             scheduler_round_trip_us: self.link(self.input.coordinator, member.id).round_trip_us,
-        }
+            gpu: None,
+        };
+        self.gpu(node).map(|gpu| gpu.node(&cpu, costs.text_bytes, copy_bytes)).unwrap_or(cpu)
     }
 
     fn link(&self, from: NodeId, to: NodeId) -> Link {
@@ -224,7 +278,7 @@ impl<'a> Cluster<'a> {
         let mut stages: Vec<Stage> = Vec::new();
         for stage in self.input.previous.iter().flat_map(|plan| &plan.stages) {
             let layers = stage.first_layer as usize..layer_count.min(stage.end_layer as usize);
-            if let Some(node) = self.members.iter().position(|it| Some(it.id) == stage.node)
+            if let Some(node) = self.nodes().find(|&node| self.device(node) == stage.device_id())
                 && !layers.is_empty()
                 && stages.iter().all(|other| other.node != node)
             {
@@ -260,7 +314,7 @@ fn is_usable(costs: &ModelCosts) -> bool {
         && times.chain([costs.head_us]).all(is_time)
 }
 
-fn is_time(us: f64) -> bool {
+pub(super) fn is_time(us: f64) -> bool {
     (0.0..=TIME_RANGE_US.1).contains(&us)
 }
 

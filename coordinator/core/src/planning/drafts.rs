@@ -56,6 +56,14 @@ pub(super) fn place_with_head(input: &PlanInput) -> Result<Planned, Failure> {
                 last.packed_bytes_per_token.values_mut().chain([&mut last.kv_bytes_per_token]);
             sizes.for_each(|bytes| *bytes = bytes.saturating_add(mtp.kv_bytes_per_token));
         }
+        for gpu in &mut costs.gpus {
+            if let Some((mtp, last)) = gpu.mtp.as_ref().zip(gpu.layers.last_mut()) {
+                gpu.head_bytes = gpu.head_bytes.saturating_add(mtp.trunk_bytes);
+                if last.lack.is_empty() && !mtp.lack.is_empty() {
+                    last.lack = format!("the MTP head's {}", mtp.lack);
+                }
+            }
+        }
     }
     let worth = |it: &Planned| [it.summary.predicted_tokens_per_second, it.plan.kv_pages.into()];
     let is_cheap = |it: &Planned| {

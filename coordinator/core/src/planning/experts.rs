@@ -7,7 +7,7 @@ use covey_proto::{
     peer::{Crew, CrewMember, ExpertCosts, ExpertPlan, ExpertShare, ExpertUsage},
 };
 
-use super::{Candidate, PlanInput, cluster::Cluster, invalid};
+use super::{PlanInput, cluster::Cluster, invalid};
 
 /// Each expert is taken to have this many selections more than its history has, so that a short
 /// history counts for little.
@@ -36,12 +36,11 @@ pub fn usage(input: &PlanInput) -> Result<ExpertUsageResponse, Failure> {
 }
 
 impl Surveyed {
-    /// None for a dense model. There is at least one member, and all have the same layers.
-    pub fn new(input: &PlanInput, members: &[&Candidate]) -> Option<Self> {
-        let first = &members[0].costs;
+    /// None for a dense model.
+    pub fn new(cluster: &Cluster) -> Option<Self> {
+        let (input, first) = (cluster.input, &cluster.members[0].costs);
         let layer = |index: usize| {
-            let each = || members.iter().filter_map(move |it| it.costs.layers[index].experts);
-            let bytes = each().map(|it| it.bytes).max().unwrap_or(0);
+            let bytes = cluster.expert_bytes(index);
             ExpertCosts { bytes, ..first.layers[index].experts.unwrap_or_default() }
         };
         let layers: Vec<_> = (0..first.layers.len()).map(layer).collect();
@@ -58,13 +57,17 @@ impl Surveyed {
             ExpertLayer { popularity, chosen, bytes, time_share }
         };
         let (slowest, fastest) = DISK_BYTES_PER_SECOND;
-        let node = |member: &&Candidate| ExpertNode {
-            scratch_bytes: member.costs.expert_scratch_bytes,
-            disk_bytes_per_second: member.costs.disk_bytes_per_second.max(slowest).min(fastest),
+        let node = |node: usize| {
+            let (cpu, gpu) = (&cluster.host(node).costs, cluster.gpu(node).map(|gpu| gpu.costs));
+            ExpertNode {
+                scratch_bytes: gpu.map_or(cpu.expert_scratch_bytes, |it| it.expert_scratch_bytes),
+                disk_bytes_per_second: cpu.disk_bytes_per_second.max(slowest).min(fastest),
+                wait_us: gpu.map_or(0.0, |it| it.wait_us),
+            }
         };
         let experts = Experts {
             layers: layers.iter().map(popular).collect(),
-            nodes: members.iter().map(node).collect(),
+            nodes: cluster.nodes().map(node).collect(),
             row_bytes: u64::from(first.hidden_size) * size_of::<f32>() as u64,
         };
         drop(totals);
@@ -73,15 +76,21 @@ impl Surveyed {
 
     /// What the nodes are told.
     pub fn plan(&self, cluster: &Cluster, placed: &ExpertPlacement, is_forced: bool) -> ExpertPlan {
-        let id = |node: usize| Some(cluster.members[node].id);
+        let id = |node: usize| Some(cluster.host(node).id);
         let share = |holding: &Holding| ExpertShare {
             node: id(holding.node),
+            device: cluster.device(holding.node).number,
             experts: holding.experts.clone(),
             cache_bytes: holding.cache_bytes,
         };
-        let member = |&covey_placement::CrewMember { node, call_us, expert_us, row_us }: &_| {
-            CrewMember { node: id(node), call_us, expert_us, row_us }
-        };
+        let member =
+            |&covey_placement::CrewMember { node, call_us, expert_us, row_us }: &_| CrewMember {
+                node: id(node),
+                device: cluster.device(node).number,
+                call_us,
+                expert_us,
+                row_us,
+            };
         let crews =
             placed.crews.iter().map(|crew| Crew { members: crew.iter().map(member).collect() });
         // A layer's history may be short because the node that ran it is absent.
@@ -106,7 +115,8 @@ impl Surveyed {
         let layers = &self.experts.layers[stage.layers.clone()];
         let bytes = layers.iter().map(ExpertLayer::total_bytes).fold(0, u64::saturating_add);
         ExpertHolder {
-            node: cluster.members[stage.node].name.clone(),
+            node: cluster.host(stage.node).name.clone(),
+            device: cluster.device_name(stage.node),
             experts: layers.iter().map(|layer| layer.popularity.len() as u32).sum(),
             bytes,
             cache_bytes: bytes,
@@ -115,10 +125,11 @@ impl Surveyed {
     }
 }
 
-/// A node's experts, as users see them.
+/// A device's experts, as users see them.
 pub(super) fn holder(cluster: &Cluster, holding: &Holding) -> ExpertHolder {
     ExpertHolder {
-        node: cluster.members[holding.node].name.clone(),
+        node: cluster.host(holding.node).name.clone(),
+        device: cluster.device_name(holding.node),
         experts: holding.experts.len() as u32,
         bytes: holding.bytes,
         cache_bytes: holding.cache_bytes,

@@ -6,7 +6,7 @@ use covey_placement::{
 };
 use covey_proto::peer::Split;
 
-use super::{cluster::Cluster, pool::Pool};
+use super::{cluster::Cluster, gpus::layers_on_gpus, pool::Pool};
 
 /// A pool beyond the needed size may make a plan cost this much more.
 const ROOM_PREMIUM: f64 = 1.03;
@@ -47,8 +47,13 @@ pub(super) fn fit(
         (Ok(resident), Ok(apart)) => {
             // With no worker, a plan that holds experts apart only does the same more slowly.
             let has_workers = apart.experts.iter().flat_map(|it| &it.crews).any(|it| it.len() > 1);
-            let is_faster = apart.pages == resident.pages && apart.cost_us() < resident.cost_us();
-            Ok(if has_workers && (workers == Workers::All || is_faster) { apart } else { resident })
+            // A GPU's memory is small, and its speed is worth all of the pool that is not needed.
+            let held_back =
+                apart.pages < resident.pages && layers_on_gpus(cluster, &apart.stages) > 0;
+            let has_pool = apart.pages == resident.pages || held_back && apart.pages >= pool.needed;
+            let is_faster = has_pool && apart.cost_us() < resident.cost_us();
+            let is_better = has_workers && (workers == Workers::All || is_faster);
+            Ok(if is_better { Fit { held_back, ..apart } } else { resident })
         }
         (Ok(resident), Err(_)) => Ok(resident),
         (Err(_), apart) => apart,
@@ -77,7 +82,11 @@ fn fit_apart(
     let modest = largest(cluster, pool.least, pool.needed, leaves_room);
     let lean = attempt(modest.map_or(pool.least, |fit| fit.pages))?;
     let roomy = resident.filter(|fit| fit.pages > lean.pages).and_then(|it| attempt(it.pages).ok());
-    Ok(roomy.filter(|roomy| roomy.speed_us() <= lean.speed_us() * ROOM_PREMIUM).unwrap_or(lean))
+    let is_cheap = |roomy: &Fit| {
+        roomy.speed_us() <= lean.speed_us() * ROOM_PREMIUM
+            && layers_on_gpus(cluster, &roomy.stages) >= layers_on_gpus(cluster, &lean.stages)
+    };
+    Ok(roomy.filter(is_cheap).unwrap_or(lean))
 }
 
 /// The best plan that keeps all weights in their stages' memory.
@@ -100,7 +109,13 @@ fn fit_resident(
         return Ok(roomy);
     }
     let ring: Vec<_> = lean.stages.iter().map(|stage| stage.node).collect();
-    let on_ring = largest(cluster, pool.needed, roomy.pages, |problem| pack_along(problem, &ring))?;
+    let has_gpu = layers_on_gpus(cluster, &lean.stages) > 0;
+    // Nor may it push layers off a GPU.
+    let packer = |problem: &Problem| match has_gpu {
+        true => problem.check_memory(lean.stages.clone()),
+        false => pack_along(problem, &ring),
+    };
+    let on_ring = largest(cluster, pool.needed, roomy.pages, packer)?;
     if on_ring.pages == roomy.pages {
         return Ok(roomy);
     }

@@ -1,7 +1,8 @@
 //! A plan that can take over the KV of a running one, some of whose nodes take no more work.
 //!
 //! Every other stage keeps its layers, and the pools keep their sizes. The layers that are given up
-//! go to their neighbours, or to a node that has none.
+//! go to their neighbours, or to a node that has none. No GPU takes part: its pools take their
+//! memory at once, so it has no room for an old and a new one.
 
 use std::ops::Range;
 
@@ -19,6 +20,9 @@ type Cut = Vec<(NodeId, Range<usize>)>;
 
 /// The fastest such plan, if one fits and is nearly as fast as `best`.
 pub fn handover(input: &PlanInput, old: &Planned, best: &Planned) -> Option<Planned> {
+    if old.plan.uses_gpu() {
+        return None;
+    }
     let stages = old.plan.stages.iter().filter_map(|stage| Some((stage.node?, stage.layers())));
     let (stages, stays): (Cut, _) =
         (stages.collect(), |node| input.candidates.iter().any(|it| it.id == node));
@@ -71,7 +75,7 @@ fn along(input: &PlanInput, old: &Planned, cut: &Cut) -> Option<Planned> {
         split: split.into(),
         ..input.options.clone()
     };
-    plan(&PlanInput { options, ..input.clone() })
-        .ok()
-        .filter(|it| (it.plan.state, it.plan.mtp) == (old.plan.state, old.plan.mtp))
+    let mut input = PlanInput { options, ..input.clone() };
+    input.candidates.iter_mut().for_each(|candidate| candidate.costs.gpus.clear());
+    plan(&input).ok().filter(|it| (it.plan.state, it.plan.mtp) == (old.plan.state, old.plan.mtp))
 }

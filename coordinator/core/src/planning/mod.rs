@@ -4,7 +4,8 @@
 //! pool, and reports the outcome. There is no I/O and no clock here.
 //!
 //! - `cluster`: the surveys and links, as a placement problem.
-//! - `experts`: the same for routed experts, and their part of a plan.
+//! - `gpus`: the nodes' GPUs in it.
+//! - `experts`: the routed experts in it, and their part of a plan.
 //! - `hand_cut`: the stages that `--layers` names.
 //! - `pool`: the context and the KV pool that the flags allow.
 //! - `fitting`: the largest of those that is worth having, with its stages.
@@ -19,6 +20,7 @@ mod cluster;
 mod drafts;
 mod experts;
 mod fitting;
+mod gpus;
 mod hand_cut;
 mod handover;
 mod packing;
@@ -33,7 +35,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use covey_placement::Stage;
 use covey_proto::{
-    Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
+    DeviceId, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{self, UnusedNode},
     peer::{Edition, LinkReport, LoadOptions, ModelCosts, Plan, PlannedStage, Split},
 };
@@ -113,8 +115,8 @@ pub struct Planned {
     pub plan: Plan,
     /// What users are shown.
     pub summary: admin::Model,
-    /// The memory that it takes on each candidate.
-    pub bytes: BTreeMap<NodeId, u64>,
+    /// The memory that it takes on each device. A CPU's is all that it takes of its node's memory.
+    pub bytes: BTreeMap<DeviceId, u64>,
     /// Token ids are below this.
     pub vocabulary_size: u32,
     /// The stages whose weights each node fetches as spare copies.
@@ -176,12 +178,13 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
         )));
     }
     let pool = Pool::new(&input.options, costs.trained_context)?;
-    let by_hand = hand_cut::stages(&input.options.layers, &cluster)?;
+    let by_hand = hand_cut::stages(&input.options.layers, &cluster, &pool)?;
     let fit = fitting::fit(&cluster, &pool, by_hand.as_deref())
         .map_err(|shortfall| wording::does_not_fit(input, &cluster, &pool, &shortfall))?;
 
     let planned_stage = |stage: &Stage| PlannedStage {
-        node: Some(cluster.members[stage.node].id),
+        node: Some(cluster.host(stage.node).id),
+        device: cluster.device(stage.node).number,
         first_layer: stage.layers.start as u32,
         end_layer: stage.layers.end as u32,
     };
@@ -207,15 +210,6 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
     };
     plan.edition = Some(supply.edition());
     let protection = protection::protect(&cluster, &pool, &supply, &plan.nodes());
-    // Every node's gateway holds the tokenizer, whether or not the node has a stage.
-    let mut bytes: BTreeMap<_, _> =
-        cluster.members.iter().map(|member| (member.id, member.costs.text_bytes)).collect();
-    for stage in &fit.stages {
-        bytes.insert(cluster.members[stage.node].id, fit.problem.stage_bytes(stage));
-    }
-    for holding in fit.experts.iter().flat_map(|placed| &placed.holdings) {
-        bytes.insert(cluster.members[holding.node].id, holding.total_bytes);
-    }
     let whole = Some(pool.context(u32::MAX).div_ceil(PAGE_TOKENS))
         .filter(|&it| it > fit.pages && !fit.held_back);
     let smaller_kv = whole.and_then(|pages| packing::suggestion(input, parallel, pages));
@@ -226,6 +220,7 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
             .into_iter()
             .collect(),
         costs.kv_notes.clone(),
+        gpus::notes(&cluster),
         drafts::note(input, &fit.problem, &fit.stages).into_iter().collect(),
         wording::disk_notes(&cluster, &fit),
         cluster.link_notes(&fit.stages),
@@ -247,11 +242,28 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
     Ok(Planned {
         plan,
         summary,
-        bytes,
+        bytes: bytes(&cluster, &fit),
         vocabulary_size: costs.vocabulary_size,
         spares: protection.spares,
         drafts: drafts::config(input, &fit, mtp),
     })
+}
+
+/// The memory that a plan takes on each device.
+fn bytes(cluster: &Cluster, fit: &Fit) -> BTreeMap<DeviceId, u64> {
+    // Every node's gateway holds the tokenizer, whether or not the node has a stage.
+    let texts = cluster.members.iter().map(|it| (DeviceId::cpu(it.id), it.costs.text_bytes));
+    let stages = fit.stages.iter().map(|it| (it.node, fit.problem.stage_bytes(it)));
+    let holdings = fit.experts.iter().flat_map(|placed| &placed.holdings);
+    let parts = stages.chain(holdings.map(|it| (it.node, it.total_bytes)));
+    let mut bytes: BTreeMap<_, _> =
+        texts.chain(parts.map(|(node, bytes)| (cluster.device(node), bytes))).collect();
+    for gpu in fit.stages.iter().filter_map(|stage| cluster.gpu(stage.node)) {
+        let shared_bytes = if gpu.costs.is_shared { bytes[&gpu.id] } else { 0 };
+        let pool = bytes.entry(DeviceId::cpu(gpu.id.node)).or_default();
+        *pool = pool.saturating_add(gpu.costs.host_bytes).saturating_add(shared_bytes);
+    }
+    bytes
 }
 
 /// The stages, the expert workers and their predicted speed.
@@ -261,8 +273,8 @@ fn forecast(cluster: &Cluster, Fit { problem, stages, experts: apart, .. }: &Fit
         let holding = holdings().find(|holding| holding.node == stage.node);
         let resident = || Some(cluster.experts.as_ref()?.resident_holder(cluster, stage));
         admin::Stage {
-            node: cluster.members[stage.node].name.clone(),
-            device: "cpu".into(),
+            node: cluster.host(stage.node).name.clone(),
+            device: cluster.device_name(stage.node),
             first_layer: stage.layers.start as u32,
             end_layer: stage.layers.end as u32,
             weight_bytes: problem.weight_bytes(stage.layers.clone())

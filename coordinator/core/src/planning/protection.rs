@@ -86,15 +86,15 @@ fn heirs(mut rest: Cluster, pool: &Pool, supply: &Supply) -> Option<Vec<(NodeId,
         let problems = [rest.problem(pool.least), rest.least_problem(pool.least)];
         let stages = problems.iter().find_map(|it| place(it).ok())?.stages;
         let cramped = stages.iter().find(|stage| {
-            let node = rest.members[stage.node];
+            let node = rest.host(stage.node);
             let [bytes, _] = node.weigh(&whole(stage.layers.clone(), node.costs.layers.len()));
             !supply.reads(node.id) && bytes > node.room_bytes()
         });
         match cramped {
-            Some(stage) => rest = rest.without(stage.node)?,
+            Some(stage) => rest = rest.without(problems[0].host(stage.node))?,
             None => {
                 return Some(
-                    stages.into_iter().map(|it| (rest.members[it.node].id, it.layers)).collect(),
+                    stages.into_iter().map(|it| (rest.host(it.node).id, it.layers)).collect(),
                 );
             }
         }

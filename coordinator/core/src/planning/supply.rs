@@ -240,19 +240,20 @@ pub(super) fn whole(layers: Range<usize>, count: usize) -> Portion {
 
 /// What a plan gives a node.
 fn portion(plan: &Plan, node: &Candidate, count: usize) -> Portion {
-    let stage = plan.stages.iter().find(|stage| stage.node == Some(node.id));
-    let mut portion = stage.map_or_else(Portion::new, |stage| whole(stage.layers(), count));
-    let Some(share) = plan.shares().find(|share| share.node == Some(node.id)) else {
+    let stages = plan.stages.iter().filter(|stage| stage.node == Some(node.id));
+    let mut portion: Portion = stages.flat_map(|stage| whole(stage.layers(), count)).collect();
+    let mut shares = plan.shares().filter(|share| share.node == Some(node.id)).peekable();
+    if shares.peek().is_none() {
         return portion;
-    };
+    }
+    let held: BTreeSet<_> = shares.flat_map(|share| &share.experts).collect();
     let mut numbers = 0..0;
     for (index, layer) in node.costs.layers.iter().enumerate() {
         let Some(experts) = layer.experts else { continue };
         numbers = numbers.end..numbers.end + experts.count;
-        let [from, to] =
-            [numbers.start, numbers.end].map(|it| share.experts.partition_point(|&own| own < it));
         let own = portion.entry(Block::Layer(index)).or_default();
-        let more = (to - from) as f64 - *own * f64::from(experts.count);
+        let more =
+            held.range::<u32, _>(numbers.clone()).count() as f64 - *own * f64::from(experts.count);
         *own += more * experts.bytes as f64 / layer.weight_bytes.max(1) as f64;
     }
     portion

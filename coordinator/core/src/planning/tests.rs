@@ -1,7 +1,9 @@
 //! Load flags and surveys in; plans and their words out.
 
+mod gpus;
+
 use covey_proto::{
-    FailureKind, NodeId,
+    DeviceId, FailureKind, NodeId,
     peer::{
         ExpertCosts, ExpertUsage, Goal, LayerCosts, LayerCount, LinkReport, LoadOptions,
         ModelCosts, Split,
@@ -71,7 +73,12 @@ fn by_hand(counts: &[(&str, u32)]) -> LoadOptions {
 fn planned(memory_mib: &[u64], options: LoadOptions) -> Planned {
     let input = input(memory_mib, options);
     let planned = plan(&input).unwrap();
-    assert!(input.candidates.iter().all(|node| planned.bytes[&node.id] <= node.free_bytes));
+    assert!(
+        input
+            .candidates
+            .iter()
+            .all(|node| planned.bytes[&DeviceId::cpu(node.id)] <= node.free_bytes)
+    );
     planned
 }
 
@@ -220,7 +227,12 @@ fn experts_that_do_not_fit_go_to_disk_with_the_heat_of_all_nodes() {
         candidate.costs.usage = Some(ExpertUsage { first_half, second_half: Vec::new() });
     }
     let planned = plan(&input).unwrap();
-    assert!(input.candidates.iter().all(|node| planned.bytes[&node.id] <= node.free_bytes));
+    assert!(
+        input
+            .candidates
+            .iter()
+            .all(|node| planned.bytes[&DeviceId::cpu(node.id)] <= node.free_bytes)
+    );
     assert!(planned.summary.notes.iter().any(|note| note.contains("the rest from its disk")));
     let heat = &planned.plan.experts.unwrap().heat;
     assert!(heat[3] == heat[4] && heat[4] > 10.0 * heat[5]);

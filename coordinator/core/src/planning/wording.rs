@@ -1,7 +1,7 @@
 //! Why a node is unused, and what to change when nothing fits.
 
 use bytesize::ByteSize;
-use covey_placement::{Holding, Shortfall, Stage, Unused, pack, why_unused};
+use covey_placement::{Holding, Shortfall, Unused, pack, why_unused};
 use covey_proto::{
     Failure, FailureKind, PAGE_TOKENS,
     admin::UnusedNode,
@@ -20,25 +20,33 @@ use super::{
 const NOTABLE_RATIO: f64 = 1.05;
 const NOTABLE_TRAVEL_US: f64 = 50.0;
 
-/// Every node without a part, by name.
+/// Every node and GPU without a part, by name.
 pub(super) fn unused(cluster: &Cluster, fit: &Fit, by_hand: bool) -> Vec<UnusedNode> {
+    let holders = fit.experts.iter().flat_map(|it| &it.holdings).map(|it| it.node);
+    let used: Vec<_> = fit.stages.iter().map(|it| it.node).chain(holders).collect();
+    let is_used = |host: usize| used.iter().any(|&node| fit.problem.host(node) == host);
+    let is_forced = used.iter().filter_map(|&node| cluster.gpu(node)).any(|it| it.costs.is_forced);
     let describe = |(node, why): (usize, Unused)| {
-        let member = cluster.members[node];
-        let as_worker =
-            as_worker(cluster, fit, node).filter(|_| !matches!(why, Unused::TooSmall { .. }));
-        let reason = match (as_worker, reason(why, member.free_bytes)) {
-            _ if by_hand => "--layers does not name it".into(),
+        let is_gpu = cluster.gpu(node).is_some();
+        let can_work = !is_gpu && !matches!(why, Unused::TooSmall { .. });
+        let is_faster = matches!(why, Unused::NoGain { time_ratio: ..1.0, .. });
+        let as_worker = as_worker(cluster, fit, node).filter(|_| can_work);
+        let reason = match (as_worker, reason(why, fit.problem.nodes[node].free_bytes)) {
+            _ if by_hand && !(is_gpu && is_used(fit.problem.host(node))) => {
+                "--layers does not name it".into()
+            }
+            _ if is_faster && is_forced => {
+                "--device gpu gives a GPU every layer that it can run and hold".into()
+            }
             // The times of a stage with a crew say nothing of another node as a stage.
             (Some(as_worker), _) if fit.experts.is_some() => as_worker,
             (Some(as_worker), as_stage) => format!("{as_stage}; {as_worker}"),
             (None, as_stage) => as_stage,
         };
-        UnusedNode { node: member.name.clone(), reason }
+        UnusedNode { node: cluster.label(node).into(), reason }
     };
     let mut idle = why_unused(&fit.problem, &fit.stages);
-    idle.retain(|(node, _)| {
-        fit.experts.iter().flat_map(|it| &it.holdings).all(|it| it.node != *node)
-    });
+    idle.retain(|&(node, _)| !is_used(node) && !used.contains(&node));
     let mut unused = cluster.left_out.clone();
     unused.extend(idle.into_iter().map(describe));
     unused.sort_by(|a, b| a.node.cmp(&b.node));
@@ -69,7 +77,7 @@ fn as_worker(cluster: &Cluster, fit: &Fit, node: usize) -> Option<String> {
 pub(super) fn disk_notes(cluster: &Cluster, fit: &Fit) -> Vec<String> {
     let holdings = fit.experts.iter().flat_map(|it| &it.holdings);
     let note = |holding: &Holding| {
-        let member = cluster.members[holding.node];
+        let member = cluster.host(holding.node);
         format!(
             "{} has memory for {} of its {} of experts, and reads the rest from its disk, at {}/s",
             member.name,
@@ -88,6 +96,7 @@ fn reason(why: Unused, free_bytes: u64) -> String {
             "it has {free} of memory free, and the smallest stage needs {}",
             ByteSize(needed_bytes)
         ),
+        Unused::NoKernels => "it has the kernels for no stage of this plan".into(),
         Unused::NoCutLeft => "the model cannot be cut into more stages".into(),
         Unused::NoFit => format!("its {free} of free memory holds no stage that the plan can use"),
         Unused::NoGain { time_ratio, added_travel_us, compute_ratio } => {
@@ -117,12 +126,15 @@ pub(super) fn does_not_fit(
 ) -> Failure {
     let problem = cluster.least_problem(pool.least);
     let all = 0..problem.model.layers.len();
-    let needs = |stage: &Stage| {
-        let member = cluster.members[stage.node];
-        let (needed, free) = (ByteSize(problem.stage_bytes(stage)), ByteSize(member.free_bytes));
-        format!("{} would need {needed} and has {free} free", member.name)
+    let needs = |node: usize| {
+        let own =
+            shortfall.closest.iter().find(|it| it.node == node && cluster.gpu(node).is_some());
+        let drawn = || problem.drawn_bytes(node, &shortfall.closest);
+        let needed = ByteSize(own.map_or_else(drawn, |stage| problem.stage_bytes(stage)));
+        let free = ByteSize(problem.nodes[node].free_bytes);
+        (needed > free)
+            .then(|| format!("{} would need {needed} and has {free} free", cluster.label(node)))
     };
-    let short = shortfall.closest.iter().filter(|stage| problem.lacking_bytes(stage) > 0);
     let message = format!(
         "{} does not fit in memory: it is {} bytes ({}) short, with {} of weights{} and {} of KV for \
          {} tokens; {}{}. To make it fit, {}",
@@ -133,7 +145,7 @@ pub(super) fn does_not_fit(
         if cluster.experts.is_some() { " that are not routed experts" } else { "" },
         ByteSize(problem.kv_bytes(all)),
         problem.kv_tokens,
-        short.map(needs).collect::<Vec<_>>().join(", "),
+        cluster.nodes().filter_map(needs).collect::<Vec<_>>().join(", "),
         cluster.absentees(),
         remedies(&input.options, cluster, pool, shortfall).join(", "),
     );
@@ -171,6 +183,7 @@ fn remedies(
     }
     let suggested = packing::suggestion(cluster.input, cluster.parallel, pool.least);
     remedies.extend(suggested.map(|flag| format!("use {flag}")));
+    remedies.extend((!cluster.gpus.is_empty()).then(|| "raise --gpu-memory".into()));
     let general =
         "raise --memory, add a node, unload another model, or choose a smaller quantization";
     remedies.push(general.into());

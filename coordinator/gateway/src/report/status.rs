@@ -1,7 +1,7 @@
 //! Nodes, links and models.
 
 use covey_proto::{
-    admin::{ExpertHolder, Link, Model, Node, NodeProgress, Stage, StatusResponse},
+    admin::{ExpertHolder, Gpu, Link, Model, Node, NodeProgress, Stage, StatusResponse},
     peer::Progress,
 };
 use serde_json::{Value, json};
@@ -92,7 +92,20 @@ fn node(node: &Node) -> Value {
         "planned_bytes": node.planned_bytes,
         "threads": node.threads,
         "cpu": node.cpu,
+        "gpus": list(&node.gpus, gpu),
         "detail": node.detail,
+    })
+}
+
+fn gpu(gpu: &Gpu) -> Value {
+    let card = gpu.card.clone().unwrap_or_default();
+    json!({
+        "name": card.name,
+        "kind": card.kind,
+        "driver": card.driver,
+        "memory_bytes": card.memory_bytes,
+        "planned_bytes": gpu.planned_bytes,
+        "detail": card.refusal,
     })
 }
 
@@ -122,6 +135,7 @@ fn holder(holder: &ExpertHolder) -> Value {
     let hits = holder.hits.unwrap_or_default();
     json!({
         "node": holder.node,
+        "device": holder.device,
         "experts": holder.experts,
         "bytes": holder.bytes,
         "cache_bytes": holder.cache_bytes,

@@ -3,6 +3,7 @@
 //!
 //! - `race`: runs contenders in turn, and takes medians of their ratios.
 //! - `ours`, `peers`: the contenders.
+//! - `gpu`: the one-node suites, with `--device gpu`.
 //! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`,
 //!   `drafts`, `kv`, `watched`: the suites.
 
@@ -12,6 +13,7 @@ mod disk;
 mod drafts;
 mod experts;
 mod failover;
+mod gpu;
 mod grammar;
 mod kv;
 mod one_node;
@@ -50,6 +52,10 @@ struct Arguments {
     #[arg(long, value_name = "DIR")]
     cgroup: Option<PathBuf>,
 
+    /// With gpu, a one-node suite measures the GPU against the CPU's most threads
+    #[arg(long, default_value = "cpu")]
+    device: Device,
+
     /// The thread counts of the one-node suites
     #[arg(long, value_delimiter = ',', default_value = "1,2")]
     threads: Vec<usize>,
@@ -69,6 +75,12 @@ struct Arguments {
     /// The tokens of each fresh answer in the drafts suite
     #[arg(long, default_value_t = 96, value_parser = clap::value_parser!(u32).range(2..))]
     answer_tokens: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Device {
+    Cpu,
+    Gpu,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -113,6 +125,9 @@ async fn main() -> Result<()> {
         Suite::Decode => one_node::run(&arguments, ours::Work::streams(1)).await,
         Suite::Deep => one_node::run(&arguments, ours::Work::DEEP).await,
         Suite::Batch => one_node::run(&arguments, ours::Work::streams(8)).await,
+        _ if arguments.device == Device::Gpu => {
+            anyhow::bail!("--device gpu goes with single, decode, deep or batch")
+        }
         Suite::Cluster => two_nodes::run(&arguments).await,
         Suite::Serving => serving::run(&arguments).await,
         Suite::Grammar => grammar::run(&arguments).await,

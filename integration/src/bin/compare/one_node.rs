@@ -7,7 +7,7 @@ use covey_formats::{GgufFile, TensorSource};
 use covey_model::Spec;
 
 use crate::{
-    Arguments,
+    Arguments, Device, gpu,
     ours::{OUTPUT_TOKENS, Work, serve},
     peers::rivals,
     print_titles,
@@ -16,6 +16,9 @@ use crate::{
 };
 
 pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
+    if arguments.device == Device::Gpu {
+        return gpu::run(arguments, work).await;
+    }
     let [prefill, decode] = MEASURES;
     print_titles(&[
         "Model",
@@ -68,7 +71,7 @@ fn prefill_operations(spec: &Spec) -> f64 {
 }
 
 /// The weights that one token reads, at their size in the file, and every stream's KV.
-fn step_bytes(spec: &Spec, work: Work) -> f64 {
+pub fn step_bytes(spec: &Spec, work: Work) -> f64 {
     let cached = u64::from(work.streams * (work.depth + OUTPUT_TOKENS / 2));
     let states = spec.states(0..spec.layers.len(), KvType::F16);
     let kv: u64 = states.map(|(_, state)| cached * state.bytes_per_token()).sum();

@@ -134,9 +134,14 @@ pub async fn serve_with(
         ])
     });
     let cluster = Cluster::start(launches).await?;
+    load(&cluster, model, own).await?;
+    Ok(cluster)
+}
+
+/// Loads a model with the usual flags, where `own` has no others, and warms it up.
+pub async fn load(cluster: &Cluster, model: &str, own: &[&str]) -> Result<()> {
     let usual = [["--context", "4352"], ["--parallel", "16"], ["--draft", "off"]];
     let flags: Vec<_> = usual.into_iter().filter(|it| !own.contains(&it[0])).flatten().collect();
     cluster.nodes[0].load(model, &[&flags, own].concat())?;
-    Reply::time(&cluster.nodes[0].api(), prompt(64), 8).await?;
-    Ok(cluster)
+    Reply::time(&cluster.nodes[0].api(), prompt(64), 8).await.map(drop)
 }

@@ -2,6 +2,7 @@
 #![expect(clippy::unwrap_used, reason = "helpers of tests may panic too")]
 
 mod checkpoints;
+mod gpu;
 mod oracles;
 mod reference;
 
@@ -9,7 +10,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use covey_backend::{KvType, PAGE_TOKENS};
+use covey_backend::{Backend, KvType, PAGE_TOKENS};
 use covey_convert::{Conversion, ConvertError};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{BlockType, GgufFile};
@@ -42,7 +43,11 @@ impl Expected {
 
     /// The largest difference at each position, in rising order, and the greedy continuation.
     fn compare(&self, file: &Path, kv_type: KvType) -> (Vec<f32>, Vec<u32>) {
-        let mut model = Model::open(file, kv_type, self.prompt.len() + self.greedy.len());
+        self.compare_on(cpu(), file, kv_type)
+    }
+
+    fn compare_on(&self, backend: impl Backend, file: &Path, ty: KvType) -> (Vec<f32>, Vec<u32>) {
+        let mut model = Model::on(backend, file, ty, self.prompt.len() + self.greedy.len());
         let mut scores = Vec::new();
         let mut drawn = 0;
         for chunk in self.prompt.chunks(CHUNK) {
@@ -73,17 +78,21 @@ fn error((ours, theirs): (&Token, &Vec<(u32, f32)>)) -> f32 {
 const CHUNK: usize = 200;
 
 /// A whole model with one sequence.
-struct Model {
-    executor: Executor<Cpu>,
-    kv: KvStore<Cpu>,
-    passage: Passage<Cpu>,
+struct Model<B: Backend> {
+    executor: Executor<B>,
+    kv: KvStore<B>,
+    passage: Passage<B>,
     pages: Vec<u32>,
     position: u32,
 }
 
-impl Model {
-    fn open(file: &Path, kv_type: KvType, context: usize) -> Self {
-        let backend = Arc::new(Cpu::new(1, Isa::best()).unwrap());
+fn cpu() -> Cpu {
+    Cpu::new(1, Isa::best()).unwrap()
+}
+
+impl<B: Backend> Model<B> {
+    fn on(backend: B, file: &Path, kv_type: KvType, context: usize) -> Self {
+        let backend = Arc::new(backend);
         let source = Arc::new(GgufFile::open(file).unwrap());
         let limits = Limits {
             max_rows: CHUNK,

@@ -49,7 +49,7 @@ fn mtp_heads_agree_with_transformers() {
         let folder = scratch.path().join(&name);
         let file = convert(&folder, BlockType::F32, &folder).unwrap();
         let Expected { prompt, top_logprobs, .. } = Expected::read(&folder.join("drafts.json"));
-        let mut model = Model::open(&file, KvType::F32, 2 * prompt.len());
+        let mut model = Model::on(cpu(), &file, KvType::F32, 2 * prompt.len());
         let drafts = model.draft(&prompt, top_logprobs.len());
         assert_eq!(drafts.len(), top_logprobs.len());
         let worst = drafts.iter().zip(&top_logprobs).map(error).fold(0.0, f32::max);

@@ -4,7 +4,7 @@ use covey_formats::{Header, TensorSource, Writer, dequantize};
 
 use super::*;
 
-fn folder(name: &str) -> PathBuf {
+pub fn folder(name: &str) -> PathBuf {
     let root = std::env::var_os("COVEY_REFERENCE").expect("COVEY_REFERENCE names a folder");
     Path::new(&root).join("families").join(name)
 }

@@ -24,27 +24,28 @@ pub enum Experts {
 pub struct ExpertSource<B> {
     backend: Arc<B>,
     source: Arc<dyn TensorSource>,
-    /// The layers that have experts: the number of the first, and the resident size of each.
-    layers: Vec<(usize, spec::Experts, u64)>,
+    /// The layers that have experts: the number of the first, and the layer's own.
+    layers: Vec<(usize, spec::Experts)>,
 }
 
 impl<B: Backend> ExpertSource<B> {
     /// The experts of an executor's model, numbered as [`spec::Spec::expert_counts`] says.
-    pub fn of(executor: &Executor<B>) -> Result<Self, LoadError> {
+    pub fn of(executor: &Executor<B>) -> Self {
         let Executor { backend, source, spec, .. } = executor;
         let (mut layers, mut first) = (Vec::new(), 0);
         for layer in &spec.layers {
             if let Some(experts) = layer.feed_forward.experts() {
-                layers.push((first, experts.clone(), expert_bytes(&**backend, layer)?));
+                layers.push((first, experts.clone()));
                 first += experts.count();
             }
         }
-        Ok(Self { backend: Arc::clone(backend), source: Arc::clone(source), layers })
+        Self { backend: Arc::clone(backend), source: Arc::clone(source), layers }
     }
 
     /// For each layer that has experts: how many, and the resident size of one.
-    pub fn layers(&self) -> Vec<(usize, u64)> {
-        self.layers.iter().map(|(_, experts, bytes)| (experts.count(), *bytes)).collect()
+    pub fn layers(&self) -> Result<Vec<(usize, u64)>, LoadError> {
+        let sized = |it: &spec::Experts| Ok((it.count(), expert_bytes(&*self.backend, Some(it))?));
+        self.layers.iter().map(|(_, experts)| sized(experts)).collect()
     }
 
     /// Has the disk start on an expert.
@@ -69,7 +70,7 @@ impl<B: Backend> ExpertSource<B> {
     }
 
     fn network(&self, number: usize) -> spec::Network {
-        let (first, experts, _) =
+        let (first, experts) =
             &self.layers[self.layers.partition_point(|(first, ..)| *first <= number) - 1];
         experts.expert(number - first)
     }

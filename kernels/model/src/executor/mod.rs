@@ -31,7 +31,7 @@ pub use passage::{Passage, Stop};
 use step::Room;
 pub use step::{Output, PageCopy, Span, SpanResult, Step};
 
-use crate::{Footprint, Pools, Spec, spec};
+use crate::{Pools, Spec, spec};
 
 /// The bounds that an executor is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,15 +63,14 @@ pub struct Executor<B: Backend> {
 }
 
 impl<B: Backend> Executor<B> {
-    /// An executor that holds no layer yet. This checks the whole model against the backend, and
-    /// reads no weight.
+    /// An executor that holds no layer yet. This reads no weight. The backend need only be able to
+    /// run the layers that are loaded.
     pub fn new(
         backend: Arc<B>,
         source: Arc<dyn TensorSource>,
         limits: Limits,
     ) -> Result<Self, LoadError> {
         let spec = Spec::from_header(source.header())?;
-        Footprint::new(&*backend, &spec, limits.max_rows)?;
         Ok(Self {
             backend,
             source,
@@ -88,6 +87,11 @@ impl<B: Backend> Executor<B> {
     /// The whole model's spec.
     pub fn spec(&self) -> &Spec {
         &self.spec
+    }
+
+    /// What it runs on.
+    pub fn backend(&self) -> &Arc<B> {
+        &self.backend
     }
 
     /// What it was made for.

@@ -52,9 +52,9 @@ impl<B: Backend> Passage<B> {
         (&self.work.normed, &mut self.work.expert_results)
     }
 
-    /// Replaces the contents of `choices` with each of those rows' own, best first.
-    pub fn read_routes(&self, backend: &B, choices: &mut Vec<Route>) {
-        backend.read_routes(&self.work.routes, choices);
+    /// Those rows, and the experts that each has chosen.
+    pub fn routed(&self) -> (&B::Buffer, &B::Routes) {
+        (&self.work.normed, &self.work.routes)
     }
 
     /// The span that each of those rows belongs to.

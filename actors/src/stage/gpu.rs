@@ -1,0 +1,152 @@
+//! Stages on a GPU.
+
+use std::sync::Arc;
+
+use covey_backend::{PAGE_TOKENS, Route};
+use covey_gpu::{Device, Gpu, GpuError};
+use covey_model::{Executor, KvStore, Passage, RunError, Span, Spec, Step, Stop};
+use covey_proto::{Failure, FailureKind};
+use tokio::sync::OnceCell;
+
+use super::{
+    engine::{Engine, LaterRoutes, Site},
+    gpu_survey,
+    lane::Lane,
+    orders::Order,
+    part::Weights,
+    profiles::Profiles,
+    step::run_failure,
+    survey::Sizes,
+};
+use crate::experts::{Layer, Resident};
+
+/// Buffers trade places within a step, so it takes a few rounds until each has had every size.
+const MOST_REHEARSALS: usize = 6;
+
+/// A GPU that stages may use.
+pub struct GpuConfig {
+    /// Open, and checked.
+    pub device: Arc<Device>,
+    /// What all models together may keep on it.
+    pub memory_bytes: u64,
+    /// It gets every layer that it can run and hold.
+    pub is_forced: bool,
+}
+
+/// What the worker has of one.
+pub(super) struct GpuSite {
+    pub config: GpuConfig,
+    pub site: Arc<Site<Gpu>>,
+    pub profiles: Profiles,
+    pub wait_us: OnceCell<f64>,
+}
+
+impl Engine for Gpu {
+    type Experts = Resident;
+
+    /// Not an actor's name, since a panic in a driver must not end the node.
+    const THREAD: &str = "gpu-compute";
+
+    fn for_model(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self::new(self.device()))
+    }
+
+    fn sizes(&self, on_cpu: Sizes, spec: &Spec) -> Sizes {
+        gpu_survey::sizes(self, on_cpu, spec)
+    }
+
+    /// Weights lie side by side in large chunks, so to drop only some would free nothing.
+    fn can_keep(Weights { executor, experts, .. }: &Weights<Self>, order: &Order) -> bool {
+        let (held, wanted) = (executor.layers(), &order.layers);
+        let share = order.share().map(|(share, _)| &share.experts[..]);
+        !held.is_empty()
+            && (wanted.start <= held.start && held.end <= wanted.end)
+            && experts.as_ref().map(Resident::numbers) == share
+            && executor.backend().finish().is_ok()
+    }
+
+    fn rehearse(lane: &mut Lane<Self>, weights: &Weights<Self>) -> Result<(), Failure> {
+        let (gpu, (kv, passages)) = (weights.executor.backend(), lane.for_rehearsal());
+        let most = weights.executor.limits().max_rows;
+        for passage in passages {
+            for _ in 0..MOST_REHEARSALS {
+                let buffers = gpu.device().counts().buffers;
+                // Every row gives logits; all but a few do; and a lone token, with kernels of its own.
+                for (rows, unasked) in [(most, 0), (most, 1), (1, 0)] {
+                    let rehearsed = gpu.rehearse(|| rehearse(weights, kv, passage, rows, unasked));
+                    rehearsed.map_err(run_failure)?;
+                }
+                if gpu.device().counts().buffers == buffers {
+                    break;
+                }
+            }
+        }
+        gpu.check()
+    }
+
+    fn check(&self) -> Result<(), Failure> {
+        self.finish().map_err(|error| failure(self.device(), &error))
+    }
+
+    fn read_routed(
+        &self,
+        (input, routes): (&Self::Buffer, &Self::Routes),
+        choices: &mut Vec<Route>,
+        rows: &mut Vec<f32>,
+    ) {
+        let pending = self.request(input);
+        self.collect_routes(&self.request_routes(routes), choices);
+        self.collect(&pending, rows);
+    }
+
+    fn routes_later(self: &Arc<Self>, routes: &Self::Routes) -> Option<LaterRoutes> {
+        let (gpu, pending) = (Arc::clone(self), self.request_routes(routes));
+        Some(Box::new(move |choices| gpu.collect_routes(&pending, choices)))
+    }
+}
+
+/// One step, as a lane would run it. Nothing is computed, so all its spans can have the same page.
+fn rehearse(
+    Weights { executor, experts, .. }: &Weights<Gpu>,
+    kv: &mut KvStore<Gpu>,
+    passage: &mut Passage<Gpu>,
+    rows: usize,
+    unasked: usize,
+) -> Result<(), RunError> {
+    let (tokens, activations) = (vec![0; rows], vec![0.0; rows * input_width(executor)]);
+    let spans = tokens.chunks(PAGE_TOKENS).map(|tokens| Span {
+        tokens,
+        scored: &tokens[unasked..],
+        pages: &[0],
+        window_pages: &[0],
+        tail_pages: &[0],
+        ..Span::default()
+    });
+    let step = Step { copies: &[], spans: &spans.collect::<Vec<_>>(), activations: &activations };
+    let (gpu, layers) = (executor.backend(), Layer::all(executor.spec()));
+    let (mut choices, mut input) = (Vec::new(), Vec::new());
+    executor.begin(kv, &step, passage)?;
+    while executor.advance(kv, &step, passage, usize::MAX)? != Stop::Through {
+        let Some(experts) = experts else {
+            gpu.request_routes(passage.routed().1);
+            continue;
+        };
+        let layer = layers[passage.layer()];
+        gpu.read_routed(passage.routed(), &mut choices, &mut input);
+        experts.rehearse(layer, passage.routed());
+        passage.expert_rows().1.resize(input.len() * layer.chosen, 0.0);
+    }
+    executor.finish(kv, &step, passage).map(drop)
+}
+
+fn input_width(executor: &Executor<Gpu>) -> usize {
+    match executor.layers().start {
+        0 => 0,
+        first => executor.spec().width_before(first),
+    }
+}
+
+pub(super) fn failure(device: &Device, error: &GpuError) -> Failure {
+    let message = format!("the GPU {} failed: {error}", device.info().name);
+    Failure::new(FailureKind::Unavailable, message)
+}

@@ -1,0 +1,116 @@
+//! Stages on the first adapter, which in CI is lavapipe.
+
+use covey_formats::BlockType;
+use covey_gpu::Device;
+use covey_proto::peer::{CrewMember, ExpertShare};
+
+use super::*;
+
+const GPU: usize = 2;
+
+/// For the median log-probability of a scored token. A few differ more, where rounding flips an int8
+/// code or a route.
+const TOLERANCE: f32 = 0.02;
+
+async fn lab() -> (Lab, Arc<Device>) {
+    let adapter = &covey_gpu::adapters()[0];
+    let (device, memory_bytes) = (adapter.open(adapter.options(PLENTY / 8)).unwrap(), PLENTY / 8);
+    let config = GpuConfig { device: Arc::clone(&device), memory_bytes, is_forced: false };
+    (Lab::with_gpu(PLENTY, Some(config)).await, device)
+}
+
+/// Generates along a cut that has the GPU in it, and gives the waits that a step takes.
+async fn waits_a_step(
+    (lab, device): (&mut Lab, &Device),
+    costs: &ModelCosts,
+    cut: &[(usize, Range<u32>)],
+    expected: &[Token],
+) -> u64 {
+    let epoch = lab.place("m", costs, cut).await.unwrap();
+    let before = device.counts();
+    let found = lab.generate(epoch, cut[0].0).await;
+    let scored = found.iter().zip(expected).take(153);
+    let mut errors: Vec<_> = scored.map(|(a, b)| (a.logprob - b.logprob).abs()).collect();
+    errors.sort_by(f32::total_cmp);
+    assert!(errors[errors.len() / 2] < TOLERANCE, "{cut:?}: {errors:?}");
+
+    let waits = device.counts().waits;
+    let mut long = step(epoch, 0, &[5; 256]);
+    long.spans[0].draw = false;
+    for step in [long, step(epoch, 0, &[1, 2, 3, 4, 5, 6]), step(epoch, 6, &[7])] {
+        lab.send(cut[0].0, step);
+        assert_eq!(lab.result().await.failure, None);
+    }
+    let after = device.counts();
+    assert_eq!((after.buffers, after.pipelines), (before.buffers, before.pipelines), "{cut:?}");
+    let gpu = &costs.gpus[0];
+    assert!(device.held_bytes() < gpu.scratch_bytes + gpu.expert_scratch_bytes, "{cut:?}");
+    (after.waits - waits).div_ceil(3)
+}
+
+async fn on_cpu(lab: &mut Lab, recipe: &Synthetic) -> (ModelCosts, Vec<Token>) {
+    let costs = lab.survey(0, &lab.model(recipe)).await.unwrap();
+    lab.experts = None;
+    let epoch = lab.place("m", &costs, &[(0, 0..costs.layers.len() as u32)]).await.unwrap();
+    (costs, lab.generate(epoch, 0).await)
+}
+
+#[actix::test]
+#[ignore = "needs a GPU or lavapipe"]
+async fn a_step_of_any_family_waits_once_and_makes_no_buffer_or_pipeline() {
+    let (mut lab, device) = lab().await;
+    let mut lacks = Vec::new();
+    for recipe in Synthetic::every_family() {
+        println!("{}", recipe.family.model_type);
+        let (costs, expected) = on_cpu(&mut lab, &recipe).await;
+        let (gpu, layers) = (&costs.gpus[0], costs.layers.len() as u32);
+        let lack = gpu.layers.iter().map(|it| &it.lack).chain([&gpu.refusal]).max().unwrap();
+        if lack.is_empty() {
+            let cut = [(GPU, 0..layers)];
+            assert_eq!(waits_a_step((&mut lab, &device), &costs, &cut, &expected).await, 1);
+        }
+        lacks.extend(Some(lack.clone()).filter(|it| !it.is_empty() && !lacks.contains(it)));
+    }
+    lacks.sort();
+    assert_eq!(lacks, ["it has no kernels for latent attention", "recurrent layers"]);
+}
+
+#[actix::test]
+#[ignore = "needs a GPU or lavapipe"]
+async fn a_gpu_hands_steps_to_its_own_cpu_and_to_another_node() {
+    let (mut lab, device) = lab().await;
+    let (costs, expected) = on_cpu(&mut lab, &Synthetic::dense()).await;
+    for cut in [[(GPU, 0..1), (0, 1..2), (1, 2..4)], [(0, 0..1), (1, 1..3), (GPU, 3..4)]] {
+        assert_eq!(waits_a_step((&mut lab, &device), &costs, &cut, &expected).await, 1);
+    }
+    lab.place("m", &costs, &[]).await.unwrap();
+    let freed = async {
+        while device.held_bytes() > 0 {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    patiently(freed).await;
+}
+
+#[actix::test]
+#[ignore = "needs a GPU or lavapipe"]
+async fn experts_elsewhere_take_one_more_wait_a_layer() {
+    let (mut lab, device) = lab().await;
+    let (costs, expected) = on_cpu(&mut lab, &Synthetic::moe()).await;
+    for every in [Some(2), None] {
+        lab.hold_apart(&costs, &[0], &[0, 1], 1.0);
+        let (plan, node) = (lab.experts.as_mut().unwrap(), Some(lab.nodes[0].id()));
+        let mut own = ExpertShare { device: 1, ..plan.shares[0].clone() };
+        own.experts.retain(|expert| every.is_some_and(|every| expert % every == 0));
+        plan.shares.push(own);
+        plan.crews[0].members.insert(0, CrewMember { node, device: 1, ..Default::default() });
+        lab.accounts = Accounts::default();
+        assert_eq!(waits_a_step((&mut lab, &device), &costs, &[(GPU, 0..4)], &expected).await, 5);
+        let busy = lab.accounts.hits.iter().filter(|hits| hits.selections() > 0);
+        assert_eq!(busy.count(), 2 + usize::from(every.is_some()));
+    }
+
+    let lacking = Synthetic { weights: BlockType::Q3K, ..Synthetic::moe() };
+    let costs = lab.survey(0, &lab.model(&lacking)).await.unwrap();
+    assert_eq!(costs.gpus[0].refusal, "it has no kernels for Q3_K weights");
+}

@@ -1,0 +1,187 @@
+//! Nodes on the first adapter, which in CI is lavapipe.
+
+use std::sync::Arc;
+
+use covey_actors::{
+    GpuConfig, Histories, HubConfig, Identity, Network, Secret, StageConfig, StageWorker,
+    WeightStore, WeightsConfig, parse_source,
+};
+use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle};
+use covey_cpu::{Cpu, Isa};
+use covey_gateway::{Gateway, GatewayConfig, GatewayHandle};
+use covey_gpu::Device;
+use covey_integration::{Api, Cluster, Launch, Node, covey, eventually};
+use covey_model::Synthetic;
+use covey_proto::{
+    admin::{LoadRequest, Model},
+    peer::{LoadOptions, NodeCard, admin_call::Request, admin_reply::Reply},
+};
+use futures::StreamExt;
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::net::TcpListener;
+
+use crate::{
+    streams,
+    support::{GRANITE, ModelFile, SMOLLM, completion},
+};
+
+const ON_GPU: [&str; 2] = ["--device", "gpu"];
+
+/// Whether each of a model's stages is on a GPU.
+fn on_gpus(model: &Value) -> Vec<bool> {
+    model["stages"].as_array().unwrap().iter().map(|stage| stage["device"] != "cpu").collect()
+}
+
+fn assert_knows_paris(node: &Node) {
+    let question = "What is the capital of France?";
+    let answer = node.run(&["run", "m", question, "--temperature", "0", "--max-tokens", "9"]);
+    assert!(answer.as_ref().unwrap().contains("Paris"), "{answer:?}");
+}
+
+/// What `covey doctor` says first of GPUs, when one is asked for.
+fn gpu_finding(wrapper: &[String]) -> Value {
+    let (mut doctor, data) = (covey(wrapper).unwrap(), tempfile::tempdir().unwrap());
+    doctor.args(["doctor", "--json", "--no-mdns"]).env("COVEY_DATA_DIR", data.path());
+    let output = doctor.env("COVEY_DEVICE", "gpu").output().unwrap();
+    let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    findings.into_iter().find(|finding| finding["check"] == "gpu").unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
+fn the_doctor_checks_a_gpu() {
+    let finding = gpu_finding(&[]);
+    assert!(finding["found"].as_str().unwrap().contains("agrees with the CPU"), "{finding}");
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn a_machine_with_no_driver_starts_and_serves_even_if_a_gpu_is_asked_for() {
+    let wrapper = ["env", "VK_DRIVER_FILES=/dev/null", "VK_ICD_FILENAMES=/dev/null"];
+    let launch = Launch { wrapper: wrapper.map(String::from).into(), ..Launch::named("a") };
+    let node = launch.with(&ON_GPU).start().await.unwrap();
+    let model = node.load(&ModelFile::synthetic(Synthetic::dense()).path, &[]).unwrap();
+    assert_eq!(on_gpus(&model), [false]);
+    assert!(node.log().contains("the CPU does all the work: no GPU with a"));
+    assert_eq!(gpu_finding(&wrapper.map(String::from))["grade"], "warn");
+}
+
+#[tokio::test]
+#[ignore = "needs the hub, Linux, and a GPU or lavapipe"]
+async fn smollm_answers_on_a_gpu_and_in_a_pipeline_with_a_cpu() {
+    let a = Launch::named("a").with(&ON_GPU).with(&["--memory", "700MiB"]);
+    let cluster =
+        Cluster::start([a, Launch::named("b").with(&["--device", "auto"])]).await.unwrap();
+    let (a, file) = (&cluster.nodes[0], ModelFile::converted(SMOLLM, "q8_0"));
+    let nodes = a.status().unwrap()["nodes"].take();
+    assert!(nodes[1]["gpus"].as_array().unwrap().iter().all(|gpu| gpu["kind"] != "software"));
+
+    let alone = a.load(&file.path, &["--context", "512"]).unwrap();
+    assert_eq!((on_gpus(&alone), &alone["stages"][0]["node"]), (vec![true], &"a".into()));
+    assert_eq!(alone["stages"][0]["device"], nodes[0]["gpus"][0]["name"]);
+    assert_knows_paris(a);
+
+    let flags = ["--context", "512", "--layers", "a=12,b/cpu=18", "--kv-type", "q8_0"];
+    assert_eq!(on_gpus(&a.load(&file.path, &flags).unwrap()), [true, false]);
+    assert_knows_paris(a);
+    let peak = a.peak_resident_bytes().unwrap();
+    assert!(peak <= 700 << 20, "{peak}");
+}
+
+#[tokio::test]
+#[ignore = "needs the hub, and a GPU or lavapipe"]
+async fn granite_answers_with_its_experts_divided_between_a_gpu_and_a_cpu() {
+    let launch = Launch::named("a").with(&ON_GPU).with(&["--gpu-memory", "600MiB"]);
+    let (node, file) = (launch.start().await.unwrap(), ModelFile::converted(GRANITE, "q8_0"));
+    assert_eq!(on_gpus(&node.load(&file.path, &["--context", "512"]).unwrap()), [true]);
+    assert_knows_paris(&node);
+    let status = node.status().unwrap();
+    let model = &status["models"][0];
+    let holders = [&model["stages"][0]["experts"], &model["expert_workers"][0]];
+    assert!(holders.iter().all(|it| it["selections"].as_u64() > Some(0)), "{model}");
+    assert_eq!(holders[1]["device"], "cpu");
+    assert!(status["nodes"][0]["gpus"][0]["planned_bytes"].as_u64().unwrap() <= 600 << 20);
+}
+
+/// A node in this process, whose GPU a test can reach.
+struct Inside {
+    device: Arc<Device>,
+    coordinator: CoordinatorHandle,
+    api: Api,
+    _kept: (GatewayHandle, TempDir),
+}
+
+impl Inside {
+    /// Its GPU offers 256 MiB, and really has `memory_bytes`.
+    async fn start(memory_bytes: u64) -> Self {
+        let (folder, adapter) = (tempfile::tempdir().unwrap(), &covey_gpu::adapters()[0]);
+        let device = adapter.open(adapter.options(memory_bytes)).unwrap();
+        let network = Network::alone(Identity::generate().id(), Secret::generate());
+        let (data_dir, mesh) = (folder.path().to_owned(), network.mesh().clone());
+        let hub =
+            HubConfig { endpoint: "no hub".into(), token: None, cache_dir: data_dir.join("hub") };
+        let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
+        let weights = WeightStore::start(config, mesh.clone());
+        let gpu =
+            GpuConfig { device: Arc::clone(&device), memory_bytes: 256 << 20, is_forced: true };
+        let config = StageConfig {
+            cpu: Cpu::new(1, Isa::best()).unwrap(),
+            gpus: vec![gpu],
+            memory_bytes: 1 << 30,
+            histories: Arc::new(Histories::new(&data_dir)),
+            data_dir,
+            headroom_bytes: Box::new(|| i64::MAX),
+        };
+        let reports = StageWorker::launch(config, mesh.clone(), weights.clone()).unwrap();
+        let card = NodeCard { name: "a".into(), memory_bytes: 1 << 30, ..NodeCard::default() };
+        let config = CoordinatorConfig { card, data_dir: None };
+        let coordinator = Coordinator::start(config, network.clone(), &weights, reports).unwrap();
+        let config = GatewayConfig::new(Vec::new(), network.secret());
+        let gateway = Gateway::start(config, mesh, weights, coordinator.view());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let api = Api::new(&listener.local_addr().unwrap().to_string());
+        actix::spawn(covey_gateway::serve(listener, gateway.router(), None));
+        Self { device, coordinator, api, _kept: (gateway, folder) }
+    }
+
+    async fn ask(&self, request: Request) -> Reply {
+        self.coordinator.call(request).await.collect::<Vec<_>>().await.pop().unwrap()
+    }
+
+    async fn load(&self, file: &ModelFile, kv_tokens: u32) -> Model {
+        let options = Some(LoadOptions { kv_tokens: Some(kv_tokens), ..LoadOptions::default() });
+        let source = parse_source(&file.path, None).ok();
+        let loaded =
+            self.ask(Request::Load(LoadRequest { name: "m".into(), source, options })).await;
+        let Reply::Model(model) = loaded else { panic!("{loaded:?}") };
+        let request = completion("a", 1, 0.0);
+        eventually(async || self.api.post("/v1/completions", &request).await).await.unwrap();
+        model
+    }
+}
+
+#[actix::test]
+#[ignore = "needs a GPU or lavapipe"]
+async fn a_stream_outlives_the_loss_of_its_gpu() {
+    let (node, file) = (Inside::start(256 << 20).await, streams::long_model(Synthetic::dense()));
+    assert_ne!(node.load(&file, 4096).await.stages[0].device, "cpu");
+    streams::tokens(streams::start(&node.api).await, || node.device.destroy()).await;
+
+    let Reply::Status(status) = node.ask(Request::Status(Default::default())).await else {
+        panic!("no status")
+    };
+    let Model { stages, unused, .. } = &status.models[0];
+    assert_eq!((stages.len(), &stages[0].device[..], &unused[0].node[..]), (1, "cpu", "a/gpu"));
+    assert!(unused[0].reason.contains("it was lost"), "{unused:?}");
+}
+
+#[actix::test]
+#[ignore = "needs a GPU or lavapipe"]
+async fn a_gpu_that_gives_less_memory_than_it_offered_gets_fewer_layers() {
+    // Each of the four layers has 32 MiB of KV.
+    let (node, file) = (Inside::start(120 << 20).await, ModelFile::synthetic(Synthetic::dense()));
+    let stages = node.load(&file, 1 << 18).await.stages;
+    let own = stages.iter().find(|stage| stage.device != "cpu").unwrap();
+    assert_eq!((node.device.counts().refusals, own.end_layer - own.first_layer), (1, 2));
+}
