@@ -36,6 +36,14 @@ export function layers({ layers: [first, end] }) {
   return end - first === 1 ? `layer\u00a0${first}` : `layers\u00a0${first}–${end - 1}`;
 }
 
+/**
+ * A node's name for its CPU, and `desk/gpu` for a GPU.
+ * @param {Stage | ExpertHolder} part
+ */
+export function place({ node, device }) {
+  return device === "cpu" ? node : `${node}/gpu`;
+}
+
 /** @param {...(string | false | null | undefined)} parts */
 export function dotted(...parts) {
   return parts.filter(Boolean).join(" · ");

@@ -1,7 +1,8 @@
 // Each model's layers, where its time goes, and its work in progress.
 
 import { find, html, show } from "./dom.js";
-import { bytes, counted, dotted, figure, layers, percent, tint } from "./format.js";
+import { bytes, counted, dotted, figure, layers, percent, place, tint } from "./format.js";
+import { expertHolders } from "./nodes.js";
 import { stepTimes } from "./speed.js";
 
 const list = find("models", HTMLElement);
@@ -57,12 +58,12 @@ function stage(stage) {
 }
 
 /** @param {Model} model */
-function experts({ stages, expert_workers }) {
-  const all = [...stages.flatMap((stage) => stage.experts ?? []), ...expert_workers];
-  const holders = [...new Map(all.map((holder) => [holder.node, holder])).values()];
-  const entries = holders.map(({ node, experts, hit_rates }) => {
+function experts(model) {
+  const entries = expertHolders(model).map((holder) => {
+    const { node, experts, hit_rates } = holder;
     const misses = hit_rates?.disk ? `, ${percent(hit_rates.disk)} from disk` : "";
-    return html("li", tint(node), `${node} `, html("b", {}, counted(experts, "expert") + misses));
+    const count = html("b", {}, counted(experts, "expert") + misses);
+    return html("li", tint(node), `${place(holder)} `, count);
   });
   return entries.length > 0 && html("ul.legend", { "aria-label": "Experts" }, ...entries);
 }
@@ -72,8 +73,8 @@ function stepTime(model) {
   const times = stepTimes(model);
   if (!times) return null;
   const parts = [
-    ...model.stages.map(({ node }, index) => {
-      return { label: node, ms: times.compute[index] ?? 0, colour: tint(node) };
+    ...model.stages.map((stage, index) => {
+      return { label: place(stage), ms: times.compute[index] ?? 0, colour: tint(stage.node) };
     }),
     { label: "in transit", ms: times.transfer, colour: { "--tint": "var(--grey-1)" } },
     { label: "expert calls", ms: times.expertTransfer, colour: { "--tint": "var(--grey-2)" } },

@@ -16,10 +16,34 @@ export function drawNodes(status) {
  * @param {Model} model
  */
 export function holdings(node, model) {
+  /** @param {Stage | ExpertHolder} part */
+  const where = ({ device }) => (device === "cpu" ? "" : " on\u00a0GPU");
   const stages = model.stages.filter((stage) => stage.node === node);
-  const holders = [...stages.map((stage) => stage.experts), ...model.expert_workers];
-  const experts = holders.find((holder) => holder?.node === node)?.experts;
-  return [...stages.map(layers), ...(experts ? [counted(experts, "expert")] : [])];
+  const holders = expertHolders(model).filter((it) => it.node === node && it.experts > 0);
+  return [
+    ...stages.map((stage) => layers(stage) + where(stage)),
+    ...holders.map((holder) => counted(holder.experts, "expert") + where(holder)),
+  ];
+}
+
+/**
+ * Each device that holds some of a model's experts, once.
+ * @param {Model} model
+ */
+export function expertHolders({ stages, expert_workers }) {
+  const own = stages.flatMap((stage) => stage.experts ?? []);
+  /** @param {ExpertHolder} holder */
+  const isListed = ({ node, device }) =>
+    expert_workers.some((worker) => worker.node === node && worker.device === device);
+  return [...own.filter((holder) => !isListed(holder)), ...expert_workers];
+}
+
+/** @param {Gpu} gpu */
+function gpu({ name, memory_bytes, planned_bytes, detail }) {
+  const state = detail
+    ? `left out: ${detail}`
+    : `${bytes(planned_bytes)} of ${bytes(memory_bytes)}`;
+  return html("p.quiet", {}, dotted(name, state));
 }
 
 /**
@@ -48,6 +72,7 @@ function entry(node, { coordinator, models }) {
       html("span.badge", { "data-state": state }, state),
     ),
     html("p.quiet", {}, facts),
+    ...node.gpus.map(gpu),
     ...held,
     node.detail && html("p.quiet", {}, node.detail),
   );

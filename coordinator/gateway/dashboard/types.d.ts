@@ -16,6 +16,15 @@ interface Member {
   planned_bytes: number;
   threads: number;
   cpu: string;
+  gpus: Gpu[];
+  detail: string;
+}
+
+interface Gpu {
+  name: string;
+  memory_bytes: number;
+  planned_bytes: number;
+  /** Why it is left out, if it is. */
   detail: string;
 }
 
@@ -54,6 +63,7 @@ interface Stage {
 
 interface ExpertHolder {
   node: string;
+  device: string;
   experts: number;
   hit_rates: { pinned: number; lru: number; disk: number } | null;
 }

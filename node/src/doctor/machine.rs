@@ -1,15 +1,17 @@
-//! The machine's CPU, memory, disk and UDP buffers.
+//! The machine's CPU, GPUs, memory, disk and UDP buffers.
 
 use covey_actors::{
     Library,
     checkup::{SOCKET_BUFFER_BYTES, socket_buffer_bytes},
 };
 use covey_cpu::Isa;
+use covey_proto::peer::GpuCard;
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use super::Finding;
 use crate::{
-    settings::{Settings, memory},
+    runtime::gpus::Gpus,
+    settings::{DeviceChoice, Settings, memory},
     terminal::text::bytes,
 };
 
@@ -20,7 +22,8 @@ const LITTLE_MEMORY_BYTES: u64 = 1 << 30;
 const LITTLE_DISK_BYTES: u64 = 8 << 30;
 
 pub fn examine(settings: &Settings) -> Vec<Finding> {
-    vec![cpu(settings), memory(settings), disk(settings), buffers()]
+    let rest = [memory(settings), disk(settings), buffers()];
+    [cpu(settings)].into_iter().chain(gpus(settings)).chain(rest).collect()
 }
 
 fn cpu(&Settings { isa, threads, .. }: &Settings) -> Finding {
@@ -41,6 +44,33 @@ fn cpu(&Settings { isa, threads, .. }: &Settings) -> Finding {
     } else {
         finding
     }
+}
+
+/// Opens and checks them, as a node does when it starts.
+fn gpus(settings: &Settings) -> Vec<Finding> {
+    let gpus = Gpus::open(settings, memory::for_models(settings.memory_cap_bytes).unwrap_or(0));
+    if !gpus.cards.is_empty() {
+        return gpus.cards.iter().map(gpu).collect();
+    }
+    let finding = Finding::ok("gpu", gpus.absence(settings));
+    vec![match settings.device {
+        DeviceChoice::Gpu => {
+            finding.warn("The CPU does all the work. Cure that, or drop --device gpu.")
+        }
+        DeviceChoice::Auto | DeviceChoice::Cpu => finding,
+    }]
+}
+
+fn gpu(GpuCard { name, kind, driver, memory_bytes, refusal }: &GpuCard) -> Finding {
+    let about = |found| Finding::ok("gpu", format_args!("{name} ({kind}, {driver}): {found}"));
+    if !refusal.is_empty() {
+        return about(refusal.clone()).warn("It is left out. A newer driver may cure that.");
+    }
+    let finding = about(format!("agrees with the CPU, {} for models", bytes(*memory_bytes)));
+    if kind == "software" {
+        return finding.warn("It runs on the CPU, and far more slowly. Drop --device gpu.");
+    }
+    finding
 }
 
 fn memory(settings: &Settings) -> Finding {

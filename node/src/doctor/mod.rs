@@ -1,6 +1,6 @@
 //! `covey doctor`: what would keep this machine from serving well, and the remedy for each.
 //!
-//! - `machine`: its CPU, memory, disk and UDP buffers.
+//! - `machine`: its CPU, GPUs, memory, disk and UDP buffers.
 //! - `node`: what its running node knows.
 //! - `peers`: multicast, and the two ports and the version of every node that it knows of.
 //! - `firewall`: each system's commands to open ports.
