@@ -107,7 +107,7 @@ fn report(
     let (bytes, seconds) = attention_seconds(backend, 1, 64)?;
     println!("\nAttention, 1 token: {:.0}% of bandwidth", 100.0 * bytes / seconds / bandwidth);
     let (bytes, seconds) = attention_seconds(backend, 128, 1)?;
-    println!("Attention, 128 tokens: {:.0} GFLOP/s", 128.0 * 3.0 * bytes / seconds / 1e9);
+    println!("Attention, 128 tokens: {:.1} GFLOP/s", 128.0 * 3.0 * bytes / seconds / 1e9);
     Ok(())
 }
 

@@ -48,8 +48,8 @@ pub(super) fn fit(
             // With no worker, a plan that holds experts apart only does the same more slowly.
             let has_workers = apart.experts.iter().flat_map(|it| &it.crews).any(|it| it.len() > 1);
             // A GPU's memory is small, and its speed is worth all of the pool that is not needed.
-            let held_back =
-                apart.pages < resident.pages && layers_on_gpus(cluster, &apart.stages) > 0;
+            let held_back = (apart.pages < resident.pages || resident.held_back)
+                && layers_on_gpus(cluster, &apart.stages) > 0;
             let has_pool = apart.pages == resident.pages || held_back && apart.pages >= pool.needed;
             let is_faster = has_pool && apart.cost_us() < resident.cost_us();
             let is_better = has_workers && (workers == Workers::All || is_faster);

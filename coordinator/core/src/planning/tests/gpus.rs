@@ -52,6 +52,15 @@ fn a_default_context_does_not_push_layers_off_a_small_gpu() {
 }
 
 #[test]
+fn a_pool_that_is_small_for_a_gpus_sake_does_not_blame_the_memory() {
+    let mut input = with_gpu(with_experts(&[4000], context(8192), 0.0), 300, 100.0);
+    gpu(&mut input).is_forced = true;
+    let summary = plan(&input).unwrap().summary;
+    assert_eq!((devices(&input), summary.expert_workers.len()), (vec!["a Card 8".into()], 1));
+    assert!(summary.notes[0].contains("takes a slower plan"), "{:?}", summary.notes);
+}
+
+#[test]
 fn a_shared_gpu_counts_in_its_nodes_memory() {
     let mut input = with_gpu(input(&[550, 2000], context(512)), 2000, 100.0);
     gpu(&mut input).is_shared = true;
