@@ -27,6 +27,7 @@ pub(super) fn deal(
     teams: &[Team],
     shares: &[Vec<Vec<Share>>],
     rooms: &BTreeMap<usize, u64>,
+    all_must_work: bool,
 ) -> BTreeMap<usize, Hand> {
     let mut hands: BTreeMap<_, _> = rooms.keys().map(|&node| (node, Hand::default())).collect();
     for (team, shares) in teams.iter().zip(shares) {
@@ -47,7 +48,7 @@ pub(super) fn deal(
             }
         }
     }
-    // GPUs go first. A CPU takes no copy of what one has, since it would seldom be asked for it.
+    // GPUs go first. A CPU would seldom be asked for a copy of what one has, unless all must work.
     let gpus: Vec<_> = teams.iter().map(|team| team.crew[0]).filter(|it| it.is_gpu).collect();
     let is_gpu = |node: usize| gpus.iter().any(|gpu| gpu.node == node);
     let (mut in_turn, mut on_gpus) = (Vec::from_iter(&mut hands), BTreeSet::new());
@@ -62,7 +63,7 @@ pub(super) fn deal(
                 hand.take(expert);
             }
         }
-        on_gpus.extend(hand.experts.iter().copied().filter(|_| is_gpu(*node)));
+        on_gpus.extend(hand.experts.iter().copied().filter(|_| is_gpu(*node) && !all_must_work));
     }
     hands
 }

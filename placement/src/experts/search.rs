@@ -149,7 +149,7 @@ impl Search<'_> {
         }
         let safe = rooms.iter().map(|(&node, room)| (node, room.saturating_sub(rounding_bytes)));
         let shares = solve(&teams, &safe.collect())?;
-        let hands = deal(&teams, &shares, &rooms);
+        let hands = deal(&teams, &shares, &rooms, self.workers == Workers::All);
 
         let (mut timed, mut crews) = (self.trunk.clone(), Vec::new());
         let chunk_tokens = self.problem.workload.prompt_tokens.clamp(1, CHUNK_TOKENS);

@@ -96,9 +96,11 @@ fn no_pool_is_overfilled_and_no_plan_loses_to_all_on_a_gpu_or_all_on_the_cpus() 
 #[test]
 fn a_gpu_holds_all_of_its_experts_in_memory_and_overfills_no_pool_with_them() {
     let mut on_gpus = 0;
-    for (problem, plain) in described() {
-        let Ok(plan) = best(&problem, Workers::Helpful) else {
-            assert!(best(&plain, Workers::Helpful).is_err());
+    let cases =
+        described().zip([Workers::Helpful, Workers::Helpful, Workers::All].into_iter().cycle());
+    for ((problem, plain), workers) in cases {
+        let Ok(plan) = best(&problem, workers) else {
+            assert!(best(&plain, workers).is_err());
             continue;
         };
         assert_fits(&problem, plan.holdings.iter().map(|it| (it.node, it.total_bytes)));
@@ -149,6 +151,15 @@ fn a_forced_gpu_gets_every_layer_that_it_can_run_and_hold() {
 fn a_pipeline_spreads_over_machines_and_not_over_one_machines_devices() {
     let problem = Problem { spread: true, ..machine(2000, 1000, 5.0, false) };
     assert_eq!(layers(&problem), [0, 1, 9]);
+}
+
+#[test]
+fn a_split_by_experts_gives_peers_some_even_if_a_gpu_holds_them_all() {
+    let mut problem = machine(2000, 2000, 8.0, false);
+    gpu_of(&mut problem).is_forced = true;
+    let plan = best(&problem, Workers::All).unwrap();
+    assert_eq!(plan.stages, [Stage { node: 2, layers: 0..10 }]);
+    assert_eq!(plan.holdings.iter().filter(|it| !it.experts.is_empty()).count(), 3, "{plan:?}");
 }
 
 #[test]
