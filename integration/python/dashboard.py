@@ -90,6 +90,15 @@ def reasoning_and_markup_stay_text(page: Page) -> None:
     expect(page.locator(".answer").last.locator("p:not(.figures)")).to_have_text([MARKUP, MARKUP])
 
 
+def a_second_model_can_be_chosen(page: Page, model: str) -> None:
+    page.get_by_label("Model to load").fill(model)
+    page.keyboard.press("Enter")
+    expect(page.locator("#models .badge[data-state=ready]")).to_have_count(2)
+    for name in [Path(model).stem, "m"]:
+        page.get_by_label("Model shown").select_option(name)
+        expect(page.locator("#log")).to_have_attribute("data-hint", f"Ask {name} something.")
+
+
 def photograph(page: Page, folder: Path) -> None:
     for shape, width in [("narrow", 360), ("wide", 1440)]:
         page.set_viewport_size({"width": width, "height": 900})
@@ -133,7 +142,10 @@ def main() -> None:
         an_answer_streams_and_stops(page)
         an_answer_has_its_figures(page)
         reasoning_and_markup_stay_text(page)
+        a_second_model_can_be_chosen(page, model)
         photograph(page, Path(folder))
+        page.get_by_role("button", name=f"Unload {Path(model).stem}").press("Enter")
+        expect(page.locator("#models article")).to_have_count(1)
         a_lost_nodes_layers_move(page, int(process))
         an_answer_has_its_figures(page)
         page.screenshot(path=Path(folder, "lost.png"), full_page=True)

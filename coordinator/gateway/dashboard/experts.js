@@ -89,7 +89,7 @@ function drawCoverage({ bytes: total, curve, budgets }) {
     {},
     `${percent(budget.coverage)} of selections go to ${counted(budget.experts, "expert")}, `,
     `which take ${bytes(budget.bytes)}.`,
-    hasHeldOut && " The dashed line scores requests that did not choose them.",
+    hasHeldOut && " Dashed: ranked by half of the requests, and scored on the rest.",
   );
   show(find("coverage", HTMLElement), plot, caption);
 }

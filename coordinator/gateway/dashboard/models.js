@@ -1,7 +1,17 @@
 // Each model's layers, where its time goes, and its work in progress.
 
 import { find, html, show } from "./dom.js";
-import { bytes, counted, dotted, figure, layers, percent, place, tint } from "./format.js";
+import {
+  bytes,
+  counted,
+  dotted,
+  figure,
+  layers,
+  percent,
+  place,
+  sentence,
+  tint,
+} from "./format.js";
 import { expertHolders } from "./nodes.js";
 import { stepTimes } from "./speed.js";
 
@@ -21,7 +31,7 @@ function card(model) {
     `predicted ${figure(model.predicted_tokens_per_second)} tokens a second`,
   );
   const remarks = [
-    ...(model.detail ? [model.detail] : []),
+    ...(model.detail ? [sentence(model.detail)] : []),
     ...model.notes,
     ...model.unused.map(({ node, reason }) => `${node} is unused: ${reason}`),
   ];

@@ -22,7 +22,7 @@ export function drawTiles({ nodes, coordinator }, model) {
     tile("Tokens a second", figure(history.at(-1) ?? 0), sparkline(history)),
     tile("Sequences", String(running), `${queued} queued${kv}`),
     tile("Nodes ready", `${ready.length} of ${nodes.length}`, `${coordinator} coordinates`),
-    tile("Memory in use", bytes(planned), `of ${bytes(memory)}`),
+    tile("Memory planned", bytes(planned), `of ${bytes(memory)}`),
   );
 }
 
