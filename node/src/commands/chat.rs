@@ -70,6 +70,7 @@ impl Conversation {
                 "/exit" | "/bye" => return Ok(()),
                 "/help" | "/?" => terminal::note(HELP),
                 "/clear" => self.messages.truncate(opening),
+                word if is_command(word) => terminal::note("No such command; /help lists them."),
                 _ => self.take_turn(&input).await?,
             }
         }
@@ -135,6 +136,11 @@ fn read(editor: &mut DefaultEditor) -> Result<String, ReadlineError> {
         input = format!("{input}\n{}", editor.readline(". ")?);
     }
     Ok(input)
+}
+
+/// A lone `/word`. A path or a sentence that begins with a slash is for the model.
+fn is_command(input: &str) -> bool {
+    input.strip_prefix('/').is_some_and(|word| word.chars().all(|it| it.is_ascii_alphabetic()))
 }
 
 /// What is only for a person who watches: it is dim, and reaches no pipe or file.

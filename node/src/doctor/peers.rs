@@ -29,6 +29,8 @@ const MAX_ADDRESSES: usize = 8;
 const UPGRADE: &str = "Install the same release on every node.";
 const REJOIN: &str =
     "Run `covey node invite` on one side, and `covey node join --replace INVITE` on the other.";
+const LOOPBACK: &str = "If the node runs on another, connect that one to the network, start it \
+                        without a loopback --listen, and make a new invite.";
 
 /// A node that may be reached at any of several addresses.
 struct Peer {
@@ -168,9 +170,13 @@ fn judge(probed: Probed, acquaintance: Acquaintance, is_member: bool, ours: &Ver
             about(format!("a node is in sight at {address}, but {both_blocked}")).fail(open("Open"))
         }
         Answer::Silent => {
-            let finding =
-                about(format!("nothing answers at {address}: it is off, or {both_blocked}"));
-            let remedy = open("If `covey node join` runs there, open");
+            let (cause, remedy) = if address.ip().to_canonical().is_loopback() {
+                ("that is this machine".into(), LOOPBACK.into())
+            } else {
+                let remedy = open("If `covey node join` runs there, open");
+                (format!("it is off, or {both_blocked}"), remedy)
+            };
+            let finding = about(format!("nothing answers at {address}: {cause}"));
             match acquaintance {
                 Acquaintance::Named => finding.fail(remedy),
                 _ => finding.warn(remedy),
@@ -184,6 +190,14 @@ mod tests {
     use covey_actors::{Network, NetworkConfig};
 
     use super::{super::Grade, *};
+
+    #[test]
+    fn no_firewall_is_blamed_for_an_invite_from_a_machine_with_no_network() {
+        let address = ([127, 0, 0, 1], 7470).into();
+        let probed = Probed { address, data: Answer::Silent, is_control_open: false };
+        let finding = judge(probed, Acquaintance::Named, true, &Version::current());
+        assert_eq!((finding.grade, finding.remedy.as_deref()), (Grade::Fail, Some(LOOPBACK)));
+    }
 
     #[actix::test]
     async fn a_node_of_another_protocol_is_named_once_with_both_versions() {

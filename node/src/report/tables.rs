@@ -67,7 +67,7 @@ pub fn plan(model: &Model) -> String {
                 &figure(stage.decode_ms),
             ]);
         }
-        text = table.to_string() + &experts(model) + &transfers(model);
+        text = table.to_string() + &experts(model) + &transfers(model) + "\n";
         remarks.push(format!(
             "Predicted: {} tokens a second, and {} for a prompt.",
             figure(model.predicted_tokens_per_second),
@@ -137,7 +137,7 @@ fn experts(model: &Model) -> String {
             &bytes(hits.disk_bytes),
         ]);
     }
-    format!("\n{table}\n")
+    format!("\n{table}")
 }
 
 /// Nothing, if every node reads the user's own file.
@@ -151,7 +151,7 @@ fn transfers(model: &Model) -> String {
             &bytes(it.spare_bytes),
         ]);
     }
-    if model.transfers.is_empty() { String::new() } else { format!("\n{table}\n") }
+    if model.transfers.is_empty() { String::new() } else { format!("\n{table}") }
 }
 
 fn nodes(nodes: &[Node]) -> String {
