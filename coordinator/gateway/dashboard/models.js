@@ -35,6 +35,9 @@ function card(model) {
     ...model.notes,
     ...model.unused.map(({ node, reason }) => `${node} is unused: ${reason}`),
   ];
+  // Hidden and not left out, or the button after it would be made anew and lose the focus.
+  /** @type {Record<string, string>} */
+  const protection = model.protected ? { title: "Any one node may be lost" } : { hidden: "" };
   const unload = { type: "button", "data-unload": name, "aria-label": `Unload ${name}` };
   return html(
     "article",
@@ -44,7 +47,7 @@ function card(model) {
       {},
       html("h3", {}, name),
       html("span.badge", { "data-state": state }, state),
-      model.protected && html("span.badge", { title: "Any one node may be lost" }, "protected"),
+      html("span.badge", protection, "protected"),
       html("button", unload, "Unload"),
     ),
     stages.length > 0 && html("p.quiet", {}, facts),
