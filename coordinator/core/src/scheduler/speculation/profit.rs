@@ -57,10 +57,12 @@ pub fn best(outlook: &Outlook, clock: &Clock, bounds: Bounds) -> (Pace, f64) {
             return reached[..rows].iter().sum::<f64>() / first;
         }
         let drafting = outlook.token_us * rows as f64;
-        let beat = stage.max(drafting).max((way + drafting) / windows as f64);
+        // A draft model seldom has a node to itself, so it is taken to hold up a stage.
+        let busy = stage + drafting;
+        let beat = busy.max((way + drafting) / windows as f64);
         let later: f64 = reached.iter().step_by(rows).skip(1).sum();
         // What is in the way of the next run: stale windows, or the drafts for one more.
-        let backlog = (windows as f64 * stage.max(drafting) - way).max(0.0);
+        let backlog = (windows as f64 * busy - way).max(0.0);
         all / (first + later * beat + backlog)
     };
     let can_overlap = outlook.runs_ahead && !bounds.is_crowded;
