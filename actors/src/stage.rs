@@ -36,6 +36,7 @@ pub(crate) use engine::Engine;
 pub use gpu::GpuConfig;
 pub use orders::{Change, Order, Orders};
 pub use packing::kv_notes;
+pub use profiles::cpu_brand;
 pub use survey::estimate_costs;
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
@@ -43,7 +44,7 @@ use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 use actix::{Actor, ActorFutureExt, Arbiter, AsyncContext, Context, Handler, WrapFuture};
 use covey_backend::KvType;
 use covey_cpu::Cpu;
-use covey_gpu::{Gpu, Kind};
+use covey_gpu::Gpu;
 use covey_model::LoadError;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, Route,
@@ -138,7 +139,7 @@ impl StageWorker {
         let budget = Budget::new(config.memory_bytes);
         let start_gpu = |own: GpuConfig| {
             let info = own.device.info();
-            let budget = budget.of_gpu(own.memory_bytes, info.kind != Kind::Discrete);
+            let budget = budget.of_gpu(own.memory_bytes, info.is_shared());
             let site = Site::start(Gpu::new(&own.device), budget, &mesh, &thread)?;
             let profiles = Profiles::of_gpu(&config.data_dir, info);
             Ok(GpuSite { config: own, site, profiles, wait_us: OnceCell::new() })

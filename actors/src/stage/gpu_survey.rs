@@ -4,7 +4,7 @@ use std::{collections::HashSet, ptr, sync::Arc};
 
 use covey_backend::{Backend, KvType};
 use covey_formats::BlockType;
-use covey_gpu::{Gpu, Kind, MOST_EXPERTS};
+use covey_gpu::{Gpu, MOST_EXPERTS};
 use covey_model::{
     LayerTime, Spec, Timing,
     spec::{FeedForward, Layer, Matrix, State, Usage},
@@ -109,7 +109,7 @@ pub(super) async fn costs(
     let (info, is_forced) = (own.config.device.info(), own.config.is_forced);
     let costs = measured(own, (digest, spec), on_cpu, ty).await;
     let costs = costs.unwrap_or_else(|it| GpuCosts { refusal: it.message, ..GpuCosts::default() });
-    GpuCosts { name: info.name.clone(), is_shared: info.kind != Kind::Discrete, is_forced, ..costs }
+    GpuCosts { name: info.name.clone(), is_shared: info.is_shared(), is_forced, ..costs }
 }
 
 async fn measured(

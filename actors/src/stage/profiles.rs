@@ -36,11 +36,16 @@ struct Stored {
     head_us: f64,
 }
 
+/// As the system gives it. It may be empty, or padded with spaces.
+pub fn cpu_brand() -> String {
+    let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
+    let system = System::new_with_specifics(wanted);
+    system.cpus().first().map_or("", |core| core.brand()).into()
+}
+
 impl Profiles {
     pub fn of_cpu(data_dir: &Path, cpu: &Cpu) -> Self {
-        let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
-        let system = System::new_with_specifics(wanted);
-        let brand = system.cpus().first().map_or("", |core| core.brand());
+        let brand = cpu_brand();
         Self::new(data_dir, format_args!("{brand}, {}, {} threads", cpu.isa(), cpu.threads()))
     }
 

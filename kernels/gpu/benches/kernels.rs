@@ -3,14 +3,14 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Error, Result};
 use clap::{Parser, ValueEnum};
 use covey_backend::{
     Attention, Backend, Batch, KvFloat, KvShape, PAGE_TOKENS, Projection, WeightShape,
 };
 use covey_cpu::{Cpu, Isa, Limits};
 use covey_formats::BlockType;
-use covey_gpu::{Gpu, Kind, open_all};
+use covey_gpu::{Gpu, Yardstick};
 
 const COLUMNS: usize = 2048;
 /// Far more than any cache holds.
@@ -59,14 +59,9 @@ fn main() -> Result<()> {
     let Arguments { types, device, threads, isa, .. } = Arguments::parse();
     let types = if types.is_empty() { BlockType::ALL } else { &types };
     if let Device::Gpu = device {
-        let (info, device) = open_all(true, |_| u64::MAX).into_iter().next().context("no GPU")?;
-        let device = device.with_context(|| format!("{} is left out", info.name))?;
-        let bandwidth = device.measure_bytes_per_second()?;
-        println!("{} ({}): {:.1} GB/s", info.name, info.driver, bandwidth / 1e9);
-        if info.kind == Kind::Software {
-            println!("This is a software renderer. Its times say nothing of any GPU's.");
-        }
-        return report(&Gpu::new(&device), types, bandwidth, None);
+        let gpu = Yardstick::of_first_gpu().map_err(Error::msg)?;
+        println!("{gpu}");
+        return report(&Gpu::new(&gpu.device), types, gpu.bytes_per_second, None);
     }
     let limits = Limits::measure(&Cpu::new(threads, Isa::best())?)?;
     let (bandwidth, peak) = (limits.read_bytes_per_second, limits.int8_operations_per_second);

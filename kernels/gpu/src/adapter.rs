@@ -39,6 +39,13 @@ pub struct Info {
     pub free_bytes: Option<u64>,
 }
 
+impl Info {
+    /// Whether its memory is the machine's own.
+    pub fn is_shared(&self) -> bool {
+        self.kind != Kind::Discrete
+    }
+}
+
 /// A GPU that is not open yet.
 #[derive(Clone, Debug)]
 pub struct Adapter {

@@ -37,6 +37,7 @@ mod tests;
 mod weight;
 
 pub use adapter::{Adapter, Features, Info, Kind, adapters, may_have_gpu};
+pub use bandwidth::Yardstick;
 pub use check::open_all;
 pub use device::{Counts, Device, Options};
 pub use error::GpuError;

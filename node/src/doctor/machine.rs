@@ -3,10 +3,10 @@
 use covey_actors::{
     Library,
     checkup::{SOCKET_BUFFER_BYTES, socket_buffer_bytes},
+    cpu_brand,
 };
 use covey_cpu::Isa;
 use covey_proto::peer::GpuCard;
-use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use super::Finding;
 use crate::{
@@ -27,9 +27,8 @@ pub fn examine(settings: &Settings) -> Vec<Finding> {
 }
 
 fn cpu(&Settings { isa, threads, .. }: &Settings) -> Finding {
-    let system =
-        System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
-    let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|it| !it.is_empty());
+    let brand = cpu_brand();
+    let brand = Some(brand.trim()).filter(|it| !it.is_empty());
     let (brand, cores) = (brand.unwrap_or(std::env::consts::ARCH), covey_cpu::default_threads());
     let finding = Finding::ok("cpu", format_args!("{brand}: {isa}, {threads} of {cores} cores"));
     if Isa::best() == Isa::Scalar {

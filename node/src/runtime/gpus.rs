@@ -1,7 +1,7 @@
 //! The GPUs that a node uses, and how much of their memory.
 
 use covey_actors::GpuConfig;
-use covey_gpu::{Info, Kind, may_have_gpu, open_all};
+use covey_gpu::{Info, may_have_gpu, open_all};
 use covey_proto::peer::GpuCard;
 
 use crate::{
@@ -90,7 +90,7 @@ fn has_room_for_drivers(settings: &Settings, memory_bytes: u64) -> bool {
 
 /// What models may take of a GPU, on a node that has `memory_bytes` for them.
 fn share_bytes(info: &Info, cap_bytes: Option<u64>, memory_bytes: u64) -> u64 {
-    let is_shared = info.kind != Kind::Discrete;
+    let is_shared = info.is_shared();
     let default_bytes = match info.free_bytes {
         Some(free) => free - (free / 10).max(LEAST_RESERVE_BYTES).min(free / 2),
         None if is_shared => memory_bytes / 3 * 2,
@@ -101,6 +101,8 @@ fn share_bytes(info: &Info, cap_bytes: Option<u64>, memory_bytes: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use covey_gpu::Kind;
+
     use super::*;
 
     #[test]

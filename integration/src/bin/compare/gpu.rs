@@ -2,10 +2,10 @@
 
 use std::{ops::ControlFlow, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
 use covey_backend::KvType;
 use covey_formats::{GgufFile, TensorSource};
-use covey_gpu::{Device, Gpu, Kind, open_all};
+use covey_gpu::{Device, Gpu, Yardstick};
 use covey_integration::{Cluster, Launch};
 use covey_model::{Executor, Experts, Limits, Passage, Pools, Span, Spec, Step};
 
@@ -19,14 +19,8 @@ use crate::{
 };
 
 pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
-    let (info, device) = open_all(true, |_| u64::MAX).into_iter().next().context("no GPU")?;
-    let device = device.with_context(|| format!("{} is left out", info.name))?;
-    let bandwidth = device.measure_bytes_per_second()?;
-    println!("{} ({}): {:.1} GB/s", info.name, info.driver, bandwidth / 1e9);
-    if info.kind == Kind::Software {
-        println!("This is a software renderer. Its times say nothing of any GPU's.");
-    }
-    println!();
+    let gpu = Yardstick::of_first_gpu().map_err(Error::msg)?;
+    println!("{gpu}\n");
     let own = ["Decode", "CPU", "Ratio", "Of bandwidth", "Dispatches a token"];
     print_titles(&[&["Model", "Prefill", "CPU", "Ratio"], &own[..]].concat());
 
@@ -43,14 +37,14 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
         let api = on_gpu.nodes[0].api();
         let results = race(arguments, async || work.time(&api).await, vec![rival]).await?;
         drop(on_gpu);
-        let dispatches = dispatches_a_token(&device, file)?;
+        let dispatches = dispatches_a_token(&gpu.device, file)?;
         let bytes = results.our(decode) / f64::from(work.streams) * step_bytes(&spec, work);
         println!(
             "| {} | {} | {} | {:.0}% | {dispatches} |",
             stem(model),
             results.cells(prefill),
             results.cells(decode),
-            100.0 * bytes / bandwidth,
+            100.0 * bytes / gpu.bytes_per_second,
         );
     }
     Ok(())
@@ -58,10 +52,9 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
 
 /// Those of one decoding step, in this process, of a model that a node has run on the GPU.
 fn dispatches_a_token(device: &Arc<Device>, file: Arc<GgufFile>) -> Result<u64> {
-    let spec = Spec::from_header(file.header())?;
     let limits = Limits { max_rows: 1, context: 1, experts: Experts::Inside, mtp: false };
     let mut executor = Executor::new(Arc::new(Gpu::new(device)), file, limits)?;
-    executor.load(0..spec.layers.len(), |_, _| ControlFlow::Continue(()))?;
+    executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
     let mut kv = executor.new_kv(KvType::F16, Pools { pages: 1, ..Pools::default() })?;
     let spans = &[Span { tokens: &[0], pages: &[0], draw: true, ..Span::default() }];
     let (before, mut passage) = (device.counts(), Passage::new(&**executor.backend()));

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use covey_integration::Api;
 use serde_json::{Value, json};
 
-use crate::{Arguments, ours::serve, print_titles, race::median, stem};
+use crate::{Arguments, ours::serve, print_titles, race::paired_medians, stem};
 
 const TOKENS: u32 = 128;
 
@@ -20,8 +20,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
                     let speed = async |format| decode(&api, format, streams, seed).await;
                     rounds.push([speed(people()).await?, speed(Value::Null).await?]);
                 }
-                let [held, free] = [0, 1].map(|way| median(rounds.iter().map(|it| it[way])));
-                let ratio = median(rounds.iter().map(|[held, free]| held / free));
+                let [held, free, ratio] = paired_medians(&rounds);
                 let model = stem(model);
                 println!(
                     "| {model} | {nodes} | {threads} | {streams} | {held:.1} | {free:.1} | {ratio:.2} |"

@@ -98,3 +98,9 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
+
+/// Of rounds that each have two speeds: the median of each, and that of their ratio.
+pub fn paired_medians(rounds: &[[f64; 2]]) -> [f64; 3] {
+    let [first, second] = [0, 1].map(|way| median(rounds.iter().map(|it| it[way])));
+    [first, second, median(rounds.iter().map(|[first, second]| first / second))]
+}

@@ -10,7 +10,7 @@ use crate::{
     Arguments,
     ours::{Reply, prompt, serve},
     print_titles,
-    race::median,
+    race::paired_medians,
     stem,
 };
 
@@ -36,8 +36,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
                 };
                 rounds.push([watched, decode(&api).await?]);
             }
-            let [watched, alone] = [0, 1].map(|way| median(rounds.iter().map(|it| it[way])));
-            let ratio = median(rounds.iter().map(|[watched, alone]| watched / alone));
+            let [watched, alone, ratio] = paired_medians(&rounds);
             let (model, poll_ms) = (stem(model), poll_cost(&cluster).await?.as_secs_f64() * 1e3);
             println!(
                 "| {model} | {nodes} | {threads} | {watched:.1} | {alone:.1} | {ratio:.3} | {poll_ms:.2} |"
