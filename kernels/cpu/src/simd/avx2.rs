@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "intrinsics")]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -20,6 +21,17 @@ impl<const VNNI: bool> Avx2<VNNI> {
             && (!VNNI || is_x86_feature_detected!("avxvnni"));
         found.then_some(Self(()))
     }
+}
+
+/// Adds i16 lanes at this point in the program. LLVM otherwise regroups a tile's additions until
+/// its products overflow the 16 registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn add_in_order(a: __m256i, b: __m256i) -> __m256i {
+    let mut sums = _mm256_add_epi16(a, b);
+    // SAFETY: it holds no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) }
+    sums
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
@@ -96,9 +108,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 // Whole bytes would saturate, so the code's sign moves to the input.
                 let centred = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
                 let signed = _mm256_sign_epi8(inputs, centred);
-                _mm256_add_epi16(partial, _mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed))
+                add_in_order(partial, _mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed))
             } else {
-                _mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs))
+                add_in_order(partial, _mm256_maddubs_epi16(codes, inputs))
             }
         }
         fn open_dot(self, total: __m256i) -> __m256i {
