@@ -38,12 +38,14 @@ impl<S: Simd> Record<'_, S> {
         if let Codes::Bytes = self.layout.codes {
             return self.plane(quad, half);
         }
-        let low = self.field(self.plane(quad % 4, half), quad as i32 / 4 * -4, 15);
+        let (bits, _) = self.layout.stored_bits();
+        let shift = (quad / bits * bits) as i32;
+        let low = self.field(self.plane(quad % bits, half), -shift, (1 << bits) - 1);
         match self.layout.codes {
-            Codes::Nibbles(higher @ 1..) => {
-                let (at, mask) = (quad * higher, ((1 << higher) - 1) << 4);
-                let high = self.field(self.plane(4 + at / 8, half), 4 - at as i32 % 8, mask);
-                self.simd.or(low, high)
+            Codes::Split { high: high @ 1.., .. } => {
+                let (at, mask) = (quad * high, ((1 << high) - 1) << bits);
+                let shift = bits as i32 - at as i32 % 8;
+                self.simd.or(low, self.field(self.plane(bits + at / 8, half), shift, mask))
             }
             Codes::Levels(levels) => {
                 let unsigned = bytemuck::cast::<_, u128>(*levels) ^ u128::from_ne_bytes([0x80; 16]);
@@ -61,10 +63,14 @@ impl<S: Simd> Record<'_, S> {
             Scales::F16 => simd.load_f16(&self.bytes[Self::place(at, 2, half)..]),
             Scales::BF16 => simd.load_bf16(&self.bytes[Self::place(at, 2, half)..]),
             Scales::Unpacked => simd.as_float(self.plane(at / 4, half)),
-            Scales::Factors => simd.mul(
-                simd.load_f16(&self.head[Self::place(2 * term, 2, half)..]),
-                simd.to_float(simd.load_i8(&self.bytes[Self::place(at, 1, half)..])),
-            ),
+            Scales::Factors | Scales::NibbleFactors => {
+                let mut factors = simd.load_i8(&self.bytes[Self::place(at, 1, half)..]);
+                if let Scales::NibbleFactors = self.layout.scales {
+                    factors = simd.and(simd.shift(factors, -4 * term as i32), simd.splat_int(15));
+                }
+                let head = simd.load_f16(&self.head[Self::place(2 * term, 2, half)..]);
+                simd.mul(head, simd.to_float(factors))
+            }
         }
     }
 

@@ -47,6 +47,17 @@ fn every_type_multiplies_in_every_register_tile() {
 }
 
 #[test]
+fn every_type_stays_about_its_size_in_the_file() {
+    let cpu = Cpu::new(1, Isa::best()).unwrap();
+    for ty in types() {
+        let shape = WeightShape { ty, rows: 1024, columns: 2048 };
+        let ratio =
+            cpu.weight_bytes(shape).unwrap() as f64 / (shape.rows * shape.row_bytes()) as f64;
+        assert!((1.0..1.06).contains(&ratio), "{ty}: {ratio}");
+    }
+}
+
+#[test]
 fn panels_and_bands_end_anywhere() {
     for rows in [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65] {
         for (ty, columns) in [(BlockType::Q4_0, 96), (BlockType::F16, 7)] {

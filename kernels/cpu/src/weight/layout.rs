@@ -2,7 +2,7 @@
 //!
 //! A panel is two vectors' worth of rows, one row a lane. It is a run of records, one for every 32
 //! columns: the code planes, then the scale and the offset of each group. A plane gives each row four
-//! bytes, one for each column of a quad. With [`Scales::Factors`], every eighth record is preceded by
+//! bytes, one for each column of a quad. Where scales are factors, every eighth record is preceded by
 //! the f16 scale and offset that the next eight multiply.
 
 use covey_formats::unpack::{FP4_LEVELS, IQ4_LEVELS, QuantType, Scheme};
@@ -17,10 +17,10 @@ pub const HEAD_RECORDS: usize = 8;
 pub enum Codes {
     /// A plane for each quad.
     Bytes,
-    /// Plane `q` has the low nibbles of quads `q` and `q + 4`. Then come this many planes of higher
-    /// bits, quad after quad from each byte's lowest bit.
-    Nibbles(usize),
-    /// As nibbles, which index these levels.
+    /// `low` planes (2 or 4) of each code's `low` lowest bits: plane `q` has quads `q`, `q + low` and
+    /// so on. Then come `high` planes of its other bits, quad after quad. Bytes fill from bit 0.
+    Split { low: usize, high: usize },
+    /// Split as four low bits, which index these levels.
     Levels(&'static [i8; 16]),
 }
 
@@ -31,6 +31,8 @@ pub enum Scales {
     BF16,
     /// As i8, which multiply the head's.
     Factors,
+    /// The same, but unsigned and in one byte: the scale's in its low nibble, the offset's above.
+    NibbleFactors,
     /// As f32, in a panel that is unpacked at each use.
     Unpacked,
 }
@@ -47,16 +49,23 @@ impl Layout {
     /// Of a code as the dot product gets it.
     pub const fn bits(self) -> usize {
         match self.codes {
-            Codes::Nibbles(higher) => 4 + higher,
+            Codes::Split { low, high } => low + high,
             Codes::Bytes | Codes::Levels(_) => 8,
         }
     }
 
-    pub const fn code_bytes(self) -> usize {
+    /// The low and the high bits of a code as it is stored, each of which is also a count of planes.
+    pub const fn stored_bits(self) -> (usize, usize) {
         match self.codes {
-            Codes::Levels(_) => 16,
-            Codes::Bytes | Codes::Nibbles(_) => 4 * self.bits(),
+            Codes::Bytes => (8, 0),
+            Codes::Split { low, high } => (low, high),
+            Codes::Levels(_) => (4, 0),
         }
+    }
+
+    pub const fn code_bytes(self) -> usize {
+        let (low, high) = self.stored_bits();
+        4 * (low + high)
     }
 
     /// A scale, and perhaps an offset.
@@ -66,12 +75,13 @@ impl Layout {
 
     /// Where a group's scale (term 0) or offset (term 1) is in a record.
     pub const fn term_at(self, group: usize, term: usize) -> usize {
-        let bytes = match self.scales {
-            Scales::Factors => 1,
-            Scales::F16 | Scales::BF16 => 2,
-            Scales::Unpacked => 4,
+        let bits = match self.scales {
+            Scales::NibbleFactors => 4,
+            Scales::Factors => 8,
+            Scales::F16 | Scales::BF16 => 16,
+            Scales::Unpacked => 32,
         };
-        self.code_bytes() + (group * self.terms() + term) * bytes
+        self.code_bytes() + (group * self.terms() + term) * bits / 8
     }
 
     pub const fn record_bytes(self) -> usize {
@@ -79,7 +89,11 @@ impl Layout {
     }
 
     pub const fn head_bytes(self) -> usize {
-        if matches!(self.scales, Scales::Factors) { 2 * self.terms() } else { 0 }
+        if matches!(self.scales, Scales::Factors | Scales::NibbleFactors) {
+            2 * self.terms()
+        } else {
+            0
+        }
     }
 
     /// Where a record's head is in the panel.
@@ -142,17 +156,18 @@ macro_rules! layouts {
 // Types on one line have the same scheme.
 layouts! {
     Q8_0: Bytes, F16;
-    Q4_0: Nibbles(0), F16;
-    Q4_1: Nibbles(0), F16;
-    Q5_0: Nibbles(1), F16;
-    Q5_1: Nibbles(1), F16;
-    Q4K: Nibbles(0), Factors;
-    Q5K: Nibbles(1), Factors;
-    Q6K: Nibbles(2), Factors;
+    Q4_0: Split { low: 4, high: 0 }, F16;
+    Q4_1: Split { low: 4, high: 0 }, F16;
+    Q5_0: Split { low: 4, high: 1 }, F16;
+    Q5_1: Split { low: 4, high: 1 }, F16;
+    Q4K: Split { low: 4, high: 0 }, Factors;
+    Q5K: Split { low: 4, high: 1 }, Factors;
+    Q6K: Split { low: 4, high: 2 }, Factors;
+    Q3K: Split { low: 2, high: 1 }, Factors;
+    Q2K: Split { low: 2, high: 0 }, NibbleFactors;
     Iq4Nl: Levels(&IQ4_LEVELS), F16;
     Iq4Xs: Levels(&IQ4_LEVELS), Factors;
     Mxfp4: Levels(&FP4_LEVELS), BF16;
     Iq3S | Iq3Xxs | Iq2Xxs | Iq1S: Bytes, Unpacked;
-    Q3K | Iq2S | Iq2Xs | Iq1M: Bytes, Unpacked;
-    Q2K: Bytes, Unpacked;
+    Iq2S | Iq2Xs | Iq1M: Bytes, Unpacked;
 }

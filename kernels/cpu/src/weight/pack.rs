@@ -74,13 +74,13 @@ impl Lane<'_> {
         let quads: [u32; QUADS] = bytemuck::cast(codes);
         let mut planes = quads;
         if !matches!(layout.codes, Codes::Bytes) {
+            let (low, high) = layout.stored_bits();
+            let mask = |bits: usize| ((1 << bits) - 1) * EACH_BYTE;
             planes = [0; QUADS];
             for (index, quad) in quads.into_iter().enumerate() {
-                planes[index % 4] |= (quad & (15 * EACH_BYTE)) << (index / 4 * 4);
-                if let Codes::Nibbles(higher @ 1..) = layout.codes {
-                    let (bits, at) = (quad >> 4 & (15 * EACH_BYTE), index * higher);
-                    planes[4 + at / 8] |= bits << (at % 8);
-                }
+                planes[index % low] |= (quad & mask(low)) << (index / low * low);
+                let at = index * high;
+                planes[low + at / 8] |= (quad >> low & mask(high)) << (at % 8);
             }
         }
         for (index, plane) in planes[..layout.code_bytes() / 4].iter().enumerate() {
@@ -101,6 +101,10 @@ impl Lane<'_> {
                     Scales::F16 => self.put(at, f16::from_f32(value).to_ne_bytes()),
                     Scales::BF16 => self.put(at, bf16::from_f32(value).to_ne_bytes()),
                     Scales::Factors => self.put(at, factor.to_ne_bytes()),
+                    Scales::NibbleFactors => {
+                        let both = terms.map(|(_, factors)| factors[group].cast_unsigned());
+                        self.put(at, [both[0] | both[1] << 4]);
+                    }
                     Scales::Unpacked => self.put(at, (value * f32::from(factor)).to_ne_bytes()),
                 }
             }

@@ -88,7 +88,7 @@ pub fn q6_k(block: &[u8; 210], part: usize) -> WeightBlock {
 #[inline(always)]
 pub fn q3_k(block: &[u8; 110], part: usize) -> WeightBlock {
     let low = bit_pairs(&block[32..], part);
-    let codes = codes(|i| 128 - 4 + (low[i] | (block[i] >> part & 1) << 2));
+    let codes = codes(|i| low[i] | (block[i] >> part & 1) << 2);
     let factor = |at: usize| {
         let low = block[96 + at % 8] >> (at / 8 * 4) & 15;
         (low | (block[104 + at % 4] >> (at / 4 * 2) & 3) << 4) as i8 - 32
@@ -99,9 +99,9 @@ pub fn q3_k(block: &[u8; 110], part: usize) -> WeightBlock {
 /// 16 bytes that each hold a group's two factors, 64 of bit pairs, the scale and the offset.
 #[inline(always)]
 pub fn q2_k(block: &[u8; 84], part: usize) -> WeightBlock {
-    let (low, factors) = (bit_pairs(&block[16..], part), record::<2>(block, part));
+    let factors = record::<2>(block, part);
     WeightBlock {
-        codes: codes(|i| 128 + low[i]),
+        codes: bit_pairs(&block[16..], part),
         scale: half(block, 80),
         scale_factors: factors.map(|both| (both & 15) as i8),
         offset: -half(block, 82),

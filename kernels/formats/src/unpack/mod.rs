@@ -141,8 +141,8 @@ quant_types! {
     Q4K: even::q4_k, 0, 1, true;
     Q5K: even::q5_k, 0, 1, true;
     Q6K: even::q6_k, 32, 2, false;
-    Q3K: even::q3_k, 128, 2, false;
-    Q2K: even::q2_k, 128, 2, true;
+    Q3K: even::q3_k, 4, 2, false;
+    Q2K: even::q2_k, 0, 2, true;
     Iq4Nl: tables::iq4_nl, 128, 1, false;
     Iq4Xs: tables::iq4_xs, 128, 1, false;
     Mxfp4: tables::mxfp4, 128, 1, false;
