@@ -6,7 +6,7 @@ use covey_backend::{Backend, KvType};
 use covey_formats::BlockType;
 use covey_gpu::{Gpu, MOST_EXPERTS};
 use covey_model::{
-    LayerTime, Spec, Timing,
+    LOGIT_ROWS, LayerTime, Spec, Timing,
     spec::{FeedForward, Layer, Matrix, State, Usage},
 };
 use covey_proto::{
@@ -60,7 +60,7 @@ pub(super) fn sizes(gpu: &Gpu, on_cpu: Sizes, spec: &Spec) -> Sizes {
     let footprint = &mut sizes.footprint;
     footprint.layer_bytes = spec.layers.iter().map(layer_bytes).collect();
     footprint.expert_bytes = spec.layers.iter().map(expert_bytes).collect();
-    footprint.head_bytes = bytes(&spec.head.output) + 17 * logit_bytes;
+    footprint.head_bytes = bytes(&spec.head.output) + (LOGIT_ROWS as u64 + 1) * logit_bytes;
     footprint.mtp_bytes = spec.mtp.as_deref().map_or(0, |mtp| {
         layer_bytes(&mtp.layer)
             + bytes(&mtp.join)

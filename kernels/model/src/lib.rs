@@ -21,6 +21,7 @@ pub mod synthetic;
 mod tests;
 mod timing;
 
+pub use executor::head::LOGIT_ROWS;
 pub use executor::{
     Executor, ExpertSource, Experts, KvStore, Limits, LoadError, Output, PageCopy, Passage,
     RunError, Span, SpanResult, Step, Stop, Units,

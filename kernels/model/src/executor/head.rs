@@ -11,7 +11,7 @@ use crate::sampler::{SampleError, Sampler, Sampling, Steering, TokenCount};
 use crate::spec;
 
 /// Rows of logits that exist at once. A whole step's would outweigh all other scratch together.
-pub(crate) const LOGIT_ROWS: usize = 16;
+pub const LOGIT_ROWS: usize = 16;
 
 /// One, in the fixed point of pooled sums. A million rows of values up to 2,048 still fit.
 const POOLED_UNIT: f32 = (1u64 << 32) as f32;
