@@ -8,7 +8,7 @@ use std::{
     io,
     path::PathBuf,
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use actix::{
@@ -122,7 +122,8 @@ impl Coordinator {
         let (me, catalog) =
             (network.mesh().id(), watch::Sender::new(stored.catalog.clone().unwrap_or_default()));
         weights.follow_catalog(catalog.subscribe());
-        let member = Member::new(MemberConfig { id: me, card, stored, listen_for });
+        let mut member = Member::new(MemberConfig { id: me, card, stored, listen_for });
+        member.handle_wall_clock(unix_time());
         let (view, seen) = watch::channel(ClusterView::default());
         let (started, calls) = (Instant::now(), HashMap::new());
         let starting = || Failure::new(FailureKind::Unavailable, "the coordinator is starting");
@@ -172,6 +173,7 @@ impl Coordinator {
         });
         self.follow(stage_reports, ctx, Member::handle_stage_reports);
         ctx.run_interval(TICK, |actor, _| {
+            actor.member.handle_wall_clock(unix_time());
             actor.spans.follow_links(&actor.network.mesh().links().borrow());
             actor.drive(Member::handle_time);
         });
@@ -245,6 +247,10 @@ impl Coordinator {
             }
         }
     }
+}
+
+fn unix_time() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 fn strangers(refused: BTreeMap<NodeId, Refusal>) -> Vec<(Stranger, bool)> {

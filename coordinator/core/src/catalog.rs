@@ -1,39 +1,109 @@
 //! The models that users want loaded: the cluster's only shared state.
 //!
-//! Every node holds a copy. Copies merge entry by entry, the greater (Lamport time, author)
-//! winning, and an unloaded name keeps a tombstone so that an old copy cannot bring it back.
+//! Every node holds a copy, and any two copies merge. Each name is a multi-value register: a load or
+//! an unload replaces the entries that its author had seen, and no others. Of the loads that are left,
+//! the latest stands. An unload stays as a tombstone, so that an old copy cannot bring a model back.
 
-use std::collections::BTreeMap;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use covey_actors::is_named;
 use covey_proto::{
     NodeId,
-    peer::{self, CatalogEntry, ModelSource, WantedModel},
+    peer::{self, CatalogEntry, ModelSource, Stamp, WantedModel},
 };
 use prost::Message;
 
 /// One node's copy of the catalog.
 #[derive(Debug, Default)]
 pub struct Catalog {
-    entries: BTreeMap<String, CatalogEntry>,
+    /// Each name's entries that no other replaces, oldest first.
+    entries: BTreeMap<String, Vec<CatalogEntry>>,
+    unix_time_ms: u64,
+}
+
+/// A load as the catalog had it, for [`Catalog::restore`].
+#[derive(Clone, Debug)]
+pub struct Load {
+    model: WantedModel,
+    loaded_at_ms: u64,
+    context: Option<u32>,
 }
 
 impl Catalog {
-    /// Takes each of `other`'s entries that is newer than ours.
+    /// Takes the time that the next writes carry.
+    pub fn set_clock(&mut self, unix_time: Duration) {
+        self.unix_time_ms = unix_time.as_millis().try_into().unwrap_or(u64::MAX);
+    }
+
+    /// Takes all that `other` knows and this copy does not.
     pub fn merge(&mut self, other: peer::Catalog) {
-        let version = |entry: &CatalogEntry| (entry.lamport_time, entry.author);
         for entry in other.entries {
-            if self.entries.get(&entry.name).is_none_or(|ours| version(ours) < version(&entry)) {
-                self.entries.insert(entry.name.clone(), entry);
-            }
+            self.insert(entry);
         }
     }
 
-    /// Sets what `name` means from now on; `None` unloads it.
+    fn insert(&mut self, entry: CatalogEntry) {
+        let entries = self.entries.entry(entry.name.clone()).or_default();
+        if let Some(ours) = entries.iter_mut().find(|ours| id(ours) == id(&entry)) {
+            // Two sides of a partition may each have chosen one, and streams rely on the larger.
+            let context = ours.context.max(entry.context);
+            if ours.revision.map(order) < entry.revision.map(order) {
+                *ours = entry;
+            }
+            ours.context = context;
+        } else if !entries.iter().any(|ours| replaces(ours, &entry)) {
+            entries.retain(|ours| !replaces(&entry, ours));
+            entries.push(entry);
+            entries.sort_by_key(id);
+        }
+    }
+
+    /// Records a user's load of `name`, which has no context yet. `None` unloads it.
     pub fn put(&mut self, name: &str, model: Option<WantedModel>, author: NodeId) {
-        let former = self.source(name).filter(|_| model.is_none()).cloned();
-        self.write(name, CatalogEntry { model, former, ..CatalogEntry::default() }, author);
+        let loaded_at_ms = self.next_time_ms();
+        self.restore(name, model.map(|model| Load { model, loaded_at_ms, context: None }), author);
+    }
+
+    /// The load that stands under `name`.
+    pub fn load(&self, name: &str) -> Option<Load> {
+        let entry = self.standing(name)?;
+        let model = entry.model.clone()?;
+        Some(Load { model, loaded_at_ms: entry.loaded_at_ms, context: entry.context })
+    }
+
+    /// Makes `name` mean what it meant before. The load is as old as it was, and has its context.
+    pub fn restore(&mut self, name: &str, load: Option<Load>, author: NodeId) {
+        let entry = match load {
+            Some(Load { model, loaded_at_ms, context }) => {
+                CatalogEntry { model: Some(model), loaded_at_ms, context, ..Default::default() }
+            }
+            None => CatalogEntry { former: self.source(name).cloned(), ..Default::default() },
+        };
+        self.write(name, entry, author);
+    }
+
+    /// Amends the load that stands under `name`. This is no new load, so it outranks no other entry.
+    pub fn revise(&mut self, name: &str, model: &WantedModel, author: NodeId) {
+        if let Some(entry) = self.standing(name).filter(|_| self.get(name) != Some(model)) {
+            let revision = Some(Stamp { time_ms: self.next_time_ms(), author: Some(author) });
+            self.insert(CatalogEntry { model: Some(model.clone()), revision, ..entry.clone() });
+        }
+    }
+
+    /// The context that was chosen for the load that stands under `name`.
+    pub fn context(&self, name: &str) -> Option<u32> {
+        self.standing(name)?.context
+    }
+
+    /// Records that context, unless the load has one. This is no new load either.
+    pub fn record_context(&mut self, name: &str, tokens: u32) {
+        if let Some(entry) = self.standing(name).filter(|entry| entry.context.is_none()) {
+            self.insert(CatalogEntry { context: Some(tokens), ..entry.clone() });
+        }
     }
 
     /// Unloads `name`, and has these nodes delete what they have cached of `source`.
@@ -57,31 +127,57 @@ impl Catalog {
         self.entries.keys().filter(means).cloned().collect()
     }
 
+    /// Replaces every entry for `name` that this copy has, or knows to have been replaced.
     fn write(&mut self, name: &str, entry: CatalogEntry, author: NodeId) {
-        let latest = self.entries.values().map(|entry| entry.lamport_time).max().unwrap_or(0);
-        let (name, lamport_time) = (name.to_owned(), latest.saturating_add(1));
-        self.entries.insert(
-            name.clone(),
-            CatalogEntry { name, lamport_time, author: Some(author), ..entry },
-        );
+        let mut latest = BTreeMap::new();
+        for stamp in self.entries.get(name).into_iter().flatten().flat_map(history) {
+            let time_ms = latest.entry(stamp.author).or_default();
+            *time_ms = stamp.time_ms.max(*time_ms);
+        }
+        latest.remove(&Some(author));
+        let seen = latest.into_iter().map(|(author, time_ms)| Stamp { time_ms, author }).collect();
+        self.insert(CatalogEntry {
+            name: name.to_owned(),
+            time_ms: self.next_time_ms(),
+            author: Some(author),
+            seen,
+            ..entry
+        });
+    }
+
+    /// A clock that is behind, or is set back, still puts a write after all that it has seen.
+    fn next_time_ms(&self) -> u64 {
+        let entries = self.entries.values().flatten();
+        let stamps = entries.flat_map(|entry| history(entry).chain(entry.revision));
+        let latest = stamps.map(|stamp| stamp.time_ms).max().unwrap_or(0);
+        latest.saturating_add(1).max(self.unix_time_ms)
+    }
+
+    /// The latest of the loads of `name` that no entry replaces.
+    fn standing(&self, name: &str) -> Option<&CatalogEntry> {
+        let loads = self.entries.get(name)?.iter().filter(|entry| entry.model.is_some());
+        loads.max_by_key(|entry| entry.loaded_at_ms)
     }
 
     /// What `name` means, or last meant.
     pub fn source(&self, name: &str) -> Option<&ModelSource> {
-        let entry = self.entries.get(name)?;
-        entry.model.as_ref().map_or(entry.former.as_ref(), |model| model.source.as_ref())
+        match self.get(name) {
+            Some(model) => model.source.as_ref(),
+            None => self.entries.get(name)?.iter().rev().find_map(|entry| entry.former.as_ref()),
+        }
     }
 
     /// What is wanted under `name`.
     pub fn get(&self, name: &str) -> Option<&WantedModel> {
-        self.entries.get(name)?.model.as_ref()
+        self.standing(name)?.model.as_ref()
     }
 
     /// The wanted models, in the order in which they were loaded.
     pub fn wanted(&self) -> impl Iterator<Item = (&str, &WantedModel)> {
-        let mut entries: Vec<_> = self.entries.values().collect();
-        entries.sort_by_key(|entry| entry.lamport_time);
-        entries.into_iter().filter_map(|entry| Some((entry.name.as_str(), entry.model.as_ref()?)))
+        let mut loads: Vec<_> =
+            self.entries.keys().filter_map(|name| self.standing(name)).collect();
+        loads.sort_by_key(|entry| entry.loaded_at_ms);
+        loads.into_iter().filter_map(|entry| Some((entry.name.as_str(), entry.model.as_ref()?)))
     }
 
     /// The latest model that was loaded as the default.
@@ -92,66 +188,41 @@ impl Catalog {
 
     /// The whole catalog, to gossip or to store.
     pub fn to_message(&self) -> peer::Catalog {
-        peer::Catalog { entries: self.entries.values().cloned().collect() }
+        peer::Catalog { entries: self.entries.values().flatten().cloned().collect() }
     }
 
-    /// Equal on two nodes when neither has anything to learn from the other. It covers versions
-    /// only, so releases that know different fields of an entry still agree.
+    /// Equal on two nodes when neither has anything to learn from the other. It covers only what
+    /// merging looks at, so releases that know different fields of a model still agree.
     pub fn digest(&self) -> Bytes {
         let mut hasher = blake3::Hasher::new();
-        for CatalogEntry { name, lamport_time, author, .. } in self.entries.values() {
-            let (name, lamport_time, author) = (name.clone(), *lamport_time, *author);
-            let version = CatalogEntry { name, lamport_time, author, ..CatalogEntry::default() };
+        for entry in self.entries.values().flatten() {
+            let version = CatalogEntry {
+                name: entry.name.clone(),
+                time_ms: entry.time_ms,
+                author: entry.author,
+                context: entry.context,
+                revision: entry.revision,
+                ..CatalogEntry::default()
+            };
             hasher.update(&version.encode_length_delimited_to_vec());
         }
         Bytes::copy_from_slice(hasher.finalize().as_bytes())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use rand::{RngExt, SeedableRng, rngs::StdRng};
+fn id(entry: &CatalogEntry) -> (u64, Option<NodeId>) {
+    (entry.time_ms, entry.author)
+}
 
-    use super::*;
+fn order(stamp: Stamp) -> (u64, Option<NodeId>) {
+    (stamp.time_ms, stamp.author)
+}
 
-    fn id(n: usize) -> NodeId {
-        NodeId::from_key([n as u8; 32])
-    }
+/// Each author's latest write that an entry accounts for, its own included.
+fn history(entry: &CatalogEntry) -> impl Iterator<Item = Stamp> {
+    entry.seen.iter().copied().chain([Stamp { time_ms: entry.time_ms, author: entry.author }])
+}
 
-    fn model(mark: u8) -> WantedModel {
-        WantedModel { header_digest: vec![mark].into(), ..Default::default() }
-    }
-
-    #[test]
-    fn an_old_copy_does_not_bring_back_an_unloaded_model() {
-        let mut catalog = Catalog::default();
-        catalog.put("m", Some(model(1)), id(9));
-        let old = catalog.to_message();
-        catalog.put("m", None, id(1));
-        catalog.merge(old);
-        assert_eq!(catalog.wanted().count(), 0);
-    }
-
-    #[test]
-    fn copies_converge_whatever_the_order_of_writes_and_merges() {
-        for seed in 0..50 {
-            let mut rng = StdRng::seed_from_u64(seed);
-            let mut copies: [Catalog; 3] = Default::default();
-            for mark in 0..30 {
-                let (at, from) = (rng.random_range(0..3), rng.random_range(0..3));
-                let name = ["a", "b"][rng.random_range(0..2)];
-                copies[at].put(name, rng.random_bool(0.7).then(|| model(mark)), id(at));
-                let message = copies[from].to_message();
-                copies[rng.random_range(0..3)].merge(message);
-            }
-            let messages = copies.each_ref().map(Catalog::to_message);
-            for (at, copy) in copies.iter_mut().enumerate() {
-                (0..3).for_each(|step| copy.merge(messages[(at + step) % 3].clone()));
-            }
-            for copy in &copies[1..] {
-                assert_eq!(copy.to_message(), copies[0].to_message(), "seed {seed}");
-                assert_eq!(copy.digest(), copies[0].digest(), "seed {seed}");
-            }
-        }
-    }
+fn replaces(newer: &CatalogEntry, older: &CatalogEntry) -> bool {
+    history(newer).any(|stamp| stamp.author == older.author && stamp.time_ms >= older.time_ms)
 }

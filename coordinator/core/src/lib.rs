@@ -34,5 +34,6 @@ mod store;
 
 pub use action::Action;
 pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, GuideMaker, StartError};
+pub use catalog::{Catalog, Load};
 pub use member::{Member, MemberConfig, TICK};
 pub use store::StoreError;

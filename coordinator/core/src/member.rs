@@ -124,6 +124,11 @@ impl Member {
         self.outnumbered.clone().or(cut_off).unwrap_or_default()
     }
 
+    /// Takes the time since 1970, by which the loads of nodes that were apart are put in order.
+    pub fn handle_wall_clock(&mut self, unix_time: Duration) {
+        self.catalog.set_clock(unix_time);
+    }
+
     /// Takes the user's word on whether this node takes work.
     pub fn handle_presence(&mut self, presence: Presence, now: Duration) {
         self.heartbeat.set_presence(presence);

@@ -6,12 +6,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use covey_proto::peer::StoredState;
+use covey_proto::peer::{Stamp, StoredState};
 use prost::Message;
 use tempfile::NamedTempFile;
 
 const FILE_NAME: &str = "catalog.pb";
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 
 /// The stored catalog cannot be used. It is left as it was.
 #[derive(Debug, thiserror::Error)]
@@ -46,8 +46,21 @@ pub fn load(data_dir: &Path) -> Result<StoredState, StoreError> {
         Ok(state @ StoredState { format_version: FORMAT_VERSION, catalog: Some(_), .. }) => {
             Ok(state)
         }
+        Ok(state @ StoredState { format_version: 1, catalog: Some(_), .. }) => {
+            Ok(migrate_version_1(state))
+        }
         _ => Err(StoreError::Damaged { path }),
     }
+}
+
+/// In version 1, the greater (time, author) replaced any other entry for a name. The entries keep that
+/// order among themselves: they become one author's, and the real author breaks a tie as a reviser.
+fn migrate_version_1(mut state: StoredState) -> StoredState {
+    for entry in state.catalog.iter_mut().flat_map(|catalog| &mut catalog.entries) {
+        entry.loaded_at_ms = entry.time_ms;
+        entry.revision = Some(Stamp { time_ms: 0, author: entry.author.take() });
+    }
+    StoredState { format_version: FORMAT_VERSION, ..state }
 }
 
 /// Replaces the stored state. A crash or a full disk leaves the old one whole.
@@ -61,33 +74,84 @@ pub fn save(data_dir: &Path, state: StoredState) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use covey_proto::peer::{Catalog, CatalogEntry};
+    use covey_proto::{
+        NodeId,
+        peer::{self, CatalogEntry, WantedModel},
+    };
 
     use super::*;
+    use crate::catalog::Catalog;
 
     /// Term 7, and a tombstone for "m" at time 3.
     const VERSION_1: &[u8] = b"\x08\x01\x10\x07\x1a\x07\x0a\x05\x0a\x01m\x10\x03";
 
-    #[test]
-    fn version_1_is_written_and_read() {
+    fn node(number: u8) -> NodeId {
+        NodeId::from_key([number; 32])
+    }
+
+    fn model(mark: u8) -> WantedModel {
+        WantedModel { header_digest: vec![mark].into(), ..WantedModel::default() }
+    }
+
+    fn open(bytes: &[u8]) -> Result<StoredState, StoreError> {
         let folder = tempfile::tempdir().unwrap();
-        let entry = CatalogEntry { name: "m".into(), lamport_time: 3, ..Default::default() };
-        let catalog = Some(Catalog { entries: vec![entry] });
-        let state = StoredState { format_version: 1, term: 7, catalog, nodes: Vec::new() };
+        fs::write(folder.path().join(FILE_NAME), bytes).unwrap();
+        load(folder.path())
+    }
+
+    /// The catalog of a version 1 file that has one entry, for "m".
+    fn migrated(time_ms: u64, author: u8, model: Option<WantedModel>) -> peer::Catalog {
+        let author = Some(node(author));
+        let entry = CatalogEntry { name: "m".into(), time_ms, author, model, ..Default::default() };
+        let catalog = Some(peer::Catalog { entries: vec![entry] });
+        let state = StoredState { format_version: 1, catalog, ..StoredState::default() };
+        open(&state.encode_to_vec()).unwrap().catalog.unwrap()
+    }
+
+    #[test]
+    fn version_1_opens_whole_and_is_written_back_as_version_2() {
+        let state = open(VERSION_1).unwrap();
+        let entry = &state.catalog.as_ref().unwrap().entries[0];
+        assert_eq!((state.term, entry.name.as_str(), entry.time_ms), (7, "m", 3));
+
+        let folder = tempfile::tempdir().unwrap();
         save(folder.path(), state.clone()).unwrap();
-        assert_eq!(fs::read(folder.path().join(FILE_NAME)).unwrap(), VERSION_1);
+        assert!(fs::read(folder.path().join(FILE_NAME)).unwrap().starts_with(b"\x08\x02"));
         assert_eq!(load(folder.path()).unwrap(), state);
     }
 
     #[test]
-    fn a_truncated_or_newer_file_is_refused() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join(FILE_NAME);
-        for length in 0..VERSION_1.len() {
-            fs::write(&path, &VERSION_1[..length]).unwrap();
-            assert!(matches!(load(folder.path()), Err(StoreError::Damaged { .. })), "{length}");
+    fn copies_of_version_1_merge_as_they_did_before_the_upgrade() {
+        for (loser, winner, expected) in [
+            (migrated(1, 9, Some(model(1))), migrated(2, 1, None), None),
+            (migrated(2, 9, None), migrated(3, 1, Some(model(2))), Some(model(2))),
+            (migrated(2, 1, Some(model(1))), migrated(2, 9, Some(model(2))), Some(model(2))),
+        ] {
+            for order in [[&loser, &winner], [&winner, &loser]] {
+                let mut catalog = Catalog::default();
+                order.into_iter().for_each(|copy| catalog.merge(copy.clone()));
+                assert_eq!(catalog.get("m"), expected.as_ref());
+            }
         }
-        fs::write(&path, b"\x08\x02").unwrap();
-        assert!(matches!(load(folder.path()), Err(StoreError::Newer { found: 2, .. })));
+    }
+
+    #[test]
+    fn an_unload_after_the_upgrade_deletes_a_model_of_version_1_for_good() {
+        let old = migrated(5, 9, Some(model(1)));
+        let mut catalog = Catalog::default();
+        catalog.merge(old.clone());
+        assert_eq!((catalog.get("m"), catalog.context("m")), (Some(&model(1)), None));
+        catalog.put("m", None, node(1));
+        catalog.merge(old);
+        assert_eq!(catalog.get("m"), None);
+    }
+
+    #[test]
+    fn a_truncated_or_newer_file_is_refused() {
+        for length in 0..VERSION_1.len() {
+            let outcome = open(&VERSION_1[..length]);
+            assert!(matches!(outcome, Err(StoreError::Damaged { .. })), "{length}");
+        }
+        assert!(matches!(open(b"\x08\x03"), Err(StoreError::Newer { found: 3, .. })));
     }
 }

@@ -167,9 +167,10 @@ impl Leader {
         out: &mut Outbox,
     ) -> &mut Deployment {
         if catalog.get(name) != Some(&wanted) {
-            self.undo.entry(name.into()).or_insert_with(|| catalog.get(name).cloned());
-            catalog.put(name, Some(wanted.clone()), world.me);
+            self.undo.entry(name.into()).or_insert_with(|| catalog.load(name));
         }
+        // A repeated load is written too, so that it outlives an unload which has not seen it.
+        catalog.put(name, Some(wanted.clone()), world.me);
         self.drop_unwanted(catalog, out);
         let deployment =
             self.deployments.entry(name.into()).or_insert_with(|| Deployment::new(name, wanted));

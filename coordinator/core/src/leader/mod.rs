@@ -36,8 +36,8 @@ use covey_proto::{
     Epoch, Failure, FailureKind, NodeId,
     admin::Done,
     peer::{
-        ClusterView, Generated, ModelState, StepResult, Submit, Surveyed, WantedModel,
-        admin_reply::Reply, generated::Event,
+        ClusterView, Generated, ModelState, StepResult, Submit, Surveyed, admin_reply::Reply,
+        generated::Event,
     },
 };
 use covey_text::{Guide, did_you_mean};
@@ -53,7 +53,7 @@ use self::{
 pub use self::{drafts::draft, world::World};
 use crate::{
     action::Outbox,
-    catalog::Catalog,
+    catalog::{Catalog, Load},
     planning::{DRAFT_SUFFIX, draft_name},
 };
 
@@ -67,7 +67,7 @@ pub struct Leader {
     inquiries: Vec<Inquiry>,
     deployments: BTreeMap<String, Deployment>,
     /// What each name meant before a `load` that has yet to serve.
-    undo: BTreeMap<String, Option<WantedModel>>,
+    undo: BTreeMap<String, Option<Load>>,
     /// `remove` calls that wait for every node to have the catalog.
     removers: Vec<(Caller, Done)>,
     forgotten: BTreeSet<NodeId>,
@@ -211,16 +211,14 @@ impl Leader {
                 continue;
             }
             deployment.advance(&others, has_turn, world, &mut self.counter, &mut later);
-            if catalog.get(&name) != Some(&deployment.wanted) {
-                catalog.put(&name, Some(deployment.wanted.clone()), world.me);
-            }
+            catalog.revise(&name, &deployment.wanted, world.me);
             has_turn &= !deployment.is_unplaced();
             let (state, _) = deployment.state();
             if state != ModelState::Loading
                 && let Some(before) = self.undo.remove(&name)
                 && state == ModelState::Unavailable
             {
-                catalog.put(&name, before, world.me);
+                catalog.restore(&name, before, world.me);
                 if catalog.get(&draft_name(&name)).is_some() {
                     catalog.put(&draft_name(&name), None, world.me);
                 }
