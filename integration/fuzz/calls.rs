@@ -1,7 +1,8 @@
 //! Fuzzes the parsers of tool calls and reasoning, in every format.
 //!
-//! An input is a format, some switches, a chunk size and a model's text. The chunks must give the
-//! events that the whole text gives, and arguments must be an object that follows its call's name.
+//! An input is a format, some switches, a chunk size and a model's text, of which any part before
+//! a NUL is the prompt's. The chunks must give the events that the whole text gives,
+//! and a call's arguments must be an object exactly if it is complete.
 
 #![no_main]
 
@@ -9,8 +10,8 @@
 mod samples;
 mod seeds;
 
-use covey_text::{Markup, OutputParser, Parsed, Tool};
-use serde_json::{Value, json};
+use covey_text::{Ending, Markup, OutputParser, Parsed, Tool};
+use serde_json::{json, value::RawValue};
 
 libfuzzer_sys::fuzz_target!(init: write_seeds(), |bytes: &[u8]| parse(bytes));
 
@@ -38,8 +39,12 @@ fn parse(bytes: &[u8]) {
         json!({"id": {"type": "string"}, "n": {"type": ["integer", "null"]}, "x": {"$ref": "#"}});
     let tool =
         Tool { name: "f".into(), parameters: json!({"properties": properties}), strict: false };
-    let parser = OutputParser::new(markup, [tool].into(), switches & 4 != 0);
-    let chars: Vec<char> = String::from_utf8_lossy(text).chars().collect();
+    let text = String::from_utf8_lossy(text);
+    let (continued, text) = text.split_once('\0').unwrap_or(("", &text));
+    let parser = OutputParser::new(markup, [tool].into(), switches & 4 != 0)
+        .continuing(continued)
+        .with_stops((switches & 16 != 0).then_some("a\n"));
+    let chars: Vec<char> = text.chars().collect();
     let [whole, split] = [usize::MAX, usize::from(size) + 1].map(|size| {
         let mut parser = parser.clone();
         let mut all: Vec<_> =
@@ -52,7 +57,9 @@ fn parse(bytes: &[u8]) {
     for (index, parsed) in whole.iter().enumerate() {
         if let Parsed::CallArguments(arguments) = parsed {
             assert!(matches!(whole[index - 1], Parsed::CallName(_)));
-            assert!(serde_json::from_str::<Value>(arguments).is_ok_and(|it| it.is_object()));
+            let Parsed::CallEnd(ending) = whole[index + 1] else { panic!("a call has no end") };
+            let is_valid = serde_json::from_str::<&RawValue>(arguments).is_ok();
+            assert!(arguments.starts_with('{') && is_valid == (ending == Ending::Complete));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use covey_proto::peer::{Finished, Submit, Token, finished::Reason};
-use covey_text::{OutputParser, Parsed, StreamDecoder, Tokenizer};
+use covey_text::{Ending, OutputParser, Parsed, StreamDecoder, Tokenizer};
 
 use crate::{
     event::{FinishReason, Piece, ScoredToken, Totals},
@@ -70,8 +70,8 @@ impl Choice {
         let stops = if request.demands.call.is_demanded() { &[] } else { &request.stops[..] };
         Self {
             model,
-            decoder: StreamDecoder::new(stops),
-            parser,
+            decoder: StreamDecoder::default(),
+            parser: parser.with_stops(stops),
             one_call: request.demands.one_call,
             has_called: false,
             echo,
@@ -123,13 +123,13 @@ impl Choice {
 
     /// Whether a stop string, or the one call that was allowed, has ended the output.
     pub fn is_stopped(&self) -> bool {
-        self.decoder.is_stopped() || (self.one_call && self.has_called)
+        self.parser.stop_string().is_some() || (self.one_call && self.has_called)
     }
 
     fn add(&mut self, output: Vec<Parsed>, delta: &mut Delta) {
         for parsed in output {
             if !(self.one_call && self.has_called) {
-                self.has_called |= matches!(parsed, Parsed::CallArguments(_));
+                self.has_called |= parsed == Parsed::CallEnd(Ending::Complete);
                 delta.output.push(parsed);
             }
         }
@@ -157,7 +157,7 @@ impl Choice {
         output.extend(self.parser.finish(was_cut));
         let mut delta = Delta::default();
         self.add(output, &mut delta);
-        let reason = match self.decoder.stop_string() {
+        let reason = match self.parser.stop_string() {
             _ if was_cut => FinishReason::Length,
             _ if self.has_called => FinishReason::ToolCalls,
             Some(stop) => FinishReason::StopString(stop.into()),

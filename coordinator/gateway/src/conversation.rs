@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, mem::take};
 
-use covey_text::{CallChoice, ChatRequest};
+use covey_text::{CallChoice, ChatRequest, Effort};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -23,25 +23,16 @@ pub(crate) struct Conversation {
 #[derive(Default)]
 pub(crate) struct Thinking {
     pub enabled: Option<bool>,
-    pub effort: Option<String>,
+    pub effort: Option<Effort>,
 }
 
 impl Thinking {
     /// Takes OpenAI's levels, which the other dialects' are a part of.
     pub fn from_effort(field: &str, effort: Option<&str>) -> Result<Self, ApiError> {
-        // Templates know three levels.
-        let effort = match effort {
-            None => return Ok(Self::default()),
-            Some("none") => return Ok(Self { enabled: Some(false), effort: Some("low".into()) }),
-            Some("minimal" | "low") => "low",
-            Some("medium") => "medium",
-            Some("high" | "xhigh" | "max") => "high",
-            Some(_) => {
-                let problem = "expected none, minimal, low, medium, high, xhigh or max";
-                return Err(ApiError::invalid(field, problem));
-            }
-        };
-        Ok(Self { enabled: Some(true), effort: Some(effort.into()) })
+        let Some(name) = effort else { return Ok(Self::default()) };
+        let problem = "expected none, minimal, low, medium, high, xhigh or max";
+        let effort = Effort::named(name).ok_or_else(|| ApiError::invalid(field, problem))?;
+        Ok(Self { enabled: Some(effort != Effort::None), effort: Some(effort) })
     }
 }
 
@@ -125,16 +116,15 @@ impl Conversation {
         if demands.call != CallChoice::None {
             body.insert("tools".into(), tools.into());
         }
-        for name in ["add_generation_prompt", "chat_template_kwargs"] {
+        for name in ["add_generation_prompt", "continue_final_message", "chat_template_kwargs"] {
             body.insert(name.into(), fields.take_value(name).unwrap_or_default());
         }
         let mut chat = ChatRequest::from_json(&Value::Object(body))?;
         if let Some(enabled) = thinking.enabled {
-            chat.suggest("enable_thinking", enabled);
-            chat.suggest("thinking", enabled);
+            chat.set_thinking(enabled);
         }
         if let Some(effort) = thinking.effort {
-            chat.suggest("reasoning_effort", effort);
+            chat.set_effort(effort);
         }
         if let Some(budget) = demands.reasoning_budget {
             chat.suggest("thinking_budget", budget);

@@ -6,7 +6,9 @@ use covey_proto::{
     Failure, FailureKind,
     peer::{Guidance, Submit},
 };
-use covey_text::{Demand, Grammar, GrammarError, Guide, GuideError, Markup, OutputParser, Rules};
+use covey_text::{
+    Demand, Grammar, GrammarError, Guide, GuideError, Markup, OutputParser, OutputStart, Rules,
+};
 use tokio::sync::Semaphore;
 
 use crate::{
@@ -26,11 +28,13 @@ pub(crate) fn guide(
     tokens: &[u32],
     text: &ModelText,
 ) -> Result<(OutputParser, Option<Guidance>), ApiError> {
-    let (markup, tools) = match (prompt, &text.template) {
-        (Prompt::Chat(chat), Ok(template)) => (template.markup(chat.has_tools()), chat.tools()),
-        _ => (Markup::default(), Vec::new()),
-    };
     let end = text.tokenizer.decode(&tokens[tokens.len().saturating_sub(PROMPT_END_TOKENS)..]);
+    let (markup, tools, start) = match (prompt, &text.template) {
+        (Prompt::Chat(chat), Ok(template)) => {
+            (template.markup(chat.has_tools()), chat.tools(), template.output_start(chat, &end))
+        }
+        _ => (Markup::default(), Vec::new(), OutputStart::default()),
+    };
     let demands = &request.demands;
     let demand = Demand {
         schema: demands.schema.as_ref().map(|(_, schema)| schema),
@@ -40,7 +44,8 @@ pub(crate) fn guide(
         markup,
         prompt_end: &end,
     };
-    let (grammar, in_reasoning) = (grammar(request, demand, text)?, markup.opens_reasoning(&end));
+    let grammar = grammar(request, demand, text)?;
+    let in_reasoning = start.in_reasoning;
     let guidance = (grammar.is_some() || markup.reasoning_format().is_some()).then(|| Guidance {
         tool_format: markup.tool_format().unwrap_or_default().into(),
         reasoning_format: markup.reasoning_format().unwrap_or_default().into(),
@@ -50,7 +55,10 @@ pub(crate) fn guide(
         is_whole: grammar.as_ref().is_some_and(|grammar| grammar.is_whole),
         grammar: grammar.map(|grammar| grammar.lark.into()).unwrap_or_default(),
     });
-    Ok((OutputParser::new(markup, tools.into(), in_reasoning), guidance))
+    Ok((
+        OutputParser::new(markup, tools.into(), in_reasoning).continuing(&start.continued),
+        guidance,
+    ))
 }
 
 fn grammar(

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use actix::Addr;
 use covey_proto::peer::Finished;
-use covey_text::Parsed;
+use covey_text::{Ending, Parsed};
 use futures::{Stream, stream};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -40,17 +40,18 @@ pub(crate) struct WholeChoice {
 }
 
 impl WholeChoice {
-    /// A stream names a call before it can know that the call is malformed. Here that name is
-    /// taken back, or the client would run the tool with no arguments.
+    /// A stream begins a call before it can know that the call is malformed. Here such a call is
+    /// taken back.
     fn finish(&mut self, reason: FinishReason) {
-        let mut output = std::mem::take(&mut self.output).into_iter().peekable();
-        while let Some(parsed) = output.next() {
-            let is_kept = match (&parsed, output.peek()) {
-                (Parsed::CallName(_), Some(next)) => matches!(next, Parsed::CallArguments(_)),
-                (Parsed::CallName(_), None) => reason == FinishReason::Length,
-                _ => true,
-            };
-            self.output.extend(is_kept.then_some(parsed));
+        let mut call_start = 0;
+        for parsed in std::mem::take(&mut self.output) {
+            if matches!(parsed, Parsed::CallName(_)) {
+                call_start = self.output.len();
+            }
+            match parsed {
+                Parsed::CallEnd(Ending::Malformed) => self.output.truncate(call_start),
+                parsed => self.output.push(parsed),
+            }
         }
         self.reason = Some(reason);
     }

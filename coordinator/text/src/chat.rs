@@ -1,8 +1,12 @@
 //! An OpenAI chat request, checked and put in the form that chat templates expect.
+//!
+//! - `arguments`: the arguments of an earlier call, as an object.
+
+pub(crate) mod arguments;
 
 use serde_json::{Map, Value};
 
-use crate::Tool;
+use crate::{Effort, Tool};
 
 /// Some templates spell a control token from the role, so a role cannot be free text.
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];
@@ -27,36 +31,24 @@ fn invalid(param: impl Into<String>, problem: impl Into<String>) -> RequestError
 /// The parts of a chat request that decide its prompt.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ChatRequest {
-    messages: Vec<Map<String, Value>>,
-    tools: Vec<Value>,
-    add_generation_prompt: bool,
-    kwargs: Map<String, Value>,
-}
-
-/// The points on which templates disagree about their input.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Conventions {
-    /// Absent content stays null, where otherwise it is the empty string.
-    pub null_content: bool,
-    /// The `developer` role stays, where otherwise it is `system`.
-    pub developer_role: bool,
-    /// A tool call's arguments are an object, where otherwise they are JSON text.
-    pub parsed_arguments: bool,
-    /// Without tools the variable is null, where otherwise it is undefined.
-    pub null_tools: bool,
-    /// Earlier reasoning is `thinking` as well as `reasoning_content`.
-    pub thinking_key: bool,
+    pub(crate) messages: Vec<Map<String, Value>>,
+    pub(crate) tools: Vec<Value>,
+    pub(crate) add_generation_prompt: bool,
+    /// Whether the output goes on from the last message, where otherwise it begins a turn.
+    pub(crate) is_continued: bool,
+    pub(crate) effort: Option<Effort>,
+    pub(crate) kwargs: Map<String, Value>,
 }
 
 impl ChatRequest {
-    /// Reads `messages`, `tools`, `add_generation_prompt` and `chat_template_kwargs` from a
-    /// request's body, and ignores its other fields.
+    /// Reads `messages`, `tools`, `add_generation_prompt`, `continue_final_message` and
+    /// `chat_template_kwargs` from a request's body, and ignores its other fields.
     pub fn from_json(body: &Value) -> Result<Self, RequestError> {
         let messages = match body.get("messages") {
             Some(Value::Array(messages)) if !messages.is_empty() => messages,
             _ => return Err(invalid("messages", "must be an array of at least one message")),
         };
-        let messages = messages
+        let messages: Vec<_> = messages
             .iter()
             .enumerate()
             .map(|(index, message)| read_message(&format!("messages[{index}]"), message))
@@ -67,11 +59,9 @@ impl ChatRequest {
             _ => return Err(invalid("tools", "must be an array of objects")),
         };
         tools.iter().enumerate().try_for_each(|(index, tool)| check_tool(index, tool))?;
-        let add_generation_prompt = match body["add_generation_prompt"] {
-            Value::Null => true,
-            Value::Bool(add) => add,
-            _ => return Err(invalid("add_generation_prompt", "must be true or false")),
-        };
+        let add_generation_prompt = read_flag(body, "add_generation_prompt")?;
+        let is_continued = is_continued(body, &messages, add_generation_prompt)?;
+        let add_generation_prompt = add_generation_prompt.unwrap_or(!is_continued);
         let kwargs = match &body["chat_template_kwargs"] {
             Value::Null => Map::new(),
             Value::Object(kwargs) => kwargs.clone(),
@@ -81,7 +71,7 @@ impl ChatRequest {
             let param = format!("chat_template_kwargs.{name}");
             return Err(invalid(param, "is set by the server; leave it out"));
         }
-        Ok(Self { messages, tools, add_generation_prompt, kwargs })
+        Ok(Self { messages, tools, add_generation_prompt, is_continued, effort: None, kwargs })
     }
 
     /// Whether the request offers the model any tools.
@@ -104,22 +94,44 @@ impl ChatRequest {
         self.kwargs.entry(name).or_insert_with(|| value.into());
     }
 
-    pub(crate) fn has_tool_calls(&self) -> bool {
-        self.messages.iter().any(|message| message.contains_key("tool_calls"))
+    /// Turns the model's reasoning on or off, unless `chat_template_kwargs` has done so.
+    pub fn set_thinking(&mut self, is_enabled: bool) {
+        self.suggest("enable_thinking", is_enabled);
+        self.suggest("thinking", is_enabled);
     }
 
-    /// The variables that transformers' `apply_chat_template` would give a template.
-    pub(crate) fn variables(&self, conventions: Conventions) -> Map<String, Value> {
-        let messages = self.messages.iter().map(|message| adapt(message.clone(), conventions));
-        let mut variables = Map::new();
-        variables.insert("messages".into(), messages.collect());
-        if self.has_tools() || conventions.null_tools {
-            variables.insert("tools".into(), self.has_tools().then(|| self.tools.clone()).into());
+    /// Asks for a level of effort. The template gets the nearest level that it takes.
+    pub fn set_effort(&mut self, effort: Effort) {
+        self.effort = Some(effort);
+    }
+}
+
+fn read_flag(body: &Value, name: &str) -> Result<Option<bool>, RequestError> {
+    match body[name] {
+        Value::Null => Ok(None),
+        Value::Bool(flag) => Ok(Some(flag)),
+        _ => Err(invalid(name, "must be true or false")),
+    }
+}
+
+/// A last message of the assistant is continued, unless it has calls or the request says otherwise.
+fn is_continued(
+    body: &Value,
+    messages: &[Map<String, Value>],
+    add_generation_prompt: Option<bool>,
+) -> Result<bool, RequestError> {
+    const FIELD: &str = "continue_final_message";
+    let has_calls = messages.last().is_some_and(|last| last.contains_key("tool_calls"));
+    let is_assistants = messages.last().is_some_and(|last| last["role"] == "assistant");
+    match read_flag(body, FIELD)? {
+        Some(true) if add_generation_prompt == Some(true) => {
+            Err(invalid(FIELD, "cannot be true together with `add_generation_prompt`"))
         }
-        variables.insert("documents".into(), Value::Null);
-        variables.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
-        variables.extend(self.kwargs.clone());
-        variables
+        Some(true) if has_calls => {
+            Err(invalid(FIELD, "cannot continue a message with tool calls; send their results"))
+        }
+        Some(is_continued) => Ok(is_continued),
+        None => Ok(is_assistants && !has_calls && add_generation_prompt.is_none()),
     }
 }
 
@@ -135,6 +147,7 @@ fn read_message(path: &str, message: &Value) -> Result<Map<String, Value>, Reque
         Value::String(text) => text.as_str().into(),
         Value::Array(parts) => join_parts(path, parts)?.into(),
         Value::Null if role == "assistant" => Value::Null,
+        Value::Null if role != "user" => "".into(),
         _ => {
             let problem = "must be a string or an array of text parts";
             return Err(invalid(format!("{path}.content"), problem));
@@ -155,9 +168,11 @@ fn read_message(path: &str, message: &Value) -> Result<Map<String, Value>, Reque
         }
         _ => return Err(invalid(format!("{path}.tool_calls"), "must be an array of calls")),
     }
-    if let Some(reasoning) = ["reasoning", "thinking"].iter().find_map(|&key| message[key].as_str())
-    {
-        fields.entry("reasoning_content").or_insert(reasoning.into());
+    // Clients have three names for it. A template gets the one that it reads.
+    let reasoning =
+        ["reasoning_content", "reasoning", "thinking"].map(|key| fields.shift_remove(key));
+    if let Some(reasoning) = reasoning.into_iter().flatten().find(Value::is_string) {
+        fields.insert("reasoning_content".into(), reasoning);
     }
     Ok(fields)
 }
@@ -177,12 +192,10 @@ fn check_tool(index: usize, tool: &Value) -> Result<(), RequestError> {
 }
 
 fn check_call(path: &str, function: &Value) -> Result<(), RequestError> {
-    if !function["name"].is_string() {
-        return Err(invalid(format!("{path}.name"), "must be a string"));
+    match function["name"] {
+        Value::String(_) => Ok(()),
+        _ => Err(invalid(format!("{path}.name"), "must be a string")),
     }
-    let problem = "must be a JSON object, or a string that holds one";
-    let arguments = parse_arguments(&function["arguments"]);
-    arguments.map(drop).ok_or_else(|| invalid(format!("{path}.arguments"), problem))
 }
 
 fn join_parts(path: &str, parts: &[Value]) -> Result<String, RequestError> {
@@ -197,42 +210,6 @@ fn join_parts(path: &str, parts: &[Value]) -> Result<String, RequestError> {
         })
     });
     Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
-}
-
-fn adapt(message: Map<String, Value>, conventions: Conventions) -> Value {
-    let mut message = Value::Object(message);
-    if !conventions.null_content && message["content"].is_null() {
-        message["content"] = "".into();
-    }
-    if !conventions.developer_role && message["role"] == "developer" {
-        message["role"] = "system".into();
-    }
-    // Harmony's template has room for only one text before a call.
-    let has_room = message["content"].as_str().is_none_or(str::is_empty);
-    if conventions.thinking_key && has_room && message["reasoning_content"].is_string() {
-        message["thinking"] = message["reasoning_content"].clone();
-    }
-    if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
-        for arguments in calls.iter_mut().map(|call| &mut call["function"]["arguments"]) {
-            let object = Value::Object(parse_arguments(arguments).unwrap_or_default());
-            if conventions.parsed_arguments {
-                *arguments = object;
-            } else if !arguments.is_string() {
-                *arguments = object.to_string().into();
-            }
-        }
-    }
-    message
-}
-
-/// A call that was cut short has no arguments.
-fn parse_arguments(arguments: &Value) -> Option<Map<String, Value>> {
-    match arguments {
-        Value::Null => Some(Map::new()),
-        Value::String(text) if text.trim().is_empty() => Some(Map::new()),
-        Value::String(text) => serde_json::from_str(text).ok(),
-        other => other.as_object().cloned(),
-    }
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 //! - `tokenizer`: byte-level BPE and SentencePiece vocabularies, built from GGUF metadata.
 //! - `chat`: an OpenAI chat request, checked and put in the form that templates expect.
 //! - `template`: the model's chat template, rendered to text or to token ids.
-//! - `decoder`: generated tokens to whole characters, cut at stop strings.
+//! - `decoder`: generated tokens to whole characters, and an answer cut at stop strings.
 //! - `markup`: generated text to an answer, reasoning and tool calls.
 //! - `grammar`: schemas and tools to the grammar of an output that obeys them.
 //! - `guide`: which tokens may come next, given a grammar and bounds on reasoning.
@@ -31,7 +31,7 @@ pub use grammar::{CallChoice, Demand, Grammar, GrammarError};
 pub use guide::{Allowed, Guide, GuideError, Lexicon, Rules, Steering};
 /// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
 pub use jiff::ZonedDateTime;
-pub use markup::{Markup, OutputParser, Parsed, Tool};
+pub use markup::{Ending, Markup, OutputParser, Parsed, Tool};
 pub use suggest::did_you_mean;
-pub use template::{ChatTemplate, TemplateError};
+pub use template::{ChatTemplate, Effort, OutputStart, TemplateError};
 pub use tokenizer::{Tokenizer, TokenizerError};

@@ -2,23 +2,34 @@
 //!
 //! - `formats`: each family's markers, as data.
 //! - `parser`: generated text to an answer, reasoning and calls.
+//! - `output`: the parser's events, with the rules for white space and stop strings.
+//! - `draft`: calls inside reasoning, which count only if it is never closed.
 //! - `call`: one call's name and arguments.
+//! - `literal`: JSON as models write it, to JSON.
+//! - `tagged`: arguments between tags, to JSON.
+//! - `typed`: one value between tags, to the type that its schema gives it.
+//! - `values`: the types that a schema allows.
 //! - `fence`: code fences, in which markers are text.
-//! - `values`: arguments that are not written in JSON.
 
 mod call;
+mod draft;
 mod fence;
 pub(crate) mod formats;
+pub(crate) mod literal;
+mod output;
 mod parser;
 #[cfg(test)]
 pub(crate) mod samples;
+mod tagged;
+mod typed;
 pub(crate) mod values;
 
 use serde_json::Value;
 
 pub(crate) use call::is_name;
 pub(crate) use formats::{HERMES, REASONING_FORMATS, ReasoningFormat, TOOL_FORMATS, ToolFormat};
-pub use parser::{OutputParser, Parsed};
+pub use output::{Ending, Parsed};
+pub use parser::OutputParser;
 
 /// A function that a model may call.
 #[derive(Debug, Clone, PartialEq)]

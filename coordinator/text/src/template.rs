@@ -1,26 +1,54 @@
 //! A model's chat template, rendered as transformers renders it.
 //!
+//! - `conventions`: the form in which a template takes content, reasoning and arguments.
+//! - `effort`: the levels of reasoning effort that it takes.
 //! - `habits`: a conversation, fitted to what the template can render.
 //! - `jinja`: the engine, set up to behave as Jinja2 does under transformers.
 //! - `json`: Python's `json.dumps`, for the `tojson` filter.
 //! - `marks`: how the template's control tokens are told from text that looks like them.
+//! - `prefill`: a last message that the model continues.
+//! - `python`: Python's floats, operators and string methods.
+//! - `rendering`: one request through one template, fitted further if it fails.
+//! - `schemas`: tools, rewritten for templates that fail on their schemas.
 //! - `turns`: messages, rearranged for templates that take them only in a fixed order.
 
+mod conventions;
+mod effort;
 mod habits;
 mod jinja;
 mod json;
 mod marks;
+mod prefill;
+mod python;
+mod rendering;
+mod schemas;
 mod turns;
 
 use covey_formats::vocabulary::keys;
 use covey_formats::{Metadata, MetadataError, Strings};
 use jiff::ZonedDateTime;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::chat::Conventions;
 use crate::markup::HERMES;
 use crate::{ChatRequest, Markup, Tokenizer};
+use conventions::Conventions;
+pub use effort::Effort;
+use effort::Levels;
 use habits::Habits;
+use jinja::Program;
+pub(crate) use json::dumps;
+pub use prefill::OutputStart;
+use prefill::Prefill;
+use rendering::Rendering;
+
+/// Where a JSON file has a template, or a list of named ones.
+const SETTINGS_KEY: &str = "chat_template";
+
+/// Renders a trial conversation from a template's variables. The text is empty if that fails.
+type Probe<'a> = &'a dyn Fn(Value) -> String;
+
+/// Prepares text for a prompt, such as a format's markers.
+type Own<'a> = &'a dyn Fn(&str) -> String;
 
 /// Why a chat did not become a prompt.
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +62,11 @@ pub enum TemplateError {
     /// A key that the template needs has the wrong type.
     #[error(transparent)]
     Metadata(#[from] MetadataError),
+    /// A JSON file was given for a template, and holds none.
+    #[error(
+        "the JSON given with --chat-template has no `chat_template`, or none named \"default\""
+    )]
+    NotInSettings,
     /// The template is not valid Jinja.
     #[error("the chat template is not valid Jinja ({0}); give another with --chat-template")]
     Syntax(String),
@@ -46,9 +79,12 @@ pub enum TemplateError {
          --tool-format generic"
     )]
     NoTools,
-    /// The template failed on this request, or ran out of fuel.
+    /// The template failed on this request.
     #[error("the chat template cannot render this conversation: {0}")]
     Render(String),
+    /// The template ran out of fuel.
+    #[error("the chat template does too much work on this conversation; shorten it")]
+    TooMuchWork,
 }
 
 /// A chat template with the BOS and EOS text of its model.
@@ -64,23 +100,40 @@ pub struct ChatTemplate {
 #[derive(Debug, Clone)]
 struct Variant {
     source: String,
+    conventions: Conventions,
     habits: Habits,
+    levels: Levels,
     markup: Markup,
 }
 
-/// What a rendering is for.
-#[derive(Clone, Copy)]
-enum Purpose<'a> {
-    /// To learn the template's habits.
-    Probe,
-    Text,
-    Tokens(&'a Tokenizer),
-}
-
 impl ChatTemplate {
-    /// A template from its Jinja source, whose syntax is checked here.
+    /// A template from its Jinja source, whose syntax is checked here, or from the text of a
+    /// `chat_template.json` or a `tokenizer_config.json`.
     pub fn new(source: &str, bos: &str, eos: &str) -> Result<Self, TemplateError> {
-        Ok(Self { plain: Variant::new(source)?, for_tools: None, bos: bos.into(), eos: eos.into() })
+        let settings = read_settings(source);
+        let (plain, for_tools) = match settings.as_ref().map(|settings| &settings[SETTINGS_KEY]) {
+            None => (Some(source), None),
+            Some(Value::Array(listed)) => {
+                let named =
+                    |name| listed.iter().find(|entry| entry["name"] == name)?["template"].as_str();
+                (named("default"), named("tool_use"))
+            }
+            Some(single) => (single.as_str().filter(|source| !source.trim().is_empty()), None),
+        };
+        Ok(Self {
+            plain: Variant::new(plain.ok_or(TemplateError::NotInSettings)?)?,
+            for_tools: for_tools.map(Variant::new).transpose()?,
+            bos: bos.into(),
+            eos: eos.into(),
+        })
+    }
+
+    /// What [`new`](Self::new) reads of a file's text. A tokenizer's other settings can be large.
+    pub fn essence(source: &str) -> String {
+        match read_settings(source) {
+            Some(settings) => json!({SETTINGS_KEY: settings[SETTINGS_KEY]}).to_string(),
+            None => source.into(),
+        }
     }
 
     /// The model's own template. No tokenizer is built.
@@ -125,6 +178,16 @@ impl ChatTemplate {
         self.variant(has_tools).markup
     }
 
+    /// The state in which a request's prompt leaves the output. `prompt_end` is the text of the
+    /// prompt's last few tokens.
+    pub fn output_start(&self, request: &ChatRequest, prompt_end: &str) -> OutputStart {
+        let markup = self.markup(request.has_tools());
+        Prefill::of(request, markup).and_then(Prefill::start).unwrap_or_else(|| OutputStart {
+            in_reasoning: markup.opens_reasoning(prompt_end),
+            continued: String::new(),
+        })
+    }
+
     /// The template's exact text, for people to read. Tokenizing it would let content pose as
     /// control tokens: [`encode`](Self::encode) does not.
     pub fn render(
@@ -132,12 +195,13 @@ impl ChatTemplate {
         request: &ChatRequest,
         now: &ZonedDateTime,
     ) -> Result<String, TemplateError> {
-        self.variant(request.has_tools()).run(request, [&self.bos, &self.eos], now, Purpose::Text)
+        let variant = self.variant(request.has_tools());
+        Rendering { template: self, variant, request, now, tokenizer: None }.run()
     }
 
-    /// The prompt's tokens. Only the template's own text yields control tokens, and no BOS is
-    /// added to what it writes. Tools, calls and results that the template would leave out are
-    /// written into the messages.
+    /// The prompt's tokens. Only the template's own text yields control tokens, and a model that
+    /// expects a BOS gets exactly one. Tools, calls and results that the template would leave out
+    /// are written into the messages.
     pub fn encode(
         &self,
         request: &ChatRequest,
@@ -148,9 +212,17 @@ impl ChatTemplate {
         if request.has_tools() && variant.markup.tools.is_none() {
             return Err(TemplateError::NoTools);
         }
-        let marked =
-            variant.run(request, [&self.bos, &self.eos], now, Purpose::Tokens(tokenizer))?;
-        Ok(marks::encode(&marked, tokenizer))
+        let rendering =
+            Rendering { template: self, variant, request, now, tokenizer: Some(tokenizer) };
+        let mut tokens = marks::encode(&rendering.run()?, tokenizer);
+        // Some templates put white space before their BOS.
+        let is_text = |token: &&u32| !tokenizer.token_bytes(**token).trim_ascii().is_empty();
+        if let Some(bos) =
+            tokenizer.added_bos().filter(|bos| tokens.iter().find(is_text) != Some(bos))
+        {
+            tokens.insert(0, bos);
+        }
+        Ok(tokens)
     }
 
     fn variant(&self, has_tools: bool) -> &Variant {
@@ -158,79 +230,32 @@ impl ChatTemplate {
     }
 }
 
-impl Variant {
-    fn new(published: &str) -> Result<Self, TemplateError> {
-        let source = jinja::prepare(published)?;
-        let markup = Markup::of_template(&source);
-        let mut variant = Self { source, habits: Habits::default(), markup };
-        variant.habits = Habits::probe(published, markup.tools, |body| {
-            let run = |request| {
-                variant.run(&request, ["", ""], &ZonedDateTime::default(), Purpose::Probe).ok()
-            };
-            ChatRequest::from_json(&body).ok().and_then(run).unwrap_or_default()
-        });
-        Ok(variant)
-    }
-
-    fn run(
-        &self,
-        request: &ChatRequest,
-        [bos, eos]: [&str; 2],
-        now: &ZonedDateTime,
-        purpose: Purpose,
-    ) -> Result<String, TemplateError> {
-        let own = |text: &str| match purpose {
-            Purpose::Tokens(tokenizer) => marks::mark(text, tokenizer),
-            _ => text.to_owned(),
-        };
-        let attempt = |conventions| {
-            let mut variables = Value::Object(request.variables(conventions));
-            let mut tools = Vec::new();
-            if let Purpose::Tokens(_) = purpose {
-                marks::escape_json(&mut variables);
-                tools = variables["tools"].as_array().cloned().unwrap_or_default();
-            }
-            if let Value::Array(messages) = &mut variables["messages"] {
-                if matches!(purpose, Purpose::Tokens(_)) {
-                    let format = self.markup.tools.unwrap_or(&HERMES);
-                    self.habits.add_tools(messages, &mut tools, format, &own);
-                }
-                if !matches!(purpose, Purpose::Probe) {
-                    self.habits.arrange(messages, request.has_tools());
-                }
-            }
-            if !tools.is_empty() {
-                variables["tools"] = tools.into();
-            }
-            variables["bos_token"] = own(bos).into();
-            variables["eos_token"] = own(eos).into();
-            jinja::render(&own(&self.source), &variables, now)
-        };
-        let conventions = conventions(&self.source);
-        match attempt(conventions) {
-            // Most templates take a call's arguments as an object. Those that join them to other
-            // text fail on one, and nothing else tells the two kinds apart.
-            Err(error @ TemplateError::Render(_)) if request.has_tool_calls() => {
-                attempt(Conventions { parsed_arguments: false, ..conventions }).map_err(|_| error)
-            }
-            outcome => outcome,
-        }
-    }
+/// The text as a JSON object, if it is one.
+fn read_settings(source: &str) -> Option<Value> {
+    serde_json::from_str(source.trim_start_matches('\u{FEFF}')).ok().filter(Value::is_object)
 }
 
-/// A template is given null content, or the `developer` role, only if it looks for them. The
-/// others would fail, print `None` or drop the message.
-fn conventions(source: &str) -> Conventions {
-    let tests_for_none = |rest: &str| {
-        let rest = rest.trim_start_matches(['\'', '"', ']', ')', ' ']);
-        rest.starts_with("is none") || rest.starts_with("is not none")
-    };
-    Conventions {
-        null_content: source.split("content").skip(1).any(tests_for_none),
-        developer_role: source.contains("'developer'") || source.contains("\"developer\""),
-        parsed_arguments: true,
-        null_tools: source.split("tools").skip(1).any(tests_for_none),
-        thinking_key: source.contains("message.thinking"),
+impl Variant {
+    fn new(published: &str) -> Result<Self, TemplateError> {
+        let source = jinja::prepare(published);
+        let markup = Markup::of_template(&source);
+        let program = Program::compile(&source, &ZonedDateTime::default())?;
+        let probe = |given: Value| {
+            let mut variables = json!({"add_generation_prompt": true, "documents": null,
+                "bos_token": "", "eos_token": ""});
+            for (name, value) in given.as_object().into_iter().flatten() {
+                variables[name] = value.clone();
+            }
+            program.render(&variables).unwrap_or_default()
+        };
+        let conventions = Conventions::probe(&probe);
+        let levels = Levels::probe(&probe);
+        let habits = Habits::probe(markup.tools, &|body| {
+            let request = ChatRequest::from_json(&body);
+            request.map(|request| probe(conventions.variables(&request).into())).unwrap_or_default()
+        });
+        drop(program);
+        Ok(Self { source, conventions, habits, levels, markup })
     }
 }
 

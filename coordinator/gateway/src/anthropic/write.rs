@@ -15,6 +15,8 @@ pub(super) struct Message {
     /// All but its content.
     message: Value,
     blocks: Vec<Value>,
+    /// The arguments of the open call so far.
+    arguments: String,
 }
 
 impl Message {
@@ -24,7 +26,7 @@ impl Message {
             "id": new_id("msg_"), "type": "message", "role": "assistant", "model": reply.model(),
             "content": [], "stop_reason": null, "stop_sequence": null, "usage": usage(&totals),
         });
-        Self { message, blocks: Vec::new() }
+        Self { message, blocks: Vec::new(), arguments: String::new() }
     }
 
     fn begin(&mut self, block: Value, out: &mut Vec<Value>) {
@@ -94,11 +96,13 @@ impl Writer for Message {
                     self.begin(block, &mut out);
                 }
                 Parsed::CallArguments(json) => {
-                    if let Some(block) = self.blocks.last_mut() {
-                        block["input"] = serde_json::from_str(&json).unwrap_or_default();
-                        out.push(
-                            self.delta(json!({"type": "input_json_delta", "partial_json": json})),
-                        );
+                    self.arguments += &json;
+                    out.push(self.delta(json!({"type": "input_json_delta", "partial_json": json})));
+                }
+                Parsed::CallEnd(_) => {
+                    let input = serde_json::from_str(&std::mem::take(&mut self.arguments));
+                    if let (Some(block), Ok(input)) = (self.blocks.last_mut(), input) {
+                        block["input"] = input;
                     }
                 }
             },

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use covey_text::Parsed;
+use covey_text::{Ending, Parsed};
 use serde_json::{Value, json};
 
 use super::{OllamaError, now};
@@ -19,6 +19,7 @@ pub(super) struct Chunks {
     said: Said,
     /// A call is sent in one piece, so its name waits for its arguments.
     call_name: String,
+    call_arguments: String,
     ending: (&'static str, Totals),
 }
 
@@ -37,6 +38,7 @@ impl Chunks {
             started: Instant::now(),
             said: Said::default(),
             call_name: String::new(),
+            call_arguments: String::new(),
             ending: ("load", Totals::default()),
         }
     }
@@ -91,7 +93,15 @@ impl Writer for Chunks {
                 self.call_name = name;
                 return Vec::new();
             }
-            Event::Output { parsed: Parsed::CallArguments(json), .. } => {
+            Event::Output { parsed: Parsed::CallArguments(part), .. } => {
+                self.call_arguments += &part;
+                return Vec::new();
+            }
+            Event::Output { parsed: Parsed::CallEnd(ending), .. } => {
+                let json = std::mem::take(&mut self.call_arguments);
+                if ending != Ending::Complete {
+                    return Vec::new();
+                }
                 let arguments = serde_json::from_str::<Value>(&json).unwrap_or_default();
                 let index = self.said.calls.len();
                 let function =

@@ -93,7 +93,7 @@ impl Chat {
                 (Parsed::CallArguments(json), Some(call)) => {
                     call["function"]["arguments"] = json.into();
                 }
-                (Parsed::CallArguments(_), None) => {}
+                (Parsed::CallArguments(_), None) | (Parsed::CallEnd(_), _) => {}
             }
         }
         let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
@@ -118,6 +118,7 @@ impl Chat {
                 new_call(name)
             }
             Parsed::CallArguments(json) => json!({"function": {"arguments": json}}),
+            Parsed::CallEnd(_) => return json!({}),
         };
         if self.is_legacy {
             return json!({"function_call": call["function"]});

@@ -1,6 +1,6 @@
 //! Events become a response's items. Each item is added, gets its deltas, and is done.
 
-use covey_text::Parsed;
+use covey_text::{Ending, Parsed};
 use serde_json::{Value, json};
 
 use super::{Asked, OfferedTool};
@@ -177,11 +177,18 @@ impl Response {
                 self.extend(&text);
             }
             Parsed::CallName(function) => self.begin_call(function),
-            Parsed::CallArguments(arguments) => {
-                let parsed = serde_json::from_str::<Value>(&arguments).unwrap_or_default();
-                let input = parsed["input"].as_str().filter(|_| open == Some(Kind::Custom));
-                self.extend(input.unwrap_or(&arguments));
-                self.end(false);
+            // A custom tool's input is a string inside the arguments, so it waits for all of them.
+            Parsed::CallArguments(part) => match &mut self.open {
+                Some(item) if item.kind == Kind::Custom => item.text += &part,
+                _ => self.extend(&part),
+            },
+            Parsed::CallEnd(ending) => {
+                if let Some(item) = self.open.as_mut().filter(|item| item.kind == Kind::Custom) {
+                    let arguments = std::mem::take(&mut item.text);
+                    let parsed = serde_json::from_str::<Value>(&arguments).unwrap_or_default();
+                    self.extend(parsed["input"].as_str().unwrap_or(&arguments));
+                }
+                self.end(ending != Ending::Complete);
             }
         }
     }

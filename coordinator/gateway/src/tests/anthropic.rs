@@ -79,7 +79,7 @@ async fn a_conversation_that_ends_with_an_answer_is_counted_but_not_continued() 
         json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]);
     let (mut cluster, body) = (Cluster::agent(), json!({"messages": messages}));
     let counted = cluster.post("/v1/messages/count_tokens", body.clone(), &[]).await.json(200);
-    assert_eq!(counted["input_tokens"], "<user:Hi><assistant:Yes>False".len());
+    assert_eq!(counted["input_tokens"], "<user:Hi><assistant:Yes".len());
     let answer = cluster.post(ROUTE, body, &[]).await;
     assert!(answer.status == 400 && answer.text.contains("`messages[1]`"), "{}", answer.text);
 }

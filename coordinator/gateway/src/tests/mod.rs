@@ -1,6 +1,7 @@
 //! The router, driven as a client drives it, with the test in the coordinator's place.
 
 mod access;
+mod agents;
 mod anthropic;
 mod bodies;
 mod chat;

@@ -36,16 +36,51 @@ async fn streamed_calls_have_indexes_and_ids_and_their_names_come_early() {
     let events = cluster.chat(with_tool(json!({"stream": true})), &says(BUSY_TURN)).await.events();
     assert_eq!(joined(&events, "/choices/0/delta/reasoning_content"), "Hm.");
     let column = |name| found(&events, &format!("/choices/0/delta/tool_calls/0/{name}"));
-    assert_eq!(column("index"), json!([0, 0, 1, 1]));
-    assert_eq!(column("function/arguments"), json!(["", r#"{"a":1}"#, "", r#"{"a":2}"#]));
+    let mut arguments = [String::new(), String::new()];
+    for call in found(&events, "/choices/0/delta/tool_calls/0").as_array().unwrap() {
+        let index = call["index"].as_u64().unwrap() as usize;
+        arguments[index] += call["function"]["arguments"].as_str().unwrap();
+    }
+    assert_eq!(arguments, [r#"{"a":1}"#, r#"{"a":2}"#]);
     assert!(column("id")[0] != column("id")[1] && column("id")[1].is_string());
     assert_eq!(joined(&events, "/choices/0/finish_reason"), "tool_calls");
 
     let cut = with_tool(json!({"stream": true, "max_tokens": BUSY_TURN.find('1')}));
     let events = cluster.chat(cut, &says(BUSY_TURN)).await.events();
     assert_eq!(joined(&events, "/choices/0/delta/tool_calls/0/function/name"), "f");
+    assert_eq!(joined(&events, "/choices/0/delta/tool_calls/0/function/arguments"), r#"{"a":"#);
     assert_eq!(joined(&events, "/choices/0/delta/content"), "Wait.");
     assert_eq!(joined(&events, "/choices/0/finish_reason"), "length");
+}
+
+#[actix::test]
+async fn a_streamed_call_that_breaks_has_arguments_that_no_client_can_run() {
+    let text = r#"<tool_call>{"name": "f", "arguments": {"a": one}}</tool_call>"#;
+    let events =
+        Cluster::agent().chat(with_tool(json!({"stream": true})), &says(text)).await.events();
+    assert_eq!(joined(&events, "/choices/0/delta/tool_calls/0/function/arguments"), r#"{"a":"#);
+    assert_eq!(joined(&events, "/choices/0/delta/content"), text);
+    assert_eq!(joined(&events, "/choices/0/finish_reason"), "stop");
+}
+
+#[actix::test]
+async fn a_stop_string_in_the_reasoning_leaves_the_answer_to_come() {
+    let script = says("<think>Wait for END.</think>Yes. END No.");
+    let choice =
+        &Cluster::agent().chat(json!({"stop": "END"}), &script).await.json(200)["choices"][0];
+    assert_eq!(choice["message"]["reasoning_content"], "Wait for END.");
+    assert_eq!([&choice["message"]["content"], &choice["finish_reason"]], ["Yes. ", "stop"]);
+}
+
+#[actix::test]
+async fn continued_reasoning_goes_on_as_reasoning() {
+    let last = json!({"role": "assistant", "reasoning_content": "First,"});
+    let messages = json!([{"role": "user", "content": "Hi"}, last]);
+    let answer =
+        Cluster::agent().chat(json!({"messages": messages}), &says(" greet.</think>Hello")).await;
+    assert_eq!(answer.prompt(), "<user:Hi><think>\nFirst,");
+    let message = &answer.json(200)["choices"][0]["message"];
+    assert_eq!([&message["reasoning_content"], &message["content"]], [" greet.", "Hello"]);
 }
 
 #[actix::test]
@@ -98,7 +133,7 @@ async fn history_may_lack_content_and_have_arguments_in_either_form() {
         assert_eq!(answer.prompt(), r#"<assistant:<tool_call>f{"a": 1}>"#);
     }
     let answer = cluster.chat(json!({"messages": [calling(json!("[1]"))]}), &[]).await;
-    assert_eq!(answer.json(400)["error"]["param"], "messages[0].tool_calls[0].function.arguments");
+    assert_eq!(answer.prompt(), r#"<assistant:<tool_call>f{"invalid_arguments": "[1]"}>"#);
 }
 
 #[actix::test]

@@ -15,8 +15,8 @@ fn a_bad_field_is_named() {
         (json!({"messages": [user], "tools": {}}), "tools"),
         (calling(json!({"function": {}})), "messages[0].tool_calls[0].function.name"),
         (
-            calling(json!({"function": {"name": "f", "arguments": "[1]"}})),
-            "messages[0].tool_calls[0].function.arguments",
+            json!({"messages": [user], "continue_final_message": true, "add_generation_prompt": true}),
+            "continue_final_message",
         ),
         (
             json!({"messages": [user], "chat_template_kwargs": {"bos_token": ""}}),

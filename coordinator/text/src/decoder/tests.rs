@@ -1,12 +1,14 @@
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
-use super::StreamDecoder;
+use super::{StopStrings, StreamDecoder};
 use crate::fixtures::chatml;
 
 fn decode<'a>(stops: &[&str], chunks: impl IntoIterator<Item = &'a [u8]>) -> Vec<String> {
-    let mut decoder = StreamDecoder::new(stops.iter().copied());
-    let mut texts: Vec<_> = chunks.into_iter().map(|chunk| decoder.push_bytes(chunk)).collect();
-    texts.push(decoder.finish());
+    let mut decoder = StreamDecoder::default();
+    let mut stops = StopStrings::new(stops.iter().copied());
+    let push = |chunk| stops.push(&decoder.push_bytes(chunk));
+    let mut texts: Vec<_> = chunks.into_iter().map(push).collect();
+    texts.push(stops.push(&decoder.finish()) + &stops.flush());
     texts
 }
 

@@ -1,7 +1,7 @@
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::*;
-use crate::Parsed::{CallArguments, CallName, Text};
+use crate::Parsed::{CallArguments, CallEnd, CallName, Text};
 use crate::guide::tests::{END, Markers, Run, demand, lexicon};
 use crate::markup::{samples::CALLS, tests::tool};
 
@@ -101,8 +101,9 @@ fn any_walk_through_a_grammar_parses_to_calls_that_fit_the_schema() {
         run.assert_resumes();
         let parsed = run.parsed();
         assert!(!parsed.is_empty(), "seed {seed}");
-        for call in parsed.chunks(2) {
-            let [CallName(_), CallArguments(arguments)] = call else {
+        for call in parsed.chunks(3) {
+            let [CallName(_), CallArguments(arguments), CallEnd(crate::Ending::Complete)] = call
+            else {
                 panic!("seed {seed}: {format}: {}: {parsed:?}", run.text())
             };
             assert!(fits(&serde_json::from_str(arguments).unwrap()), "seed {seed}: {arguments}");

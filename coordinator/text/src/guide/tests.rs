@@ -89,7 +89,9 @@ impl Run {
 
     pub fn parsed(&self) -> Vec<Parsed> {
         let mut parser = self.parser.clone();
-        [parser.push(&self.text()), parser.finish(false)].concat()
+        let mut parsed = [parser.push(&self.text()), parser.finish(false)].concat();
+        Parsed::join(&mut parsed);
+        parsed
     }
 
     /// A guide that is given the same tokens, as after a failover, must steer alike.

@@ -1,18 +1,29 @@
 //! One call, read a character at a time from just after its opening marker.
 
+use std::collections::HashMap;
+use std::mem::take;
+use std::ops::Range;
+
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::formats::{Body, CALL_ID, GEMMA_QUOTE, NameSuffix, Tags, ToolFormat};
-use super::{Tool, values};
+use super::Tool;
+use super::formats::{Body, CALL_ID, NameSuffix, ToolFormat};
+use super::literal::LiteralReader;
+use super::tagged::TaggedReader;
 
 /// A name with what stands around it. Past this, the text was not a call.
 pub(super) const MAX_HEAD_BYTES: usize = 512;
 
+/// The keys under which a call that is one JSON object has its arguments.
+const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
+
 pub(super) enum Progress {
     Unfinished,
-    /// The name is known, and the arguments are yet to come.
-    Named(String),
-    Done(String, Map<String, Value>),
+    /// The call ended before `unread`, which the reader had to see to know that.
+    Complete {
+        unread: String,
+    },
     Malformed,
 }
 
@@ -20,166 +31,179 @@ pub(super) enum Progress {
 pub(super) struct CallReader {
     format: &'static ToolFormat,
     name: Option<String>,
-    text: String,
-    scan: Scan,
-    depth: usize,
-    /// Where in `text` the last tagged argument ended.
-    gap_start: usize,
-    /// Where in `text` the arguments begin, once the name is known.
-    arguments_start: usize,
+    /// The index of the tool of that name, if it was offered.
+    tool: Option<usize>,
+    /// The text before the arguments, and once the name is known, the text of the arguments.
+    written: String,
+    arguments: Arguments,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Scan {
-    Outside,
-    String,
-    Escape,
-    /// In a tagged argument or a Gemma string, which only its closing marker ends.
-    Raw,
+#[derive(Debug, Clone)]
+enum Arguments {
+    /// One object holds the name and the arguments. `place` is where in its JSON those are.
+    Enveloped {
+        envelope: LiteralReader,
+        place: Option<Range<usize>>,
+        are_open: bool,
+    },
+    Object(LiteralReader),
+    Tagged(TaggedReader),
 }
 
 impl CallReader {
-    pub fn new(format: &'static ToolFormat, name: Option<String>) -> Self {
-        let (text, scan) = (String::new(), Scan::Outside);
-        Self { format, name, text, scan, depth: 0, gap_start: 0, arguments_start: 0 }
+    pub fn new(format: &'static ToolFormat) -> Self {
+        let arguments = match &format.body {
+            Body::Object { .. } => Arguments::Enveloped {
+                envelope: LiteralReader::default(),
+                place: None,
+                are_open: false,
+            },
+            Body::Named { .. } => Arguments::Object(LiteralReader::default()),
+            Body::Tagged(tags) => Arguments::Tagged(TaggedReader::new(format, tags)),
+        };
+        Self { format, name: None, tool: None, written: String::new(), arguments }
     }
 
-    /// The name, and the text of the arguments so far.
-    pub fn named(&self) -> Option<(&str, &str)> {
-        Some((self.name.as_deref()?, &self.text[self.arguments_start..]))
+    /// Names the call, unless the name is only prose that followed a marker.
+    pub fn take_name(&mut self, name: &str, tools: &[Tool]) -> Option<()> {
+        let name = name.trim();
+        self.tool = tools.iter().position(|tool| tool.name == name);
+        let is_plausible = is_name(name) && (self.is_offered() || !name.contains([' ', '[']));
+        is_plausible.then(|| self.name = Some(name.into()))
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    pub fn is_offered(&self) -> bool {
+        self.tool.is_some()
+    }
+
+    /// The text of the arguments so far, as the model wrote it.
+    pub fn written_arguments(&self) -> &str {
+        &self.written
+    }
+
+    /// The JSON of the arguments so far. It never has their closing brace.
+    pub fn arguments(&self) -> &str {
+        match &self.arguments {
+            Arguments::Enveloped { envelope, place, .. } => {
+                &envelope.json()[place.clone().unwrap_or_default()]
+            }
+            Arguments::Object(object) => {
+                &object.json()[..object.json().len() - usize::from(object.is_complete())]
+            }
+            Arguments::Tagged(tagged) => tagged.json(),
+        }
     }
 
     pub fn push(&mut self, c: char, tools: &[Tool]) -> Progress {
-        match &self.format.body {
-            Body::Object { .. } => self.push_object(c),
-            Body::Named { name, suffix } if self.name.is_none() => {
-                if c != '{' {
-                    return self.push_head(c);
-                }
-                let head = std::mem::take(&mut self.text);
-                self.push_json(c);
-                self.take_name(name_in(&head, *name, *suffix))
-            }
-            Body::Named { .. } => match self.push_json(c) {
-                Some(true) => self.finish_named().unwrap_or(Progress::Malformed),
-                Some(false) => Progress::Unfinished,
-                None => Progress::Malformed,
-            },
-            Body::Tagged(_) if self.name.is_none() => {
-                if !matches!(c, '>' | '<' | '"' | '\n') {
-                    return self.push_head(c);
-                }
-                let head = std::mem::replace(&mut self.text, c.into());
-                self.take_name(Some(&head))
-            }
-            Body::Tagged(tags) => self.push_tagged(c, tags, tools),
+        self.step(c, tools).unwrap_or(Progress::Malformed)
+    }
+
+    /// The model has ended its output inside the call.
+    pub fn finish(&mut self) -> Progress {
+        match &mut self.arguments {
+            Arguments::Tagged(tagged) => tagged.finish(),
+            _ => Progress::Malformed,
         }
     }
 
-    fn push_head(&mut self, c: char) -> Progress {
-        self.text.push(c);
-        if self.text.len() > MAX_HEAD_BYTES { Progress::Malformed } else { Progress::Unfinished }
-    }
-
-    fn take_name(&mut self, name: Option<&str>) -> Progress {
-        self.name = name.map(str::trim).filter(|name| is_name(name)).map(str::to_owned);
-        self.name.clone().map_or(Progress::Malformed, Progress::Named)
-    }
-
-    /// Whether the object is complete, or `None` if it cannot be one.
-    fn push_json(&mut self, c: char) -> Option<bool> {
-        let quotes = self.format.has_gemma_strings();
-        let begins_quote = quotes && self.text.ends_with("<|");
-        // Small models put real line breaks in strings.
-        match (self.scan, c) {
-            (Scan::String, '\n') => self.text.push_str("\\n"),
-            (Scan::String, '\t') => self.text.push_str("\\t"),
-            _ => self.text.push(c),
-        }
-        let ends_quote = quotes && self.text.ends_with(GEMMA_QUOTE);
-        match (self.scan, c) {
-            (Scan::Raw, _) if ends_quote => self.scan = Scan::Outside,
-            (Scan::Outside, _) if ends_quote => self.scan = Scan::Raw,
-            (Scan::Escape, _) => self.scan = Scan::String,
-            (Scan::String, '\\') => self.scan = Scan::Escape,
-            (Scan::String, '"') => self.scan = Scan::Outside,
-            (Scan::Outside, '"') if !begins_quote => self.scan = Scan::String,
-            (Scan::Outside, '{') => self.depth += 1,
-            (Scan::Outside, '}') => {
-                self.depth = self.depth.checked_sub(1)?;
-                return Some(self.depth == 0);
-            }
-            (Scan::Outside, '<') if !quotes => return None,
-            _ => {}
-        }
-        Some(false)
-    }
-
-    fn push_object(&mut self, c: char) -> Progress {
-        let opens_inner = c == '{' && self.scan == Scan::Outside && self.depth == 1;
-        match self.push_json(c) {
-            None => Progress::Malformed,
-            Some(true) => self.finish_object().unwrap_or(Progress::Malformed),
-            Some(false)
-                if opens_inner && self.name.is_none() && self.text.len() < MAX_HEAD_BYTES =>
-            {
-                self.arguments_start = self.text.len() - 1;
-                let head = serde_json::from_str::<Value>(&format!("{}}}}}", self.text));
-                match head.unwrap_or_default()["name"].as_str() {
-                    Some(name) => self.take_name(Some(name)),
-                    None => Progress::Unfinished,
-                }
-            }
-            Some(false) => Progress::Unfinished,
-        }
-    }
-
-    fn finish_object(&mut self) -> Option<Progress> {
-        let mut object: Map<String, Value> = serde_json::from_str(&self.text).ok()?;
-        let written = object.get("name")?.as_str()?.trim().to_owned();
-        let name = self.name.take().unwrap_or(written);
-        let arguments = match object.remove("arguments").or_else(|| object.remove("parameters")) {
-            None | Some(Value::Null) => Map::new(),
-            Some(Value::Object(arguments)) => arguments,
-            Some(other) => serde_json::from_str(other.as_str()?).ok()?,
+    fn step(&mut self, c: char, tools: &[Tool]) -> Option<Progress> {
+        let ends_head = match self.format.body {
+            _ if self.name.is_some() => false,
+            Body::Object { .. } => false,
+            Body::Named { .. } => c == '{',
+            Body::Tagged(_) => matches!(c, '>' | '<' | '"' | '\n'),
         };
-        is_name(&name).then_some(Progress::Done(name, arguments))
-    }
-
-    fn finish_named(&mut self) -> Option<Progress> {
-        let gemma = || self.format.has_gemma_strings().then(|| values::gemma_object(&self.text))?;
-        let arguments = serde_json::from_str(&self.text).ok().or_else(gemma)?;
-        Some(Progress::Done(self.name.take()?, arguments))
-    }
-
-    fn push_tagged(&mut self, c: char, tags: &Tags, tools: &[Tool]) -> Progress {
-        self.text.push(c);
-        if self.scan == Scan::Raw {
-            if self.text.ends_with(tags.value[1].trim()) {
-                (self.scan, self.gap_start) = (Scan::Outside, self.text.len());
+        if ends_head {
+            let head = take(&mut self.written);
+            let name = match self.format.body {
+                Body::Named { name, suffix } => name_in(&head, name, suffix)?,
+                _ => &head,
+            };
+            self.take_name(name, tools)?;
+        }
+        self.written.push(c);
+        match &mut self.arguments {
+            Arguments::Enveloped { .. } => self.step_envelope(c, tools),
+            _ if self.name.is_none() => {
+                (self.written.len() <= MAX_HEAD_BYTES).then_some(Progress::Unfinished)
             }
-            return Progress::Unfinished;
-        }
-        let gap = &self.text[self.gap_start..];
-        let marker = gap.trim_start_matches(['"', '>']).trim_start();
-        let (key, close) = (tags.key[0], self.format.call[1].trim());
-        if marker == close {
-            let name = self.name.take().unwrap_or_default();
-            let tool = tools.iter().find(|tool| tool.name == name);
-            let schema = tool.map_or(&Value::Null, |tool| &tool.parameters);
-            let arguments = values::tagged_object(&self.text[..self.gap_start], tags, schema);
-            return arguments.map_or(Progress::Malformed, |it| Progress::Done(name, it));
-        }
-        if marker == key {
-            self.scan = Scan::Raw;
-        }
-        let is_hopeful = key.starts_with(marker) || close.starts_with(marker);
-        if is_hopeful && gap.len() < MAX_HEAD_BYTES {
-            Progress::Unfinished
-        } else {
-            Progress::Malformed
+            Arguments::Object(object) => {
+                if object.depth() == 0 && c != '{' {
+                    return c.is_whitespace().then_some(Progress::Unfinished);
+                }
+                object.push(c);
+                progress(object)
+            }
+            Arguments::Tagged(tagged) => {
+                let schema = self.tool.map_or(&Value::Null, |tool| &tools[tool].parameters);
+                Some(tagged.push(c, schema))
+            }
         }
     }
+
+    /// Arguments are known as they come only where the name is before them.
+    fn step_envelope(&mut self, c: char, tools: &[Tool]) -> Option<Progress> {
+        let Arguments::Enveloped { envelope, place, are_open } = &mut self.arguments else {
+            return None;
+        };
+        let depth_before = envelope.depth();
+        envelope.push(c);
+        let progress = progress(envelope)?;
+        let json = envelope.json();
+        if let Some(place) = place {
+            if *are_open {
+                *are_open = envelope.depth() > 1;
+                place.end = json.len() - usize::from(!*are_open);
+            }
+        } else if envelope.is_complete() {
+            let (name, object) = open_envelope(json)?;
+            self.take_name(&name, tools)?;
+            self.arguments = Arguments::Object(object);
+        } else if depth_before == 1
+            && envelope.depth() == 2
+            && json.len() < MAX_HEAD_BYTES
+            && let Some(name) = name_before_arguments(json)
+        {
+            *place = Some(json.len() - 1..json.len());
+            *are_open = true;
+            self.written = c.into();
+            self.take_name(&name, tools)?;
+        }
+        Some(progress)
+    }
+}
+
+fn progress(literal: &LiteralReader) -> Option<Progress> {
+    if literal.is_complete() {
+        return Some(Progress::Complete { unread: String::new() });
+    }
+    (!literal.is_invalid()).then_some(Progress::Unfinished)
+}
+
+/// The name in an envelope that ends with the opening brace of its arguments.
+fn name_before_arguments(head: &str) -> Option<String> {
+    let envelope: Map<String, Value> = serde_json::from_str(&format!("{head}}}}}")).ok()?;
+    let last_key = envelope.keys().next_back()?;
+    let name = envelope.get("name")?.as_str()?;
+    ARGUMENT_KEYS.contains(&last_key.as_str()).then(|| name.into())
+}
+
+/// The name and the arguments in a whole envelope. Some models put the arguments in a string.
+fn open_envelope(json: &str) -> Option<(String, LiteralReader)> {
+    let envelope: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
+    let name = serde_json::from_str(envelope.get("name")?.get()).ok()?;
+    let arguments = ARGUMENT_KEYS.iter().find_map(|&key| envelope.get(key));
+    let text = match arguments.map(|raw| raw.get()) {
+        None | Some("null" | "\"\"") => "{}".to_owned(),
+        Some(raw) => serde_json::from_str(raw).unwrap_or_else(|_| raw.to_owned()),
+    };
+    let mut object = LiteralReader::default();
+    text.chars().for_each(|c| object.push(c));
+    (object.is_complete() && object.json().starts_with('{')).then_some((name, object))
 }
 
 fn name_in<'a>(head: &'a str, [before, after]: [&str; 2], suffix: NameSuffix) -> Option<&'a str> {

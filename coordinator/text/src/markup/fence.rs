@@ -3,46 +3,87 @@
 /// Two or fewer are inline code, or a strike-through.
 const MIN_LENGTH: usize = 3;
 
-/// One character, repeated.
-#[derive(Debug, Clone, Copy, Default)]
-struct Run {
+/// Only a line's two ends say whether it is a fence, so a longer line loses its middle.
+const MAX_LINE_BYTES: usize = 512;
+
+#[derive(Debug, Clone, Copy)]
+struct Opening {
     letter: char,
     length: usize,
-    is_mid_line: bool,
+    /// Models also begin a block after other text, as in "Run this: ```sh". That is no fence and
+    /// hides nothing, but its closing line must not be taken for an opening.
+    is_real: bool,
 }
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Fence {
-    /// The fence that was open before the last run.
-    opening: Option<Run>,
-    last: Run,
-    is_mid_line: bool,
+    /// The block that was open before the current line.
+    opening: Option<Opening>,
+    line: String,
 }
 
 impl Fence {
     pub fn push(&mut self, c: char) {
-        if c != self.last.letter {
-            self.opening = self.after_last();
-            self.last = Run { letter: c, length: 0, is_mid_line: self.is_mid_line };
+        if c == '\n' {
+            self.opening = self.after_line();
+            return self.line.clear();
         }
-        self.last.length += 1;
-        self.is_mid_line = c != '\n' && (self.is_mid_line || !c.is_whitespace());
+        self.line.push(c);
+        if self.line.len() > MAX_LINE_BYTES {
+            let middle = [1, 3].map(|quarters| quarters * MAX_LINE_BYTES / 4);
+            let [start, end] = middle.map(|at| self.line.floor_char_boundary(at));
+            self.line.drain(start..end);
+        }
     }
 
     pub fn is_open(&self) -> bool {
-        self.after_last().is_some()
+        self.after_line().is_some_and(|opening| opening.is_real)
     }
 
-    /// Models open and close backtick fences in the middle of a line too.
-    fn after_last(&self) -> Option<Run> {
-        let Run { letter, length, is_mid_line } = self.last;
-        let is_fence = length >= MIN_LENGTH && (letter == '`' || (letter == '~' && !is_mid_line));
+    /// The block that would be open if the line ended here.
+    fn after_line(&self) -> Option<Opening> {
+        let line = self.line.trim();
         match self.opening {
-            None => is_fence.then_some(self.last),
-            Some(opening) if is_fence && letter == opening.letter && length >= opening.length => {
-                None
-            }
-            open => open,
+            Some(opening) if opening.is_closed_by(line) => None,
+            Some(opening) if opening.is_real => Some(opening),
+            loose => Opening::real(line).or(loose).or_else(|| Opening::loose(line)),
         }
+    }
+}
+
+impl Opening {
+    /// A fence begins its line, but for the marks of a list or a quotation.
+    fn real(line: &str) -> Option<Self> {
+        let is_mark = |word: &str| {
+            let number = word.strip_suffix(['.', ')']);
+            matches!(word, "" | "-" | "*" | "+" | ">")
+                || number.is_some_and(|n| n.parse::<u32>().is_ok())
+        };
+        let (marks, fence) = line.split_at(line.find(['`', '~'])?);
+        let letter = fence.chars().next()?;
+        let info = fence.trim_start_matches(letter);
+        let length = fence.len() - info.len();
+        let is_inline_code = letter == '`' && info.contains('`');
+        let is_fence = length >= MIN_LENGTH && !is_inline_code && marks.split(' ').all(is_mark);
+        is_fence.then_some(Self { letter, length, is_real: true })
+    }
+
+    fn loose(line: &str) -> Option<Self> {
+        let (before, language) = line.split_once("```")?;
+        let is_named = !language.is_empty() && language.chars().all(char::is_alphanumeric);
+        let is_announced = language.is_empty() && before.trim_end().ends_with(':');
+        (is_named || is_announced).then_some(Self {
+            letter: '`',
+            length: MIN_LENGTH,
+            is_real: false,
+        })
+    }
+
+    /// Models also put the closing backticks right at the end of the last line of code.
+    fn is_closed_by(self, line: &str) -> bool {
+        let before = line.trim_end_matches(self.letter);
+        let is_alone = before.trim_matches(['>', ' ']).is_empty();
+        let ends_code = self.letter == '`' && !before.ends_with(' ') && !before.contains("```");
+        line.len() - before.len() >= self.length && (is_alone || ends_code)
     }
 }

@@ -1,6 +1,10 @@
 //! Each family's markers, with the white space that its template writes around them. Readers
 //! take that white space as optional.
 
+use serde_json::Value;
+
+use crate::template::dumps;
+
 /// What stands before and after something.
 pub(crate) type Around = [&'static str; 2];
 
@@ -53,6 +57,10 @@ pub(crate) struct ReasoningFormat {
     pub sign: &'static str,
     pub open: &'static str,
     pub close: &'static str,
+    /// What the model writes between each marker and the reasoning.
+    pub padding: &'static str,
+    /// What it writes between the closing marker and the answer.
+    pub gap: &'static str,
 }
 
 /// Gemma writes this on both sides of a string, and escapes nothing inside.
@@ -220,15 +228,33 @@ pub(crate) const REASONING_FORMATS: &[ReasoningFormat] = &[
         sign: "<|channel|>analysis",
         open: "<|channel|>analysis<|message|>",
         close: "<|end|>",
+        gap: harmony::START,
+        padding: "",
     },
     ReasoningFormat {
         name: "gemma4",
         sign: "<|channel>thought",
         open: "<|channel>thought",
         close: "<channel|>",
+        gap: "",
+        padding: "\n",
     },
-    ReasoningFormat { name: "mistral", sign: "[/THINK]", open: "[THINK]", close: "[/THINK]" },
-    ReasoningFormat { name: "think", sign: "think>", open: "<think>", close: "</think>" },
+    ReasoningFormat {
+        name: "mistral",
+        sign: "[/THINK]",
+        open: "[THINK]",
+        close: "[/THINK]",
+        padding: "",
+        gap: "",
+    },
+    ReasoningFormat {
+        name: "think",
+        sign: "think>",
+        open: "<think>",
+        close: "</think>",
+        padding: "\n",
+        gap: "\n\n",
+    },
 ];
 
 impl ToolFormat {
@@ -283,18 +309,27 @@ impl ToolFormat {
         [self.section[0], self.call[0].trim_start(), &head].concat()
     }
 
-    /// Calls as the model would write them, from each one's name and JSON arguments. The format's
-    /// own text passes through `own`. Tagged formats have templates that do this themselves.
-    pub fn write(&self, calls: &[(String, String)], own: &dyn Fn(&str) -> String) -> String {
-        let write = |(name, arguments): &(String, String)| match &self.body {
+    /// Calls as the model would write them, from each one's name and arguments, which are an
+    /// object or its JSON text. The format's own text passes through `own`.
+    pub fn write(&self, calls: &[(&str, &Value)], own: &dyn Fn(&str) -> String) -> String {
+        let text = |value: &Value| value.as_str().map_or_else(|| dumps(value), str::to_owned);
+        let [open, close] = [self.call[0].trim_start(), self.call[1]].map(own);
+        let write = |&(name, arguments): &(&str, &Value)| match &self.body {
             Body::Named { name: [before, after], .. } => {
-                let [open, close] = self.call;
-                [own(open.trim_start()), own(before), name.clone(), own(after)].concat()
-                    + arguments
-                    + &own(close)
+                [&open, &own(before), name, &own(after), &text(arguments), &close].concat()
             }
-            Body::Object { key } => format!("{{\"name\": \"{name}\", \"{key}\": {arguments}}}"),
-            Body::Tagged(_) => String::new(),
+            Body::Object { key } => {
+                format!("{{\"name\": \"{name}\", \"{key}\": {}}}", text(arguments))
+            }
+            Body::Tagged(tags) => {
+                let mut call = [&open, name, tags.after_name].concat();
+                for (key, value) in arguments.as_object().into_iter().flatten() {
+                    call.extend([&own(tags.key[0]), key.as_str(), &own(tags.key[1])]);
+                    call.extend(tags.typed.then(|| format!(" string=\"{}\"", value.is_string())));
+                    call.extend([own(tags.value[0]), text(value), own(tags.value[1])]);
+                }
+                call + &close
+            }
         };
         let calls = calls.iter().map(write);
         let section = |calls: String| own(self.section[0]) + &calls + &own(self.section[1]);

@@ -5,49 +5,24 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use super::call::{CallReader, MAX_HEAD_BYTES, Progress};
+use super::draft::{Draft, Part};
 use super::fence::Fence;
 use super::formats::{Body, ToolFormat, harmony};
-use super::{Markup, Tool};
+use super::output::Output;
+use super::{Ending, Markup, Parsed, Tool};
 use crate::Tokenizer;
-
-/// A piece of a model's output.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Parsed {
-    /// Part of the answer.
-    Text(String),
-    /// Part of the reasoning.
-    Reasoning(String),
-    /// A call begins. One that is cut short or malformed gets no arguments.
-    CallName(String),
-    /// All arguments of the latest call, as a JSON object.
-    CallArguments(String),
-}
-
-impl Parsed {
-    /// Joins neighbouring parts of the answer, and of the reasoning.
-    pub fn join(pieces: &mut Vec<Self>) {
-        pieces.dedup_by(|next, last| match (last, next) {
-            (Self::Text(last), Self::Text(next))
-            | (Self::Reasoning(last), Self::Reasoning(next)) => {
-                *last += next;
-                true
-            }
-            _ => false,
-        });
-    }
-}
+use crate::decoder::StopStrings;
 
 #[derive(Debug, Clone)]
 enum State {
     Prose,
     /// Among calls: only markers and white space are expected.
     Between,
+    /// Inside a call, of whose arguments this many bytes have been sent.
     Call {
-        reader: CallReader,
-        is_announced: bool,
+        reader: Box<CallReader>,
+        sent: usize,
     },
     /// Before a Harmony message.
     Header,
@@ -70,38 +45,67 @@ pub struct OutputParser {
     tools: Arc<[Tool]>,
     state: State,
     in_reasoning: bool,
-    has_answered: bool,
-    has_called: bool,
+    /// The characters that are to be read before any new one, the next one last.
+    unread: Vec<char>,
     /// What may be the beginning of a marker.
     held: String,
-    /// White space, which is sent only if more text follows it.
-    space: String,
-    /// Whether a marker came last, so that white space is dropped.
-    follows_marker: bool,
     /// All that was taken for a call, to be given back as text if it is none.
     taken: String,
+    /// How many of the first bytes of `taken` and `held` came from the prompt, and are not sent.
+    prompt_bytes: usize,
+    /// The reasoning since its first whole call.
+    draft: Option<Draft>,
     fence: Fence,
-    out: Vec<Parsed>,
+    output: Output,
 }
 
 impl OutputParser {
     /// With no `tools` nothing is a call. `in_reasoning` says that the prompt opened the reasoning.
     pub fn new(markup: Markup, tools: Arc<[Tool]>, in_reasoning: bool) -> Self {
         let has_headers = markup.tools.is_some_and(ToolFormat::is_harmony);
+        let mut output = Output::default();
+        if in_reasoning {
+            output.pass_marker();
+        }
         Self {
             markup,
             tools,
             state: if has_headers && !in_reasoning { State::Header } else { State::Prose },
             in_reasoning,
-            has_answered: false,
-            has_called: false,
+            unread: Vec::new(),
             held: String::new(),
-            space: String::new(),
-            follows_marker: in_reasoning,
             taken: String::new(),
+            prompt_bytes: 0,
+            draft: None,
             fence: Fence::default(),
-            out: Vec::new(),
+            output,
         }
+    }
+
+    /// The output goes on from this text, with which the prompt ends.
+    #[must_use]
+    pub fn continuing(mut self, text: &str) -> Self {
+        if !text.is_empty() {
+            self.state = State::Prose;
+            self.read(text);
+            self.output.forget();
+            self.draft = None;
+            self.prompt_bytes = self.taken.len() + self.held.len();
+        }
+        self
+    }
+
+    /// The output ends before the first of these strings in its answer. They stop neither
+    /// reasoning nor a call.
+    #[must_use]
+    pub fn with_stops(mut self, stops: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.output.set_stops(StopStrings::new(stops));
+        self
+    }
+
+    /// The stop string that ended the output.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.output.stop_string()
     }
 
     /// Whether a token's text must be pushed. A control token's must only if it is part of a marker.
@@ -116,14 +120,15 @@ impl OutputParser {
         markers.iter().any(|marker| marker.contains(spelling))
     }
 
-    /// Whether the text so far ends inside the reasoning.
+    /// Whether the text so far ends inside the reasoning, and not in a call or just after one.
     pub fn in_reasoning(&self) -> bool {
-        self.in_reasoning && matches!(self.state, State::Prose)
+        let follows_call = self.draft.as_ref().is_some_and(Draft::ends_with_call);
+        self.in_reasoning && matches!(self.state, State::Prose) && !follows_call
     }
 
-    /// Whether reasoning has begun, and neither its marker nor a whole call has ended it.
+    /// Whether reasoning has begun, and has had neither its closing marker nor a whole call.
     pub(crate) fn has_open_reasoning(&self) -> bool {
-        self.in_reasoning
+        self.in_reasoning && self.draft.is_none()
     }
 
     /// What may be the beginning of a marker.
@@ -136,8 +141,8 @@ impl OutputParser {
     pub(crate) fn open_call(&self) -> Option<String> {
         let format = self.format().filter(|_| self.taken.len() < 2 * MAX_HEAD_BYTES)?;
         match &self.state {
-            State::Call { reader, is_announced: true } => {
-                reader.named().map(|(name, arguments)| format.opening(name) + arguments)
+            State::Call { reader, .. } if reader.is_offered() => {
+                Some(format.opening(reader.name()?) + reader.written_arguments())
             }
             State::Between | State::Call { .. } if !format.is_bare() && !self.taken.is_empty() => {
                 Some([&*self.taken, &self.held].concat())
@@ -148,63 +153,121 @@ impl OutputParser {
 
     /// Takes more text, and returns what is now certain.
     pub fn push(&mut self, text: &str) -> Vec<Parsed> {
-        if self.markup.reasoning.is_none() && self.format().is_none() {
-            return Vec::from_iter((!text.is_empty()).then(|| Parsed::Text(text.into())));
-        }
-        text.chars().for_each(|c| self.step(c));
-        take(&mut self.out)
+        self.read(text);
+        self.output.take_events()
     }
 
-    /// Ends the text. If a limit cut it short, an unfinished call is dropped; if the model ended
+    /// Ends the text. If a limit cut it short, an unfinished call is left so; if the model ended
     /// it, such a call is malformed, and comes back as text.
     pub fn finish(&mut self, was_cut: bool) -> Vec<Parsed> {
-        let is_bare = self.format().is_some_and(ToolFormat::is_bare);
-        let may_be_text = match self.state {
+        while self.stop_string().is_none() && self.settle_call(was_cut) {
+            self.read_unread();
+        }
+        let is_text = match self.state {
             State::Prose => true,
-            State::Between => !was_cut && !self.taken.is_empty(),
-            State::Call { is_announced, .. } => !was_cut || (is_bare && !is_announced),
             State::Header => !self.held.contains("<|"),
+            State::Between | State::Call { .. } => false,
         };
-        let rest = take(&mut self.taken) + &take(&mut self.held);
-        if may_be_text {
+        let rest = take(&mut self.held);
+        if is_text {
             self.write(&rest);
         }
-        if may_be_text && !self.has_called && !self.in_reasoning && !self.follows_marker {
-            let space = take(&mut self.space);
-            self.emit(&space);
+        match self.draft.take() {
+            Some(draft) if was_cut => self.write(&draft.into_text()),
+            Some(draft) => self.make_calls(draft),
+            None => {}
         }
-        take(&mut self.out)
+        self.output.finish(is_text && !self.in_reasoning);
+        self.output.take_events()
+    }
+
+    /// Deals with a call that the text ends in, and says whether some text must be read again.
+    fn settle_call(&mut self, was_cut: bool) -> bool {
+        let is_bare = self.format().is_some_and(ToolFormat::is_bare);
+        match &mut self.state {
+            State::Call { reader, .. } if !was_cut => {
+                let progress = reader.finish();
+                self.follow_call(progress);
+            }
+            State::Call { sent: 1.., .. } => {
+                self.output.end_call(Ending::Cut);
+                self.taken.clear();
+                self.state = State::Between;
+            }
+            State::Call { .. } if is_bare || self.in_reasoning => self.give_back(),
+            State::Between if !self.taken.is_empty() && (!was_cut || self.in_reasoning) => {
+                self.taken += &take(&mut self.held);
+                self.give_back();
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// The reasoning was never closed, so its first call ended it.
+    fn make_calls(&mut self, draft: Draft) {
+        self.in_reasoning = false;
+        self.output.pass_marker();
+        for part in draft.into_parts() {
+            match part {
+                _ if self.stop_string().is_some() => break,
+                Part::Prose(text) => self.write(&text),
+                Part::Call { name, arguments } => {
+                    self.output.begin_call(&name);
+                    self.output.arguments(&arguments);
+                    self.output.end_call(Ending::Complete);
+                }
+            }
+        }
     }
 
     fn format(&self) -> Option<&'static ToolFormat> {
         self.markup.tools.filter(|_| !self.tools.is_empty())
     }
 
-    fn step(&mut self, c: char) {
-        match &mut self.state {
-            State::Prose => self.step_prose(c),
-            State::Between => self.step_between(c),
-            State::Header => self.step_header(c),
-            State::Call { reader, is_announced } => {
-                self.taken.push(c);
-                let (progress, is_announced) = (reader.push(c, &self.tools), *is_announced);
-                self.follow_call(progress, is_announced);
+    fn read(&mut self, text: &str) {
+        if self.markup.reasoning.is_none() && self.format().is_none() {
+            return self.output.plain_text(text);
+        }
+        self.put_back(text);
+        self.read_unread();
+    }
+
+    fn put_back(&mut self, text: &str) {
+        self.unread.extend(text.chars().rev());
+    }
+
+    fn read_unread(&mut self) {
+        while let Some(c) = self.unread.pop() {
+            match &mut self.state {
+                _ if self.output.stop_string().is_some() => {}
+                State::Prose => self.step_prose(c),
+                State::Between => self.step_between(c),
+                State::Header => self.step_header(c),
+                State::Call { reader, .. } => {
+                    self.taken.push(c);
+                    let progress = reader.push(c, &self.tools);
+                    self.follow_call(progress);
+                }
             }
         }
     }
 
     fn step_prose(&mut self, c: char) {
-        let is_first = !self.in_reasoning && !self.has_answered && self.held.is_empty();
+        let is_first = !self.in_reasoning && !self.output.has_answered() && self.held.is_empty();
         if c == '{' && is_first && self.format().is_some_and(ToolFormat::is_bare) {
-            self.begin_call(None);
-            return self.step(c);
+            self.begin_call();
+            return self.unread.push(c);
         }
         self.held.push(c);
         while let Some(first) = self.held.chars().next() {
             match find(&self.held, self.prose_markers()) {
-                Some(Some(marker)) => self.obey(marker),
+                Some(Some(marker @ (Marker::OpenReasoning | Marker::CloseReasoning))) => {
+                    self.obey(marker);
+                }
+                Some(Some(marker)) if !self.fence.is_open() => self.obey(marker),
                 Some(None) => break,
-                None => {
+                _ => {
                     self.held.remove(0);
                     self.write_char(first);
                 }
@@ -213,17 +276,20 @@ impl OutputParser {
     }
 
     fn prose_markers(&self) -> [(&'static str, Marker); 5] {
-        let reasoning = self.markup.reasoning.map_or(["", ""], |it| [it.open, it.close]);
+        let [open, close] =
+            self.markup.reasoning.map_or(["", ""], |format| [format.open, format.close]);
         let has_headers = self.markup.tools.is_some_and(ToolFormat::is_harmony);
-        // A call inside the reasoning ended it, and the model may still close it.
-        let may_close = self.in_reasoning || self.has_called || has_headers || !self.has_answered;
-        let format = self.format().filter(|_| !self.fence.is_open() && !has_headers);
+        let has_answered = self.output.has_answered();
+        let may_open = !has_answered && self.draft.is_none();
+        let may_close =
+            !has_answered || has_headers || self.in_reasoning || self.output.has_called();
+        let format = self.format().filter(|_| !has_headers);
         [
-            (if self.has_answered { "" } else { reasoning[0] }, Marker::OpenReasoning),
-            (if may_close { reasoning[1] } else { "" }, Marker::CloseReasoning),
-            (format.map_or("", |it| it.section[0].trim()), Marker::OpenSection),
+            (if may_open { open } else { "" }, Marker::OpenReasoning),
+            (if may_close { close } else { "" }, Marker::CloseReasoning),
+            (format.map_or("", |format| format.section[0].trim()), Marker::OpenSection),
             (format.map_or("", ToolFormat::other_opening), Marker::OpenSection),
-            (format.map_or("", |it| it.call[0].trim()), Marker::OpenCall),
+            (format.map_or("", |format| format.call[0].trim()), Marker::OpenCall),
         ]
     }
 
@@ -232,11 +298,11 @@ impl OutputParser {
         let holds_objects = matches!(format.body, Body::Object { .. });
         if self.held.is_empty() {
             if c == '{' && holds_objects {
-                self.begin_call(None);
-                return self.step(c);
+                self.begin_call();
+                return self.unread.push(c);
             }
             if c.is_whitespace() || (holds_objects && matches!(c, '[' | ']' | ',' | ';')) {
-                return self.taken.extend((!self.taken.is_empty()).then_some(c));
+                return self.pass_markup(c.encode_utf8(&mut [0; 4]));
             }
         }
         self.held.push(c);
@@ -251,9 +317,19 @@ impl OutputParser {
             Some(Some(marker)) => self.obey(marker),
             Some(None) => {}
             None => {
+                let held = take(&mut self.held);
+                self.put_back(&held);
                 self.give_back();
-                take(&mut self.held).chars().for_each(|c| self.step(c));
             }
+        }
+    }
+
+    /// Keeps the markup around a call for as long as it may yet turn out to be text.
+    fn pass_markup(&mut self, markup: &str) {
+        match &mut self.draft {
+            _ if !self.taken.is_empty() => self.taken += markup,
+            Some(draft) => draft.push_markup(markup),
+            None => {}
         }
     }
 
@@ -261,17 +337,15 @@ impl OutputParser {
         self.held.push(c);
         if self.held.ends_with(harmony::MESSAGE) {
             let header = take(&mut self.held);
-            let recipient = header.split_once("to=").and_then(|it| it.1.split([' ', '<']).next());
-            match recipient.filter(|_| self.format().is_some()) {
-                Some(name) => {
-                    let name = name.strip_prefix("functions.").unwrap_or(name);
-                    self.begin_call(Some(name.into()));
-                    self.follow_call(Progress::Named(name.into()), false);
-                }
-                None => {
-                    (self.state, self.in_reasoning) = (State::Prose, header.contains("analysis"))
-                }
-            }
+            let recipient =
+                header.split_once("to=").and_then(|(_, rest)| rest.split([' ', '<']).next());
+            let name = recipient.map(|name| name.strip_prefix("functions.").unwrap_or(name));
+            let call = self.format().zip(name).and_then(|(format, name)| {
+                let mut reader = Box::new(CallReader::new(format));
+                reader.take_name(name, &self.tools).map(|()| State::Call { reader, sent: 0 })
+            });
+            self.in_reasoning = call.is_none() && header.contains("analysis");
+            self.state = call.unwrap_or(State::Prose);
         } else if self.held.len() > MAX_HEAD_BYTES {
             self.taken = take(&mut self.held);
             self.give_back();
@@ -283,9 +357,13 @@ impl OutputParser {
         let spelling = take(&mut self.held);
         match marker {
             Marker::OpenReasoning | Marker::CloseReasoning => {
+                self.prompt_bytes = 0;
+                if let Some(draft) = self.draft.take() {
+                    self.write(&draft.into_text());
+                }
                 self.in_reasoning = matches!(marker, Marker::OpenReasoning);
-                (self.follows_marker, self.fence) = (true, Fence::default());
-                self.space.clear();
+                self.fence = Fence::default();
+                self.output.pass_marker();
                 if !self.in_reasoning && self.markup.tools.is_some_and(ToolFormat::is_harmony) {
                     self.state = State::Header;
                 }
@@ -296,51 +374,75 @@ impl OutputParser {
             }
             Marker::OpenCall => {
                 self.taken += &spelling;
-                self.begin_call(None);
+                self.begin_call();
             }
-            Marker::CloseCall => {}
+            Marker::CloseCall => self.pass_markup(&spelling),
             Marker::CloseSection => {
-                self.taken += if self.taken.is_empty() { "" } else { &spelling };
+                self.pass_markup(&spelling);
                 self.give_back();
             }
         }
     }
 
-    fn begin_call(&mut self, name: Option<String>) {
+    fn begin_call(&mut self) {
         if let Some(format) = self.format() {
-            self.state = State::Call { reader: CallReader::new(format, name), is_announced: false };
+            self.state = State::Call { reader: Box::new(CallReader::new(format)), sent: 0 };
         }
     }
 
     /// A tool that was not offered is still a call, so that the agent can tell the model so; but it
-    /// is announced only when complete, and unmarked JSON with such a name is an answer.
-    fn follow_call(&mut self, progress: Progress, was_announced: bool) {
-        let is_offered = |name: &str| self.tools.iter().any(|tool| tool.name == name);
+    /// is sent only when complete, and unmarked JSON with such a name is an answer.
+    fn follow_call(&mut self, progress: Progress) {
         let is_bare = self.format().is_some_and(ToolFormat::is_bare);
-        match progress {
-            Progress::Named(name) if is_offered(&name) => {
-                self.out.push(Parsed::CallName(name));
-                if let State::Call { is_announced, .. } = &mut self.state {
-                    *is_announced = true;
-                }
+        let State::Call { reader, sent } = &mut self.state else { return };
+        let unread = match progress {
+            Progress::Unfinished => None,
+            Progress::Complete { unread } if !is_bare || reader.is_offered() => Some(unread),
+            Progress::Complete { .. } | Progress::Malformed => return self.give_back(),
+        };
+        let name = reader.name().unwrap_or_default();
+        let arguments = reader.arguments();
+        let may_send = !self.in_reasoning && (reader.is_offered() || unread.is_some());
+        if may_send && !arguments.is_empty() {
+            if *sent == 0 {
+                self.output.begin_call(name);
             }
-            Progress::Unfinished | Progress::Named(_) => {}
-            Progress::Done(name, arguments) if !is_bare || is_offered(&name) => {
-                self.out.extend((!was_announced).then_some(Parsed::CallName(name)));
-                self.out.push(Parsed::CallArguments(Value::Object(arguments).to_string()));
-                self.taken.clear();
-                (self.has_called, self.in_reasoning) = (true, false);
-                self.follows_marker = !self.has_answered;
-                self.state = State::Between;
-            }
-            Progress::Done(..) | Progress::Malformed => self.give_back(),
+            self.output.arguments(&arguments[*sent..]);
+            *sent = arguments.len();
         }
+        let Some(unread) = unread else { return };
+        let written = take(&mut self.taken);
+        if self.in_reasoning {
+            let written = written.get(self.prompt_bytes..written.len() - unread.len());
+            self.draft.get_or_insert_default().push_call(
+                name,
+                arguments,
+                written.unwrap_or_default(),
+            );
+        } else {
+            self.output.end_call(Ending::Complete);
+        }
+        self.prompt_bytes = 0;
+        self.state = State::Between;
+        self.put_back(&unread);
     }
 
+    /// What was taken for a call is text. It is read again from where it closes the reasoning, or
+    /// from where it ends in the beginning of a marker.
     fn give_back(&mut self) {
-        self.state = State::Prose;
+        if let State::Call { sent: 1.., .. } = std::mem::replace(&mut self.state, State::Prose) {
+            self.output.end_call(Ending::Malformed);
+        }
         let taken = take(&mut self.taken);
-        self.write(&taken);
+        let reasoning = self.markup.reasoning.filter(|_| self.in_reasoning);
+        let close = reasoning.and_then(|format| taken.find(format.close));
+        let markers = self.prose_markers();
+        let mut starts = taken.char_indices().skip(1).map(|(start, _)| start);
+        let marker =
+            close.or_else(|| starts.find(|&start| find(&taken[start..], markers).is_some()));
+        let (text, rest) = taken.split_at(marker.unwrap_or(taken.len()));
+        self.write(text);
+        self.put_back(rest);
     }
 
     fn write(&mut self, text: &str) {
@@ -349,25 +451,14 @@ impl OutputParser {
 
     fn write_char(&mut self, c: char) {
         self.fence.push(c);
-        if c.is_whitespace() {
-            return self.space.push(c);
-        }
-        let space = take(&mut self.space);
-        if !take(&mut self.follows_marker) {
-            self.emit(&space);
-        }
-        self.emit(c.encode_utf8(&mut [0; 4]));
-        self.has_answered |= !self.in_reasoning;
-    }
-
-    fn emit(&mut self, text: &str) {
-        match (self.out.last_mut(), self.in_reasoning) {
-            _ if text.is_empty() => {}
-            (Some(Parsed::Text(last)), false) | (Some(Parsed::Reasoning(last)), true) => {
-                *last += text
+        match &mut self.draft {
+            _ if self.output.stop_string().is_some() => {}
+            _ if self.prompt_bytes > 0 => {
+                self.prompt_bytes = self.prompt_bytes.saturating_sub(c.len_utf8());
             }
-            (_, false) => self.out.push(Parsed::Text(text.into())),
-            (_, true) => self.out.push(Parsed::Reasoning(text.into())),
+            Some(draft) => draft.push_prose(c),
+            None if self.in_reasoning => self.output.reasoning(c),
+            None => self.output.answer(c),
         }
     }
 }

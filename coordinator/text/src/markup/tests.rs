@@ -3,7 +3,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::json;
 
-use super::Parsed::{CallArguments, CallName, Reasoning, Text};
+use super::Parsed::{CallArguments, CallEnd, CallName, Reasoning, Text};
 use super::samples::CALLS;
 use super::*;
 use crate::{ChatRequest, ChatTemplate, ZonedDateTime, reference};
@@ -47,16 +47,31 @@ pub(crate) fn parse(format: &str, text: &str) -> Vec<Parsed> {
 }
 
 fn call() -> Vec<Parsed> {
-    vec![CallName("f".into()), CallArguments(r#"{"id":"00731","n":2}"#.into())]
+    called(r#"{"id":"00731","n":2}"#, Ending::Complete)
+}
+
+fn called(arguments: &str, ending: Ending) -> Vec<Parsed> {
+    vec![CallName("f".into()), CallArguments(arguments.into()), CallEnd(ending)]
+}
+
+/// The arguments of a text that is exactly one call.
+#[track_caller]
+fn arguments_of(format: &str, text: &str) -> String {
+    match &parse(format, text)[..] {
+        [CallName(_), CallArguments(arguments), CallEnd(Ending::Complete)] => arguments.clone(),
+        other => panic!("{text}: {other:?}"),
+    }
 }
 
 #[test]
-fn every_format_reads_one_call_or_two_and_names_it_early() {
+fn every_format_reads_one_call_or_two_and_sends_arguments_as_they_come() {
     assert_eq!(CALLS.len(), TOOL_FORMATS.len());
     for (format, text) in CALLS {
         assert_eq!(parse(format, text), call(), "{format}");
-        let early = &text[..text.find("00731").unwrap()];
-        assert_eq!(run(parser(format), [early].into_iter(), true), call()[..1], "{format}");
+        let early = &text[..text.find("731").unwrap()];
+        let begun = called(r#"{"id":"00"#, Ending::Cut);
+        assert_eq!(parser(format).push(early), begun[..2], "{format}");
+        assert_eq!(run(parser(format), [early].into_iter(), true), begun, "{format}");
         if !["harmony", "mistral-list"].contains(&format) {
             assert_eq!(
                 parse(format, &format!("{text}\n{text}")),
@@ -94,8 +109,153 @@ fn reasoning_comes_apart_from_the_answer() {
 
 #[test]
 fn a_call_inside_unclosed_reasoning_is_a_call() {
-    let parsed = parse("hermes", &format!("<think>Hm.\n{}\n</think>", CALLS[0].1));
+    let parsed = parse("hermes", &format!("<think>Hm.\n{}\n", CALLS[0].1));
     assert_eq!(parsed, [vec![Reasoning("Hm.".into())], call()].concat());
+}
+
+#[test]
+fn a_call_in_reasoning_that_closes_later_is_reasoning_in_every_format() {
+    for (format, sample) in CALLS.into_iter().filter(|(format, _)| *format != "harmony") {
+        let ReasoningFormat { open, close, .. } = markup(format).reasoning.unwrap();
+        let broken_off = &sample[..sample.find("731").unwrap()];
+        let mention = &sample[..sample.find('>').map_or(1, |end| end + 1)];
+        for draft in [sample, &format!("{sample}\n{sample} But no."), broken_off, mention] {
+            let reasoning = format!("I could say {draft}");
+            let parsed = parse(format, &format!("{open}{reasoning}{close}Done."));
+            assert_eq!(parsed, [Reasoning(reasoning), Text("Done.".into())], "{format}");
+        }
+        let parsed = parse(format, &format!("{open}Try {sample}{close}{sample}"));
+        assert_eq!(parsed, [vec![Reasoning(format!("Try {sample}"))], call()].concat(), "{format}");
+    }
+}
+
+#[test]
+fn a_call_in_reasoning_that_a_limit_cuts_is_reasoning() {
+    let reasoning = format!("{} would be wrong, bec", CALLS[0].1);
+    let parsed = run(parser("hermes"), ["<think>", &reasoning].into_iter(), true);
+    assert_eq!(parsed, [Reasoning(reasoning)]);
+}
+
+#[test]
+fn a_call_that_breaks_keeps_invalid_arguments_and_comes_back_as_text() {
+    let cases = [
+        ("hermes", r#"<tool_call>{"name": "f", "arguments": {"id": "\d+"}}"#, r#"{"id":""#),
+        ("hermes", r#"<tool_call>{"name": "f", "arguments": {}</tool_call>"#, "{"),
+        ("mistral", "[TOOL_CALLS]f[ARGS]{\"n\": two}", r#"{"n":"#),
+        ("qwen-xml", "<function=f>\nOr not.", "{"),
+        ("glm", "<tool_call>f<arg_key>id</arg_key><arg_value>a", r#"{"id":"a"#),
+    ];
+    for (format, text, sent) in cases {
+        let expected = [called(sent, Ending::Malformed), vec![Text(text.into())]].concat();
+        assert_eq!(parse(format, text), expected);
+    }
+}
+
+#[test]
+fn slips_in_json_that_have_one_meaning_are_read_and_nothing_is_rewritten() {
+    let long = "-123456789012345678901234567890";
+    let cases = [
+        ("{\"id\": \"a\r\nb\u{1B}\"}", r#"{"id":"a\r\nb\u001b"}"#),
+        (r#"{'id': 'It\'s "None"', 'n': None,}"#, r#"{"id":"It's \"None\"","n":null}"#),
+        (r#"{id: "\ud83c\udf50 True", n: [True, 1.50,]}"#, r#"{"id":"🍐 True","n":[true,1.50]}"#),
+        (&format!(r#"{{"n": {long}}}"#), &format!(r#"{{"n":{long}}}"#)),
+    ];
+    for (written, json) in cases {
+        let texts = [
+            ("hermes", format!(r#"<tool_call>{{"name": "f", "arguments": {written}}}"#)),
+            ("hermes", format!(r#"<tool_call>{{"arguments": {written}, "name": "f"}}"#)),
+            ("hermes", format!("<tool_call>{}", json!({"name": "f", "arguments": written}))),
+            ("mistral", format!("[TOOL_CALLS]f[ARGS]{written}")),
+            ("gemma4", format!("<|tool_call>call:f{written}<tool_call|>")),
+            ("qwen-xml", format!("<function=f><parameter=x>\n{written}\n</parameter></function>")),
+        ];
+        for (format, text) in texts {
+            let expected = if format == "qwen-xml" { &format!(r#"{{"x":{json}}}"#) } else { json };
+            assert_eq!(arguments_of(format, &text), expected);
+        }
+    }
+}
+
+#[test]
+fn a_dropped_closing_tag_neither_swallows_the_next_value_nor_loses_the_call() {
+    for (format, sample) in CALLS {
+        let formats::Body::Tagged(tags) = &markup(format).tools.unwrap().body else { continue };
+        let close = tags.value[1].trim();
+        let padded = if format == "qwen-xml" { format!("{close}\n") } else { close.into() };
+        let (before_last, after_last) = sample.rsplit_once(&padded).unwrap();
+        let texts = [
+            sample.replacen(&padded, "", 1),
+            [before_last, after_last].concat(),
+            sample.replace(&padded, ""),
+        ];
+        for text in texts {
+            assert_eq!(parse(format, &text), call(), "{text}");
+            assert_eq!(parse(format, &format!("{text}\n{text}")), [call(), call()].concat());
+        }
+    }
+}
+
+#[test]
+fn a_tagged_value_may_hold_its_own_markers() {
+    let ids = [
+        "<parameter name=\"size\">4</parameter>\n<end/>",
+        "Write <parameter=n> and then\n</parameter>\nagain",
+        "<parameter=other>\n</function>\n</tool_call>\nend\n",
+    ];
+    for id in ids {
+        let text = format!("<function=f>\n<parameter=id>\n{id}\n</parameter>\n</function>");
+        assert_eq!(arguments_of("qwen-xml", &text), json!({"id": id}).to_string());
+    }
+    let twice = "<function=f><parameter=id>\n<parameter=n>\n</parameter><parameter=n>\n1\n</parameter></function>";
+    assert!(parse("qwen-xml", twice).contains(&CallEnd(Ending::Malformed)));
+}
+
+#[test]
+fn a_long_list_between_tags_is_sent_as_it_comes() {
+    let text = format!("<function=f><parameter=n>\n[{}", "'red', ".repeat(50));
+    let sent = format!(r#"{{"n":[{}"#, [r#""red""#; 50].join(","));
+    assert_eq!(parser("qwen-xml").push(&text)[1], CallArguments(sent));
+}
+
+#[test]
+fn stop_strings_end_the_answer_and_neither_reasoning_nor_a_call() {
+    let stopping = |stop, text: &str| {
+        let mut parser = parser("hermes").with_stops([stop]);
+        let mut parsed = [parser.push(text), parser.finish(false)].concat();
+        Parsed::join(&mut parsed);
+        (parsed, parser.stop_string().is_some())
+    };
+    let thought = || Reasoning("See: it\nwaits.".into());
+    let text = "<think>\nSee: it\nwaits.\n</think>\n\nGo on. See: more\nlines";
+    assert_eq!(stopping("See:", text), (vec![thought(), Text("Go on. ".into())], true));
+    assert_eq!(stopping("\n", text), (vec![thought(), Text("Go on. See: more".into())], true));
+    assert_eq!(stopping("007", CALLS[0].1), (call(), false));
+    let text = format!("So 0\n{}", CALLS[0].1);
+    assert_eq!(stopping("0\n1", &text), ([vec![Text("So 0".into())], call()].concat(), false));
+    assert_eq!(stopping("o 0", &text), (vec![Text("S".into())], true));
+}
+
+#[test]
+fn a_continued_text_leaves_the_parser_where_it_ends() {
+    let go_on = |format, in_reasoning, begun: &str, rest: &str| {
+        let parser = OutputParser::new(markup(format), [tool()].into(), in_reasoning);
+        run(parser.continuing(begun), [rest].into_iter(), false)
+    };
+    let text = |text: &str| vec![Text(text.into())];
+    assert_eq!(go_on("harmony", false, "One,", " two"), text(" two"));
+    assert_eq!(go_on("hermes", false, "Tags: ", "<think>"), text("<think>"));
+    assert_eq!(go_on("hermes", false, "```\n", CALLS[0].1), text(CALLS[0].1));
+    assert_eq!(go_on("hermes", false, "a <", "b"), text("b"));
+    assert_eq!(go_on("llama", false, "{", "\"a\": 1}"), text("\"a\": 1}"));
+    let reasoned = [Reasoning(" so.".into()), Text("Yes".into())];
+    assert_eq!(go_on("hermes", true, "Hm,", " so.</think>Yes"), reasoned);
+    let (begun, rest) = CALLS[0].1.split_at(CALLS[0].1.find("731").unwrap());
+    assert_eq!(go_on("hermes", false, begun, rest), call());
+}
+
+#[test]
+fn an_answer_keeps_the_indentation_of_its_first_line() {
+    assert_eq!(parse("hermes", "<think></think>\n\n    pass"), [Text("    pass".into())]);
 }
 
 #[test]
@@ -120,7 +280,23 @@ fn a_call_is_text_in_any_code_fence_and_a_call_again_after_it() {
         let parsed = parse("hermes", &format!("{fenced}\n{sample}"));
         assert_eq!(parsed, [vec![Text(fenced)], call()].concat(), "{open}");
     }
-    assert_eq!(parse("hermes", &format!("Hello~~~\n{sample}"))[1..], call());
+}
+
+#[test]
+fn backticks_that_are_no_fence_hide_no_call() {
+    let leads = [
+        "Hello~~~",
+        "The file lacks its last ``` line.",
+        "It should end with ```",
+        "```inline``` code",
+        "Run this: ```sh\nls\n```",
+        "1. ```sh\n   ls\n   ```",
+        "```sh\nls```",
+    ];
+    for lead in leads {
+        let parsed = parse("hermes", &format!("{lead}\n{}", CALLS[0].1));
+        assert_eq!(parsed, [vec![Text(lead.into())], call()].concat());
+    }
 }
 
 #[test]
@@ -135,7 +311,7 @@ fn markers_inside_an_argument_are_its_text() {
         ("gemma4", format!("<|tool_call>call:f{{id:<|\"|>{id}<|\"|>}}<tool_call|>")),
     ];
     for (format, text) in calls {
-        assert_eq!(parse(format, &text)[1..], [CallArguments(json!({"id": id}).to_string())]);
+        assert_eq!(arguments_of(format, &text), json!({"id": id}).to_string());
     }
 }
 
@@ -149,6 +325,8 @@ fn a_tagged_value_takes_its_type_from_the_schema() {
         ("note", "None", json!(null)),
         ("note", "12", json!("12")),
         ("unlisted", "[True]", json!([true])),
+        ("unlisted", "True Grit", json!("True Grit")),
+        ("n", "['red', 'None']", json!(["red", "None"])),
     ];
     for (key, raw, value) in cases {
         let text = format!("<function=f>\n<parameter={key}>\n{raw}\n</parameter>\n</function>");
@@ -175,9 +353,17 @@ fn check_any_split(seed: u64) {
     let chunks = text.split_inclusive(|_| rng.random_bool(0.3));
     assert_eq!(run(parser(format), chunks, cut), whole, "seed {seed}");
     for (index, parsed) in whole.iter().enumerate() {
-        if let CallArguments(arguments) = parsed {
-            assert!(matches!(whole[index - 1], CallName(_)), "seed {seed}");
-            assert!(serde_json::from_str::<Value>(arguments).unwrap().is_object(), "seed {seed}");
+        if matches!(parsed, CallName(_) | CallArguments(_) | CallEnd(_)) {
+            let start = whole[..=index].iter().rposition(|event| matches!(event, CallName(_)));
+            let call = start
+                .filter(|start| index < start + 3)
+                .and_then(|start| whole.get(start..start + 3));
+            let Some([_, CallArguments(arguments), CallEnd(ending)]) = call else {
+                panic!("seed {seed}: {whole:?}")
+            };
+            let is_object =
+                serde_json::from_str::<Value>(arguments).is_ok_and(|value| value.is_object());
+            assert_eq!(is_object, *ending == Ending::Complete, "seed {seed}: {whole:?}");
         }
     }
 }
@@ -210,7 +396,8 @@ fn read_back_the_calls_of(
         let turn = prompt.rsplit_once("please.").unwrap().1;
         let turn = if format.is_bare() { &turn[turn.find('{').unwrap()..] } else { turn };
         let turn = if format.is_harmony() { turn.split_once("<|end|>").unwrap().1 } else { turn };
-        let parsed = OutputParser::new(markup, request.tools().into(), false).push(turn);
+        let mut parsed = OutputParser::new(markup, request.tools().into(), false).push(turn);
+        Parsed::join(&mut parsed);
         let at = parsed.iter().position(|it| *it == CallName("find_trains".into()));
         let Some(CallArguments(read)) = at.map(|at| &parsed[at + 1]) else {
             panic!("{name}: {parsed:?}")
@@ -235,5 +422,7 @@ fn calls_that_a_reference_template_writes_are_read_back() {
 fn calls_in_the_formats_that_the_reference_lacks_are_read_back() {
     let formats: BTreeSet<_> =
         read_back_the_calls_of(reference::more_templates()).into_values().collect();
-    assert_eq!(formats, ["granite", "harmony", "minimax", "mistral-list"].map(Some).into());
+    assert!(
+        formats.is_superset(&["granite", "harmony", "minimax", "mistral-list"].map(Some).into())
+    );
 }

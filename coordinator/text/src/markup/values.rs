@@ -1,68 +1,24 @@
-//! Arguments that a model does not write in JSON.
+//! What a tool's schema says of the types of its arguments.
 
-use serde_json::{Map, Value};
-
-use super::formats::{GEMMA_QUOTE, Tags};
+use serde_json::Value;
 
 /// Bounds a walk through a schema, which may refer to itself.
 const MAX_SCHEMA_VISITS: usize = 256;
 
-/// Reads `{key:<|"|>text<|"|>,other:[1,true]}` by rewriting it as JSON.
-pub(super) fn gemma_object(text: &str) -> Option<Map<String, Value>> {
-    let mut json = String::new();
-    for (index, part) in text.split(GEMMA_QUOTE).enumerate() {
-        if index % 2 == 1 {
-            json += &Value::from(part).to_string();
-            continue;
-        }
-        for piece in part.split_inclusive(['{', '}', '[', ']', ',', ':']) {
-            match piece.strip_suffix(':').map(str::trim) {
-                Some(key) if !key.is_empty() => json += &format!("{}:", Value::from(key)),
-                _ => json += &from_python(piece),
-            }
-        }
-    }
-    serde_json::from_str(&json).ok()
+/// The names of the parameters that a tool's schema lists.
+pub(super) fn parameter_names(root: &Value) -> Vec<&str> {
+    let objects = branches(root, root).into_iter();
+    let listings = objects.filter_map(|object| object.schema["properties"].as_object());
+    listings.flat_map(|properties| properties.keys().map(String::as_str)).collect()
 }
 
-/// Reads a series of tagged arguments, typed by the schema of the tool.
-pub(super) fn tagged_object(text: &str, tags: &Tags, schema: &Value) -> Option<Map<String, Value>> {
-    let mut object = Map::new();
-    for argument in text.split_terminator(tags.value[1].trim()) {
-        let (key, rest) = argument.split_once(tags.key[0])?.1.split_once(tags.key[1].trim())?;
-        let (attributes, mut raw) = rest.split_once(tags.value[0].trim())?;
-        if tags.value[0] == "\n" {
-            raw = raw.strip_prefix('\n').unwrap_or(raw);
-            raw = raw.strip_suffix('\n').unwrap_or(raw);
-        }
-        let key = key.trim();
-        let value = match tags.typed.then(|| attributes.contains("true")) {
-            Some(true) => raw.into(),
-            Some(false) => typed(raw, &[]),
-            None => typed(raw, &branches(&resolve(schema, schema)["properties"][key], schema)),
-        };
-        object.insert(key.to_owned(), value);
-    }
-    Some(object)
-}
-
-/// Text stays text unless it reads as a value of another type that the schema allows.
-fn typed(raw: &str, branches: &[Branch]) -> Value {
-    let word = raw.trim();
-    let parsed = serde_json::from_str(word).or_else(|_| serde_json::from_str(&from_python(word)));
-    let allows = |name| branches.iter().any(|branch| branch.ty.is_none_or(|ty| ty == name));
-    let is_allowed = |value: &Value| match value {
-        Value::String(_) => false,
-        _ if !allows("string") => true,
-        Value::Number(number) => allows("number") || (allows("integer") && !number.is_f64()),
-        other => allows(type_of(other)),
-    };
-    parsed.ok().filter(is_allowed).unwrap_or_else(|| raw.into())
-}
-
-/// Templates print these with Python's `str`, and models imitate them.
-fn from_python(word: &str) -> String {
-    word.replace("True", "true").replace("False", "false").replace("None", "null")
+/// The alternatives that a tool's schema gives one argument.
+pub(super) fn argument_branches<'a>(root: &'a Value, key: &str) -> Vec<Branch<'a>> {
+    let whole = resolve(root, root);
+    let objects = branches(root, root).into_iter().map(|object| object.schema);
+    let listed =
+        std::iter::once(whole).chain(objects).find_map(|object| object["properties"].get(key));
+    branches(listed.unwrap_or(&whole["additionalProperties"]), root)
 }
 
 /// One alternative of a schema, and the one type that it allows, if it says.

@@ -3,13 +3,13 @@
 
 use serde_json::{Map, Value, json};
 
+use super::conventions::probe_tools;
 use super::json::dumps;
-use super::turns::{self, append, text};
+use super::turns::{self, append, is_system, text};
+use super::{Own, Probe, schemas};
 use crate::markup::formats::{Body, NameSuffix, ToolFormat};
 
-type Own<'a> = &'a dyn Fn(&str) -> String;
-
-/// What a template does with a conversation, as trial renderings and its source show.
+/// What a template does with a conversation, as trial renderings show.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Habits {
     /// It renders a system message that comes first.
@@ -22,16 +22,22 @@ pub(super) struct Habits {
     pub alternates: bool,
     /// It refuses an answer with no text.
     pub refuses_empty: bool,
+    /// It refuses a conversation in which the user says nothing.
+    pub needs_user: bool,
+    /// It refuses or drops a call that comes before the user has said anything.
+    pub needs_user_first: bool,
+    /// It refuses text in a turn that has calls.
+    pub refuses_text_with_calls: bool,
     /// It tells the model which tools there are.
     pub lists_tools: bool,
-    /// It fails on a parameter whose `type` has `null`.
-    pub refuses_null_type: bool,
     /// It writes the calls of earlier turns.
     pub writes_calls: bool,
     /// It refuses or drops a turn's calls after the first.
     pub one_call: bool,
     /// It writes their results.
     pub writes_results: bool,
+    /// It writes a result whose call is no longer in the conversation.
+    pub writes_lone_results: bool,
     /// The form that calls' ids must have.
     pub ids: Ids,
 }
@@ -47,10 +53,10 @@ pub(super) enum Ids {
 }
 
 impl Ids {
-    fn of(source: &str, format: Option<&ToolFormat>) -> Self {
+    fn of(format: Option<&ToolFormat>, is_taken: impl Fn(Self) -> bool) -> Self {
         match format.map(|format| &format.body) {
             Some(Body::Named { name, suffix: NameSuffix::Index }) => Self::Heading(name[0]),
-            _ if source.contains("length != 9") => Self::Short,
+            _ if !is_taken(Self::Any) && is_taken(Self::Short) => Self::Short,
             _ => Self::Any,
         }
     }
@@ -86,41 +92,37 @@ impl Ids {
 }
 
 impl Habits {
-    /// `render` gives the text for a request, or nothing if the template fails on it.
-    pub fn probe(
-        source: &str,
-        format: Option<&ToolFormat>,
-        render: impl Fn(Value) -> String,
-    ) -> Self {
+    /// `probe` takes a request's body here.
+    pub fn probe(format: Option<&ToolFormat>, probe: Probe) -> Self {
         let say = |role, text| json!({"role": role, "content": text});
         let (system, user) = (say("system", "@rules@"), say("user", "@question@"));
-        let parameters = json!({"type": "object", "properties": {}, "required": []});
-        let function = json!({"name": "probe_tool", "description": "d", "parameters": parameters});
-        let tools = json!([{"type": "function", "function": function}]);
         let call = |name| json!({"id": name, "type": "function", "function": {"name": name, "arguments": {}}});
         let calling = |calls| json!({"role": "assistant", "content": "", "tool_calls": calls});
         let once = calling(json!([call("probe_call")]));
         let twice = calling(json!([call("probe_call"), call("probe_again")]));
         let result = json!({"role": "tool", "tool_call_id": "probe_call", "content": "@result@"});
 
-        let mut nullable = json!({"messages": [user], "tools": tools});
-        nullable["tools"][0]["function"]["parameters"]["properties"]["a"] =
-            json!({"type": ["string", "null"], "description": "d"});
-        let nullable = render(nullable);
+        let mut explained = once.clone();
+        explained["content"] = "@answer@".into();
 
-        let ids = Ids::of(source, format);
-        let render = |messages: &[&Value]| {
+        let render_with = |ids: Ids, messages: &[&Value]| {
             let mut messages: Vec<_> = messages.iter().copied().cloned().collect();
             ids.rename(&mut messages);
-            render(json!({"messages": messages, "tools": tools}))
+            probe(json!({"messages": messages, "tools": probe_tools()}))
         };
+        let ids = Ids::of(format, |ids| !render_with(ids, &[&user, &once, &result]).is_empty());
+        let render = |messages: &[&Value]| render_with(ids, messages);
+        let answer = say("assistant", "@answer@");
         let (asked, later) = (render(&[&user]), render(&[&user, &system]));
         // A template that only counts turns takes any role in the assistant's place.
-        let midway = render(&[&user, &system, &say("assistant", "@answer@"), &user]);
+        let midway = render(&[&user, &system, &answer, &user]);
         let refuses = |messages: &[&Value]| !asked.is_empty() && render(messages).is_empty();
         let round_trip = render(&[&user, &once, &result]);
         let instructed = render(&[&system, &user, &once, &result]);
-        let writes_calls = round_trip.contains("probe_call");
+        let with_text = render(&[&user, &explained, &result]);
+        let writes_calls = round_trip.contains("probe_call")
+            && (with_text.is_empty() || with_text.contains("probe_call"));
+        let unasked = render(&[&system, &once, &result, &answer, &user]);
         Self {
             first_system: render(&[&system, &user]).contains("@rules@"),
             later_system: !midway.is_empty()
@@ -129,11 +131,27 @@ impl Habits {
             alternates: refuses(&[&user, &user]),
             refuses_empty: refuses(&[&user, &say("assistant", ""), &user]),
             lists_tools: asked.contains("probe_tool"),
-            refuses_null_type: asked.contains("probe_tool") && nullable.is_empty(),
+            needs_user: refuses(&[&system]),
+            needs_user_first: writes_calls && !unasked.contains("probe_call"),
+            refuses_text_with_calls: writes_calls && with_text.is_empty(),
             writes_calls,
             one_call: writes_calls && !render(&[&user, &twice, &result]).contains("probe_again"),
             writes_results: round_trip.contains("@result@"),
+            writes_lone_results: render(&[&user, &result]).contains("@result@"),
             ids,
+        }
+    }
+
+    /// The habits of a template that takes nothing but texts of the user and the assistant in turn.
+    pub fn of_plainest(&self) -> Self {
+        Self {
+            first_system: self.first_system,
+            loses_system: self.loses_system,
+            lists_tools: self.lists_tools,
+            alternates: true,
+            refuses_empty: true,
+            needs_user: true,
+            ..Self::default()
         }
     }
 
@@ -143,6 +161,9 @@ impl Habits {
             turns::drop_empty_answers(messages);
         }
         self.place_system_messages(messages, has_tools);
+        if self.needs_user || self.needs_user_first || messages.is_empty() {
+            turns::begin_with_user(messages, self.needs_user_first);
+        }
         if self.alternates {
             turns::alternate(messages);
         }
@@ -184,14 +205,7 @@ impl Habits {
         format: &ToolFormat,
         own: Own,
     ) {
-        for function in tools.iter_mut().filter_map(|tool| tool["function"].as_object_mut()) {
-            function.entry("description").or_insert("".into());
-            let empty = json!({"type": "object", "properties": {}});
-            let parameters = function.entry("parameters").or_insert(empty);
-            if self.refuses_null_type {
-                spell_null_types_as_unions(parameters);
-            }
-        }
+        tools.iter_mut().for_each(schemas::complete);
         if !self.lists_tools && !tools.is_empty() {
             if !messages.first().is_some_and(is_system) {
                 messages.insert(0, json!({"role": "system", "content": ""}));
@@ -200,39 +214,24 @@ impl Habits {
         }
         self.ids.rename(messages);
         turns::order_results(messages);
+        if self.refuses_text_with_calls {
+            turns::drop_text_beside_calls(messages);
+        }
         if self.one_call {
             turns::separate_calls(messages);
         }
+        write_results(messages, |has_call| {
+            !self.writes_results || !(self.writes_lone_results || (has_call && self.writes_calls))
+        });
         if !self.writes_calls {
             messages.iter_mut().for_each(|message| write_calls(message, format, own));
         }
-        if !self.writes_results {
-            write_results(messages);
-        }
-    }
-}
-
-fn is_system(message: &Value) -> bool {
-    message["role"] == "system" || message["role"] == "developer"
-}
-
-fn spell_null_types_as_unions(schema: &mut Value) {
-    let Value::Object(fields) = schema else { return };
-    fields.values_mut().for_each(spell_null_types_as_unions);
-    let types = match fields.get("type") {
-        Some(Value::Array(types)) => types.as_slice(),
-        other => other.map(std::slice::from_ref).unwrap_or_default(),
-    };
-    if types.iter().any(|name| name == "null") {
-        let union: Value = types.iter().map(|name| json!({"type": name})).collect();
-        fields.shift_remove("type");
-        fields.entry("anyOf").or_insert(union);
     }
 }
 
 fn instructions(tools: &[Value], format: &ToolFormat, own: Own) -> String {
     let listing: String = tools.iter().map(|tool| dumps(&tool["function"]) + "\n").collect();
-    let example = format.write(&[("TOOL_NAME".into(), r#"{"ARGUMENT": "VALUE"}"#.into())], own);
+    let example = format.write(&[("TOOL_NAME", &json!({"ARGUMENT": "VALUE"}))], own);
     format!(
         "You can call these tools:\n{listing}\nTo call one, write this, with the tool's name and \
          its arguments in JSON:\n{example}\nIf no tool is needed, answer directly."
@@ -242,19 +241,21 @@ fn instructions(tools: &[Value], format: &ToolFormat, own: Own) -> String {
 fn write_calls(message: &mut Value, format: &ToolFormat, own: Own) {
     let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
     let Some(Value::Array(calls)) = calls else { return };
-    let parts = |call: &Value| {
-        let arguments = &call["function"]["arguments"];
-        let arguments = arguments.as_str().map_or_else(|| dumps(arguments), str::to_owned);
-        (text(&call["function"]["name"]).to_owned(), arguments)
-    };
-    append(message, &format.write(&calls.iter().map(parts).collect::<Vec<_>>(), own));
+    let functions = calls.iter().map(|call| &call["function"]);
+    let calls: Vec<_> = functions.map(|call| (text(&call["name"]), &call["arguments"])).collect();
+    append(message, &format.write(&calls, own));
 }
 
-/// The results of one turn's calls become one user message.
-fn write_results(messages: &mut Vec<Value>) {
+/// The results of one turn's calls become one user message, if `is_needed` says so of results with
+/// a call before them, or without.
+fn write_results(messages: &mut Vec<Value>, is_needed: impl Fn(bool) -> bool) {
     let mut follows_result = false;
+    let mut has_call = false;
     for message in std::mem::take(messages) {
-        let is_result = message["role"] == "tool";
+        if message["role"] != "tool" {
+            has_call = message["tool_calls"].is_array();
+        }
+        let is_result = message["role"] == "tool" && is_needed(has_call);
         let result = || format!("<tool_response>\n{}\n</tool_response>", text(&message["content"]));
         match messages.last_mut().filter(|_| follows_result) {
             Some(last) if is_result => append(last, &result()),

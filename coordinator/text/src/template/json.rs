@@ -1,7 +1,11 @@
 //! The `tojson` filter as transformers defines it: Python's `json.dumps`, with no HTML escapes.
+//! The same writer gives Python's `repr` of lists and dictionaries.
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
+
+use super::python::{self, Digits};
+use crate::chat::arguments;
 
 /// Deeper than any request, which the JSON parser limits; a namespace can contain itself.
 const MAX_DEPTH: usize = 256;
@@ -30,23 +34,35 @@ pub(super) fn tojson(
     };
     kwargs.assert_all_used()?;
 
-    let mut writer =
-        Writer { state, out: String::new(), ensure_ascii, sort_keys, indent, comma, colon };
+    let mut writer = Writer { ensure_ascii, sort_keys, indent, comma, colon, ..Writer::new(state) };
+    writer.value(value, 0)?;
+    Ok(writer.out)
+}
+
+/// Python's `repr`.
+pub(super) fn repr(state: &State, value: &Value) -> Result<String, Error> {
+    let mut writer = Writer { is_python: true, ..Writer::new(state) };
     writer.value(value, 0)?;
     Ok(writer.out)
 }
 
 /// `json.dumps` with its default separators, which is how models have seen JSON in prompts.
-pub(super) fn dumps(value: &serde_json::Value) -> String {
+pub(crate) fn dumps(value: &serde_json::Value) -> String {
     use serde_json::Value::{Array, Object, String};
     match value {
         Array(items) => format!("[{}]", items.iter().map(dumps).collect::<Vec<_>>().join(", ")),
         Object(object) => {
+            if let Some(digits) = arguments::digits(object) {
+                return digits.into();
+            }
             let entry =
                 |(key, value): (&_, _)| format!("{}: {}", String(Clone::clone(key)), dumps(value));
             format!("{{{}}}", object.iter().map(entry).collect::<Vec<_>>().join(", "))
         }
-        scalar => scalar.to_string(),
+        scalar => match scalar.as_f64().filter(|_| scalar.is_f64()) {
+            Some(number) => python::float(number),
+            None => scalar.to_string(),
+        },
     }
 }
 
@@ -65,6 +81,7 @@ fn invalid(problem: String) -> Error {
 struct Writer<'a, 'template, 'env> {
     state: &'a State<'template, 'env>,
     out: String,
+    is_python: bool,
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
@@ -72,19 +89,44 @@ struct Writer<'a, 'template, 'env> {
     colon: String,
 }
 
-impl Writer<'_, '_, '_> {
+impl<'a, 'template, 'env> Writer<'a, 'template, 'env> {
+    fn new(state: &'a State<'template, 'env>) -> Self {
+        Self {
+            state,
+            out: String::new(),
+            is_python: false,
+            ensure_ascii: false,
+            sort_keys: false,
+            indent: None,
+            comma: ", ".into(),
+            colon: ": ".into(),
+        }
+    }
+
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH {
             return Err(invalid("tojson's value is nested too deeply".into()));
         }
+        if let Some(Digits(digits)) = value.downcast_object_ref() {
+            return self.write(digits);
+        }
         match value.kind() {
+            ValueKind::None | ValueKind::Bool | ValueKind::String | ValueKind::Undefined
+                if self.is_python =>
+            {
+                self.write(&format!("{value:?}"))
+            }
             ValueKind::None => self.write("null"),
             ValueKind::Bool => self.write(if value.is_true() { "true" } else { "false" }),
             ValueKind::Number if value.is_integer() => self.write(&value.to_string()),
-            ValueKind::Number => self.write(&python_float(f64::try_from(value.clone())?)),
+            ValueKind::Number => {
+                self.write(&python::float(value.clone().try_into()?).replace("inf", "Infinity"))
+            }
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable => {
-                self.container(["[", "]"], value.try_iter()?, depth, |writer, item| {
+                let brackets =
+                    if self.is_python && value.is_tuple() { ["(", ")"] } else { ["[", "]"] };
+                self.container(brackets, value.try_iter()?, depth, |writer, item| {
                     writer.value(&item, depth + 1)
                 })
             }
@@ -94,7 +136,10 @@ impl Writer<'_, '_, '_> {
                     keys.sort();
                 }
                 self.container(["{", "}"], keys, depth, |writer, key| {
-                    writer.string(&key.to_string())?;
+                    match writer.is_python {
+                        true => writer.value(&key, depth + 1)?,
+                        false => writer.string(&key.to_string())?,
+                    }
                     writer.write(&writer.colon.clone())?;
                     writer.value(&value.get_item(&key)?, depth + 1)
                 })
@@ -152,14 +197,5 @@ impl Writer<'_, '_, '_> {
         self.state.consume_fuel(text.len().div_ceil(BYTES_PER_FUEL) as u64)?;
         self.out.push_str(text);
         Ok(())
-    }
-}
-
-/// Rust's shortest form switches to an exponent where Python's does, but writes it bare.
-fn python_float(number: f64) -> String {
-    let text = format!("{number:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text.replace("inf", "Infinity"),
     }
 }

@@ -20,7 +20,7 @@ const ESCAPED_MARK: char = '\u{FDD2}';
 const ROLE_OPENINGS: [&str; 3] = ["<|'", "<|\"", "<|{{"];
 
 /// Text with no mark in it, from which [`unescape`] recovers the original.
-fn escape(text: &str) -> String {
+pub(super) fn escape(text: &str) -> String {
     text.replace(ESCAPE, &String::from_iter([ESCAPE, ESCAPE]))
         .replace(MARK, &String::from_iter([ESCAPE, ESCAPED_MARK]))
 }
@@ -48,6 +48,11 @@ pub(super) fn unescape(text: &str) -> String {
         plain.push(if escaped == Some(ESCAPED_MARK) { MARK } else { c });
     }
     plain
+}
+
+/// Drops the mark of a control token that has been cut off the end of a text.
+pub(super) fn without_last_mark(text: &str) -> &str {
+    text.strip_suffix(MARK).unwrap_or(text)
 }
 
 /// Marks the control tokens in text that the model's makers wrote.

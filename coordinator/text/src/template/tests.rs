@@ -3,6 +3,9 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{fixtures::chatml, reference};
 
+mod fitting;
+mod prefill;
+
 fn request(body: Value) -> ChatRequest {
     ChatRequest::from_json(&body).unwrap()
 }
@@ -43,6 +46,47 @@ fn templates_have_what_transformers_gives_them() {
 }
 
 #[test]
+fn floats_operators_and_string_methods_are_pythons() {
+    let cases = [
+        (
+            "{{ 1e-7 }} {{ x }} {{ x | string }} {{ 'a' ~ x }} {{ 1e16 }}",
+            "1e-07 1e-07 1e-07 a1e-07 1e+16",
+        ),
+        ("{{ {'a': [x, none, true, \"it's\"]} }}", "{'a': [1e-07, None, True, \"it's\"]}"),
+        ("{{ '%s!' % 'a' }} {{ '%s:%03d' % ('a', 7) }} {{ '%(a)s' % {'a': 1} }}", "a! a:007 1"),
+        ("{% for n in [7, -7, 7.5] %}{{ n % 3 }} {{ n % -3 }},{% endfor %}", "1 -2,2 -1,1.5 -1.5,"),
+        (
+            "{{ 'a.b.c'.rsplit('.', 1) }}{{ ' a b  c '.rsplit(maxsplit=1) }}",
+            "['a.b', 'c'][' a b', 'c']",
+        ),
+        ("{{ ' a b '.rsplit() }}{{ 'a.b'.rsplit('.') }}", "['a', 'b']['a', 'b']"),
+        ("{{ 'a.b.c'.partition('.') }}{{ 'a'.rpartition('.') }}", "('a', '.', 'b.c')('', '', 'a')"),
+        ("{{ 'abc'.removeprefix('a').removesuffix('c') }}", "b"),
+    ];
+    for (source, text) in cases {
+        let mut body = said("");
+        body["chat_template_kwargs"] = json!({"x": 1e-7});
+        assert_eq!(render(source, body).unwrap(), text, "{source}");
+    }
+}
+
+#[test]
+fn a_json_file_gives_the_template_that_it_holds() {
+    let file = json!({"bos_token": "<s>", "chat_template": "{{ messages[0].content }}!"});
+    let essence = ChatTemplate::essence(&format!("\u{FEFF}{file:#}"));
+    assert!(!essence.contains("bos_token"));
+    assert_eq!(render(&essence, said("a")).unwrap(), "a!");
+
+    let named = |name| json!({"name": name, "template": name});
+    let file = json!({"chat_template": [named("tool_use"), named("default")]}).to_string();
+    let mut body = said("a");
+    assert_eq!(render(&file, body.clone()).unwrap(), "default");
+    body["tools"] = agents_tools();
+    assert_eq!(render(&file, body).unwrap(), "tool_use");
+    assert!(matches!(render("{\"a\": 1}", said("a")), Err(TemplateError::NotInSettings)));
+}
+
+#[test]
 fn each_way_of_failing_has_its_own_error() {
     let fail = |source| render(source, said("")).unwrap_err();
     assert!(matches!(fail("{% if %}"), TemplateError::Syntax(_)));
@@ -50,7 +94,8 @@ fn each_way_of_failing_has_its_own_error() {
         matches!(fail("{{ raise_exception('no') }}"), TemplateError::Refused(it) if it == "no")
     );
     let endless = "{% for i in range(9999) %}{% for j in range(9999) %}{% endfor %}{% endfor %}";
-    assert!(matches!(fail(endless), TemplateError::Render(_)));
+    assert!(matches!(fail(endless), TemplateError::TooMuchWork));
+    assert!(matches!(fail("{{ 1 % 0 }}"), TemplateError::Render(_)));
 }
 
 #[test]
@@ -65,12 +110,17 @@ fn only_the_template_makes_control_tokens() {
 }
 
 #[test]
-fn a_chat_has_one_bos_though_the_tokenizer_would_add_another() {
-    let metadata = crate::fixtures::sentencepiece(&["▁", "a"]);
-    let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
-    let template = ChatTemplate::for_model("{{ bos_token }}{{ messages[0].content }}", &metadata);
-    let tokens = template.unwrap().encode(&request(said("a")), &tokenizer, &ZonedDateTime::now());
-    assert_eq!((tokenizer.added_bos(), tokens.unwrap()), (Some(256), vec![256, 258, 259]));
+fn a_chat_has_one_bos_whether_or_not_its_template_writes_one() {
+    let mut metadata = crate::fixtures::sentencepiece(&["▁", "a"]);
+    let tokens = |source, metadata: &Metadata| {
+        let tokenizer = Tokenizer::from_metadata(metadata).unwrap();
+        let template = ChatTemplate::for_model(source, metadata).unwrap();
+        template.encode(&request(said("a")), &tokenizer, &ZonedDateTime::now()).unwrap()
+    };
+    assert_eq!(tokens("{{ bos_token }}{{ messages[0].content }}", &metadata), [256, 258, 259]);
+    assert_eq!(tokens("{{ messages[0].content }}", &metadata), [256, 258, 259]);
+    metadata.insert(keys::ADD_BOS, false);
+    assert_eq!(tokens("{{ messages[0].content }}", &metadata), [258, 259]);
 }
 
 #[test]

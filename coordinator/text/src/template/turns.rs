@@ -22,6 +22,34 @@ fn calls(message: &Value) -> &[Value] {
     message["tool_calls"].as_array().map_or(&[], Vec::as_slice)
 }
 
+pub(super) fn is_system(message: &Value) -> bool {
+    message["role"] == "system" || message["role"] == "developer"
+}
+
+/// Adds an empty message of the user to a conversation that has none, as when an agent's task is
+/// in its system prompt. With `before_calls`, one that comes after a call does not count.
+pub(super) fn begin_with_user(messages: &mut Vec<Value>, before_calls: bool) {
+    let is_query = |message: &Value| {
+        message["role"] == "user"
+            && !text(&message["content"]).trim_start().starts_with("<tool_response>")
+    };
+    let mut early =
+        messages.iter().take_while(|message| !before_calls || calls(message).is_empty());
+    if !early.any(is_query) {
+        let place = messages.iter().take_while(|message| is_system(message)).count();
+        messages.insert(place, json!({"role": "user", "content": ""}));
+    }
+}
+
+/// The model of a template that refuses both in one turn never saw them together.
+pub(super) fn drop_text_beside_calls(messages: &mut [Value]) {
+    for message in messages.iter_mut().filter(|message| !calls(message).is_empty()) {
+        if message["content"].is_string() {
+            message["content"] = "".into();
+        }
+    }
+}
+
 /// Clients list results as their tools finish, and most templates show no ids.
 pub(super) fn order_results(messages: &mut [Value]) {
     for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {

@@ -1,0 +1,75 @@
+//! The arguments of an earlier call, as the object that templates expect.
+
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
+
+use crate::markup::literal::{LiteralReader, is_integer};
+
+/// What is not an object, such as the arguments of a call that was cut short, is shown under this
+/// key. Refusing it would end the conversation, since the client sends it with every later turn.
+const INVALID_KEY: &str = "invalid_arguments";
+
+/// A `Value` would round an integer beyond 64 bits, so an object with this one key, a Unicode
+/// noncharacter, holds its digits.
+const DIGITS_KEY: &str = "\u{FDD3}";
+
+/// The object for whatever a client sent as a call's arguments.
+pub(crate) fn object(arguments: &Value) -> Value {
+    let read = match arguments {
+        Value::Null => Some(json!({})),
+        Value::String(text) => parse(text),
+        other => Some(other.clone()),
+    };
+    read.filter(Value::is_object).unwrap_or_else(|| json!({INVALID_KEY: arguments}))
+}
+
+/// The digits of a long integer in what [`object`] returned.
+pub(crate) fn digits(object: &Map<String, Value>) -> Option<&str> {
+    object.get(DIGITS_KEY)?.as_str().filter(|text| object.len() == 1 && is_integer(text))
+}
+
+fn parse(text: &str) -> Option<Value> {
+    if text.trim().is_empty() {
+        return Some(json!({}));
+    }
+    let json = LiteralReader::read(text)?;
+    let mut value = serde_json::from_str(&json).ok()?;
+    match value {
+        Value::Null => return Some(json!({})),
+        // Some clients encode the text a second time.
+        Value::String(inner) => return parse(&inner),
+        _ => restore_integers(&mut value, serde_json::from_str(&json).ok()?)?,
+    }
+    Some(value)
+}
+
+/// Puts back the integers of `raw` that were rounded when it was parsed into `value`.
+fn restore_integers(value: &mut Value, raw: &RawValue) -> Option<()> {
+    match value {
+        _ if !has_large_float(value) => {}
+        Value::Array(items) => {
+            let raw_items: Vec<&RawValue> = serde_json::from_str(raw.get()).ok()?;
+            for (item, raw) in items.iter_mut().zip(raw_items) {
+                restore_integers(item, raw)?;
+            }
+        }
+        Value::Object(members) => {
+            let raw_members: std::collections::HashMap<String, &RawValue> =
+                serde_json::from_str(raw.get()).ok()?;
+            for (key, member) in members {
+                restore_integers(member, raw_members.get(key)?)?;
+            }
+        }
+        _ if is_integer(raw.get()) => *value = json!({DIGITS_KEY: raw.get()}),
+        _ => {}
+    }
+    Some(())
+}
+
+fn has_large_float(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(has_large_float),
+        Value::Object(members) => members.values().any(has_large_float),
+        other => other.is_f64() && other.as_f64().is_some_and(|x| x.abs() >= i64::MAX as f64),
+    }
+}

@@ -1,0 +1,231 @@
+//! Arguments between tags become a JSON object, a character at a time.
+//!
+//! Nothing is escaped between tags, so a value may hold any marker. A marker therefore ends a value
+//! only together with what follows it, which also lets a value end whose closing tag was dropped.
+
+use std::mem::take;
+
+use serde_json::Value;
+
+use super::call::{MAX_HEAD_BYTES, Progress};
+use super::formats::{Tags, ToolFormat};
+use super::typed::{Types, ValueReader};
+use super::values::{argument_branches, parameter_names};
+
+/// Reads all that follows a tool's name.
+#[derive(Debug, Clone)]
+pub(super) struct TaggedReader {
+    format: &'static ToolFormat,
+    tags: &'static Tags,
+    /// The object so far, without its closing brace.
+    json: String,
+    keys: Vec<Key>,
+    place: Place,
+    /// What may be the beginning of a marker.
+    held: String,
+}
+
+#[derive(Debug, Clone)]
+struct Key {
+    name: String,
+    /// Whether no closing tag came before it, so that it may have been part of a value.
+    is_guessed: bool,
+}
+
+#[derive(Debug, Clone)]
+enum Place {
+    BeforeArguments,
+    /// After a key's opening marker, and before its value.
+    Key {
+        is_guessed: bool,
+    },
+    Value(ValueReader),
+}
+
+/// What the markers that end a value lead to.
+enum Next {
+    Key,
+    /// The call ends, with the marker that begins at this byte of the held text.
+    End {
+        at: usize,
+    },
+}
+
+/// How far a text has come in spelling a series of markers.
+#[derive(Clone, Copy, PartialEq)]
+enum Spelling {
+    Other,
+    Begun,
+    Whole,
+}
+
+impl TaggedReader {
+    pub fn new(format: &'static ToolFormat, tags: &'static Tags) -> Self {
+        Self {
+            format,
+            tags,
+            json: "{".into(),
+            keys: Vec::new(),
+            place: Place::BeforeArguments,
+            held: String::new(),
+        }
+    }
+
+    pub fn json(&self) -> &str {
+        &self.json
+    }
+
+    /// `schema` is that of the tool's parameters.
+    pub fn push(&mut self, c: char, schema: &Value) -> Progress {
+        self.held.push(c);
+        let progress = match self.place {
+            Place::BeforeArguments => self.read_gap(),
+            Place::Key { is_guessed } => self.read_key(is_guessed, schema),
+            Place::Value(_) => self.read_value(schema),
+        };
+        progress.unwrap_or(Progress::Malformed)
+    }
+
+    /// The model has ended its output. Only now is it known that the closing markers at the end
+    /// of an unclosed value were not part of it.
+    pub fn finish(&mut self) -> Progress {
+        let call_close = self.format.call[1];
+        let endings = [&[call_close][..], &[call_close, self.format.section[1]]];
+        let is_closed = endings.iter().any(|ending| spell(&self.held, ending) == Spelling::Whole);
+        let ended = if is_closed { self.end_value(false) } else { None };
+        ended.map_or(Progress::Malformed, |()| Progress::Complete { unread: take(&mut self.held) })
+    }
+
+    fn read_gap(&mut self) -> Option<Progress> {
+        let marker = self.held.trim_start_matches(['"', '>']).trim_start();
+        let key_open = self.tags.key[0];
+        let call_close = self.format.call[1].trim();
+        if marker == call_close {
+            return Some(Progress::Complete { unread: String::new() });
+        }
+        let is_hopeful = key_open.starts_with(marker) || call_close.starts_with(marker);
+        if marker == key_open {
+            self.held.clear();
+            self.place = Place::Key { is_guessed: false };
+        }
+        (is_hopeful && self.held.len() < MAX_HEAD_BYTES).then_some(Progress::Unfinished)
+    }
+
+    fn read_key(&mut self, is_guessed: bool, schema: &Value) -> Option<Progress> {
+        let parts = self.held.split_once(self.tags.key[1].trim());
+        let Some((name, attributes)) =
+            parts.filter(|(_, rest)| rest.ends_with(self.tags.value[0].trim()))
+        else {
+            return (self.held.len() < MAX_HEAD_BYTES).then_some(Progress::Unfinished);
+        };
+        let name = name.trim().to_owned();
+        // The key comes a second time, so the first was text, and a value has lost its end.
+        if self.keys.iter().any(|key| key.is_guessed && key.name == name) {
+            return None;
+        }
+        let types = match self.tags.typed.then(|| attributes.contains("true")) {
+            Some(true) => Types::STRING,
+            Some(false) => Types::default(),
+            None => Types::of(&argument_branches(schema, &name)),
+        };
+        self.json.extend((!self.keys.is_empty()).then_some(','));
+        self.json += &format!("{}:", Value::from(name.as_str()));
+        self.keys.push(Key { name, is_guessed });
+        self.held.clear();
+        self.place = Place::Value(ValueReader::new(types, self.tags.value[0] == "\n"));
+        Some(Progress::Unfinished)
+    }
+
+    fn read_value(&mut self, schema: &Value) -> Option<Progress> {
+        while !self.held.is_empty() {
+            let value_close = self.tags.value[1].trim();
+            let is_closed = self.held.starts_with(value_close);
+            match self.next(schema) {
+                (Spelling::Whole, Next::Key) => {
+                    self.end_value(is_closed)?;
+                    let (_, key) = self.held.split_once(self.tags.key[0])?;
+                    self.held = key.to_owned();
+                    self.place = Place::Key { is_guessed: !is_closed };
+                    return self.read_key(!is_closed, schema);
+                }
+                (Spelling::Whole, Next::End { at }) => {
+                    self.end_value(is_closed)?;
+                    return Some(Progress::Complete { unread: self.held.split_off(at) });
+                }
+                (Spelling::Begun, _) if self.held.len() < MAX_HEAD_BYTES => break,
+                _ => {
+                    let Place::Value(value) = &mut self.place else { return None };
+                    value.push(self.held.remove(0), &mut self.json)?;
+                }
+            }
+        }
+        Some(Progress::Unfinished)
+    }
+
+    /// The ending of a value that the held text comes nearest to.
+    fn next(&self, schema: &Value) -> (Spelling, Next) {
+        let mut nearest = (Spelling::Other, Next::Key);
+        if !self.held.starts_with('<') {
+            return nearest;
+        }
+        let mut consider = |markers: &[&str], next| {
+            let spelling = spell(&self.held, markers);
+            if spelling != Spelling::Other && nearest.0 != Spelling::Whole {
+                nearest = (spelling, next);
+            }
+        };
+        let [key_open, key_close] = self.tags.key;
+        let [call_open, call_close] = self.format.call;
+        let [section_open, section_close] = self.format.section;
+        let value_close = self.tags.value[1].trim();
+        let after_close = value_close.len();
+        consider(&[value_close, key_open], Next::Key);
+        consider(&[value_close, call_close], Next::End { at: after_close });
+        consider(&[call_close, call_open], Next::End { at: 0 });
+        if !section_close.is_empty() {
+            consider(&[value_close, section_close], Next::End { at: after_close });
+            consider(&[call_close, section_close, section_open], Next::End { at: 0 });
+        }
+        if !matches!(&self.place, Place::Value(value) if value.may_end_unclosed()) {
+            return nearest;
+        }
+        match self.held.strip_prefix(key_open).map(|rest| rest.strip_suffix(key_close.trim())) {
+            None => consider(&[key_open, key_close], Next::Key),
+            Some(None) if !self.held.contains('\n') && !self.is_past_key() => {
+                nearest.0 = Spelling::Begun;
+            }
+            Some(Some(name)) if self.awaits(name.trim(), schema) => {
+                nearest = (Spelling::Whole, Next::Key);
+            }
+            Some(_) => {}
+        }
+        nearest
+    }
+
+    fn is_past_key(&self) -> bool {
+        self.held[self.tags.key[0].len()..].contains(self.tags.key[1].trim())
+    }
+
+    /// Whether the tool may have a parameter of this name, and has not been given it.
+    fn awaits(&self, name: &str, schema: &Value) -> bool {
+        let names = parameter_names(schema);
+        (names.is_empty() || names.contains(&name)) && self.keys.iter().all(|key| key.name != name)
+    }
+
+    fn end_value(&mut self, is_closed: bool) -> Option<()> {
+        let Place::Value(value) = &mut self.place else { return None };
+        value.finish(is_closed, &mut self.json)
+    }
+}
+
+/// White space may stand after each marker.
+fn spell(mut text: &str, markers: &[&str]) -> Spelling {
+    for marker in markers.iter().map(|marker| marker.trim()) {
+        match text.strip_prefix(marker) {
+            Some(rest) => text = rest.trim_start(),
+            None if marker.starts_with(text) => return Spelling::Begun,
+            None => return Spelling::Other,
+        }
+    }
+    if text.is_empty() { Spelling::Whole } else { Spelling::Other }
+}

@@ -1,0 +1,176 @@
+//! The points on which templates disagree about the form of their input. Trial renderings tell
+//! which form a template takes, since its source can test for a form that it then fails on.
+
+use serde_json::{Map, Value, json};
+
+use super::Probe;
+use super::json::dumps;
+use super::turns::text;
+use crate::ChatRequest;
+use crate::chat::arguments;
+
+/// Where templates look for earlier reasoning. Every template gets the first.
+const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Conventions {
+    /// The content of a turn that has calls and no text.
+    no_text: NoText,
+    /// The `developer` role stays, where otherwise it is `system`.
+    developer_role: bool,
+    /// A call's arguments are JSON text, where otherwise they are an object.
+    pub text_arguments: bool,
+    /// Without tools the variable is null, where otherwise it is undefined.
+    null_tools: bool,
+    /// The key under which it writes earlier reasoning, if it does.
+    reasoning_key: Option<&'static str>,
+    /// It has room for only one text before a call, so the reasoning joins the content.
+    one_text: bool,
+    /// It writes the reasoning of a last answer.
+    pub writes_last_reasoning: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+enum NoText {
+    #[default]
+    Empty,
+    Null,
+    /// It takes both null and the empty string.
+    AsSent,
+}
+
+/// The tools that every trial conversation with calls has.
+pub(super) fn probe_tools() -> Value {
+    let parameters = json!({"type": "object", "properties": {}, "required": []});
+    let function = json!({"name": "probe_tool", "description": "d", "parameters": parameters});
+    json!([{"type": "function", "function": function}])
+}
+
+impl Conventions {
+    pub fn probe(probe: Probe) -> Self {
+        let user = json!({"role": "user", "content": "@question@"});
+        let round_trip = |mut turn: Value, arguments: &Value| {
+            let function = json!({"name": "probe_call", "arguments": arguments});
+            turn["role"] = "assistant".into();
+            turn["tool_calls"] =
+                json!([{"id": "call00000", "type": "function", "function": function}]);
+            let result =
+                json!({"role": "tool", "tool_call_id": "call00000", "content": "@result@"});
+            probe(json!({"messages": [user, turn, result], "tools": probe_tools()}))
+        };
+        let object = json!({"probe_key": 1});
+        let as_text = Value::from(dumps(&object));
+        let with_empty_or_null = |arguments| {
+            [json!(""), Value::Null]
+                .map(|content| round_trip(json!({"content": content}), arguments))
+        };
+        let shows_arguments =
+            |prompt: &String| prompt.contains("probe_key") && !prompt.contains("'probe_key'");
+        let with_object = with_empty_or_null(&object);
+        let with_text = with_empty_or_null(&as_text);
+        let text_arguments =
+            !with_object.iter().any(shows_arguments) && with_text.iter().any(shows_arguments);
+        let (arguments, [empty, null]) =
+            if text_arguments { (&as_text, with_text) } else { (&object, with_object) };
+        let is_null_sound = !null.is_empty()
+            && null.matches("None").count() <= empty.matches("None").count()
+            && (null.contains("probe_call") || !empty.contains("probe_call"));
+        let no_text = match is_null_sound {
+            true if empty.is_empty() => NoText::Null,
+            true => NoText::AsSent,
+            false => NoText::Empty,
+        };
+
+        let last_answer = |key: &str| {
+            let answer = json!({"role": "assistant", "content": "@answer@", key: "@thought@"});
+            probe(json!({"messages": [user, answer], "add_generation_prompt": false}))
+        };
+        let before_call = |key: &str, content: &str| {
+            round_trip(json!({"content": content, key: "@thought@"}), arguments)
+        };
+        let reasoning_key = REASONING_KEYS.into_iter().find(|key| {
+            last_answer(key).contains("@thought@") || before_call(key, "").contains("@thought@")
+        });
+        Self {
+            no_text,
+            developer_role: knows_developer(probe, &user),
+            text_arguments,
+            null_tools: needs_null_tools(probe, &user),
+            reasoning_key,
+            one_text: reasoning_key.is_some_and(|key| {
+                before_call(key, "@answer@").is_empty()
+                    && round_trip(json!({"content": "@answer@"}), arguments).contains("@answer@")
+            }),
+            writes_last_reasoning: reasoning_key
+                .is_some_and(|key| last_answer(key).contains("@thought@")),
+        }
+    }
+
+    /// The variables that transformers' `apply_chat_template` would give a template.
+    pub fn variables(self, request: &ChatRequest) -> Map<String, Value> {
+        let messages = request.messages.iter().map(|message| self.adapt(message.clone()));
+        let mut variables = Map::new();
+        variables.insert("messages".into(), messages.collect());
+        if request.has_tools() || self.null_tools {
+            variables
+                .insert("tools".into(), request.has_tools().then(|| request.tools.clone()).into());
+        }
+        variables.insert("documents".into(), Value::Null);
+        variables.insert("add_generation_prompt".into(), request.add_generation_prompt.into());
+        variables.extend(request.kwargs.clone());
+        variables
+    }
+
+    fn adapt(self, message: Map<String, Value>) -> Value {
+        let has_calls = message.contains_key("tool_calls");
+        let mut message = Value::Object(message);
+        if text(&message["content"]).is_empty() {
+            match self.no_text {
+                NoText::AsSent if has_calls => {}
+                NoText::Null if has_calls => message["content"] = Value::Null,
+                _ => message["content"] = "".into(),
+            }
+        }
+        if !self.developer_role && message["role"] == "developer" {
+            message["role"] = "system".into();
+        }
+        let reasoning = text(&message["reasoning_content"]);
+        let content = text(&message["content"]);
+        match self.reasoning_key.filter(|_| !reasoning.is_empty()) {
+            Some(key) if self.one_text && has_calls && !content.is_empty() => {
+                message["content"] = format!("{reasoning}\n\n{content}").into();
+                message.as_object_mut().and_then(|fields| fields.shift_remove(key));
+            }
+            Some(key) => message[key] = Value::from(reasoning),
+            None => {}
+        }
+        if let Some(Value::Array(calls)) = message.get_mut("tool_calls") {
+            for sent in calls.iter_mut().map(|call| &mut call["function"]["arguments"]) {
+                let object = arguments::object(sent);
+                if !self.text_arguments {
+                    *sent = object;
+                } else if serde_json::from_str::<Map<_, _>>(text(sent)).is_err() {
+                    *sent = dumps(&object).into();
+                }
+            }
+        }
+        message
+    }
+}
+
+/// A template knows the role if it treats it otherwise than a role that does not exist.
+fn knows_developer(probe: Probe, user: &Value) -> bool {
+    let [developer, unknown] = ["developer", "stranger"].map(|role| {
+        let prompt = probe(json!({"messages": [{"role": role, "content": "@rules@"}, user]}));
+        prompt.to_lowercase().replace("stranger", "developer")
+    });
+    developer.contains("@rules@") && developer != unknown
+}
+
+/// A template that asks whether `tools` is none takes an undefined one for an empty list.
+fn needs_null_tools(probe: Probe, user: &Value) -> bool {
+    let undefined = probe(json!({"messages": [user]}));
+    let with = |tools| probe(json!({"messages": [user], "tools": tools}));
+    let null = with(Value::Null);
+    !null.is_empty() && null != undefined && (undefined.is_empty() || undefined == with(json!([])))
+}
