@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use covey_backend::Slots;
 use covey_model::{
-    LogitBias, Output, PageCopy, RunError, SampleError, Sampling, Span, SpanResult, Steering, Step,
-    Token, TokenCount,
+    LogitBias, Output, PageCopy, PenaltyWindow, RunError, SampleError, Sampling, Span, SpanResult,
+    Steering, Step, Token, TokenCount,
 };
 use covey_proto::{Body, Failure, FailureKind, peer};
 
@@ -91,6 +91,11 @@ fn span(span: &peer::Span) -> Span<'_> {
         scored: &span.scored,
         sampling: span.sampling.as_ref().map(|it| sampling(it, &span.steering)).unwrap_or_default(),
         counts: span.counts.iter().map(count).collect(),
+        penalty_window: span.penalty_window.as_ref().map(|window| PenaltyWindow {
+            size: window.size as usize,
+            tokens: &window.tokens,
+            prompt_len: window.prompt_len as usize,
+        }),
         pooled: span.pooled as usize,
     }
 }

@@ -55,6 +55,7 @@ pub(crate) fn read_sampling(fields: &mut Fields) -> Result<SamplingOptions, ApiE
     let seed = fields.take_integer("seed", i64::MIN.into()..=u64::MAX.into())?;
     let repeat_penalty = fields.take_number("repeat_penalty", REPEAT_PENALTY)?;
     let vllm_spelling = fields.take_number("repetition_penalty", REPEAT_PENALTY)?;
+    let penalty_window = fields.take_integer("repeat_last_n", -1..=i128::MAX)?;
     Ok(SamplingOptions {
         temperature: fields.take_number("temperature", TEMPERATURE)?,
         top_k: top_k.map(|count| count.try_into().unwrap_or(0)),
@@ -63,6 +64,7 @@ pub(crate) fn read_sampling(fields: &mut Fields) -> Result<SamplingOptions, ApiE
         repeat_penalty: repeat_penalty.or(vllm_spelling),
         frequency_penalty: fields.take_number("frequency_penalty", COUNT_PENALTY)?,
         presence_penalty: fields.take_number("presence_penalty", COUNT_PENALTY)?,
+        penalty_window: penalty_window.map(|size| size.try_into().unwrap_or(u32::MAX)),
         logit_bias: read_logit_bias(fields)?,
         seed: seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
     })

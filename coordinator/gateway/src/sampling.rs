@@ -21,6 +21,8 @@ pub(crate) struct SamplingOptions {
     pub repeat_penalty: Option<f32>,
     pub frequency_penalty: Option<f32>,
     pub presence_penalty: Option<f32>,
+    /// How many of the latest tokens the penalties see.
+    pub penalty_window: Option<u32>,
     pub logit_bias: Vec<LogitBias>,
     pub seed: Option<u64>,
 }
@@ -53,6 +55,7 @@ impl SamplingOptions {
             repeat_penalty: self.repeat_penalty.or(model.repeat_penalty).unwrap_or(1.0),
             frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
             presence_penalty: self.presence_penalty.unwrap_or(0.0),
+            penalty_window: self.penalty_window,
             logit_bias: self.logit_bias,
             seed: self.seed.unwrap_or_else(rand::random),
             ..Sampling::default()

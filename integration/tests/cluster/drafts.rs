@@ -32,6 +32,7 @@ struct Bench {
     inbox: mpsc::UnboundedReceiver<Body>,
     reports: watch::Receiver<Vec<StageReport>>,
     counter: u64,
+    penalty_window: Option<u32>,
     _folder: tempfile::TempDir,
 }
 
@@ -69,7 +70,7 @@ impl Bench {
             headroom_bytes: Box::new(|| i64::MAX),
         };
         let reports = StageWorker::launch(config, mesh, store).unwrap();
-        Self { network, inbox, reports, counter: 0, _folder: folder }
+        Self { network, inbox, reports, counter: 0, penalty_window: None, _folder: folder }
     }
 
     fn mesh(&self) -> &Mesh {
@@ -142,6 +143,7 @@ impl Bench {
             top_p: 1.0,
             repeat_penalty: 1.1,
             frequency_penalty: 0.1,
+            penalty_window: self.penalty_window,
             top_logprobs: Some(2),
             ..Sampling::default()
         };
@@ -235,4 +237,21 @@ async fn every_family_gives_the_bits_of_no_drafts_with_plain_and_packed_kv() {
         }
     }
     assert!(packed >= 12 && with_head >= 4, "{packed}, {with_head}");
+}
+
+#[actix::test]
+async fn a_penalty_window_changes_the_answer_and_drafts_do_not() {
+    let mut bench = Bench::start();
+    let model = ModelFile::synthetic(Synthetic::every_family().next().unwrap());
+    let mut answers = Vec::new();
+    for window in [None, Some(0), Some(2), Some(40)] {
+        bench.penalty_window = window;
+        let mut scheduler = bench.load(&model, "f16", off()).await.unwrap();
+        let (truth, _) = bench.generate(&mut scheduler, &[]).await;
+        let mut scheduler = bench.load(&model, "f16", fixed(3, 3, true)).await.unwrap();
+        let (tokens, finished) = bench.generate(&mut scheduler, &truth).await;
+        assert!(tokens == truth && finished.accepted > 30, "{window:?}: {finished:?}");
+        answers.push(truth);
+    }
+    assert!(answers[0] != answers[3] && answers[1] != answers[3]);
 }

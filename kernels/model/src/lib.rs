@@ -29,8 +29,8 @@ pub use executor::{
 pub use footprint::Footprint;
 pub use perplexity::{Scorer, Scores};
 pub use sampler::{
-    LogitBias, MAX_TOP_LOGPROBS, SampleError, Sampler, Sampling, Steering, Token, TokenCount,
-    TokenLogprob,
+    LogitBias, MAX_TOP_LOGPROBS, PenaltyWindow, SampleError, Sampler, Sampling, Steering, Token,
+    TokenCount, TokenLogprob,
 };
 pub use spec::{Pools, Spec, SpecError};
 pub use synthetic::Synthetic;

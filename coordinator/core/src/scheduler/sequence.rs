@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
     NodeId,
-    peer::{Finished, Pooling, Sampling, Span, Submit, TokenCount, Traffic, finished::Reason},
+    peer::{
+        Finished, PenaltyWindow, Pooling, Sampling, Span, Submit, TokenCount, Traffic,
+        finished::Reason,
+    },
 };
 
 use super::{guidance::Guidance, pages::PageTable, speculation::Speculation, spotlight::Spotlight};
@@ -44,8 +47,10 @@ pub(super) struct Sequence {
     prompt_len: usize,
     max_len: usize,
     sampling: Sampling,
-    /// How often the output has each token seen so far. `None` when no penalty is on.
+    /// How often the output has each token seen so far. `None` unless a penalty sees them all.
     counts: Option<BTreeMap<u32, u32>>,
+    /// How many of the latest tokens the penalties see, if one is on and they do not see all.
+    penalty_window: Option<usize>,
     scoring: Scoring,
     /// The sum of the rows pooled so far. `None` unless the prompt is embedded.
     pooled: Option<Vec<i64>>,
@@ -77,6 +82,8 @@ impl Sequence {
         let penalised = sampling.repeat_penalty != 1.0
             || sampling.frequency_penalty != 0.0
             || sampling.presence_penalty != 0.0;
+        let penalty_window = sampling.penalty_window.filter(|&size| penalised && size < context);
+        let counts_all = penalised && penalty_window.is_none();
         let (first, wanted) = match pooling {
             Pooling::None => (0, if submit.score_prompt { prompt_len - 1 } else { 0 }),
             Pooling::Mean => (0, prompt_len),
@@ -85,7 +92,8 @@ impl Sequence {
         };
         let mut sequence = Self {
             origin,
-            counts: penalised.then(|| prompt.iter().map(|&token| (token, 0)).collect()),
+            counts: counts_all.then(|| prompt.iter().map(|&token| (token, 0)).collect()),
+            penalty_window: penalty_window.map(|size| size as usize),
             tokens: prompt,
             table: PageTable::default(),
             last_step: 0,
@@ -207,6 +215,14 @@ impl Sequence {
         if let Some(counts) = &mut counts {
             text[known..=first].iter().for_each(|&draft| *counts.entry(draft).or_default() += 1);
         }
+        let penalty_window = self.penalty_window.filter(|_| draw).map(|size| {
+            let oldest = (first + 1).saturating_sub(size);
+            PenaltyWindow {
+                size: size as u32,
+                tokens: text[oldest..first + 1].to_vec(),
+                prompt_len: self.prompt_len.saturating_sub(oldest) as u32,
+            }
+        });
         Span {
             position: start as u32,
             tokens: text[start..end].to_vec(),
@@ -219,6 +235,7 @@ impl Sequence {
                 .flatten()
                 .map(|(token, in_output)| TokenCount { token, in_output })
                 .collect(),
+            penalty_window,
             scored,
             is_second_half: self.is_second_half,
             steering: (draw && start < known).then(|| self.guidance.steering()).flatten(),

@@ -18,6 +18,9 @@ const TEXT_ONLY: &str = "the model takes text only";
 /// Keeps the search for each result's call from being quadratic in a body's size.
 const MAX_SEARCHED_CALLS: usize = 256;
 
+/// Ollama's default for `repeat_last_n`.
+const PENALTY_WINDOW: u32 = 64;
+
 const REFUSALS: &[Refusal] = &[
     Refusal { fields: &["images"], is_harmless: is_empty, reason: TEXT_ONLY },
     Refusal {
@@ -151,9 +154,11 @@ fn request(
     refuse(&mut fields, REFUSALS)?;
     let mut options = fields.take_nested("options")?;
     let limit = options.take_integer("num_predict", -2..=i128::MAX)?;
+    let mut sampling = read_sampling(&mut options)?;
+    sampling.penalty_window.get_or_insert(PENALTY_WINDOW);
     let request = Request {
         max_tokens: limit.and_then(|limit| limit.try_into().ok()).filter(|&limit| limit > 0),
-        sampling: read_sampling(&mut options)?,
+        sampling,
         stops: read_stops(&mut options, "stop")?,
         draft_depth: read_draft_depth(&mut fields)?,
         demands,

@@ -88,6 +88,17 @@ async fn generate_takes_a_templated_prompt_a_raw_one_or_none() {
 }
 
 #[actix::test]
+async fn the_penalties_see_the_last_64_tokens_unless_told_otherwise() {
+    let mut cluster = Cluster::start();
+    for (given, window) in [(Value::Null, 64), (json!(0), 0), (json!(9), 9), (json!(-1), u32::MAX)]
+    {
+        let body = conversation(json!({"options": {"repeat_last_n": given}}));
+        let submit = cluster.post(CHAT, body, &[END]).await.submits.remove(0);
+        assert_eq!(submit.sampling.unwrap().penalty_window, Some(window));
+    }
+}
+
+#[actix::test]
 async fn another_num_ctx_changes_nothing_that_the_cluster_sees() {
     let mut cluster = Cluster::start();
     let mut submits = Vec::new();

@@ -121,16 +121,16 @@ fn answer_row(
     }
     let Some(first) = span.first_drawing().filter(|&first| place >= first) else { return Ok(()) };
     let position = span.position + place as u32 + 1;
+    let drafts = &span.tokens[first + 1..=place];
+    let counts = match &span.penalty_window {
+        Some(window) => window.counts(drafts),
+        None => with_drafts(&span.counts, drafts),
+    };
     let token = if place == first {
-        sampler.draw(logits, &span.sampling, &span.counts, position)?
+        sampler.draw(logits, &span.sampling, &counts, position)?
     } else {
         let sampling = Sampling { steering: Steering::default(), ..span.sampling.clone() };
-        sampler.draw(
-            logits,
-            &sampling,
-            &with_drafts(&span.counts, &span.tokens[first + 1..=place]),
-            position,
-        )?
+        sampler.draw(logits, &sampling, &counts, position)?
     };
     match span.tokens.get(place + 1) == Some(&token.id) {
         true => result.agreed.push(token),

@@ -3,7 +3,7 @@
 use covey_backend::{EXACT_TOKENS, MAX_UNDOABLE, PAGE_TOKENS, Slots};
 
 use super::RunError;
-use crate::sampler::{SampleError, Sampling, Token, TokenCount};
+use crate::sampler::{PenaltyWindow, SampleError, Sampling, Token, TokenCount};
 use crate::spec::Pools;
 
 /// One micro-batch.
@@ -59,6 +59,8 @@ pub struct Span<'a> {
     pub sampling: Sampling,
     /// For the penalties: every distinct token so far.
     pub counts: Vec<TokenCount>,
+    /// Takes the place of `counts` if the penalties have a window.
+    pub penalty_window: Option<PenaltyWindow<'a>>,
     /// Sum the final hidden states of this many of the last tokens, instead of drawing or scoring.
     pub pooled: usize,
 }

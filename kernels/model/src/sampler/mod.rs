@@ -11,7 +11,7 @@ mod steering;
 mod tests;
 
 use row::{Row, RowScratch};
-pub use settings::{LogitBias, Sampling, TokenCount};
+pub use settings::{LogitBias, PenaltyWindow, Sampling, TokenCount};
 use steering::LOWEST_ALLOWED;
 pub use steering::Steering;
 

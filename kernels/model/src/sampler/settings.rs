@@ -1,5 +1,7 @@
 //! What a request asks of the sampler, and the changes that this makes to logits.
 
+use std::collections::BTreeMap;
+
 use super::{SampleError, Steering};
 
 /// Below this, dividing by the temperature leaves only the best token and may overflow.
@@ -50,6 +52,29 @@ pub struct TokenCount {
     pub token: u32,
     /// 0 for a token that only the prompt has.
     pub in_output: u32,
+}
+
+/// The latest tokens of a sequence whose penalties look only so far back.
+#[derive(Clone, Copy, Debug)]
+pub struct PenaltyWindow<'a> {
+    /// The most tokens that it holds.
+    pub size: usize,
+    /// The tokens, oldest first.
+    pub tokens: &'a [u32],
+    /// How many of them are the prompt's.
+    pub prompt_len: usize,
+}
+
+impl PenaltyWindow<'_> {
+    /// Counts what the window holds once it has moved over `drafts`, which are output.
+    pub fn counts(&self, drafts: &[u32]) -> Vec<TokenCount> {
+        let expired = (self.tokens.len() + drafts.len()).saturating_sub(self.size);
+        let mut counts = BTreeMap::<u32, u32>::new();
+        for (index, &token) in self.tokens.iter().chain(drafts).enumerate().skip(expired) {
+            *counts.entry(token).or_default() += u32::from(index >= self.prompt_len);
+        }
+        counts.into_iter().map(|(token, in_output)| TokenCount { token, in_output }).collect()
+    }
 }
 
 impl Default for Sampling {

@@ -108,6 +108,16 @@ fn penalties_tell_the_prompt_from_the_output() {
 }
 
 #[test]
+fn a_penalty_window_forgets_its_oldest_tokens_as_drafts_enter() {
+    let window = PenaltyWindow { size: 4, tokens: &[7, 8, 8], prompt_len: 2 };
+    let count = |token, in_output| TokenCount { token, in_output };
+    assert_eq!(window.counts(&[]), [count(7, 0), count(8, 1)]);
+    assert_eq!(window.counts(&[9]), [count(7, 0), count(8, 1), count(9, 1)]);
+    assert_eq!(window.counts(&[9, 9]), [count(8, 1), count(9, 2)]);
+    assert_eq!(window.counts(&[1, 9, 9, 9, 9]), [count(9, 4)]);
+}
+
+#[test]
 fn log_probabilities_are_the_models_own() {
     let logits = random_logits(&mut Xoshiro256PlusPlus::seed_from_u64(1), 3000);
     let order = ranked(&logits);
