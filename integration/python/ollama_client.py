@@ -23,6 +23,9 @@ def chat(client: ollama.Client, model: str) -> None:
     assert "".join(chunk.message.content or "" for chunk in chunks) == text
     generated = client.generate(model, errand.QUESTION, system=errand.BRIEF, options=OPTIONS)
     assert generated.response == text, generated
+    again = "Repeat the name of that city."
+    recalled = client.generate(model.upper(), again, context=generated.context, options=OPTIONS)
+    assert "Paris" in (recalled.response or ""), recalled
 
 
 def use_a_tool(client: ollama.Client, model: str) -> None:
@@ -47,10 +50,11 @@ def parse(client: ollama.Client, model: str) -> None:
 
 
 def describe(client: ollama.Client, model: str) -> None:
-    assert [listed.model for listed in client.list().models] == [model]
-    assert [listed.model for listed in client.ps().models] == [model]
+    assert [listed.model for listed in client.list().models] == [f"{model}:latest"]
+    [running] = client.ps().models
+    assert (running.model, running.size_vram) == (f"{model}:latest", 0), running
     assert "tools" in (client.show(model).capabilities or [])
-    assert len(client.embed(model, ["a pear", "a train"]).embeddings) == 2
+    assert len(client.embed(model, ["a pear", ""]).embeddings) == 2
 
 
 def pull(client: ollama.Client) -> None:

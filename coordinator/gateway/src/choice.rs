@@ -55,6 +55,8 @@ pub(crate) struct Choice {
     reasoning_len: usize,
     /// The characters that the tokens so far have begun.
     chars: usize,
+    /// The prompt and the output so far, without end tokens, if the request wants them back.
+    pub transcript: Option<Vec<u32>>,
 }
 
 impl Choice {
@@ -83,6 +85,7 @@ impl Choice {
             output_len: 0,
             reasoning_len: 0,
             chars: 0,
+            transcript: request.returns_transcript.then(|| submit.prompt.clone()),
         }
     }
 
@@ -106,6 +109,11 @@ impl Choice {
                 delta.tokens.extend(self.score(token, true));
             } else if !self.is_stopped() {
                 self.output_len += 1;
+                if let Some(transcript) = &mut self.transcript
+                    && !self.end_tokens.contains(&token.id)
+                {
+                    transcript.push(token.id);
+                }
                 self.reasoning_len += usize::from(self.parser.in_reasoning());
                 let bytes = self.model.tokenizer.token_bytes(token.id);
                 let is_shown = self.parser.reads(&self.model.tokenizer, token.id)

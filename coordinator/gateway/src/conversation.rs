@@ -98,7 +98,7 @@ impl Conversation {
     }
 
     /// Checks the whole, with the fields for the template that every dialect takes.
-    pub fn finish(self, fields: &mut Fields) -> Result<(Prompt, Demands), ApiError> {
+    pub fn finish(self, fields: &Fields) -> Result<(Prompt, Demands), ApiError> {
         let Self { messages, tools, thinking, demands } = self;
         let is_offered = |name: &str| tools.iter().any(|tool| tool["function"]["name"] == name);
         match &demands.call {
@@ -117,7 +117,7 @@ impl Conversation {
             body.insert("tools".into(), tools.into());
         }
         for name in ["add_generation_prompt", "continue_final_message", "chat_template_kwargs"] {
-            body.insert(name.into(), fields.take_value(name).unwrap_or_default());
+            body.insert(name.into(), fields.part(name).value.clone());
         }
         let mut chat = ChatRequest::from_json(&Value::Object(body))?;
         if let Some(enabled) = thinking.enabled {

@@ -17,8 +17,7 @@ use crate::{
     flights::Update,
     http::fields::Fields,
     limits::{MAX_CHOICES, MAX_EMBEDDINGS},
-    models::ModelText,
-    options::read_prompts,
+    models::{Fallback, ModelText},
     prepare::{check_total, encode, fit},
     request::{Prompt, Request},
     sampling::SamplingOptions,
@@ -31,6 +30,12 @@ pub(crate) struct Embeddings {
     pub vectors: Vec<Vec<f32>>,
     pub tokens: usize,
     pub time: Duration,
+}
+
+/// A request's texts, ready to submit.
+pub(crate) struct Batch {
+    model: String,
+    submits: Vec<Submit>,
 }
 
 /// How a file says that it is pooled, under llama.cpp's keys; or why it cannot be embedded with.
@@ -50,12 +55,12 @@ pub(crate) fn pooling(
     }
 }
 
-/// The request for the texts in the field `name`, and the number of dimensions to keep.
+/// The request for the `prompts` of the field `name`, and the number of dimensions to keep.
 pub(crate) fn read(
     fields: &mut Fields,
     name: &'static str,
+    prompts: Vec<Prompt>,
 ) -> Result<(Request, Option<usize>), ApiError> {
-    let prompts = read_prompts(fields, name)?;
     if prompts.len() > MAX_EMBEDDINGS {
         return Err(ApiError::invalid(
             name,
@@ -64,6 +69,8 @@ pub(crate) fn read(
     }
     let dimensions = fields.take_integer("dimensions", 1..=u32::MAX.into())?;
     let request = Request {
+        // Another model's vectors would spoil an index, and nobody would see it.
+        fallback: Fallback::None,
         max_tokens: Some(0),
         may_cut: fields.take_flag("truncate")?,
         ..Request::new(fields.take("model")?, name, prompts)
@@ -75,16 +82,16 @@ pub(crate) fn prepare(
     request: &Request,
     model: &ServedModel,
     text: &Arc<ModelText>,
-) -> Result<Vec<Submit>, ApiError> {
+) -> Result<Batch, ApiError> {
     let pooling = text.pooling.map_err(|cause| ApiError::unsupported("model", cause))?;
     let (mut submits, mut total) = (Vec::new(), 0);
     let limit = if request.may_cut { model.context as usize } else { usize::MAX };
     for prompt in &request.prompts {
         let tokens = match prompt {
-            Prompt::Text(input) if !input.is_empty() => encode_input(input, &text.tokenizer, limit),
-            Prompt::Text(_) => {
+            Prompt::Text(input) if input.is_empty() && !request.may_be_blank => {
                 return Err(ApiError::invalid(request.prompt_field, "a text is empty"));
             }
+            Prompt::Text(input) => encode_input(input, &text.tokenizer, limit),
             other => encode(other, request.prompt_field, text)?,
         };
         fit(request, tokens.len(), model)?;
@@ -100,22 +107,29 @@ pub(crate) fn prepare(
             ..Submit::default()
         });
     }
-    Ok(submits)
+    Ok(Batch { model: model.name.clone(), submits })
 }
 
 /// A document is text, whatever it spells.
 fn encode_input(input: &str, tokenizer: &Tokenizer, limit: usize) -> Vec<u32> {
     let eos = tokenizer.added_eos();
     let tokens = tokenizer.added_bos().into_iter().chain(tokenizer.encode_text(input));
-    tokens.take(limit.saturating_sub(usize::from(eos.is_some()))).chain(eos).collect()
+    let room = limit.saturating_sub(usize::from(eos.is_some()));
+    let mut tokens: Vec<_> = tokens.take(room).chain(eos).collect();
+    if tokens.is_empty() {
+        // A vector is made from at least one token, and this one says that the text has ended.
+        tokens.push(tokenizer.end_tokens().first().copied().unwrap_or(0));
+    }
+    tokens
 }
 
 impl Embeddings {
     /// Submits a few at a time, so that one request never fills the scheduler's queue.
-    pub async fn compute(submits: Vec<Submit>, gateway: &Addr<Gateway>) -> Result<Self, ApiError> {
+    pub async fn compute(batch: Batch, gateway: &Addr<Gateway>) -> Result<Self, ApiError> {
+        let Batch { model, submits } = batch;
         let started = Instant::now();
         let mut all = Self {
-            model: submits.first().map(|submit| submit.model.clone()).unwrap_or_default(),
+            model,
             tokens: submits.iter().map(|submit| submit.prompt.len()).sum(),
             ..Self::default()
         };

@@ -13,8 +13,9 @@ pub(crate) enum Event {
     /// `tokens` is empty unless log-probabilities were asked for. Text that may begin a stop
     /// string or a marker is held back and tokens are not, so they may come with empty text.
     Output { choice: usize, parsed: Parsed, tokens: Vec<ScoredToken> },
-    /// The reply's last event is the one with `totals`.
-    Finish { choice: usize, reason: FinishReason, totals: Option<Totals> },
+    /// The reply's last event is the one with `totals`. `transcript` is empty unless the request
+    /// asked for it.
+    Finish { choice: usize, reason: FinishReason, totals: Option<Totals>, transcript: Vec<u32> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -12,6 +12,7 @@
 //! - `service`: the way from an HTTP request to its reply.
 //! - `models`: the cluster's models, and a tokenizer and template for each.
 //! - `sampling`, `guidance`, `prepare`: a request becomes token ids and explicit settings.
+//! - `transcript`: a chat that goes on from the tokens of earlier turns.
 //! - `embedding`: the same for texts that become vectors.
 //! - [`flights`]: the sequences in flight, with no I/O and no clock.
 //! - `actor`: the actor that drives them over the mesh.
@@ -57,6 +58,7 @@ mod server;
 mod service;
 #[cfg(test)]
 mod tests;
+mod transcript;
 
 pub use actor::Gateway;
 pub use config::{AdminCaller, GatewayConfig};

@@ -84,6 +84,15 @@ fn build_key(model: &ServedModel) -> BuildKey {
     (model.header_digest.clone(), manners)
 }
 
+/// What answers for a name that no model has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Fallback {
+    /// The model that was loaded with `--default` answers, if there is one.
+    DefaultModel,
+    /// The request is refused.
+    None,
+}
+
 pub(crate) struct Models {
     view: watch::Receiver<ClusterView>,
     headers: HeaderSource,
@@ -106,16 +115,20 @@ impl Models {
     }
 
     pub fn find(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
+        self.find_or(name, Fallback::DefaultModel)
+    }
+
+    pub fn find_or(&self, name: Option<&str>, fallback: Fallback) -> Result<ServedModel, ApiError> {
         let mut models = self.list()?;
-        let position = |name: &str| models.iter().position(|model| model.name == name);
-        let found = match name {
-            // Ollama's clients add the tag.
-            Some(name) => position(name).or_else(|| position(name.strip_suffix(":latest")?)),
-            None => (models.len() == 1).then_some(0),
-        };
         let is_default =
             |model: &ServedModel| model.manners.as_ref().is_some_and(|it| it.is_default);
-        if let Some(index) = found.or_else(|| models.iter().position(is_default)) {
+        let default = models.iter().position(is_default);
+        let found = match (name, fallback) {
+            (Some(name), Fallback::DefaultModel) => position(&models, name).or(default),
+            (Some(name), Fallback::None) => position(&models, name),
+            (None, _) => (models.len() == 1).then_some(0).or(default),
+        };
+        if let Some(index) = found {
             return Ok(models.swap_remove(index));
         }
         let names: Vec<_> = models.iter().map(|model| format!("`{}`", model.name)).collect();
@@ -133,8 +146,12 @@ impl Models {
         })
     }
 
-    pub fn find_ready(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
-        let model = self.find(name)?;
+    pub fn find_ready(
+        &self,
+        name: Option<&str>,
+        fallback: Fallback,
+    ) -> Result<ServedModel, ApiError> {
+        let model = self.find_or(name, fallback)?;
         if model.state() == ModelState::Ready {
             return Ok(model);
         }
@@ -198,6 +215,25 @@ impl Models {
     fn builds(&self) -> MutexGuard<'_, HashMap<BuildKey, TextBuild>> {
         self.builds.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// A name without the tag that Ollama's clients add to it.
+pub(crate) fn untagged(name: &str) -> &str {
+    match name.rsplit_once(':') {
+        Some((stem, tag)) if tag.eq_ignore_ascii_case("latest") => stem,
+        _ => name,
+    }
+}
+
+/// The model of this name. Its case counts only where two models differ in nothing else.
+fn position(models: &[ServedModel], name: &str) -> Option<usize> {
+    let only = |is_match: &dyn Fn(&str) -> bool| {
+        let mut matches = (0..models.len()).filter(|&index| is_match(&models[index].name));
+        matches.next().filter(|_| matches.next().is_none())
+    };
+    only(&|own| own == name)
+        .or_else(|| only(&|own| untagged(own) == untagged(name)))
+        .or_else(|| only(&|own| untagged(own).eq_ignore_ascii_case(untagged(name))))
 }
 
 pub(crate) fn state_name(state: ModelState) -> &'static str {

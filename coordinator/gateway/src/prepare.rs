@@ -33,7 +33,10 @@ pub(crate) fn prepare(
     let mut job = Job { model: model.name.clone(), submits: Vec::new(), choices: Vec::new() };
     let mut total_tokens = 0;
     for prompt in &request.prompts {
-        let tokens = encode(prompt, request.prompt_field, text)?;
+        let mut tokens = encode(prompt, request.prompt_field, text)?;
+        if let Some(transcript) = &request.transcript {
+            tokens = transcript.followed_by(&tokens, text)?;
+        }
         let max_tokens = fit(request, tokens.len(), model)?;
         total_tokens += tokens.len() * request.choices_per_prompt;
         check_total(request, total_tokens)?;
@@ -117,7 +120,7 @@ pub(crate) fn check_total(request: &Request, tokens: usize) -> Result<(), ApiErr
     Err(ApiError::invalid(request.prompt_field, problem))
 }
 
-fn check_ids(
+pub(crate) fn check_ids(
     field: &str,
     mut ids: impl Iterator<Item = u32>,
     text: &ModelText,

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use actix::Addr;
-use covey_proto::peer::Finished;
+use covey_proto::peer::{Finished, Sampling};
 use covey_text::{Ending, Parsed};
 use futures::{Stream, stream};
 use tokio::sync::OwnedSemaphorePermit;
@@ -23,6 +23,7 @@ use crate::{
 pub(crate) struct Reply {
     model: String,
     prompt_tokens: usize,
+    sampling: Sampling,
     sequences: Sequences,
     choices: Vec<Choice>,
     unaccepted: usize,
@@ -33,10 +34,12 @@ pub(crate) struct Reply {
 }
 
 /// All of one choice.
+#[derive(Default)]
 pub(crate) struct WholeChoice {
     pub output: Vec<Parsed>,
     pub tokens: Vec<ScoredToken>,
     pub reason: Option<FinishReason>,
+    pub transcript: Vec<u32>,
 }
 
 impl WholeChoice {
@@ -67,6 +70,9 @@ impl Reply {
         let mut reply = Self {
             model: job.model,
             prompt_tokens: job.submits.first().map_or(0, |submit| submit.prompt.len()),
+            sampling: (job.submits.first())
+                .and_then(|submit| submit.sampling.clone())
+                .unwrap_or_default(),
             sequences: Sequences::submit(gateway, job.submits),
             unaccepted: job.choices.len(),
             unfinished: job.choices.len(),
@@ -90,6 +96,11 @@ impl Reply {
         self.prompt_tokens
     }
 
+    /// The settings that tokens are drawn with, once the defaults are filled in.
+    pub fn sampling(&self) -> &Sampling {
+        &self.sampling
+    }
+
     pub fn choice_count(&self) -> usize {
         self.choices.len()
     }
@@ -103,7 +114,7 @@ impl Reply {
 
     /// The same events, joined: streamed text always equals unstreamed text.
     pub async fn collect(mut self) -> Result<(Vec<WholeChoice>, Totals), ApiError> {
-        let empty = |_| WholeChoice { output: Vec::new(), tokens: Vec::new(), reason: None };
+        let empty = |_| WholeChoice::default();
         let mut choices: Vec<_> = (0..self.choice_count()).map(empty).collect();
         let mut logprobs = 0;
         while let Some(event) = self.next().await? {
@@ -114,7 +125,10 @@ impl Reply {
                     Parsed::join(&mut choices[choice].output);
                     choices[choice].tokens.extend(tokens);
                 }
-                Event::Finish { choice, reason, .. } => choices[choice].finish(reason),
+                Event::Finish { choice, reason, transcript, .. } => {
+                    choices[choice].transcript = transcript;
+                    choices[choice].finish(reason);
+                }
             }
             if logprobs > MAX_HELD_LOGPROBS {
                 let message = format_args!(
@@ -165,7 +179,8 @@ impl Reply {
         self.emit(choice, delta);
         self.unfinished -= 1;
         let totals = (self.unfinished == 0).then_some(self.totals);
-        self.events.push_back(Event::Finish { choice, reason, totals });
+        let transcript = self.choices[choice].transcript.take().unwrap_or_default();
+        self.events.push_back(Event::Finish { choice, reason, totals, transcript });
     }
 
     fn emit(&mut self, choice: usize, Delta { mut output, mut tokens }: Delta) {

@@ -3,13 +3,18 @@
 use covey_text::{CallChoice, ChatRequest};
 use serde_json::Value;
 
-use crate::sampling::SamplingOptions;
+use crate::{models::Fallback, sampling::SamplingOptions, transcript::Transcript};
 
 #[derive(Debug)]
 pub(crate) struct Request {
     /// May be absent while the cluster has exactly one model, or a default.
     pub model: Option<String>,
+    pub fallback: Fallback,
     pub prompts: Vec<Prompt>,
+    /// The earlier turns that the prompt follows.
+    pub transcript: Option<Transcript>,
+    /// A choice's finish has the tokens of its prompt and its output.
+    pub returns_transcript: bool,
     /// The dialect's name for the field that the prompts came from, for errors.
     pub prompt_field: &'static str,
     /// Choice `c` of prompt `p` has the index `p * choices_per_prompt + c`.
@@ -28,6 +33,8 @@ pub(crate) struct Request {
     pub echo: bool,
     /// A text that is embedded may be cut to fit the context.
     pub may_cut: bool,
+    /// A text that is embedded may be empty.
+    pub may_be_blank: bool,
     pub demands: Demands,
 }
 
@@ -36,7 +43,10 @@ impl Request {
     pub fn new(model: Option<String>, prompt_field: &'static str, prompts: Vec<Prompt>) -> Self {
         Self {
             model,
+            fallback: Fallback::DefaultModel,
             prompts,
+            transcript: None,
+            returns_transcript: false,
             prompt_field,
             choices_per_prompt: 1,
             max_tokens: None,
@@ -47,6 +57,7 @@ impl Request {
             top_logprobs: None,
             echo: false,
             may_cut: false,
+            may_be_blank: false,
             demands: Demands::default(),
         }
     }

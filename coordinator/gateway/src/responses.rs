@@ -4,6 +4,7 @@
 //! - `write`: events to a response's items.
 
 mod read;
+mod settings;
 mod write;
 
 use std::sync::Arc;
@@ -39,6 +40,6 @@ pub(crate) async fn answer(
 ) -> Result<Response, OpenAiError> {
     let (reply, asked) = service.generate(request, read::request).await?;
     let keep_alive = asked.stream.then_some(service.keep_alive);
-    let writer = write::Response::new(reply.model(), asked);
+    let writer = write::Response::new(&reply, asked);
     Ok(deliver(reply, writer, keep_alive).await?)
 }

@@ -136,7 +136,7 @@ impl Service {
             let (body, models) = (body.clone(), self.models.clone());
             let attempt = self.off_thread(move || {
                 let (request, format) = translate(Fields::parse(&body)?)?;
-                let model = models.find_ready(request.model.as_deref())?;
+                let model = models.find_ready(request.model.as_deref(), request.fallback)?;
                 let build = models.text(&model);
                 Ok(match build.peek().cloned() {
                     Some(text) => Attempt::Prepared(work(&request, &model, &text?)?, format),

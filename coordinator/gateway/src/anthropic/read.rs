@@ -36,7 +36,7 @@ pub(super) fn conversation(mut fields: Fields) -> Result<(Request, bool), ApiErr
     }
     read_tools(&mut chat, &fields)?;
     read_output(&mut chat, &fields)?;
-    let (prompt, demands) = chat.finish(&mut fields)?;
+    let (prompt, demands) = chat.finish(&fields)?;
     let request = Request {
         max_tokens: read_max_tokens(&mut fields, &["max_tokens"], false)?,
         sampling: read_sampling(&mut fields)?,

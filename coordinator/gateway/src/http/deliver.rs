@@ -47,7 +47,9 @@ pub(crate) async fn deliver<W: Writer>(
         let (choices, totals) = reply.collect().await?;
         for (choice, whole) in choices.into_iter().enumerate() {
             let output = |parsed| Event::Output { choice, parsed, tokens: Vec::new() };
-            let finish = |reason| Event::Finish { choice, reason, totals: Some(totals) };
+            let transcript = whole.transcript;
+            let finish =
+                |reason| Event::Finish { choice, reason, totals: Some(totals), transcript };
             for event in whole.output.into_iter().map(output).chain(whole.reason.map(finish)) {
                 writer.event(event);
             }

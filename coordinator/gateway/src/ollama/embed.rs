@@ -10,10 +10,13 @@ use axum::{
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::OllamaError;
+use super::{OllamaError, read::is_empty};
 use crate::{
     embedding::{Embeddings, read},
+    error::ApiError,
     http::fields::Fields,
+    options::read_prompts,
+    request::{self, Prompt},
     service::Service,
 };
 
@@ -26,11 +29,21 @@ struct Embedded {
     prompt_eval_count: usize,
 }
 
+/// A list gets a vector for each text, blank or not. No input at all asks only for a load.
+fn read_many(mut fields: Fields) -> Result<(request::Request, Option<usize>), ApiError> {
+    let input = fields.part("input");
+    let has_input = !input.is_absent() && !is_empty(input.value);
+    let prompts = if has_input { read_prompts(&mut fields, "input")? } else { Vec::new() };
+    let may_cut = fields.take("truncate")?.unwrap_or(true);
+    let (request, dimensions) = read(&mut fields, "input", prompts)?;
+    Ok((request::Request { may_cut, may_be_blank: true, ..request }, dimensions))
+}
+
 pub(super) async fn many(
     State(service): State<Arc<Service>>,
     request: Request,
 ) -> Result<Response, OllamaError> {
-    let (embeddings, dimensions) = service.embed(request, |mut it| read(&mut it, "input")).await?;
+    let (embeddings, dimensions) = service.embed(request, read_many).await?;
     let write = move || {
         let Embeddings { model, vectors, tokens, time } = embeddings.shortened(dimensions)?;
         let reply = Embedded {
@@ -50,9 +63,10 @@ pub(super) async fn one(
     request: Request,
 ) -> Result<Json<Value>, OllamaError> {
     let translate = |mut fields: Fields| {
-        fields.part("prompt").text()?;
-        read(&mut fields, "prompt")
+        let text = fields.take::<String>("prompt")?.filter(|text| !text.is_empty());
+        read(&mut fields, "prompt", Vec::from_iter(text.map(Prompt::Text)))
     };
     let (embeddings, dimensions) = service.embed(request, translate).await?;
-    Ok(Json(json!({"embedding": embeddings.shortened(dimensions)?.vectors.first()})))
+    let vector = embeddings.shortened(dimensions)?.vectors.pop().unwrap_or_default();
+    Ok(Json(json!({"embedding": vector})))
 }

@@ -8,7 +8,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use covey_proto::{
-    admin::LoadRequest,
+    admin::{LoadRequest, Model},
     peer::{
         HubModel, ModelSource, ModelState, ServedModel, admin_call, admin_reply::Reply,
         model_source::Place,
@@ -19,9 +19,10 @@ use serde_json::{Value, json};
 
 use super::{OllamaError, now};
 use crate::{
+    cluster,
     error::{ApiError, ErrorKind},
     http::{deliver::Framing, fields::Fields},
-    models::ModelText,
+    models::{Fallback, ModelText, untagged},
     service::Service,
 };
 
@@ -37,8 +38,15 @@ pub(super) async fn running(
     State(service): State<Arc<Service>>,
 ) -> Result<Json<Value>, OllamaError> {
     let models = service.models.list()?;
+    // A list of models is worth more than an error, so a late status costs only the sizes.
+    let placed = cluster::status(&service).await.unwrap_or_default().models;
     let models = models.iter().filter(|model| model.state() == ModelState::Ready).map(|model| {
         let mut entry = entry(model, &service);
+        entry["size_vram"] = 0.into();
+        if let Some(placed) = placed.iter().find(|placed| placed.name == model.name) {
+            entry["size"] = held_bytes(placed, |_| true).into();
+            entry["size_vram"] = held_bytes(placed, |device| device != "cpu").into();
+        }
         entry["expires_at"] = NEVER.into();
         entry["context_length"] = model.context.into();
         entry
@@ -46,12 +54,22 @@ pub(super) async fn running(
     Ok(Json(json!({"models": models.collect::<Value>()})))
 }
 
+/// The memory that a model's weights and KV take on the devices that `counts` picks by name.
+fn held_bytes(model: &Model, counts: fn(&str) -> bool) -> u64 {
+    let stages = model.stages.iter().filter(|stage| counts(&stage.device));
+    let workers = model.expert_workers.iter().filter(|worker| counts(&worker.device));
+    let stage_bytes = stages.map(|stage| stage.weight_bytes + stage.kv_bytes);
+    stage_bytes.chain(workers.map(|worker| worker.bytes.min(worker.cache_bytes))).sum()
+}
+
 /// A list does not wait for headers, so a model that is still loading may lack its details.
 fn entry(model: &ServedModel, service: &Service) -> Value {
     let text = service.models.built(model);
     let digest: String = model.header_digest.iter().map(|byte| format!("{byte:02x}")).collect();
+    let tag = if model.name.contains(':') { "" } else { ":latest" };
+    let name = format!("{}{tag}", model.name);
     json!({
-        "name": model.name, "model": model.name, "modified_at": service.started_at,
+        "name": name, "model": name, "modified_at": service.started_at,
         "size": text.as_ref().map_or(0, |text| text.weight_bytes), "digest": digest,
         "details": details(text.as_deref()),
     })
@@ -128,11 +146,12 @@ fn load(
     name: &str,
 ) -> Result<BoxStream<'static, Result<Value, ApiError>>, ApiError> {
     let success = || Ok(json!({"status": "success"}));
-    let name = name.strip_suffix(":latest").unwrap_or(name);
-    if service.models.list()?.iter().any(|model| model.name == name) {
-        service.models.find_ready(Some(name))?;
-        return Ok(stream::iter([success()]).boxed());
+    match service.models.find_ready(Some(name), Fallback::None) {
+        Ok(_) => return Ok(stream::iter([success()]).boxed()),
+        Err(error) if error.kind == ErrorKind::UnknownModel => {}
+        Err(error) => return Err(error),
     }
+    let name = untagged(name);
     let request = LoadRequest { name: name.into(), source: Some(hub_source(name)?), options: None };
     let lines = move |reply| match reply {
         Reply::Progress(progress) => (progress.nodes.into_iter())

@@ -11,6 +11,7 @@ use crate::{
     http::{fields::Fields, part::Part},
     options::{Refusal, read_draft_depth, read_sampling, read_stops, refuse},
     request::{Demands, Prompt, Request},
+    transcript::Transcript,
 };
 
 const TEXT_ONLY: &str = "the model takes text only";
@@ -29,22 +30,17 @@ const REFUSALS: &[Refusal] = &[
         reason: "write the whole prompt yourself, and set `raw`",
     },
     Refusal {
-        fields: &["context"],
-        is_harmless: is_empty,
-        reason: "send the conversation to /api/chat",
-    },
-    Refusal {
         fields: &["logprobs"],
         is_harmless: |value| value == false,
         reason: "ask /v1/chat/completions for log-probabilities",
     },
 ];
 
-fn is_empty(value: &Value) -> bool {
+pub(super) fn is_empty(value: &Value) -> bool {
     value == "" || value.as_array().is_some_and(Vec::is_empty)
 }
 
-pub(super) fn chat(mut fields: Fields) -> Result<(Request, Asked), ApiError> {
+pub(super) fn chat(fields: Fields) -> Result<(Request, Asked), ApiError> {
     let mut chat = Conversation::default();
     let mut unanswered = VecDeque::new();
     for (index, message) in fields.part("messages").items()?.enumerate() {
@@ -54,26 +50,41 @@ pub(super) fn chat(mut fields: Fields) -> Result<(Request, Asked), ApiError> {
         let (name, about) = (function.get("name").text()?, function.get("description"));
         chat.offer(name, about.text_or_empty()?, &function.get("parameters").object()?, false);
     }
-    let (prompts, demands) = finish(chat, &mut fields)?;
-    request(fields, "messages", prompts, demands)
+    let (prompt, demands) = finish(chat, &fields)?;
+    request(fields, "messages", prompt, demands)
 }
 
 pub(super) fn generate(mut fields: Fields) -> Result<(Request, Asked), ApiError> {
     let prompt: String = fields.take("prompt")?.unwrap_or_default();
     let system: String = fields.take("system")?.unwrap_or_default();
-    let (mut chat, is_raw) = (Conversation::default(), fields.take_flag("raw")?);
-    let mut raw = None;
-    if is_raw && !prompt.is_empty() {
-        raw = Some(Prompt::Text(prompt));
-    } else if !prompt.is_empty() {
-        if !system.is_empty() {
-            chat.say("system", system);
-        }
-        chat.say("user", prompt);
+    let context: Vec<u32> = fields.take("context")?.unwrap_or_default();
+    let is_raw = fields.take_flag("raw")?;
+    if is_raw && !context.is_empty() {
+        return Err(ApiError::invalid("context", "a `raw` prompt takes none; leave one out"));
     }
-    let (mut prompts, demands) = finish(chat, &mut fields)?;
-    prompts.extend(raw);
-    request(fields, "prompt", prompts, demands)
+    if is_raw || prompt.is_empty() {
+        let (_, demands) = finish(Conversation::default(), &fields)?;
+        let raw = (!prompt.is_empty()).then_some(Prompt::Text(prompt));
+        return request(fields, "prompt", raw, demands);
+    }
+    let turn_after = |answer: &str| {
+        let mut chat = Conversation::default();
+        if !context.is_empty() {
+            chat.say("user", "Ready?".into());
+            chat.say("assistant", answer.into());
+        }
+        if !system.is_empty() {
+            chat.say("system", system.clone());
+        }
+        chat.say("user", prompt.clone());
+        finish(chat, &fields)
+    };
+    let [own_answer, twin_answer] = Transcript::ANSWERS;
+    let (turn, demands) = turn_after(own_answer)?;
+    let twin = if context.is_empty() { None } else { turn_after(twin_answer)?.0 };
+    let transcript = twin.map(|twin| Transcript { tokens: context, field: "context", twin });
+    let (request, asked) = request(fields, "prompt", turn, demands)?;
+    Ok((Request { transcript, returns_transcript: true, ..request }, asked))
 }
 
 /// A call of the latest turn that has no result yet.
@@ -103,7 +114,7 @@ fn add_message(
         return Err(ApiError::unsupported(&image.path, TEXT_ONLY));
     }
     let content = message.get("content").text_or_empty()?;
-    match message.get("role").text()? {
+    match message.get("role").text()?.to_ascii_lowercase().as_str() {
         role @ ("system" | "developer" | "user") => chat.say(role, content.into()),
         "tool" => chat.tool_answers(&answered_id(message, unanswered)?, content.into()),
         "assistant" => {
@@ -126,7 +137,8 @@ fn add_message(
     Ok(())
 }
 
-fn finish(mut chat: Conversation, fields: &mut Fields) -> Result<(Vec<Prompt>, Demands), ApiError> {
+/// A conversation with no messages gives no prompt.
+fn finish(mut chat: Conversation, fields: &Fields) -> Result<(Option<Prompt>, Demands), ApiError> {
     let (format, think) = (fields.part("format"), fields.part("think"));
     chat.demands.schema = match format.value {
         Value::Object(_) => Some(("format", format.value.clone())),
@@ -139,16 +151,16 @@ fn finish(mut chat: Conversation, fields: &mut Fields) -> Result<(Vec<Prompt>, D
         None => Thinking { enabled: think.flag()?, effort: None },
     };
     if chat.messages.is_empty() {
-        return Ok((Vec::new(), chat.demands));
+        return Ok((None, chat.demands));
     }
-    chat.finish(fields).map(|(prompt, demands)| (vec![prompt], demands))
+    chat.finish(fields).map(|(prompt, demands)| (Some(prompt), demands))
 }
 
 /// `num_ctx` and the other options that Ollama loads a model with are the cluster's to decide.
 fn request(
     mut fields: Fields,
     prompt_field: &'static str,
-    prompts: Vec<Prompt>,
+    prompt: Option<Prompt>,
     demands: Demands,
 ) -> Result<(Request, Asked), ApiError> {
     refuse(&mut fields, REFUSALS)?;
@@ -162,7 +174,7 @@ fn request(
         stops: read_stops(&mut options, "stop")?,
         draft_depth: read_draft_depth(&mut fields)?,
         demands,
-        ..Request::new(fields.take("model")?, prompt_field, prompts)
+        ..Request::new(fields.take("model")?, prompt_field, Vec::from_iter(prompt))
     };
     let stream = fields.take("stream")?.unwrap_or(true);
     Ok((request, Asked { stream, is_chat: prompt_field == "messages" }))

@@ -21,6 +21,8 @@ pub(super) struct Chunks {
     call_name: String,
     call_arguments: String,
     ending: (&'static str, Totals),
+    /// The tokens that a later request may go on from.
+    context: Vec<u32>,
 }
 
 #[derive(Default)]
@@ -40,6 +42,7 @@ impl Chunks {
             call_name: String::new(),
             call_arguments: String::new(),
             ending: ("load", Totals::default()),
+            context: Vec::new(),
         }
     }
 
@@ -66,6 +69,9 @@ impl Chunks {
         let nanoseconds = |time: Duration| Value::from(time.as_nanos() as u64);
         chunk["done"] = true.into();
         chunk["done_reason"] = reason.into();
+        if !self.context.is_empty() {
+            chunk["context"] = self.context.as_slice().into();
+        }
         chunk["total_duration"] = nanoseconds(self.started.elapsed());
         chunk["load_duration"] = 0.into();
         chunk["prompt_eval_count"] = totals.prompt_tokens.into();
@@ -108,7 +114,8 @@ impl Writer for Chunks {
                     json!({"index": index, "name": self.call_name, "arguments": arguments});
                 new.calls.push(json!({"id": new_id("call_"), "function": function}));
             }
-            Event::Finish { reason, totals, .. } => {
+            Event::Finish { reason, totals, transcript, .. } => {
+                self.context = transcript;
                 let reason = if reason == FinishReason::Length { "length" } else { "stop" };
                 self.ending = (reason, totals.unwrap_or_default());
                 return vec![self.last_chunk(&new)];

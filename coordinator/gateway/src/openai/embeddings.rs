@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::OpenAiError;
-use crate::{embedding, http::fields::Fields, service::Service};
+use crate::{embedding, http::fields::Fields, options::read_prompts, service::Service};
 
 #[derive(Serialize)]
 struct List {
@@ -48,7 +48,8 @@ pub(super) async fn answer(
             Some("base64") => true,
             Some(_) => return Err(format.expected("float or base64")),
         };
-        let (request, dimensions) = embedding::read(&mut fields, "input")?;
+        let prompts = read_prompts(&mut fields, "input")?;
+        let (request, dimensions) = embedding::read(&mut fields, "input", prompts)?;
         Ok((request, (dimensions, is_base64)))
     };
     let (embeddings, (dimensions, is_base64)) = service.embed(request, translate).await?;

@@ -146,7 +146,7 @@ impl<E: Endpoint> Writer<E> {
                     Part { output: vec![parsed], tokens, ..Part::empty(Stage::Output, choice) };
                 vec![self.chunk(Some(part), None)]
             }
-            Ok(Event::Finish { choice, reason, totals }) => {
+            Ok(Event::Finish { choice, reason, totals, .. }) => {
                 let finish_reason = Some(finish_reason(reason));
                 let part = Some(Part { finish_reason, ..Part::empty(Stage::Closing, choice) });
                 let done = || Ok(sse::Event::default().data("[DONE]"));
@@ -201,12 +201,20 @@ fn usage(totals: &Totals) -> Value {
 
 /// llama.cpp's fields, then the traffic between nodes.
 fn timings(totals: &Totals) -> Value {
+    let prompt_n = totals.prompt_tokens - totals.cached_tokens;
+    let prompt_ms = totals.prompt_time.as_micros() as f64 / 1e3;
+    let predicted_ms = totals.output_time.as_micros() as f64 / 1e3;
+    let ratio = |above: f64, below: f64| if below > 0.0 { above / below } else { 0.0 };
     json!({
         "cache_n": totals.cached_tokens,
-        "prompt_n": totals.prompt_tokens - totals.cached_tokens,
-        "prompt_ms": totals.prompt_time.as_micros() as f64 / 1e3,
+        "prompt_n": prompt_n,
+        "prompt_ms": prompt_ms,
+        "prompt_per_token_ms": ratio(prompt_ms, prompt_n as f64),
+        "prompt_per_second": ratio(1e3 * prompt_n as f64, prompt_ms),
         "predicted_n": totals.output_tokens,
-        "predicted_ms": totals.output_time.as_micros() as f64 / 1e3,
+        "predicted_ms": predicted_ms,
+        "predicted_per_token_ms": ratio(predicted_ms, totals.output_tokens as f64),
+        "predicted_per_second": ratio(1e3 * totals.output_tokens as f64, predicted_ms),
         "draft_n": totals.drafted_tokens,
         "draft_n_accepted": totals.accepted_tokens,
         "transfer_ms": totals.traffic.transfer_us as f64 / 1e3,

@@ -61,7 +61,7 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> 
     chat.thinking = Thinking::from_effort(&effort.path, effort.optional_text()?)?;
 
     let repeated = repeated(&fields);
-    let (prompt, demands) = chat.finish(&mut fields)?;
+    let (prompt, demands) = chat.finish(&fields)?;
     let request = Request {
         max_tokens: read_max_tokens(&mut fields, &["max_output_tokens"], false)?,
         sampling: read_sampling(&mut fields)?,

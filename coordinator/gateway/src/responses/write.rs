@@ -3,11 +3,12 @@
 use covey_text::{Ending, Parsed};
 use serde_json::{Value, json};
 
-use super::{Asked, OfferedTool};
+use super::{Asked, OfferedTool, settings};
 use crate::{
     error::{ApiError, ErrorKind},
     event::{Event, FinishReason, Totals},
     http::deliver::{Framing, Writer, new_id},
+    reply::Reply,
     service::unix_time_s,
 };
 
@@ -57,13 +58,13 @@ impl Kind {
 }
 
 impl Response {
-    pub fn new(model: &str, asked: Asked) -> Self {
+    pub fn new(reply: &Reply, asked: Asked) -> Self {
         let own = json!({
             "id": new_id("resp_"), "object": "response", "created_at": unix_time_s(),
-            "model": model, "status": "in_progress", "error": null, "incomplete_details": null,
+            "model": reply.model(), "status": "in_progress", "error": null, "incomplete_details": null,
             "output": [], "usage": null, "store": false,
         });
-        let response = merged(own, asked.repeated);
+        let response = merged(merged(own, asked.repeated), settings::of_sampling(reply.sampling()));
         Self {
             response,
             tools: asked.tools,

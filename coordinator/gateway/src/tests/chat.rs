@@ -28,6 +28,8 @@ async fn a_reply_has_its_message_usage_and_timings() {
     assert_eq!(reply["usage"], usage);
     let timings = ["prompt_n", "prompt_ms", "predicted_n", "predicted_ms"];
     assert_eq!(timings.map(|name| reply["timings"][name].as_f64().unwrap()), [18.0, 1.5, 6.0, 2.5]);
+    let speeds = ["prompt_per_second", "predicted_per_second"];
+    assert_eq!(speeds.map(|name| reply["timings"][name].as_f64().unwrap()), [12000.0, 2400.0]);
 }
 
 #[actix::test]

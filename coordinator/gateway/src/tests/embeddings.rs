@@ -1,4 +1,4 @@
-use covey_proto::peer::Pooling;
+use covey_proto::peer::{Manners, Pooling};
 use data_encoding::BASE64;
 use serde_json::json;
 
@@ -66,15 +66,40 @@ async fn a_bad_field_is_a_400_that_names_it() {
 }
 
 #[actix::test]
-async fn ollama_has_both_of_its_routes_and_cuts_a_text_only_when_asked() {
+async fn ollama_has_both_of_its_routes_and_cuts_a_text_unless_told_not_to() {
     let mut cluster = Cluster::start();
-    let body = json!({"input": ["a", "a".repeat(3000)], "truncate": true});
-    let reply = cluster.post("/api/embed", body, &[]).await.json(200);
+    let mut body = json!({"input": ["a", "a".repeat(3000)]});
+    let reply = cluster.post("/api/embed", body.clone(), &[]).await.json(200);
     assert_eq!(reply["embeddings"], json!([[3.0, 4.0, 1.0], [3.0, 4.0, f64::from(CONTEXT)]]));
-    assert_eq!(
-        cluster.post("/api/embed", json!({"input": "a".repeat(3000)}), &[]).await.status,
-        400
-    );
+    body["truncate"] = false.into();
+    assert_eq!(cluster.post("/api/embed", body, &[]).await.status, 400);
     let reply = cluster.post("/api/embeddings", json!({"prompt": "ab"}), &[]).await.json(200);
     assert_eq!(reply, json!({"embedding": [3.0, 4.0, 2.0]}));
+}
+
+#[actix::test]
+async fn ollama_has_a_vector_for_each_text_of_a_list_and_none_for_no_input() {
+    let mut cluster = Cluster::start();
+    let answer = cluster.post("/api/embed", json!({"input": ["", "plum", "  "]}), &[]).await;
+    let vectors = json!([[3.0, 4.0, 1.0], [3.0, 4.0, 4.0], [3.0, 4.0, 2.0]]);
+    assert_eq!(answer.json(200)["embeddings"], vectors);
+    for input in [json!(null), json!(""), json!([])] {
+        let reply = cluster.post("/api/embed", json!({"input": input}), &[]).await.json(200);
+        assert_eq!(reply["embeddings"], json!([]));
+        assert_eq!(reply["model"], "m");
+    }
+    let reply = cluster.post("/api/embeddings", json!({"prompt": ""}), &[]).await.json(200);
+    assert_eq!(reply, json!({"embedding": []}));
+}
+
+#[actix::test]
+async fn the_default_model_never_embeds_under_another_name() {
+    let mut cluster = Cluster::start();
+    cluster.set_manners(Manners { is_default: true, ..Manners::default() });
+    for route in [ROUTE, "/api/embed", "/api/embeddings"] {
+        for (name, status) in [("an-embedder", 404), ("m", 200)] {
+            let body = json!({"model": name, "input": "a", "prompt": "a"});
+            assert_eq!(cluster.post(route, body, &[]).await.status, status, "{route}");
+        }
+    }
 }

@@ -91,3 +91,19 @@ async fn the_default_model_answers_for_unknown_names_and_for_none() {
         assert_eq!(cluster.chat(json!({"model": asked}), &[END]).await.json(200)["model"], served);
     }
 }
+
+#[actix::test]
+async fn a_name_is_found_in_any_case_unless_only_its_case_tells_two_models_apart() {
+    let mut cluster = Cluster::start();
+    cluster.view.send_modify(|view| {
+        for name in ["Qwen:Q4", "twin", "Twin"] {
+            view.models.push(ServedModel { name: name.into(), ..view.models[0].clone() });
+        }
+    });
+    for (asked, served) in [("M:Latest", "m"), ("qwen:q4", "Qwen:Q4"), ("Twin:latest", "Twin")] {
+        assert_eq!(cluster.chat(json!({"model": asked}), &[END]).await.json(200)["model"], served);
+    }
+    assert_eq!(cluster.chat(json!({"model": "TWIN"}), &[]).await.status, 404);
+    let tags = cluster.get("/api/tags").await.json(200);
+    assert_eq!(tags["models"][1]["name"], "Qwen:Q4");
+}

@@ -2,14 +2,14 @@ use std::sync::Arc;
 
 use covey_proto::{
     Failure, FailureKind,
-    admin::{LoadProgress, Model, NodeProgress},
+    admin::{LoadProgress, Model, NodeProgress, Stage, StatusResponse},
     peer::{Progress, Submit, admin_call, admin_reply::Reply, model_source::Place},
 };
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::{
-    fixture::{BUSY_HISTORY, BUSY_TURN, END, says},
+    fixture::{BUSY_HISTORY, BUSY_TURN, END, says, spell},
     harness::{
         CONTEXT, Cluster, broken_stream, conversation, found, joined, keep_alive, merge, post,
     },
@@ -88,6 +88,53 @@ async fn generate_takes_a_templated_prompt_a_raw_one_or_none() {
 }
 
 #[actix::test]
+async fn a_role_may_be_in_any_case() {
+    let body =
+        json!({"messages": [{"role": "SYSTEM", "content": "A"}, {"role": "User", "content": "B"}]});
+    assert_eq!(Cluster::agent().post(CHAT, body, &[END]).await.prompt(), "<system:A><user:B>");
+}
+
+#[actix::test]
+async fn generate_goes_on_from_the_context_that_it_gave() {
+    const ROUTE: &str = "/api/generate";
+    let mut cluster = Cluster::start();
+    let lines = cluster.post(ROUTE, json!({"prompt": "Hi"}), &says("Hello")).await.lines();
+    let context = &lines.last().unwrap()["context"];
+    let body = json!({"prompt": "More", "context": context, "stream": false});
+    let answer = cluster.post(ROUTE, body, &says("Yes")).await;
+    let prompt = "<user\nHi><assistant\nHello><user\nMore><assistant\n";
+    assert_eq!(answer.prompt(), prompt);
+    let context: Vec<u32> = serde_json::from_value(answer.json(200)["context"].take()).unwrap();
+    assert_eq!(spell(&context), format!("{prompt}Yes"));
+
+    let raw = json!({"prompt": "Hi", "raw": true, "stream": false});
+    assert_eq!(cluster.post(ROUTE, raw.clone(), &[END]).await.json(200).get("context"), None);
+    for body in [merge(raw, json!({"context": [1]})), json!({"prompt": "Hi", "context": [9999]})] {
+        let answer = cluster.post(ROUTE, body, &[]).await;
+        assert!(answer.status == 400 && answer.text.contains("`context`"), "{}", answer.text);
+    }
+}
+
+#[actix::test]
+async fn a_running_model_shows_how_much_of_it_is_on_gpus() {
+    let status = |_| {
+        let stage = |device: &str, weight_bytes| Stage {
+            device: device.into(),
+            weight_bytes,
+            kv_bytes: 5,
+            ..Stage::default()
+        };
+        let stages = vec![stage("cpu", 100), stage("a card", 20)];
+        let models = vec![Model { name: "m".into(), stages, ..Model::default() }];
+        stream::iter([Reply::Status(StatusResponse { models, ..StatusResponse::default() })])
+            .boxed()
+    };
+    let config = GatewayConfig { admin: Arc::new(status), ..GatewayConfig::default() };
+    let entry = &Cluster::agent_with(config).get("/api/ps").await.json(200)["models"][0];
+    assert_eq!([&entry["size"], &entry["size_vram"]], [130, 25]);
+}
+
+#[actix::test]
 async fn the_penalties_see_the_last_64_tokens_unless_told_otherwise() {
     let mut cluster = Cluster::start();
     for (given, window) in [(Value::Null, 64), (json!(0), 0), (json!(9), 9), (json!(-1), u32::MAX)]
@@ -122,7 +169,7 @@ async fn models_are_described_as_chat_apps_read_them() {
     );
     for route in ["/api/tags", "/api/ps"] {
         let entry = &cluster.get(route).await.json(200)["models"][0];
-        assert_eq!([&entry["name"], &entry["model"]], ["m", "m"]);
+        assert_eq!([&entry["name"], &entry["model"]], ["m:latest", "m:latest"]);
     }
     let shown = cluster.post("/api/show", json!({"name": "m:latest"}), &[]).await.json(200);
     assert_eq!(shown["capabilities"], json!(["completion", "tools", "thinking"]));
