@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::{
-    MAX_STEP_ROWS, NodeId,
+    MAX_STEP_ROWS, NodeId, PAGE_TOKENS,
     peer::{CrewMember, Edition, ExpertHits, ExpertShare, Plan, PlannedStage},
 };
 
@@ -64,6 +64,16 @@ impl Plan {
             }
         }
         nodes
+    }
+
+    /// The longest sequence that its KV pool holds. That is the context, unless memory is short.
+    pub fn capacity(&self) -> u32 {
+        self.context.min(self.kv_pages.saturating_mul(PAGE_TOKENS))
+    }
+
+    /// Whether its KV pool holds less than the context.
+    pub fn is_short(&self) -> bool {
+        self.capacity() < self.context
     }
 
     /// Whether any of its stages is on a GPU.

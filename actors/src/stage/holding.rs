@@ -41,6 +41,9 @@ use crate::{
 /// Each change of a report is gossiped, so progress is reported no more often than this.
 const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 
+/// What an order that only fetches reserves for its buffers, if so much is free.
+const FETCH_BYTES: u64 = 64 << 20;
+
 struct Holding<B: Engine> {
     shared: Arc<Shared>,
     site: Arc<Site<B>>,
@@ -121,6 +124,10 @@ impl<B: Engine> Holding<B> {
         let is_inherited = |epoch| order.legacy.as_ref().is_some_and(|it| it.epoch == Some(epoch));
         let old = self.kv.take().filter(|(epoch, _)| is_inherited(*epoch)).map(|(_, kv)| kv);
         let Needs { bytes, mut lend, host_bytes, reads } = self.needs(order).await?;
+        if order.plan.is_fetch_only {
+            let _buffers = self.site.budget.spare(FETCH_BYTES);
+            return self.obtain(order, reads).await.map(drop);
+        }
         self.site.budget.check(bytes.saturating_add(lend.bytes))?;
         let weights = self.open(order, bytes, reads).await?;
         self.backend = Some(Arc::clone(weights.executor.backend()));
@@ -220,7 +227,8 @@ impl<B: Engine> Holding<B> {
         bytes: u64,
         reads: Reads,
     ) -> Result<Weights<B>, Failure> {
-        let (plan, edition, me) = (&order.plan, order.plan.edition(), self.shared.mesh.id());
+        let plan = &order.plan;
+        let edition = plan.edition();
         self.weights.take_if(|weights| {
             weights.stamp.digest[..] != edition.header_digest || !B::can_keep(weights, order)
         });
@@ -229,31 +237,7 @@ impl<B: Engine> Holding<B> {
         let mut fresh = self.site.budget.empty();
         let reservation = self.weights.as_mut().map_or(&mut fresh, |it| &mut it.reservation);
         reservation.grow_to(bytes).await?;
-
-        // A download of the whole source goes on for as long as the orders need it, whatever the cut.
-        let is_reader = |order: &Order| order.plan.edition().readers.contains(&me);
-        let is_wanted = |newer: &Order| {
-            newer.epoch == order.epoch
-                || is_reader(newer)
-                    && is_reader(order)
-                    && newer.plan.edition().source == edition.source
-        };
-        let (reporter, latest) = (Arc::clone(&self.reporter), self.orders.clone());
-        let progress = move |progress| {
-            if let Some(order) = &*latest.borrow() {
-                reporter.progress(order, || progress);
-            }
-        };
-        let mut orders = self.orders.clone();
-        let Obtained { source, stamp, lease } = tokio::select! {
-            opened = self.shared.store.obtain(edition, reads, progress) => opened?,
-            _ = orders.wait_for(|order| !order.as_ref().is_some_and(is_wanted)) => {
-                return Err(load_failure(LoadError::Abandoned));
-            }
-        };
-        if stamp.digest[..] != edition.header_digest {
-            return Err(changed(plan));
-        }
+        let Obtained { source, stamp, lease } = self.obtain(order, reads).await?;
 
         let experts = if plan.experts.is_some() { Experts::Outside } else { Experts::Inside };
         let limits =
@@ -273,6 +257,37 @@ impl<B: Engine> Holding<B> {
         let store = |_| B::Experts::new(&executor, self.site.compute.waker());
         let experts = plan.experts.as_ref().map(store).transpose()?;
         Ok(Weights { executor, experts, stamp, lease, reservation })
+    }
+
+    /// Downloads, converts or opens the weights that an order reads.
+    async fn obtain(&self, order: &Order, reads: Reads) -> Result<Obtained, Failure> {
+        let edition = order.plan.edition();
+        let me = self.shared.mesh.id();
+        // A download of the whole source goes on for as long as the orders need it, whatever the cut.
+        let is_reader = |order: &Order| order.plan.edition().readers.contains(&me);
+        let is_wanted = |newer: &Order| {
+            newer.epoch == order.epoch
+                || is_reader(newer)
+                    && is_reader(order)
+                    && newer.plan.edition().source == edition.source
+        };
+        let (reporter, latest) = (Arc::clone(&self.reporter), self.orders.clone());
+        let progress = move |progress| {
+            if let Some(order) = &*latest.borrow() {
+                reporter.progress(order, || progress);
+            }
+        };
+        let mut orders = self.orders.clone();
+        let obtained = tokio::select! {
+            opened = self.shared.store.obtain(edition, reads, progress) => opened?,
+            _ = orders.wait_for(|order| !order.as_ref().is_some_and(is_wanted)) => {
+                return Err(load_failure(LoadError::Abandoned));
+            }
+        };
+        if obtained.stamp.digest[..] != edition.header_digest {
+            return Err(changed(&order.plan));
+        }
+        Ok(obtained)
     }
 
     /// Loads on a thread of its own, so that other models' steps go on. A newer order stops it.

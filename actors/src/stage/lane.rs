@@ -183,7 +183,7 @@ impl<B: Engine> Lane<B> {
                 accounts.held_us.saturating_add(arrived.elapsed().as_micros() as u64);
             accounts.end_stage();
             step.accounts = Some(accounts);
-            onward(step, output).and_then(|body| send(course, body))
+            send(course, onward(step, output))
         });
         if let Err(failure) = sent {
             refuse(&course.mesh, course.epoch, id, failure);

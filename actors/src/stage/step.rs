@@ -49,7 +49,7 @@ pub(super) fn with_step<T>(
 }
 
 /// The step for the next stage, or the result if this is the last.
-pub(super) fn onward(mut step: peer::Step, output: Output<'_>) -> Result<Body, Failure> {
+pub(super) fn onward(mut step: peer::Step, output: Output<'_>) -> Body {
     match output {
         Output::Activations(values) => {
             const { assert!(cfg!(target_endian = "little")) };
@@ -58,13 +58,18 @@ pub(super) fn onward(mut step: peer::Step, output: Output<'_>) -> Result<Body, F
             let bytes = step.activations.len() as u64;
             let hop = peer::Traffic { transfer_us: 0, sent_bytes: bytes, received_bytes: bytes };
             step.accounts.get_or_insert_default().traffic.get_or_insert_default().add(hop);
-            Ok(step.into())
+            step.into()
         }
         Output::Tokens(results) => {
-            let spans = results.into_iter().map(|result| result.map(span_result));
-            let spans = spans.collect::<Result<_, _>>().map_err(sample_failure)?;
+            let is_probe = step.requests == 0;
+            let failed = |error| peer::SpanResult {
+                failure: Some(sample_failure(error, is_probe)),
+                ..peer::SpanResult::default()
+            };
+            let spans = results.into_iter().map(|result| result.map_or_else(failed, span_result));
+            let spans = spans.collect();
             let peer::Step { epoch, id, accounts, .. } = step;
-            Ok(peer::StepResult { epoch, id, spans, failure: None, accounts }.into())
+            peer::StepResult { epoch, id, spans, failure: None, accounts }.into()
         }
     }
 }
@@ -129,6 +134,7 @@ fn span_result(
         drafts: drafts.iter().map(|it| it.id).collect(),
         drawn: drawn.map(token),
         pooled,
+        failure: None,
     }
 }
 
@@ -145,10 +151,15 @@ pub(super) fn run_failure(error: RunError) -> Failure {
     Failure::new(kind, error)
 }
 
-fn sample_failure(error: SampleError) -> Failure {
-    let kind = match error {
-        SampleError::NotFinite => FailureKind::Internal,
-        _ => FailureKind::Invalid,
-    };
-    Failure::new(kind, error)
+/// A model whose probe gave finite logits is sound, so a later overflow is its request's own.
+fn sample_failure(error: SampleError, is_probe: bool) -> Failure {
+    match error {
+        SampleError::NotFinite if is_probe => Failure::new(FailureKind::Internal, error),
+        SampleError::NotFinite => Failure::new(
+            FailureKind::Internal,
+            "this request's values overflowed in the model, most likely in its f16 KV cache; change \
+             the request, or load the model with --kv-type f32",
+        ),
+        _ => Failure::new(FailureKind::Invalid, error),
+    }
 }

@@ -9,7 +9,10 @@ use covey_formats::{
     Header, Strings,
     vocabulary::{PreTokenizer, TokenType, keys},
 };
-use covey_model::{Footprint, Spec, Timing, spec::State};
+use covey_model::{
+    Footprint, Spec, Timing,
+    spec::{Mixer, State},
+};
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
     peer::{ExpertCosts, LayerCosts, ModelCosts, Survey},
@@ -212,6 +215,7 @@ fn report(
         source: Some(described.source.clone()),
         header_digest: Bytes::copy_from_slice(&described.digest),
         trained_context: spec.trained_context,
+        short_rope_context: short_rope_context(spec),
         vocabulary_size: spec.vocabulary_size() as u32,
         layers: (0..spec.layers.len()).map(layer).collect(),
         embedding_bytes: footprint.embedding_bytes,
@@ -224,6 +228,16 @@ fn report(
         expert_scratch_bytes,
         ..ModelCosts::default()
     })
+}
+
+/// The longest context that takes the model's short rope factors, if it also has long ones.
+fn short_rope_context(spec: &Spec) -> Option<u32> {
+    let mut ropes = spec.layers.iter().filter_map(|layer| match &layer.mixer {
+        Mixer::GroupedQuery(attention) => Some(&attention.rope),
+        Mixer::Latent(attention) => Some(&attention.rope),
+        Mixer::DeltaNet(_) => None,
+    });
+    ropes.find_map(|rope| rope.long_divisors.as_ref()).map(|(context, _)| *context)
 }
 
 /// Measures on the compute thread, where no step competes for the cores, in memory that is spare.

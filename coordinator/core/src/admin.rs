@@ -165,7 +165,7 @@ fn status(failure: Failure) -> Status {
         FailureKind::Internal => Code::Internal,
         FailureKind::Invalid | FailureKind::ContextExceeded => Code::InvalidArgument,
         FailureKind::NotFound => Code::NotFound,
-        FailureKind::Unavailable => Code::Unavailable,
+        FailureKind::Unavailable | FailureKind::Moving | FailureKind::Replaced => Code::Unavailable,
         FailureKind::Overloaded => Code::ResourceExhausted,
     };
     Status::new(code, failure.message)

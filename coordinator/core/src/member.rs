@@ -355,5 +355,5 @@ impl Member {
 }
 
 fn leadership_lost() -> Failure {
-    Failure::new(FailureKind::Unavailable, "the cluster is changing coordinator; try again")
+    Failure::new(FailureKind::Moving, "the cluster is changing coordinator; try again")
 }

@@ -6,14 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use actix::{Actor, Addr, AsyncContext, Context, Handler, Message};
+use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
 use covey_actors::{Envelope, Mesh, WeightStore};
 use covey_proto::{
     Body, NodeId, Route,
     peer::{ClusterView, Submit},
 };
 use futures::{FutureExt, StreamExt, stream};
-use tokio::sync::{mpsc, watch};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
 
 use crate::{
     GatewayConfig, GatewayHandle,
@@ -29,6 +32,9 @@ use crate::{
 const MAILBOX_MESSAGES: usize = 1024;
 const TICK: Duration = Duration::from_millis(250);
 
+/// How long a node that stops gives its clients to read up to their last events.
+const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// The actor that holds a node's requests in flight.
 pub struct Gateway {
     flights: Flights,
@@ -39,6 +45,9 @@ pub struct Gateway {
     view: watch::Receiver<ClusterView>,
     links: watch::Receiver<BTreeMap<NodeId, u64>>,
     started: Instant,
+    /// How many requests still have their [`Sequences`].
+    open_requests: watch::Sender<usize>,
+    is_closing: bool,
 }
 
 struct Owner {
@@ -79,6 +88,8 @@ impl Gateway {
             models: models.clone(),
             view,
             started: Instant::now(),
+            open_requests: watch::Sender::default(),
+            is_closing: false,
         };
         let address = Actor::start(gateway);
         mesh.register(Route::Gateway, address.clone().recipient());
@@ -155,10 +166,14 @@ impl Actor for Gateway {
 
     fn started(&mut self, context: &mut Context<Self>) {
         context.set_mailbox_capacity(MAILBOX_MESSAGES);
+        self.models.remember();
         self.models.follow_view();
         context.add_message_stream(changes(self.view.clone()).map(|()| Changed::View));
         context.add_message_stream(changes(self.links.clone()).map(|()| Changed::Links));
-        context.run_interval(TICK, |gateway, _| gateway.follow_time());
+        context.run_interval(TICK, |gateway, _| {
+            gateway.follow_time();
+            gateway.models.remember();
+        });
     }
 }
 
@@ -182,6 +197,7 @@ impl Handler<Changed> for Gateway {
         self.follow_coordinator();
         self.follow_time();
         if let Changed::View = changed {
+            self.models.remember();
             self.models.follow_view();
         }
     }
@@ -204,6 +220,8 @@ pub(crate) enum Command {
     Submit(Vec<Submit>, Arrival, mpsc::Sender<(usize, Update)>),
     Stop(SequenceId),
     Abandon(Vec<SequenceId>),
+    /// Ends every sequence with an error, since the node is stopping.
+    FailAll,
 }
 
 impl Handler<Command> for Gateway {
@@ -213,6 +231,11 @@ impl Handler<Command> for Gateway {
         let now = self.started.elapsed();
         match command {
             Command::Submit(submits, arrival, updates) => {
+                self.open_requests.send_modify(|count| *count += 1);
+                // The request learns of it when its channel closes.
+                if self.is_closing {
+                    return;
+                }
                 // The request may have seen a view whose notice has not reached this actor yet.
                 self.follow_coordinator();
                 for (choice, mut submit) in submits.into_iter().enumerate() {
@@ -223,7 +246,9 @@ impl Handler<Command> for Gateway {
                 }
             }
             Command::Stop(id) => self.flights.stop(id, now),
+            Command::FailAll => self.flights.fail_all(&shutting_down()),
             Command::Abandon(ids) => {
+                self.open_requests.send_modify(|count| *count -= 1);
                 for id in ids {
                     self.owners.remove(&id);
                     self.flights.abandon(id);
@@ -232,6 +257,40 @@ impl Handler<Command> for Gateway {
         }
         self.flush();
     }
+}
+
+/// Refuses new requests from now on, and gives the count of those that are open.
+#[derive(Message)]
+#[rtype("watch::Receiver<usize>")]
+struct Close;
+
+impl Handler<Close> for Gateway {
+    type Result = MessageResult<Close>;
+
+    fn handle(&mut self, _: Close, _: &mut Context<Self>) -> Self::Result {
+        self.is_closing = true;
+        MessageResult(self.open_requests.subscribe())
+    }
+}
+
+impl GatewayHandle {
+    /// Refuses new requests, and lets the open ones finish until `patience` completes. The rest then
+    /// get an error, so that no client takes a cut answer for a whole one.
+    pub async fn close(&self, patience: impl Future<Output = ()>) {
+        let gateway = &self.0.gateway;
+        let Ok(mut open_requests) = gateway.send(Close).await else { return };
+        tokio::select! {
+            _ = open_requests.wait_for(|&count| count == 0) => {}
+            () = patience => gateway.do_send(Command::FailAll),
+        }
+        timeout(LAST_EVENT_TIMEOUT, open_requests.wait_for(|&count| count == 0)).await.ok();
+    }
+}
+
+fn shutting_down() -> ApiError {
+    let message =
+        "this node is shutting down; send the request to another, or again once it is back";
+    ApiError::new(ErrorKind::Unavailable, message)
 }
 
 /// One request's sequences, a choice each. Dropping it cancels those that still run.
@@ -255,8 +314,7 @@ impl Sequences {
 
     /// The next update, and the choice that it is for.
     pub async fn next(&mut self) -> Result<(usize, Update), ApiError> {
-        let stopped = || ApiError::new(ErrorKind::Unavailable, "this node is shutting down");
-        self.updates.recv().await.ok_or_else(stopped)
+        self.updates.recv().await.ok_or_else(shutting_down)
     }
 
     pub fn stop(&self, choice: usize) {

@@ -125,7 +125,9 @@ impl From<Failure> for ApiError {
             FailureKind::Internal => ErrorKind::Internal,
             FailureKind::Invalid => ErrorKind::Invalid,
             FailureKind::NotFound => ErrorKind::UnknownModel,
-            FailureKind::Unavailable => ErrorKind::Unavailable,
+            FailureKind::Unavailable | FailureKind::Moving | FailureKind::Replaced => {
+                ErrorKind::Unavailable
+            }
             FailureKind::Overloaded => ErrorKind::Overloaded,
             FailureKind::ContextExceeded => ErrorKind::ContextExceeded,
         };

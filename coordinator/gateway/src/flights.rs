@@ -5,7 +5,8 @@
 //! each position once and in order, and then exactly one `Finished` or `Failed`.
 //!
 //! A sequence outlives its pipeline and its coordinator: it waits until the model is ready again,
-//! and is then submitted anew with its output so far.
+//! and is then submitted anew with its output so far and its age. A new one waits through an
+//! election or a move of its model in the same way.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -13,14 +14,14 @@ use std::{
 };
 
 use covey_proto::{
-    Body, NodeId,
-    peer::{
-        Cancel, Finished, Generated, ModelState, Submit, Token, Tokens, finished::Reason, generated,
-    },
+    Body, FailureKind, NodeId,
+    peer::{Cancel, Finished, Generated, ModelState, Submit, Token, generated::Event},
 };
 
+use self::flight::{Flight, Phase};
 use crate::error::{ApiError, ErrorKind};
 
+mod flight;
 #[cfg(test)]
 mod tests;
 
@@ -33,7 +34,7 @@ const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long it waits while its model loads.
 const LOADING_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Interruptions with no token between them. A request that itself brings nodes down must end.
+/// Runs that broke before they gave a token, in a row. A request that itself brings nodes down must end.
 const MAX_FRUITLESS_RUNS: u32 = 5;
 
 /// A node that is cut off from a live coordinator for this long is not merely between two.
@@ -103,99 +104,6 @@ pub enum Action {
     Tell(SequenceId, Update),
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Phase {
-    Submitted {
-        deadline: Duration,
-    },
-    Running,
-    Stopping {
-        deadline: Duration,
-    },
-    /// No coordinator has it.
-    Waiting {
-        retry_at: Duration,
-    },
-}
-
-#[derive(Debug)]
-struct Flight {
-    phase: Phase,
-    /// The latest request, with all output so far.
-    submit: Submit,
-    /// The first position that the owner has not been given.
-    next_position: u64,
-    is_accepted: bool,
-    fruitless_runs: u32,
-    /// Present from an interruption until a coordinator accepts the sequence again.
-    outage: Option<Outage>,
-}
-
-#[derive(Debug)]
-struct Outage {
-    cause: ApiError,
-    began: Duration,
-    /// When the model was last seen loading.
-    hope_at: Duration,
-}
-
-impl Flight {
-    /// What to tell the owner of an event, or the rule of the protocol that it breaks.
-    fn advance(&mut self, event: generated::Event) -> Result<Option<Update>, &'static str> {
-        use generated::Event;
-        match (event, self.phase) {
-            (_, Phase::Waiting { .. }) => Ok(None),
-            (Event::Failed(failure), _) => Ok(Some(Update::Failed(failure.into()))),
-            (Event::Accepted(_), Phase::Submitted { .. }) => {
-                (self.phase, self.outage) = (Phase::Running, None);
-                Ok((!std::mem::replace(&mut self.is_accepted, true)).then_some(Update::Accepted))
-            }
-            (_, Phase::Submitted { .. }) => Err("it answered a request that it had not accepted"),
-            (Event::Accepted(_), _) | (Event::Tokens(_), Phase::Stopping { .. }) => Ok(None),
-            (Event::Tokens(tokens), Phase::Running) => self.take_new(tokens),
-            (Event::Finished(finished), Phase::Running) => {
-                if finished.reason() == Reason::Cancelled {
-                    Err("it cancelled a request that is still wanted")
-                } else if self.next_position < self.submit.prompt.len() as u64 {
-                    Err("it finished before the prompt was scored")
-                } else {
-                    Ok(Some(Update::Finished(finished)))
-                }
-            }
-            (Event::Finished(finished), Phase::Stopping { .. }) => {
-                Ok(Some(Update::Finished(finished)))
-            }
-        }
-    }
-
-    fn take_new(&mut self, batch: Tokens) -> Result<Option<Update>, &'static str> {
-        let Tokens { position, mut tokens } = batch;
-        let (start, prompt_len) = (u64::from(position), self.submit.prompt.len() as u64);
-        let end = start + tokens.len() as u64;
-        if start > self.next_position {
-            return Err("it skipped tokens");
-        }
-        if end > prompt_len + u64::from(self.submit.max_tokens) {
-            return Err("it sent more tokens than were asked for");
-        }
-        if end <= self.next_position {
-            return Ok(None);
-        }
-        tokens.drain(..(self.next_position - start) as usize);
-        let scored = prompt_len.saturating_sub(self.next_position) as usize;
-        self.submit.output.extend(tokens.iter().skip(scored).map(|token| token.id));
-        (self.next_position, self.fruitless_runs) = (end, 0);
-        Ok(Some(Update::Tokens(tokens)))
-    }
-
-    /// Whether a coordinator's refusal leaves hope. A request that was never accepted gets its
-    /// status at once, and its client decides.
-    fn outlives(&self, error: &ApiError) -> bool {
-        (self.is_accepted || self.outage.is_some())
-            && matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Overloaded)
-    }
-}
-
 /// One gateway's sequences.
 #[derive(Debug, Default)]
 pub struct Flights {
@@ -204,6 +112,8 @@ pub struct Flights {
     isolated_since: Option<Duration>,
     flights: BTreeMap<SequenceId, Flight>,
     actions: VecDeque<Action>,
+    /// How many sequences have been submitted.
+    arrivals: u64,
 }
 
 impl Flights {
@@ -228,39 +138,32 @@ impl Flights {
         }
         for id in self.ids() {
             let cause = ApiError::no_coordinator(why);
-            match self.flights.get_mut(&id) {
-                Some(Flight { is_accepted: true, outage: Some(outage), .. }) => {
-                    outage.cause = cause
-                }
+            match self.flights.get_mut(&id).filter(|flight| flight.is_accepted()) {
+                Some(Flight { outage: Some(outage), .. }) => outage.cause = cause,
                 _ => self.end(id, Update::Failed(cause)),
             }
         }
     }
 
-    /// Starts a sequence.
+    /// Starts a sequence. With no coordinator, it waits for one.
     pub fn submit(&mut self, submit: Submit, now: Duration) {
         let id = SequenceId::of(submit.request);
-        let Some(upstream) = self.upstream else {
-            let message = "this node cannot reach a coordinator; try again shortly";
-            let error = ApiError::new(ErrorKind::Unavailable, message);
-            return self.actions.push_back(Action::Tell(id, Update::Failed(error)));
-        };
-        let flight = Flight {
-            phase: Phase::Submitted { deadline: now + ANSWER_TIMEOUT },
-            next_position: if submit.score_prompt { 1 } else { submit.prompt.len() as u64 },
-            submit: submit.clone(),
-            is_accepted: false,
-            fruitless_runs: 0,
-            outage: None,
-        };
+        self.arrivals += 1;
+        let mut flight = Flight::new(submit, self.arrivals, now);
+        match self.upstream {
+            Some(upstream) => {
+                let body = flight.submit.clone().into();
+                self.actions.push_back(Action::Send(upstream.coordinator, body));
+            }
+            None => flight.wait(ApiError::no_coordinator(""), now),
+        }
         self.flights.insert(id, flight);
-        self.actions.push_back(Action::Send(upstream.coordinator, submit.into()));
     }
 
     /// The owner has all the text that it wants, and waits only for the accounts in `Finished`.
     pub fn stop(&mut self, id: SequenceId, now: Duration) {
         match self.flights.get_mut(&id) {
-            Some(flight @ Flight { phase: Phase::Running, .. }) => {
+            Some(flight @ Flight { phase: Phase::Queued { .. } | Phase::Running, .. }) => {
                 flight.phase = Phase::Stopping { deadline: now + ANSWER_TIMEOUT };
                 self.send_cancel(id);
             }
@@ -278,15 +181,26 @@ impl Flights {
     pub fn interrupt(&mut self, id: SequenceId, cause: ApiError, now: Duration) {
         let Some(flight) = self.flights.get_mut(&id) else { return };
         flight.fruitless_runs += u32::from(matches!(flight.phase, Phase::Running));
+        self.suspend(id, cause, now);
+    }
+
+    /// Ends every sequence with `error`.
+    pub(crate) fn fail_all(&mut self, error: &ApiError) {
+        for id in self.ids() {
+            self.end(id, Update::Failed(error.clone()));
+        }
+    }
+
+    fn suspend(&mut self, id: SequenceId, cause: ApiError, now: Duration) {
+        let Some(flight) = self.flights.get(&id) else { return };
         let is_stopping = matches!(flight.phase, Phase::Stopping { .. });
         if is_stopping || flight.fruitless_runs > MAX_FRUITLESS_RUNS {
             return self.end(id, Update::Failed(cause));
         }
         self.send_cancel(id);
-        let Some(flight) = self.flights.get_mut(&id) else { return };
-        let pause = if flight.outage.is_some() { RETRY_PAUSE } else { Duration::ZERO };
-        flight.phase = Phase::Waiting { retry_at: now + pause };
-        flight.outage.get_or_insert(Outage { cause, began: now, hope_at: now });
+        if let Some(flight) = self.flights.get_mut(&id) {
+            flight.wait(cause, now);
+        }
     }
 
     /// Takes a coordinator's event.
@@ -297,22 +211,27 @@ impl Flights {
         let id = SequenceId::of(generated.request);
         let flight = self.flights.get_mut(&id).filter(|it| it.submit.request == generated.request);
         let Some(flight) = flight else { return };
-        let event = generated.event.ok_or("it sent an event that this node does not know");
-        match event.and_then(|event| flight.advance(event)) {
-            Ok(None) => {}
-            Ok(Some(Update::Failed(error))) if flight.outlives(&error) => {
-                self.interrupt(id, error, now);
+        let update = match generated.event {
+            _ if matches!(flight.phase, Phase::Waiting { .. }) => return,
+            // A planned move is no fault of the request's, so its run does not count against it.
+            Some(Event::Failed(failure)) if failure.kind() == FailureKind::Moving => {
+                return self.suspend(id, failure.into(), now);
             }
+            Some(Event::Failed(failure)) if flight.outlives(&failure) => {
+                return self.interrupt(id, failure.into(), now);
+            }
+            Some(event) => flight.advance(event, now),
+            None => Err(flight::broken("it sent an event that this node does not know")),
+        };
+        match update {
+            Ok(None) => {}
             Ok(Some(update)) => {
                 if update.is_last() {
                     self.flights.remove(&id);
                 }
                 self.actions.push_back(Action::Tell(id, update));
             }
-            Err(rule) => {
-                let message = format_args!("the coordinator broke the protocol: {rule}");
-                self.end(id, Update::Failed(ApiError::new(ErrorKind::Internal, message)));
-            }
+            Err(error) => self.end(id, Update::Failed(error)),
         }
     }
 
@@ -333,20 +252,19 @@ impl Flights {
                     if state == Some(ModelState::Loading) {
                         outage.hope_at = now;
                     }
-                    // For a model that is gone, the coordinator's refusal is the best error.
-                    let is_due = retry_at <= now && matches!(state, None | Some(ModelState::Ready));
-                    if now
-                        >= (outage.hope_at + RECOVERY_TIMEOUT).min(outage.began + LOADING_TIMEOUT)
-                    {
+                    // For a model that is gone or given up on, the coordinator's refusal is the best
+                    // error. A sequence that was accepted asks for it once, and waits on.
+                    let is_unavailable = state == Some(ModelState::Unavailable);
+                    let is_due = retry_at <= now
+                        && state != Some(ModelState::Loading)
+                        && !(is_unavailable && outage.has_asked_why);
+                    if outage.is_over(now) {
                         let cause = outage.cause.clone();
                         self.end(id, Update::Failed(cause));
                     } else if let Some(upstream) = self.upstream.filter(|_| is_due) {
-                        let attempt =
-                            flight.submit.request.wrapping_add(1) & SequenceId::ATTEMPT_BITS;
-                        flight.submit.request = id.0 | attempt;
-                        flight.phase = Phase::Submitted { deadline: now + ANSWER_TIMEOUT };
-                        let submit = flight.submit.clone();
-                        self.actions.push_back(Action::Send(upstream.coordinator, submit.into()));
+                        outage.has_asked_why = is_unavailable;
+                        let body = flight.resubmit(now).into();
+                        self.actions.push_back(Action::Send(upstream.coordinator, body));
                     }
                 }
                 _ => {}
@@ -359,8 +277,11 @@ impl Flights {
         self.actions.pop_front()
     }
 
+    /// Every sequence, in the order of arrival.
     fn ids(&self) -> Vec<SequenceId> {
-        self.flights.keys().copied().collect()
+        let mut ids: Vec<_> = self.flights.keys().copied().collect();
+        ids.sort_by_cached_key(|id| self.flights[id].arrival);
+        ids
     }
 
     /// Cancels a sequence, and gives its owner the last update.

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -99,19 +100,53 @@ pub(crate) struct Models {
     /// Names for one model with one template share a build.
     builds: Mutex<HashMap<BuildKey, TextBuild>>,
     runtime: runtime::Handle,
+    remembered: Mutex<Option<Remembered>>,
+}
+
+/// How long a node with no coordinator goes on taking requests, which wait for the next one.
+const ELECTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The models of the last coordinator, and when this node last followed it.
+struct Remembered {
+    models: Vec<ServedModel>,
+    at: Instant,
 }
 
 impl Models {
     pub fn new(view: watch::Receiver<ClusterView>, headers: HeaderSource) -> Self {
-        Self { view, headers, builds: Mutex::default(), runtime: runtime::Handle::current() }
+        Self {
+            view,
+            headers,
+            builds: Mutex::default(),
+            runtime: runtime::Handle::current(),
+            remembered: Mutex::default(),
+        }
     }
 
-    /// Every model, ready or not. Without a coordinator nobody knows which there are.
+    /// Every model, ready or not. The last coordinator's list stands through an election. After
+    /// that nobody knows which there are.
     pub fn list(&self) -> Result<Vec<ServedModel>, ApiError> {
-        let view = self.view.borrow();
-        view.coordinator
-            .map(|_| view.models.clone())
-            .ok_or_else(|| ApiError::no_coordinator(&view.detail))
+        let view = self.view.borrow().clone();
+        if view.coordinator.is_some() {
+            return Ok(view.models);
+        }
+        match &*self.remembered.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(last) if last.at.elapsed() < ELECTION_TIMEOUT => Ok(last.models.clone()),
+            _ => Err(ApiError::no_coordinator(&view.detail)),
+        }
+    }
+
+    pub fn has_coordinator(&self) -> bool {
+        self.view.borrow().coordinator.is_some()
+    }
+
+    /// Keeps the coordinator's list for an election, if there is a coordinator now.
+    pub fn remember(&self) {
+        let view = self.view.borrow().clone();
+        if view.coordinator.is_some() {
+            let last = Remembered { models: view.models, at: Instant::now() };
+            *self.remembered.lock().unwrap_or_else(PoisonError::into_inner) = Some(last);
+        }
     }
 
     pub fn find(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
@@ -152,7 +187,10 @@ impl Models {
         fallback: Fallback,
     ) -> Result<ServedModel, ApiError> {
         let model = self.find_or(name, fallback)?;
-        if model.state() == ModelState::Ready {
+        // A request for a model that is moving waits among the flights, once it has been tokenized.
+        let can_wait =
+            model.is_moving && (!model.holders.is_empty() || self.built(&model).is_some());
+        if model.state() == ModelState::Ready || can_wait {
             return Ok(model);
         }
         let mut message = format!("the model `{}` is {}", model.name, state_name(model.state()));

@@ -56,7 +56,9 @@ impl GatewayHandle {
 
 /// Needs no key, so it tells nothing but whether a coordinator is known.
 async fn health(State(service): State<Arc<Service>>) -> Result<Json<Value>, OpenAiError> {
-    service.models.list().map_err(|_| ApiError::no_coordinator(""))?;
+    if !service.models.has_coordinator() {
+        return Err(ApiError::no_coordinator("").into());
+    }
     Ok(Json(json!({"status": "ok"})))
 }
 

@@ -38,7 +38,7 @@ pub(crate) struct Service {
     pub started_unix_s: u64,
     /// The same time, as RFC 3339 writes it.
     pub started_at: String,
-    gateway: Addr<Gateway>,
+    pub gateway: Addr<Gateway>,
     bodies: BodyReader,
     open: Arc<Semaphore>,
     preparing: Arc<Semaphore>,

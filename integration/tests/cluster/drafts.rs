@@ -111,6 +111,7 @@ impl Bench {
             links: Default::default(),
             coordinator: ME,
             previous: None,
+            context: Default::default(),
         };
         self.counter += 1;
         let (planned, epoch) = (
@@ -161,7 +162,10 @@ impl Bench {
                 match event.unwrap() {
                     Event::Tokens(more) => tokens.extend(more.tokens),
                     Event::Finished(finished) => return (tokens, finished),
-                    other => assert!(matches!(other, Event::Accepted(_)), "{other:?}"),
+                    other => assert!(
+                        matches!(other, Event::Accepted(_) | Event::Started(_)),
+                        "{other:?}"
+                    ),
                 }
             }
             match scheduler.poll_draft_call() {

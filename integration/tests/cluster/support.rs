@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, process::Command};
 
-use covey_formats::GgufFile;
+use covey_formats::{BlockType, GgufFile, TensorInfo, TensorSource, Writer};
 use covey_integration::{Api, Node, covey, eventually, stdout_of};
 use covey_model::{Synthetic, spec::layer_of};
 use serde_json::{Value, json};
@@ -27,6 +27,24 @@ impl ModelFile {
 
     pub fn synthetic(recipe: Synthetic) -> Self {
         Self::made_by(|path| recipe.write(path).unwrap())
+    }
+
+    /// A model of f32 weights, each tensor of which `edit` may change.
+    pub fn edited(recipe: Synthetic, edit: impl Fn(&TensorInfo, &mut [f32])) -> Self {
+        let model = Synthetic { weights: BlockType::F32, ..recipe }.build().unwrap();
+        Self::made_by(|path| {
+            let mut writer = Writer::create(path, model.header()).unwrap();
+            for tensor in &model.header().tensors {
+                let mut bytes = vec![0; tensor.bytes() as usize];
+                model.read(tensor, 0, &mut bytes).unwrap();
+                let mut values: Vec<_> =
+                    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+                edit(tensor, &mut values);
+                let bytes: Vec<_> = values.into_iter().flat_map(f32::to_le_bytes).collect();
+                writer.write(&bytes).unwrap();
+            }
+            writer.finish().unwrap();
+        })
     }
 
     /// The bytes in the file of a last stage that begins at `first_layer`.

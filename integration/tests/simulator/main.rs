@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod scenarios;
+mod serving;
 
 use clap::ValueEnum;
 use covey_integration::simulator::{Bug, Tally, trial};

@@ -29,26 +29,26 @@ fn holders(model: &Model) -> Vec<&str> {
 }
 
 /// A settled cluster with this much memory.
-fn cluster(memory_mib: &[u64]) -> World {
+pub fn cluster(memory_mib: &[u64]) -> World {
     let mut world = World::new(memory_mib, 0);
     world.start_all().unwrap();
     run(&mut world, 5);
     world
 }
 
-fn run(world: &mut World, seconds: u64) {
+pub fn run(world: &mut World, seconds: u64) {
     world.run(Duration::from_secs(seconds)).unwrap();
 }
 
 #[track_caller]
-fn assert_finishes(world: &mut World, gateway: usize, stream: SequenceId) {
+pub fn assert_finishes(world: &mut World, gateway: usize, stream: SequenceId) {
     let has_ended = |world: &World| world.hosts[gateway].streams[&stream].end.is_some();
     world.run_until(Duration::from_secs(60), has_ended).unwrap();
     assert_eq!(world.hosts[gateway].streams[&stream].end, Some(Ok(())));
 }
 
 #[track_caller]
-fn assert_serves(world: &mut World, gateway: usize) {
+pub fn assert_serves(world: &mut World, gateway: usize) {
     let stream = world.submit(gateway, 3).unwrap();
     assert_finishes(world, gateway, stream);
 }

@@ -60,6 +60,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         candidates,
         left_out: Vec::new(),
         previous: None,
+        context: Default::default(),
         edition: Default::default(),
         bystanders: Vec::new(),
     };

@@ -19,7 +19,7 @@ use axum::Router;
 use covey_actors::{Histories, Identity, Network, Secret, StageConfig, StageWorker, WeightStore};
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle, admin::LocalNode};
 use covey_cpu::Cpu;
-use covey_gateway::{AdminCaller, Gateway, GatewayConfig};
+use covey_gateway::{AdminCaller, Gateway, GatewayConfig, GatewayHandle};
 use covey_proto::peer::{NodeCard, StageReport};
 use futures::{FutureExt, StreamExt};
 use gpus::Gpus;
@@ -36,6 +36,7 @@ use crate::{
 struct Services {
     node: LocalNode,
     api: Router,
+    gateway: GatewayHandle,
     usage: Usage,
     stage_reports: watch::Receiver<Vec<StageReport>>,
 }
@@ -114,7 +115,7 @@ fn start(
         coordinator,
         stop: watch::Sender::new(None),
     };
-    Ok(Services { node, api: gateway.router(), usage, stage_reports: reports })
+    Ok(Services { node, api: gateway.router(), gateway, usage, stage_reports: reports })
 }
 
 fn caller(coordinator: CoordinatorHandle) -> AdminCaller {

@@ -8,14 +8,14 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use covey_actors::{Identity, Invite, Network, NetworkConfig};
-use covey_core::admin::{LocalNode, routes};
+use covey_core::admin::routes;
 use covey_gateway::Tls;
 use covey_proto::{admin::LoadRequest, peer::Presence};
-use futures::future::OptionFuture;
+use futures::{FutureExt, future::OptionFuture};
 use tokio::{net::TcpListener, signal};
 use tonic::transport::{Server, server::TcpIncoming};
 
-use super::{awake, home::Home};
+use super::{Services, awake, home::Home};
 use crate::{
     client::{Admin, CallError, reachable},
     settings::{LoadFlags, Settings},
@@ -28,7 +28,11 @@ const LOAD_RETRY: Duration = Duration::from_secs(2);
 /// How long a node that is signalled waits for others to take its work.
 const HANDOVER_LIMIT: Duration = Duration::from_secs(30);
 
-/// How long the answer to the call that stopped the node has to leave.
+/// How long its own clients' requests have to finish first. They must have their last events before
+/// a service manager kills the node, which Docker does after 10 s.
+const REQUESTS_LIMIT: Duration = Duration::from_secs(5);
+
+/// How long its last answers have to leave.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
 
 /// Returns when the node is told to stop.
@@ -96,15 +100,16 @@ pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -
             served.context("the admin server stopped")
         }
         error = load_at_start(own_admin, model) => Err(error).context("cannot load --model"),
-        outcome = stop(&services.node, settings, stopped) => outcome,
+        outcome = stop(&services, settings, stopped) => outcome,
     };
     network.shutdown().await;
     outcome
 }
 
-/// Returns when the node should stop, with its work on other nodes. A second signal ends the wait.
+/// Returns when the node should stop, with its clients answered and its work on other nodes. A second
+/// signal ends the wait.
 async fn stop(
-    node: &LocalNode,
+    Services { node, gateway, .. }: &Services,
     settings: &Settings,
     stopped: impl Future<Output = ()>,
 ) -> Result<()> {
@@ -116,15 +121,17 @@ async fn stop(
     if presence == Some(Presence::Leaving) {
         node.network.secret().borrow().forget(&settings.data_dir)?;
     }
-    if presence.is_some() {
-        tokio::time::sleep(ANSWER_TIME).await;
-    } else if !node.network.mesh().links().borrow().is_empty() {
+    let second_signal = stop_signal()?.shared();
+    let patience = tokio::time::timeout(REQUESTS_LIMIT, second_signal.clone());
+    gateway.close(patience.map(drop)).await;
+    if presence.is_none() && !node.network.mesh().links().borrow().is_empty() {
         tracing::info!("handing this node's work over; signal again to stop at once");
         tokio::select! {
             _ = node.coordinator.set_presence(Presence::Stopping, HANDOVER_LIMIT) => {}
-            () = stop_signal()? => {}
+            () = second_signal => {}
         }
     }
+    tokio::time::sleep(ANSWER_TIME).await;
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{Epoch, NodeId, peer::Assign};
 
-use super::{Counter, World, deployment::Deployment};
+use super::{Counter, World, deployment::Deployment, trial::Trial};
 use crate::{action::Outbox, catalog::Catalog};
 
 /// How long an `Assign` has to show in a heartbeat before it is repeated.
@@ -24,6 +24,7 @@ impl Assignments {
     pub fn advance(
         &mut self,
         deployments: &BTreeMap<String, Deployment>,
+        trials: &[&Trial],
         catalog: &Catalog,
         world: &World,
         counter: &mut Counter,
@@ -31,17 +32,23 @@ impl Assignments {
     ) {
         self.sent.retain(|_, sent_at| world.now < *sent_at + REPEAT_AFTER);
         let digest = catalog.digest();
+        let own = deployments
+            .iter()
+            .filter_map(|(name, deployment)| Some((name, deployment.pipeline.as_ref()?)));
+        let pipelines: BTreeMap<_, _> =
+            own.chain(trials.iter().map(|trial| (&trial.name, &trial.pipeline))).collect();
         for &node in world.roster.keys() {
             // A node with another catalog may know of models that we have yet to hear of.
             let agrees =
                 world.members.heartbeat(node).is_some_and(|it| it.catalog_digest == digest);
             // Releases go first, to make room.
             for report in world.reports(node) {
-                let pipeline = deployments.get(&report.model).map(|it| (it, &it.pipeline));
-                let release = match pipeline {
-                    Some((_, Some(pipeline))) => (!pipeline.needs(node)).then_some(pipeline.epoch),
-                    Some((it, None)) => it.is_abandoned().then(|| counter.epoch(world)),
-                    None => (agrees
+                let release = match (pipelines.get(&report.model), deployments.get(&report.model)) {
+                    (Some(pipeline), _) => (!pipeline.needs(node)).then_some(pipeline.epoch),
+                    (None, Some(deployment)) => {
+                        deployment.is_abandoned().then(|| counter.epoch(world))
+                    }
+                    (None, None) => (agrees
                         || report.epoch.is_some_and(|it| it.coordinator == Some(world.me)))
                     .then(|| counter.epoch(world)),
                 };
@@ -52,8 +59,7 @@ impl Assignments {
                     );
                 }
             }
-            for (model, deployment) in deployments {
-                let Some(pipeline) = &deployment.pipeline else { continue };
+            for (&model, pipeline) in &pipelines {
                 let epoch = Some(pipeline.epoch);
                 let has_it = world.report(node, model).is_some_and(|report| report.epoch == epoch);
                 if pipeline.uses(node) && !has_it && self.is_due(node, model, epoch, world) {

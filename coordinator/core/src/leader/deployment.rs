@@ -19,13 +19,17 @@ use super::{
 };
 use crate::{
     action::Outbox,
-    planning::{PlanInput, Planned},
+    planning::{PlanInput, Planned, StoredContext},
 };
 
 /// One catalog entry's state on the coordinator.
 pub struct Deployment {
     name: String,
     pub wanted: WantedModel,
+    /// The context that the catalog has for it.
+    context: Option<u32>,
+    /// Whether its name is new and it has yet to serve. Requests do not wait for such a load.
+    pub is_first_load: bool,
     pub pipeline: Option<Pipeline>,
     pub survey: Option<Survey>,
     /// The plan of a pipeline that broke. Its nodes keep their weights for the next one.
@@ -51,6 +55,8 @@ impl Deployment {
         Self {
             name: name.to_owned(),
             wanted,
+            context: None,
+            is_first_load: false,
             pipeline: None,
             survey: None,
             suspended: None,
@@ -68,6 +74,15 @@ impl Deployment {
     /// The plan whose weights its nodes should be holding.
     pub fn held(&self) -> Option<&Planned> {
         self.pipeline.as_ref().map(|pipeline| &pipeline.planned).or(self.suspended.as_ref())
+    }
+
+    /// Takes the context that the catalog has for it. A plan with another is made again.
+    pub fn set_context(&mut self, context: Option<u32>) {
+        let planned = self.held().map(|planned| planned.plan.context);
+        if self.context != context && planned.is_some_and(|planned| Some(planned) != context) {
+            self.retry.note_news();
+        }
+        self.context = context;
     }
 
     /// Whether the nodes should drop whatever they hold of it.
@@ -108,17 +123,13 @@ impl Deployment {
         out: &mut Outbox,
     ) {
         self.note_plan(&planned, world);
-        let work =
-            |plan: &Plan| (plan.edition().id.clone(), Plan { edition: None, ..plan.clone() });
         match &mut self.pipeline {
-            Some(pipeline) if work(&pipeline.planned.plan) == work(&planned.plan) => {
+            Some(pipeline) if is_same_work(&pipeline.planned.plan, &planned.plan) => {
                 pipeline.planned = planned
             }
             _ => {
-                self.stop_pipeline(
-                    &unavailable("the model is moving to other nodes; try again"),
-                    out,
-                );
+                let message = "the model is moving to other nodes; try again";
+                self.stop_pipeline(&Failure::new(FailureKind::Moving, message), out);
                 let prefix_cache =
                     !self.wanted.options.as_ref().is_some_and(|it| it.no_prefix_cache);
                 let epoch = counter.epoch(world);
@@ -242,9 +253,17 @@ impl Deployment {
                 self.postponed.is_none() || self.retry.has_news(world)
             }
             None if self.postponed.is_some() => self.retry.has_news(world),
+            Some(_) if self.is_short() => {
+                self.retry.has_news(world) || self.retry.has_more_room(others)
+            }
             Some(_) => self.is_idle() && self.retry.has_news(world),
             None => self.retry.is_due(others, world),
         }
+    }
+
+    /// Whether its KV pool holds less than its context, so that requests may be waiting for more.
+    fn is_short(&self) -> bool {
+        self.pipeline.as_ref().is_some_and(|pipeline| pipeline.planned.plan.is_short())
     }
 
     /// Whether it serves, and a change of plan would end no request.
@@ -263,12 +282,14 @@ impl Deployment {
         out: &mut Outbox,
     ) {
         let must_move = self.uses_resting_node(world);
-        if self.pipeline.is_some() && !self.is_idle() && !must_move {
+        if self.pipeline.is_some() && !self.is_idle() && !must_move && !self.is_short() {
             return;
         }
+        self.retry.note_others(others);
         let outcome = survey.findings(&self.name, world).and_then(|findings| {
             self.wanted = findings.wanted.clone();
-            let input = plan_input(findings, others, self.previous_plan(world));
+            let mut input = plan_input(findings, others, self.previous_plan(world));
+            input.context = self.context.map_or(StoredContext::None, StoredContext::Whole);
             Ok((decide(&input, world)?, input))
         });
         match outcome {
@@ -276,6 +297,7 @@ impl Deployment {
                 Some(running) if must_move && running.is_running() => {
                     self.successor = Some(Successor::new(running, *planned, &input));
                 }
+                Some(_) if !must_move => self.consider(*planned, world, counter, out),
                 _ => self.adopt(*planned, world, counter, out),
             },
             Ok((Verdict::Wait(why), _)) => {
@@ -290,6 +312,32 @@ impl Deployment {
                 self.suspended
                     .take_if(|it| it.plan.nodes().iter().any(|&node| world.is_resting(node)));
             }
+        }
+    }
+
+    /// Takes a plan that nothing forces on it. A change empties the prefix cache, so the plan must
+    /// place the model otherwise; and it interrupts requests only to make room for longer ones.
+    fn consider(
+        &mut self,
+        planned: Planned,
+        world: &World,
+        counter: &mut Counter,
+        out: &mut Outbox,
+    ) {
+        let Some(pipeline) = &self.pipeline else { return };
+        let current = &pipeline.planned;
+        let is_roomier = planned.plan.capacity() > current.plan.capacity();
+        if is_same_work(&current.plan, &planned.plan) {
+            self.adopt(planned, world, counter, out);
+        } else if current.is_placed_as(&planned) {
+            self.note_plan(&planned, world);
+            if let Some(pipeline) = &mut self.pipeline {
+                pipeline.planned.refresh(planned);
+            }
+        } else if is_roomier || self.is_idle() && !planned.plan.is_short() {
+            self.adopt(planned, world, counter, out);
+        } else {
+            self.retry.note_attempt(world);
         }
     }
 
@@ -341,6 +389,7 @@ impl Deployment {
             return self.callers.iter_mut().for_each(|caller| caller.tell(&progress, out));
         }
         self.interruption = None;
+        self.is_first_load = false;
         self.retry.note_success();
         for caller in std::mem::take(&mut self.callers) {
             caller.answer(Reply::Model(self.summary(world)), out);
@@ -362,7 +411,13 @@ pub fn plan_input(findings: Findings, others: &Usage, previous: Option<Plan>) ->
     input
 }
 
-fn blame(node: NodeId, failure: Failure, world: &World) -> Failure {
+/// Whether two plans differ in nothing but where their weights come from.
+fn is_same_work(first: &Plan, second: &Plan) -> bool {
+    let work = |plan: &Plan| Plan { edition: None, ..plan.clone() };
+    first.edition().id == second.edition().id && work(first) == work(second)
+}
+
+pub fn blame(node: NodeId, failure: Failure, world: &World) -> Failure {
     let message = format!("node {} could not load it: {failure}", world.name(node));
     Failure { message, ..failure }
 }

@@ -1,18 +1,21 @@
 //! The admin calls that need a survey: `plan`, `load` and the experts' usage.
 //!
-//! A `load` changes nothing until it has a plan, and is undone if that plan never serves.
+//! A `load` changes nothing until it has a plan and, if it replaces a working model's weights, until
+//! the new ones have passed a trial. It is undone if that plan never serves.
 
 use covey_proto::{
     Failure, FailureKind, admin,
-    peer::{WantedModel, admin_reply::Reply},
+    peer::{ModelState, WantedModel, admin_reply::Reply},
 };
 
 use super::{
-    Leader, World,
+    Counter, Leader, World,
     caller::Caller,
-    deployment::{Deployment, plan_input},
+    deployment::{Deployment, blame, plan_input},
     drafts,
+    pipeline::{Breakdown, Pipeline},
     survey::Survey,
+    trial::Trial,
 };
 use crate::{
     action::Outbox,
@@ -23,6 +26,9 @@ use crate::{
 /// More calls than this at once are refused.
 const MAX_INQUIRIES: usize = 64;
 
+/// A load fails once this many of its trials have.
+const MAX_TRIALS: usize = 4;
+
 /// A call whose surveys are under way.
 pub struct Inquiry {
     name: String,
@@ -30,6 +36,10 @@ pub struct Inquiry {
     caller: Caller,
     survey: Survey,
     draft_survey: Option<Survey>,
+    trial: Option<Trial>,
+    has_passed_trial: bool,
+    /// Why its trials so far have failed.
+    faults: Vec<Failure>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,6 +54,42 @@ type Placed = (Planned, WantedModel);
 impl Inquiry {
     pub fn surveys(&mut self) -> impl Iterator<Item = &mut Survey> {
         [&mut self.survey].into_iter().chain(&mut self.draft_survey)
+    }
+
+    pub fn trial(&self) -> Option<&Trial> {
+        self.trial.as_ref()
+    }
+
+    pub fn trial_pipeline(&mut self) -> Option<&mut Pipeline> {
+        self.trial.as_mut().map(|trial| &mut trial.pipeline)
+    }
+
+    /// Moves its trial along, and drops it once it is over. An error ends the load.
+    fn advance_trial(
+        &mut self,
+        world: &World,
+        counter: &mut Counter,
+        out: &mut Outbox,
+    ) -> Result<(), Failure> {
+        let Some(trial) = &mut self.trial else { return Ok(()) };
+        match trial.advance(world, counter, out) {
+            Ok(false) => {
+                self.caller.tell(&trial.pipeline.progress(&trial.name, world), out);
+                return Ok(());
+            }
+            Ok(true) => self.has_passed_trial = true,
+            Err(Breakdown::Unusable(failure)) => return Err(failure),
+            Err(Breakdown::Interrupted(failure)) => self.faults.push(failure),
+            Err(Breakdown::Unloadable(node, failure)) => {
+                self.faults.push(blame(node, failure.clone(), world));
+                self.survey.exclude(node, failure);
+            }
+        }
+        self.trial = None;
+        match self.faults.get(MAX_TRIALS - 1) {
+            Some(_) => Err(self.faults.swap_remove(0)),
+            None => Ok(()),
+        }
     }
 }
 
@@ -68,7 +114,16 @@ impl Leader {
                     |wanted| Survey::new(self.counter.next(), wanted, caller.node, world.now);
                 let draft = drafts::wanted_for(&wanted).filter(|_| purpose != Purpose::ExpertUsage);
                 let (draft_survey, survey) = (draft.map(&mut survey), survey(wanted));
-                self.inquiries.push(Inquiry { name, purpose, caller, survey, draft_survey });
+                self.inquiries.push(Inquiry {
+                    name,
+                    purpose,
+                    caller,
+                    survey,
+                    draft_survey,
+                    trial: None,
+                    has_passed_trial: false,
+                    faults: Vec::new(),
+                });
             }
             Err(failure) => caller.fail(failure, out),
         }
@@ -82,6 +137,15 @@ impl Leader {
         out: &mut Outbox,
     ) {
         for mut inquiry in std::mem::take(&mut self.inquiries) {
+            inquiry.trial.take_if(|_| self.working(&inquiry.name).is_none());
+            if let Err(failure) = inquiry.advance_trial(world, &mut self.counter, out) {
+                inquiry.caller.fail(failure, out);
+                continue;
+            }
+            if inquiry.trial.is_some() {
+                self.inquiries.push(inquiry);
+                continue;
+            }
             // Until the models loaded before have plans, the memory that they leave is unknown.
             let mut others = self.deployments.iter().filter(|(name, _)| **name != inquiry.name);
             let has_turn = others.all(|(_, other)| !other.is_unplaced());
@@ -94,6 +158,13 @@ impl Leader {
         }
     }
 
+    /// The model of this name, unless it has been given up on.
+    fn working(&self, name: &str) -> Option<&Deployment> {
+        let deployment =
+            self.deployments.get(name).filter(|deployment| !deployment.is_first_load)?;
+        (deployment.state().0 != ModelState::Unavailable).then_some(deployment)
+    }
+
     /// Ends the `load` calls for a name, and says whether there were any.
     pub(super) fn abandon_loads(&mut self, name: &str, out: &mut Outbox) -> bool {
         self.undo.remove(name);
@@ -104,7 +175,7 @@ impl Leader {
 
     fn conclude(
         &mut self,
-        inquiry: Inquiry,
+        mut inquiry: Inquiry,
         world: &World,
         catalog: &mut Catalog,
         out: &mut Outbox,
@@ -118,10 +189,32 @@ impl Leader {
                 .caller
                 .answer(usage.map_or_else(Reply::Failure, Reply::ExpertUsage), out);
         }
-        let (outcome, Inquiry { name, purpose, caller, .. }) =
-            (self.plan(&inquiry, world), inquiry);
+        let outcome = self.plan(&inquiry, world);
+        if inquiry.purpose == Purpose::Load
+            && let Ok(((planned, wanted), _)) = &outcome
+        {
+            let must_wait = self.supersede_trials(&inquiry.name, planned, out);
+            let has_other_weights = |old: &Deployment| {
+                old.wanted.header_digest != wanted.header_digest
+                    || old.wanted.edition != wanted.edition
+                    || old.wanted.source != wanted.source
+            };
+            if !must_wait
+                && !inquiry.has_passed_trial
+                && self.working(&inquiry.name).is_some_and(has_other_weights)
+                && let Ok(findings) = inquiry.survey.findings(&inquiry.name, world)
+            {
+                let beside = plan_input(findings, &self.usage(&[]), None);
+                inquiry.trial = Some(Trial::new(planned.clone(), beside, world, &mut self.counter));
+            }
+            if must_wait || inquiry.trial.is_some() {
+                return self.inquiries.push(inquiry);
+            }
+        }
+        let Inquiry { name, purpose, caller, faults, .. } = inquiry;
         match outcome {
-            Err(failure) => caller.fail(failure, out),
+            // The first fault says more than "the other nodes are too small" does.
+            Err(failure) => caller.fail(faults.into_iter().next().unwrap_or(failure), out),
             Ok(((planned, wanted), draft)) if purpose == Purpose::Plan => {
                 let mut model = admin::Model { name, source: wanted.source, ..planned.summary };
                 let stages = draft.iter().flat_map(|(planned, _)| &planned.summary.stages);
@@ -137,6 +230,21 @@ impl Leader {
                 self.deploy(&name, placed, world, catalog, out).add_caller(caller);
             }
         }
+    }
+
+    /// Ends the earlier loads of a name that are on trial, since the latest load wins. Says whether
+    /// one of them tries these very weights, and so is left to finish first.
+    fn supersede_trials(&mut self, name: &str, planned: &Planned, out: &mut Outbox) -> bool {
+        let is_on_trial = |inquiry: &Inquiry| inquiry.name == name && inquiry.trial.is_some();
+        let is_outdated = |inquiry: &mut Inquiry| {
+            let tried = inquiry.trial().map(|trial| &trial.pipeline.planned.plan.edition().source);
+            is_on_trial(inquiry) && tried != Some(&planned.plan.edition().source)
+        };
+        for earlier in self.inquiries.extract_if(.., is_outdated) {
+            let message = format!("model {name:?} was loaded again from another source");
+            earlier.caller.fail(Failure::new(FailureKind::Replaced, message), out);
+        }
+        self.inquiries.iter().any(is_on_trial)
     }
 
     /// The model, and its draft model.
@@ -166,14 +274,19 @@ impl Leader {
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) -> &mut Deployment {
-        if catalog.get(name) != Some(&wanted) {
+        let is_first_load = self.working(name).is_none();
+        let context = planned.plan.context;
+        if catalog.get(name) != Some(&wanted) || catalog.context(name) != Some(context) {
             self.undo.entry(name.into()).or_insert_with(|| catalog.load(name));
         }
         // A repeated load is written too, so that it outlives an unload which has not seen it.
         catalog.put(name, Some(wanted.clone()), world.me);
+        catalog.record_context(name, context);
         self.drop_unwanted(catalog, out);
         let deployment =
             self.deployments.entry(name.into()).or_insert_with(|| Deployment::new(name, wanted));
+        deployment.is_first_load = is_first_load;
+        deployment.set_context(Some(context));
         deployment.start_afresh();
         deployment.adopt(planned, world, &mut self.counter, out);
         deployment

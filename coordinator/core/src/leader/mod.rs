@@ -4,6 +4,7 @@
 //! - `world`: the cluster as the coordinator sees it.
 //! - `calls`, `caller`, `status`: the admin calls.
 //! - `inquiries`: those of them that need a survey.
+//! - `trial`: proves new weights while the model that they replace still serves.
 //! - `drafts`: a model's draft model.
 //! - `survey`: what a model would cost each node.
 //! - `deployment`: keeps one wanted model served.
@@ -25,6 +26,7 @@ mod retry;
 mod status;
 mod stocking;
 mod survey;
+mod trial;
 mod world;
 
 use std::{
@@ -128,17 +130,21 @@ impl Leader {
             return refuse(gateway, &submit, self.not_found(name), out);
         };
         let (state, detail) = deployment.state();
-        let message = match &mut deployment.pipeline {
-            Some(_) if submit.header_digest != deployment.wanted.header_digest => {
-                format!("model {name:?} has just been replaced; try again")
+        let not_ready = |kind| Failure::new(kind, format!("model {name:?} is not ready: {detail}"));
+        let failure = match (state, &mut deployment.pipeline) {
+            (ModelState::Unavailable, _) => not_ready(FailureKind::Unavailable),
+            (ModelState::Loading, _) | (_, None) => not_ready(FailureKind::Moving),
+            _ if submit.header_digest != deployment.wanted.header_digest => {
+                let message =
+                    format!("model {name:?} has just been replaced; send the request again");
+                Failure::new(FailureKind::Replaced, message)
             }
-            Some(pipeline) if state == ModelState::Ready => {
+            (ModelState::Ready, Some(pipeline)) => {
                 return pipeline
                     .drive(now, out, |scheduler| scheduler.submit(gateway, submit, now));
             }
-            _ => format!("model {name:?} is not ready: {detail}"),
         };
-        refuse(gateway, &submit, Failure::new(FailureKind::Unavailable, message), out);
+        refuse(gateway, &submit, failure, out);
     }
 
     /// Takes the guide that a request waits for.
@@ -210,8 +216,15 @@ impl Leader {
                 deployment.yield_memory(&others, world, &mut later);
                 continue;
             }
+            deployment.set_context(catalog.context(&name));
             deployment.advance(&others, has_turn, world, &mut self.counter, &mut later);
             catalog.revise(&name, &deployment.wanted, world.me);
+            // An entry of an earlier release has no context. It gets one once its nodes are all here.
+            if let Some(planned) = deployment.held()
+                && world.members.awaited(world.now).nodes == 0
+            {
+                catalog.record_context(&name, planned.plan.context);
+            }
             has_turn &= !deployment.is_unplaced();
             let (state, _) = deployment.state();
             if state != ModelState::Loading
@@ -225,7 +238,16 @@ impl Leader {
             }
         }
         self.drop_unwanted(catalog, &mut later);
-        self.assignments.advance(&self.deployments, catalog, world, &mut self.counter, out);
+        self.add_wanted(catalog);
+        let trials: Vec<_> = self.inquiries.iter().filter_map(Inquiry::trial).collect();
+        self.assignments.advance(
+            &self.deployments,
+            &trials,
+            catalog,
+            world,
+            &mut self.counter,
+            out,
+        );
         self.send_view(world, catalog, out);
         let agrees = |&node: &NodeId| {
             world.members.heartbeat(node).is_some_and(|it| it.catalog_digest == catalog.digest())
@@ -246,13 +268,24 @@ impl Leader {
                 Some(wanted) if *wanted == deployment.wanted => return true,
                 Some(_) => {
                     let message = format!("model {name:?} was loaded again with other settings");
-                    Failure::new(FailureKind::Unavailable, message)
+                    Failure::new(FailureKind::Moving, message)
                 }
                 None => unloaded(name),
             };
             deployment.stop(&failure, out);
             false
         });
+    }
+
+    /// A model that a failed load has given back its name must not be missing from a single view.
+    fn add_wanted(&mut self, catalog: &Catalog) {
+        for (name, wanted) in catalog.wanted() {
+            if !self.deployments.contains_key(name) {
+                let mut deployment = Deployment::new(name, wanted.clone());
+                deployment.set_context(catalog.context(name));
+                self.deployments.insert(name.into(), deployment);
+            }
+        }
     }
 
     fn send_view(&mut self, world: &World, catalog: &Catalog, out: &mut Outbox) {
@@ -289,7 +322,9 @@ impl Leader {
     }
 
     fn pipelines(&mut self) -> impl Iterator<Item = &mut Pipeline> {
-        self.deployments.values_mut().filter_map(|deployment| deployment.pipeline.as_mut())
+        let own =
+            self.deployments.values_mut().filter_map(|deployment| deployment.pipeline.as_mut());
+        own.chain(self.inquiries.iter_mut().filter_map(Inquiry::trial_pipeline))
     }
 
     /// What the plans of all models but these take on each node.
@@ -297,6 +332,9 @@ impl Leader {
         let others = self.deployments.iter().filter(|(name, _)| !except.contains(&name.as_str()));
         let mut usage = Usage::new();
         others.filter_map(|(_, it)| it.held()).for_each(|planned| add_usage(&mut usage, planned));
+        for trial in self.inquiries.iter().filter_map(Inquiry::trial) {
+            add_usage(&mut usage, &trial.pipeline.planned);
+        }
         usage
     }
 

@@ -167,7 +167,9 @@ impl Pipeline {
     /// Takes the result of one of its steps, and says whether more than the next step follows.
     pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) -> bool {
         let is_probe = matches!(self.phase, Phase::Probing { .. });
-        match (&mut self.scheduler, result.failure.clone()) {
+        let span_failure = || result.spans.iter().find_map(|span| span.failure.clone());
+        let failure = result.failure.clone().or_else(span_failure);
+        match (&mut self.scheduler, failure) {
             (Some(scheduler), _) => {
                 if let Err(failure) = scheduler.on_result(result, now) {
                     self.breakdown = Some(Breakdown::Interrupted(failure));
@@ -204,7 +206,7 @@ impl Pipeline {
             self.phase = Phase::Loading { connected_at: world.now };
             if self.unready_node(model, world).is_none() {
                 self.wiring = self.wiring(world);
-                if self.legacy.take().is_some() {
+                if self.legacy.take().is_some() || self.planned.plan.is_fetch_only {
                     self.phase = Phase::Serving;
                 } else {
                     self.phase = Phase::Probing { since: world.now };

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use covey_proto::{Failure, PAGE_TOKENS};
 
 use super::{World, pipeline::Pipeline, stocking::Wants};
-use crate::planning::{self, PlanInput, Planned};
+use crate::planning::{self, PlanInput, Planned, StoredContext};
 
 /// While nodes that were lost may still come back, a plan downloads no more than this.
 const SMALL_FETCH_BYTES: u64 = 512 << 20;
@@ -28,8 +28,15 @@ pub struct Successor {
     pub wants: Wants,
 }
 
-/// Plans without the nodes that keep dropping out, unless they are needed.
+/// Plans for the whole of the stored context if any nodes can hold that, and else for what they can.
 pub fn decide(input: &PlanInput, world: &World) -> Result<Verdict, Failure> {
+    let StoredContext::Whole(tokens) = input.context else { return plan_steadily(input, world) };
+    let partial = || PlanInput { context: StoredContext::Partial(tokens), ..input.clone() };
+    plan_steadily(input, world).or_else(|_| plan_steadily(&partial(), world))
+}
+
+/// Plans without the nodes that keep dropping out, unless they are needed.
+fn plan_steadily(input: &PlanInput, world: &World) -> Result<Verdict, Failure> {
     let mut steady = input.clone();
     for &node in world.roster.keys().filter(|&&node| world.members.is_held_back(node, world.now)) {
         steady.set_aside(node, "it has dropped out several times, and is held back for now");

@@ -22,6 +22,8 @@ pub struct Retry {
     restraints: (Vec<NodeId>, usize),
     /// The nodes that could not take their stage.
     excluded: BTreeMap<NodeId, Failure>,
+    /// What the other models took when it was last planned.
+    others: Usage,
     breakdowns: u32,
     outage: Option<Outage>,
 }
@@ -31,8 +33,6 @@ struct Outage {
     failure: Failure,
     retry_at: Duration,
     delay: Duration,
-    /// What the other models took at the time.
-    others: Usage,
 }
 
 impl Retry {
@@ -56,9 +56,23 @@ impl Retry {
     /// Whether a model that has no pipeline should be planned now.
     pub fn is_due(&self, others: &Usage, world: &World) -> bool {
         self.outage.as_ref().is_none_or(|outage| {
-            let freed = |(node, then)| others.get(node).unwrap_or(&0) < then;
-            world.now >= outage.retry_at || self.has_news(world) || outage.others.iter().any(freed)
+            world.now >= outage.retry_at || self.has_news(world) || self.has_more_room(others)
         })
+    }
+
+    /// Whether the other models have given up memory since it was last planned.
+    pub fn has_more_room(&self, others: &Usage) -> bool {
+        self.others.iter().any(|(device, then)| others.get(device).unwrap_or(&0) < then)
+    }
+
+    /// Records what the other models take while it is planned.
+    pub fn note_others(&mut self, others: &Usage) {
+        self.others.clone_from(others);
+    }
+
+    /// Makes the next attempt due, as if the nodes had changed.
+    pub fn note_news(&mut self) {
+        self.roster.clear();
     }
 
     /// Leaves a node out of the next plans.
@@ -107,8 +121,8 @@ impl Retry {
         self.excluded.clear();
         let (first, longest) = RETRY_DELAYS;
         let delay = self.outage.as_ref().map_or(first, |outage| longest.min(outage.delay * 2));
-        let (retry_at, others) = (world.now + delay, others.clone());
-        self.outage = Some(Outage { failure, retry_at, delay, others });
+        self.note_others(others);
+        self.outage = Some(Outage { failure, retry_at: world.now + delay, delay });
     }
 
     fn has_settled(&self, world: &World) -> bool {

@@ -159,6 +159,7 @@ impl Survey {
             links: world.links(),
             coordinator: world.me,
             previous: None,
+            context: Default::default(),
         }
     }
 

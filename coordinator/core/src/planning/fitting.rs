@@ -15,6 +15,10 @@ const ROOM_PREMIUM: f64 = 1.03;
 /// the two share, unless it is the least.
 const DISK_POOL_PARTS: u32 = 3;
 
+/// The stages that the nodes hold stay, unless as many others would cost less by this factor. Links
+/// are measured anew all the time, and their noise must not move a model and empty its cache.
+const MIN_GAIN_TO_MOVE: f64 = 1.1;
+
 /// Stages that fit, and the problem that they answer.
 pub(super) struct Fit {
     pub problem: Problem,
@@ -99,6 +103,10 @@ fn fit_resident(
         let check = |problem: &Problem| problem.check_memory(stages.to_vec());
         return largest(cluster, pool.least, pool.wanted, check);
     }
+    Ok(fit_freely(cluster, pool)?.or_previous(cluster))
+}
+
+fn fit_freely(cluster: &Cluster, pool: &Pool) -> Result<Fit, Shortfall> {
     let roomy = largest(cluster, pool.least, pool.wanted, pack)?.optimised();
     if roomy.pages <= pool.needed {
         return Ok(roomy);
@@ -160,6 +168,25 @@ impl Fit {
 
     fn speed_us(&self) -> f64 {
         self.problem.request_us(&self.stages)
+    }
+
+    /// The previous plan's stages in place of its own, if they are nearly as good.
+    fn or_previous(self, cluster: &Cluster) -> Self {
+        let Self { problem, stages, .. } = &self;
+        let previous = problem.previous.clone();
+        let cuts = problem.model.cuts();
+        let end = previous.iter().try_fold(0, |start, stage| {
+            let is_sound = stage.layers.start == start
+                && cuts.contains(&start)
+                && problem.can_run(stage.node, stage.layers.clone());
+            is_sound.then_some(stage.layers.end)
+        });
+        let stays = end == Some(problem.model.layers.len())
+            && previous.len() == stages.len()
+            && layers_on_gpus(cluster, &previous) == layers_on_gpus(cluster, stages)
+            && problem.check_memory(previous.clone()).is_ok()
+            && problem.cost_us(&previous) <= MIN_GAIN_TO_MOVE * problem.cost_us(stages);
+        if stays { Self { stages: previous, ..self } } else { self }
     }
 
     fn optimised(self) -> Self {

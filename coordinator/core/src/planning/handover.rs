@@ -11,7 +11,7 @@ use covey_proto::{
     peer::{LayerCount, LoadOptions, Split},
 };
 
-use super::{PlanInput, Planned, plan};
+use super::{PlanInput, Planned, StoredContext, plan};
 
 /// Its decode may be this much slower than that of the best plan, which would recompute the KV.
 const MOST_SLOWDOWN: f64 = 1.5;
@@ -20,7 +20,7 @@ type Cut = Vec<(NodeId, Range<usize>)>;
 
 /// The fastest such plan, if one fits and is nearly as fast as `best`.
 pub fn handover(input: &PlanInput, old: &Planned, best: &Planned) -> Option<Planned> {
-    if old.plan.uses_gpu() {
+    if old.plan.uses_gpu() || best.plan.capacity() > old.plan.capacity() {
         return None;
     }
     let stages = old.plan.stages.iter().filter_map(|stage| Some((stage.node?, stage.layers())));
@@ -70,12 +70,13 @@ fn along(input: &PlanInput, old: &Planned, cut: &Cut) -> Option<Planned> {
     let split = if old.plan.calls().next().is_some() { Split::Experts } else { Split::Auto };
     let options = LoadOptions {
         layers: cut.iter().map(count).collect::<Option<_>>()?,
-        context: Some(old.plan.context),
+        context: None,
         kv_tokens: Some(old.plan.kv_pages.saturating_mul(PAGE_TOKENS)),
         split: split.into(),
         ..input.options.clone()
     };
-    let mut input = PlanInput { options, ..input.clone() };
+    let context = StoredContext::Partial(old.plan.context);
+    let mut input = PlanInput { options, context, ..input.clone() };
     input.candidates.iter_mut().for_each(|candidate| candidate.costs.gpus.clear());
     plan(&input).ok().filter(|it| (it.plan.state, it.plan.mtp) == (old.plan.state, old.plan.mtp))
 }

@@ -33,6 +33,7 @@ mod wording;
 
 use std::{collections::BTreeMap, ops::Range};
 
+use bytes::Bytes;
 use covey_placement::Stage;
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
@@ -50,6 +51,7 @@ pub use self::{
     drafts::{DRAFT_SUFFIX, draft_name},
     experts::usage,
     handover::handover,
+    pool::StoredContext,
 };
 use crate::scheduler::{self, DraftConfig, SchedulerConfig};
 
@@ -92,6 +94,8 @@ pub struct PlanInput {
     pub coordinator: NodeId,
     /// The plan whose weights the nodes hold.
     pub previous: Option<Plan>,
+    /// The context that the model already has.
+    pub context: StoredContext,
 }
 
 impl PlanInput {
@@ -130,6 +134,42 @@ impl Planned {
     pub fn download_bytes(&self) -> u64 {
         self.summary.transfers.iter().map(|it| it.download_bytes).fold(0, u64::saturating_add)
     }
+
+    /// Whether another plan gives the same nodes the same work, with no more room for a sequence.
+    pub fn is_placed_as(&self, other: &Self) -> bool {
+        let own = &self.plan;
+        let other = &other.plan;
+        own.stages == other.stages
+            && own.nodes() == other.nodes()
+            && own.experts.is_some() == other.experts.is_some()
+            && own.edition().id == other.edition().id
+            && own.context == other.context
+            && own.capacity() >= other.capacity()
+    }
+
+    /// Takes what a newer plan with the same placement says of the cluster around it.
+    pub fn refresh(&mut self, newer: Self) {
+        if newer.plan.kv_pages == self.plan.kv_pages {
+            self.summary.notes = newer.summary.notes;
+        }
+        self.summary.protected = newer.summary.protected;
+        self.summary.unused = newer.summary.unused;
+        self.summary.transfers = newer.summary.transfers;
+        self.plan.edition = newer.plan.edition;
+        self.spares = newer.spares;
+        for (device, bytes) in newer.bytes {
+            self.bytes.entry(device).or_insert(bytes);
+        }
+    }
+
+    /// Covers all of it that decides a request's tokens. Placement and the pools do not.
+    fn settings_digest(&self) -> Bytes {
+        let edition = self.plan.edition();
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&edition.header_digest).update(&edition.id);
+        hasher.update(self.summary.kv_type.as_bytes()).update(&[self.plan.has_long_rope.into()]);
+        Bytes::copy_from_slice(hasher.finalize().as_bytes())
+    }
 }
 
 impl SchedulerConfig {
@@ -148,6 +188,7 @@ impl SchedulerConfig {
             vocabulary_size: *vocabulary_size,
             prefix_cache,
             drafts: drafts.clone(),
+            settings_digest: planned.settings_digest(),
         }
     }
 }
@@ -177,7 +218,7 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
             "{name} has no experts to split; use --split auto or pipeline"
         )));
     }
-    let pool = Pool::new(&input.options, costs.trained_context)?;
+    let pool = Pool::new(&input.options, input.context, costs.trained_context)?;
     let by_hand = hand_cut::stages(&input.options.layers, &cluster, &pool)?;
     let fit = fitting::fit(&cluster, &pool, by_hand.as_deref())
         .map_err(|shortfall| wording::does_not_fit(input, &cluster, &pool, &shortfall))?;
@@ -188,10 +229,13 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
         first_layer: stage.layers.start as u32,
         end_layer: stage.layers.end as u32,
     };
+    let context = pool.context(fit.pages);
     let mut plan = Plan {
         edition: None,
         stages: fit.stages.iter().map(planned_stage).collect(),
-        context: pool.context(fit.pages),
+        context,
+        is_fetch_only: false,
+        has_long_rope: costs.short_rope_context.is_some_and(|short| context > short),
         kv_pages: fit.pages,
         state: Some(cluster.state_pools(fit.pages)),
         kv_type: input.options.kv_type.clone(),
@@ -209,7 +253,7 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
         }
     };
     plan.edition = Some(supply.edition());
-    let protection = protection::protect(&cluster, &pool, &supply, &plan.nodes());
+    let protection = protection::protect(&cluster, &pool, &supply, &plan);
     let whole = Some(pool.context(u32::MAX).div_ceil(PAGE_TOKENS))
         .filter(|&it| it > fit.pages && !fit.held_back);
     let smaller_kv = whole.and_then(|pages| packing::suggestion(input, parallel, pages));

@@ -12,9 +12,24 @@ const LEAST_DEFAULT_CONTEXT: u32 = 512;
 /// A default context is worth a slower plan up to this length, and no further.
 const NEEDED_DEFAULT_CONTEXT: u32 = 4096;
 
+/// The context that was chosen when a model was loaded. It binds every later plan, since running
+/// streams count on it and rope factors depend on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum StoredContext {
+    /// This plan chooses it.
+    #[default]
+    None,
+    /// The pool must hold a sequence of this length.
+    Whole(u32),
+    /// The same context, over as much of that pool as fits. `--context` and `--kv-tokens` still bind.
+    Partial(u32),
+}
+
 /// The sizes that the pool may have, in pages.
 pub(super) struct Pool {
-    /// No plan has less.
+    /// No plan after a loss has less.
+    pub floor: u32,
+    /// This plan has no less.
     pub least: u32,
     /// Up to here, size matters more than speed.
     pub needed: u32,
@@ -22,11 +37,16 @@ pub(super) struct Pool {
     pub wanted: u32,
     /// The context, given enough pages.
     full_context: u32,
+    stored_context: Option<u32>,
     trained_context: u32,
 }
 
 impl Pool {
-    pub fn new(options: &LoadOptions, trained_context: u32) -> Result<Self, Failure> {
+    pub fn new(
+        options: &LoadOptions,
+        stored: StoredContext,
+        trained_context: u32,
+    ) -> Result<Self, Failure> {
         let default_context = trained_context.min(MAX_DEFAULT_CONTEXT);
         let (full_context, tokens) = match (options.context, options.kv_tokens) {
             (Some(0), _) => return Err(invalid("--context must be at least 1")),
@@ -38,22 +58,24 @@ impl Pool {
                 )));
             }
             (context, Some(tokens)) => {
-                (context.unwrap_or(default_context.min(tokens)), [tokens; 3])
+                (context.unwrap_or(default_context.min(tokens)), [tokens; 4])
             }
-            (Some(context), None) => (context, [context, context, context.saturating_mul(2)]),
-            (None, None) => {
-                let least = default_context.min(LEAST_DEFAULT_CONTEXT);
-                let needed = default_context.min(NEEDED_DEFAULT_CONTEXT);
-                (default_context, [least, needed, 2 * default_context])
+            (Some(context), None) => {
+                (context, [context, context, context, context.saturating_mul(2)])
             }
+            (None, None) => (default_context, default_sizes(default_context, stored)),
         };
-        let [least, needed, wanted] = tokens.map(|tokens| tokens.div_ceil(PAGE_TOKENS));
-        Ok(Self { least, needed, wanted, full_context, trained_context })
+        let [floor, least, needed, wanted] = tokens.map(|tokens| tokens.div_ceil(PAGE_TOKENS));
+        let stored_context = match stored {
+            StoredContext::None => None,
+            StoredContext::Whole(context) | StoredContext::Partial(context) => Some(context),
+        };
+        Ok(Self { floor, least, needed, wanted, full_context, stored_context, trained_context })
     }
 
-    /// The longest sequence in a pool of `pages`.
+    /// The model's context, with a pool of `pages`.
     pub fn context(&self, pages: u32) -> u32 {
-        self.full_context.min(pages.saturating_mul(PAGE_TOKENS))
+        self.stored_context.unwrap_or(self.full_context.min(pages.saturating_mul(PAGE_TOKENS)))
     }
 
     /// What a user should know about a pool of `pages`. If it was `held_back`, a slower plan could
@@ -64,9 +86,20 @@ impl Pool {
             true => format!("to fit the fastest nodes; a larger {flag} takes a slower plan"),
             false => "to fit in memory".to_owned(),
         };
+        let full = self.full_context;
         let mut notes = Vec::new();
-        if context < self.full_context {
-            let (full, cause) = (self.full_context, cause("--context"));
+        if tokens < context {
+            notes.push(format!(
+                "memory is short: until more is there, only requests of up to {tokens} tokens are \
+                 served"
+            ));
+        } else if context < full && self.stored_context.is_some() {
+            notes.push(format!(
+                "the context was lowered from {full} to {context} tokens when the model was \
+                 loaded; load it again to choose anew"
+            ));
+        } else if context < full {
+            let cause = cause("--context");
             notes.push(format!("the context is lowered from {full} to {context} tokens {cause}"));
         } else if pages < self.wanted {
             let cause = cause("--kv-tokens");
@@ -81,5 +114,20 @@ impl Pool {
             ));
         }
         notes
+    }
+}
+
+/// The floor, least, needed and wanted tokens of a pool that no flag sizes.
+fn default_sizes(default_context: u32, stored: StoredContext) -> [u32; 4] {
+    let floor = default_context.min(LEAST_DEFAULT_CONTEXT);
+    match stored {
+        StoredContext::None => {
+            [floor, floor, default_context.min(NEEDED_DEFAULT_CONTEXT), 2 * default_context]
+        }
+        StoredContext::Whole(context) => {
+            let context = context.max(floor);
+            [floor, context, context, context.saturating_mul(2)]
+        }
+        StoredContext::Partial(context) => [floor, floor, context.max(floor), context.max(floor)],
     }
 }

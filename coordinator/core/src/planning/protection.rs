@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::Range};
 
 use bytesize::ByteSize;
 use covey_placement::{pack, place};
-use covey_proto::NodeId;
+use covey_proto::{NodeId, PAGE_TOKENS, peer::Plan};
 
 use super::{
     cluster::Cluster,
@@ -24,21 +24,23 @@ pub(super) struct Protection {
     pub notes: Vec<String>,
 }
 
-pub(super) fn protect(
-    cluster: &Cluster,
-    pool: &Pool,
-    supply: &Supply,
-    nodes: &[NodeId],
-) -> Protection {
+pub(super) fn protect(cluster: &Cluster, pool: &Pool, supply: &Supply, plan: &Plan) -> Protection {
+    let nodes = plan.nodes();
     let mut protection = Protection { is_possible: true, ..Protection::default() };
     for (index, lost) in cluster.members.iter().enumerate().filter(|(_, it)| nodes.contains(&it.id))
     {
         let Some(rest) =
-            cluster.without(index).filter(|it| pack(&it.least_problem(pool.least)).is_ok())
+            cluster.without(index).filter(|it| pack(&it.least_problem(pool.floor)).is_ok())
         else {
             protection.is_possible = false;
             continue;
         };
+        if pack(&rest.least_problem(plan.capacity().div_ceil(PAGE_TOKENS))).is_err() {
+            protection.notes.push(format!(
+                "without {}, the others would have memory only for requests shorter than the context",
+                lost.name
+            ));
+        }
         let needs_spares = !supply.outlives(lost.id);
         match heirs(rest, pool, supply) {
             Some(_) if needs_spares && cluster.input.options.no_protect => {
@@ -83,7 +85,7 @@ fn heirs(mut rest: Cluster, pool: &Pool, supply: &Supply) -> Option<Vec<(NodeId,
         return Some(Vec::new());
     }
     loop {
-        let problems = [rest.problem(pool.least), rest.least_problem(pool.least)];
+        let problems = [rest.problem(pool.floor), rest.least_problem(pool.floor)];
         let stages = problems.iter().find_map(|it| place(it).ok())?.stages;
         let cramped = stages.iter().find(|stage| {
             let node = rest.host(stage.node);

@@ -10,7 +10,7 @@ use covey_proto::{
     },
 };
 
-use super::{Candidate, PlanInput, Planned, plan};
+use super::{Candidate, PlanInput, Planned, StoredContext, plan};
 
 const MIB: u64 = 1 << 20;
 
@@ -52,6 +52,7 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         coordinator: candidates[0].id,
         candidates,
         previous: None,
+        context: StoredContext::None,
         bystanders: Vec::new(),
         edition: Default::default(),
     }
@@ -111,6 +112,37 @@ fn a_default_context_does_not_draw_in_a_node_that_slows_the_model() {
     let planned = planned(&[900, 700], auto());
     assert_eq!((stages(&planned), planned.plan.context), (vec![("a", 8)], 80 * 128));
     assert!(planned.summary.notes[0].contains("a larger --context takes a slower plan"));
+}
+
+#[test]
+fn a_stored_context_is_kept_whatever_the_memory_and_the_rope_factors_follow_it() {
+    let stored = |memory_mib: u64, context| {
+        let mut input = PlanInput { context, ..input(&[memory_mib], auto()) };
+        input.candidates[0].costs.short_rope_context = Some(4096);
+        plan(&input)
+    };
+    let roomy = stored(2000, StoredContext::Whole(2560)).unwrap().plan;
+    assert_eq!((roomy.context, roomy.kv_pages, roomy.has_long_rope), (2560, 40, false));
+    assert!(stored(840, StoredContext::Whole(8192)).is_err());
+    let Planned { plan, summary, .. } = stored(840, StoredContext::Partial(8192)).unwrap();
+    assert_eq!((plan.context, plan.capacity(), plan.has_long_rope), (8192, 2560, true));
+    assert!(summary.notes[0].contains("only requests of up to 2560 tokens"), "{summary:?}");
+}
+
+#[test]
+fn stages_stay_where_they_are_unless_a_move_is_a_clear_gain() {
+    let options = LoadOptions { split: Split::Pipeline.into(), ..context(512) };
+    let mut input = input(&[2000; 2], options);
+    for layer in input.candidates.iter_mut().flat_map(|node| &mut node.costs.layers) {
+        layer.weight_bytes = 1024;
+    }
+    let first = plan(&input).unwrap().plan;
+    input.previous = Some(first.clone());
+    let last = input.candidates.iter().position(|node| first.stages[1].node == Some(node.id));
+    for (head_us, stays) in [(2300.0, true), (20_000.0, false)] {
+        input.candidates[last.unwrap()].costs.head_us = head_us;
+        assert_eq!(plan(&input).unwrap().plan.stages == first.stages, stays, "{head_us}");
+    }
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! Who waits, who runs, and who gives way when pages run out.
 //!
 //! Age decides. Sequences start in the order of arrival, and one is only ever pre-empted for an
-//! older one. The oldest therefore keeps its pages, and since the pool holds a whole context it
-//! always finishes: there is no livelock.
+//! older one. The oldest therefore keeps its pages, and it either finishes or outgrows the
+//! whole pool and fails: there is no livelock.
 
-use std::collections::btree_map::Entry;
+use std::ops::Bound;
 
 use covey_proto::{Failure, FailureKind, peer::Submit};
 
@@ -38,25 +38,42 @@ impl Scheduler {
     }
 
     /// Starts waiting sequences, oldest first, until one does not fit. One that awaits its guide
-    /// holds up no other.
+    /// holds up no other. One that has been overtaken, then or on its way here after a failover,
+    /// takes its place back from the youngest.
     pub(super) fn admit(&mut self) {
-        while self.running.len() < self.config.parallel as usize
-            && let Some((&id, _)) =
-                self.waiting.iter().find(|(_, it)| !matches!(it.guidance, Guidance::Awaited))
-            && let Entry::Occupied(next) = self.waiting.entry(id)
-        {
-            let promised: usize = self.running.values().map(pages_lacking).sum();
-            let candidate = next.get();
-            let shared = self.pool.held_prefix(&candidate.tokens[..candidate.reusable_rows()]);
-            if promised + pages_lacking(candidate) - shared > self.pool.available() {
+        let is_ready = |sequence: &Sequence| !matches!(sequence.guidance, Guidance::Awaited);
+        while let Some((&id, next)) = self.waiting.iter().find(|(_, sequence)| is_ready(sequence)) {
+            if self.has_room_for(next) {
+                self.start(id);
+            } else if let Some(&youngest) = self.running.keys().next_back()
+                && youngest > id
+            {
+                self.pre_empt(youngest);
+            } else {
                 return;
             }
-            let (id, mut sequence) = next.remove_entry();
-            let reusable = &sequence.tokens[..sequence.reusable_rows()];
-            self.pool.share_full_pages(&mut sequence.table, reusable);
-            sequence.note_cache_hit();
-            self.running.insert(id, sequence);
         }
+    }
+
+    fn has_room_for(&self, candidate: &Sequence) -> bool {
+        if self.running.len() >= self.config.parallel as usize {
+            return false;
+        }
+        let pages_lacking = |sequence: &Sequence| {
+            let rows = sequence.rows_needed_after(HEADROOM_TOKENS);
+            sequence.table.pages_lacking(rows.min(self.config.pool_tokens()))
+        };
+        let promised: usize = self.running.values().map(pages_lacking).sum();
+        let shared = self.pool.held_prefix(&candidate.tokens[..candidate.reusable_rows()]);
+        promised + pages_lacking(candidate) - shared <= self.pool.available()
+    }
+
+    fn start(&mut self, id: SequenceId) {
+        let Some(mut sequence) = self.waiting.remove(&id) else { return };
+        let reusable = &sequence.tokens[..sequence.reusable_rows()];
+        self.pool.share_full_pages(&mut sequence.table, reusable);
+        sequence.note_cache_hit();
+        self.running.insert(id, sequence);
     }
 
     /// Pre-empts the youngest sequences until `id` has pages for `rows` more tokens, or none that
@@ -67,16 +84,17 @@ impl Scheduler {
         let lacking = sequence.table.pages_lacking(sequence.table.len() + rows);
         while self.pool.available() < lacking {
             // The step being built will write to its own sequences' pages, so those stay.
-            let mut younger = self.running.range(SequenceId(id.0 + 1)..);
+            let mut younger = self.running.range((Bound::Excluded(id), Bound::Unbounded));
             let victim = younger.rfind(|(_, other)| other.last_step != self.next_step);
             let Some((&victim, _)) = victim else { return };
-            if let Some(sequence) = self.remove(victim) {
-                self.waiting.insert(victim, sequence);
-            }
+            self.pre_empt(victim);
         }
     }
-}
 
-fn pages_lacking(sequence: &Sequence) -> usize {
-    sequence.table.pages_lacking(sequence.rows_needed_after(HEADROOM_TOKENS))
+    /// Sends a sequence back to its place in the queue.
+    pub(super) fn pre_empt(&mut self, id: SequenceId) {
+        if let Some(sequence) = self.remove(id) {
+            self.waiting.insert(id, sequence);
+        }
+    }
 }

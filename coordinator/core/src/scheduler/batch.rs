@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use covey_proto::peer::Step;
+use covey_proto::peer::{Started, Step, generated::Event};
 
 use super::{
     PAGE, Scheduler,
@@ -166,12 +166,17 @@ impl Scheduler {
     fn push_span(&mut self, batch: &mut Batch, id: SequenceId, rows: usize) {
         if let Some(sequence) = self.running.get_mut(&id).filter(|_| rows > 0) {
             let is_prefill = sequence.is_prefilling();
+            let is_first = sequence.last_step == 0;
+            let origin = sequence.origin;
             self.work.prefill_tokens += if is_prefill { rows as u64 } else { 0 };
             batch.step.traceparents.extend(sequence.spotlight.step(is_prefill));
             let mut span = sequence.issue(rows, batch.step.id, batch.now);
             self.pool.equip(&mut sequence.table, &mut span);
             batch.step.spans.push(span);
             batch.sequences.push(id);
+            if is_first {
+                self.emit(origin, Event::Started(Started {}));
+            }
         }
     }
 }

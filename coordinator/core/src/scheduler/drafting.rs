@@ -36,7 +36,7 @@ impl Scheduler {
             return;
         };
         match event {
-            Some(Event::Accepted(_)) => {}
+            Some(Event::Accepted(_) | Event::Started(_)) => {}
             Some(Event::Tokens(it))
                 if it.tokens.iter().all(|it| it.id < self.config.vocabulary_size) =>
             {

@@ -5,10 +5,7 @@
 
 use std::time::Duration;
 
-use covey_proto::{
-    Failure, FailureKind, NodeId,
-    peer::{Steering, generated::Event},
-};
+use covey_proto::{Failure, FailureKind, NodeId, peer::Steering};
 use covey_text::{Allowed, Guide, GuideError};
 
 use super::{
@@ -100,11 +97,5 @@ impl Scheduler {
     /// Whether it has a request of this id.
     pub fn has(&self, gateway: NodeId, request: u64) -> bool {
         self.find(Origin { gateway, request }).is_some()
-    }
-
-    fn fail(&mut self, id: SequenceId, failure: Failure) {
-        if let Some(sequence) = self.remove(id) {
-            self.emit(sequence.origin, Event::Failed(failure));
-        }
     }
 }

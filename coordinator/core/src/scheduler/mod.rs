@@ -43,6 +43,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{Activity, Work},
@@ -78,7 +79,7 @@ pub struct SchedulerConfig {
     pub full_rows: Option<usize>,
     /// The longest sequence, prompt and output together.
     pub context: u32,
-    /// The size of the KV pool.
+    /// The size of the KV pool. While the cluster is short of memory, it holds less than the context.
     pub kv_pages: u32,
     /// The pools beside it, from [`state_pools`].
     pub state: StatePools,
@@ -90,6 +91,15 @@ pub struct SchedulerConfig {
     pub prefix_cache: bool,
     /// How tokens are drafted.
     pub drafts: DraftConfig,
+    /// Equal under two plans that give a request the same tokens.
+    pub settings_digest: Bytes,
+}
+
+impl SchedulerConfig {
+    /// The tokens that the KV pool holds.
+    fn pool_tokens(&self) -> usize {
+        self.kv_pages as usize * PAGE
+    }
 }
 
 /// The scheduler of one model under one plan.
@@ -116,11 +126,10 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// An idle scheduler. The context is lowered to the pool's size, so that any one sequence fits.
+    /// An idle scheduler.
     pub fn new(mut config: SchedulerConfig) -> Self {
         config.stages = config.stages.max(1);
         config.parallel = config.parallel.max(1);
-        config.context = config.context.min(config.kv_pages.saturating_mul(PAGE_TOKENS));
         Self {
             pool: PagePool::new(&config),
             clock: Clock::new(config.drafts.step_us, config.stages),
@@ -156,8 +165,10 @@ impl Scheduler {
         if let Err(failure) = checked {
             return self.emit(origin, Event::Failed(failure));
         }
-        self.emit(origin, Event::Accepted(Accepted {}));
-        let id = SequenceId(self.next_sequence);
+        let settings_digest = self.config.settings_digest.clone();
+        let accepted = Accepted { settings_digest, context: self.config.context };
+        self.emit(origin, Event::Accepted(accepted));
+        let id = SequenceId::new(self.next_sequence, submit.age_us, now);
         self.next_sequence += 1;
         // Requests take turns. The first one's id is random, so that lone requests fill both halves.
         let half = self.is_second_half.map_or(origin.request.count_ones() % 2 == 1, |last| !last);
@@ -263,14 +274,23 @@ impl Scheduler {
     }
 
     fn finish_if_done(&mut self, id: SequenceId, now: Duration) {
-        if let Some(reason) = self.sequence_mut(id).and_then(|sequence| sequence.outcome()) {
+        let Some(sequence) = self.running.get(&id).or(self.waiting.get(&id)) else { return };
+        if let Some(reason) = sequence.outcome() {
             self.finish(id, reason, now);
+        } else if let Err(failure) = request::check_room(sequence.rows_needed(), &self.config) {
+            self.fail(id, failure);
         }
     }
 
     fn finish(&mut self, id: SequenceId, reason: Reason, now: Duration) {
         if let Some(sequence) = self.remove(id) {
             self.emit(sequence.origin, Event::Finished(sequence.accounts(reason, now)));
+        }
+    }
+
+    fn fail(&mut self, id: SequenceId, failure: Failure) {
+        if let Some(sequence) = self.remove(id) {
+            self.emit(sequence.origin, Event::Failed(failure));
         }
     }
 

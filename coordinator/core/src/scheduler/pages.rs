@@ -76,6 +76,8 @@ struct PageState {
     holders: u32,
     /// Its key in the idle queue.
     idle_since: Option<u64>,
+    /// The sequence that filled it has failed.
+    is_tainted: bool,
 }
 
 pub(super) struct PagePool {
@@ -231,6 +233,22 @@ impl PagePool {
         }
     }
 
+    /// Drops from the cache what a failed sequence computed after its `cached_tokens`, once its table
+    /// is released. A page that others hold or continue stays, and goes if they fail in turn.
+    pub fn discard(&mut self, tokens: &[u32], cached_tokens: usize) {
+        let chain = self.index.pages_within(tokens);
+        for page in chain.iter().skip(cached_tokens / PAGE) {
+            self.touched[page.0 as usize].is_tainted = true;
+        }
+        for &page in chain.iter().rev() {
+            let state = &self.touched[page.0 as usize];
+            if !state.is_tainted || state.holders > 0 || self.index.has_children(page) {
+                return;
+            }
+            self.evict(page);
+        }
+    }
+
     /// A page takes memory only once touched, so spare pages go first. So do old partial pages,
     /// which save little work: a run of short requests then leaves memory flat. A full page is
     /// evicted only when the pool has nothing else.
@@ -258,6 +276,7 @@ impl PagePool {
 
     fn evict(&mut self, idle_page: PageId) {
         self.leave_idle(idle_page);
+        self.touched[idle_page.0 as usize].is_tainted = false;
         self.index.remove(idle_page);
         self.state.forget(idle_page);
         self.spare.push(idle_page);

@@ -68,6 +68,27 @@ impl PrefixIndex {
         }
     }
 
+    /// The cached pages that hold nothing but the start of `tokens`, in order.
+    pub fn pages_within(&self, tokens: &[u32]) -> Vec<PageId> {
+        let mut chain = Vec::new();
+        for page_tokens in tokens.chunks(PAGE) {
+            let found = self.longest_match(chain.last().copied(), page_tokens);
+            let Some(found) =
+                found.filter(|found| self.tokens_in(found.page) == Some(found.shared))
+            else {
+                break;
+            };
+            chain.push(found.page);
+        }
+        chain
+    }
+
+    /// Whether any cached page continues this one.
+    pub fn has_children(&self, page: PageId) -> bool {
+        let first = self.pages.range((Some(page), Vec::new())..).next();
+        first.is_some_and(|((parent, _), _)| *parent == Some(page))
+    }
+
     /// How many tokens a cached page holds.
     pub fn tokens_in(&self, page: PageId) -> Option<usize> {
         self.keys.get(&page).map(|(_, tokens)| tokens.len())

@@ -26,7 +26,36 @@ pub(super) fn check(submit: &Submit, config: &SchedulerConfig) -> Result<(), Fai
     check_ids("the prompt", submit.prompt.iter().copied(), size)?;
     check_ids("the output", submit.output.iter().copied(), size)?;
     check_ids("logit_bias", sampling.logit_bias.iter().map(|bias| bias.token), size)?;
-    check_sampling(sampling)
+    check_sampling(sampling)?;
+    check_room(promised_tokens(submit, config.context as usize), config)
+}
+
+/// The tokens that the pool must have room for before a request is taken. One that is resumed, or
+/// whose only limit is the context, may end long before that limit, so it runs as far as it can.
+fn promised_tokens(submit: &Submit, context: usize) -> usize {
+    let limit = submit.prompt.len() + submit.max_tokens as usize;
+    if submit.is_resumed || limit >= context {
+        submit.prompt.len() + submit.output.len()
+    } else {
+        limit
+    }
+}
+
+/// Only a cluster that is short of memory has a pool too small for a sequence within the context.
+pub(super) fn check_room(tokens: usize, config: &SchedulerConfig) -> Result<(), Failure> {
+    let pool_tokens = config.pool_tokens();
+    if tokens <= pool_tokens {
+        return Ok(());
+    }
+    Err(Failure::new(
+        FailureKind::Unavailable,
+        format!(
+            "the cluster is short of memory: for now it holds {pool_tokens} tokens of the model's \
+             context of {}, and this request needs {tokens}; bring back the node that is away, or \
+             shorten the prompt or the answer",
+            config.context
+        ),
+    ))
 }
 
 fn check_length(submit: &Submit, context: usize) -> Result<(), Failure> {

@@ -59,6 +59,9 @@ impl IssuedStep {
     fn is_answered_by(&self, results: &[SpanResult], vocabulary_size: u32) -> bool {
         self.spans.len() == results.len()
             && self.spans.iter().zip(results).all(|(span, result)| {
+                if result.failure.is_some() {
+                    return true;
+                }
                 span.scored == result.scored.len()
                     && (span.pooled == 0) == result.pooled.is_empty()
                     && span.draw == result.drawn.is_some()
@@ -100,7 +103,10 @@ impl Scheduler {
         self.last_progress = now;
         self.account(&step, result.accounts.unwrap_or_default(), now);
         for (span, result) in step.spans.iter().zip(result.spans) {
-            self.record(span, result, now);
+            match result.failure {
+                Some(failure) => self.record_failure(span, failure),
+                None => self.record(span, result, now),
+            }
         }
         Ok(())
     }
@@ -127,6 +133,29 @@ impl Scheduler {
             if let Some(sequence) = self.sequence_mut(span.sequence) {
                 sequence.traffic.add(Traffic { sent_bytes, received_bytes, ..traffic });
             }
+        }
+    }
+
+    /// A span that fails ends its own sequence, whose KV then leaves the cache.
+    fn record_failure(&mut self, span: &IssuedSpan, failure: Failure) {
+        let id = span.sequence;
+        let Some(sequence) = self.sequence_mut(id) else { return };
+        let has_drafts = span.checked > 0 || span.is_ahead;
+        if span.draw && span.generation != sequence.generation {
+            return;
+        }
+        // The fault may lie in a draft that would never have been drawn. Drafts must not change an
+        // outcome, so the sequence goes on from its last token without them.
+        if has_drafts && span.scored == 0 {
+            sequence.draft_depth = Some(0);
+            self.pre_empt(id);
+            if let Some(sequence) = self.waiting.get_mut(&id) {
+                sequence.speculation = None;
+                sequence.rewind();
+            }
+        } else if let Some(sequence) = self.remove(id) {
+            self.pool.discard(&sequence.tokens, sequence.cached_tokens());
+            self.emit(sequence.origin, Event::Failed(failure));
         }
     }
 

@@ -12,9 +12,19 @@ use covey_proto::{
 
 use super::{guidance::Guidance, pages::PageTable, speculation::Speculation, spotlight::Spotlight};
 
-/// Sequences are numbered as they arrive, so a lower id is an older sequence.
+/// A lower id is an older sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct SequenceId(pub u64);
+pub(super) struct SequenceId {
+    /// When its gateway got it, on this node's clock. That may be before this node started.
+    arrived_us: i64,
+    serial: u64,
+}
+
+impl SequenceId {
+    pub fn new(serial: u64, age_us: u64, now: Duration) -> Self {
+        Self { arrived_us: (now.as_micros() as i64).saturating_sub_unsigned(age_us), serial }
+    }
+}
 
 /// Where a sequence's events go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -177,6 +187,11 @@ impl Sequence {
         } else {
             self.rows_needed().saturating_sub(1)
         }
+    }
+
+    /// The tokens whose KV came from the prefix cache.
+    pub fn cached_tokens(&self) -> usize {
+        self.cached_tokens
     }
 
     /// Credits the cache with whatever the table has gained since the last span.

@@ -1,6 +1,6 @@
 use covey_proto::{
-    Failure, FailureKind,
-    peer::{Accepted, generated::Event},
+    Failure,
+    peer::{Accepted, Started, Tokens, finished::Reason},
 };
 
 use super::*;
@@ -10,6 +10,10 @@ const PROMPT: [u32; 3] = [1, 2, 3];
 
 fn upstream(key: u8) -> Upstream {
     Upstream { coordinator: NodeId::from_key([key; 32]), term: 1, link: Some(1) }
+}
+
+fn accepted(settings: &'static [u8], context: u32) -> Event {
+    Event::Accepted(Accepted { settings_digest: settings.into(), context })
 }
 
 fn tokens(position: u32, ids: &[u32]) -> Event {
@@ -48,7 +52,8 @@ impl Scene {
 
     fn running() -> Self {
         let mut scene = Self::submitted();
-        assert_eq!(scene.hear(Event::Accepted(Accepted {})), ["accepted"]);
+        assert_eq!(scene.hear(accepted(b"f16", 100)), ["accepted"]);
+        scene.hear(Event::Started(Started {}));
         scene
     }
 
@@ -141,7 +146,7 @@ fn a_resumed_sequence_is_accepted_once_and_deaf_to_its_earlier_run() {
     assert_eq!(scene.wait(Duration::ZERO), ["submit [7]"]);
     let stale = Generated { request: ID.0, event: Some(finished(Reason::Cancelled)) };
     scene.flights.handle_generated(upstream(1).coordinator, stale, scene.now);
-    assert!(scene.hear(Event::Accepted(Accepted {})).is_empty());
+    assert!(scene.hear(accepted(b"f16", 100)).is_empty());
     assert_eq!(scene.hear(tokens(4, &[8])), ["[8]"]);
 }
 
@@ -161,7 +166,76 @@ fn a_sequence_that_fails_every_run_ends() {
     for _ in 0..MAX_FRUITLESS_RUNS {
         scene.hear(lost());
         assert_eq!(scene.wait(RETRY_PAUSE), ["submit []"]);
-        scene.hear(Event::Accepted(Accepted {}));
+        scene.hear(accepted(b"f16", 100));
+        scene.hear(Event::Started(Started {}));
     }
     assert_eq!(scene.hear(lost()), ["cancel", "Unavailable"]);
+}
+
+fn moving() -> Event {
+    Event::Failed(Failure::new(FailureKind::Moving, "the model is moving"))
+}
+
+#[test]
+fn a_sequence_is_not_failed_for_planned_moves_or_for_losses_before_it_ran() {
+    for (cause, has_run) in [(lost(), false), (moving(), true)] {
+        let mut scene = Scene::running();
+        for _ in 0..3 * MAX_FRUITLESS_RUNS {
+            scene.wait(RECOVERY_TIMEOUT);
+            assert_eq!(scene.hear(cause.clone()), ["cancel"]);
+            assert_eq!(scene.wait(RETRY_PAUSE), ["submit []"]);
+            scene.hear(accepted(b"f16", 100));
+            if has_run {
+                scene.hear(Event::Started(Started {}));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_new_sequence_waits_through_a_move_but_not_for_a_model_that_is_given_up_on() {
+    let mut scene = Scene::submitted();
+    assert_eq!(scene.hear(moving()), ["cancel"]);
+    scene.model = ModelState::Loading;
+    assert!(scene.wait(2 * RECOVERY_TIMEOUT).is_empty());
+    scene.model = ModelState::Unavailable;
+    assert_eq!(scene.wait(Duration::ZERO), ["submit []"]);
+    assert_eq!(scene.hear(lost()), ["Unavailable"]);
+}
+
+#[test]
+fn sequences_are_submitted_again_in_the_order_of_arrival_and_with_their_ages() {
+    let mut flights = Flights::default();
+    for (second, request) in [(1, 9 << 16), (2, 3 << 16), (3, 5 << 16)] {
+        flights.submit(Submit { request, ..Submit::default() }, Duration::from_secs(second));
+    }
+    flights.handle_upstream(Some(upstream(1)), Duration::from_secs(3));
+    flights.handle_time(Duration::from_secs(4), |_| Some(ModelState::Ready));
+    let age = |action| match action {
+        Action::Send(_, Body::Submit(submit)) => submit.age_us,
+        other => panic!("{other:?}"),
+    };
+    let ages: Vec<_> = std::iter::from_fn(|| flights.poll()).map(age).collect();
+    assert_eq!(ages, [3_000_000, 2_000_000, 1_000_000]);
+}
+
+#[test]
+fn an_answer_that_has_begun_never_goes_on_under_other_settings() {
+    for (output, heard) in [(&[7][..], &["cancel", "Unavailable"][..]), (&[], &[])] {
+        let mut scene = Scene::running();
+        scene.hear(tokens(3, output));
+        scene.hear(moving());
+        scene.wait(Duration::ZERO);
+        assert_eq!(scene.hear(accepted(b"q8_0", 100)), heard);
+    }
+}
+
+#[test]
+fn an_answer_that_a_shorter_context_cuts_ends_with_an_error() {
+    let mut scene = Scene::running();
+    scene.hear(moving());
+    scene.wait(Duration::ZERO);
+    scene.hear(accepted(b"f16", 5));
+    scene.hear(tokens(3, &[7, 8]));
+    assert_eq!(scene.hear(finished(Reason::Length)), ["Unavailable"]);
 }

@@ -164,7 +164,7 @@ impl Cluster {
     }
 
     pub fn accept(&self, submit: &Submit) {
-        self.tell(submit, Event::Accepted(Accepted {}));
+        self.tell(submit, Event::Accepted(Accepted::default()));
     }
 
     /// Each token has the log-probability -0.5. `x` and then `y` are the likeliest.

@@ -53,15 +53,17 @@ async fn a_failure_after_the_headers_is_an_error_event_and_no_finish() {
 }
 
 #[actix::test]
-async fn a_request_whose_pipeline_or_coordinator_is_gone_is_a_503() {
+async fn a_request_whose_model_was_replaced_or_whose_node_is_cut_off_is_a_503() {
     let mut cluster = Cluster::start();
     let (response, submit) = cluster.running(chat(json!({})), "ab").await;
-    cluster.fail(&submit, FailureKind::Unavailable);
+    cluster.fail(&submit, FailureKind::Replaced);
     assert_eq!(Answer::of(response).await.status, 503);
 
-    let (response, _) = cluster.running(chat(json!({})), "ab").await;
-    cluster.view.send_modify(|view| view.coordinator = None);
-    assert_eq!(Answer::of(response).await.status, 503);
+    cluster.view.send_modify(|view| {
+        view.coordinator = None;
+        view.detail = "a link is down".into();
+    });
+    assert_eq!(cluster.chat(json!({}), &[]).await.json(503)["error"]["message"], "a link is down");
 }
 
 #[actix::test]

@@ -49,12 +49,30 @@ async fn a_model_that_is_not_ready_is_a_503_that_says_why() {
 }
 
 #[actix::test]
-async fn health_and_requests_need_a_coordinator() {
+async fn health_needs_a_coordinator_and_a_request_waits_for_the_next_and_for_its_plan() {
     let mut cluster = Cluster::start();
+    assert_eq!(cluster.chat(json!({}), &[END]).await.status, 200);
     assert_eq!(cluster.get("/health").await.json(200), json!({"status": "ok"}));
-    cluster.view.send_modify(|view| view.coordinator = None);
+    let ready = cluster.view.send_replace(Default::default());
     assert_eq!(cluster.get("/health").await.status, 503);
-    assert_eq!(cluster.chat(json!({}), &[]).await.status, 503);
+    assert_eq!(cluster.get("/v1/models").await.status, 200);
+    let during_election = cluster.begin(super::harness::chat(json!({})));
+    cluster.view.send_modify(|view| {
+        view.clone_from(&ready);
+        view.models[0].set_state(ModelState::Loading);
+        view.models[0].is_moving = true;
+    });
+    let during_move = cluster.begin(super::harness::chat(json!({})));
+    let early = cluster.submitted().await;
+    cluster.fail(&early, FailureKind::Moving);
+    cluster.view.send_replace(ready);
+    for _ in 0..2 {
+        let submit = cluster.submitted().await;
+        cluster.play(&submit, &[END]);
+    }
+    for response in [during_election, during_move] {
+        assert_eq!(super::harness::Answer::of(response).await.status, 200);
+    }
 }
 
 #[actix::test]

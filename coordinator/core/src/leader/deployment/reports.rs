@@ -1,7 +1,7 @@
 //! What gateways and status are told of a deployment.
 
 use covey_proto::{
-    admin,
+    NodeId, admin,
     peer::{Manners, ModelState, Progress, ServedModel},
 };
 
@@ -40,16 +40,30 @@ impl Deployment {
             let percent = done_bytes.saturating_mul(100).checked_div(total_bytes).unwrap_or(0);
             detail += &format!("; {} is {activity}, {percent}%", it.node);
         }
+        let context = self.held().map(|planned| planned.plan.context).or(self.context);
         ServedModel {
             name: self.name.clone(),
             state: state.into(),
             detail,
             header_digest: self.wanted.header_digest.clone(),
-            holders: self.holders.clone(),
-            context: self.held().map_or(0, |planned| planned.plan.context),
+            holders: self.holders(world),
+            context: context.unwrap_or(0),
+            is_moving: state == ModelState::Loading
+                && context.is_some()
+                && !self.is_first_load
+                && self.postponed.is_none(),
             manners: manners
                 .map(|it| Manners { is_default: default_name == Some(&self.name), ..it }),
         }
+    }
+
+    /// The nodes that have its header. Before a new coordinator's first plan, those that hold a part.
+    fn holders(&self, world: &World) -> Vec<NodeId> {
+        if !self.holders.is_empty() {
+            return self.holders.clone();
+        }
+        let nodes = world.roster.keys().copied();
+        nodes.filter(|&node| world.report(node, &self.name).is_some()).collect()
     }
 
     /// What status shows of it.

@@ -45,7 +45,7 @@ fn letters() -> Rules {
 
 #[test]
 fn a_grammar_holds_through_pre_emption_and_a_new_scheduler() {
-    let mut rig = Rig::new(SchedulerConfig { kv_pages: 5, ..config(2) });
+    let mut rig = Rig::new(SchedulerConfig { context: 640, kv_pages: 5, ..config(2) });
     let (_, id) = (rig.submit(request(text(1, 100), 400)), rig.submit(guided(&[])));
     give(&mut rig, id, letters(), &[]);
     rig.run();

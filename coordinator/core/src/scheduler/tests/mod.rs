@@ -2,7 +2,7 @@
 //!
 //! - `pipeline`: the stages, and the answer that a request must get.
 //! - `rig`: drives a scheduler and a pipeline, and checks both at every step.
-//! - `requests`, `caching`, `pacing`, `drafts`, `guidance`, `pooling`: one behaviour a test.
+//! - `requests`, `caching`, `pacing`, `drafts`, `guidance`, `pooling`, `recovery`: one behaviour a test.
 //! - `soak`: seeded crowds on small pools.
 
 mod caching;
@@ -11,6 +11,7 @@ mod guidance;
 mod pacing;
 mod pipeline;
 mod pooling;
+mod recovery;
 mod requests;
 mod rig;
 mod soak;

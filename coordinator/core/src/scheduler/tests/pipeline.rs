@@ -10,13 +10,16 @@ use std::{
 };
 
 use covey_proto::{
-    MAX_STEP_ROWS,
+    Failure, FailureKind, MAX_STEP_ROWS,
     peer::{Accounts, Sampling, Span, SpanResult, Steering, Step, StepResult, Submit, Token},
 };
 
 use crate::scheduler::{PAGE, SchedulerConfig};
 
 pub const VOCABULARY: u32 = 1000;
+
+/// The KV of a token that overflows.
+const NOT_FINITE: u64 = u64::MAX;
 
 /// The whole model's time for a step, and for each row in it. The stages share both evenly.
 pub const STEP_TIME: Duration = Duration::from_millis(8);
@@ -36,6 +39,8 @@ pub struct Pipeline {
     pub busy: Duration,
     pub rows: usize,
     pub pages_written: BTreeSet<u32>,
+    /// A token whose KV overflows, and with it every result that has seen it.
+    pub overflowing: Option<u32>,
 }
 
 impl Pipeline {
@@ -50,6 +55,7 @@ impl Pipeline {
             busy: Duration::ZERO,
             rows: 0,
             pages_written: BTreeSet::new(),
+            overflowing: None,
         }
     }
 
@@ -108,6 +114,7 @@ impl Pipeline {
             span.counts.iter().map(|it| (it.token, it.in_output)).collect();
         for (at, (row, &token)) in (start..).zip(span.tokens.iter().enumerate()) {
             let kv = attend(&mut state, token);
+            let kv = if self.overflowing == Some(token) { NOT_FINITE } else { kv };
             self.pages[page(at)][at % PAGE] = kv;
             if self.window > 0 {
                 self.window_pages[listed(&span.window_pages, at)][at % PAGE] = kv;
@@ -136,6 +143,10 @@ impl Pipeline {
                 true => result.agreed.push(drawn),
                 false => result.drawn = Some(drawn),
             }
+        }
+        if span.draw && (0..end).any(|at| self.pages[page(at)][at % PAGE] == NOT_FINITE) {
+            let failure = Some(Failure::new(FailureKind::Internal, "it overflowed"));
+            return SpanResult { failure, ..SpanResult::default() };
         }
         result
     }

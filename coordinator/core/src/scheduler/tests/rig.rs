@@ -38,6 +38,7 @@ pub struct Client {
     expected: Vec<(u32, Token)>,
     is_guided: bool,
     accepted: bool,
+    pub has_started: bool,
     /// When each token came.
     pub arrivals: Vec<Duration>,
     pub end: Option<Result<Finished, Failure>>,
@@ -60,6 +61,7 @@ pub fn config(stages: usize) -> SchedulerConfig {
         vocabulary_size: VOCABULARY,
         prefix_cache: true,
         drafts: DraftConfig { depth: Some(0), ..DraftConfig::default() },
+        settings_digest: Default::default(),
     }
 }
 
@@ -199,8 +201,9 @@ impl Client {
         assert_eq!(self.end, None, "an event came after the end");
         match event {
             Event::Accepted(_) => assert!(!std::mem::replace(&mut self.accepted, true)),
+            Event::Started(_) => assert!(!std::mem::replace(&mut self.has_started, true)),
             Event::Tokens(tokens) => {
-                assert!(self.accepted);
+                assert!(self.accepted && self.has_started);
                 for heard in (tokens.position..).zip(tokens.tokens) {
                     self.expected.extend(self.is_guided.then(|| heard.clone()));
                     assert_eq!(Some(&heard), self.expected.get(self.arrivals.len()));
