@@ -41,7 +41,7 @@ async fn count_tokens(
     State(service): State<Arc<Service>>,
     request: Request,
 ) -> Result<Json<Value>, AnthropicError> {
-    Ok(Json(json!({"input_tokens": service.count(request, read::conversation).await?})))
+    Ok(Json(json!({"input_tokens": service.count(request, read::request).await?})))
 }
 
 pub(crate) struct AnthropicError(ApiError);

@@ -2,13 +2,15 @@
 
 use std::{collections::HashSet, mem::take};
 
-use covey_text::{CallChoice, ChatRequest, Effort};
+use covey_text::{CallChoice, ChatRequest};
 use serde_json::{Map, Value, json};
 
 use crate::{
+    content::Content,
     error::{ApiError, clip},
     http::{fields::Fields, part::Part},
     request::{Demands, Prompt},
+    thinking::Thinking,
 };
 
 #[derive(Default)]
@@ -17,28 +19,37 @@ pub(crate) struct Conversation {
     pub tools: Vec<Value>,
     pub thinking: Thinking,
     pub demands: Demands,
+    latest_media: Option<Media>,
 }
 
-/// What a request says of reasoning. Whatever it leaves out is the template's to decide.
-#[derive(Default)]
-pub(crate) struct Thinking {
-    pub enabled: Option<bool>,
-    pub effort: Option<Effort>,
+/// A user's message that had an image, a sound or a file.
+struct Media {
+    message: usize,
+    refusal: ApiError,
 }
 
-impl Thinking {
-    /// Takes OpenAI's levels, which the other dialects' are a part of.
-    pub fn from_effort(field: &str, effort: Option<&str>) -> Result<Self, ApiError> {
-        let Some(name) = effort else { return Ok(Self::default()) };
-        let problem = "expected none, minimal, low, medium, high, xhigh or max";
-        let effort = Effort::named(name).ok_or_else(|| ApiError::invalid(field, problem))?;
-        Ok(Self { enabled: Some(effort != Effort::None), effort: Some(effort) })
-    }
+/// Whether one of OpenAI's tools is of a type that only its own servers run.
+pub(crate) fn is_hosted(tool: &Value) -> bool {
+    tool["type"] != "function" && tool["type"] != "custom"
 }
 
 impl Conversation {
     pub fn say(&mut self, role: &str, text: String) {
         self.messages.push(json!({"role": role, "content": text}));
+    }
+
+    /// Adds a message, which is an object, with this content.
+    pub fn add(&mut self, mut message: Value, content: Content) -> Result<(), ApiError> {
+        message["content"] = content.text().into();
+        match (message["role"].as_str(), content.refusal) {
+            (Some("system" | "developer"), Some(refusal)) => return Err(refusal),
+            (Some("user"), Some(refusal)) => {
+                self.latest_media = Some(Media { message: self.messages.len(), refusal });
+            }
+            _ => {}
+        }
+        self.messages.push(message);
+        Ok(())
     }
 
     /// Adds to the `content` or the `reasoning_content` of the assistant's turn.
@@ -49,7 +60,8 @@ impl Conversation {
         }
     }
 
-    pub fn assistant_calls(&mut self, id: &str, name: &str, arguments: Map<String, Value>) {
+    /// The `arguments` may be in any form: they are fitted to the template later.
+    pub fn assistant_calls(&mut self, id: &str, name: &str, arguments: &Value) {
         let function = json!({"name": name, "arguments": arguments});
         let call = json!({"id": id, "type": "function", "function": function});
         match &mut self.assistant_turn()["tool_calls"] {
@@ -80,9 +92,7 @@ impl Conversation {
         allowed: &Part,
         name: fn(&Part) -> Result<String, ApiError>,
     ) -> Result<CallChoice, ApiError> {
-        let is_hosted =
-            |tool: &Part| !["function", "custom"].iter().any(|it| tool.value["type"] == *it);
-        let own = allowed.get("tools").items()?.filter(|tool| !is_hosted(tool));
+        let own = allowed.get("tools").items()?.filter(|tool| !is_hosted(tool.value));
         let names = own.map(|tool| name(&tool)).collect::<Result<HashSet<_>, _>>()?;
         let offers = take(&mut self.tools).into_iter().zip(take(&mut self.demands.tool_paths));
         (self.tools, self.demands.tool_paths) = offers
@@ -90,16 +100,19 @@ impl Conversation {
                 tool["function"]["name"].as_str().is_none_or(|it| names.contains(it))
             })
             .unzip();
-        match allowed.get("mode").text()? {
+        match allowed.get("mode").optional_text()?.unwrap_or("auto") {
             "auto" => Ok(CallChoice::Auto),
+            "none" => Ok(CallChoice::None),
             "required" => Ok(CallChoice::Required),
-            _ => Err(allowed.get("mode").expected("auto or required")),
+            _ => Err(allowed.get("mode").expected("auto, none or required")),
         }
     }
 
     /// Checks the whole, with the fields for the template that every dialect takes.
     pub fn finish(self, fields: &Fields) -> Result<(Prompt, Demands), ApiError> {
-        let Self { messages, tools, thinking, demands } = self;
+        self.check_media()?;
+        let Self { messages, tools, thinking, mut demands, .. } = self;
+        demands.reasoning_budget = thinking.budget;
         let is_offered = |name: &str| tools.iter().any(|tool| tool["function"]["name"] == name);
         match &demands.call {
             CallChoice::Required if tools.is_empty() => {
@@ -120,7 +133,7 @@ impl Conversation {
             body.insert(name.into(), fields.part(name).value.clone());
         }
         let mut chat = ChatRequest::from_json(&Value::Object(body))?;
-        if let Some(enabled) = thinking.enabled {
+        if let Some(enabled) = thinking.is_enabled() {
             chat.set_thinking(enabled);
         }
         if let Some(effort) = thinking.effort {
@@ -130,6 +143,18 @@ impl Conversation {
             chat.suggest("thinking_budget", budget);
         }
         Ok((Prompt::Chat(chat), demands))
+    }
+
+    /// Refuses media in the message that is to be answered: its sender should learn that the model
+    /// cannot see it. Anywhere else it stays a note, since a refusal would meet every later turn too.
+    fn check_media(&self) -> Result<(), ApiError> {
+        let Some(media) = &self.latest_media else { return Ok(()) };
+        let later = &self.messages[media.message + 1..];
+        let is_past = later.iter().any(|later| later["role"] == "user" || later["role"] == "tool");
+        // OpenAI's results hold only text, so agents pass a tool's image in a message after them.
+        let is_result =
+            self.messages[..media.message].last().is_some_and(|last| last["role"] == "tool");
+        if is_past || is_result { Ok(()) } else { Err(media.refusal.clone()) }
     }
 
     /// Dialects that list a turn's reasoning, text and calls apart get them joined again.

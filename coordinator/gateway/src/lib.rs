@@ -7,7 +7,8 @@
 //! - `server`, `router`: connections and routes.
 //! - `http`: access, bodies, JSON fields and streams.
 //! - `openai`, `responses`, `anthropic`, `ollama`: the dialects.
-//! - `conversation`, `options`: what the dialects read alike.
+//! - `conversation`, `content`, `thinking`, `options`: what the dialects read alike.
+//! - `arguments`: how their streams end a malformed call.
 //! - `request`, `event`, `error`: what dialects are translated to and from.
 //! - `service`: the way from an HTTP request to its reply.
 //! - `models`: the cluster's models, and a tokenizer and template for each.
@@ -29,9 +30,11 @@
 
 mod actor;
 mod anthropic;
+mod arguments;
 mod choice;
 mod cluster;
 mod config;
+mod content;
 mod conversation;
 mod dashboard;
 mod embedding;
@@ -58,6 +61,7 @@ mod server;
 mod service;
 #[cfg(test)]
 mod tests;
+mod thinking;
 mod transcript;
 
 pub use actor::Gateway;

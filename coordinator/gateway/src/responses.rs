@@ -1,8 +1,10 @@
 //! OpenAI's Responses API, without stored state.
 //!
 //! - `read`: a body to a request.
-//! - `write`: events to a response's items.
+//! - `settings`: what a response repeats of its request.
+//! - `write`, `item`: events to a response and its items.
 
+mod item;
 mod read;
 mod settings;
 mod write;
@@ -22,7 +24,7 @@ struct Asked {
     stream: bool,
     tools: Vec<OfferedTool>,
     /// The settings that a response repeats.
-    repeated: Value,
+    settings: Value,
 }
 
 /// The model sees every tool as a plain function.
@@ -42,4 +44,11 @@ pub(crate) async fn answer(
     let keep_alive = asked.stream.then_some(service.keep_alive);
     let writer = write::Response::new(&reply, asked);
     Ok(deliver(reply, writer, keep_alive).await?)
+}
+
+fn merged(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
+        object.extend(more);
+    }
+    object
 }

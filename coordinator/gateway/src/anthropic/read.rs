@@ -1,31 +1,24 @@
 //! A Messages body becomes a request.
 
 use covey_text::CallChoice;
+use serde_json::json;
 
 use crate::{
-    conversation::{Conversation, Thinking},
+    content::Content,
+    conversation::Conversation,
     error::ApiError,
     http::{fields::Fields, part::Part},
     options::{read_draft_depth, read_max_tokens, read_sampling, read_stops},
     request::Request,
+    thinking::Thinking,
 };
 
 /// Claude Code puts a line that begins so in its system prompt. It differs in every request, and
 /// would keep the whole prompt from the prefix cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
-/// A request that is to be answered. Also says whether the reply is streamed.
-pub(super) fn request(fields: Fields) -> Result<(Request, bool), ApiError> {
-    let last = fields.part("messages").items()?.last();
-    if let Some(last) = last.filter(|last| last.value["role"] == "assistant") {
-        let problem = "an answer cannot be prefilled; end with a user message";
-        return Err(ApiError::unsupported(&last.path, problem));
-    }
-    conversation(fields)
-}
-
-/// The same for a conversation that may end anywhere, as one that is only counted does.
-pub(super) fn conversation(mut fields: Fields) -> Result<(Request, bool), ApiError> {
+/// Also says whether the reply is streamed.
+pub(super) fn request(mut fields: Fields) -> Result<(Request, bool), ApiError> {
     let mut chat = Conversation::default();
     add_system(&mut chat, &fields.part("system"))?;
     for message in fields.part("messages").items()? {
@@ -50,7 +43,11 @@ pub(super) fn conversation(mut fields: Fields) -> Result<(Request, bool), ApiErr
 }
 
 fn add_system(chat: &mut Conversation, content: &Part) -> Result<(), ApiError> {
-    let text = content.joined_text()?;
+    let content = Content::read(content)?;
+    if let Some(refusal) = content.refusal {
+        return Err(refusal);
+    }
+    let text = content.text();
     let lines = text.split_inclusive('\n').filter(|line| !line.starts_with(BILLING_LINE));
     let text: String = lines.collect();
     if !text.is_empty() {
@@ -77,37 +74,43 @@ fn add_message(chat: &mut Conversation, message: &Part) -> Result<(), ApiError> 
 
 /// Results come first, since they must follow their calls.
 fn add_user_blocks(chat: &mut Conversation, content: &Part) -> Result<(), ApiError> {
-    let (mut texts, mut has_results) = (Vec::new(), false);
+    let mut said = Content::default();
+    let mut has_results = false;
     for block in content.items()? {
         match block.get("type").text()? {
-            "text" => texts.push(block.get("text").text()?),
             "tool_result" => {
-                let mut text = block.get("content").joined_text()?;
+                let mut text = Content::read(&block.get("content"))?.text();
                 if block.get("is_error").flag()? == Some(true) {
                     text.insert_str(0, "Error: ");
                 }
                 chat.tool_answers(block.get("tool_use_id").text()?, text);
                 has_results = true;
             }
-            _ => return Err(block.not_text()),
+            _ => said.add(&block)?,
         }
     }
-    if !texts.is_empty() || !has_results {
-        chat.say("user", texts.join("\n"));
+    if !said.is_empty() || !has_results {
+        chat.add(json!({"role": "user"}), said)?;
     }
     Ok(())
 }
 
 fn add_assistant_block(chat: &mut Conversation, block: &Part) -> Result<(), ApiError> {
     match block.get("type").text()? {
-        "text" => chat.assistant_says("content", block.get("text").text()?),
         "thinking" => chat.assistant_says("reasoning_content", block.get("thinking").text()?),
         "tool_use" => {
             let (id, name) = (block.get("id").text()?, block.get("name").text()?);
-            chat.assistant_calls(id, name, block.get("input").arguments()?);
+            chat.assistant_calls(id, name, block.get("input").value);
         }
+        "compaction" => chat.assistant_says("content", block.get("content").text_or_empty()?),
         "redacted_thinking" => {}
-        _ => return Err(block.not_text()),
+        // A conversation that began on Anthropic's servers has what their own tools did.
+        kind if kind.ends_with("_tool_use") || kind.ends_with("_tool_result") => {}
+        _ => {
+            let mut said = Content::default();
+            said.add(block)?;
+            chat.assistant_says("content", &said.text());
+        }
     }
     Ok(())
 }
@@ -123,6 +126,13 @@ fn read_tools(chat: &mut Conversation, fields: &Fields) -> Result<(), ApiError> 
                 tool.get("strict").flag()? == Some(true),
             );
         }
+    }
+    // Claude Code searches the web with such a request, and would take a made-up answer for results.
+    if chat.tools.is_empty()
+        && let Some(tool) = fields.part("tools").items()?.next()
+    {
+        let problem = "only Anthropic's servers have this tool, and no other is on offer";
+        return Err(ApiError::unsupported(&tool.path, problem));
     }
     let choice = fields.part("tool_choice").object()?;
     chat.demands.one_call = choice.get("disable_parallel_tool_use").flag()? == Some(true);
@@ -149,18 +159,8 @@ fn read_output(chat: &mut Conversation, fields: &Fields) -> Result<(), ApiError>
         chat.demands.schema = Some((name, format.value["schema"].clone()));
     }
 
-    let (effort, thinking) = (config.get("effort"), fields.part("thinking").object()?);
-    chat.thinking = Thinking::from_effort(&effort.path, effort.optional_text()?)?;
+    chat.thinking = Thinking::read(fields)?;
     // In this API a model reasons only when asked to.
-    chat.thinking.enabled = match thinking.get("type").optional_text()? {
-        None | Some("disabled") => Some(false),
-        Some("enabled" | "adaptive") => Some(true),
-        Some(_) => return Err(thinking.get("type").expected("enabled, adaptive or disabled")),
-    };
-    let budget = thinking.get("budget_tokens");
-    if !budget.is_absent() {
-        let tokens = budget.value.as_u64().ok_or_else(|| budget.expected("a number of tokens"))?;
-        chat.demands.reasoning_budget = Some(tokens.try_into().unwrap_or(u32::MAX));
-    }
+    chat.thinking.switch.get_or_insert(false);
     Ok(())
 }

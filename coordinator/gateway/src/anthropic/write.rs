@@ -1,10 +1,12 @@
 //! Events become a message's content blocks.
 
-use covey_text::Parsed;
-use serde_json::{Value, json};
+use covey_text::{Ending, Parsed};
+use serde::Serialize;
+use serde_json::{Value, json, value::RawValue};
 
 use super::AnthropicError;
 use crate::{
+    arguments::OpenArguments,
     error::ApiError,
     event::{Event, FinishReason, Totals},
     http::deliver::{Framing, Writer, new_id},
@@ -14,9 +16,25 @@ use crate::{
 pub(super) struct Message {
     /// All but its content.
     message: Value,
-    blocks: Vec<Value>,
-    /// The arguments of the open call so far.
+    blocks: Vec<Block>,
+    /// The JSON text of the latest call.
     arguments: String,
+}
+
+#[derive(Serialize)]
+struct Block {
+    #[serde(flatten)]
+    fields: Value,
+    /// A complete call's arguments, as the model wrote them: parsing would round a long number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize)]
+struct WholeMessage {
+    #[serde(flatten)]
+    fields: Value,
+    content: Vec<Block>,
 }
 
 impl Message {
@@ -24,16 +42,20 @@ impl Message {
         let totals = Totals { prompt_tokens: reply.prompt_tokens(), ..Totals::default() };
         let message = json!({
             "id": new_id("msg_"), "type": "message", "role": "assistant", "model": reply.model(),
-            "content": [], "stop_reason": null, "stop_sequence": null, "usage": usage(&totals),
+            "stop_reason": null, "stop_sequence": null, "usage": usage(&totals),
         });
         Self { message, blocks: Vec::new(), arguments: String::new() }
     }
 
-    fn begin(&mut self, block: Value, out: &mut Vec<Value>) {
+    fn begin(&mut self, fields: Value, out: &mut Vec<Value>) {
         self.end(out);
         let index = self.blocks.len();
+        let mut block = fields.clone();
+        if block["type"] == "tool_use" {
+            block["input"] = json!({});
+        }
         out.push(json!({"type": "content_block_start", "index": index, "content_block": block}));
-        self.blocks.push(block);
+        self.blocks.push(Block { fields, input: None });
     }
 
     fn end(&self, out: &mut Vec<Value>) {
@@ -47,17 +69,39 @@ impl Message {
 
     /// A block of type `kind` holds its text under that same name.
     fn extend(&mut self, kind: &str, text: &str, out: &mut Vec<Value>) {
-        if self.blocks.last().is_none_or(|block| block["type"] != kind) {
+        if self.blocks.last().is_none_or(|block| block.fields["type"] != kind) {
             let mut block = json!({"type": kind, kind: ""});
             if kind == "thinking" {
                 block["signature"] = "".into();
             }
             self.begin(block, out);
         }
-        if let Some(Value::String(all)) = self.blocks.last_mut().map(|block| &mut block[kind]) {
+        if let Some(Value::String(all)) =
+            self.blocks.last_mut().map(|block| &mut block.fields[kind])
+        {
             all.push_str(text);
         }
         out.push(self.delta(json!({"type": format!("{kind}_delta"), kind: text})));
+    }
+
+    fn extend_call(&mut self, fragment: &str, out: &mut Vec<Value>) {
+        self.arguments += fragment;
+        out.push(self.delta(json!({"type": "input_json_delta", "partial_json": fragment})));
+    }
+
+    fn end_call(&mut self, ending: Ending, out: &mut Vec<Value>) {
+        match (ending, self.blocks.last_mut()) {
+            (Ending::Complete, Some(block)) => {
+                block.input = RawValue::from_string(std::mem::take(&mut self.arguments)).ok();
+            }
+            (Ending::Malformed, _) => {
+                let mut arguments = OpenArguments::default();
+                arguments.push(&self.arguments);
+                self.extend_call(&arguments.spoiler(), out);
+            }
+            // The stop reason tells clients that the call was cut, as it does at Anthropic.
+            _ => {}
+        }
     }
 
     fn finish(&mut self, reason: FinishReason, totals: &Totals, out: &mut Vec<Value>) {
@@ -80,8 +124,12 @@ impl Message {
 impl Writer for Message {
     const FRAMING: Framing = Framing::Events;
 
+    type Message = Value;
+
     fn open(&mut self) -> Vec<Value> {
-        vec![json!({"type": "message_start", "message": self.message})]
+        let mut message = self.message.clone();
+        message["content"] = json!([]);
+        vec![json!({"type": "message_start", "message": message})]
     }
 
     fn event(&mut self, event: Event) -> Vec<Value> {
@@ -92,19 +140,11 @@ impl Writer for Message {
                 Parsed::Reasoning(text) => self.extend("thinking", &text, &mut out),
                 Parsed::CallName(name) => {
                     let id = new_id("toolu_");
-                    let block = json!({"type": "tool_use", "id": id, "name": name, "input": {}});
-                    self.begin(block, &mut out);
+                    self.arguments.clear();
+                    self.begin(json!({"type": "tool_use", "id": id, "name": name}), &mut out);
                 }
-                Parsed::CallArguments(json) => {
-                    self.arguments += &json;
-                    out.push(self.delta(json!({"type": "input_json_delta", "partial_json": json})));
-                }
-                Parsed::CallEnd(_) => {
-                    let input = serde_json::from_str(&std::mem::take(&mut self.arguments));
-                    if let (Some(block), Ok(input)) = (self.blocks.last_mut(), input) {
-                        block["input"] = input;
-                    }
-                }
+                Parsed::CallArguments(fragment) => self.extend_call(&fragment, &mut out),
+                Parsed::CallEnd(ending) => self.end_call(ending, &mut out),
             },
             Event::Finish { reason, totals, .. } => {
                 self.finish(reason, &totals.unwrap_or_default(), &mut out);
@@ -121,9 +161,10 @@ impl Writer for Message {
         json!({"type": "ping"})
     }
 
-    fn whole(mut self) -> Value {
-        self.message["content"] = self.blocks.into();
-        self.message
+    fn whole(mut self) -> impl Serialize {
+        // An input is an object, which cannot show that a call is unfinished.
+        self.blocks.retain(|block| block.fields["type"] != "tool_use" || block.input.is_some());
+        WholeMessage { fields: self.message, content: self.blocks }
     }
 }
 

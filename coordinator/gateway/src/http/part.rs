@@ -1,9 +1,9 @@
 //! A value inside a body that knows its own path, so that errors can name it.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::fields::expected;
-use crate::error::{ApiError, clip};
+use crate::error::ApiError;
 
 /// Null counts as absent.
 #[derive(Clone)]
@@ -66,38 +66,6 @@ impl<'a> Part<'a> {
         let path = self.path.clone();
         let item = move |(index, value)| Part { value, path: format!("{path}[{index}]") };
         Ok(items.iter().enumerate().map(item))
-    }
-
-    /// A call's arguments: an object, or a string that holds one. A call that was cut has none.
-    pub fn arguments(&self) -> Result<Map<String, Value>, ApiError> {
-        let arguments = match self.value {
-            Value::Null => Some(Map::new()),
-            Value::String(text) if text.trim().is_empty() => Some(Map::new()),
-            Value::String(text) => serde_json::from_str(text).ok(),
-            other => other.as_object().cloned(),
-        };
-        arguments.ok_or_else(|| self.expected("a JSON object"))
-    }
-
-    /// A string, or the texts of an array of parts, a line each.
-    pub fn joined_text(&self) -> Result<String, ApiError> {
-        if let Some(text) = self.value.as_str() {
-            return Ok(text.to_owned());
-        }
-        let texts = self.items()?.map(|part| match part.get("type").text()? {
-            "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
-                part.get("text").text()
-            }
-            "refusal" => part.get("refusal").text(),
-            "tool_reference" => part.get("tool_name").text(),
-            _ => Err(part.not_text()),
-        });
-        Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
-    }
-
-    pub fn not_text(&self) -> ApiError {
-        let kind = clip(&self.value["type"]);
-        ApiError::unsupported(&self.path, format_args!("the model takes text only, not {kind}"))
     }
 
     pub fn expected(&self, wanted: &str) -> ApiError {

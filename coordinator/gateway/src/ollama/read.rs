@@ -6,15 +6,15 @@ use serde_json::{Value, json};
 
 use super::Asked;
 use crate::{
-    conversation::{Conversation, Thinking},
+    content::Content,
+    conversation::Conversation,
     error::ApiError,
     http::{fields::Fields, part::Part},
     options::{Refusal, read_draft_depth, read_sampling, read_stops, refuse},
     request::{Demands, Prompt, Request},
+    thinking::Thinking,
     transcript::Transcript,
 };
-
-const TEXT_ONLY: &str = "the model takes text only";
 
 /// Keeps the search for each result's call from being quadratic in a body's size.
 const MAX_SEARCHED_CALLS: usize = 256;
@@ -23,7 +23,7 @@ const MAX_SEARCHED_CALLS: usize = 256;
 const PENALTY_WINDOW: u32 = 64;
 
 const REFUSALS: &[Refusal] = &[
-    Refusal { fields: &["images"], is_harmless: is_empty, reason: TEXT_ONLY },
+    Refusal { fields: &["images"], is_harmless: is_empty, reason: "the model takes text only" },
     Refusal {
         fields: &["suffix", "template"],
         is_harmless: is_empty,
@@ -110,15 +110,16 @@ fn add_message(
     message: &Part,
     unanswered: &mut VecDeque<Unanswered>,
 ) -> Result<(), ApiError> {
-    if let Some(image) = message.get("images").items()?.next() {
-        return Err(ApiError::unsupported(&image.path, TEXT_ONLY));
+    let mut content = Content::default();
+    for image in message.get("images").items()? {
+        content.leave_out(&image, "image");
     }
-    let content = message.get("content").text_or_empty()?;
+    content.add_all(&message.get("content"))?;
     match message.get("role").text()?.to_ascii_lowercase().as_str() {
-        role @ ("system" | "developer" | "user") => chat.say(role, content.into()),
-        "tool" => chat.tool_answers(&answered_id(message, unanswered)?, content.into()),
+        role @ ("system" | "developer" | "user") => chat.add(json!({"role": role}), content)?,
+        "tool" => chat.tool_answers(&answered_id(message, unanswered)?, content.text()),
         "assistant" => {
-            chat.say("assistant", content.into());
+            chat.say("assistant", content.text());
             if let Some(thinking) = message.get("thinking").optional_text()? {
                 chat.assistant_says("reasoning_content", thinking);
             }
@@ -128,7 +129,7 @@ fn add_message(
                 let id = call.get("id").optional_text()?.map_or_else(made, str::to_owned);
                 let function = call.get("function");
                 let name = function.get("name").text()?;
-                chat.assistant_calls(&id, name, function.get("arguments").arguments()?);
+                chat.assistant_calls(&id, name, function.get("arguments").value);
                 unanswered.push_back(Unanswered { id, name: name.into() });
             }
         }
@@ -139,17 +140,14 @@ fn add_message(
 
 /// A conversation with no messages gives no prompt.
 fn finish(mut chat: Conversation, fields: &Fields) -> Result<(Option<Prompt>, Demands), ApiError> {
-    let (format, think) = (fields.part("format"), fields.part("think"));
+    let format = fields.part("format");
     chat.demands.schema = match format.value {
         Value::Object(_) => Some(("format", format.value.clone())),
         json if json == "json" => Some(("format", json!({"type": "object"}))),
         none if none.is_null() || none == "" => None,
         _ => return Err(format.expected(r#""json" or a JSON schema"#)),
     };
-    chat.thinking = match think.value.as_str() {
-        Some(level) => Thinking::from_effort("think", Some(level))?,
-        None => Thinking { enabled: think.flag()?, effort: None },
-    };
+    chat.thinking = Thinking::read(fields)?;
     if chat.messages.is_empty() {
         return Ok((None, chat.demands));
     }

@@ -1,6 +1,6 @@
 //! `/v1/chat/completions`.
 
-use covey_text::{CallChoice, Parsed};
+use covey_text::{CallChoice, Ending, Parsed};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -10,10 +10,13 @@ use super::{
     respond::{Endpoint, Part, Stage},
 };
 use crate::{
-    conversation::{Conversation, Thinking},
+    arguments::OpenArguments,
+    content::Content,
+    conversation::Conversation,
     error::ApiError,
-    http::{deliver::new_id, fields::Fields},
+    http::{self, deliver::new_id, fields::Fields},
     request::Request,
+    thinking::Thinking,
 };
 
 pub(super) struct Chat {
@@ -21,8 +24,14 @@ pub(super) struct Chat {
     logprobs: Option<TokenNames>,
     /// The request had `functions`, and is answered with `function_call`.
     is_legacy: bool,
-    /// How many calls each choice has begun.
-    calls: Vec<usize>,
+    /// One for each choice.
+    calls: Vec<StreamedCalls>,
+}
+
+#[derive(Clone, Default)]
+struct StreamedCalls {
+    begun: usize,
+    latest: OpenArguments,
 }
 
 #[derive(Serialize)]
@@ -60,7 +69,7 @@ impl Endpoint for Chat {
         let names = TokenNames::read(fields)?;
         let own = Request { top_logprobs, demands, ..Request::new(None, "messages", vec![prompt]) };
         let request = read_request(fields, own)?;
-        let calls = vec![0; request.choices_per_prompt];
+        let calls = vec![StreamedCalls::default(); request.choices_per_prompt];
         Ok((request, Self { logprobs: top_logprobs.map(|_| names), is_legacy, calls }))
     }
 
@@ -90,8 +99,10 @@ impl Chat {
                 (Parsed::Text(more), _) => text += &more,
                 (Parsed::Reasoning(more), _) => reasoning += &more,
                 (Parsed::CallName(name), _) => calls.push(new_call(&name)),
-                (Parsed::CallArguments(json), Some(call)) => {
-                    call["function"]["arguments"] = json.into();
+                (Parsed::CallArguments(more), Some(call)) => {
+                    if let Value::String(arguments) = &mut call["function"]["arguments"] {
+                        *arguments += &more;
+                    }
                 }
                 (Parsed::CallArguments(_), None) | (Parsed::CallEnd(_), _) => {}
             }
@@ -110,20 +121,28 @@ impl Chat {
     }
 
     fn delta(&mut self, choice: usize, parsed: &Parsed) -> Value {
+        let calls = &mut self.calls[choice];
         let mut call = match parsed {
             Parsed::Text(text) => return json!({"content": text}),
             Parsed::Reasoning(text) => return json!({"reasoning_content": text}),
             Parsed::CallName(name) => {
-                self.calls[choice] += 1;
+                calls.begun += 1;
+                calls.latest = OpenArguments::default();
                 new_call(name)
             }
-            Parsed::CallArguments(json) => json!({"function": {"arguments": json}}),
-            Parsed::CallEnd(_) => return json!({}),
+            Parsed::CallArguments(fragment) => {
+                calls.latest.push(fragment);
+                json!({"function": {"arguments": fragment}})
+            }
+            Parsed::CallEnd(Ending::Malformed) => {
+                json!({"function": {"arguments": calls.latest.spoiler()}})
+            }
+            Parsed::CallEnd(Ending::Complete | Ending::Cut) => return json!({}),
         };
         if self.is_legacy {
             return json!({"function_call": call["function"]});
         }
-        call["index"] = self.calls[choice].saturating_sub(1).into();
+        call["index"] = calls.begun.saturating_sub(1).into();
         json!({"tool_calls": [call]})
     }
 }
@@ -134,12 +153,19 @@ fn new_call(name: &str) -> Value {
 
 /// Also says whether the request has the older `functions`.
 fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiError> {
-    let mut chat = Conversation {
-        messages: fields.take("messages")?.unwrap_or_default(),
-        tools: fields.take("tools")?.unwrap_or_default(),
-        ..Conversation::default()
-    };
-    modernize(&mut chat.messages);
+    let mut chat = Conversation::default();
+    let mut messages: Vec<Value> = fields.take("messages")?.unwrap_or_default();
+    modernize(&mut messages);
+    for (index, message) in messages.into_iter().enumerate() {
+        if message["content"].is_array() {
+            let path = format!("messages[{index}].content");
+            let content = Content::read(&http::part::Part::new(&path, &message["content"]))?;
+            chat.add(message, content)?;
+        } else {
+            chat.messages.push(message);
+        }
+    }
+    chat.tools = fields.take("tools")?.unwrap_or_default();
     let functions = fields.take::<Vec<Map<String, Value>>>("functions")?.unwrap_or_default();
     let is_legacy = chat.tools.is_empty() && !functions.is_empty();
     let paths = (0..chat.tools.len()).map(|index| format!("tools[{index}].function.parameters"));
@@ -166,13 +192,7 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
     let format = fields.part("response_format");
     let schema = read_format(&format, &format.get("json_schema"))?;
     chat.demands.schema = schema.map(|schema| ("response_format", schema));
-
-    let effort = fields.part("reasoning_effort");
-    chat.thinking = Thinking::from_effort(&effort.path, effort.optional_text()?)?;
-    let mut budget = |name| fields.take_integer(name, -1..=u32::MAX.into());
-    // llama.cpp's spelling, and vLLM's.
-    let budget = budget("thinking_budget_tokens")?.or(budget("thinking_token_budget")?);
-    chat.demands.reasoning_budget = budget.and_then(|budget| budget.try_into().ok());
+    chat.thinking = Thinking::read(fields)?;
     Ok((chat, is_legacy))
 }
 

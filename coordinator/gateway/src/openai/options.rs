@@ -43,11 +43,6 @@ const REFUSALS: &[Refusal] = &[
         is_harmless: |value| value == "",
         reason: "write the model's fill-in-the-middle tokens into the prompt instead",
     },
-    Refusal {
-        fields: &["continue_final_message"],
-        is_harmless: |value| value == false,
-        reason: "send the text to be continued to /v1/completions instead",
-    },
 ];
 
 /// What the client asked of the reply's delivery, on either route.

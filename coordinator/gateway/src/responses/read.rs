@@ -1,16 +1,18 @@
 //! A Responses body becomes a request.
 
 use covey_text::CallChoice;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use super::{Asked, OfferedTool};
+use super::{Asked, OfferedTool, settings};
 use crate::{
-    conversation::{Conversation, Thinking},
+    content::Content,
+    conversation::Conversation,
     error::ApiError,
     http::{fields::Fields, part::Part},
     openai::read_format,
     options::{Refusal, read_draft_depth, read_max_tokens, read_sampling, read_stops, refuse},
     request::Request,
+    thinking::Thinking,
 };
 
 const STATELESS: &str = "nothing is stored; send the whole conversation as `input`";
@@ -57,13 +59,13 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> 
     chat.demands.one_call = fields.part("parallel_tool_calls").flag()? == Some(false);
     let format = fields.part("text").object()?.get("format");
     chat.demands.schema = read_format(&format, &format)?.map(|schema| ("text.format", schema));
-    let effort = fields.part("reasoning").object()?.get("effort");
-    chat.thinking = Thinking::from_effort(&effort.path, effort.optional_text()?)?;
+    chat.thinking = Thinking::read(&fields)?;
 
-    let repeated = repeated(&fields);
+    let max_tokens = read_max_tokens(&mut fields, &["max_output_tokens"], false)?;
+    let settings = settings::of_request(&fields, chat.thinking.effort, max_tokens);
     let (prompt, demands) = chat.finish(&fields)?;
     let request = Request {
-        max_tokens: read_max_tokens(&mut fields, &["max_output_tokens"], false)?,
+        max_tokens,
         sampling: read_sampling(&mut fields)?,
         stops: read_stops(&mut fields, "stop")?,
         ignore_eos: fields.take_flag("ignore_eos")?,
@@ -71,44 +73,41 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> 
         demands,
         ..Request::new(fields.take("model")?, "input", vec![prompt])
     };
-    Ok((request, Asked { stream: fields.take_flag("stream")?, tools, repeated }))
-}
-
-fn repeated(fields: &Fields) -> Value {
-    let mut repeated = json!({"tools": [], "tool_choice": "auto", "parallel_tool_calls": true});
-    let names = ["tools", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "metadata"];
-    for part in names.map(|name| fields.part(name)).into_iter().filter(|part| !part.is_absent()) {
-        repeated[&part.path] = part.value.clone();
-    }
-    repeated
+    Ok((request, Asked { stream: fields.take_flag("stream")?, tools, settings }))
 }
 
 fn add_item(chat: &mut Conversation, item: &Part) -> Result<(), ApiError> {
     let call_id = || item.get("call_id").text();
+    let content = |key| Content::read(&item.get(key));
     match item.get("type").optional_text()?.unwrap_or("message") {
-        "message" => match (item.get("role").text()?, item.get("content").joined_text()?) {
-            ("assistant", text) => chat.assistant_says("content", &text),
-            (role @ ("user" | "system" | "developer"), text) => chat.say(role, text),
+        "message" => match item.get("role").text()? {
+            "assistant" => chat.assistant_says("content", &content("content")?.text()),
+            role @ ("user" | "system" | "developer") => {
+                chat.add(json!({"role": role}), content("content")?)?;
+            }
             _ => return Err(item.get("role").expected("user, assistant, system or developer")),
         },
         "reasoning" => {
-            let text = item.get("content").joined_text()?;
-            if !text.is_empty() {
-                chat.assistant_says("reasoning_content", &text);
+            // Some clients keep only the summary, which in Covey's own items is the whole.
+            let texts = [content("content")?.text(), content("summary")?.text()];
+            if let Some(text) = texts.iter().find(|text| !text.is_empty()) {
+                chat.assistant_says("reasoning_content", text);
             }
         }
         "function_call" => {
-            chat.assistant_calls(call_id()?, &called(item)?, item.get("arguments").arguments()?);
+            chat.assistant_calls(call_id()?, &called(item)?, item.get("arguments").value);
         }
         "custom_tool_call" => {
-            let arguments = Map::from_iter([("input".into(), item.get("input").text()?.into())]);
-            chat.assistant_calls(call_id()?, &called(item)?, arguments);
+            let arguments = json!({"input": item.get("input").text()?});
+            chat.assistant_calls(call_id()?, &called(item)?, &arguments);
         }
         "function_call_output" | "custom_tool_call_output" => {
-            chat.tool_answers(call_id()?, item.get("output").joined_text()?);
+            chat.tool_answers(call_id()?, content("output")?.text());
         }
-        // What another server's hosted tools did.
-        "web_search_call" | "file_search_call" => {}
+        // A conversation that began on another server has what that server's own tools did.
+        kind if kind.starts_with("mcp_")
+            || kind.ends_with("_call")
+            || kind.ends_with("_output") => {}
         "item_reference" => return Err(ApiError::unsupported(&item.path, STATELESS)),
         _ => return Err(item.get("type").expected("a message, reasoning, a call or its output")),
     }

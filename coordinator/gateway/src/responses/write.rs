@@ -1,9 +1,14 @@
 //! Events become a response's items. Each item is added, gets its deltas, and is done.
 
 use covey_text::{Ending, Parsed};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Asked, OfferedTool, settings};
+use super::{
+    Asked, OfferedTool,
+    item::{Item, ItemEvent, Kind},
+    merged, settings,
+};
 use crate::{
     error::{ApiError, ErrorKind},
     event::{Event, FinishReason, Totals},
@@ -16,58 +21,27 @@ pub(super) struct Response {
     /// All but its output.
     response: Value,
     tools: Vec<OfferedTool>,
+    added_items: usize,
     done: Vec<Value>,
     open: Option<Item>,
     out: Vec<Value>,
     sequence: u64,
 }
 
-struct Item {
-    kind: Kind,
-    json: Value,
-    text: String,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Message,
-    Reasoning,
-    Function,
-    Custom,
-}
-
-impl Kind {
-    /// The stem of its events' types, and the name of its text in the `done` event.
-    fn names(self) -> (&'static str, &'static str) {
-        match self {
-            Self::Message => ("output_text", "text"),
-            Self::Reasoning => ("reasoning_text", "text"),
-            Self::Function => ("function_call_arguments", "arguments"),
-            Self::Custom => ("custom_tool_call_input", "input"),
-        }
-    }
-
-    /// The content part that holds its text. A call has none.
-    fn part(self, text: &str) -> Option<Value> {
-        match self {
-            Self::Message => Some(json!({"type": "output_text", "text": text, "annotations": []})),
-            Self::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
-            Self::Function | Self::Custom => None,
-        }
-    }
-}
-
 impl Response {
     pub fn new(reply: &Reply, asked: Asked) -> Self {
+        // One schema requires `usage` from the first event on, and the other forbids a null.
+        let totals = Totals { prompt_tokens: reply.prompt_tokens(), ..Totals::default() };
         let own = json!({
             "id": new_id("resp_"), "object": "response", "created_at": unix_time_s(),
-            "model": reply.model(), "status": "in_progress", "error": null, "incomplete_details": null,
-            "output": [], "usage": null, "store": false,
+            "completed_at": null, "model": reply.model(), "status": "in_progress", "error": null,
+            "incomplete_details": null, "output": [], "usage": usage(&totals),
         });
-        let response = merged(merged(own, asked.repeated), settings::of_sampling(reply.sampling()));
+        let settings = merged(asked.settings, settings::of_sampling(reply.sampling()));
         Self {
-            response,
+            response: merged(own, settings),
             tools: asked.tools,
+            added_items: 0,
             done: Vec::new(),
             open: None,
             out: Vec::new(),
@@ -86,75 +60,30 @@ impl Response {
         self.numbered(name, json!({"response": response}))
     }
 
-    /// An event about the item that is being written.
-    fn tell(&mut self, item: &Item, name: &str, fields: Value) {
-        let mut place = json!({"output_index": self.done.len(), "item_id": item.json["id"]});
-        if item.kind.part("").is_some() {
-            place["content_index"] = 0.into();
+    fn tell(&mut self, events: impl IntoIterator<Item = ItemEvent>) {
+        for ItemEvent { name, fields } in events {
+            let event = self.numbered(name, fields);
+            self.out.push(event);
         }
-        if name.starts_with("output_text") {
-            place["logprobs"] = json!([]);
-        }
-        let event = self.numbered(name, merged(place, fields));
-        self.out.push(event);
     }
 
-    fn tell_item(&mut self, name: &str, item: &Value) {
-        let event = self.numbered(name, json!({"output_index": self.done.len(), "item": item}));
-        self.out.push(event);
-    }
-
-    fn begin(&mut self, kind: Kind, json: Value) {
-        self.end(false);
-        let item = Item {
-            kind,
-            json: merged(json, json!({"status": "in_progress"})),
-            text: String::new(),
-        };
-        self.tell_item("output_item.added", &item.json);
-        if let Some(part) = kind.part("") {
-            self.tell(&item, "content_part.added", json!({"part": part}));
-        }
+    fn begin(&mut self, item: Item) {
+        self.end(true);
+        self.tell(item.begin());
+        self.added_items += 1;
         self.open = Some(item);
-    }
-
-    fn begin_call(&mut self, function: String) {
-        let tool = self.tools.iter().find(|tool| tool.function == function);
-        let (kind, mut json) = if tool.is_some_and(|tool| tool.is_custom) {
-            (Kind::Custom, json!({"type": "custom_tool_call", "id": new_id("ctc_"), "input": ""}))
-        } else {
-            (Kind::Function, json!({"type": "function_call", "id": new_id("fc_"), "arguments": ""}))
-        };
-        json["call_id"] = new_id("call_").into();
-        json["name"] = tool.map_or(function, |tool| tool.name.clone()).into();
-        if let Some(namespace) = tool.and_then(|tool| tool.namespace.clone()) {
-            json["namespace"] = namespace.into();
-        }
-        self.begin(kind, json);
     }
 
     fn extend(&mut self, text: &str) {
-        let Some(mut item) = self.open.take() else { return };
-        item.text += text;
-        self.tell(&item, &format!("{}.delta", item.kind.names().0), json!({"delta": text}));
-        self.open = Some(item);
+        let delta = self.open.as_mut().and_then(|item| item.extend(text));
+        self.tell(delta);
     }
 
-    fn end(&mut self, was_cut: bool) {
-        let Some(mut item) = self.open.take() else { return };
-        let (stem, key) = item.kind.names();
-        self.tell(&item, &format!("{stem}.done"), json!({key: item.text}));
-        match item.kind.part(&item.text) {
-            Some(part) => {
-                self.tell(&item, "content_part.done", json!({"part": part}));
-                item.json["content"] = json!([part]);
-            }
-            None => item.json[key] = item.text.as_str().into(),
+    fn end(&mut self, is_complete: bool) {
+        if let Some(mut item) = self.open.take() {
+            self.tell(item.end(is_complete));
+            self.done.push(item.json);
         }
-        let is_whole = !was_cut && !item.text.is_empty();
-        item.json["status"] = if is_whole { "completed" } else { "incomplete" }.into();
-        self.tell_item("output_item.done", &item.json);
-        self.done.push(item.json);
     }
 
     fn take(&mut self, parsed: Parsed) {
@@ -162,52 +91,40 @@ impl Response {
         match parsed {
             Parsed::Text(text) => {
                 if open != Some(Kind::Message) {
-                    let id = new_id("msg_");
-                    let json =
-                        json!({"type": "message", "id": id, "role": "assistant", "content": []});
-                    self.begin(Kind::Message, json);
+                    self.begin(Item::message(self.added_items));
                 }
                 self.extend(&text);
             }
             Parsed::Reasoning(text) => {
                 if open != Some(Kind::Reasoning) {
-                    let id = new_id("rs_");
-                    let json = json!({"type": "reasoning", "id": id, "summary": [], "content": []});
-                    self.begin(Kind::Reasoning, json);
+                    self.begin(Item::reasoning(self.added_items));
                 }
                 self.extend(&text);
             }
-            Parsed::CallName(function) => self.begin_call(function),
-            // A custom tool's input is a string inside the arguments, so it waits for all of them.
-            Parsed::CallArguments(part) => match &mut self.open {
-                Some(item) if item.kind == Kind::Custom => item.text += &part,
-                _ => self.extend(&part),
-            },
-            Parsed::CallEnd(ending) => {
-                if let Some(item) = self.open.as_mut().filter(|item| item.kind == Kind::Custom) {
-                    let arguments = std::mem::take(&mut item.text);
-                    let parsed = serde_json::from_str::<Value>(&arguments).unwrap_or_default();
-                    self.extend(parsed["input"].as_str().unwrap_or(&arguments));
-                }
-                self.end(ending != Ending::Complete);
+            Parsed::CallName(name) => self.begin(Item::call(name, &self.tools, self.added_items)),
+            Parsed::CallArguments(fragment) => self.extend(&fragment),
+            Parsed::CallEnd(Ending::Complete) => self.end(true),
+            // Any text is a valid input, and clients run an item that is done whatever its status.
+            Parsed::CallEnd(_) if open == Some(Kind::Custom) => self.open = None,
+            Parsed::CallEnd(Ending::Cut) => self.end(false),
+            Parsed::CallEnd(Ending::Malformed) => {
+                let spoiler = self.open.as_mut().and_then(Item::spoil);
+                self.tell(spoiler);
+                self.end(false);
             }
         }
     }
 
     fn finish(&mut self, was_cut: bool, totals: Totals) {
-        self.end(was_cut);
+        self.end(!was_cut);
         let status = if was_cut { "incomplete" } else { "completed" };
         self.response["status"] = status.into();
         if was_cut {
             self.response["incomplete_details"] = json!({"reason": "max_output_tokens"});
+        } else {
+            self.response["completed_at"] = unix_time_s().into();
         }
-        self.response["usage"] = json!({
-            "input_tokens": totals.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": totals.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": totals.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
-            "total_tokens": totals.prompt_tokens + totals.output_tokens,
-        });
+        self.response["usage"] = usage(&totals);
         let last = self.snapshot(status);
         self.out.push(last);
     }
@@ -215,6 +132,8 @@ impl Response {
 
 impl Writer for Response {
     const FRAMING: Framing = Framing::Events;
+
+    type Message = Value;
 
     fn open(&mut self) -> Vec<Value> {
         vec![self.snapshot("created"), self.snapshot("in_progress")]
@@ -245,14 +164,18 @@ impl Writer for Response {
         self.snapshot("in_progress")
     }
 
-    fn whole(self) -> Value {
-        merged(self.response, json!({"output": self.done}))
+    fn whole(mut self) -> impl Serialize {
+        self.response["output"] = self.done.into();
+        self.response
     }
 }
 
-fn merged(mut object: Value, more: Value) -> Value {
-    if let (Value::Object(object), Value::Object(more)) = (&mut object, more) {
-        object.extend(more);
-    }
-    object
+fn usage(totals: &Totals) -> Value {
+    json!({
+        "input_tokens": totals.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": totals.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": totals.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
+        "total_tokens": totals.prompt_tokens + totals.output_tokens,
+    })
 }

@@ -74,14 +74,12 @@ async fn claude_codes_request_gives_one_prompt_whatever_its_billing_line_and_can
 }
 
 #[actix::test]
-async fn a_conversation_that_ends_with_an_answer_is_counted_but_not_continued() {
+async fn a_conversation_that_ends_with_an_answer_is_counted_as_it_would_be_run() {
     let messages =
         json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]);
     let (mut cluster, body) = (Cluster::agent(), json!({"messages": messages}));
     let counted = cluster.post("/v1/messages/count_tokens", body.clone(), &[]).await.json(200);
-    assert_eq!(counted["input_tokens"], "<user:Hi><assistant:Yes".len());
-    let answer = cluster.post(ROUTE, body, &[]).await;
-    assert!(answer.status == 400 && answer.text.contains("`messages[1]`"), "{}", answer.text);
+    assert_eq!(counted["input_tokens"], cluster.post(ROUTE, body, &[END]).await.prompt().len());
 }
 
 #[actix::test]
@@ -106,9 +104,10 @@ async fn a_bad_request_is_refused_in_anthropics_form_and_names_its_field() {
         (said(json!([{"type": "image"}])), "`messages[0].content[0]`: the model takes text only"),
         (said(json!("a".repeat(3000))), "prompt is too long"),
         (json!({"max_tokens": 0}), "`max_tokens`"),
+        (json!({"tools": [{"type": "web_search_20250305"}]}), "`tools[0]`: only Anthropic's"),
         (json!({"tools": [{}]}), "`tools[0].name`"),
         (json!({"tools": [{"name": ""}]}), "`tools[0].name`"),
-        (json!({"thinking": {"type": "enabled", "budget_tokens": -1}}), "`thinking.budget_tokens`"),
+        (json!({"thinking": {"type": "enabled", "budget_tokens": -2}}), "`thinking.budget_tokens`"),
     ];
     let mut cluster = Cluster::agent();
     for (fields, words) in cases {

@@ -40,10 +40,10 @@ async fn a_stream_adds_fills_and_finishes_each_item_and_then_completes() {
         events.iter().map(|it| &it["type"].as_str().unwrap()["response.".len()..]).collect();
     names.dedup();
     let item = |inner: String| format!("output_item.added {inner} output_item.done");
-    let text =
-        |stem| item(format!("content_part.added {stem}.delta {stem}.done content_part.done"));
+    let text = |part, stem| item(format!("{part}.added {stem}.delta {stem}.done {part}.done"));
     let call = item("function_call_arguments.delta function_call_arguments.done".into());
-    let (reasoning, answer) = (text("reasoning_text"), text("output_text"));
+    let reasoning = text("reasoning_summary_part", "reasoning_summary_text");
+    let answer = text("content_part", "output_text");
     assert_eq!(
         names.join(" "),
         format!("created in_progress {reasoning} {answer} {call} {call} completed")
@@ -73,6 +73,24 @@ async fn custom_tools_are_run_namespaces_unpacked_and_hosted_tools_skipped() {
         cluster.post(ROUTE, json!({"input": reply["output"], "tools": tools}), &[END]).await;
     let history = r#"<assistant:<tool_call>patch{"input": "a\nb"}<tool_call>files__read{}>"#;
     assert_eq!(answer.prompt(), format!("[patch][files__read]{history}"));
+}
+
+#[actix::test]
+async fn a_response_repeats_its_settings_as_they_were_applied() {
+    let tools = json!([{"type": "web_search"}, {"type": "function", "name": "f"}]);
+    let body = json!({"input": "Hi", "instructions": "Be brief.", "tools": tools,
+        "temperature": 0.3, "max_output_tokens": 5, "reasoning": {"effort": "high"}});
+    let answer = Cluster::agent().post(ROUTE, body, &[END]).await;
+    let tool = json!({"type": "function", "name": "f", "description": null, "parameters": null,
+        "strict": false});
+    let expected = json!({"instructions": "Be brief.", "tools": [tool], "tool_choice": "auto",
+        "temperature": 0.3, "max_output_tokens": 5, "metadata": {}, "previous_response_id": null,
+        "reasoning": {"effort": "high", "summary": null}, "text": {"format": {"type": "text"}}});
+    let reply = answer.json(200);
+    assert_eq!(merge(reply.clone(), expected), reply);
+    let top_p = answer.submits[0].sampling.as_ref().unwrap().top_p;
+    assert_eq!(reply["top_p"].as_f64().unwrap() as f32, top_p);
+    assert!(reply["completed_at"].is_u64());
 }
 
 #[actix::test]

@@ -58,7 +58,7 @@ async fn a_streamed_call_that_breaks_has_arguments_that_no_client_can_run() {
     let text = r#"<tool_call>{"name": "f", "arguments": {"a": one}}</tool_call>"#;
     let events =
         Cluster::agent().chat(with_tool(json!({"stream": true})), &says(text)).await.events();
-    assert_eq!(joined(&events, "/choices/0/delta/tool_calls/0/function/arguments"), r#"{"a":"#);
+    assert_eq!(joined(&events, "/choices/0/delta/tool_calls/0/function/arguments"), r#"{"a":]"#);
     assert_eq!(joined(&events, "/choices/0/delta/content"), text);
     assert_eq!(joined(&events, "/choices/0/finish_reason"), "stop");
 }
