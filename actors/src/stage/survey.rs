@@ -7,7 +7,7 @@ use covey_backend::{KvType, PAGE_TOKENS};
 use covey_cpu::{Cpu, Limits};
 use covey_formats::{
     Header, Strings,
-    vocabulary::{PreTokenizer, TokenType, keys},
+    vocabulary::{Scheme, SchemeError, TokenType, keys},
 };
 use covey_model::{
     Footprint, Spec, Timing,
@@ -96,7 +96,7 @@ pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCo
     let edition = survey.edition.unwrap_or_default();
     let described = shared.store.describe(&edition).await?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
-    check_pre_tokenizer(&described.header)?;
+    check_tokenizer(&described.header)?;
     kv_notes(&spec, ty)?;
     let sizes = Sizes::new(&shared.cpu.backend, &described.header, &spec)?;
     let mut costs = match timing(&shared, &described.digest, &spec, &sizes.footprint, ty).await {
@@ -126,12 +126,10 @@ pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCo
 }
 
 /// Only a gateway tokenizes, but by then the weights would have been fetched for nothing.
-fn check_pre_tokenizer(header: &Header) -> Result<(), Failure> {
-    let named = |key| header.metadata.optional::<&str>(key).ok().flatten();
-    let name = named(keys::PRE).unwrap_or("default");
-    if named(keys::MODEL) == Some("gpt2") && PreTokenizer::named(name).is_none() {
-        let message = format!("the pre-tokenizer {name:?} is not supported; use another model");
-        return Err(Failure::new(FailureKind::Invalid, message));
+fn check_tokenizer(header: &Header) -> Result<(), Failure> {
+    if header.metadata.get(keys::MODEL).is_some() {
+        let invalid = |error: SchemeError| Failure::new(FailureKind::Invalid, error.to_string());
+        Scheme::read(&header.metadata).map_err(invalid)?;
     }
     Ok(())
 }

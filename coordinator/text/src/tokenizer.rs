@@ -1,23 +1,25 @@
 //! Text to tokens and tokens to bytes, from a GGUF file's metadata.
 //!
 //! - `vocabulary`: the metadata, checked and borrowed.
+//! - `ends`: the tokens that end a turn though the file does not say so.
 //! - `spelled`: control and user-defined tokens, which are found by their spelling.
 //! - `byte_level`, `sentencepiece`: the two ways from the remaining text to BPE's words.
 //! - `merges`: the BPE model that both use.
 
 mod byte_level;
+mod ends;
 mod merges;
 mod sentencepiece;
 mod spelled;
 mod vocabulary;
 
-use covey_formats::vocabulary::TokenType;
+use covey_formats::vocabulary::{Scheme, SchemeError, TokenType};
 use covey_formats::{Metadata, MetadataError};
 
 use byte_level::ByteLevel;
 use sentencepiece::SentencePiece;
 use spelled::Spelled;
-use vocabulary::{Scheme, Vocabulary};
+use vocabulary::Vocabulary;
 
 /// Text is tokenized a window at a time. That bounds scratch memory, and the backtracking of the
 /// regex engine, which panics past its limit.
@@ -29,20 +31,9 @@ pub enum TokenizerError {
     /// A key is absent or has the wrong type.
     #[error(transparent)]
     Metadata(#[from] MetadataError),
-    /// `tokenizer.ggml.model` names a kind of tokenizer that is not supported.
-    #[error(
-        "the tokenizer model {0:?} is not supported; use a model whose tokenizer is \"gpt2\" \
-         (byte-level BPE) or \"llama\" (SentencePiece)"
-    )]
-    UnknownModel(String),
-    /// `tokenizer.ggml.pre` is not in the table. Guessing would quietly spoil the model's answers.
-    #[error("the pre-tokenizer {name:?} is not supported; use a model with one of {known}")]
-    UnknownPreTokenizer {
-        /// The name in the file.
-        name: String,
-        /// The names that are supported.
-        known: String,
-    },
+    /// The kind of tokenizer is not supported.
+    #[error(transparent)]
+    Scheme(#[from] SchemeError),
     /// The keys contradict each other.
     #[error("the model's vocabulary is damaged: {0}; download or convert the model again")]
     Damaged(String),

@@ -61,12 +61,14 @@ fn a_cluster_that_is_too_small_or_misdescribed_is_explained() {
 }
 
 #[test]
-fn an_unknown_pre_tokenizer_is_refused_before_any_plan() {
-    let mut header = covey_model::Synthetic::dense().header().unwrap();
-    header.metadata.insert("tokenizer.ggml.pre", "novel");
-    let bytes = [header.encode(), vec![0; header.file_bytes() as usize]].concat();
-    let model = ModelFile::made_by(|path| fs::write(path, bytes).unwrap());
-    let mut plan = covey(&[]).unwrap();
-    plan.args(["plan", &model.path]).env("COVEY_DATA_DIR", format!("{}.data", model.path));
-    assert!(refusal(&mut plan).unwrap().contains("pre-tokenizer \"novel\""));
+fn an_unknown_tokenizer_is_refused_before_any_plan() {
+    for (key, words) in [("pre", "pre-tokenizer \"novel\""), ("model", "model \"novel\"")] {
+        let mut header = covey_model::Synthetic::dense().header().unwrap();
+        header.metadata.insert(format!("tokenizer.ggml.{key}"), "novel");
+        let bytes = [header.encode(), vec![0; header.file_bytes() as usize]].concat();
+        let model = ModelFile::made_by(|path| fs::write(path, bytes).unwrap());
+        let mut plan = covey(&[]).unwrap();
+        plan.args(["plan", &model.path]).env("COVEY_DATA_DIR", format!("{}.data", model.path));
+        assert!(refusal(&mut plan).unwrap().contains(words));
+    }
 }

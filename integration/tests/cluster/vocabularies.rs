@@ -9,6 +9,10 @@ use serde_json::Value;
 
 use crate::support::python;
 
+/// The pre-tokenizers that are newer than the llama.cpp that conda-forge has.
+const NEWER: [&str; 8] =
+    ["flint", "k2-horizon", "laguna", "minicpm5", "spark2_5", "tekken-num3", "ufakzeka", "zonos3"];
+
 fn encode(header: &Header, text: &str) -> Value {
     Tokenizer::from_metadata(&header.metadata).unwrap().encode_with_control(text).into()
 }
@@ -43,6 +47,7 @@ fn vocabularies_match_their_makers_and_every_pre_tokenizer_matches_llama_cpp() {
         encode(&header, &text)
             != serde_json::from_str::<Value>(&stdout_of(&mut theirs).unwrap()).unwrap()
     };
-    let differing: Vec<_> = PRE_TOKENIZERS.iter().map(|pre| pre.names[0]).filter(differs).collect();
+    let names = PRE_TOKENIZERS.iter().map(|pre| pre.names[0]).filter(|name| !NEWER.contains(name));
+    let differing: Vec<_> = names.filter(differs).collect();
     assert!(differing.is_empty(), "{differing:?}");
 }

@@ -58,6 +58,13 @@ impl TensorInfo {
         self.rows().saturating_mul(self.row_bytes())
     }
 
+    /// Whether it belongs to an encoder of images or sound, or to a head that the text model never
+    /// reads. Ollama keeps those in the model's own file.
+    pub fn is_of_other_part(&self) -> bool {
+        let prefixes = ["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
+        prefixes.iter().any(|prefix| self.name.starts_with(prefix))
+    }
+
     /// Checks that `len` bytes from `start` lie inside the tensor.
     pub fn check_range(&self, start: u64, len: usize) -> Result<(), FormatError> {
         let (end, bytes) = (start.saturating_add(len as u64), self.bytes());

@@ -9,6 +9,7 @@
 //! - `file`: reading tensors from a file.
 //! - `platform`: the ways of reading a file that differ among systems.
 //! - `split`: models in several files.
+//! - `ollama`: the headers of Ollama's own files, translated to llama.cpp's conventions.
 //! - `writer`: writing a file, a tensor at a time.
 //! - `vocabulary`: the keys, token types and pre-tokenizers that describe a tokenizer.
 //! - `error`: what can be wrong with any of these.
@@ -23,6 +24,7 @@ mod error;
 mod file;
 mod header;
 mod metadata;
+mod ollama;
 mod platform;
 mod quantize;
 mod split;
@@ -37,6 +39,7 @@ pub use error::{BlockError, FormatError, MetadataError};
 pub use file::{GgufFile, TensorSource};
 pub use header::{Header, MAX_HEADER_BYTES, TensorInfo};
 pub use metadata::{FromValue, Metadata};
+pub use ollama::MTP_GAIN_OFFSET;
 pub use platform::{Need, advise, read_at};
 pub use quantize::quantize;
 pub use split::PartName;

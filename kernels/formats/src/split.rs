@@ -1,7 +1,7 @@
 //! A model in several GGUF files, named `STEM-00001-of-00003.gguf` and so on. The first has the
 //! metadata, and each has some of the tensors.
 
-use crate::{FormatError, Header, MAX_HEADER_BYTES};
+use crate::{FormatError, Header, MAX_HEADER_BYTES, ollama};
 
 /// More than any published model has.
 const MAX_PARTS: u32 = 999;
@@ -52,8 +52,16 @@ impl Header {
         }
     }
 
-    /// The header that a model would have as one file, from those of all its parts in order.
-    pub fn join(mut parts: Vec<Self>) -> Result<Self, FormatError> {
+    /// The header that a model would have as one file of llama.cpp's, from those of all its parts in
+    /// order. The tensors keep their order, but only the parts' own headers say where their bytes are.
+    pub fn join(parts: Vec<Self>) -> Result<Self, FormatError> {
+        let mut header = Self::concatenate(parts)?;
+        ollama::translate(&mut header);
+        header.check()?;
+        Ok(header)
+    }
+
+    fn concatenate(mut parts: Vec<Self>) -> Result<Self, FormatError> {
         let (found, count) = (parts.len(), parts.first().map_or(1, Self::part_count));
         if found != count {
             return Err(FormatError::PartsNotFound { count });

@@ -1,8 +1,12 @@
 //! How a GGUF file describes its tokenizer: what the converter writes and the tokenizer reads.
 
 mod pre_tokenizers;
+mod scheme;
+mod splits;
 
-pub use pre_tokenizers::{GPT2_SPLIT, PRE_TOKENIZERS, PreTokenizer};
+pub use pre_tokenizers::{PRE_TOKENIZERS, PreTokenizer};
+pub use scheme::{Scheme, SchemeError, SpacePrefix};
+pub use splits::GPT2_SPLIT;
 
 /// The metadata keys. Those under `tokenizer.covey` hold what llama.cpp infers from names; they
 /// are optional, and llama.cpp ignores them.
@@ -27,6 +31,16 @@ pub mod keys {
     pub const EOT: &str = "tokenizer.ggml.eot_token_id";
     /// The token that ends a message to a tool.
     pub const EOM: &str = "tokenizer.ggml.eom_token_id";
+    /// Every token that ends generation, in Ollama's files.
+    pub const EOS_LIST: &str = "tokenizer.ggml.eos_token_ids";
+    /// The tokens that pad a code completion, name a repository and begin another file.
+    pub const FIM_ENDS: [&str; 3] = [
+        "tokenizer.ggml.fim_pad_token_id",
+        "tokenizer.ggml.fim_rep_token_id",
+        "tokenizer.ggml.fim_sep_token_id",
+    ];
+    /// The tokens that must never be sampled.
+    pub const SUPPRESS: &str = "tokenizer.ggml.suppress_tokens";
     /// The token for what the vocabulary cannot spell.
     pub const UNKNOWN: &str = "tokenizer.ggml.unknown_token_id";
     /// The token that fills a batch.
@@ -37,6 +51,8 @@ pub mod keys {
     pub const ADD_EOS: &str = "tokenizer.ggml.add_eos_token";
     /// Whether SentencePiece puts a space before the text.
     pub const ADD_SPACE_PREFIX: &str = "tokenizer.ggml.add_space_prefix";
+    /// Where it puts that space, in newer files: `never`, `first` or `always`.
+    pub const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
     /// The chat template.
     pub const CHAT_TEMPLATE: &str = "tokenizer.chat_template";
     /// The chat template for requests with tools, where that is another.

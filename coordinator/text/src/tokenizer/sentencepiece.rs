@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use covey_formats::vocabulary::TokenType;
+use covey_formats::vocabulary::{SpacePrefix, TokenType};
 use tokenizers::models::bpe::BPE;
 
 use super::merges::{Merges, Pair};
@@ -12,16 +12,6 @@ const SPACE: &str = "▁";
 
 /// Finding a piece's merges takes time quadratic in its length. Real pieces are under 100 bytes.
 const MAX_MERGED_BYTES: usize = 256;
-
-/// Where a space is put before the text, so that its first word looks like the others.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum SpacePrefix {
-    Never,
-    /// At the start, and after each control or user-defined token.
-    EachSpan,
-    /// At the start only, unless a space is there.
-    FirstSpan,
-}
 
 pub(super) struct SentencePiece {
     prefix: SpacePrefix,

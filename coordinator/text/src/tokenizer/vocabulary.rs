@@ -1,38 +1,15 @@
 //! The `tokenizer.*` keys of a GGUF file, checked and borrowed.
 
-use covey_formats::vocabulary::{PRE_TOKENIZERS, PreTokenizer, TokenType, keys};
+use covey_formats::vocabulary::{Scheme, TokenType, keys};
 use covey_formats::{Metadata, Strings};
 
-use super::TokenizerError;
 use super::merges::Pair;
-use super::sentencepiece::SpacePrefix;
+use super::sentencepiece::fallback_byte;
+use super::{TokenizerError, ends};
 
-/// Tokens that end a turn in some family. Many files name only one of their end tokens.
-const END_OF_TURN: [&str; 17] = [
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|return|>",
-    "<|call|>",
-    "<|observation|>",
-    "<end_of_turn>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",
-    "<|EOT|>",
-    "[EOT]",
-    "[EOS]",
-    "<｜end▁of▁sentence｜>",
-];
-
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Scheme {
-    ByteLevel(PreTokenizer),
-    SentencePiece(SpacePrefix),
-}
+/// Tokens that begin a turn or its text. Typed as normal, they would reach the model in pieces.
+const TURN_MARKERS: [&str; 5] =
+    ["<start_of_turn>", "<|turn>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>"];
 
 pub(super) struct Vocabulary<'a> {
     pub scheme: Scheme,
@@ -50,7 +27,7 @@ pub(super) struct Vocabulary<'a> {
 
 impl<'a> Vocabulary<'a> {
     pub fn read(metadata: &'a Metadata) -> Result<Self, TokenizerError> {
-        let scheme = scheme(metadata)?;
+        let scheme = Scheme::read(metadata)?;
         let tokens: &Strings = metadata.required(keys::TOKENS)?;
         let mut vocabulary = Self {
             scheme,
@@ -70,26 +47,49 @@ impl<'a> Vocabulary<'a> {
         if vocabulary.merges.is_none() {
             one_for_each(keys::SCORES, vocabulary.scores.len(), tokens.len())?;
         }
-        vocabulary.end_tokens = vocabulary.find_end_tokens(metadata)?;
-        vocabulary.strip_after = vocabulary.find_strip_after(metadata)?;
+        let known_ends = ends::known(&vocabulary);
+        vocabulary.end_tokens = [vocabulary.stated_ends(metadata)?, known_ends.clone()].concat();
+        vocabulary.end_tokens.sort_unstable();
+        vocabulary.end_tokens.dedup();
         let usually_adds_bos = match scheme {
             Scheme::ByteLevel(pre) => pre.adds_bos,
             Scheme::SentencePiece(_) => true,
         };
         let bos = vocabulary.token(metadata, keys::BOS)?;
-        if metadata.optional(keys::ADD_BOS)?.unwrap_or(usually_adds_bos) {
+        if metadata.optional(keys::ADD_BOS)?.unwrap_or(usually_adds_bos) || is_gemma4(metadata) {
             vocabulary.added_bos = bos;
         }
         let adds_eos = metadata.optional(keys::ADD_EOS)? == Some(true);
         let eos = vocabulary.token(metadata, keys::EOS)?.filter(|_| adds_eos);
         vocabulary.added_eos = vocabulary.token(metadata, keys::CLOSING)?.or(eos);
-        // Were an end token user-defined, a message could end its own turn.
-        for &token in &vocabulary.end_tokens {
-            if let ty @ TokenType::UserDefined = &mut vocabulary.types[token as usize] {
-                *ty = TokenType::Control;
-            }
-        }
+        vocabulary.correct_types(&known_ends, bos);
+        vocabulary.strip_after = vocabulary.find_strip_after(metadata)?;
         Ok(vocabulary)
+    }
+
+    /// Converters often type markup as text. A template then cannot write a normal token, and a
+    /// message could end its own turn with a user-defined one.
+    fn correct_types(&mut self, known_ends: &[u32], bos: Option<u32>) {
+        let has_byte_fallback = matches!(self.scheme, Scheme::SentencePiece(_));
+        for ((token, text), ty) in (0..).zip(self.tokens.iter()).zip(&mut self.types) {
+            let is_end = self.end_tokens.binary_search(&token).is_ok();
+            let is_tag = text.len() > 2 && text.starts_with('<') && text.ends_with('>');
+            *ty = match *ty {
+                TokenType::Unknown => TokenType::Unknown,
+                _ if known_ends.binary_search(&token).is_ok() => TokenType::Control,
+                TokenType::UserDefined if is_end => TokenType::Control,
+                TokenType::Normal if !is_tag => TokenType::Normal,
+                TokenType::Normal if has_byte_fallback && fallback_byte(text).is_some() => {
+                    TokenType::Byte
+                }
+                TokenType::Normal
+                    if is_end || bos == Some(token) || TURN_MARKERS.contains(&text) =>
+                {
+                    TokenType::Control
+                }
+                stated => stated,
+            };
+        }
     }
 
     /// Each token's id, spelling and type.
@@ -112,23 +112,22 @@ impl<'a> Vocabulary<'a> {
         ((token as usize) < size).then_some(token).ok_or_else(|| TokenizerError::Damaged(problem()))
     }
 
-    fn find_end_tokens(&self, metadata: &Metadata) -> Result<Vec<u32>, TokenizerError> {
-        let known = |&(_, text, ty): &(u32, &str, TokenType)| {
-            ty != TokenType::Normal && END_OF_TURN.contains(&text)
-        };
-        let known: Vec<_> = self.entries().filter(known).collect();
-        // In Harmony `<|end|>` only separates the messages of one turn.
-        let is_harmony = known.iter().any(|&(_, text, _)| text == "<|return|>");
-        let known = known.into_iter().filter(|&(_, text, _)| !(is_harmony && text == "<|end|>"));
-        let mut ends: Vec<_> = known.map(|(token, ..)| token).collect();
+    /// The end tokens that the file's keys name.
+    fn stated_ends(&self, metadata: &Metadata) -> Result<Vec<u32>, TokenizerError> {
+        let mut ends = Vec::new();
         for key in [keys::EOS, keys::EOT, keys::EOM] {
             ends.extend(self.token(metadata, key)?);
         }
         for token in metadata.optional::<Vec<u32>>(keys::END_TOKENS)?.unwrap_or_default() {
             ends.push(self.within(keys::END_TOKENS, token)?);
         }
-        ends.sort_unstable();
-        ends.dedup();
+        // llama.cpp and Ollama pass over an id that is out of range here, so files with one are in use.
+        let mut others: Vec<i64> = metadata.optional(keys::EOS_LIST)?.unwrap_or_default();
+        for key in keys::FIM_ENDS {
+            others.extend(metadata.optional::<i64>(key)?);
+        }
+        let range = 0..self.tokens.len() as i64;
+        ends.extend(others.into_iter().filter(|id| range.contains(id)).map(|id| id as u32));
         Ok(ends)
     }
 
@@ -146,29 +145,11 @@ impl<'a> Vocabulary<'a> {
     }
 }
 
-fn scheme(metadata: &Metadata) -> Result<Scheme, TokenizerError> {
-    let flag = |key, usual| metadata.optional(key).map(|flag| flag.unwrap_or(usual));
-    match metadata.required(keys::MODEL)? {
-        "gpt2" => {
-            let name = metadata.optional(keys::PRE)?.unwrap_or("default");
-            let pre = PreTokenizer::named(name).ok_or_else(|| {
-                let known: Vec<_> = PRE_TOKENIZERS.iter().map(|pre| pre.names[0]).collect();
-                TokenizerError::UnknownPreTokenizer { name: name.into(), known: known.join(", ") }
-            })?;
-            let nfc = flag(keys::NFC, pre.nfc)?;
-            let whole_words = flag(keys::WHOLE_WORDS, pre.whole_words)?;
-            Ok(Scheme::ByteLevel(PreTokenizer { nfc, whole_words, ..*pre }))
-        }
-        model @ ("llama" | "gemma4") => {
-            let prefixed = flag(keys::ADD_SPACE_PREFIX, model == "llama")?;
-            Ok(Scheme::SentencePiece(match (prefixed, flag(keys::PREFIX_FIRST_ONLY, false)?) {
-                (false, _) => SpacePrefix::Never,
-                (true, false) => SpacePrefix::EachSpan,
-                (true, true) => SpacePrefix::FirstSpan,
-            }))
-        }
-        other => Err(TokenizerError::UnknownModel(other.into())),
-    }
+/// Gemma 4's files may say that it takes no BOS, since its template writes one. Without BOS, it
+/// continues a plain prompt with nonsense.
+fn is_gemma4(metadata: &Metadata) -> bool {
+    let names = ["general.architecture", keys::MODEL, keys::PRE];
+    names.iter().any(|key| metadata.required(key) == Ok("gemma4"))
 }
 
 fn types(metadata: &Metadata, tokens: usize) -> Result<Vec<TokenType>, TokenizerError> {

@@ -1,5 +1,7 @@
 //! The ways in which byte-level vocabularies cut text into words, as their makers publish them.
 
+use super::splits::*;
+
 /// What a value of `tokenizer.ggml.pre` means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PreTokenizer {
@@ -38,80 +40,85 @@ impl PreTokenizer {
     }
 }
 
-/// The pattern that is built into the `ByteLevel` step of a `tokenizer.json`.
-pub const GPT2_SPLIT: &str =
-    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-
-const LLAMA3: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-
-const QWEN2: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}",
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-
-const QWEN35: &str = concat!(
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
-    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-
-const TEKKEN: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-
-const O200K: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-
-const KIMI_K2: &str = concat!(
-    r"[\p{Han}]+",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-);
-
-const DEEPSEEK_V3: &[&str] = &[
-    r"\p{N}{1,3}",
-    "[\u{4E00}-\u{9FA5}\u{3040}-\u{309F}\u{30A0}-\u{30FF}]+",
-    concat!(
-        r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"##,
-        r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*",
-        r"|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ),
-];
-
-const DEEPSEEK_CODER: &[&str] = &[
-    r"[\r\n]",
-    r"\s?\p{L}+",
-    r"\s?\p{P}+",
-    "[\u{4E00}-\u{9FA5}\u{800}-\u{4E00}\u{AC00}-\u{D7FF}]+",
-    r"\p{N}",
-];
-
-/// Every supported pre-tokenizer.
+/// Every byte-level pre-tokenizer that llama.cpp names. Of several with the same patterns, the
+/// converter takes the first that fits best.
 pub const PRE_TOKENIZERS: &[PreTokenizer] = &[
-    PreTokenizer::new(&["gpt-2", "phi-2"], &[GPT2_SPLIT]),
+    PreTokenizer::new(GPT2_NAMES, &[GPT2_SPLIT]),
     PreTokenizer::new(&["olmo", "mpt"], &[GPT2_SPLIT]).nfc(),
-    PreTokenizer::new(&["smollm", "starcoder", "refact"], &[r"\p{N}", GPT2_SPLIT]),
-    PreTokenizer::new(&["llama-bpe", "llama3", "llama-v3"], &[LLAMA3]).whole_words().adds_bos(),
+    PreTokenizer::new(STARCODER_NAMES, &[r"\p{N}", GPT2_SPLIT]),
+    PreTokenizer::new(LLAMA3_NAMES, &[LLAMA3]).whole_words().adds_bos(),
     PreTokenizer::new(&["dbrx", "smaug-bpe"], &[LLAMA3]),
-    PreTokenizer::new(&["glm4", "chatglm-bpe"], &[LLAMA3]).whole_words(),
-    PreTokenizer::new(&["qwen2", "deepseek-r1-qwen"], &[QWEN2]).nfc(),
+    PreTokenizer::new(&["glm4", "chatglm-bpe", "glm5"], &[LLAMA3]).whole_words(),
+    PreTokenizer::new(&["qwen2", "deepseek-r1-qwen", "f2llmv2"], &[QWEN2]).nfc(),
+    PreTokenizer::new(LIKE_QWEN2_NAMES, &[QWEN2]),
     PreTokenizer::new(&["qwen35"], &[QWEN35]).nfc(),
-    PreTokenizer::new(&["tekken"], &[TEKKEN]).whole_words().adds_bos(),
-    PreTokenizer::new(&["gpt-4o", "llama4"], &[O200K]).whole_words(),
+    PreTokenizer::new(&["tekken", "pixtral", "nemotron-3.5-embed"], &[TEKKEN])
+        .whole_words()
+        .adds_bos(),
+    PreTokenizer::new(&["tekken-num3"], TEKKEN_THOUSANDS).whole_words().adds_bos(),
+    PreTokenizer::new(&["gpt-4o", "llama4", "inkling2", "granite-embed-multi-97m"], &[O200K])
+        .whole_words(),
     PreTokenizer::new(&["minimax-m2"], &[O200K]).nfc(),
+    PreTokenizer::new(&["kanana2", "talkie"], &[O200K]),
     PreTokenizer::new(&["kimi-k2"], &[KIMI_K2]).whole_words(),
-    PreTokenizer::new(&["deepseek-v3"], DEEPSEEK_V3),
+    PreTokenizer::new(&["deepseek-v3", "hunyuan-dense", "joyai-llm", "hy_v4"], DEEPSEEK_V3),
     PreTokenizer::new(&["deepseek-coder"], DEEPSEEK_CODER),
+    PreTokenizer::new(&["deepseek-llm"], DEEPSEEK_LLM),
+    PreTokenizer::new(&["default"], DEFAULT),
+    PreTokenizer::new(&["afmoe"], AFMOE),
+    PreTokenizer::new(&["bailingmoe", "bailingmoe2", "llada-moe"], &[BAILING]),
+    PreTokenizer::new(&["bloom", "poro-chat", "gpt3-finnish"], &[BLOOM]),
+    PreTokenizer::new(&["chameleon"], CHAMELEON).adds_bos(),
+    PreTokenizer::new(&["exaone-moe"], &[EXAONE_MOE]),
+    PreTokenizer::new(&["falcon"], FALCON),
+    PreTokenizer::new(&["flint"], FLINT),
+    PreTokenizer::new(&["jais-2"], &[JAIS2]),
+    PreTokenizer::new(&["k2-horizon"], &[K2_HORIZON]),
+    PreTokenizer::new(&["laguna"], &[r"[^\n]+|[\n]+", QWEN2]),
+    PreTokenizer::new(&["minicpm5"], MINICPM5).whole_words(),
+    PreTokenizer::new(&["seed-coder"], &[SEED_CODER]),
+    PreTokenizer::new(&["spark2_5"], SPARK),
+    PreTokenizer::new(&["superbpe"], SUPERBPE),
+    PreTokenizer::new(&["tiny_aya", "cohere2moe"], TINY_AYA),
+    PreTokenizer::new(&["ufakzeka"], &[UFAKZEKA]),
+    PreTokenizer::new(&["viking"], &[BLOOM, r"\p{N}"]),
+    PreTokenizer::new(&["youtu"], YOUTU).whole_words(),
+    PreTokenizer::new(&["zonos3"], &[ZONOS3]),
 ];
+
+const GPT2_NAMES: &[&str] = &[
+    "gpt-2",
+    "phi-2",
+    "a.x-4.0",
+    "exaone4",
+    "gigachat",
+    "granite-docling",
+    "jais",
+    "jina-de",
+    "jina-es",
+    "jina-v1-en",
+    "jina-v2-code",
+    "jina-v2-de",
+    "jina-v2-es",
+    "mellum",
+    "modern-bert",
+    "roberta-bpe",
+    "trillion",
+];
+
+const STARCODER_NAMES: &[&str] =
+    &["smollm", "starcoder", "refact", "codeshell", "command-r", "exaone", "mellum2", "minerva-7b"];
+
+const LLAMA3_NAMES: &[&str] = &[
+    "llama-bpe",
+    "llama3",
+    "llama-v3",
+    "falcon3",
+    "falcon-h1",
+    "jina-v5-nano",
+    "lfm2",
+    "midm-2.0",
+];
+
+const LIKE_QWEN2_NAMES: &[&str] =
+    &["stablelm2", "domyn-edge", "grok-2", "hunyuan", "kormo", "megrez", "solar-open"];

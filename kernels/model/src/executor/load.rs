@@ -64,9 +64,9 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     pub(super) fn norm(&self, spec: &spec::Norm) -> Result<Norm<B>, LoadError> {
-        let spec::Norm::Rms { size, ref gain, factor, epsilon } = *spec;
+        let spec::Norm::Rms { size, ref gain, offset, factor, epsilon } = *spec;
         let mut gain = optional(gain, |gain| self.values(gain))?.unwrap_or_else(|| vec![1.0; size]);
-        gain.iter_mut().for_each(|gain| *gain *= factor);
+        gain.iter_mut().for_each(|gain| *gain = (*gain + offset) * factor);
         Ok(Norm { gain: self.buffer(&gain, size), epsilon })
     }
 

@@ -1,4 +1,4 @@
-//! DeepSeek V3 and R1, and Kimi K2: latent attention, and experts chosen by groups.
+//! DeepSeek V3 and R1, Kimi K2 and GLM-4.7-Flash: latent attention, and experts chosen by groups.
 
 use serde_json::json;
 
@@ -19,6 +19,18 @@ pub const FAMILY: Family = Family {
         "num_experts_per_tok": 3, "moe_intermediate_size": 32, "n_group": 4, "topk_group": 2,
         "rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1,
         "original_max_position_embeddings": 64}, "num_nextn_predict_layers": 1"#,
+};
+
+pub const GLM_LITE: Family = Family {
+    model_type: "glm4_moe_lite",
+    aliases: &[],
+    settings: |lite| settings(lite).and_then(|()| leading_dense_layers(lite)),
+    defaults: r#""norm_topk_prob": true, "routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5,
+        "first_k_dense_replace": 1, "n_shared_experts": 1, "n_group": 1, "topk_group": 1,
+        "q_lora_rank": 768"#,
+    example: r#""q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8,
+        "v_head_dim": 32, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32"#,
+    ..FAMILY
 };
 
 /// For each head, `kv_b_proj` has the rows of its key and then of its value.
@@ -58,6 +70,17 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
     settings.set("attention.key_length_mla", key);
     settings.set("attention.q_lora_rank", settings.count_or("q_lora_rank", 0)?);
     keys::mtp(settings)
+}
+
+/// Newer checkpoints list each layer's kind of network in place of a count.
+fn leading_dense_layers(settings: &mut Settings) -> Result<(), ConfigError> {
+    let Some(kinds) = settings.setting("mlp_layer_types").as_array() else { return Ok(()) };
+    let dense = kinds.iter().take_while(|&kind| kind == "dense").count();
+    if kinds[dense..].iter().any(|kind| kind != "sparse") {
+        return Err(settings.unsupported("mlp_layer_types"));
+    }
+    settings.set("leading_dense_block_count", dense as u32);
+    Ok(())
 }
 
 fn spec(file: &Reader) -> Result<Spec, SpecError> {

@@ -29,6 +29,20 @@ pub const FAMILY: Family = Family {
         {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}"#,
 };
 
+/// The models without encoders, such as the 12B, have no experts and no embeddings for each layer.
+pub const UNIFIED: Family = Family {
+    model_type: "gemma4_unified_text",
+    aliases: &["gemma4_unified"],
+    defaults: r#""hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "head_dim": 256,
+        "global_head_dim": 512, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
+        "rope_parameters": {"full_attention":
+        {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}"#,
+    example: r#""sliding_window": 25, "layer_types": ["sliding_attention", "full_attention",
+        "sliding_attention", "full_attention"], "num_hidden_layers": 4, "global_head_dim": 32,
+        "attention_k_eq_v": true, "num_global_key_value_heads": 1, "tie_word_embeddings": false"#,
+    ..FAMILY
+};
+
 const PATTERN: &str = "attention.sliding_window_pattern";
 
 const OWN: &[Rule] = &[

@@ -132,15 +132,17 @@ fn yarn(settings: &mut Settings, layer_kind: &str) -> Result<(), ConfigError> {
         } else {
             yarn_magnitude(0.1, factor)
         };
+        let magnitude = settings.real_or(&given, magnitude)?;
         if magnitude != 1.0 {
             settings.set("rope.scaling.yarn_attn_factor", magnitude);
         }
+    } else if settings.has(&given) {
+        // This key multiplies the usual magnitude, in llama.cpp too.
+        let ratio = settings.real(&given)? / yarn_magnitude(0.1, factor);
+        settings.set("rope.scaling.attn_factor", ratio);
     }
-    settings.reals(&[
-        (&fast, "rope.scaling.yarn_beta_fast"),
-        (&slow, "rope.scaling.yarn_beta_slow"),
-        (&given, "rope.scaling.yarn_attn_factor"),
-    ])
+    settings
+        .reals(&[(&fast, "rope.scaling.yarn_beta_fast"), (&slow, "rope.scaling.yarn_beta_slow")])
 }
 
 fn long_rope(settings: &mut Settings, size: u32) -> Result<(), ConfigError> {

@@ -41,7 +41,9 @@ pub const FAMILIES: &[Family] = &[
     gemma::GEMMA2,
     gemma::GEMMA3,
     gemma4::FAMILY,
+    gemma4::UNIFIED,
     deepseek::FAMILY,
+    deepseek::GLM_LITE,
     glm4_moe::FAMILY,
     minimax_m2::FAMILY,
 ];

@@ -13,6 +13,9 @@ use crate::spec::{Invention, Reader, SpecError};
 const OTHER_PARTS: [&str; 7] =
     ["visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_", "mtp."];
 
+/// Multimodal models that wrap a supported family, but keep its tensors under names of their own.
+const UNSUPPORTED_WRAPPERS: [&str; 3] = ["idefics2", "idefics3", "smolvlm"];
+
 /// The settings that count MTP layers.
 pub(super) const MTP_SETTINGS: [&str; 2] = ["num_nextn_predict_layers", "mtp_num_hidden_layers"];
 
@@ -36,7 +39,9 @@ pub enum ConfigError {
         supported: String,
     },
     /// A setting is absent, or has a value that no model could have.
-    #[error("config.json's {key} is {value}, but must be {allowed}; download it again")]
+    #[error(
+        "config.json's {key} is {value}, but must be {allowed}; correct it, or use another model"
+    )]
     Impossible {
         /// The setting.
         key: String,
@@ -53,6 +58,13 @@ pub enum ConfigError {
         /// Its value.
         value: String,
     },
+}
+
+impl ConfigError {
+    fn unknown_family(name: &Value) -> Self {
+        let supported: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+        Self::UnknownFamily { name: name.to_string(), supported: supported.join(", ") }
+    }
 }
 
 /// All that follows from a `config.json`: the family, its GGUF keys and its tensors.
@@ -72,6 +84,9 @@ pub struct Settings {
 impl Settings {
     /// Reads the text model's settings, and refuses by name those that could not be honoured.
     pub fn read(mut config: Value) -> Result<Self, ConfigError> {
+        if UNSUPPORTED_WRAPPERS.iter().any(|wrapper| config["model_type"] == *wrapper) {
+            return Err(ConfigError::unknown_family(&config["model_type"]));
+        }
         let text = config.as_object_mut().and_then(|config| config.remove("text_config"));
         let mut layers = [Some(config), text].into_iter().flatten();
         let mut config = Map::new();
@@ -82,10 +97,8 @@ impl Settings {
         let is_named = |family: &&Family| {
             name == family.model_type || family.aliases.iter().any(|alias| name == alias)
         };
-        let family = FAMILIES.iter().find(is_named).ok_or_else(|| {
-            let supported: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
-            ConfigError::UnknownFamily { name: name.to_string(), supported: supported.join(", ") }
-        })?;
+        let family = FAMILIES.iter().find(is_named);
+        let family = family.ok_or_else(|| ConfigError::unknown_family(name))?;
         for (key, value) in object(family.defaults) {
             config.entry(key).or_insert(value);
         }
@@ -147,6 +160,13 @@ impl Settings {
         Self::read(config.into())
     }
 
+    /// The same settings for a checkpoint that has no output matrix, as embedding models have none.
+    pub fn without_head(&self) -> Result<Self, ConfigError> {
+        let mut config = self.config.clone();
+        config.insert("tie_word_embeddings".into(), true.into());
+        Self::read(config.into())
+    }
+
     /// The names that a checkpoint may have for a tensor, given the one that a rule makes. Some keep
     /// the MTP block apart from the layers.
     pub fn spellings(&self, name: String) -> Vec<String> {
@@ -180,8 +200,10 @@ impl Settings {
     }
 
     pub(super) fn count(&self, path: &str) -> Result<u32, ConfigError> {
-        let count = self.setting(path).as_u64().and_then(|count| count.try_into().ok());
-        count.ok_or_else(|| self.impossible(path, "a whole number"))
+        // Python takes 32768.0 for a length, and people write it so beside a factor of 4.0.
+        let number = self.setting(path).as_f64();
+        let count = number.filter(|&number| f64::from(number as u32) == number);
+        count.map(|count| count as u32).ok_or_else(|| self.impossible(path, "a whole number"))
     }
 
     pub(super) fn count_or(&self, path: &str, default: u32) -> Result<u32, ConfigError> {

@@ -31,7 +31,9 @@ pub enum Norm {
         size: usize,
         /// One factor a column of a run.
         gain: Option<TensorInfo>,
-        /// One more for all.
+        /// Added to each gain, where the file stores them less this.
+        offset: f32,
+        /// One more factor for all.
         factor: f32,
         /// Added to the mean square.
         epsilon: f32,

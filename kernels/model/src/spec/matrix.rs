@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use covey_backend::WeightShape;
-use covey_formats::{FormatError, TensorInfo, TensorSource};
+use covey_formats::{BlockType, FormatError, TensorInfo, TensorSource, dequantize, quantize};
 
 /// Some rows of a tensor: all of it, one expert of a stack, or one part of a fused weight.
 #[derive(Clone, Debug)]
@@ -21,6 +21,8 @@ pub struct Matrix {
     stride: usize,
     /// From one matrix of a stack to the next.
     stack_rows: usize,
+    /// The type and size of the rows in the file, where the matrix is their transpose.
+    transpose_of: Option<WeightShape>,
 }
 
 impl Matrix {
@@ -32,7 +34,35 @@ impl Matrix {
         columns: usize,
     ) -> Self {
         let shape = WeightShape { ty: tensor.ty, rows, columns };
-        Self { tensor, bias, shape, first_row: 0, run: rows, stride: rows, stack_rows: rows }
+        Self {
+            tensor,
+            bias,
+            shape,
+            first_row: 0,
+            run: rows,
+            stride: rows,
+            stack_rows: rows,
+            transpose_of: None,
+        }
+    }
+
+    /// The first of `count` matrices that share out its rows.
+    pub(crate) fn into_stack(self, count: usize) -> Self {
+        Self::new(self.tensor, self.bias, self.shape.rows / count, self.shape.columns)
+    }
+
+    /// Its transpose, which is made as it is read. Blocks run along rows, so quantized values become
+    /// f16. The result has no bias, and cannot be split.
+    pub(crate) fn transposed(self) -> Self {
+        let WeightShape { ty, rows, columns } = self.shape;
+        let ty = if ty.block_len() == 1 { ty } else { BlockType::F16 };
+        let shape = WeightShape { ty, rows: columns, columns: rows };
+        Self { shape, bias: None, transpose_of: Some(self.shape), ..self }
+    }
+
+    /// The type and size of its rows in the file.
+    fn stored(&self) -> WeightShape {
+        self.transpose_of.unwrap_or(self.shape)
     }
 
     /// Cuts consecutive rows into `runs` equal runs, and those into parts of these sizes. Each
@@ -57,7 +87,7 @@ impl Matrix {
         Self { shape, first_row: part, run: 1, stride: parts, ..self.clone() }
     }
 
-    /// Its size in the file.
+    /// The size of its rows, as they are read.
     pub fn file_bytes(&self) -> u64 {
         self.shape.rows as u64 * self.shape.row_bytes() as u64
     }
@@ -80,19 +110,38 @@ impl Matrix {
 
     /// The tensor's bytes behind all rows, in runs.
     pub(super) fn byte_runs(&self) -> impl Iterator<Item = Range<u64>> {
-        let row_bytes = self.shape.row_bytes() as u64;
-        let runs = self.runs(0..self.shape.rows);
+        let row_bytes = self.stored().row_bytes() as u64;
+        let runs = self.runs(0..self.stored().rows);
         runs.map(move |run| run.start as u64 * row_bytes..run.end as u64 * row_bytes)
     }
 
-    /// Fills `out` with some rows, as the file stores them.
+    /// Fills `out` with some rows, in the type of its shape.
     pub(crate) fn read(
+        &self,
+        source: &dyn TensorSource,
+        rows: Range<usize>,
+        out: &mut [u8],
+    ) -> Result<(), FormatError> {
+        let Some(stored) = self.transpose_of else { return self.read_stored(source, rows, out) };
+        let mut bytes = vec![0; stored.rows * stored.row_bytes()];
+        self.read_stored(source, 0..stored.rows, &mut bytes)?;
+        let mut values = vec![0.0; stored.rows * stored.columns];
+        dequantize(stored.ty, &bytes, &mut values).map_err(std::io::Error::other)?;
+        let column = |index: usize| values[index..].iter().step_by(stored.columns).copied();
+        let columns: Vec<_> = rows.flat_map(column).collect();
+        bytes.clear();
+        quantize(self.shape.ty, &columns, &mut bytes).map_err(std::io::Error::other)?;
+        out.copy_from_slice(&bytes);
+        Ok(())
+    }
+
+    fn read_stored(
         &self,
         source: &dyn TensorSource,
         rows: Range<usize>,
         mut out: &mut [u8],
     ) -> Result<(), FormatError> {
-        let row_bytes = self.shape.row_bytes();
+        let row_bytes = self.stored().row_bytes();
         for run in self.runs(rows) {
             let (piece, rest) = out.split_at_mut(run.len() * row_bytes);
             source.read(&self.tensor, run.start as u64 * row_bytes as u64, piece)?;

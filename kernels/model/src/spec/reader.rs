@@ -56,7 +56,8 @@ pub(crate) struct LayerReader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(family: &Family, header: &'a Header) -> Self {
-        let tensors = header.tensors.iter().map(|info| (info.name.clone(), (info.clone(), false)));
+        let tensors = header.tensors.iter().filter(|info| !info.is_of_other_part());
+        let tensors = tensors.map(|info| (info.name.clone(), (info.clone(), false)));
         let (architecture, tensors) = (family.architecture, RefCell::new(tensors.collect()));
         Self {
             architecture,

@@ -2,6 +2,7 @@
 
 mod costs;
 mod invariance;
+mod layouts;
 mod refusals;
 
 use std::ops::ControlFlow;

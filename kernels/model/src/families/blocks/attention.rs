@@ -124,16 +124,11 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     let (file, hidden) = (layer.file, hidden_size(layer.file)?);
     let heads = file.count("attention.head_count", MAX_HEADS)?;
     let rank = file.count("attention.kv_lora_rank", MAX_HEAD_SIZE)?;
-    if file.optional::<usize>("attention.key_length_mla")?.is_none() {
-        return Err(file.impossible(
-            "attention.key_length_mla",
-            "absent, as in early conversions",
-            "there",
-        ));
-    }
-    file.ignore(&layer.name("attn_kv_b."));
-    let key_size = file.count("attention.key_length_mla", MAX_HEAD_SIZE)?;
-    let value_size = file.count("attention.value_length_mla", MAX_HEAD_SIZE)?;
+    // Early files give a head's sizes under the plain keys, which later ones use for the latent's.
+    let is_early = file.optional::<usize>("attention.key_length_mla")?.is_none();
+    let suffix = if is_early { "" } else { "_mla" };
+    let key_size = file.count(&format!("attention.key_length{suffix}"), MAX_HEAD_SIZE)?;
+    let value_size = file.count(&format!("attention.value_length{suffix}"), MAX_HEAD_SIZE)?;
     let turned = file.count("rope.dimension_count", key_size - 1)?;
     let (narrowing, query) = match file.count_if_any("attention.q_lora_rank", MAX_HEAD_SIZE)? {
         Some(narrow) => (
@@ -148,6 +143,20 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     let [query, turned_query] = query.split(heads, [key_size - turned, turned]);
     let [latent, turned_key] =
         layer.matrix("attn_kv_a_mqa", rank + turned, hidden)?.split(1, [rank, turned]);
+    let plain = key_size - turned;
+    let [absorb, expand] = if is_early || (layer.has("attn_kv_b") && !layer.has("attn_k_b")) {
+        file.ignore(&layer.name("attn_k_b."));
+        file.ignore(&layer.name("attn_v_b."));
+        let both = layer.matrix("attn_kv_b", heads * (plain + value_size), rank)?;
+        let [keys, values] = both.into_stack(heads).split(1, [plain, value_size]);
+        [keys.transposed(), values]
+    } else {
+        file.ignore(&layer.name("attn_kv_b."));
+        [
+            layer.stack("attn_k_b", heads, rank, plain)?,
+            layer.stack("attn_v_b", heads, value_size, rank)?,
+        ]
+    };
     let rope = rope::scaled(file, turned, Pairing::Adjacent)?;
     let sharpness = match (rope.scaling, file.positive_if_any("rope.scaling.yarn_log_multiplier")?)
     {
@@ -163,8 +172,8 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
         latent,
         latent_norm: sized_norm(layer, "attn_kv_a_norm", rank)?,
         turned_key,
-        absorb: layer.stack("attn_k_b", heads, rank, key_size - turned)?,
-        expand: layer.stack("attn_v_b", heads, value_size, rank)?,
+        absorb,
+        expand,
         output: layer.matrix("attn_output", hidden, heads * value_size)?,
         attention: Attention::plain(heads, sharpness * sharpness / (key_size as f32).sqrt()),
         rope,

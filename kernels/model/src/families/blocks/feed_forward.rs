@@ -21,9 +21,13 @@ fn network(
     inner: usize,
 ) -> Result<Network, SpecError> {
     let hidden = hidden_size(layer.file)?;
-    let [fused, gate, up, down] =
-        ["gate_up", "gate", "up", "down"].map(|part| format!("ffn_{part}{suffix}"));
-    let [gate, up] = layer.fusable(&fused, [(&gate, inner), (&up, inner)], count, hidden)?;
+    let [interleaved, fused, gate, up, down] =
+        ["interleaved", "gate_up", "gate", "up", "down"].map(|part| format!("ffn_{part}{suffix}"));
+    let [gate, up] = if layer.has(&interleaved) {
+        layer.stack(&interleaved, count, 2 * inner, hidden)?.split(inner, [1, 1])
+    } else {
+        layer.fusable(&fused, [(&gate, inner), (&up, inner)], count, hidden)?
+    };
     Ok(Network {
         gate,
         up,

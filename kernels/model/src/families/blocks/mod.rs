@@ -6,7 +6,7 @@ mod feed_forward;
 mod rope;
 
 pub use attention::{Style, delta_net, grouped_query, latent, window};
-use covey_formats::Strings;
+use covey_formats::{MTP_GAIN_OFFSET, Strings};
 pub use feed_forward::{dense, experts, fused_dense, shared_expert, sigmoid_experts};
 pub use rope::yarn_magnitude;
 
@@ -82,12 +82,17 @@ pub fn head(file: &Reader) -> Result<Head, SpecError> {
 pub fn rms_norm(file: &Reader, gain: Option<&str>, size: usize) -> Result<Norm, SpecError> {
     let epsilon = file.positive("attention.layer_norm_rms_epsilon")?;
     let gain = gain.map(|name| file.vector(name, size)).transpose()?;
-    Ok(Norm::Rms { size, gain, factor: 1.0, epsilon })
+    Ok(Norm::Rms { size, gain, offset: 0.0, factor: 1.0, epsilon })
 }
 
 /// One of a layer's norms, over runs of `size`.
 pub fn sized_norm(layer: LayerReader, part: &str, size: usize) -> Result<Norm, SpecError> {
-    rms_norm(layer.file, Some(&(layer.name(part) + ".weight")), size)
+    let mut norm = rms_norm(layer.file, Some(&(layer.name(part) + ".weight")), size)?;
+    if layer.index >= layer.file.layer_count()? {
+        let Norm::Rms { offset, .. } = &mut norm;
+        *offset = layer.file.positive_or(MTP_GAIN_OFFSET, 0.0)?;
+    }
+    Ok(norm)
 }
 
 /// One of a layer's norms of the residual stream.

@@ -41,10 +41,7 @@ pub fn scaled(file: &Reader, head_size: usize, pairing: Pairing) -> Result<RopeS
         "linear" if factor != 1.0 => rope.scaling = RopeScaling::Linear(factor),
         "none" | "linear" => {}
         "yarn" => {
-            // A family with a multiplier of its own applies it to the scores instead.
-            let has_own = file.positive_if_any("rope.scaling.yarn_log_multiplier")?.is_some();
-            let usual = if has_own { 1.0 } else { yarn_magnitude(0.1, factor) };
-            rope.magnitude *= file.positive_or("rope.scaling.yarn_attn_factor", usual)?;
+            rope.magnitude *= magnitude_in_yarn(file, factor)?;
             rope.scaling = RopeScaling::Yarn(Yarn {
                 factor,
                 original_context: file.positive_or(ORIGINAL, file.positive("context_length")?)?,
@@ -56,6 +53,22 @@ pub fn scaled(file: &Reader, head_size: usize, pairing: Pairing) -> Result<RopeS
         kind => return Err(file.unsupported("rope.scaling.type", format!("{kind:?} rope scaling"))),
     }
     Ok(rope)
+}
+
+/// llama.cpp's converter writes two settings under one key. transformers' `attention_factor` takes the
+/// usual magnitude's place, and so exceeds 1. vLLM's `attn_factor` scales that magnitude down, and
+/// transformers ignores it.
+fn magnitude_in_yarn(file: &Reader, factor: f32) -> Result<f32, SpecError> {
+    /// Up to this version, our converter wrote `attention_factor` under that key, and nothing else.
+    const LAST_CONVERTER_WITH_KEY: u32 = 2;
+    let stated = file.positive_if_any("rope.scaling.yarn_attn_factor")?;
+    // A family with a multiplier of its own applies it to the scores instead.
+    if file.positive_if_any("rope.scaling.yarn_log_multiplier")?.is_some() {
+        return Ok(stated.unwrap_or(1.0));
+    }
+    let converter = file.metadata.optional::<u32>("covey.converter_version")?;
+    let is_ours = converter.is_some_and(|version| version <= LAST_CONVERTER_WITH_KEY);
+    Ok(stated.filter(|&stated| is_ours || stated > 1.0).unwrap_or(yarn_magnitude(0.1, factor)))
 }
 
 pub fn yarn_magnitude(multiplier: f32, factor: f32) -> f32 {
