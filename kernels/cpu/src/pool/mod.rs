@@ -10,6 +10,8 @@
 )]
 
 mod grid;
+#[cfg(windows)]
+mod throttling;
 
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
@@ -84,6 +86,8 @@ impl<S: Default> Pool<S> {
 
     /// Does `work` once for each of `items`, and returns when all are done.
     pub fn run(&mut self, items: usize, work: &(dyn Fn(&mut Item, &mut S) + Sync)) {
+        #[cfg(windows)]
+        throttling::turn_off();
         if items <= 1 || self.helpers.is_empty() {
             (0..items).for_each(|index| work(&mut Item(index), &mut self.scratch));
             return;
@@ -112,6 +116,8 @@ impl<S> Drop for Pool<S> {
 
 impl Shared {
     fn help<S: Default>(&self, thread: usize) {
+        #[cfg(windows)]
+        throttling::turn_off();
         let (mut scratch, mut done) = (S::default(), 0);
         loop {
             let admits = |gate: u64| gate & OPEN != 0 && gate & !INSIDE != done;
