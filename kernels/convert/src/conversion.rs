@@ -1,6 +1,6 @@
 //! A checkpoint's GGUF header, and the writing of its file.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
@@ -8,12 +8,12 @@ use covey_formats::{BlockType, Header, Metadata, Writer, quantize};
 use covey_model::families::Settings;
 use serde_json::Value;
 
-use crate::shards::{INDEX, Shards, listed_tensors, plain_name, read_json};
+use crate::shards::{INDEX, Shards, listed_tensors, plain_name};
 use crate::tensor::Recipe;
-use crate::{ConvertError, VOCABULARY_FILES, write_vocabulary};
+use crate::{ConvertError, VOCABULARY_FILES, json, write_vocabulary};
 
 /// Rises whenever the same checkpoint would give other bytes. It is in each header.
-pub const CONVERTER_VERSION: u32 = 2;
+pub const CONVERTER_VERSION: u32 = 3;
 
 /// Where sentence-transformers says how a model is pooled.
 const POOLING: &str = "1_Pooling/config.json";
@@ -32,18 +32,47 @@ pub struct Conversion {
 
 impl Conversion {
     /// Works out the header for matrices of type `ty` (F32, F16, BF16, Q8_0 or Q4_0). The shards
-    /// need not be there, and the folder's name has no effect on the header.
+    /// need not be there, and the folder's name has no effect on the header. The tensors are checked
+    /// as far as the shards or their index tell of them.
     pub fn plan(folder: &Path, ty: BlockType) -> Result<Self, ConvertError> {
+        // A shard that cannot be read may be about to be fetched again. Otherwise `write` reports it.
+        Self::plan_with(folder, ty, Shards::open(folder).ok())
+    }
+
+    /// The same for a checkpoint whose [`SINGLE_SHARD`](crate::SINGLE_SHARD) has not been fetched.
+    /// `start` is that file as far as [`table_end`](crate::table_end).
+    pub fn plan_remote(folder: &Path, ty: BlockType, start: &[u8]) -> Result<Self, ConvertError> {
+        Self::plan_with(folder, ty, Some(Shards::of_single(folder, start)?))
+    }
+
+    fn plan_with(
+        folder: &Path,
+        ty: BlockType,
+        shards: Option<Shards>,
+    ) -> Result<Self, ConvertError> {
         quantize(ty, &[], &mut Vec::new())?;
-        let Some(config) = read_json(&folder.join("config.json"))? else {
+        let Some(config) = json::read(&folder.join("config.json"))? else {
             return Err(match folder.join("adapter_config.json").exists() {
                 true => ConvertError::Adapter(folder.to_owned()),
                 false => ConvertError::NotACheckpoint(folder.to_owned()),
             });
         };
-        let (mut settings, listed) = (Settings::read(config)?, listed_tensors(folder)?);
-        if settings.size("nextn_predict_layers") > 0 && !has_mtp(folder, listed.as_ref()) {
+        let mut settings = Settings::read(config)?;
+        let names: Option<HashSet<String>> = match &shards {
+            Some(shards) => Some(shards.names().map(str::to_owned).collect()),
+            None => listed_tensors(folder)?
+                .map(|listed| listed.keys().map(|name| plain_name(name)).collect()),
+        };
+        // Where nothing lists the tensors, the settings are believed.
+        let lacks = |is_part: fn(&str) -> bool| {
+            names.as_ref().is_some_and(|names| !names.iter().any(|name| is_part(name)))
+        };
+        if settings.size("nextn_predict_layers") > 0 && lacks(is_mtp_join) {
             settings = settings.without_mtp()?;
+        }
+        let pooling = json::read(&folder.join(POOLING))?;
+        if pooling.is_some() && lacks(|name| name.starts_with("lm_head.")) {
+            settings = settings.without_head()?;
         }
         let mut tensors = settings.tensors(ty)?;
         // No later layer averages out the head's rounding, so it gets at least eight bits.
@@ -56,18 +85,21 @@ impl Conversion {
         metadata.insert("general.file_type", file_type(ty));
         metadata.insert("general.quantization_version", 2u32);
         metadata.insert("covey.converter_version", CONVERTER_VERSION);
-        if let Some(generation) = read_json(&folder.join("generation_config.json"))? {
+        if let Some(generation) = json::read(&folder.join("generation_config.json"))? {
             write_sampling(&generation, &mut metadata);
         }
-        if let Some(pooling) = read_json(&folder.join(POOLING))? {
+        if let Some(pooling) = pooling {
             let key = format!("{}.pooling_type", settings.family().architecture);
             metadata.insert(key, pooling_type(&pooling));
         }
         write_vocabulary(folder, settings.size("vocab_size"), &mut metadata)?;
         let header = Header::new(metadata, tensors)?;
         let conversion = Self { folder: folder.to_owned(), settings, header };
-        if let Some(listed) = listed {
-            conversion.recipes(listed.keys().map(String::as_str))?;
+        if let Some(names) = &names {
+            let recipes = conversion.recipes(names)?;
+            if let Some(shards) = &shards {
+                recipes.iter().try_for_each(|recipe| recipe.check(shards))?;
+            }
         }
         Ok(conversion)
     }
@@ -90,7 +122,7 @@ impl Conversion {
         mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
     ) -> Result<(), ConvertError> {
         let shards = Shards::open(&self.folder)?;
-        let recipes = self.recipes(shards.names())?;
+        let recipes = self.recipes(&shards.names().map(str::to_owned).collect())?;
         recipes.iter().try_for_each(|recipe| recipe.check(&shards))?;
         if self.header.tensor("output.weight").is_none() {
             shards.check_tied("lm_head.weight", "model.embed_tokens.weight")?;
@@ -109,13 +141,9 @@ impl Conversion {
 
     /// How to make each tensor from those named. To leave one of them out in silence would give a
     /// model that runs and is wrong.
-    fn recipes<'a>(
-        &self,
-        names: impl Iterator<Item = &'a str>,
-    ) -> Result<Vec<Recipe<'_>>, ConvertError> {
-        let names: HashSet<_> = names.map(plain_name).collect();
+    fn recipes(&self, names: &HashSet<String>) -> Result<Vec<Recipe<'_>>, ConvertError> {
         let recipes = self.header.tensors.iter();
-        let recipes = recipes.map(|info| Recipe::find(&self.settings, info, &names));
+        let recipes = recipes.map(|info| Recipe::find(&self.settings, info, names));
         let recipes = recipes.collect::<Result<Vec<_>, _>>()?;
         let used: HashSet<_> = recipes.iter().flat_map(Recipe::consumed).collect();
         let unknown = |name: &&String| !used.contains(*name) && !self.settings.ignores(name);
@@ -130,14 +158,9 @@ impl Conversion {
     }
 }
 
-/// Whether a checkpoint has the MTP head that its settings announce. If neither an index nor a shard
-/// is there to tell, the settings are believed.
-fn has_mtp(folder: &Path, listed: Option<&BTreeMap<String, String>>) -> bool {
-    let is_join = |name: &str| name.contains(".eh_proj.") || name.contains("mtp.fc.");
-    match listed {
-        Some(listed) => listed.keys().any(|name| is_join(name)),
-        None => Shards::open(folder).map_or(true, |shards| shards.names().any(is_join)),
-    }
+/// Whether a checkpoint's tensor is the one that every MTP head has.
+fn is_mtp_join(name: &str) -> bool {
+    name.contains(".eh_proj.") || name.contains("mtp.fc.")
 }
 
 /// llama.cpp's number for a file that is mostly of this type.

@@ -37,6 +37,14 @@ pub enum ConvertError {
         /// What is wrong with it.
         problem: String,
     },
+    /// A file of settings, which people edit, is not JSON.
+    #[error("{path} is not valid JSON: {source}; correct it, or download it again")]
+    Json {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong, and where.
+        source: serde_json::Error,
+    },
     /// The settings are those of no supported family.
     #[error(transparent)]
     Config(#[from] ConfigError),
@@ -78,7 +86,9 @@ impl ConvertError {
     }
 
     pub(crate) fn absent(name: &str) -> Self {
-        Self::tensor(name, "is missing, though config.json implies it; download the model again")
+        let problem = "is missing, though config.json implies it; this layout of weights is not \
+                       supported, so use another model";
+        Self::tensor(name, problem)
     }
 
     pub(crate) fn tensor(name: &str, problem: impl ToString) -> Self {

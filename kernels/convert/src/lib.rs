@@ -5,6 +5,7 @@
 //! reads the shards that [`shard_names`] lists, a few rows at a time.
 //!
 //! - `conversion`: the header, and the writing of the file.
+//! - `json`: settings files, as Python reads them.
 //! - `shards`: finding and reading tensors in safetensors files.
 //! - `values`: a stored tensor's values as f32, FP8 included.
 //! - `tensor`: one GGUF tensor from its rule and its sources.
@@ -15,6 +16,7 @@
 
 mod conversion;
 mod error;
+mod json;
 mod shards;
 mod tensor;
 mod values;
@@ -22,5 +24,5 @@ mod vocabulary;
 
 pub use conversion::{CONVERTER_VERSION, Conversion, small_files};
 pub use error::ConvertError;
-pub use shards::shard_names;
-pub use vocabulary::{VOCABULARY_FILES, VocabularyError, write_vocabulary};
+pub use shards::{SINGLE_SHARD, shard_names, table_end};
+pub use vocabulary::{VOCABULARY_FILES, VocabularyError, read_vocabulary, write_vocabulary};

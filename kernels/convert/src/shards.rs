@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::path::{Component, Path, PathBuf};
 
 use covey_formats::read_at;
@@ -10,25 +10,40 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::Value;
 
-use crate::ConvertError;
+use crate::{ConvertError, json};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
-const SINGLE: &str = "model.safetensors";
+/// The one file of a checkpoint that is not sharded. As in transformers, it wins over an index, which
+/// a merge or a smaller save leaves behind.
+pub const SINGLE_SHARD: &str = "model.safetensors";
 /// The format's own limit on a file's table.
 const MAX_TABLE_BYTES: u64 = 100_000_000;
+/// A file begins with the length of its table.
+const LENGTH_BYTES: usize = 8;
+const NOT_SAFETENSORS: &str = "it is not a safetensors file";
+
+/// Where the table of tensors ends in a safetensors file that begins with these bytes. Fewer than
+/// eight, or those of another kind of file, give `None`.
+pub fn table_end(start: &[u8]) -> Option<u64> {
+    let table_bytes = u64::from_le_bytes(*start.first_chunk()?);
+    (table_bytes <= MAX_TABLE_BYTES).then(|| LENGTH_BYTES as u64 + table_bytes)
+}
 
 /// The names of the files in `folder` that hold weights, whether or not they are there yet.
 pub fn shard_names(folder: &Path) -> Result<Vec<String>, ConvertError> {
-    let Some(listed) = listed_tensors(folder)? else { return Ok(vec![SINGLE.to_owned()]) };
+    let Some(listed) = listed_tensors(folder)? else { return Ok(vec![SINGLE_SHARD.to_owned()]) };
     Ok(Vec::from_iter(BTreeSet::from_iter(listed.into_values())))
 }
 
-/// Each tensor's shard, if the checkpoint has an index.
+/// Each tensor's shard, if the checkpoint goes by an index.
 pub(crate) fn listed_tensors(
     folder: &Path,
 ) -> Result<Option<BTreeMap<String, String>>, ConvertError> {
+    if folder.join(SINGLE_SHARD).is_file() {
+        return Ok(None);
+    }
     let path = folder.join(INDEX);
-    let Some(mut index) = read_json(&path)? else { return Ok(None) };
+    let Some(mut index) = json::read(&path)? else { return Ok(None) };
     let listed = index.get_mut("weight_map").map(Value::take).unwrap_or_default();
     let listed: BTreeMap<String, String> = serde_json::from_value(listed)
         .map_err(|error| ConvertError::damaged(&path, format!("in its weight_map, {error}")))?;
@@ -38,15 +53,6 @@ pub(crate) fn listed_tensors(
         Some(name) => Err(ConvertError::damaged(path, format!("{name} is outside its folder"))),
         None => Ok(Some(listed)),
     }
-}
-
-pub(crate) fn read_json(path: &Path) -> Result<Option<Value>, ConvertError> {
-    let text = match fs::read_to_string(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        text => text.map_err(|error| ConvertError::reading(path, error))?,
-    };
-    let parsed = serde_json::from_str(text.trim_start_matches('\u{FEFF}'));
-    parsed.map(Some).map_err(|error| ConvertError::damaged(path, error))
 }
 
 /// A tensor's name as a text-only checkpoint would have it.
@@ -79,16 +85,34 @@ pub(crate) struct Opened<'a> {
 
 impl Shards {
     pub fn open(folder: &Path) -> Result<Self, ConvertError> {
-        let mut tensors = HashMap::new();
+        let mut shards = Self(HashMap::new());
         for path in shard_names(folder)?.into_iter().map(|name| folder.join(name)) {
             let (data_start, table) = read_table(&path)?;
-            for (name, info) in table.tensors() {
-                let (dtype, shape, path) = (info.dtype, info.shape.clone(), path.clone());
-                let start = data_start + info.data_offsets.0 as u64;
-                tensors.insert(plain_name(&name), Stored { name, dtype, shape, path, start });
-            }
+            shards.add(&path, data_start, &table);
         }
-        Ok(Self(tensors))
+        Ok(shards)
+    }
+
+    /// The tensors of a [`SINGLE_SHARD`] that is not in `folder` yet, from its first bytes.
+    pub fn of_single(folder: &Path, start: &[u8]) -> Result<Self, ConvertError> {
+        let path = folder.join(SINGLE_SHARD);
+        let table = table_end(start).and_then(|end| start.get(LENGTH_BYTES..end as usize));
+        let table = table.ok_or_else(|| ConvertError::damaged(&path, NOT_SAFETENSORS))?;
+        let data_start = (LENGTH_BYTES + table.len()) as u64;
+        let table =
+            serde_json::from_slice(table).map_err(|error| ConvertError::damaged(&path, error))?;
+        let mut shards = Self(HashMap::new());
+        shards.add(&path, data_start, &table);
+        Ok(shards)
+    }
+
+    fn add(&mut self, path: &Path, data_start: u64, table: &Metadata) {
+        for (name, info) in table.tensors() {
+            let start = data_start + info.data_offsets.0 as u64;
+            let shape = info.shape.clone();
+            let stored = Stored { name, dtype: info.dtype, shape, path: path.to_owned(), start };
+            self.0.insert(plain_name(&stored.name), stored);
+        }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -132,7 +156,7 @@ fn read_table(path: &Path) -> Result<(u64, Metadata), ConvertError> {
     if &length == b"version " {
         return Err(covey_formats::FormatError::LfsPointer.in_file(path).into());
     } else if table_bytes > MAX_TABLE_BYTES {
-        return Err(damaged("it is not a safetensors file".into()));
+        return Err(damaged(NOT_SAFETENSORS.into()));
     } else if 8 + table_bytes > file_bytes {
         return Err(cut_short(8 + table_bytes));
     }

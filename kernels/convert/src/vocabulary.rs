@@ -67,6 +67,13 @@ pub enum VocabularyError {
     Unsupported(String),
 }
 
+/// The `tokenizer.*` keys of the checkpoint in `folder`, whatever its architecture.
+pub fn read_vocabulary(folder: &Path) -> Result<Metadata, VocabularyError> {
+    let mut metadata = Metadata::new();
+    write_vocabulary(folder, Settings::read(folder)?.vocabulary_size()?, &mut metadata)?;
+    Ok(metadata)
+}
+
 /// Adds the `tokenizer.*` keys for the checkpoint in `folder`, whose embedding table has `rows`
 /// rows. The vocabulary is padded to that size.
 pub fn write_vocabulary(

@@ -7,7 +7,8 @@ use covey_formats::vocabulary::{TokenType, keys};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{AddedToken, Table, VocabularyError, damaged, read_json, read_text};
+use super::{AddedToken, Table, VocabularyError, damaged, read_text};
+use crate::json;
 
 /// Each special token's name in a checkpoint, and its key.
 const SPECIAL: [(&str, &str); 4] = [
@@ -30,7 +31,10 @@ pub(super) struct Settings {
 
 impl Settings {
     pub fn read(folder: &Path) -> Result<Self, VocabularyError> {
-        let json = |file| read_json::<Value>(folder, file).map(Option::unwrap_or_default);
+        let json = |file| match read_text(folder, file)? {
+            Some(text) => json::parse(&text).map_err(|error| damaged(file, error)),
+            None => Ok(Value::Null),
+        };
         let tokenizer = json("tokenizer_config.json")?;
         let templates = match read_text(folder, "chat_template.jinja")? {
             Some(text) if text.trim().is_empty() => {
@@ -50,6 +54,13 @@ impl Settings {
             generation: json("generation_config.json")?,
             templates,
         })
+    }
+
+    pub fn vocabulary_size(&self) -> Result<usize, VocabularyError> {
+        let configs = [&self.model["text_config"], &self.model];
+        let size = configs.into_iter().find_map(|config| config["vocab_size"].as_u64());
+        let absent = || VocabularyError::Unsupported("config.json without a vocab_size".into());
+        size.map(|size| size as usize).ok_or_else(absent)
     }
 
     pub fn flag(&self, name: &str) -> Option<bool> {
@@ -94,6 +105,10 @@ impl Settings {
         ends.sort_unstable();
         ends.dedup();
         metadata.insert(keys::END_TOKENS, ends);
+        let suppressed = self.suppressed_ids(rows);
+        if !suppressed.is_empty() {
+            metadata.insert(keys::SUPPRESS, suppressed);
+        }
         if metadata.get(keys::BOS).is_none() {
             metadata.insert(keys::ADD_BOS, false);
         } else if let Some(add) = self.flag("add_bos_token") {
@@ -122,6 +137,14 @@ impl Settings {
             .filter_map(|id| id.as_u64().filter(|&id| id < rows as u64))
             .map(|id| id as u32)
             .collect()
+    }
+
+    /// The tokens that the maker bars from sampling. llama.cpp reads the list only as `i32`.
+    fn suppressed_ids(&self, rows: usize) -> Vec<i32> {
+        let configs = [&self.generation, &self.model];
+        let listed = configs.into_iter().find_map(|config| config["suppress_tokens"].as_array());
+        let ids = listed.into_iter().flatten().filter_map(Value::as_u64);
+        ids.filter(|&id| id < rows as u64).map(|id| id as i32).collect()
     }
 
     fn named_template(&self, name: &str) -> Option<&str> {

@@ -159,7 +159,9 @@ fn fp8_weights_are_multiplied_by_the_scale_of_their_block() {
 
 #[test]
 fn an_embedding_checkpoint_keeps_its_pooling_and_its_closing_token() {
-    let Checkpoint { config, tensors } = Checkpoint::new();
+    let Checkpoint { mut config, tensors } = Checkpoint::new();
+    // The base model had an output matrix of its own, which the embedding model has dropped.
+    config["tie_word_embeddings"] = json!(false);
     let tensors = tensors.into_iter().map(|(name, it)| (name.replacen("model.", "", 1), it));
     let folder = Checkpoint { config, tensors: tensors.collect() }.save(1);
     fs::create_dir(folder.path().join("1_Pooling")).unwrap();
@@ -238,6 +240,85 @@ fn an_index_reveals_an_unknown_tensor_before_any_shard_is_read() {
     assert!(error.to_string().contains("novelty"));
 }
 
+fn planned(folder: &TempDir) -> Result<covey_formats::Header, String> {
+    let conversion = Conversion::plan(folder.path(), BlockType::F16);
+    conversion.map(Conversion::into_header).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_single_file_is_checked_by_the_plan_whether_or_not_it_has_been_fetched() {
+    let mut elsewhere = Checkpoint::new();
+    let embedding = elsewhere.tensors.remove("model.embed_tokens.weight").unwrap();
+    elsewhere.tensors.insert("model.decoder.embed_tokens.weight".into(), embedding);
+    let mut misshapen = Checkpoint::new();
+    misshapen.add(DOWN, &[48, 64]);
+    let cases = [
+        (Checkpoint::new(), None),
+        (elsewhere, Some("model.embed_tokens.weight is missing")),
+        (misshapen, Some("implies the shape")),
+    ];
+    for (checkpoint, expected) in cases {
+        let folder = checkpoint.save(1);
+        let local = planned(&folder);
+        match (&local, expected) {
+            (Err(error), Some(words)) => assert!(error.contains(words) && !error.contains("again")),
+            _ => assert!(local.is_ok() && expected.is_none()),
+        }
+        let path = folder.path().join(covey_convert::SINGLE_SHARD);
+        let bytes = fs::read(&path).unwrap();
+        fs::remove_file(path).unwrap();
+        let start = &bytes[..covey_convert::table_end(&bytes).unwrap() as usize];
+        let remote = Conversion::plan_remote(folder.path(), BlockType::F16, start);
+        assert!(remote.map(Conversion::into_header).map_err(|error| error.to_string()) == local);
+    }
+}
+
+#[test]
+fn smolvlm_is_refused_by_name_from_its_config_alone() {
+    let config = json!({"model_type": "idefics3", "text_config": Checkpoint::new().config});
+    let folder = Checkpoint { config, ..Checkpoint::new() }.save(1);
+    fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+    assert!(planned(&folder).unwrap_err().contains("\"idefics3\" is not supported"));
+    let vocabulary = covey_convert::read_vocabulary(folder.path()).unwrap();
+    assert_eq!(vocabulary.required("tokenizer.ggml.pre"), Ok("gpt-2"));
+}
+
+#[test]
+fn a_single_file_wins_over_a_stale_index() {
+    let [whole, sharded] = [1, 2].map(|shards| Checkpoint::new().save(shards));
+    let expected =
+        fs::read(convert(whole.path(), BlockType::F16, sharded.path()).unwrap()).unwrap();
+    let index = "model.safetensors.index.json";
+    fs::copy(sharded.path().join(index), whole.path().join(index)).unwrap();
+    let converted = convert(whole.path(), BlockType::F16, whole.path()).unwrap();
+    assert!(fs::read(converted).unwrap() == expected);
+}
+
+#[test]
+fn pythons_infinity_and_nan_are_read_and_refused_only_where_a_number_is_needed() {
+    let checkpoint = Checkpoint::new();
+    let folder = checkpoint.save(1);
+    let write = |name, text: &str| fs::write(folder.path().join(name), text).unwrap();
+    let config_with = |members| checkpoint.config.to_string().replacen('{', members, 1);
+    write("config.json", &config_with(r#"{"limits": [0.0, Infinity, -Infinity], "loss": NaN,"#));
+    write("generation_config.json", r#"{"max_time": Infinity, "temperature": 0.5}"#);
+    write("tokenizer_config.json", r#"{"size": Infinity, "chat_template": "\"NaN\\ Infinity"}"#);
+    let metadata = planned(&folder).unwrap().metadata;
+    assert_eq!(metadata.required("general.sampling.temp"), Ok(0.5_f32));
+    assert_eq!(metadata.required("tokenizer.chat_template"), Ok(r#""NaN\ Infinity"#));
+    write("config.json", &config_with(r#"{"rope_theta": NaN,"#));
+    assert!(planned(&folder).unwrap_err().contains("rope_theta is"));
+}
+
+#[test]
+fn suppressed_tokens_are_kept_as_llama_cpp_reads_them() {
+    let folder = Checkpoint::new().save(1);
+    let generation = r#"{"suppress_tokens": [7, 255, 256]}"#;
+    fs::write(folder.path().join("generation_config.json"), generation).unwrap();
+    let metadata = planned(&folder).unwrap().metadata;
+    assert_eq!(metadata.get("tokenizer.ggml.suppress_tokens"), Some(&vec![7_i32, 255].into()));
+}
+
 #[test]
 fn damaged_files_get_a_clear_error() {
     let whole = fs::read(Checkpoint::new().save(1).path().join("model.safetensors")).unwrap();
@@ -247,11 +328,11 @@ fn damaged_files_get_a_clear_error() {
         ("model.safetensors", b"", "and needs"),
         ("model.safetensors", &[0xff; 64], "not a safetensors file"),
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("config.json", b"{", "config.json is damaged"),
+        ("config.json", b"{", "config.json is not valid JSON"),
         ("model.safetensors.index.json", br#"{"weight_map": {"a": "../b"}}"#, "outside its folder"),
     ];
     for (file, bytes, expected) in cases {
-        let folder = Checkpoint::new().save(1);
+        let folder = Checkpoint::new().save(if file.contains("index") { 2 } else { 1 });
         fs::write(folder.path().join(file), bytes).unwrap();
         let message = refusal(&folder);
         assert!(message.contains(expected), "{message}");

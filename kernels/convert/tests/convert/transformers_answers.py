@@ -57,6 +57,25 @@ GEMMA4 = {
     "hidden_size_per_layer_input": 0,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+UNIFIED = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "attention_k_eq_v": True,
+    "num_key_value_heads": 2,
+    "num_global_key_value_heads": 1,
+    "sliding_window": 16,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+GLM_LITE = {
+    **EXPERTS,
+    "n_routed_experts": 4,
+    "num_key_value_heads": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+}
 
 # Each has a model type, its settings, and the number of positions.
 SMALL: dict[str, tuple[str, dict[str, Any], int]] = {
@@ -73,6 +92,8 @@ SMALL: dict[str, tuple[str, dict[str, Any], int]] = {
     "window": ("mistral", {"sliding_window": 300}, 1000),
     "query_scalar": ("gemma2", GEMMA, 500),
     "unnormalised": ("qwen3_moe", {**EXPERTS, "num_experts": 4, "norm_topk_prob": False}, 40),
+    "gemma4_unified": ("gemma4_unified_text", UNIFIED, 100),
+    "glm_flash": ("glm4_moe_lite", GLM_LITE, 100),
     "large_epsilon": ("llama", {"rms_norm_eps": 0.1}, 40),
 }
 

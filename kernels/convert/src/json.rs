@@ -1,0 +1,36 @@
+//! A checkpoint's settings files, as Python reads them.
+
+use std::path::Path;
+use std::sync::LazyLock;
+use std::{fs, io};
+
+use regex::{Captures, Regex};
+use serde_json::Value;
+
+use crate::ConvertError;
+
+/// A string, which is kept whole, or one of the numbers that Python writes and JSON lacks.
+static STRING_OR_NOT_FINITE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#""(?:[^"\\]|\\.)*"|-?Infinity|NaN"#).expect("the pattern compiles")
+});
+
+/// `Infinity` and `NaN` become the objects that transformers 5 writes for them. They are then harmless
+/// in a setting that nothing reads, and refused by name in one that must be a number.
+pub(crate) fn parse(text: &str) -> serde_json::Result<Value> {
+    let text = text.trim_start_matches('\u{FEFF}');
+    let strict = STRING_OR_NOT_FINITE.replace_all(text, |found: &Captures| match &found[0] {
+        string if string.starts_with('"') => string.to_owned(),
+        number => format!(r#"{{"__float__":"{number}"}}"#),
+    });
+    serde_json::from_str(&strict)
+}
+
+/// The file's value, if there is such a file.
+pub(crate) fn read(path: &Path) -> Result<Option<Value>, ConvertError> {
+    let text = match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        text => text.map_err(|error| ConvertError::reading(path, error))?,
+    };
+    let invalid = |source| ConvertError::Json { path: path.to_owned(), source };
+    parse(&text).map(Some).map_err(invalid)
+}
