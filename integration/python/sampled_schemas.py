@@ -63,6 +63,8 @@ def main(url: str, model: str) -> None:
             response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
             n=200 // len(SCHEMAS),
             temperature=1,
+            top_p=1,
+            extra_body={"top_k": 0, "min_p": 0},
             seed=1,
             max_tokens=96,
         )

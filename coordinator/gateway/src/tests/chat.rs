@@ -125,7 +125,7 @@ async fn a_prompt_beyond_the_context_is_refused_with_both_numbers() {
 }
 
 #[actix::test]
-async fn sampling_is_the_requests_then_the_files_then_neutral() {
+async fn sampling_is_the_requests_then_the_files_then_llama_cpps() {
     let mut header = fixture::header();
     header.metadata.insert("general.sampling.temp", 0.5_f32);
     header.metadata.insert("general.sampling.top_k", 20_i32);
@@ -135,7 +135,8 @@ async fn sampling_is_the_requests_then_the_files_then_neutral() {
     let defaults = Sampling {
         temperature: 0.5,
         top_k: 20,
-        top_p: 1.0,
+        top_p: 0.95,
+        min_p: 0.05,
         repeat_penalty: 1.0,
         seed: 5,
         ..Sampling::default()
@@ -158,6 +159,24 @@ async fn sampling_is_the_requests_then_the_files_then_neutral() {
 
     let first = sampling(&mut cluster, json!({"seed": -1})).await;
     assert_ne!(first.seed, sampling(&mut cluster, json!({"seed": -1})).await.seed);
+}
+
+#[actix::test]
+async fn a_file_with_no_sampling_keys_is_not_sampled_over_its_whole_vocabulary() {
+    let mut cluster = Cluster::start();
+    let filters = |chosen: Sampling| (chosen.temperature, chosen.top_k, chosen.top_p, chosen.min_p);
+    assert_eq!(filters(sampling(&mut cluster, json!({})).await), (0.8, 40, 0.95, 0.05));
+    let fields = json!({"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0});
+    assert_eq!(filters(sampling(&mut cluster, fields).await), (1.0, 0, 1.0, 0.0));
+}
+
+#[actix::test]
+async fn a_files_suppressed_tokens_are_banned_after_the_requests_biases() {
+    let mut header = fixture::header();
+    header.metadata.insert("tokenizer.ggml.suppress_tokens", vec![65, -1, 1 << 20]);
+    let mut cluster = Cluster::with(GatewayConfig::default(), header);
+    let biases = sampling(&mut cluster, json!({"logit_bias": {"65": 100}})).await.logit_bias;
+    assert_eq!(biases, [100.0, f32::MIN].map(|bias| LogitBias { token: 65, bias }));
 }
 
 #[actix::test]

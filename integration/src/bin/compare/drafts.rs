@@ -73,6 +73,7 @@ impl Task {
             let request = json!({
                 "model": "m", "messages": [{"role": "user", "content": prompt}], "seed": 7,
                 "max_tokens": self.max_tokens, "temperature": self.temperature,
+                "top_k": 0, "top_p": 1, "min_p": 0,
             });
             let url = format!("{}/v1/chat/completions", node.api().url());
             let mut curl = node.beside("curl");

@@ -127,7 +127,7 @@ async fn listen(
 ) -> Result<Heard> {
     let request = json!({
         "model": "m", "prompt": prompt, "max_tokens": TOKENS, "temperature": 1.0, "seed": 7,
-        "ignore_eos": true,
+        "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": true,
     });
     let (mut heard, mut last) = (Heard::default(), Instant::now());
     let mut events = node.api().stream("/v1/completions", request).await?;

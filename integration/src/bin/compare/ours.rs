@@ -82,7 +82,7 @@ impl Reply {
     ) -> Result<Self> {
         let request = json!({
             "model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": temperature,
-            "ignore_eos": true,
+            "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": true,
         });
         let sent = Instant::now();
         let mut events = api.stream("/v1/completions", request).await?;
