@@ -251,8 +251,10 @@ impl Variant {
         let conventions = Conventions::probe(&probe);
         let levels = Levels::probe(&probe);
         let habits = Habits::probe(markup.tools, &|body| {
-            let request = ChatRequest::from_json(&body);
-            request.map(|request| probe(conventions.variables(&request).into())).unwrap_or_default()
+            let Ok(request) = ChatRequest::from_json(&body) else { return String::new() };
+            let mut variables = conventions.variables(&request).into();
+            conventions.finish(&mut variables);
+            probe(variables)
         });
         drop(program);
         Ok(Self { source, conventions, habits, levels, markup })

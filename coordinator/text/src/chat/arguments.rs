@@ -1,5 +1,7 @@
 //! The arguments of an earlier call, as the object that templates expect.
 
+use std::collections::HashMap;
+
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
@@ -54,8 +56,7 @@ fn restore_integers(value: &mut Value, raw: &RawValue) -> Option<()> {
             }
         }
         Value::Object(members) => {
-            let raw_members: std::collections::HashMap<String, &RawValue> =
-                serde_json::from_str(raw.get()).ok()?;
+            let raw_members: HashMap<String, &RawValue> = serde_json::from_str(raw.get()).ok()?;
             for (key, member) in members {
                 restore_integers(member, raw_members.get(key)?)?;
             }

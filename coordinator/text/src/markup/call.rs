@@ -11,12 +11,16 @@ use super::Tool;
 use super::formats::{Body, CALL_ID, NameSuffix, ToolFormat};
 use super::literal::LiteralReader;
 use super::tagged::TaggedReader;
+use super::values::parameter_names;
 
 /// A name with what stands around it. Past this, the text was not a call.
 pub(super) const MAX_HEAD_BYTES: usize = 512;
 
 /// The keys under which a call that is one JSON object has its arguments.
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
+
+/// The other keys that such an object may have.
+const ENVELOPE_KEYS: [&str; 3] = ["name", "type", "id"];
 
 pub(super) enum Progress {
     Unfinished,
@@ -154,6 +158,9 @@ impl CallReader {
         envelope.push(c);
         let progress = progress(envelope)?;
         let json = envelope.json();
+        if envelope.is_complete() && has_stray_arguments(json, tools)? {
+            return None;
+        }
         if let Some(place) = place {
             if *are_open {
                 *are_open = envelope.depth() > 1;
@@ -190,6 +197,21 @@ fn name_before_arguments(head: &str) -> Option<String> {
     let last_key = envelope.keys().next_back()?;
     let name = envelope.get("name")?.as_str()?;
     ARGUMENT_KEYS.contains(&last_key.as_str()).then(|| name.into())
+}
+
+/// Whether a whole envelope has arguments where the call would lose them: beside its object of
+/// arguments, or under a key of another name.
+fn has_stray_arguments(json: &str, tools: &[Tool]) -> Option<bool> {
+    let envelope: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
+    let name: String = serde_json::from_str(envelope.get("name")?.get()).ok()?;
+    let tool = tools.iter().find(|tool| tool.name == name);
+    let parameters = tool.map(|tool| parameter_names(&tool.parameters)).unwrap_or_default();
+    let has_object = ARGUMENT_KEYS.iter().any(|&key| envelope.contains_key(key));
+    let mut others = envelope
+        .keys()
+        .map(String::as_str)
+        .filter(|key| !ARGUMENT_KEYS.contains(key) && !ENVELOPE_KEYS.contains(key));
+    Some(others.any(|key| !has_object || parameters.contains(&key)))
 }
 
 /// The name and the arguments in a whole envelope. Some models put the arguments in a string.

@@ -66,6 +66,9 @@ pub(crate) struct ReasoningFormat {
 /// Gemma writes this on both sides of a string, and escapes nothing inside.
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
+/// Llama 3 may put this before a bare call. It is usually a control token, which has no text.
+pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
+
 pub(crate) const CALL_ID: &str = "[CALL_ID]";
 
 /// Harmony's output is a series of messages, each with a header that says what it is.

@@ -163,7 +163,9 @@ impl LiteralReader {
         // Gemma writes a key that has spaces without quotes too.
         if !is_punctuation(c) && (!c.is_whitespace() || (is_key && c == ' ')) {
             self.held.push(c);
-            return (self.held.len() <= MAX_WORD_BYTES).then_some(());
+            let may_be_long = is_key || self.held.starts_with(|c| matches!(c, '-' | '0'..='9'));
+            let limit = if may_be_long { MAX_WORD_BYTES } else { "false".len() };
+            return (self.held.len() <= limit).then_some(());
         }
         let word = take(&mut self.held);
         if is_key {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::call::{CallReader, MAX_HEAD_BYTES, Progress};
 use super::draft::{Draft, Part};
 use super::fence::Fence;
-use super::formats::{Body, ToolFormat, harmony};
+use super::formats::{Body, PYTHON_TAG, ToolFormat, harmony};
 use super::output::Output;
 use super::{Ending, Markup, Parsed, Tool};
 use crate::Tokenizer;
@@ -35,7 +35,8 @@ enum Marker {
     OpenSection,
     CloseSection,
     OpenCall,
-    CloseCall,
+    /// It says nothing that is not known already, as the end of a call does.
+    Redundant,
 }
 
 /// Reads one choice's text.
@@ -275,7 +276,7 @@ impl OutputParser {
         }
     }
 
-    fn prose_markers(&self) -> [(&'static str, Marker); 5] {
+    fn prose_markers(&self) -> [(&'static str, Marker); 6] {
         let [open, close] =
             self.markup.reasoning.map_or(["", ""], |format| [format.open, format.close]);
         let has_headers = self.markup.tools.is_some_and(ToolFormat::is_harmony);
@@ -284,12 +285,14 @@ impl OutputParser {
         let may_close =
             !has_answered || has_headers || self.in_reasoning || self.output.has_called();
         let format = self.format().filter(|_| !has_headers);
+        let may_be_bare = !has_answered && format.is_some_and(ToolFormat::is_bare);
         [
             (if may_open { open } else { "" }, Marker::OpenReasoning),
             (if may_close { close } else { "" }, Marker::CloseReasoning),
             (format.map_or("", |format| format.section[0].trim()), Marker::OpenSection),
             (format.map_or("", ToolFormat::other_opening), Marker::OpenSection),
             (format.map_or("", |format| format.call[0].trim()), Marker::OpenCall),
+            (if may_be_bare { PYTHON_TAG } else { "" }, Marker::Redundant),
         ]
     }
 
@@ -301,7 +304,14 @@ impl OutputParser {
                 self.begin_call();
                 return self.unread.push(c);
             }
-            if c.is_whitespace() || (holds_objects && matches!(c, '[' | ']' | ',' | ';')) {
+            let is_separator = match c {
+                // A list opens only after a marker. Elsewhere a bracket may begin Mistral's marker.
+                '[' => !self.taken.is_empty(),
+                // Models write one brace too many.
+                '}' => self.taken.is_empty(),
+                _ => matches!(c, ']' | ',' | ';'),
+            };
+            if c.is_whitespace() || (holds_objects && is_separator) {
                 return self.pass_markup(c.encode_utf8(&mut [0; 4]));
             }
         }
@@ -311,7 +321,7 @@ impl OutputParser {
             (format.other_opening(), Marker::OpenSection),
             (format.section[1].trim(), Marker::CloseSection),
             (format.call[0].trim(), Marker::OpenCall),
-            (format.call[1].trim(), Marker::CloseCall),
+            (format.call[1].trim(), Marker::Redundant),
         ];
         match find(&self.held, markers) {
             Some(Some(marker)) => self.obey(marker),
@@ -376,7 +386,7 @@ impl OutputParser {
                 self.taken += &spelling;
                 self.begin_call();
             }
-            Marker::CloseCall => self.pass_markup(&spelling),
+            Marker::Redundant => self.pass_markup(&spelling),
             Marker::CloseSection => {
                 self.pass_markup(&spelling);
                 self.give_back();
@@ -464,7 +474,7 @@ impl OutputParser {
 }
 
 /// The marker that `text` is; or `Some(None)` if it only begins one.
-fn find(text: &str, markers: [(&str, Marker); 5]) -> Option<Option<Marker>> {
+fn find<const N: usize>(text: &str, markers: [(&str, Marker); N]) -> Option<Option<Marker>> {
     let whole = markers.iter().find(|(spelling, _)| *spelling == text).map(|it| it.1);
     markers.iter().any(|(spelling, _)| spelling.starts_with(text)).then_some(whole)
 }

@@ -72,7 +72,7 @@ fn every_format_reads_one_call_or_two_and_sends_arguments_as_they_come() {
         let begun = called(r#"{"id":"00"#, Ending::Cut);
         assert_eq!(parser(format).push(early), begun[..2], "{format}");
         assert_eq!(run(parser(format), [early].into_iter(), true), begun, "{format}");
-        if !["harmony", "mistral-list"].contains(&format) {
+        if format != "harmony" {
             assert_eq!(
                 parse(format, &format!("{text}\n{text}")),
                 [call(), call()].concat(),
@@ -86,6 +86,11 @@ fn every_format_reads_one_call_or_two_and_sends_arguments_as_they_come() {
 fn granite_may_open_its_calls_in_either_spelling() {
     let text = r#"<tool_call>[{"arguments": {"id": "00731", "n": 2}, "name": "f"}]"#;
     assert_eq!(parse("granite", text), call());
+}
+
+#[test]
+fn llama_may_put_its_tag_before_a_call() {
+    assert_eq!(parse("llama", &format!("<|python_tag|>{}", CALLS[3].1)), call());
 }
 
 #[test]
@@ -141,6 +146,7 @@ fn a_call_that_breaks_keeps_invalid_arguments_and_comes_back_as_text() {
     let cases = [
         ("hermes", r#"<tool_call>{"name": "f", "arguments": {"id": "\d+"}}"#, r#"{"id":""#),
         ("hermes", r#"<tool_call>{"name": "f", "arguments": {}</tool_call>"#, "{"),
+        ("hermes", r#"<tool_call>{"name": "f", "arguments": {"id": "a"}, "n": 2}"#, r#"{"id":"a""#),
         ("mistral", "[TOOL_CALLS]f[ARGS]{\"n\": two}", r#"{"n":"#),
         ("qwen-xml", "<function=f>\nOr not.", "{"),
         ("glm", "<tool_call>f<arg_key>id</arg_key><arg_value>a", r#"{"id":"a"#),
@@ -211,10 +217,17 @@ fn a_tagged_value_may_hold_its_own_markers() {
 }
 
 #[test]
-fn a_long_list_between_tags_is_sent_as_it_comes() {
+fn a_brace_too_many_after_a_call_is_dropped() {
+    assert_eq!(parse("hermes", &CALLS[0].1.replace("}}", "}}}")), call());
+}
+
+#[test]
+fn a_long_value_between_tags_is_sent_as_it_comes_whatever_its_type() {
     let text = format!("<function=f><parameter=n>\n[{}", "'red', ".repeat(50));
     let sent = format!(r#"{{"n":[{}"#, [r#""red""#; 50].join(","));
     assert_eq!(parser("qwen-xml").push(&text)[1], CallArguments(sent));
+    let nullable = parser("qwen-xml").push("<function=f><parameter=note>\nNonesuch");
+    assert_eq!(nullable[1], CallArguments(r#"{"note":"Nonesuch"#.into()));
 }
 
 #[test]
@@ -264,6 +277,7 @@ fn what_only_looks_like_markup_stays_text_and_loses_nothing() {
         ("hermes", " Use <tool_call> and <think>, or </think> <tool_c"),
         ("hermes", "<tool_call>\n{\"name\": \"g\", \"arguments\": {\"a\": 1}\n</tool_call>"),
         ("hermes", "<tool_call></tool_call>"),
+        ("hermes", r#"<tool_call>{"name": "f", "args": {"n": 2}}</tool_call>"#),
         ("qwen-xml", "A tag such as <function=g> opens it."),
         ("llama", r#"{"name": "Ada", "born": 1815}"#),
     ];

@@ -16,6 +16,8 @@ const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"]
 pub(super) struct Conventions {
     /// The content of a turn that has calls and no text.
     no_text: NoText,
+    /// Content is a list of one text part, as the templates of multimodal models want it.
+    text_parts: bool,
     /// The `developer` role stays, where otherwise it is `system`.
     developer_role: bool,
     /// A call's arguments are JSON text, where otherwise they are an object.
@@ -49,6 +51,9 @@ pub(super) fn probe_tools() -> Value {
 impl Conventions {
     pub fn probe(probe: Probe) -> Self {
         let user = json!({"role": "user", "content": "@question@"});
+        let part = json!({"role": "user", "content": [{"type": "text", "text": "@question@"}]});
+        let shows = |message: &Value| probe(json!({"messages": [message]})).contains("@question@");
+        let text_parts = !shows(&user) && shows(&part);
         let round_trip = |mut turn: Value, arguments: &Value| {
             let function = json!({"name": "probe_call", "arguments": arguments});
             turn["role"] = "assistant".into();
@@ -93,13 +98,14 @@ impl Conventions {
         });
         Self {
             no_text,
+            text_parts,
             developer_role: knows_developer(probe, &user),
             text_arguments,
             null_tools: needs_null_tools(probe, &user),
             reasoning_key,
             one_text: reasoning_key.is_some_and(|key| {
                 before_call(key, "@answer@").is_empty()
-                    && round_trip(json!({"content": "@answer@"}), arguments).contains("@answer@")
+                    && !round_trip(json!({"content": "@answer@"}), arguments).is_empty()
             }),
             writes_last_reasoning: reasoning_key
                 .is_some_and(|key| last_answer(key).contains("@thought@")),
@@ -119,6 +125,14 @@ impl Conventions {
         variables.insert("add_generation_prompt".into(), request.add_generation_prompt.into());
         variables.extend(request.kwargs.clone());
         variables
+    }
+
+    /// Gives the messages their last form, once nothing more is written into their text.
+    pub fn finish(self, variables: &mut Value) {
+        let messages = variables["messages"].as_array_mut().filter(|_| self.text_parts);
+        for content in messages.into_iter().flatten().map(|message| &mut message["content"]) {
+            *content = json!([{"type": "text", "text": text(content)}]);
+        }
     }
 
     fn adapt(self, message: Map<String, Value>) -> Value {

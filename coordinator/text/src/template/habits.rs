@@ -16,7 +16,7 @@ pub(super) struct Habits {
     pub first_system: bool,
     /// It renders a later system message where it stands.
     pub later_system: bool,
-    /// It leaves that first one out when a result comes last.
+    /// It leaves that first one out unless the user speaks last.
     pub loses_system: bool,
     /// It refuses two messages of the user in a row.
     pub alternates: bool,
@@ -131,7 +131,7 @@ impl Habits {
             alternates: refuses(&[&user, &user]),
             refuses_empty: refuses(&[&user, &say("assistant", ""), &user]),
             lists_tools: asked.contains("probe_tool"),
-            needs_user: refuses(&[&system]),
+            needs_user: !asked.is_empty() && probe(json!({"messages": [system]})).is_empty(),
             needs_user_first: writes_calls && !unasked.contains("probe_call"),
             refuses_text_with_calls: writes_calls && with_text.is_empty(),
             writes_calls,
@@ -161,8 +161,9 @@ impl Habits {
             turns::drop_empty_answers(messages);
         }
         self.place_system_messages(messages, has_tools);
-        if self.needs_user || self.needs_user_first || messages.is_empty() {
-            turns::begin_with_user(messages, self.needs_user_first);
+        let before_calls = self.needs_user_first && has_tools;
+        if self.needs_user || before_calls || messages.is_empty() {
+            turns::begin_with_user(messages, before_calls);
         }
         if self.alternates {
             turns::alternate(messages);
@@ -173,7 +174,8 @@ impl Habits {
     /// its place, so that the prompt before it stays cached.
     fn place_system_messages(&self, messages: &mut Vec<Value>, has_tools: bool) {
         // An agent's every turn must begin alike, whatever comes last in it.
-        let first_system = self.first_system && !(self.loses_system && has_tools);
+        let is_continued = messages.last().is_some_and(|last| last["role"] == "assistant");
+        let first_system = self.first_system && !(self.loses_system && (has_tools || is_continued));
         let mut placed: Vec<Value> = Vec::with_capacity(messages.len());
         let mut last_was_moved = false;
         for mut message in std::mem::take(messages) {

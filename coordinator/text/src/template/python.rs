@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use minijinja::value::{Object, ObjectRepr, Tuple, ValueKind, from_args};
+use minijinja::value::{Kwargs, Object, ObjectRepr, Tuple, ValueKind, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::json;
@@ -89,10 +89,10 @@ pub(super) fn method(
                 _ => (text.rsplit_once(separator), ["", "", text]),
             };
             let parts = halves.map_or(unsplit, |(before, after)| [before, separator, after]);
-            Ok(Value::from(Tuple::from(parts.map(Value::from).to_vec())))
+            Ok(Value::from(Tuple::from(parts.map(Value::from))))
         }
         (Some(text), "rsplit") => {
-            let (separator, limit, named): (Option<&str>, Option<i64>, minijinja::value::Kwargs) =
+            let (separator, limit, named): (Option<&str>, Option<i64>, Kwargs) =
                 from_args(arguments)?;
             let separator = separator.or(named.get("sep")?);
             let limit =

@@ -5,7 +5,7 @@
 use jiff::ZonedDateTime;
 use serde_json::{Value, json};
 
-use super::conventions::Conventions;
+use super::conventions::probe_tools;
 use super::jinja::Program;
 use super::prefill::{self, Prefill};
 use super::turns::text;
@@ -96,7 +96,7 @@ impl Rendering<'_> {
 
     fn variables(&self, history: History, last: Last) -> Value {
         let Variant { conventions, habits, levels, markup, .. } = self.variant;
-        let mut conventions: Conventions = *conventions;
+        let mut conventions = *conventions;
         conventions.text_arguments |= history == History::TextArguments;
         let habits = if history == History::Plain { habits.of_plainest() } else { *habits };
         let mut variables = conventions.variables(self.request);
@@ -127,6 +127,7 @@ impl Rendering<'_> {
         }
         habits.arrange(&mut messages, self.request.has_tools());
         variables["messages"] = messages.into();
+        conventions.finish(&mut variables);
         variables["bos_token"] = self.own(&self.template.bos).into();
         variables["eos_token"] = self.own(&self.template.eos).into();
         variables
@@ -141,7 +142,7 @@ fn fit_tools(program: &Program, variables: &mut Value) -> Value {
             "add_generation_prompt": true, "bos_token": "", "eos_token": ""})
     };
     let is_rendered = |tool: &Value| program.render(&trial(tool)).is_ok();
-    if is_rendered(&super::conventions::probe_tools()[0]) {
+    if is_rendered(&probe_tools()[0]) {
         for tool in tools.as_array_mut().into_iter().flatten() {
             schemas::fit(tool, is_rendered);
         }

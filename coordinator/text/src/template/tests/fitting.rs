@@ -45,6 +45,12 @@ fn null_content_is_given_only_to_a_template_that_renders_it() {
 }
 
 #[test]
+fn a_template_that_reads_only_parts_gets_the_text_as_one() {
+    let source = "{% for m in messages %}{% for part in m.content %}[{{ part.text }}]{% endfor %}{% endfor %}";
+    assert_eq!(prompt(source, json!({"messages": conversation("system:ab user:cd")})), "[ab][cd]");
+}
+
+#[test]
 fn any_arguments_become_an_object_that_loses_nothing() {
     let cases = [
         (json!("{\"path\": \"a"), r#"{"invalid_arguments": "{\"path\": \"a"}"#),

@@ -88,9 +88,11 @@ fn every_reference_template_ends_its_prompt_with_the_text_to_continue() {
         {
             last["role"] = "assistant".into();
             let has_reasoning = last["reasoning_content"].is_string();
-            let request =
-                request(json!({"messages": [{"role": "user", "content": "Count."}, last]}));
+            let request = request(
+                json!({"messages": [{"role": "system", "content": "Rules."}, {"role": "user", "content": "Count."}, last]}),
+            );
             let prompt = template.render(&request, &ZonedDateTime::now()).unwrap();
+            assert!(prompt.contains("Rules."), "{name}: {prompt}");
             let turn = prompt.rsplit_once("Count.").unwrap().1;
             assert!(turn.ends_with(end) && turn.contains("Hm") == has_reasoning, "{name}: {turn}");
             let is_open = markup.reasoning.is_some_and(|format| {
