@@ -3,6 +3,7 @@
 use std::{collections::HashSet, mem::take};
 
 use covey_text::{CallChoice, ChatRequest};
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -111,6 +112,7 @@ impl Conversation {
     /// Checks the whole, with the fields for the template that every dialect takes.
     pub fn finish(self, fields: &Fields) -> Result<(Prompt, Demands), ApiError> {
         self.check_media()?;
+        let starts_anew = self.demands.schema.is_some() && self.ends_with_whole_answer();
         let Self { messages, tools, thinking, mut demands, .. } = self;
         demands.reasoning_budget = thinking.budget;
         let is_offered = |name: &str| tools.iter().any(|tool| tool["function"]["name"] == name);
@@ -131,6 +133,10 @@ impl Conversation {
         }
         for name in ["add_generation_prompt", "continue_final_message", "chat_template_kwargs"] {
             body.insert(name.into(), fields.part(name).value.clone());
+        }
+        // Agent frameworks ask for a chat's outcome as JSON, right after the model's last words.
+        if starts_anew && body["continue_final_message"].is_null() {
+            body["continue_final_message"] = false.into();
         }
         let mut chat = ChatRequest::from_json(&Value::Object(body))?;
         if let Some(enabled) = thinking.is_enabled() {
@@ -155,6 +161,16 @@ impl Conversation {
         let is_result =
             self.messages[..media.message].last().is_some_and(|last| last["role"] == "tool");
         if is_past || is_result { Ok(()) } else { Err(media.refusal.clone()) }
+    }
+
+    /// Whether the last message is an answer that no more text could turn into a JSON value.
+    fn ends_with_whole_answer(&self) -> bool {
+        let answer = self.messages.last().filter(|last| last["role"] == "assistant");
+        answer.and_then(|answer| answer["content"].as_str()).is_some_and(|text| {
+            let may_open_reasoning = text.trim_start().starts_with('<');
+            let parsed = serde_json::from_str::<IgnoredAny>(text);
+            !may_open_reasoning && !parsed.is_err_and(|error| error.is_eof())
+        })
     }
 
     /// Dialects that list a turn's reasoning, text and calls apart get them joined again.

@@ -45,7 +45,7 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> 
         return Err(input.expected("a string or an array of items"));
     }
     let mut tools = Vec::new();
-    for tool in fields.part("tools").items()? {
+    for tool in offered_tools(&fields)? {
         if tool.value["type"] == "namespace" {
             let namespace = Some(tool.get("name").text()?);
             for inner in tool.get("tools").items()? {
@@ -74,6 +74,18 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, Asked), ApiError> 
         ..Request::new(fields.take("model")?, "input", vec![prompt])
     };
     Ok((request, Asked { stream: fields.take_flag("stream")?, tools, settings }))
+}
+
+/// Those of the field, and then those that the input's items add.
+fn offered_tools(fields: &Fields) -> Result<Vec<Part<'_>>, ApiError> {
+    let mut tools: Vec<_> = fields.part("tools").items()?.collect();
+    let input = fields.part("input");
+    if input.value.is_array() {
+        for item in input.items()?.filter(|item| item.value["type"] == "additional_tools") {
+            tools.extend(item.get("tools").items()?);
+        }
+    }
+    Ok(tools)
 }
 
 fn add_item(chat: &mut Conversation, item: &Part) -> Result<(), ApiError> {
@@ -108,6 +120,7 @@ fn add_item(chat: &mut Conversation, item: &Part) -> Result<(), ApiError> {
         kind if kind.starts_with("mcp_")
             || kind.ends_with("_call")
             || kind.ends_with("_output") => {}
+        "additional_tools" => {}
         "item_reference" => return Err(ApiError::unsupported(&item.path, STATELESS)),
         _ => return Err(item.get("type").expected("a message, reasoning, a call or its output")),
     }

@@ -86,6 +86,18 @@ async fn a_last_message_from_the_assistant_is_continued() {
 }
 
 #[actix::test]
+async fn json_that_is_asked_for_after_a_whole_answer_begins_a_new_turn() {
+    let mut cluster = Cluster::start();
+    let new_turn = "><assistant\n";
+    for (answer, ending) in [("It is sunny.", new_turn), ("{}", new_turn), (r#"{"sky":"#, "")] {
+        let messages = json!([said("user", "Weather?"), said("assistant", answer)]);
+        let fields = json!({"messages": messages, "response_format": {"type": "json_object"}});
+        let prompt = cluster.chat(fields, &[]).await.prompt();
+        assert_eq!(prompt, format!("<user\nWeather?><assistant\n{answer}{ending}"));
+    }
+}
+
+#[actix::test]
 async fn a_result_may_be_null_and_arguments_may_be_cut() {
     let function = json!({"name": "f", "arguments": r#"{"a": "b"#});
     let chat = json!([

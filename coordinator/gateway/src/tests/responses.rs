@@ -76,6 +76,17 @@ async fn custom_tools_are_run_namespaces_unpacked_and_hosted_tools_skipped() {
 }
 
 #[actix::test]
+async fn tools_may_come_among_the_input() {
+    let tools = json!([{"type": "function", "name": "g"}]);
+    let input = json!([
+        {"type": "additional_tools", "role": "developer", "tools": tools},
+        {"role": "user", "content": "Hi"},
+    ]);
+    let answer = Cluster::agent().post(ROUTE, with_tool(json!({"input": input})), &[END]).await;
+    assert_eq!(answer.prompt(), "[f][g]<user:Hi>");
+}
+
+#[actix::test]
 async fn a_response_repeats_its_settings_as_they_were_applied() {
     let tools = json!([{"type": "web_search"}, {"type": "function", "name": "f"}]);
     let body = json!({"input": "Hi", "instructions": "Be brief.", "tools": tools,
