@@ -1,4 +1,6 @@
 //! The memory that a device's models share. Whoever is about to allocate reserves first.
+//!
+//! Requests may borrow what no model has reserved, except while a model waits for memory.
 
 use std::time::Duration;
 
@@ -11,9 +13,11 @@ const WAIT_LIMIT: Duration = Duration::from_secs(10);
 
 /// A number of bytes, and how many of them are reserved.
 #[derive(Clone)]
-pub(crate) struct Budget {
+pub struct Budget {
     total_bytes: u64,
     used_bytes: watch::Sender<u64>,
+    /// Each reservation that waits to grow holds a receiver of this channel.
+    waiters: watch::Sender<()>,
     /// What sets the total.
     flag: &'static str,
     /// Another, of which its bytes are part.
@@ -27,25 +31,40 @@ pub(crate) struct Reservation {
     outer: Option<Box<Reservation>>,
 }
 
+/// Bytes of a node's [`Budget`] that requests have borrowed. They go back when this is dropped.
+pub struct Loan(Reservation);
+
 impl Budget {
+    /// A budget of which nothing is reserved.
     pub fn new(total_bytes: u64) -> Self {
-        Self { total_bytes, used_bytes: watch::Sender::default(), flag: "--memory", outer: None }
+        Self {
+            total_bytes,
+            used_bytes: watch::Sender::default(),
+            waiters: watch::Sender::default(),
+            flag: "--memory",
+            outer: None,
+        }
+    }
+
+    /// A loan of nothing, to be resized.
+    pub fn loan(&self) -> Loan {
+        Loan(self.empty())
     }
 
     /// That of one of this node's GPUs, which may share the node's memory.
-    pub fn of_gpu(&self, total_bytes: u64, is_shared: bool) -> Self {
+    pub(crate) fn of_gpu(&self, total_bytes: u64, is_shared: bool) -> Self {
         let outer = is_shared.then(|| Box::new(self.clone()));
         Self { flag: "--gpu-memory", outer, ..Self::new(total_bytes) }
     }
 
     /// A reservation of nothing, to be grown.
-    pub fn empty(&self) -> Reservation {
+    pub(crate) fn empty(&self) -> Reservation {
         let outer = self.outer.as_ref().map(|outer| Box::new(outer.empty()));
         Reservation { budget: self.clone(), bytes: 0, outer }
     }
 
     /// Reserves what is free now, up to `most_bytes`.
-    pub fn spare(&self, most_bytes: u64) -> Reservation {
+    pub(crate) fn spare(&self, most_bytes: u64) -> Reservation {
         let mut spare = self.empty();
         self.used_bytes.send_modify(|used| {
             spare.bytes = most_bytes.min(self.total_bytes - *used);
@@ -57,14 +76,14 @@ impl Budget {
     }
 
     /// Refuses at once what no wait could make room for.
-    pub fn check(&self, bytes: u64) -> Result<(), Failure> {
+    pub(crate) fn check(&self, bytes: u64) -> Result<(), Failure> {
         if bytes > self.total_bytes {
             return Err(self.shortfall(bytes, self.total_bytes));
         }
         self.outer.as_ref().map_or(Ok(()), |outer| outer.check(bytes))
     }
 
-    pub fn shortfall(&self, needed_bytes: u64, free_bytes: u64) -> Failure {
+    pub(crate) fn shortfall(&self, needed_bytes: u64, free_bytes: u64) -> Failure {
         let message = format!(
             "the stage needs {} of memory and this node has {} to give; raise its {}, unload \
              another model or lower --context",
@@ -73,6 +92,25 @@ impl Budget {
             self.flag,
         );
         Failure::new(FailureKind::Unavailable, message)
+    }
+}
+
+impl Loan {
+    /// What it holds, with all that is free now.
+    pub fn most_bytes(&self) -> u64 {
+        let Budget { total_bytes, used_bytes, .. } = &self.0.budget;
+        self.0.bytes + (total_bytes - *used_bytes.borrow())
+    }
+
+    /// Holds exactly `bytes` from now on, or says that it cannot and holds what it did.
+    pub fn resize(&mut self, bytes: u64) -> bool {
+        let held_bytes = self.0.bytes;
+        if bytes > held_bytes && self.0.budget.waiters.receiver_count() == 0 {
+            self.0.absorb(self.0.budget.spare(bytes - held_bytes));
+        }
+        let is_enough = self.0.bytes >= bytes;
+        self.0.shrink_to(if is_enough { bytes } else { held_bytes });
+        is_enough
     }
 }
 
@@ -92,7 +130,8 @@ impl Reservation {
     }
 
     async fn grow_own_to(&mut self, bytes: u64) -> Result<(), Failure> {
-        let Budget { total_bytes, used_bytes, .. } = &self.budget;
+        let Budget { total_bytes, used_bytes, waiters, .. } = &self.budget;
+        let _waiter = waiters.subscribe();
         let more = bytes.saturating_sub(self.bytes);
         let take = |used: &mut u64| {
             let fits = more <= total_bytes - *used;
@@ -160,6 +199,19 @@ mod tests {
         assert!(second.grow_to(101).await.unwrap_err().message.contains("101 B"));
         drop((first, second));
         assert_eq!(budget.spare(u64::MAX).bytes(), 100);
+    }
+
+    #[tokio::test]
+    async fn a_loan_takes_what_is_free_and_grows_no_more_while_a_model_waits() {
+        let budget = Budget::new(100);
+        let mut model = budget.spare(30);
+        let mut loan = budget.loan();
+        assert!(!loan.resize(71) && loan.most_bytes() == 70 && loan.resize(50));
+        let mut growing = Box::pin(model.grow_to(60));
+        assert!((&mut growing).now_or_never().is_none());
+        assert!(!loan.resize(51) && loan.resize(35));
+        growing.await.unwrap();
+        assert!(loan.resize(40));
     }
 
     #[tokio::test]

@@ -9,7 +9,7 @@
 //! - `stage`: the stage worker: surveys, loads and steps.
 //! - `experts`: the expert worker, the tiered store and the usage history.
 //! - `kv`: the KV-cache owner.
-//! - `budget`: the memory that stages and KV pools share.
+//! - `budget`: the memory that stages and KV pools share, and requests may borrow.
 //! - [`traces`]: carries a request's trace from node to node.
 //! - [`checkup`]: what a machine can find out about the network without joining it.
 
@@ -30,6 +30,7 @@ pub mod traces;
 mod trust;
 mod weights;
 
+pub use budget::{Budget, Loan};
 pub use discovery::Heard;
 pub use experts::{Histories, Tier, Tiers};
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};

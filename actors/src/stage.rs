@@ -79,7 +79,7 @@ pub struct StageConfig {
     /// The devices from 1 on.
     pub gpus: Vec<GpuConfig>,
     /// What all models together may keep resident: weights, KV and scratch.
-    pub memory_bytes: u64,
+    pub budget: Budget,
     /// Where measured layer times are kept.
     pub data_dir: PathBuf,
     /// Where selections of experts are counted.
@@ -136,7 +136,7 @@ impl StageWorker {
         store: WeightStore,
     ) -> io::Result<watch::Receiver<Vec<StageReport>>> {
         let thread = Arbiter::builder().name(|_, _| "covey-stage".to_owned()).try_build()?.handle();
-        let budget = Budget::new(config.memory_bytes);
+        let budget = config.budget;
         let start_gpu = |own: GpuConfig| {
             let info = own.device.info();
             let budget = budget.of_gpu(own.memory_bytes, info.is_shared());

@@ -92,7 +92,7 @@ impl Node {
         let config = StageConfig {
             gpus: Vec::new(),
             cpu: Cpu::new(1, Isa::best())?,
-            memory_bytes: 256 << 20,
+            budget: covey_actors::Budget::new(256 << 20),
             histories: Arc::new(Histories::new(&data_dir)),
             data_dir,
             headroom_bytes: Box::new(|| i64::MAX),

@@ -57,7 +57,7 @@ impl Lab {
             let config = StageConfig {
                 cpu,
                 gpus: gpus.take().into_iter().collect(),
-                memory_bytes,
+                budget: Budget::new(memory_bytes),
                 data_dir,
                 histories,
                 headroom_bytes,

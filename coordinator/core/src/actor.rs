@@ -80,6 +80,8 @@ pub struct Coordinator {
     calls: HashMap<u64, Answers>,
     last_call: u64,
     make_guide: GuideMaker,
+    /// The guides that are being made, by their gateway and request. A cancel stops that work.
+    unmade_guides: HashMap<(NodeId, u64), actix::SpawnHandle>,
     spans: Spans,
 }
 
@@ -138,6 +140,7 @@ impl Coordinator {
             calls,
             last_call,
             make_guide,
+            unmade_guides: HashMap::new(),
             spans: Spans::default(),
         };
 
@@ -279,9 +282,16 @@ impl Handler<Envelope> for Coordinator {
         }
         if let Body::Submit(submit @ Submit { guidance: Some(_), .. }) = &body {
             let origin = (from, submit.request);
-            ctx.spawn((self.make_guide)(submit).into_actor(self).map(move |guide, actor, _| {
+            let making = (self.make_guide)(submit).into_actor(self).map(move |guide, actor, _| {
+                actor.unmade_guides.remove(&origin);
                 actor.drive(|member, now| member.handle_guide(origin, guide, now));
-            }));
+            });
+            self.unmade_guides.insert(origin, ctx.spawn(making));
+        }
+        if let Body::Cancel(cancel) = &body
+            && let Some(making) = self.unmade_guides.remove(&(from, cancel.request))
+        {
+            ctx.cancel_future(making);
         }
         self.drive(|member, now| member.handle_message(from, body, now));
     }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use covey_actors::Secret;
+use covey_actors::{Budget, Secret};
 use covey_proto::{
     Failure, FailureKind,
     peer::{admin_call::Request, admin_reply::Reply},
@@ -12,6 +12,11 @@ use futures::{
     stream::{self, BoxStream},
 };
 use tokio::sync::watch;
+
+use crate::RequestMemory;
+
+/// The memory for requests, unless the node says otherwise.
+const DEFAULT_MEMORY_BYTES: usize = 512 << 20;
 
 /// Makes an admin call, and gives the coordinator's replies up to its final one.
 pub type AdminCaller = Arc<dyn Fn(Request) -> BoxStream<'static, Reply> + Send + Sync>;
@@ -32,6 +37,8 @@ pub struct GatewayConfig {
     pub admin: AdminCaller,
     /// How long a stream may be silent before it gets a keep-alive.
     pub keep_alive: Duration,
+    /// What requests, their grammars and their replies may take.
+    pub memory: RequestMemory,
 }
 
 impl GatewayConfig {
@@ -54,6 +61,7 @@ impl Default for GatewayConfig {
                 stream::iter([Reply::Failure(failure)]).boxed()
             }),
             keep_alive: Duration::from_secs(10),
+            memory: RequestMemory::new(DEFAULT_MEMORY_BYTES, &Budget::new(0), || ()),
         }
     }
 }

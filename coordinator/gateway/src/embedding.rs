@@ -17,11 +17,18 @@ use crate::{
     flights::Update,
     http::fields::Fields,
     limits::{MAX_CHOICES, MAX_EMBEDDINGS},
+    memory::{Lease, Priority, workers::Workspace},
     models::{Fallback, ModelText},
-    prepare::{check_total, encode, fit},
+    prepare::{BYTES_PER_TOKEN, check_total, encode, fit},
     request::{Prompt, Request},
     sampling::SamplingOptions,
 };
+
+/// A vector's value, and its digits in a reply that grows by doubling.
+const BYTES_PER_DIMENSION: usize = 32;
+
+/// A text's `Submit`, and its copies while it runs.
+const SUBMIT_BYTES: usize = 1 << 10;
 
 /// A request's vectors, each of length 1, in the order of its texts.
 #[derive(Default)]
@@ -82,6 +89,7 @@ pub(crate) fn prepare(
     request: &Request,
     model: &ServedModel,
     text: &Arc<ModelText>,
+    workspace: &Workspace,
 ) -> Result<Batch, ApiError> {
     let pooling = text.pooling.map_err(|cause| ApiError::unsupported("model", cause))?;
     let (mut submits, mut total) = (Vec::new(), 0);
@@ -97,6 +105,7 @@ pub(crate) fn prepare(
         fit(request, tokens.len(), model)?;
         total += tokens.len();
         check_total(request, total)?;
+        workspace.keep(SUBMIT_BYTES + BYTES_PER_TOKEN * tokens.len())?;
         submits.push(Submit {
             model: model.name.clone(),
             header_digest: model.header_digest.clone(),
@@ -125,7 +134,11 @@ fn encode_input(input: &str, tokenizer: &Tokenizer, limit: usize) -> Vec<u32> {
 
 impl Embeddings {
     /// Submits a few at a time, so that one request never fills the scheduler's queue.
-    pub async fn compute(batch: Batch, gateway: &Addr<Gateway>) -> Result<Self, ApiError> {
+    pub async fn compute(
+        batch: Batch,
+        gateway: &Addr<Gateway>,
+        lease: &Lease,
+    ) -> Result<Self, ApiError> {
         let Batch { model, submits } = batch;
         let started = Instant::now();
         let mut all = Self {
@@ -133,12 +146,17 @@ impl Embeddings {
             tokens: submits.iter().map(|submit| submit.prompt.len()).sum(),
             ..Self::default()
         };
+        let held_bytes = lease.bytes();
         for wave in submits.chunks(MAX_CHOICES) {
             let mut sequences = Sequences::submit(gateway.clone(), wave.to_vec());
             let (mut vectors, mut unfinished) = (vec![Vec::new(); wave.len()], wave.len());
             while unfinished > 0 {
                 match sequences.next().await? {
                     (index, Update::Finished(finished)) => {
+                        // The first vector tells the size of the whole reply.
+                        let dimensions = submits.len() * finished.embedding.len();
+                        let bytes = held_bytes + dimensions * BYTES_PER_DIMENSION;
+                        lease.grow_to(bytes, Priority::of_size(bytes)).await?;
                         (vectors[index], unfinished) = (finished.embedding, unfinished - 1);
                     }
                     (_, Update::Failed(error)) => return Err(error),

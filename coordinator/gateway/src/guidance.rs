@@ -7,13 +7,19 @@ use covey_proto::{
     peer::{Guidance, Submit},
 };
 use covey_text::{
-    Demand, Grammar, GrammarError, Guide, GuideError, Markup, OutputParser, OutputStart, Rules,
+    Demand, Enforcement, Grammar, GrammarError, Guide, GuideError, Markup, OutputParser,
+    OutputStart, Rules, compile_bytes,
 };
-use tokio::sync::Semaphore;
 
 use crate::{
-    error::{ApiError, clip},
-    limits::{MAX_PREPARING, MAX_SCHEMA_BYTES},
+    RequestMemory,
+    error::{ApiError, ErrorKind, clip},
+    http::json::value_bytes,
+    limits::{MAX_GRAMMAR_BYTES, MAX_SCHEMA_BYTES},
+    memory::{
+        Priority,
+        workers::{Workers, Workspace},
+    },
     models::{ModelText, Models},
     request::{Prompt, Request},
 };
@@ -21,20 +27,33 @@ use crate::{
 /// More tokens than any marker has.
 const PROMPT_END_TOKENS: usize = 48;
 
+/// A tool's schema is kept by the parser, and by a dialect that gives it back in its reply.
+const TOOL_COPIES: usize = 3;
+
+/// A grammar's source is kept for a resubmission, and copied on its way to the coordinator.
+const GRAMMAR_COPIES: usize = 2;
+
+/// A tool's name in a list.
+const NAME_BYTES: usize = 512;
+
 /// The parser of a prompt's output, and the guidance that the scheduler needs for it, if any.
 pub(crate) fn guide(
     request: &Request,
     prompt: &Prompt,
     tokens: &[u32],
     text: &ModelText,
+    workspace: &Workspace,
 ) -> Result<(OutputParser, Option<Guidance>), ApiError> {
     let end = text.tokenizer.decode(&tokens[tokens.len().saturating_sub(PROMPT_END_TOKENS)..]);
-    let (markup, tools, start) = match (prompt, &text.template) {
+    let (markup, mut tools, start) = match (prompt, &text.template) {
         (Prompt::Chat(chat), Ok(template)) => {
             (template.markup(chat.has_tools()), chat.tools(), template.output_start(chat, &end))
         }
         _ => (Markup::default(), Vec::new(), OutputStart::default()),
     };
+    let tool_bytes: usize = tools.iter().map(|tool| value_bytes(&tool.parameters)).sum();
+    let names = tools.len() * request.choices_per_prompt;
+    workspace.keep(TOOL_COPIES * tool_bytes + NAME_BYTES * names)?;
     let demands = &request.demands;
     let demand = Demand {
         schema: demands.schema.as_ref().map(|(_, schema)| schema),
@@ -43,14 +62,22 @@ pub(crate) fn guide(
         one_call: demands.one_call,
         markup,
         prompt_end: &end,
+        start: &start,
     };
-    let grammar = grammar(request, demand, text)?;
     let in_reasoning = start.in_reasoning;
+    let mut grammar = None;
+    if let Some(enforcement) = enforce(request, demand, text, workspace)? {
+        for (index, types) in enforcement.argument_types {
+            tools[index].parameters = types;
+        }
+        grammar = Some(enforcement.grammar);
+    }
     let guidance = (grammar.is_some() || markup.reasoning_format().is_some()).then(|| Guidance {
         tool_format: markup.tool_format().unwrap_or_default().into(),
         reasoning_format: markup.reasoning_format().unwrap_or_default().into(),
         tools: tools.iter().map(|tool| tool.name.clone()).collect(),
         in_reasoning,
+        continued: start.continued.clone(),
         reasoning_budget: demands.reasoning_budget,
         is_whole: grammar.as_ref().is_some_and(|grammar| grammar.is_whole),
         grammar: grammar.map(|grammar| grammar.lark.into()).unwrap_or_default(),
@@ -61,61 +88,95 @@ pub(crate) fn guide(
     ))
 }
 
-fn grammar(
+fn enforce(
     request: &Request,
     demand: Demand,
     text: &ModelText,
-) -> Result<Option<Grammar>, ApiError> {
+    workspace: &Workspace,
+) -> Result<Option<Enforcement>, ApiError> {
     let field = request.demands.schema.as_ref().map_or("tools", |(field, _)| field);
-    let bytes: usize = demand.schemas().map(|schema| schema.to_string().len()).sum();
-    let bytes = bytes * request.prompts.len() * request.choices_per_prompt;
-    if bytes > MAX_SCHEMA_BYTES {
+    let check_size = |what: &str, bytes: usize, most_bytes: usize| {
+        let bytes = bytes * request.prompts.len() * request.choices_per_prompt;
         let problem = format_args!(
-            "the schemas to enforce have {bytes} bytes over all choices, and the limit is \
-             {MAX_SCHEMA_BYTES}"
+            "{what} have {bytes} bytes over all choices, and the limit is {most_bytes}"
         );
-        return Err(ApiError::invalid(field, problem));
-    }
-    demand.grammar(&text.lexicon).map_err(|GrammarError { tool, problem }| {
+        if bytes > most_bytes { Err(ApiError::invalid(field, problem)) } else { Ok(()) }
+    };
+    let schema_bytes = demand.schemas().map(|schema| schema.to_string().len()).sum();
+    check_size("the schemas to enforce", schema_bytes, MAX_SCHEMA_BYTES)?;
+    let enforcement = demand.enforce(&text.lexicon, workspace);
+    let enforcement = enforcement.map_err(|GrammarError { tool, problem }| {
         let path = tool.and_then(|index| request.demands.tool_paths.get(index));
         let problem = format_args!("the schema cannot be enforced: {}", clip(problem));
         ApiError::unsupported(path.map_or(field, String::as_str), problem)
-    })
+    })?;
+    if let Some(Enforcement { grammar, argument_types, .. }) = &enforcement {
+        check_size("the schemas' grammars", grammar.lark.len(), MAX_GRAMMAR_BYTES)?;
+        let type_bytes: usize = argument_types.iter().map(|(_, types)| value_bytes(types)).sum();
+        let source_bytes = GRAMMAR_COPIES * grammar.lark.len() * request.choices_per_prompt;
+        workspace.keep(type_bytes + source_bytes)?;
+    }
+    Ok(enforcement)
 }
 
 /// Makes guides for this node's scheduler, from the vocabularies that its gateway holds.
 #[derive(Clone)]
 pub struct Guides {
     models: Arc<Models>,
-    compiling: Arc<Semaphore>,
+    memory: RequestMemory,
+    workers: Arc<Workers>,
 }
 
 impl Guides {
-    pub(crate) fn new(models: Arc<Models>) -> Self {
-        Self { models, compiling: Arc::new(Semaphore::new(MAX_PREPARING)) }
+    pub(crate) fn new(models: Arc<Models>, memory: RequestMemory) -> Self {
+        Self { models, memory, workers: Arc::new(Workers::new()) }
     }
 
-    /// The guide of a request, which has been given the request's output so far.
+    /// The guide of a request, which has been given the request's output so far. It holds a lease of
+    /// this node's memory for its grammar. Dropping the future gives up its place among the workers.
     pub fn make(&self, submit: &Submit) -> impl Future<Output = Result<Guide, Failure>> + use<> {
         let unavailable = |cause: ApiError| Failure::new(FailureKind::Unavailable, cause);
         let text = self.models.find(Some(&submit.model)).map(|model| self.models.text(&model));
-        let (rules, output) =
-            (rules(submit.guidance.clone().unwrap_or_default()), submit.output.clone());
-        let compiling = self.compiling.clone();
+        let guidance = submit.guidance.clone().unwrap_or_default();
+        let output = submit.output.clone();
+        let workers = self.workers.clone();
+        let lease = self.memory.lease();
         async move {
             let lexicon = text.map_err(unavailable)?.await.map_err(unavailable)?.lexicon.clone();
-            let _permit = match rules.grammar {
-                Some(_) => Some(compiling.acquire_owned().await),
-                None => None,
+            let source_bytes = guidance.grammar.len();
+            let own_lease = lease.clone();
+            let make = move |workspace: &Workspace| {
+                let rules = rules(guidance.clone());
+                workspace.keep(
+                    rules.grammar.as_ref().map_or(0, |grammar| compile_bytes(&grammar.lark)),
+                )?;
+                let mut guide = Guide::new(lexicon.clone(), rules).map_err(fault)?;
+                output.iter().try_for_each(|&token| guide.push(token)).map_err(fault)?;
+                let lease = own_lease.clone();
+                // A guide that runs comes before those that wait to be made.
+                let allowance = move |bytes| {
+                    lease.shrink_to(bytes);
+                    lease.try_grow_to(bytes, Priority::Middle).is_ok()
+                };
+                guide.keep_within(Box::new(allowance)).map_err(fault)?;
+                Ok(guide)
             };
-            let made = tokio::task::spawn_blocking(move || {
-                let mut guide = Guide::new(lexicon, rules)?;
-                output.into_iter().try_for_each(|token| guide.push(token))?;
-                Ok::<_, GuideError>(guide)
-            });
-            let made = made.await.map_err(|cause| Failure::new(FailureKind::Internal, cause))?;
-            made.map_err(|cause| Failure::new(FailureKind::Invalid, cause))
+            workers.run(&lease, source_bytes, make).await.map_err(|error| {
+                let kind = match error.kind {
+                    ErrorKind::Overloaded => FailureKind::Overloaded,
+                    ErrorKind::Internal => FailureKind::Internal,
+                    _ => FailureKind::Invalid,
+                };
+                Failure::new(kind, error)
+            })
         }
+    }
+}
+
+fn fault(error: GuideError) -> ApiError {
+    match error {
+        GuideError::Grammar(_) => ApiError::new(ErrorKind::Invalid, error),
+        GuideError::OutOfMemory => ApiError::new(ErrorKind::Overloaded, error),
     }
 }
 
@@ -125,6 +186,7 @@ fn rules(guidance: Guidance) -> Rules {
         markup: Markup::named(&guidance.tool_format, &guidance.reasoning_format),
         tools: guidance.tools,
         in_reasoning: guidance.in_reasoning,
+        continued: guidance.continued,
         reasoning_budget: guidance.reasoning_budget,
         grammar: (!lark.is_empty()).then_some(Grammar { lark, is_whole: guidance.is_whole }),
     }

@@ -10,5 +10,5 @@ mod auth;
 pub(crate) mod body;
 pub(crate) mod deliver;
 pub(crate) mod fields;
-mod json;
+pub(crate) mod json;
 pub(crate) mod part;

@@ -4,6 +4,7 @@
 //! Everything between those two is shared.
 //!
 //! - `config`, `limits`: what a node decides, and every bound on what clients can cost.
+//! - `memory`: the budget that connections, requests, grammars and replies draw on.
 //! - `server`, `router`: connections and routes.
 //! - `http`: access, bodies, JSON fields and streams.
 //! - `openai`, `responses`, `anthropic`, `ollama`: the dialects.
@@ -14,6 +15,7 @@
 //! - `models`: the cluster's models, and a tokenizer and template for each.
 //! - `sampling`, `guidance`, `prepare`: a request becomes token ids and explicit settings.
 //! - `transcript`: a chat that goes on from the tokens of earlier turns.
+//! - `overlong`: a prompt far beyond the context is refused before that work.
 //! - `embedding`: the same for texts that become vectors.
 //! - [`flights`]: the sequences in flight, with no I/O and no clock.
 //! - `actor`: the actor that drives them over the mesh.
@@ -44,12 +46,14 @@ pub mod flights;
 mod guidance;
 mod http;
 mod limits;
+mod memory;
 mod metrics;
 mod models;
 mod observe;
 mod ollama;
 mod openai;
 mod options;
+mod overlong;
 mod prepare;
 mod reply;
 pub mod report;
@@ -68,5 +72,6 @@ pub use actor::Gateway;
 pub use config::{AdminCaller, GatewayConfig};
 pub use error::ApiError;
 pub use guidance::Guides;
+pub use memory::RequestMemory;
 pub use router::GatewayHandle;
 pub use server::{Tls, TlsError, serve};

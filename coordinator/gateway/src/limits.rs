@@ -1,12 +1,18 @@
-//! Every bound on what clients can cost. `docs/api.md` lists them for users.
+//! Every bound on what clients can cost. `docs/limits.md` lists them for users.
 
 use std::time::Duration;
 
 /// One request body. It holds about two million tokens of English.
 pub(crate) const MAX_BODY_BYTES: usize = 8 << 20;
 
-/// All bodies that are arriving, or waiting to be tokenized.
-pub(crate) const MAX_WAITING_BODY_BYTES: usize = 4 * MAX_BODY_BYTES;
+/// A request's headers, and each of a connection's buffers.
+pub(crate) const MAX_HEAD_BYTES: usize = 32 << 10;
+
+/// A request that holds no more than this may use the reserve of the node's memory for requests.
+pub(crate) const MAX_SMALL_REQUEST_BYTES: usize = 512 << 10;
+
+/// How long a request waits for others to give memory back.
+pub(crate) const MEMORY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Open connections.
 pub(crate) const MAX_CONNECTIONS: usize = 2 * MAX_OPEN_REQUESTS;
@@ -31,8 +37,22 @@ pub(crate) const MAX_JSON_DEPTH: usize = 64;
 /// is too loose a bound.
 pub(crate) const MAX_JSON_VALUES: usize = 1 << 19;
 
-/// Requests being parsed, rendered and tokenized at once. The rest wait their turn.
-pub(crate) const MAX_PREPARING: usize = 2;
+/// Threads that parse, render, tokenize and compile for requests up to some size.
+#[derive(Clone, Copy)]
+pub(crate) struct Lane {
+    pub most_bytes: usize,
+    pub threads: usize,
+}
+
+/// A request waits its turn in the first lane that has room for its memory, which its time follows.
+pub(crate) const LANES: [Lane; 3] = [
+    Lane { most_bytes: MAX_SMALL_REQUEST_BYTES, threads: 2 },
+    Lane { most_bytes: 8 << 20, threads: 2 },
+    Lane { most_bytes: usize::MAX, threads: 1 },
+];
+
+/// Large replies that are being written out as JSON at once.
+pub(crate) const MAX_WRITERS: usize = 2;
 
 /// Requests that are being prepared or answered.
 pub(crate) const MAX_OPEN_REQUESTS: usize = 1024;
@@ -45,6 +65,9 @@ pub(crate) const MAX_PROMPT_TOKENS: usize = 1 << 20;
 
 /// The JSON of the schemas that one request has enforced, over all its choices.
 pub(crate) const MAX_SCHEMA_BYTES: usize = 1 << 20;
+
+/// Their grammar, over all choices. The coordinator compiles it for each.
+pub(crate) const MAX_GRAMMAR_BYTES: usize = 4 * MAX_SCHEMA_BYTES;
 
 /// Texts to embed in one request, as at OpenAI.
 pub(crate) const MAX_EMBEDDINGS: usize = 2048;

@@ -1,6 +1,6 @@
 //! A request becomes token ids and explicit settings. This is the part that takes CPU time.
 
-use std::sync::Arc;
+use std::{fmt::Display, sync::Arc};
 
 use covey_proto::peer::{Sampling, ServedModel, Submit};
 use covey_text::{TemplateError, ZonedDateTime};
@@ -9,10 +9,20 @@ use crate::{
     choice::{Choice, Echo},
     error::{ApiError, ErrorKind, clip},
     guidance::guide,
-    limits::MAX_PROMPT_TOKENS,
+    limits::{MAX_PROMPT_TOKENS, MAX_UNREAD_UPDATES},
+    memory::workers::Workspace,
     models::ModelText,
     request::{Prompt, Request},
 };
+
+/// What a sequence holds beside its tokens: its parser, its flight and its place in a scheduler.
+const SEQUENCE_BYTES: usize = 8 << 10;
+
+/// A prompt's token is held for a resubmission, on its way, by the scheduler and by its drafter.
+pub(crate) const BYTES_PER_TOKEN: usize = 16;
+
+/// An update that a reply has yet to read, without the likeliest tokens of eight bytes each.
+const UPDATE_BYTES: usize = 256;
 
 /// A request that is ready to submit: one `Submit` and one `Choice` for each choice.
 pub(crate) struct Job {
@@ -25,6 +35,7 @@ pub(crate) fn prepare(
     request: &Request,
     model: &ServedModel,
     text: &Arc<ModelText>,
+    workspace: &Workspace,
 ) -> Result<Job, ApiError> {
     let biased = request.sampling.logit_bias.iter().map(|bias| bias.token);
     check_ids("logit_bias", biased, text)?;
@@ -40,8 +51,9 @@ pub(crate) fn prepare(
         let max_tokens = fit(request, tokens.len(), model)?;
         total_tokens += tokens.len() * request.choices_per_prompt;
         check_total(request, total_tokens)?;
+        workspace.keep(request.choices_per_prompt * sequence_bytes(request, tokens.len()))?;
         let echo = request.echo.then(|| Arc::new(Echo::new(prompt, &tokens, &text.tokenizer)));
-        let (parser, guidance) = guide(request, prompt, &tokens, text)?;
+        let (parser, guidance) = guide(request, prompt, &tokens, text, workspace)?;
         // A grammar that is complete allows nothing but an end token.
         let has_grammar = guidance.as_ref().is_some_and(|it| !it.grammar.is_empty());
         let is_endless = request.ignore_eos && !has_grammar;
@@ -72,7 +84,21 @@ pub(crate) fn prepare(
             job.submits.push(submit);
         }
     }
+    // A client that is slow to read leaves log-probabilities waiting.
+    if let Some(count) = request.top_logprobs {
+        let outputs: usize = job.submits.iter().map(|submit| submit.max_tokens as usize).sum();
+        let scored = if request.echo { total_tokens } else { 0 };
+        let unread = outputs.min(MAX_UNREAD_UPDATES) + scored;
+        workspace.keep(unread * (UPDATE_BYTES + 8 * count as usize))?;
+    }
     Ok(job)
+}
+
+/// The memory of one choice for as long as it runs, on this node and on the coordinator.
+fn sequence_bytes(request: &Request, prompt_len: usize) -> usize {
+    let stop_bytes: usize = request.stops.iter().map(String::len).sum();
+    let tokens = prompt_len + 2 * request.sampling.logit_bias.len() + stop_bytes;
+    SEQUENCE_BYTES + BYTES_PER_TOKEN * tokens
 }
 
 /// The tokens of a request's prompts, however many there are.
@@ -80,6 +106,7 @@ pub(crate) fn count(
     request: &Request,
     _: &ServedModel,
     text: &Arc<ModelText>,
+    _: &Workspace,
 ) -> Result<usize, ApiError> {
     let lengths =
         request.prompts.iter().map(|it| Ok(encode(it, request.prompt_field, text)?.len()));
@@ -141,14 +168,16 @@ pub(crate) fn fit(
     let wanted = request.max_tokens.unwrap_or(u32::MAX);
     match (model.context as usize).checked_sub(prompt_len) {
         Some(room) if room > 0 || wanted == 0 => Ok(wanted.min(room as u32)),
-        _ => {
-            // Agents look for "maximum context length" to know that they should compact.
-            let message = format_args!(
-                "the prompt has {prompt_len} tokens, which leaves no room in this model's maximum \
-                 context length of {}; shorten it, or load the model with a larger --context",
-                model.context
-            );
-            Err(ApiError::new(ErrorKind::ContextExceeded, message).at(request.prompt_field))
-        }
+        _ => Err(context_exceeded(prompt_len, request.prompt_field, model)),
     }
+}
+
+pub(crate) fn context_exceeded(length: impl Display, field: &str, model: &ServedModel) -> ApiError {
+    // Agents look for "maximum context length" to know that they should compact.
+    let message = format_args!(
+        "the prompt has {length} tokens, which leaves no room in this model's maximum context \
+         length of {}; shorten it, or load the model with a larger --context",
+        model.context
+    );
+    ApiError::new(ErrorKind::ContextExceeded, message).at(field)
 }

@@ -16,8 +16,22 @@ use crate::{
     event::{Event, FinishReason, ScoredToken, Totals},
     flights::Update,
     limits::MAX_HELD_LOGPROBS,
+    memory::{Lease, Priority},
     prepare::Job,
 };
+
+/// A byte of a reply that is held whole is copied as a dialect writes it, and may be escaped.
+const BYTES_PER_HELD_BYTE: usize = 8;
+
+/// A log-probability as it is held, and what it adds while its choice is being written out.
+const BYTES_PER_HELD_LOGPROB: usize = 96;
+const BYTES_PER_WRITTEN_LOGPROB: usize = 320;
+
+/// What a dialect writes around a call, with its name and its id.
+const MAX_CALL_FRAME_BYTES: usize = 256;
+
+/// A held reply's lease grows by this much at a time.
+const LEASE_STEP_BYTES: usize = 32 << 10;
 
 /// Dropping it cancels whatever still runs, which is how a client's hang-up frees its work.
 pub(crate) struct Reply {
@@ -31,6 +45,7 @@ pub(crate) struct Reply {
     totals: Totals,
     events: VecDeque<Event>,
     _open: OwnedSemaphorePermit,
+    lease: Lease,
 }
 
 /// All of one choice.
@@ -66,6 +81,7 @@ impl Reply {
         job: Job,
         gateway: Addr<Gateway>,
         open: OwnedSemaphorePermit,
+        lease: Lease,
     ) -> Result<Self, ApiError> {
         let mut reply = Self {
             model: job.model,
@@ -80,6 +96,7 @@ impl Reply {
             totals: Totals::default(),
             events: VecDeque::new(),
             _open: open,
+            lease,
         };
         while reply.unaccepted > 0 {
             reply.advance().await?;
@@ -117,13 +134,21 @@ impl Reply {
         let empty = |_| WholeChoice::default();
         let mut choices: Vec<_> = (0..self.choice_count()).map(empty).collect();
         let mut logprobs = 0;
+        let mut most_logprobs = 0;
+        let mut bytes = self.lease.bytes();
         while let Some(event) = self.next().await? {
             match event {
                 Event::Output { choice, parsed, tokens } => {
-                    logprobs += tokens.iter().map(|token| 1 + token.top.len()).sum::<usize>();
+                    let count: usize = tokens.iter().map(|token| 1 + token.top.len()).sum();
+                    logprobs += count;
+                    bytes +=
+                        count * BYTES_PER_HELD_LOGPROB + text_len(&parsed) * BYTES_PER_HELD_BYTE;
                     choices[choice].output.push(parsed);
                     Parsed::join(&mut choices[choice].output);
                     choices[choice].tokens.extend(tokens);
+                    let tokens = &choices[choice].tokens;
+                    let width = tokens.last().map_or(0, |token| 1 + token.top.len());
+                    most_logprobs = most_logprobs.max(tokens.len() * width);
                 }
                 Event::Finish { choice, reason, transcript, .. } => {
                     choices[choice].transcript = transcript;
@@ -136,6 +161,10 @@ impl Reply {
                      stream it"
                 );
                 return Err(ApiError::new(ErrorKind::Invalid, message).at("logprobs"));
+            }
+            let bytes = bytes + most_logprobs * BYTES_PER_WRITTEN_LOGPROB;
+            if bytes > self.lease.bytes() {
+                self.lease.grow_to(bytes + LEASE_STEP_BYTES, Priority::of_size(bytes)).await?;
             }
         }
         Ok((choices, self.totals))
@@ -191,5 +220,12 @@ impl Reply {
             let tokens = std::mem::take(&mut tokens);
             self.events.push_back(Event::Output { choice, parsed, tokens });
         }
+    }
+}
+
+fn text_len(parsed: &Parsed) -> usize {
+    match parsed {
+        Parsed::Text(text) | Parsed::Reasoning(text) | Parsed::CallArguments(text) => text.len(),
+        _ => MAX_CALL_FRAME_BYTES,
     }
 }

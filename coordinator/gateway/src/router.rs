@@ -17,7 +17,7 @@ use crate::{
     anthropic::{self, AnthropicError},
     cluster, dashboard,
     error::{ApiError, ErrorKind, clip},
-    http::access,
+    http::{access, body},
     metrics, observe,
     ollama::{self, OllamaError},
     openai::{self, OpenAiError},
@@ -32,7 +32,7 @@ pub struct GatewayHandle(pub(crate) Arc<Service>);
 impl GatewayHandle {
     /// What makes guides for this node's scheduler.
     pub fn guides(&self) -> Guides {
-        Guides::new(self.0.models.clone())
+        Guides::new(self.0.models.clone(), self.0.memory.clone())
     }
 
     /// Every route of the HTTP API. It may be served on any tokio runtime, or called in process.
@@ -48,6 +48,7 @@ impl GatewayHandle {
             .merge(dashboard::routes())
             .method_not_allowed_fallback(wrong_method)
             .fallback(unknown_route)
+            .layer(middleware::from_fn_with_state(self.0.clone(), body::lease))
             .layer(middleware::from_fn_with_state(self.0.clone(), access::guard))
             .layer(middleware::from_fn_with_state(self.0.clone(), observe::request))
             .with_state(self.0.clone())

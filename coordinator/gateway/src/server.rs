@@ -26,7 +26,14 @@ use tokio::{
 use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 
-use crate::limits::{HEAD_TIMEOUT, LINGER_TIMEOUT, MAX_CONNECTIONS, WRITE_TIMEOUT};
+use crate::{
+    RequestMemory,
+    limits::{HEAD_TIMEOUT, LINGER_TIMEOUT, MAX_CONNECTIONS, MAX_HEAD_BYTES, WRITE_TIMEOUT},
+    memory::Priority,
+};
+
+/// A connection's task and its buffers. TLS doubles that.
+const CONNECTION_BYTES: usize = 2 * MAX_HEAD_BYTES;
 
 /// The pause after a failed accept, which usually means that the process is out of files.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -63,11 +70,17 @@ impl Tls {
     }
 }
 
-/// Serves HTTP until it is dropped, which ends every connection. At the limit on connections,
-/// further ones wait in the listener's queue.
-pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>) {
+/// Serves HTTP until it is dropped, which ends every connection. At the limit on connections, or
+/// of memory, further ones wait in the listener's queue.
+pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, memory: RequestMemory) {
+    let connection_bytes = CONNECTION_BYTES * if tls.is_some() { 2 } else { 1 };
     let mut connections = JoinSet::new();
     loop {
+        let lease = memory.lease();
+        if lease.grow_to(connection_bytes, Priority::Middle).await.is_err() {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        }
         let socket = tokio::select! {
             Some(_) = connections.join_next() => continue,
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => accepted,
@@ -83,6 +96,7 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>) {
         let socket = Box::pin(socket);
         let (router, tls) = (router.clone(), tls.clone());
         connections.spawn(async move {
+            let _lease = lease;
             let Some(Tls(acceptor)) = tls else { return converse(socket, router).await };
             if let Ok(Ok(stream)) = timeout(HEAD_TIMEOUT, acceptor.accept(socket)).await {
                 converse(stream, router).await;
@@ -94,6 +108,7 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>) {
 async fn converse(mut stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
+        .max_buf_size(MAX_HEAD_BYTES)
         .header_read_timeout(HEAD_TIMEOUT)
         .serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(router));
     match connection.await {

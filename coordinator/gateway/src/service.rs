@@ -7,19 +7,25 @@ use std::{
 
 use actix::Addr;
 use axum::extract::Request as HttpRequest;
-use bytes::Bytes;
 use covey_proto::peer::ServedModel;
 use covey_text::ZonedDateTime;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
-    AdminCaller, Gateway, GatewayConfig,
+    AdminCaller, Gateway, GatewayConfig, RequestMemory,
     embedding::{self, Embeddings},
     error::{ApiError, ErrorKind},
-    http::{access::Access, body::BodyReader, fields::Fields},
-    limits::{MAX_OPEN_REQUESTS, MAX_PREPARING},
+    http::{
+        access::Access,
+        body::{Received, receive},
+        fields::Fields,
+        json::tree_bytes,
+    },
+    limits::{MAX_OPEN_REQUESTS, MAX_WRITERS},
+    memory::workers::{Workers, Workspace},
     metrics::Metrics,
-    models::{ModelText, Models, TextBuild},
+    models::{Fallback, ModelText, Models, TextBuild},
+    overlong::{self, Outline},
     prepare::{count, prepare},
     reply::Reply,
     request::Request,
@@ -28,10 +34,26 @@ use crate::{
 /// A dialect's reading of a body: the request, and how the client wants its reply to look.
 pub(crate) type Translate<F> = fn(Fields) -> Result<(Request, F), ApiError>;
 
+/// What any request takes while it is read, such as a template's engine.
+const BASE_BYTES: usize = 128 << 10;
+
+/// The copies of a body's parsed JSON that exist at once: while a dialect translates it, and how
+/// many more while a template renders it.
+const TRANSLATED_TREES: usize = 3;
+const RENDERED_TREES: usize = 1;
+
+/// The same for the bytes of its text. Each byte may then become a token of four.
+const TRANSLATED_TEXTS: usize = 4;
+const RENDERED_TEXTS: usize = 10;
+
+/// The messages of a body that takes more than this to parse are counted first.
+const MAX_UNCOUNTED_BYTES: usize = 4 << 20;
+
 /// The state of every route.
 pub(crate) struct Service {
     pub access: Access,
     pub admin: AdminCaller,
+    pub memory: RequestMemory,
     pub metrics: Arc<Metrics>,
     pub models: Arc<Models>,
     pub keep_alive: Duration,
@@ -39,12 +61,19 @@ pub(crate) struct Service {
     /// The same time, as RFC 3339 writes it.
     pub started_at: String,
     pub gateway: Addr<Gateway>,
-    bodies: BodyReader,
+    workers: Workers,
     open: Arc<Semaphore>,
-    preparing: Arc<Semaphore>,
+    writing: Arc<Semaphore>,
 }
 
-type Work<T> = fn(&Request, &ServedModel, &Arc<ModelText>) -> Result<T, ApiError>;
+type Work<T> = fn(&Request, &ServedModel, &Arc<ModelText>, &Workspace) -> Result<T, ApiError>;
+
+/// Whether a request's prompts must fit their model's context.
+#[derive(Clone, Copy, PartialEq)]
+enum Length {
+    Bounded,
+    Any,
+}
 
 enum Attempt<T, F> {
     Prepared(T, F),
@@ -62,15 +91,16 @@ impl Service {
         Self {
             access: Access::new(config),
             admin: config.admin.clone(),
+            memory: config.memory.clone(),
             metrics,
             models,
             keep_alive: config.keep_alive,
             started_unix_s: unix_time_s(),
             started_at: ZonedDateTime::now().timestamp().to_string(),
             gateway,
-            bodies: BodyReader::new(),
+            workers: Workers::new(),
             open: Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)),
-            preparing: Arc::new(Semaphore::new(MAX_PREPARING)),
+            writing: Arc::new(Semaphore::new(MAX_WRITERS)),
         }
     }
 
@@ -81,9 +111,10 @@ impl Service {
         translate: Translate<F>,
     ) -> Result<(Reply, F), ApiError> {
         let open = self.open()?;
-        let (job, format) =
-            self.prepare(self.bodies.read(request).await?, translate, prepare).await?;
-        Ok((Reply::start(job, self.gateway.clone(), open).await?, format))
+        let received = receive(request).await?;
+        let lease = received.lease.clone();
+        let (job, format) = self.prepare(received, translate, Length::Bounded, prepare).await?;
+        Ok((Reply::start(job, self.gateway.clone(), open, lease).await?, format))
     }
 
     /// The vectors of a request's prompts.
@@ -93,9 +124,11 @@ impl Service {
         translate: Translate<F>,
     ) -> Result<(Embeddings, F), ApiError> {
         let _open = self.open()?;
-        let body = self.bodies.read(request).await?;
-        let (submits, format) = self.prepare(body, translate, embedding::prepare).await?;
-        Ok((Embeddings::compute(submits, &self.gateway).await?, format))
+        let received = receive(request).await?;
+        let lease = received.lease.clone();
+        let (batch, format) =
+            self.prepare(received, translate, Length::Bounded, embedding::prepare).await?;
+        Ok((Embeddings::compute(batch, &self.gateway, &lease).await?, format))
     }
 
     fn open(&self) -> Result<OwnedSemaphorePermit, ApiError> {
@@ -111,7 +144,7 @@ impl Service {
         request: HttpRequest,
         translate: Translate<F>,
     ) -> Result<usize, ApiError> {
-        Ok(self.prepare(self.bodies.read(request).await?, translate, count).await?.0)
+        Ok(self.prepare(receive(request).await?, translate, Length::Any, count).await?.0)
     }
 
     /// Reads a body that holds no prompt.
@@ -120,49 +153,73 @@ impl Service {
         request: HttpRequest,
         take: fn(Fields) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
-        let body = self.bodies.read(request).await?;
-        self.off_thread(move || take(Fields::parse(&body)?)).await
+        let Received { body, lease } = receive(request).await?;
+        let least_bytes = translation_bytes(&body, 0);
+        let read = move |workspace: &Workspace| {
+            workspace.reserve(translation_bytes(&body, tree_bytes(&body)?))?;
+            take(Fields::parse(&body)?)
+        };
+        self.workers.run(&lease, least_bytes, read).await
     }
 
-    /// A parsed body is many times its size, so it exists only under a permit. A request that must
-    /// wait for a tokenizer gives the permit back and is parsed again, and so delays no other model.
+    /// A parsed body is many times its size, so it exists only on a worker. A request that must
+    /// wait for a tokenizer leaves its worker and is parsed again, and so delays no other model.
     async fn prepare<T: Send + 'static, F: Send + 'static>(
         &self,
-        body: Bytes,
+        Received { body, lease }: Received,
         translate: Translate<F>,
+        length: Length,
         work: Work<T>,
     ) -> Result<(T, F), ApiError> {
+        let least_bytes = translation_bytes(&body, 0);
+        let models = self.models.clone();
+        let attempt = move |workspace: &Workspace| {
+            let tree_bytes = tree_bytes(&body)?;
+            if length == Length::Bounded
+                && tree_bytes > MAX_UNCOUNTED_BYTES
+                && let Some(outline) = Outline::read(&body)
+                && let Ok(model) =
+                    models.find_ready(outline.model.as_deref(), Fallback::DefaultModel)
+            {
+                outline.check(&model)?;
+            }
+            workspace.reserve(translation_bytes(&body, tree_bytes))?;
+            let (request, format) = translate(Fields::parse(&body)?)?;
+            let model = models.find_ready(request.model.as_deref(), request.fallback)?;
+            let build = models.text(&model);
+            let Some(text) = build.peek().cloned().transpose()? else {
+                return Ok(Attempt::Wait(build));
+            };
+            if length == Length::Bounded && !request.may_cut {
+                overlong::check(&request, &model, &text.tokenizer)?;
+            }
+            workspace.reserve(RENDERED_TREES * tree_bytes + RENDERED_TEXTS * body.len())?;
+            Ok(Attempt::Prepared(work(&request, &model, &text, workspace)?, format))
+        };
         loop {
-            let (body, models) = (body.clone(), self.models.clone());
-            let attempt = self.off_thread(move || {
-                let (request, format) = translate(Fields::parse(&body)?)?;
-                let model = models.find_ready(request.model.as_deref(), request.fallback)?;
-                let build = models.text(&model);
-                Ok(match build.peek().cloned() {
-                    Some(text) => Attempt::Prepared(work(&request, &model, &text?)?, format),
-                    None => Attempt::Wait(build),
-                })
-            });
-            match attempt.await? {
+            match self.workers.run(&lease, least_bytes, attempt.clone()).await? {
                 Attempt::Prepared(job, format) => return Ok((job, format)),
                 Attempt::Wait(build) => drop(build.await?),
             }
         }
     }
 
-    /// Runs work whose time grows with a request's size where it delays no socket and no actor.
-    /// The permit goes with the work, which a hang-up does not interrupt.
+    /// Writes a large reply where that delays no socket and no actor. Its lease has the memory.
     pub async fn off_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let permit = self.preparing.clone().acquire_owned().await;
+        let permit = self.writing.clone().acquire_owned().await;
         let task = tokio::task::spawn_blocking(move || {
             let _permit = permit;
             work()
         });
         task.await.map_err(|cause| ApiError::new(ErrorKind::Internal, cause))?
     }
+}
+
+fn translation_bytes(body: &[u8], tree_bytes: usize) -> usize {
+    BASE_BYTES + TRANSLATED_TREES * tree_bytes + TRANSLATED_TEXTS * body.len()
 }
 
 pub(crate) fn unix_time_s() -> u64 {

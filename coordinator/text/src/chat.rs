@@ -79,6 +79,18 @@ impl ChatRequest {
         !self.tools.is_empty()
     }
 
+    /// Texts that every template shows: what messages say, calls' arguments and tools' descriptions.
+    pub fn shown_texts(&self) -> impl Iterator<Item = &str> {
+        let contents = self.messages.iter().filter_map(|message| message.get("content")?.as_str());
+        // Templates drop the reasoning that a client has left in an earlier answer.
+        let contents = contents.filter_map(|content| content.rsplit("</think>").next());
+        let calls =
+            self.messages.iter().filter_map(|message| message.get("tool_calls")?.as_array());
+        let arguments = calls.flatten().filter_map(|call| call["function"]["arguments"].as_str());
+        let tools = self.tools.iter().filter_map(|tool| tool["function"]["description"].as_str());
+        contents.chain(arguments).chain(tools)
+    }
+
     /// The tools that the request offers.
     pub fn tools(&self) -> Vec<Tool> {
         let tool = |function: &Value| Tool {

@@ -1,22 +1,44 @@
 //! Schemas and tools become the grammar of an output that obeys them, in llguidance's Lark.
 //!
+//! - `schema`: one schema of a request.
+//! - `normal`: a schema in the small form that the writers follow.
+//! - `pattern`, `string_formats`: what strings must look like, as regular expressions.
 //! - `lark`: rules and terminals as text.
-//! - `schema`: what a JSON schema needs before llguidance gets it.
 //! - `calls`: calls in a tool format.
 //! - `values`: arguments that are not written in JSON.
+//! - `cost`: the memory and the work that all this may take.
 
 mod calls;
+pub(crate) mod cost;
 mod lark;
+mod normal;
+mod pattern;
 mod schema;
+mod string_formats;
 mod values;
+
+use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
 use crate::guide::with_deep_stack;
 use crate::markup::formats::{Body, ToolFormat, harmony};
-use crate::{GuideError, Lexicon, Markup, Tool};
+use crate::{GuideError, Lexicon, Markup, OutputStart, Tool};
 use calls::Callable;
+use cost::{Allowance, Meter, check_compile_bytes, compile_bytes};
 use lark::Lark;
+use normal::Rigor;
+use schema::Schema;
+
+/// How a demand is enforced.
+#[derive(Debug)]
+pub struct Enforcement {
+    /// It is known to compile.
+    pub grammar: Grammar,
+    /// Tools by their indexes, with the schemas by which the output's parser must type their
+    /// arguments to read them as the grammar means them.
+    pub argument_types: Vec<(usize, Value)>,
+}
 
 /// What an output must fit.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -63,6 +85,8 @@ pub struct Demand<'a> {
     pub markup: Markup,
     /// The prompt's last few tokens, spelled out.
     pub prompt_end: &'a str,
+    /// Where in a turn the output begins.
+    pub start: &'a OutputStart,
 }
 
 /// A demand that cannot be enforced.
@@ -94,16 +118,95 @@ impl Demand<'_> {
         self.answer().into_iter().chain(tools.map(|(_, tool)| &tool.parameters))
     }
 
-    /// The grammar, which is known to compile; or none if the output is free.
-    pub fn grammar(&self, lexicon: &Lexicon) -> Result<Option<Grammar>, GrammarError> {
+    /// How the output is held to the demand, or none if it is free.
+    pub fn enforce(
+        &self,
+        lexicon: &Lexicon,
+        allowance: &dyn Allowance,
+    ) -> Result<Option<Enforcement>, GrammarError> {
         if self.schemas().next().is_none() {
             return Ok(None);
         }
         with_deep_stack(|| {
-            let grammar = self.write(lexicon)?;
-            lexicon.compile(grammar.lark.clone())?;
-            Ok(Some(grammar))
+            let meter = &mut Meter::new(allowance);
+            let mut schemas = self.read_schemas(meter)?;
+            let grammar = match self.compile(self.write(&schemas, lexicon)?, lexicon, meter)? {
+                Ok(grammar) => grammar,
+                Err(_) => {
+                    for schema in &mut schemas {
+                        self.loosen(schema, lexicon, meter)?;
+                    }
+                    self.compile(self.write(&schemas, lexicon)?, lexicon, meter)??
+                }
+            };
+            if let Some(schema) = schemas.iter().find(|schema| schema.unenforced.get().is_some()) {
+                let keyword = schema.unenforced.get().unwrap_or_default();
+                let problem = format!("no grammar follows its `{keyword}`");
+                return Err(GrammarError { tool: schema.tool, problem });
+            }
+            Ok(Some(Enforcement { grammar, argument_types: self.argument_types(&schemas) }))
         })?
+    }
+
+    /// A tool whose schema is not enforced takes any object.
+    fn read_schemas(&self, meter: &mut Meter) -> Result<Vec<Schema<'_>>, GrammarError> {
+        let answer = self.answer().map(|answer| (None, Cow::Borrowed(answer)));
+        let tools = self.candidates().map(|(index, tool)| match self.enforces(tool) {
+            true => (Some(index), Cow::Owned(schema::parameters(&tool.parameters))),
+            false => (Some(index), Cow::Owned(json!({"type": "object"}))),
+        });
+        let read = |(tool, source)| Schema::new(tool, source, Rigor::Full, meter);
+        answer.into_iter().chain(tools).map(read).collect()
+    }
+
+    /// The outer error says that the grammar costs too much, and the inner one that it is at fault.
+    fn compile(
+        &self,
+        grammar: Grammar,
+        lexicon: &Lexicon,
+        meter: &mut Meter,
+    ) -> Result<Result<Grammar, String>, GrammarError> {
+        let bytes = compile_bytes(&grammar.lark);
+        check_compile_bytes(bytes)?;
+        meter.cover(bytes)?;
+        let mut compiled = match lexicon.compile(grammar.lark.clone()) {
+            Ok(compiled) => compiled,
+            Err(error) => return Ok(Err(explain(error))),
+        };
+        let has_answer = self.answer().is_some() && self.continues_answer();
+        if has_answer && !lexicon.advance(&mut compiled.matcher, &self.start.continued) {
+            let problem =
+                "the last message, which the answer continues, does not begin a value of it";
+            return Err(problem.to_owned().into());
+        }
+        Ok(Ok(grammar))
+    }
+
+    /// Lets a schema's grammar enforce less, if the schema does not compile as it is.
+    fn loosen(
+        &self,
+        schema: &mut Schema,
+        lexicon: &Lexicon,
+        meter: &mut Meter,
+    ) -> Result<(), GrammarError> {
+        let fresh = Demand { start: &OutputStart::default(), ..*self };
+        let alone = |schema: &Schema| fresh.write(std::slice::from_ref(schema), lexicon);
+        if fresh.compile(alone(schema)?, lexicon, meter)?.is_ok() {
+            return Ok(());
+        }
+        let tool = schema.tool;
+        *schema = Schema::new(tool, std::mem::take(&mut schema.source), Rigor::Structure, meter)?;
+        let compiled = fresh.compile(alone(schema)?, lexicon, meter)?;
+        compiled.map(drop).map_err(|problem| GrammarError { tool, problem })
+    }
+
+    fn argument_types(&self, schemas: &[Schema]) -> Vec<(usize, Value)> {
+        let is_tagged = |format: &ToolFormat| matches!(format.body, Body::Tagged(_));
+        let types = |schema: &Schema| {
+            let index = schema.tool.filter(|&index| self.enforces(&self.tools[index]))?;
+            self.markup.tools.is_some_and(is_tagged).then(|| (index, schema.argument_types()))
+        };
+        schemas.iter().filter_map(types).collect()
     }
 
     fn answer(&self) -> Option<&Value> {
@@ -121,15 +224,17 @@ impl Demand<'_> {
         })
     }
 
-    fn write(&self, lexicon: &Lexicon) -> Result<Grammar, GrammarError> {
-        let callable = |(index, tool)| Callable::new(index, tool, self.enforces(tool), lexicon);
-        let callables = self.candidates().map(callable).collect::<Result<Vec<_>, _>>()?;
+    fn write(&self, schemas: &[Schema], lexicon: &Lexicon) -> Result<Grammar, GrammarError> {
+        let callables = schemas
+            .iter()
+            .filter_map(|schema| Some(Callable::new(&self.tools[schema.tool?].name, schema)));
+        let callables = callables.collect::<Result<Vec<_>, _>>()?;
         let format = self.markup.tools.filter(|_| !callables.is_empty());
-        self.answer().map(|answer| schema::check(answer, lexicon)).transpose()?;
+        let answer = schemas.iter().find(|schema| schema.tool.is_none());
 
         let mut lark = Lark::new(lexicon.tokenizer());
         let mut ways = Vec::new();
-        match (self.answer(), format) {
+        match (answer.map(|answer| &answer.normal), format) {
             // Both begin with a brace, and only one JSON grammar can tell them apart.
             (Some(answer), Some(format @ ToolFormat { body: Body::Object { key }, .. }))
                 if format.is_bare() =>
@@ -137,7 +242,8 @@ impl Demand<'_> {
                 ways.push(lark.json(&answer_or_bare_call(answer, key, &callables)));
             }
             (answer, format) => {
-                let header = if self.is_harmony() { harmony::FINAL } else { "" };
+                let header =
+                    if self.is_harmony() && !self.continues_answer() { harmony::FINAL } else { "" };
                 ways.extend(answer.map(|answer| lark.literal(header) + " " + &lark.json(answer)));
                 if let Some(format) = format {
                     let is_single = self.one_call || matches!(self.call, CallChoice::Named(_));
@@ -153,6 +259,10 @@ impl Demand<'_> {
         Ok(Grammar { lark: lark.finish(&format!("{lead} ({})", ways.join(" | "))), is_whole })
     }
 
+    fn continues_answer(&self) -> bool {
+        !self.start.in_reasoning && !self.start.continued.is_empty()
+    }
+
     fn is_harmony(&self) -> bool {
         self.markup.tools.is_some_and(ToolFormat::is_harmony)
     }
@@ -162,8 +272,11 @@ impl Demand<'_> {
         let Some(format) = self.markup.reasoning else { return String::new() };
         let gap =
             if self.is_harmony() { lark.literal(harmony::START) } else { r"/\n{1,2}/?".into() };
-        if self.markup.opens_reasoning(self.prompt_end) {
+        if self.start.in_reasoning || self.markup.opens_reasoning(self.prompt_end) {
             return gap;
+        }
+        if self.continues_answer() {
+            return r"/\n{1,2}/?".into();
         }
         // A model that has no token for the marker was not trained with this template.
         let may_reason = lexicon.encode_markup(format.close).len() == 1
@@ -173,11 +286,22 @@ impl Demand<'_> {
     }
 }
 
+/// llguidance's error, without its place in a grammar that the user has never seen.
+fn explain(error: GuideError) -> String {
+    let error = error.to_string();
+    let cause = error.split_once("JSON schema: ").map_or(&*error, |(_, cause)| cause);
+    match cause {
+        _ if cause.starts_with("NoExtension") => "no value satisfies it".into(),
+        _ if cause.starts_with("panic") => "a keyword has a value that it cannot take".into(),
+        _ => cause.split("; ").next().unwrap_or(cause).to_owned(),
+    }
+}
+
 fn answer_or_bare_call(answer: &Value, key: &str, callables: &[Callable]) -> Value {
     let mut definitions = json!({"answer": schema::moved(answer, "answer")});
     let mut ways = vec![json!({"$ref": "#/$defs/answer"})];
-    for Callable { index, name, parameters } in callables {
-        definitions[index.to_string()] = schema::moved(parameters, &index.to_string());
+    for (index, Callable { name, schema }) in callables.iter().enumerate() {
+        definitions[index.to_string()] = schema::moved(&schema.normal, &index.to_string());
         let properties =
             json!({"name": {"const": name}, key: {"$ref": format!("#/$defs/{index}")}});
         ways.push(json!({"type": "object", "properties": properties, "required": ["name", key],

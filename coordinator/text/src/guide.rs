@@ -13,15 +13,21 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use llguidance::Matcher;
+use llguidance::earley::Parser;
 use llguidance::toktrie::SimpleVob;
 use serde_json::Value;
 
+use lexicon::Compiled;
 pub use lexicon::Lexicon;
 pub(crate) use lexicon::with_deep_stack;
 use loops::LoopGuard;
 
+use crate::grammar::cost::{Allowance, OUT_OF_MEMORY, compile_bytes};
 use crate::markup::formats::harmony;
 use crate::{Grammar, Markup, OutputParser, StreamDecoder, Tool};
+
+/// A parser keeps a row or two of items for each token that it has taken.
+const BYTES_PER_TOKEN: usize = 512;
 
 /// What one output is held to.
 #[derive(Debug, Clone, Default)]
@@ -32,6 +38,8 @@ pub struct Rules {
     pub tools: Vec<String>,
     /// Whether the prompt has opened the reasoning.
     pub in_reasoning: bool,
+    /// The text of the reasoning, or else of the answer, that the output goes on from.
+    pub continued: String,
     /// The most tokens of reasoning.
     pub reasoning_budget: Option<u32>,
     /// What the answer and the calls must fit.
@@ -40,15 +48,21 @@ pub struct Rules {
 
 /// A grammar cannot be compiled, or cannot be followed any further.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct GuideError(String);
+pub enum GuideError {
+    /// The grammar is at fault.
+    #[error("{0}")]
+    Grammar(String),
+    /// The guide has outgrown its allowance. One that is made anew from the same tokens is smaller.
+    #[error("{OUT_OF_MEMORY}; try again shortly")]
+    OutOfMemory,
+}
 
 impl GuideError {
     /// llguidance's own state and backtraces follow its first lines.
     fn new(cause: impl ToString) -> Self {
         let cause = cause.to_string();
         let lines = cause.lines().map(str::trim).take_while(|line| !line.starts_with('<'));
-        Self(lines.take(6).collect::<Vec<_>>().join("; "))
+        Self::Grammar(lines.take(6).collect::<Vec<_>>().join("; "))
     }
 }
 
@@ -92,10 +106,16 @@ pub struct Guide {
     /// The tokens that must come next.
     forced: VecDeque<u32>,
     is_stopped: bool,
+    /// It is the last field, so that it is given back after the memory that it stands for.
+    allowance: Option<Box<dyn Allowance>>,
 }
 
 struct Constraint {
     matcher: Matcher,
+    /// It shares the matcher's lexer, which grows as it meets new text.
+    parser: Parser,
+    /// The memory of the rules, and of the parser's rows so far.
+    parser_bytes: usize,
     is_whole: bool,
     /// Until then the output is free, and the matcher waits for the answer or for a call.
     is_engaged: bool,
@@ -117,11 +137,20 @@ struct Reasoning {
 impl Guide {
     /// A guide before the first token. Compiling a large grammar takes up to a second.
     pub fn new(lexicon: Arc<Lexicon>, rules: Rules) -> Result<Self, GuideError> {
-        let Rules { markup, tools, in_reasoning, reasoning_budget: budget, grammar } = rules;
-        let constraint = |Grammar { lark, is_whole }| {
-            let matcher = with_deep_stack(|| lexicon.compile(lark))??;
+        let Rules { markup, tools, in_reasoning, continued, reasoning_budget: budget, grammar } =
+            rules;
+        let constraint = |Grammar { lark, is_whole }: Grammar| {
+            // Most of what a compiler takes is freed when it ends.
+            let parser_bytes = compile_bytes(&lark) / 3;
+            let Compiled { mut matcher, parser } = with_deep_stack(|| lexicon.compile(lark))??;
+            // An answer goes on from its start. Prose before a required call is no part of the call.
+            if is_whole && !in_reasoning && !continued.is_empty() {
+                lexicon.advance(&mut matcher, &continued);
+            }
             Ok::<_, GuideError>(Constraint {
                 matcher,
+                parser,
+                parser_bytes,
                 is_whole,
                 is_engaged: is_whole && !in_reasoning,
             })
@@ -144,14 +173,30 @@ impl Guide {
         let mut guide = Self {
             lexicon,
             decoder: StreamDecoder::default(),
-            parser: OutputParser::new(markup, tools.collect(), in_reasoning),
+            parser: OutputParser::new(markup, tools.collect(), in_reasoning).continuing(&continued),
             grammar,
             reasoning,
             forced: VecDeque::new(),
             is_stopped: false,
+            allowance: None,
         };
         guide.bound_reasoning(false);
         Ok(guide)
+    }
+
+    /// From now on the guide asks for the memory that its grammar takes, which grows with the output.
+    pub fn keep_within(&mut self, allowance: Box<dyn Allowance>) -> Result<(), GuideError> {
+        self.allowance = Some(allowance);
+        self.cover_growth()
+    }
+
+    fn cover_growth(&self) -> Result<(), GuideError> {
+        let (Some(grammar), Some(allowance)) = (&self.grammar, &self.allowance) else {
+            return Ok(());
+        };
+        // The lexer counts what its tables hold, and they grow by doubling.
+        let bytes = grammar.parser_bytes + 2 * grammar.parser.lexer_stats().num_bytes;
+        if allowance.cover(bytes) { Ok(()) } else { Err(GuideError::OutOfMemory) }
     }
 
     /// Whether the output must end here: its reasoning was cut short, and has overrun again.
@@ -161,6 +206,7 @@ impl Guide {
 
     /// How to draw the next token.
     pub fn steering(&mut self) -> Result<Steering, GuideError> {
+        self.cover_growth()?;
         let only = |allowed| Ok(Steering { allowed, in_place_of_end: None });
         if let Some(&token) = self.forced.front() {
             return only(Allowed::Listed(vec![token]));
@@ -206,20 +252,22 @@ impl Guide {
 
     /// A grammar has the reasoning's two markers side by side, and never sees what is between them.
     fn follow_grammar(&mut self, token: u32, was_open: bool) -> Result<(), GuideError> {
-        let Some(Constraint { matcher, is_whole, is_engaged }) = &mut self.grammar else {
+        let Some(Constraint { matcher, parser_bytes, is_whole, is_engaged, .. }) =
+            &mut self.grammar
+        else {
             return Ok(());
         };
         let is_open = self.parser.has_open_reasoning();
         if *is_engaged {
+            *parser_bytes += BYTES_PER_TOKEN;
             matcher.consume_token(token).map_err(GuideError::new)?;
             if is_open && !was_open {
                 matcher.consume_tokens(&self.reasoning.close_tokens).map_err(GuideError::new)?;
                 *is_engaged = false;
             }
         } else if let Some(call) = self.parser.open_call() {
-            let (mut trial, tokens) = (matcher.clone(), self.lexicon.encode_markup(&call));
-            if trial.try_consume_tokens(&tokens).is_ok_and(|taken| taken == tokens.len()) {
-                (*matcher, *is_engaged) = (trial, true);
+            if self.lexicon.advance(matcher, &call) {
+                *is_engaged = true;
                 self.forced.clear();
             }
         } else {

@@ -64,7 +64,7 @@ impl Bench {
         let config = StageConfig {
             gpus: Vec::new(),
             cpu: Cpu::new(1, Isa::best()).unwrap(),
-            memory_bytes: 1 << 30,
+            budget: covey_actors::Budget::new(1 << 30),
             histories: Arc::new(Histories::new(&data_dir)),
             data_dir,
             headroom_bytes: Box::new(|| i64::MAX),

@@ -128,7 +128,7 @@ impl Inside {
         let config = StageConfig {
             cpu: Cpu::new(1, Isa::best()).unwrap(),
             gpus: vec![gpu],
-            memory_bytes: 1 << 30,
+            budget: covey_actors::Budget::new(1 << 30),
             histories: Arc::new(Histories::new(&data_dir)),
             data_dir,
             headroom_bytes: Box::new(|| i64::MAX),
@@ -141,7 +141,12 @@ impl Inside {
         let gateway = Gateway::start(config, mesh, weights, coordinator.view());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let api = Api::new(&listener.local_addr().unwrap().to_string());
-        actix::spawn(covey_gateway::serve(listener, gateway.router(), None));
+        actix::spawn(covey_gateway::serve(
+            listener,
+            gateway.router(),
+            None,
+            GatewayConfig::default().memory,
+        ));
         Self { device, coordinator, api, _kept: (gateway, folder) }
     }
 

@@ -7,12 +7,14 @@
 //! - `simd`, `isa`: each instruction set's vectors, and its name.
 //! - `weight`, `kv`, `packed`, `matrix`: how weights, cached tokens and activations lie in memory.
 //! - `memory`: huge pages for weights.
+//! - [`heap`]: makes freed memory leave the process.
 //! - `pool`: the compute threads.
 //! - `limits`: the machine's memory bandwidth and int8 peak.
 
 mod attention;
 mod cpu;
 mod delta;
+pub mod heap;
 mod isa;
 mod kernels;
 mod kv;

@@ -16,10 +16,12 @@ use std::{path::PathBuf, sync::Arc};
 
 use anyhow::Result;
 use axum::Router;
-use covey_actors::{Histories, Identity, Network, Secret, StageConfig, StageWorker, WeightStore};
+use covey_actors::{
+    Budget, Histories, Identity, Network, Secret, StageConfig, StageWorker, WeightStore,
+};
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle, admin::LocalNode};
-use covey_cpu::Cpu;
-use covey_gateway::{AdminCaller, Gateway, GatewayConfig, GatewayHandle};
+use covey_cpu::{Cpu, heap};
+use covey_gateway::{AdminCaller, Gateway, GatewayConfig, GatewayHandle, RequestMemory};
 use covey_proto::peer::{NodeCard, StageReport};
 use futures::{FutureExt, StreamExt};
 use gpus::Gpus;
@@ -37,6 +39,7 @@ struct Services {
     node: LocalNode,
     api: Router,
     gateway: GatewayHandle,
+    request_memory: RequestMemory,
     usage: Usage,
     stage_reports: watch::Receiver<Vec<StageReport>>,
 }
@@ -70,7 +73,9 @@ fn start(
     catalog_dir: Option<PathBuf>,
     api_address: String,
 ) -> Result<Services> {
-    let gpus = Gpus::open(settings, memory::for_models(settings.memory_cap_bytes)?);
+    heap::limit_free_memory();
+    let shares = memory::shares(settings.memory_cap_bytes)?;
+    let gpus = Gpus::open(settings, shares.model_bytes);
     gpus.announce(settings);
     let Gpus { usable, cards, memory_bytes } = gpus;
     let card = NodeCard {
@@ -86,10 +91,12 @@ fn start(
     let weights = WeightStore::start(settings.weights.clone(), mesh.clone());
     let cpu = Cpu::new(settings.threads, settings.isa)?;
     let usage = Usage(Arc::new(Histories::new(&settings.data_dir)));
+    let budget = Budget::new(memory_bytes);
+    let request_memory = RequestMemory::new(shares.request_bytes.try_into()?, &budget, heap::trim);
     let stage = StageConfig {
         cpu,
         gpus: usable,
-        memory_bytes,
+        budget,
         data_dir: settings.data_dir.clone(),
         histories: Arc::clone(&usage.0),
         headroom_bytes: Box::new(memory::headroom()),
@@ -101,6 +108,7 @@ fn start(
         allowed_hosts: settings.allowed_hosts.clone(),
         allowed_origins: settings.allowed_origins.clone(),
         admin: caller(coordinator.clone()),
+        memory: request_memory.clone(),
         ..GatewayConfig::new(settings.api_keys.clone(), network.secret())
     };
     let gateway = Gateway::start(config, mesh, weights.clone(), coordinator.view());
@@ -115,7 +123,8 @@ fn start(
         coordinator,
         stop: watch::Sender::new(None),
     };
-    Ok(Services { node, api: gateway.router(), gateway, usage, stage_reports: reports })
+    let api = gateway.router();
+    Ok(Services { node, api, gateway, request_memory, usage, stage_reports: reports })
 }
 
 fn caller(coordinator: CoordinatorHandle) -> AdminCaller {

@@ -92,9 +92,12 @@ pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -
 
     let own_admin = Admin::in_process(routes(services.node.clone()), &token);
     let admin = TcpIncoming::from(admin).with_nodelay(Some(true));
-    let plain = plain.map(|listener| covey_gateway::serve(listener, services.api.clone(), None));
+    let serve_api = |listener, tls| {
+        covey_gateway::serve(listener, services.api.clone(), tls, services.request_memory.clone())
+    };
+    let plain = plain.map(|listener| serve_api(listener, None));
     let outcome = tokio::select! {
-        () = covey_gateway::serve(api, services.api.clone(), tls) => Ok(()),
+        () = serve_api(api, tls) => Ok(()),
         Some(()) = OptionFuture::from(plain) => Ok(()),
         served = Server::builder().add_routes(routes(services.node.clone())).serve_with_incoming(admin) => {
             served.context("the admin server stopped")

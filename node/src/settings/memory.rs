@@ -7,11 +7,27 @@ use sysinfo::System;
 
 use crate::terminal::text::bytes;
 
-/// What the process holds beside its models: code, thread stacks, sockets and queues.
+/// What the process holds beside its models: code, thread stacks, queues and the least share of
+/// requests.
 pub const PROCESS_BYTES: u64 = 64 << 20;
 
-/// What a node with this `--memory` may give to models.
-pub fn for_models(cap_bytes: Option<u64>) -> Result<u64> {
+/// Requests have this much of their own on any node, and that much on a large one.
+const MIN_REQUEST_BYTES: u64 = 16 << 20;
+const MAX_REQUEST_BYTES: u64 = 256 << 20;
+
+/// Requests get a sixteenth of the cap's part above this.
+const SMALL_CAP_BYTES: u64 = 1 << 30;
+
+/// How a node's `--memory` is divided.
+#[derive(Debug, PartialEq)]
+pub struct Shares {
+    pub model_bytes: u64,
+    /// Requests also borrow what models leave.
+    pub request_bytes: u64,
+}
+
+/// The shares of a node with this `--memory`.
+pub fn shares(cap_bytes: Option<u64>) -> Result<Shares> {
     let cap_bytes = cap_bytes.unwrap_or_else(|| default_cap(free_bytes()));
     ensure!(
         cap_bytes > PROCESS_BYTES,
@@ -20,7 +36,17 @@ pub fn for_models(cap_bytes: Option<u64>) -> Result<u64> {
         bytes(cap_bytes),
         bytes(PROCESS_BYTES)
     );
-    Ok(cap_bytes - PROCESS_BYTES)
+    let added_bytes = cap_bytes.saturating_sub(SMALL_CAP_BYTES) / 16;
+    let added_bytes = added_bytes.min(MAX_REQUEST_BYTES - MIN_REQUEST_BYTES);
+    Ok(Shares {
+        model_bytes: cap_bytes - PROCESS_BYTES - added_bytes,
+        request_bytes: MIN_REQUEST_BYTES + added_bytes,
+    })
+}
+
+/// What a node with this `--memory` may give to models.
+pub fn for_models(cap_bytes: Option<u64>) -> Result<u64> {
+    Ok(shares(cap_bytes)?.model_bytes)
 }
 
 /// Tells, at any later time, how much more memory the machine can give before it runs short, or how
@@ -47,7 +73,30 @@ fn free_bytes() -> u64 {
     system.refresh_memory();
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let room = cgroup_room(&groups, Path::new("/sys/fs/cgroup"));
-    system.available_memory().min(room.unwrap_or(u64::MAX))
+    let figures = Figures {
+        total_bytes: system.total_memory(),
+        used_bytes: system.used_memory(),
+        available_bytes: system.available_memory(),
+    };
+    figures.free_bytes(std::env::consts::OS).min(room.unwrap_or(u64::MAX))
+}
+
+/// What sysinfo says of the machine's memory.
+struct Figures {
+    total_bytes: u64,
+    used_bytes: u64,
+    available_bytes: u64,
+}
+
+impl Figures {
+    /// On macOS the available memory includes the active pages of other programs. The used memory
+    /// there is what Activity Monitor shows: programs' own pages, wired ones and compressed ones.
+    fn free_bytes(&self, system: &str) -> u64 {
+        match system {
+            "macos" => self.total_bytes.saturating_sub(self.used_bytes),
+            _ => self.available_bytes,
+        }
+    }
 }
 
 /// The least room under any limit of the process's control group or its ancestors. sysinfo reads
@@ -112,6 +161,21 @@ mod tests {
     #[test]
     fn a_system_without_control_groups_has_no_limit() {
         assert_eq!(room("", &[]), None);
+    }
+
+    #[test]
+    fn on_macos_the_memory_that_other_programs_use_is_not_free() {
+        let figures = Figures { total_bytes: 16, used_bytes: 11, available_bytes: 13 };
+        assert_eq!(["macos", "linux"].map(|system| figures.free_bytes(system)), [5, 13]);
+    }
+
+    #[test]
+    fn requests_get_more_of_a_larger_cap_up_to_a_bound() {
+        let mebibytes = |cap: u64| {
+            let Shares { model_bytes, request_bytes } = shares(Some(cap << 20)).unwrap();
+            [model_bytes >> 20, request_bytes >> 20]
+        };
+        assert_eq!([256, 2048, 16_384].map(mebibytes), [[192, 16], [1920, 80], [16_080, 256]]);
     }
 
     #[test]

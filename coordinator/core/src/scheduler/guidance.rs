@@ -88,9 +88,16 @@ impl Scheduler {
         let Some(sequence) = self.sequence_mut(id).filter(|it| it.outcome().is_none()) else {
             return;
         };
-        if let Err(cause) = sequence.guidance.advance(drawn, &sequence.end_tokens) {
-            let message = format!("the schema is too complex to follow ({cause}); simplify it");
-            self.fail(id, Failure::new(FailureKind::Invalid, message));
+        match sequence.guidance.advance(drawn, &sequence.end_tokens) {
+            Ok(()) => {}
+            // Its gateway submits it again, and the new guide starts with an empty lexer.
+            Err(cause @ GuideError::OutOfMemory) => {
+                self.fail(id, Failure::new(FailureKind::Overloaded, cause));
+            }
+            Err(cause) => {
+                let message = format!("the schema is too complex to follow ({cause}); simplify it");
+                self.fail(id, Failure::new(FailureKind::Invalid, message));
+            }
         }
     }
 

@@ -1,74 +1,91 @@
-//! Reads request bodies within one budget of memory.
+//! Bodies, within the memory of their request. One lease covers a request from its first byte until
+//! the last byte of its reply has been sent.
 
 use std::sync::Arc;
 
 use axum::{
     body::{Body, HttpBody},
-    extract::Request,
+    extract::{Request, State},
+    http::header,
+    middleware::Next,
+    response::Response,
 };
 use bytes::Bytes;
 use futures::TryStreamExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
     error::{ApiError, ErrorKind},
-    limits::{BODY_TIMEOUT, MAX_BODY_BYTES, MAX_WAITING_BODY_BYTES},
+    limits::{BODY_TIMEOUT, MAX_BODY_BYTES},
+    memory::{Lease, Priority},
+    service::Service,
 };
 
-/// A permit for each byte that bodies may hold.
-pub(crate) struct BodyReader(Arc<Semaphore>);
-
-/// Bytes that count against the budget until their last clone is dropped.
-struct Charged {
-    bytes: Vec<u8>,
-    permit: OwnedSemaphorePermit,
+/// A request's body, and the lease that holds it.
+pub(crate) struct Received {
+    pub body: Bytes,
+    pub lease: Lease,
 }
 
-impl AsRef<[u8]> for Charged {
+/// A part of a reply, which keeps its request's lease for as long as a socket has not taken it.
+struct Leased {
+    bytes: Bytes,
+    _lease: Lease,
+}
+
+impl AsRef<[u8]> for Leased {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl BodyReader {
-    pub fn new() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_WAITING_BODY_BYTES)))
+/// The middleware that gives each request its lease.
+pub(crate) async fn lease(
+    State(service): State<Arc<Service>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let lease = service.memory.lease();
+    request.extensions_mut().insert(lease.clone());
+    let response = next.run(request).await;
+    if lease.bytes() == 0 || !response.status().is_success() {
+        return response;
     }
+    let (mut parts, body) = response.into_parts();
+    if let Some(length) = body.size_hint().exact() {
+        parts.headers.insert(header::CONTENT_LENGTH, length.into());
+    }
+    let hold = move |bytes| Bytes::from_owner(Leased { bytes, _lease: lease.clone() });
+    Response::from_parts(parts, Body::from_stream(body.into_data_stream().map_ok(hold)))
+}
 
-    /// The Content-Type is not looked at, since curl sends a wrong one by default.
-    pub async fn read(&self, request: Request) -> Result<Bytes, ApiError> {
-        tokio::time::timeout(BODY_TIMEOUT, self.collect(request.into_body())).await.map_err(
-            |_| {
-                let message =
-                    format_args!("the request body did not arrive within {BODY_TIMEOUT:?}");
-                ApiError::new(ErrorKind::SlowClient, message)
-            },
-        )?
-    }
+/// The Content-Type is not looked at, since curl sends a wrong one by default.
+pub(crate) async fn receive(mut request: Request) -> Result<Received, ApiError> {
+    let no_lease = || ApiError::new(ErrorKind::Internal, "the request has no lease of memory");
+    let lease = request.extensions_mut().remove::<Lease>().ok_or_else(no_lease)?;
+    let body = tokio::time::timeout(BODY_TIMEOUT, collect(request.into_body(), &lease)).await;
+    let body = body.map_err(|_| {
+        let message = format_args!("the request body did not arrive within {BODY_TIMEOUT:?}");
+        ApiError::new(ErrorKind::SlowClient, message)
+    })??;
+    Ok(Received { body, lease })
+}
 
-    /// Charges bytes as they arrive, so that a large Content-Length alone takes nothing.
-    async fn collect(&self, body: Body) -> Result<Bytes, ApiError> {
-        check_size(body.size_hint().lower())?;
-        let broken = |cause| {
-            ApiError::new(ErrorKind::Invalid, format_args!("cannot read the request body: {cause}"))
-        };
-        let mut charged = Charged { bytes: Vec::new(), permit: self.charge(0)? };
-        let mut chunks = body.into_data_stream();
-        while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
-            check_size((charged.bytes.len() + chunk.len()) as u64)?;
-            charged.permit.merge(self.charge(chunk.len() as u32)?);
-            charged.bytes.extend_from_slice(&chunk);
-        }
-        Ok(Bytes::from_owner(charged))
+/// Charges bytes as they arrive, so that a large Content-Length alone takes nothing.
+async fn collect(body: Body, lease: &Lease) -> Result<Bytes, ApiError> {
+    let declared_bytes = body.size_hint().lower();
+    check_size(declared_bytes)?;
+    let broken = |cause| {
+        ApiError::new(ErrorKind::Invalid, format_args!("cannot read the request body: {cause}"))
+    };
+    let mut bytes = Vec::new();
+    let mut chunks = body.into_data_stream();
+    while let Some(chunk) = chunks.try_next().await.map_err(broken)? {
+        let length = bytes.len() + chunk.len();
+        check_size(length as u64)?;
+        lease.grow_to(length, Priority::of_size(length.max(declared_bytes as usize))).await?;
+        bytes.extend_from_slice(&chunk);
     }
-
-    /// Never waits: half-read bodies that waited for each other's bytes would deadlock.
-    fn charge(&self, bytes: u32) -> Result<OwnedSemaphorePermit, ApiError> {
-        self.0.clone().try_acquire_many_owned(bytes).map_err(|_| {
-            let message = "this node is busy reading other large requests; try again shortly";
-            ApiError::new(ErrorKind::Overloaded, message)
-        })
-    }
+    Ok(bytes.into())
 }
 
 fn check_size(bytes: u64) -> Result<(), ApiError> {

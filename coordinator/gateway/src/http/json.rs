@@ -9,6 +9,61 @@ use crate::{
     limits::{MAX_JSON_DEPTH, MAX_JSON_VALUES},
 };
 
+/// The memory of parsed JSON: the first table of an object or an array, a further place in one, and
+/// the heap blocks of a key and a short text.
+const OBJECT_BYTES: usize = 400;
+const ARRAY_BYTES: usize = 310;
+const PLACE_BYTES: usize = 110;
+const MEMBER_BYTES: usize = 64;
+
+/// An estimate of the memory that a body takes once it is parsed, beside the bytes of its strings.
+/// A body past the limits is refused.
+pub(crate) fn tree_bytes(body: &[u8]) -> Result<usize, ApiError> {
+    check_shape(body, &mut 0)?;
+    let mut total_bytes = 0;
+    let mut string_start = None;
+    // Whether the string that is open, or else the next one, holds the JSON of a call's arguments.
+    let mut is_arguments = false;
+    let mut bytes = body.iter().enumerate();
+    while let Some((index, byte)) = bytes.next() {
+        match (byte, string_start) {
+            (b'"', None) => {
+                string_start = Some(index + 1);
+                is_arguments &= body.get(index + 1).is_some_and(|first| b"{[ \\".contains(first));
+            }
+            (b'"', Some(start)) => {
+                string_start = None;
+                is_arguments = matches!(&body[start..index], b"arguments" | b"input");
+            }
+            (b'\\', Some(_)) => _ = bytes.next(),
+            (_, Some(_)) if !is_arguments => {}
+            (b'{', _) => total_bytes += OBJECT_BYTES,
+            (b'[', _) => total_bytes += ARRAY_BYTES,
+            (b',', _) => total_bytes += PLACE_BYTES,
+            (b':', _) => total_bytes += MEMBER_BYTES,
+            _ => {}
+        }
+    }
+    Ok(total_bytes)
+}
+
+/// An estimate of the memory that a value takes.
+pub(crate) fn value_bytes(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => {
+            ARRAY_BYTES + items.iter().map(|item| PLACE_BYTES + value_bytes(item)).sum::<usize>()
+        }
+        Value::Object(members) => {
+            let member = |(key, value): (&String, _)| {
+                PLACE_BYTES + MEMBER_BYTES + key.len() + value_bytes(value)
+            };
+            OBJECT_BYTES + members.iter().map(member).sum::<usize>()
+        }
+        _ => 0,
+    }
+}
+
 pub(super) fn parse_object(body: &[u8]) -> Result<Map<String, Value>, ApiError> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let mut values = 0;

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use axum::{
     Json,
+    body::Body,
     extract::{Request as HttpRequest, State},
+    http::header,
     response::{
         IntoResponse, Response,
         sse::{self, KeepAlive, Sse},
@@ -17,7 +19,7 @@ use serde_json::{Value, json};
 
 use super::{OpenAiError, options::Delivery};
 use crate::{
-    error::ApiError,
+    error::{ApiError, ErrorKind},
     event::{Event, FinishReason, ScoredToken, Totals},
     http::{deliver::new_id, fields::Fields},
     reply::{Reply, WholeChoice},
@@ -58,6 +60,17 @@ pub(super) struct Part {
 }
 
 impl Part {
+    fn whole((index, choice): (usize, WholeChoice)) -> Self {
+        let finish_reason = choice.reason.map(finish_reason);
+        Self {
+            stage: Stage::Whole,
+            index,
+            output: choice.output,
+            tokens: choice.tokens,
+            finish_reason,
+        }
+    }
+
     fn empty(stage: Stage, index: usize) -> Self {
         Self { stage, index, output: Vec::new(), tokens: Vec::new(), finish_reason: None }
     }
@@ -86,8 +99,7 @@ pub(super) async fn answer<E: Endpoint>(
     if choices.iter().all(|choice| choice.tokens.is_empty()) {
         return Ok(writer.whole(choices, &totals));
     }
-    // Log-probabilities can make megabytes of JSON.
-    Ok(service.off_thread(move || Ok(writer.whole(choices, &totals))).await?)
+    Ok(writer.whole_by_choice(choices, &totals, service)?)
 }
 
 struct Writer<E> {
@@ -115,15 +127,40 @@ type Chunk = Result<sse::Event, axum::Error>;
 
 impl<E: Endpoint> Writer<E> {
     fn whole(mut self, choices: Vec<WholeChoice>, totals: &Totals) -> Response {
-        let parts = choices.into_iter().enumerate().map(|(index, choice)| Part {
-            stage: Stage::Whole,
-            index,
-            output: choice.output,
-            tokens: choice.tokens,
-            finish_reason: choice.reason.map(finish_reason),
-        });
+        let parts = choices.into_iter().enumerate().map(Part::whole);
         let (usage, timings) = (Some(usage(totals)), Some(timings(totals)));
         Json(Envelope { usage, timings, ..self.envelope(E::OBJECT, parts) }).into_response()
+    }
+
+    /// The same body. Log-probabilities can make tens of megabytes of JSON, so it is written a choice
+    /// at a time, as the client reads it.
+    fn whole_by_choice(
+        mut self,
+        choices: Vec<WholeChoice>,
+        totals: &Totals,
+        service: Arc<Service>,
+    ) -> Result<Response, ApiError> {
+        const OPENING: &str = r#""choices":["#;
+        let (usage, timings) = (Some(usage(totals)), Some(timings(totals)));
+        let frame = to_json(&Envelope { usage, timings, ..self.envelope(E::OBJECT, None) })?;
+        let (head, tail) = frame.split_once(OPENING).unwrap_or_default();
+        let parts = choices.into_iter().enumerate().map(Part::whole);
+        let choices =
+            stream::try_unfold((self.endpoint, parts), move |(mut endpoint, mut parts)| {
+                let service = service.clone();
+                let write = move || {
+                    let Some(part) = parts.next() else { return Ok(None) };
+                    let has_more = parts.len() > 0;
+                    let mut json = to_json(&endpoint.choice(part))?;
+                    json.extend(has_more.then_some(','));
+                    Ok(Some((json, (endpoint, parts))))
+                };
+                async move { service.off_thread(write).await }
+            });
+        let [head, tail] =
+            [[head, OPENING].concat(), tail.into()].map(|text| stream::iter([Ok(text)]));
+        let body = Body::from_stream(head.chain(choices).chain(tail));
+        Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
     }
 
     fn stream(mut self, reply: Reply, keep_alive: KeepAlive) -> Response {
@@ -179,6 +216,10 @@ impl<E: Endpoint> Writer<E> {
         let Self { id, created, model, .. } = self;
         Envelope { id, object, created: *created, model, choices, usage: None, timings: None }
     }
+}
+
+fn to_json(value: &impl Serialize) -> Result<String, ApiError> {
+    serde_json::to_string(value).map_err(|cause| ApiError::new(ErrorKind::Internal, cause))
 }
 
 fn finish_reason(reason: FinishReason) -> &'static str {

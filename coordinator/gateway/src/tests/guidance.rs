@@ -87,7 +87,7 @@ async fn every_dialects_schema_and_tool_choice_is_enforced() {
 
 #[actix::test]
 async fn a_schema_that_cannot_be_enforced_is_a_400_that_names_its_field_and_keyword() {
-    let schema = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
+    let schema = json!({"properties": {"a": {"type": "array", "maxItems": "few"}}});
     let mut cluster = Cluster::agent();
     for (path, fields, field) in answers(&schema).into_iter().chain(calls(&schema)) {
         let prompt = (path == COMPLETIONS).then_some("Hi");
@@ -95,7 +95,7 @@ async fn a_schema_that_cannot_be_enforced_is_a_400_that_names_its_field_and_keyw
         let answer = cluster.post(path, body, &[]).await;
         let names = |word: &str| answer.text.contains(word);
         assert!(
-            answer.status == 400 && names(&format!("`{field}`")) && names("uniqueItems"),
+            answer.status == 400 && names(&format!("`{field}`")) && names("maxItems"),
             "{}",
             answer.text
         );

@@ -14,6 +14,7 @@ mod guidance;
 mod harness;
 mod history;
 mod lifecycle;
+mod memory;
 mod models;
 mod ollama;
 mod responses;

@@ -1,43 +1,29 @@
 //! Calls, as a tool format writes them.
 
-use serde_json::{Value, json};
-
+use super::GrammarError;
 use super::lark::Lark;
+use super::schema::Schema;
 use super::values::Arguments;
-use super::{GrammarError, schema};
 use crate::markup::formats::{Body, CALL_ID, NameSuffix, ToolFormat};
 use crate::markup::is_name;
-use crate::{Lexicon, Tool};
 
 /// As long as any API allows, and well within what the parser takes for a name.
 const MAX_NAME_BYTES: usize = 256;
 
 /// A tool, and the schema that its arguments are held to.
 pub(super) struct Callable<'a> {
-    pub index: usize,
     pub name: &'a str,
-    pub parameters: Value,
+    pub schema: &'a Schema<'a>,
 }
 
 impl<'a> Callable<'a> {
-    /// A tool whose schema is not enforced takes any object.
-    pub fn new(
-        index: usize,
-        Tool { name, parameters, .. }: &'a Tool,
-        is_enforced: bool,
-        lexicon: &Lexicon,
-    ) -> Result<Self, GrammarError> {
-        let blame = |problem| GrammarError { tool: Some(index), problem };
+    pub fn new(name: &'a str, schema: &'a Schema<'a>) -> Result<Self, GrammarError> {
         let is_awkward = |c: char| c.is_whitespace() || c.is_control() || "{[\\".contains(c);
         if !is_name(name) || name.contains(is_awkward) || name.len() > MAX_NAME_BYTES {
-            return Err(blame("its `name` cannot be written in a call".into()));
+            let problem = "its `name` cannot be written in a call".into();
+            return Err(GrammarError { tool: schema.tool, problem });
         }
-        if !is_enforced {
-            return Ok(Self { index, name, parameters: json!({"type": "object"}) });
-        }
-        let parameters = schema::parameters(parameters);
-        schema::check(&parameters, lexicon).map_err(blame)?;
-        Ok(Self { index, name, parameters })
+        Ok(Self { name, schema })
     }
 }
 
@@ -50,8 +36,9 @@ pub(super) fn write(
 ) -> Result<String, GrammarError> {
     let mut ways = Vec::new();
     for callable in callables {
-        let blame = |problem| GrammarError { tool: Some(callable.index), problem };
+        let blame = |problem| GrammarError { tool: callable.schema.tool, problem };
         ways.push(one_call(lark, format, callable).map_err(blame)?);
+        lark.check_size()?;
     }
     let call = lark.rule(&ways.join(" | "));
     // These two end the turn with their call.
@@ -74,11 +61,12 @@ pub(super) fn write(
 }
 
 fn one_call(lark: &mut Lark, format: &ToolFormat, callable: &Callable) -> Result<String, String> {
-    let (Callable { name, parameters, .. }, [open, close]) = (callable, format.call);
+    let Callable { name, schema } = callable;
+    let [open, close] = format.call;
     Ok(match &format.body {
         Body::Object { key } => {
             let head = lark.literal(&format!(r#"{{"name": "{name}", "{key}": "#));
-            format!(r#"{head} {} "}}""#, lark.json(parameters))
+            format!(r#"{head} {} "}}""#, lark.json(&schema.normal))
         }
         Body::Named { name: [before, after], suffix } => {
             let head = lark.marker(&format!("{open}{before}{name}"));
@@ -88,14 +76,14 @@ fn one_call(lark: &mut Lark, format: &ToolFormat, callable: &Callable) -> Result
                 NameSuffix::Id => format!("({} /[a-zA-Z0-9]{{9}}/)?", lark.literal(CALL_ID)),
             };
             let arguments = match format.has_gemma_strings() {
-                true => Arguments::new(lark, parameters).gemma()?,
-                false => lark.json(parameters),
+                true => Arguments::new(lark, schema).gemma()?,
+                false => lark.json(&schema.normal),
             };
             format!("{head} {suffix} {} {arguments} {}", lark.literal(after), lark.literal(close))
         }
         Body::Tagged(tags) => {
             let head = lark.marker(&format!("{open}{name}{}", tags.after_name));
-            let arguments = Arguments::new(lark, parameters).tagged(tags)?;
+            let arguments = Arguments::new(lark, schema).tagged(tags)?;
             format!("{head} {arguments} {}", lark.marker(close))
         }
     })

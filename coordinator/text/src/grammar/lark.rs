@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
+use super::cost::{added_compile_bytes, check_compile_bytes};
 use crate::Tokenizer;
 
 /// Between JSON's tokens: a space, or a line break and its indent. With any more freedom a weak
@@ -17,15 +18,17 @@ pub(super) struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     source: String,
     names: usize,
+    compile_bytes: usize,
 }
 
 impl<'a> Lark<'a> {
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, source: String::new(), names: 0 }
+        Self { tokenizer, source: String::new(), names: 0, compile_bytes: 0 }
     }
 
-    pub fn len(&self) -> usize {
-        self.source.len()
+    /// A grammar can far outgrow its schemas, so a writer stops once it would be refused.
+    pub fn check_size(&self) -> Result<(), String> {
+        check_compile_bytes(self.compile_bytes)
     }
 
     pub fn finish(mut self, start: &str) -> String {
@@ -41,6 +44,7 @@ impl<'a> Lark<'a> {
 
     pub fn define(&mut self, name: &str, body: &str) {
         let body = if body.trim().is_empty() { r#""""# } else { body };
+        self.compile_bytes += added_compile_bytes(body);
         _ = writeln!(self.source, "{name}: {body}");
     }
 
@@ -50,7 +54,13 @@ impl<'a> Lark<'a> {
         name
     }
 
-    /// JSON under a schema, whose own options for llguidance are overruled.
+    pub fn terminal(&mut self, body: &str) -> String {
+        let name = self.new_name().to_uppercase();
+        self.define(&name, body);
+        name
+    }
+
+    /// JSON under a schema in normal form.
     pub fn json(&mut self, schema: &Value) -> String {
         self.json_with(schema, json!({"whitespace_pattern": JSON_SPACE}))
     }
@@ -62,8 +72,6 @@ impl<'a> Lark<'a> {
 
     fn json_with(&mut self, schema: &Value, options: Value) -> String {
         let mut schema = schema.as_object().cloned().unwrap_or_default();
-        // Under an older draft, newer keywords would be ignored in silence.
-        schema.shift_remove("$schema");
         schema.insert("x-guidance".into(), options);
         self.rule(&format!("%json {}", Value::Object(schema)))
     }
@@ -90,9 +98,9 @@ impl<'a> Lark<'a> {
     /// lexer never backtracks, so the marker's plain beginning is part of the same terminal.
     pub fn until(&mut self, content: &str, close: &str) -> String {
         let plain = self.tokenizer.split_control(close)[0].0;
-        let (name, rest) = (self.new_name().to_uppercase(), self.literal(&close[plain.len()..]));
+        let rest = self.literal(&close[plain.len()..]);
         let has_close = format!("{TEXT} {} {TEXT}", quoted(close.trim()));
-        self.define(&name, &format!("(({content}) & ~({has_close})) {}", quoted(plain)));
+        let name = self.terminal(&format!("(({content}) & ~({has_close})) {}", quoted(plain)));
         format!("{name} {rest}")
     }
 }

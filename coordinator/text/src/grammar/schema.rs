@@ -1,41 +1,66 @@
-//! What a JSON schema needs before llguidance gets it.
+//! One schema of a request, and ways to cut and join schemas that are in normal form.
 
-use std::collections::BTreeSet;
+use std::borrow::Cow;
+use std::cell::Cell;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::lark::Lark;
-use crate::Lexicon;
+use super::GrammarError;
+use super::cost::Meter;
+use super::normal::{Normal, Rigor, normalize};
+use crate::markup::values::branches;
 
-/// The levels of JSON in all that a schema's references point to. One inside another, they are the
-/// deepest that a compiler can recurse.
-const MAX_REFERENCED_LEVELS: usize = 4096;
+/// What an answer, or the arguments of one tool, are held to.
+pub(super) struct Schema<'a> {
+    /// The tool's index.
+    pub tool: Option<usize>,
+    pub source: Cow<'a, Value>,
+    pub normal: Value,
+    /// A keyword that the grammar does not enforce. A writer that meets one notes it here.
+    pub unenforced: Cell<Option<&'static str>>,
+}
 
-/// Refuses a schema that llguidance cannot enforce, in its words.
-pub(super) fn check(schema: &Value, lexicon: &Lexicon) -> Result<(), String> {
-    let mut references = BTreeSet::new();
-    collect_references(schema, &mut references);
-    let mut levels = 0;
-    for reference in references {
-        let target = reference.strip_prefix('#').and_then(|pointer| schema.pointer(pointer));
-        levels += depth(target.ok_or_else(|| format!("`$ref` {reference} is not in the schema"))?);
-        if levels > MAX_REFERENCED_LEVELS {
-            return Err(format!("`$ref` leads to over {MAX_REFERENCED_LEVELS} levels in all"));
-        }
+impl<'a> Schema<'a> {
+    pub fn new(
+        tool: Option<usize>,
+        source: Cow<'a, Value>,
+        rigor: Rigor,
+        meter: &mut Meter,
+    ) -> Result<Self, GrammarError> {
+        let Normal { schema, unenforced } =
+            normalize(&source, rigor, meter).map_err(|problem| GrammarError { tool, problem })?;
+        Ok(Self { tool, source, normal: schema, unenforced: Cell::new(unenforced) })
     }
-    let mut lark = Lark::new(lexicon.tokenizer());
-    let start = lark.json(schema);
-    lexicon.compile(lark.finish(&start)).map(drop).map_err(|error| {
-        // The place is one in a grammar that the user has never seen.
-        let error = error.to_string();
-        let cause = error.split_once("JSON schema: ").map_or(&*error, |(_, cause)| cause);
-        match cause.split("; ").find_map(|line| line.strip_prefix("error: ")) {
-            Some(fault) if cause.starts_with("regex") => format!("in a `pattern`, {fault}"),
-            _ if cause.starts_with("NoExtension") => "no value satisfies it".into(),
-            _ if cause.starts_with("panic") => "a keyword has a value that it cannot take".into(),
-            _ => cause.split("; ").next().unwrap_or(cause).to_owned(),
+
+    pub fn leave_out(&self, keyword: &'static str) {
+        self.unenforced.set(self.unenforced.get().or(Some(keyword)));
+    }
+
+    /// The schema by which a parser gives types to arguments that are written between tags. It has
+    /// the properties of all branches in one list.
+    pub fn argument_types(&self) -> Value {
+        let mut properties = Map::new();
+        let mut others = Vec::new();
+        for branch in branches(&self.normal, &self.normal) {
+            for (key, schema) in branch.schema["properties"].as_object().into_iter().flatten() {
+                let union = properties.entry(key).or_insert_with(|| json!({"anyOf": []}));
+                if let Some(options) = union["anyOf"].as_array_mut() {
+                    options.push(schema.clone());
+                }
+            }
+            others.push(unlisted(branch.schema).1);
         }
-    })
+        json!({"properties": properties, "additionalProperties": {"anyOf": others},
+            "$defs": self.normal["$defs"]})
+    }
+}
+
+/// The pattern of the names that an object does not list, if it has one, and their values' schema.
+pub(super) fn unlisted(object: &Value) -> (Option<&str>, &Value) {
+    match object["patternProperties"].as_object().and_then(|patterns| patterns.iter().next()) {
+        Some((pattern, schema)) => (Some(pattern), schema),
+        None => (None, &object["additionalProperties"]),
+    }
 }
 
 /// A schema as it must read once it is the definition `name` of another.
@@ -45,15 +70,23 @@ pub(super) fn moved(schema: &Value, name: &str) -> Value {
     schema
 }
 
-/// A part of `root`, with all that it refers to.
+/// A part of `root`, with the definitions that it leads to.
 pub(super) fn standalone(part: &Value, root: &Value) -> Value {
-    let mut references = BTreeSet::new();
-    collect_references(part, &mut references);
-    if references.is_empty() {
-        return part.clone();
+    let mut definitions = Map::new();
+    let mut waiting = vec![part];
+    while let Some(value) = waiting.pop() {
+        waiting.extend(children(value));
+        let name = value["$ref"].as_str().and_then(|name| name.strip_prefix("#/$defs/"));
+        if let Some(name) = name.filter(|&name| !definitions.contains_key(name)) {
+            definitions.insert(name.into(), root["$defs"][name].clone());
+            waiting.push(&root["$defs"][name]);
+        }
     }
-    let definitions = json!({"part": moved(part, "root"), "root": moved(root, "root")});
-    json!({"$ref": "#/$defs/part", "$defs": definitions})
+    let mut schema = part.clone();
+    if !definitions.is_empty() {
+        schema["$defs"] = definitions.into();
+    }
+    schema
 }
 
 /// A tool's parameters as an object's schema. A plain list of them is taken to be complete, or a
@@ -61,8 +94,9 @@ pub(super) fn standalone(part: &Value, root: &Value) -> Value {
 pub(super) fn parameters(given: &Value) -> Value {
     let mut schema = if given.is_object() { given.clone() } else { json!({"properties": {}}) };
     schema["type"] = "object".into();
-    let opens = ["additionalProperties", "patternProperties", "minProperties", "$ref"];
-    let is_plain = opens.iter().chain(&UNIONS).all(|keyword| schema.get(keyword).is_none());
+    let opens = ["additionalProperties", "patternProperties", "propertyNames", "minProperties"];
+    let joins = ["$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"];
+    let is_plain = opens.iter().chain(&joins).all(|keyword| schema[keyword].is_null());
     let is_listed = |key: &str| schema["properties"].get(key).is_some();
     if is_plain && schema["properties"].is_object() && required(&schema).all(is_listed) {
         schema["additionalProperties"] = false.into();
@@ -70,24 +104,13 @@ pub(super) fn parameters(given: &Value) -> Value {
     schema
 }
 
-pub(super) const UNIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
-
 pub(super) fn required(schema: &Value) -> impl Iterator<Item = &str> {
     schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
-fn children(value: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn children(value: &Value) -> impl Iterator<Item = &Value> {
     let members = value.as_object().into_iter().flat_map(|object| object.values());
     members.chain(value.as_array().into_iter().flatten())
-}
-
-fn depth(value: &Value) -> usize {
-    1 + children(value).map(depth).max().unwrap_or(0)
-}
-
-fn collect_references<'a>(schema: &'a Value, found: &mut BTreeSet<&'a str>) {
-    found.extend(schema["$ref"].as_str());
-    children(schema).for_each(|child| collect_references(child, found));
 }
 
 fn move_references(schema: &mut Value, name: &str) {

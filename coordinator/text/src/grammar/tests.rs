@@ -58,6 +58,8 @@ fn rich_tool() -> (Tool, fn(&Value) -> bool) {
     let place = json!({"type": "object", "required": ["x"], "additionalProperties": false,
         "properties": {"x": {"type": "integer", "minimum": 3, "maximum": 9}, "on": {"type": "boolean"}}});
     let properties = json!({
+        "day": {"type": "string", "format": "date"},
+        "pair": {"type": "array", "prefixItems": [{"const": 1}, {"type": "boolean"}], "items": false},
         "code": {"type": "string", "pattern": "^[0-9]{2}$"},
         "mode": {"anyOf": [{"enum": ["a", "ab"]}, {"type": "null"}]},
         "note": {"type": "string", "minLength": 1, "maxLength": 4},
@@ -67,7 +69,10 @@ fn rich_tool() -> (Tool, fn(&Value) -> bool) {
         let is_place = |it: &Value| (3..=9).contains(&it["x"].as_i64().unwrap());
         let path = it["path"].as_array().unwrap();
         let length = |key: &str| it.get(key).map(|text| text.as_str().unwrap().chars().count());
+        let pairs = [json!([]), json!([1]), json!([1, true]), json!([1, false])];
         length("code") == Some(2)
+            && length("day").is_none_or(|length| length == 10)
+            && it.get("pair").is_none_or(|pair| pairs.contains(pair))
             && [json!("a"), json!("ab"), json!(null)].contains(it.get("mode").unwrap())
             && length("note").is_none_or(|length| (1..=4).contains(&length))
             && (1..=2).contains(&path.len())
@@ -163,29 +168,28 @@ fn what_cannot_be_enforced_is_refused_by_its_keyword() {
     let link = |n: usize| {
         (n.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", (n + 1) % 5000)}}))
     };
-    let chain = json!({"$ref": "#/$defs/0", "$defs": Value::from_iter((0..5000).map(link))});
+    let chain = json!({"properties": {"a": {"$ref": "#/$defs/0"}},
+        "$defs": Value::from_iter((0..5000).map(link))});
     let cases = [
         ("hermes", json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         ("hermes", json!({"not": {"const": 1}}), "not"),
         ("hermes", json!({"oneOf": [{"type": "string"}, {"maxLength": 3}]}), "oneOf"),
-        ("hermes", json!({"type": "string", "format": "rhyme"}), "format"),
         ("hermes", json!({"type": "string", "pattern": "(?=a)b"}), "pattern"),
         ("hermes", json!({"type": "text"}), "type"),
         ("hermes", json!({"$ref": "https://example.com/schema"}), "$ref"),
-        ("hermes", json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
-        ("qwen-xml", json!({"type": "string", "format": "date"}), "format"),
-        ("gemma4", json!({"type": "object", "minProperties": 1}), "minProperties"),
+        ("hermes", json!({"type": "integer", "minimum": 2, "maximum": 1}), "no value"),
+        ("gemma4", json!({"type": "object", "maxProperties": 1}), "maxProperties"),
     ];
     let lexicon = lexicon(Markers::Control);
     let refusal = |format, parameters| {
         let tools = [tool(), with(parameters)];
-        demand(format, &tools, &CallChoice::Required).grammar(&lexicon).unwrap_err()
+        demand(format, &tools, &CallChoice::Required).enforce(&lexicon, &|_| true).unwrap_err()
     };
     for (format, schema, keyword) in cases {
         let error = refusal(format, json!({"properties": {"a": schema}, "required": ["a"]}));
         assert!(error.tool == Some(1) && error.problem.contains(keyword), "{keyword}: {error:?}");
     }
-    assert!(refusal("hermes", chain).problem.contains("`$ref` leads to over"));
+    assert!(refusal("hermes", chain).problem.contains("over 2048 kinds"));
 }
 
 #[test]

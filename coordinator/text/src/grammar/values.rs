@@ -1,25 +1,22 @@
 //! Arguments that are not written in JSON: between tags, or in Gemma's notation.
 //!
-//! llguidance has already checked the schema. The grammar may allow less than the schema does, but
-//! never more.
+//! The schema is in normal form. The grammar may allow less than the schema does. Where it may allow
+//! more, it notes the keyword that it leaves out.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use llguidance::regex_to_lark;
 use serde_json::Value;
 
 use super::lark::{Lark, TEXT, quoted};
-use super::schema::{UNIONS, required, standalone};
+use super::schema::{Schema, required, standalone, unlisted};
 use crate::markup::formats::{GEMMA_QUOTE, Tags};
 use crate::markup::values::{Branch, branches, listed, resolve};
 
-/// A part that has references takes a copy of its whole schema, so a grammar can far outgrow it.
-const MAX_GRAMMAR_BYTES: usize = 4 << 20;
-
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
-const BOUNDS: [&str; 5] =
-    ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
-const FREE_KEY: &str = "/[a-zA-Z_][a-zA-Z0-9_.-]*/";
+const FREE_KEY: &str = "/[a-zA-Z0-9_][a-zA-Z0-9_.-]*/";
+const INTEGER: &str = "/0|-?[1-9][0-9]{0,14}/";
+const FRACTION: &str = r"/-?(0|[1-9][0-9]{0,14})\.[0-9]{1,15}/";
 
 /// The schema that allows anything.
 static ANY: Value = Value::Null;
@@ -33,30 +30,53 @@ struct Member<'s> {
 /// Writes the grammar of one tool's arguments.
 pub(super) struct Arguments<'a, 'l, 's> {
     lark: &'a mut Lark<'l>,
+    schema: &'s Schema<'s>,
     root: &'s Value,
-    /// The rule of each schema so far, by its address, since a schema may contain itself.
+    /// The characters that the format cannot write in a key.
+    reserved: &'static [char],
+    /// The rule of each branch so far, by its address, since a schema may contain itself.
     rules: HashMap<*const Value, String>,
 }
 
 impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
-    pub fn new(lark: &'a mut Lark<'l>, root: &'s Value) -> Self {
-        Self { lark, root, rules: HashMap::new() }
+    pub fn new(lark: &'a mut Lark<'l>, schema: &'s Schema<'s>) -> Self {
+        Self {
+            lark,
+            schema,
+            root: &schema.normal,
+            reserved: &['<', '>', '"', '\n'],
+            rules: HashMap::new(),
+        }
     }
 
     pub fn tagged(mut self, tags: &Tags) -> Result<String, String> {
-        let schema = resolve(self.root, self.root);
-        let Some(members) = members(schema)? else {
-            let value = self.tagged_value(tags, &schema["additionalProperties"])?;
-            return Ok(format!("({} {FREE_KEY} {value})*", self.lark.literal(tags.key[0])));
+        let objects = branches(self.root, self.root);
+        // A parser types an argument by its name alone, whichever branch it is written under.
+        if objects.len() > 1 && !tags.typed {
+            self.schema.leave_out("anyOf");
+        }
+        let ways = objects.iter().map(|object| {
+            let members = self.tagged_object(tags, object.schema)?;
+            Ok(self.lark.rule(&members))
+        });
+        let ways = ways.collect::<Result<Vec<_>, String>>()?;
+        Ok(self.lark.rule(&ways.join(" | ")))
+    }
+
+    fn tagged_object(&mut self, tags: &Tags, schema: &'s Value) -> Result<String, String> {
+        let Some(members) = self.members(schema)? else {
+            let key = self.free_key(schema);
+            let value = self.tagged_value(tags, unlisted(schema).1)?;
+            let least = u64::from(!schema["minProperties"].is_null());
+            let entry = format!("{} {key} {value}", self.lark.literal(tags.key[0]));
+            return Ok(format!("({entry}){}", count(least, None)));
         };
         let mut items = Vec::new();
         for Member { key, schema, is_required } in members {
             let key = self.lark.literal(&format!("{}{key}", tags.key[0]));
             let value = self.tagged_value(tags, schema)?;
             items.push(format!("({key} {value}){}", if is_required { "" } else { "?" }));
-            if self.lark.len() > MAX_GRAMMAR_BYTES {
-                return Err("too many of its `properties` have a `$ref`".into());
-            }
+            self.lark.check_size()?;
         }
         Ok(items.join(" "))
     }
@@ -64,17 +84,26 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
     /// All that follows a key. A value that may be a string is one terminal, since nothing says
     /// what it is until it ends.
     fn tagged_value(&mut self, tags: &Tags, schema: &'s Value) -> Result<String, String> {
-        let (mut texts, mut words) = (Vec::new(), Vec::new());
+        let mut texts = Vec::new();
+        let mut words = Vec::new();
+        let mut has_constrained_values = false;
         for Branch { ty, schema } in branches(schema, self.root) {
-            let is_bounded = BOUNDS.iter().any(|keyword| schema.get(keyword).is_some());
-            match ty {
-                None | Some("string") => texts.push(text(schema)?),
-                _ if is_bounded || listed(schema).is_some() && ty != Some("null") => {}
-                Some("null") => words.push(r#""null""#),
-                Some("boolean") => words.push("/true|false/"),
-                Some("integer" | "number") => words.push("/0|-?[1-9][0-9]{0,14}/"),
-                Some(_) => {}
+            let is_plain = schema.as_object().is_none_or(|keywords| keywords.len() == 1);
+            match (ty, listed(schema)) {
+                (None | Some("string"), _) => {
+                    texts.push(text(schema));
+                    continue;
+                }
+                (Some("null"), _) => words.push(quoted("null")),
+                (_, Some(values)) => {
+                    words.extend(values.iter().map(|value| quoted(&value.to_string())));
+                }
+                (Some("boolean"), _) => words.push("/true|false/".into()),
+                (Some("integer"), _) => words.push(INTEGER.into()),
+                (Some("number"), _) => words.extend([INTEGER, FRACTION].map(String::from)),
+                (Some(_), _) => {}
             }
+            has_constrained_values |= !is_plain;
         }
         let close = tags.value[1].trim_end();
         let mut ways = Vec::new();
@@ -82,6 +111,10 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
             let json = self.lark.json(&standalone(schema, self.root));
             ways.push((false, format!("{json} {}", self.lark.literal(close))));
         } else {
+            // Text that reads as a value of another type is taken for one, whatever its bounds.
+            if has_constrained_values {
+                self.schema.leave_out("anyOf");
+            }
             ways.push((true, self.lark.until(&texts.join(" | "), close)));
             ways.extend(
                 (!words.is_empty()).then(|| (false, self.lark.until(&words.join(" | "), close))),
@@ -98,65 +131,78 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
     }
 
     pub fn gemma(mut self) -> Result<String, String> {
-        self.gemma_object(resolve(self.root, self.root))
+        self.reserved = &['<', '>', '"', '\n', '{', '}', '[', ']', ',', ':'];
+        self.gemma_value(self.root)
     }
 
     fn gemma_value(&mut self, schema: &'s Value) -> Result<String, String> {
-        let schema = Some(resolve(schema, self.root)).filter(|it| it.is_object()).unwrap_or(&ANY);
+        let schema = resolve(schema, self.root);
+        let is_any = schema["type"].is_null() && schema["anyOf"].is_null();
+        let schema = if is_any { &ANY } else { schema };
         if let Some(rule) = self.rules.get(&std::ptr::from_ref(schema)) {
             return Ok(rule.clone());
         }
         let rule = self.lark.new_name();
         self.rules.insert(schema, rule.clone());
-        let mut ways = Vec::new();
-        for Branch { ty, schema } in branches(schema, self.root) {
-            for ty in ty.as_ref().map_or(&TYPES[..], std::slice::from_ref) {
-                ways.push(match *ty {
-                    "string" => {
-                        let content = self.lark.until(&text(schema)?, GEMMA_QUOTE);
-                        format!("{} {content}", self.lark.literal(GEMMA_QUOTE))
-                    }
-                    "array" => self.gemma_array(schema)?,
-                    "object" => self.gemma_object(schema)?,
-                    _ => {
-                        refuse(schema, &[])?;
-                        let mut scalar =
-                            Value::Object(schema.as_object().cloned().unwrap_or_default());
-                        scalar["type"] = (*ty).into();
-                        self.lark.compact_json(&standalone(&scalar, self.root))
-                    }
-                });
-            }
-        }
-        self.lark.define(&rule, &ways.join(" | "));
+        let ways = match (schema["anyOf"].as_array(), schema["type"].as_str()) {
+            (Some(options), _) => options.iter().map(|option| self.gemma_value(option)).collect(),
+            (None, Some(ty)) => self.gemma_branch(ty, schema).map(|way| vec![way]),
+            (None, None) => TYPES.iter().map(|ty| self.gemma_branch(ty, schema)).collect(),
+        };
+        self.lark.define(&rule, &ways?.join(" | "));
+        self.lark.check_size()?;
         Ok(rule)
     }
 
-    fn gemma_array(&mut self, schema: &'s Value) -> Result<String, String> {
-        refuse(schema, &["prefixItems", "additionalItems", "enum", "const"])?;
-        let (least, most) = (schema["minItems"].as_u64().unwrap_or(0), schema["maxItems"].as_u64());
-        if most == Some(0) || schema["items"] == false || schema["items"].is_array() && least == 0 {
-            return Ok(r#""[" "]""#.into());
-        }
-        refuse(schema, if schema["items"].is_array() { &["items"] } else { &[] })?;
-        let item = self.gemma_value(&schema["items"])?;
-        let more = match most {
-            Some(1) => String::new(),
+    fn gemma_branch(&mut self, ty: &str, schema: &'s Value) -> Result<String, String> {
+        match ty {
+            "string" => {
+                let content = self.lark.until(&text(schema), GEMMA_QUOTE);
+                Ok(format!("{} {content}", self.lark.literal(GEMMA_QUOTE)))
+            }
+            "array" => self.gemma_array(schema),
+            "object" => self.gemma_object(schema),
             _ => {
-                format!(r#"("," {item}){}"#, count(least.saturating_sub(1), most.map(|it| it - 1)))
+                let mut scalar = Value::Object(schema.as_object().cloned().unwrap_or_default());
+                scalar["type"] = ty.into();
+                Ok(self.lark.compact_json(&scalar))
+            }
+        }
+    }
+
+    fn gemma_array(&mut self, schema: &'s Value) -> Result<String, String> {
+        self.leave_out(schema, &["enum"]);
+        let prefix = schema["prefixItems"].as_array().map_or(&[][..], Vec::as_slice);
+        let least = schema["minItems"].as_u64().unwrap_or(0);
+        let most = schema["maxItems"].as_u64();
+        // The first item has no comma before it, so it is written out even if there is no prefix.
+        let written = prefix.len().max(1) as u64;
+        let mut later = match most {
+            Some(0) => return Ok(r#""[" "]""#.into()),
+            Some(most) if most <= written => String::new(),
+            _ => {
+                let more = count(least.saturating_sub(written), most.map(|most| most - written));
+                format!(r#"("," {}) {more}"#, self.gemma_value(&schema["items"])?)
             }
         };
-        Ok(format!(r#""[" ({item} {more}){} "]""#, if least == 0 { "?" } else { "" }))
+        for index in (0..written).rev() {
+            let item = self.gemma_value(prefix.get(index as usize).unwrap_or(&schema["items"]))?;
+            let comma = if index > 0 { r#"",""# } else { "" };
+            let optional = if index < least { "" } else { "?" };
+            later = self.lark.rule(&format!("({comma} {item} {later}){optional}"));
+        }
+        Ok(format!(r#""[" {later} "]""#))
     }
 
     fn gemma_object(&mut self, schema: &'s Value) -> Result<String, String> {
-        let Some(mut members) = members(schema)? else {
-            let entry =
-                format!(r#"{FREE_KEY} ":" {}"#, self.gemma_value(&schema["additionalProperties"])?);
-            return Ok(format!(r#""{{" ({entry} ("," {entry})*)? "}}""#));
+        let Some(mut members) = self.members(schema)? else {
+            let key = self.free_key(schema);
+            let entry = format!(r#"{key} ":" {}"#, self.gemma_value(unlisted(schema).1)?);
+            let optional = if schema["minProperties"].is_null() { "?" } else { "" };
+            return Ok(format!(r#""{{" ({entry} ("," {entry})*){optional} "}}""#));
         };
         // Gemma's template sorts them, so this is the order that the model knows.
-        members.sort_by_key(|member| member.key.to_lowercase());
+        members.sort_by_cached_key(|member| member.key.to_lowercase());
         // The members from here on: with nothing before them, and after another.
         let empty = self.lark.rule("");
         let (mut first, mut later) = (empty.clone(), empty);
@@ -169,33 +215,48 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
         }
         Ok(format!(r#""{{" {first} "}}""#))
     }
-}
 
-/// The members that an object will have, or none if the model names them.
-fn members(schema: &Value) -> Result<Option<Vec<Member<'_>>>, String> {
-    refuse(schema, &["patternProperties", "minProperties", "maxProperties", "enum", "const"])?;
-    let (listed, others) = (schema["properties"].as_object(), &schema["additionalProperties"]);
-    let unlisted = required(schema).filter(|&key| schema["properties"].get(key).is_none());
-    let all = listed.into_iter().flatten().map(|(key, schema)| (key.as_str(), schema));
-    let mut members = Vec::new();
-    for (key, own) in all.filter(|it| *it.1 != false).chain(unlisted.map(|key| (key, others))) {
-        if key.trim() != key || key.is_empty() || key.contains(|c| "<>\"{}[],:\n".contains(c)) {
-            return Err(format!("{key:?} among its `properties` cannot be written in a call"));
+    /// The members that an object will have, or none if the model names them.
+    fn members(&self, schema: &'s Value) -> Result<Option<Vec<Member<'s>>>, String> {
+        self.leave_out(schema, &["maxProperties", "enum"]);
+        let listed = schema["properties"].as_object();
+        let required: HashSet<_> = required(schema).collect();
+        let mut members = Vec::new();
+        for (key, schema) in listed.into_iter().flatten().filter(|(_, schema)| **schema != false) {
+            let is_required = required.contains(key.as_str());
+            if key.trim() == key && !key.is_empty() && !key.contains(self.reserved) {
+                members.push(Member { key, schema, is_required });
+            } else if is_required {
+                return Err(format!("{key:?} among its `properties` cannot be written in a call"));
+            }
         }
-        members.push(Member {
-            key,
-            schema: own,
-            is_required: required(schema).any(|it| it == key),
-        });
+        let others = unlisted(schema).1;
+        let is_open = others.is_object() || (others.is_null() && listed.is_none());
+        if is_open && listed.is_none_or(|listed| listed.is_empty()) {
+            return Ok(None);
+        }
+        self.leave_out(schema, &["minProperties"]);
+        Ok(Some(members))
     }
-    let is_open = others.is_object() || *others == true || (others.is_null() && listed.is_none());
-    Ok(Some(members).filter(|members| !members.is_empty() || !is_open))
+
+    /// The terminal of a name that the model chooses.
+    fn free_key(&mut self, object: &Value) -> String {
+        match unlisted(object).0 {
+            Some(pattern) => self.lark.terminal(&format!("{FREE_KEY} & {}", expression(pattern))),
+            None => FREE_KEY.into(),
+        }
+    }
+
+    fn leave_out(&self, schema: &Value, keywords: &[&'static str]) {
+        if let Some(keyword) = keywords.iter().find(|&&keyword| !schema[keyword].is_null()) {
+            self.schema.leave_out(keyword);
+        }
+    }
 }
 
 /// The regular expression of a string that is written as it is.
-fn text(schema: &Value) -> Result<String, String> {
-    refuse(schema, &["format"])?;
-    let mut parts = vec![TEXT.to_owned()];
+fn text(schema: &Value) -> String {
+    let mut parts = Vec::new();
     if let Some(values) = listed(schema) {
         let texts: Vec<_> = values.iter().filter_map(Value::as_str).map(quoted).collect();
         parts.push(format!("({})", texts.join(" | ")));
@@ -204,23 +265,15 @@ fn text(schema: &Value) -> Result<String, String> {
     if least.or(most).is_some() {
         parts.push(format!("/(?s:.){}/", count(least.unwrap_or(0), most)));
     }
-    if let Some(pattern) = schema["pattern"].as_str() {
-        let (before, rest) = pattern.strip_prefix('^').map_or((TEXT, pattern), |rest| ("", rest));
-        let anchored = rest.strip_suffix('$').filter(|rest| !rest.ends_with('\\'));
-        let (after, rest) = anchored.map_or((TEXT, rest), |rest| ("", rest));
-        parts.push(format!("({before} /(?:{})/ {after})", regex_to_lark(rest, "dw")));
-    }
-    Ok(format!("({})", parts[usize::from(parts.len() > 1)..].join(" & ")))
+    let holders = schema["allOf"].as_array().into_iter().flatten().chain([schema]);
+    parts.extend(holders.filter_map(|holder| holder["pattern"].as_str()).map(expression));
+    if parts.is_empty() { TEXT.into() } else { format!("({})", parts.join(" & ")) }
+}
+
+fn expression(pattern: &str) -> String {
+    format!("/{}/", regex_to_lark(pattern, "dw"))
 }
 
 fn count(least: u64, most: Option<u64>) -> String {
     format!("{{{least},{}}}", most.map(|most| most.to_string()).unwrap_or_default())
-}
-
-/// Refuses these keywords, and unions that `branches` has left standing.
-fn refuse(schema: &Value, keywords: &[&str]) -> Result<(), String> {
-    match keywords.iter().chain(&UNIONS).find(|&keyword| schema.get(keyword).is_some()) {
-        Some(keyword) => Err(format!("`{keyword}` cannot be enforced in this model's tool format")),
-        None => Ok(()),
-    }
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use llguidance::api::TopLevelGrammar;
+use llguidance::earley::Parser;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
@@ -13,13 +14,20 @@ use crate::Tokenizer;
 /// A state takes a kilobyte or two, and every constrained sequence has a lexer of its own.
 const MAX_LEXER_STATES: usize = 50_000;
 
-/// Room for the deepest schema that the check of its references lets through.
+/// Room for the deepest schema that has a normal form.
 const STACK_BYTES: usize = 64 << 20;
 
 /// A tokenizer, with the tables that grammars need. Those are built for the first grammar.
 pub struct Lexicon {
     tokenizer: Arc<Tokenizer>,
     factory: OnceLock<Result<ParserFactory, GuideError>>,
+}
+
+/// A compiled grammar, before its first token.
+pub(crate) struct Compiled {
+    pub matcher: Matcher,
+    /// A copy of the matcher's parser. The two share one lexer, whose size only a parser tells.
+    pub parser: Parser,
 }
 
 impl Lexicon {
@@ -40,20 +48,33 @@ impl Lexicon {
         spans.flat_map(tokens).collect()
     }
 
+    /// Gives a matcher all of a text, or says that it does not fit and gives it none.
+    pub(crate) fn advance(&self, matcher: &mut Matcher, text: &str) -> bool {
+        let tokens = self.encode_markup(text);
+        let mut trial = matcher.clone();
+        let fits = trial.try_consume_tokens(&tokens).is_ok_and(|taken| taken == tokens.len());
+        if fits {
+            *matcher = trial;
+        }
+        fits
+    }
+
     pub(super) fn all_but_end_tokens(&self) -> SimpleVob {
         let mut mask = SimpleVob::alloc_ones(self.tokenizer.vocabulary_size());
         self.tokenizer.end_tokens().iter().for_each(|&token| mask.disallow_token(token));
         mask
     }
 
-    /// A matcher before its first token, of which there is at least one. It needs a deep stack.
-    pub(crate) fn compile(&self, lark: String) -> Result<Matcher, GuideError> {
+    /// Compiles a grammar that allows at least one token. It needs a deep stack.
+    pub(crate) fn compile(&self, lark: String) -> Result<Compiled, GuideError> {
         let factory = self.factory.get_or_init(|| build_factory(&self.tokenizer));
         let parser =
             factory.as_ref().map_err(Clone::clone)?.create_parser(TopLevelGrammar::from_lark(lark));
-        let mut matcher = Matcher::new(Ok(parser.map_err(GuideError::new)?));
+        let token_parser = parser.map_err(GuideError::new)?;
+        let parser = token_parser.parser.clone();
+        let mut matcher = Matcher::new(Ok(token_parser));
         matcher.compute_mask().map_err(GuideError::new)?;
-        Ok(matcher)
+        Ok(Compiled { matcher, parser })
     }
 }
 

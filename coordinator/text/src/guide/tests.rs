@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 use crate::fixtures::byte_level;
 use crate::markup::tests::{markup, tool};
-use crate::{CallChoice, Demand, Parsed, Tokenizer};
+use crate::{CallChoice, Demand, OutputStart, Parsed, Tokenizer};
 
 pub const END: u32 = 256;
 
@@ -32,7 +32,9 @@ pub fn lexicon(kind: Markers) -> Arc<Lexicon> {
 }
 
 pub fn demand<'a>(format: &str, tools: &'a [Tool], call: &'a CallChoice) -> Demand<'a> {
-    Demand { schema: None, tools, call, one_call: false, markup: markup(format), prompt_end: "" }
+    static START: OutputStart = OutputStart { in_reasoning: false, continued: String::new() };
+    let markup = markup(format);
+    Demand { schema: None, tools, call, one_call: false, markup, prompt_end: "", start: &START }
 }
 
 /// A guide, and the output that it has let through.
@@ -47,12 +49,15 @@ pub struct Run {
 impl Run {
     pub fn new(lexicon: &Arc<Lexicon>, demand: Demand, reasoning_budget: Option<u32>) -> Self {
         let (markup, tools) = (demand.markup, demand.tools);
+        let enforcement = demand.enforce(lexicon, &|_| true);
+        let enforcement = enforcement.unwrap_or_else(|error| panic!("{markup:?}: {error}"));
         let rules = Rules {
             markup,
             tools: tools.iter().map(|tool| tool.name.clone()).collect(),
             in_reasoning: markup.opens_reasoning(demand.prompt_end),
+            continued: demand.start.continued.clone(),
             reasoning_budget,
-            grammar: demand.grammar(lexicon).unwrap_or_else(|error| panic!("{markup:?}: {error}")),
+            grammar: enforcement.map(|enforcement| enforcement.grammar),
         };
         let guide = Guide::new(Arc::clone(lexicon), rules.clone()).unwrap();
         let parser = OutputParser::new(markup, tools.into(), rules.in_reasoning);
@@ -189,6 +194,36 @@ fn reasoning_that_the_prompt_has_closed_is_not_opened_under_a_schema() {
     let demand =
         Demand { schema: Some(&schema), prompt_end, ..demand("hermes", &[], &CallChoice::Auto) };
     assert!(!Run::new(&lexicon(Markers::UserDefined), demand, None).writes("<think>"));
+}
+
+#[test]
+fn an_answer_that_the_prompt_has_begun_goes_on_under_its_schema_and_a_required_call_follows_prose()
+{
+    let lexicon = lexicon(Markers::Control);
+    let schema = json!({"const": {"name": "Ada"}});
+    let start = |text: &str| OutputStart { in_reasoning: false, continued: text.into() };
+    let [begun, prose] = [start(r#"{"name":"#), start("Let me see.")];
+    for format in ["hermes", "harmony"] {
+        let answer = Demand { schema: Some(&schema), ..demand(format, &[], &CallChoice::Auto) };
+        let mut run = Run::new(&lexicon, Demand { start: &begun, ..answer }, None);
+        assert!(!run.writes("{") && run.writes(r#" "Ada"}"#) && run.allowed().contains(&END));
+        run.assert_resumes();
+        assert!(Demand { start: &prose, ..answer }.enforce(&lexicon, &|_| true).is_err());
+    }
+    let tools = [tool()];
+    let call = Demand { start: &prose, ..demand("hermes", &tools, &CallChoice::Required) };
+    assert!(Run::new(&lexicon, call, None).writes("\n<tool_call>\n{"));
+}
+
+#[test]
+fn a_guide_that_outgrows_its_allowance_says_so() {
+    let schema = json!({"type": "string"});
+    let demand = Demand { schema: Some(&schema), ..demand("hermes", &[], &CallChoice::Auto) };
+    let mut run = Run::new(&lexicon(Markers::Control), demand, None);
+    run.guide.keep_within(Box::new(|bytes| bytes < 1 << 20)).unwrap();
+    assert!(run.writes("\"a"));
+    (0..2048).for_each(|_| run.push(b'a'.into()));
+    assert_eq!(run.guide.steering(), Err(GuideError::OutOfMemory));
 }
 
 #[test]

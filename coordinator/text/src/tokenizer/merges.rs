@@ -1,5 +1,7 @@
 //! The BPE model: one word to its tokens.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use covey_formats::vocabulary::TokenType;
 use tokenizers::Model;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
@@ -9,7 +11,15 @@ use super::{TokenizerError, Vocabulary};
 /// Two pieces that join into a third.
 pub(super) type Pair<'a> = (&'a str, &'a str);
 
-pub(super) struct Merges(BPE);
+/// The model caches 10,000 words at 32 bytes a letter. Long words would make that 80 MB, so the cache
+/// is emptied each time that this much text in long words has passed.
+const LONG_WORD_BYTES: usize = 24;
+const MAX_LONG_TEXT_BYTES: usize = 64 << 10;
+
+pub(super) struct Merges {
+    model: BPE,
+    long_text_bytes: AtomicUsize,
+}
 
 impl Merges {
     /// `pairs` come in the order in which they apply. Control tokens are left out of the model,
@@ -32,12 +42,19 @@ impl Merges {
             .map(|(left, right)| (left.to_owned(), right.to_owned()))
             .collect();
         let model = options.vocab_and_merges(pieces, pairs).build();
-        model.map(Self).map_err(|error| TokenizerError::Damaged(error.to_string()))
+        let model = model.map_err(|error| TokenizerError::Damaged(error.to_string()))?;
+        Ok(Self { model, long_text_bytes: AtomicUsize::new(0) })
     }
 
     /// A character that the vocabulary cannot spell is skipped, as in transformers.
     pub fn encode(&self, word: &str, tokens: &mut Vec<u32>) {
+        if word.len() > LONG_WORD_BYTES
+            && self.long_text_bytes.fetch_add(word.len(), Relaxed) > MAX_LONG_TEXT_BYTES
+        {
+            self.long_text_bytes.store(0, Relaxed);
+            self.model.clear_cache();
+        }
         // The model fails only for an unknown-token that it lacks, and it is given none.
-        tokens.extend(self.0.tokenize(word).into_iter().flatten().map(|token| token.id));
+        tokens.extend(self.model.tokenize(word).into_iter().flatten().map(|token| token.id));
     }
 }

@@ -5,7 +5,7 @@
 //! - `ours`, `peers`: the contenders.
 //! - `gpu`: the one-node suites, with `--device gpu`.
 //! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`,
-//!   `drafts`, `kv`, `watched`: the suites.
+//!   `drafts`, `kv`, `watched`, `memory`: the suites.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +16,7 @@ mod failover;
 mod gpu;
 mod grammar;
 mod kv;
+mod memory;
 mod one_node;
 mod ours;
 mod peers;
@@ -115,6 +116,8 @@ enum Suite {
     Kv,
     /// Decode while a dashboard and Prometheus ask, against decode unwatched
     Watched,
+    /// Requests up to every limit under a small --memory: their cost, the peak, and a chat beside them
+    Memory,
 }
 
 #[tokio::main]
@@ -138,6 +141,7 @@ async fn main() -> Result<()> {
         Suite::Weather => weather::run(&arguments).await,
         Suite::Drafts => drafts::run(&arguments).await,
         Suite::Watched => watched::run(&arguments).await,
+        Suite::Memory => memory::run(&arguments).await,
         Suite::Kv => kv::run(&arguments).await,
     }
 }
