@@ -305,7 +305,10 @@ pub(crate) struct Sequences {
 
 impl Sequences {
     pub fn submit(gateway: Addr<Gateway>, mut submits: Vec<Submit>) -> Self {
-        submits.iter_mut().for_each(|submit| submit.request = SequenceId::new_request());
+        for (index, submit) in submits.iter_mut().enumerate() {
+            submit.request = SequenceId::new_request();
+            submit.is_extra = index > 0;
+        }
         let ids = submits.iter().map(|submit| SequenceId::of(submit.request)).collect();
         let (sender, updates) = mpsc::channel(MAX_UNREAD_UPDATES);
         gateway.do_send(Command::Submit(submits, Arrival::current(), sender));

@@ -4,7 +4,7 @@
 //! older one. The oldest therefore keeps its pages, and it either finishes or outgrows the
 //! whole pool and fails: there is no livelock.
 
-use std::ops::Bound;
+use std::{ops::Bound, time::Duration};
 
 use covey_proto::{Failure, FailureKind, peer::Submit};
 
@@ -22,11 +22,21 @@ const MAX_QUEUED_TOKENS: usize = 8 << 20;
 /// margin, a pre-empted sequence would start again just in time to be pre-empted.
 const HEADROOM_TOKENS: usize = 32;
 
+/// A request's sequences after its first count as arriving this much later, and may not take the
+/// queue's last places. A request with many choices then keeps nobody else waiting.
+const EXTRA_HANDICAP: Duration = Duration::from_secs(60);
+const MAX_QUEUED_EXTRAS: usize = MAX_QUEUED_REQUESTS - 128;
+
+pub(super) fn handicap(submit: &Submit) -> Duration {
+    if submit.is_extra { EXTRA_HANDICAP } else { Duration::ZERO }
+}
+
 impl Scheduler {
     pub(super) fn check_queue(&self, submit: &Submit) -> Result<(), Failure> {
         let requests = self.waiting.len();
         let tokens: usize = self.waiting.values().map(|sequence| sequence.tokens.len()).sum();
-        let has_room = requests < MAX_QUEUED_REQUESTS
+        let most_requests = if submit.is_extra { MAX_QUEUED_EXTRAS } else { MAX_QUEUED_REQUESTS };
+        let has_room = requests < most_requests
             && tokens + submit.prompt.len() + submit.output.len() <= MAX_QUEUED_TOKENS;
         if has_room || requests == 0 {
             return Ok(());

@@ -168,7 +168,8 @@ impl Scheduler {
         let settings_digest = self.config.settings_digest.clone();
         let accepted = Accepted { settings_digest, context: self.config.context };
         self.emit(origin, Event::Accepted(accepted));
-        let id = SequenceId::new(self.next_sequence, submit.age_us, now);
+        let id =
+            SequenceId::new(self.next_sequence, submit.age_us, now + admission::handicap(&submit));
         self.next_sequence += 1;
         // Requests take turns. The first one's id is random, so that lone requests fill both halves.
         let half = self.is_second_half.map_or(origin.request.count_ones() % 2 == 1, |last| !last);

@@ -151,3 +151,17 @@ fn a_failed_lost_or_mangled_step_fails_every_request_and_empties_the_cache() {
         assert_eq!(rig.serve(request(text(0, 1000), 5)).unwrap().cached_tokens, 0);
     }
 }
+
+#[test]
+fn a_request_does_not_wait_for_the_many_choices_of_an_earlier_one() {
+    let mut rig = Rig::new(SchedulerConfig { parallel: 4, ..config(1) });
+    for choice in 0..16 {
+        rig.submit(Submit { is_extra: choice > 0, ..request(text(choice, 8), 100) });
+    }
+    rig.run_until(|rig| rig.output(3).len() > 5);
+    let plain = rig.submit(request(text(99, 8), 5));
+    rig.run_until(|rig| rig.output(plain).len() == 5);
+    assert!(rig.output(0).len() < 100);
+    rig.run();
+    assert!((0..16).all(|choice| rig.output(choice).len() == 100));
+}
