@@ -102,6 +102,10 @@ impl<B: Engine> Holding<B> {
                 self.weights = None;
                 fault.map_or(State::Failed(failure), State::GpuFailed)
             }
+            Ok(()) if order.plan.is_fetch_only => {
+                tracing::info!("fetched a part of {}", self.reporter.model);
+                State::Ready(Ready {})
+            }
             Ok(()) => {
                 let experts = order.share().map(|(it, _)| it.experts.len());
                 let layers = order.stage.map(|_| tracing::field::debug(&order.layers));

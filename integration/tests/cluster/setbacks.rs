@@ -126,3 +126,19 @@ async fn a_stream_whose_own_node_is_told_to_stop_finishes_or_gets_an_error() {
     assert_eq!(short["choices"][0]["finish_reason"], "length");
     node.wait().unwrap();
 }
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_node_that_joins_fetches_its_layers_before_the_model_moves() {
+    let model = crate::streams::long_model(Synthetic::dense());
+    let a = Launch::named("a").start().await.unwrap();
+    a.load_own_copy(&model.path, &["--split", "pipeline"]).unwrap();
+    let before = answers(&a.api()).await;
+    let b = Launch::named("b").with(&["--peer", a.listen_address()]).start().await.unwrap();
+    a.await_status(|status| holders(&status["models"][0]).len() == 2).await.unwrap();
+    assert_eq!(answers(&a.api()).await, before);
+    let log = b.log();
+    let [fetched, loaded] =
+        ["fetched a part of m", "holding a part of m"].map(|text| log.find(text));
+    assert!(fetched.is_some() && fetched < loaded, "{log}");
+}

@@ -1,5 +1,6 @@
 //! Keeps one wanted model served: plans it, watches its pipeline, and plans again.
 
+mod improvement;
 mod reports;
 
 use covey_proto::{
@@ -7,6 +8,7 @@ use covey_proto::{
     peer::{Plan, WantedModel, admin_reply::Reply},
 };
 
+use self::improvement::Prefetch;
 use super::{
     Counter, World,
     caller::Caller,
@@ -40,6 +42,7 @@ pub struct Deployment {
     stocking: Stocking,
     /// The next plan, while the running one uses a node that takes no more work.
     successor: Option<Successor>,
+    prefetch: Prefetch,
     /// Why it has no plan although it could have one.
     postponed: Option<String>,
     /// Why the model is being placed again.
@@ -64,6 +67,7 @@ impl Deployment {
             retry: Retry::default(),
             stocking: Stocking::default(),
             successor: None,
+            prefetch: Prefetch::None,
             postponed: None,
             interruption: None,
             failovers: 0,
@@ -142,6 +146,7 @@ impl Deployment {
     fn note_plan(&mut self, planned: &Planned, world: &World) {
         let edition = planned.plan.edition();
         (self.holders, self.postponed) = ([&edition.readers[..], &edition.holders].concat(), None);
+        self.prefetch = Prefetch::None;
         self.retry.note_attempt(world);
     }
 
@@ -164,6 +169,7 @@ impl Deployment {
         if let Some(Err(breakdown)) = outcome {
             self.handle_breakdown(breakdown, others, world, out);
         }
+        self.advance_prefetch(world, counter, out);
         if self.survey.is_none() && self.needs_plan(others, world) {
             let mut survey = Survey::new(counter.next(), self.wanted.clone(), world.me, world.now);
             for (&node, failure) in self.retry.exclusions(world) {
@@ -248,7 +254,7 @@ impl Deployment {
 
     fn needs_plan(&self, others: &Usage, world: &World) -> bool {
         match self.pipeline {
-            _ if self.successor.is_some() => false,
+            _ if self.successor.is_some() || self.prefetch().is_some() => false,
             Some(_) if self.uses_resting_node(world) => {
                 self.postponed.is_none() || self.retry.has_news(world)
             }
@@ -312,32 +318,6 @@ impl Deployment {
                 self.suspended
                     .take_if(|it| it.plan.nodes().iter().any(|&node| world.is_resting(node)));
             }
-        }
-    }
-
-    /// Takes a plan that nothing forces on it. A change empties the prefix cache, so the plan must
-    /// place the model otherwise; and it interrupts requests only to make room for longer ones.
-    fn consider(
-        &mut self,
-        planned: Planned,
-        world: &World,
-        counter: &mut Counter,
-        out: &mut Outbox,
-    ) {
-        let Some(pipeline) = &self.pipeline else { return };
-        let current = &pipeline.planned;
-        let is_roomier = planned.plan.capacity() > current.plan.capacity();
-        if is_same_work(&current.plan, &planned.plan) {
-            self.adopt(planned, world, counter, out);
-        } else if current.is_placed_as(&planned) {
-            self.note_plan(&planned, world);
-            if let Some(pipeline) = &mut self.pipeline {
-                pipeline.planned.refresh(planned);
-            }
-        } else if is_roomier || self.is_idle() && !planned.plan.is_short() {
-            self.adopt(planned, world, counter, out);
-        } else {
-            self.retry.note_attempt(world);
         }
     }
 

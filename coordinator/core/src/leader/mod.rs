@@ -4,7 +4,7 @@
 //! - `world`: the cluster as the coordinator sees it.
 //! - `calls`, `caller`, `status`: the admin calls.
 //! - `inquiries`: those of them that need a survey.
-//! - `trial`: proves new weights while the model that they replace still serves.
+//! - `trial`: readies a plan's weights while the pipeline that it would replace still serves.
 //! - `drafts`: a model's draft model.
 //! - `survey`: what a model would cost each node.
 //! - `deployment`: keeps one wanted model served.
@@ -239,7 +239,9 @@ impl Leader {
         }
         self.drop_unwanted(catalog, &mut later);
         self.add_wanted(catalog);
-        let trials: Vec<_> = self.inquiries.iter().filter_map(Inquiry::trial).collect();
+        let prefetches = self.deployments.values().filter_map(Deployment::prefetch);
+        let trials: Vec<_> =
+            self.inquiries.iter().filter_map(Inquiry::trial).chain(prefetches).collect();
         self.assignments.advance(
             &self.deployments,
             &trials,

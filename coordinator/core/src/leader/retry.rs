@@ -24,6 +24,8 @@ pub struct Retry {
     excluded: BTreeMap<NodeId, Failure>,
     /// What the other models took when it was last planned.
     others: Usage,
+    /// Whether something about the model itself has changed since the last attempt.
+    has_own_news: bool,
     breakdowns: u32,
     outage: Option<Outage>,
 }
@@ -43,7 +45,8 @@ impl Retry {
 
     /// Whether an attempt would now see other nodes or links than the last one did.
     pub fn has_news(&self, world: &World) -> bool {
-        self.roster != world.roster
+        self.has_own_news
+            || self.roster != world.roster
             || self.restraints != world.restraints()
             || self.has_settled(world)
     }
@@ -72,7 +75,7 @@ impl Retry {
 
     /// Makes the next attempt due, as if the nodes had changed.
     pub fn note_news(&mut self) {
-        self.roster.clear();
+        self.has_own_news = true;
     }
 
     /// Leaves a node out of the next plans.
@@ -105,6 +108,7 @@ impl Retry {
     pub fn note_attempt(&mut self, world: &World) {
         (self.roster, self.was_settled) = (world.roster.clone(), world.is_settled());
         self.restraints = world.restraints();
+        self.has_own_news = false;
         if let Some(outage) = &mut self.outage {
             outage.retry_at = world.now;
         }

@@ -1,7 +1,7 @@
-//! Proves new weights while the model that they replace still serves.
+//! Readies a plan's weights while the pipeline that it would replace still serves.
 //!
-//! Where there is memory beside that model, they are loaded under another name with one page of KV,
-//! and must give a token. Elsewhere their nodes only download, convert or open them.
+//! New weights that have room beside that pipeline are loaded under another name with one page of
+//! KV, and must give a token. Otherwise their nodes only download, convert or open them.
 
 use covey_proto::{
     PAGE_TOKENS,
@@ -27,9 +27,22 @@ pub struct Trial {
 impl Trial {
     /// Tries the weights of `planned`. `beside` is its input, in the memory that all models leave.
     pub fn new(planned: Planned, beside: PlanInput, world: &World, counter: &mut Counter) -> Self {
+        match smallest(&planned, beside) {
+            Some(smallest) => Self::start(smallest, world, counter),
+            None => Self::fetch(planned, world, counter),
+        }
+    }
+
+    /// Has the nodes of `planned` obtain their weights, and load nothing.
+    pub fn fetch(mut planned: Planned, world: &World, counter: &mut Counter) -> Self {
+        planned.plan.is_fetch_only = true;
+        planned.bytes.clear();
+        Self::start(planned, world, counter)
+    }
+
+    fn start(planned: Planned, world: &World, counter: &mut Counter) -> Self {
         let epoch = counter.epoch(world);
-        let name = format!("{} (trial {})", beside.name, epoch.counter);
-        let planned = smallest(&planned, beside).unwrap_or_else(|| fetch_only(planned));
+        let name = format!("{} (trial {})", planned.summary.name, epoch.counter);
         Self { name, pipeline: Pipeline::new(epoch, planned, false, world.now) }
     }
 
@@ -67,10 +80,4 @@ fn smallest(planned: &Planned, mut input: PlanInput) -> Option<Planned> {
     }
     let fetches_nothing = |other: &Planned| other.download_bytes() + planned.download_bytes() == 0;
     planning::plan(&same_nodes).ok().or_else(|| planning::plan(&input).ok().filter(fetches_nothing))
-}
-
-fn fetch_only(mut planned: Planned) -> Planned {
-    planned.plan.is_fetch_only = true;
-    planned.bytes.clear();
-    planned
 }

@@ -74,6 +74,9 @@ impl Deployment {
         planned
             .progress
             .extend(pipeline.into_iter().flat_map(|it| it.progress(&self.name, world).nodes));
+        if let Some(trial) = self.prefetch() {
+            planned.progress.extend(trial.pipeline.progress(&trial.name, world).nodes);
+        }
         planned.progress.extend(self.stocking.progress(world));
         planned.notes.extend(self.stocking.failures(world));
         let is_stocked = pipeline
