@@ -40,6 +40,6 @@ pub use stage::{
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{
-    Described, Digest, HubConfig, Library, Opened, Stamp, WeightStore, WeightsConfig, WeightsError,
-    conversion_type, default_name, digest, is_gguf, is_named, parse_source,
+    Described, Digest, HubConfig, Library, Removal, WatchedFile, WeightStore, WeightsConfig,
+    WeightsError, conversion_type, default_name, digest, is_gguf, is_named, parse_source,
 };

@@ -221,7 +221,11 @@ impl StageWorker {
             return self.answer(from, id, Outcome::Failure(failure));
         }
         self.surveys += 1;
-        let task = survey::costs(Arc::clone(&self.shared), survey);
+        let mesh = self.shared.mesh.clone();
+        let working = move |progress| {
+            mesh.send(from, Surveyed { id, outcome: Some(Outcome::Working(progress)) }).ok();
+        };
+        let task = survey::costs(Arc::clone(&self.shared), survey, working);
         ctx.spawn(task.into_actor(self).map(move |costs, worker, _| {
             worker.surveys -= 1;
             worker.answer(from, id, costs.map_or_else(Outcome::Failure, Outcome::Costs));

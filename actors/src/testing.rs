@@ -31,7 +31,8 @@ pub fn network_config(secret: &Secret, peers: &[SocketAddr], data_dir: &Path) ->
 /// With no `endpoint`, the hub's address is not one that a request could be sent to.
 pub fn weights_config(folder: &Path, endpoint: Option<&str>) -> WeightsConfig {
     let endpoint = endpoint.unwrap_or("no hub").to_owned();
-    let hub = HubConfig { endpoint, token: Some("token".into()), cache_dir: folder.join("hub") };
+    let token = Some("token".into());
+    let hub = HubConfig { endpoint, token, token_file: None, cache_dir: folder.join("hub") };
     WeightsConfig { cache_dir: folder.join("cache"), disk_bytes: None, hub }
 }
 

@@ -1,9 +1,12 @@
 //! The weight store: from what a user calls a model to an open GGUF file.
 //!
-//! - `source`: paths and hub names, as users type them.
+//! - `source`, `hub_url`: paths, hub names and the hub's addresses, as users type them.
 //! - `store`, `keeper`: the handle that a node's other actors hold, and the actor behind it.
 //! - `headers`: the headers that a node has, by digest.
 //! - `library`: reading a source's header, and opening its file.
+//! - `edition`: a model's identity, which covers its tensors' bytes.
+//! - `checksums`, `file_state`: the hashes of whole files, each computed once.
+//! - `watched`: a file that never gives bytes which were written after it was opened.
 //! - `conversions`: the cache of converted checkpoints.
 //! - `hub`: a hub name to files on disk, with no request for what is cached.
 //! - `choice`: which of a repository's files a name means.
@@ -17,16 +20,20 @@
 //! - `error`: why a source gave no model.
 
 mod cache;
+mod checksums;
 mod choice;
 mod conversions;
 mod depot;
+mod edition;
 mod error;
+mod file_state;
 mod files;
 mod headers;
 mod holdings;
 mod hub;
 mod hub_cache;
 mod hub_client;
+mod hub_url;
 mod keeper;
 mod library;
 mod lock;
@@ -37,19 +44,30 @@ mod stock;
 mod store;
 #[cfg(test)]
 mod tests;
+mod watched;
 
 pub(crate) use cache::Lease;
+pub use cache::Removal;
+pub(crate) use conversions::{CONVERTER_KEY, converter_version};
 use covey_proto::peer::Progress;
 pub use error::WeightsError;
+use error::source_changed;
 pub use headers::{Digest, digest};
 pub use hub_client::HubConfig;
-pub use library::{Described, Library, Opened, Stamp, WeightsConfig};
+pub use library::{Described, Library, WeightsConfig};
 pub use source::{conversion_type, default_name, is_gguf, is_named, parse_source};
-pub(crate) use store::Obtained;
 pub use store::WeightStore;
+pub(crate) use store::{Obtained, Stamp};
+pub use watched::WatchedFile;
 
 /// Gets the progress of a download or a conversion.
 type Report = std::sync::Arc<dyn Fn(Progress) + Send + Sync>;
+
+/// The same, borrowed for one call.
+type Reporter<'a> = &'a (dyn Fn(Progress) + Sync + 'a);
+
+/// Work that has no bytes of its own to report says this often that it goes on.
+const REPORT_PERIOD: std::time::Duration = std::time::Duration::from_millis(250);
 
 fn progress(activity: &str, done_bytes: u64, total_bytes: u64) -> Progress {
     Progress { activity: activity.to_owned(), done_bytes: done_bytes.min(total_bytes), total_bytes }

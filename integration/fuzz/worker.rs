@@ -78,15 +78,15 @@ impl Node {
         let network = Network::alone(me, Secret::generate());
         let (mesh, (sink, ended)) = (network.mesh().clone(), watch::channel(0));
         mesh.register(Route::Coordinator, Sink(sink).start().recipient());
-        let hub =
-            HubConfig { endpoint: "no hub".into(), token: None, cache_dir: data_dir.join("hub") };
+        let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
         let store = WeightStore::start(config, mesh.clone());
         let source = Some(parse_source(&path.to_string_lossy(), None)?);
-        let (header_digest, id) = (digest(&model.header()?).to_vec().into(), vec![1].into());
-        let edition = Edition { source, header_digest, id, readers: vec![me], holders: vec![] };
-        let Edition { source, header_digest, id, .. } = edition.clone();
-        let model = Some(WantedModel { source, header_digest, edition: id, ..Default::default() });
+        // An edition with no id stands for whatever weights its source has.
+        let header_digest = digest(&model.header()?).to_vec().into();
+        let edition = Edition { source, header_digest, readers: vec![me], ..Edition::default() };
+        let Edition { source, header_digest, .. } = edition.clone();
+        let model = Some(WantedModel { source, header_digest, ..Default::default() });
         let entries = vec![CatalogEntry { model, ..Default::default() }];
         store.follow_catalog(watch::channel(Catalog { entries }).1);
         let config = StageConfig {
@@ -162,7 +162,7 @@ impl Node {
             StateRequest { layer: 1, first_unit: 1, units: 1, ..Default::default() }.into(),
             PieceRequest {
                 id: 1,
-                edition: vec![1].into(),
+                edition: Default::default(),
                 tensor: 1,
                 piece: 0,
                 is_for_reader: true,

@@ -15,7 +15,8 @@ use crate::{
     settings::{LoadFlags, MachineFlags, NodeFlags, PeerFlags, PlaceFlags},
 };
 
-const MODEL_HELP: &str = "A .gguf file, a Hugging Face folder, or a hub name: owner/repo[:quant]";
+const MODEL_HELP: &str =
+    "A .gguf file, a folder, a hub name (owner/repo[:quant]) or address, or a loaded model's name";
 
 #[derive(Parser)]
 #[command(name = "covey", version, about, after_help = examples::COVEY, max_term_width = 100)]

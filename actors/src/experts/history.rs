@@ -1,5 +1,8 @@
 //! How often this node's stages have selected each expert: a file for each model, under the digest of
 //! its header. The coordinator sums the nodes' counts.
+//!
+//! A new converter gives a checkpoint a new header. So each file is labelled with its model's source,
+//! and a conversion starts from the counts of an earlier converter's.
 
 use std::{
     collections::HashMap,
@@ -12,14 +15,21 @@ use std::{
     },
 };
 
-use covey_proto::peer::ExpertUsage;
+use covey_formats::Header;
+use covey_proto::peer::{ExpertUsage, ModelSource, WantedModel};
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
-use crate::weights::Digest;
+use crate::weights::{
+    CONVERTER_KEY, Described, Digest, conversion_type, converter_version, digest,
+};
 
 const FORMAT_VERSION: u32 = 1;
+
+/// Files without a label date from this converter, which did not write the key below.
+const UNLABELLED_CONVERTER: u32 = 2;
+const LATER_KEY: &str = "tokenizer.ggml.suppress_tokens";
 
 /// The histories of all models.
 #[derive(Debug)]
@@ -37,6 +47,7 @@ pub(crate) struct Tally {
     is_unsaved: AtomicBool,
     /// Absent if the file there must be left as it is.
     path: Option<PathBuf>,
+    label: Option<Label>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -44,6 +55,15 @@ struct Stored {
     format_version: u32,
     /// A count for each expert, in each half of the requests.
     halves: [Vec<u64>; 2],
+    label: Option<Label>,
+}
+
+/// Which model some counts are of, in terms that outlast its header.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+struct Label {
+    /// The path or the hub name, with the type.
+    source: String,
+    converter_version: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -73,11 +93,66 @@ impl Histories {
         }
     }
 
-    /// The counts of a model with this many experts, which are read at the first call.
+    /// Labels the files that these models had before there were labels. It must be given the stored
+    /// catalog before any model is placed, since that replaces outdated digests.
+    pub fn label(&self, models: &[WantedModel]) {
+        for model in models {
+            let Ok(digest) = Digest::try_from(&model.header_digest[..]) else { continue };
+            let path = self.path(&digest);
+            if let Ok(mut stored @ Stored { label: None, .. }) = read(&path) {
+                stored.label = model.source.as_ref().map(|source| Label::new(source, None));
+                self.write(&path, &stored);
+            }
+        }
+    }
+
+    /// The counts of a model with this many experts, which are read at the first call. A model that
+    /// has none yet inherits those of its earlier conversion.
+    pub(crate) fn open(&self, model: &Described, experts: usize) -> Arc<Tally> {
+        self.tally(&model.digest, |path| {
+            let label = Label::new(&model.source, converter_version(&model.header));
+            let earlier =
+                (!path.exists()).then(|| self.predecessor(&model.header, &label, experts));
+            let mut tally = Tally { label: Some(label), ..Tally::open(path, experts) };
+            if let Some(halves) = earlier.flatten() {
+                tally.halves = halves.map(counters);
+                tally.is_unsaved = true.into();
+            }
+            tally
+        })
+    }
+
+    /// The counts of a model that has been opened, or else those of its own file.
     pub(crate) fn of(&self, model: &Digest, experts: usize) -> Arc<Tally> {
-        let path = self.folder.join(format!("{}.json", HEXLOWER.encode(&model[..16])));
+        self.tally(model, |path| Tally::open(path, experts))
+    }
+
+    fn tally(&self, model: &Digest, open: impl FnOnce(PathBuf) -> Tally) -> Arc<Tally> {
         let mut tallies = self.tallies.lock().unwrap_or_else(PoisonError::into_inner);
-        Arc::clone(tallies.entry(*model).or_insert_with(|| Arc::new(Tally::open(path, experts))))
+        Arc::clone(tallies.entry(*model).or_insert_with(|| Arc::new(open(self.path(model)))))
+    }
+
+    fn path(&self, model: &Digest) -> PathBuf {
+        self.folder.join(format!("{}.json", HEXLOWER.encode(&model[..16])))
+    }
+
+    /// The counts that the same checkpoint had under the latest earlier converter.
+    fn predecessor(&self, header: &Header, own: &Label, experts: usize) -> Option<[Vec<u64>; 2]> {
+        let version = Some(own.converter_version?);
+        let files = fs::read_dir(&self.folder).ok()?.flatten();
+        let labelled = files.filter_map(|file| {
+            let Stored { halves, label, .. } = read_fitting(&file.path(), experts).ok()?;
+            let label = label.filter(|label| label.source == own.source)?;
+            (label.converter_version < version).then_some((label.converter_version, halves))
+        });
+        if let Some((_, halves)) = labelled.max_by_key(|(version, _)| *version) {
+            return Some(halves);
+        }
+        // A model that was not loaded at the upgrade got no label, so its old digest is worked out.
+        let mut old = header.clone();
+        old.metadata.remove(LATER_KEY);
+        old.metadata.insert(CONVERTER_KEY, UNLABELLED_CONVERTER);
+        read_fitting(&self.path(&digest(&old)), experts).ok().map(|stored| stored.halves)
     }
 
     /// Writes the counts that have changed. Each file is replaced whole, or not at all.
@@ -85,29 +160,42 @@ impl Histories {
         let _turn = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
         let tallies = self.tallies.lock().unwrap_or_else(PoisonError::into_inner).clone();
         for tally in tallies.values().filter(|tally| tally.is_unsaved.swap(false, Relaxed)) {
-            if let Some(path) = &tally.path
-                && let Err(error) = self.write(path, tally)
-            {
-                tracing::warn!("cannot store the experts' usage in {}: {error}", path.display());
+            if let Some(path) = &tally.path {
+                let label = tally.label.clone();
+                let halves = tally.counts();
+                self.write(path, &Stored { format_version: FORMAT_VERSION, halves, label });
             }
         }
     }
 
-    fn write(&self, path: &Path, tally: &Tally) -> io::Result<()> {
-        let stored = Stored { format_version: FORMAT_VERSION, halves: tally.counts() };
-        fs::create_dir_all(&self.folder)?;
-        let mut file = NamedTempFile::new_in(&self.folder)?;
-        file.write_all(&serde_json::to_vec(&stored)?)?;
-        file.as_file().sync_data()?;
-        Ok(file.persist(path).map(drop)?)
+    fn write(&self, path: &Path, stored: &Stored) {
+        let replace = || {
+            fs::create_dir_all(&self.folder)?;
+            let mut file = NamedTempFile::new_in(&self.folder)?;
+            file.write_all(&serde_json::to_vec(stored)?)?;
+            file.as_file().sync_data()?;
+            io::Result::Ok(file.persist(path)?)
+        };
+        if let Err(error) = replace() {
+            tracing::warn!("cannot store the experts' usage in {}: {error}", path.display());
+        }
+    }
+}
+
+impl Label {
+    fn new(source: &ModelSource, converter_version: Option<u32>) -> Self {
+        let place = ModelSource { place: source.place.clone(), quant: String::new() };
+        let ty = conversion_type(&source.quant).map_or(source.quant.as_str(), |ty| ty.name());
+        Self { source: format!("{place}:{ty}"), converter_version }
     }
 }
 
 impl Tally {
     fn open(path: PathBuf, experts: usize) -> Self {
         let (mut halves, mut may_write) = ([vec![0; experts], vec![0; experts]], true);
-        match read(&path, experts) {
-            Ok(stored) => halves = stored,
+        let mut label = None;
+        match read_fitting(&path, experts) {
+            Ok(stored) => (halves, label) = (stored.halves, stored.label),
             Err(Unusable::Unreadable(error)) if error.kind() == io::ErrorKind::NotFound => {}
             Err(cause @ (Unusable::Unreadable(_) | Unusable::Newer(_))) => {
                 tracing::warn!("the usage history {} is left unused: {cause}", path.display());
@@ -115,8 +203,8 @@ impl Tally {
             }
             Err(cause) => may_write = set_aside(&path, &cause),
         }
-        let halves = halves.map(|half| half.into_iter().map(AtomicU64::new).collect());
-        Self { halves, is_unsaved: AtomicBool::new(false), path: may_write.then_some(path) }
+        let path = may_write.then_some(path);
+        Self { halves: halves.map(counters), is_unsaved: false.into(), path, label }
     }
 
     /// Counts one selection.
@@ -135,14 +223,23 @@ impl Tally {
     }
 }
 
-fn read(path: &Path, experts: usize) -> Result<[Vec<u64>; 2], Unusable> {
+fn counters(counts: Vec<u64>) -> Vec<AtomicU64> {
+    counts.into_iter().map(AtomicU64::new).collect()
+}
+
+fn read(path: &Path) -> Result<Stored, Unusable> {
     let bytes = fs::read(path)?;
     let Versioned { format_version } = serde_json::from_slice(&bytes)?;
     if format_version > FORMAT_VERSION {
         return Err(Unusable::Newer(format_version));
     }
-    let Stored { halves, .. } = serde_json::from_slice(&bytes)?;
-    halves.iter().all(|half| half.len() == experts).then_some(halves).ok_or(Unusable::Misshapen)
+    Ok(serde_json::from_slice(&bytes)?)
+}
+
+fn read_fitting(path: &Path, experts: usize) -> Result<Stored, Unusable> {
+    let stored = read(path)?;
+    let fits = stored.halves.iter().all(|half| half.len() == experts);
+    fits.then_some(stored).ok_or(Unusable::Misshapen)
 }
 
 /// Says whether the file has made way for a new one.
@@ -182,6 +279,45 @@ mod tests {
         assert_eq!(run(folder.path(), None).0, expected);
     }
 
+    /// A conversion of the checkpoint at `path`. `mark` stands for whatever else its header has.
+    fn conversion(path: &str, version: u32, mark: u32) -> Described {
+        let mut header = Header::default();
+        header.metadata.insert(CONVERTER_KEY, version);
+        header.metadata.insert("mark", mark);
+        let place = Some(covey_proto::peer::model_source::Place::Path(path.into()));
+        let source = ModelSource { place, quant: String::new() };
+        let holdings = Default::default();
+        Described { source, digest: digest(&header), header: header.into(), holdings }
+    }
+
+    #[test]
+    fn a_checkpoints_counts_outlive_each_new_converter_and_go_to_no_other_model() {
+        for is_in_catalog in [true, false] {
+            let folder = tempfile::tempdir().unwrap();
+            // Each run counts one selection, and gives the total.
+            let run = |tally: &dyn Fn(&Histories) -> Arc<Tally>| {
+                let histories = Histories::new(folder.path());
+                let tally = tally(&histories);
+                tally.count(1, true);
+                histories.save();
+                tally.usage().second_half[1]
+            };
+            let open = |model: Described| run(&|histories| histories.open(&model, 2));
+            let Described { source, digest, .. } = conversion("/m", 2, 0);
+            assert_eq!(run(&|histories| histories.of(&digest, 2)), 1);
+            if is_in_catalog {
+                let header_digest = digest.to_vec().into();
+                let model =
+                    WantedModel { source: Some(source), header_digest, ..Default::default() };
+                Histories::new(folder.path()).label(&[model]);
+            }
+            assert_eq!(open(conversion("/m", 3, is_in_catalog.into())), 2);
+            assert_eq!(open(conversion("/m", 4, 7)), 3);
+            assert_eq!(open(conversion("/m", 5, 8)), 4);
+            assert_eq!(open(conversion("/other", 5, 9)), 1);
+        }
+    }
+
     #[test]
     fn a_corrupt_file_is_set_aside_whole() {
         for text in ["", r#"{"format_version": 1, "halves": [[5], [7]]}"#, r#"{"format_ver"#] {
@@ -189,7 +325,7 @@ mod tests {
             let (usage, path) = run(folder.path(), Some(text));
             assert_eq!(usage.totals().collect::<Vec<_>>(), [0, 1]);
             assert_eq!(fs::read_to_string(path.with_extension("corrupt")).unwrap(), text);
-            assert_eq!(read(&path, 2).unwrap(), [[0, 0], [0, 1]]);
+            assert_eq!(read(&path).unwrap().halves, [[0, 0], [0, 1]]);
         }
     }
 

@@ -197,7 +197,7 @@ impl<B: Engine> Holding<B> {
         let (Order { plan, layers, .. }, store) = (order, &self.shared.store);
         let header = match store.header(&plan.edition().header_digest, &[]).await {
             Ok(surveyed) => surveyed,
-            Err(_) => store.describe(plan.edition()).await?.header,
+            Err(_) => store.describe(plan.edition(), drop).await?.header,
         };
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;

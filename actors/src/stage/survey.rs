@@ -15,7 +15,7 @@ use covey_model::{
 };
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
-    peer::{ExpertCosts, LayerCosts, ModelCosts, Survey},
+    peer::{ExpertCosts, LayerCosts, ModelCosts, Progress, Survey},
 };
 
 use super::{
@@ -91,10 +91,14 @@ impl Sizes {
     }
 }
 
-pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCosts, Failure> {
+pub(super) async fn costs(
+    shared: Arc<Shared>,
+    survey: Survey,
+    working: impl Fn(Progress) + Send + Sync + 'static,
+) -> Result<ModelCosts, Failure> {
     let ty = kv_type(&survey.kv_type)?;
     let edition = survey.edition.unwrap_or_default();
-    let described = shared.store.describe(&edition).await?;
+    let described = shared.store.describe(&edition, working).await?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
     check_tokenizer(&described.header)?;
     kv_notes(&spec, ty)?;
@@ -113,10 +117,10 @@ pub(super) async fn costs(shared: Arc<Shared>, survey: Survey) -> Result<ModelCo
         let _turn = shared.timing_turn.acquire().await.map_err(|_| crashed())?;
         costs.gpus.push(gpu_survey::costs(gpu, (&described.digest, &spec), &sizes, ty).await);
     }
-    costs.holdings = Some(shared.store.holdings(&edition, &described, &spec).await?);
+    costs.holdings = Some(shared.store.holdings(&described, &spec).await?);
     let experts = spec.expert_counts().sum();
     if experts > 0 {
-        costs.usage = Some(shared.histories.of(&described.digest, experts).usage());
+        costs.usage = Some(shared.histories.open(&described, experts).usage());
         let folder = shared.store.cache_dir().to_owned();
         let measure = || tokio::task::spawn_blocking(move || disk_bytes_per_second(&folder));
         let rate = shared.disk_bytes_per_second.get_or_try_init(measure).await;

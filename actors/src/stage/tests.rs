@@ -92,7 +92,11 @@ impl Lab {
                 kv_type: String::new(),
             },
         );
-        match self.inbox.next().await.body {
+        let mut answer = self.inbox.next().await.body;
+        while let Body::Surveyed(Surveyed { outcome: Some(Outcome::Working(_)), .. }) = answer {
+            answer = self.inbox.next().await.body;
+        }
+        match answer {
             Body::Surveyed(Surveyed { id: 9, outcome: Some(Outcome::Costs(costs)) }) => {
                 costs.unfit.clone().map_or(Ok(costs), Err)
             }

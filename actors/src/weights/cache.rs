@@ -5,22 +5,25 @@
 //! the pieces of models that are not in the catalog, and then spare copies.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError, Weak},
 };
 
 use bytesize::ByteSize;
-use covey_proto::peer::{CacheLabel, ModelSource, WantedModel};
+use covey_formats::TensorSource;
+use covey_proto::peer::{CacheLabel, ModelSource, WantedModel, model_source::Place};
 use data_encoding::HEXLOWER;
 use prost::Message;
 use tokio::sync::watch;
 
 use super::{
     WeightsError,
-    files::{entries, size, write_whole},
-    hub_cache::discard,
+    checksums::Checksums,
+    digest,
+    files::{entries, parts_of, size, write_whole},
+    hub_cache::{discard, listing},
     pieces::PieceId,
     shelf::Shelf,
     source::{is_named, is_same_model, is_same_place},
@@ -30,6 +33,7 @@ use super::{
 pub(super) const CONVERTED: &str = "converted-v1";
 const PIECES: &str = "pieces-v1";
 const DOWNLOADS: &str = "downloads-v1";
+const CHECKSUMS: &str = "checksums-v1";
 
 const LABEL_FILE: &str = "label";
 const LABEL_VERSION: u32 = 1;
@@ -40,6 +44,7 @@ const MOST_RESERVE_BYTES: u64 = 2 << 30;
 #[derive(Debug)]
 pub(super) struct Cache {
     pub folder: PathBuf,
+    pub checksums: Checksums,
     cap_bytes: Option<u64>,
     leases: Mutex<Vec<Weak<Leased>>>,
     /// The catalog's models.
@@ -68,10 +73,22 @@ pub(super) enum Urgency {
     Needed,
 }
 
+/// What came of removing a model from a machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Removal {
+    /// The machine had nothing of it.
+    Absent,
+    /// All of it was deleted.
+    Removed,
+    /// Some of it stays, since a model of the catalog uses that.
+    InUse,
+}
+
 impl Cache {
     pub fn new(folder: PathBuf, cap_bytes: Option<u64>) -> Self {
         let (leases, wanted, evicted) = Default::default();
-        Self { folder, cap_bytes, leases, wanted, evicted }
+        let checksums = Checksums::new(folder.join(CHECKSUMS));
+        Self { folder, checksums, cap_bytes, leases, wanted, evicted }
     }
 
     /// Where an edition's pieces go.
@@ -130,14 +147,37 @@ impl Cache {
         Ok(())
     }
 
-    /// Deletes what this node has fetched or made of a model, unless the catalog still wants it.
-    /// Says whether there was any.
-    pub fn remove(&self, source: &ModelSource) -> bool {
-        let mut was_there = false;
-        let wanted: Vec<_> =
-            self.wanted.borrow().iter().filter_map(|it| it.source.clone()).collect();
+    /// The pieces that other editions of `source` with the same header have left, and that may
+    /// make way.
+    pub fn former_pieces(
+        &self,
+        source: &ModelSource,
+        own: &Shelf,
+        urgency: Urgency,
+    ) -> BTreeMap<PieceId, PathBuf> {
+        let is_former = |folder: &PathBuf| {
+            folder != own.folder()
+                && read_label(folder).is_some_and(|label| label.source.as_ref() == Some(source))
+                && Shelf::stored_header(folder, &digest(own.header())).is_some()
+        };
+        let folders = self.folders(PIECES).map(|(_, folder)| folder).filter(is_former);
+        let pieces: Vec<_> = folders.flat_map(|folder| Shelf::listing(&folder)).collect();
+        if pieces.is_empty() {
+            return BTreeMap::new();
+        }
+        let loose = BTreeSet::from_iter(self.loose(urgency));
+        pieces.into_iter().filter(|(_, file)| loose.contains(file)).collect()
+    }
+
+    /// Deletes what this node has fetched or made of a model, but for what the `wanted` models use.
+    pub fn remove(&self, source: &ModelSource, wanted: &[WantedModel]) -> Removal {
+        let wanted: Vec<_> = wanted.iter().filter_map(|model| model.source.as_ref()).collect();
+        let in_use: BTreeSet<_> = wanted.iter().flat_map(|source| files_of(source)).collect();
+        let is_in_use =
+            |file: &PathBuf| file.canonicalize().is_ok_and(|real| in_use.contains(&real));
+        let mut removal = Removal::Absent;
         for (kind, folder) in
-            [CONVERTED, PIECES, DOWNLOADS].into_iter().flat_map(|it| self.folders(it))
+            [CONVERTED, PIECES, DOWNLOADS].into_iter().flat_map(|kind| self.folders(kind))
         {
             let Some(CacheLabel { source: Some(own), downloads, .. }) = read_label(&folder) else {
                 continue;
@@ -148,19 +188,27 @@ impl Cache {
             } else {
                 is_same_model
             };
-            if (is_same(&own, source) || is_named(&own, source))
-                && !wanted.iter().any(|wanted| is_same(&own, wanted))
-            {
-                tracing::info!("removing {} of {own}", folder.display());
-                was_there = true;
-                let mut files = downloads.iter().map(Path::new).filter(|file| file.exists());
-                let removed = files.try_for_each(discard);
-                if let Err(error) = removed.and_then(|()| fs::remove_dir_all(&folder)) {
-                    tracing::warn!("cannot remove all of {}: {error}", folder.display());
-                }
+            if !is_same(&own, source) && !is_named(&own, source) {
+                continue;
+            }
+            let downloads: Vec<_> = downloads.into_iter().map(PathBuf::from).collect();
+            let made = entries(&folder).filter(|_| kind == CONVERTED);
+            let files: Vec<_> = made.chain(downloads.iter().cloned()).collect();
+            if wanted.iter().any(|wanted| is_same(&own, wanted)) || files.iter().any(is_in_use) {
+                tracing::info!("keeping {} of {own}, which a model uses", folder.display());
+                removal = Removal::InUse;
+                continue;
+            }
+            tracing::info!("removing {} of {own}", folder.display());
+            removal = removal.max(Removal::Removed);
+            files.iter().for_each(|file| self.checksums.forget(file));
+            let mut present = downloads.iter().filter(|file| file.exists());
+            let removed = present.try_for_each(|file| discard(file));
+            if let Err(error) = removed.and_then(|()| fs::remove_dir_all(&folder)) {
+                tracing::warn!("cannot remove all of {}: {error}", folder.display());
             }
         }
-        was_there
+        removal
     }
 
     /// What can be written now. It is negative beyond the cap.
@@ -201,6 +249,14 @@ impl Cache {
     fn folders(&self, kind: &'static str) -> impl Iterator<Item = (&'static str, PathBuf)> + use<> {
         entries(&self.folder.join(kind)).map(move |folder| (kind, folder))
     }
+}
+
+/// The files that a model which was loaded by its path may read, with their links resolved.
+fn files_of(source: &ModelSource) -> Vec<PathBuf> {
+    let Some(Place::Path(path)) = &source.place else { return Vec::new() };
+    let path = Path::new(path);
+    let within = listing(path).into_keys().map(|name| path.join(name));
+    parts_of(path).chain(within).filter_map(|file| file.canonicalize().ok()).collect()
 }
 
 /// Makes a folder, and labels it.

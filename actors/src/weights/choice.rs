@@ -65,7 +65,7 @@ pub(super) fn choose(repo: &str, files: &Listing, quant: &str) -> Result<Choice,
 }
 
 /// Projectors, drafters and importance matrices are GGUF files too, and a split file counts once.
-fn is_model(name: &str) -> bool {
+pub(super) fn is_model(name: &str) -> bool {
     let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
     is_gguf(name)
         && !file.contains("mmproj")

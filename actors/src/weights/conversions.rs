@@ -1,83 +1,76 @@
 //! The cache of converted checkpoints.
 //!
-//! A file's name comes from where its checkpoint is and what state that is in, so finding it reads
-//! nothing of the checkpoint, and an edited checkpoint is converted again.
+//! A file's name comes from where its checkpoint is and what state that is in, so an edited
+//! checkpoint is converted again.
 
 use std::{
     fs,
     ops::ControlFlow,
     path::{Path, PathBuf},
     sync::Arc,
-    time::UNIX_EPOCH,
 };
 
 use covey_convert::{CONVERTER_VERSION, Conversion, small_files};
-use covey_formats::{BlockType, GgufFile};
-use covey_proto::peer::{HubModel, ModelSource};
+use covey_formats::{BlockType, Header};
+use covey_proto::peer::{ModelSource, model_source::Place};
 
 use super::{
-    Report, WeightsError, blocking,
-    cache::{CONVERTED, write_label},
+    Digest, Report, Reporter, WatchedFile, WeightsError, blocking,
+    cache::{CONVERTED, Cache, write_label},
+    checksums::{Algorithm::Blake3, Checksums},
+    file_state::FileState,
     files,
-    library::open_gguf,
     lock::{Lock, bytes_so_far},
     progress,
 };
 
+/// The key under which the converter states its version.
+pub(crate) const CONVERTER_KEY: &str = "covey.converter_version";
+
+/// The version of the converter that made a header, if one did.
+pub(crate) fn converter_version(header: &Header) -> Option<u32> {
+    header.metadata.optional(CONVERTER_KEY).ok().flatten()
+}
+
 /// The place of one checkpoint's conversion to one type.
-pub(super) struct Converted {
-    pub ty: BlockType,
+pub(super) struct Converted<'a> {
+    checksums: &'a Checksums,
     /// Holds this file, its lock, and outdated conversions until the next one is made.
     folder: PathBuf,
     path: PathBuf,
 }
 
-impl Converted {
-    pub fn of_commit(cache_dir: &Path, model: &HubModel, ty: BlockType) -> Self {
-        let name = model.repo.rsplit('/').next().unwrap_or_default();
-        Self::new(cache_dir, name, model.repo.as_bytes(), &model.revision, ty)
+impl<'a> Converted<'a> {
+    /// A checkpoint's state is the hash of its weights and, in a user's folder, the size and time of
+    /// each other file that conversion may read.
+    pub fn new(cache: &'a Cache, source: &ModelSource, ty: BlockType, weights: &Digest) -> Self {
+        let mut state = blake3::Hasher::new_keyed(weights);
+        state.update(&CONVERTER_VERSION.to_le_bytes());
+        if let Some(Place::Path(checkpoint)) = &source.place {
+            for name in small_files() {
+                let found = FileState::at(&Path::new(checkpoint).join(name)).unwrap_or_default();
+                state.update(&found.bytes.to_le_bytes()).update(&found.modified_ns.to_le_bytes());
+            }
+        }
+        let folder = folder_of(cache, source, ty);
+        let path = folder.join(&state.finalize().to_hex()[..16]).with_extension("gguf");
+        Self { checksums: &cache.checksums, folder, path }
     }
 
-    /// Its state is the size and time of each file that conversion may read.
-    pub fn of_folder(cache_dir: &Path, folder: &Path, ty: BlockType) -> Result<Self, WeightsError> {
-        let folder = folder.canonicalize().map_err(WeightsError::at(folder))?;
-        let entries = fs::read_dir(&folder).map_err(WeightsError::at(&folder))?;
-        let state = |entry: fs::DirEntry| {
-            let (name, found) = (entry.file_name(), fs::metadata(entry.path()).ok()?);
-            let name = name.to_string_lossy();
-            let time = found.modified().ok()?.duration_since(UNIX_EPOCH).unwrap_or_default();
-            let is_read = name.ends_with(".safetensors") || small_files().any(|it| it == name);
-            is_read.then(|| format!("{name} {} {}", found.len(), time.as_nanos()))
-        };
-        let mut files: Vec<_> = entries.flatten().filter_map(state).collect();
-        files.sort();
-        let name = folder.file_name().unwrap_or_default().to_string_lossy();
-        Ok(Self::new(
-            cache_dir,
-            &name,
-            folder.as_os_str().as_encoded_bytes(),
-            &files.join("\n"),
-            ty,
-        ))
+    /// Whether the checkpoint has been converted to this type, in any state.
+    pub fn has_any(cache: &Cache, source: &ModelSource, ty: BlockType) -> bool {
+        files::with_extension(&folder_of(cache, source, ty), "gguf").next().is_some()
     }
 
-    fn new(cache_dir: &Path, name: &str, place: &[u8], state: &str, ty: BlockType) -> Self {
-        let short = |bytes: &[u8]| blake3::hash(bytes).to_hex()[..16].to_owned();
-        let name: String = name.chars().take(48).collect();
-        let folder = format!("{name}-{}-{}", ty.name().to_lowercase(), short(place));
-        let folder = cache_dir.join(CONVERTED).join(folder);
-        let file = short(format!("{CONVERTER_VERSION}\n{state}").as_bytes());
-        Self { ty, path: folder.join(file).with_extension("gguf"), folder }
-    }
-
-    /// Differs whenever the checkpoint does.
-    pub fn state(&self) -> String {
-        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-    }
-
-    /// A damaged file counts as absent, since it can be made again.
-    pub async fn cached(&self) -> Option<GgufFile> {
-        open_gguf(&self.path).await.ok()
+    /// A file that is damaged, or has other bytes than it was made with, counts as absent.
+    pub async fn cached(&self, report: Reporter<'_>) -> Result<Option<WatchedFile>, WeightsError> {
+        let Ok(file) = WatchedFile::open(&self.path).await else { return Ok(None) };
+        let found = self.checksums.of(&self.path, Blake3, report).await?;
+        if self.checksums.expected(&self.path, Blake3).is_some_and(|expected| expected != found) {
+            return Ok(None);
+        }
+        self.checksums.expect(&self.path, Blake3, found);
+        Ok(Some(file))
     }
 
     /// Converts, unless another process does so first.
@@ -85,39 +78,53 @@ impl Converted {
         &self,
         source: &ModelSource,
         plan: Conversion,
-        report: Report,
-    ) -> Result<GgufFile, WeightsError> {
+        report: &Report,
+    ) -> Result<WatchedFile, WeightsError> {
         write_label(&self.folder, source, Vec::new())?;
         let total = plan.header().file_bytes();
         let waiting =
             || report(progress("converting", bytes_so_far(&self.folder, "partial"), total));
         let lock = Lock::take(&self.folder.join("lock"), waiting).await?;
-        if let Some(file) = self.cached().await {
+        if let Some(file) = self.cached(&**report).await? {
             return Ok(file);
         }
-        let (folder, path) = (self.folder.clone(), self.path.clone());
+        for earlier in files::with_extension(&self.folder, "gguf") {
+            self.checksums.forget(&earlier);
+        }
+        let folder = self.folder.clone();
+        let path = self.path.clone();
+        let meter = Arc::clone(report);
         let caller = Arc::new(());
         let waiter = Arc::downgrade(&caller);
-        blocking(move || {
-            let _lock = lock;
+        let write = move || {
             // Only a process that was killed leaves a partial file behind its lock.
             remove_others(&folder, "partial", &path);
             plan.write(&path, |done, total| {
-                report(progress("converting", done, total));
+                meter(progress("converting", done, total));
                 waiter.upgrade().map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(()))
             })?;
             remove_others(&folder, "gguf", &path);
-            drop(plan);
-            Ok(GgufFile::open(path)?)
-        })
-        .await
+            Ok(lock)
+        };
+        let _lock = blocking(write).await?;
+        let file = WatchedFile::open(&self.path).await?;
+        let hash = self.checksums.of(&self.path, Blake3, &**report).await?;
+        self.checksums.expect(&self.path, Blake3, hash);
+        Ok(file)
     }
 }
 
-/// Reads a checkpoint's small files.
-pub(super) async fn plan(folder: &Path, ty: BlockType) -> Result<Conversion, WeightsError> {
-    let folder = folder.to_owned();
-    blocking(move || Ok(Conversion::plan(&folder, ty)?)).await
+fn folder_of(cache: &Cache, source: &ModelSource, ty: BlockType) -> PathBuf {
+    let place = match &source.place {
+        Some(Place::Path(path)) => fs::canonicalize(path).unwrap_or_else(|_| path.into()),
+        Some(Place::Hub(model)) => PathBuf::from(&model.repo),
+        None => PathBuf::new(),
+    };
+    let name: String =
+        place.file_name().unwrap_or_default().to_string_lossy().chars().take(48).collect();
+    let hash = blake3::hash(place.as_os_str().as_encoded_bytes()).to_hex();
+    let folder = format!("{name}-{}-{}", ty.name().to_lowercase(), &hash[..16]);
+    cache.folder.join(CONVERTED).join(folder)
 }
 
 /// A file that cannot be removed, as an open one on Windows, goes at a later conversion.

@@ -1,22 +1,34 @@
 //! Fetching pieces from peers or the hub, and serving them.
 //!
 //! - `fetch`: fills a shelf.
-//! - `serve`: answers a peer's request, for an edition of the catalog and no other.
+//! - `runs`: gathers pieces into large requests to the hub.
+//! - `serve`: answers a peer's request, for an edition of the catalog or of a recent survey.
 
 mod fetch;
+mod runs;
 mod serve;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     sync::{Arc, Mutex, PoisonError, Weak},
 };
 
 use bytes::Bytes;
-use covey_formats::Header;
-use covey_proto::peer::{Edition, Piece, PieceReply};
+use covey_formats::{Header, TensorSource};
+use covey_proto::{
+    Failure,
+    peer::{Edition, Piece, PieceReply},
+};
 use tokio::sync::{Semaphore, watch};
 
-use super::{Digest, Library, WeightsError, blocking, cache::write_label, shelf::Shelf};
+use super::{
+    Digest, Library, Report, WatchedFile, WeightsError, blocking,
+    cache::write_label,
+    digest,
+    edition::{Kinship, kinship},
+    shelf::Shelf,
+    source_changed,
+};
 use crate::mesh::{Mesh, asking::Asking};
 
 /// Beyond this many requests at once, a peer is told to ask again.
@@ -28,6 +40,10 @@ pub(super) struct Depot {
     mesh: Mesh,
     /// By edition.
     shelves: Mutex<HashMap<Bytes, Weak<Shelf>>>,
+    /// The sources that this node has open, by edition.
+    files: Mutex<HashMap<Bytes, Weak<WatchedFile>>>,
+    /// The editions of the latest surveys, newest first.
+    surveyed: Mutex<VecDeque<Edition>>,
     supplies: Mutex<HashMap<Bytes, Arc<serve::Supply>>>,
     serving: Arc<Semaphore>,
     /// It has a receiver for each fetch of what a plan needs. Spare copies wait until it has none.
@@ -36,9 +52,42 @@ pub(super) struct Depot {
 
 impl Depot {
     pub fn new(library: Library, mesh: Mesh) -> Self {
-        let (shelves, supplies, urgent) = Default::default();
+        let (shelves, files, surveyed, supplies, urgent) = Default::default();
         let (asking, serving) = (Asking::new(mesh.clone()), Arc::new(Semaphore::new(MAX_SERVED)));
-        Self { library, asking, mesh, shelves, supplies, serving, urgent }
+        Self { library, asking, mesh, shelves, files, surveyed, supplies, serving, urgent }
+    }
+
+    /// An edition's file, if this node has it open and it is unchanged. Its path may by now lead to
+    /// another file, or to none.
+    pub fn open_file(&self, edition: &[u8]) -> Option<Arc<WatchedFile>> {
+        let files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
+        files.get(edition)?.upgrade().filter(|file| file.is_intact())
+    }
+
+    /// Opens the source, if that is this edition. The file shares `header` if it has an equal one.
+    pub async fn open(
+        &self,
+        edition: &Edition,
+        header: Option<Arc<Header>>,
+        report: Report,
+    ) -> Result<Arc<WatchedFile>, Failure> {
+        if let Some(file) = self.open_file(&edition.id) {
+            return Ok(file);
+        }
+        let source = edition.source.clone().unwrap_or_default();
+        let (mut file, own) = self.library.open_identified(&source, report).await?;
+        if kinship(&own, &digest(file.header()), edition, false) != Kinship::Same {
+            return Err(source_changed(&source));
+        }
+        if let Some(header) = header {
+            file.share_header(&header);
+        }
+        let file = Arc::new(file);
+        let mut files = self.files.lock().unwrap_or_else(PoisonError::into_inner);
+        files.retain(|_, file| file.strong_count() > 0);
+        let id = if edition.id.is_empty() { own } else { edition.id.clone() };
+        files.insert(id, Arc::downgrade(&file));
+        Ok(file)
     }
 
     /// The header that an earlier run stored with an edition's pieces.

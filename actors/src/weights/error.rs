@@ -4,7 +4,7 @@ use std::{io, path::PathBuf};
 
 use covey_convert::ConvertError;
 use covey_formats::FormatError;
-use covey_proto::{Failure, FailureKind};
+use covey_proto::{Failure, FailureKind, peer::ModelSource};
 
 /// Why a source did not give a model. It becomes a [`Failure`] of the matching kind.
 #[derive(Debug, thiserror::Error)]
@@ -18,6 +18,9 @@ pub enum WeightsError {
     /// The hub did not answer, or answered badly. Another try may succeed.
     #[error("{0}")]
     Unavailable(String),
+    /// A file was written to while it was being read.
+    #[error("{} has changed while it was being read; try again when it is whole", .0.display())]
+    Changing(PathBuf),
     /// A GGUF file is damaged.
     #[error(transparent)]
     Format(#[from] FormatError),
@@ -44,13 +47,19 @@ impl WeightsError {
     }
 }
 
+/// The failure of a node whose copy of a source is not the one that was loaded.
+pub(super) fn source_changed(source: &ModelSource) -> Failure {
+    let message = format!("{source} has changed since it was loaded; load it again");
+    Failure::new(FailureKind::Unavailable, message)
+}
+
 impl From<WeightsError> for Failure {
     fn from(error: WeightsError) -> Self {
         use WeightsError::*;
         let kind = match error {
             Invalid(_) | Format(_) | Convert(_) => FailureKind::Invalid,
             NotFound(_) => FailureKind::NotFound,
-            Unavailable(_) | Io { .. } => FailureKind::Unavailable,
+            Unavailable(_) | Changing(_) | Io { .. } => FailureKind::Unavailable,
             Stopped => FailureKind::Internal,
         };
         Failure::new(kind, error)

@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use covey_formats::PartName;
 use tempfile::NamedTempFile;
 
 use super::WeightsError;
@@ -18,6 +19,12 @@ pub(super) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 /// Those of a folder's entries that have this extension.
 pub(super) fn with_extension(folder: &Path, extension: &str) -> impl Iterator<Item = PathBuf> {
     entries(folder).filter(move |path| path.extension().is_some_and(|found| found == extension))
+}
+
+/// The files that are there of the GGUF model at `path`, which may be split.
+pub(super) fn parts_of(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let names = PartName::all(&path.file_name().unwrap_or_default().to_string_lossy());
+    names.into_iter().map(|name| path.with_file_name(name)).filter(|part| part.is_file())
 }
 
 /// 0 for a file that has gone.

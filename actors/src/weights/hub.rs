@@ -1,42 +1,72 @@
 //! From a hub name to files on disk. The hub is asked only for what its cache here lacks.
+//!
+//! - `downloads`: whole files, and their hashes.
 
-use std::{
-    fs,
-    ops::Range,
-    path::{Path, PathBuf},
-};
+mod downloads;
 
-use bytes::Bytes;
-use covey_convert::{shard_names, small_files};
+use std::{collections::BTreeSet, ops::Range, path::PathBuf};
+
+use covey_convert::shard_names;
 use covey_formats::{FormatError, Header, MAX_HEADER_BYTES, PartName};
 use covey_proto::peer::HubModel;
 
+pub(super) use self::downloads::Downloader;
 use super::{
-    HubConfig, Report, WeightsError,
-    choice::{Choice, Listing, choose},
-    hub_cache::{RepoCache, discard},
-    hub_client::{HubClient, PIECE_BYTES},
-    lock::{Lock, bytes_so_far},
-    progress,
-    source::{is_commit, is_repo_name},
+    HubConfig, Reporter, WeightsError,
+    choice::{Choice, choose},
+    hub_cache::RepoCache,
+    hub_client::{Body, HubClient, Tree, WholeFile},
+    source::{is_commit, is_repo_name, is_revision},
 };
 
-/// The first read of a remote GGUF file's header. Each further one is four times as long.
+/// The first read of a remote GGUF file's header. Each further one makes it four times as long.
 const FIRST_READ_BYTES: u64 = if cfg!(test) { 1 << 10 } else { 4 << 20 };
 
 /// A checkpoint in the cache is of use only with one of these.
 const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", "tiktoken.model"];
 
-/// Is told of each file before it is written.
-pub(super) type Ledger<'a> = &'a (dyn Fn(&Path) -> Result<(), WeightsError> + Sync);
-
 /// One model in one commit of a repository.
 pub(super) struct Snapshot {
     pub commit: String,
     pub choice: Choice,
+    config: HubConfig,
+    repo: String,
     cache: RepoCache,
-    /// The hub, and the commit's files. `None` if the cache has all that the model needs.
-    remote: Option<(HubClient, Listing)>,
+    /// `None` if the cache has all that the model needs.
+    remote: Option<Remote>,
+    /// The files that the cache has with other bytes than the hub's.
+    damaged: BTreeSet<String>,
+}
+
+/// The hub, and the files that it has of a commit.
+struct Remote {
+    client: HubClient,
+    tree: Tree,
+}
+
+/// Where a tensor begins among the files of a repository.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Position {
+    pub part: String,
+    pub offset: u64,
+}
+
+/// The header of a GGUF file on the hub, and the position of each of its tensors.
+pub(super) struct Layout {
+    pub header: Header,
+    pub positions: Vec<Position>,
+}
+
+impl Remote {
+    async fn connect(
+        config: &HubConfig,
+        repo: &str,
+        commit: &str,
+        report: Reporter<'_>,
+    ) -> Result<Self, WeightsError> {
+        let client = HubClient::new(config, repo)?;
+        Ok(Self { tree: client.tree(commit, report).await?, client })
+    }
 }
 
 impl Snapshot {
@@ -44,77 +74,84 @@ impl Snapshot {
         config: &HubConfig,
         HubModel { repo, revision }: &HubModel,
         quant: &str,
+        report: Reporter<'_>,
     ) -> Result<Self, WeightsError> {
-        if !is_repo_name(repo) || !(revision.is_empty() || is_commit(revision)) {
+        if !is_repo_name(repo) || !(revision.is_empty() || is_revision(revision)) {
             let message = format!("{repo:?} is not a hub name; write owner/repo[:quant]");
             return Err(WeightsError::Invalid(message));
         }
         let cache = RepoCache::new(&config.cache_dir, repo);
-        let pinned = Some(revision.clone()).filter(|revision| !revision.is_empty());
-        if let Some(commit) = pinned.clone().or_else(|| cache.main())
+        let snapshot = |commit, choice, remote| Self {
+            commit,
+            choice,
+            config: config.clone(),
+            repo: repo.clone(),
+            cache: cache.clone(),
+            remote,
+            damaged: BTreeSet::new(),
+        };
+        let pinned = Some(revision.clone()).filter(|revision| is_commit(revision));
+        if let Some(commit) =
+            pinned.clone().or_else(|| cache.main().filter(|_| revision.is_empty()))
             && let Some(choice) = cached_choice(&cache, &commit, repo, quant)
         {
-            return Ok(Self { commit, choice, cache, remote: None });
+            return Ok(snapshot(commit, choice, None));
         }
         let client = HubClient::new(config, repo)?;
         let commit = match &pinned {
             Some(commit) => commit.clone(),
-            None => client.main().await?,
+            None => client.commit(revision, report).await?,
         };
-        let files = client.listing(&commit).await?;
-        let choice = choose(repo, &files, quant)?;
+        let tree = client.tree(&commit, report).await?;
+        let choice = choose(repo, &tree.sizes, quant)?;
         // A node that was given the commit also finds it by name later, with no network.
-        if pinned.is_none() || cache.main().is_none() {
+        if revision.is_empty() || (pinned.is_some() && cache.main().is_none()) {
             cache.set_main(&commit)?;
         }
-        Ok(Self { commit, choice, cache, remote: Some((client, files)) })
+        Ok(snapshot(commit, choice, Some(Remote { client, tree })))
     }
 
     pub fn folder(&self) -> PathBuf {
         self.cache.snapshot(&self.commit)
     }
 
-    /// Fetches all of a checkpoint but its shards.
-    pub async fn fetch_small(&self, ledger: Ledger<'_>) -> Result<(), WeightsError> {
-        let (Some((_, files)), Choice::Checkpoint) = (&self.remote, &self.choice) else {
-            return Ok(());
-        };
-        let names: Vec<_> = small_files().filter(|name| files.contains_key(*name)).collect();
-        for name in names {
-            self.download(name, ledger, &|_| {}).await?;
+    /// Whether every file of the model is in the cache.
+    pub fn is_cached(&self) -> bool {
+        self.remote.is_none()
+    }
+
+    /// Turns to the hub, whatever the cache has.
+    pub async fn connect(&mut self, report: Reporter<'_>) -> Result<(), WeightsError> {
+        if self.remote.is_none() {
+            let remote = Remote::connect(&self.config, &self.repo, &self.commit, report).await?;
+            self.remote = Some(remote);
         }
         Ok(())
     }
 
-    /// Fetches the GGUF file, or the shards of a checkpoint whose small files are here.
-    pub async fn fetch_weights(
-        &self,
-        ledger: Ledger<'_>,
-        report: &Report,
-    ) -> Result<(), WeightsError> {
-        let Some((_, files)) = &self.remote else { return Ok(()) };
-        let names = self.weight_files()?;
-        let size = |name: &String| files.get(name).copied().unwrap_or_default();
-        let (mut before, total) = (0, names.iter().map(size).fold(0, u64::saturating_add));
-        for name in &names {
-            let moved = |done| report(progress("downloading", before + done, total));
-            self.download(name, ledger, &moved).await?;
-            before += size(name);
-        }
-        Ok(())
+    /// Some bytes of one part of a GGUF file, from the hub.
+    pub fn read(&self, part: &str, bytes: Range<u64>) -> Result<Body<'_>, WeightsError> {
+        let remote = self.remote.as_ref().ok_or_else(changed)?;
+        Ok(remote.client.read(&self.commit, part, bytes, WholeFile::Refuse))
     }
 
-    /// What [`fetch_weights`](Self::fetch_weights) would download.
-    pub fn missing_bytes(&self) -> Result<u64, WeightsError> {
-        let Some((_, files)) = &self.remote else { return Ok(0) };
-        let missing = |name: String| {
-            let (size, stored) = (*files.get(&name)?, |path| fs::metadata(path).map(|it| it.len()));
-            let partial = || stored(self.cache.partial(&self.commit, &name));
-            Some(size.saturating_sub(
-                stored(self.folder().join(&name)).or_else(|_| partial()).unwrap_or(0),
-            ))
+    /// Reads the first bytes of a GGUF file from the hub.
+    pub async fn layout(&self, report: Reporter<'_>) -> Result<Layout, WeightsError> {
+        let (Some(remote), Choice::Gguf(name)) = (&self.remote, &self.choice) else {
+            return Err(changed());
         };
-        Ok(self.weight_files()?.into_iter().filter_map(missing).fold(0, u64::saturating_add))
+        let mut parts = Vec::new();
+        let mut positions = Vec::new();
+        for name in PartName::all(name) {
+            let part = self.part_header(remote, &name, report).await?;
+            let start = part.data_offset();
+            for tensor in &part.tensors {
+                positions.push(Position { part: name.clone(), offset: start + tensor.offset });
+            }
+            parts.push(part);
+            Header::check_parts(parts.iter()).map_err(|error| error.in_file(name))?;
+        }
+        Ok(Layout { header: Header::join(parts).map_err(|error| error.in_file(name))?, positions })
     }
 
     fn weight_files(&self) -> Result<Vec<String>, WeightsError> {
@@ -124,48 +161,24 @@ impl Snapshot {
         })
     }
 
-    /// Some bytes of one part of a GGUF file that is not in the cache.
-    pub async fn read(&self, part: &str, bytes: Range<u64>) -> Result<Bytes, WeightsError> {
-        let (client, _) = self.remote.as_ref().ok_or_else(changed)?;
-        client.exactly(&self.commit, part, bytes).await
-    }
-
-    /// The header of a GGUF file that is not in the cache, from its first bytes; and for each tensor,
-    /// the part that has it and where it starts there.
-    pub async fn gguf_header(&self) -> Result<(Header, Vec<(String, u64)>), WeightsError> {
-        let (Some((client, files)), Choice::Gguf(name)) = (&self.remote, &self.choice) else {
-            return Err(changed());
-        };
-        let (mut parts, mut places) = (Vec::new(), Vec::new());
-        for name in PartName::all(name) {
-            let size = files.get(&name).copied().unwrap_or_default();
-            let part = self.part_header(client, &name, size).await?;
-            let start = part.data_offset();
-            places.extend(part.tensors.iter().map(|tensor| (name.clone(), start + tensor.offset)));
-            parts.push(part);
-            Header::check_parts(parts.iter()).map_err(|error| error.in_file(name))?;
-        }
-        Ok((Header::join(parts).map_err(|error| error.in_file(name))?, places))
-    }
-
-    /// Whether every file of the model is in the cache.
-    pub fn is_cached(&self) -> bool {
-        self.remote.is_none()
-    }
-
     async fn part_header(
         &self,
-        client: &HubClient,
+        Remote { client, tree }: &Remote,
         name: &str,
-        size: u64,
+        report: Reporter<'_>,
     ) -> Result<Header, WeightsError> {
-        let (most, mut bytes) = (size.min(MAX_HEADER_BYTES), Vec::new());
+        let size = tree.sizes.get(name).copied().unwrap_or_default();
+        let most = size.min(MAX_HEADER_BYTES);
+        let mut bytes = Vec::new();
         loop {
             let have = bytes.len() as u64;
             match Header::parse(&bytes) {
                 Err(FormatError::Truncated { .. }) if have < most => {
                     let end = (4 * have).max(FIRST_READ_BYTES).min(most);
-                    bytes = client.start_of(&self.commit, name, end).await?;
+                    let mut body = client.read(&self.commit, name, have..end, WholeFile::Skip);
+                    while let Some(more) = body.next(report).await? {
+                        bytes.extend_from_slice(&more);
+                    }
                 }
                 Ok(header) if header.file_bytes() > size => {
                     let cut = FormatError::Truncated { have: size, need: header.file_bytes() };
@@ -174,50 +187,6 @@ impl Snapshot {
                 parsed => return Ok(parsed.map_err(|error| error.in_file(name))?),
             }
         }
-    }
-
-    async fn download(
-        &self,
-        name: &str,
-        ledger: Ledger<'_>,
-        moved: &(dyn Fn(u64) + Sync),
-    ) -> Result<(), WeightsError> {
-        let Some((client, files)) = &self.remote else { return Ok(()) };
-        let Some(&size) = files.get(name) else {
-            return Err(WeightsError::Invalid(format!(
-                "the checkpoint's index names {name}, which its repository lacks; use another copy \
-                 of the model"
-            )));
-        };
-        let path = self.folder().join(name);
-        let stored = || fs::metadata(&path).ok().map(|found| found.len());
-        if stored() == Some(size) {
-            return Ok(());
-        }
-        let waiting = || moved(bytes_so_far(&self.cache.blobs(), "incomplete"));
-        let _lock = Lock::take(&self.cache.lock(name), waiting).await?;
-        match stored() {
-            Some(bytes) if bytes == size => return Ok(()),
-            Some(_) => discard(&path).map_err(WeightsError::at(&path))?,
-            None => {}
-        }
-        ledger(&path)?;
-        if size <= PIECE_BYTES {
-            client.download(&self.commit, name, moved).await?;
-        } else {
-            let partial = self.cache.partial(&self.commit, name);
-            ledger(&partial)?;
-            for folder in [&partial, &path].into_iter().filter_map(|file| file.parent()) {
-                fs::create_dir_all(folder).map_err(WeightsError::at(folder))?;
-            }
-            client.resume(&self.commit, name, size, &partial, moved).await?;
-            fs::rename(&partial, &path).map_err(WeightsError::at(&path))?;
-        }
-        if stored() != Some(size) {
-            discard(&path).map_err(WeightsError::at(&path))?;
-            return Err(client.unavailable(format!("{name} is not of its listed size")));
-        }
-        Ok(())
     }
 }
 

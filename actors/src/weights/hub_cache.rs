@@ -6,11 +6,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{WeightsError, choice::Listing, source::is_commit};
+use super::{
+    WeightsError,
+    choice::Listing,
+    source::{is_commit, is_sha256},
+};
 
 /// Repositories sort their GGUF files into folders, but no deeper than this.
 const MAX_DEPTH: usize = 3;
 
+#[derive(Clone)]
 pub(super) struct RepoCache {
     folder: PathBuf,
     locks: PathBuf,
@@ -39,7 +44,7 @@ impl RepoCache {
         self.folder.join("blobs")
     }
 
-    /// Where a large file grows until it is whole.
+    /// Where a file grows until it is whole.
     pub(super) fn partial(&self, commit: &str, name: &str) -> PathBuf {
         let hash = blake3::hash(format!("{commit}/{name}").as_bytes()).to_hex();
         self.blobs().join(format!("covey-{}.incomplete", &hash[..16]))
@@ -72,10 +77,21 @@ impl RepoCache {
 
     /// The files of a commit that are here in full.
     pub(super) fn listing(&self, commit: &str) -> Listing {
-        let mut files = Listing::new();
-        list(&self.snapshot(commit), "", MAX_DEPTH, &mut files);
-        files
+        listing(&self.snapshot(commit))
     }
+}
+
+/// The SHA-256 of a large file that another client has downloaded, which names the blob behind it.
+pub(super) fn blob_hash(file: &Path) -> Option<String> {
+    let blob = fs::read_link(file).ok()?;
+    blob.file_name()?.to_str().filter(|name| is_sha256(name)).map(str::to_lowercase)
+}
+
+/// The files in a folder and in those below it, by their `/`-separated paths.
+pub(super) fn listing(folder: &Path) -> Listing {
+    let mut files = Listing::new();
+    list(folder, "", MAX_DEPTH, &mut files);
+    files
 }
 
 /// Removes a file of the cache and the blob behind it, so that the next download fetches it again.

@@ -105,7 +105,7 @@ impl Handler<Latest<Catalog>> for Keeper {
             catalog.entries.iter().filter_map(|entry| entry.model.clone()).collect();
         self.stocks.retain(&wanted);
         let depot = &self.store.depot;
-        depot.library.cache.wanted.send_replace(wanted);
+        depot.library.cache.wanted.send_replace(wanted.clone());
         depot.retain_wanted();
         // A removal is carried out once, so that the model can be pulled again.
         let is_new = |entry: &&CatalogEntry| {
@@ -114,7 +114,8 @@ impl Handler<Latest<Catalog>> for Keeper {
         let is_for_us = |entry: &&CatalogEntry| entry.removed_on.contains(&self.store.mesh.id());
         for entry in catalog.entries.iter().filter(is_for_us).filter(is_new) {
             let (cache, source) = (Arc::clone(&depot.library.cache), entry.former.clone());
-            tokio::task::spawn_blocking(move || cache.remove(&source.unwrap_or_default()));
+            let wanted = wanted.clone();
+            tokio::task::spawn_blocking(move || cache.remove(&source.unwrap_or_default(), &wanted));
         }
         self.catalog = Some(catalog);
     }

@@ -4,19 +4,25 @@ use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
 };
 
-use covey_formats::{BlockType, GgufFile, Header, TensorSource};
-use covey_proto::peer::{Access, Holdings, ModelSource, Progress, model_source::Place};
+use bytes::Bytes;
+use covey_convert::{Conversion, shard_names};
+use covey_formats::{BlockType, Header, TensorSource};
+use covey_model::Spec;
+use covey_proto::peer::{
+    Access, Holdings, ModelSource, Progress, WantedModel, model_source::Place,
+};
 
 use super::{
-    Digest, HubConfig, Report, WeightsError, blocking,
-    cache::{Cache, Urgency},
+    Digest, HubConfig, Report, Reporter, WatchedFile, WeightsError, blocking,
+    cache::{Cache, Removal, Urgency},
+    checksums::Algorithm,
     choice::Choice,
-    conversions::{self, Converted},
+    conversions::Converted,
     digest,
-    hub::{self, Snapshot},
+    edition::{self, Kind},
+    hub::{self, Downloader, Snapshot},
     source::conversion_type,
 };
 
@@ -44,24 +50,6 @@ pub struct Described {
     pub holdings: Holdings,
 }
 
-/// A model whose tensors can be read.
-#[derive(Debug)]
-pub struct Opened {
-    /// The GGUF file: the user's own, the hub's, or a conversion.
-    pub file: GgufFile,
-    /// Which file it is.
-    pub stamp: Stamp,
-}
-
-/// Tells files apart even when their headers are equal, as those of two fine-tunes may be.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stamp {
-    /// Of the header.
-    pub digest: Digest,
-    pub(super) path: PathBuf,
-    pub(super) modified: Option<SystemTime>,
-}
-
 /// The models that this machine can reach.
 #[derive(Clone, Debug)]
 pub struct Library {
@@ -70,12 +58,14 @@ pub struct Library {
 }
 
 /// A source that has been looked up. If it is on the hub, its files may have yet to be fetched.
-struct Found {
-    cache: Arc<Cache>,
+struct Found<'a> {
+    cache: &'a Cache,
+    report: Reporter<'a>,
     pinned: ModelSource,
     /// A GGUF file, or a checkpoint's folder.
     path: PathBuf,
-    converted: Option<Converted>,
+    /// What a checkpoint is converted to.
+    conversion: Option<BlockType>,
     snapshot: Option<Snapshot>,
 }
 
@@ -85,10 +75,10 @@ impl Library {
         Self { hub: config.hub, cache: Arc::new(Cache::new(config.cache_dir, config.disk_bytes)) }
     }
 
-    /// Deletes what has been downloaded, converted or fetched of a model. The user's files stay.
-    /// Says whether there was any.
-    pub fn remove(&self, source: &ModelSource) -> bool {
-        self.cache.remove(source)
+    /// Deletes what has been downloaded, converted or fetched of a model. The user's files stay, and
+    /// so does whatever the `wanted` models use.
+    pub fn remove(&self, source: &ModelSource, wanted: &[WantedModel]) -> Removal {
+        self.cache.remove(source, wanted)
     }
 
     /// What the cache can take without deleting anything.
@@ -110,42 +100,58 @@ impl Library {
     }
 
     /// A GGUF file of the hub, whose ranges can be read.
-    pub(super) async fn snapshot(&self, source: &ModelSource) -> Result<Snapshot, WeightsError> {
-        let snapshot = self.find(source).await?.snapshot;
-        snapshot.ok_or_else(|| WeightsError::Invalid(format!("{source} is not on the hub")))
+    pub(super) async fn snapshot(
+        &self,
+        source: &ModelSource,
+        report: Reporter<'_>,
+    ) -> Result<Snapshot, WeightsError> {
+        let elsewhere = || WeightsError::Invalid(format!("{source} is not on the hub"));
+        let mut snapshot = self.find(source, report).await?.snapshot.ok_or_else(elsewhere)?;
+        snapshot.connect(report).await.map(|()| snapshot)
     }
 
-    /// The header alone. No weights are downloaded or converted.
-    pub async fn read_header(&self, source: &ModelSource) -> Result<Described, WeightsError> {
-        let found = self.find(source).await?;
-        let (mut converted_bytes, mut access) = (0, Access::Local);
-        let header = match (&found.converted, &found.snapshot) {
-            (Some(converted), _) => match converted.cached().await {
-                Some(file) => file.shared_header(),
-                None => {
-                    found.fetch_small().await?;
-                    let header = conversions::plan(&found.path, converted.ty).await?.into_header();
-                    (converted_bytes, access) = (header.file_bytes(), Access::HubCheckpoint);
-                    Arc::new(header)
-                }
-            },
+    /// The header alone. No weights are read, so the holdings are left empty.
+    pub async fn read_header(
+        &self,
+        source: &ModelSource,
+        progress: impl Fn(Progress) + Sync,
+    ) -> Result<Described, WeightsError> {
+        let found = self.find(source, &progress).await?;
+        let header = match (found.conversion, &found.snapshot) {
+            (Some(ty), _) => Arc::new(found.plan(ty).await?.into_header()),
             (None, Some(snapshot)) if !snapshot.is_cached() => {
-                access = Access::HubFile;
-                Arc::new(snapshot.gguf_header().await?.0)
+                Arc::new(snapshot.layout(&progress).await?.header)
             }
-            (None, _) => open_gguf(&found.path).await?.shared_header(),
+            (None, _) => WatchedFile::open(&found.path).await?.shared_header(),
         };
-        let (digest, is_local) = (digest(&header), access == Access::Local);
-        let download_bytes = if is_local { 0 } else { found.missing_bytes()? };
-        let edition = blake3::keyed_hash(&digest, found.state().as_bytes());
-        let holdings = Holdings {
-            access: if download_bytes == 0 { Access::Local } else { access }.into(),
-            own_edition: edition.as_bytes().to_vec().into(),
-            download_bytes,
-            prepare_bytes: download_bytes.saturating_add(converted_bytes),
-            ..Holdings::default()
-        };
-        Ok(Described { source: found.pinned, digest, header, holdings })
+        let digest = digest(&header);
+        Ok(Described { source: found.pinned, header, digest, holdings: Holdings::default() })
+    }
+
+    /// The header, the edition that this machine would read, and what reading it would take. Weights
+    /// that are here are hashed, once. None are downloaded or converted.
+    pub(super) async fn identify(
+        &self,
+        source: &ModelSource,
+        report: Reporter<'_>,
+    ) -> Result<Described, WeightsError> {
+        let mut found = self.find(source, report).await?;
+        if let Some(ty) = found.conversion {
+            return found.identify_checkpoint(ty).await;
+        }
+        found.verify().await?;
+        if let Some(snapshot) = found.snapshot.as_ref().filter(|snapshot| !snapshot.is_cached()) {
+            let header = Arc::new(snapshot.layout(report).await?.header);
+            let weights = found.weights_hash(&[]).await?;
+            return found.describe(header, &weights, Access::HubFile);
+        }
+        let file = WatchedFile::open(&found.path).await?;
+        // A file that cannot run is refused before it is read from end to end.
+        Spec::from_header(file.header())
+            .map_err(|error| WeightsError::Invalid(error.to_string()))?;
+        let weights = found.weights_hash(&file.paths()).await?;
+        file.check_names()?;
+        found.describe(file.shared_header(), &weights, Access::Local)
     }
 
     /// The model as a GGUF file, downloaded and converted first if need be. Dropping the future
@@ -154,93 +160,179 @@ impl Library {
         &self,
         source: &ModelSource,
         progress: impl Fn(Progress) + Send + Sync + 'static,
-    ) -> Result<Opened, WeightsError> {
-        let (found, report): (_, Report) = (self.find(source).await?, Arc::new(progress));
-        let file = match &found.converted {
-            Some(converted) => match converted.cached().await {
-                Some(file) => file,
-                None => {
-                    // A model that cannot be converted is refused before its weights are fetched.
-                    found.fetch_small().await?;
-                    let conversion = conversions::plan(&found.path, converted.ty).await?;
-                    found.make_room(conversion.header().file_bytes())?;
-                    found.fetch_weights(&report).await?;
-                    converted.make(&found.pinned, conversion, report).await?
-                }
-            },
+    ) -> Result<WatchedFile, WeightsError> {
+        let report: Report = Arc::new(progress);
+        let mut found = self.find(source, &*report).await?;
+        match found.conversion {
+            Some(ty) => Ok(found.open_checkpoint(ty, &report).await?.0),
+            None => found.open_gguf().await,
+        }
+    }
+
+    /// [`open`](Self::open), and the edition that the file is of.
+    pub(super) async fn open_identified(
+        &self,
+        source: &ModelSource,
+        report: Report,
+    ) -> Result<(WatchedFile, Bytes), WeightsError> {
+        let mut found = self.find(source, &*report).await?;
+        let (file, weights) = match found.conversion {
+            Some(ty) => found.open_checkpoint(ty, &report).await?,
             None => {
-                found.make_room(0)?;
-                found.fetch_weights(&report).await?;
-                open_gguf(&found.path).await?
+                let file = found.open_gguf().await?;
+                let weights = found.weights_hash(&file.paths()).await?;
+                (file, weights)
             }
         };
-        let (digest, path) = (digest(file.header()), file.path().to_owned());
-        let modified = fs::metadata(&path).and_then(|found| found.modified()).ok();
-        Ok(Opened { file, stamp: Stamp { digest, path, modified } })
+        file.check_names()?;
+        let edition = found.edition(&digest(file.header()), &weights);
+        Ok((file, edition))
     }
 
     /// Where the source is on this machine, downloaded first if need be but not converted: a GGUF
-    /// file, or a checkpoint's folder. Without `with_weights`, the folder may lack its shards.
+    /// file, or a checkpoint's folder.
     pub async fn fetch(
         &self,
         source: &ModelSource,
-        with_weights: bool,
-        progress: impl Fn(Progress) + Send + Sync + 'static,
+        progress: impl Fn(Progress) + Sync,
     ) -> Result<PathBuf, WeightsError> {
-        let found = self.find(source).await?;
+        let mut found = self.find(source, &progress).await?;
         found.fetch_small().await?;
-        if with_weights || found.converted.is_none() {
-            found.fetch_weights(&(Arc::new(progress) as Report)).await?;
-        }
+        found.verify().await?;
+        found.fetch_weights().await?;
         Ok(found.path)
     }
 
-    async fn find(&self, source: &ModelSource) -> Result<Found, WeightsError> {
-        let (cache, mut pinned) = (Arc::clone(&self.cache), source.clone());
-        let cache_dir = &self.cache.folder;
-        let ty = || -> Result<BlockType, _> { conversion_type(&source.quant) };
-        match &mut pinned.place {
-            Some(Place::Path(path)) => {
-                let path = PathBuf::from(&path);
-                let converted = match is_folder(&path)? {
-                    true => Some(Converted::of_folder(cache_dir, &path, ty()?)?),
-                    false => None,
-                };
-                Ok(Found { cache, pinned, path, converted, snapshot: None })
-            }
+    async fn find<'a>(
+        &'a self,
+        source: &ModelSource,
+        report: Reporter<'a>,
+    ) -> Result<Found<'a>, WeightsError> {
+        let mut pinned = source.clone();
+        let (path, is_checkpoint, snapshot) = match &mut pinned.place {
+            Some(Place::Path(path)) => (PathBuf::from(&path), is_folder(Path::new(path))?, None),
             Some(Place::Hub(model)) => {
-                let snapshot = Snapshot::find(&self.hub, model, &source.quant).await?;
+                let snapshot = Snapshot::find(&self.hub, model, &source.quant, report).await?;
                 model.revision.clone_from(&snapshot.commit);
-                let (path, converted) = match &snapshot.choice {
-                    Choice::Checkpoint => {
-                        (snapshot.folder(), Some(Converted::of_commit(cache_dir, model, ty()?)))
-                    }
+                match &snapshot.choice {
+                    Choice::Checkpoint => (snapshot.folder(), true, Some(snapshot)),
                     Choice::Gguf(name) => {
                         pinned.quant.clone_from(name);
-                        (snapshot.folder().join(name), None)
+                        (snapshot.folder().join(name), false, Some(snapshot))
                     }
-                };
-                Ok(Found { cache, pinned, path, converted, snapshot: Some(snapshot) })
+                }
             }
             None => {
-                Err(WeightsError::Invalid("no model was named; give a path or a hub name".into()))
+                let message = "no model was named; give a path or a hub name";
+                return Err(WeightsError::Invalid(message.into()));
             }
-        }
+        };
+        let conversion = is_checkpoint.then(|| conversion_type(&source.quant)).transpose()?;
+        Ok(Found { cache: &self.cache, report, pinned, path, conversion, snapshot })
     }
 }
 
-impl Found {
-    /// Differs whenever the weights do.
-    fn state(&self) -> String {
-        match (&self.converted, &self.snapshot) {
-            (Some(converted), _) => converted.state(),
-            (None, Some(snapshot)) => format!("{} {}", snapshot.commit, self.pinned.quant),
-            (None, None) => {
-                let modified = fs::metadata(&self.path).and_then(|found| found.modified()).ok();
-                let age = modified.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-                format!("{} {}", self.path.display(), age.unwrap_or_default().as_nanos())
+impl Found<'_> {
+    async fn identify_checkpoint(&self, ty: BlockType) -> Result<Described, WeightsError> {
+        // A checkpoint that cannot be converted is refused before it is read from end to end.
+        let is_new = !Converted::has_any(self.cache, &self.pinned, ty);
+        let plan = if is_new { Some(self.plan(ty).await?) } else { None };
+        let weights = self.checkpoint_hash().await?;
+        let converted = Converted::new(self.cache, &self.pinned, ty, &weights);
+        if let Some(file) = converted.cached(self.report).await? {
+            return self.describe(file.shared_header(), &weights, Access::Local);
+        }
+        let plan = match plan {
+            Some(plan) => plan,
+            None => self.plan(ty).await?,
+        };
+        self.describe(Arc::new(plan.into_header()), &weights, Access::HubCheckpoint)
+    }
+
+    /// `access` is [`Access::Local`] if the GGUF file is here, and else says how it would be had.
+    fn describe(
+        &self,
+        header: Arc<Header>,
+        weights: &Digest,
+        access: Access,
+    ) -> Result<Described, WeightsError> {
+        let digest = digest(&header);
+        let download_bytes = if access == Access::Local { 0 } else { self.missing_bytes()? };
+        let converted_bytes = if access == Access::HubCheckpoint { header.file_bytes() } else { 0 };
+        let holdings = Holdings {
+            access: if download_bytes == 0 { Access::Local } else { access }.into(),
+            edition: self.edition(&digest, weights),
+            download_bytes,
+            prepare_bytes: download_bytes.saturating_add(converted_bytes),
+            ..Holdings::default()
+        };
+        Ok(Described { source: self.pinned.clone(), digest, header, holdings })
+    }
+
+    fn edition(&self, header: &Digest, weights: &Digest) -> Bytes {
+        let kind = if self.conversion.is_some() { Kind::Checkpoint } else { Kind::Gguf };
+        edition::id(&self.pinned, header, kind, weights)
+    }
+
+    /// Differs whenever the weights do. `files` hold them, unless they are the hub's.
+    async fn weights_hash(&self, files: &[PathBuf]) -> Result<Digest, WeightsError> {
+        let mut hasher = blake3::Hasher::new();
+        if let Some(Snapshot { commit, choice, .. }) = &self.snapshot {
+            hasher.update(commit.as_bytes());
+            if let Choice::Gguf(name) = choice {
+                hasher.update(name.as_bytes());
+            }
+        } else {
+            for file in files {
+                let hash = self.cache.checksums.of(file, Algorithm::Blake3, self.report).await?;
+                hasher.update(hash.as_bytes());
             }
         }
+        Ok(hasher.finalize().into())
+    }
+
+    /// A checkpoint can be planned without its shards, so those that are absent are left out.
+    async fn checkpoint_hash(&self) -> Result<Digest, WeightsError> {
+        let shards = shard_names(&self.path)?.into_iter().map(|name| self.path.join(name));
+        self.weights_hash(&shards.filter(|shard| shard.is_file()).collect::<Vec<_>>()).await
+    }
+
+    async fn open_gguf(&mut self) -> Result<WatchedFile, WeightsError> {
+        self.verify().await?;
+        self.make_room(0)?;
+        self.fetch_weights().await?;
+        WatchedFile::open(&self.path).await
+    }
+
+    /// The conversion, and the hash of the weights that it was made from.
+    async fn open_checkpoint(
+        &mut self,
+        ty: BlockType,
+        report: &Report,
+    ) -> Result<(WatchedFile, Digest), WeightsError> {
+        let weights = self.checkpoint_hash().await?;
+        let converted = Converted::new(self.cache, &self.pinned, ty, &weights);
+        if let Some(file) = converted.cached(self.report).await? {
+            return Ok((file, weights));
+        }
+        // A model that cannot be converted is refused before its weights are fetched.
+        let plan = self.plan(ty).await?;
+        self.verify().await?;
+        self.make_room(plan.header().file_bytes())?;
+        self.fetch_weights().await?;
+        let file = converted.make(&self.pinned, plan, report).await?;
+        if self.checkpoint_hash().await.ok() != Some(weights) {
+            fs::remove_file(file.path()).map_err(WeightsError::at(file.path()))?;
+            return Err(WeightsError::Changing(self.path.clone()));
+        }
+        Ok((file, weights))
+    }
+
+    /// Reads a checkpoint's small files, which are fetched first if need be.
+    async fn plan(&self, ty: BlockType) -> Result<Conversion, WeightsError> {
+        self.fetch_small().await?;
+        let folder = self.path.clone();
+        blocking(move || Ok(Conversion::plan(&folder, ty)?)).await
     }
 
     fn missing_bytes(&self) -> Result<u64, WeightsError> {
@@ -252,14 +344,23 @@ impl Found {
         self.cache.make_room(self.missing_bytes()?.saturating_add(converted_bytes), Urgency::Needed)
     }
 
-    async fn fetch_small(&self) -> Result<(), WeightsError> {
-        let Some(snapshot) = &self.snapshot else { return Ok(()) };
-        snapshot.fetch_small(&|file| self.cache.note_download(&self.pinned, file)).await
+    async fn verify(&mut self) -> Result<(), WeightsError> {
+        let Some(snapshot) = &mut self.snapshot else { return Ok(()) };
+        snapshot.verify(&self.cache.checksums, self.report).await
     }
 
-    async fn fetch_weights(&self, report: &Report) -> Result<(), WeightsError> {
+    async fn fetch_small(&self) -> Result<(), WeightsError> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };
-        snapshot.fetch_weights(&|file| self.cache.note_download(&self.pinned, file), report).await
+        snapshot.fetch_small(self.downloader()).await
+    }
+
+    async fn fetch_weights(&self) -> Result<(), WeightsError> {
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+        snapshot.fetch_weights(self.downloader()).await
+    }
+
+    fn downloader(&self) -> Downloader<'_> {
+        Downloader { cache: self.cache, source: &self.pinned, report: self.report }
     }
 }
 
@@ -274,9 +375,4 @@ fn is_folder(path: &Path) -> Result<bool, WeightsError> {
         }
         Err(error) => Err(WeightsError::at(path)(error)),
     }
-}
-
-pub(super) async fn open_gguf(path: &Path) -> Result<GgufFile, WeightsError> {
-    let path = path.to_owned();
-    blocking(move || Ok(GgufFile::open(path)?)).await
 }

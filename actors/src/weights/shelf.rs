@@ -68,18 +68,26 @@ impl Shelf {
 
     /// Whether it has a sound copy of the piece.
     pub fn has(&self, id: PieceId) -> bool {
-        let is_checked = self.checked().contains(&id);
-        (is_checked && self.path(id).exists()) || self.get(id).is_some()
+        (self.is_checked(id) && self.path(id).exists()) || self.get(id).is_some()
+    }
+
+    /// Whether the piece has been found sound in this run. This touches no file.
+    pub fn is_checked(&self, id: PieceId) -> bool {
+        self.checked().contains(&id)
     }
 
     /// A piece, checked against its hash. A corrupt one is deleted.
     pub fn get(&self, id: PieceId) -> Option<Piece> {
-        let (path, len) = (self.path(id), id.bytes(&self.header) as usize);
-        let mut data = Bytes::from(fs::read(&path).ok()?);
+        self.read_piece(id, &self.path(id)).inspect(|_| _ = self.checked().insert(id))
+    }
+
+    /// The same, from a file that may be another shelf's.
+    pub fn read_piece(&self, id: PieceId, path: &Path) -> Option<Piece> {
+        let len = id.bytes(&self.header) as usize;
+        let mut data = Bytes::from(fs::read(path).ok()?);
         let hash = data.split_off(len.min(data.len()));
         let piece = Piece { data, hash };
         if self.is_sound(id, &piece) {
-            self.checked().insert(id);
             return Some(piece);
         }
         tracing::warn!("{} is corrupt, and will be fetched again", path.display());
@@ -97,6 +105,11 @@ impl Shelf {
         write_whole(&self.path(id), &[data, hash])?;
         self.checked().insert(id);
         Ok(())
+    }
+
+    /// Moves a piece's file here from another shelf, and says whether it could.
+    pub fn adopt(&self, id: PieceId, file: &Path) -> bool {
+        fs::rename(file, self.path(id)).is_ok()
     }
 
     fn path(&self, PieceId { tensor, index }: PieceId) -> PathBuf {

@@ -1,33 +1,41 @@
 //! What a user types to name a model.
 
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 
 use covey_formats::{BlockType, PartName};
-use covey_proto::peer::{HubModel, ModelSource, model_source::Place};
+use covey_proto::peer::{ModelSource, model_source::Place};
 
-use super::{WeightsError, choice::has_label};
+use super::{
+    WeightsError,
+    choice::{has_label, is_model},
+    files::{entries, with_extension},
+    hub_url::HubName,
+};
 
 /// What a checkpoint can be converted to. The first is the default.
 const CONVERSIONS: [BlockType; 4] =
     [BlockType::Q8_0, BlockType::Q4_0, BlockType::F16, BlockType::BF16];
 
 /// Reads MODEL and `--quant`. Text that names an existing file or folder is a path, and so is text
-/// that could not be a hub name; the rest is `owner/repo[:quant]`.
+/// that could not be a hub name; the rest is `owner/repo[:quant]`, or an address on the hub.
 ///
 /// A path need not exist here, since it may be meant for other nodes.
 pub fn parse_source(text: &str, quant: Option<&str>) -> Result<ModelSource, WeightsError> {
-    let (repo, suffix) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
     let path = Path::new(text);
-    if !path.exists() && is_repo_name(repo) && !is_gguf(repo) {
-        let quant = match (suffix, quant) {
-            (Some(suffix), Some(flag)) if !suffix.eq_ignore_ascii_case(flag) => {
+    let plain = || HubName::plain(text).filter(|name| !is_gguf(&name.model.repo));
+    if !path.exists()
+        && let Some(HubName { model, quant: suffix }) = HubName::from_url(text)?.or_else(plain)
+    {
+        let quant = match (suffix.as_deref(), quant) {
+            (Some(suffix), Some(flag))
+                if !suffix.eq_ignore_ascii_case(flag) && !has_label(suffix, flag) =>
+            {
                 let message = format!("{text} asks for {suffix} and --quant for {flag}; give one");
                 return Err(WeightsError::Invalid(message));
             }
-            _ => suffix.or(quant).unwrap_or_default().to_owned(),
+            (suffix, flag) => suffix.or(flag).unwrap_or_default().to_owned(),
         };
-        let hub = HubModel { repo: repo.to_owned(), revision: String::new() };
-        return Ok(ModelSource { place: Some(Place::Hub(hub)), quant });
+        return Ok(ModelSource { place: Some(Place::Hub(model)), quant });
     }
     if text.is_empty() || (!path.exists() && path.is_relative()) {
         return Err(WeightsError::NotFound(format!(
@@ -35,6 +43,9 @@ pub fn parse_source(text: &str, quant: Option<&str>) -> Result<ModelSource, Weig
              hub name such as HuggingFaceTB/SmolLM2-360M-Instruct"
         )));
     }
+    let file = gguf_in(path, quant)?;
+    let quant = quant.filter(|_| file.is_none());
+    let path = file.as_deref().unwrap_or(path);
     // Links stay unresolved: in the hub's cache they lead to files with no meaningful name.
     let absolute = path::absolute(path).map_err(WeightsError::at(path))?;
     let Ok(absolute) = absolute.components().as_path().to_owned().into_os_string().into_string()
@@ -45,6 +56,30 @@ pub fn parse_source(text: &str, quant: Option<&str>) -> Result<ModelSource, Weig
     let quant = quant.map(conversion_type).transpose()?;
     let quant = quant.map(|ty| ty.name().to_lowercase()).unwrap_or_default();
     Ok(ModelSource { place: Some(Place::Path(absolute)), quant })
+}
+
+/// The GGUF file that a folder means, if it has any and is no checkpoint. Of several, which may be
+/// different models, `quant` must single one out.
+fn gguf_in(folder: &Path, quant: Option<&str>) -> Result<Option<PathBuf>, WeightsError> {
+    if with_extension(folder, "safetensors").next().is_some() && folder.join("config.json").exists()
+    {
+        return Ok(None);
+    }
+    let name = |file: PathBuf| Some(file.file_name()?.to_str()?.to_owned());
+    // macOS leaves a hidden twin beside each file on a disk of another system.
+    let names = entries(folder).filter_map(name).filter(|name| !name.starts_with('.'));
+    let mut models: Vec<_> = names.filter(|name| is_model(name)).collect();
+    models.sort();
+    let is_meant = |name: &&String| quant.is_none_or(|quant| has_label(name, quant));
+    match models.iter().filter(is_meant).collect::<Vec<_>>()[..] {
+        [only] => Ok(Some(folder.join(only))),
+        _ if models.is_empty() => Ok(None),
+        _ => Err(WeightsError::Invalid(format!(
+            "{} has {}; give the path of the one that you mean",
+            folder.display(),
+            models.join(", ")
+        ))),
+    }
 }
 
 /// The name that a model has without `--as`: the file's stem, the folder's name or the hub name.
@@ -98,20 +133,34 @@ pub(super) fn is_same_place(a: &ModelSource, b: &ModelSource) -> bool {
     }
 }
 
-/// The hub's own rule, which also makes the name safe in a URL and as a folder's name.
 pub(super) fn is_repo_name(repo: &str) -> bool {
-    let part = |part: &str| {
-        (1..=96).contains(&part.len())
-            && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-            && !part.starts_with(['.', '-'])
-            && !part.contains("..")
-            && !part.contains("--")
-    };
-    repo.split_once('/').is_some_and(|(owner, name)| part(owner) && part(name))
+    repo.split_once('/').is_some_and(|(owner, name)| is_hub_word(owner) && is_hub_word(name))
+}
+
+/// Whether text can name a commit, a branch or a tag.
+pub(super) fn is_revision(text: &str) -> bool {
+    is_hub_word(text)
+}
+
+/// The hub's own rule for names, which also makes one safe in a URL and as a folder's name.
+fn is_hub_word(word: &str) -> bool {
+    (1..=96).contains(&word.len())
+        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && !word.starts_with(['.', '-'])
+        && !word.contains("..")
+        && !word.contains("--")
 }
 
 pub(super) fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+    is_hex(revision, 40)
+}
+
+pub(super) fn is_sha256(text: &str) -> bool {
+    is_hex(text, 64)
+}
+
+fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 #[cfg(test)]
@@ -133,6 +182,31 @@ mod tests {
         let expected = path::absolute("src/weights").unwrap().to_str().unwrap().to_owned();
         assert_eq!(source.place, Some(Place::Path(expected)));
         assert_eq!((default_name(&source).as_str(), source.quant.as_str()), ("weights", "q4_0"));
+    }
+
+    #[test]
+    fn a_folder_with_one_gguf_model_names_it_and_one_with_several_lists_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let add = |name: &str| std::fs::write(folder.path().join(name), "").unwrap();
+        let parse = |quant| parse_source(folder.path().to_str().unwrap(), quant);
+        let parts = ["m-Q6_K-00001-of-00002.gguf", "m-Q6_K-00002-of-00002.gguf"];
+        parts.into_iter().chain(["mmproj-F16.gguf", "._m.gguf", "config.json"]).for_each(add);
+        let first = parse_source(folder.path().join(parts[0]).to_str().unwrap(), None).unwrap();
+        assert_eq!(parse(None).unwrap(), first);
+
+        add("other-Q4_K_M.gguf");
+        assert!(parse(None).unwrap_err().to_string().contains("other-Q4_K_M.gguf"));
+        assert_eq!(parse(Some("q6_k")).unwrap(), first);
+        add("model.safetensors");
+        assert_eq!(parse(None).unwrap().to_string(), folder.path().to_str().unwrap());
+    }
+
+    #[test]
+    fn an_address_on_the_hub_is_the_same_source_as_its_plain_name() {
+        let plain = parse_source("owner/model:Q4_K_M", None).unwrap();
+        assert_eq!(parse_source("hf.co/owner/model:Q4_K_M", None).unwrap(), plain);
+        let page = "https://huggingface.co/owner/model";
+        assert_eq!(parse_source(page, Some("Q4_K_M")).unwrap(), plain);
     }
 
     #[test]

@@ -1,15 +1,18 @@
 //! The weight store: a node's way to models.
+//!
+//! - `describe`: what a node tells a survey of a model.
+
+mod describe;
 
 use std::{path::Path, sync::Arc, time::Duration};
 
 use actix::{Actor, Addr, Arbiter, ArbiterHandle, AsyncContext, Handler, Message};
+use bytes::Bytes;
 use covey_formats::{Header, TensorSource};
-use covey_model::{Spec, spec::Extent};
+use covey_model::spec::Extent;
 use covey_proto::{
     Failure, FailureKind, NodeId, Route,
-    peer::{
-        Access, Catalog, Edition, Holdings, ModelSource, Progress, StockReport, model_source::Place,
-    },
+    peer::{Catalog, Edition, ModelSource, Progress, StockReport},
 };
 use tokio::{
     sync::{oneshot, watch},
@@ -17,11 +20,11 @@ use tokio::{
 };
 
 use super::{
-    Described, Lease, Library, Opened, Stamp, WeightsConfig, WeightsError, blocking,
+    Lease, Library, WatchedFile, WeightsConfig, WeightsError,
     cache::Urgency,
     depot::Depot,
+    file_state::FileState,
     headers::{Digest, digest},
-    holdings, is_gguf,
     keeper::{Ask, Find, Keep, Keeper},
     pieces::covering,
 };
@@ -47,6 +50,16 @@ pub(crate) struct Obtained {
     pub stamp: Stamp,
     /// Present if they are pieces.
     pub lease: Option<Lease>,
+}
+
+/// Two sources of weights with equal stamps give the same bytes, so either may stand for the other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    /// Of the header.
+    pub digest: Digest,
+    edition: Bytes,
+    /// The source's parts as they were opened. Pieces have none.
+    files: Vec<FileState>,
 }
 
 impl WeightStore {
@@ -81,78 +94,6 @@ impl WeightStore {
         &self.depot.library.cache.folder
     }
 
-    /// [`Library::read_header`], keeping the header.
-    pub async fn read_header(&self, source: &ModelSource) -> Result<Described, Failure> {
-        let (library, source) = (self.depot.library.clone(), source.clone());
-        let mut described = self.run(async move { library.read_header(&source).await }).await?;
-        described.header = self.tell(Keep(described.digest, described.header)).await?;
-        Ok(described)
-    }
-
-    /// A model from its source; or else, if the edition is known, from the header of a holder.
-    pub(crate) async fn describe(&self, edition: &Edition) -> Result<Described, Failure> {
-        let source = edition.source.clone().unwrap_or_default();
-        let is_known = !edition.id.is_empty();
-        // A hub that does not answer must not hold up a failover.
-        let own = match !is_known || self.depot.library.needs_no_hub(&source) {
-            true => Some(self.read_header(&source).await),
-            false => None,
-        };
-        let refusal = match own {
-            Some(Ok(own)) if !is_known || own.digest[..] == edition.header_digest => {
-                return Ok(own);
-            }
-            Some(Err(failure)) if !is_known => return Err(failure),
-            Some(Ok(_)) => Some(format!("the model at {source} is not the one that was loaded")),
-            Some(Err(failure)) => Some(failure.message),
-            None => None,
-        };
-        let header = self.header_of(edition).await.map_err(|failure| Failure {
-            message: refusal.clone().unwrap_or(failure.message),
-            ..failure
-        })?;
-        let (access, whole) = match &source.place {
-            Some(Place::Hub(_)) if refusal.is_none() && is_gguf(&source.quant) => {
-                (Access::HubFile, 1)
-            }
-            // Its checkpoint is taken to be twice the size of what it converts to.
-            Some(Place::Hub(_)) if refusal.is_none() => (Access::HubCheckpoint, 2),
-            _ => (Access::Peers, 0),
-        };
-        let download_bytes = whole * header.file_bytes();
-        let converted_bytes = if access == Access::HubCheckpoint { header.file_bytes() } else { 0 };
-        let holdings = Holdings {
-            access: access.into(),
-            download_bytes,
-            prepare_bytes: download_bytes + converted_bytes,
-            refusal: refusal.unwrap_or_default(),
-            ..Holdings::default()
-        };
-        Ok(Described { source, digest: digest(&header), header, holdings })
-    }
-
-    /// What this node has of a described model's weights, layer by layer.
-    pub(crate) async fn holdings(
-        &self,
-        edition: &Edition,
-        described: &Described,
-        spec: &Spec,
-    ) -> Result<Holdings, Failure> {
-        let (mut holdings, cache) =
-            (described.holdings.clone(), Arc::clone(&self.depot.library.cache));
-        let folder = cache.shelf_folder(if edition.id.is_empty() {
-            &holdings.own_edition
-        } else {
-            &edition.id
-        });
-        let (header, spec) = (Arc::clone(&described.header), spec.clone());
-        Ok(blocking(move || {
-            holdings::measure(&mut holdings, &header, &spec, &cache, &folder);
-            Ok(holdings)
-        })
-        .await?)
-    }
-
     /// An edition's header: from memory, from this node's pieces, or from a holder.
     pub(crate) async fn header_of(&self, edition: &Edition) -> Result<Arc<Header>, Failure> {
         let Edition { header_digest: wanted, id, readers, holders, .. } = edition;
@@ -173,34 +114,35 @@ impl WeightStore {
         (header, extents): (Arc<Header>, Vec<Extent>),
         progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<Obtained, Failure> {
-        if edition.readers.contains(&self.mesh.id()) {
-            let Opened { file, stamp } =
-                self.open(&edition.source.clone().unwrap_or_default(), progress).await?;
-            return Ok(Obtained { source: Arc::new(file), stamp, lease: None });
-        }
-        let (depot, edition) = (Arc::clone(&self.depot), edition.clone());
-        let fetch = async move {
-            let (pieces, digest) = (covering(&header, extents), digest(&header));
+        let is_reader = edition.readers.contains(&self.mesh.id());
+        let depot = Arc::clone(&self.depot);
+        let edition = edition.clone();
+        let obtain = async move {
+            let stamp =
+                Stamp { digest: digest(&header), edition: edition.id.clone(), files: vec![] };
+            if is_reader {
+                let file = depot.open(&edition, Some(header), Arc::new(progress)).await?;
+                let stamp = Stamp { files: file.states(), ..stamp };
+                return Ok(Obtained { source: file, stamp, lease: None });
+            }
+            let pieces = covering(&header, extents);
             let shelf = depot.shelf(&edition, header).await?;
             let lease = Some(depot.library.cache.lease(shelf.folder(), pieces.clone()));
             depot.fetch(&edition, &shelf, pieces, Urgency::Needed, &progress).await?;
-            let stamp = Stamp { digest, path: shelf.folder().to_owned(), modified: None };
             Ok(Obtained { source: shelf, stamp, lease })
         };
-        self.run(async { Ok(fetch.await) }).await?
+        self.run(async { Ok(obtain.await) }).await?
     }
 
-    /// [`Library::open`], keeping the header.
+    /// [`Library::open`], on the store's own thread.
     pub async fn open(
         &self,
         source: &ModelSource,
         progress: impl Fn(Progress) + Send + Sync + 'static,
-    ) -> Result<Opened, Failure> {
-        let (library, source) = (self.depot.library.clone(), source.clone());
-        let mut opened = self.run(async move { library.open(&source, progress).await }).await?;
-        let kept = self.tell(Keep(opened.stamp.digest, opened.file.shared_header())).await?;
-        opened.file.share_header(&kept);
-        Ok(opened)
+    ) -> Result<WatchedFile, Failure> {
+        let library = self.depot.library.clone();
+        let source = source.clone();
+        Ok(self.run(async move { library.open(&source, progress).await }).await?)
     }
 
     /// The header with this digest: this node's own, or else the first true copy from `holders`.

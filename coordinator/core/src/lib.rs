@@ -36,4 +36,4 @@ pub use action::Action;
 pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, GuideMaker, StartError};
 pub use catalog::{Catalog, Load};
 pub use member::{Member, MemberConfig, TICK};
-pub use store::StoreError;
+pub use store::{StoreError, stored_models};

@@ -72,6 +72,12 @@ pub fn save(data_dir: &Path, state: StoredState) -> io::Result<()> {
     Ok(())
 }
 
+/// The models that the node's catalog had in its last run.
+pub fn stored_models(data_dir: &Path) -> Result<Vec<covey_proto::peer::WantedModel>, StoreError> {
+    let entries = load(data_dir)?.catalog.unwrap_or_default().entries;
+    Ok(entries.into_iter().filter_map(|entry| entry.model).collect())
+}
+
 #[cfg(test)]
 mod tests {
     use covey_proto::{

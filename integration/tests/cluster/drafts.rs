@@ -57,8 +57,7 @@ impl Bench {
         let (data_dir, mesh) = (folder.path().to_owned(), network.mesh().clone());
         let (sender, inbox) = mpsc::unbounded_channel();
         mesh.register(Route::Coordinator, Inbox(sender).start().recipient());
-        let hub =
-            HubConfig { endpoint: "no hub".into(), token: None, cache_dir: data_dir.join("hub") };
+        let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
         let store = WeightStore::start(config, mesh.clone());
         let config = StageConfig {
@@ -93,6 +92,9 @@ impl Bench {
                 Body::Surveyed(Surveyed {
                     outcome: Some(surveyed::Outcome::Costs(it)), ..
                 }) => break it,
+                Body::Surveyed(Surveyed {
+                    outcome: Some(surveyed::Outcome::Working(_)), ..
+                }) => {}
                 Body::Surveyed(failed) => return Err(format!("{failed:?}")),
                 _ => {}
             }

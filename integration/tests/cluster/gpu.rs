@@ -119,8 +119,7 @@ impl Inside {
         let device = adapter.open(adapter.options(memory_bytes)).unwrap();
         let network = Network::alone(Identity::generate().id(), Secret::generate());
         let (data_dir, mesh) = (folder.path().to_owned(), network.mesh().clone());
-        let hub =
-            HubConfig { endpoint: "no hub".into(), token: None, cache_dir: data_dir.join("hub") };
+        let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
         let weights = WeightStore::start(config, mesh.clone());
         let gpu =

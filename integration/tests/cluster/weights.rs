@@ -1,5 +1,10 @@
 //! A model whose file only one node can see.
 
+mod hub;
+mod identity;
+mod mock_hub;
+mod upgrade;
+
 use std::{
     collections::BTreeMap,
     fs,

@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, bail};
 
-use covey_actors::{Library, parse_source};
+use covey_actors::{Library, Removal, is_named, parse_source};
 use covey_gateway::report as json;
+use covey_proto::peer::ModelSource;
 
-use super::{described, reach};
+use super::{described, named, reach};
 use crate::{
     bench,
     cli::{Bench, Format, Load, Plan, Pull},
@@ -33,7 +34,7 @@ pub async fn plan(
     let model = if let Some(path) = cluster {
         described::plan(settings, &path, load).await?
     } else {
-        let request = load.flags.request(&load.model)?;
+        let request = named::request(settings, &load.model, &load.flags).await?;
         let mut admin = match reach::node_if_any(settings, &machine).await? {
             Some(admin) => admin,
             None => runtime::embed(settings)?.0,
@@ -44,7 +45,7 @@ pub async fn plan(
 }
 
 pub async fn load(settings: &Settings, Load { model, flags }: Load) -> Result<()> {
-    let request = flags.request(&model)?;
+    let request = named::request(settings, &model, &flags).await?;
     let model = reach::node(settings).await?.load(request, terminal::load_meter()).await?;
     print(&tables::model(&model))
 }
@@ -55,7 +56,7 @@ pub async fn unload(settings: &Settings, name: String) -> Result<()> {
 }
 
 pub async fn pull(settings: &Settings, Pull { model, quant, machine }: Pull) -> Result<()> {
-    let source = parse_source(&model, quant.as_deref())?;
+    let source = named::source(settings, &model, quant.as_deref()).await?;
     match reach::node_if_any(settings, &machine).await? {
         Some(mut admin) => admin.pull(source, terminal::own_meter()).await?,
         None => {
@@ -69,13 +70,23 @@ pub async fn remove(settings: &Settings, model: String) -> Result<()> {
     let source = parse_source(&model, None);
     let notes = match reach::node_if_any(settings, &Default::default()).await? {
         Some(mut admin) => admin.remove(model.clone(), source.ok()).await?,
-        None if Library::new(settings.weights.clone()).remove(&source?) => Vec::new(),
-        None => {
-            bail!("this machine has nothing of {model}, and no node runs here to ask the others")
-        }
+        None => remove_here(settings, &model, &source?)?,
     };
     notes.iter().for_each(|note| terminal::note(line(note)));
     terminal::print_line(line(&format!("Whatever was cached of {model} is removed.")))
+}
+
+/// Removes a model's files from a machine whose node is not running, and gives any notes.
+fn remove_here(settings: &Settings, model: &str, source: &ModelSource) -> Result<Vec<String>> {
+    let mut others = runtime::stored_models(settings)?;
+    others.retain(|other| !other.source.as_ref().is_some_and(|own| is_named(own, source)));
+    match Library::new(settings.weights.clone()).remove(source, &others) {
+        Removal::Removed => Ok(Vec::new()),
+        Removal::InUse => Ok(vec![format!("The files of {model} that another model uses stay.")]),
+        Removal::Absent => {
+            bail!("this machine has nothing of {model}, and no node runs here to ask the others")
+        }
+    }
 }
 
 pub async fn coverage(settings: &Settings, name: String, format: Format) -> Result<()> {

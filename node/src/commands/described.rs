@@ -17,6 +17,7 @@ use covey_proto::{
 use crate::{
     cli::Load,
     settings::{Description, Settings},
+    terminal,
 };
 
 const NOTE: &str = "the speeds are estimates from the description, and nothing was measured";
@@ -81,7 +82,7 @@ async fn describe(settings: &Settings, source: ModelSource) -> Result<Described>
             holdings: Default::default(),
         });
     }
-    Ok(Library::new(settings.weights.clone()).read_header(&source).await?)
+    Ok(Library::new(settings.weights.clone()).read_header(&source, terminal::own_meter()).await?)
 }
 
 /// llama.cpp's mix: Q4_K, with Q6_K for the head and, in half of the layers, for values and `down`.

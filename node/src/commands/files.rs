@@ -18,6 +18,7 @@ use covey_proto::peer::Progress;
 use covey_text::{ChatRequest, ChatTemplate, Tokenizer, ZonedDateTime};
 use tokio::{signal, task::spawn_blocking};
 
+use super::named;
 use crate::{
     cli::{Convert, Render},
     settings::{Settings, read_template},
@@ -29,12 +30,12 @@ pub async fn convert(settings: &Settings, Convert { model, quant, output }: Conv
     ensure!(is_gguf(&output), "--output {} must end in .gguf", output.display());
     let library = Library::new(settings.weights.clone());
     let source = parse_source(&model, quant.as_deref())?;
-    let pinned = library.read_header(&source).await?.source;
+    let pinned = library.read_header(&source, terminal::own_meter()).await?.source;
     ensure!(
-        !is_gguf(&pinned.quant) && !Path::new(&model).is_file(),
+        !is_gguf(&pinned.quant) && !Path::new(&pinned.to_string()).is_file(),
         "{model} is already a GGUF file; convert a Hugging Face checkpoint, or use llama-quantize"
     );
-    let folder = library.fetch(&source, true, terminal::own_meter()).await?;
+    let folder = library.fetch(&source, terminal::own_meter()).await?;
     let conversion = Conversion::plan(&folder, conversion_type(&source.quant)?)?;
 
     // Ctrl-C abandons the work, so that the unfinished file is removed.
@@ -81,8 +82,9 @@ pub async fn render(settings: &Settings, render: Render) -> Result<()> {
 
 /// A model's tokenizer and template. No weights are read.
 async fn vocabulary(settings: &Settings, model: &str) -> Result<Metadata> {
-    let source = parse_source(model, None)?;
-    let described = Library::new(settings.weights.clone()).read_header(&source).await?;
+    let source = named::source(settings, model, None).await?;
+    let library = Library::new(settings.weights.clone());
+    let described = library.read_header(&source, terminal::own_meter()).await?;
     Ok(Arc::unwrap_or_clone(described.header).metadata)
 }
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use covey_actors::{Library, parse_source};
+use covey_actors::Library;
 use covey_model::Spec;
 use covey_text::{ChatTemplate, Tokenizer};
 use serde::Serialize;
 
+use super::named;
 use crate::{
     cli::Inspect,
     settings::Settings,
@@ -28,8 +29,9 @@ struct Description {
 }
 
 pub async fn inspect(settings: &Settings, inspect: Inspect) -> Result<()> {
-    let source = parse_source(&inspect.model, inspect.quant.as_deref())?;
-    let header = Library::new(settings.weights.clone()).read_header(&source).await?.header;
+    let source = named::source(settings, &inspect.model, inspect.quant.as_deref()).await?;
+    let library = Library::new(settings.weights.clone());
+    let header = library.read_header(&source, terminal::own_meter()).await?.header;
     let spec = Spec::from_header(&header)?;
     Tokenizer::check(&header.metadata)?;
     let mut bytes_by_type = BTreeMap::new();

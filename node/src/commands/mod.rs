@@ -5,6 +5,7 @@
 //! - `membership`: commands that change who is in the cluster.
 //! - `described`: a plan for machines that are only described.
 //! - `run`, `chat`: readies a model, and talks to it.
+//! - `named`: a model by the name that it is loaded under.
 //! - `hint`: what a model that was not found may have been meant to be.
 //! - `files`: commands that read a model's files and need no node.
 //! - `perplexity`: how well a model predicts a text.
@@ -17,6 +18,7 @@ mod files;
 mod hint;
 mod inspect;
 mod membership;
+mod named;
 mod perplexity;
 mod reach;
 mod run;

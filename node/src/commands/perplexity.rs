@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use covey_actors::{Library, kv_notes, parse_source};
+use covey_actors::{Library, kv_notes};
 use covey_backend::KvType;
 use covey_cpu::Cpu;
 use covey_formats::TensorSource;
@@ -37,9 +37,9 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let unreadable = || format!("cannot read {} as UTF-8 text", path.display());
     let file = File::open(&path).with_context(unreadable)?;
     let total_bytes = file.metadata().with_context(unreadable)?.len();
-    let source = parse_source(&model, quant.as_deref())?;
+    let source = super::named::source(settings, &model, quant.as_deref()).await?;
     let weights =
-        Library::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?.file;
+        Library::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?;
     let (spec, tokenizer) = (
         Spec::from_header(weights.header())?,
         Tokenizer::from_metadata(&weights.header().metadata)?,

@@ -7,6 +7,9 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use covey_actors::Secret;
+use covey_proto::peer::WantedModel;
+
+use crate::settings::Settings;
 
 /// A data folder that no other node uses. The lock ends with the process, however that ends.
 pub struct Home {
@@ -78,8 +81,7 @@ impl Home {
     /// Where this cluster's catalog goes. Each has its own, so that a node that moves takes no
     /// models with it.
     pub fn catalog_dir(&self, cluster: &Cluster) -> Result<PathBuf> {
-        let folder =
-            self.folder.join("clusters").join(cluster.secret.first_cluster_id(&self.folder)?);
+        let folder = catalog_dir(&self.folder, &cluster.secret)?;
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
         Ok(folder)
     }
@@ -91,6 +93,16 @@ impl Home {
         }
         Ok(())
     }
+}
+
+/// The models that the catalog of this machine's node had when it last ran.
+pub fn stored_models(settings: &Settings) -> Result<Vec<WantedModel>> {
+    let Some(secret) = settings.cluster_secret()? else { return Ok(Vec::new()) };
+    Ok(covey_core::stored_models(&catalog_dir(&settings.data_dir, &secret)?)?)
+}
+
+fn catalog_dir(data_dir: &Path, secret: &Secret) -> Result<PathBuf> {
+    Ok(data_dir.join("clusters").join(secret.first_cluster_id(data_dir)?))
 }
 
 #[cfg(test)]

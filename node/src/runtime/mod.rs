@@ -25,6 +25,7 @@ use covey_gateway::{AdminCaller, Gateway, GatewayConfig, GatewayHandle, RequestM
 use covey_proto::peer::{NodeCard, StageReport};
 use futures::{FutureExt, StreamExt};
 use gpus::Gpus;
+pub use home::stored_models;
 pub use serve::serve;
 use tokio::sync::watch;
 pub use traces::Traces;
@@ -91,6 +92,8 @@ fn start(
     let weights = WeightStore::start(settings.weights.clone(), mesh.clone());
     let cpu = Cpu::new(settings.threads, settings.isa)?;
     let usage = Usage(Arc::new(Histories::new(&settings.data_dir)));
+    // A catalog that cannot be read is the coordinator's to report.
+    usage.0.label(&stored_models(settings).unwrap_or_default());
     let budget = Budget::new(memory_bytes);
     let request_memory = RequestMemory::new(shares.request_bytes.try_into()?, &budget, heap::trim);
     let stage = StageConfig {

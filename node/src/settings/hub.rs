@@ -19,9 +19,12 @@ pub fn weights(
         .or_else(|| Some(environment.home.as_ref()?.join(".cache")))
         .unwrap_or_else(|| cache_dir.clone());
     let home = environment.path("HF_HOME")?.unwrap_or_else(|| user_cache.join("huggingface"));
+    let login = environment.path("HF_TOKEN_PATH")?.unwrap_or_else(|| home.join("token"));
+    let may_use_login = environment.text("HF_HUB_DISABLE_IMPLICIT_TOKEN")?.is_none();
     let hub = HubConfig {
         endpoint: environment.text("HF_ENDPOINT")?.unwrap_or(ENDPOINT).into(),
         token: environment.text("HF_TOKEN")?.map(String::from),
+        token_file: may_use_login.then_some(login),
         cache_dir: environment.path("HF_HUB_CACHE")?.unwrap_or_else(|| home.join("hub")),
     };
     Ok(WeightsConfig { cache_dir, disk_bytes, hub })

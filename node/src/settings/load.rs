@@ -122,7 +122,13 @@ impl LoadFlags {
     /// What the admin service takes to load `model` with these flags.
     pub fn request(&self, model: &str) -> Result<LoadRequest> {
         let source = parse_source(model, self.quant.as_deref())?;
-        let name = self.name.clone().unwrap_or_else(|| default_name(&source));
+        let name = default_name(&source);
+        self.request_for(source, &name)
+    }
+
+    /// The same for a source, which is loaded under `name` unless `--as` gives another.
+    pub fn request_for(&self, source: peer::ModelSource, name: &str) -> Result<LoadRequest> {
+        let name = self.name.as_deref().unwrap_or(name).to_owned();
         let manners = Manners {
             is_default: self.default,
             chat_template: self

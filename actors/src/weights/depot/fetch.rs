@@ -1,32 +1,34 @@
 //! Fills a shelf with the pieces that it lacks, from the peers that have them or else from the hub.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
+use bytes::{Buf, Bytes};
 use covey_formats::TensorSource;
 use covey_proto::{
     Failure, FailureKind, NodeId,
-    peer::{Edition, Piece, PieceRequest, Progress, model_source::Place, piece_reply::Outcome},
+    peer::{Edition, ModelSource, Piece, PieceRequest, model_source::Place, piece_reply::Outcome},
 };
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::{
-    sync::OnceCell,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 
-use super::{Depot, hashed};
+use super::{
+    Depot, hashed,
+    runs::{Run, runs},
+};
 use crate::weights::{
-    WeightsError, blocking, cache::Urgency, hub::Snapshot, is_gguf, pieces::PieceId, progress,
-    shelf::Shelf,
+    Reporter, WeightsError, blocking, cache::Urgency, hub::Snapshot, is_gguf, pieces::PieceId,
+    progress, shelf::Shelf,
 };
 
-/// The pieces under way at once.
+/// The pieces, or the hub's runs of them, that are under way at once.
 const WINDOW: usize = 4;
 
 /// For one piece from one holder, which may be serving others over Wi-Fi.
@@ -40,12 +42,29 @@ struct Fetch<'a> {
     depot: &'a Depot,
     edition: &'a Edition,
     shelf: &'a Arc<Shelf>,
-    report: &'a (dyn Fn(Progress) + Sync),
-    /// The other nodes that may have pieces, and whether each reads the source.
-    holders: Vec<(NodeId, bool)>,
+    urgency: Urgency,
+    report: Reporter<'a>,
+    holders: Vec<Holder>,
     /// The holder that gave the last piece.
     favourite: AtomicUsize,
-    hub: OnceCell<(Snapshot, Vec<(String, u64)>)>,
+    /// The files of pieces from the source's earlier editions, many of which may be unchanged.
+    former: BTreeMap<PieceId, PathBuf>,
+    done_bytes: AtomicU64,
+    total_bytes: u64,
+}
+
+/// Another node that may have pieces.
+struct Holder {
+    node: NodeId,
+    is_reader: bool,
+    /// It could not read the source. That it then tries again is no reason to wait for it.
+    has_failed: AtomicBool,
+}
+
+/// A piece that no holder gave.
+struct Lack {
+    id: PieceId,
+    cause: String,
 }
 
 impl Depot {
@@ -57,128 +76,227 @@ impl Depot {
         shelf: &Arc<Shelf>,
         pieces: BTreeSet<PieceId>,
         urgency: Urgency,
-        report: &(dyn Fn(Progress) + Sync),
+        report: Reporter<'_>,
     ) -> Result<(), Failure> {
-        let is_spare = urgency == Urgency::Spare;
-        let _urgent = (!is_spare).then(|| self.urgent.subscribe());
-        let (own, cache) = (Arc::clone(shelf), Arc::clone(&self.library.cache));
-        let (missing, total_bytes) = blocking(move || {
+        let _urgent = (urgency == Urgency::Needed).then(|| self.urgent.subscribe());
+        let source = edition.source.clone().unwrap_or_default();
+        let is_hub_file = matches!(source.place, Some(Place::Hub(_))) && is_gguf(&source.quant);
+        let own = Arc::clone(shelf);
+        let cache = Arc::clone(&self.library.cache);
+        let labelled = source.clone();
+        let (missing, total_bytes, former) = blocking(move || {
+            let mut former = cache.former_pieces(&labelled, &own, urgency);
+            // A commit fixes a hub file's bytes, so its earlier pieces need nobody's word.
+            for (id, file) in former.extract_if(.., |_, _| is_hub_file) {
+                own.adopt(id, &file);
+            }
             let missing: Vec<_> = pieces.into_iter().filter(|&id| !own.has(id)).collect();
             let bytes = missing.iter().map(|id| id.bytes(own.header())).sum();
-            cache.make_room(bytes, urgency).map(|()| (missing, bytes))
+            cache.make_room(bytes, urgency).map(|()| (missing, bytes, former))
         })
         .await?;
 
-        let readers = edition.readers.iter().map(|&node| (node, true));
-        let holders = readers.chain(edition.holders.iter().map(|&node| (node, false)));
-        let holders = holders.filter(|(node, _)| *node != self.mesh.id()).collect();
-        let (favourite, hub, done_bytes) =
-            (AtomicUsize::new(0), OnceCell::new(), AtomicU64::new(0));
-        let fetch = Fetch { depot: self, edition, shelf, report, holders, favourite, hub };
-        let (fetch, done_bytes) = (&fetch, &done_bytes);
-        let one = |id: PieceId| async move {
-            if is_spare {
-                self.urgent.closed().await;
-            }
-            let started = Instant::now();
-            fetch.piece(id).await?;
-            let bytes = id.bytes(shelf.header());
-            report(progress("fetching", done_bytes.fetch_add(bytes, Relaxed) + bytes, total_bytes));
-            sleep(started.elapsed().min(PATIENCE) * u32::from(is_spare)).await;
-            Ok::<_, Failure>(())
+        let others = edition.readers.iter().chain(&edition.holders);
+        let holders = others.filter(|node| **node != self.mesh.id()).map(|&node| Holder {
+            node,
+            is_reader: edition.readers.contains(&node),
+            has_failed: false.into(),
+        });
+        let fetch = Fetch {
+            depot: self,
+            edition,
+            shelf,
+            urgency,
+            report,
+            holders: holders.collect(),
+            favourite: 0.into(),
+            former,
+            done_bytes: 0.into(),
+            total_bytes,
         };
-        let window = if is_spare { 1 } else { WINDOW };
-        stream::iter(missing).map(Ok).try_for_each_concurrent(window, one).await
+        match is_hub_file {
+            true => fetch.ask_peers_and_hub(&source, missing).await,
+            false => fetch.insist(missing).await,
+        }
     }
 }
 
 impl Fetch<'_> {
-    async fn piece(&self, id: PieceId) -> Result<(), Failure> {
-        let (mut deadline, mut cause) = (Instant::now() + PATIENCE, "no node has it".to_owned());
-        let mut hub_error = None;
-        while Instant::now() < deadline {
-            let (first, mut is_coming) = (self.favourite.load(Relaxed), false);
+    /// Takes from the hub whatever no holder has now.
+    async fn ask_peers_and_hub(
+        &self,
+        source: &ModelSource,
+        pieces: Vec<PieceId>,
+    ) -> Result<(), Failure> {
+        let asked = stream::iter(pieces).map(|id| self.paced(self.piece(id, Duration::ZERO)));
+        let lacks: Vec<_> = asked.buffer_unordered(self.window()).try_collect().await?;
+        let mut lacking: Vec<_> = lacks.into_iter().flatten().map(|lack| lack.id).collect();
+        if lacking.is_empty() {
+            return Ok(());
+        }
+        let Err(error) = self.ask_hub(source, &lacking).await else { return Ok(()) };
+        if self.holders.is_empty() {
+            return Err(error.into());
+        }
+        // The hub is asked once, and the holders then have all their time.
+        lacking.retain(|&id| !self.shelf.is_checked(id));
+        self.insist(lacking).await.map_err(|_| error.into())
+    }
+
+    /// Takes every piece from the holders.
+    async fn insist(&self, pieces: Vec<PieceId>) -> Result<(), Failure> {
+        let one = |id| async move {
+            let Some(Lack { id, cause }) = self.paced(self.piece(id, PATIENCE)).await? else {
+                return Ok(());
+            };
+            let tensor = id.locate(self.shelf.header()).map_or("", |(tensor, _)| &tensor.name);
+            let message =
+                format!("cannot fetch {tensor}: {cause}; start a node that has the model's file");
+            Err(Failure::new(FailureKind::Unavailable, message))
+        };
+        stream::iter(pieces).map(Ok).try_for_each_concurrent(self.window(), one).await
+    }
+
+    fn window(&self) -> usize {
+        if self.urgency == Urgency::Spare { 1 } else { WINDOW }
+    }
+
+    /// Holds a transfer of spare copies back, before and after it.
+    async fn paced<T>(&self, transfer: impl Future<Output = T>) -> T {
+        if self.urgency == Urgency::Needed {
+            return transfer.await;
+        }
+        self.depot.urgent.closed().await;
+        let started = Instant::now();
+        let outcome = transfer.await;
+        sleep(started.elapsed().min(PATIENCE)).await;
+        outcome
+    }
+
+    /// Asks the holders in rounds, until none has been about to give the piece for `patience`.
+    async fn piece(&self, id: PieceId, patience: Duration) -> Result<Option<Lack>, Failure> {
+        let mut deadline = Instant::now() + patience;
+        let mut cause = "no node has it".to_owned();
+        let mut known_hash = self.former_hash(id).await?;
+        loop {
+            let first = self.favourite.load(Relaxed);
+            let mut is_coming = false;
             for at in (first..self.holders.len()).chain(0..first) {
-                let (holder, is_for_reader) = self.holders[at];
-                match self.ask(holder, is_for_reader, id).await {
-                    Outcome::Piece(piece) => {
+                let holder = &self.holders[at];
+                match self.ask(holder, id, known_hash.clone()).await {
+                    Ok(Outcome::Piece(piece)) => {
+                        holder.has_failed.store(false, Relaxed);
                         if self.keep(id, piece).await? {
                             self.favourite.store(at, Relaxed);
-                            return Ok(());
+                            return Ok(None);
                         }
-                        cause = format!("node {holder} sent a corrupt copy");
+                        cause = format!("node {} sent a corrupt copy", holder.node);
                         tracing::warn!("{cause} of a piece, which is fetched again");
                     }
-                    Outcome::Preparing(mut progress) => {
-                        is_coming = true;
+                    Ok(Outcome::Unchanged(_)) => {
+                        if self.former.get(&id).is_some_and(|file| self.shelf.adopt(id, file)) {
+                            self.count(id);
+                            return Ok(None);
+                        }
+                        known_hash.clear();
+                    }
+                    Ok(Outcome::Preparing(mut progress)) => {
+                        is_coming |= !holder.has_failed.load(Relaxed);
                         if !progress.activity.is_empty() {
                             progress.activity.insert_str(0, "waiting while another node is ");
                             (self.report)(progress);
                         }
                     }
-                    Outcome::Failure(failure) if failure.kind() == FailureKind::Overloaded => {
-                        is_coming = true
-                    }
-                    Outcome::Failure(failure)
-                        if !is_for_reader && failure.kind() == FailureKind::NotFound => {}
-                    Outcome::Failure(failure) => cause = failure.message,
+                    Ok(Outcome::Failure(failure)) => match failure.kind() {
+                        FailureKind::Overloaded => is_coming = true,
+                        FailureKind::NotFound if !holder.is_reader => {}
+                        kind => {
+                            holder.has_failed.fetch_or(kind != FailureKind::NotFound, Relaxed);
+                            cause = failure.message;
+                        }
+                    },
+                    Err(unreached) => cause = unreached.message,
                 }
             }
             if is_coming {
-                deadline = Instant::now() + PATIENCE;
-            } else if hub_error.is_none() {
-                match self.ask_hub(id).await {
-                    Ok(None) => {}
-                    Ok(Some(piece)) => return self.keep(id, piece).await.map(drop),
-                    Err(error) if self.holders.is_empty() => return Err(error.into()),
-                    // The hub is asked once, and the holders then have all their time.
-                    Err(error) => (hub_error, deadline) = (Some(error), Instant::now() + PATIENCE),
-                }
+                deadline = Instant::now() + patience;
+            } else if Instant::now() >= deadline {
+                return Ok(Some(Lack { id, cause }));
             }
             sleep(ROUND_PAUSE).await;
         }
-        hub_error.map_or(Ok(()), Err)?;
-        let tensor = id.locate(self.shelf.header()).map_or("", |(tensor, _)| &tensor.name);
-        let message =
-            format!("cannot fetch {tensor}: {cause}; start a node that has the model's file");
-        Err(Failure::new(FailureKind::Unavailable, message))
     }
 
-    async fn ask(&self, holder: NodeId, is_for_reader: bool, id: PieceId) -> Outcome {
-        let (PieceId { tensor, index: piece }, edition) = (id, self.edition.id.clone());
-        let request = |id| PieceRequest { id, edition, tensor, piece, is_for_reader };
-        let reply = self.depot.asking.ask(holder, ANSWER_LIMIT, request).await;
+    /// The hash of this piece in an earlier edition, or nothing if no sound copy of that is here.
+    async fn former_hash(&self, id: PieceId) -> Result<Bytes, WeightsError> {
+        let Some(file) = self.former.get(&id).cloned() else { return Ok(Bytes::new()) };
+        let shelf = Arc::clone(self.shelf);
+        let piece = blocking(move || Ok(shelf.read_piece(id, &file))).await?;
+        Ok(piece.map(|piece| Bytes::copy_from_slice(&piece.hash)).unwrap_or_default())
+    }
+
+    async fn ask(
+        &self,
+        holder: &Holder,
+        PieceId { tensor, index: piece }: PieceId,
+        known_hash: Bytes,
+    ) -> Result<Outcome, Failure> {
+        let edition = self.edition.id.clone();
+        let is_for_reader = holder.is_reader;
+        let request = |id| PieceRequest { id, edition, tensor, piece, is_for_reader, known_hash };
+        let reply = self.depot.asking.ask(holder.node, ANSWER_LIMIT, request).await?;
         let unknown =
             || Failure::new(FailureKind::Internal, "a node's reply is of an unknown kind");
-        reply.and_then(|reply| reply.outcome.ok_or_else(unknown)).unwrap_or_else(Outcome::Failure)
+        reply.outcome.ok_or_else(unknown)
     }
 
-    /// Nothing, unless the source is a GGUF file of the hub.
-    async fn ask_hub(&self, id: PieceId) -> Result<Option<Piece>, WeightsError> {
-        let source = self.edition.source.as_ref();
-        let source =
-            source.filter(|it| matches!(it.place, Some(Place::Hub(_))) && is_gguf(&it.quant));
-        let Some((source, (_, range))) = source.zip(id.locate(self.shelf.header())) else {
-            return Ok(None);
-        };
-        let open = async || {
-            let snapshot = self.depot.library.snapshot(source).await?;
-            match snapshot.gguf_header().await? {
-                (header, places) if header == *self.shelf.header() => Ok((snapshot, places)),
-                _ => Err(WeightsError::Invalid(format!(
-                    "the hub has another {source} now; load it again"
-                ))),
+    async fn ask_hub(&self, source: &ModelSource, pieces: &[PieceId]) -> Result<(), WeightsError> {
+        let snapshot = self.depot.library.snapshot(source, self.report).await?;
+        let layout = snapshot.layout(self.report).await?;
+        if layout.header != *self.shelf.header() {
+            let message = format!("the hub has another {source} now; load it again");
+            return Err(WeightsError::Invalid(message));
+        }
+        let runs = runs(self.shelf.header(), &layout.positions, pieces);
+        drop(layout);
+        let one = |run| self.paced(self.take_run(&snapshot, run));
+        stream::iter(runs).map(Ok).try_for_each_concurrent(self.window(), one).await
+    }
+
+    /// Stores each piece of a run as it arrives.
+    async fn take_run(&self, snapshot: &Snapshot, run: Run) -> Result<(), WeightsError> {
+        let mut body = snapshot.read(&run.part, run.bytes.clone())?;
+        let mut chunk = Bytes::new();
+        // This is the place in the file of the chunk's first byte.
+        let mut at = run.bytes.start;
+        for piece in run.pieces {
+            let mut data = Vec::with_capacity((piece.bytes.end - piece.bytes.start) as usize);
+            while at < piece.bytes.end {
+                if chunk.is_empty() {
+                    chunk = body.next(self.report).await?.ok_or(WeightsError::Stopped)?;
+                }
+                let len = chunk.len().min((piece.bytes.end - at) as usize);
+                let skipped = len.min(piece.bytes.start.saturating_sub(at) as usize);
+                data.extend_from_slice(&chunk[skipped..len]);
+                chunk.advance(len);
+                at += len as u64;
             }
-        };
-        let (snapshot, places) = self.hub.get_or_try_init(open).await?;
-        let (part, start) = &places[id.tensor as usize];
-        Ok(Some(hashed(snapshot.read(part, start + range.start..start + range.end).await?)))
+            self.keep(piece.id, hashed(data.into())).await?;
+        }
+        Ok(())
     }
 
     /// Stores a piece if it is sound, and says whether it was.
-    async fn keep(&self, id: PieceId, piece: Piece) -> Result<bool, Failure> {
+    async fn keep(&self, id: PieceId, piece: Piece) -> Result<bool, WeightsError> {
         let shelf = Arc::clone(self.shelf);
         let put = move || shelf.is_sound(id, &piece).then(|| shelf.put(id, &piece)).transpose();
-        Ok(blocking(put).await?.is_some())
+        Ok(blocking(put).await?.inspect(|()| self.count(id)).is_some())
+    }
+
+    /// Reports that one more piece is on the shelf.
+    fn count(&self, id: PieceId) {
+        let bytes = id.bytes(self.shelf.header());
+        let done_bytes = self.done_bytes.fetch_add(bytes, Relaxed) + bytes;
+        (self.report)(progress("fetching", done_bytes, self.total_bytes));
     }
 }

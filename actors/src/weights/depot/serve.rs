@@ -1,17 +1,26 @@
-//! Answers a peer's request for a piece. A request names an edition of the catalog, and never a path.
+//! Answers a peer's request for a piece. A request names an edition, and never a path.
+//!
+//! The edition is one of the catalog's, or one that the coordinator has lately surveyed: weights that
+//! replace a working model's are fetched before the catalog has them.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use covey_formats::{GgufFile, TensorSource};
+use covey_formats::TensorSource;
 use covey_proto::{
     Failure, FailureKind, NodeId,
-    peer::{Piece, PieceReply, PieceRequest, Progress, WantedModel, piece_reply::Outcome},
+    peer::{
+        Edition, Piece, PieceReply, PieceRequest, Progress, WantedModel,
+        piece_reply::{Outcome, Unchanged},
+    },
 };
 use tokio::sync::OnceCell;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Depot;
-use crate::weights::{WeightsError, blocking, pieces::PieceId, shelf::Shelf};
+use crate::weights::{WatchedFile, WeightsError, blocking, pieces::PieceId, shelf::Shelf};
+
+/// No more than this many surveyed editions are remembered.
+const MAX_SURVEYED: usize = 64;
 
 /// What this node serves one edition from.
 #[derive(Default)]
@@ -29,7 +38,7 @@ struct Source {
 #[derive(Clone)]
 enum Opening {
     Busy(Progress),
-    Open(Arc<GgufFile>),
+    Open(Arc<WatchedFile>),
     Failed(Failure),
 }
 
@@ -47,64 +56,78 @@ impl Depot {
         });
     }
 
-    /// Lets go of the editions that have left the catalog.
+    /// From now on serves an edition that a survey is about.
+    pub fn offer(&self, edition: Edition) {
+        let mut surveyed = self.surveyed.lock().unwrap_or_else(PoisonError::into_inner);
+        surveyed.retain(|earlier| earlier.id != edition.id);
+        surveyed.push_front(edition);
+        surveyed.truncate(MAX_SURVEYED);
+    }
+
+    /// The edition with this id, if peers may have its pieces.
+    fn offered(&self, id: &[u8]) -> Option<Edition> {
+        let wanted =
+            self.library.cache.wanted.borrow().iter().find(|model| model.edition == id).cloned();
+        if let Some(WantedModel { source, header_digest, edition: id, .. }) = wanted {
+            return Some(Edition { source, header_digest, id, ..Edition::default() });
+        }
+        let surveyed = self.surveyed.lock().unwrap_or_else(PoisonError::into_inner);
+        surveyed.iter().find(|edition| edition.id == id).cloned()
+    }
+
+    /// Closes the files of the editions that are not in the catalog. A request opens one again.
     pub fn retain_wanted(&self) {
         let wanted = self.library.cache.wanted.borrow().clone();
         let mut supplies = self.supplies.lock().unwrap_or_else(PoisonError::into_inner);
         supplies.retain(|edition, _| wanted.iter().any(|model| model.edition == edition));
     }
 
-    async fn find(&self, request: &PieceRequest) -> Result<Outcome, Failure> {
+    async fn find(self: &Arc<Self>, request: &PieceRequest) -> Result<Outcome, Failure> {
         let absent = |what| Failure::new(FailureKind::NotFound, what);
-        let wanted = self
-            .library
-            .cache
-            .wanted
-            .borrow()
-            .iter()
-            .find(|it| it.edition == request.edition)
-            .cloned();
-        let wanted = wanted.ok_or_else(|| absent("its catalog has no such model"))?;
+        let edition = self
+            .offered(&request.edition)
+            .ok_or_else(|| absent("its catalog has no such model"))?;
         let supply = {
             let mut supplies = self.supplies.lock().unwrap_or_else(PoisonError::into_inner);
-            Arc::clone(supplies.entry(wanted.edition.clone()).or_default())
+            Arc::clone(supplies.entry(edition.id.clone()).or_default())
         };
         let id = PieceId { tensor: request.tensor, index: request.piece };
         let piece = if request.is_for_reader {
-            match self.source(&supply, wanted) {
+            match self.source(&supply, edition) {
                 Opening::Busy(progress) => return Ok(Outcome::Preparing(progress)),
                 Opening::Failed(failure) => return Err(failure),
                 Opening::Open(file) => blocking(move || first_read(&file, id)).await?,
             }
         } else {
             let stored = async || {
-                let header = self.stored_header(&wanted.edition, &wanted.header_digest).await;
-                header.map(|header| self.shared_shelf(&wanted.edition, Arc::new(header))).ok_or(())
+                let header = self.stored_header(&edition.id, &edition.header_digest).await;
+                header.map(|header| self.shared_shelf(&edition.id, Arc::new(header))).ok_or(())
             };
             let shelf = supply.shelf.get_or_try_init(stored).await.ok().cloned();
             blocking(move || Ok(shelf.and_then(|shelf| shelf.get(id)))).await?
         };
-        piece.map(Outcome::Piece).ok_or_else(|| absent("it lacks that piece"))
+        let piece = piece.ok_or_else(|| absent("it lacks that piece"))?;
+        Ok(match piece.hash == request.known_hash {
+            true => Outcome::Unchanged(Unchanged {}),
+            false => Outcome::Piece(piece),
+        })
     }
 
     /// Starts to open the source unless that is under way. After a failure, the next call tries again.
-    fn source(&self, supply: &Supply, wanted: WantedModel) -> Opening {
+    fn source(self: &Arc<Self>, supply: &Supply, edition: Edition) -> Opening {
         let mut source = supply.source.lock().unwrap_or_else(PoisonError::into_inner);
+        // A file that was only touched, or was overwritten with the same bytes, can be opened again.
+        source.take_if(
+            |source| matches!(&*source.state.borrow(), Opening::Open(file) if !file.is_intact()),
+        );
         let opening = source.get_or_insert_with(|| {
             let (state, seen) = tokio::sync::watch::channel(Opening::Busy(Progress::default()));
-            let (library, meter) = (self.library.clone(), state.clone());
+            let depot = Arc::clone(self);
+            let meter = state.clone();
             let task = tokio::spawn(async move {
-                let source = wanted.source.unwrap_or_default();
-                let opened =
-                    library.open(&source, move |it| drop(meter.send(Opening::Busy(it)))).await;
-                let changed = format!("the model at {source} has changed; load it again");
-                state.send_replace(match opened {
-                    Ok(it) if it.stamp.digest[..] == wanted.header_digest => {
-                        Opening::Open(Arc::new(it.file))
-                    }
-                    Ok(_) => Opening::Failed(Failure::new(FailureKind::Invalid, changed)),
-                    Err(error) => Opening::Failed(error.into()),
-                });
+                let report = Arc::new(move |progress| drop(meter.send(Opening::Busy(progress))));
+                let opened = depot.open(&edition, None, report).await;
+                state.send_replace(opened.map_or_else(Opening::Failed, Opening::Open));
             });
             Source { state: seen, _task: AbortOnDropHandle::new(task) }
         });
@@ -115,7 +138,7 @@ impl Depot {
 }
 
 /// The hash that this gives stays with every later copy.
-fn first_read(file: &GgufFile, id: PieceId) -> Result<Option<Piece>, WeightsError> {
+fn first_read(file: &WatchedFile, id: PieceId) -> Result<Option<Piece>, WeightsError> {
     let Some((tensor, range)) = id.locate(file.header()) else { return Ok(None) };
     let mut data = vec![0; (range.end - range.start) as usize];
     file.read(tensor, range.start, &mut data)?;

@@ -5,12 +5,14 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
+use aws_lc_rs::digest::{SHA256, digest};
 use axum::{
     Json, Router,
     extract::{Request, State},
-    http::{Method, StatusCode},
+    http::StatusCode,
     response::{IntoResponse, Response},
 };
+use data_encoding::HEXLOWER;
 use serde_json::{Map, Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -66,6 +68,12 @@ pub struct Served {
     pub ignores_ranges: bool,
     /// Refuses each request for bytes from here on.
     pub fails_from: Option<usize>,
+    /// Sends no more than this many bytes of any range.
+    pub cuts_after: Option<usize>,
+    /// Refuses this many requests with a 429, and asks for a wait of a second.
+    pub limited_requests: usize,
+    /// Changes the last byte of each file as it is sent.
+    pub is_corrupting: bool,
     pub requests: usize,
     /// The bytes sent of each file.
     pub sent: BTreeMap<String, usize>,
@@ -99,10 +107,17 @@ async fn answer(State(served): State<Arc<Mutex<Served>>>, request: Request) -> R
     let path = request.uri().path();
     if header("authorization") != Some("Bearer token") {
         return StatusCode::UNAUTHORIZED.into_response();
+    } else if served.limited_requests > 0 {
+        served.limited_requests -= 1;
+        return (StatusCode::TOO_MANY_REQUESTS, [("ratelimit", r#""api";r=0;t=1"#)])
+            .into_response();
     } else if path == format!("/api/models/{REPO}") {
         return Json(json!({"id": REPO, "sha": COMMIT})).into_response();
     } else if path == format!("/api/models/{REPO}/tree/{COMMIT}") {
-        let entry = |(path, bytes): (&String, &Vec<u8>)| json!({"type": "file", "oid": "", "path": path, "size": bytes.len()});
+        let entry = |(path, bytes): (&String, &Vec<u8>)| {
+            let lfs = json!({"oid": HEXLOWER.encode(digest(&SHA256, bytes).as_ref())});
+            json!({"type": "file", "path": path, "size": bytes.len(), "lfs": lfs})
+        };
         return Json(Value::from_iter(served.files.iter().map(entry))).into_response();
     }
     let name = path.strip_prefix(&format!("/{REPO}/resolve/{COMMIT}/"));
@@ -117,13 +132,11 @@ async fn answer(State(served): State<Arc<Mutex<Served>>>, request: Request) -> R
     if served.fails_from.is_some_and(|from| start >= from) {
         return StatusCode::BAD_REQUEST.into_response();
     }
-    if request.method() == Method::GET {
-        *served.sent.entry(name.clone()).or_default() += end - start;
+    let end = end.min(start.saturating_add(served.cuts_after.unwrap_or(usize::MAX)));
+    *served.sent.entry(name.clone()).or_default() += end - start;
+    let mut body = bytes[start..end].to_vec();
+    if served.is_corrupting && end == bytes.len() {
+        body[end - start - 1] ^= 1;
     }
-    let headers = [
-        ("etag", format!("\"{}\"", blake3::hash(bytes))),
-        ("x-repo-commit", COMMIT.to_owned()),
-        ("x-linked-size", bytes.len().to_string()),
-    ];
-    (StatusCode::from_u16(status).unwrap(), headers, bytes[start..end].to_vec()).into_response()
+    (StatusCode::from_u16(status).unwrap(), body).into_response()
 }

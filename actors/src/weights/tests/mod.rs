@@ -1,4 +1,6 @@
+mod downloads;
 mod fixture;
+mod identity;
 mod pieces;
 
 use std::{
@@ -9,10 +11,10 @@ use std::{
 
 use covey_formats::{BlockType, TensorSource};
 use covey_model::Synthetic;
-use covey_proto::peer::{ModelSource, model_source::Place};
+use covey_proto::peer::{Edition, ModelSource, model_source::Place};
 use tempfile::{TempDir, tempdir};
 
-use super::{hub_client::PIECE_BYTES, *};
+use super::{hub_client::MAX_REQUEST_BYTES, *};
 use crate::testing::{Node, weights_config};
 use fixture::{COMMIT, Files, Hub, REPO, checkpoint};
 
@@ -36,14 +38,25 @@ fn save(files: Files, folder: &Path) {
     files.into_iter().for_each(|(name, bytes)| fs::write(folder.join(name), bytes).unwrap());
 }
 
+fn store(node: &Node, hub: Option<&Hub>) -> WeightStore {
+    let endpoint = hub.map(|hub| hub.endpoint.as_str());
+    WeightStore::start(weights_config(node.folder.path(), endpoint), node.mesh().clone())
+}
+
+/// What a node answers to the first survey of a source.
+async fn described(store: &WeightStore, source: ModelSource) -> Described {
+    store.describe(&Edition { source: Some(source), ..Edition::default() }, drop).await.unwrap()
+}
+
 /// The file, and the last progress of each activity.
-async fn open(library: &Library, source: &ModelSource) -> (Opened, Vec<Progress>) {
+async fn open(library: &Library, source: &ModelSource) -> (WatchedFile, Vec<Progress>) {
     let seen = Arc::new(Mutex::new(Vec::<Progress>::new()));
     let log = Arc::clone(&seen);
     let record = move |progress: Progress| {
         let mut log = log.lock().unwrap();
         log.retain(|earlier| earlier.activity != progress.activity);
-        log.push(progress);
+        // Hashing is reported only where it takes long.
+        log.extend(Some(progress).filter(|progress| progress.activity != "checking"));
     };
     let opened = library.open(source, record).await.unwrap();
     (opened, seen.lock().unwrap().clone())
@@ -55,23 +68,23 @@ async fn a_hub_checkpoint_is_planned_without_its_weights_and_then_needs_no_netwo
     files.insert("pytorch_model.bin".into(), vec![0; 10]);
     let (hub, folder) = (Hub::start(files).await, tempdir().unwrap());
     let online = library(&folder, Some(&hub));
-    let described = online.read_header(&named(REPO)).await.unwrap();
+    let described = online.read_header(&named(REPO), drop).await.unwrap();
     assert!(matches!(&described.source.place, Some(Place::Hub(it)) if it.revision == COMMIT));
     assert!(hub.served().sent.keys().all(|name| name.ends_with(".json")));
 
     let (opened, progress) = open(&online, &described.source).await;
-    assert_eq!(opened.stamp.digest, described.digest);
+    assert_eq!(digest(opened.header()), described.digest);
     let ends: Vec<_> =
         progress.iter().map(|it| (&*it.activity, it.total_bytes - it.done_bytes)).collect();
     assert_eq!(ends, [("downloading", 0), ("converting", 0)]);
     assert!(!hub.served().sent.contains_key("pytorch_model.bin"));
 
     let requests = hub.served().requests;
-    assert_eq!(online.read_header(&named(REPO)).await.unwrap().digest, described.digest);
+    assert_eq!(online.read_header(&named(REPO), drop).await.unwrap().digest, described.digest);
     let (again, progress) = open(&online, &named(REPO)).await;
-    assert_eq!((again.stamp, progress), (opened.stamp, Vec::new()));
+    assert_eq!((again.states(), progress), (opened.states(), Vec::new()));
     let (other_type, _) = open(&online, &named(format!("{REPO}:f16"))).await;
-    assert_eq!(other_type.file.header().tensor("blk.0.attn_q.weight").unwrap().ty, BlockType::F16);
+    assert_eq!(other_type.header().tensor("blk.0.attn_q.weight").unwrap().ty, BlockType::F16);
     assert_eq!(hub.served().requests, requests);
 }
 
@@ -81,14 +94,14 @@ async fn a_hub_gguf_gives_its_header_from_its_first_bytes_and_is_pinned_to_its_f
         let files = [(GGUF.into(), gguf()), ("tiny-F16.gguf".into(), vec![0; 9])];
         let (hub, folder) = (Hub::start(files.into()).await, tempdir().unwrap());
         hub.served().ignores_ranges = ignores_ranges;
-        let described = library(&folder, Some(&hub)).read_header(&named(REPO)).await.unwrap();
+        let described = library(&folder, Some(&hub)).read_header(&named(REPO), drop).await.unwrap();
         assert_eq!(*described.header, Synthetic::dense().header().unwrap());
         assert_eq!(described.source.quant, GGUF);
         assert!(ignores_ranges || hub.served().sent[GGUF] < gguf().len() / 4);
 
         let (opened, _) = open(&library(&folder, Some(&hub)), &described.source).await;
-        assert!(fs::read(opened.file.path()).unwrap() == gguf());
-        assert_eq!(open(&library(&folder, None), &named(REPO)).await.0.stamp, opened.stamp);
+        assert!(fs::read(opened.path()).unwrap() == gguf());
+        assert_eq!(open(&library(&folder, None), &named(REPO)).await.0.states(), opened.states());
     }
 }
 
@@ -123,18 +136,18 @@ fn bytes_of(source: &dyn TensorSource, tensor: &covey_formats::TensorInfo) -> Ve
 async fn a_split_file_is_the_whole_model_and_a_missing_part_is_named() {
     let (hub, folder) = (Hub::start(parts()).await, tempdir().unwrap());
     let (library, whole) = (library(&folder, Some(&hub)), Synthetic::dense().build().unwrap());
-    let described = library.read_header(&named(REPO)).await.unwrap();
+    let described = library.read_header(&named(REPO), drop).await.unwrap();
     assert_eq!(*described.header, *whole.header());
     let (opened, _) = open(&library, &described.source).await;
-    assert_eq!(opened.stamp.digest, described.digest);
+    assert_eq!(digest(opened.header()), described.digest);
     for tensor in &whole.header().tensors {
-        assert!(bytes_of(&opened.file, tensor) == bytes_of(&whole, tensor), "{}", tensor.name);
+        assert!(bytes_of(&opened, tensor) == bytes_of(&whole, tensor), "{}", tensor.name);
     }
 
-    let (first, second) = (named(opened.file.path()), "tiny-Q8_0-00002-of-00002.gguf");
+    let (first, second) = (named(opened.path()), "tiny-Q8_0-00002-of-00002.gguf");
     assert_eq!(default_name(&first), "tiny-Q8_0");
-    fs::remove_file(opened.file.path().with_file_name(second)).unwrap();
-    let error = library.read_header(&first).await.unwrap_err().to_string();
+    fs::remove_file(opened.path().with_file_name(second)).unwrap();
+    let error = library.read_header(&first, drop).await.unwrap_err().to_string();
     assert!(error.contains(second) && error.contains("missing"), "{error}");
 }
 
@@ -142,7 +155,7 @@ async fn a_split_file_is_the_whole_model_and_a_missing_part_is_named() {
 async fn an_interrupted_download_goes_on_from_where_it_stopped() {
     for ignores_ranges in [false, true] {
         let (hub, folder) = (Hub::start([(GGUF.into(), gguf())].into()).await, tempdir().unwrap());
-        let (library, kept) = (library(&folder, Some(&hub)), 2 * PIECE_BYTES as usize);
+        let (library, kept) = (library(&folder, Some(&hub)), 2 * MAX_REQUEST_BYTES as usize);
         hub.served().fails_from = Some(kept);
         let error = library.open(&named(REPO), |_| {}).await.unwrap_err();
         assert!(matches!(error, WeightsError::Unavailable(_)), "{error}");
@@ -151,8 +164,8 @@ async fn an_interrupted_download_goes_on_from_where_it_stopped() {
         hub.served().ignores_ranges = ignores_ranges;
         hub.served().sent.clear();
         let (opened, _) = open(&library, &named(REPO)).await;
-        assert!(fs::read(opened.file.path()).unwrap() == gguf());
-        assert!(ignores_ranges || hub.served().sent[GGUF] == gguf().len() - kept + 1);
+        assert!(fs::read(opened.path()).unwrap() == gguf());
+        assert!(ignores_ranges || hub.served().sent[GGUF] == gguf().len() - kept);
     }
 }
 
@@ -161,7 +174,7 @@ async fn two_nodes_on_one_cache_download_and_convert_once() {
     let (hub, folder) = (Hub::start(checkpoint(0.5)).await, tempdir().unwrap());
     let (library, source) = (library(&folder, Some(&hub)), named(REPO));
     let (first, second) = tokio::join!(open(&library, &source), open(&library, &source));
-    assert_eq!(first.0.stamp, second.0.stamp);
+    assert_eq!(first.0.states(), second.0.states());
     let sizes = checkpoint(0.5).into_iter().map(|(name, bytes)| (name, bytes.len())).collect();
     assert_eq!(hub.served().sent, sizes);
 }
@@ -171,7 +184,7 @@ async fn what_the_hub_cannot_give_is_explained() {
     let cut = gguf()[..50_000].to_vec();
     let (hub, folder) = (Hub::start([(GGUF.into(), cut)].into()).await, tempdir().unwrap());
     let told = async |library: Library, name: &str| {
-        library.read_header(&named(name)).await.unwrap_err().to_string()
+        library.read_header(&named(name), drop).await.unwrap_err().to_string()
     };
     for (name, reason) in
         [("owner/absent", "check the name"), ("owner/tiny:Q2_K", GGUF), (REPO, "cut short")]
@@ -189,34 +202,35 @@ async fn what_the_hub_cannot_give_is_explained() {
 async fn a_folder_is_converted_again_only_when_it_or_its_conversion_has_changed() {
     let (model, folder) = (tempdir().unwrap(), tempdir().unwrap());
     let (library, source) = (library(&folder, None), named(model.path()));
-    let error = library.read_header(&source).await.unwrap_err().to_string();
+    let error = library.read_header(&source, drop).await.unwrap_err().to_string();
     assert!(error.contains("no config.json"), "{error}");
     save(checkpoint(0.5), model.path());
     let (first, _) = open(&library, &source).await;
-    let bytes = fs::read(first.file.path()).unwrap();
+    let bytes = fs::read(first.path()).unwrap();
     fs::write(model.path().join("README.md"), "A note.").unwrap();
     assert_eq!(open(&library, &source).await.1, []);
 
-    fs::write(first.file.path(), &bytes[..1000]).unwrap();
-    assert!(fs::read(open(&library, &source).await.0.file.path()).unwrap() == bytes);
+    fs::write(first.path(), &bytes[..1000]).unwrap();
+    assert!(fs::read(open(&library, &source).await.0.path()).unwrap() == bytes);
+
+    let mut rotten = bytes.clone();
+    rotten[bytes.len() - 40] ^= 1;
+    fs::write(first.path(), rotten).unwrap();
+    assert!(fs::read(open(&library, &source).await.0.path()).unwrap() == bytes);
 
     save(checkpoint(0.25), model.path());
-    let shard = fs::File::options().write(true).open(model.path().join("two.safetensors"));
-    shard.unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     let (tuned, _) = open(&library, &source).await;
-    assert_eq!(tuned.stamp.digest, first.stamp.digest);
-    assert!(fs::read(tuned.file.path()).unwrap() != bytes && !first.file.path().exists());
+    assert_eq!(tuned.header(), first.header());
+    assert!(fs::read(tuned.path()).unwrap() != bytes && !first.path().exists());
 }
 
 #[actix::test]
 async fn a_node_that_cannot_read_a_model_gets_its_header_from_a_peer() {
     let nodes = Node::pair().await;
-    let [holder, asker] = nodes.each_ref().map(|node| {
-        WeightStore::start(weights_config(node.folder.path(), None), node.mesh().clone())
-    });
+    let [holder, asker] = nodes.each_ref().map(|node| store(node, None));
     let path = nodes[0].folder.path().join(GGUF);
     fs::write(&path, gguf()).unwrap();
-    let Described { header, digest, .. } = holder.read_header(&named(path)).await.unwrap();
+    let Described { header, digest, .. } = described(&holder, named(path)).await;
     let holders = [covey_proto::NodeId::from_key([1; 32]), nodes[0].id()];
     assert!(asker.header(&[0; 32], &holders).await.is_err());
     assert!(asker.header(&digest, &[]).await.is_err());

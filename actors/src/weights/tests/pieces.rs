@@ -6,19 +6,13 @@ use covey_formats::Header;
 use covey_proto::{
     Body, Failure, FailureKind, Route,
     peer::{
-        Catalog, CatalogEntry, Edition, Piece, PieceReply, PieceRequest, WantedModel,
-        piece_reply::Outcome,
+        Catalog, CatalogEntry, Piece, PieceReply, PieceRequest, WantedModel, piece_reply::Outcome,
     },
 };
 use tokio::sync::watch;
 
 use super::*;
 use crate::weights::{cache::Urgency, pieces::PieceId};
-
-fn store(node: &Node, hub: Option<&Hub>) -> WeightStore {
-    let endpoint = hub.map(|hub| hub.endpoint.as_str());
-    WeightStore::start(weights_config(node.folder.path(), endpoint), node.mesh().clone())
-}
 
 /// Obtains the last tensor, and checks it against the model's own.
 async fn obtain_last(store: &WeightStore, edition: &Edition, header: Arc<Header>) -> u64 {
@@ -115,7 +109,7 @@ async fn with_no_peer_a_node_takes_just_its_ranges_from_the_hub() {
     let hub = Hub::start([(GGUF.into(), gguf())].into()).await;
     let node = Node::start(&crate::Secret::generate(), &[]).await;
     let store = store(&node, Some(&hub));
-    let Described { source, header, .. } = store.read_header(&named(REPO)).await.unwrap();
+    let Described { source, header, .. } = described(&store, named(REPO)).await;
     let header_bytes = hub.served().sent[GGUF];
     let edition = Edition { source: Some(source), id: vec![1].into(), ..Edition::default() };
     let bytes = obtain_last(&store, &edition, header).await as usize;
@@ -123,12 +117,38 @@ async fn with_no_peer_a_node_takes_just_its_ranges_from_the_hub() {
 }
 
 #[actix::test]
+async fn a_reader_that_keeps_failing_to_open_its_source_is_not_waited_for() {
+    let [holder, asker] = Node::pair().await;
+    let mut requests = holder.inbox(Route::Weights);
+    let serve = async {
+        for count in 0.. {
+            let Body::PieceRequest(request) = requests.next().await.body else { continue };
+            let outcome = Some(match count % 2 {
+                0 => Outcome::Preparing(Progress::default()),
+                _ => Outcome::Failure(Failure::new(FailureKind::Unavailable, "it has changed")),
+            });
+            holder.mesh().send(asker.id(), PieceReply { id: request.id, outcome }).unwrap();
+        }
+    };
+    let edition = Edition { id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
+    let reads = (Arc::new(Synthetic::dense().header().unwrap()), vec![(0, 0..1)]);
+    let store = store(&asker, None);
+    tokio::select! {
+        () = serve => unreachable!(),
+        obtained = crate::testing::patiently(store.obtain(&edition, reads, drop)) => {
+            assert!(obtained.err().unwrap().message.contains("it has changed"));
+        }
+    }
+}
+
+#[actix::test]
 async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
     let [holder, asker] = Node::pair().await;
     let (store, path) = (store(&holder, None), holder.folder.path().join(GGUF));
     fs::write(&path, gguf()).unwrap();
-    let Described { source, digest, .. } = store.read_header(&named(&path)).await.unwrap();
-    let (header_digest, edition) = (digest.to_vec().into(), vec![1].into());
+    let Described { source, digest, holdings, .. } = described(&store, named(&path)).await;
+    let id = holdings.edition;
+    let (header_digest, edition) = (digest.to_vec().into(), id.clone());
     let model = WantedModel { source: Some(source), header_digest, edition, ..Default::default() };
     let entry = CatalogEntry { name: "m".into(), model: Some(model), ..Default::default() };
     let catalog = watch::Sender::new(Catalog { entries: vec![entry] });
@@ -137,7 +157,8 @@ async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
     let mut replies = asker.inbox(Route::Weights);
     let mut is_served = async |edition: &[u8], tensor, piece| loop {
         let edition = edition.to_vec().into();
-        let request = PieceRequest { id: 0, edition, tensor, piece, is_for_reader: true };
+        let request =
+            PieceRequest { edition, tensor, piece, is_for_reader: true, ..Default::default() };
         asker.mesh().send(holder.id(), request).unwrap();
         let Body::PieceReply(reply) = replies.next().await.body else { panic!("not a piece") };
         match reply.outcome.unwrap() {
@@ -145,9 +166,9 @@ async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
             outcome => return matches!(outcome, Outcome::Piece(_)),
         }
     };
-    crate::testing::patiently(async { while !is_served(&[1], 0, 0).await {} }).await;
+    crate::testing::patiently(async { while !is_served(&id, 0, 0).await {} }).await;
     assert!(!is_served(path.to_str().unwrap().as_bytes(), 0, 0).await);
-    assert!(!is_served(&[1], u32::MAX, 0).await && !is_served(&[1], 0, u32::MAX).await);
+    assert!(!is_served(&id, u32::MAX, 0).await && !is_served(&id, 0, u32::MAX).await);
 }
 
 #[actix::test]
@@ -159,7 +180,7 @@ async fn a_removal_from_before_a_node_joined_leaves_its_downloads() {
     let mut paths = Vec::new();
     for quant in ["q4_0", "f16"] {
         let source = ModelSource { quant: quant.into(), ..named(REPO) };
-        paths.push(store.open(&source, drop).await.unwrap().file.path().to_owned());
+        paths.push(store.open(&source, drop).await.unwrap().path().to_owned());
     }
     let removal = |quant: &str, node| CatalogEntry {
         name: quant.into(),

@@ -49,6 +49,10 @@ impl Leader {
             }
             None => return caller.fail(invalid("the coordinator does not know this call"), out),
         };
+        let (source, options) = match catalog.get(&name).filter(|_| source.is_none()) {
+            Some(loaded) => (loaded.source.clone(), loaded.options.clone()),
+            None => (source, options),
+        };
         let wanted = match name.ends_with(DRAFT_SUFFIX) {
             true => Err(invalid(format!(
                 "names that end in {DRAFT_SUFFIX} are kept for draft models; choose another with --as"

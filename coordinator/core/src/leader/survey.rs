@@ -1,7 +1,7 @@
 //! Asks every node what a model would cost it, and gathers the answers for the planner.
 //!
-//! The first node that can read the source names its edition. Those that cannot are asked once more,
-//! with the nodes from which they can take the header.
+//! The first node that can read the source names its edition. Those that cannot, or that have other
+//! weights there, are asked once more, with the nodes from which they can take the header.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,7 +9,7 @@ use bytes::Bytes;
 use covey_proto::{
     Failure, FailureKind, NodeId,
     admin::{LoadProgress, NodeProgress, UnusedNode},
-    peer::{self, Access, Edition, ModelCosts, Progress, WantedModel, surveyed::Outcome},
+    peer::{self, Edition, ModelCosts, Progress, WantedModel, surveyed::Outcome},
 };
 
 use super::World;
@@ -21,7 +21,7 @@ use crate::{
 /// How long a survey waits for joining nodes and unmeasured links.
 const SETTLE_LIMIT: Duration = Duration::from_secs(3);
 
-/// How long a node may take to answer, which can include a header from the hub. It is then left out.
+/// A node that has not answered is left out once no node has reported progress for this long.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
 /// One round of questions about one model.
@@ -32,6 +32,10 @@ pub struct Survey {
     /// The node whose reading of the source counts first: the one where the user named it.
     origin: NodeId,
     started: Duration,
+    /// When the survey began, or a node last reported progress. It is `None` just after a report.
+    last_news: Option<Duration>,
+    /// What nodes that have yet to answer are doing.
+    working: BTreeMap<NodeId, Progress>,
     asked: BTreeMap<NodeId, Question>,
     answers: BTreeMap<NodeId, Result<ModelCosts, Failure>>,
     /// The nodes that are no candidates, whatever they answer.
@@ -57,8 +61,18 @@ pub struct Findings {
 
 impl Survey {
     pub fn new(id: u64, wanted: WantedModel, origin: NodeId, now: Duration) -> Self {
-        let (asked, answers, excluded) = Default::default();
-        Self { id, wanted, origin, started: now, asked, answers, excluded }
+        let (working, asked, answers, excluded) = Default::default();
+        Self {
+            id,
+            wanted,
+            origin,
+            started: now,
+            last_news: Some(now),
+            working,
+            asked,
+            answers,
+            excluded,
+        }
     }
 
     /// Takes a node's answer if it is to this survey.
@@ -69,6 +83,10 @@ impl Survey {
             }
             Some(Outcome::Failure(failure)) if surveyed.id == self.id => {
                 self.answers.insert(from, Err(failure.clone()));
+            }
+            Some(Outcome::Working(progress)) if surveyed.id == self.id => {
+                self.working.insert(from, progress.clone());
+                self.last_news = None;
             }
             _ => {}
         }
@@ -81,13 +99,15 @@ impl Survey {
 
     /// Asks the nodes that have not had the question, and says whether the survey is over.
     pub fn advance(&mut self, world: &World, out: &mut Outbox) -> bool {
-        self.name_edition(world);
+        let is_overdue = world.now >= *self.last_news.get_or_insert(world.now) + ANSWER_LIMIT;
+        self.name_edition(world, is_overdue);
         let holders: Vec<_> =
             world.roster.keys().copied().filter(|&it| self.costs(it).is_ok()).collect();
         for (&node, &serial) in &world.roster {
             let is_second = !holders.is_empty() && self.deserves_second_question(node);
             if is_second {
                 self.answers.remove(&node);
+                self.working.remove(&node);
             }
             let is_new = self.asked.get(&node).is_none_or(|asked| asked.serial != serial);
             if is_second || (is_new && !self.answers.contains_key(&node)) {
@@ -103,14 +123,17 @@ impl Survey {
         }
         let age = world.now.saturating_sub(self.started);
         (self.silent(world).next().is_none() && (age >= SETTLE_LIMIT || world.is_settled()))
-            || age >= ANSWER_LIMIT
+            || is_overdue
     }
 
     /// The nodes that are still at work.
     pub fn progress(&self, world: &World) -> LoadProgress {
         let measuring = |(node, _)| NodeProgress {
             node: world.name(node),
-            progress: Some(Progress { activity: "measuring".into(), ..Default::default() }),
+            progress: Some(self.working.get(&node).cloned().unwrap_or_else(|| Progress {
+                activity: "measuring".into(),
+                ..Default::default()
+            })),
         };
         LoadProgress { nodes: self.silent(world).map(measuring).collect() }
     }
@@ -164,8 +187,8 @@ impl Survey {
     }
 
     fn edition(&self) -> Edition {
-        let WantedModel { source, header_digest, edition: id, .. } = self.wanted.clone();
-        Edition { source, header_digest, id, ..Edition::default() }
+        let WantedModel { source, header_digest, edition: id, origin, .. } = self.wanted.clone();
+        Edition { source, header_digest, id, origin, ..Edition::default() }
     }
 
     fn nearest_first(&self, world: &World) -> Vec<NodeId> {
@@ -174,41 +197,31 @@ impl Survey {
         nodes
     }
 
-    /// Takes the edition from the nearest node that can read the source, and follows that node's.
-    fn name_edition(&mut self, world: &World) {
-        let is_overdue = world.now >= self.started + ANSWER_LIMIT;
+    /// Takes the edition from the nearest node that can read the source. That node answers later
+    /// surveys with another edition only if an earlier release named or converted the same weights.
+    fn name_edition(&mut self, world: &World, is_overdue: bool) {
         let has_failed = |node: &NodeId| {
             self.costs(*node).is_err() && (is_overdue || self.answers.contains_key(node))
         };
-        let namer = self
-            .wanted
-            .origin
-            .or_else(|| self.nearest_first(world).into_iter().find(|it| !has_failed(it)));
-        let Some((node, costs)) =
-            namer.and_then(|node| Some((node, self.costs(node).ok()?.clone())))
-        else {
-            return;
-        };
-        let own = costs.holdings.map(|holdings| holdings.own_edition).filter(|it| !it.is_empty());
-        if self.wanted.origin.replace(node).is_none() {
-            (self.wanted.header_digest, self.wanted.source) = (costs.header_digest, costs.source);
+        let nearest = || self.nearest_first(world).into_iter().find(|node| !has_failed(node));
+        let Some(namer) = self.wanted.origin.or_else(nearest) else { return };
+        let Some(Ok(costs)) = self.answers.get(&namer) else { return };
+        let edition = costs.holdings.as_ref().map(|holdings| &holdings.edition);
+        let is_renamed = edition.is_some_and(|edition| *edition != self.wanted.edition);
+        if self.wanted.origin.replace(namer).is_none() || is_renamed {
+            self.wanted.edition = edition.cloned().unwrap_or_default();
+            self.wanted.header_digest = costs.header_digest.clone();
+            self.wanted.source.clone_from(&costs.source);
         }
-        self.wanted.edition = own.unwrap_or(self.wanted.edition.clone());
     }
 
-    /// Whether a node's answer is a failure, or counts the pieces of another edition.
+    /// Whether a node's answer is a failure, or is about other weights, and it may yet give a better one.
     fn deserves_second_question(&self, node: NodeId) -> bool {
         let Some(asked) = self.asked.get(&node).filter(|_| self.answers.contains_key(&node)) else {
             return false;
         };
-        let is_current = |costs: &ModelCosts| {
-            costs.holdings.as_ref().is_none_or(|it| {
-                let counted =
-                    if asked.edition.is_empty() { &it.own_edition } else { &asked.edition };
-                it.access() == Access::Local || *counted == self.wanted.edition
-            })
-        };
-        self.wanted.origin.is_some() && !asked.is_second && !self.costs(node).is_ok_and(is_current)
+        let has_had_it = asked.is_second && asked.edition == self.wanted.edition;
+        self.wanted.origin.is_some() && !has_had_it && self.costs(node).is_err()
     }
 
     fn silent(&self, world: &World) -> impl Iterator<Item = (NodeId, u64)> {
@@ -217,10 +230,14 @@ impl Survey {
     }
 
     fn costs(&self, node: NodeId) -> Result<&ModelCosts, Failure> {
-        let digest = &self.wanted.header_digest;
+        let WantedModel { header_digest, edition, .. } = &self.wanted;
+        let is_wanted = |costs: &ModelCosts| {
+            let has_weights = costs.holdings.as_ref().is_none_or(|own| own.edition == edition);
+            header_digest.is_empty() || (costs.header_digest == header_digest && has_weights)
+        };
         let source = self.wanted.source.clone().unwrap_or_default();
         match self.answers.get(&node) {
-            Some(Ok(costs)) if digest.is_empty() || costs.header_digest == digest => Ok(costs),
+            Some(Ok(costs)) if is_wanted(costs) => Ok(costs),
             Some(Ok(_)) => Err(Failure::new(
                 FailureKind::Invalid,
                 format!("the model at {source} is not the one that was loaded; load it again"),

@@ -222,11 +222,18 @@ impl<'a> Supply<'a> {
             .into_iter()
             .filter(|(block, _)| lacking.contains(block))
             .map(|(_, it)| it.to_owned());
-        let refusals = all.iter().map(|it| format!("; on {}, {}", it.name, it.holdings().refusal));
+        // That a file has changed says more than that another node never had it.
+        let nearest = all.iter().min_by_key(|node| !node.holdings().has_other_copy);
+        let refusal =
+            nearest.map(|node| format!("; on {}, {}", node.name, node.holdings().refusal));
+        let remedy = match nearest.is_some_and(|node| node.holdings().has_other_copy) {
+            true => "",
+            false => "; start the node that has its file",
+        };
         format!(
-            "no running node has {} of {name}; start the node that has its file{}",
+            "no running node has {} of {name}{remedy}{}",
             runs.chain(ends).collect::<Vec<_>>().join(" or "),
-            refusals.take(1).collect::<String>(),
+            refusal.unwrap_or_default(),
         )
     }
 }

@@ -1,0 +1,258 @@
+//! The hashes of whole files. Each is computed once, and remembered for as long as the file's size,
+//! times and inode stay the same.
+
+use std::{
+    collections::HashMap,
+    fs::{self, File},
+    io::{self, BufRead, BufReader},
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+    thread,
+    time::Duration,
+};
+
+use aws_lc_rs::digest::{Context, SHA256};
+use data_encoding::HEXLOWER;
+use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, time::timeout};
+
+use super::{
+    REPORT_PERIOD, Reporter, WeightsError, file_state::FileState, files::write_whole, progress,
+};
+
+const FORMAT_VERSION: u32 = 1;
+const BUFFER_BYTES: usize = 1 << 20;
+
+/// File times advance in ticks no longer than this, so a write that comes later gives a new time.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Algorithm {
+    Blake3,
+    /// The hub publishes this hash of each large file.
+    Sha256,
+}
+
+/// What is stored of one file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Record {
+    format_version: u32,
+    state: FileState,
+    /// The file's hash in that state, in hex.
+    hash: String,
+    /// The hash that a download or a conversion must keep.
+    expected: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+enum Hashing {
+    Busy { done_bytes: u64 },
+    Done(String),
+    Failed(String),
+}
+
+#[derive(Debug)]
+struct Job {
+    state: FileState,
+    hashing: watch::Receiver<Hashing>,
+}
+
+#[derive(Debug)]
+pub(super) struct Checksums {
+    folder: PathBuf,
+    /// The latest job for each record's path. It outlasts its callers, so that a survey which cannot
+    /// wait for a large file finds the answer next time, even if the record cannot be written.
+    jobs: Mutex<HashMap<PathBuf, Job>>,
+}
+
+impl Checksums {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, jobs: Mutex::default() }
+    }
+
+    /// The hash of a file as it is now, in hex.
+    pub async fn of(
+        &self,
+        file: &Path,
+        algorithm: Algorithm,
+        report: Reporter<'_>,
+    ) -> Result<String, WeightsError> {
+        let state = FileState::at(file)?;
+        let place = self.place(file, algorithm);
+        if let Some(record) = read(&place).filter(|record| record.state == state) {
+            return Ok(record.hash);
+        }
+        let mut hashing = self.start(file, algorithm, state, place);
+        loop {
+            let has_ended = |hashing: &Hashing| !matches!(hashing, Hashing::Busy { .. });
+            if let Ok(Err(_)) = timeout(REPORT_PERIOD, hashing.wait_for(has_ended)).await {
+                return Err(WeightsError::Stopped);
+            }
+            let latest = hashing.borrow().clone();
+            match latest {
+                Hashing::Busy { done_bytes } => {
+                    report(progress("checking", done_bytes, state.bytes))
+                }
+                Hashing::Done(hash) => return Ok(hash),
+                Hashing::Failed(message) => return Err(WeightsError::Unavailable(message)),
+            }
+        }
+    }
+
+    /// The hash that was last given to [`expect`](Self::expect) for this file.
+    pub fn expected(&self, file: &Path, algorithm: Algorithm) -> Option<String> {
+        read(&self.place(file, algorithm))?.expected
+    }
+
+    /// Records that a file has this hash now, and must keep it.
+    pub fn expect(&self, file: &Path, algorithm: Algorithm, hash: String) {
+        if let Ok(state) = FileState::at(file) {
+            let expected = Some(hash.clone());
+            let record = Record { format_version: FORMAT_VERSION, state, hash, expected };
+            write(&self.place(file, algorithm), &record);
+        }
+    }
+
+    /// Drops what is known of a file that is about to be deleted or renamed.
+    pub fn forget(&self, file: &Path) {
+        for algorithm in [Algorithm::Blake3, Algorithm::Sha256] {
+            let place = self.place(file, algorithm);
+            self.jobs().remove(&place);
+            fs::remove_file(place).ok();
+        }
+    }
+
+    /// Joins the job that hashes the file in this state, or else starts one.
+    fn start(
+        &self,
+        file: &Path,
+        algorithm: Algorithm,
+        state: FileState,
+        place: PathBuf,
+    ) -> watch::Receiver<Hashing> {
+        let mut jobs = self.jobs();
+        if let Some(job) = jobs.get(&place).filter(|job| job.state == state)
+            && !matches!(*job.hashing.borrow(), Hashing::Failed(_))
+        {
+            return job.hashing.clone();
+        }
+        let (sender, hashing) = watch::channel(Hashing::Busy { done_bytes: 0 });
+        jobs.insert(place.clone(), Job { state, hashing: hashing.clone() });
+        let file = file.to_owned();
+        // A runtime would wait for a blocking task of its own before it let the process end.
+        thread::spawn(move || {
+            let outcome = match hash_in_state(&file, algorithm, state, &sender) {
+                Ok(hash) => {
+                    let earlier = read(&place).unwrap_or_default();
+                    let record = Record {
+                        format_version: FORMAT_VERSION,
+                        state,
+                        hash: hash.clone(),
+                        ..earlier
+                    };
+                    write(&place, &record);
+                    Hashing::Done(hash)
+                }
+                Err(error) => Hashing::Failed(error.to_string()),
+            };
+            sender.send_replace(outcome);
+        });
+        hashing
+    }
+
+    /// Where a file's record is.
+    fn place(&self, file: &Path, algorithm: Algorithm) -> PathBuf {
+        let file = file.canonicalize().unwrap_or_else(|_| file.to_owned());
+        let name = blake3::hash(file.as_os_str().as_encoded_bytes()).to_hex();
+        let extension = match algorithm {
+            Algorithm::Blake3 => "blake3.json",
+            Algorithm::Sha256 => "sha256.json",
+        };
+        self.folder.join(&name[..32]).with_extension(extension)
+    }
+
+    fn jobs(&self) -> MutexGuard<'_, HashMap<PathBuf, Job>> {
+        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Hashes a file, and stops as soon as it leaves `state`.
+fn hash_in_state(
+    path: &Path,
+    algorithm: Algorithm,
+    state: FileState,
+    meter: &watch::Sender<Hashing>,
+) -> Result<String, WeightsError> {
+    thread::sleep(CLOCK_TICK);
+    let file = File::open(path).map_err(WeightsError::at(path))?;
+    let mut reader = BufReader::with_capacity(BUFFER_BYTES, &file);
+    let mut feed = |update: &mut dyn FnMut(&[u8])| {
+        let mut done_bytes = 0;
+        loop {
+            let bytes = reader.fill_buf()?;
+            let len = bytes.len();
+            let is_same = FileState::of(&file.metadata()?) == state;
+            if len == 0 || !is_same {
+                return io::Result::Ok(is_same);
+            }
+            update(bytes);
+            reader.consume(len);
+            done_bytes += len as u64;
+            // Waiters look at the progress in their own time, so they are not woken for it.
+            meter.send_if_modified(|hashing| {
+                *hashing = Hashing::Busy { done_bytes };
+                false
+            });
+        }
+    };
+    let hash = match algorithm {
+        Algorithm::Blake3 => {
+            let mut hasher = blake3::Hasher::new();
+            let is_same = feed(&mut |bytes| _ = hasher.update(bytes));
+            is_same.map(|is_same| is_same.then(|| hasher.finalize().to_string()))
+        }
+        Algorithm::Sha256 => {
+            let mut hasher = Context::new(&SHA256);
+            let is_same = feed(&mut |bytes| hasher.update(bytes));
+            is_same.map(|is_same| is_same.then(|| HEXLOWER.encode(hasher.finish().as_ref())))
+        }
+    };
+    hash.map_err(WeightsError::at(path))?.ok_or_else(|| WeightsError::Changing(path.to_owned()))
+}
+
+fn read(place: &Path) -> Option<Record> {
+    let record: Record = serde_json::from_slice(&fs::read(place).ok()?).ok()?;
+    (record.format_version == FORMAT_VERSION).then_some(record)
+}
+
+/// A record that cannot be written costs only the time to hash its file again in the next run.
+fn write(place: &Path, record: &Record) {
+    if read(place).as_ref() != Some(record)
+        && let Some(folder) = place.parent()
+        && let Ok(json) = serde_json::to_vec(record)
+        && fs::create_dir_all(folder).is_ok()
+    {
+        write_whole(place, &[&json]).ok();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[actix::test]
+    async fn a_hash_is_remembered_between_runs_until_the_file_is_written_to() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("file");
+        let run = || Checksums::new(folder.path().join("records"));
+        let hash = async || run().of(&file, Algorithm::Sha256, &drop).await.unwrap();
+        fs::write(&file, "abc").unwrap();
+        assert!(hash().await.starts_with("ba7816bf8f01cfea414140de5dae2223"));
+
+        run().expect(&file, Algorithm::Sha256, "remembered".into());
+        assert_eq!(hash().await, "remembered");
+        fs::write(&file, "abd").unwrap();
+        assert!(hash().await.starts_with("a52d159f262b2c6ddb724a61840befc3"));
+        assert_eq!(run().expected(&file, Algorithm::Sha256).unwrap(), "remembered");
+    }
+}

@@ -1,0 +1,101 @@
+//! A model's identity, which covers its tensors' bytes.
+//!
+//! An id has three fields: a hash of the source, the header and the weights; a hash of the weights
+//! alone; and the kind of source. The weights' hash comes from the bytes of a user's files, or from
+//! a hub model's commit, which fixes the hub's own hash of each file.
+//!
+//! Version 0.1.0 stored ids of one field, which say nothing of a user's bytes.
+
+use bytes::Bytes;
+use covey_proto::peer::{Edition, ModelSource, model_source::Place};
+
+use super::Digest;
+
+const HASH_BYTES: usize = 16;
+const UNCHECKED_ID_BYTES: usize = 32;
+
+/// Each number is also the version of the id's layout.
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Gguf = 1,
+    Checkpoint = 2,
+}
+
+/// How a node's own copy of a source stands to an edition of the catalog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kinship {
+    Same,
+    /// The copy has the same weights, which an earlier release named or converted differently.
+    Successor,
+    /// Only the node that named the edition can tell which weights were meant.
+    Unknown,
+    Other,
+}
+
+pub(super) fn id(source: &ModelSource, header: &Digest, kind: Kind, weights: &Digest) -> Bytes {
+    // The header says which type a checkpoint is converted to, however the user spelled that.
+    let place = ModelSource { place: source.place.clone(), quant: String::new() }.to_string();
+    let whole =
+        blake3::Hasher::new_keyed(header).update(weights).update(place.as_bytes()).finalize();
+    [&whole.as_bytes()[..HASH_BYTES], &weights[..HASH_BYTES], &[kind as u8]].concat().into()
+}
+
+/// Compares a copy that has this id and this header with `edition`.
+pub(super) fn kinship(own: &[u8], header: &Digest, edition: &Edition, is_origin: bool) -> Kinship {
+    let has_same_header = edition.header_digest == header[..];
+    let is_checkpoint = own.last() == Some(&(Kind::Checkpoint as u8));
+    let is_unchecked = edition.id.len() == UNCHECKED_ID_BYTES;
+    let is_on_hub = matches!(edition.source, Some(ModelSource { place: Some(Place::Hub(_)), .. }));
+    let is_same = edition.id.is_empty() || edition.id == own || (is_unchecked && is_on_hub);
+    let may_succeed = match is_unchecked {
+        true => has_same_header || is_checkpoint,
+        false => is_checkpoint && edition.id.get(HASH_BYTES..) == own.get(HASH_BYTES..),
+    };
+    if has_same_header && is_same {
+        Kinship::Same
+    } else if !may_succeed {
+        Kinship::Other
+    } else if is_origin {
+        Kinship::Successor
+    } else {
+        Kinship::Unknown
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Kind::*, Kinship::*, *};
+    use crate::parse_source;
+
+    #[test]
+    fn only_the_same_weights_are_the_same_edition_or_succeed_it() {
+        let path = ModelSource { place: Some(Place::Path("/m".into())), quant: String::new() };
+        let hub = parse_source("owner/repo", None).unwrap();
+        // The edition has header 1 and weights 1.
+        for (source, kind, is_unchecked, header, weights, on_origin, elsewhere) in [
+            (&path, Gguf, false, 1, 1, Same, Same),
+            (&path, Gguf, false, 1, 2, Other, Other),
+            (&path, Gguf, false, 2, 1, Other, Other),
+            (&path, Checkpoint, false, 2, 1, Successor, Unknown),
+            (&path, Checkpoint, false, 2, 2, Other, Other),
+            (&path, Gguf, true, 1, 1, Successor, Unknown),
+            (&path, Gguf, true, 2, 1, Other, Other),
+            (&path, Checkpoint, true, 2, 1, Successor, Unknown),
+            (&hub, Gguf, true, 1, 1, Same, Same),
+            (&hub, Checkpoint, true, 2, 1, Successor, Unknown),
+        ] {
+            let edition = Edition {
+                source: Some(source.clone()),
+                header_digest: vec![1; 32].into(),
+                id: match is_unchecked {
+                    true => vec![9; UNCHECKED_ID_BYTES].into(),
+                    false => id(source, &[1; 32], kind, &[1; 32]),
+                },
+                ..Edition::default()
+            };
+            let own = id(source, &[header; 32], kind, &[weights; 32]);
+            let found = [true, false].map(|origin| kinship(&own, &[header; 32], &edition, origin));
+            assert_eq!(found, [on_origin, elsewhere], "{source} {is_unchecked} {header} {weights}");
+        }
+    }
+}

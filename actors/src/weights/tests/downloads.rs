@@ -1,0 +1,85 @@
+//! Whole files from a hub that misbehaves, and their removal.
+
+use covey_proto::peer::WantedModel;
+
+use super::*;
+use crate::weights::hub_cache::listing;
+
+async fn hub_with_gguf() -> Hub {
+    Hub::start([(GGUF.into(), gguf())].into()).await
+}
+
+#[actix::test]
+async fn a_download_goes_on_through_more_cuts_than_it_would_bear_without_progress() {
+    let hub = hub_with_gguf().await;
+    let folder = tempdir().unwrap();
+    hub.served().cuts_after = Some(gguf().len() / 20);
+    let (file, _) = open(&library(&folder, Some(&hub)), &named(REPO)).await;
+    assert!(fs::read(file.path()).unwrap() == gguf());
+    assert_eq!(hub.served().sent[GGUF], gguf().len());
+}
+
+#[actix::test]
+async fn a_rate_limit_is_waited_out_and_shown() {
+    let hub = hub_with_gguf().await;
+    let folder = tempdir().unwrap();
+    hub.served().limited_requests = 1;
+    let (_, progress) = open(&library(&folder, Some(&hub)), &named(REPO)).await;
+    assert_eq!(progress[0].activity, "waiting 1 s for the hub's rate limit");
+}
+
+#[actix::test]
+async fn wrong_bytes_of_the_right_size_never_take_a_name_in_the_cache() {
+    let hub = hub_with_gguf().await;
+    let folder = tempdir().unwrap();
+    let library = library(&folder, Some(&hub));
+    hub.served().is_corrupting = true;
+    let error = library.open(&named(REPO), drop).await.unwrap_err().to_string();
+    assert!(error.contains("SHA-256"), "{error}");
+    let left = listing(&folder.path().join("hub"));
+    assert!(left.values().all(|&bytes| bytes < 100), "{left:?}");
+
+    hub.served().is_corrupting = false;
+    assert!(fs::read(open(&library, &named(REPO)).await.0.path()).unwrap() == gguf());
+}
+
+#[actix::test]
+async fn a_cached_file_with_wrong_bytes_is_downloaded_again_or_refused() {
+    let hub = hub_with_gguf().await;
+    let folder = tempdir().unwrap();
+    let path = open(&library(&folder, Some(&hub)), &named(REPO)).await.0.path().to_owned();
+    // Without its record, the file is like one that another program has left.
+    for has_record in [true, false] {
+        fs::write(&path, identity::tuned()).unwrap();
+        if has_record {
+            let error = library(&folder, None).open(&named(REPO), drop).await.unwrap_err();
+            assert!(error.to_string().contains("has changed"), "{error}");
+        } else {
+            fs::remove_dir_all(folder.path().join("cache")).unwrap();
+        }
+        open(&library(&folder, Some(&hub)), &named(REPO)).await;
+        assert!(fs::read(&path).unwrap() == gguf());
+    }
+}
+
+#[actix::test]
+async fn removal_keeps_a_download_or_a_conversion_that_a_model_was_loaded_from_by_its_path() {
+    for (files, loads_folder) in
+        [([(GGUF.into(), gguf())].into(), false), (checkpoint(0.5), false), (checkpoint(0.5), true)]
+    {
+        let hub = Hub::start(files).await;
+        let folder = tempdir().unwrap();
+        let library = library(&folder, Some(&hub));
+        let mut path = open(&library, &named(REPO)).await.0.path().to_owned();
+        if loads_folder {
+            path = library.fetch(&named(REPO), drop).await.unwrap();
+        }
+        let by_path = named(&path);
+        let other = WantedModel { source: Some(by_path.clone()), ..WantedModel::default() };
+        assert_eq!(library.remove(&named(REPO), &[other]), Removal::InUse);
+        open(&library, &by_path).await;
+
+        assert_eq!(library.remove(&named(REPO), &[]), Removal::Removed);
+        assert!(library.open(&by_path, drop).await.is_err());
+    }
+}

@@ -1,0 +1,98 @@
+//! Files that have one header and other weights.
+
+use covey_proto::peer::Access;
+
+use super::*;
+
+/// The file of [`gguf`], with one weight changed.
+pub fn tuned() -> Vec<u8> {
+    let mut bytes = gguf();
+    let at = bytes.len() - 40;
+    bytes[at] ^= 1;
+    bytes
+}
+
+/// Writes over a file and puts its time back, as `cp -p` may.
+fn overwrite(path: &Path, bytes: &[u8]) {
+    let modified = fs::metadata(path).unwrap().modified().unwrap();
+    fs::write(path, bytes).unwrap();
+    // Other systems tell a change by this time alone.
+    if cfg!(unix) {
+        fs::File::options().write(true).open(path).unwrap().set_modified(modified).unwrap();
+    }
+}
+
+/// The edition that `node` names for the source at `path`, which it then reads itself.
+async fn load(store: &WeightStore, node: &Node, path: &Path) -> Edition {
+    let Described { source, digest, holdings, .. } = described(store, named(path)).await;
+    Edition {
+        source: Some(source),
+        header_digest: digest.to_vec().into(),
+        id: holdings.edition,
+        readers: vec![node.id()],
+        origin: Some(node.id()),
+        ..Edition::default()
+    }
+}
+
+async fn obtain(store: &WeightStore, edition: &Edition) -> Result<Obtained, covey_proto::Failure> {
+    store.obtain(edition, (store.header_of(edition).await?, Vec::new()), drop).await
+}
+
+fn read_first_byte(source: &dyn TensorSource) -> Result<(), covey_formats::FormatError> {
+    source.read(&source.header().tensors[0], 0, &mut [0])
+}
+
+#[actix::test]
+async fn a_file_or_a_checkpoint_is_used_only_while_it_has_the_editions_weights() {
+    let gguf_files = [gguf(), tuned()].map(|bytes| Files::from([(GGUF.into(), bytes)]));
+    for [original, tuned] in [gguf_files, [checkpoint(0.5), checkpoint(0.25)]] {
+        let node = Node::start(&crate::Secret::generate(), &[]).await;
+        let store = store(&node, None);
+        let folder = tempdir().unwrap();
+        save(original.clone(), folder.path());
+        let edition = load(&store, &node, folder.path()).await;
+        obtain(&store, &edition).await.unwrap();
+
+        tuned.iter().for_each(|(name, bytes)| overwrite(&folder.path().join(name), bytes));
+        let holdings = store.describe(&edition, drop).await.unwrap().holdings;
+        assert_eq!((holdings.access(), &holdings.edition), (Access::Peers, &edition.id));
+        assert!(holdings.refusal.contains("has changed"), "{holdings:?}");
+        assert!(obtain(&store, &edition).await.err().unwrap().message.contains("has changed"));
+
+        save(original, folder.path());
+        assert_eq!(store.describe(&edition, drop).await.unwrap().holdings.access(), Access::Local);
+        obtain(&store, &edition).await.unwrap();
+    }
+}
+
+#[actix::test]
+async fn an_open_file_that_is_overwritten_fails_its_reads() {
+    let node = Node::start(&crate::Secret::generate(), &[]).await;
+    let store = store(&node, None);
+    let path = node.folder.path().join(GGUF);
+    fs::write(&path, gguf()).unwrap();
+    let open = obtain(&store, &load(&store, &node, &path).await).await.unwrap();
+    read_first_byte(&*open.source).unwrap();
+    overwrite(&path, &tuned());
+    let error = read_first_byte(&*open.source).unwrap_err().to_string();
+    assert!(error.contains("has changed") && error.contains(GGUF), "{error}");
+}
+
+#[cfg(unix)]
+#[actix::test]
+async fn an_open_file_that_is_renamed_over_goes_on_serving_its_edition() {
+    let node = Node::start(&crate::Secret::generate(), &[]).await;
+    let store = store(&node, None);
+    let [path, other] = [GGUF, "other"].map(|name| node.folder.path().join(name));
+    fs::write(&path, gguf()).unwrap();
+    let edition = load(&store, &node, &path).await;
+    let open = obtain(&store, &edition).await.unwrap();
+    fs::write(&other, tuned()).unwrap();
+    fs::rename(other, &path).unwrap();
+
+    read_first_byte(&*open.source).unwrap();
+    assert_eq!(store.describe(&edition, drop).await.unwrap().holdings.access(), Access::Local);
+    assert_eq!(obtain(&store, &edition).await.unwrap().stamp, open.stamp);
+    assert_ne!(load(&store, &node, &path).await.id, edition.id);
+}
