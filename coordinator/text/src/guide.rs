@@ -119,6 +119,9 @@ struct Constraint {
     is_whole: bool,
     /// Until then the output is free, and the matcher waits for the answer or for a call.
     is_engaged: bool,
+    /// The matcher as it was before the call that engaged it. A model that drafts a call in its
+    /// reasoning must be free to reject it.
+    before_call: Option<Matcher>,
 }
 
 #[derive(Default)]
@@ -153,6 +156,7 @@ impl Guide {
                 parser_bytes,
                 is_whole,
                 is_engaged: is_whole && !in_reasoning,
+                before_call: None,
             })
         };
         let grammar = grammar.map(constraint).transpose()?;
@@ -252,7 +256,7 @@ impl Guide {
 
     /// A grammar has the reasoning's two markers side by side, and never sees what is between them.
     fn follow_grammar(&mut self, token: u32, was_open: bool) -> Result<(), GuideError> {
-        let Some(Constraint { matcher, parser_bytes, is_whole, is_engaged, .. }) =
+        let Some(Constraint { matcher, parser_bytes, is_whole, is_engaged, before_call, .. }) =
             &mut self.grammar
         else {
             return Ok(());
@@ -264,8 +268,12 @@ impl Guide {
             if is_open && !was_open {
                 matcher.consume_tokens(&self.reasoning.close_tokens).map_err(GuideError::new)?;
                 *is_engaged = false;
+            } else if let Some(waiting) = before_call.take_if(|_| self.parser.is_past_draft()) {
+                *matcher = waiting;
+                *is_engaged = false;
             }
         } else if let Some(call) = self.parser.open_call() {
+            *before_call = (!*is_whole).then(|| matcher.clone());
             if self.lexicon.advance(matcher, &call) {
                 *is_engaged = true;
                 self.forced.clear();

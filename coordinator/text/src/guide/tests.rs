@@ -2,6 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::fixtures::byte_level;
+use crate::markup::samples::CALLS;
 use crate::markup::tests::{markup, tool};
 use crate::{CallChoice, Demand, OutputStart, Parsed, Tokenizer};
 
@@ -232,4 +233,18 @@ fn a_required_call_may_begin_inside_unclosed_reasoning() {
     let demand = demand("hermes", &tools, &CallChoice::Required);
     let mut run = Run::new(&lexicon(Markers::UserDefined), demand, None);
     assert!(run.writes("<think>Hm.<tool_call>\n{\"name\": \"") && !run.writes("g"));
+}
+
+#[test]
+fn a_strict_call_that_is_drafted_in_the_reasoning_can_be_rejected() {
+    let tools = [tool()];
+    let lexicon = lexicon(Markers::UserDefined);
+    for (format, call) in [CALLS[0], CALLS[14]] {
+        let mut run = Run::new(&lexicon, demand(format, &tools, &CallChoice::Auto), None);
+        let reasoning = format!("{call} No. {call} No.");
+        assert!(run.writes(&format!("<think>{reasoning}</think>")), "{}", run.text());
+        assert_eq!(run.parsed(), [Parsed::Reasoning(reasoning)]);
+        run.assert_resumes();
+        assert!(!run.writes(&call.replace('2', "two")) && run.text().ends_with([' ', '\n']));
+    }
 }

@@ -1,12 +1,16 @@
 //! Generated text to an answer, reasoning and tool calls.
 //!
 //! The parser takes one character at a time, so where tokens divide the text cannot matter.
+//!
+//! - `finish`: the end of the output.
+
+mod finish;
 
 use std::mem::take;
 use std::sync::Arc;
 
 use super::call::{CallReader, MAX_HEAD_BYTES, Progress};
-use super::draft::{Draft, Part};
+use super::draft::Draft;
 use super::fence::Fence;
 use super::formats::{Body, PYTHON_TAG, ToolFormat, harmony};
 use super::output::Output;
@@ -132,6 +136,11 @@ impl OutputParser {
         self.in_reasoning && self.draft.is_none()
     }
 
+    /// Whether the reasoning has had a whole call that it may yet reject, and no other is open.
+    pub(crate) fn is_past_draft(&self) -> bool {
+        self.draft.is_some() && self.taken.is_empty()
+    }
+
     /// What may be the beginning of a marker.
     pub(crate) fn held(&self) -> &str {
         &self.held
@@ -156,70 +165,6 @@ impl OutputParser {
     pub fn push(&mut self, text: &str) -> Vec<Parsed> {
         self.read(text);
         self.output.take_events()
-    }
-
-    /// Ends the text. If a limit cut it short, an unfinished call is left so; if the model ended
-    /// it, such a call is malformed, and comes back as text.
-    pub fn finish(&mut self, was_cut: bool) -> Vec<Parsed> {
-        while self.stop_string().is_none() && self.settle_call(was_cut) {
-            self.read_unread();
-        }
-        let is_text = match self.state {
-            State::Prose => true,
-            State::Header => !self.held.contains("<|"),
-            State::Between | State::Call { .. } => false,
-        };
-        let rest = take(&mut self.held);
-        if is_text {
-            self.write(&rest);
-        }
-        match self.draft.take() {
-            Some(draft) if was_cut => self.write(&draft.into_text()),
-            Some(draft) => self.make_calls(draft),
-            None => {}
-        }
-        self.output.finish(is_text && !self.in_reasoning);
-        self.output.take_events()
-    }
-
-    /// Deals with a call that the text ends in, and says whether some text must be read again.
-    fn settle_call(&mut self, was_cut: bool) -> bool {
-        let is_bare = self.format().is_some_and(ToolFormat::is_bare);
-        match &mut self.state {
-            State::Call { reader, .. } if !was_cut => {
-                let progress = reader.finish();
-                self.follow_call(progress);
-            }
-            State::Call { sent: 1.., .. } => {
-                self.output.end_call(Ending::Cut);
-                self.taken.clear();
-                self.state = State::Between;
-            }
-            State::Call { .. } if is_bare || self.in_reasoning => self.give_back(),
-            State::Between if !self.taken.is_empty() && (!was_cut || self.in_reasoning) => {
-                self.taken += &take(&mut self.held);
-                self.give_back();
-            }
-            _ => return false,
-        }
-        true
-    }
-
-    /// The reasoning was never closed, so its first call ended it.
-    fn make_calls(&mut self, draft: Draft) {
-        self.in_reasoning = false;
-        self.output.pass_marker();
-        for part in draft.into_parts() {
-            match part {
-                _ if self.stop_string().is_some() => break,
-                Part::Prose(text) => self.write(&text),
-                Part::Call { name, arguments } => {
-                    self.output.begin_call(&name);
-                    self.output.arguments(&arguments);
-                    self.output.end_call(Ending::Complete);
-                }
-            }
-        }
     }
 
     fn format(&self) -> Option<&'static ToolFormat> {

@@ -1,0 +1,73 @@
+//! The end of an output, which settles all that waited for more text.
+
+use std::mem::take;
+
+use super::{OutputParser, State};
+use crate::markup::draft::{Draft, Part};
+use crate::markup::{Ending, Parsed, ToolFormat};
+
+impl OutputParser {
+    /// Ends the text. If a limit cut it short, an unfinished call is left so; if the model ended
+    /// it, such a call is malformed, and comes back as text.
+    pub fn finish(&mut self, was_cut: bool) -> Vec<Parsed> {
+        while self.stop_string().is_none() && self.settle_call(was_cut) {
+            self.read_unread();
+        }
+        let is_text = match self.state {
+            State::Prose => true,
+            State::Header => !self.held.contains("<|"),
+            State::Between | State::Call { .. } => false,
+        };
+        let rest = take(&mut self.held);
+        if is_text {
+            self.write(&rest);
+        }
+        match self.draft.take() {
+            Some(draft) if was_cut => self.write(&draft.into_text()),
+            Some(draft) => self.make_calls(draft),
+            None => {}
+        }
+        self.output.finish(is_text && !self.in_reasoning);
+        self.output.take_events()
+    }
+
+    /// Deals with a call that the text ends in, and says whether some text must be read again.
+    fn settle_call(&mut self, was_cut: bool) -> bool {
+        let is_bare = self.format().is_some_and(ToolFormat::is_bare);
+        match &mut self.state {
+            State::Call { reader, .. } if !was_cut => {
+                let progress = reader.finish();
+                self.follow_call(progress);
+            }
+            State::Call { sent: 1.., .. } => {
+                self.output.end_call(Ending::Cut);
+                self.taken.clear();
+                self.state = State::Between;
+            }
+            State::Call { .. } if is_bare || self.in_reasoning => self.give_back(),
+            State::Between if !self.taken.is_empty() && (!was_cut || self.in_reasoning) => {
+                self.taken += &take(&mut self.held);
+                self.give_back();
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    /// The reasoning was never closed, so its first call ended it.
+    fn make_calls(&mut self, draft: Draft) {
+        self.in_reasoning = false;
+        self.output.pass_marker();
+        for part in draft.into_parts() {
+            match part {
+                _ if self.stop_string().is_some() => break,
+                Part::Prose(text) => self.write(&text),
+                Part::Call { name, arguments } => {
+                    self.output.begin_call(&name);
+                    self.output.arguments(&arguments);
+                    self.output.end_call(Ending::Complete);
+                }
+            }
+        }
+    }
+}
