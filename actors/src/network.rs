@@ -66,6 +66,7 @@ pub struct Network {
     mesh: Mesh,
     link_reports: watch::Sender<Vec<LinkReport>>,
     refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
+    is_copy: watch::Sender<bool>,
     secret: watch::Sender<Secret>,
     online: Option<Arc<Online>>,
 }
@@ -107,6 +108,7 @@ impl Network {
             remembered,
             sighted,
             refused: network.refused.clone(),
+            is_copy: network.is_copy.clone(),
         };
         let (mesh, reports) = (network.mesh.clone(), network.link_reports.clone());
         let start = move || {
@@ -126,6 +128,7 @@ impl Network {
             mesh: Mesh::new(id),
             link_reports: watch::Sender::default(),
             refused: watch::Sender::default(),
+            is_copy: watch::Sender::default(),
             online: None,
         }
     }
@@ -173,6 +176,12 @@ impl Network {
     /// The nodes that were met and could not be linked, and why. Each is also logged, once.
     pub fn refused(&self) -> watch::Receiver<BTreeMap<NodeId, Refusal>> {
         self.refused.subscribe()
+    }
+
+    /// Returns when the cluster turns this node away, because a process that started earlier runs
+    /// with its key. It makes no more links, and should stop.
+    pub async fn turned_away(&self) {
+        self.is_copy.subscribe().wait_for(|is_copy| *is_copy).await.ok();
     }
 
     /// The cluster's secret, which may be rotated.

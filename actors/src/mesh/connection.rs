@@ -114,11 +114,15 @@ async fn watch_silence(connection: &Connection) -> Result<Infallible, Broken> {
     let (mut heard, mut silent_periods) = (0, 0);
     while silent_periods < SILENT_PERIODS {
         tokio::time::sleep(KEEP_ALIVE).await;
-        // Frames are counted after decryption, so only the peer can keep its link alive.
-        let frames = connection.stats().frame_rx;
-        let total = frames.acks + frames.ping + frames.stream;
+        let total = frames_heard(connection);
         silent_periods = if total == heard { silent_periods + 1 } else { 0 };
         heard = total;
     }
     Err(Broken::Silent(KEEP_ALIVE * SILENT_PERIODS))
+}
+
+/// Frames are counted after decryption, so only the peer can make this number grow.
+pub(super) fn frames_heard(connection: &Connection) -> u64 {
+    let frames = connection.stats().frame_rx;
+    frames.acks + frames.ping + frames.stream
 }

@@ -106,12 +106,27 @@ impl Credentials {
     }
 }
 
+/// How long a peer's process has been running.
+#[derive(Clone, Copy)]
+pub(crate) struct Age {
+    uptime: Duration,
+    told_at: Instant,
+}
+
+impl Age {
+    /// Its age at this moment.
+    pub fn now(self) -> Duration {
+        self.uptime.saturating_add(self.told_at.elapsed())
+    }
+}
+
 /// A connection to a proven peer.
 pub(crate) struct Session {
     pub peer: NodeId,
     pub name: String,
     pub version: Version,
     pub incarnation: u64,
+    pub age: Age,
     pub connection: Connection,
     pub sender: SendStream,
     pub receiver: RecvStream,
@@ -136,6 +151,8 @@ pub(crate) enum Unlinked {
     /// The address is this node's own, or that of a peer that is linked already.
     #[error("node {0} needs no other connection")]
     Needless(NodeId),
+    #[error("a process that started earlier runs with this node's key")]
+    Copy,
     #[error("the handshake failed: {0}")]
     Broken(#[from] Broken),
 }
@@ -180,6 +197,7 @@ async fn prove(connection: Connection, credentials: &Credentials) -> Result<Sess
         Err(Unlinked::Broken(broken)) if broken.is(Goodbye::Duplicate) => {
             Err(Unlinked::Needless(peer))
         }
+        Err(Unlinked::Broken(broken)) if broken.is(Goodbye::Copy) => Err(Unlinked::Copy),
         Err(Unlinked::Broken(broken)) => {
             Goodbye::Fault.say(&connection, &broken.to_string());
             Err(broken.into())
@@ -226,6 +244,7 @@ async fn converse(
     }
 
     let (incarnation, is_trial) = (theirs.incarnation, ours.is_trial || theirs.is_trial);
+    let age = Age { uptime: Duration::from_millis(theirs.uptime_ms), told_at: Instant::now() };
     let version = Version { protocol: theirs.protocol_version, software: theirs.software_version };
     let refusal = if !is_member {
         Some(Refusal::Secret)
@@ -241,6 +260,9 @@ async fn converse(
     if refusal.is_some() || peer == credentials.id {
         if side.is_server() {
             timeout(PARTING_LIMIT, connection.closed()).await.ok();
+        }
+        if refusal == Some(Refusal::SameKey) && !is_trial && ours.uptime_ms < theirs.uptime_ms {
+            return Err(Unlinked::Copy);
         }
         let address = endpoint::canonical(connection.remote_address());
         let refused = |refusal| Unlinked::Refused { peer, address, refusal };
@@ -262,6 +284,7 @@ async fn converse(
         name,
         version,
         incarnation,
+        age,
         connection,
         sender,
         receiver,

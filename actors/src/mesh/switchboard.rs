@@ -4,11 +4,13 @@
 //! - `paths`: moves a link to the fastest of its peer's addresses.
 //! - `refusals`: the nodes that were met and cannot be linked.
 //! - `rotation`: a change of the cluster's secret.
+//! - `twins`: tells a node's restart from a copy of it.
 
 mod listener;
 mod paths;
 mod refusals;
 mod rotation;
+mod twins;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -34,7 +36,7 @@ use super::{
     connection::{self, Told},
     contacts::{self, MAX_ADDRESSES},
     endpoint,
-    handshake::{self, Credentials, Session, Unlinked},
+    handshake::{self, Age, Credentials, Session, Unlinked},
     lanes::Outbox,
     remembered::{Recorder, Remembered},
     routes::{Latest, follow},
@@ -59,6 +61,8 @@ pub(crate) struct SwitchboardConfig {
     pub remembered: Remembered,
     pub sighted: watch::Receiver<Sightings>,
     pub refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
+    /// It is set when this process is found to be the later of two that have one key.
+    pub is_copy: watch::Sender<bool>,
 }
 
 pub(crate) struct Switchboard {
@@ -75,6 +79,7 @@ pub(crate) struct Switchboard {
     last_serial: u64,
     contacts: watch::Sender<Contacts>,
     refusals: Refusals,
+    is_copy: watch::Sender<bool>,
     /// The `--peer` addresses whose failure has been logged.
     reported: BTreeSet<String>,
     /// `None` once the switchboard is closing.
@@ -84,6 +89,7 @@ pub(crate) struct Switchboard {
 struct Link {
     path: Path,
     incarnation: u64,
+    age: Age,
     /// The address in use, and then the others that the peer has named.
     addresses: Vec<SocketAddr>,
     /// Those that have been timed, or are being.
@@ -134,6 +140,7 @@ impl Switchboard {
             last_serial: incarnation >> 16,
             contacts: watch::Sender::default(),
             refusals: Refusals::new(config.refused),
+            is_copy: config.is_copy,
             reported: BTreeSet::new(),
             recorder: Some(config.remembered.record()),
         };
@@ -189,10 +196,13 @@ impl Switchboard {
         ctx: &mut Context<Self>,
     ) {
         let (peer, incarnation) = (session.peer, session.incarnation);
+        let age = session.age;
         let connection = session.connection.clone();
         if let Some(old) = self.links.get(&peer) {
             let is_open = old.connection.close_reason().is_none();
-            if old.incarnation != incarnation {
+            if old.incarnation != incarnation && age.now() > old.age.now() {
+                twins::turn_away(peer, &old.connection);
+            } else if old.incarnation != incarnation {
                 Goodbye::Replaced
                     .say(&old.connection, "another process has connected with its key");
             } else if session.chosen.is_none() && is_open && tried.is_empty() {
@@ -218,7 +228,7 @@ impl Switchboard {
         let addresses = vec![address];
         self.links.insert(
             peer,
-            Link { path, incarnation, addresses, tried, trial: None, connection, _task },
+            Link { path, incarnation, age, addresses, tried, trial: None, connection, _task },
         );
         self.mesh.add_link(peer, path, Arc::new(outbox));
         self.book.handle_link_up(peer, self.started.elapsed());
@@ -295,7 +305,7 @@ impl Handler<Greeted> for Switchboard {
     type Result = ();
 
     fn handle(&mut self, Greeted(target, result): Greeted, ctx: &mut Context<Self>) {
-        if self.recorder.is_none() {
+        if self.recorder.is_none() || *self.is_copy.borrow() {
             return;
         }
         let outcome = match result {
@@ -303,8 +313,12 @@ impl Handler<Greeted> for Switchboard {
             Ok(session) if session.secret != *self.secret.borrow() => Outcome::Failed,
             Ok(session) => {
                 let peer = session.peer;
-                self.adopt(session, BTreeSet::new(), ctx);
+                self.admit(session, ctx);
                 Outcome::Met(peer)
+            }
+            Err(Unlinked::Copy) => {
+                self.is_copy.send_replace(true);
+                Outcome::Refused
             }
             Err(Unlinked::Needless(peer)) => Outcome::Met(peer),
             Err(Unlinked::Refused { peer, address, refusal }) => {
@@ -344,6 +358,9 @@ impl Handler<Ended> for Switchboard {
             // The peer takes this node to have restarted, and it has not.
             _ if cause.is(Goodbye::Replaced) => {
                 self.refuse(peer, link.path.address, Refusal::SameKey, ctx);
+            }
+            _ if cause.is(Goodbye::Copy) => {
+                self.is_copy.send_replace(true);
             }
             _ if cause.is(Goodbye::Stopping) => tracing::info!("node {peer} has stopped"),
             // Whoever closed it here has said why.

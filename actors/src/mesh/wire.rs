@@ -23,6 +23,8 @@ pub(super) enum Goodbye {
     Replaced = 3,
     /// The reason phrase says what went wrong.
     Fault = 4,
+    /// A process that started earlier runs with the peer's key.
+    Copy = 5,
 }
 
 impl Goodbye {

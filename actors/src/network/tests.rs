@@ -95,8 +95,49 @@ async fn a_copied_data_folder_is_noticed() {
     let secret = Secret::generate();
     let original = Node::start(&secret, &[]).await;
     let config = network_config(&secret, &[original.address()], original.folder.path());
-    let _copy = Network::start(config).await.unwrap();
+    let copy = Network::start(config).await.unwrap();
     assert_eq!(refusal_of(&original, original.id()).await, Refusal::SameKey);
+    patiently(copy.turned_away()).await;
+    assert!(!*original.network.is_copy.borrow());
+}
+
+#[actix::test]
+async fn a_third_node_turns_a_copy_away_and_keeps_its_link_to_the_original() {
+    // The node with the lower id chooses the connection, so each takes both parts.
+    for copied in 0..2 {
+        let mut nodes = Node::pair().await;
+        nodes.sort_by_key(Node::id);
+        let original = &nodes[copied];
+        let third = &nodes[1 - copied];
+        let serial = third.linked(original.id()).await;
+        let secret = third.network.secret().borrow().clone();
+        let config = network_config(&secret, &[third.address()], original.folder.path());
+        let copy = Network::start(config).await.unwrap();
+        patiently(copy.turned_away()).await;
+        assert_eq!(third.mesh().links().borrow().get(&original.id()), Some(&serial));
+        assert!(!*original.network.is_copy.borrow());
+    }
+}
+
+#[actix::test]
+async fn a_node_that_crashes_and_starts_at_a_new_address_is_no_copy() {
+    let [first, second] = Node::pair().await;
+    let id = second.id();
+    let secret = first.network.secret().borrow().clone();
+    let Node { network, folder } = second;
+    // The threads end with no goodbye, and the port is then taken so that the next one differs.
+    let address = network.addresses()[0];
+    for thread in &network.online.as_ref().unwrap().threads {
+        thread.join().await;
+    }
+    let _old_port = UdpSocket::bind(address);
+    let config = network_config(&secret, &[first.address()], folder.path());
+    let again = Network::start(config).await.unwrap();
+    let mut paths = first.mesh().paths();
+    let address = again.addresses()[0];
+    let has_moved = paths.wait_for(|all| all.get(&id).is_some_and(|path| path.address == address));
+    patiently(has_moved).await.unwrap();
+    assert!(!*again.is_copy.borrow());
 }
 
 #[actix::test]
