@@ -68,6 +68,7 @@ pub struct Network {
     refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
     is_copy: watch::Sender<bool>,
     secret: watch::Sender<Secret>,
+    secret_failure: watch::Sender<Option<String>>,
     online: Option<Arc<Online>>,
 }
 
@@ -102,6 +103,7 @@ impl Network {
             identity: config.identity,
             name: config.name,
             secret: network.secret.clone(),
+            secret_failure: network.secret_failure.clone(),
             data_dir: config.data_dir,
             socket,
             given,
@@ -125,6 +127,7 @@ impl Network {
     pub fn alone(id: NodeId, secret: Secret) -> Self {
         Self {
             secret: watch::Sender::new(secret),
+            secret_failure: watch::Sender::default(),
             mesh: Mesh::new(id),
             link_reports: watch::Sender::default(),
             refused: watch::Sender::default(),
@@ -187,6 +190,11 @@ impl Network {
     /// The cluster's secret, which may be rotated.
     pub fn secret(&self) -> watch::Receiver<Secret> {
         self.secret.subscribe()
+    }
+
+    /// Why a rotated secret is not in the data folder, until a later attempt stores it.
+    pub fn secret_failure(&self) -> watch::Receiver<Option<String>> {
+        self.secret_failure.subscribe()
     }
 
     /// Makes a new secret, gives it to those of `peers` that are linked, and shuts out all others.

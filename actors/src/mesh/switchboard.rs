@@ -55,6 +55,8 @@ pub(crate) struct SwitchboardConfig {
     pub name: String,
     /// It changes when the secret is rotated, and is then stored in `data_dir`.
     pub secret: watch::Sender<Secret>,
+    /// Why the secret in use is not stored, while it is not.
+    pub secret_failure: watch::Sender<Option<String>>,
     pub data_dir: PathBuf,
     pub socket: UdpSocket,
     pub given: Vec<String>,
@@ -71,6 +73,9 @@ pub(crate) struct Switchboard {
     listen: SocketAddr,
     credentials: watch::Sender<Credentials>,
     secret: watch::Sender<Secret>,
+    /// The secret that the data folder has, while the one in use cannot be stored there.
+    outdated_secret: Option<Secret>,
+    secret_failure: watch::Sender<Option<String>>,
     data_dir: PathBuf,
     book: Book,
     started: Instant,
@@ -132,6 +137,8 @@ impl Switchboard {
             listen,
             credentials: credentials.clone(),
             secret: config.secret,
+            outdated_secret: None,
+            secret_failure: config.secret_failure,
             data_dir: config.data_dir,
             started: Instant::now(),
             alarm: None,

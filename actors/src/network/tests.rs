@@ -141,6 +141,24 @@ async fn a_node_that_crashes_and_starts_at_a_new_address_is_no_copy() {
 }
 
 #[actix::test]
+async fn a_new_secret_that_cannot_be_stored_at_once_is_stored_later_for_the_same_cluster() {
+    let first = Secret::generate();
+    let node = Node::start(&first, &[]).await;
+    let folder = node.folder.path();
+    // No file can take the name of a folder.
+    std::fs::create_dir(folder.join("secret")).unwrap();
+    for _ in 0..2 {
+        node.network.rotate_secret(Vec::new()).await;
+        assert!(node.network.secret_failure().borrow().is_some());
+    }
+    std::fs::remove_dir(folder.join("secret")).unwrap();
+    patiently(node.network.secret_failure().wait_for(Option::is_none)).await.unwrap();
+    let stored = Secret::load(folder).unwrap().unwrap();
+    assert_eq!(stored, *node.network.secret().borrow());
+    assert_eq!(stored.first_cluster_id(folder).unwrap(), first.cluster_id());
+}
+
+#[actix::test]
 async fn a_restarted_node_finds_its_peers_with_no_address_given() {
     let secret = Secret::generate();
     let a = Node::start(&secret, &[]).await;

@@ -65,13 +65,16 @@ impl Secret {
     pub(crate) fn succeed(&self, old: &Self, data_dir: &Path) -> Result<(), FileError> {
         // The old lines stay: for a node that stops before the secret is stored, and to know old invites.
         let first = old.first_cluster_id(data_dir)?;
-        let earlier = LINEAGE.read(data_dir, |body| Some(body.trim_end().to_owned()))?;
-        let earlier = earlier.unwrap_or_default();
-        LINEAGE.replace(
-            data_dir,
-            format!("{earlier}\n{} {first}\n{} {first}", old.cluster_id(), self.cluster_id())
-                .trim_start(),
-        )?;
+        // An attempt that is repeated adds no lines.
+        if self.first_cluster_id(data_dir)? != first {
+            let earlier = LINEAGE.read(data_dir, |body| Some(body.trim_end().to_owned()))?;
+            let earlier = earlier.unwrap_or_default();
+            LINEAGE.replace(
+                data_dir,
+                format!("{earlier}\n{} {first}\n{} {first}", old.cluster_id(), self.cluster_id())
+                    .trim_start(),
+            )?;
+        }
         self.store(data_dir)
     }
 
