@@ -51,7 +51,7 @@ fn replace(bytes: &[u8]) {
     .ok();
 }
 
-/// An election, a load, a stream with a pause in it, and a status.
+/// An election, a load, a stream with a pause in it, a move of the office, and a status.
 fn live(mut tap: impl FnMut(u16, Arrival) + 'static) -> Result<()> {
     let (mut world, mut numbers) = (World::new(&[1000; 2], 0), (0..=u16::MAX).cycle());
     world.tap = Some(Box::new(move |arrival| tap(numbers.next().unwrap_or(0), arrival)));
@@ -62,6 +62,10 @@ fn live(mut tap: impl FnMut(u16, Arrival) + 'static) -> Result<()> {
     world.submit(0, 6)?;
     world.set_presence(0, Presence::Paused)?;
     world.run(Duration::from_millis(700))?;
+    world.set_presence(0, Presence::Active)?;
+    world.set_presence(1, Presence::Paused)?;
+    world.run(Duration::from_millis(900))?;
+    world.submit(0, 2)?;
     world.begin_call(0, Request::Status(Default::default()))?;
     world.run(Duration::from_millis(100))
 }

@@ -9,9 +9,13 @@
 //! - `world`: hosts on a wire, and what can be done to them.
 //! - `events`: what a node does with each event.
 //! - `trial`: a seeded run of faults, and what must hold throughout and after it.
+//! - `bystanders`: one whose faults strike only the nodes that hold nothing.
+//! - `loads`: one of loads and unloads on nodes that do not all hear of each other's.
 
+mod bystanders;
 mod events;
 mod host;
+mod loads;
 mod stage;
 mod trial;
 mod wire;

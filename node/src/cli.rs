@@ -88,10 +88,12 @@ pub enum NodeCommand {
     Join(Join),
     /// Print the word with which another machine joins this cluster
     Invite(Invite),
-    /// Hand this node's work to the others, and take no more. It still serves clients
+    /// Hand this node's work to the others, and take no more until `resume`. It still serves clients
     Pause,
     /// Take work again
     Resume,
+    /// Hand this node's work to the others, and stop. It stays in the cluster
+    Stop,
     /// Hand this node's work to the others, forget the cluster's secret, and stop
     Leave,
     /// Drop a lost node from the cluster's status

@@ -65,6 +65,7 @@ bodies! {
     ClusterView => Coordinator,
     AdminCall => Coordinator,
     AdminReply => Coordinator,
+    LeadershipTransfer => Coordinator,
     Generated => Gateway,
     HeaderRequest => Weights,
     HeaderReply => Weights,

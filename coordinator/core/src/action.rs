@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use covey_proto::{
     Body, NodeId,
-    peer::{Gossip, StoredState, admin_reply::Reply},
+    peer::{AdminReply, Gossip, StoredState, admin_reply::Reply},
 };
 
 /// What schedulers address each other as, about drafts. It is no node's id.
@@ -23,7 +23,7 @@ pub enum Action {
     },
     /// Publish on the control plane.
     Gossip(Gossip),
-    /// Make this durable before going on.
+    /// Make this durable, and tell [`Member::handle_stored`](crate::Member::handle_stored) the outcome.
     Store(StoredState),
     /// Answer an admin call that was made on this node.
     Answer {
@@ -45,6 +45,26 @@ impl Outbox {
 
     pub fn send(&mut self, to: NodeId, body: impl Into<Body>) {
         self.push(Action::Send { to, body: body.into() });
+    }
+
+    /// Takes out the final answers to the admin calls that `is_wanted` picks by caller and id.
+    pub fn take_answers(
+        &mut self,
+        mut is_wanted: impl FnMut(NodeId, u64) -> bool,
+    ) -> Vec<(NodeId, AdminReply)> {
+        let mut answers = Vec::new();
+        for action in std::mem::take(&mut self.0) {
+            match action {
+                Action::Send { to, body: Body::AdminReply(answer) }
+                    if !matches!(answer.reply, Some(Reply::Progress(_)))
+                        && is_wanted(to, answer.id) =>
+                {
+                    answers.push((to, answer));
+                }
+                action => self.push(action),
+            }
+        }
+        answers
     }
 
     pub fn pop(&mut self) -> Option<Action> {

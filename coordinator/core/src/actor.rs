@@ -18,7 +18,7 @@ use covey_actors::{Envelope, Heard, Network, Refusal, WeightStore};
 use covey_proto::{
     Body, Failure, FailureKind, NodeId, Route,
     peer::{
-        Catalog, ClusterView, NodeCard, Presence, StageReport, Stranger, Submit,
+        Catalog, ClusterView, NodeCard, Presence, StageReport, StoredState, Stranger, Submit,
         admin_call::Request, admin_reply::Reply,
     },
 };
@@ -76,6 +76,8 @@ pub struct Coordinator {
     started: Instant,
     view: watch::Sender<ClusterView>,
     catalog: watch::Sender<Catalog>,
+    /// Why the last write of its state failed, if it did.
+    store_failure: watch::Sender<Option<String>>,
     /// The admin calls that have no final answer yet.
     calls: HashMap<u64, Answers>,
     last_call: u64,
@@ -95,6 +97,7 @@ pub struct CoordinatorHandle {
     me: NodeId,
     view: watch::Receiver<ClusterView>,
     presence: watch::Sender<Presence>,
+    store_failure: watch::Receiver<Option<String>>,
     _thread: Arc<Thread>,
 }
 
@@ -124,6 +127,12 @@ impl Coordinator {
         let (me, catalog) =
             (network.mesh().id(), watch::Sender::new(stored.catalog.clone().unwrap_or_default()));
         weights.follow_catalog(catalog.subscribe());
+        let presence = if stored.is_paused {
+            tracing::warn!("this node is paused, and takes no work until `covey node resume`");
+            Presence::Paused
+        } else {
+            Presence::Active
+        };
         let mut member = Member::new(MemberConfig { id: me, card, stored, listen_for });
         member.handle_wall_clock(unix_time());
         let (view, seen) = watch::channel(ClusterView::default());
@@ -137,6 +146,7 @@ impl Coordinator {
             started,
             view,
             catalog,
+            store_failure: watch::Sender::default(),
             calls,
             last_call,
             make_guide,
@@ -146,15 +156,23 @@ impl Coordinator {
 
         let thread = Arbiter::builder().name(|_, _| "covey-coordinator".to_owned()).try_build();
         let thread = Thread(thread.map_err(StartError::Thread)?.handle());
-        let ((presence, wished), stock_reports) =
-            (watch::channel(Presence::Active), weights.stock_reports());
+        let (presence, wished) = watch::channel(presence);
+        let stock_reports = weights.stock_reports();
+        let store_failure = actor.store_failure.subscribe();
         let actor = Self::start_in_arbiter(&thread.0, |ctx| {
             let mut actor = actor.connect(stage_reports, ctx);
             actor.follow(stock_reports, ctx, Member::handle_stock_reports);
             actor.follow(wished, ctx, Member::handle_presence);
             actor
         });
-        Ok(CoordinatorHandle { actor, me, view: seen, presence, _thread: Arc::new(thread) })
+        Ok(CoordinatorHandle {
+            actor,
+            me,
+            view: seen,
+            presence,
+            store_failure,
+            _thread: Arc::new(thread),
+        })
     }
 
     fn connect(
@@ -202,7 +220,14 @@ impl Coordinator {
 
     fn drive(&mut self, input: impl FnOnce(&mut Member, Duration)) {
         input(&mut self.member, self.started.elapsed());
-        // Before any answer, so that a caller who hears "ready" finds the gateway ready too.
+        self.show_view();
+        while let Some(action) = self.member.poll_action() {
+            self.carry_out(action);
+        }
+    }
+
+    /// This comes before any answer, so that a caller who hears "ready" finds the gateway ready too.
+    fn show_view(&self) {
         let detail = || self.member.isolation(self.started.elapsed());
         let view = self.member.view().map_or_else(
             || Cow::Owned(ClusterView { detail: detail(), ..ClusterView::default() }),
@@ -210,9 +235,6 @@ impl Coordinator {
         );
         if *self.view.borrow() != *view {
             self.view.send_replace(view.into_owned());
-        }
-        while let Some(action) = self.member.poll_action() {
-            self.carry_out(action);
         }
     }
 
@@ -227,18 +249,7 @@ impl Coordinator {
                 }
             }
             Action::Gossip(gossip) => self.network.publish(gossip),
-            Action::Store(state) => {
-                self.catalog.send_replace(state.catalog.clone().unwrap_or_default());
-                if let Some(folder) = &self.data_dir
-                    && let Err(error) = store::save(folder, state)
-                {
-                    tracing::error!(
-                        "cannot store the list of loaded models in {}: {error}; this node goes on \
-                         serving, but will start from the older list",
-                        folder.display()
-                    );
-                }
-            }
+            Action::Store(state) => self.store(state),
             Action::Answer { id, reply } => {
                 let is_final = !matches!(reply, Reply::Progress(_));
                 if let Some(answers) = self.calls.get(&id) {
@@ -249,6 +260,17 @@ impl Coordinator {
                 }
             }
         }
+    }
+
+    fn store(&mut self, state: StoredState) {
+        let catalog = state.catalog.clone().unwrap_or_default();
+        self.catalog.send_if_modified(|old| std::mem::replace(old, catalog) != *old);
+        let outcome = self.data_dir.as_deref().map_or(Ok(()), |folder| {
+            store::save(folder, state).map_err(|error| store::explain(folder, &error))
+        });
+        self.store_failure.send_replace(outcome.clone().err());
+        self.member.handle_stored(outcome, self.started.elapsed());
+        self.show_view();
     }
 }
 
@@ -333,6 +355,11 @@ impl CoordinatorHandle {
     /// What this node's gateway may offer.
     pub fn view(&self) -> watch::Receiver<ClusterView> {
         self.view.clone()
+    }
+
+    /// Why this node cannot store its state at present, if it cannot.
+    pub fn store_failure(&self) -> Option<String> {
+        self.store_failure.borrow().clone()
     }
 
     /// Says whether this node takes work. If it does not, this waits until no model needs the node,

@@ -1,18 +1,25 @@
 //! Who leads. There is no majority rule, so that two machines survive the loss of either.
 //!
 //! - A node vouches only for a coordinator that it reaches itself, and stays with it while it leads.
-//! - Nobody claims while a reachable peer vouches for someone. Otherwise the greatest id claims the
-//!   next term, and each lesser id waits one [`TURN`] longer.
-//! - Of two coordinators that meet, the one with fewer followers yields; ties go by term, then id.
+//! - Nobody claims while a reachable peer vouches for someone. Otherwise the best-ranked node claims
+//!   the next term, and each other waits one [`TURN`] longer. Nodes that hold stages rank first.
+//! - Of two coordinators that meet, the one with less [`Strength`] yields.
+//! - A coordinator may name the node that takes its office. No other claims while it does.
 //! - A node that changes sides raises its term above any that it has served in, and a coordinator
 //!   takes its followers' highest. Its epochs then outrank all that its followers have seen.
 
 use std::time::Duration;
 
-use covey_proto::{NodeId, peer::Stance};
+use covey_proto::{
+    NodeId,
+    peer::{Service, Stance},
+};
 
 /// How long a node leaves the claim to each better-ranked peer.
 const TURN: Duration = Duration::from_secs(1);
+
+/// How long a coordinator that has stepped down waits for the node that it named to claim.
+pub const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
 
 /// One node's part in the election.
 #[derive(Debug)]
@@ -23,13 +30,34 @@ pub struct Election {
     served: Option<NodeId>,
     /// Since when nobody in reach has led or vouched; in the future while a new node listens.
     vacant_since: Duration,
+    /// When this node stops naming its transferee.
+    transfer_deadline: Duration,
+}
+
+/// What decides a meeting of two coordinators, in this order. The winner keeps its plans and caches.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Strength {
+    holds_stages: bool,
+    /// One point is for having lost no stage, and one for having clients. A side that only stood in
+    /// for the other thus wins only if it has the clients and more nodes too.
+    points: u8,
+    followers: u32,
+    is_intact: bool,
+    term: u64,
+    node: NodeId,
 }
 
 impl Election {
     /// A node that has stored `term`, and claims nothing before `listen_until`.
     pub fn new(me: NodeId, term: u64, listen_until: Duration) -> Self {
-        let stance = Stance { term, coordinator: None, followers: 0 };
-        Self { me, stance, served: None, vacant_since: listen_until }
+        let stance = Stance { term, ..Stance::default() };
+        Self {
+            me,
+            stance,
+            served: None,
+            vacant_since: listen_until,
+            transfer_deadline: Duration::ZERO,
+        }
     }
 
     /// What this node tells the others.
@@ -45,8 +73,29 @@ impl Election {
     /// Stops leading, if it does.
     pub fn stand_down(&mut self) {
         if self.leads() {
-            self.stance = Stance { term: self.stance.term, coordinator: None, followers: 0 };
+            self.stance = Stance { coordinator: None, followers: 0, ..self.stance };
         }
+    }
+
+    /// Takes what this node and its followers serve.
+    pub fn set_service(&mut self, service: Service) {
+        self.stance.service = Some(service);
+    }
+
+    /// Stops leading in favour of `transferee`. If that does not claim, an election follows.
+    pub fn transfer_to(&mut self, transferee: NodeId, now: Duration) {
+        self.stand_down();
+        self.stance.transferee = Some(transferee);
+        self.transfer_deadline = now + TRANSFER_LIMIT;
+    }
+
+    /// Takes office in a term later than any that it knows of.
+    pub fn claim(&mut self, peers: &[(NodeId, Stance)]) {
+        let known = peers.iter().map(|(_, stance)| stance.term).fold(self.stance.term, u64::max);
+        self.stance.term = known.saturating_add(1);
+        self.stance.coordinator = Some(self.me);
+        self.stance.transferee = None;
+        self.served = Some(self.me);
     }
 
     /// Reconsiders, given the stances of the other ready nodes. `arriving` holds a claim back while
@@ -82,29 +131,42 @@ impl Election {
     fn follow(&mut self, &(leader, theirs): &(NodeId, Stance)) {
         let changes_sides = self.served.replace(leader).is_some_and(|served| served != leader);
         let term = self.stance.term.saturating_add(changes_sides.into()).max(theirs.term);
-        self.stance = Stance { term, coordinator: Some(leader), followers: 0 };
+        let service = self.stance.service;
+        self.stance = Stance { term, coordinator: Some(leader), service, ..Stance::default() };
     }
 
     fn consider_claiming(&mut self, peers: &[(NodeId, Stance)], arriving: bool, now: Duration) {
         self.stance.coordinator = None;
-        let vouches = |stance: &Stance| stance.coordinator.is_some_and(|leader| leader != self.me);
-        if arriving || peers.iter().any(|(_, stance)| vouches(stance)) {
+        let is_ready = |node: &mut NodeId| peers.iter().any(|(peer, _)| peer == node);
+        self.stance.transferee.take_if(|node| now >= self.transfer_deadline || !is_ready(node));
+        let vouches = |stance: &Stance| {
+            stance.transferee.is_some()
+                || stance.coordinator.is_some_and(|leader| leader != self.me)
+        };
+        if arriving || vouches(&self.stance) || peers.iter().any(|(_, stance)| vouches(stance)) {
             self.vacant_since = self.vacant_since.max(now);
             return;
         }
-        let better = peers.iter().filter(|(peer, _)| *peer > self.me).count();
+        let rank = |node, stance: &Stance| (stance.service.unwrap_or_default().holds_stages, node);
+        let mine = rank(self.me, &self.stance);
+        let better = peers.iter().filter(|(peer, stance)| rank(*peer, stance) > mine).count();
         if now >= self.vacant_since + TURN * better as u32 {
-            let known =
-                peers.iter().map(|(_, stance)| stance.term).fold(self.stance.term, u64::max);
-            self.stance.term = known.saturating_add(1);
-            self.stance.coordinator = Some(self.me);
-            self.served = Some(self.me);
+            self.claim(peers);
         }
     }
 }
 
-fn strength(node: NodeId, stance: &Stance) -> (u32, u64, NodeId) {
-    (stance.followers, stance.term, node)
+fn strength(node: NodeId, stance: &Stance) -> Strength {
+    let Service { holds_stages, is_intact, is_in_use } = stance.service.unwrap_or_default();
+    let points = u8::from(is_intact) + u8::from(is_in_use);
+    Strength {
+        holds_stages,
+        points,
+        followers: stance.followers,
+        is_intact,
+        term: stance.term,
+        node,
+    }
 }
 
 #[cfg(test)]
@@ -118,7 +180,7 @@ mod tests {
     }
 
     fn peer(n: u8, term: u64, coordinator: Option<u8>, followers: u32) -> (NodeId, Stance) {
-        (id(n), Stance { term, coordinator: coordinator.map(id), followers })
+        (id(n), Stance { term, coordinator: coordinator.map(id), followers, ..Stance::default() })
     }
 
     fn leader(n: u8, term: u64) -> Election {
@@ -163,6 +225,37 @@ mod tests {
         followed.handle_peers(&[follower, (id(9), lone.stance())], false, NOW);
         assert_eq!(lone.stance().coordinator, Some(id(1)));
         assert_eq!(followed.stance(), peer(1, 9, Some(1), 2).1);
+    }
+
+    #[test]
+    fn the_side_that_lost_no_stage_yields_only_to_more_nodes_that_have_the_clients() {
+        let holding = Service { holds_stages: true, ..Service::default() };
+        let in_use = Service { is_in_use: true, ..holding };
+        for (service, followers, yields) in [
+            (Service::default(), 3, false),
+            (holding, 3, false),
+            (in_use, 0, false),
+            (in_use, 1, true),
+        ] {
+            let mut desk = leader(1, 2);
+            desk.set_service(Service { is_intact: true, ..holding });
+            let (rival, stance) = peer(9, 8, Some(9), followers);
+            desk.handle_peers(&[(rival, Stance { service: Some(service), ..stance })], false, NOW);
+            assert_eq!(desk.leads(), !yields, "{service:?} with {followers} followers");
+        }
+    }
+
+    #[test]
+    fn nobody_else_claims_during_a_transfer_until_it_has_failed() {
+        let mut old = leader(9, 2);
+        let mut bystander = Election::new(id(10), 2, NOW);
+        let transferee = peer(1, 2, Some(9), 0);
+        old.transfer_to(id(1), NOW);
+        old.handle_peers(&[transferee], false, TURN);
+        bystander.handle_peers(&[(id(9), old.stance())], false, TURN);
+        assert!(!old.leads() && !bystander.leads());
+        old.handle_peers(&[transferee], false, TRANSFER_LIMIT);
+        assert_eq!(old.stance(), peer(9, 3, Some(9), 0).1);
     }
 
     #[test]

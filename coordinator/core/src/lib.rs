@@ -3,9 +3,10 @@
 //! Decisions, with no I/O and no clock:
 //! - `member`: all that one node decides, composed of the modules below. `action` is its output.
 //! - `membership`: which nodes are alive.
-//! - `election`: who leads.
+//! - `election`: who leads. `side` is what decides a meeting of two coordinators.
 //! - `catalog`: the models that users want.
 //! - `relay`: carries admin calls to whoever leads.
+//! - `receipts`: holds the answer to a change of the catalog until the nodes have stored it.
 //! - `leader`: what a node does while it leads.
 //! - [`planning`]: from surveys and load flags to a plan.
 //! - [`scheduler`]: continuous batching, KV pages and the prefix cache.
@@ -27,8 +28,10 @@ mod leader;
 mod member;
 mod membership;
 pub mod planning;
+mod receipts;
 mod relay;
 pub mod scheduler;
+mod side;
 mod spans;
 mod store;
 

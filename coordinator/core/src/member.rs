@@ -2,26 +2,35 @@
 //!
 //! A driver feeds a [`Member`] messages and the time through `handle_*`, and then carries out what
 //! [`Member::poll_action`] gives. The coordinator actor is one such driver, and the simulator is another.
+//!
+//! - `office`: takes the coordinator's office, and hands it on.
+//! - `storage`: what the node writes to its disk, and when it tries again.
+
+mod office;
+mod storage;
 
 use std::{collections::BTreeMap, mem::discriminant, time::Duration};
 
-use bytes::Bytes;
 use covey_proto::{
-    Body, Failure, FailureKind, NodeId,
+    Body, Failure, NodeId,
     peer::{
-        ClusterView, Connection, Gossip, Heartbeat, LinkReport, NodeCard, Presence, StageReport,
-        StockReport, StoredState, Stranger, admin_call::Request, gossip,
+        ClusterView, Connection, Generated, Gossip, Heartbeat, LinkReport, NodeCard, Presence,
+        StageReport, StockReport, StoredState, Stranger, admin_call::Request, generated::Event,
+        gossip,
     },
 };
 use covey_text::Guide;
 
+use self::{office::Office, storage::Storage};
 use crate::{
     action::{Action, DRAFTS, Outbox},
     catalog::Catalog,
     election::Election,
     leader::{self, Leader, World},
     membership::{HEARTBEAT_PERIOD, Members},
+    receipts::Receipts,
     relay::{Contact, Relay},
+    side::Side,
 };
 
 /// How often a driver lets time pass. News is acted on at once, so this only times what is silent.
@@ -50,8 +59,11 @@ pub struct MemberConfig {
 pub struct Member {
     members: Members,
     election: Election,
+    side: Side,
+    office: Office,
     catalog: Catalog,
     relay: Relay,
+    receipts: Receipts,
     leader: Option<Leader>,
     /// The last view that a coordinator sent.
     view: ClusterView,
@@ -62,8 +74,7 @@ pub struct Member {
     last_tick: Duration,
     /// Why this node must not lead: nodes of another version do.
     outnumbered: Option<String>,
-    /// The term, the catalog's digest and the known nodes on disk.
-    stored: (u64, Bytes, Vec<NodeId>),
+    storage: Storage,
     out: Outbox,
 }
 
@@ -72,17 +83,28 @@ impl Member {
     pub fn new(config: MemberConfig) -> Self {
         let MemberConfig { id, card, stored, listen_for } = config;
         let mut catalog = Catalog::default();
-        catalog.merge(stored.catalog.unwrap_or_default());
+        catalog.merge(stored.catalog.clone().unwrap_or_default());
+        let storage = Storage::new(&stored, &catalog);
+        let presence = if stored.is_paused { Presence::Paused } else { Presence::Active };
+        let heartbeat = Heartbeat {
+            card: Some(card),
+            presence: presence.into(),
+            store: Some(storage.report()),
+            ..Heartbeat::default()
+        };
         Self {
             members: Members::new(id, &stored.nodes),
             election: Election::new(id, stored.term, listen_for),
+            side: Side::default(),
+            office: Office::default(),
             outnumbered: None,
-            stored: (stored.term, catalog.digest(), stored.nodes),
+            storage,
             catalog,
             relay: Relay::default(),
+            receipts: Receipts::default(),
             leader: None,
             view: ClusterView::default(),
-            heartbeat: Heartbeat { card: Some(card), ..Default::default() },
+            heartbeat,
             heartbeat_due: Duration::ZERO,
             catalog_due: Duration::ZERO,
             last_tick: Duration::ZERO,
@@ -96,14 +118,24 @@ impl Member {
             Action::Send { to: DRAFTS, body } => {
                 Action::Send { to: self.members.me(), body: leader::draft(body).into() }
             }
+            Action::Send {
+                body:
+                    Body::Generated(Generated {
+                        event: Some(Event::Tokens(_) | Event::Finished(_)),
+                        ..
+                    }),
+                ..
+            } => {
+                self.side.note_answer();
+                action
+            }
             action => action,
         })
     }
 
     /// What this node's gateway may offer; `None` while it has no coordinator.
     pub fn view(&self) -> Option<&ClusterView> {
-        let coordinator = self.election.stance().coordinator?;
-        (self.view.coordinator == Some(coordinator)).then_some(&self.view)
+        (self.has_current_view() || self.is_between_coordinators()).then_some(&self.view)
     }
 
     /// Why this node has no coordinator, if it can tell; otherwise empty.
@@ -132,6 +164,7 @@ impl Member {
     /// Takes the user's word on whether this node takes work.
     pub fn handle_presence(&mut self, presence: Presence, now: Duration) {
         self.heartbeat.set_presence(presence);
+        self.storage.handle_presence(presence);
         self.announce(now);
     }
 
@@ -153,6 +186,17 @@ impl Member {
         let is_news = !reports.iter().map(gist).eq(self.heartbeat.stocks.iter().map(gist));
         self.heartbeat.stocks = reports;
         if is_news {
+            self.announce(now);
+        }
+    }
+
+    /// Takes the outcome of an [`Action::Store`]. A failure continues a sentence that begins with the
+    /// node's name, and the write is tried again.
+    pub fn handle_stored(&mut self, outcome: Result<(), String>, now: Duration) {
+        self.storage.handle_outcome(outcome, now);
+        let report = Some(self.storage.report());
+        if self.heartbeat.store != report {
+            self.heartbeat.store = report;
             self.announce(now);
         }
     }
@@ -247,17 +291,21 @@ impl Member {
             (Body::Draft(draft), Some(leader)) if from == self.members.me() => {
                 return leader.handle_draft(draft, now, out);
             }
-            (Body::Submit(submit), None) => leader::refuse(from, &submit, leadership_lost(), out),
             (Body::Surveyed(surveyed), Some(leader)) => leader.handle_surveyed(from, surveyed),
             (Body::AdminCall(call), Some(leader)) => {
                 let world = World::new(&self.members, self.election.stance().term, now);
+                self.receipts.handle_call(from, &call);
                 leader.handle_call(from, call, &world, &mut self.catalog, out);
             }
             (Body::AdminReply(reply), _) => self.relay.handle_reply(from, reply, out),
             (Body::ClusterView(view), _) if self.election.stance().coordinator == Some(from) => {
                 self.view = view;
             }
-            // Meant for a coordinator that has stepped down; its sender will hear of that.
+            (Body::LeadershipTransfer(transfer), _) => {
+                self.office.handle_transfer(from, transfer, now)
+            }
+            // This was meant for a coordinator that has stepped down. Its sender will hear of that, and
+            // send it to the next.
             _ => {}
         }
         self.handle_time(now);
@@ -273,61 +321,31 @@ impl Member {
         self.elect(now);
         self.store(now);
         self.gossip(now);
-        if let Some(leader) = &mut self.leader {
-            let world = World::new(&self.members, self.election.stance().term, now);
-            leader.advance(&world, &mut self.catalog, &mut self.out);
+        if self.leader.is_some() {
+            self.lead(now);
             self.store(now);
+            self.gossip(now);
         }
         let contact = self.contact().ok_or_else(|| self.isolation(now));
         self.relay.advance(contact, now, &mut self.out);
     }
 
-    fn elect(&mut self, now: Duration) {
-        let me = self.members.me();
-        let is_going = |presence| presence >= Presence::Stopping;
-        let mut peers: Vec<_> = self.members.stances(now).filter(|&(node, _)| node != me).collect();
-        // A node that is about to stop leaves the office to others, who need not wait for its turn.
-        let stays = |(node, _): &(NodeId, _)| !is_going(self.members.presence(*node));
-        let abstains = self.outnumbered.is_some()
-            || is_going(self.heartbeat.presence()) && peers.iter().any(stays);
-        peers.retain(|peer| stays(peer) || peer.1.coordinator.is_some());
-        let before = self.election.stance().coordinator;
-        if abstains {
-            self.election.stand_down();
-        }
-        self.election.handle_peers(&peers, abstains || self.members.any_arriving(now), now);
-        let stance = self.election.stance();
-        if stance.coordinator == before {
-            return;
-        }
-        if let Some(leader) = self.leader.take() {
-            leader.resign(&leadership_lost(), &mut self.out);
-        }
-        self.leader = self.election.leads().then(|| Leader::new(stance.term));
-        match stance.coordinator.map(|node| self.members.card(node).filter(|_| node != me)) {
-            Some(Some(card)) => tracing::info!("{:?} is the coordinator", card.name),
-            Some(None) => tracing::info!("this node is the coordinator, in term {}", stance.term),
-            None => tracing::warn!("the coordinator is gone"),
-        }
-    }
-
     fn store(&mut self, now: Duration) {
-        let state = (self.election.stance().term, self.catalog.digest(), self.members.known(now));
-        if self.stored != state {
-            let catalog = Some(self.catalog.to_message());
-            self.out.push(Action::Store(StoredState {
-                term: state.0,
-                catalog,
-                nodes: state.2.clone(),
-                ..Default::default()
-            }));
-            self.stored = state;
-            (self.catalog_due, self.heartbeat_due) = (Duration::ZERO, Duration::ZERO);
+        let term = self.election.stance().term;
+        let digest = self.storage.catalog_digest().clone();
+        if let Some(state) = self.storage.poll(term, &self.catalog, self.members.known(now), now) {
+            self.out.push(Action::Store(state));
+        }
+        if *self.storage.catalog_digest() != digest {
+            self.catalog_due = Duration::ZERO;
+            self.heartbeat_due = Duration::ZERO;
         }
     }
 
     fn gossip(&mut self, now: Duration) {
-        let (me, stance, digest) = (self.members.me(), self.election.stance(), &self.stored.1);
+        let me = self.members.me();
+        let stance = self.election.stance();
+        let digest = self.storage.catalog_digest();
         let mut publish = |body| self.out.push(Action::Gossip(Gossip { body: Some(body) }));
         if now >= self.heartbeat_due || self.heartbeat.stance != Some(stance) {
             self.heartbeat_due = now + HEARTBEAT_PERIOD;
@@ -352,8 +370,4 @@ impl Member {
         let serial = self.members.serial(self.members.me(), node)?;
         Some(Contact { node, term: view.term, serial })
     }
-}
-
-fn leadership_lost() -> Failure {
-    Failure::new(FailureKind::Moving, "the cluster is changing coordinator; try again")
 }

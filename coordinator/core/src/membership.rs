@@ -19,6 +19,9 @@ pub const SILENCE_LIMIT: Duration = Duration::from_millis(2500);
 /// How long a new data connection may wait for its first heartbeat and still count as arriving.
 const ARRIVAL_LIMIT: Duration = Duration::from_secs(3);
 
+/// A node that comes back follows the coordinator within this time of linking to it.
+const RETURN_LIMIT: Duration = Duration::from_secs(5);
+
 /// A large fetch waits this long for a node that was lost, and any fetch waits this long after a
 /// start for the nodes of the last run.
 const LOSS_PATIENCE: Duration = Duration::from_secs(30);
@@ -91,6 +94,7 @@ impl Members {
                 == (heartbeat.stance, heartbeat.presence, &heartbeat.catalog_digest)
                 && (&old.card, &old.connections) == (&heartbeat.card, &heartbeat.connections)
                 && (&old.stages, &old.stocks) == (&heartbeat.stages, &heartbeat.stocks)
+                && old.store == heartbeat.store
         };
         let is_news = !(self.is_heard(from, now) && known.is_some_and(is_same));
         if !overtaken {
@@ -118,6 +122,20 @@ impl Members {
         self.links.retain(|peer, link| serials.get(peer) == Some(&link.serial));
         for (&peer, &serial) in serials {
             self.links.entry(peer).or_insert(Link { serial, since: now });
+        }
+    }
+
+    /// Takes the news that this node now follows `coordinator`. If it has only just found that node
+    /// again, then it was this one that dropped out, and the links that went meanwhile count against
+    /// no other.
+    pub fn handle_new_coordinator(&mut self, coordinator: NodeId, now: Duration) {
+        let is_return =
+            self.links.get(&coordinator).is_some_and(|link| now < link.since + RETURN_LIMIT);
+        let lost_at = self.losses.get(&coordinator).and_then(|losses| losses.front().copied());
+        if let Some(lost_at) = lost_at.filter(|_| is_return) {
+            for losses in self.losses.values_mut() {
+                losses.retain(|&at| at + SILENCE_LIMIT < lost_at);
+            }
         }
     }
 
@@ -280,6 +298,25 @@ mod tests {
         assert_eq!(members.card(id(1)).unwrap().name, "new");
         members.handle_heartbeat(id(1), beat("restarted", 2, 1), Duration::ZERO);
         assert_eq!(members.card(id(1)).unwrap().name, "restarted");
+    }
+
+    #[test]
+    fn a_node_that_comes_back_to_its_coordinator_counts_the_dropout_against_nobody_else() {
+        for is_own_fault in [false, true] {
+            let mut members = Members::new(id(0), &[]);
+            let links = [(id(1), 1), (id(2), 2)].into();
+            let mut now = Duration::ZERO;
+            members.handle_links(&links, now);
+            for _ in 0..FLAPS {
+                now += Duration::from_secs(10);
+                members.handle_links(&BTreeMap::new(), now);
+                members.handle_links(&links, now);
+                if is_own_fault {
+                    members.handle_new_coordinator(id(1), now);
+                }
+            }
+            assert_eq!([1, 2].map(|peer| members.is_held_back(id(peer), now)), [!is_own_fault; 2]);
+        }
     }
 
     #[test]

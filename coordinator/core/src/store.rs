@@ -1,4 +1,4 @@
-//! The term, the catalog and the known nodes on disk: one protobuf `StoredState`, replaced atomically.
+//! The term, the catalog, the known nodes and a pause on disk: one protobuf `StoredState`, replaced atomically.
 
 use std::{
     fs,
@@ -76,6 +76,18 @@ pub fn save(data_dir: &Path, state: StoredState) -> io::Result<()> {
 pub fn stored_models(data_dir: &Path) -> Result<Vec<covey_proto::peer::WantedModel>, StoreError> {
     let entries = load(data_dir)?.catalog.unwrap_or_default().entries;
     Ok(entries.into_iter().filter_map(|entry| entry.model).collect())
+}
+
+/// Says why [`save`] failed, in words that follow a node's name. They stay the same from one attempt to
+/// the next, which the error's own do not: it names the temporary file.
+pub fn explain(data_dir: &Path, error: &io::Error) -> String {
+    let folder = data_dir.display();
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            format!("cannot store its state, since the disk of {folder} is full (no space left)")
+        }
+        kind => format!("cannot store its state in {folder} ({kind})"),
+    }
 }
 
 #[cfg(test)]

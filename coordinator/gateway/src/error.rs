@@ -89,6 +89,11 @@ pub struct ApiError {
 }
 
 impl ApiError {
+    /// Whether the request was longer than its model's context.
+    pub fn is_context_exceeded(&self) -> bool {
+        self.kind == ErrorKind::ContextExceeded
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string(), field: None }
     }

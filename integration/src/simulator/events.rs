@@ -5,7 +5,7 @@ use covey_actors::Orders;
 use covey_core::TICK;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, Route,
-    peer::{Gossip, LinkReport, gossip},
+    peer::{Gossip, LinkReport, Service, gossip},
 };
 use rand::RngExt;
 
@@ -80,6 +80,12 @@ impl World {
             (Some(Bug::LostTombstones), Some(gossip::Body::Catalog(catalog))) => {
                 catalog.entries.retain(|entry| entry.model.is_some());
             }
+            (Some(Bug::OverratedRivals), Some(gossip::Body::Heartbeat(heartbeat))) => {
+                if let Some(stance) = &mut heartbeat.stance {
+                    let service = Service { holds_stages: true, is_intact: true, is_in_use: true };
+                    stance.service = Some(service);
+                }
+            }
             (Some(Bug::DeafCoordinators), _)
                 if [from, to].iter().all(|&it| self.coordinator(it) == Some(it)) =>
             {
@@ -117,6 +123,17 @@ impl World {
                 if let Some((next, body)) = stage.step(step, step_failure.clone()) {
                     self.wire.send(to, index(next), body);
                 }
+            }
+            Body::LeadershipTransfer(mut transfer) if self.bug == Some(Bug::MisfiledCache) => {
+                for cache in transfer.models.iter_mut().filter_map(|model| model.cache.as_mut()) {
+                    let ids: Vec<_> = cache.pages.iter().map(|page| page.id).collect();
+                    for (page, id) in cache.pages.iter_mut().zip(ids.into_iter().rev()) {
+                        page.id = id;
+                    }
+                }
+                self.drive(to, |own, now| {
+                    own.member.handle_message(id(from), transfer.into(), now)
+                })?;
             }
             Body::Generated(it) => {
                 self.drive(to, |own, now| own.flights.handle_generated(id(from), it, now))?

@@ -14,6 +14,9 @@ use super::{Stage, id, index, wire::Wire};
 
 const LISTEN_FOR: Duration = Duration::from_millis(1500);
 
+/// The Unix time at which virtual time begins.
+const START_OF_TIME: Duration = Duration::from_secs(1_800_000_000);
+
 /// One machine.
 #[derive(Default)]
 pub struct Host {
@@ -33,6 +36,10 @@ pub struct Host {
     pub step_failure: Option<Failure>,
     /// Its prober has yet to measure any bandwidth.
     pub unmeasured: bool,
+    /// Nothing can be written to its data folder.
+    pub is_disk_full: bool,
+    /// Its wall clock shows 1970 for ever.
+    pub(super) has_stopped_clock: bool,
 }
 
 pub struct Process {
@@ -53,6 +60,8 @@ pub struct Stream {
     pub is_accepted: bool,
     /// How many tokens have come, each of them the right one.
     pub received: usize,
+    /// How many of its prompt's tokens the prefix cache had, once it has finished.
+    pub cached_tokens: u32,
     /// How it ended.
     pub end: Option<Result<(), String>>,
 }
@@ -95,6 +104,9 @@ impl Host {
     ) -> Result<()> {
         let Some(process) = &mut self.process else { return Ok(()) };
         let now = wire.now - process.started + process.skew;
+        if !self.has_stopped_clock {
+            process.member.handle_wall_clock(START_OF_TIME + wire.now);
+        }
         input(process, now);
         process.follow_view(node, wire, now, !self.streams.is_empty());
         while let Some(action) = process.member.poll_action() {
@@ -107,9 +119,13 @@ impl Host {
                     self.sent += 1;
                     wire.publish(node, gossip);
                 }
+                Action::Store(_) if self.is_disk_full => {
+                    process.member.handle_stored(Err("has a full disk".into()), now);
+                }
                 Action::Store(state) => {
                     ensure!(state.term >= self.stored.term, "node {node} went back a term");
                     self.stored = state;
+                    process.member.handle_stored(Ok(()), now);
                 }
                 Action::Answer { id, reply } => drop(self.answers.insert(id, reply)),
             }
@@ -160,11 +176,21 @@ impl Stream {
                     self.received += 1;
                 }
             }
-            Update::Finished(_) => {
-                ensure!(self.received == self.expected.len(), "a stream finished early");
+            Update::Finished(finished) => {
+                let wanted = self.expected.len();
+                ensure!(
+                    self.received == wanted,
+                    "a stream was shortened to {} of {wanted} tokens",
+                    self.received
+                );
+                self.cached_tokens = finished.cached_tokens;
                 self.end = Some(Ok(()));
             }
-            Update::Failed(error) => self.end = Some(Err(error.to_string())),
+            Update::Failed(error) => {
+                // Every request fits the context that the model was loaded with.
+                ensure!(!error.is_context_exceeded(), "a stream was shortened: {error}");
+                self.end = Some(Err(error.to_string()));
+            }
         }
         Ok(())
     }

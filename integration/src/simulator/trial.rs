@@ -1,10 +1,11 @@
 //! A seeded run of faults, and what must hold throughout and after it.
 //!
-//! Throughout, no stale epoch is applied and every token is the right one at its place. After the
-//! faults the nodes are parted in two, and each side must settle on one coordinator. Then all is
-//! healed: one coordinator leads, every stream ends, the catalogs agree and every page is free.
+//! Throughout, no stale epoch is applied, every token is the right one at its place, and no stream is
+//! shortened. After the faults the nodes are parted in two, and each side must settle on one
+//! coordinator. Then all is healed: one coordinator leads, every stream ends, the catalogs agree and
+//! every page is free.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use covey_proto::{
@@ -13,14 +14,28 @@ use covey_proto::{
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::{Weather, World, load_request};
+use super::{Weather, World, bystanders, load_request, loads};
 
 const SETTLING: Duration = Duration::from_secs(12);
 const RECOVERY: Duration = Duration::from_secs(150);
 
 /// Memory in MiB that holds both models, and that holds half of one.
-const ROOMY: u64 = 2000;
+pub(super) const ROOMY: u64 = 2000;
 const TIGHT: u64 = 500;
+
+/// With this much KV for a token in a layer, `ROOMY` has room for the default context of 2,048 tokens.
+/// The small nodes' memory holds the weights and from 512 to 1,280 tokens.
+pub(super) const LARGE_KV_BYTES: u64 = 16 << 10;
+pub(super) const SMALL: Range<u64> = 870..970;
+
+/// How a trial's memory is shared out.
+#[derive(Clone, Copy, PartialEq)]
+enum Memory {
+    Roomy,
+    Tight,
+    /// One node is roomy and the others are small. The model has the default context.
+    Unequal,
+}
 
 /// A fault that is planted to show that the checks would find it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -33,6 +48,12 @@ pub enum Bug {
     LostTombstones,
     /// A coordinator does not listen to another.
     DeafCoordinators,
+    /// A coordinator takes any other for one that serves.
+    OverratedRivals,
+    /// A prefix cache arrives at the next coordinator with its pages mixed up.
+    MisfiledCache,
+    /// Loads carry no time of day.
+    StoppedClocks,
 }
 
 /// What some trials have been through.
@@ -48,30 +69,53 @@ pub struct Tally {
     pub failed_streams: usize,
 }
 
-/// Runs one seed, adding to `tally`.
+/// Runs one seed's three trials, adding to `tally`.
 pub fn trial(seed: u64, bug: Option<Bug>, tally: &mut Tally) -> Result<()> {
     let mut rng = StdRng::seed_from_u64(seed);
-    let (nodes, is_roomy) = (rng.random_range(2..=5), rng.random_bool(0.6));
-    let mut world = World::new(&vec![if is_roomy { ROOMY } else { TIGHT }; nodes], rng.random());
-    world.bug = bug;
-    let mut trial = Trial { world, rng, nodes, is_roomy };
-    trial.run(tally).with_context(|| format!("seed {seed}"))
+    let outcome = Trial::new(StdRng::seed_from_u64(rng.random()), bug)
+        .run(tally)
+        .and_then(|()| bystanders::run(&mut rng, bug, tally).context("among bystanders"))
+        .and_then(|()| loads::run(&mut rng, bug, tally).context("among loads"));
+    outcome.with_context(|| format!("seed {seed}"))
 }
 
 struct Trial {
     world: World,
     rng: StdRng,
     nodes: usize,
-    is_roomy: bool,
+    memory: Memory,
 }
 
 impl Trial {
+    fn new(mut rng: StdRng, bug: Option<Bug>) -> Self {
+        let nodes = rng.random_range(2..=5);
+        let memory =
+            [Memory::Roomy, Memory::Roomy, Memory::Tight, Memory::Unequal][rng.random_range(0..4)];
+        let large = rng.random_range(0..nodes);
+        let size = |node| match memory {
+            Memory::Tight => TIGHT,
+            Memory::Unequal if node != large => rng.random_range(SMALL),
+            Memory::Roomy | Memory::Unequal => ROOMY,
+        };
+        let sizes: Vec<_> = (0..nodes).map(size).collect();
+        let mut world = World::new(&sizes, rng.random());
+        world.plant(bug);
+        if memory == Memory::Unequal {
+            world.kv_bytes_per_token = LARGE_KV_BYTES;
+            world.max_prompt_tokens = 1500;
+        }
+        Self { world, rng, nodes, memory }
+    }
+
     fn run(&mut self, tally: &mut Tally) -> Result<()> {
         self.world.start_all()?;
-        let split = if self.rng.random_bool(0.7) { Split::Pipeline } else { Split::Auto };
-        let options =
-            LoadOptions { split: split.into(), context: Some(1024), ..Default::default() };
-        self.world.load(0, "m", options)?;
+        let split = if self.rng.random_bool(0.6) { Split::Pipeline } else { Split::Auto };
+        let context = (self.memory != Memory::Unequal).then_some(1024);
+        self.world.load(
+            0,
+            "m",
+            LoadOptions { split: split.into(), context, ..Default::default() },
+        )?;
         self.world.run(Duration::from_secs(1))?;
         let delay_ms = 1..self.rng.random_range(2..60);
         self.world.set_weather(Weather { delay_ms, loss: self.rng.random_range(0.0..0.05) });
@@ -87,7 +131,7 @@ impl Trial {
         for stream in self.world.hosts.iter().flat_map(|host| host.streams.values()) {
             match &stream.end {
                 Some(Err(error)) if stream.is_accepted => {
-                    ensure!(!self.is_roomy, "a stream was lost: {error}");
+                    ensure!(self.memory != Memory::Roomy, "a stream was lost: {error}");
                     tally.failed_streams += 1;
                 }
                 Some(Ok(())) => {
@@ -107,7 +151,7 @@ impl Trial {
         }
         let options = LoadOptions { context: Some(128), ..LoadOptions::default() };
         let request = match self.rng.random_range(0..6) {
-            0 if self.is_roomy => Some(load_request("other", options)),
+            0 if self.memory == Memory::Roomy => Some(load_request("other", options)),
             1 => Some(Request::Unload(UnloadRequest { name: "other".into() })),
             _ => None,
         };
@@ -116,7 +160,8 @@ impl Trial {
         if let Some(stream) = oldest.filter(|_| self.rng.random_bool(0.2)) {
             self.world.hang_up(node, stream)?;
         }
-        self.world.submit(node, self.rng.random_range(1..100)).map(drop)
+        let max_tokens = if self.memory == Memory::Unequal { 400 } else { 100 };
+        self.world.submit(node, self.rng.random_range(1..max_tokens)).map(drop)
     }
 
     fn make_fault(&mut self) -> Result<()> {
@@ -179,6 +224,7 @@ impl Trial {
             self.world.set_reach(node, true);
             self.world.start(node);
         }
+        self.resume()?;
         self.world.run(SETTLING / 2)?;
         self.check_coordinators()?;
         let has_ended = |world: &World| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use covey_core::TICK;
 use covey_gateway::flights::SequenceId;
 use covey_proto::{
@@ -42,6 +42,8 @@ pub struct World {
     pub hosts: Vec<Host>,
     /// A model's KV for a token in a layer.
     pub kv_bytes_per_token: u64,
+    /// The longest prompt that [`submit`](Self::submit) makes.
+    pub max_prompt_tokens: u32,
     /// Whether the probers report. Without models, no decision rests on them.
     pub probes: bool,
     /// Sees, and may change, each message before a coordinator or a gateway does.
@@ -56,7 +58,22 @@ impl World {
         let host = |mib| Host { memory_bytes: mib << 20, ..Host::default() };
         let wire = Wire::new(memory_mib.len(), StdRng::seed_from_u64(seed));
         let hosts = memory_mib.iter().map(host).collect();
-        Self { hosts, kv_bytes_per_token: 256, probes: true, tap: None, bug: None, wire }
+        Self {
+            hosts,
+            kv_bytes_per_token: 256,
+            max_prompt_tokens: 300,
+            probes: true,
+            tap: None,
+            bug: None,
+            wire,
+        }
+    }
+
+    pub(super) fn plant(&mut self, bug: Option<Bug>) {
+        self.bug = bug;
+        for host in &mut self.hosts {
+            host.has_stopped_clock = bug == Some(Bug::StoppedClocks);
+        }
     }
 
     /// The virtual time.
@@ -205,8 +222,29 @@ impl World {
     /// Has a client of a running node ask model "m" for tokens. Prompts often share their start.
     pub fn submit(&mut self, node: usize, max_tokens: u32) -> Result<SequenceId> {
         let rng = &mut self.wire.rng;
-        let mut prompt: Vec<_> = (0..rng.random_range(0..300)).collect();
+        let shared = rng.random_range(0..self.max_prompt_tokens);
+        let mut prompt: Vec<_> = (0..shared).map(|position| position % VOCABULARY).collect();
         prompt.push(rng.random_range(0..VOCABULARY));
+        self.submit_prompt(node, prompt, max_tokens)
+    }
+
+    /// Asks for a few tokens after a prompt of `tokens` that `topic` picks, and says how many of the
+    /// prompt's were cached.
+    pub fn ask(&mut self, node: usize, topic: u32, tokens: u32) -> Result<u32> {
+        let prompt = (0..tokens).map(|position| (topic + position) % VOCABULARY).collect();
+        let stream = self.submit_prompt(node, prompt, 3)?;
+        self.run_until(CALL_LIMIT, |world| world.hosts[node].streams[&stream].end.is_some())?;
+        let stream = &self.hosts[node].streams[&stream];
+        ensure!(stream.end == Some(Ok(())), "a request ended with {:?}", stream.end);
+        Ok(stream.cached_tokens)
+    }
+
+    fn submit_prompt(
+        &mut self,
+        node: usize,
+        prompt: Vec<u32>,
+        max_tokens: u32,
+    ) -> Result<SequenceId> {
         let request = self.wire.fresh() << 16;
         let stream = self.hosts[node].streams.entry(SequenceId::of(request)).or_default();
         stream.expected = answer(&prompt, max_tokens);

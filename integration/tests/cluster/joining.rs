@@ -36,6 +36,29 @@ async fn a_node_with_another_secret_stays_outside_and_is_told_why() {
 }
 
 #[tokio::test]
+async fn a_node_from_a_copied_data_folder_is_turned_away_and_nothing_else_changes() {
+    let cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    let [a, b] = &cluster.nodes[..] else { unreachable!() };
+    let model = ModelFile::synthetic(Synthetic::dense());
+    a.load(&model.path, &["--split", "pipeline"]).unwrap();
+    let before = a.status().unwrap();
+
+    let copy = tempfile::tempdir().unwrap();
+    for file in ["identity", "secret", "peers"] {
+        std::fs::copy(b.data_dir().join(file), copy.path().join(file)).unwrap();
+    }
+    let mut join = covey(&[]).unwrap();
+    join.args(["node", "join", "--no-mdns"]).env("COVEY_DATA_DIR", copy.path());
+    join.envs(["COVEY_LISTEN", "COVEY_API", "COVEY_ADMIN"].map(|name| (name, "127.0.0.1:0")));
+    let message = refusal(&mut join).unwrap();
+    assert!(message.contains("is a copy") && message.contains("identity"), "{message}");
+
+    let after = b.status().unwrap();
+    assert_eq!((&after["term"], &after["nodes"]), (&before["term"], &before["nodes"]));
+    assert_eq!(after["models"][0]["failovers"], 0);
+}
+
+#[tokio::test]
 async fn a_busy_port_names_its_flag() {
     let node = Launch::named("a").start().await.unwrap();
     let data = tempfile::tempdir().unwrap();

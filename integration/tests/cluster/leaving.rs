@@ -89,3 +89,34 @@ async fn pausing_the_last_able_node_says_what_that_stops() {
     let output = cluster.nodes[0].command(&["node", "pause"]).unwrap().output().unwrap();
     assert!(String::from_utf8(output.stderr).unwrap().contains("m is now unavailable"));
 }
+
+#[tokio::test]
+async fn a_node_that_is_paused_and_stopped_starts_paused() {
+    let mut cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    let node = &mut cluster.nodes[1];
+    for (command, expected) in [("pause", "paused"), ("resume", "ready")] {
+        node.run(&["node", command]).unwrap();
+        node.run(&["node", "stop"]).unwrap();
+        node.wait().unwrap();
+        node.restart().await.unwrap();
+        let has_joined = |status: &_| matches!(state(status, "b"), Some("paused" | "ready"));
+        assert_eq!(state(&node.await_status(has_joined).await.unwrap(), "b"), Some(expected));
+    }
+}
+
+#[tokio::test]
+async fn a_change_that_cannot_be_stored_says_so_and_is_stored_later() {
+    let (mut cluster, _model) = pipeline(&["a"]).await;
+    let node = &mut cluster.nodes[0];
+    let [clusters, aside] = ["clusters", "aside"].map(|name| node.data_dir().join(name));
+    std::fs::rename(&clusters, &aside).unwrap();
+    for command in [["model", "unload", "m"].as_slice(), &["node", "pause"]] {
+        let message = refusal(&mut node.command(command).unwrap()).unwrap();
+        assert!(message.contains("a cannot store its state"), "{message}");
+    }
+    std::fs::rename(&aside, &clusters).unwrap();
+    node.await_log("has stored its state after all").await.unwrap();
+    node.restart().await.unwrap();
+    let status = node.await_status(|status| state(status, "a") == Some("paused")).await.unwrap();
+    assert_eq!(status["models"], serde_json::json!([]));
+}

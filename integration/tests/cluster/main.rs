@@ -14,6 +14,7 @@ mod joining;
 mod leaving;
 mod load;
 mod networks;
+mod office;
 mod pinning;
 mod real_models;
 mod reloading;

@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Its heads are large enough to be packed.
-fn wide(recipe: Synthetic) -> Synthetic {
+pub fn wide(recipe: Synthetic) -> Synthetic {
     Synthetic { hidden_size: 128, ..recipe }
 }
 

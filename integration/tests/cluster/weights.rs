@@ -233,12 +233,13 @@ async fn a_disk_that_fills_during_a_fetch_or_a_catalog_write_loses_nothing() {
     assert_eq!(answers(&b.api()).await, answers_alone(&model).await);
 
     disk.fill();
-    b.run(&["model", "unload", "m"]).unwrap();
+    let message = refusal(&mut b.command(&["model", "unload", "m"]).unwrap()).unwrap();
+    assert!(message.contains("is full"), "{message}");
     drop(a);
-    b.kill().unwrap();
     disk.empty();
+    b.await_status(|status| !status.to_string().contains("is full")).await.unwrap();
     b.restart().await.unwrap();
-    b.await_status(|status| status["models"][0]["name"] == "m").await.unwrap();
+    b.await_status(|status| status["models"] == Value::Array(Vec::new())).await.unwrap();
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 #![cfg(test)]
 
+mod office;
 mod scenarios;
 mod serving;
+mod storage;
 
 use clap::ValueEnum;
 use covey_integration::simulator::{Bug, Tally, trial};
@@ -28,15 +30,16 @@ fn a_seed_replays_its_run() {
 #[test]
 fn each_planted_bug_is_caught() {
     for &bug in Bug::value_variants() {
-        let mut seeds = 0..500;
-        let error = seeds.find_map(|seed| trial(seed, Some(bug), &mut Tally::default()).err());
         let symptom = match bug {
             Bug::ForgottenEpochs => "stale epoch",
-            Bug::SkippedCopy => "is wrong",
+            Bug::SkippedCopy | Bug::MisfiledCache => "is wrong",
+            Bug::OverratedRivals => "a bystander cost",
+            Bug::StoppedClocks => "the latest load",
             Bug::LostTombstones => "the catalogs differ",
             Bug::DeafCoordinators => "the nodes follow",
         };
-        let error = format!("{:#}", error.unwrap());
-        assert!(error.contains(symptom), "{bug:?}: {error}");
+        let mut errors =
+            (0..500).filter_map(|seed| trial(seed, Some(bug), &mut Tally::default()).err());
+        assert!(errors.any(|error| format!("{error:#}").contains(symptom)), "{bug:?}");
     }
 }

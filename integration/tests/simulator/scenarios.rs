@@ -11,18 +11,18 @@ use covey_proto::{
 };
 
 /// Memory in MiB that holds the whole model, and that holds half of it.
-const WHOLE: u64 = 1000;
+pub const WHOLE: u64 = 1000;
 const HALF: u64 = 500;
 
-fn auto() -> LoadOptions {
+pub fn auto() -> LoadOptions {
     LoadOptions::default()
 }
 
-fn pipeline() -> LoadOptions {
+pub fn pipeline() -> LoadOptions {
     LoadOptions { split: Split::Pipeline.into(), ..auto() }
 }
 
-fn holders(model: &Model) -> Vec<&str> {
+pub fn holders(model: &Model) -> Vec<&str> {
     let mut nodes: Vec<_> = model.stages.iter().map(|stage| stage.node.as_str()).collect();
     nodes.sort_unstable();
     nodes
@@ -55,7 +55,7 @@ pub fn assert_serves(world: &mut World, gateway: usize) {
 
 /// Streams through node 0, with `fault` after the first tokens.
 #[track_caller]
-fn assert_outlives(world: &mut World, fault: impl FnOnce(&mut World)) {
+pub fn assert_outlives(world: &mut World, fault: impl FnOnce(&mut World)) {
     let stream = world.submit(0, 300).unwrap();
     run(world, 1);
     assert!((1..300).contains(&world.hosts[0].streams[&stream].received));
@@ -424,6 +424,7 @@ fn a_stage_that_served_a_rival_in_a_later_term_is_planned_for_again() {
     world.set_reach(0, false);
     run(&mut world, 5);
     assert_serves(&mut world, 0);
+    assert_serves(&mut world, 1);
     world.set_reach(0, true);
     run(&mut world, 8);
     assert_eq!(world.coordinators(), [Some(2); 3]);

@@ -187,9 +187,8 @@ impl Admin {
         Ok(self.client.forget(ForgetRequest { name }).await.map(drop)?)
     }
 
-    pub async fn unload(&mut self, name: String) -> Result<(), CallError> {
-        self.client.unload(UnloadRequest { name }).await?;
-        Ok(())
+    pub async fn unload(&mut self, name: String) -> Result<Vec<String>, CallError> {
+        Ok(self.client.unload(UnloadRequest { name }).await?.into_inner().notes)
     }
 }
 

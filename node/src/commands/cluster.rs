@@ -51,7 +51,9 @@ pub async fn load(settings: &Settings, Load { model, flags }: Load) -> Result<()
 }
 
 pub async fn unload(settings: &Settings, name: String) -> Result<()> {
-    reach::node(settings).await?.unload(name.clone()).await?;
+    for note in reach::node(settings).await?.unload(name.clone()).await? {
+        terminal::note(line(&note));
+    }
     terminal::print_line(format_args!("{name} is unloaded."))
 }
 

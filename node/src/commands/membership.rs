@@ -41,8 +41,9 @@ pub async fn set_presence(settings: &Settings, presence: Presence) -> Result<()>
     admin.set_presence(presence).await?.iter().for_each(|note| terminal::note(line(note)));
     let outcome = match presence {
         Presence::Active => "takes work again",
-        Presence::Paused => "is paused. `covey node resume` undoes that",
-        Presence::Stopping | Presence::Leaving => "has left the cluster",
+        Presence::Paused => "is paused, also after a restart. `covey node resume` undoes that",
+        Presence::Stopping => "is stopping",
+        Presence::Leaving => "has left the cluster",
     };
     terminal::print_line(line(&format!("{name} {outcome}.")))
 }

@@ -80,6 +80,9 @@ async fn carry_out(settings: &Settings, command: Command) -> Result<()> {
         Command::Node(NodeCommand::Resume) => {
             membership::set_presence(settings, Presence::Active).await
         }
+        Command::Node(NodeCommand::Stop) => {
+            membership::set_presence(settings, Presence::Stopping).await
+        }
         Command::Node(NodeCommand::Leave) => {
             membership::set_presence(settings, Presence::Leaving).await
         }

@@ -103,8 +103,8 @@ pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -
             served.context("the admin server stopped")
         }
         () = network.turned_away() => Err(anyhow!(
-            "the cluster turned this node away: a node that is running has the same key, so this \
-             data folder is a copy of that node's; delete {}, and start again",
+            "the cluster turned this node away: a node that started earlier has the same key, so \
+             one data folder is a copy of the other; delete {}, and start again",
             settings.data_dir.join("identity").display()
         )),
         error = load_at_start(own_admin, model) => Err(error).context("cannot load --model"),

@@ -11,7 +11,7 @@ use covey_proto::{
 use futures::{FutureExt, Stream, StreamExt, future, stream};
 use tokio::sync::watch;
 
-use crate::CoordinatorHandle;
+use crate::{CoordinatorHandle, receipts::unstored};
 
 /// How long a call waits for the node's work to be on other nodes, which may first fetch weights.
 const HANDOVER_LIMIT: Duration = Duration::from_secs(600);
@@ -64,7 +64,14 @@ impl LocalNode {
             is_relieved.then_some(Done { notes })
         });
         let message = "the node is paused, but a model still needs it; see `covey status`";
-        handover.await.ok().flatten().ok_or(Failure::new(FailureKind::Unavailable, message))
+        let done = handover.await.ok().flatten();
+        let done = done.ok_or(Failure::new(FailureKind::Unavailable, message))?;
+        match self.coordinator.store_failure().filter(|_| presence < Presence::Stopping) {
+            Some(failure) => {
+                Err(Failure::new(FailureKind::Unavailable, unstored(&self.name, &failure)))
+            }
+            None => Ok(done),
+        }
     }
 
     /// `nodes` are those of the status.
@@ -88,6 +95,11 @@ impl LocalNode {
         let peers = linked.into_iter().filter(|peer| is_trusted(&format!("{peer:#}"))).collect();
         let given: Vec<_> =
             self.network.rotate_secret(peers).await.iter().map(|it| format!("{it:#}")).collect();
+        if let Some(failure) = self.network.secret_failure().borrow().as_ref() {
+            let message = unstored(&self.name, &format!("cannot store the new secret ({failure})"));
+            let message = format!("{message}; `covey node invite` prints the new invite");
+            return Err(Failure::new(FailureKind::Unavailable, message));
+        }
         let names = |was_given| {
             others
                 .iter()

@@ -44,7 +44,12 @@ impl Assignments {
             // Releases go first, to make room.
             for report in world.reports(node) {
                 let release = match (pipelines.get(&report.model), deployments.get(&report.model)) {
-                    (Some(pipeline), _) => (!pipeline.needs(node)).then_some(pipeline.epoch),
+                    (Some(pipeline), _) if pipeline.needs(node) => None,
+                    // A stage that a rival coordinator assigned since would ignore the plan's epoch.
+                    (Some(pipeline), _) if report.epoch >= Some(pipeline.epoch) => {
+                        Some(counter.epoch(world))
+                    }
+                    (Some(pipeline), _) => Some(pipeline.epoch),
                     (None, Some(deployment)) => {
                         deployment.is_abandoned().then(|| counter.epoch(world))
                     }

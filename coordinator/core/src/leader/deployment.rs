@@ -38,7 +38,7 @@ pub struct Deployment {
     suspended: Option<Planned>,
     /// The nodes that have the model's header.
     holders: Vec<NodeId>,
-    retry: Retry,
+    pub retry: Retry,
     stocking: Stocking,
     /// The next plan, while the running one uses a node that takes no more work.
     successor: Option<Successor>,
@@ -277,6 +277,18 @@ impl Deployment {
         let scheduler =
             self.pipeline.as_ref().filter(|it| it.is_running()).and_then(Pipeline::scheduler);
         scheduler.map(|it| it.activity()).is_some_and(|work| work.running + work.queued == 0)
+    }
+
+    /// Whether it is idle or waits for nodes, and nothing is about to change that.
+    pub fn is_at_rest(&self) -> bool {
+        let is_quiet = match self.pipeline.as_ref().and_then(Pipeline::scheduler) {
+            Some(scheduler) => self.is_idle() && scheduler.waiting_since().is_none(),
+            None => {
+                let is_waiting = self.retry.outage().is_some() || self.postponed.is_some();
+                self.pipeline.is_none() && is_waiting
+            }
+        };
+        is_quiet && self.survey.is_none() && self.successor.is_none()
     }
 
     fn plan_again(

@@ -1,5 +1,5 @@
 //! What a node does while it is the coordinator. It is all dropped when the node steps down: the
-//! next coordinator starts from the catalog and from what the stage workers report.
+//! next coordinator starts from the catalog, from what the stage workers report, and from a transfer.
 //!
 //! - `world`: the cluster as the coordinator sees it.
 //! - `calls`, `caller`, `status`: the admin calls.
@@ -13,6 +13,7 @@
 //! - `pipeline`: one plan, from loading to serving.
 //! - `assignments`: tells the stage workers what to hold.
 //! - `stocking`: tells the weight stores what to fetch ahead of need.
+//! - `transfer`: which node should be the coordinator, and what this one gives it.
 
 mod assignments;
 mod caller;
@@ -26,6 +27,7 @@ mod retry;
 mod status;
 mod stocking;
 mod survey;
+mod transfer;
 mod trial;
 mod world;
 

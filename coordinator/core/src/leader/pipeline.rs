@@ -8,7 +8,7 @@ use std::time::Duration;
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, NodeId,
     admin::{self, LoadProgress, NodeProgress},
-    peer::{Legacy, Sampling, Span, Step, StepResult, stage_report::State},
+    peer::{Legacy, PrefixCache, Sampling, Span, Step, StepResult, stage_report::State},
 };
 
 use super::World;
@@ -143,6 +143,14 @@ impl Pipeline {
             next.scheduler = Some(scheduler);
         }
         next
+    }
+
+    /// Has a new pipeline go on with the KV that another coordinator left under the same plan.
+    pub fn inherit(&mut self, cache: PrefixCache) {
+        if let Some(scheduler) = Scheduler::restore(self.scheduler_config(), &cache) {
+            self.scheduler = Some(Box::new(scheduler));
+            self.legacy = cache.written;
+        }
     }
 
     /// Gives the scheduler an input, if there is one, and sends the steps and events that follow.

@@ -93,6 +93,11 @@ impl Retry {
         &self.excluded
     }
 
+    /// The nodes that the last attempt left out, unless a missing link may have been the cause.
+    pub fn lasting_exclusions(&self) -> impl Iterator<Item = (&NodeId, &Failure)> {
+        self.excluded.iter().filter(|_| self.was_settled)
+    }
+
     /// A node that is left out, and why.
     pub fn first_exclusion(&self) -> Option<(NodeId, Failure)> {
         self.excluded.first_key_value().map(|(&node, failure)| (node, failure.clone()))

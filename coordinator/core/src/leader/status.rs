@@ -83,6 +83,12 @@ fn detail(world: &World, node: NodeId, state: NodeState) -> String {
         NodeState::Joining if world.members.serial(world.me, node).is_none() => {
             format!("it has no link to {}; let UDP through between the two", world.name(world.me))
         }
+        NodeState::Ready | NodeState::Paused => {
+            let report = world.members.heartbeat(node).and_then(|beat| beat.store.as_ref());
+            let failure =
+                report.map(|report| &report.failure).filter(|failure| !failure.is_empty());
+            failure.map(|failure| format!("it {failure}")).unwrap_or_default()
+        }
         _ => String::new(),
     }
 }

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use covey_proto::peer::CachedUnit;
+
 use super::pages::PageId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +45,37 @@ impl Annex {
     /// How many units were ever allocated. Ids are given out in order.
     pub fn touched(&self) -> u32 {
         self.touched.len() as u32
+    }
+
+    /// The idle units, in the order of eviction. `id` numbers the pages that they go with.
+    pub fn snapshot(&self, id: fn(PageId) -> u32) -> Vec<CachedUnit> {
+        let cached = |unit: &UnitId| {
+            let Unit { page, is_wanted, .. } = self.touched[unit.0 as usize];
+            Some(CachedUnit { id: unit.0, page: id(page?), is_wanted })
+        };
+        self.idle.values().filter_map(cached).collect()
+    }
+
+    /// Fills a new pool from a snapshot, unless that does not fit it.
+    pub fn restore(
+        &mut self,
+        touched: u32,
+        units: &[CachedUnit],
+        page: impl Fn(u32) -> Option<PageId>,
+    ) -> Option<()> {
+        if touched as usize > self.total {
+            return None;
+        }
+        self.touched.resize_with(touched as usize, Unit::default);
+        for unit in units {
+            let page = page(unit.page).filter(|&page| self.of(page).is_none())?;
+            if unit.id >= touched || self.is_attached(UnitId(unit.id)) {
+                return None;
+            }
+            self.attach(UnitId(unit.id), page, unit.is_wanted);
+        }
+        self.spare = (0..touched).map(UnitId).filter(|&id| !self.is_attached(id)).collect();
+        Some(())
     }
 
     /// A unit that the caller then holds. The pool is sized so that there always is one.

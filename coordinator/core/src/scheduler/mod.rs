@@ -48,8 +48,8 @@ use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{Activity, Work},
     peer::{
-        Accepted, Accounts, ExpertHits, Generated, Legacy, StatePools, Submit, finished::Reason,
-        generated::Event,
+        Accepted, Accounts, ExpertHits, Generated, Legacy, PrefixCache, StatePools, Submit,
+        finished::Reason, generated::Event,
     },
 };
 
@@ -235,6 +235,16 @@ impl Scheduler {
         self.work = Work::default();
         self.config =
             SchedulerConfig { epoch, stages, open_steps, full_rows, ..self.config.clone() };
+    }
+
+    /// Its prefix cache, for a scheduler on another node. It has no request and no step in flight.
+    pub fn snapshot(&self) -> PrefixCache {
+        PrefixCache { written: Some(self.legacy()), ..self.pool.snapshot() }
+    }
+
+    /// An idle scheduler that goes on with another's prefix cache, unless that does not fit `config`.
+    pub fn restore(config: SchedulerConfig, cache: &PrefixCache) -> Option<Self> {
+        Some(Self { pool: PagePool::restore(&config, cache)?, ..Self::new(config) })
     }
 
     /// What it has done under its plan.

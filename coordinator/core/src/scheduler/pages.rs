@@ -7,6 +7,8 @@
 //! Whoever holds a cached page holds all the pages before it, and lets go of them last to first. So
 //! the page that has been idle longest has none after it, and can be evicted alone.
 
+mod snapshot;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use covey_proto::peer::{Legacy, PageCopy, Span};

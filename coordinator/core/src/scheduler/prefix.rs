@@ -89,6 +89,11 @@ impl PrefixIndex {
         first.is_some_and(|((parent, _), _)| *parent == Some(page))
     }
 
+    /// The page before a cached one, and the cached one's tokens.
+    pub fn key(&self, page: PageId) -> Option<&Key> {
+        self.keys.get(&page)
+    }
+
     /// How many tokens a cached page holds.
     pub fn tokens_in(&self, page: PageId) -> Option<usize> {
         self.keys.get(&page).map(|(_, tokens)| tokens.len())

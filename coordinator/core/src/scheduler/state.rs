@@ -5,7 +5,7 @@
 //! still has all of them. A snapshot costs no step of its own: the slot just stops being written, and
 //! the next span goes on into another.
 
-use covey_proto::peer::{Span, StatePools};
+use covey_proto::peer::{CachedUnit, Span, StatePools};
 
 use super::{
     PAGE,
@@ -70,6 +70,31 @@ impl StateStore {
     pub fn new(StatePools { window_pages, window, slots, tail_pages }: StatePools) -> Self {
         let trails = [Trails::windows(window_pages, window), Trails::tails(tail_pages)];
         Self { trails, slots: Annex::new(slots, false) }
+    }
+
+    /// The idle window pages, tail pages and slots. `id` numbers the pages that they go with.
+    pub fn snapshot(&self, id: fn(PageId) -> u32) -> [Vec<CachedUnit>; 3] {
+        let [windows, tails] = self.trails.each_ref().map(|trails| Some(&trails.as_ref()?.annex));
+        [windows, tails, self.slots.as_ref()]
+            .map(|annex| annex.map(|annex| annex.snapshot(id)).unwrap_or_default())
+    }
+
+    /// Fills a new store from what [`touched`](Self::touched) and [`snapshot`](Self::snapshot) gave,
+    /// unless that does not fit it. `page` finds a cached page by its number.
+    pub fn restore(
+        &mut self,
+        touched: [u32; 3],
+        units: [&[CachedUnit]; 3],
+        page: impl Fn(u32) -> Option<PageId>,
+    ) -> Option<()> {
+        let [windows, tails] =
+            self.trails.each_mut().map(|trails| Some(&mut trails.as_mut()?.annex));
+        for (pool, annex) in [windows, tails, self.slots.as_mut()].into_iter().enumerate() {
+            if let Some(annex) = annex {
+                annex.restore(touched[pool], units[pool], &page)?;
+            }
+        }
+        Some(())
     }
 
     /// Whether pages are all that a sequence has, so that it can resume at any token.

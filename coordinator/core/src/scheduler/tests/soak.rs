@@ -7,7 +7,7 @@ use super::{
     pipeline::VOCABULARY,
     rig::{Rig, config, drafts, request, text},
 };
-use crate::scheduler::{PAGE, SchedulerConfig, state_pools};
+use crate::scheduler::{PAGE, Scheduler, SchedulerConfig, state_pools};
 
 /// Prompts come from a few texts and often end at a page's edge, so that they share and part often.
 fn any_request(rng: &mut StdRng, context: usize) -> Submit {
@@ -73,6 +73,45 @@ fn every_answer_equals_its_lone_run_whatever_drafts_shares_pre_empts_or_cancels(
         }
     }
     assert!(pre_empting_runs > 20 && cached_tokens > 100_000, "{pre_empting_runs} {cached_tokens}");
+}
+
+#[test]
+fn a_scheduler_that_is_restored_from_a_snapshot_has_the_same_hits_as_the_original() {
+    for seed in 0..40 {
+        println!("seed {seed}");
+        let hits = |restores: bool| {
+            let rng = &mut StdRng::seed_from_u64(seed);
+            let window = [0, 0, 128, 300][rng.random_range(0..4)];
+            let state =
+                state_pools(2, u32::MAX, window, rng.random_bool(0.3), rng.random_bool(0.3));
+            let config =
+                SchedulerConfig { context: 700, kv_pages: 12, parallel: 2, state, ..config(2) };
+            let mut rig = Rig::new(config.clone());
+            let mut hits = Vec::new();
+            for _ in 0..15 {
+                hits.push(rig.serve(any_request(rng, 700)).unwrap().cached_tokens);
+                if restores {
+                    let cache = rig.scheduler.snapshot();
+                    rig.scheduler = Scheduler::restore(config.clone(), &cache).unwrap();
+                }
+            }
+            hits
+        };
+        assert_eq!(hits(true), hits(false));
+    }
+}
+
+#[test]
+fn a_snapshot_that_does_not_fit_the_pool_is_refused() {
+    let mut rig = Rig::new(config(1));
+    rig.serve(request(text(0, 300), 1)).unwrap();
+    let cache = rig.scheduler.snapshot();
+    assert!(Scheduler::restore(SchedulerConfig { kv_pages: 2, ..config(1) }, &cache).is_none());
+    for id in [cache.pages[1].id, 64] {
+        let mut wrong = cache.clone();
+        wrong.pages[0].id = id;
+        assert!(Scheduler::restore(config(1), &wrong).is_none());
+    }
 }
 
 #[test]

@@ -1,0 +1,104 @@
+//! Holds the answer to a `load`, an `unload` or a `remove` until the nodes have stored the change.
+//!
+//! The change takes effect whether or not they can. If the caller's own node cannot, the call fails and
+//! says so; if another cannot, the answer has a note.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use covey_proto::{
+    Failure, FailureKind, NodeId,
+    admin::{Done, Model},
+    peer::{AdminCall, AdminReply, admin_call::Request, admin_reply::Reply},
+};
+
+use crate::{action::Outbox, catalog::Catalog, leader::World};
+
+/// An answer waits no longer than this for a node whose disk is slow.
+const MAX_WAIT: Duration = Duration::from_secs(3);
+
+/// A coordinator's calls that change the catalog.
+#[derive(Debug, Default)]
+pub struct Receipts {
+    /// The caller and id of each that has no answer yet.
+    open: BTreeSet<(NodeId, u64)>,
+    held: Vec<Held>,
+}
+
+#[derive(Debug)]
+struct Held {
+    caller: NodeId,
+    answer: AdminReply,
+    deadline: Duration,
+}
+
+impl Receipts {
+    /// Takes note of a call that `from` relays.
+    pub fn handle_call(&mut self, from: NodeId, call: &AdminCall) {
+        if matches!(call.request, Some(Request::Load(_) | Request::Unload(_) | Request::Remove(_)))
+        {
+            self.open.insert((from, call.id));
+        }
+    }
+
+    /// Whether no such call is under way.
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.held.is_empty()
+    }
+
+    /// Takes these calls' answers out of `out`, and puts back those that have waited enough.
+    pub fn advance(&mut self, world: &World, catalog: &Catalog, out: &mut Outbox) {
+        if self.is_empty() {
+            return;
+        }
+        let answers = out.take_answers(|caller, id| self.open.remove(&(caller, id)));
+        let deadline = world.now + MAX_WAIT;
+        self.held.extend(answers.into_iter().map(|(caller, answer)| Held {
+            caller,
+            answer,
+            deadline,
+        }));
+
+        let digest = catalog.digest();
+        let report = |node| {
+            let report = world.members.heartbeat(node)?.store.as_ref();
+            report.filter(|report| report.catalog_digest == digest)
+        };
+        let have_all_tried = world.roster.keys().all(|&node| report(node).is_some());
+        let is_due = |held: &mut Held| have_all_tried || world.now >= held.deadline;
+        for Held { caller, mut answer, .. } in self.held.extract_if(.., is_due) {
+            for &node in world.roster.keys() {
+                let Some(report) = report(node).filter(|report| !report.failure.is_empty()) else {
+                    continue;
+                };
+                if let Some(Reply::Done(Done { notes }) | Reply::Model(Model { notes, .. })) =
+                    &mut answer.reply
+                {
+                    let message = unstored(&world.name(node), &report.failure);
+                    if node == caller {
+                        let failure = Failure::new(FailureKind::Unavailable, message);
+                        answer.reply = Some(Reply::Failure(failure));
+                    } else {
+                        notes.push(message);
+                    }
+                }
+            }
+            out.send(caller, answer);
+        }
+    }
+
+    /// Sends the answers as they are, for a coordinator that steps down.
+    pub fn release(&mut self, out: &mut Outbox) {
+        self.open.clear();
+        for Held { caller, answer, .. } in self.held.drain(..) {
+            out.send(caller, answer);
+        }
+    }
+}
+
+/// What a user is told of a change that a node could not store.
+pub fn unstored(node: &str, failure: &str) -> String {
+    format!(
+        "the change is in effect, but {node} {failure}; it keeps trying, and until it succeeds a \
+         restart there may undo the change"
+    )
+}
