@@ -25,6 +25,7 @@ mod fixtures;
 #[cfg(test)]
 mod reference;
 
+pub use chat::arguments::keep_long_integers;
 pub use chat::{ChatRequest, RequestError};
 pub use decoder::StreamDecoder;
 pub use grammar::cost::{Allowance, compile_bytes};

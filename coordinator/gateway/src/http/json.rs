@@ -64,16 +64,17 @@ pub(crate) fn value_bytes(value: &Value) -> usize {
     }
 }
 
-pub(super) fn parse_object(body: &[u8]) -> Result<Map<String, Value>, ApiError> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+pub(super) fn parse_object(json: &[u8]) -> Result<Map<String, Value>, ApiError> {
+    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
     let mut values = 0;
-    check_shape(body, &mut values)?;
-    let mut body = parse_lossy(body).map_err(|error| {
+    check_shape(json, &mut values)?;
+    let mut body = parse_lossy(json).map_err(|error| {
         // The lines after the first draw the input around the fault.
         let error = error.to_string();
         malformed(format_args!("is not valid JSON: {}", error.lines().next().unwrap_or_default()))
     })?;
     check_arguments(&mut body, &mut values)?;
+    covey_text::keep_long_integers(&mut body, json);
     match body {
         Value::Object(fields) => Ok(fields),
         _ => Err(malformed("must be a JSON object")),

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{
     fixture::{BUSY_HISTORY, BUSY_TURN, END, says},
-    harness::{CHAT, Cluster, conversation, found, joined, merge},
+    harness::{CHAT, Cluster, conversation, found, joined, merge, post},
 };
 
 fn with_tool(fields: Value) -> Value {
@@ -134,6 +134,29 @@ async fn history_may_lack_content_and_have_arguments_in_either_form() {
     }
     let answer = cluster.chat(json!({"messages": [calling(json!("[1]"))]}), &[]).await;
     assert_eq!(answer.prompt(), r#"<assistant:<tool_call>f{"invalid_arguments": "[1]"}>"#);
+}
+
+#[actix::test]
+async fn a_long_integer_in_an_object_of_arguments_reaches_the_prompt_whole() {
+    let digits = "12345678901234567890123";
+    let arguments = json!({"id": ["DIGITS"]});
+    let function = json!({"name": "f", "arguments": arguments});
+    let block = json!({"type": "tool_use", "id": "t", "name": "f", "input": arguments});
+    let turns = [
+        ("/api/chat", json!({"role": "assistant", "tool_calls": [{"function": function}]})),
+        ("/v1/messages", json!({"role": "assistant", "content": [block]})),
+    ];
+    let mut cluster = Cluster::agent();
+    for (route, turn) in turns {
+        let body = conversation(json!({"messages": [turn]})).to_string();
+        let answer =
+            cluster.exchange(post(route, body.replace("\"DIGITS\"", digits)), &[END]).await;
+        assert!(
+            answer.prompt().contains(&format!(r#"f{{"id": [{digits}]}}"#)),
+            "{}",
+            answer.prompt()
+        );
+    }
 }
 
 #[actix::test]

@@ -30,6 +30,18 @@ pub(crate) fn digits(object: &Map<String, Value>) -> Option<&str> {
     object.get(DIGITS_KEY)?.as_str().filter(|text| object.len() == 1 && is_integer(text))
 }
 
+/// Gives a request's `messages` back the integers that were rounded when `json` was parsed into
+/// `body`, in a form that only a [`ChatRequest`](crate::ChatRequest) reads. Some APIs send a call's
+/// arguments as an object, and a model that is shown a rounded id goes on to use it.
+pub fn keep_long_integers(body: &mut Value, json: &[u8]) {
+    if let Some(messages) = body.get_mut("messages").filter(|messages| has_large_float(messages))
+        && let Ok(fields) = serde_json::from_slice::<HashMap<String, &RawValue>>(json)
+        && let Some(raw) = fields.get("messages")
+    {
+        restore_integers(messages, raw);
+    }
+}
+
 fn parse(text: &str) -> Option<Value> {
     if text.trim().is_empty() {
         return Some(json!({}));
