@@ -40,13 +40,22 @@ pub(super) fn id(source: &ModelSource, header: &Digest, kind: Kind, weights: &Di
     [&whole.as_bytes()[..HASH_BYTES], &weights[..HASH_BYTES], &[kind as u8]].concat().into()
 }
 
+/// Whether every node's copy has yet to be hashed for the first time, as after an upgrade from 0.1.0.
+pub(super) fn awaits_first_check(edition: &Edition) -> bool {
+    edition.id.len() == UNCHECKED_ID_BYTES && !is_on_hub(edition)
+}
+
+fn is_on_hub(edition: &Edition) -> bool {
+    matches!(edition.source, Some(ModelSource { place: Some(Place::Hub(_)), .. }))
+}
+
 /// Compares a copy that has this id and this header with `edition`.
 pub(super) fn kinship(own: &[u8], header: &Digest, edition: &Edition, is_origin: bool) -> Kinship {
     let has_same_header = edition.header_digest == header[..];
     let is_checkpoint = own.last() == Some(&(Kind::Checkpoint as u8));
     let is_unchecked = edition.id.len() == UNCHECKED_ID_BYTES;
-    let is_on_hub = matches!(edition.source, Some(ModelSource { place: Some(Place::Hub(_)), .. }));
-    let is_same = edition.id.is_empty() || edition.id == own || (is_unchecked && is_on_hub);
+    let is_same =
+        edition.id.is_empty() || edition.id == own || (is_unchecked && is_on_hub(edition));
     let may_succeed = match is_unchecked {
         true => has_same_header || is_checkpoint,
         false => is_checkpoint && edition.id.get(HASH_BYTES..) == own.get(HASH_BYTES..),

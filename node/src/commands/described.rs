@@ -14,6 +14,7 @@ use covey_proto::{
     peer::{LinkReport, ModelSource, model_source::Place},
 };
 
+use super::named;
 use crate::{
     cli::Load,
     settings::{Description, Settings},
@@ -27,7 +28,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
     // We cannot write this type, but can tell how large llama.cpp's file would be.
     let is_q4_k_m = |quant: &str| quant.eq_ignore_ascii_case("q4_k_m");
     let mut as_q4_k_m = load.flags.quant.take_if(|quant| is_q4_k_m(quant)).is_some();
-    let request = load.flags.request(&load.model)?;
+    let request = named::full_request(settings, &load.model, &load.flags).await?;
     let mut source = request.source.unwrap_or_default();
     let mut described = describe(settings, source.clone()).await;
     if described.is_err() && is_q4_k_m(&source.quant) {

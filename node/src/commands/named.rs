@@ -20,10 +20,19 @@ pub async fn source(settings: &Settings, model: &str, quant: Option<&str>) -> Re
 /// The request to load or plan `model`. A loaded model keeps its name, and also its flags unless
 /// others are given.
 pub async fn request(settings: &Settings, model: &str, flags: &LoadFlags) -> Result<LoadRequest> {
+    if *flags == LoadFlags::default() && loaded(settings, model).await.is_some() {
+        return Ok(LoadRequest { name: model.to_owned(), source: None, options: None });
+    }
+    full_request(settings, model, flags).await
+}
+
+/// The same, but it always states the source, and has just these flags.
+pub async fn full_request(
+    settings: &Settings,
+    model: &str,
+    flags: &LoadFlags,
+) -> Result<LoadRequest> {
     match loaded(settings, model).await {
-        Some(_) if *flags == LoadFlags::default() => {
-            Ok(LoadRequest { name: model.to_owned(), source: None, options: None })
-        }
         Some(source) => flags.request_for(with_quant(source, flags.quant.as_deref()), model),
         None => flags.request(model),
     }

@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{chat::Conversation, reach};
+use super::{chat::Conversation, named, reach};
 use crate::{
     cli::Run,
     client::Admin,
@@ -31,7 +31,7 @@ pub async fn run(settings: &Settings, run: Run) -> Result<()> {
         None => runtime::embed(settings).map(|(admin, api, usage)| (admin, api, Some(usage)))?,
     };
     let request = json!({
-        "model": make_ready(&mut admin, &run.model, &run.flags).await?,
+        "model": make_ready(settings, &mut admin, &run.model, &run.flags).await?,
         "max_tokens": run.max_tokens,
         "temperature": run.temperature,
         "seed": run.seed,
@@ -45,8 +45,13 @@ pub async fn run(settings: &Settings, run: Run) -> Result<()> {
 
 /// Returns the name that the model is served under. One that is already loaded is left as it is,
 /// unless load flags are given.
-async fn make_ready(admin: &mut Admin, model: &str, flags: &LoadFlags) -> Result<String> {
-    let request = flags.request(model);
+async fn make_ready(
+    settings: &Settings,
+    admin: &mut Admin,
+    model: &str,
+    flags: &LoadFlags,
+) -> Result<String> {
+    let request = named::full_request(settings, model, flags).await;
     if *flags == LoadFlags::default() {
         let wanted = request.as_ref().ok().and_then(|request| request.source.as_ref());
         let wanted = wanted.map(ToString::to_string);

@@ -15,7 +15,7 @@ use tokio::{sync::watch, time::Instant};
 use super::WeightStore;
 use crate::weights::{
     Described, Report, WeightsError, blocking, converter_version, digest,
-    edition::{Kinship, kinship},
+    edition::{Kinship, awaits_first_check, kinship},
     holdings, is_gguf,
     keeper::Keep,
     source_changed,
@@ -50,7 +50,11 @@ impl WeightStore {
         // A hub that does not answer must not hold up a failover.
         let mut refusal = None;
         if self.depot.library.needs_no_hub(&source) {
-            match self.judge(edition, self.identify_briefly(&source, &report).await) {
+            let own = match awaits_first_check(edition) {
+                true => self.identify(&source, Arc::clone(&report)).await,
+                false => self.identify_briefly(&source, &report).await,
+            };
+            match self.judge(edition, own) {
                 Ok(own) => return Ok(own),
                 Err(why) => refusal = Some(why),
             }

@@ -134,4 +134,6 @@ async fn a_loaded_models_name_stands_for_it_in_plan_inspect_and_load() {
     node.run(&["model", "load", "m", "--context", "256"]).unwrap();
     let models = json(&["status", "--json"])["models"].take();
     assert_eq!((models.as_array().unwrap().len(), &models[0]["context"]), (1, &256.into()));
+    node.run(&["run", "m", "Hello", "--context", "384", "--max-tokens", "1"]).unwrap();
+    assert_eq!(json(&["status", "--json"])["models"][0]["context"], 384);
 }
