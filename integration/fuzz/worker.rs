@@ -166,6 +166,7 @@ impl Node {
                 tensor: 1,
                 piece: 0,
                 is_for_reader: true,
+                known_hash: Default::default(),
             }
             .into(),
             HeaderRequest { digest: self.plan.edition().header_digest.clone() }.into(),
