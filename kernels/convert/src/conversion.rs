@@ -23,6 +23,21 @@ pub fn small_files() -> impl Iterator<Item = &'static str> {
     VOCABULARY_FILES.into_iter().chain([INDEX, POOLING])
 }
 
+/// Refuses a checkpoint whose `config.json` alone shows that it cannot be converted.
+pub fn check_config(folder: &Path) -> Result<(), ConvertError> {
+    read_settings(folder).map(drop)
+}
+
+fn read_settings(folder: &Path) -> Result<Settings, ConvertError> {
+    match json::read(&folder.join("config.json"))? {
+        Some(config) => Ok(Settings::read(config)?),
+        None if folder.join("adapter_config.json").exists() => {
+            Err(ConvertError::Adapter(folder.to_owned()))
+        }
+        None => Err(ConvertError::NotACheckpoint(folder.to_owned())),
+    }
+}
+
 /// A checkpoint, and the GGUF file that it will become.
 pub struct Conversion {
     folder: PathBuf,
@@ -51,13 +66,7 @@ impl Conversion {
         shards: Option<Shards>,
     ) -> Result<Self, ConvertError> {
         quantize(ty, &[], &mut Vec::new())?;
-        let Some(config) = json::read(&folder.join("config.json"))? else {
-            return Err(match folder.join("adapter_config.json").exists() {
-                true => ConvertError::Adapter(folder.to_owned()),
-                false => ConvertError::NotACheckpoint(folder.to_owned()),
-            });
-        };
-        let mut settings = Settings::read(config)?;
+        let mut settings = read_settings(folder)?;
         let names: Option<HashSet<String>> = match &shards {
             Some(shards) => Some(shards.names().map(str::to_owned).collect()),
             None => listed_tensors(folder)?
@@ -192,11 +201,11 @@ fn write_sampling(generation: &Value, metadata: &mut Metadata) {
         ("repetition_penalty", "penalty_repeat"),
     ];
     for (name, key) in reals {
-        if let Some(value) = generation[name].as_f64() {
+        if let Some(value) = json::number(&generation[name]) {
             metadata.insert(format!("general.sampling.{key}"), value as f32);
         }
     }
-    if let Some(top_k) = generation["top_k"].as_i64().and_then(|k| i32::try_from(k).ok()) {
+    if let Some(top_k) = json::whole_number(&generation["top_k"]) {
         metadata.insert("general.sampling.top_k", top_k);
     }
 }

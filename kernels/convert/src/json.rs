@@ -25,6 +25,16 @@ pub(crate) fn parse(text: &str) -> serde_json::Result<Value> {
     serde_json::from_str(&strict)
 }
 
+/// A finite number, even if an editor has put it in quotes.
+pub(crate) fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.parse().ok()).filter(|number| number.is_finite())
+}
+
+/// The same for a whole number, which may have a point.
+pub(crate) fn whole_number(value: &Value) -> Option<i32> {
+    number(value).filter(|&number| f64::from(number as i32) == number).map(|number| number as i32)
+}
+
 /// The file's value, if there is such a file.
 pub(crate) fn read(path: &Path) -> Result<Option<Value>, ConvertError> {
     let text = match fs::read_to_string(path) {

@@ -22,7 +22,7 @@ mod tensor;
 mod values;
 mod vocabulary;
 
-pub use conversion::{CONVERTER_VERSION, Conversion, small_files};
+pub use conversion::{CONVERTER_VERSION, Conversion, check_config, small_files};
 pub use error::ConvertError;
 pub use shards::{SINGLE_SHARD, shard_names, table_end};
 pub use vocabulary::{VOCABULARY_FILES, VocabularyError, read_vocabulary, write_vocabulary};

@@ -62,6 +62,14 @@ pub enum VocabularyError {
         /// What is wrong with it.
         problem: String,
     },
+    /// A file of settings, which people edit, is not JSON.
+    #[error("{file} is not valid JSON: {source}; correct it, or download it again")]
+    Json {
+        /// The file's name.
+        file: &'static str,
+        /// What is wrong, and where.
+        source: serde_json::Error,
+    },
     /// The tokenizer has a step that cannot be reproduced. Guessing would spoil every answer.
     #[error("the tokenizer's {0} is not supported; use a model of a supported family")]
     Unsupported(String),

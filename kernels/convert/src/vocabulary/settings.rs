@@ -32,7 +32,9 @@ pub(super) struct Settings {
 impl Settings {
     pub fn read(folder: &Path) -> Result<Self, VocabularyError> {
         let json = |file| match read_text(folder, file)? {
-            Some(text) => json::parse(&text).map_err(|error| damaged(file, error)),
+            Some(text) => {
+                json::parse(&text).map_err(|source| VocabularyError::Json { file, source })
+            }
             None => Ok(Value::Null),
         };
         let tokenizer = json("tokenizer_config.json")?;
@@ -134,7 +136,7 @@ impl Settings {
             .into_iter()
             .map(|config| &config[format!("{name}_id")])
             .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
-            .filter_map(|id| id.as_u64().filter(|&id| id < rows as u64))
+            .filter_map(|id| token_id(id, rows))
             .map(|id| id as u32)
             .collect()
     }
@@ -143,11 +145,14 @@ impl Settings {
     fn suppressed_ids(&self, rows: usize) -> Vec<i32> {
         let configs = [&self.generation, &self.model];
         let listed = configs.into_iter().find_map(|config| config["suppress_tokens"].as_array());
-        let ids = listed.into_iter().flatten().filter_map(Value::as_u64);
-        ids.filter(|&id| id < rows as u64).map(|id| id as i32).collect()
+        listed.into_iter().flatten().filter_map(|id| token_id(id, rows)).collect()
     }
 
     fn named_template(&self, name: &str) -> Option<&str> {
         self.templates.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
     }
+}
+
+fn token_id(value: &Value, rows: usize) -> Option<i32> {
+    json::whole_number(value).filter(|&id| usize::try_from(id).is_ok_and(|id| id < rows))
 }

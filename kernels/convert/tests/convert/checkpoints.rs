@@ -311,6 +311,20 @@ fn pythons_infinity_and_nan_are_read_and_refused_only_where_a_number_is_needed()
 }
 
 #[test]
+fn numbers_with_a_point_or_in_quotes_give_the_same_header() {
+    let mut checkpoint = Checkpoint::new();
+    let mut header_with = |layers: Value, generation: Value| {
+        checkpoint.config["num_hidden_layers"] = layers;
+        let folder = checkpoint.save(1);
+        fs::write(folder.path().join("generation_config.json"), generation.to_string()).unwrap();
+        planned(&folder).unwrap()
+    };
+    let plain = header_with(json!(1), json!({"top_p": 0.5, "top_k": 20, "eos_token_id": [2, 3]}));
+    let edited = json!({"top_p": "0.5", "top_k": 20.0, "eos_token_id": [2.0, "3"]});
+    assert!(header_with(json!(1.0), edited) == plain);
+}
+
+#[test]
 fn suppressed_tokens_are_kept_as_llama_cpp_reads_them() {
     let folder = Checkpoint::new().save(1);
     let generation = r#"{"suppress_tokens": [7, 255, 256]}"#;
