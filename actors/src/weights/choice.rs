@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use covey_convert::SINGLE_SHARD;
 use covey_formats::PartName;
 
 use super::{
@@ -12,7 +13,6 @@ use super::{
 /// The files of one commit, by their `/`-separated paths, with their sizes.
 pub(super) type Listing = BTreeMap<String, u64>;
 
-const SINGLE_SHARD: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// The GGUF file to take when none is asked for, best first.

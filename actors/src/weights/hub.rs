@@ -6,7 +6,7 @@ mod downloads;
 
 use std::{collections::BTreeSet, ops::Range, path::PathBuf};
 
-use covey_convert::shard_names;
+use covey_convert::{SINGLE_SHARD, shard_names, table_end};
 use covey_formats::{FormatError, Header, MAX_HEADER_BYTES, PartName};
 use covey_proto::peer::HubModel;
 
@@ -14,6 +14,7 @@ pub(super) use self::downloads::Downloader;
 use super::{
     HubConfig, Reporter, WeightsError,
     choice::{Choice, choose},
+    files,
     hub_cache::RepoCache,
     hub_client::{Body, HubClient, Tree, WholeFile},
     source::{is_commit, is_repo_name, is_revision},
@@ -154,8 +155,32 @@ impl Snapshot {
         Ok(Layout { header: Header::join(parts).map_err(|error| error.in_file(name))?, positions })
     }
 
+    /// Whether the hub has a checkpoint's weights in one file, which the cache lacks.
+    pub fn lacks_single_shard(&self) -> bool {
+        let listed = self.remote.as_ref().and_then(|remote| remote.tree.sizes.get(SINGLE_SHARD));
+        listed.is_some_and(|&size| files::size(&self.folder().join(SINGLE_SHARD)) != size)
+    }
+
+    /// Reads that file from the hub as far as the end of its table of tensors.
+    pub async fn single_shard_start(&self, report: Reporter<'_>) -> Result<Vec<u8>, WeightsError> {
+        let Remote { client, tree } = self.remote.as_ref().ok_or_else(changed)?;
+        let size = tree.sizes.get(SINGLE_SHARD).copied().unwrap_or_default();
+        let mut bytes = Vec::new();
+        // The first read gives the table's length.
+        for _ in 0..2 {
+            let end = table_end(&bytes).unwrap_or(size_of::<u64>() as u64).min(size);
+            let rest = bytes.len() as u64..end;
+            let mut body = client.read(&self.commit, SINGLE_SHARD, rest, WholeFile::Skip);
+            while let Some(more) = body.next(report).await? {
+                bytes.extend_from_slice(&more);
+            }
+        }
+        Ok(bytes)
+    }
+
     fn weight_files(&self) -> Result<Vec<String>, WeightsError> {
         Ok(match &self.choice {
+            Choice::Checkpoint if self.lacks_single_shard() => vec![SINGLE_SHARD.to_owned()],
             Choice::Checkpoint => shard_names(&self.folder())?,
             Choice::Gguf(name) => PartName::all(name),
         })

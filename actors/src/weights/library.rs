@@ -7,8 +7,8 @@ use std::{
 };
 
 use bytes::Bytes;
-use covey_convert::{Conversion, shard_names};
-use covey_formats::{BlockType, Header, TensorSource};
+use covey_convert::{Conversion, ConvertError, check_config, read_vocabulary, shard_names};
+use covey_formats::{BlockType, Header, Metadata, TensorSource};
 use covey_model::Spec;
 use covey_proto::peer::{
     Access, Holdings, ModelSource, Progress, WantedModel, model_source::Place,
@@ -117,15 +117,31 @@ impl Library {
         progress: impl Fn(Progress) + Sync,
     ) -> Result<Described, WeightsError> {
         let found = self.find(source, &progress).await?;
-        let header = match (found.conversion, &found.snapshot) {
-            (Some(ty), _) => Arc::new(found.plan(ty).await?.into_header()),
-            (None, Some(snapshot)) if !snapshot.is_cached() => {
-                Arc::new(snapshot.layout(&progress).await?.header)
-            }
-            (None, _) => WatchedFile::open(&found.path).await?.shared_header(),
+        let header = match found.conversion {
+            Some(ty) => Arc::new(found.plan(ty).await?.into_header()),
+            None => found.gguf_header().await?,
         };
         let digest = digest(&header);
         Ok(Described { source: found.pinned, header, digest, holdings: Holdings::default() })
+    }
+
+    /// The keys of a model's tokenizer and template, even if its architecture is not supported.
+    pub async fn read_vocabulary(
+        &self,
+        source: &ModelSource,
+        progress: impl Fn(Progress) + Sync,
+    ) -> Result<Metadata, WeightsError> {
+        let found = self.find(source, &progress).await?;
+        let Some(ty) = found.conversion else {
+            return Ok(Arc::unwrap_or_clone(found.gguf_header().await?).metadata);
+        };
+        match found.plan(ty).await {
+            Err(WeightsError::Convert(ConvertError::Config(_) | ConvertError::Tensor { .. })) => {
+                let folder = found.path;
+                blocking(move || Ok(read_vocabulary(&folder).map_err(ConvertError::from)?)).await
+            }
+            plan => Ok(plan?.into_header().metadata),
+        }
     }
 
     /// The header, the edition that this machine would read, and what reading it would take. Weights
@@ -297,6 +313,13 @@ impl Found<'_> {
         self.weights_hash(&shards.filter(|shard| shard.is_file()).collect::<Vec<_>>()).await
     }
 
+    async fn gguf_header(&self) -> Result<Arc<Header>, WeightsError> {
+        match self.snapshot.as_ref().filter(|snapshot| !snapshot.is_cached()) {
+            Some(snapshot) => Ok(Arc::new(snapshot.layout(self.report).await?.header)),
+            None => Ok(WatchedFile::open(&self.path).await?.shared_header()),
+        }
+    }
+
     async fn open_gguf(&mut self) -> Result<WatchedFile, WeightsError> {
         self.verify().await?;
         self.make_room(0)?;
@@ -328,11 +351,16 @@ impl Found<'_> {
         Ok((file, weights))
     }
 
-    /// Reads a checkpoint's small files, which are fetched first if need be.
+    /// Reads a checkpoint's small files, which are fetched first if need be, and its list of tensors.
     async fn plan(&self, ty: BlockType) -> Result<Conversion, WeightsError> {
         self.fetch_small().await?;
         let folder = self.path.clone();
-        blocking(move || Ok(Conversion::plan(&folder, ty)?)).await
+        let Some(snapshot) = self.snapshot.as_ref().filter(|hub| hub.lacks_single_shard()) else {
+            return blocking(move || Ok(Conversion::plan(&folder, ty)?)).await;
+        };
+        check_config(&folder)?;
+        let start = snapshot.single_shard_start(self.report).await?;
+        blocking(move || Ok(Conversion::plan_remote(&folder, ty, &start)?)).await
     }
 
     fn missing_bytes(&self) -> Result<u64, WeightsError> {

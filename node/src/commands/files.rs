@@ -84,8 +84,7 @@ pub async fn render(settings: &Settings, render: Render) -> Result<()> {
 async fn vocabulary(settings: &Settings, model: &str) -> Result<Metadata> {
     let source = named::source(settings, model, None).await?;
     let library = Library::new(settings.weights.clone());
-    let described = library.read_header(&source, terminal::own_meter()).await?;
-    Ok(Arc::unwrap_or_clone(described.header).metadata)
+    Ok(library.read_vocabulary(&source, terminal::own_meter()).await?)
 }
 
 /// Windows editors begin UTF-8 with a byte-order mark, which is no part of the text.

@@ -1,5 +1,6 @@
 //! Whole files from a hub that misbehaves, and their removal.
 
+use covey_convert::SINGLE_SHARD;
 use covey_proto::peer::WantedModel;
 
 use super::*;
@@ -81,5 +82,43 @@ async fn removal_keeps_a_download_or_a_conversion_that_a_model_was_loaded_from_b
 
         assert_eq!(library.remove(&named(REPO), &[]), Removal::Removed);
         assert!(library.open(&by_path, drop).await.is_err());
+    }
+}
+
+#[actix::test]
+async fn a_single_file_on_the_hub_wins_over_a_stale_index() {
+    let mut files = checkpoint(0.5);
+    files.retain(|name, _| name.ends_with(".json"));
+    let single = fixture::checkpoint_in([SINGLE_SHARD; 2], 0.5).remove_entry(SINGLE_SHARD);
+    files.extend(single);
+    let hub = Hub::start(files).await;
+    let folder = tempdir().unwrap();
+    let library = library(&folder, Some(&hub));
+    let planned = library.read_header(&named(REPO), drop).await.unwrap().header;
+    assert!(*open(&library, &named(REPO)).await.0.header() == *planned);
+}
+
+#[actix::test]
+async fn a_checkpoint_that_cannot_load_is_refused_before_its_download_but_still_tokenizes() {
+    let cases = [
+        (r#""num_hidden_layers":1"#, r#""num_hidden_layers":2"#, "model.layers.1.", 2000),
+        (r#""llama""#, r#""idefics3""#, "\"idefics3\" is not supported", 0),
+    ];
+    for (setting, changed, expected, most_bytes) in cases {
+        let mut files = fixture::checkpoint_in([SINGLE_SHARD; 2], 0.5);
+        files.retain(|name, _| !name.contains("index"));
+        let config = String::from_utf8_lossy(&files["config.json"]).replace(setting, changed);
+        files.insert("config.json".into(), config.into());
+        let hub = Hub::start(files).await;
+        let folder = tempdir().unwrap();
+        let library = library(&folder, Some(&hub));
+        let planned = library.identify(&named(REPO), &|_| {}).await.map(drop);
+        let loaded = library.open(&named(REPO), drop).await.map(drop);
+        for error in [planned, loaded].map(|result| result.unwrap_err().to_string()) {
+            assert!(error.contains(expected) && !error.contains("again"), "{error}");
+        }
+        assert!(hub.served().sent.get(SINGLE_SHARD).is_none_or(|&sent| sent <= 2 * most_bytes));
+        let vocabulary = library.read_vocabulary(&named(REPO), drop).await.unwrap();
+        assert_eq!(vocabulary.required("tokenizer.ggml.pre"), Ok("gpt-2"));
     }
 }

@@ -23,6 +23,11 @@ pub type Files = BTreeMap<String, Vec<u8>>;
 
 /// One Llama layer in two shards, with `value` in every place.
 pub fn checkpoint(value: f32) -> Files {
+    checkpoint_in(["one.safetensors", "two.safetensors"], value)
+}
+
+/// The same in shards of these names, which may be one.
+pub fn checkpoint_in(shards: [&str; 2], value: f32) -> Files {
     let config = json!({
         "model_type": "llama", "hidden_size": 64, "intermediate_size": 64, "vocab_size": 4,
         "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2,
@@ -39,8 +44,12 @@ pub fn checkpoint(value: f32) -> Files {
     let dense = ["gate", "up", "down"].map(|it| format!("mlp.{it}_proj"));
     let second = attention.iter().chain(&dense).map(|name| layer(name, &[64, 64])).collect();
 
+    let mut by_shard = BTreeMap::<&str, Vec<_>>::new();
+    for (shard, tensors) in shards.into_iter().zip([first, second]) {
+        by_shard.entry(shard).or_default().extend(tensors);
+    }
     let (mut files, mut weight_map) = (Files::new(), Map::new());
-    for (shard, tensors) in [("one.safetensors", first), ("two.safetensors", second)] {
+    for (shard, tensors) in by_shard {
         let (mut table, mut data) = (Map::new(), Vec::new());
         for (name, shape) in tensors {
             let (name, start) = (format!("model.{name}.weight"), data.len());
