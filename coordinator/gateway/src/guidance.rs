@@ -143,7 +143,8 @@ impl Guides {
         let lease = self.memory.lease();
         async move {
             let lexicon = text.map_err(unavailable)?.await.map_err(unavailable)?.lexicon.clone();
-            let source_bytes = guidance.grammar.len();
+            // Even the smallest grammar is past the lane in which plain chats get their guides.
+            let least_bytes = if guidance.grammar.is_empty() { 0 } else { compile_bytes("\n") };
             let own_lease = lease.clone();
             let make = move |workspace: &Workspace| {
                 let rules = rules(guidance.clone());
@@ -161,7 +162,7 @@ impl Guides {
                 guide.keep_within(Box::new(allowance)).map_err(fault)?;
                 Ok(guide)
             };
-            workers.run(&lease, source_bytes, make).await.map_err(|error| {
+            workers.run(&lease, least_bytes, make).await.map_err(|error| {
                 let kind = match error.kind {
                     ErrorKind::Overloaded => FailureKind::Overloaded,
                     ErrorKind::Internal => FailureKind::Internal,

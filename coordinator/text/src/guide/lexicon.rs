@@ -14,6 +14,11 @@ use crate::Tokenizer;
 /// A state takes a kilobyte or two, and every constrained sequence has a lexer of its own.
 const MAX_LEXER_STATES: usize = 50_000;
 
+/// Where any of an object's 500 optional properties may come next, a row has four items for each, and
+/// a mask tries a row for each token that ends the value before.
+const MAX_ROW_ITEMS: usize = 4096;
+const MAX_MASK_ITEMS: usize = 400_000;
+
 /// Room for the deepest schema that has a normal form.
 const STACK_BYTES: usize = 64 << 20;
 
@@ -106,5 +111,7 @@ fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, GuideError> {
     let mut factory = ParserFactory::new_simple(&environment).map_err(GuideError::new)?;
     let limits = factory.quiet().limits_mut();
     (limits.max_lexer_states, limits.verbose_errors) = (MAX_LEXER_STATES, false);
+    limits.max_items_in_row = MAX_ROW_ITEMS;
+    limits.step_max_items = MAX_MASK_ITEMS;
     Ok(factory)
 }

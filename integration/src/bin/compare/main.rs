@@ -37,8 +37,7 @@ use covey_cpu::Isa;
 struct Arguments {
     suite: Suite,
 
-    /// GGUF files
-    #[arg(required = true)]
+    /// GGUF files. The memory suite has a small seeded model of its own
     models: Vec<String>,
 
     /// The folder of ik_llama.cpp's programs
@@ -123,6 +122,8 @@ enum Suite {
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    let needs_models = !matches!(arguments.suite, Suite::Memory);
+    anyhow::ensure!(!needs_models || !arguments.models.is_empty(), "name at least one GGUF file");
     match arguments.suite {
         Suite::Single => one_node::run(&arguments, ours::Work::SINGLE).await,
         Suite::Decode => one_node::run(&arguments, ours::Work::streams(1)).await,

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use covey_integration::{Api, Launch, Node};
+use covey_model::Synthetic;
 use futures::future::try_join_all;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use crate::{Arguments, print_titles, stem};
 
 const CAP_MIB: u64 = 256;
-const CONTEXT: usize = 4096;
+const CONTEXT: u32 = 4096;
 const CLIENTS: u64 = 6;
 const REQUESTS_PER_CLIENT: usize = 12;
 
@@ -81,7 +82,10 @@ const KINDS: &[Kind] = &[
 ];
 
 pub async fn run(arguments: &Arguments) -> Result<()> {
-    for model in &arguments.models {
+    let folder = tempfile::tempdir()?;
+    let seeded = [folder.path().join("seeded.gguf").to_string_lossy().into_owned()];
+    Synthetic { context: CONTEXT, ..Synthetic::dense() }.write(&seeded[0])?;
+    for model in if arguments.models.is_empty() { &seeded[..] } else { &arguments.models } {
         let node = Launch::named("a").with(&["--memory", &format!("{CAP_MIB}MiB")]).start().await?;
         node.load(model, &["--context", &CONTEXT.to_string()])?;
         print_titles(&["Input", "Sizes", "Statuses", "CPU ms", "Ratios"]);
@@ -280,7 +284,7 @@ fn guided_choices(size: usize) -> Value {
 }
 
 fn logprobs(size: usize) -> Value {
-    let choices = 64;
-    let tokens = (size / 21 / choices).max(1);
+    let tokens = 195;
+    let choices = (size / 21 / tokens).max(1);
     json!({"logprobs": true, "top_logprobs": 20, "n": choices, "max_tokens": tokens, "ignore_eos": true})
 }

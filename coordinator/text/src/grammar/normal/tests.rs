@@ -137,6 +137,13 @@ fn a_schema_whose_cost_outgrows_its_size_is_refused_before_it_is_compiled() {
 }
 
 #[test]
+fn an_object_with_the_most_optional_properties_can_be_followed() {
+    let optional =
+        Value::from_iter((0..500).map(|n| (format!("p{n}"), json!({"type": "integer"}))));
+    assert_holds(json!({"properties": optional}), &[r#"{"p0": 1, "p499": 2}"#], &[r#"{"p7": []}"#]);
+}
+
+#[test]
 fn work_stops_when_its_allowance_is_refused() {
     let schema = json!({"type": "object"});
     let outcome = answering(&schema).enforce(&lexicon(Markers::Control), &|bytes| bytes < 100_000);
