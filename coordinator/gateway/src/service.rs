@@ -171,7 +171,8 @@ impl Service {
         length: Length,
         work: Work<T>,
     ) -> Result<(T, F), ApiError> {
-        let least_bytes = translation_bytes(&body, 0);
+        // Messages are counted in place, so that much of the work needs no more memory.
+        let least_bytes = BASE_BYTES;
         let models = self.models.clone();
         let attempt = move |workspace: &Workspace| {
             let tree_bytes = tree_bytes(&body)?;

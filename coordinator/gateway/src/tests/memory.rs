@@ -82,16 +82,15 @@ async fn a_guide_holds_memory_on_the_coordinator_for_as_long_as_it_lives() {
 
 #[actix::test]
 async fn a_prompt_far_beyond_the_context_is_refused_with_too_little_memory_to_tokenize_it() {
-    let (mut cluster, _) = start(32 * MIB);
     let long = "word ".repeat(MIB / 2);
     let cases = [
-        (CHAT, conversation(messages(100_001)), "at least 100001"),
-        (COMPLETIONS, json!({"prompt": long}), "over"),
-        (CHAT, json!({"messages": [{"role": "user", "content": long}]}), "over"),
-        (COMPLETIONS, json!({"prompt": "a".repeat(9000)}), "has 9000 tokens"),
+        (CHAT, conversation(messages(100_001)), "at least 100001", 8),
+        (COMPLETIONS, json!({"prompt": long}), "over", 32),
+        (CHAT, json!({"messages": [{"role": "user", "content": long}]}), "over", 32),
+        (COMPLETIONS, json!({"prompt": "a".repeat(9000)}), "has 9000 tokens", 8),
     ];
-    for (path, body, length) in cases {
-        let answer = cluster.post(path, body, &[]).await;
+    for (path, body, length, mebibytes) in cases {
+        let answer = start(mebibytes * MIB).0.post(path, body, &[]).await;
         assert_eq!(answer.json(400)["error"]["code"], "context_length_exceeded");
         assert!(answer.text.contains(length) && answer.text.contains(&CONTEXT.to_string()));
     }
