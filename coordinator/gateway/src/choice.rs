@@ -6,6 +6,7 @@ use covey_proto::peer::{Finished, Submit, Token, finished::Reason};
 use covey_text::{Ending, OutputParser, Parsed, StreamDecoder, Tokenizer};
 
 use crate::{
+    checks::Gatherer,
     event::{FinishReason, Piece, ScoredToken, Totals},
     models::ModelText,
     request::{Prompt, Request},
@@ -41,6 +42,7 @@ pub(crate) struct Choice {
     model: Arc<ModelText>,
     decoder: StreamDecoder,
     parser: OutputParser,
+    pub gatherer: Gatherer,
     one_call: bool,
     has_called: bool,
     echo: Option<Arc<Echo>>,
@@ -64,6 +66,7 @@ impl Choice {
         submit: &Submit,
         request: &Request,
         parser: OutputParser,
+        gatherer: Gatherer,
         echo: Option<Arc<Echo>>,
         model: Arc<ModelText>,
     ) -> Self {
@@ -74,6 +77,7 @@ impl Choice {
             model,
             decoder: StreamDecoder::default(),
             parser: parser.with_stops(stops),
+            gatherer,
             one_call: request.demands.one_call,
             has_called: false,
             echo,

@@ -13,6 +13,7 @@ use covey_text::{
 
 use crate::{
     RequestMemory,
+    checks::{Gatherer, Rule},
     error::{ApiError, ErrorKind, clip},
     http::json::value_bytes,
     limits::{MAX_GRAMMAR_BYTES, MAX_SCHEMA_BYTES},
@@ -36,14 +37,21 @@ const GRAMMAR_COPIES: usize = 2;
 /// A tool's name in a list.
 const NAME_BYTES: usize = 512;
 
-/// The parser of a prompt's output, and the guidance that the scheduler needs for it, if any.
+/// How one prompt's output is read and steered.
+pub(crate) struct Output {
+    pub parser: OutputParser,
+    pub gatherer: Gatherer,
+    /// What the scheduler needs for it, if anything.
+    pub guidance: Option<Guidance>,
+}
+
 pub(crate) fn guide(
     request: &Request,
     prompt: &Prompt,
     tokens: &[u32],
     text: &ModelText,
     workspace: &Workspace,
-) -> Result<(OutputParser, Option<Guidance>), ApiError> {
+) -> Result<Output, ApiError> {
     let end = text.tokenizer.decode(&tokens[tokens.len().saturating_sub(PROMPT_END_TOKENS)..]);
     let (markup, mut tools, start) = match (prompt, &text.template) {
         (Prompt::Chat(chat), Ok(template)) => {
@@ -66,9 +74,15 @@ pub(crate) fn guide(
     };
     let in_reasoning = start.in_reasoning;
     let mut grammar = None;
+    let mut rules = Vec::new();
     if let Some(enforcement) = enforce(request, demand, text, workspace)? {
         for (index, types) in enforcement.argument_types {
             tools[index].parameters = types;
+        }
+        for check in enforcement.checks {
+            workspace.keep(check.held_bytes())?;
+            let tool = check.tool.map(|index| tools[index].name.clone());
+            rules.push(Rule { field: schema_field(request, check.tool).into(), tool, check });
         }
         grammar = Some(enforcement.grammar);
     }
@@ -82,10 +96,17 @@ pub(crate) fn guide(
         is_whole: grammar.as_ref().is_some_and(|grammar| grammar.is_whole),
         grammar: grammar.map(|grammar| grammar.lark.into()).unwrap_or_default(),
     });
-    Ok((
-        OutputParser::new(markup, tools.into(), in_reasoning).continuing(&start.continued),
-        guidance,
-    ))
+    let parser = OutputParser::new(markup, tools.into(), in_reasoning).continuing(&start.continued);
+    let gatherer = Gatherer::new(rules, if in_reasoning { "" } else { &start.continued });
+    Ok(Output { parser, gatherer, guidance })
+}
+
+/// The field of a tool's schema, or else of the answer's.
+fn schema_field(request: &Request, tool: Option<usize>) -> &str {
+    match tool.and_then(|index| request.demands.tool_paths.get(index)) {
+        Some(path) => path,
+        None => request.demands.schema.as_ref().map_or("tools", |(field, _)| field),
+    }
 }
 
 fn enforce(
@@ -94,7 +115,7 @@ fn enforce(
     text: &ModelText,
     workspace: &Workspace,
 ) -> Result<Option<Enforcement>, ApiError> {
-    let field = request.demands.schema.as_ref().map_or("tools", |(field, _)| field);
+    let field = schema_field(request, None);
     let check_size = |what: &str, bytes: usize, most_bytes: usize| {
         let bytes = bytes * request.prompts.len() * request.choices_per_prompt;
         let problem = format_args!(
@@ -106,9 +127,8 @@ fn enforce(
     check_size("the schemas to enforce", schema_bytes, MAX_SCHEMA_BYTES)?;
     let enforcement = demand.enforce(&text.lexicon, workspace);
     let enforcement = enforcement.map_err(|GrammarError { tool, problem }| {
-        let path = tool.and_then(|index| request.demands.tool_paths.get(index));
         let problem = format_args!("the schema cannot be enforced: {}", clip(problem));
-        ApiError::unsupported(path.map_or(field, String::as_str), problem)
+        ApiError::unsupported(schema_field(request, tool), problem)
     })?;
     if let Some(Enforcement { grammar, argument_types, .. }) = &enforcement {
         check_size("the schemas' grammars", grammar.lark.len(), MAX_GRAMMAR_BYTES)?;

@@ -20,6 +20,7 @@
 //! - [`flights`]: the sequences in flight, with no I/O and no clock.
 //! - `actor`: the actor that drives them over the mesh.
 //! - `choice`, `reply`: tokens become events.
+//! - `checks`: finished values, against what their grammar could not enforce.
 //!
 //! Beside the API:
 //!
@@ -33,6 +34,7 @@
 mod actor;
 mod anthropic;
 mod arguments;
+mod checks;
 mod choice;
 mod cluster;
 mod config;

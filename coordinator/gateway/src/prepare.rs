@@ -8,7 +8,7 @@ use covey_text::{TemplateError, ZonedDateTime};
 use crate::{
     choice::{Choice, Echo},
     error::{ApiError, ErrorKind, clip},
-    guidance::guide,
+    guidance::{Output, guide},
     limits::{MAX_PROMPT_TOKENS, MAX_UNREAD_UPDATES},
     memory::workers::Workspace,
     models::ModelText,
@@ -53,7 +53,8 @@ pub(crate) fn prepare(
         check_total(request, total_tokens)?;
         workspace.keep(request.choices_per_prompt * sequence_bytes(request, tokens.len()))?;
         let echo = request.echo.then(|| Arc::new(Echo::new(prompt, &tokens, &text.tokenizer)));
-        let (parser, guidance) = guide(request, prompt, &tokens, text, workspace)?;
+        let Output { parser, gatherer, guidance } =
+            guide(request, prompt, &tokens, text, workspace)?;
         // A grammar that is complete allows nothing but an end token.
         let has_grammar = guidance.as_ref().is_some_and(|it| !it.grammar.is_empty());
         let is_endless = request.ignore_eos && !has_grammar;
@@ -78,6 +79,7 @@ pub(crate) fn prepare(
                 &submit,
                 request,
                 parser.clone(),
+                gatherer.clone(),
                 echo.clone(),
                 text.clone(),
             ));

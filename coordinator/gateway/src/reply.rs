@@ -1,22 +1,27 @@
 //! A request that the scheduler has accepted, as one stream of events.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use actix::Addr;
 use covey_proto::peer::{Finished, Sampling};
 use covey_text::{Ending, Parsed};
-use futures::{Stream, stream};
+use futures::{
+    FutureExt, Stream,
+    future::{self, BoxFuture},
+    stream,
+};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::{
     Gateway,
     actor::Sequences,
+    checks::Unchecked,
     choice::{Choice, Delta},
     error::{ApiError, ErrorKind},
     event::{Event, FinishReason, ScoredToken, Totals},
     flights::Update,
     limits::MAX_HELD_LOGPROBS,
-    memory::{Lease, Priority},
+    memory::{Lease, Priority, workers::Workers},
     prepare::Job,
 };
 
@@ -43,9 +48,20 @@ pub(crate) struct Reply {
     unaccepted: usize,
     unfinished: usize,
     totals: Totals,
-    events: VecDeque<Event>,
+    steps: VecDeque<Step>,
+    workers: Arc<Workers>,
     _open: OwnedSemaphorePermit,
     lease: Lease,
+}
+
+/// What a reply has ready. A check that fails ends the reply before the events behind it.
+enum Step {
+    Event(Event),
+    Check {
+        verdict: BoxFuture<'static, Result<(), ApiError>>,
+        /// The choice whose open call it checks, unless it checks an answer.
+        caller: Option<usize>,
+    },
 }
 
 /// All of one choice.
@@ -80,6 +96,7 @@ impl Reply {
     pub async fn start(
         job: Job,
         gateway: Addr<Gateway>,
+        workers: Arc<Workers>,
         open: OwnedSemaphorePermit,
         lease: Lease,
     ) -> Result<Self, ApiError> {
@@ -94,7 +111,8 @@ impl Reply {
             unfinished: job.choices.len(),
             choices: job.choices,
             totals: Totals::default(),
-            events: VecDeque::new(),
+            steps: VecDeque::new(),
+            workers,
             _open: open,
             lease,
         };
@@ -172,10 +190,28 @@ impl Reply {
 
     /// Dropping the future loses no event.
     pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
-        while self.events.is_empty() && self.unfinished > 0 {
-            self.advance().await?;
+        loop {
+            match self.steps.front_mut() {
+                Some(Step::Check { verdict, caller }) => {
+                    if let Err(error) = (&mut *verdict).await {
+                        // The call ends as a malformed one does, so that no client runs it.
+                        let Some(choice) = caller.take() else { return Err(error) };
+                        *verdict = future::err(error).boxed();
+                        let parsed = Parsed::CallEnd(Ending::Malformed);
+                        return Ok(Some(Event::Output { choice, parsed, tokens: Vec::new() }));
+                    }
+                }
+                Some(Step::Event(_)) => {}
+                None if self.unfinished == 0 => return Ok(None),
+                None => {
+                    self.advance().await?;
+                    continue;
+                }
+            }
+            if let Some(Step::Event(event)) = self.steps.pop_front() {
+                return Ok(Some(event));
+            }
         }
-        Ok(self.events.pop_front())
     }
 
     async fn advance(&mut self) -> Result<(), ApiError> {
@@ -184,8 +220,15 @@ impl Reply {
         match update {
             Update::Accepted => {
                 self.unaccepted -= 1;
-                let delta = choice.begin();
-                self.emit(index, delta);
+                // An echoed prompt is no part of the answer.
+                let Delta { output, tokens } = choice.begin();
+                if let Some(parsed) = output.into_iter().next() {
+                    self.steps.push_back(Step::Event(Event::Output {
+                        choice: index,
+                        parsed,
+                        tokens,
+                    }));
+                }
             }
             Update::Tokens(tokens) => {
                 let was_stopped = choice.is_stopped();
@@ -206,10 +249,15 @@ impl Reply {
     fn finish(&mut self, choice: usize, finished: Finished) {
         let (delta, reason) = self.choices[choice].finish(finished, &mut self.totals);
         self.emit(choice, delta);
+        if reason == FinishReason::EndToken
+            && let Some(answer) = self.choices[choice].gatherer.answer()
+        {
+            self.steps.push_back(self.check(answer, None));
+        }
         self.unfinished -= 1;
         let totals = (self.unfinished == 0).then_some(self.totals);
         let transcript = self.choices[choice].transcript.take().unwrap_or_default();
-        self.events.push_back(Event::Finish { choice, reason, totals, transcript });
+        self.steps.push_back(Step::Event(Event::Finish { choice, reason, totals, transcript }));
     }
 
     fn emit(&mut self, choice: usize, Delta { mut output, mut tokens }: Delta) {
@@ -218,8 +266,20 @@ impl Reply {
         }
         for parsed in output {
             let tokens = std::mem::take(&mut tokens);
-            self.events.push_back(Event::Output { choice, parsed, tokens });
+            // The brace that would make a call's arguments valid JSON waits behind their check.
+            if let Some(arguments) = self.choices[choice].gatherer.push(&parsed) {
+                self.steps.insert(
+                    self.steps.len().saturating_sub(1),
+                    self.check(arguments, Some(choice)),
+                );
+            }
+            self.steps.push_back(Step::Event(Event::Output { choice, parsed, tokens }));
         }
+    }
+
+    fn check(&self, value: Unchecked, caller: Option<usize>) -> Step {
+        let verdict = value.verify(self.workers.clone(), self.lease.clone()).boxed();
+        Step::Check { verdict, caller }
     }
 }
 

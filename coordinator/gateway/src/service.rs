@@ -61,7 +61,7 @@ pub(crate) struct Service {
     /// The same time, as RFC 3339 writes it.
     pub started_at: String,
     pub gateway: Addr<Gateway>,
-    workers: Workers,
+    workers: Arc<Workers>,
     open: Arc<Semaphore>,
     writing: Arc<Semaphore>,
 }
@@ -98,7 +98,7 @@ impl Service {
             started_unix_s: unix_time_s(),
             started_at: ZonedDateTime::now().timestamp().to_string(),
             gateway,
-            workers: Workers::new(),
+            workers: Arc::new(Workers::new()),
             open: Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)),
             writing: Arc::new(Semaphore::new(MAX_WRITERS)),
         }
@@ -114,7 +114,10 @@ impl Service {
         let received = receive(request).await?;
         let lease = received.lease.clone();
         let (job, format) = self.prepare(received, translate, Length::Bounded, prepare).await?;
-        Ok((Reply::start(job, self.gateway.clone(), open, lease).await?, format))
+        Ok((
+            Reply::start(job, self.gateway.clone(), self.workers.clone(), open, lease).await?,
+            format,
+        ))
     }
 
     /// The vectors of a request's prompts.

@@ -6,9 +6,13 @@
 //! - `lark`: rules and terminals as text.
 //! - `calls`: calls in a tool format.
 //! - `values`: arguments that are not written in JSON.
+//! - `check`: finished values, where a grammar enforces only a part of its schema.
 //! - `cost`: the memory and the work that all this may take.
 
 mod calls;
+mod check;
+#[cfg(test)]
+mod corpus;
 pub(crate) mod cost;
 mod lark;
 mod normal;
@@ -25,6 +29,7 @@ use crate::guide::with_deep_stack;
 use crate::markup::formats::{Body, ToolFormat, harmony};
 use crate::{GuideError, Lexicon, Markup, OutputStart, Tool};
 use calls::Callable;
+pub use check::Check;
 use cost::{Allowance, Meter, check_compile_bytes, compile_bytes};
 use lark::Lark;
 use normal::Rigor;
@@ -35,6 +40,8 @@ use schema::Schema;
 pub struct Enforcement {
     /// It is known to compile.
     pub grammar: Grammar,
+    /// The schemas that the grammar enforces only in part.
+    pub checks: Vec<Check>,
     /// Tools by their indexes, with the schemas by which the output's parser must type their
     /// arguments to read them as the grammar means them.
     pub argument_types: Vec<(usize, Value)>,
@@ -139,12 +146,9 @@ impl Demand<'_> {
                     self.compile(self.write(&schemas, lexicon)?, lexicon, meter)??
                 }
             };
-            if let Some(schema) = schemas.iter().find(|schema| schema.unenforced.get().is_some()) {
-                let keyword = schema.unenforced.get().unwrap_or_default();
-                let problem = format!("no grammar follows its `{keyword}`");
-                return Err(GrammarError { tool: schema.tool, problem });
-            }
-            Ok(Some(Enforcement { grammar, argument_types: self.argument_types(&schemas) }))
+            let checks = schemas.iter().filter_map(|schema| schema.check(meter).transpose());
+            let checks = checks.collect::<Result<_, _>>()?;
+            Ok(Some(Enforcement { grammar, checks, argument_types: self.argument_types(&schemas) }))
         })?
     }
 

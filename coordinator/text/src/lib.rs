@@ -29,7 +29,7 @@ pub use chat::arguments::keep_long_integers;
 pub use chat::{ChatRequest, RequestError};
 pub use decoder::StreamDecoder;
 pub use grammar::cost::{Allowance, compile_bytes};
-pub use grammar::{CallChoice, Demand, Enforcement, Grammar, GrammarError};
+pub use grammar::{CallChoice, Check, Demand, Enforcement, Grammar, GrammarError};
 pub use guide::{Allowed, Guide, GuideError, Lexicon, Rules, Steering};
 /// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
 pub use jiff::ZonedDateTime;

@@ -5,8 +5,8 @@ use covey_text::Allowed;
 use serde_json::{Value, json};
 
 use super::{
-    fixture::{END, ids},
-    harness::{CHAT, COMPLETIONS, Cluster, conversation, merge},
+    fixture::{END, ids, says},
+    harness::{CHAT, COMPLETIONS, Cluster, conversation, joined, merge},
 };
 use crate::limits::MAX_SCHEMA_BYTES;
 
@@ -103,6 +103,38 @@ async fn a_schema_that_cannot_be_enforced_is_a_400_that_names_its_field_and_keyw
     let loose =
         json!({"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]});
     assert_eq!(cluster.chat(loose, &[END]).await.status, 200);
+}
+
+#[actix::test]
+async fn a_finished_value_that_breaks_what_no_grammar_follows_is_an_error_in_every_dialect() {
+    let schema = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
+    let mut cluster = Cluster::agent();
+    let answers = answers(&schema).map(|case| (case, "VALUE"));
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": VALUE}\n</tool_call>";
+    for ((path, fields, field), output) in
+        answers.into_iter().chain(calls(&schema).map(|case| (case, call)))
+    {
+        let prompt = (path == COMPLETIONS).then_some("Hi");
+        let body = json!({"input": "Hi", "prompt": prompt, "echo": true, "stream": false});
+        let body = merge(conversation(body), fields);
+        let script = |value| says(&output.replace("VALUE", value));
+        let answer = cluster.post(path, body.clone(), &script(r#"{"a": [1, 2]}"#)).await;
+        assert_eq!(answer.status, 200, "{}", answer.text);
+        let answer = cluster.post(path, body, &script(r#"{"a": [1, 1]}"#)).await;
+        let names = |word: &str| answer.text.contains(word);
+        assert!(answer.status == 400 && names(field) && names("at /a"), "{}", answer.text);
+    }
+}
+
+#[actix::test]
+async fn a_streamed_call_that_breaks_its_schema_never_becomes_valid_json() {
+    let [(_, fields, _), ..] = calls(&json!({"properties": {"a": {"not": {"const": 1}}}}));
+    let script = says("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"a\": 1}}\n</tool_call>");
+    let answer = Cluster::agent().chat(merge(fields, json!({"stream": true})), &script).await;
+    let events = answer.events();
+    let arguments = joined(&events, "/choices/0/delta/tool_calls/0/function/arguments");
+    assert!(arguments.ends_with("1]") && !arguments.contains('}'), "{arguments}");
+    assert!(events.last().unwrap()["error"].is_object() && !answer.text.contains("[DONE]"));
 }
 
 #[actix::test]

@@ -5,9 +5,9 @@ use std::cell::Cell;
 
 use serde_json::{Map, Value, json};
 
-use super::GrammarError;
 use super::cost::Meter;
 use super::normal::{Normal, Rigor, normalize};
+use super::{Check, GrammarError};
 use crate::markup::values::branches;
 
 /// What an answer, or the arguments of one tool, are held to.
@@ -34,6 +34,15 @@ impl<'a> Schema<'a> {
 
     pub fn leave_out(&self, keyword: &'static str) {
         self.unenforced.set(self.unenforced.get().or(Some(keyword)));
+    }
+
+    /// The check that a finished value needs, once the grammar has been written.
+    pub fn check(&self, meter: &mut Meter) -> Result<Option<Check>, GrammarError> {
+        let Some(keyword) = self.unenforced.get() else { return Ok(None) };
+        Check::new(self.tool, &self.source, keyword, meter).map(Some).map_err(|problem| {
+            let problem = format!("its `{keyword}` cannot be checked: {problem}");
+            GrammarError { tool: self.tool, problem }
+        })
     }
 
     /// The schema by which a parser gives types to arguments that are written between tags. It has

@@ -164,21 +164,42 @@ fn white_space_is_bounded_whatever_the_schema_asks_of_llguidance() {
 }
 
 #[test]
-fn what_cannot_be_enforced_is_refused_by_its_keyword() {
+fn what_no_grammar_follows_is_checked_in_the_finished_value() {
+    let cases = [
+        ("hermes", json!({"type": "array", "uniqueItems": true}), "[1, 2]", "[1, 1]"),
+        ("hermes", json!({"contains": {"const": 2}}), "[1, 2]", "[1]"),
+        ("hermes", json!({"not": {"const": 1}}), "2", "1"),
+        ("hermes", json!({"if": {"minimum": 5}, "then": {"multipleOf": 5}}), "4", "6"),
+        ("hermes", json!({"oneOf": [{"type": "integer"}, {"minimum": 3}]}), "2", "3"),
+        ("hermes", json!({"dependentRequired": {"b": ["c"]}}), r#"{"c": 1}"#, r#"{"b": 1}"#),
+        ("hermes", json!({"pattern": r"^(\w)(?!\1)"}), r#""ab""#, r#""aa""#),
+        ("qwen-xml", json!({"type": ["string", "integer"], "minimum": 1}), "1", "0"),
+        ("gemma4", json!({"type": "object", "maxProperties": 0}), "{}", r#"{"b": 1}"#),
+    ];
+    let lexicon = lexicon(Markers::Control);
+    for (format, schema, right, wrong) in cases {
+        let tools = [tool(), with(json!({"properties": {"a": schema}}))];
+        let demand = demand(format, &tools, &CallChoice::Required);
+        let checks = demand.enforce(&lexicon, &|_| true).unwrap().unwrap().checks;
+        let [check] = &checks[..] else { panic!("{schema} has {checks:?}") };
+        let fits = |value| check.verify(&format!(r#"{{"a": {value}}}"#)).is_ok();
+        assert!(check.tool == Some(1) && fits(right) && !fits(wrong), "{schema}");
+    }
+}
+
+#[test]
+fn what_can_be_neither_enforced_nor_checked_is_refused_by_its_keyword() {
     let link = |n: usize| {
         (n.to_string(), json!({"items": {"$ref": format!("#/$defs/{}", (n + 1) % 5000)}}))
     };
     let chain = json!({"properties": {"a": {"$ref": "#/$defs/0"}},
         "$defs": Value::from_iter((0..5000).map(link))});
     let cases = [
-        ("hermes", json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
-        ("hermes", json!({"not": {"const": 1}}), "not"),
-        ("hermes", json!({"oneOf": [{"type": "string"}, {"maxLength": 3}]}), "oneOf"),
-        ("hermes", json!({"type": "string", "pattern": "(?=a)b"}), "pattern"),
+        ("hermes", json!({"type": "string", "pattern": "(a"}), "pattern"),
         ("hermes", json!({"type": "text"}), "type"),
-        ("hermes", json!({"$ref": "https://example.com/schema"}), "$ref"),
+        ("hermes", json!({"$ref": "other.json"}), "$ref"),
         ("hermes", json!({"type": "integer", "minimum": 2, "maximum": 1}), "no value"),
-        ("gemma4", json!({"type": "object", "maxProperties": 1}), "maxProperties"),
+        ("gemma4", json!({"type": "object", "required": ["a:b"]}), "properties"),
     ];
     let lexicon = lexicon(Markers::Control);
     let refusal = |format, parameters| {
