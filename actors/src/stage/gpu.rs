@@ -71,8 +71,9 @@ impl Engine for Gpu {
         for passage in passages {
             for _ in 0..MOST_REHEARSALS {
                 let buffers = gpu.device().counts().buffers;
-                // Every row gives logits; all but a few do; and a lone token, with kernels of its own.
-                for (rows, unasked) in [(most, 0), (most, 1), (1, 0)] {
+                // Every row gives logits; all but a few do; and a small batch and a lone token,
+                // which have kernels of their own.
+                for (rows, unasked) in [(most, 0), (most, 1), (most.min(2), 0), (1, 0)] {
                     let rehearsed = gpu.rehearse(|| rehearse(weights, kv, passage, rows, unasked));
                     rehearsed.map_err(run_failure)?;
                 }

@@ -63,7 +63,8 @@ pub fn may_have_gpu() -> bool {
 
 /// Every adapter, discrete ones first and software last. With no driver there are none.
 pub fn adapters() -> Vec<Adapter> {
-    let flags = wgpu::InstanceFlags::empty();
+    // WSL's Vulkan driver claims no conformance. Like any other, it must pass the start-up check.
+    let flags = wgpu::InstanceFlags::ALLOW_UNDERLYING_NONCOMPLIANT_ADAPTER;
     let plain = wgpu::InstanceDescriptor::new_without_display_handle();
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor { flags, ..plain });
     let mut all = Vec::<Adapter>::new();

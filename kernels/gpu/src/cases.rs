@@ -1,9 +1,9 @@
 //! Small seeded computations that any backend can run, so that two can be compared.
 
 use covey_backend::{
-    Activation, Attention, Backend, BackendError, Batch, Codec, Combine, FeedForward, KvShape,
-    KvType, PAGE_TOKENS, Packed, PackedShape, Pairing, Projection, Rope, Router, RouterRows,
-    WeightShape,
+    Activation, Attention, Backend, BackendError, Batch, Codec, Combine, FeedForward, KvFloat,
+    KvShape, KvType, PAGE_TOKENS, Packed, PackedShape, Pairing, Projection, Rope, Router,
+    RouterRows, WeightShape,
 };
 use covey_formats::{BlockType, dequantize};
 
@@ -21,6 +21,19 @@ pub(crate) enum Case {
         rows: usize,
     },
     Attention(AttentionCase),
+    Layer(LayerCase),
+}
+
+/// A layer's operations up to its feed-forward network, in the executor's order, which lets a backend
+/// join some of them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LayerCase {
+    pub rows: usize,
+    pub head_size: usize,
+    pub pairing: Pairing,
+    /// The pairs of a head that are rotated.
+    pub pairs: usize,
+    pub kv: KvFloat,
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +78,7 @@ impl Case {
                 bench.experts(router, experts, shape, rows)?;
             }
             Self::Attention(ref case) => bench.attention(case)?,
+            Self::Layer(case) => bench.layer(case)?,
         }
         Ok(bench.results)
     }
@@ -191,6 +205,52 @@ impl<'a, B: Backend> Bench<'a, B> {
         self.keep(&output);
         backend.mix(&routes, &self.values(choices.len() * 3), Combine::Replace, &mut output);
         self.keep(&output);
+        Ok(())
+    }
+
+    /// It has four query heads, and two KV heads.
+    fn layer(&mut self, case: LayerCase) -> Result<(), BackendError> {
+        let backend = self.backend;
+        let LayerCase { rows, head_size, pairing, pairs, kv: ty } = case;
+        let shape =
+            WeightShape { ty: BlockType::Q8_0, rows: 4 * head_size, columns: 4 * head_size };
+        let kv_shape = WeightShape { rows: 2 * head_size, ..shape };
+        let query = self.weight(shape)?;
+        let key = self.weight(kv_shape)?;
+        let value = self.weight(kv_shape)?;
+        let output = self.weight(shape)?;
+
+        let mut residual = self.buffer(rows, shape.columns);
+        let [mut normed, mut queries, mut keys, mut values] =
+            [(); 4].map(|()| backend.new_buffer());
+        backend.rms_norm(&residual, &self.buffer(1, shape.columns), 1e-3, &mut normed);
+        let projections = &mut [
+            Projection::new(&query, &mut queries),
+            Projection::new(&key, &mut keys),
+            Projection::new(&value, &mut values),
+        ];
+        backend.matmul(&normed, projections);
+
+        let rope = Rope { head_size, pairing, frequencies: vec![0.0; pairs], magnitude: 1.0 };
+        let cos_sin = self.buffer(rows, rope.rotated_size());
+        let (key_size, value_size) = (head_size, head_size);
+        let pages = KvShape { ty, heads: 2, key_size, value_size, values_in_keys: false };
+        let mut kv = backend.new_kv(pages, 3)?;
+        let mut batch = Batch::default();
+        batch.push(0, rows, &[2, 0]);
+        backend.rope(&rope, &cos_sin, &mut queries);
+        backend.rope(&rope, &cos_sin, &mut keys);
+        backend.append_kv(&batch, &keys, &values, &mut kv);
+
+        let attention = Attention::plain(4, 0.05);
+        backend.attention(attention, &batch, &queries, (&kv, None), None, &mut normed);
+        backend.matmul(&normed, &mut [Projection::residual(&output, 0.5, &mut residual)]);
+        // This changes rows whose quantized form a backend may still have.
+        backend.soft_cap(0.5, &mut normed);
+        backend.matmul(&normed, &mut [Projection::new(&value, &mut values)]);
+        for result in [&queries, &keys, &residual, &values] {
+            self.keep(result);
+        }
         Ok(())
     }
 

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use covey_backend::{Attention, Backend, Codec, Gating, KvType, Router, Scalar, WeightShape};
+use covey_backend::{
+    Attention, Backend, Codec, Gating, KvFloat, KvType, Pairing, Router, Scalar, WeightShape,
+};
 use covey_formats::BlockType;
 
-use crate::cases::{AttentionCase, Case, error};
+use crate::cases::{AttentionCase, Case, LayerCase, error};
 use crate::{Adapter, Device, Features, Gpu, GpuError, Info, Kind, Options, adapters};
 
 /// As a share of the largest value. A sound GPU may round a few activations to another int8 code,
@@ -76,7 +78,10 @@ impl Device {
         self.compare("norm, rope or activation", &Case::Rows(3, 132))?;
         self.check_type(shape.ty)?;
         self.compare("routing", &Case::Experts { router, experts: 4, shape, rows: 12 })?;
-        self.compare("attention", &Case::Attention(attention))
+        self.compare("attention", &Case::Attention(attention))?;
+        let pairing = Pairing::Halves;
+        let layer = LayerCase { rows: 2, head_size: 64, pairing, pairs: 32, kv: KvFloat::F16 };
+        self.compare("whole layer", &Case::Layer(layer))
     }
 
     /// The same for the products of one type, each of which has kernels of its own.
@@ -86,7 +91,9 @@ impl Device {
     /// As [`check`](Self::check).
     pub fn check_type(self: &Arc<Self>, ty: BlockType) -> Result<(), GpuError> {
         let (name, shape) = (format!("{ty} product"), WeightShape { ty, rows: 70, columns: 256 });
-        [1, 9].into_iter().try_for_each(|tokens| self.compare(&name, &Case::Product(shape, tokens)))
+        [1, 9, 17]
+            .into_iter()
+            .try_for_each(|tokens| self.compare(&name, &Case::Product(shape, tokens)))
     }
 
     fn compare(self: &Arc<Self>, kernel: &str, case: &Case) -> Result<(), GpuError> {

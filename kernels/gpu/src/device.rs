@@ -3,13 +3,17 @@
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::time::Duration;
 
-use crate::kernel::{GROUPS, Kernel, PARAM_WORDS, SHARED_BYTES};
-use crate::{Adapter, Features, GpuError, Info};
+use crate::kernel::{Kernel, PARAM_WORDS, SHARED_BYTES};
+use crate::{Adapter, Features, GpuError, Info, bindings};
 
 /// No buffer is larger, so that kernels can count its words in a `u32`.
 const MOST_BUFFER_BYTES: u64 = 1 << 30;
+
+/// Another thread may be the one to report that a buffer is mapped, a moment after the wait.
+const MAP_LIMIT: Duration = Duration::from_secs(30);
 
 /// How to open an adapter.
 #[derive(Clone, Copy, Debug)]
@@ -45,26 +49,31 @@ pub struct Device {
     pub(crate) queue: wgpu::Queue,
     pub(crate) options: Options,
     info: Info,
-    /// For a buffer that is read, and for one that is written.
-    layouts: [wgpu::BindGroupLayout; 2],
+    pub(crate) bindings: wgpu::BindGroupLayout,
     layout: wgpu::PipelineLayout,
     pipelines: Mutex<HashMap<Kernel, wgpu::ComputePipeline>>,
     counts: Mutex<Counts>,
+    next_block: AtomicU64,
     held_bytes: Arc<AtomicU64>,
     refused_at_bytes: AtomicU64,
     loss: Arc<OnceLock<String>>,
 }
 
-/// Memory on a device. It has its own bind groups, so a dispatch makes none.
+/// No two blocks of a device ever have the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct BlockId(u64);
+
+/// Memory on a device.
 pub(crate) struct Block {
+    pub id: BlockId,
     pub buffer: wgpu::Buffer,
-    pub to_read: wgpu::BindGroup,
-    pub to_write: wgpu::BindGroup,
     held_bytes: Arc<AtomicU64>,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
+        // Bind groups that are kept would otherwise keep the memory too.
+        self.buffer.destroy();
         self.held_bytes.fetch_sub(self.buffer.size(), Relaxed);
     }
 }
@@ -85,13 +94,13 @@ impl Adapter {
         let buffer_bytes = own.max_buffer_size.min(own.max_storage_buffer_binding_size);
         let buffer_bytes = buffer_bytes.min(options.buffer_bytes).min(MOST_BUFFER_BYTES) & !15;
         let mut required_features = wgpu::Features::IMMEDIATES;
+        required_features |= self.raw.features() & wgpu::Features::TIMESTAMP_QUERY;
         required_features.set(wgpu::Features::SUBGROUP, options.features.subgroups);
         required_features.set(wgpu::Features::SHADER_F16, options.features.f16);
         let immediate_size = (PARAM_WORDS * size_of::<u32>()) as u32;
         let request = self.raw.request_device(&wgpu::DeviceDescriptor {
             required_features,
             required_limits: wgpu::Limits {
-                max_bind_groups: GROUPS as u32,
                 max_immediate_size: immediate_size,
                 max_compute_workgroup_storage_size: SHARED_BYTES,
                 ..own
@@ -102,12 +111,10 @@ impl Adapter {
         let (raw, queue) =
             pollster::block_on(request).map_err(|error| GpuError::Unusable(error.to_string()))?;
 
-        let layouts = [true, false].map(|read_only| storage_layout(&raw, read_only));
-        let groups: [_; GROUPS] =
-            std::array::from_fn(|group| Some(&layouts[usize::from(group + 1 == GROUPS)]));
+        let bindings = bindings::layout(&raw);
         let layout = raw.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label: None,
-            bind_group_layouts: &groups,
+            bind_group_layouts: &[Some(&bindings)],
             immediate_size,
         });
         Ok(Arc::new(Device {
@@ -116,28 +123,15 @@ impl Adapter {
             queue,
             options: Options { buffer_bytes, ..options },
             info: Info { features: options.features, ..self.info.clone() },
-            layouts,
+            bindings,
             layout,
             pipelines: Mutex::default(),
             counts: Mutex::default(),
+            next_block: AtomicU64::new(0),
             held_bytes: Arc::default(),
             refused_at_bytes: AtomicU64::new(u64::MAX),
         }))
     }
-}
-
-fn storage_layout(raw: &wgpu::Device, read_only: bool) -> wgpu::BindGroupLayout {
-    let ty = wgpu::BufferBindingType::Storage { read_only };
-    let entry = wgpu::BindGroupLayoutEntry {
-        binding: 0,
-        visibility: wgpu::ShaderStages::COMPUTE,
-        ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
-        count: None,
-    };
-    raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-        label: None,
-        entries: &[entry],
-    })
 }
 
 /// After an error that nothing caught, no result can be trusted, so that is a loss too.
@@ -177,7 +171,7 @@ impl Device {
     /// The size of the chunks that weights are laid in. The last one of a backend is partly empty.
     pub fn chunk_bytes(&self) -> u64 {
         let Options { memory_bytes, buffer_bytes, .. } = self.options;
-        (memory_bytes / 32).clamp(4 << 20, 256 << 20).min(buffer_bytes) & !15
+        (memory_bytes / 32).max(4 << 20).min(buffer_bytes) & !15
     }
 
     /// Whether it still works.
@@ -213,6 +207,27 @@ impl Device {
         self.status()
     }
 
+    /// Waits until a submission is done, and the host has these parts of buffers.
+    pub(crate) fn wait_and_map<'a>(
+        &self,
+        submission: wgpu::SubmissionIndex,
+        slices: impl IntoIterator<Item = (wgpu::BufferSlice<'a>, wgpu::MapMode)>,
+    ) -> Result<(), GpuError> {
+        let (report, reports) = mpsc::channel();
+        let mut count = 0;
+        for (slice, mode) in slices {
+            let report = report.clone();
+            slice.map_async(mode, move |outcome| _ = report.send(outcome));
+            count += 1;
+        }
+        self.wait(submission)?;
+        for _ in 0..count {
+            let mapped = reports.recv_timeout(MAP_LIMIT).map_err(|error| self.lose(error))?;
+            mapped.map_err(|error| self.lose(error))?;
+        }
+        Ok(())
+    }
+
     /// Zeroed memory for kernels.
     pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Block>, GpuError> {
         use wgpu::BufferUsages as Usage;
@@ -223,12 +238,9 @@ impl Device {
             return Err(self.refuse(bytes));
         }
         let buffer = self.buffer(bytes, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST)?;
-        let entries = &[wgpu::BindGroupEntry { binding: 0, resource: buffer.as_entire_binding() }];
-        let [to_read, to_write] = self.layouts.each_ref().map(|layout| {
-            self.raw.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries })
-        });
+        let id = BlockId(self.next_block.fetch_add(1, Relaxed));
         self.held_bytes.fetch_add(bytes, Relaxed);
-        Ok(Arc::new(Block { buffer, to_read, to_write, held_bytes: Arc::clone(&self.held_bytes) }))
+        Ok(Arc::new(Block { id, buffer, held_bytes: Arc::clone(&self.held_bytes) }))
     }
 
     /// One that the host writes starts mapped.
@@ -260,13 +272,10 @@ impl Device {
             return pipeline.clone();
         }
         let label = Some(&*format!("{kernel:?}"));
-        let least_subgroup = self.raw.adapter_info().subgroup_min_size;
-        let source = kernel.source(self.options.features, least_subgroup);
-        let source = wgpu::ShaderSource::Wgsl(source.into());
         let pipeline = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,
             layout: Some(&self.layout),
-            module: &self.raw.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+            module: &self.module(kernel, label),
             entry_point: None,
             compilation_options: wgpu::PipelineCompilationOptions {
                 constants: &[],
@@ -276,5 +285,23 @@ impl Device {
         });
         self.count().pipelines += 1;
         pipelines().entry(kernel).or_insert(pipeline).clone()
+    }
+
+    /// wgpu would count every loop's rounds and guard every division, which keeps drivers from
+    /// unrolling. Its checks of indices stay.
+    #[expect(unsafe_code, reason = "it vouches for the kernels")]
+    fn module(&self, kernel: Kernel, label: Option<&str>) -> wgpu::ShaderModule {
+        let least_subgroup = self.raw.adapter_info().subgroup_min_size;
+        let source = kernel.source(self.options.features, least_subgroup);
+        let source = wgpu::ShaderSource::Wgsl(source.into());
+        let checks = wgpu::ShaderRuntimeChecks {
+            force_loop_bounding: false,
+            int_div_checks: false,
+            ..wgpu::ShaderRuntimeChecks::checked()
+        };
+        let descriptor = wgpu::ShaderModuleDescriptor { label, source };
+        // SAFETY: every loop of a kernel counts up to a size, and every divisor is a size, which the
+        // host never makes zero in a dispatch that has any workgroups.
+        unsafe { self.raw.create_shader_module_trusted(descriptor, checks) }
     }
 }

@@ -7,7 +7,7 @@ use covey_backend::{Combine, Gating, Route, Router, RouterRows};
 use crate::buffer::Buffer;
 use crate::kernel::{Kernel, MOST_EXPERTS, NONE};
 use crate::products::Routing;
-use crate::recorder::{Dispatch, Pending, Place, Recorder, params};
+use crate::recorder::{Cost, Dispatch, Pending, Place, Recorder, params};
 
 /// The experts chosen for each row.
 #[derive(Default)]
@@ -75,7 +75,7 @@ impl Recorder {
         self.dispatch(Dispatch {
             kernel: Kernel::Route,
             inputs: &[Some(logits), bias, scales].map(|it| it.and_then(Buffer::block)),
-            output: routes.choices.block(),
+            outputs: &[routes.choices.block()],
             params: params![
                 experts,
                 chosen,
@@ -88,7 +88,7 @@ impl Recorder {
                 scales.is_some(),
             ],
             workgroups: [1, logits.rows, 1],
-            work: experts * experts,
+            cost: Cost::of_buffers([logits]),
         });
     }
 

@@ -3,7 +3,8 @@
 //! A float row is as in the file. A quantized one has the file's codes and scales, exactly, but in
 //! planes, so that neighbouring threads read neighbouring aligned words:
 //!
-//! 1. Each block's codes: 32 signed bytes, or 16 bytes that hold codes `i` and `i + 16`.
+//! 1. Each block's codes, in 16 bytes. Byte `i` holds codes `i` and `i + 16`, or `2 * i` and `2 * i + 1`
+//!    where codes stand for levels. Codes of 8 bits are signed, and each half of them has a plane.
 //! 2. For each bit beyond four, a word a block. Bit `j` of its byte `i` is of code `4 * j + i`.
 //! 3. Each block's own [`Scales`].
 //! 4. Where those are factors, two halves for every eight blocks.
@@ -109,6 +110,12 @@ impl Format {
 }
 
 impl Codes {
+    /// The code of the level 0, as kernels unpack it.
+    pub fn zero(self) -> usize {
+        let is_signed = self.bits == 8 || self.levels.is_some();
+        if is_signed { 0 } else { self.ty.scheme().zero_point as usize }
+    }
+
     fn repack(self, stored: &[u8], blocks: usize, row: &mut [u32]) {
         // Unpacking gives levels, where kernels want their indices.
         let indices = self.levels.map(|levels| {
@@ -120,7 +127,9 @@ impl Codes {
         for index in 0..blocks {
             let mut block = self.ty.unpack(stored, index);
             if let Some(indices) = &indices {
-                block.codes = block.codes.map(|level| indices[usize::from(level)]);
+                let levels = block.codes;
+                let place = |code: usize| code % 16 * 2 + code / 16;
+                block.codes = std::array::from_fn(|code| indices[usize::from(levels[place(code)])]);
             }
             self.write_codes(bytemuck::cast(block.codes), index, blocks, planes);
             self.write_scales(&block, index, blocks, scales);
@@ -130,7 +139,10 @@ impl Codes {
     fn write_codes(self, words: [u32; 8], index: usize, blocks: usize, planes: &mut [u32]) {
         const ONES: u32 = 0x0101_0101;
         if self.bits == 8 {
-            return planes[8 * index..][..8].copy_from_slice(&words.map(|it| it ^ (ONES << 7)));
+            let signed = words.map(|word| word ^ (ONES << 7));
+            planes[4 * index..][..4].copy_from_slice(&signed[..4]);
+            planes[4 * (blocks + index)..][..4].copy_from_slice(&signed[4..]);
+            return;
         }
         let nibbles = |at: usize| words[at] & (ONES * 15);
         for at in 0..4 {

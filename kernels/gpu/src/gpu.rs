@@ -8,16 +8,19 @@ use covey_backend::{
     FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterRows,
     RowReader, WeightShape,
 };
+use covey_formats::BlockType;
 
 use crate::attention::Sources;
 use crate::buffer::Buffer;
 use crate::experts::Routes;
+use crate::format::Format;
 use crate::kv::{self, Pool};
 use crate::products::Scratch;
+use crate::profile::Profiler;
 use crate::recorder::Recorder;
 use crate::rows::activation_words;
 use crate::weight::{Arena, Weight};
-use crate::{Device, GpuError, Pending, PendingRoutes};
+use crate::{Device, GpuError, KernelTime, Pending, PendingRoutes};
 
 /// One user's backend on a [`Device`]. Its weights share memory with no other's, and a refusal of
 /// memory stops no other.
@@ -60,6 +63,11 @@ impl Gpu {
         &self.device
     }
 
+    /// Whether it can multiply by weights of this type.
+    pub fn has_kernels_for(ty: BlockType) -> bool {
+        Format::of(ty).is_some()
+    }
+
     /// What it has no kernels for in a layer with these pages, if anything.
     pub fn lack(shape: KvShape, packed: Option<PackedShape>) -> Option<&'static str> {
         kv::lack(shape, packed)
@@ -88,6 +96,21 @@ impl Gpu {
         let outcome = work();
         switch(false);
         outcome
+    }
+
+    /// Runs `work`, and gives the time of each kernel among its first 2,048 dispatches. There are
+    /// none if the device has no clock. The timing itself slows `work` down.
+    ///
+    /// # Errors
+    ///
+    /// As [`finish`](Self::finish).
+    pub fn profile(&self, work: impl FnOnce()) -> Result<Vec<KernelTime>, GpuError> {
+        self.finish()?;
+        self.state().recorder.post.profiler = Profiler::new(&self.device);
+        work();
+        self.finish()?;
+        let profiler = self.state().recorder.post.profiler.take();
+        profiler.map_or(Ok(Vec::new()), |profiler| profiler.report(&self.device))
     }
 
     /// The first half of a [`read`](Backend::read), which does not wait.
@@ -232,8 +255,7 @@ impl Backend for Gpu {
     }
 
     fn matmul(&self, input: &Buffer, projections: &mut [Projection<'_, Weight, Buffer>]) {
-        let State { recorder, scratch, .. } = &mut *self.state();
-        recorder.matmul(scratch, input, projections);
+        self.state().recorder.matmul(input, projections);
     }
 
     fn matmul_heads(&self, _: &Buffer, _: &[Weight], _: &mut Buffer) {

@@ -1,5 +1,7 @@
 //! Which files of `shaders/` make each kernel, and the constants that they share with the host.
 
+use std::fmt;
+
 use covey_backend::arithmetic::FloatType;
 use covey_backend::{KvFloat, PAGE_TOKENS};
 use covey_formats::BlockType;
@@ -10,8 +12,9 @@ use crate::format::{Format, Scales};
 /// The most experts that a layer may have.
 pub const MOST_EXPERTS: usize = 1024;
 
-/// Every kernel has this many bind groups: the tables, three that it reads, and one that it writes.
-pub(crate) const GROUPS: usize = 5;
+/// After the tables, every kernel has this many bindings that it may read, and that it may write.
+pub(crate) const INPUTS: usize = 4;
+pub(crate) const OUTPUTS: usize = 3;
 /// The most words of a kernel's `Params`.
 pub(crate) const PARAM_WORDS: usize = 16;
 /// What attention shares at its largest head, rounded up.
@@ -19,18 +22,23 @@ pub(crate) const SHARED_BYTES: u32 = 24 << 10;
 
 /// The threads of a workgroup, where a kernel has no reason for another number.
 pub(crate) const THREADS: usize = 64;
-/// The rows of a workgroup of the vector product.
-pub(crate) const VECTOR_ROWS: usize = 4;
-/// The rows and slots of a workgroup of the tiled product.
+/// The threads of a workgroup of either product.
+pub(crate) const PRODUCT_THREADS: usize = 128;
+/// The rows that a team of the vector product shares, and the fewest threads in a team.
+pub(crate) const TEAM_ROWS: usize = 4;
+pub(crate) const MIN_TEAM: usize = 32;
+/// The rows of a workgroup of the tiled product.
 pub(crate) const TILE_ROWS: usize = 64;
-pub(crate) const TILE_SLOTS: usize = 32;
-/// The workgroups of a product along x. Any more go along z.
-pub(crate) const FOLD: usize = 1 << 12;
-/// The queries of a workgroup of attention, and the largest head that it has threads for.
-pub(crate) const BUNDLE_QUERIES: usize = 8;
+/// The slots of a tile of one expert.
+pub(crate) const EXPERT_TILE_SLOTS: usize = 32;
+/// The threads that normalise a whole row.
+pub(crate) const NORM_THREADS: usize = 256;
+/// The largest head that attention has threads for.
 pub(crate) const MOST_HEAD_SIZE: usize = 4 * PAGE_TOKENS;
-/// The quads that a thread of the probe reads.
+/// The quads that a thread of the bandwidth probe reads.
 pub(crate) const PROBE_ROUNDS: usize = 16;
+/// The rounds of 16 operations that a thread of the arithmetic probe makes.
+pub(crate) const PEAK_ROUNDS: usize = 256;
 
 /// No table, or no entry in one.
 pub(crate) const NONE: u32 = u32::MAX;
@@ -58,18 +66,21 @@ pub(crate) enum Kernel {
     Place,
     Pointwise,
     Norm,
+    NormRow { rounds: usize },
     Rope,
     Prepare { is_int8: bool },
-    Vector(BlockType),
-    Tile(BlockType),
+    Vector { ty: BlockType, slots: usize },
+    Tile { ty: BlockType, slots: usize },
     Route,
     Group,
     Mix,
     Append(Cache),
+    RopeAppend(Cache),
     Pack,
-    Attend { cache: Cache, head_size: usize },
+    Attend { cache: Cache, head_size: usize, queries: usize },
     Merge,
     Probe,
+    Peak { is_int8: bool },
 }
 
 macro_rules! shader {
@@ -79,50 +90,76 @@ macro_rules! shader {
 }
 
 impl Kernel {
+    /// The type of its weights, if it is a product.
+    pub fn weights(self) -> Option<BlockType> {
+        match self {
+            Self::Vector { ty, .. } | Self::Tile { ty, .. } => Some(ty),
+            _ => None,
+        }
+    }
+
     /// Its WGSL, for an adapter whose subgroups have at least `least_subgroup` threads.
     pub fn source(self, features: Features, least_subgroup: u32) -> String {
-        let reduce =
-            if features.subgroups { shader!("reduce_subgroups") } else { shader!("reduce_tree") };
+        let (reduce, least_subgroup) = match features.subgroups {
+            true => (shader!("reduce_subgroups"), least_subgroup as usize),
+            false => (shader!("reduce_tree"), 1),
+        };
         let (threads, files) = match self {
             Self::Place => (THREADS, shader!("place").to_owned()),
             Self::Pointwise => (THREADS, shader!("pointwise").into()),
             Self::Norm => (2 * THREADS, [reduce, shader!("norm")].concat()),
+            Self::NormRow { rounds } => {
+                let rounds = constants(&[("ROUNDS", rounds)]);
+                (NORM_THREADS, rounds + reduce + shader!("quantize", "norm_row"))
+            }
             Self::Rope => (THREADS, shader!("rope").into()),
             Self::Prepare { is_int8: true } => {
-                (THREADS, shader!("inputs_int8", "prepare_int8", "prepare").into())
+                (THREADS, [reduce, shader!("quantize", "prepare_int8")].concat())
             }
-            Self::Prepare { is_int8: false } => {
-                (THREADS, shader!("inputs_float", "prepare_float", "prepare").into())
+            Self::Prepare { is_int8: false } => (THREADS, shader!("prepare_float").into()),
+            Self::Vector { ty, slots } => {
+                (PRODUCT_THREADS, product(ty, slots) + reduce + shader!("product_vector"))
             }
-            Self::Vector(ty) => (32, product(ty) + reduce + shader!("product_vector")),
-            Self::Tile(ty) => (TILE_ROWS * TILE_SLOTS / 16, product(ty) + shader!("product_tile")),
+            Self::Tile { ty, slots } => {
+                (PRODUCT_THREADS, product(ty, slots) + shader!("product_tile"))
+            }
             Self::Route => (THREADS, [reduce, shader!("route")].concat()),
-            Self::Group => (2 * THREADS, shader!("group").into()),
+            Self::Group => {
+                (2 * THREADS, constants(&[("SLOTS", EXPERT_TILE_SLOTS)]) + shader!("group"))
+            }
             Self::Mix => (THREADS, shader!("mix").into()),
-            Self::Append(Cache::F32) => (THREADS, shader!("quad_f32", "append").into()),
-            Self::Append(_) => (THREADS, shader!("quad_words", "append").into()),
+            Self::Append(cache) => (THREADS, [quad(cache), shader!("append")].concat()),
+            Self::RopeAppend(cache) => (THREADS, [quad(cache), shader!("rope_append")].concat()),
             Self::Pack => (PAGE_TOKENS, shader!("quad_words", "pack").into()),
-            Self::Attend { cache, head_size } => {
+            Self::Attend { cache, head_size, queries } => {
                 let cache = match cache {
                     Cache::F16 if features.f16 => shader!("quad_f16", "cache_float"),
                     Cache::F16 => shader!("quad_words", "cache_float"),
                     Cache::F32 => shader!("quad_f32", "cache_float"),
                     Cache::Q8 => shader!("cache_q8"),
                 };
-                let size = constants(&[("HEAD_QUADS", head_size / 4)]);
-                (PAGE_TOKENS, size + cache + reduce + shader!("attend"))
+                // So many loads are in flight together. Few queries leave more registers for them.
+                let ahead = if queries <= 4 { 16 } else { 4 };
+                let sizes = constants(&[
+                    ("HEAD_QUADS", head_size / 4),
+                    ("FOURS", queries / 4),
+                    ("AHEAD", ahead),
+                ]);
+                (PAGE_TOKENS, sizes + cache + reduce + shader!("attend"))
             }
-            Self::Merge => (THREADS, shader!("merge").into()),
-            Self::Probe => (THREADS, shader!("probe").into()),
+            Self::Merge => (THREADS, [reduce, shader!("quantize", "merge")].concat()),
+            Self::Probe => (THREADS, constants(&[("ROUNDS", PROBE_ROUNDS)]) + shader!("probe")),
+            Self::Peak { is_int8 } => {
+                let own = constants(&[("ROUNDS", PEAK_ROUNDS), ("IS_INT8", is_int8.into())]);
+                (THREADS, own + shader!("peak"))
+            }
         };
         let shared = constants(&[
             ("THREADS", threads),
-            ("LEAST_SUBGROUP", least_subgroup as usize),
+            ("LEAST_SUBGROUP", least_subgroup),
+            ("LEAST_TEAM", MIN_TEAM),
             ("TILE_ROWS", TILE_ROWS),
-            ("TILE_SLOTS", TILE_SLOTS),
-            ("FOLD", FOLD),
             ("MOST_EXPERTS", MOST_EXPERTS),
-            ("ROUNDS", PROBE_ROUNDS),
             ("ADD", ADD as usize),
             ("SOFT_CAP", SOFT_CAP as usize),
         ]);
@@ -132,8 +169,37 @@ impl Kernel {
     }
 }
 
+/// It is named as a profile shows it.
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Vector { ty, .. } | Self::Tile { ty, .. } => return write!(f, "{ty} product"),
+            Self::Place => "gather",
+            Self::Pointwise => "pointwise",
+            Self::Norm | Self::NormRow { .. } => "norm",
+            Self::Rope => "rope",
+            Self::Prepare { .. } => "activation",
+            Self::Route => "router",
+            Self::Group => "expert sort",
+            Self::Mix => "expert mix",
+            Self::Append(_) => "KV append",
+            Self::RopeAppend(_) => "rope and KV append",
+            Self::Pack => "KV pack",
+            Self::Attend { .. } => "attention",
+            Self::Merge => "attention merge",
+            Self::Probe | Self::Peak { .. } => "probe",
+        })
+    }
+}
+
+/// The file that narrows four channels for a pool of floats.
+fn quad(cache: Cache) -> &'static str {
+    if cache == Cache::F32 { shader!("quad_f32") } else { shader!("quad_words") }
+}
+
 /// All of a product kernel but its entry point.
-fn product(ty: BlockType) -> String {
+fn product(ty: BlockType, slots: usize) -> String {
+    let slots = constants(&[("SLOTS", slots)]);
     match Format::of(ty).expect("a weight that is loaded has a format") {
         Format::Float(ty) => {
             let own = [
@@ -141,12 +207,12 @@ fn product(ty: BlockType) -> String {
                 ("F32", FloatType::F32 as usize),
                 ("BF16", FloatType::BF16 as usize),
             ];
-            constants(&own) + shader!("inputs_float", "weights_float", "product")
+            slots + &constants(&own) + shader!("inputs_float", "weights_float", "product")
         }
         Format::Quantized(codes) => {
             let own = constants(&[
                 ("BITS", codes.bits),
-                ("ZERO", codes.ty.scheme().zero_point as usize),
+                ("ZERO", codes.zero()),
                 ("SCALES", codes.scales as usize),
                 ("HALF", Scales::Half as usize),
                 ("POWER", Scales::Power as usize),
@@ -156,7 +222,7 @@ fn product(ty: BlockType) -> String {
             ]);
             let [a, b, c, d]: [u32; 4] = bytemuck::cast(codes.levels.unwrap_or_default());
             let levels = format!("const LEVELS = vec4u({a}, {b}, {c}, {d});\n");
-            own + &levels + shader!("inputs_int8", "weights_int8", "product")
+            slots + &own + &levels + shader!("inputs_int8", "weights_int8", "product")
         }
     }
 }

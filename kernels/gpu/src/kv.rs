@@ -12,7 +12,7 @@ use covey_backend::{Batch, Codec, KvShape, PAGE_TOKENS, PackedShape};
 use crate::buffer::Buffer;
 use crate::device::Block;
 use crate::kernel::{Cache, Kernel, MOST_HEAD_SIZE, THREADS};
-use crate::recorder::{Dispatch, Place, Recorder, params};
+use crate::recorder::{Cost, Dispatch, Place, Recorder, params};
 use crate::{Device, GpuError};
 
 /// One layer's pages, of floats or packed.
@@ -20,7 +20,7 @@ pub struct Pool {
     pub(crate) cache: Cache,
     pub(crate) heads: usize,
     pub(crate) head_size: usize,
-    page_bytes: u64,
+    pub(crate) page_bytes: u64,
     pages: usize,
     shard_pages: usize,
     shards: Vec<Arc<Block>>,
@@ -116,14 +116,38 @@ impl Recorder {
         });
         let places: Vec<_> = places.inspect(|&[page, _]| _ = pool.find(page)).collect();
         let (table, head_quads) = (self.table(places.as_flattened()), pool.head_size / 4);
+        let cost = Cost::of_buffers([keys, values]);
+        // The first shard's dispatch also does the ropes that came just before.
+        let mut rotation = self.take_rotation(keys, pool.head_size);
         for (shard, first_page, pages) in pool.shards() {
+            let Some(rotation) = rotation.take() else {
+                self.dispatch(Dispatch {
+                    kernel: Kernel::Append(pool.cache),
+                    inputs: &[keys.block(), values.block()],
+                    outputs: &[Some(shard)],
+                    params: params![table, first_page, pages, pool.heads, head_quads],
+                    workgroups: [(pool.heads * head_quads).div_ceil(THREADS), keys.rows, 1],
+                    cost,
+                });
+                continue;
+            };
+            let threads = (pool.heads + rotation.query_heads) * head_quads / 2;
             self.dispatch(Dispatch {
-                kernel: Kernel::Append(pool.cache),
-                inputs: &[keys.block(), values.block()],
-                output: Some(shard),
-                params: params![table, first_page, pages, pool.heads, head_quads],
-                workgroups: [(pool.heads * head_quads).div_ceil(THREADS), keys.rows, 1],
-                work: keys.columns,
+                kernel: Kernel::RopeAppend(pool.cache),
+                inputs: &[rotation.cos_sin.as_ref(), values.block()],
+                outputs: &[Some(shard), keys.block(), Some(&rotation.queries)],
+                params: params![
+                    table,
+                    first_page,
+                    pages,
+                    pool.heads,
+                    head_quads,
+                    rotation.query_heads,
+                    rotation.pairs / 4,
+                    rotation.is_adjacent,
+                ],
+                workgroups: [threads.div_ceil(THREADS), keys.rows, 1],
+                cost,
             });
         }
     }
@@ -133,10 +157,10 @@ impl Recorder {
         self.dispatch(Dispatch {
             kernel: Kernel::Pack,
             inputs: &[Some(source)],
-            output: Some(target),
+            outputs: &[Some(target)],
             params: params![from * exact.heads, to * exact.heads, exact.head_size / 4],
             workgroups: [exact.head_size / 32, 2 * exact.heads, 1],
-            work: PAGE_TOKENS * exact.head_size,
+            cost: Cost { bytes: exact.page_bytes as usize, multiplications: 0 },
         });
     }
 

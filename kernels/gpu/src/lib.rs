@@ -8,15 +8,17 @@
 //! - `check`, `cases`: the comparison with the scalar reference that it must pass.
 //! - `gpu`: the [`Gpu`] backend.
 //! - `rows`, `products`, `experts`, `attention`: how its operations become dispatches.
-//! - `recorder`, `submission`: those dispatches, until something is read; and their way to the device.
+//! - `prepared`: rows in the form that products read.
+//! - `recorder`, `submission`, `bindings`: those dispatches, until something is read; and their way
+//!   to the device.
 //! - `kernel`: which files of `shaders/` make each kernel.
 //! - `buffer`, `weight`, `format`, `kv`: how activations, weights and cached tokens lie in memory.
-//! - `bandwidth`: how fast the device reads its memory, and how long a wait for it takes.
+//! - `yardstick`, `profile`: the device's limits, and the time of each kernel.
 //! - `error`: why a GPU cannot be used.
 
 mod adapter;
 mod attention;
-mod bandwidth;
+mod bindings;
 mod buffer;
 mod cases;
 mod check;
@@ -28,20 +30,24 @@ mod free_memory;
 mod gpu;
 mod kernel;
 mod kv;
+mod prepared;
 mod products;
+mod profile;
 mod recorder;
 mod rows;
 mod submission;
 #[cfg(test)]
 mod tests;
 mod weight;
+mod yardstick;
 
 pub use adapter::{Adapter, Features, Info, Kind, adapters, may_have_gpu};
-pub use bandwidth::Yardstick;
 pub use check::open_all;
 pub use device::{Counts, Device, Options};
 pub use error::GpuError;
 pub use experts::PendingRoutes;
 pub use gpu::Gpu;
 pub use kernel::MOST_EXPERTS;
+pub use profile::KernelTime;
 pub use recorder::Pending;
+pub use yardstick::Yardstick;

@@ -4,26 +4,32 @@
 
 use std::sync::Arc;
 
-use covey_backend::{Activation, Combine, FeedForward, Projection};
+use covey_backend::{Combine, FeedForward, Projection};
 
 use crate::buffer::Buffer;
 use crate::device::Block;
-use crate::format::Format;
-use crate::kernel::{FOLD, Kernel, TILE_ROWS, TILE_SLOTS, VECTOR_ROWS};
-use crate::recorder::{Dispatch, Recorder, params};
-use crate::rows::activation_words;
+use crate::format::QUAD_BYTES;
+use crate::kernel::{
+    EXPERT_TILE_SLOTS, Kernel, MIN_TEAM, OUTPUTS, PRODUCT_THREADS, TEAM_ROWS, TILE_ROWS,
+};
+use crate::prepared::Input;
+use crate::recorder::{Cost, Dispatch, Recorder, params};
 use crate::weight::Weight;
 
-/// Up to this many slots for each weight, each slot reads the weight for itself.
-const MOST_VECTOR_SLOTS: usize = 4;
+/// The vector kernel multiplies this many tokens by each block that it reads, unless there is only one.
+const BATCH_SLOTS: usize = 8;
+/// With more tokens than this, tiles are faster than passes of the vector kernel.
+const MAX_VECTOR_TOKENS: usize = 2 * BATCH_SLOTS;
+/// The slots of a tile of a dense product.
+const TILE_SLOTS: usize = 64;
+/// Up to this many slots for each expert, each slot reads its expert for itself.
+const MAX_VECTOR_SLOTS_PER_EXPERT: usize = 4;
+/// Teams of the vector kernel grow until a dispatch has this many threads, which fill a large GPU.
+const WANTED_THREADS: usize = 1 << 17;
 
-/// Reading a weight takes about as long as this many multiplications.
-const READ_WORK: usize = 16;
-
-/// The buffers between the dispatches of one operation.
+/// The buffers between the dispatches of a feed-forward network.
 #[derive(Default)]
 pub(crate) struct Scratch {
-    prepared: Buffer,
     groups: Buffer,
     gates: Buffer,
     ups: Buffer,
@@ -41,58 +47,67 @@ pub(crate) struct Routing<'a> {
 struct Slots<'a> {
     count: usize,
     per_input: usize,
-    /// None for the vector kernel.
-    tiles: Option<usize>,
+    is_tiled: bool,
+    /// The most slots of a workgroup, and the workgroups that the slots take.
+    per_workgroup: usize,
+    workgroups: usize,
     /// The routes, or for tiles their groups.
     routing: Option<&'a Buffer>,
 }
 
-/// Rows on their way into products.
-struct Input<'a> {
-    values: &'a Buffer,
-    gates: Option<(&'a Buffer, Activation)>,
-    prepared: &'a mut Buffer,
-    /// Whether `prepared` has them as int8 or as floats, once it has.
-    is_int8: Option<bool>,
+/// One projection: its weight, or that of each expert that is here, and where its result goes.
+struct Target<'a> {
+    weights: &'a [Option<&'a Weight>],
+    /// One of the weights, which all have one type and shape.
+    first: &'a Weight,
+    output: &'a Buffer,
+    combine: Combine,
 }
 
-impl<'a> Input<'a> {
-    fn new(values: &'a Buffer, prepared: &'a mut Buffer) -> Self {
-        Self { values, gates: None, prepared, is_int8: None }
-    }
+/// What a dispatch reads of one chunk: each weight's `Piece` there, target by target.
+struct ChunkTable<'a> {
+    chunk: &'a Arc<Block>,
+    pieces: Vec<[u32; 3]>,
 }
 
 impl Slots<'_> {
     fn dense(count: usize) -> Self {
-        let tiles = (count > MOST_VECTOR_SLOTS).then(|| count.div_ceil(TILE_SLOTS));
-        Self { count, per_input: 1, tiles, routing: None }
+        let is_tiled = count > MAX_VECTOR_TOKENS;
+        let per_workgroup = match count {
+            _ if is_tiled => TILE_SLOTS,
+            1 => 1,
+            _ => BATCH_SLOTS,
+        };
+        let workgroups = count.div_ceil(per_workgroup);
+        Self { count, per_input: 1, is_tiled, per_workgroup, workgroups, routing: None }
     }
 }
 
 impl Recorder {
-    pub fn matmul(
-        &mut self,
-        scratch: &mut Scratch,
-        input: &Buffer,
-        projections: &mut [Projection<'_, Weight, Buffer>],
-    ) {
-        let (slots, mut input) =
-            (Slots::dense(input.rows), Input::new(input, &mut scratch.prepared));
-        for Projection { weight, combine, output } in projections {
-            self.multiply(&mut input, &[Some(*weight)], slots, *combine, output);
+    pub fn matmul(&mut self, input: &Buffer, projections: &mut [Projection<'_, Weight, Buffer>]) {
+        for Projection { weight, combine, output } in projections.iter_mut() {
+            self.receive(*combine, output, (input.rows, weight.shape.rows));
         }
+        let weights: Vec<_> = projections.iter().map(|own| [Some(own.weight)]).collect();
+        let targets = projections.iter().zip(&weights).map(|(own, weights)| Target {
+            weights,
+            first: own.weight,
+            output: own.output,
+            combine: own.combine,
+        });
+        self.multiply(Input::plain(input), &targets.collect::<Vec<_>>(), Slots::dense(input.rows));
     }
 
     /// Runs each slot through its network. Those whose network is absent get no result.
     pub fn feed_forward(
         &mut self,
-        Scratch { prepared, groups, gates, ups }: &mut Scratch,
+        Scratch { groups, gates, ups }: &mut Scratch,
         input: &Buffer,
         (networks, routing): (&[Option<&FeedForward<Weight>>], Option<Routing<'_>>),
         combine: Combine,
         output: &mut Buffer,
     ) {
-        let Some(&&FeedForward { activation, .. }) = networks.iter().flatten().next() else {
+        let Some(&first) = networks.iter().flatten().next() else {
             return;
         };
         let slots = match routing {
@@ -102,12 +117,24 @@ impl Recorder {
         let all = |part: fn(&FeedForward<Weight>) -> &Weight| -> Vec<_> {
             networks.iter().map(|network| network.map(part)).collect()
         };
-        let mut outer = Input::new(input, prepared);
-        self.multiply(&mut outer, &all(|it| &it.gate), slots, Combine::Replace, gates);
-        self.multiply(&mut outer, &all(|it| &it.up), slots, Combine::Replace, ups);
-        let mut inner = Input { gates: Some((gates, activation)), ..Input::new(ups, prepared) };
-        let slots = Slots { per_input: 1, ..slots };
-        self.multiply(&mut inner, &all(|it| &it.down), slots, combine, output);
+        self.reshape(gates, slots.count, first.gate.shape.rows);
+        self.reshape(ups, slots.count, first.up.shape.rows);
+        self.receive(combine, output, (slots.count, first.down.shape.rows));
+
+        let gate = Target {
+            weights: &all(|network| &network.gate),
+            first: &first.gate,
+            output: gates,
+            combine: Combine::Replace,
+        };
+        let up =
+            Target { weights: &all(|network| &network.up), first: &first.up, output: ups, ..gate };
+        self.multiply(Input::plain(input), &[gate, up], slots);
+
+        let inner = Input { values: ups, gates: Some((gates, first.activation)) };
+        let down =
+            Target { weights: &all(|network| &network.down), first: &first.down, output, combine };
+        self.multiply(inner, &[down], Slots { per_input: 1, ..slots });
     }
 
     /// Sorts slots into tiles of one expert each, if they are enough for that to pay.
@@ -118,102 +145,122 @@ impl Recorder {
         groups: &'a mut Buffer,
     ) -> Slots<'a> {
         let count = choices.rows * chosen;
-        let slots = Slots { count, per_input: chosen, tiles: None, routing: Some(choices) };
-        if count <= MOST_VECTOR_SLOTS * experts {
-            return slots;
+        let alone = Slots {
+            count,
+            per_input: chosen,
+            is_tiled: false,
+            per_workgroup: 1,
+            workgroups: count,
+            routing: Some(choices),
+        };
+        if count <= MAX_VECTOR_SLOTS_PER_EXPERT * experts {
+            return alone;
         }
-        let tiles = count / TILE_SLOTS + experts;
+        let tiles = count / EXPERT_TILE_SLOTS + experts;
         self.reshape(groups, 1, count + 3 * tiles);
         self.by_rows(Kernel::Group, ([choices], groups), 1, params![count, experts, tiles]);
-        Slots { tiles: Some(tiles), routing: Some(groups), ..slots }
-    }
-
-    fn prepare(&mut self, input: &mut Input<'_>, format: Format) {
-        let is_int8 = format.is_int8();
-        if input.is_int8.replace(is_int8) == Some(is_int8) {
-            return;
+        Slots {
+            is_tiled: true,
+            per_workgroup: EXPERT_TILE_SLOTS,
+            workgroups: tiles,
+            routing: Some(groups),
+            ..alone
         }
-        let (values, unread) = (input.values, Buffer::default());
-        let (blocks, block_words) = (format.blocks(values.columns), if is_int8 { 12 } else { 8 });
-        let (gates, (kind, limit, alpha)) = match input.gates {
-            Some((gates, activation)) => (gates, activation_words(activation)),
-            None => (&unread, Default::default()),
-        };
-        self.reshape(input.prepared, values.rows, blocks * block_words);
-        let params = params![values.columns, blocks, kind, limit, alpha];
-        self.by_rows(
-            Kernel::Prepare { is_int8 },
-            ([values, gates], input.prepared),
-            blocks,
-            params,
-        );
     }
 
-    /// One dispatch for each chunk that holds some of the weights, which have one type and shape.
-    fn multiply(
+    /// Neighbouring targets of one type share their dispatches: one for each chunk that they lie in.
+    fn multiply(&mut self, input: Input<'_>, targets: &[Target<'_>], slots: Slots<'_>) {
+        let can_follow = |before: &Target<'_>, next: &Target<'_>| {
+            before.first.shape.ty == next.first.shape.ty && matches!(next.combine, Combine::Replace)
+        };
+        for shared in targets.chunk_by(can_follow).flat_map(|alike| alike.chunks(OUTPUTS)) {
+            let fits = |target: &Target<'_>| target.first.shape.columns == input.values.columns;
+            assert!(shared.iter().all(fits), "the input fits the weight");
+            let prepared = self.prepare(input, shared[0].first.format);
+            for table in tables_by_chunk(shared) {
+                self.multiply_chunk(prepared.as_ref(), shared, &table, slots);
+            }
+        }
+    }
+
+    fn multiply_chunk(
         &mut self,
-        input: &mut Input<'_>,
-        weights: &[Option<&Weight>],
+        prepared: Option<&Arc<Block>>,
+        targets: &[Target<'_>],
+        table: &ChunkTable<'_>,
         slots: Slots<'_>,
-        combine: Combine,
-        output: &mut Buffer,
     ) {
-        let Some(first @ &&Weight { shape, format, .. }) = weights.iter().flatten().next() else {
-            return;
+        let weight = targets[0].first;
+        let weights = targets[0].weights.len();
+        let piece_rows = table.pieces.iter().map(|&[.., rows]| rows as usize);
+        let most_rows = piece_rows.clone().max().unwrap_or(0);
+        // A slot takes one of the weights, so this is what it reads of the chunk on average.
+        let mean_rows = piece_rows.sum::<usize>().div_ceil(weights);
+        let blocks = weight.format.blocks(weight.shape.columns);
+
+        let (ty, per_workgroup) = (weight.shape.ty, slots.per_workgroup);
+        let team = team_size(mean_rows * slots.workgroups * per_workgroup, blocks);
+        let (kernel, workgroup_rows) = match slots.is_tiled {
+            true => (Kernel::Tile { ty, slots: per_workgroup }, TILE_ROWS),
+            false => {
+                (Kernel::Vector { ty, slots: per_workgroup }, TEAM_ROWS * PRODUCT_THREADS / team)
+            }
         };
-        assert_eq!(input.values.columns, shape.columns, "the input fits the weight");
-        self.prepare(input, format);
-        let (adds, scale) = self.receive(combine, output, (slots.count, shape.rows));
-        for (chunk, table) in tables_by_chunk(weights) {
-            let rows = table.iter().map(|&[.., rows]| rows as usize).max().unwrap_or(0);
-            let (kernel, x, y, work) = match slots.tiles {
-                Some(tiles) => (Kernel::Tile(shape.ty), TILE_ROWS, tiles, TILE_SLOTS),
-                None => (Kernel::Vector(shape.ty), VECTOR_ROWS, slots.count, READ_WORK),
-            };
-            let pieces = self.table(table.as_flattened());
-            self.dispatch(Dispatch {
-                kernel,
-                inputs: &[
-                    Some(chunk),
-                    input.prepared.block(),
-                    slots.routing.and_then(Buffer::block),
-                ],
-                output: output.block(),
-                params: params![
-                    pieces,
-                    format.blocks(shape.columns),
-                    first.row_quads(),
-                    slots.count,
-                    slots.per_input,
-                    shape.rows,
-                    slots.routing.is_some(),
-                    adds,
-                    scale,
-                ],
-                workgroups: fold(rows.div_ceil(x), y),
-                work: work * rows * shape.columns,
-            });
-        }
+        let (adds, scale) = match targets[0].combine {
+            Combine::Replace => (false, 1.0),
+            Combine::Add { scale } => (true, scale),
+        };
+        let target = |index: usize| targets.get(index).unwrap_or(&targets[0]);
+        let outputs: [_; OUTPUTS] = std::array::from_fn(|index| target(index).output);
+        let pieces = self.table(table.pieces.as_flattened());
+        self.dispatch(Dispatch {
+            kernel,
+            inputs: &[Some(table.chunk), prepared, slots.routing.and_then(Buffer::block)],
+            outputs: &outputs.map(Buffer::block),
+            params: params![
+                pieces,
+                weights,
+                slots.routing.is_some(),
+                blocks,
+                weight.row_quads(),
+                slots.count,
+                slots.per_input,
+                adds,
+                scale,
+                team.ilog2(),
+                outputs[0].columns,
+                outputs[1].columns,
+                outputs[2].columns,
+            ],
+            workgroups: [most_rows.div_ceil(workgroup_rows), slots.workgroups, targets.len()],
+            cost: Cost {
+                bytes: mean_rows * weight.row_quads() * QUAD_BYTES * weights.min(slots.count),
+                multiplications: mean_rows * weight.shape.columns * slots.count,
+            },
+        });
     }
 }
 
-/// The workgroups along the rows, which may be more than one axis allows, go along x and then z.
-fn fold(along_rows: usize, y: usize) -> [usize; 3] {
-    [along_rows.min(FOLD), y, along_rows.div_ceil(FOLD)]
+/// The threads that share four rows of the vector kernel, when it makes this many values in all.
+fn team_size(values: usize, blocks: usize) -> usize {
+    let wanted = (WANTED_THREADS * TEAM_ROWS).div_ceil(values.max(1));
+    wanted.min(blocks).next_power_of_two().clamp(MIN_TEAM, PRODUCT_THREADS)
 }
 
-/// Each chunk that holds some of the weights, with each weight's `Piece` there.
-fn tables_by_chunk<'a>(weights: &[Option<&'a Weight>]) -> Vec<(&'a Arc<Block>, Vec<[u32; 3]>)> {
-    let mut tables = Vec::<(&Arc<Block>, Vec<_>)>::new();
-    for (index, weight) in weights.iter().enumerate() {
+/// A table for each chunk that holds some of the targets' weights.
+fn tables_by_chunk<'a>(targets: &[Target<'a>]) -> Vec<ChunkTable<'a>> {
+    let weights = targets.iter().flat_map(|target| target.weights);
+    let count = weights.clone().count();
+    let mut tables = Vec::<ChunkTable<'_>>::new();
+    for (index, weight) in weights.enumerate() {
         for piece in weight.iter().flat_map(|weight| &weight.pieces) {
-            let known = tables.iter().rposition(|(chunk, _)| Arc::ptr_eq(chunk, &piece.chunk));
+            let known = tables.iter().rposition(|table| Arc::ptr_eq(table.chunk, &piece.chunk));
             let at = known.unwrap_or_else(|| {
-                tables.push((&piece.chunk, vec![[0; 3]; weights.len()]));
+                tables.push(ChunkTable { chunk: &piece.chunk, pieces: vec![[0; 3]; count] });
                 tables.len() - 1
             });
             let entry = [piece.first_quad, piece.rows.start, piece.rows.len()];
-            tables[at].1[index] = entry.map(|value| value as u32);
+            tables[at].pieces[index] = entry.map(|value| value as u32);
         }
     }
     tables

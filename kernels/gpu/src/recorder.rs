@@ -5,8 +5,10 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use crate::buffer::Buffer;
 use crate::device::Block;
-use crate::kernel::{Kernel, PARAM_WORDS};
+use crate::kernel::{INPUTS, Kernel, OUTPUTS, PARAM_WORDS};
+use crate::prepared::Prepared;
 use crate::submission::Post;
 use crate::{Device, GpuError};
 
@@ -47,25 +49,41 @@ words! {
     usize: |value| u32::try_from(value).unwrap_or(u32::MAX);
 }
 
+/// The least that a dispatch must do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cost {
+    pub bytes: usize,
+    pub multiplications: usize,
+}
+
+impl Cost {
+    /// That of a kernel that only passes over some buffers.
+    pub fn of_buffers<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> Self {
+        let bytes: u64 = buffers.into_iter().map(Buffer::bytes).sum();
+        Self { bytes: bytes as usize, multiplications: 0 }
+    }
+}
+
 /// One run of a kernel.
 pub(crate) struct Dispatch<'a> {
     pub kernel: Kernel,
-    /// Bind groups 1 to 3, as far as the kernel has them.
+    /// Bindings 1 to 4, as far as the kernel has them.
     pub inputs: &'a [Option<&'a Arc<Block>>],
-    pub output: Option<&'a Arc<Block>>,
+    /// Bindings 5 to 7, likewise. One is absent only after a fault.
+    pub outputs: &'a [Option<&'a Arc<Block>>],
     pub params: &'a [u32],
     pub workgroups: [usize; 3],
-    /// About how many multiplications each y takes.
-    pub work: usize,
+    pub cost: Cost,
 }
 
 pub(crate) struct Run {
-    pub pipeline: wgpu::ComputePipeline,
-    pub inputs: [Option<Arc<Block>>; 3],
-    pub output: Arc<Block>,
+    pub kernel: Kernel,
+    pub inputs: [Option<Arc<Block>>; INPUTS],
+    /// Those that the kernel does not have repeat the first.
+    pub outputs: [Arc<Block>; OUTPUTS],
     pub params: [u32; PARAM_WORDS],
     pub workgroups: [u32; 3],
-    pub work: u64,
+    pub cost: Cost,
 }
 
 pub(crate) enum Command {
@@ -93,7 +111,7 @@ pub struct Pending {
 pub(crate) struct Parcel {
     pub commands: Vec<Command>,
     pub uploads: Vec<u8>,
-    /// What kernels find in bind group 0.
+    /// What kernels find in binding 0.
     pub tables: Vec<u32>,
     /// In the order of their bytes.
     pub downloads: Vec<Pending>,
@@ -105,15 +123,23 @@ pub(crate) struct Recorder {
     pub fault: Option<GpuError>,
     /// If so, buffers grow and pipelines compile, but no command runs.
     pub is_rehearsing: bool,
-    parcel: Parcel,
+    pub prepared: Prepared,
+    pub parcel: Parcel,
     recent_tables: Vec<Range<usize>>,
-    post: Post,
+    pub post: Post,
 }
 
 impl Recorder {
     pub fn new(device: Arc<Device>) -> Self {
-        let (parcel, recent_tables, post) = Default::default();
-        Self { device, fault: None, is_rehearsing: false, parcel, recent_tables, post }
+        Self {
+            device,
+            fault: None,
+            is_rehearsing: false,
+            prepared: Prepared::default(),
+            parcel: Parcel::default(),
+            recent_tables: Vec::new(),
+            post: Post::default(),
+        }
     }
 
     /// Comes before each operation. Earlier tables may be gone after it.
@@ -143,24 +169,29 @@ impl Recorder {
     }
 
     pub fn dispatch(&mut self, dispatch: Dispatch<'_>) {
-        let Dispatch { kernel, inputs, output, params: own, workgroups, work } = dispatch;
-        let Some(output) = output.filter(|_| self.fault.is_none() && !workgroups.contains(&0))
+        let Dispatch { kernel, inputs, outputs, params: own, workgroups, cost } = dispatch;
+        let Some(first) = outputs[0].filter(|_| self.fault.is_none() && !workgroups.contains(&0))
         else {
             return;
         };
+        outputs.iter().flatten().for_each(|output| self.prepared.forget(output));
+        let output = |index: usize| outputs.get(index).copied().flatten().unwrap_or(first);
         let mut params = [0; PARAM_WORDS];
         params[1..=own.len()].copy_from_slice(own);
         self.parcel.commands.push(Command::Run(Run {
-            pipeline: self.device.pipeline(kernel),
-            inputs: std::array::from_fn(|group| inputs.get(group).copied().flatten().cloned()),
-            output: Arc::clone(output),
+            kernel,
+            inputs: std::array::from_fn(|index| inputs.get(index).copied().flatten().cloned()),
+            outputs: std::array::from_fn(|index| Arc::clone(output(index))),
             params,
             workgroups: workgroups.map(Word::word),
-            work: work as u64,
+            cost,
         }));
     }
 
     pub fn copy(&mut self, from: Place, to: Place, bytes: u64) {
+        if let Place::Block(block, _) = &to {
+            self.prepared.forget(block);
+        }
         self.parcel.commands.extend((bytes > 0).then_some(Command::Copy { from, to, bytes }));
     }
 
@@ -206,7 +237,7 @@ impl Recorder {
 
     fn send(&mut self, by: fn(&mut Post, &Device, &Parcel) -> Result<(), GpuError>) {
         if self.fault.is_none() {
-            let by = if self.is_rehearsing { Post::make_room } else { by };
+            let by = if self.is_rehearsing { Post::rehearse } else { by };
             self.fault = by(&mut self.post, &self.device, &self.parcel).err();
         }
         let Parcel { commands, uploads, tables, downloads, download_bytes } = &mut self.parcel;

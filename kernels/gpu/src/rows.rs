@@ -1,10 +1,26 @@
 //! Operations on rows of activations that need no weights.
 
+use std::sync::Arc;
+
+use covey_backend::arithmetic::BLOCK;
 use covey_backend::{Activation, Pairing, Rope};
 
 use crate::buffer::Buffer;
-use crate::kernel::{ADD, Kernel, NONE, SOFT_CAP, THREADS};
-use crate::recorder::{Dispatch, Recorder, params};
+use crate::device::Block;
+use crate::kernel::{ADD, Kernel, NONE, NORM_THREADS, SOFT_CAP, THREADS};
+use crate::recorder::{Command, Cost, Dispatch, Recorder, Run, params};
+
+/// A longer row does not fit the registers of the threads that normalise it.
+const MAX_NORM_ROUNDS: usize = 8;
+
+/// Ropes of queries and keys that have been recorded, and taken back to be part of another dispatch.
+pub(crate) struct Rotation {
+    pub cos_sin: Option<Arc<Block>>,
+    pub queries: Arc<Block>,
+    pub query_heads: usize,
+    pub pairs: usize,
+    pub is_adjacent: bool,
+}
 
 /// An activation's kind and its two settings, as kernels take them.
 pub(crate) fn activation_words(activation: Activation) -> (u32, f32, f32) {
@@ -28,10 +44,10 @@ impl Recorder {
         self.dispatch(Dispatch {
             kernel,
             inputs: &inputs.map(Buffer::block),
-            output: output.block(),
+            outputs: &[output.block()],
             params,
             workgroups: [threads.div_ceil(THREADS), output.rows, 1],
-            work: output.columns,
+            cost: Cost::of_buffers(inputs.into_iter().chain([output])),
         });
     }
 
@@ -73,13 +89,28 @@ impl Recorder {
         let (columns, run) = (input.columns, gain.columns);
         assert!(columns.is_multiple_of(run), "a row is whole runs of the gain");
         self.reshape(output, input.rows, columns);
-        self.dispatch(Dispatch {
-            kernel: Kernel::Norm,
-            inputs: &[input.block(), gain.block()],
-            output: output.block(),
-            params: params![columns, run, epsilon],
-            workgroups: [columns / run, input.rows, 1],
-            work: columns,
+        let inputs = &[input.block(), gain.block()];
+        let cost = Cost::of_buffers([input, gain, output]);
+        let rounds = columns.div_ceil(4 * NORM_THREADS);
+        if run < columns || !columns.is_multiple_of(BLOCK) || rounds > MAX_NORM_ROUNDS {
+            return self.dispatch(Dispatch {
+                kernel: Kernel::Norm,
+                inputs,
+                outputs: &[output.block()],
+                params: params![columns, run, epsilon],
+                workgroups: [columns / run, input.rows, 1],
+                cost,
+            });
+        }
+        self.with_codes(output, |recorder, codes, blocks| {
+            recorder.dispatch(Dispatch {
+                kernel: Kernel::NormRow { rounds },
+                inputs,
+                outputs: &[codes, output.block()],
+                params: params![blocks, epsilon],
+                workgroups: [1, input.rows, 1],
+                cost,
+            });
         });
     }
 
@@ -88,5 +119,34 @@ impl Recorder {
         let (heads, pairs) = (values.columns / rope.head_size, rope.frequencies.len());
         let params = params![heads, rope.head_size, pairs, rope.pairing == Pairing::Adjacent];
         self.by_rows(Kernel::Rope, ([turns], values), heads * pairs, params);
+    }
+
+    /// Takes back the last two commands, if they are the same rope of some queries and then of `keys`,
+    /// in a shape that `rope_append.wgsl` can do.
+    pub fn take_rotation(&mut self, keys: &Buffer, head_size: usize) -> Option<Rotation> {
+        let [.., Command::Run(first), Command::Run(second)] = &self.parcel.commands[..] else {
+            return None;
+        };
+        // These are the words that `rope` gives, after `first_y`.
+        let [_, query_heads, size, pairs, is_adjacent, ..] = first.params.map(|word| word as usize);
+        let cos_sin = |run: &Run| run.inputs[0].as_ref().map(|block| block.id);
+        let are_alike = [first.kernel, second.kernel] == [Kernel::Rope; 2]
+            && first.params[2..] == second.params[2..]
+            && cos_sin(first) == cos_sin(second);
+        let keys = keys.block()?.id;
+        let are_apart = first.outputs[0].id != keys && second.outputs[0].id == keys;
+        let is_whole_quads = size == head_size && size.is_multiple_of(8) && pairs.is_multiple_of(4);
+        if !(are_alike && are_apart && is_whole_quads) {
+            return None;
+        }
+        let rotation = Rotation {
+            cos_sin: first.inputs[0].clone(),
+            queries: Arc::clone(&first.outputs[0]),
+            query_heads,
+            pairs,
+            is_adjacent: is_adjacent != 0,
+        };
+        self.parcel.commands.truncate(self.parcel.commands.len() - 2);
+        Some(rotation)
     }
 }

@@ -1,31 +1,34 @@
 //! A parcel's way to the device, in submissions that are too short for a desktop's watchdog to notice,
 //! and the way back of what is read. The buffers for both are kept.
 
-use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::sync::Arc;
 
 use wgpu::{BufferUsages, MapMode};
 
+use crate::bindings::BindGroups;
 use crate::buffer::roomy;
 use crate::device::Block;
-use crate::recorder::{Command, Parcel, Place, Run};
-use crate::{Device, GpuError};
+use crate::profile::Profiler;
+use crate::recorder::{Command, Cost, Parcel, Place, Run};
+use crate::{Device, GpuError, Kind};
 
 /// The multiplications in a submission. Windows resets a GPU after 2 s, and one that makes only
 /// 50 billion a second takes a sixth of a second for these.
-pub(crate) const SUBMISSION_WORK: u64 = 8 << 30;
+const SUBMISSION_WORK: u64 = 8 << 30;
+/// A discrete GPU takes this many times as much, and one that makes 250 billion needs 0.3 s for it.
+const DISCRETE_FACTOR: u64 = 8;
+/// Reading a byte takes about as long as this many multiplications.
+const BYTE_WORK: u64 = 16;
 
-/// A submission has no more dispatches, so that the device works while the rest are encoded.
-const SUBMISSION_DISPATCHES: u64 = 96;
+/// The first submission has no more dispatches, so that the device works while the rest are encoded.
+/// Each further one may have that many more than the one before.
+const FIRST_DISPATCHES: u64 = 16;
 
 /// Workgroups along one axis that every adapter allows.
-const MOST_WORKGROUPS: u64 = 65_535;
+pub(crate) const MAX_WORKGROUPS: u32 = 65_535;
 
 /// Tables grow with the context. This holds those of any usual step, so that none makes a buffer.
 const TABLE_BYTES: u64 = 1 << 20;
-
-/// Another thread may be the one to report that a buffer is mapped, a moment after the wait.
-const MAP_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(crate) struct Post {
@@ -33,8 +36,11 @@ pub(crate) struct Post {
     outboxes: [Option<wgpu::Buffer>; 2],
     inbox: Option<wgpu::Buffer>,
     tables: Option<Arc<Block>>,
+    groups: BindGroups,
     /// Whether a parcel has been sent and not waited for.
     is_busy: bool,
+    /// While there is one, each dispatch is timed.
+    pub profiler: Option<Profiler>,
 }
 
 impl Post {
@@ -42,8 +48,18 @@ impl Post {
         !self.is_busy
     }
 
+    /// Makes the buffers and pipelines that a parcel needs, and sends nothing.
+    pub fn rehearse(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
+        for command in &parcel.commands {
+            if let Command::Run(run) = command {
+                device.pipeline(run.kernel);
+            }
+        }
+        self.make_room(device, parcel)
+    }
+
     /// Grows the buffers for a parcel, however it will be sent.
-    pub fn make_room(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
+    fn make_room(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
         let least_bytes = TABLE_BYTES.min(device.options.buffer_bytes);
         let table_bytes = (size_of_val(&parcel.tables[..]) as u64).max(least_bytes);
         if self.tables.as_ref().is_none_or(|tables| tables.buffer.size() < table_bytes) {
@@ -75,21 +91,9 @@ impl Post {
         let last = self.submit(device, parcel, 0)?;
         let used = &self.outboxes[..1 + usize::from(std::mem::take(&mut self.is_busy))];
         let inbox = self.inbox.as_ref().filter(|_| parcel.download_bytes > 0);
-        let outboxes = used.iter().flatten().map(|it| (it, MapMode::Write, it.size()));
-        let (report, reports) = mpsc::channel();
-        let mut count = 0;
-        for (buffer, mode, bytes) in
-            outboxes.chain(inbox.map(|it| (it, MapMode::Read, parcel.download_bytes)))
-        {
-            let report = report.clone();
-            buffer.map_async(mode, ..bytes, move |outcome| _ = report.send(outcome));
-            count += 1;
-        }
-        device.wait(last)?;
-        for _ in 0..count {
-            let mapped = reports.recv_timeout(MAP_LIMIT).map_err(|error| device.lose(error))?;
-            mapped.map_err(|error| device.lose(error))?;
-        }
+        let outboxes = used.iter().flatten().map(|outbox| (outbox.slice(..), MapMode::Write));
+        let incoming = inbox.map(|inbox| (inbox.slice(..parcel.download_bytes), MapMode::Read));
+        device.wait_and_map(last, outboxes.chain(incoming))?;
         inbox.map_or(Ok(()), |inbox| hand_out(inbox, parcel).map_err(|error| device.lose(error)))
     }
 
@@ -113,7 +117,7 @@ impl Post {
         drop(view);
         outbox.unmap();
 
-        let mut encoder = Encoder::new(device, tables);
+        let mut encoder = Encoder::new(device, tables, &mut self.groups, self.profiler.as_mut());
         encoder.copy((outbox, uploads.len() as u64), (&tables.buffer, 0), table.len() as u64);
         for command in &parcel.commands {
             match command {
@@ -149,21 +153,44 @@ impl Place {
     }
 }
 
+/// The work that one submission to a device may have, in multiplications.
+pub(crate) fn submission_work(device: &Device) -> u64 {
+    SUBMISSION_WORK * if device.info().kind == Kind::Discrete { DISCRETE_FACTOR } else { 1 }
+}
+
 /// Encodes commands, and submits them whenever they are enough.
 struct Encoder<'a> {
     device: &'a Device,
     tables: &'a Block,
+    groups: &'a mut BindGroups,
+    profiler: Option<&'a mut Profiler>,
     /// It must end before its encoder does anything else.
     pass: Option<wgpu::ComputePass<'static>>,
     raw: wgpu::CommandEncoder,
+    submissions: u64,
+    /// Those of the submission that is being encoded.
     dispatches: u64,
     work: u64,
 }
 
 impl<'a> Encoder<'a> {
-    fn new(device: &'a Device, tables: &'a Block) -> Self {
-        let raw = device.raw.create_command_encoder(&Default::default());
-        Self { device, tables, pass: None, raw, dispatches: 0, work: 0 }
+    fn new(
+        device: &'a Device,
+        tables: &'a Block,
+        groups: &'a mut BindGroups,
+        profiler: Option<&'a mut Profiler>,
+    ) -> Self {
+        Self {
+            device,
+            tables,
+            groups,
+            profiler,
+            pass: None,
+            raw: device.raw.create_command_encoder(&Default::default()),
+            submissions: 0,
+            dispatches: 0,
+            work: 0,
+        }
     }
 
     fn copy(&mut self, from: (&wgpu::Buffer, u64), to: (&wgpu::Buffer, u64), bytes: u64) {
@@ -173,37 +200,53 @@ impl<'a> Encoder<'a> {
 
     /// A dispatch that is too long for one submission is cut along y.
     fn run(&mut self, run: &Run) {
-        let (mut params, [x, all, z]) = (run.params, run.workgroups);
-        let step = (SUBMISSION_WORK / run.work.max(1)).clamp(1, MOST_WORKGROUPS) as u32;
+        let pipeline = self.device.pipeline(run.kernel);
+        let [x, all, z] = run.workgroups;
+        let Cost { bytes, multiplications } = run.cost;
+        let max_work = submission_work(self.device);
+        let work = (multiplications as u64).max(BYTE_WORK * bytes as u64);
+        let work_per_y = work.div_ceil(all.into()).max(1);
+        let step = (max_work / work_per_y).clamp(1, MAX_WORKGROUPS.into()) as u32;
+        let mut params = run.params;
         for first_y in (0..all).step_by(step as usize) {
             let y = step.min(all - first_y);
-            let work = run.work * u64::from(y);
-            let is_full = self.work + work > SUBMISSION_WORK;
-            if self.dispatches == SUBMISSION_DISPATCHES || (self.dispatches > 0 && is_full) {
-                std::mem::replace(self, Self::new(self.device, self.tables)).submit();
+            let work = work_per_y * u64::from(y);
+            let is_full = self.dispatches > 0 && self.work + work > max_work;
+            if is_full || self.dispatches == FIRST_DISPATCHES * (self.submissions + 1) {
+                self.submit();
             }
-            (self.dispatches, self.work, params[0]) =
-                (self.dispatches + 1, self.work + work, first_y);
-            let begin = || self.raw.begin_compute_pass(&Default::default()).forget_lifetime();
-            let pass = self.pass.get_or_insert_with(begin);
-            pass.set_pipeline(&run.pipeline);
-            // A group that the kernel does not use must still be bound.
-            let inputs = run.inputs.iter().map(|input| input.as_deref().unwrap_or(self.tables));
-            let read = [self.tables].into_iter().chain(inputs).map(|block| &block.to_read);
-            for (index, group) in (0..).zip(read.chain([&run.output.to_write])) {
-                pass.set_bind_group(index, group, &[]);
-            }
+            self.dispatches += 1;
+            self.work += work;
+            params[0] = first_y;
+
+            let share = |whole: usize| whole * y as usize / all as usize;
+            let cost = Cost { bytes: share(bytes), multiplications: share(multiplications) };
+            let timestamp_writes =
+                self.profiler.as_mut().and_then(|profiler| profiler.time(run.kernel, cost));
+            let is_timed = timestamp_writes.is_some();
+            let pass = self.pass.get_or_insert_with(|| {
+                let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
+                self.raw.begin_compute_pass(&descriptor).forget_lifetime()
+            });
+            pass.set_pipeline(&pipeline);
+            pass.set_bind_group(0, self.groups.of(self.device, self.tables, run), &[]);
             pass.set_immediates(0, bytemuck::cast_slice(&params));
             pass.dispatch_workgroups(x, y, z);
+            if is_timed {
+                self.pass = None;
+            }
         }
     }
 
-    fn submit(self) -> wgpu::SubmissionIndex {
-        drop(self.pass);
-        let index = self.device.queue.submit([self.raw.finish()]);
+    fn submit(&mut self) -> wgpu::SubmissionIndex {
+        self.pass = None;
+        let next = self.device.raw.create_command_encoder(&Default::default());
+        let index = self.device.queue.submit([std::mem::replace(&mut self.raw, next).finish()]);
         let mut counts = self.device.count();
-        counts.dispatches += self.dispatches;
+        counts.dispatches += std::mem::take(&mut self.dispatches);
         counts.submissions += 1;
+        self.submissions += 1;
+        self.work = 0;
         index
     }
 }

@@ -8,13 +8,21 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use covey_backend::{BackendError, RowReader, WeightShape};
+use rayon::prelude::*;
 
 use crate::Device;
 use crate::device::Block;
 use crate::format::{Format, QUAD_BYTES};
+use crate::kernel::{MIN_TEAM, PRODUCT_THREADS, TEAM_ROWS};
+use crate::submission::MAX_WORKGROUPS;
 
 /// About how much is read and sent at once.
 const LOAD_BYTES: usize = 2 << 20;
+
+/// A piece has no more rows, so that a product's workgroups fit along one axis. Its teams are larger
+/// than the smallest only where it has far fewer.
+pub(crate) const MAX_PIECE_ROWS: usize =
+    MAX_WORKGROUPS as usize * TEAM_ROWS * (PRODUCT_THREADS / MIN_TEAM);
 
 /// A matrix of weights on a GPU.
 pub struct Weight {
@@ -74,7 +82,8 @@ impl Arena {
                 chunk
             }
         };
-        let (first_quad, count) = (*used, rows.len().min(fitting(&chunk, *used)));
+        let (first_quad, count) =
+            (*used, rows.len().min(MAX_PIECE_ROWS).min(fitting(&chunk, *used)));
         *used += piece_quads(count, row_quads);
         Ok(Piece { chunk, first_quad, rows: rows.start..rows.start + count })
     }
@@ -133,9 +142,8 @@ impl Weight {
             let mut words = vec![0; rows.len() * row_words];
             stored.resize(rows.len() * row_bytes, 0);
             read(rows, &mut stored).map_err(BackendError::Read)?;
-            for (stored, row) in stored.chunks(row_bytes).zip(words.chunks_mut(row_words)) {
-                self.format.repack(stored, self.shape.columns, row);
-            }
+            let pairs = stored.par_chunks(row_bytes).zip(words.par_chunks_mut(row_words));
+            pairs.for_each(|(stored, row)| self.format.repack(stored, self.shape.columns, row));
             let offset = self.offset(piece, first);
             device.queue.write_buffer(&piece.chunk.buffer, offset, bytemuck::cast_slice(&words));
             // Otherwise the whole model would wait in the host's memory.

@@ -10,9 +10,9 @@ struct Params {
     head_quads: u32,
 }
 
-@group(1) @binding(0) var<storage> keys: array<vec4f>;
-@group(2) @binding(0) var<storage> values: array<vec4f>;
-@group(4) @binding(0) var<storage, read_write> cache: array<Quad>;
+@group(0) @binding(1) var<storage> keys: array<vec4f>;
+@group(0) @binding(2) var<storage> values: array<vec4f>;
+@group(0) @binding(5) var<storage, read_write> cache: array<Quad>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {

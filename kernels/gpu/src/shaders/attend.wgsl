@@ -1,6 +1,6 @@
-// Attention of up to eight queries that share a sequence and a KV head, over some of the pages in one
-// shard. A page is read once for all eight: a thread a token for the keys, and then a team of threads
-// a token for the values. `merge.wgsl` finishes the softmax.
+// Attention of up to 4 * FOURS queries that share a sequence and a KV head, over some of the pages in
+// one shard. A page is read once for all of them: a thread a token for the keys, and then a team of
+// threads a token for the values. `merge.wgsl` finishes the softmax.
 //
 // x is the KV head, y the bundle of queries, and z says which pages.
 
@@ -33,17 +33,17 @@ struct Bundle {
 }
 
 // A value for each query.
-alias Eight = mat2x4f;
+alias PerQuery = array<vec4f, FOURS>;
 
-@group(1) @binding(0) var<storage> queries: array<vec4f>;
+@group(0) @binding(1) var<storage> queries: array<vec4f>;
 // By part, row and head: the weighted values, and then the highest score and the sum of the weights.
-@group(4) @binding(0) var<storage, read_write> partials: array<vec4f>;
+@group(0) @binding(5) var<storage, read_write> partials: array<vec4f>;
 
 const TEAMS = THREADS / HEAD_QUADS;
 
-// For each quad of channels, two matrices with a column a query.
-var<workgroup> own_queries: array<mat4x4f, 2u * HEAD_QUADS>;
-var<workgroup> weights: array<Eight, PAGE_TOKENS>;
+// For each quad of channels, that of each query. At the end it has each thread's totals instead.
+var<workgroup> staged: array<vec4f, 4u * max(FOURS * HEAD_QUADS, THREADS)>;
+var<workgroup> weights: array<PerQuery, PAGE_TOKENS>;
 
 fn bundle_of(index: u32) -> Bundle {
     let at = params.bundles + 6u * index;
@@ -61,10 +61,10 @@ fn numbers_of(bundle: Bundle, members: vec4u) -> vec4u {
 }
 
 // Counted in heads, from the first row's.
-fn places_of(bundle: Bundle, kv_head: u32, members: vec4u) -> vec4u {
-    let numbers = numbers_of(bundle, members);
-    let rows = bundle.first_row + numbers / group_size();
-    return rows * params.heads + kv_head * group_size() + numbers % group_size();
+fn place_of(bundle: Bundle, kv_head: u32, member: u32) -> u32 {
+    let number = numbers_of(bundle, vec4(member)).x;
+    let row = bundle.first_row + number / group_size();
+    return row * params.heads + kv_head * group_size() + number % group_size();
 }
 
 // Whether each of four positions reads a tile from this pool. See `packed_from`.
@@ -82,11 +82,31 @@ fn masked(products: vec4f, positions: vec4u, token: u32) -> vec4f {
     return select(vec4(LOWEST), scores, is_seen & reads_tile(positions, token / PAGE_TOKENS));
 }
 
-fn products_with(head: u32, token: u32) -> Eight {
-    var products = Eight();
-    for (var quad = 0u; quad < HEAD_QUADS; quad++) {
-        let key = key_quad(head, token, quad);
-        products += Eight(key * own_queries[2u * quad], key * own_queries[2u * quad + 1u]);
+fn add_product(sum: f32, key: vec4f, at: u32) -> f32 {
+    let query = staged[at];
+    return fma(key.w, query.w, fma(key.z, query.z, fma(key.y, query.y, fma(key.x, query.x, sum))));
+}
+
+fn products_with(head: u32, token: u32) -> PerQuery {
+    var products = PerQuery();
+    for (var first = 0u; first < HEAD_QUADS; first += AHEAD) {
+        var keys: array<vec4f, AHEAD>;
+        for (var at = 0u; at < AHEAD; at++) {
+            keys[at] = key_quad(head, token, min(first + at, HEAD_QUADS - 1u));
+        }
+        for (var at = 0u; at < AHEAD; at++) {
+            if HEAD_QUADS % AHEAD == 0u || first + at < HEAD_QUADS {
+                for (var four = 0u; four < FOURS; four++) {
+                    let start = 4u * ((first + at) * FOURS + four);
+                    products[four] = vec4(
+                        add_product(products[four].x, keys[at], start),
+                        add_product(products[four].y, keys[at], start + 1u),
+                        add_product(products[four].z, keys[at], start + 2u),
+                        add_product(products[four].w, keys[at], start + 3u),
+                    );
+                }
+            }
+        }
     }
     return products;
 }
@@ -107,73 +127,84 @@ fn outer(value: vec4f, by: vec4f) -> mat4x4f {
 fn main(thread: Thread) {
     let bundle = bundle_of(thread.group.y + params.first_y);
     let kv_head = thread.group.x;
-    let members = vec4(0u, 1u, 2u, 3u);
-    for (var at = thread.index; at < 2u * HEAD_QUADS; at += THREADS) {
-        let starts = places_of(bundle, kv_head, members + at % 2u * 4u) * HEAD_QUADS + at / 2u;
-        own_queries[at] = mat4x4(queries[starts.x], queries[starts.y], queries[starts.z], queries[starts.w]);
+    let team = thread.index / HEAD_QUADS;
+    let quad = thread.index % HEAD_QUADS;
+    for (var at = thread.index; at < 4u * FOURS * HEAD_QUADS; at += THREADS) {
+        staged[at] = queries[place_of(bundle, kv_head, at % (4u * FOURS)) * HEAD_QUADS + at / (4u * FOURS)];
+    }
+    var positions: array<vec4u, FOURS>;
+    var highest: PerQuery;
+    for (var four = 0u; four < FOURS; four++) {
+        positions[four] = bundle.position + numbers_of(bundle, 4u * four + vec4(0u, 1u, 2u, 3u)) / group_size();
+        highest[four] = vec4(LOWEST);
     }
     workgroupBarrier();
 
-    let early = bundle.position + numbers_of(bundle, members) / group_size();
-    let late = bundle.position + numbers_of(bundle, members + 4u) / group_size();
-    let first_token = early.x + 1u - min(params.window, early.x + 1u);
-    let team = thread.index / HEAD_QUADS;
-    let quad = thread.index % HEAD_QUADS;
-    var highest = Eight(vec4(LOWEST), vec4(LOWEST));
-    var sums = Eight();
-    var totals = array<mat4x4f, 2>();
-    let last_tile = late.w / PAGE_TOKENS;
-    for (var tile = first_token / PAGE_TOKENS + thread.group.z; tile <= last_tile; tile += params.splits) {
+    let earliest = positions[0].x;
+    let latest = positions[FOURS - 1u].w;
+    let first_token = earliest + 1u - min(params.window, earliest + 1u);
+    var sums = PerQuery();
+    var totals = array<mat4x4f, FOURS>();
+    for (var tile = first_token / PAGE_TOKENS + thread.group.z; tile <= latest / PAGE_TOKENS; tile += params.splits) {
         let page = tables[bundle.pages + tile] - params.first_page;
-        if page >= params.pages || !any(reads_tile(early, tile) | reads_tile(late, tile)) {
+        if page >= params.pages || !any(reads_tile(vec4(earliest, vec3(latest)), tile)) {
             continue;
         }
         let head = page * params.kv_heads + kv_head;
         let start = tile * PAGE_TOKENS;
-        // Other tokens may be stale, and not even finite.
-        let seen = vec2(max(first_token, start), min(late.w + 1u, start + PAGE_TOKENS)) - start;
+        // Other tokens may be stale, and not even finite, so a thread reads the nearest of these.
+        let first_seen = max(first_token, start) - start;
+        let last_seen = min(latest - start, PAGE_TOKENS - 1u);
 
-        var scores = Eight(vec4(LOWEST), vec4(LOWEST));
-        if thread.index >= seen.x && thread.index < seen.y {
-            let products = products_with(head, thread.index);
-            let token = start + thread.index;
-            scores = Eight(masked(products[0], early, token), masked(products[1], late, token));
+        let products = products_with(head, clamp(thread.index, first_seen, last_seen));
+        for (var four = 0u; four < FOURS; four++) {
+            let scores = masked(products[four], positions[four], start + thread.index);
+            let higher = reduce(thread, max(highest[four], scores), true);
+            let shrink = weight_under(higher, highest[four]);
+            let own = weight_under(higher, scores);
+            highest[four] = higher;
+            sums[four] = sums[four] * shrink + own;
+            totals[four] = scaled(totals[four], shrink);
+            weights[thread.index][four] = own;
         }
-        let old = highest;
-        highest = Eight(reduce(thread, max(old[0], scores[0]), true), reduce(thread, max(old[1], scores[1]), true));
-        let shrink = Eight(weight_under(highest[0], old[0]), weight_under(highest[1], old[1]));
-        let own = Eight(weight_under(highest[0], scores[0]), weight_under(highest[1], scores[1]));
-        sums = Eight(sums[0] * shrink[0], sums[1] * shrink[1]) + own;
-        weights[thread.index] = own;
         workgroupBarrier();
 
-        totals = array(scaled(totals[0], shrink[0]), scaled(totals[1], shrink[1]));
-        for (var token = seen.x + team; team < TEAMS && token < seen.y; token += TEAMS) {
-            let value = value_quad(head, token, quad);
-            totals[0] += outer(value, weights[token][0]);
-            totals[1] += outer(value, weights[token][1]);
+        for (var first = first_seen + team; team < TEAMS && first <= last_seen; first += AHEAD * TEAMS) {
+            var values: array<vec4f, AHEAD>;
+            for (var at = 0u; at < AHEAD; at++) {
+                values[at] = value_quad(head, min(first + at * TEAMS, last_seen), quad);
+            }
+            for (var at = 0u; at < AHEAD; at++) {
+                let token = first + at * TEAMS;
+                if token <= last_seen {
+                    for (var four = 0u; four < FOURS; four++) {
+                        totals[four] += outer(values[at], weights[token][four]);
+                    }
+                }
+            }
         }
         workgroupBarrier();
     }
 
-    var softmax = array(highest, Eight(reduce(thread, sums[0], false), reduce(thread, sums[1], false)));
-    var results = totals;
+    // The teams' totals are added four queries at a time, each by the teams that come first.
     let part = (params.first_part + thread.group.z) * params.rows * params.heads;
-    for (var member = 0u; member < bundle.count; member++) {
-        let four = member / 4u;
-        let start = (part + places_of(bundle, kv_head, vec4(member)).x) * (HEAD_QUADS + 1u);
-        shares[thread.index] = results[four][member % 4u];
+    for (var four = 0u; four < FOURS; four++) {
+        let sum = reduce(thread, sums[four], false);
         workgroupBarrier();
-        if team == 0u {
+        for (var member = 0u; member < 4u; member++) {
+            staged[member * THREADS + thread.index] = totals[four][member];
+        }
+        workgroupBarrier();
+        for (var member = team; team < TEAMS && member < 4u && 4u * four + member < bundle.count; member += TEAMS) {
             var total = vec4(0.0);
             for (var other = 0u; other < TEAMS; other++) {
-                total += shares[other * HEAD_QUADS + quad];
+                total += staged[member * THREADS + other * HEAD_QUADS + quad];
             }
+            let start = (part + place_of(bundle, kv_head, 4u * four + member)) * (HEAD_QUADS + 1u);
             partials[start + quad] = total;
+            if quad == 0u {
+                partials[start + HEAD_QUADS] = vec4(highest[four][member], sum[member], 0.0, 0.0);
+            }
         }
-        if thread.index == 0u {
-            partials[start + HEAD_QUADS] = vec4(softmax[0][four][member % 4u], softmax[1][four][member % 4u], 0.0, 0.0);
-        }
-        workgroupBarrier();
     }
 }

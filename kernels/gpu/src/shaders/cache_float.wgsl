@@ -1,6 +1,6 @@
 // Reads float pages. `head` counts heads from the start of the shard.
 
-@group(2) @binding(0) var<storage> cache: array<Quad>;
+@group(0) @binding(2) var<storage> cache: array<Quad>;
 
 const IS_PACKED = false;
 

@@ -1,6 +1,6 @@
 // Reads the pages that `pack.wgsl` writes. `head` counts heads from the start of the shard.
 
-@group(2) @binding(0) var<storage> cache: array<vec4u>;
+@group(0) @binding(2) var<storage> cache: array<vec4u>;
 
 const IS_PACKED = true;
 const SCALE_QUADS = PAGE_TOKENS / 8u;

@@ -1,4 +1,4 @@
-// What every kernel starts with. Group 0 is the tables, groups 1 to 3 are read, and group 4 is written.
+// What every kernel starts with. Binding 0 is the tables, 1 to 4 are read, and 5 to 7 are written.
 // A kernel's `Params` begin with `first_y`, which it adds to its y: a long dispatch is cut along y.
 
 @group(0) @binding(0) var<storage> tables: array<u32>;
@@ -58,4 +58,11 @@ fn unpack_bytes(word: u32) -> vec4u {
 
 fn signed_bytes(word: u32) -> vec4i {
     return bitcast<vec4i>(vec4(word) << vec4(24u, 16u, 8u, 0u)) >> vec4(24u);
+}
+
+fn dot_word(a: u32, b: u32) -> i32 {
+    if HAS_PACKED_DOT {
+        return dot4I8Packed(a, b);
+    }
+    return dot(signed_bytes(a), signed_bytes(b));
 }

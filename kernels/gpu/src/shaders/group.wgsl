@@ -8,8 +8,8 @@ struct Params {
     tiles: u32,
 }
 
-@group(1) @binding(0) var<storage> routes: array<vec2u>;
-@group(4) @binding(0) var<storage, read_write> groups: array<u32>;
+@group(0) @binding(1) var<storage> routes: array<vec2u>;
+@group(0) @binding(5) var<storage, read_write> groups: array<u32>;
 
 // Each expert's slots, and later the next place for one.
 var<workgroup> counts: array<atomic<u32>, MOST_EXPERTS>;
@@ -27,7 +27,7 @@ fn lay_tiles() {
     for (var expert = 0u; expert < params.experts; expert++) {
         let end = place + atomicExchange(&counts[expert], place);
         for (; place < end; tile++) {
-            let count = min(TILE_SLOTS, end - place);
+            let count = min(SLOTS, end - place);
             put_tile(tile, expert, place, count);
             place += count;
         }

@@ -10,10 +10,10 @@ struct Params {
     scale: f32,
 }
 
-@group(1) @binding(0) var<storage> routes: array<vec2u>;
-@group(2) @binding(0) var<storage> own: array<f32>;
-@group(3) @binding(0) var<storage> foreign: array<f32>;
-@group(4) @binding(0) var<storage, read_write> output: array<f32>;
+@group(0) @binding(1) var<storage> routes: array<vec2u>;
+@group(0) @binding(2) var<storage> own: array<f32>;
+@group(0) @binding(3) var<storage> foreign: array<f32>;
+@group(0) @binding(5) var<storage, read_write> output: array<f32>;
 
 fn result_of(slot: u32, column: u32) -> f32 {
     if params.places != NONE && tables[params.places + slot] != NONE {

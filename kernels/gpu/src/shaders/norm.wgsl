@@ -7,9 +7,9 @@ struct Params {
     epsilon: f32,
 }
 
-@group(1) @binding(0) var<storage> input: array<f32>;
-@group(2) @binding(0) var<storage> gain: array<f32>;
-@group(4) @binding(0) var<storage, read_write> output: array<f32>;
+@group(0) @binding(1) var<storage> input: array<f32>;
+@group(0) @binding(2) var<storage> gain: array<f32>;
+@group(0) @binding(5) var<storage, read_write> output: array<f32>;
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread) {

@@ -9,8 +9,8 @@ struct Params {
     head_quads: u32,
 }
 
-@group(1) @binding(0) var<storage> cache: array<Quad>;
-@group(4) @binding(0) var<storage, read_write> output: array<u32>;
+@group(0) @binding(1) var<storage> cache: array<Quad>;
+@group(0) @binding(5) var<storage, read_write> output: array<u32>;
 
 const SCALE_WORDS = PAGE_TOKENS / 2u;
 const BLOCK_WORDS = SCALE_WORDS + 8u * PAGE_TOKENS;
@@ -50,9 +50,15 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
         if side % 2u == 0u {
             codes = codes_at(side, word / 256u * 32u + lane, first_quad + word / 32u % 8u);
         } else {
-            for (var at = 0u; at < 4u; at++) {
-                codes[at] = codes_at(side, word / 32u * 4u + at, first_quad + lane / 4u)[lane % 4u];
-            }
+            // DirectX's older compiler refuses a loop that writes a vector's elements.
+            let token = word / 32u * 4u;
+            let quad = first_quad + lane / 4u;
+            codes = vec4(
+                codes_at(side, token, quad)[lane % 4u],
+                codes_at(side, token + 1u, quad)[lane % 4u],
+                codes_at(side, token + 2u, quad)[lane % 4u],
+                codes_at(side, token + 3u, quad)[lane % 4u],
+            );
         }
         output[start + SCALE_WORDS + word] = pack_bytes(codes);
     }

@@ -10,8 +10,8 @@ struct Params {
     offset: u32,
 }
 
-@group(1) @binding(0) var<storage> input: array<f32>;
-@group(4) @binding(0) var<storage, read_write> output: array<f32>;
+@group(0) @binding(1) var<storage> input: array<f32>;
+@group(0) @binding(5) var<storage, read_write> output: array<f32>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {

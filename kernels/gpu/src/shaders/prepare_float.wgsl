@@ -1,5 +1,34 @@
-// Copies a block of activations.
+// Pads rows to whole blocks of eight, after any gates have acted on them. A thread takes one value.
 
-fn make_inputs(row: u32, block: u32) -> Inputs {
-    return Inputs(four_values(row, 8u * block), four_values(row, 8u * block + 4u));
+struct Params {
+    first_y: u32,
+    columns: u32,
+    blocks: u32,
+    // 0 if there are no gates.
+    activation: u32,
+    limit: f32,
+    alpha: f32,
+}
+
+@group(0) @binding(1) var<storage> input: array<f32>;
+@group(0) @binding(2) var<storage> gates: array<f32>;
+@group(0) @binding(5) var<storage, read_write> output: array<f32>;
+
+fn value_at(row: u32, column: u32) -> f32 {
+    if column >= params.columns {
+        return 0.0;
+    }
+    let at = row * params.columns + column;
+    if params.activation == 0u {
+        return input[at];
+    }
+    return activate(params.activation, params.limit, params.alpha, gates[at], input[at]);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3u) {
+    let row = id.y + params.first_y;
+    if id.x < 8u * params.blocks {
+        output[8u * row * params.blocks + id.x] = value_at(row, id.x);
+    }
 }

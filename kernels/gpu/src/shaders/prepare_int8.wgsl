@@ -1,26 +1,32 @@
-// Quantizes a block of activations.
+// Quantizes rows, after any gates have acted on them. A thread takes four values.
 
-fn make_inputs(row: u32, block: u32) -> Inputs {
-    var values: array<vec4f, 8>;
-    // Compared as bits, a NaN is the largest, and so reaches the step.
-    var peaks = vec4(0u);
-    for (var at = 0u; at < 8u; at++) {
-        values[at] = four_values(row, 32u * block + 4u * at);
-        peaks = max(peaks, bitcast<vec4u>(values[at]) & vec4(0x7fffffffu));
+struct Params {
+    first_y: u32,
+    columns: u32,
+    blocks: u32,
+    // 0 if there are no gates.
+    activation: u32,
+    limit: f32,
+    alpha: f32,
+}
+
+@group(0) @binding(1) var<storage> input: array<vec4f>;
+@group(0) @binding(2) var<storage> gates: array<vec4f>;
+
+fn gated(gate: f32, value: f32) -> f32 {
+    return activate(params.activation, params.limit, params.alpha, gate, value);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(thread: Thread) {
+    let row = thread.group.y + params.first_y;
+    let row_quads = params.columns / 4u;
+    let quad = thread.group.x * THREADS + thread.index;
+    let at = row * row_quads + min(quad, row_quads - 1u);
+    var values = input[at];
+    if params.activation != 0u {
+        let own = gates[at];
+        values = vec4(gated(own.x, values.x), gated(own.y, values.y), gated(own.z, values.z), gated(own.w, values.w));
     }
-    let largest = bitcast<f32>(max(max(peaks.x, peaks.y), max(peaks.z, peaks.w)));
-    let factor = select(0.0, 127.0 / largest, largest >= 1e-30);
-    var words: array<u32, 8>;
-    var sums = vec4(0);
-    for (var at = 0u; at < 8u; at++) {
-        let codes = vec4i(round(values[at] * factor));
-        words[at] = pack_bytes(bitcast<vec4u>(codes));
-        sums += codes;
-    }
-    let scale = largest / 127.0;
-    return Inputs(
-        vec4(words[0], words[1], words[2], words[3]),
-        vec4(words[4], words[5], words[6], words[7]),
-        vec2(scale, scale * f32(sums.x + sums.y + sums.z + sums.w)),
-    );
+    store_codes(thread.index, row, params.blocks, quad, values);
 }

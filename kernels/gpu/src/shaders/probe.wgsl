@@ -4,8 +4,8 @@ struct Params {
     first_y: u32,
 }
 
-@group(1) @binding(0) var<storage> input: array<vec4u>;
-@group(4) @binding(0) var<storage, read_write> output: array<vec4u>;
+@group(0) @binding(1) var<storage> input: array<vec4u>;
+@group(0) @binding(5) var<storage, read_write> output: array<vec4u>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {

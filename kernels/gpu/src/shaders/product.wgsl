@@ -1,18 +1,24 @@
 // What the two product kernels share. A slot is a row of output: a token, or one of its chosen experts.
+// z is the projection: up to three read the same input, and each has an output of its own.
 
 struct Params {
     first_y: u32,
-    // A table of each weight's `Piece` in this chunk.
+    // A table of each weight's `Piece` in this chunk, projection by projection.
     pieces: u32,
+    // Of each projection. With more than one, `routing` says which a slot takes.
+    weights: u32,
+    is_routed: u32,
     blocks: u32,
     row_quads: u32,
     slots: u32,
     slots_per_input: u32,
-    output_columns: u32,
-    // If not, there is one weight.
-    is_routed: u32,
     adds: u32,
     scale: f32,
+    // For the vector kernel: the base 2 logarithm of the threads that share four rows.
+    team_bits: u32,
+    first_columns: u32,
+    second_columns: u32,
+    third_columns: u32,
 }
 
 // Some rows of a weight, which may be none. Their biases follow them.
@@ -22,18 +28,19 @@ struct Piece {
     rows: u32,
 }
 
-@group(1) @binding(0) var<storage> chunk: array<vec4u>;
-@group(2) @binding(0) var<storage> prepared: array<Inputs>;
+@group(0) @binding(1) var<storage> chunk: array<vec4u>;
 // The routes for the vector kernel, and the groups for the tile kernel.
-@group(3) @binding(0) var<storage> routing: array<u32>;
-@group(4) @binding(0) var<storage, read_write> output: array<f32>;
+@group(0) @binding(3) var<storage> routing: array<u32>;
+@group(0) @binding(5) var<storage, read_write> first_output: array<f32>;
+@group(0) @binding(6) var<storage, read_write> second_output: array<f32>;
+@group(0) @binding(7) var<storage, read_write> third_output: array<f32>;
 
 fn word_at(quad: u32, word: u32) -> u32 {
     return chunk[quad + word / 4u][word % 4u];
 }
 
-fn piece_of(weight: u32) -> Piece {
-    let at = params.pieces + 3u * weight;
+fn piece_of(projection: u32, weight: u32) -> Piece {
+    let at = params.pieces + 3u * (projection * params.weights + weight);
     return Piece(tables[at], tables[at + 1u], tables[at + 2u]);
 }
 
@@ -42,18 +49,20 @@ fn row_start(piece: Piece, row: u32) -> u32 {
     return piece.start + min(row, piece.rows - 1u) * params.row_quads;
 }
 
-fn inputs_start(slot: u32) -> u32 {
-    return slot / params.slots_per_input * params.blocks;
+fn bias_of(piece: Piece, row: u32) -> f32 {
+    return bitcast<f32>(word_at(piece.start + piece.rows * params.row_quads, min(row, piece.rows - 1u)));
 }
 
-fn store(piece: Piece, slot: u32, row: u32, sum: f32) {
-    if row >= piece.rows {
-        return;
+// Only the first projection of a dispatch may add to its output.
+fn store(projection: u32, slot: u32, column: u32, result: f32) {
+    if projection == 2u {
+        third_output[slot * params.third_columns + column] = result;
+    } else if projection == 1u {
+        second_output[slot * params.second_columns + column] = result;
+    } else if params.adds == 0u {
+        first_output[slot * params.first_columns + column] = result;
+    } else {
+        let at = slot * params.first_columns + column;
+        first_output[at] = fma(result, params.scale, first_output[at]);
     }
-    let at = slot * params.output_columns + piece.first_row + row;
-    var result = sum + bitcast<f32>(word_at(piece.start + piece.rows * params.row_quads, row));
-    if params.adds != 0u {
-        result = fma(result, params.scale, output[at]);
-    }
-    output[at] = result;
 }

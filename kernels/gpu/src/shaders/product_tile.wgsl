@@ -1,9 +1,10 @@
-// TILE_SLOTS slots by TILE_ROWS rows a workgroup. Each round unpacks DEPTH blocks of both into shared
-// memory, and a thread then multiplies four slots by four rows.
+// SLOTS slots by TILE_ROWS rows a workgroup. Each round unpacks DEPTH blocks of both into shared memory,
+// and a thread then multiplies OWN_SLOTS slots by four rows while the next round's loads are in flight.
 
 const DEPTH = THREADS / TILE_ROWS;
 // A thread's rows are this far apart, so that its neighbours read other banks.
 const APART = TILE_ROWS / 4u;
+const OWN_SLOTS = SLOTS * APART / THREADS;
 
 // Slots of one weight, by their places in the order that `group.wgsl` makes.
 struct Tile {
@@ -13,11 +14,11 @@ struct Tile {
 }
 
 var<workgroup> tile_weights: array<Weights, TILE_ROWS * DEPTH>;
-var<workgroup> tile_inputs: array<Inputs, TILE_SLOTS * DEPTH>;
+var<workgroup> tile_inputs: array<Inputs, SLOTS * DEPTH>;
 
 fn tile_of(index: u32) -> Tile {
     if params.is_routed == 0u {
-        return Tile(0u, index * TILE_SLOTS, min(TILE_SLOTS, params.slots - index * TILE_SLOTS));
+        return Tile(0u, index * SLOTS, min(SLOTS, params.slots - index * SLOTS));
     }
     let at = params.slots + 3u * index;
     return Tile(routing[at], routing[at + 1u], routing[at + 2u]);
@@ -31,29 +32,11 @@ fn slot_of(tile: Tile, member: u32) -> u32 {
     return routing[place];
 }
 
-fn dot_slots(weights: Weights, a: Inputs, b: Inputs, c: Inputs, d: Inputs) -> vec4f {
-    return vec4(dot_block(weights, a), dot_block(weights, b), dot_block(weights, c), dot_block(weights, d));
-}
-
-// A column for each row, with an element for each slot.
-fn multiply(row: u32, member: u32) -> mat4x4f {
-    let a = tile_inputs[member];
-    let b = tile_inputs[member + 1u];
-    let c = tile_inputs[member + 2u];
-    let d = tile_inputs[member + 3u];
-    return mat4x4(
-        dot_slots(tile_weights[row], a, b, c, d),
-        dot_slots(tile_weights[row + APART], a, b, c, d),
-        dot_slots(tile_weights[row + 2u * APART], a, b, c, d),
-        dot_slots(tile_weights[row + 3u * APART], a, b, c, d),
-    );
-}
-
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) index: u32) {
     let tile = tile_of(group.y + params.first_y);
-    let piece = piece_of(tile.weight);
-    let first_row = (group.z * FOLD + group.x) * TILE_ROWS;
+    let piece = piece_of(group.z, tile.weight);
+    let first_row = group.x * TILE_ROWS;
     if tile.count == 0u || first_row >= piece.rows {
         return;
     }
@@ -61,28 +44,55 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     let fetched = index / DEPTH;
     let level = index % DEPTH;
     let weights_from = row_start(piece, first_row + fetched);
-    let inputs_from = inputs_start(slot_of(tile, fetched));
+    let input = slot_of(tile, fetched) / params.slots_per_input;
     let row = index % APART;
-    let member = index / APART * 4u;
+    let member = index / APART * OWN_SLOTS;
+    fill_levels(index);
 
-    var sums = mat4x4f();
+    // For each slot, an element for each row.
+    var sums: array<vec4f, OWN_SLOTS>;
+    var next_weights = fetch_weights(weights_from, min(level, params.blocks - 1u));
+    var next_inputs = load_inputs(input, min(level, params.blocks - 1u));
     for (var block = 0u; block < params.blocks; block += DEPTH) {
-        let own = min(block + level, params.blocks - 1u);
-        tile_weights[level * TILE_ROWS + fetched] = load_weights(weights_from, own);
-        if fetched < TILE_SLOTS {
-            tile_inputs[level * TILE_SLOTS + fetched] = prepared[inputs_from + own];
+        tile_weights[level * TILE_ROWS + fetched] = unpack_weights(next_weights);
+        if fetched < SLOTS {
+            tile_inputs[level * SLOTS + fetched] = next_inputs;
         }
         workgroupBarrier();
+        let next = min(block + DEPTH + level, params.blocks - 1u);
+        next_weights = fetch_weights(weights_from, next);
+        next_inputs = load_inputs(input, next);
+
         let depth = select(0u, min(DEPTH, params.blocks - block), member < tile.count);
         for (var at = 0u; at < depth; at++) {
-            sums += multiply(at * TILE_ROWS + row, at * TILE_SLOTS + member);
+            let a = tile_weights[at * TILE_ROWS + row];
+            let b = tile_weights[at * TILE_ROWS + row + APART];
+            let c = tile_weights[at * TILE_ROWS + row + 2u * APART];
+            let d = tile_weights[at * TILE_ROWS + row + 3u * APART];
+            for (var slot = 0u; slot < OWN_SLOTS; slot++) {
+                let inputs = tile_inputs[at * SLOTS + member + slot];
+                sums[slot] = vec4(
+                    accumulate(sums[slot].x, a, inputs),
+                    accumulate(sums[slot].y, b, inputs),
+                    accumulate(sums[slot].z, c, inputs),
+                    accumulate(sums[slot].w, d, inputs),
+                );
+            }
         }
         workgroupBarrier();
     }
 
-    var results = sums;
-    for (var at = 0u; at < 16u && member + at / 4u < tile.count; at++) {
-        let slot = slot_of(tile, member + at / 4u);
-        store(piece, slot, first_row + row + at % 4u * APART, results[at % 4u][at / 4u]);
+    let rows = first_row + row + APART * vec4(0u, 1u, 2u, 3u);
+    let biases = vec4(bias_of(piece, rows.x), bias_of(piece, rows.y), bias_of(piece, rows.z), bias_of(piece, rows.w));
+    for (var own = 0u; own < OWN_SLOTS; own++) {
+        if member + own < tile.count {
+            let slot = slot_of(tile, member + own);
+            let results = sums[own] + biases;
+            for (var at = 0u; at < 4u; at++) {
+                if rows[at] < piece.rows {
+                    store(group.z, slot, piece.first_row + rows[at], results[at]);
+                }
+            }
+        }
     }
 }

@@ -10,6 +10,11 @@ struct Thread {
 
 var<workgroup> shares: array<vec4f, THREADS>;
 
+// Gives the value of the thread whose index differs in the bit `span`, which is below LEAST_SUBGROUP.
+fn shuffle_xor(value: vec4u, span: u32) -> vec4u {
+    return subgroupShuffleXor(value, span);
+}
+
 // Every thread gets the result.
 fn reduce(thread: Thread, value: vec4f, is_max: bool) -> vec4f {
     var result: vec4f;

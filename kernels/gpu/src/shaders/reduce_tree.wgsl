@@ -7,6 +7,11 @@ struct Thread {
 
 var<workgroup> shares: array<vec4f, THREADS>;
 
+// LEAST_SUBGROUP is 1 here, so a thread has no other to shuffle with.
+fn shuffle_xor(value: vec4u, span: u32) -> vec4u {
+    return value;
+}
+
 // Every thread gets the result.
 fn reduce(thread: Thread, value: vec4f, is_max: bool) -> vec4f {
     shares[thread.index] = value;

@@ -8,8 +8,8 @@ struct Params {
     is_adjacent: u32,
 }
 
-@group(1) @binding(0) var<storage> turns: array<f32>;
-@group(4) @binding(0) var<storage, read_write> values: array<f32>;
+@group(0) @binding(1) var<storage> turns: array<f32>;
+@group(0) @binding(5) var<storage, read_write> values: array<f32>;
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {

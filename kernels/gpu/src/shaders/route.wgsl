@@ -14,11 +14,11 @@ struct Params {
     has_scales: u32,
 }
 
-@group(1) @binding(0) var<storage> logits: array<f32>;
-@group(2) @binding(0) var<storage> bias: array<f32>;
-@group(3) @binding(0) var<storage> scales: array<f32>;
+@group(0) @binding(1) var<storage> logits: array<f32>;
+@group(0) @binding(2) var<storage> bias: array<f32>;
+@group(0) @binding(3) var<storage> scales: array<f32>;
 // An expert, and the bits of its weight.
-@group(4) @binding(0) var<storage, read_write> routes: array<vec2u>;
+@group(0) @binding(5) var<storage, read_write> routes: array<vec2u>;
 
 var<workgroup> keys: array<u32, MOST_EXPERTS>;
 var<workgroup> group_keys: array<u32, MOST_EXPERTS>;

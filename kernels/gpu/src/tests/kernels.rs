@@ -2,14 +2,14 @@
 
 use covey_backend::{
     Attention, Backend, Batch, Codec, Gating, KvFloat, KvShape, KvType, PAGE_TOKENS, Packed,
-    PackedShape, Router, RouterRows, Scalar, WeightShape,
+    PackedShape, Pairing, Router, RouterRows, Scalar, WeightShape,
 };
 use covey_formats::BlockType;
 
 use super::*;
-use crate::cases::{AttentionCase, Bench, Case, error};
+use crate::cases::{AttentionCase, Bench, Case, LayerCase, error};
 use crate::format::Format;
-use crate::kernel::FOLD;
+use crate::weight::MAX_PIECE_ROWS;
 
 /// As a share of the largest value. Only the order of sums differs.
 const TOLERANCE: f32 = 2e-5;
@@ -45,9 +45,19 @@ fn attention(
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn norms_ropes_and_activations_match() {
-    for (rows, columns) in
-        [(1, 4), (2, 62), (3, 64), (1, 66), (2, 126), (2, 128), (5, 130), (1, 390)]
-    {
+    for (rows, columns) in [
+        (1, 4),
+        (2, 62),
+        (3, 64),
+        (1, 66),
+        (2, 126),
+        (2, 128),
+        (5, 130),
+        (1, 390),
+        (2, 1024),
+        (3, 1056),
+        (1, 8224),
+    ] {
         assert_matches(&gpus(), &Case::Rows(rows, columns), TOLERANCE);
     }
 }
@@ -58,8 +68,8 @@ fn products_of_every_type_match() {
     let types: Vec<_> = BlockType::ALL.iter().filter(|&&ty| Format::of(ty).is_some()).collect();
     assert_eq!(types.len(), 14);
     // Rows, blocks and tokens: first for the vector kernel, and then for the tiled one.
-    let vector = [(1, 1, 1), (3, 31, 2), (4, 32, 4), (5, 33, 1)];
-    let tiled = [(1, 1, 5), (63, 2, 31), (64, 3, 32), (65, 5, 33), (129, 1, 66)];
+    let vector = [(1, 1, 1), (3, 31, 2), (4, 32, 8), (5, 33, 1), (17, 65, 9), (9, 129, 16)];
+    let tiled = [(1, 1, 17), (63, 2, 63), (64, 3, 64), (65, 5, 65), (129, 1, 130)];
     for &ty in types {
         for (rows, blocks, tokens) in vector.into_iter().chain(tiled) {
             // Half of a float type's rows end inside a block.
@@ -74,8 +84,13 @@ fn products_of_every_type_match() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn a_weight_may_have_more_rows_than_an_axis_has_workgroups() {
-    let shape = WeightShape { ty: BlockType::F16, rows: 4 * FOLD + 1, columns: 2 };
-    assert_matches(&gpus(), &Case::Product(shape, 1), TOLERANCE);
+    let shape = WeightShape { ty: BlockType::F16, rows: MAX_PIECE_ROWS + 1, columns: 2 };
+    // The chunk could hold all of the rows.
+    assert_matches(
+        &[Gpu::with_chunks(&devices()[0], 32 << 20)],
+        &Case::Product(shape, 1),
+        TOLERANCE,
+    );
 }
 
 #[test]
@@ -146,13 +161,29 @@ fn attention_matches_with_windows_sinks_and_caps() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
+fn operations_that_are_joined_in_a_layer_match() {
+    for (rows, head_size, pairing, pairs, kv) in [
+        (1, 64, Pairing::Halves, 32, KvFloat::F16),
+        (3, 64, Pairing::Adjacent, 32, KvFloat::F32),
+        (2, 96, Pairing::Halves, 36, KvFloat::F32),
+        (130, 16, Pairing::Adjacent, 4, KvFloat::F16),
+        // These pairs are no whole quads, so the ropes stay apart.
+        (2, 64, Pairing::Halves, 6, KvFloat::F16),
+    ] {
+        let case = LayerCase { rows, head_size, pairing, pairs, kv };
+        assert_matches(&gpus(), &Case::Layer(case), 2.0 * REQUANTIZED);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
 fn weights_and_pools_that_pass_the_largest_buffer_are_split() {
     let adapter = adapter();
     let options = Options { buffer_bytes: 1 << 20, ..adapter.options(MEMORY_BYTES) };
     let device = adapter.open(options).unwrap();
     let gpus = [Gpu::new(&device)];
     let shape = WeightShape { ty: BlockType::Q8_0, rows: 2100, columns: 1024 };
-    for tokens in [1, 5] {
+    for tokens in [1, 5, 17] {
         assert_matches(&gpus, &Case::Product(shape, tokens), TOLERANCE);
     }
     let (router, shape) = (Router::plain(3, Gating::Softmax), WeightShape { rows: 96, ..shape });

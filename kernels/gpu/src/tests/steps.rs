@@ -1,15 +1,16 @@
 //! Waits, submissions and faults.
 
 use covey_backend::{
-    Backend, BackendError, Combine, FeedForward, Gating, Router, RouterRows, WeightShape,
+    Backend, BackendError, Combine, FeedForward, Gating, KvFloat, Pairing, Router, RouterRows,
+    WeightShape,
 };
 use covey_formats::BlockType;
 
 use super::*;
-use crate::cases::{Bench, error};
+use crate::cases::{Bench, Case, LayerCase, error};
 use crate::kernel::{ADD, Kernel};
-use crate::recorder::{Dispatch, Recorder, params};
-use crate::submission::SUBMISSION_WORK;
+use crate::recorder::{Cost, Dispatch, Recorder, params};
+use crate::submission::submission_work;
 
 const SHAPE: WeightShape = WeightShape { ty: BlockType::Q8_0, rows: 64, columns: 32 };
 
@@ -69,6 +70,29 @@ fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
+fn a_profile_shows_that_a_layer_takes_six_dispatches_before_its_feed_forward_network() {
+    let gpu = Gpu::new(&own_device(MEMORY_BYTES));
+    let pairing = Pairing::Halves;
+    let case = LayerCase { rows: 1, head_size: 64, pairing, pairs: 32, kv: KvFloat::F16 };
+    let kernels = gpu.profile(|| _ = Case::Layer(case).run(&gpu).unwrap()).unwrap();
+    let counts: Vec<_> = kernels.iter().map(|kernel| (&*kernel.name, kernel.dispatches)).collect();
+    let layer = [
+        ("norm", 1),
+        // The case ends with a third product, after the two kernels that follow here.
+        ("Q8_0 product", 2 + 1),
+        ("rope and KV append", 1),
+        ("attention", 1),
+        ("attention merge", 1),
+        ("pointwise", 1),
+        ("activation", 1),
+    ];
+    assert_eq!(counts, layer);
+    assert_eq!(kernels[1].multiplications, (256 + 128 + 128 + 256 + 128) * 256);
+    assert!(kernels.iter().all(|kernel| kernel.seconds > 0.0));
+}
+
+#[test]
+#[ignore = "needs a GPU or lavapipe"]
 fn a_long_dispatch_is_cut_into_short_submissions() {
     let device = own_device(MEMORY_BYTES);
     let mut recorder = Recorder::new(Arc::clone(&device));
@@ -78,10 +102,13 @@ fn a_long_dispatch_is_cut_into_short_submissions() {
     recorder.dispatch(Dispatch {
         kernel: Kernel::Pointwise,
         inputs: &[input.block()],
-        output: output.block(),
+        outputs: &[output.block()],
         params: params![1_u32, 1_u32, ADD, 1.0, 1.0],
         workgroups: [1, values.len(), 1],
-        work: SUBMISSION_WORK as usize / 2,
+        cost: Cost {
+            bytes: 0,
+            multiplications: values.len() * submission_work(&device) as usize / 2,
+        },
     });
     let pending = recorder.request(&output);
     assert_eq!(recorder.collect(&pending).unwrap(), values.map(|it: f32| (2.0 * it).to_bits()));

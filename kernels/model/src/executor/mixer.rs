@@ -125,10 +125,13 @@ impl<B: Backend> GroupedQuery<B> {
         }
         let turns = turns.of(backend, &self.rope, batch);
         self.query_norm.iter().for_each(|norm| norm.apply_in_place(backend, queries, spare));
-        backend.rope(&self.rope, turns, queries);
         if let Some(own) = &self.own {
             own.key_norm.iter().for_each(|norm| norm.apply_in_place(backend, keys, spare));
             own.value_norm.iter().for_each(|norm| norm.apply_in_place(backend, values, spare));
+        }
+        // Both ropes come just before the append, so that a backend can make one kernel of the three.
+        backend.rope(&self.rope, turns, queries);
+        if self.own.is_some() {
             backend.rope(&self.rope, turns, keys);
             kv.turn_keys(backend, keys);
             kv.turn_values(backend, values);

@@ -1,0 +1,167 @@
+//! A device's limits, which benchmarks compare speeds with, and how long a wait for it takes.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::buffer::Buffer;
+use crate::format::QUAD_BYTES;
+use crate::kernel::{Kernel, PEAK_ROUNDS, PROBE_ROUNDS, THREADS};
+use crate::recorder::{Cost, Dispatch, Place, Recorder, params};
+use crate::{Device, GpuError, Info, Kind, open_all};
+
+/// Far more than any cache holds. It is written in pieces, which every adapter allows as a buffer.
+const PROBE_BYTES: u64 = 512 << 20;
+const PIECE_BYTES: u64 = 32 << 20;
+/// The workgroups of a dispatch that measures arithmetic.
+const PEAK_WORKGROUPS: usize = 1 << 14;
+/// A reading is repeated until it takes this long, so that the wait for it hardly counts.
+const MIN_READING: Duration = Duration::from_millis(30);
+const RUNS: usize = 5;
+
+/// The GPU that a benchmark runs on. It displays as that benchmark's heading.
+pub struct Yardstick {
+    /// Open and checked, with no cap on its memory.
+    pub device: Arc<Device>,
+    /// How fast it reads its memory.
+    pub bytes_per_second: f64,
+    /// Its peak with int8 dot products, outside any matrix units.
+    pub int8_multiplications_per_second: f64,
+    /// Its peak with f32.
+    pub f32_multiplications_per_second: f64,
+}
+
+impl Yardstick {
+    /// Opens the first adapter, which may be a software renderer, and measures it.
+    ///
+    /// # Errors
+    ///
+    /// Why it cannot, in words.
+    pub fn of_first_gpu() -> Result<Self, String> {
+        let (info, device) = open_all(true, |_| u64::MAX).into_iter().next().ok_or("no GPU")?;
+        let device = device.map_err(|error| format!("{} is left out: {error}", info.name))?;
+        Self::measure(device).map_err(|error| error.to_string())
+    }
+
+    fn measure(device: Arc<Device>) -> Result<Self, GpuError> {
+        Ok(Self {
+            bytes_per_second: device.measure_bytes_per_second()?,
+            int8_multiplications_per_second: device.measure_multiplications_per_second(true)?,
+            f32_multiplications_per_second: device.measure_multiplications_per_second(false)?,
+            device,
+        })
+    }
+}
+
+impl fmt::Display for Yardstick {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Info { name, driver, kind, .. } = self.device.info();
+        write!(
+            f,
+            "{name} ({driver}): {:.1} GB/s, {:.2} int8 TOP/s, {:.2} f32 TFLOP/s",
+            self.bytes_per_second / 1e9,
+            2.0 * self.int8_multiplications_per_second / 1e12,
+            2.0 * self.f32_multiplications_per_second / 1e12,
+        )?;
+        if *kind == Kind::Software {
+            write!(f, "\nThis is a software renderer. Its times say nothing of any GPU's.")?;
+        }
+        Ok(())
+    }
+}
+
+impl Device {
+    /// The median time to hand it a row, run a kernel on that and read it back.
+    ///
+    /// # Errors
+    ///
+    /// If the memory is refused, or the device is lost.
+    pub fn measure_wait_us(self: &Arc<Self>) -> Result<f64, GpuError> {
+        let (mut recorder, mut row) = (Recorder::new(Arc::clone(self)), Buffer::default());
+        let mut times = [(); 3 * RUNS].map(|()| {
+            let start = Instant::now();
+            recorder.fill(&[1.0; THREADS], THREADS, &mut row);
+            recorder.soft_cap(1.0, &row);
+            recorder.request(&row);
+            recorder.finish();
+            start.elapsed()
+        });
+        times.sort_unstable();
+        recorder.fault.map_or(Ok(times[times.len() / 2].as_secs_f64() * 1e6), Err)
+    }
+
+    fn measure_bytes_per_second(self: &Arc<Self>) -> Result<f64, GpuError> {
+        let mut recorder = Recorder::new(Arc::clone(self));
+        let output = self.allocate(0)?;
+        // Some devices compress memory that is regular.
+        let noise: Vec<_> =
+            (0..PIECE_BYTES as u32 / 4).map(|at| at.wrapping_mul(0x9e37_79b9) >> 1).collect();
+        // The blocks are as large as they can be, since a fast device idles between two dispatches.
+        let block_bytes = PROBE_BYTES.min(1 << self.options.buffer_bytes.ilog2());
+        let mut blocks = Vec::new();
+        for _ in 0..PROBE_BYTES / block_bytes {
+            let block = self.allocate(block_bytes)?;
+            for offset in (0..block_bytes).step_by(PIECE_BYTES as usize) {
+                let place = Place::Block(Arc::clone(&block), offset);
+                recorder.upload([bytemuck::cast_slice(&noise)], place);
+                recorder.finish();
+            }
+            blocks.push(block);
+        }
+        let bytes = block_bytes as usize;
+        let rate = best_rate(&mut recorder, |recorder| {
+            for block in &blocks {
+                recorder.dispatch(Dispatch {
+                    kernel: Kernel::Probe,
+                    inputs: &[Some(block)],
+                    outputs: &[Some(&output)],
+                    params: &[],
+                    workgroups: [1, bytes / (THREADS * PROBE_ROUNDS * QUAD_BYTES), 1],
+                    cost: Cost { bytes, multiplications: 0 },
+                });
+            }
+        })?;
+        Ok(rate * PROBE_BYTES as f64)
+    }
+
+    fn measure_multiplications_per_second(
+        self: &Arc<Self>,
+        is_int8: bool,
+    ) -> Result<f64, GpuError> {
+        let output = self.allocate(0)?;
+        let per_operation = if is_int8 { 4 } else { 1 };
+        let multiplications = PEAK_WORKGROUPS * THREADS * PEAK_ROUNDS * 16 * per_operation;
+        let rate = best_rate(&mut Recorder::new(Arc::clone(self)), |recorder| {
+            recorder.dispatch(Dispatch {
+                kernel: Kernel::Peak { is_int8 },
+                inputs: &[],
+                outputs: &[Some(&output)],
+                params: params![0.501],
+                workgroups: [1, PEAK_WORKGROUPS, 1],
+                cost: Cost { bytes: 0, multiplications },
+            });
+        })?;
+        Ok(rate * multiplications as f64)
+    }
+}
+
+/// How often in a second the device does what `record` records, in the best of a few readings.
+fn best_rate(recorder: &mut Recorder, record: impl Fn(&mut Recorder)) -> Result<f64, GpuError> {
+    let mut best = 0.0;
+    let mut repeats = 1;
+    let mut readings = 0;
+    while readings < RUNS {
+        (0..repeats).for_each(|_| record(recorder));
+        let start = Instant::now();
+        recorder.finish();
+        let elapsed = start.elapsed();
+        recorder.fault.clone().map_or(Ok(()), Err)?;
+        best = f64::max(best, f64::from(repeats) / elapsed.as_secs_f64());
+        if elapsed < MIN_READING {
+            repeats *= 2;
+        } else {
+            readings += 1;
+        }
+    }
+    Ok(best)
+}
