@@ -1,10 +1,18 @@
 //! The `config.json` settings of large published models, for plans and benchmarks at true sizes.
 
+use covey_model::synthetic::{llama_8b, smollm2_1_7b};
 use serde_json::{Value, json};
 
 /// The models that [`published_config`] knows.
-pub const PUBLISHED: [&str; 5] =
-    ["Qwen3-235B-A22B", "Kimi-K2", "gpt-oss-120b", "gpt-oss-20b", "Qwen3.6-35B-A3B"];
+pub const PUBLISHED: [&str; 7] = [
+    "SmolLM2-1.7B",
+    "Llama-3.1-8B",
+    "Qwen3-235B-A22B",
+    "Kimi-K2",
+    "gpt-oss-120b",
+    "gpt-oss-20b",
+    "Qwen3.6-35B-A3B",
+];
 
 /// The settings that fix a model's sizes.
 pub fn published_config(name: &str) -> Option<Value> {
@@ -18,6 +26,8 @@ pub fn published_config(name: &str) -> Option<Value> {
         })
     };
     Some(match name {
+        "SmolLM2-1.7B" => smollm2_1_7b(),
+        "Llama-3.1-8B" => llama_8b(),
         "Qwen3-235B-A22B" => json!({
             "model_type": "qwen3_moe", "num_hidden_layers": 94, "hidden_size": 4096,
             "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128,

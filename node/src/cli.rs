@@ -356,6 +356,10 @@ pub struct Bench {
     #[arg(long, value_name = "NAME")]
     pub model: Option<String>,
 
+    /// Measure this machine's GPU instead, on random weights. Needs no node and no model
+    #[arg(long, conflicts_with_all = ["url", "model", "Workload", "json"])]
+    pub gpu: bool,
+
     #[command(flatten)]
     pub workload: Workload,
 

@@ -213,6 +213,12 @@ pub(crate) struct Noise {
     runs: Mutex<HashMap<(BlockType, bool), Vec<u8>>>,
 }
 
+impl Noise {
+    pub fn with_header(header: Header) -> Self {
+        Self { header, ..Self::default() }
+    }
+}
+
 impl TensorSource for Noise {
     fn header(&self) -> &Header {
         &self.header

@@ -1,9 +1,11 @@
 //! Measures any OpenAI-compatible server from the client's side. It trusts the server's token
 //! counts, and none of its clocks.
 //!
+//! - `gpu`: instead, this machine's GPU against its own limits.
 //! - `prompt`: prompts that no prefix cache has seen.
 //! - `timing`: speeds from the times at which replies arrived.
 
+pub mod gpu;
 mod prompt;
 #[cfg(test)]
 mod tests;

@@ -34,6 +34,7 @@ Examples:
 pub const BENCH: &str = "\
 Examples:
   covey bench
+  covey bench --gpu
   covey bench --url http://127.0.0.1:8080 --json";
 
 pub const DOCTOR: &str = "\

@@ -94,6 +94,7 @@ async fn carry_out(settings: &Settings, command: Command) -> Result<()> {
         Command::Experts(ExpertsCommand::Coverage { name, format }) => {
             cluster::coverage(settings, name, format).await
         }
+        Command::Bench(bench) if bench.gpu => crate::bench::gpu::report(),
         Command::Bench(bench) => cluster::bench(settings, bench).await,
         Command::Perplexity(it) => perplexity::perplexity(settings, it).await,
         Command::Doctor(it) => doctor::run(settings, it).await,

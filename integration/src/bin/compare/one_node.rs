@@ -73,8 +73,5 @@ fn prefill_operations(spec: &Spec) -> f64 {
 /// The weights that one token reads, at their size in the file, and every stream's KV.
 pub fn step_bytes(spec: &Spec, work: Work) -> f64 {
     let cached = u64::from(work.streams * (work.depth + OUTPUT_TOKENS / 2));
-    let states = spec.states(0..spec.layers.len(), KvType::F16);
-    let kv: u64 = states.map(|(_, state)| cached * state.bytes_per_token()).sum();
-    let weights: u64 = spec.layers.iter().map(|layer| layer.read_bytes_per_token()).sum();
-    (kv + weights + spec.head.output.file_bytes()) as f64
+    spec.read_bytes_per_step(cached, KvType::F16) as f64
 }

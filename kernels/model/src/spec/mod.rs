@@ -129,6 +129,15 @@ impl Spec {
         self.layers.iter().map(|layer| layer.feed_forward.experts().map_or(0, Experts::count))
     }
 
+    /// The bytes that a step of decoding must read: the weights as the file has them, and the cache
+    /// of so many tokens.
+    pub fn read_bytes_per_step(&self, cached_tokens: u64, ty: KvType) -> u64 {
+        let states = self.states(0..self.layers.len(), ty);
+        let kv: u64 = states.map(|(_, state)| cached_tokens * state.bytes_per_token()).sum();
+        let weights: u64 = self.layers.iter().map(Layer::read_bytes_per_token).sum();
+        kv + weights + self.head.output.file_bytes()
+    }
+
     /// The earlier layers whose keys and values some of `layers` read.
     pub fn lenders_to(&self, layers: Range<usize>) -> BTreeSet<usize> {
         let lenders = self.layers[layers.clone()].iter().filter_map(|layer| layer.mixer.lender());

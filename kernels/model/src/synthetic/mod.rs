@@ -4,6 +4,7 @@
 //! and a ChatML template, and is a whole GGUF file.
 
 pub(crate) mod noise;
+mod sizes;
 mod vocabulary;
 
 use std::collections::HashMap;
@@ -13,6 +14,7 @@ use covey_formats::{BlockError, BlockType, FormatError, Header, TensorInfo, Tens
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use serde_json::{Value, json};
+pub use sizes::{llama_8b, smollm2_1_7b};
 pub use vocabulary::{END_TOKEN, VOCABULARY_SIZE};
 
 use crate::SpecError;
@@ -165,14 +167,20 @@ impl Synthetic {
     }
 }
 
-/// Writes a model with these settings and a repeating run of random weights, at any size and in
-/// little memory. It is fit only for timing.
-pub fn write_random(config: Value, weights: BlockType, path: &Path) -> Result<(), SyntheticError> {
+/// A model with these settings and a repeating run of random weights, at any size and in little
+/// memory. It is fit only for timing.
+pub fn random(config: Value, weights: BlockType) -> Result<impl TensorSource, SyntheticError> {
     let settings = Settings::read(config)?;
     let mut metadata = settings.metadata().clone();
     vocabulary::write(&mut metadata, settings.size("vocab_size") as u32);
-    let header = Header::new(metadata, settings.tensors(weights)?)?;
-    let (noise, mut writer) = (Noise::default(), Writer::create(path, &header)?);
+    Ok(Noise::with_header(Header::new(metadata, settings.tensors(weights)?)?))
+}
+
+/// Writes such a [`random`] model as a GGUF file.
+pub fn write_random(config: Value, weights: BlockType, path: &Path) -> Result<(), SyntheticError> {
+    let noise = random(config, weights)?;
+    let header = noise.header();
+    let mut writer = Writer::create(path, header)?;
     let (mut piece, mut at) = (Vec::new(), 0);
     for tensor in &header.tensors {
         // Each tensor starts at another block of the run, so that routers differ.

@@ -1,0 +1,154 @@
+//! Measures this machine's GPU against its own limits, on random weights, and prints Markdown tables.
+//!
+//! - `model`: a model on the GPU, and the steps that are timed.
+
+mod model;
+
+use anyhow::{Error, Result};
+use covey_formats::BlockType;
+use covey_gpu::{Gpu, KernelTime, Kind, Yardstick};
+use covey_model::synthetic::{llama_8b, smollm2_1_7b};
+use model::{Model, STEP_ROWS, Work};
+use serde_json::Value;
+
+use crate::terminal::{print, print_line};
+
+/// The depth of a short conversation, and of a long one.
+const SHALLOW: usize = 64;
+const DEEP: usize = 4096;
+const STREAMS: usize = 8;
+
+/// A slower GPU would take many minutes over the larger model.
+const MIN_BYTES_PER_SECOND_FOR_8B: f64 = 200e9;
+
+/// Prints each row as soon as it is measured.
+pub fn report() -> Result<()> {
+    let gpu = Yardstick::of_first_gpu().map_err(Error::msg)?;
+    print(&format!("{gpu}\n"))?;
+    // The tables would take a software renderer hours.
+    if gpu.device.info().kind == Kind::Software {
+        return Ok(());
+    }
+    report_types(&gpu)?;
+    report_models(&gpu)?;
+    report_kernels(&gpu)
+}
+
+/// Three layers of the 8B model, which any GPU can hold and no cache can.
+fn few_layers(gpu: &Yardstick, ty: BlockType) -> Result<Model> {
+    let mut config = llama_8b();
+    config["num_hidden_layers"] = 3.into();
+    config["vocab_size"] = 4096.into();
+    Model::load(&gpu.device, config, ty, DEEP + STEP_ROWS)
+}
+
+fn report_types(gpu: &Yardstick) -> Result<()> {
+    print_titles(&["Products", "1 token, of bandwidth", "8 tokens", "256 tokens, of peak"])?;
+    for &ty in BlockType::ALL.iter().filter(|&&ty| Gpu::has_kernels_for(ty)) {
+        let mut model = few_layers(gpu, ty)?;
+        let mut products = |work| -> Result<KernelTime> {
+            let mut kernels = model.profile(work)?.into_iter();
+            Ok(kernels.find(|kernel| kernel.weights == Some(ty)).unwrap_or_default())
+        };
+        print_row(&[
+            ty.to_string(),
+            share_of_bandwidth(gpu, &products(Work::decode(1, 0))?),
+            share_of_bandwidth(gpu, &products(Work::decode(STREAMS, 0))?),
+            share_of_peak(gpu, &products(Work::prefill(0))?),
+        ])?;
+    }
+    Ok(())
+}
+
+fn report_models(gpu: &Yardstick) -> Result<()> {
+    let mut models = vec![("1.7B", smollm2_1_7b())];
+    if gpu.bytes_per_second >= MIN_BYTES_PER_SECOND_FOR_8B {
+        models.push(("8B", llama_8b()));
+    }
+    print_titles(&[
+        "Model, in tokens/s",
+        "Prefill",
+        "At 4,096",
+        "Decode",
+        "Of bandwidth",
+        "At 4,096",
+        "Of bandwidth",
+        "8 streams",
+    ])?;
+    for (name, config) in &models {
+        for ty in [BlockType::Q4K, BlockType::Q8_0, BlockType::F16] {
+            // Most often an error means that the model does not fit. A lost device fails the next table.
+            let cells = model_speeds(gpu, config.clone(), ty);
+            let cells = cells.unwrap_or_else(|error| vec![error.to_string()]);
+            print_row(&[vec![format!("{name} {ty}")], cells].concat())?;
+        }
+    }
+    Ok(())
+}
+
+fn model_speeds(gpu: &Yardstick, config: Value, ty: BlockType) -> Result<Vec<String>> {
+    let mut model = Model::load(&gpu.device, config, ty, DEEP + STEP_ROWS)?;
+    model.fill_cache(DEEP)?;
+    let speed = |tokens: usize, seconds: f64| format!("{:.0}", tokens as f64 / seconds);
+    let mut cells = Vec::new();
+    for depth in [0, DEEP] {
+        cells.push(speed(STEP_ROWS, model.seconds(Work::prefill(depth))?));
+    }
+    for depth in [SHALLOW, DEEP] {
+        let seconds = model.seconds(Work::decode(1, depth))?;
+        cells.push(speed(1, seconds));
+        cells.push(percent(model.bytes_a_token(depth) as f64 / seconds / gpu.bytes_per_second));
+    }
+    cells.push(speed(STREAMS, model.seconds(Work::decode(STREAMS, SHALLOW))?));
+    Ok(cells)
+}
+
+fn report_kernels(gpu: &Yardstick) -> Result<()> {
+    let mut model = few_layers(gpu, BlockType::Q4K)?;
+    model.fill_cache(DEEP)?;
+    for (title, work) in [
+        ("Decode", Work::decode(1, SHALLOW)),
+        ("Decode at 4,096", Work::decode(1, DEEP)),
+        ("Prefill at 4,096", Work::prefill(DEEP)),
+    ] {
+        let kernels = model.profile(work)?;
+        let step_seconds: f64 = kernels.iter().map(|kernel| kernel.seconds).sum();
+        print_titles(&[title, "Dispatches", "µs each", "Of the step", "Of bandwidth", "Of peak"])?;
+        for kernel in &kernels {
+            print_row(&[
+                kernel.name.clone(),
+                kernel.dispatches.to_string(),
+                format!("{:.1}", 1e6 * kernel.seconds / kernel.dispatches as f64),
+                percent(kernel.seconds / step_seconds),
+                share_of_bandwidth(gpu, kernel),
+                share_of_peak(gpu, kernel),
+            ])?;
+        }
+    }
+    Ok(())
+}
+
+fn share_of_bandwidth(gpu: &Yardstick, kernel: &KernelTime) -> String {
+    percent(kernel.bytes as f64 / kernel.seconds / gpu.bytes_per_second)
+}
+
+fn share_of_peak(gpu: &Yardstick, kernel: &KernelTime) -> String {
+    let peak = match kernel.weights {
+        Some(ty) if ty.block_len() > 1 => gpu.int8_multiplications_per_second,
+        _ => gpu.f32_multiplications_per_second,
+    };
+    percent(kernel.multiplications as f64 / kernel.seconds / peak)
+}
+
+/// A share is no number where the device has no clock for its kernels.
+fn percent(share: f64) -> String {
+    if share.is_finite() { format!("{:.0}%", 100.0 * share) } else { "unknown".into() }
+}
+
+fn print_titles(titles: &[&str]) -> Result<()> {
+    print(&format!("\n| {} |\n|{}\n", titles.join(" | "), "---|".repeat(titles.len())))
+}
+
+fn print_row(cells: &[String]) -> Result<()> {
+    print_line(format_args!("| {} |", cells.join(" | ")))
+}

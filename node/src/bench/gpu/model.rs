@@ -1,0 +1,136 @@
+//! A model of random weights on a GPU, and the steps that are timed on it.
+
+use std::{ops::ControlFlow, sync::Arc, time::Instant};
+
+use anyhow::Result;
+use covey_backend::{KvType, PAGE_TOKENS};
+use covey_formats::BlockType;
+use covey_gpu::{Device, Gpu, KernelTime};
+use covey_model::{Executor, Experts, KvStore, Limits, Passage, Pools, Span, Step, synthetic};
+use covey_proto::MAX_STEP_ROWS;
+use serde_json::Value;
+
+/// The tokens of a step of prefill.
+pub const STEP_ROWS: usize = MAX_STEP_ROWS as usize;
+
+/// The median of this many runs of a step counts.
+const RUNS: usize = 15;
+
+/// One step: so many new tokens for each of so many sequences, which have `depth` tokens already.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub sequences: usize,
+    pub tokens: usize,
+    pub depth: usize,
+}
+
+pub struct Model {
+    executor: Executor<Gpu>,
+    kv: KvStore<Gpu>,
+    passage: Passage<Gpu>,
+    pages: Vec<u32>,
+}
+
+impl Work {
+    pub fn decode(sequences: usize, depth: usize) -> Self {
+        Self { sequences, tokens: 1, depth }
+    }
+
+    pub fn prefill(depth: usize) -> Self {
+        Self { sequences: 1, tokens: STEP_ROWS, depth }
+    }
+}
+
+impl Model {
+    /// Loads it, with a cache for `cached_tokens` over all sequences.
+    pub fn load(
+        device: &Arc<Device>,
+        config: Value,
+        weights: BlockType,
+        cached_tokens: usize,
+    ) -> Result<Self> {
+        let source = Arc::new(synthetic::random(config, weights)?);
+        let context = cached_tokens as u32;
+        let limits = Limits { max_rows: STEP_ROWS, context, experts: Experts::Inside, mtp: false };
+        let mut executor = Executor::new(Arc::new(Gpu::new(device)), source, limits)?;
+        executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
+        let pages = cached_tokens.div_ceil(PAGE_TOKENS);
+        let kv = executor.new_kv(KvType::F16, Pools { pages, ..Pools::default() })?;
+        let passage = Passage::new(&**executor.backend());
+        Ok(Self { executor, kv, passage, pages: (0..pages as u32).collect() })
+    }
+
+    /// Computes the first tokens of a sequence, so that attention does not read zeros.
+    pub fn fill_cache(&mut self, tokens: usize) -> Result<()> {
+        (0..tokens).step_by(STEP_ROWS).try_for_each(|depth| self.run(Work::prefill(depth)))
+    }
+
+    /// The bytes of the file's weights, and of the cache, that one token reads at this depth.
+    pub fn bytes_a_token(&self, depth: usize) -> u64 {
+        self.executor.spec().read_bytes_per_step(depth as u64, KvType::F16)
+    }
+
+    /// Runs the step once, from its tokens to those that it samples.
+    fn run(&mut self, work: Work) -> Result<()> {
+        let tokens: Vec<u32> = (0..work.tokens as u32).collect();
+        let own_pages = (work.depth + work.tokens).div_ceil(PAGE_TOKENS);
+        let spans = self.pages.chunks(own_pages).take(work.sequences).map(|pages| Span {
+            position: work.depth as u32,
+            tokens: &tokens,
+            pages,
+            draw: true,
+            ..Span::default()
+        });
+        let step = Step { spans: &spans.collect::<Vec<_>>(), ..Step::default() };
+        self.executor.run(&mut self.kv, &step, &mut self.passage)?;
+        Ok(self.executor.backend().finish()?)
+    }
+
+    /// The median time of the step, after a first run that compiles its kernels.
+    pub fn seconds(&mut self, work: Work) -> Result<f64> {
+        self.run(work)?;
+        let mut times = Vec::new();
+        for _ in 0..RUNS {
+            let start = Instant::now();
+            self.run(work)?;
+            times.push(start.elapsed());
+        }
+        times.sort_unstable();
+        Ok(times[RUNS / 2].as_secs_f64())
+    }
+
+    /// The time of each kernel of the step, after a first run.
+    pub fn profile(&mut self, work: Work) -> Result<Vec<KernelTime>> {
+        self.run(work)?;
+        let mut outcome = Ok(());
+        let kernels = Arc::clone(self.executor.backend()).profile(|| outcome = self.run(work))?;
+        outcome.map(|()| kernels)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use covey_model::synthetic::Synthetic;
+
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU or lavapipe"]
+    fn a_step_takes_ten_dispatches_a_layer_and_its_profile_counts_every_weight() {
+        let adapter = &covey_gpu::adapters()[0];
+        let device = adapter.open(adapter.options(256 << 20)).unwrap();
+        let kernels = |layers: u32| {
+            let config = Synthetic { layers, ..Synthetic::dense() }.config();
+            let mut model = Model::load(&device, config, BlockType::Q8_0, 2 * STEP_ROWS).unwrap();
+            model.fill_cache(STEP_ROWS).unwrap();
+            model.profile(Work::decode(2, 64)).unwrap()
+        };
+        let growth = |measure: fn(&KernelTime) -> usize| {
+            let total = |layers| kernels(layers).iter().map(measure).sum::<usize>();
+            total(3) - total(2)
+        };
+        assert_eq!(growth(|kernel| kernel.dispatches), 10);
+        let products = growth(|kernel| kernel.weights.map_or(0, |_| kernel.multiplications));
+        assert_eq!(products, 2 * 64 * (64 + 32 + 32 + 64 + 3 * 96));
+    }
+}
