@@ -21,7 +21,7 @@ pub use peer::{Epoch, Failure, NodeId, failure::Kind as FailureKind, frame::Body
 pub use plan::DeviceId;
 
 /// Nodes with different values refuse each other at the handshake.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 /// The tokens in one KV page.
 pub const PAGE_TOKENS: u32 = 128;
