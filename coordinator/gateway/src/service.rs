@@ -19,7 +19,7 @@ use crate::{
         access::Access,
         body::{Received, receive},
         fields::Fields,
-        json::tree_bytes,
+        json::{tree_bytes, value_bytes},
     },
     limits::{MAX_OPEN_REQUESTS, MAX_WRITERS},
     memory::workers::{Workers, Workspace},
@@ -28,7 +28,7 @@ use crate::{
     overlong::{self, Outline},
     prepare::{count, prepare},
     reply::Reply,
-    request::Request,
+    request::{Prompt, Request},
 };
 
 /// A dialect's reading of a body: the request, and how the client wants its reply to look.
@@ -197,7 +197,10 @@ impl Service {
             if length == Length::Bounded && !request.may_cut {
                 overlong::check(&request, &model, &text.tokenizer)?;
             }
-            workspace.reserve(RENDERED_TREES * tree_bytes + RENDERED_TEXTS * body.len())?;
+            // A body may have much that is never rendered, such as an image in an old result.
+            let text_bytes =
+                request.prompts.iter().map(prompt_bytes).sum::<usize>().min(body.len());
+            workspace.reserve(RENDERED_TREES * tree_bytes + RENDERED_TEXTS * text_bytes)?;
             Ok(Attempt::Prepared(work(&request, &model, &text, workspace)?, format))
         };
         loop {
@@ -219,6 +222,14 @@ impl Service {
             work()
         });
         task.await.map_err(|cause| ApiError::new(ErrorKind::Internal, cause))?
+    }
+}
+
+fn prompt_bytes(prompt: &Prompt) -> usize {
+    match prompt {
+        Prompt::Chat(chat) => chat.values().map(value_bytes).sum(),
+        Prompt::Text(text) => text.len(),
+        Prompt::Tokens(tokens) => tokens.len(),
     }
 }
 

@@ -88,7 +88,14 @@ impl ChatRequest {
             self.messages.iter().filter_map(|message| message.get("tool_calls")?.as_array());
         let arguments = calls.flatten().filter_map(|call| call["function"]["arguments"].as_str());
         let tools = self.tools.iter().filter_map(|tool| tool["function"]["description"].as_str());
-        contents.chain(arguments).chain(tools)
+        let continued = self.messages.last().filter(|_| self.is_continued);
+        let reasoning = continued.and_then(|last| last.get("reasoning_content")?.as_str());
+        contents.chain(arguments).chain(tools).chain(reasoning)
+    }
+
+    /// Every value that a template is given.
+    pub fn values(&self) -> impl Iterator<Item = &Value> {
+        self.messages.iter().flat_map(Map::values).chain(&self.tools).chain(self.kwargs.values())
     }
 
     /// The tools that the request offers.

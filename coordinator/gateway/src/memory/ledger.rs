@@ -66,7 +66,9 @@ impl Ledger {
         if claim.wanted_bytes > most_bytes {
             return Verdict::TooLarge { most_bytes };
         }
-        if self.used_bytes + claim.more_bytes() <= most_bytes {
+        // A request that is alone but for a few connections, its own among them, has nobody to wait for.
+        let is_alone = self.used_bytes - claim.held_bytes <= (capacity_bytes - most_bytes) / 2;
+        if is_alone || self.used_bytes + claim.more_bytes() <= most_bytes {
             return Verdict::Granted;
         }
         let waiting = || self.waiting.values().chain([&claim]);
@@ -117,6 +119,13 @@ mod tests {
     fn what_no_wait_could_make_room_for_is_refused_at_once() {
         let verdict = Ledger::new(20).judge(claim(0, 81, Priority::Low), 100);
         assert_eq!(verdict, Verdict::TooLarge { most_bytes: 80 });
+    }
+
+    #[test]
+    fn a_lone_reply_that_grows_never_waits_for_its_own_connection() {
+        let mut ledger = Ledger::new(20);
+        ledger.record(0, 2 + 77);
+        assert_eq!(ledger.judge(claim(77, 80, Priority::Low), 100), Verdict::Granted);
     }
 
     #[test]

@@ -42,6 +42,12 @@ async fn a_request_or_a_grammar_that_can_never_fit_is_a_413_that_names_the_flag(
 }
 
 #[actix::test]
+async fn text_that_is_never_rendered_needs_only_the_memory_to_parse_it() {
+    let answer = start(16 * MIB).0.chat(json!({"user": "x".repeat(2 * MIB)}), &[END]).await;
+    assert_eq!(answer.status, 200);
+}
+
+#[actix::test]
 async fn a_large_request_waits_for_memory_while_a_plain_chat_passes_it() {
     let (mut cluster, memory) = start(16 * MIB);
     let others = memory.lease();

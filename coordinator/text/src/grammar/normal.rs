@@ -22,7 +22,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use serde_json::{Value, json};
 
 use super::cost::Meter;
-use crate::markup::values::listed;
+use crate::markup::values::{listed, target};
 
 /// Once unions under one `allOf` have given this many combinations, the rest are left out.
 const MAX_COMBINATIONS: usize = 32;
@@ -176,9 +176,8 @@ impl<'s> Normalizer<'s, '_, '_> {
     }
 
     fn target(&self, reference: &Value) -> Result<&'s Value, String> {
-        let pointer = reference.as_str().and_then(|reference| reference.strip_prefix('#'));
-        let target = pointer.and_then(|pointer| self.root.pointer(pointer));
-        target.ok_or_else(|| format!("`$ref` {reference} is not in the schema"))
+        target(reference, self.root)
+            .ok_or_else(|| format!("`$ref` {reference} is not in the schema"))
     }
 
     /// Adds the branches of a conjunction, taking each option of each union in turn.

@@ -36,7 +36,10 @@ struct LookAround<'p> {
 
 pub(super) fn translate(pattern: &str) -> Translation {
     let mut translation = Translation { expressions: Vec::new(), is_exact: true };
-    let (rest, look_arounds) = split_look_arounds(pattern);
+    // Python spells the end of the text `\Z`.
+    let python = pattern.strip_suffix(r"\Z").filter(|rest| !rest.ends_with('\\'));
+    let pattern = python.map_or_else(|| pattern.to_owned(), |rest| format!("{rest}$"));
+    let (rest, look_arounds) = split_look_arounds(&pattern);
     translation.require(&rest);
     for LookAround { opening, body, is_leading } in look_arounds {
         let body = body.strip_prefix('^').unwrap_or(body);

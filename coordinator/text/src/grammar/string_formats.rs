@@ -29,6 +29,11 @@ pub(super) fn expression(format: &str) -> Option<String> {
         "ipv4" => format!(r"{OCTET}(?:\.{OCTET}){{3}}"),
         "ipv6" => ipv6(),
         "uuid" => format!("{HEX}{{8}}(?:-{HEX}{{4}}){{3}}-{HEX}{{12}}"),
+        // pydantic names the version.
+        "uuid1" | "uuid3" | "uuid4" | "uuid5" | "uuid6" | "uuid7" | "uuid8" => {
+            let version = &format["uuid".len()..];
+            format!("{HEX}{{8}}-{HEX}{{4}}-{version}{HEX}{{3}}-[89abAB]{HEX}{{3}}-{HEX}{{12}}")
+        }
         "uri" => uri(),
         _ => return None,
     })

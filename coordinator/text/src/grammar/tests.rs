@@ -169,6 +169,7 @@ fn what_no_grammar_follows_is_checked_in_the_finished_value() {
         ("hermes", json!({"type": "array", "uniqueItems": true}), "[1, 2]", "[1, 1]"),
         ("hermes", json!({"contains": {"const": 2}}), "[1, 2]", "[1]"),
         ("hermes", json!({"not": {"const": 1}}), "2", "1"),
+        ("hermes", json!({"minimum": 1_u64 << 63}), "9223372036854775808", "9223372036854775807"),
         ("hermes", json!({"if": {"minimum": 5}, "then": {"multipleOf": 5}}), "4", "6"),
         ("hermes", json!({"oneOf": [{"type": "integer"}, {"minimum": 3}]}), "2", "3"),
         ("hermes", json!({"dependentRequired": {"b": ["c"]}}), r#"{"c": 1}"#, r#"{"b": 1}"#),

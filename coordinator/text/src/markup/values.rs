@@ -1,5 +1,6 @@
 //! What a tool's schema says of the types of its arguments.
 
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
 /// Bounds a walk through a schema, which may refer to itself.
@@ -27,10 +28,16 @@ pub(crate) struct Branch<'a> {
     pub schema: &'a Value,
 }
 
+/// The part of `root` that a reference names. It is a URI's fragment, and so may be percent-encoded.
+pub(crate) fn target<'a>(reference: &Value, root: &'a Value) -> Option<&'a Value> {
+    let pointer = reference.as_str()?.strip_prefix('#')?;
+    root.pointer(pointer).or_else(|| root.pointer(&percent_decode_str(pointer).decode_utf8().ok()?))
+}
+
 /// What `$ref` points to within `root`, or the schema itself.
 pub(crate) fn resolve<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
-    let target = |schema: &&Value| root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?);
-    let chain = std::iter::successors(Some(schema), target).take(MAX_SCHEMA_VISITS);
+    let next = |schema: &&Value| target(&schema["$ref"], root);
+    let chain = std::iter::successors(Some(schema), next).take(MAX_SCHEMA_VISITS);
     chain.last().unwrap_or(schema)
 }
 

@@ -9,6 +9,8 @@ pub(super) const STRING_KEYWORDS: [&str; 4] = ["minLength", "maxLength", "patter
 pub(super) const NUMBER_KEYWORDS: [&str; 5] =
     ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
 
+const MAX_EXACT_INTEGER: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+
 const MAX_PATTERN_BYTES: usize = 8192;
 
 /// A class such as `\p{L}` has thousands of bytes once it is written out.
@@ -86,6 +88,11 @@ impl Normalizer<'_, '_, '_> {
                 (value, _) => value,
             };
             let number = value.as_f64().ok_or_else(|| format!("`{keyword}` must be a number"))?;
+            // llguidance holds a bound as a float, and an integer's within 64 bits.
+            let is_lower = keyword.ends_with("inimum");
+            if number.abs() > MAX_EXACT_INTEGER && is_lower == (number > 0.0) {
+                self.leave_out(keyword);
+            }
             let is_tighter = match (branch[keyword].as_f64(), keyword) {
                 (None, _) => true,
                 (Some(other), "minimum" | "exclusiveMinimum") => number > other,

@@ -62,6 +62,7 @@ fn patterns_are_searched_for_and_leading_look_aheads_are_enforced() {
     let string = |pattern: &str| json!({"type": "string", "pattern": pattern});
     assert_holds(string("^a|b$"), &[r#""ax""#, r#""xb""#], &[r#""xa""#, r#""bx""#]);
     assert_holds(string(r"\d/\["), &[r#""a1/[z""#], &[r#""1/""#]);
+    assert_holds(string(r"\Aa+\Z"), &[r#""aa""#], &[r#""ab""#]);
     let decimal = string(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$");
     assert_holds(decimal, &[r#""-1.50""#, r#"".5""#], &[r#""""#, r#""-.""#, r#""1a""#]);
     let password = string(r"^(?=.*[A-Z])(?=.*\d).{3,}$");
@@ -81,6 +82,7 @@ fn known_formats_are_enforced() {
         ("ipv4", "192.0.2.255", "192.0.2.256"),
         ("ipv6", "2001:db8::1", "1::2::3"),
         ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+        ("uuid4", "123e4567-e89b-42d3-a456-426614174000", "123e4567-e89b-12d3-a456-426614174000"),
         ("uri", "https://me@example.org:80/a%20b?c=d#e", "https://a b"),
     ];
     for (format, right, wrong) in cases {
@@ -141,6 +143,12 @@ fn an_object_with_the_most_optional_properties_can_be_followed() {
     let optional =
         Value::from_iter((0..500).map(|n| (format!("p{n}"), json!({"type": "integer"}))));
     assert_holds(json!({"properties": optional}), &[r#"{"p0": 1, "p499": 2}"#], &[r#"{"p7": []}"#]);
+}
+
+#[test]
+fn a_reference_may_be_percent_encoded() {
+    let schema = json!({"$ref": "#/$defs/Page%3CItem%3E", "$defs": {"Page<Item>": {"const": 1}}});
+    assert_holds(schema, &["1"], &["2"]);
 }
 
 #[test]
