@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, mem::take};
 
-use covey_text::{CallChoice, ChatRequest};
+use covey_text::{CallChoice, ChatRequest, after_reasoning};
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
@@ -112,7 +112,7 @@ impl Conversation {
     /// Checks the whole, with the fields for the template that every dialect takes.
     pub fn finish(self, fields: &Fields) -> Result<(Prompt, Demands), ApiError> {
         self.check_media()?;
-        let starts_anew = self.demands.schema.is_some() && self.ends_with_whole_answer();
+        let starts_anew = self.needs_new_turn();
         let Self { messages, tools, thinking, mut demands, .. } = self;
         demands.reasoning_budget = thinking.budget;
         let is_offered = |name: &str| tools.iter().any(|tool| tool["function"]["name"] == name);
@@ -134,7 +134,10 @@ impl Conversation {
         for name in ["add_generation_prompt", "continue_final_message", "chat_template_kwargs"] {
             body.insert(name.into(), fields.part(name).value.clone());
         }
-        // Agent frameworks ask for a chat's outcome as JSON, right after the model's last words.
+        if starts_anew && demands.call.is_demanded() && body["continue_final_message"] == true {
+            let problem = "a demanded call cannot continue an answer; leave this field out";
+            return Err(ApiError::invalid("continue_final_message", problem));
+        }
         if starts_anew && body["continue_final_message"].is_null() {
             body["continue_final_message"] = false.into();
         }
@@ -163,14 +166,15 @@ impl Conversation {
         if is_past || is_result { Ok(()) } else { Err(media.refusal.clone()) }
     }
 
-    /// Whether the last message is an answer that no more text could turn into a JSON value.
-    fn ends_with_whole_answer(&self) -> bool {
-        let answer = self.messages.last().filter(|last| last["role"] == "assistant");
-        answer.and_then(|answer| answer["content"].as_str()).is_some_and(|text| {
-            let may_open_reasoning = text.trim_start().starts_with('<');
-            let parsed = serde_json::from_str::<IgnoredAny>(text);
-            !may_open_reasoning && !parsed.is_err_and(|error| error.is_eof())
-        })
+    /// Whether the last message is an answer that the demanded output cannot go on from. Agent
+    /// frameworks ask for a chat's outcome, as a call or as JSON, right after the model's last words.
+    fn needs_new_turn(&self) -> bool {
+        let last = self.messages.last().filter(|last| last["role"] == "assistant");
+        let answer = last.and_then(|last| after_reasoning(last["content"].as_str()?));
+        let Some(answer) = answer.filter(|answer| !answer.is_empty()) else { return false };
+        let may_become_json = !answer.trim().is_empty()
+            && serde_json::from_str::<IgnoredAny>(answer).is_err_and(|error| error.is_eof());
+        self.demands.call.is_demanded() || (self.demands.schema.is_some() && !may_become_json)
     }
 
     /// Dialects that list a turn's reasoning, text and calls apart get them joined again.

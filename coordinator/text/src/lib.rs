@@ -33,7 +33,7 @@ pub use grammar::{CallChoice, Check, Demand, Enforcement, Grammar, GrammarError}
 pub use guide::{Allowed, Guide, GuideError, Lexicon, Rules, Steering};
 /// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
 pub use jiff::ZonedDateTime;
-pub use markup::{Ending, Markup, OutputParser, Parsed, Tool};
+pub use markup::{Ending, Markup, OutputParser, Parsed, Tool, after_reasoning};
 pub use suggest::did_you_mean;
 pub use template::{ChatTemplate, Effort, OutputStart, TemplateError};
 pub use tokenizer::{Tokenizer, TokenizerError};

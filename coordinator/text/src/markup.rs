@@ -83,5 +83,15 @@ impl Markup {
     }
 }
 
+/// The answer in a message's content, which may begin with reasoning in any model's markers. There
+/// is none while that reasoning is open.
+pub fn after_reasoning(content: &str) -> Option<&str> {
+    let start = content.trim_start();
+    match REASONING_FORMATS.iter().find(|format| start.starts_with(format.open)) {
+        Some(format) => start.split_once(format.close).map(|(_, answer)| answer.trim_start()),
+        None => Some(content),
+    }
+}
+
 #[cfg(test)]
 pub(crate) mod tests;

@@ -89,11 +89,45 @@ async fn a_last_message_from_the_assistant_is_continued() {
 async fn json_that_is_asked_for_after_a_whole_answer_begins_a_new_turn() {
     let mut cluster = Cluster::start();
     let new_turn = "><assistant\n";
-    for (answer, ending) in [("It is sunny.", new_turn), ("{}", new_turn), (r#"{"sky":"#, "")] {
+    let whole = ["It is sunny.", "{}", "<b>Sunny</b>", " ", "<think>Hm.</think>Sunny."];
+    let cases = whole.map(|answer| (answer, new_turn)).into_iter().chain([(r#"{"sky":"#, "")]);
+    for (answer, ending) in cases {
         let messages = json!([said("user", "Weather?"), said("assistant", answer)]);
         let fields = json!({"messages": messages, "response_format": {"type": "json_object"}});
         let prompt = cluster.chat(fields, &[]).await.prompt();
         assert_eq!(prompt, format!("<user\nWeather?><assistant\n{answer}{ending}"));
+    }
+}
+
+/// A chat that demands a call after this message of the assistant.
+fn demand_after(answer: &str) -> Value {
+    json!({
+        "messages": [said("user", "Hi"), said("assistant", answer)],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "tool_choice": "required",
+    })
+}
+
+#[actix::test]
+async fn a_call_that_is_demanded_after_an_answer_begins_a_new_turn() {
+    let mut cluster = Cluster::agent();
+    let call = says(r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#);
+    for text in ["Hello.", "Run:\n```sh\nls"] {
+        let answer = cluster.chat(demand_after(text), &call).await;
+        assert_eq!(answer.prompt(), format!("[f]<user:Hi><assistant:{text}>"));
+        assert_eq!(answer.json(200)["choices"][0]["finish_reason"], "tool_calls");
+    }
+    let fields = merge(demand_after("Hello."), json!({"continue_final_message": true}));
+    let refusal = cluster.chat(fields, &[]).await.json(400);
+    assert_eq!(refusal["error"]["param"], "continue_final_message");
+}
+
+#[actix::test]
+async fn a_call_that_is_demanded_goes_on_from_reasoning() {
+    let mut cluster = Cluster::agent();
+    for reasoning in ["<think>First,", "<think>\n\n</think>\n\n"] {
+        let prompt = cluster.chat(demand_after(reasoning), &[END]).await.prompt();
+        assert_eq!(prompt, format!("[f]<user:Hi>{reasoning}"));
     }
 }
 
