@@ -7,6 +7,7 @@
 //! - `call`: one call's name and arguments.
 //! - `literal`: JSON as models write it, to JSON.
 //! - `tagged`: arguments between tags, to JSON.
+//! - `quoted`: a call that such a value quotes.
 //! - `typed`: one value between tags, to the type that its schema gives it.
 //! - `values`: the types that a schema allows.
 //! - `fence`: code fences, in which markers are text.
@@ -18,6 +19,7 @@ pub(crate) mod formats;
 pub(crate) mod literal;
 mod output;
 mod parser;
+mod quoted;
 #[cfg(test)]
 pub(crate) mod samples;
 mod tagged;

@@ -131,7 +131,7 @@ fn read_tools(chat: &mut Conversation, fields: &Fields) -> Result<(), ApiError> 
     if chat.tools.is_empty()
         && let Some(tool) = fields.part("tools").items()?.next()
     {
-        let problem = "only Anthropic's servers have this tool, and no other is on offer";
+        let problem = "only Anthropic's models know this tool, and no other is on offer";
         return Err(ApiError::unsupported(&tool.path, problem));
     }
     let choice = fields.part("tool_choice").object()?;

@@ -1,7 +1,7 @@
 //! A value as a model writes it becomes compact JSON, a character at a time.
 //!
 //! Beside JSON, the reader takes the slips that have one meaning: control characters in strings,
-//! Python's quotes and words, keys without quotes, and a comma before a closing bracket. It also
+//! Python's quotes, words and tuples, keys without quotes, and a comma before a closing bracket. It also
 //! takes Gemma's strings. A number keeps its digits, and a string its characters.
 
 use std::mem::take;
@@ -10,8 +10,8 @@ use serde_json::{Number, Value};
 
 use super::formats::GEMMA_QUOTE;
 
-/// The deepest nesting. JSON parsers refuse more than 128 levels, a reply's own included.
-const MAX_DEPTH: usize = 100;
+/// The deepest nesting. A request may have 64 levels, and a call must fit when it comes back in one.
+const MAX_DEPTH: usize = 56;
 
 /// The longest number, or key without quotes.
 const MAX_WORD_BYTES: usize = 4096;
@@ -129,8 +129,9 @@ impl LiteralReader {
         let item = if in_object { Expected::Key } else { Expected::Value };
         match (self.expected, c) {
             _ if c.is_whitespace() => {}
-            (expected, '}' | ']') if expected == item || expected == Expected::Comma => {
-                self.json.push(self.closers.pop().filter(|&closer| closer == c)?);
+            (expected, '}' | ']' | ')') if expected == item || expected == Expected::Comma => {
+                self.closers.pop().filter(|&closer| closer == c)?;
+                self.json.push(if c == '}' { '}' } else { ']' });
                 self.owes_comma = false;
                 self.end_value();
             }
@@ -142,10 +143,14 @@ impl LiteralReader {
                 self.json.push(':');
                 self.expected = Expected::Value;
             }
-            (Expected::Value, '{' | '[') if self.depth() < MAX_DEPTH => {
+            (Expected::Value, '{' | '[' | '(') if self.depth() < MAX_DEPTH => {
                 self.write_comma();
-                self.json.push(c);
-                self.closers.push(if c == '{' { '}' } else { ']' });
+                self.json.push(if c == '{' { '{' } else { '[' });
+                self.closers.push(match c {
+                    '{' => '}',
+                    '[' => ']',
+                    _ => ')',
+                });
                 self.expected = if c == '{' { Expected::Key } else { Expected::Value };
             }
             (Expected::Key | Expected::Value, '"' | '\'') => self.begin_string(Token::Quoted(c)),
@@ -160,8 +165,9 @@ impl LiteralReader {
 
     fn step_word(&mut self, c: char) -> Option<()> {
         let is_key = self.expected == Expected::Key;
-        // Gemma writes a key that has spaces without quotes too.
-        if !is_punctuation(c) && (!c.is_whitespace() || (is_key && c == ' ')) {
+        // Gemma writes a key that has spaces or parentheses without quotes too.
+        let ends_word = c.is_whitespace() || c == ')';
+        if !is_punctuation(c) && (!ends_word || (is_key && matches!(c, ' ' | ')'))) {
             self.held.push(c);
             let may_be_long = is_key || self.held.starts_with(|c| matches!(c, '-' | '0'..='9'));
             let limit = if may_be_long { MAX_WORD_BYTES } else { "false".len() };

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::call::{MAX_HEAD_BYTES, Progress};
 use super::formats::{Tags, ToolFormat};
+use super::quoted::QuotedCall;
 use super::typed::{Types, ValueReader};
 use super::values::{argument_branches, parameter_names};
 
@@ -21,6 +22,7 @@ pub(super) struct TaggedReader {
     json: String,
     keys: Vec<Key>,
     place: Place,
+    quoted: QuotedCall,
     /// What may be the beginning of a marker.
     held: String,
 }
@@ -52,7 +54,7 @@ enum Next {
 }
 
 /// How far a text has come in spelling a series of markers.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Spelling {
     Other,
     Begun,
@@ -67,6 +69,7 @@ impl TaggedReader {
             json: "{".into(),
             keys: Vec::new(),
             place: Place::BeforeArguments,
+            quoted: QuotedCall::default(),
             held: String::new(),
         }
     }
@@ -86,14 +89,26 @@ impl TaggedReader {
         progress.unwrap_or(Progress::Malformed)
     }
 
-    /// The model has ended its output. Only now is it known that the closing markers at the end
-    /// of an unclosed value were not part of it.
+    /// The model has ended its output. Only now is it known that the closing markers at the end of
+    /// an unclosed value, or of a call that the value quotes, were not part of the value.
     pub fn finish(&mut self) -> Progress {
-        let call_close = self.format.call[1];
-        let endings = [&[call_close][..], &[call_close, self.format.section[1]]];
-        let is_closed = endings.iter().any(|ending| spell(&self.held, ending) == Spelling::Whole);
-        let ended = if is_closed { self.end_value(false) } else { None };
-        ended.map_or(Progress::Malformed, |()| Progress::Complete { unread: take(&mut self.held) })
+        let is_ambiguous = self.quoted.is_open() && self.quoted.has_second_key(self.tags);
+        if is_ambiguous || self.last_markers() != Spelling::Whole {
+            return Progress::Malformed;
+        }
+        let held = take(&mut self.held);
+        let after_value = held.strip_prefix(self.tags.value[1].trim());
+        match self.end_value(after_value.is_some()) {
+            Some(()) => Progress::Complete { unread: after_value.unwrap_or(&held).to_owned() },
+            None => Progress::Malformed,
+        }
+    }
+
+    /// How far the held text has come in spelling the markers that an output's last call ends with.
+    fn last_markers(&self) -> Spelling {
+        let all = [self.tags.value[1], self.format.call[1], self.format.section[1]];
+        let endings = [&all[..], &all[..2], &all[1..], &all[1..2]];
+        endings.map(|ending| spell(&self.held, ending)).into_iter().max().unwrap_or(Spelling::Other)
     }
 
     fn read_gap(&mut self) -> Option<Progress> {
@@ -132,6 +147,7 @@ impl TaggedReader {
         self.json += &format!("{}:", Value::from(name.as_str()));
         self.keys.push(Key { name, is_guessed });
         self.held.clear();
+        self.quoted = QuotedCall::default();
         self.place = Place::Value(ValueReader::new(types, self.tags.value[0] == "\n"));
         Some(Progress::Unfinished)
     }
@@ -155,7 +171,9 @@ impl TaggedReader {
                 (Spelling::Begun, _) if self.held.len() < MAX_HEAD_BYTES => break,
                 _ => {
                     let Place::Value(value) = &mut self.place else { return None };
-                    value.push(self.held.remove(0), &mut self.json)?;
+                    let c = self.held.remove(0);
+                    value.push(c, &mut self.json)?;
+                    self.quoted.push(c, self.format, self.tags);
                 }
             }
         }
@@ -167,6 +185,10 @@ impl TaggedReader {
         let mut nearest = (Spelling::Other, Next::Key);
         if !self.held.starts_with('<') {
             return nearest;
+        }
+        // Only the end of the output can show that a quoted call's closing markers were the outer one's.
+        if self.quoted.is_open() {
+            return (self.last_markers().min(Spelling::Begun), Next::Key);
         }
         let mut consider = |markers: &[&str], next| {
             let spelling = spell(&self.held, markers);

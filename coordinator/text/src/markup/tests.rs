@@ -5,6 +5,8 @@ use serde_json::json;
 
 use super::Parsed::{CallArguments, CallEnd, CallName, Reasoning, Text};
 use super::samples::CALLS;
+use super::typed::{Types, ValueReader};
+use super::values::argument_branches;
 use super::*;
 use crate::{ChatRequest, ChatTemplate, ZonedDateTime, reference};
 
@@ -214,6 +216,41 @@ fn a_tagged_value_may_hold_its_own_markers() {
     }
     let twice = "<function=f><parameter=id>\n<parameter=n>\n</parameter><parameter=n>\n1\n</parameter></function>";
     assert!(parse("qwen-xml", twice).contains(&CallEnd(Ending::Malformed)));
+}
+
+#[test]
+fn a_call_that_a_value_quotes_does_not_end_the_call_around_it() {
+    for name in ["qwen-xml", "glm", "minimax", "deepseek-v3.2"] {
+        let format = markup(name).tools.unwrap();
+        let write = |arguments| format.write(&[("f", &arguments)], &|text| text.to_owned());
+        let example = write(json!({"id": "1", "n": 2}));
+        for id in [format!("Like this:\n{example}\nDone."), format!("{example}\n{example}.")] {
+            let arguments = json!({"id": id, "n": 3});
+            assert_eq!(arguments_of(name, &write(arguments.clone())), arguments.to_string());
+        }
+    }
+    // The end of the output shows that an unfinished example had no closing markers of its own.
+    let id = "<function=g>\n<parameter=x>\n1";
+    let start = format!("<function=f>\n<parameter=id>\n{id}\n</parameter>\n");
+    let last = format!("{start}</function>");
+    assert_eq!(arguments_of("qwen-xml", &last), json!({"id": id}).to_string());
+    let ambiguous = format!("{start}<parameter=n>\n1\n</parameter>\n</function>");
+    assert!(parse("qwen-xml", &ambiguous).contains(&CallEnd(Ending::Malformed)));
+}
+
+#[test]
+fn a_tuple_is_a_list_only_where_no_string_is_allowed() {
+    let read = |schema, text: &str| {
+        let schema = json!({"properties": {"x": schema}});
+        let mut value = ValueReader::new(Types::of(&argument_branches(&schema, "x")), false);
+        let mut json = String::new();
+        text.chars().for_each(|c| value.push(c, &mut json).unwrap());
+        value.finish(true, &mut json).unwrap();
+        json
+    };
+    assert_eq!(read(json!({"type": "array"}), "('a (b)', (1, 2),)"), r#"["a (b)",[1,2]]"#);
+    assert_eq!(read(json!({"type": ["array", "string"]}), "(1, 2)"), r#""(1, 2)""#);
+    assert_eq!(read(json!({"type": "integer"}), "(1)"), r#""(1)""#);
 }
 
 #[test]

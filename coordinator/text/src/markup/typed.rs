@@ -124,7 +124,10 @@ impl ValueReader {
                 text.push(c);
                 self.literal.push(c);
                 let read = self.literal.json();
-                if self.literal.is_invalid() || !self.types.prefer(read) {
+                // Parentheses are a tuple only where the value must be a list.
+                let must_be_list = self.types.array && !self.types.string;
+                let is_prose = read == "[" && c == '(' && !must_be_list;
+                if is_prose || self.literal.is_invalid() || !self.types.prefer(read) {
                     self.begin_string(json);
                 } else if !self.types.string && read.len() > MAX_HELD_JSON_BYTES {
                     json.push_str(read);
