@@ -114,9 +114,11 @@ impl Kernel {
             }
             Self::Rope => (THREADS, shader!("rope").into()),
             Self::Prepare { is_int8: true } => {
-                (THREADS, [reduce, shader!("quantize", "prepare_int8")].concat())
+                (THREADS, [reduce, shader!("quantize", "prepare", "prepare_int8")].concat())
             }
-            Self::Prepare { is_int8: false } => (THREADS, shader!("prepare_float").into()),
+            Self::Prepare { is_int8: false } => {
+                (THREADS, shader!("prepare", "prepare_float").into())
+            }
             Self::Vector { ty, slots } => {
                 (PRODUCT_THREADS, product(ty, slots) + reduce + shader!("product_vector"))
             }

@@ -1,15 +1,5 @@
 // Pads rows to whole blocks of eight, after any gates have acted on them. A thread takes one value.
 
-struct Params {
-    first_y: u32,
-    columns: u32,
-    blocks: u32,
-    // 0 if there are no gates.
-    activation: u32,
-    limit: f32,
-    alpha: f32,
-}
-
 @group(0) @binding(1) var<storage> input: array<f32>;
 @group(0) @binding(2) var<storage> gates: array<f32>;
 @group(0) @binding(5) var<storage, read_write> output: array<f32>;
@@ -22,7 +12,7 @@ fn value_at(row: u32, column: u32) -> f32 {
     if params.activation == 0u {
         return input[at];
     }
-    return activate(params.activation, params.limit, params.alpha, gates[at], input[at]);
+    return gated(gates[at], input[at]);
 }
 
 @compute @workgroup_size(THREADS)

@@ -1,21 +1,7 @@
 // Quantizes rows, after any gates have acted on them. A thread takes four values.
 
-struct Params {
-    first_y: u32,
-    columns: u32,
-    blocks: u32,
-    // 0 if there are no gates.
-    activation: u32,
-    limit: f32,
-    alpha: f32,
-}
-
 @group(0) @binding(1) var<storage> input: array<vec4f>;
 @group(0) @binding(2) var<storage> gates: array<vec4f>;
-
-fn gated(gate: f32, value: f32) -> f32 {
-    return activate(params.activation, params.limit, params.alpha, gate, value);
-}
 
 @compute @workgroup_size(THREADS)
 fn main(thread: Thread) {

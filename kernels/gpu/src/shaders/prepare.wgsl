@@ -1,0 +1,15 @@
+// What the two kernels share that bring rows into the blocks which products read.
+
+struct Params {
+    first_y: u32,
+    columns: u32,
+    blocks: u32,
+    // 0 if there are no gates.
+    activation: u32,
+    limit: f32,
+    alpha: f32,
+}
+
+fn gated(gate: f32, value: f32) -> f32 {
+    return activate(params.activation, params.limit, params.alpha, gate, value);
+}
