@@ -39,6 +39,45 @@ async fn the_default_context_outlives_the_one_node_that_has_room_for_it() {
 }
 
 #[tokio::test]
+async fn two_models_share_a_small_survivor_after_a_pause_and_after_a_loss() {
+    let launches = [Launch::named("small").with(&["--memory", "160MiB"]), Launch::named("large")];
+    let Cluster { mut nodes } = Cluster::start(launches).await.unwrap();
+    let model =
+        ModelFile::synthetic(Synthetic { context: 65_536, layers: 32, ..Synthetic::dense() });
+    for name in ["m", "n"] {
+        nodes[0]
+            .run(&["model", "load", &model.path, "--as", name, "--layers", "large=32"])
+            .unwrap();
+    }
+    let api = nodes[0].api();
+    // Each request needs more than the least pool.
+    let answer_both = async || {
+        let mut answers = Vec::new();
+        for name in ["m", "n"] {
+            let mut request = completion("a".repeat(600), 8, 0.0);
+            request["model"] = name.into();
+            answers.push(api.post("/v1/completions", &request).await.unwrap()["choices"].take());
+        }
+        answers
+    };
+    let before = answer_both().await;
+
+    nodes[1].run(&["node", "pause"]).unwrap();
+    assert_eq!(answer_both().await, before);
+    nodes[1].run(&["node", "resume"]).unwrap();
+    eventually(async || {
+        let status = nodes[0].status()?;
+        let is_back = |model: &Value| holders(model) == ["large"];
+        anyhow::ensure!(status["models"].as_array().unwrap().iter().all(is_back), "{status}");
+        Ok(())
+    })
+    .await
+    .unwrap();
+    nodes[1].kill().unwrap();
+    assert_eq!(answer_both().await, before);
+}
+
+#[tokio::test]
 async fn a_request_that_overflows_the_cache_fails_alone() {
     // Only `~` has anything in the first channel, which the first layer's values magnify.
     let recipe = Synthetic { context: 4096, ..Synthetic::dense() };

@@ -2,13 +2,18 @@
 
 mod improvement;
 mod reports;
+mod sharing;
 
 use covey_proto::{
     DeviceId, Failure, FailureKind, NodeId,
     peer::{Plan, WantedModel, admin_reply::Reply},
 };
 
-use self::improvement::Prefetch;
+pub use self::sharing::Pools;
+use self::{
+    improvement::Prefetch,
+    sharing::{Allowance, Shortage},
+};
 use super::{
     Counter, World,
     caller::Caller,
@@ -36,6 +41,8 @@ pub struct Deployment {
     pub survey: Option<Survey>,
     /// The plan of a pipeline that broke. Its nodes keep their weights for the next one.
     suspended: Option<Planned>,
+    /// The memory that is left to it, from when it has made room for another model until its next plan.
+    allowance: Option<Allowance>,
     /// The nodes that have the model's header.
     holders: Vec<NodeId>,
     pub retry: Retry,
@@ -63,6 +70,7 @@ impl Deployment {
             pipeline: None,
             survey: None,
             suspended: None,
+            allowance: None,
             holders: Vec::new(),
             retry: Retry::default(),
             stocking: Stocking::default(),
@@ -147,19 +155,21 @@ impl Deployment {
         let edition = planned.plan.edition();
         (self.holders, self.postponed) = ([&edition.readers[..], &edition.holders].concat(), None);
         self.prefetch = Prefetch::None;
+        self.allowance = None;
         self.retry.note_attempt(world);
     }
 
     /// Moves the model along. `others` is what the other models' plans take. A finished survey
-    /// waits until the model `has_turn`.
+    /// waits until the model `has_turn`. If its new plan counts on part of their `pools`, it says so.
     pub fn advance(
         &mut self,
         others: &Usage,
+        pools: &Pools,
         has_turn: bool,
         world: &World,
         counter: &mut Counter,
         out: &mut Outbox,
-    ) {
+    ) -> Option<Shortage> {
         if let Some(pipeline) = self.pipeline.as_mut().filter(|it| it.needs_newer_epoch(world.term))
         {
             pipeline.epoch = counter.epoch(world);
@@ -177,12 +187,13 @@ impl Deployment {
             }
             self.survey = Some(survey);
         }
-        if let Some(survey) = self.survey.take_if(|survey| survey.advance(world, out) && has_turn) {
-            self.plan_again(&survey, others, world, counter, out);
-        }
+        let survey = self.survey.take_if(|survey| survey.advance(world, out) && has_turn);
+        let shortage =
+            survey.and_then(|survey| self.plan_again(&survey, others, pools, world, counter, out));
         self.stock_up(world, counter, out);
         self.hand_over(world, counter, out);
         self.update_callers(world, out);
+        shortage
     }
 
     fn stock_up(&mut self, world: &World, counter: &mut Counter, out: &mut Outbox) {
@@ -295,20 +306,32 @@ impl Deployment {
         &mut self,
         survey: &Survey,
         others: &Usage,
+        pools: &Pools,
         world: &World,
         counter: &mut Counter,
         out: &mut Outbox,
-    ) {
+    ) -> Option<Shortage> {
         let must_move = self.uses_resting_node(world);
         if self.pipeline.is_some() && !self.is_idle() && !must_move && !self.is_short() {
-            return;
+            return None;
         }
         self.retry.note_others(others);
+        let mut shortage = None;
         let outcome = survey.findings(&self.name, world).and_then(|findings| {
             self.wanted = findings.wanted.clone();
-            let mut input = plan_input(findings, others, self.previous_plan(world));
-            input.context = self.context.map_or(StoredContext::None, StoredContext::Whole);
-            Ok((decide(&input, world)?, input))
+            let input_beside = |others: &Usage| PlanInput {
+                context: self.context.map_or(StoredContext::None, StoredContext::Whole),
+                ..plan_input(findings.clone(), others, self.previous_plan(world))
+            };
+            let input = input_beside(others);
+            let verdict = decide(&input, world);
+            if self.may_take_a_share(world)
+                && let Some(share) = pools.share(&verdict, others, input_beside, world)
+            {
+                shortage = Some(share.shortage);
+                return Ok((Verdict::Plan(share.planned), share.input));
+            }
+            Ok((verdict?, input))
         });
         match outcome {
             Ok((Verdict::Plan(planned), input)) => match &self.pipeline {
@@ -331,6 +354,7 @@ impl Deployment {
                     .take_if(|it| it.plan.nodes().iter().any(|&node| world.is_resting(node)));
             }
         }
+        shortage
     }
 
     fn handle_breakdown(
@@ -371,6 +395,7 @@ impl Deployment {
         }
         self.stop(&failure, out);
         self.postponed = None;
+        self.allowance = None;
         self.retry.give_up(failure, others, world);
     }
 

@@ -97,7 +97,7 @@ pub fn plan_both(
     }
     let input = |findings: &Findings, beside: Option<&Planned>, previous| {
         let mut usage = others.clone();
-        beside.into_iter().for_each(|planned| add_usage(&mut usage, planned));
+        beside.into_iter().for_each(|planned| add_usage(&mut usage, &planned.bytes));
         plan_input(findings.clone(), &usage, previous)
     };
     let blame = |failure: Failure| match failure.kind() {

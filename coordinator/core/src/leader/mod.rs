@@ -49,7 +49,7 @@ use covey_text::{Guide, did_you_mean};
 use self::{
     assignments::Assignments,
     caller::Caller,
-    deployment::Deployment,
+    deployment::{Deployment, Pools},
     inquiries::Inquiry,
     pipeline::Pipeline,
     world::{Roster, Usage, add_usage},
@@ -208,6 +208,8 @@ impl Leader {
         let mut has_turn = true;
         for (name, model) in wanted {
             let others = self.usage(&[&name]);
+            let neighbours = self.deployments.iter().filter(|(other, _)| **other != name);
+            let pools = Pools::of(neighbours.map(|(_, other)| other));
             let drafted = name.strip_suffix(DRAFT_SUFFIX).and_then(|it| self.deployments.get(it));
             let must_yield = drafted.is_some_and(|it| it.state().0 == ModelState::Unavailable);
             let deployment = self
@@ -219,7 +221,8 @@ impl Leader {
                 continue;
             }
             deployment.set_context(catalog.context(&name));
-            deployment.advance(&others, has_turn, world, &mut self.counter, &mut later);
+            let shortage =
+                deployment.advance(&others, &pools, has_turn, world, &mut self.counter, &mut later);
             catalog.revise(&name, &deployment.wanted, world.me);
             // An entry of an earlier release has no context. It gets one once its nodes are all here.
             if let Some(planned) = deployment.held()
@@ -237,6 +240,10 @@ impl Leader {
                 if catalog.get(&draft_name(&name)).is_some() {
                     catalog.put(&draft_name(&name), None, world.me);
                 }
+            }
+            if let Some(shortage) = shortage {
+                let neighbours = self.deployments.iter_mut().filter(|(other, _)| **other != name);
+                neighbours.for_each(|(_, other)| other.shrink(&shortage, &mut later));
             }
         }
         self.drop_unwanted(catalog, &mut later);
@@ -335,9 +342,9 @@ impl Leader {
     fn usage(&self, except: &[&str]) -> Usage {
         let others = self.deployments.iter().filter(|(name, _)| !except.contains(&name.as_str()));
         let mut usage = Usage::new();
-        others.filter_map(|(_, it)| it.held()).for_each(|planned| add_usage(&mut usage, planned));
+        others.for_each(|(_, other)| add_usage(&mut usage, &other.usage()));
         for trial in self.inquiries.iter().filter_map(Inquiry::trial) {
-            add_usage(&mut usage, &trial.pipeline.planned);
+            add_usage(&mut usage, &trial.pipeline.planned.bytes);
         }
         usage
     }

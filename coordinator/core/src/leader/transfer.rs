@@ -14,7 +14,7 @@ use super::{Leader, World, deployment::Deployment};
 use crate::{
     action::Outbox,
     catalog::Catalog,
-    planning::Planned,
+    planning::{Planned, PoolCost},
     scheduler::{DraftConfig, state_pools},
 };
 
@@ -113,7 +113,7 @@ impl Leader {
 }
 
 fn encode(planned: &Planned) -> TransferredModel {
-    let Planned { plan, summary, bytes, vocabulary_size, spares, drafts } = planned.clone();
+    let Planned { plan, summary, bytes, pool, vocabulary_size, spares, drafts } = planned.clone();
     let DraftConfig { depth, windows, model, mtp: _, step_us: (token_us, row_us) } = drafts;
     let (model, model_token_us) = model.unzip();
     let model_token_us = model_token_us.unwrap_or_default();
@@ -132,6 +132,8 @@ fn encode(planned: &Planned) -> TransferredModel {
         plan: Some(plan),
         summary: Some(summary),
         bytes: bytes.into_iter().map(device_bytes).collect(),
+        page_bytes: pool.page_bytes.into_iter().map(device_bytes).collect(),
+        min_pages: pool.min_pages,
         vocabulary_size,
         spares: spares.into_iter().map(spare).collect(),
         drafts: Some(PlannedDrafts { depth, windows, model, model_token_us, token_us, row_us }),
@@ -161,6 +163,11 @@ fn decode(model: &TransferredModel) -> Option<Planned> {
     };
     let planned = Planned {
         bytes: model.bytes.iter().map(device_bytes).collect::<Option<_>>()?,
+        pool: PoolCost {
+            pages: plan.kv_pages,
+            min_pages: model.min_pages,
+            page_bytes: model.page_bytes.iter().map(device_bytes).collect::<Option<_>>()?,
+        },
         vocabulary_size: model.vocabulary_size,
         spares: model.spares.iter().map(spare).collect::<Option<_>>()?,
         drafts: DraftConfig {

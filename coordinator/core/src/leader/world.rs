@@ -7,7 +7,7 @@ use covey_proto::{
     peer::{LinkReport, Presence, StageReport},
 };
 
-use crate::{membership::Members, planning::Planned};
+use crate::membership::Members;
 
 /// The nodes that follow a coordinator, each with the serial of the connection to it.
 pub type Roster = BTreeMap<NodeId, u64>;
@@ -15,10 +15,16 @@ pub type Roster = BTreeMap<NodeId, u64>;
 /// The bytes that plans take on each device.
 pub type Usage = BTreeMap<DeviceId, u64>;
 
-pub fn add_usage(usage: &mut Usage, planned: &Planned) {
-    for (&device, &bytes) in &planned.bytes {
+pub fn add_usage(usage: &mut Usage, more: &Usage) {
+    for (&device, &bytes) in more {
         let total = usage.entry(device).or_default();
         *total = total.saturating_add(bytes);
+    }
+}
+
+pub fn subtract_usage(usage: &mut Usage, less: &Usage) {
+    for (&device, &bytes) in less {
+        usage.entry(device).and_modify(|total| *total = total.saturating_sub(bytes));
     }
 }
 

@@ -45,6 +45,7 @@ pub fn handover(input: &PlanInput, old: &Planned, best: &Planned) -> Option<Plan
     let plans = cuts.iter().filter_map(|cut| along(input, old, cut));
     let mut planned = plans.max_by(|a, b| speed(a).total_cmp(&speed(b)))?;
     planned.summary.unused.clone_from(&input.left_out);
+    planned.pool.min_pages = best.pool.min_pages;
     (speed(&planned) * MOST_SLOWDOWN >= speed(best)).then_some(planned)
 }
 

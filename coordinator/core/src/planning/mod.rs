@@ -34,7 +34,7 @@ mod wording;
 use std::{collections::BTreeMap, ops::Range};
 
 use bytes::Bytes;
-use covey_placement::Stage;
+use covey_placement::{Problem, Stage};
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{self, UnusedNode},
@@ -51,7 +51,7 @@ pub use self::{
     drafts::{DRAFT_SUFFIX, draft_name},
     experts::usage,
     handover::handover,
-    pool::StoredContext,
+    pool::{PoolCost, StoredContext},
 };
 use crate::scheduler::{self, DraftConfig, SchedulerConfig};
 
@@ -107,6 +107,15 @@ impl PlanInput {
         }
     }
 
+    /// The memory that a candidate's device has for this model.
+    pub fn free_bytes(&self, device: DeviceId) -> Option<u64> {
+        let candidate = self.candidates.iter().find(|candidate| candidate.id == device.node)?;
+        match (device.number as usize).checked_sub(1) {
+            Some(gpu) => Some(candidate.costs.gpus.get(gpu)?.free_bytes),
+            None => Some(candidate.free_bytes),
+        }
+    }
+
     fn everyone(&self) -> impl Iterator<Item = &Candidate> {
         self.candidates.iter().chain(&self.bystanders)
     }
@@ -121,6 +130,8 @@ pub struct Planned {
     pub summary: admin::Model,
     /// The memory that it takes on each device. A CPU's is all that it takes of its node's memory.
     pub bytes: BTreeMap<DeviceId, u64>,
+    /// What of that its KV pool takes.
+    pub pool: PoolCost,
     /// Token ids are below this.
     pub vocabulary_size: u32,
     /// The stages whose weights each node fetches as spare copies.
@@ -286,18 +297,33 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
     Ok(Planned {
         plan,
         summary,
-        bytes: bytes(&cluster, &fit),
+        bytes: bytes(&cluster, &fit, &fit.problem),
+        pool: PoolCost {
+            pages: fit.pages,
+            min_pages: pool.floor,
+            page_bytes: page_bytes(&cluster, &fit),
+        },
         vocabulary_size: costs.vocabulary_size,
         spares: protection.spares,
         drafts: drafts::config(input, &fit, mtp),
     })
 }
 
-/// The memory that a plan takes on each device.
-fn bytes(cluster: &Cluster, fit: &Fit) -> BTreeMap<DeviceId, u64> {
+/// The memory that one more page of a plan's KV pool would take on each device.
+fn page_bytes(cluster: &Cluster, fit: &Fit) -> BTreeMap<DeviceId, u64> {
+    let kv_tokens = fit.problem.kv_tokens + u64::from(PAGE_TOKENS);
+    let mut growth = bytes(cluster, fit, &Problem { kv_tokens, ..fit.problem.clone() });
+    for (device, own) in bytes(cluster, fit, &fit.problem) {
+        growth.entry(device).and_modify(|larger| *larger = larger.saturating_sub(own));
+    }
+    growth
+}
+
+/// The memory that a plan takes on each device, with the KV pool of `problem`.
+fn bytes(cluster: &Cluster, fit: &Fit, problem: &Problem) -> BTreeMap<DeviceId, u64> {
     // Every node's gateway holds the tokenizer, whether or not the node has a stage.
     let texts = cluster.members.iter().map(|it| (DeviceId::cpu(it.id), it.costs.text_bytes));
-    let stages = fit.stages.iter().map(|it| (it.node, fit.problem.stage_bytes(it)));
+    let stages = fit.stages.iter().map(|it| (it.node, problem.stage_bytes(it)));
     let holdings = fit.experts.iter().flat_map(|placed| &placed.holdings);
     let parts = stages.chain(holdings.map(|it| (it.node, it.total_bytes)));
     let mut bytes: BTreeMap<_, _> =

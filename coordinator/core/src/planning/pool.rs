@@ -1,6 +1,8 @@
 //! The context and the KV pool that the flags allow.
 
-use covey_proto::{Failure, PAGE_TOKENS, peer::LoadOptions};
+use std::collections::BTreeMap;
+
+use covey_proto::{DeviceId, Failure, PAGE_TOKENS, peer::LoadOptions};
 
 use super::invalid;
 
@@ -23,6 +25,31 @@ pub enum StoredContext {
     Whole(u32),
     /// The same context, over as much of that pool as fits. `--context` and `--kv-tokens` still bind.
     Partial(u32),
+}
+
+/// What a plan's pool takes, and how far it could be lowered.
+#[derive(Clone, Debug)]
+pub struct PoolCost {
+    /// Its size.
+    pub pages: u32,
+    /// The fewest pages that the model serves with.
+    pub min_pages: u32,
+    /// The memory that each page takes on each device.
+    pub page_bytes: BTreeMap<DeviceId, u64>,
+}
+
+impl PoolCost {
+    /// The pages that it keeps when it is asked to keep at most `max_pages`.
+    pub fn pages_within(&self, max_pages: u32) -> u32 {
+        self.pages.min(max_pages.max(self.min_pages))
+    }
+
+    /// The memory that it then frees, on the devices where that is any.
+    pub fn bytes_beyond(&self, max_pages: u32) -> BTreeMap<DeviceId, u64> {
+        let pages = u64::from(self.pages - self.pages_within(max_pages));
+        let freed = |(&device, bytes): (&DeviceId, &u64)| (device, bytes.saturating_mul(pages));
+        self.page_bytes.iter().map(freed).filter(|&(_, bytes)| bytes > 0).collect()
+    }
 }
 
 /// The sizes that the pool may have, in pages.

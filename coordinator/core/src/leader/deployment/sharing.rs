@@ -1,0 +1,151 @@
+//! Shares out the memory that a loss or a pause leaves, so that one model's KV pool does not keep
+//! another model from serving.
+//!
+//! A model that has no room for its context lowers the others' pools to the largest size that it can
+//! then have too. They stop, and are planned again in what is left to them.
+
+use covey_proto::{DeviceId, Failure, FailureKind, PAGE_TOKENS};
+
+use super::Deployment;
+use crate::{
+    action::Outbox,
+    leader::{
+        World,
+        replanning::{Verdict, decide},
+        world::{Usage, subtract_usage},
+    },
+    planning::{DRAFT_SUFFIX, PlanInput, Planned, PoolCost},
+};
+
+/// The others lose their prefix caches, so a model that can serve takes a share only if that gives it
+/// its whole context, or multiplies its pool by this.
+const MIN_GROWTH: u32 = 2;
+
+/// The other models' KV pools that could be lowered.
+pub struct Pools(Vec<PoolCost>);
+
+/// What is left to a model that has made room.
+pub struct Allowance {
+    usage: Usage,
+    pool: PoolCost,
+}
+
+/// What a new plan needs of the other models.
+pub struct Shortage {
+    /// The devices that cannot hold it beside them.
+    devices: Vec<DeviceId>,
+    /// What each pool on those devices may keep.
+    max_pages: u32,
+}
+
+/// A plan that counts on part of the other models' pools.
+pub struct Share {
+    pub planned: Box<Planned>,
+    pub input: PlanInput,
+    pub shortage: Shortage,
+}
+
+impl Pools {
+    pub fn of<'a>(models: impl Iterator<Item = &'a Deployment>) -> Self {
+        Self(models.filter_map(Deployment::shrinkable).cloned().collect())
+    }
+
+    /// A fair share, if that is clearly better than the `verdict` for what the `others` leave.
+    pub fn share(
+        &self,
+        verdict: &Result<Verdict, Failure>,
+        others: &Usage,
+        input_beside: impl Fn(&Usage) -> PlanInput,
+        world: &World,
+    ) -> Option<Share> {
+        let own_tokens = match verdict {
+            Ok(Verdict::Plan(planned)) if planned.plan.is_short() => planned.plan.capacity(),
+            Ok(_) => return None,
+            Err(_) => 0,
+        };
+        let attempt = |max_pages: u32| {
+            let mut lowered = others.clone();
+            for pool in &self.0 {
+                subtract_usage(&mut lowered, &pool.bytes_beyond(max_pages));
+            }
+            let input = input_beside(&lowered);
+            let Ok(Verdict::Plan(planned)) = decide(&input, world) else { return None };
+            let is_fair = !planned.plan.is_short() || planned.plan.kv_pages >= max_pages;
+            let shortage = Shortage { devices: Vec::new(), max_pages };
+            is_fair.then_some(Share { planned, input, shortage })
+        };
+        let mut too_many = self.0.iter().map(|pool| pool.pages).max()?;
+        let mut best = attempt(0)?;
+        while best.shortage.max_pages + 1 < too_many {
+            let pages = best.shortage.max_pages.midpoint(too_many);
+            match attempt(pages) {
+                Some(share) => best = share,
+                None => too_many = pages,
+            }
+        }
+
+        let unshared = input_beside(others);
+        for (&device, &bytes) in &best.planned.bytes {
+            if unshared.free_bytes(device).is_some_and(|free_bytes| free_bytes < bytes) {
+                best.shortage.devices.push(device);
+            }
+        }
+        let plan = &best.planned.plan;
+        let is_gain = !plan.is_short() || plan.capacity() / MIN_GROWTH >= own_tokens;
+        is_gain.then_some(best)
+    }
+}
+
+impl Deployment {
+    /// The memory that other models must leave it: what it has, and what it is about to take.
+    pub fn usage(&self) -> Usage {
+        if let Some(allowance) = &self.allowance {
+            return allowance.usage.clone();
+        }
+        let mut usage = self.held().map(|planned| planned.bytes.clone()).unwrap_or_default();
+        for (&device, &bytes) in self.successor.iter().flat_map(|next| &next.planned.bytes) {
+            let most = usage.entry(device).or_default();
+            *most = bytes.max(*most);
+        }
+        usage
+    }
+
+    /// Makes room for another model, if its KV pool is on a device that is short.
+    pub fn shrink(&mut self, shortage: &Shortage, out: &mut Outbox) {
+        let Some(pool) = self.shrinkable() else { return };
+        let freed = pool.bytes_beyond(shortage.max_pages);
+        if !shortage.devices.iter().any(|device| freed.contains_key(device)) {
+            return;
+        }
+        let pool = PoolCost { pages: pool.pages_within(shortage.max_pages), ..pool.clone() };
+        let tokens = pool.pages.saturating_mul(PAGE_TOKENS);
+        tracing::info!("model {:?} lowers its KV pool to about {tokens} tokens", self.name);
+        let mut usage = self.usage();
+        subtract_usage(&mut usage, &freed);
+        self.allowance = Some(Allowance { usage, pool });
+        self.successor = None;
+        let message = "the model is making room for another; try again";
+        self.stop_pipeline(&Failure::new(FailureKind::Moving, message), out);
+        self.retry.note_news();
+    }
+
+    /// Whether it has lost its place through a change in the cluster. A plan that keeps failing must
+    /// not stop the other models at each retry, and a draft model is only a help.
+    pub(super) fn may_take_a_share(&self, world: &World) -> bool {
+        (self.pipeline.is_none() || self.uses_resting_node(world))
+            && (self.retry.outage().is_none() || self.retry.has_news(world))
+            && self.context.is_some()
+            && !self.is_first_load
+            && !self.name.ends_with(DRAFT_SUFFIX)
+    }
+
+    /// Its latest pool, if it serves or is about to, and its context would outlast a smaller pool.
+    fn shrinkable(&self) -> Option<&PoolCost> {
+        let is_served = self.pipeline.is_some() || self.retry.outage().is_none();
+        let planned = self.successor.as_ref().map(|next| &next.planned).or(self.held());
+        let allowed = self.allowance.as_ref().map(|allowance| &allowance.pool);
+        allowed
+            .or(planned.map(|planned| &planned.pool))
+            .filter(|_| is_served && self.context.is_some())
+    }
+}
