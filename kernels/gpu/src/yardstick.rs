@@ -19,9 +19,12 @@ const PEAK_WORKGROUPS: usize = 1 << 14;
 const MIN_READING: Duration = Duration::from_millis(30);
 const RUNS: usize = 5;
 
+/// What a benchmark may take of a GPU whose driver does not tell how much is free.
+const ASSUMED_FREE_BYTES: u64 = 8 << 30;
+
 /// The GPU that a benchmark runs on. It displays as that benchmark's heading.
 pub struct Yardstick {
-    /// Open and checked, with no cap on its memory.
+    /// Open and checked, with all of its free memory.
     pub device: Arc<Device>,
     /// How fast it reads its memory.
     pub bytes_per_second: f64,
@@ -38,7 +41,8 @@ impl Yardstick {
     ///
     /// Why it cannot, in words.
     pub fn of_first_gpu() -> Result<Self, String> {
-        let (info, device) = open_all(true, |_| u64::MAX).into_iter().next().ok_or("no GPU")?;
+        let free_bytes = |info: &Info| info.free_bytes.unwrap_or(ASSUMED_FREE_BYTES);
+        let (info, device) = open_all(true, free_bytes).into_iter().next().ok_or("no GPU")?;
         let device = device.map_err(|error| format!("{} is left out: {error}", info.name))?;
         Self::measure(device).map_err(|error| error.to_string())
     }

@@ -34,7 +34,7 @@ pub fn report() -> Result<()> {
     report_kernels(&gpu)
 }
 
-/// Three layers of the 8B model, which any GPU can hold and no cache can.
+/// Three layers of the 8B model, which no cache can hold.
 fn few_layers(gpu: &Yardstick, ty: BlockType) -> Result<Model> {
     let mut config = llama_8b();
     config["num_hidden_layers"] = 3.into();
@@ -45,19 +45,22 @@ fn few_layers(gpu: &Yardstick, ty: BlockType) -> Result<Model> {
 fn report_types(gpu: &Yardstick) -> Result<()> {
     print_titles(&["Products", "1 token, of bandwidth", "8 tokens", "256 tokens, of peak"])?;
     for &ty in BlockType::ALL.iter().filter(|&&ty| Gpu::has_kernels_for(ty)) {
-        let mut model = few_layers(gpu, ty)?;
-        let mut products = |work| -> Result<KernelTime> {
-            let mut kernels = model.profile(work)?.into_iter();
-            Ok(kernels.find(|kernel| kernel.weights == Some(ty)).unwrap_or_default())
-        };
-        print_row(&[
-            ty.to_string(),
-            share_of_bandwidth(gpu, &products(Work::decode(1, 0))?),
-            share_of_bandwidth(gpu, &products(Work::decode(STREAMS, 0))?),
-            share_of_peak(gpu, &products(Work::prefill(0))?),
-        ])?;
+        print_measured(ty.to_string(), product_shares(gpu, ty))?;
     }
     Ok(())
+}
+
+fn product_shares(gpu: &Yardstick, ty: BlockType) -> Result<Vec<String>> {
+    let mut model = few_layers(gpu, ty)?;
+    let mut products = |work| -> Result<KernelTime> {
+        let mut kernels = model.profile(work)?.into_iter();
+        Ok(kernels.find(|kernel| kernel.weights == Some(ty)).unwrap_or_default())
+    };
+    Ok(vec![
+        share_of_bandwidth(gpu, &products(Work::decode(1, 0))?),
+        share_of_bandwidth(gpu, &products(Work::decode(STREAMS, 0))?),
+        share_of_peak(gpu, &products(Work::prefill(0))?),
+    ])
 }
 
 fn report_models(gpu: &Yardstick) -> Result<()> {
@@ -77,10 +80,7 @@ fn report_models(gpu: &Yardstick) -> Result<()> {
     ])?;
     for (name, config) in &models {
         for ty in [BlockType::Q4K, BlockType::Q8_0, BlockType::F16] {
-            // Most often an error means that the model does not fit. A lost device fails the next table.
-            let cells = model_speeds(gpu, config.clone(), ty);
-            let cells = cells.unwrap_or_else(|error| vec![error.to_string()]);
-            print_row(&[vec![format!("{name} {ty}")], cells].concat())?;
+            print_measured(format!("{name} {ty}"), model_speeds(gpu, config.clone(), ty))?;
         }
     }
     Ok(())
@@ -147,6 +147,13 @@ fn percent(share: f64) -> String {
 
 fn print_titles(titles: &[&str]) -> Result<()> {
     print(&format!("\n| {} |\n|{}\n", titles.join(" | "), "---|".repeat(titles.len())))
+}
+
+/// Most often an error means that the weights do not fit, so the other rows go on. A lost device
+/// fails the last table.
+fn print_measured(title: String, cells: Result<Vec<String>>) -> Result<()> {
+    let cells = cells.unwrap_or_else(|error| vec![error.to_string()]);
+    print_row(&[vec![title], cells].concat())
 }
 
 fn print_row(cells: &[String]) -> Result<()> {
