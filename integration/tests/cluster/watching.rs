@@ -89,13 +89,20 @@ async fn a_request_is_one_trace_across_two_nodes_that_holds_none_of_its_text() {
 #[ignore = "needs promtool and grpcurl"]
 async fn promtool_accepts_the_metrics_and_grpcurl_calls_by_reflection() {
     let mut cluster = Cluster::named(&["a", r#"b "\"#, "c"]).await.unwrap();
-    let (node, model) =
-        (cluster.take_coordinator().unwrap(), ModelFile::synthetic(Synthetic::moe()));
-    node.load(&model.path, &["--split", "experts"]).unwrap();
+    let model = ModelFile::synthetic(Synthetic::moe());
+    cluster.nodes[0].load(&model.path, &["--split", "experts"]).unwrap();
+    // The node that dies must not be the coordinator, whose office rests once it holds a stage.
+    let is_settled = |status: &Value| {
+        let stages = status["models"][0]["stages"].as_array();
+        stages.into_iter().flatten().any(|stage| stage["node"] == status["coordinator"])
+    };
+    cluster.nodes[0].await_status(is_settled).await.unwrap();
+    let node = cluster.take_coordinator().unwrap();
     cluster.nodes[0].kill().unwrap();
     node.await_nodes(2).await.unwrap();
     await_serving(&node).await;
     answers(&node.api()).await;
+    let settled = node.await_status(is_settled).await.unwrap();
 
     let (metrics, file) =
         (node.api().get("/metrics").await.unwrap(), node.data_dir().join("metrics"));
@@ -129,5 +136,5 @@ async fn promtool_accepts_the_metrics_and_grpcurl_calls_by_reflection() {
     assert!(grpcurl(&[], status).unwrap_err().to_string().contains("Unauthenticated"));
     let bearer = format!("authorization: Bearer {}", node.run(&["node", "token"]).unwrap().trim());
     let status: Value = serde_json::from_str(&grpcurl(&["-H", &bearer], status).unwrap()).unwrap();
-    assert_eq!(status["coordinator"], node.name());
+    assert_eq!(status["coordinator"], settled["coordinator"]);
 }

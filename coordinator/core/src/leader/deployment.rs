@@ -54,7 +54,7 @@ pub struct Deployment {
     postponed: Option<String>,
     /// Why the model is being placed again.
     interruption: Option<Failure>,
-    failovers: u64,
+    pub failovers: u64,
     /// `load` calls that wait for it to be ready.
     callers: Vec<Caller>,
 }

@@ -68,12 +68,14 @@ impl Leader {
             let exclusions = deployment.retry.lasting_exclusions().map(|(&node, failure)| {
                 Exclusion { node: Some(node), failure: Some(failure.clone()) }
             });
+            let mut model = encode(&pipeline.planned);
+            model.summary.get_or_insert_default().failovers = deployment.failovers;
             Some(TransferredModel {
                 exclusions: exclusions.collect(),
                 name: name.clone(),
                 wanted: Some(deployment.wanted.clone()),
                 cache: Some(cache),
-                ..encode(&pipeline.planned)
+                ..model
             })
         });
         let roster = world.roster.keys().copied().collect();
@@ -96,6 +98,7 @@ impl Leader {
                 && !self.deployments.contains_key(&model.name)
             {
                 let mut deployment = Deployment::new(&model.name, wanted.clone());
+                deployment.failovers = planned.summary.failovers;
                 deployment.adopt(planned, world, &mut self.counter, out);
                 if let Some((pipeline, cache)) = deployment.pipeline.as_mut().zip(model.cache) {
                     pipeline.inherit(cache);

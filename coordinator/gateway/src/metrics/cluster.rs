@@ -85,7 +85,7 @@ fn plan(sheet: &mut Sheet, model: &Model) {
     sheet.put("model_state", "1 for the state that a model is in", &[name, ("state", &state)], 1.0);
     let mut put = |metric, help, value| sheet.put(metric, help, &[name], value);
     put("model_protected", "1 if any one node may be lost", model.protected.into());
-    put("failovers_total", "Plans that broke down under this coordinator", model.failovers as f64);
+    put("failovers_total", "Plans that broke down since the last election", model.failovers as f64);
     let Some(activity) = model.activity else { return };
     let tokens = |pages: u32| f64::from(pages) * f64::from(PAGE_TOKENS);
     let used = activity.total_pages.saturating_sub(activity.free_pages);
