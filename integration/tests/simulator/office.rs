@@ -60,7 +60,8 @@ fn the_next_coordinator_leaves_out_a_node_that_could_not_load() {
     world.load(0, "m", pipeline()).unwrap();
     run(&mut world, 3);
     let status = world.status(0).unwrap();
-    assert_eq!((status.coordinator.as_str(), status.models[0].failovers), ("0", 0));
+    // The one failure is the first coordinator's, so the next did not try that node again.
+    assert_eq!((status.coordinator.as_str(), status.models[0].failovers), ("0", 1));
     assert!(status.models[0].unused[0].reason.contains("the disk is full"));
 }
 
