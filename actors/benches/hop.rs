@@ -62,7 +62,8 @@ fn one_way_us(mut trips: Vec<Duration>) -> [f64; 2] {
 
 #[actix::main]
 async fn main() -> Result<()> {
-    let (secret, folder) = (Secret::generate(), tempfile::tempdir()?);
+    let secret = Secret::generate();
+    let folder = tempfile::tempdir()?;
     let config = |name: &str, peers| NetworkConfig {
         name: name.into(),
         identity: Identity::generate(),
@@ -78,7 +79,8 @@ async fn main() -> Result<()> {
         let mut reports = network.link_reports();
         reports.wait_for(|all| all.iter().any(|link| link.bytes_per_second > 0.0)).await?;
     }
-    let (mesh, (arrived, arrivals)) = (far.mesh().clone(), mpsc::channel());
+    let mesh = far.mesh().clone();
+    let (arrived, arrivals) = mpsc::channel();
     relay(far.mesh(), move |Envelope { from, body }| drop(mesh.send(from, body)));
     relay(near.mesh(), move |_| _ = arrived.send(Instant::now()));
     let listener = TcpListener::bind("127.0.0.1:0")?;
@@ -88,7 +90,8 @@ async fn main() -> Result<()> {
         let mut buffer = vec![1; rows * ROW_BYTES];
         let step = Step { activations: Bytes::from(buffer.clone()), ..Step::default() };
         let mut socket = echo(&listener, buffer.len())?;
-        let (mut ours, mut bare) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut bare = Vec::new();
         for _ in 0..rounds {
             let start = Instant::now();
             near.mesh().send(far.mesh().id(), step.clone())?;
@@ -98,8 +101,10 @@ async fn main() -> Result<()> {
             socket.read_exact(&mut buffer)?;
             bare.push(start.elapsed());
         }
-        let ([hop, hop_tail], [tcp, tcp_tail]) = (one_way_us(ours), one_way_us(bare));
-        let (bytes, ratio) = (buffer.len(), hop / tcp);
+        let [hop, hop_tail] = one_way_us(ours);
+        let [tcp, tcp_tail] = one_way_us(bare);
+        let bytes = buffer.len();
+        let ratio = hop / tcp;
         println!(
             "{rows:6} {bytes:8} {hop:11.0} {hop_tail:9.0} {tcp:11.0} {tcp_tail:9.0} {ratio:6.1}"
         );

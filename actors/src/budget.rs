@@ -186,7 +186,8 @@ mod tests {
     #[tokio::test]
     async fn a_reservation_waits_until_another_shrinks_and_every_byte_comes_back() {
         let budget = Budget::new(100);
-        let (mut first, mut second) = (budget.spare(70), budget.empty());
+        let mut first = budget.spare(70);
+        let mut second = budget.empty();
         {
             let mut growing = Box::pin(second.grow_to(50));
             assert!((&mut growing).now_or_never().is_none());
@@ -217,8 +218,10 @@ mod tests {
     #[tokio::test]
     async fn a_gpu_that_shares_its_nodes_memory_draws_on_both_budgets() {
         let node = Budget::new(100);
-        let (shared, apart) = (node.of_gpu(60, true), node.of_gpu(200, false));
-        let (mut first, second) = (shared.empty(), apart.spare(150));
+        let shared = node.of_gpu(60, true);
+        let apart = node.of_gpu(200, false);
+        let mut first = shared.empty();
+        let second = apart.spare(150);
         first.grow_to(40).await.unwrap();
         assert!(first.grow_to(61).await.unwrap_err().message.contains("--gpu-memory"));
         let on_cpu = node.spare(55);

@@ -88,8 +88,10 @@ pub async fn probe(address: SocketAddr, secret: &Secret, version: Version) -> io
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     };
-    let (identity, socket) = (Identity::generate(), endpoint::bind((own, 0).into())?);
-    let (listen, quic) = (socket.local_addr()?, endpoint::open(socket, &identity)?);
+    let identity = Identity::generate();
+    let socket = endpoint::bind((own, 0).into())?;
+    let listen = socket.local_addr()?;
+    let quic = endpoint::open(socket, &identity)?;
     let credentials = Credentials::new(identity.id(), secret.clone(), "covey doctor".into());
     let credentials = Credentials { version, is_trial: true, ..credentials };
     let data = async {
@@ -130,7 +132,8 @@ pub async fn scan() -> io::Result<Scan> {
     let behaviour = mdns::tokio::Behaviour::new(mdns::Config::default(), id)?;
     let transport = DummyTransport::<(PeerId, StreamMuxerBox)>::new().boxed();
     let mut swarm = Swarm::new(transport, behaviour, id, swarm::Config::with_tokio_executor());
-    let (mut nodes, mut packet) = (Sightings::new(), [0; 9000]);
+    let mut nodes = Sightings::new();
+    let mut packet = [0; 9000];
     let look = async {
         while let Some(event) = swarm.next().await {
             if let SwarmEvent::Behaviour(mdns::Event::Discovered(found)) = event {
@@ -186,7 +189,8 @@ mod tests {
 
     #[actix::test]
     async fn a_probe_learns_why_it_is_refused_and_leaves_no_mark_on_the_node() {
-        let (secret, ours) = (Secret::generate(), Version::current());
+        let secret = Secret::generate();
+        let ours = Version::current();
         let node = Node::start(&secret, &[]).await;
         let ask = async |secret: &Secret, version: &Version| {
             let probed = probe(node.address(), secret, version.clone()).await.unwrap();

@@ -86,7 +86,8 @@ impl Network {
         let given = config.peers.iter().map(|peer| check_peer(peer)).collect::<Result<_, _>>()?;
         let remembered = Remembered::load(&config.data_dir, &config.secret)?;
         let mut network = Self::alone(config.identity.id(), config.secret);
-        let (data, control) = (Thread::start("covey-mesh")?, Thread::start("covey-discovery")?);
+        let data = Thread::start("covey-mesh")?;
+        let control = Thread::start("covey-discovery")?;
 
         let (sightings, sighted) = watch::channel(Sightings::new());
         let heard = broadcast::Sender::new(HEARD_BACKLOG);
@@ -112,7 +113,8 @@ impl Network {
             refused: network.refused.clone(),
             is_copy: network.is_copy.clone(),
         };
-        let (mesh, reports) = (network.mesh.clone(), network.link_reports.clone());
+        let mesh = network.mesh.clone();
+        let reports = network.link_reports.clone();
         let start = move || {
             Prober::new(mesh.clone(), reports).start();
             Switchboard::launch(switchboard, mesh)
@@ -200,7 +202,8 @@ impl Network {
     /// Makes a new secret, gives it to those of `peers` that are linked, and shuts out all others.
     /// Returns those that were given it.
     pub async fn rotate_secret(&self, mut peers: Vec<NodeId>) -> Vec<NodeId> {
-        let (secret, me) = (Secret::generate(), self.mesh.id());
+        let secret = Secret::generate();
+        let me = self.mesh.id();
         let members = peers.iter().copied().chain([me]).collect();
         let message = NewSecret { secret: secret.to_bytes(), members };
         peers.retain(|&peer| peer != me && self.mesh.send(peer, message.clone()).is_ok());

@@ -196,7 +196,9 @@ impl StageWorker {
         } else if order.is_some() {
             let (holding, orders) = watch::channel(order);
             self.holdings.insert(key.clone(), holding);
-            let (shared, model, worker) = (Arc::clone(&self.shared), key.0.clone(), ctx.address());
+            let shared = Arc::clone(&self.shared);
+            let model = key.0.clone();
+            let worker = ctx.address();
             let task = match key.1.checked_sub(1).map(|at| &self.shared.gpus[at as usize].site) {
                 Some(gpu) => {
                     holding::hold(shared, Arc::clone(gpu), model, orders, worker).boxed_local()

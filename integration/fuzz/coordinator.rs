@@ -53,7 +53,8 @@ fn replace(bytes: &[u8]) {
 
 /// An election, a load, a stream with a pause in it, a move of the office, and a status.
 fn live(mut tap: impl FnMut(u16, Arrival) + 'static) -> Result<()> {
-    let (mut world, mut numbers) = (World::new(&[1000; 2], 0), (0..=u16::MAX).cycle());
+    let mut world = World::new(&[1000; 2], 0);
+    let mut numbers = (0..=u16::MAX).cycle();
     world.tap = Some(Box::new(move |arrival| tap(numbers.next().unwrap_or(0), arrival)));
     world.start_all()?;
     let options = LoadOptions { split: Split::Pipeline.into(), ..LoadOptions::default() };

@@ -70,13 +70,17 @@ impl Handler<Envelope> for Sink {
 
 impl Node {
     fn start() -> Result<Self> {
-        let (folder, me, model) = (TempDir::new()?, NodeId::from_key([1; 32]), Synthetic::moe());
-        let (data_dir, path) = (folder.path().to_owned(), folder.path().join("model.gguf"));
+        let folder = TempDir::new()?;
+        let me = NodeId::from_key([1; 32]);
+        let model = Synthetic::moe();
+        let data_dir = folder.path().to_owned();
+        let path = folder.path().join("model.gguf");
         model.write(&path)?;
         let expert_count =
             Spec::from_header(&model.header()?)?.expert_counts().sum::<usize>() as u32;
         let network = Network::alone(me, Secret::generate());
-        let (mesh, (sink, ended)) = (network.mesh().clone(), watch::channel(0));
+        let mesh = network.mesh().clone();
+        let (sink, ended) = watch::channel(0);
         mesh.register(Route::Coordinator, Sink(sink).start().recipient());
         let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
@@ -140,7 +144,8 @@ impl Node {
             scored: vec![2],
             ..Default::default()
         };
-        let (epoch, copies) = (Some(self.epoch), vec![PageCopy { from: 0, to: 1 }]);
+        let epoch = Some(self.epoch);
+        let copies = vec![PageCopy { from: 0, to: 1 }];
         Step { epoch, id, copies, spans: vec![span], ..Default::default() }
     }
 
@@ -149,7 +154,8 @@ impl Node {
     }
 
     fn seeds(&self) -> Vec<Vec<u8>> {
-        let (edition, rows) = (self.plan.edition.clone(), vec![0; 256].into());
+        let edition = self.plan.edition.clone();
+        let rows = vec![0; 256].into();
         let legacy = Legacy { donors: self.plan.stages.clone(), pages: 1, ..Default::default() };
         let stages = vec![LayerRange { first: 0, end: 0 }];
         let bodies: [Body; 10] = [
@@ -183,7 +189,8 @@ impl Node {
                 "the sound plan does not load"
             );
         }
-        let (epoch, source) = (Some(self.epoch), self.plan.edition().source.clone());
+        let epoch = Some(self.epoch);
+        let source = self.plan.edition().source.clone();
         let pin =
             |edition: &mut Option<Edition>| edition.get_or_insert_default().source = source.clone();
         match &mut body {

@@ -35,7 +35,8 @@ pub struct Impairment {
 impl Namespaces {
     /// Hosts on LAN 0.
     pub fn new(hosts: usize) -> Result<Self> {
-        let (prefix, folder) = (format!("covey-{:08x}", rand::random::<u32>()), TempDir::new()?);
+        let prefix = format!("covey-{:08x}", rand::random::<u32>());
+        let folder = TempDir::new()?;
         let mut network = Self { prefix, made: Vec::new(), hosts, helpers: Vec::new(), folder };
         for name in (0..hosts).map(|host| host.to_string()).chain([SWITCH.into()]) {
             let name = format!("{}-{name}", network.prefix);
@@ -54,7 +55,8 @@ impl Namespaces {
     pub fn add_lan(&self, lan: u8) -> Result<()> {
         self.run(SWITCH, &format!("ip link add lan{lan} up type bridge mcast_snooping 0"))?;
         for host in 0..self.hosts {
-            let (port, far) = (format!("port{lan}-{host}"), format!("{}-{host}", self.prefix));
+            let port = format!("port{lan}-{host}");
+            let far = format!("{}-{host}", self.prefix);
             self.run(
                 SWITCH,
                 &format!("ip link add {port} type veth peer name eth{lan} netns {far}"),

@@ -50,7 +50,8 @@ impl Desk {
 
 #[test]
 fn run_embeds_a_node_and_takes_the_prompt_from_an_argument_or_a_pipe() {
-    let (desk, run) = (Desk::new(), "run model.gguf --seed 1 --max-tokens 20");
+    let desk = Desk::new();
+    let run = "run model.gguf --seed 1 --max-tokens 20";
     let answer = desk.result(&format!("{run} Hello"), "");
     assert!(answer.len() > 1);
     assert_eq!(desk.result(run, "Hello"), answer);

@@ -49,7 +49,8 @@ fn office(seed: u64, layer_mb: u64, goal: Goal, spread: bool) -> Problem {
         }
     };
     let nodes = (0..NODES).map(node).collect();
-    let (embedding_bytes, head_bytes) = (350 * MB, 500 * MB);
+    let embedding_bytes = 350 * MB;
+    let head_bytes = 500 * MB;
     Problem {
         model: Model { layers, embedding_bytes, head_bytes, cut_bytes_per_token: 16_384 },
         nodes,
@@ -87,7 +88,8 @@ fn main() {
             let mut runs: Vec<_> =
                 (0..SEEDS).map(|seed| time(&office(seed, layer_mb, goal, spread))).collect();
             runs.sort();
-            let ((median, stages), (worst, _)) = (runs[runs.len() / 2], runs[runs.len() - 1]);
+            let (median, stages) = runs[runs.len() / 2];
+            let (worst, _) = runs[runs.len() - 1];
             let model_gb = layer_mb * LAYERS as u64 / 1000;
             println!("{model_gb:>5} GB {name:>11} {stages:>7} {median:>10.0?} {worst:>10.0?}");
         }

@@ -59,8 +59,8 @@ impl<'a> Tariff<'a> {
             Goal::Latency => 1,
             Goal::Throughput { streams } => streams.max(1),
         };
-        let (output, drafts) =
-            (f64::from(workload.output_tokens), workload.drafts.filter(|_| streams == 1));
+        let output = f64::from(workload.output_tokens);
+        let drafts = workload.drafts.filter(|_| streams == 1);
         let (waited, overlapped) = drafts.map_or((1.0, 0.0), Drafts::windows);
         Self {
             steps: (output * waited, output * overlapped, drafts.map_or(1, |it| it.rows).into()),
@@ -148,7 +148,8 @@ impl<'a> Tariff<'a> {
     /// What each stage is charged for being there.
     pub fn margin_us(&self) -> f64 {
         let alone = Tariff::new(self.problem, 1);
-        let (nodes, layers) = (self.problem.nodes.len(), self.problem.model.layers.len());
+        let nodes = self.problem.nodes.len();
+        let layers = self.problem.model.layers.len();
         let times = (0..nodes).map(|node| alone.work(node, 0..layers).total());
         STAGE_MARGIN * times.fold(f64::INFINITY, f64::min) / self.streams.min(nodes as f64)
     }

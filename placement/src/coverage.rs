@@ -52,7 +52,8 @@ impl Coverage {
 
         let mut counts: Vec<f64> = experts.iter().map(both).collect();
         counts.sort_by(f64::total_cmp);
-        let (selections, len) = (counts.iter().sum::<f64>(), counts.len() as f64);
+        let selections = counts.iter().sum::<f64>();
+        let len = counts.len() as f64;
         let ranked: f64 = counts.iter().zip(1..).map(|(count, rank)| count * f64::from(rank)).sum();
         Some(Self {
             points: curve.iter().enumerate().map(point).collect(),
@@ -96,7 +97,8 @@ fn running(
     let mut sorted = experts.to_vec();
     sorted.sort_by(|a, b| heat(b).total_cmp(&heat(a)));
     let sums = sorted.iter().scan((0_u64, 0.0), |(bytes, sum), expert| {
-        (*bytes, *sum) = (bytes.saturating_add(expert.bytes), *sum + score(expert));
+        *bytes = bytes.saturating_add(expert.bytes);
+        *sum = *sum + score(expert);
         Some((*bytes, *sum / total))
     });
     Some([(0, 0.0)].into_iter().chain(sums).collect())

@@ -67,7 +67,8 @@ impl<'a> Cutter<'a> {
             let Some((charge, stages)) = self.least_serial(ring, limit) else { continue };
             let total = charge.serial + charge.busy.max(travel.busy);
             if total < bound {
-                (bound, best) = (total, Some(stages));
+                bound = total;
+                best = Some(stages);
             }
             let high = charge.busy.min(bound - charge.serial);
             if high > low {
@@ -107,7 +108,8 @@ impl<'a> Cutter<'a> {
                     if next[end]
                         .is_none_or(|it| (charge.serial, charge.busy) < (it.serial, it.busy))
                     {
-                        (next[end], start_of[end]) = (Some(charge), start);
+                        next[end] = Some(charge);
+                        start_of[end] = start;
                     }
                 }
             }

@@ -36,7 +36,8 @@ impl Problem {
             output_tokens: 1,
             drafts: Some(drafts),
         };
-        let ((waited, overlapped), rows) = (drafts.windows(), f64::from(drafts.rows));
+        let (waited, overlapped) = drafts.windows();
+        let rows = f64::from(drafts.rows);
         Self { workload, ..self.clone() }.request_us(stages)
             + draft_us * (waited * (rows - 1.0) + overlapped * rows)
     }

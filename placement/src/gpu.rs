@@ -91,7 +91,8 @@ impl Problem {
 
     /// What a node has for weights and KV once `earlier` stages have drawn on its pool.
     pub(crate) fn room_after(&self, node: usize, earlier: &[Stage]) -> f64 {
-        let (own, host) = (&self.nodes[node], self.host(node));
+        let own = &self.nodes[node];
+        let host = self.host(node);
         let left = self.nodes[host].free_bytes as f64
             - self.drawn_bytes(host, earlier) as f64
             - own.gpu.as_ref().map_or(0.0, |gpu| gpu.host_bytes as f64);

@@ -61,7 +61,8 @@ struct Program<'a> {
 
 impl<'a> Program<'a> {
     fn new(problem: &'a Problem, priced_stages: usize, blocks: usize) -> Self {
-        let (layers, blocks) = (&problem.model.layers, blocks as f64);
+        let layers = &problem.model.layers;
+        let blocks = blocks as f64;
         let weights: f64 = layers.iter().map(|layer| layer.weight_bytes as f64).sum();
         let tariff = Tariff::new(problem, priced_stages);
         Self {
@@ -76,7 +77,8 @@ impl<'a> Program<'a> {
 
     /// The values of each node's [`Unknowns`], in the order of their fields.
     fn solve(&self) -> Option<Vec<usize>> {
-        let (problem, model) = (self.problem, &self.problem.model);
+        let problem = self.problem;
+        let model = &self.problem.model;
         let able = (0..problem.nodes.len()).filter(|&node| self.capacity(node, 0) >= 1.0);
         let most_stages = self.blocks.min(able.clone().count() as f64);
         if most_stages < 2.0 || self.margin_us <= 0.0 {
@@ -112,8 +114,8 @@ impl<'a> Program<'a> {
             let capacity = self.capacity(node, 0);
             let as_first = capacity - self.capacity(node, model.embedding_bytes);
             let as_last = capacity - self.capacity(node, model.head_bytes);
-            let (layers, head) =
-                (self.tariff.layers(node, 0..model.layers.len()), self.tariff.head(node));
+            let layers = self.tariff.layers(node, 0..model.layers.len());
+            let head = self.tariff.head(node);
             let (hop_us, link_busy_us) = hops[node];
             let busy = (layers.busy / self.blocks * blocks + head.busy * last) * scale;
             rules.extend([

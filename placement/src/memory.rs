@@ -91,7 +91,8 @@ pub(crate) struct Rooms<'a> {
 
 impl<'a> Rooms<'a> {
     pub fn new(problem: &'a Problem, order: &'a [usize], at: usize) -> Self {
-        let (node, earlier) = (order[at], &order[..at]);
+        let node = order[at];
+        let earlier = &order[..at];
         let earlier = problem.is_beside(node, earlier).then_some(earlier);
         Self { problem, node, earlier, alone: problem.room_after(node, &[]) }
     }
@@ -174,7 +175,8 @@ fn furthest_reaching(problem: &Problem, nodes: &[usize]) -> Vec<usize> {
         let reached = members.map(|last| (ends[last][best[subset ^ (1 << last)].0], last)).max();
         best.push(reached.unwrap_or_default());
     }
-    let (mut order, mut subset) = (rest.to_vec(), best.len() - 1);
+    let mut order = rest.to_vec();
+    let mut subset = best.len() - 1;
     while subset != 0 {
         order.insert(0, chosen[best[subset].1]);
         subset ^= 1 << best[subset].1;
@@ -191,7 +193,8 @@ pub fn pack_along(problem: &Problem, order: &[usize]) -> Result<Vec<Stage>, Shor
     lacking[0] = 0.0;
     let mut starts = Vec::new();
     for (at, &node) in order.iter().enumerate() {
-        let (rooms, reaches) = (Rooms::new(problem, order, at), problem.reaches(node, &cuts));
+        let rooms = Rooms::new(problem, order, at);
+        let reaches = problem.reaches(node, &cuts);
         let rooms: Vec<_> = (1..cuts.len()).map(|end| rooms.from(&cuts[..end], &starts)).collect();
         let mut start_of: Vec<_> = (0..cuts.len()).collect();
         // Downwards, so that `lacking[start]` does not count this node yet.
@@ -201,7 +204,8 @@ pub fn pack_along(problem: &Problem, order: &[usize]) -> Result<Vec<Stage>, Shor
                 let total =
                     lacking[start] + if end > reaches[start] { NO_KERNELS_BYTES } else { own };
                 if total < lacking[end] {
-                    (lacking[end], start_of[end]) = (total, start);
+                    lacking[end] = total;
+                    start_of[end] = start;
                 }
             }
         }

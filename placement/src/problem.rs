@@ -117,7 +117,8 @@ impl Drafts {
     /// For each token: the windows that follow a miss, and so are waited for all the way; and those
     /// that follow a right one, at the pace of the slowest stage.
     pub(crate) fn windows(self) -> (f64, f64) {
-        let (misses, whole) = (1.0 - self.acceptance, self.acceptance.powi(self.rows as i32));
+        let misses = 1.0 - self.acceptance;
+        let whole = self.acceptance.powi(self.rows as i32);
         (misses, misses * whole / (1.0 - whole))
     }
 }

@@ -50,7 +50,8 @@ fn reason(problem: &Problem, stages: &[Stage], node: usize, cutter: &mut Cutter)
     }
 
     let rings = [ring::joined(problem, &ring, node), vec![node]];
-    let (mut rival, mut bound_us) = (None, f64::INFINITY);
+    let mut rival = None;
+    let mut bound_us = f64::INFINITY;
     for ring in rings.into_iter().chain(ring::replaced(&ring, node)) {
         if let Some(better) = cutter.best(&ring, bound_us) {
             bound_us = problem.cost_us(&better);

@@ -57,7 +57,8 @@ impl Plan {
 
     /// The nodes of its stages in order, and then its other nodes, each once.
     pub fn nodes(&self) -> Vec<NodeId> {
-        let (mut nodes, stages) = (Vec::new(), self.stages.iter().filter_map(|stage| stage.node));
+        let mut nodes = Vec::new();
+        let stages = self.stages.iter().filter_map(|stage| stage.node);
         for node in stages.chain(self.shares().filter_map(|share| share.node)) {
             if !nodes.contains(&node) {
                 nodes.push(node);

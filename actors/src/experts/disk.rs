@@ -28,7 +28,8 @@ pub(crate) fn disk_bytes_per_second(folder: &Path) -> f64 {
 
 fn probe(folder: &Path) -> io::Result<f64> {
     fs::create_dir_all(folder)?;
-    let (mut file, mut piece) = (tempfile::tempfile_in(folder)?, vec![0; READ_BYTES]);
+    let mut file = tempfile::tempfile_in(folder)?;
+    let mut piece = vec![0; READ_BYTES];
     // A file system may compress what is not random.
     rand::fill(&mut piece[..]);
     let offsets = || (0..PROBE_BYTES).step_by(READ_BYTES);

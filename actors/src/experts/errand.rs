@@ -27,9 +27,11 @@ pub(crate) struct Layer {
 impl Layer {
     /// One for each of a model's layers. A dense one chooses none.
     pub fn all(spec: &Spec) -> Vec<Self> {
-        let (width, mut next) = (spec.hidden_size(), 0);
+        let width = spec.hidden_size();
+        let mut next = 0;
         let each = spec.layers.iter().zip(spec.expert_counts()).map(|(layer, count)| {
-            let (experts, first) = (layer.feed_forward.experts(), next);
+            let experts = layer.feed_forward.experts();
+            let first = next;
             next += count as u32;
             let mut inputs = experts.into_iter().flat_map(|it| [&it.first.gate, &it.first.up]);
             let takes_int8 =
@@ -98,7 +100,8 @@ impl Dispatcher {
                 format!("the plan gives expert {expert} to no node"),
             )
         })?;
-        let (width, traffic) = (layer.width, Traffic::default());
+        let width = layer.width;
+        let traffic = Traffic::default();
         let mut errand = Errand { own: None, calls: Vec::new(), width, traffic };
         for (member, share) in shares.into_iter().enumerate().rev() {
             let device @ DeviceId { node, .. } = self.crew.device(member);
@@ -120,7 +123,8 @@ impl Dispatcher {
         step: &Step,
         errand: &mut Errand<B>,
     ) -> Result<(), Failure> {
-        let (mut bytes, mut count) = (Vec::new(), 0);
+        let mut bytes = Vec::new();
+        let mut count = 0;
         let mut places = vec![None; self.host.len() / width];
         for source in &mut sources {
             let row = *source as usize;
@@ -133,9 +137,12 @@ impl Dispatcher {
         self.last_call += 1;
         errand.traffic.sent_bytes += bytes.len() as u64;
         errand.calls.push(Call { id: self.last_call, worker, slots, sent: Instant::now() });
-        let (epoch, id, rows) = (Some(self.epoch), self.last_call, bytes.into());
+        let epoch = Some(self.epoch);
+        let id = self.last_call;
+        let rows = bytes.into();
         let stage_device = self.crew.device(0).number;
-        let (requests, traceparents) = (step.requests, step.traceparents.clone());
+        let requests = step.requests;
+        let traceparents = step.traceparents.clone();
         let call = ExpertCall {
             epoch,
             id,
@@ -178,7 +185,8 @@ impl<B: Engine> Errand<B> {
             results[slot as usize * row_bytes..][..row_bytes].copy_from_slice(row);
         }
         let away_us = arrived.duration_since(sent).as_micros() as u64;
-        let (traffic, transfer_us) = (&mut self.traffic, away_us.saturating_sub(reply.held_us));
+        let traffic = &mut self.traffic;
+        let transfer_us = away_us.saturating_sub(reply.held_us);
         dispatcher.crew.note_call(worker, transfer_us);
         traffic.transfer_us = traffic.transfer_us.max(transfer_us);
         traffic.received_bytes += reply.results.len() as u64;

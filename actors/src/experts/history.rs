@@ -192,7 +192,8 @@ impl Label {
 
 impl Tally {
     fn open(path: PathBuf, experts: usize) -> Self {
-        let (mut halves, mut may_write) = ([vec![0; experts], vec![0; experts]], true);
+        let mut halves = [vec![0; experts], vec![0; experts]];
+        let mut may_write = true;
         let mut label = None;
         match read_fitting(&path, experts) {
             Ok(stored) => (halves, label) = (stored.halves, stored.label),
@@ -331,7 +332,8 @@ mod tests {
 
     #[test]
     fn a_later_format_is_left_as_it_is() {
-        let (folder, text) = (tempfile::tempdir().unwrap(), r#"{"format_version": 2}"#);
+        let folder = tempfile::tempdir().unwrap();
+        let text = r#"{"format_version": 2}"#;
         assert_eq!(fs::read_to_string(run(folder.path(), Some(text)).1).unwrap(), text);
     }
 }

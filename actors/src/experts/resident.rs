@@ -40,7 +40,8 @@ impl OwnExperts<Gpu> for Resident {
 
     fn new(executor: &Executor<Gpu>, _: impl Fn() + Send + Sync) -> Result<Self, Failure> {
         let networks = (0..executor.spec().expert_counts().sum()).map(|_: usize| None).collect();
-        let (gpu, source) = (Arc::clone(executor.backend()), ExpertSource::of(executor));
+        let gpu = Arc::clone(executor.backend());
+        let source = ExpertSource::of(executor);
         Ok(Self { gpu, source, networks, share: ExpertShare::default() })
     }
 

@@ -48,7 +48,8 @@ mod tests {
         let magnitudes = (-44..38).map(|power| 10_f32.powi(power));
         for magnitude in magnitudes.chain([0.0, f32::MAX, f32::INFINITY, f32::NAN]) {
             let row: Vec<_> = (0..640).map(|_| rng.random_range(-1.0..1.0) * magnitude).collect();
-            let (mut bytes, mut back) = (Vec::new(), Vec::new());
+            let mut bytes = Vec::new();
+            let mut back = Vec::new();
             encode(&row, true, &mut bytes);
             decode(&bytes, true, &mut back);
             let blocks = |row: &[f32]| -> Vec<_> {

@@ -61,7 +61,8 @@ impl OwnExperts<Cpu> for Store {
         executor: &Executor<Cpu>,
         wake: impl Fn() + Send + Sync + 'static,
     ) -> Result<Self, Failure> {
-        let (cpu, source) = (executor.backend(), ExpertSource::of(executor));
+        let cpu = executor.backend();
+        let source = ExpertSource::of(executor);
         let readers = ThreadPoolBuilder::new().num_threads(READERS);
         Ok(Self {
             tiers: Tiers::new(&source.layers().map_err(unavailable)?),
@@ -90,7 +91,8 @@ impl OwnExperts<Cpu> for Store {
         while self.await_arrival() {}
         let heat = |&expert: &u32| (expert, heat.get(expert as usize).map_or(0.0, |&it| it.into()));
         self.tiers.assign(share.experts.iter().map(heat));
-        (self.planned_bytes, self.failure) = (share.cache_bytes, None);
+        self.planned_bytes = share.cache_bytes;
+        self.failure = None;
         self.resize(share.cache_bytes);
     }
 
@@ -187,9 +189,12 @@ impl Store {
             let message = format!("a node was asked for expert {expert}, which its plan lacks");
             return Err(Failure::new(FailureKind::Internal, message));
         }
-        let (mut left, mut hits, mut start) = (Vec::new(), ExpertHits::default(), 0);
+        let mut left = Vec::new();
+        let mut hits = ExpertHits::default();
+        let mut start = 0;
         for run in selections.experts.chunk_by(u32::eq) {
-            let (expert, rows) = (run[0], run.len());
+            let expert = run[0];
+            let rows = run.len();
             match self.tiers.claim(expert, rows) {
                 Tier::Pinned => hits.pinned += rows as u64,
                 Tier::Cached => hits.cached += rows as u64,
@@ -227,7 +232,8 @@ impl Store {
             });
             let next = ready.min_by_key(|&(_, expert, _)| self.tiers.is_pinned(expert));
             let Some((at, expert, network)) = next else { return Ok(task.left.is_empty()) };
-            let (run, [rows, output]) = (task.left.swap_remove(at), &mut self.buffers);
+            let run = task.left.swap_remove(at);
+            let [rows, output] = &mut self.buffers;
             self.cpu.gather(input, &sources[run.clone()], rows);
             self.cpu.feed_forward(rows, network, Combine::Replace, output);
             self.cpu.read(output, &mut self.host);
@@ -253,7 +259,8 @@ impl Store {
             self.wanted.pop_front();
             self.loading += 1;
             let old = victims.iter().fold(None, |_, &it| self.networks[it as usize].take());
-            let (source, wake) = (Arc::clone(&self.source), Arc::clone(&self.wake));
+            let source = Arc::clone(&self.source);
+            let wake = Arc::clone(&self.wake);
             let arrivals = self.arrivals.0.clone();
             self.readers.spawn_fifo(move || {
                 source.expect(expert as usize);

@@ -149,7 +149,8 @@ impl Tiers {
 
     /// The experts that would fill the memory best, hottest first.
     pub fn worth_holding(&self) -> Vec<u32> {
-        let (mut experts, mut room) = (self.hottest_first(), self.capacity_bytes);
+        let mut experts = self.hottest_first();
+        let mut room = self.capacity_bytes;
         experts.retain(|&it| room.checked_sub(self.bytes(it)).map(|left| room = left).is_some());
         experts
     }

@@ -56,9 +56,11 @@ impl AsRef<[u8]> for Results {
 
 impl ExpertWorker {
     pub fn new(cpu: Arc<Cpu>, mesh: Mesh, epoch: Epoch, executor: &Executor<impl Backend>) -> Self {
-        let (spec, max_rows) = (executor.spec(), executor.limits().max_rows);
+        let spec = executor.spec();
+        let max_rows = executor.limits().max_rows;
         let chosen = Layer::all(spec).iter().map(|layer| layer.chosen).max().unwrap_or(0);
-        let (width, max_selections) = (spec.hidden_size(), max_rows * chosen);
+        let width = spec.hidden_size();
+        let max_selections = max_rows * chosen;
         Self { cpu, mesh, epoch, width, max_rows, max_selections, open: vec![], host: vec![] }
     }
 
@@ -93,7 +95,8 @@ impl ExpertWorker {
         }
         store.note_requests(call.requests);
         let from = DeviceId { node: from, number: call.stage_device };
-        let (results, slots) = (vec![0.0; experts.len() * self.width], 0..experts.len() as u32);
+        let results = vec![0.0; experts.len() * self.width];
+        let slots = 0..experts.len() as u32;
         let task = store.begin(Selections { experts, sources, slots: slots.collect() })?;
         let mut input = self.cpu.new_buffer();
         self.cpu.upload(&self.host, self.width, &mut input);
@@ -114,7 +117,8 @@ impl ExpertWorker {
                 }
                 Err(failure) => reply.failure = Some(failure),
             }
-            (reply.hits, reply.stage_device) = (Some(open.task.hits), open.from.number);
+            reply.hits = Some(open.task.hits);
+            reply.stage_device = open.from.number;
             reply.held_us = open.arrived.elapsed().as_micros() as u64;
             // The coordinator learns of a broken link from the heartbeats.
             self.mesh.send(open.from.node, reply).ok();

@@ -41,7 +41,8 @@ impl<T> Asking<T> {
         make: impl FnOnce(u64) -> R,
     ) -> Result<T, Failure> {
         let failure = |what| Failure::new(FailureKind::Unavailable, format!("node {peer} {what}"));
-        let (mut links, id) = (self.mesh.links(), self.last_id.fetch_add(1, Ordering::Relaxed));
+        let mut links = self.mesh.links();
+        let id = self.last_id.fetch_add(1, Ordering::Relaxed);
         let serial = links.borrow().get(&peer).copied();
         let (reply, answer) = oneshot::channel();
         self.waiting.insert((peer, id), reply);

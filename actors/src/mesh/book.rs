@@ -116,7 +116,8 @@ impl Book {
         if self.linked_since.remove(&node).is_some_and(|since| now >= since + STEADY_LINK) {
             for (target, entry) in &mut self.entries {
                 if entry.met.or(target.expected()) == Some(node) {
-                    (entry.dials, entry.due) = (0, now);
+                    entry.dials = 0;
+                    entry.due = now;
                 }
             }
         }
@@ -183,7 +184,8 @@ mod tests {
 
     /// Dials whenever the book says so, with this outcome each time, and gives the pauses.
     fn pauses(target: Target, outcome: Outcome, dials: usize) -> Vec<Duration> {
-        let (mut book, mut now) = (book_with(&target), START);
+        let mut book = book_with(&target);
+        let mut now = START;
         let pause = |_| {
             assert_eq!(book.poll_dial(now).as_ref(), Some(&target));
             assert_eq!(book.poll_dial(now), None);

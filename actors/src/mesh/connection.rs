@@ -111,7 +111,8 @@ async fn read_lane(
 /// Counts silent periods instead of reading a clock, so that a pause of this node's own, during
 /// which it could not have heard anything, counts as only one.
 async fn watch_silence(connection: &Connection) -> Result<Infallible, Broken> {
-    let (mut heard, mut silent_periods) = (0, 0);
+    let mut heard = 0;
+    let mut silent_periods = 0;
     while silent_periods < SILENT_PERIODS {
         tokio::time::sleep(KEEP_ALIVE).await;
         let total = frames_heard(connection);

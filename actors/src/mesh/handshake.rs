@@ -101,7 +101,9 @@ pub(crate) struct Credentials {
 impl Credentials {
     /// Those of a node that has just started.
     pub fn new(id: NodeId, secret: Secret, name: String) -> Self {
-        let (version, incarnation, started) = (Version::current(), rand::random(), Instant::now());
+        let version = Version::current();
+        let incarnation = rand::random();
+        let started = Instant::now();
         Self { id, secret, version, incarnation, name, linked: 0, started, is_trial: false }
     }
 }
@@ -243,14 +245,16 @@ async fn converse(
         wire::write(&mut sender, &ours, HELLO_LIMIT_BYTES).await?;
     }
 
-    let (incarnation, is_trial) = (theirs.incarnation, ours.is_trial || theirs.is_trial);
+    let incarnation = theirs.incarnation;
+    let is_trial = ours.is_trial || theirs.is_trial;
     let age = Age { uptime: Duration::from_millis(theirs.uptime_ms), told_at: Instant::now() };
     let version = Version { protocol: theirs.protocol_version, software: theirs.software_version };
     let refusal = if !is_member {
         Some(Refusal::Secret)
     } else if version.protocol != credentials.version.protocol {
         let prevails = (theirs.linked, theirs.uptime_ms) > (ours.linked, ours.uptime_ms);
-        let (ours, name) = (credentials.version.clone(), theirs.name.clone());
+        let ours = credentials.version.clone();
+        let name = theirs.name.clone();
         Some(Refusal::Version { ours, theirs: version.clone(), name, prevails })
     } else if peer == credentials.id && incarnation != credentials.incarnation {
         Some(Refusal::SameKey)
@@ -277,7 +281,8 @@ async fn converse(
     } else {
         None
     };
-    let (connection, secret) = (connection.clone(), credentials.secret.clone());
+    let connection = connection.clone();
+    let secret = credentials.secret.clone();
     let name = theirs.name;
     Ok(Session {
         peer,

@@ -128,7 +128,8 @@ impl Switchboard {
         let listen = config.socket.local_addr()?;
         let endpoint = endpoint::open(config.socket, &config.identity)?;
         let credentials = Credentials::new(mesh.id(), config.secret.borrow().clone(), config.name);
-        let (incarnation, credentials) = (credentials.incarnation, watch::Sender::new(credentials));
+        let incarnation = credentials.incarnation;
+        let credentials = watch::Sender::new(credentials);
         let known = config.remembered.peers().to_vec();
         let mut switchboard = Self {
             book: Book::new(mesh.id()),
@@ -179,8 +180,10 @@ impl Switchboard {
         }
         let now = self.started.elapsed();
         while let Some(target) = self.book.poll_dial(now) {
-            let (endpoint, listen) = (self.endpoint.clone(), self.listen);
-            let (credentials, switchboard) = (self.credentials.borrow().clone(), ctx.address());
+            let endpoint = self.endpoint.clone();
+            let listen = self.listen;
+            let credentials = self.credentials.borrow().clone();
+            let switchboard = ctx.address();
             spawn(async move {
                 let result =
                     handshake::dial(&endpoint, listen, &target.address(), &credentials).await;
@@ -202,7 +205,8 @@ impl Switchboard {
         tried: BTreeSet<SocketAddr>,
         ctx: &mut Context<Self>,
     ) {
-        let (peer, incarnation) = (session.peer, session.incarnation);
+        let peer = session.peer;
+        let incarnation = session.incarnation;
         let age = session.age;
         let connection = session.connection.clone();
         if let Some(old) = self.links.get(&peer) {
@@ -225,8 +229,9 @@ impl Switchboard {
         let path = Path { serial, address, dialled: connection.side().is_client() };
         let (outbox, drains) = Outbox::new(peer, connection.clone());
         let first_contacts = session.chosen.take();
-        let (mesh, ours, switchboard) =
-            (self.mesh.clone(), self.contacts.subscribe(), ctx.address());
+        let mesh = self.mesh.clone();
+        let ours = self.contacts.subscribe();
+        let switchboard = ctx.address();
         let _task = AbortOnDropHandle::new(spawn(async move {
             let told = switchboard.clone().recipient();
             let cause = connection::serve(session, drains, mesh, ours, told).await;
@@ -400,7 +405,8 @@ impl Handler<Close> for Switchboard {
         self.links.values().for_each(|it| Goodbye::Stopping.say(&it.connection, "it is stopping"));
         self.endpoint.close(Goodbye::Stopping.code(), b"it is stopping");
         self.drop_links();
-        let (endpoint, recorder) = (self.endpoint.clone(), self.recorder.take());
+        let endpoint = self.endpoint.clone();
+        let recorder = self.recorder.take();
         Box::pin(async move {
             tokio::time::timeout(CLOSE_LIMIT, endpoint.wait_idle()).await.ok();
             if let Some(recorder) = recorder {

@@ -50,7 +50,8 @@ pub(super) async fn better_address(
 }
 
 async fn fastest_burst(mut session: Session) -> Option<Duration> {
-    let (burst, mut times) = (vec![0; BURST_BYTES], Vec::new());
+    let burst = vec![0; BURST_BYTES];
+    let mut times = Vec::new();
     for _ in 0..BURSTS {
         let start = Instant::now();
         session.sender.write_all(&burst).await.ok()?;

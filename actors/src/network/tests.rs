@@ -182,7 +182,8 @@ async fn a_node_that_vanishes_is_lost() {
 
 #[actix::test]
 async fn a_busy_port_on_either_plane_is_named() {
-    let (secret, folder) = (Secret::generate(), tempfile::tempdir().unwrap());
+    let secret = Secret::generate();
+    let folder = tempfile::tempdir().unwrap();
     let start = async |listen| {
         Network::start(NetworkConfig { listen, ..network_config(&secret, &[], folder.path()) })
             .await

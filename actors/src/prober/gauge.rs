@@ -59,7 +59,8 @@ impl Gauge {
             if now < out.sent + ANSWER_LIMIT {
                 return None;
             }
-            (self.out, self.test) = (None, None);
+            self.out = None;
+            self.test = None;
             self.test_due = self.test_due.max(now + SECOND_TEST);
         }
         let has_round_trip = self.round_trips.len() == PINGS;
@@ -126,7 +127,9 @@ mod tests {
 
     /// Answers every probe as an ideal link would, but the `late`th, until none is due.
     fn settle(round_trip: Duration, rate: f64, late: u64) -> (Gauge, Duration) {
-        let (mut gauge, mut now, mut id) = (Gauge::default(), Duration::ZERO, 0);
+        let mut gauge = Gauge::default();
+        let mut now = Duration::ZERO;
+        let mut id = 0;
         while let Some(bytes) = gauge.poll_probe(id, true, now) {
             now += round_trip + Duration::from_secs_f64(bytes as f64 / rate);
             now += Duration::from_millis(if id == late { 100 } else { 0 });

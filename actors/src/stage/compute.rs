@@ -78,7 +78,8 @@ impl<B: Engine> Compute<B> {
     }
 
     pub fn door(&self) -> Door {
-        let (messages, waiting) = (self.0.clone(), Arc::clone(&self.1));
+        let messages = self.0.clone();
+        let waiting = Arc::clone(&self.1);
         Box::new(move |mesh, envelope| {
             if waiting.fetch_add(1, Ordering::Relaxed) < MAX_WAITING {
                 // An error means that the node is stopping.
@@ -201,7 +202,8 @@ impl Sender {
         match self.awaited {
             Awaited::Step(id) => refuse(mesh, self.epoch, id, failure),
             Awaited::Call(DeviceId { node, number: stage_device }, id) => {
-                let (epoch, failure) = (Some(self.epoch), Some(failure));
+                let epoch = Some(self.epoch);
+                let failure = Some(failure);
                 let reply = ExpertReply { epoch, id, failure, stage_device, ..Default::default() };
                 mesh.send(node, reply).ok();
             }

@@ -92,7 +92,8 @@ impl<B: Engine> Site<B> {
         thread: &ArbiterHandle,
     ) -> io::Result<Arc<Self>> {
         let owner = KvOwner::new(budget.clone());
-        let (kv, compute) = (KvOwner::start_in_arbiter(thread, |_| owner), Compute::start(mesh)?);
+        let kv = KvOwner::start_in_arbiter(thread, |_| owner);
+        let compute = Compute::start(mesh)?;
         Ok(Arc::new(Self { backend: Arc::new(backend), budget, kv, compute }))
     }
 }

@@ -57,7 +57,8 @@ impl Engine for Gpu {
 
     /// Weights lie side by side in large chunks, so to drop only some would free nothing.
     fn can_keep(Weights { executor, experts, .. }: &Weights<Self>, order: &Order) -> bool {
-        let (held, wanted) = (executor.layers(), &order.layers);
+        let held = executor.layers();
+        let wanted = &order.layers;
         let share = order.share().map(|(share, _)| &share.experts[..]);
         !held.is_empty()
             && (wanted.start <= held.start && held.end <= wanted.end)
@@ -66,7 +67,8 @@ impl Engine for Gpu {
     }
 
     fn rehearse(lane: &mut Lane<Self>, weights: &Weights<Self>) -> Result<(), Failure> {
-        let (gpu, (kv, passages)) = (weights.executor.backend(), lane.for_rehearsal());
+        let gpu = weights.executor.backend();
+        let (kv, passages) = lane.for_rehearsal();
         let most = weights.executor.limits().max_rows;
         for passage in passages {
             for _ in 0..MOST_REHEARSALS {
@@ -101,7 +103,8 @@ impl Engine for Gpu {
     }
 
     fn routes_later(self: &Arc<Self>, routes: &Self::Routes) -> Option<LaterRoutes> {
-        let (gpu, pending) = (Arc::clone(self), self.request_routes(routes));
+        let gpu = Arc::clone(self);
+        let pending = self.request_routes(routes);
         Some(Box::new(move |choices| gpu.collect_routes(&pending, choices)))
     }
 }
@@ -114,7 +117,8 @@ fn rehearse(
     rows: usize,
     unasked: usize,
 ) -> Result<(), RunError> {
-    let (tokens, activations) = (vec![0; rows], vec![0.0; rows * input_width(executor)]);
+    let tokens = vec![0; rows];
+    let activations = vec![0.0; rows * input_width(executor)];
     let spans = tokens.chunks(PAGE_TOKENS).map(|tokens| Span {
         tokens,
         scored: &tokens[unasked..],
@@ -124,8 +128,10 @@ fn rehearse(
         ..Span::default()
     });
     let step = Step { copies: &[], spans: &spans.collect::<Vec<_>>(), activations: &activations };
-    let (gpu, layers) = (executor.backend(), Layer::all(executor.spec()));
-    let (mut choices, mut input) = (Vec::new(), Vec::new());
+    let gpu = executor.backend();
+    let layers = Layer::all(executor.spec());
+    let mut choices = Vec::new();
+    let mut input = Vec::new();
     executor.begin(kv, &step, passage)?;
     while executor.advance(kv, &step, passage, usize::MAX)? != Stop::Through {
         let Some(experts) = experts else {

@@ -50,7 +50,8 @@ pub(super) fn sizes(gpu: &Gpu, on_cpu: Sizes, spec: &Spec) -> Sizes {
         2 * layer.vector_bytes + each.sum::<u64>()
     };
     let expert_bytes = |layer: &Layer| expert_matrices(layer).map(bytes).sum();
-    let (rows, f32_bytes) = (u64::from(MAX_STEP_ROWS), size_of::<f32>() as u64);
+    let rows = u64::from(MAX_STEP_ROWS);
+    let f32_bytes = size_of::<f32>() as u64;
     let experts = spec.layers.iter().filter_map(|layer| layer.feed_forward.experts());
     let chosen = experts.map(|it| it.router.chosen).max().unwrap_or(0);
     let result_bytes = rows * (chosen * spec.hidden_size()) as u64 * f32_bytes;
@@ -106,7 +107,8 @@ pub(super) async fn costs(
     on_cpu: &Sizes,
     ty: KvType,
 ) -> GpuCosts {
-    let (info, is_forced) = (own.config.device.info(), own.config.is_forced);
+    let info = own.config.device.info();
+    let is_forced = own.config.is_forced;
     let costs = measured(own, (digest, spec), on_cpu, ty).await;
     let costs = costs.unwrap_or_else(|it| GpuCosts { refusal: it.message, ..GpuCosts::default() });
     GpuCosts { name: info.name.clone(), is_shared: info.is_shared(), is_forced, ..costs }
@@ -118,7 +120,8 @@ async fn measured(
     on_cpu: &Sizes,
     ty: KvType,
 ) -> Result<GpuCosts, Failure> {
-    let (gpu, free_bytes) = (&*own.site.backend, offered_bytes(own)?);
+    let gpu = &*own.site.backend;
+    let free_bytes = offered_bytes(own)?;
     let sizes = sizes(gpu, on_cpu.clone(), spec);
     let Sizes { footprint, expert_scratch_bytes, host_bytes, .. } = &sizes;
     let layer = |(index, (layer, count)): (usize, (&Layer, usize))| GpuLayer {
@@ -148,7 +151,8 @@ async fn measured(
     };
     let timed = layers.iter_mut().filter(|layer| layer.lack.is_empty()).zip(timing.layers);
     for (layer, LayerTime { decode_us, prefill_us }) in timed {
-        (layer.decode_us, layer.prefill_us) = (decode_us, prefill_us);
+        layer.decode_us = decode_us;
+        layer.prefill_us = prefill_us;
     }
     let mtp = spec.mtp.as_deref().map(|mtp| GpuLayer {
         trunk_bytes: footprint.mtp_bytes,
@@ -172,7 +176,8 @@ async fn measured(
 }
 
 fn offered_bytes(GpuSite { config, .. }: &GpuSite) -> Result<u64, Failure> {
-    let (device, refusals) = (&config.device, config.device.counts().refusals as usize);
+    let device = &config.device;
+    let refusals = config.device.counts().refusals as usize;
     let refuse = |why: String| {
         Failure::new(FailureKind::Unavailable, format!("{why}; restart the node to try it again"))
     };
@@ -185,7 +190,8 @@ fn offered_bytes(GpuSite { config, .. }: &GpuSite) -> Result<u64, Failure> {
 
 /// A model of only the layers that it can run.
 fn runnable(gpu: &Gpu, spec: &Spec, layers: &[GpuLayer]) -> Spec {
-    let (mut spec, mut layers) = (spec.clone(), layers.iter());
+    let mut spec = spec.clone();
+    let mut layers = layers.iter();
     spec.layers.retain(|_| layers.next().is_some_and(|layer| layer.lack.is_empty()));
     let experts = spec.layers.iter_mut().filter_map(|layer| match &mut layer.feed_forward {
         FeedForward::Dense(_) => None,
@@ -195,7 +201,8 @@ fn runnable(gpu: &Gpu, spec: &Spec, layers: &[GpuLayer]) -> Spec {
     let matrices = experts.flat_map(|it| [&mut it.gate, &mut it.up, &mut it.down]);
     for matrix in matrices.chain([&mut spec.head.output]) {
         if gpu.weight_bytes(matrix.shape).is_err() {
-            (matrix.shape.ty, matrix.tensor.ty) = (STAND_IN, STAND_IN);
+            matrix.shape.ty = STAND_IN;
+            matrix.tensor.ty = STAND_IN;
         }
     }
     spec
@@ -209,12 +216,14 @@ async fn time(
     ty: KvType,
     scratch_bytes: u64,
 ) -> Result<Timing, Failure> {
-    let (spare, gpu) = (site.budget.spare(u64::MAX), site.backend.for_model());
+    let spare = site.budget.spare(u64::MAX);
+    let gpu = site.backend.for_model();
     let Some(weight_bytes) = spare.bytes().checked_sub(scratch_bytes) else {
         return Err(site.budget.shortfall(scratch_bytes, spare.bytes()));
     };
     let measure = site.compute.call(move |_| {
-        let (_held, gpu) = (spare, gpu);
+        let _held = spare;
+        let gpu = gpu;
         let matrices = spec.layers.iter().flat_map(Layer::matrices).map(|it| it.matrix);
         let types: HashSet<_> = matrices.chain([&spec.head.output]).map(|it| it.shape.ty).collect();
         let checked = types.into_iter().try_for_each(|ty| gpu.device().check_type(ty));

@@ -121,7 +121,8 @@ impl<B: Engine> Holding<B> {
         }
         let retired = self.site.compute.call(move |parts| parts.remove(&epoch)).await;
         let Ok(Some(Part { weights, stage, .. })) = retired else { return };
-        (self.weights, self.kv) = (Some(weights), stage.map(|stage| (epoch, stage.into_kv())));
+        self.weights = Some(weights);
+        self.kv = stage.map(|stage| (epoch, stage.into_kv()));
     }
 
     async fn install(&mut self, order: &Order) -> Result<(), Failure> {
@@ -142,7 +143,8 @@ impl<B: Engine> Holding<B> {
         lend.bytes = lend.bytes.saturating_sub(old.as_ref().map_or(0, KvLease::bytes));
         let grant = self.site.kv.send(lend).await.map_err(|_| crashed())??;
         let weights = self.weights.take().ok_or_else(crashed)?;
-        let (Shared { cpu, mesh, .. }, epoch) = (&*self.shared, order.epoch);
+        let Shared { cpu, mesh, .. } = &*self.shared;
+        let epoch = order.epoch;
         let mut stage = None;
         if order.stage.is_some() {
             let (mut kv, new) = grant.open(&weights.executor, old).map_err(load_failure)?;
@@ -169,7 +171,8 @@ impl<B: Engine> Holding<B> {
         Weights { executor, stamp, .. }: &Weights<B>,
         kv: KvLease<B>,
     ) -> Lane<B> {
-        let (Shared { mesh, histories, .. }, &Order { epoch, device, .. }) = (&*self.shared, order);
+        let Shared { mesh, histories, .. } = &*self.shared;
+        let &Order { epoch, device, .. } = order;
         let experts = executor.spec().expert_counts().sum();
         let dispatcher = order.plan.experts.as_ref().map(|plan| {
             let crew = order.stage.and_then(|index| plan.crews.get(index)).cloned();
@@ -194,14 +197,16 @@ impl<B: Engine> Holding<B> {
     }
 
     async fn needs(&self, order: &Order) -> Result<Needs, Failure> {
-        let (Order { plan, layers, .. }, store) = (order, &self.shared.store);
+        let Order { plan, layers, .. } = order;
+        let store = &self.shared.store;
         let header = match store.header(&plan.edition().header_digest, &[]).await {
             Ok(surveyed) => surveyed,
             Err(_) => store.describe(plan.edition(), drop).await?.header,
         };
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;
-        let (ty, state) = (kv_type(&plan.kv_type)?, plan.state.unwrap_or_default());
+        let ty = kv_type(&plan.kv_type)?;
+        let state = plan.state.unwrap_or_default();
         let [pages, window_pages, tail_pages, slots] =
             [plan.kv_pages, state.window_pages, state.tail_pages, state.slots]
                 .map(|count| count as usize);
@@ -275,7 +280,8 @@ impl<B: Engine> Holding<B> {
                     && is_reader(order)
                     && newer.plan.edition().source == edition.source
         };
-        let (reporter, latest) = (Arc::clone(&self.reporter), self.orders.clone());
+        let reporter = Arc::clone(&self.reporter);
+        let latest = self.orders.clone();
         let progress = move |progress| {
             if let Some(order) = &*latest.borrow() {
                 reporter.progress(order, || progress);
@@ -301,8 +307,10 @@ impl<B: Engine> Holding<B> {
         order: &Order,
         bytes: u64,
     ) -> Result<(), Failure> {
-        let (order, orders) = (order.clone(), self.orders.clone());
-        let (reporter, shared) = (Arc::clone(&self.reporter), Arc::clone(&self.shared));
+        let order = order.clone();
+        let orders = self.orders.clone();
+        let reporter = Arc::clone(&self.reporter);
+        let shared = Arc::clone(&self.shared);
         let load = tokio::task::spawn_blocking(move || {
             let progress = |activity: &str, done_bytes, total_bytes| {
                 let activity = || activity.into();

@@ -137,13 +137,14 @@ impl<B: Engine> Lane<B> {
         {
             let started = Instant::now();
             let trace = begin_trace(&mut step);
-            let (kv, activations) = (&self.course.kv.store, &mut self.scratch.activations);
+            let kv = &self.course.kv.store;
+            let activations = &mut self.scratch.activations;
             let begun = take_activations(&mut step, activations).and_then(|()| {
                 with_step(&step, activations, |step| executor.begin(kv, step, &mut passage))
                     .map_err(run_failure)
             });
-            let (accounts, outcome) =
-                (step.accounts.take().unwrap_or_default(), begun.map(|()| false));
+            let accounts = step.accounts.take().unwrap_or_default();
+            let outcome = begun.map(|()| false);
             self.open.push_back(Trip {
                 step,
                 arrived,
@@ -161,7 +162,9 @@ impl<B: Engine> Lane<B> {
     fn end(&mut self, mut trip: Trip<B>, executor: &Executor<B>) {
         trip.step.traceparents = trip.trace.take_parents();
         let Trip { mut step, arrived, started, mut accounts, mut passage, .. } = trip;
-        let (course, choices, id) = (&mut self.course, &mut self.scratch.choices, step.id);
+        let course = &mut self.course;
+        let choices = &mut self.scratch.choices;
+        let id = step.id;
         let send = |course: &Course<B>, body: Body| {
             let sent = course.mesh.send(course.next.node, body);
             sent.map_err(|error| Failure::new(FailureKind::Unavailable, error))

@@ -40,7 +40,8 @@ pub(super) async fn copy<B: Backend>(
     });
     let runs =
         sections.filter(|&(.., bytes)| bytes > 0).flat_map(|(layer, is_tail, count, bytes)| {
-            let (end, step) = (count as u32, (REPLY_BYTES / bytes).max(1));
+            let end = count as u32;
+            let step = (REPLY_BYTES / bytes).max(1);
             let ids = (0..end).step_by(step).map(move |first| first..end.min(first + step as u32));
             ids.map(move |ids| Units { layer, is_tail, ids })
         });
@@ -50,8 +51,11 @@ pub(super) async fn copy<B: Backend>(
         let donor = legacy.donors.iter().find(|donor| wanted.layer < donor.layers().end);
         let donor =
             donor.or(legacy.donors.last()).and_then(|donor| donor.node).ok_or_else(lacking)?;
-        let (epoch, first_unit, units) = (legacy.epoch, wanted.ids.start, wanted.ids.len() as u32);
-        let (layer, is_tail) = (wanted.layer as u32, wanted.is_tail);
+        let epoch = legacy.epoch;
+        let first_unit = wanted.ids.start;
+        let units = wanted.ids.len() as u32;
+        let layer = wanted.layer as u32;
+        let is_tail = wanted.is_tail;
         let request = |id| StateRequest { id, epoch, layer, first_unit, units, is_tail };
         let reply = shared.states.ask(donor, ANSWER_LIMIT, request).await?;
         reply.failure.map_or(Ok((wanted, reply.data)), Err)

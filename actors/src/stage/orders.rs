@@ -180,7 +180,8 @@ mod tests {
 
     #[test]
     fn a_node_with_two_parts_is_ready_when_both_are() {
-        let (mut orders, mut both) = (Orders::new(node(1)), assign(epoch(1, 1), &[1, 1]));
+        let mut orders = Orders::new(node(1));
+        let mut both = assign(epoch(1, 1), &[1, 1]);
         both.plan.as_mut().unwrap().stages[0].device = 1;
         let Change::Hold(own) = orders.handle_assign(both) else { panic!("it was not taken") };
         assert_eq!((own[1].device.number, own[1].next), (1, Some(own[0].device)));

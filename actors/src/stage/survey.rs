@@ -180,7 +180,8 @@ fn report(
             Some(State::Recurrent(shape)) => (0, shape.slot_bytes()),
             None => (0, 0),
         };
-        let (own, bytes) = (&spec.layers[index], footprint.expert_bytes[index]);
+        let own = &spec.layers[index];
+        let bytes = footprint.expert_bytes[index];
         // A layer's time goes to reading its weights, or to arithmetic in proportion to them.
         let experts = own.feed_forward.experts().map(|it| ExpertCosts {
             count: it.count() as u32,
@@ -256,7 +257,8 @@ async fn timing(
     }
     let spare = shared.cpu.budget.spare(u64::MAX);
     let weight_bytes = spare.bytes().saturating_sub(footprint.scratch_bytes);
-    let (cpu, spec) = (Arc::clone(&shared.cpu.backend), spec.clone());
+    let cpu = Arc::clone(&shared.cpu.backend);
+    let spec = spec.clone();
     let measure = shared.cpu.compute.call(move |_| {
         let _held = spare;
         Timing::measure(&*cpu, &spec, ty, weight_bytes)

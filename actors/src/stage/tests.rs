@@ -48,7 +48,8 @@ impl Lab {
         let nodes = Node::pair().await;
         let headroom_bytes = Arc::new(AtomicI64::new(i64::MAX));
         let reports = nodes.each_ref().map(|node| {
-            let (data_dir, mesh) = (node.folder.path().to_owned(), node.mesh().clone());
+            let data_dir = node.folder.path().to_owned();
+            let mesh = node.mesh().clone();
             let store = WeightStore::start(weights_config(&data_dir, None), mesh.clone());
             let cpu = Cpu::new(1, Isa::best()).unwrap();
             let histories = Arc::new(Histories::new(&data_dir));
@@ -64,7 +65,8 @@ impl Lab {
             };
             StageWorker::launch(config, mesh, store).unwrap()
         });
-        let (inbox, accounts) = (nodes[0].inbox(Route::Coordinator), Accounts::default());
+        let inbox = nodes[0].inbox(Route::Coordinator);
+        let accounts = Accounts::default();
         Self { inbox, nodes, reports, counter: 0, experts: None, headroom_bytes, accounts }
     }
 
@@ -192,7 +194,9 @@ fn step(epoch: Epoch, position: u32, tokens: &[u32]) -> Step {
         top_logprobs: Some(3),
         ..Sampling::default()
     };
-    let (tokens, pages, sampling) = (tokens.to_vec(), vec![3, 1], Some(sampling));
+    let tokens = tokens.to_vec();
+    let pages = vec![3, 1];
+    let sampling = Some(sampling);
     let span = Span { position, tokens, pages, sampling, draw: true, ..Span::default() };
     Step { epoch: Some(epoch), id: position.into(), spans: vec![span], ..Step::default() }
 }

@@ -59,7 +59,8 @@ fn identity_and_secret_outlive_a_restart_and_an_editor() {
     let folder = tempfile::tempdir().unwrap();
     let data_dir = folder.path().join("new");
     assert_eq!(Secret::load(&data_dir).unwrap(), None);
-    let (id, secret) = (Identity::load_or_create(&data_dir).unwrap().id(), Secret::generate());
+    let id = Identity::load_or_create(&data_dir).unwrap().id();
+    let secret = Secret::generate();
     secret.store(&data_dir).unwrap();
     for path in ["identity", "secret"].map(|name| data_dir.join(name)) {
         #[cfg(unix)]

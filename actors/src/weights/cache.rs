@@ -124,7 +124,8 @@ impl Cache {
 
     /// Deletes pieces until `bytes` more can be written. If that cannot be, it deletes none.
     pub fn make_room(&self, bytes: u64, urgency: Urgency) -> Result<(), WeightsError> {
-        let (mut slack, mut victims) = (self.slack_bytes(), Vec::new());
+        let mut slack = self.slack_bytes();
+        let mut victims = Vec::new();
         let is_short = |slack: i64| bytes > 0 && i128::from(slack) < i128::from(bytes);
         let mut loose = if is_short(slack) { self.loose(urgency) } else { Vec::new() }.into_iter();
         while is_short(slack) {

@@ -53,7 +53,8 @@ pub(super) struct Depot {
 impl Depot {
     pub fn new(library: Library, mesh: Mesh) -> Self {
         let (shelves, files, surveyed, supplies, urgent) = Default::default();
-        let (asking, serving) = (Asking::new(mesh.clone()), Arc::new(Semaphore::new(MAX_SERVED)));
+        let asking = Asking::new(mesh.clone());
+        let serving = Arc::new(Semaphore::new(MAX_SERVED));
         Self { library, asking, mesh, shelves, files, surveyed, supplies, serving, urgent }
     }
 
@@ -92,8 +93,8 @@ impl Depot {
 
     /// The header that an earlier run stored with an edition's pieces.
     pub async fn stored_header(&self, edition: &[u8], digest: &[u8]) -> Option<Header> {
-        let (folder, digest) =
-            (self.library.cache.shelf_folder(edition), Digest::try_from(digest).ok()?);
+        let folder = self.library.cache.shelf_folder(edition);
+        let digest = Digest::try_from(digest).ok()?;
         blocking(move || Ok(Shelf::stored_header(&folder, &digest))).await.ok()?
     }
 
@@ -103,7 +104,8 @@ impl Depot {
         edition: &Edition,
         header: Arc<Header>,
     ) -> Result<Arc<Shelf>, WeightsError> {
-        let (shelf, source) = (self.shared_shelf(&edition.id, header), edition.source.clone());
+        let shelf = self.shared_shelf(&edition.id, header);
+        let source = edition.source.clone();
         blocking(move || {
             write_label(shelf.folder(), &source.unwrap_or_default(), Vec::new())?;
             shelf.keep_header().map(|()| shelf)

@@ -23,7 +23,8 @@ pub(super) fn measure(
     cache: &Cache,
     folder: &Path,
 ) {
-    let (held, is_local) = (Shelf::listing(folder), holdings.access() == Access::Local);
+    let held = Shelf::listing(folder);
+    let is_local = holdings.access() == Access::Local;
     let extent = |pieces: BTreeSet<PieceId>| {
         let missing = pieces.iter().filter(|id| !is_local && !held.contains_key(id));
         Extent {

@@ -113,7 +113,8 @@ impl Handler<Latest<Catalog>> for Keeper {
         };
         let is_for_us = |entry: &&CatalogEntry| entry.removed_on.contains(&self.store.mesh.id());
         for entry in catalog.entries.iter().filter(is_for_us).filter(is_new) {
-            let (cache, source) = (Arc::clone(&depot.library.cache), entry.former.clone());
+            let cache = Arc::clone(&depot.library.cache);
+            let source = entry.former.clone();
             let wanted = wanted.clone();
             tokio::task::spawn_blocking(move || cache.remove(&source.unwrap_or_default(), &wanted));
         }

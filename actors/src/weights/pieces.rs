@@ -35,7 +35,8 @@ impl Cut {
 
     /// The piece that has this byte.
     pub fn index_at(self, offset: u64) -> u32 {
-        let (slice, within) = (offset / self.slice_bytes, offset % self.slice_bytes);
+        let slice = offset / self.slice_bytes;
+        let within = offset % self.slice_bytes;
         (slice * self.slice_bytes.div_ceil(PIECE_BYTES) + within / PIECE_BYTES) as u32
     }
 
@@ -68,7 +69,8 @@ pub(super) fn covering(
 ) -> BTreeSet<PieceId> {
     let each =
         extents.into_iter().filter(|(_, bytes)| !bytes.is_empty()).flat_map(|(tensor, bytes)| {
-            let (cut, tensor) = (Cut::of(&header.tensors[tensor]), tensor as u32);
+            let cut = Cut::of(&header.tensors[tensor]);
+            let tensor = tensor as u32;
             (cut.index_at(bytes.start)..=cut.index_at(bytes.end - 1))
                 .map(move |index| PieceId { tensor, index })
         });
@@ -85,7 +87,8 @@ mod tests {
     fn pieces_tile_a_tensor_and_none_spans_two_large_matrices() {
         for dims in [&[1][..], &[5000], &[100, 30, 7], &[2, 3, 50], &[1024, 2, 3]] {
             let tensor = TensorInfo::new("t", BlockType::F32, dims);
-            let (cut, mut end) = (Cut::of(&tensor), 0);
+            let cut = Cut::of(&tensor);
+            let mut end = 0;
             let matrix_bytes = 4 * dims.iter().take(2).product::<u64>();
             for (index, range) in
                 (0..).map(|it| (it, cut.range(it))).take_while(|it| !it.1.is_empty())

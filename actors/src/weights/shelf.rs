@@ -126,7 +126,8 @@ impl Shelf {
         tensor: &TensorInfo,
         mut bytes: Range<u64>,
     ) -> impl Iterator<Item = (PathBuf, Range<u64>)> {
-        let (cut, place) = (Cut::of(tensor), self.places.get(&tensor.offset).copied());
+        let cut = Cut::of(tensor);
+        let place = self.places.get(&tensor.offset).copied();
         std::iter::from_fn(move || {
             let id = PieceId { tensor: place?, index: cut.index_at(bytes.start) };
             let piece = cut.range(id.index);

@@ -111,7 +111,8 @@ pub fn is_gguf(name: impl AsRef<Path>) -> bool {
 
 /// Whether `cached`, which is pinned, is the model that a user means by `named`, which need not be.
 pub(super) fn is_same_model(cached: &ModelSource, named: &ModelSource) -> bool {
-    let (theirs, ours) = (cached.quant.to_lowercase(), named.quant.to_lowercase());
+    let theirs = cached.quant.to_lowercase();
+    let ours = named.quant.to_lowercase();
     let converted = |quant: &str| conversion_type(quant).ok();
     is_same_place(cached, named)
         && match is_gguf(&theirs) {

@@ -46,7 +46,8 @@ impl Stocks {
     }
 
     pub fn handle(&mut self, stock: Stock, store: WeightStore) {
-        let (id, model) = (stock.id, stock.model.clone());
+        let id = stock.id;
+        let model = stock.model.clone();
         if self.orders.get(&model).is_some_and(|order| order.id == id) {
             return;
         }

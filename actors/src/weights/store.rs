@@ -69,7 +69,9 @@ impl WeightStore {
         let depot = Arc::new(Depot::new(Library::new(config), mesh.clone()));
         let (reports, stock_reports) = watch::channel(Vec::new());
         let handle = {
-            let (depot, arbiter, mesh) = (Arc::clone(&depot), arbiter.clone(), mesh.clone());
+            let depot = Arc::clone(&depot);
+            let arbiter = arbiter.clone();
+            let mesh = mesh.clone();
             move |keeper| Self { depot, keeper, arbiter, mesh, stock_reports }
         };
         let own = handle.clone();

@@ -124,8 +124,8 @@ impl Coordinator {
         let listen_for = if network.addresses().is_empty() { Duration::ZERO } else { LISTEN_FOR };
         // An answer that is on its way to this node's previous run must match no call of this one.
         let last_call = card.incarnation;
-        let (me, catalog) =
-            (network.mesh().id(), watch::Sender::new(stored.catalog.clone().unwrap_or_default()));
+        let me = network.mesh().id();
+        let catalog = watch::Sender::new(stored.catalog.clone().unwrap_or_default());
         weights.follow_catalog(catalog.subscribe());
         let presence = if stored.is_paused {
             tracing::warn!("this node is paused, and takes no work until `covey node resume`");
@@ -136,7 +136,8 @@ impl Coordinator {
         let mut member = Member::new(MemberConfig { id: me, card, stored, listen_for });
         member.handle_wall_clock(unix_time());
         let (view, seen) = watch::channel(ClusterView::default());
-        let (started, calls) = (Instant::now(), HashMap::new());
+        let started = Instant::now();
+        let calls = HashMap::new();
         let starting = || Failure::new(FailureKind::Unavailable, "the coordinator is starting");
         let make_guide: GuideMaker = Box::new(move |_| future::err(starting()).boxed());
         let actor = Self {
@@ -366,7 +367,8 @@ impl CoordinatorHandle {
     /// and says whether that came about within `limit`.
     pub async fn set_presence(&self, presence: Presence, limit: Duration) -> bool {
         self.presence.send_replace(presence);
-        let (mut view, deadline) = (self.view(), tokio::time::Instant::now() + limit);
+        let mut view = self.view();
+        let deadline = tokio::time::Instant::now() + limit;
         let is_heard =
             |view: &ClusterView| view.relieved.contains(&self.me) != (presence == Presence::Active);
         while !is_heard(&view.borrow_and_update()) {

@@ -218,7 +218,8 @@ mod tests {
 
     #[test]
     fn more_followers_win_and_the_winner_takes_a_higher_term() {
-        let (mut lone, mut followed) = (leader(9, 8), leader(1, 2));
+        let mut lone = leader(9, 8);
+        let mut followed = leader(1, 2);
         let follower = peer(2, 2, Some(1), 0);
         followed.handle_peers(&[follower, (id(9), lone.stance())], false, NOW);
         lone.handle_peers(&[follower, (id(1), followed.stance())], false, NOW);

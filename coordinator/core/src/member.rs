@@ -147,7 +147,9 @@ impl Member {
         let cut_off = vouched.map(|(peer, coordinator)| {
             let names = self.members.names(now);
             let name = |node| names.get(&node).cloned().unwrap_or_else(|| node.to_string());
-            let (me, peer, coordinator) = (name(me), name(peer), name(coordinator));
+            let me = name(me);
+            let peer = name(peer);
+            let coordinator = name(coordinator);
             format!(
                 "the link from {me} to the coordinator {coordinator} is down, though {peer} reaches \
                  both; let UDP through on both ports between {me} and {coordinator}"

@@ -109,7 +109,8 @@ async fn load(State(service): Shared, request: Request) -> Result<Response, Open
 }
 
 fn read_load(mut fields: Fields) -> Result<LoadRequest, ApiError> {
-    let (model, quant) = (required(&mut fields, "source")?, fields.take::<String>("quant")?);
+    let model = required(&mut fields, "source")?;
+    let quant = fields.take::<String>("quant")?;
     let source = parse_source(&model, quant.as_deref()).map_err(Failure::from)?;
     let mut count = |name| {
         Ok::<_, ApiError>(fields.take_integer(name, 1..=u32::MAX.into())?.map(|it| it as u32))

@@ -92,7 +92,8 @@ pub(crate) fn prepare(
     workspace: &Workspace,
 ) -> Result<Batch, ApiError> {
     let pooling = text.pooling.map_err(|cause| ApiError::unsupported("model", cause))?;
-    let (mut submits, mut total) = (Vec::new(), 0);
+    let mut submits = Vec::new();
+    let mut total = 0;
     let limit = if request.may_cut { model.context as usize } else { usize::MAX };
     for prompt in &request.prompts {
         let tokens = match prompt {
@@ -149,7 +150,8 @@ impl Embeddings {
         let held_bytes = lease.bytes();
         for wave in submits.chunks(MAX_CHOICES) {
             let mut sequences = Sequences::submit(gateway.clone(), wave.to_vec());
-            let (mut vectors, mut unfinished) = (vec![Vec::new(); wave.len()], wave.len());
+            let mut vectors = vec![Vec::new(); wave.len()];
+            let mut unfinished = wave.len();
             while unfinished > 0 {
                 match sequences.next().await? {
                     (index, Update::Finished(finished)) => {
@@ -157,7 +159,8 @@ impl Embeddings {
                         let dimensions = submits.len() * finished.embedding.len();
                         let bytes = held_bytes + dimensions * BYTES_PER_DIMENSION;
                         lease.grow_to(bytes, Priority::of_size(bytes)).await?;
-                        (vectors[index], unfinished) = (finished.embedding, unfinished - 1);
+                        vectors[index] = finished.embedding;
+                        unfinished = unfinished - 1;
                     }
                     (_, Update::Failed(error)) => return Err(error),
                     _ => {}

@@ -206,7 +206,8 @@ impl Models {
             Some(Err(error)) => error.kind == ErrorKind::Unavailable,
             _ => false,
         };
-        let (key, mut builds) = (build_key(model), self.builds());
+        let key = build_key(model);
+        let mut builds = self.builds();
         if builds.get(&key).is_none_or(may_succeed_now) {
             builds.insert(key.clone(), self.start_build(model.clone()));
         }

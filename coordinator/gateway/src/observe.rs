@@ -138,7 +138,8 @@ impl Watch {
     fn note_tokens(&mut self, count: usize) {
         let scored = count.min(self.unscored);
         self.unscored -= scored;
-        let (count, now) = (count - scored, Instant::now());
+        let count = count - scored;
+        let now = Instant::now();
         if count == 0 {
             return;
         }

@@ -84,7 +84,8 @@ async fn unknown_route(uri: Uri) -> Response {
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> Response {
-    let (path, method) = (clip(uri.path()), clip(method));
+    let path = clip(uri.path());
+    let method = clip(method);
     let message = format_args!("{path} does not take {method}; see the Allow header");
     refusal(uri.path(), ApiError::new(ErrorKind::WrongMethod, message))
 }

@@ -94,7 +94,8 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, memo
         let mut socket = TimeoutWriter::new(socket);
         socket.set_timeout(Some(WRITE_TIMEOUT));
         let socket = Box::pin(socket);
-        let (router, tls) = (router.clone(), tls.clone());
+        let router = router.clone();
+        let tls = tls.clone();
         connections.spawn(async move {
             let _lease = lease;
             let Some(Tls(acceptor)) = tls else { return converse(socket, router).await };

@@ -240,8 +240,8 @@ impl Guide {
         if tokenizer.end_tokens().contains(&token) {
             return Ok(());
         }
-        let (was_reasoning, was_open) =
-            (self.parser.in_reasoning(), self.parser.has_open_reasoning());
+        let was_reasoning = self.parser.in_reasoning();
+        let was_open = self.parser.has_open_reasoning();
         if self.parser.reads(tokenizer, token) {
             self.parser.push(&self.decoder.push_bytes(tokenizer.token_bytes(token)));
         }

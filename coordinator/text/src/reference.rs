@@ -65,7 +65,8 @@ fn every_vocabulary_gives_llama_cpps_tokens() {
 #[ignore = "needs COVEY_REFERENCE"]
 fn every_template_renders_as_in_transformers() {
     let json = |file| serde_json::from_str::<Value>(&read("templates", file)).unwrap();
-    let (requests, expected) = (json("requests.json"), json("expected.json"));
+    let requests = json("requests.json");
+    let expected = json("expected.json");
     let expected = expected.as_object().unwrap();
     assert!(!expected.is_empty());
     let mut faults = Vec::new();

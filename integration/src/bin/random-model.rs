@@ -28,6 +28,7 @@ struct Arguments {
 fn main() -> Result<()> {
     let Arguments { model, output, layers, vocabulary, quant } = Arguments::parse();
     let mut config = published_config(&model).context("no such model")?;
-    (config["num_hidden_layers"], config["vocab_size"]) = (layers.into(), vocabulary.into());
+    config["num_hidden_layers"] = layers.into();
+    config["vocab_size"] = vocabulary.into();
     Ok(write_random(config, quant, &output)?)
 }

@@ -58,10 +58,12 @@ fn election(nodes: usize) -> Result<()> {
     ensure!(world.run_until(LIMIT, all_follow(nodes - 1))?, "nobody was elected");
     let before = sent(&world);
     world.run(IDLE)?;
-    let (idle, killed_at) = (sent(&world) - before, world.now());
+    let idle = sent(&world) - before;
+    let killed_at = world.now();
     world.kill(nodes - 1);
     ensure!(world.run_until(LIMIT, all_follow(nodes - 2))?, "nobody was elected again");
-    let (time, messages) = (world.now() - killed_at, sent(&world) - before - idle);
+    let time = world.now() - killed_at;
+    let messages = sent(&world) - before - idle;
     println!("| {nodes} | {:.2} | {messages} | {} |", time.as_secs_f64(), idle / IDLE.as_secs());
     Ok(())
 }

@@ -112,7 +112,8 @@ impl World {
                 if self.bug == Some(Bug::ForgottenEpochs) && assign.plan.is_some() {
                     stage.orders = Orders::new(id(to));
                 }
-                let (model, epoch) = (assign.model.clone(), assign.epoch.unwrap_or_default());
+                let model = assign.model.clone();
+                let epoch = assign.epoch.unwrap_or_default();
                 if stage.assign(assign)? {
                     let time = self.wire.some_ms(1..400);
                     self.wire.after(time, to, Event::Loaded { model, epoch });

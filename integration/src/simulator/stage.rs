@@ -55,7 +55,8 @@ impl Stage {
 
     /// Says whether there is something to load.
     pub(super) fn assign(&mut self, assign: Assign) -> Result<bool> {
-        let (model, epoch) = (assign.model.clone(), assign.epoch);
+        let model = assign.model.clone();
+        let epoch = assign.epoch;
         let change = self.orders.handle_assign(assign);
         if change == Change::Nothing {
             return Ok(false);
@@ -119,7 +120,8 @@ impl Stage {
             return Some((next, step.into()));
         }
         let spans = step.spans.iter().zip(&sums).map(|(span, sums)| draws(span, sums));
-        let (epoch, spans) = (step.epoch, spans.collect());
+        let epoch = step.epoch;
+        let spans = spans.collect();
         let result = StepResult { epoch, id: step.id, spans, failure, ..StepResult::default() };
         Some((epoch?.coordinator?, result.into()))
     }

@@ -208,7 +208,8 @@ impl Trial {
         let nodes = self.nodes;
         let is_settled = |world: &World| {
             (0..nodes).filter(|&node| world.runs(node)).all(|node| {
-                let (group, leader) = (world.wire.group(node), world.coordinator(node));
+                let group = world.wire.group(node);
+                let leader = world.coordinator(node);
                 leader.is_some_and(|leader| group.contains(&leader))
                     && group.iter().all(|&peer| world.coordinator(peer) == leader)
             })

@@ -77,7 +77,8 @@ pub struct Wire {
 impl Wire {
     pub fn new(nodes: usize, rng: StdRng) -> Self {
         let (now, weather, queue, blocked, last_arrival) = Default::default();
-        let (live, known) = (vec![BTreeMap::new(); nodes], vec![BTreeMap::new(); nodes]);
+        let live = vec![BTreeMap::new(); nodes];
+        let known = vec![BTreeMap::new(); nodes];
         Self { now, rng, weather, queue, counter: 0, live, known, blocked, last_arrival }
     }
 
@@ -143,7 +144,8 @@ impl Wire {
 
     /// The nodes that a chain of connections leads to from this one, itself included.
     pub fn group(&self, node: usize) -> BTreeSet<usize> {
-        let (mut group, mut edge) = (BTreeSet::from([node]), vec![node]);
+        let mut group = BTreeSet::from([node]);
+        let mut edge = vec![node];
         while let Some(near) = edge.pop().filter(|_| group.len() < self.live.len()) {
             edge.extend(self.live[near].keys().filter(|&&far| group.insert(far)));
         }

@@ -68,7 +68,8 @@ async fn batching_preemption_and_the_prefix_cache_change_no_bit() {
 }
 
 async fn a_crowd_gets_the_calm_answers(cluster: &Cluster, model: &ModelFile, kv_tokens: &str) {
-    let (node, api) = (&cluster.nodes[0], cluster.nodes[0].api());
+    let node = &cluster.nodes[0];
+    let api = cluster.nodes[0].api();
     let text = prose();
     let ask = async |index: usize| {
         let request = completion(&text[..150 + 40 * index], 200, 0.8);

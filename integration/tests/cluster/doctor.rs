@@ -34,7 +34,8 @@ async fn a_member_passes_and_a_wrong_secret_is_named() {
 #[tokio::test]
 #[ignore = "needs root, iproute2 and nftables"]
 async fn a_cluster_in_sight_and_each_blocked_port_are_named() {
-    let (network, data) = (Namespaces::new(2).unwrap(), tempfile::tempdir().unwrap());
+    let network = Namespaces::new(2).unwrap();
+    let data = tempfile::tempdir().unwrap();
     let node = network.host(0, Launch::named("a")).start().await.unwrap();
     let invite = node.run(&["node", "invite"]).unwrap();
     let doctor = |arguments: &[&str]| {

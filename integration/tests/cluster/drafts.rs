@@ -52,9 +52,10 @@ impl Handler<Envelope> for Inbox {
 
 impl Bench {
     fn start() -> Self {
-        let (folder, network) =
-            (tempfile::tempdir().unwrap(), Network::alone(ME, Secret::generate()));
-        let (data_dir, mesh) = (folder.path().to_owned(), network.mesh().clone());
+        let folder = tempfile::tempdir().unwrap();
+        let network = Network::alone(ME, Secret::generate());
+        let data_dir = folder.path().to_owned();
+        let mesh = network.mesh().clone();
         let (sender, inbox) = mpsc::unbounded_channel();
         mesh.register(Route::Coordinator, Inbox(sender).start().recipient());
         let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
@@ -116,10 +117,8 @@ impl Bench {
             context: Default::default(),
         };
         self.counter += 1;
-        let (planned, epoch) = (
-            plan(&input).unwrap(),
-            Epoch { term: 1, coordinator: Some(ME), counter: self.counter },
-        );
+        let planned = plan(&input).unwrap();
+        let epoch = Epoch { term: 1, coordinator: Some(ME), counter: self.counter };
         let assign = Assign {
             model: "m".into(),
             epoch: Some(epoch),
@@ -140,7 +139,9 @@ impl Bench {
         scheduler: &mut Scheduler,
         truth: &[Token],
     ) -> (Vec<Token>, Finished) {
-        let (mut rng, mut tokens, now) = (StdRng::seed_from_u64(0), Vec::new(), Duration::ZERO);
+        let mut rng = StdRng::seed_from_u64(0);
+        let mut tokens = Vec::new();
+        let now = Duration::ZERO;
         let sampling = Sampling {
             temperature: 0.8,
             top_p: 1.0,
@@ -211,9 +212,12 @@ fn widened(recipe: Synthetic) -> Synthetic {
 
 #[actix::test]
 async fn every_family_gives_the_bits_of_no_drafts_with_plain_and_packed_kv() {
-    let (mut bench, mut packed, mut with_head) = (Bench::start(), 0, 0);
+    let mut bench = Bench::start();
+    let mut packed = 0;
+    let mut with_head = 0;
     for recipe in Synthetic::every_family().map(widened) {
-        let (family, model) = (recipe.family.model_type, ModelFile::synthetic(recipe.clone()));
+        let family = recipe.family.model_type;
+        let model = ModelFile::synthetic(recipe.clone());
         for kv_type in ["f16", "kvarn4/q8_0"] {
             let mut scheduler = match bench.load(&model, kv_type, off()).await {
                 Ok(scheduler) => scheduler,

@@ -11,7 +11,8 @@ use crate::support::{GRANITE, ModelFile, answers, await_serving, completion, hol
 
 /// Two answers one after the other, and then four at once.
 async fn all_answers(node: &Node) -> Vec<Value> {
-    let (api, text) = (node.api(), prose());
+    let api = node.api();
+    let text = prose();
     let ask = async |index: usize| {
         let request = completion(&text[100 * index..150 * index + 40], 12, 0.8);
         api.post("/v1/completions", &request).await.unwrap()["choices"].take()
@@ -21,7 +22,8 @@ async fn all_answers(node: &Node) -> Vec<Value> {
 
 /// Every node but one as a worker, and then two stages that are workers too.
 async fn workers_give_one_nodes_bits(cluster: &Cluster, model: &str) {
-    let (node, count) = (&cluster.nodes[0], cluster.nodes.len());
+    let node = &cluster.nodes[0];
+    let count = cluster.nodes.len();
     let load =
         |flags: &[&str]| node.load(model, &[&["--context", "1024"], flags].concat()).unwrap();
     let plan = load(&["--split", "experts"]);
@@ -58,8 +60,8 @@ async fn every_moe_family_gives_one_nodes_bits_with_experts_on_three_nodes() {
 
 #[tokio::test]
 async fn a_reply_accounts_for_its_rows_each_way() {
-    let (cluster, model) =
-        (Cluster::named(&["a", "b"]).await.unwrap(), ModelFile::synthetic(Synthetic::moe()));
+    let cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    let model = ModelFile::synthetic(Synthetic::moe());
     let node = &cluster.nodes[0];
     let timings = async |flags: &[&str]| {
         node.load(&model.path, &[flags, &["--draft", "off"]].concat()).unwrap();
@@ -87,7 +89,8 @@ async fn usage_is_summed_over_the_nodes_outlives_a_restart_and_is_set_aside_when
     assert!(early.unwrap().contains("send it some requests first"));
     answers(&cluster.nodes[0].api()).await;
 
-    let (report, status) = (coverage(&cluster.nodes[1]), cluster.nodes[0].status().unwrap());
+    let report = coverage(&cluster.nodes[1]);
+    let status = cluster.nodes[0].status().unwrap();
     let [own, other] = [0, 1]
         .map(|at| status["models"][0]["stages"][at]["experts"]["selections"].as_u64().unwrap());
     assert_eq!(report["selections"], own + other);
@@ -132,7 +135,8 @@ async fn granite_gives_the_same_bits_on_workers_and_from_disk_within_600_mib() {
         replies.push((reply["choices"].take(), all_answers(node).await));
     }
     assert!(replies[0] == replies[1]);
-    let (peak, status) = (small.peak_resident_bytes().unwrap(), small.status().unwrap());
+    let peak = small.peak_resident_bytes().unwrap();
+    let status = small.status().unwrap();
     let experts = &status["models"][0]["stages"][0]["experts"];
     println!("it peaked at {} MiB, with {experts}", peak >> 20);
     assert!(peak <= 600 << 20 && experts["hit_rates"]["disk"].as_f64() > Some(0.0));

@@ -41,7 +41,8 @@ fn assert_knows_paris(node: &Node) {
 
 /// What `covey doctor` says first of GPUs, when one is asked for.
 fn gpu_finding(wrapper: &[String]) -> Value {
-    let (mut doctor, data) = (covey(wrapper).unwrap(), tempfile::tempdir().unwrap());
+    let mut doctor = covey(wrapper).unwrap();
+    let data = tempfile::tempdir().unwrap();
     doctor.args(["doctor", "--json", "--no-mdns"]).env("COVEY_DATA_DIR", data.path());
     let output = doctor.env("COVEY_DEVICE", "gpu").output().unwrap();
     let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
@@ -73,7 +74,8 @@ async fn smollm_answers_on_a_gpu_and_in_a_pipeline_with_a_cpu() {
     let a = Launch::named("a").with(&ON_GPU).with(&["--memory", "700MiB"]);
     let cluster =
         Cluster::start([a, Launch::named("b").with(&["--device", "auto"])]).await.unwrap();
-    let (a, file) = (&cluster.nodes[0], ModelFile::converted(SMOLLM, "q8_0"));
+    let a = &cluster.nodes[0];
+    let file = ModelFile::converted(SMOLLM, "q8_0");
     let nodes = a.status().unwrap()["nodes"].take();
     assert!(nodes[1]["gpus"].as_array().unwrap().iter().all(|gpu| gpu["kind"] != "software"));
 
@@ -93,7 +95,8 @@ async fn smollm_answers_on_a_gpu_and_in_a_pipeline_with_a_cpu() {
 #[ignore = "needs the hub, and a GPU or lavapipe"]
 async fn granite_answers_with_its_experts_divided_between_a_gpu_and_a_cpu() {
     let launch = Launch::named("a").with(&ON_GPU).with(&["--gpu-memory", "600MiB"]);
-    let (node, file) = (launch.start().await.unwrap(), ModelFile::converted(GRANITE, "q8_0"));
+    let node = launch.start().await.unwrap();
+    let file = ModelFile::converted(GRANITE, "q8_0");
     assert_eq!(on_gpus(&node.load(&file.path, &["--context", "512"]).unwrap()), [true]);
     assert_knows_paris(&node);
     let status = node.status().unwrap();
@@ -115,10 +118,12 @@ struct Inside {
 impl Inside {
     /// Its GPU offers 256 MiB, and really has `memory_bytes`.
     async fn start(memory_bytes: u64) -> Self {
-        let (folder, adapter) = (tempfile::tempdir().unwrap(), &covey_gpu::adapters()[0]);
+        let folder = tempfile::tempdir().unwrap();
+        let adapter = &covey_gpu::adapters()[0];
         let device = adapter.open(adapter.options(memory_bytes)).unwrap();
         let network = Network::alone(Identity::generate().id(), Secret::generate());
-        let (data_dir, mesh) = (folder.path().to_owned(), network.mesh().clone());
+        let data_dir = folder.path().to_owned();
+        let mesh = network.mesh().clone();
         let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
         let weights = WeightStore::start(config, mesh.clone());
@@ -168,7 +173,8 @@ impl Inside {
 #[actix::test]
 #[ignore = "needs a GPU or lavapipe"]
 async fn a_stream_outlives_the_loss_of_its_gpu() {
-    let (node, file) = (Inside::start(256 << 20).await, streams::long_model(Synthetic::dense()));
+    let node = Inside::start(256 << 20).await;
+    let file = streams::long_model(Synthetic::dense());
     assert_ne!(node.load(&file, 4096).await.stages[0].device, "cpu");
     streams::tokens(streams::start(&node.api).await, || node.device.destroy()).await;
 
@@ -184,7 +190,8 @@ async fn a_stream_outlives_the_loss_of_its_gpu() {
 #[ignore = "needs a GPU or lavapipe"]
 async fn a_gpu_that_gives_less_memory_than_it_offered_gets_fewer_layers() {
     // Each of the four layers has 32 MiB of KV.
-    let (node, file) = (Inside::start(120 << 20).await, ModelFile::synthetic(Synthetic::dense()));
+    let node = Inside::start(120 << 20).await;
+    let file = ModelFile::synthetic(Synthetic::dense());
     let stages = node.load(&file, 1 << 18).await.stages;
     let own = stages.iter().find(|stage| stage.device != "cpu").unwrap();
     assert_eq!((node.device.counts().refusals, own.end_layer - own.first_layer), (1, 2));

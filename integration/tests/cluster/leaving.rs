@@ -11,7 +11,8 @@ use crate::{
 async fn a_pause_costs_a_stream_nothing_and_keeps_the_cached_kv() {
     let (mut cluster, _model) = pipeline(&["a", "b", "c"]).await;
     let coordinator = cluster.take_coordinator().unwrap();
-    let (api, request) = (coordinator.api(), completion(&prose()[..1000], 8, 0.9));
+    let api = coordinator.api();
+    let request = completion(&prose()[..1000], 8, 0.9);
     let first = api.post("/v1/completions", &request).await.unwrap();
     let paused = &cluster.nodes[0];
     a_stream_outlives(&coordinator, || drop(paused.run(&["node", "pause"]).unwrap())).await;

@@ -10,7 +10,8 @@ use crate::support::{ModelFile, completion, prose};
 #[tokio::test]
 async fn two_hundred_clients_of_whom_a_third_hang_up_leave_every_page_free() {
     let cluster = Cluster::named(&["a", "b"]).await.unwrap();
-    let (node, api) = (&cluster.nodes[0], cluster.nodes[0].api());
+    let node = &cluster.nodes[0];
+    let api = cluster.nodes[0].api();
     let model = ModelFile::synthetic(Synthetic { context: 8192, ..Synthetic::dense() });
     node.load(&model.path, &["--split", "pipeline"]).unwrap();
     let text = prose();

@@ -75,7 +75,8 @@ async fn either_node_can_change_its_address() {
     let nodes = ipv4_cluster(&network, 2).await;
     assert_serves(&nodes);
     for (host, node) in nodes.iter().enumerate() {
-        let (address, start) = (format!("10.77.0.{}", host + 101), Instant::now());
+        let address = format!("10.77.0.{}", host + 101);
+        let start = Instant::now();
         network.run(host, "ip -4 address flush dev eth0").unwrap();
         network.run(host, &format!("ip address add {address}/24 dev eth0")).unwrap();
         let is_new = |link: &Value| link["address"] == format!("{address}:7470");
@@ -94,9 +95,11 @@ async fn a_node_that_is_blocked_one_way_from_the_coordinator_names_the_link() {
     assert_serves(&nodes);
     let status = nodes[0].status().unwrap();
     let leader = nodes.iter().position(|node| status["coordinator"] == node.name()).unwrap();
-    let (cut_off, start) = ((leader + 1) % 3, Instant::now());
+    let cut_off = (leader + 1) % 3;
+    let start = Instant::now();
     network.block(leader, cut_off).unwrap();
-    let (url, body) = (nodes[cut_off].api(), r#"{"model":"m","prompt":"a","max_tokens":1}"#);
+    let url = nodes[cut_off].api();
+    let body = r#"{"model":"m","prompt":"a","max_tokens":1}"#;
     let ask = format!("curl -si --noproxy * {}/v1/completions --json {body}", url.url());
     let reply = network.run(cut_off, &ask).unwrap();
     println!("it answered in {:.1?}", start.elapsed());
@@ -113,7 +116,8 @@ async fn a_node_that_is_blocked_one_way_from_the_coordinator_names_the_link() {
 async fn experts_that_fit_stay_at_home_behind_a_slow_link() {
     let mut network = Namespaces::new(2).unwrap();
     network.impair(1, delay(2500)).await.unwrap();
-    let (nodes, model) = (ipv4_cluster(&network, 2).await, ModelFile::synthetic(Synthetic::moe()));
+    let nodes = ipv4_cluster(&network, 2).await;
+    let model = ModelFile::synthetic(Synthetic::moe());
     let plan = nodes[0].load(&model.path, &[]).unwrap();
     assert_eq!((holders(&plan).len(), &plan["expert_workers"]), (1, &Value::Array(Vec::new())));
     assert!(plan["unused"][0]["reason"].as_str().unwrap().contains("round trip"), "{plan}");
@@ -122,7 +126,8 @@ async fn experts_that_fit_stay_at_home_behind_a_slow_link() {
 #[tokio::test]
 #[ignore = "needs root, iproute2 and the hub"]
 async fn a_node_receives_little_more_than_its_layers_before_it_is_ready() {
-    let (network, model) = (Namespaces::new(2).unwrap(), ModelFile::converted(SMOLLM, "q8_0"));
+    let network = Namespaces::new(2).unwrap();
+    let model = ModelFile::converted(SMOLLM, "q8_0");
     let nodes = ipv4_cluster(&network, 2).await;
     let is_measured = |link: &&Value| link["bytes_per_second"].is_number();
     nodes[0].await_status(|status| links(status).filter(is_measured).count() == 2).await.unwrap();

@@ -42,10 +42,12 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
     let mut kv = executor
         .new_kv(KvType::F16, Pools { pages: 1, window_pages: 0, tail_pages: 0, slots: 0 })
         .unwrap();
-    let (mut passage, mut choices) = (Passage::new(&*cpu), Vec::new());
+    let mut passage = Passage::new(&*cpu);
+    let mut choices = Vec::new();
     let trace = |prompt: &str| {
         let mut tokens = tokenizer.encode_prompt(&format!("Question: {prompt}\nAnswer:"));
-        let (mut trace, mut position) = (Vec::new(), 0);
+        let mut trace = Vec::new();
+        let mut position = 0;
         for _ in 0..=ANSWER_TOKENS {
             let sampling = Sampling { temperature: 0.7, ..Sampling::default() };
             let spans = &[Span {
@@ -80,7 +82,8 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
 }
 
 fn pinned_hits(history: &[f64], requests: &[&Vec<u32>], room: usize) -> usize {
-    let (mut tiers, mut hits) = (Tiers::new(&[(EXPERTS, 1); LAYERS]), 0);
+    let mut tiers = Tiers::new(&[(EXPERTS, 1); LAYERS]);
+    let mut hits = 0;
     tiers.assign((0..).zip(history.iter().copied()));
     tiers.resize(room as u64);
     for request in requests {
@@ -97,7 +100,8 @@ fn pinned_hits(history: &[f64], requests: &[&Vec<u32>], room: usize) -> usize {
 }
 
 fn lru_hits(requests: &[&Vec<u32>], room: usize) -> usize {
-    let (mut cache, mut hits) = (VecDeque::new(), 0);
+    let mut cache = VecDeque::new();
+    let mut hits = 0;
     for &expert in requests.iter().copied().flatten() {
         let place = cache.iter().position(|&held| held == expert);
         hits += usize::from(place.and_then(|place| cache.remove(place)).is_some());

@@ -28,7 +28,8 @@ async fn agrees_with_transformers(name: &str) {
     for (kv_type, best) in [("f16", 1), ("f32", 5)] {
         node.load(name, &["--quant", "f16", "--context", "1024", "--kv-type", kv_type]).unwrap();
         let mut request = completion(expected["tokens"].clone(), 0, 0.0);
-        (request["echo"], request["logprobs"]) = (json!(true), json!(20));
+        request["echo"] = json!(true);
+        request["logprobs"] = json!(20);
         let reply = node.api().post("/v1/completions", &request).await.unwrap();
         let ours = &reply["choices"][0]["logprobs"]["top_logprobs"];
         let agrees = |&position: &usize| {

@@ -28,7 +28,8 @@ async fn a_schema_holds_across_a_pipeline_and_through_the_loss_of_its_coordinato
     let mut cluster = Cluster::named(&["a", "b"]).await.unwrap();
     let model = ModelFile::synthetic(Synthetic { context: 8192, ..Synthetic::dense() });
     cluster.nodes[0].load(&model.path, &["--split", "pipeline"]).unwrap();
-    let (mut old, api) = (cluster.take_coordinator().unwrap(), cluster.nodes[0].api());
+    let mut old = cluster.take_coordinator().unwrap();
+    let api = cluster.nodes[0].api();
     await_serving(&cluster.nodes[0]).await;
     let word = json!({"type": "string", "pattern": "^[a-z]{5}$"});
     let schema = json!({"type": "array", "items": word, "minItems": 200, "maxItems": 200});
@@ -66,7 +67,8 @@ async fn a_top_p_of_zero_leaves_only_the_best_token() {
 #[tokio::test]
 async fn load_flags_give_a_default_model_another_template_and_generic_tools() {
     let node = Launch::named("a").start().await.unwrap();
-    let (api, model) = (node.api(), ModelFile::synthetic(Synthetic::dense()));
+    let api = node.api();
+    let model = ModelFile::synthetic(Synthetic::dense());
     let tools = json!([{"type": "function", "function": {"name": "f"}}]);
     let call = chat(json!({"model": "other", "tools": tools, "tool_choice": "required",
         "parallel_tool_calls": false, "thinking_budget_tokens": 6}));
@@ -140,7 +142,8 @@ fn with_pooling(model: &ModelFile, pooling: u32) -> ModelFile {
         metadata.insert("llama.pooling_type", pooling);
         let header = Header::new(metadata, file.header().tensors.clone()).unwrap();
         let mut writer = Writer::create(path, &header).unwrap();
-        let (bytes, start) = (fs::read(&model.path).unwrap(), file.header().data_offset());
+        let bytes = fs::read(&model.path).unwrap();
+        let start = file.header().data_offset();
         for tensor in &file.header().tensors {
             writer
                 .write(&bytes[(start + tensor.offset) as usize..][..tensor.bytes() as usize])
@@ -159,7 +162,8 @@ async fn embed(api: &Api, texts: &[&str]) -> Vec<f64> {
 #[tokio::test]
 async fn an_embedding_has_the_same_bits_on_one_node_and_on_two_in_any_batch() {
     let cluster = Cluster::named(&["a", "b"]).await.unwrap();
-    let (node, text) = (&cluster.nodes[0], &prose()[..900]);
+    let node = &cluster.nodes[0];
+    let text = &prose()[..900];
     let plain = ModelFile::synthetic(Synthetic { context: 1024, ..Synthetic::dense() });
     let mut vectors = Vec::new();
     for model in [with_pooling(&plain, 1), plain] {
@@ -180,8 +184,8 @@ async fn embeddings_agree_with_transformers() {
     let text = &prose()[..1000];
     let expected = stdout_of(python("transformers_embeddings.py").args([SMOLLM, text])).unwrap();
     let expected: Value = serde_json::from_str(&expected).unwrap();
-    let (cluster, plain) =
-        (Cluster::named(&["a", "b"]).await.unwrap(), ModelFile::converted(SMOLLM, "f16"));
+    let cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    let plain = ModelFile::converted(SMOLLM, "f16");
     for (way, pooling) in [("mean", 1), ("first", 2), ("last", 3)] {
         let model = with_pooling(&plain, pooling);
         cluster.nodes[0].load(&model.path, &["--split", "pipeline"]).unwrap();

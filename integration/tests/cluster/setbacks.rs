@@ -99,7 +99,8 @@ async fn a_request_that_overflows_the_cache_fails_alone() {
         request["logit_bias"] = serde_json::json!({b'~'.to_string(): -100});
         request
     };
-    let (first, second) = (sound(&"a".repeat(300)), sound("b"));
+    let first = sound(&"a".repeat(300));
+    let second = sound("b");
     let calm = api.post("/v1/completions", &first).await.unwrap();
 
     let faulty = completion("~".repeat(300), 5, 0.0);

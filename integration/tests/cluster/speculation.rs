@@ -18,9 +18,10 @@ const FIXED: [&str; 4] = ["--draft-depth", "3", "--draft-windows", "3"];
 
 #[tokio::test]
 async fn a_draft_model_changes_no_token_through_remote_experts_a_stop_string_or_a_loss() {
-    let (mut cluster, model) =
-        (Cluster::named(&["a", "b"]).await.unwrap(), long_model(wide(Synthetic::moe())));
-    let (a, mut stopped) = (&cluster.nodes[0], completion("Once", 300, 0.0));
+    let mut cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    let model = long_model(wide(Synthetic::moe()));
+    let a = &cluster.nodes[0];
+    let mut stopped = completion("Once", 300, 0.0);
     a.load(&model.path, &["--draft", "off", "--kv-type", "kvarn3"]).unwrap();
     let whole = a.api().post("/v1/completions", &stopped).await.unwrap();
     stopped["stop"] = whole["choices"][0]["text"]
@@ -87,7 +88,8 @@ async fn a_pause_takes_packed_kv_slots_and_an_mtp_head_along() {
 
 #[tokio::test]
 async fn another_vocabulary_and_an_impossible_kv_type_are_refused_with_the_reason() {
-    let (node, model) = (Launch::named("a").start().await.unwrap(), long_model(Synthetic::dense()));
+    let node = Launch::named("a").start().await.unwrap();
+    let model = long_model(Synthetic::dense());
     let other = ModelFile::made_by(|path| {
         let mut bytes = std::fs::read(&model.path).unwrap();
         let token = bytes.windows(9).position(|it| it == b"\x01\0\0\0\0\0\0\0q").unwrap();
@@ -121,9 +123,11 @@ async fn a_context_that_does_not_fit_is_told_of_a_kv_type_that_does() {
 
 #[test]
 fn perplexity_diverges_less_with_more_bits_and_not_at_all_from_itself() {
-    let (model, folder) = (long_model(wide(Synthetic::dense())), tempfile::tempdir().unwrap());
+    let model = long_model(wide(Synthetic::dense()));
+    let folder = tempfile::tempdir().unwrap();
     let score = |text: &[u8], kv_type| {
-        let (file, mut command) = (folder.path().join("text"), covey(&[]).unwrap());
+        let file = folder.path().join("text");
+        let mut command = covey(&[]).unwrap();
         std::fs::write(&file, text).unwrap();
         command.args(["perplexity", &model.path, "--json", "--context", "900", "--against", "f16"]);
         command.arg(file).args(["--kv-type", kv_type]).env("COVEY_DATA_DIR", folder.path());

@@ -108,7 +108,8 @@ pub fn holders(model: &Value) -> Vec<&str> {
 
 /// Waits until a request through this node is answered.
 pub async fn await_serving(node: &Node) {
-    let (api, request) = (node.api(), completion("a", 1, 0.0));
+    let api = node.api();
+    let request = completion("a", 1, 0.0);
     eventually(async || api.post("/v1/completions", &request).await).await.unwrap();
 }
 

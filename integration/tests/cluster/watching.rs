@@ -25,8 +25,8 @@ fn rambling_model(recipe: Synthetic) -> ModelFile {
 async fn the_dashboard_loads_a_model_chats_and_shows_a_lost_nodes_layers_move() {
     let launches =
         ["a", MARKUP, "c"].map(|name| Launch::named(name).with(&["--api-key", "sesame"]));
-    let (cluster, model) =
-        (Cluster::start(launches).await.unwrap(), rambling_model(Synthetic::moe()));
+    let cluster = Cluster::start(launches).await.unwrap();
+    let model = rambling_model(Synthetic::moe());
     let [a, _, c] = &cluster.nodes[..] else { unreachable!() };
     let token = a.run(&["node", "token"]).unwrap();
     let mut browser = python("dashboard.py");
@@ -38,7 +38,8 @@ async fn the_dashboard_loads_a_model_chats_and_shows_a_lost_nodes_layers_move() 
 #[test]
 #[ignore = "needs Python with pexpect"]
 fn a_chat_has_history_and_ctrl_c_stops_only_the_answer() {
-    let (model, binary) = (rambling_model(Synthetic::dense()), covey(&[]).unwrap());
+    let model = rambling_model(Synthetic::dense());
+    let binary = covey(&[]).unwrap();
     stdout_of(python("terminal.py").arg(binary.get_program()).arg(&model.path)).unwrap();
 }
 
@@ -53,12 +54,13 @@ async fn a_request_is_one_trace_across_two_nodes_that_holds_none_of_its_text() {
         let protocol = format!("OTEL_EXPORTER_OTLP_PROTOCOL={protocol}");
         Launch { wrapper: vec!["env".into(), endpoint, protocol], ..Launch::named(name) }
     });
-    let (mut cluster, model) =
-        (Cluster::start(launches).await.unwrap(), ModelFile::synthetic(Synthetic::moe()));
+    let mut cluster = Cluster::start(launches).await.unwrap();
+    let model = ModelFile::synthetic(Synthetic::moe());
     let node = &cluster.nodes[0];
     node.load(&model.path, &["--split", "experts", "--layers", "a=2,b=2"]).unwrap();
 
-    let (trace, caller) = ("4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7");
+    let trace = "4bf92f3577b34da6a3ce929d0e0e4736";
+    let caller = "00f067aa0ba902b7";
     let api = node.api().with_header("traceparent", &format!("00-{trace}-{caller}-01"));
     api.post("/v1/completions", &completion("a private matter", 4, 0.0)).await.unwrap();
     for node in &mut cluster.nodes {

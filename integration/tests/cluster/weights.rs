@@ -52,8 +52,8 @@ async fn answers_alone(model: &ModelFile) -> Vec<Value> {
 
 /// Node "a" has the file.
 async fn pair(flags: &[&str]) -> ([Node; 2], ModelFile) {
-    let (cluster, model) =
-        (Cluster::named(&["a", "b"]).await.unwrap(), long_model(Synthetic::dense()));
+    let cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    let model = long_model(Synthetic::dense());
     cluster.nodes[0].load_own_copy(&model.path, &[&HALVES, flags].concat()).unwrap();
     let Ok(nodes) = cluster.nodes.try_into() else { unreachable!() };
     (nodes, model)
@@ -86,8 +86,8 @@ async fn a_node_fetches_only_its_own_layers_and_removal_frees_it() {
 
 #[tokio::test]
 async fn a_worker_fetches_its_experts() {
-    let (cluster, model) =
-        (Cluster::named(&["a", "b"]).await.unwrap(), long_model(Synthetic::moe()));
+    let cluster = Cluster::named(&["a", "b"]).await.unwrap();
+    let model = long_model(Synthetic::moe());
     let flags = ["--split", "experts", "--layers", "a=4", "--no-protect"];
     let plan = cluster.nodes[0].load_own_copy(&model.path, &flags).unwrap();
     assert_eq!(plan["expert_workers"][0]["node"], "b");
@@ -143,8 +143,8 @@ async fn a_cold_start_fetches_only_the_piece_that_has_rotted() {
 #[tokio::test]
 async fn a_part_that_the_disk_cannot_hold_is_refused_before_it_is_fetched() {
     let launches = [Launch::named("a"), Launch::named("b").with(&["--disk", "20KiB"])];
-    let (cluster, model) =
-        (Cluster::start(launches).await.unwrap(), long_model(Synthetic::dense()));
+    let cluster = Cluster::start(launches).await.unwrap();
+    let model = long_model(Synthetic::dense());
     let message = refusal(&mut cluster.nodes[0].own_copy_command(&model.path, &HALVES).unwrap());
     assert!(message.as_ref().unwrap().contains("--disk"), "{message:?}");
     assert_eq!(piece_bytes(&cluster.nodes[1]), 0);
@@ -213,8 +213,8 @@ impl Drop for Disk {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn a_disk_that_fills_during_a_fetch_or_a_catalog_write_loses_nothing() {
-    let (disk, model) =
-        (Disk::mount("64m"), ModelFile::synthetic(Synthetic { layers: 48, ..Synthetic::dense() }));
+    let disk = Disk::mount("64m");
+    let model = ModelFile::synthetic(Synthetic { layers: 48, ..Synthetic::dense() });
     let a = Launch::named("a").start().await.unwrap();
     let b = Launch::named("b").with(&["--peer", a.listen_address()]);
     let mut b = b.start_in(disk.0.path()).await.unwrap();
@@ -245,7 +245,8 @@ async fn a_disk_that_fills_during_a_fetch_or_a_catalog_write_loses_nothing() {
 #[test]
 #[ignore = "needs root and the hub"]
 fn a_conversion_that_is_killed_or_fills_the_disk_leaves_no_file_in_use() {
-    let (disk, expected) = (Disk::mount("400m"), ModelFile::converted(SMOLLM, "q8_0"));
+    let disk = Disk::mount("400m");
+    let expected = ModelFile::converted(SMOLLM, "q8_0");
     let pull = || {
         let mut pull = covey(&[]).unwrap();
         pull.args(["model", "pull", SMOLLM]).env("COVEY_DATA_DIR", disk.0.path());

@@ -74,7 +74,8 @@ impl Batch {
         pages: impl Iterator<Item = u32>,
         slots: Slots,
     ) {
-        let (first_row, first_page) = (self.rows(), self.pages.len());
+        let first_row = self.rows();
+        let first_page = self.pages.len();
         let needed = (position + rows).div_ceil(PAGE_TOKENS);
         self.pages.extend(pages.take(needed));
         let pages = first_page..self.pages.len();

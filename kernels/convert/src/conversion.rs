@@ -136,7 +136,8 @@ impl Conversion {
         if self.header.tensor("output.weight").is_none() {
             shards.check_tied("lm_head.weight", "model.embed_tokens.weight")?;
         }
-        let (mut done, total) = (0, self.header.tensors.iter().map(|info| info.bytes()).sum());
+        let mut done = 0;
+        let total = self.header.tensors.iter().map(|info| info.bytes()).sum();
         let mut writer = Writer::create(output, &self.header)?;
         for recipe in &recipes {
             recipe.write(&shards, &mut |bytes| {

@@ -150,7 +150,8 @@ fn read_table(path: &Path) -> Result<(u64, Metadata), ConvertError> {
     if file_bytes < 8 {
         return Err(cut_short(8));
     }
-    let (mut file, mut length) = (BufReader::new(File::open(path).map_err(failed)?), [0; 8]);
+    let mut file = BufReader::new(File::open(path).map_err(failed)?);
+    let mut length = [0; 8];
     file.read_exact(&mut length).map_err(failed)?;
     let table_bytes = u64::from_le_bytes(length);
     if &length == b"version " {

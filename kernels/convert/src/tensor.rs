@@ -88,7 +88,8 @@ impl<'a> Recipe<'a> {
             let fits = stored.elements() == expected.iter().product::<usize>()
                 && stored.shape.last().unwrap_or(&1) == &expected[expected.len() - 1]
                 && is_packed == (stored.dtype == Dtype::U8);
-            let (dtype, shape) = (stored.dtype, &stored.shape);
+            let dtype = stored.dtype;
+            let shape = &stored.shape;
             let problem = || {
                 let expected: Vec<_> = expected.iter().skip_while(|&&dim| dim == 1).collect();
                 format!("is {dtype:?} {shape:?}, but config.json implies the shape {expected:?}")
@@ -169,7 +170,8 @@ impl View {
         mut emit: impl FnMut(&mut [f32]) -> Result<(), ConvertError>,
     ) -> Result<(), ConvertError> {
         let Self { rows, columns, matrices } = self;
-        let (mut source, mut piece) = (Vec::new(), Vec::new());
+        let mut source = Vec::new();
+        let mut piece = Vec::new();
         for first in (0..*matrices).map(|matrix| matrix * rows.of * columns.of) {
             if rule.transposed {
                 source.resize(rows.of * columns.of, 0.0);
@@ -200,9 +202,11 @@ impl View {
     /// byte `i` and its scales apart. A GGUF block is the scale, then `i` and `i + 16` in byte `i`.
     fn repack(&self, shards: &Shards, name: &str, sink: &mut Sink<'_>) -> Result<(), ConvertError> {
         let open = |suffix| shards.get(&format!("{name}{suffix}"))?.open();
-        let (all_codes, all_scales) = (open(PACKED_SUFFIXES[0])?, open(PACKED_SUFFIXES[1])?);
+        let all_codes = open(PACKED_SUFFIXES[0])?;
+        let all_scales = open(PACKED_SUFFIXES[1])?;
         let blocks = self.columns.of / 32;
-        let (mut codes, mut scales) = (vec![0; 16 * blocks], vec![0; blocks]);
+        let mut codes = vec![0; 16 * blocks];
+        let mut scales = vec![0; blocks];
         let mut bytes = Vec::new();
         for matrix in 0..self.matrices {
             bytes.clear();

@@ -77,7 +77,8 @@ fn float_type(stored: &Stored) -> Result<BlockType, ConvertError> {
 impl Scales {
     fn read(shards: &Shards, name: &str, block: Option<[usize; 2]>) -> Result<Self, ConvertError> {
         let [usual, other] = SCALE_SUFFIXES.map(|suffix| shards.get(&format!("{name}{suffix}")));
-        let (weights, scales) = (shards.get(name)?, other.or(usual)?);
+        let weights = shards.get(name)?;
+        let scales = other.or(usual)?;
         let misfit = || ConvertError::tensor(&scales.name, "does not fit its weights' blocks");
         let &[.., rows, columns] = &weights.shape[..] else { return Err(misfit()) };
         let block = block.unwrap_or([rows, columns]);
@@ -85,7 +86,8 @@ impl Scales {
         if scales.elements() != weights.elements() / (rows * columns) * grid[0] * grid[1] {
             return Err(misfit());
         }
-        let (mut bytes, mut values) = (vec![0; scales.bytes()], vec![0.0; scales.elements()]);
+        let mut bytes = vec![0; scales.bytes()];
+        let mut values = vec![0.0; scales.elements()];
         scales.open()?.read(0, &mut bytes)?;
         dequantize(float_type(scales)?, &bytes, &mut values)?;
         Ok(Self { values, matrix: [rows, columns], block, grid })
@@ -93,7 +95,8 @@ impl Scales {
 
     fn of(&self, element: usize) -> f32 {
         let Self { values, matrix: [rows, columns], block, grid } = self;
-        let (row, column) = (element / columns, element % columns);
+        let row = element / columns;
+        let column = element % columns;
         values[(row / rows * grid[0] + row % rows / block[0]) * grid[1] + column / block[1]]
     }
 }

@@ -173,7 +173,8 @@ impl Table {
     }
 
     fn write(self, metadata: &mut Metadata) {
-        let (mut texts, mut types) = (Strings::default(), Vec::new());
+        let mut texts = Strings::default();
+        let mut types = Vec::new();
         for (id, row) in self.rows.into_iter().enumerate() {
             // llama.cpp needs every spelling to be distinct.
             let padding = || Token { text: format!("[PAD{id}]"), ty: TokenType::Unused };

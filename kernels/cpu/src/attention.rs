@@ -48,8 +48,10 @@ impl Call<'_> {
 
     fn queries(&self, span: usize, rows: Range<usize>, heads: Range<usize>) -> Queries<'_> {
         let packed = self.packed.map(|(kv, batch)| (kv, batch.span(span).pages));
-        let (span, Self { queries: matrix, kv, attention, .. }) = (self.batch.span(span), *self);
-        let (position, pages) = (span.position + rows.start - span.rows.start, span.pages);
+        let span = self.batch.span(span);
+        let Self { queries: matrix, kv, attention, .. } = *self;
+        let position = span.position + rows.start - span.rows.start;
+        let pages = span.pages;
         Queries { matrix, rows, position, kv, pages, packed, heads, attention }
     }
 
@@ -58,7 +60,9 @@ impl Call<'_> {
     }
 
     pub fn run(&self, crew: Crew<'_>, buffers: &mut Buffers, output: &mut Matrix) {
-        let (shape, rows, heads) = (self.kv.shape, self.batch.rows(), self.attention.heads);
+        let shape = self.kv.shape;
+        let rows = self.batch.rows();
+        let heads = self.attention.heads;
         let expected = (rows, heads * shape.key_size);
         assert_eq!((self.queries.rows, self.queries.columns), expected, "each row has its queries");
         buffers.bands.clear();
@@ -69,7 +73,8 @@ impl Call<'_> {
         }
         output.reset(rows, heads * shape.value_size);
 
-        let (threads, items) = (crew.pool.threads(), rows * shape.heads);
+        let threads = crew.pool.threads();
+        let items = rows * shape.heads;
         let tiles =
             |(index, span): (_, Span<'_>)| self.queries(index, span.rows, 0..0).tiles().len();
         let tiles = self.batch.spans().enumerate().map(tiles).max().unwrap_or(0);
@@ -84,7 +89,8 @@ impl Call<'_> {
 
     fn by_rows(&self, Crew { kernels, pool }: Crew<'_>, buffers: &Buffers, output: &mut Matrix) {
         // A large group is halved until each thread has a part, though each part reads the pages.
-        let (value_size, mut heads) = (self.kv.shape.value_size, self.group());
+        let value_size = self.kv.shape.value_size;
+        let mut heads = self.group();
         let items = |heads| buffers.bands.len() * self.attention.heads / heads;
         while heads.is_multiple_of(2) && (items(heads) < pool.threads() || heads > MAX_HEADS) {
             heads /= 2;
@@ -116,15 +122,19 @@ impl Call<'_> {
         tiles: usize,
         output: &mut Matrix,
     ) {
-        let (kv_heads, value_size) = (self.kv.shape.heads, self.kv.shape.value_size);
-        let (len, rows) = (PARTIAL_HEAD + value_size, output.rows * kv_heads * tiles);
-        let (columns, width) = (self.group() * len, self.group() * value_size);
+        let kv_heads = self.kv.shape.heads;
+        let value_size = self.kv.shape.value_size;
+        let len = PARTIAL_HEAD + value_size;
+        let rows = output.rows * kv_heads * tiles;
+        let columns = self.group() * len;
+        let width = self.group() * value_size;
         let partials = buffers.partials.reset(rows * columns);
         let grid = Grid::new(partials, columns, buffers.tiles.even(rows, 1), columns);
         pool.run(grid.items(), &|item, scratch| {
             let mut partial = grid.tile(item);
             let index = partial.band();
-            let (row, head) = (index / tiles / kv_heads, index / tiles % kv_heads * self.group());
+            let row = index / tiles / kv_heads;
+            let head = index / tiles % kv_heads * self.group();
             let queries = self.queries(buffers.spans[row], row..row + 1, head..head + self.group());
             if let Some(tile) = queries.tiles().nth(index % tiles) {
                 let found = kernels.attend(&queries, tile..tile + 1, &mut scratch.attention);
@@ -135,7 +145,8 @@ impl Call<'_> {
         let grid = Grid::new(&mut output.values, output.columns, &buffers.bands, value_size);
         pool.run(grid.items(), &|item, _| {
             let mut tile = grid.tile(item);
-            let (row, column) = (tile.band(), tile.columns().start);
+            let row = tile.band();
+            let column = tile.columns().start;
             let first = (row * kv_heads + column / width) * tiles;
             let own = column % width / value_size * len;
             let seen = self.queries(buffers.spans[row], row..row + 1, 0..0).tiles().len();

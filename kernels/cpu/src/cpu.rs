@@ -62,7 +62,8 @@ struct Buffers {
 impl Cpu {
     /// A backend on `threads` compute threads, the caller's included.
     pub fn new(threads: usize, isa: Isa) -> Result<Self, CpuError> {
-        let (kernels, threads) = (isa.kernels().ok_or(IsaError::Unavailable(isa))?, threads.max(1));
+        let kernels = isa.kernels().ok_or(IsaError::Unavailable(isa))?;
+        let threads = threads.max(1);
         let pool = Pool::new(threads).map_err(|source| CpuError::Threads { threads, source })?;
         let state = Mutex::new(State { pool, buffers: Buffers::default() });
         Ok(Self { threads, isa, kernels, arena: Mutex::default(), state })

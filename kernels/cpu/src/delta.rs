@@ -67,7 +67,8 @@ impl States {
         let Self { shape, head_len, lanes, .. } = *self;
         let DeltaShape { value_heads, key_size, value_size, taps, .. } = shape;
         let memories = (0..value_heads * value_size).flat_map(move |index| {
-            let (head, element) = (index / value_size, index % value_size);
+            let head = index / value_size;
+            let element = index % value_size;
             let panel = head * head_len + element / lanes * lanes * key_size;
             (panel + element % lanes..).step_by(lanes).take(key_size)
         });
@@ -82,7 +83,8 @@ impl States {
         let (shape, held) = (self.shape, bytemuck::cast_slice_mut::<_, f32>(&mut self.bytes));
         let len = shape.value_heads * self.head_len + (shape.taps - 1) * shape.channels();
         let each = shape.slot_bytes() as usize / size_of::<f32>();
-        let (from, to) = (span.slots.from as usize * each, span.slots.to as usize * each);
+        let from = span.slots.from as usize * each;
+        let to = span.slots.to as usize * each;
         if span.position == 0 {
             held[to..to + len].fill(0.0);
         } else if from != to {
@@ -100,21 +102,25 @@ impl States {
         inputs: &DeltaInputs<'_, Matrix>,
         output: &mut Matrix,
     ) {
-        let (shape, width) = (self.shape, self.shape.value_heads * self.shape.value_size);
+        let shape = self.shape;
+        let width = self.shape.value_heads * self.shape.value_size;
         assert_eq!((inputs.mixed.rows, inputs.mixed.columns), (batch.rows(), shape.channels()));
         output.reset(batch.rows(), width);
         for span in batch.spans() {
             let (state, log) = self.begin(&span);
             let output = &mut output.values[span.rows.start * width..span.rows.end * width];
-            let (replayed, undoable) = (span.slots.replayed as usize, span.slots.undoable as usize);
+            let replayed = span.slots.replayed as usize;
+            let undoable = span.slots.undoable as usize;
             if replayed + undoable == 0 {
                 passes.advance(&mut crew, shape, state, inputs, span.rows, output);
                 continue;
             }
-            let (all, mut first) = (replayed + span.rows.len(), 0);
+            let all = replayed + span.rows.len();
+            let mut first = 0;
             for (staged, own) in staged.iter_mut().zip([inputs.mixed, inputs.betas, inputs.alphas])
             {
-                let (columns, part) = (own.columns, first..first + own.columns);
+                let columns = own.columns;
+                let part = first..first + own.columns;
                 let logged =
                     log.chunks(shape.logged_len()).take(replayed).map(|it| &it[part.clone()]);
                 let rows = logged.chain(span.rows.clone().map(|row| own.row(row)));
@@ -126,7 +132,8 @@ impl States {
                 }
                 first += columns;
             }
-            let ([mixed, betas, alphas], settled) = (&*staged, all - undoable);
+            let [mixed, betas, alphas] = &*staged;
+            let settled = all - undoable;
             let inputs = DeltaInputs { mixed, betas, alphas, ..*inputs };
             let (early, late) = outputs.reset(all, width).split_at_mut(settled * width);
             passes.advance(&mut crew, shape, state, &inputs, 0..settled, early);
@@ -153,8 +160,10 @@ impl Passes {
         if rows.is_empty() {
             return;
         }
-        let (Self { convolved, rows: bands, heads }, kernels) = (self, crew.kernels);
-        let (channels, kept) = (shape.channels(), shape.taps - 1);
+        let Self { convolved, rows: bands, heads } = self;
+        let kernels = crew.kernels;
+        let channels = shape.channels();
+        let kept = shape.taps - 1;
         let (panels, history) = state.split_at_mut(state.len() - kept * channels);
         let own = rows.start * channels..rows.end * channels;
         let mixed = &inputs.mixed.values[own.clone()];
@@ -167,13 +176,15 @@ impl Passes {
         history.copy_within(fresh.., 0);
         history[kept * channels - fresh..].copy_from_slice(&mixed[mixed.len() - fresh..]);
 
-        let (head_len, width) = (panels.len() / shape.value_heads, outputs.len() / rows.len());
+        let head_len = panels.len() / shape.value_heads;
+        let width = outputs.len() / rows.len();
         let states = Grid::new(panels, head_len, heads.even(shape.value_heads, 1), head_len);
         let outputs =
             Grid::new(outputs, width, bands.even(rows.len(), rows.len()), shape.value_size);
         crew.pool.run(outputs.items(), &|item, _| {
             let [mut state, mut output] = states.tiles(&outputs, item);
-            let (head, rows) = (state.band(), rows.clone());
+            let head = state.band();
+            let rows = rows.clone();
             let work = DeltaHead { shape, inputs, convolved, rows, head };
             kernels.delta_rule(&work, state.row(head), &mut output);
         });

@@ -51,7 +51,8 @@ impl Pages {
         head: usize,
         scratch: &'a mut Aligned<u8>,
     ) -> (&'a [u8], &'a [u8]) {
-        let (keys, shape) = (&self.bytes[self.head_at(page, head)..], self.shape);
+        let keys = &self.bytes[self.head_at(page, head)..];
+        let shape = self.shape;
         let element_bytes = PAGE_TOKENS * shape.ty.bytes();
         if !shape.values_in_keys {
             return (keys, &keys[shape.key_size * element_bytes..]);
@@ -65,7 +66,8 @@ impl Pages {
     }
 
     fn turn<const BYTES: usize>(&self, keys: &[[u8; BYTES]], values: &mut [[u8; BYTES]]) {
-        let (lanes, KvShape { key_size, value_size, .. }) = (self.lanes, self.shape);
+        let lanes = self.lanes;
+        let KvShape { key_size, value_size, .. } = self.shape;
         for first in (0..value_size).step_by(lanes) {
             let width = lanes.min(value_size - first);
             let columns = values[first * PAGE_TOKENS..].chunks_exact_mut(width).take(PAGE_TOKENS);
@@ -84,7 +86,8 @@ impl Pages {
         first: usize,
         to: &mut [f32],
     ) {
-        let (lanes, halves) = (self.lanes, &self.bytes[self.head_at(page, head)..]);
+        let lanes = self.lanes;
+        let halves = &self.bytes[self.head_at(page, head)..];
         let halves: &[f16] =
             bytemuck::cast_slice(&halves[..self.shape.head_elements() * PAGE_TOKENS * 2]);
         for (row, values) in to.chunks_mut(side.block().1).enumerate() {
@@ -101,14 +104,17 @@ impl Pages {
     }
 
     pub(crate) fn copy(&mut self, from: u32, to: u32) {
-        let (from, to) = (self.head_at(from, 0), self.head_at(to, 0));
+        let from = self.head_at(from, 0);
+        let to = self.head_at(to, 0);
         self.bytes.copy_within(from..from + self.shape.page_bytes() as usize, to);
     }
 
     pub(crate) fn read(&self, page: u32, bytes: &mut Vec<u8>) {
-        let (len, start) = (self.shape.page_bytes() as usize, bytes.len());
+        let len = self.shape.page_bytes() as usize;
+        let start = bytes.len();
         bytes.resize(start + len, 0);
-        let (held, out) = (&self.bytes[self.head_at(page, 0)..][..len], &mut bytes[start..]);
+        let held = &self.bytes[self.head_at(page, 0)..][..len];
+        let out = &mut bytes[start..];
         match self.shape.ty {
             KvFloat::F16 => self.gather::<2>(held.as_chunks().0, out.as_chunks_mut().0),
             KvFloat::F32 => self.gather::<4>(held.as_chunks().0, out.as_chunks_mut().0),
@@ -131,7 +137,9 @@ impl Pages {
     }
 
     fn scatter<const BYTES: usize>(&mut self, page: u32, tokens: &[[u8; BYTES]]) {
-        let (shape, lanes, start) = (self.shape, self.lanes, self.head_at(page, 0));
+        let shape = self.shape;
+        let lanes = self.lanes;
+        let start = self.head_at(page, 0);
         let page = self.bytes[start..][..shape.page_bytes() as usize].as_chunks_mut().0;
         assert_eq!(tokens.len(), page.len(), "it is a whole page");
         for (token, row) in tokens.chunks(page.len() / PAGE_TOKENS).enumerate() {
@@ -171,7 +179,8 @@ struct Slot {
 impl Slot {
     fn fill<T: Copy>(&self, page: &mut [T], keys: &[T], values: &[T]) {
         let Self { shape, lanes, token } = *self;
-        let (key_size, value_size) = (shape.key_size, shape.head_elements() - shape.key_size);
+        let key_size = shape.key_size;
+        let value_size = shape.head_elements() - shape.key_size;
         for (index, head) in page.chunks_mut(shape.head_elements() * PAGE_TOKENS).enumerate() {
             let key = &keys[index * key_size..][..key_size];
             let value = &values[index * value_size..][..value_size];
@@ -189,7 +198,8 @@ impl Slot {
     /// The reverse of [`fill`](Self::fill).
     fn take<T: Copy>(&self, page: &[T], keys: &mut [T], values: &mut [T]) {
         let Self { shape, lanes, token } = *self;
-        let (key_size, value_size) = (shape.key_size, shape.head_elements() - shape.key_size);
+        let key_size = shape.key_size;
+        let value_size = shape.head_elements() - shape.key_size;
         for (index, head) in page.chunks(shape.head_elements() * PAGE_TOKENS).enumerate() {
             let (key_panels, value_panels) = head.split_at(key_size * PAGE_TOKENS);
             let panel = key_panels[token / lanes * lanes * key_size + token % lanes..].iter();

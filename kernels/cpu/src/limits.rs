@@ -31,9 +31,12 @@ impl Limits {
     pub fn measure(cpu: &Cpu) -> io::Result<Self> {
         let mut bytes = Arena::default().take(READ_BYTES)?;
         bytes.fill(1);
-        let (kernels, pool) = (&*cpu.kernels, &mut cpu.state().pool);
+        let kernels = &*cpu.kernels;
+        let pool = &mut cpu.state().pool;
         let mut rate = |items, work: &(dyn Fn(usize) -> usize + Sync)| {
-            let (start, next, done) = (Instant::now(), AtomicUsize::new(0), AtomicUsize::new(0));
+            let start = Instant::now();
+            let next = AtomicUsize::new(0);
+            let done = AtomicUsize::new(0);
             pool.run(items, &|_, _| _ = done.fetch_add(work(next.fetch_add(1, Relaxed)), Relaxed));
             done.into_inner() as f64 / start.elapsed().as_secs_f64()
         };

@@ -68,7 +68,8 @@ pub struct Matrix {
 impl Matrix {
     /// Sets the shape. The contents are then arbitrary.
     pub(crate) fn reset(&mut self, rows: usize, columns: usize) -> &mut [f32] {
-        (self.rows, self.columns) = (rows, columns);
+        self.rows = rows;
+        self.columns = columns;
         self.values.reset(rows * columns)
     }
 

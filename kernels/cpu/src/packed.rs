@@ -43,8 +43,10 @@ impl PackedPages {
         kv: &Pages,
         [from, to]: [u32; 2],
     ) {
-        let (shape, kernels) = (self.shape, crew.kernels);
-        let (len, bands) = (shape.head_bytes(), bands.even(shape.heads, 1));
+        let shape = self.shape;
+        let kernels = crew.kernels;
+        let len = shape.head_bytes();
+        let bands = bands.even(shape.heads, 1);
         let grid = Grid::new(self.page_mut(to), len, bands, len);
         crew.pool.run(grid.items(), &|item, scratch| {
             let mut tile = grid.tile(item);

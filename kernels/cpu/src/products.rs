@@ -122,8 +122,8 @@ impl Crew<'_> {
         bands: &mut Bands,
         quantized: &'a mut Aligned<Input>,
     ) -> Operand<'a> {
-        let (kernels, blocks) =
-            (self.kernels, if is_quantized { floats.columns / BLOCK } else { 0 });
+        let kernels = self.kernels;
+        let blocks = if is_quantized { floats.columns / BLOCK } else { 0 };
         self.each_row(bands, quantized.reset(floats.rows * blocks), blocks, |row, inputs, _| {
             kernels.quantize(floats.row(row), inputs);
         });
@@ -139,9 +139,11 @@ impl Crew<'_> {
         let is_quantized = projections.iter().any(|projection| projection.weight.is_quantized());
         let operand =
             self.operand(input, is_quantized, &mut buffers.passes, &mut buffers.quantized);
-        let (kernels, bands) = (self.kernels, buffers.groups.bands.even(input.rows, BAND_ROWS));
+        let kernels = self.kernels;
+        let bands = buffers.groups.bands.even(input.rows, BAND_ROWS);
         for projections in projections.chunks_mut(JOINT) {
-            let (mut parts, mut items) = ([const { None }; JOINT], 0);
+            let mut parts = [const { None }; JOINT];
+            let mut items = 0;
             for (part, Projection { weight, combine, output }) in parts.iter_mut().zip(projections)
             {
                 let values = output.expect(*combine, input.rows, weight.shape.rows);
@@ -167,12 +169,13 @@ impl Crew<'_> {
         weights: &[Weight],
         output: &mut Matrix,
     ) {
-        let (is_quantized, WeightShape { rows, columns, .. }) =
-            (weights[0].is_quantized(), weights[0].shape);
+        let is_quantized = weights[0].is_quantized();
+        let WeightShape { rows, columns, .. } = weights[0].shape;
         assert_eq!(input.columns, weights.len() * columns, "each head has a weight");
         let operand =
             self.operand(input, is_quantized, &mut buffers.passes, &mut buffers.quantized);
-        let (kernels, bands) = (self.kernels, buffers.groups.bands.even(input.rows, BAND_ROWS));
+        let kernels = self.kernels;
+        let bands = buffers.groups.bands.even(input.rows, BAND_ROWS);
         let width = weights.len() * rows;
         let grid = Grid::new(output.reset(input.rows, width), width, bands, rows);
         self.pool.run(grid.items(), &|item, scratch| {
@@ -230,7 +233,8 @@ impl Crew<'_> {
         combine: Combine,
         output: &mut Matrix,
     ) {
-        let (kernels, columns) = (self.kernels, result(0).len());
+        let kernels = self.kernels;
+        let columns = result(0).len();
         let values = output.expect(combine, routes.choices.len() / routes.chosen, columns);
         self.each_row(passes, values, columns, |row, output, scratch| {
             let sums = scratch.values.reset(columns);
@@ -253,7 +257,8 @@ impl Crew<'_> {
         combine: Combine,
         output: &mut Matrix,
     ) {
-        let (kernels, rows) = (self.kernels, groups.bands.rows());
+        let kernels = self.kernels;
+        let rows = groups.bands.rows();
         let used = || groups.networks.iter().map(|&index| &networks[index]);
         let is_quantized = used().any(|used| used.gate.is_quantized() || used.up.is_quantized());
         let sources = is_gathered.then_some(&groups.sources[..]);

@@ -94,7 +94,8 @@ fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
 }
 
 fn q4_1(block: &[u8; 20], out: &mut [f32; 32]) {
-    let (scale, least) = (half_at(block, 0), half_at(block, 2));
+    let scale = half_at(block, 0);
+    let least = half_at(block, 2);
     *out = nibbles(&block[4..]).map(|code| scale * f32::from(code) + least);
 }
 
@@ -104,7 +105,8 @@ fn q5_0(block: &[u8; 22], out: &mut [f32; 32]) {
 }
 
 fn q5_1(block: &[u8; 24], out: &mut [f32; 32]) {
-    let (scale, least) = (half_at(block, 0), half_at(block, 2));
+    let scale = half_at(block, 0);
+    let least = half_at(block, 2);
     *out = five_bit_codes(&block[4..]).map(|code| scale * f32::from(code) + least);
 }
 
@@ -114,13 +116,16 @@ fn q5_1(block: &[u8; 24], out: &mut [f32; 32]) {
 /// groups are the low bits of bytes 0 to 7. Those of the last four are a nibble of bytes 8 to 11
 /// below the two spare bits of the first eight.
 fn offset_groups(block: &[u8], out: &mut [f32; 256], code: impl Fn(usize, usize) -> u8) {
-    let (scale_unit, offset_unit, packed) = (half_at(block, 0), half_at(block, 2), &block[4..16]);
+    let scale_unit = half_at(block, 0);
+    let offset_unit = half_at(block, 2);
+    let packed = &block[4..16];
     for (group, out) in out.as_chunks_mut::<32>().0.iter_mut().enumerate() {
         let [scale, offset] = [0, 4].map(|shift| match group {
             0..4 => packed[group + shift] & 63,
             _ => (packed[group + 4] >> shift) & 15 | (packed[group + shift - 4] >> 6) << 4,
         });
-        let (scale, offset) = (scale_unit * f32::from(scale), offset_unit * f32::from(offset));
+        let scale = scale_unit * f32::from(scale);
+        let offset = offset_unit * f32::from(offset);
         *out = std::array::from_fn(|i| scale * f32::from(code(group, i)) - offset);
     }
 }
@@ -145,7 +150,9 @@ fn q6_k(block: &[u8; 210], out: &mut [f32; 256]) {
     let unit = half_at(block, 208);
     for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
         let scale = unit * f32::from(block[192 + group] as i8);
-        let (half, quarter, start) = (group / 8, group / 2 % 4, group % 2 * 16);
+        let half = group / 8;
+        let quarter = group / 2 % 4;
+        let start = group % 2 * 16;
         let low = &block[half * 64 + quarter % 2 * 32 + start..];
         let high = &block[128 + half * 32 + start..];
         *out = std::array::from_fn(|i| {

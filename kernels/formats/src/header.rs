@@ -67,7 +67,8 @@ impl TensorInfo {
 
     /// Checks that `len` bytes from `start` lie inside the tensor.
     pub fn check_range(&self, start: u64, len: usize) -> Result<(), FormatError> {
-        let (end, bytes) = (start.saturating_add(len as u64), self.bytes());
+        let end = start.saturating_add(len as u64);
+        let bytes = self.bytes();
         if end > bytes {
             return Err(FormatError::OutOfRange { tensor: self.name.clone(), start, end, bytes });
         }

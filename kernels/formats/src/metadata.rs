@@ -26,7 +26,8 @@ impl Metadata {
 
     /// Sets a key. One that is already there keeps its place.
     pub fn insert(&mut self, key: impl Into<String>, value: impl Into<Value>) {
-        let (key, value) = (key.into(), value.into());
+        let key = key.into();
+        let value = value.into();
         match self.entries.iter_mut().find(|(name, _)| *name == key) {
             Some((_, old)) => *old = value,
             None => self.entries.push((key, value)),

@@ -69,7 +69,8 @@ fn largest_magnitude(values: &[f32; 32]) -> f32 {
 /// A block's stored scale, and the factor that turns its values into codes. A scale too small to
 /// invert is stored as zero, so that the codes do not matter.
 fn scale_and_inverse(scale: f32) -> Option<([u8; 2], f32)> {
-    let (stored, inverse) = (f16::from_f32(scale), scale.recip());
+    let stored = f16::from_f32(scale);
+    let inverse = scale.recip();
     let inverse = if inverse.is_finite() { inverse } else { 0.0 };
     stored.is_finite().then_some((stored.to_le_bytes(), inverse))
 }

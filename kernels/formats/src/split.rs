@@ -62,7 +62,8 @@ impl Header {
     }
 
     fn concatenate(mut parts: Vec<Self>) -> Result<Self, FormatError> {
-        let (found, count) = (parts.len(), parts.first().map_or(1, Self::part_count));
+        let found = parts.len();
+        let count = parts.first().map_or(1, Self::part_count);
         if found != count {
             return Err(FormatError::PartsNotFound { count });
         } else if count == 1 {

@@ -103,7 +103,8 @@ impl TokenType {
 /// itself, and the others take U+0100 onwards.
 pub const BYTE_LETTERS: [char; 256] = {
     let mut letters = ['\0'; 256];
-    let (mut byte, mut spare) = (0, 0x100);
+    let mut byte = 0;
+    let mut spare = 0x100;
     while byte < 256 {
         letters[byte] = byte as u8 as char;
         if !matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) {

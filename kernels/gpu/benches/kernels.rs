@@ -64,7 +64,8 @@ fn main() -> Result<()> {
         return report(&Gpu::new(&gpu.device), types, gpu.bytes_per_second, None);
     }
     let limits = Limits::measure(&Cpu::new(threads, Isa::best())?)?;
-    let (bandwidth, peak) = (limits.read_bytes_per_second, limits.int8_operations_per_second);
+    let bandwidth = limits.read_bytes_per_second;
+    let peak = limits.int8_operations_per_second;
     println!("{isa} x {threads}: {:.1} GB/s, {:.0} GOP/s", bandwidth / 1e9, peak / 1e9);
     report(&Cpu::new(threads, isa)?, types, bandwidth, Some(peak))
 }
@@ -96,7 +97,8 @@ fn report(
         let Best { seconds, dispatches } = product(backend, shape, 1)?;
         let one = 100.0 * COLD_BYTES as f64 / seconds / bandwidth;
         let dispatches = dispatches.map(|it| format!(", in {it} dispatches")).unwrap_or_default();
-        let (eight, many) = (speed(8, shape.rows)?, speed(128, 4096)?);
+        let eight = speed(8, shape.rows)?;
+        let many = speed(128, 4096)?;
         println!("| {ty} | {one:.0}%{dispatches} | {eight} | {many} |");
     }
     let (bytes, seconds) = attention_seconds(backend, 1, 64)?;
@@ -115,7 +117,8 @@ struct Best {
 fn best(backend: &impl Measured, mut work: impl FnMut()) -> Result<Best> {
     let mut best = Best { seconds: f64::MAX, dispatches: None };
     for _ in 0..5 {
-        let (before, start) = (backend.settle()?, Instant::now());
+        let before = backend.settle()?;
+        let start = Instant::now();
         work();
         best.dispatches = backend.settle()?.zip(before).map(|(after, before)| after - before);
         best.seconds = best.seconds.min(start.elapsed().as_secs_f64());
@@ -136,7 +139,8 @@ fn product(backend: &impl Measured, shape: WeightShape, tokens: usize) -> Result
         bytes.fill(0x3c);
         Ok(())
     })?;
-    let (input, mut output) = (rows(backend, tokens, COLUMNS), backend.new_buffer());
+    let input = rows(backend, tokens, COLUMNS);
+    let mut output = backend.new_buffer();
     best(backend, || backend.matmul(&input, &mut [Projection::new(&weight, &mut output)]))
 }
 
@@ -147,7 +151,8 @@ fn attention_seconds(backend: &impl Measured, tokens: usize, layers: usize) -> R
     let shape =
         KvShape { ty: KvFloat::F16, heads: 5, key_size: 64, value_size: 64, values_in_keys: false };
     let pages: Vec<u32> = (0..(DEPTH / PAGE_TOKENS) as u32).collect();
-    let (mut batch, cached) = (Batch::default(), rows(backend, DEPTH, 5 * 64));
+    let mut batch = Batch::default();
+    let cached = rows(backend, DEPTH, 5 * 64);
     batch.push(0, DEPTH, &pages);
     let mut caches = Vec::new();
     for _ in 0..layers {
@@ -157,7 +162,8 @@ fn attention_seconds(backend: &impl Measured, tokens: usize, layers: usize) -> R
     }
     batch.clear();
     batch.push(DEPTH - tokens, tokens, &pages);
-    let (queries, mut output) = (rows(backend, tokens, 15 * 64), backend.new_buffer());
+    let queries = rows(backend, tokens, 15 * 64);
+    let mut output = backend.new_buffer();
     let attention = Attention::plain(15, 0.125);
     let Best { seconds, .. } = best(backend, || {
         caches.iter().for_each(|kv| {

@@ -32,8 +32,10 @@ impl Recorder {
         partials: &mut Buffer,
         output: &mut Buffer,
     ) {
-        let (&Sources { batch, queries, exact, sinks, .. }, heads) = (sources, attention.heads);
-        let (rows, head_size) = (batch.rows(), exact.head_size);
+        let &Sources { batch, queries, exact, sinks, .. } = sources;
+        let heads = attention.heads;
+        let rows = batch.rows();
+        let head_size = exact.head_size;
         assert_eq!((queries.rows, queries.columns), (rows, heads * head_size), "shapes differ");
         let group = heads / exact.heads;
         let are_few = batch.spans().all(|span| span.rows.len() * group <= FEW_QUERIES);

@@ -34,7 +34,8 @@ pub(crate) fn roomy(bytes: u64) -> u64 {
 impl Recorder {
     /// Gives a buffer a shape, and contents that are not to be read.
     pub fn reshape(&mut self, buffer: &mut Buffer, rows: usize, columns: usize) {
-        (buffer.rows, buffer.columns) = (rows, columns);
+        buffer.rows = rows;
+        buffer.columns = columns;
         let bytes = buffer.bytes();
         if buffer.block.as_ref().is_none_or(|block| block.buffer.size() < bytes) {
             buffer.block = None;

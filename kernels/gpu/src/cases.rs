@@ -130,7 +130,8 @@ impl<'a, B: Backend> Bench<'a, B> {
 
     /// One whose gate has this shape.
     pub fn network(&mut self, shape: WeightShape) -> Result<FeedForward<B::Weight>, BackendError> {
-        let (gate, mut up) = (self.weight(shape)?, self.weight(shape)?);
+        let gate = self.weight(shape)?;
+        let mut up = self.weight(shape)?;
         self.backend.set_bias(&mut up, self.values(shape.rows));
         let down =
             self.weight(WeightShape { rows: shape.columns, columns: shape.rows, ..shape })?;
@@ -145,7 +146,8 @@ impl<'a, B: Backend> Bench<'a, B> {
 
     /// A row is two heads.
     fn rows(&mut self, rows: usize, columns: usize) {
-        let (backend, head_size) = (self.backend, columns / 2);
+        let backend = self.backend;
+        let head_size = columns / 2;
         let [input, mut values, mut other] = [(); 3].map(|()| self.buffer(rows, columns));
         for run in [columns, head_size] {
             backend.rms_norm(&input, &self.buffer(1, run), 1e-3, &mut values);
@@ -171,10 +173,12 @@ impl<'a, B: Backend> Bench<'a, B> {
     }
 
     fn product(&mut self, shape: WeightShape, tokens: usize) -> Result<(), BackendError> {
-        let (plain, mut biased) = (self.weight(shape)?, self.weight(shape)?);
+        let plain = self.weight(shape)?;
+        let mut biased = self.weight(shape)?;
         self.backend.set_bias(&mut biased, self.values(shape.rows));
         let input = self.buffer(tokens, shape.columns);
-        let (mut first, mut second) = (self.backend.new_buffer(), self.buffer(tokens, shape.rows));
+        let mut first = self.backend.new_buffer();
+        let mut second = self.buffer(tokens, shape.rows);
         let added = Projection::residual(&biased, 0.5, &mut second);
         self.backend.matmul(&input, &mut [Projection::new(&plain, &mut first), added]);
         self.keep(&first);
@@ -189,7 +193,9 @@ impl<'a, B: Backend> Bench<'a, B> {
         shape: WeightShape,
         rows: usize,
     ) -> Result<(), BackendError> {
-        let (backend, mut routes, mut choices) = (self.backend, B::Routes::default(), Vec::new());
+        let backend = self.backend;
+        let mut routes = B::Routes::default();
+        let mut choices = Vec::new();
         let networks = (0..experts).map(|_| self.network(shape)).collect::<Result<Vec<_>, _>>()?;
         let [bias, scales] = [(); 2].map(|()| (router.groups > 1).then(|| self.buffer(1, experts)));
         let logits = self.buffer(rows, experts);
@@ -233,7 +239,8 @@ impl<'a, B: Backend> Bench<'a, B> {
 
         let rope = Rope { head_size, pairing, frequencies: vec![0.0; pairs], magnitude: 1.0 };
         let cos_sin = self.buffer(rows, rope.rotated_size());
-        let (key_size, value_size) = (head_size, head_size);
+        let key_size = head_size;
+        let value_size = head_size;
         let pages = KvShape { ty, heads: 2, key_size, value_size, values_in_keys: false };
         let mut kv = backend.new_kv(pages, 3)?;
         let mut batch = Batch::default();
@@ -255,9 +262,11 @@ impl<'a, B: Backend> Bench<'a, B> {
     }
 
     fn attention(&mut self, case: &AttentionCase) -> Result<(), BackendError> {
-        let (backend, &AttentionCase { attention, kv_heads: heads, head_size, .. }) =
-            (self.backend, case);
-        let (ty, key_size, value_size) = (case.ty.float(), head_size, head_size);
+        let backend = self.backend;
+        let &AttentionCase { attention, kv_heads: heads, head_size, .. } = case;
+        let ty = case.ty.float();
+        let key_size = head_size;
+        let value_size = head_size;
         let shape = KvShape { ty, heads, key_size, value_size, values_in_keys: false };
         // The sequences' pages are interleaved, and in another order in the packed pool.
         let longest = case.spans.iter().map(|(position, rows)| position + rows).max().unwrap_or(0);

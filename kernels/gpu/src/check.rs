@@ -90,7 +90,8 @@ impl Device {
     ///
     /// As [`check`](Self::check).
     pub fn check_type(self: &Arc<Self>, ty: BlockType) -> Result<(), GpuError> {
-        let (name, shape) = (format!("{ty} product"), WeightShape { ty, rows: 70, columns: 256 });
+        let name = format!("{ty} product");
+        let shape = WeightShape { ty, rows: 70, columns: 256 };
         [1, 9, 17]
             .into_iter()
             .try_for_each(|tokens| self.compare(&name, &Case::Product(shape, tokens)))

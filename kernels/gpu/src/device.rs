@@ -137,7 +137,8 @@ impl Adapter {
 /// After an error that nothing caught, no result can be trusted, so that is a loss too.
 fn watch_for_loss(raw: &wgpu::Device) -> Arc<OnceLock<String>> {
     let loss = Arc::new(OnceLock::new());
-    let (on_loss, on_error) = (Arc::clone(&loss), Arc::clone(&loss));
+    let on_loss = Arc::clone(&loss);
+    let on_error = Arc::clone(&loss);
     raw.set_device_lost_callback(move |reason, message| {
         on_loss.get_or_init(|| if message.is_empty() { format!("{reason:?}") } else { message });
     });

@@ -60,11 +60,12 @@ impl Recorder {
         logits: &Buffer,
         routes: &mut Routes,
     ) {
-        let (Router { chosen, gating, scale, groups, kept_groups }, experts) =
-            (router, logits.columns);
+        let Router { chosen, gating, scale, groups, kept_groups } = router;
+        let experts = logits.columns;
         assert!(experts <= MOST_EXPERTS, "a workgroup has room for the scores");
         assert!((1..=experts).contains(&chosen), "a router chooses some of its experts");
-        (routes.chosen, routes.experts) = (chosen, experts);
+        routes.chosen = chosen;
+        routes.experts = experts;
         routes.results().own_slots.clear();
         self.reshape(&mut routes.choices, logits.rows, 2 * chosen);
         let (is_sigmoid, divisor) = match gating {
@@ -117,8 +118,10 @@ impl Recorder {
 
     /// Mixes the results that are on the device with the host's for all other slots.
     pub fn mix(&mut self, routes: &Routes, host: &[f32], combine: Combine, output: &mut Buffer) {
-        let (results, slots) = (&mut *routes.results(), routes.choices.rows * routes.chosen);
-        let (columns, mut places) = (host.len() / slots, vec![0; slots]);
+        let results = &mut *routes.results();
+        let slots = routes.choices.rows * routes.chosen;
+        let columns = host.len() / slots;
+        let mut places = vec![0; slots];
         results.own_slots.iter().for_each(|&slot| places[slot as usize] = NONE);
         places.iter_mut().filter(|place| **place != NONE).zip(0..).for_each(|(it, row)| *it = row);
         self.reshape(&mut results.foreign, slots, columns);

@@ -8,7 +8,8 @@ pub(crate) fn free_bytes(adapter: &wgpu::Adapter) -> Option<u64> {
 
     // SAFETY: nothing is destroyed through the handle, and the guard keeps it alive.
     let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
-    let (shared, physical) = (adapter.shared_instance(), adapter.raw_physical_device());
+    let shared = adapter.shared_instance();
+    let physical = adapter.raw_physical_device();
     let own = adapter.physical_device_capabilities();
     if shared.instance_api_version().min(own.properties().api_version) < vk::API_VERSION_1_1 {
         return None;

@@ -53,7 +53,8 @@ impl Gpu {
     }
 
     pub(crate) fn with_chunks(device: &Arc<Device>, chunk_bytes: u64) -> Self {
-        let (recorder, device) = (Recorder::new(Arc::clone(device)), Arc::clone(device));
+        let recorder = Recorder::new(Arc::clone(device));
+        let device = Arc::clone(device);
         let state = State { recorder, scratch: Scratch::default(), spare: Buffer::default() };
         Self { device, arena: Arena::new(chunk_bytes), state: Mutex::new(state) }
     }
@@ -174,7 +175,8 @@ impl State {
         experts: &[Option<&FeedForward<Weight>>],
     ) {
         routes.assert_fits(input, experts.len());
-        let (networks, results) = ((experts, Some(routes.routing())), &mut routes.results().own);
+        let networks = (experts, Some(routes.routing()));
+        let results = &mut routes.results().own;
         self.recorder.feed_forward(&mut self.scratch, input, networks, Combine::Replace, results);
     }
 }

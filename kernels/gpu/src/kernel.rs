@@ -166,7 +166,8 @@ impl Kernel {
             ("SOFT_CAP", SOFT_CAP as usize),
         ]);
         let enable = if features.f16 { "enable f16;" } else { "" };
-        let (common, packed_dot) = (shader!("common"), features.packed_dot);
+        let common = shader!("common");
+        let packed_dot = features.packed_dot;
         format!("{enable}\nconst HAS_PACKED_DOT = {packed_dot};\n{shared}{common}{files}")
     }
 }

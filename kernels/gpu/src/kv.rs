@@ -90,15 +90,19 @@ impl Pool {
 
     /// The bytes of four channels, and where each such quad of a page's portable form lies here.
     fn order(&self) -> (usize, Vec<usize>) {
-        let (heads, quads) = (self.heads, self.head_size / 4);
+        let heads = self.heads;
+        let quads = self.head_size / 4;
         let quad_bytes = match self.cache {
             Cache::Q8 => return (self.page_bytes as usize, vec![0]),
             Cache::F16 => 8,
             Cache::F32 => 16,
         };
         let place = |index: usize| {
-            let (quad, head, side) = (index % quads, index / quads % heads, index / quads / heads);
-            let (token, is_value) = (side / 2, side % 2 == 1);
+            let quad = index % quads;
+            let head = index / quads % heads;
+            let side = index / quads / heads;
+            let token = side / 2;
+            let is_value = side % 2 == 1;
             let within = if is_value { token * quads + quad } else { quad * PAGE_TOKENS + token };
             (2 * head + side % 2) * quads * PAGE_TOKENS + within
         };
@@ -115,7 +119,8 @@ impl Recorder {
             positions.map(|at| [span.pages[at / PAGE_TOKENS], (at % PAGE_TOKENS) as u32])
         });
         let places: Vec<_> = places.inspect(|&[page, _]| _ = pool.find(page)).collect();
-        let (table, head_quads) = (self.table(places.as_flattened()), pool.head_size / 4);
+        let table = self.table(places.as_flattened());
+        let head_quads = pool.head_size / 4;
         let cost = Cost::of_buffers([keys, values]);
         // The first shard's dispatch also does the ropes that came just before.
         let mut rotation = self.take_rotation(keys, pool.head_size);
@@ -153,7 +158,8 @@ impl Recorder {
     }
 
     pub fn pack(&mut self, (exact, from): (&Pool, u32), (packed, to): (&Pool, u32)) {
-        let ((source, from), (target, to)) = (exact.find(from), packed.find(to));
+        let (source, from) = exact.find(from);
+        let (target, to) = packed.find(to);
         self.dispatch(Dispatch {
             kernel: Kernel::Pack,
             inputs: &[Some(source)],
@@ -189,7 +195,8 @@ impl Recorder {
 
     pub fn write_page(&mut self, pool: &Pool, page: u32, bytes: &[u8]) {
         assert_eq!(bytes.len() as u64, pool.page_bytes, "the bytes are one page");
-        let ((size, order), mut own) = (pool.order(), vec![0; bytes.len()]);
+        let (size, order) = pool.order();
+        let mut own = vec![0; bytes.len()];
         for (place, quad) in order.iter().zip(bytes.chunks(size)) {
             own[place * size..][..size].copy_from_slice(quad);
         }

@@ -198,7 +198,8 @@ impl Recorder {
         let mean_rows = piece_rows.sum::<usize>().div_ceil(weights);
         let blocks = weight.format.blocks(weight.shape.columns);
 
-        let (ty, per_workgroup) = (weight.shape.ty, slots.per_workgroup);
+        let ty = weight.shape.ty;
+        let per_workgroup = slots.per_workgroup;
         let team = team_size(mean_rows * slots.workgroups * per_workgroup, blocks);
         let (kernel, workgroup_rows) = match slots.is_tiled {
             true => (Kernel::Tile { ty, slots: per_workgroup }, TILE_ROWS),

@@ -157,7 +157,8 @@ impl Recorder {
 
     /// Where kernels find these words. A step's layers repeat each other's tables, and share them.
     pub fn table(&mut self, words: &[u32]) -> u32 {
-        let (tables, recent) = (&mut self.parcel.tables, &mut self.recent_tables);
+        let tables = &mut self.parcel.tables;
+        let recent = &mut self.recent_tables;
         let known = recent.iter().position(|range| tables[range.clone()] == *words);
         let range = known.map(|at| recent.remove(at)).unwrap_or_else(|| {
             tables.extend_from_slice(words);
@@ -204,7 +205,8 @@ impl Recorder {
 
     /// Nothing comes from a place that is absent.
     pub fn download(&mut self, from: Option<Place>, bytes: u64) -> Pending {
-        let (words, len) = (Arc::default(), bytes as usize / size_of::<u32>());
+        let words = Arc::default();
+        let len = bytes as usize / size_of::<u32>();
         if let Some(from) = from.filter(|_| bytes > 0) {
             self.copy(from, Place::Host(self.parcel.download_bytes), bytes);
             self.parcel.download_bytes += bytes;

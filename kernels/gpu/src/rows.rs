@@ -53,7 +53,8 @@ impl Recorder {
 
     pub fn gather(&mut self, input: &Buffer, rows: &[u32], output: &mut Buffer) {
         assert!(rows.iter().all(|&row| (row as usize) < input.rows), "the rows are the input's");
-        let (columns, sources) = (input.columns, self.table(rows));
+        let columns = input.columns;
+        let sources = self.table(rows);
         self.reshape(output, rows.len(), columns);
         let params = params![columns, sources, columns, columns, 0_u32];
         self.by_rows(Kernel::Place, ([input], output), columns, params);
@@ -63,7 +64,8 @@ impl Recorder {
         assert_eq!(first.rows, second.rows, "shapes differ");
         self.reshape(output, first.rows, first.columns + second.columns);
         for (input, offset) in [(first, 0), (second, first.columns / heads)] {
-            let (columns, stride) = (input.columns, output.columns / heads);
+            let columns = input.columns;
+            let stride = output.columns / heads;
             let params = params![columns, NONE, columns / heads, stride, offset];
             self.by_rows(Kernel::Place, ([input], output), columns, params);
         }
@@ -86,7 +88,8 @@ impl Recorder {
     }
 
     pub fn rms_norm(&mut self, input: &Buffer, gain: &Buffer, epsilon: f32, output: &mut Buffer) {
-        let (columns, run) = (input.columns, gain.columns);
+        let columns = input.columns;
+        let run = gain.columns;
         assert!(columns.is_multiple_of(run), "a row is whole runs of the gain");
         self.reshape(output, input.rows, columns);
         let inputs = &[input.block(), gain.block()];
@@ -116,7 +119,8 @@ impl Recorder {
 
     pub fn rope(&mut self, rope: &Rope, turns: &Buffer, values: &Buffer) {
         assert_eq!(turns.rows, values.rows, "each row has its turns");
-        let (heads, pairs) = (values.columns / rope.head_size, rope.frequencies.len());
+        let heads = values.columns / rope.head_size;
+        let pairs = rope.frequencies.len();
         let params = params![heads, rope.head_size, pairs, rope.pairing == Pairing::Adjacent];
         self.by_rows(Kernel::Rope, ([turns], values), heads * pairs, params);
     }

@@ -110,7 +110,8 @@ impl Post {
         else {
             unreachable!("room has been made")
         };
-        let (uploads, table) = (&parcel.uploads[..], bytemuck::cast_slice(&parcel.tables));
+        let uploads = &parcel.uploads[..];
+        let table = bytemuck::cast_slice(&parcel.tables);
         let mut view = outbox.get_mapped_range_mut(..).map_err(|error| device.lose(error))?;
         view.slice(..uploads.len()).copy_from_slice(uploads);
         view.slice(uploads.len()..uploads.len() + table.len()).copy_from_slice(table);

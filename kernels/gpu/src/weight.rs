@@ -78,12 +78,13 @@ impl Arena {
             None => {
                 let least = (piece_quads(1, row_quads) * QUAD_BYTES) as u64;
                 let chunk = device.allocate(self.chunk_bytes.max(least))?;
-                (*open, *used) = (Arc::downgrade(&chunk), 0);
+                *open = Arc::downgrade(&chunk);
+                *used = 0;
                 chunk
             }
         };
-        let (first_quad, count) =
-            (*used, rows.len().min(MAX_PIECE_ROWS).min(fitting(&chunk, *used)));
+        let first_quad = *used;
+        let count = rows.len().min(MAX_PIECE_ROWS).min(fitting(&chunk, *used));
         *used += piece_quads(count, row_quads);
         Ok(Piece { chunk, first_quad, rows: rows.start..rows.start + count })
     }
@@ -135,8 +136,10 @@ impl Weight {
         piece: &Piece,
         read: &mut RowReader<'_>,
     ) -> Result<(), BackendError> {
-        let (row_bytes, row_words) = (self.shape.row_bytes(), 4 * self.row_quads());
-        let (step, mut stored) = ((LOAD_BYTES / row_bytes).max(1), Vec::new());
+        let row_bytes = self.shape.row_bytes();
+        let row_words = 4 * self.row_quads();
+        let step = (LOAD_BYTES / row_bytes).max(1);
+        let mut stored = Vec::new();
         for first in piece.rows.clone().step_by(step) {
             let rows = first..piece.rows.end.min(first + step);
             let mut words = vec![0; rows.len() * row_words];

@@ -81,7 +81,8 @@ impl Device {
     ///
     /// If the memory is refused, or the device is lost.
     pub fn measure_wait_us(self: &Arc<Self>) -> Result<f64, GpuError> {
-        let (mut recorder, mut row) = (Recorder::new(Arc::clone(self)), Buffer::default());
+        let mut recorder = Recorder::new(Arc::clone(self));
+        let mut row = Buffer::default();
         let mut times = [(); 3 * RUNS].map(|()| {
             let start = Instant::now();
             recorder.fill(&[1.0; THREADS], THREADS, &mut row);

@@ -62,7 +62,8 @@ impl<'a, B: Backend> Scorer<'a, B> {
     /// Scores a passage that fits the executor's context.
     pub fn score(&mut self, tokens: &[u32]) -> Result<(), RunError> {
         let Some((kv, _)) = self.runs.first() else { return Ok(()) };
-        let (pools, rows) = (kv.pools(), self.executor.limits().max_rows);
+        let pools = kv.pools();
+        let rows = self.executor.limits().max_rows;
         let pages: Vec<u32> = (0..pools.pages as u32).collect();
         let ring =
             |&tile: &u32| if tile == 0 { 0 } else { 1 + tile % (pools.tail_pages as u32 - 1) };
@@ -85,9 +86,11 @@ impl<'a, B: Backend> Scorer<'a, B> {
     }
 
     fn run(&mut self, span: Span<'_>) -> Result<(), RunError> {
-        let (executor, scored, spans) = (self.executor, span.scored, [span]);
-        let (step, size) =
-            (Step { spans: &spans, ..Step::default() }, executor.spec().vocabulary_size());
+        let executor = self.executor;
+        let scored = span.scored;
+        let spans = [span];
+        let step = Step { spans: &spans, ..Step::default() };
+        let size = executor.spec().vocabulary_size();
         for (kv, passage) in &mut self.runs {
             executor.begin(kv, &step, passage)?;
             while executor.advance(kv, &step, passage, usize::MAX)? != Stop::Through {}

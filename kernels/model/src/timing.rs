@@ -60,8 +60,8 @@ impl Timing {
         read_bytes_per_second: f64,
         int8_operations_per_second: f64,
     ) -> Self {
-        let (read_us, operation_us) =
-            (1e6 / (0.6 * read_bytes_per_second), 1e6 / (0.45 * int8_operations_per_second));
+        let read_us = 1e6 / (0.6 * read_bytes_per_second);
+        let operation_us = 1e6 / (0.45 * int8_operations_per_second);
         let layer = |layer: &spec::Layer| {
             let weights = |usage: &spec::Usage| {
                 usage.read * usage.matrix.shape.rows * usage.matrix.shape.columns
@@ -112,16 +112,20 @@ struct Bench<'a, B> {
 
 impl<B: Backend> Bench<'_, B> {
     fn load<T>(&self, load: impl FnOnce(&mut Loader<'_, B>) -> T) -> T {
-        let (backend, source, context) = (self.backend, &self.noise, PAGE_TOKENS as u32);
+        let backend = self.backend;
+        let source = &self.noise;
+        let context = PAGE_TOKENS as u32;
         let on_read = &mut |_| ControlFlow::Continue(());
         load(&mut Loader { backend, source, context, experts: Experts::Inside, on_read })
     }
 
     fn layer(&self, whole: &spec::Layer) -> Result<LayerTime, LoadError> {
-        let (backend, budget) = (self.backend, self.budget_bytes);
+        let backend = self.backend;
+        let budget = self.budget_bytes;
         let room = WORKING_SET_BYTES.min(budget);
         // With half the experts and half the rows, each expert still gets as many rows.
-        let (mut part, mut rows) = (whole.clone(), PREFILL_ROWS);
+        let mut part = whole.clone();
+        let mut rows = PREFILL_ROWS;
         while layer_bytes(backend, &part)? > room && part.feed_forward.halve_experts() {
             rows = (rows / 2).max(PREFILL_ROWS / 4);
         }
@@ -139,7 +143,8 @@ impl<B: Backend> Bench<'_, B> {
         let mut work = Workspace::new(backend);
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(0);
         let mut run = |layers: &mut [(Layer<B>, LayerState<B>)], position: usize, rows: usize| {
-            let (position, tokens) = (position as u32, &vec![0; rows]);
+            let position = position as u32;
+            let tokens = &vec![0; rows];
             work.begin(&[Span {
                 position,
                 tokens,
@@ -227,7 +232,8 @@ impl TensorSource for Noise {
     fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError> {
         // A prime number of the longest blocks, so that rows, and so routes, differ.
         const VALUES: usize = 1021 * 256;
-        let (ty, is_vector) = (tensor.ty, tensor.dims.len() == 1);
+        let ty = tensor.ty;
+        let is_vector = tensor.dims.len() == 1;
         let mut runs = self.runs.lock().expect("no holder of the lock panics");
         let run = runs.entry((ty, is_vector)).or_default();
         if run.is_empty() {
@@ -238,11 +244,13 @@ impl TensorSource for Noise {
             };
             *run = made.map_err(std::io::Error::other)?;
         }
-        let (mut rest, mut at) = (out, (offset % run.len() as u64) as usize);
+        let mut rest = out;
+        let mut at = (offset % run.len() as u64) as usize;
         while !rest.is_empty() {
             let (piece, after) = rest.split_at_mut(rest.len().min(run.len() - at));
             piece.copy_from_slice(&run[at..at + piece.len()]);
-            (rest, at) = (after, 0);
+            rest = after;
+            at = 0;
         }
         Ok(())
     }

@@ -35,7 +35,8 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_warm_step_allocates_nothing() {
     for recipe in Synthetic::every_family() {
-        let (cpu, model) = (Cpu::new(1, Isa::best()).unwrap(), recipe.build().unwrap());
+        let cpu = Cpu::new(1, Isa::best()).unwrap();
+        let model = recipe.build().unwrap();
         let limits = Limits { max_rows: 32, context: 128, experts: Experts::Inside, mtp: false };
         let mut passage = Passage::new(&cpu);
         let mut executor = Executor::new(Arc::new(cpu), Arc::new(model), limits).unwrap();

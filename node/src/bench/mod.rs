@@ -82,7 +82,9 @@ pub async fn measure(
         Sample::decode(&try_join_all(requests).await?)
     };
 
-    let (mut prefill, mut decode, mut concurrent) = (Vec::new(), Vec::new(), Vec::new());
+    let mut prefill = Vec::new();
+    let mut decode = Vec::new();
+    let mut concurrent = Vec::new();
     for repeat in 1..=workload.repeats {
         progress(format!("repeat {repeat} of {}", workload.repeats));
         prefill.push(Sample::prefill(&server.time(ruler.words(workload.prompt_tokens), 1).await?));
@@ -129,7 +131,8 @@ impl Server<'_> {
 
         let sent = Instant::now();
         let mut pieces = self.api.stream(route, request).await?;
-        let (mut span, mut usage) = (None, None);
+        let mut span = None;
+        let mut usage = None;
         while let Some(piece) = pieces.try_next().await? {
             // A chat stream opens with its role before any token has been computed.
             if piece.has_output() || piece.finish_reason.is_some() {

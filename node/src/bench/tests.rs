@@ -24,7 +24,8 @@ fn prefill_counts_only_the_tokens_that_the_server_computed() {
 
 #[test]
 fn decode_leaves_out_each_first_token_and_the_wait_for_it() {
-    let (start, usage) = (Instant::now(), Usage { completion_tokens: 51, ..Usage::default() });
+    let start = Instant::now();
+    let usage = Usage { completion_tokens: 51, ..Usage::default() };
     let timings = [timing(start, [0, 1000, 2000], usage), timing(start, [0, 1500, 3000], usage)];
     assert_eq!(Sample::decode(&timings[..1]).unwrap().tokens_per_second, 50.0);
     let together = Sample::decode(&timings).unwrap();

@@ -49,7 +49,8 @@ impl Conversation {
     /// Chats until the user ends it. Their lines are kept in `data_dir`, if it can be written.
     pub async fn chat(&mut self, data_dir: &Path) -> Result<()> {
         terminal::note("Ctrl-C stops an answer, Ctrl-D ends the chat, and /help tells more.");
-        let (opening, history) = (self.messages.len(), data_dir.join("history"));
+        let opening = self.messages.len();
+        let history = data_dir.join("history");
         let config = Config::builder().max_history_size(HISTORY_LINES)?.history_ignore_space(true);
         let mut editor = DefaultEditor::with_config(config.build())?;
         fs::create_dir_all(data_dir).ok();
@@ -101,7 +102,10 @@ impl Conversation {
         request["messages"] =
             self.messages.iter().cloned().chain([message("user", prompt)]).collect();
         let mut pieces = self.api.stream("chat/completions", request).await?;
-        let (mut was_cut, mut has_reasoned, mut first, mut tokens) = (false, false, None, 0);
+        let mut was_cut = false;
+        let mut has_reasoned = false;
+        let mut first = None;
+        let mut tokens = 0;
         while let Some(piece) = pieces.try_next().await? {
             if piece.has_output() {
                 first.get_or_insert_with(Instant::now);

@@ -32,7 +32,8 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
     let mut source = request.source.unwrap_or_default();
     let mut described = describe(settings, source.clone()).await;
     if described.is_err() && is_q4_k_m(&source.quant) {
-        (source.quant, as_q4_k_m) = (String::new(), true);
+        source.quant = String::new();
+        as_q4_k_m = true;
         described = describe(settings, source).await;
     }
     let mut described = described?;
@@ -40,7 +41,8 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         retype_as_q4_k_m(Arc::make_mut(&mut described.header));
     }
 
-    let (cpu, options) = (Cpu::new(1, settings.isa)?, request.options.unwrap_or_default());
+    let cpu = Cpu::new(1, settings.isa)?;
+    let options = request.options.unwrap_or_default();
     ensure!(
         options.drafting.as_ref().is_none_or(|it| it.model.is_none()),
         "a described cluster cannot be planned with a draft model; leave out --draft"

@@ -42,7 +42,8 @@ pub async fn convert(settings: &Settings, Convert { model, quant, output }: Conv
     let interrupted = Arc::new(AtomicBool::new(false));
     let interrupt = Arc::clone(&interrupted);
     actix::spawn(async move { interrupt.store(signal::ctrl_c().await.is_ok(), Ordering::Relaxed) });
-    let (meter, path) = (terminal::own_meter(), output.clone());
+    let meter = terminal::own_meter();
+    let path = output.clone();
     let progress = move |done_bytes, total_bytes| {
         meter(Progress { activity: "converting".into(), done_bytes, total_bytes });
         match interrupted.load(Ordering::Relaxed) {

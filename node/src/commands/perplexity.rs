@@ -40,10 +40,8 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let source = super::named::source(settings, &model, quant.as_deref()).await?;
     let weights =
         Library::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?;
-    let (spec, tokenizer) = (
-        Spec::from_header(weights.header())?,
-        Tokenizer::from_metadata(&weights.header().metadata)?,
-    );
+    let spec = Spec::from_header(weights.header())?;
+    let tokenizer = Tokenizer::from_metadata(&weights.header().metadata)?;
     let all_types = || kv_types.iter().copied().chain(against);
     for ty in all_types() {
         kv_notes(&spec, ty)?.iter().for_each(terminal::note);
@@ -65,9 +63,11 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     executor.load(0..spec.layers.len(), |_, _| ControlFlow::Continue(()))?;
     let mut scorer = Scorer::new(&*cpu, &executor, &kv_types, against)?;
 
-    let (mut reader, meter) = (BufReader::new(file), terminal::own_meter());
-    let (mut tokens, mut done_bytes, start) =
-        (Vec::new(), 0, Vec::from_iter(tokenizer.added_bos()));
+    let mut reader = BufReader::new(file);
+    let meter = terminal::own_meter();
+    let mut tokens = Vec::new();
+    let mut done_bytes = 0;
+    let start = Vec::from_iter(tokenizer.added_bos());
     let length = context as usize - start.len();
     for _ in 0..passages.unwrap_or(u32::MAX) {
         while tokens.len() < length {
@@ -134,7 +134,8 @@ impl Run<'_> {
 
 /// The JSON is one object for one type, and an array for several.
 fn report(runs: &[Run<'_>], reference: Option<&Run<'_>>, is_json: bool) -> Result<()> {
-    let (mut objects, mut text) = (Vec::new(), format!("{} tokens\n", runs[0].scores.tokens));
+    let mut objects = Vec::new();
+    let mut text = format!("{} tokens\n", runs[0].scores.tokens);
     text.extend(reference.map(Run::line));
     for run in runs {
         let mut json = run.json();

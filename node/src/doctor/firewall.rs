@@ -4,7 +4,8 @@
 pub fn rules(first: u16, last: u16) -> String {
     let ports =
         |mark| if first == last { first.to_string() } else { format!("{first}{mark}{last}") };
-    let (dashed, colon) = (ports('-'), ports(':'));
+    let dashed = ports('-');
+    let colon = ports(':');
     format!(
         "  ufw:        sudo ufw allow {colon}/udp
   firewalld:  sudo firewall-cmd --permanent --add-port={dashed}/udp && sudo firewall-cmd --reload

@@ -29,7 +29,8 @@ pub fn examine(settings: &Settings) -> Vec<Finding> {
 fn cpu(&Settings { isa, threads, .. }: &Settings) -> Finding {
     let brand = cpu_brand();
     let brand = Some(brand.trim()).filter(|it| !it.is_empty());
-    let (brand, cores) = (brand.unwrap_or(std::env::consts::ARCH), covey_cpu::default_threads());
+    let brand = brand.unwrap_or(std::env::consts::ARCH);
+    let cores = covey_cpu::default_threads();
     let finding = Finding::ok("cpu", format_args!("{brand}: {isa}, {threads} of {cores} cores"));
     if Isa::best() == Isa::Scalar {
         finding.warn(

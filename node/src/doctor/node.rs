@@ -21,7 +21,8 @@ pub async fn examine(settings: &Settings) -> Vec<Finding> {
         Ok(None) => return vec![about("this machine is in no cluster yet".into())],
         Err(error) => return vec![about(error.to_string()).fail("Then run this again.")],
     };
-    let (cluster, address) = (secret.cluster_id(), settings.admin);
+    let cluster = secret.cluster_id();
+    let address = settings.admin;
     let Ok(mut admin) = Admin::connect(address, &secret.admin_token()).await else {
         let finding = about(format!("none runs at {address}; its cluster would be {cluster}"));
         return vec![finding.warn("Start it with `covey node join`, or give its --admin address.")];

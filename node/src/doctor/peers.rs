@@ -49,7 +49,8 @@ enum Acquaintance {
 }
 
 pub async fn examine(settings: &Settings, invite: Option<Invite>) -> Vec<Finding> {
-    let (mut findings, mut peers) = (Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut peers = Vec::new();
     let (invited, inviter) = invite.map(|invite| (invite.secret, invite.addresses)).unzip();
     let secret = invited.or(settings.cluster_secret().ok().flatten());
     let named = |addresses| Peer { addresses, acquaintance: Acquaintance::Named };
@@ -126,7 +127,8 @@ async fn visit(
     };
     let answers: Vec<_> =
         stream::iter(peers).map(best_answer).buffered(PEERS_AT_ONCE).collect().await;
-    let (mut ids, mut addresses) = (BTreeSet::new(), BTreeSet::new());
+    let mut ids = BTreeSet::new();
+    let mut addresses = BTreeSet::new();
     let distinct = answers.into_iter().flatten().filter(|(probed, _)| {
         addresses.insert(probed.address) && probed.data.id().is_none_or(|id| ids.insert(id))
     });
@@ -135,7 +137,8 @@ async fn visit(
 
 fn judge(probed: Probed, acquaintance: Acquaintance, is_member: bool, ours: &Version) -> Finding {
     let Probed { address, data, is_control_open } = probed;
-    let (port, control_port) = (address.port(), address.port().saturating_add(1));
+    let port = address.port();
+    let control_port = address.port().saturating_add(1);
     let rules = firewall::rules(port, control_port);
     let open = |lead| format!("{lead} that machine's firewall:\n{rules}");
     let blocked = |port| format!("its UDP port {port} is blocked");
@@ -201,7 +204,8 @@ mod tests {
 
     #[actix::test]
     async fn a_node_of_another_protocol_is_named_once_with_both_versions() {
-        let (folder, secret) = (tempfile::tempdir().unwrap(), Secret::generate());
+        let folder = tempfile::tempdir().unwrap();
+        let secret = Secret::generate();
         let config = NetworkConfig {
             identity: Identity::generate(),
             name: "attic".into(),

@@ -55,7 +55,9 @@ fn plot(curve: &Coverage) -> String {
         let bars = heights.iter().map(|height| EIGHTHS[height.saturating_sub(8 * row).min(8)]);
         format!("{:>3}% │{}\n", 100 * (row + 1) / PLOT_ROWS, String::from_iter(bars))
     };
-    let (half, whole, width) = (bytes(total / 2), bytes(total), PLOT_COLUMNS / 2);
+    let half = bytes(total / 2);
+    let whole = bytes(total);
+    let width = PLOT_COLUMNS / 2;
     let axis = format!("     └{}\n     0{half:>width$}{whole:>width$}\n", "─".repeat(PLOT_COLUMNS));
     (0..PLOT_ROWS).rev().map(row).chain([axis]).collect()
 }

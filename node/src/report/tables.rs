@@ -28,7 +28,8 @@ pub fn models(models: &[Model]) -> String {
     }
     let mut table = Table::new(&["NAME", "STATE", "CONTEXT", "NODES", "SOURCE"]).figures([2]);
     for model in models {
-        let (mut nodes, stages) = (Vec::new(), model.stages.iter().map(|it| it.node.as_str()));
+        let mut nodes = Vec::new();
+        let stages = model.stages.iter().map(|it| it.node.as_str());
         for node in stages.chain(model.expert_workers.iter().map(|it| it.node.as_str())) {
             nodes.extend((!nodes.contains(&node)).then_some(node));
         }
@@ -180,7 +181,8 @@ fn gpus(nodes: &[Node]) -> Option<String> {
     let mut details = String::new();
     for (node, gpu) in nodes.iter().flat_map(|node| node.gpus.iter().map(move |gpu| (node, gpu))) {
         let card = gpu.card.clone().unwrap_or_default();
-        let (memory, planned) = (bytes(card.memory_bytes), bytes(gpu.planned_bytes));
+        let memory = bytes(card.memory_bytes);
+        let planned = bytes(gpu.planned_bytes);
         table.row(&[&node.name, &card.name, &card.kind, &memory, &planned]);
         if !card.refusal.is_empty() {
             details +=

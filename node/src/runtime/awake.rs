@@ -61,7 +61,9 @@ mod tests {
 
     #[test]
     fn one_promise_lasts_from_the_first_work_until_a_while_after_the_last() {
-        let (mut vigil, promise, start) = (Vigil::default(), Rc::new(()), Instant::now());
+        let mut vigil = Vigil::default();
+        let promise = Rc::new(());
+        let start = Instant::now();
         let mut held = |has_worked, after: Duration| {
             vigil.update(has_worked, start + after, || Rc::clone(&promise));
             Rc::strong_count(&promise) - 1

@@ -46,7 +46,8 @@ impl Gpus {
             match device {
                 Ok(device) => {
                     gpus.usable.push(GpuConfig { device, memory_bytes, is_forced });
-                    (card.memory_bytes, gpus.memory_bytes) = (memory_bytes, left_bytes);
+                    card.memory_bytes = memory_bytes;
+                    gpus.memory_bytes = left_bytes;
                 }
                 Err(error) => card.refusal = error.to_string(),
             }

@@ -58,8 +58,8 @@ impl Drop for Usage {
 /// the experts' usage.
 pub fn embed(settings: &Settings) -> Result<(Admin, Api, Usage)> {
     let secret = Secret::generate();
-    let (token, network) =
-        (secret.admin_token(), Network::alone(Identity::generate().id(), secret));
+    let token = secret.admin_token();
+    let network = Network::alone(Identity::generate().id(), secret);
     let Services { node, api, usage, .. } = start(settings, network, None, String::new())?;
     Ok((
         Admin::in_process(covey_core::admin::routes(node), &token),

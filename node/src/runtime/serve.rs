@@ -47,7 +47,8 @@ pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -
 
     let api = bind(settings.api, "--api").await?;
     let admin = bind(settings.admin, "--admin").await?;
-    let (api_address, admin_address) = (api.local_addr()?, admin.local_addr()?);
+    let api_address = api.local_addr()?;
+    let admin_address = admin.local_addr()?;
     // The `covey` command may not trust the certificate, so it gets a plain port, under the same keys.
     let plain = match tls {
         Some(_) => Some(bind((Ipv4Addr::LOCALHOST, 0).into(), "--api").await?),

@@ -52,7 +52,8 @@ impl Description {
     }
 
     fn from_file(file: File) -> Result<Self> {
-        let (mut nodes, mut names) = (Vec::new(), HashSet::new());
+        let mut nodes = Vec::new();
+        let mut names = HashSet::new();
         for node in file.node {
             let cap =
                 values::memory(&node.memory).map_err(|problem| anyhow!("memory: {problem}"))?;

@@ -168,8 +168,9 @@ impl LoadFlags {
     }
 
     fn drafting(&self) -> Result<Drafting> {
-        let (depth, windows, is_off) =
-            (self.draft_depth, self.draft_windows, self.draft.as_deref() == Some("off"));
+        let depth = self.draft_depth;
+        let windows = self.draft_windows;
+        let is_off = self.draft.as_deref() == Some("off");
         ensure!(
             !is_off || depth.or(windows).is_none(),
             "--draft off takes no --draft-depth or --draft-windows"

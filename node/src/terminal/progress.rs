@@ -132,7 +132,8 @@ mod tests {
 
     #[test]
     fn a_log_gets_a_line_when_a_task_starts_and_then_one_each_interval() {
-        let (mut lines, start) = (Lines::default(), Instant::now());
+        let mut lines = Lines::default();
+        let start = Instant::now();
         let at = |seconds| start + Duration::from_secs(seconds);
         assert_eq!(lines.due(&[task("a", 1)], at(0)), ["a, 1.0 MiB of 100.0 MiB"]);
         assert_eq!(lines.due(&[task("a", 2), task("b", 3)], at(1)), ["b, 3.0 MiB of 100.0 MiB"]);

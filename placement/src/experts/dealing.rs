@@ -51,7 +51,8 @@ pub(super) fn deal(
     // GPUs go first. A CPU would seldom be asked for a copy of what one has, unless all must work.
     let gpus: Vec<_> = teams.iter().map(|team| team.crew[0]).filter(|it| it.is_gpu).collect();
     let is_gpu = |node: usize| gpus.iter().any(|gpu| gpu.node == node);
-    let (mut in_turn, mut on_gpus) = (Vec::from_iter(&mut hands), BTreeSet::new());
+    let mut in_turn = Vec::from_iter(&mut hands);
+    let mut on_gpus = BTreeSet::new();
     in_turn.sort_by_key(|(node, _)| !is_gpu(**node));
     for (node, hand) in in_turn {
         let own = teams.iter().filter(|team| team.crew.iter().any(|it| it.node == *node));

@@ -45,8 +45,8 @@ pub fn place_experts(
     best.ok_or_else(|| {
         let hosts = problem.machines(ring_of(&fitting)).into_iter();
         let lacking = hosts.filter(|host| fitting.iter().all(|it| it.node != *host)).map(|host| {
-            let (node, drawn) =
-                (&search.trunk.nodes[host], search.trunk.drawn_bytes(host, &fitting));
+            let node = &search.trunk.nodes[host];
+            let drawn = search.trunk.drawn_bytes(host, &fitting);
             drawn.saturating_add(node.overhead_bytes).saturating_sub(node.free_bytes)
         });
         Shortfall { bytes: lacking.fold(0, u64::saturating_add), closest: fitting }
@@ -89,7 +89,8 @@ impl Search<'_> {
 
     /// The cut along `order` that leaves each stage room for the largest share of its experts.
     fn roomiest_cut(&self, order: &[usize]) -> Option<Vec<Stage>> {
-        let (mut best, mut shares) = (pack_along(&self.trunk, order).ok()?, 0.0..1.0);
+        let mut best = pack_along(&self.trunk, order).ok()?;
+        let mut shares = 0.0..1.0;
         for _ in 0..if order.len() > 1 { BISECTIONS } else { 0 } {
             let share = f64::midpoint(shares.start, shares.end);
             match pack_along(&self.experts.keeping(self.problem, share), order) {
@@ -102,7 +103,8 @@ impl Search<'_> {
 
     /// Adds the nearest nodes as workers, for as long as each makes the plan cheaper.
     fn with_best_crews(&self, stages: &[Stage]) -> Option<ExpertPlacement> {
-        let (ring, count) = (ring_of(stages), self.problem.nodes.len());
+        let ring = ring_of(stages);
+        let count = self.problem.nodes.len();
         let mut idle = ring::outside(&ring, count);
         let own_room = |node: usize| self.trunk.room_after(node, stages);
         idle.retain(|&node| !self.problem.is_gpu(node) && own_room(node) >= 0.0);
@@ -151,15 +153,16 @@ impl Search<'_> {
         let shares = solve(&teams, &safe.collect())?;
         let hands = deal(&teams, &shares, &rooms, self.workers == Workers::All);
 
-        let (mut timed, mut crews) = (self.trunk.clone(), Vec::new());
+        let mut timed = self.trunk.clone();
+        let mut crews = Vec::new();
         let chunk_tokens = self.problem.workload.prompt_tokens.clamp(1, CHUNK_TOKENS);
         for ((stage, team), shares) in stages.iter().zip(&teams).zip(&shares) {
             let members = team.crew.iter().enumerate();
             let crew: Vec<_> = members.map(|(at, &rates)| (rates, team.duty(shares, at))).collect();
             let copied = copied_share(team, &hands);
             for index in stage.layers.clone() {
-                let (time, layer) =
-                    (&mut timed.nodes[stage.node].layers[index], &self.experts.layers[index]);
+                let time = &mut timed.nodes[stage.node].layers[index];
+                let layer = &self.experts.layers[index];
                 *time = layer_time(*time, layer, &crew, copied, chunk_tokens.into());
                 if !layer.popularity.is_empty() {
                     time.decode_us += self.experts.nodes[stage.node].wait_us;
@@ -169,9 +172,10 @@ impl Search<'_> {
         }
         let holdings: Vec<_> = (hands.into_iter())
             .map(|(node, hand)| {
-                let (bytes, cache_bytes) = (hand.bytes, hand.bytes.min(rooms[&node]));
-                let (experts, total_bytes) =
-                    (Vec::from_iter(hand.experts), base_bytes(node) + cache_bytes);
+                let bytes = hand.bytes;
+                let cache_bytes = hand.bytes.min(rooms[&node]);
+                let experts = Vec::from_iter(hand.experts);
+                let total_bytes = base_bytes(node) + cache_bytes;
                 Holding { node, experts, bytes, cache_bytes, total_bytes }
             })
             .collect();

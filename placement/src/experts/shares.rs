@@ -41,9 +41,11 @@ impl Team {
 
     /// What a member does, given the team's shares by bucket and member.
     pub fn duty(&self, shares: &[Vec<Share>], member: usize) -> Duty {
-        let (mut duty, all) = (Duty::default(), selections(&self.experts));
+        let mut duty = Duty::default();
+        let all = selections(&self.experts);
         for (bucket, shares) in self.buckets().zip(shares) {
-            let (Share { in_memory, on_disk }, part) = (shares[member], selections(bucket) / all);
+            let Share { in_memory, on_disk } = shares[member];
+            let part = selections(bucket) / all;
             duty.computed += (in_memory + on_disk) * part;
             duty.missed += on_disk * part;
             duty.on_disk += on_disk * bucket.len() as f64 / self.experts.len() as f64;
@@ -58,7 +60,8 @@ pub(super) fn selections(experts: &[Expert]) -> f64 {
 
 /// The shares by team, bucket and member. `rooms` has each node's bytes for experts.
 pub(super) fn solve(teams: &[Team], rooms: &BTreeMap<usize, u64>) -> Option<Vec<Vec<Vec<Share>>>> {
-    let (mut unknowns, mut constraints) = (ProblemVariables::new(), Vec::new());
+    let mut unknowns = ProblemVariables::new();
+    let mut constraints = Vec::new();
     let (mut objective, mut held) = (Expression::default(), BTreeMap::<_, Expression>::new());
     let mut all_shares = Vec::new();
     for team in teams {
@@ -74,7 +77,8 @@ pub(super) fn solve(teams: &[Team], rooms: &BTreeMap<usize, u64>) -> Option<Vec<
         for (member, rates) in team.crew.iter().enumerate() {
             let mut time_ms = Expression::from(team.layers as f64 * rates.call_us / 1e3);
             for (bucket, shares) in team.buckets().zip(&shares) {
-                let (Share { in_memory, on_disk }, count) = (shares[member], selections(bucket));
+                let Share { in_memory, on_disk } = shares[member];
+                let count = selections(bucket);
                 let miss_ms = on_disk * (count * rates.miss_us / 1e3);
                 let hit_ms = count * rates.counted(rates.lone_us) / 1e3;
                 time_ms += (in_memory + on_disk) * hit_ms + miss_ms.clone();

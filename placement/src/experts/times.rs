@@ -93,10 +93,12 @@ pub(super) fn layer_time(
     if layer.popularity.is_empty() {
         return alone;
     }
-    let (chosen, count) = (f64::from(layer.chosen), layer.popularity.len() as f64);
+    let chosen = f64::from(layer.chosen);
+    let count = layer.popularity.len() as f64;
     let luck = if crew.len() > 1 { IMBALANCE * (1.0 - copied) } else { 0.0 };
     let decode_us = |&(rates, duty): &(Rates, Duty)| {
-        let (hit_us, miss_us) = (rates.lone_us, rates.lone_us + rates.miss_us);
+        let hit_us = rates.lone_us;
+        let miss_us = rates.lone_us + rates.miss_us;
         let hits = duty.computed - duty.missed;
         let mean = hits * hit_us + duty.missed * miss_us;
         let variance = hits * hit_us.powi(2) + duty.missed * miss_us.powi(2) - mean.powi(2);

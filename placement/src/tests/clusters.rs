@@ -52,7 +52,8 @@ pub fn cluster(layers: usize, nodes: &[(u64, f64)]) -> Problem {
 /// Nodes of any speed and memory, with like layers and like links.
 pub fn even(seed: u64, nodes: RangeInclusive<usize>, layers: RangeInclusive<usize>) -> Problem {
     let rng = &mut StdRng::seed_from_u64(seed);
-    let (count, layers) = (rng.random_range(nodes), rng.random_range(layers));
+    let count = rng.random_range(nodes);
+    let layers = rng.random_range(layers);
     let fair_mb = 110 * layers.div_ceil(count) as u64;
     let node = |_| (rng.random_range(50..4 * fair_mb), rng.random_range(1000.0..6000.0));
     let mut problem = cluster(layers, &(0..count).map(node).collect::<Vec<_>>());

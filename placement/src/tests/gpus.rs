@@ -11,7 +11,8 @@ const NEAR: Link = Link { round_trip_us: 0.0, bytes_per_second: f64::INFINITY };
 
 /// Gives `host` a GPU with this much memory, which is `speed` times as fast.
 fn add_gpu(problem: &mut Problem, host: usize, memory_mb: u64, speed: f64, is_shared: bool) {
-    let (mut node, layers) = (problem.nodes[host].clone(), problem.model.layers.len());
+    let mut node = problem.nodes[host].clone();
+    let layers = problem.model.layers.len();
     for time in &mut node.layers {
         (time.decode_us, time.prefill_us) = (time.decode_us / speed, time.prefill_us / speed);
     }
@@ -45,7 +46,8 @@ fn described() -> impl Iterator<Item = (Problem, Problem)> {
     (0..150).map(|seed| {
         println!("seed {seed}");
         let plain = Problem { spread: false, ..uneven(seed, 1..=3, 2..=16) };
-        let (mut problem, rng) = (plain.clone(), &mut StdRng::seed_from_u64(seed));
+        let mut problem = plain.clone();
+        let rng = &mut StdRng::seed_from_u64(seed);
         for host in 0..rng.random_range(1..=plain.nodes.len()) {
             let memory_mb = rng.random_range(100..2000);
             add_gpu(&mut problem, host, memory_mb, rng.random_range(0.5..8.0), rng.random());
@@ -72,7 +74,8 @@ fn assert_fits(problem: &Problem, taken: impl Iterator<Item = (usize, u64)>) {
 
 #[test]
 fn no_pool_is_overfilled_and_no_plan_loses_to_all_on_a_gpu_or_all_on_the_cpus() {
-    let (mut on_both, mut on_one) = (0, 0);
+    let mut on_both = 0;
+    let mut on_one = 0;
     for (problem, plain) in described() {
         let on_cpus = place(&plain).map(|placed| placed.stages);
         let Ok(Placement { stages, cost_us }) = place(&problem) else {

@@ -9,7 +9,8 @@ fn assert_optimal(
     least_stages: usize,
     planner: impl Fn(&Problem) -> Option<f64>,
 ) {
-    let (count, mut placed) = (problems.len(), 0);
+    let count = problems.len();
+    let mut placed = 0;
     for (seed, problem) in problems.enumerate() {
         match (planner(&problem), brute_force_us(&problem, least_stages)) {
             (Some(found), Some(best)) if (found / best - 1.0).abs() < 1e-6 => placed += 1,
@@ -49,7 +50,8 @@ fn beyond_six_nodes_the_plan_is_near_brute_force_whatever_differs() {
     let mut ratios = Vec::new();
     for seed in 0..60 {
         let problem = Problem { spread: false, ..uneven(seed, 7..=8, 5..=7) };
-        let (found, best) = (place_us(&problem), brute_force_us(&problem, 1));
+        let found = place_us(&problem);
+        let best = brute_force_us(&problem, 1);
         assert_eq!(found.is_some(), best.is_some(), "seed {seed}");
         ratios.extend(found.zip(best).map(|(found, best)| found / best));
     }

@@ -46,7 +46,8 @@ fn a_plan_covers_the_model_at_legal_cuts_fits_and_explains_every_other_node() {
 #[test]
 fn a_plan_is_never_slower_than_a_node_that_can_hold_the_model_alone() {
     for mut problem in problems() {
-        (problem.spread, problem.previous) = (false, Vec::new());
+        problem.spread = false;
+        problem.previous = Vec::new();
         problem.nodes[0].free_bytes = u64::MAX;
         let alone = [Stage { node: 0, layers: 0..problem.model.layers.len() }];
         let stages = place(&problem).unwrap().stages;

@@ -47,7 +47,8 @@ fn a_faster_node_behind_a_slow_link_is_left_out() {
     let mut problem = cluster(12, &[(600, 1000.0), (600, 1000.0), (600, 800.0)]);
     assert_eq!(shares(&problem)[2], 6);
     for other in 0..2 {
-        (problem.links[2][other], problem.links[other][2]) = (WI_FI, WI_FI);
+        problem.links[2][other] = WI_FI;
+        problem.links[other][2] = WI_FI;
     }
     assert_eq!(shares(&problem), [6, 6, 0]);
     let [(2, Unused::NoGain { added_travel_us, .. })] = reasons(&problem)[..] else { panic!() };
@@ -90,7 +91,8 @@ fn loaded_weights_stay_for_a_small_gain_and_move_for_a_large_one() {
 fn the_forecast_adds_layers_head_hops_and_the_way_to_the_scheduler() {
     let mut problem = cluster(4, &[(400, 1000.0), (400, 2000.0)]);
     problem.links[0][1] = Link { round_trip_us: 200.0, bytes_per_second: 8192e6 };
-    (problem.nodes[1].head_us, problem.nodes[1].scheduler_round_trip_us) = (500.0, 200.0);
+    problem.nodes[1].head_us = 500.0;
+    problem.nodes[1].scheduler_round_trip_us = 200.0;
     let stages = [Stage { node: 0, layers: 0..2 }, Stage { node: 1, layers: 2..4 }];
     assert!((problem.token_us(&stages) - (2000.0 + 101.0 + 4000.0 + 500.0 + 100.0)).abs() < 1e-6);
     // The first chunk passes the first stage and the link; the second stage then never waits.

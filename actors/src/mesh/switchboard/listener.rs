@@ -21,7 +21,8 @@ pub(super) async fn answer_all(
     while let Some(incoming) = endpoint.accept().await {
         match gate.admit(incoming.remote_address().ip(), incoming.remote_address_validated()) {
             Admission::Enter(pass) => {
-                let (credentials, to) = (credentials.borrow().clone(), to.clone());
+                let credentials = credentials.borrow().clone();
+                let to = to.clone();
                 spawn(async move {
                     match handshake::answer(incoming, &credentials).await {
                         Ok(session) if session.is_trial => trial::answer(session).await,

@@ -22,14 +22,17 @@ impl Switchboard {
         let Some(link) = self.links.get_mut(&peer).filter(|_| self.mesh.id() < peer) else {
             return;
         };
-        let (listen, mut addresses) = (self.listen, link.addresses.clone());
+        let listen = self.listen;
+        let mut addresses = link.addresses.clone();
         addresses.retain(|&address| endpoint::can_dial(listen, address));
         if addresses.len() < 2 || addresses.iter().all(|address| link.tried.contains(address)) {
             return;
         }
         link.tried = addresses.iter().copied().collect();
-        let (endpoint, credentials) = (self.endpoint.clone(), self.credentials.borrow().clone());
-        let (serial, switchboard) = (link.path.serial, ctx.address());
+        let endpoint = self.endpoint.clone();
+        let credentials = self.credentials.borrow().clone();
+        let serial = link.path.serial;
+        let switchboard = ctx.address();
         link.trial = Some(AbortOnDropHandle::new(spawn(async move {
             let better =
                 trial::better_address((&endpoint, listen), credentials.clone(), peer, &addresses);

@@ -33,7 +33,8 @@ impl Lab {
                     .collect(),
             }
         };
-        let (shares, crews) = (shares.collect(), stages.iter().map(crew).collect());
+        let shares = shares.collect();
+        let crews = stages.iter().map(crew).collect();
         self.experts = Some(ExpertPlan { shares, crews, heat: Vec::new(), is_forced: true });
     }
 
@@ -48,10 +49,11 @@ async fn any_memory_for_experts_on_a_stage_and_a_worker_gives_the_bits_of_one_st
     let floats = Synthetic { weights: BlockType::F16, ..Synthetic::moe() };
     let mut lab = Lab::start(PLENTY).await;
     for recipe in Synthetic::every_moe_family().chain([floats]) {
-        let (family, costs) =
-            (recipe.family.model_type, lab.survey(0, &lab.model(&recipe)).await.unwrap());
+        let family = recipe.family.model_type;
+        let costs = lab.survey(0, &lab.model(&recipe)).await.unwrap();
         let layers = costs.layers.len() as u32;
-        let (one, two) = (&[(0, 0..layers)][..], &[(0, 0..2), (1, 2..layers)][..]);
+        let one = &[(0, 0..layers)][..];
+        let two = &[(0, 0..2), (1, 2..layers)][..];
         lab.experts = None;
         let epoch = lab.place("m", &costs, one).await.unwrap();
         let expected = lab.generate(epoch, 0).await;
@@ -128,7 +130,8 @@ async fn malformed_calls_leave_a_worker_unharmed() {
         (row, vec![0, 1], vec![0]),
         (4, vec![0], vec![0]),
     ] {
-        let (epoch, rows) = (Some(epoch), vec![0; bytes].into());
+        let epoch = Some(epoch);
+        let rows = vec![0; bytes].into();
         lab.send(
             1,
             ExpertCall { epoch, id: u64::MAX, rows, experts, sources, ..Default::default() },

@@ -14,7 +14,8 @@ const TOLERANCE: f32 = 0.02;
 
 async fn lab() -> (Lab, Arc<Device>) {
     let adapter = &covey_gpu::adapters()[0];
-    let (device, memory_bytes) = (adapter.open(adapter.options(PLENTY / 8)).unwrap(), PLENTY / 8);
+    let device = adapter.open(adapter.options(PLENTY / 8)).unwrap();
+    let memory_bytes = PLENTY / 8;
     let config = GpuConfig { device: Arc::clone(&device), memory_bytes, is_forced: false };
     (Lab::with_gpu(PLENTY, Some(config)).await, device)
 }
@@ -63,7 +64,8 @@ async fn a_step_of_any_family_waits_once_and_makes_no_buffer_or_pipeline() {
     for recipe in Synthetic::every_family() {
         println!("{}", recipe.family.model_type);
         let (costs, expected) = on_cpu(&mut lab, &recipe).await;
-        let (gpu, layers) = (&costs.gpus[0], costs.layers.len() as u32);
+        let gpu = &costs.gpus[0];
+        let layers = costs.layers.len() as u32;
         let lack = gpu.layers.iter().map(|it| &it.lack).chain([&gpu.refusal]).max().unwrap();
         if lack.is_empty() {
             let cut = [(GPU, 0..layers)];
@@ -99,7 +101,8 @@ async fn experts_elsewhere_take_one_more_wait_a_layer() {
     let (costs, expected) = on_cpu(&mut lab, &Synthetic::moe()).await;
     for every in [Some(2), None] {
         lab.hold_apart(&costs, &[0], &[0, 1], 1.0);
-        let (plan, node) = (lab.experts.as_mut().unwrap(), Some(lab.nodes[0].id()));
+        let plan = lab.experts.as_mut().unwrap();
+        let node = Some(lab.nodes[0].id());
         let mut own = ExpertShare { device: 1, ..plan.shares[0].clone() };
         own.experts.retain(|expert| every.is_some_and(|every| expert % every == 0));
         plan.shares.push(own);

@@ -45,7 +45,8 @@ enum Opening {
 impl Depot {
     /// Answers on a task of this thread's runtime.
     pub fn serve(self: &Arc<Self>, peer: NodeId, request: PieceRequest) {
-        let (depot, permit) = (Arc::clone(self), Arc::clone(&self.serving).try_acquire_owned());
+        let depot = Arc::clone(self);
+        let permit = Arc::clone(&self.serving).try_acquire_owned();
         tokio::spawn(async move {
             let outcome = match &permit {
                 Ok(_) => depot.find(&request).await.unwrap_or_else(Outcome::Failure),

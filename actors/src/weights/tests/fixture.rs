@@ -48,11 +48,14 @@ pub fn checkpoint_in(shards: [&str; 2], value: f32) -> Files {
     for (shard, tensors) in shards.into_iter().zip([first, second]) {
         by_shard.entry(shard).or_default().extend(tensors);
     }
-    let (mut files, mut weight_map) = (Files::new(), Map::new());
+    let mut files = Files::new();
+    let mut weight_map = Map::new();
     for (shard, tensors) in by_shard {
-        let (mut table, mut data) = (Map::new(), Vec::new());
+        let mut table = Map::new();
+        let mut data = Vec::new();
         for (name, shape) in tensors {
-            let (name, start) = (format!("model.{name}.weight"), data.len());
+            let name = format!("model.{name}.weight");
+            let start = data.len();
             data.extend(value.to_le_bytes().repeat(shape.iter().product()));
             let entry =
                 json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});

@@ -66,7 +66,8 @@ async fn open(library: &Library, source: &ModelSource) -> (WatchedFile, Vec<Prog
 async fn a_hub_checkpoint_is_planned_without_its_weights_and_then_needs_no_network() {
     let mut files = checkpoint(0.5);
     files.insert("pytorch_model.bin".into(), vec![0; 10]);
-    let (hub, folder) = (Hub::start(files).await, tempdir().unwrap());
+    let hub = Hub::start(files).await;
+    let folder = tempdir().unwrap();
     let online = library(&folder, Some(&hub));
     let described = online.read_header(&named(REPO), drop).await.unwrap();
     assert!(matches!(&described.source.place, Some(Place::Hub(it)) if it.revision == COMMIT));
@@ -92,7 +93,8 @@ async fn a_hub_checkpoint_is_planned_without_its_weights_and_then_needs_no_netwo
 async fn a_hub_gguf_gives_its_header_from_its_first_bytes_and_is_pinned_to_its_file() {
     for ignores_ranges in [false, true] {
         let files = [(GGUF.into(), gguf()), ("tiny-F16.gguf".into(), vec![0; 9])];
-        let (hub, folder) = (Hub::start(files.into()).await, tempdir().unwrap());
+        let hub = Hub::start(files.into()).await;
+        let folder = tempdir().unwrap();
         hub.served().ignores_ranges = ignores_ranges;
         let described = library(&folder, Some(&hub)).read_header(&named(REPO), drop).await.unwrap();
         assert_eq!(*described.header, Synthetic::dense().header().unwrap());
@@ -107,17 +109,16 @@ async fn a_hub_gguf_gives_its_header_from_its_first_bytes_and_is_pinned_to_its_f
 
 /// The model of [`gguf`] in two parts, as `llama-gguf-split` writes them.
 fn parts() -> Files {
-    let (model, folder) = (Synthetic::dense().build().unwrap(), tempdir().unwrap());
+    let model = Synthetic::dense().build().unwrap();
+    let folder = tempdir().unwrap();
     let whole = model.header();
     let part = |(index, tensors): (usize, &[covey_formats::TensorInfo])| {
         let mut metadata = if index == 0 { whole.metadata.clone() } else { Default::default() };
         metadata.insert("split.no", index as u16);
         metadata.insert("split.count", 2u16);
         metadata.insert("split.tensors.count", whole.tensors.len() as i32);
-        let (header, path) = (
-            covey_formats::Header::new(metadata, tensors.to_vec()).unwrap(),
-            folder.path().join(GGUF),
-        );
+        let header = covey_formats::Header::new(metadata, tensors.to_vec()).unwrap();
+        let path = folder.path().join(GGUF);
         let mut writer = covey_formats::Writer::create(&path, &header).unwrap();
         tensors.iter().for_each(|tensor| writer.write(&bytes_of(&model, tensor)).unwrap());
         writer.finish().unwrap();
@@ -134,8 +135,10 @@ fn bytes_of(source: &dyn TensorSource, tensor: &covey_formats::TensorInfo) -> Ve
 
 #[actix::test]
 async fn a_split_file_is_the_whole_model_and_a_missing_part_is_named() {
-    let (hub, folder) = (Hub::start(parts()).await, tempdir().unwrap());
-    let (library, whole) = (library(&folder, Some(&hub)), Synthetic::dense().build().unwrap());
+    let hub = Hub::start(parts()).await;
+    let folder = tempdir().unwrap();
+    let library = library(&folder, Some(&hub));
+    let whole = Synthetic::dense().build().unwrap();
     let described = library.read_header(&named(REPO), drop).await.unwrap();
     assert_eq!(*described.header, *whole.header());
     let (opened, _) = open(&library, &described.source).await;
@@ -144,7 +147,8 @@ async fn a_split_file_is_the_whole_model_and_a_missing_part_is_named() {
         assert!(bytes_of(&opened, tensor) == bytes_of(&whole, tensor), "{}", tensor.name);
     }
 
-    let (first, second) = (named(opened.path()), "tiny-Q8_0-00002-of-00002.gguf");
+    let first = named(opened.path());
+    let second = "tiny-Q8_0-00002-of-00002.gguf";
     assert_eq!(default_name(&first), "tiny-Q8_0");
     fs::remove_file(opened.path().with_file_name(second)).unwrap();
     let error = library.read_header(&first, drop).await.unwrap_err().to_string();
@@ -154,8 +158,10 @@ async fn a_split_file_is_the_whole_model_and_a_missing_part_is_named() {
 #[actix::test]
 async fn an_interrupted_download_goes_on_from_where_it_stopped() {
     for ignores_ranges in [false, true] {
-        let (hub, folder) = (Hub::start([(GGUF.into(), gguf())].into()).await, tempdir().unwrap());
-        let (library, kept) = (library(&folder, Some(&hub)), 2 * MAX_REQUEST_BYTES as usize);
+        let hub = Hub::start([(GGUF.into(), gguf())].into()).await;
+        let folder = tempdir().unwrap();
+        let library = library(&folder, Some(&hub));
+        let kept = 2 * MAX_REQUEST_BYTES as usize;
         hub.served().fails_from = Some(kept);
         let error = library.open(&named(REPO), |_| {}).await.unwrap_err();
         assert!(matches!(error, WeightsError::Unavailable(_)), "{error}");
@@ -171,8 +177,10 @@ async fn an_interrupted_download_goes_on_from_where_it_stopped() {
 
 #[actix::test]
 async fn two_nodes_on_one_cache_download_and_convert_once() {
-    let (hub, folder) = (Hub::start(checkpoint(0.5)).await, tempdir().unwrap());
-    let (library, source) = (library(&folder, Some(&hub)), named(REPO));
+    let hub = Hub::start(checkpoint(0.5)).await;
+    let folder = tempdir().unwrap();
+    let library = library(&folder, Some(&hub));
+    let source = named(REPO);
     let (first, second) = tokio::join!(open(&library, &source), open(&library, &source));
     assert_eq!(first.0.states(), second.0.states());
     let sizes = checkpoint(0.5).into_iter().map(|(name, bytes)| (name, bytes.len())).collect();
@@ -182,7 +190,8 @@ async fn two_nodes_on_one_cache_download_and_convert_once() {
 #[actix::test]
 async fn what_the_hub_cannot_give_is_explained() {
     let cut = gguf()[..50_000].to_vec();
-    let (hub, folder) = (Hub::start([(GGUF.into(), cut)].into()).await, tempdir().unwrap());
+    let hub = Hub::start([(GGUF.into(), cut)].into()).await;
+    let folder = tempdir().unwrap();
     let told = async |library: Library, name: &str| {
         library.read_header(&named(name), drop).await.unwrap_err().to_string()
     };
@@ -200,8 +209,10 @@ async fn what_the_hub_cannot_give_is_explained() {
 
 #[actix::test]
 async fn a_folder_is_converted_again_only_when_it_or_its_conversion_has_changed() {
-    let (model, folder) = (tempdir().unwrap(), tempdir().unwrap());
-    let (library, source) = (library(&folder, None), named(model.path()));
+    let model = tempdir().unwrap();
+    let folder = tempdir().unwrap();
+    let library = library(&folder, None);
+    let source = named(model.path());
     let error = library.read_header(&source, drop).await.unwrap_err().to_string();
     assert!(error.contains("no config.json"), "{error}");
     save(checkpoint(0.5), model.path());

@@ -16,7 +16,8 @@ use crate::weights::{cache::Urgency, pieces::PieceId};
 
 /// Obtains the last tensor, and checks it against the model's own.
 async fn obtain_last(store: &WeightStore, edition: &Edition, header: Arc<Header>) -> u64 {
-    let (place, model) = (header.tensors.len() - 1, Synthetic::dense().build().unwrap());
+    let place = header.tensors.len() - 1;
+    let model = Synthetic::dense().build().unwrap();
     let tensor = header.tensors[place].clone();
     let extents = vec![(place, 0..tensor.bytes())];
     let obtained = store.obtain(edition, (header, extents), drop).await.unwrap();
@@ -28,11 +29,13 @@ async fn obtain_last(store: &WeightStore, edition: &Edition, header: Arc<Header>
 
 /// Obtains the last tensor from a peer, each of whose pieces passes `spoil` with its number.
 async fn obtain_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piece) -> Outcome) {
-    let ([holder, asker], model) = (Node::pair().await, Synthetic::dense().build().unwrap());
+    let [holder, asker] = Node::pair().await;
+    let model = Synthetic::dense().build().unwrap();
     let header = Arc::new(model.header().clone());
     let edition =
         Edition { source, id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
-    let (mut requests, mesh) = (holder.inbox(Route::Weights), holder.mesh().clone());
+    let mut requests = holder.inbox(Route::Weights);
+    let mesh = holder.mesh().clone();
     let serve = async {
         for count in 0.. {
             let envelope = requests.next().await;
@@ -74,7 +77,8 @@ async fn a_holder_that_hears_of_the_model_late_serves_it_though_the_hub_is_out_o
 #[actix::test]
 async fn spare_copies_that_wait_for_one_fetch_hold_up_no_other() {
     let [holder, asker] = Node::pair().await;
-    let (mut requests, store) = (holder.inbox(Route::Weights), store(&asker, None));
+    let mut requests = holder.inbox(Route::Weights);
+    let store = store(&asker, None);
     let edition = Edition { id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
     let header = Arc::new(Synthetic::dense().header().unwrap());
     let shelf = store.depot.shelf(&edition, header).await.unwrap();
@@ -144,11 +148,13 @@ async fn a_reader_that_keeps_failing_to_open_its_source_is_not_waited_for() {
 #[actix::test]
 async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
     let [holder, asker] = Node::pair().await;
-    let (store, path) = (store(&holder, None), holder.folder.path().join(GGUF));
+    let store = store(&holder, None);
+    let path = holder.folder.path().join(GGUF);
     fs::write(&path, gguf()).unwrap();
     let Described { source, digest, holdings, .. } = described(&store, named(&path)).await;
     let id = holdings.edition;
-    let (header_digest, edition) = (digest.to_vec().into(), id.clone());
+    let header_digest = digest.to_vec().into();
+    let edition = id.clone();
     let model = WantedModel { source: Some(source), header_digest, edition, ..Default::default() };
     let entry = CatalogEntry { name: "m".into(), model: Some(model), ..Default::default() };
     let catalog = watch::Sender::new(Catalog { entries: vec![entry] });
@@ -175,7 +181,8 @@ async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
 async fn a_removal_from_before_a_node_joined_leaves_its_downloads() {
     let hub = Hub::start(checkpoint(0.5)).await;
     let node = Node::start(&crate::Secret::generate(), &[]).await;
-    let (store, catalog) = (store(&node, Some(&hub)), watch::Sender::new(Catalog::default()));
+    let store = store(&node, Some(&hub));
+    let catalog = watch::Sender::new(Catalog::default());
     store.follow_catalog(catalog.subscribe());
     let mut paths = Vec::new();
     for quant in ["q4_0", "f16"] {

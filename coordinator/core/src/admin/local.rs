@@ -41,7 +41,8 @@ impl LocalNode {
             secret: self.network.secret().borrow().clone(),
             addresses: self.network.addresses(),
         };
-        let (name, api_address) = (self.name.clone(), self.api_address.clone());
+        let name = self.name.clone();
+        let api_address = self.api_address.clone();
         DescribeNodeResponse { name, api_address, invite: invite.to_string() }
     }
 
@@ -120,7 +121,8 @@ impl LocalNode {
         &self,
         source: ModelSource,
     ) -> impl Stream<Item = Result<Progress, Failure>> + use<> {
-        let ((meter, seen), weights) = (watch::channel(Progress::default()), self.weights.clone());
+        let (meter, seen) = watch::channel(Progress::default());
+        let weights = self.weights.clone();
         let work = async move { weights.open(&source, move |it| drop(meter.send(it))).await.err() };
         let progress = stream::unfold(seen, async |mut seen| {
             seen.changed().await.ok()?;

@@ -91,7 +91,8 @@ impl Leader {
         out: &mut Outbox,
     ) {
         let RemoveRequest { name, source } = request;
-        let (mut names, mut done) = (vec![name.clone()], Done::default());
+        let mut names = vec![name.clone()];
+        let mut done = Done::default();
         if catalog.get(&name).is_none() && (source.is_some() || catalog.source(&name).is_none()) {
             let Some(source) = &source else { return caller.fail(self.not_found(&name), out) };
             if let Err(failure) = check_inquiry(&name, Some(source.clone()), None) {

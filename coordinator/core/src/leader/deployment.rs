@@ -109,7 +109,9 @@ impl Deployment {
 
     /// Forgets past failures and any survey under way, for a user who loads the model again.
     pub fn start_afresh(&mut self) {
-        (self.survey, self.successor, self.retry) = (None, None, Retry::default());
+        self.survey = None;
+        self.successor = None;
+        self.retry = Retry::default();
     }
 
     /// Answers `caller` once the model is ready, or has been given up on.
@@ -153,7 +155,8 @@ impl Deployment {
 
     fn note_plan(&mut self, planned: &Planned, world: &World) {
         let edition = planned.plan.edition();
-        (self.holders, self.postponed) = ([&edition.readers[..], &edition.holders].concat(), None);
+        self.holders = [&edition.readers[..], &edition.holders].concat();
+        self.postponed = None;
         self.prefetch = Prefetch::None;
         self.allowance = None;
         self.retry.note_attempt(world);
@@ -238,7 +241,9 @@ impl Deployment {
     /// Has its nodes drop a draft model, whose own model may need the memory.
     pub fn yield_memory(&mut self, others: &Usage, world: &World, out: &mut Outbox) {
         self.give_up(unavailable("it waits until its model has a place"), others, world, out);
-        (self.suspended, self.survey, self.successor) = (None, None, None);
+        self.suspended = None;
+        self.survey = None;
+        self.successor = None;
         self.retry.note_attempt(world);
     }
 

@@ -113,7 +113,8 @@ impl Leader {
                 let mut survey =
                     |wanted| Survey::new(self.counter.next(), wanted, caller.node, world.now);
                 let draft = drafts::wanted_for(&wanted).filter(|_| purpose != Purpose::ExpertUsage);
-                let (draft_survey, survey) = (draft.map(&mut survey), survey(wanted));
+                let draft_survey = draft.map(&mut survey);
+                let survey = survey(wanted);
                 self.inquiries.push(Inquiry {
                     name,
                     purpose,
@@ -249,11 +250,12 @@ impl Leader {
 
     /// The model, and its draft model.
     fn plan(&self, inquiry: &Inquiry, world: &World) -> Result<(Placed, Option<Placed>), Failure> {
-        let (name, draft_name) = (&inquiry.name, &planning::draft_name(&inquiry.name));
+        let name = &inquiry.name;
+        let draft_name = &planning::draft_name(&inquiry.name);
         let previous =
             |name: &str| self.deployments.get(name).and_then(|it| it.previous_plan(world));
-        let (findings, others) =
-            (inquiry.survey.findings(name, world)?, self.usage(&[name, draft_name]));
+        let findings = inquiry.survey.findings(name, world)?;
+        let others = self.usage(&[name, draft_name]);
         let Some(survey) = &inquiry.draft_survey else {
             let wanted = findings.wanted.clone();
             return Ok((

@@ -71,10 +71,12 @@ enum Phase {
 
 impl Pipeline {
     pub fn new(epoch: Epoch, planned: Planned, prefix_cache: bool, now: Duration) -> Self {
-        let (plan, nodes) = (&planned.plan, planned.plan.nodes());
+        let plan = &planned.plan;
+        let nodes = planned.plan.nodes();
         let onward = plan.stages.windows(2).map(|pair| [0, 1].map(|at| pair[at].device_id().node));
         let hops = onward.chain(plan.calls()).filter(|[from, to]| from != to).collect();
-        let (wiring, phase) = (Vec::new(), Phase::Loading { connected_at: now });
+        let wiring = Vec::new();
+        let phase = Phase::Loading { connected_at: now };
         Self {
             epoch,
             planned,

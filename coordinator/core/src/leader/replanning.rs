@@ -45,7 +45,8 @@ fn plan_steadily(input: &PlanInput, world: &World) -> Result<Verdict, Failure> {
     let narrow = is_narrower.then(|| around_hand_cut(&steady).ok()).flatten();
     let planned = narrow.map_or_else(|| around_hand_cut(input), Ok)?;
 
-    let (awaited, bytes) = (world.members.awaited(world.now), planned.download_bytes());
+    let awaited = world.members.awaited(world.now);
+    let bytes = planned.download_bytes();
     if awaited.nodes == 0 || bytes <= if awaited.is_cold { 0 } else { SMALL_FETCH_BYTES } {
         return Ok(Verdict::Plan(Box::new(planned)));
     }
@@ -101,7 +102,8 @@ impl Successor {
 
 fn is_worth_copying(running: &Pipeline, heir: &Planned, input: &PlanInput) -> bool {
     let Some(scheduler) = running.scheduler() else { return false };
-    let (old, nodes) = (&running.planned, heir.plan.nodes());
+    let old = &running.planned;
+    let nodes = heir.plan.nodes();
     let written = f64::from(scheduler.legacy().pages);
     let stages = old.plan.stages.iter().zip(&old.summary.stages);
     let copy_s = stages.filter_map(|(stage, shown)| {

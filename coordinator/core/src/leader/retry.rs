@@ -111,7 +111,8 @@ impl Retry {
 
     /// Records an attempt. What follows from it does not wait for the end of an earlier delay.
     pub fn note_attempt(&mut self, world: &World) {
-        (self.roster, self.was_settled) = (world.roster.clone(), world.is_settled());
+        self.roster = world.roster.clone();
+        self.was_settled = world.is_settled();
         self.restraints = world.restraints();
         self.has_own_news = false;
         if let Some(outage) = &mut self.outage {
@@ -121,7 +122,8 @@ impl Retry {
 
     /// Records that the model serves.
     pub fn note_success(&mut self) {
-        (self.outage, self.breakdowns) = (None, 0);
+        self.outage = None;
+        self.breakdowns = 0;
     }
 
     /// Records that nothing more can be done for now. The next attempt considers every node.

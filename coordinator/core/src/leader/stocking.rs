@@ -33,7 +33,9 @@ impl Stocking {
                 |it: &Range<usize>| LayerRange { first: it.start as u32, end: it.end as u32 };
             let stages: Vec<_> = wants.get(node).into_iter().flatten().map(range).collect();
             if order.0.stages != stages || order.0.edition.as_ref() != Some(edition) {
-                let (id, edition, model) = (counter.next(), Some(edition.clone()), model.into());
+                let id = counter.next();
+                let edition = Some(edition.clone());
+                let model = model.into();
                 *order = (Stock { id, edition, stages, model }, Duration::ZERO);
             }
         }

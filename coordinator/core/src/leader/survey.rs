@@ -141,9 +141,11 @@ impl Survey {
     /// Sorts the nodes into candidates and those left out. With no candidate, gives the reason of
     /// the node nearest to the user.
     pub fn findings(&self, name: &str, world: &World) -> Result<Findings, Failure> {
-        let (mut input, mut refusals) = (self.empty_input(name, world), Vec::new());
+        let mut input = self.empty_input(name, world);
+        let mut refusals = Vec::new();
         for id in self.nearest_first(world) {
-            let (name, costs) = (world.name(id), self.costs(id));
+            let name = world.name(id);
+            let costs = self.costs(id);
             let resting = world.is_resting(id).then(|| {
                 let remedy = format!("run `covey node resume` on {name}");
                 Failure::new(FailureKind::Unavailable, format!("{name} is paused; {remedy}"))

@@ -203,7 +203,8 @@ impl<'a> Cluster<'a> {
 
     fn node(&self, node: usize, pages: u32) -> Node {
         let member = self.host(node);
-        let (costs, pools) = (&member.costs, self.state_pools(pages));
+        let costs = &member.costs;
+        let pools = self.state_pools(pages);
         let copy = |layer| {
             let (per_token, fixed) = state(layer, pools);
             per_token

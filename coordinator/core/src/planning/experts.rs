@@ -38,7 +38,8 @@ pub fn usage(input: &PlanInput) -> Result<ExpertUsageResponse, Failure> {
 impl Surveyed {
     /// None for a dense model.
     pub fn new(cluster: &Cluster) -> Option<Self> {
-        let (input, first) = (cluster.input, &cluster.members[0].costs);
+        let input = cluster.input;
+        let first = &cluster.members[0].costs;
         let layer = |index: usize| {
             let bytes = cluster.expert_bytes(index);
             ExpertCosts { bytes, ..first.layers[index].experts.unwrap_or_default() }
@@ -58,7 +59,8 @@ impl Surveyed {
         };
         let (slowest, fastest) = DISK_BYTES_PER_SECOND;
         let node = |node: usize| {
-            let (cpu, gpu) = (&cluster.host(node).costs, cluster.gpu(node).map(|gpu| gpu.costs));
+            let cpu = &cluster.host(node).costs;
+            let gpu = cluster.gpu(node).map(|gpu| gpu.costs);
             ExpertNode {
                 scratch_bytes: gpu.map_or(cpu.expert_scratch_bytes, |it| it.expert_scratch_bytes),
                 disk_bytes_per_second: cpu.disk_bytes_per_second.max(slowest).min(fastest),

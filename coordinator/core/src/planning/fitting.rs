@@ -75,7 +75,8 @@ fn fit_apart(
     let attempt = |pages: u32| -> Result<Fit, Shortfall> {
         let stages = resident.map(|fit| &fit.stages[..]);
         let placed = place_experts(&cluster.problem(pages), experts, wish, stages)?;
-        let (problem, stages) = (placed.problem.clone(), placed.stages.clone());
+        let problem = placed.problem.clone();
+        let stages = placed.stages.clone();
         Ok(Fit { problem, stages, pages, held_back: false, experts: Some(placed) })
     };
     let leaves_room = |problem: &Problem| {
@@ -150,7 +151,8 @@ pub(super) fn largest(
     if let Ok(fit) = attempt(most) {
         return Ok(fit);
     }
-    let (mut best, mut too_many) = (attempt(least)?, most);
+    let mut best = attempt(least)?;
+    let mut too_many = most;
     while best.pages + 1 < too_many {
         let pages = best.pages.midpoint(too_many);
         match attempt(pages) {

@@ -26,7 +26,8 @@ pub(super) struct Member<'a> {
 
 /// The GPUs of some nodes that can be used, and the rest.
 pub(super) fn sort_out<'a>(members: &[&'a Candidate]) -> (Vec<Member<'a>>, Vec<UnusedNode>) {
-    let (mut usable, mut left_out) = (Vec::new(), Vec::new());
+    let mut usable = Vec::new();
+    let mut left_out = Vec::new();
     for (host, node) in members.iter().enumerate() {
         for (number, costs) in (1..).zip(&node.costs.gpus) {
             let label = match number {
@@ -58,7 +59,8 @@ fn refusal(node: &Candidate, gpu: &GpuCosts) -> Option<String> {
         Some("its measurements of the model are not usable; restart its node".into())
     } else {
         (needed_bytes > node.free_bytes).then(|| {
-            let (needed, free) = (ByteSize(needed_bytes), ByteSize(node.free_bytes));
+            let needed = ByteSize(needed_bytes);
+            let free = ByteSize(node.free_bytes);
             format!("a stage on it needs {needed} of its node's memory too, and {free} is free")
         })
     }

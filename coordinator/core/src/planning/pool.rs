@@ -108,7 +108,8 @@ impl Pool {
     /// What a user should know about a pool of `pages`. If it was `held_back`, a slower plan could
     /// have had more.
     pub fn notes(&self, pages: u32, held_back: bool) -> Vec<String> {
-        let (context, tokens) = (self.context(pages), pages.saturating_mul(PAGE_TOKENS));
+        let context = self.context(pages);
+        let tokens = pages.saturating_mul(PAGE_TOKENS);
         let cause = |flag| match held_back {
             true => format!("to fit the fastest nodes; a larger {flag} takes a slower plan"),
             false => "to fit in memory".to_owned(),

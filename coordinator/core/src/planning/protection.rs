@@ -59,7 +59,8 @@ pub(super) fn protect(cluster: &Cluster, pool: &Pool, supply: &Supply, plan: &Pl
     }
     for node in &cluster.members {
         let Some(stages) = protection.spares.get(&node.id) else { continue };
-        let (part, count) = (supply.part(node.id), node.costs.layers.len());
+        let part = supply.part(node.id);
+        let count = node.costs.layers.len();
         let spares = stages.iter().flat_map(|layers| whole(layers.clone(), count));
         let [all_bytes, _] = node.weigh(&part.clone().into_iter().chain(spares).collect());
         if all_bytes <= node.room_bytes() {

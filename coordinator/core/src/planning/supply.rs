@@ -98,7 +98,8 @@ impl Candidate {
 
 impl<'a> Supply<'a> {
     pub fn new(input: &'a PlanInput, plan: &Plan) -> Result<Self, Lack> {
-        let (layers, nodes) = (plan.stages.last().map_or(0, |it| it.layers().end), plan.nodes());
+        let layers = plan.stages.last().map_or(0, |it| it.layers().end);
+        let nodes = plan.nodes();
         let mut supply = Self { input, layers, readers: Vec::new(), parts: BTreeMap::new() };
         // A node of the plan goes first, since it needs some of the weights itself.
         let mut all: Vec<_> = input.everyone().collect();

@@ -225,7 +225,8 @@ fn a_node_whose_survey_is_unusable_is_left_out() {
 fn with_experts(memory_mib: &[u64], options: LoadOptions, round_trip_us: f64) -> PlanInput {
     let mut input = input(memory_mib, options);
     for costs in input.candidates.iter_mut().map(|candidate| &mut candidate.costs) {
-        (costs.hidden_size, costs.disk_bytes_per_second) = (1024, 1e9);
+        costs.hidden_size = 1024;
+        costs.disk_bytes_per_second = 1e9;
         for layer in &mut costs.layers {
             layer.experts =
                 Some(ExpertCosts { count: 30, chosen: 6, bytes: 3 * MIB, time_share: 0.8 });

@@ -59,7 +59,9 @@ fn as_worker(cluster: &Cluster, fit: &Fit, node: usize) -> Option<String> {
     let experts = &cluster.experts.as_ref().filter(|_| is_free)?.experts;
     let problem = cluster.problem(fit.pages);
     let layers = fit.stages.iter().flat_map(|it| it.layers.clone().map(|layer| (it.node, layer)));
-    let (mut count, mut trip_us, mut work_us) = (0.0, 0.0, 0.0);
+    let mut count = 0.0;
+    let mut trip_us = 0.0;
+    let mut work_us = 0.0;
     for (home, layer) in layers.filter(|&(_, layer)| experts.layers[layer].chosen > 0) {
         count += 1.0;
         trip_us += problem.links[home][node].round_trip_us;

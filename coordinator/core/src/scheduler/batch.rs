@@ -29,7 +29,8 @@ impl Scheduler {
         if !load.has_room() {
             return None;
         }
-        let (epoch, requests) = (Some(self.config.epoch), self.next_sequence);
+        let epoch = Some(self.config.epoch);
+        let requests = self.next_sequence;
         let step = Step { epoch, id: self.next_step, requests, ..Step::default() };
         let mut batch = Batch { step, sequences: Vec::new(), now };
         // Drafts leave at least half of a step to prefills.
@@ -94,7 +95,8 @@ impl Scheduler {
             if count > 0
                 && let rows @ 1.. = self.add_window(batch, id, 1 + spare_rows)
             {
-                (count, spare_rows) = (count - 1, spare_rows + 1 - rows);
+                count = count - 1;
+                spare_rows = spare_rows + 1 - rows;
             }
         }
     }

@@ -53,7 +53,8 @@ impl Scheduler {
     /// Sets the next window of each sequence that decodes.
     pub(super) fn plan_windows(&mut self, now: Duration) {
         let decoding = self.running.values().filter(|it| it.is_decoding()).count();
-        let (config, has_others) = (&self.config, self.running.len() > 1);
+        let config = &self.config;
+        let has_others = self.running.len() > 1;
         let reach = if config.state.slots > 0 { RECURRENT_REACH } else { REACH };
         let sharers = decoding.div_ceil(config.stages * config.open_steps).max(1);
         for sequence in self.running.values_mut().filter(|it| it.is_decoding()) {
@@ -64,8 +65,8 @@ impl Scheduler {
             }
             let windows = config.drafts.windows.map(|it| (it as usize).clamp(1, reach));
             let bounds = Bounds { depth, windows, reach, sharers, is_crowded: has_others };
-            let (issued, limit) =
-                ((sequence.table.len(), sequence.draws), sequence.row_limit(reach));
+            let issued = (sequence.table.len(), sequence.draws);
+            let limit = sequence.row_limit(reach);
             let new = || Box::new(Speculation::new(&sequence.tokens, self.experience.clone()));
             let speculation = sequence.speculation.get_or_insert_with(new);
             let overdue = speculation.expire_call(now);

@@ -54,7 +54,8 @@ impl Guidance {
             Allowed::Bits(bits) => steering.allowed_bits = bits.into(),
         }
         if let Some(token) = in_place_of_end {
-            (steering.replaced, steering.replacement) = (end_tokens.to_vec(), token);
+            steering.replaced = end_tokens.to_vec();
+            steering.replacement = token;
         }
         *next = Some(steering).filter(|steering| *steering != Steering::default());
         Ok(())

@@ -168,7 +168,9 @@ impl PagePool {
             }
             chain[table.published..count].iter().for_each(|&page| self.hold(page));
             table.pages.extend(&chain[table.published..count]);
-            (table.published, table.len, table.settled) = (count, count * PAGE, count * PAGE);
+            table.published = count;
+            table.len = count * PAGE;
+            table.settled = count * PAGE;
         }
     }
 
@@ -203,7 +205,8 @@ impl PagePool {
     /// Offers a table's newly filled pages to other sequences.
     pub fn publish_full_pages(&mut self, table: &mut PageTable, tokens: &[u32]) {
         while self.caching && (table.published + 1) * PAGE <= table.settled {
-            let (parent, tokens) = (table.last_published(), &table.unpublished(tokens)[..PAGE]);
+            let parent = table.last_published();
+            let tokens = &table.unpublished(tokens)[..PAGE];
             let own = &mut table.pages[table.published];
             if let Some(twin) = self.index.full_page(parent, tokens) {
                 self.hold(twin);
@@ -223,8 +226,8 @@ impl PagePool {
             && self.state.is_empty()
             && let Some(&partial) = table.pages.get(table.published)
         {
-            let (parent, tokens) =
-                (table.last_published(), table.unpublished(&tokens[..table.settled]));
+            let parent = table.last_published();
+            let tokens = table.unpublished(&tokens[..table.settled]);
             let found = self.index.longest_match(parent, tokens);
             if !tokens.is_empty() && found.is_none_or(|found| found.shared < tokens.len()) {
                 self.cache(parent, tokens, partial);

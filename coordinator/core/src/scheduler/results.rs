@@ -128,8 +128,8 @@ impl Scheduler {
         });
         for span in &step.spans {
             let share = |bytes: u64| bytes.saturating_mul(span.rows as u64) / rows as u64;
-            let (sent_bytes, received_bytes) =
-                (share(traffic.sent_bytes), share(traffic.received_bytes));
+            let sent_bytes = share(traffic.sent_bytes);
+            let received_bytes = share(traffic.received_bytes);
             if let Some(sequence) = self.sequence_mut(span.sequence) {
                 sequence.traffic.add(Traffic { sent_bytes, received_bytes, ..traffic });
             }
@@ -162,8 +162,8 @@ impl Scheduler {
     fn record(&mut self, span: &IssuedSpan, result: SpanResult, now: Duration) {
         // A cancelled sequence is gone. A pre-empted one still takes its tokens.
         let Some(sequence) = self.sequence_mut(span.sequence) else { return };
-        let (origin, counts) =
-            (sequence.origin, span.draw && span.generation == sequence.generation);
+        let origin = sequence.origin;
+        let counts = span.draw && span.generation == sequence.generation;
         sequence.record_pooled(span.pooled, &result.pooled);
         if !result.scored.is_empty() {
             let position = sequence.record_scores(result.scored.len());
@@ -195,7 +195,9 @@ impl Scheduler {
             let Some(sequence) = self.sequence_mut(span.sequence).filter(is_true) else {
                 return false;
             };
-            let (origin, position, id) = (sequence.origin, sequence.tokens.len() as u32, token.id);
+            let origin = sequence.origin;
+            let position = sequence.tokens.len() as u32;
+            let id = token.id;
             let stands = sequence.record_draw(id, now);
             self.work.output_tokens += 1;
             self.emit(origin, Event::Tokens(Tokens { position, tokens: vec![token] }));

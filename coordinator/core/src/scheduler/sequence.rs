@@ -202,8 +202,10 @@ impl Sequence {
 
     /// The span of the next `rows` tokens, whose pages the table must already have.
     pub fn issue(&mut self, rows: usize, step: u64, now: Duration) -> Span {
-        let (start, end) = (self.table.len(), self.table.len() + rows);
-        let (mut scored, mut pooled) = (Vec::new(), 0);
+        let start = self.table.len();
+        let end = self.table.len() + rows;
+        let mut scored = Vec::new();
+        let mut pooled = 0;
         if self.pooled.is_some() {
             pooled = end.saturating_sub(self.scoring.issued);
             self.scoring.issued += pooled;
@@ -211,12 +213,14 @@ impl Sequence {
             self.scoring.issued = end.min(self.scoring.wanted);
             scored.extend(&self.tokens[start + 1..=self.scoring.issued]);
         }
-        let (known, draw) = (self.tokens.len(), end >= self.tokens.len() && self.pooled.is_none());
+        let known = self.tokens.len();
+        let draw = end >= self.tokens.len() && self.pooled.is_none();
         // The place of the first row that draws. A draw in flight may yet undo the newest known row.
         let (first, settled) =
             if start < known { (known - 1, end.min(known)) } else { (start, known - 1) };
         self.table.advance(rows, settled);
-        (self.draws, self.next_window) = (self.draws + usize::from(draw), None);
+        self.draws = self.draws + usize::from(draw);
+        self.next_window = None;
         self.reached = self.reached.max(end);
         self.last_step = step;
         self.started_at.get_or_insert(now);
@@ -301,7 +305,8 @@ impl Sequence {
     /// Undoes all rows from its newest token's on. Draws in flight no longer count.
     pub fn rewind(&mut self) {
         self.table.rewind(self.tokens.len() - 1);
-        (self.draws, self.generation) = (0, self.generation.wrapping_add(1));
+        self.draws = 0;
+        self.generation = self.generation.wrapping_add(1);
     }
 
     /// The most rows that the next span may have. A span's scores begin at its first row, so a

@@ -145,7 +145,8 @@ impl Speculation {
     ) -> Need {
         let (copies, pace) = self.choice.unwrap_or_else(|| self.choose(clock, bounds));
         self.choice = Some((copies, pace));
-        let (start, end) = (issued.max(self.known()), limit.min(issued + pace.rows));
+        let start = issued.max(self.known());
+        let end = limit.min(issued + pace.rows);
         if in_flight >= pace.windows || in_flight > 0 && end < issued + pace.rows {
             return Need::Patience;
         }
@@ -173,8 +174,8 @@ impl Speculation {
         let known = &self.text[..self.known()];
         let best =
             |drafter: &mut dyn Drafter| Some(profit::best(&drafter.outlook(known)?, clock, bounds));
-        let (copying, learned) =
-            (best(&mut self.suffix), self.learned.as_mut().and_then(|it| best(it)));
+        let copying = best(&mut self.suffix);
+        let learned = self.learned.as_mut().and_then(|it| best(it));
         let gain = |choice: Option<(Pace, f64)>| choice.map_or(0.0, |(_, gain)| gain);
         match copying.filter(|it| it.0 != Pace::PLAIN && it.1 >= gain(learned)).or(learned) {
             Some((Pace::PLAIN, _))

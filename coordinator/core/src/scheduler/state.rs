@@ -142,7 +142,8 @@ impl StateStore {
     /// Gives a span its window pages, tail and slots. The sequence's first `settled` rows will never
     /// be undone.
     pub fn equip(&mut self, held: &mut Held, span: &mut Span, settled: usize) {
-        let (start, end) = (span.position as usize, span.position as usize + span.tokens.len());
+        let start = span.position as usize;
+        let end = span.position as usize + span.tokens.len();
         let lists = [&mut span.window_pages, &mut span.tail_pages];
         for ((trails, trail), list) in self.trails.iter_mut().zip(&mut held.trails).zip(lists) {
             *list = trails.as_mut().map(|it| it.extend(trail, end)).unwrap_or_default();

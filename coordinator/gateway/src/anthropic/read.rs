@@ -99,7 +99,8 @@ fn add_assistant_block(chat: &mut Conversation, block: &Part) -> Result<(), ApiE
     match block.get("type").text()? {
         "thinking" => chat.assistant_says("reasoning_content", block.get("thinking").text()?),
         "tool_use" => {
-            let (id, name) = (block.get("id").text()?, block.get("name").text()?);
+            let id = block.get("id").text()?;
+            let name = block.get("name").text()?;
             chat.assistant_calls(id, name, block.get("input").value);
         }
         "compaction" => chat.assistant_says("content", block.get("content").text_or_empty()?),

@@ -87,7 +87,9 @@ pub(crate) async fn guard(
     request: Request,
     next: Next,
 ) -> Response {
-    let (access, headers, path) = (&service.access, request.headers(), request.uri().path());
+    let access = &service.access;
+    let headers = request.headers();
+    let path = request.uri().path();
     if let Err(error) = access.check_host(headers).and_then(|()| access.check_origin(headers)) {
         return refusal(path, error);
     }

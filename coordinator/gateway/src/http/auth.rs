@@ -40,8 +40,8 @@ impl Keys {
                 "this node needs an API key; send it as `Authorization: Bearer KEY`",
             ));
         }
-        let (mut found, admin) =
-            (Choice::from(0), blake3::hash(self.secret.borrow().admin_token().as_bytes()));
+        let mut found = Choice::from(0);
+        let admin = blake3::hash(self.secret.borrow().admin_token().as_bytes());
         for digest in keys.into_iter().flatten().map(blake3::hash) {
             self.digests
                 .iter()

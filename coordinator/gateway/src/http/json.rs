@@ -114,7 +114,8 @@ fn malformed(problem: impl Display) -> ApiError {
 
 /// Bounds the stack and the memory that parsing will take, before it takes them.
 fn check_shape(body: &[u8], values: &mut usize) -> Result<(), ApiError> {
-    let (mut depth, mut in_string) = (0_usize, false);
+    let mut depth = 0_usize;
+    let mut in_string = false;
     let mut bytes = body.iter();
     while let Some(byte) = bytes.next() {
         match (byte, in_string) {

@@ -56,7 +56,8 @@ fn nodes(sheet: &mut Sheet, status: &StatusResponse) {
     let coordinator = [("coordinator", status.coordinator.as_str())];
     sheet.put("term", "Rises with each election", &coordinator, status.term as f64);
     for node in &status.nodes {
-        let (name, state) = (("node", node.name.as_str()), word(node.state().as_str_name()));
+        let name = ("node", node.name.as_str());
+        let state = word(node.state().as_str_name());
         sheet.put(
             "node_state",
             "1 for the state that a node is in",
@@ -81,7 +82,8 @@ fn nodes(sheet: &mut Sheet, status: &StatusResponse) {
 }
 
 fn plan(sheet: &mut Sheet, model: &Model) {
-    let (name, state) = (("model", model.name.as_str()), word(model.state().as_str_name()));
+    let name = ("model", model.name.as_str());
+    let state = word(model.state().as_str_name());
     sheet.put("model_state", "1 for the state that a model is in", &[name, ("state", &state)], 1.0);
     let mut put = |metric, help, value| sheet.put(metric, help, &[name], value);
     put("model_protected", "1 if any one node may be lost", model.protected.into());
@@ -108,7 +110,8 @@ fn work(sheet: &mut Sheet, model: &Model, work: &Work) {
         ("queue", "", work.queued_us),
     ]);
     for (part, node, time_us) in parts {
-        let (labels, seconds) = ([name, ("part", part), ("node", node)], time_us as f64 / 1e6);
+        let labels = [name, ("part", part), ("node", node)];
+        let seconds = time_us as f64 / 1e6;
         sheet.put("decode_seconds_total", "Where those steps' time went", &labels, seconds);
     }
 }
@@ -119,7 +122,8 @@ fn tiers(sheet: &mut Sheet, model: &Model) {
         let hits = holder.hits.unwrap_or_default();
         for (tier, count) in [("pinned", hits.pinned), ("lru", hits.cached), ("disk", hits.missed)]
         {
-            let (labels, help) = ([place[0], place[1], ("tier", tier)], "Where experts were found");
+            let labels = [place[0], place[1], ("tier", tier)];
+            let help = "Where experts were found";
             sheet.put("expert_selections_total", help, &labels, count as f64);
         }
         let help = "What was read for experts that were not in memory";

@@ -156,7 +156,8 @@ fn load(
     let lines = move |reply| match reply {
         Reply::Progress(progress) => (progress.nodes.into_iter())
             .filter_map(|node| {
-                let (progress, node) = (node.progress?, node.node);
+                let progress = node.progress?;
+                let node = node.node;
                 let status = format!("{} on {node}", progress.activity);
                 let digest = format!("sha256:{}", blake3::hash(status.as_bytes()));
                 Some(Ok(json!({

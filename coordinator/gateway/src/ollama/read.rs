@@ -47,7 +47,8 @@ pub(super) fn chat(fields: Fields) -> Result<(Request, Asked), ApiError> {
         add_message(&mut chat, index, &message, &mut unanswered)?;
     }
     for function in fields.part("tools").items()?.map(|tool| tool.get("function")) {
-        let (name, about) = (function.get("name").text()?, function.get("description"));
+        let name = function.get("name").text()?;
+        let about = function.get("description");
         chat.offer(name, about.text_or_empty()?, &function.get("parameters").object()?, false);
     }
     let (prompt, demands) = finish(chat, &fields)?;

@@ -93,7 +93,9 @@ impl Endpoint for Chat {
 
 impl Chat {
     fn message(&self, output: Vec<Parsed>) -> Value {
-        let (mut text, mut reasoning, mut calls) = (String::new(), String::new(), Vec::new());
+        let mut text = String::new();
+        let mut reasoning = String::new();
+        let mut calls = Vec::new();
         for parsed in output {
             match (parsed, calls.last_mut()) {
                 (Parsed::Text(more), _) => text += &more,

@@ -128,7 +128,8 @@ type Chunk = Result<sse::Event, axum::Error>;
 impl<E: Endpoint> Writer<E> {
     fn whole(mut self, choices: Vec<WholeChoice>, totals: &Totals) -> Response {
         let parts = choices.into_iter().enumerate().map(Part::whole);
-        let (usage, timings) = (Some(usage(totals)), Some(timings(totals)));
+        let usage = Some(usage(totals));
+        let timings = Some(timings(totals));
         Json(Envelope { usage, timings, ..self.envelope(E::OBJECT, parts) }).into_response()
     }
 
@@ -141,7 +142,8 @@ impl<E: Endpoint> Writer<E> {
         service: Arc<Service>,
     ) -> Result<Response, ApiError> {
         const OPENING: &str = r#""choices":["#;
-        let (usage, timings) = (Some(usage(totals)), Some(timings(totals)));
+        let usage = Some(usage(totals));
+        let timings = Some(timings(totals));
         let frame = to_json(&Envelope { usage, timings, ..self.envelope(E::OBJECT, None) })?;
         let (head, tail) = frame.split_once(OPENING).unwrap_or_default();
         let parts = choices.into_iter().enumerate().map(Part::whole);

@@ -147,7 +147,8 @@ fn offer(
         "custom" => true,
         _ => return Ok(None),
     };
-    let (name, description) = (tool.get("name").name()?, tool.get("description").text_or_empty()?);
+    let name = tool.get("name").name()?;
+    let description = tool.get("description").text_or_empty()?;
     let function = function_name(namespace, name);
     if is_custom {
         let about = match tool.value["format"]["definition"].as_str() {

@@ -64,8 +64,10 @@ async fn a_host_is_an_address_or_a_listed_name_and_a_refusal_names_the_flag() {
 
 #[actix::test]
 async fn only_a_listed_origin_gets_cors_headers_and_its_preflight_needs_no_key() {
-    let (page, key) = ("https://page.example", ("x-api-key", "one"));
-    let (api_keys, allowed_origins) = (vec!["one".into()], vec![page.into()]);
+    let page = "https://page.example";
+    let key = ("x-api-key", "one");
+    let api_keys = vec!["one".into()];
+    let allowed_origins = vec![page.into()];
     let config = GatewayConfig { api_keys, allowed_origins, ..GatewayConfig::default() };
     let mut cluster = Cluster::with(config, fixture::header());
     let preflight = Request::options(CHAT).header("origin", page);

@@ -77,7 +77,8 @@ async fn claude_codes_request_gives_one_prompt_whatever_its_billing_line_and_can
 async fn a_conversation_that_ends_with_an_answer_is_counted_as_it_would_be_run() {
     let messages =
         json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]);
-    let (mut cluster, body) = (Cluster::agent(), json!({"messages": messages}));
+    let mut cluster = Cluster::agent();
+    let body = json!({"messages": messages});
     let counted = cluster.post("/v1/messages/count_tokens", body.clone(), &[]).await.json(200);
     assert_eq!(counted["input_tokens"], cluster.post(ROUTE, body, &[END]).await.prompt().len());
 }

@@ -33,7 +33,8 @@ async fn a_stop_string_cancels_the_sequence_and_keeps_its_accounts() {
 async fn a_full_queue_is_a_429_and_the_other_choices_are_cancelled() {
     let mut cluster = Cluster::start();
     let response = cluster.begin(chat(json!({"stream": true, "n": 2})));
-    let (first, second) = (cluster.submitted().await, cluster.submitted().await);
+    let first = cluster.submitted().await;
+    let second = cluster.submitted().await;
     cluster.accept(&first);
     cluster.fail(&second, FailureKind::Overloaded);
     let answer = Answer::of(response).await;

@@ -66,7 +66,8 @@ async fn custom_tools_are_run_namespaces_unpacked_and_hosted_tools_skipped() {
     let mut cluster = Cluster::agent();
     let reply =
         cluster.post(ROUTE, json!({"input": "Hi", "tools": tools}), &says(turn)).await.json(200);
-    let (patch, read) = (&reply["output"][0], &reply["output"][1]);
+    let patch = &reply["output"][0];
+    let read = &reply["output"][1];
     assert_eq!([&patch["type"], &patch["input"]], ["custom_tool_call", "a\nb"]);
     assert_eq!([&read["namespace"], &read["name"]], ["files", "read"]);
     let answer =

@@ -16,7 +16,8 @@ fn with_tool(fields: Value) -> Value {
 async fn a_reply_with_reasoning_and_two_calls_is_valid_as_history() {
     let mut cluster = Cluster::agent();
     let reply = cluster.chat(with_tool(json!({})), &says(BUSY_TURN)).await.json(200);
-    let (choice, message) = (&reply["choices"][0], &reply["choices"][0]["message"]);
+    let choice = &reply["choices"][0];
+    let message = &reply["choices"][0]["message"];
     assert_eq!(choice["finish_reason"], "tool_calls");
     assert_eq!([&message["reasoning_content"], &message["content"]], ["Hm.", "Wait."]);
     assert_eq!(

@@ -30,7 +30,8 @@ fn a_character_across_tokens_is_sent_whole() {
 
 #[test]
 fn control_tokens_have_no_text() {
-    let (tokenizer, mut decoder) = (chatml(), StreamDecoder::default());
+    let tokenizer = chatml();
+    let mut decoder = StreamDecoder::default();
     assert_eq!([97, 257, 259].map(|token| decoder.push(&tokenizer, token)), ["a", "", "<think>"]);
 }
 

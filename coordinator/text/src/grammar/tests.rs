@@ -32,7 +32,8 @@ fn a_strict_tool_leaves_prose_free_and_holds_its_arguments_once_a_call_has_begun
             let start = || Run::new(&lexicon, demand(format, &tools, &CallChoice::Auto), None);
             let lead = if ["llama", "harmony"].contains(&format) { "" } else { "Let me {see}.\n" };
             assert!(start().writes(&format!("{lead}{call}")), "{format}");
-            let (mut run, wrong) = (start(), call.replace('2', "two").replace("a1Btwo", "a1B2"));
+            let mut run = start();
+            let wrong = call.replace('2', "two").replace("a1Btwo", "a1B2");
             assert!(!run.writes(&format!("{lead}{wrong}")), "{format}");
             assert!(run.text().contains("00731"), "{format} stops at {}", run.text());
             run.assert_resumes();
@@ -42,7 +43,8 @@ fn a_strict_tool_leaves_prose_free_and_holds_its_arguments_once_a_call_has_begun
 
 #[test]
 fn a_call_that_begins_oddly_is_still_held_and_one_in_a_fence_is_not() {
-    let (tools, lexicon) = ([tool()], lexicon(Markers::UserDefined));
+    let tools = [tool()];
+    let lexicon = lexicon(Markers::UserDefined);
     let writes = |format, text| {
         Run::new(&lexicon, demand(format, &tools, &CallChoice::Auto), None).writes(text)
     };
@@ -85,9 +87,11 @@ fn rich_tool() -> (Tool, fn(&Value) -> bool) {
 #[test]
 fn any_walk_through_a_grammar_parses_to_calls_that_fit_the_schema() {
     let (tool, fits) = rich_tool();
-    let (tools, lexicons) = ([tool], KINDS.map(lexicon));
+    let tools = [tool];
+    let lexicons = KINDS.map(lexicon);
     for seed in 0..6 * CALLS.len() {
-        let (format, mut rng) = (CALLS[seed % CALLS.len()].0, StdRng::seed_from_u64(seed as u64));
+        let format = CALLS[seed % CALLS.len()].0;
+        let mut rng = StdRng::seed_from_u64(seed as u64);
         let demand = Demand { prompt_end: "", ..demand(format, &tools, &CallChoice::Required) };
         let markup = Markup { reasoning: None, ..demand.markup };
         let mut run =
@@ -118,11 +122,12 @@ fn any_walk_through_a_grammar_parses_to_calls_that_fit_the_schema() {
 
 #[test]
 fn a_named_tool_is_called_once_and_required_ones_any_number_of_times() {
-    let (tools, lexicon) =
-        ([tool(), Tool { name: "g".into(), ..tool() }], lexicon(Markers::Spelled));
+    let tools = [tool(), Tool { name: "g".into(), ..tool() }];
+    let lexicon = lexicon(Markers::Spelled);
     let writes =
         |call, text: &str| Run::new(&lexicon, demand("hermes", &tools, &call), None).writes(text);
-    let (once, twice) = (CALLS[0].1, format!("{0}\n{0}", CALLS[0].1));
+    let once = CALLS[0].1;
+    let twice = format!("{0}\n{0}", CALLS[0].1);
     assert!(writes(CallChoice::Required, &twice) && writes(CallChoice::Named("f".into()), once));
     assert!(!writes(CallChoice::Named("f".into()), &twice));
     assert!(!writes(CallChoice::Named("g".into()), once));
@@ -143,7 +148,8 @@ fn a_tool_without_listed_parameters_takes_any_or_none() {
 
 #[test]
 fn with_a_schema_and_tools_the_output_is_an_answer_or_a_call() {
-    let (tools, lexicon) = ([Tool { strict: false, ..tool() }], lexicon(Markers::Control));
+    let tools = [Tool { strict: false, ..tool() }];
+    let lexicon = lexicon(Markers::Control);
     let schema = json!({"properties": {"n": {"$ref": "#/$defs/one"}}, "type": "object",
         "additionalProperties": false, "$defs": {"one": {"const": 1}}});
     for (format, call) in [CALLS[0], CALLS[3], CALLS[14]] {

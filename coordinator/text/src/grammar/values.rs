@@ -123,7 +123,8 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
         let way = |(is_string, value): (bool, String)| {
             let attribute =
                 if tags.typed { format!(r#" string="{is_string}""#) } else { String::new() };
-            let (after_key, open) = (self.lark.marker(tags.key[1]), attribute + tags.value[0]);
+            let after_key = self.lark.marker(tags.key[1]);
+            let open = attribute + tags.value[0];
             format!(r#"{after_key} {} {value} "\n"?"#, self.lark.literal(&open))
         };
         let ways: Vec<_> = ways.into_iter().map(way).collect();
@@ -205,7 +206,8 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
         members.sort_by_cached_key(|member| member.key.to_lowercase());
         // The members from here on: with nothing before them, and after another.
         let empty = self.lark.rule("");
-        let (mut first, mut later) = (empty.clone(), empty);
+        let mut first = empty.clone();
+        let mut later = empty;
         for Member { key, schema, is_required } in members.into_iter().rev() {
             let entry = format!("{} {}", quoted(&format!("{key}:")), self.gemma_value(schema)?);
             let (skipped, optional) =
@@ -261,7 +263,8 @@ fn text(schema: &Value) -> String {
         let texts: Vec<_> = values.iter().filter_map(Value::as_str).map(quoted).collect();
         parts.push(format!("({})", texts.join(" | ")));
     }
-    let (least, most) = (schema["minLength"].as_u64(), schema["maxLength"].as_u64());
+    let least = schema["minLength"].as_u64();
+    let most = schema["maxLength"].as_u64();
     if least.or(most).is_some() {
         parts.push(format!("/(?s:.){}/", count(least.unwrap_or(0), most)));
     }

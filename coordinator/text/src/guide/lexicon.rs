@@ -110,7 +110,8 @@ fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, GuideError> {
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&environment).map_err(GuideError::new)?;
     let limits = factory.quiet().limits_mut();
-    (limits.max_lexer_states, limits.verbose_errors) = (MAX_LEXER_STATES, false);
+    limits.max_lexer_states = MAX_LEXER_STATES;
+    limits.verbose_errors = false;
     limits.max_items_in_row = MAX_ROW_ITEMS;
     limits.step_max_items = MAX_MASK_ITEMS;
     Ok(factory)

@@ -67,7 +67,8 @@ mod tests {
 
     /// How many tokens it takes to see a loop.
     fn seen_after(mut token: impl FnMut(u32, &mut StdRng) -> u32) -> Option<u32> {
-        let (mut guard, mut rng) = (LoopGuard::default(), StdRng::seed_from_u64(1));
+        let mut guard = LoopGuard::default();
+        let mut rng = StdRng::seed_from_u64(1);
         (1..=4096).find(|count| guard.push(token(count - 1, &mut rng)))
     }
 

@@ -49,7 +49,8 @@ pub struct Run {
 
 impl Run {
     pub fn new(lexicon: &Arc<Lexicon>, demand: Demand, reasoning_budget: Option<u32>) -> Self {
-        let (markup, tools) = (demand.markup, demand.tools);
+        let markup = demand.markup;
+        let tools = demand.tools;
         let enforcement = demand.enforce(lexicon, &|_| true);
         let enforcement = enforcement.unwrap_or_else(|error| panic!("{markup:?}: {error}"));
         let rules = Rules {

@@ -43,7 +43,8 @@ pub(crate) fn resolve<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
 
 /// The alternatives of a schema, through references, unions and lists of types.
 pub(crate) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<Branch<'a>> {
-    let (mut found, mut waiting) = (Vec::new(), vec![schema]);
+    let mut found = Vec::new();
+    let mut waiting = vec![schema];
     for _ in 0..MAX_SCHEMA_VISITS {
         let Some(schema) = waiting.pop().map(|schema| resolve(schema, root)) else { break };
         let lone = || schema["allOf"].as_array().filter(|all| all.len() == 1);

@@ -71,7 +71,8 @@ impl Ids {
     }
 
     fn rename(self, messages: &mut [Value]) {
-        let (mut renamed, mut index) = (Map::new(), 0);
+        let mut renamed = Map::new();
+        let mut index = 0;
         for message in messages {
             if message["role"] == "tool" {
                 let known = renamed.get(text(&message["tool_call_id"])).cloned();
@@ -84,7 +85,8 @@ impl Ids {
                         return;
                     };
                     renamed.insert(text(&call["id"]).into(), id.as_str().into());
-                    (call["id"], index) = (id.into(), index + 1);
+                    call["id"] = id.into();
+                    index = index + 1;
                 }
             }
         }
@@ -95,7 +97,8 @@ impl Habits {
     /// `probe` takes a request's body here.
     pub fn probe(format: Option<&ToolFormat>, probe: Probe) -> Self {
         let say = |role, text| json!({"role": role, "content": text});
-        let (system, user) = (say("system", "@rules@"), say("user", "@question@"));
+        let system = say("system", "@rules@");
+        let user = say("user", "@question@");
         let call = |name| json!({"id": name, "type": "function", "function": {"name": name, "arguments": {}}});
         let calling = |calls| json!({"role": "assistant", "content": "", "tool_calls": calls});
         let once = calling(json!([call("probe_call")]));
@@ -113,7 +116,8 @@ impl Habits {
         let ids = Ids::of(format, |ids| !render_with(ids, &[&user, &once, &result]).is_empty());
         let render = |messages: &[&Value]| render_with(ids, messages);
         let answer = say("assistant", "@answer@");
-        let (asked, later) = (render(&[&user]), render(&[&user, &system]));
+        let asked = render(&[&user]);
+        let later = render(&[&user, &system]);
         // A template that only counts turns takes any role in the assistant's place.
         let midway = render(&[&user, &system, &answer, &user]);
         let refuses = |messages: &[&Value]| !asked.is_empty() && render(messages).is_empty();

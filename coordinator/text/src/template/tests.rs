@@ -159,7 +159,8 @@ fn a_template_without_tools_refuses_them_until_it_is_given_the_generic_format() 
         "tools": [{"type": "function", "function": {"name": "f"}}],
         "messages": [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}],
     }));
-    let (template, tokenizer) = (ChatTemplate::new(source, "", "").unwrap(), chatml());
+    let template = ChatTemplate::new(source, "", "").unwrap();
+    let tokenizer = chatml();
     let refusal = template.encode(&request, &tokenizer, &ZonedDateTime::now());
     assert!(matches!(refusal, Err(TemplateError::NoTools)));
     let tokens = template.with_generic_tools().encode(&request, &tokenizer, &ZonedDateTime::now());
@@ -242,8 +243,8 @@ fn a_template_that_heads_a_call_with_its_id_gets_the_id_that_the_model_wrote() {
     let source = "{# <|tool_calls_section_begin|> #}{% for m in messages %}{{ m.tool_call_id }}\
                   {{ m.content }}{% for c in m.tool_calls %}[{{ c.id }}]{% endfor %}{% endfor %}";
     let messages = conversation("user:a assistant:+f tool:F assistant:+g tool:G");
-    let (template, request) =
-        (ChatTemplate::new(source, "", "").unwrap(), request(json!({"messages": messages})));
+    let template = ChatTemplate::new(source, "", "").unwrap();
+    let request = request(json!({"messages": messages}));
     let tokens = template.encode(&request, &chatml(), &ZonedDateTime::now()).unwrap();
     assert_eq!(
         chatml().decode(&tokens),
@@ -310,7 +311,8 @@ fn under_every_reference_template_a_second_turn_begins_as_the_first_did() {
     let first = format!("system:{} user:Task", "Rules.".repeat(200));
     let second = format!("{first} assistant:+alpha tool:ALPHA");
     for (name, template) in [reference::templates(), reference::more_templates()].concat() {
-        let (template, now) = (template.with_generic_tools(), ZonedDateTime::now());
+        let template = template.with_generic_tools();
+        let now = ZonedDateTime::now();
         let [first, second] = [&first, &second].map(|words| {
             let body = json!({"messages": conversation(words), "tools": agents_tools()});
             template.encode(&request(body), &chatml(), &now).unwrap()

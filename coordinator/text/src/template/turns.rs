@@ -91,7 +91,8 @@ pub(super) fn drop_empty_answers(messages: &mut Vec<Value>) {
 pub(super) fn alternate(messages: &mut Vec<Value>) {
     let mut awaits_answer = false;
     for mut message in take(messages) {
-        let (role, content) = (text(&message["role"]), text(&message["content"]));
+        let role = text(&message["role"]);
+        let content = text(&message["content"]);
         match (role, messages.last_mut()) {
             ("user", Some(last)) if awaits_answer => match calls(last).first() {
                 None => append(last, content),
@@ -107,7 +108,8 @@ pub(super) fn alternate(messages: &mut Vec<Value>) {
             ("assistant", Some(last)) if last["role"] == "assistant" && !awaits_answer => {
                 append(last, content);
                 if !calls(&message).is_empty() {
-                    (last["tool_calls"], awaits_answer) = (message["tool_calls"].take(), true);
+                    last["tool_calls"] = message["tool_calls"].take();
+                    awaits_answer = true;
                 }
             }
             ("assistant", _) => {

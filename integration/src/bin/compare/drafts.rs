@@ -68,7 +68,9 @@ impl Task {
 
     /// Tokens a second, and the text.
     fn run(&self, node: &Node) -> Result<(f64, String)> {
-        let (mut tokens, mut ms, mut text) = (0.0, 0.0, String::new());
+        let mut tokens = 0.0;
+        let mut ms = 0.0;
+        let mut text = String::new();
         for prompt in &self.prompts {
             let request = json!({
                 "model": "m", "messages": [{"role": "user", "content": prompt}], "seed": 7,
@@ -80,7 +82,8 @@ impl Task {
             curl.args(["-sS", "--noproxy", "*", &url, "--json", &request.to_string()]);
             let reply: Value = serde_json::from_str(&stdout_of(&mut curl)?)?;
             let timing = |name| reply["timings"][name].as_f64().with_context(|| reply.to_string());
-            (tokens, ms) = (tokens + timing("predicted_n")? - 1.0, ms + timing("predicted_ms")?);
+            tokens = tokens + timing("predicted_n")? - 1.0;
+            ms = ms + timing("predicted_ms")?;
             text += reply["choices"][0]["message"]["content"].as_str().unwrap_or_default();
         }
         Ok((1e3 * tokens / ms, text))
@@ -123,7 +126,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     let fresh = |name, prompts: &[&str], temperature| {
         Task::fresh(name, prompts, arguments.answer_tokens, temperature)
     };
-    let (model, one) = (&arguments.models[0], Cluster::start([launch(0)]).await?);
+    let model = &arguments.models[0];
+    let one = Cluster::start([launch(0)]).await?;
     if let Some(draft) = arguments.models.get(1) {
         let tasks = [
             fresh(
@@ -167,7 +171,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     )
     .await?;
     drop(one);
-    let (mut network, mut nodes) = (Namespaces::new(2)?, Vec::new());
+    let mut network = Namespaces::new(2)?;
+    let mut nodes = Vec::new();
     network
         .impair(1, Impairment { delay: Duration::from_millis(10), ..Impairment::default() })
         .await?;
@@ -192,8 +197,8 @@ async fn compare(
     tasks: &[Task],
     settings: &[Setting],
 ) -> Result<()> {
-    let (mut speeds, mut texts) =
-        (vec![vec![Vec::new(); settings.len()]; tasks.len()], vec![None; tasks.len()]);
+    let mut speeds = vec![vec![Vec::new(); settings.len()]; tasks.len()];
+    let mut texts = vec![None; tasks.len()];
     for round in 0.. {
         // Later rounds are only of `--draft off` and the controller, on the tasks where they are close.
         let is_extra = round >= arguments.rounds;

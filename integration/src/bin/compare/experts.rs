@@ -15,7 +15,8 @@ use crate::{
 };
 
 pub async fn run(arguments: &Arguments) -> Result<()> {
-    let ([_, decode], work) = (MEASURES, Work::streams(1));
+    let [_, decode] = MEASURES;
+    let work = Work::streams(1);
     print_titles(&[
         "Model",
         "Two nodes",
@@ -31,7 +32,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     ]);
     for model in &arguments.models {
         let two = serve_with(model, 2, 1, arguments.isa, &["--split", "experts"]).await?;
-        let (api, one) = (two.nodes[0].api(), serve(model, 1, 1, arguments.isa).await?);
+        let api = two.nodes[0].api();
+        let one = serve(model, 1, 1, arguments.isa).await?;
         let rivals = vec![work.rival("one node", one.nodes[0].api())];
         let results = race(arguments, async || work.time(&api).await, rivals).await?;
         let bandwidth = |threads| {

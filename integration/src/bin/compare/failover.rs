@@ -34,14 +34,16 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         for nodes in [3, 2] {
             for victim in [Victim::Coordinator, Victim::Follower] {
                 for signal in ["KILL", "STOP"] {
-                    let (mut gaps, mut split) = (Vec::new(), "");
+                    let mut gaps = Vec::new();
+                    let mut split = "";
                     for _ in 0..arguments.rounds {
                         let gap;
                         (split, gap) = lose(model, nodes, victim, signal).await?;
                         gaps.push(gap.as_secs_f64());
                     }
                     let most = gaps.iter().copied().fold(0.0, f64::max);
-                    let (name, gap) = (stem(model), median(gaps));
+                    let name = stem(model);
+                    let gap = median(gaps);
                     println!(
                         "| {name} | {split} | {nodes} | {victim:?} | {signal} | {gap:.2} | {most:.2} |"
                     );
@@ -129,7 +131,8 @@ async fn listen(
         "model": "m", "prompt": prompt, "max_tokens": TOKENS, "temperature": 1.0, "seed": 7,
         "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": true,
     });
-    let (mut heard, mut last) = (Heard::default(), Instant::now());
+    let mut heard = Heard::default();
+    let mut last = Instant::now();
     let mut events = node.api().stream("/v1/completions", request).await?;
     for count in 0.. {
         let Some(event) = events.try_next().await? else { break };

@@ -24,7 +24,8 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
     let own = ["Decode", "CPU", "Ratio", "Of bandwidth", "Dispatches a token"];
     print_titles(&[&["Model", "Prefill", "CPU", "Ratio"], &own[..]].concat());
 
-    let ([prefill, decode], threads) = (MEASURES, arguments.threads.iter().copied().max());
+    let [prefill, decode] = MEASURES;
+    let threads = arguments.threads.iter().copied().max();
     let threads = threads.context("give --threads")?;
     for model in &arguments.models {
         let file = Arc::new(GgufFile::open(model)?);
@@ -57,7 +58,8 @@ fn dispatches_a_token(device: &Arc<Device>, file: Arc<GgufFile>) -> Result<u64> 
     executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
     let mut kv = executor.new_kv(KvType::F16, Pools { pages: 1, ..Pools::default() })?;
     let spans = &[Span { tokens: &[0], pages: &[0], draw: true, ..Span::default() }];
-    let (before, mut passage) = (device.counts(), Passage::new(&**executor.backend()));
+    let before = device.counts();
+    let mut passage = Passage::new(&**executor.backend());
     executor.run(&mut kv, &Step { spans, ..Step::default() }, &mut passage)?;
     executor.backend().finish()?;
     Ok(device.counts().dispatches - before.dispatches)

@@ -23,7 +23,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         "Times f16",
         "MiB more after the prompt",
     ]);
-    let (prompt, threads) = (prompt(DEPTH), arguments.threads.iter().copied().max().unwrap_or(1));
+    let prompt = prompt(DEPTH);
+    let threads = arguments.threads.iter().copied().max().unwrap_or(1);
     for model in &arguments.models {
         let mut runs = Vec::new();
         for kv_type in TYPES {
@@ -43,10 +44,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
             }
         }
         for (kv_type, (_, prefill, grown, speeds)) in TYPES.iter().zip(&runs) {
-            let (decode, ratio) = (
-                median(speeds.iter().copied()),
-                median(speeds.iter().zip(&runs[0].3).map(|(a, b)| a / b)),
-            );
+            let decode = median(speeds.iter().copied());
+            let ratio = median(speeds.iter().zip(&runs[0].3).map(|(a, b)| a / b));
             println!(
                 "| {} | {threads} | {kv_type} | {prefill:.0} | {decode:.1} | {ratio:.2} | {grown} |",
                 stem(model)

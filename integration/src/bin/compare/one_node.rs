@@ -37,8 +37,10 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
         let spec = Spec::from_header(GgufFile::open(model)?.header())?;
         for &threads in &arguments.threads {
             let cluster = serve(model, 1, threads, arguments.isa).await?;
-            let (api, rivals) = (cluster.nodes[0].api(), rivals(arguments, model, threads, work));
-            let (cpu, mut limits) = (Cpu::new(threads, Isa::best())?, Vec::new());
+            let api = cluster.nodes[0].api();
+            let rivals = rivals(arguments, model, threads, work);
+            let cpu = Cpu::new(threads, Isa::best())?;
+            let mut limits = Vec::new();
             let ours = async || {
                 limits.push(Limits::measure(&cpu)?);
                 work.time(&api).await

@@ -39,7 +39,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
 
 /// Memory and idling are the first node's.
 async fn measure(cluster: &Cluster, rounds: u32) -> Result<String> {
-    let (node, api) = (&cluster.nodes[0], cluster.nodes[0].api());
+    let node = &cluster.nodes[0];
+    let api = cluster.nodes[0].api();
     let mut speeds = Vec::new();
     for _ in 0..rounds {
         speeds.push(Work::SINGLE.time(&api).await?);

@@ -28,7 +28,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         let api = two.nodes[0].api();
         let row = async |name: String, work: Work, measure, rivals| {
             let results = race(arguments, async || work.time(&api).await, rivals).await?;
-            let (cells, rounds) = (results.cells(measure), results.ours.len());
+            let cells = results.cells(measure);
+            let rounds = results.ours.len();
             println!("| {} | {name} | {cells} | {rounds} |", stem(model));
             anyhow::Ok(())
         };

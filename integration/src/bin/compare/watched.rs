@@ -37,7 +37,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
                 rounds.push([watched, decode(&api).await?]);
             }
             let [watched, alone, ratio] = paired_medians(&rounds);
-            let (model, poll_ms) = (stem(model), poll_cost(&cluster).await?.as_secs_f64() * 1e3);
+            let model = stem(model);
+            let poll_ms = poll_cost(&cluster).await?.as_secs_f64() * 1e3;
             println!(
                 "| {model} | {nodes} | {threads} | {watched:.1} | {alone:.1} | {ratio:.3} | {poll_ms:.2} |"
             );
@@ -71,7 +72,8 @@ async fn poll(api: &Api) -> Result<()> {
 /// Over all nodes.
 async fn poll_cost(cluster: &Cluster) -> Result<Duration> {
     let spent = || cluster.nodes.iter().map(|node| node.cpu_time()).sum::<Result<Duration>>();
-    let (before, api) = (spent()?, cluster.nodes[0].api());
+    let before = spent()?;
+    let api = cluster.nodes[0].api();
     for _ in 0..TIMED_POLLS {
         poll(&api).await?;
     }

@@ -31,7 +31,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         "Elections",
     ]);
     for model in &arguments.models {
-        let (mut network, mut nodes) = (Namespaces::new(3)?, Vec::new());
+        let mut network = Namespaces::new(3)?;
+        let mut nodes = Vec::new();
         for (host, name) in ["a", "b", "c"].into_iter().enumerate() {
             network.impair(host, LINK).await?;
             nodes.push(network.host(host, Launch::named(name)).start().await?);
@@ -46,7 +47,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         let before = kinds.map(incidents);
         let [replies, failed] = keep_busy(&nodes);
         let [links, plans, elections] = [0, 1, 2].map(|kind| incidents(kinds[kind]) - before[kind]);
-        let (name, seconds) = (stem(model), TIME.as_secs());
+        let name = stem(model);
+        let seconds = TIME.as_secs();
         println!("| {name} | {seconds} | {replies} | {failed} | {links} | {plans} | {elections} |");
         let logs: Vec<_> = nodes.iter().map(Node::log).collect();
         ensure!(failed + links + plans + elections == 0, logs.join("\n"));
@@ -56,7 +58,9 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
 
 /// Asks each node in turn while a thread spins on every core. Gives the replies and the failures.
 fn keep_busy(nodes: &[Node]) -> [usize; 2] {
-    let (start, is_over, mut counts) = (Instant::now(), AtomicBool::new(false), [0; 2]);
+    let start = Instant::now();
+    let is_over = AtomicBool::new(false);
+    let mut counts = [0; 2];
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
             scope.spawn(|| {

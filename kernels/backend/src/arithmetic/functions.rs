@@ -59,7 +59,8 @@ pub fn activate(activation: Activation, gate: f32, value: f32) -> f32 {
         Activation::Sigmoid => value / (1.0 + exp(-gate)),
         Activation::ClampedSwish { limit, alpha } => {
             let at_most = |x: f32| if x > limit { limit } else { x };
-            let (gate, value) = (at_most(gate), -at_most(-at_most(value)));
+            let gate = at_most(gate);
+            let value = -at_most(-at_most(value));
             gate / (1.0 + exp(-alpha * gate)) * (value + 1.0)
         }
     }

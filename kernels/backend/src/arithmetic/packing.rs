@@ -34,7 +34,8 @@ pub fn pack_block(side: Side, matrix: &mut [f32], scratch: &mut [f32], block: &m
             *to = row[lane];
         }
     }
-    let (mut factors, turned) = (Factors::default(), &*scratch);
+    let mut factors = Factors::default();
+    let turned = &*scratch;
     if let Codec::Kvarn(_) = side.codec {
         balance(matrix, turned, (rows, lanes), &mut factors.scales);
         span_rows(side, turned, &mut factors);
@@ -87,7 +88,8 @@ fn token_scales(codec: Codec, by_channel: &[f32]) -> Line {
 /// Finds the lanes' scales under which rows and lanes come nearest to equal deviations.
 #[inline(always)]
 fn balance(matrix: &[f32], turned: &[f32], (rows, lanes): (usize, usize), best: &mut Line) {
-    let (mut row_scales, mut least) = ([1.0; PAGE_TOKENS], f32::INFINITY);
+    let mut row_scales = [1.0; PAGE_TOKENS];
+    let mut least = f32::INFINITY;
     let mut of_lanes = deviations(matrix, lanes, &row_scales);
     for _ in 0..ROUNDS {
         let lane_scales = clamped(of_lanes, lanes);
@@ -97,7 +99,8 @@ fn balance(matrix: &[f32], turned: &[f32], (rows, lanes): (usize, usize), best: 
         let imbalance =
             spread(&of_lanes[..lanes], &lane_scales) + spread(&of_rows[..rows], &row_scales);
         if imbalance < least {
-            (least, *best) = (imbalance, lane_scales);
+            least = imbalance;
+            *best = lane_scales;
         }
         if imbalance <= BALANCED {
             break;
@@ -109,7 +112,8 @@ fn balance(matrix: &[f32], turned: &[f32], (rows, lanes): (usize, usize), best: 
 /// The standard deviation of each column, once each row is divided by its scale.
 #[inline(always)]
 fn deviations(matrix: &[f32], columns: usize, scales: &Line) -> Line {
-    let (mut sums, mut squares) = ([0.0; PAGE_TOKENS], [0.0f32; PAGE_TOKENS]);
+    let mut sums = [0.0; PAGE_TOKENS];
+    let mut squares = [0.0f32; PAGE_TOKENS];
     for (row, scale) in matrix.chunks_exact(columns).zip(scales) {
         let factor = 1.0 / scale;
         for ((sum, square), value) in sums.iter_mut().zip(&mut squares).zip(row) {
@@ -144,8 +148,10 @@ fn spread(deviations: &[f32], scales: &Line) -> f32 {
 /// Lays each row's codes evenly from its minimum to its maximum.
 #[inline(always)]
 fn span_rows(side: Side, turned: &[f32], factors: &mut Factors) {
-    let (mut lows, mut highs) = ([f32::INFINITY; PAGE_TOKENS], [f32::NEG_INFINITY; PAGE_TOKENS]);
-    let (rows, top) = (side.block().0, ((1 << side.bits()) - 1) as f32);
+    let mut lows = [f32::INFINITY; PAGE_TOKENS];
+    let mut highs = [f32::NEG_INFINITY; PAGE_TOKENS];
+    let rows = side.block().0;
+    let top = ((1 << side.bits()) - 1) as f32;
     for (lane, &scale) in turned.chunks_exact(rows).zip(&factors.scales) {
         let factor = inverse(scale);
         for ((low, high), value) in lows.iter_mut().zip(&mut highs).zip(lane) {
@@ -164,16 +170,20 @@ fn span_rows(side: Side, turned: &[f32], factors: &mut Factors) {
 fn write_codes(side: Side, matrix: &[f32], factors: &Factors, panels: &mut [u8]) {
     /// Adding this leaves the nearest integer in a float's low bits.
     const ROUNDER: f32 = (1 << 23) as f32;
-    let ((rows, lanes), bits) = (side.block(), side.bits());
-    let (top, inverses) = (((1 << bits) - 1) as f32, factors.scales.map(inverse));
+    let (rows, lanes) = side.block();
+    let bits = side.bits();
+    let top = ((1 << bits) - 1) as f32;
+    let inverses = factors.scales.map(inverse);
     for (panel, bytes) in panels.chunks_exact_mut(rows * bits * PANEL_LANES / 8).enumerate() {
         let own = &inverses[panel * PANEL_LANES..][..PANEL_LANES];
         // A word for each lane and each 32 bits, and one more for the last code to spill into.
         let mut words = [[0u32; PANEL_LANES]; PAGE_TOKENS / 4 + 1];
         for (row, values) in matrix.chunks_exact(lanes).enumerate() {
             let values = &values[panel * PANEL_LANES..][..PANEL_LANES];
-            let (offset, factor) = (factors.offsets[row], inverse(factors.steps[row]));
-            let (word, shift) = (row * bits / 32, row * bits % 32);
+            let offset = factors.offsets[row];
+            let factor = inverse(factors.steps[row]);
+            let word = row * bits / 32;
+            let shift = row * bits % 32;
             for lane in 0..PANEL_LANES {
                 let level = ((values[lane] * own[lane] - offset) * factor).clamp(0.0, top);
                 let code = (level + ROUNDER).to_bits() & 0xFF;

@@ -30,7 +30,8 @@ pub fn choose_experts(
     }
     let chosen = push_best(router.chosen, scores.iter().copied(), routes);
 
-    let (max, mut sum) = (logits.iter().copied().fold(f32::NEG_INFINITY, f32::max), 0.0);
+    let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let mut sum = 0.0;
     for route in chosen.iter_mut() {
         let logit = logits[route.expert as usize];
         let is_sigmoid = matches!(router.gating, Gating::Sigmoid { .. });
@@ -55,7 +56,8 @@ pub fn choose_experts(
 
 /// Lowers the scores of all but the best groups. `routes` is left as it was.
 fn drop_groups(router: Router, scores: &mut [f32], routes: &mut Vec<Route>) {
-    let (size, first) = (scores.len() / router.groups, routes.len());
+    let size = scores.len() / router.groups;
+    let first = routes.len();
     let best_two = |group: &[f32]| {
         let keep =
             |(best, next): (f32, f32), &score: &f32| (best.max(score), next.max(best.min(score)));

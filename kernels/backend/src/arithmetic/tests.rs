@@ -17,7 +17,8 @@ fn unpacking_gives_the_values_that_dequantizing_gives() {
         dequantize(ty, &row, &mut expected).unwrap();
         let scheme = quant.scheme();
         for (index, expected) in expected.into_iter().enumerate().filter(|(_, x)| x.is_finite()) {
-            let (block, at) = (quant.unpack(&row, index / BLOCK), index % BLOCK);
+            let block = quant.unpack(&row, index / BLOCK);
+            let at = index % BLOCK;
             let group = at * scheme.groups / BLOCK;
             let code = i32::from(block.codes[at]) - scheme.zero_point;
             let value = block.scale * f32::from(block.scale_factors[group]) * code as f32
@@ -88,7 +89,8 @@ fn a_quarter_turn_swaps_each_pair_and_spares_the_rest() {
 
 #[test]
 fn the_largest_logits_win_and_the_lower_index_on_a_tie() {
-    let (router, mut routes) = (Router::plain(3, Gating::SoftmaxOfChosen), vec![]);
+    let router = Router::plain(3, Gating::SoftmaxOfChosen);
+    let mut routes = vec![];
     choose_experts(
         router,
         crate::RouterRows::NONE,

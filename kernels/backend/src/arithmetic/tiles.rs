@@ -139,7 +139,8 @@ impl Side {
 
     /// One code of a block, as a number.
     pub fn code(self, block: &[u8], row: usize, lane: usize) -> f32 {
-        let (bits, own) = (self.bits(), lane % PANEL_LANES);
+        let bits = self.bits();
+        let own = lane % PANEL_LANES;
         let panel = &block[self.factor_bytes() + (lane - own) * self.block().0 * bits / 8..];
         if self.codec == Codec::F16 {
             return f16::from_le_bytes(panel.as_chunks().0[row * PANEL_LANES + own]).into();

@@ -48,7 +48,8 @@ impl Pages {
     }
 
     pub(super) fn read(&self, page: u32, bytes: &mut Vec<u8>) {
-        let (shape, start) = (self.shape, bytes.len());
+        let shape = self.shape;
+        let start = bytes.len();
         let token_len = shape.heads * shape.head_elements();
         for Token { keys, values } in &self.pages[page as usize] {
             let padded = keys.iter().chain(values).chain(std::iter::repeat(&0.0));
@@ -133,8 +134,8 @@ impl Pages {
         let KvShape { key_size, value_size, .. } = self.shape;
         let product = |token: &Token| dot_float(&token.keys[head * key_size..], query);
         let products: Vec<f32> = tokens.iter().map(product).collect();
-        let ((softmax, weights), mut totals) =
-            (weights(attention, first, &products), vec![0.0; value_size]);
+        let (softmax, weights) = weights(attention, first, &products);
+        let mut totals = vec![0.0; value_size];
         for (token, weight) in tokens.iter().zip(weights) {
             for (total, value) in totals.iter_mut().zip(&token.values[head * value_size..]) {
                 *total = value.mul_add(weight, *total);

@@ -29,7 +29,8 @@ impl States {
     }
 
     pub(super) fn read(&self, slot: u32, values: &mut Vec<f32>) {
-        let (Slot { history, memories, log }, start) = (&self.slots[slot as usize], values.len());
+        let Slot { history, memories, log } = &self.slots[slot as usize];
+        let start = values.len();
         values.extend(memories.iter().chain(history).chain(log).flatten());
         values.resize(start + self.shape.state_len(), 0.0);
     }
@@ -39,7 +40,8 @@ impl States {
         let (memories, rest) = values.split_at(value_heads * value_size * key_size);
         let (history, log) = rest.split_at((self.shape.taps - 1) * self.shape.channels());
         let rows = |values: &[f32], len| values.chunks(len).map(<[f32]>::to_vec).collect();
-        let (memories, history) = (rows(memories, key_size), rows(history, self.shape.channels()));
+        let memories = rows(memories, key_size);
+        let history = rows(history, self.shape.channels());
         self.slots[slot as usize] =
             Slot { history, memories, log: rows(log, self.shape.logged_len()) };
     }
@@ -83,9 +85,11 @@ impl Slot {
         token: &[f32],
     ) -> Vec<f32> {
         let DeltaShape { key_heads, value_heads, key_size, value_size, .. } = shape;
-        let (weights, decay) = (inputs.convolution.0.concat(), &inputs.decay.0);
+        let weights = inputs.convolution.0.concat();
+        let decay = &inputs.decay.0;
         let (own, gates) = token.split_at(shape.channels());
-        let ((betas, alphas), mut mixed) = (gates.split_at(value_heads), vec![0.0; own.len()]);
+        let (betas, alphas) = gates.split_at(value_heads);
+        let mut mixed = vec![0.0; own.len()];
         self.history.push(own.to_vec());
         convolve(shape, &weights, self.history.iter().map(Vec::as_slice), &mut mixed);
         self.history.remove(0);

@@ -40,7 +40,8 @@ impl Matrix {
 }
 
 fn run_network(network: &FeedForward<Weight>, input: &[Vec<f32>]) -> Vec<Vec<f32>> {
-    let (mut inner, up) = (network.gate.multiply(input), network.up.multiply(input));
+    let mut inner = network.gate.multiply(input);
+    let up = network.up.multiply(input);
     for (gate, &up) in inner.iter_mut().flatten().zip(up.iter().flatten()) {
         *gate = activate(network.activation, *gate, up);
     }

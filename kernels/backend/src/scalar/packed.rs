@@ -36,7 +36,8 @@ impl PackedPages {
 
     /// A query's product with each key of a page.
     pub(super) fn score(&self, page: u32, head: usize, query: &[f32]) -> Vec<f32> {
-        let (side, mut scores) = (self.shape.keys, vec![0.0; PAGE_TOKENS]);
+        let side = self.shape.keys;
+        let mut scores = vec![0.0; PAGE_TOKENS];
         let blocks = self.head(page, head).chunks(side.block_bytes());
         for (query, block) in query.chunks(side.run).zip(blocks) {
             multiply(side, block, query, &mut scores);
@@ -47,7 +48,8 @@ impl PackedPages {
     /// The sum of a page's values, with a weight for each token.
     pub(super) fn weigh(&self, page: u32, head: usize, weights: &[f32]) -> Vec<f32> {
         let PackedShape { keys, values: side, .. } = self.shape;
-        let (bytes, mut totals) = (&self.head(page, head)[keys.bytes()..], vec![0.0; side.size]);
+        let bytes = &self.head(page, head)[keys.bytes()..];
+        let mut totals = vec![0.0; side.size];
         for (totals, block) in totals.chunks_mut(side.run).zip(bytes.chunks(side.block_bytes())) {
             multiply(side, block, weights, totals);
         }
@@ -61,7 +63,8 @@ impl PackedPages {
 
 /// Adds a block's product with a vector to `results`.
 fn multiply(side: Side, block: &[u8], vector: &[f32], results: &mut [f32]) {
-    let (mut factors, mut folded) = (Factors::default(), [0.0; PAGE_TOKENS]);
+    let mut factors = Factors::default();
+    let mut folded = [0.0; PAGE_TOKENS];
     side.read_factors(block, &mut factors, |bytes, values| {
         for (value, &half) in values.iter_mut().zip(bytes.as_chunks().0) {
             *value = f16::from_le_bytes(half).into();
@@ -89,7 +92,8 @@ mod tests {
 
     /// The root mean square error of all keys and values, relative to their own.
     fn error(codec: Codec, size: usize) -> f32 {
-        let (key_size, value_size) = (size, size);
+        let key_size = size;
+        let value_size = size;
         let exact =
             KvShape { ty: KvFloat::F16, heads: 1, key_size, value_size, values_in_keys: false };
         let shape = PackedShape::new(exact, [codec; 2]).unwrap();

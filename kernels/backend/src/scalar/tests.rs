@@ -19,7 +19,8 @@ fn matrix(values: &[f32], columns: usize) -> Matrix {
 
 /// A weight of 32 by 32, and the values that it holds.
 fn weight(ty: BlockType, seed: u64) -> (Weight, Vec<f32>) {
-    let (mut values, mut bytes) = (noise(seed, 32 * 32), vec![]);
+    let mut values = noise(seed, 32 * 32);
+    let mut bytes = vec![];
     quantize(ty, &values, &mut bytes).unwrap();
     dequantize(ty, &bytes, &mut values).unwrap();
     let mut read = |_, out: &mut [u8]| {
@@ -43,7 +44,8 @@ fn assert_near(found: &[f32], expected: &[f64], tolerance: f64) {
 #[test]
 fn a_product_is_added_to_the_residual_at_its_scale() {
     for (ty, tolerance) in [(BlockType::F16, 1e-5), (BlockType::Q4_0, 0.02)] {
-        let ((weight, values), input) = (weight(ty, 1), noise(2, 32));
+        let (weight, values) = weight(ty, 1);
+        let input = noise(2, 32);
         let mut output = matrix(&[1.0; 32], 32);
         Scalar.matmul(&matrix(&input, 32), &mut [Projection::residual(&weight, 0.5, &mut output)]);
         let expected: Vec<_> = values.chunks(32).map(|row| 1.0 + 0.5 * dot(row, &input)).collect();
@@ -65,7 +67,8 @@ fn experts_are_weighted_by_a_softmax_of_the_chosen() {
         let inner: Vec<_> = pairs.map(|(g, u)| (g / (1.0 + (-g).exp()) * u) as f32).collect();
         down.chunks(32).map(|row| dot(row, &inner)).collect::<Vec<_>>()
     };
-    let (mut routes, mut output) = (vec![], Scalar.new_buffer());
+    let mut routes = vec![];
+    let mut output = Scalar.new_buffer();
     let router = Router::plain(2, Gating::SoftmaxOfChosen);
     Scalar.route(router, RouterRows::NONE, &matrix(&[0.0, -1.0, 3f32.ln()], 3), &mut routes);
     let experts = [0, 1, 2].map(network);
@@ -76,7 +79,8 @@ fn experts_are_weighted_by_a_softmax_of_the_chosen() {
 
 #[test]
 fn tiled_attention_is_one_causal_softmax() {
-    let (tokens, size) = (300, 4);
+    let tokens = 300;
+    let size = 4;
     let [keys, values] = [1, 2].map(|seed| noise(seed, tokens * size));
     let queries = noise(3, tokens * 2 * size);
     let shape = KvShape {
@@ -86,10 +90,12 @@ fn tiled_attention_is_one_causal_softmax() {
         value_size: size,
         values_in_keys: false,
     };
-    let (mut kv, mut batch) = (Scalar.new_kv(shape, 4).unwrap(), Batch::default());
+    let mut kv = Scalar.new_kv(shape, 4).unwrap();
+    let mut batch = Batch::default();
     batch.push(0, tokens, &[2, 0, 3]);
     Scalar.append_kv(&batch, &matrix(&keys, size), &matrix(&values, size), &mut kv);
-    let (attention, mut output) = (Attention::plain(2, 3.0), Scalar.new_buffer());
+    let attention = Attention::plain(2, 3.0);
+    let mut output = Scalar.new_buffer();
     Scalar.attention(
         attention,
         &batch,

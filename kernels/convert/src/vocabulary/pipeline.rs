@@ -176,7 +176,8 @@ fn write_sentencepiece(
     splitters: &[&Value],
     metadata: &mut Metadata,
 ) -> Result<(), VocabularyError> {
-    let (mut prefix, mut first_only) = (false, false);
+    let mut prefix = false;
+    let mut first_only = false;
     for step in normalizers.iter().chain(splitters) {
         let on_spaces = step["pattern"]["String"] == " ";
         match step["type"].as_str() {

@@ -359,7 +359,8 @@ fn damaged_files_get_a_clear_error() {
 
 #[test]
 fn an_abandoned_conversion_leaves_no_file() {
-    let (folder, into) = (Checkpoint::new().save(1), tempfile::tempdir().unwrap());
+    let folder = Checkpoint::new().save(1);
+    let into = tempfile::tempdir().unwrap();
     let conversion = Conversion::plan(folder.path(), BlockType::F16).unwrap();
     let result = conversion.write(&into.path().join("m.gguf"), |_, _| ControlFlow::Break(()));
     assert!(matches!(result, Err(ConvertError::Abandoned)));

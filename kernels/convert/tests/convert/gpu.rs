@@ -21,8 +21,8 @@ fn every_reference_family_of_grouped_query_attention_agrees_with_transformers() 
         (errors, greedy == expected.greedy)
     };
     for name in FAMILIES.split(' ') {
-        let ((exact, is_same), (rounded, _)) =
-            (compare(name, KvType::F32), compare(name, KvType::F16));
+        let (exact, is_same) = compare(name, KvType::F32);
+        let (rounded, _) = compare(name, KvType::F16);
         let [worst, worst_rounded] = [exact, rounded].map(|errors| errors[errors.len() - 1]);
         println!("{name}: {worst:.5} with f32 KV, {worst_rounded:.5} with f16");
         assert!(worst <= 0.002 && worst_rounded <= 0.02 && is_same, "{name}");

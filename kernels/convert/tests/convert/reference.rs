@@ -13,7 +13,8 @@ fn check_file(name: &str, file: &Path) {
     let expected = Expected::read(&folder(name).join("expected.json"));
     let (errors, greedy) = expected.compare(file, KvType::F32);
     let (rounded, _) = expected.compare(file, KvType::F16);
-    let (worst, worst_rounded) = (errors[errors.len() - 1], rounded[rounded.len() - 1]);
+    let worst = errors[errors.len() - 1];
+    let worst_rounded = rounded[rounded.len() - 1];
     println!("{name}, {}: {worst:.5} with f32 KV, {worst_rounded:.5} with f16", file.display());
     assert!(worst <= 0.002 && worst_rounded <= 0.02);
     assert_eq!(greedy, expected.greedy);
@@ -49,18 +50,20 @@ fn the_converter_keeps_mistrals_window() {
 #[test]
 #[ignore = "needs the reference checkpoints in COVEY_REFERENCE"]
 fn gpt_oss_mxfp4() {
-    let (name, scratch) = ("gpt_oss_mxfp4", tempfile::tempdir().unwrap());
+    let name = "gpt_oss_mxfp4";
+    let scratch = tempfile::tempdir().unwrap();
     let converted = convert(&folder(name), BlockType::BF16, scratch.path()).unwrap();
     for path in [folder(name).join("model.gguf"), converted] {
-        let (packed, copy) = (GgufFile::open(&path).unwrap(), scratch.path().join("copy.gguf"));
+        let packed = GgufFile::open(&path).unwrap();
+        let copy = scratch.path().join("copy.gguf");
         let mut header = packed.header().clone();
         assert!(header.tensors.iter().any(|tensor| tensor.ty == BlockType::Mxfp4));
         header.tensors.iter_mut().for_each(|tensor| tensor.ty = BlockType::F32);
         let header = Header::new(header.metadata, header.tensors).unwrap();
         let mut writer = Writer::create(&copy, &header).unwrap();
         for tensor in &packed.header().tensors {
-            let (mut bytes, mut values) =
-                (vec![0; tensor.bytes() as usize], vec![0.0; tensor.elements() as usize]);
+            let mut bytes = vec![0; tensor.bytes() as usize];
+            let mut values = vec![0.0; tensor.elements() as usize];
             packed.read(tensor, 0, &mut bytes).unwrap();
             dequantize(tensor.ty, &bytes, &mut values).unwrap();
             writer.write(bytemuck::cast_slice(&values)).unwrap();

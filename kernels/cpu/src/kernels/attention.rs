@@ -68,17 +68,19 @@ pub fn attend<'a, S: Simd>(
     tiles: Range<usize>,
     scratch: &'a mut Scratch,
 ) -> &'a [f32] {
-    let (count, value_size) =
-        (queries.rows.len() * queries.heads.len(), queries.kv.shape.value_size);
+    let count = queries.rows.len() * queries.heads.len();
+    let value_size = queries.kv.shape.value_size;
     let scores = scratch.scores.reset(S::TOKENS * PAGE_TOKENS).as_chunks_mut().0;
     let weighted = scratch.weighted.reset(S::TOKENS * value_size.next_multiple_of(2 * S::WIDTH));
     let partials = scratch.partials.reset(count * (PARTIAL_HEAD + value_size));
     let kv_head = queries.heads.start / (queries.attention.heads / queries.kv.shape.heads);
     for tile in tiles.clone() {
-        let (mut seeing, is_first) = (queries.seeing(tile), tile == tiles.start);
+        let mut seeing = queries.seeing(tile);
+        let is_first = tile == tiles.start;
         if let Some((kv, pages)) = queries.packed {
             let late = queries.before(packed_from(tile)).min(seeing.end)..seeing.end;
-            let ((keys, values), packed) = (kv.head(pages[tile], kv_head), kv.shape);
+            let (keys, values) = kv.head(pages[tile], kv_head);
+            let packed = kv.shape;
             seeing.end = late.start;
             let work = TileWork {
                 simd,
@@ -191,7 +193,8 @@ impl Form for PackedShape {
         rows: [&[f32]; T],
         _: Range<usize>,
     ) {
-        let (simd, scores) = (work.simd, work.scores[..T].as_flattened_mut());
+        let simd = work.simd;
+        let scores = work.scores[..T].as_flattened_mut();
         multiply_codes(simd, (self.keys, work.keys), rows, scores, PAGE_TOKENS);
         for score in scores {
             *score *= work.queries.attention.scale;
@@ -234,14 +237,20 @@ fn multiply_codes<S: Simd, const T: usize>(
 impl<S: Simd, F: Form> PerRows for (TileWork<'_, S>, F) {
     #[inline(always)]
     fn with<const T: usize>(&mut self, first: usize) {
-        let (work, form) = (&mut self.0, self.1);
+        let work = &mut self.0;
+        let form = self.1;
         let Queries { matrix, ref rows, position, kv, ref heads, attention, .. } = *work.queries;
-        let (key_size, value_size) = (kv.shape.key_size, kv.shape.value_size);
+        let key_size = kv.shape.key_size;
+        let value_size = kv.shape.value_size;
         // The tokens that each query sees, and whether this tile starts its partial result.
-        let (mut queries, mut visible, mut starts) = ([&[][..]; T], [(0, 0); T], [false; T]);
+        let mut queries = [&[][..]; T];
+        let mut visible = [(0, 0); T];
+        let mut starts = [false; T];
         for index in 0..T {
-            let (row, head) = ((first + index) / heads.len(), (first + index) % heads.len());
-            let (seen, start) = (attention.visible(position + row), work.tile * PAGE_TOKENS);
+            let row = (first + index) / heads.len();
+            let head = (first + index) % heads.len();
+            let seen = attention.visible(position + row);
+            let start = work.tile * PAGE_TOKENS;
             queries[index] =
                 &matrix.row(rows.start + row)[(heads.start + head) * key_size..][..key_size];
             visible[index] = (seen.start.saturating_sub(start), PAGE_TOKENS.min(seen.end - start));
@@ -266,7 +275,8 @@ impl<S: Simd, F: Form> PerRows for (TileWork<'_, S>, F) {
             let (head, totals) = partial.split_at_mut(PARTIAL_HEAD);
             let mut total = Softmax { max: head[0], sum: head[1] };
             merge(starts[index], (&mut total, totals), (softmaxes[index], weighted));
-            (head[0], head[1]) = (total.max, total.sum);
+            head[0] = total.max;
+            head[1] = total.sum;
         }
     }
 }
@@ -274,8 +284,10 @@ impl<S: Simd, F: Form> PerRows for (TileWork<'_, S>, F) {
 impl<S: Simd> TileWork<'_, S> {
     #[inline(always)]
     fn score<E: Element, const T: usize>(&mut self, rows: [&[f32]; T], tokens: Range<usize>) {
-        let (simd, lanes) = (self.simd, 2 * S::WIDTH);
-        let (zeros, scale) = ([[simd.splat(0.0); 2]; T], simd.splat(self.queries.attention.scale));
+        let simd = self.simd;
+        let lanes = 2 * S::WIDTH;
+        let zeros = [[simd.splat(0.0); 2]; T];
+        let scale = simd.splat(self.queries.attention.scale);
         for token in (tokens.start / lanes * lanes..tokens.end).step_by(lanes) {
             let panel = &self.keys[token * rows[0].len() * E::BYTES..];
             let sums = float::multiply::<S, E, T>(simd, panel, lanes, rows, zeros);
@@ -289,7 +301,8 @@ impl<S: Simd> TileWork<'_, S> {
     /// A token that a query does not see is skipped, not given no weight: its value may be infinite.
     #[inline(always)]
     fn weigh<E: Element, const T: usize>(&mut self, visible: [(usize, usize); T]) {
-        let (simd, value_size) = (self.simd, self.queries.kv.shape.value_size);
+        let simd = self.simd;
+        let value_size = self.queries.kv.shape.value_size;
         let padded = value_size.next_multiple_of(2 * S::WIDTH);
         // All queries see the tokens from `start` to `end`, if there are any.
         let end = visible[0].1;
@@ -343,7 +356,8 @@ fn exponentiate<S: Simd>(
             lanes[lane] = if lanes[lane] > lanes[lane + half] { lanes[lane] } else { lanes[lane + half] };
         }
     });
-    let (max, mut sums) = (lanes[0], [0.0; LANES]);
+    let max = lanes[0];
+    let mut sums = [0.0; LANES];
     for part in (0..LANES).step_by(S::WIDTH) {
         let mut sum = simd.splat(0.0);
         for run in scores.as_chunks_mut::<LANES>().0 {

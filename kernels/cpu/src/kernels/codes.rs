@@ -20,8 +20,10 @@ pub fn multiply<S: Simd, const T: usize>(
     results: &mut [f32],
     stride: usize,
 ) {
-    let ((rows, lanes), mut factors) = (side.block(), Factors::default());
-    let (mut folded, mut biases) = ([[0.0; PAGE_TOKENS]; T], [0.0; T]);
+    let (rows, lanes) = side.block();
+    let mut factors = Factors::default();
+    let mut folded = [[0.0; PAGE_TOKENS]; T];
+    let mut biases = [0.0; T];
     for (index, block) in bytes.chunks_exact(side.block_bytes()).enumerate() {
         side.read_factors(
             block,
@@ -99,7 +101,8 @@ fn add_whole_codes<S: Simd, const T: usize, const BITS: usize>(
     inputs: [&[f32]; T],
     mut sums: Sums<S, T>,
 ) -> Sums<S, T> {
-    let (rows, mask) = (32 / BITS, simd.splat_int((1 << BITS) - 1));
+    let rows = 32 / BITS;
+    let mask = simd.splat_int((1 << BITS) - 1);
     for word in 0..inputs[0].len() / rows {
         let words = load_words(simd, &panel[word * WORDS_BYTES..]);
         let mut runs = inputs;
@@ -126,13 +129,16 @@ fn add_codes<S: Simd, const T: usize>(
     mut inputs: [&[f32]; T],
     mut sums: Sums<S, T>,
 ) -> Sums<S, T> {
-    let (rows, bits) = (inputs[0].len(), bits as i32 & 15);
+    let rows = inputs[0].len();
+    let bits = bits as i32 & 15;
     for input in &mut inputs {
         *input = &input[..rows];
     }
-    let (mask, mut words) = (simd.splat_int((1 << bits) - 1), panel);
+    let mask = simd.splat_int((1 << bits) - 1);
+    let mut words = panel;
     // The bits of the current words that have not been read, and how many those are.
-    let (mut rest, mut left) = ([simd.splat_int(0); 2], 0);
+    let mut rest = [simd.splat_int(0); 2];
+    let mut left = 0;
     for row in 0..rows {
         let mut codes = rest;
         if left < bits {
@@ -141,7 +147,8 @@ fn add_codes<S: Simd, const T: usize>(
                 codes[half] = simd.or(codes[half], simd.shift(next[half], left & 15));
                 rest[half] = simd.shift(next[half], -((bits - left) & 15));
             });
-            (words, left) = (words.get(WORDS_BYTES..).unwrap_or_default(), left + 32);
+            words = words.get(WORDS_BYTES..).unwrap_or_default();
+            left = left + 32;
         } else {
             rest = [simd.shift(rest[0], -bits), simd.shift(rest[1], -bits)];
         }

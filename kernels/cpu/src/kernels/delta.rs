@@ -25,13 +25,15 @@ pub struct DeltaHead<'a> {
 #[inline(always)]
 pub fn run<S: Simd>(simd: S, work: &DeltaHead<'_>, state: &mut [f32], output: &mut Tile<'_, f32>) {
     let DeltaHead { shape, inputs, convolved, head, .. } = *work;
-    let (DeltaShape { key_heads, key_size, value_size, .. }, lanes) = (shape, 2 * S::WIDTH);
+    let DeltaShape { key_heads, key_size, value_size, .. } = shape;
+    let lanes = 2 * S::WIDTH;
     for (place, row) in work.rows.clone().enumerate() {
         let alpha = inputs.alphas.row(row)[head] + inputs.decay.row(1)[head];
         let gates = DeltaGates::new(inputs.decay.row(0)[head], alpha, inputs.betas.row(row)[head]);
-        let (mixed, own) = (convolved.row(row), head % key_heads * key_size);
-        let (query, key) =
-            (&mixed[own..][..key_size], &mixed[key_heads * key_size + own..][..key_size]);
+        let mixed = convolved.row(row);
+        let own = head % key_heads * key_size;
+        let query = &mixed[own..][..key_size];
+        let key = &mixed[key_heads * key_size + own..][..key_size];
         let values = &mixed[2 * key_heads * key_size + head * value_size..][..value_size];
         let runs = values.chunks(lanes).zip(output.row(place).chunks_mut(lanes));
         for (panel, (values, output)) in state.chunks_exact_mut(key_size * lanes).zip(runs) {
@@ -53,7 +55,8 @@ fn update<S: Simd>(
     gates: DeltaGates,
     values: &mut [f32],
 ) {
-    let (mut recalled, mut outputs) = ([simd.splat(0.0); 2], [simd.splat(0.0); 2]);
+    let mut recalled = [simd.splat(0.0); 2];
+    let mut outputs = [simd.splat(0.0); 2];
     for (column, &key) in panel.chunks_exact(2 * S::WIDTH).zip(key) {
         for line in 0..size_of_val(column).div_ceil(LINE_BYTES) {
             simd.prefetch(

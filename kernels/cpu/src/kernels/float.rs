@@ -42,7 +42,8 @@ pub fn multiply<S: Simd, E: Element, const T: usize>(
     mut rows: [&[f32]; T],
     mut sums: Sums<S, T>,
 ) -> Sums<S, T> {
-    let (columns, half_bytes) = (rows[0].len(), S::WIDTH * E::BYTES);
+    let columns = rows[0].len();
+    let half_bytes = S::WIDTH * E::BYTES;
     for row in &mut rows {
         *row = &row[..columns];
     }

@@ -33,7 +33,8 @@ impl Input {
         let (scale, inverse) = InputBlock::scale_and_inverse(f32::from_bits(largest));
         *self = Self { scale, scaled_sum: 0.0 * scale, ..Self::zeroed() };
         let Some(inverse) = inverse else { return };
-        let (mut codes, mut sums) = ([[0; BLOCK / 2]; 2], [0; 2]);
+        let mut codes = [[0; BLOCK / 2]; 2];
+        let mut sums = [0; 2];
         for (half, values) in values.as_chunks::<{ BLOCK / 2 }>().0.iter().enumerate() {
             for (code, value) in codes[half].iter_mut().zip(values) {
                 let rounded = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
@@ -43,7 +44,8 @@ impl Input {
         }
         self.quads = bytemuck::cast(codes);
         self.scaled_sum = (sums[0] + sums[1]) as f32 * scale;
-        (self.minus_sum, self.minus_first_half) = (-sums[0] - sums[1], -sums[0]);
+        self.minus_sum = -sums[0] - sums[1];
+        self.minus_first_half = -sums[0];
     }
 }
 

@@ -19,7 +19,8 @@ pub fn read<S: Simd>(simd: S, bytes: &[u8], pattern: usize) {
     simd.enter(
         #[inline(always)]
         || {
-            let (mut seen, len) = (simd.splat_int(0), steps.len() / streams);
+            let mut seen = simd.splat_int(0);
+            let len = steps.len() / streams;
             for index in 0..len {
                 for stream in 0..streams {
                     let step = &steps[stream * len + index];

@@ -63,7 +63,8 @@ impl<S: Simd> Product<'_, '_, S> {
 
     #[inline(always)]
     fn write<const T: usize>(&mut self, first: usize, sums: Sums<S, T>) {
-        let (simd, combine) = (self.simd, self.combine);
+        let simd = self.simd;
+        let combine = self.combine;
         for (row, mut sums) in (first..).zip(sums) {
             if !self.bias.is_empty() {
                 unrolled!(half in [0, 1] {

@@ -43,7 +43,8 @@ impl<S: Simd> Record<'_, S> {
         let low = self.field(self.plane(quad % bits, half), -shift, (1 << bits) - 1);
         match self.layout.codes {
             Codes::Split { high: high @ 1.., .. } => {
-                let (at, mask) = (quad * high, ((1 << high) - 1) << bits);
+                let at = quad * high;
+                let mask = ((1 << high) - 1) << bits;
                 let shift = bits as i32 - at as i32 % 8;
                 self.simd.or(low, self.field(self.plane(bits + at / 8, half), shift, mask))
             }
@@ -58,7 +59,8 @@ impl<S: Simd> Record<'_, S> {
     /// A group's scale (term 0) or offset (term 1).
     #[inline(always)]
     fn term(self, group: usize, term: usize, half: usize) -> S::F {
-        let (simd, at) = (self.simd, self.layout.term_at(group, term));
+        let simd = self.simd;
+        let at = self.layout.term_at(group, term);
         match self.layout.scales {
             Scales::F16 => simd.load_f16(&self.bytes[Self::place(at, 2, half)..]),
             Scales::BF16 => simd.load_bf16(&self.bytes[Self::place(at, 2, half)..]),
@@ -88,7 +90,8 @@ impl<S: Simd> Record<'_, S> {
     #[inline(always)]
     fn dots<const T: usize>(self, group: usize, inputs: &[&Input; T]) -> [[S::I; 2]; T] {
         let Self { simd, layout, .. } = self;
-        let (bits, zero_point) = (layout.bits(), layout.scheme.zero_point);
+        let bits = layout.bits();
+        let zero_point = layout.scheme.zero_point;
         let mut totals = [[simd.splat_int(0); 2]; T];
         if zero_point != 0 && !(bits == 8 && S::CENTRES_BYTES) {
             for (totals, input) in totals.iter_mut().zip(inputs) {
@@ -97,14 +100,16 @@ impl<S: Simd> Record<'_, S> {
             }
         }
         let quads = QUADS / layout.scheme.groups;
-        let (run, mut partials) = (S::dot_run(bits).min(quads), totals);
+        let run = S::dot_run(bits).min(quads);
+        let mut partials = totals;
         unrolled!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
             if quad / quads == group {
                 let codes = [self.codes(quad, 0), self.codes(quad, 1)];
                 for row in 0..T {
                     let input = simd.splat_int(inputs[row].quads[quad]);
                     unrolled!(half in [0, 1] {
-                        let (total, partial) = (&mut totals[row][half], &mut partials[row][half]);
+                        let total = &mut totals[row][half];
+                        let partial = &mut partials[row][half];
                         if quad.is_multiple_of(run) {
                             *partial = simd.open_dot(*total);
                         }
@@ -153,7 +158,9 @@ pub fn multiply<S: Simd, L: Fixed, const T: usize>(
     panel: &[u8],
     mut rows: [&[Input]; T],
 ) -> Sums<S, T> {
-    let (layout, lanes, records) = (L::LAYOUT, 2 * S::WIDTH, rows[0].len());
+    let layout = L::LAYOUT;
+    let lanes = 2 * S::WIDTH;
+    let records = rows[0].len();
     for row in &mut rows {
         *row = &row[..records];
     }

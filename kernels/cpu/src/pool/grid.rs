@@ -92,10 +92,12 @@ impl<'a, T> Grid<'a, T> {
     /// The caller makes sure that no other tile of this grid and item is alive.
     fn tile_of<'t>(&'t self, item: &'t Item) -> Tile<'t, T> {
         assert!(self.has(item));
-        let (index, across) = (item.0 - self.items.start, self.columns.div_ceil(self.tile_columns));
-        let (band, first) = (index / across, index % across * self.tile_columns);
-        let (rows, columns) =
-            (self.bands.band(band), first..self.columns.min(first + self.tile_columns));
+        let index = item.0 - self.items.start;
+        let across = self.columns.div_ceil(self.tile_columns);
+        let band = index / across;
+        let first = index % across * self.tile_columns;
+        let rows = self.bands.band(band);
+        let columns = first..self.columns.min(first + self.tile_columns);
         // SAFETY: a band is not empty, so the tile's first element is within the matrix.
         let start = unsafe { self.start.add(rows.start * self.columns + first) };
         Tile { start, stride: self.columns, band, rows, columns, values: PhantomData }

@@ -92,7 +92,8 @@ impl<S: Default> Pool<S> {
             (0..items).for_each(|index| work(&mut Item(index), &mut self.scratch));
             return;
         }
-        let (shared, job) = (&*self.shared, Job { items, work });
+        let shared = &*self.shared;
+        let job = Job { items, work };
         shared.cursors.iter().for_each(|cursor| cursor.0.store(0, Relaxed));
         shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.gate.fetch_add(NEXT_JOB + OPEN, Release);
@@ -118,7 +119,8 @@ impl Shared {
     fn help<S: Default>(&self, thread: usize) {
         #[cfg(windows)]
         throttling::turn_off();
-        let (mut scratch, mut done) = (S::default(), 0);
+        let mut scratch = S::default();
+        let mut done = 0;
         loop {
             let admits = |gate: u64| gate & OPEN != 0 && gate & !INSIDE != done;
             wait(|| admits(self.gate.load(Relaxed)) || self.is_over.load(Acquire), thread::park);

@@ -17,7 +17,8 @@ struct Conversation {
 impl Trial for Conversation {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let KvShape { heads, key_size, value_size, .. } = self.shape;
-        let (mut kv, mut outputs) = (backend.new_kv(self.shape, 7).unwrap(), Vec::new());
+        let mut kv = backend.new_kv(self.shape, 7).unwrap();
+        let mut outputs = Vec::new();
         let shape = self.codecs.map(|codecs| PackedShape::new(self.shape, codecs).unwrap());
         let mut packed = shape.map(|shape| backend.new_packed(shape, 7).unwrap());
         let pages = [[6, 0, 3, 2], [1, 5, 4, 4]];
@@ -32,7 +33,8 @@ impl Trial for Conversation {
             &[(0, 258, 150)],
         ];
         for (seed, spans) in (0..).step_by(3).zip(steps) {
-            let (mut batch, mut output) = (Batch::default(), backend.new_buffer());
+            let mut batch = Batch::default();
+            let mut output = backend.new_buffer();
             for &(sequence, position, rows) in spans {
                 batch.push(position, rows, &pages[sequence]);
                 if position == 100 {
@@ -57,7 +59,8 @@ impl Trial for Conversation {
                 backend.pack_kv(&batch, &kv, Packed { pages, batch: &batch });
             }
             let kv = (&kv, packed.as_ref().map(|pages| Packed { pages, batch: &batch }));
-            let (heads, window) = (self.group * heads, self.window);
+            let heads = self.group * heads;
+            let window = self.window;
             let attention =
                 Attention { heads, scale: 9.0, window, soft_cap: window.and(Some(20.0)) };
             let sinks = window.map(|_| buffer(backend, &noise(9, heads), heads));
@@ -113,8 +116,10 @@ struct Recurrence(DeltaShape);
 
 impl Trial for Recurrence {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
-        let (channels, heads) = (self.0.channels(), self.0.value_heads);
-        let (mut states, mut outputs) = (backend.new_states(self.0, 3).unwrap(), Vec::new());
+        let channels = self.0.channels();
+        let heads = self.0.value_heads;
+        let mut states = backend.new_states(self.0, 3).unwrap();
+        let mut outputs = Vec::new();
         // The position and length of each span, its two slots, and its replayed and undoable tokens.
         let steps: [&[(usize, usize, [u32; 4])]; 5] = [
             &[(0, 2, [0, 2, 0, 0])],
@@ -124,7 +129,8 @@ impl Trial for Recurrence {
             &[(4, 2, [0, 2, 3, 1]), (9, 1, [1, 1, 4, 0])],
         ];
         for spans in steps {
-            let (mut batch, mut output) = (Batch::default(), backend.new_buffer());
+            let mut batch = Batch::default();
+            let mut output = backend.new_buffer();
             for &(position, rows, [from, to, replayed, undoable]) in spans {
                 batch.push_with(position, rows, 0.., Slots { from, to, replayed, undoable });
             }

@@ -57,11 +57,13 @@ fn load<B: Backend>(backend: &B, shape: WeightShape, bytes: &[u8]) -> B::Weight 
 
 /// Quantized blocks are random bytes, so that every code and factor occurs.
 fn weight<B: Backend>(backend: &B, ty: BlockType, rows: usize, columns: usize) -> B::Weight {
-    let (mut rng, mut bytes) = (SmallRng::seed_from_u64((rows * columns) as u64), Vec::new());
+    let mut rng = SmallRng::seed_from_u64((rows * columns) as u64);
+    let mut bytes = Vec::new();
     if ty.block_len() == 1 {
         quantize(ty, &noise(rng.random(), rows * columns), &mut bytes).unwrap();
     }
-    let (mut block, mut values) = (vec![0; ty.block_bytes()], vec![0.0; ty.block_len()]);
+    let mut block = vec![0; ty.block_bytes()];
+    let mut values = vec![0.0; ty.block_len()];
     while bytes.len() < rows * columns / values.len() * block.len() {
         rng.fill_bytes(&mut block);
         dequantize(ty, &block, &mut values).unwrap();

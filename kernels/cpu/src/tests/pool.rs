@@ -3,7 +3,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::pool::{Bands, Grid, Pool};
 
 fn count_visits(pool: &mut Pool<()>, rows: usize) -> Vec<u8> {
-    let (mut visits, mut bands) = (vec![0; rows * 7], Bands::default());
+    let mut visits = vec![0; rows * 7];
+    let mut bands = Bands::default();
     let grid = Grid::new(&mut visits, 7, bands.even(rows, 2), 3);
     pool.run(grid.items(), &|item, ()| {
         let mut tile = grid.tile(item);

@@ -21,12 +21,13 @@ struct Products {
 impl Trial for Products {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let Self { ty, rows, columns, batches } = *self;
-        let (mut first, second) =
-            (weight(backend, ty, rows, columns), weight(backend, ty, 5, columns));
+        let mut first = weight(backend, ty, rows, columns);
+        let second = weight(backend, ty, 5, columns);
         backend.set_bias(&mut first, noise(3, rows));
         let batch = |&tokens: &usize| {
             let mut sum = buffer(backend, &noise(1, tokens * rows), rows);
-            let (input, mut product) = (noise(2, tokens * columns), backend.new_buffer());
+            let input = noise(2, tokens * columns);
+            let mut product = backend.new_buffer();
             let mut projections = [
                 Projection::residual(&first, 0.3, &mut sum),
                 Projection::new(&second, &mut product),
@@ -79,7 +80,8 @@ impl Trial for Extremes {
             block[scale..scale + 2].copy_from_slice(&half::f16::ONE.to_le_bytes());
         }
         let rows = [1.0, -1.0, 0.0, 1e-38, f32::INFINITY, f32::NAN].map(|value| [value; 256]);
-        let (weight, mut output) = (load(backend, shape, &bytes), backend.new_buffer());
+        let weight = load(backend, shape, &bytes);
+        let mut output = backend.new_buffer();
         let input = buffer(backend, rows.as_flattened(), 256);
         backend.matmul(&input, &mut [Projection::new(&weight, &mut output)]);
         read(backend, &output)
@@ -109,9 +111,10 @@ impl Trial for Networks {
             down: weight(backend, types[(turn + 2) % 3], 64, 96),
             activation: Activation::Silu,
         };
-        let (experts, input) =
-            ([0, 1, 2].map(network), buffer(backend, &noise(3, tokens * 64), 64));
-        let (mut routes, mut output) = (B::Routes::default(), backend.new_buffer());
+        let experts = [0, 1, 2].map(network);
+        let input = buffer(backend, &noise(3, tokens * 64), 64);
+        let mut routes = B::Routes::default();
+        let mut output = backend.new_buffer();
         let router = Router::plain(2, Gating::SoftmaxOfChosen);
         backend.route(
             router,
@@ -140,10 +143,11 @@ impl Trial for Passes {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let rope =
             Rope { head_size: 50, pairing: self.0, frequencies: noise(1, 19), magnitude: 1.1 };
-        let (input, gain) =
-            (buffer(backend, &noise(2, 2000), 100), buffer(backend, &noise(3, 50), 50));
-        let (mut normed, mut output, mut turns) =
-            (backend.new_buffer(), backend.new_buffer(), vec![]);
+        let input = buffer(backend, &noise(2, 2000), 100);
+        let gain = buffer(backend, &noise(3, 50), 50);
+        let mut normed = backend.new_buffer();
+        let mut output = backend.new_buffer();
+        let mut turns = vec![];
         backend.rms_norm(&input, &gain, 1e-5, &mut normed);
         rope.turns(1000..1020, &mut turns);
         backend.rope(&rope, &buffer(backend, &turns, 38), &mut normed);

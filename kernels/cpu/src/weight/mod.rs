@@ -53,14 +53,17 @@ impl Weight {
         old: Option<Self>,
         read: &mut RowReader<'_>,
     ) -> Result<Self, BackendError> {
-        let (encoding, len) = (Encoding::of(shape)?, Self::resident_bytes(shape, lanes)?);
+        let encoding = Encoding::of(shape)?;
+        let len = Self::resident_bytes(shape, lanes)?;
         let reused = old.filter(|old| old.shape == shape).map(|old| Ok(old.bytes));
         let bytes = reused
             .unwrap_or_else(|| arena.lock().unwrap_or_else(PoisonError::into_inner).take(len));
         let mut bytes = bytes.map_err(|_| BackendError::OutOfMemory { bytes: len as u64 })?;
-        let (panel_bytes, row_bytes) = (panel_bytes(shape, encoding, lanes), shape.row_bytes());
+        let panel_bytes = panel_bytes(shape, encoding, lanes);
+        let row_bytes = shape.row_bytes();
         let step = (READ_BYTES / panel_bytes).max(1) * lanes;
-        let (mut stored, mut panels) = (Vec::new(), bytes.chunks_mut(panel_bytes));
+        let mut stored = Vec::new();
+        let mut panels = bytes.chunks_mut(panel_bytes);
         for first in (0..shape.rows).step_by(step) {
             let rows = first..shape.rows.min(first + step);
             stored.resize(rows.len() * row_bytes, 0);
@@ -85,7 +88,8 @@ impl Weight {
         let held = &self.bytes[row / self.lanes * self.panel_bytes..][..self.panel_bytes];
         match self.encoding {
             Encoding::Quantized(ty) if !Layout::of(ty).is_resident() => {
-                let (lanes, row_bytes) = (self.lanes, self.shape.row_bytes());
+                let lanes = self.lanes;
+                let row_bytes = self.shape.row_bytes();
                 let panel = scratch.reset(lanes * Layout::of(ty).bytes(self.shape.columns / BLOCK));
                 Packing { rows: held, row_bytes, lanes, panel }.quantized(ty);
                 scratch

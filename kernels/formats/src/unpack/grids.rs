@@ -23,7 +23,8 @@ const fn grid<const SIZE: usize, const POINTS: usize>(
     mut text: &[u8],
     levels: &[i8],
 ) -> [[i8; SIZE]; POINTS] {
-    let (mut points, mut filled) = ([[0; SIZE]; POINTS], 0);
+    let mut points = [[0; SIZE]; POINTS];
+    let mut filled = 0;
     while let [byte, rest @ ..] = text {
         if byte.is_ascii_digit() {
             points[filled / SIZE][filled % SIZE] = levels[(*byte - b'0') as usize];

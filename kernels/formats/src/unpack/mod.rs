@@ -181,7 +181,8 @@ fn nibble(bytes: &[u8], index: usize) -> u8 {
 fn nibbles(bytes: &[u8]) -> [u8; BLOCK] {
     let mut codes = [0; BLOCK];
     for (i, byte) in record::<16>(bytes, 0).iter().enumerate() {
-        (codes[i], codes[i + 16]) = (byte & 15, byte >> 4);
+        codes[i] = byte & 15;
+        codes[i + 16] = byte >> 4;
     }
     codes
 }

@@ -23,7 +23,8 @@ fn assert_matches(gpus: &[Gpu], case: &Case, tolerance: f32) {
     for gpu in gpus {
         let found = case.run(gpu);
         gpu.finish().unwrap();
-        let (error, features) = (error(&found.unwrap(), &expected), gpu.device().info().features);
+        let error = error(&found.unwrap(), &expected);
+        let features = gpu.device().info().features;
         assert!(error <= tolerance, "{case:?} is off by {error} with {features:?}");
     }
 }
@@ -38,7 +39,8 @@ fn attention(
     ty: KvType,
     spans: &[(usize, usize)],
 ) -> AttentionCase {
-    let (attention, spans) = (Attention::plain(2 * heads, 0.5), spans.into());
+    let attention = Attention::plain(2 * heads, 0.5);
+    let spans = spans.into();
     AttentionCase { attention, kv_heads: 2, head_size, ty, has_sinks: false, spans }
 }
 
@@ -124,7 +126,9 @@ fn every_router_and_its_experts_match() {
 #[ignore = "needs a GPU or lavapipe"]
 fn ties_go_to_the_lower_expert_and_nans_still_give_distinct_ones() {
     for gpu in gpus() {
-        let (mut logits, mut routes, mut choices) = (gpu.new_buffer(), Default::default(), vec![]);
+        let mut logits = gpu.new_buffer();
+        let mut routes = Default::default();
+        let mut choices = vec![];
         gpu.upload(&[[1.0, 2.0, 1.0, 2.0], [f32::NAN; 4]].concat(), 4, &mut logits);
         gpu.route(Router::plain(3, Gating::Softmax), RouterRows::NONE, &logits, &mut routes);
         gpu.read_routes(&routes, &mut choices);
@@ -150,7 +154,8 @@ fn attention_matches_with_windows_sinks_and_caps() {
     ];
     for (window, ty) in [(1, KvType::F16), (127, KvType::F16), (129, KvType::F16), (257, Q8_KV)] {
         let mut case = AttentionCase { has_sinks: true, ..attention(2, 64, ty, &deep[2..]) };
-        (case.attention.window, case.attention.soft_cap) = (Some(window), Some(2.0));
+        case.attention.window = Some(window);
+        case.attention.soft_cap = Some(2.0);
         cases.push(case);
     }
     for case in cases {
@@ -186,7 +191,8 @@ fn weights_and_pools_that_pass_the_largest_buffer_are_split() {
     for tokens in [1, 5, 17] {
         assert_matches(&gpus, &Case::Product(shape, tokens), TOLERANCE);
     }
-    let (router, shape) = (Router::plain(3, Gating::Softmax), WeightShape { rows: 96, ..shape });
+    let router = Router::plain(3, Gating::Softmax);
+    let shape = WeightShape { rows: 96, ..shape };
     for rows in [2, 11] {
         assert_matches(&gpus, &Case::Experts { router, experts: 8, shape, rows }, REQUANTIZED);
     }
@@ -199,13 +205,16 @@ fn weights_and_pools_that_pass_the_largest_buffer_are_split() {
 /// A page that was appended and copied, the same packed, and both again after they were written back.
 fn pages<B: Backend>(backend: &B, ty: KvFloat) -> [Vec<u8>; 4] {
     let shape = KvShape { ty, heads: 2, key_size: 64, value_size: 64, values_in_keys: false };
-    let (mut bench, mut batch) = (Bench::new(backend), Batch::default());
-    let (mut values, mut keys) = (bench.values(PAGE_TOKENS * 128), backend.new_buffer());
+    let mut bench = Bench::new(backend);
+    let mut batch = Batch::default();
+    let mut values = bench.values(PAGE_TOKENS * 128);
+    let mut keys = backend.new_buffer();
     // Subnormal as f16, and halfway between two.
     values[..4].copy_from_slice(&[3e-6, -1e-9, 1.0 + 1.0 / 2048.0, 1.0 + 3.0 / 2048.0]);
     backend.upload(&values, 128, &mut keys);
     batch.push(0, PAGE_TOKENS, &[1]);
-    let (mut kv, mut bytes) = (backend.new_kv(shape, 3).unwrap(), [const { Vec::new() }; 4]);
+    let mut kv = backend.new_kv(shape, 3).unwrap();
+    let mut bytes = [const { Vec::new() }; 4];
     backend.append_kv(&batch, &keys, &bench.buffer(PAGE_TOKENS, 128), &mut kv);
     backend.copy_page(&mut kv, 1, 2);
     backend.read_page(&kv, 2, &mut bytes[0]);
@@ -226,7 +235,8 @@ fn pages<B: Backend>(backend: &B, ty: KvFloat) -> [Vec<u8>; 4] {
 #[ignore = "needs a GPU or lavapipe"]
 fn pages_travel_in_the_form_that_a_cpu_reads() {
     for (gpu, ty) in gpus().iter().flat_map(|gpu| [(gpu, KvFloat::F16), (gpu, KvFloat::F32)]) {
-        let ([exact, again, packed, packed_again], expected) = (pages(gpu, ty), pages(&Scalar, ty));
+        let [exact, again, packed, packed_again] = pages(gpu, ty);
+        let expected = pages(&Scalar, ty);
         assert!(exact == expected[0] && again == exact && packed_again == packed);
         let steps: Vec<_> = packed.iter().zip(&expected[2]).map(|(a, b)| a.abs_diff(*b)).collect();
         let others = steps.iter().filter(|&&step| step > 0).count();

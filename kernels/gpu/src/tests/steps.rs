@@ -36,10 +36,14 @@ fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
     let gpu = Gpu::new(&own_device(MEMORY_BYTES));
     let mut bench = Bench::new(&gpu);
     let networks: Vec<FeedForward<_>> = (0..4).map(|_| bench.network(SHAPE).unwrap()).collect();
-    let (input, logits, mut routes) = (bench.buffer(3, 32), bench.buffer(3, 4), Default::default());
-    let (mut output, mut choices) = (gpu.new_buffer(), Vec::new());
+    let input = bench.buffer(3, 32);
+    let logits = bench.buffer(3, 4);
+    let mut routes = Default::default();
+    let mut output = gpu.new_buffer();
+    let mut choices = Vec::new();
     let run = |network| {
-        let (mut output, mut rows) = (gpu.new_buffer(), Vec::new());
+        let mut output = gpu.new_buffer();
+        let mut rows = Vec::new();
         gpu.feed_forward(&input, network, Combine::Replace, &mut output);
         gpu.read(&output, &mut rows);
         rows
@@ -96,7 +100,8 @@ fn a_profile_shows_that_a_layer_takes_six_dispatches_before_its_feed_forward_net
 fn a_long_dispatch_is_cut_into_short_submissions() {
     let device = own_device(MEMORY_BYTES);
     let mut recorder = Recorder::new(Arc::clone(&device));
-    let ([mut input, mut output], values) = (Default::default(), [1.0, 2.0, 3.0, 4.0, 5.0]);
+    let [mut input, mut output] = Default::default();
+    let values = [1.0, 2.0, 3.0, 4.0, 5.0];
     recorder.fill(&values, 1, &mut input);
     recorder.fill(&values, 1, &mut output);
     recorder.dispatch(Dispatch {
@@ -120,7 +125,8 @@ fn a_long_dispatch_is_cut_into_short_submissions() {
 fn a_refusal_of_memory_stops_one_backend_and_no_other() {
     let device = own_device(8 << 20);
     let [greedy, modest, heavy] = [(); 3].map(|()| Gpu::new(&device));
-    let (kept, mut values) = (Bench::new(&modest).buffer(2, 2), Vec::new());
+    let kept = Bench::new(&modest).buffer(2, 2);
+    let mut values = Vec::new();
     greedy.read(&Bench::new(&greedy).buffer(3, 1 << 20), &mut values);
     assert!(values.len() == 3 << 20 && values.iter().all(|value| value.is_nan()));
     assert!(matches!(greedy.finish(), Err(GpuError::OutOfMemory { .. })));
@@ -138,8 +144,10 @@ fn a_refusal_of_memory_stops_one_backend_and_no_other() {
 fn a_lost_device_fails_every_call_and_panics_in_none() {
     let gpu = Gpu::new(&own_device(MEMORY_BYTES));
     let mut bench = Bench::new(&gpu);
-    let (network, input) = (bench.network(SHAPE).unwrap(), bench.buffer(2, 32));
-    let (mut output, mut values) = (gpu.new_buffer(), Vec::new());
+    let network = bench.network(SHAPE).unwrap();
+    let input = bench.buffer(2, 32);
+    let mut output = gpu.new_buffer();
+    let mut values = Vec::new();
     gpu.feed_forward(&input, &network, Combine::Replace, &mut output);
     gpu.finish().unwrap();
 

@@ -32,7 +32,8 @@ impl<B: Backend> ExpertSource<B> {
     /// The experts of an executor's model, numbered as [`spec::Spec::expert_counts`] says.
     pub fn of(executor: &Executor<B>) -> Self {
         let Executor { backend, source, spec, .. } = executor;
-        let (mut layers, mut first) = (Vec::new(), 0);
+        let mut layers = Vec::new();
+        let mut first = 0;
         for layer in &spec.layers {
             if let Some(experts) = layer.feed_forward.experts() {
                 layers.push((first, experts.clone()));
@@ -63,7 +64,8 @@ impl<B: Backend> ExpertSource<B> {
         number: usize,
         old: Option<FeedForward<B::Weight>>,
     ) -> Result<FeedForward<B::Weight>, LoadError> {
-        let (backend, source) = (&*self.backend, &*self.source);
+        let backend = &*self.backend;
+        let source = &*self.source;
         let on_read = &mut |_| ControlFlow::Continue(());
         let mut loader = Loader { backend, source, context: 0, experts: Experts::Inside, on_read };
         loader.network_over(old, &self.network(number))

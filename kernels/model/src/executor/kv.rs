@@ -26,7 +26,8 @@ pub(crate) enum LayerState<B: Backend> {
 
 impl<B: Backend> LayerState<B> {
     pub fn new(backend: &B, kind: State, pools: Pools) -> Result<Self, LoadError> {
-        let (units, is_windowed) = (kind.units(pools), kind.is_in_window_pages(pools));
+        let units = kind.units(pools);
+        let is_windowed = kind.is_in_window_pages(pools);
         let new = || match kind {
             State::Paged { shape, packed: None, .. } => Ok(Self::Paged(Pages {
                 exact: backend.new_kv(shape, units)?,
@@ -108,7 +109,8 @@ impl<B: Backend> KvStore<B> {
 
     /// Those pages or slots.
     pub fn read(&self, backend: &B, units: &Units) -> Option<Vec<u8>> {
-        let (mut bytes, mut values) = (Vec::with_capacity(self.bytes_of(units)?), Vec::new());
+        let mut bytes = Vec::with_capacity(self.bytes_of(units)?);
+        let mut values = Vec::new();
         units.ids.clone().for_each(|id| match &self.states[&units.layer].1 {
             LayerState::Paged(Pages { packed: Some((pages, _)), .. }) if !units.is_tail => {
                 backend.read_packed(pages, id, &mut bytes);

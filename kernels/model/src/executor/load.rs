@@ -79,7 +79,8 @@ impl<B: Backend> Loader<'_, B> {
 
     /// The values of a matrix's own rows.
     fn bias(&self, matrix: &Matrix, tensor: &TensorInfo) -> Result<Vec<f32>, LoadError> {
-        let (mut bytes, size) = (Vec::new(), tensor.ty.block_bytes());
+        let mut bytes = Vec::new();
+        let size = tensor.ty.block_bytes();
         for run in matrix.runs(0..matrix.shape.rows) {
             let start = bytes.len();
             bytes.resize(start + run.len() * size, 0);

@@ -114,7 +114,8 @@ impl<B: Backend> GroupedQuery<B> {
     /// Its own keys and values stay in the workspace, as they were cached.
     fn run(&self, backend: &B, kv: &mut Pages<B>, work: &mut Workspace<B>) {
         let Workspace { batches, turns, normed, queries, keys, values, mixed, spare, .. } = work;
-        let (batch, [spare, ..]) = (&batches.all, spare);
+        let batch = &batches.all;
+        let [spare, ..] = spare;
         let query = Projection::new(&self.query, &mut *queries);
         match &self.own {
             None => backend.matmul(normed, &mut [query]),
@@ -167,7 +168,8 @@ impl<B: Backend> Latent<B> {
 
     fn run(&self, backend: &B, kv: &mut Pages<B>, work: &mut Workspace<B>) {
         let Workspace { batches, turns, normed, queries, keys, mixed, spare, .. } = work;
-        let (turns, [plain, turned, spare]) = (turns.of(backend, &self.rope, &batches.all), spare);
+        let turns = turns.of(backend, &self.rope, &batches.all);
+        let [plain, turned, spare] = spare;
         let key = Projection::new(&self.turned_key, &mut *turned);
         backend.matmul(normed, &mut [Projection::new(&self.latent, &mut *spare), key]);
         self.latent_norm.apply(backend, spare, plain);
@@ -191,7 +193,8 @@ impl<B: Backend> Latent<B> {
 
 impl<B: Backend> DeltaNet<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &spec::DeltaNet) -> Result<Self, LoadError> {
-        let (by_channel, taps) = (loader.values(&spec.convolution)?, spec.shape.taps);
+        let by_channel = loader.values(&spec.convolution)?;
+        let taps = spec.shape.taps;
         let by_tap = (0..taps).flat_map(|tap| by_channel[tap..].iter().step_by(taps).copied());
         // A true file's rates are negative already. With others, the state would grow without bound.
         let rates = loader.values(&spec.rates)?.into_iter().map(|rate| -rate.abs());

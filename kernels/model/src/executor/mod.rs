@@ -149,7 +149,8 @@ impl<B: Backend> Executor<B> {
             done += bytes;
             progress(done, total)
         };
-        let (backend, source) = (&**backend, &**source);
+        let backend = &**backend;
+        let source = &**source;
         let mut loader = Loader { backend, source, context, experts, on_read: &mut on_read };
         for index in missing {
             layers.insert(index, Layer::load(&mut loader, &spec.layers[index])?);
@@ -167,7 +168,10 @@ impl<B: Backend> Executor<B> {
 
     /// Frees every layer.
     pub fn unload(&mut self) {
-        (self.range, self.layers, self.head, self.mtp) = (0..0, BTreeMap::new(), None, None);
+        self.range = 0..0;
+        self.layers = BTreeMap::new();
+        self.head = None;
+        self.mtp = None;
     }
 
     /// State for the loaded layers. A page or a slot takes memory only once written.

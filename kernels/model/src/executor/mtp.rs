@@ -73,9 +73,10 @@ impl<B: Backend> Executor<B> {
         work: &mut Workspace<B>,
     ) -> Result<(), RunError> {
         let Some((mtp, head)) = self.mtp.as_ref().zip(self.head.as_ref()) else { return Ok(()) };
-        let (backend, state) =
-            (&*self.backend, kv.state(self.range.end).ok_or(RunError::ForeignKv)?);
-        let (mut chains, mut following) = (Vec::new(), Vec::new());
+        let backend = &*self.backend;
+        let state = kv.state(self.range.end).ok_or(RunError::ForeignKv)?;
+        let mut chains = Vec::new();
+        let mut following = Vec::new();
         work.rows.clear();
         for (index, (span, result)) in spans.iter().zip(&*results).enumerate() {
             let start = following.len();
@@ -120,7 +121,8 @@ impl<B: Backend> Executor<B> {
                 else {
                     return false;
                 };
-                (chain.position, chain.token) = (chain.position + 1, [token.id]);
+                chain.position = chain.position + 1;
+                chain.token = [token.id];
                 result.drafts.push(token);
                 let goes_on = result.drafts.len() < span.wanted_drafts
                     && (chain.position as usize) < span.pages.len() * PAGE_TOKENS;

@@ -18,7 +18,8 @@ impl Batches {
     pub fn fill(&mut self, spans: &[Span<'_>]) {
         [&mut self.all, &mut self.windowed, &mut self.tail].into_iter().for_each(Batch::clear);
         for span in spans {
-            let (position, rows) = (span.position as usize, span.tokens.len());
+            let position = span.position as usize;
+            let rows = span.tokens.len();
             self.all.push_with(position, rows, span.pages.iter().copied(), span.slots);
             // The pages before those listed are never read, but for the first of a tail.
             let mut push = |batch: fn(&mut Self) -> &mut Batch, first, listed: &[u32]| {

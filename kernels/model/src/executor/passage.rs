@@ -86,8 +86,11 @@ impl<B: Backend> Executor<B> {
         passage: &mut Passage<B>,
     ) -> Result<(), RunError> {
         self.check(kv, step)?;
-        let (Self { backend, source, spec, range, .. }, spans) = (self, step.spans);
-        (passage.layer, passage.is_routed, passage.is_narrowed) = (range.start, false, false);
+        let Self { backend, source, spec, range, .. } = self;
+        let spans = step.spans;
+        passage.layer = range.start;
+        passage.is_routed = false;
+        passage.is_narrowed = false;
         let work = &mut passage.work;
         work.begin(spans);
         if spans.is_empty() {
@@ -173,7 +176,8 @@ impl<B: Backend> Executor<B> {
         passage: &'p mut Passage<B>,
         rows: Range<usize>,
     ) -> Result<&'p [f32], RunError> {
-        let (head, work) = (self.head.as_ref().ok_or(RunError::NotLoaded)?, &mut passage.work);
+        let head = self.head.as_ref().ok_or(RunError::NotLoaded)?;
+        let work = &mut passage.work;
         head.normalise(&self.backend, work, rows.start..rows.end.min(work.asked.len()));
         head.logits(&self.backend, work);
         Ok(&work.host)
@@ -214,7 +218,9 @@ impl<B: Backend> Executor<B> {
     }
 
     fn leave_layer(&self, step: &Step<'_>, passage: &mut Passage<B>) -> Result<(), RunError> {
-        let (backend, work, index) = (&*self.backend, &mut passage.work, passage.layer);
+        let backend = &*self.backend;
+        let work = &mut passage.work;
+        let index = passage.layer;
         if let Some(input) = self.spec.layers[index].token_input() {
             let table = &input.embedding;
             work.embed(backend, &*self.source, table, step.spans, |work| &mut work.token_rows)?;
@@ -226,7 +232,8 @@ impl<B: Backend> Executor<B> {
             }
             work.keep_asked(backend, step.spans);
         }
-        (passage.layer, passage.is_routed) = (index + 1, false);
+        passage.layer = index + 1;
+        passage.is_routed = false;
         Ok(())
     }
 }

@@ -150,7 +150,8 @@ impl<B: Backend> Workspace<B> {
         width: usize,
         crossing: &[(usize, usize)],
     ) {
-        let (rows, mut rest) = (self.batches.all.rows(), values);
+        let rows = self.batches.all.rows();
+        let mut rest = values;
         let mut upload = |width, buffer: &mut B::Buffer| {
             let (plane, after) = rest.split_at(rows * width);
             backend.upload(plane, width, buffer);

@@ -64,7 +64,8 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
             settings.count(path)?.saturating_add(settings.count("qk_rope_head_dim")?),
         )
     };
-    let (cached, key) = (with_turned("kv_lora_rank")?, with_turned("qk_nope_head_dim")?);
+    let cached = with_turned("kv_lora_rank")?;
+    let key = with_turned("qk_nope_head_dim")?;
     settings.set("attention.head_count_kv", 1u32);
     settings.set("attention.key_length", cached);
     settings.set("attention.key_length_mla", key);
@@ -93,7 +94,8 @@ fn spec(file: &Reader) -> Result<Spec, SpecError> {
             && is_early
             && (experts.count(), experts.router.chosen) == (256, 8)
         {
-            (experts.router.groups, experts.router.kept_groups) = (8, 4);
+            experts.router.groups = 8;
+            experts.router.kept_groups = 4;
         }
         blocks::pre_norm_layer(layer, blocks::latent(layer)?, feed_forward)
     })

@@ -97,8 +97,8 @@ pub(super) fn dense(layer: LayerReader) -> Result<Network, SpecError> {
 }
 
 pub(super) fn post_norms(layer: LayerReader) -> Result<Normed, SpecError> {
-    let (mixer, feed_forward) =
-        (blocks::norm(layer, "post_attention_norm")?, blocks::norm(layer, "post_ffw_norm")?);
+    let mixer = blocks::norm(layer, "post_attention_norm")?;
+    let feed_forward = blocks::norm(layer, "post_ffw_norm")?;
     Ok(Normed { mixer, feed_forward, token_input: None, scale: None })
 }
 

@@ -90,19 +90,20 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
     }
     let locals = keys::layers_of_kind(settings, "sliding_attention")?;
     let locals = locals.ok_or_else(|| settings.impossible("layer_types", "a list"))?;
-    let (shared, inner) =
-        (settings.count_or("num_kv_shared_layers", 0)?, settings.count("intermediate_size")?);
-    let (kv_heads, keys_are_values) =
-        (settings.size("attention.head_count_kv") as u32, settings.flag("attention_k_eq_v")?);
+    let shared = settings.count_or("num_kv_shared_layers", 0)?;
+    let inner = settings.count("intermediate_size")?;
+    let kv_heads = settings.size("attention.head_count_kv") as u32;
+    let keys_are_values = settings.flag("attention_k_eq_v")?;
     let global_heads = settings.count_or(
         &global(settings, "num_key_value_heads", "num_global_key_value_heads"),
         kv_heads,
     )?;
     let widening = 1 + u32::from(settings.flag("use_double_wide_mlp")?);
-    let (mut all_heads, mut inners) = (Vec::new(), Vec::new());
+    let mut all_heads = Vec::new();
+    let mut inners = Vec::new();
     for (index, &is_local) in locals.iter().enumerate() {
-        let (borrows, has_values) =
-            (index + shared as usize >= locals.len(), is_local || !keys_are_values);
+        let borrows = index + shared as usize >= locals.len();
+        let has_values = is_local || !keys_are_values;
         all_heads.push(if has_values { kv_heads } else { global_heads });
         inners.push(if borrows { inner.saturating_mul(widening) } else { inner });
         if borrows {
@@ -130,7 +131,8 @@ fn layer(layer: LayerReader) -> Result<Layer, SpecError> {
 /// A late layer reads the cache of the last layer of its kind that has one.
 fn lender(layer: LayerReader) -> Result<Option<usize>, SpecError> {
     const KEY: &str = "attention.shared_kv_layers";
-    let (file, count) = (layer.file, layer.file.layer_count()?);
+    let file = layer.file;
+    let count = layer.file.layer_count()?;
     let shared = file.count_if_any(KEY, count)?.unwrap_or(0);
     let kind = |index| {
         let other = LayerReader { index, ..layer };
@@ -168,7 +170,8 @@ fn attention(layer: LayerReader) -> Result<GroupedQuery, SpecError> {
 }
 
 fn feed_forward(layer: LayerReader) -> Result<FeedForward, SpecError> {
-    let (file, hidden) = (layer.file, blocks::hidden_size(layer.file)?);
+    let file = layer.file;
+    let hidden = blocks::hidden_size(layer.file)?;
     if file.count_if_any("expert_count", usize::MAX)?.is_none() {
         return Ok(gemma::dense(layer)?.into());
     }
@@ -190,8 +193,9 @@ fn feed_forward(layer: LayerReader) -> Result<FeedForward, SpecError> {
 
 fn token_input(layer: LayerReader) -> Result<Option<TokenInput>, SpecError> {
     const KEY: &str = "embedding_length_per_layer_input";
-    let (file, hidden, layers) =
-        (layer.file, blocks::hidden_size(layer.file)?, layer.file.layer_count()?);
+    let file = layer.file;
+    let hidden = blocks::hidden_size(layer.file)?;
+    let layers = layer.file.layer_count()?;
     let Some(size) = file.count_if_any(KEY, MAX_HEAD_SIZE)? else { return Ok(None) };
     let table =
         file.table("per_layer_token_embd.weight", blocks::vocabulary_size(file)?, layers * size)?;

@@ -78,8 +78,8 @@ pub fn rope(settings: &mut Settings, layer_kind: &str) -> Result<(), ConfigError
             settings.set("rope.scaling.factor", real(settings, "factor")?);
         }
         Some("llama3") => {
-            let (low, high) =
-                (real(settings, "low_freq_factor")?, real(settings, "high_freq_factor")?);
+            let low = real(settings, "low_freq_factor")?;
+            let high = real(settings, "high_freq_factor")?;
             let factor = real(settings, "factor")?;
             let original = real(settings, "original_max_position_embeddings")?;
             let divisor = |pair: u32| {

@@ -80,9 +80,10 @@ const SHARED: &[Rule] = &[
 
 /// A checkpoint has the value heads of one key head side by side, and GGUF has them take turns.
 fn value_heads(settings: &Settings, len: usize) -> Pick {
-    let (heads, key_heads) =
-        (settings.size("ssm.time_step_rank"), settings.size("ssm.group_count"));
-    let (size, ratio) = (len / heads, heads / key_heads);
+    let heads = settings.size("ssm.time_step_rank");
+    let key_heads = settings.size("ssm.group_count");
+    let size = len / heads;
+    let ratio = heads / key_heads;
     Pick::new(len, len, |i| (i / size % key_heads * ratio + i / size / key_heads) * size + i % size)
 }
 

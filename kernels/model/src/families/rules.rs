@@ -46,7 +46,9 @@ impl Pick {
 
 impl Rule {
     pub(super) const fn model(checkpoint: &'static str, gguf: &'static str) -> Self {
-        let (rows, columns, map) = (None, None, None);
+        let rows = None;
+        let columns = None;
+        let map = None;
         Self { checkpoint, gguf, in_layer: false, rows, columns, transposed: false, map }
     }
 

@@ -108,13 +108,15 @@ impl Sampler {
     /// The log-probability of token `id`, and of the `top` likeliest tokens.
     pub fn score(&mut self, logits: &[f32], id: u32, top: u32) -> Result<Token, SampleError> {
         if top > MAX_TOP_LOGPROBS {
-            let (name, allowed) = ("top_logprobs", "at most 256");
+            let name = "top_logprobs";
+            let allowed = "at most 256";
             return Err(SampleError::Setting { name, value: top as f32, allowed });
         }
         let unknown = SampleError::UnknownToken { token: id, vocabulary_size: logits.len() };
         let logit = *logits.get(id as usize).ok_or(unknown)?;
         let mut row = Row::new(logits, &mut self.scratch)?;
-        let (max, log_total) = (row.max(), libm::log(row.mass(f32::MIN, 1.0)) as f32);
+        let max = row.max();
+        let log_total = libm::log(row.mass(f32::MIN, 1.0)) as f32;
         let logprob = |logit: f32| (logit - max) - log_total;
         let top = row.top(top as usize).iter();
         let top = top.map(|token| TokenLogprob { id: token.id, logprob: logprob(token.logit) });

@@ -78,7 +78,8 @@ impl<'a> Row<'a> {
 
     /// The highest floor that keeps `share` of the weight that lies above `floor`.
     pub fn nucleus_floor(&mut self, floor: f32, temperature: f32, share: f32) -> f32 {
-        let (max, scale) = (self.max, temperature.recip());
+        let max = self.max;
+        let scale = temperature.recip();
         let total = self.mass(floor, temperature);
         // Tokens lighter than this are not needed even if the whole vocabulary is like them.
         let negligible = (1.0 - f64::from(share)) * total / self.logits.len() as f64;
@@ -106,7 +107,8 @@ impl<'a> Row<'a> {
 
     /// The weight of all tokens together.
     pub fn mass(&mut self, floor: f32, temperature: f32) -> f64 {
-        let (max, scale) = (self.max, temperature.recip());
+        let max = self.max;
+        let scale = temperature.recip();
         let RowScratch { peaks, masses, .. } = &mut *self.scratch;
         masses.clear();
         masses.extend(self.logits.chunks(BLOCK).zip(&*peaks).map(|(block, &peak)| {

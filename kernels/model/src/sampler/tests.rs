@@ -87,7 +87,8 @@ fn seed_choice_and_position_each_change_the_random_number() {
 #[test]
 fn greedy_takes_the_first_of_equal_tokens() {
     let mut logits = vec![-1.0; 700];
-    (logits[300], logits[650]) = (-0.0, 0.0);
+    logits[300] = -0.0;
+    logits[650] = 0.0;
     assert_eq!(draw_id(&logits, &Sampling::default(), &[], 0), 300);
     assert_eq!(draw_id(&logits, &Sampling { top_k: 1, ..warm() }, &[], 0), 300);
     assert_eq!(Sampler::default().score(&logits, 0, 1).unwrap().top[0].id, 300);
@@ -179,7 +180,8 @@ fn exp_is_accurate() {
 fn only_an_allowed_token_is_drawn_however_unlikely_or_banned() {
     let logits: Vec<f32> = (0..300).map(|id| if id % 100 == 9 { -200.0 } else { 30.0 }).collect();
     let mut bits = vec![0; 14];
-    (bits[1], bits[13]) = (1 << 1, 1 << 5);
+    bits[1] = 1 << 1;
+    bits[13] = 1 << 5;
     let masks = [
         Steering { allowed: vec![9, 109, 5000], ..Steering::default() },
         Steering { allowed_bits: bits, ..Steering::default() },

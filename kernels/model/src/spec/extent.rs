@@ -37,8 +37,8 @@ impl Spec {
                     |it: &super::Experts| it.first.matrices().iter().any(|it| is_of(tensor, it));
                 return layers.contains(&layer) && !experts().is_some_and(is_routed);
             }
-            let (is_table, is_head) =
-                (is_of(tensor, &self.embedding.table), is_of(tensor, &self.head.output));
+            let is_table = is_of(tensor, &self.embedding.table);
+            let is_head = is_of(tensor, &self.head.output);
             // What belongs to no one layer, and is neither of these, is read by any that needs it.
             !(is_table || is_head)
                 || is_table && (layers.start == 0 || has_token_input || has_mtp)
@@ -55,7 +55,8 @@ impl Spec {
         layers: Range<usize>,
         experts: Option<&[u32]>,
     ) -> Vec<Extent> {
-        let (mut extents, mut numbers) = (self.stage_extents(header, layers.clone()), 0..0);
+        let mut extents = self.stage_extents(header, layers.clone());
+        let mut numbers = 0..0;
         let listed: Option<HashSet<_>> =
             experts.map(|it| it.iter().map(|&it| it as usize).collect());
         for (index, layer) in self.layers.iter().enumerate() {

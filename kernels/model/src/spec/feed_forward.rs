@@ -84,7 +84,8 @@ impl FeedForward {
         let mut all: Vec<_> =
             dense.into_iter().flat_map(Network::matrices).map(Usage::once).collect();
         if let Some(experts) = self.experts() {
-            let (held, read) = (experts.count(), experts.router.chosen);
+            let held = experts.count();
+            let read = experts.router.chosen;
             let shared = experts.shared.iter().flat_map(Network::matrices);
             all.extend(
                 shared.chain(&experts.shared_gate).chain([&experts.logits]).map(Usage::once),

@@ -68,9 +68,11 @@ impl Matrix {
     /// Cuts consecutive rows into `runs` equal runs, and those into parts of these sizes. Each
     /// result has one part of every run.
     pub(crate) fn split<const N: usize>(&self, runs: usize, sizes: [usize; N]) -> [Self; N] {
-        let (stride, mut next) = (self.shape.rows / runs, self.first_row);
+        let stride = self.shape.rows / runs;
+        let mut next = self.first_row;
         sizes.map(|run| {
-            let (first_row, shape) = (next, WeightShape { rows: runs * run, ..self.shape });
+            let first_row = next;
+            let shape = WeightShape { rows: runs * run, ..self.shape };
             next += run;
             Self { shape, first_row, run, stride, ..self.clone() }
         })
@@ -95,9 +97,10 @@ impl Matrix {
     /// The tensor's rows behind some of the matrix's, in runs.
     pub fn runs(&self, mut rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         std::iter::from_fn(move || {
-            let (run, within) = (rows.start / self.run, rows.start % self.run);
-            let (start, len) =
-                (self.first_row + run * self.stride + within, rows.len().min(self.run - within));
+            let run = rows.start / self.run;
+            let within = rows.start % self.run;
+            let start = self.first_row + run * self.stride + within;
+            let len = rows.len().min(self.run - within);
             rows.start += len;
             (len > 0).then_some(start..start + len)
         })

@@ -58,7 +58,8 @@ impl<'a> Reader<'a> {
     pub fn new(family: &Family, header: &'a Header) -> Self {
         let tensors = header.tensors.iter().filter(|info| !info.is_of_other_part());
         let tensors = tensors.map(|info| (info.name.clone(), (info.clone(), false)));
-        let (architecture, tensors) = (family.architecture, RefCell::new(tensors.collect()));
+        let architecture = family.architecture;
+        let tensors = RefCell::new(tensors.collect());
         Self {
             architecture,
             metadata: &header.metadata,
@@ -74,7 +75,8 @@ impl<'a> Reader<'a> {
         metadata: &'a Metadata,
         invention: Invention<'a>,
     ) -> Result<Vec<TensorInfo>, SpecError> {
-        let (architecture, tensors) = (family.architecture, RefCell::default());
+        let architecture = family.architecture;
+        let tensors = RefCell::default();
         let reader = Self {
             architecture,
             metadata,
@@ -195,7 +197,8 @@ impl<'a> Reader<'a> {
     }
 
     pub fn impossible(&self, key: &str, value: impl Display, allowed: impl Display) -> SpecError {
-        let (value, allowed) = (value.to_string(), allowed.to_string());
+        let value = value.to_string();
+        let allowed = allowed.to_string();
         SpecError::Impossible { key: self.key(key), value, allowed }
     }
 
@@ -251,7 +254,8 @@ impl<'a> Reader<'a> {
 
     fn tensor(&self, name: &str, dims: &[usize]) -> Result<TensorInfo, SpecError> {
         let dims: Vec<u64> = dims.iter().map(|&dim| dim as u64).collect();
-        let (name, expected) = (name.to_owned(), significant(&dims).to_vec());
+        let name = name.to_owned();
+        let expected = significant(&dims).to_vec();
         let mut tensors = self.tensors.borrow_mut();
         if let Some(invention) = self.invent {
             let ty = invention.type_of(&name, &expected);

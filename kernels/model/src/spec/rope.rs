@@ -84,9 +84,11 @@ impl RopeSpec {
             size * libm::log(wavelength / std::f64::consts::TAU)
                 / (2.0 * libm::log(self.base.into()))
         };
-        let (low, high) = (pair_with(yarn.fast_turns), pair_with(yarn.slow_turns));
+        let low = pair_with(yarn.fast_turns);
+        let high = pair_with(yarn.slow_turns);
         let (low, high) = if yarn.truncate { (low.floor(), high.ceil()) } else { (low, high) };
-        let (low, high) = (low.max(0.0), high.min(size - 1.0));
+        let low = low.max(0.0);
+        let high = high.min(size - 1.0);
         ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0) as f32
     }
 }

@@ -181,7 +181,8 @@ pub fn write_random(config: Value, weights: BlockType, path: &Path) -> Result<()
     let noise = random(config, weights)?;
     let header = noise.header();
     let mut writer = Writer::create(path, header)?;
-    let (mut piece, mut at) = (Vec::new(), 0);
+    let mut piece = Vec::new();
+    let mut at = 0;
     for tensor in &header.tensors {
         // Each tensor starts at another block of the run, so that routers differ.
         at += 1;
@@ -231,7 +232,8 @@ impl TensorSource for SyntheticModel {
         let bytes = self.tensors.get(&tensor.name).map_or(&[][..], Vec::as_slice);
         let Some(piece) = bytes.get(offset as usize..).and_then(|rest| rest.get(..out.len()))
         else {
-            let (tensor, end) = (tensor.name.clone(), offset.saturating_add(out.len() as u64));
+            let tensor = tensor.name.clone();
+            let end = offset.saturating_add(out.len() as u64);
             return Err(FormatError::OutOfRange {
                 tensor,
                 start: offset,

@@ -43,7 +43,8 @@ pub fn near_one(
 /// Draws bytes until they expand to values of a fair size, which needs no knowledge of the type's
 /// layout. About one draw in a hundred does.
 fn block(ty: BlockType, size: f32, rng: &mut Xoshiro256PlusPlus) -> Result<Vec<u8>, BlockError> {
-    let (mut bytes, mut values) = (vec![0; ty.block_bytes()], vec![0.0; ty.block_len()]);
+    let mut bytes = vec![0; ty.block_bytes()];
+    let mut values = vec![0.0; ty.block_len()];
     for _ in 0..1 << 20 {
         rng.fill_bytes(&mut bytes);
         dequantize(ty, &bytes, &mut values)?;

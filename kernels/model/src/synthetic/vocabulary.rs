@@ -19,7 +19,8 @@ pub const END_TOKEN: u32 = VOCABULARY_SIZE - 1;
 pub fn write(metadata: &mut Metadata, size: u32) {
     const NORMAL: i32 = 1;
     const CONTROL: i32 = 3;
-    let (mut tokens, mut merges) = (Strings::default(), Strings::default());
+    let mut tokens = Strings::default();
+    let mut merges = Strings::default();
     // Byte-level BPE spells a printable byte as itself, and the others from U+0100 on.
     let mut stand_ins = '\u{100}'..;
     for byte in 0..=u8::MAX {

@@ -8,7 +8,8 @@ fn spec(recipe: &Synthetic) -> Spec {
 fn every_family_is_sized_and_timed_from_its_header_alone() {
     let backend = cpu(1);
     for recipe in Synthetic::every_family() {
-        let (name, spec) = (recipe.family.model_type, spec(&recipe));
+        let name = recipe.family.model_type;
+        let spec = spec(&recipe);
         let footprint = Footprint::new(&*backend, &spec, 64).unwrap();
         for (layer, &bytes) in spec.layers.iter().zip(&footprint.layer_bytes) {
             // Each weight is rounded up to whole panels and pages.
@@ -25,7 +26,8 @@ fn every_family_is_sized_and_timed_from_its_header_alone() {
 
 #[test]
 fn a_layer_beyond_the_budget_is_timed_with_fewer_experts_or_refused() {
-    let (backend, spec) = (cpu(1), spec(&Synthetic::moe()));
+    let backend = cpu(1);
+    let spec = spec(&Synthetic::moe());
     let whole = Footprint::new(&*backend, &spec, 1).unwrap().layer_bytes[0];
     assert!(Timing::measure(&*backend, &spec, KvType::F16, whole * 2 / 3).is_ok());
     let refused = Timing::measure(&*backend, &spec, KvType::F16, whole / 10);

@@ -11,7 +11,8 @@ fn for_every_model(check: impl Fn(&str, &Arc<dyn TensorSource>, &[u32], &[Token]
     for recipe in Synthetic::every_family() {
         for weights in [BlockType::Q4_0, BlockType::F16] {
             let name = format!("{} in {weights}", recipe.family.model_type);
-            let (model, text) = (build(&Synthetic { weights, ..recipe }), tokens(1, LENGTH));
+            let model = build(&Synthetic { weights, ..recipe });
+            let text = tokens(1, LENGTH);
             let plain = Pipeline::new(&cpu(1), &model, &[]).score(&text, LENGTH);
             let favourites = plain.iter().map(|token| token.top[0].id);
             assert!(favourites.collect::<std::collections::HashSet<_>>().len() > 10, "{name}");
@@ -67,7 +68,8 @@ fn a_shared_and_copied_prefix_gives_the_same_bits() {
         pipeline.advance(&mut [(&mut first, SHARED)]);
         let mut second = Sequence { position: SHARED, ..Sequence::new(1, text) };
         second.pages[0] = first.pages[0];
-        (second.slots.from, first.slots.to) = (first.slots.from, 5);
+        second.slots.from = first.slots.from;
+        first.slots.to = 5;
         let copies = &[PageCopy { from: first.pages[1], to: second.pages[1] }];
         pipeline.run(Step { copies, ..Step::default() }).unwrap();
         pipeline.finish(first, 10);
@@ -88,7 +90,8 @@ fn the_scalar_reference_every_instruction_set_and_any_threads_give_the_same_bits
 
 #[test]
 fn a_drawn_token_has_the_log_probability_that_scoring_gives_it() {
-    let (model, mut text) = (build(&Synthetic::moe()), tokens(5, 20));
+    let model = build(&Synthetic::moe());
+    let mut text = tokens(5, 20);
     let mut pipeline = Pipeline::new(&cpu(1), &model, &[2]);
     let sampling = Sampling { temperature: 1.0, top_logprobs: Some(2), ..Sampling::default() };
     let spans = &[Span { tokens: &text, pages: &[0], draw: true, sampling, ..Span::default() }];
@@ -99,7 +102,8 @@ fn a_drawn_token_has_the_log_probability_that_scoring_gives_it() {
 
 #[test]
 fn a_stage_that_moves_loads_only_what_it_lacks_and_gives_the_same_bits() {
-    let (model, text) = (build(&Synthetic::dense()), tokens(6, 20));
+    let model = build(&Synthetic::dense());
+    let text = tokens(6, 20);
     let mut pipeline = Pipeline::new(&cpu(1), &model, &[1]);
     let before = pipeline.score(&text, 20);
     let layer_bytes = pipeline.0[0].0.spec().layers[0].file_bytes();
@@ -119,7 +123,8 @@ fn a_stage_that_moves_loads_only_what_it_lacks_and_gives_the_same_bits() {
 #[test]
 fn a_written_file_is_the_same_model_in_every_readable_type() {
     use BlockType::*;
-    let (folder, text) = (tempfile::tempdir().unwrap(), tokens(7, 6));
+    let folder = tempfile::tempdir().unwrap();
+    let text = tokens(7, 6);
     for weights in [F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4K, Q5K, Q6K] {
         let recipe = Synthetic { weights, layers: 1, ..Synthetic::dense() };
         let path = folder.path().join("model.gguf");

@@ -62,7 +62,8 @@ impl Sequence {
     }
 
     fn span(&self, rows: usize) -> Span<'_> {
-        let (start, end) = (self.position, self.position + rows.min(self.left()));
+        let start = self.position;
+        let end = self.position + rows.min(self.left());
         Span {
             position: start as u32,
             tokens: &self.tokens[start..end],

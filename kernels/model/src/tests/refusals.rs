@@ -40,7 +40,8 @@ fn no_value_of_any_key_makes_a_panic() {
         "text".into(),
         vec![1u32].into(),
     ];
-    let (backend, mut refused) = (cpu(1), 0);
+    let backend = cpu(1);
+    let mut refused = 0;
     for recipe in Synthetic::every_family() {
         let header = recipe.header().unwrap();
         let keys = header.metadata.iter().filter(|(key, _)| !key.starts_with("tokenizer"));
@@ -69,7 +70,8 @@ fn no_value_of_any_key_makes_a_panic() {
 
 #[test]
 fn a_bad_step_is_refused_and_leaves_the_cache_as_it_was() {
-    let (model, text) = (build(&Synthetic::dense()), tokens(1, 30));
+    let model = build(&Synthetic::dense());
+    let text = tokens(1, 30);
     let mut pipeline = Pipeline::new(&cpu(1), &model, &[]);
     let plain = pipeline.score(&text, 30);
     let mut sequence = Sequence::new(0, &text);
@@ -97,7 +99,8 @@ fn a_bad_step_is_refused_and_leaves_the_cache_as_it_was() {
 fn an_abandoned_load_runs_nothing_until_it_is_finished() {
     let model = build(&Synthetic::dense());
     let mut pipeline = Pipeline::new(&cpu(1), &model, &[1]);
-    let ((executor, kv), passage) = (&mut pipeline.0[0], &mut pipeline.1);
+    let (executor, kv) = &mut pipeline.0[0];
+    let passage = &mut pipeline.1;
     let abandoned = executor.load(0..2, |_, _| ControlFlow::Break(()));
     assert!(matches!(abandoned, Err(LoadError::Abandoned)));
     assert!(matches!(executor.run(kv, &Step::default(), passage), Err(RunError::NotLoaded)));

@@ -59,7 +59,8 @@ pub struct Learned {
 
 impl Learned {
     pub fn new(origin: Origin, token_us: f64) -> Self {
-        let (chance, patience) = (Chance::guessed(0.7), PATIENCE_TOKENS.0);
+        let chance = Chance::guessed(0.7);
+        let patience = PATIENCE_TOKENS.0;
         Self { origin, chance, token_us: token_us.max(0.0), idle: 0, patience, resting: 0 }
     }
 
@@ -97,7 +98,8 @@ impl Drafter for Learned {
             self.idle = self.idle.saturating_add(1);
             return;
         };
-        let ((least, most), was_probe) = (PATIENCE_TOKENS, self.idle >= self.patience);
+        let (least, most) = PATIENCE_TOKENS;
+        let was_probe = self.idle >= self.patience;
         match (was_probe, was_right) {
             (true, false) => self.patience = most.min(2 * self.patience),
             // A probe that is right is followed by another at once.

@@ -51,7 +51,8 @@ pub fn best(outlook: &Outlook, clock: &Clock, bounds: Bounds) -> (Pace, f64) {
     let all: f64 = reached.iter().sum();
     let rate = |Pace { rows, windows }| {
         let time = |line: Line| line.fixed_us / bounds.sharers as f64 + line.row_us * rows as f64;
-        let (way, stage) = (time(clock.way), time(clock.slowest_stage));
+        let way = time(clock.way);
+        let stage = time(clock.slowest_stage);
         let first = outlook.token_us * (rows - 1) as f64 + way;
         if windows == 1 {
             return reached[..rows].iter().sum::<f64>() / first;

@@ -11,7 +11,8 @@ const TOKENS: u32 = 1500;
 
 fn rig(stages: usize, chance: f64, drafts: DraftConfig) -> Rig {
     let mut rig = Rig::new(SchedulerConfig { drafts, ..config(stages) });
-    (rig.drafter.0, rig.lateness) = (chance, 0.0);
+    rig.drafter.0 = chance;
+    rig.lateness = 0.0;
     rig
 }
 

@@ -18,7 +18,8 @@ use crate::scheduler::SchedulerConfig;
 const END: u32 = 256;
 
 fn guided(output: &[u32]) -> Submit {
-    let (guidance, output) = (Some(Guidance::default()), output.to_vec());
+    let guidance = Some(Guidance::default());
+    let output = output.to_vec();
     Submit { guidance, output, end_tokens: vec![END], ..request(text(0, 100), 900) }
 }
 
@@ -46,7 +47,8 @@ fn letters() -> Rules {
 #[test]
 fn a_grammar_holds_through_pre_emption_and_a_new_scheduler() {
     let mut rig = Rig::new(SchedulerConfig { context: 640, kv_pages: 5, ..config(2) });
-    let (_, id) = (rig.submit(request(text(1, 100), 400)), rig.submit(guided(&[])));
+    let _ = rig.submit(request(text(1, 100), 400));
+    let id = rig.submit(guided(&[]));
     give(&mut rig, id, letters(), &[]);
     rig.run();
     let output = rig.output(id);
@@ -66,7 +68,8 @@ fn drafts_change_nothing_under_a_grammar() {
     let output = |drafts, temperature| {
         let mut rig = Rig::new(SchedulerConfig { drafts, ..config(2) });
         let mut submit = guided(&[]);
-        (rig.drafter.0, submit.sampling.as_mut().unwrap().temperature) = (1.0, temperature);
+        rig.drafter.0 = 1.0;
+        submit.sampling.as_mut().unwrap().temperature = temperature;
         let id = rig.submit(submit);
         let lark = r#"start: "<" /(.|\n){150}/ ">""#.into();
         give(

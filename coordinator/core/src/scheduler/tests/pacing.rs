@@ -20,7 +20,8 @@ fn serve(stages: usize, requests: u64, prompt_tokens: usize, max_tokens: u32) ->
 
 #[test]
 fn streams_share_steps() {
-    let ((alone, _), (together, _)) = (serve(1, 1, 8, 200), serve(1, 8, 8, 200));
+    let (alone, _) = serve(1, 1, 8, 200);
+    let (together, _) = serve(1, 8, 8, 200);
     assert!(together < 2.0 * alone, "{together} s for eight, {alone} s for one");
 }
 

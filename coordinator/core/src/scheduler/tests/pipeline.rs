@@ -183,7 +183,8 @@ fn assert_spans_are_independent(spans: &[Span]) {
 /// The (position, token) pairs that a request gets when it runs alone, with no pages.
 pub fn answer(submit: &Submit, context: u32) -> Vec<(u32, Token)> {
     let sampling = submit.sampling.clone().unwrap();
-    let (mut state, mut answer) = (0, Vec::new());
+    let mut state = 0;
+    let mut answer = Vec::new();
     for (position, &token) in (0..).zip(&submit.prompt) {
         if submit.score_prompt && position > 0 {
             answer.push((position, score(state, token)));

@@ -56,7 +56,8 @@ fn requests_that_come_late_after_a_failover_run_before_those_that_arrived_after_
 #[test]
 fn a_request_that_overflows_fails_alone_and_leaves_nothing_in_the_cache() {
     let mut rig = Rig::new(config(2));
-    let (system, overflowing) = (vec![1; 256], 2);
+    let system = vec![1; 256];
+    let overflowing = 2;
     rig.pipeline.overflowing = Some(overflowing);
     rig.serve(request(system.clone(), 1)).unwrap();
     let faulty = [system.clone(), vec![3; 200], vec![overflowing], vec![3; 200]].concat();

@@ -33,7 +33,8 @@ fn the_accounts_split_the_time_at_the_first_token() {
 fn a_resubmitted_request_continues_its_answer_with_the_same_penalties() {
     let mut submit = request(text(0, 200), 30);
     submit.sampling.as_mut().unwrap().presence_penalty = 0.5;
-    let (mut first, mut second) = (Rig::new(config(1)), Rig::new(config(3)));
+    let mut first = Rig::new(config(1));
+    let mut second = Rig::new(config(3));
     first.serve(submit.clone()).unwrap();
     second.serve(Submit { output: first.output(0)[..12].to_vec(), ..submit }).unwrap();
     assert_eq!(second.output(0), first.output(0)[12..]);
@@ -76,7 +77,8 @@ fn a_cancel_frees_the_pages_at_once_and_lets_the_next_request_start() {
 #[test]
 fn a_lost_gateway_takes_only_its_own_requests_with_it() {
     let mut rig = Rig::new(config(2));
-    let (kept, lost) = (rig.submit(request(text(0, 50), 20)), NodeId::from_key([2; 32]));
+    let kept = rig.submit(request(text(0, 50), 20));
+    let lost = NodeId::from_key([2; 32]);
     rig.scheduler.submit(lost, request(text(1, 500), 20), rig.now);
     let step = rig.scheduler.poll_step(rig.now).unwrap();
     rig.in_flight.push_back(rig.pipeline.run(&step, rig.now));

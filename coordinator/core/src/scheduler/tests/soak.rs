@@ -31,7 +31,8 @@ fn any_request(rng: &mut StdRng, context: usize) -> Submit {
 
 #[test]
 fn every_answer_equals_its_lone_run_whatever_drafts_shares_pre_empts_or_cancels() {
-    let (mut pre_empting_runs, mut cached_tokens) = (0, 0);
+    let mut pre_empting_runs = 0;
+    let mut cached_tokens = 0;
     for seed in 0..250 {
         println!("seed {seed}");
         let rng = &mut StdRng::seed_from_u64(seed);

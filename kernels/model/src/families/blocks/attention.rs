@@ -57,7 +57,8 @@ pub fn window(layer: LayerReader, period: usize) -> Result<Option<usize>, SpecEr
 }
 
 pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, SpecError> {
-    let (file, hidden) = (layer.file, hidden_size(layer.file)?);
+    let file = layer.file;
+    let hidden = hidden_size(layer.file)?;
     let heads = layer.count_or("attention.head_count", 0, MAX_HEADS)?;
     let kv_heads = layer.count_or("attention.head_count_kv", heads, MAX_HEADS)?;
     if !heads.is_multiple_of(kv_heads) {
@@ -80,8 +81,8 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
         let key_norm = norm("attn_k_norm", kv_heads)?;
         Ok::<_, SpecError>(Keys::Own(Box::new(OwnKeys { key, key_norm, value, value_norm: None })))
     };
-    let (query, kv_rows) =
-        (("attn_q", heads * size * (1 + usize::from(style.is_gated))), kv_heads * size);
+    let query = ("attn_q", heads * size * (1 + usize::from(style.is_gated)));
+    let kv_rows = kv_heads * size;
     let (mut query, keys) = if let Some(lender) = style.lender {
         ["attn_k.", "attn_v.", "attn_k_norm."]
             .iter()
@@ -121,7 +122,8 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
 }
 
 pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
-    let (file, hidden) = (layer.file, hidden_size(layer.file)?);
+    let file = layer.file;
+    let hidden = hidden_size(layer.file)?;
     let heads = file.count("attention.head_count", MAX_HEADS)?;
     let rank = file.count("attention.kv_lora_rank", MAX_HEAD_SIZE)?;
     // Early files give a head's sizes under the plain keys, which later ones use for the latent's.
@@ -181,7 +183,8 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
 }
 
 pub fn delta_net(layer: LayerReader) -> Result<Mixer, SpecError> {
-    let (file, hidden) = (layer.file, hidden_size(layer.file)?);
+    let file = layer.file;
+    let hidden = hidden_size(layer.file)?;
     let heads = file.count("ssm.time_step_rank", MAX_HEADS)?;
     let inner = file.count("ssm.inner_size", heads * MAX_HEAD_SIZE)?;
     if !inner.is_multiple_of(heads) {

@@ -42,7 +42,8 @@ pub fn dense(layer: LayerReader) -> Result<Network, SpecError> {
 
 /// A dense network whose `ffn_up` holds the gate too.
 pub fn fused_dense(layer: LayerReader) -> Result<Network, SpecError> {
-    let (hidden, inner) = (hidden_size(layer.file)?, dense_size(layer)?);
+    let hidden = hidden_size(layer.file)?;
+    let inner = dense_size(layer)?;
     let [gate, up] = layer.matrix("ffn_up", 2 * inner, hidden)?.split(1, [inner, inner]);
     Ok(Network {
         gate,
@@ -91,7 +92,8 @@ pub fn sigmoid_experts(layer: LayerReader, normalised: bool) -> Result<FeedForwa
         return Err(file.unsupported("expert_gating_func", "a router without sigmoids"));
     }
     let mut experts = experts(layer, normalised)?;
-    let (count, router) = (experts.count(), &mut experts.router);
+    let count = experts.count();
+    let router = &mut experts.router;
     router.gating = Gating::Sigmoid { normalised: router.gating == Gating::SoftmaxOfChosen };
     router.scale = file.positive_or("expert_weights_scale", 1.0)?;
     router.groups = file.count_if_any("expert_group_count", count)?.unwrap_or(1);

@@ -49,7 +49,8 @@ pub fn model_with_mtp(
     layer: impl Fn(LayerReader<'_>) -> Result<Layer, SpecError>,
 ) -> Result<Spec, SpecError> {
     let spec = model(file, &layer)?;
-    let (block, size) = (LayerReader { file, index: spec.layers.len() }, spec.hidden_size());
+    let block = LayerReader { file, index: spec.layers.len() };
+    let size = spec.hidden_size();
     let read = || {
         Ok::<_, SpecError>(Box::new(Mtp {
             embedding_norm: norm(block, "nextn.enorm")?,

@@ -19,7 +19,9 @@ pub fn plain(
         return Err(file.impossible(&key, rotated_size, "even"));
     }
     let base = file.positive_or(&format!("rope.freq_base{suffix}"), 10_000.0)?;
-    let (scaling, divisors, long_divisors) = (RopeScaling::None, None, None);
+    let scaling = RopeScaling::None;
+    let divisors = None;
+    let long_divisors = None;
     Ok(RopeSpec { rotated_size, pairing, base, scaling, divisors, long_divisors, magnitude: 1.0 })
 }
 
