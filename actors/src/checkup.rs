@@ -199,8 +199,8 @@ mod tests {
         };
         let member = ask(&secret, &ours).await;
         assert!(matches!(member, Answer::Member { id, .. } if id == node.id()));
-        let stranger = ask(&Secret::generate(), &ours).await;
-        assert!(matches!(stranger, Answer::Refused { refusal: Refusal::Secret, .. }));
+        let incompatible_peer = ask(&Secret::generate(), &ours).await;
+        assert!(matches!(incompatible_peer, Answer::Refused { refusal: Refusal::Secret, .. }));
         let newer = ask(&secret, &Version { protocol: ours.protocol + 1, ..ours.clone() }).await;
         assert!(matches!(newer, Answer::Refused { refusal: Refusal::Version { .. }, .. }));
         assert!(node.network.refused().borrow().is_empty());

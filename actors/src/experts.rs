@@ -1,7 +1,7 @@
 //! Routed experts that are held apart from their layers: by a stage's own device, or by a worker.
 //!
-//! - `crew`: which device computes which of a layer's selections.
-//! - `errand`: a stage's side of one layer: its calls, and its own part.
+//! - `expert_group`: which device computes which of a layer's selections.
+//! - `dispatch`: a stage's side of one layer: its calls, and its own part.
 //! - `worker`: the expert worker, which answers calls.
 //! - `rows`: a call's rows on the wire.
 //! - `own`: what a stage asks of its own device's experts.
@@ -11,9 +11,9 @@
 //! - `history`: how often each expert was selected, in a file.
 //! - `disk`: the disk's speed.
 
-mod crew;
 mod disk;
-mod errand;
+mod dispatch;
+mod expert_group;
 mod history;
 mod own;
 mod resident;
@@ -22,9 +22,9 @@ mod store;
 mod tiers;
 mod worker;
 
-pub(crate) use crew::Crew;
 pub(crate) use disk::disk_bytes_per_second;
-pub(crate) use errand::{Dispatcher, Errand, Layer};
+pub(crate) use dispatch::{Dispatcher, ExpertDispatch, Layer};
+pub(crate) use expert_group::ExpertGroup;
 pub use history::Histories;
 pub(crate) use history::Tally;
 pub(crate) use own::OwnExperts;

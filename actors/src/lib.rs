@@ -6,7 +6,7 @@
 //! - `discovery`: the control plane: multicast and gossip.
 //! - `prober`: each link's round trip and bandwidth.
 //! - `weights`: the weight store: files, the hub, conversions and headers.
-//! - `stage`: the stage worker: surveys, loads and steps.
+//! - `stage`: the stage worker: profiles, loads and steps.
 //! - `experts`: the expert worker, the tiered store and the usage history.
 //! - `kv`: the KV-cache owner.
 //! - `budget`: the memory that stages and KV pools share, and requests may borrow.
@@ -40,6 +40,6 @@ pub use stage::{
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{
-    Described, Digest, HubConfig, Library, Removal, WatchedFile, WeightStore, WeightsConfig,
+    Described, Digest, HubConfig, Removal, SourceResolver, WatchedFile, WeightStore, WeightsConfig,
     WeightsError, conversion_type, default_name, digest, is_gguf, is_named, parse_source,
 };

@@ -1,43 +1,43 @@
 //! The stage worker: says what a model would cost this node, holds the layers that it is assigned,
 //! and runs their steps.
 //!
-//! The actor takes surveys and orders on a thread of its own. Steps bypass it.
+//! The actor takes profiles and orders on a thread of its own. Steps bypass it.
 //!
 //! - `orders`: the epoch check and the reports, with no I/O and no clock.
 //! - `engine`: a device as stages use it.
-//! - `gpu`, `gpu_survey`: what differs on a GPU.
+//! - `gpu`, `gpu_profiling`: what differs on a GPU.
 //! - `holding`: makes a device's memory match one model's latest order.
 //! - `compute`: the thread that runs a device's steps.
 //! - `part`: a device's stage and expert worker in one plan.
-//! - `lane`: the steps inside one stage.
+//! - `runner`: the steps inside one stage.
 //! - `step`: a step on the wire.
-//! - `legacy`: KV on its way from a stage that is given up.
-//! - `survey`: a model's sizes and times on this node.
+//! - `kv_migration`: KV on its way from a stage that is given up.
+//! - `profiling`: a model's sizes and times on this node.
 //! - `packing`: what users are told of a KV type.
 //! - `profiles`: measured times, stored under a fingerprint of model and device.
 
 mod compute;
 mod engine;
 mod gpu;
-mod gpu_survey;
-mod holding;
-mod lane;
-mod legacy;
+mod gpu_profiling;
+mod kv_migration;
+mod loader;
 mod orders;
 mod packing;
-mod part;
 mod profiles;
+mod profiling;
+mod runner;
+mod shard;
 mod step;
-mod survey;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use engine::Engine;
 pub use gpu::GpuConfig;
-pub use orders::{Change, Order, Orders};
+pub use orders::{Assignment, Assignments, Change};
 pub use packing::kv_notes;
 pub use profiles::cpu_brand;
-pub use survey::estimate_costs;
+pub use profiling::estimate_costs;
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -49,7 +49,8 @@ use covey_model::LoadError;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, Route,
     peer::{
-        Assign, StageReport, StateReply, Survey, Surveyed, stage_report::State, surveyed::Outcome,
+        Assign, ProfileReply, ProfileRequest, StageReport, StateReply, profile_reply::Outcome,
+        stage_report::State,
     },
 };
 use futures::FutureExt;
@@ -66,7 +67,7 @@ use gpu::GpuSite;
 use profiles::Profiles;
 
 /// Surveys beyond this many are refused until some finish.
-const MAX_SURVEYS: usize = 64;
+const MAX_PROFILE_REQUESTS: usize = 64;
 
 /// How often expert caches are fitted to the machine's free memory, and how often usage is saved.
 const UPKEEP_PERIOD: Duration = Duration::from_millis(500);
@@ -91,10 +92,10 @@ pub struct StageConfig {
 /// The actor that holds and runs this node's layers.
 pub struct StageWorker {
     shared: Arc<Shared>,
-    orders: Orders,
+    orders: Assignments,
     /// The latest order of each model and device whose task still runs. `None` releases it.
-    holdings: HashMap<(String, u32), watch::Sender<Option<Order>>>,
-    surveys: usize,
+    loaders: HashMap<(String, u32), watch::Sender<Option<Assignment>>>,
+    profilings: usize,
     reports: watch::Sender<Vec<StageReport>>,
 }
 
@@ -156,14 +157,17 @@ impl StageWorker {
             store,
             timing_turn: Semaphore::new(1),
         };
-        let gpus = shared.gpus.iter().map(|gpu| gpu.site.compute.door());
-        compute::connect(&mesh, [shared.cpu.compute.door()].into_iter().chain(gpus).collect());
+        let gpus = shared.gpus.iter().map(|gpu| gpu.site.compute.job_sender());
+        compute::connect(
+            &mesh,
+            [shared.cpu.compute.job_sender()].into_iter().chain(gpus).collect(),
+        );
         let (reports, reported) = watch::channel(Vec::new());
         let worker = Self {
             shared: Arc::new(shared),
-            orders: Orders::new(mesh.id()),
-            holdings: HashMap::new(),
-            surveys: 0,
+            orders: Assignments::new(mesh.id()),
+            loaders: HashMap::new(),
+            profilings: 0,
             reports,
         };
         mesh.register(Route::Stage, Self::start_in_arbiter(&thread, |_| worker).recipient());
@@ -190,53 +194,53 @@ impl StageWorker {
 
     /// A model has one task at a time on a device, so that its old layers are gone before any new
     /// ones load.
-    fn pass_on(&mut self, key: (String, u32), order: Option<Order>, ctx: &mut Context<Self>) {
-        if let Some(holding) = self.holdings.get(&key) {
+    fn pass_on(&mut self, key: (String, u32), order: Option<Assignment>, ctx: &mut Context<Self>) {
+        if let Some(holding) = self.loaders.get(&key) {
             holding.send_replace(order);
         } else if order.is_some() {
             let (holding, orders) = watch::channel(order);
-            self.holdings.insert(key.clone(), holding);
+            self.loaders.insert(key.clone(), holding);
             let shared = Arc::clone(&self.shared);
             let model = key.0.clone();
             let worker = ctx.address();
             let task = match key.1.checked_sub(1).map(|at| &self.shared.gpus[at as usize].site) {
                 Some(gpu) => {
-                    holding::hold(shared, Arc::clone(gpu), model, orders, worker).boxed_local()
+                    loader::hold(shared, Arc::clone(gpu), model, orders, worker).boxed_local()
                 }
                 None => {
                     let cpu = Arc::clone(&self.shared.cpu);
-                    holding::hold(shared, cpu, model, orders, worker).boxed_local()
+                    loader::hold(shared, cpu, model, orders, worker).boxed_local()
                 }
             };
             ctx.spawn(task.into_actor(self).map(move |(), worker, ctx| {
-                let latest = worker.holdings.remove(&key).and_then(|it| it.borrow().clone());
+                let latest = worker.loaders.remove(&key).and_then(|it| it.borrow().clone());
                 worker.pass_on(key, latest, ctx);
             }));
         }
     }
 
-    fn survey(&mut self, from: NodeId, survey: Survey, ctx: &mut Context<Self>) {
-        let id = survey.id;
-        if self.surveys >= MAX_SURVEYS {
+    fn profiling(&mut self, from: NodeId, profiling: ProfileRequest, ctx: &mut Context<Self>) {
+        let id = profiling.id;
+        if self.profilings >= MAX_PROFILE_REQUESTS {
             let message = "a node is reading too many models at once; try again shortly";
             let failure = Failure::new(FailureKind::Overloaded, message);
             return self.answer(from, id, Outcome::Failure(failure));
         }
-        self.surveys += 1;
+        self.profilings += 1;
         let mesh = self.shared.mesh.clone();
         let working = move |progress| {
-            mesh.send(from, Surveyed { id, outcome: Some(Outcome::Working(progress)) }).ok();
+            mesh.send(from, ProfileReply { id, outcome: Some(Outcome::Working(progress)) }).ok();
         };
-        let task = survey::costs(Arc::clone(&self.shared), survey, working);
+        let task = profiling::costs(Arc::clone(&self.shared), profiling, working);
         ctx.spawn(task.into_actor(self).map(move |costs, worker, _| {
-            worker.surveys -= 1;
+            worker.profilings -= 1;
             worker.answer(from, id, costs.map_or_else(Outcome::Failure, Outcome::Costs));
         }));
     }
 
     fn answer(&self, to: NodeId, id: u64, outcome: Outcome) {
         // The coordinator asks again on a new link.
-        self.shared.mesh.send(to, Surveyed { id, outcome: Some(outcome) }).ok();
+        self.shared.mesh.send(to, ProfileReply { id, outcome: Some(outcome) }).ok();
     }
 
     fn report(&self) {
@@ -275,11 +279,13 @@ impl Handler<Envelope> for StageWorker {
     fn handle(&mut self, Envelope { from, body }: Envelope, ctx: &mut Context<Self>) {
         match body {
             Body::Assign(assign) => self.assign(assign, ctx),
-            Body::Survey(survey) => self.survey(from, survey, ctx),
+            Body::ProfileRequest(profiling) => self.profiling(from, profiling, ctx),
             Body::StateReply(reply) => self.shared.states.handle_reply(from, reply.id, reply),
             // The mailbox waits meanwhile, which bounds the requests.
             Body::StateRequest(request) => {
-                ctx.wait(legacy::serve(Arc::clone(&self.shared), from, request).into_actor(self));
+                ctx.wait(
+                    kv_migration::serve(Arc::clone(&self.shared), from, request).into_actor(self),
+                );
             }
             _ => {}
         }

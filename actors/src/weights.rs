@@ -4,7 +4,7 @@
 //! - `store`, `keeper`: the handle that a node's other actors hold, and the actor behind it.
 //! - `headers`: the headers that a node has, by digest.
 //! - `library`: reading a source's header, and opening its file.
-//! - `edition`: a model's identity, which covers its tensors' bytes.
+//! - `model_revision`: a model's identity, which covers its tensors' bytes.
 //! - `checksums`, `file_state`: the hashes of whole files, each computed once.
 //! - `watched`: a file that never gives bytes which were written after it was opened.
 //! - `conversions`: the cache of converted checkpoints.
@@ -12,10 +12,10 @@
 //! - `choice`: which of a repository's files a name means.
 //! - `hub_client`, `hub_cache`: the hub's API, and the cache that all its clients share.
 //! - `cache`: what the cache folder holds, within `--disk`, and its removal.
-//! - `pieces`, `shelf`: the parts in which weights travel, and those that a node has of one edition.
-//! - `holdings`: what a node has of a model, for a survey.
+//! - `pieces`, `shelf`: the parts in which weights travel, and those that a node has of one model revision.
+//! - `inventory`: what a node has of a model, for a profile request.
 //! - `depot`: fetching pieces from peers or the hub, and serving them.
-//! - `stock`: fetching spare copies.
+//! - `prefetch`: fetching spare copies.
 //! - `files`, `lock`: listing and writing cached files, and taking turns with other processes.
 //! - `error`: why a source gave no model.
 
@@ -24,23 +24,23 @@ mod checksums;
 mod choice;
 mod conversions;
 mod depot;
-mod edition;
 mod error;
 mod file_state;
 mod files;
 mod headers;
-mod holdings;
 mod hub;
 mod hub_cache;
 mod hub_client;
 mod hub_url;
+mod inventory;
 mod keeper;
 mod library;
 mod lock;
+mod model_revision;
 mod pieces;
+mod prefetch;
 mod shelf;
 mod source;
-mod stock;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -54,7 +54,7 @@ pub use error::WeightsError;
 use error::source_changed;
 pub use headers::{Digest, digest};
 pub use hub_client::HubConfig;
-pub use library::{Described, Library, WeightsConfig};
+pub use library::{Described, SourceResolver, WeightsConfig};
 pub use source::{conversion_type, default_name, is_gguf, is_named, parse_source};
 pub use store::WeightStore;
 pub(crate) use store::{Obtained, Stamp};

@@ -86,10 +86,11 @@ impl Node {
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
         let store = WeightStore::start(config, mesh.clone());
         let source = Some(parse_source(&path.to_string_lossy(), None)?);
-        // An edition with no id stands for whatever weights its source has.
+        // A model revision with no id stands for whatever weights its source has.
         let header_digest = digest(&model.header()?).to_vec().into();
-        let edition = Edition { source, header_digest, readers: vec![me], ..Edition::default() };
-        let Edition { source, header_digest, .. } = edition.clone();
+        let model_revision =
+            ModelRevision { source, header_digest, readers: vec![me], ..ModelRevision::default() };
+        let ModelRevision { source, header_digest, .. } = model_revision.clone();
         let model = Some(WantedModel { source, header_digest, ..Default::default() });
         let entries = vec![CatalogEntry { model, ..Default::default() }];
         store.follow_catalog(watch::channel(Catalog { entries }).1);
@@ -110,11 +111,13 @@ impl Node {
                 experts: (0..expert_count).collect(),
                 cache_bytes: 1 << 20,
             }],
-            crews: vec![Crew { members: vec![CrewMember { node, ..Default::default() }] }],
+            expert_groups: vec![ExpertGroup {
+                members: vec![ExpertGroupMember { node, ..Default::default() }],
+            }],
             ..Default::default()
         };
         let plan = Plan {
-            edition: Some(edition),
+            model_revision: Some(model_revision),
             stages: vec![PlannedStage { node, first_layer: 0, end_layer: 4, device: 0 }],
             context: 256,
             kv_pages: 4,
@@ -154,29 +157,31 @@ impl Node {
     }
 
     fn seeds(&self) -> Vec<Vec<u8>> {
-        let edition = self.plan.edition.clone();
+        let model_revision = self.plan.model_revision.clone();
         let rows = vec![0; 256].into();
-        let legacy = Legacy { donors: self.plan.stages.clone(), pages: 1, ..Default::default() };
+        let kv_migration =
+            KvMigration { donors: self.plan.stages.clone(), pages: 1, ..Default::default() };
         let stages = vec![LayerRange { first: 0, end: 0 }];
         let bodies: [Body; 10] = [
             self.step(1).into(),
             self.assign().into(),
-            Assign { legacy: Some(legacy), ..self.assign() }.into(),
-            Survey { id: 1, edition: edition.clone(), kv_type: "f32".into() }.into(),
+            Assign { kv_migration: Some(kv_migration), ..self.assign() }.into(),
+            ProfileRequest { id: 1, model_revision: model_revision.clone(), kv_type: "f32".into() }
+                .into(),
             ExpertCall { rows, experts: vec![1], sources: vec![0], ..Default::default() }.into(),
             ExpertReply { results: vec![0; 256].into(), ..Default::default() }.into(),
             StateRequest { layer: 1, first_unit: 1, units: 1, ..Default::default() }.into(),
             PieceRequest {
                 id: 1,
-                edition: Default::default(),
+                model_revision: Default::default(),
                 tensor: 1,
                 piece: 0,
                 is_for_reader: true,
                 known_hash: Default::default(),
             }
             .into(),
-            HeaderRequest { digest: self.plan.edition().header_digest.clone() }.into(),
-            Stock { id: 1, edition, stages, model: "m".into() }.into(),
+            HeaderRequest { digest: self.plan.model_revision().header_digest.clone() }.into(),
+            Prefetch { id: 1, model_revision, stages, model: "m".into() }.into(),
         ];
         bodies.map(|body| Frame { body: Some(body) }.encode_to_vec()).into()
     }
@@ -190,19 +195,20 @@ impl Node {
             );
         }
         let epoch = Some(self.epoch);
-        let source = self.plan.edition().source.clone();
-        let pin =
-            |edition: &mut Option<Edition>| edition.get_or_insert_default().source = source.clone();
+        let source = self.plan.model_revision().source.clone();
+        let pin = |model_revision: &mut Option<ModelRevision>| {
+            model_revision.get_or_insert_default().source = source.clone()
+        };
         match &mut body {
             Body::Step(it) => it.epoch = epoch,
             Body::ExpertCall(it) => it.epoch = epoch,
             Body::ExpertReply(it) => it.epoch = epoch,
             Body::StateRequest(it) => it.epoch = epoch,
-            Body::Survey(it) => pin(&mut it.edition),
-            Body::Stock(it) => pin(&mut it.edition),
+            Body::ProfileRequest(it) => pin(&mut it.model_revision),
+            Body::Prefetch(it) => pin(&mut it.model_revision),
             Body::Assign(it) => {
-                it.plan.iter_mut().for_each(|plan| pin(&mut plan.edition));
-                it.legacy.iter_mut().for_each(|legacy| legacy.epoch = epoch);
+                it.plan.iter_mut().for_each(|plan| pin(&mut plan.model_revision));
+                it.kv_migration.iter_mut().for_each(|kv_migration| kv_migration.epoch = epoch);
                 self.is_sound = false;
                 if !self.order(it.clone(), PATIENCE).await {
                     return;

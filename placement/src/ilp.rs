@@ -12,7 +12,7 @@ use crate::{Problem, Stage, cost::Tariff, ring};
 const BRANCH_LIMIT: u64 = 300;
 
 /// In margins. A larger coefficient would drown the others.
-const MOST_DEFIANCE: f64 = 1e4;
+const MAX_DEFIANCE: f64 = 1e4;
 
 /// One node's unknowns.
 struct Unknowns {
@@ -139,7 +139,7 @@ impl<'a> Program<'a> {
                 + end_us * first
                 + (end_us + head.serial) * last
                 + self.tariff.loading_us(self.block_weight_bytes) * moved;
-            let defiance = (problem.defiance_us(node) * scale).min(MOST_DEFIANCE);
+            let defiance = (problem.defiance_us(node) * scale).min(MAX_DEFIANCE);
             objective += serial * scale + defiance * blocks;
         }
 

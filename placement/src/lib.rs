@@ -36,7 +36,7 @@ mod unused;
 
 pub use coverage::{Coverage, CoveragePoint, ExpertUse};
 pub use experts::{
-    CrewMember, ExpertLayer, ExpertNode, ExpertPlacement, Experts, Holding, Wish, Workers,
+    ExpertGroupMember, ExpertLayer, ExpertNode, ExpertPlacement, Experts, Holding, Wish, Workers,
     place_experts,
 };
 pub use gpu::{Gpu, Kernels};

@@ -5,14 +5,14 @@
 //! - [`admin`]: generated types, client and server of `covey.admin.v1.Admin`.
 //! - `frame`: which actor a message is for, and which stream it travels on.
 //! - `plan`: what follows from a plan, for those who make it and those who carry it out.
-//! - `accounts`: sums of traffic, times, hits and usage.
+//! - `stats`: sums of traffic, times, hits and usage.
 //! - `values`: conversions and display for ids, sources and failures.
 
 #![forbid(unsafe_code)]
 
-mod accounts;
 mod frame;
 mod plan;
+mod stats;
 mod values;
 
 pub use frame::{Lane, Route};

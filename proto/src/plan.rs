@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     MAX_STEP_ROWS, NodeId, PAGE_TOKENS,
-    peer::{CrewMember, Edition, ExpertHits, ExpertShare, Plan, PlannedStage},
+    peer::{ExpertGroupMember, ExpertHits, ExpertShare, ModelRevision, Plan, PlannedStage},
 };
 
 /// A node's CPU, or one of its GPUs.
@@ -39,7 +39,7 @@ macro_rules! on_devices {
     )*};
 }
 
-on_devices!(PlannedStage, ExpertShare, CrewMember, ExpertHits);
+on_devices!(PlannedStage, ExpertShare, ExpertGroupMember, ExpertHits);
 
 impl PlannedStage {
     /// Its layers.
@@ -50,9 +50,10 @@ impl PlannedStage {
 
 impl Plan {
     /// Its weights.
-    pub fn edition(&self) -> &Edition {
-        static NONE: std::sync::LazyLock<Edition> = std::sync::LazyLock::new(Edition::default);
-        self.edition.as_ref().unwrap_or(&NONE)
+    pub fn model_revision(&self) -> &ModelRevision {
+        static NONE: std::sync::LazyLock<ModelRevision> =
+            std::sync::LazyLock::new(ModelRevision::default);
+        self.model_revision.as_ref().unwrap_or(&NONE)
     }
 
     /// The nodes of its stages in order, and then its other nodes, each once.
@@ -89,8 +90,8 @@ impl Plan {
 
     /// Each stage's node with each expert worker that it calls.
     pub fn calls(&self) -> impl Iterator<Item = [NodeId; 2]> {
-        self.experts.iter().flat_map(|experts| &experts.crews).flat_map(|crew| {
-            let mut nodes = crew.members.iter().filter_map(|member| member.node);
+        self.experts.iter().flat_map(|experts| &experts.expert_groups).flat_map(|expert_group| {
+            let mut nodes = expert_group.members.iter().filter_map(|member| member.node);
             let stage = nodes.next().unwrap_or_default();
             nodes.map(move |worker| [stage, worker])
         })

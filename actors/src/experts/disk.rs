@@ -16,14 +16,14 @@ const READ_BYTES: usize = 512 << 10;
 const UNMEASURED: f64 = 3e8;
 
 /// Where the system does not drop a file from its cache, the probe reads memory.
-const MOST_CREDIBLE: f64 = 3e9;
+const MAX_CREDIBLE: f64 = 3e9;
 
 /// Writes a nameless file in `folder`, and times reading it back. It blocks for a moment.
 pub(crate) fn disk_bytes_per_second(folder: &Path) -> f64 {
     let rate = probe(folder).inspect_err(|error| {
         tracing::warn!("cannot time the disk of {}: {error}", folder.display());
     });
-    rate.map_or(UNMEASURED, |rate| rate.min(MOST_CREDIBLE))
+    rate.map_or(UNMEASURED, |rate| rate.min(MAX_CREDIBLE))
 }
 
 fn probe(folder: &Path) -> io::Result<f64> {

@@ -209,8 +209,8 @@ impl Tally {
     }
 
     /// Counts one selection.
-    pub fn count(&self, expert: u32, is_second_half: bool) {
-        self.halves[usize::from(is_second_half)][expert as usize].fetch_add(1, Relaxed);
+    pub fn count(&self, expert: u32, is_holdout: bool) {
+        self.halves[usize::from(is_holdout)][expert as usize].fetch_add(1, Relaxed);
         self.is_unsaved.store(true, Relaxed);
     }
 
@@ -287,8 +287,8 @@ mod tests {
         header.metadata.insert("mark", mark);
         let place = Some(covey_proto::peer::model_source::Place::Path(path.into()));
         let source = ModelSource { place, quant: String::new() };
-        let holdings = Default::default();
-        Described { source, digest: digest(&header), header: header.into(), holdings }
+        let loaders = Default::default();
+        Described { source, digest: digest(&header), header: header.into(), loaders }
     }
 
     #[test]

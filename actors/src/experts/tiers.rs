@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 const PINNED_SHARE: f64 = 0.5;
 
 /// The pins leave room for at least this many experts.
-const LEAST_CACHED: u64 = 2;
+const MIN_CACHED: u64 = 2;
 
 /// An expert takes a pin from another only if it is this much hotter.
 const HYSTERESIS: f64 = 1.25;
@@ -85,7 +85,7 @@ impl Tiers {
     pub fn resize(&mut self, capacity_bytes: u64) {
         let served = self.hottest_first();
         let served_bytes: u64 = served.iter().map(|&expert| self.bytes(expert)).sum();
-        let least_bytes = LEAST_CACHED * served.iter().map(|&it| self.bytes(it)).max().unwrap_or(0);
+        let least_bytes = MIN_CACHED * served.iter().map(|&it| self.bytes(it)).max().unwrap_or(0);
         self.capacity_bytes = capacity_bytes.max(least_bytes).min(served_bytes);
         self.fits_all = self.capacity_bytes == served_bytes;
         let mut room = match self.fits_all {

@@ -204,7 +204,7 @@ mod tests {
     }
 
     #[test]
-    fn strangers_are_soon_left_in_peace() {
+    fn incompatible_peers_are_soon_left_in_peace() {
         let sighted = Target::Sighted(node(1), address(1));
         assert_eq!(pauses(sighted.clone(), Outcome::Refused, 1), [LONG_PAUSE]);
         assert_eq!(pauses(sighted, Outcome::Failed, 4)[3], LONG_PAUSE);

@@ -21,7 +21,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 const BURSTS_LIMIT: Duration = Duration::from_secs(2);
 
 /// A change of path interrupts the models that use the link, so it must gain this much.
-const LEAST_GAIN: (f64, Duration) = (0.7, Duration::from_millis(2));
+const MIN_GAIN: (f64, Duration) = (0.7, Duration::from_millis(2));
 
 /// An address that is clearly faster than the first, which is the one in use.
 pub(super) async fn better_address(
@@ -45,7 +45,7 @@ pub(super) async fn better_address(
     }
     tracing::debug!("a burst to node {peer} at {addresses:?} takes {times:?}");
     let (best, address) = times.iter().zip(addresses).min()?;
-    let (ratio, time) = LEAST_GAIN;
+    let (ratio, time) = MIN_GAIN;
     (*best <= times[0].mul_f64(ratio) && *best + time <= times[0]).then_some(*address)
 }
 

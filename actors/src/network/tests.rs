@@ -60,8 +60,11 @@ async fn messages_keep_their_order_and_wait_for_an_actor_that_starts_late() {
 #[actix::test]
 async fn a_message_that_cannot_be_sent_says_why_and_the_link_stays() {
     let [a, b] = Node::pair().await;
-    let stranger = NodeId::from_key([1; 32]);
-    assert_eq!(a.mesh().send(stranger, Cancel::default()), Err(SendError::NoLink(stranger)));
+    let incompatible_peer = NodeId::from_key([1; 32]);
+    assert_eq!(
+        a.mesh().send(incompatible_peer, Cancel::default()),
+        Err(SendError::NoLink(incompatible_peer))
+    );
     let huge = Submit { model: "x".repeat(17 << 20), ..Submit::default() };
     let sent = a.mesh().send(b.id(), huge);
     assert!(matches!(sent, Err(SendError::TooLarge { lane: Lane::Control, .. })));
@@ -82,8 +85,8 @@ async fn each_link_gets_a_round_trip_and_a_bandwidth() {
 #[actix::test]
 async fn a_node_with_another_secret_stays_outside_and_both_are_told_why() {
     let member = Node::start(&Secret::generate(), &[]).await;
-    let stranger = Node::start(&Secret::generate(), &[member.address()]).await;
-    for (node, peer) in [(&stranger, &member), (&member, &stranger)] {
+    let incompatible_peer = Node::start(&Secret::generate(), &[member.address()]).await;
+    for (node, peer) in [(&incompatible_peer, &member), (&member, &incompatible_peer)] {
         let refusal = refusal_of(node, peer.id()).await;
         assert!(refusal.to_string().contains("different cluster secret"), "{refusal}");
         assert!(node.mesh().links().borrow().is_empty());

@@ -22,7 +22,7 @@ use covey_proto::{
 };
 use tokio::sync::oneshot;
 
-use super::{engine::Engine, part::Part};
+use super::{engine::Engine, shard::LoadedShard};
 use crate::mesh::{Envelope, Mesh};
 
 /// Schedulers keep a few steps in flight for each model. Beyond this many messages, one fails.
@@ -32,12 +32,12 @@ pub(super) const MAX_WAITING: usize = 256;
 const LINGER: Duration = Duration::from_millis(1);
 
 /// The parts that are ready. A message names its part by its epoch alone.
-pub(super) type Parts<B> = BTreeMap<Epoch, Part<B>>;
+pub(super) type LoadedShards<B> = BTreeMap<Epoch, LoadedShard<B>>;
 
 /// Puts a message on a thread's queue.
-pub(super) type Door = Box<dyn Fn(&Mesh, Envelope) + Send + Sync>;
+pub(super) type JobSender = Box<dyn Fn(&Mesh, Envelope) + Send + Sync>;
 
-type Work<B> = Box<dyn FnOnce(&mut Parts<B>) + Send>;
+type Work<B> = Box<dyn FnOnce(&mut LoadedShards<B>) + Send>;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every job is a message")]
 enum Job<B: Engine> {
@@ -51,16 +51,16 @@ enum Job<B: Engine> {
 /// Owns the thread.
 pub(super) struct Compute<B: Engine>(mpsc::Sender<Job<B>>, Arc<AtomicUsize>);
 
-/// Has the mesh give every step, call and reply from now on to its device. `doors` has one for each.
-pub(super) fn connect(mesh: &Mesh, doors: Vec<Door>) {
+/// Has the mesh give every step, call and reply from now on to its device. `job_senders` has one for each.
+pub(super) fn connect(mesh: &Mesh, job_senders: Vec<JobSender>) {
     mesh.register_compute(move |mesh, envelope| {
         let device = match &envelope.body {
             Body::Step(step) => step.device,
             Body::ExpertReply(reply) => reply.stage_device,
             _ => 0,
         };
-        match doors.get(device as usize) {
-            Some(door) => door(mesh, envelope),
+        match job_senders.get(device as usize) {
+            Some(job_sender) => job_sender(mesh, envelope),
             None => Sender::of(&envelope).refuse(mesh, outdated()),
         }
     });
@@ -70,14 +70,14 @@ impl<B: Engine> Compute<B> {
     pub fn start(mesh: &Mesh) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let waiting = Arc::new(AtomicUsize::new(0));
-        let runner = Runner { mesh: mesh.clone(), parts: Parts::new() };
+        let runner = Runner { mesh: mesh.clone(), parts: LoadedShards::new() };
         let counter = Arc::clone(&waiting);
         let thread = thread::Builder::new().name(B::THREAD.into());
         thread.spawn(move || runner.serve(&queue, &counter))?;
         Ok(Self(jobs, waiting))
     }
 
-    pub fn door(&self) -> Door {
+    pub fn job_sender(&self) -> JobSender {
         let messages = self.0.clone();
         let waiting = Arc::clone(&self.1);
         Box::new(move |mesh, envelope| {
@@ -101,7 +101,7 @@ impl<B: Engine> Compute<B> {
     /// Runs `work` between two steps.
     pub async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Parts<B>) -> T + Send + 'static,
+        work: impl FnOnce(&mut LoadedShards<B>) -> T + Send + 'static,
     ) -> Result<T, Failure> {
         let (reply, answer) = oneshot::channel();
         self.0.send(Job::Call(Box::new(move |parts| drop(reply.send(work(parts)))))).ok();
@@ -117,7 +117,7 @@ impl<B: Engine> Drop for Compute<B> {
 
 struct Runner<B: Engine> {
     mesh: Mesh,
-    parts: Parts<B>,
+    parts: LoadedShards<B>,
 }
 
 impl<B: Engine> Runner<B> {
@@ -129,8 +129,9 @@ impl<B: Engine> Runner<B> {
                 Job::Message(envelope, arrived) => {
                     waiting.fetch_sub(1, Ordering::Relaxed);
                     let sender = Sender::of(&envelope);
-                    let handle =
-                        |part: &mut Part<B>| part.handle(envelope.from, envelope.body, arrived);
+                    let handle = |part: &mut LoadedShard<B>| {
+                        part.handle(envelope.from, envelope.body, arrived)
+                    };
                     if let Err(failure) = self.drive(sender.epoch, handle) {
                         sender.refuse(&self.mesh, failure);
                     }
@@ -150,7 +151,7 @@ impl<B: Engine> Runner<B> {
     fn drive(
         &mut self,
         epoch: Epoch,
-        input: impl FnOnce(&mut Part<B>) -> Result<(), Failure>,
+        input: impl FnOnce(&mut LoadedShard<B>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let part = self.parts.get_mut(&epoch).ok_or_else(outdated)?;
         catch_unwind(AssertUnwindSafe(|| input(part).map(|()| part.work()))).unwrap_or_else(|_| {

@@ -8,7 +8,9 @@ use covey_cpu::Cpu;
 use covey_model::Spec;
 use covey_proto::Failure;
 
-use super::{compute::Compute, lane::Lane, orders::Order, part::Weights, survey::Sizes};
+use super::{
+    compute::Compute, orders::Assignment, profiling::Sizes, runner::StageRunner, shard::Weights,
+};
 use crate::{
     budget::Budget,
     experts::{OwnExperts, Store},
@@ -38,12 +40,12 @@ pub(crate) trait Engine: Backend + Sized {
     }
 
     /// Whether weights that are in memory can be made to suit an order.
-    fn can_keep(_: &Weights<Self>, _: &Order) -> bool {
+    fn can_keep(_: &Weights<Self>, _: &Assignment) -> bool {
         true
     }
 
     /// Makes whatever a stage's steps would otherwise make on their way.
-    fn rehearse(_: &mut Lane<Self>, _: &Weights<Self>) -> Result<(), Failure> {
+    fn rehearse(_: &mut StageRunner<Self>, _: &Weights<Self>) -> Result<(), Failure> {
         Ok(())
     }
 

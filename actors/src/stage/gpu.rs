@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use covey_backend::{PAGE_TOKENS, Route};
 use covey_gpu::{Device, Gpu, GpuError};
-use covey_model::{Executor, KvStore, Passage, RunError, Span, Spec, Step, Stop};
+use covey_model::{Executor, ForwardPass, KvStore, RunError, Span, Spec, Step, Stop};
 use covey_proto::{Failure, FailureKind};
 use tokio::sync::OnceCell;
 
 use super::{
     engine::{Engine, LaterRoutes, Site},
-    gpu_survey,
-    lane::Lane,
-    orders::Order,
-    part::Weights,
+    gpu_profiling,
+    orders::Assignment,
     profiles::Profiles,
+    profiling::Sizes,
+    runner::StageRunner,
+    shard::Weights,
     step::run_failure,
-    survey::Sizes,
 };
 use crate::experts::{Layer, Resident};
 
 /// Buffers trade places within a step, so it takes a few rounds until each has had every size.
-const MOST_REHEARSALS: usize = 6;
+const MAX_REHEARSALS: usize = 6;
 
 /// A GPU that stages may use.
 pub struct GpuConfig {
@@ -52,11 +52,11 @@ impl Engine for Gpu {
     }
 
     fn sizes(&self, on_cpu: Sizes, spec: &Spec) -> Sizes {
-        gpu_survey::sizes(self, on_cpu, spec)
+        gpu_profiling::sizes(self, on_cpu, spec)
     }
 
     /// Weights lie side by side in large chunks, so to drop only some would free nothing.
-    fn can_keep(Weights { executor, experts, .. }: &Weights<Self>, order: &Order) -> bool {
+    fn can_keep(Weights { executor, experts, .. }: &Weights<Self>, order: &Assignment) -> bool {
         let held = executor.layers();
         let wanted = &order.layers;
         let share = order.share().map(|(share, _)| &share.experts[..]);
@@ -66,17 +66,17 @@ impl Engine for Gpu {
             && executor.backend().finish().is_ok()
     }
 
-    fn rehearse(lane: &mut Lane<Self>, weights: &Weights<Self>) -> Result<(), Failure> {
+    fn rehearse(runner: &mut StageRunner<Self>, weights: &Weights<Self>) -> Result<(), Failure> {
         let gpu = weights.executor.backend();
-        let (kv, passages) = lane.for_rehearsal();
+        let (kv, passes) = runner.for_rehearsal();
         let most = weights.executor.limits().max_rows;
-        for passage in passages {
-            for _ in 0..MOST_REHEARSALS {
+        for pass in passes {
+            for _ in 0..MAX_REHEARSALS {
                 let buffers = gpu.device().counts().buffers;
                 // Every row gives logits; all but a few do; and a small batch and a lone token,
                 // which have kernels of their own.
                 for (rows, unasked) in [(most, 0), (most, 1), (most.min(2), 0), (1, 0)] {
-                    let rehearsed = gpu.rehearse(|| rehearse(weights, kv, passage, rows, unasked));
+                    let rehearsed = gpu.rehearse(|| rehearse(weights, kv, pass, rows, unasked));
                     rehearsed.map_err(run_failure)?;
                 }
                 if gpu.device().counts().buffers == buffers {
@@ -109,11 +109,11 @@ impl Engine for Gpu {
     }
 }
 
-/// One step, as a lane would run it. Nothing is computed, so all its spans can have the same page.
+/// One step, as a runner would run it. Nothing is computed, so all its spans can have the same page.
 fn rehearse(
     Weights { executor, experts, .. }: &Weights<Gpu>,
     kv: &mut KvStore<Gpu>,
-    passage: &mut Passage<Gpu>,
+    pass: &mut ForwardPass<Gpu>,
     rows: usize,
     unasked: usize,
 ) -> Result<(), RunError> {
@@ -132,18 +132,18 @@ fn rehearse(
     let layers = Layer::all(executor.spec());
     let mut choices = Vec::new();
     let mut input = Vec::new();
-    executor.begin(kv, &step, passage)?;
-    while executor.advance(kv, &step, passage, usize::MAX)? != Stop::Through {
+    executor.begin(kv, &step, pass)?;
+    while executor.advance(kv, &step, pass, usize::MAX)? != Stop::Through {
         let Some(experts) = experts else {
-            gpu.request_routes(passage.routed().1);
+            gpu.request_routes(pass.routed().1);
             continue;
         };
-        let layer = layers[passage.layer()];
-        gpu.read_routed(passage.routed(), &mut choices, &mut input);
-        experts.rehearse(layer, passage.routed());
-        passage.expert_rows().1.resize(input.len() * layer.chosen, 0.0);
+        let layer = layers[pass.layer()];
+        gpu.read_routed(pass.routed(), &mut choices, &mut input);
+        experts.rehearse(layer, pass.routed());
+        pass.expert_rows().1.resize(input.len() * layer.chosen, 0.0);
     }
-    executor.finish(kv, &step, passage).map(drop)
+    executor.finish(kv, &step, pass).map(drop)
 }
 
 fn input_width(executor: &Executor<Gpu>) -> usize {

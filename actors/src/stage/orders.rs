@@ -8,7 +8,7 @@ use std::{
 
 use covey_proto::{
     DeviceId, Epoch, NodeId,
-    peer::{Assign, ExpertShare, Legacy, Plan, Progress, StageReport, stage_report::State},
+    peer::{Assign, ExpertShare, KvMigration, Plan, Progress, StageReport, stage_report::State},
 };
 
 /// How many released models' epochs are remembered. Beyond this, the oldest is forgotten.
@@ -16,13 +16,13 @@ const MAX_RELEASED: usize = 1024;
 
 /// One device's part in one plan.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Order {
+pub struct Assignment {
     /// The plan's.
     pub epoch: Epoch,
     /// The whole plan.
     pub plan: Plan,
     /// The state that it takes over.
-    pub legacy: Option<Legacy>,
+    pub kv_migration: Option<KvMigration>,
     /// Whose part it is.
     pub device: DeviceId,
     /// Its place among the stages. An expert worker alone has none, and no layers.
@@ -33,7 +33,7 @@ pub struct Order {
     pub next: Option<DeviceId>,
 }
 
-impl Order {
+impl Assignment {
     /// The experts that it holds apart from their layers, and the heat of all experts.
     pub fn share(&self) -> Option<(&ExpertShare, &[f32])> {
         let share = self.plan.shares().find(|share| share.device_id() == self.device)?;
@@ -49,29 +49,29 @@ pub enum Change {
     /// The node holds nothing of the model from now on.
     Release,
     /// It holds these, one for each device that has a part.
-    Hold(Vec<Order>),
+    Hold(Vec<Assignment>),
 }
 
 /// The latest order for each model.
-pub struct Orders {
+pub struct Assignments {
     me: NodeId,
     /// With how many of its parts have yet to be ready.
     held: BTreeMap<String, (StageReport, usize)>,
     released: BTreeMap<String, Epoch>,
 }
 
-impl Orders {
+impl Assignments {
     /// For the node `me`, which holds nothing yet.
     pub fn new(me: NodeId) -> Self {
         Self { me, held: BTreeMap::new(), released: BTreeMap::new() }
     }
 
     /// Takes an order if its epoch is the latest.
-    pub fn handle_assign(&mut self, Assign { model, epoch, plan, legacy }: Assign) -> Change {
+    pub fn handle_assign(&mut self, Assign { model, epoch, plan, kv_migration }: Assign) -> Change {
         let held = self.held.get(&model).and_then(|(report, _)| report.epoch);
         let last = held.or(self.released.get(&model).copied());
         let Some(epoch) = epoch.filter(|&epoch| Some(epoch) > last) else { return Change::Nothing };
-        let orders = self.parts_in(&plan.unwrap_or_default(), epoch, legacy);
+        let orders = self.parts_in(&plan.unwrap_or_default(), epoch, kv_migration);
         let Some(order) = orders.first() else {
             self.held.remove(&model);
             self.released.insert(model, epoch);
@@ -111,12 +111,25 @@ impl Orders {
         self.held.values().map(|(report, _)| report.clone()).collect()
     }
 
-    fn parts_in(&self, plan: &Plan, epoch: Epoch, legacy: Option<Legacy>) -> Vec<Order> {
+    fn parts_in(
+        &self,
+        plan: &Plan,
+        epoch: Epoch,
+        kv_migration: Option<KvMigration>,
+    ) -> Vec<Assignment> {
         let order = |device| {
             let stage = plan.stages.iter().position(|stage| stage.device_id() == device);
             let layers = stage.map(|index| plan.stages[index]).unwrap_or_default().layers();
             let next = stage.and_then(|index| Some(plan.stages.get(index + 1)?.device_id()));
-            Order { epoch, plan: plan.clone(), legacy: legacy.clone(), device, stage, layers, next }
+            Assignment {
+                epoch,
+                plan: plan.clone(),
+                kv_migration: kv_migration.clone(),
+                device,
+                stage,
+                layers,
+                next,
+            }
         };
         let stages = plan.stages.iter().map(|stage| stage.device_id());
         let all: BTreeSet<_> = stages.chain(plan.shares().map(|share| share.device_id())).collect();
@@ -147,12 +160,12 @@ mod tests {
             device: 0,
         };
         let plan = Plan { stages: nodes.iter().zip(0..).map(stage).collect(), ..Plan::default() };
-        Assign { model: "m".into(), epoch: Some(epoch), plan: Some(plan), legacy: None }
+        Assign { model: "m".into(), epoch: Some(epoch), plan: Some(plan), kv_migration: None }
     }
 
     #[test]
     fn only_a_later_epoch_changes_anything_even_after_a_release() {
-        let mut orders = Orders::new(node(1));
+        let mut orders = Assignments::new(node(1));
         let Change::Hold(own) = orders.handle_assign(assign(epoch(2, 5), &[0, 1, 2])) else {
             panic!("the first order was not taken")
         };
@@ -168,7 +181,7 @@ mod tests {
 
     #[test]
     fn news_of_a_replaced_order_and_late_progress_are_dropped() {
-        let mut orders = Orders::new(node(1));
+        let mut orders = Assignments::new(node(1));
         orders.handle_assign(assign(epoch(1, 1), &[1]));
         orders.handle_assign(assign(epoch(1, 2), &[1]));
         orders.handle_state("m", epoch(1, 1), State::Ready(Ready {}));
@@ -180,7 +193,7 @@ mod tests {
 
     #[test]
     fn a_node_with_two_parts_is_ready_when_both_are() {
-        let mut orders = Orders::new(node(1));
+        let mut orders = Assignments::new(node(1));
         let mut both = assign(epoch(1, 1), &[1, 1]);
         both.plan.as_mut().unwrap().stages[0].device = 1;
         let Change::Hold(own) = orders.handle_assign(both) else { panic!("it was not taken") };
@@ -193,7 +206,7 @@ mod tests {
 
     #[test]
     fn the_memory_of_released_models_is_bounded() {
-        let mut orders = Orders::new(node(1));
+        let mut orders = Assignments::new(node(1));
         for n in 0..MAX_RELEASED as u64 + 5 {
             orders.handle_assign(Assign { model: n.to_string(), ..assign(epoch(1, n), &[]) });
         }

@@ -16,7 +16,7 @@ const SUGGESTED: [Codec; 2] = [Codec::Q8_0, Codec::Kvarn(4)];
 /// `Invalid` if the type packs and no layer can.
 pub fn kv_notes(spec: &Spec, ty: KvType) -> Result<Vec<String>, Failure> {
     let (mut reasons, mut is_used) = (BTreeMap::<_, usize>::new(), false);
-    let owners = spec.layers.iter().filter(|layer| layer.mixer.lender().is_none());
+    let owners = spec.layers.iter().filter(|layer| layer.mixer.kv_source().is_none());
     for packing in owners.filter_map(|layer| layer.mixer.packing(ty)) {
         match packing {
             Ok(_) => is_used = true,

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use covey_backend::Slots;
 use covey_model::{
     LogitBias, Output, PageCopy, PenaltyWindow, RunError, SampleError, Sampling, Span, SpanResult,
-    Steering, Step, Token, TokenCount,
+    Step, Token, TokenCount, TokenMask,
 };
 use covey_proto::{Body, Failure, FailureKind, peer};
 
@@ -57,7 +57,7 @@ pub(super) fn onward(mut step: peer::Step, output: Output<'_>) -> Body {
             // What one stage sends, the next receives.
             let bytes = step.activations.len() as u64;
             let hop = peer::Traffic { transfer_us: 0, sent_bytes: bytes, received_bytes: bytes };
-            step.accounts.get_or_insert_default().traffic.get_or_insert_default().add(hop);
+            step.stats.get_or_insert_default().traffic.get_or_insert_default().add(hop);
             step.into()
         }
         Output::Tokens(results) => {
@@ -68,8 +68,8 @@ pub(super) fn onward(mut step: peer::Step, output: Output<'_>) -> Body {
             };
             let spans = results.into_iter().map(|result| result.map_or_else(failed, span_result));
             let spans = spans.collect();
-            let peer::Step { epoch, id, accounts, .. } = step;
-            peer::StepResult { epoch, id, spans, failure: None, accounts }.into()
+            let peer::Step { epoch, id, stats, .. } = step;
+            peer::StepResult { epoch, id, spans, failure: None, stats }.into()
         }
     }
 }
@@ -94,7 +94,11 @@ fn span(span: &peer::Span) -> Span<'_> {
         next_token: span.next_token,
         draw: span.draw,
         scored: &span.scored,
-        sampling: span.sampling.as_ref().map(|it| sampling(it, &span.steering)).unwrap_or_default(),
+        sampling: span
+            .sampling
+            .as_ref()
+            .map(|it| sampling(it, &span.token_mask))
+            .unwrap_or_default(),
         counts: span.counts.iter().map(count).collect(),
         penalty_window: span.penalty_window.as_ref().map(|window| PenaltyWindow {
             size: window.size as usize,
@@ -105,9 +109,9 @@ fn span(span: &peer::Span) -> Span<'_> {
     }
 }
 
-fn sampling(wire: &peer::Sampling, steering: &Option<peer::Steering>) -> Sampling {
-    let peer::Steering { allowed, allowed_bits, replaced, replacement } =
-        steering.clone().unwrap_or_default();
+fn sampling(wire: &peer::Sampling, token_mask: &Option<peer::TokenMask>) -> Sampling {
+    let peer::TokenMask { allowed, allowed_bits, replaced, replacement } =
+        token_mask.clone().unwrap_or_default();
     let bias = |it: &peer::LogitBias| LogitBias { token: it.token, bias: it.bias };
     Sampling {
         temperature: wire.temperature,
@@ -121,7 +125,7 @@ fn sampling(wire: &peer::Sampling, steering: &Option<peer::Steering>) -> Samplin
         seed: wire.seed,
         choice: wire.choice,
         top_logprobs: wire.top_logprobs,
-        steering: Steering { allowed, allowed_bits: allowed_bits.into(), replaced, replacement },
+        token_mask: TokenMask { allowed, allowed_bits: allowed_bits.into(), replaced, replacement },
     }
 }
 

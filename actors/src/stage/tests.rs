@@ -13,8 +13,8 @@ use std::{
 use covey_cpu::Isa;
 use covey_model::Synthetic;
 use covey_proto::peer::{
-    Accounts, Edition, ExpertPlan, ModelCosts, Plan, PlannedStage, Sampling, Span, Step,
-    StepResult, Token,
+    ExpertPlan, ModelCosts, ModelRevision, Plan, PlannedStage, Sampling, Span, Step, StepResult,
+    StepStats, Token,
 };
 
 use super::*;
@@ -35,7 +35,7 @@ struct Lab {
     experts: Option<ExpertPlan>,
     headroom_bytes: Arc<AtomicI64>,
     /// The hits of all steps.
-    accounts: Accounts,
+    stats: StepStats,
 }
 
 impl Lab {
@@ -66,8 +66,8 @@ impl Lab {
             StageWorker::launch(config, mesh, store).unwrap()
         });
         let inbox = nodes[0].inbox(Route::Coordinator);
-        let accounts = Accounts::default();
-        Self { inbox, nodes, reports, counter: 0, experts: None, headroom_bytes, accounts }
+        let stats = StepStats::default();
+        Self { inbox, nodes, reports, counter: 0, experts: None, headroom_bytes, stats }
     }
 
     fn send(&self, node: usize, body: impl Into<Body>) {
@@ -84,26 +84,33 @@ impl Lab {
         path
     }
 
-    async fn survey(&mut self, node: usize, path: &Path) -> Result<ModelCosts, Failure> {
+    async fn profiling(&mut self, node: usize, path: &Path) -> Result<ModelCosts, Failure> {
         let source = parse_source(path.to_str().unwrap(), None).unwrap();
         self.send(
             node,
-            Survey {
+            ProfileRequest {
                 id: 9,
-                edition: Some(Edition { source: Some(source), ..Edition::default() }),
+                model_revision: Some(ModelRevision {
+                    source: Some(source),
+                    ..ModelRevision::default()
+                }),
                 kv_type: String::new(),
             },
         );
         let mut answer = self.inbox.next().await.body;
-        while let Body::Surveyed(Surveyed { outcome: Some(Outcome::Working(_)), .. }) = answer {
+        while let Body::ProfileReply(ProfileReply { outcome: Some(Outcome::Working(_)), .. }) =
+            answer
+        {
             answer = self.inbox.next().await.body;
         }
         match answer {
-            Body::Surveyed(Surveyed { id: 9, outcome: Some(Outcome::Costs(costs)) }) => {
+            Body::ProfileReply(ProfileReply { id: 9, outcome: Some(Outcome::Costs(costs)) }) => {
                 costs.unfit.clone().map_or(Ok(costs), Err)
             }
-            Body::Surveyed(Surveyed { id: 9, outcome: Some(Outcome::Failure(it)) }) => Err(it),
-            other => panic!("expected an answer to the survey, found {other:?}"),
+            Body::ProfileReply(ProfileReply { id: 9, outcome: Some(Outcome::Failure(it)) }) => {
+                Err(it)
+            }
+            other => panic!("expected an answer to the profiling, found {other:?}"),
         }
     }
 
@@ -121,11 +128,11 @@ impl Lab {
             end_layer: layers.end,
         };
         let plan = Plan {
-            edition: Some(Edition {
+            model_revision: Some(ModelRevision {
                 source: costs.source.clone(),
                 header_digest: costs.header_digest.clone(),
                 readers: self.nodes.iter().map(Node::id).collect(),
-                ..Edition::default()
+                ..ModelRevision::default()
             }),
             stages: cut.iter().map(stage).collect(),
             context: 256,
@@ -137,8 +144,12 @@ impl Lab {
         let used = plan.nodes();
         self.counter += 1;
         let epoch = Epoch { term: 1, coordinator: Some(self.nodes[0].id()), counter: self.counter };
-        let assign =
-            Assign { model: model.into(), epoch: Some(epoch), plan: Some(plan), legacy: None };
+        let assign = Assign {
+            model: model.into(),
+            epoch: Some(epoch),
+            plan: Some(plan),
+            kv_migration: None,
+        };
         (0..2).for_each(|node| self.send(node, assign.clone()));
         let outcome = |reports: &Vec<StageReport>| {
             let report = reports.iter().find(|report| report.epoch == Some(epoch))?;
@@ -172,9 +183,9 @@ impl Lab {
         }
         let mut tokens = Vec::new();
         for position in 148..160 {
-            let StepResult { mut spans, failure, accounts, .. } = self.result().await;
+            let StepResult { mut spans, failure, stats, .. } = self.result().await;
             assert_eq!(failure, None);
-            accounts.unwrap().hits.into_iter().for_each(|hits| self.accounts.add_hits(hits));
+            stats.unwrap().hits.into_iter().for_each(|hits| self.stats.add_hits(hits));
             let span = spans.remove(0);
             tokens.extend(span.scored.into_iter().chain(span.drawn));
             if (150..159).contains(&position) {
@@ -213,7 +224,7 @@ fn planned_bytes(costs: &ModelCosts) -> u64 {
 async fn every_cut_across_two_nodes_gives_the_bits_of_one_stage() {
     for recipe in [Synthetic::dense(), Synthetic::moe()] {
         let mut lab = Lab::start(PLENTY).await;
-        let costs = lab.survey(0, &lab.model(&recipe)).await.unwrap();
+        let costs = lab.profiling(0, &lab.model(&recipe)).await.unwrap();
         let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
         let expected = lab.generate(epoch, 0).await;
         assert_eq!(expected.len(), 162);
@@ -229,7 +240,7 @@ async fn every_cut_across_two_nodes_gives_the_bits_of_one_stage() {
 #[actix::test]
 async fn a_stale_order_is_ignored_and_a_stale_or_bad_step_is_refused() {
     let mut lab = Lab::start(PLENTY).await;
-    let costs = lab.survey(1, &lab.model(&Synthetic::dense())).await.unwrap();
+    let costs = lab.profiling(1, &lab.model(&Synthetic::dense())).await.unwrap();
     let old = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
     let expected = lab.generate(old, 1).await;
     let new = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
@@ -255,7 +266,7 @@ async fn a_stale_order_is_ignored_and_a_stale_or_bad_step_is_refused() {
 #[actix::test]
 async fn a_node_takes_exactly_what_the_planner_counts_and_a_release_frees_it() {
     let mut roomy = Lab::start(PLENTY).await;
-    let costs = roomy.survey(0, &roomy.model(&Synthetic::dense())).await.unwrap();
+    let costs = roomy.profiling(0, &roomy.model(&Synthetic::dense())).await.unwrap();
 
     let mut short = Lab::start(planned_bytes(&costs) - 1).await;
     let failure = short.place("m", &costs, &[(0, 0..4)]).await.unwrap_err();
@@ -274,9 +285,9 @@ async fn a_node_takes_exactly_what_the_planner_counts_and_a_release_frees_it() {
 async fn times_are_measured_once_unless_their_file_is_damaged() {
     let mut lab = Lab::start(PLENTY).await;
     let path = lab.model(&Synthetic::moe());
-    let costs = lab.survey(1, &path).await.unwrap();
+    let costs = lab.profiling(1, &path).await.unwrap();
     assert!(costs.layers.iter().all(|layer| layer.decode_us > 0.0 && layer.prefill_us > 0.0));
-    assert_eq!(lab.survey(1, &path).await.unwrap().layers, costs.layers);
+    assert_eq!(lab.profiling(1, &path).await.unwrap().layers, costs.layers);
 
     let profiles = fs::read_dir(lab.nodes[1].folder.path().join("profiles")).unwrap();
     let [profile] = &profiles.map(|entry| entry.unwrap().path()).collect::<Vec<_>>()[..] else {
@@ -286,16 +297,16 @@ async fn times_are_measured_once_unless_their_file_is_damaged() {
         serde_json::from_slice(&fs::read(profile).unwrap()).unwrap();
     stored["head_us"] = 1e9.into();
     fs::write(profile, stored.to_string()).unwrap();
-    assert_eq!(lab.survey(1, &path).await.unwrap().head_us, 1e9);
+    assert_eq!(lab.profiling(1, &path).await.unwrap().head_us, 1e9);
     fs::write(profile, "{").unwrap();
-    assert!(lab.survey(1, &path).await.unwrap().head_us < 1e9);
+    assert!(lab.profiling(1, &path).await.unwrap().head_us < 1e9);
 }
 
 #[actix::test]
 async fn a_missing_foreign_or_changed_file_gets_one_clear_failure() {
     let mut lab = Lab::start(PLENTY).await;
     let path = lab.model(&Synthetic::dense());
-    let costs = lab.survey(0, &path).await.unwrap();
+    let costs = lab.profiling(0, &path).await.unwrap();
     let failure = lab.place("m", &costs, &[(0, 2..9)]).await.unwrap_err();
     assert_eq!(failure.kind(), FailureKind::Invalid);
 
@@ -303,16 +314,16 @@ async fn a_missing_foreign_or_changed_file_gets_one_clear_failure() {
     let failure = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap_err();
     assert!(failure.message.contains("has changed"), "{failure}");
     fs::write(&path, "not a model, though long enough for one's first bytes").unwrap();
-    assert!(lab.survey(0, &path).await.unwrap_err().message.contains("not a GGUF file"));
+    assert!(lab.profiling(0, &path).await.unwrap_err().message.contains("not a GGUF file"));
     fs::remove_file(&path).unwrap();
-    assert_eq!(lab.survey(0, &path).await.unwrap_err().kind(), FailureKind::NotFound);
+    assert_eq!(lab.profiling(0, &path).await.unwrap_err().kind(), FailureKind::NotFound);
 }
 
 #[actix::test]
 async fn other_weights_under_the_same_header_are_loaded_afresh() {
     let mut lab = Lab::start(PLENTY).await;
     let path = lab.model(&Synthetic::dense());
-    let costs = lab.survey(0, &path).await.unwrap();
+    let costs = lab.profiling(0, &path).await.unwrap();
     let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
     let before = lab.generate(epoch, 0).await;
 

@@ -39,7 +39,7 @@ const LABEL_FILE: &str = "label";
 const LABEL_VERSION: u32 = 1;
 
 /// A tenth of the free space, and no more than this, is left to other programs.
-const MOST_RESERVE_BYTES: u64 = 2 << 30;
+const MAX_RESERVE_BYTES: u64 = 2 << 30;
 
 #[derive(Debug)]
 pub(super) struct Cache {
@@ -91,9 +91,11 @@ impl Cache {
         Self { folder, checksums, cap_bytes, leases, wanted, evicted }
     }
 
-    /// Where an edition's pieces go.
-    pub fn shelf_folder(&self, edition: &[u8]) -> PathBuf {
-        self.folder.join(PIECES).join(HEXLOWER.encode(&edition[..edition.len().min(16)]))
+    /// Where a model revision's pieces go.
+    pub fn shelf_folder(&self, model_revision: &[u8]) -> PathBuf {
+        self.folder
+            .join(PIECES)
+            .join(HEXLOWER.encode(&model_revision[..model_revision.len().min(16)]))
     }
 
     pub fn lease(&self, folder: &Path, pieces: BTreeSet<PieceId>) -> Lease {
@@ -148,7 +150,7 @@ impl Cache {
         Ok(())
     }
 
-    /// The pieces that other editions of `source` with the same header have left, and that may
+    /// The pieces that other model revisions of `source` with the same header have left, and that may
     /// make way.
     pub fn former_pieces(
         &self,
@@ -215,8 +217,8 @@ impl Cache {
     /// What can be written now. It is negative beyond the cap.
     pub fn slack_bytes(&self) -> i64 {
         let free = self.folder.ancestors().find_map(|folder| fs4::available_space(folder).ok());
-        let free = free
-            .map_or(i64::MAX, |free| (free - (free / 10).min(MOST_RESERVE_BYTES)).cast_signed());
+        let free =
+            free.map_or(i64::MAX, |free| (free - (free / 10).min(MAX_RESERVE_BYTES)).cast_signed());
         let Some(cap) = self.cap_bytes else { return free };
         let folders =
             [CONVERTED, PIECES, DOWNLOADS].into_iter().flat_map(|kind| self.folders(kind));
@@ -231,7 +233,7 @@ impl Cache {
     /// The files of the pieces that may make way, in the order in which they do.
     fn loose(&self, urgency: Urgency) -> Vec<PathBuf> {
         let wanted: Vec<_> =
-            self.wanted.borrow().iter().map(|it| self.shelf_folder(&it.edition)).collect();
+            self.wanted.borrow().iter().map(|it| self.shelf_folder(&it.model_revision)).collect();
         let leases = self.leases.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let leases: Vec<_> = leases.iter().filter_map(Weak::upgrade).collect();
         let mut folders: Vec<_> = self.folders(PIECES).map(|(_, folder)| folder).collect();

@@ -60,7 +60,7 @@ struct Job {
 #[derive(Debug)]
 pub(super) struct Checksums {
     folder: PathBuf,
-    /// The latest job for each record's path. It outlasts its callers, so that a survey which cannot
+    /// The latest job for each record's path. It outlasts its callers, so that a profile request which cannot
     /// wait for a large file finds the answer next time, even if the record cannot be written.
     jobs: Mutex<HashMap<PathBuf, Job>>,
 }

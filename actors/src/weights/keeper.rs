@@ -7,20 +7,20 @@ use bytes::Bytes;
 use covey_formats::Header;
 use covey_proto::{
     Body, NodeId,
-    peer::{Catalog, CatalogEntry, HeaderReply, HeaderRequest, StockReport},
+    peer::{Catalog, CatalogEntry, HeaderReply, HeaderRequest, PrefetchReport},
 };
 use tokio::sync::{oneshot, watch};
 
 use super::{
     WeightStore,
     headers::{Digest, Headers, digest},
-    stock::Stocks,
+    prefetch::Prefetches,
 };
 use crate::mesh::{Envelope, routes::Latest};
 
 pub(super) struct Keeper {
     store: WeightStore,
-    stocks: Stocks,
+    prefetches: Prefetches,
     /// Absent until the stored one has come.
     catalog: Option<Catalog>,
     headers: Headers,
@@ -91,7 +91,7 @@ impl Handler<Envelope> for Keeper {
             Body::HeaderReply(reply) => self.receive(from, reply),
             Body::PieceRequest(request) => self.store.depot.serve(from, request),
             Body::PieceReply(reply) => self.store.depot.asking.handle_reply(from, reply.id, reply),
-            Body::Stock(stock) => self.stocks.handle(stock, self.store.clone()),
+            Body::Prefetch(prefetch) => self.prefetches.handle(prefetch, self.store.clone()),
             _ => {}
         }
     }
@@ -103,7 +103,7 @@ impl Handler<Latest<Catalog>> for Keeper {
     fn handle(&mut self, Latest(catalog): Latest<Catalog>, _: &mut Context<Self>) {
         let wanted: Vec<_> =
             catalog.entries.iter().filter_map(|entry| entry.model.clone()).collect();
-        self.stocks.retain(&wanted);
+        self.prefetches.retain(&wanted);
         let depot = &self.store.depot;
         depot.library.cache.wanted.send_replace(wanted.clone());
         depot.retain_wanted();
@@ -123,9 +123,9 @@ impl Handler<Latest<Catalog>> for Keeper {
 }
 
 impl Keeper {
-    pub fn new(store: WeightStore, reports: watch::Sender<Vec<StockReport>>) -> Self {
+    pub fn new(store: WeightStore, reports: watch::Sender<Vec<PrefetchReport>>) -> Self {
         let (headers, awaited) = Default::default();
-        Self { store, stocks: Stocks::new(reports), catalog: None, headers, awaited }
+        Self { store, prefetches: Prefetches::new(reports), catalog: None, headers, awaited }
     }
 
     fn serve(&mut self, peer: NodeId, HeaderRequest { digest }: HeaderRequest) {

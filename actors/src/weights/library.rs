@@ -11,7 +11,7 @@ use covey_convert::{Conversion, ConvertError, check_config, read_vocabulary, sha
 use covey_formats::{BlockType, Header, Metadata, TensorSource};
 use covey_model::Spec;
 use covey_proto::peer::{
-    Access, Holdings, ModelSource, Progress, WantedModel, model_source::Place,
+    Access, ModelSource, Progress, WantedModel, WeightInventory, model_source::Place,
 };
 
 use super::{
@@ -21,8 +21,8 @@ use super::{
     choice::Choice,
     conversions::Converted,
     digest,
-    edition::{self, Kind},
     hub::{self, Downloader, Snapshot},
+    model_revision::{self, Kind},
     source::conversion_type,
 };
 
@@ -47,12 +47,12 @@ pub struct Described {
     /// Of the header.
     pub digest: Digest,
     /// What this machine has of the weights.
-    pub holdings: Holdings,
+    pub inventory: WeightInventory,
 }
 
 /// The models that this machine can reach.
 #[derive(Clone, Debug)]
-pub struct Library {
+pub struct SourceResolver {
     hub: HubConfig,
     pub(super) cache: Arc<Cache>,
 }
@@ -69,7 +69,7 @@ struct Found<'a> {
     snapshot: Option<Snapshot>,
 }
 
-impl Library {
+impl SourceResolver {
     /// This touches neither disk nor network.
     pub fn new(config: WeightsConfig) -> Self {
         Self { hub: config.hub, cache: Arc::new(Cache::new(config.cache_dir, config.disk_bytes)) }
@@ -110,7 +110,7 @@ impl Library {
         snapshot.connect(report).await.map(|()| snapshot)
     }
 
-    /// The header alone. No weights are read, so the holdings are left empty.
+    /// The header alone. No weights are read, so the inventory are left empty.
     pub async fn read_header(
         &self,
         source: &ModelSource,
@@ -122,7 +122,12 @@ impl Library {
             None => found.gguf_header().await?,
         };
         let digest = digest(&header);
-        Ok(Described { source: found.pinned, header, digest, holdings: Holdings::default() })
+        Ok(Described {
+            source: found.pinned,
+            header,
+            digest,
+            inventory: WeightInventory::default(),
+        })
     }
 
     /// The keys of a model's tokenizer and template, even if its architecture is not supported.
@@ -144,7 +149,7 @@ impl Library {
         }
     }
 
-    /// The header, the edition that this machine would read, and what reading it would take. Weights
+    /// The header, the model revision that this machine would read, and what reading it would take. Weights
     /// that are here are hashed, once. None are downloaded or converted.
     pub(super) async fn identify(
         &self,
@@ -185,7 +190,7 @@ impl Library {
         }
     }
 
-    /// [`open`](Self::open), and the edition that the file is of.
+    /// [`open`](Self::open), and the model revision that the file is of.
     pub(super) async fn open_identified(
         &self,
         source: &ModelSource,
@@ -201,8 +206,8 @@ impl Library {
             }
         };
         file.check_names()?;
-        let edition = found.edition(&digest(file.header()), &weights);
-        Ok((file, edition))
+        let model_revision = found.model_revision(&digest(file.header()), &weights);
+        Ok((file, model_revision))
     }
 
     /// Where the source is on this machine, downloaded first if need be but not converted: a GGUF
@@ -275,19 +280,19 @@ impl Found<'_> {
         let digest = digest(&header);
         let download_bytes = if access == Access::Local { 0 } else { self.missing_bytes()? };
         let converted_bytes = if access == Access::HubCheckpoint { header.file_bytes() } else { 0 };
-        let holdings = Holdings {
+        let inventory = WeightInventory {
             access: if download_bytes == 0 { Access::Local } else { access }.into(),
-            edition: self.edition(&digest, weights),
+            model_revision: self.model_revision(&digest, weights),
             download_bytes,
             prepare_bytes: download_bytes.saturating_add(converted_bytes),
-            ..Holdings::default()
+            ..WeightInventory::default()
         };
-        Ok(Described { source: self.pinned.clone(), digest, header, holdings })
+        Ok(Described { source: self.pinned.clone(), digest, header, inventory })
     }
 
-    fn edition(&self, header: &Digest, weights: &Digest) -> Bytes {
+    fn model_revision(&self, header: &Digest, weights: &Digest) -> Bytes {
         let kind = if self.conversion.is_some() { Kind::Checkpoint } else { Kind::Gguf };
-        edition::id(&self.pinned, header, kind, weights)
+        model_revision::id(&self.pinned, header, kind, weights)
     }
 
     /// Differs whenever the weights do. `files` hold them, unless they are the hub's.

@@ -10,7 +10,7 @@ use covey_model::spec::Extent;
 const PIECE_BYTES: u64 = if cfg!(test) { 4 << 10 } else { 4 << 20 };
 
 /// Smaller matrices of a stack share a piece.
-const LEAST_BYTES: u64 = PIECE_BYTES / 64;
+const MIN_BYTES: u64 = PIECE_BYTES / 64;
 
 /// One piece of the tensor at this place in the header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -30,7 +30,7 @@ impl Cut {
     pub fn of(tensor: &TensorInfo) -> Self {
         let matrices: u64 = tensor.dims.iter().skip(2).product();
         let matrix_bytes = (tensor.bytes() / matrices.max(1)).max(1);
-        Self { bytes: tensor.bytes(), slice_bytes: LEAST_BYTES.next_multiple_of(matrix_bytes) }
+        Self { bytes: tensor.bytes(), slice_bytes: MIN_BYTES.next_multiple_of(matrix_bytes) }
     }
 
     /// The piece that has this byte.
@@ -98,7 +98,7 @@ mod tests {
                     (end, index, index)
                 );
                 let is_within = range.start / matrix_bytes == (range.end - 1) / matrix_bytes;
-                assert!(is_within || matrix_bytes < LEAST_BYTES, "{dims:?}");
+                assert!(is_within || matrix_bytes < MIN_BYTES, "{dims:?}");
                 end = range.end;
             }
             assert_eq!((end, cut.range(u32::MAX).is_empty()), (tensor.bytes(), true), "{dims:?}");

@@ -1,4 +1,4 @@
-//! The pieces that a node has of one edition: a folder with the header, and a file for each piece.
+//! The pieces that a node has of one model revision: a folder with the header, and a file for each piece.
 //!
 //! A piece's file is its bytes and then their BLAKE3 hash. It appears whole or not at all, and is
 //! checked once in each run before it is used, so nothing here waits for the disk to flush.

@@ -1,6 +1,6 @@
 //! The weight store: a node's way to models.
 //!
-//! - `describe`: what a node tells a survey of a model.
+//! - `describe`: what a node tells a profile request of a model.
 
 mod describe;
 
@@ -12,7 +12,7 @@ use covey_formats::{Header, TensorSource};
 use covey_model::spec::Extent;
 use covey_proto::{
     Failure, FailureKind, NodeId, Route,
-    peer::{Catalog, Edition, ModelSource, Progress, StockReport},
+    peer::{Catalog, ModelRevision, ModelSource, PrefetchReport, Progress},
 };
 use tokio::{
     sync::{oneshot, watch},
@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{
-    Lease, Library, WatchedFile, WeightsConfig, WeightsError,
+    Lease, SourceResolver, WatchedFile, WeightsConfig, WeightsError,
     cache::Urgency,
     depot::Depot,
     file_state::FileState,
@@ -41,7 +41,7 @@ pub struct WeightStore {
     keeper: Addr<Keeper>,
     arbiter: ArbiterHandle,
     pub(super) mesh: Mesh,
-    stock_reports: watch::Receiver<Vec<StockReport>>,
+    prefetch_reports: watch::Receiver<Vec<PrefetchReport>>,
 }
 
 /// Where a part of a plan reads its weights.
@@ -57,7 +57,7 @@ pub(crate) struct Obtained {
 pub(crate) struct Stamp {
     /// Of the header.
     pub digest: Digest,
-    edition: Bytes,
+    model_revision: Bytes,
     /// The source's parts as they were opened. Pieces have none.
     files: Vec<FileState>,
 }
@@ -66,13 +66,13 @@ impl WeightStore {
     /// Starts the store and registers it for [`Route::Weights`].
     pub fn start(config: WeightsConfig, mesh: Mesh) -> Self {
         let arbiter = Arbiter::new().handle();
-        let depot = Arc::new(Depot::new(Library::new(config), mesh.clone()));
-        let (reports, stock_reports) = watch::channel(Vec::new());
+        let depot = Arc::new(Depot::new(SourceResolver::new(config), mesh.clone()));
+        let (reports, prefetch_reports) = watch::channel(Vec::new());
         let handle = {
             let depot = Arc::clone(&depot);
             let arbiter = arbiter.clone();
             let mesh = mesh.clone();
-            move |keeper| Self { depot, keeper, arbiter, mesh, stock_reports }
+            move |keeper| Self { depot, keeper, arbiter, mesh, prefetch_reports }
         };
         let own = handle.clone();
         let keeper =
@@ -87,8 +87,8 @@ impl WeightStore {
     }
 
     /// How far its spare copies have come, for this node's heartbeat.
-    pub fn stock_reports(&self) -> watch::Receiver<Vec<StockReport>> {
-        self.stock_reports.clone()
+    pub fn prefetch_reports(&self) -> watch::Receiver<Vec<PrefetchReport>> {
+        self.prefetch_reports.clone()
     }
 
     /// Where this node keeps weights.
@@ -96,9 +96,12 @@ impl WeightStore {
         &self.depot.library.cache.folder
     }
 
-    /// An edition's header: from memory, from this node's pieces, or from a holder.
-    pub(crate) async fn header_of(&self, edition: &Edition) -> Result<Arc<Header>, Failure> {
-        let Edition { header_digest: wanted, id, readers, holders, .. } = edition;
+    /// A model revision's header: from memory, from this node's pieces, or from a holder.
+    pub(crate) async fn header_of(
+        &self,
+        model_revision: &ModelRevision,
+    ) -> Result<Arc<Header>, Failure> {
+        let ModelRevision { header_digest: wanted, id, readers, holders, .. } = model_revision;
         if let Ok(header) = self.header(wanted, &[]).await {
             return Ok(header);
         }
@@ -108,35 +111,38 @@ impl WeightStore {
         }
     }
 
-    /// These bytes of an edition, ready to be read: in the source if this node is a reader, and else
+    /// These bytes of a model revision, ready to be read: in the source if this node is a reader, and else
     /// in pieces. Dropping the future stops the work, and keeps what it has fetched.
     pub(crate) async fn obtain(
         &self,
-        edition: &Edition,
+        model_revision: &ModelRevision,
         (header, extents): (Arc<Header>, Vec<Extent>),
         progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<Obtained, Failure> {
-        let is_reader = edition.readers.contains(&self.mesh.id());
+        let is_reader = model_revision.readers.contains(&self.mesh.id());
         let depot = Arc::clone(&self.depot);
-        let edition = edition.clone();
+        let model_revision = model_revision.clone();
         let obtain = async move {
-            let stamp =
-                Stamp { digest: digest(&header), edition: edition.id.clone(), files: vec![] };
+            let stamp = Stamp {
+                digest: digest(&header),
+                model_revision: model_revision.id.clone(),
+                files: vec![],
+            };
             if is_reader {
-                let file = depot.open(&edition, Some(header), Arc::new(progress)).await?;
+                let file = depot.open(&model_revision, Some(header), Arc::new(progress)).await?;
                 let stamp = Stamp { files: file.states(), ..stamp };
                 return Ok(Obtained { source: file, stamp, lease: None });
             }
             let pieces = covering(&header, extents);
-            let shelf = depot.shelf(&edition, header).await?;
+            let shelf = depot.shelf(&model_revision, header).await?;
             let lease = Some(depot.library.cache.lease(shelf.folder(), pieces.clone()));
-            depot.fetch(&edition, &shelf, pieces, Urgency::Needed, &progress).await?;
+            depot.fetch(&model_revision, &shelf, pieces, Urgency::Needed, &progress).await?;
             Ok(Obtained { source: shelf, stamp, lease })
         };
         self.run(async { Ok(obtain.await) }).await?
     }
 
-    /// [`Library::open`], on the store's own thread.
+    /// [`SourceResolver::open`], on the store's own thread.
     pub async fn open(
         &self,
         source: &ModelSource,

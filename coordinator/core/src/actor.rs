@@ -18,8 +18,8 @@ use covey_actors::{Envelope, Heard, Network, Refusal, WeightStore};
 use covey_proto::{
     Body, Failure, FailureKind, NodeId, Route,
     peer::{
-        Catalog, ClusterView, NodeCard, Presence, StageReport, StoredState, Stranger, Submit,
-        admin_call::Request, admin_reply::Reply,
+        Catalog, ClusterView, IncompatiblePeer, NodeCard, Presence, StageReport, StoredState,
+        Submit, admin_call::Request, admin_reply::Reply,
     },
 };
 use covey_text::Guide;
@@ -158,11 +158,11 @@ impl Coordinator {
         let thread = Arbiter::builder().name(|_, _| "covey-coordinator".to_owned()).try_build();
         let thread = Thread(thread.map_err(StartError::Thread)?.handle());
         let (presence, wished) = watch::channel(presence);
-        let stock_reports = weights.stock_reports();
+        let prefetch_reports = weights.prefetch_reports();
         let store_failure = actor.store_failure.subscribe();
         let actor = Self::start_in_arbiter(&thread.0, |ctx| {
             let mut actor = actor.connect(stage_reports, ctx);
-            actor.follow(stock_reports, ctx, Member::handle_stock_reports);
+            actor.follow(prefetch_reports, ctx, Member::handle_prefetch_reports);
             actor.follow(wished, ctx, Member::handle_presence);
             actor
         });
@@ -191,7 +191,7 @@ impl Coordinator {
             member.handle_link_reports(reports);
         });
         self.follow(self.network.refused(), ctx, |member, refused, now| {
-            member.handle_strangers(strangers(refused), now);
+            member.handle_incompatible_peers(incompatible_peers(refused), now);
         });
         self.follow(stage_reports, ctx, Member::handle_stage_reports);
         ctx.run_interval(TICK, |actor, _| {
@@ -279,14 +279,15 @@ fn unix_time() -> Duration {
     UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-fn strangers(refused: BTreeMap<NodeId, Refusal>) -> Vec<(Stranger, bool)> {
-    let stranger = |(node, refusal)| match refusal {
-        Refusal::Version { theirs, name, prevails, .. } => {
-            Some((Stranger { node: Some(node), name, version: theirs.to_string() }, prevails))
-        }
+fn incompatible_peers(refused: BTreeMap<NodeId, Refusal>) -> Vec<(IncompatiblePeer, bool)> {
+    let incompatible_peer = |(node, refusal)| match refusal {
+        Refusal::Version { theirs, name, prevails, .. } => Some((
+            IncompatiblePeer { node: Some(node), name, version: theirs.to_string() },
+            prevails,
+        )),
         _ => None,
     };
-    refused.into_iter().filter_map(stranger).collect()
+    refused.into_iter().filter_map(incompatible_peer).collect()
 }
 
 impl Actor for Coordinator {

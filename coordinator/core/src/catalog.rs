@@ -218,7 +218,7 @@ fn order(stamp: Stamp) -> (u64, Option<NodeId>) {
     (stamp.time_ms, stamp.author)
 }
 
-/// Each author's latest write that an entry accounts for, its own included.
+/// Each author's latest write that an entry stats for, its own included.
 fn history(entry: &CatalogEntry) -> impl Iterator<Item = Stamp> {
     entry.seen.iter().copied().chain([Stamp { time_ms: entry.time_ms, author: entry.author }])
 }

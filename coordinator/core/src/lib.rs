@@ -8,7 +8,7 @@
 //! - `relay`: carries admin calls to whoever leads.
 //! - `receipts`: holds the answer to a change of the catalog until the nodes have stored it.
 //! - `leader`: what a node does while it leads.
-//! - [`planning`]: from surveys and load flags to a plan.
+//! - [`planning`]: from profiles and load flags to a plan.
 //! - [`scheduler`]: continuous batching, KV pages and the prefix cache.
 //!
 //! Their driver:

@@ -14,9 +14,9 @@ use std::{collections::BTreeMap, mem::discriminant, time::Duration};
 use covey_proto::{
     Body, Failure, NodeId,
     peer::{
-        ClusterView, Connection, Generated, Gossip, Heartbeat, LinkReport, NodeCard, Presence,
-        StageReport, StockReport, StoredState, Stranger, admin_call::Request, generated::Event,
-        gossip,
+        ClusterView, Connection, Generated, Gossip, Heartbeat, IncompatiblePeer, LinkReport,
+        NodeCard, PrefetchReport, Presence, StageReport, StoredState, admin_call::Request,
+        generated::Event, gossip,
     },
 };
 use covey_text::Guide;
@@ -171,22 +171,29 @@ impl Member {
     }
 
     /// Takes the members that cannot be linked for their version, and whether their side prevails.
-    pub fn handle_strangers(&mut self, strangers: Vec<(Stranger, bool)>, now: Duration) {
-        self.outnumbered = strangers.iter().find(|(_, prevails)| *prevails).map(|(it, _)| {
+    pub fn handle_incompatible_peers(
+        &mut self,
+        incompatible_peers: Vec<(IncompatiblePeer, bool)>,
+        now: Duration,
+    ) {
+        self.outnumbered = incompatible_peers.iter().find(|(_, prevails)| *prevails).map(|(it, _)| {
             format!(
                 "this node is incompatible with {}, which runs {}; run the same release on every node",
                 it.name, it.version
             )
         });
-        self.heartbeat.strangers = strangers.into_iter().map(|(stranger, _)| stranger).collect();
+        self.heartbeat.incompatible_peers = incompatible_peers
+            .into_iter()
+            .map(|(incompatible_peer, _)| incompatible_peer)
+            .collect();
         self.announce(now);
     }
 
     /// Takes how far this node's spare copies have come. Progress waits for the next heartbeat.
-    pub fn handle_stock_reports(&mut self, reports: Vec<StockReport>, now: Duration) {
-        let gist = |report: &StockReport| (report.id, report.state.as_ref().map(discriminant));
-        let is_news = !reports.iter().map(gist).eq(self.heartbeat.stocks.iter().map(gist));
-        self.heartbeat.stocks = reports;
+    pub fn handle_prefetch_reports(&mut self, reports: Vec<PrefetchReport>, now: Duration) {
+        let gist = |report: &PrefetchReport| (report.id, report.state.as_ref().map(discriminant));
+        let is_news = !reports.iter().map(gist).eq(self.heartbeat.prefetches.iter().map(gist));
+        self.heartbeat.prefetches = reports;
         if is_news {
             self.announce(now);
         }
@@ -293,7 +300,9 @@ impl Member {
             (Body::Draft(draft), Some(leader)) if from == self.members.me() => {
                 return leader.handle_draft(draft, now, out);
             }
-            (Body::Surveyed(surveyed), Some(leader)) => leader.handle_surveyed(from, surveyed),
+            (Body::ProfileReply(profiled), Some(leader)) => {
+                leader.handle_profile_reply(from, profiled)
+            }
             (Body::AdminCall(call), Some(leader)) => {
                 let world = World::new(&self.members, self.election.stance().term, now);
                 self.receipts.handle_call(from, &call);

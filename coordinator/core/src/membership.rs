@@ -93,7 +93,7 @@ impl Members {
             (old.stance, old.presence, &old.catalog_digest)
                 == (heartbeat.stance, heartbeat.presence, &heartbeat.catalog_digest)
                 && (&old.card, &old.connections) == (&heartbeat.card, &heartbeat.connections)
-                && (&old.stages, &old.stocks) == (&heartbeat.stages, &heartbeat.stocks)
+                && (&old.stages, &old.prefetches) == (&heartbeat.stages, &heartbeat.prefetches)
                 && old.store == heartbeat.store
         };
         let is_news = !(self.is_heard(from, now) && known.is_some_and(is_same));

@@ -68,7 +68,7 @@ impl GuideError {
 
 /// How the next token is drawn.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Steering {
+pub struct TokenMask {
     /// The tokens to draw from.
     pub allowed: Allowed,
     /// If an end token is drawn, this one stands in its place.
@@ -209,9 +209,9 @@ impl Guide {
     }
 
     /// How to draw the next token.
-    pub fn steering(&mut self) -> Result<Steering, GuideError> {
+    pub fn token_mask(&mut self) -> Result<TokenMask, GuideError> {
         self.cover_growth()?;
-        let only = |allowed| Ok(Steering { allowed, in_place_of_end: None });
+        let only = |allowed| Ok(TokenMask { allowed, in_place_of_end: None });
         if let Some(&token) = self.forced.front() {
             return only(Allowed::Listed(vec![token]));
         }
@@ -221,7 +221,7 @@ impl Guide {
                 only(Allowed::of(&matcher.compute_mask_or_eos().map_err(GuideError::new)?))
             }
             _ if *was_closed || !self.parser.in_reasoning() => only(Allowed::All),
-            (_, &[token]) => Ok(Steering { allowed: Allowed::All, in_place_of_end: Some(token) }),
+            (_, &[token]) => Ok(TokenMask { allowed: Allowed::All, in_place_of_end: Some(token) }),
             // No one token closes the reasoning, so the model may not end before it has spelled the
             // marker, nor begin its answer inside the marker's last token.
             (Some(Constraint { is_whole: true, .. }), _) => {

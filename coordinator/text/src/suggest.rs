@@ -4,7 +4,7 @@
 const MAX_BYTES: usize = 512;
 
 /// The share of its characters that a name must have right.
-const LEAST_LIKENESS: f64 = 0.7;
+const MIN_LIKENESS: f64 = 0.7;
 
 /// The end of an error message that names the likeliest of `known`, or nothing if none is near.
 pub fn did_you_mean(typed: &str, known: &[impl AsRef<str>]) -> String {
@@ -19,10 +19,10 @@ pub fn did_you_mean(typed: &str, known: &[impl AsRef<str>]) -> String {
         let end = last_part(&name);
         let is_start = typed_end.len() >= 3 && end.starts_with(typed_end);
         let likeness = strsim::normalized_damerau_levenshtein(typed_end, end);
-        likeness.max(if is_start { LEAST_LIKENESS } else { 0.0 })
+        likeness.max(if is_start { MIN_LIKENESS } else { 0.0 })
     };
     let scored = known.iter().map(|name| (likeness(name.as_ref()), name.as_ref()));
-    let best = scored.filter(|it| it.0 >= LEAST_LIKENESS).max_by(|a, b| a.0.total_cmp(&b.0));
+    let best = scored.filter(|it| it.0 >= MIN_LIKENESS).max_by(|a, b| a.0.total_cmp(&b.0));
     best.map(|(_, name)| format!(". Did you mean `{name}`?")).unwrap_or_default()
 }
 

@@ -1,7 +1,7 @@
 //! What a node does with each event: the part that the actors play in a real one.
 
 use anyhow::Result;
-use covey_actors::Orders;
+use covey_actors::Assignments;
 use covey_core::TICK;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, Route,
@@ -9,7 +9,7 @@ use covey_proto::{
 };
 use rand::RngExt;
 
-use super::{Arrival, Bug, Host, World, host::Process, id, index, stage::surveyed, wire::Event};
+use super::{Arrival, Bug, Host, World, host::Process, id, index, stage::profiled, wire::Event};
 
 impl World {
     pub(super) fn handle(&mut self, node: usize, event: Event) -> Result<()> {
@@ -105,12 +105,12 @@ impl World {
             return Ok(());
         };
         match body {
-            Body::Survey(survey) => {
-                self.wire.send(to, from, surveyed(survey, self.kv_bytes_per_token).into());
+            Body::ProfileRequest(profiling) => {
+                self.wire.send(to, from, profiled(profiling, self.kv_bytes_per_token).into());
             }
             Body::Assign(assign) => {
                 if self.bug == Some(Bug::ForgottenEpochs) && assign.plan.is_some() {
-                    stage.orders = Orders::new(id(to));
+                    stage.orders = Assignments::new(id(to));
                 }
                 let model = assign.model.clone();
                 let epoch = assign.epoch.unwrap_or_default();
@@ -149,12 +149,13 @@ impl World {
         let part = self.hosts[node].stage().and_then(|stage| stage.parts.get(model));
         let Some(part) = part.filter(|part| part.order.epoch == epoch) else { return Ok(()) };
         let copy = |layer| {
-            let legacy = part.order.legacy.as_ref()?;
-            let donor = index(legacy.donors.iter().find(|it| it.layers().contains(&layer))?.node?);
+            let kv_migration = part.order.kv_migration.as_ref()?;
+            let donor =
+                index(kv_migration.donors.iter().find(|it| it.layers().contains(&layer))?.node?);
             self.wire.serial(node, donor)?;
-            Some((layer, self.hosts[donor].stage()?.pages(legacy.epoch, layer)?))
+            Some((layer, self.hosts[donor].stage()?.pages(kv_migration.epoch, layer)?))
         };
-        let inherits = part.order.legacy.is_some() && self.bug != Some(Bug::SkippedCopy);
+        let inherits = part.order.kv_migration.is_some() && self.bug != Some(Bug::SkippedCopy);
         let new = part.order.layers.clone().filter(|it| inherits && !part.kv.contains_key(it));
         let copies: Option<Vec<_>> = new.map(copy).collect();
         let lost =

@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use covey_actors::{Change, Order, Orders};
+use covey_actors::{Assignment, Assignments, Change};
 use covey_proto::{
     Body, Epoch, Failure, NodeId, PAGE_TOKENS,
     peer::{
-        Assign, LayerCosts, ModelCosts, Span, SpanResult, StageReport, Step, StepResult, Survey,
-        Surveyed, Token, stage_report, surveyed::Outcome,
+        Assign, LayerCosts, ModelCosts, ProfileReply, ProfileRequest, Span, SpanResult,
+        StageReport, Step, StepResult, Token, profile_reply::Outcome, stage_report,
     },
 };
 
@@ -29,14 +29,14 @@ pub type Pages = BTreeMap<u32, [u32; PAGE]>;
 /// One node's stage worker. Every model has 8 layers of 100 MiB.
 pub struct Stage {
     me: NodeId,
-    pub(super) orders: Orders,
+    pub(super) orders: Assignments,
     pub(super) parts: BTreeMap<String, Part>,
     /// The latest epoch that has changed each model, kept apart from `orders` to check it.
     applied: BTreeMap<String, Option<Epoch>>,
 }
 
 pub struct Part {
-    pub order: Order,
+    pub order: Assignment,
     /// By layer.
     pub kv: BTreeMap<usize, Pages>,
     /// The epoch whose steps `kv` is fit for.
@@ -45,7 +45,7 @@ pub struct Part {
 
 impl Stage {
     pub(super) fn new(me: NodeId) -> Self {
-        Self { me, orders: Orders::new(me), parts: BTreeMap::new(), applied: BTreeMap::new() }
+        Self { me, orders: Assignments::new(me), parts: BTreeMap::new(), applied: BTreeMap::new() }
     }
 
     /// What it holds.
@@ -66,7 +66,7 @@ impl Stage {
         let old = self.parts.remove(&model);
         let Change::Hold(mut orders) = change else { return Ok(false) };
         let order = orders.remove(0);
-        let heritage = order.legacy.as_ref().map(|legacy| legacy.epoch);
+        let heritage = order.kv_migration.as_ref().map(|kv_migration| kv_migration.epoch);
         let kv = old.filter(|old| Some(old.ready) == heritage).map(|old| old.kv);
         self.parts.insert(model, Part { order, kv: kv.unwrap_or_default(), ready: None });
         Ok(true)
@@ -162,7 +162,7 @@ fn mix(state: u32, value: u32) -> u32 {
     (state.rotate_left(13) ^ value).wrapping_add(1).wrapping_mul(0x9E37_79B1)
 }
 
-pub fn surveyed(survey: Survey, kv_bytes_per_token: u64) -> Surveyed {
+pub fn profiled(profiling: ProfileRequest, kv_bytes_per_token: u64) -> ProfileReply {
     let layer = LayerCosts {
         weight_bytes: LAYER_BYTES,
         kv_bytes_per_token,
@@ -172,7 +172,7 @@ pub fn surveyed(survey: Survey, kv_bytes_per_token: u64) -> Surveyed {
         ..LayerCosts::default()
     };
     let costs = ModelCosts {
-        source: survey.edition.and_then(|edition| edition.source),
+        source: profiling.model_revision.and_then(|model_revision| model_revision.source),
         header_digest: DIGEST.into(),
         trained_context: 2048,
         vocabulary_size: VOCABULARY,
@@ -181,5 +181,5 @@ pub fn surveyed(survey: Survey, kv_bytes_per_token: u64) -> Surveyed {
         cut_bytes_per_token: 4096,
         ..ModelCosts::default()
     };
-    Surveyed { id: survey.id, outcome: Some(Outcome::Costs(costs)) }
+    ProfileReply { id: profiling.id, outcome: Some(Outcome::Costs(costs)) }
 }

@@ -9,7 +9,7 @@ use covey_proto::{
     Body,
     admin::{LoadRequest, Model, StatusRequest, StatusResponse},
     peer::{
-        Gossip, LoadOptions, ModelSource, Presence, Sampling, Stranger, Submit,
+        Gossip, IncompatiblePeer, LoadOptions, ModelSource, Presence, Sampling, Submit,
         admin_call::Request, admin_reply::Reply, model_source::Place,
     },
 };
@@ -139,10 +139,17 @@ impl World {
     }
 
     /// Has a node find that a peer runs another version, and whether that peer's side prevails.
-    pub fn meet_stranger(&mut self, node: usize, peer: usize, prevails: bool) -> Result<()> {
-        let stranger =
-            Stranger { node: Some(id(peer)), name: peer.to_string(), version: "9".into() };
-        self.drive(node, |it, now| it.member.handle_strangers(vec![(stranger, prevails)], now))
+    pub fn meet_incompatible_peer(
+        &mut self,
+        node: usize,
+        peer: usize,
+        prevails: bool,
+    ) -> Result<()> {
+        let incompatible_peer =
+            IncompatiblePeer { node: Some(id(peer)), name: peer.to_string(), version: "9".into() };
+        self.drive(node, |it, now| {
+            it.member.handle_incompatible_peers(vec![(incompatible_peer, prevails)], now)
+        })
     }
 
     /// Has a node's stage worker forget all that it holds.

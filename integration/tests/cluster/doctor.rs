@@ -5,11 +5,11 @@ use std::process::Command;
 use covey_integration::{Cluster, Launch, Namespaces, covey};
 use serde_json::Value;
 
-/// Whether it passed, and its findings about peers, each with its remedy.
+/// Whether it passed, and its profiles about peers, each with its remedy.
 fn peers(doctor: &mut Command) -> (bool, Vec<String>) {
     let output = doctor.arg("--json").output().unwrap();
-    let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
-    let peers = findings.iter().filter(|finding| finding["check"] == "peer");
+    let profiles: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    let peers = profiles.iter().filter(|finding| finding["check"] == "peer");
     let texts = peers.map(|finding| format!("{} {}", finding["found"], finding["remedy"]));
     (output.status.success(), texts.collect())
 }

@@ -83,20 +83,31 @@ impl Bench {
         kv_type: &str,
         drafting: Drafting,
     ) -> Result<Scheduler, String> {
-        let edition =
-            Edition { source: parse_source(&model.path, None).ok(), ..Edition::default() };
+        let model_revision = ModelRevision {
+            source: parse_source(&model.path, None).ok(),
+            ..ModelRevision::default()
+        };
         self.mesh()
-            .send(ME, Survey { id: 0, edition: Some(edition.clone()), kv_type: kv_type.into() })
+            .send(
+                ME,
+                ProfileRequest {
+                    id: 0,
+                    model_revision: Some(model_revision.clone()),
+                    kv_type: kv_type.into(),
+                },
+            )
             .unwrap();
         let costs = loop {
             match self.inbox.recv().await.unwrap() {
-                Body::Surveyed(Surveyed {
-                    outcome: Some(surveyed::Outcome::Costs(it)), ..
+                Body::ProfileReply(ProfileReply {
+                    outcome: Some(profile_reply::Outcome::Costs(it)),
+                    ..
                 }) => break it,
-                Body::Surveyed(Surveyed {
-                    outcome: Some(surveyed::Outcome::Working(_)), ..
+                Body::ProfileReply(ProfileReply {
+                    outcome: Some(profile_reply::Outcome::Working(_)),
+                    ..
                 }) => {}
-                Body::Surveyed(failed) => return Err(format!("{failed:?}")),
+                Body::ProfileReply(failed) => return Err(format!("{failed:?}")),
                 _ => {}
             }
         };
@@ -107,7 +118,10 @@ impl Bench {
                 drafting: Some(drafting),
                 ..Default::default()
             },
-            edition: Edition { header_digest: costs.header_digest.clone(), ..edition },
+            model_revision: ModelRevision {
+                header_digest: costs.header_digest.clone(),
+                ..model_revision
+            },
             candidates: vec![Candidate { id: ME, name: "a".into(), free_bytes: 1 << 30, costs }],
             bystanders: Vec::new(),
             left_out: Vec::new(),
@@ -123,7 +137,7 @@ impl Bench {
             model: "m".into(),
             epoch: Some(epoch),
             plan: Some(planned.plan.clone()),
-            legacy: None,
+            kv_migration: None,
         };
         self.mesh().send(ME, assign).unwrap();
         let is_over = |it: &StageReport| {

@@ -45,8 +45,8 @@ fn gpu_finding(wrapper: &[String]) -> Value {
     let data = tempfile::tempdir().unwrap();
     doctor.args(["doctor", "--json", "--no-mdns"]).env("COVEY_DATA_DIR", data.path());
     let output = doctor.env("COVEY_DEVICE", "gpu").output().unwrap();
-    let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
-    findings.into_iter().find(|finding| finding["check"] == "gpu").unwrap()
+    let profiles: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    profiles.into_iter().find(|finding| finding["check"] == "gpu").unwrap()
 }
 
 #[test]

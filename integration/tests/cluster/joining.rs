@@ -5,8 +5,8 @@ use covey_model::Synthetic;
 
 use crate::support::{ModelFile, await_serving};
 
-fn stranger() -> Launch {
-    Launch { secret: Some("07".repeat(32)), ..Launch::named("stranger") }
+fn incompatible_peer() -> Launch {
+    Launch { secret: Some("07".repeat(32)), ..Launch::named("incompatible_peer") }
 }
 
 #[tokio::test]
@@ -26,12 +26,13 @@ async fn an_invite_alone_joins_a_founded_cluster_and_a_twin_name_gets_a_suffix()
 #[tokio::test]
 async fn a_node_with_another_secret_stays_outside_and_is_told_why() {
     let member = Launch::named("a").start().await.unwrap();
-    let outsider = stranger().with(&["--peer", member.listen_address()]).start().await.unwrap();
+    let outsider =
+        incompatible_peer().with(&["--peer", member.listen_address()]).start().await.unwrap();
     outsider.await_log("different cluster secret").await.unwrap();
     assert_eq!(member.status().unwrap()["nodes"].as_array().unwrap().len(), 1);
 
     let mut status = member.command(&["status"]).unwrap();
-    let message = refusal(status.env("COVEY_SECRET", stranger().secret.unwrap())).unwrap();
+    let message = refusal(status.env("COVEY_SECRET", incompatible_peer().secret.unwrap())).unwrap();
     assert!(message.contains("another cluster"), "{message}");
 }
 
@@ -90,7 +91,7 @@ async fn nodes_find_each_other_by_multicast_with_only_the_secret() {
     let network = Namespaces::new(3).unwrap();
     let mut nodes = Vec::new();
     for (index, launch) in
-        [Launch::named("a"), Launch::named("b"), stranger()].into_iter().enumerate()
+        [Launch::named("a"), Launch::named("b"), incompatible_peer()].into_iter().enumerate()
     {
         nodes.push(network.host(index, launch).start().await.unwrap());
     }

@@ -6,7 +6,9 @@ use covey_actors::{Tier, Tiers};
 use covey_backend::{Backend, KvType};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{GgufFile, TensorSource};
-use covey_model::{Executor, Experts, Limits, Output, Passage, Pools, Sampling, Span, Step, Stop};
+use covey_model::{
+    Executor, Experts, ForwardPass, Limits, Output, Pools, Sampling, Span, Step, Stop,
+};
 use covey_text::Tokenizer;
 
 use crate::support::{GRANITE, ModelFile};
@@ -42,7 +44,7 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
     let mut kv = executor
         .new_kv(KvType::F16, Pools { pages: 1, window_pages: 0, tail_pages: 0, slots: 0 })
         .unwrap();
-    let mut passage = Passage::new(&*cpu);
+    let mut pass = ForwardPass::new(&*cpu);
     let mut choices = Vec::new();
     let trace = |prompt: &str| {
         let mut tokens = tokenizer.encode_prompt(&format!("Question: {prompt}\nAnswer:"));
@@ -59,17 +61,13 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
                 ..Span::default()
             }];
             let step = Step { spans, ..Step::default() };
-            executor.begin(&kv, &step, &mut passage).unwrap();
-            while executor.advance(&mut kv, &step, &mut passage, usize::MAX).unwrap()
-                == Stop::Routed
-            {
-                cpu.read_routes(passage.routed().1, &mut choices);
-                let numbers =
-                    choices.iter().map(|it| (passage.layer() * EXPERTS) as u32 + it.expert);
+            executor.begin(&kv, &step, &mut pass).unwrap();
+            while executor.advance(&mut kv, &step, &mut pass, usize::MAX).unwrap() == Stop::Routed {
+                cpu.read_routes(pass.routed().1, &mut choices);
+                let numbers = choices.iter().map(|it| (pass.layer() * EXPERTS) as u32 + it.expert);
                 trace.extend(numbers.filter(|_| position > 0));
             }
-            let Output::Tokens(mut results) =
-                executor.finish(&mut kv, &step, &mut passage).unwrap()
+            let Output::Tokens(mut results) = executor.finish(&mut kv, &step, &mut pass).unwrap()
             else {
                 unreachable!()
             };

@@ -173,8 +173,8 @@ fn a_node_that_reaches_only_a_follower_does_not_lead_and_names_the_link() {
 fn a_node_of_another_version_shows_as_incompatible_and_does_not_lead() {
     let mut world = cluster(&[WHOLE; 3]);
     world.set_reach(2, false);
-    world.meet_stranger(0, 2, false).unwrap();
-    world.meet_stranger(2, 0, true).unwrap();
+    world.meet_incompatible_peer(0, 2, false).unwrap();
+    world.meet_incompatible_peer(2, 0, true).unwrap();
     run(&mut world, 10);
     assert_eq!(world.coordinators(), [Some(1), Some(1), None]);
     assert_eq!(world.status(0).unwrap().nodes[2].state(), NodeState::Incompatible);

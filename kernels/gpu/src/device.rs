@@ -10,7 +10,7 @@ use crate::kernel::{Kernel, PARAM_WORDS, SHARED_BYTES};
 use crate::{Adapter, Features, GpuError, Info, bindings};
 
 /// No buffer is larger, so that kernels can count its words in a `u32`.
-const MOST_BUFFER_BYTES: u64 = 1 << 30;
+const MAX_BUFFER_BYTES: u64 = 1 << 30;
 
 /// Another thread may be the one to report that a buffer is mapped, a moment after the wait.
 const MAP_LIMIT: Duration = Duration::from_secs(30);
@@ -92,7 +92,7 @@ impl Adapter {
     pub fn open(&self, options: Options) -> Result<Arc<Device>, GpuError> {
         let own = self.raw.limits();
         let buffer_bytes = own.max_buffer_size.min(own.max_storage_buffer_binding_size);
-        let buffer_bytes = buffer_bytes.min(options.buffer_bytes).min(MOST_BUFFER_BYTES) & !15;
+        let buffer_bytes = buffer_bytes.min(options.buffer_bytes).min(MAX_BUFFER_BYTES) & !15;
         let mut required_features = wgpu::Features::IMMEDIATES;
         required_features |= self.raw.features() & wgpu::Features::TIMESTAMP_QUERY;
         required_features.set(wgpu::Features::SUBGROUP, options.features.subgroups);

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use covey_backend::{Combine, Gating, Route, Router, RouterRows};
 
 use crate::buffer::Buffer;
-use crate::kernel::{Kernel, MOST_EXPERTS, NONE};
+use crate::kernel::{Kernel, MAX_EXPERTS, NONE};
 use crate::products::Routing;
 use crate::recorder::{Cost, Dispatch, Pending, Place, Recorder, params};
 
@@ -62,7 +62,7 @@ impl Recorder {
     ) {
         let Router { chosen, gating, scale, groups, kept_groups } = router;
         let experts = logits.columns;
-        assert!(experts <= MOST_EXPERTS, "a workgroup has room for the scores");
+        assert!(experts <= MAX_EXPERTS, "a workgroup has room for the scores");
         assert!((1..=experts).contains(&chosen), "a router chooses some of its experts");
         routes.chosen = chosen;
         routes.experts = experts;

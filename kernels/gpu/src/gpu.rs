@@ -31,7 +31,7 @@ use crate::{Device, GpuError, KernelTime, Pending, PendingRoutes};
 ///
 /// # Panics
 ///
-/// It has no kernels for recurrent layers, for more than [`MOST_EXPERTS`](crate::MOST_EXPERTS), or
+/// It has no kernels for recurrent layers, for more than [`MAX_EXPERTS`](crate::MAX_EXPERTS), or
 /// for the pages that [`lack`](Self::lack) names. To give it such a layer is the caller's bug.
 pub struct Gpu {
     device: Arc<Device>,

@@ -10,7 +10,7 @@ use crate::Features;
 use crate::format::{Format, Scales};
 
 /// The most experts that a layer may have.
-pub const MOST_EXPERTS: usize = 1024;
+pub const MAX_EXPERTS: usize = 1024;
 
 /// After the tables, every kernel has this many bindings that it may read, and that it may write.
 pub(crate) const INPUTS: usize = 4;
@@ -34,7 +34,7 @@ pub(crate) const EXPERT_TILE_SLOTS: usize = 32;
 /// The threads that normalise a whole row.
 pub(crate) const NORM_THREADS: usize = 256;
 /// The largest head that attention has threads for.
-pub(crate) const MOST_HEAD_SIZE: usize = 4 * PAGE_TOKENS;
+pub(crate) const MAX_HEAD_SIZE: usize = 4 * PAGE_TOKENS;
 /// The quads that a thread of the bandwidth probe reads.
 pub(crate) const PROBE_ROUNDS: usize = 16;
 /// The rounds of 16 operations that a thread of the arithmetic probe makes.
@@ -158,10 +158,10 @@ impl Kernel {
         };
         let shared = constants(&[
             ("THREADS", threads),
-            ("LEAST_SUBGROUP", least_subgroup),
-            ("LEAST_TEAM", MIN_TEAM),
+            ("MIN_SUBGROUP", least_subgroup),
+            ("MIN_TEAM", MIN_TEAM),
             ("TILE_ROWS", TILE_ROWS),
-            ("MOST_EXPERTS", MOST_EXPERTS),
+            ("MAX_EXPERTS", MAX_EXPERTS),
             ("ADD", ADD as usize),
             ("SOFT_CAP", SOFT_CAP as usize),
         ]);

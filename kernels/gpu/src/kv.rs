@@ -11,7 +11,7 @@ use covey_backend::{Batch, Codec, KvShape, PAGE_TOKENS, PackedShape};
 
 use crate::buffer::Buffer;
 use crate::device::Block;
-use crate::kernel::{Cache, Kernel, MOST_HEAD_SIZE, THREADS};
+use crate::kernel::{Cache, Kernel, MAX_HEAD_SIZE, THREADS};
 use crate::recorder::{Cost, Dispatch, Place, Recorder, params};
 use crate::{Device, GpuError};
 
@@ -31,7 +31,7 @@ pub(crate) fn lack(shape: KvShape, packed: Option<PackedShape>) -> Option<&'stat
     let KvShape { key_size, value_size, values_in_keys, .. } = shape;
     if values_in_keys || key_size != value_size {
         Some("latent attention")
-    } else if !key_size.is_multiple_of(4) || key_size > MOST_HEAD_SIZE {
+    } else if !key_size.is_multiple_of(4) || key_size > MAX_HEAD_SIZE {
         Some("heads of this size")
     } else {
         packed.filter(|&it| !is_q8(it)).map(|_| "this KV type")

@@ -47,7 +47,7 @@ pub use device::{Counts, Device, Options};
 pub use error::GpuError;
 pub use experts::PendingRoutes;
 pub use gpu::Gpu;
-pub use kernel::MOST_EXPERTS;
+pub use kernel::MAX_EXPERTS;
 pub use profile::KernelTime;
 pub use recorder::Pending;
 pub use yardstick::Yardstick;

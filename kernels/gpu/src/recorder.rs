@@ -13,8 +13,8 @@ use crate::submission::Post;
 use crate::{Device, GpuError};
 
 /// With more than this waiting, the next operation first runs it.
-const MOST_COMMANDS: usize = 1 << 14;
-const MOST_UPLOAD_BYTES: usize = 32 << 20;
+const MAX_COMMANDS: usize = 1 << 14;
+const MAX_UPLOAD_BYTES: usize = 32 << 20;
 
 /// How many of the latest tables are searched for one that is the same.
 const RECENT_TABLES: usize = 12;
@@ -145,7 +145,7 @@ impl Recorder {
     /// Comes before each operation. Earlier tables may be gone after it.
     pub fn begin(&mut self) {
         let Parcel { commands, uploads, .. } = &self.parcel;
-        if commands.len() > MOST_COMMANDS || uploads.len() > MOST_UPLOAD_BYTES {
+        if commands.len() > MAX_COMMANDS || uploads.len() > MAX_UPLOAD_BYTES {
             self.finish();
         }
     }

@@ -23,14 +23,14 @@ mod timing;
 
 pub use executor::head::LOGIT_ROWS;
 pub use executor::{
-    Executor, ExpertSource, Experts, KvStore, Limits, LoadError, Output, PageCopy, Passage,
+    Executor, ExpertSource, Experts, ForwardPass, KvStore, Limits, LoadError, Output, PageCopy,
     RunError, Span, SpanResult, Step, Stop, Units,
 };
 pub use footprint::Footprint;
 pub use perplexity::{Scorer, Scores};
 pub use sampler::{
-    LogitBias, MAX_TOP_LOGPROBS, PenaltyWindow, SampleError, Sampler, Sampling, Steering, Token,
-    TokenCount, TokenLogprob,
+    LogitBias, MAX_TOP_LOGPROBS, PenaltyWindow, SampleError, Sampler, Sampling, Token, TokenCount,
+    TokenLogprob, TokenMask,
 };
 pub use spec::{Pools, Spec, SpecError};
 pub use synthetic::Synthetic;

@@ -3,12 +3,12 @@
 use covey_backend::{Backend, EXACT_TOKENS, KvType, PAGE_TOKENS};
 
 use crate::executor::head::LOGIT_ROWS;
-use crate::{Executor, KvStore, LoadError, Passage, Pools, RunError, Span, Step, Stop};
+use crate::{Executor, ForwardPass, KvStore, LoadError, Pools, RunError, Span, Step, Stop};
 
 /// Scores passages with a whole model. It holds one passage's KV, and logits for a few rows.
 pub struct Scorer<'a, B: Backend> {
     executor: &'a Executor<B>,
-    runs: Vec<(KvStore<B>, Passage<B>)>,
+    runs: Vec<(KvStore<B>, ForwardPass<B>)>,
     scores: Vec<Scores>,
     /// Whether the others are compared with the last run.
     has_reference: bool,
@@ -47,7 +47,7 @@ impl<'a, B: Backend> Scorer<'a, B> {
         // The first tile, and a ring for the tile before a step and those that it touches.
         let tail_pages = limits.max_rows.div_ceil(PAGE_TOKENS) + 3;
         let pools = Pools { pages, window_pages: 0, tail_pages, slots: 1 };
-        let run = |ty| Ok((executor.new_kv(ty, pools)?, Passage::new(backend)));
+        let run = |ty| Ok((executor.new_kv(ty, pools)?, ForwardPass::new(backend)));
         let runs: Vec<_> =
             types.iter().copied().chain(against).map(run).collect::<Result<_, LoadError>>()?;
         let scores = vec![Scores::default(); runs.len()];
@@ -91,9 +91,9 @@ impl<'a, B: Backend> Scorer<'a, B> {
         let spans = [span];
         let step = Step { spans: &spans, ..Step::default() };
         let size = executor.spec().vocabulary_size();
-        for (kv, passage) in &mut self.runs {
-            executor.begin(kv, &step, passage)?;
-            while executor.advance(kv, &step, passage, usize::MAX)? != Stop::Through {}
+        for (kv, pass) in &mut self.runs {
+            executor.begin(kv, &step, pass)?;
+            while executor.advance(kv, &step, pass, usize::MAX)? != Stop::Through {}
         }
         for (first, tokens) in (0..).step_by(LOGIT_ROWS).zip(scored.chunks(LOGIT_ROWS)) {
             let each = self

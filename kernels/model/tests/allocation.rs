@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use covey_backend::KvType;
 use covey_cpu::{Cpu, Isa};
-use covey_model::{Executor, Experts, Limits, Passage, Pools, Span, Step, Synthetic};
+use covey_model::{Executor, Experts, ForwardPass, Limits, Pools, Span, Step, Synthetic};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -38,7 +38,7 @@ fn a_warm_step_allocates_nothing() {
         let cpu = Cpu::new(1, Isa::best()).unwrap();
         let model = recipe.build().unwrap();
         let limits = Limits { max_rows: 32, context: 128, experts: Experts::Inside, mtp: false };
-        let mut passage = Passage::new(&cpu);
+        let mut pass = ForwardPass::new(&cpu);
         let mut executor = Executor::new(Arc::new(cpu), Arc::new(model), limits).unwrap();
         executor.load(0..3, |_, _| ControlFlow::Continue(())).unwrap();
         let pools = Pools { pages: 1, window_pages: 0, tail_pages: 0, slots: 1 };
@@ -46,7 +46,7 @@ fn a_warm_step_allocates_nothing() {
         let mut allocations = |position, tokens: &[u32]| {
             let spans = &[Span { position, tokens, pages: &[0], ..Span::default() }];
             let before = ALLOCATIONS.get();
-            executor.run(&mut kv, &Step { spans, ..Step::default() }, &mut passage).unwrap();
+            executor.run(&mut kv, &Step { spans, ..Step::default() }, &mut pass).unwrap();
             ALLOCATIONS.get() - before
         };
         let prompt: Vec<_> = (0..32).collect();

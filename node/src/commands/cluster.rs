@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail};
 
-use covey_actors::{Library, Removal, is_named, parse_source};
+use covey_actors::{Removal, SourceResolver, is_named, parse_source};
 use covey_gateway::report as json;
 use covey_proto::peer::ModelSource;
 
@@ -61,9 +61,11 @@ pub async fn pull(settings: &Settings, Pull { model, quant, machine }: Pull) -> 
     let source = named::source(settings, &model, quant.as_deref()).await?;
     match reach::node_if_any(settings, &machine).await? {
         Some(mut admin) => admin.pull(source, terminal::own_meter()).await?,
-        None => {
-            drop(Library::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?)
-        }
+        None => drop(
+            SourceResolver::new(settings.weights.clone())
+                .open(&source, terminal::own_meter())
+                .await?,
+        ),
     }
     terminal::print_line(format_args!("{model} is on this machine."))
 }
@@ -82,7 +84,7 @@ pub async fn remove(settings: &Settings, model: String) -> Result<()> {
 fn remove_here(settings: &Settings, model: &str, source: &ModelSource) -> Result<Vec<String>> {
     let mut others = runtime::stored_models(settings)?;
     others.retain(|other| !other.source.as_ref().is_some_and(|own| is_named(own, source)));
-    match Library::new(settings.weights.clone()).remove(source, &others) {
+    match SourceResolver::new(settings.weights.clone()).remove(source, &others) {
         Removal::Removed => Ok(Vec::new()),
         Removal::InUse => Ok(vec![format!("The files of {model} that another model uses stay.")]),
         Removal::Absent => {

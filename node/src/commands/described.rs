@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
-use covey_actors::{Described, Library, estimate_costs};
+use covey_actors::{Described, SourceResolver, estimate_costs};
 use covey_core::planning::{self, Candidate, PlanInput};
 use covey_cpu::Cpu;
 use covey_formats::{BlockType, GgufFile, Header};
@@ -65,7 +65,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         left_out: Vec::new(),
         previous: None,
         context: Default::default(),
-        edition: Default::default(),
+        model_revision: Default::default(),
         bystanders: Vec::new(),
     };
     let mut model = planning::plan(&input)?.summary;
@@ -85,7 +85,9 @@ async fn describe(settings: &Settings, source: ModelSource) -> Result<Described>
             holdings: Default::default(),
         });
     }
-    Ok(Library::new(settings.weights.clone()).read_header(&source, terminal::own_meter()).await?)
+    Ok(SourceResolver::new(settings.weights.clone())
+        .read_header(&source, terminal::own_meter())
+        .await?)
 }
 
 /// llama.cpp's mix: Q4_K, with Q6_K for the head and, in half of the layers, for values and `down`.

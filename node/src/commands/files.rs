@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use covey_actors::{Library, conversion_type, is_gguf, parse_source};
+use covey_actors::{SourceResolver, conversion_type, is_gguf, parse_source};
 use covey_convert::Conversion;
 use covey_formats::Metadata;
 use covey_proto::peer::Progress;
@@ -28,7 +28,7 @@ use crate::{
 pub async fn convert(settings: &Settings, Convert { model, quant, output }: Convert) -> Result<()> {
     // The file is replaced, so a slip of the hand must not be able to name the checkpoint's own.
     ensure!(is_gguf(&output), "--output {} must end in .gguf", output.display());
-    let library = Library::new(settings.weights.clone());
+    let library = SourceResolver::new(settings.weights.clone());
     let source = parse_source(&model, quant.as_deref())?;
     let pinned = library.read_header(&source, terminal::own_meter()).await?.source;
     ensure!(
@@ -84,7 +84,7 @@ pub async fn render(settings: &Settings, render: Render) -> Result<()> {
 /// A model's tokenizer and template. No weights are read.
 async fn vocabulary(settings: &Settings, model: &str) -> Result<Metadata> {
     let source = named::source(settings, model, None).await?;
-    let library = Library::new(settings.weights.clone());
+    let library = SourceResolver::new(settings.weights.clone());
     Ok(library.read_vocabulary(&source, terminal::own_meter()).await?)
 }
 

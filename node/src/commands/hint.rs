@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use anyhow::{Error, anyhow};
-use covey_actors::{Library, WeightsError, is_gguf};
+use covey_actors::{SourceResolver, WeightsError, is_gguf};
 use covey_text::did_you_mean;
 
 use super::reach;
@@ -19,7 +19,7 @@ pub async fn add(error: Error, typed: &str, settings: &Settings) -> Error {
     if !is_missing {
         return error;
     }
-    let cached = Library::new(settings.weights.clone()).cached_repos();
+    let cached = SourceResolver::new(settings.weights.clone()).cached_repos();
     let loaded = loaded(settings).await.unwrap_or_default();
     let known = [loaded, cached, neighbours(Path::new(typed))].concat();
     anyhow!("{}{}", terminal::describe(&error), did_you_mean(typed, &known))

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use covey_actors::Library;
+use covey_actors::SourceResolver;
 use covey_model::Spec;
 use covey_text::{ChatTemplate, Tokenizer};
 use serde::Serialize;
@@ -30,7 +30,7 @@ struct Description {
 
 pub async fn inspect(settings: &Settings, inspect: Inspect) -> Result<()> {
     let source = named::source(settings, &inspect.model, inspect.quant.as_deref()).await?;
-    let library = Library::new(settings.weights.clone());
+    let library = SourceResolver::new(settings.weights.clone());
     let header = library.read_header(&source, terminal::own_meter()).await?.header;
     let spec = Spec::from_header(&header)?;
     Tokenizer::check(&header.metadata)?;

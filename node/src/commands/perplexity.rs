@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use covey_actors::{Library, kv_notes};
+use covey_actors::{SourceResolver, kv_notes};
 use covey_backend::KvType;
 use covey_cpu::Cpu;
 use covey_formats::TensorSource;
@@ -39,7 +39,7 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let total_bytes = file.metadata().with_context(unreadable)?.len();
     let source = super::named::source(settings, &model, quant.as_deref()).await?;
     let weights =
-        Library::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?;
+        SourceResolver::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?;
     let spec = Spec::from_header(weights.header())?;
     let tokenizer = Tokenizer::from_metadata(&weights.header().metadata)?;
     let all_types = || kv_types.iter().copied().chain(against);

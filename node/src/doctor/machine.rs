@@ -1,7 +1,7 @@
 //! The machine's CPU, GPUs, memory, disk and UDP buffers.
 
 use covey_actors::{
-    Library,
+    SourceResolver,
     checkup::{SOCKET_BUFFER_BYTES, socket_buffer_bytes},
     cpu_brand,
 };
@@ -91,7 +91,7 @@ fn memory(settings: &Settings) -> Finding {
 }
 
 fn disk(settings: &Settings) -> Finding {
-    let room = Library::new(settings.weights.clone()).room_bytes();
+    let room = SourceResolver::new(settings.weights.clone()).room_bytes();
     let folder = settings.weights.cache_dir.display();
     let finding = Finding::ok("disk", format_args!("{} for weights in {folder}", bytes(room)));
     if room >= LITTLE_DISK_BYTES {

@@ -74,19 +74,19 @@ impl fmt::Display for Finding {
 /// Fails if any check does, after it has printed them all.
 pub async fn run(settings: &Settings, doctor: Doctor) -> Result<()> {
     let invite = doctor.invite.as_deref().map(str::parse).transpose()?;
-    let mut findings = Vec::new();
+    let mut profiles = Vec::new();
     let mut report = |more: Vec<Finding>| {
         let lines: String = more.iter().map(Finding::to_string).collect();
-        findings.extend(more);
+        profiles.extend(more);
         if doctor.format.json { Ok(()) } else { terminal::print(&lines) }
     };
     report(machine::examine(settings))?;
     report(node::examine(settings).await)?;
     report(peers::examine(settings, invite).await)?;
     if doctor.format.json {
-        terminal::print_json(&findings)?;
+        terminal::print_json(&profiles)?;
     }
-    let failed = findings.iter().filter(|finding| finding.grade == Grade::Fail).count();
-    ensure!(failed == 0, "{failed} of {} checks failed; each has its remedy", findings.len());
+    let failed = profiles.iter().filter(|finding| finding.grade == Grade::Fail).count();
+    ensure!(failed == 0, "{failed} of {} checks failed; each has its remedy", profiles.len());
     Ok(())
 }

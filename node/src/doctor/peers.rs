@@ -49,7 +49,7 @@ enum Acquaintance {
 }
 
 pub async fn examine(settings: &Settings, invite: Option<Invite>) -> Vec<Finding> {
-    let mut findings = Vec::new();
+    let mut profiles = Vec::new();
     let mut peers = Vec::new();
     let (invited, inviter) = invite.map(|invite| (invite.secret, invite.addresses)).unzip();
     let secret = invited.or(settings.cluster_secret().ok().flatten());
@@ -58,7 +58,7 @@ pub async fn examine(settings: &Settings, invite: Option<Invite>) -> Vec<Finding
     for name in &settings.peers {
         match timeout(LOOKUP_LIMIT, lookup_host(name)).await {
             Ok(Ok(addresses)) => peers.push(named(addresses.collect())),
-            _ => findings.push(
+            _ => profiles.push(
                 Finding::ok("peer", format_args!("the name in {name} cannot be looked up"))
                     .fail("Check its spelling, or give --peer an IP address."),
             ),
@@ -75,20 +75,20 @@ pub async fn examine(settings: &Settings, invite: Option<Invite>) -> Vec<Finding
         if let Ok(scan) = &mut scan {
             scan.nodes.retain(|&(id, _)| Some(id) != own);
         }
-        findings.push(multicast(&scan));
+        profiles.push(multicast(&scan));
         for (id, address) in scan.into_iter().flat_map(|scan| scan.nodes) {
             let new = || Peer { addresses: Vec::new(), acquaintance: Acquaintance::Sighted };
             known.entry(id).or_insert_with(new).addresses.insert(0, address);
         }
     } else {
-        findings.push(Finding::ok("multicast", "off, so nodes need an invite or --peer"));
+        profiles.push(Finding::ok("multicast", "off, so nodes need an invite or --peer"));
     }
     peers.extend(known.into_values());
 
     let is_member = secret.is_some();
     let secret = secret.unwrap_or_else(Secret::generate);
-    findings.extend(visit(peers, &secret, is_member, &Version::current()).await);
-    findings
+    profiles.extend(visit(peers, &secret, is_member, &Version::current()).await);
+    profiles
 }
 
 fn multicast(scan: &io::Result<Scan>) -> Finding {
@@ -220,9 +220,9 @@ mod tests {
             .map(|acquaintance| Peer { addresses: network.addresses(), acquaintance });
         let theirs = Version::current();
         let ours = Version { protocol: theirs.protocol + 1, software: "9.0.0".into() };
-        let findings = visit(peers.into(), &secret, true, &ours).await;
-        let [Finding { grade: Grade::Fail, found, .. }] = &findings[..] else {
-            panic!("{findings:?}")
+        let profiles = visit(peers.into(), &secret, true, &ours).await;
+        let [Finding { grade: Grade::Fail, found, .. }] = &profiles[..] else {
+            panic!("{profiles:?}")
         };
         assert!(found.starts_with("attic at 127.0.0.1:"), "{found}");
         assert!(found.ends_with(&format!("runs {theirs}, and this is {ours}")), "{found}");

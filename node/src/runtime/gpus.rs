@@ -13,7 +13,7 @@ use crate::{
 const DRIVER_BYTES: u64 = 256 << 20;
 
 /// A GPU keeps a tenth of what is free for other programs, and at least this.
-const LEAST_RESERVE_BYTES: u64 = 512 << 20;
+const MIN_RESERVE_BYTES: u64 = 512 << 20;
 
 /// What a discrete GPU is taken to have free when its driver does not tell.
 const ASSUMED_BYTES: u64 = 2 << 30;
@@ -93,7 +93,7 @@ fn has_room_for_drivers(settings: &Settings, memory_bytes: u64) -> bool {
 fn share_bytes(info: &Info, cap_bytes: Option<u64>, memory_bytes: u64) -> u64 {
     let is_shared = info.is_shared();
     let default_bytes = match info.free_bytes {
-        Some(free) => free - (free / 10).max(LEAST_RESERVE_BYTES).min(free / 2),
+        Some(free) => free - (free / 10).max(MIN_RESERVE_BYTES).min(free / 2),
         None if is_shared => memory_bytes / 3 * 2,
         None => ASSUMED_BYTES,
     };

@@ -19,7 +19,7 @@ const MAX_THREADS: usize = 1024;
 pub const MAX_NAME_BYTES: usize = 64;
 
 /// A GPU's stage takes this much before any weight.
-const LEAST_GPU_BYTES: u64 = 20 << 20;
+const MIN_GPU_BYTES: u64 = 20 << 20;
 
 pub fn text(text: &str) -> Result<String, String> {
     if text.is_empty() { Err("it is empty".into()) } else { Ok(text.into()) }
@@ -144,11 +144,11 @@ pub fn device(text: &str) -> Result<DeviceChoice, String> {
 
 pub fn gpu_memory(text: &str) -> Result<u64, String> {
     match size(text)? {
-        cap if cap >= LEAST_GPU_BYTES => Ok(cap),
+        cap if cap >= MIN_GPU_BYTES => Ok(cap),
         _ => Err(format!(
             "no stage fits in less than {}; write a larger size with its unit, like 6GB, or use \
              --device cpu",
-            bytes(LEAST_GPU_BYTES)
+            bytes(MIN_GPU_BYTES)
         )),
     }
 }

@@ -31,7 +31,7 @@ pub(super) fn deal(
 ) -> BTreeMap<usize, Hand> {
     let mut hands: BTreeMap<_, _> = rooms.keys().map(|&node| (node, Hand::default())).collect();
     for (team, shares) in teams.iter().zip(shares) {
-        let mut owed_bytes = vec![0.0; team.crew.len()];
+        let mut owed_bytes = vec![0.0; team.expert_group.len()];
         for (bucket, shares) in team.buckets().zip(shares) {
             // In the order of the layers, so that each layer is shared out as the whole is.
             let mut bucket = bucket.to_vec();
@@ -40,22 +40,23 @@ pub(super) fn deal(
                 for (owed, share) in owed_bytes.iter_mut().zip(shares) {
                     *owed += (share.in_memory + share.on_disk) * expert.bytes as f64;
                 }
-                let members = 0..team.crew.len();
+                let members = 0..team.expert_group.len();
                 let member =
                     members.max_by(|&a, &b| owed_bytes[a].total_cmp(&owed_bytes[b])).unwrap_or(0);
                 owed_bytes[member] -= expert.bytes as f64;
-                hands.entry(team.crew[member].node).or_default().take(expert);
+                hands.entry(team.expert_group[member].node).or_default().take(expert);
             }
         }
     }
     // GPUs go first. A CPU would seldom be asked for a copy of what one has, unless all must work.
-    let gpus: Vec<_> = teams.iter().map(|team| team.crew[0]).filter(|it| it.is_gpu).collect();
+    let gpus: Vec<_> =
+        teams.iter().map(|team| team.expert_group[0]).filter(|it| it.is_gpu).collect();
     let is_gpu = |node: usize| gpus.iter().any(|gpu| gpu.node == node);
     let mut in_turn = Vec::from_iter(&mut hands);
     let mut on_gpus = BTreeSet::new();
     in_turn.sort_by_key(|(node, _)| !is_gpu(**node));
     for (node, hand) in in_turn {
-        let own = teams.iter().filter(|team| team.crew.iter().any(|it| it.node == *node));
+        let own = teams.iter().filter(|team| team.expert_group.iter().any(|it| it.node == *node));
         let mut experts: Vec<_> = own.flat_map(|team| &team.experts).collect();
         let heat = |expert: &Expert| expert.selections / expert.bytes as f64;
         experts.sort_by(|a, b| heat(b).total_cmp(&heat(a)));
@@ -72,7 +73,7 @@ pub(super) fn deal(
 /// The share of a team's selections whose experts all of its members have.
 pub(super) fn copied_share(team: &Team, hands: &BTreeMap<usize, Hand>) -> f64 {
     let is_everywhere = |expert: &&Expert| {
-        team.crew.iter().all(|member| hands[&member.node].experts.contains(&expert.number))
+        team.expert_group.iter().all(|member| hands[&member.node].experts.contains(&expert.number))
     };
     let copied: f64 = team.experts.iter().filter(is_everywhere).map(|it| it.selections).sum();
     (copied / selections(&team.experts)).min(1.0)

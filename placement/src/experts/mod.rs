@@ -1,19 +1,19 @@
 //! Plans that hold routed experts apart from their layers.
 //!
-//! What is left of the model, its *trunk*, is cut into stages as usual. Each stage has a *crew*: its
+//! What is left of the model, its *trunk*, is cut into stages as usual. Each stage has a *expert group*: its
 //! own node, and the expert workers that it calls in every layer. Each expert has an owner in its
-//! stage's crew, which keeps it in memory or reads it from disk. Memory that is left holds copies.
+//! stage's expert group, which keeps it in memory or reads it from disk. Memory that is left holds copies.
 //!
 //! A GPU computes experts only for its own stage, and only from memory, so its host is always in its
-//! crew.
+//! expert group.
 //!
 //! Such a plan changes how long its stages take for a layer and nothing else, so it is scored as a
 //! [`Problem`] with those times, by the function that scores all other plans.
 //!
-//! - `search`: gathers the trunks and crews worth trying, and keeps the best.
-//! - `shares`: a linear program gives each member of a crew its share of each popularity bucket.
+//! - `search`: gathers the trunks and expert groups worth trying, and keeps the best.
+//! - `shares`: a linear program gives each member of an expert group its share of each popularity bucket.
 //! - `dealing`: from shares to single experts, and copies.
-//! - `times`: what a crew takes for a layer.
+//! - `times`: what an expert group takes for a layer.
 
 mod dealing;
 mod search;
@@ -27,7 +27,7 @@ pub use search::place_experts;
 use crate::{Kernels, Problem, Stage};
 
 /// A node's memory for experts holds at least this many, so that some load while others compute.
-const LEAST_CACHED: u64 = 4;
+const MIN_CACHED: u64 = 4;
 
 /// What a [`Problem`] does not say about a model with routed experts.
 #[derive(Clone, Debug)]
@@ -78,7 +78,7 @@ pub enum Workers {
 /// What a user has fixed.
 #[derive(Clone, Copy, Debug)]
 pub struct Wish<'a> {
-    /// The crews.
+    /// The expert groups.
     pub workers: Workers,
     /// The stages.
     pub stages: Option<&'a [Stage]>,
@@ -87,13 +87,13 @@ pub struct Wish<'a> {
 /// A plan that fits.
 #[derive(Clone, Debug)]
 pub struct ExpertPlacement {
-    /// The trunk, with the times that the stages take with their crews.
+    /// The trunk, with the times that the stages take with their expert groups.
     pub problem: Problem,
     /// In pipeline order.
     pub stages: Vec<Stage>,
     /// One for each stage, whose own node is first.
-    pub crews: Vec<Vec<CrewMember>>,
-    /// One for each node of any crew.
+    pub expert_groups: Vec<Vec<ExpertGroupMember>>,
+    /// One for each node of any expert group.
     pub holdings: Vec<Holding>,
     /// Comparable with [`Problem::cost_us`].
     pub cost_us: f64,
@@ -101,7 +101,7 @@ pub struct ExpertPlacement {
 
 /// What it takes to have a node compute a stage's experts.
 #[derive(Clone, Copy, Debug)]
-pub struct CrewMember {
+pub struct ExpertGroupMember {
     /// An index into [`Problem::nodes`].
     pub node: usize,
     /// For a call of any size.
@@ -170,7 +170,7 @@ impl Experts {
     }
 
     fn least_cache_bytes(&self) -> u64 {
-        self.largest_bytes().saturating_mul(LEAST_CACHED)
+        self.largest_bytes().saturating_mul(MIN_CACHED)
     }
 
     /// The experts of some layers, those with the most selections for each byte first.

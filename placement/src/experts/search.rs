@@ -1,4 +1,4 @@
-//! Gathers the trunks and crews worth trying, and keeps the best.
+//! Gathers the trunks and expert groups worth trying, and keeps the best.
 
 use std::collections::BTreeMap;
 
@@ -38,7 +38,7 @@ pub fn place_experts(
     if trunks.is_empty() {
         trunks.push(fitting.clone());
     }
-    let placements = trunks.iter().filter_map(|stages| search.with_best_crews(stages));
+    let placements = trunks.iter().filter_map(|stages| search.with_best_expert_groups(stages));
     let best = placements.min_by(|a, b| a.cost_us.total_cmp(&b.cost_us));
     // The program always has an answer, unless a GPU's host has no room for experts, or the figures
     // are beyond what floats can tell apart.
@@ -102,7 +102,7 @@ impl Search<'_> {
     }
 
     /// Adds the nearest nodes as workers, for as long as each makes the plan cheaper.
-    fn with_best_crews(&self, stages: &[Stage]) -> Option<ExpertPlacement> {
+    fn with_best_expert_groups(&self, stages: &[Stage]) -> Option<ExpertPlacement> {
         let ring = ring_of(stages);
         let count = self.problem.nodes.len();
         let mut idle = ring::outside(&ring, count);
@@ -143,7 +143,7 @@ impl Search<'_> {
         let room = |node: usize| {
             Some((node, self.trunk.nodes[node].free_bytes.checked_sub(base_bytes(node))?))
         };
-        let members = teams.iter().flat_map(|team| &team.crew);
+        let members = teams.iter().flat_map(|team| &team.expert_group);
         let mut rooms = members.map(|member| room(member.node)).collect::<Option<_>>()?;
         let rounding_bytes = self.experts.largest_bytes().saturating_mul(teams.len() as u64);
         for stage in stages {
@@ -154,21 +154,23 @@ impl Search<'_> {
         let hands = deal(&teams, &shares, &rooms, self.workers == Workers::All);
 
         let mut timed = self.trunk.clone();
-        let mut crews = Vec::new();
+        let mut expert_groups = Vec::new();
         let chunk_tokens = self.problem.workload.prompt_tokens.clamp(1, CHUNK_TOKENS);
         for ((stage, team), shares) in stages.iter().zip(&teams).zip(&shares) {
-            let members = team.crew.iter().enumerate();
-            let crew: Vec<_> = members.map(|(at, &rates)| (rates, team.duty(shares, at))).collect();
+            let members = team.expert_group.iter().enumerate();
+            let expert_group: Vec<_> =
+                members.map(|(at, &rates)| (rates, team.duty(shares, at))).collect();
             let copied = copied_share(team, &hands);
             for index in stage.layers.clone() {
                 let time = &mut timed.nodes[stage.node].layers[index];
                 let layer = &self.experts.layers[index];
-                *time = layer_time(*time, layer, &crew, copied, chunk_tokens.into());
+                *time = layer_time(*time, layer, &expert_group, copied, chunk_tokens.into());
                 if !layer.popularity.is_empty() {
                     time.decode_us += self.experts.nodes[stage.node].wait_us;
                 }
             }
-            crews.push(crew.iter().map(|&(rates, duty)| rates.member(duty)).collect());
+            expert_groups
+                .push(expert_group.iter().map(|&(rates, duty)| rates.member(duty)).collect());
         }
         let holdings: Vec<_> = (hands.into_iter())
             .map(|(node, hand)| {
@@ -180,7 +182,13 @@ impl Search<'_> {
             })
             .collect();
         let cost_us = self.cost_us(&timed, stages, &holdings);
-        Some(ExpertPlacement { problem: timed, stages: stages.to_vec(), crews, holdings, cost_us })
+        Some(ExpertPlacement {
+            problem: timed,
+            stages: stages.to_vec(),
+            expert_groups,
+            holdings,
+            cost_us,
+        })
     }
 
     /// If a stage is on a GPU, takes what it draws from its host's room. One that shares that gets
@@ -218,8 +226,8 @@ impl Search<'_> {
         let far = workers.iter().copied().filter(|&it| it != host && !self.problem.is_gpu(it));
         let others = [host].into_iter().chain(far).filter(|&node| node != stage.node && layers > 0);
         let rates = |node| Rates::new(self.problem, self.experts, stage, node);
-        let crew = [stage.node].into_iter().chain(others).map(rates).collect();
-        Team { experts: self.experts.hottest_first(stage.layers.clone()), layers, crew }
+        let expert_group = [stage.node].into_iter().chain(others).map(rates).collect();
+        Team { experts: self.experts.hottest_first(stage.layers.clone()), layers, expert_group }
     }
 
     /// As for any plan, with the experts that are loaded, and a margin for each worker too.

@@ -1,4 +1,4 @@
-//! Gives each member of a crew its share of each popularity bucket, in memory and on disk, so that
+//! Gives each member of an expert group its share of each popularity bucket, in memory and on disk, so that
 //! the members finish together. With an unknown for each expert, no solver finishes in a second.
 
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ pub(super) struct Team {
     pub experts: Vec<Expert>,
     /// Those that have experts.
     pub layers: usize,
-    pub crew: Vec<Rates>,
+    pub expert_group: Vec<Rates>,
 }
 
 /// One member's part of one bucket.
@@ -69,12 +69,12 @@ pub(super) fn solve(teams: &[Team], rooms: &BTreeMap<usize, u64>) -> Option<Vec<
         let slowest_ms = unknown();
         let mut share = |_| Share { in_memory: unknown(), on_disk: unknown() };
         let shares: Vec<Vec<_>> =
-            team.buckets().map(|_| team.crew.iter().map(&mut share).collect()).collect();
+            team.buckets().map(|_| team.expert_group.iter().map(&mut share).collect()).collect();
         for shares in &shares {
             let whole: Expression = shares.iter().map(|it| it.in_memory + it.on_disk).sum();
             constraints.push(constraint!(whole == 1));
         }
-        for (member, rates) in team.crew.iter().enumerate() {
+        for (member, rates) in team.expert_group.iter().enumerate() {
             let mut time_ms = Expression::from(team.layers as f64 * rates.call_us / 1e3);
             for (bucket, shares) in team.buckets().zip(&shares) {
                 let Share { in_memory, on_disk } = shares[member];

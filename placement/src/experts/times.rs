@@ -1,6 +1,6 @@
-//! What a crew takes for a layer. Its members work side by side, so the slowest sets the time.
+//! What an expert group takes for a layer. Its members work side by side, so the slowest sets the time.
 
-use super::{CrewMember, ExpertLayer, Experts};
+use super::{ExpertGroupMember, ExpertLayer, Experts};
 use crate::{LayerTime, Problem, Stage};
 
 /// What a stage's own core spends on sending a call and receiving its reply, and what waking the
@@ -32,7 +32,7 @@ pub(super) struct Rates {
     pub is_forced: bool,
 }
 
-/// What one member of a crew does, as shares of the stage's.
+/// What one member of an expert group does, as shares of the stage's.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Duty {
     /// Of the selections: all that it computes, and those whose experts it reads first.
@@ -68,11 +68,11 @@ impl Rates {
         }
     }
 
-    pub fn member(self, duty: Duty) -> CrewMember {
+    pub fn member(self, duty: Duty) -> ExpertGroupMember {
         let miss_rate = if duty.computed > 0.0 { duty.missed / duty.computed } else { 0.0 };
         let Self { node, call_us, lone_us, batched_us, miss_us, .. } = self;
         let expert_us = self.counted(lone_us + miss_rate * miss_us);
-        CrewMember { node, call_us, expert_us, row_us: self.counted(batched_us) }
+        ExpertGroupMember { node, call_us, expert_us, row_us: self.counted(batched_us) }
     }
 
     /// A time, as it counts when work is shared out.
@@ -86,7 +86,7 @@ impl Rates {
 pub(super) fn layer_time(
     alone: LayerTime,
     layer: &ExpertLayer,
-    crew: &[(Rates, Duty)],
+    expert_group: &[(Rates, Duty)],
     copied: f64,
     chunk_tokens: f64,
 ) -> LayerTime {
@@ -95,7 +95,7 @@ pub(super) fn layer_time(
     }
     let chosen = f64::from(layer.chosen);
     let count = layer.popularity.len() as f64;
-    let luck = if crew.len() > 1 { IMBALANCE * (1.0 - copied) } else { 0.0 };
+    let luck = if expert_group.len() > 1 { IMBALANCE * (1.0 - copied) } else { 0.0 };
     let decode_us = |&(rates, duty): &(Rates, Duty)| {
         let hit_us = rates.lone_us;
         let miss_us = rates.lone_us + rates.miss_us;
@@ -112,14 +112,14 @@ pub(super) fn layer_time(
     };
     // All results come in through the stage's one interface.
     let inflow_us: f64 =
-        crew.iter().map(|(rates, duty)| chosen * duty.computed * rates.reply_us).sum();
-    let calls_us = crew.iter().map(|(rates, _)| rates.call_us).fold(0.0, f64::max);
+        expert_group.iter().map(|(rates, duty)| chosen * duty.computed * rates.reply_us).sum();
+    let calls_us = expert_group.iter().map(|(rates, _)| rates.call_us).fold(0.0, f64::max);
     let trunk = 1.0 - layer.time_share;
     LayerTime {
         decode_us: trunk * alone.decode_us
-            + CALL_US * (crew.len() - 1) as f64
-            + crew.iter().map(decode_us).fold(calls_us + inflow_us, f64::max),
+            + CALL_US * (expert_group.len() - 1) as f64
+            + expert_group.iter().map(decode_us).fold(calls_us + inflow_us, f64::max),
         prefill_us: trunk * alone.prefill_us
-            + crew.iter().map(prefill_us).fold(inflow_us, f64::max),
+            + expert_group.iter().map(prefill_us).fold(inflow_us, f64::max),
     }
 }

@@ -126,7 +126,7 @@ fn extend(problem: &Problem, stages: &mut Vec<Stage>, visit: &mut impl FnMut(&[S
     }
 }
 
-/// The memory that a plan lacks, summed here without the planner's own accounts.
+/// The memory that a plan lacks, summed here without the planner's own statistics.
 pub fn lacking_bytes(problem: &Problem, stages: &[Stage]) -> u64 {
     let model = &problem.model;
     let mut lacking = 0;

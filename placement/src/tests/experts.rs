@@ -29,7 +29,7 @@ pub fn best(problem: &Problem, workers: Workers) -> Result<ExpertPlacement, Shor
 }
 
 #[test]
-fn every_expert_is_in_its_stages_crew_and_no_node_is_overfilled() {
+fn every_expert_is_in_its_stages_expert_group_and_no_node_is_overfilled() {
     let mut placed = 0;
     for seed in 0..90 {
         let mut problem = uneven(seed, 1..=5, 1..=8);
@@ -41,9 +41,10 @@ fn every_expert_is_in_its_stages_crew_and_no_node_is_overfilled() {
         };
         placed += 1;
         assert!(plan.cost_us.is_finite(), "seed {seed}");
-        for (stage, crew) in plan.stages.iter().zip(&plan.crews) {
-            assert_eq!(crew[0].node, stage.node, "seed {seed}");
-            let own = plan.holdings.iter().filter(|it| crew.iter().any(|of| of.node == it.node));
+        for (stage, expert_group) in plan.stages.iter().zip(&plan.expert_groups) {
+            assert_eq!(expert_group[0].node, stage.node, "seed {seed}");
+            let own =
+                plan.holdings.iter().filter(|it| expert_group.iter().any(|of| of.node == it.node));
             let held: BTreeSet<_> = own.flat_map(|it| &it.experts).copied().collect();
             let mut needed = 30 * stage.layers.start as u32..30 * stage.layers.end as u32;
             assert!(needed.all(|expert| held.contains(&expert)), "seed {seed}");

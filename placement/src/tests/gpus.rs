@@ -60,7 +60,7 @@ fn described() -> impl Iterator<Item = (Problem, Problem)> {
     })
 }
 
-/// `taken` is each node's bytes. The pools are summed here without the planner's own accounts.
+/// `taken` is each node's bytes. The pools are summed here without the planner's own statistics.
 fn assert_fits(problem: &Problem, taken: impl Iterator<Item = (usize, u64)>) {
     let mut totals = vec![0; problem.nodes.len()];
     for (node, bytes) in taken {
@@ -107,7 +107,12 @@ fn a_gpu_holds_all_of_its_experts_in_memory_and_overfills_no_pool_with_them() {
             continue;
         };
         assert_fits(&problem, plan.holdings.iter().map(|it| (it.node, it.total_bytes)));
-        assert!(plan.crews.iter().flat_map(|crew| &crew[1..]).all(|it| !problem.is_gpu(it.node)));
+        assert!(
+            plan.expert_groups
+                .iter()
+                .flat_map(|expert_group| &expert_group[1..])
+                .all(|it| !problem.is_gpu(it.node))
+        );
         for holding in plan.holdings.iter().filter(|it| problem.is_gpu(it.node)) {
             assert_eq!(holding.bytes, holding.cache_bytes);
             on_gpus += 1;

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 
 use crate::mesh::Refusal;
 
-/// Refusals beyond this many are neither listed nor logged, since strangers can make up keys.
+/// Refusals beyond this many are neither listed nor logged, since incompatible peers can make up keys.
 const MAX_REFUSED: usize = 256;
 
 /// A member of another version is dialled every 2 s, and has gone when it is not met for this long.

@@ -1,7 +1,7 @@
 //! Experts on a worker, and on disk.
 
 use covey_formats::BlockType;
-use covey_proto::peer::{Crew, CrewMember, ExpertCall, ExpertHits, ExpertShare};
+use covey_proto::peer::{ExpertCall, ExpertGroup, ExpertGroupMember, ExpertHits, ExpertShare};
 
 use super::*;
 
@@ -23,24 +23,25 @@ impl Lab {
             cache_bytes: (bytes as f64 * share) as u64,
             device: 0,
         });
-        let crew = |stage: &usize| {
+        let expert_group = |stage: &usize| {
             let nodes = [stage].into_iter().chain(holders.iter().filter(|node| *node != stage));
             let member = |&node: &usize| Some(self.nodes[node].id());
-            Crew {
+            ExpertGroup {
                 members: nodes
                     .map(member)
-                    .map(|node| CrewMember { node, ..Default::default() })
+                    .map(|node| ExpertGroupMember { node, ..Default::default() })
                     .collect(),
             }
         };
         let shares = shares.collect();
-        let crews = stages.iter().map(crew).collect();
-        self.experts = Some(ExpertPlan { shares, crews, heat: Vec::new(), is_forced: true });
+        let expert_groups = stages.iter().map(expert_group).collect();
+        self.experts =
+            Some(ExpertPlan { shares, expert_groups, heat: Vec::new(), is_forced: true });
     }
 
     fn take_hits(&mut self, node: usize) -> ExpertHits {
         let id = Some(self.nodes[node].id());
-        self.accounts.hits.extract_if(.., |hits| hits.node == id).next().unwrap()
+        self.stats.hits.extract_if(.., |hits| hits.node == id).next().unwrap()
     }
 }
 
@@ -50,7 +51,7 @@ async fn any_memory_for_experts_on_a_stage_and_a_worker_gives_the_bits_of_one_st
     let mut lab = Lab::start(PLENTY).await;
     for recipe in Synthetic::every_moe_family().chain([floats]) {
         let family = recipe.family.model_type;
-        let costs = lab.survey(0, &lab.model(&recipe)).await.unwrap();
+        let costs = lab.profiling(0, &lab.model(&recipe)).await.unwrap();
         let layers = costs.layers.len() as u32;
         let one = &[(0, 0..layers)][..];
         let two = &[(0, 0..2), (1, 2..layers)][..];
@@ -80,7 +81,7 @@ async fn any_memory_for_experts_on_a_stage_and_a_worker_gives_the_bits_of_one_st
 #[actix::test]
 async fn a_machine_that_runs_short_takes_the_experts_memory_and_gives_it_back() {
     let mut lab = Lab::start(PLENTY).await;
-    let costs = lab.survey(0, &lab.model(&Synthetic::moe())).await.unwrap();
+    let costs = lab.profiling(0, &lab.model(&Synthetic::moe())).await.unwrap();
     lab.hold_apart(&costs, &[0], &[0], 1.0);
     let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
     let expected = lab.generate(epoch, 0).await;
@@ -104,7 +105,7 @@ async fn a_failed_read_on_a_stage_or_a_worker_fails_the_step_and_names_the_file(
     for holders in [&[0][..], &[0, 1]] {
         let mut lab = Lab::start(PLENTY).await;
         let path = lab.model(&Synthetic::moe());
-        let costs = lab.survey(0, &path).await.unwrap();
+        let costs = lab.profiling(0, &path).await.unwrap();
         lab.hold_apart(&costs, &[0], holders, 1.0);
         lab.experts.as_mut().unwrap().shares.last_mut().unwrap().cache_bytes = 0;
         let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
@@ -119,7 +120,7 @@ async fn a_failed_read_on_a_stage_or_a_worker_fails_the_step_and_names_the_file(
 #[actix::test]
 async fn malformed_calls_leave_a_worker_unharmed() {
     let mut lab = Lab::start(PLENTY).await;
-    let costs = lab.survey(0, &lab.model(&Synthetic::moe())).await.unwrap();
+    let costs = lab.profiling(0, &lab.model(&Synthetic::moe())).await.unwrap();
     lab.hold_apart(&costs, &[0], &[0, 1], 1.0);
     let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
     let expected = lab.generate(epoch, 0).await;

@@ -2,7 +2,7 @@
 
 use covey_formats::BlockType;
 use covey_gpu::Device;
-use covey_proto::peer::{CrewMember, ExpertShare};
+use covey_proto::peer::{ExpertGroupMember, ExpertShare};
 
 use super::*;
 
@@ -50,7 +50,7 @@ async fn waits_a_step(
 }
 
 async fn on_cpu(lab: &mut Lab, recipe: &Synthetic) -> (ModelCosts, Vec<Token>) {
-    let costs = lab.survey(0, &lab.model(recipe)).await.unwrap();
+    let costs = lab.profiling(0, &lab.model(recipe)).await.unwrap();
     lab.experts = None;
     let epoch = lab.place("m", &costs, &[(0, 0..costs.layers.len() as u32)]).await.unwrap();
     (costs, lab.generate(epoch, 0).await)
@@ -106,14 +106,16 @@ async fn experts_elsewhere_take_one_more_wait_a_layer() {
         let mut own = ExpertShare { device: 1, ..plan.shares[0].clone() };
         own.experts.retain(|expert| every.is_some_and(|every| expert % every == 0));
         plan.shares.push(own);
-        plan.crews[0].members.insert(0, CrewMember { node, device: 1, ..Default::default() });
-        lab.accounts = Accounts::default();
+        plan.expert_groups[0]
+            .members
+            .insert(0, ExpertGroupMember { node, device: 1, ..Default::default() });
+        lab.stats = StepStats::default();
         assert_eq!(waits_a_step((&mut lab, &device), &costs, &[(GPU, 0..4)], &expected).await, 5);
-        let busy = lab.accounts.hits.iter().filter(|hits| hits.selections() > 0);
+        let busy = lab.stats.hits.iter().filter(|hits| hits.selections() > 0);
         assert_eq!(busy.count(), 2 + usize::from(every.is_some()));
     }
 
     let lacking = Synthetic { weights: BlockType::Q3K, ..Synthetic::moe() };
-    let costs = lab.survey(0, &lab.model(&lacking)).await.unwrap();
+    let costs = lab.profiling(0, &lab.model(&lacking)).await.unwrap();
     assert_eq!(costs.gpus[0].refusal, "it has no kernels for Q3_K weights");
 }

@@ -14,7 +14,9 @@ use bytes::{Buf, Bytes};
 use covey_formats::TensorSource;
 use covey_proto::{
     Failure, FailureKind, NodeId,
-    peer::{Edition, ModelSource, Piece, PieceRequest, model_source::Place, piece_reply::Outcome},
+    peer::{
+        ModelRevision, ModelSource, Piece, PieceRequest, model_source::Place, piece_reply::Outcome,
+    },
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep};
@@ -40,14 +42,14 @@ const ROUND_PAUSE: Duration = Duration::from_millis(50);
 
 struct Fetch<'a> {
     depot: &'a Depot,
-    edition: &'a Edition,
+    model_revision: &'a ModelRevision,
     shelf: &'a Arc<Shelf>,
     urgency: Urgency,
     report: Reporter<'a>,
     holders: Vec<Holder>,
     /// The holder that gave the last piece.
     favourite: AtomicUsize,
-    /// The files of pieces from the source's earlier editions, many of which may be unchanged.
+    /// The files of pieces from the source's earlier model revisions, many of which may be unchanged.
     former: BTreeMap<PieceId, PathBuf>,
     done_bytes: AtomicU64,
     total_bytes: u64,
@@ -72,14 +74,14 @@ impl Depot {
     /// leave the link idle half of the time, and wait while any other fetch runs.
     pub async fn fetch(
         &self,
-        edition: &Edition,
+        model_revision: &ModelRevision,
         shelf: &Arc<Shelf>,
         pieces: BTreeSet<PieceId>,
         urgency: Urgency,
         report: Reporter<'_>,
     ) -> Result<(), Failure> {
         let _urgent = (urgency == Urgency::Needed).then(|| self.urgent.subscribe());
-        let source = edition.source.clone().unwrap_or_default();
+        let source = model_revision.source.clone().unwrap_or_default();
         let is_hub_file = matches!(source.place, Some(Place::Hub(_))) && is_gguf(&source.quant);
         let own = Arc::clone(shelf);
         let cache = Arc::clone(&self.library.cache);
@@ -96,15 +98,15 @@ impl Depot {
         })
         .await?;
 
-        let others = edition.readers.iter().chain(&edition.holders);
+        let others = model_revision.readers.iter().chain(&model_revision.holders);
         let holders = others.filter(|node| **node != self.mesh.id()).map(|&node| Holder {
             node,
-            is_reader: edition.readers.contains(&node),
+            is_reader: model_revision.readers.contains(&node),
             has_failed: false.into(),
         });
         let fetch = Fetch {
             depot: self,
-            edition,
+            model_revision,
             shelf,
             urgency,
             report,
@@ -227,7 +229,7 @@ impl Fetch<'_> {
         }
     }
 
-    /// The hash of this piece in an earlier edition, or nothing if no sound copy of that is here.
+    /// The hash of this piece in an earlier model revision, or nothing if no sound copy of that is here.
     async fn former_hash(&self, id: PieceId) -> Result<Bytes, WeightsError> {
         let Some(file) = self.former.get(&id).cloned() else { return Ok(Bytes::new()) };
         let shelf = Arc::clone(self.shelf);
@@ -241,9 +243,10 @@ impl Fetch<'_> {
         PieceId { tensor, index: piece }: PieceId,
         known_hash: Bytes,
     ) -> Result<Outcome, Failure> {
-        let edition = self.edition.id.clone();
+        let model_revision = self.model_revision.id.clone();
         let is_for_reader = holder.is_reader;
-        let request = |id| PieceRequest { id, edition, tensor, piece, is_for_reader, known_hash };
+        let request =
+            |id| PieceRequest { id, model_revision, tensor, piece, is_for_reader, known_hash };
         let reply = self.depot.asking.ask(holder.node, ANSWER_LIMIT, request).await?;
         let unknown =
             || Failure::new(FailureKind::Internal, "a node's reply is of an unknown kind");

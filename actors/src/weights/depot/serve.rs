@@ -1,6 +1,6 @@
-//! Answers a peer's request for a piece. A request names an edition, and never a path.
+//! Answers a peer's request for a piece. A request names a model revision, and never a path.
 //!
-//! The edition is one of the catalog's, or one that the coordinator has lately surveyed: weights that
+//! The model revision is one of the catalog's, or one that the coordinator has lately profiled: weights that
 //! replace a working model's are fetched before the catalog has them.
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,7 +9,7 @@ use covey_formats::TensorSource;
 use covey_proto::{
     Failure, FailureKind, NodeId,
     peer::{
-        Edition, Piece, PieceReply, PieceRequest, Progress, WantedModel,
+        ModelRevision, Piece, PieceReply, PieceRequest, Progress, WantedModel,
         piece_reply::{Outcome, Unchanged},
     },
 };
@@ -19,10 +19,10 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Depot;
 use crate::weights::{WatchedFile, WeightsError, blocking, pieces::PieceId, shelf::Shelf};
 
-/// No more than this many surveyed editions are remembered.
-const MAX_SURVEYED: usize = 64;
+/// No more than this many profiled model revisions are remembered.
+const MAX_PROFILED: usize = 64;
 
-/// What this node serves one edition from.
+/// What this node serves one model revision from.
 #[derive(Default)]
 pub(super) struct Supply {
     shelf: OnceCell<Arc<Shelf>>,
@@ -57,52 +57,63 @@ impl Depot {
         });
     }
 
-    /// From now on serves an edition that a survey is about.
-    pub fn offer(&self, edition: Edition) {
-        let mut surveyed = self.surveyed.lock().unwrap_or_else(PoisonError::into_inner);
-        surveyed.retain(|earlier| earlier.id != edition.id);
-        surveyed.push_front(edition);
-        surveyed.truncate(MAX_SURVEYED);
+    /// From now on serves a model revision that a profile request is about.
+    pub fn offer(&self, model_revision: ModelRevision) {
+        let mut profiled = self.profiled.lock().unwrap_or_else(PoisonError::into_inner);
+        profiled.retain(|earlier| earlier.id != model_revision.id);
+        profiled.push_front(model_revision);
+        profiled.truncate(MAX_PROFILED);
     }
 
-    /// The edition with this id, if peers may have its pieces.
-    fn offered(&self, id: &[u8]) -> Option<Edition> {
-        let wanted =
-            self.library.cache.wanted.borrow().iter().find(|model| model.edition == id).cloned();
-        if let Some(WantedModel { source, header_digest, edition: id, .. }) = wanted {
-            return Some(Edition { source, header_digest, id, ..Edition::default() });
+    /// The model revision with this id, if peers may have its pieces.
+    fn offered(&self, id: &[u8]) -> Option<ModelRevision> {
+        let wanted = self
+            .library
+            .cache
+            .wanted
+            .borrow()
+            .iter()
+            .find(|model| model.model_revision == id)
+            .cloned();
+        if let Some(WantedModel { source, header_digest, model_revision: id, .. }) = wanted {
+            return Some(ModelRevision { source, header_digest, id, ..ModelRevision::default() });
         }
-        let surveyed = self.surveyed.lock().unwrap_or_else(PoisonError::into_inner);
-        surveyed.iter().find(|edition| edition.id == id).cloned()
+        let profiled = self.profiled.lock().unwrap_or_else(PoisonError::into_inner);
+        profiled.iter().find(|model_revision| model_revision.id == id).cloned()
     }
 
-    /// Closes the files of the editions that are not in the catalog. A request opens one again.
+    /// Closes the files of the model revisions that are not in the catalog. A request opens one again.
     pub fn retain_wanted(&self) {
         let wanted = self.library.cache.wanted.borrow().clone();
         let mut supplies = self.supplies.lock().unwrap_or_else(PoisonError::into_inner);
-        supplies.retain(|edition, _| wanted.iter().any(|model| model.edition == edition));
+        supplies.retain(|model_revision, _| {
+            wanted.iter().any(|model| model.model_revision == model_revision)
+        });
     }
 
     async fn find(self: &Arc<Self>, request: &PieceRequest) -> Result<Outcome, Failure> {
         let absent = |what| Failure::new(FailureKind::NotFound, what);
-        let edition = self
-            .offered(&request.edition)
+        let model_revision = self
+            .offered(&request.model_revision)
             .ok_or_else(|| absent("its catalog has no such model"))?;
         let supply = {
             let mut supplies = self.supplies.lock().unwrap_or_else(PoisonError::into_inner);
-            Arc::clone(supplies.entry(edition.id.clone()).or_default())
+            Arc::clone(supplies.entry(model_revision.id.clone()).or_default())
         };
         let id = PieceId { tensor: request.tensor, index: request.piece };
         let piece = if request.is_for_reader {
-            match self.source(&supply, edition) {
+            match self.source(&supply, model_revision) {
                 Opening::Busy(progress) => return Ok(Outcome::Preparing(progress)),
                 Opening::Failed(failure) => return Err(failure),
                 Opening::Open(file) => blocking(move || first_read(&file, id)).await?,
             }
         } else {
             let stored = async || {
-                let header = self.stored_header(&edition.id, &edition.header_digest).await;
-                header.map(|header| self.shared_shelf(&edition.id, Arc::new(header))).ok_or(())
+                let header =
+                    self.stored_header(&model_revision.id, &model_revision.header_digest).await;
+                header
+                    .map(|header| self.shared_shelf(&model_revision.id, Arc::new(header)))
+                    .ok_or(())
             };
             let shelf = supply.shelf.get_or_try_init(stored).await.ok().cloned();
             blocking(move || Ok(shelf.and_then(|shelf| shelf.get(id)))).await?
@@ -115,7 +126,7 @@ impl Depot {
     }
 
     /// Starts to open the source unless that is under way. After a failure, the next call tries again.
-    fn source(self: &Arc<Self>, supply: &Supply, edition: Edition) -> Opening {
+    fn source(self: &Arc<Self>, supply: &Supply, model_revision: ModelRevision) -> Opening {
         let mut source = supply.source.lock().unwrap_or_else(PoisonError::into_inner);
         // A file that was only touched, or was overwritten with the same bytes, can be opened again.
         source.take_if(
@@ -127,7 +138,7 @@ impl Depot {
             let meter = state.clone();
             let task = tokio::spawn(async move {
                 let report = Arc::new(move |progress| drop(meter.send(Opening::Busy(progress))));
-                let opened = depot.open(&edition, None, report).await;
+                let opened = depot.open(&model_revision, None, report).await;
                 state.send_replace(opened.map_or_else(Opening::Failed, Opening::Open));
             });
             Source { state: seen, _task: AbortOnDropHandle::new(task) }

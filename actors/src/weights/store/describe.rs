@@ -1,4 +1,4 @@
-//! What a node tells a survey of a model: whether its own copy is the edition in question, and how
+//! What a node tells a profile request of a model: whether its own copy is the model revision in question, and how
 //! else it could get the weights.
 
 use std::{sync::Arc, time::Duration};
@@ -8,21 +8,20 @@ use covey_formats::Header;
 use covey_model::Spec;
 use covey_proto::{
     Failure, FailureKind,
-    peer::{Access, Edition, Holdings, ModelSource, Progress, model_source::Place},
+    peer::{Access, ModelRevision, ModelSource, Progress, WeightInventory, model_source::Place},
 };
 use tokio::{sync::watch, time::Instant};
 
 use super::WeightStore;
 use crate::weights::{
-    Described, Report, WeightsError, blocking, converter_version, digest,
-    edition::{Kinship, awaits_first_check, kinship},
-    holdings, is_gguf,
+    Described, Report, WeightsError, blocking, converter_version, digest, inventory, is_gguf,
     keeper::Keep,
+    model_revision::{Kinship, awaits_first_check, kinship},
     source_changed,
 };
 
-/// A survey of a loaded model may be part of a failover, so it waits no longer than this for a file
-/// to be hashed. The hashing goes on, for a later survey.
+/// A profile request of a loaded model may be part of a failover, so it waits no longer than this for a file
+/// to be hashed. The hashing goes on, for a later profile request.
 const MAX_WAIT: Duration = Duration::from_secs(3);
 
 /// Why a node does not read the source itself.
@@ -32,76 +31,77 @@ struct Refusal {
 }
 
 impl WeightStore {
-    /// A model from its source; or else, if the edition is known, from the header of a holder.
+    /// A model from its source; or else, if the model revision is known, from the header of a holder.
     pub(crate) async fn describe(
         &self,
-        edition: &Edition,
+        model_revision: &ModelRevision,
         progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<Described, Failure> {
-        let source = edition.source.clone().unwrap_or_default();
+        let source = model_revision.source.clone().unwrap_or_default();
         let report: Report = Arc::new(progress);
-        if edition.id.is_empty() {
+        if model_revision.id.is_empty() {
             return Ok(self.identify(&source, report).await?);
         }
-        if let Some(file) = self.depot.open_file(&edition.id) {
-            let holdings = Holdings { access: Access::Local.into(), ..Holdings::default() };
-            return self.with_header(edition, file.shared_header(), holdings).await;
+        if let Some(file) = self.depot.open_file(&model_revision.id) {
+            let inventory =
+                WeightInventory { access: Access::Local.into(), ..WeightInventory::default() };
+            return self.with_header(model_revision, file.shared_header(), inventory).await;
         }
         // A hub that does not answer must not hold up a failover.
         let mut refusal = None;
         if self.depot.library.needs_no_hub(&source) {
-            let own = match awaits_first_check(edition) {
+            let own = match awaits_first_check(model_revision) {
                 true => self.identify(&source, Arc::clone(&report)).await,
                 false => self.identify_briefly(&source, &report).await,
             };
-            match self.judge(edition, own) {
+            match self.judge(model_revision, own) {
                 Ok(own) => return Ok(own),
                 Err(why) => refusal = Some(why),
             }
         }
-        let header = self.header_of(edition).await;
+        let header = self.header_of(model_revision).await;
         // Only the hub can help if every cache was deleted, or if the conversion is outdated.
         let is_usable = |header: &Arc<Header>| {
             is_gguf(&source.quant) || converter_version(header) == Some(CONVERTER_VERSION)
         };
         if refusal.is_none()
-            && edition.origin == Some(self.mesh.id())
+            && model_revision.origin == Some(self.mesh.id())
             && !header.as_ref().is_ok_and(is_usable)
         {
-            match self.judge(edition, self.identify(&source, report).await) {
+            match self.judge(model_revision, self.identify(&source, report).await) {
                 Ok(own) => return Ok(own),
                 Err(why) => refusal = Some(why),
             }
         }
         match header {
             Ok(header) => {
-                let holdings = without_copy(&source, &header, refusal);
-                self.with_header(edition, header, holdings).await
+                let inventory = without_copy(&source, &header, refusal);
+                self.with_header(model_revision, header, inventory).await
             }
             Err(failure) => Err(refusal.map_or(failure, |why| why.failure)),
         }
     }
 
     /// What this node has of a described model's weights, layer by layer. Peers may then ask for them.
-    pub(crate) async fn holdings(
+    pub(crate) async fn inventory(
         &self,
         described: &Described,
         spec: &Spec,
-    ) -> Result<Holdings, Failure> {
-        let mut holdings = described.holdings.clone();
-        self.depot.offer(Edition {
+    ) -> Result<WeightInventory, Failure> {
+        let mut inventory = described.inventory.clone();
+        self.depot.offer(ModelRevision {
             source: Some(described.source.clone()),
             header_digest: described.digest.to_vec().into(),
-            id: holdings.edition.clone(),
-            ..Edition::default()
+            id: inventory.model_revision.clone(),
+            ..ModelRevision::default()
         });
         let cache = Arc::clone(&self.depot.library.cache);
-        let folder = cache.shelf_folder(&holdings.edition);
+        let folder = cache.shelf_folder(&inventory.model_revision);
         let header = Arc::clone(&described.header);
         let spec = spec.clone();
         let measure = move || {
-            holdings::measure(&mut holdings, &header, &spec, &cache, &folder);
-            Ok(holdings)
+            inventory::measure(&mut inventory, &header, &spec, &cache, &folder);
+            Ok(inventory)
         };
         Ok(blocking(measure).await?)
     }
@@ -148,13 +148,13 @@ impl WeightStore {
         }
     }
 
-    /// Accepts this node's own copy only if it has the edition's weights.
+    /// Accepts this node's own copy only if it has the model revision's weights.
     fn judge(
         &self,
-        edition: &Edition,
+        model_revision: &ModelRevision,
         own: Result<Described, WeightsError>,
     ) -> Result<Described, Refusal> {
-        let source = edition.source.clone().unwrap_or_default();
+        let source = model_revision.source.clone().unwrap_or_default();
         let other = |failure| Refusal { failure, has_other_copy: true };
         let mut own = own.map_err(|error| match error {
             // The source could be read when it was loaded.
@@ -168,9 +168,9 @@ impl WeightStore {
             WeightsError::NotFound(_) => Refusal { failure: error.into(), has_other_copy: false },
             _ => other(error.into()),
         })?;
-        let is_origin = edition.origin == Some(self.mesh.id());
-        match kinship(&own.holdings.edition, &own.digest, edition, is_origin) {
-            Kinship::Same => own.holdings.edition = edition.id.clone(),
+        let is_origin = model_revision.origin == Some(self.mesh.id());
+        match kinship(&own.inventory.model_revision, &own.digest, model_revision, is_origin) {
+            Kinship::Same => own.inventory.model_revision = model_revision.id.clone(),
             Kinship::Successor => {}
             Kinship::Unknown => {
                 let message = format!(
@@ -184,27 +184,35 @@ impl WeightStore {
         Ok(own)
     }
 
-    /// Describes the edition itself, whose header this is.
+    /// Describes the model revision itself, whose header this is.
     async fn with_header(
         &self,
-        edition: &Edition,
+        model_revision: &ModelRevision,
         header: Arc<Header>,
-        holdings: Holdings,
+        inventory: WeightInventory,
     ) -> Result<Described, Failure> {
         let digest = digest(&header);
         Ok(Described {
-            source: edition.source.clone().unwrap_or_default(),
+            source: model_revision.source.clone().unwrap_or_default(),
             header: self.tell(Keep(digest, header)).await?,
             digest,
-            holdings: Holdings { edition: edition.id.clone(), ..holdings },
+            inventory: WeightInventory { model_revision: model_revision.id.clone(), ..inventory },
         })
     }
 }
 
 /// How a node that has no usable copy of a source can get it.
-fn without_copy(source: &ModelSource, header: &Header, refusal: Option<Refusal>) -> Holdings {
+fn without_copy(
+    source: &ModelSource,
+    header: &Header,
+    refusal: Option<Refusal>,
+) -> WeightInventory {
     if let Some(Refusal { failure, has_other_copy }) = refusal {
-        return Holdings { refusal: failure.message, has_other_copy, ..Holdings::default() };
+        return WeightInventory {
+            refusal: failure.message,
+            has_other_copy,
+            ..WeightInventory::default()
+        };
     }
     let file_bytes = header.file_bytes();
     let (access, download_bytes, prepare_bytes) = match source.place {
@@ -213,5 +221,10 @@ fn without_copy(source: &ModelSource, header: &Header, refusal: Option<Refusal>)
         Some(Place::Hub(_)) => (Access::HubCheckpoint, 2 * file_bytes, 3 * file_bytes),
         _ => (Access::Peers, 0, 0),
     };
-    Holdings { access: access.into(), download_bytes, prepare_bytes, ..Holdings::default() }
+    WeightInventory {
+        access: access.into(),
+        download_bytes,
+        prepare_bytes,
+        ..WeightInventory::default()
+    }
 }

@@ -22,21 +22,24 @@ fn overwrite(path: &Path, bytes: &[u8]) {
     }
 }
 
-/// The edition that `node` names for the source at `path`, which it then reads itself.
-async fn load(store: &WeightStore, node: &Node, path: &Path) -> Edition {
-    let Described { source, digest, holdings, .. } = described(store, named(path)).await;
-    Edition {
+/// The model revision that `node` names for the source at `path`, which it then reads itself.
+async fn load(store: &WeightStore, node: &Node, path: &Path) -> ModelRevision {
+    let Described { source, digest, inventory, .. } = described(store, named(path)).await;
+    ModelRevision {
         source: Some(source),
         header_digest: digest.to_vec().into(),
-        id: holdings.edition,
+        id: inventory.model_revision,
         readers: vec![node.id()],
         origin: Some(node.id()),
-        ..Edition::default()
+        ..ModelRevision::default()
     }
 }
 
-async fn obtain(store: &WeightStore, edition: &Edition) -> Result<Obtained, covey_proto::Failure> {
-    store.obtain(edition, (store.header_of(edition).await?, Vec::new()), drop).await
+async fn obtain(
+    store: &WeightStore,
+    model_revision: &ModelRevision,
+) -> Result<Obtained, covey_proto::Failure> {
+    store.obtain(model_revision, (store.header_of(model_revision).await?, Vec::new()), drop).await
 }
 
 fn read_first_byte(source: &dyn TensorSource) -> Result<(), covey_formats::FormatError> {
@@ -44,25 +47,33 @@ fn read_first_byte(source: &dyn TensorSource) -> Result<(), covey_formats::Forma
 }
 
 #[actix::test]
-async fn a_file_or_a_checkpoint_is_used_only_while_it_has_the_editions_weights() {
+async fn a_file_or_a_checkpoint_is_used_only_while_it_has_the_model_revisions_weights() {
     let gguf_files = [gguf(), tuned()].map(|bytes| Files::from([(GGUF.into(), bytes)]));
     for [original, tuned] in [gguf_files, [checkpoint(0.5), checkpoint(0.25)]] {
         let node = Node::start(&crate::Secret::generate(), &[]).await;
         let store = store(&node, None);
         let folder = tempdir().unwrap();
         save(original.clone(), folder.path());
-        let edition = load(&store, &node, folder.path()).await;
-        obtain(&store, &edition).await.unwrap();
+        let model_revision = load(&store, &node, folder.path()).await;
+        obtain(&store, &model_revision).await.unwrap();
 
         tuned.iter().for_each(|(name, bytes)| overwrite(&folder.path().join(name), bytes));
-        let holdings = store.describe(&edition, drop).await.unwrap().holdings;
-        assert_eq!((holdings.access(), &holdings.edition), (Access::Peers, &edition.id));
-        assert!(holdings.refusal.contains("has changed"), "{holdings:?}");
-        assert!(obtain(&store, &edition).await.err().unwrap().message.contains("has changed"));
+        let inventory = store.describe(&model_revision, drop).await.unwrap().inventory;
+        assert_eq!(
+            (inventory.access(), &inventory.model_revision),
+            (Access::Peers, &model_revision.id)
+        );
+        assert!(inventory.refusal.contains("has changed"), "{inventory:?}");
+        assert!(
+            obtain(&store, &model_revision).await.err().unwrap().message.contains("has changed")
+        );
 
         save(original, folder.path());
-        assert_eq!(store.describe(&edition, drop).await.unwrap().holdings.access(), Access::Local);
-        obtain(&store, &edition).await.unwrap();
+        assert_eq!(
+            store.describe(&model_revision, drop).await.unwrap().inventory.access(),
+            Access::Local
+        );
+        obtain(&store, &model_revision).await.unwrap();
     }
 }
 
@@ -81,18 +92,21 @@ async fn an_open_file_that_is_overwritten_fails_its_reads() {
 
 #[cfg(unix)]
 #[actix::test]
-async fn an_open_file_that_is_renamed_over_goes_on_serving_its_edition() {
+async fn an_open_file_that_is_renamed_over_goes_on_serving_its_model_revision() {
     let node = Node::start(&crate::Secret::generate(), &[]).await;
     let store = store(&node, None);
     let [path, other] = [GGUF, "other"].map(|name| node.folder.path().join(name));
     fs::write(&path, gguf()).unwrap();
-    let edition = load(&store, &node, &path).await;
-    let open = obtain(&store, &edition).await.unwrap();
+    let model_revision = load(&store, &node, &path).await;
+    let open = obtain(&store, &model_revision).await.unwrap();
     fs::write(&other, tuned()).unwrap();
     fs::rename(other, &path).unwrap();
 
     read_first_byte(&*open.source).unwrap();
-    assert_eq!(store.describe(&edition, drop).await.unwrap().holdings.access(), Access::Local);
-    assert_eq!(obtain(&store, &edition).await.unwrap().stamp, open.stamp);
-    assert_ne!(load(&store, &node, &path).await.id, edition.id);
+    assert_eq!(
+        store.describe(&model_revision, drop).await.unwrap().inventory.access(),
+        Access::Local
+    );
+    assert_eq!(obtain(&store, &model_revision).await.unwrap().stamp, open.stamp);
+    assert_ne!(load(&store, &node, &path).await.id, model_revision.id);
 }

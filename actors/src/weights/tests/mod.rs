@@ -11,7 +11,7 @@ use std::{
 
 use covey_formats::{BlockType, TensorSource};
 use covey_model::Synthetic;
-use covey_proto::peer::{Edition, ModelSource, model_source::Place};
+use covey_proto::peer::{ModelRevision, ModelSource, model_source::Place};
 use tempfile::{TempDir, tempdir};
 
 use super::{hub_client::MAX_REQUEST_BYTES, *};
@@ -20,8 +20,8 @@ use fixture::{COMMIT, Files, Hub, REPO, checkpoint};
 
 const GGUF: &str = "tiny-Q8_0.gguf";
 
-fn library(folder: &TempDir, hub: Option<&Hub>) -> Library {
-    Library::new(weights_config(folder.path(), hub.map(|hub| hub.endpoint.as_str())))
+fn library(folder: &TempDir, hub: Option<&Hub>) -> SourceResolver {
+    SourceResolver::new(weights_config(folder.path(), hub.map(|hub| hub.endpoint.as_str())))
 }
 
 fn named(text: impl AsRef<Path>) -> ModelSource {
@@ -43,13 +43,16 @@ fn store(node: &Node, hub: Option<&Hub>) -> WeightStore {
     WeightStore::start(weights_config(node.folder.path(), endpoint), node.mesh().clone())
 }
 
-/// What a node answers to the first survey of a source.
+/// What a node answers to the first profile request of a source.
 async fn described(store: &WeightStore, source: ModelSource) -> Described {
-    store.describe(&Edition { source: Some(source), ..Edition::default() }, drop).await.unwrap()
+    store
+        .describe(&ModelRevision { source: Some(source), ..ModelRevision::default() }, drop)
+        .await
+        .unwrap()
 }
 
 /// The file, and the last progress of each activity.
-async fn open(library: &Library, source: &ModelSource) -> (WatchedFile, Vec<Progress>) {
+async fn open(library: &SourceResolver, source: &ModelSource) -> (WatchedFile, Vec<Progress>) {
     let seen = Arc::new(Mutex::new(Vec::<Progress>::new()));
     let log = Arc::clone(&seen);
     let record = move |progress: Progress| {
@@ -192,7 +195,7 @@ async fn what_the_hub_cannot_give_is_explained() {
     let cut = gguf()[..50_000].to_vec();
     let hub = Hub::start([(GGUF.into(), cut)].into()).await;
     let folder = tempdir().unwrap();
-    let told = async |library: Library, name: &str| {
+    let told = async |library: SourceResolver, name: &str| {
         library.read_header(&named(name), drop).await.unwrap_err().to_string()
     };
     for (name, reason) in
@@ -203,7 +206,7 @@ async fn what_the_hub_cannot_give_is_explained() {
     }
     let mut config = weights_config(folder.path(), Some(&hub.endpoint));
     config.hub.token = Some("expired".into());
-    assert!(told(Library::new(config), REPO).await.contains("HF_TOKEN"));
+    assert!(told(SourceResolver::new(config), REPO).await.contains("HF_TOKEN"));
     assert!(told(library(&folder, None), REPO).await.contains("HF_ENDPOINT"));
 }
 

@@ -15,12 +15,16 @@ use super::*;
 use crate::weights::{cache::Urgency, pieces::PieceId};
 
 /// Obtains the last tensor, and checks it against the model's own.
-async fn obtain_last(store: &WeightStore, edition: &Edition, header: Arc<Header>) -> u64 {
+async fn obtain_last(
+    store: &WeightStore,
+    model_revision: &ModelRevision,
+    header: Arc<Header>,
+) -> u64 {
     let place = header.tensors.len() - 1;
     let model = Synthetic::dense().build().unwrap();
     let tensor = header.tensors[place].clone();
     let extents = vec![(place, 0..tensor.bytes())];
-    let obtained = store.obtain(edition, (header, extents), drop).await.unwrap();
+    let obtained = store.obtain(model_revision, (header, extents), drop).await.unwrap();
     assert!(
         bytes_of(&*obtained.source, &tensor) == bytes_of(&model, &model.header().tensors[place])
     );
@@ -32,8 +36,12 @@ async fn obtain_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piece
     let [holder, asker] = Node::pair().await;
     let model = Synthetic::dense().build().unwrap();
     let header = Arc::new(model.header().clone());
-    let edition =
-        Edition { source, id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
+    let model_revision = ModelRevision {
+        source,
+        id: vec![1].into(),
+        readers: vec![holder.id()],
+        ..ModelRevision::default()
+    };
     let mut requests = holder.inbox(Route::Weights);
     let mesh = holder.mesh().clone();
     let serve = async {
@@ -51,7 +59,7 @@ async fn obtain_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piece
     let store = store(&asker, None);
     tokio::select! {
         () = serve => unreachable!(),
-        _ = obtain_last(&store, &edition, header) => {}
+        _ = obtain_last(&store, &model_revision, header) => {}
     }
 }
 
@@ -79,12 +87,16 @@ async fn spare_copies_that_wait_for_one_fetch_hold_up_no_other() {
     let [holder, asker] = Node::pair().await;
     let mut requests = holder.inbox(Route::Weights);
     let store = store(&asker, None);
-    let edition = Edition { id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
+    let model_revision = ModelRevision {
+        id: vec![1].into(),
+        readers: vec![holder.id()],
+        ..ModelRevision::default()
+    };
     let header = Arc::new(Synthetic::dense().header().unwrap());
-    let shelf = store.depot.shelf(&edition, header).await.unwrap();
+    let shelf = store.depot.shelf(&model_revision, header).await.unwrap();
     let fetch = |tensor, urgency| {
         let pieces = [PieceId { tensor, index: 0 }].into();
-        store.depot.fetch(&edition, &shelf, pieces, urgency, &drop)
+        store.depot.fetch(&model_revision, &shelf, pieces, urgency, &drop)
     };
     let mut next_asked = async || match requests.next().await.body {
         Body::PieceRequest(request) => request.tensor,
@@ -115,8 +127,9 @@ async fn with_no_peer_a_node_takes_just_its_ranges_from_the_hub() {
     let store = store(&node, Some(&hub));
     let Described { source, header, .. } = described(&store, named(REPO)).await;
     let header_bytes = hub.served().sent[GGUF];
-    let edition = Edition { source: Some(source), id: vec![1].into(), ..Edition::default() };
-    let bytes = obtain_last(&store, &edition, header).await as usize;
+    let model_revision =
+        ModelRevision { source: Some(source), id: vec![1].into(), ..ModelRevision::default() };
+    let bytes = obtain_last(&store, &model_revision, header).await as usize;
     assert!(hub.served().sent[GGUF] <= 2 * header_bytes + bytes);
 }
 
@@ -134,12 +147,16 @@ async fn a_reader_that_keeps_failing_to_open_its_source_is_not_waited_for() {
             holder.mesh().send(asker.id(), PieceReply { id: request.id, outcome }).unwrap();
         }
     };
-    let edition = Edition { id: vec![1].into(), readers: vec![holder.id()], ..Edition::default() };
+    let model_revision = ModelRevision {
+        id: vec![1].into(),
+        readers: vec![holder.id()],
+        ..ModelRevision::default()
+    };
     let reads = (Arc::new(Synthetic::dense().header().unwrap()), vec![(0, 0..1)]);
     let store = store(&asker, None);
     tokio::select! {
         () = serve => unreachable!(),
-        obtained = crate::testing::patiently(store.obtain(&edition, reads, drop)) => {
+        obtained = crate::testing::patiently(store.obtain(&model_revision, reads, drop)) => {
             assert!(obtained.err().unwrap().message.contains("it has changed"));
         }
     }
@@ -151,20 +168,26 @@ async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
     let store = store(&holder, None);
     let path = holder.folder.path().join(GGUF);
     fs::write(&path, gguf()).unwrap();
-    let Described { source, digest, holdings, .. } = described(&store, named(&path)).await;
-    let id = holdings.edition;
+    let Described { source, digest, inventory, .. } = described(&store, named(&path)).await;
+    let id = inventory.model_revision;
     let header_digest = digest.to_vec().into();
-    let edition = id.clone();
-    let model = WantedModel { source: Some(source), header_digest, edition, ..Default::default() };
+    let model_revision = id.clone();
+    let model =
+        WantedModel { source: Some(source), header_digest, model_revision, ..Default::default() };
     let entry = CatalogEntry { name: "m".into(), model: Some(model), ..Default::default() };
     let catalog = watch::Sender::new(Catalog { entries: vec![entry] });
     store.follow_catalog(catalog.subscribe());
 
     let mut replies = asker.inbox(Route::Weights);
-    let mut is_served = async |edition: &[u8], tensor, piece| loop {
-        let edition = edition.to_vec().into();
-        let request =
-            PieceRequest { edition, tensor, piece, is_for_reader: true, ..Default::default() };
+    let mut is_served = async |model_revision: &[u8], tensor, piece| loop {
+        let model_revision = model_revision.to_vec().into();
+        let request = PieceRequest {
+            model_revision,
+            tensor,
+            piece,
+            is_for_reader: true,
+            ..Default::default()
+        };
         asker.mesh().send(holder.id(), request).unwrap();
         let Body::PieceReply(reply) = replies.next().await.body else { panic!("not a piece") };
         match reply.outcome.unwrap() {

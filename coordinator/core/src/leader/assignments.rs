@@ -75,7 +75,7 @@ impl Assignments {
                             model: model.clone(),
                             epoch,
                             plan,
-                            legacy: pipeline.legacy.clone(),
+                            kv_migration: pipeline.kv_migration.clone(),
                         },
                     );
                 }

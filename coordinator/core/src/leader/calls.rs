@@ -8,7 +8,7 @@ use covey_proto::{
     },
 };
 
-use super::{Leader, World, caller::Caller, drafts, inquiries::Purpose, status::status};
+use super::{Leader, World, caller::Caller, drafts, pending_calls::Purpose, status::status};
 use crate::{action::Outbox, catalog::Catalog, planning::DRAFT_SUFFIX};
 
 const MAX_NAME_BYTES: usize = 256;
@@ -57,7 +57,7 @@ impl Leader {
             true => Err(invalid(format!(
                 "names that end in {DRAFT_SUFFIX} are kept for draft models; choose another with --as"
             ))),
-            false => check_inquiry(&name, source, options),
+            false => check_pending_call(&name, source, options),
         };
         self.inquire(name, purpose, wanted, caller, world, out);
     }
@@ -95,7 +95,7 @@ impl Leader {
         let mut done = Done::default();
         if catalog.get(&name).is_none() && (source.is_some() || catalog.source(&name).is_none()) {
             let Some(source) = &source else { return caller.fail(self.not_found(&name), out) };
-            if let Err(failure) = check_inquiry(&name, Some(source.clone()), None) {
+            if let Err(failure) = check_pending_call(&name, Some(source.clone()), None) {
                 return caller.fail(failure, out);
             }
             names = catalog.names_of(source);
@@ -141,7 +141,7 @@ impl Leader {
 /// A template travels in the catalog, and in every view.
 const MAX_TEMPLATE_BYTES: usize = 64 << 10;
 
-fn check_inquiry(
+fn check_pending_call(
     name: &str,
     source: Option<ModelSource>,
     options: Option<LoadOptions>,

@@ -18,10 +18,10 @@ use super::{
     Counter, World,
     caller::Caller,
     pipeline::{Breakdown, Pipeline},
+    prefetching::Prefetching,
+    profiling::{ModelProfiles, Profiling},
     replanning::{Successor, Verdict, decide},
     retry::Retry,
-    stocking::Stocking,
-    survey::{Findings, Survey},
     world::Usage,
 };
 use crate::{
@@ -38,7 +38,7 @@ pub struct Deployment {
     /// Whether its name is new and it has yet to serve. Requests do not wait for such a load.
     pub is_first_load: bool,
     pub pipeline: Option<Pipeline>,
-    pub survey: Option<Survey>,
+    pub profiling: Option<Profiling>,
     /// The plan of a pipeline that broke. Its nodes keep their weights for the next one.
     suspended: Option<Planned>,
     /// The memory that is left to it, from when it has made room for another model until its next plan.
@@ -46,7 +46,7 @@ pub struct Deployment {
     /// The nodes that have the model's header.
     holders: Vec<NodeId>,
     pub retry: Retry,
-    stocking: Stocking,
+    prefetching: Prefetching,
     /// The next plan, while the running one uses a node that takes no more work.
     successor: Option<Successor>,
     prefetch: Prefetch,
@@ -68,12 +68,12 @@ impl Deployment {
             context: None,
             is_first_load: false,
             pipeline: None,
-            survey: None,
+            profiling: None,
             suspended: None,
             allowance: None,
             holders: Vec::new(),
             retry: Retry::default(),
-            stocking: Stocking::default(),
+            prefetching: Prefetching::default(),
             successor: None,
             prefetch: Prefetch::None,
             postponed: None,
@@ -107,9 +107,9 @@ impl Deployment {
         self.retry.outage().is_none() && self.held().is_none() && self.postponed.is_none()
     }
 
-    /// Forgets past failures and any survey under way, for a user who loads the model again.
+    /// Forgets past failures and any profile request under way, for a user who loads the model again.
     pub fn start_afresh(&mut self) {
-        self.survey = None;
+        self.profiling = None;
         self.successor = None;
         self.retry = Retry::default();
     }
@@ -154,15 +154,15 @@ impl Deployment {
     }
 
     fn note_plan(&mut self, planned: &Planned, world: &World) {
-        let edition = planned.plan.edition();
-        self.holders = [&edition.readers[..], &edition.holders].concat();
+        let model_revision = planned.plan.model_revision();
+        self.holders = [&model_revision.readers[..], &model_revision.holders].concat();
         self.postponed = None;
         self.prefetch = Prefetch::None;
         self.allowance = None;
         self.retry.note_attempt(world);
     }
 
-    /// Moves the model along. `others` is what the other models' plans take. A finished survey
+    /// Moves the model along. `others` is what the other models' plans take. A finished profile request
     /// waits until the model `has_turn`. If its new plan counts on part of their `pools`, it says so.
     pub fn advance(
         &mut self,
@@ -183,32 +183,34 @@ impl Deployment {
             self.handle_breakdown(breakdown, others, world, out);
         }
         self.advance_prefetch(world, counter, out);
-        if self.survey.is_none() && self.needs_plan(others, world) {
-            let mut survey = Survey::new(counter.next(), self.wanted.clone(), world.me, world.now);
+        if self.profiling.is_none() && self.needs_plan(others, world) {
+            let mut profiling =
+                Profiling::new(counter.next(), self.wanted.clone(), world.me, world.now);
             for (&node, failure) in self.retry.exclusions(world) {
-                survey.exclude(node, failure.clone());
+                profiling.exclude(node, failure.clone());
             }
-            self.survey = Some(survey);
+            self.profiling = Some(profiling);
         }
-        let survey = self.survey.take_if(|survey| survey.advance(world, out) && has_turn);
-        let shortage =
-            survey.and_then(|survey| self.plan_again(&survey, others, pools, world, counter, out));
-        self.stock_up(world, counter, out);
+        let profiling =
+            self.profiling.take_if(|profiling| profiling.advance(world, out) && has_turn);
+        let shortage = profiling
+            .and_then(|profiling| self.plan_again(&profiling, others, pools, world, counter, out));
+        self.prefetch_spares(world, counter, out);
         self.hand_over(world, counter, out);
         self.update_callers(world, out);
         shortage
     }
 
-    fn stock_up(&mut self, world: &World, counter: &mut Counter, out: &mut Outbox) {
+    fn prefetch_spares(&mut self, world: &World, counter: &mut Counter, out: &mut Outbox) {
         let running = self.pipeline.as_ref().filter(|pipeline| pipeline.is_running());
         // Nodes that are away may come back with the copies.
         let spares = running.filter(|_| world.members.awaited(world.now).nodes == 0);
         let next = self.successor.as_ref().map(|next| (&next.planned, &next.wants));
         if let Some((planned, wants)) = next.or(spares.map(|it| (&it.planned, &it.planned.spares)))
         {
-            self.stocking.want(&self.name, planned.plan.edition(), wants, counter);
+            self.prefetching.want(&self.name, planned.plan.model_revision(), wants, counter);
         }
-        self.stocking.advance(world, out);
+        self.prefetching.advance(world, out);
     }
 
     /// Has the successor take over once it has its weights, and once no step is in flight.
@@ -218,9 +220,11 @@ impl Deployment {
             |it: &Successor| it.planned.plan.nodes().iter().all(|&node| world.takes_work(node));
         self.successor.take_if(|next| !is_wanted || !is_able(next));
         let Some(pipeline) = &mut self.pipeline else { return };
-        let has_failed = !self.stocking.failures(world).is_empty();
-        let next =
-            self.successor.as_ref().filter(|it| has_failed || self.stocking.has(&it.wants, world));
+        let has_failed = !self.prefetching.failures(world).is_empty();
+        let next = self
+            .successor
+            .as_ref()
+            .filter(|it| has_failed || self.prefetching.has(&it.wants, world));
         let is_drained = pipeline.drain(next.is_some_and(|it| it.keeps_state));
         let is_due = next.is_some_and(|it| is_drained || !it.keeps_state);
         let Some(Successor { planned, .. }) = self.successor.take_if(|_| is_due) else { return };
@@ -242,7 +246,7 @@ impl Deployment {
     pub fn yield_memory(&mut self, others: &Usage, world: &World, out: &mut Outbox) {
         self.give_up(unavailable("it waits until its model has a place"), others, world, out);
         self.suspended = None;
-        self.survey = None;
+        self.profiling = None;
         self.successor = None;
         self.retry.note_attempt(world);
     }
@@ -256,7 +260,7 @@ impl Deployment {
     /// Ends its requests with `failure`. `load` calls are left to repeat themselves elsewhere.
     pub fn stop_pipeline(&mut self, failure: &Failure, out: &mut Outbox) {
         if let Some(pipeline) = self.pipeline.take() {
-            self.stocking.renew();
+            self.prefetching.renew();
             self.suspended = Some(pipeline.stop(failure, out));
         }
     }
@@ -304,12 +308,12 @@ impl Deployment {
                 self.pipeline.is_none() && is_waiting
             }
         };
-        is_quiet && self.survey.is_none() && self.successor.is_none()
+        is_quiet && self.profiling.is_none() && self.successor.is_none()
     }
 
     fn plan_again(
         &mut self,
-        survey: &Survey,
+        profiling: &Profiling,
         others: &Usage,
         pools: &Pools,
         world: &World,
@@ -322,11 +326,11 @@ impl Deployment {
         }
         self.retry.note_others(others);
         let mut shortage = None;
-        let outcome = survey.findings(&self.name, world).and_then(|findings| {
-            self.wanted = findings.wanted.clone();
+        let outcome = profiling.profiles(&self.name, world).and_then(|profiles| {
+            self.wanted = profiles.wanted.clone();
             let input_beside = |others: &Usage| PlanInput {
                 context: self.context.map_or(StoredContext::None, StoredContext::Whole),
-                ..plan_input(findings.clone(), others, self.previous_plan(world))
+                ..plan_input(profiles.clone(), others, self.previous_plan(world))
             };
             let input = input_beside(others);
             let verdict = decide(&input, world);
@@ -420,8 +424,8 @@ impl Deployment {
 }
 
 /// The planner's input, given what other models take and what the nodes already hold.
-pub fn plan_input(findings: Findings, others: &Usage, previous: Option<Plan>) -> PlanInput {
-    let Findings { wanted, mut input } = findings;
+pub fn plan_input(profiles: ModelProfiles, others: &Usage, previous: Option<Plan>) -> PlanInput {
+    let ModelProfiles { wanted, mut input } = profiles;
     for candidate in &mut input.candidates {
         let gpus = candidate.costs.gpus.iter_mut().map(|gpu| &mut gpu.free_bytes);
         for (number, free_bytes) in (0..).zip([&mut candidate.free_bytes].into_iter().chain(gpus)) {
@@ -429,14 +433,15 @@ pub fn plan_input(findings: Findings, others: &Usage, previous: Option<Plan>) ->
             *free_bytes = free_bytes.saturating_sub(taken.copied().unwrap_or(0));
         }
     }
-    input.previous = previous.filter(|plan| plan.edition().header_digest == wanted.header_digest);
+    input.previous =
+        previous.filter(|plan| plan.model_revision().header_digest == wanted.header_digest);
     input
 }
 
 /// Whether two plans differ in nothing but where their weights come from.
 fn is_same_work(first: &Plan, second: &Plan) -> bool {
-    let work = |plan: &Plan| Plan { edition: None, ..plan.clone() };
-    first.edition().id == second.edition().id && work(first) == work(second)
+    let work = |plan: &Plan| Plan { model_revision: None, ..plan.clone() };
+    first.model_revision().id == second.model_revision().id && work(first) == work(second)
 }
 
 pub fn blame(node: NodeId, failure: Failure, world: &World) -> Failure {

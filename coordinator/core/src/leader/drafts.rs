@@ -10,7 +10,7 @@ use covey_proto::{
 use super::{
     Leader, World,
     deployment::plan_input,
-    survey::Findings,
+    profiling::ModelProfiles,
     world::{Usage, add_usage},
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
 const MAX_KV_TOKENS: u32 = 8192;
 
 /// It leaves the first stage's node for one that is at least this fast, to draft while that works.
-const LEAST_SPEED_AWAY: f64 = 0.85;
+const MIN_SPEED_AWAY: f64 = 0.85;
 
 /// What is wanted of the draft model of this one, if it has one.
 pub fn wanted_for(model: &WantedModel) -> Option<WantedModel> {
@@ -82,8 +82,8 @@ pub fn draft(body: Body) -> Draft {
 
 /// Plans a draft model and then its model, in the memory that `others` leave.
 pub fn plan_both(
-    (draft, draft_previous): (Findings, Option<Plan>),
-    (mut model, previous): (Findings, Option<Plan>),
+    (draft, draft_previous): (ModelProfiles, Option<Plan>),
+    (mut model, previous): (ModelProfiles, Option<Plan>),
     others: &Usage,
 ) -> Result<[(Planned, WantedModel); 2], Failure> {
     let [small, large] = [&draft, &model].map(|it| it.input.candidates.first().map(|it| &it.costs));
@@ -95,10 +95,10 @@ pub fn plan_both(
         );
         return Err(Failure::new(FailureKind::Invalid, message));
     }
-    let input = |findings: &Findings, beside: Option<&Planned>, previous| {
+    let input = |profiles: &ModelProfiles, beside: Option<&Planned>, previous| {
         let mut usage = others.clone();
         beside.into_iter().for_each(|planned| add_usage(&mut usage, &planned.bytes));
-        plan_input(findings.clone(), &usage, previous)
+        plan_input(profiles.clone(), &usage, previous)
     };
     let blame = |failure: Failure| match failure.kind() {
         FailureKind::Unavailable => {
@@ -112,7 +112,7 @@ pub fn plan_both(
     model.wanted.options = Some(model.input.options.clone());
     let planned = planning::plan(&input(&model, Some(&near), previous)).map_err(blame)?;
     let away = away_from_first_stage(input(&draft, Some(&planned), None), &planned);
-    let placed = away.filter(|it| speed(it) >= LEAST_SPEED_AWAY * speed(&near)).unwrap_or(near);
+    let placed = away.filter(|it| speed(it) >= MIN_SPEED_AWAY * speed(&near)).unwrap_or(near);
     Ok([(placed, draft.wanted), (planned, model.wanted)])
 }
 

@@ -3,16 +3,16 @@
 //!
 //! - `world`: the cluster as the coordinator sees it.
 //! - `calls`, `caller`, `status`: the admin calls.
-//! - `inquiries`: those of them that need a survey.
+//! - `pending_calls`: those of them that need a profile request.
 //! - `trial`: readies a plan's weights while the pipeline that it would replace still serves.
 //! - `drafts`: a model's draft model.
-//! - `survey`: what a model would cost each node.
+//! - `profiling`: what a model would cost each node.
 //! - `deployment`: keeps one wanted model served.
 //! - `retry`: when a model is planned again, and without which nodes.
 //! - `replanning`: the plan that it then gets.
 //! - `pipeline`: one plan, from loading to serving.
 //! - `assignments`: tells the stage workers what to hold.
-//! - `stocking`: tells the weight stores what to fetch ahead of need.
+//! - `prefetching`: tells the weight stores what to fetch ahead of need.
 //! - `transfer`: which node should be the coordinator, and what this one gives it.
 
 mod assignments;
@@ -20,13 +20,13 @@ mod caller;
 mod calls;
 mod deployment;
 mod drafts;
-mod inquiries;
+mod pending_calls;
 mod pipeline;
+mod prefetching;
+mod profiling;
 mod replanning;
 mod retry;
 mod status;
-mod stocking;
-mod survey;
 mod transfer;
 mod trial;
 mod world;
@@ -40,7 +40,7 @@ use covey_proto::{
     Epoch, Failure, FailureKind, NodeId,
     admin::Done,
     peer::{
-        ClusterView, Generated, ModelState, StepResult, Submit, Surveyed, admin_reply::Reply,
+        ClusterView, Generated, ModelState, ProfileReply, StepResult, Submit, admin_reply::Reply,
         generated::Event,
     },
 };
@@ -50,7 +50,7 @@ use self::{
     assignments::Assignments,
     caller::Caller,
     deployment::{Deployment, Pools},
-    inquiries::Inquiry,
+    pending_calls::PendingAdminCall,
     pipeline::Pipeline,
     world::{Roster, Usage, add_usage},
 };
@@ -68,7 +68,7 @@ const VIEW_PERIOD: Duration = Duration::from_secs(2);
 /// One spell as coordinator.
 pub struct Leader {
     counter: Counter,
-    inquiries: Vec<Inquiry>,
+    pending_calls: Vec<PendingAdminCall>,
     deployments: BTreeMap<String, Deployment>,
     /// What each name meant before a `load` that has yet to serve.
     undo: BTreeMap<String, Option<Load>>,
@@ -82,7 +82,7 @@ pub struct Leader {
     view_due: Duration,
 }
 
-/// Numbers a coordinator's surveys and epochs.
+/// Numbers a coordinator's profiles and epochs.
 struct Counter(u64);
 
 impl Counter {
@@ -100,9 +100,9 @@ impl Leader {
     /// A coordinator that takes office in `term`.
     pub fn new(term: u64) -> Self {
         Self {
-            // An answer to a survey from an earlier spell must not match one of this spell's.
+            // An answer to a profile request from an earlier spell must not match one of this spell's.
             counter: Counter(term << 32),
-            inquiries: Vec::new(),
+            pending_calls: Vec::new(),
             deployments: BTreeMap::new(),
             undo: BTreeMap::new(),
             removers: Vec::new(),
@@ -182,11 +182,11 @@ impl Leader {
         pipeline.is_some_and(|pipeline| pipeline.handle_result(result, now, out))
     }
 
-    /// Takes a node's answer to a survey.
-    pub fn handle_surveyed(&mut self, from: NodeId, surveyed: Surveyed) {
-        let asked = self.inquiries.iter_mut().flat_map(Inquiry::surveys);
-        let own = self.deployments.values_mut().filter_map(|it| it.survey.as_mut());
-        asked.chain(own).for_each(|survey| survey.handle_surveyed(from, &surveyed));
+    /// Takes a node's answer to a profile request.
+    pub fn handle_profile_reply(&mut self, from: NodeId, profiled: ProfileReply) {
+        let asked = self.pending_calls.iter_mut().flat_map(PendingAdminCall::profilings);
+        let own = self.deployments.values_mut().filter_map(|it| it.profiling.as_mut());
+        asked.chain(own).for_each(|profiling| profiling.handle_profile_reply(from, &profiled));
     }
 
     /// Drops the requests of a gateway whose connection broke.
@@ -196,7 +196,7 @@ impl Leader {
 
     /// Brings the cluster a step nearer to what the catalog wants.
     pub fn advance(&mut self, world: &World, catalog: &mut Catalog, out: &mut Outbox) {
-        self.advance_inquiries(world, catalog, out);
+        self.advance_pending_calls(world, catalog, out);
         drafts::reconcile(catalog, world);
         self.drop_unwanted(catalog, out);
         let mut wanted: Vec<_> =
@@ -249,8 +249,12 @@ impl Leader {
         self.drop_unwanted(catalog, &mut later);
         self.add_wanted(catalog);
         let prefetches = self.deployments.values().filter_map(Deployment::prefetch);
-        let trials: Vec<_> =
-            self.inquiries.iter().filter_map(Inquiry::trial).chain(prefetches).collect();
+        let trials: Vec<_> = self
+            .pending_calls
+            .iter()
+            .filter_map(PendingAdminCall::trial)
+            .chain(prefetches)
+            .collect();
         self.assignments.advance(
             &self.deployments,
             &trials,
@@ -335,7 +339,7 @@ impl Leader {
     fn pipelines(&mut self) -> impl Iterator<Item = &mut Pipeline> {
         let own =
             self.deployments.values_mut().filter_map(|deployment| deployment.pipeline.as_mut());
-        own.chain(self.inquiries.iter_mut().filter_map(Inquiry::trial_pipeline))
+        own.chain(self.pending_calls.iter_mut().filter_map(PendingAdminCall::trial_pipeline))
     }
 
     /// What the plans of all models but these take on each node.
@@ -343,7 +347,7 @@ impl Leader {
         let others = self.deployments.iter().filter(|(name, _)| !except.contains(&name.as_str()));
         let mut usage = Usage::new();
         others.for_each(|(_, other)| add_usage(&mut usage, &other.usage()));
-        for trial in self.inquiries.iter().filter_map(Inquiry::trial) {
+        for trial in self.pending_calls.iter().filter_map(PendingAdminCall::trial) {
             add_usage(&mut usage, &trial.pipeline.planned.bytes);
         }
         usage

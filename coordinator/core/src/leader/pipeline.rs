@@ -8,7 +8,7 @@ use std::time::Duration;
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, NodeId,
     admin::{self, LoadProgress, NodeProgress},
-    peer::{Legacy, PrefixCache, Sampling, Span, Step, StepResult, stage_report::State},
+    peer::{KvMigration, PrefixCache, Sampling, Span, Step, StepResult, stage_report::State},
 };
 
 use super::World;
@@ -51,7 +51,7 @@ pub struct Pipeline {
     phase: Phase,
     scheduler: Option<Box<Scheduler>>,
     /// Until its stages have loaded.
-    pub legacy: Option<Legacy>,
+    pub kv_migration: Option<KvMigration>,
     breakdown: Option<Breakdown>,
     /// How far its loading had come when that last changed.
     headway: (LoadProgress, Duration),
@@ -86,7 +86,7 @@ impl Pipeline {
             prefix_cache,
             phase,
             scheduler: None,
-            legacy: None,
+            kv_migration: None,
             breakdown: None,
             headway: (LoadProgress::default(), now),
         }
@@ -96,7 +96,7 @@ impl Pipeline {
     /// coordinator meanwhile would ignore its epoch for ever.
     pub fn needs_newer_epoch(&self, term: u64) -> bool {
         matches!(self.phase, Phase::Loading { .. })
-            && self.legacy.is_none()
+            && self.kv_migration.is_none()
             && self.epoch.term < term
     }
 
@@ -108,7 +108,7 @@ impl Pipeline {
     /// Whether the node has a part in it, or KV that it is copying.
     pub fn needs(&self, node: NodeId) -> bool {
         self.uses(node)
-            || self.legacy.iter().flat_map(|it| &it.donors).any(|it| it.node == Some(node))
+            || self.kv_migration.iter().flat_map(|it| &it.donors).any(|it| it.node == Some(node))
     }
 
     /// Its scheduler, once it takes requests.
@@ -140,7 +140,7 @@ impl Pipeline {
         let mut donors = self.planned.plan.stages;
         donors.retain(|stage| stage.node.is_some_and(|node| !next.uses(node)));
         if let Some(mut scheduler) = self.scheduler {
-            next.legacy = Some(Legacy { donors, ..scheduler.legacy() });
+            next.kv_migration = Some(KvMigration { donors, ..scheduler.kv_migration() });
             scheduler.succeed(next.scheduler_config());
             next.scheduler = Some(scheduler);
         }
@@ -151,7 +151,7 @@ impl Pipeline {
     pub fn inherit(&mut self, cache: PrefixCache) {
         if let Some(scheduler) = Scheduler::restore(self.scheduler_config(), &cache) {
             self.scheduler = Some(Box::new(scheduler));
-            self.legacy = cache.written;
+            self.kv_migration = cache.written;
         }
     }
 
@@ -216,7 +216,7 @@ impl Pipeline {
             self.phase = Phase::Loading { connected_at: world.now };
             if self.unready_node(model, world).is_none() {
                 self.wiring = self.wiring(world);
-                if self.legacy.take().is_some() || self.planned.plan.is_fetch_only {
+                if self.kv_migration.take().is_some() || self.planned.plan.is_fetch_only {
                     self.phase = Phase::Serving;
                 } else {
                     self.phase = Phase::Probing { since: world.now };
@@ -276,13 +276,13 @@ impl Pipeline {
             }
             if let Some(State::Failed(failure)) = self.state(node, model, world) {
                 // The fault may be the handover's, and not the node's.
-                return Err(match self.legacy {
+                return Err(match self.kv_migration {
                     Some(_) => Breakdown::Interrupted(failure.clone()),
                     None => Breakdown::Unloadable(node, failure.clone()),
                 });
             }
         }
-        if self.legacy.is_some() && self.epoch.term < world.term {
+        if self.kv_migration.is_some() && self.epoch.term < world.term {
             return interrupted("the term changed during a handover".into());
         }
         if let Some(breakdown) = &self.breakdown {

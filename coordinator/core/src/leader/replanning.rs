@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use covey_proto::{Failure, PAGE_TOKENS};
 
-use super::{World, pipeline::Pipeline, stocking::Wants};
+use super::{World, pipeline::Pipeline, prefetching::Wants};
 use crate::planning::{self, PlanInput, Planned, StoredContext};
 
 /// While nodes that were lost may still come back, a plan downloads no more than this.
@@ -12,7 +12,7 @@ const SMALL_FETCH_BYTES: u64 = 512 << 20;
 /// Streams wait this much longer than a recomputation would take, to keep the prefix cache.
 const CACHE_WORTH_S: f64 = 0.5;
 
-/// What the planner makes of a survey.
+/// What the planner makes of a profile request.
 pub enum Verdict {
     Plan(Box<Planned>),
     /// Only a download would serve it, and the nodes that would spare that may yet come.
@@ -50,11 +50,11 @@ fn plan_steadily(input: &PlanInput, world: &World) -> Result<Verdict, Failure> {
     if awaited.nodes == 0 || bytes <= if awaited.is_cold { 0 } else { SMALL_FETCH_BYTES } {
         return Ok(Verdict::Plan(Box::new(planned)));
     }
-    let mut stocked = input.clone();
+    let mut prefetched = input.clone();
     for node in input.candidates.iter().filter(|node| !node.has_all_weights()) {
-        stocked.set_aside(node.id, "it would fetch weights that a node which is away may have");
+        prefetched.set_aside(node.id, "it would fetch weights that a node which is away may have");
     }
-    Ok(match around_hand_cut(&stocked).ok().filter(|it| it.download_bytes() == 0) {
+    Ok(match around_hand_cut(&prefetched).ok().filter(|it| it.download_bytes() == 0) {
         Some(planned) => Verdict::Plan(Box::new(planned)),
         None => Verdict::Wait(format!(
             "it waits up to {} s for {} more of its nodes, before it fetches {}",
@@ -83,12 +83,12 @@ fn around_hand_cut(input: &PlanInput) -> Result<Planned, Failure> {
 impl Successor {
     /// Keeps the KV where that is possible, and copying it is quicker than computing it again.
     pub fn new(running: &Pipeline, best: Planned, input: &PlanInput) -> Self {
-        let heir = planning::handover(input, &running.planned, &best);
-        let heir = heir.filter(|heir| is_worth_copying(running, heir, input));
-        let keeps_state = heir.is_some();
+        let target = planning::handover(input, &running.planned, &best);
+        let target = target.filter(|target| is_worth_copying(running, target, input));
+        let keeps_state = target.is_some();
         tracing::info!(keeps_state, "model {:?} is changing nodes", input.name);
-        let planned = heir.unwrap_or(best);
-        let readers = &planned.plan.edition().readers;
+        let planned = target.unwrap_or(best);
+        let readers = &planned.plan.model_revision().readers;
         let fetches = planned.download_bytes() > 0 && planned.plan.experts.is_none();
         let mut wants = Wants::new();
         for stage in planned.plan.stages.iter().filter(|_| fetches) {
@@ -100,11 +100,11 @@ impl Successor {
     }
 }
 
-fn is_worth_copying(running: &Pipeline, heir: &Planned, input: &PlanInput) -> bool {
+fn is_worth_copying(running: &Pipeline, target: &Planned, input: &PlanInput) -> bool {
     let Some(scheduler) = running.scheduler() else { return false };
     let old = &running.planned;
-    let nodes = heir.plan.nodes();
-    let written = f64::from(scheduler.legacy().pages);
+    let nodes = target.plan.nodes();
+    let written = f64::from(scheduler.kv_migration().pages);
     let stages = old.plan.stages.iter().zip(&old.summary.stages);
     let copy_s = stages.filter_map(|(stage, shown)| {
         let donor = stage.node.filter(|node| !nodes.contains(node))?;
@@ -117,5 +117,6 @@ fn is_worth_copying(running: &Pipeline, heir: &Planned, input: &PlanInput) -> bo
         0 => written * f64::from(PAGE_TOKENS),
         running => running as f64,
     };
-    copy_s.sum::<f64>() <= CACHE_WORTH_S + tokens / heir.summary.predicted_prefill_tokens_per_second
+    copy_s.sum::<f64>()
+        <= CACHE_WORTH_S + tokens / target.summary.predicted_prefill_tokens_per_second
 }

@@ -42,17 +42,18 @@ pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusRespons
         })
         .collect();
     let reports = world.roster.keys().filter_map(|&node| world.members.heartbeat(node));
-    for stranger in reports.flat_map(|heartbeat| &heartbeat.strangers) {
-        let Some(node) = stranger.node.filter(|node| !world.roster.contains_key(node)) else {
+    for incompatible_peer in reports.flat_map(|heartbeat| &heartbeat.incompatible_peers) {
+        let Some(node) = incompatible_peer.node.filter(|node| !world.roster.contains_key(node))
+        else {
             continue;
         };
         let id = format!("{node:#}");
         nodes.retain(|node| node.id != id);
         nodes.push(Node {
-            name: stranger.name.clone(),
+            name: incompatible_peer.name.clone(),
             id,
             state: NodeState::Incompatible.into(),
-            version: stranger.version.clone(),
+            version: incompatible_peer.version.clone(),
             detail: "its protocol is not the cluster's; run the same release on every node".into(),
             ..Node::default()
         });

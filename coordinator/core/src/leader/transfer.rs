@@ -5,8 +5,8 @@ use std::ops::Range;
 use covey_proto::{
     DeviceId, MAX_DRAFT_DEPTH, NodeId,
     peer::{
-        DeviceBytes, Exclusion, LayerRange, LeadershipTransfer, Legacy, PlannedDrafts, PrefixCache,
-        Presence, SpareCopy, TransferredModel,
+        DeviceBytes, Exclusion, KvMigration, LayerRange, LeadershipTransfer, PlannedDrafts,
+        PrefixCache, Presence, SpareCopy, TransferredModel,
     },
 };
 
@@ -29,7 +29,7 @@ impl Leader {
         };
         let is_better = |node| world.takes_work(node) && self.layers_on(node) > 0;
         self.layers_on(world.me) == 0
-            && self.inquiries.is_empty()
+            && self.pending_calls.is_empty()
             && self.deployments.values().all(Deployment::is_at_rest)
             && self.transferee(world).is_some_and(is_better)
             && world.roster.keys().all(agrees)
@@ -61,7 +61,7 @@ impl Leader {
             let pipeline = deployment.pipeline.as_ref()?;
             // A GPU's pools take their memory at once, so it has no room for an old and a new one.
             let cache = if pipeline.planned.plan.uses_gpu() {
-                PrefixCache { written: Some(Legacy::default()), ..PrefixCache::default() }
+                PrefixCache { written: Some(KvMigration::default()), ..PrefixCache::default() }
             } else {
                 pipeline.scheduler()?.snapshot()
             };

@@ -1,4 +1,4 @@
-//! The surveys and links, as a placement problem.
+//! The profiles and links, as a placement problem.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use covey_proto::{
     peer::{self, LinkReport, ModelCosts, Split, StatePools},
 };
 
-use super::{Candidate, PlanInput, experts::Surveyed, gpus};
+use super::{Candidate, PlanInput, experts::ProfiledExperts, gpus};
 use crate::scheduler;
 
 /// The (prompt, output) tokens of the request that plans are compared on: a turn of a chat.
@@ -35,7 +35,7 @@ pub(super) struct Cluster<'a> {
     pub gpus: Vec<gpus::Member<'a>>,
     pub left_out: Vec<UnusedNode>,
     /// Absent for a dense model.
-    pub experts: Option<Surveyed>,
+    pub experts: Option<ProfiledExperts>,
     pub parallel: u32,
 }
 
@@ -70,7 +70,7 @@ impl<'a> Cluster<'a> {
         let (gpus, left_out) = gpus::sort_out(&self.members);
         self.gpus = gpus;
         self.left_out.extend(left_out);
-        Self { experts: Surveyed::new(&self), ..self }
+        Self { experts: ProfiledExperts::new(&self), ..self }
     }
 
     /// The problem's nodes.
@@ -211,7 +211,7 @@ impl<'a> Cluster<'a> {
                 .saturating_mul(u64::from(pages) * u64::from(PAGE_TOKENS))
                 .saturating_add(fixed)
         };
-        let copies = costs.layers.iter().filter(|layer| layer.is_lent).map(copy);
+        let copies = costs.layers.iter().filter(|layer| layer.is_kv_source).map(copy);
         let copy_bytes = copies.fold(0, u64::saturating_add);
         let time = |layer: &peer::LayerCosts| LayerTime {
             decode_us: layer.decode_us.max(TIME_RANGE_US.0),
@@ -225,7 +225,7 @@ impl<'a> Cluster<'a> {
             layers: costs.layers.iter().map(time).collect(),
             head_us: costs.head_us,
             missing_bytes: costs
-                .holdings
+                .inventory
                 .iter()
                 .flat_map(|it| &it.layers)
                 .map(|it| it.missing_bytes)

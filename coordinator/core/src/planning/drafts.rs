@@ -13,7 +13,7 @@ pub const DRAFT_SUFFIX: &str = ":draft";
 const ASSUMED: Drafts = Drafts { acceptance: 0.65, rows: 3 };
 
 /// An MTP head is held if the plan keeps this much of its speed, and of its KV pool.
-const LEAST_KEPT: f64 = 0.9;
+const MIN_KEPT: f64 = 0.9;
 
 const MAX_WINDOWS: u32 = 16;
 
@@ -67,7 +67,7 @@ pub(super) fn place_with_head(input: &PlanInput) -> Result<Planned, Failure> {
     }
     let worth = |it: &Planned| [it.summary.predicted_tokens_per_second, it.plan.kv_pages.into()];
     let is_cheap = |it: &Planned| {
-        worth(it).iter().zip(worth(&plain)).all(|(with, without)| *with >= LEAST_KEPT * without)
+        worth(it).iter().zip(worth(&plain)).all(|(with, without)| *with >= MIN_KEPT * without)
     };
     Ok(place(&heavier, true).ok().filter(is_cheap).unwrap_or_else(|| {
         plain.summary.notes.push("the MTP head is left out, for lack of memory".into());

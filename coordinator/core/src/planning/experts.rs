@@ -1,10 +1,10 @@
-//! A model's routed experts: from the surveys to the placement, and from there to a plan.
+//! A model's routed experts: from the profiles to the placement, and from there to a plan.
 
 use covey_placement::{ExpertLayer, ExpertNode, ExpertPlacement, Experts, Holding, Stage};
 use covey_proto::{
     Failure,
     admin::{ExpertHolder, ExpertUsageResponse},
-    peer::{Crew, CrewMember, ExpertCosts, ExpertPlan, ExpertShare, ExpertUsage},
+    peer::{ExpertCosts, ExpertGroup, ExpertGroupMember, ExpertPlan, ExpertShare, ExpertUsage},
 };
 
 use super::{PlanInput, cluster::Cluster, invalid};
@@ -17,25 +17,26 @@ const PRIOR_SELECTIONS: f64 = 8.0;
 const DISK_BYTES_PER_SECOND: (f64, f64) = (1e3, 1e12);
 
 /// A model's experts, with their history summed over the nodes.
-pub(super) struct Surveyed {
+pub(super) struct ProfiledExperts {
     pub experts: Experts,
     layers: Vec<ExpertCosts>,
     usage: ExpertUsage,
 }
 
-/// What the nodes of a survey know of the use of a model's experts.
+/// What the nodes of a profile request know of the use of a model's experts.
 ///
 /// # Errors
 ///
 /// `Invalid` for a model without experts.
 pub fn usage(input: &PlanInput) -> Result<ExpertUsageResponse, Failure> {
-    let Surveyed { layers, usage, .. } = Cluster::new(input, 1)?.experts.ok_or_else(|| {
-        invalid(format!("{} has no experts; name a mixture-of-experts model", input.name))
-    })?;
+    let ProfiledExperts { layers, usage, .. } =
+        Cluster::new(input, 1)?.experts.ok_or_else(|| {
+            invalid(format!("{} has no experts; name a mixture-of-experts model", input.name))
+        })?;
     Ok(ExpertUsageResponse { layers, usage: Some(usage) })
 }
 
-impl Surveyed {
+impl ProfiledExperts {
     /// None for a dense model.
     pub fn new(cluster: &Cluster) -> Option<Self> {
         let input = cluster.input;
@@ -86,15 +87,19 @@ impl Surveyed {
             cache_bytes: holding.cache_bytes,
         };
         let member =
-            |&covey_placement::CrewMember { node, call_us, expert_us, row_us }: &_| CrewMember {
-                node: id(node),
-                device: cluster.device(node).number,
-                call_us,
-                expert_us,
-                row_us,
+            |&covey_placement::ExpertGroupMember { node, call_us, expert_us, row_us }: &_| {
+                ExpertGroupMember {
+                    node: id(node),
+                    device: cluster.device(node).number,
+                    call_us,
+                    expert_us,
+                    row_us,
+                }
             };
-        let crews =
-            placed.crews.iter().map(|crew| Crew { members: crew.iter().map(member).collect() });
+        let expert_groups = placed
+            .expert_groups
+            .iter()
+            .map(|expert_group| ExpertGroup { members: expert_group.iter().map(member).collect() });
         // A layer's history may be short because the node that ran it is absent.
         let selections: f64 = self.usage.totals().map(|count| count as f64).sum();
         let layers = &self.experts.layers;
@@ -105,8 +110,8 @@ impl Surveyed {
             layer.popularity.iter().map(|share| (share * f64::from(layer.chosen) * tokens) as f32)
         });
         ExpertPlan {
-            shares: placed.holdings.iter().map(share).collect(),
-            crews: crews.collect(),
+            shares: placed.inventory.iter().map(share).collect(),
+            expert_groups: expert_groups.collect(),
             heat: heat.collect(),
             is_forced,
         }

@@ -39,18 +39,19 @@ pub(super) fn fit(
     by_hand: Option<&[Stage]>,
 ) -> Result<Fit, Shortfall> {
     let resident = fit_resident(cluster, pool, by_hand);
-    let Some(surveyed) = &cluster.experts else { return resident };
+    let Some(profiled) = &cluster.experts else { return resident };
     let workers = match cluster.input.options.split() {
         Split::Experts if cluster.members.len() > 1 => Workers::All,
         Split::Auto if by_hand.is_none() => Workers::Helpful,
         _ => Workers::None,
     };
     let wish = Wish { workers, stages: by_hand };
-    let apart = fit_apart(cluster, pool, &surveyed.experts, wish, resident.as_ref().ok());
+    let apart = fit_apart(cluster, pool, &profiled.experts, wish, resident.as_ref().ok());
     match (resident, apart) {
         (Ok(resident), Ok(apart)) => {
             // With no worker, a plan that holds experts apart only does the same more slowly.
-            let has_workers = apart.experts.iter().flat_map(|it| &it.crews).any(|it| it.len() > 1);
+            let has_workers =
+                apart.experts.iter().flat_map(|it| &it.expert_groups).any(|it| it.len() > 1);
             // A GPU's memory is small, and its speed is worth all of the pool that is not needed.
             let held_back = (apart.pages < resident.pages || resident.held_back)
                 && layers_on_gpus(cluster, &apart.stages) > 0;

@@ -14,7 +14,7 @@ use covey_proto::{
 use super::{PlanInput, Planned, StoredContext, plan};
 
 /// Its decode may be this much slower than that of the best plan, which would recompute the KV.
-const MOST_SLOWDOWN: f64 = 1.5;
+const MAX_SLOWDOWN: f64 = 1.5;
 
 type Cut = Vec<(NodeId, Range<usize>)>;
 
@@ -46,7 +46,7 @@ pub fn handover(input: &PlanInput, old: &Planned, best: &Planned) -> Option<Plan
     let mut planned = plans.max_by(|a, b| speed(a).total_cmp(&speed(b)))?;
     planned.summary.unused.clone_from(&input.left_out);
     planned.pool.min_pages = best.pool.min_pages;
-    (speed(&planned) * MOST_SLOWDOWN >= speed(best)).then_some(planned)
+    (speed(&planned) * MAX_SLOWDOWN >= speed(best)).then_some(planned)
 }
 
 /// The stages that stay, grown over the gaps between them. The earlier gets `share` of each.

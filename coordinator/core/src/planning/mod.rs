@@ -1,9 +1,9 @@
-//! Turns the nodes' surveys and a model's load flags into a plan, and into words for its user.
+//! Turns the nodes' profiles and a model's load flags into a plan, and into words for its user.
 //!
 //! `covey_placement` decides who runs what. This module states the problem for it, sizes the KV
 //! pool, and reports the outcome. There is no I/O and no clock here.
 //!
-//! - `cluster`: the surveys and links, as a placement problem.
+//! - `cluster`: the profiles and links, as a placement problem.
 //! - `gpus`: the nodes' GPUs in it.
 //! - `experts`: the routed experts in it, and their part of a plan.
 //! - `hand_cut`: the stages that `--layers` names.
@@ -38,7 +38,7 @@ use covey_placement::{Problem, Stage};
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{self, UnusedNode},
-    peer::{Edition, LinkReport, LoadOptions, ModelCosts, Plan, PlannedStage, Split},
+    peer::{LinkReport, LoadOptions, ModelCosts, ModelRevision, Plan, PlannedStage, Split},
 };
 
 use self::{
@@ -69,7 +69,7 @@ pub struct Candidate {
     pub name: String,
     /// The memory that other models leave.
     pub free_bytes: u64,
-    /// Its answer to the survey.
+    /// Its answer to the profile request.
     pub costs: ModelCosts,
 }
 
@@ -85,7 +85,7 @@ pub struct PlanInput {
     /// The nodes that may serve its weights, and take no work.
     pub bystanders: Vec<Candidate>,
     /// The weights, without their readers and holders.
-    pub edition: Edition,
+    pub model_revision: ModelRevision,
     /// The nodes that are no candidates, and why.
     pub left_out: Vec<UnusedNode>,
     /// By (near end, far end).
@@ -153,7 +153,7 @@ impl Planned {
         own.stages == other.stages
             && own.nodes() == other.nodes()
             && own.experts.is_some() == other.experts.is_some()
-            && own.edition().id == other.edition().id
+            && own.model_revision().id == other.model_revision().id
             && own.context == other.context
             && own.capacity() >= other.capacity()
     }
@@ -166,7 +166,7 @@ impl Planned {
         self.summary.protected = newer.summary.protected;
         self.summary.unused = newer.summary.unused;
         self.summary.transfers = newer.summary.transfers;
-        self.plan.edition = newer.plan.edition;
+        self.plan.model_revision = newer.plan.model_revision;
         self.spares = newer.spares;
         for (device, bytes) in newer.bytes {
             self.bytes.entry(device).or_insert(bytes);
@@ -175,9 +175,9 @@ impl Planned {
 
     /// Covers all of it that decides a request's tokens. Placement and the pools do not.
     fn settings_digest(&self) -> Bytes {
-        let edition = self.plan.edition();
+        let model_revision = self.plan.model_revision();
         let mut hasher = blake3::Hasher::new();
-        hasher.update(&edition.header_digest).update(&edition.id);
+        hasher.update(&model_revision.header_digest).update(&model_revision.id);
         hasher.update(self.summary.kv_type.as_bytes()).update(&[self.plan.has_long_rope.into()]);
         Bytes::copy_from_slice(hasher.finalize().as_bytes())
     }
@@ -242,7 +242,7 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
     };
     let context = pool.context(fit.pages);
     let mut plan = Plan {
-        edition: None,
+        model_revision: None,
         stages: fit.stages.iter().map(planned_stage).collect(),
         context,
         is_fetch_only: false,
@@ -252,7 +252,7 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
         kv_type: input.options.kv_type.clone(),
         mtp,
         experts: (cluster.experts.as_ref().zip(fit.experts.as_ref()))
-            .map(|(surveyed, placed)| surveyed.plan(&cluster, placed, is_forced)),
+            .map(|(profiled, placed)| profiled.plan(&cluster, placed, is_forced)),
     };
     let supply = match Supply::new(input, &plan) {
         Ok(supply) => supply,
@@ -263,7 +263,7 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
             return place(&fewer, mtp);
         }
     };
-    plan.edition = Some(supply.edition());
+    plan.model_revision = Some(supply.model_revision());
     let protection = protection::protect(&cluster, &pool, &supply, &plan);
     let whole = Some(pool.context(u32::MAX).div_ceil(PAGE_TOKENS))
         .filter(|&it| it > fit.pages && !fit.held_back);
@@ -283,7 +283,7 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
     ];
     let summary = admin::Model {
         name: input.name.clone(),
-        source: input.edition.source.clone().or(costs.source.clone()),
+        source: input.model_revision.source.clone().or(costs.source.clone()),
         protected: protection.is_possible,
         transfers: supply.transfers(&protection.spare_bytes),
         unused: wording::unused(&cluster, &fit, by_hand.is_some()),
@@ -324,8 +324,8 @@ fn bytes(cluster: &Cluster, fit: &Fit, problem: &Problem) -> BTreeMap<DeviceId, 
     // Every node's gateway holds the tokenizer, whether or not the node has a stage.
     let texts = cluster.members.iter().map(|it| (DeviceId::cpu(it.id), it.costs.text_bytes));
     let stages = fit.stages.iter().map(|it| (it.node, problem.stage_bytes(it)));
-    let holdings = fit.experts.iter().flat_map(|placed| &placed.holdings);
-    let parts = stages.chain(holdings.map(|it| (it.node, it.total_bytes)));
+    let inventory = fit.experts.iter().flat_map(|placed| &placed.inventory);
+    let parts = stages.chain(inventory.map(|it| (it.node, it.total_bytes)));
     let mut bytes: BTreeMap<_, _> =
         texts.chain(parts.map(|(node, bytes)| (cluster.device(node), bytes))).collect();
     for gpu in fit.stages.iter().filter_map(|stage| cluster.gpu(stage.node)) {
@@ -338,9 +338,9 @@ fn bytes(cluster: &Cluster, fit: &Fit, problem: &Problem) -> BTreeMap<DeviceId, 
 
 /// The stages, the expert workers and their predicted speed.
 fn forecast(cluster: &Cluster, Fit { problem, stages, experts: apart, .. }: &Fit) -> admin::Model {
-    let holdings = || apart.iter().flat_map(|placed| &placed.holdings);
+    let inventory = || apart.iter().flat_map(|placed| &placed.inventory);
     let describe = |stage: &Stage| {
-        let holding = holdings().find(|holding| holding.node == stage.node);
+        let holding = inventory().find(|holding| holding.node == stage.node);
         let resident = || Some(cluster.experts.as_ref()?.resident_holder(cluster, stage));
         admin::Stage {
             node: cluster.host(stage.node).name.clone(),
@@ -354,8 +354,13 @@ fn forecast(cluster: &Cluster, Fit { problem, stages, experts: apart, .. }: &Fit
             experts: holding.map(|holding| experts::holder(cluster, holding)).or_else(resident),
         }
     };
-    let called = || apart.iter().flat_map(|placed| &placed.crews).flat_map(|crew| &crew[1..]);
-    let workers = holdings().filter(|holding| called().any(|it| it.node == holding.node));
+    let called = || {
+        apart
+            .iter()
+            .flat_map(|placed| &placed.expert_groups)
+            .flat_map(|expert_group| &expert_group[1..])
+    };
+    let workers = inventory().filter(|holding| called().any(|it| it.node == holding.node));
     let chunk = scheduler::chunk_rows(FORECAST_PROMPT_TOKENS as usize, stages.len()) as u32;
     let first_token_us = problem.first_token_us(stages, FORECAST_PROMPT_TOKENS, chunk);
     admin::Model {

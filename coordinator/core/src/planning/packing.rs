@@ -6,7 +6,7 @@ use covey_placement::pack;
 
 use super::{PlanInput, cluster::Cluster};
 
-/// The largest of the surveyed types under which a pool of `pages` would fit.
+/// The largest of the profiled types under which a pool of `pages` would fit.
 pub(super) fn suggestion(input: &PlanInput, parallel: u32, pages: u32) -> Option<String> {
     let mut sizes = BTreeMap::<&String, u64>::new();
     for (name, &bytes) in

@@ -9,7 +9,7 @@ use super::invalid;
 const MAX_DEFAULT_CONTEXT: u32 = 65_536;
 
 /// A default context is not lowered below this: the model does not fit instead.
-const LEAST_DEFAULT_CONTEXT: u32 = 512;
+const MIN_DEFAULT_CONTEXT: u32 = 512;
 
 /// A default context is worth a slower plan up to this length, and no further.
 const NEEDED_DEFAULT_CONTEXT: u32 = 4096;
@@ -147,7 +147,7 @@ impl Pool {
 
 /// The floor, least, needed and wanted tokens of a pool that no flag sizes.
 fn default_sizes(default_context: u32, stored: StoredContext) -> [u32; 4] {
-    let floor = default_context.min(LEAST_DEFAULT_CONTEXT);
+    let floor = default_context.min(MIN_DEFAULT_CONTEXT);
     match stored {
         StoredContext::None => {
             [floor, floor, default_context.min(NEEDED_DEFAULT_CONTEXT), 2 * default_context]

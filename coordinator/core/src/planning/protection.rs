@@ -42,12 +42,12 @@ pub(super) fn protect(cluster: &Cluster, pool: &Pool, supply: &Supply, plan: &Pl
             ));
         }
         let needs_spares = !supply.outlives(lost.id);
-        match heirs(rest, pool, supply) {
+        match targets(rest, pool, supply) {
             Some(_) if needs_spares && cluster.input.options.no_protect => {
                 protection.is_possible = false
             }
-            Some(heirs) => {
-                for (node, layers) in heirs.into_iter().filter(|_| needs_spares) {
+            Some(targets) => {
+                for (node, layers) in targets.into_iter().filter(|_| needs_spares) {
                     protection.spares.entry(node).or_default().push(layers);
                 }
             }
@@ -81,7 +81,7 @@ pub(super) fn protect(cluster: &Cluster, pool: &Pool, supply: &Supply, plan: &Pl
 }
 
 /// The stages of a plan on these nodes, leaving out each whose disk could not take its own.
-fn heirs(mut rest: Cluster, pool: &Pool, supply: &Supply) -> Option<Vec<(NodeId, Range<usize>)>> {
+fn targets(mut rest: Cluster, pool: &Pool, supply: &Supply) -> Option<Vec<(NodeId, Range<usize>)>> {
     if rest.members.iter().all(|node| supply.reads(node.id)) {
         return Some(Vec::new());
     }

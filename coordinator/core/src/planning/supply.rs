@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use covey_proto::{
     NodeId,
     admin::Transfer,
-    peer::{Access, Edition, Extent, Holdings, Plan},
+    peer::{Access, Extent, ModelRevision, Plan, WeightInventory},
 };
 
 use super::{Candidate, PlanInput};
@@ -44,32 +44,31 @@ pub(super) struct Supply<'a> {
 }
 
 impl Candidate {
-    fn holdings(&self) -> &Holdings {
-        static WHOLE: std::sync::LazyLock<Holdings> = std::sync::LazyLock::new(|| Holdings {
-            access: Access::Local.into(),
-            ..Holdings::default()
+    fn inventory(&self) -> &WeightInventory {
+        static WHOLE: std::sync::LazyLock<WeightInventory> = std::sync::LazyLock::new(|| {
+            WeightInventory { access: Access::Local.into(), ..WeightInventory::default() }
         });
-        self.costs.holdings.as_ref().unwrap_or(&WHOLE)
+        self.costs.inventory.as_ref().unwrap_or(&WHOLE)
     }
 
     fn extent(&self, block: Block) -> Extent {
-        let holdings = self.holdings();
+        let inventory = self.inventory();
         let extent = match block {
-            Block::First => holdings.first,
-            Block::Layer(layer) => holdings.layers.get(layer).copied(),
-            Block::Last => holdings.last,
+            Block::First => inventory.first,
+            Block::Layer(layer) => inventory.layers.get(layer).copied(),
+            Block::Last => inventory.last,
         };
         extent.unwrap_or_default()
     }
 
     fn can_read(&self, access: Access) -> bool {
-        let holdings = self.holdings();
-        holdings.access() == access && holdings.prepare_bytes <= holdings.room_bytes
+        let inventory = self.inventory();
+        inventory.access() == access && inventory.prepare_bytes <= inventory.room_bytes
     }
 
     /// Whether it could run any part with no download.
     pub fn has_all_weights(&self) -> bool {
-        let Holdings { layers, both, .. } = self.holdings();
+        let WeightInventory { layers, both, .. } = self.inventory();
         layers.iter().chain(both).all(|extent| extent.missing_bytes == 0)
     }
 
@@ -77,7 +76,7 @@ impl Candidate {
     pub(super) fn weigh(&self, portion: &Portion) -> [u64; 2] {
         // The two ends may share a table.
         let both = self
-            .holdings()
+            .inventory()
             .both
             .filter(|_| [Block::First, Block::Last].iter().all(|it| portion.contains_key(it)));
         let own =
@@ -92,7 +91,7 @@ impl Candidate {
     }
 
     pub(super) fn room_bytes(&self) -> u64 {
-        self.holdings().room_bytes
+        self.inventory().room_bytes
     }
 }
 
@@ -103,18 +102,18 @@ impl<'a> Supply<'a> {
         let mut supply = Self { input, layers, readers: Vec::new(), parts: BTreeMap::new() };
         // A node of the plan goes first, since it needs some of the weights itself.
         let mut all: Vec<_> = input.everyone().collect();
-        all.sort_by_key(|it| (!nodes.contains(&it.id), it.holdings().prepare_bytes));
+        all.sort_by_key(|it| (!nodes.contains(&it.id), it.inventory().prepare_bytes));
         for &node in all.iter().filter(|node| node.can_read(Access::Local)) {
             let is_of_use = nodes.contains(&node.id) || supply.readers.is_empty();
             supply
                 .readers
-                .extend((is_of_use || node.holdings().prepare_bytes == 0).then_some(node));
+                .extend((is_of_use || node.inventory().prepare_bytes == 0).then_some(node));
         }
         let own = all.iter().filter(|node| nodes.contains(&node.id) && !supply.reads(node.id));
         supply.parts = own.map(|node| (node.id, portion(plan, node, layers))).collect();
 
         let lacking = supply.lacking(&all);
-        let has_ranges = all.iter().any(|node| node.holdings().access() == Access::HubFile);
+        let has_ranges = all.iter().any(|node| node.inventory().access() == Access::HubFile);
         // A file that one node needs whole goes to the hub's own cache, where other programs find it.
         let access = if has_ranges { Access::HubFile } else { Access::HubCheckpoint };
         let able = all
@@ -153,7 +152,7 @@ impl<'a> Supply<'a> {
     pub fn outlives(&self, lost: NodeId) -> bool {
         let others = || self.input.everyone().filter(|node| node.id != lost);
         let will_have = |node: &Candidate, block| {
-            node.extent(block).missing_bytes == 0 && node.holdings().access() != Access::Local
+            node.extent(block).missing_bytes == 0 && node.inventory().access() != Access::Local
                 || self.parts.get(&node.id).and_then(|part| part.get(&block)) == Some(&1.0)
         };
         others().any(|node| self.reads(node.id) || node.can_read(Access::Local))
@@ -162,16 +161,16 @@ impl<'a> Supply<'a> {
                 .all(|&it| others().any(|node| will_have(node, it)))
     }
 
-    pub fn edition(&self) -> Edition {
+    pub fn model_revision(&self) -> ModelRevision {
         let holders = self.input.everyone().map(|node| node.id).filter(|&node| !self.reads(node));
         let readers = self.readers.iter().map(|reader| reader.id).collect();
-        Edition { readers, holders: holders.collect(), ..self.input.edition.clone() }
+        ModelRevision { readers, holders: holders.collect(), ..self.input.model_revision.clone() }
     }
 
     /// One for each node that writes to its disk, or holds pieces there.
     pub fn transfers(&self, spare_bytes: &BTreeMap<NodeId, u64>) -> Vec<Transfer> {
         let transfer = |node: &Candidate| {
-            let Holdings { prepare_bytes, download_bytes, .. } = *node.holdings();
+            let WeightInventory { prepare_bytes, download_bytes, .. } = *node.inventory();
             let [disk_bytes, download_bytes] = if self.reads(node.id) {
                 [prepare_bytes, download_bytes]
             } else {
@@ -191,10 +190,11 @@ impl<'a> Supply<'a> {
     fn lacking(&self, all: &[&Candidate]) -> BTreeSet<Block> {
         // What a local source would give is not there if it cannot be converted.
         let has = |node: &Candidate, block| {
-            node.holdings().access() != Access::Local && node.extent(block).missing_bytes == 0
+            node.inventory().access() != Access::Local && node.extent(block).missing_bytes == 0
         };
         let fetches = |node: &Candidate, block, share| {
-            node.holdings().access() == Access::Local || node.weigh(&[(block, share)].into())[1] > 0
+            node.inventory().access() == Access::Local
+                || node.weigh(&[(block, share)].into())[1] > 0
         };
         let own = all.iter().flat_map(|&node| {
             self.part(node.id)
@@ -208,9 +208,9 @@ impl<'a> Supply<'a> {
 
     fn explain(&self, all: &[&Candidate], lacking: &BTreeSet<Block>) -> String {
         let name = &self.input.name;
-        if let Some(node) = all.iter().find(|node| node.holdings().access() != Access::Peers) {
+        if let Some(node) = all.iter().find(|node| node.inventory().access() != Access::Peers) {
             let cause =
-                no_room("its download and conversion take", node.holdings().prepare_bytes, node);
+                no_room("its download and conversion take", node.inventory().prepare_bytes, node);
             return format!("{} cannot read {name}: {cause}", node.name);
         }
         let layers: Vec<_> =
@@ -224,10 +224,10 @@ impl<'a> Supply<'a> {
             .filter(|(block, _)| lacking.contains(block))
             .map(|(_, it)| it.to_owned());
         // That a file has changed says more than that another node never had it.
-        let nearest = all.iter().min_by_key(|node| !node.holdings().has_other_copy);
+        let nearest = all.iter().min_by_key(|node| !node.inventory().has_other_copy);
         let refusal =
-            nearest.map(|node| format!("; on {}, {}", node.name, node.holdings().refusal));
-        let remedy = match nearest.is_some_and(|node| node.holdings().has_other_copy) {
+            nearest.map(|node| format!("; on {}, {}", node.name, node.inventory().refusal));
+        let remedy = match nearest.is_some_and(|node| node.inventory().has_other_copy) {
             true => "",
             false => "; start the node that has its file",
         };

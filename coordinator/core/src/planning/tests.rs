@@ -1,4 +1,4 @@
-//! Load flags and surveys in; plans and their words out.
+//! Load flags and profiles in; plans and their words out.
 
 mod gpus;
 
@@ -54,7 +54,7 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         previous: None,
         context: StoredContext::None,
         bystanders: Vec::new(),
-        edition: Default::default(),
+        model_revision: Default::default(),
     }
 }
 
@@ -212,7 +212,7 @@ fn a_model_that_does_not_fit_gets_its_shortfall_and_a_remedy_that_works() {
 }
 
 #[test]
-fn a_node_whose_survey_is_unusable_is_left_out() {
+fn a_node_whose_profiling_is_unusable_is_left_out() {
     let mut input = input(&[2000; 3], auto());
     input.candidates[0].costs.head_us = f64::NAN;
     input.candidates[2].costs.layers.pop();

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use covey_proto::{Failure, FailureKind, NodeId, peer::Steering};
+use covey_proto::{Failure, FailureKind, NodeId, peer::TokenMask};
 use covey_text::{Allowed, Guide, GuideError};
 
 use super::{
@@ -16,8 +16,8 @@ use super::{
 pub(super) enum Guidance {
     Free,
     Awaited,
-    /// With the steering of the next draw.
-    Guided(Box<Guide>, Option<Steering>),
+    /// With the token mask of the next draw.
+    Guided(Box<Guide>, Option<TokenMask>),
 }
 
 impl Guidance {
@@ -25,39 +25,39 @@ impl Guidance {
         matches!(self, Self::Guided(guide, _) if guide.is_stopped())
     }
 
-    pub fn steering(&self) -> Option<Steering> {
-        if let Self::Guided(_, steering) = self { steering.clone() } else { None }
+    pub fn token_mask(&self) -> Option<TokenMask> {
+        if let Self::Guided(_, token_mask) = self { token_mask.clone() } else { None }
     }
 
     pub fn has_mask(&self) -> bool {
         matches!(self, Self::Guided(_, Some(it)) if !(it.allowed.is_empty() && it.allowed_bits.is_empty()))
     }
 
-    /// Whether a token that was drawn with no steering is the one that steering would have given.
+    /// Whether a token that was drawn with no token mask is the one that token mask would have given.
     pub fn admits(&self, token: u32, is_greedy: bool) -> bool {
-        let Self::Guided(_, Some(steering)) = self else { return true };
-        let byte = steering.allowed_bits.get(token as usize / 8);
-        let is_allowed =
-            steering.allowed.contains(&token) || byte.is_some_and(|it| it >> (token % 8) & 1 == 1);
-        !steering.replaced.contains(&token) && (!self.has_mask() || is_greedy && is_allowed)
+        let Self::Guided(_, Some(token_mask)) = self else { return true };
+        let byte = token_mask.allowed_bits.get(token as usize / 8);
+        let is_allowed = token_mask.allowed.contains(&token)
+            || byte.is_some_and(|it| it >> (token % 8) & 1 == 1);
+        !token_mask.replaced.contains(&token) && (!self.has_mask() || is_greedy && is_allowed)
     }
 
     /// Takes the token just drawn, if there is one, and works out the next draw.
     fn advance(&mut self, drawn: Option<u32>, end_tokens: &[u32]) -> Result<(), GuideError> {
         let Self::Guided(guide, next) = self else { return Ok(()) };
         drawn.map(|token| guide.push(token)).transpose()?;
-        let covey_text::Steering { allowed, in_place_of_end } = guide.steering()?;
-        let mut steering = Steering::default();
+        let covey_text::TokenMask { allowed, in_place_of_end } = guide.token_mask()?;
+        let mut token_mask = TokenMask::default();
         match allowed {
             Allowed::All => {}
-            Allowed::Listed(tokens) => steering.allowed = tokens,
-            Allowed::Bits(bits) => steering.allowed_bits = bits.into(),
+            Allowed::Listed(tokens) => token_mask.allowed = tokens,
+            Allowed::Bits(bits) => token_mask.allowed_bits = bits.into(),
         }
         if let Some(token) = in_place_of_end {
-            steering.replaced = end_tokens.to_vec();
-            steering.replacement = token;
+            token_mask.replaced = end_tokens.to_vec();
+            token_mask.replacement = token;
         }
-        *next = Some(steering).filter(|steering| *steering != Steering::default());
+        *next = Some(token_mask).filter(|token_mask| *token_mask != TokenMask::default());
         Ok(())
     }
 }

@@ -48,7 +48,7 @@ use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{Activity, Work},
     peer::{
-        Accepted, Accounts, ExpertHits, Generated, Legacy, PrefixCache, StatePools, Submit,
+        Accepted, ExpertHits, Generated, KvMigration, PrefixCache, StatePools, StepStats, Submit,
         finished::Reason, generated::Event,
     },
 };
@@ -115,9 +115,9 @@ pub struct Scheduler {
     next_step: u64,
     last_progress: Duration,
     /// Which half of the usage history the last request counts in.
-    is_second_half: Option<bool>,
+    is_holdout: Option<bool>,
     /// Over all steps.
-    accounts: Accounts,
+    stats: StepStats,
     work: Work,
     clock: Clock,
     experience: Experience,
@@ -144,8 +144,8 @@ impl Scheduler {
             next_sequence: 0,
             next_step: 1,
             last_progress: Duration::ZERO,
-            is_second_half: None,
-            accounts: Accounts::default(),
+            is_holdout: None,
+            stats: StepStats::default(),
             work: Work::default(),
         }
     }
@@ -172,8 +172,8 @@ impl Scheduler {
             SequenceId::new(self.next_sequence, submit.age_us, now + admission::handicap(&submit));
         self.next_sequence += 1;
         // Requests take turns. The first one's id is random, so that lone requests fill both halves.
-        let half = self.is_second_half.map_or(origin.request.count_ones() % 2 == 1, |last| !last);
-        self.is_second_half = Some(half);
+        let half = self.is_holdout.map_or(origin.request.count_ones() % 2 == 1, |last| !last);
+        self.is_holdout = Some(half);
         self.waiting.insert(id, Sequence::new(origin, submit, self.config.context, half));
         self.finish_if_done(id, now);
     }
@@ -220,8 +220,8 @@ impl Scheduler {
     }
 
     /// What the stages hold for it: its epoch, and how many units of each pool were ever written.
-    pub fn legacy(&self) -> Legacy {
-        Legacy { epoch: Some(self.config.epoch), ..self.pool.touched() }
+    pub fn kv_migration(&self) -> KvMigration {
+        KvMigration { epoch: Some(self.config.epoch), ..self.pool.touched() }
     }
 
     /// The tokens that running sequences would have to compute again without their KV.
@@ -239,7 +239,7 @@ impl Scheduler {
 
     /// Its prefix cache, for a scheduler on another node. It has no request and no step in flight.
     pub fn snapshot(&self) -> PrefixCache {
-        PrefixCache { written: Some(self.legacy()), ..self.pool.snapshot() }
+        PrefixCache { written: Some(self.kv_migration()), ..self.pool.snapshot() }
     }
 
     /// An idle scheduler that goes on with another's prefix cache, unless that does not fit `config`.
@@ -254,7 +254,7 @@ impl Scheduler {
 
     /// Where each node has found the experts that it computed.
     pub fn hits(&self) -> &[ExpertHits] {
-        &self.accounts.hits
+        &self.stats.hits
     }
 
     /// While steps are in flight: when the last result came, or the idle pipeline was given work.
@@ -295,7 +295,7 @@ impl Scheduler {
 
     fn finish(&mut self, id: SequenceId, reason: Reason, now: Duration) {
         if let Some(sequence) = self.remove(id) {
-            self.emit(sequence.origin, Event::Finished(sequence.accounts(reason, now)));
+            self.emit(sequence.origin, Event::Finished(sequence.stats(reason, now)));
         }
     }
 

@@ -11,7 +11,7 @@ mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use covey_proto::peer::{Legacy, PageCopy, Span};
+use covey_proto::peer::{KvMigration, PageCopy, Span};
 
 use super::{
     PAGE, SchedulerConfig,
@@ -116,14 +116,14 @@ impl PagePool {
     }
 
     /// How many units of each pool were ever written.
-    pub fn touched(&self) -> Legacy {
+    pub fn touched(&self) -> KvMigration {
         let [window_pages, tail_pages, slots] = self.state.touched();
-        Legacy {
+        KvMigration {
             pages: self.touched.len() as u32,
             window_pages,
             tail_pages,
             slots,
-            ..Legacy::default()
+            ..KvMigration::default()
         }
     }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
     Failure, FailureKind,
-    peer::{Accounts, SpanResult, Step, StepResult, Token, Tokens, Traffic, generated::Event},
+    peer::{SpanResult, Step, StepResult, StepStats, Token, Tokens, Traffic, generated::Event},
 };
 
 use super::{
@@ -101,7 +101,7 @@ impl Scheduler {
             return Err(Failure::new(FailureKind::Internal, message));
         }
         self.last_progress = now;
-        self.account(&step, result.accounts.unwrap_or_default(), now);
+        self.account(&step, result.stats.unwrap_or_default(), now);
         for (span, result) in step.spans.iter().zip(result.spans) {
             match result.failure {
                 Some(failure) => self.record_failure(span, failure),
@@ -112,18 +112,18 @@ impl Scheduler {
     }
 
     /// A step's sequences share its bytes by their rows, and each waits for all of its transfers.
-    fn account(&mut self, step: &IssuedStep, accounts: Accounts, now: Duration) {
+    fn account(&mut self, step: &IssuedStep, stats: StepStats, now: Duration) {
         let away_us = now.saturating_sub(step.issued_at).as_micros() as u64;
         let rows: usize = step.spans.iter().map(|span| span.rows).sum();
         if step.spans.iter().all(|span| span.is_window) {
-            self.clock.note(rows, away_us, &accounts);
-            self.work.add_decode_step(away_us, &accounts);
+            self.clock.note(rows, away_us, &stats);
+            self.work.add_decode_step(away_us, &stats);
         }
-        accounts.hits.into_iter().for_each(|hits| self.accounts.add_hits(hits));
-        let Some(mut traffic) = accounts.traffic.filter(|it| it.sent_bytes > 0) else { return };
+        stats.hits.into_iter().for_each(|hits| self.stats.add_hits(hits));
+        let Some(mut traffic) = stats.traffic.filter(|it| it.sent_bytes > 0) else { return };
         // Nodes share no clock, so a step was in transit for as long as no stage had it.
         traffic.add(Traffic {
-            transfer_us: away_us.saturating_sub(accounts.held_us),
+            transfer_us: away_us.saturating_sub(stats.held_us),
             ..Traffic::default()
         });
         for span in &step.spans {
@@ -178,7 +178,7 @@ impl Scheduler {
         self.finish_if_done(span.sequence, now);
     }
 
-    /// Takes draws for as long as each follows from the right tokens and steering, and says whether
+    /// Takes draws for as long as each follows from the right tokens and token mask, and says whether
     /// the drafts after the last one stand.
     fn record_draws(
         &mut self,

@@ -53,7 +53,7 @@ pub(super) struct Sequence {
     pub speculation: Option<Box<Speculation>>,
     /// While it decodes: the drafts of the span that could go now.
     pub next_window: Option<usize>,
-    is_second_half: bool,
+    is_holdout: bool,
     prompt_len: usize,
     max_len: usize,
     sampling: Sampling,
@@ -81,7 +81,7 @@ struct Scoring {
 }
 
 impl Sequence {
-    pub fn new(origin: Origin, submit: Submit, context: u32, is_second_half: bool) -> Self {
+    pub fn new(origin: Origin, submit: Submit, context: u32, is_holdout: bool) -> Self {
         let pooling = submit.pooling();
         let Submit { prompt, output, .. } = submit;
         let prompt_len = prompt.len();
@@ -109,7 +109,7 @@ impl Sequence {
             last_step: 0,
             traffic: Traffic::default(),
             spotlight: Spotlight::new(submit.traceparent),
-            is_second_half,
+            is_holdout,
             prompt_len,
             max_len: prompt_len.saturating_add(submit.max_tokens as usize).min(context as usize),
             end_tokens: submit.end_tokens,
@@ -256,8 +256,8 @@ impl Sequence {
                 .collect(),
             penalty_window,
             scored,
-            is_second_half: self.is_second_half,
-            steering: (draw && start < known).then(|| self.guidance.steering()).flatten(),
+            is_holdout: self.is_holdout,
+            token_mask: (draw && start < known).then(|| self.guidance.token_mask()).flatten(),
             pooled: pooled as u32,
             wanted_drafts,
             next_token: text.get(end).copied().unwrap_or(0),
@@ -352,7 +352,7 @@ impl Sequence {
         }
     }
 
-    pub fn accounts(&self, reason: Reason, now: Duration) -> Finished {
+    pub fn stats(&self, reason: Reason, now: Duration) -> Finished {
         let between = |from: Option<Duration>, to: Option<Duration>| {
             from.map_or(0, |from| to.unwrap_or(now).saturating_sub(from).as_micros() as u64)
         };

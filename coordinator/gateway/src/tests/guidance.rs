@@ -21,7 +21,7 @@ async fn forced(cluster: &mut Cluster, path: &str, fields: Value, output: &str) 
     let submit = Submit { output: ids(output), ..answer.submits[0].clone() };
     let mut guide = cluster.guides.make(&submit).await.unwrap();
     let mut text = String::new();
-    while let Allowed::Listed(tokens) = guide.steering().unwrap().allowed
+    while let Allowed::Listed(tokens) = guide.token_mask().unwrap().allowed
         && let [token @ ..END] = tokens[..]
     {
         guide.push(token).unwrap();

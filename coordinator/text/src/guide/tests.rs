@@ -68,7 +68,7 @@ impl Run {
 
     pub fn allowed(&mut self) -> Vec<u32> {
         let all = 0..self.lexicon.tokenizer().vocabulary_size() as u32;
-        match self.guide.steering().unwrap().allowed {
+        match self.guide.token_mask().unwrap().allowed {
             Allowed::All => all.collect(),
             Allowed::Listed(tokens) => tokens,
             Allowed::Bits(bits) => {
@@ -105,7 +105,7 @@ impl Run {
     pub fn assert_resumes(&mut self) {
         let mut resumed = Guide::new(Arc::clone(&self.lexicon), self.rules.clone()).unwrap();
         self.tokens.iter().for_each(|&token| resumed.push(token).unwrap());
-        assert_eq!(resumed.steering(), self.guide.steering(), "{}", self.text());
+        assert_eq!(resumed.token_mask(), self.guide.token_mask(), "{}", self.text());
     }
 
     fn write_forced(&mut self) {
@@ -160,10 +160,10 @@ fn a_loop_closes_the_reasoning_once_and_leaves_an_answer_alone() {
 #[test]
 fn an_end_token_inside_the_reasoning_closes_it() {
     let mut run = reasoning("hermes", Markers::UserDefined, None);
-    let close = run.guide.steering().unwrap().in_place_of_end.unwrap();
+    let close = run.guide.token_mask().unwrap().in_place_of_end.unwrap();
     run.push(close);
     assert_eq!(run.text(), "<think></think>");
-    assert_eq!(run.guide.steering().unwrap(), Steering::default());
+    assert_eq!(run.guide.token_mask().unwrap(), TokenMask::default());
 }
 
 #[test]
@@ -225,7 +225,7 @@ fn a_guide_that_outgrows_its_allowance_says_so() {
     run.guide.keep_within(Box::new(|bytes| bytes < 1 << 20)).unwrap();
     assert!(run.writes("\"a"));
     (0..2048).for_each(|_| run.push(b'a'.into()));
-    assert_eq!(run.guide.steering(), Err(GuideError::OutOfMemory));
+    assert_eq!(run.guide.token_mask(), Err(GuideError::OutOfMemory));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use covey_backend::KvType;
 use covey_formats::{GgufFile, TensorSource};
 use covey_gpu::{Device, Gpu, Yardstick};
 use covey_integration::{Cluster, Launch};
-use covey_model::{Executor, Experts, Limits, Passage, Pools, Span, Spec, Step};
+use covey_model::{Executor, Experts, ForwardPass, Limits, Pools, Span, Spec, Step};
 
 use crate::{
     Arguments,
@@ -59,8 +59,8 @@ fn dispatches_a_token(device: &Arc<Device>, file: Arc<GgufFile>) -> Result<u64> 
     let mut kv = executor.new_kv(KvType::F16, Pools { pages: 1, ..Pools::default() })?;
     let spans = &[Span { tokens: &[0], pages: &[0], draw: true, ..Span::default() }];
     let before = device.counts();
-    let mut passage = Passage::new(&**executor.backend());
-    executor.run(&mut kv, &Step { spans, ..Step::default() }, &mut passage)?;
+    let mut pass = ForwardPass::new(&**executor.backend());
+    executor.run(&mut kv, &Step { spans, ..Step::default() }, &mut pass)?;
     executor.backend().finish()?;
     Ok(device.counts().dispatches - before.dispatches)
 }

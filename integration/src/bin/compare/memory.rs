@@ -19,7 +19,7 @@ const CLIENTS: u64 = 6;
 const REQUESTS_PER_CLIENT: usize = 12;
 
 /// A node's clock counts hundredths, so a cheap request is repeated until it has taken this long.
-const LEAST_CPU_TIME: Duration = Duration::from_millis(300);
+const MIN_CPU_TIME: Duration = Duration::from_millis(300);
 const MAX_REPEATS: u32 = 200;
 
 const CHAT: &str = "/v1/chat/completions";
@@ -120,7 +120,7 @@ async fn print_costs(node: &Node, kind: &Kind) -> Result<()> {
         statuses.push(send(&node.api(), kind.route, body.clone()).await?);
         let before = node.cpu_time()?;
         let mut repeats = 0;
-        while repeats < MAX_REPEATS && node.cpu_time()? - before < LEAST_CPU_TIME {
+        while repeats < MAX_REPEATS && node.cpu_time()? - before < MIN_CPU_TIME {
             send(&node.api(), kind.route, body.clone()).await?;
             repeats += 1;
         }

@@ -77,7 +77,7 @@ async fn keys_peers_catalog_histories_and_pieces_open_whole() {
     // A piece that was fetched again would have another time.
     let after = Vec::from_iter(pieces(&nodes[1]).into_values());
     assert!(before.values().all(|piece| after.contains(piece)));
-    assert!(before.keys().all(|file| !file.exists()), "the edition has not been renamed");
+    assert!(before.keys().all(|file| !file.exists()), "the model revision has not been renamed");
 }
 
 #[tokio::test]

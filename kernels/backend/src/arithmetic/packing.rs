@@ -11,7 +11,7 @@ const ROUNDS: usize = 16;
 const BALANCED: f32 = 2.02;
 
 /// No row or lane is scaled by more than this, against their mean.
-const MOST_SCALING: f32 = 32.0;
+const MAX_SCALING: f32 = 32.0;
 
 type Line = [f32; PAGE_TOKENS];
 
@@ -133,7 +133,7 @@ fn deviations(matrix: &[f32], columns: usize, scales: &Line) -> Line {
 fn clamped(mut deviations: Line, count: usize) -> Line {
     let factor = inverse(deviations[..count].iter().sum::<f32>() / count as f32);
     for it in &mut deviations {
-        *it = (*it * factor).clamp(1.0 / MOST_SCALING, MOST_SCALING);
+        *it = (*it * factor).clamp(1.0 / MAX_SCALING, MAX_SCALING);
     }
     deviations
 }

@@ -15,8 +15,8 @@ use covey_convert::{Conversion, ConvertError};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{BlockType, GgufFile};
 use covey_model::{
-    Executor, Experts, KvStore, Limits, Output, Passage, Pools, Sampling, Span, SpanResult, Step,
-    Token,
+    Executor, Experts, ForwardPass, KvStore, Limits, Output, Pools, Sampling, Span, SpanResult,
+    Step, Token,
 };
 use serde::Deserialize;
 
@@ -81,7 +81,7 @@ const CHUNK: usize = 200;
 struct Model<B: Backend> {
     executor: Executor<B>,
     kv: KvStore<B>,
-    passage: Passage<B>,
+    pass: ForwardPass<B>,
     pages: Vec<u32>,
     position: u32,
 }
@@ -100,14 +100,14 @@ impl<B: Backend> Model<B> {
             experts: Experts::Inside,
             mtp: true,
         };
-        let passage = Passage::new(&*backend);
+        let pass = ForwardPass::new(&*backend);
         let mut executor = Executor::new(backend, source, limits).unwrap();
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
         let pages = context.div_ceil(PAGE_TOKENS);
         let kv = executor
             .new_kv(kv_type, Pools { pages, window_pages: 0, tail_pages: 0, slots: 1 })
             .unwrap();
-        Self { executor, kv, passage, pages: (0..pages as u32).collect(), position: 0 }
+        Self { executor, kv, pass, pages: (0..pages as u32).collect(), position: 0 }
     }
 
     /// The likeliest tokens after each of these, and the very likeliest after the last.
@@ -128,7 +128,7 @@ impl<B: Backend> Model<B> {
         let span = Span { position: self.position, pages: &self.pages, sampling, ..span };
         self.position += span.tokens.len() as u32;
         let step = Step { spans: &[span], ..Step::default() };
-        let output = self.executor.run(&mut self.kv, &step, &mut self.passage).unwrap();
+        let output = self.executor.run(&mut self.kv, &step, &mut self.pass).unwrap();
         let Output::Tokens(mut results) = output else {
             unreachable!("the last stage gives tokens")
         };

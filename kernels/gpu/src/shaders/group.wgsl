@@ -12,7 +12,7 @@ struct Params {
 @group(0) @binding(5) var<storage, read_write> groups: array<u32>;
 
 // Each expert's slots, and later the next place for one.
-var<workgroup> counts: array<atomic<u32>, MOST_EXPERTS>;
+var<workgroup> counts: array<atomic<u32>, MAX_EXPERTS>;
 
 fn put_tile(tile: u32, expert: u32, first: u32, count: u32) {
     let at = params.slots + 3u * tile;

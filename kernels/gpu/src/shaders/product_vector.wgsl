@@ -2,7 +2,7 @@
 // neighbouring blocks of each. Large teams put more of a small weight's loads in flight at once.
 
 // So many neighbours add their sums without shared memory. No team is smaller.
-const NEIGHBOURS = min(LEAST_SUBGROUP, LEAST_TEAM);
+const NEIGHBOURS = min(MIN_SUBGROUP, MIN_TEAM);
 
 // The first four members of a team each get the total of one row.
 fn team_total(index: u32, member: u32, own: vec4f) -> f32 {

@@ -7,7 +7,7 @@ var<workgroup> exchanged: array<u32, THREADS>;
 
 // Gives the word of the thread whose index differs in the bit `span`.
 fn exchange(index: u32, word: u32, span: u32) -> u32 {
-    if span < LEAST_SUBGROUP {
+    if span < MIN_SUBGROUP {
         return shuffle_xor(vec4(word), span).x;
     }
     workgroupBarrier();

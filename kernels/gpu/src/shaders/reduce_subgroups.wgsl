@@ -10,7 +10,7 @@ struct Thread {
 
 var<workgroup> shares: array<vec4f, THREADS>;
 
-// Gives the value of the thread whose index differs in the bit `span`, which is below LEAST_SUBGROUP.
+// Gives the value of the thread whose index differs in the bit `span`, which is below MIN_SUBGROUP.
 fn shuffle_xor(value: vec4u, span: u32) -> vec4u {
     return subgroupShuffleXor(value, span);
 }
@@ -23,7 +23,7 @@ fn reduce(thread: Thread, value: vec4f, is_max: bool) -> vec4f {
     } else {
         result = subgroupAdd(value);
     }
-    if THREADS <= LEAST_SUBGROUP {
+    if THREADS <= MIN_SUBGROUP {
         return result;
     }
     if thread.lane == 0u {

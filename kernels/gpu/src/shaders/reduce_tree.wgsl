@@ -7,7 +7,7 @@ struct Thread {
 
 var<workgroup> shares: array<vec4f, THREADS>;
 
-// LEAST_SUBGROUP is 1 here, so a thread has no other to shuffle with.
+// MIN_SUBGROUP is 1 here, so a thread has no other to shuffle with.
 fn shuffle_xor(value: vec4u, span: u32) -> vec4u {
     return value;
 }

@@ -20,9 +20,9 @@ struct Params {
 // An expert, and the bits of its weight.
 @group(0) @binding(5) var<storage, read_write> routes: array<vec2u>;
 
-var<workgroup> keys: array<u32, MOST_EXPERTS>;
-var<workgroup> group_keys: array<u32, MOST_EXPERTS>;
-var<workgroup> winners: array<u32, MOST_EXPERTS>;
+var<workgroup> keys: array<u32, MAX_EXPERTS>;
+var<workgroup> group_keys: array<u32, MAX_EXPERTS>;
+var<workgroup> winners: array<u32, MAX_EXPERTS>;
 
 // Ordered as the scores are. With NaNs too the order is total, so every place has one expert.
 fn key_of(score: f32) -> u32 {

@@ -7,7 +7,7 @@ use covey_backend::{Backend, Projection};
 use super::load::{Loader, Norm};
 use super::workspace::Workspace;
 use super::{LoadError, Span, SpanResult};
-use crate::sampler::{SampleError, Sampler, Sampling, Steering, TokenCount};
+use crate::sampler::{SampleError, Sampler, Sampling, TokenCount, TokenMask};
 use crate::spec;
 
 /// Rows of logits that exist at once. A whole step's would outweigh all other scratch together.
@@ -129,7 +129,7 @@ fn answer_row(
     let token = if place == first {
         sampler.draw(logits, &span.sampling, &counts, position)?
     } else {
-        let sampling = Sampling { steering: Steering::default(), ..span.sampling.clone() };
+        let sampling = Sampling { token_mask: TokenMask::default(), ..span.sampling.clone() };
         sampler.draw(logits, &sampling, &counts, position)?
     };
     match span.tokens.get(place + 1) == Some(&token.id) {

@@ -36,10 +36,10 @@ struct OwnKeys<B: Backend> {
 pub(super) struct Latent<B: Backend> {
     narrowing: Option<(B::Weight, Norm<B>)>,
     query: B::Weight,
-    turned_query: B::Weight,
+    q_rope: B::Weight,
     latent: B::Weight,
     latent_norm: Norm<B>,
-    turned_key: B::Weight,
+    k_rope: B::Weight,
     absorb: Vec<B::Weight>,
     expand: Vec<B::Weight>,
     attention: Attention,
@@ -97,7 +97,7 @@ impl<B: Backend> GroupedQuery<B> {
             query: loader.matrix(&spec.query)?,
             query_norm: optional(&spec.query_norm, |norm| loader.norm(norm))?,
             own: match &spec.keys {
-                spec::Keys::Borrowed(_) => None,
+                spec::Keys::Shared(_) => None,
                 spec::Keys::Own(own) => Some(OwnKeys {
                     key: loader.matrix(&own.key)?,
                     key_norm: optional(&own.key_norm, |norm| loader.norm(norm))?,
@@ -134,11 +134,11 @@ impl<B: Backend> GroupedQuery<B> {
         backend.rope(&self.rope, turns, queries);
         if self.own.is_some() {
             backend.rope(&self.rope, turns, keys);
-            kv.turn_keys(backend, keys);
+            kv.hadamard_keys(backend, keys);
             kv.turn_values(backend, values);
             kv.append(backend, batches, keys, values);
         }
-        kv.turn_keys(backend, queries);
+        kv.hadamard_keys(backend, queries);
         kv.attend(backend, self.attention, batches, queries, self.sinks.as_ref(), mixed);
         kv.turn_values(backend, mixed);
         if let Some(gate) = &self.gate {
@@ -151,15 +151,15 @@ impl<B: Backend> GroupedQuery<B> {
 impl<B: Backend> Latent<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &spec::Latent) -> Result<Self, LoadError> {
         Ok(Self {
-            rope: loader.rope(&spec.rope, spec.turned_key.shape.rows)?,
+            rope: loader.rope(&spec.rope, spec.k_rope.shape.rows)?,
             narrowing: optional(&spec.narrowing, |(matrix, norm)| {
                 Ok((loader.matrix(matrix)?, loader.norm(norm)?))
             })?,
             latent: loader.matrix(&spec.latent)?,
             latent_norm: loader.norm(&spec.latent_norm)?,
-            turned_key: loader.matrix(&spec.turned_key)?,
+            k_rope: loader.matrix(&spec.k_rope)?,
             query: loader.matrix(&spec.query)?,
-            turned_query: loader.matrix(&spec.turned_query)?,
+            q_rope: loader.matrix(&spec.q_rope)?,
             absorb: loader.stack(&spec.absorb, spec.attention.heads)?,
             expand: loader.stack(&spec.expand, spec.attention.heads)?,
             attention: spec.attention,
@@ -170,7 +170,7 @@ impl<B: Backend> Latent<B> {
         let Workspace { batches, turns, normed, queries, keys, mixed, spare, .. } = work;
         let turns = turns.of(backend, &self.rope, &batches.all);
         let [plain, turned, spare] = spare;
-        let key = Projection::new(&self.turned_key, &mut *turned);
+        let key = Projection::new(&self.k_rope, &mut *turned);
         backend.matmul(normed, &mut [Projection::new(&self.latent, &mut *spare), key]);
         self.latent_norm.apply(backend, spare, plain);
         backend.rope(&self.rope, turns, turned);
@@ -181,7 +181,7 @@ impl<B: Backend> Latent<B> {
             backend.matmul(normed, &mut [Projection::new(weight, &mut *spare)]);
             norm.apply(backend, spare, normed);
         }
-        let query = Projection::new(&self.turned_query, &mut *turned);
+        let query = Projection::new(&self.q_rope, &mut *turned);
         backend.matmul(normed, &mut [Projection::new(&self.query, &mut *spare), query]);
         backend.matmul_heads(spare, &self.absorb, plain);
         backend.rope(&self.rope, turns, turned);

@@ -3,6 +3,7 @@
 mod error;
 mod experts;
 mod feed_forward;
+mod forward_pass;
 pub(crate) mod head;
 pub(crate) mod kv;
 pub(crate) mod layer;
@@ -10,7 +11,6 @@ pub(crate) mod load;
 mod mixer;
 mod mtp;
 mod pages;
-mod passage;
 mod step;
 pub(crate) mod workspace;
 
@@ -22,12 +22,12 @@ use covey_backend::{Backend, KvType};
 use covey_formats::TensorSource;
 pub use error::{LoadError, RunError};
 pub use experts::{ExpertSource, Experts};
+pub use forward_pass::{ForwardPass, Stop};
 use head::Head;
 pub use kv::{KvStore, Units};
 use layer::Layer;
 use load::Loader;
 use mtp::Mtp;
-pub use passage::{Passage, Stop};
 use step::Room;
 pub use step::{Output, PageCopy, Span, SpanResult, Step};
 

@@ -48,7 +48,7 @@ pub(crate) struct Pages<B: Backend> {
 
 impl<B: Backend> Pages<B> {
     /// Brings keys or queries into the basis in which keys are cached.
-    pub fn turn_keys(&self, backend: &B, keys: &mut B::Buffer) {
+    pub fn hadamard_keys(&self, backend: &B, keys: &mut B::Buffer) {
         let size = self.packed.as_ref().and_then(|(_, shape)| shape.keys.rotation());
         size.into_iter().for_each(|size| backend.hadamard(size, keys));
     }

@@ -129,7 +129,7 @@ fn layer(layer: LayerReader) -> Result<Layer, SpecError> {
 }
 
 /// A late layer reads the cache of the last layer of its kind that has one.
-fn lender(layer: LayerReader) -> Result<Option<usize>, SpecError> {
+fn kv_source(layer: LayerReader) -> Result<Option<usize>, SpecError> {
     const KEY: &str = "attention.shared_kv_layers";
     let file = layer.file;
     let count = layer.file.layer_count()?;
@@ -158,7 +158,7 @@ fn attention(layer: LayerReader) -> Result<GroupedQuery, SpecError> {
         window: blocks::window(layer, 6)?,
         has_local_keys: layer.is_common(PATTERN, 6)?,
         lacks_values: !layer.has("attn_v") && !layer.has("attn_qkv"),
-        lender: lender(layer)?,
+        kv_source: kv_source(layer)?,
         ..Style::NORMED_HEADS
     };
     let mut mixer = blocks::grouped_query(layer, style)?;

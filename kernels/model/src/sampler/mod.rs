@@ -6,14 +6,14 @@
 
 mod row;
 mod settings;
-mod steering;
 #[cfg(test)]
 mod tests;
+mod token_mask;
 
 use row::{Row, RowScratch};
 pub use settings::{LogitBias, PenaltyWindow, Sampling, TokenCount};
-use steering::LOWEST_ALLOWED;
-pub use steering::Steering;
+use token_mask::LOWEST_ALLOWED;
+pub use token_mask::TokenMask;
 
 /// The most tokens that may be reported at one position. It bounds the size of a step's result.
 pub const MAX_TOP_LOGPROBS: u32 = 256;
@@ -91,14 +91,15 @@ impl Sampler {
     ) -> Result<Token, SampleError> {
         sampling.check()?;
         let mut row = Row::new(logits, &mut self.scratch)?;
-        if sampling.steering.bars_any() || !(counts.is_empty() && sampling.logit_bias.is_empty()) {
+        if sampling.token_mask.bars_any() || !(counts.is_empty() && sampling.logit_bias.is_empty())
+        {
             logits.clone_into(&mut self.adjusted);
             sampling.adjust(&mut self.adjusted, counts)?;
-            sampling.steering.bar(&mut self.adjusted);
+            sampling.token_mask.bar(&mut self.adjusted);
             row = Row::new(&self.adjusted, &mut self.scratch)?;
         }
         let id = if sampling.is_greedy() { row.best() } else { draw(row, sampling, position) };
-        let id = sampling.steering.replace(id);
+        let id = sampling.token_mask.replace(id);
         match sampling.top_logprobs {
             Some(top) => self.score(logits, id, top),
             None => Ok(Token { id, ..Token::default() }),

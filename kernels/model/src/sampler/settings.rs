@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{SampleError, Steering};
+use super::{SampleError, TokenMask};
 
 /// Below this, dividing by the temperature leaves only the best token and may overflow.
 const GREEDY_TEMPERATURE: f32 = 1e-6;
@@ -33,7 +33,7 @@ pub struct Sampling {
     /// Present when log-probabilities are wanted: how many of the best tokens to report.
     pub top_logprobs: Option<u32>,
     /// What holds for this one draw.
-    pub steering: Steering,
+    pub token_mask: TokenMask,
 }
 
 /// An amount added to one token's logit.
@@ -91,7 +91,7 @@ impl Default for Sampling {
             seed: 0,
             choice: 0,
             top_logprobs: None,
-            steering: Steering::default(),
+            token_mask: TokenMask::default(),
         }
     }
 }

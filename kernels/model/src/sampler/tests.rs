@@ -183,16 +183,16 @@ fn only_an_allowed_token_is_drawn_however_unlikely_or_banned() {
     bits[1] = 1 << 1;
     bits[13] = 1 << 5;
     let masks = [
-        Steering { allowed: vec![9, 109, 5000], ..Steering::default() },
-        Steering { allowed_bits: bits, ..Steering::default() },
+        TokenMask { allowed: vec![9, 109, 5000], ..TokenMask::default() },
+        TokenMask { allowed_bits: bits, ..TokenMask::default() },
     ];
     let ban = |token| LogitBias { token, bias: f32::NEG_INFINITY };
-    for steering in masks {
+    for token_mask in masks {
         let filtered = Sampling { top_k: 40, top_p: 0.9, min_p: 0.1, ..warm() };
         for sampling in
             [warm(), filtered, Sampling { logit_bias: vec![ban(9), ban(109)], ..warm() }]
         {
-            let sampling = Sampling { steering: steering.clone(), ..sampling };
+            let sampling = Sampling { token_mask: token_mask.clone(), ..sampling };
             let draw = |at| Sampler::default().draw(&logits, &sampling, &[], at).unwrap().id;
             assert_eq!(
                 (0..40).map(draw).collect::<std::collections::BTreeSet<_>>(),
@@ -204,8 +204,8 @@ fn only_an_allowed_token_is_drawn_however_unlikely_or_banned() {
 
 #[test]
 fn a_replaced_token_is_reported_with_its_replacements_log_probability() {
-    let steering = Steering { replaced: vec![0], replacement: 1, ..Steering::default() };
-    let sampling = Sampling { steering, top_logprobs: Some(0), ..Sampling::default() };
+    let token_mask = TokenMask { replaced: vec![0], replacement: 1, ..TokenMask::default() };
+    let sampling = Sampling { token_mask, top_logprobs: Some(0), ..Sampling::default() };
     let drawn = Sampler::default().draw(&[2.0, 0.0], &sampling, &[], 0);
     assert_eq!(drawn, Sampler::default().score(&[2.0, 0.0], 1, 0));
 }

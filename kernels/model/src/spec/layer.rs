@@ -132,7 +132,7 @@ impl Layer {
 
     /// What it remembers of a sequence, unless it reads another layer's.
     pub fn own_state(&self, ty: KvType) -> Option<State> {
-        self.mixer.lender().is_none().then(|| self.mixer.state(ty))
+        self.mixer.kv_source().is_none().then(|| self.mixer.state(ty))
     }
 }
 

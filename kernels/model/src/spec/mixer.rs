@@ -47,7 +47,7 @@ pub enum Keys {
     /// It makes them.
     Own(Box<OwnKeys>),
     /// It reads those of this earlier layer, which has the same heads and window.
-    Borrowed(usize),
+    Shared(usize),
 }
 
 /// How a layer makes its keys and values.
@@ -72,13 +72,13 @@ pub struct Latent {
     /// To the part of each query that does not turn.
     pub query: Matrix,
     /// To the part that turns.
-    pub turned_query: Matrix,
+    pub q_rope: Matrix,
     /// Hidden size to the latent.
     pub latent: Matrix,
     /// Applied to the latent.
     pub latent_norm: Norm,
     /// Hidden size to the key that turns.
-    pub turned_key: Matrix,
+    pub k_rope: Matrix,
     /// The first head's query to the latent's space. The others follow in the stack.
     pub absorb: Matrix,
     /// The first head's result to its value.
@@ -198,10 +198,10 @@ impl State {
 
 impl Mixer {
     /// The layer whose state it reads, if that is not its own.
-    pub fn lender(&self) -> Option<usize> {
+    pub fn kv_source(&self) -> Option<usize> {
         match self {
             Self::GroupedQuery(mixer) => match mixer.keys {
-                Keys::Borrowed(layer) => Some(layer),
+                Keys::Shared(layer) => Some(layer),
                 Keys::Own(_) => None,
             },
             _ => None,
@@ -243,7 +243,7 @@ impl Mixer {
             }
             Self::Latent(mixer) => {
                 let value_size = mixer.latent.shape.rows;
-                let key_size = value_size + mixer.turned_key.shape.rows;
+                let key_size = value_size + mixer.k_rope.shape.rows;
                 let shape = KvShape { ty, heads: 1, key_size, value_size, values_in_keys: true };
                 State::Paged { shape, window: None, packed: None }
             }
@@ -264,8 +264,8 @@ impl Mixer {
                 }
             }
             Self::Latent(mixer) => {
-                let Latent { query, turned_query, latent, turned_key, output, .. } = &**mixer;
-                all.extend([query, turned_query, latent, turned_key, output].map(Usage::once));
+                let Latent { query, q_rope, latent, k_rope, output, .. } = &**mixer;
+                all.extend([query, q_rope, latent, k_rope, output].map(Usage::once));
                 all.extend(mixer.narrowing.iter().map(|(matrix, _)| Usage::once(matrix)));
                 let heads = mixer.attention.heads;
                 all.extend([&mixer.absorb, &mixer.expand].map(|matrix| Usage {

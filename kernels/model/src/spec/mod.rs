@@ -139,14 +139,15 @@ impl Spec {
     }
 
     /// The earlier layers whose keys and values some of `layers` read.
-    pub fn lenders_to(&self, layers: Range<usize>) -> BTreeSet<usize> {
-        let lenders = self.layers[layers.clone()].iter().filter_map(|layer| layer.mixer.lender());
-        lenders.filter(|&lender| lender < layers.start).collect()
+    pub fn kv_sources_to(&self, layers: Range<usize>) -> BTreeSet<usize> {
+        let kv_sources =
+            self.layers[layers.clone()].iter().filter_map(|layer| layer.mixer.kv_source());
+        kv_sources.filter(|&kv_source| kv_source < layers.start).collect()
     }
 
-    /// The states that a stage of `layers` keeps, by layer: its own, and copies of its lenders'.
+    /// The states that a stage of `layers` keeps, by layer: its own, and copies of its KV sources'.
     pub fn states(&self, layers: Range<usize>, ty: KvType) -> impl Iterator<Item = (usize, State)> {
-        let held = self.lenders_to(layers.clone()).into_iter().chain(layers);
+        let held = self.kv_sources_to(layers.clone()).into_iter().chain(layers);
         held.filter_map(move |index| Some((index, self.layers[index].own_state(ty)?)))
     }
 
@@ -164,11 +165,11 @@ impl Spec {
     /// The layers whose keys and values cross the cut before `layer`, with the width of a row of
     /// either.
     pub(crate) fn crossing(&self, layer: usize) -> Vec<(usize, usize)> {
-        let width = |lender: usize| match self.layers[lender].mixer.state(KvType::F16) {
-            State::Paged { shape, .. } => (lender, shape.heads * shape.key_size),
-            State::Recurrent(_) => (lender, 0),
+        let width = |kv_source: usize| match self.layers[kv_source].mixer.state(KvType::F16) {
+            State::Paged { shape, .. } => (kv_source, shape.heads * shape.key_size),
+            State::Recurrent(_) => (kv_source, 0),
         };
-        self.lenders_to(layer..self.layers.len()).into_iter().map(width).collect()
+        self.kv_sources_to(layer..self.layers.len()).into_iter().map(width).collect()
     }
 
     /// The f32 values of one token that cross the cut before `layer`.

@@ -84,7 +84,7 @@ impl Model {
         let kv = executor.new_kv(KvType::F16, POOLS).unwrap();
         let sequence = Sequence::new(0, &tokens(1, 10));
         let span = Span { draw: true, scored: &[], wanted_drafts: 2, ..sequence.span(9) };
-        let mut pipeline = Pipeline(vec![(executor, kv)], Passage::new(&*backend));
+        let mut pipeline = Pipeline(vec![(executor, kv)], ForwardPass::new(&*backend));
         pipeline.run(Step { spans: &[span], ..Step::default() }).unwrap().remove(0).drafts
     }
 }

@@ -77,7 +77,7 @@ impl Sequence {
     }
 }
 
-struct Pipeline<B: Backend>(Vec<(Executor<B>, KvStore<B>)>, Passage<B>);
+struct Pipeline<B: Backend>(Vec<(Executor<B>, KvStore<B>)>, ForwardPass<B>);
 
 impl<B: Backend> Pipeline<B> {
     /// A new stage begins at each of `cuts`.
@@ -99,7 +99,7 @@ impl<B: Backend> Pipeline<B> {
             let kv = executor.new_kv(KvType::F16, pools).unwrap();
             (executor, kv)
         };
-        Self(edges.windows(2).map(stage).collect(), Passage::new(backend))
+        Self(edges.windows(2).map(stage).collect(), ForwardPass::new(backend))
     }
 
     fn run(&mut self, step: Step<'_>) -> Result<Vec<SpanResult>, RunError> {

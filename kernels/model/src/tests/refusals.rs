@@ -61,7 +61,7 @@ fn no_value_of_any_key_makes_a_panic() {
                     executor.new_kv(KvType::F16, Pools { window_pages: 0, ..POOLS }).unwrap();
                 let spans = &[Span { tokens: &[1, 2], pages: &[0], draw: true, ..Span::default() }];
                 let step = Step { spans, ..Step::default() };
-                executor.run(&mut kv, &step, &mut Passage::new(&*backend)).unwrap();
+                executor.run(&mut kv, &step, &mut ForwardPass::new(&*backend)).unwrap();
             }
         }
     }
@@ -100,12 +100,12 @@ fn an_abandoned_load_runs_nothing_until_it_is_finished() {
     let model = build(&Synthetic::dense());
     let mut pipeline = Pipeline::new(&cpu(1), &model, &[1]);
     let (executor, kv) = &mut pipeline.0[0];
-    let passage = &mut pipeline.1;
+    let pass = &mut pipeline.1;
     let abandoned = executor.load(0..2, |_, _| ControlFlow::Break(()));
     assert!(matches!(abandoned, Err(LoadError::Abandoned)));
-    assert!(matches!(executor.run(kv, &Step::default(), passage), Err(RunError::NotLoaded)));
+    assert!(matches!(executor.run(kv, &Step::default(), pass), Err(RunError::NotLoaded)));
     executor.load(0..2, |_, _| ControlFlow::Continue(())).unwrap();
-    assert!(matches!(executor.run(kv, &Step::default(), passage), Err(RunError::ForeignKv)));
+    assert!(matches!(executor.run(kv, &Step::default(), pass), Err(RunError::ForeignKv)));
     let beyond = executor.load(3..5, |_, _| ControlFlow::Continue(()));
     assert!(matches!(beyond, Err(LoadError::Range { .. })));
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use covey_backend::{KvType, PAGE_TOKENS};
 use covey_formats::BlockType;
 use covey_gpu::{Device, Gpu, KernelTime};
-use covey_model::{Executor, Experts, KvStore, Limits, Passage, Pools, Span, Step, synthetic};
+use covey_model::{Executor, Experts, ForwardPass, KvStore, Limits, Pools, Span, Step, synthetic};
 use covey_proto::MAX_STEP_ROWS;
 use serde_json::Value;
 
@@ -27,7 +27,7 @@ pub struct Work {
 pub struct Model {
     executor: Executor<Gpu>,
     kv: KvStore<Gpu>,
-    passage: Passage<Gpu>,
+    pass: ForwardPass<Gpu>,
     pages: Vec<u32>,
 }
 
@@ -56,8 +56,8 @@ impl Model {
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
         let pages = cached_tokens.div_ceil(PAGE_TOKENS);
         let kv = executor.new_kv(KvType::F16, Pools { pages, ..Pools::default() })?;
-        let passage = Passage::new(&**executor.backend());
-        Ok(Self { executor, kv, passage, pages: (0..pages as u32).collect() })
+        let pass = ForwardPass::new(&**executor.backend());
+        Ok(Self { executor, kv, pass, pages: (0..pages as u32).collect() })
     }
 
     /// Computes the first tokens of a sequence, so that attention does not read zeros.
@@ -82,7 +82,7 @@ impl Model {
             ..Span::default()
         });
         let step = Step { spans: &spans.collect::<Vec<_>>(), ..Step::default() };
-        self.executor.run(&mut self.kv, &step, &mut self.passage)?;
+        self.executor.run(&mut self.kv, &step, &mut self.pass)?;
         Ok(self.executor.backend().finish()?)
     }
 

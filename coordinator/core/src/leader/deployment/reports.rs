@@ -77,17 +77,17 @@ impl Deployment {
         if let Some(trial) = self.prefetch() {
             planned.progress.extend(trial.pipeline.progress(&trial.name, world).nodes);
         }
-        planned.progress.extend(self.stocking.progress(world));
-        planned.notes.extend(self.stocking.failures(world));
-        let is_stocked = pipeline
-            .is_some_and(|it| it.is_running() && self.stocking.has(&it.planned.spares, world));
+        planned.progress.extend(self.prefetching.progress(world));
+        planned.notes.extend(self.prefetching.failures(world));
+        let is_prefetched = pipeline
+            .is_some_and(|it| it.is_running() && self.prefetching.has(&it.planned.spares, world));
         admin::Model {
             name: self.name.clone(),
             state: state.into(),
             detail,
             source: self.wanted.source.clone(),
             failovers: self.failovers,
-            protected: planned.protected && is_stocked && self.retry.none_lost(world),
+            protected: planned.protected && is_prefetched && self.retry.none_lost(world),
             ..planned
         }
     }

@@ -1,6 +1,6 @@
 //! What a step of some rows takes: through the whole pipeline, and on its slowest stage.
 
-use covey_proto::peer::Accounts;
+use covey_proto::peer::StepStats;
 
 /// What each step leaves of the weight of those before it.
 const MEMORY: f64 = 0.96;
@@ -9,7 +9,7 @@ const MEMORY: f64 = 0.96;
 const PRIOR_SPREAD: f64 = 8.0;
 
 /// A step counts as at most this many times what was expected, so that a hiccup changes little.
-const MOST_SURPRISE: f64 = 2.0;
+const MAX_SURPRISE: f64 = 2.0;
 
 /// A line through recent steps' times, by weighted least squares.
 #[derive(Clone, Copy, Debug)]
@@ -38,7 +38,7 @@ impl Line {
     }
 
     fn note(&mut self, rows: f64, us: f64) {
-        let most = MOST_SURPRISE * (self.fixed_us + self.row_us * rows);
+        let most = MAX_SURPRISE * (self.fixed_us + self.row_us * rows);
         let us = if self.weight > 3.0 { us.min(most) } else { us }.max(1.0);
         self.weight = self.weight * MEMORY + 1.0;
         let off = rows - self.mean[0];
@@ -71,10 +71,10 @@ impl Clock {
     }
 
     /// Takes a step that only decoded.
-    pub fn note(&mut self, rows: usize, away_us: u64, accounts: &Accounts) {
-        let way_us = away_us.saturating_sub(accounts.held_us.saturating_sub(accounts.work_us));
+    pub fn note(&mut self, rows: usize, away_us: u64, stats: &StepStats) {
+        let way_us = away_us.saturating_sub(stats.held_us.saturating_sub(stats.work_us));
         self.way.note(rows as f64, way_us as f64);
-        self.slowest_stage.note(rows as f64, accounts.longest_us.min(way_us) as f64);
+        self.slowest_stage.note(rows as f64, stats.longest_us.min(way_us) as f64);
     }
 }
 

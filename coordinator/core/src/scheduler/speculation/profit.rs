@@ -9,11 +9,11 @@ use super::{
     drafters::{HORIZON, Outlook},
 };
 
-const MOST_ROWS: usize = 32;
-const MOST_WINDOWS: usize = 8;
+const MAX_ROWS: usize = 32;
+const MAX_WINDOWS: usize = 8;
 
 /// Drafting, and each further window, must gain this much. The times are not known any better.
-const LEAST_GAIN: f64 = 1.05;
+const MIN_GAIN: f64 = 1.05;
 
 /// How a sequence decodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +68,8 @@ pub fn best(outlook: &Outlook, clock: &Clock, bounds: Bounds) -> (Pace, f64) {
     };
     let can_overlap = outlook.runs_ahead && !bounds.is_crowded;
     let windows =
-        bounds.windows.map_or(1..=if can_overlap { MOST_WINDOWS } else { 1 }, |it| it..=it);
-    let rows = bounds.depth.map_or(1..=MOST_ROWS, |depth| depth + 1..=depth + 1);
+        bounds.windows.map_or(1..=if can_overlap { MAX_WINDOWS } else { 1 }, |it| it..=it);
+    let rows = bounds.depth.map_or(1..=MAX_ROWS, |depth| depth + 1..=depth + 1);
     let plain = rate(Pace::PLAIN);
     let mut best = (Pace::PLAIN, if bounds.depth.is_some() { 0.0 } else { plain });
     for windows in windows {
@@ -77,7 +77,7 @@ pub fn best(outlook: &Outlook, clock: &Clock, bounds: Bounds) -> (Pace, f64) {
             .clone()
             .map(|rows| Pace { rows: rows.min(bounds.reach / windows).max(1), windows });
         let own = paces.map(|pace| (pace, rate(pace))).max_by(|a, b| a.1.total_cmp(&b.1));
-        best = own.filter(|own| own.1 > best.1 * LEAST_GAIN).unwrap_or(best);
+        best = own.filter(|own| own.1 > best.1 * MIN_GAIN).unwrap_or(best);
     }
     (best.0, best.1 / plain)
 }

@@ -11,7 +11,7 @@ use std::{
 
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
-    peer::{Accounts, Sampling, Span, SpanResult, Steering, Step, StepResult, Submit, Token},
+    peer::{Sampling, Span, SpanResult, Step, StepResult, StepStats, Submit, Token, TokenMask},
 };
 
 use crate::scheduler::{PAGE, SchedulerConfig};
@@ -79,8 +79,8 @@ impl Pipeline {
         self.rows += rows;
         let [held_us, work_us, longest_us] =
             [arrival - now, work * self.free_at.len() as u32, work].map(|it| it.as_micros() as u64);
-        let accounts = Some(Accounts { held_us, work_us, longest_us, ..Default::default() });
-        (arrival, StepResult { epoch: step.epoch, id: step.id, spans, accounts, failure: None })
+        let stats = Some(StepStats { held_us, work_us, longest_us, ..Default::default() });
+        (arrival, StepResult { epoch: step.epoch, id: step.id, spans, stats, failure: None })
     }
 
     fn run_span(&mut self, span: &Span) -> SpanResult {
@@ -133,8 +133,9 @@ impl Pipeline {
             let Some(sampling) = span.sampling.as_ref().filter(|_| is_drawing) else { continue };
             let mut drawn =
                 draw(state, sampling, counts.iter().map(|(&token, &count)| (token, count)));
-            if let Some(steering) = span.steering.as_ref().filter(|_| result.agreed.is_empty()) {
-                drawn.id = steered(drawn.id, steering);
+            if let Some(token_mask) = span.token_mask.as_ref().filter(|_| result.agreed.is_empty())
+            {
+                drawn.id = steered(drawn.id, token_mask);
             }
             if !counts.is_empty() {
                 *counts.entry(drawn.id).or_default() += 1;
@@ -210,13 +211,13 @@ pub fn answer(submit: &Submit, context: u32) -> Vec<(u32, Token)> {
 }
 
 /// The allowed token that stands for a free draw: that one itself, if it is allowed.
-fn steered(id: u32, steering: &Steering) -> u32 {
-    let bits = &steering.allowed_bits;
+fn steered(id: u32, token_mask: &TokenMask) -> u32 {
+    let bits = &token_mask.allowed_bits;
     let set = (0..8 * bits.len() as u32).filter(|id| bits[*id as usize / 8] >> (id % 8) & 1 == 1);
-    let allowed: Vec<_> = set.chain(steering.allowed.iter().copied()).collect();
+    let allowed: Vec<_> = set.chain(token_mask.allowed.iter().copied()).collect();
     let other = allowed.get(id as usize % allowed.len().max(1)).filter(|_| !allowed.contains(&id));
     let id = other.copied().unwrap_or(id);
-    if steering.replaced.contains(&id) { steering.replacement } else { id }
+    if token_mask.replaced.contains(&id) { token_mask.replacement } else { id }
 }
 
 /// Takes a token into the running state, and returns its KV.

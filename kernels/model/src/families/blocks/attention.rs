@@ -22,7 +22,7 @@ pub struct Style {
     /// Whether its keys serve as its values.
     pub lacks_values: bool,
     /// The layer whose keys and values it reads.
-    pub lender: Option<usize>,
+    pub kv_source: Option<usize>,
 }
 
 /// What the norms of queries and keys span.
@@ -41,7 +41,7 @@ impl Style {
         has_local_keys: false,
         is_gated: false,
         lacks_values: false,
-        lender: None,
+        kv_source: None,
     };
     pub const ADJACENT: Self = Self { pairing: Pairing::Adjacent, ..Self::HALVES };
     pub const NORMED_HEADS: Self = Self { norm: QueryKeyNorm::Head, ..Self::HALVES };
@@ -83,11 +83,11 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
     };
     let query = ("attn_q", heads * size * (1 + usize::from(style.is_gated)));
     let kv_rows = kv_heads * size;
-    let (mut query, keys) = if let Some(lender) = style.lender {
+    let (mut query, keys) = if let Some(kv_source) = style.kv_source {
         ["attn_k.", "attn_v.", "attn_k_norm."]
             .iter()
             .for_each(|part| file.ignore(&layer.name(part)));
-        (layer.matrix(query.0, query.1, hidden)?, Keys::Borrowed(lender))
+        (layer.matrix(query.0, query.1, hidden)?, Keys::Shared(kv_source))
     } else if style.lacks_values {
         let [query, key] = layer.fusable("attn_qk", [query, ("attn_k", kv_rows)], 1, hidden)?;
         (query, own(key, None)?)
@@ -142,8 +142,8 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
         ),
         None => (None, layer.matrix("attn_q", heads * key_size, hidden)?),
     };
-    let [query, turned_query] = query.split(heads, [key_size - turned, turned]);
-    let [latent, turned_key] =
+    let [query, q_rope] = query.split(heads, [key_size - turned, turned]);
+    let [latent, k_rope] =
         layer.matrix("attn_kv_a_mqa", rank + turned, hidden)?.split(1, [rank, turned]);
     let plain = key_size - turned;
     let [absorb, expand] = if is_early || (layer.has("attn_kv_b") && !layer.has("attn_k_b")) {
@@ -170,10 +170,10 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     Ok(Mixer::Latent(Box::new(Latent {
         narrowing,
         query,
-        turned_query,
+        q_rope,
         latent,
         latent_norm: sized_norm(layer, "attn_kv_a_norm", rank)?,
-        turned_key,
+        k_rope,
         absorb,
         expand,
         output: layer.matrix("attn_output", hidden, heads * value_size)?,

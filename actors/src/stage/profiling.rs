@@ -15,13 +15,13 @@ use covey_model::{
 };
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
-    peer::{ExpertCosts, LayerCosts, ModelCosts, Progress, Survey},
+    peer::{ExpertCosts, LayerCosts, ModelCosts, ProfileRequest, Progress},
 };
 
 use super::{
     Shared,
     compute::crashed,
-    gpu_survey, kv_type, load_failure,
+    gpu_profiling, kv_type, load_failure,
     packing::{kv_notes, packed_sizes},
 };
 use crate::{
@@ -93,12 +93,12 @@ impl Sizes {
 
 pub(super) async fn costs(
     shared: Arc<Shared>,
-    survey: Survey,
+    profiling: ProfileRequest,
     working: impl Fn(Progress) + Send + Sync + 'static,
 ) -> Result<ModelCosts, Failure> {
-    let ty = kv_type(&survey.kv_type)?;
-    let edition = survey.edition.unwrap_or_default();
-    let described = shared.store.describe(&edition, working).await?;
+    let ty = kv_type(&profiling.kv_type)?;
+    let model_revision = profiling.model_revision.unwrap_or_default();
+    let described = shared.store.describe(&model_revision, working).await?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
     check_tokenizer(&described.header)?;
     kv_notes(&spec, ty)?;
@@ -115,9 +115,9 @@ pub(super) async fn costs(
     };
     for gpu in if costs.unfit.is_none() { &shared.gpus[..] } else { &[] } {
         let _turn = shared.timing_turn.acquire().await.map_err(|_| crashed())?;
-        costs.gpus.push(gpu_survey::costs(gpu, (&described.digest, &spec), &sizes, ty).await);
+        costs.gpus.push(gpu_profiling::costs(gpu, (&described.digest, &spec), &sizes, ty).await);
     }
-    costs.holdings = Some(shared.store.holdings(&described, &spec).await?);
+    costs.inventory = Some(shared.store.inventory(&described, &spec).await?);
     let experts = spec.expert_counts().sum();
     if experts > 0 {
         costs.usage = Some(shared.histories.open(&described, experts).usage());
@@ -172,7 +172,8 @@ fn report(
     ty: KvType,
 ) -> Result<ModelCosts, Failure> {
     let Sizes { ref footprint, expert_scratch_bytes, cut_bytes_per_token, text_bytes, .. } = *sizes;
-    let lenders: Vec<_> = spec.layers.iter().filter_map(|layer| layer.mixer.lender()).collect();
+    let kv_sources: Vec<_> =
+        spec.layers.iter().filter_map(|layer| layer.mixer.kv_source()).collect();
     let layer = |index: usize| {
         let state = spec.layers[index].own_state(ty);
         let (window, slot_bytes) = match state {
@@ -199,7 +200,7 @@ fn report(
             may_cut_before: true,
             window,
             slot_bytes,
-            is_lent: lenders.contains(&index),
+            is_kv_source: kv_sources.contains(&index),
             tail_bytes_per_token: state.map_or(0, |it| (it.tail_bytes() / PAGE_TOKENS) as u64),
             packed_bytes_per_token: packed_sizes(own)
                 .filter(|_| !matches!(ty, KvType::Packed(_)))

@@ -10,7 +10,7 @@ use super::workspace::Workspace;
 use super::{Executor, KvStore, Output, RunError, Step};
 
 /// A step under way, with its buffers. One value serves step after step.
-pub struct Passage<B: Backend> {
+pub struct ForwardPass<B: Backend> {
     work: Workspace<B>,
     /// The layer that it is in, or is about to enter.
     layer: usize,
@@ -19,7 +19,7 @@ pub struct Passage<B: Backend> {
     is_narrowed: bool,
 }
 
-/// Where a passage has stopped.
+/// Where a forward pass has stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stop {
     /// Its layer has chosen experts. If they are outside, it needs their results.
@@ -30,7 +30,7 @@ pub enum Stop {
     Through,
 }
 
-impl<B: Backend> Passage<B> {
+impl<B: Backend> ForwardPass<B> {
     /// It takes no memory until it is used.
     pub fn new(backend: &B) -> Self {
         Self { work: Workspace::new(backend), layer: 0, is_routed: false, is_narrowed: false }
@@ -71,11 +71,11 @@ impl<B: Backend> Executor<B> {
         &self,
         kv: &mut KvStore<B>,
         step: &Step<'_>,
-        passage: &'p mut Passage<B>,
+        pass: &'p mut ForwardPass<B>,
     ) -> Result<Output<'p>, RunError> {
-        self.begin(kv, step, passage)?;
-        while self.advance(kv, step, passage, usize::MAX)? != Stop::Through {}
-        self.finish(kv, step, passage)
+        self.begin(kv, step, pass)?;
+        while self.advance(kv, step, pass, usize::MAX)? != Stop::Through {}
+        self.finish(kv, step, pass)
     }
 
     /// Checks a step, and takes in its tokens and activations. This leaves `kv` as it was.
@@ -83,15 +83,15 @@ impl<B: Backend> Executor<B> {
         &self,
         kv: &KvStore<B>,
         step: &Step<'_>,
-        passage: &mut Passage<B>,
+        pass: &mut ForwardPass<B>,
     ) -> Result<(), RunError> {
         self.check(kv, step)?;
         let Self { backend, source, spec, range, .. } = self;
         let spans = step.spans;
-        passage.layer = range.start;
-        passage.is_routed = false;
-        passage.is_narrowed = false;
-        let work = &mut passage.work;
+        pass.layer = range.start;
+        pass.is_routed = false;
+        pass.is_narrowed = false;
+        let work = &mut pass.work;
         work.begin(spans);
         if spans.is_empty() {
             return Ok(());
@@ -110,7 +110,7 @@ impl<B: Backend> Executor<B> {
     /// Whether a step may enter the layers while an earlier one is still among them. It may not if
     /// a layer reads what the later step would write in an earlier layer.
     pub fn allows_overlap(&self) -> bool {
-        self.spec.layers[self.range.clone()].iter().all(|layer| layer.mixer.lender().is_none())
+        self.spec.layers[self.range.clone()].iter().all(|layer| layer.mixer.kv_source().is_none())
     }
 
     /// Takes a step that has begun to its next stop, and not into the layer `limit`.
@@ -118,34 +118,34 @@ impl<B: Backend> Executor<B> {
         &self,
         kv: &mut KvStore<B>,
         step: &Step<'_>,
-        passage: &mut Passage<B>,
+        pass: &mut ForwardPass<B>,
         limit: usize,
     ) -> Result<Stop, RunError> {
         loop {
-            if passage.is_routed {
-                self.leave_layer(step, passage)?;
+            if pass.is_routed {
+                self.leave_layer(step, pass)?;
             }
-            if passage.layer == self.range.end {
+            if pass.layer == self.range.end {
                 return Ok(Stop::Through);
-            } else if passage.layer >= limit {
+            } else if pass.layer >= limit {
                 return Ok(Stop::Held);
-            } else if !self.enter_layer(kv, step, passage)? {
-                passage.layer += 1;
+            } else if !self.enter_layer(kv, step, pass)? {
+                pass.layer += 1;
                 continue;
             }
-            passage.is_routed = true;
-            if self.layers[&passage.layer].route(&self.backend, &mut passage.work) {
+            pass.is_routed = true;
+            if self.layers[&pass.layer].route(&self.backend, &mut pass.work) {
                 return Ok(Stop::Routed);
             }
         }
     }
 
-    /// Guesses the choices of the layer after a routed passage's, or else leaves none.
-    pub fn guess_next(&self, passage: &mut Passage<B>, choices: &mut Vec<Route>) {
+    /// Guesses the choices of the layer after a routed forward pass's, or else leaves none.
+    pub fn guess_next(&self, pass: &mut ForwardPass<B>, choices: &mut Vec<Route>) {
         choices.clear();
-        let next = self.layers.get(&(passage.layer + 1));
-        if next.is_some_and(|next| next.guess(&self.backend, &mut passage.work)) {
-            self.backend.read_routes(&passage.work.guessed, choices);
+        let next = self.layers.get(&(pass.layer + 1));
+        if next.is_some_and(|next| next.guess(&self.backend, &mut pass.work)) {
+            self.backend.read_routes(&pass.work.guessed, choices);
         }
     }
 
@@ -154,9 +154,9 @@ impl<B: Backend> Executor<B> {
         &self,
         kv: &mut KvStore<B>,
         step: &Step<'_>,
-        passage: &'p mut Passage<B>,
+        pass: &'p mut ForwardPass<B>,
     ) -> Result<Output<'p>, RunError> {
-        let work = &mut passage.work;
+        let work = &mut pass.work;
         Ok(match (&self.head, step.spans) {
             (Some(_), []) => Output::Tokens(Vec::new()),
             (None, []) => Output::Activations(&[]),
@@ -173,11 +173,11 @@ impl<B: Backend> Executor<B> {
     /// the step scores.
     pub fn logits<'p>(
         &self,
-        passage: &'p mut Passage<B>,
+        pass: &'p mut ForwardPass<B>,
         rows: Range<usize>,
     ) -> Result<&'p [f32], RunError> {
         let head = self.head.as_ref().ok_or(RunError::NotLoaded)?;
-        let work = &mut passage.work;
+        let work = &mut pass.work;
         head.normalise(&self.backend, work, rows.start..rows.end.min(work.asked.len()));
         head.logits(&self.backend, work);
         Ok(&work.host)
@@ -188,26 +188,26 @@ impl<B: Backend> Executor<B> {
         &self,
         kv: &mut KvStore<B>,
         &Step { copies, spans, .. }: &Step<'_>,
-        Passage { work, layer: index, is_narrowed, .. }: &mut Passage<B>,
+        ForwardPass { work, layer: index, is_narrowed, .. }: &mut ForwardPass<B>,
     ) -> Result<bool, RunError> {
         let (backend, index, own) = (&*self.backend, *index, &self.spec.layers[*index]);
         let borrowed = if index == self.range.start { &self.crossing[0][..] } else { &[] };
         let mtp = (index + 1 == self.spec.layers.len()).then_some(index + 1);
-        for layer in borrowed.iter().map(|&(lender, _)| lender).chain([index]).chain(mtp) {
+        for layer in borrowed.iter().map(|&(kv_source, _)| kv_source).chain([index]).chain(mtp) {
             kv.copy_pages(backend, layer, copies);
         }
         if spans.is_empty() {
             return Ok(false);
         }
-        for (lender, _) in borrowed {
-            if let Some(LayerState::Paged(pages)) = kv.state(*lender) {
-                let [keys, values] = &work.lent[lender];
+        for (kv_source, _) in borrowed {
+            if let Some(LayerState::Paged(pages)) = kv.state(*kv_source) {
+                let [keys, values] = &work.lent[kv_source];
                 pages.append(backend, &work.batches, keys, values);
             }
         }
-        let state = kv.state(own.mixer.lender().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
+        let state = kv.state(own.mixer.kv_source().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
         self.layers[&index].mix(backend, state, work);
-        if self.crossing[1].iter().any(|&(lender, _)| lender == index) {
+        if self.crossing[1].iter().any(|&(kv_source, _)| kv_source == index) {
             work.lend(backend, index);
         }
         // After the last mixer, rows that give no logits have no effect on anything.
@@ -217,23 +217,23 @@ impl<B: Backend> Executor<B> {
         Ok(!*is_narrowed || work.keep_asked(backend, spans))
     }
 
-    fn leave_layer(&self, step: &Step<'_>, passage: &mut Passage<B>) -> Result<(), RunError> {
+    fn leave_layer(&self, step: &Step<'_>, pass: &mut ForwardPass<B>) -> Result<(), RunError> {
         let backend = &*self.backend;
-        let work = &mut passage.work;
-        let index = passage.layer;
+        let work = &mut pass.work;
+        let index = pass.layer;
         if let Some(input) = self.spec.layers[index].token_input() {
             let table = &input.embedding;
             work.embed(backend, &*self.source, table, step.spans, |work| &mut work.token_rows)?;
         }
         self.layers[&index].finish(backend, work);
-        if index + 1 == self.spec.layers.len() && !passage.is_narrowed {
+        if index + 1 == self.spec.layers.len() && !pass.is_narrowed {
             if let Some(head) = self.head.as_ref().filter(|_| self.mtp.is_some()) {
                 head.norm.apply(backend, &work.residual, &mut work.hidden);
             }
             work.keep_asked(backend, step.spans);
         }
-        passage.layer = index + 1;
-        passage.is_routed = false;
+        pass.layer = index + 1;
+        pass.is_routed = false;
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Asks every node what a model would cost it, and gathers the answers for the planner.
 //!
-//! The first node that can read the source names its edition. Those that cannot, or that have other
+//! The first node that can read the source names its model revision. Those that cannot, or that have other
 //! weights there, are asked once more, with the nodes from which they can take the header.
 
 use std::{collections::BTreeMap, time::Duration};
@@ -9,7 +9,7 @@ use bytes::Bytes;
 use covey_proto::{
     Failure, FailureKind, NodeId,
     admin::{LoadProgress, NodeProgress, UnusedNode},
-    peer::{self, Edition, ModelCosts, Progress, WantedModel, surveyed::Outcome},
+    peer::{self, ModelCosts, ModelRevision, Progress, WantedModel, profile_reply::Outcome},
 };
 
 use super::World;
@@ -18,21 +18,21 @@ use crate::{
     planning::{Candidate, PlanInput},
 };
 
-/// How long a survey waits for joining nodes and unmeasured links.
+/// How long a profile request waits for joining nodes and unmeasured links.
 const SETTLE_LIMIT: Duration = Duration::from_secs(3);
 
 /// A node that has not answered is left out once no node has reported progress for this long.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
 /// One round of questions about one model.
-pub struct Survey {
+pub struct Profiling {
     id: u64,
     /// Its digest is empty when any model at the source will do.
     wanted: WantedModel,
     /// The node whose reading of the source counts first: the one where the user named it.
     origin: NodeId,
     started: Duration,
-    /// When the survey began, or a node last reported progress. It is `None` just after a report.
+    /// When the profile request began, or a node last reported progress. It is `None` just after a report.
     last_news: Option<Duration>,
     /// What nodes that have yet to answer are doing.
     working: BTreeMap<NodeId, Progress>,
@@ -46,20 +46,20 @@ pub struct Survey {
 struct Question {
     /// Of the connection that it went on.
     serial: u64,
-    edition: Bytes,
+    model_revision: Bytes,
     is_second: bool,
 }
 
-/// What a finished survey found.
+/// What a finished profile request found.
 #[derive(Clone)]
-pub struct Findings {
-    /// The model as surveyed: its source pinned, and its digest known.
+pub struct ModelProfiles {
+    /// The model as profiled: its source pinned, and its digest known.
     pub wanted: WantedModel,
     /// The planner's input, with each node's whole memory free and no previous plan.
     pub input: PlanInput,
 }
 
-impl Survey {
+impl Profiling {
     pub fn new(id: u64, wanted: WantedModel, origin: NodeId, now: Duration) -> Self {
         let (working, asked, answers, excluded) = Default::default();
         Self {
@@ -75,16 +75,16 @@ impl Survey {
         }
     }
 
-    /// Takes a node's answer if it is to this survey.
-    pub fn handle_surveyed(&mut self, from: NodeId, surveyed: &peer::Surveyed) {
-        match &surveyed.outcome {
-            Some(Outcome::Costs(costs)) if surveyed.id == self.id => {
+    /// Takes a node's answer if it is to this profile request.
+    pub fn handle_profile_reply(&mut self, from: NodeId, profiled: &peer::ProfileReply) {
+        match &profiled.outcome {
+            Some(Outcome::Costs(costs)) if profiled.id == self.id => {
                 self.answers.insert(from, Ok(costs.clone()));
             }
-            Some(Outcome::Failure(failure)) if surveyed.id == self.id => {
+            Some(Outcome::Failure(failure)) if profiled.id == self.id => {
                 self.answers.insert(from, Err(failure.clone()));
             }
-            Some(Outcome::Working(progress)) if surveyed.id == self.id => {
+            Some(Outcome::Working(progress)) if profiled.id == self.id => {
                 self.working.insert(from, progress.clone());
                 self.last_news = None;
             }
@@ -97,10 +97,10 @@ impl Survey {
         self.excluded.insert(node, failure);
     }
 
-    /// Asks the nodes that have not had the question, and says whether the survey is over.
+    /// Asks the nodes that have not had the question, and says whether the profile request is over.
     pub fn advance(&mut self, world: &World, out: &mut Outbox) -> bool {
         let is_overdue = world.now >= *self.last_news.get_or_insert(world.now) + ANSWER_LIMIT;
-        self.name_edition(world, is_overdue);
+        self.name_model_revision(world, is_overdue);
         let holders: Vec<_> =
             world.roster.keys().copied().filter(|&it| self.costs(it).is_ok()).collect();
         for (&node, &serial) in &world.roster {
@@ -113,12 +113,17 @@ impl Survey {
             if is_second || (is_new && !self.answers.contains_key(&node)) {
                 self.asked.insert(
                     node,
-                    Question { serial, edition: self.wanted.edition.clone(), is_second },
+                    Question {
+                        serial,
+                        model_revision: self.wanted.model_revision.clone(),
+                        is_second,
+                    },
                 );
                 let kv_type =
                     self.wanted.options.as_ref().map(|it| it.kv_type.clone()).unwrap_or_default();
-                let edition = Some(Edition { holders: holders.clone(), ..self.edition() });
-                out.send(node, peer::Survey { id: self.id, edition, kv_type });
+                let model_revision =
+                    Some(ModelRevision { holders: holders.clone(), ..self.model_revision() });
+                out.send(node, peer::ProfileRequest { id: self.id, model_revision, kv_type });
             }
         }
         let age = world.now.saturating_sub(self.started);
@@ -140,7 +145,7 @@ impl Survey {
 
     /// Sorts the nodes into candidates and those left out. With no candidate, gives the reason of
     /// the node nearest to the user.
-    pub fn findings(&self, name: &str, world: &World) -> Result<Findings, Failure> {
+    pub fn profiles(&self, name: &str, world: &World) -> Result<ModelProfiles, Failure> {
         let mut input = self.empty_input(name, world);
         let mut refusals = Vec::new();
         for id in self.nearest_first(world) {
@@ -170,7 +175,7 @@ impl Survey {
             return Err(failure.clone());
         }
         input.candidates.sort_by_key(|candidate| candidate.id);
-        Ok(Findings { wanted: self.wanted.clone(), input })
+        Ok(ModelProfiles { wanted: self.wanted.clone(), input })
     }
 
     fn empty_input(&self, name: &str, world: &World) -> PlanInput {
@@ -179,7 +184,7 @@ impl Survey {
             options: self.wanted.options.clone().unwrap_or_default(),
             candidates: Vec::new(),
             bystanders: Vec::new(),
-            edition: self.edition(),
+            model_revision: self.model_revision(),
             left_out: Vec::new(),
             links: world.links(),
             coordinator: world.me,
@@ -188,9 +193,10 @@ impl Survey {
         }
     }
 
-    fn edition(&self) -> Edition {
-        let WantedModel { source, header_digest, edition: id, origin, .. } = self.wanted.clone();
-        Edition { source, header_digest, id, origin, ..Edition::default() }
+    fn model_revision(&self) -> ModelRevision {
+        let WantedModel { source, header_digest, model_revision: id, origin, .. } =
+            self.wanted.clone();
+        ModelRevision { source, header_digest, id, origin, ..ModelRevision::default() }
     }
 
     fn nearest_first(&self, world: &World) -> Vec<NodeId> {
@@ -199,19 +205,20 @@ impl Survey {
         nodes
     }
 
-    /// Takes the edition from the nearest node that can read the source. That node answers later
-    /// surveys with another edition only if an earlier release named or converted the same weights.
-    fn name_edition(&mut self, world: &World, is_overdue: bool) {
+    /// Takes the model revision from the nearest node that can read the source. That node answers later
+    /// profiles with another model revision only if an earlier release named or converted the same weights.
+    fn name_model_revision(&mut self, world: &World, is_overdue: bool) {
         let has_failed = |node: &NodeId| {
             self.costs(*node).is_err() && (is_overdue || self.answers.contains_key(node))
         };
         let nearest = || self.nearest_first(world).into_iter().find(|node| !has_failed(node));
         let Some(namer) = self.wanted.origin.or_else(nearest) else { return };
         let Some(Ok(costs)) = self.answers.get(&namer) else { return };
-        let edition = costs.holdings.as_ref().map(|holdings| &holdings.edition);
-        let is_renamed = edition.is_some_and(|edition| *edition != self.wanted.edition);
+        let model_revision = costs.inventory.as_ref().map(|inventory| &inventory.model_revision);
+        let is_renamed = model_revision
+            .is_some_and(|model_revision| *model_revision != self.wanted.model_revision);
         if self.wanted.origin.replace(namer).is_none() || is_renamed {
-            self.wanted.edition = edition.cloned().unwrap_or_default();
+            self.wanted.model_revision = model_revision.cloned().unwrap_or_default();
             self.wanted.header_digest = costs.header_digest.clone();
             self.wanted.source.clone_from(&costs.source);
         }
@@ -222,7 +229,7 @@ impl Survey {
         let Some(asked) = self.asked.get(&node).filter(|_| self.answers.contains_key(&node)) else {
             return false;
         };
-        let has_had_it = asked.is_second && asked.edition == self.wanted.edition;
+        let has_had_it = asked.is_second && asked.model_revision == self.wanted.model_revision;
         self.wanted.origin.is_some() && !has_had_it && self.costs(node).is_err()
     }
 
@@ -232,9 +239,10 @@ impl Survey {
     }
 
     fn costs(&self, node: NodeId) -> Result<&ModelCosts, Failure> {
-        let WantedModel { header_digest, edition, .. } = &self.wanted;
+        let WantedModel { header_digest, model_revision, .. } = &self.wanted;
         let is_wanted = |costs: &ModelCosts| {
-            let has_weights = costs.holdings.as_ref().is_none_or(|own| own.edition == edition);
+            let has_weights =
+                costs.inventory.as_ref().is_none_or(|own| own.model_revision == model_revision);
             header_digest.is_empty() || (costs.header_digest == header_digest && has_weights)
         };
         let source = self.wanted.source.clone().unwrap_or_default();

@@ -7,7 +7,7 @@ use covey_model::{
     Spec,
     spec::{self, layer_of},
 };
-use covey_proto::peer::{Access, Extent, Holdings};
+use covey_proto::peer::{Access, Extent, WeightInventory};
 
 use super::{
     cache::Cache,
@@ -15,16 +15,16 @@ use super::{
     shelf::Shelf,
 };
 
-/// Fills in the extents and the room. `folder` is that of the edition's shelf.
+/// Fills in the extents and the room. `folder` is that of the model revision's shelf.
 pub(super) fn measure(
-    holdings: &mut Holdings,
+    inventory: &mut WeightInventory,
     header: &Header,
     spec: &Spec,
     cache: &Cache,
     folder: &Path,
 ) {
     let held = Shelf::listing(folder);
-    let is_local = holdings.access() == Access::Local;
+    let is_local = inventory.access() == Access::Local;
     let extent = |pieces: BTreeSet<PieceId>| {
         let missing = pieces.iter().filter(|id| !is_local && !held.contains_key(id));
         Extent {
@@ -39,12 +39,12 @@ pub(super) fn measure(
             own.push((index, 0..tensor.bytes()));
         }
     }
-    holdings.layers = layers.into_iter().map(|own| extent(covering(header, own))).collect();
-    [holdings.first, holdings.last, holdings.both] =
+    inventory.layers = layers.into_iter().map(|own| extent(covering(header, own))).collect();
+    [inventory.first, inventory.last, inventory.both] =
         [0..1, count - 1..count, 0..count].map(|layers| {
             let mut rest = spec.stage_extents(header, layers);
             rest.retain(|(index, _)| layer_of(&header.tensors[*index]).is_none());
             Some(extent(covering(header, rest)))
         });
-    holdings.room_bytes = cache.room_bytes(folder);
+    inventory.room_bytes = cache.room_bytes(folder);
 }

@@ -4,13 +4,13 @@
 use std::{ops::Range, time::Instant};
 
 use covey_backend::{Route, arithmetic::Encoding};
-use covey_model::{Passage, Spec};
+use covey_model::{ForwardPass, Spec};
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, NodeId,
-    peer::{Accounts, ExpertCall, ExpertHits, ExpertReply, Step, Traffic},
+    peer::{ExpertCall, ExpertHits, ExpertReply, Step, StepStats, Traffic},
 };
 
-use super::{Crew, OwnExperts, Selections, rows};
+use super::{ExpertGroup, OwnExperts, Selections, rows};
 use crate::{mesh::Mesh, stage::Engine};
 
 /// What a stage needs to know of one layer's experts.
@@ -47,9 +47,9 @@ impl Layer {
     }
 }
 
-/// Starts one stage's errands.
+/// Starts one stage's dispatches.
 pub(crate) struct Dispatcher {
-    crew: Crew,
+    expert_group: ExpertGroup,
     mesh: Mesh,
     epoch: Epoch,
     last_call: u64,
@@ -57,7 +57,7 @@ pub(crate) struct Dispatcher {
 }
 
 /// One step's selections in one layer, until all have their results.
-pub(crate) struct Errand<B: Engine> {
+pub(crate) struct ExpertDispatch<B: Engine> {
     own: Option<(DeviceId, <B::Experts as OwnExperts<B>>::Task)>,
     calls: Vec<Call>,
     width: usize,
@@ -73,28 +73,33 @@ struct Call {
 }
 
 impl Dispatcher {
-    pub fn new(crew: Crew, mesh: Mesh, epoch: Epoch) -> Self {
-        Self { crew, mesh, epoch, last_call: 0, host: Vec::new() }
+    pub fn new(expert_group: ExpertGroup, mesh: Mesh, epoch: Epoch) -> Self {
+        Self { expert_group, mesh, epoch, last_call: 0, host: Vec::new() }
     }
 
-    /// Reads a routed passage's choices, and keeps its rows if a worker may need them.
-    pub fn read<B: Engine>(&mut self, backend: &B, passage: &Passage<B>, choices: &mut Vec<Route>) {
-        match self.crew.has_workers() {
-            true => backend.read_routed(passage.routed(), choices, &mut self.host),
-            false => backend.read_routes(passage.routed().1, choices),
+    /// Reads a routed forward pass's choices, and keeps its rows if a worker may need them.
+    pub fn read<B: Engine>(
+        &mut self,
+        backend: &B,
+        pass: &ForwardPass<B>,
+        choices: &mut Vec<Route>,
+    ) {
+        match self.expert_group.has_workers() {
+            true => backend.read_routed(pass.routed(), choices, &mut self.host),
+            false => backend.read_routes(pass.routed().1, choices),
         }
     }
 
-    /// `experts` has the choices that were just read, and the passage gets room for a result of each.
+    /// `experts` has the choices that were just read, and the forward pass gets room for a result of each.
     pub fn start<B: Engine>(
         &mut self,
         store: &mut B::Experts,
         layer: Layer,
         experts: &[u32],
-        passage: &mut Passage<B>,
+        pass: &mut ForwardPass<B>,
         step: &Step,
-    ) -> Result<Errand<B>, Failure> {
-        let shares = self.crew.share_out(experts, layer.chosen).map_err(|expert| {
+    ) -> Result<ExpertDispatch<B>, Failure> {
+        let shares = self.expert_group.share_out(experts, layer.chosen).map_err(|expert| {
             Failure::new(
                 FailureKind::Internal,
                 format!("the plan gives expert {expert} to no node"),
@@ -102,17 +107,17 @@ impl Dispatcher {
         })?;
         let width = layer.width;
         let traffic = Traffic::default();
-        let mut errand = Errand { own: None, calls: Vec::new(), width, traffic };
+        let mut dispatch = ExpertDispatch { own: None, calls: Vec::new(), width, traffic };
         for (member, share) in shares.into_iter().enumerate().rev() {
-            let device @ DeviceId { node, .. } = self.crew.device(member);
+            let device @ DeviceId { node, .. } = self.expert_group.device(member);
             if member == 0 {
-                errand.own = Some((device, store.start(share, layer, passage.routed())?));
+                dispatch.own = Some((device, store.start(share, layer, pass.routed())?));
             } else if !share.experts.is_empty() {
-                self.call(node, share, layer, step, &mut errand)?;
+                self.call(node, share, layer, step, &mut dispatch)?;
             }
         }
-        passage.expert_rows().1.resize(experts.len() * width, 0.0);
-        Ok(errand)
+        pass.expert_rows().1.resize(experts.len() * width, 0.0);
+        Ok(dispatch)
     }
 
     fn call<B: Engine>(
@@ -121,7 +126,7 @@ impl Dispatcher {
         Selections { experts, mut sources, slots }: Selections,
         Layer { width, takes_int8: is_int8, .. }: Layer,
         step: &Step,
-        errand: &mut Errand<B>,
+        dispatch: &mut ExpertDispatch<B>,
     ) -> Result<(), Failure> {
         let mut bytes = Vec::new();
         let mut count = 0;
@@ -135,12 +140,12 @@ impl Dispatcher {
             });
         }
         self.last_call += 1;
-        errand.traffic.sent_bytes += bytes.len() as u64;
-        errand.calls.push(Call { id: self.last_call, worker, slots, sent: Instant::now() });
+        dispatch.traffic.sent_bytes += bytes.len() as u64;
+        dispatch.calls.push(Call { id: self.last_call, worker, slots, sent: Instant::now() });
         let epoch = Some(self.epoch);
         let id = self.last_call;
         let rows = bytes.into();
-        let stage_device = self.crew.device(0).number;
+        let stage_device = self.expert_group.device(0).number;
         let requests = step.requests;
         let traceparents = step.traceparents.clone();
         let call = ExpertCall {
@@ -158,7 +163,7 @@ impl Dispatcher {
     }
 }
 
-impl<B: Engine> Errand<B> {
+impl<B: Engine> ExpertDispatch<B> {
     /// Whether it waits for this reply.
     pub fn awaits(&self, from: NodeId, reply: &ExpertReply) -> bool {
         self.calls.iter().any(|call| (call.worker, call.id) == (from, reply.id))
@@ -170,7 +175,7 @@ impl<B: Engine> Errand<B> {
         dispatcher: &mut Dispatcher,
         (reply, arrived): (ExpertReply, Instant),
         results: &mut [f32],
-        accounts: &mut Accounts,
+        stats: &mut StepStats,
     ) -> Result<(), Failure> {
         let call = self.calls.extract_if(.., |call| call.id == reply.id).next();
         let Some(Call { worker, slots, sent, .. }) = call else { return Ok(()) };
@@ -187,10 +192,10 @@ impl<B: Engine> Errand<B> {
         let away_us = arrived.duration_since(sent).as_micros() as u64;
         let traffic = &mut self.traffic;
         let transfer_us = away_us.saturating_sub(reply.held_us);
-        dispatcher.crew.note_call(worker, transfer_us);
+        dispatcher.expert_group.note_call(worker, transfer_us);
         traffic.transfer_us = traffic.transfer_us.max(transfer_us);
         traffic.received_bytes += reply.results.len() as u64;
-        accounts.add_hits(ExpertHits { node: Some(worker), ..reply.hits.unwrap_or_default() });
+        stats.add_hits(ExpertHits { node: Some(worker), ..reply.hits.unwrap_or_default() });
         Ok(())
     }
 
@@ -199,17 +204,17 @@ impl<B: Engine> Errand<B> {
         &mut self,
         store: &mut B::Experts,
         (input, results): (&B::Buffer, &mut Vec<f32>),
-        accounts: &mut Accounts,
+        stats: &mut StepStats,
     ) -> Result<bool, Failure> {
         if let Some((DeviceId { node, number }, task)) = &mut self.own
             && let Some(hits) = store.go_on(task, input, results)?
         {
-            accounts.add_hits(ExpertHits { node: Some(*node), device: *number, ..hits });
+            stats.add_hits(ExpertHits { node: Some(*node), device: *number, ..hits });
             self.own = None;
         }
         let is_done = self.own.is_none() && self.calls.is_empty();
         if is_done {
-            accounts.traffic.get_or_insert_default().add(self.traffic);
+            stats.traffic.get_or_insert_default().add(self.traffic);
         }
         Ok(is_done)
     }

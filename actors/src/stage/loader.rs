@@ -25,15 +25,14 @@ use super::{
     Reached, Shared, StageWorker,
     compute::crashed,
     engine::{Engine, Site},
-    kv_type,
-    lane::{Course, Lane},
-    legacy, load_failure,
-    orders::Order,
-    part::{Part, Weights},
-    survey::Sizes,
+    kv_migration, kv_type, load_failure,
+    orders::Assignment,
+    profiling::Sizes,
+    runner::{StageContext, StageRunner},
+    shard::{LoadedShard, Weights},
 };
 use crate::{
-    experts::{Crew, Dispatcher, ExpertWorker, Layer, OwnExperts},
+    experts::{Dispatcher, ExpertGroup, ExpertWorker, Layer, OwnExperts},
     kv::{KvLease, Lend},
     weights::Obtained,
 };
@@ -44,10 +43,10 @@ const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 /// What an order that only fetches reserves for its buffers, if so much is free.
 const FETCH_BYTES: u64 = 64 << 20;
 
-struct Holding<B: Engine> {
+struct ShardLoader<B: Engine> {
     shared: Arc<Shared>,
     site: Arc<Site<B>>,
-    orders: watch::Receiver<Option<Order>>,
+    orders: watch::Receiver<Option<Assignment>>,
     reporter: Arc<Reporter>,
     /// Whatever is in memory and not with the compute thread.
     weights: Option<Weights<B>>,
@@ -74,21 +73,21 @@ pub(super) async fn hold<B: Engine>(
     shared: Arc<Shared>,
     site: Arc<Site<B>>,
     model: String,
-    orders: watch::Receiver<Option<Order>>,
+    orders: watch::Receiver<Option<Assignment>>,
     worker: Addr<StageWorker>,
 ) {
     let reporter = Arc::new(Reporter { model, worker, last_progress: Mutex::new(None) });
     let mut holding =
-        Holding { shared, site, orders, reporter, weights: None, kv: None, backend: None };
+        ShardLoader { shared, site, orders, reporter, weights: None, kv: None, backend: None };
     loop {
         let Some(order) = holding.orders.borrow_and_update().clone() else { return };
         holding.serve(order).await;
     }
 }
 
-impl<B: Engine> Holding<B> {
+impl<B: Engine> ShardLoader<B> {
     /// Returns once there is a newer order, and this one runs no more steps.
-    async fn serve(&mut self, order: Order) {
+    async fn serve(&mut self, order: Assignment) {
         let epoch = order.epoch;
         let installed = self.install(&order).await;
         let backend = self.backend.take().filter(|_| installed.is_err());
@@ -120,13 +119,14 @@ impl<B: Engine> Holding<B> {
             std::future::pending::<()>().await;
         }
         let retired = self.site.compute.call(move |parts| parts.remove(&epoch)).await;
-        let Ok(Some(Part { weights, stage, .. })) = retired else { return };
+        let Ok(Some(LoadedShard { weights, stage, .. })) = retired else { return };
         self.weights = Some(weights);
         self.kv = stage.map(|stage| (epoch, stage.into_kv()));
     }
 
-    async fn install(&mut self, order: &Order) -> Result<(), Failure> {
-        let is_inherited = |epoch| order.legacy.as_ref().is_some_and(|it| it.epoch == Some(epoch));
+    async fn install(&mut self, order: &Assignment) -> Result<(), Failure> {
+        let is_inherited =
+            |epoch| order.kv_migration.as_ref().is_some_and(|it| it.epoch == Some(epoch));
         let old = self.kv.take().filter(|(epoch, _)| is_inherited(*epoch)).map(|(_, kv)| kv);
         let Needs { bytes, mut lend, host_bytes, reads } = self.needs(order).await?;
         if order.plan.is_fetch_only {
@@ -148,17 +148,22 @@ impl<B: Engine> Holding<B> {
         let mut stage = None;
         if order.stage.is_some() {
             let (mut kv, new) = grant.open(&weights.executor, old).map_err(load_failure)?;
-            if let Some(legacy) = &order.legacy {
-                legacy::copy(&self.shared, legacy, (&**weights.executor.backend(), &mut kv), new)
-                    .await?;
+            if let Some(kv_migration) = &order.kv_migration {
+                kv_migration::copy(
+                    &self.shared,
+                    kv_migration,
+                    (&**weights.executor.backend(), &mut kv),
+                    new,
+                )
+                .await?;
             }
             stage = Some(self.stage(order, &weights, kv));
         }
         let cpu = Arc::clone(&cpu.backend);
         let worker = ExpertWorker::new(cpu, mesh.clone(), epoch, &weights.executor);
-        let mut part = Part { weights, stage, worker, _transit: transit };
+        let mut part = LoadedShard { weights, stage, worker, _transit: transit };
         let rehearse = tokio::task::spawn_blocking(move || {
-            let rehearsed = part.stage.as_mut().map(|lane| B::rehearse(lane, &part.weights));
+            let rehearsed = part.stage.as_mut().map(|runner| B::rehearse(runner, &part.weights));
             rehearsed.unwrap_or(Ok(())).map(|()| part)
         });
         let part = rehearse.await.map_err(|_| crashed())??;
@@ -167,22 +172,22 @@ impl<B: Engine> Holding<B> {
 
     fn stage(
         &self,
-        order: &Order,
+        order: &Assignment,
         Weights { executor, stamp, .. }: &Weights<B>,
         kv: KvLease<B>,
-    ) -> Lane<B> {
+    ) -> StageRunner<B> {
         let Shared { mesh, histories, .. } = &*self.shared;
-        let &Order { epoch, device, .. } = order;
+        let &Assignment { epoch, device, .. } = order;
         let experts = executor.spec().expert_counts().sum();
         let dispatcher = order.plan.experts.as_ref().map(|plan| {
-            let crew = order.stage.and_then(|index| plan.crews.get(index)).cloned();
+            let expert_group = order.stage.and_then(|index| plan.expert_groups.get(index)).cloned();
             Dispatcher::new(
-                Crew::new(plan, &crew.unwrap_or_default(), experts),
+                ExpertGroup::new(plan, &expert_group.unwrap_or_default(), experts),
                 mesh.clone(),
                 epoch,
             )
         });
-        let course = Course {
+        let context = StageContext {
             backend: Arc::clone(executor.backend()),
             device,
             mesh: mesh.clone(),
@@ -193,15 +198,18 @@ impl<B: Engine> Holding<B> {
             tally: histories.of(&stamp.digest, experts),
             dispatcher,
         };
-        Lane::new(course, if executor.allows_overlap() { order.plan.open_steps() } else { 1 })
+        StageRunner::new(
+            context,
+            if executor.allows_overlap() { order.plan.open_steps() } else { 1 },
+        )
     }
 
-    async fn needs(&self, order: &Order) -> Result<Needs, Failure> {
-        let Order { plan, layers, .. } = order;
+    async fn needs(&self, order: &Assignment) -> Result<Needs, Failure> {
+        let Assignment { plan, layers, .. } = order;
         let store = &self.shared.store;
-        let header = match store.header(&plan.edition().header_digest, &[]).await {
-            Ok(surveyed) => surveyed,
-            Err(_) => store.describe(plan.edition(), drop).await?.header,
+        let header = match store.header(&plan.model_revision().header_digest, &[]).await {
+            Ok(profiled) => profiled,
+            Err(_) => store.describe(plan.model_revision(), drop).await?.header,
         };
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;
@@ -232,14 +240,14 @@ impl<B: Engine> Holding<B> {
     /// An executor on the plan's file, with `bytes` reserved: the one in memory if it is of that file.
     async fn open(
         &mut self,
-        order: &Order,
+        order: &Assignment,
         bytes: u64,
         reads: Reads,
     ) -> Result<Weights<B>, Failure> {
         let plan = &order.plan;
-        let edition = plan.edition();
+        let model_revision = plan.model_revision();
         self.weights.take_if(|weights| {
-            weights.stamp.digest[..] != edition.header_digest || !B::can_keep(weights, order)
+            weights.stamp.digest[..] != model_revision.header_digest || !B::can_keep(weights, order)
         });
         // What only the last order needed may make way for what this one needs.
         self.weights.iter_mut().for_each(|weights| weights.lease = None);
@@ -269,16 +277,16 @@ impl<B: Engine> Holding<B> {
     }
 
     /// Downloads, converts or opens the weights that an order reads.
-    async fn obtain(&self, order: &Order, reads: Reads) -> Result<Obtained, Failure> {
-        let edition = order.plan.edition();
+    async fn obtain(&self, order: &Assignment, reads: Reads) -> Result<Obtained, Failure> {
+        let model_revision = order.plan.model_revision();
         let me = self.shared.mesh.id();
         // A download of the whole source goes on for as long as the orders need it, whatever the cut.
-        let is_reader = |order: &Order| order.plan.edition().readers.contains(&me);
-        let is_wanted = |newer: &Order| {
+        let is_reader = |order: &Assignment| order.plan.model_revision().readers.contains(&me);
+        let is_wanted = |newer: &Assignment| {
             newer.epoch == order.epoch
                 || is_reader(newer)
                     && is_reader(order)
-                    && newer.plan.edition().source == edition.source
+                    && newer.plan.model_revision().source == model_revision.source
         };
         let reporter = Arc::clone(&self.reporter);
         let latest = self.orders.clone();
@@ -289,12 +297,12 @@ impl<B: Engine> Holding<B> {
         };
         let mut orders = self.orders.clone();
         let obtained = tokio::select! {
-            opened = self.shared.store.obtain(edition, reads, progress) => opened?,
+            opened = self.shared.store.obtain(model_revision, reads, progress) => opened?,
             _ = orders.wait_for(|order| !order.as_ref().is_some_and(is_wanted)) => {
                 return Err(load_failure(LoadError::Abandoned));
             }
         };
-        if obtained.stamp.digest[..] != edition.header_digest {
+        if obtained.stamp.digest[..] != model_revision.header_digest {
             return Err(changed(&order.plan));
         }
         Ok(obtained)
@@ -304,7 +312,7 @@ impl<B: Engine> Holding<B> {
     async fn load(
         &mut self,
         mut weights: Weights<B>,
-        order: &Order,
+        order: &Assignment,
         bytes: u64,
     ) -> Result<(), Failure> {
         let order = order.clone();
@@ -334,12 +342,12 @@ impl<B: Engine> Holding<B> {
     }
 }
 
-fn is_replaced(orders: &watch::Receiver<Option<Order>>) -> bool {
+fn is_replaced(orders: &watch::Receiver<Option<Assignment>>) -> bool {
     orders.has_changed().unwrap_or(true)
 }
 
 fn changed(plan: &Plan) -> Failure {
-    let source = plan.edition().source.clone().unwrap_or_default();
+    let source = plan.model_revision().source.clone().unwrap_or_default();
     let message = format!("the model at {source} has changed since it was planned; load it again");
     Failure::new(FailureKind::Invalid, message)
 }
@@ -352,11 +360,11 @@ struct Reporter {
 }
 
 impl Reporter {
-    fn tell(&self, order: &Order, state: State) {
+    fn tell(&self, order: &Assignment, state: State) {
         self.worker.do_send(Reached { model: self.model.clone(), epoch: order.epoch, state });
     }
 
-    fn progress(&self, order: &Order, progress: impl FnOnce() -> Progress) {
+    fn progress(&self, order: &Assignment, progress: impl FnOnce() -> Progress) {
         let mut last = self.last_progress.lock().unwrap_or_else(PoisonError::into_inner);
         if last.is_none_or(|last| last.elapsed() >= PROGRESS_PERIOD) {
             *last = Some(Instant::now());

@@ -10,8 +10,8 @@ use covey_model::Spec;
 use covey_proto::{
     Failure, FailureKind,
     peer::{
-        Progress, Stock, StockReport, WantedModel,
-        stock_report::{Done, State},
+        Prefetch, PrefetchReport, Progress, WantedModel,
+        prefetch_report::{Done, State},
     },
 };
 use tokio::sync::watch;
@@ -29,25 +29,25 @@ const RECHECK: Duration = Duration::from_secs(60);
 const MAX_ORDERS: usize = 256;
 
 /// The latest order for each model.
-pub(super) struct Stocks {
+pub(super) struct Prefetches {
     orders: BTreeMap<String, Order>,
-    reports: watch::Sender<Vec<StockReport>>,
+    reports: watch::Sender<Vec<PrefetchReport>>,
 }
 
 struct Order {
     id: u64,
-    edition: Bytes,
+    model_revision: Bytes,
     _task: AbortOnDropHandle<()>,
 }
 
-impl Stocks {
-    pub fn new(reports: watch::Sender<Vec<StockReport>>) -> Self {
+impl Prefetches {
+    pub fn new(reports: watch::Sender<Vec<PrefetchReport>>) -> Self {
         Self { orders: BTreeMap::new(), reports }
     }
 
-    pub fn handle(&mut self, stock: Stock, store: WeightStore) {
-        let id = stock.id;
-        let model = stock.model.clone();
+    pub fn handle(&mut self, prefetch: Prefetch, store: WeightStore) {
+        let id = prefetch.id;
+        let model = prefetch.model.clone();
         if self.orders.get(&model).is_some_and(|order| order.id == id) {
             return;
         }
@@ -55,37 +55,42 @@ impl Stocks {
         self.drop_old_reports();
         if self.orders.len() < MAX_ORDERS {
             let state = Some(State::Fetching(Progress::default()));
-            self.reports.send_modify(|reports| reports.push(StockReport { id, state }));
-            let edition = stock.edition.as_ref().map(|it| it.id.clone()).unwrap_or_default();
-            let task = actix::spawn(keep(stock, store, self.reports.clone()));
-            self.orders.insert(model, Order { id, edition, _task: AbortOnDropHandle::new(task) });
+            self.reports.send_modify(|reports| reports.push(PrefetchReport { id, state }));
+            let model_revision =
+                prefetch.model_revision.as_ref().map(|it| it.id.clone()).unwrap_or_default();
+            let task = actix::spawn(keep(prefetch, store, self.reports.clone()));
+            self.orders
+                .insert(model, Order { id, model_revision, _task: AbortOnDropHandle::new(task) });
         }
     }
 
     /// Ends the orders of models that have left the catalog.
     pub fn retain(&mut self, wanted: &[WantedModel]) {
-        self.orders.retain(|_, order| wanted.iter().any(|model| model.edition == order.edition));
+        self.orders.retain(|_, order| {
+            wanted.iter().any(|model| model.model_revision == order.model_revision)
+        });
         self.drop_old_reports();
     }
 
     fn drop_old_reports(&self) {
-        let is_current = |report: &StockReport| self.orders.values().any(|it| it.id == report.id);
+        let is_current =
+            |report: &PrefetchReport| self.orders.values().any(|it| it.id == report.id);
         self.reports.send_modify(|reports| reports.retain(is_current));
     }
 }
 
 /// Fetches the order's pieces, and again whenever some have gone.
-async fn keep(stock: Stock, store: WeightStore, reports: watch::Sender<Vec<StockReport>>) {
+async fn keep(prefetch: Prefetch, store: WeightStore, reports: watch::Sender<Vec<PrefetchReport>>) {
     let report = |state| {
         reports.send_modify(|all| {
-            if let Some(own) = all.iter_mut().find(|it| it.id == stock.id) {
+            if let Some(own) = all.iter_mut().find(|it| it.id == prefetch.id) {
                 own.state = Some(state);
             }
         });
     };
     let mut evicted = store.depot.library.cache.evicted.subscribe();
     loop {
-        match fetch(&stock, &store, &|progress| report(State::Fetching(progress))).await {
+        match fetch(&prefetch, &store, &|progress| report(State::Fetching(progress))).await {
             Ok(()) => {
                 report(State::Done(Done {}));
                 if tokio::time::timeout(RECHECK, evicted.changed()).await.is_ok() {
@@ -101,21 +106,23 @@ async fn keep(stock: Stock, store: WeightStore, reports: watch::Sender<Vec<Stock
 }
 
 async fn fetch(
-    stock: &Stock,
+    prefetch: &Prefetch,
     store: &WeightStore,
     report: &(dyn Fn(Progress) + Sync),
 ) -> Result<(), Failure> {
-    let Some(edition) = stock.edition.as_ref().filter(|_| !stock.stages.is_empty()) else {
+    let Some(model_revision) =
+        prefetch.model_revision.as_ref().filter(|_| !prefetch.stages.is_empty())
+    else {
         return Ok(());
     };
-    let header = store.header_of(edition).await?;
+    let header = store.header_of(model_revision).await?;
     let invalid = |cause: &dyn std::fmt::Display| Failure::new(FailureKind::Invalid, cause);
     let spec = Spec::from_header(&header).map_err(|error| invalid(&error))?;
     let mut pieces = BTreeSet::new();
-    for layers in stock.stages.iter().map(|it| it.first as usize..it.end as usize) {
+    for layers in prefetch.stages.iter().map(|it| it.first as usize..it.end as usize) {
         spec.layers.get(layers.clone()).ok_or_else(|| invalid(&"the model lacks those layers"))?;
         pieces.append(&mut covering(&header, spec.part_extents(&header, layers, None)));
     }
-    let shelf = store.depot.shelf(edition, header).await?;
-    store.depot.fetch(edition, &shelf, pieces, Urgency::Spare, report).await
+    let shelf = store.depot.shelf(model_revision, header).await?;
+    store.depot.fetch(model_revision, &shelf, pieces, Urgency::Spare, report).await
 }

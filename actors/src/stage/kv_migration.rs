@@ -6,7 +6,7 @@ use covey_backend::Backend;
 use covey_model::{Pools, Units, spec::State};
 use covey_proto::{
     Failure, FailureKind, NodeId,
-    peer::{Legacy, StateReply, StateRequest},
+    peer::{KvMigration, StateReply, StateRequest},
 };
 use futures::{StreamExt, stream};
 
@@ -22,13 +22,17 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 /// Fills the `new` layers of a pool from the donors.
 pub(super) async fn copy<B: Backend>(
     shared: &Shared,
-    legacy: &Legacy,
+    kv_migration: &KvMigration,
     (backend, kv): (&B, &mut KvLease<B>),
     new: Vec<(usize, State)>,
 ) -> Result<(), Failure> {
-    let [pages, window_pages, tail_pages, slots] =
-        [legacy.pages, legacy.window_pages, legacy.tail_pages, legacy.slots]
-            .map(|count| count as usize);
+    let [pages, window_pages, tail_pages, slots] = [
+        kv_migration.pages,
+        kv_migration.window_pages,
+        kv_migration.tail_pages,
+        kv_migration.slots,
+    ]
+    .map(|count| count as usize);
     let pools = kv.store.pools();
     let sections = new.into_iter().flat_map(|(layer, kind)| {
         let written = match kind.is_in_window_pages(pools) {
@@ -48,10 +52,12 @@ pub(super) async fn copy<B: Backend>(
     let replies = stream::iter(runs).map(async |wanted| {
         // The first that has the layer, or that follows it and so has a copy of what it lent. An MTP
         // head is with the last.
-        let donor = legacy.donors.iter().find(|donor| wanted.layer < donor.layers().end);
-        let donor =
-            donor.or(legacy.donors.last()).and_then(|donor| donor.node).ok_or_else(lacking)?;
-        let epoch = legacy.epoch;
+        let donor = kv_migration.donors.iter().find(|donor| wanted.layer < donor.layers().end);
+        let donor = donor
+            .or(kv_migration.donors.last())
+            .and_then(|donor| donor.node)
+            .ok_or_else(lacking)?;
+        let epoch = kv_migration.epoch;
         let first_unit = wanted.ids.start;
         let units = wanted.ids.len() as u32;
         let layer = wanted.layer as u32;

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, ops::Range, time::Duration};
 use covey_proto::{
     NodeId,
     admin::NodeProgress,
-    peer::{Edition, LayerRange, Progress, Stock, stock_report::State},
+    peer::{LayerRange, ModelRevision, Prefetch, Progress, prefetch_report::State},
 };
 
 use super::{Counter, World};
@@ -20,11 +20,17 @@ pub type Wants = BTreeMap<NodeId, Vec<Range<usize>>>;
 
 /// One model's orders, each with when it is next sent.
 #[derive(Default)]
-pub struct Stocking(BTreeMap<NodeId, (Stock, Duration)>);
+pub struct Prefetching(BTreeMap<NodeId, (Prefetch, Duration)>);
 
-impl Stocking {
+impl Prefetching {
     /// Replaces the orders that differ. A node that has had one, and has none now, gets an empty one.
-    pub fn want(&mut self, model: &str, edition: &Edition, wants: &Wants, counter: &mut Counter) {
+    pub fn want(
+        &mut self,
+        model: &str,
+        model_revision: &ModelRevision,
+        wants: &Wants,
+        counter: &mut Counter,
+    ) {
         for node in wants.keys() {
             self.0.entry(*node).or_default();
         }
@@ -32,11 +38,11 @@ impl Stocking {
             let range =
                 |it: &Range<usize>| LayerRange { first: it.start as u32, end: it.end as u32 };
             let stages: Vec<_> = wants.get(node).into_iter().flatten().map(range).collect();
-            if order.0.stages != stages || order.0.edition.as_ref() != Some(edition) {
+            if order.0.stages != stages || order.0.model_revision.as_ref() != Some(model_revision) {
                 let id = counter.next();
-                let edition = Some(edition.clone());
+                let model_revision = Some(model_revision.clone());
                 let model = model.into();
-                *order = (Stock { id, edition, stages, model }, Duration::ZERO);
+                *order = (Prefetch { id, model_revision, stages, model }, Duration::ZERO);
             }
         }
     }
@@ -48,10 +54,10 @@ impl Stocking {
 
     pub fn advance(&mut self, world: &World, out: &mut Outbox) {
         self.0.retain(|node, _| world.roster.contains_key(node));
-        for (&node, (stock, due)) in &mut self.0 {
-            if state(world, node, stock).is_none() && world.now >= *due {
+        for (&node, (prefetch, due)) in &mut self.0 {
+            if state(world, node, prefetch).is_none() && world.now >= *due {
                 *due = world.now + REPEAT_AFTER;
-                out.send(node, stock.clone());
+                out.send(node, prefetch.clone());
             }
         }
     }
@@ -59,8 +65,11 @@ impl Stocking {
     /// Whether each of these nodes has what it was told to fetch.
     pub fn has(&self, wants: &Wants, world: &World) -> bool {
         wants.keys().all(|&node| {
-            let order = self.0.get(&node).filter(|(stock, _)| !stock.stages.is_empty());
-            matches!(order.and_then(|(stock, _)| state(world, node, stock)), Some(State::Done(_)))
+            let order = self.0.get(&node).filter(|(prefetch, _)| !prefetch.stages.is_empty());
+            matches!(
+                order.and_then(|(prefetch, _)| state(world, node, prefetch)),
+                Some(State::Done(_))
+            )
         })
     }
 
@@ -89,11 +98,13 @@ impl Stocking {
     }
 
     fn states<'a>(&self, world: &World<'a>) -> impl Iterator<Item = (NodeId, &'a State)> {
-        self.0.iter().filter_map(|(&node, (stock, _))| Some((node, state(world, node, stock)?)))
+        self.0
+            .iter()
+            .filter_map(|(&node, (prefetch, _))| Some((node, state(world, node, prefetch)?)))
     }
 }
 
-fn state<'a>(world: &World<'a>, node: NodeId, stock: &Stock) -> Option<&'a State> {
-    let reports = &world.members.heartbeat(node)?.stocks;
-    reports.iter().find(|report| report.id == stock.id)?.state.as_ref()
+fn state<'a>(world: &World<'a>, node: NodeId, prefetch: &Prefetch) -> Option<&'a State> {
+    let reports = &world.members.heartbeat(node)?.prefetches;
+    reports.iter().find(|report| report.id == prefetch.id)?.state.as_ref()
 }

@@ -5,7 +5,7 @@ use std::{ops::ControlFlow, time::Instant};
 use covey_model::Executor;
 use covey_proto::{Body, Failure, FailureKind, NodeId};
 
-use super::{Shared, engine::Engine, lane::Lane, load_failure, orders::Order};
+use super::{Shared, engine::Engine, load_failure, orders::Assignment, runner::StageRunner};
 use crate::{
     budget::Reservation,
     experts::{ExpertWorker, OwnExperts, Store},
@@ -33,7 +33,7 @@ impl<B: Engine> Weights<B> {
     /// Frees what an order does not need, and then loads the rest into `bytes`. It blocks.
     pub(super) fn load(
         &mut self,
-        order: &Order,
+        order: &Assignment,
         bytes: u64,
         shared: &Shared,
         progress: impl Fn(&str, u64, u64) -> ControlFlow<()>,
@@ -59,15 +59,15 @@ impl<B: Engine> Weights<B> {
     }
 }
 
-pub(super) struct Part<B: Engine> {
+pub(super) struct LoadedShard<B: Engine> {
     pub weights: Weights<B>,
-    pub stage: Option<Lane<B>>,
+    pub stage: Option<StageRunner<B>>,
     pub worker: ExpertWorker,
     /// Of the node's memory, for a GPU's values on their way.
     pub _transit: Reservation,
 }
 
-impl<B: Engine> Part<B> {
+impl<B: Engine> LoadedShard<B> {
     /// Takes a step, a call or a reply, which the next [`work`](Self::work) acts on.
     pub fn handle(&mut self, from: NodeId, body: Body, arrived: Instant) -> Result<(), Failure> {
         match (body, &mut self.stage, self.weights.tiered()) {

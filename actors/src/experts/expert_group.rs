@@ -4,32 +4,32 @@ use std::cmp::Reverse;
 
 use covey_proto::{
     DeviceId, NodeId,
-    peer::{self, CrewMember, ExpertPlan},
+    peer::{self, ExpertGroupMember, ExpertPlan},
 };
 
 use super::Selections;
 
 /// In a forced split, each member gets at least this much of an even share of the experts.
-const LEAST_SHARE: f64 = 2.0 / 3.0;
+const MIN_SHARE: f64 = 2.0 / 3.0;
 
 const FORGETTING: f64 = 1.02;
 
 /// The devices that compute one stage's experts. The stage's own is first.
-pub(crate) struct Crew {
+pub(crate) struct ExpertGroup {
     members: Vec<Member>,
     is_forced: bool,
 }
 
 struct Member {
-    terms: CrewMember,
+    terms: ExpertGroupMember,
     /// For each expert of the model.
     has: Vec<bool>,
 }
 
-impl Crew {
-    /// The crew of a plan's stage, for a model with this many experts.
-    pub fn new(plan: &ExpertPlan, crew: &peer::Crew, experts: usize) -> Self {
-        let member = |&terms: &CrewMember| {
+impl ExpertGroup {
+    /// The expert group of a plan's stage, for a model with this many experts.
+    pub fn new(plan: &ExpertPlan, expert_group: &peer::ExpertGroup, experts: usize) -> Self {
+        let member = |&terms: &ExpertGroupMember| {
             let mut has = vec![false; experts];
             let shares = plan.shares.iter().filter(|share| share.device_id() == terms.device_id());
             for &expert in shares.flat_map(|share| &share.experts) {
@@ -37,7 +37,10 @@ impl Crew {
             }
             Member { terms, has }
         };
-        Self { members: crew.members.iter().map(member).collect(), is_forced: plan.is_forced }
+        Self {
+            members: expert_group.members.iter().map(member).collect(),
+            is_forced: plan.is_forced,
+        }
     }
 
     pub(super) fn device(&self, member: usize) -> DeviceId {
@@ -73,12 +76,12 @@ impl Crew {
         groups.sort_by_cached_key(|group| (able(group).count(), Reverse(group.len())));
 
         let even = groups.len() as f64 / self.members.len() as f64;
-        let least = if self.is_forced { (LEAST_SHARE * even).ceil() as usize } else { 0 };
+        let least = if self.is_forced { (MIN_SHARE * even).ceil() as usize } else { 0 };
         let mut loads: Vec<_> = self.members.iter().map(|it| (0, it.terms.call_us)).collect();
         let mut shares = vec![Selections::default(); self.members.len()];
         for group in groups {
             let finish_us = |member: usize| {
-                let CrewMember { expert_us, row_us, .. } = self.members[member].terms;
+                let ExpertGroupMember { expert_us, row_us, .. } = self.members[member].terms;
                 loads[member].1 + expert_us + (group.len() - 1) as f64 * row_us
             };
             let has_enough = |member: usize| loads[member].0 >= least;
@@ -103,14 +106,14 @@ mod tests {
     use super::*;
 
     /// A stage and a worker, each of which takes 100 µs for an expert.
-    fn crew(held: [&[u32]; 2], call_us: f64, is_forced: bool) -> Crew {
+    fn expert_group(held: [&[u32]; 2], call_us: f64, is_forced: bool) -> ExpertGroup {
         let node = |index: usize| Some(NodeId::from_key([index as u8; 32]));
         let shares = [0, 1].map(|index| ExpertShare {
             node: node(index),
             experts: held[index].into(),
             ..ExpertShare::default()
         });
-        let members = [(0, 0.0), (1, call_us)].map(|(index, call_us)| CrewMember {
+        let members = [(0, 0.0), (1, call_us)].map(|(index, call_us)| ExpertGroupMember {
             node: node(index),
             call_us,
             expert_us: 100.0,
@@ -118,35 +121,35 @@ mod tests {
             device: 0,
         });
         let plan = ExpertPlan { shares: shares.into(), is_forced, ..ExpertPlan::default() };
-        Crew::new(&plan, &peer::Crew { members: members.into() }, 8)
+        ExpertGroup::new(&plan, &peer::ExpertGroup { members: members.into() }, 8)
     }
 
     const ALL: [u32; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
 
-    fn counts(crew: &Crew) -> Vec<usize> {
-        crew.share_out(&ALL, 8).unwrap().iter().map(|share| share.slots.len()).collect()
+    fn counts(expert_group: &ExpertGroup) -> Vec<usize> {
+        expert_group.share_out(&ALL, 8).unwrap().iter().map(|share| share.slots.len()).collect()
     }
 
     #[test]
     fn copies_are_shared_out_so_that_both_finish_together() {
-        assert_eq!(counts(&crew([&ALL, &ALL], 0.0, false)), [4, 4]);
-        assert_eq!(counts(&crew([&ALL, &ALL], 400.0, false)), [6, 2]);
-        assert_eq!(counts(&crew([&ALL[4..], &ALL], 0.0, false)), [4, 4]);
+        assert_eq!(counts(&expert_group([&ALL, &ALL], 0.0, false)), [4, 4]);
+        assert_eq!(counts(&expert_group([&ALL, &ALL], 400.0, false)), [6, 2]);
+        assert_eq!(counts(&expert_group([&ALL[4..], &ALL], 0.0, false)), [4, 4]);
     }
 
     #[test]
     fn a_distant_worker_gets_nothing_unless_the_split_is_forced() {
-        assert_eq!(counts(&crew([&ALL, &ALL], 5000.0, false)), [8, 0]);
-        assert_eq!(counts(&crew([&ALL, &ALL], 5000.0, true)), [5, 3]);
+        assert_eq!(counts(&expert_group([&ALL, &ALL], 5000.0, false)), [8, 0]);
+        assert_eq!(counts(&expert_group([&ALL, &ALL], 5000.0, true)), [5, 3]);
     }
 
     #[test]
     fn an_experts_rows_stay_together_and_one_that_nobody_has_is_named() {
-        let crew = crew([&[1], &[2, 3]], 0.0, false);
-        let shares = crew.share_out(&[2, 1, 3, 2], 2).unwrap();
+        let expert_group = expert_group([&[1], &[2, 3]], 0.0, false);
+        let shares = expert_group.share_out(&[2, 1, 3, 2], 2).unwrap();
         let worker =
             Selections { experts: vec![2, 2, 3], sources: vec![0, 1, 1], slots: vec![0, 3, 2] };
         assert_eq!((&shares[0].slots[..], &shares[1]), (&[1][..], &worker));
-        assert_eq!(crew.share_out(&[1, 5], 2), Err(5));
+        assert_eq!(expert_group.share_out(&[1, 5], 2), Err(5));
     }
 }

@@ -1,4 +1,4 @@
-//! The admin calls that need a survey: `plan`, `load` and the experts' usage.
+//! The admin calls that need a profile request: `plan`, `load` and the experts' usage.
 //!
 //! A `load` changes nothing until it has a plan and, if it replaces a working model's weights, until
 //! the new ones have passed a trial. It is undone if that plan never serves.
@@ -14,7 +14,7 @@ use super::{
     deployment::{Deployment, blame, plan_input},
     drafts,
     pipeline::{Breakdown, Pipeline},
-    survey::Survey,
+    profiling::Profiling,
     trial::Trial,
 };
 use crate::{
@@ -29,13 +29,13 @@ const MAX_INQUIRIES: usize = 64;
 /// A load fails once this many of its trials have.
 const MAX_TRIALS: usize = 4;
 
-/// A call whose surveys are under way.
-pub struct Inquiry {
+/// A call whose profiles are under way.
+pub struct PendingAdminCall {
     name: String,
     purpose: Purpose,
     caller: Caller,
-    survey: Survey,
-    draft_survey: Option<Survey>,
+    profiling: Profiling,
+    draft_profiling: Option<Profiling>,
     trial: Option<Trial>,
     has_passed_trial: bool,
     /// Why its trials so far have failed.
@@ -51,9 +51,9 @@ pub enum Purpose {
 
 type Placed = (Planned, WantedModel);
 
-impl Inquiry {
-    pub fn surveys(&mut self) -> impl Iterator<Item = &mut Survey> {
-        [&mut self.survey].into_iter().chain(&mut self.draft_survey)
+impl PendingAdminCall {
+    pub fn profilings(&mut self) -> impl Iterator<Item = &mut Profiling> {
+        [&mut self.profiling].into_iter().chain(&mut self.draft_profiling)
     }
 
     pub fn trial(&self) -> Option<&Trial> {
@@ -82,7 +82,7 @@ impl Inquiry {
             Err(Breakdown::Interrupted(failure)) => self.faults.push(failure),
             Err(Breakdown::Unloadable(node, failure)) => {
                 self.faults.push(blame(node, failure.clone(), world));
-                self.survey.exclude(node, failure);
+                self.profiling.exclude(node, failure);
             }
         }
         self.trial = None;
@@ -104,23 +104,23 @@ impl Leader {
         out: &mut Outbox,
     ) {
         match wanted {
-            Ok(_) if self.inquiries.len() >= MAX_INQUIRIES => {
+            Ok(_) if self.pending_calls.len() >= MAX_INQUIRIES => {
                 let message =
                     format!("{MAX_INQUIRIES} models are being planned already; try again");
                 caller.fail(Failure::new(FailureKind::Overloaded, message), out);
             }
             Ok(wanted) => {
-                let mut survey =
-                    |wanted| Survey::new(self.counter.next(), wanted, caller.node, world.now);
+                let mut profiling =
+                    |wanted| Profiling::new(self.counter.next(), wanted, caller.node, world.now);
                 let draft = drafts::wanted_for(&wanted).filter(|_| purpose != Purpose::ExpertUsage);
-                let draft_survey = draft.map(&mut survey);
-                let survey = survey(wanted);
-                self.inquiries.push(Inquiry {
+                let draft_profiling = draft.map(&mut profiling);
+                let profiling = profiling(wanted);
+                self.pending_calls.push(PendingAdminCall {
                     name,
                     purpose,
                     caller,
-                    survey,
-                    draft_survey,
+                    profiling,
+                    draft_profiling,
                     trial: None,
                     has_passed_trial: false,
                     faults: Vec::new(),
@@ -130,31 +130,35 @@ impl Leader {
         }
     }
 
-    /// Moves each inquiry's surveys along, and acts on those that are over.
-    pub(super) fn advance_inquiries(
+    /// Moves each pending call's profiles along, and acts on those that are over.
+    pub(super) fn advance_pending_calls(
         &mut self,
         world: &World,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
-        for mut inquiry in std::mem::take(&mut self.inquiries) {
-            inquiry.trial.take_if(|_| self.working(&inquiry.name).is_none());
-            if let Err(failure) = inquiry.advance_trial(world, &mut self.counter, out) {
-                inquiry.caller.fail(failure, out);
+        for mut pending_call in std::mem::take(&mut self.pending_calls) {
+            pending_call.trial.take_if(|_| self.working(&pending_call.name).is_none());
+            if let Err(failure) = pending_call.advance_trial(world, &mut self.counter, out) {
+                pending_call.caller.fail(failure, out);
                 continue;
             }
-            if inquiry.trial.is_some() {
-                self.inquiries.push(inquiry);
+            if pending_call.trial.is_some() {
+                self.pending_calls.push(pending_call);
                 continue;
             }
             // Until the models loaded before have plans, the memory that they leave is unknown.
-            let mut others = self.deployments.iter().filter(|(name, _)| **name != inquiry.name);
+            let mut others =
+                self.deployments.iter().filter(|(name, _)| **name != pending_call.name);
             let has_turn = others.all(|(_, other)| !other.is_unplaced());
-            if inquiry.surveys().fold(has_turn, |all, survey| survey.advance(world, out) & all) {
-                self.conclude(inquiry, world, catalog, out);
+            if pending_call
+                .profilings()
+                .fold(has_turn, |all, profiling| profiling.advance(world, out) & all)
+            {
+                self.conclude(pending_call, world, catalog, out);
             } else {
-                inquiry.caller.tell(&inquiry.survey.progress(world), out);
-                self.inquiries.push(inquiry);
+                pending_call.caller.tell(&pending_call.profiling.progress(world), out);
+                self.pending_calls.push(pending_call);
             }
         }
     }
@@ -169,50 +173,52 @@ impl Leader {
     /// Ends the `load` calls for a name, and says whether there were any.
     pub(super) fn abandon_loads(&mut self, name: &str, out: &mut Outbox) -> bool {
         self.undo.remove(name);
-        let is_its_load = |it: &mut Inquiry| it.purpose == Purpose::Load && it.name == name;
-        let loads = self.inquiries.extract_if(.., is_its_load);
+        let is_its_load =
+            |it: &mut PendingAdminCall| it.purpose == Purpose::Load && it.name == name;
+        let loads = self.pending_calls.extract_if(.., is_its_load);
         loads.map(|load| load.caller.fail(super::unloaded(name), out)).count() > 0
     }
 
     fn conclude(
         &mut self,
-        mut inquiry: Inquiry,
+        mut pending_call: PendingAdminCall,
         world: &World,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
-        if inquiry.purpose == Purpose::ExpertUsage {
-            let usage = inquiry
-                .survey
-                .findings(&inquiry.name, world)
+        if pending_call.purpose == Purpose::ExpertUsage {
+            let usage = pending_call
+                .profiling
+                .profiles(&pending_call.name, world)
                 .and_then(|it| planning::usage(&it.input));
-            return inquiry
+            return pending_call
                 .caller
                 .answer(usage.map_or_else(Reply::Failure, Reply::ExpertUsage), out);
         }
-        let outcome = self.plan(&inquiry, world);
-        if inquiry.purpose == Purpose::Load
+        let outcome = self.plan(&pending_call, world);
+        if pending_call.purpose == Purpose::Load
             && let Ok(((planned, wanted), _)) = &outcome
         {
-            let must_wait = self.supersede_trials(&inquiry.name, planned, out);
+            let must_wait = self.supersede_trials(&pending_call.name, planned, out);
             let has_other_weights = |old: &Deployment| {
                 old.wanted.header_digest != wanted.header_digest
-                    || old.wanted.edition != wanted.edition
+                    || old.wanted.model_revision != wanted.model_revision
                     || old.wanted.source != wanted.source
             };
             if !must_wait
-                && !inquiry.has_passed_trial
-                && self.working(&inquiry.name).is_some_and(has_other_weights)
-                && let Ok(findings) = inquiry.survey.findings(&inquiry.name, world)
+                && !pending_call.has_passed_trial
+                && self.working(&pending_call.name).is_some_and(has_other_weights)
+                && let Ok(profiles) = pending_call.profiling.profiles(&pending_call.name, world)
             {
-                let beside = plan_input(findings, &self.usage(&[]), None);
-                inquiry.trial = Some(Trial::new(planned.clone(), beside, world, &mut self.counter));
+                let beside = plan_input(profiles, &self.usage(&[]), None);
+                pending_call.trial =
+                    Some(Trial::new(planned.clone(), beside, world, &mut self.counter));
             }
-            if must_wait || inquiry.trial.is_some() {
-                return self.inquiries.push(inquiry);
+            if must_wait || pending_call.trial.is_some() {
+                return self.pending_calls.push(pending_call);
             }
         }
-        let Inquiry { name, purpose, caller, faults, .. } = inquiry;
+        let PendingAdminCall { name, purpose, caller, faults, .. } = pending_call;
         match outcome {
             // The first fault says more than "the other nodes are too small" does.
             Err(failure) => caller.fail(faults.into_iter().next().unwrap_or(failure), out),
@@ -236,35 +242,43 @@ impl Leader {
     /// Ends the earlier loads of a name that are on trial, since the latest load wins. Says whether
     /// one of them tries these very weights, and so is left to finish first.
     fn supersede_trials(&mut self, name: &str, planned: &Planned, out: &mut Outbox) -> bool {
-        let is_on_trial = |inquiry: &Inquiry| inquiry.name == name && inquiry.trial.is_some();
-        let is_outdated = |inquiry: &mut Inquiry| {
-            let tried = inquiry.trial().map(|trial| &trial.pipeline.planned.plan.edition().source);
-            is_on_trial(inquiry) && tried != Some(&planned.plan.edition().source)
+        let is_on_trial = |pending_call: &PendingAdminCall| {
+            pending_call.name == name && pending_call.trial.is_some()
         };
-        for earlier in self.inquiries.extract_if(.., is_outdated) {
+        let is_outdated = |pending_call: &mut PendingAdminCall| {
+            let tried = pending_call
+                .trial()
+                .map(|trial| &trial.pipeline.planned.plan.model_revision().source);
+            is_on_trial(pending_call) && tried != Some(&planned.plan.model_revision().source)
+        };
+        for earlier in self.pending_calls.extract_if(.., is_outdated) {
             let message = format!("model {name:?} was loaded again from another source");
             earlier.caller.fail(Failure::new(FailureKind::Replaced, message), out);
         }
-        self.inquiries.iter().any(is_on_trial)
+        self.pending_calls.iter().any(is_on_trial)
     }
 
     /// The model, and its draft model.
-    fn plan(&self, inquiry: &Inquiry, world: &World) -> Result<(Placed, Option<Placed>), Failure> {
-        let name = &inquiry.name;
-        let draft_name = &planning::draft_name(&inquiry.name);
+    fn plan(
+        &self,
+        pending_call: &PendingAdminCall,
+        world: &World,
+    ) -> Result<(Placed, Option<Placed>), Failure> {
+        let name = &pending_call.name;
+        let draft_name = &planning::draft_name(&pending_call.name);
         let previous =
             |name: &str| self.deployments.get(name).and_then(|it| it.previous_plan(world));
-        let findings = inquiry.survey.findings(name, world)?;
+        let profiles = pending_call.profiling.profiles(name, world)?;
         let others = self.usage(&[name, draft_name]);
-        let Some(survey) = &inquiry.draft_survey else {
-            let wanted = findings.wanted.clone();
+        let Some(profiling) = &pending_call.draft_profiling else {
+            let wanted = profiles.wanted.clone();
             return Ok((
-                (planning::plan(&plan_input(findings, &others, previous(name)))?, wanted),
+                (planning::plan(&plan_input(profiles, &others, previous(name)))?, wanted),
                 None,
             ));
         };
-        let draft = (survey.findings(draft_name, world)?, previous(draft_name));
-        let [draft, model] = drafts::plan_both(draft, (findings, previous(name)), &others)?;
+        let draft = (profiling.profiles(draft_name, world)?, previous(draft_name));
+        let [draft, model] = drafts::plan_both(draft, (profiles, previous(name)), &others)?;
         Ok((model, Some(draft)))
     }
 

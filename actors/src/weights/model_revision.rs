@@ -7,7 +7,7 @@
 //! Version 0.1.0 stored ids of one field, which say nothing of a user's bytes.
 
 use bytes::Bytes;
-use covey_proto::peer::{Edition, ModelSource, model_source::Place};
+use covey_proto::peer::{ModelRevision, ModelSource, model_source::Place};
 
 use super::Digest;
 
@@ -21,13 +21,13 @@ pub(super) enum Kind {
     Checkpoint = 2,
 }
 
-/// How a node's own copy of a source stands to an edition of the catalog.
+/// How a node's own copy of a source stands to a model revision of the catalog.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kinship {
     Same,
     /// The copy has the same weights, which an earlier release named or converted differently.
     Successor,
-    /// Only the node that named the edition can tell which weights were meant.
+    /// Only the node that named the model revision can tell which weights were meant.
     Unknown,
     Other,
 }
@@ -41,24 +41,30 @@ pub(super) fn id(source: &ModelSource, header: &Digest, kind: Kind, weights: &Di
 }
 
 /// Whether every node's copy has yet to be hashed for the first time, as after an upgrade from 0.1.0.
-pub(super) fn awaits_first_check(edition: &Edition) -> bool {
-    edition.id.len() == UNCHECKED_ID_BYTES && !is_on_hub(edition)
+pub(super) fn awaits_first_check(model_revision: &ModelRevision) -> bool {
+    model_revision.id.len() == UNCHECKED_ID_BYTES && !is_on_hub(model_revision)
 }
 
-fn is_on_hub(edition: &Edition) -> bool {
-    matches!(edition.source, Some(ModelSource { place: Some(Place::Hub(_)), .. }))
+fn is_on_hub(model_revision: &ModelRevision) -> bool {
+    matches!(model_revision.source, Some(ModelSource { place: Some(Place::Hub(_)), .. }))
 }
 
-/// Compares a copy that has this id and this header with `edition`.
-pub(super) fn kinship(own: &[u8], header: &Digest, edition: &Edition, is_origin: bool) -> Kinship {
-    let has_same_header = edition.header_digest == header[..];
+/// Compares a copy that has this id and this header with `model_revision`.
+pub(super) fn kinship(
+    own: &[u8],
+    header: &Digest,
+    model_revision: &ModelRevision,
+    is_origin: bool,
+) -> Kinship {
+    let has_same_header = model_revision.header_digest == header[..];
     let is_checkpoint = own.last() == Some(&(Kind::Checkpoint as u8));
-    let is_unchecked = edition.id.len() == UNCHECKED_ID_BYTES;
-    let is_same =
-        edition.id.is_empty() || edition.id == own || (is_unchecked && is_on_hub(edition));
+    let is_unchecked = model_revision.id.len() == UNCHECKED_ID_BYTES;
+    let is_same = model_revision.id.is_empty()
+        || model_revision.id == own
+        || (is_unchecked && is_on_hub(model_revision));
     let may_succeed = match is_unchecked {
         true => has_same_header || is_checkpoint,
-        false => is_checkpoint && edition.id.get(HASH_BYTES..) == own.get(HASH_BYTES..),
+        false => is_checkpoint && model_revision.id.get(HASH_BYTES..) == own.get(HASH_BYTES..),
     };
     if has_same_header && is_same {
         Kinship::Same
@@ -77,10 +83,10 @@ mod tests {
     use crate::parse_source;
 
     #[test]
-    fn only_the_same_weights_are_the_same_edition_or_succeed_it() {
+    fn only_the_same_weights_are_the_same_model_revision_or_succeed_it() {
         let path = ModelSource { place: Some(Place::Path("/m".into())), quant: String::new() };
         let hub = parse_source("owner/repo", None).unwrap();
-        // The edition has header 1 and weights 1.
+        // The model revision has header 1 and weights 1.
         for (source, kind, is_unchecked, header, weights, on_origin, elsewhere) in [
             (&path, Gguf, false, 1, 1, Same, Same),
             (&path, Gguf, false, 1, 2, Other, Other),
@@ -93,17 +99,18 @@ mod tests {
             (&hub, Gguf, true, 1, 1, Same, Same),
             (&hub, Checkpoint, true, 2, 1, Successor, Unknown),
         ] {
-            let edition = Edition {
+            let model_revision = ModelRevision {
                 source: Some(source.clone()),
                 header_digest: vec![1; 32].into(),
                 id: match is_unchecked {
                     true => vec![9; UNCHECKED_ID_BYTES].into(),
                     false => id(source, &[1; 32], kind, &[1; 32]),
                 },
-                ..Edition::default()
+                ..ModelRevision::default()
             };
             let own = id(source, &[header; 32], kind, &[weights; 32]);
-            let found = [true, false].map(|origin| kinship(&own, &[header; 32], &edition, origin));
+            let found =
+                [true, false].map(|origin| kinship(&own, &[header; 32], &model_revision, origin));
             assert_eq!(found, [on_origin, elsewhere], "{source} {is_unchecked} {header} {weights}");
         }
     }

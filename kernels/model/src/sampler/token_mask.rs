@@ -8,7 +8,7 @@ pub(super) const LOWEST_ALLOWED: f32 = BARRED.next_up();
 
 /// The default leaves a draw alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Steering {
+pub struct TokenMask {
     /// The tokens to draw from.
     pub allowed: Vec<u32>,
     /// The same as bit `i % 8` of byte `i / 8`. If this and the list are empty, all may be drawn.
@@ -19,7 +19,7 @@ pub struct Steering {
     pub replacement: u32,
 }
 
-impl Steering {
+impl TokenMask {
     pub(super) fn bars_any(&self) -> bool {
         !(self.allowed.is_empty() && self.allowed_bits.is_empty())
     }

@@ -4,7 +4,7 @@ use std::{collections::HashSet, ptr, sync::Arc};
 
 use covey_backend::{Backend, KvType};
 use covey_formats::BlockType;
-use covey_gpu::{Gpu, MOST_EXPERTS};
+use covey_gpu::{Gpu, MAX_EXPERTS};
 use covey_model::{
     LOGIT_ROWS, LayerTime, Spec, Timing,
     spec::{FeedForward, Layer, Matrix, State, Usage},
@@ -19,7 +19,7 @@ use super::{
     engine::Engine,
     gpu::{GpuSite, failure},
     load_failure,
-    survey::Sizes,
+    profiling::Sizes,
 };
 use crate::weights::Digest;
 
@@ -93,7 +93,7 @@ fn lack(gpu: &Gpu, layer: &Layer, ty: KvType) -> Option<String> {
     let count = layer.feed_forward.experts().map_or(0, |it| it.count());
     let own = match layer.mixer.state(ty) {
         State::Recurrent(_) => Some("recurrent layers"),
-        _ if count > MOST_EXPERTS => Some("so many experts"),
+        _ if count > MAX_EXPERTS => Some("so many experts"),
         State::Paged { shape, packed, .. } => Gpu::lack(shape, packed),
     };
     let trunk = layer.matrices().into_iter().filter(is_trunk).map(|it| it.matrix);

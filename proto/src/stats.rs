@@ -2,7 +2,7 @@
 
 use crate::{
     admin::Work,
-    peer::{Accounts, ExpertHits, ExpertUsage, Traffic},
+    peer::{ExpertHits, ExpertUsage, StepStats, Traffic},
 };
 
 fn add(total: &mut u64, more: u64) {
@@ -33,7 +33,7 @@ impl ExpertHits {
     }
 }
 
-impl Accounts {
+impl StepStats {
     /// Adds to the hits of the same device.
     pub fn add_hits(&mut self, more: ExpertHits) {
         match self.hits.iter_mut().find(|hits| (hits.node, hits.device) == (more.node, more.device))
@@ -53,15 +53,15 @@ impl Accounts {
 
 impl Work {
     /// Adds a step that only decoded, and was away for `away_us`.
-    pub fn add_decode_step(&mut self, away_us: u64, accounts: &Accounts) {
+    pub fn add_decode_step(&mut self, away_us: u64, stats: &StepStats) {
         self.decode_steps += 1;
-        self.compute_us.resize(accounts.compute_us.len(), 0);
-        for (total, &more) in self.compute_us.iter_mut().zip(&accounts.compute_us) {
+        self.compute_us.resize(stats.compute_us.len(), 0);
+        for (total, &more) in self.compute_us.iter_mut().zip(&stats.compute_us) {
             add(total, more);
         }
-        add(&mut self.transfer_us, away_us.saturating_sub(accounts.held_us));
-        add(&mut self.expert_transfer_us, accounts.traffic.unwrap_or_default().transfer_us);
-        add(&mut self.queued_us, accounts.held_us.saturating_sub(accounts.work_us));
+        add(&mut self.transfer_us, away_us.saturating_sub(stats.held_us));
+        add(&mut self.expert_transfer_us, stats.traffic.unwrap_or_default().transfer_us);
+        add(&mut self.queued_us, stats.held_us.saturating_sub(stats.work_us));
     }
 }
 
@@ -89,15 +89,15 @@ mod tests {
 
     #[test]
     fn the_parts_of_a_steps_time_add_up_to_its_round_trip() {
-        let mut accounts = Accounts::default();
+        let mut stats = StepStats::default();
         for (held_us, work_us, transfer_us) in [(500, 400, 30), (300, 300, 50)] {
-            accounts.held_us += held_us;
-            accounts.work_us += work_us;
-            accounts.traffic.get_or_insert_default().transfer_us += transfer_us;
-            accounts.end_stage();
+            stats.held_us += held_us;
+            stats.work_us += work_us;
+            stats.traffic.get_or_insert_default().transfer_us += transfer_us;
+            stats.end_stage();
         }
         let mut work = Work::default();
-        work.add_decode_step(1000, &accounts);
+        work.add_decode_step(1000, &stats);
         assert_eq!(work.compute_us, [370, 250]);
         assert_eq!([work.transfer_us, work.expert_transfer_us, work.queued_us], [200, 80, 100]);
     }
