@@ -13,7 +13,7 @@ use std::{
 use actix::{Actor, Arbiter, Context, Handler};
 use bytes::Bytes;
 use covey_actors::{Envelope, Identity, Mesh, Network, NetworkConfig, Secret};
-use covey_proto::{Route, peer::Step};
+use covey_proto::{Destination, peer::Step};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -37,7 +37,7 @@ impl Handler<Envelope> for Relay {
 
 fn relay(mesh: &Mesh, action: impl Fn(Envelope) + Send + 'static) {
     let actor = Relay::start_in_arbiter(&Arbiter::new().handle(), |_| Relay(Box::new(action)));
-    mesh.register(Route::Stage, actor.recipient());
+    mesh.register(Destination::Stage, actor.recipient());
 }
 
 fn echo(listener: &TcpListener, bytes: usize) -> Result<TcpStream> {

@@ -64,13 +64,13 @@ impl Budget {
     }
 
     /// Reserves what is free now, up to `most_bytes`.
-    pub(crate) fn spare(&self, most_bytes: u64) -> Reservation {
+    pub(crate) fn reserve_up_to(&self, most_bytes: u64) -> Reservation {
         let mut spare = self.empty();
         self.used_bytes.send_modify(|used| {
             spare.bytes = most_bytes.min(self.total_bytes - *used);
             *used += spare.bytes;
         });
-        spare.outer = self.outer.as_ref().map(|outer| Box::new(outer.spare(spare.bytes)));
+        spare.outer = self.outer.as_ref().map(|outer| Box::new(outer.reserve_up_to(spare.bytes)));
         spare.shrink_to(spare.outer.as_ref().map_or(u64::MAX, |outer| outer.bytes));
         spare
     }
@@ -97,7 +97,7 @@ impl Budget {
 
 impl Loan {
     /// What it holds, with all that is free now.
-    pub fn most_bytes(&self) -> u64 {
+    pub fn max_bytes(&self) -> u64 {
         let Budget { total_bytes, used_bytes, .. } = &self.0.budget;
         self.0.bytes + (total_bytes - *used_bytes.borrow())
     }
@@ -106,7 +106,7 @@ impl Loan {
     pub fn resize(&mut self, bytes: u64) -> bool {
         let held_bytes = self.0.bytes;
         if bytes > held_bytes && self.0.budget.waiters.receiver_count() == 0 {
-            self.0.absorb(self.0.budget.spare(bytes - held_bytes));
+            self.0.merge(self.0.budget.reserve_up_to(bytes - held_bytes));
         }
         let is_enough = self.0.bytes >= bytes;
         self.0.shrink_to(if is_enough { bytes } else { held_bytes });
@@ -151,13 +151,13 @@ impl Reservation {
     }
 
     /// Takes over another reservation of the same budget.
-    pub fn absorb(&mut self, mut other: Self) {
+    pub fn merge(&mut self, mut other: Self) {
         self.bytes += std::mem::take(&mut other.bytes);
         self.outer
             .as_mut()
             .zip(other.outer.take())
             .into_iter()
-            .for_each(|(own, it)| own.absorb(*it));
+            .for_each(|(own, it)| own.merge(*it));
     }
 
     /// Gives back whatever it holds beyond `bytes`.
@@ -186,7 +186,7 @@ mod tests {
     #[tokio::test]
     async fn a_reservation_waits_until_another_shrinks_and_every_byte_comes_back() {
         let budget = Budget::new(100);
-        let mut first = budget.spare(70);
+        let mut first = budget.reserve_up_to(70);
         let mut second = budget.empty();
         {
             let mut growing = Box::pin(second.grow_to(50));
@@ -196,18 +196,18 @@ mod tests {
             first.shrink_to(50);
             growing.await.unwrap();
         }
-        assert_eq!(budget.spare(1).bytes(), 0);
+        assert_eq!(budget.reserve_up_to(1).bytes(), 0);
         assert!(second.grow_to(101).await.unwrap_err().message.contains("101 B"));
         drop((first, second));
-        assert_eq!(budget.spare(u64::MAX).bytes(), 100);
+        assert_eq!(budget.reserve_up_to(u64::MAX).bytes(), 100);
     }
 
     #[tokio::test]
     async fn a_loan_takes_what_is_free_and_grows_no_more_while_a_model_waits() {
         let budget = Budget::new(100);
-        let mut model = budget.spare(30);
+        let mut model = budget.reserve_up_to(30);
         let mut loan = budget.loan();
-        assert!(!loan.resize(71) && loan.most_bytes() == 70 && loan.resize(50));
+        assert!(!loan.resize(71) && loan.max_bytes() == 70 && loan.resize(50));
         let mut growing = Box::pin(model.grow_to(60));
         assert!((&mut growing).now_or_never().is_none());
         assert!(!loan.resize(51) && loan.resize(35));
@@ -221,12 +221,12 @@ mod tests {
         let shared = node.of_gpu(60, true);
         let apart = node.of_gpu(200, false);
         let mut first = shared.empty();
-        let second = apart.spare(150);
+        let second = apart.reserve_up_to(150);
         first.grow_to(40).await.unwrap();
         assert!(first.grow_to(61).await.unwrap_err().message.contains("--gpu-memory"));
-        let on_cpu = node.spare(55);
-        assert_eq!([&shared, &node].map(|it| it.spare(u64::MAX).bytes()), [5, 5]);
+        let on_cpu = node.reserve_up_to(55);
+        assert_eq!([&shared, &node].map(|it| it.reserve_up_to(u64::MAX).bytes()), [5, 5]);
         drop((first, second, on_cpu));
-        assert_eq!([shared, node].map(|it| it.spare(u64::MAX).bytes()), [60, 100]);
+        assert_eq!([shared, node].map(|it| it.reserve_up_to(u64::MAX).bytes()), [60, 100]);
     }
 }

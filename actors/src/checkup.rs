@@ -93,7 +93,7 @@ pub async fn probe(address: SocketAddr, secret: &Secret, version: Version) -> io
     let listen = socket.local_addr()?;
     let quic = endpoint::open(socket, &identity)?;
     let credentials = Credentials::new(identity.id(), secret.clone(), "covey doctor".into());
-    let credentials = Credentials { version, is_trial: true, ..credentials };
+    let credentials = Credentials { version, is_path_probe: true, ..credentials };
     let data = async {
         let target = address.to_string();
         match timeout(PATIENCE, handshake::dial(&quic, listen, &target, &credentials)).await {

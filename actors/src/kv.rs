@@ -74,7 +74,7 @@ impl Grant {
         let mut store = executor.new_kv(self.terms.ty, self.terms.pools)?;
         let new = match old {
             Some(old) => {
-                self.reservation.absorb(old.reservation);
+                self.reservation.merge(old.reservation);
                 store.inherit(old.store)
             }
             None => store.kinds(),

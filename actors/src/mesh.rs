@@ -15,9 +15,8 @@
 //! - `lanes`: the bounded queues in front of a connection's streams.
 //! - `wire`: length-prefixed protobuf.
 //! - `routes`: which actor gets a message.
-//! - `asking`: requests whose replies a task waits for.
+//! - `requests`: requests whose replies a task waits for.
 
-pub(crate) mod asking;
 mod book;
 mod connection;
 mod contacts;
@@ -26,6 +25,7 @@ mod gate;
 pub(crate) mod handshake;
 mod lanes;
 pub(crate) mod remembered;
+pub(crate) mod requests;
 pub(crate) mod routes;
 pub(crate) mod switchboard;
 #[cfg(test)]
@@ -43,7 +43,7 @@ use std::{
 };
 
 use actix::Recipient;
-use covey_proto::{Body, Lane, NodeId, Route};
+use covey_proto::{Body, Destination, NodeId, StreamKind};
 use dashmap::DashMap;
 use tokio::sync::watch;
 
@@ -69,7 +69,7 @@ pub enum SendError {
     NoLink(NodeId),
     /// The link stays up.
     #[error("a message of {bytes} bytes is over the {lane:?} lane's limit of {limit_bytes}")]
-    TooLarge { lane: Lane, bytes: usize, limit_bytes: usize },
+    TooLarge { lane: StreamKind, bytes: usize, limit_bytes: usize },
     /// The link is being closed.
     #[error("node {0} is not taking messages as fast as they are sent")]
     Backlog(NodeId),
@@ -121,13 +121,16 @@ impl Mesh {
     }
 
     /// Names the actor that gets a route's messages, those that came before this call included.
-    pub fn register(&self, route: Route, actor: Recipient<Envelope>) {
-        self.0.routes.register(route, actor);
+    pub fn register(&self, destination: Destination, actor: Recipient<Envelope>) {
+        self.0.routes.register(destination, actor);
     }
 
     /// Names the function that gets every message of the step lane, on the thread that received
     /// it. It must not block.
-    pub(crate) fn register_compute(&self, take: impl Fn(&Self, Envelope) + Send + Sync + 'static) {
+    pub(crate) fn register_step_handler(
+        &self,
+        take: impl Fn(&Self, Envelope) + Send + Sync + 'static,
+    ) {
         self.0.compute.get_or_init(|| Box::new(take));
     }
 
@@ -136,7 +139,7 @@ impl Mesh {
         if envelope.body.is_work() {
             self.0.has_worked.store(true, Ordering::Relaxed);
         }
-        let is_for_compute = envelope.body.lane() == Lane::Step;
+        let is_for_compute = envelope.body.stream_kind() == StreamKind::Step;
         let Some(take) = self.0.compute.get().filter(|_| is_for_compute) else {
             return Some(envelope);
         };
@@ -162,7 +165,7 @@ impl Mesh {
     }
 
     /// Whether a message has brought this node work since the last call.
-    pub fn take_work_mark(&self) -> bool {
+    pub fn take_activity(&self) -> bool {
         self.0.has_worked.swap(false, Ordering::Relaxed)
     }
 

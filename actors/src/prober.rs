@@ -11,7 +11,7 @@ use std::{
 
 use actix::{Actor, AsyncContext, Context, Handler};
 use covey_proto::{
-    Body, NodeId, Route,
+    Body, Destination, NodeId,
     peer::{LinkReport, Ping, Pong},
 };
 use tokio::sync::watch;
@@ -70,7 +70,7 @@ impl Actor for Prober {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        self.mesh.register(Route::Prober, ctx.address().recipient());
+        self.mesh.register(Destination::Prober, ctx.address().recipient());
         follow(self.mesh.paths(), ctx.address().recipient());
         ctx.run_interval(TICK, |prober, _| prober.probe());
     }

@@ -47,7 +47,7 @@ use covey_cpu::Cpu;
 use covey_gpu::Gpu;
 use covey_model::LoadError;
 use covey_proto::{
-    Body, Epoch, Failure, FailureKind, NodeId, Route,
+    Body, Destination, Epoch, Failure, FailureKind, NodeId,
     peer::{
         Assign, ProfileReply, ProfileRequest, StageReport, StateReply, profile_reply::Outcome,
         stage_report::State,
@@ -59,7 +59,7 @@ use tokio::sync::{OnceCell, Semaphore, watch};
 use crate::{
     budget::Budget,
     experts::Histories,
-    mesh::{Envelope, Mesh, asking::Asking},
+    mesh::{Envelope, Mesh, requests::PendingRequests},
     weights::WeightStore,
 };
 use engine::Site;
@@ -107,7 +107,7 @@ struct Shared {
     store: WeightStore,
     /// The CPU's.
     profiles: Profiles,
-    states: Asking<StateReply>,
+    states: PendingRequests<StateReply>,
     histories: Arc<Histories>,
     headroom_bytes: Box<dyn Fn() -> i64 + Send + Sync>,
     disk_bytes_per_second: OnceCell<f64>,
@@ -150,7 +150,7 @@ impl StageWorker {
             profiles: Profiles::of_cpu(&config.data_dir, &config.cpu),
             cpu: Site::start(config.cpu, budget, &mesh, &thread)?,
             mesh: mesh.clone(),
-            states: Asking::new(mesh.clone()),
+            states: PendingRequests::new(mesh.clone()),
             histories: config.histories,
             headroom_bytes: config.headroom_bytes,
             disk_bytes_per_second: OnceCell::new(),
@@ -170,7 +170,7 @@ impl StageWorker {
             profilings: 0,
             reports,
         };
-        mesh.register(Route::Stage, Self::start_in_arbiter(&thread, |_| worker).recipient());
+        mesh.register(Destination::Stage, Self::start_in_arbiter(&thread, |_| worker).recipient());
         Ok(reported)
     }
 

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::Path, time::Duration};
 
 use actix::{Actor, Context, Handler, Message, Recipient};
-use covey_proto::{NodeId, Route};
+use covey_proto::{Destination, NodeId};
 use tempfile::TempDir;
 use tokio::sync::mpsc;
 
@@ -80,9 +80,9 @@ impl Node {
         patiently(self.mesh().links().wait_for(|links| !links.contains_key(&peer))).await.unwrap();
     }
 
-    pub fn inbox(&self, route: Route) -> Inbox<Envelope> {
+    pub fn inbox(&self, destination: Destination) -> Inbox<Envelope> {
         let (recipient, inbox) = Inbox::open();
-        self.mesh().register(route, recipient);
+        self.mesh().register(destination, recipient);
         inbox
     }
 }

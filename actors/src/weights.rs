@@ -46,7 +46,7 @@ mod store;
 mod tests;
 mod watched;
 
-pub(crate) use cache::Lease;
+pub(crate) use cache::PieceLease;
 pub use cache::Removal;
 pub(crate) use conversions::{CONVERTER_KEY, converter_version};
 use covey_proto::peer::Progress;
@@ -57,7 +57,7 @@ pub use hub_client::HubConfig;
 pub use library::{Described, SourceResolver, WeightsConfig};
 pub use source::{conversion_type, default_name, is_gguf, is_named, parse_source};
 pub use store::WeightStore;
-pub(crate) use store::{Obtained, Stamp};
+pub(crate) use store::{AcquiredWeights, WeightsFingerprint};
 pub use watched::WatchedFile;
 
 /// Gets the progress of a download or a conversion.

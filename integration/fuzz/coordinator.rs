@@ -12,7 +12,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 use anyhow::Result;
 use covey_integration::simulator::{Arrival, World, load_request};
 use covey_proto::{
-    Route,
+    Destination,
     peer::{Frame, Gossip, LoadOptions, Presence, Split, admin_call::Request},
 };
 use prost::Message;
@@ -35,8 +35,10 @@ fn write_seeds() {
 
 fn replace(bytes: &[u8]) {
     let Some((&wanted, message)) = bytes.split_first_chunk() else { return };
-    let is_ours = |route| matches!(route, Route::Coordinator | Route::Gateway);
-    let body = Frame::decode(message).ok().and_then(|it| it.body).filter(|it| is_ours(it.route()));
+    let is_ours =
+        |destination| matches!(destination, Destination::Coordinator | Destination::Gateway);
+    let body =
+        Frame::decode(message).ok().and_then(|it| it.body).filter(|it| is_ours(it.destination()));
     let gossip = Gossip::decode(message).ok();
     if body.is_none() && gossip.is_none() {
         return;

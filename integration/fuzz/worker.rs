@@ -17,7 +17,7 @@ use covey_actors::{
 };
 use covey_cpu::{Cpu, Isa};
 use covey_model::{Spec, Synthetic};
-use covey_proto::{Body, Epoch, NodeId, Route, peer::*};
+use covey_proto::{Body, Destination, Epoch, NodeId, peer::*};
 use prost::Message;
 use tempfile::TempDir;
 use tokio::{sync::watch, time::timeout};
@@ -81,7 +81,7 @@ impl Node {
         let network = Network::alone(me, Secret::generate());
         let mesh = network.mesh().clone();
         let (sink, ended) = watch::channel(0);
-        mesh.register(Route::Coordinator, Sink(sink).start().recipient());
+        mesh.register(Destination::Coordinator, Sink(sink).start().recipient());
         let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
         let store = WeightStore::start(config, mesh.clone());
@@ -216,7 +216,8 @@ impl Node {
             }
             _ => {}
         }
-        if matches!(body.route(), Route::Stage | Route::Weights) && self.is_sound {
+        if matches!(body.destination(), Destination::Stage | Destination::Weights) && self.is_sound
+        {
             self.send(body);
         }
         let id = self.ended.borrow().wrapping_add(1 << 32);

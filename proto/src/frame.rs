@@ -4,7 +4,7 @@ use crate::{Body, peer};
 
 /// The actor that receives a message on the far node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Route {
+pub enum Destination {
     /// The stage worker.
     Stage,
     /// The coordinator actor, which every node runs whether or not it leads.
@@ -21,7 +21,7 @@ pub enum Route {
 
 /// One of a connection's streams. Messages keep their order within a lane and no further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum StreamKind {
     /// Small messages that someone is waiting for.
     Control,
     /// Steps, with their activations, and expert calls.
@@ -31,12 +31,12 @@ pub enum Lane {
 }
 
 macro_rules! bodies {
-    ($($message:ident => $route:ident,)*) => {
+    ($($message:ident => $destination:ident,)*) => {
         impl Body {
             /// The actor that this message is for.
-            pub fn route(&self) -> Route {
+            pub fn destination(&self) -> Destination {
                 match self {
-                    $(Body::$message(_) => Route::$route,)*
+                    $(Body::$message(_) => Destination::$destination,)*
                 }
             }
         }
@@ -80,7 +80,7 @@ bodies! {
 impl Body {
     /// Whether its receiver is at work on a request, or on a model's weights.
     pub fn is_work(&self) -> bool {
-        self.lane() == Lane::Step
+        self.stream_kind() == StreamKind::Step
             || matches!(
                 self,
                 Body::StepResult(_)
@@ -91,12 +91,12 @@ impl Body {
     }
 
     /// The stream that this message travels on.
-    pub fn lane(&self) -> Lane {
+    pub fn stream_kind(&self) -> StreamKind {
         match self {
-            Body::Step(_) | Body::ExpertCall(_) | Body::ExpertReply(_) => Lane::Step,
-            Body::HeaderReply(_) | Body::PieceReply(_) | Body::StateReply(_) => Lane::Bulk,
-            Body::Ping(ping) if !ping.padding.is_empty() => Lane::Bulk,
-            _ => Lane::Control,
+            Body::Step(_) | Body::ExpertCall(_) | Body::ExpertReply(_) => StreamKind::Step,
+            Body::HeaderReply(_) | Body::PieceReply(_) | Body::StateReply(_) => StreamKind::Bulk,
+            Body::Ping(ping) if !ping.padding.is_empty() => StreamKind::Bulk,
+            _ => StreamKind::Control,
         }
     }
 }

@@ -15,7 +15,7 @@ mod plan;
 mod stats;
 mod values;
 
-pub use frame::{Lane, Route};
+pub use frame::{Destination, StreamKind};
 pub use generated::{admin::v1 as admin, peer::v1 as peer};
 pub use peer::{Epoch, Failure, NodeId, failure::Kind as FailureKind, frame::Body};
 pub use plan::DeviceId;

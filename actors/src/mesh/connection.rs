@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use actix::{Message, Recipient};
 use covey_proto::{
     NodeId,
-    peer::{Contacts, Frame},
+    peer::{Frame, PeerList},
 };
 use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use quinn::{Connection, RecvStream, SendStream};
@@ -24,7 +24,7 @@ use super::{
 /// A peer is lost after this many keep-alive periods with no packet: 1.5 to 1.75 s.
 const SILENT_PERIODS: u32 = 6;
 
-/// The stream of `Hello` and `Contacts` outranks the lanes, whose priorities are 0 and below.
+/// The stream of `Hello` and `PeerList` outranks the lanes, whose priorities are 0 and below.
 const CONTACTS_PRIORITY: i32 = 1;
 
 /// A peer has said where it and its own peers listen.
@@ -32,7 +32,7 @@ const CONTACTS_PRIORITY: i32 = 1;
 #[rtype(result = "()")]
 pub(super) struct Told {
     pub peer: NodeId,
-    pub contacts: Contacts,
+    pub contacts: PeerList,
 }
 
 /// Carries the link's traffic until something ends it, and says what did.
@@ -40,7 +40,7 @@ pub(super) async fn serve(
     session: Session,
     drains: Vec<Drain>,
     mesh: Mesh,
-    ours: watch::Receiver<Contacts>,
+    ours: watch::Receiver<PeerList>,
     switchboard: Recipient<Told>,
 ) -> Broken {
     let Session { peer, connection, sender, receiver, .. } = session;
@@ -61,7 +61,7 @@ pub(super) async fn serve(
 
 async fn tell(
     mut stream: SendStream,
-    mut ours: watch::Receiver<Contacts>,
+    mut ours: watch::Receiver<PeerList>,
 ) -> Result<Infallible, Broken> {
     stream.set_priority(CONTACTS_PRIORITY).map_err(|_| Broken::Cut)?;
     loop {

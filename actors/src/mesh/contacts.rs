@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use covey_proto::{
     NodeId,
-    peer::{Contact, Contacts},
+    peer::{PeerAddresses, PeerList},
 };
 
 /// Room for [`MAX_NODES`] contacts, each with [`MAX_ADDRESSES`] of the longest addresses.
@@ -19,23 +19,23 @@ pub(super) const MAX_ADDRESSES: usize = 8;
 /// A node, and the addresses of its data port.
 pub(crate) type Whereabouts = (NodeId, Vec<SocketAddr>);
 
-pub(super) fn encode(nodes: impl Iterator<Item = Whereabouts>) -> Contacts {
-    let contact = |(node, addresses): Whereabouts| Contact {
+pub(super) fn encode(nodes: impl Iterator<Item = Whereabouts>) -> PeerList {
+    let contact = |(node, addresses): Whereabouts| PeerAddresses {
         node: Some(node),
         addresses: addresses.iter().take(MAX_ADDRESSES).map(ToString::to_string).collect(),
     };
-    Contacts { contacts: nodes.take(MAX_NODES).map(contact).collect() }
+    PeerList { peers: nodes.take(MAX_NODES).map(contact).collect() }
 }
 
 /// What is of use in a list from the peer at `teller`. Its loopback is ours only if it is local.
-pub(super) fn decode(contacts: Contacts, teller: SocketAddr) -> Vec<Whereabouts> {
-    let whereabouts = |contact: Contact| {
+pub(super) fn decode(contacts: PeerList, teller: SocketAddr) -> Vec<Whereabouts> {
+    let whereabouts = |contact: PeerAddresses| {
         let addresses = contact.addresses.iter().filter_map(|text| text.parse::<SocketAddr>().ok());
         let usable =
             addresses.filter(|address| teller.ip().is_loopback() || !address.ip().is_loopback());
         Some((contact.node?, usable.take(MAX_ADDRESSES).collect()))
     };
-    contacts.contacts.into_iter().take(MAX_NODES).filter_map(whereabouts).collect()
+    contacts.peers.into_iter().take(MAX_NODES).filter_map(whereabouts).collect()
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 //!
 //! The dialler sends its `Hello` and the listener answers, with a proof only if the dialler's was
 //! right. Two nodes often dial each other at once, so the one with the lower id chooses: it keeps a
-//! connection by sending its first `Contacts` on it, and closes any other.
+//! connection by sending its first `PeerList` on it, and closes any other.
 
 use std::{
     fmt, io,
@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use covey_proto::{
     NodeId, PROTOCOL_VERSION,
-    peer::{Contacts, Hello},
+    peer::{Hello, PeerList},
 };
 use futures::future::select_ok;
 use quinn::{Connection, Endpoint, Incoming, RecvStream, SendStream, Side};
@@ -95,7 +95,7 @@ pub(crate) struct Credentials {
     pub linked: u32,
     pub started: Instant,
     /// Whether its dials only try a path, and make no link.
-    pub is_trial: bool,
+    pub is_path_probe: bool,
 }
 
 impl Credentials {
@@ -104,7 +104,7 @@ impl Credentials {
         let version = Version::current();
         let incarnation = rand::random();
         let started = Instant::now();
-        Self { id, secret, version, incarnation, name, linked: 0, started, is_trial: false }
+        Self { id, secret, version, incarnation, name, linked: 0, started, is_path_probe: false }
     }
 }
 
@@ -133,10 +133,10 @@ pub(crate) struct Session {
     pub sender: SendStream,
     pub receiver: RecvStream,
     /// The peer's first contacts if it chose this connection, or `None` if this node must choose.
-    pub chosen: Option<Contacts>,
+    pub chosen: Option<PeerList>,
     /// The one that the peer has proved.
     pub secret: Secret,
-    pub is_trial: bool,
+    pub is_path_probe: bool,
 }
 
 /// Why no session came of a dial or an answer.
@@ -225,7 +225,7 @@ async fn converse(
         name: credentials.name.clone(),
         linked: credentials.linked,
         uptime_ms: credentials.started.elapsed().as_millis() as u64,
-        is_trial: credentials.is_trial,
+        is_path_probe: credentials.is_path_probe,
     };
 
     let streams = match side {
@@ -246,7 +246,7 @@ async fn converse(
     }
 
     let incarnation = theirs.incarnation;
-    let is_trial = ours.is_trial || theirs.is_trial;
+    let is_path_probe = ours.is_path_probe || theirs.is_path_probe;
     let age = Age { uptime: Duration::from_millis(theirs.uptime_ms), told_at: Instant::now() };
     let version = Version { protocol: theirs.protocol_version, software: theirs.software_version };
     let refusal = if !is_member {
@@ -265,18 +265,19 @@ async fn converse(
         if side.is_server() {
             timeout(PARTING_LIMIT, connection.closed()).await.ok();
         }
-        if refusal == Some(Refusal::SameKey) && !is_trial && ours.uptime_ms < theirs.uptime_ms {
+        if refusal == Some(Refusal::SameKey) && !is_path_probe && ours.uptime_ms < theirs.uptime_ms
+        {
             return Err(Unlinked::Copy);
         }
         let address = endpoint::canonical(connection.remote_address());
         let refused = |refusal| Unlinked::Refused { peer, address, refusal };
         // `covey doctor` is no node, and must not be remembered as one that was turned away.
-        let refusal = refusal.filter(|_| !theirs.is_trial);
+        let refusal = refusal.filter(|_| !theirs.is_path_probe);
         return Err(refusal.map_or(Unlinked::Needless(peer), refused));
     }
 
     endpoint::widen(connection);
-    let chosen = if peer < credentials.id && !is_trial {
+    let chosen = if peer < credentials.id && !is_path_probe {
         Some(wire::read(&mut receiver, CONTACTS_LIMIT_BYTES).await?)
     } else {
         None
@@ -295,6 +296,6 @@ async fn converse(
         receiver,
         chosen,
         secret,
-        is_trial,
+        is_path_probe,
     })
 }

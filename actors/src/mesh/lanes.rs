@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use bytes::Bytes;
-use covey_proto::{Body, Lane, NodeId, peer::Frame};
+use covey_proto::{Body, NodeId, StreamKind, peer::Frame};
 use quinn::{Connection, SendStream};
 use tokio::sync::mpsc;
 
@@ -17,7 +17,7 @@ use super::{
 
 /// Each side opens one stream a lane in this order, so a stream's index names its lane. An earlier
 /// lane is sent before a later one.
-pub(super) const LANES: [Lane; 3] = [Lane::Control, Lane::Step, Lane::Bulk];
+pub(super) const LANES: [StreamKind; 3] = [StreamKind::Control, StreamKind::Step, StreamKind::Bulk];
 
 /// A queue holds this many of its lane's largest frames.
 const QUEUE_FRAMES: usize = 2;
@@ -26,10 +26,10 @@ const QUEUE_FRAMES: usize = 2;
 const FRAME_OVERHEAD_BYTES: usize = 64;
 
 /// The largest message that a lane carries.
-pub(super) fn limit_bytes(lane: Lane) -> usize {
+pub(super) fn limit_bytes(lane: StreamKind) -> usize {
     match lane {
-        Lane::Control => 16 << 20,
-        Lane::Step | Lane::Bulk => 128 << 20,
+        StreamKind::Control => 16 << 20,
+        StreamKind::Step | StreamKind::Bulk => 128 << 20,
     }
 }
 
@@ -41,7 +41,7 @@ pub(super) struct Outbox {
 }
 
 struct Queue {
-    lane: Lane,
+    lane: StreamKind,
     frames: mpsc::UnboundedSender<Bytes>,
     held_bytes: Arc<AtomicUsize>,
 }
@@ -67,7 +67,7 @@ impl Outbox {
 
     /// Queues a message. A full queue closes the link, because a lane must never have a gap.
     pub fn push(&self, body: Body) -> Result<(), SendError> {
-        let lane = body.lane();
+        let lane = body.stream_kind();
         let limit_bytes = limit_bytes(lane);
         let queue = self.queues.iter().find(|queue| queue.lane == lane);
         let queue = queue.ok_or(SendError::NoLink(self.peer))?;

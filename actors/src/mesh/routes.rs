@@ -6,7 +6,7 @@ use std::{
 };
 
 use actix::{Message, Recipient, prelude::SendError};
-use covey_proto::Route;
+use covey_proto::Destination;
 use tokio::sync::{Notify, watch};
 
 use super::Envelope;
@@ -17,7 +17,7 @@ const EARLY_MESSAGES: usize = 256;
 /// The actor of each route.
 #[derive(Default)]
 pub(super) struct Routes {
-    slots: Mutex<HashMap<Route, Slot>>,
+    slots: Mutex<HashMap<Destination, Slot>>,
     registered: Notify,
 }
 
@@ -29,9 +29,9 @@ struct Slot {
 }
 
 impl Routes {
-    pub fn register(&self, route: Route, actor: Recipient<Envelope>) {
+    pub fn register(&self, destination: Destination, actor: Recipient<Envelope>) {
         let mut slots = self.slots();
-        let slot = slots.entry(route).or_default();
+        let slot = slots.entry(destination).or_default();
         slot.early.drain(..).for_each(|envelope| actor.do_send(envelope));
         slot.actor = Some(Arc::new(actor));
         self.registered.notify_waiters();
@@ -40,7 +40,7 @@ impl Routes {
     /// Delivers this node's own message. Its sender cannot wait, and bounds its own work.
     pub fn deliver_local(&self, envelope: Envelope) {
         let mut slots = self.slots();
-        let slot = slots.entry(envelope.body.route()).or_default();
+        let slot = slots.entry(envelope.body.destination()).or_default();
         match &slot.actor {
             Some(actor) => actor.do_send(envelope),
             None => slot.early.push(envelope),
@@ -53,7 +53,7 @@ impl Routes {
             let registered = self.registered.notified();
             let actor = {
                 let mut slots = self.slots();
-                let slot = slots.entry(envelope.body.route()).or_default();
+                let slot = slots.entry(envelope.body.destination()).or_default();
                 if slot.actor.is_none() && slot.early.len() < EARLY_MESSAGES {
                     return slot.early.push(envelope);
                 }
@@ -66,7 +66,7 @@ impl Routes {
         }
     }
 
-    fn slots(&self) -> MutexGuard<'_, HashMap<Route, Slot>> {
+    fn slots(&self) -> MutexGuard<'_, HashMap<Destination, Slot>> {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -24,7 +24,7 @@ use std::{
 use actix::{
     Actor, Addr, AsyncContext, Context, Handler, Message, ResponseFuture, SpawnHandle, spawn,
 };
-use covey_proto::{NodeId, Route, peer::Contacts};
+use covey_proto::{Destination, NodeId, peer::PeerList};
 use quinn::{Connection, ConnectionError, Endpoint};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -82,7 +82,7 @@ pub(crate) struct Switchboard {
     alarm: Option<SpawnHandle>,
     links: BTreeMap<NodeId, Link>,
     last_serial: u64,
-    contacts: watch::Sender<Contacts>,
+    contacts: watch::Sender<PeerList>,
     refusals: Refusals,
     is_copy: watch::Sender<bool>,
     /// The `--peer` addresses whose failure has been logged.
@@ -157,7 +157,7 @@ impl Switchboard {
 
         let address = switchboard.start();
         follow(config.sighted, address.clone().recipient());
-        mesh.register(Route::Mesh, address.clone().recipient());
+        mesh.register(Destination::Mesh, address.clone().recipient());
         spawn(listener::answer_all(endpoint, credentials.subscribe(), address.clone()));
         Ok(address)
     }
@@ -250,7 +250,7 @@ impl Switchboard {
     }
 
     /// Takes a linked peer's list, and passes on what is new about the peer itself.
-    fn hear(&mut self, peer: NodeId, list: Contacts, ctx: &mut Context<Self>) {
+    fn hear(&mut self, peer: NodeId, list: PeerList, ctx: &mut Context<Self>) {
         let Some(link) = self.links.get_mut(&peer) else { return };
         let in_use = link.path.address;
         let told = contacts::decode(list, in_use);

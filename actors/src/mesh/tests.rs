@@ -2,7 +2,7 @@
 
 use covey_proto::{
     PROTOCOL_VERSION,
-    peer::{Cancel, Contacts, Frame},
+    peer::{Cancel, Frame, PeerList},
 };
 
 use super::{
@@ -48,7 +48,7 @@ async fn a_bad_frame_closes_only_its_own_link_with_the_reason() {
     let node = Node::start(&secret, &[]).await;
     let good = Node::start(&secret, &[node.address()]).await;
     let serial = node.linked(good.id()).await;
-    let mut inbox = node.inbox(Route::Coordinator);
+    let mut inbox = node.inbox(Destination::Coordinator);
     let cases: [(&[u8], &str); 4] = [
         (&[0xff, 0xff, 0xff, 0xff], "4294967295 bytes is over the limit"),
         (&[0, 0, 0, 3, 0xff, 0xff, 0xff], "malformed"),
@@ -57,7 +57,7 @@ async fn a_bad_frame_closes_only_its_own_link_with_the_reason() {
     ];
     for (bytes, reason) in cases {
         let mut session = dial(&node, &secret, Version::current()).await.unwrap();
-        wire::write(&mut session.sender, &Contacts::default(), CONTACTS_LIMIT_BYTES).await.unwrap();
+        wire::write(&mut session.sender, &PeerList::default(), CONTACTS_LIMIT_BYTES).await.unwrap();
         let mut lane = patiently(session.connection.open_uni()).await.unwrap();
         let sound = Frame { body: Some(Cancel { request: 5 }.into()) };
         wire::write(&mut lane, &sound, 100).await.unwrap();

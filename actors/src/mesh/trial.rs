@@ -30,7 +30,7 @@ pub(super) async fn better_address(
     peer: NodeId,
     addresses: &[SocketAddr],
 ) -> Option<SocketAddr> {
-    let credentials = &Credentials { is_trial: true, ..credentials };
+    let credentials = &Credentials { is_path_probe: true, ..credentials };
     let connect = async |address: &SocketAddr| {
         let target = address.to_string();
         let session =

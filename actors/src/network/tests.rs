@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use covey_proto::{
-    Body, Lane, Route,
+    Body, Destination, StreamKind,
     peer::{Cancel, Heartbeat, Step, Submit, gossip},
 };
 
@@ -48,9 +48,11 @@ async fn messages_keep_their_order_and_wait_for_an_actor_that_starts_late() {
     a.mesh().send(b.id(), Step { activations: activations.clone(), ..Step::default() }).unwrap();
     (0..1000).for_each(|request| a.mesh().send(b.id(), Cancel { request }).unwrap());
 
-    let Body::Step(step) = b.inbox(Route::Stage).next().await.body else { panic!("not a step") };
+    let Body::Step(step) = b.inbox(Destination::Stage).next().await.body else {
+        panic!("not a step")
+    };
     assert!(step.activations == activations);
-    let mut inbox = b.inbox(Route::Coordinator);
+    let mut inbox = b.inbox(Destination::Coordinator);
     for request in 0..1000 {
         let envelope = inbox.next().await;
         assert_eq!((envelope.from, envelope.body), (a.id(), Cancel { request }.into()));
@@ -67,9 +69,9 @@ async fn a_message_that_cannot_be_sent_says_why_and_the_link_stays() {
     );
     let huge = Submit { model: "x".repeat(17 << 20), ..Submit::default() };
     let sent = a.mesh().send(b.id(), huge);
-    assert!(matches!(sent, Err(SendError::TooLarge { lane: Lane::Control, .. })));
+    assert!(matches!(sent, Err(SendError::TooLarge { lane: StreamKind::Control, .. })));
     a.mesh().send(b.id(), Cancel { request: 3 }).unwrap();
-    assert_eq!(b.inbox(Route::Coordinator).next().await.body, Cancel { request: 3 }.into());
+    assert_eq!(b.inbox(Destination::Coordinator).next().await.body, Cancel { request: 3 }.into());
 }
 
 #[actix::test]

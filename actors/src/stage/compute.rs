@@ -53,7 +53,7 @@ pub(super) struct Compute<B: Engine>(mpsc::Sender<Job<B>>, Arc<AtomicUsize>);
 
 /// Has the mesh give every step, call and reply from now on to its device. `job_senders` has one for each.
 pub(super) fn connect(mesh: &Mesh, job_senders: Vec<JobSender>) {
-    mesh.register_compute(move |mesh, envelope| {
+    mesh.register_step_handler(move |mesh, envelope| {
         let device = match &envelope.body {
             Body::Step(step) => step.device,
             Body::ExpertReply(reply) => reply.stage_device,

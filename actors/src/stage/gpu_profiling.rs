@@ -216,7 +216,7 @@ async fn time(
     ty: KvType,
     scratch_bytes: u64,
 ) -> Result<Timing, Failure> {
-    let spare = site.budget.spare(u64::MAX);
+    let spare = site.budget.reserve_up_to(u64::MAX);
     let gpu = site.backend.for_model();
     let Some(weight_bytes) = spare.bytes().checked_sub(scratch_bytes) else {
         return Err(site.budget.shortfall(scratch_bytes, spare.bytes()));

@@ -63,7 +63,7 @@ pub(super) async fn copy<B: Backend>(
         let layer = wanted.layer as u32;
         let is_tail = wanted.is_tail;
         let request = |id| StateRequest { id, epoch, layer, first_unit, units, is_tail };
-        let reply = shared.states.ask(donor, ANSWER_LIMIT, request).await?;
+        let reply = shared.states.request(donor, ANSWER_LIMIT, request).await?;
         reply.failure.map_or(Ok((wanted, reply.data)), Err)
     });
     let mut replies = std::pin::pin!(replies.buffered(WINDOW));

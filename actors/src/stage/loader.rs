@@ -34,7 +34,7 @@ use super::{
 use crate::{
     experts::{Dispatcher, ExpertGroup, ExpertWorker, Layer, OwnExperts},
     kv::{KvLease, Lend},
-    weights::Obtained,
+    weights::AcquiredWeights,
 };
 
 /// Each change of a report is gossiped, so progress is reported no more often than this.
@@ -130,8 +130,8 @@ impl<B: Engine> ShardLoader<B> {
         let old = self.kv.take().filter(|(epoch, _)| is_inherited(*epoch)).map(|(_, kv)| kv);
         let Needs { bytes, mut lend, host_bytes, reads } = self.needs(order).await?;
         if order.plan.is_fetch_only {
-            let _buffers = self.site.budget.spare(FETCH_BYTES);
-            return self.obtain(order, reads).await.map(drop);
+            let _buffers = self.site.budget.reserve_up_to(FETCH_BYTES);
+            return self.acquire(order, reads).await.map(drop);
         }
         self.site.budget.check(bytes.saturating_add(lend.bytes))?;
         let weights = self.open(order, bytes, reads).await?;
@@ -173,7 +173,7 @@ impl<B: Engine> ShardLoader<B> {
     fn stage(
         &self,
         order: &Assignment,
-        Weights { executor, stamp, .. }: &Weights<B>,
+        Weights { executor, fingerprint, .. }: &Weights<B>,
         kv: KvLease<B>,
     ) -> StageRunner<B> {
         let Shared { mesh, histories, .. } = &*self.shared;
@@ -195,7 +195,7 @@ impl<B: Engine> ShardLoader<B> {
             next: order.next.or(epoch.coordinator.map(DeviceId::cpu)).unwrap_or_default(),
             kv,
             layers: Layer::all(executor.spec()),
-            tally: histories.of(&stamp.digest, experts),
+            tally: histories.of(&fingerprint.digest, experts),
             dispatcher,
         };
         StageRunner::new(
@@ -247,20 +247,21 @@ impl<B: Engine> ShardLoader<B> {
         let plan = &order.plan;
         let model_revision = plan.model_revision();
         self.weights.take_if(|weights| {
-            weights.stamp.digest[..] != model_revision.header_digest || !B::can_keep(weights, order)
+            weights.fingerprint.digest[..] != model_revision.header_digest
+                || !B::can_keep(weights, order)
         });
         // What only the last order needed may make way for what this one needs.
         self.weights.iter_mut().for_each(|weights| weights.lease = None);
         let mut fresh = self.site.budget.empty();
         let reservation = self.weights.as_mut().map_or(&mut fresh, |it| &mut it.reservation);
         reservation.grow_to(bytes).await?;
-        let Obtained { source, stamp, lease } = self.obtain(order, reads).await?;
+        let AcquiredWeights { source, fingerprint, lease } = self.acquire(order, reads).await?;
 
         let experts = if plan.experts.is_some() { Experts::Outside } else { Experts::Inside };
         let limits =
             Limits { max_rows: plan.step_rows(), context: plan.context, experts, mtp: plan.mtp };
         let reservation = match self.weights.take() {
-            Some(mut it) if it.stamp == stamp => {
+            Some(mut it) if it.fingerprint == fingerprint => {
                 if it.executor.set_limits(limits) {
                     return Ok(Weights { lease, ..it });
                 }
@@ -273,11 +274,11 @@ impl<B: Engine> ShardLoader<B> {
             Executor::new(self.site.backend.for_model(), source, limits).map_err(load_failure)?;
         let store = |_| B::Experts::new(&executor, self.site.compute.waker());
         let experts = plan.experts.as_ref().map(store).transpose()?;
-        Ok(Weights { executor, experts, stamp, lease, reservation })
+        Ok(Weights { executor, experts, fingerprint, lease, reservation })
     }
 
     /// Downloads, converts or opens the weights that an order reads.
-    async fn obtain(&self, order: &Assignment, reads: Reads) -> Result<Obtained, Failure> {
+    async fn acquire(&self, order: &Assignment, reads: Reads) -> Result<AcquiredWeights, Failure> {
         let model_revision = order.plan.model_revision();
         let me = self.shared.mesh.id();
         // A download of the whole source goes on for as long as the orders need it, whatever the cut.
@@ -296,16 +297,16 @@ impl<B: Engine> ShardLoader<B> {
             }
         };
         let mut orders = self.orders.clone();
-        let obtained = tokio::select! {
-            opened = self.shared.store.obtain(model_revision, reads, progress) => opened?,
+        let acquired = tokio::select! {
+            opened = self.shared.store.acquire(model_revision, reads, progress) => opened?,
             _ = orders.wait_for(|order| !order.as_ref().is_some_and(is_wanted)) => {
                 return Err(load_failure(LoadError::Abandoned));
             }
         };
-        if obtained.stamp.digest[..] != model_revision.header_digest {
+        if acquired.fingerprint.digest[..] != model_revision.header_digest {
             return Err(changed(&order.plan));
         }
-        Ok(obtained)
+        Ok(acquired)
     }
 
     /// Loads on a thread of its own, so that other models' steps go on. A newer order stops it.

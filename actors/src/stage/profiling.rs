@@ -256,7 +256,7 @@ async fn timing(
     if let Some(timing) = shared.profiles.load(digest, ty, spec.layers.len()) {
         return Ok(timing);
     }
-    let spare = shared.cpu.budget.spare(u64::MAX);
+    let spare = shared.cpu.budget.reserve_up_to(u64::MAX);
     let weight_bytes = spare.bytes().saturating_sub(footprint.scratch_bytes);
     let cpu = Arc::clone(&shared.cpu.backend);
     let spec = spec.clone();

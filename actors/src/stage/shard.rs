@@ -9,7 +9,7 @@ use super::{Shared, engine::Engine, load_failure, orders::Assignment, runner::St
 use crate::{
     budget::Reservation,
     experts::{ExpertWorker, OwnExperts, Store},
-    weights::{Lease, Stamp},
+    weights::{PieceLease, WeightsFingerprint},
 };
 
 /// Weights in memory. They outlive an order, so that the next one loads only what it lacks.
@@ -17,9 +17,9 @@ pub(crate) struct Weights<B: Engine> {
     pub executor: Executor<B>,
     /// Present when the executor's experts are outside it.
     pub experts: Option<B::Experts>,
-    pub stamp: Stamp,
+    pub fingerprint: WeightsFingerprint,
     /// Keeps the pieces that the executor reads, if it reads pieces.
-    pub lease: Option<Lease>,
+    pub lease: Option<PieceLease>,
     /// Last, so that the memory is free before it is offered to anyone else.
     pub reservation: Reservation,
 }

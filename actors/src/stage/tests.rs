@@ -65,7 +65,7 @@ impl Lab {
             };
             StageWorker::launch(config, mesh, store).unwrap()
         });
-        let inbox = nodes[0].inbox(Route::Coordinator);
+        let inbox = nodes[0].inbox(Destination::Coordinator);
         let stats = StepStats::default();
         Self { inbox, nodes, reports, counter: 0, experts: None, headroom_bytes, stats }
     }

@@ -60,7 +60,7 @@ struct Leased {
 }
 
 /// Keeps some pieces on the disk.
-pub(crate) struct Lease {
+pub(crate) struct PieceLease {
     _leased: Arc<Leased>,
 }
 
@@ -98,12 +98,12 @@ impl Cache {
             .join(HEXLOWER.encode(&model_revision[..model_revision.len().min(16)]))
     }
 
-    pub fn lease(&self, folder: &Path, pieces: BTreeSet<PieceId>) -> Lease {
+    pub fn lease(&self, folder: &Path, pieces: BTreeSet<PieceId>) -> PieceLease {
         let leased = Arc::new(Leased { folder: folder.to_owned(), pieces });
         let mut leases = self.leases.lock().unwrap_or_else(PoisonError::into_inner);
         leases.retain(|lease| lease.strong_count() > 0);
         leases.push(Arc::downgrade(&leased));
-        Lease { _leased: leased }
+        PieceLease { _leased: leased }
     }
 
     /// Records that `file` is about to be downloaded into the hub's cache, which others share.

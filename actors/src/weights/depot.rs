@@ -29,14 +29,14 @@ use super::{
     shelf::Shelf,
     source_changed,
 };
-use crate::mesh::{Mesh, asking::Asking};
+use crate::mesh::{Mesh, requests::PendingRequests};
 
 /// Beyond this many requests at once, a peer is told to ask again.
 const MAX_SERVED: usize = 8;
 
 pub(super) struct Depot {
     pub library: SourceResolver,
-    pub asking: Asking<PieceReply>,
+    pub requests: PendingRequests<PieceReply>,
     mesh: Mesh,
     /// By model revision.
     shelves: Mutex<HashMap<Bytes, Weak<Shelf>>>,
@@ -53,9 +53,9 @@ pub(super) struct Depot {
 impl Depot {
     pub fn new(library: SourceResolver, mesh: Mesh) -> Self {
         let (shelves, files, profiled, supplies, urgent) = Default::default();
-        let asking = Asking::new(mesh.clone());
+        let requests = PendingRequests::new(mesh.clone());
         let serving = Arc::new(Semaphore::new(MAX_SERVED));
-        Self { library, asking, mesh, shelves, files, profiled, supplies, serving, urgent }
+        Self { library, requests, mesh, shelves, files, profiled, supplies, serving, urgent }
     }
 
     /// A model revision's file, if this node has it open and it is unchanged. Its path may by now lead to

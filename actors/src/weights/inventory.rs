@@ -7,7 +7,7 @@ use covey_model::{
     Spec,
     spec::{self, layer_of},
 };
-use covey_proto::peer::{Access, Extent, WeightInventory};
+use covey_proto::peer::{PieceBytes, SourceAccess, WeightInventory};
 
 use super::{
     cache::Cache,
@@ -24,10 +24,10 @@ pub(super) fn measure(
     folder: &Path,
 ) {
     let held = Shelf::listing(folder);
-    let is_local = inventory.access() == Access::Local;
+    let is_local = inventory.access() == SourceAccess::Local;
     let extent = |pieces: BTreeSet<PieceId>| {
         let missing = pieces.iter().filter(|id| !is_local && !held.contains_key(id));
-        Extent {
+        PieceBytes {
             bytes: pieces.iter().map(|id| id.bytes(header)).sum(),
             missing_bytes: missing.map(|id| id.bytes(header)).sum(),
         }

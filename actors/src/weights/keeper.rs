@@ -90,7 +90,9 @@ impl Handler<Envelope> for Keeper {
             Body::HeaderRequest(request) => self.serve(from, request),
             Body::HeaderReply(reply) => self.receive(from, reply),
             Body::PieceRequest(request) => self.store.depot.serve(from, request),
-            Body::PieceReply(reply) => self.store.depot.asking.handle_reply(from, reply.id, reply),
+            Body::PieceReply(reply) => {
+                self.store.depot.requests.handle_reply(from, reply.id, reply)
+            }
             Body::Prefetch(prefetch) => self.prefetches.handle(prefetch, self.store.clone()),
             _ => {}
         }

@@ -11,7 +11,7 @@ use covey_convert::{Conversion, ConvertError, check_config, read_vocabulary, sha
 use covey_formats::{BlockType, Header, Metadata, TensorSource};
 use covey_model::Spec;
 use covey_proto::peer::{
-    Access, ModelSource, Progress, WantedModel, WeightInventory, model_source::Place,
+    ModelSource, Progress, SourceAccess, WantedModel, WeightInventory, model_source::Place,
 };
 
 use super::{
@@ -164,7 +164,7 @@ impl SourceResolver {
         if let Some(snapshot) = found.snapshot.as_ref().filter(|snapshot| !snapshot.is_cached()) {
             let header = Arc::new(snapshot.layout(report).await?.header);
             let weights = found.weights_hash(&[]).await?;
-            return found.describe(header, &weights, Access::HubFile);
+            return found.describe(header, &weights, SourceAccess::HubFile);
         }
         let file = WatchedFile::open(&found.path).await?;
         // A file that cannot run is refused before it is read from end to end.
@@ -172,7 +172,7 @@ impl SourceResolver {
             .map_err(|error| WeightsError::Invalid(error.to_string()))?;
         let weights = found.weights_hash(&file.paths()).await?;
         file.check_names()?;
-        found.describe(file.shared_header(), &weights, Access::Local)
+        found.describe(file.shared_header(), &weights, SourceAccess::Local)
     }
 
     /// The model as a GGUF file, downloaded and converted first if need be. Dropping the future
@@ -261,27 +261,28 @@ impl Found<'_> {
         let weights = self.checkpoint_hash().await?;
         let converted = Converted::new(self.cache, &self.pinned, ty, &weights);
         if let Some(file) = converted.cached(self.report).await? {
-            return self.describe(file.shared_header(), &weights, Access::Local);
+            return self.describe(file.shared_header(), &weights, SourceAccess::Local);
         }
         let plan = match plan {
             Some(plan) => plan,
             None => self.plan(ty).await?,
         };
-        self.describe(Arc::new(plan.into_header()), &weights, Access::HubCheckpoint)
+        self.describe(Arc::new(plan.into_header()), &weights, SourceAccess::HubCheckpoint)
     }
 
-    /// `access` is [`Access::Local`] if the GGUF file is here, and else says how it would be had.
+    /// `access` is [`SourceAccess::Local`] if the GGUF file is here, and else says how it would be had.
     fn describe(
         &self,
         header: Arc<Header>,
         weights: &Digest,
-        access: Access,
+        access: SourceAccess,
     ) -> Result<Described, WeightsError> {
         let digest = digest(&header);
-        let download_bytes = if access == Access::Local { 0 } else { self.missing_bytes()? };
-        let converted_bytes = if access == Access::HubCheckpoint { header.file_bytes() } else { 0 };
+        let download_bytes = if access == SourceAccess::Local { 0 } else { self.missing_bytes()? };
+        let converted_bytes =
+            if access == SourceAccess::HubCheckpoint { header.file_bytes() } else { 0 };
         let inventory = WeightInventory {
-            access: if download_bytes == 0 { Access::Local } else { access }.into(),
+            access: if download_bytes == 0 { SourceAccess::Local } else { access }.into(),
             model_revision: self.model_revision(&digest, weights),
             download_bytes,
             prepare_bytes: download_bytes.saturating_add(converted_bytes),

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use covey_formats::{Header, TensorSource};
 use covey_model::spec::Extent;
 use covey_proto::{
-    Failure, FailureKind, NodeId, Route,
+    Destination, Failure, FailureKind, NodeId,
     peer::{Catalog, ModelRevision, ModelSource, PrefetchReport, Progress},
 };
 use tokio::{
@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use super::{
-    Lease, SourceResolver, WatchedFile, WeightsConfig, WeightsError,
+    PieceLease, SourceResolver, WatchedFile, WeightsConfig, WeightsError,
     cache::Urgency,
     depot::Depot,
     file_state::FileState,
@@ -45,16 +45,16 @@ pub struct WeightStore {
 }
 
 /// Where a part of a plan reads its weights.
-pub(crate) struct Obtained {
+pub(crate) struct AcquiredWeights {
     pub source: Arc<dyn TensorSource>,
-    pub stamp: Stamp,
+    pub fingerprint: WeightsFingerprint,
     /// Present if they are pieces.
-    pub lease: Option<Lease>,
+    pub lease: Option<PieceLease>,
 }
 
 /// Two sources of weights with equal stamps give the same bytes, so either may stand for the other.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct WeightsFingerprint {
     /// Of the header.
     pub digest: Digest,
     model_revision: Bytes,
@@ -63,7 +63,7 @@ pub(crate) struct Stamp {
 }
 
 impl WeightStore {
-    /// Starts the store and registers it for [`Route::Weights`].
+    /// Starts the store and registers it for [`Destination::Weights`].
     pub fn start(config: WeightsConfig, mesh: Mesh) -> Self {
         let arbiter = Arbiter::new().handle();
         let depot = Arc::new(Depot::new(SourceResolver::new(config), mesh.clone()));
@@ -77,7 +77,7 @@ impl WeightStore {
         let own = handle.clone();
         let keeper =
             Keeper::start_in_arbiter(&arbiter, |ctx| Keeper::new(own(ctx.address()), reports));
-        mesh.register(Route::Weights, keeper.clone().recipient());
+        mesh.register(Destination::Weights, keeper.clone().recipient());
         handle(keeper)
     }
 
@@ -113,33 +113,33 @@ impl WeightStore {
 
     /// These bytes of a model revision, ready to be read: in the source if this node is a reader, and else
     /// in pieces. Dropping the future stops the work, and keeps what it has fetched.
-    pub(crate) async fn obtain(
+    pub(crate) async fn acquire(
         &self,
         model_revision: &ModelRevision,
         (header, extents): (Arc<Header>, Vec<Extent>),
         progress: impl Fn(Progress) + Send + Sync + 'static,
-    ) -> Result<Obtained, Failure> {
+    ) -> Result<AcquiredWeights, Failure> {
         let is_reader = model_revision.readers.contains(&self.mesh.id());
         let depot = Arc::clone(&self.depot);
         let model_revision = model_revision.clone();
-        let obtain = async move {
-            let stamp = Stamp {
+        let acquire = async move {
+            let fingerprint = WeightsFingerprint {
                 digest: digest(&header),
                 model_revision: model_revision.id.clone(),
                 files: vec![],
             };
             if is_reader {
                 let file = depot.open(&model_revision, Some(header), Arc::new(progress)).await?;
-                let stamp = Stamp { files: file.states(), ..stamp };
-                return Ok(Obtained { source: file, stamp, lease: None });
+                let fingerprint = WeightsFingerprint { files: file.states(), ..fingerprint };
+                return Ok(AcquiredWeights { source: file, fingerprint, lease: None });
             }
             let pieces = covering(&header, extents);
             let shelf = depot.shelf(&model_revision, header).await?;
             let lease = Some(depot.library.cache.lease(shelf.folder(), pieces.clone()));
             depot.fetch(&model_revision, &shelf, pieces, Urgency::Needed, &progress).await?;
-            Ok(Obtained { source: shelf, stamp, lease })
+            Ok(AcquiredWeights { source: shelf, fingerprint, lease })
         };
-        self.run(async { Ok(obtain.await) }).await?
+        self.run(async { Ok(acquire.await) }).await?
     }
 
     /// [`SourceResolver::open`], on the store's own thread.

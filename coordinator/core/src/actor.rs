@@ -16,9 +16,9 @@ use actix::{
 };
 use covey_actors::{Envelope, Heard, Network, Refusal, WeightStore};
 use covey_proto::{
-    Body, Failure, FailureKind, NodeId, Route,
+    Body, Destination, Failure, FailureKind, NodeId,
     peer::{
-        Catalog, ClusterView, IncompatiblePeer, NodeCard, Presence, StageReport, StoredState,
+        Catalog, ClusterView, IncompatiblePeer, NodeInfo, Presence, StageReport, StoredState,
         Submit, admin_call::Request, admin_reply::Reply,
     },
 };
@@ -50,7 +50,7 @@ const MAILBOX_CAPACITY: usize = 1024;
 #[derive(Clone, Debug)]
 pub struct CoordinatorConfig {
     /// What this node tells the others about itself.
-    pub card: NodeCard,
+    pub info: NodeInfo,
     /// Where the term and catalog are kept. Without it they last as long as the process.
     pub data_dir: Option<PathBuf>,
 }
@@ -119,11 +119,11 @@ impl Coordinator {
         weights: &WeightStore,
         stage_reports: watch::Receiver<Vec<StageReport>>,
     ) -> Result<CoordinatorHandle, StartError> {
-        let CoordinatorConfig { card, data_dir } = config;
+        let CoordinatorConfig { info, data_dir } = config;
         let stored = data_dir.as_deref().map(store::load).transpose()?.unwrap_or_default();
         let listen_for = if network.addresses().is_empty() { Duration::ZERO } else { LISTEN_FOR };
         // An answer that is on its way to this node's previous run must match no call of this one.
-        let last_call = card.incarnation;
+        let last_call = info.incarnation;
         let me = network.mesh().id();
         let catalog = watch::Sender::new(stored.catalog.clone().unwrap_or_default());
         weights.follow_catalog(catalog.subscribe());
@@ -133,7 +133,7 @@ impl Coordinator {
         } else {
             Presence::Active
         };
-        let mut member = Member::new(MemberConfig { id: me, card, stored, listen_for });
+        let mut member = Member::new(MemberConfig { id: me, info, stored, listen_for });
         member.handle_wall_clock(unix_time());
         let (view, seen) = watch::channel(ClusterView::default());
         let started = Instant::now();
@@ -182,7 +182,7 @@ impl Coordinator {
         ctx: &mut Context<Self>,
     ) -> Self {
         ctx.set_mailbox_capacity(MAILBOX_CAPACITY);
-        self.network.mesh().register(Route::Coordinator, ctx.address().recipient());
+        self.network.mesh().register(Destination::Coordinator, ctx.address().recipient());
         self.network.subscribe(ctx.address().recipient());
         self.follow(self.network.mesh().links(), ctx, |member, links, now| {
             member.handle_links(&links, now);
@@ -371,7 +371,7 @@ impl CoordinatorHandle {
         let mut view = self.view();
         let deadline = tokio::time::Instant::now() + limit;
         let is_heard =
-            |view: &ClusterView| view.relieved.contains(&self.me) != (presence == Presence::Active);
+            |view: &ClusterView| view.drained.contains(&self.me) != (presence == Presence::Active);
         while !is_heard(&view.borrow_and_update()) {
             let patience = if view.borrow().coordinator.is_some() { limit } else { ELECTION_LIMIT };
             let until = deadline.min(tokio::time::Instant::now() + patience);

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use covey_actors::is_named;
 use covey_proto::{
     NodeId,
-    peer::{self, CatalogEntry, ModelSource, Stamp, WantedModel},
+    peer::{self, CatalogEntry, EntryVersion, ModelSource, WantedModel},
 };
 use prost::Message;
 
@@ -89,7 +89,8 @@ impl Catalog {
     /// Amends the load that stands under `name`. This is no new load, so it outranks no other entry.
     pub fn revise(&mut self, name: &str, model: &WantedModel, author: NodeId) {
         if let Some(entry) = self.standing(name).filter(|_| self.get(name) != Some(model)) {
-            let revision = Some(Stamp { time_ms: self.next_time_ms(), author: Some(author) });
+            let revision =
+                Some(EntryVersion { time_ms: self.next_time_ms(), author: Some(author) });
             self.insert(CatalogEntry { model: Some(model.clone()), revision, ..entry.clone() });
         }
     }
@@ -135,7 +136,8 @@ impl Catalog {
             *time_ms = stamp.time_ms.max(*time_ms);
         }
         latest.remove(&Some(author));
-        let seen = latest.into_iter().map(|(author, time_ms)| Stamp { time_ms, author }).collect();
+        let seen =
+            latest.into_iter().map(|(author, time_ms)| EntryVersion { time_ms, author }).collect();
         self.insert(CatalogEntry {
             name: name.to_owned(),
             time_ms: self.next_time_ms(),
@@ -214,13 +216,17 @@ fn id(entry: &CatalogEntry) -> (u64, Option<NodeId>) {
     (entry.time_ms, entry.author)
 }
 
-fn order(stamp: Stamp) -> (u64, Option<NodeId>) {
+fn order(stamp: EntryVersion) -> (u64, Option<NodeId>) {
     (stamp.time_ms, stamp.author)
 }
 
 /// Each author's latest write that an entry stats for, its own included.
-fn history(entry: &CatalogEntry) -> impl Iterator<Item = Stamp> {
-    entry.seen.iter().copied().chain([Stamp { time_ms: entry.time_ms, author: entry.author }])
+fn history(entry: &CatalogEntry) -> impl Iterator<Item = EntryVersion> {
+    entry
+        .seen
+        .iter()
+        .copied()
+        .chain([EntryVersion { time_ms: entry.time_ms, author: entry.author }])
 }
 
 fn replaces(newer: &CatalogEntry, older: &CatalogEntry) -> bool {

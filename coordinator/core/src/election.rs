@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use covey_proto::{
     NodeId,
-    peer::{Service, Stance},
+    peer::{ElectionState, PartitionStatus},
 };
 
 /// How long a node leaves the claim to each better-ranked peer.
@@ -25,7 +25,7 @@ pub const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub struct Election {
     me: NodeId,
-    stance: Stance,
+    state: ElectionState,
     /// The last coordinator served, whose epochs this node's stages may still remember.
     served: Option<NodeId>,
     /// Since when nobody in reach has led or vouched; in the future while a new node listens.
@@ -50,10 +50,10 @@ struct Strength {
 impl Election {
     /// A node that has stored `term`, and claims nothing before `listen_until`.
     pub fn new(me: NodeId, term: u64, listen_until: Duration) -> Self {
-        let stance = Stance { term, ..Stance::default() };
+        let state = ElectionState { term, ..ElectionState::default() };
         Self {
             me,
-            stance,
+            state,
             served: None,
             vacant_since: listen_until,
             transfer_deadline: Duration::ZERO,
@@ -61,56 +61,61 @@ impl Election {
     }
 
     /// What this node tells the others.
-    pub fn stance(&self) -> Stance {
-        self.stance
+    pub fn state(&self) -> ElectionState {
+        self.state
     }
 
     /// Whether this node is a coordinator.
-    pub fn leads(&self) -> bool {
-        self.stance.coordinator == Some(self.me)
+    pub fn is_leader(&self) -> bool {
+        self.state.coordinator == Some(self.me)
     }
 
     /// Stops leading, if it does.
-    pub fn stand_down(&mut self) {
-        if self.leads() {
-            self.stance = Stance { coordinator: None, followers: 0, ..self.stance };
+    pub fn step_down(&mut self) {
+        if self.is_leader() {
+            self.state = ElectionState { coordinator: None, followers: 0, ..self.state };
         }
     }
 
     /// Takes what this node and its followers serve.
-    pub fn set_service(&mut self, service: Service) {
-        self.stance.service = Some(service);
+    pub fn set_partition(&mut self, partition: PartitionStatus) {
+        self.state.partition = Some(partition);
     }
 
     /// Stops leading in favour of `transferee`. If that does not claim, an election follows.
     pub fn transfer_to(&mut self, transferee: NodeId, now: Duration) {
-        self.stand_down();
-        self.stance.transferee = Some(transferee);
+        self.step_down();
+        self.state.transferee = Some(transferee);
         self.transfer_deadline = now + TRANSFER_LIMIT;
     }
 
     /// Takes office in a term later than any that it knows of.
-    pub fn claim(&mut self, peers: &[(NodeId, Stance)]) {
-        let known = peers.iter().map(|(_, stance)| stance.term).fold(self.stance.term, u64::max);
-        self.stance.term = known.saturating_add(1);
-        self.stance.coordinator = Some(self.me);
-        self.stance.transferee = None;
+    pub fn claim(&mut self, peers: &[(NodeId, ElectionState)]) {
+        let known = peers.iter().map(|(_, state)| state.term).fold(self.state.term, u64::max);
+        self.state.term = known.saturating_add(1);
+        self.state.coordinator = Some(self.me);
+        self.state.transferee = None;
         self.served = Some(self.me);
     }
 
     /// Reconsiders, given the stances of the other ready nodes. `arriving` holds a claim back while
     /// a connected peer has yet to be heard.
-    pub fn handle_peers(&mut self, peers: &[(NodeId, Stance)], arriving: bool, now: Duration) {
-        let claimants = || peers.iter().filter(|(peer, stance)| stance.coordinator == Some(*peer));
-        let strongest = claimants().max_by_key(|(peer, stance)| strength(*peer, stance));
-        if self.leads() {
+    pub fn handle_peers(
+        &mut self,
+        peers: &[(NodeId, ElectionState)],
+        arriving: bool,
+        now: Duration,
+    ) {
+        let claimants = || peers.iter().filter(|(peer, state)| state.coordinator == Some(*peer));
+        let strongest = claimants().max_by_key(|(peer, state)| strength(*peer, state));
+        if self.is_leader() {
             self.count_followers(peers);
-            let mine = strength(self.me, &self.stance);
-            if let Some(rival) = strongest.filter(|(peer, stance)| strength(*peer, stance) > mine) {
+            let mine = strength(self.me, &self.state);
+            if let Some(rival) = strongest.filter(|(peer, state)| strength(*peer, state) > mine) {
                 self.follow(rival);
             }
         } else if let Some(leader) =
-            claimants().find(|(peer, _)| self.stance.coordinator == Some(*peer)).or(strongest)
+            claimants().find(|(peer, _)| self.state.coordinator == Some(*peer)).or(strongest)
         {
             self.follow(leader);
         } else {
@@ -120,53 +125,57 @@ impl Election {
         self.vacant_since = now;
     }
 
-    fn count_followers(&mut self, peers: &[(NodeId, Stance)]) {
-        self.stance.followers = 0;
-        for (_, stance) in peers.iter().filter(|(_, stance)| stance.coordinator == Some(self.me)) {
-            self.stance.followers += 1;
-            self.stance.term = self.stance.term.max(stance.term);
+    fn count_followers(&mut self, peers: &[(NodeId, ElectionState)]) {
+        self.state.followers = 0;
+        for (_, state) in peers.iter().filter(|(_, state)| state.coordinator == Some(self.me)) {
+            self.state.followers += 1;
+            self.state.term = self.state.term.max(state.term);
         }
     }
 
-    fn follow(&mut self, &(leader, theirs): &(NodeId, Stance)) {
+    fn follow(&mut self, &(leader, theirs): &(NodeId, ElectionState)) {
         let changes_sides = self.served.replace(leader).is_some_and(|served| served != leader);
-        let term = self.stance.term.saturating_add(changes_sides.into()).max(theirs.term);
-        let service = self.stance.service;
-        self.stance = Stance { term, coordinator: Some(leader), service, ..Stance::default() };
+        let term = self.state.term.saturating_add(changes_sides.into()).max(theirs.term);
+        let partition = self.state.partition;
+        self.state = ElectionState {
+            term,
+            coordinator: Some(leader),
+            partition,
+            ..ElectionState::default()
+        };
     }
 
-    fn consider_claiming(&mut self, peers: &[(NodeId, Stance)], arriving: bool, now: Duration) {
-        self.stance.coordinator = None;
+    fn consider_claiming(
+        &mut self,
+        peers: &[(NodeId, ElectionState)],
+        arriving: bool,
+        now: Duration,
+    ) {
+        self.state.coordinator = None;
         let is_ready = |node: &mut NodeId| peers.iter().any(|(peer, _)| peer == node);
-        self.stance.transferee.take_if(|node| now >= self.transfer_deadline || !is_ready(node));
-        let vouches = |stance: &Stance| {
-            stance.transferee.is_some()
-                || stance.coordinator.is_some_and(|leader| leader != self.me)
+        self.state.transferee.take_if(|node| now >= self.transfer_deadline || !is_ready(node));
+        let vouches = |state: &ElectionState| {
+            state.transferee.is_some() || state.coordinator.is_some_and(|leader| leader != self.me)
         };
-        if arriving || vouches(&self.stance) || peers.iter().any(|(_, stance)| vouches(stance)) {
+        if arriving || vouches(&self.state) || peers.iter().any(|(_, state)| vouches(state)) {
             self.vacant_since = self.vacant_since.max(now);
             return;
         }
-        let rank = |node, stance: &Stance| (stance.service.unwrap_or_default().holds_stages, node);
-        let mine = rank(self.me, &self.stance);
-        let better = peers.iter().filter(|(peer, stance)| rank(*peer, stance) > mine).count();
+        let rank =
+            |node, state: &ElectionState| (state.partition.unwrap_or_default().holds_stages, node);
+        let mine = rank(self.me, &self.state);
+        let better = peers.iter().filter(|(peer, state)| rank(*peer, state) > mine).count();
         if now >= self.vacant_since + TURN * better as u32 {
             self.claim(peers);
         }
     }
 }
 
-fn strength(node: NodeId, stance: &Stance) -> Strength {
-    let Service { holds_stages, is_intact, is_in_use } = stance.service.unwrap_or_default();
+fn strength(node: NodeId, state: &ElectionState) -> Strength {
+    let PartitionStatus { holds_stages, is_intact, is_in_use } =
+        state.partition.unwrap_or_default();
     let points = u8::from(is_intact) + u8::from(is_in_use);
-    Strength {
-        holds_stages,
-        points,
-        followers: stance.followers,
-        is_intact,
-        term: stance.term,
-        node,
-    }
+    Strength { holds_stages, points, followers: state.followers, is_intact, term: state.term, node }
 }
 
 #[cfg(test)]
@@ -179,8 +188,16 @@ mod tests {
         NodeId::from_key([n; 32])
     }
 
-    fn peer(n: u8, term: u64, coordinator: Option<u8>, followers: u32) -> (NodeId, Stance) {
-        (id(n), Stance { term, coordinator: coordinator.map(id), followers, ..Stance::default() })
+    fn peer(n: u8, term: u64, coordinator: Option<u8>, followers: u32) -> (NodeId, ElectionState) {
+        (
+            id(n),
+            ElectionState {
+                term,
+                coordinator: coordinator.map(id),
+                followers,
+                ..ElectionState::default()
+            },
+        )
     }
 
     fn leader(n: u8, term: u64) -> Election {
@@ -193,27 +210,27 @@ mod tests {
     fn a_new_node_listens_and_then_claims_the_next_term() {
         let mut election = Election::new(id(1), 4, TURN);
         election.handle_peers(&[], false, NOW);
-        assert!(!election.leads());
+        assert!(!election.is_leader());
         election.handle_peers(&[], true, TURN);
-        assert!(!election.leads());
+        assert!(!election.is_leader());
         election.handle_peers(&[], false, TURN);
-        assert_eq!(election.stance(), peer(1, 5, Some(1), 0).1);
+        assert_eq!(election.state(), peer(1, 5, Some(1), 0).1);
     }
 
     #[test]
     fn a_lesser_node_claims_only_when_the_better_one_does_not() {
         let mut election = Election::new(id(1), 0, NOW);
         election.handle_peers(&[peer(2, 6, None, 0)], false, NOW);
-        assert!(!election.leads());
+        assert!(!election.is_leader());
         election.handle_peers(&[peer(2, 6, None, 0)], false, TURN);
-        assert_eq!(election.stance(), peer(1, 7, Some(1), 0).1);
+        assert_eq!(election.state(), peer(1, 7, Some(1), 0).1);
     }
 
     #[test]
     fn nobody_claims_or_vouches_for_a_coordinator_that_only_a_peer_reaches() {
         let mut election = Election::new(id(9), 0, NOW);
         election.handle_peers(&[peer(2, 3, Some(5), 0)], false, TURN * 100);
-        assert_eq!(election.stance().coordinator, None);
+        assert_eq!(election.state().coordinator, None);
     }
 
     #[test]
@@ -221,28 +238,32 @@ mod tests {
         let mut lone = leader(9, 8);
         let mut followed = leader(1, 2);
         let follower = peer(2, 2, Some(1), 0);
-        followed.handle_peers(&[follower, (id(9), lone.stance())], false, NOW);
-        lone.handle_peers(&[follower, (id(1), followed.stance())], false, NOW);
-        followed.handle_peers(&[follower, (id(9), lone.stance())], false, NOW);
-        assert_eq!(lone.stance().coordinator, Some(id(1)));
-        assert_eq!(followed.stance(), peer(1, 9, Some(1), 2).1);
+        followed.handle_peers(&[follower, (id(9), lone.state())], false, NOW);
+        lone.handle_peers(&[follower, (id(1), followed.state())], false, NOW);
+        followed.handle_peers(&[follower, (id(9), lone.state())], false, NOW);
+        assert_eq!(lone.state().coordinator, Some(id(1)));
+        assert_eq!(followed.state(), peer(1, 9, Some(1), 2).1);
     }
 
     #[test]
     fn the_side_that_lost_no_stage_yields_only_to_more_nodes_that_have_the_clients() {
-        let holding = Service { holds_stages: true, ..Service::default() };
-        let in_use = Service { is_in_use: true, ..holding };
-        for (service, followers, yields) in [
-            (Service::default(), 3, false),
+        let holding = PartitionStatus { holds_stages: true, ..PartitionStatus::default() };
+        let in_use = PartitionStatus { is_in_use: true, ..holding };
+        for (partition, followers, yields) in [
+            (PartitionStatus::default(), 3, false),
             (holding, 3, false),
             (in_use, 0, false),
             (in_use, 1, true),
         ] {
             let mut desk = leader(1, 2);
-            desk.set_service(Service { is_intact: true, ..holding });
-            let (rival, stance) = peer(9, 8, Some(9), followers);
-            desk.handle_peers(&[(rival, Stance { service: Some(service), ..stance })], false, NOW);
-            assert_eq!(desk.leads(), !yields, "{service:?} with {followers} followers");
+            desk.set_partition(PartitionStatus { is_intact: true, ..holding });
+            let (rival, state) = peer(9, 8, Some(9), followers);
+            desk.handle_peers(
+                &[(rival, ElectionState { partition: Some(partition), ..state })],
+                false,
+                NOW,
+            );
+            assert_eq!(desk.is_leader(), !yields, "{partition:?} with {followers} followers");
         }
     }
 
@@ -253,16 +274,16 @@ mod tests {
         let transferee = peer(1, 2, Some(9), 0);
         old.transfer_to(id(1), NOW);
         old.handle_peers(&[transferee], false, TURN);
-        bystander.handle_peers(&[(id(9), old.stance())], false, TURN);
-        assert!(!old.leads() && !bystander.leads());
+        bystander.handle_peers(&[(id(9), old.state())], false, TURN);
+        assert!(!old.is_leader() && !bystander.is_leader());
         old.handle_peers(&[transferee], false, TRANSFER_LIMIT);
-        assert_eq!(old.stance(), peer(9, 3, Some(9), 0).1);
+        assert_eq!(old.state(), peer(9, 3, Some(9), 0).1);
     }
 
     #[test]
     fn a_restarted_follower_leaves_the_term_alone() {
         let mut election = Election::new(id(9), 3, TURN);
         election.handle_peers(&[peer(1, 3, Some(1), 0)], false, NOW);
-        assert_eq!(election.stance(), peer(9, 3, Some(1), 0).1);
+        assert_eq!(election.state(), peer(9, 3, Some(1), 0).1);
     }
 }

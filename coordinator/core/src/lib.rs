@@ -3,10 +3,10 @@
 //! Decisions, with no I/O and no clock:
 //! - `member`: all that one node decides, composed of the modules below. `action` is its output.
 //! - `membership`: which nodes are alive.
-//! - `election`: who leads. `side` is what decides a meeting of two coordinators.
+//! - `election`: who leads. `partition` is what decides a meeting of two coordinators.
 //! - `catalog`: the models that users want.
 //! - `relay`: carries admin calls to whoever leads.
-//! - `receipts`: holds the answer to a change of the catalog until the nodes have stored it.
+//! - `catalog_acks`: holds the answer to a change of the catalog until the nodes have stored it.
 //! - `leader`: what a node does while it leads.
 //! - [`planning`]: from profiles and load flags to a plan.
 //! - [`scheduler`]: continuous batching, KV pages and the prefix cache.
@@ -23,15 +23,15 @@ mod action;
 mod actor;
 pub mod admin;
 mod catalog;
+mod catalog_acks;
 mod election;
 mod leader;
 mod member;
 mod membership;
+mod partition;
 pub mod planning;
-mod receipts;
 mod relay;
 pub mod scheduler;
-mod side;
 mod spans;
 mod store;
 

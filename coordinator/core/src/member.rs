@@ -15,7 +15,7 @@ use covey_proto::{
     Body, Failure, NodeId,
     peer::{
         ClusterView, Connection, Generated, Gossip, Heartbeat, IncompatiblePeer, LinkReport,
-        NodeCard, PrefetchReport, Presence, StageReport, StoredState, admin_call::Request,
+        NodeInfo, PrefetchReport, Presence, StageReport, StoredState, admin_call::Request,
         generated::Event, gossip,
     },
 };
@@ -25,12 +25,12 @@ use self::{office::Office, storage::Storage};
 use crate::{
     action::{Action, DRAFTS, Outbox},
     catalog::Catalog,
+    catalog_acks::CatalogAcks,
     election::Election,
     leader::{self, Leader, World},
     membership::{HEARTBEAT_PERIOD, Members},
-    receipts::Receipts,
+    partition::PartitionTracker,
     relay::{Contact, Relay},
-    side::Side,
 };
 
 /// How often a driver lets time pass. News is acted on at once, so this only times what is silent.
@@ -48,7 +48,7 @@ pub struct MemberConfig {
     /// This node.
     pub id: NodeId,
     /// What it tells the others about itself.
-    pub card: NodeCard,
+    pub info: NodeInfo,
     /// The term and catalog from its last run.
     pub stored: StoredState,
     /// How long it listens for a coordinator before it may claim.
@@ -59,11 +59,11 @@ pub struct MemberConfig {
 pub struct Member {
     members: Members,
     election: Election,
-    side: Side,
+    partition: PartitionTracker,
     office: Office,
     catalog: Catalog,
     relay: Relay,
-    receipts: Receipts,
+    catalog_acks: CatalogAcks,
     leader: Option<Leader>,
     /// The last view that a coordinator sent.
     view: ClusterView,
@@ -81,13 +81,13 @@ pub struct Member {
 impl Member {
     /// A node at time zero.
     pub fn new(config: MemberConfig) -> Self {
-        let MemberConfig { id, card, stored, listen_for } = config;
+        let MemberConfig { id, info, stored, listen_for } = config;
         let mut catalog = Catalog::default();
         catalog.merge(stored.catalog.clone().unwrap_or_default());
         let storage = Storage::new(&stored, &catalog);
         let presence = if stored.is_paused { Presence::Paused } else { Presence::Active };
         let heartbeat = Heartbeat {
-            card: Some(card),
+            info: Some(info),
             presence: presence.into(),
             store: Some(storage.report()),
             ..Heartbeat::default()
@@ -95,13 +95,13 @@ impl Member {
         Self {
             members: Members::new(id, &stored.nodes),
             election: Election::new(id, stored.term, listen_for),
-            side: Side::default(),
+            partition: PartitionTracker::default(),
             office: Office::default(),
             outnumbered: None,
             storage,
             catalog,
             relay: Relay::default(),
-            receipts: Receipts::default(),
+            catalog_acks: CatalogAcks::default(),
             leader: None,
             view: ClusterView::default(),
             heartbeat,
@@ -126,7 +126,7 @@ impl Member {
                     }),
                 ..
             } => {
-                self.side.note_answer();
+                self.partition.record_answer();
                 action
             }
             action => action,
@@ -141,8 +141,8 @@ impl Member {
     /// Why this node has no coordinator, if it can tell; otherwise empty.
     pub fn isolation(&self, now: Duration) -> String {
         let me = self.members.me();
-        let vouched = self.members.stances(now).find_map(|(peer, stance)| {
-            Some((peer, stance.coordinator.filter(|&it| !self.members.is_ready(it, now))?))
+        let vouched = self.members.election_states(now).find_map(|(peer, state)| {
+            Some((peer, state.coordinator.filter(|&it| !self.members.is_ready(it, now))?))
         });
         let cut_off = vouched.map(|(peer, coordinator)| {
             let names = self.members.names(now);
@@ -304,12 +304,12 @@ impl Member {
                 leader.handle_profile_reply(from, profiled)
             }
             (Body::AdminCall(call), Some(leader)) => {
-                let world = World::new(&self.members, self.election.stance().term, now);
-                self.receipts.handle_call(from, &call);
+                let world = World::new(&self.members, self.election.state().term, now);
+                self.catalog_acks.handle_call(from, &call);
                 leader.handle_call(from, call, &world, &mut self.catalog, out);
             }
             (Body::AdminReply(reply), _) => self.relay.handle_reply(from, reply, out),
-            (Body::ClusterView(view), _) if self.election.stance().coordinator == Some(from) => {
+            (Body::ClusterView(view), _) if self.election.state().coordinator == Some(from) => {
                 self.view = view;
             }
             (Body::LeadershipTransfer(transfer), _) => {
@@ -342,7 +342,7 @@ impl Member {
     }
 
     fn store(&mut self, now: Duration) {
-        let term = self.election.stance().term;
+        let term = self.election.state().term;
         let digest = self.storage.catalog_digest().clone();
         if let Some(state) = self.storage.poll(term, &self.catalog, self.members.known(now), now) {
             self.out.push(Action::Store(state));
@@ -355,13 +355,13 @@ impl Member {
 
     fn gossip(&mut self, now: Duration) {
         let me = self.members.me();
-        let stance = self.election.stance();
+        let state = self.election.state();
         let digest = self.storage.catalog_digest();
         let mut publish = |body| self.out.push(Action::Gossip(Gossip { body: Some(body) }));
-        if now >= self.heartbeat_due || self.heartbeat.stance != Some(stance) {
+        if now >= self.heartbeat_due || self.heartbeat.election != Some(state) {
             self.heartbeat_due = now + HEARTBEAT_PERIOD;
             self.heartbeat.sequence += 1;
-            self.heartbeat.stance = Some(stance);
+            self.heartbeat.election = Some(state);
             self.heartbeat.catalog_digest = digest.clone();
             self.members.handle_heartbeat(me, self.heartbeat.clone(), now);
             publish(gossip::Body::Heartbeat(self.heartbeat.clone()));

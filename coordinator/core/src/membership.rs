@@ -7,7 +7,7 @@ use std::{
 
 use covey_proto::{
     NodeId,
-    peer::{Heartbeat, NodeCard, Presence, Stance},
+    peer::{ElectionState, Heartbeat, NodeInfo, Presence},
 };
 
 /// A node gossips its heartbeat at the first tick after this long: twice a second.
@@ -83,16 +83,16 @@ impl Members {
     /// Records a heartbeat, unless a later one from the same run of that node came first. Says
     /// whether it has more than measurements and a sign of life.
     pub fn handle_heartbeat(&mut self, from: NodeId, heartbeat: Heartbeat, now: Duration) -> bool {
-        let incarnation = |beat: &Heartbeat| beat.card.as_ref().map(|card| card.incarnation);
+        let incarnation = |beat: &Heartbeat| beat.info.as_ref().map(|info| info.incarnation);
         let known = self.heard.get(&from);
         let overtaken = known.is_some_and(|known| {
             incarnation(&known.heartbeat) == incarnation(&heartbeat)
                 && known.heartbeat.sequence >= heartbeat.sequence
         });
         let is_same = |Heard { heartbeat: old, .. }: &Heard| {
-            (old.stance, old.presence, &old.catalog_digest)
-                == (heartbeat.stance, heartbeat.presence, &heartbeat.catalog_digest)
-                && (&old.card, &old.connections) == (&heartbeat.card, &heartbeat.connections)
+            (old.election, old.presence, &old.catalog_digest)
+                == (heartbeat.election, heartbeat.presence, &heartbeat.catalog_digest)
+                && (&old.info, &old.connections) == (&heartbeat.info, &heartbeat.connections)
                 && (&old.stages, &old.prefetches) == (&heartbeat.stages, &heartbeat.prefetches)
                 && old.store == heartbeat.store
         };
@@ -177,7 +177,7 @@ impl Members {
     }
 
     /// Whether the node keeps dropping out, and has not been back for long.
-    pub fn is_held_back(&self, node: NodeId, now: Duration) -> bool {
+    pub fn is_flapping(&self, node: NodeId, now: Duration) -> bool {
         let flaps = self
             .losses
             .get(&node)
@@ -234,10 +234,10 @@ impl Members {
     }
 
     /// The ready nodes and their part in the election.
-    pub fn stances(&self, now: Duration) -> impl Iterator<Item = (NodeId, Stance)> {
+    pub fn election_states(&self, now: Duration) -> impl Iterator<Item = (NodeId, ElectionState)> {
         self.all()
             .filter(move |&(node, _)| self.is_ready(node, now))
-            .map(|(node, heartbeat)| (node, heartbeat.stance.unwrap_or_default()))
+            .map(|(node, heartbeat)| (node, heartbeat.election.unwrap_or_default()))
     }
 
     /// The node's last heartbeat.
@@ -246,8 +246,8 @@ impl Members {
     }
 
     /// The card in the node's last heartbeat.
-    pub fn card(&self, node: NodeId) -> Option<&NodeCard> {
-        self.heartbeat(node)?.card.as_ref()
+    pub fn info(&self, node: NodeId) -> Option<&NodeInfo> {
+        self.heartbeat(node)?.info.as_ref()
     }
 
     /// A distinct name for every node. Of namesakes, the live one that was heard first keeps the
@@ -257,7 +257,7 @@ impl Members {
         order.sort_by_key(|&(&node, heard)| (!self.is_heard(node, now), heard.first_at));
         let mut taken = BTreeSet::new();
         let named = order.into_iter().map(|(&node, _)| {
-            let name = self.card(node).map_or("", |card| &card.name);
+            let name = self.info(node).map_or("", |info| &info.name);
             (node, if taken.insert(name) { name.to_owned() } else { format!("{name}-{node}") })
         });
         named.collect()
@@ -273,8 +273,8 @@ mod tests {
     }
 
     fn beat(name: &str, incarnation: u64, sequence: u64) -> Heartbeat {
-        let card = NodeCard { name: name.into(), incarnation, ..Default::default() };
-        Heartbeat { card: Some(card), sequence, ..Default::default() }
+        let info = NodeInfo { name: name.into(), incarnation, ..Default::default() };
+        Heartbeat { info: Some(info), sequence, ..Default::default() }
     }
 
     #[test]
@@ -295,9 +295,9 @@ mod tests {
         let mut members = Members::new(id(0), &[]);
         members.handle_heartbeat(id(1), beat("new", 1, 9), Duration::ZERO);
         members.handle_heartbeat(id(1), beat("old", 1, 8), Duration::ZERO);
-        assert_eq!(members.card(id(1)).unwrap().name, "new");
+        assert_eq!(members.info(id(1)).unwrap().name, "new");
         members.handle_heartbeat(id(1), beat("restarted", 2, 1), Duration::ZERO);
-        assert_eq!(members.card(id(1)).unwrap().name, "restarted");
+        assert_eq!(members.info(id(1)).unwrap().name, "restarted");
     }
 
     #[test]
@@ -315,7 +315,7 @@ mod tests {
                     members.handle_new_coordinator(id(1), now);
                 }
             }
-            assert_eq!([1, 2].map(|peer| members.is_held_back(id(peer), now)), [!is_own_fault; 2]);
+            assert_eq!([1, 2].map(|peer| members.is_flapping(id(peer), now)), [!is_own_fault; 2]);
         }
     }
 

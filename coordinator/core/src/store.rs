@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use covey_proto::peer::{Stamp, StoredState};
+use covey_proto::peer::{EntryVersion, StoredState};
 use prost::Message;
 use tempfile::NamedTempFile;
 
@@ -58,7 +58,7 @@ pub fn load(data_dir: &Path) -> Result<StoredState, StoreError> {
 fn migrate_version_1(mut state: StoredState) -> StoredState {
     for entry in state.catalog.iter_mut().flat_map(|catalog| &mut catalog.entries) {
         entry.loaded_at_ms = entry.time_ms;
-        entry.revision = Some(Stamp { time_ms: 0, author: entry.author.take() });
+        entry.revision = Some(EntryVersion { time_ms: 0, author: entry.author.take() });
     }
     StoredState { format_version: FORMAT_VERSION, ..state }
 }

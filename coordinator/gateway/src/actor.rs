@@ -9,7 +9,7 @@ use std::{
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
 use covey_actors::{Envelope, Mesh, WeightStore};
 use covey_proto::{
-    Body, NodeId, Route,
+    Body, Destination, NodeId,
     peer::{ClusterView, Submit},
 };
 use futures::{FutureExt, StreamExt, stream};
@@ -92,7 +92,7 @@ impl Gateway {
             is_closing: false,
         };
         let address = Actor::start(gateway);
-        mesh.register(Route::Gateway, address.clone().recipient());
+        mesh.register(Destination::Gateway, address.clone().recipient());
         GatewayHandle(Arc::new(Service::new(&config, models, metrics, address)))
     }
 

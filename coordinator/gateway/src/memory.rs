@@ -140,7 +140,7 @@ impl Holder {
         }
         let own_bytes = self.pool.own_bytes;
         let claim = Claim { held_bytes, wanted_bytes, priority };
-        let capacity_bytes = own_bytes.saturating_add(state.loan.most_bytes() as usize);
+        let capacity_bytes = own_bytes.saturating_add(state.loan.max_bytes() as usize);
         let verdict = state.ledger.judge(claim, capacity_bytes);
         if verdict != Verdict::Granted {
             return verdict;
@@ -232,7 +232,7 @@ mod tests {
         let memory = RequestMemory::new(40, &models, || ());
         let [first, second] = [memory.lease(), memory.lease()];
         first.grow_to(100, Priority::Low).await.unwrap();
-        assert_eq!(models.loan().most_bytes(), 40);
+        assert_eq!(models.loan().max_bytes(), 40);
         let mut growing = Box::pin(second.grow_to(50, Priority::Low));
         assert!((&mut growing).now_or_never().is_none());
         first.shrink_to(80);
@@ -240,6 +240,6 @@ mod tests {
         let kind = |bytes| memory.lease().try_grow_to(bytes, Priority::Low).unwrap_err().kind;
         assert_eq!([kind(1), kind(131)], [ErrorKind::Overloaded, ErrorKind::TooLarge]);
         drop((first, second));
-        assert_eq!((memory.used_bytes(), models.loan().most_bytes()), (0, 100));
+        assert_eq!((memory.used_bytes(), models.loan().max_bytes()), (0, 100));
     }
 }

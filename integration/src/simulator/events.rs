@@ -4,8 +4,8 @@ use anyhow::Result;
 use covey_actors::Assignments;
 use covey_core::TICK;
 use covey_proto::{
-    Body, Epoch, Failure, FailureKind, Route,
-    peer::{Gossip, LinkReport, Service, gossip},
+    Body, Destination, Epoch, Failure, FailureKind,
+    peer::{Gossip, LinkReport, PartitionStatus, gossip},
 };
 use rand::RngExt;
 
@@ -81,9 +81,10 @@ impl World {
                 catalog.entries.retain(|entry| entry.model.is_some());
             }
             (Some(Bug::OverratedRivals), Some(gossip::Body::Heartbeat(heartbeat))) => {
-                if let Some(stance) = &mut heartbeat.stance {
-                    let service = Service { holds_stages: true, is_intact: true, is_in_use: true };
-                    stance.service = Some(service);
+                if let Some(state) = &mut heartbeat.election {
+                    let partition =
+                        PartitionStatus { holds_stages: true, is_intact: true, is_in_use: true };
+                    state.partition = Some(partition);
                 }
             }
             (Some(Bug::DeafCoordinators), _)
@@ -97,7 +98,7 @@ impl World {
     }
 
     fn deliver(&mut self, from: usize, to: usize, mut body: Body) -> Result<()> {
-        if let Some(tap) = self.tap.as_mut().filter(|_| body.route() != Route::Stage) {
+        if let Some(tap) = self.tap.as_mut().filter(|_| body.destination() != Destination::Stage) {
             tap(Arrival::Frame(&mut body));
         }
         let Host { process: Some(Process { stage, .. }), step_failure, .. } = &mut self.hosts[to]

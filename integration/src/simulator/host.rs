@@ -7,7 +7,7 @@ use covey_core::{Action, Member, MemberConfig};
 use covey_gateway::flights::{self, Flights, SequenceId, Update, Upstream};
 use covey_proto::{
     Failure,
-    peer::{NodeCard, StoredState, admin_reply::Reply},
+    peer::{NodeInfo, StoredState, admin_reply::Reply},
 };
 
 use super::{Stage, id, index, wire::Wire};
@@ -73,17 +73,17 @@ impl Host {
     }
 
     pub(super) fn start(&mut self, node: usize, wire: &mut Wire) {
-        let card = NodeCard {
+        let info = NodeInfo {
             name: node.to_string(),
             memory_bytes: self.memory_bytes,
             incarnation: wire.fresh(),
-            ..NodeCard::default()
+            ..NodeInfo::default()
         };
         let stored = self.stored.clone();
         self.process = Some(Process {
             member: Member::new(MemberConfig {
                 id: id(node),
-                card,
+                info,
                 stored,
                 listen_for: LISTEN_FOR,
             }),

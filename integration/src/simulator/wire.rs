@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use covey_proto::{Body, Epoch, Lane, peer::Gossip};
+use covey_proto::{Body, Epoch, StreamKind, peer::Gossip};
 use rand::{RngExt, rngs::StdRng};
 
 /// The time after which an end gives up a silent connection.
@@ -71,7 +71,7 @@ pub struct Wire {
     pub known: Vec<BTreeMap<usize, u64>>,
     /// Ordered pairs between which no packet passes.
     blocked: BTreeSet<(usize, usize)>,
-    last_arrival: HashMap<(usize, usize, Lane), Duration>,
+    last_arrival: HashMap<(usize, usize, StreamKind), Duration>,
 }
 
 impl Wire {
@@ -121,7 +121,7 @@ impl Wire {
                 delay += RETRANSMISSION;
             }
         }
-        let last = self.last_arrival.entry((from, to, body.lane())).or_default();
+        let last = self.last_arrival.entry((from, to, body.stream_kind())).or_default();
         *last = (self.now + delay).max(*last);
         let delay = *last - self.now;
         self.after(delay, to, Event::Data { from, serial, body: Box::new(body) });

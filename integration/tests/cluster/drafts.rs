@@ -15,7 +15,7 @@ use covey_core::{
 use covey_cpu::{Cpu, Isa};
 use covey_model::Synthetic;
 use covey_proto::{
-    Body, Epoch, NodeId, Route,
+    Body, Destination, Epoch, NodeId,
     peer::{generated::Event, *},
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -57,7 +57,7 @@ impl Bench {
         let data_dir = folder.path().to_owned();
         let mesh = network.mesh().clone();
         let (sender, inbox) = mpsc::unbounded_channel();
-        mesh.register(Route::Coordinator, Inbox(sender).start().recipient());
+        mesh.register(Destination::Coordinator, Inbox(sender).start().recipient());
         let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
         let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
         let store = WeightStore::start(config, mesh.clone());

@@ -14,7 +14,7 @@ use covey_integration::{Api, Cluster, Launch, Node, covey, eventually};
 use covey_model::Synthetic;
 use covey_proto::{
     admin::{LoadRequest, Model},
-    peer::{LoadOptions, NodeCard, admin_call::Request, admin_reply::Reply},
+    peer::{LoadOptions, NodeInfo, admin_call::Request, admin_reply::Reply},
 };
 use futures::StreamExt;
 use serde_json::Value;
@@ -138,8 +138,8 @@ impl Inside {
             headroom_bytes: Box::new(|| i64::MAX),
         };
         let reports = StageWorker::launch(config, mesh.clone(), weights.clone()).unwrap();
-        let card = NodeCard { name: "a".into(), memory_bytes: 1 << 30, ..NodeCard::default() };
-        let config = CoordinatorConfig { card, data_dir: None };
+        let info = NodeInfo { name: "a".into(), memory_bytes: 1 << 30, ..NodeInfo::default() };
+        let config = CoordinatorConfig { info, data_dir: None };
         let coordinator = Coordinator::start(config, network.clone(), &weights, reports).unwrap();
         let config = GatewayConfig::new(Vec::new(), network.secret());
         let gateway = Gateway::start(config, mesh, weights, coordinator.view());

@@ -21,7 +21,7 @@ pub fn start(mesh: Mesh, mut loads: watch::Receiver<Vec<StageReport>>) -> io::Re
         let mut vigil = Vigil::default();
         while let Ok(has_loaded) = loads.has_changed() {
             loads.mark_unchanged();
-            vigil.update(mesh.take_work_mark() || has_loaded, Instant::now(), forbid_sleep);
+            vigil.update(mesh.take_activity() || has_loaded, Instant::now(), forbid_sleep);
             thread::sleep(POLL);
         }
     };

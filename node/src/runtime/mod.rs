@@ -22,7 +22,7 @@ use covey_actors::{
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle, admin::LocalNode};
 use covey_cpu::{Cpu, heap};
 use covey_gateway::{AdminCaller, Gateway, GatewayConfig, GatewayHandle, RequestMemory};
-use covey_proto::peer::{NodeCard, StageReport};
+use covey_proto::peer::{NodeInfo, StageReport};
 use futures::{FutureExt, StreamExt};
 use gpus::Gpus;
 pub use home::stored_models;
@@ -79,7 +79,7 @@ fn start(
     let gpus = Gpus::open(settings, shares.model_bytes);
     gpus.announce(settings);
     let Gpus { usable, cards, memory_bytes } = gpus;
-    let card = NodeCard {
+    let info = NodeInfo {
         name: settings.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         memory_bytes,
@@ -105,7 +105,7 @@ fn start(
         headroom_bytes: Box::new(memory::headroom()),
     };
     let reports = StageWorker::launch(stage, mesh.clone(), weights.clone())?;
-    let config = CoordinatorConfig { card, data_dir: catalog_dir };
+    let config = CoordinatorConfig { info, data_dir: catalog_dir };
     let coordinator = Coordinator::start(config, network.clone(), &weights, reports.clone())?;
     let config = GatewayConfig {
         allowed_hosts: settings.allowed_hosts.clone(),

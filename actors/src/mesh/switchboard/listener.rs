@@ -25,7 +25,7 @@ pub(super) async fn answer_all(
                 let to = to.clone();
                 spawn(async move {
                     match handshake::answer(incoming, &credentials).await {
-                        Ok(session) if session.is_trial => trial::answer(session).await,
+                        Ok(session) if session.is_path_probe => trial::answer(session).await,
                         result => drop(to.send(Greeted(None, result)).await),
                     }
                     drop(pass);

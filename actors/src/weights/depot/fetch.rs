@@ -185,7 +185,7 @@ impl Fetch<'_> {
             let mut is_coming = false;
             for at in (first..self.holders.len()).chain(0..first) {
                 let holder = &self.holders[at];
-                match self.ask(holder, id, known_hash.clone()).await {
+                match self.request(holder, id, known_hash.clone()).await {
                     Ok(Outcome::Piece(piece)) => {
                         holder.has_failed.store(false, Relaxed);
                         if self.keep(id, piece).await? {
@@ -237,7 +237,7 @@ impl Fetch<'_> {
         Ok(piece.map(|piece| Bytes::copy_from_slice(&piece.hash)).unwrap_or_default())
     }
 
-    async fn ask(
+    async fn request(
         &self,
         holder: &Holder,
         PieceId { tensor, index: piece }: PieceId,
@@ -247,7 +247,7 @@ impl Fetch<'_> {
         let is_for_reader = holder.is_reader;
         let request =
             |id| PieceRequest { id, model_revision, tensor, piece, is_for_reader, known_hash };
-        let reply = self.depot.asking.ask(holder.node, ANSWER_LIMIT, request).await?;
+        let reply = self.depot.requests.request(holder.node, ANSWER_LIMIT, request).await?;
         let unknown =
             || Failure::new(FailureKind::Internal, "a node's reply is of an unknown kind");
         reply.outcome.ok_or_else(unknown)

@@ -8,7 +8,9 @@ use covey_formats::Header;
 use covey_model::Spec;
 use covey_proto::{
     Failure, FailureKind,
-    peer::{Access, ModelRevision, ModelSource, Progress, WeightInventory, model_source::Place},
+    peer::{
+        ModelRevision, ModelSource, Progress, SourceAccess, WeightInventory, model_source::Place,
+    },
 };
 use tokio::{sync::watch, time::Instant};
 
@@ -43,12 +45,14 @@ impl WeightStore {
             return Ok(self.identify(&source, report).await?);
         }
         if let Some(file) = self.depot.open_file(&model_revision.id) {
-            let inventory =
-                WeightInventory { access: Access::Local.into(), ..WeightInventory::default() };
+            let inventory = WeightInventory {
+                access: SourceAccess::Local.into(),
+                ..WeightInventory::default()
+            };
             return self.with_header(model_revision, file.shared_header(), inventory).await;
         }
         // A hub that does not answer must not hold up a failover.
-        let mut refusal = None;
+        let mut source_error = None;
         if self.depot.library.needs_no_hub(&source) {
             let own = match awaits_first_check(model_revision) {
                 true => self.identify(&source, Arc::clone(&report)).await,
@@ -56,7 +60,7 @@ impl WeightStore {
             };
             match self.judge(model_revision, own) {
                 Ok(own) => return Ok(own),
-                Err(why) => refusal = Some(why),
+                Err(why) => source_error = Some(why),
             }
         }
         let header = self.header_of(model_revision).await;
@@ -64,21 +68,21 @@ impl WeightStore {
         let is_usable = |header: &Arc<Header>| {
             is_gguf(&source.quant) || converter_version(header) == Some(CONVERTER_VERSION)
         };
-        if refusal.is_none()
+        if source_error.is_none()
             && model_revision.origin == Some(self.mesh.id())
             && !header.as_ref().is_ok_and(is_usable)
         {
             match self.judge(model_revision, self.identify(&source, report).await) {
                 Ok(own) => return Ok(own),
-                Err(why) => refusal = Some(why),
+                Err(why) => source_error = Some(why),
             }
         }
         match header {
             Ok(header) => {
-                let inventory = without_copy(&source, &header, refusal);
+                let inventory = without_copy(&source, &header, source_error);
                 self.with_header(model_revision, header, inventory).await
             }
-            Err(failure) => Err(refusal.map_or(failure, |why| why.failure)),
+            Err(failure) => Err(source_error.map_or(failure, |why| why.failure)),
         }
     }
 
@@ -205,21 +209,23 @@ impl WeightStore {
 fn without_copy(
     source: &ModelSource,
     header: &Header,
-    refusal: Option<Refusal>,
+    source_error: Option<Refusal>,
 ) -> WeightInventory {
-    if let Some(Refusal { failure, has_other_copy }) = refusal {
+    if let Some(Refusal { failure, has_other_copy }) = source_error {
         return WeightInventory {
-            refusal: failure.message,
+            source_error: failure.message,
             has_other_copy,
             ..WeightInventory::default()
         };
     }
     let file_bytes = header.file_bytes();
     let (access, download_bytes, prepare_bytes) = match source.place {
-        Some(Place::Hub(_)) if is_gguf(&source.quant) => (Access::HubFile, file_bytes, file_bytes),
+        Some(Place::Hub(_)) if is_gguf(&source.quant) => {
+            (SourceAccess::HubFile, file_bytes, file_bytes)
+        }
         // Its checkpoint is taken to be twice the size of what it converts to.
-        Some(Place::Hub(_)) => (Access::HubCheckpoint, 2 * file_bytes, 3 * file_bytes),
-        _ => (Access::Peers, 0, 0),
+        Some(Place::Hub(_)) => (SourceAccess::HubCheckpoint, 2 * file_bytes, 3 * file_bytes),
+        _ => (SourceAccess::Peers, 0, 0),
     };
     WeightInventory {
         access: access.into(),

@@ -1,6 +1,6 @@
 //! Files that have one header and other weights.
 
-use covey_proto::peer::Access;
+use covey_proto::peer::SourceAccess;
 
 use super::*;
 
@@ -35,11 +35,11 @@ async fn load(store: &WeightStore, node: &Node, path: &Path) -> ModelRevision {
     }
 }
 
-async fn obtain(
+async fn acquire(
     store: &WeightStore,
     model_revision: &ModelRevision,
-) -> Result<Obtained, covey_proto::Failure> {
-    store.obtain(model_revision, (store.header_of(model_revision).await?, Vec::new()), drop).await
+) -> Result<AcquiredWeights, covey_proto::Failure> {
+    store.acquire(model_revision, (store.header_of(model_revision).await?, Vec::new()), drop).await
 }
 
 fn read_first_byte(source: &dyn TensorSource) -> Result<(), covey_formats::FormatError> {
@@ -55,25 +55,25 @@ async fn a_file_or_a_checkpoint_is_used_only_while_it_has_the_model_revisions_we
         let folder = tempdir().unwrap();
         save(original.clone(), folder.path());
         let model_revision = load(&store, &node, folder.path()).await;
-        obtain(&store, &model_revision).await.unwrap();
+        acquire(&store, &model_revision).await.unwrap();
 
         tuned.iter().for_each(|(name, bytes)| overwrite(&folder.path().join(name), bytes));
         let inventory = store.describe(&model_revision, drop).await.unwrap().inventory;
         assert_eq!(
             (inventory.access(), &inventory.model_revision),
-            (Access::Peers, &model_revision.id)
+            (SourceAccess::Peers, &model_revision.id)
         );
-        assert!(inventory.refusal.contains("has changed"), "{inventory:?}");
+        assert!(inventory.source_error.contains("has changed"), "{inventory:?}");
         assert!(
-            obtain(&store, &model_revision).await.err().unwrap().message.contains("has changed")
+            acquire(&store, &model_revision).await.err().unwrap().message.contains("has changed")
         );
 
         save(original, folder.path());
         assert_eq!(
             store.describe(&model_revision, drop).await.unwrap().inventory.access(),
-            Access::Local
+            SourceAccess::Local
         );
-        obtain(&store, &model_revision).await.unwrap();
+        acquire(&store, &model_revision).await.unwrap();
     }
 }
 
@@ -83,7 +83,7 @@ async fn an_open_file_that_is_overwritten_fails_its_reads() {
     let store = store(&node, None);
     let path = node.folder.path().join(GGUF);
     fs::write(&path, gguf()).unwrap();
-    let open = obtain(&store, &load(&store, &node, &path).await).await.unwrap();
+    let open = acquire(&store, &load(&store, &node, &path).await).await.unwrap();
     read_first_byte(&*open.source).unwrap();
     overwrite(&path, &tuned());
     let error = read_first_byte(&*open.source).unwrap_err().to_string();
@@ -98,15 +98,15 @@ async fn an_open_file_that_is_renamed_over_goes_on_serving_its_model_revision() 
     let [path, other] = [GGUF, "other"].map(|name| node.folder.path().join(name));
     fs::write(&path, gguf()).unwrap();
     let model_revision = load(&store, &node, &path).await;
-    let open = obtain(&store, &model_revision).await.unwrap();
+    let open = acquire(&store, &model_revision).await.unwrap();
     fs::write(&other, tuned()).unwrap();
     fs::rename(other, &path).unwrap();
 
     read_first_byte(&*open.source).unwrap();
     assert_eq!(
         store.describe(&model_revision, drop).await.unwrap().inventory.access(),
-        Access::Local
+        SourceAccess::Local
     );
-    assert_eq!(obtain(&store, &model_revision).await.unwrap().stamp, open.stamp);
+    assert_eq!(acquire(&store, &model_revision).await.unwrap().fingerprint, open.fingerprint);
     assert_ne!(load(&store, &node, &path).await.id, model_revision.id);
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use covey_formats::Header;
 use covey_proto::{
-    Body, Failure, FailureKind, Route,
+    Body, Destination, Failure, FailureKind,
     peer::{
         Catalog, CatalogEntry, Piece, PieceReply, PieceRequest, WantedModel, piece_reply::Outcome,
     },
@@ -24,9 +24,9 @@ async fn obtain_last(
     let model = Synthetic::dense().build().unwrap();
     let tensor = header.tensors[place].clone();
     let extents = vec![(place, 0..tensor.bytes())];
-    let obtained = store.obtain(model_revision, (header, extents), drop).await.unwrap();
+    let acquired = store.acquire(model_revision, (header, extents), drop).await.unwrap();
     assert!(
-        bytes_of(&*obtained.source, &tensor) == bytes_of(&model, &model.header().tensors[place])
+        bytes_of(&*acquired.source, &tensor) == bytes_of(&model, &model.header().tensors[place])
     );
     tensor.bytes()
 }
@@ -42,7 +42,7 @@ async fn obtain_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piece
         readers: vec![holder.id()],
         ..ModelRevision::default()
     };
-    let mut requests = holder.inbox(Route::Weights);
+    let mut requests = holder.inbox(Destination::Weights);
     let mesh = holder.mesh().clone();
     let serve = async {
         for count in 0.. {
@@ -85,7 +85,7 @@ async fn a_holder_that_hears_of_the_model_late_serves_it_though_the_hub_is_out_o
 #[actix::test]
 async fn spare_copies_that_wait_for_one_fetch_hold_up_no_other() {
     let [holder, asker] = Node::pair().await;
-    let mut requests = holder.inbox(Route::Weights);
+    let mut requests = holder.inbox(Destination::Weights);
     let store = store(&asker, None);
     let model_revision = ModelRevision {
         id: vec![1].into(),
@@ -136,7 +136,7 @@ async fn with_no_peer_a_node_takes_just_its_ranges_from_the_hub() {
 #[actix::test]
 async fn a_reader_that_keeps_failing_to_open_its_source_is_not_waited_for() {
     let [holder, asker] = Node::pair().await;
-    let mut requests = holder.inbox(Route::Weights);
+    let mut requests = holder.inbox(Destination::Weights);
     let serve = async {
         for count in 0.. {
             let Body::PieceRequest(request) = requests.next().await.body else { continue };
@@ -156,8 +156,8 @@ async fn a_reader_that_keeps_failing_to_open_its_source_is_not_waited_for() {
     let store = store(&asker, None);
     tokio::select! {
         () = serve => unreachable!(),
-        obtained = crate::testing::patiently(store.obtain(&model_revision, reads, drop)) => {
-            assert!(obtained.err().unwrap().message.contains("it has changed"));
+        acquired = crate::testing::patiently(store.acquire(&model_revision, reads, drop)) => {
+            assert!(acquired.err().unwrap().message.contains("it has changed"));
         }
     }
 }
@@ -178,7 +178,7 @@ async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
     let catalog = watch::Sender::new(Catalog { entries: vec![entry] });
     store.follow_catalog(catalog.subscribe());
 
-    let mut replies = asker.inbox(Route::Weights);
+    let mut replies = asker.inbox(Destination::Weights);
     let mut is_served = async |model_revision: &[u8], tensor, piece| loop {
         let model_revision = model_revision.to_vec().into();
         let request = PieceRequest {

@@ -11,7 +11,7 @@ use covey_proto::{
 use futures::{FutureExt, Stream, StreamExt, future, stream};
 use tokio::sync::watch;
 
-use crate::{CoordinatorHandle, receipts::unstored};
+use crate::{CoordinatorHandle, catalog_acks::unstored};
 
 /// How long a call waits for the node's work to be on other nodes, which may first fetch weights.
 const HANDOVER_LIMIT: Duration = Duration::from_secs(600);

@@ -305,7 +305,7 @@ impl Leader {
 
     fn send_view(&mut self, world: &World, catalog: &Catalog, out: &mut Outbox) {
         self.forgotten.retain(|node| !world.roster.contains_key(node));
-        let is_relieved = |&node: &NodeId| {
+        let is_drained = |&node: &NodeId| {
             world.is_resting(node)
                 && world.reports(node).is_empty()
                 && !self.deployments.values().any(|it| it.needs(node))
@@ -319,7 +319,7 @@ impl Leader {
                 .filter(|(name, _)| !name.ends_with(DRAFT_SUFFIX))
                 .map(|(_, it)| it.served(world, catalog.default_name()))
                 .collect(),
-            relieved: world.roster.keys().copied().filter(is_relieved).collect(),
+            drained: world.roster.keys().copied().filter(is_drained).collect(),
             forgotten: self.forgotten.iter().copied().collect(),
             detail: String::new(),
         };

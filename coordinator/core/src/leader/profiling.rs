@@ -157,7 +157,7 @@ impl Profiling {
             });
             let unfit = costs.clone().map_or_else(Some, |costs| costs.unfit.clone());
             let refusal = resting.or(self.excluded.get(&id).cloned()).or(unfit);
-            let free_bytes = world.members.card(id).map_or(0, |card| card.memory_bytes);
+            let free_bytes = world.members.info(id).map_or(0, |info| info.memory_bytes);
             let list =
                 if refusal.is_some() { &mut input.bystanders } else { &mut input.candidates };
             list.extend(costs.map(|costs| Candidate {

@@ -38,7 +38,7 @@ pub fn decide(input: &PlanInput, world: &World) -> Result<Verdict, Failure> {
 /// Plans without the nodes that keep dropping out, unless they are needed.
 fn plan_steadily(input: &PlanInput, world: &World) -> Result<Verdict, Failure> {
     let mut steady = input.clone();
-    for &node in world.roster.keys().filter(|&&node| world.members.is_held_back(node, world.now)) {
+    for &node in world.roster.keys().filter(|&&node| world.members.is_flapping(node, world.now)) {
         steady.set_aside(node, "it has dropped out several times, and is held back for now");
     }
     let is_narrower = steady.candidates.len() < input.candidates.len();

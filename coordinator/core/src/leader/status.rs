@@ -12,8 +12,9 @@ pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusRespons
         .members
         .all()
         .map(|(node, heartbeat)| {
-            let card = heartbeat.card.clone().unwrap_or_default();
-            let follows_nobody = heartbeat.stance.is_none_or(|it| it.coordinator != Some(world.me));
+            let info = heartbeat.info.clone().unwrap_or_default();
+            let follows_nobody =
+                heartbeat.election.is_none_or(|it| it.coordinator != Some(world.me));
             let state = if world.is_resting(node) {
                 NodeState::Paused
             } else if world.roster.contains_key(&node) {
@@ -31,12 +32,12 @@ pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusRespons
                 name: world.name(node),
                 id: format!("{node:#}"),
                 state: state.into(),
-                version: card.version,
-                memory_bytes: card.memory_bytes,
+                version: info.version,
+                memory_bytes: info.memory_bytes,
                 planned_bytes: planned_bytes(0),
-                threads: card.threads,
-                cpu: card.cpu,
-                gpus: (1..).zip(card.gpus).map(gpu).collect(),
+                threads: info.threads,
+                cpu: info.cpu,
+                gpus: (1..).zip(info.gpus).map(gpu).collect(),
                 detail: detail(world, node, state),
             }
         })
@@ -78,7 +79,7 @@ pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusRespons
 
 fn detail(world: &World, node: NodeId, state: NodeState) -> String {
     match state {
-        NodeState::Ready if world.members.is_held_back(node, world.now) => {
+        NodeState::Ready if world.members.is_flapping(node, world.now) => {
             "it has dropped out several times, and is used only where it is needed".into()
         }
         NodeState::Joining if world.members.serial(world.me, node).is_none() => {

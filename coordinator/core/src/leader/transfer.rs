@@ -41,7 +41,7 @@ impl Leader {
         let is_able = |&node: &NodeId| {
             node != world.me
                 && members.presence(node) < Presence::Stopping
-                && !members.is_held_back(node, world.now)
+                && !members.is_flapping(node, world.now)
                 && world.roster.keys().all(|&peer| members.serial(node, peer).is_some())
         };
         let able = world.roster.keys().copied().filter(is_able);

@@ -43,8 +43,8 @@ impl<'a> World<'a> {
     pub fn new(members: &'a Members, term: u64, now: Duration) -> Self {
         let me = members.me();
         let roster = members
-            .stances(now)
-            .filter(|(_, stance)| stance.coordinator == Some(me))
+            .election_states(now)
+            .filter(|(_, state)| state.coordinator == Some(me))
             .filter_map(|(node, _)| Some((node, members.serial(me, node)?)))
             .collect();
         Self { members, me, term, now, roster, names: members.names(now) }
@@ -68,7 +68,7 @@ impl<'a> World<'a> {
     /// The nodes on the roster that plans avoid for now, and how many others they wait for.
     pub fn restraints(&self) -> (Vec<NodeId>, usize) {
         let is_avoided =
-            |&node: &NodeId| self.is_resting(node) || self.members.is_held_back(node, self.now);
+            |&node: &NodeId| self.is_resting(node) || self.members.is_flapping(node, self.now);
         (
             self.roster.keys().copied().filter(is_avoided).collect(),
             self.members.awaited(self.now).nodes,
@@ -105,7 +105,7 @@ impl<'a> World<'a> {
         let nodes = self.roster.len();
         let measured = self.links().values().filter(|link| link.bytes_per_second > 0.0).count();
         !self.members.any_arriving(self.now)
-            && self.members.stances(self.now).count() == nodes
+            && self.members.election_states(self.now).count() == nodes
             && measured >= nodes * nodes.saturating_sub(1)
     }
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use covey_proto::{
     Failure, FailureKind, NodeId,
-    peer::{LeadershipTransfer, Presence, Stance},
+    peer::{ElectionState, LeadershipTransfer, Presence},
 };
 
 use super::Member;
@@ -59,7 +59,7 @@ impl Office {
 
 impl Member {
     pub(super) fn has_current_view(&self) -> bool {
-        let coordinator = self.election.stance().coordinator;
+        let coordinator = self.election.state().coordinator;
         coordinator.is_some() && self.view.coordinator == coordinator
     }
 
@@ -71,14 +71,15 @@ impl Member {
 
     pub(super) fn elect(&mut self, now: Duration) {
         let me = self.members.me();
-        let before = self.election.stance().coordinator;
+        let before = self.election.state().coordinator;
         if self.has_current_view() {
             self.office.view_current_at = now;
         }
-        self.election.set_service(self.side.advance(&self.members, before, now));
+        self.election.set_partition(self.partition.advance(&self.members, before, now));
 
         let is_going = |presence| presence >= Presence::Stopping;
-        let mut peers: Vec<_> = self.members.stances(now).filter(|&(node, _)| node != me).collect();
+        let mut peers: Vec<_> =
+            self.members.election_states(now).filter(|&(node, _)| node != me).collect();
         // A node that is about to stop leaves the office to others, who need not wait for its turn.
         let stays = |(node, _): &(NodeId, _)| !is_going(self.members.presence(*node));
         let is_stopping = is_going(self.heartbeat.presence()) && peers.iter().any(stays);
@@ -88,26 +89,26 @@ impl Member {
             self.transfer(now);
         }
         if abstains {
-            self.election.stand_down();
+            self.election.step_down();
         } else {
             self.accept_offer(&peers, now);
         }
         self.election.handle_peers(&peers, abstains || self.members.any_arriving(now), now);
-        if self.election.stance().coordinator != before {
+        if self.election.state().coordinator != before {
             self.change_coordinator(now);
         }
     }
 
-    fn accept_offer(&mut self, peers: &[(NodeId, Stance)], now: Duration) {
-        if self.election.leads() {
+    fn accept_offer(&mut self, peers: &[(NodeId, ElectionState)], now: Duration) {
+        if self.election.is_leader() {
             return;
         }
         self.office.offer.take_if(|offer| now >= offer.deadline);
         let Some(offer) = &mut self.office.offer else { return };
-        let names_this_node = |(node, stance): &(NodeId, Stance)| {
+        let names_this_node = |(node, state): &(NodeId, ElectionState)| {
             *node == offer.from
-                && stance.term == offer.transfer.term
-                && stance.transferee == Some(self.members.me())
+                && state.term == offer.transfer.term
+                && state.transferee == Some(self.members.me())
         };
         if peers.iter().any(names_this_node) {
             offer.deadline = now + ROSTER_LIMIT;
@@ -117,16 +118,16 @@ impl Member {
 
     fn change_coordinator(&mut self, now: Duration) {
         self.resign();
-        let stance = self.election.stance();
-        match stance.coordinator {
-            Some(_) if self.election.leads() => {
-                self.leader = Some(Leader::new(stance.term));
-                tracing::info!("this node is the coordinator, in term {}", stance.term);
+        let state = self.election.state();
+        match state.coordinator {
+            Some(_) if self.election.is_leader() => {
+                self.leader = Some(Leader::new(state.term));
+                tracing::info!("this node is the coordinator, in term {}", state.term);
             }
             Some(node) => {
                 self.office.next_transfer_at = now;
                 self.members.handle_new_coordinator(node, now);
-                let name = self.members.card(node).map_or("", |card| &card.name);
+                let name = self.members.info(node).map_or("", |info| &info.name);
                 tracing::info!("{name:?} is the coordinator");
             }
             None if self.is_between_coordinators() => {}
@@ -138,14 +139,14 @@ impl Member {
         if let Some(leader) = self.leader.take() {
             let message = "the cluster is changing coordinator; try again";
             leader.resign(&Failure::new(FailureKind::Moving, message), &mut self.out);
-            self.receipts.release(&mut self.out);
+            self.catalog_acks.release(&mut self.out);
         }
     }
 
     /// Does the coordinator's work, and hands the office on if another node would do it better.
     pub(super) fn lead(&mut self, now: Duration) {
         let Some(leader) = &mut self.leader else { return };
-        let world = World::new(&self.members, self.election.stance().term, now);
+        let world = World::new(&self.members, self.election.state().term, now);
         let is_awaited =
             |node: &NodeId| !world.roster.contains_key(node) && world.members.is_ready(*node, now);
         if let Some(offer) = self.office.offer.take() {
@@ -156,9 +157,9 @@ impl Member {
             leader.inherit(offer.transfer.models, &world, &self.catalog, &mut self.out);
         }
         leader.advance(&world, &mut self.catalog, &mut self.out);
-        self.receipts.advance(&world, &self.catalog, &mut self.out);
+        self.catalog_acks.advance(&world, &self.catalog, &mut self.out);
         if now >= self.office.next_transfer_at
-            && self.receipts.is_empty()
+            && self.catalog_acks.is_empty()
             && leader.is_misplaced(&world, &self.catalog)
         {
             self.transfer(now);
@@ -168,7 +169,7 @@ impl Member {
     /// Hands the office to the best follower, if this node leads and has one.
     fn transfer(&mut self, now: Duration) {
         let Some(leader) = &self.leader else { return };
-        let world = World::new(&self.members, self.election.stance().term, now);
+        let world = World::new(&self.members, self.election.state().term, now);
         let Some(transferee) = leader.transferee(&world) else { return };
         tracing::info!("handing the coordinator's office to {:?}", world.name(transferee));
         self.out.send(transferee, leader.to_transfer(&world));

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use covey_proto::{
     NodeId,
     admin::Transfer,
-    peer::{Access, Extent, ModelRevision, Plan, WeightInventory},
+    peer::{ModelRevision, PieceBytes, Plan, SourceAccess, WeightInventory},
 };
 
 use super::{Candidate, PlanInput};
@@ -46,12 +46,12 @@ pub(super) struct Supply<'a> {
 impl Candidate {
     fn inventory(&self) -> &WeightInventory {
         static WHOLE: std::sync::LazyLock<WeightInventory> = std::sync::LazyLock::new(|| {
-            WeightInventory { access: Access::Local.into(), ..WeightInventory::default() }
+            WeightInventory { access: SourceAccess::Local.into(), ..WeightInventory::default() }
         });
         self.costs.inventory.as_ref().unwrap_or(&WHOLE)
     }
 
-    fn extent(&self, block: Block) -> Extent {
+    fn extent(&self, block: Block) -> PieceBytes {
         let inventory = self.inventory();
         let extent = match block {
             Block::First => inventory.first,
@@ -61,7 +61,7 @@ impl Candidate {
         extent.unwrap_or_default()
     }
 
-    fn can_read(&self, access: Access) -> bool {
+    fn can_read(&self, access: SourceAccess) -> bool {
         let inventory = self.inventory();
         inventory.access() == access && inventory.prepare_bytes <= inventory.room_bytes
     }
@@ -83,11 +83,14 @@ impl Candidate {
             portion.iter().filter(|(block, _)| both.is_none() || matches!(block, Block::Layer(_)));
         let each =
             own.map(|(&block, &share)| (self.extent(block), share)).chain(both.map(|it| (it, 1.0)));
-        each.fold([0, 0], |[disk, download]: [u64; 2], (Extent { bytes, missing_bytes }, share)| {
-            let needed = (bytes as f64 * share) as u64;
-            let held = bytes.saturating_sub(missing_bytes);
-            [disk.saturating_add(needed), download.saturating_add(needed.saturating_sub(held))]
-        })
+        each.fold(
+            [0, 0],
+            |[disk, download]: [u64; 2], (PieceBytes { bytes, missing_bytes }, share)| {
+                let needed = (bytes as f64 * share) as u64;
+                let held = bytes.saturating_sub(missing_bytes);
+                [disk.saturating_add(needed), download.saturating_add(needed.saturating_sub(held))]
+            },
+        )
     }
 
     pub(super) fn room_bytes(&self) -> u64 {
@@ -103,7 +106,7 @@ impl<'a> Supply<'a> {
         // A node of the plan goes first, since it needs some of the weights itself.
         let mut all: Vec<_> = input.everyone().collect();
         all.sort_by_key(|it| (!nodes.contains(&it.id), it.inventory().prepare_bytes));
-        for &node in all.iter().filter(|node| node.can_read(Access::Local)) {
+        for &node in all.iter().filter(|node| node.can_read(SourceAccess::Local)) {
             let is_of_use = nodes.contains(&node.id) || supply.readers.is_empty();
             supply
                 .readers
@@ -113,9 +116,9 @@ impl<'a> Supply<'a> {
         supply.parts = own.map(|node| (node.id, portion(plan, node, layers))).collect();
 
         let lacking = supply.lacking(&all);
-        let has_ranges = all.iter().any(|node| node.inventory().access() == Access::HubFile);
+        let has_ranges = all.iter().any(|node| node.inventory().access() == SourceAccess::HubFile);
         // A file that one node needs whole goes to the hub's own cache, where other programs find it.
-        let access = if has_ranges { Access::HubFile } else { Access::HubCheckpoint };
+        let access = if has_ranges { SourceAccess::HubFile } else { SourceAccess::HubCheckpoint };
         let able = all
             .iter()
             .filter(|node| !has_ranges || nodes == [node.id])
@@ -152,10 +155,11 @@ impl<'a> Supply<'a> {
     pub fn outlives(&self, lost: NodeId) -> bool {
         let others = || self.input.everyone().filter(|node| node.id != lost);
         let will_have = |node: &Candidate, block| {
-            node.extent(block).missing_bytes == 0 && node.inventory().access() != Access::Local
+            node.extent(block).missing_bytes == 0
+                && node.inventory().access() != SourceAccess::Local
                 || self.parts.get(&node.id).and_then(|part| part.get(&block)) == Some(&1.0)
         };
-        others().any(|node| self.reads(node.id) || node.can_read(Access::Local))
+        others().any(|node| self.reads(node.id) || node.can_read(SourceAccess::Local))
             || whole(0..self.layers, self.layers)
                 .keys()
                 .all(|&it| others().any(|node| will_have(node, it)))
@@ -190,10 +194,11 @@ impl<'a> Supply<'a> {
     fn lacking(&self, all: &[&Candidate]) -> BTreeSet<Block> {
         // What a local source would give is not there if it cannot be converted.
         let has = |node: &Candidate, block| {
-            node.inventory().access() != Access::Local && node.extent(block).missing_bytes == 0
+            node.inventory().access() != SourceAccess::Local
+                && node.extent(block).missing_bytes == 0
         };
         let fetches = |node: &Candidate, block, share| {
-            node.inventory().access() == Access::Local
+            node.inventory().access() == SourceAccess::Local
                 || node.weigh(&[(block, share)].into())[1] > 0
         };
         let own = all.iter().flat_map(|&node| {
@@ -208,7 +213,8 @@ impl<'a> Supply<'a> {
 
     fn explain(&self, all: &[&Candidate], lacking: &BTreeSet<Block>) -> String {
         let name = &self.input.name;
-        if let Some(node) = all.iter().find(|node| node.inventory().access() != Access::Peers) {
+        if let Some(node) = all.iter().find(|node| node.inventory().access() != SourceAccess::Peers)
+        {
             let cause =
                 no_room("its download and conversion take", node.inventory().prepare_bytes, node);
             return format!("{} cannot read {name}: {cause}", node.name);
@@ -226,7 +232,7 @@ impl<'a> Supply<'a> {
         // That a file has changed says more than that another node never had it.
         let nearest = all.iter().min_by_key(|node| !node.inventory().has_other_copy);
         let refusal =
-            nearest.map(|node| format!("; on {}, {}", node.name, node.inventory().refusal));
+            nearest.map(|node| format!("; on {}, {}", node.name, node.inventory().source_error));
         let remedy = match nearest.is_some_and(|node| node.inventory().has_other_copy) {
             true => "",
             false => "; start the node that has its file",

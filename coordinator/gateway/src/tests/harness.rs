@@ -12,7 +12,7 @@ use axum::{
 use covey_actors::{Envelope, Mesh, Network};
 use covey_formats::Header;
 use covey_proto::{
-    Body, Failure, FailureKind, NodeId, Route,
+    Body, Destination, Failure, FailureKind, NodeId,
     peer::{
         Accepted, ClusterView, Finished, Generated, Manners, ServedModel, Submit, Token,
         TokenLogprob, Tokens, finished::Reason, generated::Event,
@@ -92,7 +92,7 @@ impl Cluster {
         let id = NodeId::from_key([1; 32]);
         let mesh = Network::alone(id, covey_actors::Secret::generate()).mesh().clone();
         let (sender, inbox) = mpsc::unbounded_channel();
-        mesh.register(Route::Coordinator, Forwarder(sender).start().recipient());
+        mesh.register(Destination::Coordinator, Forwarder(sender).start().recipient());
         let model = ServedModel {
             name: "m".into(),
             state: covey_proto::peer::ModelState::Ready.into(),

@@ -18,7 +18,7 @@ const MAX_WAIT: Duration = Duration::from_secs(3);
 
 /// A coordinator's calls that change the catalog.
 #[derive(Debug, Default)]
-pub struct Receipts {
+pub struct CatalogAcks {
     /// The caller and id of each that has no answer yet.
     open: BTreeSet<(NodeId, u64)>,
     held: Vec<Held>,
@@ -31,7 +31,7 @@ struct Held {
     deadline: Duration,
 }
 
-impl Receipts {
+impl CatalogAcks {
     /// Takes note of a call that `from` relays.
     pub fn handle_call(&mut self, from: NodeId, call: &AdminCall) {
         if matches!(call.request, Some(Request::Load(_) | Request::Unload(_) | Request::Remove(_)))

@@ -12,14 +12,14 @@ use tokio::{sync::oneshot, time::timeout};
 use super::Mesh;
 
 /// The requests of one kind that have no reply yet.
-pub(crate) struct Asking<T> {
+pub(crate) struct PendingRequests<T> {
     mesh: Mesh,
     last_id: AtomicU64,
     waiting: DashMap<(NodeId, u64), oneshot::Sender<T>>,
 }
 
 /// Ends a wait, however its task ends.
-struct Waiting<'a, T>(&'a Asking<T>, (NodeId, u64));
+struct Waiting<'a, T>(&'a PendingRequests<T>, (NodeId, u64));
 
 impl<T> Drop for Waiting<'_, T> {
     fn drop(&mut self) {
@@ -27,14 +27,14 @@ impl<T> Drop for Waiting<'_, T> {
     }
 }
 
-impl<T> Asking<T> {
+impl<T> PendingRequests<T> {
     pub fn new(mesh: Mesh) -> Self {
         // A reply to this node's last run must match no request of this one.
         Self { mesh, last_id: AtomicU64::new(rand::random()), waiting: DashMap::new() }
     }
 
     /// Sends the request that `make` gives for an id. It fails when the link does, or after `limit`.
-    pub async fn ask<R: Into<Body>>(
+    pub async fn request<R: Into<Body>>(
         &self,
         peer: NodeId,
         limit: Duration,

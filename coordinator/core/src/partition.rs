@@ -7,14 +7,14 @@ use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
     NodeId,
-    peer::{Heartbeat, Service},
+    peer::{Heartbeat, PartitionStatus},
 };
 
 use crate::membership::{Members, SILENCE_LIMIT};
 
 /// The nodes that have shared a coordinator with this one, and what losing the last of them cost.
 #[derive(Debug, Default)]
-pub struct Side {
+pub struct PartitionTracker {
     peers: BTreeMap<NodeId, Peer>,
     last_loss: Option<Loss>,
     is_in_use: bool,
@@ -35,9 +35,9 @@ struct Loss {
     had_stages: bool,
 }
 
-impl Side {
+impl PartitionTracker {
     /// Records that this node, as coordinator, has answered a request.
-    pub fn note_answer(&mut self) {
+    pub fn record_answer(&mut self) {
         self.is_in_use = true;
     }
 
@@ -47,7 +47,7 @@ impl Side {
         members: &Members,
         coordinator: Option<NodeId>,
         now: Duration,
-    ) -> Service {
+    ) -> PartitionStatus {
         let me = members.me();
         let is_lost = |node: &NodeId, peer: &mut Peer| {
             !members.is_heard(*node, now) || members.serial(me, *node) != Some(peer.serial)
@@ -60,10 +60,10 @@ impl Side {
         }
 
         let mut holds_stages = members.heartbeat(me).is_some_and(|beat| !beat.stages.is_empty());
-        for (node, stance) in members.stances(now) {
+        for (node, state) in members.election_states(now) {
             if node != me
                 && coordinator.is_some()
-                && stance.coordinator == coordinator
+                && state.coordinator == coordinator
                 && let Some(serial) = members.serial(me, node)
                 && let Some(heartbeat) = members.heartbeat(node)
             {
@@ -74,7 +74,7 @@ impl Side {
             }
         }
         let is_intact = self.last_loss.is_some_and(|loss| !loss.had_stages);
-        Service { holds_stages, is_intact, is_in_use: self.is_in_use }
+        PartitionStatus { holds_stages, is_intact, is_in_use: self.is_in_use }
     }
 }
 
