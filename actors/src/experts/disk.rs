@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use covey_formats::{Need, advise, read_at};
+use covey_formats::{Advice, advise, read_at};
 
 const PROBE_BYTES: u64 = 32 << 20;
 const READ_BYTES: usize = 512 << 10;
@@ -35,10 +35,10 @@ fn probe(folder: &Path) -> io::Result<f64> {
     let offsets = || (0..PROBE_BYTES).step_by(READ_BYTES);
     offsets().try_for_each(|_| file.write_all(&piece))?;
     file.sync_data()?;
-    advise(&file, 0..PROBE_BYTES, Need::NoLonger);
+    advise(&file, 0..PROBE_BYTES, Advice::DontNeed);
 
     let start = Instant::now();
-    offsets().for_each(|at| advise(&file, at..at + READ_BYTES as u64, Need::Soon));
+    offsets().for_each(|at| advise(&file, at..at + READ_BYTES as u64, Advice::WillNeed));
     offsets().try_for_each(|at| read_at(&file, at, &mut piece))?;
     Ok(PROBE_BYTES as f64 / start.elapsed().as_secs_f64())
 }

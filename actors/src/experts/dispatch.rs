@@ -36,7 +36,7 @@ impl Layer {
             let mut inputs = experts.into_iter().flat_map(|it| [&it.first.gate, &it.first.up]);
             let takes_int8 =
                 inputs.all(|it| matches!(Encoding::of(it.shape), Ok(Encoding::Quantized(_))));
-            let chosen = experts.map_or(0, |it| it.router.chosen);
+            let chosen = experts.map_or(0, |it| it.router.top_k);
             Self { first, count, chosen, width, takes_int8 }
         });
         each.collect()

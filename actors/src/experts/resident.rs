@@ -29,7 +29,7 @@ impl Resident {
     }
 
     /// Runs every expert that it has of a layer, and leaves all of the results to the host.
-    pub fn rehearse(&self, layer: Layer, (input, routes): Routed<'_>) {
+    pub fn warm_up(&self, layer: Layer, (input, routes): Routed<'_>) {
         let own = self.networks[layer.numbers()].iter().map(Option::as_ref);
         self.gpu.start_experts(input, routes, &own.collect::<Vec<_>>(), &[]);
     }

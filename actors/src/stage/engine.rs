@@ -45,7 +45,7 @@ pub(crate) trait Engine: Backend + Sized {
     }
 
     /// Makes whatever a stage's steps would otherwise make on their way.
-    fn rehearse(_: &mut StageRunner<Self>, _: &Weights<Self>) -> Result<(), Failure> {
+    fn warm_up(_: &mut StageRunner<Self>, _: &Weights<Self>) -> Result<(), Failure> {
         Ok(())
     }
 

@@ -66,7 +66,7 @@ impl Engine for Gpu {
             && executor.backend().finish().is_ok()
     }
 
-    fn rehearse(runner: &mut StageRunner<Self>, weights: &Weights<Self>) -> Result<(), Failure> {
+    fn warm_up(runner: &mut StageRunner<Self>, weights: &Weights<Self>) -> Result<(), Failure> {
         let gpu = weights.executor.backend();
         let (kv, passes) = runner.for_rehearsal();
         let most = weights.executor.limits().max_rows;
@@ -76,8 +76,8 @@ impl Engine for Gpu {
                 // Every row gives logits; all but a few do; and a small batch and a lone token,
                 // which have kernels of their own.
                 for (rows, unasked) in [(most, 0), (most, 1), (most.min(2), 0), (1, 0)] {
-                    let rehearsed = gpu.rehearse(|| rehearse(weights, kv, pass, rows, unasked));
-                    rehearsed.map_err(run_failure)?;
+                    let warmed_up = gpu.warm_up(|| warm_up(weights, kv, pass, rows, unasked));
+                    warmed_up.map_err(run_failure)?;
                 }
                 if gpu.device().counts().buffers == buffers {
                     break;
@@ -110,7 +110,7 @@ impl Engine for Gpu {
 }
 
 /// One step, as a runner would run it. Nothing is computed, so all its spans can have the same page.
-fn rehearse(
+fn warm_up(
     Weights { executor, experts, .. }: &Weights<Gpu>,
     kv: &mut KvStore<Gpu>,
     pass: &mut ForwardPass<Gpu>,
@@ -140,7 +140,7 @@ fn rehearse(
         };
         let layer = layers[pass.layer()];
         gpu.read_routed(pass.routed(), &mut choices, &mut input);
-        experts.rehearse(layer, pass.routed());
+        experts.warm_up(layer, pass.routed());
         pass.expert_rows().1.resize(input.len() * layer.chosen, 0.0);
     }
     executor.finish(kv, &step, pass).map(drop)

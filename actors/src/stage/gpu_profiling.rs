@@ -7,7 +7,7 @@ use covey_formats::BlockType;
 use covey_gpu::{Gpu, MAX_EXPERTS};
 use covey_model::{
     LOGIT_ROWS, LayerTime, Spec, Timing,
-    spec::{FeedForward, Layer, Matrix, State, Usage},
+    spec::{FeedForward, Layer, Matrix, MatrixUse, State},
 };
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
@@ -53,7 +53,7 @@ pub(super) fn sizes(gpu: &Gpu, on_cpu: Sizes, spec: &Spec) -> Sizes {
     let rows = u64::from(MAX_STEP_ROWS);
     let f32_bytes = size_of::<f32>() as u64;
     let experts = spec.layers.iter().filter_map(|layer| layer.feed_forward.experts());
-    let chosen = experts.map(|it| it.router.chosen).max().unwrap_or(0);
+    let chosen = experts.map(|it| it.router.top_k).max().unwrap_or(0);
     let result_bytes = rows * (chosen * spec.hidden_size()) as u64 * f32_bytes;
     let logit_bytes = spec.vocabulary_size() as u64 * f32_bytes;
 
@@ -64,7 +64,7 @@ pub(super) fn sizes(gpu: &Gpu, on_cpu: Sizes, spec: &Spec) -> Sizes {
     footprint.head_bytes = bytes(&spec.head.output) + (LOGIT_ROWS as u64 + 1) * logit_bytes;
     footprint.mtp_bytes = spec.mtp.as_deref().map_or(0, |mtp| {
         layer_bytes(&mtp.layer)
-            + bytes(&mtp.join)
+            + bytes(&mtp.eh_proj)
             + 8 * rows * spec.hidden_size() as u64 * f32_bytes
     });
     footprint.embedding_bytes = 0;
@@ -89,7 +89,8 @@ fn type_lack<'a>(gpu: &Gpu, mut matrices: impl Iterator<Item = &'a Matrix>) -> O
 
 /// What it has no kernels for in a layer, apart from its routed experts.
 fn lack(gpu: &Gpu, layer: &Layer, ty: KvType) -> Option<String> {
-    let is_trunk = |it: &Usage| expert_matrices(layer).all(|expert| !ptr::eq(expert, it.matrix));
+    let is_trunk =
+        |it: &MatrixUse| expert_matrices(layer).all(|expert| !ptr::eq(expert, it.matrix));
     let count = layer.feed_forward.experts().map_or(0, |it| it.count());
     let own = match layer.mixer.state(ty) {
         State::Recurrent(_) => Some("recurrent layers"),
@@ -157,7 +158,7 @@ async fn measured(
     let mtp = spec.mtp.as_deref().map(|mtp| GpuLayer {
         trunk_bytes: footprint.mtp_bytes,
         lack: lack(gpu, &mtp.layer, KvType::F16)
-            .or_else(|| type_lack(gpu, expert_matrices(&mtp.layer).chain([&mtp.join])))
+            .or_else(|| type_lack(gpu, expert_matrices(&mtp.layer).chain([&mtp.eh_proj])))
             .unwrap_or_default(),
         ..GpuLayer::default()
     });
@@ -196,7 +197,7 @@ fn runnable(gpu: &Gpu, spec: &Spec, layers: &[GpuLayer]) -> Spec {
     let experts = spec.layers.iter_mut().filter_map(|layer| match &mut layer.feed_forward {
         FeedForward::Dense(_) => None,
         FeedForward::Experts(experts) => Some(&mut experts.first),
-        FeedForward::Both(both) => Some(&mut both.experts.first),
+        FeedForward::DenseAndExperts(both) => Some(&mut both.experts.first),
     });
     let matrices = experts.flat_map(|it| [&mut it.gate, &mut it.up, &mut it.down]);
     for matrix in matrices.chain([&mut spec.head.output]) {

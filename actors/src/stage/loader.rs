@@ -162,11 +162,11 @@ impl<B: Engine> ShardLoader<B> {
         let cpu = Arc::clone(&cpu.backend);
         let worker = ExpertWorker::new(cpu, mesh.clone(), epoch, &weights.executor);
         let mut part = LoadedShard { weights, stage, worker, _transit: transit };
-        let rehearse = tokio::task::spawn_blocking(move || {
-            let rehearsed = part.stage.as_mut().map(|runner| B::rehearse(runner, &part.weights));
-            rehearsed.unwrap_or(Ok(())).map(|()| part)
+        let warm_up = tokio::task::spawn_blocking(move || {
+            let warmed_up = part.stage.as_mut().map(|runner| B::warm_up(runner, &part.weights));
+            warmed_up.unwrap_or(Ok(())).map(|()| part)
         });
-        let part = rehearse.await.map_err(|_| crashed())??;
+        let part = warm_up.await.map_err(|_| crashed())??;
         self.site.compute.call(move |parts| drop(parts.insert(epoch, part))).await
     }
 
@@ -233,7 +233,7 @@ impl<B: Engine> ShardLoader<B> {
         let on_cpu = Sizes::new(&self.shared.cpu.backend, &header, &spec)?;
         let sizes = self.site.backend.sizes(on_cpu, &spec);
         let bytes = sizes.part_bytes(&spec, layers.clone(), cache_bytes, plan.mtp);
-        let extents = spec.part_extents(&header, layers.clone(), share.map(|it| &it.experts[..]));
+        let extents = spec.shard_extents(&header, layers.clone(), share.map(|it| &it.experts[..]));
         Ok(Needs { bytes, lend, host_bytes: sizes.host_bytes, reads: (header, extents) })
     }
 

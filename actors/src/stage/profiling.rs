@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use covey_backend::{KvType, PAGE_TOKENS};
-use covey_cpu::{Cpu, Limits};
+use covey_cpu::{Cpu, Roofline};
 use covey_formats::{
     Header, Strings,
     vocabulary::{Scheme, SchemeError, TokenType, keys},
@@ -156,7 +156,7 @@ pub fn estimate_costs(
     cpu: &Cpu,
     described: &Described,
     ty: &str,
-    limits: Limits,
+    limits: Roofline,
 ) -> Result<ModelCosts, Failure> {
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
     let timing =
@@ -186,9 +186,9 @@ fn report(
         // A layer's time goes to reading its weights, or to arithmetic in proportion to them.
         let experts = own.feed_forward.experts().map(|it| ExpertCosts {
             count: it.count() as u32,
-            chosen: it.router.chosen as u32,
+            chosen: it.router.top_k as u32,
             bytes,
-            time_share: (it.first.file_bytes() * it.router.chosen as u64) as f64
+            time_share: (it.first.file_bytes() * it.router.top_k as u64) as f64
                 / own.read_bytes_per_token() as f64,
         });
         LayerCosts {

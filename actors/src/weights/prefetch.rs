@@ -121,7 +121,7 @@ async fn fetch(
     let mut pieces = BTreeSet::new();
     for layers in prefetch.stages.iter().map(|it| it.first as usize..it.end as usize) {
         spec.layers.get(layers.clone()).ok_or_else(|| invalid(&"the model lacks those layers"))?;
-        pieces.append(&mut covering(&header, spec.part_extents(&header, layers, None)));
+        pieces.append(&mut covering(&header, spec.shard_extents(&header, layers, None)));
     }
     let shelf = store.depot.shelf(model_revision, header).await?;
     store.depot.fetch(model_revision, &shelf, pieces, Urgency::Spare, report).await

@@ -13,7 +13,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use covey_formats::{FormatError, Header, Need, TensorInfo, TensorSource, advise, read_at};
+use covey_formats::{Advice, FormatError, Header, TensorInfo, TensorSource, advise, read_at};
 use covey_proto::peer::Piece;
 
 use super::{
@@ -161,9 +161,11 @@ impl TensorSource for Shelf {
         if out.is_empty() { Ok(()) } else { Err(absent().in_file(&self.folder)) }
     }
 
-    fn expect(&self, tensor: &TensorInfo, bytes: Range<u64>) {
+    fn prefetch(&self, tensor: &TensorInfo, bytes: Range<u64>) {
         for (path, own) in self.files(tensor, bytes) {
-            File::open(path).into_iter().for_each(|file| advise(&file, own.clone(), Need::Soon));
+            File::open(path)
+                .into_iter()
+                .for_each(|file| advise(&file, own.clone(), Advice::WillNeed));
         }
     }
 }

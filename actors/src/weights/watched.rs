@@ -112,7 +112,7 @@ impl TensorSource for WatchedFile {
         }
     }
 
-    fn expect(&self, tensor: &TensorInfo, bytes: Range<u64>) {
-        self.file.expect(tensor, bytes);
+    fn prefetch(&self, tensor: &TensorInfo, bytes: Range<u64>) {
+        self.file.prefetch(tensor, bytes);
     }
 }

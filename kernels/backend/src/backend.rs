@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::{
     Activation, Attention, BackendError, Batch, Combine, DeltaInputs, DeltaShape, FeedForward,
-    KvShape, Packed, PackedShape, Projection, ReadError, Rope, Route, Router, RouterRows,
+    KvShape, Packed, PackedShape, Projection, ReadError, Rope, Route, Router, RouterVectors,
     WeightShape,
 };
 
@@ -109,7 +109,7 @@ pub trait Backend: Send + Sync + 'static {
     fn gather(&self, input: &Self::Buffer, rows: &[u32], output: &mut Self::Buffer);
 
     /// Cuts each row of both inputs into `heads` equal runs, and lays them out in turn.
-    fn join(&self, heads: usize, inputs: [&Self::Buffer; 2], output: &mut Self::Buffer);
+    fn concat_heads(&self, heads: usize, inputs: [&Self::Buffer; 2], output: &mut Self::Buffer);
 
     /// Makes `output` hold `(input * scale + output) * then`.
     fn add(&self, input: &Self::Buffer, scale: f32, then: f32, output: &mut Self::Buffer);
@@ -156,9 +156,9 @@ pub trait Backend: Send + Sync + 'static {
         output: &mut Self::Buffer,
     );
 
-    /// Rotates every head of `heads` in place. `turns` is [`Rope::turns`] of the rows' positions,
+    /// Rotates every head of `heads` in place. `cos_sin` is [`Rope::cos_sin`] of the rows' positions,
     /// uploaded with [`Rope::rotated_size`] columns; one upload serves all layers of a step.
-    fn rope(&self, rope: &Rope, turns: &Self::Buffer, heads: &mut Self::Buffer);
+    fn rope(&self, rope: &Rope, cos_sin: &Self::Buffer, heads: &mut Self::Buffer);
 
     /// Stores each row's keys and values at its position, over whatever was there. `values` is not
     /// read if the keys hold them.
@@ -228,7 +228,7 @@ pub trait Backend: Send + Sync + 'static {
     fn route(
         &self,
         router: Router,
-        rows: RouterRows<&Self::Buffer>,
+        rows: RouterVectors<&Self::Buffer>,
         logits: &Self::Buffer,
         routes: &mut Self::Routes,
     );
@@ -249,7 +249,7 @@ pub trait Backend: Send + Sync + 'static {
 
     /// The second half of [`experts`](Self::experts), for experts that ran elsewhere. `results` has
     /// an unweighted row for each choice, in the order of [`read_routes`](Self::read_routes).
-    fn mix(
+    fn combine_experts(
         &self,
         routes: &Self::Routes,
         results: &[f32],

@@ -25,7 +25,7 @@ pub use cache::{
 };
 pub use error::{BackendError, ReadError};
 pub use params::{
-    Activation, Attention, Combine, DeltaInputs, DeltaShape, FeedForward, Gating, Pairing,
-    Projection, Rope, Route, Router, RouterRows, WeightShape,
+    Activation, Attention, Combine, DeltaInputs, DeltaShape, FeedForward, Gating, Projection, Rope,
+    RopeStyle, Route, Router, RouterVectors, WeightShape,
 };
 pub use scalar::Scalar;

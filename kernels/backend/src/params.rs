@@ -119,11 +119,11 @@ pub struct FeedForward<W> {
 
 /// Which two elements of a head turn together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
+pub enum RopeStyle {
     /// `2i` and `2i + 1`.
-    Adjacent,
+    Interleaved,
     /// `i` and `i + n`, where `n` is the number of frequencies.
-    Halves,
+    Neox,
 }
 
 /// A rotary position embedding.
@@ -132,7 +132,7 @@ pub struct Rope {
     /// Elements in a head. Those beyond [`rotated_size`](Self::rotated_size) pass unchanged.
     pub head_size: usize,
     /// Which elements turn together.
-    pub pairing: Pairing,
+    pub style: RopeStyle,
     /// Radians a position for each pair, with any scaling already applied.
     pub frequencies: Vec<f32>,
     /// Multiplies every cosine and sine.
@@ -145,13 +145,13 @@ impl Rope {
         2 * self.frequencies.len()
     }
 
-    /// Replaces `turns` with a row for each position: every pair's cosine, then every pair's sine.
-    pub fn turns(&self, positions: impl IntoIterator<Item = usize>, turns: &mut Vec<f32>) {
-        turns.clear();
+    /// Replaces `cos_sin` with a row for each position: every pair's cosine, then every pair's sine.
+    pub fn cos_sin(&self, positions: impl IntoIterator<Item = usize>, cos_sin: &mut Vec<f32>) {
+        cos_sin.clear();
         for position in positions {
             let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
-            turns.extend(angles.clone().map(|angle| libm::cosf(angle) * self.magnitude));
-            turns.extend(angles.map(|angle| libm::sinf(angle) * self.magnitude));
+            cos_sin.extend(angles.clone().map(|angle| libm::cosf(angle) * self.magnitude));
+            cos_sin.extend(angles.map(|angle| libm::sinf(angle) * self.magnitude));
         }
     }
 }
@@ -228,7 +228,7 @@ impl DeltaShape {
 #[derive(Debug)]
 pub struct DeltaInputs<'a, B> {
     /// For each token: queries, keys and values.
-    pub mixed: &'a B,
+    pub qkv: &'a B,
     /// For each token and value head, the logit of how much it writes.
     pub betas: &'a B,
     /// For each token and value head, the input of how much it forgets.
@@ -243,7 +243,7 @@ pub struct DeltaInputs<'a, B> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gating {
     /// A softmax over the chosen logits, which equals a renormalised softmax over all of them.
-    SoftmaxOfChosen,
+    SoftmaxOfTopK,
     /// A softmax over all logits.
     Softmax,
     /// Each logit's sigmoid.
@@ -257,7 +257,7 @@ pub enum Gating {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Router {
     /// Experts for each row: at least one, and at most those of the kept groups.
-    pub chosen: usize,
+    pub top_k: usize,
     /// How they are weighted.
     pub gating: Gating,
     /// Multiplies every weight.
@@ -270,27 +270,30 @@ pub struct Router {
 
 impl Router {
     /// With one group and no scale.
-    pub fn plain(chosen: usize, gating: Gating) -> Self {
-        Self { chosen, gating, scale: 1.0, groups: 1, kept_groups: 1 }
+    pub fn plain(top_k: usize, gating: Gating) -> Self {
+        Self { top_k, gating, scale: 1.0, groups: 1, kept_groups: 1 }
     }
 }
 
 /// A router's optional rows of one value an expert.
 #[derive(Clone, Copy, Debug)]
-pub struct RouterRows<T> {
+pub struct RouterVectors<T> {
     /// Added to the scores for choosing, and not to the weights.
     pub bias: Option<T>,
     /// Multiplies the weights.
     pub scales: Option<T>,
 }
 
-impl<T> RouterRows<T> {
+impl<T> RouterVectors<T> {
     /// Neither.
     pub const NONE: Self = Self { bias: None, scales: None };
 
     /// The same rows in another form.
-    pub fn map<'a, U>(&'a self, form: impl Fn(&'a T) -> U) -> RouterRows<U> {
-        RouterRows { bias: self.bias.as_ref().map(&form), scales: self.scales.as_ref().map(&form) }
+    pub fn map<'a, U>(&'a self, form: impl Fn(&'a T) -> U) -> RouterVectors<U> {
+        RouterVectors {
+            bias: self.bias.as_ref().map(&form),
+            scales: self.scales.as_ref().map(&form),
+        }
     }
 }
 

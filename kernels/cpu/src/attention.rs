@@ -10,7 +10,7 @@ use crate::kv::Pages;
 use crate::matrix::{Aligned, Matrix};
 use crate::packed::PackedPages;
 use crate::pool::{Bands, Grid};
-use crate::products::Crew;
+use crate::products::Workers;
 
 /// The most rows that share one reading of a page.
 const BAND_ROWS: usize = 16;
@@ -59,7 +59,7 @@ impl Call<'_> {
         self.sinks.map(|sinks| sinks[head])
     }
 
-    pub fn run(&self, crew: Crew<'_>, buffers: &mut Buffers, output: &mut Matrix) {
+    pub fn run(&self, workers: Workers<'_>, buffers: &mut Buffers, output: &mut Matrix) {
         let shape = self.kv.shape;
         let rows = self.batch.rows();
         let heads = self.attention.heads;
@@ -73,7 +73,7 @@ impl Call<'_> {
         }
         output.reset(rows, heads * shape.value_size);
 
-        let threads = crew.pool.threads();
+        let threads = workers.pool.threads();
         let items = rows * shape.heads;
         let tiles =
             |(index, span): (_, Span<'_>)| self.queries(index, span.rows, 0..0).tiles().len();
@@ -81,13 +81,18 @@ impl Call<'_> {
         let is_uneven = items < ENOUGH_ITEMS * threads && !items.is_multiple_of(threads);
         let fits = rows * tiles * heads * (PARTIAL_HEAD + shape.value_size) <= MAX_PARTIAL_VALUES;
         if is_uneven && fits && tiles > 2 && buffers.bands.len() == rows {
-            self.by_tiles(crew, buffers, tiles, output);
+            self.by_tiles(workers, buffers, tiles, output);
         } else {
-            self.by_rows(crew, buffers, output);
+            self.by_rows(workers, buffers, output);
         }
     }
 
-    fn by_rows(&self, Crew { kernels, pool }: Crew<'_>, buffers: &Buffers, output: &mut Matrix) {
+    fn by_rows(
+        &self,
+        Workers { kernels, pool }: Workers<'_>,
+        buffers: &Buffers,
+        output: &mut Matrix,
+    ) {
         // A large group is halved until each thread has a part, though each part reads the pages.
         let value_size = self.kv.shape.value_size;
         let mut heads = self.group();
@@ -117,7 +122,7 @@ impl Call<'_> {
     /// each tile of each KV head of each span.
     fn by_tiles(
         &self,
-        Crew { kernels, pool }: Crew<'_>,
+        Workers { kernels, pool }: Workers<'_>,
         buffers: &mut Buffers,
         tiles: usize,
         output: &mut Matrix,

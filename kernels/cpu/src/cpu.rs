@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use covey_backend::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
-    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterRows,
+    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterVectors,
     RowReader, WeightShape,
 };
 
@@ -16,7 +16,7 @@ use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::packed::PackedPages;
 use crate::pool::{Bands, Pool};
-use crate::products::{self, Crew, Routes};
+use crate::products::{self, Routes, Workers};
 use crate::weight::Weight;
 use crate::{Isa, IsaError, attention};
 
@@ -74,16 +74,16 @@ impl Cpu {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn with_crew(&self, work: impl FnOnce(Crew<'_>, &mut Buffers)) {
+    fn with_workers(&self, work: impl FnOnce(Workers<'_>, &mut Buffers)) {
         let State { pool, buffers } = &mut *self.state();
-        work(Crew { kernels: &*self.kernels, pool }, buffers);
+        work(Workers { kernels: &*self.kernels, pool }, buffers);
     }
 
     /// Calls `work` with each row and its number.
     fn each_row(&self, matrix: &mut Matrix, work: impl Fn(usize, &mut [f32]) + Sync) {
-        self.with_crew(|mut crew, buffers| {
+        self.with_workers(|mut workers, buffers| {
             let work = |row, values: &mut [f32], _: &mut _| work(row, values);
-            crew.each_row(&mut buffers.passes, &mut matrix.values, matrix.columns, work);
+            workers.each_row(&mut buffers.passes, &mut matrix.values, matrix.columns, work);
         });
     }
 
@@ -169,7 +169,7 @@ impl Backend for Cpu {
             .for_each(|(output, &row)| output.copy_from_slice(input.row(row as usize)));
     }
 
-    fn join(&self, heads: usize, inputs: [&Matrix; 2], output: &mut Matrix) {
+    fn concat_heads(&self, heads: usize, inputs: [&Matrix; 2], output: &mut Matrix) {
         let sizes = inputs.map(|input| input.columns / heads);
         output.reset(inputs[0].rows, heads * (sizes[0] + sizes[1]));
         self.each_row(output, |row, output| {
@@ -208,13 +208,15 @@ impl Backend for Cpu {
     }
 
     fn matmul_heads(&self, input: &Matrix, weights: &[Weight], output: &mut Matrix) {
-        self.with_crew(|mut crew, buffers| {
-            crew.matmul_heads(&mut buffers.products, input, weights, output)
+        self.with_workers(|mut workers, buffers| {
+            workers.matmul_heads(&mut buffers.products, input, weights, output)
         });
     }
 
     fn matmul(&self, input: &Matrix, projections: &mut [Projection<'_, Weight, Matrix>]) {
-        self.with_crew(|mut crew, buffers| crew.matmul(&mut buffers.products, input, projections));
+        self.with_workers(|mut workers, buffers| {
+            workers.matmul(&mut buffers.products, input, projections)
+        });
     }
 
     fn feed_forward(
@@ -224,14 +226,14 @@ impl Backend for Cpu {
         combine: Combine,
         output: &mut Matrix,
     ) {
-        self.with_crew(|mut crew, buffers| {
-            crew.feed_forward(&mut buffers.products, input, network, combine, output);
+        self.with_workers(|mut workers, buffers| {
+            workers.feed_forward(&mut buffers.products, input, network, combine, output);
         });
     }
 
-    fn rope(&self, rope: &Rope, turns: &Matrix, heads: &mut Matrix) {
-        assert_eq!(turns.rows, heads.rows, "each row has its turns");
-        self.each_row(heads, |row, heads| self.kernels.rotate(rope, turns.row(row), heads));
+    fn rope(&self, rope: &Rope, cos_sin: &Matrix, heads: &mut Matrix) {
+        assert_eq!(cos_sin.rows, heads.rows, "each row has its cosines and sines");
+        self.each_row(heads, |row, heads| self.kernels.rotate(rope, cos_sin.row(row), heads));
     }
 
     fn append_kv(&self, batch: &Batch, keys: &Matrix, values: &Matrix, kv: &mut Pages) {
@@ -243,9 +245,9 @@ impl Backend for Cpu {
     }
 
     fn pack_kv(&self, batch: &Batch, kv: &Pages, packed: Packed<'_, &mut PackedPages>) {
-        self.with_crew(|mut crew, buffers| {
+        self.with_workers(|mut workers, buffers| {
             for pages in batch.filled_pages().zip(packed.batch.filled_pages()) {
-                packed.pages.pack(&mut crew, &mut buffers.passes, kv, pages.into());
+                packed.pages.pack(&mut workers, &mut buffers.passes, kv, pages.into());
             }
         });
     }
@@ -271,7 +273,7 @@ impl Backend for Cpu {
             packed: packed.map(|it| (it.pages, it.batch)),
             sinks: sinks.map(|sinks| sinks.row(0)),
         };
-        self.with_crew(|crew, buffers| call.run(crew, &mut buffers.attention, output));
+        self.with_workers(|workers, buffers| call.run(workers, &mut buffers.attention, output));
     }
 
     fn delta_net(
@@ -281,7 +283,9 @@ impl Backend for Cpu {
         states: &mut States,
         output: &mut Matrix,
     ) {
-        self.with_crew(|crew, buffers| states.run(crew, &mut buffers.delta, batch, inputs, output));
+        self.with_workers(|workers, buffers| {
+            states.run(workers, &mut buffers.delta, batch, inputs, output)
+        });
     }
 
     fn copy_page(&self, kv: &mut Pages, from: u32, to: u32) {
@@ -315,11 +319,11 @@ impl Backend for Cpu {
     fn route(
         &self,
         router: Router,
-        rows: RouterRows<&Matrix>,
+        rows: RouterVectors<&Matrix>,
         logits: &Matrix,
         routes: &mut Routes,
     ) {
-        routes.chosen = router.chosen;
+        routes.top_k = router.top_k;
         routes.choices.clear();
         let rows = rows.map(|row| row.row(0));
         (0..logits.rows).for_each(|row| self.kernels.route(router, rows, logits.row(row), routes));
@@ -337,16 +341,22 @@ impl Backend for Cpu {
         combine: Combine,
         output: &mut Matrix,
     ) {
-        self.with_crew(|mut crew, buffers| {
-            crew.experts(&mut buffers.products, input, routes, experts, combine, output);
+        self.with_workers(|mut workers, buffers| {
+            workers.experts(&mut buffers.products, input, routes, experts, combine, output);
         });
     }
 
-    fn mix(&self, routes: &Routes, results: &[f32], combine: Combine, output: &mut Matrix) {
+    fn combine_experts(
+        &self,
+        routes: &Routes,
+        results: &[f32],
+        combine: Combine,
+        output: &mut Matrix,
+    ) {
         let columns = results.len() / routes.choices.len();
         let result = |choice: usize| &results[choice * columns..][..columns];
-        self.with_crew(|mut crew, buffers| {
-            crew.mix(&mut buffers.passes, routes, result, combine, output);
+        self.with_workers(|mut workers, buffers| {
+            workers.mix(&mut buffers.passes, routes, result, combine, output);
         });
     }
 }

@@ -10,7 +10,7 @@ use crate::kernels::DeltaHead;
 use crate::matrix::{Aligned, Matrix};
 use crate::memory::reserve;
 use crate::pool::{Bands, Grid};
-use crate::products::Crew;
+use crate::products::Workers;
 
 /// One layer's slots. Each has the heads' panels, the inputs of the tokens that the next
 /// convolution spans, and then the log of the undoable tokens.
@@ -96,7 +96,7 @@ impl States {
 
     pub(crate) fn run(
         &mut self,
-        mut crew: Crew<'_>,
+        mut workers: Workers<'_>,
         Buffers { passes, staged, outputs, ahead }: &mut Buffers,
         batch: &Batch,
         inputs: &DeltaInputs<'_, Matrix>,
@@ -104,7 +104,7 @@ impl States {
     ) {
         let shape = self.shape;
         let width = self.shape.value_heads * self.shape.value_size;
-        assert_eq!((inputs.mixed.rows, inputs.mixed.columns), (batch.rows(), shape.channels()));
+        assert_eq!((inputs.qkv.rows, inputs.qkv.columns), (batch.rows(), shape.channels()));
         output.reset(batch.rows(), width);
         for span in batch.spans() {
             let (state, log) = self.begin(&span);
@@ -112,13 +112,12 @@ impl States {
             let replayed = span.slots.replayed as usize;
             let undoable = span.slots.undoable as usize;
             if replayed + undoable == 0 {
-                passes.advance(&mut crew, shape, state, inputs, span.rows, output);
+                passes.advance(&mut workers, shape, state, inputs, span.rows, output);
                 continue;
             }
             let all = replayed + span.rows.len();
             let mut first = 0;
-            for (staged, own) in staged.iter_mut().zip([inputs.mixed, inputs.betas, inputs.alphas])
-            {
+            for (staged, own) in staged.iter_mut().zip([inputs.qkv, inputs.betas, inputs.alphas]) {
                 let columns = own.columns;
                 let part = first..first + own.columns;
                 let logged =
@@ -132,14 +131,14 @@ impl States {
                 }
                 first += columns;
             }
-            let [mixed, betas, alphas] = &*staged;
+            let [qkv, betas, alphas] = &*staged;
             let settled = all - undoable;
-            let inputs = DeltaInputs { mixed, betas, alphas, ..*inputs };
+            let inputs = DeltaInputs { qkv, betas, alphas, ..*inputs };
             let (early, late) = outputs.reset(all, width).split_at_mut(settled * width);
-            passes.advance(&mut crew, shape, state, &inputs, 0..settled, early);
+            passes.advance(&mut workers, shape, state, &inputs, 0..settled, early);
             if undoable > 0 {
                 ahead.reset(state.len()).copy_from_slice(state);
-                passes.advance(&mut crew, shape, ahead, &inputs, settled..all, late);
+                passes.advance(&mut workers, shape, ahead, &inputs, settled..all, late);
             }
             output.copy_from_slice(&outputs.values[replayed * width..]);
         }
@@ -150,7 +149,7 @@ impl Passes {
     /// Takes these rows into a state.
     fn advance(
         &mut self,
-        crew: &mut Crew<'_>,
+        workers: &mut Workers<'_>,
         shape: DeltaShape,
         state: &mut [f32],
         inputs: &DeltaInputs<'_, Matrix>,
@@ -161,27 +160,27 @@ impl Passes {
             return;
         }
         let Self { convolved, rows: bands, heads } = self;
-        let kernels = crew.kernels;
+        let kernels = workers.kernels;
         let channels = shape.channels();
         let kept = shape.taps - 1;
         let (panels, history) = state.split_at_mut(state.len() - kept * channels);
         let own = rows.start * channels..rows.end * channels;
-        let mixed = &inputs.mixed.values[own.clone()];
-        let results = &mut convolved.reset(inputs.mixed.rows, channels)[own];
-        crew.each_row(bands, results, channels, |row, output, _| {
-            let spanned = &mut history.chunks(channels).chain(mixed.chunks(channels)).skip(row);
+        let qkv = &inputs.qkv.values[own.clone()];
+        let results = &mut convolved.reset(inputs.qkv.rows, channels)[own];
+        workers.each_row(bands, results, channels, |row, output, _| {
+            let spanned = &mut history.chunks(channels).chain(qkv.chunks(channels)).skip(row);
             kernels.convolve(shape, &inputs.convolution.values, spanned, output);
         });
         let fresh = rows.len().min(kept) * channels;
         history.copy_within(fresh.., 0);
-        history[kept * channels - fresh..].copy_from_slice(&mixed[mixed.len() - fresh..]);
+        history[kept * channels - fresh..].copy_from_slice(&qkv[qkv.len() - fresh..]);
 
         let head_len = panels.len() / shape.value_heads;
         let width = outputs.len() / rows.len();
         let states = Grid::new(panels, head_len, heads.even(shape.value_heads, 1), head_len);
         let outputs =
             Grid::new(outputs, width, bands.even(rows.len(), rows.len()), shape.value_size);
-        crew.pool.run(outputs.items(), &|item, _| {
+        workers.pool.run(outputs.items(), &|item, _| {
             let [mut state, mut output] = states.tiles(&outputs, item);
             let head = state.band();
             let rows = rows.clone();

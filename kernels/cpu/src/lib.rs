@@ -31,7 +31,7 @@ mod weight;
 
 pub use cpu::{Cpu, CpuError};
 pub use isa::{Isa, IsaError};
-pub use limits::Limits;
+pub use limits::Roofline;
 
 /// The physical cores that this process may use, given its affinity and its cgroup's quota.
 pub fn default_threads() -> usize {

@@ -15,14 +15,14 @@ const DOT_ROUNDS: usize = 50_000;
 
 /// What a [`Cpu`]'s threads can do together, at best.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct Roofline {
     /// The fastest of several ways to read 1 GiB, on huge pages where the system gives them.
     pub read_bytes_per_second: f64,
     /// Independent integer dot instructions on registers. A multiply-add counts as two.
     pub int8_operations_per_second: f64,
 }
 
-impl Limits {
+impl Roofline {
     /// Takes under a second.
     ///
     /// # Errors

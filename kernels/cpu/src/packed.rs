@@ -6,7 +6,7 @@ use memmap2::MmapMut;
 use crate::kv::Pages;
 use crate::memory::reserve;
 use crate::pool::{Bands, Grid};
-use crate::products::Crew;
+use crate::products::Workers;
 
 /// One layer's packed KV pages.
 #[derive(Debug)]
@@ -38,17 +38,17 @@ impl PackedPages {
 
     pub(crate) fn pack(
         &mut self,
-        crew: &mut Crew<'_>,
+        workers: &mut Workers<'_>,
         bands: &mut Bands,
         kv: &Pages,
         [from, to]: [u32; 2],
     ) {
         let shape = self.shape;
-        let kernels = crew.kernels;
+        let kernels = workers.kernels;
         let len = shape.head_bytes();
         let bands = bands.even(shape.heads, 1);
         let grid = Grid::new(self.page_mut(to), len, bands, len);
-        crew.pool.run(grid.items(), &|item, scratch| {
+        workers.pool.run(grid.items(), &|item, scratch| {
             let mut tile = grid.tile(item);
             let head = tile.band();
             let (keys, values) = tile.row(head).split_at_mut(shape.keys.bytes());

@@ -23,7 +23,7 @@ const JOINT: usize = 4;
 /// The experts chosen for each row.
 #[derive(Debug, Default)]
 pub struct Routes {
-    pub(crate) chosen: usize,
+    pub(crate) top_k: usize,
     pub(crate) choices: Vec<Route>,
     pub(crate) scores: Vec<f32>,
 }
@@ -72,7 +72,7 @@ impl Groups {
         self.places.clear();
         for (choice, route) in routes.choices.iter().enumerate() {
             let cursor = &mut self.cursors[route.expert as usize];
-            self.sources[*cursor] = (choice / routes.chosen) as u32;
+            self.sources[*cursor] = (choice / routes.top_k) as u32;
             self.places.push(*cursor);
             *cursor += 1;
         }
@@ -80,12 +80,12 @@ impl Groups {
 }
 
 /// The threads, and what they run.
-pub struct Crew<'a> {
+pub struct Workers<'a> {
     pub kernels: &'a dyn Kernels,
     pub pool: &'a mut Pool<Scratch>,
 }
 
-impl Crew<'_> {
+impl Workers<'_> {
     /// Calls `work` with each row of a matrix and its number.
     pub fn each_row<T: Send>(
         &mut self,
@@ -213,7 +213,7 @@ impl Crew<'_> {
         combine: Combine,
         output: &mut Matrix,
     ) {
-        assert_eq!(input.rows * routes.chosen, routes.choices.len(), "each row has its routes");
+        assert_eq!(input.rows * routes.top_k, routes.choices.len(), "each row has its routes");
         buffers.groups.by_expert(routes, experts.len());
         let mut results = std::mem::take(&mut buffers.results);
         self.run_groups(buffers, input, true, experts, Combine::Replace, &mut results);
@@ -235,11 +235,11 @@ impl Crew<'_> {
     ) {
         let kernels = self.kernels;
         let columns = result(0).len();
-        let values = output.expect(combine, routes.choices.len() / routes.chosen, columns);
+        let values = output.expect(combine, routes.choices.len() / routes.top_k, columns);
         self.each_row(passes, values, columns, |row, output, scratch| {
             let sums = scratch.values.reset(columns);
             sums.fill(0.0);
-            for choice in row * routes.chosen..(row + 1) * routes.chosen {
+            for choice in row * routes.top_k..(row + 1) * routes.top_k {
                 let scale = routes.choices[choice].weight;
                 kernels.combine(Combine::Add { scale }, result(choice), sums);
             }

@@ -9,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use crate::{FormatError, Header, Need, PartName, TensorInfo, advise, decode, read_at};
+use crate::{Advice, FormatError, Header, PartName, TensorInfo, advise, decode, read_at};
 
 /// A header, and the bytes of the tensors that it lists.
 pub trait TensorSource: Send + Sync {
@@ -20,7 +20,7 @@ pub trait TensorSource: Send + Sync {
     fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError>;
 
     /// Says that some of the tensor's bytes will soon be read. It does not wait for them.
-    fn expect(&self, _tensor: &TensorInfo, _bytes: Range<u64>) {}
+    fn prefetch(&self, _tensor: &TensorInfo, _bytes: Range<u64>) {}
 }
 
 /// An open GGUF file, or all parts of a split one. It is read and never mapped, so its pages do not
@@ -140,9 +140,13 @@ impl TensorSource for GgufFile {
             .map_err(|error| part.check_length().err().unwrap_or(error.into()).in_file(&part.path))
     }
 
-    fn expect(&self, tensor: &TensorInfo, bytes: Range<u64>) {
+    fn prefetch(&self, tensor: &TensorInfo, bytes: Range<u64>) {
         if let Some(&(part, start)) = self.places.get(&tensor.offset) {
-            advise(&self.parts[part].file, start + bytes.start..start + bytes.end, Need::Soon);
+            advise(
+                &self.parts[part].file,
+                start + bytes.start..start + bytes.end,
+                Advice::WillNeed,
+            );
         }
     }
 }

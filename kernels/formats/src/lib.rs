@@ -40,7 +40,7 @@ pub use file::{GgufFile, TensorSource};
 pub use header::{Header, MAX_HEADER_BYTES, TensorInfo};
 pub use metadata::{FromValue, Metadata};
 pub use ollama::MTP_GAIN_OFFSET;
-pub use platform::{Need, advise, read_at};
+pub use platform::{Advice, advise, read_at};
 pub use quantize::quantize;
 pub use split::PartName;
 pub use value::{Array, Strings, Value};

@@ -24,20 +24,20 @@ pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
 
 /// Whether some bytes of a file belong in the system's cache.
 #[derive(Clone, Copy, Debug)]
-pub enum Need {
+pub enum Advice {
     /// Start to read them, and no more than them.
-    Soon,
+    WillNeed,
     /// Drop them.
-    NoLonger,
+    DontNeed,
 }
 
 /// Tells the system what is needed. Advice that is refused costs only speed.
 #[cfg(target_os = "linux")]
-pub fn advise(file: &File, bytes: Range<u64>, need: Need) {
-    use rustix::fs::{Advice, fadvise};
-    let advice = match need {
-        Need::Soon => Advice::WillNeed,
-        Need::NoLonger => Advice::DontNeed,
+pub fn advise(file: &File, bytes: Range<u64>, advice: Advice) {
+    use rustix::fs::{self, fadvise};
+    let advice = match advice {
+        Advice::WillNeed => fs::Advice::WillNeed,
+        Advice::DontNeed => fs::Advice::DontNeed,
     };
     // No length would mean the rest of the file.
     if let Some(len) = std::num::NonZero::new(bytes.end.saturating_sub(bytes.start)) {
@@ -47,4 +47,4 @@ pub fn advise(file: &File, bytes: Range<u64>, need: Need) {
 
 /// Only Linux takes advice.
 #[cfg(not(target_os = "linux"))]
-pub fn advise(_file: &File, _bytes: Range<u64>, _need: Need) {}
+pub fn advise(_file: &File, _bytes: Range<u64>, _advice: Advice) {}

@@ -8,9 +8,9 @@ use clap::{Parser, ValueEnum};
 use covey_backend::{
     Attention, Backend, Batch, KvFloat, KvShape, PAGE_TOKENS, Projection, WeightShape,
 };
-use covey_cpu::{Cpu, Isa, Limits};
+use covey_cpu::{Cpu, Isa, Roofline};
 use covey_formats::BlockType;
-use covey_gpu::{Gpu, Yardstick};
+use covey_gpu::{Gpu, GpuRoofline};
 
 const COLUMNS: usize = 2048;
 /// Far more than any cache holds.
@@ -59,11 +59,11 @@ fn main() -> Result<()> {
     let Arguments { types, device, threads, isa, .. } = Arguments::parse();
     let types = if types.is_empty() { BlockType::ALL } else { &types };
     if let Device::Gpu = device {
-        let gpu = Yardstick::of_first_gpu().map_err(Error::msg)?;
+        let gpu = GpuRoofline::of_first_gpu().map_err(Error::msg)?;
         println!("{gpu}");
         return report(&Gpu::new(&gpu.device), types, gpu.bytes_per_second, None);
     }
-    let limits = Limits::measure(&Cpu::new(threads, Isa::best())?)?;
+    let limits = Roofline::measure(&Cpu::new(threads, Isa::best())?)?;
     let bandwidth = limits.read_bytes_per_second;
     let peak = limits.int8_operations_per_second;
     println!("{isa} x {threads}: {:.1} GB/s, {:.0} GOP/s", bandwidth / 1e9, peak / 1e9);

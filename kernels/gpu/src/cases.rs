@@ -2,8 +2,8 @@
 
 use covey_backend::{
     Activation, Attention, Backend, BackendError, Batch, Codec, Combine, FeedForward, KvFloat,
-    KvShape, KvType, PAGE_TOKENS, Packed, PackedShape, Pairing, Projection, Rope, Router,
-    RouterRows, WeightShape,
+    KvShape, KvType, PAGE_TOKENS, Packed, PackedShape, Projection, Rope, RopeStyle, Router,
+    RouterVectors, WeightShape,
 };
 use covey_formats::{BlockType, dequantize};
 
@@ -30,7 +30,7 @@ pub(crate) enum Case {
 pub(crate) struct LayerCase {
     pub rows: usize,
     pub head_size: usize,
-    pub pairing: Pairing,
+    pub style: RopeStyle,
     /// The pairs of a head that are rotated.
     pub pairs: usize,
     pub kv: KvFloat,
@@ -153,9 +153,9 @@ impl<'a, B: Backend> Bench<'a, B> {
             backend.rms_norm(&input, &self.buffer(1, run), 1e-3, &mut values);
             self.keep(&values);
         }
-        for (pairing, pairs) in [(Pairing::Adjacent, 2), (Pairing::Halves, 3)] {
+        for (style, pairs) in [(RopeStyle::Interleaved, 2), (RopeStyle::Neox, 3)] {
             let frequencies = vec![0.0; head_size.div_ceil(pairs).min(head_size / 2)];
-            let rope = Rope { head_size, pairing, frequencies, magnitude: 1.0 };
+            let rope = Rope { head_size, style, frequencies, magnitude: 1.0 };
             backend.rope(&rope, &self.buffer(rows, rope.rotated_size()), &mut values);
             self.keep(&values);
         }
@@ -167,7 +167,7 @@ impl<'a, B: Backend> Bench<'a, B> {
         }
         backend.add(&input, 0.3, 2.0, &mut values);
         backend.soft_cap(0.7, &mut values);
-        backend.join(2, [&values, &self.buffer(rows, 6)], &mut other);
+        backend.concat_heads(2, [&values, &self.buffer(rows, 6)], &mut other);
         backend.gather(&other, &[rows as u32 - 1, 0, rows as u32 / 2], &mut values);
         self.keep(&values);
     }
@@ -199,7 +199,7 @@ impl<'a, B: Backend> Bench<'a, B> {
         let networks = (0..experts).map(|_| self.network(shape)).collect::<Result<Vec<_>, _>>()?;
         let [bias, scales] = [(); 2].map(|()| (router.groups > 1).then(|| self.buffer(1, experts)));
         let logits = self.buffer(rows, experts);
-        backend.route(router, RouterRows { bias, scales }.map(|it| it), &logits, &mut routes);
+        backend.route(router, RouterVectors { bias, scales }.map(|it| it), &logits, &mut routes);
         backend.read_routes(&routes, &mut choices);
         self.results.push(choices.iter().map(|choice| choice.expert as f32 + 1.0).collect());
         self.results.push(choices.iter().map(|choice| choice.weight).collect());
@@ -209,7 +209,12 @@ impl<'a, B: Backend> Bench<'a, B> {
         self.keep(&output);
         backend.feed_forward(&input, &networks[0], Combine::Replace, &mut output);
         self.keep(&output);
-        backend.mix(&routes, &self.values(choices.len() * 3), Combine::Replace, &mut output);
+        backend.combine_experts(
+            &routes,
+            &self.values(choices.len() * 3),
+            Combine::Replace,
+            &mut output,
+        );
         self.keep(&output);
         Ok(())
     }
@@ -217,7 +222,7 @@ impl<'a, B: Backend> Bench<'a, B> {
     /// It has four query heads, and two KV heads.
     fn layer(&mut self, case: LayerCase) -> Result<(), BackendError> {
         let backend = self.backend;
-        let LayerCase { rows, head_size, pairing, pairs, kv: ty } = case;
+        let LayerCase { rows, head_size, style, pairs, kv: ty } = case;
         let shape =
             WeightShape { ty: BlockType::Q8_0, rows: 4 * head_size, columns: 4 * head_size };
         let kv_shape = WeightShape { rows: 2 * head_size, ..shape };
@@ -237,7 +242,7 @@ impl<'a, B: Backend> Bench<'a, B> {
         ];
         backend.matmul(&normed, projections);
 
-        let rope = Rope { head_size, pairing, frequencies: vec![0.0; pairs], magnitude: 1.0 };
+        let rope = Rope { head_size, style, frequencies: vec![0.0; pairs], magnitude: 1.0 };
         let cos_sin = self.buffer(rows, rope.rotated_size());
         let key_size = head_size;
         let value_size = head_size;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use covey_backend::{
-    Attention, Backend, Codec, Gating, KvFloat, KvType, Pairing, Router, Scalar, WeightShape,
+    Attention, Backend, Codec, Gating, KvFloat, KvType, RopeStyle, Router, Scalar, WeightShape,
 };
 use covey_formats::BlockType;
 
@@ -79,8 +79,8 @@ impl Device {
         self.check_type(shape.ty)?;
         self.compare("routing", &Case::Experts { router, experts: 4, shape, rows: 12 })?;
         self.compare("attention", &Case::Attention(attention))?;
-        let pairing = Pairing::Halves;
-        let layer = LayerCase { rows: 2, head_size: 64, pairing, pairs: 32, kv: KvFloat::F16 };
+        let style = RopeStyle::Neox;
+        let layer = LayerCase { rows: 2, head_size: 64, style, pairs: 32, kv: KvFloat::F16 };
         self.compare("whole layer", &Case::Layer(layer))
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use covey_backend::{Combine, Gating, Route, Router, RouterRows};
+use covey_backend::{Combine, Gating, Route, Router, RouterVectors};
 
 use crate::buffer::Buffer;
 use crate::kernel::{Kernel, MAX_EXPERTS, NONE};
@@ -14,7 +14,7 @@ use crate::recorder::{Cost, Dispatch, Pending, Place, Recorder, params};
 pub struct Routes {
     /// For each choice, its expert and the bits of its weight.
     choices: Buffer,
-    chosen: usize,
+    top_k: usize,
     experts: usize,
     results: Mutex<Results>,
 }
@@ -39,7 +39,7 @@ pub struct PendingRoutes {
 
 impl Routes {
     pub(crate) fn routing(&self) -> Routing<'_> {
-        Routing { choices: &self.choices, chosen: self.chosen }
+        Routing { choices: &self.choices, top_k: self.top_k }
     }
 
     pub(crate) fn results(&self) -> MutexGuard<'_, Results> {
@@ -56,21 +56,21 @@ impl Recorder {
     pub fn route(
         &mut self,
         router: Router,
-        RouterRows { bias, scales }: RouterRows<&Buffer>,
+        RouterVectors { bias, scales }: RouterVectors<&Buffer>,
         logits: &Buffer,
         routes: &mut Routes,
     ) {
-        let Router { chosen, gating, scale, groups, kept_groups } = router;
+        let Router { top_k, gating, scale, groups, kept_groups } = router;
         let experts = logits.columns;
         assert!(experts <= MAX_EXPERTS, "a workgroup has room for the scores");
-        assert!((1..=experts).contains(&chosen), "a router chooses some of its experts");
-        routes.chosen = chosen;
+        assert!((1..=experts).contains(&top_k), "a router chooses some of its experts");
+        routes.top_k = top_k;
         routes.experts = experts;
         routes.results().own_slots.clear();
-        self.reshape(&mut routes.choices, logits.rows, 2 * chosen);
+        self.reshape(&mut routes.choices, logits.rows, 2 * top_k);
         let (is_sigmoid, divisor) = match gating {
             Gating::Sigmoid { normalised } => (true, u32::from(normalised)),
-            Gating::SoftmaxOfChosen => (false, 1),
+            Gating::SoftmaxOfTopK => (false, 1),
             Gating::Softmax => (false, 2),
         };
         self.dispatch(Dispatch {
@@ -79,7 +79,7 @@ impl Recorder {
             outputs: &[routes.choices.block()],
             params: params![
                 experts,
-                chosen,
+                top_k,
                 groups,
                 kept_groups,
                 is_sigmoid,
@@ -119,7 +119,7 @@ impl Recorder {
     /// Mixes the results that are on the device with the host's for all other slots.
     pub fn mix(&mut self, routes: &Routes, host: &[f32], combine: Combine, output: &mut Buffer) {
         let results = &mut *routes.results();
-        let slots = routes.choices.rows * routes.chosen;
+        let slots = routes.choices.rows * routes.top_k;
         let columns = host.len() / slots;
         let mut places = vec![0; slots];
         results.own_slots.iter().for_each(|&slot| places[slot as usize] = NONE);
@@ -135,14 +135,14 @@ impl Recorder {
 
     fn weigh(
         &mut self,
-        Routes { choices, chosen, .. }: &Routes,
+        Routes { choices, top_k, .. }: &Routes,
         (Results { own, foreign, .. }, places): (&Results, u32),
         columns: usize,
         combine: Combine,
         output: &mut Buffer,
     ) {
         let (adds, scale) = self.receive(combine, output, (choices.rows, columns));
-        let params = params![columns, *chosen, places, adds, scale];
+        let params = params![columns, *top_k, places, adds, scale];
         self.by_rows(Kernel::Mix, ([choices, own, foreign], output), columns, params);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use covey_backend::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
-    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterRows,
+    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterVectors,
     RowReader, WeightShape,
 };
 use covey_formats::BlockType;
@@ -87,11 +87,11 @@ impl Gpu {
 
     /// Has `work` make the buffers and pipelines that its operations need, and runs none of them.
     /// Its reads give NaNs.
-    pub fn rehearse<T>(&self, work: impl FnOnce() -> T) -> T {
-        let switch = |is_rehearsing| {
+    pub fn warm_up<T>(&self, work: impl FnOnce() -> T) -> T {
+        let switch = |is_warming_up| {
             let recorder = &mut self.state().recorder;
             recorder.finish();
-            recorder.is_rehearsing = is_rehearsing;
+            recorder.is_warming_up = is_warming_up;
         };
         switch(true);
         let outcome = work();
@@ -236,7 +236,7 @@ impl Backend for Gpu {
         self.state().recorder.gather(input, rows, output);
     }
 
-    fn join(&self, heads: usize, inputs: [&Buffer; 2], output: &mut Buffer) {
+    fn concat_heads(&self, heads: usize, inputs: [&Buffer; 2], output: &mut Buffer) {
         self.state().recorder.join(heads, inputs, output);
     }
 
@@ -275,8 +275,8 @@ impl Backend for Gpu {
         recorder.feed_forward(scratch, input, (&[Some(network)], None), combine, output);
     }
 
-    fn rope(&self, rope: &Rope, turns: &Buffer, heads: &mut Buffer) {
-        self.state().recorder.rope(rope, turns, heads);
+    fn rope(&self, rope: &Rope, cos_sin: &Buffer, heads: &mut Buffer) {
+        self.state().recorder.rope(rope, cos_sin, heads);
     }
 
     fn append_kv(&self, batch: &Batch, keys: &Buffer, values: &Buffer, kv: &mut Pool) {
@@ -349,7 +349,7 @@ impl Backend for Gpu {
     fn route(
         &self,
         router: Router,
-        rows: RouterRows<&Buffer>,
+        rows: RouterVectors<&Buffer>,
         logits: &Buffer,
         routes: &mut Routes,
     ) {
@@ -373,7 +373,13 @@ impl Backend for Gpu {
         state.recorder.mix_own(routes, combine, output);
     }
 
-    fn mix(&self, routes: &Routes, results: &[f32], combine: Combine, output: &mut Buffer) {
+    fn combine_experts(
+        &self,
+        routes: &Routes,
+        results: &[f32],
+        combine: Combine,
+        output: &mut Buffer,
+    ) {
         self.state().recorder.mix(routes, results, combine, output);
     }
 }

@@ -50,4 +50,4 @@ pub use gpu::Gpu;
 pub use kernel::MAX_EXPERTS;
 pub use profile::KernelTime;
 pub use recorder::Pending;
-pub use yardstick::Yardstick;
+pub use yardstick::GpuRoofline;

@@ -39,7 +39,7 @@ pub(crate) struct Scratch {
 #[derive(Clone, Copy)]
 pub(crate) struct Routing<'a> {
     pub choices: &'a Buffer,
-    pub chosen: usize,
+    pub top_k: usize,
 }
 
 /// How the slots of a product are shared among workgroups.
@@ -140,14 +140,14 @@ impl Recorder {
     /// Sorts slots into tiles of one expert each, if they are enough for that to pay.
     fn group<'a>(
         &mut self,
-        Routing { choices, chosen }: Routing<'a>,
+        Routing { choices, top_k }: Routing<'a>,
         experts: usize,
         groups: &'a mut Buffer,
     ) -> Slots<'a> {
-        let count = choices.rows * chosen;
+        let count = choices.rows * top_k;
         let alone = Slots {
             count,
-            per_input: chosen,
+            per_input: top_k,
             is_tiled: false,
             per_workgroup: 1,
             workgroups: count,

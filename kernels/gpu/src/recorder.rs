@@ -122,7 +122,7 @@ pub(crate) struct Recorder {
     pub device: Arc<Device>,
     pub fault: Option<GpuError>,
     /// If so, buffers grow and pipelines compile, but no command runs.
-    pub is_rehearsing: bool,
+    pub is_warming_up: bool,
     pub prepared: Prepared,
     pub parcel: Parcel,
     recent_tables: Vec<Range<usize>>,
@@ -134,7 +134,7 @@ impl Recorder {
         Self {
             device,
             fault: None,
-            is_rehearsing: false,
+            is_warming_up: false,
             prepared: Prepared::default(),
             parcel: Parcel::default(),
             recent_tables: Vec::new(),
@@ -239,7 +239,7 @@ impl Recorder {
 
     fn send(&mut self, by: fn(&mut Post, &Device, &Parcel) -> Result<(), GpuError>) {
         if self.fault.is_none() {
-            let by = if self.is_rehearsing { Post::rehearse } else { by };
+            let by = if self.is_warming_up { Post::warm_up } else { by };
             self.fault = by(&mut self.post, &self.device, &self.parcel).err();
         }
         let Parcel { commands, uploads, tables, downloads, download_bytes } = &mut self.parcel;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use covey_backend::arithmetic::BLOCK;
-use covey_backend::{Activation, Pairing, Rope};
+use covey_backend::{Activation, Rope, RopeStyle};
 
 use crate::buffer::Buffer;
 use crate::device::Block;
@@ -117,12 +117,12 @@ impl Recorder {
         });
     }
 
-    pub fn rope(&mut self, rope: &Rope, turns: &Buffer, values: &Buffer) {
-        assert_eq!(turns.rows, values.rows, "each row has its turns");
+    pub fn rope(&mut self, rope: &Rope, cos_sin: &Buffer, values: &Buffer) {
+        assert_eq!(cos_sin.rows, values.rows, "each row has its cosines and sines");
         let heads = values.columns / rope.head_size;
         let pairs = rope.frequencies.len();
-        let params = params![heads, rope.head_size, pairs, rope.pairing == Pairing::Adjacent];
-        self.by_rows(Kernel::Rope, ([turns], values), heads * pairs, params);
+        let params = params![heads, rope.head_size, pairs, rope.style == RopeStyle::Interleaved];
+        self.by_rows(Kernel::Rope, ([cos_sin], values), heads * pairs, params);
     }
 
     /// Takes back the last two commands, if they are the same rope of some queries and then of `keys`,

@@ -49,7 +49,7 @@ impl Post {
     }
 
     /// Makes the buffers and pipelines that a parcel needs, and sends nothing.
-    pub fn rehearse(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
+    pub fn warm_up(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
         for command in &parcel.commands {
             if let Command::Run(run) = command {
                 device.pipeline(run.kernel);

@@ -23,7 +23,7 @@ const RUNS: usize = 5;
 const ASSUMED_FREE_BYTES: u64 = 8 << 30;
 
 /// The GPU that a benchmark runs on. It displays as that benchmark's heading.
-pub struct Yardstick {
+pub struct GpuRoofline {
     /// Open and checked, with all of its free memory.
     pub device: Arc<Device>,
     /// How fast it reads its memory.
@@ -34,7 +34,7 @@ pub struct Yardstick {
     pub f32_multiplications_per_second: f64,
 }
 
-impl Yardstick {
+impl GpuRoofline {
     /// Opens the first adapter, which may be a software renderer, and measures it.
     ///
     /// # Errors
@@ -57,7 +57,7 @@ impl Yardstick {
     }
 }
 
-impl fmt::Display for Yardstick {
+impl fmt::Display for GpuRoofline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Info { name, driver, kind, .. } = self.device.info();
         write!(

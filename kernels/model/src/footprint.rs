@@ -46,7 +46,7 @@ impl Footprint {
             let buffers = (4 * max_rows + 3) * spec.hidden_size();
             Ok::<_, LoadError>(
                 self::layer_bytes(backend, &mtp.layer)?
-                    + matrix_bytes(backend, &mtp.join)?
+                    + matrix_bytes(backend, &mtp.eh_proj)?
                     + buffers as u64 * F32_BYTES,
             )
         });

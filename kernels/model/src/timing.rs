@@ -63,7 +63,7 @@ impl Timing {
         let read_us = 1e6 / (0.6 * read_bytes_per_second);
         let operation_us = 1e6 / (0.45 * int8_operations_per_second);
         let layer = |layer: &spec::Layer| {
-            let weights = |usage: &spec::Usage| {
+            let weights = |usage: &spec::MatrixUse| {
                 usage.read * usage.matrix.shape.rows * usage.matrix.shape.columns
             };
             let prefill_us =
@@ -155,7 +155,7 @@ impl<B: Backend> Bench<'_, B> {
             self.fill(&mut work, rows, &mut rng);
             let start = Instant::now();
             for (layer, state) in layers.iter_mut() {
-                if let Some(input) = whole.token_input() {
+                if let Some(input) = whole.per_layer_embedding() {
                     let width = input.gate.shape.rows;
                     backend.upload(&vec![0.5; rows * width], width, &mut work.token_rows);
                 }

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use covey_cpu::Limits;
+use covey_cpu::Roofline;
 use serde::Deserialize;
 
 use super::{memory, values};
@@ -22,7 +22,7 @@ pub struct Machine {
     pub name: String,
     /// What it gives to models.
     pub free_bytes: u64,
-    pub limits: Limits,
+    pub limits: Roofline,
     pub disk_bytes_per_second: f64,
 }
 
@@ -57,7 +57,7 @@ impl Description {
         for node in file.node {
             let cap =
                 values::memory(&node.memory).map_err(|problem| anyhow!("memory: {problem}"))?;
-            let limits = Limits {
+            let limits = Roofline {
                 read_bytes_per_second: 1e9
                     * figure("memory-gb-per-second", node.memory_gb_per_second, 60.0)?,
                 int8_operations_per_second: 1e12 * figure("int8-tops", node.int8_tops, 3.0)?,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use covey_formats::{Need, advise};
+use covey_formats::{Advice, advise};
 use covey_integration::{Cluster, Launch};
 
 use crate::{
@@ -73,7 +73,7 @@ async fn cold(model: &str, run: impl AsyncFnOnce() -> Result<Speed>) -> Result<(
     };
     let file = File::open(model)?;
     file.sync_data()?;
-    advise(&file, 0..file.metadata()?.len(), Need::NoLonger);
+    advise(&file, 0..file.metadata()?.len(), Advice::DontNeed);
     let before = read_bytes()?;
     Ok((run().await?, read_bytes()? - before))
 }

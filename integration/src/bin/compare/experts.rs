@@ -1,7 +1,7 @@
 //! Two one-core nodes that share each layer's experts, against one such node.
 
 use anyhow::{Context, Result};
-use covey_cpu::{Cpu, Isa, Limits};
+use covey_cpu::{Cpu, Isa, Roofline};
 use covey_formats::{GgufFile, TensorSource};
 use covey_model::Spec;
 use serde_json::{Value, json};
@@ -37,7 +37,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         let rivals = vec![work.rival("one node", one.nodes[0].api())];
         let results = race(arguments, async || work.time(&api).await, rivals).await?;
         let bandwidth = |threads| {
-            anyhow::Ok(Limits::measure(&Cpu::new(threads, Isa::best())?)?.read_bytes_per_second)
+            anyhow::Ok(Roofline::measure(&Cpu::new(threads, Isa::best())?)?.read_bytes_per_second)
         };
 
         let figure = |value: &Value| value.as_f64().context("a figure is missing");
@@ -49,7 +49,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         let share = theirs / (theirs + figure(&plan["stages"][0]["experts"]["selections"])?);
         let spec = Spec::from_header(GgufFile::open(model)?.header())?;
         let layers = spec.layers.iter().filter_map(|layer| layer.feed_forward.experts());
-        let rows = share * layers.map(|experts| experts.router.chosen).sum::<usize>() as f64;
+        let rows = share * layers.map(|experts| experts.router.top_k).sum::<usize>() as f64;
         println!(
             "| {} | {} | {} | {:.2} | {:.0}% | {:.0} | {:.0} | {:.0} | {:.1} |",
             stem(model),

@@ -5,7 +5,7 @@ use std::{ops::ControlFlow, sync::Arc};
 use anyhow::{Context, Error, Result};
 use covey_backend::KvType;
 use covey_formats::{GgufFile, TensorSource};
-use covey_gpu::{Device, Gpu, Yardstick};
+use covey_gpu::{Device, Gpu, GpuRoofline};
 use covey_integration::{Cluster, Launch};
 use covey_model::{Executor, Experts, ForwardPass, Limits, Pools, Span, Spec, Step};
 
@@ -19,7 +19,7 @@ use crate::{
 };
 
 pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
-    let gpu = Yardstick::of_first_gpu().map_err(Error::msg)?;
+    let gpu = GpuRoofline::of_first_gpu().map_err(Error::msg)?;
     println!("{gpu}\n");
     let own = ["Decode", "CPU", "Ratio", "Of bandwidth", "Dispatches a token"];
     print_titles(&[&["Model", "Prefill", "CPU", "Ratio"], &own[..]].concat());

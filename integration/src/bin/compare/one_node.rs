@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use covey_backend::KvType;
-use covey_cpu::{Cpu, Isa, Limits};
+use covey_cpu::{Cpu, Isa, Roofline};
 use covey_formats::{GgufFile, TensorSource};
 use covey_model::Spec;
 
@@ -42,7 +42,7 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
             let cpu = Cpu::new(threads, Isa::best())?;
             let mut limits = Vec::new();
             let ours = async || {
-                limits.push(Limits::measure(&cpu)?);
+                limits.push(Roofline::measure(&cpu)?);
                 work.time(&api).await
             };
             let results = race(arguments, ours, rivals).await?;

@@ -1,6 +1,6 @@
 //! `exp`, activations, norms and rotations.
 
-use crate::{Activation, Pairing, Rope};
+use crate::{Activation, Rope, RopeStyle};
 
 /// A long sum keeps this many partial sums: element `i` goes to lane `i % LANES`.
 pub const LANES: usize = 16;
@@ -101,24 +101,24 @@ pub(super) fn sum_squares(input: &[f32]) -> f32 {
     sum_lanes(squares)
 }
 
-/// Rotates each head of one row by that row's [`Rope::turns`].
+/// Rotates each head of one row by that row's [`Rope::cos_sin`].
 #[inline(always)]
-pub fn rotate(rope: &Rope, turns: &[f32], row: &mut [f32]) {
-    let (cosines, sines) = turns.split_at(rope.frequencies.len());
+pub fn rotate(rope: &Rope, cos_sin: &[f32], row: &mut [f32]) {
+    let (cosines, sines) = cos_sin.split_at(rope.frequencies.len());
     let turn = |x: &mut f32, y: &mut f32, (cosine, sine): (&f32, &f32)| {
         (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
     };
     for head in row.chunks_exact_mut(rope.head_size) {
-        let turns = cosines.iter().zip(sines);
-        match rope.pairing {
-            Pairing::Adjacent => {
-                for ([x, y], by) in head.as_chunks_mut().0.iter_mut().zip(turns) {
+        let cos_sin = cosines.iter().zip(sines);
+        match rope.style {
+            RopeStyle::Interleaved => {
+                for ([x, y], by) in head.as_chunks_mut().0.iter_mut().zip(cos_sin) {
                     turn(x, y, by);
                 }
             }
-            Pairing::Halves => {
+            RopeStyle::Neox => {
                 let (first, second) = head.split_at_mut(cosines.len());
-                for ((x, y), by) in first.iter_mut().zip(second).zip(turns) {
+                for ((x, y), by) in first.iter_mut().zip(second).zip(cos_sin) {
                     turn(x, y, by);
                 }
             }

@@ -1,7 +1,7 @@
 //! Choosing experts.
 
 use super::{exp, sigmoid};
-use crate::{Gating, Route, Router, RouterRows};
+use crate::{Gating, Route, Router, RouterVectors};
 
 /// Appends one row's choices to `routes`, best first. `scores` is scratch.
 ///
@@ -11,12 +11,12 @@ use crate::{Gating, Route, Router, RouterRows};
 #[inline(always)]
 pub fn choose_experts(
     router: Router,
-    rows: RouterRows<&[f32]>,
+    rows: RouterVectors<&[f32]>,
     logits: &[f32],
     scores: &mut Vec<f32>,
     routes: &mut Vec<Route>,
 ) {
-    assert!((1..=logits.len()).contains(&router.chosen), "a router chooses some of its experts");
+    assert!((1..=logits.len()).contains(&router.top_k), "a router chooses some of its experts");
     scores.clear();
     scores.extend_from_slice(logits);
     if let Gating::Sigmoid { .. } = router.gating {
@@ -28,7 +28,7 @@ pub fn choose_experts(
     if router.kept_groups < router.groups {
         drop_groups(router, scores, routes);
     }
-    let chosen = push_best(router.chosen, scores.iter().copied(), routes);
+    let chosen = push_best(router.top_k, scores.iter().copied(), routes);
 
     let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let mut sum = 0.0;
@@ -39,7 +39,7 @@ pub fn choose_experts(
         sum += route.weight;
     }
     match router.gating {
-        Gating::SoftmaxOfChosen => {}
+        Gating::SoftmaxOfTopK => {}
         Gating::Sigmoid { normalised } => sum = if normalised { sum + 1e-20 } else { 1.0 },
         Gating::Softmax => {
             sum = 0.0;

@@ -2,7 +2,7 @@ use covey_formats::{BlockType, dequantize};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::*;
-use crate::{BackendError, Gating, Pairing, Rope, Router, WeightShape};
+use crate::{BackendError, Gating, Rope, RopeStyle, Router, WeightShape};
 
 #[test]
 fn unpacking_gives_the_values_that_dequantizing_gives() {
@@ -76,11 +76,11 @@ fn the_norm_gives_unit_power_times_the_gain() {
 
 #[test]
 fn a_quarter_turn_swaps_each_pair_and_spares_the_rest() {
-    for (pairing, expected) in [
-        (Pairing::Adjacent, [-2.0, 1.0, 3.0, 4.0, 5.0]),
-        (Pairing::Halves, [-3.0, 2.0, 1.0, 4.0, 5.0]),
+    for (style, expected) in [
+        (RopeStyle::Interleaved, [-2.0, 1.0, 3.0, 4.0, 5.0]),
+        (RopeStyle::Neox, [-3.0, 2.0, 1.0, 4.0, 5.0]),
     ] {
-        let rope = Rope { head_size: 5, pairing, frequencies: vec![0.0; 2], magnitude: 1.0 };
+        let rope = Rope { head_size: 5, style, frequencies: vec![0.0; 2], magnitude: 1.0 };
         let mut head = [1.0, 2.0, 3.0, 4.0, 5.0];
         rotate(&rope, &[0.0, 1.0, 1.0, 0.0], &mut head);
         assert_eq!(head, expected);
@@ -89,11 +89,11 @@ fn a_quarter_turn_swaps_each_pair_and_spares_the_rest() {
 
 #[test]
 fn the_largest_logits_win_and_the_lower_index_on_a_tie() {
-    let router = Router::plain(3, Gating::SoftmaxOfChosen);
+    let router = Router::plain(3, Gating::SoftmaxOfTopK);
     let mut routes = vec![];
     choose_experts(
         router,
-        crate::RouterRows::NONE,
+        crate::RouterVectors::NONE,
         &[1.0, 0.0, 1.0, 2.0, 1.0],
         &mut vec![],
         &mut routes,

@@ -62,7 +62,7 @@ impl States {
             _ => self.slots[span.slots.from as usize].clone(),
         };
         let own = |row: usize| {
-            [inputs.mixed, inputs.betas, inputs.alphas].map(|it| &it.0[row][..]).concat()
+            [inputs.qkv, inputs.betas, inputs.alphas].map(|it| &it.0[row][..]).concat()
         };
         let replayed = span.slots.replayed as usize;
         let mut tokens = std::mem::take(&mut slot.log);

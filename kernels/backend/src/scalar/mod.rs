@@ -14,7 +14,7 @@ use self::weight::Weight;
 use crate::arithmetic::{Encoding, activate, choose_experts, rms_norm, rotate, soft_cap};
 use crate::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
-    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterRows,
+    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterVectors,
     RowReader, WeightShape,
 };
 
@@ -102,7 +102,7 @@ impl Backend for Scalar {
         output.0 = rows.iter().map(|&row| input.0[row as usize].clone()).collect();
     }
 
-    fn join(&self, heads: usize, [first, second]: [&Matrix; 2], output: &mut Matrix) {
+    fn concat_heads(&self, heads: usize, [first, second]: [&Matrix; 2], output: &mut Matrix) {
         let row = |(first, second): (&Vec<f32>, &Vec<f32>)| {
             let runs = first.chunks(first.len() / heads).zip(second.chunks(second.len() / heads));
             runs.flat_map(|(first, second)| [first, second].concat()).collect()
@@ -162,10 +162,10 @@ impl Backend for Scalar {
         output.combine(combine, run_network(network, &input.0));
     }
 
-    fn rope(&self, rope: &Rope, turns: &Matrix, heads: &mut Matrix) {
-        assert_eq!(turns.0.len(), heads.0.len(), "each row has its turns");
-        for (turns, row) in turns.0.iter().zip(&mut heads.0) {
-            rotate(rope, turns, row);
+    fn rope(&self, rope: &Rope, cos_sin: &Matrix, heads: &mut Matrix) {
+        assert_eq!(cos_sin.0.len(), heads.0.len(), "each row has its cosines and sines");
+        for (cos_sin, row) in cos_sin.0.iter().zip(&mut heads.0) {
+            rotate(rope, cos_sin, row);
         }
     }
 
@@ -250,7 +250,7 @@ impl Backend for Scalar {
     fn route(
         &self,
         router: Router,
-        rows: RouterRows<&Matrix>,
+        rows: RouterVectors<&Matrix>,
         logits: &Matrix,
         routes: &mut Vec<Vec<Route>>,
     ) {
@@ -279,10 +279,10 @@ impl Backend for Scalar {
                 results.extend(run_network(&experts[route.expert as usize], row).concat());
             }
         }
-        self.mix(routes, &results, combine, output);
+        self.combine_experts(routes, &results, combine, output);
     }
 
-    fn mix(
+    fn combine_experts(
         &self,
         routes: &Vec<Vec<Route>>,
         results: &[f32],

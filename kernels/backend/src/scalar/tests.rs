@@ -69,8 +69,8 @@ fn experts_are_weighted_by_a_softmax_of_the_chosen() {
     };
     let mut routes = vec![];
     let mut output = Scalar.new_buffer();
-    let router = Router::plain(2, Gating::SoftmaxOfChosen);
-    Scalar.route(router, RouterRows::NONE, &matrix(&[0.0, -1.0, 3f32.ln()], 3), &mut routes);
+    let router = Router::plain(2, Gating::SoftmaxOfTopK);
+    Scalar.route(router, RouterVectors::NONE, &matrix(&[0.0, -1.0, 3f32.ln()], 3), &mut routes);
     let experts = [0, 1, 2].map(network);
     Scalar.experts(&matrix(&input, 32), &routes, &experts, Combine::Replace, &mut output);
     let both = by_hand(0).into_iter().zip(by_hand(2));

@@ -42,7 +42,7 @@ pub use attention::{PARTIAL_HEAD, Queries};
 use covey_backend::arithmetic::{
     Side, activate, choose_experts, convolve, hadamard, pack_block, rms_norm, rotate, soft_cap,
 };
-use covey_backend::{Activation, Combine, DeltaShape, Rope, Router, RouterRows};
+use covey_backend::{Activation, Combine, DeltaShape, Rope, Router, RouterVectors};
 pub use delta::DeltaHead;
 pub use input::{Input, Operand};
 pub use probes::READ_PATTERNS;
@@ -86,7 +86,13 @@ pub trait Kernels: Send + Sync {
 
     fn soft_cap(&self, cap: f32, values: &mut [f32]);
 
-    fn route(&self, router: Router, rows: RouterRows<&[f32]>, logits: &[f32], routes: &mut Routes);
+    fn route(
+        &self,
+        router: Router,
+        rows: RouterVectors<&[f32]>,
+        logits: &[f32],
+        routes: &mut Routes,
+    );
 
     fn convolve(
         &self,
@@ -102,7 +108,7 @@ pub trait Kernels: Send + Sync {
 
     fn rms_norm(&self, row: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]);
 
-    fn rotate(&self, rope: &Rope, turns: &[f32], row: &mut [f32]);
+    fn rotate(&self, rope: &Rope, cos_sin: &[f32], row: &mut [f32]);
 
     fn hadamard(&self, size: usize, row: &mut [f32]);
 
@@ -189,7 +195,13 @@ impl<S: Simd> Kernels for S {
         );
     }
 
-    fn route(&self, router: Router, rows: RouterRows<&[f32]>, logits: &[f32], routes: &mut Routes) {
+    fn route(
+        &self,
+        router: Router,
+        rows: RouterVectors<&[f32]>,
+        logits: &[f32],
+        routes: &mut Routes,
+    ) {
         compiled!(
             self,
             choose_experts(router, rows, logits, &mut routes.scores, &mut routes.choices)
@@ -226,8 +238,8 @@ impl<S: Simd> Kernels for S {
         });
     }
 
-    fn rotate(&self, rope: &Rope, turns: &[f32], row: &mut [f32]) {
-        compiled!(self, rotate(rope, turns, row));
+    fn rotate(&self, rope: &Rope, cos_sin: &[f32], row: &mut [f32]) {
+        compiled!(self, rotate(rope, cos_sin, row));
     }
 
     fn hadamard(&self, size: usize, row: &mut [f32]) {

@@ -137,7 +137,7 @@ impl Trial for Recurrence {
             let matrix =
                 |seed, rows, columns| buffer(backend, &noise(seed, rows * columns), columns);
             let inputs = DeltaInputs {
-                mixed: &matrix(1, batch.rows(), channels),
+                qkv: &matrix(1, batch.rows(), channels),
                 betas: &matrix(2, batch.rows(), heads),
                 alphas: &matrix(3, batch.rows(), heads),
                 convolution: &matrix(4, self.0.taps, channels),

@@ -1,6 +1,6 @@
 use covey_backend::arithmetic::Encoding;
 use covey_backend::{
-    Activation, Combine, FeedForward, Gating, Pairing, Projection, Rope, Router, RouterRows,
+    Activation, Combine, FeedForward, Gating, Projection, Rope, RopeStyle, Router, RouterVectors,
 };
 
 use super::*;
@@ -115,10 +115,10 @@ impl Trial for Networks {
         let input = buffer(backend, &noise(3, tokens * 64), 64);
         let mut routes = B::Routes::default();
         let mut output = backend.new_buffer();
-        let router = Router::plain(2, Gating::SoftmaxOfChosen);
+        let router = Router::plain(2, Gating::SoftmaxOfTopK);
         backend.route(
             router,
-            RouterRows::NONE,
+            RouterVectors::NONE,
             &buffer(backend, &noise(4, tokens * 3), 3),
             &mut routes,
         );
@@ -137,20 +137,19 @@ fn networks_and_experts_may_mix_types() {
 }
 
 #[derive(Debug)]
-struct Passes(Pairing);
+struct Passes(RopeStyle);
 
 impl Trial for Passes {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
-        let rope =
-            Rope { head_size: 50, pairing: self.0, frequencies: noise(1, 19), magnitude: 1.1 };
+        let rope = Rope { head_size: 50, style: self.0, frequencies: noise(1, 19), magnitude: 1.1 };
         let input = buffer(backend, &noise(2, 2000), 100);
         let gain = buffer(backend, &noise(3, 50), 50);
         let mut normed = backend.new_buffer();
         let mut output = backend.new_buffer();
-        let mut turns = vec![];
+        let mut cos_sin = vec![];
         backend.rms_norm(&input, &gain, 1e-5, &mut normed);
-        rope.turns(1000..1020, &mut turns);
-        backend.rope(&rope, &buffer(backend, &turns, 38), &mut normed);
+        rope.cos_sin(1000..1020, &mut cos_sin);
+        backend.rope(&rope, &buffer(backend, &cos_sin, 38), &mut normed);
         backend.gather(&normed, &[19, 0, 8, 8], &mut output);
         read(backend, &output)
     }
@@ -158,6 +157,6 @@ impl Trial for Passes {
 
 #[test]
 fn heads_are_normed_turned_and_gathered() {
-    assert_same_bits(&Passes(Pairing::Adjacent));
-    assert_same_bits(&Passes(Pairing::Halves));
+    assert_same_bits(&Passes(RopeStyle::Interleaved));
+    assert_same_bits(&Passes(RopeStyle::Neox));
 }

@@ -8,7 +8,7 @@ struct Params {
     is_adjacent: u32,
 }
 
-@group(0) @binding(1) var<storage> turns: array<f32>;
+@group(0) @binding(1) var<storage> cos_sin: array<f32>;
 @group(0) @binding(5) var<storage, read_write> values: array<f32>;
 
 @compute @workgroup_size(THREADS)
@@ -19,8 +19,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     if head >= params.heads {
         return;
     }
-    let cosine = turns[2u * row * params.pairs + pair];
-    let sine = turns[(2u * row + 1u) * params.pairs + pair];
+    let cosine = cos_sin[2u * row * params.pairs + pair];
+    let sine = cos_sin[(2u * row + 1u) * params.pairs + pair];
     let within = select(vec2(pair, pair + params.pairs), 2u * pair + vec2(0u, 1u), params.is_adjacent != 0u);
     let at = (row * params.heads + head) * params.head_size + within;
     let old = vec2(values[at.x], values[at.y]);

@@ -2,7 +2,7 @@
 
 use covey_backend::{
     Attention, Backend, Batch, Codec, Gating, KvFloat, KvShape, KvType, PAGE_TOKENS, Packed,
-    PackedShape, Pairing, Router, RouterRows, Scalar, WeightShape,
+    PackedShape, RopeStyle, Router, RouterVectors, Scalar, WeightShape,
 };
 use covey_formats::BlockType;
 
@@ -104,7 +104,7 @@ fn every_router_and_its_experts_match() {
     for (ty, router, experts, rows) in [
         (BlockType::F16, softmax(1), 1, 1),
         (BlockType::F16, softmax(2), 63, 2),
-        (BlockType::F16, Router::plain(8, Gating::SoftmaxOfChosen), 64, 33),
+        (BlockType::F16, Router::plain(8, Gating::SoftmaxOfTopK), 64, 33),
         (BlockType::F16, grouped, 65, 5),
         (BlockType::F16, sigmoid(false), 129, 1),
         // Each expert gets every row: the last that it reads alone, and then around a tile.
@@ -130,7 +130,7 @@ fn ties_go_to_the_lower_expert_and_nans_still_give_distinct_ones() {
         let mut routes = Default::default();
         let mut choices = vec![];
         gpu.upload(&[[1.0, 2.0, 1.0, 2.0], [f32::NAN; 4]].concat(), 4, &mut logits);
-        gpu.route(Router::plain(3, Gating::Softmax), RouterRows::NONE, &logits, &mut routes);
+        gpu.route(Router::plain(3, Gating::Softmax), RouterVectors::NONE, &logits, &mut routes);
         gpu.read_routes(&routes, &mut choices);
         assert!(choices.iter().map(|choice| choice.expert).eq([1, 3, 0, 0, 1, 2]), "{choices:?}");
     }
@@ -167,15 +167,15 @@ fn attention_matches_with_windows_sinks_and_caps() {
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
 fn operations_that_are_joined_in_a_layer_match() {
-    for (rows, head_size, pairing, pairs, kv) in [
-        (1, 64, Pairing::Halves, 32, KvFloat::F16),
-        (3, 64, Pairing::Adjacent, 32, KvFloat::F32),
-        (2, 96, Pairing::Halves, 36, KvFloat::F32),
-        (130, 16, Pairing::Adjacent, 4, KvFloat::F16),
+    for (rows, head_size, style, pairs, kv) in [
+        (1, 64, RopeStyle::Neox, 32, KvFloat::F16),
+        (3, 64, RopeStyle::Interleaved, 32, KvFloat::F32),
+        (2, 96, RopeStyle::Neox, 36, KvFloat::F32),
+        (130, 16, RopeStyle::Interleaved, 4, KvFloat::F16),
         // These pairs are no whole quads, so the ropes stay apart.
-        (2, 64, Pairing::Halves, 6, KvFloat::F16),
+        (2, 64, RopeStyle::Neox, 6, KvFloat::F16),
     ] {
-        let case = LayerCase { rows, head_size, pairing, pairs, kv };
+        let case = LayerCase { rows, head_size, style, pairs, kv };
         assert_matches(&gpus(), &Case::Layer(case), 2.0 * REQUANTIZED);
     }
 }

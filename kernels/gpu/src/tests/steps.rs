@@ -1,7 +1,7 @@
 //! Waits, submissions and faults.
 
 use covey_backend::{
-    Backend, BackendError, Combine, FeedForward, Gating, KvFloat, Pairing, Router, RouterRows,
+    Backend, BackendError, Combine, FeedForward, Gating, KvFloat, RopeStyle, Router, RouterVectors,
     WeightShape,
 };
 use covey_formats::BlockType;
@@ -51,7 +51,7 @@ fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
     let each: Vec<_> = networks.iter().map(run).collect();
     let waits = gpu.device().counts().waits;
 
-    gpu.route(Router::plain(3, Gating::Softmax), RouterRows::NONE, &logits, &mut routes);
+    gpu.route(Router::plain(3, Gating::Softmax), RouterVectors::NONE, &logits, &mut routes);
     let [mut found, mut expected] = [Vec::new(), Vec::new()];
     let rows = gpu.request(&input);
     gpu.read_routes(&routes, &mut choices);
@@ -63,7 +63,12 @@ fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
         1 | 3 => &[f32::NAN; 32],
         expert => &each[expert as usize][slot / 3 * 32..][..32],
     });
-    gpu.mix(&routes, &results.copied().collect::<Vec<_>>(), Combine::Replace, &mut output);
+    gpu.combine_experts(
+        &routes,
+        &results.copied().collect::<Vec<_>>(),
+        Combine::Replace,
+        &mut output,
+    );
     gpu.read(&output, &mut found);
     assert_eq!(gpu.device().counts().waits - waits, 2);
 
@@ -76,8 +81,8 @@ fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
 #[ignore = "needs a GPU or lavapipe"]
 fn a_profile_shows_that_a_layer_takes_six_dispatches_before_its_feed_forward_network() {
     let gpu = Gpu::new(&own_device(MEMORY_BYTES));
-    let pairing = Pairing::Halves;
-    let case = LayerCase { rows: 1, head_size: 64, pairing, pairs: 32, kv: KvFloat::F16 };
+    let style = RopeStyle::Neox;
+    let case = LayerCase { rows: 1, head_size: 64, style, pairs: 32, kv: KvFloat::F16 };
     let kernels = gpu.profile(|| _ = Case::Layer(case).run(&gpu).unwrap()).unwrap();
     let counts: Vec<_> = kernels.iter().map(|kernel| (&*kernel.name, kernel.dispatches)).collect();
     let layer = [

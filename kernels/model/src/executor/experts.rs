@@ -51,7 +51,7 @@ impl<B: Backend> ExpertSource<B> {
 
     /// Has the disk start on an expert.
     pub fn expect(&self, number: usize) {
-        self.network(number).matrices().iter().for_each(|matrix| matrix.expect(&*self.source));
+        self.network(number).matrices().iter().for_each(|matrix| matrix.prefetch(&*self.source));
     }
 
     /// Loads an expert, in the memory of `old` where that suits.
@@ -71,7 +71,7 @@ impl<B: Backend> ExpertSource<B> {
         loader.network_over(old, &self.network(number))
     }
 
-    fn network(&self, number: usize) -> spec::Network {
+    fn network(&self, number: usize) -> spec::Mlp {
         let (first, experts) =
             &self.layers[self.layers.partition_point(|(first, ..)| *first <= number) - 1];
         experts.expert(number - first)

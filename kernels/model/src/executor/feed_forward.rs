@@ -1,33 +1,33 @@
 //! Feed-forward parts on a backend. Each type here is the loaded form of the spec's type of the same
 //! name.
 
-use covey_backend::{Activation, Backend, Combine, Projection, Router, RouterRows};
+use covey_backend::{Activation, Backend, Combine, Projection, Router, RouterVectors};
 
 use super::LoadError;
 use super::load::{Loader, Norm, optional};
 use super::workspace::Workspace;
 use crate::spec;
 
-type Network<B> = covey_backend::FeedForward<<B as Backend>::Weight>;
+type Mlp<B> = covey_backend::FeedForward<<B as Backend>::Weight>;
 
 pub(super) enum FeedForward<B: Backend> {
-    Dense(Box<Network<B>>),
+    Dense(Box<Mlp<B>>),
     Experts(Box<Experts<B>>),
-    Both(Box<Both<B>>),
+    DenseAndExperts(Box<DenseAndExperts<B>>),
 }
 
 pub(super) struct Experts<B: Backend> {
     logits: B::Weight,
     router: Router,
-    rows: RouterRows<B::Buffer>,
+    rows: RouterVectors<B::Buffer>,
     /// Empty when they are outside.
-    networks: Vec<Network<B>>,
-    shared: Option<Network<B>>,
+    networks: Vec<Mlp<B>>,
+    shared: Option<Mlp<B>>,
     shared_gate: Option<B::Weight>,
 }
 
-pub(super) struct Both<B: Backend> {
-    dense: Network<B>,
+pub(super) struct DenseAndExperts<B: Backend> {
+    dense: Mlp<B>,
     dense_norm: Norm<B>,
     experts: Experts<B>,
     router_norm: Norm<B>,
@@ -40,14 +40,16 @@ impl<B: Backend> FeedForward<B> {
         Ok(match spec {
             spec::FeedForward::Dense(network) => Self::Dense(loader.network(network)?.into()),
             spec::FeedForward::Experts(spec) => Self::Experts(Experts::load(loader, spec)?.into()),
-            spec::FeedForward::Both(spec) => Self::Both(Box::new(Both {
-                dense: loader.network(&spec.dense)?,
-                dense_norm: loader.norm(&spec.dense_norm)?,
-                experts: Experts::load(loader, &spec.experts)?,
-                router_norm: loader.norm(&spec.router_norm)?,
-                input_norm: loader.norm(&spec.input_norm)?,
-                output_norm: loader.norm(&spec.output_norm)?,
-            })),
+            spec::FeedForward::DenseAndExperts(spec) => {
+                Self::DenseAndExperts(Box::new(DenseAndExperts {
+                    dense: loader.network(&spec.dense)?,
+                    dense_norm: loader.norm(&spec.dense_norm)?,
+                    experts: Experts::load(loader, &spec.experts)?,
+                    router_norm: loader.norm(&spec.router_norm)?,
+                    input_norm: loader.norm(&spec.input_norm)?,
+                    output_norm: loader.norm(&spec.output_norm)?,
+                }))
+            }
         })
     }
 
@@ -58,7 +60,7 @@ impl<B: Backend> FeedForward<B> {
         match self {
             Self::Dense(_) => return false,
             Self::Experts(experts) => experts.route(backend, normed, first, routes),
-            Self::Both(both) => {
+            Self::DenseAndExperts(both) => {
                 backend.feed_forward(normed, &both.dense, Combine::Replace, first);
                 both.dense_norm.apply(backend, first, third);
                 both.router_norm.apply(backend, residual, normed);
@@ -103,7 +105,7 @@ impl<B: Backend> FeedForward<B> {
                 }
                 backend.add(second, scale, 1.0, output);
             }
-            Self::Both(both) => {
+            Self::DenseAndExperts(both) => {
                 both.experts.apply(backend, routed, Combine::Replace, first);
                 both.output_norm.apply(backend, first, second);
                 backend.add(third, 1.0, 1.0, second);
@@ -130,7 +132,7 @@ impl<B: Backend> Experts<B> {
         Ok(Self {
             logits: loader.matrix(&spec.logits)?,
             router: spec.router,
-            rows: RouterRows {
+            rows: RouterVectors {
                 bias: optional(&spec.rows.bias, |bias| loader.vector(bias))?,
                 scales: optional(&spec.rows.scales, |scales| loader.vector(scales))?,
             },
@@ -155,7 +157,7 @@ impl<B: Backend> Experts<B> {
 
     fn apply(&self, backend: &B, routed: Routed<'_, B>, combine: Combine, output: &mut B::Buffer) {
         match &self.networks[..] {
-            [] => backend.mix(routed.routes, routed.results, combine, output),
+            [] => backend.combine_experts(routed.routes, routed.results, combine, output),
             networks => backend.experts(routed.input, routed.routes, networks, combine, output),
         }
     }

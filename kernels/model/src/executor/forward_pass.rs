@@ -96,7 +96,7 @@ impl<B: Backend> Executor<B> {
         if spans.is_empty() {
             return Ok(());
         }
-        if spec.layers[range.clone()].iter().any(|layer| layer.token_input().is_some()) {
+        if spec.layers[range.clone()].iter().any(|layer| layer.per_layer_embedding().is_some()) {
             work.embed(backend, &**source, &spec.embedding, spans, |work| &mut work.embedded)?;
         }
         if range.start == 0 {
@@ -191,28 +191,28 @@ impl<B: Backend> Executor<B> {
         ForwardPass { work, layer: index, is_narrowed, .. }: &mut ForwardPass<B>,
     ) -> Result<bool, RunError> {
         let (backend, index, own) = (&*self.backend, *index, &self.spec.layers[*index]);
-        let borrowed = if index == self.range.start { &self.crossing[0][..] } else { &[] };
+        let shared = if index == self.range.start { &self.crossing[0][..] } else { &[] };
         let mtp = (index + 1 == self.spec.layers.len()).then_some(index + 1);
-        for layer in borrowed.iter().map(|&(kv_source, _)| kv_source).chain([index]).chain(mtp) {
+        for layer in shared.iter().map(|&(kv_source, _)| kv_source).chain([index]).chain(mtp) {
             kv.copy_pages(backend, layer, copies);
         }
         if spans.is_empty() {
             return Ok(false);
         }
-        for (kv_source, _) in borrowed {
+        for (kv_source, _) in shared {
             if let Some(LayerState::Paged(pages)) = kv.state(*kv_source) {
-                let [keys, values] = &work.lent[kv_source];
+                let [keys, values] = &work.shared_kv[kv_source];
                 pages.append(backend, &work.batches, keys, values);
             }
         }
         let state = kv.state(own.mixer.kv_source().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
         self.layers[&index].mix(backend, state, work);
         if self.crossing[1].iter().any(|&(kv_source, _)| kv_source == index) {
-            work.lend(backend, index);
+            work.share_kv(backend, index);
         }
         // After the last mixer, rows that give no logits have no effect on anything.
         *is_narrowed = index + 1 == self.spec.layers.len()
-            && own.token_input().is_none()
+            && own.per_layer_embedding().is_none()
             && self.mtp.is_none();
         Ok(!*is_narrowed || work.keep_asked(backend, spans))
     }
@@ -221,9 +221,9 @@ impl<B: Backend> Executor<B> {
         let backend = &*self.backend;
         let work = &mut pass.work;
         let index = pass.layer;
-        if let Some(input) = self.spec.layers[index].token_input() {
+        if let Some(input) = self.spec.layers[index].per_layer_embedding() {
             let table = &input.embedding;
-            work.embed(backend, &*self.source, table, step.spans, |work| &mut work.token_rows)?;
+            work.embed(backend, &*self.source, table, step.spans, |work| &mut work.per_layer_rows)?;
         }
         self.layers[&index].finish(backend, work);
         if index + 1 == self.spec.layers.len() && !pass.is_narrowed {

@@ -127,10 +127,10 @@ fn answer_row(
         None => with_drafts(&span.counts, drafts),
     };
     let token = if place == first {
-        sampler.draw(logits, &span.sampling, &counts, position)?
+        sampler.sample(logits, &span.sampling, &counts, position)?
     } else {
         let sampling = Sampling { token_mask: TokenMask::default(), ..span.sampling.clone() };
-        sampler.draw(logits, &sampling, &counts, position)?
+        sampler.sample(logits, &sampling, &counts, position)?
     };
     match span.tokens.get(place + 1) == Some(&token.id) {
         true => result.agreed.push(token),

@@ -23,17 +23,17 @@ pub(crate) struct Layer<B: Backend> {
 
 enum Residual<B: Backend> {
     Add { scale: f32 },
-    Normed(Box<Normed<B>>),
+    PostNorm(Box<PostNorms<B>>),
 }
 
-struct Normed<B: Backend> {
+struct PostNorms<B: Backend> {
     mixer: Norm<B>,
     feed_forward: Norm<B>,
-    token_input: Option<TokenInput<B>>,
+    per_layer_embedding: Option<PerLayerEmbedding<B>>,
     scale: f32,
 }
 
-struct TokenInput<B: Backend> {
+struct PerLayerEmbedding<B: Backend> {
     projection: B::Weight,
     projection_norm: Norm<B>,
     gate: B::Weight,
@@ -53,11 +53,11 @@ impl<B: Backend> Layer<B> {
             feed_forward: FeedForward::load(loader, &spec.feed_forward)?,
             residual: match &spec.residual {
                 &spec::Residual::Add { scale } => Residual::Add { scale },
-                spec::Residual::Normed(spec) => Residual::Normed(Box::new(Normed {
+                spec::Residual::PostNorm(spec) => Residual::PostNorm(Box::new(PostNorms {
                     mixer: loader.norm(&spec.mixer)?,
                     feed_forward: loader.norm(&spec.feed_forward)?,
-                    token_input: optional(&spec.token_input, |spec| {
-                        TokenInput::load(loader, spec)
+                    per_layer_embedding: optional(&spec.per_layer_embedding, |spec| {
+                        PerLayerEmbedding::load(loader, spec)
                     })?,
                     scale: optional(&spec.scale, |scale| Ok(loader.values(scale)?[0]))?
                         .unwrap_or(1.0),
@@ -78,7 +78,7 @@ impl<B: Backend> Layer<B> {
                     &mut [Projection::residual(&self.mixer_output, scale, residual)],
                 );
             }
-            Residual::Normed(after) => {
+            Residual::PostNorm(after) => {
                 backend.matmul(mixed, &mut [Projection::new(&self.mixer_output, &mut *normed)]);
                 after.mixer.apply(backend, normed, mixed);
                 backend.add(mixed, 1.0, 1.0, residual);
@@ -101,18 +101,18 @@ impl<B: Backend> Layer<B> {
     }
 
     /// Does the rest of the layer. One with its own embedding needs the workspace's `embedded` and
-    /// `token_rows`.
+    /// `per_layer_rows`.
     pub fn finish(&self, backend: &B, work: &mut Workspace<B>) {
         match &self.residual {
             &Residual::Add { scale } => {
                 self.feed_forward.finish(backend, Combine::Add { scale }, work)
             }
-            Residual::Normed(after) => {
+            Residual::PostNorm(after) => {
                 self.feed_forward.finish(backend, Combine::Replace, work);
                 after.feed_forward.apply(backend, &work.mixed, &mut work.normed);
-                if let Some(token_input) = &after.token_input {
+                if let Some(per_layer_embedding) = &after.per_layer_embedding {
                     backend.add(&work.normed, 1.0, 1.0, &mut work.residual);
-                    token_input.run(backend, work);
+                    per_layer_embedding.run(backend, work);
                 }
                 backend.add(&work.normed, 1.0, after.scale, &mut work.residual);
             }
@@ -120,8 +120,8 @@ impl<B: Backend> Layer<B> {
     }
 }
 
-impl<B: Backend> TokenInput<B> {
-    fn load(loader: &mut Loader<'_, B>, spec: &spec::TokenInput) -> Result<Self, LoadError> {
+impl<B: Backend> PerLayerEmbedding<B> {
+    fn load(loader: &mut Loader<'_, B>, spec: &spec::PerLayerEmbedding) -> Result<Self, LoadError> {
         Ok(Self {
             projection: loader.matrix(&spec.projection)?,
             projection_norm: loader.norm(&spec.projection_norm)?,
@@ -134,14 +134,15 @@ impl<B: Backend> TokenInput<B> {
 
     /// Leaves its result in the workspace's `normed`.
     fn run(&self, backend: &B, work: &mut Workspace<B>) {
-        let Workspace { residual, normed, embedded, token_rows, spare: [first, second, _], .. } =
-            work;
+        let Workspace {
+            residual, normed, embedded, per_layer_rows, spare: [first, second, _], ..
+        } = work;
         backend.matmul(embedded, &mut [Projection::new(&self.projection, &mut *first)]);
         self.projection_norm.apply(backend, first, second);
-        backend.add(second, 1.0, FRAC_1_SQRT_2, token_rows);
+        backend.add(second, 1.0, FRAC_1_SQRT_2, per_layer_rows);
         backend.matmul(residual, &mut [Projection::new(&self.gate, &mut *first)]);
-        backend.gate(self.activation, first, token_rows);
-        backend.matmul(token_rows, &mut [Projection::new(&self.output, &mut *first)]);
+        backend.gate(self.activation, first, per_layer_rows);
+        backend.matmul(per_layer_rows, &mut [Projection::new(&self.output, &mut *first)]);
         self.norm.apply(backend, first, normed);
     }
 }

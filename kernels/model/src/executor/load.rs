@@ -6,7 +6,7 @@ use covey_backend::{Backend, BackendError, FeedForward, ReadError, Rope};
 use covey_formats::{TensorInfo, TensorSource, dequantize};
 
 use super::{Experts, LoadError};
-use crate::spec::{self, Matrix, Network, RopeSpec};
+use crate::spec::{self, Matrix, Mlp, RopeSpec};
 
 /// A norm on a backend.
 pub(super) struct Norm<B: Backend> {
@@ -135,7 +135,7 @@ impl<B: Backend> Loader<'_, B> {
         })
     }
 
-    pub fn network(&mut self, network: &Network) -> Result<FeedForward<B::Weight>, LoadError> {
+    pub fn network(&mut self, network: &Mlp) -> Result<FeedForward<B::Weight>, LoadError> {
         self.network_over(None, network)
     }
 
@@ -143,7 +143,7 @@ impl<B: Backend> Loader<'_, B> {
     pub fn network_over(
         &mut self,
         old: Option<FeedForward<B::Weight>>,
-        network: &Network,
+        network: &Mlp,
     ) -> Result<FeedForward<B::Weight>, LoadError> {
         let [gate, up, down] =
             old.map_or([None, None, None], |old| [old.gate, old.up, old.down].map(Some));

@@ -19,14 +19,14 @@ pub(super) enum Mixer<B: Backend> {
 pub(super) struct GroupedQuery<B: Backend> {
     query: B::Weight,
     query_norm: Option<Norm<B>>,
-    own: Option<OwnKeys<B>>,
+    own: Option<KvProjections<B>>,
     gate: Option<B::Weight>,
     sinks: Option<B::Buffer>,
     attention: Attention,
     rope: Rope,
 }
 
-struct OwnKeys<B: Backend> {
+struct KvProjections<B: Backend> {
     key: B::Weight,
     key_norm: Option<Norm<B>>,
     value: Option<B::Weight>,
@@ -34,20 +34,20 @@ struct OwnKeys<B: Backend> {
 }
 
 pub(super) struct Latent<B: Backend> {
-    narrowing: Option<(B::Weight, Norm<B>)>,
+    q_lora_a: Option<(B::Weight, Norm<B>)>,
     query: B::Weight,
     q_rope: B::Weight,
     latent: B::Weight,
     latent_norm: Norm<B>,
     k_rope: B::Weight,
-    absorb: Vec<B::Weight>,
-    expand: Vec<B::Weight>,
+    w_uk: Vec<B::Weight>,
+    w_uv: Vec<B::Weight>,
     attention: Attention,
     rope: Rope,
 }
 
 pub(super) struct DeltaNet<B: Backend> {
-    mixed: B::Weight,
+    qkv: B::Weight,
     gate: B::Weight,
     beta: B::Weight,
     alpha: B::Weight,
@@ -97,8 +97,8 @@ impl<B: Backend> GroupedQuery<B> {
             query: loader.matrix(&spec.query)?,
             query_norm: optional(&spec.query_norm, |norm| loader.norm(norm))?,
             own: match &spec.keys {
-                spec::Keys::Shared(_) => None,
-                spec::Keys::Own(own) => Some(OwnKeys {
+                spec::KeyValues::Shared(_) => None,
+                spec::KeyValues::Own(own) => Some(KvProjections {
                     key: loader.matrix(&own.key)?,
                     key_norm: optional(&own.key_norm, |norm| loader.norm(norm))?,
                     value: optional(&own.value, |value| loader.matrix(value))?,
@@ -113,34 +113,34 @@ impl<B: Backend> GroupedQuery<B> {
 
     /// Its own keys and values stay in the workspace, as they were cached.
     fn run(&self, backend: &B, kv: &mut Pages<B>, work: &mut Workspace<B>) {
-        let Workspace { batches, turns, normed, queries, keys, values, mixed, spare, .. } = work;
+        let Workspace { batches, cos_sin, normed, queries, keys, values, mixed, spare, .. } = work;
         let batch = &batches.all;
         let [spare, ..] = spare;
         let query = Projection::new(&self.query, &mut *queries);
         match &self.own {
             None => backend.matmul(normed, &mut [query]),
-            Some(OwnKeys { key, value, .. }) => {
+            Some(KvProjections { key, value, .. }) => {
                 let value = Projection::new(value.as_ref().unwrap_or(key), &mut *values);
                 backend.matmul(normed, &mut [query, Projection::new(key, &mut *keys), value]);
             }
         }
-        let turns = turns.of(backend, &self.rope, batch);
+        let cos_sin = cos_sin.of(backend, &self.rope, batch);
         self.query_norm.iter().for_each(|norm| norm.apply_in_place(backend, queries, spare));
         if let Some(own) = &self.own {
             own.key_norm.iter().for_each(|norm| norm.apply_in_place(backend, keys, spare));
             own.value_norm.iter().for_each(|norm| norm.apply_in_place(backend, values, spare));
         }
         // Both ropes come just before the append, so that a backend can make one kernel of the three.
-        backend.rope(&self.rope, turns, queries);
+        backend.rope(&self.rope, cos_sin, queries);
         if self.own.is_some() {
-            backend.rope(&self.rope, turns, keys);
+            backend.rope(&self.rope, cos_sin, keys);
             kv.hadamard_keys(backend, keys);
-            kv.turn_values(backend, values);
+            kv.hadamard_values(backend, values);
             kv.append(backend, batches, keys, values);
         }
         kv.hadamard_keys(backend, queries);
         kv.attend(backend, self.attention, batches, queries, self.sinks.as_ref(), mixed);
-        kv.turn_values(backend, mixed);
+        kv.hadamard_values(backend, mixed);
         if let Some(gate) = &self.gate {
             backend.matmul(normed, &mut [Projection::new(gate, &mut *spare)]);
             backend.gate(Activation::Sigmoid, spare, mixed);
@@ -152,7 +152,7 @@ impl<B: Backend> Latent<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &spec::Latent) -> Result<Self, LoadError> {
         Ok(Self {
             rope: loader.rope(&spec.rope, spec.k_rope.shape.rows)?,
-            narrowing: optional(&spec.narrowing, |(matrix, norm)| {
+            q_lora_a: optional(&spec.q_lora_a, |(matrix, norm)| {
                 Ok((loader.matrix(matrix)?, loader.norm(norm)?))
             })?,
             latent: loader.matrix(&spec.latent)?,
@@ -160,34 +160,34 @@ impl<B: Backend> Latent<B> {
             k_rope: loader.matrix(&spec.k_rope)?,
             query: loader.matrix(&spec.query)?,
             q_rope: loader.matrix(&spec.q_rope)?,
-            absorb: loader.stack(&spec.absorb, spec.attention.heads)?,
-            expand: loader.stack(&spec.expand, spec.attention.heads)?,
+            w_uk: loader.stack(&spec.w_uk, spec.attention.heads)?,
+            w_uv: loader.stack(&spec.w_uv, spec.attention.heads)?,
             attention: spec.attention,
         })
     }
 
     fn run(&self, backend: &B, kv: &mut Pages<B>, work: &mut Workspace<B>) {
-        let Workspace { batches, turns, normed, queries, keys, mixed, spare, .. } = work;
-        let turns = turns.of(backend, &self.rope, &batches.all);
-        let [plain, turned, spare] = spare;
-        let key = Projection::new(&self.k_rope, &mut *turned);
+        let Workspace { batches, cos_sin, normed, queries, keys, mixed, spare, .. } = work;
+        let cos_sin = cos_sin.of(backend, &self.rope, &batches.all);
+        let [plain, rotated, spare] = spare;
+        let key = Projection::new(&self.k_rope, &mut *rotated);
         backend.matmul(normed, &mut [Projection::new(&self.latent, &mut *spare), key]);
         self.latent_norm.apply(backend, spare, plain);
-        backend.rope(&self.rope, turns, turned);
-        backend.join(1, [plain, turned], keys);
+        backend.rope(&self.rope, cos_sin, rotated);
+        backend.concat_heads(1, [plain, rotated], keys);
         kv.append(backend, batches, keys, keys);
 
-        if let Some((weight, norm)) = &self.narrowing {
+        if let Some((weight, norm)) = &self.q_lora_a {
             backend.matmul(normed, &mut [Projection::new(weight, &mut *spare)]);
             norm.apply(backend, spare, normed);
         }
-        let query = Projection::new(&self.q_rope, &mut *turned);
+        let query = Projection::new(&self.q_rope, &mut *rotated);
         backend.matmul(normed, &mut [Projection::new(&self.query, &mut *spare), query]);
-        backend.matmul_heads(spare, &self.absorb, plain);
-        backend.rope(&self.rope, turns, turned);
-        backend.join(self.attention.heads, [plain, turned], queries);
+        backend.matmul_heads(spare, &self.w_uk, plain);
+        backend.rope(&self.rope, cos_sin, rotated);
+        backend.concat_heads(self.attention.heads, [plain, rotated], queries);
         kv.attend(backend, self.attention, batches, queries, None, plain);
-        backend.matmul_heads(plain, &self.expand, mixed);
+        backend.matmul_heads(plain, &self.w_uv, mixed);
     }
 }
 
@@ -200,7 +200,7 @@ impl<B: Backend> DeltaNet<B> {
         let rates = loader.values(&spec.rates)?.into_iter().map(|rate| -rate.abs());
         let decay: Vec<_> = rates.chain(loader.values(&spec.alpha_bias)?).collect();
         Ok(Self {
-            mixed: loader.matrix(&spec.mixed)?,
+            qkv: loader.matrix(&spec.qkv)?,
             gate: loader.matrix(&spec.gate)?,
             beta: loader.matrix(&spec.beta)?,
             alpha: loader.matrix(&spec.alpha)?,
@@ -214,14 +214,14 @@ impl<B: Backend> DeltaNet<B> {
         let Workspace { batches, normed, queries, values, mixed, spare, .. } = work;
         let [gates, betas, alphas] = spare;
         let mut projections = [
-            Projection::new(&self.mixed, &mut *queries),
+            Projection::new(&self.qkv, &mut *queries),
             Projection::new(&self.gate, &mut *gates),
             Projection::new(&self.beta, &mut *betas),
             Projection::new(&self.alpha, &mut *alphas),
         ];
         backend.matmul(normed, &mut projections);
         let Self { convolution, decay, .. } = self;
-        let inputs = DeltaInputs { mixed: &*queries, betas, alphas, convolution, decay };
+        let inputs = DeltaInputs { qkv: &*queries, betas, alphas, convolution, decay };
         backend.delta_net(&batches.all, &inputs, states, values);
         self.norm.apply(backend, values, mixed);
         backend.gate(Activation::Silu, gates, mixed);

@@ -143,7 +143,7 @@ impl<B: Backend> Executor<B> {
         };
         let total = missing.iter().map(|&index| file_bytes(&spec.layers[index])).sum::<u64>()
             + if needs_head { spec.head.output.file_bytes() } else { 0 }
-            + new_mtp.map_or(0, |it| it.layer.file_bytes() + it.join.file_bytes());
+            + new_mtp.map_or(0, |it| it.layer.file_bytes() + it.eh_proj.file_bytes());
         let mut done = 0;
         let mut on_read = |bytes| {
             done += bytes;
@@ -194,9 +194,9 @@ impl<B: Backend> Executor<B> {
         if rows > self.limits.max_rows {
             return Err(RunError::TooManyRows { rows, most: self.limits.max_rows });
         }
-        let lent: usize = self.crossing[0].iter().map(|(_, width)| 2 * width).sum();
+        let shared_kv: usize = self.crossing[0].iter().map(|(_, width)| 2 * width).sum();
         let expected =
-            if self.range.start == 0 { 0 } else { rows * (self.spec.hidden_size() + lent) };
+            if self.range.start == 0 { 0 } else { rows * (self.spec.hidden_size() + shared_kv) };
         if step.activations.len() != expected {
             return Err(RunError::Activations { found: step.activations.len(), expected });
         }

@@ -17,7 +17,7 @@ use crate::spec;
 pub(super) struct Mtp<B: Backend> {
     embedding_norm: Norm<B>,
     hidden_norm: Norm<B>,
-    join: B::Weight,
+    eh_proj: B::Weight,
     layer: Layer<B>,
     norm: Norm<B>,
 }
@@ -37,7 +37,7 @@ impl<B: Backend> Mtp<B> {
         Ok(Self {
             embedding_norm: loader.norm(&spec.embedding_norm)?,
             hidden_norm: loader.norm(&spec.hidden_norm)?,
-            join: loader.matrix(&spec.join)?,
+            eh_proj: loader.matrix(&spec.eh_proj)?,
             layer: Layer::load(loader, &spec.layer)?,
             norm: loader.norm(&spec.norm)?,
         })
@@ -48,8 +48,8 @@ impl<B: Backend> Mtp<B> {
         let Workspace { hidden, embedded, residual, spare: [first, second, both], .. } = work;
         self.embedding_norm.apply(backend, embedded, first);
         self.hidden_norm.apply(backend, hidden, second);
-        backend.join(1, [first, second], both);
-        backend.matmul(both, &mut [Projection::new(&self.join, residual)]);
+        backend.concat_heads(1, [first, second], both);
+        backend.matmul(both, &mut [Projection::new(&self.eh_proj, residual)]);
         self.layer.mix(backend, state, work);
     }
 
@@ -117,7 +117,7 @@ impl<B: Backend> Executor<B> {
                     ..Sampling::default()
                 };
                 let (Ok(result), Ok(token)) =
-                    (&mut results[chain.span], work.sampler.draw(logits, &best, &[], 0))
+                    (&mut results[chain.span], work.sampler.sample(logits, &best, &[], 0))
                 else {
                     return false;
                 };

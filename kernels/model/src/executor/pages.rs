@@ -54,7 +54,7 @@ impl<B: Backend> Pages<B> {
     }
 
     /// The same for values, and back again for their sums.
-    pub fn turn_values(&self, backend: &B, values: &mut B::Buffer) {
+    pub fn hadamard_values(&self, backend: &B, values: &mut B::Buffer) {
         let size = self.packed.as_ref().and_then(|(_, shape)| shape.values.rotation());
         size.into_iter().for_each(|size| backend.hadamard(size, values));
     }

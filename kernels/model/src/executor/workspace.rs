@@ -12,7 +12,7 @@ use crate::spec::Embedding;
 
 pub(crate) struct Workspace<B: Backend> {
     pub batches: Batches,
-    pub turns: Turns<B>,
+    pub cos_sin: CosSinCache<B>,
     pub residual: B::Buffer,
     /// The input of the part that is running.
     pub normed: B::Buffer,
@@ -25,9 +25,9 @@ pub(crate) struct Workspace<B: Backend> {
     pub spare: [B::Buffer; 3],
     /// The tokens' rows of the main table and of the running layer's own, where layers have one.
     pub embedded: B::Buffer,
-    pub token_rows: B::Buffer,
+    pub per_layer_rows: B::Buffer,
     /// The keys and values of the layers that later ones read.
-    pub lent: BTreeMap<usize, [B::Buffer; 2]>,
+    pub shared_kv: BTreeMap<usize, [B::Buffer; 2]>,
     pub routes: B::Routes,
     pub guessed: B::Routes,
     /// A row for each of the routes' choices, from experts that are outside.
@@ -48,7 +48,7 @@ pub(crate) struct Workspace<B: Backend> {
 }
 
 /// The cosines and sines of a step's positions, worked out once for each distinct rope.
-pub(crate) struct Turns<B: Backend> {
+pub(crate) struct CosSinCache<B: Backend> {
     tables: Vec<Table<B>>,
     host: Vec<f32>,
 }
@@ -63,7 +63,7 @@ impl<B: Backend> Workspace<B> {
     pub fn new(backend: &B) -> Self {
         Self {
             batches: Default::default(),
-            turns: Turns { tables: Vec::new(), host: Vec::new() },
+            cos_sin: CosSinCache { tables: Vec::new(), host: Vec::new() },
             residual: backend.new_buffer(),
             normed: backend.new_buffer(),
             queries: backend.new_buffer(),
@@ -72,8 +72,8 @@ impl<B: Backend> Workspace<B> {
             mixed: backend.new_buffer(),
             spare: [(); 3].map(|()| backend.new_buffer()),
             embedded: backend.new_buffer(),
-            token_rows: backend.new_buffer(),
-            lent: BTreeMap::new(),
+            per_layer_rows: backend.new_buffer(),
+            shared_kv: BTreeMap::new(),
             routes: B::Routes::default(),
             guessed: B::Routes::default(),
             expert_results: Vec::new(),
@@ -92,7 +92,7 @@ impl<B: Backend> Workspace<B> {
     /// Starts a step, whose spans have been checked.
     pub fn begin(&mut self, spans: &[Span<'_>]) {
         self.batches.fill(spans);
-        self.turns.tables.iter_mut().for_each(|table| table.is_current = false);
+        self.cos_sin.tables.iter_mut().for_each(|table| table.is_current = false);
     }
 
     /// Fills a buffer with the tokens' rows of a table, which is never held.
@@ -135,9 +135,9 @@ impl<B: Backend> Workspace<B> {
     }
 
     /// Keeps the keys and values that this layer has just made.
-    pub fn lend(&mut self, backend: &B, layer: usize) {
+    pub fn share_kv(&mut self, backend: &B, layer: usize) {
         let [keys, values] =
-            self.lent.entry(layer).or_insert_with(|| [(); 2].map(|()| backend.new_buffer()));
+            self.shared_kv.entry(layer).or_insert_with(|| [(); 2].map(|()| backend.new_buffer()));
         std::mem::swap(keys, &mut self.keys);
         std::mem::swap(values, &mut self.values);
     }
@@ -161,7 +161,7 @@ impl<B: Backend> Workspace<B> {
         for &(layer, width) in crossing {
             upload(width, &mut self.keys);
             upload(width, &mut self.values);
-            self.lend(backend, layer);
+            self.share_kv(backend, layer);
         }
     }
 
@@ -169,7 +169,7 @@ impl<B: Backend> Workspace<B> {
     /// crosses the cut.
     pub fn leave(&mut self, backend: &B, crossing: &[(usize, usize)]) -> &[f32] {
         backend.read(&self.residual, &mut self.host);
-        for buffer in crossing.iter().flat_map(|(layer, _)| &self.lent[layer]) {
+        for buffer in crossing.iter().flat_map(|(layer, _)| &self.shared_kv[layer]) {
             backend.read(buffer, &mut self.piece);
             self.host.extend(&self.piece);
         }
@@ -177,7 +177,7 @@ impl<B: Backend> Workspace<B> {
     }
 }
 
-impl<B: Backend> Turns<B> {
+impl<B: Backend> CosSinCache<B> {
     pub fn of(&mut self, backend: &B, rope: &Rope, batch: &Batch) -> &B::Buffer {
         let known = self.tables.iter().position(|table| table.rope == *rope);
         let index = known.unwrap_or_else(|| {
@@ -187,7 +187,7 @@ impl<B: Backend> Turns<B> {
         });
         let table = &mut self.tables[index];
         if !table.is_current {
-            rope.turns(batch.positions(), &mut self.host);
+            rope.cos_sin(batch.positions(), &mut self.host);
             backend.upload(&self.host, rope.rotated_size(), &mut table.buffer);
             table.is_current = true;
         }

@@ -92,7 +92,7 @@ fn spec(file: &Reader) -> Result<Spec, SpecError> {
         let mut feed_forward = blocks::sigmoid_experts(layer, false)?;
         if let FeedForward::Experts(experts) = &mut feed_forward
             && is_early
-            && (experts.count(), experts.router.chosen) == (256, 8)
+            && (experts.count(), experts.router.top_k) == (256, 8)
         {
             experts.router.groups = 8;
             experts.router.kept_groups = 4;

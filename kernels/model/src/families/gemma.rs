@@ -7,7 +7,7 @@ use super::blocks::{self, Style};
 use super::rules::{self, ATTENTION, DENSE, ENDS, Rule};
 use super::{ConfigError, Family, Settings, keys};
 use crate::spec::{
-    Embedding, Head, Layer, LayerReader, Network, Normed, Reader, Residual, Spec, SpecError,
+    Embedding, Head, Layer, LayerReader, Mlp, PostNorms, Reader, Residual, Spec, SpecError,
 };
 
 pub const GEMMA2: Family = Family {
@@ -92,14 +92,14 @@ pub(super) fn model(
     )
 }
 
-pub(super) fn dense(layer: LayerReader) -> Result<Network, SpecError> {
-    Ok(Network { activation: Activation::Gelu, ..blocks::dense(layer)? })
+pub(super) fn dense(layer: LayerReader) -> Result<Mlp, SpecError> {
+    Ok(Mlp { activation: Activation::Gelu, ..blocks::dense(layer)? })
 }
 
-pub(super) fn post_norms(layer: LayerReader) -> Result<Normed, SpecError> {
+pub(super) fn post_norms(layer: LayerReader) -> Result<PostNorms, SpecError> {
     let mixer = blocks::norm(layer, "post_attention_norm")?;
     let feed_forward = blocks::norm(layer, "post_ffw_norm")?;
-    Ok(Normed { mixer, feed_forward, token_input: None, scale: None })
+    Ok(PostNorms { mixer, feed_forward, per_layer_embedding: None, scale: None })
 }
 
 /// llama.cpp's files do not give the scores' scale. It is the usual one except in the 27B models,
@@ -123,7 +123,7 @@ fn spec(
         }
         attention.scale = file.positive_or("attention.scale", attention.scale)?;
         attention.soft_cap = file.positive_if_any("attn_logit_softcapping")?;
-        let residual = Residual::Normed(post_norms(layer)?.into());
+        let residual = Residual::PostNorm(post_norms(layer)?.into());
         Ok(Layer { residual, ..blocks::pre_norm_layer(layer, mixer, dense(layer)?)? })
     })
 }

@@ -7,8 +7,8 @@ use super::blocks::{self, MAX_HEAD_SIZE, Style};
 use super::rules::{self, ATTENTION, DENSE, ENDS, Rule};
 use super::{ConfigError, Family, Settings, gemma, keys};
 use crate::spec::{
-    Both, Embedding, FeedForward, GroupedQuery, Keys, Layer, LayerReader, Norm, Normed, Residual,
-    SpecError, TokenInput,
+    DenseAndExperts, Embedding, FeedForward, GroupedQuery, KeyValues, Layer, LayerReader, Norm,
+    PerLayerEmbedding, PostNorms, Residual, SpecError,
 };
 
 pub const FAMILY: Family = Family {
@@ -123,9 +123,13 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
 
 fn layer(layer: LayerReader) -> Result<Layer, SpecError> {
     let scale = Some(layer.file.vector(&layer.name("layer_output_scale.weight"), 1)?);
-    let after = Normed { token_input: token_input(layer)?, scale, ..gemma::post_norms(layer)? };
+    let after = PostNorms {
+        per_layer_embedding: per_layer_embedding(layer)?,
+        scale,
+        ..gemma::post_norms(layer)?
+    };
     let plain = blocks::pre_norm_layer(layer, attention(layer)?, feed_forward(layer)?)?;
-    Ok(Layer { residual: Residual::Normed(after.into()), ..plain })
+    Ok(Layer { residual: Residual::PostNorm(after.into()), ..plain })
 }
 
 /// A late layer reads the cache of the last layer of its kind that has one.
@@ -163,7 +167,7 @@ fn attention(layer: LayerReader) -> Result<GroupedQuery, SpecError> {
     };
     let mut mixer = blocks::grouped_query(layer, style)?;
     mixer.attention.scale = 1.0;
-    if let Keys::Own(own) = &mut mixer.keys {
+    if let KeyValues::Own(own) = &mut mixer.keys {
         own.value_norm = Some(blocks::rms_norm(layer.file, None, mixer.head_size)?);
     }
     Ok(mixer)
@@ -181,7 +185,7 @@ fn feed_forward(layer: LayerReader) -> Result<FeedForward, SpecError> {
     let mut router_norm = blocks::rms_norm(file, Some(&layer.name("ffn_gate_inp.scale")), hidden)?;
     let Norm::Rms { factor, .. } = &mut router_norm;
     *factor = (hidden as f32).sqrt().recip();
-    Ok(FeedForward::Both(Box::new(Both {
+    Ok(FeedForward::DenseAndExperts(Box::new(DenseAndExperts {
         dense: gemma::dense(layer)?,
         dense_norm: blocks::norm(layer, "post_ffw_norm_1")?,
         experts,
@@ -191,7 +195,7 @@ fn feed_forward(layer: LayerReader) -> Result<FeedForward, SpecError> {
     })))
 }
 
-fn token_input(layer: LayerReader) -> Result<Option<TokenInput>, SpecError> {
+fn per_layer_embedding(layer: LayerReader) -> Result<Option<PerLayerEmbedding>, SpecError> {
     const KEY: &str = "embedding_length_per_layer_input";
     let file = layer.file;
     let hidden = blocks::hidden_size(layer.file)?;
@@ -209,7 +213,7 @@ fn token_input(layer: LayerReader) -> Result<Option<TokenInput>, SpecError> {
     let mut projection_norm = blocks::rms_norm(file, Some("per_layer_proj_norm.weight"), size)?;
     let Norm::Rms { epsilon, .. } = &mut projection_norm;
     *epsilon *= hidden as f32;
-    Ok(Some(TokenInput {
+    Ok(Some(PerLayerEmbedding {
         embedding: Embedding {
             table: table.column_part(layer.index, layers),
             scale: (size as f32).sqrt(),

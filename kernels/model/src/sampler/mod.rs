@@ -82,7 +82,7 @@ impl Sampler {
     }
 
     /// Chooses the token for absolute `position`, from the logits of the token before it.
-    pub fn draw(
+    pub fn sample(
         &mut self,
         logits: &[f32],
         sampling: &Sampling,

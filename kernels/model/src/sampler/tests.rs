@@ -10,7 +10,7 @@ fn warm() -> Sampling {
 }
 
 fn draw_id(logits: &[f32], sampling: &Sampling, counts: &[TokenCount], position: u32) -> u32 {
-    Sampler::default().draw(logits, sampling, counts, position).unwrap().id
+    Sampler::default().sample(logits, sampling, counts, position).unwrap().id
 }
 
 fn random_logits(rng: &mut Xoshiro256PlusPlus, count: usize) -> Vec<f32> {
@@ -127,7 +127,7 @@ fn log_probabilities_are_the_models_own() {
         LogitBias { token: 17, bias: 100.0 },
     ];
     let sampling = Sampling { temperature: 0.5, logit_bias, top_logprobs: Some(20), ..warm() };
-    let token = Sampler::default().draw(&logits, &sampling, &[], 0).unwrap();
+    let token = Sampler::default().sample(&logits, &sampling, &[], 0).unwrap();
 
     let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln() as f32;
     assert_eq!((token.id, token.top.len()), (17, 20));
@@ -157,14 +157,18 @@ fn bad_logits_settings_and_tokens_are_errors() {
         for place in [0, 200, 258] {
             let mut logits = vec![0.5; 259];
             logits[place] = bad;
-            assert_eq!(sampler.draw(&logits, &warm(), &[], 0), Err(SampleError::NotFinite));
+            assert_eq!(sampler.sample(&logits, &warm(), &[], 0), Err(SampleError::NotFinite));
             assert_eq!(sampler.score(&logits, 1, 0), Err(SampleError::NotFinite));
         }
     }
-    let error = sampler.draw(&[0.0], &Sampling { top_p: f32::NAN, ..warm() }, &[], 0).unwrap_err();
+    let error =
+        sampler.sample(&[0.0], &Sampling { top_p: f32::NAN, ..warm() }, &[], 0).unwrap_err();
     assert_eq!(error.to_string(), "top_p is NaN, but must be from 0 to 1");
     let unknown = Err(SampleError::UnknownToken { token: 1, vocabulary_size: 1 });
-    assert_eq!(sampler.draw(&[0.0], &warm(), &[TokenCount { token: 1, in_output: 0 }], 0), unknown);
+    assert_eq!(
+        sampler.sample(&[0.0], &warm(), &[TokenCount { token: 1, in_output: 0 }], 0),
+        unknown
+    );
     assert_eq!(sampler.score(&[0.0], 1, 0), unknown);
 }
 
@@ -193,7 +197,7 @@ fn only_an_allowed_token_is_drawn_however_unlikely_or_banned() {
             [warm(), filtered, Sampling { logit_bias: vec![ban(9), ban(109)], ..warm() }]
         {
             let sampling = Sampling { token_mask: token_mask.clone(), ..sampling };
-            let draw = |at| Sampler::default().draw(&logits, &sampling, &[], at).unwrap().id;
+            let draw = |at| Sampler::default().sample(&logits, &sampling, &[], at).unwrap().id;
             assert_eq!(
                 (0..40).map(draw).collect::<std::collections::BTreeSet<_>>(),
                 [9, 109].into()
@@ -206,6 +210,6 @@ fn only_an_allowed_token_is_drawn_however_unlikely_or_banned() {
 fn a_replaced_token_is_reported_with_its_replacements_log_probability() {
     let token_mask = TokenMask { replaced: vec![0], replacement: 1, ..TokenMask::default() };
     let sampling = Sampling { token_mask, top_logprobs: Some(0), ..Sampling::default() };
-    let drawn = Sampler::default().draw(&[2.0, 0.0], &sampling, &[], 0);
+    let drawn = Sampler::default().sample(&[2.0, 0.0], &sampling, &[], 0);
     assert_eq!(drawn, Sampler::default().score(&[2.0, 0.0], 1, 0));
 }

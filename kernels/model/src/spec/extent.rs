@@ -17,7 +17,7 @@ impl Spec {
             return Vec::new();
         }
         let own = &self.layers[layers.clone()];
-        let has_token_input = own.iter().any(|layer| layer.token_input().is_some());
+        let has_per_layer_embedding = own.iter().any(|layer| layer.per_layer_embedding().is_some());
         let has_mtp = self.mtp.is_some() && layers.end == self.layers.len();
         let is_of = |tensor: &TensorInfo, matrix: &Matrix| tensor.name == matrix.tensor.name;
         let is_read = |tensor: &TensorInfo| {
@@ -41,7 +41,7 @@ impl Spec {
             let is_head = is_of(tensor, &self.head.output);
             // What belongs to no one layer, and is neither of these, is read by any that needs it.
             !(is_table || is_head)
-                || is_table && (layers.start == 0 || has_token_input || has_mtp)
+                || is_table && (layers.start == 0 || has_per_layer_embedding || has_mtp)
                 || is_head && layers.end == self.layers.len()
         };
         let read = header.tensors.iter().enumerate().filter(|(_, tensor)| is_read(tensor));
@@ -49,7 +49,7 @@ impl Spec {
     }
 
     /// The same with routed experts: those of the stage's layers, or else those with these numbers.
-    pub fn part_extents(
+    pub fn shard_extents(
         &self,
         header: &Header,
         layers: Range<usize>,

@@ -1,24 +1,24 @@
 //! What a layer does to each token alone.
 
-use covey_backend::{Activation, Router, RouterRows};
+use covey_backend::{Activation, Router, RouterVectors};
 use covey_formats::TensorInfo;
 
-use super::{Matrix, Norm, Usage};
+use super::{Matrix, MatrixUse, Norm};
 
 /// What is done to each token alone.
 #[derive(Clone, Debug)]
 pub enum FeedForward {
     /// One network for all tokens.
-    Dense(Box<Network>),
+    Dense(Box<Mlp>),
     /// A few networks of many, chosen for each token.
     Experts(Box<Experts>),
     /// Both side by side, each between norms of its own.
-    Both(Box<Both>),
+    DenseAndExperts(Box<DenseAndExperts>),
 }
 
 /// `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Debug)]
-pub struct Network {
+pub struct Mlp {
     /// Hidden to inner size.
     pub gate: Matrix,
     /// Hidden to inner size.
@@ -37,11 +37,11 @@ pub struct Experts {
     /// How logits become choices and weights.
     pub router: Router,
     /// The router's values for each expert.
-    pub rows: RouterRows<TensorInfo>,
+    pub rows: RouterVectors<TensorInfo>,
     /// Expert 0. The others follow it in the same stacks.
-    pub first: Network,
+    pub first: Mlp,
     /// One more network, for all tokens, whose result is added.
-    pub shared: Option<Network>,
+    pub shared: Option<Mlp>,
     /// Hidden size to one sigmoid gate on the shared network's result.
     pub shared_gate: Option<Matrix>,
 }
@@ -49,9 +49,9 @@ pub struct Experts {
 /// A dense network, which takes the layer's normed input, beside experts, which take the residual
 /// stream through other norms.
 #[derive(Clone, Debug)]
-pub struct Both {
+pub struct DenseAndExperts {
     /// For all tokens.
-    pub dense: Network,
+    pub dense: Mlp,
     /// Applied to its result.
     pub dense_norm: Norm,
     /// Chosen for each token.
@@ -70,27 +70,27 @@ impl FeedForward {
         match self {
             Self::Dense(_) => None,
             Self::Experts(experts) => Some(experts),
-            Self::Both(both) => Some(&both.experts),
+            Self::DenseAndExperts(both) => Some(&both.experts),
         }
     }
 
     /// Every matrix.
-    pub fn matrices(&self) -> Vec<Usage<'_>> {
+    pub fn matrices(&self) -> Vec<MatrixUse<'_>> {
         let dense = match self {
             Self::Dense(dense) => Some(&**dense),
             Self::Experts(_) => None,
-            Self::Both(both) => Some(&both.dense),
+            Self::DenseAndExperts(both) => Some(&both.dense),
         };
         let mut all: Vec<_> =
-            dense.into_iter().flat_map(Network::matrices).map(Usage::once).collect();
+            dense.into_iter().flat_map(Mlp::matrices).map(MatrixUse::once).collect();
         if let Some(experts) = self.experts() {
             let held = experts.count();
-            let read = experts.router.chosen;
-            let shared = experts.shared.iter().flat_map(Network::matrices);
+            let read = experts.router.top_k;
+            let shared = experts.shared.iter().flat_map(Mlp::matrices);
             all.extend(
-                shared.chain(&experts.shared_gate).chain([&experts.logits]).map(Usage::once),
+                shared.chain(&experts.shared_gate).chain([&experts.logits]).map(MatrixUse::once),
             );
-            all.extend(experts.first.matrices().map(|matrix| Usage { matrix, held, read }));
+            all.extend(experts.first.matrices().map(|matrix| MatrixUse { matrix, held, read }));
         }
         all
     }
@@ -100,9 +100,9 @@ impl FeedForward {
         let experts = match self {
             Self::Dense(_) => return false,
             Self::Experts(experts) => &mut **experts,
-            Self::Both(both) => &mut both.experts,
+            Self::DenseAndExperts(both) => &mut both.experts,
         };
-        let possible = experts.count() / 2 >= experts.router.chosen.max(experts.router.groups);
+        let possible = experts.count() / 2 >= experts.router.top_k.max(experts.router.groups);
         if possible {
             experts.logits.shape.rows /= 2;
         }
@@ -110,8 +110,8 @@ impl FeedForward {
     }
 }
 
-impl From<Network> for FeedForward {
-    fn from(network: Network) -> Self {
+impl From<Mlp> for FeedForward {
+    fn from(network: Mlp) -> Self {
         Self::Dense(Box::new(network))
     }
 }
@@ -122,7 +122,7 @@ impl From<Experts> for FeedForward {
     }
 }
 
-impl Network {
+impl Mlp {
     /// Gate, up and down.
     pub fn matrices(&self) -> [&Matrix; 3] {
         [&self.gate, &self.up, &self.down]
@@ -141,8 +141,8 @@ impl Experts {
     }
 
     /// Where one expert's weights are.
-    pub fn expert(&self, index: usize) -> Network {
+    pub fn expert(&self, index: usize) -> Mlp {
         let [gate, up, down] = self.first.matrices().map(|first| first.nth(index));
-        Network { gate, up, down, activation: self.first.activation }
+        Mlp { gate, up, down, activation: self.first.activation }
     }
 }

@@ -49,18 +49,18 @@ pub enum Residual {
         scale: f32,
     },
     /// `x + norm(part(norm(x)))`.
-    Normed(Box<Normed>),
+    PostNorm(Box<PostNorms>),
 }
 
 /// What follows each part of a layer with norms on both sides.
 #[derive(Clone, Debug)]
-pub struct Normed {
+pub struct PostNorms {
     /// Applied to the mixer's result.
     pub mixer: Norm,
     /// Applied to the feed-forward part's result.
     pub feed_forward: Norm,
     /// A third part.
-    pub token_input: Option<TokenInput>,
+    pub per_layer_embedding: Option<PerLayerEmbedding>,
     /// One value, which multiplies the stream at the end of the layer.
     pub scale: Option<TensorInfo>,
 }
@@ -68,7 +68,7 @@ pub struct Normed {
 /// A layer's own embedding of the token, gated by the residual stream. Any stage can work it out from
 /// the token's id, so nothing more crosses a cut.
 #[derive(Clone, Debug)]
-pub struct TokenInput {
+pub struct PerLayerEmbedding {
     /// The layer's part of a second table.
     pub embedding: Embedding,
     /// From the model's main embedding to the same size.
@@ -87,7 +87,7 @@ pub struct TokenInput {
 
 /// A matrix of a layer, standing for all that are like it.
 #[derive(Clone, Copy, Debug)]
-pub struct Usage<'a> {
+pub struct MatrixUse<'a> {
     /// The first of them.
     pub matrix: &'a Matrix,
     /// How many the layer holds.
@@ -96,7 +96,7 @@ pub struct Usage<'a> {
     pub read: usize,
 }
 
-impl<'a> Usage<'a> {
+impl<'a> MatrixUse<'a> {
     pub(super) fn once(matrix: &'a Matrix) -> Self {
         Self { matrix, held: 1, read: 1 }
     }
@@ -104,18 +104,19 @@ impl<'a> Usage<'a> {
 
 impl Layer {
     /// Its own embedding of the token, if it has one.
-    pub fn token_input(&self) -> Option<&TokenInput> {
+    pub fn per_layer_embedding(&self) -> Option<&PerLayerEmbedding> {
         match &self.residual {
             Residual::Add { .. } => None,
-            Residual::Normed(normed) => normed.token_input.as_ref(),
+            Residual::PostNorm(normed) => normed.per_layer_embedding.as_ref(),
         }
     }
 
     /// Every matrix. Sizes and costs derive from this list.
-    pub fn matrices(&self) -> Vec<Usage<'_>> {
+    pub fn matrices(&self) -> Vec<MatrixUse<'_>> {
         let mut all = [self.mixer.matrices(), self.feed_forward.matrices()].concat();
-        if let Some(TokenInput { projection, gate, output, .. }) = self.token_input() {
-            all.extend([projection, gate, output].map(Usage::once));
+        if let Some(PerLayerEmbedding { projection, gate, output, .. }) = self.per_layer_embedding()
+        {
+            all.extend([projection, gate, output].map(MatrixUse::once));
         }
         all
     }

@@ -107,8 +107,8 @@ impl Matrix {
     }
 
     /// Tells the source that all rows will soon be read.
-    pub(crate) fn expect(&self, source: &dyn TensorSource) {
-        self.byte_runs().for_each(|bytes| source.expect(&self.tensor, bytes));
+    pub(crate) fn prefetch(&self, source: &dyn TensorSource) {
+        self.byte_runs().for_each(|bytes| source.prefetch(&self.tensor, bytes));
     }
 
     /// The tensor's bytes behind all rows, in runs.

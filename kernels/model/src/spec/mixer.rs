@@ -3,7 +3,7 @@
 use covey_backend::{Attention, DeltaShape, KvFloat, KvShape, KvType, PAGE_TOKENS, PackedShape};
 use covey_formats::TensorInfo;
 
-use super::{Matrix, Norm, RopeSpec, Usage};
+use super::{Matrix, MatrixUse, Norm, RopeSpec};
 
 /// How a token sees the ones before it.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ pub struct GroupedQuery {
     /// Applied to the queries before they turn.
     pub query_norm: Option<Norm>,
     /// Where keys and values come from.
-    pub keys: Keys,
+    pub keys: KeyValues,
     /// Hidden size to a sigmoid gate on the heads' results.
     pub gate: Option<Matrix>,
     /// One more score for each head, which has no value.
@@ -43,16 +43,16 @@ pub struct GroupedQuery {
 
 /// Where an attention layer's keys and values come from.
 #[derive(Clone, Debug)]
-pub enum Keys {
+pub enum KeyValues {
     /// It makes them.
-    Own(Box<OwnKeys>),
+    Own(Box<KvProjections>),
     /// It reads those of this earlier layer, which has the same heads and window.
     Shared(usize),
 }
 
 /// How a layer makes its keys and values.
 #[derive(Clone, Debug)]
-pub struct OwnKeys {
+pub struct KvProjections {
     /// Hidden size to keys.
     pub key: Matrix,
     /// Applied to the keys before they turn.
@@ -68,7 +68,7 @@ pub struct OwnKeys {
 #[derive(Clone, Debug)]
 pub struct Latent {
     /// Narrows the input of the queries, if anything does.
-    pub narrowing: Option<(Matrix, Norm)>,
+    pub q_lora_a: Option<(Matrix, Norm)>,
     /// To the part of each query that does not turn.
     pub query: Matrix,
     /// To the part that turns.
@@ -80,9 +80,9 @@ pub struct Latent {
     /// Hidden size to the key that turns.
     pub k_rope: Matrix,
     /// The first head's query to the latent's space. The others follow in the stack.
-    pub absorb: Matrix,
+    pub w_uk: Matrix,
     /// The first head's result to its value.
-    pub expand: Matrix,
+    pub w_uv: Matrix,
     /// The heads' values to hidden size.
     pub output: Matrix,
     /// The heads, and the scale of their scores.
@@ -97,7 +97,7 @@ pub struct DeltaNet {
     /// Its heads.
     pub shape: DeltaShape,
     /// Hidden size to queries, keys and values.
-    pub mixed: Matrix,
+    pub qkv: Matrix,
     /// Hidden size to a gate on the heads' results.
     pub gate: Matrix,
     /// Hidden size to how much each head writes.
@@ -201,8 +201,8 @@ impl Mixer {
     pub fn kv_source(&self) -> Option<usize> {
         match self {
             Self::GroupedQuery(mixer) => match mixer.keys {
-                Keys::Shared(layer) => Some(layer),
-                Keys::Own(_) => None,
+                KeyValues::Shared(layer) => Some(layer),
+                KeyValues::Own(_) => None,
             },
             _ => None,
         }
@@ -252,31 +252,34 @@ impl Mixer {
     }
 
     /// Every matrix.
-    pub fn matrices(&self) -> Vec<Usage<'_>> {
+    pub fn matrices(&self) -> Vec<MatrixUse<'_>> {
         let mut all = Vec::new();
         match self {
             Self::GroupedQuery(mixer) => {
                 all.extend(
-                    [&mixer.query, &mixer.output].into_iter().chain(&mixer.gate).map(Usage::once),
+                    [&mixer.query, &mixer.output]
+                        .into_iter()
+                        .chain(&mixer.gate)
+                        .map(MatrixUse::once),
                 );
-                if let Keys::Own(own) = &mixer.keys {
-                    all.extend([&own.key].into_iter().chain(&own.value).map(Usage::once));
+                if let KeyValues::Own(own) = &mixer.keys {
+                    all.extend([&own.key].into_iter().chain(&own.value).map(MatrixUse::once));
                 }
             }
             Self::Latent(mixer) => {
                 let Latent { query, q_rope, latent, k_rope, output, .. } = &**mixer;
-                all.extend([query, q_rope, latent, k_rope, output].map(Usage::once));
-                all.extend(mixer.narrowing.iter().map(|(matrix, _)| Usage::once(matrix)));
+                all.extend([query, q_rope, latent, k_rope, output].map(MatrixUse::once));
+                all.extend(mixer.q_lora_a.iter().map(|(matrix, _)| MatrixUse::once(matrix)));
                 let heads = mixer.attention.heads;
-                all.extend([&mixer.absorb, &mixer.expand].map(|matrix| Usage {
+                all.extend([&mixer.w_uk, &mixer.w_uv].map(|matrix| MatrixUse {
                     matrix,
                     held: heads,
                     read: heads,
                 }));
             }
             Self::DeltaNet(mixer) => {
-                let DeltaNet { mixed, gate, beta, alpha, output, .. } = &**mixer;
-                all.extend([mixed, gate, beta, alpha, output].map(Usage::once));
+                let DeltaNet { qkv, gate, beta, alpha, output, .. } = &**mixer;
+                all.extend([qkv, gate, beta, alpha, output].map(MatrixUse::once));
             }
         }
         all

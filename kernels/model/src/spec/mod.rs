@@ -19,10 +19,10 @@ use covey_backend::KvType;
 use covey_formats::Header;
 pub use error::SpecError;
 pub use extent::{Extent, layer_of};
-pub use feed_forward::{Both, Experts, FeedForward, Network};
-pub use layer::{Layer, Norm, Normed, Residual, TokenInput, Usage};
+pub use feed_forward::{DenseAndExperts, Experts, FeedForward, Mlp};
+pub use layer::{Layer, MatrixUse, Norm, PerLayerEmbedding, PostNorms, Residual};
 pub use matrix::Matrix;
-pub use mixer::{DeltaNet, GroupedQuery, Keys, Latent, Mixer, OwnKeys, Pools, State};
+pub use mixer::{DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer, Pools, State};
 pub(crate) use reader::{Invention, LayerReader, Reader};
 pub use rope::{RopeScaling, RopeSpec, Yarn};
 
@@ -76,7 +76,7 @@ pub struct Mtp {
     /// Applied to the state, which has had the final norm.
     pub hidden_norm: Norm,
     /// From those two, side by side, to the hidden size.
-    pub join: Matrix,
+    pub eh_proj: Matrix,
     /// It attends over its own KV.
     pub layer: Layer,
     /// In place of the final norm.

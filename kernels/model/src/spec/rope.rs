@@ -1,6 +1,6 @@
 //! A rotary position embedding as a file describes it, and the frequencies that follow.
 
-use covey_backend::{Pairing, Rope};
+use covey_backend::{Rope, RopeStyle};
 use covey_formats::TensorInfo;
 
 /// A rotary position embedding.
@@ -9,7 +9,7 @@ pub struct RopeSpec {
     /// The leading elements of a head that turn; an even number.
     pub rotated_size: usize,
     /// Which elements turn together.
-    pub pairing: Pairing,
+    pub style: RopeStyle,
     /// Pair `i` turns by `base^(-2i / rotated_size)` radians a position, before any scaling.
     pub base: f32,
     /// Applies to all pairs.
@@ -73,7 +73,7 @@ impl RopeSpec {
             divisors.map_or(scaled, |divisors| scaled / divisors[pair])
         };
         let frequencies = (0..self.rotated_size / 2).map(frequency).collect();
-        Rope { head_size, pairing: self.pairing, frequencies, magnitude: self.magnitude }
+        Rope { head_size, style: self.style, frequencies, magnitude: self.magnitude }
     }
 
     /// How much of a pair's frequency is divided, from 0 to 1.

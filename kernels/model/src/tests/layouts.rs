@@ -99,7 +99,7 @@ fn encoders_in_the_same_file_are_neither_refused_nor_fetched() {
 
     let file = theirs.open();
     let spec = Spec::from_header(file.header()).unwrap();
-    let extents = spec.part_extents(file.header(), 0..spec.layers.len(), None);
+    let extents = spec.shard_extents(file.header(), 0..spec.layers.len(), None);
     assert!(extents.iter().all(|&(index, _)| index < ours.tensors.len()));
 }
 
@@ -219,8 +219,8 @@ fn an_early_deepseek_file_with_one_matrix_for_keys_and_values_runs() {
     let file = early.open();
     let spec = Spec::from_header(file.header()).unwrap();
     let spec::Mixer::Latent(mixer) = &spec.layers[0].mixer else { unreachable!() };
-    let mut bytes = vec![0; 6 * mixer.absorb.shape.row_bytes()];
-    mixer.absorb.nth(2).read(&*file, 3..9, &mut bytes).unwrap();
+    let mut bytes = vec![0; 6 * mixer.w_uk.shape.row_bytes()];
+    mixer.w_uk.nth(2).read(&*file, 3..9, &mut bytes).unwrap();
     let mut values = vec![0.0; 6 * 32];
     covey_formats::dequantize(BlockType::F16, &bytes, &mut values).unwrap();
     let exact = ours.clone().take("blk.0.attn_k_b.weight");

@@ -6,7 +6,7 @@ mod model;
 
 use anyhow::{Error, Result};
 use covey_formats::BlockType;
-use covey_gpu::{Gpu, KernelTime, Kind, Yardstick};
+use covey_gpu::{Gpu, GpuRoofline, KernelTime, Kind};
 use covey_model::synthetic::{llama_8b, smollm2_1_7b};
 use model::{Model, STEP_ROWS, Work};
 use serde_json::Value;
@@ -23,7 +23,7 @@ const MIN_BYTES_PER_SECOND_FOR_8B: f64 = 200e9;
 
 /// Prints each row as soon as it is measured.
 pub fn report() -> Result<()> {
-    let gpu = Yardstick::of_first_gpu().map_err(Error::msg)?;
+    let gpu = GpuRoofline::of_first_gpu().map_err(Error::msg)?;
     print(&format!("{gpu}\n"))?;
     // The tables would take a software renderer hours.
     if gpu.device.info().kind == Kind::Software {
@@ -35,14 +35,14 @@ pub fn report() -> Result<()> {
 }
 
 /// Three layers of the 8B model, which no cache can hold.
-fn few_layers(gpu: &Yardstick, ty: BlockType) -> Result<Model> {
+fn few_layers(gpu: &GpuRoofline, ty: BlockType) -> Result<Model> {
     let mut config = llama_8b();
     config["num_hidden_layers"] = 3.into();
     config["vocab_size"] = 4096.into();
     Model::load(&gpu.device, config, ty, DEEP + STEP_ROWS)
 }
 
-fn report_types(gpu: &Yardstick) -> Result<()> {
+fn report_types(gpu: &GpuRoofline) -> Result<()> {
     print_titles(&["Products", "1 token, of bandwidth", "8 tokens", "256 tokens, of peak"])?;
     for &ty in BlockType::ALL.iter().filter(|&&ty| Gpu::has_kernels_for(ty)) {
         print_measured(ty.to_string(), product_shares(gpu, ty))?;
@@ -50,7 +50,7 @@ fn report_types(gpu: &Yardstick) -> Result<()> {
     Ok(())
 }
 
-fn product_shares(gpu: &Yardstick, ty: BlockType) -> Result<Vec<String>> {
+fn product_shares(gpu: &GpuRoofline, ty: BlockType) -> Result<Vec<String>> {
     let mut model = few_layers(gpu, ty)?;
     let mut products = |work| -> Result<KernelTime> {
         let mut kernels = model.profile(work)?.into_iter();
@@ -63,7 +63,7 @@ fn product_shares(gpu: &Yardstick, ty: BlockType) -> Result<Vec<String>> {
     ])
 }
 
-fn report_models(gpu: &Yardstick) -> Result<()> {
+fn report_models(gpu: &GpuRoofline) -> Result<()> {
     let mut models = vec![("1.7B", smollm2_1_7b())];
     if gpu.bytes_per_second >= MIN_BYTES_PER_SECOND_FOR_8B {
         models.push(("8B", llama_8b()));
@@ -86,7 +86,7 @@ fn report_models(gpu: &Yardstick) -> Result<()> {
     Ok(())
 }
 
-fn model_speeds(gpu: &Yardstick, config: Value, ty: BlockType) -> Result<Vec<String>> {
+fn model_speeds(gpu: &GpuRoofline, config: Value, ty: BlockType) -> Result<Vec<String>> {
     let mut model = Model::load(&gpu.device, config, ty, DEEP + STEP_ROWS)?;
     model.fill_cache(DEEP)?;
     let speed = |tokens: usize, seconds: f64| format!("{:.0}", tokens as f64 / seconds);
@@ -103,7 +103,7 @@ fn model_speeds(gpu: &Yardstick, config: Value, ty: BlockType) -> Result<Vec<Str
     Ok(cells)
 }
 
-fn report_kernels(gpu: &Yardstick) -> Result<()> {
+fn report_kernels(gpu: &GpuRoofline) -> Result<()> {
     let mut model = few_layers(gpu, BlockType::Q4K)?;
     model.fill_cache(DEEP)?;
     for (title, work) in [
@@ -128,11 +128,11 @@ fn report_kernels(gpu: &Yardstick) -> Result<()> {
     Ok(())
 }
 
-fn share_of_bandwidth(gpu: &Yardstick, kernel: &KernelTime) -> String {
+fn share_of_bandwidth(gpu: &GpuRoofline, kernel: &KernelTime) -> String {
     percent(kernel.bytes as f64 / kernel.seconds / gpu.bytes_per_second)
 }
 
-fn share_of_peak(gpu: &Yardstick, kernel: &KernelTime) -> String {
+fn share_of_peak(gpu: &GpuRoofline, kernel: &KernelTime) -> String {
     let peak = match kernel.weights {
         Some(ty) if ty.block_len() > 1 => gpu.int8_multiplications_per_second,
         _ => gpu.f32_multiplications_per_second,

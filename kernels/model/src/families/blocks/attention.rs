@@ -1,10 +1,11 @@
 //! Mixers.
 
-use covey_backend::{Attention, DeltaShape, Pairing};
+use covey_backend::{Attention, DeltaShape, RopeStyle};
 
 use super::{MAX_HEAD_SIZE, MAX_HEADS, hidden_size, rope, sized_norm};
 use crate::spec::{
-    DeltaNet, GroupedQuery, Keys, Latent, LayerReader, Mixer, OwnKeys, RopeScaling, SpecError,
+    DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, LayerReader, Mixer, RopeScaling,
+    SpecError,
 };
 
 const MAX_TAPS: usize = 16;
@@ -12,7 +13,7 @@ const MAX_TAPS: usize = 16;
 /// What no key says about an attention layer, so that its family must.
 #[derive(Clone, Copy)]
 pub struct Style {
-    pub pairing: Pairing,
+    pub rope_style: RopeStyle,
     pub norm: QueryKeyNorm,
     pub window: Option<usize>,
     /// Whether it has the sizes and unscaled rope of the keys that end in `_swa`.
@@ -35,7 +36,7 @@ pub enum QueryKeyNorm {
 
 impl Style {
     pub const HALVES: Self = Self {
-        pairing: Pairing::Halves,
+        rope_style: RopeStyle::Neox,
         norm: QueryKeyNorm::None,
         window: None,
         has_local_keys: false,
@@ -43,7 +44,7 @@ impl Style {
         lacks_values: false,
         kv_source: None,
     };
-    pub const ADJACENT: Self = Self { pairing: Pairing::Adjacent, ..Self::HALVES };
+    pub const ADJACENT: Self = Self { rope_style: RopeStyle::Interleaved, ..Self::HALVES };
     pub const NORMED_HEADS: Self = Self { norm: QueryKeyNorm::Head, ..Self::HALVES };
     pub const NORMED_ROWS: Self = Self { norm: QueryKeyNorm::Row, ..Self::HALVES };
 }
@@ -79,7 +80,12 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
     };
     let own = |key, value| {
         let key_norm = norm("attn_k_norm", kv_heads)?;
-        Ok::<_, SpecError>(Keys::Own(Box::new(OwnKeys { key, key_norm, value, value_norm: None })))
+        Ok::<_, SpecError>(KeyValues::Own(Box::new(KvProjections {
+            key,
+            key_norm,
+            value,
+            value_norm: None,
+        })))
     };
     let query = ("attn_q", heads * size * (1 + usize::from(style.is_gated)));
     let kv_rows = kv_heads * size;
@@ -87,7 +93,7 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
         ["attn_k.", "attn_v.", "attn_k_norm."]
             .iter()
             .for_each(|part| file.ignore(&layer.name(part)));
-        (layer.matrix(query.0, query.1, hidden)?, Keys::Shared(kv_source))
+        (layer.matrix(query.0, query.1, hidden)?, KeyValues::Shared(kv_source))
     } else if style.lacks_values {
         let [query, key] = layer.fusable("attn_qk", [query, ("attn_k", kv_rows)], 1, hidden)?;
         (query, own(key, None)?)
@@ -115,8 +121,8 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
         kv_heads,
         head_size: size,
         rope: match style.has_local_keys {
-            true => rope::plain(file, suffix, size, style.pairing)?,
-            false => rope::scaled(file, size, style.pairing)?,
+            true => rope::plain(file, suffix, size, style.rope_style)?,
+            false => rope::scaled(file, size, style.rope_style)?,
         },
     })
 }
@@ -132,7 +138,7 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     let key_size = file.count(&format!("attention.key_length{suffix}"), MAX_HEAD_SIZE)?;
     let value_size = file.count(&format!("attention.value_length{suffix}"), MAX_HEAD_SIZE)?;
     let turned = file.count("rope.dimension_count", key_size - 1)?;
-    let (narrowing, query) = match file.count_if_any("attention.q_lora_rank", MAX_HEAD_SIZE)? {
+    let (q_lora_a, query) = match file.count_if_any("attention.q_lora_rank", MAX_HEAD_SIZE)? {
         Some(narrow) => (
             Some((
                 layer.matrix("attn_q_a", narrow, hidden)?,
@@ -146,7 +152,7 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     let [latent, k_rope] =
         layer.matrix("attn_kv_a_mqa", rank + turned, hidden)?.split(1, [rank, turned]);
     let plain = key_size - turned;
-    let [absorb, expand] = if is_early || (layer.has("attn_kv_b") && !layer.has("attn_k_b")) {
+    let [w_uk, w_uv] = if is_early || (layer.has("attn_kv_b") && !layer.has("attn_k_b")) {
         file.ignore(&layer.name("attn_k_b."));
         file.ignore(&layer.name("attn_v_b."));
         let both = layer.matrix("attn_kv_b", heads * (plain + value_size), rank)?;
@@ -159,7 +165,7 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
             layer.stack("attn_v_b", heads, value_size, rank)?,
         ]
     };
-    let rope = rope::scaled(file, turned, Pairing::Adjacent)?;
+    let rope = rope::scaled(file, turned, RopeStyle::Interleaved)?;
     let sharpness = match (rope.scaling, file.positive_if_any("rope.scaling.yarn_log_multiplier")?)
     {
         (RopeScaling::Yarn(yarn), Some(multiplier)) => {
@@ -168,14 +174,14 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
         _ => 1.0,
     };
     Ok(Mixer::Latent(Box::new(Latent {
-        narrowing,
+        q_lora_a,
         query,
         q_rope,
         latent,
         latent_norm: sized_norm(layer, "attn_kv_a_norm", rank)?,
         k_rope,
-        absorb,
-        expand,
+        w_uk,
+        w_uv,
         output: layer.matrix("attn_output", hidden, heads * value_size)?,
         attention: Attention::plain(heads, sharpness * sharpness / (key_size as f32).sqrt()),
         rope,
@@ -198,12 +204,12 @@ pub fn delta_net(layer: LayerReader) -> Result<Mixer, SpecError> {
         taps: file.count("ssm.conv_kernel", MAX_TAPS)?,
     };
     let parts = [("attn_qkv", shape.channels()), ("attn_gate", inner)];
-    let [mixed, gate] = layer.fusable("attn_qkv_gate", parts, 1, hidden)?;
+    let [qkv, gate] = layer.fusable("attn_qkv_gate", parts, 1, hidden)?;
     let [beta, alpha] =
         layer.fusable("ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], 1, hidden)?;
     Ok(Mixer::DeltaNet(Box::new(DeltaNet {
         shape,
-        mixed,
+        qkv,
         gate,
         beta,
         alpha,

@@ -1,9 +1,9 @@
 //! Dense networks and experts.
 
-use covey_backend::{Activation, Gating, Router, RouterRows};
+use covey_backend::{Activation, Gating, Router, RouterVectors};
 
 use super::{MAX_EXPERTS, MAX_INNER_SIZE, hidden_size};
-use crate::spec::{Experts, FeedForward, LayerReader, Network, SpecError};
+use crate::spec::{Experts, FeedForward, LayerReader, Mlp, SpecError};
 
 fn dense_size(layer: LayerReader) -> Result<usize, SpecError> {
     layer.count_or("feed_forward_length", 0, MAX_INNER_SIZE)
@@ -14,12 +14,7 @@ fn expert_size(layer: LayerReader) -> Result<usize, SpecError> {
     own.map_or_else(|| dense_size(layer), Ok)
 }
 
-fn network(
-    layer: LayerReader,
-    suffix: &str,
-    count: usize,
-    inner: usize,
-) -> Result<Network, SpecError> {
+fn network(layer: LayerReader, suffix: &str, count: usize, inner: usize) -> Result<Mlp, SpecError> {
     let hidden = hidden_size(layer.file)?;
     let [interleaved, fused, gate, up, down] =
         ["interleaved", "gate_up", "gate", "up", "down"].map(|part| format!("ffn_{part}{suffix}"));
@@ -28,7 +23,7 @@ fn network(
     } else {
         layer.fusable(&fused, [(&gate, inner), (&up, inner)], count, hidden)?
     };
-    Ok(Network {
+    Ok(Mlp {
         gate,
         up,
         down: layer.stack(&down, count, hidden, inner)?,
@@ -36,16 +31,16 @@ fn network(
     })
 }
 
-pub fn dense(layer: LayerReader) -> Result<Network, SpecError> {
+pub fn dense(layer: LayerReader) -> Result<Mlp, SpecError> {
     network(layer, "", 1, dense_size(layer)?)
 }
 
 /// A dense network whose `ffn_up` holds the gate too.
-pub fn fused_dense(layer: LayerReader) -> Result<Network, SpecError> {
+pub fn fused_dense(layer: LayerReader) -> Result<Mlp, SpecError> {
     let hidden = hidden_size(layer.file)?;
     let inner = dense_size(layer)?;
     let [gate, up] = layer.matrix("ffn_up", 2 * inner, hidden)?.split(1, [inner, inner]);
-    Ok(Network {
+    Ok(Mlp {
         gate,
         up,
         down: layer.matrix("ffn_down", hidden, inner)?,
@@ -57,13 +52,13 @@ pub fn fused_dense(layer: LayerReader) -> Result<Network, SpecError> {
 pub fn experts(layer: LayerReader, normalised: bool) -> Result<Experts, SpecError> {
     let count = layer.file.count("expert_count", MAX_EXPERTS)?;
     let gating = match layer.file.optional("expert_weights_norm")?.unwrap_or(normalised) {
-        true => Gating::SoftmaxOfChosen,
+        true => Gating::SoftmaxOfTopK,
         false => Gating::Softmax,
     };
     Ok(Experts {
         logits: layer.matrix("ffn_gate_inp", count, hidden_size(layer.file)?)?,
         router: Router::plain(layer.file.count("expert_used_count", count)?, gating),
-        rows: RouterRows::NONE,
+        rows: RouterVectors::NONE,
         first: network(layer, "_exps", count, expert_size(layer)?)?,
         shared: None,
         shared_gate: None,
@@ -71,7 +66,7 @@ pub fn experts(layer: LayerReader, normalised: bool) -> Result<Experts, SpecErro
 }
 
 /// Several shared experts are stored as one wider network.
-pub fn shared_expert(layer: LayerReader) -> Result<Option<Network>, SpecError> {
+pub fn shared_expert(layer: LayerReader) -> Result<Option<Mlp>, SpecError> {
     let file = layer.file;
     let count = file.count_if_any("expert_shared_count", MAX_EXPERTS)?.unwrap_or(0);
     let own = file.count_if_any("expert_shared_feed_forward_length", MAX_INNER_SIZE)?;
@@ -94,13 +89,13 @@ pub fn sigmoid_experts(layer: LayerReader, normalised: bool) -> Result<FeedForwa
     let mut experts = experts(layer, normalised)?;
     let count = experts.count();
     let router = &mut experts.router;
-    router.gating = Gating::Sigmoid { normalised: router.gating == Gating::SoftmaxOfChosen };
+    router.gating = Gating::Sigmoid { normalised: router.gating == Gating::SoftmaxOfTopK };
     router.scale = file.positive_or("expert_weights_scale", 1.0)?;
     router.groups = file.count_if_any("expert_group_count", count)?.unwrap_or(1);
     router.kept_groups =
         file.count_if_any("expert_group_used_count", router.groups)?.unwrap_or(router.groups);
     if !count.is_multiple_of(router.groups)
-        || router.kept_groups * count / router.groups < router.chosen
+        || router.kept_groups * count / router.groups < router.top_k
     {
         let allowed = "a divisor of the experts that leaves enough to choose from";
         return Err(file.impossible("expert_group_count", router.groups, allowed));

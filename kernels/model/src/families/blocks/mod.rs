@@ -55,7 +55,7 @@ pub fn model_with_mtp(
         Ok::<_, SpecError>(Box::new(Mtp {
             embedding_norm: norm(block, "nextn.enorm")?,
             hidden_norm: norm(block, "nextn.hnorm")?,
-            join: block.matrix("nextn.eh_proj", size, 2 * size)?,
+            eh_proj: block.matrix("nextn.eh_proj", size, 2 * size)?,
             layer: layer(block)?,
             norm: norm(block, "nextn.shared_head_norm")?,
         }))

@@ -1,6 +1,6 @@
 //! Ropes and their scalings.
 
-use covey_backend::Pairing;
+use covey_backend::RopeStyle;
 
 use crate::spec::{Reader, RopeScaling, RopeSpec, SpecError, Yarn};
 
@@ -11,7 +11,7 @@ pub fn plain(
     file: &Reader,
     suffix: &str,
     head_size: usize,
-    pairing: Pairing,
+    style: RopeStyle,
 ) -> Result<RopeSpec, SpecError> {
     let key = format!("rope.dimension_count{suffix}");
     let rotated_size = file.count_or(&key, head_size, head_size)?;
@@ -22,12 +22,12 @@ pub fn plain(
     let scaling = RopeScaling::None;
     let divisors = None;
     let long_divisors = None;
-    Ok(RopeSpec { rotated_size, pairing, base, scaling, divisors, long_divisors, magnitude: 1.0 })
+    Ok(RopeSpec { rotated_size, style, base, scaling, divisors, long_divisors, magnitude: 1.0 })
 }
 
 /// With whatever scaling the file has.
-pub fn scaled(file: &Reader, head_size: usize, pairing: Pairing) -> Result<RopeSpec, SpecError> {
-    let mut rope = plain(file, "", head_size, pairing)?;
+pub fn scaled(file: &Reader, head_size: usize, style: RopeStyle) -> Result<RopeSpec, SpecError> {
+    let mut rope = plain(file, "", head_size, style)?;
     let pairs = rope.rotated_size / 2;
     // Older files have no kind, and their own name for a linear factor.
     let factor =
