@@ -2,7 +2,7 @@
 
 use crate::{Body, peer};
 
-/// The actor that receives a message on the far node.
+/// The actor that receives a message on the node to which it is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Destination {
     /// The stage worker.
@@ -19,14 +19,15 @@ pub enum Destination {
     Mesh,
 }
 
-/// One of a connection's streams. Messages keep their order within a lane and no further.
+/// One of the three QUIC streams that each direction of a connection has. Messages keep their order
+/// within a stream, but not across streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum StreamKind {
     /// Small messages that someone is waiting for.
     Control,
     /// Steps, with their activations, and expert calls.
     Step,
-    /// Large transfers, which yield to the other lanes.
+    /// Large transfers, which yield to the other streams.
     Bulk,
 }
 
@@ -78,7 +79,7 @@ bodies! {
 }
 
 impl Body {
-    /// Whether its receiver is at work on a request, or on a model's weights.
+    /// Whether the message shows that its receiver is working on a request or on a model's weights.
     pub fn is_work(&self) -> bool {
         self.stream_kind() == StreamKind::Step
             || matches!(

@@ -4,9 +4,19 @@
 //! - [`peer`]: generated types of the data and control planes.
 //! - [`admin`]: generated types, client and server of `covey.admin.v1.Admin`.
 //! - `frame`: which actor a message is for, and which stream it travels on.
-//! - `plan`: what follows from a plan, for those who make it and those who carry it out.
+//! - `plan`: what follows from a plan, for the coordinator and the workers alike.
 //! - `stats`: sums of traffic, times, hits and usage.
 //! - `values`: conversions and display for ids, sources and failures.
+//!
+//! Every peer message converts into a [`Body`], which knows its destination and its stream:
+//!
+//! ```
+//! use covey_proto::{Body, Destination, StreamKind, peer::Ping};
+//!
+//! let body = Body::from(Ping { id: 1, ..Ping::default() });
+//! assert_eq!(body.destination(), Destination::Prober);
+//! assert_eq!(body.stream_kind(), StreamKind::Control);
+//! ```
 
 #![forbid(unsafe_code)]
 
