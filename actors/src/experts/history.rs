@@ -287,8 +287,8 @@ mod tests {
         header.metadata.insert("mark", mark);
         let place = Some(covey_proto::peer::model_source::Place::Path(path.into()));
         let source = ModelSource { place, quant: String::new() };
-        let loaders = Default::default();
-        Described { source, digest: digest(&header), header: header.into(), loaders }
+        let inventory = Default::default();
+        Described { source, digest: digest(&header), header: header.into(), inventory }
     }
 
     #[test]

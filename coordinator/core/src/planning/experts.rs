@@ -110,7 +110,7 @@ impl ProfiledExperts {
             layer.popularity.iter().map(|share| (share * f64::from(layer.chosen) * tokens) as f32)
         });
         ExpertPlan {
-            shares: placed.inventory.iter().map(share).collect(),
+            shares: placed.holdings.iter().map(share).collect(),
             expert_groups: expert_groups.collect(),
             heat: heat.collect(),
             is_forced,

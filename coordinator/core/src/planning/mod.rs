@@ -324,8 +324,8 @@ fn bytes(cluster: &Cluster, fit: &Fit, problem: &Problem) -> BTreeMap<DeviceId, 
     // Every node's gateway holds the tokenizer, whether or not the node has a stage.
     let texts = cluster.members.iter().map(|it| (DeviceId::cpu(it.id), it.costs.text_bytes));
     let stages = fit.stages.iter().map(|it| (it.node, problem.stage_bytes(it)));
-    let inventory = fit.experts.iter().flat_map(|placed| &placed.inventory);
-    let parts = stages.chain(inventory.map(|it| (it.node, it.total_bytes)));
+    let holdings = fit.experts.iter().flat_map(|placed| &placed.holdings);
+    let parts = stages.chain(holdings.map(|it| (it.node, it.total_bytes)));
     let mut bytes: BTreeMap<_, _> =
         texts.chain(parts.map(|(node, bytes)| (cluster.device(node), bytes))).collect();
     for gpu in fit.stages.iter().filter_map(|stage| cluster.gpu(stage.node)) {
@@ -338,9 +338,9 @@ fn bytes(cluster: &Cluster, fit: &Fit, problem: &Problem) -> BTreeMap<DeviceId, 
 
 /// The stages, the expert workers and their predicted speed.
 fn forecast(cluster: &Cluster, Fit { problem, stages, experts: apart, .. }: &Fit) -> admin::Model {
-    let inventory = || apart.iter().flat_map(|placed| &placed.inventory);
+    let holdings = || apart.iter().flat_map(|placed| &placed.holdings);
     let describe = |stage: &Stage| {
-        let holding = inventory().find(|holding| holding.node == stage.node);
+        let holding = holdings().find(|holding| holding.node == stage.node);
         let resident = || Some(cluster.experts.as_ref()?.resident_holder(cluster, stage));
         admin::Stage {
             node: cluster.host(stage.node).name.clone(),
@@ -360,7 +360,7 @@ fn forecast(cluster: &Cluster, Fit { problem, stages, experts: apart, .. }: &Fit
             .flat_map(|placed| &placed.expert_groups)
             .flat_map(|expert_group| &expert_group[1..])
     };
-    let workers = inventory().filter(|holding| called().any(|it| it.node == holding.node));
+    let workers = holdings().filter(|holding| called().any(|it| it.node == holding.node));
     let chunk = scheduler::chunk_rows(FORECAST_PROMPT_TOKENS as usize, stages.len()) as u32;
     let first_token_us = problem.first_token_us(stages, FORECAST_PROMPT_TOKENS, chunk);
     admin::Model {

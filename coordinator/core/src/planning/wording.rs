@@ -22,7 +22,7 @@ const NOTABLE_TRAVEL_US: f64 = 50.0;
 
 /// Every node and GPU without a part, by name.
 pub(super) fn unused(cluster: &Cluster, fit: &Fit, by_hand: bool) -> Vec<UnusedNode> {
-    let holders = fit.experts.iter().flat_map(|it| &it.inventory).map(|it| it.node);
+    let holders = fit.experts.iter().flat_map(|it| &it.holdings).map(|it| it.node);
     let used: Vec<_> = fit.stages.iter().map(|it| it.node).chain(holders).collect();
     let is_used = |host: usize| used.iter().any(|&node| fit.problem.host(node) == host);
     let is_forced = used.iter().filter_map(|&node| cluster.gpu(node)).any(|it| it.costs.is_forced);
@@ -77,7 +77,7 @@ fn as_worker(cluster: &Cluster, fit: &Fit, node: usize) -> Option<String> {
 
 /// A note for each node that reads experts from its disk.
 pub(super) fn disk_notes(cluster: &Cluster, fit: &Fit) -> Vec<String> {
-    let inventory = fit.experts.iter().flat_map(|it| &it.inventory);
+    let holdings = fit.experts.iter().flat_map(|it| &it.holdings);
     let note = |holding: &Holding| {
         let member = cluster.host(holding.node);
         format!(
@@ -88,7 +88,7 @@ pub(super) fn disk_notes(cluster: &Cluster, fit: &Fit) -> Vec<String> {
             ByteSize(member.costs.disk_bytes_per_second as u64),
         )
     };
-    inventory.filter(|holding| holding.cache_bytes < holding.bytes).map(note).collect()
+    holdings.filter(|holding| holding.cache_bytes < holding.bytes).map(note).collect()
 }
 
 fn reason(why: Unused, free_bytes: u64) -> String {
