@@ -157,7 +157,7 @@ impl<B: Backend> Bench<'_, B> {
             for (layer, state) in layers.iter_mut() {
                 if let Some(input) = whole.per_layer_embedding() {
                     let width = input.gate.shape.rows;
-                    backend.upload(&vec![0.5; rows * width], width, &mut work.token_rows);
+                    backend.upload(&vec![0.5; rows * width], width, &mut work.per_layer_rows);
                 }
                 layer.mix(backend, state, &mut work);
                 layer.route(backend, &mut work);
