@@ -22,7 +22,7 @@ use covey_proto::{
         Submit, admin_call::Request, admin_reply::Reply,
     },
 };
-use covey_text::Guide;
+use covey_text::OutputConstraint;
 use futures::{
     FutureExt, StreamExt,
     future::{self, BoxFuture},
@@ -55,8 +55,9 @@ pub struct CoordinatorConfig {
     pub data_dir: Option<PathBuf>,
 }
 
-/// Makes the guide of a request that has guidance, away from the coordinator's thread.
-pub type GuideMaker = Box<dyn Fn(&Submit) -> BoxFuture<'static, Result<Guide, Failure>> + Send>;
+/// Makes the constraint of a request that has guidance, away from the coordinator's thread.
+pub type GuideMaker =
+    Box<dyn Fn(&Submit) -> BoxFuture<'static, Result<OutputConstraint, Failure>> + Send>;
 
 /// The coordinator actor did not start.
 #[derive(Debug, thiserror::Error)]
@@ -304,12 +305,13 @@ impl Handler<Envelope> for Coordinator {
             let link = self.network.mesh().links().borrow().get(&from).copied();
             self.spans.begin(from, link, submit);
         }
-        if let Body::Submit(submit @ Submit { guidance: Some(_), .. }) = &body {
+        if let Body::Submit(submit @ Submit { constraint: Some(_), .. }) = &body {
             let origin = (from, submit.request);
-            let making = (self.make_guide)(submit).into_actor(self).map(move |guide, actor, _| {
-                actor.unmade_guides.remove(&origin);
-                actor.drive(|member, now| member.handle_guide(origin, guide, now));
-            });
+            let making =
+                (self.make_guide)(submit).into_actor(self).map(move |constraint, actor, _| {
+                    actor.unmade_guides.remove(&origin);
+                    actor.drive(|member, now| member.handle_constraint(origin, constraint, now));
+                });
             self.unmade_guides.insert(origin, ctx.spawn(making));
         }
         if let Body::Cancel(cancel) = &body

@@ -19,7 +19,7 @@ use covey_proto::{
         generated::Event, gossip,
     },
 };
-use covey_text::Guide;
+use covey_text::OutputConstraint;
 
 use self::{office::Office, storage::Storage};
 use crate::{
@@ -268,15 +268,15 @@ impl Member {
         self.handle_time(now);
     }
 
-    /// Takes the guide that was made for a gateway's request.
-    pub fn handle_guide(
+    /// Takes the constraint that was made for a gateway's request.
+    pub fn handle_constraint(
         &mut self,
         origin: (NodeId, u64),
-        guide: Result<Guide, Failure>,
+        constraint: Result<OutputConstraint, Failure>,
         now: Duration,
     ) {
         if let Some(leader) = &mut self.leader {
-            leader.handle_guide(origin, guide, now, &mut self.out);
+            leader.handle_constraint(origin, constraint, now, &mut self.out);
         }
     }
 

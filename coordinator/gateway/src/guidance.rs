@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use covey_proto::{
     Failure, FailureKind,
-    peer::{Guidance, Submit},
+    peer::{self, Submit},
 };
 use covey_text::{
-    Demand, Enforcement, Grammar, GrammarError, Guide, GuideError, Markup, OutputParser,
-    OutputStart, Rules, compile_bytes,
+    ConstraintError, ConstraintSpec, Demand, Enforcement, Grammar, GrammarError, Markup,
+    OutputConstraint, OutputParser, OutputStart, compile_bytes,
 };
 
 use crate::{
@@ -42,7 +42,7 @@ pub(crate) struct Output {
     pub parser: OutputParser,
     pub gatherer: Gatherer,
     /// What the scheduler needs for it, if anything.
-    pub guidance: Option<Guidance>,
+    pub guidance: Option<peer::ConstraintSpec>,
 }
 
 pub(crate) fn guide(
@@ -86,16 +86,17 @@ pub(crate) fn guide(
         }
         grammar = Some(enforcement.grammar);
     }
-    let guidance = (grammar.is_some() || markup.reasoning_format().is_some()).then(|| Guidance {
-        tool_format: markup.tool_format().unwrap_or_default().into(),
-        reasoning_format: markup.reasoning_format().unwrap_or_default().into(),
-        tools: tools.iter().map(|tool| tool.name.clone()).collect(),
-        in_reasoning,
-        continued: start.continued.clone(),
-        reasoning_budget: demands.reasoning_budget,
-        is_whole: grammar.as_ref().is_some_and(|grammar| grammar.is_whole),
-        grammar: grammar.map(|grammar| grammar.lark.into()).unwrap_or_default(),
-    });
+    let guidance =
+        (grammar.is_some() || markup.reasoning_format().is_some()).then(|| peer::ConstraintSpec {
+            tool_format: markup.tool_format().unwrap_or_default().into(),
+            reasoning_format: markup.reasoning_format().unwrap_or_default().into(),
+            tools: tools.iter().map(|tool| tool.name.clone()).collect(),
+            in_reasoning,
+            continued: start.continued.clone(),
+            reasoning_budget: demands.reasoning_budget,
+            is_whole: grammar.as_ref().is_some_and(|grammar| grammar.is_whole),
+            grammar: grammar.map(|grammar| grammar.lark.into()).unwrap_or_default(),
+        });
     let parser = OutputParser::new(markup, tools.into(), in_reasoning).continuing(&start.continued);
     let gatherer = Gatherer::new(rules, if in_reasoning { "" } else { &start.continued });
     Ok(Output { parser, gatherer, guidance })
@@ -154,10 +155,13 @@ impl Guides {
 
     /// The guide of a request, which has been given the request's output so far. It holds a lease of
     /// this node's memory for its grammar. Dropping the future gives up its place among the workers.
-    pub fn make(&self, submit: &Submit) -> impl Future<Output = Result<Guide, Failure>> + use<> {
+    pub fn make(
+        &self,
+        submit: &Submit,
+    ) -> impl Future<Output = Result<OutputConstraint, Failure>> + use<> {
         let unavailable = |cause: ApiError| Failure::new(FailureKind::Unavailable, cause);
         let text = self.models.find(Some(&submit.model)).map(|model| self.models.text(&model));
-        let guidance = submit.guidance.clone().unwrap_or_default();
+        let guidance = submit.constraint.clone().unwrap_or_default();
         let output = submit.output.clone();
         let workers = self.workers.clone();
         let lease = self.memory.lease();
@@ -171,7 +175,7 @@ impl Guides {
                 workspace.keep(
                     rules.grammar.as_ref().map_or(0, |grammar| compile_bytes(&grammar.lark)),
                 )?;
-                let mut guide = Guide::new(lexicon.clone(), rules).map_err(fault)?;
+                let mut guide = OutputConstraint::new(lexicon.clone(), rules).map_err(fault)?;
                 output.iter().try_for_each(|&token| guide.push(token)).map_err(fault)?;
                 let lease = own_lease.clone();
                 // A guide that runs comes before those that wait to be made.
@@ -194,16 +198,16 @@ impl Guides {
     }
 }
 
-fn fault(error: GuideError) -> ApiError {
+fn fault(error: ConstraintError) -> ApiError {
     match error {
-        GuideError::Grammar(_) => ApiError::new(ErrorKind::Invalid, error),
-        GuideError::OutOfMemory => ApiError::new(ErrorKind::Overloaded, error),
+        ConstraintError::Grammar(_) => ApiError::new(ErrorKind::Invalid, error),
+        ConstraintError::OutOfMemory => ApiError::new(ErrorKind::Overloaded, error),
     }
 }
 
-fn rules(guidance: Guidance) -> Rules {
+fn rules(guidance: peer::ConstraintSpec) -> ConstraintSpec {
     let lark = String::from_utf8_lossy(&guidance.grammar).into_owned();
-    Rules {
+    ConstraintSpec {
         markup: Markup::named(&guidance.tool_format, &guidance.reasoning_format),
         tools: guidance.tools,
         in_reasoning: guidance.in_reasoning,

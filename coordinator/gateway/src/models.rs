@@ -12,7 +12,9 @@ use covey_proto::{
     Failure,
     peer::{ClusterView, Manners, ModelState, Pooling, ServedModel},
 };
-use covey_text::{ChatTemplate, Lexicon, TemplateError, Tokenizer, TokenizerError, did_you_mean};
+use covey_text::{
+    ChatTemplate, GrammarVocabulary, TemplateError, Tokenizer, TokenizerError, did_you_mean,
+};
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
@@ -28,7 +30,7 @@ use crate::{
 /// All that a gateway keeps of a model's header.
 pub(crate) struct ModelText {
     pub tokenizer: Arc<Tokenizer>,
-    pub lexicon: Arc<Lexicon>,
+    pub lexicon: Arc<GrammarVocabulary>,
     /// A model without a usable template still serves plain prompts.
     pub template: Result<ChatTemplate, TemplateError>,
     pub sampling: SamplingOptions,
@@ -63,7 +65,7 @@ impl ModelText {
             parameters: counts.values().copied().fold(0, u64::saturating_add),
             weight_bytes: header.file_bytes(),
             weight_type: counts.into_iter().max_by_key(|it| it.1).unwrap_or_default().0,
-            lexicon: Arc::new(Lexicon::new(tokenizer.clone())),
+            lexicon: Arc::new(GrammarVocabulary::new(tokenizer.clone())),
             tokenizer,
             template,
             sampling: SamplingOptions::recommended(metadata),

@@ -71,7 +71,7 @@ pub(crate) fn prepare(
                 max_tokens,
                 end_tokens: end_tokens.to_vec(),
                 score_prompt: request.echo && top_logprobs.is_some(),
-                guidance: guidance.clone(),
+                constraint: guidance.clone(),
                 draft_depth: request.draft_depth,
                 ..Submit::default()
             };

@@ -27,7 +27,7 @@ use serde_json::{Value, json};
 
 use crate::guide::with_deep_stack;
 use crate::markup::formats::{Body, ToolFormat, harmony};
-use crate::{GuideError, Lexicon, Markup, OutputStart, Tool};
+use crate::{ConstraintError, GrammarVocabulary, Markup, OutputStart, Tool};
 use calls::Callable;
 pub use check::Check;
 use cost::{Allowance, Meter, check_compile_bytes, compile_bytes};
@@ -106,8 +106,8 @@ pub struct GrammarError {
     pub problem: String,
 }
 
-impl From<GuideError> for GrammarError {
-    fn from(error: GuideError) -> Self {
+impl From<ConstraintError> for GrammarError {
+    fn from(error: ConstraintError) -> Self {
         error.to_string().into()
     }
 }
@@ -128,7 +128,7 @@ impl Demand<'_> {
     /// How the output is held to the demand, or none if it is free.
     pub fn enforce(
         &self,
-        lexicon: &Lexicon,
+        lexicon: &GrammarVocabulary,
         allowance: &dyn Allowance,
     ) -> Result<Option<Enforcement>, GrammarError> {
         if self.schemas().next().is_none() {
@@ -167,7 +167,7 @@ impl Demand<'_> {
     fn compile(
         &self,
         grammar: Grammar,
-        lexicon: &Lexicon,
+        lexicon: &GrammarVocabulary,
         meter: &mut Meter,
     ) -> Result<Result<Grammar, String>, GrammarError> {
         let bytes = compile_bytes(&grammar.lark);
@@ -190,7 +190,7 @@ impl Demand<'_> {
     fn loosen(
         &self,
         schema: &mut Schema,
-        lexicon: &Lexicon,
+        lexicon: &GrammarVocabulary,
         meter: &mut Meter,
     ) -> Result<(), GrammarError> {
         let fresh = Demand { start: &OutputStart::default(), ..*self };
@@ -228,7 +228,11 @@ impl Demand<'_> {
         })
     }
 
-    fn write(&self, schemas: &[Schema], lexicon: &Lexicon) -> Result<Grammar, GrammarError> {
+    fn write(
+        &self,
+        schemas: &[Schema],
+        lexicon: &GrammarVocabulary,
+    ) -> Result<Grammar, GrammarError> {
         let callables = schemas
             .iter()
             .filter_map(|schema| Some(Callable::new(&self.tools[schema.tool?].name, schema)));
@@ -272,7 +276,7 @@ impl Demand<'_> {
     }
 
     /// What may stand before the answer: reasoning, of which a grammar sees only the markers.
-    fn lead(&self, lark: &Lark, lexicon: &Lexicon) -> String {
+    fn lead(&self, lark: &Lark, lexicon: &GrammarVocabulary) -> String {
         let Some(format) = self.markup.reasoning else { return String::new() };
         let gap =
             if self.is_harmony() { lark.literal(harmony::START) } else { r"/\n{1,2}/?".into() };
@@ -291,7 +295,7 @@ impl Demand<'_> {
 }
 
 /// llguidance's error, without its place in a grammar that the user has never seen.
-fn explain(error: GuideError) -> String {
+fn explain(error: ConstraintError) -> String {
     let error = error.to_string();
     let cause = error.split_once("JSON schema: ").map_or(&*error, |(_, cause)| cause);
     match cause {

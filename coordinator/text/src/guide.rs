@@ -18,7 +18,7 @@ use llguidance::toktrie::SimpleVob;
 use serde_json::Value;
 
 use lexicon::Compiled;
-pub use lexicon::Lexicon;
+pub use lexicon::GrammarVocabulary;
 pub(crate) use lexicon::with_deep_stack;
 use loops::LoopGuard;
 
@@ -31,7 +31,7 @@ const BYTES_PER_TOKEN: usize = 512;
 
 /// What one output is held to.
 #[derive(Debug, Clone, Default)]
-pub struct Rules {
+pub struct ConstraintSpec {
     /// How the model marks its output.
     pub markup: Markup,
     /// The names of the tools on offer.
@@ -48,7 +48,7 @@ pub struct Rules {
 
 /// A grammar cannot be compiled, or cannot be followed any further.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum GuideError {
+pub enum ConstraintError {
     /// The grammar is at fault.
     #[error("{0}")]
     Grammar(String),
@@ -57,7 +57,7 @@ pub enum GuideError {
     OutOfMemory,
 }
 
-impl GuideError {
+impl ConstraintError {
     /// llguidance's own state and backtraces follow its first lines.
     fn new(cause: impl ToString) -> Self {
         let cause = cause.to_string();
@@ -97,11 +97,11 @@ impl Allowed {
 }
 
 /// Follows one output.
-pub struct Guide {
-    lexicon: Arc<Lexicon>,
+pub struct OutputConstraint {
+    lexicon: Arc<GrammarVocabulary>,
     decoder: StreamDecoder,
     parser: OutputParser,
-    grammar: Option<Constraint>,
+    grammar: Option<GrammarState>,
     reasoning: Reasoning,
     /// The tokens that must come next.
     forced: VecDeque<u32>,
@@ -110,7 +110,7 @@ pub struct Guide {
     allowance: Option<Box<dyn Allowance>>,
 }
 
-struct Constraint {
+struct GrammarState {
     matcher: Matcher,
     /// It shares the matcher's lexer, which grows as it meets new text.
     parser: Parser,
@@ -137,11 +137,20 @@ struct Reasoning {
     was_cut: bool,
 }
 
-impl Guide {
+impl OutputConstraint {
     /// A guide before the first token. Compiling a large grammar takes up to a second.
-    pub fn new(lexicon: Arc<Lexicon>, rules: Rules) -> Result<Self, GuideError> {
-        let Rules { markup, tools, in_reasoning, continued, reasoning_budget: budget, grammar } =
-            rules;
+    pub fn new(
+        lexicon: Arc<GrammarVocabulary>,
+        rules: ConstraintSpec,
+    ) -> Result<Self, ConstraintError> {
+        let ConstraintSpec {
+            markup,
+            tools,
+            in_reasoning,
+            continued,
+            reasoning_budget: budget,
+            grammar,
+        } = rules;
         let constraint = |Grammar { lark, is_whole }: Grammar| {
             // Most of what a compiler takes is freed when it ends.
             let parser_bytes = compile_bytes(&lark) / 3;
@@ -150,7 +159,7 @@ impl Guide {
             if is_whole && !in_reasoning && !continued.is_empty() {
                 lexicon.advance(&mut matcher, &continued);
             }
-            Ok::<_, GuideError>(Constraint {
+            Ok::<_, ConstraintError>(GrammarState {
                 matcher,
                 parser,
                 parser_bytes,
@@ -189,18 +198,18 @@ impl Guide {
     }
 
     /// From now on the guide asks for the memory that its grammar takes, which grows with the output.
-    pub fn keep_within(&mut self, allowance: Box<dyn Allowance>) -> Result<(), GuideError> {
+    pub fn keep_within(&mut self, allowance: Box<dyn Allowance>) -> Result<(), ConstraintError> {
         self.allowance = Some(allowance);
         self.cover_growth()
     }
 
-    fn cover_growth(&self) -> Result<(), GuideError> {
+    fn cover_growth(&self) -> Result<(), ConstraintError> {
         let (Some(grammar), Some(allowance)) = (&self.grammar, &self.allowance) else {
             return Ok(());
         };
         // The lexer counts what its tables hold, and they grow by doubling.
         let bytes = grammar.parser_bytes + 2 * grammar.parser.lexer_stats().num_bytes;
-        if allowance.cover(bytes) { Ok(()) } else { Err(GuideError::OutOfMemory) }
+        if allowance.cover(bytes) { Ok(()) } else { Err(ConstraintError::OutOfMemory) }
     }
 
     /// Whether the output must end here: its reasoning was cut short, and has overrun again.
@@ -209,7 +218,7 @@ impl Guide {
     }
 
     /// How to draw the next token.
-    pub fn token_mask(&mut self) -> Result<TokenMask, GuideError> {
+    pub fn token_mask(&mut self) -> Result<TokenMask, ConstraintError> {
         self.cover_growth()?;
         let only = |allowed| Ok(TokenMask { allowed, in_place_of_end: None });
         if let Some(&token) = self.forced.front() {
@@ -217,14 +226,14 @@ impl Guide {
         }
         let Reasoning { close, close_tokens, was_closed, .. } = &self.reasoning;
         match (&mut self.grammar, &close_tokens[..]) {
-            (Some(Constraint { matcher, is_engaged: true, .. }), _) => {
-                only(Allowed::of(&matcher.compute_mask_or_eos().map_err(GuideError::new)?))
+            (Some(GrammarState { matcher, is_engaged: true, .. }), _) => {
+                only(Allowed::of(&matcher.compute_mask_or_eos().map_err(ConstraintError::new)?))
             }
             _ if *was_closed || !self.parser.in_reasoning() => only(Allowed::All),
             (_, &[token]) => Ok(TokenMask { allowed: Allowed::All, in_place_of_end: Some(token) }),
             // No one token closes the reasoning, so the model may not end before it has spelled the
             // marker, nor begin its answer inside the marker's last token.
-            (Some(Constraint { is_whole: true, .. }), _) => {
+            (Some(GrammarState { is_whole: true, .. }), _) => {
                 only(match close.strip_prefix(self.parser.held()).filter(|rest| rest.len() == 1) {
                     Some(rest) => Allowed::Listed(self.lexicon.encode_markup(rest)),
                     None => Allowed::of(&self.lexicon.all_but_end_tokens()),
@@ -235,7 +244,7 @@ impl Guide {
     }
 
     /// Takes the token that was drawn.
-    pub fn push(&mut self, token: u32) -> Result<(), GuideError> {
+    pub fn push(&mut self, token: u32) -> Result<(), ConstraintError> {
         let tokenizer = self.lexicon.tokenizer();
         if tokenizer.end_tokens().contains(&token) {
             return Ok(());
@@ -255,8 +264,8 @@ impl Guide {
     }
 
     /// A grammar has the reasoning's two markers side by side, and never sees what is between them.
-    fn follow_grammar(&mut self, token: u32, was_open: bool) -> Result<(), GuideError> {
-        let Some(Constraint { matcher, parser_bytes, is_whole, is_engaged, before_call, .. }) =
+    fn follow_grammar(&mut self, token: u32, was_open: bool) -> Result<(), ConstraintError> {
+        let Some(GrammarState { matcher, parser_bytes, is_whole, is_engaged, before_call, .. }) =
             &mut self.grammar
         else {
             return Ok(());
@@ -264,9 +273,11 @@ impl Guide {
         let is_open = self.parser.has_open_reasoning();
         if *is_engaged {
             *parser_bytes += BYTES_PER_TOKEN;
-            matcher.consume_token(token).map_err(GuideError::new)?;
+            matcher.consume_token(token).map_err(ConstraintError::new)?;
             if is_open && !was_open {
-                matcher.consume_tokens(&self.reasoning.close_tokens).map_err(GuideError::new)?;
+                matcher
+                    .consume_tokens(&self.reasoning.close_tokens)
+                    .map_err(ConstraintError::new)?;
                 *is_engaged = false;
             } else if let Some(waiting) = before_call.take_if(|_| self.parser.is_past_draft()) {
                 *matcher = waiting;

@@ -30,7 +30,9 @@ pub use chat::{ChatRequest, RequestError};
 pub use decoder::StreamDecoder;
 pub use grammar::cost::{Allowance, compile_bytes};
 pub use grammar::{CallChoice, Check, Demand, Enforcement, Grammar, GrammarError};
-pub use guide::{Allowed, Guide, GuideError, Lexicon, Rules, TokenMask};
+pub use guide::{
+    Allowed, ConstraintError, ConstraintSpec, GrammarVocabulary, OutputConstraint, TokenMask,
+};
 /// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
 pub use jiff::ZonedDateTime;
 pub use markup::{Ending, Markup, OutputParser, Parsed, Tool, after_reasoning};

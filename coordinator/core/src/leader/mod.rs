@@ -44,7 +44,7 @@ use covey_proto::{
         generated::Event,
     },
 };
-use covey_text::{Guide, did_you_mean};
+use covey_text::{OutputConstraint, did_you_mean};
 
 use self::{
     assignments::Assignments,
@@ -149,17 +149,19 @@ impl Leader {
         refuse(gateway, &submit, failure, out);
     }
 
-    /// Takes the guide that a request waits for.
-    pub fn handle_guide(
+    /// Takes the constraint that a request waits for.
+    pub fn handle_constraint(
         &mut self,
         (gateway, request): (NodeId, u64),
-        guide: Result<Guide, Failure>,
+        constraint: Result<OutputConstraint, Failure>,
         now: Duration,
         out: &mut Outbox,
     ) {
         let has_it = |it: &&mut Pipeline| it.scheduler().is_some_and(|it| it.has(gateway, request));
         if let Some(pipeline) = self.pipelines().find(has_it) {
-            pipeline.drive(now, out, |scheduler| scheduler.guide(gateway, request, guide, now));
+            pipeline.drive(now, out, |scheduler| {
+                scheduler.set_constraint(gateway, request, constraint, now)
+            });
         }
     }
 

@@ -10,7 +10,7 @@ use covey_proto::{Failure, FailureKind, peer::Submit};
 
 use super::{
     Scheduler,
-    guidance::Guidance,
+    constraint::ConstraintState,
     sequence::{Sequence, SequenceId},
 };
 
@@ -47,11 +47,12 @@ impl Scheduler {
         ))
     }
 
-    /// Starts waiting sequences, oldest first, until one does not fit. One that awaits its guide
+    /// Starts waiting sequences, oldest first, until one does not fit. One that awaits its constraint
     /// holds up no other. One that has been overtaken, then or on its way here after a failover,
     /// takes its place back from the youngest.
     pub(super) fn admit(&mut self) {
-        let is_ready = |sequence: &Sequence| !matches!(sequence.guidance, Guidance::Awaited);
+        let is_ready =
+            |sequence: &Sequence| !matches!(sequence.constraint, ConstraintState::Compiling);
         while let Some((&id, next)) = self.waiting.iter().find(|(_, sequence)| is_ready(sequence)) {
             if self.has_room_for(next) {
                 self.start(id);

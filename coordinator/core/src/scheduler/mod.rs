@@ -9,7 +9,7 @@
 //!
 //! - `request`: what a request must satisfy.
 //! - `sequence`: one request's tokens and progress.
-//! - `guidance`: the masks of a request that has a grammar, or reasoning to bound.
+//! - `constraint`: the masks of a request that has a grammar, or reasoning to bound.
 //! - `admission`: who waits, who runs, and who gives way when pages run out.
 //! - `pacing`: how many steps are in flight, and how large each is.
 //! - `batch`: whose tokens fill a step.
@@ -23,8 +23,8 @@
 mod admission;
 mod annex;
 mod batch;
+mod constraint;
 mod drafting;
-mod guidance;
 mod pacing;
 mod pages;
 mod prefix;
@@ -150,8 +150,8 @@ impl Scheduler {
         }
     }
 
-    /// Queues a request. Its first event is `accepted` or `failed`. One with guidance starts only
-    /// after [`guide`](Self::guide).
+    /// Queues a request. Its first event is `accepted` or `failed`. One with a constraint starts only
+    /// after [`set_constraint`](Self::set_constraint).
     pub fn submit(&mut self, gateway: NodeId, submit: Submit, now: Duration) {
         let origin = Origin { gateway, request: submit.request };
         if let Some(first) = self.find(origin) {

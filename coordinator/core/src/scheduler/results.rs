@@ -190,7 +190,7 @@ impl Scheduler {
             let was_steered = index == 0 && !span.is_ahead;
             let is_true = |it: &&mut Sequence| {
                 it.outcome().is_none()
-                    && (was_steered || it.guidance.admits(token.id, it.is_greedy()))
+                    && (was_steered || it.constraint.admits(token.id, it.is_greedy()))
             };
             let Some(sequence) = self.sequence_mut(span.sequence).filter(is_true) else {
                 return false;
@@ -201,7 +201,7 @@ impl Scheduler {
             let stands = sequence.record_draw(id, now);
             self.work.output_tokens += 1;
             self.emit(origin, Event::Tokens(Tokens { position, tokens: vec![token] }));
-            self.follow_guide(span.sequence, Some(id));
+            self.advance_constraint(span.sequence, Some(id));
             if !stands {
                 return false;
             }

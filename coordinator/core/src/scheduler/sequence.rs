@@ -10,7 +10,9 @@ use covey_proto::{
     },
 };
 
-use super::{guidance::Guidance, pages::PageTable, speculation::Speculation, spotlight::Spotlight};
+use super::{
+    constraint::ConstraintState, pages::PageTable, speculation::Speculation, spotlight::Spotlight,
+};
 
 /// A lower id is an older sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,7 +44,7 @@ pub(super) struct Sequence {
     pub last_step: u64,
     pub traffic: Traffic,
     pub spotlight: Spotlight,
-    pub guidance: Guidance,
+    pub constraint: ConstraintState,
     pub end_tokens: Vec<u32>,
     /// The spans in flight that draw, and whose results will count.
     pub draws: usize,
@@ -116,7 +118,9 @@ impl Sequence {
             sampling,
             scoring: Scoring { wanted, issued: first, reported: first },
             pooled: (pooling != Pooling::None).then(Vec::new),
-            guidance: submit.guidance.map_or(Guidance::Free, |_| Guidance::Awaited),
+            constraint: submit
+                .constraint
+                .map_or(ConstraintState::Unconstrained, |_| ConstraintState::Compiling),
             draws: 0,
             generation: 0,
             draft_depth: submit.draft_depth,
@@ -142,7 +146,7 @@ impl Sequence {
         if last.is_some_and(|token| self.end_tokens.contains(token)) {
             Some(Reason::EndToken)
         } else {
-            (self.tokens.len() >= self.max_len || self.guidance.is_stopped())
+            (self.tokens.len() >= self.max_len || self.constraint.is_stopped())
                 .then_some(Reason::Length)
         }
     }
@@ -257,7 +261,7 @@ impl Sequence {
             penalty_window,
             scored,
             is_holdout: self.is_holdout,
-            token_mask: (draw && start < known).then(|| self.guidance.token_mask()).flatten(),
+            token_mask: (draw && start < known).then(|| self.constraint.token_mask()).flatten(),
             pooled: pooled as u32,
             wanted_drafts,
             next_token: text.get(end).copied().unwrap_or(0),
@@ -271,7 +275,7 @@ impl Sequence {
         let is_whole = self.table.len() + usize::from(self.draws == 0) >= self.tokens.len();
         is_whole
             && self.tokens.len() > self.prompt_len
-            && (self.is_greedy() || !self.guidance.has_mask())
+            && (self.is_greedy() || !self.constraint.has_mask())
     }
 
     pub fn is_greedy(&self) -> bool {

@@ -173,7 +173,7 @@ async fn run_agent(cluster: &mut Cluster, dialect: &Dialect, markup: Markup) -> 
         let calls_shown = prompt.matches("00731").count();
         require!(calls_shown == calls_made, "turn {index}: the prompt has {calls_shown} calls");
 
-        let in_reasoning = submit.guidance.as_ref().is_some_and(|guidance| guidance.in_reasoning);
+        let in_reasoning = submit.constraint.as_ref().is_some_and(|guidance| guidance.in_reasoning);
         cluster.play(&submit, &says(&turn.spell(markup, in_reasoning)));
         let reply = answer.await.json(200);
         let said = (dialect.turn)(&reply);

@@ -83,7 +83,7 @@ async fn every_dialects_schema_and_tool_choice_is_enforced() {
     }
     let json_mode = json!({"response_format": {"type": "json_object"}, "ignore_eos": true});
     let submit = &cluster.chat(json_mode, &[END]).await.submits[0];
-    assert!(submit.end_tokens == [END] && submit.guidance.as_ref().unwrap().is_whole);
+    assert!(submit.end_tokens == [END] && submit.constraint.as_ref().unwrap().is_whole);
 }
 
 #[actix::test]
@@ -155,7 +155,7 @@ async fn a_strict_tool_and_a_budget_hold_from_where_they_begin() {
     assert!(forced(&mut cluster, CHAT, strict, "Well<tool_call>").await.contains("\"f\""));
     let thinking = json!({"thinking": {"type": "enabled", "budget_tokens": 3}});
     assert_eq!(forced(&mut cluster, "/v1/messages", thinking, "<think>Hm.").await, "</think>");
-    assert_eq!(Cluster::start().chat(json!({}), &[END]).await.submits[0].guidance, None);
+    assert_eq!(Cluster::start().chat(json!({}), &[END]).await.submits[0].constraint, None);
 }
 
 #[actix::test]

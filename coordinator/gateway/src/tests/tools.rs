@@ -116,7 +116,7 @@ async fn only_the_allowed_tools_are_offered() {
     for (route, fields, is_required) in [(CHAT, chat, true), ("/v1/responses", responses, false)] {
         let answer = cluster.post(route, conversation(fields), &[END]).await;
         assert_eq!(answer.prompt(), "[g]<user:Hi>");
-        assert_eq!(answer.submits[0].guidance.as_ref().unwrap().is_whole, is_required);
+        assert_eq!(answer.submits[0].constraint.as_ref().unwrap().is_whole, is_required);
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use crate::guide::tests::{END, Markers, Run, demand, lexicon};
 use crate::markup::formats::Body;
 use crate::markup::samples::CALLS;
-use crate::{CallChoice, Demand, Lexicon, Parsed, Tool};
+use crate::{CallChoice, Demand, GrammarVocabulary, Parsed, Tool};
 
 /// What zod 4.4's `toJSONSchema` and zod-to-json-schema 3.25 wrote for zod's usual types.
 const ZOD: &str = include_str!("corpus/zod.json");
@@ -33,7 +33,7 @@ struct Tally {
 
 impl Tally {
     /// Counts a schema, and holds one random output under its grammar against a validator.
-    fn add(&mut self, name: &str, schema: &Value, format: &str, lexicon: &Arc<Lexicon>) {
+    fn add(&mut self, name: &str, schema: &Value, format: &str, lexicon: &Arc<GrammarVocabulary>) {
         let tools = [Tool { name: "f".into(), parameters: schema.clone(), strict: true }];
         let mut demand = match format {
             "answer" => Demand { schema: Some(schema), ..demand(format, &[], &CallChoice::Auto) },

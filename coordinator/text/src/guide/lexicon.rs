@@ -8,7 +8,7 @@ use llguidance::earley::Parser;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use super::GuideError;
+use super::ConstraintError;
 use crate::Tokenizer;
 
 /// A state takes a kilobyte or two, and every constrained sequence has a lexer of its own.
@@ -23,9 +23,9 @@ const MAX_MASK_ITEMS: usize = 400_000;
 const STACK_BYTES: usize = 64 << 20;
 
 /// A tokenizer, with the tables that grammars need. Those are built for the first grammar.
-pub struct Lexicon {
+pub struct GrammarVocabulary {
     tokenizer: Arc<Tokenizer>,
-    factory: OnceLock<Result<ParserFactory, GuideError>>,
+    factory: OnceLock<Result<ParserFactory, ConstraintError>>,
 }
 
 /// A compiled grammar, before its first token.
@@ -35,7 +35,7 @@ pub(crate) struct Compiled {
     pub parser: Parser,
 }
 
-impl Lexicon {
+impl GrammarVocabulary {
     /// Builds nothing yet.
     pub fn new(tokenizer: Arc<Tokenizer>) -> Self {
         Self { tokenizer, factory: OnceLock::new() }
@@ -71,29 +71,35 @@ impl Lexicon {
     }
 
     /// Compiles a grammar that allows at least one token. It needs a deep stack.
-    pub(crate) fn compile(&self, lark: String) -> Result<Compiled, GuideError> {
+    pub(crate) fn compile(&self, lark: String) -> Result<Compiled, ConstraintError> {
         let factory = self.factory.get_or_init(|| build_factory(&self.tokenizer));
         let parser =
             factory.as_ref().map_err(Clone::clone)?.create_parser(TopLevelGrammar::from_lark(lark));
-        let token_parser = parser.map_err(GuideError::new)?;
+        let token_parser = parser.map_err(ConstraintError::new)?;
         let parser = token_parser.parser.clone();
         let mut matcher = Matcher::new(Ok(token_parser));
-        matcher.compute_mask().map_err(GuideError::new)?;
+        matcher.compute_mask().map_err(ConstraintError::new)?;
         Ok(Compiled { matcher, parser })
     }
 }
 
 /// Compilers recurse through schemas and their references, and an overflow would end the process.
-pub(crate) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, GuideError> {
+pub(crate) fn with_deep_stack<T: Send>(
+    work: impl FnOnce() -> T + Send,
+) -> Result<T, ConstraintError> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
-        thread.map_err(GuideError::new)?.join().map_err(|_| GuideError::new("the compiler failed"))
+        thread
+            .map_err(ConstraintError::new)?
+            .join()
+            .map_err(|_| ConstraintError::new("the compiler failed"))
     })
 }
 
-fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, GuideError> {
+fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, ConstraintError> {
     let ends = tokenizer.end_tokens();
-    let first_end = *ends.first().ok_or_else(|| GuideError::new("the model has no end token"))?;
+    let first_end =
+        *ends.first().ok_or_else(|| ConstraintError::new("the model has no end token"))?;
     // A marked token matches only where a grammar names its id.
     let word = |token| match tokenizer.token_bytes(token) {
         bytes if tokenizer.is_control(token) || ends.contains(&token) => {
@@ -108,7 +114,7 @@ fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, GuideError> {
     // With a real tokenizer llguidance would look ahead through all text that the grammar forces, at
     // a cost that none of its limits bounds. Without one, the model chooses that text's tokens.
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-    let mut factory = ParserFactory::new_simple(&environment).map_err(GuideError::new)?;
+    let mut factory = ParserFactory::new_simple(&environment).map_err(ConstraintError::new)?;
     let limits = factory.quiet().limits_mut();
     limits.max_lexer_states = MAX_LEXER_STATES;
     limits.verbose_errors = false;

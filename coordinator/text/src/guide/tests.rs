@@ -24,12 +24,12 @@ pub enum Markers {
     Spelled,
 }
 
-pub fn lexicon(kind: Markers) -> Arc<Lexicon> {
+pub fn lexicon(kind: Markers) -> Arc<GrammarVocabulary> {
     let markers = |wanted| MARKERS.split(' ').filter(move |_| kind == wanted);
     let control: Vec<_> = ["<|im_end|>"].into_iter().chain(markers(Markers::Control)).collect();
     let user_defined: Vec<_> = markers(Markers::UserDefined).collect();
     let tokenizer = Tokenizer::from_metadata(&byte_level(&[], &control, &user_defined)).unwrap();
-    Arc::new(Lexicon::new(Arc::new(tokenizer)))
+    Arc::new(GrammarVocabulary::new(Arc::new(tokenizer)))
 }
 
 pub fn demand<'a>(format: &str, tools: &'a [Tool], call: &'a CallChoice) -> Demand<'a> {
@@ -40,20 +40,24 @@ pub fn demand<'a>(format: &str, tools: &'a [Tool], call: &'a CallChoice) -> Dema
 
 /// A guide, and the output that it has let through.
 pub struct Run {
-    lexicon: Arc<Lexicon>,
-    rules: Rules,
-    guide: Guide,
+    lexicon: Arc<GrammarVocabulary>,
+    rules: ConstraintSpec,
+    guide: OutputConstraint,
     parser: OutputParser,
     pub tokens: Vec<u32>,
 }
 
 impl Run {
-    pub fn new(lexicon: &Arc<Lexicon>, demand: Demand, reasoning_budget: Option<u32>) -> Self {
+    pub fn new(
+        lexicon: &Arc<GrammarVocabulary>,
+        demand: Demand,
+        reasoning_budget: Option<u32>,
+    ) -> Self {
         let markup = demand.markup;
         let tools = demand.tools;
         let enforcement = demand.enforce(lexicon, &|_| true);
         let enforcement = enforcement.unwrap_or_else(|error| panic!("{markup:?}: {error}"));
-        let rules = Rules {
+        let rules = ConstraintSpec {
             markup,
             tools: tools.iter().map(|tool| tool.name.clone()).collect(),
             in_reasoning: markup.opens_reasoning(demand.prompt_end),
@@ -61,7 +65,7 @@ impl Run {
             reasoning_budget,
             grammar: enforcement.map(|enforcement| enforcement.grammar),
         };
-        let guide = Guide::new(Arc::clone(lexicon), rules.clone()).unwrap();
+        let guide = OutputConstraint::new(Arc::clone(lexicon), rules.clone()).unwrap();
         let parser = OutputParser::new(markup, tools.into(), rules.in_reasoning);
         Self { lexicon: Arc::clone(lexicon), rules, guide, parser, tokens: Vec::new() }
     }
@@ -103,7 +107,8 @@ impl Run {
 
     /// A guide that is given the same tokens, as after a failover, must steer alike.
     pub fn assert_resumes(&mut self) {
-        let mut resumed = Guide::new(Arc::clone(&self.lexicon), self.rules.clone()).unwrap();
+        let mut resumed =
+            OutputConstraint::new(Arc::clone(&self.lexicon), self.rules.clone()).unwrap();
         self.tokens.iter().for_each(|&token| resumed.push(token).unwrap());
         assert_eq!(resumed.token_mask(), self.guide.token_mask(), "{}", self.text());
     }
@@ -225,7 +230,7 @@ fn a_guide_that_outgrows_its_allowance_says_so() {
     run.guide.keep_within(Box::new(|bytes| bytes < 1 << 20)).unwrap();
     assert!(run.writes("\"a"));
     (0..2048).for_each(|_| run.push(b'a'.into()));
-    assert_eq!(run.guide.token_mask(), Err(GuideError::OutOfMemory));
+    assert_eq!(run.guide.token_mask(), Err(ConstraintError::OutOfMemory));
 }
 
 #[test]

@@ -2,12 +2,12 @@
 //!
 //! - `pipeline`: the stages, and the answer that a request must get.
 //! - `rig`: drives a scheduler and a pipeline, and checks both at every step.
-//! - `requests`, `caching`, `pacing`, `drafts`, `guidance`, `pooling`, `recovery`: one behaviour a test.
+//! - `requests`, `caching`, `pacing`, `drafts`, `constraint`, `pooling`, `recovery`: one behaviour a test.
 //! - `soak`: seeded crowds on small pools.
 
 mod caching;
+mod constraint;
 mod drafts;
-mod guidance;
 mod pacing;
 mod pipeline;
 mod pooling;

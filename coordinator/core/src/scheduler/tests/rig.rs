@@ -34,9 +34,9 @@ pub struct Rig {
 /// What one request has been sent.
 #[derive(Default)]
 pub struct Client {
-    /// Empty for a guided request, whose tokens are taken as they come.
+    /// Empty for a constrained request, whose tokens are taken as they come.
     expected: Vec<(u32, Token)>,
-    is_guided: bool,
+    is_constrained: bool,
     accepted: bool,
     pub has_started: bool,
     /// When each token came.
@@ -106,10 +106,13 @@ impl Rig {
     /// Returns the request's id.
     pub fn submit(&mut self, submit: Submit) -> usize {
         let id = self.clients.len();
-        let is_guided = submit.guidance.is_some();
-        let expected =
-            if is_guided { Vec::new() } else { answer(&submit, self.scheduler.config.context) };
-        self.clients.push(Client { expected, is_guided, ..Default::default() });
+        let is_constrained = submit.constraint.is_some();
+        let expected = if is_constrained {
+            Vec::new()
+        } else {
+            answer(&submit, self.scheduler.config.context)
+        };
+        self.clients.push(Client { expected, is_constrained, ..Default::default() });
         self.scheduler.submit(gateway(), Submit { request: id as u64, ..submit }, self.now);
         self.drain();
         id
@@ -205,7 +208,7 @@ impl Client {
             Event::Tokens(tokens) => {
                 assert!(self.accepted && self.has_started);
                 for heard in (tokens.position..).zip(tokens.tokens) {
-                    self.expected.extend(self.is_guided.then(|| heard.clone()));
+                    self.expected.extend(self.is_constrained.then(|| heard.clone()));
                     assert_eq!(Some(&heard), self.expected.get(self.arrivals.len()));
                     self.arrivals.push(now);
                 }
