@@ -82,7 +82,7 @@ async fn describe(settings: &Settings, source: ModelSource) -> Result<Described>
             header: GgufFile::read_header(path)?,
             source,
             digest: Default::default(),
-            holdings: Default::default(),
+            inventory: Default::default(),
         });
     }
     Ok(SourceResolver::new(settings.weights.clone())
