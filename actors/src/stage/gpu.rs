@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use covey_backend::{PAGE_TOKENS, Route};
-use covey_gpu::{Device, Gpu, GpuError};
+use covey_gpu::{Gpu, GpuError, WgpuDevice};
 use covey_model::{Executor, ForwardPass, KvStore, RunError, Span, Spec, Step, Stop};
 use covey_proto::{Failure, FailureKind};
 use tokio::sync::OnceCell;
@@ -26,7 +26,7 @@ const MAX_REHEARSALS: usize = 6;
 /// A GPU that stages may use.
 pub struct GpuConfig {
     /// Open, and checked.
-    pub device: Arc<Device>,
+    pub device: Arc<WgpuDevice>,
     /// What all models together may keep on it.
     pub memory_bytes: u64,
     /// It gets every layer that it can run and hold.
@@ -153,7 +153,7 @@ fn input_width(executor: &Executor<Gpu>) -> usize {
     }
 }
 
-pub(super) fn failure(device: &Device, error: &GpuError) -> Failure {
+pub(super) fn failure(device: &WgpuDevice, error: &GpuError) -> Failure {
     let message = format!("the GPU {} failed: {error}", device.info().name);
     Failure::new(FailureKind::Unavailable, message)
 }

@@ -9,7 +9,7 @@ use covey_actors::{
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle};
 use covey_cpu::{Cpu, Isa};
 use covey_gateway::{Gateway, GatewayConfig, GatewayHandle};
-use covey_gpu::Device;
+use covey_gpu::WgpuDevice;
 use covey_integration::{Api, Cluster, Launch, Node, covey, eventually};
 use covey_model::Synthetic;
 use covey_proto::{
@@ -109,7 +109,7 @@ async fn granite_answers_with_its_experts_divided_between_a_gpu_and_a_cpu() {
 
 /// A node in this process, whose GPU a test can reach.
 struct Inside {
-    device: Arc<Device>,
+    device: Arc<WgpuDevice>,
     coordinator: CoordinatorHandle,
     api: Api,
     _kept: (GatewayHandle, TempDir),

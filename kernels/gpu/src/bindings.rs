@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::Device;
+use crate::WgpuDevice;
 use crate::device::{Block, BlockId};
 use crate::kernel::{INPUTS, OUTPUTS};
 use crate::recorder::Run;
@@ -19,7 +19,7 @@ pub(crate) struct BindGroups {
 }
 
 impl BindGroups {
-    pub fn of(&mut self, device: &Device, tables: &Block, run: &Run) -> &wgpu::BindGroup {
+    pub fn of(&mut self, device: &WgpuDevice, tables: &Block, run: &Run) -> &wgpu::BindGroup {
         if self.known.len() > MAX_GROUPS {
             self.known.clear();
         }

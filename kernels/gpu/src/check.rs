@@ -8,7 +8,7 @@ use covey_backend::{
 use covey_formats::BlockType;
 
 use crate::cases::{AttentionCase, Case, LayerCase, error};
-use crate::{Adapter, Device, Features, Gpu, GpuError, Info, Kind, Options, adapters};
+use crate::{Adapter, Features, Gpu, GpuError, Info, Kind, Options, WgpuDevice, adapters};
 
 /// As a share of the largest value. A sound GPU may round a few activations to another int8 code,
 /// which stays far below this; a wrong kernel is far above.
@@ -22,7 +22,7 @@ const CHUNK_BYTES: u64 = 32 << 10;
 pub fn open_all(
     accepts_software: bool,
     memory_bytes: impl Fn(&Info) -> u64,
-) -> Vec<(Info, Result<Arc<Device>, GpuError>)> {
+) -> Vec<(Info, Result<Arc<WgpuDevice>, GpuError>)> {
     let mut all = Vec::<(Info, Result<_, _>)>::new();
     for adapter in adapters() {
         let is_needed = accepts_software && all.iter().all(|(_, device)| device.is_err());
@@ -40,7 +40,7 @@ impl Adapter {
     /// # Errors
     ///
     /// Why it must be left out.
-    pub fn open_checked(&self, memory_bytes: u64) -> Result<Arc<Device>, GpuError> {
+    pub fn open_checked(&self, memory_bytes: u64) -> Result<Arc<WgpuDevice>, GpuError> {
         let open = |options| self.open(options).and_then(|it| it.check().map(|()| it));
         let options = self.options(memory_bytes);
         open(options).or_else(|error| {
@@ -54,7 +54,7 @@ impl Adapter {
     }
 }
 
-impl Device {
+impl WgpuDevice {
     /// Compares each kind of kernel with the CPU's on a small case.
     ///
     /// # Errors

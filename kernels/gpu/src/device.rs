@@ -44,7 +44,7 @@ pub struct Counts {
 }
 
 /// An open GPU. Any number of [`Gpu`](crate::Gpu)s may share it.
-pub struct Device {
+pub struct WgpuDevice {
     pub(crate) raw: wgpu::Device,
     pub(crate) queue: wgpu::Queue,
     pub(crate) options: Options,
@@ -89,7 +89,7 @@ impl Adapter {
     /// # Errors
     ///
     /// [`GpuError::Unusable`] if it is too limited, or its driver refuses.
-    pub fn open(&self, options: Options) -> Result<Arc<Device>, GpuError> {
+    pub fn open(&self, options: Options) -> Result<Arc<WgpuDevice>, GpuError> {
         let own = self.raw.limits();
         let buffer_bytes = own.max_buffer_size.min(own.max_storage_buffer_binding_size);
         let buffer_bytes = buffer_bytes.min(options.buffer_bytes).min(MAX_BUFFER_BYTES) & !15;
@@ -117,7 +117,7 @@ impl Adapter {
             bind_group_layouts: &[Some(&bindings)],
             immediate_size,
         });
-        Ok(Arc::new(Device {
+        Ok(Arc::new(WgpuDevice {
             loss: watch_for_loss(&raw),
             raw,
             queue,
@@ -148,7 +148,7 @@ fn watch_for_loss(raw: &wgpu::Device) -> Arc<OnceLock<String>> {
     loss
 }
 
-impl Device {
+impl WgpuDevice {
     /// What it is, with the features that it was opened with.
     pub fn info(&self) -> &Info {
         &self.info

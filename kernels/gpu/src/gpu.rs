@@ -20,9 +20,9 @@ use crate::profile::Profiler;
 use crate::recorder::Recorder;
 use crate::rows::activation_words;
 use crate::weight::{Arena, Weight};
-use crate::{Device, GpuError, KernelTime, Pending, PendingRoutes};
+use crate::{GpuError, KernelTime, Pending, PendingRoutes, WgpuDevice};
 
-/// One user's backend on a [`Device`]. Its weights share memory with no other's, and a refusal of
+/// One user's backend on a [`WgpuDevice`]. Its weights share memory with no other's, and a refusal of
 /// memory stops no other.
 ///
 /// Operations are recorded, and run when something is read. After a fault they do nothing and reads
@@ -34,7 +34,7 @@ use crate::{Device, GpuError, KernelTime, Pending, PendingRoutes};
 /// It has no kernels for recurrent layers, for more than [`MAX_EXPERTS`](crate::MAX_EXPERTS), or
 /// for the pages that [`lack`](Self::lack) names. To give it such a layer is the caller's bug.
 pub struct Gpu {
-    device: Arc<Device>,
+    device: Arc<WgpuDevice>,
     arena: Arena,
     state: Mutex<State>,
 }
@@ -48,11 +48,11 @@ struct State {
 
 impl Gpu {
     /// It takes no memory until it is used.
-    pub fn new(device: &Arc<Device>) -> Self {
+    pub fn new(device: &Arc<WgpuDevice>) -> Self {
         Self::with_chunks(device, device.chunk_bytes())
     }
 
-    pub(crate) fn with_chunks(device: &Arc<Device>, chunk_bytes: u64) -> Self {
+    pub(crate) fn with_chunks(device: &Arc<WgpuDevice>, chunk_bytes: u64) -> Self {
         let recorder = Recorder::new(Arc::clone(device));
         let device = Arc::clone(device);
         let state = State { recorder, scratch: Scratch::default(), spare: Buffer::default() };
@@ -60,7 +60,7 @@ impl Gpu {
     }
 
     /// The device that it runs on.
-    pub fn device(&self) -> &Arc<Device> {
+    pub fn device(&self) -> &Arc<WgpuDevice> {
         &self.device
     }
 

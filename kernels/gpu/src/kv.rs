@@ -13,7 +13,7 @@ use crate::buffer::Buffer;
 use crate::device::Block;
 use crate::kernel::{Cache, Kernel, MAX_HEAD_SIZE, THREADS};
 use crate::recorder::{Cost, Dispatch, Place, Recorder, params};
-use crate::{Device, GpuError};
+use crate::{GpuError, WgpuDevice};
 
 /// One layer's pages, of floats or packed.
 pub struct Pool {
@@ -43,13 +43,17 @@ fn is_q8(shape: PackedShape) -> bool {
 }
 
 impl Pool {
-    pub(crate) fn exact(device: &Device, shape: KvShape, pages: usize) -> Result<Self, GpuError> {
+    pub(crate) fn exact(
+        device: &WgpuDevice,
+        shape: KvShape,
+        pages: usize,
+    ) -> Result<Self, GpuError> {
         assert_eq!(lack(shape, None), None, "there are kernels for the pages");
         Self::new(device, shape.ty.into(), (shape.heads, shape.key_size), shape.page_bytes(), pages)
     }
 
     pub(crate) fn packed(
-        device: &Device,
+        device: &WgpuDevice,
         shape: PackedShape,
         pages: usize,
     ) -> Result<Self, GpuError> {
@@ -58,7 +62,7 @@ impl Pool {
     }
 
     fn new(
-        device: &Device,
+        device: &WgpuDevice,
         cache: Cache,
         (heads, head_size): (usize, usize),
         page_bytes: u64,

@@ -1,6 +1,6 @@
 //! Kernels for GPUs, through wgpu. They follow [`covey_backend::Scalar`] within a tolerance.
 //!
-//! [`open_all`] lists a machine's GPUs, and makes a [`Device`] of each that passes its check. Each
+//! [`open_all`] lists a machine's GPUs, and makes a [`WgpuDevice`] of each that passes its check. Each
 //! user of a device takes a [`Gpu`], which is a backend.
 //!
 //! - `adapter`, `free_memory`: the machine's GPUs.
@@ -43,7 +43,7 @@ mod yardstick;
 
 pub use adapter::{Adapter, Features, Info, Kind, adapters, may_have_gpu};
 pub use check::open_all;
-pub use device::{Counts, Device, Options};
+pub use device::{Counts, Options, WgpuDevice};
 pub use error::GpuError;
 pub use experts::PendingRoutes;
 pub use gpu::Gpu;

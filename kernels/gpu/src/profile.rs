@@ -4,7 +4,7 @@ use covey_formats::BlockType;
 
 use crate::kernel::Kernel;
 use crate::recorder::Cost;
-use crate::{Device, GpuError};
+use crate::{GpuError, WgpuDevice};
 
 /// A profile has two timestamps for each dispatch, and leaves out the dispatches beyond them.
 const TIMESTAMPS: u32 = wgpu::QUERY_SET_MAX_QUERIES;
@@ -33,7 +33,7 @@ pub(crate) struct Profiler {
 
 impl Profiler {
     /// None if the device has no clock that a pass can read.
-    pub fn new(device: &Device) -> Option<Self> {
+    pub fn new(device: &WgpuDevice) -> Option<Self> {
         device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY).then(|| {
             let ty = wgpu::QueryType::Timestamp;
             let descriptor = wgpu::QuerySetDescriptor { label: None, ty, count: TIMESTAMPS };
@@ -59,7 +59,7 @@ impl Profiler {
     }
 
     /// Each kernel, in the order of their first dispatches.
-    pub fn report(self, device: &Device) -> Result<Vec<KernelTime>, GpuError> {
+    pub fn report(self, device: &WgpuDevice) -> Result<Vec<KernelTime>, GpuError> {
         let tick_seconds = f64::from(device.queue.get_timestamp_period()) / 1e9;
         let timestamps = self.timestamps(device)?;
         let mut kernels = Vec::<KernelTime>::new();
@@ -82,7 +82,7 @@ impl Profiler {
         Ok(kernels)
     }
 
-    fn timestamps(&self, device: &Device) -> Result<Vec<u64>, GpuError> {
+    fn timestamps(&self, device: &WgpuDevice) -> Result<Vec<u64>, GpuError> {
         use wgpu::BufferUsages as Usage;
         let bytes = u64::from(TIMESTAMPS * wgpu::QUERY_SIZE);
         let resolved = device.buffer(bytes, Usage::QUERY_RESOLVE | Usage::COPY_SRC)?;

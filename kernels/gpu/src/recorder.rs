@@ -10,7 +10,7 @@ use crate::device::Block;
 use crate::kernel::{INPUTS, Kernel, OUTPUTS, PARAM_WORDS};
 use crate::prepared::Prepared;
 use crate::submission::Post;
-use crate::{Device, GpuError};
+use crate::{GpuError, WgpuDevice};
 
 /// With more than this waiting, the next operation first runs it.
 const MAX_COMMANDS: usize = 1 << 14;
@@ -119,7 +119,7 @@ pub(crate) struct Parcel {
 }
 
 pub(crate) struct Recorder {
-    pub device: Arc<Device>,
+    pub device: Arc<WgpuDevice>,
     pub fault: Option<GpuError>,
     /// If so, buffers grow and pipelines compile, but no command runs.
     pub is_warming_up: bool,
@@ -130,7 +130,7 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(device: Arc<Device>) -> Self {
+    pub fn new(device: Arc<WgpuDevice>) -> Self {
         Self {
             device,
             fault: None,
@@ -237,7 +237,7 @@ impl Recorder {
         }
     }
 
-    fn send(&mut self, by: fn(&mut Post, &Device, &Parcel) -> Result<(), GpuError>) {
+    fn send(&mut self, by: fn(&mut Post, &WgpuDevice, &Parcel) -> Result<(), GpuError>) {
         if self.fault.is_none() {
             let by = if self.is_warming_up { Post::warm_up } else { by };
             self.fault = by(&mut self.post, &self.device, &self.parcel).err();

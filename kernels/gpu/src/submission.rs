@@ -10,7 +10,7 @@ use crate::buffer::roomy;
 use crate::device::Block;
 use crate::profile::Profiler;
 use crate::recorder::{Command, Cost, Parcel, Place, Run};
-use crate::{Device, GpuError, Kind};
+use crate::{GpuError, Kind, WgpuDevice};
 
 /// The multiplications in a submission. Windows resets a GPU after 2 s, and one that makes only
 /// 50 billion a second takes a sixth of a second for these.
@@ -49,7 +49,7 @@ impl Post {
     }
 
     /// Makes the buffers and pipelines that a parcel needs, and sends nothing.
-    pub fn warm_up(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
+    pub fn warm_up(&mut self, device: &WgpuDevice, parcel: &Parcel) -> Result<(), GpuError> {
         for command in &parcel.commands {
             if let Command::Run(run) = command {
                 device.pipeline(run.kernel);
@@ -59,7 +59,7 @@ impl Post {
     }
 
     /// Grows the buffers for a parcel, however it will be sent.
-    fn make_room(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
+    fn make_room(&mut self, device: &WgpuDevice, parcel: &Parcel) -> Result<(), GpuError> {
         let least_bytes = TABLE_BYTES.min(device.options.buffer_bytes);
         let table_bytes = (size_of_val(&parcel.tables[..]) as u64).max(least_bytes);
         if self.tables.as_ref().is_none_or(|tables| tables.buffer.size() < table_bytes) {
@@ -80,14 +80,14 @@ impl Post {
     }
 
     /// Submits a parcel that has no downloads. It must be idle.
-    pub fn send(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
+    pub fn send(&mut self, device: &WgpuDevice, parcel: &Parcel) -> Result<(), GpuError> {
         self.submit(device, parcel, 1)?;
         self.is_busy = true;
         Ok(())
     }
 
     /// Submits a parcel, waits, and hands out its downloads.
-    pub fn exchange(&mut self, device: &Device, parcel: &Parcel) -> Result<(), GpuError> {
+    pub fn exchange(&mut self, device: &WgpuDevice, parcel: &Parcel) -> Result<(), GpuError> {
         let last = self.submit(device, parcel, 0)?;
         let used = &self.outboxes[..1 + usize::from(std::mem::take(&mut self.is_busy))];
         let inbox = self.inbox.as_ref().filter(|_| parcel.download_bytes > 0);
@@ -99,7 +99,7 @@ impl Post {
 
     fn submit(
         &mut self,
-        device: &Device,
+        device: &WgpuDevice,
         parcel: &Parcel,
         outbox: usize,
     ) -> Result<wgpu::SubmissionIndex, GpuError> {
@@ -155,13 +155,13 @@ impl Place {
 }
 
 /// The work that one submission to a device may have, in multiplications.
-pub(crate) fn submission_work(device: &Device) -> u64 {
+pub(crate) fn submission_work(device: &WgpuDevice) -> u64 {
     SUBMISSION_WORK * if device.info().kind == Kind::Discrete { DISCRETE_FACTOR } else { 1 }
 }
 
 /// Encodes commands, and submits them whenever they are enough.
 struct Encoder<'a> {
-    device: &'a Device,
+    device: &'a WgpuDevice,
     tables: &'a Block,
     groups: &'a mut BindGroups,
     profiler: Option<&'a mut Profiler>,
@@ -176,7 +176,7 @@ struct Encoder<'a> {
 
 impl<'a> Encoder<'a> {
     fn new(
-        device: &'a Device,
+        device: &'a WgpuDevice,
         tables: &'a Block,
         groups: &'a mut BindGroups,
         profiler: Option<&'a mut Profiler>,

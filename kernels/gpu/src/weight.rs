@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use covey_backend::{BackendError, RowReader, WeightShape};
 use rayon::prelude::*;
 
-use crate::Device;
+use crate::WgpuDevice;
 use crate::device::Block;
 use crate::format::{Format, QUAD_BYTES};
 use crate::kernel::{MIN_TEAM, PRODUCT_THREADS, TEAM_ROWS};
@@ -63,7 +63,7 @@ impl Arena {
     /// Room for as many of `rows` as fit in one chunk.
     fn take(
         &self,
-        device: &Device,
+        device: &WgpuDevice,
         rows: Range<usize>,
         row_quads: usize,
     ) -> Result<Piece, BackendError> {
@@ -97,7 +97,7 @@ impl Weight {
     }
 
     pub(crate) fn load(
-        device: &Device,
+        device: &WgpuDevice,
         arena: &Arena,
         shape: WeightShape,
         read: &mut RowReader<'_>,
@@ -117,7 +117,7 @@ impl Weight {
         self.format.row_quads(self.shape.columns)
     }
 
-    pub(crate) fn set_bias(&self, device: &Device, bias: &[f32]) {
+    pub(crate) fn set_bias(&self, device: &WgpuDevice, bias: &[f32]) {
         assert_eq!(bias.len(), self.shape.rows, "each row has a bias");
         for piece in &self.pieces {
             let own = bytemuck::cast_slice(&bias[piece.rows.clone()]);
@@ -132,7 +132,7 @@ impl Weight {
 
     fn fill(
         &self,
-        device: &Device,
+        device: &WgpuDevice,
         piece: &Piece,
         read: &mut RowReader<'_>,
     ) -> Result<(), BackendError> {

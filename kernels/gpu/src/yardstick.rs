@@ -8,7 +8,7 @@ use crate::buffer::Buffer;
 use crate::format::QUAD_BYTES;
 use crate::kernel::{Kernel, PEAK_ROUNDS, PROBE_ROUNDS, THREADS};
 use crate::recorder::{Cost, Dispatch, Place, Recorder, params};
-use crate::{Device, GpuError, Info, Kind, open_all};
+use crate::{GpuError, Info, Kind, WgpuDevice, open_all};
 
 /// Far more than any cache holds. It is written in pieces, which every adapter allows as a buffer.
 const PROBE_BYTES: u64 = 512 << 20;
@@ -25,7 +25,7 @@ const ASSUMED_FREE_BYTES: u64 = 8 << 30;
 /// The GPU that a benchmark runs on. It displays as that benchmark's heading.
 pub struct GpuRoofline {
     /// Open and checked, with all of its free memory.
-    pub device: Arc<Device>,
+    pub device: Arc<WgpuDevice>,
     /// How fast it reads its memory.
     pub bytes_per_second: f64,
     /// Its peak with int8 dot products, outside any matrix units.
@@ -47,7 +47,7 @@ impl GpuRoofline {
         Self::measure(device).map_err(|error| error.to_string())
     }
 
-    fn measure(device: Arc<Device>) -> Result<Self, GpuError> {
+    fn measure(device: Arc<WgpuDevice>) -> Result<Self, GpuError> {
         Ok(Self {
             bytes_per_second: device.measure_bytes_per_second()?,
             int8_multiplications_per_second: device.measure_multiplications_per_second(true)?,
@@ -74,7 +74,7 @@ impl fmt::Display for GpuRoofline {
     }
 }
 
-impl Device {
+impl WgpuDevice {
     /// The median time to hand it a row, run a kernel on that and read it back.
     ///
     /// # Errors

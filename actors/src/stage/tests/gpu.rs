@@ -1,7 +1,7 @@
 //! Stages on the first adapter, which in CI is lavapipe.
 
 use covey_formats::BlockType;
-use covey_gpu::Device;
+use covey_gpu::WgpuDevice;
 use covey_proto::peer::{ExpertGroupMember, ExpertShare};
 
 use super::*;
@@ -12,7 +12,7 @@ const GPU: usize = 2;
 /// code or a route.
 const TOLERANCE: f32 = 0.02;
 
-async fn lab() -> (Lab, Arc<Device>) {
+async fn lab() -> (Lab, Arc<WgpuDevice>) {
     let adapter = &covey_gpu::adapters()[0];
     let device = adapter.open(adapter.options(PLENTY / 8)).unwrap();
     let memory_bytes = PLENTY / 8;
@@ -22,7 +22,7 @@ async fn lab() -> (Lab, Arc<Device>) {
 
 /// Generates along a cut that has the GPU in it, and gives the waits that a step takes.
 async fn waits_a_step(
-    (lab, device): (&mut Lab, &Device),
+    (lab, device): (&mut Lab, &WgpuDevice),
     costs: &ModelCosts,
     cut: &[(usize, Range<u32>)],
     expected: &[Token],

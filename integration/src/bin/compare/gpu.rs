@@ -5,7 +5,7 @@ use std::{ops::ControlFlow, sync::Arc};
 use anyhow::{Context, Error, Result};
 use covey_backend::KvType;
 use covey_formats::{GgufFile, TensorSource};
-use covey_gpu::{Device, Gpu, GpuRoofline};
+use covey_gpu::{Gpu, GpuRoofline, WgpuDevice};
 use covey_integration::{Cluster, Launch};
 use covey_model::{Executor, Experts, ForwardPass, Limits, Pools, Span, Spec, Step};
 
@@ -52,7 +52,7 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
 }
 
 /// Those of one decoding step, in this process, of a model that a node has run on the GPU.
-fn dispatches_a_token(device: &Arc<Device>, file: Arc<GgufFile>) -> Result<u64> {
+fn dispatches_a_token(device: &Arc<WgpuDevice>, file: Arc<GgufFile>) -> Result<u64> {
     let limits = Limits { max_rows: 1, context: 1, experts: Experts::Inside, mtp: false };
     let mut executor = Executor::new(Arc::new(Gpu::new(device)), file, limits)?;
     executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;

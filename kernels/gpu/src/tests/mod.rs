@@ -15,8 +15,8 @@ fn adapter() -> Adapter {
 }
 
 /// One with every optional feature, and one with none.
-fn devices() -> &'static [Arc<Device>; 2] {
-    static DEVICES: LazyLock<[Arc<Device>; 2]> = LazyLock::new(|| {
+fn devices() -> &'static [Arc<WgpuDevice>; 2] {
+    static DEVICES: LazyLock<[Arc<WgpuDevice>; 2]> = LazyLock::new(|| {
         let adapter = adapter();
         let all = Features { subgroups: true, f16: true, packed_dot: true };
         let options = Options { features: all, ..adapter.options(MEMORY_BYTES) };

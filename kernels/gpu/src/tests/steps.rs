@@ -15,7 +15,7 @@ use crate::submission::submission_work;
 const SHAPE: WeightShape = WeightShape { ty: BlockType::Q8_0, rows: 64, columns: 32 };
 
 /// A device whose counts no other test adds to.
-fn own_device(memory_bytes: u64) -> Arc<Device> {
+fn own_device(memory_bytes: u64) -> Arc<WgpuDevice> {
     let adapter = adapter();
     adapter.open(adapter.options(memory_bytes)).unwrap()
 }

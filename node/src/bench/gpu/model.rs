@@ -5,7 +5,7 @@ use std::{ops::ControlFlow, sync::Arc, time::Instant};
 use anyhow::Result;
 use covey_backend::{KvType, PAGE_TOKENS};
 use covey_formats::BlockType;
-use covey_gpu::{Device, Gpu, KernelTime};
+use covey_gpu::{Gpu, KernelTime, WgpuDevice};
 use covey_model::{Executor, Experts, ForwardPass, KvStore, Limits, Pools, Span, Step, synthetic};
 use covey_proto::MAX_STEP_ROWS;
 use serde_json::Value;
@@ -44,7 +44,7 @@ impl Work {
 impl Model {
     /// Loads it, with a cache for `cached_tokens` over all sequences.
     pub fn load(
-        device: &Arc<Device>,
+        device: &Arc<WgpuDevice>,
         config: Value,
         weights: BlockType,
         cached_tokens: usize,
