@@ -20,6 +20,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".")
         .type_attribute("covey.peer.v1.NodeId", "#[derive(PartialOrd, Ord)]")
         .type_attribute("covey.peer.v1.Epoch", "#[derive(PartialOrd, Ord)]")
+        .type_attribute("covey.peer.v1.PipelineId", "#[derive(PartialOrd, Ord)]")
         .skip_debug(["covey.peer.v1.NodeId"])
         .compile_fds(descriptors)?;
     Ok(())

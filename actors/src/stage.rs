@@ -34,7 +34,7 @@ mod tests;
 
 pub(crate) use engine::Engine;
 pub use gpu::GpuConfig;
-pub use orders::{Assignment, Assignments, Change};
+pub use orders::{Assignment, Assignments, Change, ShardKey, ShardSlot};
 pub use packing::kv_notes;
 pub use profiles::cpu_brand;
 pub use profiling::estimate_costs;
@@ -47,7 +47,7 @@ use covey_cpu::Cpu;
 use covey_gpu::Gpu;
 use covey_model::LoadError;
 use covey_proto::{
-    Body, Destination, Epoch, Failure, FailureKind, NodeId,
+    Body, Destination, Epoch, Failure, FailureKind, NodeId, PipelineId,
     peer::{
         Assign, ProfileReply, ProfileRequest, StageReport, StateReply, profile_reply::Outcome,
         stage_report::State,
@@ -62,6 +62,7 @@ use crate::{
     mesh::{Envelope, Mesh, requests::PendingRequests},
     weights::WeightStore,
 };
+use compute::StageDirectory;
 use engine::Site;
 use gpu::GpuSite;
 use profiles::Profiles;
@@ -93,8 +94,9 @@ pub struct StageConfig {
 pub struct StageWorker {
     shared: Arc<Shared>,
     orders: Assignments,
-    /// The latest order of each model and device whose task still runs. `None` releases it.
-    loaders: HashMap<(String, u32), watch::Sender<Option<Assignment>>>,
+    directory: Arc<StageDirectory>,
+    /// The latest assignment of each slot whose loader still runs. `None` releases it.
+    loaders: HashMap<(PipelineId, ShardSlot), watch::Sender<Option<Assignment>>>,
     profilings: usize,
     reports: watch::Sender<Vec<StageReport>>,
 }
@@ -119,7 +121,7 @@ struct Shared {
 #[derive(actix::Message)]
 #[rtype(result = "()")]
 struct Reached {
-    model: String,
+    pipeline: PipelineId,
     epoch: Epoch,
     state: State,
 }
@@ -158,14 +160,17 @@ impl StageWorker {
             timing_turn: Semaphore::new(1),
         };
         let gpus = shared.gpus.iter().map(|gpu| gpu.site.compute.job_sender());
+        let directory = Arc::<StageDirectory>::default();
         compute::connect(
             &mesh,
+            Arc::clone(&directory),
             [shared.cpu.compute.job_sender()].into_iter().chain(gpus).collect(),
         );
         let (reports, reported) = watch::channel(Vec::new());
         let worker = Self {
             shared: Arc::new(shared),
             orders: Assignments::new(mesh.id()),
+            directory,
             loaders: HashMap::new(),
             profilings: 0,
             reports,
@@ -175,43 +180,54 @@ impl StageWorker {
     }
 
     fn assign(&mut self, assign: Assign, ctx: &mut Context<Self>) {
-        let model = assign.model.clone();
-        let mut orders = match self.orders.handle_assign(assign) {
+        let pipeline = assign.pipeline.clone().unwrap_or_default();
+        let shards = match self.orders.handle_assign(assign) {
             Change::Nothing => return,
             Change::Release => Vec::new(),
-            Change::Hold(orders) => orders,
+            Change::Hold(shards) => shards,
         };
-        for device in 0..=self.shared.gpus.len() as u32 {
-            let own = orders.extract_if(.., |order| order.device.number == device).next();
-            self.pass_on((model.clone(), device), own, ctx);
+        self.directory.replace(&pipeline, &shards);
+        for ((other, slot), loader) in &self.loaders {
+            if *other == pipeline && shards.iter().all(|shard| shard.slot() != *slot) {
+                loader.send_replace(None);
+            }
         }
-        for order in orders {
-            let failure = Failure::new(FailureKind::Unavailable, "a GPU of the plan has gone");
-            self.orders.handle_state(&model, order.epoch, State::GpuFailed(failure));
+        for shard in shards {
+            if shard.device.number as usize <= self.shared.gpus.len() {
+                self.pass_on((pipeline.clone(), shard.slot()), Some(shard), ctx);
+            } else {
+                let failure = Failure::new(FailureKind::Unavailable, "a GPU of the plan has gone");
+                self.orders.handle_state(&pipeline, shard.epoch, State::GpuFailed(failure));
+            }
         }
         self.report();
     }
 
-    /// A model has one task at a time on a device, so that its old layers are gone before any new
+    /// A slot has one task at a time, so that its old layers are gone before any new
     /// ones load.
-    fn pass_on(&mut self, key: (String, u32), order: Option<Assignment>, ctx: &mut Context<Self>) {
+    fn pass_on(
+        &mut self,
+        key: (PipelineId, ShardSlot),
+        order: Option<Assignment>,
+        ctx: &mut Context<Self>,
+    ) {
         if let Some(holding) = self.loaders.get(&key) {
             holding.send_replace(order);
         } else if order.is_some() {
             let (holding, orders) = watch::channel(order);
             self.loaders.insert(key.clone(), holding);
             let shared = Arc::clone(&self.shared);
-            let model = key.0.clone();
+            let pipeline = key.0.clone();
             let worker = ctx.address();
-            let task = match key.1.checked_sub(1).map(|at| &self.shared.gpus[at as usize].site) {
-                Some(gpu) => {
-                    loader::hold(shared, Arc::clone(gpu), model, orders, worker).boxed_local()
-                }
-                None => {
-                    let cpu = Arc::clone(&self.shared.cpu);
-                    loader::hold(shared, cpu, model, orders, worker).boxed_local()
-                }
-            };
+            let task =
+                match key.1.device.checked_sub(1).map(|at| &self.shared.gpus[at as usize].site) {
+                    Some(gpu) => loader::hold(shared, Arc::clone(gpu), pipeline, orders, worker)
+                        .boxed_local(),
+                    None => {
+                        let cpu = Arc::clone(&self.shared.cpu);
+                        loader::hold(shared, cpu, pipeline, orders, worker).boxed_local()
+                    }
+                };
             ctx.spawn(task.into_actor(self).map(move |(), worker, ctx| {
                 let latest = worker.loaders.remove(&key).and_then(|it| it.borrow().clone());
                 worker.pass_on(key, latest, ctx);
@@ -295,8 +311,8 @@ impl Handler<Envelope> for StageWorker {
 impl Handler<Reached> for StageWorker {
     type Result = ();
 
-    fn handle(&mut self, Reached { model, epoch, state }: Reached, _: &mut Context<Self>) {
-        self.orders.handle_state(&model, epoch, state);
+    fn handle(&mut self, Reached { pipeline, epoch, state }: Reached, _: &mut Context<Self>) {
+        self.orders.handle_state(&pipeline, epoch, state);
         self.report();
     }
 }

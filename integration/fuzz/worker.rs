@@ -153,7 +153,11 @@ impl Node {
     }
 
     fn assign(&self) -> Assign {
-        Assign { model: "m".into(), plan: Some(self.plan.clone()), ..Default::default() }
+        Assign {
+            pipeline: Some(covey_proto::PipelineId::serving("m")),
+            plan: Some(self.plan.clone()),
+            ..Default::default()
+        }
     }
 
     fn seeds(&self) -> Vec<Vec<u8>> {
@@ -229,7 +233,11 @@ impl Node {
     async fn order(&mut self, assign: Assign, limit: Duration) -> bool {
         self.epoch.counter += 1;
         let epoch = Some(self.epoch);
-        self.send(Assign { model: "m".into(), epoch, ..assign });
+        self.send(Assign {
+            pipeline: Some(covey_proto::PipelineId::serving("m")),
+            epoch,
+            ..assign
+        });
         let state = |all: &[StageReport]| all.iter().find(|it| it.epoch == epoch)?.state.clone();
         let is_over = |all: &Vec<StageReport>| {
             all.is_empty() && limit == PATIENCE

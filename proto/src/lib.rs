@@ -27,7 +27,7 @@ mod values;
 
 pub use frame::{Destination, StreamKind};
 pub use generated::{admin::v1 as admin, peer::v1 as peer};
-pub use peer::{Epoch, Failure, NodeId, failure::Kind as FailureKind, frame::Body};
+pub use peer::{Epoch, Failure, NodeId, PipelineId, failure::Kind as FailureKind, frame::Body};
 pub use plan::DeviceId;
 
 /// Nodes with different values refuse each other at the handshake.
@@ -36,7 +36,7 @@ pub const PROTOCOL_VERSION: u32 = 3;
 /// The tokens in one KV page.
 pub const PAGE_TOKENS: u32 = 128;
 
-/// The most tokens that one step may carry, unless [`peer::Plan::step_rows`] allows more. Stages size
+/// The most tokens that one step may carry, unless its plan's [`peer::StepLimits`] allow more. Stages size
 /// their buffers by it.
 pub const MAX_STEP_ROWS: u32 = 256;
 

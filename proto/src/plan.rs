@@ -1,10 +1,12 @@
 //! What follows from a plan, for those who make it and those who carry it out.
 
-use std::ops::Range;
+use std::{fmt, ops::Range};
 
 use crate::{
-    MAX_STEP_ROWS, NodeId, PAGE_TOKENS,
-    peer::{ExpertGroupMember, ExpertHits, ExpertShare, ModelRevision, Plan, PlannedStage},
+    NodeId, PAGE_TOKENS, PipelineId,
+    peer::{
+        ExpertGroupMember, ExpertHits, ExpertShare, ModelRevision, PipelineRole, Plan, PlannedStage,
+    },
 };
 
 /// A node's CPU, or one of its GPUs.
@@ -40,6 +42,35 @@ macro_rules! on_devices {
 }
 
 on_devices!(PlannedStage, ExpertShare, ExpertGroupMember, ExpertHits);
+
+impl PipelineId {
+    /// The pipeline that answers a model's requests.
+    pub fn serving(model: &str) -> Self {
+        Self { model: model.to_owned(), role: PipelineRole::Serve.into(), index: 0 }
+    }
+
+    /// The pipeline that runs a model's draft model.
+    pub fn drafting(model: &str) -> Self {
+        Self { model: model.to_owned(), role: PipelineRole::Draft.into(), index: 0 }
+    }
+
+    /// A pipeline that fetches or tests weights for a model.
+    pub fn trial(model: &str, index: u64) -> Self {
+        Self { model: model.to_owned(), role: PipelineRole::Trial.into(), index }
+    }
+}
+
+/// The name that status and logs show for a pipeline.
+impl fmt::Display for PipelineId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { model, index, .. } = self;
+        match self.role() {
+            PipelineRole::Serve => f.write_str(model),
+            PipelineRole::Draft => write!(f, "{model}:draft"),
+            PipelineRole::Trial => write!(f, "{model} (trial {index})"),
+        }
+    }
+}
 
 impl PlannedStage {
     /// Its layers.
@@ -95,17 +126,5 @@ impl Plan {
             let stage = nodes.next().unwrap_or_default();
             nodes.map(move |worker| [stage, worker])
         })
-    }
-
-    /// The steps that a stage works on at once. It runs one while the other waits for workers.
-    pub fn open_steps(&self) -> usize {
-        1 + usize::from(self.calls().next().is_some())
-    }
-
-    /// The most tokens in one step. With experts held apart, a stage has room for two steps, or
-    /// for one that spreads its disk reads over twice the tokens.
-    pub fn step_rows(&self) -> usize {
-        let room = if self.experts.is_some() { 2 } else { 1 };
-        MAX_STEP_ROWS as usize * room / self.open_steps()
     }
 }

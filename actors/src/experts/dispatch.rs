@@ -145,7 +145,6 @@ impl Dispatcher {
         let epoch = Some(self.epoch);
         let id = self.last_call;
         let rows = bytes.into();
-        let stage_device = self.expert_group.device(0).number;
         let requests = step.requests;
         let traceparents = step.traceparents.clone();
         let call = ExpertCall {
@@ -157,7 +156,7 @@ impl Dispatcher {
             sources,
             requests,
             traceparents,
-            stage_device,
+            stage: step.stage,
         };
         self.mesh.send(worker, call).map_err(|error| Failure::new(FailureKind::Unavailable, error))
     }

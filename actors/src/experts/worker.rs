@@ -9,7 +9,7 @@ use covey_backend::Backend;
 use covey_cpu::Cpu;
 use covey_model::Executor;
 use covey_proto::{
-    DeviceId, Epoch, Failure, FailureKind, NodeId,
+    Epoch, Failure, FailureKind, NodeId,
     peer::{ExpertCall, ExpertReply},
 };
 
@@ -36,7 +36,8 @@ pub(crate) struct ExpertWorker {
 }
 
 struct Open {
-    from: DeviceId,
+    from: NodeId,
+    stage: u32,
     id: u64,
     arrived: Instant,
     task: Task,
@@ -94,13 +95,12 @@ impl ExpertWorker {
             return Err(Failure::new(FailureKind::Internal, "an expert call is malformed"));
         }
         store.note_requests(call.requests);
-        let from = DeviceId { node: from, number: call.stage_device };
         let results = vec![0.0; experts.len() * self.width];
         let slots = 0..experts.len() as u32;
         let task = store.begin(Selections { experts, sources, slots: slots.collect() })?;
         let mut input = self.cpu.new_buffer();
         self.cpu.upload(&self.host, self.width, &mut input);
-        self.open.push(Open { from, id, arrived, task, input, results, _trace });
+        self.open.push(Open { from, stage: call.stage, id, arrived, task, input, results, _trace });
         Ok(())
     }
 
@@ -118,10 +118,10 @@ impl ExpertWorker {
                 Err(failure) => reply.failure = Some(failure),
             }
             reply.hits = Some(open.task.hits);
-            reply.stage_device = open.from.number;
+            reply.stage = open.stage;
             reply.held_us = open.arrived.elapsed().as_micros() as u64;
             // The coordinator learns of a broken link from the heartbeats.
-            self.mesh.send(open.from.node, reply).ok();
+            self.mesh.send(open.from, reply).ok();
             false
         });
     }

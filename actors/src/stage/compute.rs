@@ -8,7 +8,7 @@ use std::{
     io,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Arc,
+        Arc, PoisonError, RwLock,
         atomic::{AtomicUsize, Ordering},
         mpsc,
     },
@@ -17,12 +17,16 @@ use std::{
 };
 
 use covey_proto::{
-    Body, DeviceId, Epoch, Failure, FailureKind,
+    Body, Epoch, Failure, FailureKind, NodeId, PipelineId,
     peer::{ExpertReply, StepResult},
 };
 use tokio::sync::oneshot;
 
-use super::{engine::Engine, shard::LoadedShard};
+use super::{
+    engine::Engine,
+    orders::{Assignment, ShardKey},
+    shard::LoadedShard,
+};
 use crate::mesh::{Envelope, Mesh};
 
 /// Schedulers keep a few steps in flight for each model. Beyond this many messages, one fails.
@@ -31,8 +35,29 @@ pub(super) const MAX_WAITING: usize = 256;
 /// How long the thread looks for more work after a message, before it sleeps.
 const LINGER: Duration = Duration::from_millis(1);
 
-/// The parts that are ready. A message names its part by its epoch alone.
-pub(super) type LoadedShards<B> = BTreeMap<Epoch, LoadedShard<B>>;
+/// The shards that are ready on one device.
+pub(super) type LoadedShards<B> = BTreeMap<ShardKey, LoadedShard<B>>;
+
+/// Says which of this node's devices runs each of its stages. The stage worker writes it when a plan
+/// changes, and the threads that receive steps read it.
+#[derive(Default)]
+pub(super) struct StageDirectory(RwLock<BTreeMap<ShardKey, (PipelineId, u32)>>);
+
+impl StageDirectory {
+    /// Lists `shards` in place of the pipeline's earlier ones.
+    pub fn replace(&self, pipeline: &PipelineId, shards: &[Assignment]) {
+        let mut devices = self.0.write().unwrap_or_else(PoisonError::into_inner);
+        devices.retain(|_, (owner, _)| owner != pipeline);
+        for shard in shards {
+            devices.insert(shard.key(), (pipeline.clone(), shard.device.number));
+        }
+    }
+
+    fn device(&self, key: ShardKey) -> Option<usize> {
+        let devices = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        devices.get(&key).map(|&(_, device)| device as usize)
+    }
+}
 
 /// Puts a message on a thread's queue.
 pub(super) type JobSender = Box<dyn Fn(&Mesh, Envelope) + Send + Sync>;
@@ -52,14 +77,12 @@ enum Job<B: Engine> {
 pub(super) struct Compute<B: Engine>(mpsc::Sender<Job<B>>, Arc<AtomicUsize>);
 
 /// Has the mesh give every step, call and reply from now on to its device. `job_senders` has one for each.
-pub(super) fn connect(mesh: &Mesh, job_senders: Vec<JobSender>) {
+pub(super) fn connect(mesh: &Mesh, directory: Arc<StageDirectory>, job_senders: Vec<JobSender>) {
     mesh.register_step_handler(move |mesh, envelope| {
-        let device = match &envelope.body {
-            Body::Step(step) => step.device,
-            Body::ExpertReply(reply) => reply.stage_device,
-            _ => 0,
-        };
-        match job_senders.get(device as usize) {
+        let address = Sender::of(&envelope).address;
+        // A call names no stage of this node. It is for the expert worker, which is on device 0.
+        let device = if address.stage.is_some() { directory.device(address) } else { Some(0) };
+        match device.and_then(|device| job_senders.get(device)) {
             Some(job_sender) => job_sender(mesh, envelope),
             None => Sender::of(&envelope).refuse(mesh, outdated()),
         }
@@ -132,13 +155,13 @@ impl<B: Engine> Runner<B> {
                     let handle = |part: &mut LoadedShard<B>| {
                         part.handle(envelope.from, envelope.body, arrived)
                     };
-                    if let Err(failure) = self.drive(sender.epoch, handle) {
+                    if let Err(failure) = self.drive(sender.address, handle) {
                         sender.refuse(&self.mesh, failure);
                     }
                 }
                 Job::Wake => {
-                    for epoch in self.parts.keys().copied().collect::<Vec<_>>() {
-                        self.drive(epoch, |_| Ok(())).ok();
+                    for key in self.parts.keys().copied().collect::<Vec<_>>() {
+                        self.drive(key, |_| Ok(())).ok();
                     }
                 }
                 // The caller learns of a panic from its dropped reply.
@@ -150,12 +173,18 @@ impl<B: Engine> Runner<B> {
 
     fn drive(
         &mut self,
-        epoch: Epoch,
+        address: ShardKey,
         input: impl FnOnce(&mut LoadedShard<B>) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let part = self.parts.get_mut(&epoch).ok_or_else(outdated)?;
+        // The device's experts are with its only shard, whether or not that has a stage.
+        let keys = if address.stage.is_some() {
+            address..=address
+        } else {
+            ShardKey::all_of(address.epoch)
+        };
+        let (&key, part) = self.parts.range_mut(keys).next().ok_or_else(outdated)?;
         catch_unwind(AssertUnwindSafe(|| input(part).map(|()| part.work()))).unwrap_or_else(|_| {
-            self.parts.remove(&epoch);
+            self.parts.remove(&key);
             Err(crashed())
         })
     }
@@ -175,37 +204,39 @@ fn next_job<T>(queue: &mpsc::Receiver<T>, is_busy: bool) -> Option<T> {
 
 /// Whoever waits for what comes of a message.
 struct Sender {
-    epoch: Epoch,
+    /// The shard that the message is for. An expert call names no stage.
+    address: ShardKey,
     awaited: Awaited,
 }
 
 enum Awaited {
     Step(u64),
-    Call(DeviceId, u64),
+    Call { node: NodeId, stage: u32, id: u64 },
     Nothing,
 }
 
 impl Sender {
     fn of(Envelope { from, body }: &Envelope) -> Self {
-        let (epoch, awaited) = match body {
-            Body::Step(step) => (step.epoch, Awaited::Step(step.id)),
+        let (epoch, stage, awaited) = match body {
+            Body::Step(step) => (step.epoch, Some(step.stage), Awaited::Step(step.id)),
             Body::ExpertCall(call) => {
-                let stage = DeviceId { node: *from, number: call.stage_device };
-                (call.epoch, Awaited::Call(stage, call.id))
+                (call.epoch, None, Awaited::Call { node: *from, stage: call.stage, id: call.id })
             }
-            Body::ExpertReply(reply) => (reply.epoch, Awaited::Nothing),
-            _ => (None, Awaited::Nothing),
+            Body::ExpertReply(reply) => (reply.epoch, Some(reply.stage), Awaited::Nothing),
+            _ => (None, None, Awaited::Nothing),
         };
-        Self { epoch: epoch.unwrap_or_default(), awaited }
+        let stage = stage.map(|stage| stage as usize);
+        Self { address: ShardKey { epoch: epoch.unwrap_or_default(), stage }, awaited }
     }
 
     fn refuse(self, mesh: &Mesh, failure: Failure) {
+        let epoch = self.address.epoch;
         match self.awaited {
-            Awaited::Step(id) => refuse(mesh, self.epoch, id, failure),
-            Awaited::Call(DeviceId { node, number: stage_device }, id) => {
-                let epoch = Some(self.epoch);
+            Awaited::Step(id) => refuse(mesh, epoch, id, failure),
+            Awaited::Call { node, stage, id } => {
+                let epoch = Some(epoch);
                 let failure = Some(failure);
-                let reply = ExpertReply { epoch, id, failure, stage_device, ..Default::default() };
+                let reply = ExpertReply { epoch, id, failure, stage, ..Default::default() };
                 mesh.send(node, reply).ok();
             }
             Awaited::Nothing => {}

@@ -10,7 +10,7 @@ use covey_proto::{
 };
 use futures::{StreamExt, stream};
 
-use super::Shared;
+use super::{Shared, orders::ShardKey};
 use crate::kv::KvLease;
 
 /// About what one reply holds, and how many are under way at once.
@@ -78,12 +78,16 @@ pub(super) async fn serve(shared: Arc<Shared>, from: NodeId, request: StateReque
     let StateRequest { id, epoch, layer, first_unit, units, is_tail } = request;
     let cpu = Arc::clone(&shared.cpu.backend);
     let read = shared.cpu.compute.call(move |parts| {
-        let store = &parts.get(&epoch?)?.stage.as_ref()?.kv().store;
         let wanted = Units {
             layer: layer as usize,
             is_tail,
             ids: first_unit..first_unit.checked_add(units)?,
         };
+        let stages =
+            parts.range(ShardKey::all_of(epoch?)).filter_map(|(_, shard)| shard.stage.as_ref());
+        let store = stages
+            .map(|stage| &stage.kv().store)
+            .find(|store| store.bytes_of(&wanted).is_some())?;
         store.bytes_of(&wanted).filter(|&bytes| units == 1 || bytes <= REPLY_BYTES)?;
         store.read(&cpu, &wanted)
     });

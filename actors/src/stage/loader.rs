@@ -13,7 +13,7 @@ use actix::Addr;
 use covey_formats::Header;
 use covey_model::{Executor, Experts, Limits, LoadError, Pools, Spec, spec::Extent};
 use covey_proto::{
-    DeviceId, Epoch, Failure, FailureKind,
+    DeviceId, Epoch, Failure, FailureKind, PipelineId,
     peer::{
         Plan, Progress,
         stage_report::{Ready, State},
@@ -72,11 +72,11 @@ type Reads = (Arc<Header>, Vec<Extent>);
 pub(super) async fn hold<B: Engine>(
     shared: Arc<Shared>,
     site: Arc<Site<B>>,
-    model: String,
+    pipeline: PipelineId,
     orders: watch::Receiver<Option<Assignment>>,
     worker: Addr<StageWorker>,
 ) {
-    let reporter = Arc::new(Reporter { model, worker, last_progress: Mutex::new(None) });
+    let reporter = Arc::new(Reporter { pipeline, worker, last_progress: Mutex::new(None) });
     let mut holding =
         ShardLoader { shared, site, orders, reporter, weights: None, kv: None, backend: None };
     loop {
@@ -88,7 +88,7 @@ pub(super) async fn hold<B: Engine>(
 impl<B: Engine> ShardLoader<B> {
     /// Returns once there is a newer order, and this one runs no more steps.
     async fn serve(&mut self, order: Assignment) {
-        let epoch = order.epoch;
+        let key = order.key();
         let installed = self.install(&order).await;
         let backend = self.backend.take().filter(|_| installed.is_err());
         let fault = backend.and_then(|backend| backend.check().err());
@@ -97,19 +97,25 @@ impl<B: Engine> ShardLoader<B> {
             Err(_) if is_replaced(&self.orders) => return,
             Err(failure) => {
                 let cause = fault.as_ref().unwrap_or(&failure);
-                tracing::warn!("cannot load {}: {cause}", self.reporter.model);
+                tracing::warn!("cannot load {}: {cause}", self.reporter.pipeline);
                 self.weights = None;
                 fault.map_or(State::Failed(failure), State::GpuFailed)
             }
             Ok(()) if order.plan.is_fetch_only => {
-                tracing::info!("fetched a part of {}", self.reporter.model);
+                tracing::info!("fetched a part of {}", self.reporter.pipeline);
                 State::Ready(Ready {})
             }
             Ok(()) => {
                 let experts = order.share().map(|(it, _)| it.experts.len());
                 let layers = order.stage.map(|_| tracing::field::debug(&order.layers));
                 let gpu = order.device.is_gpu().then_some(order.device.number);
-                tracing::info!(layers, experts, gpu, "holding a part of {}", self.reporter.model);
+                tracing::info!(
+                    layers,
+                    experts,
+                    gpu,
+                    "holding a part of {}",
+                    self.reporter.pipeline
+                );
                 State::Ready(Ready {})
             }
         };
@@ -118,10 +124,10 @@ impl<B: Engine> ShardLoader<B> {
             // The worker has gone, and this task is about to be dropped.
             std::future::pending::<()>().await;
         }
-        let retired = self.site.compute.call(move |parts| parts.remove(&epoch)).await;
+        let retired = self.site.compute.call(move |parts| parts.remove(&key)).await;
         let Ok(Some(LoadedShard { weights, stage, .. })) = retired else { return };
         self.weights = Some(weights);
-        self.kv = stage.map(|stage| (epoch, stage.into_kv()));
+        self.kv = stage.map(|stage| (key.epoch, stage.into_kv()));
     }
 
     async fn install(&mut self, order: &Assignment) -> Result<(), Failure> {
@@ -167,7 +173,8 @@ impl<B: Engine> ShardLoader<B> {
             warmed_up.unwrap_or(Ok(())).map(|()| part)
         });
         let part = warm_up.await.map_err(|_| crashed())??;
-        self.site.compute.call(move |parts| drop(parts.insert(epoch, part))).await
+        let key = order.key();
+        self.site.compute.call(move |parts| drop(parts.insert(key, part))).await
     }
 
     fn stage(
@@ -200,7 +207,7 @@ impl<B: Engine> ShardLoader<B> {
         };
         StageRunner::new(
             context,
-            if executor.allows_overlap() { order.plan.open_steps() } else { 1 },
+            if executor.allows_overlap() { order.concurrent_steps } else { 1 },
         )
     }
 
@@ -229,6 +236,10 @@ impl<B: Engine> ShardLoader<B> {
                 FailureKind::Internal,
                 "a plan leaves a stage without experts",
             ));
+        }
+        if plan.experts.is_some() && order.slot().ordinal > 0 {
+            let message = "a plan that holds experts apart may give a device only one stage";
+            return Err(Failure::new(FailureKind::Invalid, message));
         }
         let on_cpu = Sizes::new(&self.shared.cpu.backend, &header, &spec)?;
         let sizes = self.site.backend.sizes(on_cpu, &spec);
@@ -259,7 +270,7 @@ impl<B: Engine> ShardLoader<B> {
 
         let experts = if plan.experts.is_some() { Experts::Outside } else { Experts::Inside };
         let limits =
-            Limits { max_rows: plan.step_rows(), context: plan.context, experts, mtp: plan.mtp };
+            Limits { max_rows: order.max_step_rows, context: plan.context, experts, mtp: plan.mtp };
         let reservation = match self.weights.take() {
             Some(mut it) if it.fingerprint == fingerprint => {
                 if it.executor.set_limits(limits) {
@@ -355,14 +366,14 @@ fn changed(plan: &Plan) -> Failure {
 
 /// Tells the worker how one model's orders fare, from any thread.
 struct Reporter {
-    model: String,
+    pipeline: PipelineId,
     worker: Addr<StageWorker>,
     last_progress: Mutex<Option<Instant>>,
 }
 
 impl Reporter {
     fn tell(&self, order: &Assignment, state: State) {
-        self.worker.do_send(Reached { model: self.model.clone(), epoch: order.epoch, state });
+        self.worker.do_send(Reached { pipeline: self.pipeline.clone(), epoch: order.epoch, state });
     }
 
     fn progress(&self, order: &Assignment, progress: impl FnOnce() -> Progress) {

@@ -1,40 +1,90 @@
-//! The epoch check: which order stands for each model, and what to report of it. It has no I/O and
-//! no clock.
+//! Decides which `Assign` stands for each pipeline, which shards it gives this node, and what the
+//! node reports of them. There is no I/O and no clock here.
+//!
+//! A *shard* is what one device holds for one stage of a plan, or for its expert worker if it has no
+//! stage. A device may hold several stages of one plan, and then has a shard for each.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Range,
-};
+use std::{collections::BTreeMap, ops::Range};
 
 use covey_proto::{
-    DeviceId, Epoch, NodeId,
+    DeviceId, Epoch, MAX_STEP_ROWS, NodeId, PipelineId,
     peer::{Assign, ExpertShare, KvMigration, Plan, Progress, StageReport, stage_report::State},
 };
 
-/// How many released models' epochs are remembered. Beyond this, the oldest is forgotten.
+/// The epochs of this many released pipelines are remembered. Beyond that, the oldest is forgotten.
 const MAX_RELEASED: usize = 1024;
 
-/// One device's part in one plan.
+/// A node takes no more shards of one plan than this, since each has a copy of the plan and a task.
+const MAX_SHARDS: usize = 256;
+
+/// A stage whose experts are held apart has buffers for this many steps of [`MAX_STEP_ROWS`]. Any
+/// other stage has them for one.
+const STEP_BUFFERS_WITH_EXPERTS: usize = 2;
+
+/// One shard of one plan, as this node is told to hold it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {
-    /// The plan's.
+    /// The epoch under which the plan runs.
     pub epoch: Epoch,
     /// The whole plan.
     pub plan: Plan,
-    /// The state that it takes over.
+    /// The KV that the plan takes over from the one before it.
     pub kv_migration: Option<KvMigration>,
-    /// Whose part it is.
+    /// The device that holds the shard.
     pub device: DeviceId,
-    /// Its place among the stages. An expert worker alone has none, and no layers.
+    /// The stage's index in the plan. A shard that only computes experts has none.
     pub stage: Option<usize>,
-    /// Those of its stage.
+    /// The stage's layers. The range is empty if there is no stage.
     pub layers: Range<usize>,
-    /// Who gets the activations. The last stage has nobody.
+    /// The device of the next stage. The last stage has none, and answers the coordinator.
     pub next: Option<DeviceId>,
+    /// The most tokens that one step may have.
+    pub max_step_rows: usize,
+    /// How many steps the stage works on at once.
+    pub concurrent_steps: usize,
+}
+
+/// Names a loaded shard. An epoch belongs to one plan of one pipeline, so messages on a token's way
+/// need not carry the pipeline's id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ShardKey {
+    /// The epoch under which the shard's plan runs.
+    pub epoch: Epoch,
+    /// The stage's index in the plan. A shard that only computes experts has none.
+    pub stage: Option<usize>,
+}
+
+/// A shard's place among this node's shards of one pipeline. It stays the same when a new plan
+/// renumbers the stages, so the shard in a slot inherits the weights and KV of the one before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShardSlot {
+    /// The device's number on this node.
+    pub device: u32,
+    /// How many earlier stages of the plan are on the same device.
+    pub ordinal: usize,
+}
+
+impl ShardKey {
+    /// The keys that the shards of one plan can have.
+    pub fn all_of(epoch: Epoch) -> std::ops::RangeInclusive<Self> {
+        Self { epoch, stage: None }..=Self { epoch, stage: Some(usize::MAX) }
+    }
 }
 
 impl Assignment {
-    /// The experts that it holds apart from their layers, and the heat of all experts.
+    /// The key by which steps and expert replies find the shard.
+    pub fn key(&self) -> ShardKey {
+        ShardKey { epoch: self.epoch, stage: self.stage }
+    }
+
+    /// The slot that the shard is loaded in.
+    pub fn slot(&self) -> ShardSlot {
+        let earlier = self.plan.stages.iter().take(self.stage.unwrap_or(0));
+        let ordinal = earlier.filter(|stage| stage.device_id() == self.device).count();
+        ShardSlot { device: self.device.number, ordinal }
+    }
+
+    /// The experts that the device holds apart from their layers, and the heat of all experts.
     pub fn share(&self) -> Option<(&ExpertShare, &[f32])> {
         let share = self.plan.shares().find(|share| share.device_id() == self.device)?;
         Some((share, &self.plan.experts.as_ref()?.heat))
@@ -44,102 +94,133 @@ impl Assignment {
 /// What an `Assign` changes.
 #[derive(Debug, PartialEq)]
 pub enum Change {
-    /// It is stale, or a repeat.
+    /// The message is stale, or a repeat.
     Nothing,
-    /// The node holds nothing of the model from now on.
+    /// The node holds nothing of the pipeline from now on.
     Release,
-    /// It holds these, one for each device that has a part.
+    /// The node holds these shards from now on: its stages in order, and then its expert workers.
     Hold(Vec<Assignment>),
 }
 
-/// The latest order for each model.
+/// The latest assignment of each pipeline on this node.
 pub struct Assignments {
     me: NodeId,
-    /// With how many of its parts have yet to be ready.
-    held: BTreeMap<String, (StageReport, usize)>,
-    released: BTreeMap<String, Epoch>,
+    held: BTreeMap<PipelineId, HeldPipeline>,
+    /// The epoch that released each pipeline, so that an older `Assign` cannot bring it back.
+    released: BTreeMap<PipelineId, Epoch>,
+}
+
+struct HeldPipeline {
+    report: StageReport,
+    unready_shards: usize,
 }
 
 impl Assignments {
-    /// For the node `me`, which holds nothing yet.
+    /// The assignments of the node `me`, which holds nothing yet.
     pub fn new(me: NodeId) -> Self {
         Self { me, held: BTreeMap::new(), released: BTreeMap::new() }
     }
 
-    /// Takes an order if its epoch is the latest.
-    pub fn handle_assign(&mut self, Assign { model, epoch, plan, kv_migration }: Assign) -> Change {
-        let held = self.held.get(&model).and_then(|(report, _)| report.epoch);
-        let last = held.or(self.released.get(&model).copied());
-        let Some(epoch) = epoch.filter(|&epoch| Some(epoch) > last) else { return Change::Nothing };
-        let orders = self.parts_in(&plan.unwrap_or_default(), epoch, kv_migration);
-        let Some(order) = orders.first() else {
-            self.held.remove(&model);
-            self.released.insert(model, epoch);
-            if self.released.len() > MAX_RELEASED {
-                let oldest = self.released.values().min().copied();
-                self.released.retain(|_, epoch| Some(*epoch) != oldest);
-            }
-            return Change::Release;
+    /// Takes an `Assign` if its epoch is the latest that this node has seen for the pipeline.
+    pub fn handle_assign(&mut self, assign: Assign) -> Change {
+        let (Some(pipeline), Some(epoch)) = (assign.pipeline.clone(), assign.epoch) else {
+            return Change::Nothing;
         };
-        self.released.remove(&model);
+        let held_epoch = self.held.get(&pipeline).and_then(|held| held.report.epoch);
+        if Some(epoch) <= held_epoch.or(self.released.get(&pipeline).copied()) {
+            return Change::Nothing;
+        }
+        let shards = self.own_shards(&assign, epoch);
+        if shards.is_empty() {
+            self.release(pipeline, epoch);
+            return Change::Release;
+        }
+        self.released.remove(&pipeline);
         let progress = Progress { activity: "loading".into(), ..Progress::default() };
-        // Every heartbeat repeats the report, and the lists of experts are long.
-        let plan = Some(Plan { experts: None, ..order.plan.clone() });
-        let state = Some(State::Loading(progress));
-        let report = StageReport { model: model.clone(), epoch: Some(epoch), plan, state };
-        self.held.insert(model, (report, orders.len()));
-        Change::Hold(orders)
+        let report = StageReport {
+            pipeline: assign.pipeline,
+            epoch: assign.epoch,
+            // Every heartbeat repeats the report, and the lists of experts are long.
+            plan: assign.plan.map(|plan| Plan { experts: None, ..plan }),
+            state: Some(State::Loading(progress)),
+        };
+        self.held.insert(pipeline, HeldPipeline { report, unready_shards: shards.len() });
+        Change::Hold(shards)
     }
 
-    /// Records how far an order has come. News of a replaced order is dropped, and so is progress
-    /// that arrives after the outcome. A model is ready once each of its parts has said so.
-    pub fn handle_state(&mut self, model: &str, epoch: Epoch, state: State) {
-        if let Some((report, unready)) = self.held.get_mut(model)
-            && report.epoch == Some(epoch)
-            && matches!(report.state, Some(State::Loading(_)))
+    /// Records how far a shard has come. News of a replaced assignment is dropped, and so is progress
+    /// that arrives after the outcome. A pipeline is ready once each of its shards has said so.
+    pub fn handle_state(&mut self, pipeline: &PipelineId, epoch: Epoch, state: State) {
+        if let Some(held) = self.held.get_mut(pipeline)
+            && held.report.epoch == Some(epoch)
+            && matches!(held.report.state, Some(State::Loading(_)))
         {
             let is_ready = matches!(state, State::Ready(_));
-            *unready -= usize::from(is_ready);
-            if !is_ready || *unready == 0 {
-                report.state = Some(state);
+            held.unready_shards -= usize::from(is_ready);
+            if !is_ready || held.unready_shards == 0 {
+                held.report.state = Some(state);
             }
         }
     }
 
-    /// What belongs in the heartbeat.
+    /// The reports that belong in this node's heartbeat.
     pub fn reports(&self) -> Vec<StageReport> {
-        self.held.values().map(|(report, _)| report.clone()).collect()
+        self.held.values().map(|held| held.report.clone()).collect()
     }
 
-    fn parts_in(
-        &self,
-        plan: &Plan,
-        epoch: Epoch,
-        kv_migration: Option<KvMigration>,
-    ) -> Vec<Assignment> {
-        let order = |device| {
-            let stage = plan.stages.iter().position(|stage| stage.device_id() == device);
-            let layers = stage.map(|index| plan.stages[index]).unwrap_or_default().layers();
-            let next = stage.and_then(|index| Some(plan.stages.get(index + 1)?.device_id()));
-            Assignment {
-                epoch,
-                plan: plan.clone(),
-                kv_migration: kv_migration.clone(),
-                device,
-                stage,
-                layers,
-                next,
-            }
+    fn release(&mut self, pipeline: PipelineId, epoch: Epoch) {
+        self.held.remove(&pipeline);
+        self.released.insert(pipeline, epoch);
+        if self.released.len() > MAX_RELEASED {
+            let oldest = self.released.values().min().copied();
+            self.released.retain(|_, epoch| Some(*epoch) != oldest);
+        }
+    }
+
+    fn own_shards(&self, assign: &Assign, epoch: Epoch) -> Vec<Assignment> {
+        let Some(plan) = &assign.plan else { return Vec::new() };
+        // The coordinator chooses the limits, but they must fit the buffers that a shard reserves.
+        let buffers = if plan.experts.is_some() { STEP_BUFFERS_WITH_EXPERTS } else { 1 };
+        let limits = assign.step_limits.unwrap_or_default();
+        let concurrent_steps = (limits.concurrent_steps as usize).clamp(1, buffers);
+        let room_rows = MAX_STEP_ROWS as usize * buffers / concurrent_steps;
+        let max_step_rows = (limits.max_rows as usize).clamp(MAX_STEP_ROWS as usize, room_rows);
+        let without_stage = |device| Assignment {
+            epoch,
+            plan: plan.clone(),
+            kv_migration: assign.kv_migration.clone(),
+            device,
+            stage: None,
+            layers: 0..0,
+            next: None,
+            max_step_rows,
+            concurrent_steps,
         };
-        let stages = plan.stages.iter().map(|stage| stage.device_id());
-        let all: BTreeSet<_> = stages.chain(plan.shares().map(|share| share.device_id())).collect();
-        all.into_iter().filter(|device| device.node == self.me).map(order).collect()
+
+        let mut shards = Vec::new();
+        for (index, stage) in plan.stages.iter().enumerate() {
+            if stage.device_id().node == self.me && shards.len() < MAX_SHARDS {
+                shards.push(Assignment {
+                    stage: Some(index),
+                    layers: stage.layers(),
+                    next: plan.stages.get(index + 1).map(|next| next.device_id()),
+                    ..without_stage(stage.device_id())
+                });
+            }
+        }
+        for device in plan.shares().map(|share| share.device_id()) {
+            let is_new = shards.iter().all(|shard| shard.device != device);
+            if device.node == self.me && is_new && shards.len() < MAX_SHARDS {
+                shards.push(without_stage(device));
+            }
+        }
+        shards
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use covey_proto::peer::{PlannedStage, stage_report::Ready};
+    use covey_proto::peer::{PlannedStage, StepLimits, stage_report::Ready};
 
     use super::*;
 
@@ -151,7 +232,11 @@ mod tests {
         Epoch { term, coordinator: Some(node(9)), counter }
     }
 
-    /// Each of `nodes` gets two layers.
+    fn pipeline() -> PipelineId {
+        PipelineId::serving("m")
+    }
+
+    /// Each of `nodes` gets a stage of two layers.
     fn assign(epoch: Epoch, nodes: &[u8]) -> Assign {
         let stage = |(&n, index): (&u8, u32)| PlannedStage {
             node: Some(node(n)),
@@ -160,57 +245,101 @@ mod tests {
             device: 0,
         };
         let plan = Plan { stages: nodes.iter().zip(0..).map(stage).collect(), ..Plan::default() };
-        Assign { model: "m".into(), epoch: Some(epoch), plan: Some(plan), kv_migration: None }
+        Assign {
+            pipeline: Some(pipeline()),
+            epoch: Some(epoch),
+            plan: Some(plan),
+            ..Assign::default()
+        }
+    }
+
+    fn hold(assignments: &mut Assignments, assign: Assign) -> Vec<Assignment> {
+        match assignments.handle_assign(assign) {
+            Change::Hold(shards) => shards,
+            other => panic!("the assignment was not taken: {other:?}"),
+        }
+    }
+
+    fn is_ready(assignments: &Assignments) -> bool {
+        matches!(assignments.reports()[0].state, Some(State::Ready(_)))
     }
 
     #[test]
     fn only_a_later_epoch_changes_anything_even_after_a_release() {
-        let mut orders = Assignments::new(node(1));
-        let Change::Hold(own) = orders.handle_assign(assign(epoch(2, 5), &[0, 1, 2])) else {
-            panic!("the first order was not taken")
-        };
+        let mut assignments = Assignments::new(node(1));
+        let own = hold(&mut assignments, assign(epoch(2, 5), &[0, 1, 2]));
         assert_eq!((&own[0].layers, own[0].next), (&(2..4), Some(DeviceId::cpu(node(2)))));
         for stale in [epoch(2, 5), epoch(2, 4), epoch(1, 99)] {
-            assert_eq!(orders.handle_assign(assign(stale, &[1])), Change::Nothing);
-            assert_eq!(orders.handle_assign(assign(stale, &[0])), Change::Nothing);
+            assert_eq!(assignments.handle_assign(assign(stale, &[1])), Change::Nothing);
+            assert_eq!(assignments.handle_assign(assign(stale, &[0])), Change::Nothing);
         }
-        assert_eq!(orders.handle_assign(assign(epoch(3, 1), &[0])), Change::Release);
-        assert_eq!(orders.handle_assign(assign(epoch(2, 6), &[1])), Change::Nothing);
-        assert_eq!(orders.reports(), []);
+        assert_eq!(assignments.handle_assign(assign(epoch(3, 1), &[0])), Change::Release);
+        assert_eq!(assignments.handle_assign(assign(epoch(2, 6), &[1])), Change::Nothing);
+        assert_eq!(assignments.reports(), []);
     }
 
     #[test]
-    fn news_of_a_replaced_order_and_late_progress_are_dropped() {
-        let mut orders = Assignments::new(node(1));
-        orders.handle_assign(assign(epoch(1, 1), &[1]));
-        orders.handle_assign(assign(epoch(1, 2), &[1]));
-        orders.handle_state("m", epoch(1, 1), State::Ready(Ready {}));
-        assert!(matches!(orders.reports()[0].state, Some(State::Loading(_))));
-        orders.handle_state("m", epoch(1, 2), State::Ready(Ready {}));
-        orders.handle_state("m", epoch(1, 2), State::Loading(Progress::default()));
-        assert!(matches!(orders.reports()[0].state, Some(State::Ready(_))));
+    fn the_pipelines_of_one_model_have_epochs_of_their_own() {
+        let mut assignments = Assignments::new(node(1));
+        hold(&mut assignments, assign(epoch(1, 2), &[1]));
+        let draft = Some(PipelineId::drafting("m"));
+        hold(&mut assignments, Assign { pipeline: draft, ..assign(epoch(1, 1), &[1]) });
+        assert_eq!(assignments.reports().len(), 2);
     }
 
     #[test]
-    fn a_node_with_two_parts_is_ready_when_both_are() {
-        let mut orders = Assignments::new(node(1));
+    fn news_of_a_replaced_assignment_and_late_progress_are_dropped() {
+        let mut assignments = Assignments::new(node(1));
+        assignments.handle_assign(assign(epoch(1, 1), &[1]));
+        assignments.handle_assign(assign(epoch(1, 2), &[1]));
+        assignments.handle_state(&pipeline(), epoch(1, 1), State::Ready(Ready {}));
+        assert!(matches!(assignments.reports()[0].state, Some(State::Loading(_))));
+        assignments.handle_state(&pipeline(), epoch(1, 2), State::Ready(Ready {}));
+        assignments.handle_state(&pipeline(), epoch(1, 2), State::Loading(Progress::default()));
+        assert!(is_ready(&assignments));
+    }
+
+    #[test]
+    fn a_node_with_two_shards_is_ready_when_both_are() {
+        let mut assignments = Assignments::new(node(1));
         let mut both = assign(epoch(1, 1), &[1, 1]);
         both.plan.as_mut().unwrap().stages[0].device = 1;
-        let Change::Hold(own) = orders.handle_assign(both) else { panic!("it was not taken") };
-        assert_eq!((own[1].device.number, own[1].next), (1, Some(own[0].device)));
+        let own = hold(&mut assignments, both);
+        assert_eq!((own[0].device.number, own[0].next), (1, Some(own[1].device)));
         for is_last in [false, true] {
-            orders.handle_state("m", epoch(1, 1), State::Ready(Ready {}));
-            assert_eq!(matches!(orders.reports()[0].state, Some(State::Ready(_))), is_last);
+            assignments.handle_state(&pipeline(), epoch(1, 1), State::Ready(Ready {}));
+            assert_eq!(is_ready(&assignments), is_last);
         }
     }
 
     #[test]
-    fn the_memory_of_released_models_is_bounded() {
-        let mut orders = Assignments::new(node(1));
+    fn a_shard_keeps_its_slot_when_the_stages_are_renumbered() {
+        let mut assignments = Assignments::new(node(1));
+        let before = hold(&mut assignments, assign(epoch(1, 1), &[0, 1, 0, 1]));
+        let after = hold(&mut assignments, assign(epoch(1, 2), &[1]));
+        assert_eq!([before[0].stage, before[1].stage, after[0].stage], [1, 3, 0].map(Some));
+        assert_eq!(before[0].slot(), after[0].slot());
+        assert_ne!(before[0].slot(), before[1].slot());
+    }
+
+    #[test]
+    fn step_limits_never_exceed_a_shards_buffers() {
+        let step_limits = Some(StepLimits { max_rows: u32::MAX, concurrent_steps: u32::MAX });
+        let greedy = Assign { step_limits, ..assign(epoch(1, 1), &[1]) };
+        let own = hold(&mut Assignments::new(node(1)), greedy);
+        assert_eq!((own[0].max_step_rows, own[0].concurrent_steps), (MAX_STEP_ROWS as usize, 1));
+    }
+
+    #[test]
+    fn the_memory_of_released_pipelines_is_bounded() {
+        let mut assignments = Assignments::new(node(1));
+        let numbered = |n: u64| PipelineId::serving(&n.to_string());
         for n in 0..MAX_RELEASED as u64 + 5 {
-            orders.handle_assign(Assign { model: n.to_string(), ..assign(epoch(1, n), &[]) });
+            let pipeline = Some(numbered(n));
+            assignments.handle_assign(Assign { pipeline, ..assign(epoch(1, n), &[]) });
         }
-        assert_eq!(orders.released.len(), MAX_RELEASED);
-        assert!(!orders.released.contains_key("4") && orders.released.contains_key("5"));
+        assert_eq!(assignments.released.len(), MAX_RELEASED);
+        assert!(!assignments.released.contains_key(&numbered(4)));
+        assert!(assignments.released.contains_key(&numbered(5)));
     }
 }

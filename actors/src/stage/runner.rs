@@ -182,7 +182,7 @@ impl<B: Engine> StageRunner<B> {
                 later(choices);
                 context.count(&step, layer, spans.into_iter(), choices);
             }
-            step.device = context.next.number;
+            step.stage += 1;
             let work_us = started.elapsed().as_micros() as u64;
             stats.work_us = stats.work_us.saturating_add(work_us);
             stats.longest_us = stats.longest_us.max(work_us);

@@ -71,10 +71,6 @@ impl Lab {
     }
 
     fn send(&self, node: usize, body: impl Into<Body>) {
-        let mut body = body.into();
-        if let Body::Step(step) = &mut body {
-            step.device = node as u32 / 2;
-        }
         self.nodes[0].mesh().send(self.nodes[node % 2].id(), body).unwrap();
     }
 
@@ -142,12 +138,14 @@ impl Lab {
             ..Plan::default()
         };
         let used = plan.nodes();
+        let concurrent_steps = 1 + u32::from(plan.calls().next().is_some());
         self.counter += 1;
         let epoch = Epoch { term: 1, coordinator: Some(self.nodes[0].id()), counter: self.counter };
         let assign = Assign {
-            model: model.into(),
+            pipeline: Some(PipelineId::serving(model)),
             epoch: Some(epoch),
             plan: Some(plan),
+            step_limits: Some(covey_proto::peer::StepLimits { max_rows: 256, concurrent_steps }),
             kv_migration: None,
         };
         (0..2).for_each(|node| self.send(node, assign.clone()));
@@ -238,18 +236,38 @@ async fn every_cut_across_two_nodes_gives_the_bits_of_one_stage() {
 }
 
 #[actix::test]
+async fn a_device_that_holds_several_stages_of_one_plan_gives_the_bits_of_one_stage() {
+    let mut lab = Lab::start(PLENTY).await;
+    let costs = lab.profiling(0, &lab.model(&Synthetic::dense())).await.unwrap();
+    let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+    let expected = lab.generate(epoch, 0).await;
+    for cut in [
+        &[(0, 0..1), (1, 1..2), (0, 2..3), (1, 3..4)][..],
+        &[(0, 0..1), (0, 1..3), (0, 3..4)],
+        &[(0, 0..2), (1, 2..3), (0, 3..4)],
+    ] {
+        let epoch = lab.place("m", &costs, cut).await.unwrap();
+        assert_eq!(lab.generate(epoch, 0).await, expected, "{cut:?}");
+    }
+}
+
+#[actix::test]
 async fn a_stale_order_is_ignored_and_a_stale_or_bad_step_is_refused() {
     let mut lab = Lab::start(PLENTY).await;
     let costs = lab.profiling(1, &lab.model(&Synthetic::dense())).await.unwrap();
     let old = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
     let expected = lab.generate(old, 1).await;
     let new = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
-    lab.send(1, Assign { model: "m".into(), epoch: Some(old), ..Assign::default() });
+    lab.send(
+        1,
+        Assign { pipeline: Some(PipelineId::serving("m")), epoch: Some(old), ..Assign::default() },
+    );
 
     let mut beyond_the_pool = step(new, 0, &[1]);
     beyond_the_pool.spans[0].pages = vec![PAGES];
     for (bad, reason) in [
         (step(old, 0, &[1]), "plan has changed"),
+        (Step { stage: 1, ..step(new, 0, &[1]) }, "plan has changed"),
         (beyond_the_pool, "KV page 4"),
         (step(new, 0, &[u32::MAX]), "vocabulary"),
         (step(new, 0, &[]), "no tokens"),

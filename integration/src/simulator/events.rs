@@ -4,7 +4,7 @@ use anyhow::Result;
 use covey_actors::Assignments;
 use covey_core::TICK;
 use covey_proto::{
-    Body, Destination, Epoch, Failure, FailureKind,
+    Body, Destination, Epoch, Failure, FailureKind, PipelineId,
     peer::{Gossip, LinkReport, PartitionStatus, gossip},
 };
 use rand::RngExt;
@@ -43,7 +43,7 @@ impl World {
             Event::Silence { .. } | Event::Data { .. } => Ok(()),
             Event::Gossip { from, gossip } => self.hear(from, node, Gossip::clone(&gossip)),
             Event::Loaded { .. } if self.hosts[node].hangs => Ok(()),
-            Event::Loaded { model, epoch } => self.finish_loading(node, &model, epoch),
+            Event::Loaded { pipeline, epoch } => self.finish_loading(node, &pipeline, epoch),
         }
     }
 
@@ -113,11 +113,11 @@ impl World {
                 if self.bug == Some(Bug::ForgottenEpochs) && assign.plan.is_some() {
                     stage.orders = Assignments::new(id(to));
                 }
-                let model = assign.model.clone();
+                let pipeline = assign.pipeline.clone().unwrap_or_default();
                 let epoch = assign.epoch.unwrap_or_default();
                 if stage.assign(assign)? {
                     let time = self.wire.some_ms(1..400);
-                    self.wire.after(time, to, Event::Loaded { model, epoch });
+                    self.wire.after(time, to, Event::Loaded { pipeline, epoch });
                 }
                 self.report_stages(to)?;
             }
@@ -146,7 +146,7 @@ impl World {
     }
 
     /// Copies the KV that an order takes over, from the donors that can still be reached.
-    fn finish_loading(&mut self, node: usize, model: &str, epoch: Epoch) -> Result<()> {
+    fn finish_loading(&mut self, node: usize, model: &PipelineId, epoch: Epoch) -> Result<()> {
         let part = self.hosts[node].stage().and_then(|stage| stage.parts.get(model));
         let Some(part) = part.filter(|part| part.order.epoch == epoch) else { return Ok(()) };
         let copy = |layer| {
@@ -165,7 +165,7 @@ impl World {
         self.drive(node, |Process { stage, .. }, _| {
             stage
                 .parts
-                .entry(model.into())
+                .entry(model.clone())
                 .and_modify(|it| it.kv.extend(copies.unwrap_or_default()));
             stage.finish(model, epoch, failure);
         })?;

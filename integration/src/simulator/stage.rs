@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 use covey_actors::{Assignment, Assignments, Change};
 use covey_proto::{
-    Body, Epoch, Failure, NodeId, PAGE_TOKENS,
+    Body, Epoch, Failure, NodeId, PAGE_TOKENS, PipelineId,
     peer::{
         Assign, LayerCosts, ModelCosts, ProfileReply, ProfileRequest, Span, SpanResult,
         StageReport, Step, StepResult, Token, profile_reply::Outcome, stage_report,
@@ -30,9 +30,9 @@ pub type Pages = BTreeMap<u32, [u32; PAGE]>;
 pub struct Stage {
     me: NodeId,
     pub(super) orders: Assignments,
-    pub(super) parts: BTreeMap<String, Part>,
+    pub(super) parts: BTreeMap<PipelineId, Part>,
     /// The latest epoch that has changed each model, kept apart from `orders` to check it.
-    applied: BTreeMap<String, Option<Epoch>>,
+    applied: BTreeMap<PipelineId, Option<Epoch>>,
 }
 
 pub struct Part {
@@ -55,7 +55,7 @@ impl Stage {
 
     /// Says whether there is something to load.
     pub(super) fn assign(&mut self, assign: Assign) -> Result<bool> {
-        let model = assign.model.clone();
+        let model = assign.pipeline.clone().unwrap_or_default();
         let epoch = assign.epoch;
         let change = self.orders.handle_assign(assign);
         if change == Change::Nothing {
@@ -77,7 +77,7 @@ impl Stage {
         self.parts.values().find(|part| part.ready == epoch)?.kv.get(&layer).cloned()
     }
 
-    pub(super) fn finish(&mut self, model: &str, epoch: Epoch, failure: Option<Failure>) {
+    pub(super) fn finish(&mut self, model: &PipelineId, epoch: Epoch, failure: Option<Failure>) {
         if let Some(part) = self.parts.get_mut(model).filter(|_| failure.is_none()) {
             part.ready = Some(epoch);
             part.order.layers.clone().for_each(|layer| _ = part.kv.entry(layer).or_default());

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use covey_proto::{Body, Epoch, StreamKind, peer::Gossip};
+use covey_proto::{Body, Epoch, PipelineId, StreamKind, peer::Gossip};
 use rand::{RngExt, rngs::StdRng};
 
 /// The time after which an end gives up a silent connection.
@@ -53,7 +53,7 @@ pub enum Event {
     },
     /// Its stage worker has loaded what it was told to.
     Loaded {
-        model: String,
+        pipeline: PipelineId,
         epoch: Epoch,
     },
 }

@@ -134,7 +134,8 @@ impl Bench {
         let planned = plan(&input).unwrap();
         let epoch = Epoch { term: 1, coordinator: Some(ME), counter: self.counter };
         let assign = Assign {
-            model: "m".into(),
+            pipeline: Some(covey_proto::PipelineId::serving("m")),
+            step_limits: None,
             epoch: Some(epoch),
             plan: Some(planned.plan.clone()),
             kv_migration: None,

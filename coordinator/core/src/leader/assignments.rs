@@ -5,9 +5,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use covey_proto::{Epoch, NodeId, peer::Assign};
+use covey_proto::{Epoch, NodeId, PipelineId, peer::Assign};
 
-use super::{Counter, World, deployment::Deployment, trial::Trial};
+use super::{Counter, World, deployment::Deployment, step_limits, trial::Trial};
 use crate::{action::Outbox, catalog::Catalog};
 
 /// How long an `Assign` has to show in a heartbeat before it is repeated.
@@ -43,7 +43,8 @@ impl Assignments {
                 world.members.heartbeat(node).is_some_and(|it| it.catalog_digest == digest);
             // Releases go first, to make room.
             for report in world.reports(node) {
-                let release = match (pipelines.get(&report.model), deployments.get(&report.model)) {
+                let Some(id) = &report.pipeline else { continue };
+                let release = match (pipelines.get(&id.model), deployments.get(&id.model)) {
                     (Some(pipeline), _) if pipeline.needs(node) => None,
                     // A stage that a rival coordinator assigned since would ignore the plan's epoch.
                     (Some(pipeline), _) if report.epoch >= Some(pipeline.epoch) => {
@@ -57,10 +58,10 @@ impl Assignments {
                         || report.epoch.is_some_and(|it| it.coordinator == Some(world.me)))
                     .then(|| counter.epoch(world)),
                 };
-                if release.is_some() && self.is_due(node, &report.model, None, world) {
+                if release.is_some() && self.is_due(node, &id.model, None, world) {
                     out.send(
                         node,
-                        Assign { model: report.model.clone(), epoch: release, ..Assign::default() },
+                        Assign { pipeline: Some(id.clone()), epoch: release, ..Assign::default() },
                     );
                 }
             }
@@ -72,7 +73,8 @@ impl Assignments {
                     out.send(
                         node,
                         Assign {
-                            model: model.clone(),
+                            pipeline: Some(PipelineId::serving(model)),
+                            step_limits: Some(step_limits(&pipeline.planned.plan)),
                             epoch,
                             plan,
                             kv_migration: pipeline.kv_migration.clone(),

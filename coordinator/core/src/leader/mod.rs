@@ -27,6 +27,7 @@ mod profiling;
 mod replanning;
 mod retry;
 mod status;
+mod step_limits;
 mod transfer;
 mod trial;
 mod world;
@@ -54,7 +55,7 @@ use self::{
     pipeline::Pipeline,
     world::{Roster, Usage, add_usage},
 };
-pub use self::{drafts::draft, world::World};
+pub use self::{drafts::draft, step_limits::step_limits, world::World};
 use crate::{
     action::Outbox,
     catalog::{Catalog, Load},

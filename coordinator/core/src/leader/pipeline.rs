@@ -11,7 +11,7 @@ use covey_proto::{
     peer::{KvMigration, PrefixCache, Sampling, Span, Step, StepResult, stage_report::State},
 };
 
-use super::World;
+use super::{World, step_limits};
 use crate::{
     action::{DRAFTS, Outbox},
     planning::Planned,
@@ -352,7 +352,8 @@ impl Pipeline {
 
     fn stall_limit(&self) -> Duration {
         let Planned { plan, summary, .. } = &self.planned;
-        let step_s = plan.step_rows() as f64 / summary.predicted_prefill_tokens_per_second;
+        let step_s =
+            f64::from(step_limits(plan).max_rows) / summary.predicted_prefill_tokens_per_second;
         let allowance = Duration::try_from_secs_f64(STALL_FACTOR * step_s).unwrap_or_default();
         STALL_LIMIT.saturating_add(allowance)
     }
@@ -363,8 +364,7 @@ impl Pipeline {
 }
 
 fn send_step(planned: &Planned, step: Step, out: &mut Outbox) {
-    let DeviceId { node, number: device } = planned.plan.stages[0].device_id();
-    out.send(node, Step { device, ..step });
+    out.send(planned.plan.stages[0].device_id().node, step);
 }
 
 fn send_events(scheduler: &mut Scheduler, out: &mut Outbox) {

@@ -77,7 +77,9 @@ impl<'a> World<'a> {
 
     /// The last that a node on the roster said about its part of a model.
     pub fn report(&self, node: NodeId, model: &str) -> Option<&'a StageReport> {
-        self.reports(node).iter().find(|report| report.model == model)
+        self.reports(node)
+            .iter()
+            .find(|report| report.pipeline.as_ref().is_some_and(|id| id.model == model))
     }
 
     /// All that a node on the roster holds.

@@ -190,8 +190,11 @@ impl SchedulerConfig {
         Self {
             epoch,
             stages: plan.stages.len(),
-            open_steps: plan.open_steps(),
-            full_rows: plan.experts.as_ref().map(|_| plan.step_rows()),
+            open_steps: crate::leader::step_limits(plan).concurrent_steps as usize,
+            full_rows: plan
+                .experts
+                .as_ref()
+                .map(|_| crate::leader::step_limits(plan).max_rows as usize),
             context: plan.context,
             kv_pages: plan.kv_pages,
             state: plan.state.unwrap_or_default(),
