@@ -22,10 +22,9 @@ use covey_proto::{
         Submit, admin_call::Request, admin_reply::Reply,
     },
 };
-use covey_text::OutputConstraint;
+use covey_registry::ConstraintCompiler;
 use futures::{
-    FutureExt, StreamExt,
-    future::{self, BoxFuture},
+    StreamExt,
     stream::{self, BoxStream},
 };
 use tokio::sync::watch;
@@ -55,10 +54,6 @@ pub struct CoordinatorConfig {
     pub data_dir: Option<PathBuf>,
 }
 
-/// Makes the constraint of a request that has guidance, away from the coordinator's thread.
-pub type GuideMaker =
-    Box<dyn Fn(&Submit) -> BoxFuture<'static, Result<OutputConstraint, Failure>> + Send>;
-
 /// The coordinator actor did not start.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
@@ -82,9 +77,9 @@ pub struct Coordinator {
     /// The admin calls that have no final answer yet.
     calls: HashMap<u64, Answers>,
     last_call: u64,
-    make_guide: GuideMaker,
-    /// The guides that are being made, by their gateway and request. A cancel stops that work.
-    unmade_guides: HashMap<(NodeId, u64), actix::SpawnHandle>,
+    compiler: ConstraintCompiler,
+    /// The constraints that are being compiled, by their gateway and request. A cancel stops that work.
+    compiling: HashMap<(NodeId, u64), actix::SpawnHandle>,
     spans: Spans,
 }
 
@@ -108,16 +103,13 @@ struct Thread(ArbiterHandle);
 #[rtype(result = "()")]
 struct Call(Request, Answers);
 
-#[derive(actix::Message)]
-#[rtype(result = "()")]
-struct UseGuides(GuideMaker);
-
 impl Coordinator {
     /// Starts the actor. Call it inside a running actix system.
     pub fn start(
         config: CoordinatorConfig,
         network: Network,
         weights: &WeightStore,
+        compiler: ConstraintCompiler,
         stage_reports: watch::Receiver<Vec<StageReport>>,
     ) -> Result<CoordinatorHandle, StartError> {
         let CoordinatorConfig { info, data_dir } = config;
@@ -139,8 +131,6 @@ impl Coordinator {
         let (view, seen) = watch::channel(ClusterView::default());
         let started = Instant::now();
         let calls = HashMap::new();
-        let starting = || Failure::new(FailureKind::Unavailable, "the coordinator is starting");
-        let make_guide: GuideMaker = Box::new(move |_| future::err(starting()).boxed());
         let actor = Self {
             member,
             network,
@@ -151,8 +141,8 @@ impl Coordinator {
             store_failure: watch::Sender::default(),
             calls,
             last_call,
-            make_guide,
-            unmade_guides: HashMap::new(),
+            compiler,
+            compiling: HashMap::new(),
             spans: Spans::default(),
         };
 
@@ -307,17 +297,20 @@ impl Handler<Envelope> for Coordinator {
         }
         if let Body::Submit(submit @ Submit { constraint: Some(_), .. }) = &body {
             let origin = (from, submit.request);
-            let making =
-                (self.make_guide)(submit).into_actor(self).map(move |constraint, actor, _| {
-                    actor.unmade_guides.remove(&origin);
-                    actor.drive(|member, now| member.handle_constraint(origin, constraint, now));
-                });
-            self.unmade_guides.insert(origin, ctx.spawn(making));
+            let view = self.view.borrow();
+            let model = view.models.iter().find(|model| model.name == submit.model);
+            let compiling = self.compiler.compile(model, submit);
+            drop(view);
+            let task = compiling.into_actor(self).map(move |constraint, actor, _| {
+                actor.compiling.remove(&origin);
+                actor.drive(|member, now| member.handle_constraint(origin, constraint, now));
+            });
+            self.compiling.insert(origin, ctx.spawn(task));
         }
         if let Body::Cancel(cancel) = &body
-            && let Some(making) = self.unmade_guides.remove(&(from, cancel.request))
+            && let Some(task) = self.compiling.remove(&(from, cancel.request))
         {
-            ctx.cancel_future(making);
+            ctx.cancel_future(task);
         }
         self.drive(|member, now| member.handle_message(from, body, now));
     }
@@ -342,20 +335,7 @@ impl Handler<Call> for Coordinator {
     }
 }
 
-impl Handler<UseGuides> for Coordinator {
-    type Result = ();
-
-    fn handle(&mut self, UseGuides(make_guide): UseGuides, _: &mut Context<Self>) {
-        self.make_guide = make_guide;
-    }
-}
-
 impl CoordinatorHandle {
-    /// Says where guides come from. The gateway makes them, since it has every model's vocabulary.
-    pub fn use_guides(&self, make_guide: GuideMaker) {
-        self.actor.do_send(UseGuides(make_guide));
-    }
-
     /// What this node's gateway may offer.
     pub fn view(&self) -> watch::Receiver<ClusterView> {
         self.view.clone()

@@ -36,7 +36,7 @@ mod spans;
 mod store;
 
 pub use action::Action;
-pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, GuideMaker, StartError};
+pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, StartError};
 pub use catalog::{Catalog, Load};
 pub use member::{Member, MemberConfig, TICK};
 pub use store::{StoreError, stored_models};

@@ -7,12 +7,13 @@ use std::{
 };
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler, Message, MessageResult};
-use covey_actors::{Envelope, Mesh, WeightStore};
+use covey_actors::{Envelope, Mesh};
 use covey_proto::{
     Body, Destination, NodeId,
     peer::{ClusterView, Submit},
 };
-use futures::{FutureExt, StreamExt, stream};
+use covey_registry::TokenizerRegistry;
+use futures::{StreamExt, stream};
 use tokio::{
     sync::{mpsc, watch},
     time::timeout,
@@ -24,7 +25,7 @@ use crate::{
     flights::{Action, Flights, SequenceId, Update, Upstream},
     limits::MAX_UNREAD_UPDATES,
     metrics::Metrics,
-    models::{HeaderSource, Models},
+    models::Models,
     observe::{Arrival, Watch},
     service::Service,
 };
@@ -61,23 +62,10 @@ impl Gateway {
     pub fn start(
         config: GatewayConfig,
         mesh: Mesh,
-        weights: WeightStore,
+        registry: TokenizerRegistry,
         view: watch::Receiver<ClusterView>,
     ) -> GatewayHandle {
-        let headers: HeaderSource = Box::new(move |model| {
-            let weights = weights.clone();
-            async move { weights.header(&model.header_digest, &model.holders).await }.boxed()
-        });
-        Self::with_headers(config, mesh, headers, view)
-    }
-
-    pub(crate) fn with_headers(
-        config: GatewayConfig,
-        mesh: Mesh,
-        headers: HeaderSource,
-        view: watch::Receiver<ClusterView>,
-    ) -> GatewayHandle {
-        let models = Arc::new(Models::new(view.clone(), headers));
+        let models = Arc::new(Models::new(view.clone(), registry));
         let metrics = Arc::new(Metrics::new());
         let gateway = Self {
             flights: Flights::default(),

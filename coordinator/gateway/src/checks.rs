@@ -2,15 +2,10 @@
 
 use std::sync::Arc;
 
+use covey_memory::{Lease, WorkerPool, Workspace};
 use covey_text::{Check, Ending, Parsed};
 
-use crate::{
-    error::{ApiError, ErrorKind, clip},
-    memory::{
-        Lease,
-        workers::{Workers, Workspace},
-    },
-};
+use crate::error::{ApiError, ErrorKind, clip};
 
 /// A check, and where its schema came from.
 pub(crate) struct Rule {
@@ -68,7 +63,7 @@ impl Gatherer {
 }
 
 impl Unchecked {
-    pub async fn verify(self, workers: Arc<Workers>, lease: Lease) -> Result<(), ApiError> {
+    pub async fn verify(self, workers: WorkerPool, lease: Lease) -> Result<(), ApiError> {
         let Self { rule, json } = self;
         let bytes = rule.check.memory_bytes(&json);
         let verify = move |_: &Workspace| {

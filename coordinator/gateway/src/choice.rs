@@ -3,12 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use covey_proto::peer::{Finished, Submit, Token, finished::Reason};
+use covey_registry::ModelAssets;
 use covey_text::{Ending, OutputParser, Parsed, StreamDecoder, Tokenizer};
 
 use crate::{
     checks::Gatherer,
     event::{FinishReason, Piece, ScoredToken, Totals},
-    models::ModelText,
     request::{Prompt, Request},
 };
 
@@ -39,7 +39,7 @@ pub(crate) struct Delta {
 }
 
 pub(crate) struct Choice {
-    model: Arc<ModelText>,
+    model: Arc<ModelAssets>,
     decoder: StreamDecoder,
     parser: OutputParser,
     pub gatherer: Gatherer,
@@ -68,7 +68,7 @@ impl Choice {
         parser: OutputParser,
         gatherer: Gatherer,
         echo: Option<Arc<Echo>>,
-        model: Arc<ModelText>,
+        model: Arc<ModelAssets>,
     ) -> Self {
         let sampling = submit.sampling.as_ref();
         // A call that is demanded has no answer to stop, and cutting it would turn it into prose.

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use covey_actors::{Budget, Secret};
+use covey_memory::RequestMemory;
 use covey_proto::{
     Failure, FailureKind,
     peer::{admin_call::Request, admin_reply::Reply},
@@ -12,8 +13,6 @@ use futures::{
     stream::{self, BoxStream},
 };
 use tokio::sync::watch;
-
-use crate::RequestMemory;
 
 /// The memory for requests, unless the node says otherwise.
 const DEFAULT_MEMORY_BYTES: usize = 512 << 20;

@@ -6,8 +6,9 @@ use std::{
 };
 
 use actix::Addr;
-use covey_formats::Metadata;
+use covey_memory::{Lease, Priority, Workspace};
 use covey_proto::peer::{Pooling, ServedModel, Submit};
+use covey_registry::{ModelAssets, generation::GenerationConfig};
 use covey_text::Tokenizer;
 
 use crate::{
@@ -17,8 +18,7 @@ use crate::{
     flights::Update,
     http::fields::Fields,
     limits::{MAX_CHOICES, MAX_EMBEDDINGS},
-    memory::{Lease, Priority, workers::Workspace},
-    models::{Fallback, ModelText},
+    models::Fallback,
     prepare::{BYTES_PER_TOKEN, check_total, encode, fit},
     request::{Prompt, Request},
     sampling::SamplingOptions,
@@ -43,23 +43,6 @@ pub(crate) struct Embeddings {
 pub(crate) struct Batch {
     model: String,
     submits: Vec<Submit>,
-}
-
-/// How a file says that it is pooled, under llama.cpp's keys; or why it cannot be embedded with.
-pub(crate) fn pooling(
-    metadata: &Metadata,
-    architecture: &str,
-) -> Result<Option<Pooling>, &'static str> {
-    if metadata.optional(&format!("{architecture}.attention.causal")).ok() == Some(Some(false)) {
-        return Err("its attention looks both ways, and Covey runs decoders");
-    }
-    match metadata.get(&format!("{architecture}.pooling_type")).and_then(|it| it.as_integer()) {
-        None | Some(0) => Ok(None),
-        Some(1) => Ok(Some(Pooling::Mean)),
-        Some(2) => Ok(Some(Pooling::First)),
-        Some(3) => Ok(Some(Pooling::Last)),
-        Some(_) => Err("its pooling is not mean, first or last; it may be a reranker"),
-    }
 }
 
 /// The request for the `prompts` of the field `name`, and the number of dimensions to keep.
@@ -88,7 +71,7 @@ pub(crate) fn read(
 pub(crate) fn prepare(
     request: &Request,
     model: &ServedModel,
-    text: &Arc<ModelText>,
+    text: &Arc<ModelAssets>,
     workspace: &Workspace,
 ) -> Result<Batch, ApiError> {
     let pooling = text.pooling.map_err(|cause| ApiError::unsupported("model", cause))?;
@@ -111,7 +94,7 @@ pub(crate) fn prepare(
             model: model.name.clone(),
             header_digest: model.header_digest.clone(),
             prompt: tokens,
-            sampling: Some(SamplingOptions::default().resolve(&SamplingOptions::default())),
+            sampling: Some(SamplingOptions::default().resolve(&GenerationConfig::default())),
             // In a decoder only the last token has seen all the others.
             pooling: pooling.unwrap_or(Pooling::Last).into(),
             ..Submit::default()

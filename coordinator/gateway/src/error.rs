@@ -7,7 +7,9 @@ use axum::{
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
+use covey_memory::MemoryError;
 use covey_proto::{Failure, FailureKind};
+use covey_registry::LoadError;
 use covey_text::RequestError;
 use serde_json::Value;
 
@@ -121,6 +123,24 @@ impl ApiError {
 impl From<RequestError> for ApiError {
     fn from(error: RequestError) -> Self {
         Self::new(ErrorKind::Invalid, &error).at(&error.param)
+    }
+}
+
+impl From<MemoryError> for ApiError {
+    fn from(error: MemoryError) -> Self {
+        let kind = match error {
+            MemoryError::Busy => ErrorKind::Overloaded,
+            MemoryError::TooLarge { .. } => ErrorKind::TooLarge,
+            MemoryError::WorkerFailed(_) => ErrorKind::Internal,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl From<LoadError> for ApiError {
+    fn from(error: LoadError) -> Self {
+        let kind = if error.is_transient() { ErrorKind::Unavailable } else { ErrorKind::Internal };
+        Self::new(kind, error)
     }
 }
 

@@ -1,27 +1,15 @@
 //! How a prompt's output is read, and what is demanded of it.
 
-use std::sync::Arc;
-
-use covey_proto::{
-    Failure, FailureKind,
-    peer::{self, Submit},
-};
-use covey_text::{
-    ConstraintError, ConstraintSpec, Demand, Enforcement, Grammar, GrammarError, Markup,
-    OutputConstraint, OutputParser, OutputStart, compile_bytes,
-};
+use covey_memory::Workspace;
+use covey_proto::peer;
+use covey_registry::ModelAssets;
+use covey_text::{Demand, Enforcement, GrammarError, Markup, OutputParser, OutputStart};
 
 use crate::{
-    RequestMemory,
     checks::{Gatherer, Rule},
-    error::{ApiError, ErrorKind, clip},
+    error::{ApiError, clip},
     http::json::value_bytes,
     limits::{MAX_GRAMMAR_BYTES, MAX_SCHEMA_BYTES},
-    memory::{
-        Priority,
-        workers::{Workers, Workspace},
-    },
-    models::{ModelText, Models},
     request::{Prompt, Request},
 };
 
@@ -49,7 +37,7 @@ pub(crate) fn guide(
     request: &Request,
     prompt: &Prompt,
     tokens: &[u32],
-    text: &ModelText,
+    text: &ModelAssets,
     workspace: &Workspace,
 ) -> Result<Output, ApiError> {
     let end = text.tokenizer.decode(&tokens[tokens.len().saturating_sub(PROMPT_END_TOKENS)..]);
@@ -113,7 +101,7 @@ fn schema_field(request: &Request, tool: Option<usize>) -> &str {
 fn enforce(
     request: &Request,
     demand: Demand,
-    text: &ModelText,
+    text: &ModelAssets,
     workspace: &Workspace,
 ) -> Result<Option<Enforcement>, ApiError> {
     let field = schema_field(request, None);
@@ -126,7 +114,7 @@ fn enforce(
     };
     let schema_bytes = demand.schemas().map(|schema| schema.to_string().len()).sum();
     check_size("the schemas to enforce", schema_bytes, MAX_SCHEMA_BYTES)?;
-    let enforcement = demand.enforce(&text.lexicon, workspace);
+    let enforcement = demand.enforce(&text.grammar_vocabulary, workspace);
     let enforcement = enforcement.map_err(|GrammarError { tool, problem }| {
         let problem = format_args!("the schema cannot be enforced: {}", clip(problem));
         ApiError::unsupported(schema_field(request, tool), problem)
@@ -138,81 +126,4 @@ fn enforce(
         workspace.keep(type_bytes + source_bytes)?;
     }
     Ok(enforcement)
-}
-
-/// Makes guides for this node's scheduler, from the vocabularies that its gateway holds.
-#[derive(Clone)]
-pub struct Guides {
-    models: Arc<Models>,
-    memory: RequestMemory,
-    workers: Arc<Workers>,
-}
-
-impl Guides {
-    pub(crate) fn new(models: Arc<Models>, memory: RequestMemory) -> Self {
-        Self { models, memory, workers: Arc::new(Workers::new()) }
-    }
-
-    /// The guide of a request, which has been given the request's output so far. It holds a lease of
-    /// this node's memory for its grammar. Dropping the future gives up its place among the workers.
-    pub fn make(
-        &self,
-        submit: &Submit,
-    ) -> impl Future<Output = Result<OutputConstraint, Failure>> + use<> {
-        let unavailable = |cause: ApiError| Failure::new(FailureKind::Unavailable, cause);
-        let text = self.models.find(Some(&submit.model)).map(|model| self.models.text(&model));
-        let guidance = submit.constraint.clone().unwrap_or_default();
-        let output = submit.output.clone();
-        let workers = self.workers.clone();
-        let lease = self.memory.lease();
-        async move {
-            let lexicon = text.map_err(unavailable)?.await.map_err(unavailable)?.lexicon.clone();
-            // Even the smallest grammar is past the lane in which plain chats get their guides.
-            let least_bytes = if guidance.grammar.is_empty() { 0 } else { compile_bytes("\n") };
-            let own_lease = lease.clone();
-            let make = move |workspace: &Workspace| {
-                let rules = rules(guidance.clone());
-                workspace.keep(
-                    rules.grammar.as_ref().map_or(0, |grammar| compile_bytes(&grammar.lark)),
-                )?;
-                let mut guide = OutputConstraint::new(lexicon.clone(), rules).map_err(fault)?;
-                output.iter().try_for_each(|&token| guide.push(token)).map_err(fault)?;
-                let lease = own_lease.clone();
-                // A guide that runs comes before those that wait to be made.
-                let allowance = move |bytes| {
-                    lease.shrink_to(bytes);
-                    lease.try_grow_to(bytes, Priority::Middle).is_ok()
-                };
-                guide.keep_within(Box::new(allowance)).map_err(fault)?;
-                Ok(guide)
-            };
-            workers.run(&lease, least_bytes, make).await.map_err(|error| {
-                let kind = match error.kind {
-                    ErrorKind::Overloaded => FailureKind::Overloaded,
-                    ErrorKind::Internal => FailureKind::Internal,
-                    _ => FailureKind::Invalid,
-                };
-                Failure::new(kind, error)
-            })
-        }
-    }
-}
-
-fn fault(error: ConstraintError) -> ApiError {
-    match error {
-        ConstraintError::Grammar(_) => ApiError::new(ErrorKind::Invalid, error),
-        ConstraintError::OutOfMemory => ApiError::new(ErrorKind::Overloaded, error),
-    }
-}
-
-fn rules(guidance: peer::ConstraintSpec) -> ConstraintSpec {
-    let lark = String::from_utf8_lossy(&guidance.grammar).into_owned();
-    ConstraintSpec {
-        markup: Markup::named(&guidance.tool_format, &guidance.reasoning_format),
-        tools: guidance.tools,
-        in_reasoning: guidance.in_reasoning,
-        continued: guidance.continued,
-        reasoning_budget: guidance.reasoning_budget,
-        grammar: (!lark.is_empty()).then_some(Grammar { lark, is_whole: guidance.is_whole }),
-    }
 }

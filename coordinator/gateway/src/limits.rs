@@ -8,12 +8,6 @@ pub(crate) const MAX_BODY_BYTES: usize = 8 << 20;
 /// A request's headers, and each of a connection's buffers.
 pub(crate) const MAX_HEAD_BYTES: usize = 32 << 10;
 
-/// A request that holds no more than this may use the reserve of the node's memory for requests.
-pub(crate) const MAX_SMALL_REQUEST_BYTES: usize = 512 << 10;
-
-/// How long a request waits for others to give memory back.
-pub(crate) const MEMORY_TIMEOUT: Duration = Duration::from_secs(30);
-
 /// Open connections.
 pub(crate) const MAX_CONNECTIONS: usize = 2 * MAX_OPEN_REQUESTS;
 
@@ -36,20 +30,6 @@ pub(crate) const MAX_JSON_DEPTH: usize = 64;
 /// Values in one body. Two bytes of JSON can become a hundred in memory, so the body's size alone
 /// is too loose a bound.
 pub(crate) const MAX_JSON_VALUES: usize = 1 << 19;
-
-/// Threads that parse, render, tokenize and compile for requests up to some size.
-#[derive(Clone, Copy)]
-pub(crate) struct Lane {
-    pub most_bytes: usize,
-    pub threads: usize,
-}
-
-/// A request waits its turn in the first lane that has room for its memory, which its time follows.
-pub(crate) const LANES: [Lane; 3] = [
-    Lane { most_bytes: MAX_SMALL_REQUEST_BYTES, threads: 2 },
-    Lane { most_bytes: 8 << 20, threads: 2 },
-    Lane { most_bytes: usize::MAX, threads: 1 },
-];
 
 /// Large replies that are being written out as JSON at once.
 pub(crate) const MAX_WRITERS: usize = 2;

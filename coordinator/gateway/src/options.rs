@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use covey_proto::{MAX_DRAFT_DEPTH, peer::LogitBias};
+use covey_registry::generation::{PROBABILITY, REPEAT_PENALTY, TEMPERATURE};
 use serde_json::Value;
 
 use crate::{
@@ -10,7 +11,7 @@ use crate::{
     http::fields::{Fields, convert, expected},
     limits::{MAX_LOGIT_BIASES, MAX_STOP_BYTES, MAX_STOP_STRINGS},
     request::Prompt,
-    sampling::{COUNT_PENALTY, PROBABILITY, REPEAT_PENALTY, SamplingOptions, TEMPERATURE},
+    sampling::{COUNT_PENALTY, SamplingOptions},
 };
 
 /// A field that would change what an answer means, so that ignoring it would mislead.

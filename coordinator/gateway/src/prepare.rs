@@ -2,7 +2,9 @@
 
 use std::{fmt::Display, sync::Arc};
 
+use covey_memory::Workspace;
 use covey_proto::peer::{Sampling, ServedModel, Submit};
+use covey_registry::ModelAssets;
 use covey_text::{TemplateError, ZonedDateTime};
 
 use crate::{
@@ -10,8 +12,6 @@ use crate::{
     error::{ApiError, ErrorKind, clip},
     guidance::{Output, guide},
     limits::{MAX_PROMPT_TOKENS, MAX_UNREAD_UPDATES},
-    memory::workers::Workspace,
-    models::ModelText,
     request::{Prompt, Request},
 };
 
@@ -34,12 +34,12 @@ pub(crate) struct Job {
 pub(crate) fn prepare(
     request: &Request,
     model: &ServedModel,
-    text: &Arc<ModelText>,
+    text: &Arc<ModelAssets>,
     workspace: &Workspace,
 ) -> Result<Job, ApiError> {
     let biased = request.sampling.logit_bias.iter().map(|bias| bias.token);
     check_ids("logit_bias", biased, text)?;
-    let sampling = request.sampling.clone().resolve(&text.sampling);
+    let sampling = request.sampling.clone().resolve(&text.generation_config);
 
     let mut job = Job { model: model.name.clone(), submits: Vec::new(), choices: Vec::new() };
     let mut total_tokens = 0;
@@ -107,7 +107,7 @@ fn sequence_bytes(request: &Request, prompt_len: usize) -> usize {
 pub(crate) fn count(
     request: &Request,
     _: &ServedModel,
-    text: &Arc<ModelText>,
+    text: &Arc<ModelAssets>,
     _: &Workspace,
 ) -> Result<usize, ApiError> {
     let lengths =
@@ -115,7 +115,11 @@ pub(crate) fn count(
     lengths.sum()
 }
 
-pub(crate) fn encode(prompt: &Prompt, field: &str, text: &ModelText) -> Result<Vec<u32>, ApiError> {
+pub(crate) fn encode(
+    prompt: &Prompt,
+    field: &str,
+    text: &ModelAssets,
+) -> Result<Vec<u32>, ApiError> {
     let tokens = match prompt {
         Prompt::Chat(chat) => {
             let template =
@@ -152,7 +156,7 @@ pub(crate) fn check_total(request: &Request, tokens: usize) -> Result<(), ApiErr
 pub(crate) fn check_ids(
     field: &str,
     mut ids: impl Iterator<Item = u32>,
-    text: &ModelText,
+    text: &ModelAssets,
 ) -> Result<(), ApiError> {
     let size = text.tokenizer.vocabulary_size();
     ids.find(|&id| id as usize >= size).map_or(Ok(()), |id| {

@@ -1,8 +1,9 @@
 //! A request that the scheduler has accepted, as one stream of events.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
 use actix::Addr;
+use covey_memory::{Lease, Priority, WorkerPool};
 use covey_proto::peer::{Finished, Sampling};
 use covey_text::{Ending, Parsed};
 use futures::{
@@ -21,7 +22,6 @@ use crate::{
     event::{Event, FinishReason, ScoredToken, Totals},
     flights::Update,
     limits::MAX_HELD_LOGPROBS,
-    memory::{Lease, Priority, workers::Workers},
     prepare::Job,
 };
 
@@ -49,7 +49,7 @@ pub(crate) struct Reply {
     unfinished: usize,
     totals: Totals,
     steps: VecDeque<Step>,
-    workers: Arc<Workers>,
+    workers: WorkerPool,
     _open: OwnedSemaphorePermit,
     lease: Lease,
 }
@@ -96,7 +96,7 @@ impl Reply {
     pub async fn start(
         job: Job,
         gateway: Addr<Gateway>,
-        workers: Arc<Workers>,
+        workers: WorkerPool,
         open: OwnedSemaphorePermit,
         lease: Lease,
     ) -> Result<Self, ApiError> {

@@ -13,7 +13,6 @@ use axum::{
 use serde_json::{Value, json};
 
 use crate::{
-    Guides,
     anthropic::{self, AnthropicError},
     cluster, dashboard,
     error::{ApiError, ErrorKind, clip},
@@ -30,11 +29,6 @@ use crate::{
 pub struct GatewayHandle(pub(crate) Arc<Service>);
 
 impl GatewayHandle {
-    /// What makes guides for this node's scheduler.
-    pub fn guides(&self) -> Guides {
-        Guides::new(self.0.models.clone(), self.0.memory.clone())
-    }
-
     /// Every route of the HTTP API. It may be served on any tokio runtime, or called in process.
     pub fn router(&self) -> Router {
         Router::new()

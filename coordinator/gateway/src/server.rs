@@ -7,6 +7,7 @@ use std::{
 };
 
 use axum::Router;
+use covey_memory::{Priority, RequestMemory};
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
@@ -26,11 +27,7 @@ use tokio::{
 use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 
-use crate::{
-    RequestMemory,
-    limits::{HEAD_TIMEOUT, LINGER_TIMEOUT, MAX_CONNECTIONS, MAX_HEAD_BYTES, WRITE_TIMEOUT},
-    memory::Priority,
-};
+use crate::limits::{HEAD_TIMEOUT, LINGER_TIMEOUT, MAX_CONNECTIONS, MAX_HEAD_BYTES, WRITE_TIMEOUT};
 
 /// A connection's task and its buffers. TLS doubles that.
 const CONNECTION_BYTES: usize = 2 * MAX_HEAD_BYTES;

@@ -7,12 +7,14 @@ use std::{
 
 use actix::Addr;
 use axum::extract::Request as HttpRequest;
+use covey_memory::{RequestMemory, WorkerPool, Workspace};
 use covey_proto::peer::ServedModel;
+use covey_registry::{ModelAssets, PendingAssets};
 use covey_text::ZonedDateTime;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{
-    AdminCaller, Gateway, GatewayConfig, RequestMemory,
+    AdminCaller, Gateway, GatewayConfig,
     embedding::{self, Embeddings},
     error::{ApiError, ErrorKind},
     http::{
@@ -22,9 +24,8 @@ use crate::{
         json::{tree_bytes, value_bytes},
     },
     limits::{MAX_OPEN_REQUESTS, MAX_WRITERS},
-    memory::workers::{Workers, Workspace},
     metrics::Metrics,
-    models::{Fallback, ModelText, Models, TextBuild},
+    models::{Fallback, Models},
     overlong::{self, Outline},
     prepare::{count, prepare},
     reply::Reply,
@@ -61,12 +62,12 @@ pub(crate) struct Service {
     /// The same time, as RFC 3339 writes it.
     pub started_at: String,
     pub gateway: Addr<Gateway>,
-    workers: Arc<Workers>,
+    workers: WorkerPool,
     open: Arc<Semaphore>,
     writing: Arc<Semaphore>,
 }
 
-type Work<T> = fn(&Request, &ServedModel, &Arc<ModelText>, &Workspace) -> Result<T, ApiError>;
+type Work<T> = fn(&Request, &ServedModel, &Arc<ModelAssets>, &Workspace) -> Result<T, ApiError>;
 
 /// Whether a request's prompts must fit their model's context.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,7 +79,7 @@ enum Length {
 enum Attempt<T, F> {
     Prepared(T, F),
     /// The model's tokenizer is still being built.
-    Wait(TextBuild),
+    Wait(PendingAssets),
 }
 
 impl Service {
@@ -98,7 +99,7 @@ impl Service {
             started_unix_s: unix_time_s(),
             started_at: ZonedDateTime::now().timestamp().to_string(),
             gateway,
-            workers: Arc::new(Workers::new()),
+            workers: WorkerPool::default(),
             open: Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)),
             writing: Arc::new(Semaphore::new(MAX_WRITERS)),
         }
@@ -190,7 +191,7 @@ impl Service {
             workspace.reserve(translation_bytes(&body, tree_bytes))?;
             let (request, format) = translate(Fields::parse(&body)?)?;
             let model = models.find_ready(request.model.as_deref(), request.fallback)?;
-            let build = models.text(&model);
+            let build = models.registry.load(&model);
             let Some(text) = build.peek().cloned().transpose()? else {
                 return Ok(Attempt::Wait(build));
             };

@@ -1,8 +1,9 @@
 //! A chat that goes on from the tokens of earlier turns, as Ollama's `context` does.
 
+use covey_registry::ModelAssets;
+
 use crate::{
     error::ApiError,
-    models::ModelText,
     prepare::{check_ids, encode},
     request::Prompt,
 };
@@ -25,7 +26,7 @@ impl Transcript {
     pub const ANSWERS: [&str; 2] = ["Yes", "No"];
 
     /// The earlier turns, and then the new turn of `prompt`.
-    pub fn followed_by(&self, prompt: &[u32], text: &ModelText) -> Result<Vec<u32>, ApiError> {
+    pub fn followed_by(&self, prompt: &[u32], text: &ModelAssets) -> Result<Vec<u32>, ApiError> {
         check_ids(self.field, self.tokens.iter().copied(), text)?;
         let twin = encode(&self.twin, self.field, text)?;
         let pairs = prompt.iter().rev().zip(twin.iter().rev());

@@ -16,6 +16,7 @@ use covey_proto::{
     admin::{LoadRequest, Model},
     peer::{LoadOptions, NodeInfo, admin_call::Request, admin_reply::Reply},
 };
+use covey_registry::{ConstraintCompiler, TokenizerRegistry};
 use futures::StreamExt;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -139,10 +140,13 @@ impl Inside {
         };
         let reports = StageWorker::launch(config, mesh.clone(), weights.clone()).unwrap();
         let info = NodeInfo { name: "a".into(), memory_bytes: 1 << 30, ..NodeInfo::default() };
+        let gateway_config = GatewayConfig::new(Vec::new(), network.secret());
+        let registry = TokenizerRegistry::new(weights.clone());
+        let compiler = ConstraintCompiler::new(registry.clone(), gateway_config.memory.clone());
         let config = CoordinatorConfig { info, data_dir: None };
-        let coordinator = Coordinator::start(config, network.clone(), &weights, reports).unwrap();
-        let config = GatewayConfig::new(Vec::new(), network.secret());
-        let gateway = Gateway::start(config, mesh, weights, coordinator.view());
+        let coordinator =
+            Coordinator::start(config, network.clone(), &weights, compiler, reports).unwrap();
+        let gateway = Gateway::start(gateway_config, mesh, registry, coordinator.view());
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let api = Api::new(&listener.local_addr().unwrap().to_string());
         actix::spawn(covey_gateway::serve(

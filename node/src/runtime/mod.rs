@@ -21,8 +21,10 @@ use covey_actors::{
 };
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle, admin::LocalNode};
 use covey_cpu::{Cpu, heap};
-use covey_gateway::{AdminCaller, Gateway, GatewayConfig, GatewayHandle, RequestMemory};
+use covey_gateway::{AdminCaller, Gateway, GatewayConfig, GatewayHandle};
+use covey_memory::RequestMemory;
 use covey_proto::peer::{NodeInfo, StageReport};
+use covey_registry::{ConstraintCompiler, TokenizerRegistry};
 use futures::{FutureExt, StreamExt};
 use gpus::Gpus;
 pub use home::stored_models;
@@ -105,8 +107,11 @@ fn start(
         headroom_bytes: Box::new(memory::headroom()),
     };
     let reports = StageWorker::launch(stage, mesh.clone(), weights.clone())?;
+    let registry = TokenizerRegistry::new(weights.clone());
+    let compiler = ConstraintCompiler::new(registry.clone(), request_memory.clone());
     let config = CoordinatorConfig { info, data_dir: catalog_dir };
-    let coordinator = Coordinator::start(config, network.clone(), &weights, reports.clone())?;
+    let coordinator =
+        Coordinator::start(config, network.clone(), &weights, compiler, reports.clone())?;
     let config = GatewayConfig {
         allowed_hosts: settings.allowed_hosts.clone(),
         allowed_origins: settings.allowed_origins.clone(),
@@ -114,9 +119,7 @@ fn start(
         memory: request_memory.clone(),
         ..GatewayConfig::new(settings.api_keys.clone(), network.secret())
     };
-    let gateway = Gateway::start(config, mesh, weights.clone(), coordinator.view());
-    let guides = gateway.guides();
-    coordinator.use_guides(Box::new(move |submit| guides.make(submit).boxed()));
+    let gateway = Gateway::start(config, mesh, registry, coordinator.view());
     let node = LocalNode {
         name: settings.name.clone(),
         api_address,

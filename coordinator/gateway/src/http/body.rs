@@ -11,12 +11,12 @@ use axum::{
     response::Response,
 };
 use bytes::Bytes;
+use covey_memory::{Lease, Priority};
 use futures::TryStreamExt;
 
 use crate::{
     error::{ApiError, ErrorKind},
     limits::{BODY_TIMEOUT, MAX_BODY_BYTES},
-    memory::{Lease, Priority},
     service::Service,
 };
 

@@ -14,6 +14,7 @@ use covey_proto::{
         model_source::Place,
     },
 };
+use covey_registry::ModelAssets;
 use futures::{StreamExt, stream, stream::BoxStream};
 use serde_json::{Value, json};
 
@@ -22,7 +23,7 @@ use crate::{
     cluster,
     error::{ApiError, ErrorKind},
     http::{deliver::Framing, fields::Fields},
-    models::{Fallback, ModelText, untagged},
+    models::{Fallback, untagged},
     service::Service,
 };
 
@@ -64,27 +65,27 @@ fn held_bytes(model: &Model, counts: fn(&str) -> bool) -> u64 {
 
 /// A list does not wait for headers, so a model that is still loading may lack its details.
 fn entry(model: &ServedModel, service: &Service) -> Value {
-    let text = service.models.built(model);
+    let text = service.models.registry.get(model);
     let digest: String = model.header_digest.iter().map(|byte| format!("{byte:02x}")).collect();
     let tag = if model.name.contains(':') { "" } else { ":latest" };
     let name = format!("{}{tag}", model.name);
     json!({
         "name": name, "model": name, "modified_at": service.started_at,
-        "size": text.as_ref().map_or(0, |text| text.weight_bytes), "digest": digest,
+        "size": text.as_ref().map_or(0, |text| text.summary.weight_bytes), "digest": digest,
         "details": details(text.as_deref()),
     })
 }
 
-fn details(text: Option<&ModelText>) -> Value {
-    let family = text.map_or("", |text| &text.architecture);
-    let size = text.map(|text| match text.parameters as f64 {
+fn details(text: Option<&ModelAssets>) -> Value {
+    let family = text.map_or("", |text| &text.summary.architecture);
+    let size = text.map(|text| match text.summary.parameters as f64 {
         count if count >= 1e9 => format!("{:.1}B", count / 1e9),
         count => format!("{:.0}M", count / 1e6),
     });
     json!({
         "parent_model": "", "format": "gguf", "family": family, "families": [family],
         "parameter_size": size.unwrap_or_default(),
-        "quantization_level": text.map_or("", |text| &text.weight_type),
+        "quantization_level": text.map_or("", |text| &text.summary.weight_type),
     })
 }
 
@@ -94,7 +95,7 @@ pub(super) async fn show(
 ) -> Result<Json<Value>, OllamaError> {
     let name = service.read(request, |mut fields| model_name(&mut fields)).await?;
     let model = service.models.find(Some(&name))?;
-    let text = service.models.text(&model).await?;
+    let text = service.models.registry.load(&model).await?;
     let markup = |has_tools| text.template.as_ref().map(|template| template.markup(has_tools));
     let capabilities = [
         ("completion", true),
@@ -107,10 +108,10 @@ pub(super) async fn show(
         "modelfile": "", "template": "", "parameters": format!("num_ctx {}", model.context),
         "details": details(Some(&text)), "capabilities": capabilities, "modified_at": now(),
         "model_info": {
-            "general.architecture": text.architecture,
+            "general.architecture": text.summary.architecture,
             "general.basename": model.name,
-            "general.parameter_count": text.parameters,
-            format!("{}.context_length", text.architecture): model.context,
+            "general.parameter_count": text.summary.parameters,
+            format!("{}.context_length", text.summary.architecture): model.context,
         },
     })))
 }

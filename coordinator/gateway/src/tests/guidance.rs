@@ -19,7 +19,7 @@ async fn forced(cluster: &mut Cluster, path: &str, fields: Value, output: &str) 
     let answer = cluster.post(path, body, &[END]).await;
     assert_eq!(answer.status, 200, "{}", answer.text);
     let submit = Submit { output: ids(output), ..answer.submits[0].clone() };
-    let mut guide = cluster.guides.make(&submit).await.unwrap();
+    let mut guide = cluster.compile(&submit).await.unwrap();
     let mut text = String::new();
     while let Allowed::Listed(tokens) = guide.token_mask().unwrap().allowed
         && let [token @ ..END] = tokens[..]

@@ -18,6 +18,8 @@ use covey_proto::{
         TokenLogprob, Tokens, finished::Reason, generated::Event,
     },
 };
+use covey_registry::{ConstraintCompiler, HeaderSource, TokenizerRegistry};
+use covey_text::OutputConstraint;
 use futures::{FutureExt, StreamExt, future};
 use serde_json::{Value, json};
 use tokio::{
@@ -28,7 +30,7 @@ use tokio::{
 use tower::ServiceExt;
 
 use super::fixture;
-use crate::{Gateway, GatewayConfig, Guides, models::HeaderSource};
+use crate::{Gateway, GatewayConfig};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
@@ -40,7 +42,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Cluster {
     pub view: watch::Sender<ClusterView>,
-    pub guides: Guides,
+    compiler: ConstraintCompiler,
     router: Router,
     mesh: Mesh,
     inbox: mpsc::UnboundedReceiver<Body>,
@@ -108,8 +110,16 @@ impl Cluster {
             ..ClusterView::default()
         };
         let (view, receiver) = watch::channel(view);
-        let gateway = Gateway::with_headers(config, mesh.clone(), headers, receiver);
-        Self { view, guides: gateway.guides(), router: gateway.router(), mesh, inbox }
+        let registry = TokenizerRegistry::with_headers(headers);
+        let compiler = ConstraintCompiler::new(registry.clone(), config.memory.clone());
+        let gateway = Gateway::start(config, mesh.clone(), registry, receiver);
+        Self { view, compiler, router: gateway.router(), mesh, inbox }
+    }
+
+    /// Compiles a request's constraint, as a scheduler on this node would.
+    pub async fn compile(&self, submit: &Submit) -> Result<OutputConstraint, Failure> {
+        let model = self.view.borrow().models.first().cloned();
+        self.compiler.compile(model.as_ref(), submit).await
     }
 
     /// Begins a request, for a test that plays the coordinator a message at a time.

@@ -1,6 +1,7 @@
 //! What requests, grammars and replies draw on the node's memory.
 
 use covey_actors::Budget;
+use covey_memory::{Priority, RequestMemory};
 use covey_proto::{FailureKind, peer::finished::Reason};
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use super::{
     fixture::{self, END, says},
     harness::{Answer, CHAT, COMPLETIONS, CONTEXT, Cluster, chat, conversation},
 };
-use crate::{GatewayConfig, RequestMemory, memory::Priority};
+use crate::GatewayConfig;
 
 const MIB: usize = 1 << 20;
 
@@ -78,11 +79,11 @@ async fn a_guide_holds_memory_on_the_coordinator_for_as_long_as_it_lives() {
     let (mut gateway, _) = start(64 * MIB);
     let submit = gateway.chat(under(wide_schema(400)), &says("{}")).await.submits.remove(0);
     let (coordinator, memory) = start(64 * MIB);
-    let guide = coordinator.guides.make(&submit).await.unwrap();
+    let guide = coordinator.compile(&submit).await.unwrap();
     assert!(memory.used_bytes() > MIB / 4);
     drop(guide);
     assert_eq!(memory.used_bytes(), 0);
-    let failure = start(MIB).0.guides.make(&submit).await.err().unwrap();
+    let failure = start(MIB).0.compile(&submit).await.err().unwrap();
     assert!(failure.kind() == FailureKind::Invalid && failure.message.contains("--memory"));
 }
 

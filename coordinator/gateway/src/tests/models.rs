@@ -7,6 +7,7 @@ use covey_proto::{
     Failure, FailureKind,
     peer::{Manners, ModelState, ServedModel},
 };
+use covey_registry::HeaderSource;
 use futures::{FutureExt, future};
 use serde_json::json;
 
@@ -14,7 +15,7 @@ use super::{
     fixture::{self, END},
     harness::{COMPLETIONS, CONTEXT, Cluster, joined},
 };
-use crate::{GatewayConfig, models::HeaderSource};
+use crate::GatewayConfig;
 
 #[actix::test]
 async fn models_are_listed_and_found_by_name() {

@@ -1,5 +1,5 @@
-//! Work whose time and memory grow with a request's size. It runs where it delays no socket and no
-//! actor, in a lane for its size, so that it waits only behind work about as small as itself.
+//! Runs work whose time and memory grow with a request's size, where it delays no socket and no
+//! actor. There is a queue for each size class, so work waits only behind work of about its size.
 //!
 //! Work learns what it needs as it goes. It never waits for memory on its thread: it fails, frees
 //! what it has made, and is run again once its lease holds what it asked for.
@@ -12,70 +12,94 @@ use std::sync::{
 use covey_text::Allowance;
 use tokio::sync::Semaphore;
 
-use super::{Lease, Priority};
 use crate::{
-    error::{ApiError, ErrorKind},
-    limits::LANES,
+    error::MemoryError,
+    lease::Lease,
+    ledger::{MAX_SMALL_REQUEST_BYTES, Priority},
 };
 
-pub(crate) struct Workers {
-    /// A permit for each thread of each of the [`LANES`].
-    lanes: [Arc<Semaphore>; LANES.len()],
+/// The threads that serve work up to some size.
+#[derive(Clone, Copy)]
+struct SizeClass {
+    max_bytes: usize,
+    threads: usize,
 }
 
-/// The memory of one run of some work.
-pub(crate) struct Workspace {
+/// Work queues in the first class that has room for its memory, since its time follows its memory.
+const SIZE_CLASSES: [SizeClass; 3] = [
+    SizeClass { max_bytes: MAX_SMALL_REQUEST_BYTES, threads: 2 },
+    SizeClass { max_bytes: 8 << 20, threads: 2 },
+    SizeClass { max_bytes: usize::MAX, threads: 1 },
+];
+
+/// A bounded set of blocking threads that parse, render, tokenize and compile. Clones share them.
+#[derive(Clone)]
+pub struct WorkerPool {
+    /// Each size class has a permit for each of its threads.
+    permits: Arc<[Arc<Semaphore>; SIZE_CLASSES.len()]>,
+}
+
+/// The memory of one run of some work. The work asks it before it allocates.
+pub struct Workspace {
     lease: Lease,
-    /// The most that work in its lane may hold.
-    most_bytes: usize,
-    /// What the lease held before the work, and what the work has added.
+    /// The most that work in this run's size class may hold.
+    max_bytes: usize,
+    /// What the lease held before the work, plus what the work has reserved.
     reserved_bytes: AtomicUsize,
-    /// The part of that which outlives the work.
+    /// The part of `reserved_bytes` that outlives the work.
     kept_bytes: AtomicUsize,
-    /// What it asked for in vain, or 0.
+    /// The largest total that the work was refused, or 0.
     wanted_bytes: AtomicUsize,
     is_abandoned: AtomicBool,
 }
 
 /// Tells the work when nobody waits for it any more.
-struct Abandon(Arc<Workspace>);
+struct AbandonOnDrop(Arc<Workspace>);
 
-impl Drop for Abandon {
+impl Drop for AbandonOnDrop {
     fn drop(&mut self) {
         self.0.is_abandoned.store(true, Relaxed);
     }
 }
 
-impl Workers {
-    pub fn new() -> Self {
-        Self { lanes: LANES.map(|lane| Arc::new(Semaphore::new(lane.threads))) }
+impl Default for WorkerPool {
+    fn default() -> Self {
+        Self {
+            permits: Arc::new(SIZE_CLASSES.map(|class| Arc::new(Semaphore::new(class.threads)))),
+        }
     }
+}
 
-    /// Runs `work`, which is known to need `least_bytes`, until it has had all that it asks for.
-    /// Dropping the future stops the work at its next request for memory.
-    pub async fn run<T: Send + 'static>(
+impl WorkerPool {
+    /// Runs `work`, which is known to need `min_bytes`, again and again until it has had all the
+    /// memory that it asks for. Dropping the future stops the work at its next request for memory.
+    pub async fn run<T, E>(
         &self,
         lease: &Lease,
-        least_bytes: usize,
-        work: impl Fn(&Workspace) -> Result<T, ApiError> + Send + Sync + 'static,
-    ) -> Result<T, ApiError> {
+        min_bytes: usize,
+        work: impl Fn(&Workspace) -> Result<T, E> + Send + Sync + 'static,
+    ) -> Result<T, E>
+    where
+        T: Send + 'static,
+        E: From<MemoryError> + Send + 'static,
+    {
         let work = Arc::new(work);
         let held_bytes = lease.bytes();
-        let mut bytes = held_bytes + least_bytes;
+        let mut bytes = held_bytes + min_bytes;
         loop {
-            let lane = LANES.iter().take_while(|lane| lane.most_bytes < bytes).count();
+            let class = SIZE_CLASSES.iter().take_while(|class| class.max_bytes < bytes).count();
             let priority = Priority::of_size(bytes);
-            // Work that waits for its turn holds no memory, and work that waits for memory no turn.
-            let turn = || self.lanes[lane].clone().acquire_owned();
-            let mut permit = turn().await;
+            // Work never holds memory while it waits for a thread, nor a thread while it waits for memory.
+            let acquire = || self.permits[class].clone().acquire_owned();
+            let mut permit = acquire().await;
             if lease.try_grow_to(bytes, priority).is_err() {
                 drop(permit);
                 lease.grow_to(bytes, priority).await?;
-                permit = turn().await;
+                permit = acquire().await;
             }
-            let workspace = Abandon(Arc::new(Workspace {
+            let workspace = AbandonOnDrop(Arc::new(Workspace {
                 lease: lease.clone(),
-                most_bytes: LANES[lane].most_bytes,
+                max_bytes: SIZE_CLASSES[class].max_bytes,
                 reserved_bytes: held_bytes.into(),
                 kept_bytes: held_bytes.into(),
                 wanted_bytes: 0.into(),
@@ -96,7 +120,8 @@ impl Workers {
                     outcome
                 }
             });
-            let outcome = task.await.map_err(|cause| ApiError::new(ErrorKind::Internal, cause))?;
+            let outcome =
+                task.await.map_err(|cause| MemoryError::WorkerFailed(cause.to_string()))?;
             bytes = workspace.0.wanted_bytes.load(Relaxed);
             if outcome.is_ok() || bytes == 0 {
                 return outcome;
@@ -106,31 +131,31 @@ impl Workers {
 }
 
 impl Workspace {
-    /// Asks for `bytes` more, until the work ends. The work must return an error from here.
-    pub fn reserve(&self, bytes: usize) -> Result<(), ApiError> {
+    /// Reserves `bytes` more until the work ends. If this fails, the work must return an error.
+    pub fn reserve(&self, bytes: usize) -> Result<(), MemoryError> {
         if !self.cover(bytes) {
-            return Err(ApiError::new(ErrorKind::Overloaded, "the work lacks memory"));
+            return Err(MemoryError::Busy);
         }
         self.reserved_bytes.fetch_add(bytes, Relaxed);
         Ok(())
     }
 
-    /// The same for what the work hands over, which stays in the lease.
-    pub fn keep(&self, bytes: usize) -> Result<(), ApiError> {
+    /// Reserves `bytes` for the work's result. They stay in the lease after the work ends.
+    pub fn keep(&self, bytes: usize) -> Result<(), MemoryError> {
         self.reserve(bytes)?;
         self.kept_bytes.fetch_add(bytes, Relaxed);
         Ok(())
     }
 }
 
-/// It covers memory that is freed again before the work reserves more.
+/// As an allowance, a workspace covers memory that is freed before the work reserves more.
 impl Allowance for Workspace {
     fn cover(&self, bytes: usize) -> bool {
         if self.is_abandoned.load(Relaxed) {
             return false;
         }
         let bytes = bytes.saturating_add(self.reserved_bytes.load(Relaxed));
-        let is_covered = bytes <= self.most_bytes
+        let is_covered = bytes <= self.max_bytes
             && self.lease.try_grow_to(bytes, Priority::of_size(bytes)).is_ok();
         if !is_covered {
             self.wanted_bytes.fetch_max(bytes, Relaxed);
@@ -155,7 +180,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn work_that_outgrows_its_lane_runs_again_and_keeps_only_what_it_hands_over() {
+    async fn work_that_outgrows_its_size_class_runs_again_and_keeps_only_what_it_hands_over() {
         let lease = memory().lease();
         let runs = AtomicUsize::new(0);
         let work = move |workspace: &Workspace| {
@@ -163,14 +188,14 @@ mod tests {
             workspace.reserve(LARGE)?;
             workspace.keep(7).map(|()| run)
         };
-        assert_eq!(Workers::new().run(&lease, 0, work).await, Ok(2));
+        assert_eq!(WorkerPool::default().run(&lease, 0, work).await, Ok(2));
         assert_eq!(lease.bytes(), 7);
     }
 
     #[tokio::test]
     async fn small_work_passes_large_work_and_a_hang_up_stops_that() {
         let memory = memory();
-        let workers = Workers::new();
+        let workers = WorkerPool::default();
         let [large, small] = [memory.lease(), memory.lease()];
         let (began, mut beginning) = tokio::sync::mpsc::unbounded_channel();
         let (tell, told) = mpsc::channel();
@@ -180,11 +205,11 @@ mod tests {
             began.send(()).unwrap();
             pause.wait();
             tell.send(workspace.reserve(1).is_ok()).unwrap();
-            Ok(())
+            Ok::<_, MemoryError>(())
         });
         let quick = async {
             beginning.recv().await;
-            workers.run(&small, 1, |_| Ok("done")).await
+            workers.run(&small, 1, |_| Ok::<_, MemoryError>("done")).await
         };
         tokio::select! {
             _ = slow => panic!("the large work cannot have ended"),

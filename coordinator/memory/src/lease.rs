@@ -1,30 +1,25 @@
-//! The memory that connections, requests, grammars and replies share.
-//!
-//! Requests have a share of their own, and beyond it borrow what no model has reserved. Whoever is
-//! about to allocate grows a [`Lease`] first, by an upper estimate.
-//!
-//! - `ledger`: who gets memory, who waits and who is refused.
-//! - `workers`: work on other threads, within a lease.
+//! The shared budget, and the leases that hold parts of it.
 
-mod ledger;
-pub(crate) mod workers;
-
-use std::sync::{
-    Arc, Mutex, MutexGuard, PoisonError,
-    atomic::{AtomicUsize, Ordering},
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
 };
 
 use covey_actors::{Budget, Loan};
-pub(crate) use ledger::Priority;
-use ledger::{Claim, Ledger, Verdict};
 use tokio::{sync::Notify, time::timeout};
 
 use crate::{
-    error::{ApiError, ErrorKind},
-    limits::{MAX_SMALL_REQUEST_BYTES, MEMORY_TIMEOUT},
+    error::MemoryError,
+    ledger::{Claim, Decision, Ledger, Priority},
 };
 
-/// An allocator keeps what is freed. It is told to let go each time this much has been given back.
+/// How long a lease waits for others to give memory back.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An allocator keeps freed memory, so it is trimmed each time leases have given back this much.
 const TRIM_BYTES: usize = 4 << 20;
 
 /// A node's memory for requests. Clones share it.
@@ -42,42 +37,42 @@ struct State {
     ledger: Ledger,
     loan: Loan,
     untrimmed_bytes: usize,
-    last_holder: u64,
+    last_lease_id: u64,
 }
 
 /// Bytes of a [`RequestMemory`], which go back when the last clone is dropped.
 #[derive(Clone)]
-pub(crate) struct Lease(Arc<Holder>);
+pub struct Lease(Arc<LeaseInner>);
 
-struct Holder {
+struct LeaseInner {
     pool: Arc<Pool>,
     id: u64,
-    /// It changes only under the pool's lock.
+    /// The lease's size changes only under the pool's lock.
     bytes: AtomicUsize,
 }
 
 impl RequestMemory {
-    /// `own_bytes` are outside `models`, the budget of the node's stages. `trim` returns the
-    /// allocator's free memory to the system.
+    /// Makes a budget of `own_bytes` that may also borrow from `models`, the budget of the node's
+    /// stages. `trim` returns the allocator's free memory to the system.
     pub fn new(own_bytes: usize, models: &Budget, trim: fn()) -> Self {
         let state = State {
             ledger: Ledger::new(own_bytes / 4),
             loan: models.loan(),
             untrimmed_bytes: 0,
-            last_holder: 0,
+            last_lease_id: 0,
         };
         Self(Arc::new(Pool { own_bytes, trim, state: Mutex::new(state), freed: Notify::new() }))
     }
 
-    /// A lease of nothing, to be grown.
-    pub(crate) fn lease(&self) -> Lease {
+    /// Makes an empty lease.
+    pub fn lease(&self) -> Lease {
         let mut state = self.0.state();
-        state.last_holder += 1;
-        let holder = Holder { pool: self.0.clone(), id: state.last_holder, bytes: 0.into() };
-        Lease(Arc::new(holder))
+        state.last_lease_id += 1;
+        let lease = LeaseInner { pool: self.0.clone(), id: state.last_lease_id, bytes: 0.into() };
+        Lease(Arc::new(lease))
     }
 
-    /// What all leases hold.
+    /// The bytes that all leases hold together.
     pub fn used_bytes(&self) -> usize {
         self.0.state().ledger.used_bytes()
     }
@@ -89,80 +84,74 @@ impl Pool {
     }
 }
 
-impl Priority {
-    /// The priority of a request that holds this much.
-    pub fn of_size(bytes: usize) -> Self {
-        if bytes <= MAX_SMALL_REQUEST_BYTES { Self::High } else { Self::Low }
-    }
-}
-
 impl Lease {
+    /// The bytes that the lease holds.
     pub fn bytes(&self) -> usize {
         self.0.bytes()
     }
 
-    /// Holds at least `bytes` from now on, if that takes no wait.
-    pub fn try_grow_to(&self, bytes: usize, priority: Priority) -> Result<(), ApiError> {
-        refusal(self.0.claim(&mut self.0.pool.state(), bytes, priority), bytes)
+    /// Grows the lease to at least `bytes`, if that is possible without waiting.
+    pub fn try_grow_to(&self, bytes: usize, priority: Priority) -> Result<(), MemoryError> {
+        into_result(self.0.claim(&mut self.0.pool.state(), bytes, priority), bytes)
     }
 
-    /// The same, but it waits for others to finish where that can help.
-    pub async fn grow_to(&self, bytes: usize, priority: Priority) -> Result<(), ApiError> {
-        let holder = &*self.0;
-        let _wait = Wait(holder);
+    /// Grows the lease to at least `bytes`, and waits for other leases to shrink if that can help.
+    pub async fn grow_to(&self, bytes: usize, priority: Priority) -> Result<(), MemoryError> {
+        let lease = &*self.0;
+        let _wait = WaitGuard(lease);
         let wait = async {
             loop {
-                let freed = holder.pool.freed.notified();
-                match holder.claim_or_wait(bytes, priority) {
-                    Verdict::Wait => freed.await,
-                    verdict => return verdict,
+                let freed = lease.pool.freed.notified();
+                match lease.claim_or_wait(bytes, priority) {
+                    Decision::Wait => freed.await,
+                    decision => return decision,
                 }
             }
         };
-        refusal(timeout(MEMORY_TIMEOUT, wait).await.unwrap_or(Verdict::Busy), bytes)
+        into_result(timeout(WAIT_TIMEOUT, wait).await.unwrap_or(Decision::Busy), bytes)
     }
 
-    /// Gives back whatever it holds beyond `bytes`. That memory must have been freed.
+    /// Gives back whatever the lease holds beyond `bytes`. That memory must have been freed.
     pub fn shrink_to(&self, bytes: usize) {
         self.0.shrink_to(bytes);
     }
 }
 
-impl Holder {
+impl LeaseInner {
     fn bytes(&self) -> usize {
         self.bytes.load(Ordering::Relaxed)
     }
 
-    fn claim(&self, state: &mut State, wanted_bytes: usize, priority: Priority) -> Verdict {
+    fn claim(&self, state: &mut State, wanted_bytes: usize, priority: Priority) -> Decision {
         let held_bytes = self.bytes();
         if wanted_bytes <= held_bytes {
-            return Verdict::Granted;
+            return Decision::Granted;
         }
         let own_bytes = self.pool.own_bytes;
         let claim = Claim { held_bytes, wanted_bytes, priority };
         let capacity_bytes = own_bytes.saturating_add(state.loan.max_bytes() as usize);
-        let verdict = state.ledger.judge(claim, capacity_bytes);
-        if verdict != Verdict::Granted {
-            return verdict;
+        let decision = state.ledger.decide(claim, capacity_bytes);
+        if decision != Decision::Granted {
+            return decision;
         }
         let used_bytes = state.ledger.used_bytes() - held_bytes + wanted_bytes;
         if !state.loan.resize(used_bytes.saturating_sub(own_bytes) as u64) {
-            return Verdict::Busy;
+            return Decision::Busy;
         }
         state.ledger.record(held_bytes, wanted_bytes);
         self.bytes.store(wanted_bytes, Ordering::Relaxed);
-        Verdict::Granted
+        Decision::Granted
     }
 
-    fn claim_or_wait(&self, wanted_bytes: usize, priority: Priority) -> Verdict {
+    fn claim_or_wait(&self, wanted_bytes: usize, priority: Priority) -> Decision {
         let mut state = self.pool.state();
         state.ledger.end_wait(self.id);
-        let verdict = self.claim(&mut state, wanted_bytes, priority);
-        if verdict == Verdict::Wait {
+        let decision = self.claim(&mut state, wanted_bytes, priority);
+        if decision == Decision::Wait {
             let claim = Claim { held_bytes: self.bytes(), wanted_bytes, priority };
             state.ledger.begin_wait(self.id, claim);
         }
-        verdict
+        decision
     }
 
     fn shrink_to(&self, bytes: usize) {
@@ -186,37 +175,26 @@ impl Holder {
     }
 }
 
-impl Drop for Holder {
+impl Drop for LeaseInner {
     fn drop(&mut self) {
         self.shrink_to(0);
     }
 }
 
-/// Takes a holder off the list of those who wait, however its wait ends.
-struct Wait<'h>(&'h Holder);
+/// Takes a lease off the waiting list, however its wait ends.
+struct WaitGuard<'h>(&'h LeaseInner);
 
-impl Drop for Wait<'_> {
+impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
         self.0.pool.state().ledger.end_wait(self.0.id);
     }
 }
 
-fn refusal(verdict: Verdict, wanted_bytes: usize) -> Result<(), ApiError> {
-    match verdict {
-        Verdict::Granted => Ok(()),
-        Verdict::Wait | Verdict::Busy => {
-            let message = "this node's memory is taken by other requests; try again shortly";
-            Err(ApiError::new(ErrorKind::Overloaded, message))
-        }
-        Verdict::TooLarge { most_bytes } => {
-            let message = format_args!(
-                "the request needs {} MiB of memory or more, and this node has {} MiB for one; \
-                 send a smaller one, or raise the node's --memory",
-                wanted_bytes.div_ceil(1 << 20),
-                most_bytes >> 20
-            );
-            Err(ApiError::new(ErrorKind::TooLarge, message))
-        }
+fn into_result(decision: Decision, wanted_bytes: usize) -> Result<(), MemoryError> {
+    match decision {
+        Decision::Granted => Ok(()),
+        Decision::Wait | Decision::Busy => Err(MemoryError::Busy),
+        Decision::TooLarge { max_bytes } => Err(MemoryError::TooLarge { wanted_bytes, max_bytes }),
     }
 }
 
@@ -237,8 +215,9 @@ mod tests {
         assert!((&mut growing).now_or_never().is_none());
         first.shrink_to(80);
         growing.await.unwrap();
-        let kind = |bytes| memory.lease().try_grow_to(bytes, Priority::Low).unwrap_err().kind;
-        assert_eq!([kind(1), kind(131)], [ErrorKind::Overloaded, ErrorKind::TooLarge]);
+        let grow = |bytes| memory.lease().try_grow_to(bytes, Priority::Low);
+        assert_eq!(grow(1), Err(MemoryError::Busy));
+        assert_eq!(grow(131), Err(MemoryError::TooLarge { wanted_bytes: 131, max_bytes: 130 }));
         drop((first, second));
         assert_eq!((memory.used_bytes(), models.loan().max_bytes()), (0, 100));
     }
