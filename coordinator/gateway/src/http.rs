@@ -1,14 +1,11 @@
-//! What every dialect needs of HTTP.
+//! Request bodies and their JSON, within the request's memory.
 //!
-//! - `access`, `auth`: Host and Origin checks, and API keys.
-//! - `body`: request bodies, within a budget.
-//! - `json`, `fields`, `part`: JSON, with errors that name the field.
-//! - `deliver`: a reply, whole or streamed.
+//! - `body`: receives a body under a memory lease.
+//! - `fields`: a body's fields, taken out one at a time.
+//! - `field`: a value inside a body, with the path that errors name.
+//! - `json`: parses JSON, within bounds on its depth and size.
 
-pub(crate) mod access;
-mod auth;
 pub(crate) mod body;
-pub(crate) mod deliver;
+pub(crate) mod field;
 pub(crate) mod fields;
 pub(crate) mod json;
-pub(crate) mod part;

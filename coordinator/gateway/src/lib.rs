@@ -1,76 +1,56 @@
-//! The HTTP API that every node serves: text in, token ids to the coordinator, and text back.
+//! The HTTP API that every node serves. It turns a client's text into token ids for the cluster's
+//! scheduler, and the generated tokens into a reply in the client's dialect.
 //!
-//! A dialect translates a body into one `Request` and a stream of `Event`s into its own replies.
-//! Everything between those two is shared.
+//! Imports run one way, from the top of this list to the bottom:
 //!
-//! - `config`, `limits`: what a node decides, and every bound on what clients can cost.
-//! - `memory`: the budget that connections, requests, grammars and replies draw on.
-//! - `server`, `router`: connections and routes.
-//! - `http`: access, bodies, JSON fields and streams.
-//! - `openai`, `responses`, `anthropic`, `ollama`: the dialects.
-//! - `conversation`, `content`, `thinking`, `options`: what the dialects read alike.
-//! - `arguments`: how their streams end a malformed call.
-//! - `request`, `event`, `error`: what dialects are translated to and from.
-//! - `service`: the way from an HTTP request to its reply.
-//! - `models`: the cluster's models, and a tokenizer and template for each.
-//! - `sampling`, `guidance`, `prepare`: a request becomes token ids and explicit settings.
-//! - `transcript`: a chat that goes on from the tokens of earlier turns.
-//! - `overlong`: a prompt far beyond the context is refused before that work.
-//! - `embedding`: the same for texts that become vectors.
-//! - [`flights`]: the sequences in flight, with no I/O and no clock.
-//! - `actor`: the actor that drives them over the mesh.
-//! - `choice`, `reply`: tokens become events.
-//! - `checks`: finished values, against what their grammar could not enforce.
-//!
-//! Beside the API:
-//!
-//! - `dashboard`: the page's files, and `cluster`: the routes that it calls.
-//! - [`report`]: the cluster as JSON.
-//! - `observe`: times and traces each request.
+//! - `gateway`: starts the parts below and wires them together. `server` serves its router on a socket.
+//! - `routes`: the router and its middleware, and the routes that belong to no dialect.
+//! - `dialects`: the OpenAI, Responses, Anthropic and Ollama APIs. **A new dialect goes here.**
+//! - `service`: the one path that all dialects share, from a parsed request to a stream of events.
+//! - `http`: request bodies and their JSON, within the request's memory.
 //! - `metrics`: what Prometheus reads.
+//! - [`report`]: the cluster's status as JSON.
+//! - `config`, `error`, `limits`: the node's settings, why a request failed, and the bounds on clients.
+//!
+//! Below the crate, `covey-registry` holds each model's tokenizer and chat template, `covey-text`
+//! does the work on text, and `covey-memory` is the budget that requests draw on.
+//!
+//! ```no_run
+//! use covey_actors::{Mesh, WeightStore};
+//! use covey_gateway::{Gateway, GatewayConfig};
+//! use covey_proto::peer::ClusterView;
+//! use covey_registry::TokenizerRegistry;
+//! use tokio::{net::TcpListener, sync::watch};
+//!
+//! # async fn example(mesh: Mesh, weights: WeightStore, view: watch::Receiver<ClusterView>)
+//! # -> std::io::Result<()> {
+//! let config = GatewayConfig::default();
+//! let memory = config.memory.clone();
+//! let gateway = Gateway::start(config, mesh, TokenizerRegistry::new(weights), view);
+//! let listener = TcpListener::bind("127.0.0.1:8080").await?;
+//! covey_gateway::serve(listener, gateway.router(), None, memory).await;
+//! # Ok(())
+//! # }
+//! ```
 
 #![forbid(unsafe_code)]
 
-mod actor;
-mod anthropic;
-mod arguments;
-mod checks;
-mod choice;
-mod cluster;
 mod config;
-mod content;
-mod conversation;
-mod dashboard;
-mod embedding;
+mod dialects;
 mod error;
-mod event;
-pub mod flights;
-mod guidance;
+mod gateway;
 mod http;
 mod limits;
 mod metrics;
-mod models;
-mod observe;
-mod ollama;
-mod openai;
-mod options;
-mod overlong;
-mod prepare;
-mod reply;
 pub mod report;
-mod request;
-mod responses;
-mod router;
-mod sampling;
+mod routes;
 mod server;
 mod service;
 #[cfg(test)]
 mod tests;
-mod thinking;
-mod transcript;
 
-pub use actor::Gateway;
 pub use config::{AdminCaller, GatewayConfig};
 pub use error::ApiError;
-pub use router::GatewayHandle;
+pub use gateway::Gateway;
 pub use server::{Tls, TlsError, serve};
+pub use service::tracker;

@@ -6,13 +6,8 @@
 mod cluster;
 mod total;
 
-use std::sync::Arc;
-
-use axum::{
-    extract::State,
-    http::{StatusCode, header},
-    response::IntoResponse,
-};
+use axum::http::StatusCode;
+use covey_proto::admin::StatusResponse;
 use prometheus_client::{
     encoding::text::encode_registry,
     metrics::{
@@ -23,9 +18,8 @@ use prometheus_client::{
 };
 
 use self::total::Total;
-use crate::service::Service;
 
-const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub(crate) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels = Vec<(&'static str, String)>;
 type Totals = Family<Labels, Total>;
@@ -94,6 +88,15 @@ impl Metrics {
         }
     }
 
+    /// Writes this node's metrics and the cluster's in Prometheus's text format.
+    pub fn encode(&self, status: Option<&StatusResponse>) -> String {
+        let mut text = String::new();
+        for registry in [&self.registry, &cluster::registry(status)] {
+            encode_registry(&mut text, registry).expect("writing to a string cannot fail");
+        }
+        text
+    }
+
     pub fn count_response(&self, status: StatusCode) {
         self.responses.get_or_create(&vec![("code", status.as_str().into())]).add(1);
     }
@@ -126,14 +129,4 @@ impl ModelMeters {
 fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric
-}
-
-/// A node with no coordinator still gives its own figures.
-pub(crate) async fn scrape(State(service): State<Arc<Service>>) -> impl IntoResponse {
-    let cluster = cluster::registry(crate::cluster::status(&service).await.ok().as_ref());
-    let mut text = String::new();
-    for registry in [&service.metrics.registry, &cluster] {
-        encode_registry(&mut text, registry).expect("a string takes any text");
-    }
-    ([(header::CONTENT_TYPE, CONTENT_TYPE)], text)
 }

@@ -1,4 +1,53 @@
-//! The way from an HTTP request to its reply, which every dialect shares.
+//! The one path from a parsed request to its reply, which every dialect shares.
+//!
+//! A request is tokenized on a worker thread, handed to the actor, and sent to the coordinator. Its
+//! tokens come back through the actor, and the request's own task turns them into events.
+//!
+//! What dialects translate to and from:
+//!
+//! - `request`, `sampling`: the one request, and its sampling settings.
+//! - `event`: the pieces of a reply.
+//! - `models`: the cluster's models, found by name.
+//! - `admin`: admin calls to the coordinator.
+//!
+//! On the way in:
+//!
+//! - `overlong`: rejects a prompt far beyond the context before it is rendered.
+//! - `prompt`: renders and tokenizes prompts.
+//! - `constraint`: the grammar and the parser for a prompt's output.
+//! - `prepare`: puts these together as one `Submit` for each choice.
+//! - `embedding`: the same for texts that become vectors.
+//!
+//! To the coordinator and back:
+//!
+//! - `sequences`: a request's handle on its sequences.
+//! - `actor`: carries messages between requests, the tracker and the mesh.
+//! - `tracker`: decides when to submit, resubmit and fail each sequence, with no I/O and no clock.
+//! - `observer`: records each sequence's metrics and trace span.
+//!
+//! On the way out:
+//!
+//! - `choice`: decodes and parses one choice's tokens.
+//! - `validation`: checks finished values against what their grammar could not enforce.
+//! - `reply`: merges the choices into one stream of events.
+
+pub(crate) mod actor;
+pub(crate) mod admin;
+mod choice;
+mod constraint;
+pub(crate) mod embedding;
+pub(crate) mod event;
+pub(crate) mod models;
+pub(crate) mod observer;
+mod overlong;
+mod prepare;
+mod prompt;
+pub(crate) mod reply;
+pub(crate) mod request;
+pub(crate) mod sampling;
+mod sequences;
+pub mod tracker;
+mod validation;
 
 use std::{
     sync::Arc,
@@ -7,29 +56,31 @@ use std::{
 
 use actix::Addr;
 use axum::extract::Request as HttpRequest;
-use covey_memory::{RequestMemory, WorkerPool, Workspace};
+use covey_memory::{WorkerPool, Workspace};
 use covey_proto::peer::ServedModel;
 use covey_registry::{ModelAssets, PendingAssets};
 use covey_text::ZonedDateTime;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use self::{
+    actor::SequenceActor,
+    embedding::Embeddings,
+    models::{Fallback, Models},
+    overlong::Outline,
+    prepare::prepare,
+    prompt::count,
+    reply::Reply,
+    request::{Prompt, Request},
+};
 use crate::{
-    AdminCaller, Gateway, GatewayConfig,
-    embedding::{self, Embeddings},
+    config::{AdminCaller, GatewayConfig},
     error::{ApiError, ErrorKind},
     http::{
-        access::Access,
         body::{Received, receive},
         fields::Fields,
         json::{tree_bytes, value_bytes},
     },
     limits::{MAX_OPEN_REQUESTS, MAX_WRITERS},
-    metrics::Metrics,
-    models::{Fallback, Models},
-    overlong::{self, Outline},
-    prepare::{count, prepare},
-    reply::Reply,
-    request::{Prompt, Request},
 };
 
 /// A dialect's reading of a body: the request, and how the client wants its reply to look.
@@ -52,16 +103,13 @@ const MAX_UNCOUNTED_BYTES: usize = 4 << 20;
 
 /// The state of every route.
 pub(crate) struct Service {
-    pub access: Access,
-    pub admin: AdminCaller,
-    pub memory: RequestMemory,
-    pub metrics: Arc<Metrics>,
     pub models: Arc<Models>,
     pub keep_alive: Duration,
     pub started_unix_s: u64,
     /// The same time, as RFC 3339 writes it.
     pub started_at: String,
-    pub gateway: Addr<Gateway>,
+    admin: AdminCaller,
+    actor: Addr<SequenceActor>,
     workers: WorkerPool,
     open: Arc<Semaphore>,
     writing: Arc<Semaphore>,
@@ -83,22 +131,14 @@ enum Attempt<T, F> {
 }
 
 impl Service {
-    pub fn new(
-        config: &GatewayConfig,
-        models: Arc<Models>,
-        metrics: Arc<Metrics>,
-        gateway: Addr<Gateway>,
-    ) -> Self {
+    pub fn new(config: &GatewayConfig, models: Arc<Models>, actor: Addr<SequenceActor>) -> Self {
         Self {
-            access: Access::new(config),
             admin: config.admin.clone(),
-            memory: config.memory.clone(),
-            metrics,
             models,
             keep_alive: config.keep_alive,
             started_unix_s: unix_time_s(),
             started_at: ZonedDateTime::now().timestamp().to_string(),
-            gateway,
+            actor,
             workers: WorkerPool::default(),
             open: Arc::new(Semaphore::new(MAX_OPEN_REQUESTS)),
             writing: Arc::new(Semaphore::new(MAX_WRITERS)),
@@ -116,7 +156,7 @@ impl Service {
         let lease = received.lease.clone();
         let (job, format) = self.prepare(received, translate, Length::Bounded, prepare).await?;
         Ok((
-            Reply::start(job, self.gateway.clone(), self.workers.clone(), open, lease).await?,
+            Reply::start(job, self.actor.clone(), self.workers.clone(), open, lease).await?,
             format,
         ))
     }
@@ -132,7 +172,7 @@ impl Service {
         let lease = received.lease.clone();
         let (batch, format) =
             self.prepare(received, translate, Length::Bounded, embedding::prepare).await?;
-        Ok((Embeddings::compute(batch, &self.gateway, &lease).await?, format))
+        Ok((Embeddings::compute(batch, &self.actor, &lease).await?, format))
     }
 
     fn open(&self) -> Result<OwnedSemaphorePermit, ApiError> {

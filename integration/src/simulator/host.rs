@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, ensure};
 use covey_core::{Action, Member, MemberConfig};
-use covey_gateway::flights::{self, Flights, SequenceId, Update, Upstream};
+use covey_gateway::tracker::{self, Flights, SequenceId, Update, Upstream};
 use covey_proto::{
     Failure,
     peer::{NodeInfo, StoredState, admin_reply::Reply},
@@ -132,8 +132,8 @@ impl Host {
         }
         while let Some(action) = process.flights.poll() {
             match action {
-                flights::Action::Send(to, body) => wire.send(node, index(to), body),
-                flights::Action::Tell(id, update) => {
+                tracker::Action::Send(to, body) => wire.send(node, index(to), body),
+                tracker::Action::Tell(id, update) => {
                     self.streams.entry(id).or_default().hear(update)?
                 }
             }

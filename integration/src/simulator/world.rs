@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use covey_core::TICK;
-use covey_gateway::flights::SequenceId;
+use covey_gateway::tracker::SequenceId;
 use covey_proto::{
     Body,
     admin::{LoadRequest, Model, StatusRequest, StatusResponse},

@@ -8,7 +8,7 @@ use covey_actors::{
 };
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle};
 use covey_cpu::{Cpu, Isa};
-use covey_gateway::{Gateway, GatewayConfig, GatewayHandle};
+use covey_gateway::{Gateway, GatewayConfig};
 use covey_gpu::WgpuDevice;
 use covey_integration::{Api, Cluster, Launch, Node, covey, eventually};
 use covey_model::Synthetic;
@@ -113,7 +113,7 @@ struct Inside {
     device: Arc<WgpuDevice>,
     coordinator: CoordinatorHandle,
     api: Api,
-    _kept: (GatewayHandle, TempDir),
+    _kept: (Gateway, TempDir),
 }
 
 impl Inside {

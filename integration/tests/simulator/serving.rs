@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use covey_gateway::flights::SequenceId;
+use covey_gateway::tracker::SequenceId;
 use covey_integration::simulator::{World, load_request};
 use covey_proto::{
     Failure, FailureKind,

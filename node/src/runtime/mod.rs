@@ -21,7 +21,7 @@ use covey_actors::{
 };
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle, admin::LocalNode};
 use covey_cpu::{Cpu, heap};
-use covey_gateway::{AdminCaller, Gateway, GatewayConfig, GatewayHandle};
+use covey_gateway::{AdminCaller, Gateway, GatewayConfig};
 use covey_memory::RequestMemory;
 use covey_proto::peer::{NodeInfo, StageReport};
 use covey_registry::{ConstraintCompiler, TokenizerRegistry};
@@ -41,7 +41,7 @@ use crate::{
 struct Services {
     node: LocalNode,
     api: Router,
-    gateway: GatewayHandle,
+    gateway: Gateway,
     request_memory: RequestMemory,
     usage: Usage,
     stage_reports: watch::Receiver<Vec<StageReport>>,

@@ -1,8 +1,6 @@
 //! Bodies, within the memory of their request. One lease covers a request from its first byte until
 //! the last byte of its reply has been sent.
 
-use std::sync::Arc;
-
 use axum::{
     body::{Body, HttpBody},
     extract::{Request, State},
@@ -11,13 +9,12 @@ use axum::{
     response::Response,
 };
 use bytes::Bytes;
-use covey_memory::{Lease, Priority};
+use covey_memory::{Lease, Priority, RequestMemory};
 use futures::TryStreamExt;
 
 use crate::{
     error::{ApiError, ErrorKind},
     limits::{BODY_TIMEOUT, MAX_BODY_BYTES},
-    service::Service,
 };
 
 /// A request's body, and the lease that holds it.
@@ -39,12 +36,12 @@ impl AsRef<[u8]> for Leased {
 }
 
 /// The middleware that gives each request its lease.
-pub(crate) async fn lease(
-    State(service): State<Arc<Service>>,
+pub(crate) async fn attach_lease(
+    State(memory): State<RequestMemory>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let lease = service.memory.lease();
+    let lease = memory.lease();
     request.extensions_mut().insert(lease.clone());
     let response = next.run(request).await;
     if lease.bytes() == 0 || !response.status().is_success() {

@@ -1,11 +1,14 @@
 //! A JSON body, taken apart a field at a time so that every error can name its field.
 
-use std::{fmt::Display, ops::RangeInclusive};
+use std::ops::RangeInclusive;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::{json, part::Part};
+use super::{
+    field::{Part, expected},
+    json,
+};
 use crate::error::{ApiError, clip};
 
 /// The fields of an object that are still untaken. Null counts as absent.
@@ -101,8 +104,4 @@ pub(crate) fn convert<T: DeserializeOwned>(name: &str, value: Value) -> Result<T
         };
         ApiError::invalid(&path, clip(error.inner()))
     })
-}
-
-pub(crate) fn expected(name: &str, wanted: impl Display, found: &Value) -> ApiError {
-    ApiError::invalid(name, format_args!("expected {wanted}, found {}", clip(found)))
 }

@@ -1,0 +1,187 @@
+//! A chat as every dialect assembles it: messages and tools in OpenAI's form.
+
+use std::{collections::HashSet, mem::take};
+
+use covey_text::{CallChoice, ChatRequest, after_reasoning};
+use serde::de::IgnoredAny;
+use serde_json::{Map, Value, json};
+
+use super::{content::Content, thinking::Thinking};
+use crate::{
+    error::{ApiError, clip},
+    http::{field::Part, fields::Fields},
+    service::request::{Demands, Prompt},
+};
+
+#[derive(Default)]
+pub(crate) struct Conversation {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    pub thinking: Thinking,
+    pub demands: Demands,
+    latest_media: Option<Media>,
+}
+
+/// A user's message that had an image, a sound or a file.
+struct Media {
+    message: usize,
+    refusal: ApiError,
+}
+
+/// Whether one of OpenAI's tools is of a type that only its own servers run.
+pub(crate) fn is_hosted(tool: &Value) -> bool {
+    tool["type"] != "function" && tool["type"] != "custom"
+}
+
+impl Conversation {
+    pub fn say(&mut self, role: &str, text: String) {
+        self.messages.push(json!({"role": role, "content": text}));
+    }
+
+    /// Adds a message, which is an object, with this content.
+    pub fn add(&mut self, mut message: Value, content: Content) -> Result<(), ApiError> {
+        message["content"] = content.text().into();
+        match (message["role"].as_str(), content.refusal) {
+            (Some("system" | "developer"), Some(refusal)) => return Err(refusal),
+            (Some("user"), Some(refusal)) => {
+                self.latest_media = Some(Media { message: self.messages.len(), refusal });
+            }
+            _ => {}
+        }
+        self.messages.push(message);
+        Ok(())
+    }
+
+    /// Adds to the `content` or the `reasoning_content` of the assistant's turn.
+    pub fn assistant_says(&mut self, key: &str, text: &str) {
+        match &mut self.assistant_turn()[key] {
+            Value::String(earlier) if !earlier.is_empty() => earlier.extend(["\n", text]),
+            empty => *empty = text.into(),
+        }
+    }
+
+    /// The `arguments` may be in any form: they are fitted to the template later.
+    pub fn assistant_calls(&mut self, id: &str, name: &str, arguments: &Value) {
+        let function = json!({"name": name, "arguments": arguments});
+        let call = json!({"id": id, "type": "function", "function": function});
+        match &mut self.assistant_turn()["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            absent => *absent = json!([call]),
+        }
+    }
+
+    pub fn tool_answers(&mut self, id: &str, text: String) {
+        self.messages.push(json!({"role": "tool", "tool_call_id": id, "content": text}));
+    }
+
+    pub fn offer(&mut self, name: &str, description: &str, parameters: &Part, strict: bool) {
+        self.demands.tool_paths.push(parameters.path.clone());
+        let mut function = json!({"name": name, "description": description});
+        if !parameters.is_absent() {
+            function["parameters"] = parameters.value.clone();
+        }
+        if strict {
+            function["strict"] = true.into();
+        }
+        self.tools.push(json!({"type": "function", "function": function}));
+    }
+
+    /// Takes OpenAI's `allowed_tools`, and shows the model only those. `name` reads one's name.
+    pub fn allow_only(
+        &mut self,
+        allowed: &Part,
+        name: fn(&Part) -> Result<String, ApiError>,
+    ) -> Result<CallChoice, ApiError> {
+        let own = allowed.get("tools").items()?.filter(|tool| !is_hosted(tool.value));
+        let names = own.map(|tool| name(&tool)).collect::<Result<HashSet<_>, _>>()?;
+        let offers = take(&mut self.tools).into_iter().zip(take(&mut self.demands.tool_paths));
+        (self.tools, self.demands.tool_paths) = offers
+            .filter(|(tool, _)| {
+                tool["function"]["name"].as_str().is_none_or(|it| names.contains(it))
+            })
+            .unzip();
+        match allowed.get("mode").optional_text()?.unwrap_or("auto") {
+            "auto" => Ok(CallChoice::Auto),
+            "none" => Ok(CallChoice::None),
+            "required" => Ok(CallChoice::Required),
+            _ => Err(allowed.get("mode").expected("auto, none or required")),
+        }
+    }
+
+    /// Checks the whole, with the fields for the template that every dialect takes.
+    pub fn finish(self, fields: &Fields) -> Result<(Prompt, Demands), ApiError> {
+        self.check_media()?;
+        let starts_anew = self.needs_new_turn();
+        let Self { messages, tools, thinking, mut demands, .. } = self;
+        demands.reasoning_budget = thinking.budget;
+        let is_offered = |name: &str| tools.iter().any(|tool| tool["function"]["name"] == name);
+        match &demands.call {
+            CallChoice::Required if tools.is_empty() => {
+                return Err(ApiError::invalid("tool_choice", "a call needs `tools`"));
+            }
+            CallChoice::Named(name) if !is_offered(name) => {
+                let problem = format_args!("`{}` is not among the tools", clip(name));
+                return Err(ApiError::invalid("tool_choice", problem));
+            }
+            _ => {}
+        }
+        let mut body = Map::new();
+        body.insert("messages".into(), messages.into());
+        if demands.call != CallChoice::None {
+            body.insert("tools".into(), tools.into());
+        }
+        for name in ["add_generation_prompt", "continue_final_message", "chat_template_kwargs"] {
+            body.insert(name.into(), fields.part(name).value.clone());
+        }
+        if starts_anew && demands.call.is_demanded() && body["continue_final_message"] == true {
+            let problem = "a demanded call cannot continue an answer; leave this field out";
+            return Err(ApiError::invalid("continue_final_message", problem));
+        }
+        if starts_anew && body["continue_final_message"].is_null() {
+            body["continue_final_message"] = false.into();
+        }
+        let mut chat = ChatRequest::from_json(&Value::Object(body))?;
+        if let Some(enabled) = thinking.is_enabled() {
+            chat.set_thinking(enabled);
+        }
+        if let Some(effort) = thinking.effort {
+            chat.set_effort(effort);
+        }
+        if let Some(budget) = demands.reasoning_budget {
+            chat.suggest("thinking_budget", budget);
+        }
+        Ok((Prompt::Chat(chat), demands))
+    }
+
+    /// Refuses media in the message that is to be answered: its sender should learn that the model
+    /// cannot see it. Anywhere else it stays a note, since a refusal would meet every later turn too.
+    fn check_media(&self) -> Result<(), ApiError> {
+        let Some(media) = &self.latest_media else { return Ok(()) };
+        let later = &self.messages[media.message + 1..];
+        let is_past = later.iter().any(|later| later["role"] == "user" || later["role"] == "tool");
+        // OpenAI's results hold only text, so agents pass a tool's image in a message after them.
+        let is_result =
+            self.messages[..media.message].last().is_some_and(|last| last["role"] == "tool");
+        if is_past || is_result { Ok(()) } else { Err(media.refusal.clone()) }
+    }
+
+    /// Whether the last message is an answer that the demanded output cannot go on from. Agent
+    /// frameworks ask for a chat's outcome, as a call or as JSON, right after the model's last words.
+    fn needs_new_turn(&self) -> bool {
+        let last = self.messages.last().filter(|last| last["role"] == "assistant");
+        let answer = last.and_then(|last| after_reasoning(last["content"].as_str()?));
+        let Some(answer) = answer.filter(|answer| !answer.is_empty()) else { return false };
+        let may_become_json = !answer.trim().is_empty()
+            && serde_json::from_str::<IgnoredAny>(answer).is_err_and(|error| error.is_eof());
+        self.demands.call.is_demanded() || (self.demands.schema.is_some() && !may_become_json)
+    }
+
+    /// Dialects that list a turn's reasoning, text and calls apart get them joined again.
+    fn assistant_turn(&mut self) -> &mut Value {
+        if self.messages.last().is_none_or(|last| last["role"] != "assistant") {
+            self.messages.push(json!({"role": "assistant"}));
+        }
+        let last = self.messages.len() - 1;
+        &mut self.messages[last]
+    }
+}
