@@ -1,4 +1,4 @@
-//! What a node decides about its gateway.
+//! The settings that a node gives its gateway.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use futures::{
 };
 use tokio::sync::watch;
 
-/// The memory for requests, unless the node says otherwise.
+/// The memory for requests, if the node gives no budget of its own.
 const DEFAULT_MEMORY_BYTES: usize = 512 << 20;
 
 /// Makes an admin call, and gives the coordinator's replies up to its final one.
@@ -25,23 +25,23 @@ pub type AdminCaller = Arc<dyn Fn(Request) -> BoxStream<'static, Reply> + Send +
 pub struct GatewayConfig {
     /// The keys that clients may present. With none, the API is open.
     pub api_keys: Vec<String>,
-    /// Its admin token is accepted wherever a key is, so that the `covey` command needs no second
-    /// credential.
+    /// The cluster's secret. Its admin token is accepted wherever an API key is, so that the
+    /// `covey` command needs no second credential.
     pub secret: watch::Receiver<Secret>,
     /// The names that a request may have as its Host, beside `localhost` and addresses. `*` is any.
     pub allowed_hosts: Vec<String>,
     /// The web pages that may call the API, beside the node's own. `*` is any.
     pub allowed_origins: Vec<String>,
-    /// For the dashboard, the cluster's metrics and `/api/pull`.
+    /// Reaches the coordinator, for the dashboard, the cluster's metrics and `/api/pull`.
     pub admin: AdminCaller,
     /// How long a stream may be silent before it gets a keep-alive.
     pub keep_alive: Duration,
-    /// What requests, their grammars and their replies may take.
+    /// The memory budget that requests and their replies draw on.
     pub memory: RequestMemory,
 }
 
 impl GatewayConfig {
-    /// These credentials, and defaults for the rest.
+    /// Makes a configuration with these credentials, and with defaults for the rest.
     pub fn new(api_keys: Vec<String>, secret: watch::Receiver<Secret>) -> Self {
         Self { api_keys, secret, ..Self::default() }
     }

@@ -35,12 +35,12 @@ pub(crate) enum ErrorKind {
     Overloaded,
     /// The cluster cannot serve it now; try again later.
     Unavailable,
-    /// A fault of ours.
+    /// The server is at fault.
     Internal,
 }
 
 impl ErrorKind {
-    /// A refusal, with a body in some dialect's form.
+    /// Makes the error response, around a body in some dialect's form.
     pub fn respond(self, body: Value) -> Response {
         let mut response = (self.status(), Json(body)).into_response();
         let headers = response.headers_mut();
@@ -53,7 +53,7 @@ impl ErrorKind {
         response
     }
 
-    /// SDKs retry 429 and 5xx by themselves, so a mistake of the client's is never one of those.
+    /// SDKs retry 429 and 5xx by themselves, so a client's mistake never gets one of those.
     fn status(self) -> StatusCode {
         match self {
             Self::Invalid | Self::Unsupported | Self::ContextExceeded => StatusCode::BAD_REQUEST,
@@ -109,12 +109,13 @@ impl ApiError {
             .at(field)
     }
 
-    /// `why` is empty if it is not known.
+    /// The error of a node that has no coordinator. `why` is empty if the cause is not known.
     pub(crate) fn no_coordinator(why: &str) -> Self {
         let usual = "this node knows no coordinator yet; try again shortly";
         Self::new(ErrorKind::Unavailable, if why.is_empty() { usual } else { why })
     }
 
+    /// Names the field at fault.
     pub(crate) fn at(self, field: &str) -> Self {
         Self { field: Some(field.to_owned()), ..self }
     }

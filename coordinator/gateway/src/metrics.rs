@@ -1,6 +1,6 @@
-//! `/metrics`: the requests that came to this node, and the cluster as its coordinator sees it.
+//! The Prometheus metrics of the requests that came to this node, and of the whole cluster.
 //!
-//! - `cluster`: the second part, made anew from the status at each scrape.
+//! - `cluster`: the cluster's metrics, rebuilt from its status at each scrape.
 //! - `total`: counters, in the text format that every Prometheus reads.
 
 mod cluster;
@@ -22,26 +22,26 @@ use self::total::Total;
 pub(crate) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels = Vec<(&'static str, String)>;
-type Totals = Family<Labels, Total>;
+type Counters = Family<Labels, Total>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
-/// The figures of this node's requests.
+/// The metrics of this node's requests.
 pub(crate) struct Metrics {
     registry: Registry,
-    responses: Totals,
-    sequences: Totals,
+    responses: Counters,
+    sequences: Counters,
     first_token: Histograms,
     between_tokens: Histograms,
-    prompt_tokens: Totals,
-    cached_tokens: Totals,
-    output_tokens: Totals,
-    drafted_tokens: Totals,
-    accepted_tokens: Totals,
-    resubmissions: Totals,
+    prompt_tokens: Counters,
+    cached_tokens: Counters,
+    output_tokens: Counters,
+    drafted_tokens: Counters,
+    accepted_tokens: Counters,
+    resubmissions: Counters,
 }
 
-/// One model's share of them, so that a token costs no look-up.
-pub(crate) struct ModelMeters {
+/// One model's series, resolved once for a sequence so that a token costs no look-up.
+pub(crate) struct ModelMetrics {
     pub first_token: Histogram,
     pub between_tokens: Histogram,
     pub prompt_tokens: Total,
@@ -50,7 +50,7 @@ pub(crate) struct ModelMeters {
     pub drafted_tokens: Total,
     pub accepted_tokens: Total,
     pub resubmissions: Total,
-    sequences: Totals,
+    sequences: Counters,
     labels: Labels,
 }
 
@@ -69,7 +69,7 @@ impl Metrics {
             times("between_tokens_seconds", "The time between two tokens of a sequence", || {
                 Histogram::new(exponential_buckets(0.001, 2.0, 15))
             });
-        let mut total = |name, help| register(&mut registry, name, help, Totals::default());
+        let mut total = |name, help| register(&mut registry, name, help, Counters::default());
         Self {
             responses: total("http_responses_total", "Answers to the API's POST requests"),
             sequences: total(
@@ -101,10 +101,11 @@ impl Metrics {
         self.responses.get_or_create(&vec![("code", status.as_str().into())]).add(1);
     }
 
-    /// The name must be that of a loaded model, since each makes series that are kept.
-    pub fn of_model(&self, name: &str) -> ModelMeters {
+    /// Gives a model's series. `name` must be that of a loaded model, because series are never
+    /// removed.
+    pub fn of_model(&self, name: &str) -> ModelMetrics {
         let labels = vec![("model", name.to_owned())];
-        ModelMeters {
+        ModelMetrics {
             first_token: self.first_token.get_or_create_owned(&labels),
             between_tokens: self.between_tokens.get_or_create_owned(&labels),
             prompt_tokens: self.prompt_tokens.get_or_create_owned(&labels),
@@ -119,7 +120,7 @@ impl Metrics {
     }
 }
 
-impl ModelMeters {
+impl ModelMetrics {
     pub fn count_outcome(&self, outcome: &str) {
         let labels = [&self.labels[..], &[("outcome", outcome.into())]].concat();
         self.sequences.get_or_create(&labels).add(1);

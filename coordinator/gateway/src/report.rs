@@ -13,19 +13,23 @@ use covey_proto::{
 };
 pub use status::{model, models, progress, status};
 
-/// An enum's value as users see it: `MODEL_STATE_READY` is `ready`.
+/// Gives a protobuf enum's value as users see it: `MODEL_STATE_READY` becomes `ready`.
 pub fn word(name: &str) -> String {
     name.splitn(3, '_').last().unwrap_or(name).to_lowercase()
 }
 
-/// The shares of a device's selections that were pinned, cached and read, once it has any.
+/// The shares of a device's expert selections that were pinned, cached and read from disk, in that
+/// order. There are none before the first selection.
 pub fn hit_rates(hits: ExpertHits) -> Option<[f64; 3]> {
-    let total = Some(hits.selections()).filter(|&total| total > 0)?;
+    let total = hits.selections();
+    if total == 0 {
+        return None;
+    }
     Some([hits.pinned, hits.cached, hits.missed].map(|count| count as f64 / total as f64))
 }
 
-/// Each device that holds some of a model's experts, once.
+/// Lists each device that holds some of a model's experts, once.
 pub fn expert_holders(model: &Model) -> impl Iterator<Item = &ExpertHolder> {
     let own = model.stages.iter().filter_map(|stage| stage.experts.as_ref());
-    own.filter(|it| !model.expert_workers.contains(it)).chain(&model.expert_workers)
+    own.filter(|holder| !model.expert_workers.contains(holder)).chain(&model.expert_workers)
 }

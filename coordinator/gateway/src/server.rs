@@ -1,4 +1,4 @@
-//! Connections: TLS, and the bounds on clients that connect and say or read nothing.
+//! Accepts HTTP connections, with TLS if it is configured, and bounds what idle clients can cost.
 
 use std::{
     path::{Path, PathBuf},
@@ -29,7 +29,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::limits::{HEAD_TIMEOUT, LINGER_TIMEOUT, MAX_CONNECTIONS, MAX_HEAD_BYTES, WRITE_TIMEOUT};
 
-/// A connection's task and its buffers. TLS doubles that.
+/// The memory of a connection's task and its buffers. TLS doubles it.
 const CONNECTION_BYTES: usize = 2 * MAX_HEAD_BYTES;
 
 /// The pause after a failed accept, which usually means that the process is out of files.
@@ -50,7 +50,7 @@ pub struct TlsError {
 }
 
 impl Tls {
-    /// Reads two PEM files.
+    /// Reads the certificate chain and its key from two PEM files.
     pub fn load(certificate: &Path, key: &Path) -> Result<Self, TlsError> {
         fn blame(path: &Path, problem: impl ToString) -> TlsError {
             TlsError { path: path.to_owned(), problem: problem.to_string() }
@@ -67,8 +67,8 @@ impl Tls {
     }
 }
 
-/// Serves HTTP until it is dropped, which ends every connection. At the limit on connections, or
-/// of memory, further ones wait in the listener's queue.
+/// Serves HTTP until the future is dropped, which ends every connection. At the limit on
+/// connections or on memory, further connections wait in the listener's queue.
 pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, memory: RequestMemory) {
     let connection_bytes = CONNECTION_BYTES * if tls.is_some() { 2 } else { 1 };
     let mut connections = JoinSet::new();
@@ -86,7 +86,7 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, memo
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        // A token is a small write, which must not wait for the last one's acknowledgement.
+        // A token is a small write, which must not wait for the previous write's acknowledgement.
         socket.set_nodelay(true).ok();
         let mut socket = TimeoutWriter::new(socket);
         socket.set_timeout(Some(WRITE_TIMEOUT));
@@ -95,15 +95,15 @@ pub async fn serve(listener: TcpListener, router: Router, tls: Option<Tls>, memo
         let tls = tls.clone();
         connections.spawn(async move {
             let _lease = lease;
-            let Some(Tls(acceptor)) = tls else { return converse(socket, router).await };
+            let Some(Tls(acceptor)) = tls else { return serve_connection(socket, router).await };
             if let Ok(Ok(stream)) = timeout(HEAD_TIMEOUT, acceptor.accept(socket)).await {
-                converse(stream, router).await;
+                serve_connection(stream, router).await;
             }
         });
     }
 }
 
-async fn converse(mut stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+async fn serve_connection(mut stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .max_buf_size(MAX_HEAD_BYTES)

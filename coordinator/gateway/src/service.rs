@@ -66,7 +66,7 @@ use self::{
     actor::SequenceActor,
     embedding::Embeddings,
     models::{Fallback, Models},
-    overlong::Outline,
+    overlong::BodyOutline,
     prepare::prepare,
     prompt::count,
     reply::Reply,
@@ -83,43 +83,48 @@ use crate::{
     limits::{MAX_OPEN_REQUESTS, MAX_WRITERS},
 };
 
-/// A dialect's reading of a body: the request, and how the client wants its reply to look.
+/// A dialect's parser. It gives the request, and the dialect's own options `F` for the reply.
 pub(crate) type Translate<F> = fn(Fields) -> Result<(Request, F), ApiError>;
 
-/// What any request takes while it is read, such as a template's engine.
+/// The memory that any request takes while it is prepared, such as for a template's engine.
 const BASE_BYTES: usize = 128 << 10;
 
-/// The copies of a body's parsed JSON that exist at once: while a dialect translates it, and how
-/// many more while a template renders it.
+/// How many copies of a body's parsed JSON exist while a dialect translates it, and how many more
+/// while a template renders it.
 const TRANSLATED_TREES: usize = 3;
 const RENDERED_TREES: usize = 1;
 
-/// The same for the bytes of its text. Each byte may then become a token of four.
+/// The same two counts for the body's text. Each byte of text may become a token of four bytes.
 const TRANSLATED_TEXTS: usize = 4;
 const RENDERED_TEXTS: usize = 10;
 
-/// The messages of a body that takes more than this to parse are counted first.
+/// If a body would take more memory than this to parse, its messages are counted first.
 const MAX_UNCOUNTED_BYTES: usize = 4 << 20;
 
-/// The state of every route.
+/// What every dialect's handlers call.
 pub(crate) struct Service {
     pub models: Arc<Models>,
+    /// How long a stream may be silent before it gets a keep-alive.
     pub keep_alive: Duration,
+    /// When the gateway started. Lists of models give it as their date.
     pub started_unix_s: u64,
-    /// The same time, as RFC 3339 writes it.
+    /// The same time in RFC 3339's form.
     pub started_at: String,
     admin: AdminCaller,
     actor: Addr<SequenceActor>,
     workers: WorkerPool,
+    /// Holds a permit for each request that may be open.
     open: Arc<Semaphore>,
+    /// Holds a permit for each large reply that may be serialized at once.
     writing: Arc<Semaphore>,
 }
 
+/// What is made of a request once its model's assets are there. It runs on a worker thread.
 type Work<T> = fn(&Request, &ServedModel, &Arc<ModelAssets>, &Workspace) -> Result<T, ApiError>;
 
 /// Whether a request's prompts must fit their model's context.
 #[derive(Clone, Copy, PartialEq)]
-enum Length {
+enum PromptLength {
     Bounded,
     Any,
 }
@@ -154,14 +159,15 @@ impl Service {
         let open = self.open()?;
         let received = receive(request).await?;
         let lease = received.lease.clone();
-        let (job, format) = self.prepare(received, translate, Length::Bounded, prepare).await?;
+        let (prepared, reply_options) =
+            self.prepare(received, translate, PromptLength::Bounded, prepare).await?;
         Ok((
-            Reply::start(job, self.actor.clone(), self.workers.clone(), open, lease).await?,
-            format,
+            Reply::start(prepared, self.actor.clone(), self.workers.clone(), open, lease).await?,
+            reply_options,
         ))
     }
 
-    /// The vectors of a request's prompts.
+    /// Reads a request, and computes the embedding of each of its prompts.
     pub async fn embed<F: Send + 'static>(
         &self,
         request: HttpRequest,
@@ -170,9 +176,9 @@ impl Service {
         let _open = self.open()?;
         let received = receive(request).await?;
         let lease = received.lease.clone();
-        let (batch, format) =
-            self.prepare(received, translate, Length::Bounded, embedding::prepare).await?;
-        Ok((Embeddings::compute(batch, &self.actor, &lease).await?, format))
+        let (batch, reply_options) =
+            self.prepare(received, translate, PromptLength::Bounded, embedding::prepare).await?;
+        Ok((Embeddings::compute(batch, &self.actor, &lease).await?, reply_options))
     }
 
     fn open(&self) -> Result<OwnedSemaphorePermit, ApiError> {
@@ -182,13 +188,13 @@ impl Service {
         })
     }
 
-    /// The length of a request's prompt. Nothing is submitted.
+    /// Counts the tokens of a request's prompt. Nothing is submitted.
     pub async fn count<F: Send + 'static>(
         &self,
         request: HttpRequest,
         translate: Translate<F>,
     ) -> Result<usize, ApiError> {
-        Ok(self.prepare(receive(request).await?, translate, Length::Any, count).await?.0)
+        Ok(self.prepare(receive(request).await?, translate, PromptLength::Any, count).await?.0)
     }
 
     /// Reads a body that holds no prompt.
@@ -198,62 +204,66 @@ impl Service {
         take: fn(Fields) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
         let Received { body, lease } = receive(request).await?;
-        let least_bytes = translation_bytes(&body, 0);
+        let min_bytes = translation_bytes(&body, 0);
         let read = move |workspace: &Workspace| {
             workspace.reserve(translation_bytes(&body, tree_bytes(&body)?))?;
             take(Fields::parse(&body)?)
         };
-        self.workers.run(&lease, least_bytes, read).await
+        self.workers.run(&lease, min_bytes, read).await
     }
 
-    /// A parsed body is many times its size, so it exists only on a worker. A request that must
-    /// wait for a tokenizer leaves its worker and is parsed again, and so delays no other model.
+    /// Translates a body and does `work` on the request, on a worker thread.
+    ///
+    /// A parsed body is many times its own size, so it exists only on the worker. A request that
+    /// must wait for a tokenizer leaves its worker and is parsed again later, so it delays no other
+    /// model.
     async fn prepare<T: Send + 'static, F: Send + 'static>(
         &self,
         Received { body, lease }: Received,
         translate: Translate<F>,
-        length: Length,
+        length: PromptLength,
         work: Work<T>,
     ) -> Result<(T, F), ApiError> {
-        // Messages are counted in place, so that much of the work needs no more memory.
-        let least_bytes = BASE_BYTES;
+        // Counting messages allocates nothing, so the work can start with the base amount.
+        let min_bytes = BASE_BYTES;
         let models = self.models.clone();
         let attempt = move |workspace: &Workspace| {
             let tree_bytes = tree_bytes(&body)?;
-            if length == Length::Bounded
+            if length == PromptLength::Bounded
                 && tree_bytes > MAX_UNCOUNTED_BYTES
-                && let Some(outline) = Outline::read(&body)
+                && let Some(outline) = BodyOutline::read(&body)
                 && let Ok(model) =
                     models.find_ready(outline.model.as_deref(), Fallback::DefaultModel)
             {
                 outline.check(&model)?;
             }
             workspace.reserve(translation_bytes(&body, tree_bytes))?;
-            let (request, format) = translate(Fields::parse(&body)?)?;
+            let (request, reply_options) = translate(Fields::parse(&body)?)?;
             let model = models.find_ready(request.model.as_deref(), request.fallback)?;
-            let build = models.registry.load(&model);
-            let Some(text) = build.peek().cloned().transpose()? else {
-                return Ok(Attempt::Wait(build));
+            let pending = models.registry.load(&model);
+            let Some(assets) = pending.peek().cloned().transpose()? else {
+                return Ok(Attempt::Wait(pending));
             };
-            if length == Length::Bounded && !request.may_cut {
-                overlong::check(&request, &model, &text.tokenizer)?;
+            if length == PromptLength::Bounded && !request.truncate {
+                overlong::check(&request, &model, &assets.tokenizer)?;
             }
             // A body may have much that is never rendered, such as an image in an old result.
             let text_bytes =
                 request.prompts.iter().map(prompt_bytes).sum::<usize>().min(body.len());
             workspace.reserve(RENDERED_TREES * tree_bytes + RENDERED_TEXTS * text_bytes)?;
-            Ok(Attempt::Prepared(work(&request, &model, &text, workspace)?, format))
+            Ok(Attempt::Prepared(work(&request, &model, &assets, workspace)?, reply_options))
         };
         loop {
-            match self.workers.run(&lease, least_bytes, attempt.clone()).await? {
-                Attempt::Prepared(job, format) => return Ok((job, format)),
-                Attempt::Wait(build) => drop(build.await?),
+            match self.workers.run(&lease, min_bytes, attempt.clone()).await? {
+                Attempt::Prepared(prepared, reply_options) => return Ok((prepared, reply_options)),
+                Attempt::Wait(pending) => drop(pending.await?),
             }
         }
     }
 
-    /// Writes a large reply where that delays no socket and no actor. Its lease has the memory.
-    pub async fn off_thread<T: Send + 'static>(
+    /// Serializes a large reply on a thread where it delays no socket and no actor. The request's
+    /// lease must already cover the memory.
+    pub async fn run_blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {

@@ -138,7 +138,7 @@ impl World {
                 })?;
             }
             Body::Generated(it) => {
-                self.drive(to, |own, now| own.flights.handle_generated(id(from), it, now))?
+                self.drive(to, |own, now| own.tracker.handle_generated(id(from), it, now))?
             }
             body => self.drive(to, |own, now| own.member.handle_message(id(from), body, now))?,
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, ensure};
 use covey_core::{Action, Member, MemberConfig};
-use covey_gateway::tracker::{self, Flights, SequenceId, Update, Upstream};
+use covey_gateway::tracker::{self, SequenceId, SequenceTracker, Update, Upstream};
 use covey_proto::{
     Failure,
     peer::{NodeInfo, StoredState, admin_reply::Reply},
@@ -44,7 +44,7 @@ pub struct Host {
 
 pub struct Process {
     pub member: Member,
-    pub flights: Flights,
+    pub tracker: SequenceTracker,
     pub stage: Stage,
     started: Duration,
     /// Added to its clock.
@@ -87,7 +87,7 @@ impl Host {
                 stored,
                 listen_for: LISTEN_FOR,
             }),
-            flights: Flights::default(),
+            tracker: SequenceTracker::default(),
             stage: Stage::new(id(node)),
             started: wire.now,
             skew: Duration::ZERO,
@@ -130,10 +130,10 @@ impl Host {
                 Action::Answer { id, reply } => drop(self.answers.insert(id, reply)),
             }
         }
-        while let Some(action) = process.flights.poll() {
+        while let Some(action) = process.tracker.poll() {
             match action {
                 tracker::Action::Send(to, body) => wire.send(node, index(to), body),
-                tracker::Action::Tell(id, update) => {
+                tracker::Action::Notify(id, update) => {
                     self.streams.entry(id).or_default().hear(update)?
                 }
             }
@@ -151,12 +151,12 @@ impl Process {
             let is_reachable = link.is_some() || coordinator == id(node);
             is_reachable.then_some(Upstream { coordinator, term: view.term, link })
         });
-        self.flights.handle_upstream(upstream, now);
-        self.flights.handle_isolation(
+        self.tracker.handle_upstream(upstream, now);
+        self.tracker.handle_isolation(
             &if view.is_none() && has_clients { self.member.isolation(now) } else { String::new() },
             now,
         );
-        self.flights.handle_time(now, |name| {
+        self.tracker.handle_time(now, |name| {
             view?.models.iter().find(|model| model.name == name).map(|model| model.state())
         });
     }

@@ -264,14 +264,14 @@ impl World {
             max_tokens,
             ..Submit::default()
         };
-        self.drive(node, |process, now| process.flights.submit(submit, now))?;
+        self.drive(node, |process, now| process.tracker.submit(submit, now))?;
         Ok(SequenceId::of(request))
     }
 
     /// Has a client hang up.
     pub fn hang_up(&mut self, node: usize, stream: SequenceId) -> Result<()> {
         self.hosts[node].streams.remove(&stream);
-        self.drive(node, |process, _| process.flights.abandon(stream))
+        self.drive(node, |process, _| process.tracker.abandon(stream))
     }
 
     pub(super) fn drive(

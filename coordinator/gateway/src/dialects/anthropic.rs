@@ -1,7 +1,7 @@
 //! Anthropic's Messages API.
 //!
-//! - `read`: a body to a request.
-//! - `write`: events to a message.
+//! - `read`: turns a body into a request.
+//! - `write`: turns events into a message.
 
 mod read;
 mod write;

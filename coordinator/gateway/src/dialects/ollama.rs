@@ -1,9 +1,9 @@
 //! Ollama's API.
 //!
-//! - `read`: the bodies of `/api/chat` and `/api/generate` to a request.
-//! - `write`: events to their chunks.
-//! - `embed`: embeddings.
-//! - `models`: listing, describing and pulling models.
+//! - `read`: turns the bodies of `/api/chat` and `/api/generate` into requests.
+//! - `write`: turns events into chunks.
+//! - `embed`: the two routes for embeddings.
+//! - `models`: lists, describes and pulls models.
 
 mod embed;
 mod models;
@@ -31,7 +31,7 @@ use crate::{
 const VERSION: &str = "0.12.6";
 
 /// What a reply must know of its request.
-struct Asked {
+struct ReplyOptions {
     stream: bool,
     is_chat: bool,
 }
@@ -55,12 +55,12 @@ fn routes() -> Router<Arc<Service>> {
 async fn answer(
     State(service): State<Arc<Service>>,
     request: Request,
-    translate: Translate<Asked>,
+    translate: Translate<ReplyOptions>,
 ) -> Result<Response, OllamaError> {
-    let (reply, asked) = service.generate(request, translate).await?;
-    let writer = write::Chunks::new(reply.model(), asked.is_chat);
+    let (reply, options) = service.generate(request, translate).await?;
+    let writer = write::Chunks::new(reply.model(), options.is_chat);
     // A request with no prompt asks only that the model be loaded.
-    let streams = asked.stream && reply.choice_count() > 0;
+    let streams = options.stream && reply.choice_count() > 0;
     Ok(deliver(reply, writer, streams.then_some(service.keep_alive)).await?)
 }
 

@@ -1,4 +1,4 @@
-//! OpenAI's dialect.
+//! OpenAI's chat, completions, embeddings and models routes.
 //!
 //! - `chat`, `completions`: each route's own fields, and the shape of its choices.
 //! - `options`: the fields that both routes share, and those that are refused.

@@ -1,8 +1,8 @@
 //! OpenAI's Responses API, without stored state.
 //!
-//! - `read`: a body to a request.
+//! - `read`: turns a body into a request.
 //! - `settings`: what a response repeats of its request.
-//! - `write`, `item`: events to a response and its items.
+//! - `write`, `item`: turn events into a response and its items.
 
 mod item;
 mod read;
@@ -23,19 +23,20 @@ use super::{Dialect, common::deliver::deliver, openai::OpenAiError};
 use crate::service::Service;
 
 /// What a response must know of its request.
-struct Asked {
+struct ReplyOptions {
     stream: bool,
     tools: Vec<OfferedTool>,
     /// The settings that a response repeats.
     settings: Value,
 }
 
-/// The model sees every tool as a plain function.
+/// A tool of the request. The model sees every tool as a plain function.
 struct OfferedTool {
+    /// The name that the model sees, which includes the namespace.
     function: String,
     name: String,
     namespace: Option<String>,
-    /// It takes one free text, which the model writes as the argument `input`.
+    /// Whether the tool takes one free text, which the model writes as the argument `input`.
     is_custom: bool,
 }
 
@@ -53,9 +54,9 @@ async fn answer(
     State(service): State<Arc<Service>>,
     request: Request,
 ) -> Result<Response, OpenAiError> {
-    let (reply, asked) = service.generate(request, read::request).await?;
-    let keep_alive = asked.stream.then_some(service.keep_alive);
-    let writer = write::Response::new(&reply, asked);
+    let (reply, options) = service.generate(request, read::request).await?;
+    let keep_alive = options.stream.then_some(service.keep_alive);
+    let writer = write::Response::new(&reply, options);
     Ok(deliver(reply, writer, keep_alive).await?)
 }
 

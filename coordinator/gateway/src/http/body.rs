@@ -1,5 +1,5 @@
-//! Bodies, within the memory of their request. One lease covers a request from its first byte until
-//! the last byte of its reply has been sent.
+//! Receives request bodies within their request's memory. One lease covers a request from its first
+//! byte until the last byte of its reply has been sent.
 
 use axum::{
     body::{Body, HttpBody},
@@ -23,7 +23,7 @@ pub(crate) struct Received {
     pub lease: Lease,
 }
 
-/// A part of a reply, which keeps its request's lease for as long as a socket has not taken it.
+/// A chunk of a reply. It keeps its request's lease alive until the socket has taken it.
 struct Leased {
     bytes: Bytes,
     _lease: Lease,
@@ -55,9 +55,10 @@ pub(crate) async fn attach_lease(
     Response::from_parts(parts, Body::from_stream(body.into_data_stream().map_ok(hold)))
 }
 
-/// The Content-Type is not looked at, since curl sends a wrong one by default.
+/// Reads a request's whole body. The Content-Type is ignored, since curl sends a wrong one by
+/// default.
 pub(crate) async fn receive(mut request: Request) -> Result<Received, ApiError> {
-    let no_lease = || ApiError::new(ErrorKind::Internal, "the request has no lease of memory");
+    let no_lease = || ApiError::new(ErrorKind::Internal, "the request has no memory lease");
     let lease = request.extensions_mut().remove::<Lease>().ok_or_else(no_lease)?;
     let body = tokio::time::timeout(BODY_TIMEOUT, collect(request.into_body(), &lease)).await;
     let body = body.map_err(|_| {
@@ -67,7 +68,8 @@ pub(crate) async fn receive(mut request: Request) -> Result<Received, ApiError> 
     Ok(Received { body, lease })
 }
 
-/// Charges bytes as they arrive, so that a large Content-Length alone takes nothing.
+/// Charges the lease for bytes as they arrive, so that a large Content-Length alone takes no
+/// memory.
 async fn collect(body: Body, lease: &Lease) -> Result<Bytes, ApiError> {
     let declared_bytes = body.size_hint().lower();
     check_size(declared_bytes)?;

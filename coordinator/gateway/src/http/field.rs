@@ -6,14 +6,14 @@ use serde_json::Value;
 
 use crate::error::{ApiError, clip};
 
-/// Null counts as absent.
+/// A borrowed JSON value, with its path in the body. A null value counts as absent.
 #[derive(Clone)]
-pub(crate) struct Part<'a> {
+pub(crate) struct Field<'a> {
     pub value: &'a Value,
     pub path: String,
 }
 
-impl<'a> Part<'a> {
+impl<'a> Field<'a> {
     pub fn new(path: &str, value: &'a Value) -> Self {
         Self { value, path: path.to_owned() }
     }
@@ -30,6 +30,7 @@ impl<'a> Part<'a> {
         self.value.as_str().ok_or_else(|| self.expected("a string"))
     }
 
+    /// Reads a string that must not be empty.
     pub fn name(&self) -> Result<&'a str, ApiError> {
         let name = self.value.as_str().filter(|name| !name.is_empty());
         name.ok_or_else(|| self.expected("a string that is not empty"))
@@ -39,7 +40,7 @@ impl<'a> Part<'a> {
         (!self.is_absent()).then(|| self.text()).transpose()
     }
 
-    /// Empty if it is absent.
+    /// Reads a string, which is empty if the field is absent.
     pub fn text_or_empty(&self) -> Result<&'a str, ApiError> {
         Ok(self.optional_text()?.unwrap_or_default())
     }
@@ -49,7 +50,7 @@ impl<'a> Part<'a> {
         (!self.is_absent()).then(flag).transpose()
     }
 
-    /// Itself, if it is an object or absent.
+    /// Checks that the field is an object or is absent.
     pub fn object(self) -> Result<Self, ApiError> {
         if self.value.is_object() || self.is_absent() {
             return Ok(self);
@@ -57,15 +58,15 @@ impl<'a> Part<'a> {
         Err(self.expected("an object"))
     }
 
-    /// None if it is absent.
-    pub fn items(&self) -> Result<impl Iterator<Item = Part<'a>> + use<'a>, ApiError> {
+    /// Iterates over an array. An absent field has no items.
+    pub fn items(&self) -> Result<impl Iterator<Item = Field<'a>> + use<'a>, ApiError> {
         let items = match self.value {
             Value::Null => &[][..],
             Value::Array(items) => items,
             _ => return Err(self.expected("an array")),
         };
         let path = self.path.clone();
-        let item = move |(index, value)| Part { value, path: format!("{path}[{index}]") };
+        let item = move |(index, value)| Field { value, path: format!("{path}[{index}]") };
         Ok(items.iter().enumerate().map(item))
     }
 

@@ -6,15 +6,15 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::{
-    field::{Part, expected},
+    field::{Field, expected},
     json,
 };
 use crate::error::{ApiError, clip};
 
-/// The fields of an object that are still untaken. Null counts as absent.
+/// The fields of an object that have not been taken yet. A null field counts as absent.
 pub(crate) struct Fields {
     fields: Map<String, Value>,
-    /// What comes before a field's name in its path.
+    /// The path of the object itself, with a trailing dot. It is empty for a body.
     prefix: String,
 }
 
@@ -28,12 +28,12 @@ impl Fields {
         format!("{}{name}", self.prefix)
     }
 
-    /// A field that is read in place.
-    pub fn part(&self, name: &str) -> Part<'_> {
-        Part::new(&self.path(name), self.fields.get(name).unwrap_or(&Value::Null))
+    /// Borrows a field without taking it.
+    pub fn field(&self, name: &str) -> Field<'_> {
+        Field::new(&self.path(name), self.fields.get(name).unwrap_or(&Value::Null))
     }
 
-    /// The fields of an inner object, which may be absent.
+    /// Takes the fields of an inner object. An absent object has none.
     pub fn take_nested(&mut self, name: &str) -> Result<Self, ApiError> {
         Ok(Self { fields: self.take(name)?.unwrap_or_default(), prefix: self.path(name) + "." })
     }
@@ -46,7 +46,7 @@ impl Fields {
         self.take_value(name).map(|value| convert(&self.path(name), value)).transpose()
     }
 
-    /// A switch that is off unless given.
+    /// Takes a boolean that is false unless it is given.
     pub fn take_flag(&mut self, name: &str) -> Result<bool, ApiError> {
         Ok(self.take(name)?.unwrap_or(false))
     }
@@ -70,7 +70,8 @@ impl Fields {
         }
     }
 
-    /// `16.0` is an integer too: some clients' languages have no other kind of number.
+    /// Takes an integer. `16.0` is one too, since some clients' languages have no other kind of
+    /// number.
     pub fn take_integer(
         &mut self,
         name: &str,

@@ -9,20 +9,20 @@ use crate::{
     limits::{MAX_JSON_DEPTH, MAX_JSON_VALUES},
 };
 
-/// The memory of parsed JSON: the first table of an object or an array, a further place in one, and
-/// the heap blocks of a key and a short text.
+/// These estimate the memory of parsed JSON: an object's first table, an array's first buffer, each
+/// further slot in either, and the heap blocks of a member's key and short text.
 const OBJECT_BYTES: usize = 400;
 const ARRAY_BYTES: usize = 310;
 const PLACE_BYTES: usize = 110;
 const MEMBER_BYTES: usize = 64;
 
-/// An estimate of the memory that a body takes once it is parsed, beside the bytes of its strings.
-/// A body past the limits is refused.
+/// Estimates the memory that a body takes once it is parsed, apart from the bytes of its strings. A
+/// body that is past the limits is an error.
 pub(crate) fn tree_bytes(body: &[u8]) -> Result<usize, ApiError> {
     check_shape(body, &mut 0)?;
     let mut total_bytes = 0;
     let mut string_start = None;
-    // Whether the string that is open, or else the next one, holds the JSON of a call's arguments.
+    // This says whether the open string, or else the next one, holds a tool call's JSON arguments.
     let mut is_arguments = false;
     let mut bytes = body.iter().enumerate();
     while let Some((index, byte)) = bytes.next() {
@@ -47,7 +47,7 @@ pub(crate) fn tree_bytes(body: &[u8]) -> Result<usize, ApiError> {
     Ok(total_bytes)
 }
 
-/// An estimate of the memory that a value takes.
+/// Estimates the memory that a value takes.
 pub(crate) fn value_bytes(value: &Value) -> usize {
     match value {
         Value::String(text) => text.len(),
@@ -88,8 +88,8 @@ fn parse_lossy(json: &[u8]) -> sonic_rs::Result<Value> {
     parser.deserialize().and_then(|value| parser.end().map(|()| value))
 }
 
-/// A call's arguments are JSON inside a string, which is parsed later. They count against the
-/// body's limits, and are mended as it is.
+/// A tool call's arguments are JSON inside a string, which is parsed later. They count against the
+/// body's limits, and their broken characters are repaired as the body's are.
 fn check_arguments(value: &mut Value, values: &mut usize) -> Result<(), ApiError> {
     let key = if value["type"] == "tool_use" { "input" } else { "arguments" };
     if let Some(Value::String(text)) = value.get_mut(key) {
@@ -121,7 +121,10 @@ fn check_shape(body: &[u8], values: &mut usize) -> Result<(), ApiError> {
         match (byte, in_string) {
             (b'"', _) => in_string = !in_string,
             (b'\\', true) => _ = bytes.next(),
-            (b'[' | b'{', false) => (depth, *values) = (depth + 1, *values + 1),
+            (b'[' | b'{', false) => {
+                depth += 1;
+                *values += 1;
+            }
             (b']' | b'}', false) => depth = depth.saturating_sub(1),
             (b',', false) => *values += 1,
             _ => {}

@@ -1,4 +1,4 @@
-//! The cluster's figures. Every node gives the same ones, so one scrape sees the whole.
+//! The cluster's metrics. Every node reports the same ones, so one scrape sees the whole cluster.
 
 use std::{collections::BTreeMap, sync::atomic::AtomicU64};
 
@@ -11,25 +11,26 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::{Labels, Totals, register};
+use super::{Counters, Labels, register};
 use crate::report::{expert_holders, word};
 
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
-/// Registers each metric at its first value. A name that ends in `_total` is a counter's.
-struct Sheet {
+/// Registers each metric when it gets its first value. A name that ends in `_total` is a counter,
+/// and any other is a gauge.
+struct RegistryBuilder {
     registry: Registry,
     gauges: BTreeMap<&'static str, Gauges>,
-    totals: BTreeMap<&'static str, Totals>,
+    counters: BTreeMap<&'static str, Counters>,
 }
 
-impl Sheet {
+impl RegistryBuilder {
     fn put(&mut self, name: &'static str, help: &str, labels: &[(&'static str, &str)], value: f64) {
-        let Self { registry, gauges, totals } = self;
+        let Self { registry, gauges, counters } = self;
         let labels = labels.iter().map(|&(name, value)| (name, value.to_owned())).collect();
         if name.ends_with("_total") {
-            let new = || register(registry, name, help, Totals::default());
-            totals.entry(name).or_insert_with(new).get_or_create(&labels).add_amount(value);
+            let new = || register(registry, name, help, Counters::default());
+            counters.entry(name).or_insert_with(new).get_or_create(&labels).add_amount(value);
         } else {
             let new = || register(registry, name, help, Gauges::default());
             gauges.entry(name).or_insert_with(new).get_or_create(&labels).set(value);
@@ -38,54 +39,69 @@ impl Sheet {
 }
 
 pub(super) fn registry(status: Option<&StatusResponse>) -> Registry {
-    let (gauges, totals) = Default::default();
-    let mut sheet = Sheet { registry: Registry::with_prefix("covey_cluster"), gauges, totals };
-    sheet.put("up", "1 if the coordinator answered this node", &[], status.is_some().into());
+    let mut builder = RegistryBuilder {
+        registry: Registry::with_prefix("covey_cluster"),
+        gauges: BTreeMap::new(),
+        counters: BTreeMap::new(),
+    };
+    builder.put("up", "1 if the coordinator answered this node", &[], status.is_some().into());
     if let Some(status) = status {
-        nodes(&mut sheet, status);
+        nodes(&mut builder, status);
         for model in &status.models {
-            plan(&mut sheet, model);
-            model.work.iter().for_each(|done| work(&mut sheet, model, done));
-            tiers(&mut sheet, model);
+            plan(&mut builder, model);
+            if let Some(done) = &model.work {
+                work(&mut builder, model, done);
+            }
+            tiers(&mut builder, model);
         }
     }
-    sheet.registry
+    builder.registry
 }
 
-fn nodes(sheet: &mut Sheet, status: &StatusResponse) {
+fn nodes(builder: &mut RegistryBuilder, status: &StatusResponse) {
     let coordinator = [("coordinator", status.coordinator.as_str())];
-    sheet.put("term", "Rises with each election", &coordinator, status.term as f64);
+    builder.put("term", "Rises with each election", &coordinator, status.term as f64);
     for node in &status.nodes {
         let name = ("node", node.name.as_str());
         let state = word(node.state().as_str_name());
-        sheet.put(
+        builder.put(
             "node_state",
             "1 for the state that a node is in",
             &[name, ("state", &state)],
             1.0,
         );
-        sheet.put("node_memory_bytes", "What models may take", &[name], node.memory_bytes as f64);
-        sheet.put("node_planned_bytes", "What plans take", &[name], node.planned_bytes as f64);
+        builder.put("node_memory_bytes", "What models may take", &[name], node.memory_bytes as f64);
+        builder.put("node_planned_bytes", "What plans take", &[name], node.planned_bytes as f64);
     }
     for link in &status.links {
         let ends = [("from", link.from.as_str()), ("to", &link.to)];
-        sheet.put(
+        builder.put(
             "link_round_trip_seconds",
             "A link's round trip",
             &ends,
             link.round_trip_ms / 1e3,
         );
         if link.bytes_per_second > 0.0 {
-            sheet.put("link_bytes_per_second", "A link's bandwidth", &ends, link.bytes_per_second);
+            builder.put(
+                "link_bytes_per_second",
+                "A link's bandwidth",
+                &ends,
+                link.bytes_per_second,
+            );
         }
     }
 }
 
-fn plan(sheet: &mut Sheet, model: &Model) {
+fn plan(builder: &mut RegistryBuilder, model: &Model) {
     let name = ("model", model.name.as_str());
     let state = word(model.state().as_str_name());
-    sheet.put("model_state", "1 for the state that a model is in", &[name, ("state", &state)], 1.0);
-    let mut put = |metric, help, value| sheet.put(metric, help, &[name], value);
+    builder.put(
+        "model_state",
+        "1 for the state that a model is in",
+        &[name, ("state", &state)],
+        1.0,
+    );
+    let mut put = |metric, help, value| builder.put(metric, help, &[name], value);
     put("model_protected", "1 if any one node may be lost", model.protected.into());
     put("failovers_total", "Plans that broke down since the last election", model.failovers as f64);
     let Some(activity) = model.activity else { return };
@@ -97,9 +113,9 @@ fn plan(sheet: &mut Sheet, model: &Model) {
     put("kv_capacity_tokens", "The size of the KV pool", tokens(activity.total_pages));
 }
 
-fn work(sheet: &mut Sheet, model: &Model, work: &Work) {
+fn work(builder: &mut RegistryBuilder, model: &Model, work: &Work) {
     let name = ("model", model.name.as_str());
-    let mut put = |metric, help, count: u64| sheet.put(metric, help, &[name], count as f64);
+    let mut put = |metric, help, count: u64| builder.put(metric, help, &[name], count as f64);
     put("prefill_tokens_total", "Prompt tokens that the plan computed", work.prefill_tokens);
     put("output_tokens_total", "Tokens that the plan generated", work.output_tokens);
     put("decode_steps_total", "The plan's steps that only decoded", work.decode_steps);
@@ -112,11 +128,11 @@ fn work(sheet: &mut Sheet, model: &Model, work: &Work) {
     for (part, node, time_us) in parts {
         let labels = [name, ("part", part), ("node", node)];
         let seconds = time_us as f64 / 1e6;
-        sheet.put("decode_seconds_total", "Where those steps' time went", &labels, seconds);
+        builder.put("decode_seconds_total", "Where those steps' time went", &labels, seconds);
     }
 }
 
-fn tiers(sheet: &mut Sheet, model: &Model) {
+fn tiers(builder: &mut RegistryBuilder, model: &Model) {
     for holder in expert_holders(model) {
         let place = [("model", model.name.as_str()), ("node", &holder.node)];
         let hits = holder.hits.unwrap_or_default();
@@ -124,9 +140,9 @@ fn tiers(sheet: &mut Sheet, model: &Model) {
         {
             let labels = [place[0], place[1], ("tier", tier)];
             let help = "Where experts were found";
-            sheet.put("expert_selections_total", help, &labels, count as f64);
+            builder.put("expert_selections_total", help, &labels, count as f64);
         }
         let help = "What was read for experts that were not in memory";
-        sheet.put("expert_disk_bytes_total", help, &place, hits.disk_bytes as f64);
+        builder.put("expert_disk_bytes_total", help, &place, hits.disk_bytes as f64);
     }
 }

@@ -1,4 +1,4 @@
-//! The curve of a model's experts.
+//! A model's coverage curve: the share of expert selections that each amount of memory would serve.
 
 use std::iter;
 
@@ -12,27 +12,29 @@ pub const BUDGETS: [u8; 3] = [70, 80, 90];
 /// The shares of the experts whose selections are reported, in percent.
 pub const TOPS: [u8; 3] = [1, 10, 30];
 
-/// There is none until something has been selected.
+/// Computes the curve. There is none until some expert has been selected.
 pub fn of(response: &ExpertUsageResponse) -> Option<Coverage> {
     let usage = response.usage.as_ref()?;
-    let sizes = response.layers.iter().flat_map(|it| iter::repeat_n(it.bytes, it.count as usize));
+    let sizes =
+        response.layers.iter().flat_map(|layer| iter::repeat_n(layer.bytes, layer.count as usize));
     let experts = (sizes.zip(&usage.first_half).zip(&usage.second_half))
         .map(|((bytes, &first), &second)| ExpertUse { bytes, selections: [first, second] });
     Coverage::new(&experts.collect::<Vec<_>>())
 }
 
-/// The curve has every `stride`th point, and the last.
+/// Writes the curve as JSON, with every `stride`th point and the last.
 pub fn json(name: &str, curve: &Coverage, stride: usize) -> Value {
-    let point = |it: CoveragePoint| {
+    let point = |point: CoveragePoint| {
         json!({
-            "experts": it.experts, "bytes": it.bytes, "coverage": it.coverage,
-            "held_out": it.held_out,
+            "experts": point.experts, "bytes": point.bytes, "coverage": point.coverage,
+            "held_out": point.held_out,
         })
     };
     let points = curve.points[..curve.points.len() - 1].iter().copied().step_by(stride);
     let points = points.chain([curve.whole()]);
-    let budgets = BUDGETS.map(|it| (it.to_string(), point(curve.budget_for(share(it)))));
-    let tops = TOPS.map(|it| (it.to_string(), curve.top(share(it)).coverage));
+    let budgets =
+        BUDGETS.map(|percent| (percent.to_string(), point(curve.budget_for(share(percent)))));
+    let tops = TOPS.map(|percent| (percent.to_string(), curve.top(share(percent)).coverage));
     json!({
         "name": name,
         "experts": curve.whole().experts,
@@ -49,7 +51,7 @@ pub fn json(name: &str, curve: &Coverage, stride: usize) -> Value {
     })
 }
 
-/// A percentage as a share of 1.
+/// Converts a percentage to a share of 1.
 pub fn share(percent: u8) -> f64 {
     f64::from(percent) / 100.0
 }

@@ -1,4 +1,4 @@
-//! Nodes, links and models.
+//! The cluster's nodes, links and models as JSON.
 
 use covey_proto::{
     admin::{ExpertHolder, Gpu, Link, Model, Node, NodeProgress, Stage, StatusResponse},
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{hit_rates, word};
 
-/// All that a coordinator knows.
+/// Writes the cluster's whole status.
 pub fn status(status: &StatusResponse) -> Value {
     json!({
         "coordinator": status.coordinator,
@@ -19,12 +19,12 @@ pub fn status(status: &StatusResponse) -> Value {
     })
 }
 
-/// A list of models.
+/// Writes a list of models.
 pub fn models(models: &[Model]) -> Value {
     list(models, model)
 }
 
-/// A model's state and plan.
+/// Writes a model's state and plan.
 pub fn model(model: &Model) -> Value {
     json!({
         "name": model.name,
@@ -36,11 +36,11 @@ pub fn model(model: &Model) -> Value {
         "predicted_prefill_tokens_per_second": model.predicted_prefill_tokens_per_second,
         "stages": list(&model.stages, stage),
         "expert_workers": list(&model.expert_workers, holder),
-        "transfers": list(&model.transfers, |it| json!({
-            "node": it.node,
-            "download_bytes": it.download_bytes,
-            "disk_bytes": it.disk_bytes,
-            "spare_bytes": it.spare_bytes,
+        "transfers": list(&model.transfers, |transfer| json!({
+            "node": transfer.node,
+            "download_bytes": transfer.download_bytes,
+            "disk_bytes": transfer.disk_bytes,
+            "spare_bytes": transfer.spare_bytes,
         })),
         "progress": progress(&model.progress),
         "unused": list(&model.unused, |node| json!({"node": node.node, "reason": node.reason})),
@@ -68,13 +68,13 @@ pub fn model(model: &Model) -> Value {
     })
 }
 
-/// The long work that each node has under way.
+/// Writes the progress of each node's download or load.
 pub fn progress(nodes: &[NodeProgress]) -> Value {
-    list(nodes, |it| {
+    list(nodes, |node| {
         let Progress { activity, done_bytes, total_bytes } =
-            it.progress.clone().unwrap_or_default();
+            node.progress.clone().unwrap_or_default();
         json!({
-            "node": it.node,
+            "node": node.node,
             "activity": activity,
             "done_bytes": done_bytes,
             "total_bytes": total_bytes,

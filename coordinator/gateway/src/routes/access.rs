@@ -24,7 +24,8 @@ pub(crate) struct Access {
 
 impl Access {
     pub fn new(config: &GatewayConfig) -> Self {
-        let origins = config.allowed_origins.iter().map(|it| it.trim_end_matches('/').to_owned());
+        let origins =
+            config.allowed_origins.iter().map(|origin| origin.trim_end_matches('/').to_owned());
         let hosts = config.allowed_hosts.iter().map(|host| match host.parse::<Authority>() {
             Ok(authority) => authority.host().to_owned(),
             Err(_) => host.clone(),
@@ -71,7 +72,8 @@ impl Access {
     }
 }
 
-/// The dashboard's files tell nothing, and must load before they can ask for a key.
+/// Whether a path needs no key. The dashboard's files reveal nothing, and must load before they can
+/// ask for one.
 fn is_public(path: &str) -> bool {
     path == "/health" || dashboard::has_file(path)
 }
@@ -80,7 +82,7 @@ fn is_listed(name: &str, allowed: &[String]) -> bool {
     allowed.iter().any(|entry| entry == "*" || entry.eq_ignore_ascii_case(name))
 }
 
-/// Stands before every route.
+/// The middleware that checks every request's Host, Origin and key, and adds the CORS headers.
 pub(super) async fn guard(
     State(access): State<Arc<Access>>,
     request: Request,
@@ -94,7 +96,9 @@ pub(super) async fn guard(
     let origin = headers.get(header::ORIGIN).cloned();
     let mut response = if origin.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
-    } else if let Some(error) = access.keys.check(headers).err().filter(|_| !is_public(path)) {
+    } else if !is_public(path)
+        && let Err(error) = access.keys.check(headers)
+    {
         error_response(path, error)
     } else {
         next.run(request).await
@@ -106,7 +110,7 @@ pub(super) async fn guard(
     response
 }
 
-/// Browsers send no key with these.
+/// Answers a CORS preflight request, with which browsers send no key.
 fn preflight(headers: &HeaderMap) -> Response {
     let asked = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
     let allowed = [

@@ -1,4 +1,4 @@
-//! API keys.
+//! Checks API keys and the admin token.
 
 use axum::http::{HeaderMap, header};
 use covey_actors::Secret;
@@ -33,7 +33,7 @@ impl Keys {
             return Ok(());
         }
         let refuse = |message| ApiError::new(ErrorKind::Unauthorized, message);
-        // Claude Code may send both, of which one is a placeholder.
+        // Claude Code may send both headers, one of which holds a placeholder.
         let keys = [bearer_key(headers), headers.get("x-api-key").map(|key| key.as_bytes())];
         if keys == [None, None] {
             return Err(refuse(
@@ -43,10 +43,9 @@ impl Keys {
         let mut found = Choice::from(0);
         let admin = blake3::hash(self.secret.borrow().admin_token().as_bytes());
         for digest in keys.into_iter().flatten().map(blake3::hash) {
-            self.digests
-                .iter()
-                .chain([&admin])
-                .for_each(|known| found |= known.as_bytes().ct_eq(digest.as_bytes()));
+            for known in self.digests.iter().chain([&admin]) {
+                found |= known.as_bytes().ct_eq(digest.as_bytes());
+            }
         }
         if bool::from(found) {
             Ok(())

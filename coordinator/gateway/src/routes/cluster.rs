@@ -1,4 +1,5 @@
-//! `/cluster`: what the dashboard reads, with any key, and changes, with the admin token.
+//! The `/cluster` routes, which the dashboard calls. Reading needs any key, and changing needs the
+//! admin token.
 
 use axum::{
     Json, Router,
@@ -25,7 +26,7 @@ use crate::{
     service::admin::unexpected_reply,
 };
 
-/// Enough for a smooth curve. A large model has a point for each of 20,000 experts.
+/// The number of points sent of a coverage curve. The whole curve of a large model has 20,000.
 const CURVE_POINTS: usize = 200;
 
 pub(super) fn routes() -> Router<AppState> {
@@ -55,22 +56,25 @@ async fn experts(
     };
     let describe = move || {
         let mut totals = response.usage.iter().flat_map(|usage| usage.totals());
-        let layers =
-            response.layers.iter().map(|it| totals.by_ref().take(it.count as usize).collect());
+        let layers = response
+            .layers
+            .iter()
+            .map(|layer| totals.by_ref().take(layer.count as usize).collect());
         let selections: Vec<Vec<u64>> = layers.collect();
         let coverage = coverage::of(&response)
             .map(|curve| coverage::json(&name, &curve, curve.points.len().div_ceil(CURVE_POINTS)));
         Ok(Json(json!({"selections": selections, "coverage": coverage})))
     };
-    Ok(state.service.off_thread(describe).await?)
+    Ok(state.service.run_blocking(describe).await?)
 }
 
-/// Streams each node's progress, and then the model or an error. Hanging up does not undo it.
+/// Loads a model, and streams each node's progress and then the model or an error. Hanging up does
+/// not undo the load.
 async fn load(State(state): State<AppState>, request: Request) -> Result<Response, OpenAiError> {
     require_admin(&state, request.headers())?;
     let request = state.service.read(request, read_load).await?;
     let lines = state.service.admin_call(Call::Load(request)).map(|reply| match reply {
-        Reply::Progress(it) => json!({"progress": report::progress(&it.nodes)}),
+        Reply::Progress(progress) => json!({"progress": report::progress(&progress.nodes)}),
         Reply::Model(model) => json!({"model": report::model(&model)}),
         Reply::Failure(failure) => json!({"error": {"message": failure.message}}),
         _ => json!({"error": {"message": unexpected_reply().message}}),
@@ -83,12 +87,12 @@ fn read_load(mut fields: Fields) -> Result<LoadRequest, ApiError> {
     let quant = fields.take::<String>("quant")?;
     let source = parse_source(&model, quant.as_deref()).map_err(Failure::from)?;
     let mut count = |name| {
-        Ok::<_, ApiError>(fields.take_integer(name, 1..=u32::MAX.into())?.map(|it| it as u32))
+        Ok::<_, ApiError>(fields.take_integer(name, 1..=u32::MAX.into())?.map(|count| count as u32))
     };
     let mut options = LoadOptions {
         context: count("context")?,
         parallel: count("parallel")?,
-        kv_type: fields.take("kv_type")?.filter(|it| it != "f16").unwrap_or_default(),
+        kv_type: fields.take("kv_type")?.filter(|kv_type| kv_type != "f16").unwrap_or_default(),
         ..LoadOptions::default()
     };
     options.set_split(match fields.take::<String>("split")?.as_deref() {

@@ -2,7 +2,8 @@
 
 use axum::{Router, http::header, routing::get};
 
-/// Nothing comes from another origin, and no string can become markup, even by a mistake of ours.
+/// The content security policy. Nothing may come from another origin, and no string can become
+/// markup, even through a bug in the dashboard.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                       connect-src 'self'; base-uri 'none'; form-action 'none'; \
                       frame-ancestors 'none'; require-trusted-types-for 'script'";

@@ -13,7 +13,8 @@ use tracing::field::Empty;
 
 use crate::{dialects, metrics::Metrics, service::observer::Arrival};
 
-/// Stands before every route, and looks at those of the dialects that do work.
+/// The middleware that counts and traces POST requests to the dialects. It passes all others
+/// through.
 pub(super) async fn request(
     State(metrics): State<Arc<Metrics>>,
     request: Request,
@@ -29,7 +30,7 @@ pub(super) async fn request(
         http.request.method = "POST", http.route = Empty, http.response.status_code = Empty,
     );
     let headers = request.headers();
-    let header = |name| headers.get(name).and_then(|it| it.to_str().ok()).unwrap_or_default();
+    let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     traces::adopt(&span, header("traceparent"), header("tracestate"));
     let response = Arrival::scope(span.clone(), next.run(request)).await;
 
@@ -39,7 +40,7 @@ pub(super) async fn request(
     if status.is_server_error() {
         span.record("otel.status_code", "error");
     }
-    // With these, the path may be no route, but whatever the client made up.
+    // With these statuses the path may be anything that the client made up, so it is not recorded.
     if !matches!(status.as_u16(), 401 | 403 | 404 | 405) {
         span.record("http.route", uri.path());
         traces::rename(&span, format!("POST {}", uri.path()));

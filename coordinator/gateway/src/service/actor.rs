@@ -1,4 +1,4 @@
-//! The gateway actor: it ferries between the mesh, the replies and [`Flights`].
+//! The gateway's actor. It carries messages between the requests, the [`SequenceTracker`] and the mesh.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -20,8 +20,8 @@ use tokio::{
 
 use super::{
     models::Models,
-    observer::{Arrival, Watch},
-    tracker::{Action, Flights, SequenceId, Update, Upstream},
+    observer::{Arrival, SequenceObserver},
+    tracker::{Action, SequenceId, SequenceTracker, Update, Upstream},
 };
 use crate::{
     error::{ApiError, ErrorKind},
@@ -34,17 +34,18 @@ const TICK: Duration = Duration::from_millis(250);
 /// How long a node that stops gives its clients to read up to their last events.
 const LAST_EVENT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The actor that holds a node's requests in flight.
+/// The actor that drives all of a node's sequences.
 pub(crate) struct SequenceActor {
-    flights: Flights,
-    owners: HashMap<SequenceId, Owner>,
+    tracker: SequenceTracker,
+    subscribers: HashMap<SequenceId, Subscriber>,
     mesh: Mesh,
     metrics: Arc<Metrics>,
     models: Arc<Models>,
     view: watch::Receiver<ClusterView>,
+    /// The serial number of the connection to each peer. It changes when the peer reconnects.
     links: watch::Receiver<BTreeMap<NodeId, u64>>,
     started: Instant,
-    /// How many requests still have their [`Sequences`].
+    /// How many requests have submitted sequences and not yet dropped their handle.
     open_requests: watch::Sender<usize>,
     is_closing: bool,
 }
@@ -55,10 +56,11 @@ pub(crate) struct ChoiceUpdate {
     pub update: Update,
 }
 
-struct Owner {
+/// Where a sequence's updates go.
+struct Subscriber {
     choice: usize,
     updates: mpsc::Sender<ChoiceUpdate>,
-    watch: Watch,
+    observer: SequenceObserver,
 }
 
 impl SequenceActor {
@@ -70,8 +72,8 @@ impl SequenceActor {
         view: watch::Receiver<ClusterView>,
     ) -> Addr<Self> {
         let actor = Self {
-            flights: Flights::default(),
-            owners: HashMap::new(),
+            tracker: SequenceTracker::default(),
+            subscribers: HashMap::new(),
             links: mesh.links(),
             mesh: mesh.clone(),
             metrics,
@@ -87,33 +89,32 @@ impl SequenceActor {
     }
 
     fn follow_coordinator(&mut self) {
-        let (coordinator, term) = {
-            let view = self.view.borrow();
-            (view.coordinator, view.term)
-        };
+        let ClusterView { coordinator, term, .. } = *self.view.borrow();
         let upstream = coordinator.and_then(|coordinator| {
             let link = self.links.borrow().get(&coordinator).copied();
             let is_reachable = link.is_some() || coordinator == self.mesh.id();
             is_reachable.then_some(Upstream { coordinator, term, link })
         });
-        self.flights.handle_upstream(upstream, self.started.elapsed());
+        self.tracker.handle_upstream(upstream, self.started.elapsed());
         self.flush();
     }
 
     fn follow_time(&mut self) {
         let view = self.view.borrow();
-        let state = |name: &str| view.models.iter().find(|it| it.name == name).map(|it| it.state());
-        self.flights.handle_isolation(&view.detail, self.started.elapsed());
-        self.flights.handle_time(self.started.elapsed(), state);
+        let state = |name: &str| {
+            view.models.iter().find(|model| model.name == name).map(|model| model.state())
+        };
+        self.tracker.handle_isolation(&view.detail, self.started.elapsed());
+        self.tracker.handle_time(self.started.elapsed(), state);
         drop(view);
         self.flush();
     }
 
     fn flush(&mut self) {
-        while let Some(action) = self.flights.poll() {
+        while let Some(action) = self.tracker.poll() {
             match action {
                 Action::Send(to, body) => self.send(to, body),
-                Action::Tell(id, update) => self.tell(id, update),
+                Action::Notify(id, update) => self.notify(id, update),
             }
         }
     }
@@ -123,31 +124,33 @@ impl SequenceActor {
             Body::Submit(submit) => Some(SequenceId::of(submit.request)),
             _ => None,
         };
-        if let Some(owner) = submitted.and_then(|id| self.owners.get_mut(&id)) {
-            owner.watch.note_submit();
+        if let Some(subscriber) = submitted.and_then(|id| self.subscribers.get_mut(&id)) {
+            subscriber.observer.record_submit();
         }
-        // A lost cancel wastes work and harms nothing, so only a lost submit is an error.
+        // A lost cancel only wastes work, so only a lost submit is an error.
         if let (Err(cause), Some(id)) = (self.mesh.send(to, body), submitted) {
             let message = format_args!("cannot reach the coordinator: {cause}; try again shortly");
             let cause = ApiError::new(ErrorKind::Unavailable, message);
-            self.flights.interrupt(id, cause, self.started.elapsed());
+            self.tracker.interrupt(id, cause, self.started.elapsed());
         }
     }
 
-    /// Never waits: a reply that has fallen too far behind loses its sequence.
-    fn tell(&mut self, id: SequenceId, mut update: Update) {
-        let Some(owner) = self.owners.get_mut(&id) else { return };
-        // The channel's last slot is kept for saying so.
-        if owner.updates.capacity() == 1 {
+    /// Passes an update to the sequence's request. It never waits: a request that has fallen too
+    /// far behind loses its sequence.
+    fn notify(&mut self, id: SequenceId, mut update: Update) {
+        let Some(subscriber) = self.subscribers.get_mut(&id) else { return };
+        // The channel's last slot is kept for the error that says so.
+        if subscriber.updates.capacity() == 1 {
             let message = "the reply was cancelled because the client had stopped reading it";
             update = Update::Failed(ApiError::new(ErrorKind::SlowClient, message));
         }
-        owner.watch.note(&update);
+        subscriber.observer.record(&update);
         let is_last = update.is_last();
-        if owner.updates.try_send(ChoiceUpdate { choice: owner.choice, update }).is_err() || is_last
+        if subscriber.updates.try_send(ChoiceUpdate { choice: subscriber.choice, update }).is_err()
+            || is_last
         {
-            self.owners.remove(&id);
-            self.flights.abandon(id);
+            self.subscribers.remove(&id);
+            self.tracker.abandon(id);
         }
     }
 }
@@ -199,7 +202,7 @@ impl Handler<Envelope> for SequenceActor {
 
     fn handle(&mut self, envelope: Envelope, _: &mut Context<Self>) {
         if let Body::Generated(generated) = envelope.body {
-            self.flights.handle_generated(envelope.from, generated, self.started.elapsed());
+            self.tracker.handle_generated(envelope.from, generated, self.started.elapsed());
             self.flush();
         }
     }
@@ -209,12 +212,10 @@ impl Handler<Envelope> for SequenceActor {
 #[rtype("()")]
 pub(crate) enum Command {
     /// Starts a request's sequences, one for each choice.
-    Submit {
-        submits: Vec<Submit>,
-        arrival: Arrival,
-        updates: mpsc::Sender<ChoiceUpdate>,
-    },
+    Submit { submits: Vec<Submit>, arrival: Arrival, updates: mpsc::Sender<ChoiceUpdate> },
+    /// Ends a sequence whose text is complete.
     Stop(SequenceId),
+    /// Cancels the sequences of a request that has gone.
     Abandon(Vec<SequenceId>),
     /// Ends every sequence with an error, since the node is stopping.
     FailAll,
@@ -228,26 +229,26 @@ impl Handler<Command> for SequenceActor {
         match command {
             Command::Submit { submits, arrival, updates } => {
                 self.open_requests.send_modify(|count| *count += 1);
-                // The request learns of it when its channel closes.
+                // Dropping `updates` closes the request's channel, which it reports as a shutdown.
                 if self.is_closing {
                     return;
                 }
-                // The request may have seen a view whose notice has not reached this actor yet.
+                // The request may have seen a newer view than this actor has been told of.
                 self.follow_coordinator();
                 for (choice, mut submit) in submits.into_iter().enumerate() {
-                    let watch = Watch::begin(&self.metrics, &arrival, &mut submit);
-                    let owner = Owner { choice, updates: updates.clone(), watch };
-                    self.owners.insert(SequenceId::of(submit.request), owner);
-                    self.flights.submit(submit, now);
+                    let observer = SequenceObserver::begin(&self.metrics, &arrival, &mut submit);
+                    let subscriber = Subscriber { choice, updates: updates.clone(), observer };
+                    self.subscribers.insert(SequenceId::of(submit.request), subscriber);
+                    self.tracker.submit(submit, now);
                 }
             }
-            Command::Stop(id) => self.flights.stop(id, now),
-            Command::FailAll => self.flights.fail_all(&shutting_down()),
+            Command::Stop(id) => self.tracker.stop(id, now),
+            Command::FailAll => self.tracker.fail_all(&shutting_down()),
             Command::Abandon(ids) => {
                 self.open_requests.send_modify(|count| *count -= 1);
                 for id in ids {
-                    self.owners.remove(&id);
-                    self.flights.abandon(id);
+                    self.subscribers.remove(&id);
+                    self.tracker.abandon(id);
                 }
             }
         }

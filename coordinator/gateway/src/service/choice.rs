@@ -1,4 +1,4 @@
-//! One choice's tokens become its text, reasoning and calls.
+//! Turns one choice's tokens into its text, reasoning and tool calls.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,12 +7,12 @@ use covey_registry::ModelAssets;
 use covey_text::{Ending, OutputParser, Parsed, StreamDecoder, Tokenizer};
 
 use super::{
-    event::{FinishReason, Piece, ScoredToken, Totals},
+    event::{FinishReason, Piece, ScoredToken, TopLogprob, Usage},
     request::{Prompt, Request},
-    validation::Gatherer,
+    validation::ValueCollector,
 };
 
-/// A prompt, as it is given back.
+/// A prompt as it is echoed back to the client.
 pub(crate) struct Echo {
     text: String,
     first_token: u32,
@@ -21,7 +21,7 @@ pub(crate) struct Echo {
 }
 
 impl Echo {
-    /// `tokens` is not empty.
+    /// `tokens` are the prompt's, and must not be empty.
     pub fn new(prompt: &Prompt, tokens: &[u32], tokenizer: &Tokenizer) -> Self {
         let spelled = tokenizer.decode(tokens);
         let spelled_chars = spelled.chars().count();
@@ -31,31 +31,32 @@ impl Echo {
     }
 }
 
-/// Output and the tokens that came with it. Either may be empty.
+/// Newly parsed output, and the tokens that came with it. Either may be empty.
 #[derive(Debug, Default)]
 pub(crate) struct Delta {
     pub output: Vec<Parsed>,
     pub tokens: Vec<ScoredToken>,
 }
 
+/// The decoder, the parser and the counts of one choice.
 pub(crate) struct Choice {
-    model: Arc<ModelAssets>,
+    assets: Arc<ModelAssets>,
     decoder: StreamDecoder,
     parser: OutputParser,
-    pub gatherer: Gatherer,
+    pub collector: ValueCollector,
     one_call: bool,
     has_called: bool,
     echo: Option<Arc<Echo>>,
     end_tokens: Vec<u32>,
     wants_logprobs: bool,
-    /// Whether this is the choice that accounts for its prompt.
+    /// Whether this is its prompt's first choice, under which the prompt's tokens are counted.
     is_first: bool,
     prompt_len: usize,
-    /// The prompt's tokens that have yet to arrive with their scores.
+    /// How many prompt tokens have yet to arrive with their log-probabilities.
     unscored: usize,
     output_len: usize,
     reasoning_len: usize,
-    /// The characters that the tokens so far have begun.
+    /// How many characters the tokens so far have begun.
     chars: usize,
     /// The prompt and the output so far, without end tokens, if the request wants them back.
     pub transcript: Option<Vec<u32>>,
@@ -66,19 +67,19 @@ impl Choice {
         submit: &Submit,
         request: &Request,
         parser: OutputParser,
-        gatherer: Gatherer,
+        collector: ValueCollector,
         echo: Option<Arc<Echo>>,
-        model: Arc<ModelAssets>,
+        assets: Arc<ModelAssets>,
     ) -> Self {
         let sampling = submit.sampling.as_ref();
-        // A call that is demanded has no answer to stop, and cutting it would turn it into prose.
-        let stops = if request.demands.call.is_demanded() { &[] } else { &request.stops[..] };
+        // A forced tool call has no answer to stop, and cutting it would turn it into prose.
+        let stops = if request.requirements.call.is_demanded() { &[] } else { &request.stops[..] };
         Self {
-            model,
+            assets,
             decoder: StreamDecoder::default(),
             parser: parser.with_stops(stops),
-            gatherer,
-            one_call: request.demands.one_call,
+            collector,
+            one_call: request.requirements.one_call,
             has_called: false,
             echo,
             end_tokens: submit.end_tokens.clone(),
@@ -93,7 +94,7 @@ impl Choice {
         }
     }
 
-    /// What is known before the model has run.
+    /// Gives the output that is known before the model has run, which is the echoed prompt.
     pub fn begin(&mut self) -> Delta {
         let Some(echo) = self.echo.clone() else { return Delta::default() };
         let mut delta = Delta { output: vec![Parsed::Text(echo.text.clone())], tokens: Vec::new() };
@@ -103,8 +104,8 @@ impl Choice {
         delta
     }
 
-    /// Tokens after a stop string are dropped and not counted, so a reply does not depend on how
-    /// soon its cancel arrived.
+    /// Decodes and parses new tokens. Those after a stop string are dropped and not counted, so a
+    /// reply does not depend on how soon its cancel arrived.
     pub fn push(&mut self, tokens: &[Token]) -> Delta {
         let mut delta = Delta::default();
         for token in tokens {
@@ -119,8 +120,8 @@ impl Choice {
                     transcript.push(token.id);
                 }
                 self.reasoning_len += usize::from(self.parser.in_reasoning());
-                let bytes = self.model.tokenizer.token_bytes(token.id);
-                let is_shown = self.parser.reads(&self.model.tokenizer, token.id)
+                let bytes = self.assets.tokenizer.token_bytes(token.id);
+                let is_shown = self.parser.reads(&self.assets.tokenizer, token.id)
                     && !self.end_tokens.contains(&token.id);
                 if is_shown {
                     let text = self.decoder.push_bytes(bytes);
@@ -147,22 +148,22 @@ impl Choice {
         }
     }
 
-    /// Gives the text that was held back, and adds the choice's accounts to `totals`.
-    pub fn finish(&mut self, finished: Finished, totals: &mut Totals) -> (Delta, FinishReason) {
+    /// Gives the text that was held back, and adds the choice's counts and times to `usage`.
+    pub fn finish(&mut self, finished: Finished, usage: &mut Usage) -> (Delta, FinishReason) {
         if self.is_first {
-            totals.prompt_tokens += self.prompt_len;
-            totals.cached_tokens += self.prompt_len.min(finished.cached_tokens as usize);
+            usage.prompt_tokens += self.prompt_len;
+            usage.cached_tokens += self.prompt_len.min(finished.cached_tokens as usize);
         }
-        totals.output_tokens += self.output_len;
-        totals.reasoning_tokens += self.reasoning_len;
-        totals.drafted_tokens += finished.drafted as usize;
-        totals.accepted_tokens += finished.accepted as usize;
-        totals.prompt_time = totals.prompt_time.max(Duration::from_micros(finished.prompt_us));
-        totals.output_time = totals.output_time.max(Duration::from_micros(finished.predicted_us));
+        usage.output_tokens += self.output_len;
+        usage.reasoning_tokens += self.reasoning_len;
+        usage.drafted_tokens += finished.drafted as usize;
+        usage.accepted_tokens += finished.accepted as usize;
+        usage.prompt_time = usage.prompt_time.max(Duration::from_micros(finished.prompt_us));
+        usage.output_time = usage.output_time.max(Duration::from_micros(finished.predicted_us));
         let traffic = finished.traffic.unwrap_or_default();
-        let slowest_us = totals.traffic.transfer_us.max(traffic.transfer_us);
-        totals.traffic.add(traffic);
-        totals.traffic.transfer_us = slowest_us;
+        let slowest_us = usage.traffic.transfer_us.max(traffic.transfer_us);
+        usage.traffic.add(traffic);
+        usage.traffic.transfer_us = slowest_us;
 
         let mut output = self.parser.push(&self.decoder.finish());
         let was_cut = finished.reason() == Reason::Length && !self.is_stopped();
@@ -182,13 +183,17 @@ impl Choice {
         if !self.wants_logprobs {
             return None;
         }
-        let piece = |id| Piece { id, bytes: self.model.tokenizer.token_bytes(id).to_vec() };
+        let piece = |id| Piece { id, bytes: self.assets.tokenizer.token_bytes(id).to_vec() };
         let added_chars = self.echo.as_ref().map_or(0, |echo| echo.added_chars);
         let scored = ScoredToken {
             piece: piece(token.id),
             offset: self.chars.saturating_sub(added_chars),
             logprob: Some(token.logprob),
-            top: token.top.iter().map(|top| (piece(top.id), top.logprob)).collect(),
+            top: token
+                .top
+                .iter()
+                .map(|top| TopLogprob { piece: piece(top.id), logprob: top.logprob })
+                .collect(),
         };
         if is_shown {
             let begins_char = |&&byte: &&u8| !matches!(byte, 0x80..=0xBF);

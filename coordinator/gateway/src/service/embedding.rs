@@ -1,4 +1,4 @@
-//! Texts become vectors, in any dialect.
+//! Computes embeddings, for any dialect.
 
 use std::{
     sync::Arc,
@@ -21,13 +21,13 @@ use super::{
 };
 use crate::{error::ApiError, limits::MAX_CHOICES};
 
-/// A vector's value, and its digits in a reply that grows by doubling.
+/// The memory of one value of a vector, with its digits in a reply whose buffer grows by doubling.
 const BYTES_PER_DIMENSION: usize = 32;
 
-/// A text's `Submit`, and its copies while it runs.
+/// The memory of one text's `Submit`, and of its copies while it runs.
 const SUBMIT_BYTES: usize = 1 << 10;
 
-/// A request's vectors, each of length 1, in the order of its texts.
+/// A request's vectors, normalized to length 1, in the order of its texts.
 #[derive(Default)]
 pub(crate) struct Embeddings {
     pub model: String,
@@ -37,7 +37,7 @@ pub(crate) struct Embeddings {
 }
 
 /// A request's texts, ready to submit.
-pub(crate) struct Batch {
+pub(crate) struct EmbeddingBatch {
     model: String,
     submits: Vec<Submit>,
 }
@@ -45,20 +45,20 @@ pub(crate) struct Batch {
 pub(crate) fn prepare(
     request: &Request,
     model: &ServedModel,
-    text: &Arc<ModelAssets>,
+    assets: &Arc<ModelAssets>,
     workspace: &Workspace,
-) -> Result<Batch, ApiError> {
-    let pooling = text.pooling.map_err(|cause| ApiError::unsupported("model", cause))?;
+) -> Result<EmbeddingBatch, ApiError> {
+    let pooling = assets.pooling.map_err(|cause| ApiError::unsupported("model", cause))?;
     let mut submits = Vec::new();
     let mut total = 0;
-    let limit = if request.may_cut { model.context as usize } else { usize::MAX };
+    let limit = if request.truncate { model.context as usize } else { usize::MAX };
     for prompt in &request.prompts {
         let tokens = match prompt {
-            Prompt::Text(input) if input.is_empty() && !request.may_be_blank => {
+            Prompt::Text(input) if input.is_empty() && !request.allow_empty => {
                 return Err(ApiError::invalid(request.prompt_field, "a text is empty"));
             }
-            Prompt::Text(input) => encode_input(input, &text.tokenizer, limit),
-            other => encode(other, request.prompt_field, text)?,
+            Prompt::Text(input) => encode_input(input, &assets.tokenizer, limit),
+            other => encode(other, request.prompt_field, assets)?,
         };
         fit(request, tokens.len(), model)?;
         total += tokens.len();
@@ -74,10 +74,11 @@ pub(crate) fn prepare(
             ..Submit::default()
         });
     }
-    Ok(Batch { model: model.name.clone(), submits })
+    Ok(EmbeddingBatch { model: model.name.clone(), submits })
 }
 
-/// A document is text, whatever it spells.
+/// Tokenizes a document, and truncates it to `limit` tokens. The spelling of a control token in it
+/// is plain text.
 fn encode_input(input: &str, tokenizer: &Tokenizer, limit: usize) -> Vec<u32> {
     let eos = tokenizer.added_eos();
     let tokens = tokenizer.added_bos().into_iter().chain(tokenizer.encode_text(input));
@@ -91,13 +92,13 @@ fn encode_input(input: &str, tokenizer: &Tokenizer, limit: usize) -> Vec<u32> {
 }
 
 impl Embeddings {
-    /// Submits a few at a time, so that one request never fills the scheduler's queue.
+    /// Runs the batch in waves, so that one request never fills the scheduler's queue.
     pub async fn compute(
-        batch: Batch,
+        batch: EmbeddingBatch,
         actor: &Addr<SequenceActor>,
         lease: &Lease,
     ) -> Result<Self, ApiError> {
-        let Batch { model, submits } = batch;
+        let EmbeddingBatch { model, submits } = batch;
         let started = Instant::now();
         let mut all = Self {
             model,
@@ -129,17 +130,20 @@ impl Embeddings {
         Ok(Self { time: started.elapsed(), ..all })
     }
 
-    /// Keeps each vector's first dimensions, at length 1 again.
+    /// Keeps each vector's first `dimensions` values, and normalizes it again.
     pub fn shortened(mut self, dimensions: Option<usize>) -> Result<Self, ApiError> {
         let Some(dimensions) = dimensions else { return Ok(self) };
         for vector in &mut self.vectors {
             if dimensions > vector.len() {
-                let problem = format_args!("this model's vectors have {}", vector.len());
+                let problem =
+                    format_args!("this model's vectors have only {} dimensions", vector.len());
                 return Err(ApiError::invalid("dimensions", problem));
             }
             vector.truncate(dimensions);
             let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt();
-            vector.iter_mut().for_each(|value| *value /= length.max(f32::MIN_POSITIVE));
+            for value in vector {
+                *value /= length.max(f32::MIN_POSITIVE);
+            }
         }
         Ok(self)
     }

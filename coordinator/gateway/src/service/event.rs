@@ -1,4 +1,4 @@
-//! What every dialect's reply is made from.
+//! The events that every dialect makes its reply from.
 
 use std::time::Duration;
 
@@ -13,9 +13,9 @@ pub(crate) enum Event {
     /// `tokens` is empty unless log-probabilities were asked for. Text that may begin a stop
     /// string or a marker is held back and tokens are not, so they may come with empty text.
     Output { choice: usize, parsed: Parsed, tokens: Vec<ScoredToken> },
-    /// The reply's last event is the one with `totals`. `transcript` is empty unless the request
-    /// asked for it.
-    Finish { choice: usize, reason: FinishReason, totals: Option<Totals>, transcript: Vec<u32> },
+    /// A choice has ended. Only the reply's last event has `usage`. `transcript` is empty unless
+    /// the request asked for it.
+    Finish { choice: usize, reason: FinishReason, usage: Option<Usage>, transcript: Vec<u32> },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,29 +36,36 @@ pub(crate) struct Piece {
 #[derive(Debug, PartialEq)]
 pub(crate) struct ScoredToken {
     pub piece: Piece,
-    /// The characters of the choice's text that come before it.
+    /// How many characters of the choice's text come before the token.
     pub offset: usize,
-    /// Absent for a prompt's first token, which nothing predicts.
+    /// It is absent for a prompt's first token, which nothing predicts.
     pub logprob: Option<f32>,
-    /// The likeliest tokens at its position, best first.
-    pub top: Vec<(Piece, f32)>,
+    /// The likeliest tokens at this position, best first.
+    pub top: Vec<TopLogprob>,
 }
 
-/// The accounts of a whole request.
+/// One of the likeliest tokens at a position.
+#[derive(Debug, PartialEq)]
+pub(crate) struct TopLogprob {
+    pub piece: Piece,
+    pub logprob: f32,
+}
+
+/// The token counts and times of a whole request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Totals {
+pub(crate) struct Usage {
     /// A prompt counts once, however many choices it has.
     pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub output_tokens: usize,
-    /// A part of the output.
+    /// The part of `output_tokens` that is reasoning.
     pub reasoning_tokens: usize,
-    /// The drafts that were checked, and those that were right.
+    /// The draft tokens that were verified. `accepted_tokens` of them were right.
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
     /// Choices run side by side, so both times are those of the slowest.
     pub prompt_time: Duration,
     pub output_time: Duration,
-    /// The bytes of all choices, and the time of the slowest.
+    /// The bytes that all choices sent between nodes, and the transfer time of the slowest.
     pub traffic: Traffic,
 }

@@ -1,4 +1,4 @@
-//! The models that the cluster offers, and what this node holds to speak to each.
+//! The models that the cluster serves, found by the names that clients give them.
 
 use std::{
     sync::{Mutex, PoisonError},
@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use crate::error::{ApiError, ErrorKind, clip};
 
-/// What answers for a name that no model has.
+/// What happens to a request for a name that no model has.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Fallback {
     /// The model that was loaded with `--default` answers, if there is one.
@@ -21,6 +21,7 @@ pub(crate) enum Fallback {
     None,
 }
 
+/// This node's view of the served models, and the registry of their tokenizers.
 pub(crate) struct Models {
     view: watch::Receiver<ClusterView>,
     pub registry: TokenizerRegistry,
@@ -41,8 +42,8 @@ impl Models {
         Self { view, registry, remembered: Mutex::default() }
     }
 
-    /// Every model, ready or not. The last coordinator's list stands through an election. After
-    /// that nobody knows which there are.
+    /// Lists every model, ready or not. The last coordinator's list stands through an election, and
+    /// after that the list is unknown.
     pub fn list(&self) -> Result<Vec<ServedModel>, ApiError> {
         let view = self.view.borrow().clone();
         if view.coordinator.is_some() {
@@ -58,7 +59,7 @@ impl Models {
         self.view.borrow().coordinator.is_some()
     }
 
-    /// Keeps the coordinator's list for an election, if there is a coordinator now.
+    /// Saves the coordinator's list for the next election, if there is a coordinator now.
     pub fn remember(&self) {
         let view = self.view.borrow().clone();
         if view.coordinator.is_some() {
@@ -67,6 +68,7 @@ impl Models {
         }
     }
 
+    /// Finds a model by name, in any state. The default model answers for an unknown name.
     pub fn find(&self, name: Option<&str>) -> Result<ServedModel, ApiError> {
         self.find_or(name, Fallback::DefaultModel)
     }
@@ -74,7 +76,7 @@ impl Models {
     pub fn find_or(&self, name: Option<&str>, fallback: Fallback) -> Result<ServedModel, ApiError> {
         let mut models = self.list()?;
         let is_default =
-            |model: &ServedModel| model.manners.as_ref().is_some_and(|it| it.is_default);
+            |model: &ServedModel| model.manners.as_ref().is_some_and(|manners| manners.is_default);
         let default = models.iter().position(is_default);
         let found = match (name, fallback) {
             (Some(name), Fallback::DefaultModel) => position(&models, name).or(default),
@@ -91,7 +93,8 @@ impl Models {
         };
         Err(match name {
             Some(name) => {
-                let hint = did_you_mean(name, &Vec::from_iter(models.iter().map(|it| &it.name)));
+                let hint =
+                    did_you_mean(name, &Vec::from_iter(models.iter().map(|model| &model.name)));
                 let message = format!("the model `{}` does not exist: {offer}{hint}", clip(name));
                 ApiError::new(ErrorKind::UnknownModel, message).at("model")
             }
@@ -99,13 +102,14 @@ impl Models {
         })
     }
 
+    /// Finds a model that can take a request.
     pub fn find_ready(
         &self,
         name: Option<&str>,
         fallback: Fallback,
     ) -> Result<ServedModel, ApiError> {
         let model = self.find_or(name, fallback)?;
-        // A request for a model that is moving waits among the flights, once it has been tokenized.
+        // A request for a model that is moving can wait in the tracker, if it can be tokenized.
         let can_wait =
             model.is_moving && (!model.holders.is_empty() || self.registry.get(&model).is_some());
         if model.state() == ModelState::Ready || can_wait {
@@ -126,7 +130,7 @@ impl Models {
     }
 }
 
-/// A name without the tag that Ollama's clients add to it.
+/// Strips the `:latest` that Ollama's clients add to a name.
 pub(crate) fn untagged(name: &str) -> &str {
     match name.rsplit_once(':') {
         Some((stem, tag)) if tag.eq_ignore_ascii_case("latest") => stem,
@@ -134,11 +138,12 @@ pub(crate) fn untagged(name: &str) -> &str {
     }
 }
 
-/// The model of this name. Its case counts only where two models differ in nothing else.
+/// Finds the model of this name. Case matters only where two names differ in nothing else.
 fn position(models: &[ServedModel], name: &str) -> Option<usize> {
     let only = |is_match: &dyn Fn(&str) -> bool| {
         let mut matches = (0..models.len()).filter(|&index| is_match(&models[index].name));
-        matches.next().filter(|_| matches.next().is_none())
+        let first = matches.next()?;
+        matches.next().is_none().then_some(first)
     };
     only(&|own| own == name)
         .or_else(|| only(&|own| untagged(own) == untagged(name)))

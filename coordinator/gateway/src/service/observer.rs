@@ -1,4 +1,5 @@
-//! Times and traces each request. Nothing that a client or a model wrote is recorded.
+//! Records each sequence's metrics and trace span. Nothing that a client or a model wrote is
+//! recorded.
 
 use std::time::Instant;
 
@@ -7,13 +8,13 @@ use covey_proto::peer::Submit;
 use tracing::{Span, field::Empty};
 
 use super::tracker::Update;
-use crate::metrics::{Metrics, ModelMeters};
+use crate::metrics::{Metrics, ModelMetrics};
 
 tokio::task_local! {
     static ARRIVAL: Arrival;
 }
 
-/// When an HTTP request came, and its span, which lasts as long as any of its sequences.
+/// When an HTTP request arrived, and its span, which lasts as long as any of its sequences.
 #[derive(Clone)]
 pub(crate) struct Arrival {
     at: Instant,
@@ -26,28 +27,30 @@ impl Arrival {
         ARRIVAL.scope(Self { at: Instant::now(), span }, handler).await
     }
 
-    /// That of the request which this task answers.
+    /// Gives the arrival of the request that the current task is handling.
     pub fn current() -> Self {
         ARRIVAL.try_with(Self::clone).unwrap_or(Self { at: Instant::now(), span: Span::none() })
     }
 }
 
-/// Follows one sequence, until it is dropped.
-pub(crate) struct Watch {
-    meters: ModelMeters,
+/// Records one sequence's metrics. Dropping it records the outcome and ends the span.
+pub(crate) struct SequenceObserver {
+    metrics: ModelMetrics,
     span: Span,
     prompt_tokens: usize,
-    /// The scored prompt tokens that are still to come before the output.
+    /// How many prompt tokens are still to arrive with their log-probabilities, ahead of the
+    /// output.
     unscored: usize,
     output_tokens: usize,
-    /// When the last token came, or else the request.
+    /// When the last token arrived, or before the first one, when the request did.
     since: Instant,
     is_submitted: bool,
     outcome: &'static str,
 }
 
-impl Watch {
-    /// Makes the sequence's span the parent of what the coordinator does for it.
+impl SequenceObserver {
+    /// Starts the sequence's span, and makes it the parent of what the coordinator does for the
+    /// sequence.
     pub fn begin(metrics: &Metrics, arrival: &Arrival, submit: &mut Submit) -> Self {
         let prompt_tokens = submit.prompt.len();
         let span = tracing::info_span!(
@@ -58,7 +61,7 @@ impl Watch {
         );
         submit.traceparent = traces::traceparent(&span).unwrap_or_default();
         Self {
-            meters: metrics.of_model(&submit.model),
+            metrics: metrics.of_model(&submit.model),
             span,
             prompt_tokens,
             unscored: if submit.score_prompt { prompt_tokens.saturating_sub(1) } else { 0 },
@@ -69,22 +72,23 @@ impl Watch {
         }
     }
 
-    /// The sequence is being sent to a coordinator.
-    pub fn note_submit(&mut self) {
+    /// Notes that the sequence is being sent to a coordinator. Each time after the first is a
+    /// resubmission.
+    pub fn record_submit(&mut self) {
         if std::mem::replace(&mut self.is_submitted, true) {
-            self.meters.resubmissions.add(1);
+            self.metrics.resubmissions.add(1);
         }
     }
 
-    pub fn note(&mut self, update: &Update) {
+    pub fn record(&mut self, update: &Update) {
         match update {
-            Update::Accepted => self.meters.prompt_tokens.add(self.prompt_tokens as u64),
-            Update::Tokens(tokens) => self.note_tokens(tokens.len()),
+            Update::Accepted => self.metrics.prompt_tokens.add(self.prompt_tokens as u64),
+            Update::Tokens(tokens) => self.record_tokens(tokens.len()),
             Update::Finished(finished) => {
                 self.outcome = "finished";
-                self.meters.cached_tokens.add(finished.cached_tokens.into());
-                self.meters.drafted_tokens.add(finished.drafted.into());
-                self.meters.accepted_tokens.add(finished.accepted.into());
+                self.metrics.cached_tokens.add(finished.cached_tokens.into());
+                self.metrics.drafted_tokens.add(finished.drafted.into());
+                self.metrics.accepted_tokens.add(finished.accepted.into());
             }
             Update::Failed(_) => {
                 self.outcome = "failed";
@@ -93,8 +97,8 @@ impl Watch {
         }
     }
 
-    /// Tokens that come together, as right drafts do, share the wait for them.
-    fn note_tokens(&mut self, count: usize) {
+    /// Tokens that arrive together, as accepted drafts do, share the time that they took.
+    fn record_tokens(&mut self, count: usize) {
         let scored = count.min(self.unscored);
         self.unscored -= scored;
         let count = count - scored;
@@ -104,20 +108,22 @@ impl Watch {
         }
         let wait = now - std::mem::replace(&mut self.since, now);
         if self.output_tokens == 0 {
-            self.meters.first_token.observe(wait.as_secs_f64());
+            self.metrics.first_token.observe(wait.as_secs_f64());
             self.span.record("covey.first_token_us", wait.as_micros() as i64);
         } else {
             let each = wait.as_secs_f64() / count as f64;
-            (0..count).for_each(|_| self.meters.between_tokens.observe(each));
+            for _ in 0..count {
+                self.metrics.between_tokens.observe(each);
+            }
         }
         self.output_tokens += count;
-        self.meters.output_tokens.add(count as u64);
+        self.metrics.output_tokens.add(count as u64);
     }
 }
 
-impl Drop for Watch {
+impl Drop for SequenceObserver {
     fn drop(&mut self) {
-        self.meters.count_outcome(self.outcome);
+        self.metrics.count_outcome(self.outcome);
         self.span.record("covey.outcome", self.outcome);
         self.span.record("gen_ai.usage.output_tokens", self.output_tokens as i64);
     }

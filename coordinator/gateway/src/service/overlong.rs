@@ -1,5 +1,6 @@
-//! A prompt far beyond the context is refused before it is rendered, and before most of it is
-//! tokenized. One that is only somewhat too long is counted in full, so its error has the exact number.
+//! Rejects a prompt that is far beyond the context before it is rendered, and before most of it is
+//! tokenized. One that is only somewhat too long is counted in full, so its error has the exact
+//! number.
 
 use covey_proto::peer::ServedModel;
 use covey_text::Tokenizer;
@@ -14,26 +15,27 @@ use crate::error::ApiError;
 /// Prompts up to twice the context, and this many tokens more, are counted in full.
 const COUNTED_TOKENS: usize = 16_384;
 
-/// Text of fewer bytes than this for each token that is counted in full is not looked at here, since
-/// it would then be tokenized twice.
+/// Text with fewer bytes than this for each allowed token is not checked here, since it would then
+/// be tokenized twice.
 const BYTES_PER_TOKEN: usize = 4;
 
 /// Text is tokenized in pieces of this size, until there are too many tokens.
 const PIECE_BYTES: usize = 16 << 10;
 
-/// What can be read of a body with no memory: its model, and how many messages it has.
+/// What can be read from a body without building its JSON tree: its model, and how many messages it
+/// has.
 #[derive(Deserialize)]
-pub(crate) struct Outline {
+pub(crate) struct BodyOutline {
     pub model: Option<String>,
     messages: Vec<IgnoredAny>,
 }
 
-impl Outline {
+impl BodyOutline {
     pub fn read(body: &[u8]) -> Option<Self> {
         serde_json::from_slice(body).ok()
     }
 
-    /// Every message takes at least one token.
+    /// Rejects more messages than the context has tokens, since every message takes at least one.
     pub fn check(&self, model: &ServedModel) -> Result<(), ApiError> {
         match self.messages.len() {
             count if count <= model.context as usize => Ok(()),
@@ -42,27 +44,28 @@ impl Outline {
     }
 }
 
+/// Rejects a prompt whose text alone has far more tokens than the context.
 pub(crate) fn check(
     request: &Request,
     model: &ServedModel,
     tokenizer: &Tokenizer,
 ) -> Result<(), ApiError> {
-    let most_tokens = 2 * model.context as usize + COUNTED_TOKENS;
+    let max_tokens = 2 * model.context as usize + COUNTED_TOKENS;
     for prompt in &request.prompts {
         let texts = match prompt {
             Prompt::Chat(chat) => chat.shown_texts().collect(),
             Prompt::Text(text) => vec![text.as_str()],
             Prompt::Tokens(_) => continue,
         };
-        if texts.iter().map(|text| text.len()).sum::<usize>() < BYTES_PER_TOKEN * most_tokens {
+        if texts.iter().map(|text| text.len()).sum::<usize>() < BYTES_PER_TOKEN * max_tokens {
             continue;
         }
         let mut tokens = 0;
-        // Templates trim what they are given.
+        // Templates trim the text that they are given.
         for piece in texts.into_iter().map(str::trim).flat_map(pieces) {
             tokens += tokenizer.encode_with_control(piece).len();
-            if tokens > most_tokens {
-                let length = format_args!("over {most_tokens}");
+            if tokens > max_tokens {
+                let length = format_args!("over {max_tokens}");
                 return Err(context_exceeded(length, request.prompt_field, model));
             }
         }

@@ -1,4 +1,4 @@
-//! A request becomes token ids and explicit settings. This is the part that takes CPU time.
+//! Turns a request into token ids and explicit settings. This is the part that takes CPU time.
 
 use std::sync::Arc;
 
@@ -8,20 +8,22 @@ use covey_registry::ModelAssets;
 
 use super::{
     choice::{Choice, Echo},
-    constraint::{Output, guide},
+    constraint::{OutputPlan, plan_output},
     prompt::{BYTES_PER_TOKEN, check_ids, check_total, continue_transcript, encode, fit},
     request::Request,
 };
 use crate::{error::ApiError, limits::MAX_UNREAD_UPDATES};
 
-/// What a sequence holds beside its tokens: its parser, its flight and its place in a scheduler.
+/// The memory that a sequence holds apart from its tokens: its parser, and its entries in the
+/// tracker and in a scheduler.
 const SEQUENCE_BYTES: usize = 8 << 10;
 
-/// An update that a reply has yet to read, without the likeliest tokens of eight bytes each.
+/// The memory of an update that a reply has yet to read. Each of its top log-probabilities adds
+/// eight bytes.
 const UPDATE_BYTES: usize = 256;
 
 /// A request that is ready to submit: one `Submit` and one `Choice` for each choice.
-pub(crate) struct Job {
+pub(crate) struct PreparedRequest {
     pub model: String,
     pub submits: Vec<Submit>,
     pub choices: Vec<Choice>,
@@ -30,31 +32,32 @@ pub(crate) struct Job {
 pub(crate) fn prepare(
     request: &Request,
     model: &ServedModel,
-    text: &Arc<ModelAssets>,
+    assets: &Arc<ModelAssets>,
     workspace: &Workspace,
-) -> Result<Job, ApiError> {
+) -> Result<PreparedRequest, ApiError> {
     let biased = request.sampling.logit_bias.iter().map(|bias| bias.token);
-    check_ids("logit_bias", biased, text)?;
-    let sampling = request.sampling.clone().resolve(&text.generation_config);
+    check_ids("logit_bias", biased, assets)?;
+    let sampling = request.sampling.clone().resolve(&assets.generation_config);
 
-    let mut job = Job { model: model.name.clone(), submits: Vec::new(), choices: Vec::new() };
+    let mut prepared =
+        PreparedRequest { model: model.name.clone(), submits: Vec::new(), choices: Vec::new() };
     let mut total_tokens = 0;
     for prompt in &request.prompts {
-        let mut tokens = encode(prompt, request.prompt_field, text)?;
+        let mut tokens = encode(prompt, request.prompt_field, assets)?;
         if let Some(transcript) = &request.transcript {
-            tokens = continue_transcript(transcript, &tokens, text)?;
+            tokens = continue_transcript(transcript, &tokens, assets)?;
         }
         let max_tokens = fit(request, tokens.len(), model)?;
         total_tokens += tokens.len() * request.choices_per_prompt;
         check_total(request, total_tokens)?;
         workspace.keep(request.choices_per_prompt * sequence_bytes(request, tokens.len()))?;
-        let echo = request.echo.then(|| Arc::new(Echo::new(prompt, &tokens, &text.tokenizer)));
-        let Output { parser, gatherer, guidance } =
-            guide(request, prompt, &tokens, text, workspace)?;
+        let echo = request.echo.then(|| Arc::new(Echo::new(prompt, &tokens, &assets.tokenizer)));
+        let OutputPlan { parser, collector, constraint } =
+            plan_output(request, prompt, &tokens, assets, workspace)?;
         // A grammar that is complete allows nothing but an end token.
-        let has_grammar = guidance.as_ref().is_some_and(|it| !it.grammar.is_empty());
+        let has_grammar = constraint.as_ref().is_some_and(|spec| !spec.grammar.is_empty());
         let is_endless = request.ignore_eos && !has_grammar;
-        let end_tokens = if is_endless { &[] } else { text.tokenizer.end_tokens() };
+        let end_tokens = if is_endless { &[] } else { assets.tokenizer.end_tokens() };
         // Choices are numbered within their prompt, so a prompt's answers do not depend on its
         // place in a list.
         for choice in 0..request.choices_per_prompt as u32 {
@@ -67,29 +70,29 @@ pub(crate) fn prepare(
                 max_tokens,
                 end_tokens: end_tokens.to_vec(),
                 score_prompt: request.echo && top_logprobs.is_some(),
-                constraint: guidance.clone(),
+                constraint: constraint.clone(),
                 draft_depth: request.draft_depth,
                 ..Submit::default()
             };
-            job.choices.push(Choice::new(
+            prepared.choices.push(Choice::new(
                 &submit,
                 request,
                 parser.clone(),
-                gatherer.clone(),
+                collector.clone(),
                 echo.clone(),
-                text.clone(),
+                assets.clone(),
             ));
-            job.submits.push(submit);
+            prepared.submits.push(submit);
         }
     }
     // A client that is slow to read leaves log-probabilities waiting.
     if let Some(count) = request.top_logprobs {
-        let outputs: usize = job.submits.iter().map(|submit| submit.max_tokens as usize).sum();
+        let outputs: usize = prepared.submits.iter().map(|submit| submit.max_tokens as usize).sum();
         let scored = if request.echo { total_tokens } else { 0 };
         let unread = outputs.min(MAX_UNREAD_UPDATES) + scored;
         workspace.keep(unread * (UPDATE_BYTES + 8 * count as usize))?;
     }
-    Ok(job)
+    Ok(prepared)
 }
 
 /// The memory of one choice for as long as it runs, on this node and on the coordinator.

@@ -13,44 +13,48 @@ use crate::{
     limits::MAX_PROMPT_TOKENS,
 };
 
-/// A prompt's token is held for a resubmission, on its way, by the scheduler and by its drafter.
+/// The memory of a prompt token. It has four copies: one kept for a resubmission, one in transit,
+/// the scheduler's and the drafter's.
 pub(crate) const BYTES_PER_TOKEN: usize = 16;
 
-/// The tokens of a request's prompts, however many there are.
+/// Counts the tokens of a request's prompts, even if they exceed the context.
 pub(crate) fn count(
     request: &Request,
     _: &ServedModel,
-    text: &Arc<ModelAssets>,
+    assets: &Arc<ModelAssets>,
     _: &Workspace,
 ) -> Result<usize, ApiError> {
-    let lengths =
-        request.prompts.iter().map(|it| Ok(encode(it, request.prompt_field, text)?.len()));
+    let lengths = request
+        .prompts
+        .iter()
+        .map(|prompt| Ok(encode(prompt, request.prompt_field, assets)?.len()));
     lengths.sum()
 }
 
+/// Tokenizes a prompt. `field` is the request's field that errors name.
 pub(crate) fn encode(
     prompt: &Prompt,
     field: &str,
-    text: &ModelAssets,
+    assets: &ModelAssets,
 ) -> Result<Vec<u32>, ApiError> {
     let tokens = match prompt {
         Prompt::Chat(chat) => {
             let template =
-                text.template.as_ref().map_err(|cause| ApiError::invalid("model", cause))?;
-            let tokens = template.encode(chat, &text.tokenizer, &ZonedDateTime::now());
+                assets.template.as_ref().map_err(|cause| ApiError::invalid("model", cause))?;
+            let tokens = template.encode(chat, &assets.tokenizer, &ZonedDateTime::now());
             tokens.map_err(|cause| match cause {
                 TemplateError::NoTools => ApiError::unsupported("tools", cause),
                 _ => ApiError::invalid(field, clip(cause)),
             })?
         }
-        Prompt::Text(prompt) => text.tokenizer.encode_prompt(prompt),
+        Prompt::Text(prompt) => assets.tokenizer.encode_prompt(prompt),
         Prompt::Tokens(tokens) => {
-            check_ids(field, tokens.iter().copied(), text)?;
+            check_ids(field, tokens.iter().copied(), assets)?;
             tokens.clone()
         }
     };
     if tokens.is_empty() {
-        return Err(ApiError::invalid(field, "it has no tokens, and the model needs one"));
+        return Err(ApiError::invalid(field, "it has no tokens, and the model needs at least one"));
     }
     Ok(tokens)
 }
@@ -59,10 +63,10 @@ pub(crate) fn encode(
 pub(crate) fn continue_transcript(
     transcript: &Transcript,
     prompt: &[u32],
-    text: &ModelAssets,
+    assets: &ModelAssets,
 ) -> Result<Vec<u32>, ApiError> {
-    check_ids(transcript.field, transcript.tokens.iter().copied(), text)?;
-    let alternate = encode(&transcript.alternate, transcript.field, text)?;
+    check_ids(transcript.field, transcript.tokens.iter().copied(), assets)?;
+    let alternate = encode(&transcript.alternate, transcript.field, assets)?;
     let pairs = prompt.iter().rev().zip(alternate.iter().rev());
     let shared = pairs.take_while(|(own, other)| own == other).count();
     Ok([&transcript.tokens, &prompt[prompt.len() - shared..]].concat())
@@ -82,16 +86,16 @@ pub(crate) fn check_total(request: &Request, tokens: usize) -> Result<(), ApiErr
 pub(crate) fn check_ids(
     field: &str,
     mut ids: impl Iterator<Item = u32>,
-    text: &ModelAssets,
+    assets: &ModelAssets,
 ) -> Result<(), ApiError> {
-    let size = text.tokenizer.vocabulary_size();
+    let size = assets.tokenizer.vocabulary_size();
     ids.find(|&id| id as usize >= size).map_or(Ok(()), |id| {
         let problem = format_args!("token {id} is outside the model's vocabulary of {size}");
         Err(ApiError::invalid(field, problem))
     })
 }
 
-/// How many tokens may follow the prompt. A prompt is never cut to make room.
+/// Gives the number of tokens that may follow the prompt. A prompt is never truncated to make room.
 pub(crate) fn fit(
     request: &Request,
     prompt_len: usize,

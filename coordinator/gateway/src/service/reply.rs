@@ -16,31 +16,34 @@ use tokio::sync::OwnedSemaphorePermit;
 use super::{
     actor::{ChoiceUpdate, SequenceActor},
     choice::{Choice, Delta},
-    event::{Event, FinishReason, ScoredToken, Totals},
-    prepare::Job,
+    event::{Event, FinishReason, ScoredToken, Usage},
+    prepare::PreparedRequest,
     sequences::Sequences,
     tracker::Update,
-    validation::Unchecked,
+    validation::UncheckedValue,
 };
 use crate::{
     error::{ApiError, ErrorKind},
     limits::MAX_HELD_LOGPROBS,
 };
 
-/// A byte of a reply that is held whole is copied as a dialect writes it, and may be escaped.
+/// The memory for each byte of a reply that is not streamed. A dialect copies the byte as it writes
+/// it, and may escape it.
 const BYTES_PER_HELD_BYTE: usize = 8;
 
-/// A log-probability as it is held, and what it adds while its choice is being written out.
+/// The memory of one log-probability while it is held, and what it adds while its choice is being
+/// serialized.
 const BYTES_PER_HELD_LOGPROB: usize = 96;
 const BYTES_PER_WRITTEN_LOGPROB: usize = 320;
 
-/// What a dialect writes around a call, with its name and its id.
+/// The most that a dialect writes around a tool call, with its name and its id.
 const MAX_CALL_FRAME_BYTES: usize = 256;
 
 /// A held reply's lease grows by this much at a time.
 const LEASE_STEP_BYTES: usize = 32 << 10;
 
-/// Dropping it cancels whatever still runs, which is how a client's hang-up frees its work.
+/// The reply to a request. Dropping it cancels whatever still runs, which is how a client's hang-up
+/// frees its work.
 pub(crate) struct Reply {
     model: String,
     prompt_tokens: usize,
@@ -49,35 +52,37 @@ pub(crate) struct Reply {
     choices: Vec<Choice>,
     unaccepted: usize,
     unfinished: usize,
-    totals: Totals,
-    steps: VecDeque<Step>,
+    usage: Usage,
+    queue: VecDeque<Queued>,
     workers: WorkerPool,
     _open: OwnedSemaphorePermit,
     lease: Lease,
 }
 
-/// What a reply has ready. A check that fails ends the reply before the events behind it.
-enum Step {
+/// An entry in a reply's queue. A check that fails ends the reply before the events behind it are
+/// sent.
+enum Queued {
     Event(Event),
     Check {
-        verdict: BoxFuture<'static, Result<(), ApiError>>,
-        /// The choice whose open call it checks, unless it checks an answer.
-        caller: Option<usize>,
+        outcome: BoxFuture<'static, Result<(), ApiError>>,
+        /// The choice whose open tool call is being checked. It is `None` for the check of an
+        /// answer.
+        calling_choice: Option<usize>,
     },
 }
 
-/// All of one choice.
+/// Everything that one choice produced, for a reply that is not streamed.
 #[derive(Default)]
-pub(crate) struct WholeChoice {
+pub(crate) struct CompleteChoice {
     pub output: Vec<Parsed>,
     pub tokens: Vec<ScoredToken>,
     pub reason: Option<FinishReason>,
     pub transcript: Vec<u32>,
 }
 
-impl WholeChoice {
-    /// A stream begins a call before it can know that the call is malformed. Here such a call is
-    /// taken back.
+impl CompleteChoice {
+    /// Ends the choice, and removes its malformed tool calls. A stream cannot do that, since it
+    /// begins a call before it knows how the call ends.
     fn finish(&mut self, reason: FinishReason) {
         let mut call_start = 0;
         for parsed in std::mem::take(&mut self.output) {
@@ -94,26 +99,27 @@ impl WholeChoice {
 }
 
 impl Reply {
-    /// Returns once every choice is accepted, while a refusal can still be an HTTP status.
+    /// Submits the request, and returns once every choice is accepted. Until then an error can
+    /// still be an HTTP status.
     pub async fn start(
-        job: Job,
+        prepared: PreparedRequest,
         actor: Addr<SequenceActor>,
         workers: WorkerPool,
         open: OwnedSemaphorePermit,
         lease: Lease,
     ) -> Result<Self, ApiError> {
         let mut reply = Self {
-            model: job.model,
-            prompt_tokens: job.submits.first().map_or(0, |submit| submit.prompt.len()),
-            sampling: (job.submits.first())
+            model: prepared.model,
+            prompt_tokens: prepared.submits.first().map_or(0, |submit| submit.prompt.len()),
+            sampling: (prepared.submits.first())
                 .and_then(|submit| submit.sampling.clone())
                 .unwrap_or_default(),
-            sequences: Sequences::submit(actor, job.submits),
-            unaccepted: job.choices.len(),
-            unfinished: job.choices.len(),
-            choices: job.choices,
-            totals: Totals::default(),
-            steps: VecDeque::new(),
+            sequences: Sequences::submit(actor, prepared.submits),
+            unaccepted: prepared.choices.len(),
+            unfinished: prepared.choices.len(),
+            choices: prepared.choices,
+            usage: Usage::default(),
+            queue: VecDeque::new(),
             workers,
             _open: open,
             lease,
@@ -133,7 +139,7 @@ impl Reply {
         self.prompt_tokens
     }
 
-    /// The settings that tokens are drawn with, once the defaults are filled in.
+    /// The sampling settings, with the defaults filled in.
     pub fn sampling(&self) -> &Sampling {
         &self.sampling
     }
@@ -142,19 +148,20 @@ impl Reply {
         self.choices.len()
     }
 
-    /// Ends after the last choice's finish, or after an error.
+    /// Gives the events as a stream, which ends after the last choice's finish or after an error.
     pub fn into_stream(self) -> impl Stream<Item = Result<Event, ApiError>> + Send {
         stream::try_unfold(self, |mut reply| async move {
             Ok(reply.next().await?.map(|event| (event, reply)))
         })
     }
 
-    /// The same events, joined: streamed text always equals unstreamed text.
-    pub async fn collect(mut self) -> Result<(Vec<WholeChoice>, Totals), ApiError> {
-        let empty = |_| WholeChoice::default();
+    /// Joins the events of each choice. They are the same events that a stream gets, so streamed
+    /// text always equals unstreamed text.
+    pub async fn collect(mut self) -> Result<(Vec<CompleteChoice>, Usage), ApiError> {
+        let empty = |_| CompleteChoice::default();
         let mut choices: Vec<_> = (0..self.choice_count()).map(empty).collect();
         let mut logprobs = 0;
-        let mut most_logprobs = 0;
+        let mut max_choice_logprobs = 0;
         let mut bytes = self.lease.bytes();
         while let Some(event) = self.next().await? {
             match event {
@@ -168,7 +175,7 @@ impl Reply {
                     choices[choice].tokens.extend(tokens);
                     let tokens = &choices[choice].tokens;
                     let width = tokens.last().map_or(0, |token| 1 + token.top.len());
-                    most_logprobs = most_logprobs.max(tokens.len() * width);
+                    max_choice_logprobs = max_choice_logprobs.max(tokens.len() * width);
                 }
                 Event::Finish { choice, reason, transcript, .. } => {
                     choices[choice].transcript = transcript;
@@ -182,35 +189,35 @@ impl Reply {
                 );
                 return Err(ApiError::new(ErrorKind::Invalid, message).at("logprobs"));
             }
-            let bytes = bytes + most_logprobs * BYTES_PER_WRITTEN_LOGPROB;
+            let bytes = bytes + max_choice_logprobs * BYTES_PER_WRITTEN_LOGPROB;
             if bytes > self.lease.bytes() {
                 self.lease.grow_to(bytes + LEASE_STEP_BYTES, Priority::of_size(bytes)).await?;
             }
         }
-        Ok((choices, self.totals))
+        Ok((choices, self.usage))
     }
 
-    /// Dropping the future loses no event.
+    /// Waits for the next event. This is cancel safe: dropping the future loses no event.
     pub async fn next(&mut self) -> Result<Option<Event>, ApiError> {
         loop {
-            match self.steps.front_mut() {
-                Some(Step::Check { verdict, caller }) => {
-                    if let Err(error) = (&mut *verdict).await {
+            match self.queue.front_mut() {
+                Some(Queued::Check { outcome, calling_choice }) => {
+                    if let Err(error) = (&mut *outcome).await {
                         // The call ends as a malformed one does, so that no client runs it.
-                        let Some(choice) = caller.take() else { return Err(error) };
-                        *verdict = future::err(error).boxed();
+                        let Some(choice) = calling_choice.take() else { return Err(error) };
+                        *outcome = future::err(error).boxed();
                         let parsed = Parsed::CallEnd(Ending::Malformed);
                         return Ok(Some(Event::Output { choice, parsed, tokens: Vec::new() }));
                     }
                 }
-                Some(Step::Event(_)) => {}
+                Some(Queued::Event(_)) => {}
                 None if self.unfinished == 0 => return Ok(None),
                 None => {
                     self.advance().await?;
                     continue;
                 }
             }
-            if let Some(Step::Event(event)) = self.steps.pop_front() {
+            if let Some(Queued::Event(event)) = self.queue.pop_front() {
                 return Ok(Some(event));
             }
         }
@@ -225,7 +232,7 @@ impl Reply {
                 // An echoed prompt is no part of the answer.
                 let Delta { output, tokens } = choice.begin();
                 if let Some(parsed) = output.into_iter().next() {
-                    self.steps.push_back(Step::Event(Event::Output {
+                    self.queue.push_back(Queued::Event(Event::Output {
                         choice: index,
                         parsed,
                         tokens,
@@ -241,7 +248,7 @@ impl Reply {
                 self.emit(index, delta);
             }
             Update::Finished(finished) => self.finish(index, finished),
-            // Its text is complete, and only its accounts are lost.
+            // The choice's text is complete, and only its counts and times are lost.
             Update::Failed(_) if choice.is_stopped() => self.finish(index, Finished::default()),
             Update::Failed(error) => return Err(error),
         }
@@ -249,17 +256,17 @@ impl Reply {
     }
 
     fn finish(&mut self, choice: usize, finished: Finished) {
-        let (delta, reason) = self.choices[choice].finish(finished, &mut self.totals);
+        let (delta, reason) = self.choices[choice].finish(finished, &mut self.usage);
         self.emit(choice, delta);
         if reason == FinishReason::EndToken
-            && let Some(answer) = self.choices[choice].gatherer.answer()
+            && let Some(answer) = self.choices[choice].collector.answer()
         {
-            self.steps.push_back(self.check(answer, None));
+            self.queue.push_back(self.check(answer, None));
         }
         self.unfinished -= 1;
-        let totals = (self.unfinished == 0).then_some(self.totals);
+        let usage = (self.unfinished == 0).then_some(self.usage);
         let transcript = self.choices[choice].transcript.take().unwrap_or_default();
-        self.steps.push_back(Step::Event(Event::Finish { choice, reason, totals, transcript }));
+        self.queue.push_back(Queued::Event(Event::Finish { choice, reason, usage, transcript }));
     }
 
     fn emit(&mut self, choice: usize, Delta { mut output, mut tokens }: Delta) {
@@ -268,20 +275,20 @@ impl Reply {
         }
         for parsed in output {
             let tokens = std::mem::take(&mut tokens);
-            // The brace that would make a call's arguments valid JSON waits behind their check.
-            if let Some(arguments) = self.choices[choice].gatherer.push(&parsed) {
-                self.steps.insert(
-                    self.steps.len().saturating_sub(1),
+            // The closing brace that makes a call's arguments valid JSON waits behind their check.
+            if let Some(arguments) = self.choices[choice].collector.push(&parsed) {
+                self.queue.insert(
+                    self.queue.len().saturating_sub(1),
                     self.check(arguments, Some(choice)),
                 );
             }
-            self.steps.push_back(Step::Event(Event::Output { choice, parsed, tokens }));
+            self.queue.push_back(Queued::Event(Event::Output { choice, parsed, tokens }));
         }
     }
 
-    fn check(&self, value: Unchecked, caller: Option<usize>) -> Step {
-        let verdict = value.verify(self.workers.clone(), self.lease.clone()).boxed();
-        Step::Check { verdict, caller }
+    fn check(&self, value: UncheckedValue, calling_choice: Option<usize>) -> Queued {
+        let outcome = value.verify(self.workers.clone(), self.lease.clone()).boxed();
+        Queued::Check { outcome, calling_choice }
     }
 }
 

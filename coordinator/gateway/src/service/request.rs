@@ -5,41 +5,44 @@ use serde_json::Value;
 
 use super::{models::Fallback, sampling::SamplingOptions};
 
+/// What a client asks for, in no dialect's terms.
 #[derive(Debug)]
 pub(crate) struct Request {
-    /// May be absent while the cluster has exactly one model, or a default.
+    /// The model's name. It may be absent while the cluster has exactly one model, or a default
+    /// one.
     pub model: Option<String>,
     pub fallback: Fallback,
     pub prompts: Vec<Prompt>,
     /// The earlier turns that the prompt follows.
     pub transcript: Option<Transcript>,
-    /// A choice's finish has the tokens of its prompt and its output.
+    /// Whether a choice's finish carries the tokens of its prompt and its output.
     pub returns_transcript: bool,
     /// The dialect's name for the field that the prompts came from, for errors.
     pub prompt_field: &'static str,
     /// Choice `c` of prompt `p` has the index `p * choices_per_prompt + c`.
     pub choices_per_prompt: usize,
-    /// Absent: as many as the context has room for.
+    /// The most tokens to generate. If it is absent, the output may fill the context.
     pub max_tokens: Option<u32>,
     pub sampling: SamplingOptions,
     pub stops: Vec<String>,
-    /// The model's end tokens end nothing.
+    /// Whether generation goes on past the model's end tokens.
     pub ignore_eos: bool,
-    /// Fixes the drafts in a window. 0 is none.
+    /// Fixes the number of draft tokens in a speculation window. 0 turns speculation off.
     pub draft_depth: Option<u32>,
-    /// Present when log-probabilities are wanted: how many of the likeliest tokens come with each.
+    /// How many of the likeliest tokens are reported with each token. It is absent unless
+    /// log-probabilities are wanted.
     pub top_logprobs: Option<u32>,
-    /// Each choice begins with its prompt.
+    /// Whether each choice begins with its prompt.
     pub echo: bool,
-    /// A text that is embedded may be cut to fit the context.
-    pub may_cut: bool,
-    /// A text that is embedded may be empty.
-    pub may_be_blank: bool,
-    pub demands: Demands,
+    /// Whether a text to embed is truncated to fit the context.
+    pub truncate: bool,
+    /// Whether a text to embed may be empty.
+    pub allow_empty: bool,
+    pub requirements: OutputRequirements,
 }
 
 impl Request {
-    /// One choice for each prompt, with every setting left to the model.
+    /// Makes a request with one choice for each prompt, and every setting left to the model.
     pub fn new(model: Option<String>, prompt_field: &'static str, prompts: Vec<Prompt>) -> Self {
         Self {
             model,
@@ -56,20 +59,20 @@ impl Request {
             draft_depth: None,
             top_logprobs: None,
             echo: false,
-            may_cut: false,
-            may_be_blank: false,
-            demands: Demands::default(),
+            truncate: false,
+            allow_empty: false,
+            requirements: OutputRequirements::default(),
         }
     }
 }
 
 #[derive(Debug)]
 pub(crate) enum Prompt {
-    /// Rendered by the model's template. Its content never yields control tokens.
+    /// Messages, which the model's template renders. Their content never yields control tokens.
     Chat(ChatRequest),
-    /// Control tokens are parsed, and BOS is added if the model expects it.
+    /// Raw text. Control tokens in it are parsed, and BOS is added if the model expects it.
     Text(String),
-    /// Taken as they are.
+    /// Token ids, which are taken as they are.
     Tokens(Vec<u32>),
 }
 
@@ -94,16 +97,24 @@ impl Transcript {
     pub const ALTERNATE_ANSWER: &str = "No";
 }
 
-/// What the output must be like.
+/// What a request requires of its output, beyond sampling.
 #[derive(Debug, Default)]
-pub(crate) struct Demands {
+pub(crate) struct OutputRequirements {
     pub call: CallChoice,
-    /// The answer ends with its first call.
+    /// Whether the output ends with its first tool call.
     pub one_call: bool,
-    /// The answer's JSON schema, and the field that it came from.
-    pub schema: Option<(&'static str, Value)>,
+    /// The schema that the answer must fit.
+    pub schema: Option<ResponseSchema>,
     /// The most tokens of reasoning.
     pub reasoning_budget: Option<u32>,
     /// The path of each tool's schema in the body.
     pub tool_paths: Vec<String>,
+}
+
+/// The JSON schema of an answer.
+#[derive(Debug)]
+pub(crate) struct ResponseSchema {
+    /// The dialect's name for the field that the schema came from, for errors.
+    pub field: &'static str,
+    pub schema: Value,
 }

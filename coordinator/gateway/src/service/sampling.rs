@@ -1,23 +1,25 @@
-//! Sampling settings: the request's, then the model's, then llama.cpp's defaults.
+//! Sampling settings. The request's come first, then the model's, and then llama.cpp's defaults.
 
 use std::ops::RangeInclusive;
 
 use covey_proto::peer::{LogitBias, Sampling};
 use covey_registry::generation::GenerationConfig;
 
+/// The frequency and presence penalties that a request may give.
 pub(crate) const COUNT_PENALTY: RangeInclusive<f32> = -2.0..=2.0;
 
-/// llama.cpp's defaults, which are what people expect of a file that recommends nothing.
+/// These are llama.cpp's defaults, which people expect of a file that recommends nothing.
 const DEFAULT_TEMPERATURE: f32 = 0.8;
 const DEFAULT_TOP_K: u32 = 40;
 const DEFAULT_TOP_P: f32 = 0.95;
 const DEFAULT_MIN_P: f32 = 0.05;
 
-/// Settings that may each be left out. A dialect checks them against the ranges above.
+/// A request's sampling settings, each of which may be left out. The dialect has checked their
+/// ranges.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct SamplingOptions {
     pub temperature: Option<f32>,
-    /// 0 is off.
+    /// 0 turns top-k off.
     pub top_k: Option<u32>,
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
@@ -31,7 +33,7 @@ pub(crate) struct SamplingOptions {
 }
 
 impl SamplingOptions {
-    /// Makes every setting explicit, the seed too, so that any coordinator draws the same tokens.
+    /// Makes every setting explicit, the seed too, so that any coordinator samples the same tokens.
     pub fn resolve(self, model: &GenerationConfig) -> Sampling {
         let bans = model.suppress_tokens.iter().map(|&token| LogitBias { token, bias: f32::MIN });
         Sampling {

@@ -1,8 +1,8 @@
 //! The sequences that this node has submitted and not yet seen end.
 //!
-//! There is no I/O and no clock here: `handle_*` takes what happened, and [`Flights::poll`] gives
-//! what to do. Whatever a coordinator sends or fails to send, a sequence's owner gets `Accepted`,
-//! each position once and in order, and then exactly one `Finished` or `Failed`.
+//! There is no I/O and no clock here: `handle_*` takes what happened, and [`SequenceTracker::poll`] gives
+//! what to do. Whatever a coordinator sends or fails to send, a sequence's subscriber gets
+//! `Accepted`, each position once and in order, and then exactly one `Finished` or `Failed`.
 //!
 //! A sequence outlives its pipeline and its coordinator: it waits until the model is ready again,
 //! and is then submitted anew with its output so far and its age. A new one waits through an
@@ -18,7 +18,7 @@ use covey_proto::{
     peer::{Cancel, Finished, Generated, ModelState, Submit, Token, generated::Event},
 };
 
-use self::sequence::{Flight, Phase};
+use self::sequence::{Phase, TrackedSequence};
 use crate::error::{ApiError, ErrorKind};
 
 mod sequence;
@@ -31,20 +31,21 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long an interrupted sequence waits for a coordinator, or for a plan. Then it fails.
 const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// How long it waits while its model loads.
+/// How long an interrupted sequence waits while its model loads.
 const LOADING_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Runs that broke before they gave a token, in a row. A request that itself brings nodes down must end.
-const MAX_FRUITLESS_RUNS: u32 = 5;
+/// How many attempts in a row may start and then break without giving a token. A request that
+/// itself brings nodes down must end.
+const MAX_FAILED_ATTEMPTS: u32 = 5;
 
 /// A node that is cut off from a live coordinator for this long is not merely between two.
 const ISOLATION_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// The pause after a coordinator has turned a sequence away.
+/// The pause before a sequence that a coordinator has rejected is submitted again.
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
-/// The `request` of a sequence's first `Submit`. Later ones count up in its low bits, so that
-/// nothing said of an earlier one is taken for theirs.
+/// A sequence's id, which is the `request` of its first `Submit`. Later attempts count up in the
+/// low bits, so that an event of an earlier attempt is never taken for theirs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SequenceId(u64);
 
@@ -56,7 +57,8 @@ impl SequenceId {
         Self(request & !Self::ATTEMPT_BITS)
     }
 
-    /// Random ids stay apart from those that this node used before a restart.
+    /// Makes the `request` of a new sequence. It is random, to differ from those that this node
+    /// used before a restart.
     pub fn new_request() -> u64 {
         Self::of(rand::random()).0
     }
@@ -66,29 +68,30 @@ impl SequenceId {
 /// have forgotten a sequence or a message may have been lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Upstream {
-    /// The coordinator.
+    /// The coordinator's node.
     pub coordinator: NodeId,
-    /// The term in which it took office.
+    /// The term in which it was elected.
     pub term: u64,
-    /// The connection's serial; absent when the coordinator is this node.
+    /// The connection's serial number. It is absent when the coordinator is this node.
     pub link: Option<u64>,
 }
 
-/// What a sequence's owner is told.
+/// What a sequence's subscriber is told.
 #[derive(Debug, PartialEq)]
 pub enum Update {
-    /// A scheduler has taken it.
+    /// A scheduler has accepted the sequence.
     Accepted,
-    /// The next tokens: the prompt's from its second on, if it is scored, and then the output's.
+    /// The next tokens have come. If the prompt is scored, its tokens from the second on come
+    /// before the output's.
     Tokens(Vec<Token>),
-    /// It is complete.
+    /// The sequence is complete.
     Finished(Finished),
-    /// It never will be.
+    /// The sequence has failed, and is not retried.
     Failed(ApiError),
 }
 
 impl Update {
-    /// Whether nothing follows it.
+    /// Whether this is the sequence's last update.
     pub fn is_last(&self) -> bool {
         matches!(self, Self::Finished(_) | Self::Failed(_))
     }
@@ -98,26 +101,26 @@ impl Update {
 #[derive(Debug, PartialEq)]
 #[expect(clippy::large_enum_variant, reason = "an action is taken at once")]
 pub enum Action {
-    /// Send this to the coordinator.
+    /// Send this message to the coordinator.
     Send(NodeId, Body),
-    /// Give this to the sequence's owner.
-    Tell(SequenceId, Update),
+    /// Give this update to the sequence's subscriber.
+    Notify(SequenceId, Update),
 }
 
-/// One gateway's sequences.
+/// Decides when each of a gateway's sequences is submitted, resubmitted and failed.
 #[derive(Debug, Default)]
-pub struct Flights {
-    /// Where every flight that is not waiting was submitted.
+pub struct SequenceTracker {
+    /// The coordinator that holds every sequence that is not waiting.
     upstream: Option<Upstream>,
     isolated_since: Option<Duration>,
-    flights: BTreeMap<SequenceId, Flight>,
+    sequences: BTreeMap<SequenceId, TrackedSequence>,
     actions: VecDeque<Action>,
     /// How many sequences have been submitted.
     arrivals: u64,
 }
 
-impl Flights {
-    /// Takes the coordinator that can be reached now. A change interrupts every flight.
+impl SequenceTracker {
+    /// Takes the coordinator that can be reached now. A change interrupts every sequence.
     pub fn handle_upstream(&mut self, upstream: Option<Upstream>, now: Duration) {
         if upstream == self.upstream {
             return;
@@ -129,8 +132,9 @@ impl Flights {
         self.upstream = upstream;
     }
 
-    /// Takes why this node has no coordinator, which is empty if it has one or cannot tell. A
-    /// sequence that has begun waits on; any other is refused, so that its client can go elsewhere.
+    /// Takes the reason why this node has no coordinator, which is empty if it has one or cannot
+    /// tell. A sequence that was accepted goes on waiting. Any other fails, so that its client can
+    /// try another node.
     pub fn handle_isolation(&mut self, why: &str, now: Duration) {
         self.isolated_since = (!why.is_empty()).then(|| self.isolated_since.unwrap_or(now));
         if self.isolated_since.is_none_or(|since| now < since + ISOLATION_TIMEOUT) {
@@ -138,8 +142,8 @@ impl Flights {
         }
         for id in self.ids() {
             let cause = ApiError::no_coordinator(why);
-            match self.flights.get_mut(&id).filter(|flight| flight.is_accepted()) {
-                Some(Flight { outage: Some(outage), .. }) => outage.cause = cause,
+            match self.sequences.get_mut(&id).filter(|sequence| sequence.is_accepted()) {
+                Some(TrackedSequence { outage: Some(outage), .. }) => outage.cause = cause,
                 _ => self.end(id, Update::Failed(cause)),
             }
         }
@@ -149,38 +153,42 @@ impl Flights {
     pub fn submit(&mut self, submit: Submit, now: Duration) {
         let id = SequenceId::of(submit.request);
         self.arrivals += 1;
-        let mut flight = Flight::new(submit, self.arrivals, now);
+        let mut sequence = TrackedSequence::new(submit, self.arrivals, now);
         match self.upstream {
             Some(upstream) => {
-                let body = flight.submit.clone().into();
+                let body = sequence.submit.clone().into();
                 self.actions.push_back(Action::Send(upstream.coordinator, body));
             }
-            None => flight.wait(ApiError::no_coordinator(""), now),
+            None => sequence.wait(ApiError::no_coordinator(""), now),
         }
-        self.flights.insert(id, flight);
+        self.sequences.insert(id, sequence);
     }
 
-    /// The owner has all the text that it wants, and waits only for the accounts in `Finished`.
+    /// Ends a sequence whose subscriber has all the text that it wants, and waits only for the
+    /// counts in `Finished`.
     pub fn stop(&mut self, id: SequenceId, now: Duration) {
-        match self.flights.get_mut(&id) {
-            Some(flight @ Flight { phase: Phase::Queued { .. } | Phase::Running, .. }) => {
-                flight.phase = Phase::Stopping { deadline: now + ANSWER_TIMEOUT };
+        match self.sequences.get_mut(&id) {
+            Some(
+                sequence @ TrackedSequence { phase: Phase::Queued { .. } | Phase::Running, .. },
+            ) => {
+                sequence.phase = Phase::Stopping { deadline: now + ANSWER_TIMEOUT };
                 self.send_cancel(id);
             }
             _ => self.end(id, Update::Finished(Finished::default())),
         }
     }
 
-    /// The owner has gone, and is told nothing more.
+    /// Cancels a sequence whose subscriber has gone, and is told nothing more.
     pub fn abandon(&mut self, id: SequenceId) {
         self.send_cancel(id);
-        self.flights.remove(&id);
+        self.sequences.remove(&id);
     }
 
-    /// The sequence is no longer being computed. If it cannot be resumed, `cause` is its error.
+    /// Notes that a sequence is no longer being computed. If it cannot be resumed, `cause` is its
+    /// error.
     pub fn interrupt(&mut self, id: SequenceId, cause: ApiError, now: Duration) {
-        let Some(flight) = self.flights.get_mut(&id) else { return };
-        flight.fruitless_runs += u32::from(matches!(flight.phase, Phase::Running));
+        let Some(sequence) = self.sequences.get_mut(&id) else { return };
+        sequence.failed_attempts += u32::from(matches!(sequence.phase, Phase::Running));
         self.suspend(id, cause, now);
     }
 
@@ -192,14 +200,14 @@ impl Flights {
     }
 
     fn suspend(&mut self, id: SequenceId, cause: ApiError, now: Duration) {
-        let Some(flight) = self.flights.get(&id) else { return };
-        let is_stopping = matches!(flight.phase, Phase::Stopping { .. });
-        if is_stopping || flight.fruitless_runs > MAX_FRUITLESS_RUNS {
+        let Some(sequence) = self.sequences.get(&id) else { return };
+        let is_stopping = matches!(sequence.phase, Phase::Stopping { .. });
+        if is_stopping || sequence.failed_attempts > MAX_FAILED_ATTEMPTS {
             return self.end(id, Update::Failed(cause));
         }
         self.send_cancel(id);
-        if let Some(flight) = self.flights.get_mut(&id) {
-            flight.wait(cause, now);
+        if let Some(sequence) = self.sequences.get_mut(&id) {
+            sequence.wait(cause, now);
         }
     }
 
@@ -209,38 +217,41 @@ impl Flights {
             return;
         }
         let id = SequenceId::of(generated.request);
-        let flight = self.flights.get_mut(&id).filter(|it| it.submit.request == generated.request);
-        let Some(flight) = flight else { return };
+        let sequence = self
+            .sequences
+            .get_mut(&id)
+            .filter(|sequence| sequence.submit.request == generated.request);
+        let Some(sequence) = sequence else { return };
         let update = match generated.event {
-            _ if matches!(flight.phase, Phase::Waiting { .. }) => return,
-            // A planned move is no fault of the request's, so its run does not count against it.
+            _ if matches!(sequence.phase, Phase::Waiting { .. }) => return,
+            // A planned move is not the request's fault, so it does not count as a failed attempt.
             Some(Event::Failed(failure)) if failure.kind() == FailureKind::Moving => {
                 return self.suspend(id, failure.into(), now);
             }
-            Some(Event::Failed(failure)) if flight.outlives(&failure) => {
+            Some(Event::Failed(failure)) if sequence.should_retry(&failure) => {
                 return self.interrupt(id, failure.into(), now);
             }
-            Some(event) => flight.advance(event, now),
-            None => Err(sequence::broken("it sent an event that this node does not know")),
+            Some(event) => sequence.advance(event, now),
+            None => Err(sequence::protocol_error("it sent an event that this node does not know")),
         };
         match update {
             Ok(None) => {}
             Ok(Some(update)) => {
                 if update.is_last() {
-                    self.flights.remove(&id);
+                    self.sequences.remove(&id);
                 }
-                self.actions.push_back(Action::Tell(id, update));
+                self.actions.push_back(Action::Notify(id, update));
             }
             Err(error) => self.end(id, Update::Failed(error)),
         }
     }
 
-    /// Submits again the flights whose models can take them, and ends those that have waited too
-    /// long. `state` is a model's, if the cluster has one of that name.
+    /// Resubmits the sequences whose models can take them, and fails those that have waited too
+    /// long. `state` gives a model's state, if the cluster has a model of that name.
     pub fn handle_time(&mut self, now: Duration, state: impl Fn(&str) -> Option<ModelState>) {
         for id in self.ids() {
-            let Some(flight) = self.flights.get_mut(&id) else { continue };
-            match (flight.phase, &mut flight.outage) {
+            let Some(sequence) = self.sequences.get_mut(&id) else { continue };
+            match (sequence.phase, &mut sequence.outage) {
                 (Phase::Submitted { deadline } | Phase::Stopping { deadline }, _)
                     if deadline <= now =>
                 {
@@ -248,12 +259,13 @@ impl Flights {
                     self.end(id, Update::Failed(ApiError::new(ErrorKind::Unavailable, message)));
                 }
                 (Phase::Waiting { retry_at }, Some(outage)) => {
-                    let state = state(&flight.submit.model);
+                    let state = state(&sequence.submit.model);
                     if state == Some(ModelState::Loading) {
-                        outage.hope_at = now;
+                        outage.last_loading_at = now;
                     }
-                    // For a model that is gone or given up on, the coordinator's refusal is the best
-                    // error. A sequence that was accepted asks for it once, and waits on.
+                    // For a model that is gone or unavailable, the coordinator's rejection is the
+                    // best error. A sequence that was accepted asks for it once, and goes on
+                    // waiting.
                     let is_unavailable = state == Some(ModelState::Unavailable);
                     let is_due = retry_at <= now
                         && state != Some(ModelState::Loading)
@@ -261,9 +273,9 @@ impl Flights {
                     if outage.is_over(now) {
                         let cause = outage.cause.clone();
                         self.end(id, Update::Failed(cause));
-                    } else if let Some(upstream) = self.upstream.filter(|_| is_due) {
+                    } else if is_due && let Some(upstream) = self.upstream {
                         outage.has_asked_why = is_unavailable;
-                        let body = flight.resubmit(now).into();
+                        let body = sequence.resubmit(now).into();
                         self.actions.push_back(Action::Send(upstream.coordinator, body));
                     }
                 }
@@ -272,30 +284,33 @@ impl Flights {
         }
     }
 
-    /// The next thing to do.
+    /// Gives the next thing to do.
     pub fn poll(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
 
-    /// Every sequence, in the order of arrival.
+    /// Lists every sequence, in the order of arrival.
     fn ids(&self) -> Vec<SequenceId> {
-        let mut ids: Vec<_> = self.flights.keys().copied().collect();
-        ids.sort_by_cached_key(|id| self.flights[id].arrival);
+        let mut ids: Vec<_> = self.sequences.keys().copied().collect();
+        ids.sort_by_cached_key(|id| self.sequences[id].arrival);
         ids
     }
 
-    /// Cancels a sequence, and gives its owner the last update.
+    /// Cancels a sequence, and gives its subscriber the last update.
     fn end(&mut self, id: SequenceId, update: Update) {
         self.send_cancel(id);
-        if self.flights.remove(&id).is_some() {
-            self.actions.push_back(Action::Tell(id, update));
+        if self.sequences.remove(&id).is_some() {
+            self.actions.push_back(Action::Notify(id, update));
         }
     }
 
     fn send_cancel(&mut self, id: SequenceId) {
-        let flight = self.flights.get(&id).filter(|it| !matches!(it.phase, Phase::Waiting { .. }));
-        if let Some((upstream, flight)) = self.upstream.zip(flight) {
-            let cancel = Cancel { request: flight.submit.request };
+        let sequence = self
+            .sequences
+            .get(&id)
+            .filter(|sequence| !matches!(sequence.phase, Phase::Waiting { .. }));
+        if let Some((upstream, sequence)) = self.upstream.zip(sequence) {
+            let cancel = Cancel { request: sequence.submit.request };
             self.actions.push_back(Action::Send(upstream.coordinator, cancel.into()));
         }
     }

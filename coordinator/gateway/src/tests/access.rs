@@ -1,3 +1,5 @@
+//! API keys, and the Host and Origin checks.
+
 use axum::{body::Body, http::Request};
 use serde_json::json;
 

@@ -27,7 +27,7 @@ struct Dialect {
     calls: fn(&Value) -> Vec<Value>,
     /// Where a call has its arguments.
     arguments: &'static str,
-    /// The answer to a call.
+    /// Makes the message that gives a call its result.
     result: fn(&Value, &str) -> Value,
 }
 
@@ -173,7 +173,7 @@ async fn run_agent(cluster: &mut Cluster, dialect: &Dialect, markup: Markup) -> 
         let calls_shown = prompt.matches("00731").count();
         require!(calls_shown == calls_made, "turn {index}: the prompt has {calls_shown} calls");
 
-        let in_reasoning = submit.constraint.as_ref().is_some_and(|guidance| guidance.in_reasoning);
+        let in_reasoning = submit.constraint.as_ref().is_some_and(|spec| spec.in_reasoning);
         cluster.play(&submit, &says(&turn.spell(markup, in_reasoning)));
         let reply = answer.await.json(200);
         let said = (dialect.turn)(&reply);
@@ -227,7 +227,7 @@ async fn faults_of(source: &str) -> Vec<String> {
 
 #[actix::test]
 async fn an_agent_goes_on_from_our_own_replies_in_every_dialect() {
-    // It asks whether content is none, and then fails on it, as Qwen3's template does.
+    // This prefix asks whether content is none, and then fails on it, as Qwen3's template does.
     let check = "{% for m in messages if m.content is none or '</think>' in m.content + '' %}\
                  {{ m.content.strip() }}{% endfor %}";
     assert_eq!(faults_of(&[check, fixture::AGENT_TEMPLATE].concat()).await, [""; 0]);

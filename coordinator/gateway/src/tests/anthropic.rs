@@ -1,3 +1,5 @@
+//! Anthropic's Messages API.
+
 use serde_json::{Value, json};
 
 use super::{
@@ -49,7 +51,7 @@ async fn a_stream_starts_and_stops_each_block_under_its_own_event_names() {
         [&["message_start"][..], &block.repeat(4), &["message_delta", "message_stop"]].concat()
     );
     let deltas = ["thinking", "text", "partial_json", "stop_reason"]
-        .map(|it| joined(&events, &format!("/delta/{it}")));
+        .map(|key| joined(&events, &format!("/delta/{key}")));
     assert_eq!(deltas, ["Hm.", "Wait.", r#"{"a":1}{"a":2}"#, "tool_use"]);
 }
 

@@ -1,3 +1,5 @@
+//! Request bodies that are malformed or too large.
+
 use axum::{body::Body, http::Request};
 use futures::stream;
 use serde_json::json;

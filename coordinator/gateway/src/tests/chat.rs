@@ -1,3 +1,5 @@
+//! OpenAI's chat completions.
+
 use covey_proto::peer::{LogitBias, Sampling};
 use serde_json::{Value, json};
 
@@ -184,7 +186,10 @@ async fn choices_share_a_prompt_and_a_seed_and_count_the_prompt_once() {
     let answer = Cluster::start().chat(json!({"n": 2}), &says("ab")).await;
     let [first, second] = &answer.submits[..] else { panic!("{answer:?}") };
     assert_eq!(first.prompt, second.prompt);
-    assert_eq!(second.sampling, first.sampling.clone().map(|it| Sampling { choice: 1, ..it }));
+    assert_eq!(
+        second.sampling,
+        first.sampling.clone().map(|sampling| Sampling { choice: 1, ..sampling })
+    );
     let reply = answer.json(200);
     assert_eq!(reply["choices"][0]["index"], 0);
     assert_eq!(reply["choices"][1]["index"], 1);

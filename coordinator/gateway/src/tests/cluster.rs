@@ -1,3 +1,5 @@
+//! The dashboard's routes, and the metrics.
+
 use std::sync::{Arc, Mutex};
 
 use axum::{body::Body, http::Request};
@@ -88,7 +90,7 @@ async fn metrics_count_tokens_and_refusals_and_keep_no_name_that_a_client_made_u
         r#"covey_http_responses_total{code="404"} 1.0"#,
         r#"covey_cluster_node_state{node="a \"b\" \\",state="joining"} 1.0"#,
     ] {
-        assert!(text.lines().any(|it| it == line), "no {line} in {text}");
+        assert!(text.lines().any(|found| found == line), "no {line} in {text}");
     }
     assert!(!text.contains("made-up"));
 }

@@ -1,3 +1,5 @@
+//! OpenAI's completions.
+
 use serde_json::json;
 
 use super::{

@@ -1,4 +1,5 @@
-//! What each dialect demands of an output, as the scheduler's guide then enforces it.
+//! What each dialect requires of an output, as the scheduler's compiled constraint then enforces
+//! it.
 
 use covey_proto::peer::Submit;
 use covey_text::Allowed;
@@ -10,7 +11,8 @@ use super::{
 };
 use crate::limits::MAX_SCHEMA_BYTES;
 
-/// The text that a request's guide forces after `output`, up to its first real choice.
+/// Gives the text that a request's constraint forces after `output`, up to the model's first real
+/// choice.
 async fn forced(cluster: &mut Cluster, path: &str, fields: Value, output: &str) -> String {
     let body = merge(
         conversation(json!({"input": "Hi", "prompt": (path == COMPLETIONS).then_some("Hi")})),
@@ -19,12 +21,12 @@ async fn forced(cluster: &mut Cluster, path: &str, fields: Value, output: &str) 
     let answer = cluster.post(path, body, &[END]).await;
     assert_eq!(answer.status, 200, "{}", answer.text);
     let submit = Submit { output: ids(output), ..answer.submits[0].clone() };
-    let mut guide = cluster.compile(&submit).await.unwrap();
+    let mut constraint = cluster.compile(&submit).await.unwrap();
     let mut text = String::new();
-    while let Allowed::Listed(tokens) = guide.token_mask().unwrap().allowed
+    while let Allowed::Listed(tokens) = constraint.token_mask().unwrap().allowed
         && let [token @ ..END] = tokens[..]
     {
-        guide.push(token).unwrap();
+        constraint.push(token).unwrap();
         text.push(token as u8 as char);
     }
     text
@@ -44,7 +46,7 @@ fn answers(schema: &Value) -> [(&'static str, Value, &'static str); 5] {
     ]
 }
 
-/// The same for a call of the tool `f`.
+/// Each dialect's way to force a call of the tool `f`, and the field that is then at fault.
 fn calls(schema: &Value) -> [(&'static str, Value, &'static str); 4] {
     let function = json!({"name": "f", "parameters": schema});
     let own = json!([{"type": "function", "function": function}]);

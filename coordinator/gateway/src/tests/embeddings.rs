@@ -1,3 +1,5 @@
+//! Embeddings, in OpenAI's dialect and in Ollama's.
+
 use covey_proto::peer::{Manners, Pooling};
 use data_encoding::BASE64;
 use serde_json::json;

@@ -17,7 +17,7 @@ const TEMPLATE: &str = "\
     {% endfor %}\
     {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}{{ ending }}";
 
-/// Has Hermes calls and reasoning, and shows every variable that requests set.
+/// A template that has Hermes tool calls and reasoning, and shows every variable that requests set.
 pub const AGENT_TEMPLATE: &str = "\
     {% for tool in tools %}[{{ tool.function.name }}]{% endfor %}\
     {% for message in messages %}<|im_start|>{{ message.role }}:\
@@ -28,19 +28,19 @@ pub const AGENT_TEMPLATE: &str = "\
     {% endfor %}<|im_end|>{% endfor %}\
     {{ enable_thinking }}{{ reasoning_effort }}{{ thinking_budget }}";
 
-/// Reasoning, some text and two calls of the tool `f`.
+/// A turn with reasoning, some text and two calls of the tool `f`.
 pub const BUSY_TURN: &str = r#"<think>Hm.</think>Wait.
 <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>
 <tool_call>{"name": "f", "arguments": {"a": 2}}</tool_call>"#;
 
-/// That turn as history, with the results of its calls.
+/// The prompt that has `BUSY_TURN` as history, with the results of its calls.
 pub const BUSY_HISTORY: &str = r#"<assistant:<think>Hm.</think>Wait.<tool_call>f{"a": 1}<tool_call>f{"a": 2}><tool:one><tool:two>"#;
 
 pub fn header() -> Header {
     let words = ["<|im_start|>", "<|im_end|>", "aĠre", "dĠh", "atĠon", "~~"].map(String::from);
     let tokens: Vec<String> = byte_spellings().chain(words).collect();
     let types: Vec<i32> =
-        tokens.iter().map(|it| if it.starts_with("<|") { 3 } else { 1 }).collect();
+        tokens.iter().map(|token| if token.starts_with("<|") { 3 } else { 1 }).collect();
     let mut metadata = Metadata::new();
     metadata.insert("general.architecture", "llama");
     metadata.insert("tokenizer.ggml.model", "gpt2");

@@ -37,8 +37,8 @@ pub const COMPLETIONS: &str = "/v1/completions";
 pub const CONTEXT: u32 = 2000;
 pub const CACHED_TOKENS: u32 = 2;
 
-/// Only a test that would otherwise hang waits this long.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The timeout of every wait. Only a test that would otherwise hang reaches it.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Cluster {
     pub view: watch::Sender<ClusterView>,
@@ -67,7 +67,7 @@ impl Cluster {
         Self::with(GatewayConfig::default(), fixture::header())
     }
 
-    /// The model has a template with tools and reasoning.
+    /// Starts a gateway whose model has a template with tools and reasoning.
     pub fn agent() -> Self {
         Self::agent_with(GatewayConfig::default())
     }
@@ -146,7 +146,7 @@ impl Cluster {
         self.exchange(post(path, body), script).await
     }
 
-    /// A chat of one user message, with `fields` added.
+    /// Sends a chat of one user message, with `fields` added.
     pub async fn chat(&mut self, fields: Value, script: &[u32]) -> Answer {
         self.exchange(chat(fields), script).await
     }
@@ -177,7 +177,8 @@ impl Cluster {
         self.tell(submit, Event::Accepted(Accepted::default()));
     }
 
-    /// Each token has the log-probability -0.5. `x` and then `y` are the likeliest.
+    /// Sends tokens. Each has the log-probability -0.5, and `x` and then `y` are the likeliest at
+    /// its position.
     pub fn write(&self, submit: &Submit, position: usize, ids: &[u32]) {
         let count = submit.sampling.as_ref().unwrap().top_logprobs.unwrap_or(0);
         let top = [(b'x', -0.25), (b'y', f32::NEG_INFINITY)].into_iter().take(count as usize);
@@ -210,18 +211,18 @@ impl Cluster {
         self.mesh.send(self.mesh.id(), generated).unwrap();
     }
 
-    /// The next submit. Cancels before it are passed over.
+    /// Waits for the next submit, and skips any cancels before it.
     pub async fn submitted(&mut self) -> Submit {
         loop {
-            if let Body::Submit(submit) = patiently(self.inbox.recv()).await.unwrap() {
+            if let Body::Submit(submit) = with_timeout(self.inbox.recv()).await.unwrap() {
                 return submit;
             }
         }
     }
 
-    /// The request that the next message cancels.
+    /// Waits for the next message, which must be a cancel, and gives its request.
     pub async fn cancelled(&mut self) -> u64 {
-        match patiently(self.inbox.recv()).await.unwrap() {
+        match with_timeout(self.inbox.recv()).await.unwrap() {
             Body::Cancel(cancel) => cancel.request,
             other => panic!("expected a cancel, found {other:?}"),
         }
@@ -241,22 +242,22 @@ impl Cluster {
     }
 }
 
-/// A vector that tells the prompt's length.
+/// Makes a vector whose last value is the prompt's length.
 fn embedding(submit: &Submit) -> Vec<f32> {
     vec![3.0, 4.0, submit.prompt.len() as f32]
 }
 
-/// The chunk that a silent stream sends after its `opening` ones.
+/// Gives the chunk that a silent stream sends after its `opening` ones.
 pub async fn keep_alive(request: Request<HttpBody>, opening: usize) -> String {
     let config = GatewayConfig { keep_alive: Duration::from_millis(5), ..GatewayConfig::default() };
     let mut cluster = Cluster::with(config, fixture::header());
     let (response, _) = cluster.running(request, "").await;
-    let chunks = patiently(response).await.unwrap().into_body().into_data_stream();
-    let chunk = patiently(chunks.skip(opening).next()).await.unwrap().unwrap();
+    let chunks = with_timeout(response).await.unwrap().into_body().into_data_stream();
+    let chunk = with_timeout(chunks.skip(opening).next()).await.unwrap().unwrap();
     String::from_utf8(chunk.to_vec()).unwrap()
 }
 
-/// A stream that fails after its first words.
+/// Gives the reply of a stream that fails after its first words.
 pub async fn broken_stream(request: Request<HttpBody>) -> Answer {
     let mut cluster = Cluster::start();
     let (response, submit) = cluster.running(request, "ab").await;
@@ -264,11 +265,11 @@ pub async fn broken_stream(request: Request<HttpBody>) -> Answer {
     Answer::of(response).await
 }
 
-pub async fn patiently<T>(future: impl Future<Output = T>) -> T {
-    timeout(PATIENCE, future).await.expect("the gateway hangs")
+pub async fn with_timeout<T>(future: impl Future<Output = T>) -> T {
+    timeout(TIMEOUT, future).await.expect("the gateway hangs")
 }
 
-/// It has no Content-Type, which the gateway must not need.
+/// Makes a POST request. It has no Content-Type, which the gateway must not need.
 pub fn post(path: &str, body: impl ToString) -> Request<HttpBody> {
     Request::post(path).body(body.to_string().into()).unwrap()
 }
@@ -277,7 +278,7 @@ pub fn chat(fields: Value) -> Request<HttpBody> {
     post(CHAT, conversation(fields))
 }
 
-/// One user message for the model `m`, with `fields` added.
+/// Makes a body with one user message for the model `m`, with `fields` added.
 pub fn conversation(fields: Value) -> Value {
     merge(json!({"model": "m", "messages": [{"role": "user", "content": "Hi"}]}), fields)
 }
@@ -292,7 +293,7 @@ pub fn joined(values: &[Value], pointer: &str) -> String {
     values.iter().filter_map(|value| value.pointer(pointer)?.as_str()).collect()
 }
 
-/// The values that `pointer` finds in `values`.
+/// Collects the values that `pointer` finds in `values`.
 pub fn found(values: &[Value], pointer: &str) -> Value {
     values.iter().filter_map(|value| value.pointer(pointer).cloned()).collect()
 }
@@ -307,8 +308,8 @@ pub struct Answer {
 
 impl Answer {
     pub async fn of(response: JoinHandle<Response>) -> Self {
-        let (parts, body) = patiently(response).await.unwrap().into_parts();
-        let text = patiently(to_bytes(body, usize::MAX)).await.unwrap();
+        let (parts, body) = with_timeout(response).await.unwrap().into_parts();
+        let text = with_timeout(to_bytes(body, usize::MAX)).await.unwrap();
         let text = String::from_utf8(text.to_vec()).unwrap();
         Self { status: parts.status, headers: parts.headers, text, submits: Vec::new() }
     }
@@ -325,7 +326,9 @@ impl Answer {
     pub fn events(&self) -> Vec<Value> {
         assert_eq!(self.headers["content-type"], "text/event-stream", "{}", self.text);
         let data = self.text.lines().filter_map(|line| line.strip_prefix("data: "));
-        data.filter(|&data| data != "[DONE]").map(|it| serde_json::from_str(it).unwrap()).collect()
+        data.filter(|&data| data != "[DONE]")
+            .map(|data| serde_json::from_str(data).unwrap())
+            .collect()
     }
 
     /// The JSON of each line.

@@ -99,8 +99,8 @@ async fn json_that_is_asked_for_after_a_whole_answer_begins_a_new_turn() {
     }
 }
 
-/// A chat that demands a call after this message of the assistant.
-fn demand_after(answer: &str) -> Value {
+/// A chat that requires a tool call after this message of the assistant.
+fn required_call_after(answer: &str) -> Value {
     json!({
         "messages": [said("user", "Hi"), said("assistant", answer)],
         "tools": [{"type": "function", "function": {"name": "f"}}],
@@ -109,24 +109,24 @@ fn demand_after(answer: &str) -> Value {
 }
 
 #[actix::test]
-async fn a_call_that_is_demanded_after_an_answer_begins_a_new_turn() {
+async fn a_call_that_is_required_after_an_answer_begins_a_new_turn() {
     let mut cluster = Cluster::agent();
     let call = says(r#"<tool_call>{"name": "f", "arguments": {}}</tool_call>"#);
     for text in ["Hello.", "Run:\n```sh\nls"] {
-        let answer = cluster.chat(demand_after(text), &call).await;
+        let answer = cluster.chat(required_call_after(text), &call).await;
         assert_eq!(answer.prompt(), format!("[f]<user:Hi><assistant:{text}>"));
         assert_eq!(answer.json(200)["choices"][0]["finish_reason"], "tool_calls");
     }
-    let fields = merge(demand_after("Hello."), json!({"continue_final_message": true}));
+    let fields = merge(required_call_after("Hello."), json!({"continue_final_message": true}));
     let refusal = cluster.chat(fields, &[]).await.json(400);
     assert_eq!(refusal["error"]["param"], "continue_final_message");
 }
 
 #[actix::test]
-async fn a_call_that_is_demanded_goes_on_from_reasoning() {
+async fn a_call_that_is_required_goes_on_from_reasoning() {
     let mut cluster = Cluster::agent();
     for reasoning in ["<think>First,", "<think>\n\n</think>\n\n"] {
-        let prompt = cluster.chat(demand_after(reasoning), &[END]).await.prompt();
+        let prompt = cluster.chat(required_call_after(reasoning), &[END]).await.prompt();
         assert_eq!(prompt, format!("[f]<user:Hi>{reasoning}"));
     }
 }

@@ -19,7 +19,7 @@ async fn a_client_that_hangs_up_frees_its_work() {
 }
 
 #[actix::test]
-async fn a_stop_string_cancels_the_sequence_and_keeps_its_accounts() {
+async fn a_stop_string_cancels_the_sequence_and_keeps_its_usage() {
     let mut cluster = Cluster::start();
     let (response, submit) = cluster.running(chat(json!({"stop": "."})), "ab.cd").await;
     assert_eq!(cluster.cancelled().await, submit.request);

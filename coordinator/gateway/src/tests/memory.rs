@@ -75,13 +75,13 @@ async fn a_reply_holds_its_memory_until_it_has_been_sent_and_cannot_outgrow_the_
 }
 
 #[actix::test]
-async fn a_guide_holds_memory_on_the_coordinator_for_as_long_as_it_lives() {
+async fn a_constraint_holds_memory_on_the_coordinator_for_as_long_as_it_lives() {
     let (mut gateway, _) = start(64 * MIB);
     let submit = gateway.chat(under(wide_schema(400)), &says("{}")).await.submits.remove(0);
     let (coordinator, memory) = start(64 * MIB);
-    let guide = coordinator.compile(&submit).await.unwrap();
+    let constraint = coordinator.compile(&submit).await.unwrap();
     assert!(memory.used_bytes() > MIB / 4);
-    drop(guide);
+    drop(constraint);
     assert_eq!(memory.used_bytes(), 0);
     let failure = start(MIB).0.compile(&submit).await.err().unwrap();
     assert!(failure.kind() == FailureKind::Invalid && failure.message.contains("--memory"));

@@ -1,3 +1,5 @@
+//! How models are listed and found, and what happens while one is not ready.
+
 use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering},

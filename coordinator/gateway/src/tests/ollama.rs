@@ -1,3 +1,5 @@
+//! Ollama's API.
+
 use std::sync::Arc;
 
 use covey_proto::{

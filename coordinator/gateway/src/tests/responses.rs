@@ -1,3 +1,5 @@
+//! OpenAI's Responses API.
+
 use serde_json::{Value, json};
 
 use super::{
@@ -37,7 +39,7 @@ async fn a_stream_adds_fills_and_finishes_each_item_and_then_completes() {
     let events = Cluster::agent().post(ROUTE, fields, &says(BUSY_TURN)).await.events();
     assert_eq!(found(&events, "/sequence_number"), json!((0..events.len()).collect::<Vec<_>>()));
     let mut names: Vec<_> =
-        events.iter().map(|it| &it["type"].as_str().unwrap()["response.".len()..]).collect();
+        events.iter().map(|event| &event["type"].as_str().unwrap()["response.".len()..]).collect();
     names.dedup();
     let item = |inner: String| format!("output_item.added {inner} output_item.done");
     let text = |part, stem| item(format!("{part}.added {stem}.delta {stem}.done {part}.done"));
@@ -49,8 +51,11 @@ async fn a_stream_adds_fills_and_finishes_each_item_and_then_completes() {
         format!("created in_progress {reasoning} {answer} {call} {call} completed")
     );
     assert_eq!(joined(&events, "/delta"), r#"Hm.Wait.{"a":1}{"a":2}"#);
-    let done: Vec<_> =
-        events.iter().filter(|it| it["type"] == "response.output_item.done").cloned().collect();
+    let done: Vec<_> = events
+        .iter()
+        .filter(|event| event["type"] == "response.output_item.done")
+        .cloned()
+        .collect();
     assert_eq!(found(&done, "/item"), events.last().unwrap()["response"]["output"]);
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     fixture::{ids, says},
-    harness::{Answer, CHAT, Cluster, found, joined, merge, patiently, post},
+    harness::{Answer, CHAT, Cluster, found, joined, merge, post, with_timeout},
 };
 use crate::GatewayConfig;
 
@@ -122,7 +122,7 @@ async fn ollama_keeps_a_stream_alive_while_it_holds_a_call_back() {
     let keep_alive = Duration::from_millis(50);
     let mut cluster = Cluster::agent_with(GatewayConfig { keep_alive, ..GatewayConfig::default() });
     let (response, submit) = cluster.running(post(OLLAMA, body(OLLAMA, json!({}))), BEGUN).await;
-    let mut chunks = patiently(response).await.unwrap().into_body().into_data_stream();
+    let mut chunks = with_timeout(response).await.unwrap().into_body().into_data_stream();
     let writing = async {
         for position in submit.prompt.len() + BEGUN.len().. {
             cluster.write(&submit, position, &ids("a"));
@@ -130,7 +130,7 @@ async fn ollama_keeps_a_stream_alive_while_it_holds_a_call_back() {
         }
     };
     tokio::select! {
-        chunk = patiently(chunks.next()) => {
+        chunk = with_timeout(chunks.next()) => {
             let chunk: Value = serde_json::from_slice(&chunk.unwrap().unwrap()).unwrap();
             assert_eq!(chunk["message"], json!({"role": "assistant", "content": ""}));
         }

@@ -99,7 +99,7 @@ async fn a_whole_reply_has_a_malformed_call_as_text_alone_in_every_dialect() {
         let answer = cluster.post(route, conversation(fields), &says(text)).await;
         assert_eq!(answer.json(200).pointer(pointer).unwrap(), text, "{route}");
         let calls = [r#""tool_calls""#, "function_call", "tool_use"];
-        assert!(!calls.iter().any(|it| answer.text.contains(it)), "{}", answer.text);
+        assert!(!calls.iter().any(|word| answer.text.contains(word)), "{}", answer.text);
     }
 }
 

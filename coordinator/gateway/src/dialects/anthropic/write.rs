@@ -1,4 +1,4 @@
-//! Events become a message's content blocks.
+//! Turns events into a message's content blocks.
 
 use covey_text::{Ending, Parsed};
 use serde::Serialize;
@@ -7,18 +7,18 @@ use serde_json::{Value, json, value::RawValue};
 use super::AnthropicError;
 use crate::{
     dialects::common::{
-        arguments::OpenArguments,
+        arguments::PartialArguments,
         deliver::{Framing, Writer, new_id},
     },
     error::ApiError,
     service::{
-        event::{Event, FinishReason, Totals},
+        event::{Event, FinishReason, Usage},
         reply::Reply,
     },
 };
 
 pub(super) struct Message {
-    /// All but its content.
+    /// The message without its content.
     message: Value,
     blocks: Vec<Block>,
     /// The JSON text of the latest call.
@@ -43,10 +43,10 @@ struct WholeMessage {
 
 impl Message {
     pub fn new(reply: &Reply) -> Self {
-        let totals = Totals { prompt_tokens: reply.prompt_tokens(), ..Totals::default() };
+        let usage = Usage { prompt_tokens: reply.prompt_tokens(), ..Usage::default() };
         let message = json!({
             "id": new_id("msg_"), "type": "message", "role": "assistant", "model": reply.model(),
-            "stop_reason": null, "stop_sequence": null, "usage": usage(&totals),
+            "stop_reason": null, "stop_sequence": null, "usage": usage_json(&usage),
         });
         Self { message, blocks: Vec::new(), arguments: String::new() }
     }
@@ -71,7 +71,7 @@ impl Message {
         json!({"type": "content_block_delta", "index": self.blocks.len() - 1, "delta": delta})
     }
 
-    /// A block of type `kind` holds its text under that same name.
+    /// Appends text to a block of type `kind`, which holds its text under a key of the same name.
     fn extend(&mut self, kind: &str, text: &str, out: &mut Vec<Value>) {
         if self.blocks.last().is_none_or(|block| block.fields["type"] != kind) {
             let mut block = json!({"type": kind, kind: ""});
@@ -99,16 +99,16 @@ impl Message {
                 block.input = RawValue::from_string(std::mem::take(&mut self.arguments)).ok();
             }
             (Ending::Malformed, _) => {
-                let mut arguments = OpenArguments::default();
+                let mut arguments = PartialArguments::default();
                 arguments.push(&self.arguments);
-                self.extend_call(&arguments.spoiler(), out);
+                self.extend_call(&arguments.invalidating_suffix(), out);
             }
             // The stop reason tells clients that the call was cut, as it does at Anthropic.
             _ => {}
         }
     }
 
-    fn finish(&mut self, reason: FinishReason, totals: &Totals, out: &mut Vec<Value>) {
+    fn finish(&mut self, reason: FinishReason, usage: &Usage, out: &mut Vec<Value>) {
         let (reason, sequence) = match reason {
             FinishReason::EndToken => ("end_turn", None),
             FinishReason::StopString(stop) => ("stop_sequence", Some(stop)),
@@ -117,11 +117,11 @@ impl Message {
         };
         self.end(out);
         let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
-        out.push(json!({"type": "message_delta", "delta": delta, "usage": usage(totals)}));
+        out.push(json!({"type": "message_delta", "delta": delta, "usage": usage_json(usage)}));
         out.push(json!({"type": "message_stop"}));
         self.message["stop_reason"] = reason.into();
         self.message["stop_sequence"] = sequence.into();
-        self.message["usage"] = usage(totals);
+        self.message["usage"] = usage_json(usage);
     }
 }
 
@@ -150,8 +150,8 @@ impl Writer for Message {
                 Parsed::CallArguments(fragment) => self.extend_call(&fragment, &mut out),
                 Parsed::CallEnd(ending) => self.end_call(ending, &mut out),
             },
-            Event::Finish { reason, totals, .. } => {
-                self.finish(reason, &totals.unwrap_or_default(), &mut out);
+            Event::Finish { reason, usage, .. } => {
+                self.finish(reason, &usage.unwrap_or_default(), &mut out);
             }
         }
         out
@@ -172,12 +172,12 @@ impl Writer for Message {
     }
 }
 
-/// Here cached tokens are counted apart from the input's.
-fn usage(totals: &Totals) -> Value {
+/// In this API, `input_tokens` leaves out the cached tokens.
+fn usage_json(usage: &Usage) -> Value {
     json!({
-        "input_tokens": totals.prompt_tokens - totals.cached_tokens,
-        "cache_read_input_tokens": totals.cached_tokens,
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": totals.output_tokens,
+        "output_tokens": usage.output_tokens,
     })
 }

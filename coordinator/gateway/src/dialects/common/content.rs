@@ -2,21 +2,22 @@
 
 use crate::{
     error::{ApiError, clip},
-    http::field::Part,
+    http::field::Field,
 };
 
-/// The texts of a message's parts, a line each, with a note in the place of each image, sound or
+/// The text of a message's parts, a line for each, with a placeholder for each image, sound or
 /// file.
 #[derive(Default)]
 pub(crate) struct Content {
     lines: Vec<String>,
-    /// Names the first part that became a note, for a message in which a note will not do.
-    pub refusal: Option<ApiError>,
+    /// The error that names the first omitted part, for messages in which a placeholder is not
+    /// acceptable.
+    pub unsupported: Option<ApiError>,
 }
 
 impl Content {
     /// Reads a string or an array of parts. Absent content is empty.
-    pub fn read(content: &Part) -> Result<Self, ApiError> {
+    pub fn read(content: &Field) -> Result<Self, ApiError> {
         let mut all = Self::default();
         all.add_all(content)?;
         Ok(all)
@@ -30,7 +31,7 @@ impl Content {
         self.lines.join("\n")
     }
 
-    pub fn add_all(&mut self, content: &Part) -> Result<(), ApiError> {
+    pub fn add_all(&mut self, content: &Field) -> Result<(), ApiError> {
         match content.value.as_str() {
             Some(text) => self.lines.push(text.into()),
             None => content.items()?.try_for_each(|part| self.add(&part))?,
@@ -38,7 +39,7 @@ impl Content {
         Ok(())
     }
 
-    pub fn add(&mut self, part: &Part) -> Result<(), ApiError> {
+    pub fn add(&mut self, part: &Field) -> Result<(), ApiError> {
         if part.value.is_string() {
             return self.add_all(part);
         }
@@ -58,7 +59,7 @@ impl Content {
                 return self.add_all(&part.get("content"));
             }
             (kind, _) => {
-                self.leave_out(part, kind);
+                self.omit(part, kind);
                 return Ok(());
             }
         };
@@ -66,18 +67,18 @@ impl Content {
         Ok(())
     }
 
-    /// Puts a note in the place of a part of this `kind`.
-    pub fn leave_out(&mut self, part: &Part, kind: &str) {
+    /// Puts a placeholder where a part of this `kind` was.
+    pub fn omit(&mut self, part: &Field, kind: &str) {
         let known = ["image", "audio", "video", "document", "file"];
         let noun = known.into_iter().find(|noun| kind.contains(noun)).unwrap_or("attachment");
         self.lines.push(format!("[{noun} omitted: this model reads only text]"));
-        self.refusal.get_or_insert_with(|| {
+        self.unsupported.get_or_insert_with(|| {
             let problem = format!("the model takes text only, not \"{}\"", clip(kind));
             ApiError::unsupported(&part.path, problem)
         });
     }
 
-    fn add_headings(&mut self, part: &Part, keys: [&str; 2]) -> Result<(), ApiError> {
+    fn add_headings(&mut self, part: &Field, keys: [&str; 2]) -> Result<(), ApiError> {
         for key in keys {
             let heading = part.get(key).optional_text()?.filter(|text| !text.is_empty());
             self.lines.extend(heading.map(str::to_owned));

@@ -1,4 +1,4 @@
-//! Sends a reply of one choice, whole or as a stream of JSON messages.
+//! Sends a reply of one choice, as one body or as a stream of JSON messages.
 
 use std::time::Duration;
 
@@ -18,26 +18,29 @@ use crate::{
     service::{event::Event, reply::Reply},
 };
 
-/// A dialect's form of a reply. The whole reply is built from the same events as the stream.
+/// Writes a reply in a dialect's form. A reply that is not streamed is built from the same events
+/// as a stream.
 pub(crate) trait Writer: Send + 'static {
     const FRAMING: Framing;
 
     type Message: StreamMessage;
 
-    /// The messages before the first event.
+    /// Gives the messages that come before the first event.
     fn open(&mut self) -> Vec<Self::Message>;
+    /// Takes an event, and gives the messages that it adds to a stream.
     fn event(&mut self, event: Event) -> Vec<Self::Message>;
-    /// A stream's last message, in place of its normal end.
+    /// Gives the last message of a stream that has failed.
     fn error(&mut self, error: ApiError) -> Self::Message;
-    /// A real message: some clients' idle timers ignore comments, and some parse every line.
+    /// Gives a keep-alive. It must be a real message: some clients' idle timers ignore comments,
+    /// and some clients parse every line.
     fn keep_alive(&mut self) -> Self::Message;
-    /// The body that is not streamed, after every event.
+    /// Gives the body of a reply that is not streamed, once every event has been taken.
     fn whole(self) -> impl Serialize;
 }
 
 /// One message of a stream.
 pub(crate) trait StreamMessage: Serialize + Send + 'static {
-    /// What it is called as a server-sent event.
+    /// The message's name as a server-sent event.
     fn name(&self) -> &str {
         ""
     }
@@ -57,7 +60,8 @@ pub(crate) enum Framing {
     Lines,
 }
 
-/// `keep_alive` is absent for a reply that is not streamed.
+/// Sends a reply through a dialect's writer. `keep_alive` is absent for a reply that is not
+/// streamed.
 pub(crate) async fn deliver<W: Writer>(
     reply: Reply,
     mut writer: W,
@@ -65,12 +69,11 @@ pub(crate) async fn deliver<W: Writer>(
 ) -> Result<Response, ApiError> {
     let opening = writer.open();
     let Some(keep_alive) = keep_alive else {
-        let (choices, totals) = reply.collect().await?;
+        let (choices, usage) = reply.collect().await?;
         for (choice, whole) in choices.into_iter().enumerate() {
             let output = |parsed| Event::Output { choice, parsed, tokens: Vec::new() };
             let transcript = whole.transcript;
-            let finish =
-                |reason| Event::Finish { choice, reason, totals: Some(totals), transcript };
+            let finish = |reason| Event::Finish { choice, reason, usage: Some(usage), transcript };
             for event in whole.output.into_iter().map(output).chain(whole.reason.map(finish)) {
                 writer.event(event);
             }
@@ -79,7 +82,8 @@ pub(crate) async fn deliver<W: Writer>(
     };
     let rest = stream::unfold(Some((reply, writer)), move |state| async move {
         let (mut reply, mut writer) = state?;
-        // An event that makes no message leaves the client waiting, and so does not put this off.
+        // An event that makes no message leaves the client waiting, so it does not move the
+        // deadline.
         let deadline = Instant::now() + keep_alive;
         let mut messages = Vec::new();
         while messages.is_empty() {
@@ -116,7 +120,7 @@ impl Framing {
     }
 }
 
-/// An id that no other reply, item or call has.
+/// Makes a random id for a reply, an item or a tool call.
 pub(crate) fn new_id(prefix: &str) -> String {
     format!("{prefix}{:024x}", rand::random::<u128>() >> 32)
 }

@@ -1,4 +1,4 @@
-//! The fields that dialects spell alike.
+//! Reads the fields that the dialects spell alike.
 
 use std::collections::BTreeMap;
 
@@ -20,26 +20,30 @@ use crate::{
     },
 };
 
-/// A field that would change what an answer means, so that ignoring it would mislead.
-pub(crate) struct Refusal {
+/// Fields that Covey does not support, and that would change what an answer means, so that ignoring
+/// them would mislead.
+pub(crate) struct Unsupported {
     pub fields: &'static [&'static str],
     /// Whether a value asks for no more than Covey does anyway.
     pub is_harmless: fn(&Value) -> bool,
     pub reason: &'static str,
 }
 
-pub(crate) fn refuse(fields: &mut Fields, refusals: &[Refusal]) -> Result<(), ApiError> {
-    for refusal in refusals {
-        for name in refusal.fields {
-            if fields.take_value(name).is_some_and(|value| !(refusal.is_harmless)(&value)) {
-                return Err(ApiError::unsupported(name, refusal.reason));
+pub(crate) fn reject_unsupported(
+    fields: &mut Fields,
+    unsupported: &[Unsupported],
+) -> Result<(), ApiError> {
+    for group in unsupported {
+        for name in group.fields {
+            if fields.take_value(name).is_some_and(|value| !(group.is_harmless)(&value)) {
+                return Err(ApiError::unsupported(name, group.reason));
             }
         }
     }
     Ok(())
 }
 
-/// The first of `names` that is there.
+/// Reads the limit on output tokens from the first of `names` that is present.
 pub(crate) fn read_max_tokens(
     fields: &mut Fields,
     names: &[&str],
@@ -87,7 +91,7 @@ fn read_logit_bias(fields: &mut Fields) -> Result<Vec<LogitBias>, ApiError> {
     let read = |(key, bias): (String, f32)| match key.parse() {
         Ok(token) if (-100.0..=100.0).contains(&bias) => Ok(LogitBias { token, bias }),
         Ok(_) => Err(ApiError::invalid(NAME, format_args!("{bias} is not from -100 to 100"))),
-        Err(_) => Err(ApiError::invalid(NAME, format_args!("`{}` is no token id", clip(key)))),
+        Err(_) => Err(ApiError::invalid(NAME, format_args!("`{}` is not a token id", clip(key)))),
     };
     biases.into_iter().map(read).collect()
 }
@@ -108,7 +112,8 @@ pub(crate) fn read_stops(fields: &mut Fields, name: &str) -> Result<Vec<String>,
     Ok(stops)
 }
 
-/// An array's first item says which of the three kinds of array it is.
+/// Reads a string, an array of token ids, or an array of either. An array's first item tells its
+/// kind.
 pub(crate) fn read_prompts(fields: &mut Fields, name: &str) -> Result<Vec<Prompt>, ApiError> {
     let prompt = fields.take_value(name).unwrap_or_default();
     Ok(match (&prompt, &prompt[0]) {
@@ -132,7 +137,8 @@ pub(crate) fn read_draft_depth(fields: &mut Fields) -> Result<Option<u32>, ApiEr
     Ok(depth.map(|depth| depth as u32))
 }
 
-/// The request for the `prompts` of the field `name`, and the number of dimensions to keep.
+/// Makes the request to embed `prompts`, which came from the field `name`. It also gives the number
+/// of dimensions to keep.
 pub(crate) fn read_embedding_request(
     fields: &mut Fields,
     name: &'static str,
@@ -146,10 +152,10 @@ pub(crate) fn read_embedding_request(
     }
     let dimensions = fields.take_integer("dimensions", 1..=u32::MAX.into())?;
     let request = Request {
-        // Another model's vectors would spoil an index, and nobody would see it.
+        // Another model's vectors would corrupt the client's index, and nobody would notice.
         fallback: Fallback::None,
         max_tokens: Some(0),
-        may_cut: fields.take_flag("truncate")?,
+        truncate: fields.take_flag("truncate")?,
         ..Request::new(fields.take("model")?, name, prompts)
     };
     Ok((request, dimensions.map(|count| count as usize)))

@@ -1,22 +1,23 @@
-//! What a request says of reasoning. Each provider has its own spelling, and clients send any of
-//! them to any route, so every dialect reads them all.
+//! Reads a request's settings for reasoning. Each provider has its own spelling, and clients send
+//! any of them to any route, so every dialect reads them all.
 
 use covey_text::Effort;
 use serde_json::Value;
 
 use crate::{
     error::ApiError,
-    http::{field::Part, fields::Fields},
+    http::{field::Field, fields::Fields},
 };
 
-/// Each may be a switch, a level, or an object of those. Where two disagree, the first wins.
+/// Each of these fields may be a boolean, a level, or an object of those. Where two disagree, the
+/// first wins.
 const SETTINGS: [&str; 6] =
     ["enable_thinking", "think", "thinking", "reasoning_effort", "reasoning", "output_config"];
 
 /// These are llama.cpp's, vLLM's and Alibaba's spellings.
 const BUDGETS: [&str; 3] = ["thinking_budget_tokens", "thinking_token_budget", "thinking_budget"];
 
-/// Whatever a request leaves out is the template's to decide.
+/// A request's settings for reasoning. The template decides whatever the request leaves out.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Thinking {
     pub switch: Option<bool>,
@@ -29,10 +30,10 @@ impl Thinking {
     pub fn read(fields: &Fields) -> Result<Self, ApiError> {
         let mut thinking = Self::default();
         for name in BUDGETS {
-            thinking.add_budget(&fields.part(name))?;
+            thinking.add_budget(&fields.field(name))?;
         }
         for name in SETTINGS {
-            thinking.add_setting(&fields.part(name))?;
+            thinking.add_setting(&fields.field(name))?;
         }
         Ok(thinking)
     }
@@ -42,7 +43,7 @@ impl Thinking {
         self.switch.or(self.effort.map(|effort| effort != Effort::None))
     }
 
-    fn add_setting(&mut self, setting: &Part) -> Result<(), ApiError> {
+    fn add_setting(&mut self, setting: &Field) -> Result<(), ApiError> {
         if !setting.value.is_object() {
             return self.add_switch_or_level(setting);
         }
@@ -55,10 +56,10 @@ impl Thinking {
         Ok(())
     }
 
-    fn add_switch_or_level(&mut self, part: &Part) -> Result<(), ApiError> {
+    fn add_switch_or_level(&mut self, field: &Field) -> Result<(), ApiError> {
         let unknown =
-            || part.expected("a switch, or none, minimal, low, medium, high, xhigh or max");
-        let word = match part.value {
+            || field.expected("true, false, none, minimal, low, medium, high, xhigh or max");
+        let word = match field.value {
             Value::Null => return Ok(()),
             Value::Bool(is_on) => is_on.to_string(),
             Value::String(word) => word.to_ascii_lowercase(),
@@ -76,14 +77,14 @@ impl Thinking {
         Ok(())
     }
 
-    fn add_budget(&mut self, part: &Part) -> Result<(), ApiError> {
-        match part.value.as_f64() {
-            None if part.is_absent() => {}
+    fn add_budget(&mut self, field: &Field) -> Result<(), ApiError> {
+        match field.value.as_f64() {
+            None if field.is_absent() => {}
             Some(-1.0) => {}
             Some(tokens) if tokens >= 0.0 && tokens.fract() == 0.0 => {
                 self.budget = self.budget.or(Some(tokens as u32));
             }
-            _ => return Err(part.expected("a number of tokens, or -1 for no limit")),
+            _ => return Err(field.expected("a number of tokens, or -1 for no limit")),
         }
         Ok(())
     }

@@ -31,14 +31,15 @@ struct Embedded {
     prompt_eval_count: usize,
 }
 
-/// A list gets a vector for each text, blank or not. No input at all asks only for a load.
+/// Reads the body of `/api/embed`. Every text of a list gets a vector, even an empty text. No input
+/// at all asks only that the model be loaded.
 fn read_many(mut fields: Fields) -> Result<(request::Request, Option<usize>), ApiError> {
-    let input = fields.part("input");
+    let input = fields.field("input");
     let has_input = !input.is_absent() && !is_empty(input.value);
     let prompts = if has_input { read_prompts(&mut fields, "input")? } else { Vec::new() };
-    let may_cut = fields.take("truncate")?.unwrap_or(true);
+    let truncate = fields.take("truncate")?.unwrap_or(true);
     let (request, dimensions) = read_embedding_request(&mut fields, "input", prompts)?;
-    Ok((request::Request { may_cut, may_be_blank: true, ..request }, dimensions))
+    Ok((request::Request { truncate, allow_empty: true, ..request }, dimensions))
 }
 
 pub(super) async fn many(
@@ -57,7 +58,7 @@ pub(super) async fn many(
         };
         Ok(Json(reply).into_response())
     };
-    Ok(service.off_thread(write).await?)
+    Ok(service.run_blocking(write).await?)
 }
 
 pub(super) async fn one(

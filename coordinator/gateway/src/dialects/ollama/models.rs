@@ -30,7 +30,7 @@ use crate::{
     },
 };
 
-/// Ollama's way to say that a model stays loaded.
+/// The expiry date by which Ollama says that a model stays loaded.
 const NEVER: &str = "2999-01-01T00:00:00Z";
 
 pub(super) async fn tags(State(service): State<Arc<Service>>) -> Result<Json<Value>, OllamaError> {
@@ -42,7 +42,7 @@ pub(super) async fn running(
     State(service): State<Arc<Service>>,
 ) -> Result<Json<Value>, OllamaError> {
     let models = service.models.list()?;
-    // A list of models is worth more than an error, so a late status costs only the sizes.
+    // If the status is late, the models are listed without their sizes in memory.
     let placed = service.cluster_status().await.unwrap_or_default().models;
     let models = models.iter().filter(|model| model.state() == ModelState::Ready).map(|model| {
         let mut entry = entry(model, &service);
@@ -66,29 +66,30 @@ fn held_bytes(model: &Model, counts: fn(&str) -> bool) -> u64 {
     stage_bytes.chain(workers.map(|worker| worker.bytes.min(worker.cache_bytes))).sum()
 }
 
-/// A list does not wait for headers, so a model that is still loading may lack its details.
+/// Describes a model in a list. A list does not wait for headers, so a model that is still loading
+/// may lack its details.
 fn entry(model: &ServedModel, service: &Service) -> Value {
-    let text = service.models.registry.get(model);
+    let assets = service.models.registry.get(model);
     let digest: String = model.header_digest.iter().map(|byte| format!("{byte:02x}")).collect();
     let tag = if model.name.contains(':') { "" } else { ":latest" };
     let name = format!("{}{tag}", model.name);
     json!({
         "name": name, "model": name, "modified_at": service.started_at,
-        "size": text.as_ref().map_or(0, |text| text.summary.weight_bytes), "digest": digest,
-        "details": details(text.as_deref()),
+        "size": assets.as_ref().map_or(0, |assets| assets.summary.weight_bytes), "digest": digest,
+        "details": details(assets.as_deref()),
     })
 }
 
-fn details(text: Option<&ModelAssets>) -> Value {
-    let family = text.map_or("", |text| &text.summary.architecture);
-    let size = text.map(|text| match text.summary.parameters as f64 {
+fn details(assets: Option<&ModelAssets>) -> Value {
+    let family = assets.map_or("", |assets| &assets.summary.architecture);
+    let size = assets.map(|assets| match assets.summary.parameters as f64 {
         count if count >= 1e9 => format!("{:.1}B", count / 1e9),
         count => format!("{:.0}M", count / 1e6),
     });
     json!({
         "parent_model": "", "format": "gguf", "family": family, "families": [family],
         "parameter_size": size.unwrap_or_default(),
-        "quantization_level": text.map_or("", |text| &text.summary.weight_type),
+        "quantization_level": assets.map_or("", |assets| &assets.summary.weight_type),
     })
 }
 
@@ -98,28 +99,29 @@ pub(super) async fn show(
 ) -> Result<Json<Value>, OllamaError> {
     let name = service.read(request, |mut fields| model_name(&mut fields)).await?;
     let model = service.models.find(Some(&name))?;
-    let text = service.models.registry.load(&model).await?;
-    let markup = |has_tools| text.template.as_ref().map(|template| template.markup(has_tools));
+    let assets = service.models.registry.load(&model).await?;
+    let markup = |has_tools| assets.template.as_ref().map(|template| template.markup(has_tools));
     let capabilities = [
         ("completion", true),
         ("tools", markup(true).is_ok_and(|markup| markup.tool_format().is_some())),
         ("thinking", markup(false).is_ok_and(|markup| markup.reasoning_format().is_some())),
-        ("embedding", text.pooling.is_ok_and(|pooling| pooling.is_some())),
+        ("embedding", assets.pooling.is_ok_and(|pooling| pooling.is_some())),
     ];
-    let capabilities: Value = capabilities.iter().filter(|it| it.1).map(|it| it.0).collect();
+    let capabilities: Value =
+        capabilities.into_iter().filter_map(|(name, has)| has.then_some(name)).collect();
     Ok(Json(json!({
         "modelfile": "", "template": "", "parameters": format!("num_ctx {}", model.context),
-        "details": details(Some(&text)), "capabilities": capabilities, "modified_at": now(),
+        "details": details(Some(&assets)), "capabilities": capabilities, "modified_at": now(),
         "model_info": {
-            "general.architecture": text.summary.architecture,
+            "general.architecture": assets.summary.architecture,
             "general.basename": model.name,
-            "general.parameter_count": text.summary.parameters,
-            format!("{}.context_length", text.summary.architecture): model.context,
+            "general.parameter_count": assets.summary.parameters,
+            format!("{}.context_length", assets.summary.architecture): model.context,
         },
     })))
 }
 
-/// Older clients say `name`.
+/// Reads `model`, which older clients call `name`.
 fn model_name(fields: &mut Fields) -> Result<String, ApiError> {
     let names: [Option<String>; 2] = [fields.take("model")?, fields.take("name")?];
     let name = names.into_iter().flatten().find(|name| !name.is_empty());
@@ -141,10 +143,12 @@ pub(super) async fn pull(
         return Ok(Json(last).into_response());
     }
     let lines = stream::iter([Ok(json!({"status": "pulling manifest"}))]).chain(lines);
-    Ok(Framing::Lines.respond(lines.map(|line| line.unwrap_or_else(|it| OllamaError(it).body()))))
+    Ok(Framing::Lines
+        .respond(lines.map(|line| line.unwrap_or_else(|error| OllamaError(error).body()))))
 }
 
-/// A model that is already loaded keeps its flags.
+/// Loads a model from the hub, and gives the lines of its progress. A model that is already loaded
+/// keeps its flags.
 fn load(
     service: &Service,
     name: &str,
@@ -181,7 +185,7 @@ fn load(
         .boxed())
 }
 
-/// An API key opens the hub's models, never this machine's files.
+/// Reads a name as a model on the hub. An API key must never give access to this machine's files.
 fn hub_source(name: &str) -> Result<ModelSource, ApiError> {
     let hosts = ["hf.co/", "huggingface.co/"];
     let name = hosts.iter().find_map(|host| name.strip_prefix(host)).unwrap_or(name);

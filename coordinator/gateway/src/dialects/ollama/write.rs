@@ -1,4 +1,4 @@
-//! Events become Ollama's chunks.
+//! Turns events into Ollama's chunks.
 
 use std::time::{Duration, Instant};
 
@@ -10,14 +10,15 @@ use super::{OllamaError, now};
 use crate::{
     dialects::common::deliver::{Framing, StreamMessage, Writer, new_id},
     error::ApiError,
-    service::event::{Event, FinishReason, Totals},
+    service::event::{Event, FinishReason, Usage},
 };
 
 pub(super) struct Chunks {
     model: String,
     is_chat: bool,
     started: Instant,
-    said: Said,
+    /// Everything that the assistant has written so far.
+    message: AssistantMessage,
     /// Arguments are an object in this API, so a call is sent only once it is complete.
     call_name: String,
     call_arguments: String,
@@ -30,14 +31,14 @@ pub(super) struct Chunk {
     #[serde(flatten)]
     fields: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
-    message: Option<Said>,
+    message: Option<AssistantMessage>,
 }
 
 impl StreamMessage for Chunk {}
 
 #[derive(Default, Serialize)]
 #[serde(tag = "role", rename = "assistant")]
-struct Said {
+struct AssistantMessage {
     content: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     thinking: String,
@@ -55,7 +56,7 @@ struct Call {
 struct Function {
     index: usize,
     name: String,
-    /// They stay as the model wrote them, since parsing would round a long number.
+    /// The arguments stay as the model wrote them, since parsing would round a long number.
     arguments: Box<RawValue>,
 }
 
@@ -65,41 +66,41 @@ impl Chunks {
             model: model.into(),
             is_chat,
             started: Instant::now(),
-            said: Said::default(),
+            message: AssistantMessage::default(),
             call_name: String::new(),
             call_arguments: String::new(),
             ending: Value::Null,
         };
         // A request with no prompt gets no event.
-        chunks.finish("load", &Totals::default());
+        chunks.finish("load", &Usage::default());
         chunks
     }
 
-    fn chunk(&self, said: Said, mut fields: Value) -> Chunk {
+    fn chunk(&self, message: AssistantMessage, mut fields: Value) -> Chunk {
         fields["model"] = self.model.as_str().into();
         fields["created_at"] = now().into();
         if self.is_chat {
-            return Chunk { fields, message: Some(said) };
+            return Chunk { fields, message: Some(message) };
         }
-        fields["response"] = said.content.into();
-        if !said.thinking.is_empty() {
-            fields["thinking"] = said.thinking.into();
+        fields["response"] = message.content.into();
+        if !message.thinking.is_empty() {
+            fields["thinking"] = message.thinking.into();
         }
         Chunk { fields, message: None }
     }
 
     fn complete_call(&mut self) -> Option<Call> {
         let function = Function {
-            index: self.said.tool_calls.len(),
+            index: self.message.tool_calls.len(),
             name: std::mem::take(&mut self.call_name),
             arguments: RawValue::from_string(std::mem::take(&mut self.call_arguments)).ok()?,
         };
         Some(Call { id: new_id("call_"), function })
     }
 
-    /// What a piece of output adds to the message, if it adds anything yet.
-    fn take(&mut self, parsed: Parsed) -> Option<Said> {
-        let mut new = Said::default();
+    /// Gives what a piece of output adds to the message, if it adds anything yet.
+    fn take(&mut self, parsed: Parsed) -> Option<AssistantMessage> {
+        let mut new = AssistantMessage::default();
         match parsed {
             Parsed::Text(text) => new.content = text,
             Parsed::Reasoning(text) => new.thinking = text,
@@ -115,24 +116,24 @@ impl Chunks {
             Parsed::CallEnd(Ending::Complete) => new.tool_calls.push(self.complete_call()?),
             Parsed::CallEnd(Ending::Malformed | Ending::Cut) => return None,
         }
-        self.said.content += &new.content;
-        self.said.thinking += &new.thinking;
-        self.said.tool_calls.extend_from_slice(&new.tool_calls);
+        self.message.content += &new.content;
+        self.message.thinking += &new.thinking;
+        self.message.tool_calls.extend_from_slice(&new.tool_calls);
         Some(new)
     }
 
-    fn finish(&mut self, reason: &str, totals: &Totals) {
+    fn finish(&mut self, reason: &str, usage: &Usage) {
         let nanoseconds = |time: Duration| time.as_nanos() as u64;
         self.ending = json!({
             "done": true,
             "done_reason": reason,
             "total_duration": nanoseconds(self.started.elapsed()),
             "load_duration": 0,
-            "prompt_eval_count": totals.prompt_tokens,
-            "prompt_eval_cached_count": totals.cached_tokens,
-            "prompt_eval_duration": nanoseconds(totals.prompt_time),
-            "eval_count": totals.output_tokens,
-            "eval_duration": nanoseconds(totals.output_time),
+            "prompt_eval_count": usage.prompt_tokens,
+            "prompt_eval_cached_count": usage.cached_tokens,
+            "prompt_eval_duration": nanoseconds(usage.prompt_time),
+            "eval_count": usage.output_tokens,
+            "eval_duration": nanoseconds(usage.output_time),
         });
     }
 }
@@ -152,13 +153,13 @@ impl Writer for Chunks {
                 let new = self.take(parsed);
                 Vec::from_iter(new.map(|new| self.chunk(new, json!({"done": false}))))
             }
-            Event::Finish { reason, totals, transcript, .. } => {
+            Event::Finish { reason, usage, transcript, .. } => {
                 let reason = if reason == FinishReason::Length { "length" } else { "stop" };
-                self.finish(reason, &totals.unwrap_or_default());
+                self.finish(reason, &usage.unwrap_or_default());
                 if !transcript.is_empty() {
                     self.ending["context"] = transcript.into();
                 }
-                vec![self.chunk(Said::default(), self.ending.clone())]
+                vec![self.chunk(AssistantMessage::default(), self.ending.clone())]
             }
         }
     }
@@ -168,12 +169,12 @@ impl Writer for Chunks {
     }
 
     fn keep_alive(&mut self) -> Chunk {
-        self.chunk(Said::default(), json!({"done": false}))
+        self.chunk(AssistantMessage::default(), json!({"done": false}))
     }
 
     fn whole(mut self) -> impl Serialize {
-        let said = std::mem::take(&mut self.said);
+        let message = std::mem::take(&mut self.message);
         let ending = self.ending.take();
-        self.chunk(said, ending)
+        self.chunk(message, ending)
     }
 }

@@ -7,31 +7,31 @@ use serde_json::{Map, Value, json};
 use super::{
     logprobs::{ChatLogprobs, TokenNames},
     options::{read_format, read_request, read_top_count},
-    respond::{Endpoint, Part, Stage},
+    respond::{ChoicePart, Endpoint, PartKind},
 };
 use crate::{
     dialects::common::{
-        arguments::OpenArguments, content::Content, conversation::Conversation, deliver::new_id,
+        arguments::PartialArguments, content::Content, conversation::Conversation, deliver::new_id,
         thinking::Thinking,
     },
     error::ApiError,
-    http::{field::Part as Field, fields::Fields},
-    service::request::Request,
+    http::{field::Field, fields::Fields},
+    service::request::{Request, ResponseSchema},
 };
 
 pub(super) struct Chat {
-    /// Present when log-probabilities are wanted.
+    /// How tokens are named in log-probabilities. It is absent unless those are wanted.
     logprobs: Option<TokenNames>,
-    /// The request had `functions`, and is answered with `function_call`.
+    /// Whether the request had the older `functions`, and so is answered with `function_call`.
     is_legacy: bool,
-    /// One for each choice.
+    /// The tool calls that each choice has streamed so far.
     calls: Vec<StreamedCalls>,
 }
 
 #[derive(Clone, Default)]
 struct StreamedCalls {
     begun: usize,
-    latest: OpenArguments,
+    latest: PartialArguments,
 }
 
 #[derive(Serialize)]
@@ -60,29 +60,34 @@ impl Endpoint for Chat {
 
     fn read(fields: &mut Fields) -> Result<(Request, Self), ApiError> {
         let (chat, is_legacy) = read_conversation(fields)?;
-        let (prompt, demands) = chat.finish(fields)?;
+        let (prompt, requirements) = chat.finish(fields)?;
         let count = read_top_count(fields, "top_logprobs")?;
         let top_logprobs = fields.take_flag("logprobs")?.then_some(count.unwrap_or(0));
         if top_logprobs.is_none() && count.is_some_and(|count| count > 0) {
             return Err(ApiError::invalid("top_logprobs", "it needs `logprobs` to be true"));
         }
         let names = TokenNames::read(fields)?;
-        let own = Request { top_logprobs, demands, ..Request::new(None, "messages", vec![prompt]) };
+        let own =
+            Request { top_logprobs, requirements, ..Request::new(None, "messages", vec![prompt]) };
         let request = read_request(fields, own)?;
         let calls = vec![StreamedCalls::default(); request.choices_per_prompt];
         Ok((request, Self { logprobs: top_logprobs.map(|_| names), is_legacy, calls }))
     }
 
-    fn choice(&mut self, part: Part) -> Choice {
-        let Part { stage, index, output, tokens, finish_reason } = part;
-        let body = match (stage, output.first()) {
-            (Stage::Whole, _) => Body::Message(self.message(output)),
-            (Stage::Opening, _) => Body::Delta(json!({"role": "assistant", "content": ""})),
+    fn choice(&mut self, part: ChoicePart) -> Choice {
+        let ChoicePart { kind, index, output, tokens, finish_reason } = part;
+        let body = match (kind, output.first()) {
+            (PartKind::Whole, _) => Body::Message(self.message(output)),
+            (PartKind::Opening, _) => Body::Delta(json!({"role": "assistant", "content": ""})),
             (_, Some(parsed)) => Body::Delta(self.delta(index, parsed)),
             (_, None) => Body::Delta(json!({})),
         };
-        let names = self.logprobs.filter(|_| stage == Stage::Whole || !tokens.is_empty());
-        let logprobs = names.map(|names| ChatLogprobs::new(tokens, names));
+        let logprobs = match self.logprobs {
+            Some(names) if kind == PartKind::Whole || !tokens.is_empty() => {
+                Some(ChatLogprobs::new(tokens, names))
+            }
+            _ => None,
+        };
         let finish_reason = match finish_reason {
             Some("tool_calls") if self.is_legacy => Some("function_call"),
             other => other,
@@ -109,7 +114,7 @@ impl Chat {
                 (Parsed::CallArguments(_), None) | (Parsed::CallEnd(_), _) => {}
             }
         }
-        let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
+        let content = (!text.is_empty() || calls.is_empty()).then_some(text);
         let mut message = json!({"role": "assistant", "content": content, "refusal": null});
         if !reasoning.is_empty() {
             message["reasoning_content"] = reasoning.into();
@@ -129,7 +134,7 @@ impl Chat {
             Parsed::Reasoning(text) => return json!({"reasoning_content": text}),
             Parsed::CallName(name) => {
                 calls.begun += 1;
-                calls.latest = OpenArguments::default();
+                calls.latest = PartialArguments::default();
                 new_call(name)
             }
             Parsed::CallArguments(fragment) => {
@@ -137,7 +142,7 @@ impl Chat {
                 json!({"function": {"arguments": fragment}})
             }
             Parsed::CallEnd(Ending::Malformed) => {
-                json!({"function": {"arguments": calls.latest.spoiler()}})
+                json!({"function": {"arguments": calls.latest.invalidating_suffix()}})
             }
             Parsed::CallEnd(Ending::Complete | Ending::Cut) => return json!({}),
         };
@@ -153,7 +158,7 @@ fn new_call(name: &str) -> Value {
     json!({"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}})
 }
 
-/// Also says whether the request has the older `functions`.
+/// Reads the messages and the tools, and whether the request has the older `functions`.
 fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiError> {
     let mut chat = Conversation::default();
     let mut messages: Vec<Value> = fields.take("messages")?.unwrap_or_default();
@@ -172,13 +177,14 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
     let is_legacy = chat.tools.is_empty() && !functions.is_empty();
     let paths = (0..chat.tools.len()).map(|index| format!("tools[{index}].function.parameters"));
     let older = (0..functions.len()).map(|index| format!("functions[{index}].parameters"));
-    chat.demands.tool_paths = paths.chain(older).collect();
-    chat.tools.extend(functions.iter().map(|it| json!({"type": "function", "function": it})));
+    chat.requirements.tool_paths = paths.chain(older).collect();
+    chat.tools
+        .extend(functions.iter().map(|function| json!({"type": "function", "function": function})));
 
-    let choices = ["tool_choice", "function_call"].map(|name| fields.part(name));
+    let choices = ["tool_choice", "function_call"].map(|name| fields.field(name));
     if let Some(choice) = choices.iter().find(|choice| !choice.is_absent()) {
         let name = choice.value["function"]["name"].as_str().or(choice.value["name"].as_str());
-        chat.demands.call = match (choice.value.as_str(), name) {
+        chat.requirements.call = match (choice.value.as_str(), name) {
             (Some("auto"), _) => CallChoice::Auto,
             (Some("none"), _) => CallChoice::None,
             (Some("required"), _) => CallChoice::Required,
@@ -190,10 +196,11 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
             _ => return Err(choice.expected("auto, none, required or a function")),
         };
     }
-    chat.demands.one_call = is_legacy || fields.take("parallel_tool_calls")? == Some(false);
-    let format = fields.part("response_format");
+    chat.requirements.one_call = is_legacy || fields.take("parallel_tool_calls")? == Some(false);
+    let format = fields.field("response_format");
     let schema = read_format(&format, &format.get("json_schema"))?;
-    chat.demands.schema = schema.map(|schema| ("response_format", schema));
+    chat.requirements.schema =
+        schema.map(|schema| ResponseSchema { field: "response_format", schema });
     chat.thinking = Thinking::read(fields)?;
     Ok((chat, is_legacy))
 }

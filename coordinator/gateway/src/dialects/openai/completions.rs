@@ -6,20 +6,20 @@ use serde::Serialize;
 use super::{
     logprobs::{CompletionLogprobs, TokenNames},
     options::{read_format, read_request, read_top_count},
-    respond::{Endpoint, Part, Stage},
+    respond::{ChoicePart, Endpoint, PartKind},
 };
 use crate::{
     dialects::common::options::read_prompts,
     error::ApiError,
     http::fields::Fields,
-    service::request::{Demands, Request},
+    service::request::{OutputRequirements, Request, ResponseSchema},
 };
 
-/// OpenAI's default on this route.
+/// OpenAI's default for `max_tokens` on this route.
 const DEFAULT_MAX_TOKENS: u32 = 16;
 
 pub(super) struct Completions {
-    /// Present when log-probabilities are wanted.
+    /// How tokens are named in log-probabilities. It is absent unless those are wanted.
     logprobs: Option<TokenNames>,
 }
 
@@ -43,28 +43,32 @@ impl Endpoint for Completions {
         let prompts = read_prompts(fields, "prompt")?;
         let top_logprobs = read_top_count(fields, "logprobs")?;
         let names = TokenNames::read(fields)?;
-        let format = fields.part("response_format");
+        let format = fields.field("response_format");
         let schema = read_format(&format, &format.get("json_schema"))?;
         let route = Request {
             top_logprobs,
             echo: fields.take_flag("echo")?,
             max_tokens: Some(DEFAULT_MAX_TOKENS),
-            demands: Demands {
-                schema: schema.map(|it| ("response_format", it)),
-                ..Demands::default()
+            requirements: OutputRequirements {
+                schema: schema.map(|schema| ResponseSchema { field: "response_format", schema }),
+                ..OutputRequirements::default()
             },
             ..Request::new(None, "prompt", prompts)
         };
         Ok((read_request(fields, route)?, Self { logprobs: top_logprobs.map(|_| names) }))
     }
 
-    fn choice(&mut self, part: Part) -> Choice {
-        let Part { stage, index, output, tokens, finish_reason } = part;
+    fn choice(&mut self, part: ChoicePart) -> Choice {
+        let ChoicePart { kind, index, output, tokens, finish_reason } = part;
         // Nothing is parsed out of a completion.
         let text = |parsed| if let Parsed::Text(text) = parsed { text } else { String::new() };
         let text = output.into_iter().map(text).collect();
-        let names = self.logprobs.filter(|_| stage == Stage::Whole || !tokens.is_empty());
-        let logprobs = names.map(|names| CompletionLogprobs::new(tokens, names));
+        let logprobs = match self.logprobs {
+            Some(names) if kind == PartKind::Whole || !tokens.is_empty() => {
+                Some(CompletionLogprobs::new(tokens, names))
+            }
+            _ => None,
+        };
         Choice { index, text, logprobs, finish_reason }
     }
 }

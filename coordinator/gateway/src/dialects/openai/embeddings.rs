@@ -37,8 +37,14 @@ struct Item {
 #[serde(untagged)]
 enum Vector {
     Floats(Vec<f32>),
-    /// Of little-endian f32.
+    /// The values as little-endian f32, in Base64.
     Base64(String),
+}
+
+/// What a reply must know of its request.
+struct ReplyOptions {
+    dimensions: Option<usize>,
+    is_base64: bool,
 }
 
 pub(super) async fn answer(
@@ -46,7 +52,7 @@ pub(super) async fn answer(
     request: Request,
 ) -> Result<Response, OpenAiError> {
     let translate = |mut fields: Fields| {
-        let format = fields.part("encoding_format");
+        let format = fields.field("encoding_format");
         let is_base64 = match format.optional_text()? {
             None | Some("float") => false,
             Some("base64") => true,
@@ -54,16 +60,18 @@ pub(super) async fn answer(
         };
         let prompts = read_prompts(&mut fields, "input")?;
         let (request, dimensions) = read_embedding_request(&mut fields, "input", prompts)?;
-        Ok((request, (dimensions, is_base64)))
+        Ok((request, ReplyOptions { dimensions, is_base64 }))
     };
-    let (embeddings, (dimensions, is_base64)) = service.embed(request, translate).await?;
+    let (embeddings, ReplyOptions { dimensions, is_base64 }) =
+        service.embed(request, translate).await?;
     let write = move || {
         let embeddings = embeddings.shortened(dimensions)?;
         let item = |(index, floats): (usize, Vec<f32>)| {
             let bytes = || floats.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-            let embedding = match is_base64 {
-                true => Vector::Base64(BASE64.encode(&bytes())),
-                false => Vector::Floats(floats),
+            let embedding = if is_base64 {
+                Vector::Base64(BASE64.encode(&bytes()))
+            } else {
+                Vector::Floats(floats)
             };
             Item { object: "embedding", index, embedding }
         };
@@ -71,5 +79,5 @@ pub(super) async fn answer(
         let usage = json!({"prompt_tokens": embeddings.tokens, "total_tokens": embeddings.tokens});
         Ok(Json(List { object: "list", data, model: embeddings.model, usage }).into_response())
     };
-    Ok(service.off_thread(write).await?)
+    Ok(service.run_blocking(write).await?)
 }

@@ -14,7 +14,7 @@ impl From<ApiError> for OpenAiError {
 }
 
 impl OpenAiError {
-    /// The body of a refusal, and the data of a stream's error event.
+    /// Gives the body of an error response, which is also the data of a stream's error event.
     pub fn body(&self) -> Value {
         const REQUEST: &str = "invalid_request_error";
         let (family, code) = match self.0.kind {

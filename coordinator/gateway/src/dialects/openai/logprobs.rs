@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 use crate::{
     error::ApiError,
     http::fields::Fields,
-    service::event::{Piece, ScoredToken},
+    service::event::{Piece, ScoredToken, TopLogprob},
 };
 
 /// JSON has no minus infinity, and this is what OpenAI writes in its place.
@@ -14,7 +14,7 @@ const IMPOSSIBLE: f32 = -9999.0;
 #[derive(Clone, Copy)]
 pub(super) enum TokenNames {
     Text,
-    /// `token_id:123`, which tells apart tokens that have the same text.
+    /// Tokens are named like `token_id:123`, which tells apart those that have the same text.
     Ids,
 }
 
@@ -59,7 +59,7 @@ impl ChatLogprobs {
             top_logprobs,
         };
         let content = tokens.into_iter().map(|token| {
-            let top = token.top.into_iter().map(|(piece, logprob)| entry(piece, logprob, None));
+            let top = token.top.into_iter().map(|top| entry(top.piece, top.logprob, None));
             entry(token.piece, token.logprob.unwrap_or(IMPOSSIBLE), Some(top.collect()))
         });
         Self { content: content.collect(), refusal: () }
@@ -90,10 +90,12 @@ impl CompletionLogprobs {
             all.tokens.push(names.name(&piece));
             all.token_logprobs.push(logprob.map(|logprob| logprob.max(IMPOSSIBLE)));
             all.text_offset.push(offset);
-            // The token itself is always listed, as OpenAI lists it.
+            // The sampled token is always listed too, as it is by OpenAI.
             all.top_logprobs.push(logprob.map(|logprob| {
                 let mut ranking: Vec<(String, f32)> = Vec::new();
-                for (piece, logprob) in top.into_iter().chain([(piece, logprob)]) {
+                for TopLogprob { piece, logprob } in
+                    top.into_iter().chain([TopLogprob { piece, logprob }])
+                {
                     let name = names.name(&piece);
                     if ranking.iter().all(|(listed, _)| *listed != name) {
                         ranking.push((name, logprob.max(IMPOSSIBLE)));

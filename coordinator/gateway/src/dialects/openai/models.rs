@@ -39,7 +39,7 @@ fn entry(model: &ServedModel, service: &Service) -> Value {
         "created_at": service.started_at,
         "lifecycle": "active",
         "state": state_name(model.state()),
-        // vLLM's name, which clients look for. It is unknown until the model has a plan.
+        // Clients look for this name of vLLM's. The value is unknown until the model has a plan.
         "max_model_len": (model.context > 0).then_some(model.context),
     })
 }

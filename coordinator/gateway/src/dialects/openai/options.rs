@@ -5,16 +5,17 @@ use serde_json::{Value, json};
 
 use crate::{
     dialects::common::options::{
-        Refusal, read_draft_depth, read_max_tokens, read_sampling, read_stops, refuse,
+        Unsupported, read_draft_depth, read_max_tokens, read_sampling, read_stops,
+        reject_unsupported,
     },
     error::ApiError,
-    http::{field::Part, fields::Fields},
+    http::{field::Field, fields::Fields},
     limits::{MAX_CHOICES, MAX_TOP_LOGPROBS},
     service::request::Request,
 };
 
-const REFUSALS: &[Refusal] = &[
-    Refusal {
+const UNSUPPORTED: &[Unsupported] = &[
+    Unsupported {
         fields: &[
             "grammar",
             "json_schema",
@@ -27,27 +28,31 @@ const REFUSALS: &[Refusal] = &[
         is_harmless: |value| value == "",
         reason: "give a JSON schema as `response_format`",
     },
-    Refusal {
+    Unsupported {
         fields: &["modalities"],
         is_harmless: |value| {
             value.as_array().is_some_and(|all| all.iter().all(|one| one == "text"))
         },
         reason: "models answer in text only",
     },
-    Refusal { fields: &["audio"], is_harmless: |_| false, reason: "models answer in text only" },
-    Refusal {
+    Unsupported {
+        fields: &["audio"],
+        is_harmless: |_| false,
+        reason: "models answer in text only",
+    },
+    Unsupported {
         fields: &["web_search_options"],
         is_harmless: |_| false,
         reason: "models cannot search the web; leave it out",
     },
-    Refusal {
+    Unsupported {
         fields: &["suffix"],
         is_harmless: |value| value == "",
         reason: "write the model's fill-in-the-middle tokens into the prompt instead",
     },
 ];
 
-/// What the client asked of the reply's delivery, on either route.
+/// How the client wants its reply delivered, on either route.
 pub(super) struct Delivery {
     pub stream: bool,
     pub include_usage: bool,
@@ -66,9 +71,10 @@ impl Delivery {
     }
 }
 
-/// Completes what a route has read in its own way. Its `max_tokens` is the route's default.
+/// Adds the shared fields to `own`, which holds what the route has read itself. The `max_tokens` of
+/// `own` is the route's default.
 pub(super) fn read_request(fields: &mut Fields, own: Request) -> Result<Request, ApiError> {
-    refuse(fields, REFUSALS)?;
+    reject_unsupported(fields, UNSUPPORTED)?;
     let n = fields.take_integer("n", 1..=MAX_CHOICES as i128)?.unwrap_or(1);
     if fields.take_integer("best_of", 1..=i128::MAX)?.is_some_and(|best_of| best_of > n) {
         return Err(ApiError::unsupported("best_of", "choices are not ranked; use `n`"));
@@ -94,8 +100,9 @@ pub(super) fn read_top_count(fields: &mut Fields, name: &str) -> Result<Option<u
     Ok(fields.take_integer(name, 0..=MAX_TOP_LOGPROBS.into())?.map(|count| count as u32))
 }
 
-/// The schema that a format asks for. `holder` is where its `schema` field is.
-pub(crate) fn read_format(format: &Part, holder: &Part) -> Result<Option<Value>, ApiError> {
+/// Reads the schema that a response format asks for. `holder` is the object that has its `schema`
+/// field.
+pub(crate) fn read_format(format: &Field, holder: &Field) -> Result<Option<Value>, ApiError> {
     let schema = holder.get("schema");
     match format.value["type"].as_str() {
         _ if format.is_absent() => Ok(None),

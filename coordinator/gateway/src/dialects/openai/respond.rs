@@ -1,4 +1,4 @@
-//! A reply's events in OpenAI's envelope, whole or as server-sent events.
+//! Writes a reply's events in OpenAI's envelope, as one body or as server-sent events.
 
 use std::sync::Arc;
 
@@ -24,50 +24,51 @@ use crate::{
     http::fields::Fields,
     service::{
         Service,
-        event::{Event, FinishReason, ScoredToken, Totals},
-        reply::{Reply, WholeChoice},
+        event::{Event, FinishReason, ScoredToken, Usage},
+        reply::{CompleteChoice, Reply},
         request::Request,
         unix_time_s,
     },
 };
 
-/// What differs between chat and completions. A value is one request's wishes for its choices.
+/// What differs between chat and completions. A value holds one request's options for writing its
+/// choices.
 pub(super) trait Endpoint: Sized + Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
-    /// Whether a stream begins with a [`Stage::Opening`] for each choice.
+    /// Whether a stream begins with a [`PartKind::Opening`] for each choice.
     const OPENS_CHOICES: bool;
 
     type Choice: Serialize;
 
     fn read(fields: &mut Fields) -> Result<(Request, Self), ApiError>;
 
-    fn choice(&mut self, part: Part) -> Self::Choice;
+    fn choice(&mut self, part: ChoicePart) -> Self::Choice;
 }
 
-/// Which part of a choice a [`Part`] is.
+/// Which part of a choice a [`ChoicePart`] is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum PartKind {
     Whole,
     Opening,
     Output,
     Closing,
 }
 
-pub(super) struct Part {
-    pub stage: Stage,
+pub(super) struct ChoicePart {
+    pub kind: PartKind,
     pub index: usize,
     pub output: Vec<Parsed>,
     pub tokens: Vec<ScoredToken>,
     pub finish_reason: Option<&'static str>,
 }
 
-impl Part {
-    fn whole((index, choice): (usize, WholeChoice)) -> Self {
+impl ChoicePart {
+    fn whole(index: usize, choice: CompleteChoice) -> Self {
         let finish_reason = choice.reason.map(finish_reason);
         Self {
-            stage: Stage::Whole,
+            kind: PartKind::Whole,
             index,
             output: choice.output,
             tokens: choice.tokens,
@@ -75,9 +76,15 @@ impl Part {
         }
     }
 
-    fn empty(stage: Stage, index: usize) -> Self {
-        Self { stage, index, output: Vec::new(), tokens: Vec::new(), finish_reason: None }
+    fn empty(kind: PartKind, index: usize) -> Self {
+        Self { kind, index, output: Vec::new(), tokens: Vec::new(), finish_reason: None }
     }
+}
+
+/// What a reply must know of its request.
+struct ReplyOptions<E> {
+    endpoint: E,
+    delivery: Delivery,
 }
 
 pub(super) async fn answer<E: Endpoint>(
@@ -86,10 +93,10 @@ pub(super) async fn answer<E: Endpoint>(
 ) -> Result<Response, OpenAiError> {
     let translate = |mut fields: Fields| {
         let (request, endpoint) = E::read(&mut fields)?;
-        Ok((request, (endpoint, Delivery::read(&mut fields)?)))
+        Ok((request, ReplyOptions { endpoint, delivery: Delivery::read(&mut fields)? }))
     };
-    let (reply, (endpoint, delivery)) = service.generate(request, translate).await?;
-    let writer = Writer {
+    let (reply, ReplyOptions { endpoint, delivery }) = service.generate(request, translate).await?;
+    let writer = ReplyWriter {
         endpoint,
         delivery,
         id: new_id(E::ID_PREFIX),
@@ -99,14 +106,14 @@ pub(super) async fn answer<E: Endpoint>(
     if writer.delivery.stream {
         return Ok(writer.stream(reply, KeepAlive::new().interval(service.keep_alive)));
     }
-    let (choices, totals) = reply.collect().await?;
+    let (choices, usage) = reply.collect().await?;
     if choices.iter().all(|choice| choice.tokens.is_empty()) {
-        return Ok(writer.whole(choices, &totals));
+        return Ok(writer.whole(choices, &usage));
     }
-    Ok(writer.whole_by_choice(choices, &totals, service)?)
+    Ok(writer.whole_by_choice(choices, &usage, service)?)
 }
 
-struct Writer<E> {
+struct ReplyWriter<E> {
     endpoint: E,
     delivery: Delivery,
     id: String,
@@ -129,28 +136,30 @@ struct Envelope<'a, C> {
 
 type Chunk = Result<sse::Event, axum::Error>;
 
-impl<E: Endpoint> Writer<E> {
-    fn whole(mut self, choices: Vec<WholeChoice>, totals: &Totals) -> Response {
-        let parts = choices.into_iter().enumerate().map(Part::whole);
-        let usage = Some(usage(totals));
-        let timings = Some(timings(totals));
+impl<E: Endpoint> ReplyWriter<E> {
+    fn whole(mut self, choices: Vec<CompleteChoice>, usage: &Usage) -> Response {
+        let parts =
+            choices.into_iter().enumerate().map(|(index, choice)| ChoicePart::whole(index, choice));
+        let timings = Some(timings(usage));
+        let usage = Some(usage_json(usage));
         Json(Envelope { usage, timings, ..self.envelope(E::OBJECT, parts) }).into_response()
     }
 
-    /// The same body. Log-probabilities can make tens of megabytes of JSON, so it is written a choice
-    /// at a time, as the client reads it.
+    /// Writes the same body as `whole`, one choice at a time as the client reads it, because
+    /// log-probabilities can make tens of megabytes of JSON.
     fn whole_by_choice(
         mut self,
-        choices: Vec<WholeChoice>,
-        totals: &Totals,
+        choices: Vec<CompleteChoice>,
+        usage: &Usage,
         service: Arc<Service>,
     ) -> Result<Response, ApiError> {
         const OPENING: &str = r#""choices":["#;
-        let usage = Some(usage(totals));
-        let timings = Some(timings(totals));
+        let timings = Some(timings(usage));
+        let usage = Some(usage_json(usage));
         let frame = to_json(&Envelope { usage, timings, ..self.envelope(E::OBJECT, None) })?;
         let (head, tail) = frame.split_once(OPENING).unwrap_or_default();
-        let parts = choices.into_iter().enumerate().map(Part::whole);
+        let parts =
+            choices.into_iter().enumerate().map(|(index, choice)| ChoicePart::whole(index, choice));
         let choices =
             stream::try_unfold((self.endpoint, parts), move |(mut endpoint, mut parts)| {
                 let service = service.clone();
@@ -161,17 +170,17 @@ impl<E: Endpoint> Writer<E> {
                     json.extend(has_more.then_some(','));
                     Ok(Some((json, (endpoint, parts))))
                 };
-                async move { service.off_thread(write).await }
+                async move { service.run_blocking(write).await }
             });
-        let [head, tail] =
-            [[head, OPENING].concat(), tail.into()].map(|text| stream::iter([Ok(text)]));
+        let head = stream::iter([Ok([head, OPENING].concat())]);
+        let tail = stream::iter([Ok(tail.to_owned())]);
         let body = Body::from_stream(head.chain(choices).chain(tail));
         Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
     }
 
     fn stream(mut self, reply: Reply, keep_alive: KeepAlive) -> Response {
         let opened = if E::OPENS_CHOICES { reply.choice_count() } else { 0 };
-        let open = |index| self.chunk(Some(Part::empty(Stage::Opening, index)), None);
+        let open = |index| self.chunk(Some(ChoicePart::empty(PartKind::Opening, index)), None);
         let opening: Vec<_> = (0..opened).map(open).collect();
         let rest = reply.into_stream().flat_map(move |event| stream::iter(self.chunks(event)));
         let events = Sse::new(stream::iter(opening).chain(rest)).keep_alive(keep_alive);
@@ -179,36 +188,43 @@ impl<E: Endpoint> Writer<E> {
         ([("x-accel-buffering", "no")], events).into_response()
     }
 
-    /// An error is the stream's last event. No finish and no `[DONE]` follow it, so that a client
-    /// that does not know error events still sees a cut stream.
+    /// Gives the chunks of one event. An error is the stream's last event. No finish and no
+    /// `[DONE]` follow it, so that a client that does not know error events still sees a broken
+    /// stream.
     fn chunks(&mut self, event: Result<Event, ApiError>) -> Vec<Chunk> {
         match event {
             Err(error) => vec![sse::Event::default().json_data(OpenAiError::from(error).body())],
             Ok(Event::Output { choice, parsed, tokens }) => {
-                let part =
-                    Part { output: vec![parsed], tokens, ..Part::empty(Stage::Output, choice) };
+                let part = ChoicePart {
+                    output: vec![parsed],
+                    tokens,
+                    ..ChoicePart::empty(PartKind::Output, choice)
+                };
                 vec![self.chunk(Some(part), None)]
             }
-            Ok(Event::Finish { choice, reason, totals, .. }) => {
+            Ok(Event::Finish { choice, reason, usage, .. }) => {
                 let finish_reason = Some(finish_reason(reason));
-                let part = Some(Part { finish_reason, ..Part::empty(Stage::Closing, choice) });
+                let part = Some(ChoicePart {
+                    finish_reason,
+                    ..ChoicePart::empty(PartKind::Closing, choice)
+                });
                 let done = || Ok(sse::Event::default().data("[DONE]"));
-                match totals {
+                match usage {
                     None => vec![self.chunk(part, None)],
                     Some(_) if self.delivery.include_usage => {
-                        vec![self.chunk(part, None), self.chunk(None, totals), done()]
+                        vec![self.chunk(part, None), self.chunk(None, usage), done()]
                     }
-                    Some(_) => vec![self.chunk(part, totals), done()],
+                    Some(_) => vec![self.chunk(part, usage), done()],
                 }
             }
         }
     }
 
-    /// The last chunk has `totals`.
-    fn chunk(&mut self, part: Option<Part>, totals: Option<Totals>) -> Chunk {
+    /// Makes one chunk. Only the last one has `usage`.
+    fn chunk(&mut self, part: Option<ChoicePart>, usage: Option<Usage>) -> Chunk {
         sse::Event::default().json_data(Envelope {
-            usage: self.delivery.include_usage.then(|| totals.as_ref().map(usage).into()),
-            timings: totals.as_ref().map(timings),
+            usage: self.delivery.include_usage.then(|| usage.as_ref().map(usage_json).into()),
+            timings: usage.as_ref().map(timings),
             ..self.envelope(E::CHUNK_OBJECT, part)
         })
     }
@@ -216,7 +232,7 @@ impl<E: Endpoint> Writer<E> {
     fn envelope(
         &mut self,
         object: &'static str,
-        parts: impl IntoIterator<Item = Part>,
+        parts: impl IntoIterator<Item = ChoicePart>,
     ) -> Envelope<'_, E::Choice> {
         let choices = parts.into_iter().map(|part| self.endpoint.choice(part)).collect();
         let Self { id, created, model, .. } = self;
@@ -236,36 +252,36 @@ fn finish_reason(reason: FinishReason) -> &'static str {
     }
 }
 
-fn usage(totals: &Totals) -> Value {
+fn usage_json(usage: &Usage) -> Value {
     json!({
-        "prompt_tokens": totals.prompt_tokens,
-        "completion_tokens": totals.output_tokens,
-        "total_tokens": totals.prompt_tokens + totals.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": totals.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     })
 }
 
-/// llama.cpp's fields, then the traffic between nodes.
-fn timings(totals: &Totals) -> Value {
-    let prompt_n = totals.prompt_tokens - totals.cached_tokens;
-    let prompt_ms = totals.prompt_time.as_micros() as f64 / 1e3;
-    let predicted_ms = totals.output_time.as_micros() as f64 / 1e3;
+/// Gives llama.cpp's `timings` fields, and then the traffic between nodes.
+fn timings(usage: &Usage) -> Value {
+    let prompt_n = usage.prompt_tokens - usage.cached_tokens;
+    let prompt_ms = usage.prompt_time.as_micros() as f64 / 1e3;
+    let predicted_ms = usage.output_time.as_micros() as f64 / 1e3;
     let ratio = |above: f64, below: f64| if below > 0.0 { above / below } else { 0.0 };
     json!({
-        "cache_n": totals.cached_tokens,
+        "cache_n": usage.cached_tokens,
         "prompt_n": prompt_n,
         "prompt_ms": prompt_ms,
         "prompt_per_token_ms": ratio(prompt_ms, prompt_n as f64),
         "prompt_per_second": ratio(1e3 * prompt_n as f64, prompt_ms),
-        "predicted_n": totals.output_tokens,
+        "predicted_n": usage.output_tokens,
         "predicted_ms": predicted_ms,
-        "predicted_per_token_ms": ratio(predicted_ms, totals.output_tokens as f64),
-        "predicted_per_second": ratio(1e3 * totals.output_tokens as f64, predicted_ms),
-        "draft_n": totals.drafted_tokens,
-        "draft_n_accepted": totals.accepted_tokens,
-        "transfer_ms": totals.traffic.transfer_us as f64 / 1e3,
-        "sent_bytes": totals.traffic.sent_bytes,
-        "received_bytes": totals.traffic.received_bytes,
+        "predicted_per_token_ms": ratio(predicted_ms, usage.output_tokens as f64),
+        "predicted_per_second": ratio(1e3 * usage.output_tokens as f64, predicted_ms),
+        "draft_n": usage.drafted_tokens,
+        "draft_n_accepted": usage.accepted_tokens,
+        "transfer_ms": usage.traffic.transfer_us as f64 / 1e3,
+        "sent_bytes": usage.traffic.sent_bytes,
+        "received_bytes": usage.traffic.received_bytes,
     })
 }

@@ -1,9 +1,9 @@
-//! One item of a response's output, and the events that tell of it.
+//! One item of a response's output, and the stream events that describe it.
 
 use serde_json::{Value, json};
 
 use super::{OfferedTool, merged};
-use crate::dialects::common::{arguments::OpenArguments, deliver::new_id};
+use crate::dialects::common::{arguments::PartialArguments, deliver::new_id};
 
 /// How the arguments of a custom tool begin, if the model keeps to its schema.
 const INPUT_OPENING: &str = r#"{"input":""#;
@@ -11,14 +11,14 @@ const INPUT_OPENING: &str = r#"{"input":""#;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Message,
-    /// It streams as its own summary. OpenAI and Open Responses name the events of a summary
-    /// alike, and those of the reasoning itself differently.
+    /// Reasoning is streamed as its own summary. OpenAI and Open Responses agree on the names of a
+    /// summary's events, and not on those of the reasoning itself.
     Reasoning,
     Function,
     Custom,
 }
 
-/// An event that has no number yet.
+/// An event that has no sequence number yet.
 pub(super) struct ItemEvent {
     pub name: &'static str,
     pub fields: Value,
@@ -28,7 +28,7 @@ pub(super) struct Item {
     pub kind: Kind,
     pub json: Value,
     output_index: usize,
-    /// What its deltas have carried.
+    /// The text that the item's deltas have carried.
     text: String,
     /// A custom tool's arguments, and how many of their bytes have gone into deltas.
     arguments: String,
@@ -47,7 +47,8 @@ impl Item {
         Self::new(Kind::Reasoning, json, output_index)
     }
 
-    /// A call of `function`, under the name and in the form in which it was offered.
+    /// Makes the item for a call of `function`, with the name and the type that the request gave
+    /// the tool.
     pub fn call(function: String, tools: &[OfferedTool], output_index: usize) -> Self {
         let tool = tools.iter().find(|tool| tool.function == function);
         let (kind, mut json) = if tool.is_some_and(|tool| tool.is_custom) {
@@ -91,19 +92,22 @@ impl Item {
             return self.delta(more);
         }
         self.arguments += more;
+        if !self.arguments.starts_with(INPUT_OPENING) {
+            return None;
+        }
         let pending = self.arguments.get(self.decoded_bytes..)?;
-        // What ends inside an escape waits for the next fragment, and the closing quote for the end.
-        let text = Some(pending).filter(|_| self.arguments.starts_with(INPUT_OPENING))?;
-        let text: String = serde_json::from_str(&format!("\"{text}\"")).ok()?;
+        // Text that ends inside an escape waits for the next fragment, and the closing quote waits
+        // for the end.
+        let text: String = serde_json::from_str(&format!("\"{pending}\"")).ok()?;
         self.decoded_bytes = self.arguments.len();
         self.delta(&text)
     }
 
-    /// Keeps a function's arguments from being read, once the call has proved malformed.
-    pub fn spoil(&mut self) -> Option<ItemEvent> {
-        let mut arguments = OpenArguments::default();
+    /// Makes a function's streamed arguments invalid, once the call has proved malformed.
+    pub fn invalidate(&mut self) -> Option<ItemEvent> {
+        let mut arguments = PartialArguments::default();
         arguments.push(&self.text);
-        self.delta(&arguments.spoiler())
+        self.delta(&arguments.invalidating_suffix())
     }
 
     pub fn end(&mut self, is_complete: bool) -> Vec<ItemEvent> {

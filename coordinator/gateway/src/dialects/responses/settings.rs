@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 
 use crate::{dialects::common::conversation::is_hosted, http::fields::Fields};
 
-/// Those that a body says. It has been checked.
+/// Gives the settings that come from the body, which has already been checked.
 pub(super) fn of_request(fields: &Fields, effort: Option<Effort>, limit: Option<u32>) -> Value {
-    let given = |name| fields.part(name).value;
-    // Open Responses lacks the two outermost levels.
+    let given = |name| fields.field(name).value;
+    // Open Responses has neither `minimal` nor `max`.
     let effort = effort.map(|effort| match effort {
         Effort::None => "none",
         Effort::Minimal | Effort::Low => "low",
@@ -36,9 +36,9 @@ pub(super) fn of_request(fields: &Fields, effort: Option<Effort>, limit: Option<
     })
 }
 
-/// Those that the model's defaults have a part in.
+/// Gives the settings that the model's defaults may have filled in.
 pub(super) fn of_sampling(sampling: &Sampling) -> Value {
-    // Widened as it is, 0.8 would come back as 0.800000011920929.
+    // Cast straight to f64, 0.8 would come back as 0.800000011920929.
     let decimal = |number: f32| number.to_string().parse::<f64>().ok();
     json!({
         "temperature": decimal(sampling.temperature),
@@ -48,7 +48,7 @@ pub(super) fn of_sampling(sampling: &Sampling) -> Value {
     })
 }
 
-/// Hosted tools were not on offer.
+/// Repeats the tools that the model was offered, which leaves out the hosted ones.
 fn tools(given: &Value) -> Value {
     let tool = |tool: &Value| match tool["type"].as_str()? {
         "function" => {
@@ -88,7 +88,7 @@ fn format(given: &Value) -> Value {
     }
 }
 
-/// An object's fields that are not null, over `defaults`.
+/// Lays an object's fields that are not null over `defaults`.
 fn completed(given: &Value, mut defaults: Value) -> Value {
     for (key, value) in given.as_object().into_iter().flatten() {
         if !value.is_null() {

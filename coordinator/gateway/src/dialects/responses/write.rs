@@ -1,11 +1,11 @@
-//! Events become a response's items. Each item is added, gets its deltas, and is done.
+//! Turns events into a response's items. Each item is added, gets its deltas, and is done.
 
 use covey_text::{Ending, Parsed};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
-    Asked, OfferedTool,
+    OfferedTool, ReplyOptions,
     item::{Item, ItemEvent, Kind},
     merged, settings,
 };
@@ -13,14 +13,14 @@ use crate::{
     dialects::common::deliver::{Framing, Writer, new_id},
     error::{ApiError, ErrorKind},
     service::{
-        event::{Event, FinishReason, Totals},
+        event::{Event, FinishReason, Usage},
         reply::Reply,
         unix_time_s,
     },
 };
 
 pub(super) struct Response {
-    /// All but its output.
+    /// The response without its output.
     response: Value,
     tools: Vec<OfferedTool>,
     added_items: usize,
@@ -31,18 +31,18 @@ pub(super) struct Response {
 }
 
 impl Response {
-    pub fn new(reply: &Reply, asked: Asked) -> Self {
+    pub fn new(reply: &Reply, options: ReplyOptions) -> Self {
         // One schema requires `usage` from the first event on, and the other forbids a null.
-        let totals = Totals { prompt_tokens: reply.prompt_tokens(), ..Totals::default() };
+        let usage = Usage { prompt_tokens: reply.prompt_tokens(), ..Usage::default() };
         let own = json!({
             "id": new_id("resp_"), "object": "response", "created_at": unix_time_s(),
             "completed_at": null, "model": reply.model(), "status": "in_progress", "error": null,
-            "incomplete_details": null, "output": [], "usage": usage(&totals),
+            "incomplete_details": null, "output": [], "usage": usage_json(&usage),
         });
-        let settings = merged(asked.settings, settings::of_sampling(reply.sampling()));
+        let settings = merged(options.settings, settings::of_sampling(reply.sampling()));
         Self {
             response: merged(own, settings),
-            tools: asked.tools,
+            tools: options.tools,
             added_items: 0,
             done: Vec::new(),
             open: None,
@@ -62,7 +62,7 @@ impl Response {
         self.numbered(name, json!({"response": response}))
     }
 
-    fn tell(&mut self, events: impl IntoIterator<Item = ItemEvent>) {
+    fn emit(&mut self, events: impl IntoIterator<Item = ItemEvent>) {
         for ItemEvent { name, fields } in events {
             let event = self.numbered(name, fields);
             self.out.push(event);
@@ -71,19 +71,19 @@ impl Response {
 
     fn begin(&mut self, item: Item) {
         self.end(true);
-        self.tell(item.begin());
+        self.emit(item.begin());
         self.added_items += 1;
         self.open = Some(item);
     }
 
     fn extend(&mut self, text: &str) {
         let delta = self.open.as_mut().and_then(|item| item.extend(text));
-        self.tell(delta);
+        self.emit(delta);
     }
 
     fn end(&mut self, is_complete: bool) {
         if let Some(mut item) = self.open.take() {
-            self.tell(item.end(is_complete));
+            self.emit(item.end(is_complete));
             self.done.push(item.json);
         }
     }
@@ -106,18 +106,19 @@ impl Response {
             Parsed::CallName(name) => self.begin(Item::call(name, &self.tools, self.added_items)),
             Parsed::CallArguments(fragment) => self.extend(&fragment),
             Parsed::CallEnd(Ending::Complete) => self.end(true),
-            // Any text is a valid input, and clients run an item that is done whatever its status.
+            // Any text is a valid input to a custom tool, and clients run an item that is done
+            // whatever its status, so a broken call is never marked done.
             Parsed::CallEnd(_) if open == Some(Kind::Custom) => self.open = None,
             Parsed::CallEnd(Ending::Cut) => self.end(false),
             Parsed::CallEnd(Ending::Malformed) => {
-                let spoiler = self.open.as_mut().and_then(Item::spoil);
-                self.tell(spoiler);
+                let invalidating_suffix = self.open.as_mut().and_then(Item::invalidate);
+                self.emit(invalidating_suffix);
                 self.end(false);
             }
         }
     }
 
-    fn finish(&mut self, was_cut: bool, totals: Totals) {
+    fn finish(&mut self, was_cut: bool, usage: Usage) {
         self.end(!was_cut);
         let status = if was_cut { "incomplete" } else { "completed" };
         self.response["status"] = status.into();
@@ -126,7 +127,7 @@ impl Response {
         } else {
             self.response["completed_at"] = unix_time_s().into();
         }
-        self.response["usage"] = usage(&totals);
+        self.response["usage"] = usage_json(&usage);
         let last = self.snapshot(status);
         self.out.push(last);
     }
@@ -144,8 +145,8 @@ impl Writer for Response {
     fn event(&mut self, event: Event) -> Vec<Value> {
         match event {
             Event::Output { parsed, .. } => self.take(parsed),
-            Event::Finish { reason, totals, .. } => {
-                self.finish(reason == FinishReason::Length, totals.unwrap_or_default());
+            Event::Finish { reason, usage, .. } => {
+                self.finish(reason == FinishReason::Length, usage.unwrap_or_default());
             }
         }
         std::mem::take(&mut self.out)
@@ -172,12 +173,12 @@ impl Writer for Response {
     }
 }
 
-fn usage(totals: &Totals) -> Value {
+fn usage_json(usage: &Usage) -> Value {
     json!({
-        "input_tokens": totals.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": totals.cached_tokens, "cache_write_tokens": 0},
-        "output_tokens": totals.output_tokens,
-        "output_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
-        "total_tokens": totals.prompt_tokens + totals.output_tokens,
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
     })
 }

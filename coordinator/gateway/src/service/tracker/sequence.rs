@@ -1,4 +1,5 @@
-//! One sequence: what its owner has been told, and what a coordinator may say of it next.
+//! One tracked sequence: what its subscriber has been told, and which events a coordinator may send
+//! next.
 
 use std::time::Duration;
 
@@ -12,66 +13,70 @@ use crate::error::{ApiError, ErrorKind};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Phase {
+    /// The sequence has been sent, and the coordinator must answer by `deadline`.
     Submitted {
         deadline: Duration,
     },
-    /// A scheduler has it, and has put it in no step yet.
+    /// A scheduler has accepted the sequence, and has put it in no step yet.
     Queued {
         since: Duration,
     },
     Running,
+    /// The sequence has been cancelled, and its `Finished` must come by `deadline`.
     Stopping {
         deadline: Duration,
     },
-    /// No coordinator has it.
+    /// No coordinator has the sequence.
     Waiting {
         retry_at: Duration,
     },
 }
 
 #[derive(Debug)]
-pub(super) struct Flight {
+pub(super) struct TrackedSequence {
     pub phase: Phase,
     /// The latest request, with all output so far.
     pub submit: Submit,
-    /// Its place among this gateway's sequences.
+    /// The sequence's place in this gateway's order of arrival.
     pub arrival: u64,
-    pub fruitless_runs: u32,
-    /// Present from an interruption until the sequence runs again.
+    /// How many attempts in a row started and then broke without giving a token.
+    pub failed_attempts: u32,
+    /// It is present from an interruption until the sequence runs again.
     pub outage: Option<Outage>,
     arrived_at: Duration,
-    /// The first position that the owner has not been given.
+    /// The first position that the subscriber has not been given.
     next_position: u64,
-    /// The terms on which a scheduler last accepted it.
+    /// The settings under which a scheduler last accepted the sequence.
     accepted: Option<Accepted>,
-    /// The longest context that it has been accepted under.
+    /// The longest context that the sequence has been accepted under.
     promised_context: u32,
 }
 
+/// A period in which a sequence is not being computed.
 #[derive(Debug)]
 pub(super) struct Outage {
     pub cause: ApiError,
     /// When the model was last seen loading.
-    pub hope_at: Duration,
-    /// Whether it was last submitted only to learn why its model is unavailable.
+    pub last_loading_at: Duration,
+    /// Whether the sequence was last submitted only to learn why its model is unavailable.
     pub has_asked_why: bool,
     began: Duration,
 }
 
 impl Outage {
     pub fn is_over(&self, now: Duration) -> bool {
-        now >= (self.hope_at + RECOVERY_TIMEOUT).min(self.began + LOADING_TIMEOUT)
+        now >= (self.last_loading_at + RECOVERY_TIMEOUT).min(self.began + LOADING_TIMEOUT)
     }
 }
 
-impl Flight {
+impl TrackedSequence {
     pub fn new(submit: Submit, arrival: u64, now: Duration) -> Self {
         Self {
             phase: Phase::Submitted { deadline: now + ANSWER_TIMEOUT },
             next_position: first_position(&submit),
             submit,
             arrival,
-            fruitless_runs: 0,
+            failed_attempts: 0,
             outage: None,
             arrived_at: now,
             accepted: None,
@@ -83,34 +88,35 @@ impl Flight {
         self.accepted.is_some()
     }
 
-    /// Whether a coordinator's refusal leaves hope. A request that was never accepted gets its
-    /// status at once, and its client decides.
-    pub fn outlives(&self, failure: &Failure) -> bool {
+    /// Whether the sequence is submitted again after this failure. A request that was never
+    /// accepted gets its HTTP status at once, and its client decides.
+    pub fn should_retry(&self, failure: &Failure) -> bool {
         self.is_accepted()
             && matches!(failure.kind(), FailureKind::Unavailable | FailureKind::Overloaded)
     }
 
-    /// Has it wait to be submitted again. Time in a scheduler's queue is no part of an outage.
+    /// Makes the sequence wait to be submitted again. Time in a scheduler's queue does not count
+    /// towards an outage.
     pub fn wait(&mut self, cause: ApiError, now: Duration) {
         let mut retry_at = now;
         match &mut self.outage {
             Some(outage) => {
                 if let Phase::Queued { since } = self.phase {
                     outage.began += now.saturating_sub(since);
-                    outage.hope_at += now.saturating_sub(since);
+                    outage.last_loading_at += now.saturating_sub(since);
                 }
                 outage.cause = cause;
                 retry_at += RETRY_PAUSE;
             }
             None => {
                 self.outage =
-                    Some(Outage { cause, hope_at: now, has_asked_why: false, began: now });
+                    Some(Outage { cause, last_loading_at: now, has_asked_why: false, began: now });
             }
         }
         self.phase = Phase::Waiting { retry_at };
     }
 
-    /// The request of its next attempt.
+    /// Gives the `Submit` of the next attempt.
     pub fn resubmit(&mut self, now: Duration) -> Submit {
         let attempt = self.submit.request.wrapping_add(1) & SequenceId::ATTEMPT_BITS;
         self.submit.request = SequenceId::of(self.submit.request).0 | attempt;
@@ -120,13 +126,14 @@ impl Flight {
         self.submit.clone()
     }
 
-    /// What to tell the owner of an event, or why the sequence must be cancelled.
+    /// Applies a coordinator's event. It gives the update for the subscriber, or the reason why the
+    /// sequence must be cancelled.
     pub fn advance(&mut self, event: Event, now: Duration) -> Result<Option<Update>, ApiError> {
         match (event, self.phase) {
             (Event::Failed(failure), _) => Ok(Some(Update::Failed(failure.into()))),
             (Event::Accepted(accepted), Phase::Submitted { .. }) => self.accept(accepted, now),
             (_, Phase::Submitted { .. }) => {
-                Err(broken("it answered a request that it had not accepted"))
+                Err(protocol_error("it answered a request that it had not accepted"))
             }
             (Event::Finished(finished), Phase::Stopping { .. }) => {
                 Ok(Some(Update::Finished(finished)))
@@ -167,9 +174,9 @@ impl Flight {
             && self.submit.output.len() < self.submit.max_tokens as usize
             && (context..self.promised_context).contains(&(self.next_position as u32));
         if finished.reason() == Reason::Cancelled {
-            Err(broken("it cancelled a request that is still wanted"))
+            Err(protocol_error("it cancelled a request that is still wanted"))
         } else if self.next_position < self.submit.prompt.len() as u64 {
-            Err(broken("it finished before the prompt was scored"))
+            Err(protocol_error("it finished before the prompt was scored"))
         } else if is_cut {
             Ok(Update::Failed(reloaded("a shorter context")))
         } else {
@@ -183,10 +190,10 @@ impl Flight {
         let prompt_len = self.submit.prompt.len() as u64;
         let end = start + tokens.len() as u64;
         if start > self.next_position {
-            return Err(broken("it skipped tokens"));
+            return Err(protocol_error("it skipped tokens"));
         }
         if end > prompt_len + u64::from(self.submit.max_tokens) {
-            return Err(broken("it sent more tokens than were asked for"));
+            return Err(protocol_error("it sent more tokens than were asked for"));
         }
         if end <= self.next_position {
             return Ok(None);
@@ -195,17 +202,17 @@ impl Flight {
         let scored = prompt_len.saturating_sub(self.next_position) as usize;
         self.submit.output.extend(tokens.iter().skip(scored).map(|token| token.id));
         self.next_position = end;
-        self.fruitless_runs = 0;
+        self.failed_attempts = 0;
         Ok(Some(Update::Tokens(tokens)))
     }
 }
 
-/// The position of the first token that a request's owner is given.
+/// The position of the first token that the subscriber is given.
 fn first_position(submit: &Submit) -> u64 {
     if submit.score_prompt { 1 } else { submit.prompt.len() as u64 }
 }
 
-pub(super) fn broken(rule: &str) -> ApiError {
+pub(super) fn protocol_error(rule: &str) -> ApiError {
     ApiError::new(ErrorKind::Internal, format_args!("the coordinator broke the protocol: {rule}"))
 }
 
