@@ -1,12 +1,15 @@
 //! An OpenAI chat request, checked and put in the form that chat templates expect.
 //!
 //! - `arguments`: the arguments of an earlier call, as an object.
+//! - `effort`: the levels of reasoning effort.
 
 pub(crate) mod arguments;
+mod effort;
 
 use serde_json::{Map, Value};
 
-use crate::{Effort, Tool};
+use crate::Tool;
+pub use effort::Effort;
 
 /// Some templates spell a control token from the role, so a role cannot be free text.
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];

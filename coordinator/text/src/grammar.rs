@@ -7,6 +7,7 @@
 //! - `calls`: calls in a tool format.
 //! - `values`: arguments that are not written in JSON.
 //! - `check`: finished values, where a grammar enforces only a part of its schema.
+//! - `vocabulary`: a tokenizer in the form that llguidance compiles grammars against.
 //! - `cost`: the memory and the work that all this may take.
 
 mod calls;
@@ -20,20 +21,21 @@ mod pattern;
 mod schema;
 mod string_formats;
 mod values;
+pub(crate) mod vocabulary;
 
 use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use crate::guide::with_deep_stack;
 use crate::markup::formats::{Body, ToolFormat, harmony};
-use crate::{ConstraintError, GrammarVocabulary, Markup, OutputStart, Tool};
+use crate::{Markup, OutputStart, Tool};
 use calls::Callable;
 pub use check::Check;
 use cost::{Allowance, Meter, check_compile_bytes, compile_bytes};
 use lark::Lark;
 use normal::Rigor;
 use schema::Schema;
+use vocabulary::{GrammarVocabulary, MatcherError, with_deep_stack};
 
 /// How a demand is enforced.
 #[derive(Debug)]
@@ -106,8 +108,8 @@ pub struct GrammarError {
     pub problem: String,
 }
 
-impl From<ConstraintError> for GrammarError {
-    fn from(error: ConstraintError) -> Self {
+impl From<MatcherError> for GrammarError {
+    fn from(error: MatcherError) -> Self {
         error.to_string().into()
     }
 }
@@ -295,7 +297,7 @@ impl Demand<'_> {
 }
 
 /// llguidance's error, without its place in a grammar that the user has never seen.
-fn explain(error: ConstraintError) -> String {
+fn explain(error: MatcherError) -> String {
     let error = error.to_string();
     let cause = error.split_once("JSON schema: ").map_or(&*error, |(_, cause)| cause);
     match cause {

@@ -1,20 +1,43 @@
-//! Text in, tokens out, and back: everything between a request's JSON and a model's token ids.
+//! Everything between a request's JSON and a model's token ids, in both directions. Nothing here does
+//! I/O or is async.
 //!
-//! - `tokenizer`: byte-level BPE and SentencePiece vocabularies, built from GGUF metadata.
+//! Imports run one way, from the top of this list to the bottom:
+//!
+//! - `constraint`: which tokens may come next, given a grammar and bounds on reasoning.
+//! - `grammar`: turns JSON schemas and tools into the grammar of an output that obeys them.
+//! - `template`: renders the model's chat template, to text or to token ids.
 //! - `chat`: an OpenAI chat request, checked and put in the form that templates expect.
-//! - `template`: the model's chat template, rendered to text or to token ids.
-//! - `decoder`: generated tokens to whole characters, and an answer cut at stop strings.
-//! - `markup`: generated text to an answer, reasoning and tool calls.
-//! - `grammar`: schemas and tools to the grammar of an output that obeys them.
-//! - `guide`: which tokens may come next, given a grammar and bounds on reasoning.
-//! - `suggest`: what a mistyped name was meant to be.
+//! - `markup`: each family's tool-call and reasoning markers, and the parser that reads them.
+//! - `decoder`: turns generated tokens into whole characters, and cuts an answer at stop strings.
+//! - `tokenizer`: byte-level BPE and SentencePiece tokenizers, built from GGUF metadata.
+//! - `json`: reads and writes JSON as models do, and walks JSON schemas.
+//! - `suggest`: guesses what a mistyped name was meant to be.
+//!
+//! ```
+//! use covey_text::{ChatRequest, ChatTemplate, OutputParser, Parsed, ZonedDateTime};
+//! use serde_json::json;
+//!
+//! let source = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: <think>";
+//! let template = ChatTemplate::new(source, "<s>", "</s>")?;
+//! let request = ChatRequest::from_json(&json!({"messages": [{"role": "user", "content": "Hi"}]}))?;
+//! let prompt = template.render(&request, &ZonedDateTime::now())?;
+//! assert_eq!(prompt, "user: Hi\nassistant: <think>");
+//!
+//! // The template tells how the model marks its output, and that the prompt has opened the reasoning.
+//! let start = template.output_start(&request, &prompt);
+//! let mut parser = OutputParser::new(template.markup(false), [].into(), start.in_reasoning);
+//! let output = parser.push("A greeting.</think>Hello!");
+//! assert_eq!(output, [Parsed::Reasoning("A greeting.".into()), Parsed::Text("Hello!".into())]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
 mod chat;
+mod constraint;
 mod decoder;
 mod grammar;
-mod guide;
+mod json;
 mod markup;
 mod suggest;
 mod template;
@@ -25,17 +48,16 @@ mod fixtures;
 #[cfg(test)]
 mod reference;
 
-pub use chat::arguments::keep_long_integers;
-pub use chat::{ChatRequest, RequestError};
+pub use chat::{ChatRequest, Effort, RequestError};
+pub use constraint::{Allowed, ConstraintError, ConstraintSpec, OutputConstraint, TokenMask};
 pub use decoder::StreamDecoder;
 pub use grammar::cost::{Allowance, compile_bytes};
+pub use grammar::vocabulary::GrammarVocabulary;
 pub use grammar::{CallChoice, Check, Demand, Enforcement, Grammar, GrammarError};
-pub use guide::{
-    Allowed, ConstraintError, ConstraintSpec, GrammarVocabulary, OutputConstraint, TokenMask,
-};
 /// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
 pub use jiff::ZonedDateTime;
+pub use json::long_integers::keep_long_integers;
 pub use markup::{Ending, Markup, OutputParser, Parsed, Tool, after_reasoning};
 pub use suggest::did_you_mean;
-pub use template::{ChatTemplate, Effort, OutputStart, TemplateError};
+pub use template::{ChatTemplate, OutputStart, TemplateError};
 pub use tokenizer::{Tokenizer, TokenizerError};

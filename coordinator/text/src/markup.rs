@@ -5,18 +5,15 @@
 //! - `output`: the parser's events, with the rules for white space and stop strings.
 //! - `draft`: calls inside reasoning, which count only if it is never closed.
 //! - `call`: one call's name and arguments.
-//! - `literal`: JSON as models write it, to JSON.
 //! - `tagged`: arguments between tags, to JSON.
 //! - `quoted`: a call that such a value quotes.
 //! - `typed`: one value between tags, to the type that its schema gives it.
-//! - `values`: the types that a schema allows.
 //! - `fence`: code fences, in which markers are text.
 
 mod call;
 mod draft;
 mod fence;
 pub(crate) mod formats;
-pub(crate) mod literal;
 mod output;
 mod parser;
 mod quoted;
@@ -24,11 +21,9 @@ mod quoted;
 pub(crate) mod samples;
 mod tagged;
 mod typed;
-pub(crate) mod values;
 
 use serde_json::Value;
 
-pub(crate) use call::is_name;
 pub(crate) use formats::{HERMES, REASONING_FORMATS, ReasoningFormat, TOOL_FORMATS, ToolFormat};
 pub use output::{Ending, Parsed};
 pub use parser::OutputParser;
@@ -42,6 +37,16 @@ pub struct Tool {
     pub parameters: Value,
     /// Whether its arguments must fit the schema even when the call is the model's own choice.
     pub strict: bool,
+}
+
+/// How far a reader has come in a tool call.
+enum Progress {
+    Unfinished,
+    /// The call ended before `unread`, which the reader had to see to know that.
+    Complete {
+        unread: String,
+    },
+    Malformed,
 }
 
 /// The formats of one model's output. The default is plain text.

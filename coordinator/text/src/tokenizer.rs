@@ -1,13 +1,11 @@
 //! Text to tokens and tokens to bytes, from a GGUF file's metadata.
 //!
 //! - `vocabulary`: the metadata, checked and borrowed.
-//! - `ends`: the tokens that end a turn though the file does not say so.
 //! - `spelled`: control and user-defined tokens, which are found by their spelling.
 //! - `byte_level`, `sentencepiece`: the two ways from the remaining text to BPE's words.
 //! - `merges`: the BPE model that both use.
 
 mod byte_level;
-mod ends;
 mod merges;
 mod sentencepiece;
 mod spelled;
@@ -19,7 +17,7 @@ use covey_formats::{Metadata, MetadataError};
 use byte_level::ByteLevel;
 use sentencepiece::SentencePiece;
 use spelled::Spelled;
-use vocabulary::Vocabulary;
+use vocabulary::{Vocabulary, fallback_byte};
 
 /// Text is tokenized a window at a time. That bounds scratch memory, and the backtracking of the
 /// regex engine, which panics past its limit.
@@ -91,7 +89,7 @@ impl Tokenizer {
         for (_, text, ty) in vocabulary.entries() {
             match (ty, &encoder) {
                 (TokenType::Unused, _) => {}
-                (TokenType::Byte, _) => bytes.extend(sentencepiece::fallback_byte(text)),
+                (TokenType::Byte, _) => bytes.extend(fallback_byte(text)),
                 (TokenType::Normal, Encoder::ByteLevel(_)) => byte_level::decode(text, &mut bytes),
                 (TokenType::Normal, Encoder::SentencePiece(_)) => {
                     sentencepiece::decode(text, &mut bytes);

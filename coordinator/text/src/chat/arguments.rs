@@ -1,19 +1,13 @@
 //! The arguments of an earlier call, as the object that templates expect.
 
-use std::collections::HashMap;
+use serde_json::{Value, json};
 
-use serde_json::value::RawValue;
-use serde_json::{Map, Value, json};
-
-use crate::markup::literal::{LiteralReader, is_integer};
+use crate::json::literal::LiteralReader;
+use crate::json::long_integers::restore_integers;
 
 /// What is not an object, such as the arguments of a call that was cut short, is shown under this
 /// key. Refusing it would end the conversation, since the client sends it with every later turn.
 const INVALID_KEY: &str = "invalid_arguments";
-
-/// A `Value` would round an integer beyond 64 bits, so an object with this one key, a Unicode
-/// noncharacter, holds its digits.
-const DIGITS_KEY: &str = "\u{FDD3}";
 
 /// The object for whatever a client sent as a call's arguments.
 pub(crate) fn object(arguments: &Value) -> Value {
@@ -23,23 +17,6 @@ pub(crate) fn object(arguments: &Value) -> Value {
         other => Some(other.clone()),
     };
     read.filter(Value::is_object).unwrap_or_else(|| json!({INVALID_KEY: arguments}))
-}
-
-/// The digits of a long integer in what [`object`] returned.
-pub(crate) fn digits(object: &Map<String, Value>) -> Option<&str> {
-    object.get(DIGITS_KEY)?.as_str().filter(|text| object.len() == 1 && is_integer(text))
-}
-
-/// Gives a request's `messages` back the integers that were rounded when `json` was parsed into
-/// `body`, in a form that only a [`ChatRequest`](crate::ChatRequest) reads. Some APIs send a call's
-/// arguments as an object, and a model that is shown a rounded id goes on to use it.
-pub fn keep_long_integers(body: &mut Value, json: &[u8]) {
-    if let Some(messages) = body.get_mut("messages").filter(|messages| has_large_float(messages))
-        && let Ok(fields) = serde_json::from_slice::<HashMap<String, &RawValue>>(json)
-        && let Some(raw) = fields.get("messages")
-    {
-        restore_integers(messages, raw);
-    }
 }
 
 fn parse(text: &str) -> Option<Value> {
@@ -55,34 +32,4 @@ fn parse(text: &str) -> Option<Value> {
         _ => restore_integers(&mut value, serde_json::from_str(&json).ok()?)?,
     }
     Some(value)
-}
-
-/// Puts back the integers of `raw` that were rounded when it was parsed into `value`.
-fn restore_integers(value: &mut Value, raw: &RawValue) -> Option<()> {
-    match value {
-        _ if !has_large_float(value) => {}
-        Value::Array(items) => {
-            let raw_items: Vec<&RawValue> = serde_json::from_str(raw.get()).ok()?;
-            for (item, raw) in items.iter_mut().zip(raw_items) {
-                restore_integers(item, raw)?;
-            }
-        }
-        Value::Object(members) => {
-            let raw_members: HashMap<String, &RawValue> = serde_json::from_str(raw.get()).ok()?;
-            for (key, member) in members {
-                restore_integers(member, raw_members.get(key)?)?;
-            }
-        }
-        _ if is_integer(raw.get()) => *value = json!({DIGITS_KEY: raw.get()}),
-        _ => {}
-    }
-    Some(())
-}
-
-fn has_large_float(value: &Value) -> bool {
-    match value {
-        Value::Array(items) => items.iter().any(has_large_float),
-        Value::Object(members) => members.values().any(has_large_float),
-        other => other.is_f64() && other.as_f64().is_some_and(|x| x.abs() >= i64::MAX as f64),
-    }
 }

@@ -4,8 +4,7 @@ use super::GrammarError;
 use super::lark::Lark;
 use super::schema::Schema;
 use super::values::Arguments;
-use crate::markup::formats::{Body, CALL_ID, NameSuffix, ToolFormat};
-use crate::markup::is_name;
+use crate::markup::formats::{Body, CALL_ID, NameSuffix, ToolFormat, is_name};
 
 /// As long as any API allows, and well within what the parser takes for a name.
 const MAX_NAME_BYTES: usize = 256;

@@ -7,8 +7,8 @@ use jsonschema::{Draft, Keyword, PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
 
 use super::cost::Meter;
-use super::schema::children;
-use crate::guide::with_deep_stack;
+use super::vocabulary::with_deep_stack;
+use crate::json::schema::children;
 
 /// The objects in a schema. One inside another, they are the deepest that a compiler can recurse.
 const MAX_OBJECTS: usize = 8192;

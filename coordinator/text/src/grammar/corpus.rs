@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Map, Value, json};
 
-use crate::guide::tests::{END, Markers, Run, demand, lexicon};
+use crate::constraint::tests::{END, Markers, Run, demand, lexicon};
 use crate::markup::formats::Body;
 use crate::markup::samples::CALLS;
 use crate::{CallChoice, Demand, GrammarVocabulary, Parsed, Tool};

@@ -22,7 +22,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use serde_json::{Value, json};
 
 use super::cost::Meter;
-use crate::markup::values::{listed, target};
+use crate::json::schema::{listed, target};
 
 /// Once unions under one `allOf` have given this many combinations, the rest are left out.
 const MAX_COMBINATIONS: usize = 32;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::cost::Meter;
 use super::normal::{Normal, Rigor, normalize};
 use super::{Check, GrammarError};
-use crate::markup::values::branches;
+use crate::json::schema::{branches, children, required};
 
 /// What an answer, or the arguments of one tool, are held to.
 pub(super) struct Schema<'a> {
@@ -111,15 +111,6 @@ pub(super) fn parameters(given: &Value) -> Value {
         schema["additionalProperties"] = false.into();
     }
     schema
-}
-
-pub(super) fn required(schema: &Value) -> impl Iterator<Item = &str> {
-    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
-}
-
-pub(super) fn children(value: &Value) -> impl Iterator<Item = &Value> {
-    let members = value.as_object().into_iter().flat_map(|object| object.values());
-    members.chain(value.as_array().into_iter().flatten())
 }
 
 fn move_references(schema: &mut Value, name: &str) {

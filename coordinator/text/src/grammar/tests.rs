@@ -2,7 +2,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 use super::*;
 use crate::Parsed::{CallArguments, CallEnd, CallName, Text};
-use crate::guide::tests::{END, Markers, Run, demand, lexicon};
+use crate::constraint::tests::{END, Markers, Run, demand, lexicon};
 use crate::markup::{samples::CALLS, tests::tool};
 
 const KINDS: [Markers; 3] = [Markers::Control, Markers::UserDefined, Markers::Spelled];

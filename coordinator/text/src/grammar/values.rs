@@ -9,9 +9,10 @@ use llguidance::regex_to_lark;
 use serde_json::Value;
 
 use super::lark::{Lark, TEXT, quoted};
-use super::schema::{Schema, required, standalone, unlisted};
-use crate::markup::formats::{GEMMA_QUOTE, Tags};
-use crate::markup::values::{Branch, branches, listed, resolve};
+use super::schema::{Schema, standalone, unlisted};
+use crate::json::literal::GEMMA_QUOTE;
+use crate::json::schema::{Branch, branches, listed, required, resolve};
+use crate::markup::formats::Tags;
 
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
 const FREE_KEY: &str = "/[a-zA-Z0-9_][a-zA-Z0-9_.-]*/";

@@ -7,29 +7,17 @@ use std::ops::Range;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::Tool;
-use super::formats::{Body, CALL_ID, NameSuffix, ToolFormat};
-use super::literal::LiteralReader;
+use super::formats::{Body, CALL_ID, MAX_HEAD_BYTES, NameSuffix, ToolFormat, is_name};
 use super::tagged::TaggedReader;
-use super::values::parameter_names;
-
-/// A name with what stands around it. Past this, the text was not a call.
-pub(super) const MAX_HEAD_BYTES: usize = 512;
+use super::{Progress, Tool};
+use crate::json::literal::LiteralReader;
+use crate::json::schema::parameter_names;
 
 /// The keys under which a call that is one JSON object has its arguments.
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
 
 /// The other keys that such an object may have.
 const ENVELOPE_KEYS: [&str; 3] = ["name", "type", "id"];
-
-pub(super) enum Progress {
-    Unfinished,
-    /// The call ended before `unread`, which the reader had to see to know that.
-    Complete {
-        unread: String,
-    },
-    Malformed,
-}
 
 #[derive(Debug, Clone)]
 pub(super) struct CallReader {
@@ -237,8 +225,4 @@ fn name_in<'a>(head: &'a str, [before, after]: [&str; 2], suffix: NameSuffix) ->
         NameSuffix::Id => name.find(CALL_ID),
     };
     Some(&name[..cut.unwrap_or(name.len())])
-}
-
-pub(crate) fn is_name(text: &str) -> bool {
-    !text.is_empty() && !text.contains(['\n', '<', '>', '"'])
 }

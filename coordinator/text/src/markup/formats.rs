@@ -3,7 +3,8 @@
 
 use serde_json::Value;
 
-use crate::template::dumps;
+use crate::json::dumps::dumps;
+use crate::json::literal::GEMMA_QUOTE;
 
 /// What stands before and after something.
 pub(crate) type Around = [&'static str; 2];
@@ -63,8 +64,8 @@ pub(crate) struct ReasoningFormat {
     pub gap: &'static str,
 }
 
-/// Gemma writes this on both sides of a string, and escapes nothing inside.
-pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
+/// A name with what stands around it. Past this, the text was not a call.
+pub(super) const MAX_HEAD_BYTES: usize = 512;
 
 /// Llama 3 may put this before a bare call. It is usually a control token, which has no text.
 pub(crate) const PYTHON_TAG: &str = "<|python_tag|>";
@@ -344,4 +345,9 @@ impl ToolFormat {
             (true, _) => section(calls.collect()),
         }
     }
+}
+
+/// Whether a text can be the name of a tool in a call of any format.
+pub(crate) fn is_name(text: &str) -> bool {
+    !text.is_empty() && !text.contains(['\n', '<', '>', '"'])
 }

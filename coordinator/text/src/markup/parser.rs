@@ -9,12 +9,12 @@ mod finish;
 use std::mem::take;
 use std::sync::Arc;
 
-use super::call::{CallReader, MAX_HEAD_BYTES, Progress};
+use super::call::CallReader;
 use super::draft::Draft;
 use super::fence::Fence;
-use super::formats::{Body, PYTHON_TAG, ToolFormat, harmony};
+use super::formats::{Body, MAX_HEAD_BYTES, PYTHON_TAG, ToolFormat, harmony};
 use super::output::Output;
-use super::{Ending, Markup, Parsed, Tool};
+use super::{Ending, Markup, Parsed, Progress, Tool};
 use crate::Tokenizer;
 use crate::decoder::StopStrings;
 

@@ -1,8 +1,7 @@
 //! A value between tags may quote a whole call, as a file about tool calls does. The markers that close
 //! the quoted call then belong to the value.
 
-use super::call::{MAX_HEAD_BYTES, is_name};
-use super::formats::{Tags, ToolFormat};
+use super::formats::{MAX_HEAD_BYTES, Tags, ToolFormat, is_name};
 
 /// Follows the text of one value.
 #[derive(Debug, Clone, Default)]

@@ -7,11 +7,11 @@ use std::mem::take;
 
 use serde_json::Value;
 
-use super::call::{MAX_HEAD_BYTES, Progress};
-use super::formats::{Tags, ToolFormat};
+use super::Progress;
+use super::formats::{MAX_HEAD_BYTES, Tags, ToolFormat};
 use super::quoted::QuotedCall;
 use super::typed::{Types, ValueReader};
-use super::values::{argument_branches, parameter_names};
+use crate::json::schema::{argument_branches, parameter_names};
 
 /// Reads all that follows a tool's name.
 #[derive(Debug, Clone)]

@@ -6,8 +6,8 @@ use serde_json::json;
 use super::Parsed::{CallArguments, CallEnd, CallName, Reasoning, Text};
 use super::samples::CALLS;
 use super::typed::{Types, ValueReader};
-use super::values::argument_branches;
 use super::*;
+use crate::json::schema::argument_branches;
 use crate::{ChatRequest, ChatTemplate, ZonedDateTime, reference};
 
 pub(crate) fn markup(format: &str) -> Markup {

@@ -1,7 +1,7 @@
 //! A value between tags takes its type from the tool's schema, as early as its text allows.
 
-use super::literal::{LiteralReader, is_integer, push_escaped};
-use super::values::Branch;
+use crate::json::literal::{LiteralReader, is_integer, push_escaped};
+use crate::json::schema::Branch;
 
 /// A list or an object that breaks within this length is passed on as a string, for the tool to
 /// complain of. A longer one has been sent in part by then.

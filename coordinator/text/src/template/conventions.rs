@@ -4,10 +4,10 @@
 use serde_json::{Map, Value, json};
 
 use super::Probe;
-use super::json::dumps;
 use super::turns::text;
 use crate::ChatRequest;
 use crate::chat::arguments;
+use crate::json::dumps::dumps;
 
 /// Where templates look for earlier reasoning. Every template gets the first.
 const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];

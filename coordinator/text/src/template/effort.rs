@@ -3,46 +3,12 @@
 use serde_json::{Map, Value, json};
 
 use super::Probe;
+use crate::Effort;
 
 const VARIABLE: &str = "reasoning_effort";
 
-/// How hard a model should reason.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-#[allow(missing_docs, reason = "the names are the levels")]
-pub enum Effort {
-    None,
-    Minimal,
-    Low,
-    Medium,
-    High,
-    XHigh,
-    Max,
-}
-
-const ALL: [Effort; 7] = [
-    Effort::None,
-    Effort::Minimal,
-    Effort::Low,
-    Effort::Medium,
-    Effort::High,
-    Effort::XHigh,
-    Effort::Max,
-];
-
 /// The levels of a template that does not show which it knows.
 const USUAL: [Effort; 3] = [Effort::Low, Effort::Medium, Effort::High];
-
-impl Effort {
-    /// The level that OpenAI's API gives this name.
-    pub fn named(name: &str) -> Option<Self> {
-        ALL.into_iter().find(|level| level.name() == name)
-    }
-
-    /// The level's name in OpenAI's API, and in templates.
-    pub fn name(self) -> &'static str {
-        ["none", "minimal", "low", "medium", "high", "xhigh", "max"][self as usize]
-    }
-}
 
 /// The levels that one template takes.
 #[derive(Debug, Clone, Default)]
@@ -66,10 +32,10 @@ impl Levels {
             probe(variables).to_lowercase()
         };
         let unknown = render("@level@");
-        let prompts = ALL.map(|level| render(level.name()));
+        let prompts = Effort::ALL.map(|level| render(level.name()));
         let prompt = |level: Effort| &prompts[level as usize];
         let (refused, accepted): (Vec<_>, Vec<_>) =
-            ALL.into_iter().partition(|&level| prompt(level).is_empty());
+            Effort::ALL.into_iter().partition(|&level| prompt(level).is_empty());
         let (mut taken, others): (Vec<_>, Vec<_>) =
             accepted.into_iter().partition(|&level| *prompt(level) != unknown);
         if unknown.contains("@level@") || taken.is_empty() {

@@ -4,9 +4,9 @@
 use serde_json::{Map, Value, json};
 
 use super::conventions::probe_tools;
-use super::json::dumps;
 use super::turns::{self, append, is_system, text};
 use super::{Own, Probe, schemas};
+use crate::json::dumps::dumps;
 use crate::markup::formats::{Body, NameSuffix, ToolFormat};
 
 /// What a template does with a conversation, as trial renderings show.

@@ -11,9 +11,9 @@ use minijinja::value::ValueKind;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
-use super::python::{self, Digits};
-use super::{TemplateError, json, marks};
-use crate::chat::arguments;
+use super::json::{self, Digits};
+use super::{TemplateError, marks, python};
+use crate::json::long_integers;
 
 /// One unit of fuel pays for an instruction or for 64 bytes, so it bounds both time and memory.
 const BASE_FUEL: u64 = 2_000_000;
@@ -38,7 +38,7 @@ fn convert(json: &Json, text_bytes: &mut u64) -> Value {
             Value::from(items.iter().map(|item| convert(item, text_bytes)).collect::<Vec<_>>())
         }
         Json::Object(object) => {
-            if let Some(digits) = arguments::digits(object) {
+            if let Some(digits) = long_integers::digits(object) {
                 return Value::from_object(Digits(digits.into()));
             }
             *text_bytes += object.keys().map(|key| key.len() as u64).sum::<u64>();

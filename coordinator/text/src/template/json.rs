@@ -1,16 +1,32 @@
 //! The `tojson` filter as transformers defines it: Python's `json.dumps`, with no HTML escapes.
 //! The same writer gives Python's `repr` of lists and dictionaries.
 
-use minijinja::value::{Kwargs, ValueKind};
+use std::fmt;
+use std::sync::Arc;
+
+use minijinja::value::{Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
 
-use super::python::{self, Digits};
-use crate::chat::arguments;
+use crate::json::dumps::python_float;
 
 /// Deeper than any request, which the JSON parser limits; a namespace can contain itself.
 const MAX_DEPTH: usize = 256;
 const MAX_INDENT: usize = 64;
 const BYTES_PER_FUEL: usize = 16;
+
+/// An integer of any length, which templates can only print.
+#[derive(Debug)]
+pub(super) struct Digits(pub String);
+
+impl Object for Digits {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
 
 /// `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`.
 pub(super) fn tojson(
@@ -44,26 +60,6 @@ pub(super) fn repr(state: &State, value: &Value) -> Result<String, Error> {
     let mut writer = Writer { is_python: true, ..Writer::new(state) };
     writer.value(value, 0)?;
     Ok(writer.out)
-}
-
-/// `json.dumps` with its default separators, which is how models have seen JSON in prompts.
-pub(crate) fn dumps(value: &serde_json::Value) -> String {
-    use serde_json::Value::{Array, Object, String};
-    match value {
-        Array(items) => format!("[{}]", items.iter().map(dumps).collect::<Vec<_>>().join(", ")),
-        Object(object) => {
-            if let Some(digits) = arguments::digits(object) {
-                return digits.into();
-            }
-            let entry =
-                |(key, value): (&_, _)| format!("{}: {}", String(Clone::clone(key)), dumps(value));
-            format!("{{{}}}", object.iter().map(entry).collect::<Vec<_>>().join(", "))
-        }
-        scalar => match scalar.as_f64().filter(|_| scalar.is_f64()) {
-            Some(number) => python::float(number),
-            None => scalar.to_string(),
-        },
-    }
 }
 
 fn indent_text(indent: Value) -> Result<String, Error> {
@@ -120,7 +116,7 @@ impl<'a, 'template, 'env> Writer<'a, 'template, 'env> {
             ValueKind::Bool => self.write(if value.is_true() { "true" } else { "false" }),
             ValueKind::Number if value.is_integer() => self.write(&value.to_string()),
             ValueKind::Number => {
-                self.write(&python::float(value.clone().try_into()?).replace("inf", "Infinity"))
+                self.write(&python_float(value.clone().try_into()?).replace("inf", "Infinity"))
             }
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable => {

@@ -1,41 +1,17 @@
 //! What Python does with text and numbers, where minijinja does otherwise or nothing.
 
-use std::fmt;
-use std::sync::Arc;
-
-use minijinja::value::{Kwargs, Object, ObjectRepr, Tuple, ValueKind, from_args};
+use minijinja::value::{Kwargs, Tuple, ValueKind, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
 
 use super::json;
-
-/// An integer of any length, which templates can only print.
-#[derive(Debug)]
-pub(super) struct Digits(pub String);
-
-impl Object for Digits {
-    fn repr(self: &Arc<Self>) -> ObjectRepr {
-        ObjectRepr::Plain
-    }
-
-    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-/// Python's `repr` of a float. Rust's shortest form switches to an exponent where Python's does,
-/// but writes it bare.
-pub(super) fn float(number: f64) -> String {
-    let text = format!("{number:?}");
-    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
-        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
-        _ => text,
-    }
-}
+use crate::json::dumps::python_float;
 
 /// Python's `str`.
 pub(super) fn string(state: &State, value: &Value) -> Result<Value, Error> {
     match value.kind() {
-        ValueKind::Number if !value.is_integer() => Ok(float(value.clone().try_into()?).into()),
+        ValueKind::Number if !value.is_integer() => {
+            Ok(python_float(value.clone().try_into()?).into())
+        }
         ValueKind::Seq | ValueKind::Map if !value.is_tuple() => {
             json::repr(state, value).map(Value::from)
         }

@@ -3,8 +3,8 @@
 
 use serde_json::{Value, json};
 
-use super::json::dumps;
 use super::turns::text;
+use crate::json::dumps::dumps;
 
 /// Gives a tool the fields that templates take for granted.
 pub(super) fn complete(tool: &mut Value) {

@@ -6,10 +6,8 @@ use covey_formats::vocabulary::TokenType;
 use tokenizers::Model;
 use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 
-use super::{TokenizerError, Vocabulary};
-
-/// Two pieces that join into a third.
-pub(super) type Pair<'a> = (&'a str, &'a str);
+use super::TokenizerError;
+use super::vocabulary::{Pair, Vocabulary};
 
 /// The model caches 10,000 words at 32 bytes a letter. Long words would make that 80 MB, so the cache
 /// is emptied each time that this much text in long words has passed.

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use covey_formats::vocabulary::{SpacePrefix, TokenType};
 use tokenizers::models::bpe::BPE;
 
-use super::merges::{Merges, Pair};
-use super::{TokenizerError, Vocabulary};
+use super::TokenizerError;
+use super::merges::Merges;
+use super::vocabulary::{Pair, Vocabulary};
 
 const SPACE: &str = "▁";
 
@@ -63,9 +64,4 @@ fn pairs_by_score<'a>(vocabulary: &Vocabulary<'a>) -> impl Iterator<Item = Pair<
 
 pub(super) fn decode(piece: &str, bytes: &mut Vec<u8>) {
     bytes.extend_from_slice(piece.replace(SPACE, " ").as_bytes());
-}
-
-/// The byte that a piece such as `<0x0A>` stands for.
-pub(super) fn fallback_byte(piece: &str) -> Option<u8> {
-    u8::from_str_radix(piece.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }

@@ -1,11 +1,16 @@
 //! The `tokenizer.*` keys of a GGUF file, checked and borrowed.
+//!
+//! - `end_tokens`: the tokens that end a turn though the file does not say so.
+
+mod end_tokens;
 
 use covey_formats::vocabulary::{Scheme, TokenType, keys};
 use covey_formats::{Metadata, Strings};
 
-use super::merges::Pair;
-use super::sentencepiece::fallback_byte;
-use super::{TokenizerError, ends};
+use super::TokenizerError;
+
+/// Two pieces that join into a third.
+pub(super) type Pair<'a> = (&'a str, &'a str);
 
 /// Tokens that begin a turn or its text. Typed as normal, they would reach the model in pieces.
 const TURN_MARKERS: [&str; 5] =
@@ -47,7 +52,7 @@ impl<'a> Vocabulary<'a> {
         if vocabulary.merges.is_none() {
             one_for_each(keys::SCORES, vocabulary.scores.len(), tokens.len())?;
         }
-        let known_ends = ends::known(&vocabulary);
+        let known_ends = end_tokens::known(&vocabulary);
         vocabulary.end_tokens = [vocabulary.stated_ends(metadata)?, known_ends.clone()].concat();
         vocabulary.end_tokens.sort_unstable();
         vocabulary.end_tokens.dedup();
@@ -166,4 +171,9 @@ fn one_for_each(key: &str, items: usize, tokens: usize) -> Result<(), TokenizerE
         return Ok(());
     }
     Err(TokenizerError::Damaged(format!("{key} has {items} items for {tokens} tokens")))
+}
+
+/// The byte that a piece such as `<0x0A>` stands for.
+pub(super) fn fallback_byte(piece: &str) -> Option<u8> {
+    u8::from_str_radix(piece.strip_prefix("<0x")?.strip_suffix('>')?, 16).ok()
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value, json};
 
 use super::{Normalizer, is_any, lengths, resolved};
-use crate::grammar::schema::required;
+use crate::json::schema::required;
 
 pub(super) const KEYWORDS: [&str; 8] = [
     "properties",

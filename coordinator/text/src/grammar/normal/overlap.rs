@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::resolved;
-use crate::grammar::schema::required;
+use crate::json::schema::required;
 
 /// After this many comparisons in one schema, an overlap is assumed.
 const MAX_COMPARISONS: usize = 200_000;

@@ -2,7 +2,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 
-use crate::guide::tests::{END, Markers, Run, demand, lexicon};
+use crate::constraint::tests::{END, Markers, Run, demand, lexicon};
 use crate::{CallChoice, Demand, Enforcement, GrammarError};
 
 fn answering(schema: &Value) -> Demand<'_> {

@@ -8,7 +8,6 @@ use llguidance::earley::Parser;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use super::ConstraintError;
 use crate::Tokenizer;
 
 /// A state takes a kilobyte or two, and every constrained sequence has a lexer of its own.
@@ -22,10 +21,24 @@ const MAX_MASK_ITEMS: usize = 400_000;
 /// Room for the deepest schema that has a normal form.
 const STACK_BYTES: usize = 64 << 20;
 
+/// llguidance cannot compile a grammar, or cannot follow it any further.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct MatcherError(pub String);
+
+impl MatcherError {
+    /// Keeps the first lines of llguidance's message. Its internal state and backtraces follow them.
+    pub fn new(cause: impl ToString) -> Self {
+        let cause = cause.to_string();
+        let lines = cause.lines().map(str::trim).take_while(|line| !line.starts_with('<'));
+        Self(lines.take(6).collect::<Vec<_>>().join("; "))
+    }
+}
+
 /// A tokenizer, with the tables that grammars need. Those are built for the first grammar.
 pub struct GrammarVocabulary {
     tokenizer: Arc<Tokenizer>,
-    factory: OnceLock<Result<ParserFactory, ConstraintError>>,
+    factory: OnceLock<Result<ParserFactory, MatcherError>>,
 }
 
 /// A compiled grammar, before its first token.
@@ -64,42 +77,39 @@ impl GrammarVocabulary {
         fits
     }
 
-    pub(super) fn all_but_end_tokens(&self) -> SimpleVob {
+    pub(crate) fn all_but_end_tokens(&self) -> SimpleVob {
         let mut mask = SimpleVob::alloc_ones(self.tokenizer.vocabulary_size());
         self.tokenizer.end_tokens().iter().for_each(|&token| mask.disallow_token(token));
         mask
     }
 
     /// Compiles a grammar that allows at least one token. It needs a deep stack.
-    pub(crate) fn compile(&self, lark: String) -> Result<Compiled, ConstraintError> {
+    pub(crate) fn compile(&self, lark: String) -> Result<Compiled, MatcherError> {
         let factory = self.factory.get_or_init(|| build_factory(&self.tokenizer));
         let parser =
             factory.as_ref().map_err(Clone::clone)?.create_parser(TopLevelGrammar::from_lark(lark));
-        let token_parser = parser.map_err(ConstraintError::new)?;
+        let token_parser = parser.map_err(MatcherError::new)?;
         let parser = token_parser.parser.clone();
         let mut matcher = Matcher::new(Ok(token_parser));
-        matcher.compute_mask().map_err(ConstraintError::new)?;
+        matcher.compute_mask().map_err(MatcherError::new)?;
         Ok(Compiled { matcher, parser })
     }
 }
 
 /// Compilers recurse through schemas and their references, and an overflow would end the process.
-pub(crate) fn with_deep_stack<T: Send>(
-    work: impl FnOnce() -> T + Send,
-) -> Result<T, ConstraintError> {
+pub(crate) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, MatcherError> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
         thread
-            .map_err(ConstraintError::new)?
+            .map_err(MatcherError::new)?
             .join()
-            .map_err(|_| ConstraintError::new("the compiler failed"))
+            .map_err(|_| MatcherError::new("the compiler failed"))
     })
 }
 
-fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, ConstraintError> {
+fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, MatcherError> {
     let ends = tokenizer.end_tokens();
-    let first_end =
-        *ends.first().ok_or_else(|| ConstraintError::new("the model has no end token"))?;
+    let first_end = *ends.first().ok_or_else(|| MatcherError::new("the model has no end token"))?;
     // A marked token matches only where a grammar names its id.
     let word = |token| match tokenizer.token_bytes(token) {
         bytes if tokenizer.is_control(token) || ends.contains(&token) => {
@@ -114,7 +124,7 @@ fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, ConstraintError
     // With a real tokenizer llguidance would look ahead through all text that the grammar forces, at
     // a cost that none of its limits bounds. Without one, the model chooses that text's tokens.
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-    let mut factory = ParserFactory::new_simple(&environment).map_err(ConstraintError::new)?;
+    let mut factory = ParserFactory::new_simple(&environment).map_err(MatcherError::new)?;
     let limits = factory.quiet().limits_mut();
     limits.max_lexer_states = MAX_LEXER_STATES;
     limits.verbose_errors = false;

@@ -3,11 +3,9 @@
 //! A guide is a pure function of its rules and the tokens so far, so one that is made anew and given
 //! the same tokens steers the same way.
 //!
-//! - `lexicon`: a vocabulary as llguidance takes it.
-//! - `loops`: tells reasoning that goes in circles.
+//! - `repetition`: detects reasoning that is stuck in a loop.
 
-mod lexicon;
-mod loops;
+mod repetition;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,12 +15,10 @@ use llguidance::earley::Parser;
 use llguidance::toktrie::SimpleVob;
 use serde_json::Value;
 
-use lexicon::Compiled;
-pub use lexicon::GrammarVocabulary;
-pub(crate) use lexicon::with_deep_stack;
-use loops::LoopGuard;
+use repetition::LoopGuard;
 
 use crate::grammar::cost::{Allowance, OUT_OF_MEMORY, compile_bytes};
+use crate::grammar::vocabulary::{Compiled, GrammarVocabulary, MatcherError, with_deep_stack};
 use crate::markup::formats::harmony;
 use crate::{Grammar, Markup, OutputParser, StreamDecoder, Tool};
 
@@ -57,12 +53,9 @@ pub enum ConstraintError {
     OutOfMemory,
 }
 
-impl ConstraintError {
-    /// llguidance's own state and backtraces follow its first lines.
-    fn new(cause: impl ToString) -> Self {
-        let cause = cause.to_string();
-        let lines = cause.lines().map(str::trim).take_while(|line| !line.starts_with('<'));
-        Self::Grammar(lines.take(6).collect::<Vec<_>>().join("; "))
+impl From<MatcherError> for ConstraintError {
+    fn from(error: MatcherError) -> Self {
+        Self::Grammar(error.0)
     }
 }
 
@@ -227,7 +220,7 @@ impl OutputConstraint {
         let Reasoning { close, close_tokens, was_closed, .. } = &self.reasoning;
         match (&mut self.grammar, &close_tokens[..]) {
             (Some(GrammarState { matcher, is_engaged: true, .. }), _) => {
-                only(Allowed::of(&matcher.compute_mask_or_eos().map_err(ConstraintError::new)?))
+                only(Allowed::of(&matcher.compute_mask_or_eos().map_err(MatcherError::new)?))
             }
             _ if *was_closed || !self.parser.in_reasoning() => only(Allowed::All),
             (_, &[token]) => Ok(TokenMask { allowed: Allowed::All, in_place_of_end: Some(token) }),
@@ -273,11 +266,9 @@ impl OutputConstraint {
         let is_open = self.parser.has_open_reasoning();
         if *is_engaged {
             *parser_bytes += BYTES_PER_TOKEN;
-            matcher.consume_token(token).map_err(ConstraintError::new)?;
+            matcher.consume_token(token).map_err(MatcherError::new)?;
             if is_open && !was_open {
-                matcher
-                    .consume_tokens(&self.reasoning.close_tokens)
-                    .map_err(ConstraintError::new)?;
+                matcher.consume_tokens(&self.reasoning.close_tokens).map_err(MatcherError::new)?;
                 *is_engaged = false;
             } else if let Some(waiting) = before_call.take_if(|_| self.parser.is_past_draft()) {
                 *matcher = waiting;

@@ -7,14 +7,14 @@ use serde_json::Value;
 const MAX_SCHEMA_VISITS: usize = 256;
 
 /// The names of the parameters that a tool's schema lists.
-pub(super) fn parameter_names(root: &Value) -> Vec<&str> {
+pub(crate) fn parameter_names(root: &Value) -> Vec<&str> {
     let objects = branches(root, root).into_iter();
     let listings = objects.filter_map(|object| object.schema["properties"].as_object());
     listings.flat_map(|properties| properties.keys().map(String::as_str)).collect()
 }
 
 /// The alternatives that a tool's schema gives one argument.
-pub(super) fn argument_branches<'a>(root: &'a Value, key: &str) -> Vec<Branch<'a>> {
+pub(crate) fn argument_branches<'a>(root: &'a Value, key: &str) -> Vec<Branch<'a>> {
     let whole = resolve(root, root);
     let objects = branches(root, root).into_iter().map(|object| object.schema);
     let listed =
@@ -72,6 +72,17 @@ pub(crate) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<Branch<'a>
 pub(crate) fn listed(schema: &Value) -> Option<&[Value]> {
     let constant = schema.get("const").map(std::slice::from_ref);
     constant.or(schema["enum"].as_array().map(Vec::as_slice))
+}
+
+/// The names in a schema's `required`.
+pub(crate) fn required(schema: &Value) -> impl Iterator<Item = &str> {
+    schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+/// The members of an object, or the items of an array.
+pub(crate) fn children(value: &Value) -> impl Iterator<Item = &Value> {
+    let members = value.as_object().into_iter().flat_map(|object| object.values());
+    members.chain(value.as_array().into_iter().flatten())
 }
 
 fn type_of(value: &Value) -> &'static str {

@@ -8,7 +8,8 @@ use std::mem::take;
 
 use serde_json::{Number, Value};
 
-use super::formats::GEMMA_QUOTE;
+/// Gemma writes this on both sides of a string, and escapes nothing inside.
+pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
 /// The deepest nesting. A request may have 64 levels, and a call must fit when it comes back in one.
 const MAX_DEPTH: usize = 56;
@@ -258,7 +259,7 @@ pub(crate) fn is_integer(text: &str) -> bool {
 }
 
 /// Adds a character to the inside of a JSON string.
-pub(super) fn push_escaped(json: &mut String, c: char) {
+pub(crate) fn push_escaped(json: &mut String, c: char) {
     if matches!(c, '"' | '\\' | ..' ') {
         let quoted = Value::from(c.to_string()).to_string();
         json.push_str(&quoted[1..quoted.len() - 1]);
