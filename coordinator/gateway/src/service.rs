@@ -227,7 +227,7 @@ impl Service {
         // Counting messages allocates nothing, so the work can start with the base amount.
         let min_bytes = BASE_BYTES;
         let models = self.models.clone();
-        let attempt = move |workspace: &Workspace| {
+        let attempt = move |workspace: &Workspace| -> Result<Attempt<T, F>, ApiError> {
             let tree_bytes = tree_bytes(&body)?;
             if length == PromptLength::Bounded
                 && tree_bytes > MAX_UNCOUNTED_BYTES

@@ -11,10 +11,10 @@ use serde_json::{Map, Value};
 use crate::Tool;
 pub use effort::Effort;
 
-/// Some templates spell a control token from the role, so a role cannot be free text.
+/// Some templates build a control token from the role, so a role cannot be free text.
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];
 
-/// Variables that come from the request's own fields or from the model.
+/// The template variables that come from the request's own fields or from the model.
 const RESERVED: [&str; 4] = ["messages", "tools", "bos_token", "eos_token"];
 
 /// A field of a chat request that cannot be used.
@@ -23,7 +23,7 @@ const RESERVED: [&str; 4] = ["messages", "tools", "bos_token", "eos_token"];
 pub struct RequestError {
     /// The field's path, as OpenAI's errors give it: `messages[1].content`.
     pub param: String,
-    /// What is wrong with it.
+    /// What is wrong with the field.
     pub problem: String,
 }
 
@@ -37,7 +37,7 @@ pub struct ChatRequest {
     pub(crate) messages: Vec<Map<String, Value>>,
     pub(crate) tools: Vec<Value>,
     pub(crate) add_generation_prompt: bool,
-    /// Whether the output goes on from the last message, where otherwise it begins a turn.
+    /// Whether the output continues the last message. Otherwise it begins a new turn.
     pub(crate) is_continued: bool,
     pub(crate) effort: Option<Effort>,
     pub(crate) kwargs: Map<String, Value>,
@@ -82,7 +82,8 @@ impl ChatRequest {
         !self.tools.is_empty()
     }
 
-    /// Texts that every template shows: what messages say, calls' arguments and tools' descriptions.
+    /// Lists the texts that every template renders: messages' content, tool calls' arguments and
+    /// tools' descriptions.
     pub fn shown_texts(&self) -> impl Iterator<Item = &str> {
         let contents = self.messages.iter().filter_map(|message| message.get("content")?.as_str());
         // Templates drop the reasoning that a client has left in an earlier answer.
@@ -91,12 +92,17 @@ impl ChatRequest {
             self.messages.iter().filter_map(|message| message.get("tool_calls")?.as_array());
         let arguments = calls.flatten().filter_map(|call| call["function"]["arguments"].as_str());
         let tools = self.tools.iter().filter_map(|tool| tool["function"]["description"].as_str());
-        let continued = self.messages.last().filter(|_| self.is_continued);
+        let continued = self.continued_message();
         let reasoning = continued.and_then(|last| last.get("reasoning_content")?.as_str());
         contents.chain(arguments).chain(tools).chain(reasoning)
     }
 
-    /// Every value that a template is given.
+    /// The last message, if the output continues it.
+    pub(crate) fn continued_message(&self) -> Option<&Map<String, Value>> {
+        if self.is_continued { self.messages.last() } else { None }
+    }
+
+    /// Lists every value that a template is given.
     pub fn values(&self) -> impl Iterator<Item = &Value> {
         self.messages.iter().flat_map(Map::values).chain(&self.tools).chain(self.kwargs.values())
     }
@@ -136,7 +142,8 @@ fn read_flag(body: &Value, name: &str) -> Result<Option<bool>, RequestError> {
     }
 }
 
-/// A last message of the assistant is continued, unless it has calls or the request says otherwise.
+/// Whether the last message is continued. An assistant's is, unless it has tool calls or the
+/// request says otherwise.
 fn is_continued(
     body: &Value,
     messages: &[Map<String, Value>],
@@ -190,7 +197,7 @@ fn read_message(path: &str, message: &Value) -> Result<Map<String, Value>, Reque
         }
         _ => return Err(invalid(format!("{path}.tool_calls"), "must be an array of calls")),
     }
-    // Clients have three names for it. A template gets the one that it reads.
+    // Clients have three names for earlier reasoning. A template later gets the one that it reads.
     let reasoning =
         ["reasoning_content", "reasoning", "thinking"].map(|key| fields.shift_remove(key));
     if let Some(reasoning) = reasoning.into_iter().flatten().find(Value::is_string) {

@@ -1,7 +1,7 @@
-//! Which tokens may come next: all that steers an output beyond its sampling settings.
+//! Constrained decoding: which tokens may come next, given a grammar and bounds on reasoning.
 //!
-//! A guide is a pure function of its rules and the tokens so far, so one that is made anew and given
-//! the same tokens steers the same way.
+//! A constraint is a pure function of its spec and the tokens so far. One that is compiled again
+//! and given the same tokens, as after a failover, gives the same masks.
 //!
 //! - `repetition`: detects reasoning that is stuck in a loop.
 
@@ -15,7 +15,7 @@ use llguidance::earley::Parser;
 use llguidance::toktrie::SimpleVob;
 use serde_json::Value;
 
-use repetition::LoopGuard;
+use repetition::RepetitionDetector;
 
 use crate::grammar::cost::{Allowance, OUT_OF_MEMORY, compile_bytes};
 use crate::grammar::vocabulary::{Compiled, GrammarVocabulary, MatcherError, with_deep_stack};
@@ -25,7 +25,7 @@ use crate::{Grammar, Markup, OutputParser, StreamDecoder, Tool};
 /// A parser keeps a row or two of items for each token that it has taken.
 const BYTES_PER_TOKEN: usize = 512;
 
-/// What one output is held to.
+/// What constrains one output.
 #[derive(Debug, Clone, Default)]
 pub struct ConstraintSpec {
     /// How the model marks its output.
@@ -48,7 +48,8 @@ pub enum ConstraintError {
     /// The grammar is at fault.
     #[error("{0}")]
     Grammar(String),
-    /// The guide has outgrown its allowance. One that is made anew from the same tokens is smaller.
+    /// The constraint has outgrown its memory allowance. One that is compiled again and given the
+    /// same tokens is smaller.
     #[error("{OUT_OF_MEMORY}; try again shortly")]
     OutOfMemory,
 }
@@ -59,22 +60,22 @@ impl From<MatcherError> for ConstraintError {
     }
 }
 
-/// How the next token is drawn.
+/// What the sampler must do for the next token.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct TokenMask {
-    /// The tokens to draw from.
+    /// The tokens that may be sampled.
     pub allowed: Allowed,
-    /// If an end token is drawn, this one stands in its place.
+    /// If an end token is sampled, this token takes its place.
     pub in_place_of_end: Option<u32>,
 }
 
 /// A set of tokens, in whichever form is shorter.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Allowed {
-    /// The whole vocabulary.
+    /// Every token is allowed.
     #[default]
     All,
-    /// At least one id.
+    /// The allowed ids. There is at least one.
     Listed(Vec<u32>),
     /// Token `i` is bit `i % 8` of byte `i / 8`.
     Bits(Vec<u8>),
@@ -89,9 +90,9 @@ impl Allowed {
     }
 }
 
-/// Follows one output.
+/// Follows one output, and gives the mask for each next token.
 pub struct OutputConstraint {
-    lexicon: Arc<GrammarVocabulary>,
+    vocabulary: Arc<GrammarVocabulary>,
     decoder: StreamDecoder,
     parser: OutputParser,
     grammar: Option<GrammarState>,
@@ -99,42 +100,45 @@ pub struct OutputConstraint {
     /// The tokens that must come next.
     forced: VecDeque<u32>,
     is_stopped: bool,
-    /// It is the last field, so that it is given back after the memory that it stands for.
+    /// This is the last field, so that it is dropped after the memory that it stands for.
     allowance: Option<Box<dyn Allowance>>,
 }
 
+/// A compiled grammar, and how far the output has come in it.
 struct GrammarState {
     matcher: Matcher,
-    /// It shares the matcher's lexer, which grows as it meets new text.
+    /// This parser shares the matcher's lexer, which grows as it meets new text.
     parser: Parser,
-    /// The memory of the rules, and of the parser's rows so far.
+    /// The memory of the grammar's rules, and of the parser's rows so far.
     parser_bytes: usize,
     is_whole: bool,
-    /// Until then the output is free, and the matcher waits for the answer or for a call.
+    /// Whether the matcher is applied. Until it is, the output is free, and the matcher waits for
+    /// the answer or for a tool call.
     is_engaged: bool,
-    /// The matcher as it was before the call that engaged it. A model that drafts a call in its
+    /// The matcher as it was before the call that engaged it. A model that sketches a call in its
     /// reasoning must be free to reject it.
     before_call: Option<Matcher>,
 }
 
+/// The bounds on the reasoning, and how much of them it has used.
 #[derive(Default)]
 struct Reasoning {
     close: &'static str,
     close_tokens: Vec<u32>,
-    /// What is forced after a forced close, to keep the model from reasoning again.
-    way_out: Vec<u32>,
+    /// The tokens that are forced after a forced close, to keep the model from reasoning again.
+    after_close: Vec<u32>,
     budget: Option<u32>,
     tokens: u32,
-    guard: LoopGuard,
+    repetition: RepetitionDetector,
     was_closed: bool,
     was_cut: bool,
 }
 
 impl OutputConstraint {
-    /// A guide before the first token. Compiling a large grammar takes up to a second.
+    /// Compiles a constraint, which takes up to a second for a large grammar.
     pub fn new(
-        lexicon: Arc<GrammarVocabulary>,
-        rules: ConstraintSpec,
+        vocabulary: Arc<GrammarVocabulary>,
+        spec: ConstraintSpec,
     ) -> Result<Self, ConstraintError> {
         let ConstraintSpec {
             markup,
@@ -143,14 +147,14 @@ impl OutputConstraint {
             continued,
             reasoning_budget: budget,
             grammar,
-        } = rules;
-        let constraint = |Grammar { lark, is_whole }: Grammar| {
+        } = spec;
+        let compile = |Grammar { lark, is_whole }: Grammar| {
             // Most of what a compiler takes is freed when it ends.
             let parser_bytes = compile_bytes(&lark) / 3;
-            let Compiled { mut matcher, parser } = with_deep_stack(|| lexicon.compile(lark))??;
+            let Compiled { mut matcher, parser } = with_deep_stack(|| vocabulary.compile(lark))??;
             // An answer goes on from its start. Prose before a required call is no part of the call.
             if is_whole && !in_reasoning && !continued.is_empty() {
-                lexicon.advance(&mut matcher, &continued);
+                vocabulary.advance(&mut matcher, &continued);
             }
             Ok::<_, ConstraintError>(GrammarState {
                 matcher,
@@ -161,23 +165,26 @@ impl OutputConstraint {
                 before_call: None,
             })
         };
-        let grammar = grammar.map(constraint).transpose()?;
+        let grammar = grammar.map(compile).transpose()?;
         let close = markup.reasoning.map_or("", |format| format.close);
         let must_answer = markup.tools.is_some_and(|format| format.is_harmony())
             && tools.is_empty()
             && grammar.is_none();
-        let way_out = [harmony::START, harmony::FINAL].into_iter().filter(|_| must_answer);
+        let after_close = if must_answer { &[harmony::START, harmony::FINAL][..] } else { &[] };
         let reasoning = Reasoning {
             close,
-            close_tokens: lexicon.encode_markup(close),
-            way_out: way_out.flat_map(|marker| lexicon.encode_markup(marker)).collect(),
+            close_tokens: vocabulary.encode_markup(close),
+            after_close: after_close
+                .iter()
+                .flat_map(|marker| vocabulary.encode_markup(marker))
+                .collect(),
             budget,
             ..Reasoning::default()
         };
         let tools =
             tools.into_iter().map(|name| Tool { name, parameters: Value::Null, strict: false });
-        let mut guide = Self {
-            lexicon,
+        let mut constraint = Self {
+            vocabulary,
             decoder: StreamDecoder::default(),
             parser: OutputParser::new(markup, tools.collect(), in_reasoning).continuing(&continued),
             grammar,
@@ -186,11 +193,12 @@ impl OutputConstraint {
             is_stopped: false,
             allowance: None,
         };
-        guide.bound_reasoning(false);
-        Ok(guide)
+        constraint.bound_reasoning(false);
+        Ok(constraint)
     }
 
-    /// From now on the guide asks for the memory that its grammar takes, which grows with the output.
+    /// Makes the constraint ask `allowance` for the memory that its grammar takes, which grows with
+    /// the output.
     pub fn keep_within(&mut self, allowance: Box<dyn Allowance>) -> Result<(), ConstraintError> {
         self.allowance = Some(allowance);
         self.cover_growth()
@@ -210,7 +218,7 @@ impl OutputConstraint {
         self.is_stopped
     }
 
-    /// How to draw the next token.
+    /// Computes the mask for the next token.
     pub fn token_mask(&mut self) -> Result<TokenMask, ConstraintError> {
         self.cover_growth()?;
         let only = |allowed| Ok(TokenMask { allowed, in_place_of_end: None });
@@ -228,17 +236,17 @@ impl OutputConstraint {
             // marker, nor begin its answer inside the marker's last token.
             (Some(GrammarState { is_whole: true, .. }), _) => {
                 only(match close.strip_prefix(self.parser.held()).filter(|rest| rest.len() == 1) {
-                    Some(rest) => Allowed::Listed(self.lexicon.encode_markup(rest)),
-                    None => Allowed::of(&self.lexicon.all_but_end_tokens()),
+                    Some(rest) => Allowed::Listed(self.vocabulary.encode_markup(rest)),
+                    None => Allowed::of(&self.vocabulary.all_but_end_tokens()),
                 })
             }
             _ => only(Allowed::All),
         }
     }
 
-    /// Takes the token that was drawn.
+    /// Takes the token that was sampled.
     pub fn push(&mut self, token: u32) -> Result<(), ConstraintError> {
-        let tokenizer = self.lexicon.tokenizer();
+        let tokenizer = self.vocabulary.tokenizer();
         if tokenizer.end_tokens().contains(&token) {
             return Ok(());
         }
@@ -251,12 +259,13 @@ impl OutputConstraint {
         self.reasoning.was_closed |= was_open && !self.parser.has_open_reasoning();
         self.follow_grammar(token, was_open)?;
         self.reasoning.tokens += u32::from(was_reasoning);
-        let is_looping = was_reasoning && self.reasoning.guard.push(token);
+        let is_looping = was_reasoning && self.reasoning.repetition.push(token);
         self.bound_reasoning(is_looping);
         Ok(())
     }
 
-    /// A grammar has the reasoning's two markers side by side, and never sees what is between them.
+    /// Advances the grammar. It has the reasoning's two markers side by side, and never sees what
+    /// is between them.
     fn follow_grammar(&mut self, token: u32, was_open: bool) -> Result<(), ConstraintError> {
         let Some(GrammarState { matcher, parser_bytes, is_whole, is_engaged, before_call, .. }) =
             &mut self.grammar
@@ -270,13 +279,15 @@ impl OutputConstraint {
             if is_open && !was_open {
                 matcher.consume_tokens(&self.reasoning.close_tokens).map_err(MatcherError::new)?;
                 *is_engaged = false;
-            } else if let Some(waiting) = before_call.take_if(|_| self.parser.is_past_draft()) {
+            } else if self.parser.is_past_tentative_call()
+                && let Some(waiting) = before_call.take()
+            {
                 *matcher = waiting;
                 *is_engaged = false;
             }
         } else if let Some(call) = self.parser.open_call() {
             *before_call = (!*is_whole).then(|| matcher.clone());
-            if self.lexicon.advance(matcher, &call) {
+            if self.vocabulary.advance(matcher, &call) {
                 *is_engaged = true;
                 self.forced.clear();
             }
@@ -286,15 +297,17 @@ impl OutputConstraint {
         Ok(())
     }
 
+    /// Forces the reasoning to close if it loops or has spent its budget. The second time, that
+    /// also ends the output.
     fn bound_reasoning(&mut self, is_looping: bool) {
         let reasoning = &mut self.reasoning;
         let is_spent = reasoning.budget.is_some_and(|budget| reasoning.tokens >= budget);
-        let is_free =
-            self.forced.is_empty() && self.grammar.as_ref().is_none_or(|it| !it.is_engaged);
+        let is_free = self.forced.is_empty()
+            && self.grammar.as_ref().is_none_or(|grammar| !grammar.is_engaged);
         if (is_looping || is_spent) && is_free && self.parser.in_reasoning() {
             self.is_stopped = std::mem::replace(&mut reasoning.was_cut, true);
-            self.forced.extend(reasoning.close_tokens.iter().chain(&reasoning.way_out));
-            reasoning.guard = LoopGuard::default();
+            self.forced.extend(reasoning.close_tokens.iter().chain(&reasoning.after_close));
+            reasoning.repetition = RepetitionDetector::default();
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Generated tokens to text that is safe to send: whole characters, and nothing of a stop string.
+//! Turns generated tokens into text that is safe to send: whole characters, and no part of a stop
+//! string.
 //!
 //! - `stops`: an answer, cut before its first stop string.
 
@@ -28,7 +29,7 @@ impl StreamDecoder {
         self.push_bytes(tokenizer.token_bytes(token))
     }
 
-    /// As [`push`](Self::push), for a token's bytes.
+    /// Does the same as [`push`](Self::push), given a token's bytes.
     pub fn push_bytes(&mut self, bytes: &[u8]) -> String {
         self.partial.extend_from_slice(bytes);
         let whole = self.partial.len() - unfinished_len(&self.partial);

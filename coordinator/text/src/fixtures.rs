@@ -44,13 +44,14 @@ fn with_tokens(model: &str, tokens: impl Iterator<Item = (String, TokenType)>) -
     metadata
 }
 
-/// Bytes, `<|im_start|>` (256), `<|im_end|>` (257), `<|user|>` (258) and `<think>` (259).
+/// A tokenizer of bytes, `<|im_start|>` (256), `<|im_end|>` (257), `<|user|>` (258) and `<think>`
+/// (259).
 pub fn chatml() -> Tokenizer {
     let metadata = byte_level(&[], &["<|im_start|>", "<|im_end|>", "<|user|>"], &["<think>"]);
     Tokenizer::from_metadata(&metadata).unwrap()
 }
 
-/// Each token's text.
+/// Gives each token's text.
 pub fn pieces(tokenizer: &Tokenizer, tokens: &[u32]) -> Vec<String> {
     tokens.iter().map(|&token| tokenizer.decode(&[token])).collect()
 }

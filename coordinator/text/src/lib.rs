@@ -53,7 +53,9 @@ pub use constraint::{Allowed, ConstraintError, ConstraintSpec, OutputConstraint,
 pub use decoder::StreamDecoder;
 pub use grammar::cost::{Allowance, compile_bytes};
 pub use grammar::vocabulary::GrammarVocabulary;
-pub use grammar::{CallChoice, Check, Demand, Enforcement, Grammar, GrammarError};
+pub use grammar::{
+    ArgumentTypes, Enforcement, Grammar, GrammarError, GrammarRequest, SchemaCheck, ToolChoice,
+};
 /// The time that a template's `strftime_now` reports: `ZonedDateTime::now()` outside tests.
 pub use jiff::ZonedDateTime;
 pub use json::long_integers::keep_long_integers;

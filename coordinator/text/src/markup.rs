@@ -1,17 +1,16 @@
 //! How models mark their reasoning and their tool calls, and how both are read back.
 //!
 //! - `formats`: each family's markers, as data.
-//! - `parser`: generated text to an answer, reasoning and calls.
+//! - `parser`: turns generated text into an answer, reasoning and tool calls.
 //! - `output`: the parser's events, with the rules for white space and stop strings.
-//! - `draft`: calls inside reasoning, which count only if it is never closed.
-//! - `call`: one call's name and arguments.
-//! - `tagged`: arguments between tags, to JSON.
-//! - `quoted`: a call that such a value quotes.
-//! - `typed`: one value between tags, to the type that its schema gives it.
+//! - `tentative`: tool calls inside reasoning, which count only if the reasoning is never closed.
+//! - `call`: reads one call's name and arguments.
+//! - `tagged`: turns arguments that are written between tags into JSON.
+//! - `quoted`: follows a call that is quoted inside such an argument.
+//! - `typed`: gives such an argument the type that its schema asks for.
 //! - `fence`: code fences, in which markers are text.
 
 mod call;
-mod draft;
 mod fence;
 pub(crate) mod formats;
 mod output;
@@ -20,6 +19,7 @@ mod quoted;
 #[cfg(test)]
 pub(crate) mod samples;
 mod tagged;
+mod tentative;
 mod typed;
 
 use serde_json::Value;
@@ -31,7 +31,7 @@ pub use parser::OutputParser;
 /// A function that a model may call.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Tool {
-    /// Its name.
+    /// The function's name.
     pub name: String,
     /// The JSON schema of its arguments, or null.
     pub parameters: Value,
@@ -49,7 +49,7 @@ enum Progress {
     Malformed,
 }
 
-/// The formats of one model's output. The default is plain text.
+/// How one model marks its tool calls and its reasoning. The default is plain text.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Markup {
     pub(crate) tools: Option<&'static ToolFormat>,
@@ -57,16 +57,20 @@ pub struct Markup {
 }
 
 impl Markup {
-    /// The formats whose markers a template's source has.
+    /// Detects the formats from the markers in a template's source.
     pub(crate) fn of_template(source: &str) -> Self {
-        let fits = |format: &&ToolFormat| format.signs.iter().all(|sign| source.contains(sign));
+        let fits = |format: &&ToolFormat| {
+            format.template_hints.iter().all(|template_hint| source.contains(template_hint))
+        };
         Self {
             tools: TOOL_FORMATS.iter().find(fits),
-            reasoning: REASONING_FORMATS.iter().find(|format| source.contains(format.sign)),
+            reasoning: REASONING_FORMATS
+                .iter()
+                .find(|format| source.contains(format.template_hint)),
         }
     }
 
-    /// The formats of these names. An unknown name gives none.
+    /// Looks the formats up by name. An unknown name gives none.
     pub fn named(tools: &str, reasoning: &str) -> Self {
         Self {
             tools: TOOL_FORMATS.iter().find(|format| format.name == tools),
@@ -90,8 +94,8 @@ impl Markup {
     }
 }
 
-/// The answer in a message's content, which may begin with reasoning in any model's markers. There
-/// is none while that reasoning is open.
+/// Gives the answer in a message's content, which may begin with reasoning in any model's markers.
+/// There is no answer while that reasoning is open.
 pub fn after_reasoning(content: &str) -> Option<&str> {
     let start = content.trim_start();
     match REASONING_FORMATS.iter().find(|format| start.starts_with(format.open)) {

@@ -16,12 +16,12 @@ fn read(folder_name: &str, file: &str) -> String {
     fs::read_to_string(folder(folder_name).join(file)).unwrap()
 }
 
-/// The reference's templates, by name.
+/// The templates in `COVEY_REFERENCE`, by name.
 pub fn templates() -> Vec<(String, ChatTemplate)> {
     templates_in(&folder("templates"))
 }
 
-/// Those of the formats that the reference lacks.
+/// The templates in `COVEY_TEMPLATES`, which cover the formats that the reference lacks.
 pub fn more_templates() -> Vec<(String, ChatTemplate)> {
     templates_in(std::env::var_os("COVEY_TEMPLATES").expect("COVEY_TEMPLATES is set").as_ref())
 }

@@ -1,12 +1,13 @@
-//! What a mistyped name was meant to be.
+//! Guesses what a mistyped name was meant to be.
 
-/// Longer text is no slip of the hand, and would be slow to compare.
+/// Longer text is no typo, and would be slow to compare.
 const MAX_BYTES: usize = 512;
 
 /// The share of its characters that a name must have right.
 const MIN_LIKENESS: f64 = 0.7;
 
-/// The end of an error message that names the likeliest of `known`, or nothing if none is near.
+/// Gives a sentence to append to an error message, which names the nearest of `known`. It is empty
+/// if none is near.
 pub fn did_you_mean(typed: &str, known: &[impl AsRef<str>]) -> String {
     if typed.len() > MAX_BYTES || known.iter().any(|name| name.as_ref() == typed) {
         return String::new();
@@ -22,11 +23,13 @@ pub fn did_you_mean(typed: &str, known: &[impl AsRef<str>]) -> String {
         likeness.max(if is_start { MIN_LIKENESS } else { 0.0 })
     };
     let scored = known.iter().map(|name| (likeness(name.as_ref()), name.as_ref()));
-    let best = scored.filter(|it| it.0 >= MIN_LIKENESS).max_by(|a, b| a.0.total_cmp(&b.0));
+    let best =
+        scored.filter(|&(score, _)| score >= MIN_LIKENESS).max_by(|(a, _), (b, _)| a.total_cmp(b));
     best.map(|(_, name)| format!(". Did you mean `{name}`?")).unwrap_or_default()
 }
 
-/// An owner, a folder or an extension is often left out, and makes unlike names look alike.
+/// Strips a name's owner or folder, and its extension. People often leave those out, and they make
+/// different names look alike.
 fn last_part(name: &str) -> &str {
     name.rsplit(['/', '\\']).next().unwrap_or(name).trim_end_matches(".gguf")
 }
@@ -36,7 +39,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_slip_or_a_part_finds_its_name_and_another_word_finds_none() {
+    fn a_typo_or_a_part_finds_its_name_and_another_word_finds_none() {
         let known = ["granite", "Owner/SmolLM2-135M-Instruct", "Owner/SmolLM2-360M-Instruct"];
         for (typed, meant) in
             [("grnaite", 0), ("GRANITE", 0), ("smollm2-135m", 1), ("Owner/SmolLM-360M-Instruct", 2)]

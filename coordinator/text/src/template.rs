@@ -1,27 +1,27 @@
 //! A model's chat template, rendered as transformers renders it.
 //!
 //! - `conventions`: the form in which a template takes content, reasoning and arguments.
-//! - `effort`: the levels of reasoning effort that it takes.
-//! - `habits`: a conversation, fitted to what the template can render.
+//! - `effort`: the levels of reasoning effort that a template accepts.
+//! - `caps`: what a template can render, and how a conversation is fitted to that.
 //! - `jinja`: the engine, set up to behave as Jinja2 does under transformers.
 //! - `json`: Python's `json.dumps`, for the `tojson` filter.
-//! - `marks`: how the template's control tokens are told from text that looks like them.
+//! - `sentinel`: tells the template's control tokens from text that looks like them.
 //! - `prefill`: a last message that the model continues.
 //! - `python`: Python's floats, operators and string methods.
-//! - `rendering`: one request through one template, fitted further if it fails.
+//! - `rendering`: renders one request, and falls back to simpler forms if the template fails.
 //! - `schemas`: tools, rewritten for templates that fail on their schemas.
 //! - `turns`: messages, rearranged for templates that take them only in a fixed order.
 
+mod caps;
 mod conventions;
 mod effort;
-mod habits;
 mod jinja;
 mod json;
-mod marks;
 mod prefill;
 mod python;
 mod rendering;
 mod schemas;
+mod sentinel;
 mod turns;
 
 use covey_formats::vocabulary::keys;
@@ -31,22 +31,23 @@ use serde_json::{Value, json};
 
 use crate::markup::HERMES;
 use crate::{ChatRequest, Markup, Tokenizer};
+use caps::TemplateCaps;
 use conventions::Conventions;
-use effort::Levels;
-use habits::Habits;
+use effort::EffortLevels;
 use jinja::Program;
 pub use prefill::OutputStart;
 use prefill::Prefill;
 use rendering::Rendering;
 
-/// Where a JSON file has a template, or a list of named ones.
+/// The key under which a JSON file has a template, or a list of named ones.
 const SETTINGS_KEY: &str = "chat_template";
 
-/// Renders a trial conversation from a template's variables. The text is empty if that fails.
+/// Renders a probe conversation from a template's variables. The text is empty if the template
+/// fails.
 type Probe<'a> = &'a dyn Fn(Value) -> String;
 
-/// Prepares text for a prompt, such as a format's markers.
-type Own<'a> = &'a dyn Fn(&str) -> String;
+/// Prepares text for a prompt, by tagging its control tokens or by escaping it.
+type TextFilter<'a> = &'a dyn Fn(&str) -> String;
 
 /// Why a chat did not become a prompt.
 #[derive(Debug, thiserror::Error)]
@@ -81,7 +82,7 @@ pub enum TemplateError {
     #[error("the chat template cannot render this conversation: {0}")]
     Render(String),
     /// The template ran out of fuel.
-    #[error("the chat template does too much work on this conversation; shorten it")]
+    #[error("the chat template takes too long to render this conversation; shorten it")]
     TooMuchWork,
 }
 
@@ -95,17 +96,18 @@ pub struct ChatTemplate {
     eos: String,
 }
 
+/// One template's source, and what probing has shown about it.
 #[derive(Debug, Clone)]
 struct Variant {
     source: String,
     conventions: Conventions,
-    habits: Habits,
-    levels: Levels,
+    caps: TemplateCaps,
+    levels: EffortLevels,
     markup: Markup,
 }
 
 impl ChatTemplate {
-    /// A template from its Jinja source, whose syntax is checked here, or from the text of a
+    /// Makes a template from its Jinja source, whose syntax is checked here, or from the text of a
     /// `chat_template.json` or a `tokenizer_config.json`.
     pub fn new(source: &str, bos: &str, eos: &str) -> Result<Self, TemplateError> {
         let settings = read_settings(source);
@@ -126,15 +128,16 @@ impl ChatTemplate {
         })
     }
 
-    /// What [`new`](Self::new) reads of a file's text. A tokenizer's other settings can be large.
-    pub fn essence(source: &str) -> String {
+    /// Strips a file's text down to what [`new`](Self::new) reads of it, since a tokenizer's other
+    /// settings can be large.
+    pub fn strip_settings(source: &str) -> String {
         match read_settings(source) {
             Some(settings) => json!({SETTINGS_KEY: settings[SETTINGS_KEY]}).to_string(),
             None => source.into(),
         }
     }
 
-    /// The model's own template. No tokenizer is built.
+    /// Reads the model's own template. No tokenizer is built.
     pub fn from_metadata(metadata: &Metadata) -> Result<Self, TemplateError> {
         let source = metadata.optional::<&str>(keys::CHAT_TEMPLATE)?;
         let source = source.filter(|source| !source.is_empty()).ok_or(TemplateError::Missing)?;
@@ -142,7 +145,7 @@ impl ChatTemplate {
         Ok(Self { for_tools: for_tools.transpose()?, ..Self::for_model(source, metadata)? })
     }
 
-    /// Another template in place of the model's own, with the model's BOS and EOS text.
+    /// Makes a template to replace the model's own, with the model's BOS and EOS text.
     pub fn for_model(source: &str, metadata: &Metadata) -> Result<Self, TemplateError> {
         let tokens = metadata.optional::<&Strings>(keys::TOKENS)?;
         let text = |key| -> Result<&str, MetadataError> {
@@ -186,8 +189,8 @@ impl ChatTemplate {
         })
     }
 
-    /// The template's exact text, for people to read. Tokenizing it would let content pose as
-    /// control tokens: [`encode`](Self::encode) does not.
+    /// Renders the template's exact text, for people to read. Tokenizing that text would let
+    /// content pose as control tokens, so use [`encode`](Self::encode) for a model.
     pub fn render(
         &self,
         request: &ChatRequest,
@@ -197,9 +200,9 @@ impl ChatTemplate {
         Rendering { template: self, variant, request, now, tokenizer: None }.run()
     }
 
-    /// The prompt's tokens. Only the template's own text yields control tokens, and a model that
-    /// expects a BOS gets exactly one. Tools, calls and results that the template would leave out
-    /// are written into the messages.
+    /// Renders and tokenizes a prompt. Only the template's own text yields control tokens, and a
+    /// model that expects a BOS gets exactly one. Tools, calls and results that the template would
+    /// leave out are written into the messages.
     pub fn encode(
         &self,
         request: &ChatRequest,
@@ -212,7 +215,7 @@ impl ChatTemplate {
         }
         let rendering =
             Rendering { template: self, variant, request, now, tokenizer: Some(tokenizer) };
-        let mut tokens = marks::encode(&rendering.run()?, tokenizer);
+        let mut tokens = sentinel::encode(&rendering.run()?, tokenizer);
         // Some templates put white space before their BOS.
         let is_text = |token: &&u32| !tokenizer.token_bytes(**token).trim_ascii().is_empty();
         if let Some(bos) =
@@ -224,11 +227,14 @@ impl ChatTemplate {
     }
 
     fn variant(&self, has_tools: bool) -> &Variant {
-        self.for_tools.as_ref().filter(|_| has_tools).unwrap_or(&self.plain)
+        match &self.for_tools {
+            Some(for_tools) if has_tools => for_tools,
+            _ => &self.plain,
+        }
     }
 }
 
-/// The text as a JSON object, if it is one.
+/// Parses the text as a JSON object, if it is one.
 fn read_settings(source: &str) -> Option<Value> {
     serde_json::from_str(source.trim_start_matches('\u{FEFF}')).ok().filter(Value::is_object)
 }
@@ -247,15 +253,15 @@ impl Variant {
             program.render(&variables).unwrap_or_default()
         };
         let conventions = Conventions::probe(&probe);
-        let levels = Levels::probe(&probe);
-        let habits = Habits::probe(markup.tools, &|body| {
+        let levels = EffortLevels::probe(&probe);
+        let caps = TemplateCaps::probe(markup.tools, &|body| {
             let Ok(request) = ChatRequest::from_json(&body) else { return String::new() };
             let mut variables = conventions.variables(&request).into();
             conventions.finish(&mut variables);
             probe(variables)
         });
         drop(program);
-        Ok(Self { source, conventions, habits, levels, markup })
+        Ok(Self { source, conventions, caps, levels, markup })
     }
 }
 

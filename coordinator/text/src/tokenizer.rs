@@ -1,22 +1,23 @@
-//! Text to tokens and tokens to bytes, from a GGUF file's metadata.
+//! Turns text into tokens and tokens into bytes, with the vocabulary in a GGUF file's metadata.
 //!
 //! - `vocabulary`: the metadata, checked and borrowed.
-//! - `spelled`: control and user-defined tokens, which are found by their spelling.
+//! - `added_tokens`: control and user-defined tokens, which are found by their spelling.
 //! - `byte_level`, `sentencepiece`: the two ways from the remaining text to BPE's words.
 //! - `merges`: the BPE model that both use.
 
+mod added_tokens;
 mod byte_level;
 mod merges;
 mod sentencepiece;
-mod spelled;
 mod vocabulary;
 
 use covey_formats::vocabulary::{Scheme, SchemeError, TokenType};
 use covey_formats::{Metadata, MetadataError};
 
+use added_tokens::AddedTokens;
+pub(crate) use added_tokens::Segment;
 use byte_level::ByteLevel;
 use sentencepiece::SentencePiece;
-use spelled::Spelled;
 use vocabulary::{Vocabulary, fallback_byte};
 
 /// Text is tokenized a window at a time. That bounds scratch memory, and the backtracking of the
@@ -54,16 +55,17 @@ impl Encoder {
 /// A model's tokenizer. Build it once and share it: every method takes `&self`.
 pub struct Tokenizer {
     encoder: Encoder,
-    control: Spelled,
-    user_defined: Spelled,
+    control: AddedTokens,
+    user_defined: AddedTokens,
     types: Vec<TokenType>,
-    /// Every token's bytes, end to end; token `i` is `bytes[offsets[i]..offsets[i + 1]]`.
+    /// Every token's bytes, concatenated. Token `i` is `bytes[offsets[i]..offsets[i + 1]]`.
     bytes: Vec<u8>,
     offsets: Vec<usize>,
     added_bos: Option<u32>,
     added_eos: Option<u32>,
     end_tokens: Vec<u32>,
-    /// The tokens that swallow the white space on either side.
+    /// The tokens that strip the white space before them, and those that strip the white space
+    /// after them.
     strip_before: Vec<u32>,
     strip_after: Vec<u32>,
 }
@@ -101,8 +103,8 @@ impl Tokenizer {
         bytes.shrink_to_fit();
         Ok(Self {
             encoder,
-            control: Spelled::new(&vocabulary, is_control)?,
-            user_defined: Spelled::new(&vocabulary, |ty| ty == TokenType::UserDefined)?,
+            control: AddedTokens::new(&vocabulary, is_control)?,
+            user_defined: AddedTokens::new(&vocabulary, |ty| ty == TokenType::UserDefined)?,
             bytes,
             offsets,
             added_bos: vocabulary.added_bos,
@@ -124,7 +126,7 @@ impl Tokenizer {
     /// Tokenizes text in which a control token's spelling is that token. Adds no BOS.
     pub fn encode_with_control(&self, text: &str) -> Vec<u32> {
         let mut tokens = Vec::new();
-        for (span, control) in self.control.split(text) {
+        for Segment { span, token: control } in self.control.split(text) {
             self.append(span, control, &mut tokens);
         }
         tokens
@@ -174,31 +176,33 @@ impl Tokenizer {
         }
     }
 
-    /// The text of a list of tokens, with control tokens spelled out.
+    /// Gives the text of a list of tokens, with control tokens spelled out.
     pub fn decode(&self, tokens: &[u32]) -> String {
         let bytes: Vec<u8> =
             tokens.iter().flat_map(|&token| self.token_bytes(token)).copied().collect();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    /// Each span of other text, with the control token that follows it. The last span has none.
-    pub(crate) fn split_control<'t>(&self, text: &'t str) -> Vec<(&'t str, Option<u32>)> {
+    /// Splits text at its control tokens.
+    pub(crate) fn split_control<'t>(&self, text: &'t str) -> Vec<Segment<'t>> {
         self.control.split(text).collect()
     }
 
     /// Tokenizes text from the middle of an output: no space is added to it or taken from it.
     pub(crate) fn encode_fragment(&self, text: &str) -> Vec<u32> {
         let mut tokens = Vec::new();
-        for (span, user_defined) in self.user_defined.split(text) {
+        for Segment { span, token: user_defined } in self.user_defined.split(text) {
             // A first token keeps SentencePiece from taking this for the start of a text.
             let mut own = vec![0];
-            windows(span).for_each(|window| self.encoder.encode(window, false, &mut own));
+            for window in windows(span) {
+                self.encoder.encode(window, false, &mut own);
+            }
             tokens.extend(own.into_iter().skip(1).chain(user_defined));
         }
         tokens
     }
 
-    /// Where control tokens are spelled in `text`.
+    /// Finds the byte offset of each control token in `text`.
     pub(crate) fn control_starts(&self, text: &str) -> Vec<usize> {
         self.control.find_all(text).map(|(range, _)| range.start).collect()
     }
@@ -211,7 +215,7 @@ impl Tokenizer {
 
     /// Appends the tokens of text that holds no control token, and then the one that follows it.
     pub(crate) fn append(&self, text: &str, control: Option<u32>, tokens: &mut Vec<u32>) {
-        for (mut span, user_defined) in self.user_defined.split(text) {
+        for Segment { mut span, token: user_defined } in self.user_defined.split(text) {
             let next = user_defined.or(control);
             if tokens.last().is_some_and(|token| self.strip_after.contains(token)) {
                 span = span.trim_start();
@@ -244,7 +248,7 @@ fn windows(mut text: &str) -> impl Iterator<Item = &str> {
         let mut end = text.floor_char_boundary(WINDOW_BYTES);
         if end < text.len() {
             let mut cuts = text[..end].char_indices().rev().map(|(cut, _)| cut);
-            end = cuts.find(|&cut| is_seam(&text[..cut], &text[cut..])).unwrap_or(end);
+            end = cuts.find(|&cut| is_token_boundary(&text[..cut], &text[cut..])).unwrap_or(end);
         }
         let (window, rest) = text.split_at(end);
         text = rest;
@@ -252,8 +256,9 @@ fn windows(mut text: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// The end of a word, or, for scripts without spaces, a letter after a lone line break.
-fn is_seam(before: &str, after: &str) -> bool {
+/// Whether no token spans this place. That holds at the end of a word, and, for scripts without
+/// spaces, before a letter that follows a single line break.
+fn is_token_boundary(before: &str, after: &str) -> bool {
     match before.strip_suffix('\n') {
         Some(line) => {
             line.ends_with(|c: char| !c.is_whitespace()) && after.starts_with(char::is_alphabetic)

@@ -192,7 +192,7 @@ pub fn read_template(path: &Path) -> Result<String> {
     let is_empty = source.trim_start_matches('\u{feff}').trim().is_empty();
     ensure!(!is_empty, "--chat-template {shown} is empty; give a Jinja template");
     ChatTemplate::new(&source, "", "")?;
-    Ok(ChatTemplate::essence(&source))
+    Ok(ChatTemplate::strip_settings(&source))
 }
 
 fn layer_count(text: &str) -> Result<LayerCount, String> {

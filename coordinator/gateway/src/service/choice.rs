@@ -44,7 +44,7 @@ pub(crate) struct Choice {
     decoder: StreamDecoder,
     parser: OutputParser,
     pub collector: ValueCollector,
-    one_call: bool,
+    single_call: bool,
     has_called: bool,
     echo: Option<Arc<Echo>>,
     end_tokens: Vec<u32>,
@@ -73,13 +73,14 @@ impl Choice {
     ) -> Self {
         let sampling = submit.sampling.as_ref();
         // A forced tool call has no answer to stop, and cutting it would turn it into prose.
-        let stops = if request.requirements.call.is_demanded() { &[] } else { &request.stops[..] };
+        let stops =
+            if request.requirements.tool_choice.is_forced() { &[] } else { &request.stops[..] };
         Self {
             assets,
             decoder: StreamDecoder::default(),
             parser: parser.with_stops(stops),
             collector,
-            one_call: request.requirements.one_call,
+            single_call: request.requirements.single_call,
             has_called: false,
             echo,
             end_tokens: submit.end_tokens.clone(),
@@ -136,12 +137,12 @@ impl Choice {
 
     /// Whether a stop string, or the one call that was allowed, has ended the output.
     pub fn is_stopped(&self) -> bool {
-        self.parser.stop_string().is_some() || (self.one_call && self.has_called)
+        self.parser.stop_string().is_some() || (self.single_call && self.has_called)
     }
 
     fn add(&mut self, output: Vec<Parsed>, delta: &mut Delta) {
         for parsed in output {
-            if !(self.one_call && self.has_called) {
+            if !(self.single_call && self.has_called) {
                 self.has_called |= parsed == Parsed::CallEnd(Ending::Complete);
                 delta.output.push(parsed);
             }

@@ -3,7 +3,7 @@
 use covey_memory::Workspace;
 use covey_proto::peer;
 use covey_registry::ModelAssets;
-use covey_text::{Demand, Enforcement, GrammarError, Markup, OutputParser, OutputStart};
+use covey_text::{Enforcement, GrammarError, GrammarRequest, Markup, OutputParser, OutputStart};
 
 use super::{
     request::{Prompt, Request},
@@ -55,11 +55,11 @@ pub(crate) fn plan_output(
     let names = tools.len() * request.choices_per_prompt;
     workspace.keep(TOOL_COPIES * tool_bytes + NAME_BYTES * names)?;
     let requirements = &request.requirements;
-    let demand = Demand {
+    let grammar_request = GrammarRequest {
         schema: requirements.schema.as_ref().map(|response| &response.schema),
         tools: &tools,
-        call: &requirements.call,
-        one_call: requirements.one_call,
+        tool_choice: &requirements.tool_choice,
+        single_call: requirements.single_call,
         markup,
         prompt_end: &end,
         start: &start,
@@ -67,9 +67,9 @@ pub(crate) fn plan_output(
     let in_reasoning = start.in_reasoning;
     let mut grammar = None;
     let mut rules = Vec::new();
-    if let Some(enforcement) = enforce(request, demand, assets, workspace)? {
-        for (index, types) in enforcement.argument_types {
-            tools[index].parameters = types;
+    if let Some(enforcement) = enforce(request, grammar_request, assets, workspace)? {
+        for types in enforcement.argument_types {
+            tools[types.tool].parameters = types.schema;
         }
         for check in enforcement.checks {
             workspace.keep(check.held_bytes())?;
@@ -104,7 +104,7 @@ fn schema_field(request: &Request, tool: Option<usize>) -> &str {
 
 fn enforce(
     request: &Request,
-    demand: Demand,
+    grammar_request: GrammarRequest,
     assets: &ModelAssets,
     workspace: &Workspace,
 ) -> Result<Option<Enforcement>, ApiError> {
@@ -116,16 +116,16 @@ fn enforce(
         );
         if bytes > max_bytes { Err(ApiError::invalid(field, problem)) } else { Ok(()) }
     };
-    let schema_bytes = demand.schemas().map(|schema| schema.to_string().len()).sum();
+    let schema_bytes = grammar_request.schemas().map(|schema| schema.to_string().len()).sum();
     check_size("the schemas to enforce", schema_bytes, MAX_SCHEMA_BYTES)?;
-    let enforcement = demand.enforce(&assets.grammar_vocabulary, workspace);
+    let enforcement = grammar_request.enforce(&assets.grammar_vocabulary, workspace);
     let enforcement = enforcement.map_err(|GrammarError { tool, problem }| {
         let problem = format_args!("the schema cannot be enforced: {}", clip(problem));
         ApiError::unsupported(schema_field(request, tool), problem)
     })?;
     if let Some(Enforcement { grammar, argument_types, .. }) = &enforcement {
         check_size("the schemas' grammars", grammar.lark.len(), MAX_GRAMMAR_BYTES)?;
-        let type_bytes: usize = argument_types.iter().map(|(_, types)| value_bytes(types)).sum();
+        let type_bytes: usize = argument_types.iter().map(|types| value_bytes(&types.schema)).sum();
         let source_bytes = GRAMMAR_COPIES * grammar.lark.len() * request.choices_per_prompt;
         workspace.keep(type_bytes + source_bytes)?;
     }

@@ -1,6 +1,6 @@
 //! The one request that every dialect is translated into.
 
-use covey_text::{CallChoice, ChatRequest};
+use covey_text::{ChatRequest, ToolChoice};
 use serde_json::Value;
 
 use super::{models::Fallback, sampling::SamplingOptions};
@@ -100,9 +100,9 @@ impl Transcript {
 /// What a request requires of its output, beyond sampling.
 #[derive(Debug, Default)]
 pub(crate) struct OutputRequirements {
-    pub call: CallChoice,
+    pub tool_choice: ToolChoice,
     /// Whether the output ends with its first tool call.
-    pub one_call: bool,
+    pub single_call: bool,
     /// The schema that the answer must fit.
     pub schema: Option<ResponseSchema>,
     /// The most tokens of reasoning.

@@ -4,19 +4,20 @@
 use std::sync::Arc;
 
 use covey_memory::{Lease, WorkerPool, Workspace};
-use covey_text::{Check, Ending, Parsed};
+use covey_text::{Ending, Parsed, SchemaCheck};
 
 use crate::error::{ApiError, ErrorKind, clip};
 
 /// A schema check, and where in the request its schema came from.
 pub(crate) struct SchemaRule {
-    pub check: Check,
+    pub check: SchemaCheck,
     /// The tool's name. It is `None` for the check of the answer.
     pub tool: Option<String>,
     pub field: String,
 }
 
 /// A finished value that has yet to be checked.
+#[derive(Clone)]
 pub(crate) struct UncheckedValue {
     rule: Arc<SchemaRule>,
     json: String,

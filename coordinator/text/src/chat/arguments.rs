@@ -5,11 +5,12 @@ use serde_json::{Value, json};
 use crate::json::literal::LiteralReader;
 use crate::json::long_integers::restore_integers;
 
-/// What is not an object, such as the arguments of a call that was cut short, is shown under this
-/// key. Refusing it would end the conversation, since the client sends it with every later turn.
+/// Arguments that are not an object, such as those of a call that was cut short, are shown under
+/// this key. Rejecting them would end the conversation, since the client sends them with every
+/// later turn.
 const INVALID_KEY: &str = "invalid_arguments";
 
-/// The object for whatever a client sent as a call's arguments.
+/// Makes an object of whatever a client sent as a tool call's arguments.
 pub(crate) fn object(arguments: &Value) -> Value {
     let read = match arguments {
         Value::Null => Some(json!({})),

@@ -1,10 +1,10 @@
-//! Tells reasoning that goes in circles.
+//! Detects reasoning that is stuck in a loop.
 
 use std::collections::{HashMap, HashSet};
 
-/// The latest tokens that are watched.
+/// How many of the latest tokens are examined.
 const WINDOW: usize = 2048;
-/// Nothing is a loop before there are this many.
+/// Nothing counts as a loop before there are this many tokens.
 const MIN_TOKENS: usize = 1024;
 const CHECK_EVERY: usize = 32;
 
@@ -17,11 +17,11 @@ const PHRASE_LENGTHS: [usize; 3] = [8, 16, 32];
 const MAX_STUCK_IDS: usize = 32;
 
 #[derive(Debug, Default)]
-pub(super) struct LoopGuard {
+pub(super) struct RepetitionDetector {
     tokens: Vec<u32>,
 }
 
-impl LoopGuard {
+impl RepetitionDetector {
     /// Takes a token of reasoning, and says whether the reasoning is now seen to loop.
     pub fn push(&mut self, token: u32) -> bool {
         self.tokens.push(token);
@@ -31,11 +31,12 @@ impl LoopGuard {
         self.tokens.drain(..self.tokens.len().saturating_sub(WINDOW));
         let window = &self.tokens[..];
         has_period(window)
-            || PHRASE_LENGTHS.into_iter().any(|length| has_refrain(window, length))
+            || PHRASE_LENGTHS.into_iter().any(|length| has_repeated_phrase(window, length))
             || is_stuck(window)
     }
 }
 
+/// Whether the window repeats itself, almost exactly, with some period.
 fn has_period(window: &[u32]) -> bool {
     (1..=MAX_PERIOD.min(window.len() - MIN_COMPARISONS)).any(|period| {
         let pairs = window.iter().zip(&window[period..]);
@@ -44,17 +45,27 @@ fn has_period(window: &[u32]) -> bool {
     })
 }
 
+/// Where one phrase has occurred in the window so far.
+#[derive(Default)]
+struct Occurrences {
+    /// How many tokens the occurrences cover.
+    covered: usize,
+    /// Where the latest occurrence ends.
+    end: usize,
+}
+
 /// Whether the repeats of one phrase cover half of the window.
-fn has_refrain(window: &[u32], length: usize) -> bool {
-    let mut phrases = HashMap::<&[u32], (usize, usize)>::with_capacity(window.len());
+fn has_repeated_phrase(window: &[u32], length: usize) -> bool {
+    let mut phrases = HashMap::<&[u32], Occurrences>::with_capacity(window.len());
     window.windows(length).enumerate().any(|(start, phrase)| {
-        let (covered, end) = phrases.entry(phrase).or_default();
+        let Occurrences { covered, end } = phrases.entry(phrase).or_default();
         *covered += length.min(start + length - *end);
         *end = start + length;
         2 * *covered >= window.len()
     })
 }
 
+/// Whether the latest tokens use only a few distinct ids.
 fn is_stuck(window: &[u32]) -> bool {
     window[window.len() - MIN_TOKENS..].iter().collect::<HashSet<_>>().len() <= MAX_STUCK_IDS
 }
@@ -67,9 +78,9 @@ mod tests {
 
     /// How many tokens it takes to see a loop.
     fn seen_after(mut token: impl FnMut(u32, &mut StdRng) -> u32) -> Option<u32> {
-        let mut guard = LoopGuard::default();
+        let mut repetition = RepetitionDetector::default();
         let mut rng = StdRng::seed_from_u64(1);
-        (1..=4096).find(|count| guard.push(token(count - 1, &mut rng)))
+        (1..=4096).find(|count| repetition.push(token(count - 1, &mut rng)))
     }
 
     #[test]

@@ -1,12 +1,12 @@
-//! Calls, as a tool format writes them.
+//! The grammar of tool calls in a given format.
 
 use super::GrammarError;
 use super::lark::Lark;
 use super::schema::Schema;
 use super::values::Arguments;
-use crate::markup::formats::{Body, CALL_ID, NameSuffix, ToolFormat, is_name};
+use crate::markup::formats::{Body, CALL_ID, Delimiters, NameSuffix, ToolFormat, is_name};
 
-/// As long as any API allows, and well within what the parser takes for a name.
+/// This is as long as any API allows, and well within what the output's parser takes for a name.
 const MAX_NAME_BYTES: usize = 256;
 
 /// A tool, and the schema that its arguments are held to.
@@ -26,27 +26,27 @@ impl<'a> Callable<'a> {
     }
 }
 
-/// One call, or any number of them.
+/// Writes the grammar of one call if `is_single`, or else of any number of calls.
 pub(super) fn write(
     lark: &mut Lark,
     format: &ToolFormat,
     callables: &[Callable],
     is_single: bool,
 ) -> Result<String, GrammarError> {
-    let mut ways = Vec::new();
+    let mut alternatives = Vec::new();
     for callable in callables {
         let blame = |problem| GrammarError { tool: callable.schema.tool, problem };
-        ways.push(one_call(lark, format, callable).map_err(blame)?);
+        alternatives.push(write_call(lark, format, callable).map_err(blame)?);
         lark.check_size()?;
     }
-    let call = lark.rule(&ways.join(" | "));
-    // These two end the turn with their call.
+    let call = lark.rule(&alternatives.join(" | "));
+    // Harmony and bare calls end the turn, so they cannot be repeated.
     let is_single = is_single || format.is_harmony() || format.is_bare();
-    let series = |item: &str, separator: &str| match is_single {
-        true => item.to_owned(),
-        false => format!("{item} ({separator} {item})*"),
+    let series = |item: &str, separator: &str| {
+        if is_single { item.to_owned() } else { format!("{item} ({separator} {item})*") }
     };
-    let [mut open, close] = format.section.map(|marker| lark.literal(marker));
+    let mut open = lark.literal(format.section.open);
+    let close = lark.literal(format.section.close);
     if !format.other_opening().is_empty() {
         open = format!("({open} | {})", lark.literal(format.other_opening()));
     }
@@ -59,24 +59,25 @@ pub(super) fn write(
     })
 }
 
-fn one_call(lark: &mut Lark, format: &ToolFormat, callable: &Callable) -> Result<String, String> {
+fn write_call(lark: &mut Lark, format: &ToolFormat, callable: &Callable) -> Result<String, String> {
     let Callable { name, schema } = callable;
-    let [open, close] = format.call;
+    let Delimiters { open, close } = format.call;
     Ok(match &format.body {
         Body::Object { key } => {
             let head = lark.literal(&format!(r#"{{"name": "{name}", "{key}": "#));
             format!(r#"{head} {} "}}""#, lark.json(&schema.normal))
         }
-        Body::Named { name: [before, after], suffix } => {
+        Body::Named { name: Delimiters { open: before, close: after }, suffix } => {
             let head = lark.marker(&format!("{open}{before}{name}"));
             let suffix = match suffix {
                 NameSuffix::Nothing => String::new(),
                 NameSuffix::Index => "/:[0-9]{1,4}/".into(),
                 NameSuffix::Id => format!("({} /[a-zA-Z0-9]{{9}}/)?", lark.literal(CALL_ID)),
             };
-            let arguments = match format.has_gemma_strings() {
-                true => Arguments::new(lark, schema).gemma()?,
-                false => lark.json(&schema.normal),
+            let arguments = if format.has_gemma_strings() {
+                Arguments::new(lark, schema).gemma()?
+            } else {
+                lark.json(&schema.normal)
             };
             format!("{head} {suffix} {} {arguments} {}", lark.literal(after), lark.literal(close))
         }

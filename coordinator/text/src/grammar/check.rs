@@ -1,4 +1,4 @@
-//! The check of a finished value, against a schema that its grammar enforces only in part.
+//! Validates a finished value against a schema that its grammar enforces only in part.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use jsonschema::{Draft, Keyword, PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
 
-use super::cost::Meter;
+use super::cost::CostMeter;
 use super::vocabulary::with_deep_stack;
 use crate::json::schema::children;
 
-/// The objects in a schema. One inside another, they are the deepest that a compiler can recurse.
+/// The most objects that a schema may have. This also bounds how deep a compiler can recurse.
 const MAX_OBJECTS: usize = 8192;
 
 /// References may lead to one part of a value in exponentially many ways, so a check counts them.
@@ -23,8 +23,8 @@ const REFERENCES: [&str; 3] = ["$ref", "$dynamicRef", "$recursiveRef"];
 const MAX_REGEX_BYTES: usize = 1 << 20;
 const MAX_BACKTRACKS: usize = 100_000;
 
-/// The memory of a validator: in itself, for each byte of its schema and for each pattern. Then that
-/// of each byte of the value.
+/// These estimate the memory of a validator: a fixed part, and a part for each byte of its schema,
+/// for each pattern and for each byte of the value.
 const VALIDATOR_BYTES: usize = 1 << 20;
 const BYTES_PER_SCHEMA_BYTE: usize = 128;
 const BYTES_PER_PATTERN: usize = 256 << 10;
@@ -32,27 +32,28 @@ const BYTES_PER_VALUE_BYTE: usize = 128;
 
 /// A schema that finished values are checked against. It holds only the schema's text.
 #[derive(Debug)]
-pub struct Check {
-    /// The index of the tool whose arguments it is for. Without one it is for the answer.
+pub struct SchemaCheck {
+    /// The index of the tool whose arguments are checked. It is `None` for the check of the answer.
     pub tool: Option<usize>,
     schema: String,
     /// A keyword that the grammar leaves out.
     keyword: &'static str,
-    /// Whether the validator may say where a breach is. Its account of a union has those of all
-    /// options, which references can multiply without bound.
+    /// Whether the validator may be asked where a violation is. Its error for a union holds those
+    /// of all options, which references can multiply without bound.
     can_explain: bool,
 }
 
-impl Check {
-    /// Refuses a schema that no validator can be made of. It needs a deep stack.
+impl SchemaCheck {
+    /// Makes a check, and rejects a schema that no validator can be built from. It needs a deep
+    /// stack.
     pub(super) fn new(
         tool: Option<usize>,
         schema: &Value,
         keyword: &'static str,
-        meter: &mut Meter,
+        meter: &mut CostMeter,
     ) -> Result<Self, String> {
         if count_objects(schema) > MAX_OBJECTS {
-            return Err(format!("it has over {MAX_OBJECTS} parts"));
+            return Err(format!("it has over {MAX_OBJECTS} objects"));
         }
         let check = Self {
             tool,
@@ -65,7 +66,7 @@ impl Check {
         check.validator(&Visits::from_here()).map(|_| check)
     }
 
-    /// What it holds between checks.
+    /// The memory that the check holds while it is not running.
     pub fn held_bytes(&self) -> usize {
         self.schema.len()
     }
@@ -93,7 +94,7 @@ impl Check {
             }
             if !self.can_explain {
                 return Err(format!(
-                    "it breaks a rule that no grammar follows, such as `{}`",
+                    "it breaks a rule that cannot be enforced during generation, such as `{}`",
                     self.keyword
                 ));
             }
@@ -105,8 +106,8 @@ impl Check {
         verdict.map_err(|error| error.to_string())?
     }
 
-    /// The newest draft that can read the schema applies, as it does in the grammar. No reference is
-    /// ever fetched.
+    /// Builds a validator with the newest draft of JSON Schema that can read the schema, as the
+    /// grammar does. No reference is ever fetched.
     fn validator(&self, visits: &Visits) -> Result<Validator, String> {
         let mut schema: Value =
             serde_json::from_str(&self.schema).map_err(|error| error.to_string())?;
@@ -135,7 +136,8 @@ impl Check {
     }
 }
 
-/// The keyword that stands before each reference. Past either bound it fails, which ends the check.
+/// A custom keyword that stands before each reference and counts the visits. Past the bound on
+/// visits or on stack it fails, which ends the check.
 #[derive(Clone)]
 struct Visits {
     count: Arc<AtomicUsize>,
@@ -203,12 +205,13 @@ fn count_objects(value: &Value) -> usize {
 mod tests {
     use super::*;
 
-    fn check(schema: &Value) -> Result<Check, String> {
-        with_deep_stack(|| Check::new(None, schema, "not", &mut Meter::new(&|_| true))).unwrap()
+    fn check(schema: &Value) -> Result<SchemaCheck, String> {
+        with_deep_stack(|| SchemaCheck::new(None, schema, "not", &mut CostMeter::new(&|_| true)))
+            .unwrap()
     }
 
     #[test]
-    fn a_breach_is_told_with_its_place_in_any_draft() {
+    fn a_violation_is_reported_with_its_place_in_any_draft() {
         let set = json!({"type": "array", "uniqueItems": true});
         let tuple = json!({"items": [{"$ref": "#/definitions/set"}], "definitions": {"set": set}});
         let tuple = check(&tuple).unwrap();

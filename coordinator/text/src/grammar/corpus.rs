@@ -7,10 +7,10 @@ use std::sync::Arc;
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use serde_json::{Map, Value, json};
 
-use crate::constraint::tests::{END, Markers, Run, demand, lexicon};
+use crate::constraint::tests::{END, Markers, Run, grammar_request, vocabulary};
 use crate::markup::formats::Body;
 use crate::markup::samples::CALLS;
-use crate::{CallChoice, Demand, GrammarVocabulary, Parsed, Tool};
+use crate::{GrammarRequest, GrammarVocabulary, Parsed, Tool, ToolChoice};
 
 /// What zod 4.4's `toJSONSchema` and zod-to-json-schema 3.25 wrote for zod's usual types.
 const ZOD: &str = include_str!("corpus/zod.json");
@@ -27,29 +27,41 @@ struct Tally {
     refused: Vec<String>,
     walks: usize,
     ended_walks: usize,
-    /// Outputs that a grammar allowed and the check then turned down.
-    breaches: usize,
+    /// How many outputs a grammar allowed and the check then rejected.
+    violations: usize,
 }
 
 impl Tally {
     /// Counts a schema, and holds one random output under its grammar against a validator.
-    fn add(&mut self, name: &str, schema: &Value, format: &str, lexicon: &Arc<GrammarVocabulary>) {
+    fn add(
+        &mut self,
+        name: &str,
+        schema: &Value,
+        format: &str,
+        vocabulary: &Arc<GrammarVocabulary>,
+    ) {
         let tools = [Tool { name: "f".into(), parameters: schema.clone(), strict: true }];
-        let mut demand = match format {
-            "answer" => Demand { schema: Some(schema), ..demand(format, &[], &CallChoice::Auto) },
-            _ => Demand { one_call: true, ..demand(format, &tools, &CallChoice::Required) },
+        let mut grammar_request = match format {
+            "answer" => GrammarRequest {
+                schema: Some(schema),
+                ..grammar_request(format, &[], &ToolChoice::Auto)
+            },
+            _ => GrammarRequest {
+                single_call: true,
+                ..grammar_request(format, &tools, &ToolChoice::Required)
+            },
         };
-        demand.markup.reasoning = None;
-        let checks = match demand.enforce(lexicon, &|_| true) {
+        grammar_request.markup.reasoning = None;
+        let checks = match grammar_request.enforce(vocabulary, &|_| true) {
             Ok(enforcement) => enforcement.unwrap().checks,
             Err(error) => return self.refused.push(format!("{name}: {error}")),
         };
         *(if checks.is_empty() { &mut self.enforced } else { &mut self.checked }) += 1;
         self.walks += 1;
         let seed = self.walks as u64;
-        let mut run = Run::new(lexicon, demand, None);
-        let closer = match demand.markup.tools.map(|format| &format.body) {
-            Some(Body::Tagged(tags)) => tags.value[1].trim_end(),
+        let mut run = Run::new(vocabulary, grammar_request, None);
+        let closer = match grammar_request.markup.tools.map(|format| &format.body) {
+            Some(Body::Tagged(tags)) => tags.value.close.trim_end(),
             _ => "",
         };
         if !walk(&mut run, closer, seed) {
@@ -59,7 +71,7 @@ impl Tally {
         let parsed = run.parsed();
         let json = parsed.iter().find_map(|parsed| match parsed {
             Parsed::CallArguments(json) => Some(json),
-            Parsed::Text(json) if demand.schema.is_some() => Some(json),
+            Parsed::Text(json) if grammar_request.schema.is_some() => Some(json),
             _ => None,
         });
         let context = format!("{name}, seed {seed}, {format}: {}", run.text());
@@ -72,7 +84,7 @@ impl Tally {
             .unwrap();
         let is_let_through = checks.iter().all(|check| check.verify(json).is_ok());
         assert_eq!(is_let_through, oracle.is_valid(&value), "{context} gives {json}");
-        self.breaches += usize::from(!is_let_through);
+        self.violations += usize::from(!is_let_through);
     }
 }
 
@@ -105,12 +117,12 @@ fn walk(run: &mut Run, closer: &str, seed: u64) -> bool {
 
 /// Prints the tally of each source of schemas, as an answer and in each tool format.
 fn assert_all_work(schemas: &Map<String, Value>) {
-    let lexicon = lexicon(Markers::Control);
+    let vocabulary = vocabulary(Markers::Control);
     let mut tallies = BTreeMap::<_, Tally>::new();
     for (name, schema) in schemas {
         let source = name.split([' ', ':']).next().unwrap();
         for format in CALLS.map(|(format, _)| format).into_iter().chain(["answer"]) {
-            tallies.entry((source, format)).or_default().add(name, schema, format, &lexicon);
+            tallies.entry((source, format)).or_default().add(name, schema, format, &vocabulary);
         }
     }
     for ((source, format), tally) in &tallies {
@@ -178,7 +190,7 @@ fn random_schema(rng: &mut StdRng, depth: u32) -> Value {
 
 #[test]
 fn under_random_schemas_only_values_that_fit_are_let_through() {
-    let lexicon = lexicon(Markers::Control);
+    let vocabulary = vocabulary(Markers::Control);
     let mut tally = Tally::default();
     for seed in 0..400 {
         let value = random_schema(&mut StdRng::seed_from_u64(seed), 2);
@@ -186,7 +198,7 @@ fn under_random_schemas_only_values_that_fit_are_let_through() {
         let schema = json!({"type": "object", "properties": {"v": value}, "required": ["v"],
             "$defs": {"shared": shared}});
         let format = ["answer", "hermes", "gemma4", "qwen-xml"][seed as usize % 4];
-        tally.add(&schema.to_string(), &schema, format, &lexicon);
+        tally.add(&schema.to_string(), &schema, format, &vocabulary);
     }
     assert!(tally.refused.len() < 40, "{tally:?}");
     assert!(tally.enforced > 100 && tally.checked > 50 && tally.ended_walks > 200, "{tally:?}");

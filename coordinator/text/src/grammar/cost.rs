@@ -15,20 +15,21 @@ impl<F: Fn(usize) -> bool + Send + Sync> Allowance for F {
 /// A step of rewriting a schema makes about one JSON value, of this size.
 const BYTES_PER_STEP: usize = 256;
 
-/// The steps for all schemas of one request.
+/// The most steps that all schemas of one request may take.
 const MAX_STEPS: usize = 400_000;
 
-/// The most that one grammar may take to compile. Its time follows its memory.
+/// The most memory that one grammar may take to compile. This bounds its time too, which follows
+/// its memory.
 const MAX_COMPILE_BYTES: usize = 128 << 20;
 
-/// The peak of the compiler's memory: for any grammar, for each byte of its source, and for each
-/// rule, alternative and member.
+/// These estimate the compiler's peak memory: a fixed part, a part for each byte of the source, and
+/// a part for each rule, alternative and member.
 const BASE_COMPILE_BYTES: usize = 512 << 10;
 const COMPILE_BYTES_PER_BYTE: usize = 96;
 const COMPILE_BYTES_PER_ITEM: usize = 3072;
 
-/// A bound becomes rules or an expression for each of its digits. These are the texts that a bound
-/// follows in a grammar, with the memory for a digit.
+/// A numeric bound becomes rules or an expression for each of its digits. Each entry is the text
+/// that precedes such a bound in a grammar, and the memory for one digit.
 const BOUNDS: [(&str, usize); 5] = [
     ("Items\":", 20 << 10),
     ("Properties\":", 20 << 10),
@@ -65,14 +66,14 @@ pub(super) fn check_compile_bytes(bytes: usize) -> Result<(), String> {
 }
 
 /// Counts the work on one request's schemas.
-pub(super) struct Meter<'a> {
+pub(super) struct CostMeter<'a> {
     allowance: &'a dyn Allowance,
     steps: usize,
     covered_bytes: usize,
     is_refused: bool,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> CostMeter<'a> {
     pub fn new(allowance: &'a dyn Allowance) -> Self {
         Self { allowance, steps: 0, covered_bytes: 0, is_refused: false }
     }
@@ -93,7 +94,7 @@ impl<'a> Meter<'a> {
         self.cover(self.steps * BYTES_PER_STEP)
     }
 
-    /// Asks for `bytes` beside what the steps so far have taken.
+    /// Asks for `bytes` in addition to what the steps so far have taken.
     pub fn cover(&mut self, bytes: usize) -> Result<(), String> {
         self.covered_bytes = self.covered_bytes.max(self.steps * BYTES_PER_STEP + bytes);
         self.is_refused = self.is_refused || !self.allowance.cover(self.covered_bytes);

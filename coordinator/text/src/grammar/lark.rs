@@ -1,17 +1,17 @@
-//! A grammar's rules and terminals as text.
+//! Writes a grammar's rules and terminals as text.
 
 use std::fmt::Write;
 
 use serde_json::{Value, json};
 
 use super::cost::{added_compile_bytes, check_compile_bytes};
-use crate::Tokenizer;
+use crate::tokenizer::{Segment, Tokenizer};
 
-/// Between JSON's tokens: a space, or a line break and its indent. With any more freedom a weak
-/// model writes white space until it is cut off.
+/// The white space that may stand between JSON's tokens: a space, or a line break and its indent.
+/// With any more freedom, a weak model writes white space until it is cut off.
 const JSON_SPACE: &str = r" |\n[ \t]{0,64}";
 
-/// Any text.
+/// A terminal that matches any text.
 pub(super) const TEXT: &str = "/(?s:.*)/";
 
 pub(super) struct Lark<'a> {
@@ -26,7 +26,8 @@ impl<'a> Lark<'a> {
         Self { tokenizer, source: String::new(), names: 0, compile_bytes: 0 }
     }
 
-    /// A grammar can far outgrow its schemas, so a writer stops once it would be refused.
+    /// Fails once the grammar would be too costly to compile. A grammar can far outgrow its
+    /// schemas, so writers call this as they go.
     pub fn check_size(&self) -> Result<(), String> {
         check_compile_bytes(self.compile_bytes)
     }
@@ -36,7 +37,7 @@ impl<'a> Lark<'a> {
         self.source
     }
 
-    /// A name for a rule that is yet to be defined.
+    /// Reserves a name for a rule that is yet to be defined.
     pub fn new_name(&mut self) -> String {
         self.names += 1;
         format!("r{}", self.names)
@@ -60,12 +61,12 @@ impl<'a> Lark<'a> {
         name
     }
 
-    /// JSON under a schema in normal form.
+    /// Defines a rule for JSON that fits a schema in normal form.
     pub fn json(&mut self, schema: &Value) -> String {
         self.json_with(schema, json!({"whitespace_pattern": JSON_SPACE}))
     }
 
-    /// The same with no white space.
+    /// Defines a rule for JSON that fits a schema and has no white space.
     pub fn compact_json(&mut self, schema: &Value) -> String {
         self.json_with(schema, json!({"whitespace_flexible": false}))
     }
@@ -76,17 +77,17 @@ impl<'a> Lark<'a> {
         self.rule(&format!("%json {}", Value::Object(schema)))
     }
 
-    /// A format's own text, in which a control token's spelling is that token.
+    /// Matches a format's own text, in which a control token's spelling is that token.
     pub fn literal(&self, text: &str) -> String {
         let mut items = Vec::new();
-        for (span, control) in self.tokenizer.split_control(text) {
+        for Segment { span, token: control } in self.tokenizer.split_control(text) {
             items.extend((!span.is_empty()).then(|| quoted(span)));
             items.extend(control.map(|token| format!("<[{token}]>")));
         }
         items.join(" ")
     }
 
-    /// The same, but a line break at either end may be left out.
+    /// Matches like [`literal`](Self::literal), but a line break at either end may be left out.
     pub fn marker(&self, text: &str) -> String {
         let optional = |is_there: bool| if is_there { r#""\n"?"# } else { "" };
         let inner = self.literal(text.trim_matches('\n'));
@@ -94,10 +95,10 @@ impl<'a> Lark<'a> {
         format!("{} {inner} {after}", optional(text.starts_with('\n')))
     }
 
-    /// Text that matches the regular expression `content`, and then `close`, which ends it. The
-    /// lexer never backtracks, so the marker's plain beginning is part of the same terminal.
+    /// Matches text that fits the regular expression `content`, and then `close`, which ends it.
+    /// The lexer never backtracks, so the plain beginning of `close` is part of the same terminal.
     pub fn until(&mut self, content: &str, close: &str) -> String {
-        let plain = self.tokenizer.split_control(close)[0].0;
+        let plain = self.tokenizer.split_control(close)[0].span;
         let rest = self.literal(&close[plain.len()..]);
         let has_close = format!("{TEXT} {} {TEXT}", quoted(close.trim()));
         let name = self.terminal(&format!("(({content}) & ~({has_close})) {}", quoted(plain)));
@@ -105,7 +106,7 @@ impl<'a> Lark<'a> {
     }
 }
 
-/// Text that stands for itself.
+/// Quotes text as a Lark string.
 pub(super) fn quoted(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', r"\u007f")
 }

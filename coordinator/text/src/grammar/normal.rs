@@ -1,4 +1,4 @@
-//! Any JSON schema, rewritten in a small form that every writer of grammars can follow.
+//! Rewrites any JSON schema in a small normal form, which every writer of grammars can follow.
 //!
 //! llguidance multiplies out `allOf` and unions with no bound on its memory, and refuses a schema
 //! for one keyword that it lacks. Here that work is metered, and nothing is left to intersect.
@@ -21,16 +21,17 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use serde_json::{Value, json};
 
-use super::cost::Meter;
+use super::cost::CostMeter;
 use crate::json::schema::{listed, target};
 
 /// Once unions under one `allOf` have given this many combinations, the rest are left out.
 const MAX_COMBINATIONS: usize = 32;
 
-/// The distinct objects and arrays of a schema. A compiler may recurse through all of them.
+/// The most distinct objects and arrays that a schema may have. A compiler may recurse through all
+/// of them.
 const MAX_DEFINITIONS: usize = 2048;
 
-/// References and unions inside one another.
+/// How deeply references and unions may be nested.
 const MAX_DEPTH: usize = 4096;
 
 /// A longer `enum` is defined once, however often it is used.
@@ -42,7 +43,7 @@ const TYPES: [&str; 7] = ["null", "boolean", "number", "integer", "string", "arr
 
 /// How much of a schema its grammar is to enforce.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Rigor {
+pub(super) enum Strictness {
     Full,
     /// Patterns and the bounds of numbers are dropped, since the lexer could not take them.
     Structure,
@@ -54,10 +55,14 @@ pub(super) struct Normal {
     pub unenforced: Option<&'static str>,
 }
 
-pub(super) fn normalize(root: &Value, rigor: Rigor, meter: &mut Meter) -> Result<Normal, String> {
+pub(super) fn normalize(
+    root: &Value,
+    strictness: Strictness,
+    meter: &mut CostMeter,
+) -> Result<Normal, String> {
     let mut normalizer = Normalizer {
         root,
-        rigor,
+        strictness,
         meter,
         definitions: Vec::new(),
         defined: HashMap::new(),
@@ -80,8 +85,8 @@ pub(super) fn normalize(root: &Value, rigor: Rigor, meter: &mut Meter) -> Result
 
 struct Normalizer<'s, 'm, 'a> {
     root: &'s Value,
-    rigor: Rigor,
-    meter: &'m mut Meter<'a>,
+    strictness: Strictness,
+    meter: &'m mut CostMeter<'a>,
     /// A definition is null while it is being written.
     definitions: Vec<Value>,
     /// The definition of each type under each list of parts, which are known by their addresses.
@@ -95,7 +100,7 @@ struct Normalizer<'s, 'm, 'a> {
 /// Schemas that one value must satisfy together.
 #[derive(Clone, Default)]
 struct Conjunction<'s> {
-    /// Their `$ref`, `allOf`, `anyOf` and `oneOf` have been read already.
+    /// The schemas, whose `$ref`, `allOf`, `anyOf` and `oneOf` have been read already.
     parts: Vec<&'s Value>,
     unions: VecDeque<Union<'s>>,
     seen: HashSet<*const Value>,
@@ -106,12 +111,12 @@ struct Conjunction<'s> {
 struct Union<'s> {
     options: &'s [Value],
     is_exclusive: bool,
-    /// Whether it is read again for each option of another union.
+    /// Whether this union is read again for each option of another one.
     is_crossed: bool,
 }
 
 impl<'s> Normalizer<'s, '_, '_> {
-    /// The normal form of what satisfies all of `schemas`.
+    /// Gives the normal form of the intersection of `schemas`.
     fn schema(&mut self, schemas: impl IntoIterator<Item = &'s Value>) -> Result<Value, String> {
         let mut conjunction = Conjunction::default();
         for schema in schemas {
@@ -157,7 +162,7 @@ impl<'s> Normalizer<'s, '_, '_> {
                 // A part takes its place here, so that properties keep the order of the text.
                 "properties" => conjunction.parts.push(schema),
                 "not" if is_any(value) => conjunction.is_false = true,
-                _ => self.unenforced = self.unenforced.or(beyond_grammars(schema, keyword)),
+                _ => self.unenforced = self.unenforced.or(unenforceable_keyword(schema, keyword)),
             }
         }
         if schema["properties"].is_null() {
@@ -201,7 +206,7 @@ impl<'s> Normalizer<'s, '_, '_> {
         for option in union.options {
             if union.is_crossed && branches.len() > first && branches.len() >= MAX_COMBINATIONS {
                 if union.is_exclusive {
-                    self.leave_out("oneOf");
+                    self.note_unenforced("oneOf");
                 }
                 break;
             }
@@ -247,7 +252,8 @@ impl<'s> Normalizer<'s, '_, '_> {
         Ok(())
     }
 
-    /// A large branch is written once, which also ends the recursion of a schema that contains itself.
+    /// Writes a branch. A large one is defined once and referred to, which also ends the recursion
+    /// of a schema that contains itself.
     fn shared_branch(&mut self, ty: &'static str, parts: &[&'s Value]) -> Result<Value, String> {
         let is_long = |values: &[Value]| values.len() > MAX_INLINE_VALUES;
         let is_large =
@@ -287,14 +293,17 @@ impl<'s> Normalizer<'s, '_, '_> {
                 json!({"type": ty})
             }
         };
-        if let Some(values) = values.filter(|_| branch != false) {
+        if let Some(values) = values
+            && branch != false
+        {
             branch["enum"] = values.into();
         }
         self.meter.spend(2)?;
         Ok(branch)
     }
 
-    /// The values of a type that every `enum` and `const` has, if there is one.
+    /// Gives the values of a type that every `enum` and `const` of the parts has, or `None` if no
+    /// part has either keyword.
     fn common_values(&mut self, ty: &str, parts: &[&Value]) -> Result<Option<Vec<Value>>, String> {
         let mut lists = parts.iter().flat_map(|part| {
             let constant = part.get("const").map(std::slice::from_ref);
@@ -311,7 +320,7 @@ impl<'s> Normalizer<'s, '_, '_> {
         Ok(Some(values.into_iter().cloned().collect()))
     }
 
-    fn leave_out(&mut self, keyword: &'static str) {
+    fn note_unenforced(&mut self, keyword: &'static str) {
         self.unenforced.get_or_insert(keyword);
     }
 }
@@ -331,8 +340,8 @@ fn concerns(part: &Value, ty: &str) -> bool {
     listed(part).is_some() || keywords(ty).iter().any(|&keyword| !part[keyword].is_null())
 }
 
-/// The keyword, if it forbids something in a way that no grammar follows.
-fn beyond_grammars(schema: &Value, keyword: &str) -> Option<&'static str> {
+/// Gives the keyword back if it forbids something in a way that no grammar can follow.
+fn unenforceable_keyword(schema: &Value, keyword: &str) -> Option<&'static str> {
     let value = &schema[keyword];
     let has_entries = || value.as_object().is_some_and(|entries| !entries.is_empty());
     match keyword {
@@ -347,7 +356,8 @@ fn beyond_grammars(schema: &Value, keyword: &str) -> Option<&'static str> {
     }
 }
 
-/// The types that a `not` forbids, if it does nothing else. Numbers cannot be told from integers.
+/// Gives the types that a `not` forbids, if it does nothing else. A grammar cannot forbid only one
+/// of numbers and integers.
 fn forbidden_types(not: &Value) -> Option<Vec<&'static str>> {
     not.as_object().filter(|keywords| keywords.len() == 1 && !not["type"].is_null())?;
     let types = read_types(&not["type"]).ok()?;
@@ -389,8 +399,14 @@ fn list<'v>(keyword: &str, value: &'v Value) -> Result<&'v [Value], String> {
     value.as_array().map(Vec::as_slice).ok_or_else(|| format!("`{keyword}` must be an array"))
 }
 
-/// The tightest bounds that the parts put on a length.
-fn lengths(parts: &[&Value], [least, most]: [&str; 2]) -> Result<(u64, Option<u64>), String> {
+/// The inclusive bounds on a length or a count.
+struct Bounds {
+    min: u64,
+    max: Option<u64>,
+}
+
+/// Gives the tightest bounds that the parts put on a length, under these two keywords.
+fn lengths(parts: &[&Value], min_keyword: &str, max_keyword: &str) -> Result<Bounds, String> {
     let read = |keyword: &str| -> Result<Vec<u64>, String> {
         let given = parts.iter().map(|part| &part[keyword]).filter(|value| !value.is_null());
         let whole = |value: &Value| value.as_f64().filter(|n| *n >= 0.0 && n.fract() == 0.0);
@@ -398,11 +414,11 @@ fn lengths(parts: &[&Value], [least, most]: [&str; 2]) -> Result<(u64, Option<u6
         counts.ok_or_else(|| format!("`{keyword}` must be an integer of 0 or more"))
     };
     // No output is as long as a bound that passes 32 bits.
-    let most = read(most)?.into_iter().min().filter(|&most| most < i32::MAX as u64);
-    Ok((read(least)?.into_iter().max().unwrap_or(0), most))
+    let max = read(max_keyword)?.into_iter().min().filter(|&max| max < i32::MAX as u64);
+    Ok(Bounds { min: read(min_keyword)?.into_iter().max().unwrap_or(0), max })
 }
 
-/// The steps that a copy of a value takes.
+/// The cost of copying a value, in the meter's steps.
 fn size(value: &Value) -> usize {
     1 + match value {
         Value::String(text) => text.len() / 128,

@@ -1,4 +1,4 @@
-//! A schema's `pattern` as plain regular expressions, which a lexer can follow.
+//! Translates a schema's `pattern` into plain regular expressions, which a lexer can follow.
 //!
 //! A pattern is searched for, and may have anchors and look-around. A lexer matches whole strings,
 //! and knows neither. What has no translation is left out, which can only allow more.
@@ -27,7 +27,7 @@ enum Side {
 }
 
 struct LookAround<'p> {
-    /// It is `(?=`, `(?!`, `(?<=` or `(?<!`.
+    /// One of `(?=`, `(?!`, `(?<=` and `(?<!`.
     opening: &'static str,
     body: &'p str,
     /// Whether only `^` and other look-arounds come before it.
@@ -75,9 +75,12 @@ impl Translation {
             HirKind::Look(Look::Start) if start == Side::Edge => return free(end).into(),
             HirKind::Look(Look::End) if end == Side::Edge => return free(start).into(),
             HirKind::Capture(capture) => return self.whole(&capture.sub, start, end),
-            HirKind::Alternation(ways) => {
-                let ways: Vec<_> = ways.iter().map(|way| self.whole(way, start, end)).collect();
-                return format!("(?:{})", ways.join("|"));
+            HirKind::Alternation(alternatives) => {
+                let alternatives: Vec<_> = alternatives
+                    .iter()
+                    .map(|alternative| self.whole(alternative, start, end))
+                    .collect();
+                return format!("(?:{})", alternatives.join("|"));
             }
             HirKind::Concat(parts) => {
                 let write = |(index, part)| {
@@ -89,8 +92,8 @@ impl Translation {
             }
             HirKind::Repetition(repetition) => {
                 let part = self.whole(&repetition.sub, Side::Inner, Side::Inner);
-                let most = repetition.max.map(|most| most.to_string()).unwrap_or_default();
-                format!("(?:{part}){{{},{most}}}", repetition.min)
+                let max = repetition.max.map(|max| max.to_string()).unwrap_or_default();
+                format!("(?:{part}){{{},{max}}}", repetition.min)
             }
             _ => {
                 self.is_exact = false;
@@ -101,7 +104,7 @@ impl Translation {
     }
 }
 
-/// `\d` and `\w` are ASCII, as in JavaScript.
+/// Parses a pattern, with `\d` and `\w` limited to ASCII as in JavaScript.
 fn parse(pattern: &str) -> Option<Hir> {
     regex_syntax::parse(&regex_to_lark(pattern, "dw")).ok()
 }
@@ -121,12 +124,13 @@ fn outside_class(body: &str) -> Option<Hir> {
     (is_whole && class.is_utf8()).then(|| Hir::class(class))
 }
 
-/// The pattern without its outermost look-arounds, and those.
+/// Splits a pattern into its outermost look-arounds and the rest.
 fn split_look_arounds(pattern: &str) -> (String, Vec<LookAround<'_>>) {
     let mut rest = String::new();
     let mut found = Vec::new();
     let mut copied = 0;
-    // The place of each open group's parenthesis, with its opening if it looks around.
+    // This holds the position of each open group's parenthesis, with its opening if the group is a
+    // look-around.
     let mut groups: Vec<(usize, Option<&'static str>)> = Vec::new();
     let mut in_class = false;
     let mut has_alternatives = false;
@@ -141,7 +145,7 @@ fn split_look_arounds(pattern: &str) -> (String, Vec<LookAround<'_>>) {
                 let mut openings = ["(?=", "(?!", "(?<=", "(?<!"].into_iter();
                 let opening = openings.find(|opening| pattern[index..].starts_with(opening));
                 let is_outermost = groups.iter().all(|(_, opening)| opening.is_none());
-                groups.push((index, opening.filter(|_| is_outermost)));
+                groups.push((index, if is_outermost { opening } else { None }));
             }
             b')' => {
                 let Some((start, Some(opening))) = groups.pop() else { continue };

@@ -5,14 +5,14 @@ use std::cell::Cell;
 
 use serde_json::{Map, Value, json};
 
-use super::cost::Meter;
-use super::normal::{Normal, Rigor, normalize};
-use super::{Check, GrammarError};
+use super::cost::CostMeter;
+use super::normal::{Normal, Strictness, normalize};
+use super::{GrammarError, SchemaCheck};
 use crate::json::schema::{branches, children, required};
 
-/// What an answer, or the arguments of one tool, are held to.
+/// The schema of an answer, or of one tool's arguments.
 pub(super) struct Schema<'a> {
-    /// The tool's index.
+    /// The tool's index. It is `None` for the answer's schema.
     pub tool: Option<usize>,
     pub source: Cow<'a, Value>,
     pub normal: Value,
@@ -24,22 +24,22 @@ impl<'a> Schema<'a> {
     pub fn new(
         tool: Option<usize>,
         source: Cow<'a, Value>,
-        rigor: Rigor,
-        meter: &mut Meter,
+        strictness: Strictness,
+        meter: &mut CostMeter,
     ) -> Result<Self, GrammarError> {
-        let Normal { schema, unenforced } =
-            normalize(&source, rigor, meter).map_err(|problem| GrammarError { tool, problem })?;
+        let Normal { schema, unenforced } = normalize(&source, strictness, meter)
+            .map_err(|problem| GrammarError { tool, problem })?;
         Ok(Self { tool, source, normal: schema, unenforced: Cell::new(unenforced) })
     }
 
-    pub fn leave_out(&self, keyword: &'static str) {
+    pub fn note_unenforced(&self, keyword: &'static str) {
         self.unenforced.set(self.unenforced.get().or(Some(keyword)));
     }
 
     /// The check that a finished value needs, once the grammar has been written.
-    pub fn check(&self, meter: &mut Meter) -> Result<Option<Check>, GrammarError> {
+    pub fn check(&self, meter: &mut CostMeter) -> Result<Option<SchemaCheck>, GrammarError> {
         let Some(keyword) = self.unenforced.get() else { return Ok(None) };
-        Check::new(self.tool, &self.source, keyword, meter).map(Some).map_err(|problem| {
+        SchemaCheck::new(self.tool, &self.source, keyword, meter).map(Some).map_err(|problem| {
             let problem = format!("its `{keyword}` cannot be checked: {problem}");
             GrammarError { tool: self.tool, problem }
         })
@@ -57,29 +57,38 @@ impl<'a> Schema<'a> {
                     options.push(schema.clone());
                 }
             }
-            others.push(unlisted(branch.schema).1);
+            others.push(unlisted(branch.schema).schema);
         }
         json!({"properties": properties, "additionalProperties": {"anyOf": others},
             "$defs": self.normal["$defs"]})
     }
 }
 
-/// The pattern of the names that an object does not list, if it has one, and their values' schema.
-pub(super) fn unlisted(object: &Value) -> (Option<&str>, &Value) {
+/// The properties that an object may have without listing them.
+pub(super) struct Unlisted<'a> {
+    /// The pattern that their names must match, if there is one.
+    pub name_pattern: Option<&'a str>,
+    /// The schema of their values.
+    pub schema: &'a Value,
+}
+
+/// Reads what an object in normal form says of the properties that it does not list.
+pub(super) fn unlisted(object: &Value) -> Unlisted<'_> {
     match object["patternProperties"].as_object().and_then(|patterns| patterns.iter().next()) {
-        Some((pattern, schema)) => (Some(pattern), schema),
-        None => (None, &object["additionalProperties"]),
+        Some((pattern, schema)) => Unlisted { name_pattern: Some(pattern), schema },
+        None => Unlisted { name_pattern: None, schema: &object["additionalProperties"] },
     }
 }
 
-/// A schema as it must read once it is the definition `name` of another.
+/// Copies a schema, with its references rewritten for its place as the definition `name` of
+/// another.
 pub(super) fn moved(schema: &Value, name: &str) -> Value {
     let mut schema = schema.clone();
     move_references(&mut schema, name);
     schema
 }
 
-/// A part of `root`, with the definitions that it leads to.
+/// Copies a part of `root`, with the definitions that it refers to.
 pub(super) fn standalone(part: &Value, root: &Value) -> Value {
     let mut definitions = Map::new();
     let mut waiting = vec![part];
@@ -98,8 +107,8 @@ pub(super) fn standalone(part: &Value, root: &Value) -> Value {
     schema
 }
 
-/// A tool's parameters as an object's schema. A plain list of them is taken to be complete, or a
-/// weak model would invent more.
+/// Gives a tool's parameters as an object's schema. A plain list of them is taken to be complete,
+/// or a weak model would invent more.
 pub(super) fn parameters(given: &Value) -> Value {
     let mut schema = if given.is_object() { given.clone() } else { json!({"properties": {}}) };
     schema["type"] = "object".into();

@@ -1,4 +1,4 @@
-//! Arguments that are not written in JSON: between tags, or in Gemma's notation.
+//! The grammar of arguments that are not written in JSON: between tags, or in Gemma's notation.
 //!
 //! The schema is in normal form. The grammar may allow less than the schema does. Where it may allow
 //! more, it notes the keyword that it leaves out.
@@ -28,6 +28,13 @@ struct Member<'s> {
     is_required: bool,
 }
 
+/// One form that a value between tags may take.
+struct TaggedValue {
+    is_string: bool,
+    /// The grammar of the value and its closing tag.
+    value: String,
+}
+
 /// Writes the grammar of one tool's arguments.
 pub(super) struct Arguments<'a, 'l, 's> {
     lark: &'a mut Lark<'l>,
@@ -54,27 +61,27 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
         let objects = branches(self.root, self.root);
         // A parser types an argument by its name alone, whichever branch it is written under.
         if objects.len() > 1 && !tags.typed {
-            self.schema.leave_out("anyOf");
+            self.schema.note_unenforced("anyOf");
         }
-        let ways = objects.iter().map(|object| {
+        let alternatives = objects.iter().map(|object| {
             let members = self.tagged_object(tags, object.schema)?;
             Ok(self.lark.rule(&members))
         });
-        let ways = ways.collect::<Result<Vec<_>, String>>()?;
-        Ok(self.lark.rule(&ways.join(" | ")))
+        let alternatives = alternatives.collect::<Result<Vec<_>, String>>()?;
+        Ok(self.lark.rule(&alternatives.join(" | ")))
     }
 
     fn tagged_object(&mut self, tags: &Tags, schema: &'s Value) -> Result<String, String> {
         let Some(members) = self.members(schema)? else {
             let key = self.free_key(schema);
-            let value = self.tagged_value(tags, unlisted(schema).1)?;
-            let least = u64::from(!schema["minProperties"].is_null());
-            let entry = format!("{} {key} {value}", self.lark.literal(tags.key[0]));
-            return Ok(format!("({entry}){}", count(least, None)));
+            let value = self.tagged_value(tags, unlisted(schema).schema)?;
+            let min = u64::from(!schema["minProperties"].is_null());
+            let entry = format!("{} {key} {value}", self.lark.literal(tags.key.open));
+            return Ok(format!("({entry}){}", count(min, None)));
         };
         let mut items = Vec::new();
         for Member { key, schema, is_required } in members {
-            let key = self.lark.literal(&format!("{}{key}", tags.key[0]));
+            let key = self.lark.literal(&format!("{}{key}", tags.key.open));
             let value = self.tagged_value(tags, schema)?;
             items.push(format!("({key} {value}){}", if is_required { "" } else { "?" }));
             self.lark.check_size()?;
@@ -82,8 +89,8 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
         Ok(items.join(" "))
     }
 
-    /// All that follows a key. A value that may be a string is one terminal, since nothing says
-    /// what it is until it ends.
+    /// Writes everything that follows a key. A value that may be a string is one terminal, since
+    /// its type is not known until it ends.
     fn tagged_value(&mut self, tags: &Tags, schema: &'s Value) -> Result<String, String> {
         let mut texts = Vec::new();
         let mut words = Vec::new();
@@ -106,30 +113,39 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
             }
             has_constrained_values |= !is_plain;
         }
-        let close = tags.value[1].trim_end();
-        let mut ways = Vec::new();
+        let close = tags.value.close.trim_end();
+        let mut alternatives = Vec::new();
         if texts.is_empty() {
             let json = self.lark.json(&standalone(schema, self.root));
-            ways.push((false, format!("{json} {}", self.lark.literal(close))));
+            alternatives.push(TaggedValue {
+                is_string: false,
+                value: format!("{json} {}", self.lark.literal(close)),
+            });
         } else {
             // Text that reads as a value of another type is taken for one, whatever its bounds.
             if has_constrained_values {
-                self.schema.leave_out("anyOf");
+                self.schema.note_unenforced("anyOf");
             }
-            ways.push((true, self.lark.until(&texts.join(" | "), close)));
-            ways.extend(
-                (!words.is_empty()).then(|| (false, self.lark.until(&words.join(" | "), close))),
-            );
+            alternatives.push(TaggedValue {
+                is_string: true,
+                value: self.lark.until(&texts.join(" | "), close),
+            });
+            if !words.is_empty() {
+                alternatives.push(TaggedValue {
+                    is_string: false,
+                    value: self.lark.until(&words.join(" | "), close),
+                });
+            }
         }
-        let way = |(is_string, value): (bool, String)| {
+        let alternative = |TaggedValue { is_string, value }| {
             let attribute =
                 if tags.typed { format!(r#" string="{is_string}""#) } else { String::new() };
-            let after_key = self.lark.marker(tags.key[1]);
-            let open = attribute + tags.value[0];
+            let after_key = self.lark.marker(tags.key.close);
+            let open = attribute + tags.value.open;
             format!(r#"{after_key} {} {value} "\n"?"#, self.lark.literal(&open))
         };
-        let ways: Vec<_> = ways.into_iter().map(way).collect();
-        Ok(self.lark.rule(&ways.join(" | ")))
+        let alternatives: Vec<_> = alternatives.into_iter().map(alternative).collect();
+        Ok(self.lark.rule(&alternatives.join(" | ")))
     }
 
     pub fn gemma(mut self) -> Result<String, String> {
@@ -146,12 +162,12 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
         }
         let rule = self.lark.new_name();
         self.rules.insert(schema, rule.clone());
-        let ways = match (schema["anyOf"].as_array(), schema["type"].as_str()) {
+        let alternatives = match (schema["anyOf"].as_array(), schema["type"].as_str()) {
             (Some(options), _) => options.iter().map(|option| self.gemma_value(option)).collect(),
-            (None, Some(ty)) => self.gemma_branch(ty, schema).map(|way| vec![way]),
+            (None, Some(ty)) => self.gemma_branch(ty, schema).map(|alternative| vec![alternative]),
             (None, None) => TYPES.iter().map(|ty| self.gemma_branch(ty, schema)).collect(),
         };
-        self.lark.define(&rule, &ways?.join(" | "));
+        self.lark.define(&rule, &alternatives?.join(" | "));
         self.lark.check_size()?;
         Ok(rule)
     }
@@ -173,24 +189,24 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
     }
 
     fn gemma_array(&mut self, schema: &'s Value) -> Result<String, String> {
-        self.leave_out(schema, &["enum"]);
+        self.note_unenforced(schema, &["enum"]);
         let prefix = schema["prefixItems"].as_array().map_or(&[][..], Vec::as_slice);
-        let least = schema["minItems"].as_u64().unwrap_or(0);
-        let most = schema["maxItems"].as_u64();
+        let min = schema["minItems"].as_u64().unwrap_or(0);
+        let max = schema["maxItems"].as_u64();
         // The first item has no comma before it, so it is written out even if there is no prefix.
         let written = prefix.len().max(1) as u64;
-        let mut later = match most {
+        let mut later = match max {
             Some(0) => return Ok(r#""[" "]""#.into()),
-            Some(most) if most <= written => String::new(),
+            Some(max) if max <= written => String::new(),
             _ => {
-                let more = count(least.saturating_sub(written), most.map(|most| most - written));
+                let more = count(min.saturating_sub(written), max.map(|max| max - written));
                 format!(r#"("," {}) {more}"#, self.gemma_value(&schema["items"])?)
             }
         };
         for index in (0..written).rev() {
             let item = self.gemma_value(prefix.get(index as usize).unwrap_or(&schema["items"]))?;
             let comma = if index > 0 { r#"",""# } else { "" };
-            let optional = if index < least { "" } else { "?" };
+            let optional = if index < min { "" } else { "?" };
             later = self.lark.rule(&format!("({comma} {item} {later}){optional}"));
         }
         Ok(format!(r#""[" {later} "]""#))
@@ -199,13 +215,14 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
     fn gemma_object(&mut self, schema: &'s Value) -> Result<String, String> {
         let Some(mut members) = self.members(schema)? else {
             let key = self.free_key(schema);
-            let entry = format!(r#"{key} ":" {}"#, self.gemma_value(unlisted(schema).1)?);
+            let entry = format!(r#"{key} ":" {}"#, self.gemma_value(unlisted(schema).schema)?);
             let optional = if schema["minProperties"].is_null() { "?" } else { "" };
             return Ok(format!(r#""{{" ({entry} ("," {entry})*){optional} "}}""#));
         };
         // Gemma's template sorts them, so this is the order that the model knows.
         members.sort_by_cached_key(|member| member.key.to_lowercase());
-        // The members from here on: with nothing before them, and after another.
+        // `first` matches the remaining members when none came before them, and `later` when one
+        // did.
         let empty = self.lark.rule("");
         let mut first = empty.clone();
         let mut later = empty;
@@ -219,9 +236,10 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
         Ok(format!(r#""{{" {first} "}}""#))
     }
 
-    /// The members that an object will have, or none if the model names them.
+    /// Lists the members that an object will have, or gives `None` if the model chooses their
+    /// names.
     fn members(&self, schema: &'s Value) -> Result<Option<Vec<Member<'s>>>, String> {
-        self.leave_out(schema, &["maxProperties", "enum"]);
+        self.note_unenforced(schema, &["maxProperties", "enum"]);
         let listed = schema["properties"].as_object();
         let required: HashSet<_> = required(schema).collect();
         let mut members = Vec::new();
@@ -233,26 +251,26 @@ impl<'a, 'l, 's> Arguments<'a, 'l, 's> {
                 return Err(format!("{key:?} among its `properties` cannot be written in a call"));
             }
         }
-        let others = unlisted(schema).1;
+        let others = unlisted(schema).schema;
         let is_open = others.is_object() || (others.is_null() && listed.is_none());
         if is_open && listed.is_none_or(|listed| listed.is_empty()) {
             return Ok(None);
         }
-        self.leave_out(schema, &["minProperties"]);
+        self.note_unenforced(schema, &["minProperties"]);
         Ok(Some(members))
     }
 
     /// The terminal of a name that the model chooses.
     fn free_key(&mut self, object: &Value) -> String {
-        match unlisted(object).0 {
+        match unlisted(object).name_pattern {
             Some(pattern) => self.lark.terminal(&format!("{FREE_KEY} & {}", expression(pattern))),
             None => FREE_KEY.into(),
         }
     }
 
-    fn leave_out(&self, schema: &Value, keywords: &[&'static str]) {
+    fn note_unenforced(&self, schema: &Value, keywords: &[&'static str]) {
         if let Some(keyword) = keywords.iter().find(|&&keyword| !schema[keyword].is_null()) {
-            self.schema.leave_out(keyword);
+            self.schema.note_unenforced(keyword);
         }
     }
 }
@@ -264,10 +282,10 @@ fn text(schema: &Value) -> String {
         let texts: Vec<_> = values.iter().filter_map(Value::as_str).map(quoted).collect();
         parts.push(format!("({})", texts.join(" | ")));
     }
-    let least = schema["minLength"].as_u64();
-    let most = schema["maxLength"].as_u64();
-    if least.or(most).is_some() {
-        parts.push(format!("/(?s:.){}/", count(least.unwrap_or(0), most)));
+    let min = schema["minLength"].as_u64();
+    let max = schema["maxLength"].as_u64();
+    if min.or(max).is_some() {
+        parts.push(format!("/(?s:.){}/", count(min.unwrap_or(0), max)));
     }
     let holders = schema["allOf"].as_array().into_iter().flatten().chain([schema]);
     parts.extend(holders.filter_map(|holder| holder["pattern"].as_str()).map(expression));
@@ -278,6 +296,6 @@ fn expression(pattern: &str) -> String {
     format!("/{}/", regex_to_lark(pattern, "dw"))
 }
 
-fn count(least: u64, most: Option<u64>) -> String {
-    format!("{{{least},{}}}", most.map(|most| most.to_string()).unwrap_or_default())
+fn count(min: u64, max: Option<u64>) -> String {
+    format!("{{{min},{}}}", max.map(|max| max.to_string()).unwrap_or_default())
 }

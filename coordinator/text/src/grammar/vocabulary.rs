@@ -1,4 +1,4 @@
-//! A vocabulary as llguidance takes it.
+//! A tokenizer in the form that llguidance compiles grammars against.
 
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -8,9 +8,9 @@ use llguidance::earley::Parser;
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-use crate::Tokenizer;
+use crate::tokenizer::{Segment, Tokenizer};
 
-/// A state takes a kilobyte or two, and every constrained sequence has a lexer of its own.
+/// A lexer's state takes a kilobyte or two, and every constrained sequence has a lexer of its own.
 const MAX_LEXER_STATES: usize = 50_000;
 
 /// Where any of an object's 500 optional properties may come next, a row has four items for each, and
@@ -18,7 +18,7 @@ const MAX_LEXER_STATES: usize = 50_000;
 const MAX_ROW_ITEMS: usize = 4096;
 const MAX_MASK_ITEMS: usize = 400_000;
 
-/// Room for the deepest schema that has a normal form.
+/// This stack has room for the deepest schema that has a normal form.
 const STACK_BYTES: usize = 64 << 20;
 
 /// llguidance cannot compile a grammar, or cannot follow it any further.
@@ -35,7 +35,8 @@ impl MatcherError {
     }
 }
 
-/// A tokenizer, with the tables that grammars need. Those are built for the first grammar.
+/// A tokenizer, with the tables that grammars need. Those are built when the first grammar is
+/// compiled.
 pub struct GrammarVocabulary {
     tokenizer: Arc<Tokenizer>,
     factory: OnceLock<Result<ParserFactory, MatcherError>>,
@@ -49,7 +50,7 @@ pub(crate) struct Compiled {
 }
 
 impl GrammarVocabulary {
-    /// Builds nothing yet.
+    /// Wraps a tokenizer. This is cheap, since the tables are built later.
     pub fn new(tokenizer: Arc<Tokenizer>) -> Self {
         Self { tokenizer, factory: OnceLock::new() }
     }
@@ -62,11 +63,12 @@ impl GrammarVocabulary {
     pub(crate) fn encode_markup(&self, text: &str) -> Vec<u32> {
         let spans = self.tokenizer.split_control(text).into_iter();
         let tokens =
-            |(span, control)| self.tokenizer.encode_fragment(span).into_iter().chain(control);
+            |Segment { span, token }| self.tokenizer.encode_fragment(span).into_iter().chain(token);
         spans.flat_map(tokens).collect()
     }
 
-    /// Gives a matcher all of a text, or says that it does not fit and gives it none.
+    /// Advances a matcher over a text if all of it fits, and says whether it did. Otherwise the
+    /// matcher is unchanged.
     pub(crate) fn advance(&self, matcher: &mut Matcher, text: &str) -> bool {
         let tokens = self.encode_markup(text);
         let mut trial = matcher.clone();
@@ -79,7 +81,9 @@ impl GrammarVocabulary {
 
     pub(crate) fn all_but_end_tokens(&self) -> SimpleVob {
         let mut mask = SimpleVob::alloc_ones(self.tokenizer.vocabulary_size());
-        self.tokenizer.end_tokens().iter().for_each(|&token| mask.disallow_token(token));
+        for &token in self.tokenizer.end_tokens() {
+            mask.disallow_token(token);
+        }
         mask
     }
 
@@ -96,7 +100,8 @@ impl GrammarVocabulary {
     }
 }
 
-/// Compilers recurse through schemas and their references, and an overflow would end the process.
+/// Runs `work` on a thread with a large stack. Compilers recurse through schemas and their
+/// references, and an overflow would end the process.
 pub(crate) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, MatcherError> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
@@ -110,7 +115,7 @@ pub(crate) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Resul
 fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, MatcherError> {
     let ends = tokenizer.end_tokens();
     let first_end = *ends.first().ok_or_else(|| MatcherError::new("the model has no end token"))?;
-    // A marked token matches only where a grammar names its id.
+    // A token with llguidance's special marker matches only where a grammar names its id.
     let word = |token| match tokenizer.token_bytes(token) {
         bytes if tokenizer.is_control(token) || ends.contains(&token) => {
             [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()

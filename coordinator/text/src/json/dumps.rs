@@ -27,8 +27,8 @@ pub(crate) fn dumps(value: &Value) -> String {
     }
 }
 
-/// Python's `repr` of a float. Rust's shortest form switches to an exponent where Python's does,
-/// but writes it bare.
+/// Writes a float as Python's `repr` does. Rust's shortest form switches to an exponent where
+/// Python's does, but gives it no sign and no padding.
 pub(crate) fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {

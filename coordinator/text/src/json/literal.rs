@@ -1,8 +1,8 @@
-//! A value as a model writes it becomes compact JSON, a character at a time.
+//! Turns a value as a model writes it into compact JSON, a character at a time.
 //!
-//! Beside JSON, the reader takes the slips that have one meaning: control characters in strings,
-//! Python's quotes, words and tuples, keys without quotes, and a comma before a closing bracket. It also
-//! takes Gemma's strings. A number keeps its digits, and a string its characters.
+//! Apart from JSON, the reader accepts the mistakes that have only one meaning: control characters
+//! in strings, Python's quotes, constants and tuples, keys without quotes, and trailing commas. It
+//! also accepts Gemma's strings. A number keeps its digits, and a string its characters.
 
 use std::mem::take;
 
@@ -14,7 +14,7 @@ pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 /// The deepest nesting. A request may have 64 levels, and a call must fit when it comes back in one.
 const MAX_DEPTH: usize = 56;
 
-/// The longest number, or key without quotes.
+/// The length of the longest number, and of the longest key without quotes.
 const MAX_WORD_BYTES: usize = 4096;
 
 /// Reads one value. What it has written is always the beginning of valid JSON.
@@ -56,7 +56,7 @@ enum Token {
 }
 
 impl LiteralReader {
-    /// The JSON of a text that is exactly one value.
+    /// Gives the JSON of a text, if the text is exactly one value.
     pub fn read(text: &str) -> Option<String> {
         let mut reader = Self::default();
         text.chars().for_each(|c| reader.push(c));
@@ -189,8 +189,8 @@ impl LiteralReader {
         self.step_between(c)
     }
 
-    /// An escape that JSON lacks, such as `\d`, is refused: the model then did not escape its
-    /// backslashes, and a `\n` in the same string could be either thing.
+    /// Reads a character of an escape. An escape that JSON lacks, such as `\d`, is an error: the
+    /// model then did not escape its backslashes, and a `\n` in the same string would be ambiguous.
     fn step_escape(&mut self, c: char, quote: char) -> Option<()> {
         self.held.push(c);
         let is_python = quote == '\'';

@@ -7,8 +7,8 @@ use serde_json::{Map, Value, json};
 
 use super::literal::is_integer;
 
-/// A `Value` would round an integer beyond 64 bits, so an object with this one key, a Unicode
-/// noncharacter, holds its digits.
+/// A long integer is held as an object with this one key, a Unicode noncharacter, and its digits as
+/// a string.
 const DIGITS_KEY: &str = "\u{FDD3}";
 
 /// Gives the digits of the long integer that an object stands for, if it stands for one.

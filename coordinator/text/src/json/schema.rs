@@ -1,4 +1,4 @@
-//! What a tool's schema says of the types of its arguments.
+//! Walks JSON schemas, to find their alternatives and the types that those allow.
 
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
@@ -22,26 +22,27 @@ pub(crate) fn argument_branches<'a>(root: &'a Value, key: &str) -> Vec<Branch<'a
     branches(listed.unwrap_or(&whole["additionalProperties"]), root)
 }
 
-/// One alternative of a schema, and the one type that it allows, if it says.
+/// One alternative of a schema. `ty` is the one type that it allows, or `None` if it names no type.
 pub(crate) struct Branch<'a> {
     pub ty: Option<&'a str>,
     pub schema: &'a Value,
 }
 
-/// The part of `root` that a reference names. It is a URI's fragment, and so may be percent-encoded.
+/// Finds the part of `root` that a reference names. A reference is a URI's fragment, and so may be
+/// percent-encoded.
 pub(crate) fn target<'a>(reference: &Value, root: &'a Value) -> Option<&'a Value> {
     let pointer = reference.as_str()?.strip_prefix('#')?;
     root.pointer(pointer).or_else(|| root.pointer(&percent_decode_str(pointer).decode_utf8().ok()?))
 }
 
-/// What `$ref` points to within `root`, or the schema itself.
+/// Follows a schema's `$ref`s within `root`. A schema that has none is its own result.
 pub(crate) fn resolve<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
     let next = |schema: &&Value| target(&schema["$ref"], root);
     let chain = std::iter::successors(Some(schema), next).take(MAX_SCHEMA_VISITS);
     chain.last().unwrap_or(schema)
 }
 
-/// The alternatives of a schema, through references, unions and lists of types.
+/// Lists the alternatives of a schema, through references, unions and lists of types.
 pub(crate) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<Branch<'a>> {
     let mut found = Vec::new();
     let mut waiting = vec![schema];
@@ -68,7 +69,7 @@ pub(crate) fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<Branch<'a>
     found
 }
 
-/// The only values that a schema allows, if it lists them.
+/// Gives the values of a schema's `const` or `enum`, if it has one.
 pub(crate) fn listed(schema: &Value) -> Option<&[Value]> {
     let constant = schema.get("const").map(std::slice::from_ref);
     constant.or(schema["enum"].as_array().map(Vec::as_slice))

@@ -1,4 +1,4 @@
-//! One call, read a character at a time from just after its opening marker.
+//! Reads one tool call a character at a time, from just after its opening marker.
 
 use std::collections::HashMap;
 use std::mem::take;
@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::formats::{Body, CALL_ID, MAX_HEAD_BYTES, NameSuffix, ToolFormat, is_name};
+use super::formats::{Body, CALL_ID, Delimiters, MAX_HEAD_BYTES, NameSuffix, ToolFormat, is_name};
 use super::tagged::TaggedReader;
 use super::{Progress, Tool};
 use crate::json::literal::LiteralReader;
@@ -25,14 +25,16 @@ pub(super) struct CallReader {
     name: Option<String>,
     /// The index of the tool of that name, if it was offered.
     tool: Option<usize>,
-    /// The text before the arguments, and once the name is known, the text of the arguments.
+    /// The text before the arguments until the name is known, and after that the text of the
+    /// arguments.
     written: String,
     arguments: Arguments,
 }
 
 #[derive(Debug, Clone)]
 enum Arguments {
-    /// One object holds the name and the arguments. `place` is where in its JSON those are.
+    /// One object, the envelope, holds the name and the arguments. `place` is where in its JSON the
+    /// arguments are.
     Enveloped {
         envelope: LiteralReader,
         place: Option<Range<usize>>,
@@ -94,7 +96,7 @@ impl CallReader {
         self.step(c, tools).unwrap_or(Progress::Malformed)
     }
 
-    /// The model has ended its output inside the call.
+    /// Ends a call inside which the model has ended its output.
     pub fn finish(&mut self) -> Progress {
         match &mut self.arguments {
             Arguments::Tagged(tagged) => tagged.finish(),
@@ -137,7 +139,8 @@ impl CallReader {
         }
     }
 
-    /// Arguments are known as they come only where the name is before them.
+    /// Reads a character of an envelope. Arguments can be streamed only if the name comes before
+    /// them.
     fn step_envelope(&mut self, c: char, tools: &[Tool]) -> Option<Progress> {
         let Arguments::Enveloped { envelope, place, are_open } = &mut self.arguments else {
             return None;
@@ -179,7 +182,7 @@ fn progress(literal: &LiteralReader) -> Option<Progress> {
     (!literal.is_invalid()).then_some(Progress::Unfinished)
 }
 
-/// The name in an envelope that ends with the opening brace of its arguments.
+/// Finds the name in a partial envelope that ends with the opening brace of its arguments.
 fn name_before_arguments(head: &str) -> Option<String> {
     let envelope: Map<String, Value> = serde_json::from_str(&format!("{head}}}}}")).ok()?;
     let last_key = envelope.keys().next_back()?;
@@ -202,7 +205,7 @@ fn has_stray_arguments(json: &str, tools: &[Tool]) -> Option<bool> {
     Some(others.any(|key| !has_object || parameters.contains(&key)))
 }
 
-/// The name and the arguments in a whole envelope. Some models put the arguments in a string.
+/// Reads the name and the arguments of a whole envelope. Some models put the arguments in a string.
 fn open_envelope(json: &str) -> Option<(String, LiteralReader)> {
     let envelope: HashMap<String, &RawValue> = serde_json::from_str(json).ok()?;
     let name = serde_json::from_str(envelope.get("name")?.get()).ok()?;
@@ -216,9 +219,9 @@ fn open_envelope(json: &str) -> Option<(String, LiteralReader)> {
     (object.is_complete() && object.json().starts_with('{')).then_some((name, object))
 }
 
-fn name_in<'a>(head: &'a str, [before, after]: [&str; 2], suffix: NameSuffix) -> Option<&'a str> {
+fn name_in<'a>(head: &'a str, around: Delimiters, suffix: NameSuffix) -> Option<&'a str> {
     let head = head.trim();
-    let name = head.strip_prefix(before).unwrap_or(head).strip_suffix(after.trim())?;
+    let name = head.strip_prefix(around.open).unwrap_or(head).strip_suffix(around.close.trim())?;
     let cut = match suffix {
         NameSuffix::Nothing => None,
         NameSuffix::Index => name.rfind(':'),

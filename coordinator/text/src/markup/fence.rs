@@ -1,6 +1,6 @@
 //! Follows Markdown's code fences, inside which a marker is only text.
 
-/// Two or fewer are inline code, or a strike-through.
+/// The fewest backticks or tildes that make a fence. Fewer are inline code, or a strike-through.
 const MIN_LENGTH: usize = 3;
 
 /// Only a line's two ends say whether it is a fence, so a longer line loses its middle.
@@ -30,8 +30,8 @@ impl Fence {
         }
         self.line.push(c);
         if self.line.len() > MAX_LINE_BYTES {
-            let middle = [1, 3].map(|quarters| quarters * MAX_LINE_BYTES / 4);
-            let [start, end] = middle.map(|at| self.line.floor_char_boundary(at));
+            let start = self.line.floor_char_boundary(MAX_LINE_BYTES / 4);
+            let end = self.line.floor_char_boundary(3 * MAX_LINE_BYTES / 4);
             self.line.drain(start..end);
         }
     }
@@ -52,7 +52,7 @@ impl Fence {
 }
 
 impl Opening {
-    /// A fence begins its line, but for the marks of a list or a quotation.
+    /// Reads a real fence, which begins its line apart from the markers of a list or a quotation.
     fn real(line: &str) -> Option<Self> {
         let is_mark = |word: &str| {
             let number = word.strip_suffix(['.', ')']);

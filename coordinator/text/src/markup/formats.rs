@@ -6,18 +6,33 @@ use serde_json::Value;
 use crate::json::dumps::dumps;
 use crate::json::literal::GEMMA_QUOTE;
 
-/// What stands before and after something.
-pub(crate) type Around = [&'static str; 2];
+/// The markers before and after something. Either may be empty.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Delimiters {
+    pub open: &'static str,
+    pub close: &'static str,
+}
 
+/// A tool call to write out.
+pub(crate) struct ToolCall<'a> {
+    pub name: &'a str,
+    /// The arguments are an object, or its JSON text.
+    pub arguments: &'a Value,
+}
+
+/// How one family of models writes tool calls.
 #[derive(Debug)]
 pub(crate) struct ToolFormat {
     pub name: &'static str,
-    /// A template that has all of these uses the format. The first format that fits wins.
-    pub signs: &'static [&'static str],
-    pub section: Around,
-    /// Whether one section holds all calls, where otherwise each has its own.
+    /// A template whose source contains all of these uses the format. The first format that fits
+    /// wins.
+    pub template_hints: &'static [&'static str],
+    /// The markers around a section of calls.
+    pub section: Delimiters,
+    /// Whether one section holds all calls. Otherwise each call has a section of its own.
     pub grouped: bool,
-    pub call: Around,
+    /// The markers around each call.
+    pub call: Delimiters,
     pub body: Body,
 }
 
@@ -27,7 +42,7 @@ pub(crate) enum Body {
     /// A JSON object with `name`, and the arguments under `key`. Grouped calls are a JSON list.
     Object { key: &'static str },
     /// A name, then the arguments as one object.
-    Named { name: Around, suffix: NameSuffix },
+    Named { name: Delimiters, suffix: NameSuffix },
     /// A name, then each argument between tags: a string as it is, and any other value as JSON.
     Tagged(Tags),
 }
@@ -36,35 +51,39 @@ pub(crate) enum Body {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum NameSuffix {
     Nothing,
-    /// `:0`
+    /// An index follows the name, as in `:0`.
     Index,
-    /// [`CALL_ID`], and then an id such as `a1B2c3D4e`.
+    /// [`CALL_ID`] follows the name, and then an id such as `a1B2c3D4e`.
     Id,
 }
 
+/// The markers of a format that writes each argument between tags.
 #[derive(Debug)]
 pub(crate) struct Tags {
     /// What ends the tool's name.
     pub after_name: &'static str,
-    pub key: Around,
-    pub value: Around,
+    pub key: Delimiters,
+    pub value: Delimiters,
     /// Whether `string="true"` or `string="false"` follows the key.
     pub typed: bool,
 }
 
+/// How one family of models marks its reasoning.
 #[derive(Debug)]
 pub(crate) struct ReasoningFormat {
     pub name: &'static str,
-    pub sign: &'static str,
+    /// A template whose source contains this uses the format.
+    pub template_hint: &'static str,
     pub open: &'static str,
     pub close: &'static str,
     /// What the model writes between each marker and the reasoning.
     pub padding: &'static str,
-    /// What it writes between the closing marker and the answer.
+    /// What the model writes between the closing marker and the answer.
     pub gap: &'static str,
 }
 
-/// A name with what stands around it. Past this, the text was not a call.
+/// The most that a call's name and the markers around it may take. Past this, the text was not a
+/// call.
 pub(super) const MAX_HEAD_BYTES: usize = 512;
 
 /// Llama 3 may put this before a bare call. It is usually a control token, which has no text.
@@ -80,16 +99,20 @@ pub(crate) mod harmony {
     pub const FINAL: &str = "<|channel|>final<|message|>";
 }
 
-const NONE: Around = ["", ""];
+const NONE: Delimiters = around("", "");
+
+const fn around(open: &'static str, close: &'static str) -> Delimiters {
+    Delimiters { open, close }
+}
 
 const fn named(before: &'static str, after: &'static str, suffix: NameSuffix) -> Body {
-    Body::Named { name: [before, after], suffix }
+    Body::Named { name: around(before, after), suffix }
 }
 
 pub(crate) const HERMES: ToolFormat = ToolFormat {
     name: "hermes",
-    signs: &["<tool_call>"],
-    section: ["<tool_call>\n", "\n</tool_call>"],
+    template_hints: &["<tool_call>"],
+    section: around("<tool_call>\n", "\n</tool_call>"),
     grouped: false,
     call: NONE,
     body: Body::Object { key: "arguments" },
@@ -98,128 +121,128 @@ pub(crate) const HERMES: ToolFormat = ToolFormat {
 pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
     ToolFormat {
         name: harmony::NAME,
-        signs: &["<|channel|>", "<|call|>"],
+        template_hints: &["<|channel|>", "<|call|>"],
         section: NONE,
         grouped: false,
-        call: ["<|channel|>commentary to=functions.", ""],
+        call: around("<|channel|>commentary to=functions.", ""),
         body: named("", " <|constrain|>json<|message|>", NameSuffix::Nothing),
     },
     ToolFormat {
         name: "gemma4",
-        signs: &["<|tool_call>call:"],
+        template_hints: &["<|tool_call>call:"],
         section: NONE,
         grouped: true,
-        call: ["<|tool_call>", "<tool_call|>"],
+        call: around("<|tool_call>", "<tool_call|>"),
         body: named("call:", "", NameSuffix::Nothing),
     },
     ToolFormat {
         name: "kimi",
-        signs: &["<|tool_calls_section_begin|>"],
-        section: ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"],
+        template_hints: &["<|tool_calls_section_begin|>"],
+        section: around("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
         grouped: true,
-        call: ["<|tool_call_begin|>", "<|tool_call_end|>"],
+        call: around("<|tool_call_begin|>", "<|tool_call_end|>"),
         body: named("functions.", "<|tool_call_argument_begin|>", NameSuffix::Index),
     },
     ToolFormat {
         name: "deepseek-v3.2",
-        signs: &["｜DSML｜", "function_calls>"],
-        section: ["<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"],
+        template_hints: &["｜DSML｜", "function_calls>"],
+        section: around("<｜DSML｜function_calls>\n", "</｜DSML｜function_calls>"),
         grouped: true,
-        call: ["<｜DSML｜invoke name=\"", "</｜DSML｜invoke>\n"],
+        call: around("<｜DSML｜invoke name=\"", "</｜DSML｜invoke>\n"),
         body: Body::Tagged(Tags {
             after_name: "\">\n",
-            key: ["<｜DSML｜parameter name=\"", "\""],
-            value: [">", "</｜DSML｜parameter>\n"],
+            key: around("<｜DSML｜parameter name=\"", "\""),
+            value: around(">", "</｜DSML｜parameter>\n"),
             typed: true,
         }),
     },
     ToolFormat {
         name: "deepseek-v3",
-        signs: &["<｜tool▁calls▁begin｜>", "```json"],
-        section: ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"],
+        template_hints: &["<｜tool▁calls▁begin｜>", "```json"],
+        section: around("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
         grouped: true,
-        call: ["\n<｜tool▁call▁begin｜>", "\n```<｜tool▁call▁end｜>"],
+        call: around("\n<｜tool▁call▁begin｜>", "\n```<｜tool▁call▁end｜>"),
         body: named("function<｜tool▁sep｜>", "\n```json\n", NameSuffix::Nothing),
     },
     ToolFormat {
         name: "deepseek-v3.1",
-        signs: &["<｜tool▁calls▁begin｜>"],
-        section: ["<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"],
+        template_hints: &["<｜tool▁calls▁begin｜>"],
+        section: around("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
         grouped: true,
-        call: ["<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"],
+        call: around("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),
         body: named("", "<｜tool▁sep｜>", NameSuffix::Nothing),
     },
     ToolFormat {
         name: "minimax",
-        signs: &["<minimax:tool_call>"],
-        section: ["<minimax:tool_call>\n", "</minimax:tool_call>"],
+        template_hints: &["<minimax:tool_call>"],
+        section: around("<minimax:tool_call>\n", "</minimax:tool_call>"),
         grouped: true,
-        call: ["<invoke name=\"", "</invoke>\n"],
+        call: around("<invoke name=\"", "</invoke>\n"),
         body: Body::Tagged(Tags {
             after_name: "\">\n",
-            key: ["<parameter name=\"", "\">"],
-            value: ["", "</parameter>\n"],
+            key: around("<parameter name=\"", "\">"),
+            value: around("", "</parameter>\n"),
             typed: false,
         }),
     },
     ToolFormat {
         name: "glm",
-        signs: &["<tool_call>", "<arg_key>"],
+        template_hints: &["<tool_call>", "<arg_key>"],
         section: NONE,
         grouped: false,
-        call: ["<tool_call>", "</tool_call>"],
+        call: around("<tool_call>", "</tool_call>"),
         body: Body::Tagged(Tags {
             after_name: "\n",
-            key: ["<arg_key>", "</arg_key>\n"],
-            value: ["<arg_value>", "</arg_value>\n"],
+            key: around("<arg_key>", "</arg_key>\n"),
+            value: around("<arg_value>", "</arg_value>\n"),
             typed: false,
         }),
     },
     ToolFormat {
         name: "qwen-xml",
-        signs: &["<tool_call>", "<function=", "<parameter="],
-        call: ["<function=", "</function>"],
+        template_hints: &["<tool_call>", "<function=", "<parameter="],
+        call: around("<function=", "</function>"),
         body: Body::Tagged(Tags {
             after_name: ">\n",
-            key: ["<parameter=", ">"],
-            value: ["\n", "\n</parameter>\n"],
+            key: around("<parameter=", ">"),
+            value: around("\n", "\n</parameter>\n"),
             typed: false,
         }),
         ..HERMES
     },
     ToolFormat {
         name: "hermes-list",
-        signs: &["<tool_call>["],
-        section: ["<tool_call>", "</tool_call>"],
+        template_hints: &["<tool_call>["],
+        section: around("<tool_call>", "</tool_call>"),
         grouped: true,
         ..HERMES
     },
     HERMES,
     ToolFormat {
         name: "granite",
-        signs: &["<|start_of_role|>", "tools"],
-        section: ["<|tool_call|>", ""],
+        template_hints: &["<|start_of_role|>", "tools"],
+        section: around("<|tool_call|>", ""),
         grouped: true,
         ..HERMES
     },
     ToolFormat {
         name: "mistral",
-        signs: &["[TOOL_CALLS]", "[ARGS]"],
+        template_hints: &["[TOOL_CALLS]", "[ARGS]"],
         section: NONE,
         grouped: true,
-        call: ["[TOOL_CALLS]", ""],
+        call: around("[TOOL_CALLS]", ""),
         body: named("", "[ARGS]", NameSuffix::Id),
     },
     ToolFormat {
         name: "mistral-list",
-        signs: &["[TOOL_CALLS]"],
-        section: ["[TOOL_CALLS]", ""],
+        template_hints: &["[TOOL_CALLS]"],
+        section: around("[TOOL_CALLS]", ""),
         grouped: true,
         ..HERMES
     },
     ToolFormat {
         name: "llama",
-        signs: &["ipython", "\"parameters\""],
+        template_hints: &["ipython", "\"parameters\""],
         section: NONE,
         body: Body::Object { key: "parameters" },
         ..HERMES
@@ -229,7 +252,7 @@ pub(crate) const TOOL_FORMATS: &[ToolFormat] = &[
 pub(crate) const REASONING_FORMATS: &[ReasoningFormat] = &[
     ReasoningFormat {
         name: harmony::NAME,
-        sign: "<|channel|>analysis",
+        template_hint: "<|channel|>analysis",
         open: "<|channel|>analysis<|message|>",
         close: "<|end|>",
         gap: harmony::START,
@@ -237,7 +260,7 @@ pub(crate) const REASONING_FORMATS: &[ReasoningFormat] = &[
     },
     ReasoningFormat {
         name: "gemma4",
-        sign: "<|channel>thought",
+        template_hint: "<|channel>thought",
         open: "<|channel>thought",
         close: "<channel|>",
         gap: "",
@@ -245,7 +268,7 @@ pub(crate) const REASONING_FORMATS: &[ReasoningFormat] = &[
     },
     ReasoningFormat {
         name: "mistral",
-        sign: "[/THINK]",
+        template_hint: "[/THINK]",
         open: "[THINK]",
         close: "[/THINK]",
         padding: "",
@@ -253,7 +276,7 @@ pub(crate) const REASONING_FORMATS: &[ReasoningFormat] = &[
     },
     ReasoningFormat {
         name: "think",
-        sign: "think>",
+        template_hint: "think>",
         open: "<think>",
         close: "</think>",
         padding: "\n",
@@ -266,7 +289,7 @@ impl ToolFormat {
         self.name == harmony::NAME
     }
 
-    /// Whether nothing marks a call but that the whole answer is one.
+    /// Whether a call has no markers, and is recognised only by being the whole answer.
     pub fn is_bare(&self) -> bool {
         self.section == NONE && self.call == NONE
     }
@@ -275,52 +298,60 @@ impl ToolFormat {
         self.name == "gemma4"
     }
 
-    /// Another spelling of the section's opening, or none. Granite 3.1 writes this one, though
-    /// its template asks for the other.
+    /// Another spelling of the section's opening marker, or an empty string. Granite 3.1 writes
+    /// this one, though its template asks for the other.
     pub fn other_opening(&self) -> &'static str {
         if self.name == "granite" { "<tool_call>" } else { "" }
     }
 
     /// Every marker that a call can have.
     pub fn markers(&self) -> Vec<&'static str> {
-        let mut markers = [&self.section[..], &self.call, &[self.other_opening()]].concat();
+        let mut markers = vec![
+            self.section.open,
+            self.section.close,
+            self.call.open,
+            self.call.close,
+            self.other_opening(),
+        ];
         match &self.body {
             Body::Object { .. } => {}
             Body::Named { name, suffix } => {
-                markers.extend(name);
+                markers.extend([name.open, name.close]);
                 markers.extend(matches!(suffix, NameSuffix::Id).then_some(CALL_ID));
             }
-            Body::Tagged(tags) => markers.extend([tags.key, tags.value].concat()),
+            Body::Tagged(tags) => {
+                markers.extend([tags.key.open, tags.key.close, tags.value.open, tags.value.close]);
+            }
         }
         markers.extend(self.has_gemma_strings().then_some(GEMMA_QUOTE));
         markers.extend(self.is_harmony().then_some(harmony::START));
         markers
     }
 
-    /// All of a first call that stands before its arguments, as a grammar has it.
+    /// Gives the text that stands before the arguments of a first call, as a grammar has it.
     pub fn opening(&self, name: &str) -> String {
         let head = match &self.body {
             Body::Object { key } => {
                 let list = if self.grouped { "[" } else { "" };
                 format!("{list}{{\"name\": \"{name}\", \"{key}\": ")
             }
-            Body::Named { name: [before, after], suffix } => {
+            Body::Named { name: Delimiters { open: before, close: after }, suffix } => {
                 let index = if matches!(suffix, NameSuffix::Index) { ":0" } else { "" };
                 format!("{before}{name}{index}{after}")
             }
             Body::Tagged(_) => name.to_owned(),
         };
-        [self.section[0], self.call[0].trim_start(), &head].concat()
+        [self.section.open, self.call.open.trim_start(), &head].concat()
     }
 
-    /// Calls as the model would write them, from each one's name and arguments, which are an
-    /// object or its JSON text. The format's own text passes through `own`.
-    pub fn write(&self, calls: &[(&str, &Value)], own: &dyn Fn(&str) -> String) -> String {
+    /// Writes calls as the model would. The format's own text passes through `trusted`.
+    pub fn write(&self, calls: &[ToolCall], trusted: &dyn Fn(&str) -> String) -> String {
         let text = |value: &Value| value.as_str().map_or_else(|| dumps(value), str::to_owned);
-        let [open, close] = [self.call[0].trim_start(), self.call[1]].map(own);
-        let write = |&(name, arguments): &(&str, &Value)| match &self.body {
-            Body::Named { name: [before, after], .. } => {
-                [&open, &own(before), name, &own(after), &text(arguments), &close].concat()
+        let open = trusted(self.call.open.trim_start());
+        let close = trusted(self.call.close);
+        let write = |&ToolCall { name, arguments }: &ToolCall| match &self.body {
+            Body::Named { name: Delimiters { open: before, close: after }, .. } => {
+                [&open, &trusted(before), name, &trusted(after), &text(arguments), &close].concat()
             }
             Body::Object { key } => {
                 format!("{{\"name\": \"{name}\", \"{key}\": {}}}", text(arguments))
@@ -328,15 +359,16 @@ impl ToolFormat {
             Body::Tagged(tags) => {
                 let mut call = [&open, name, tags.after_name].concat();
                 for (key, value) in arguments.as_object().into_iter().flatten() {
-                    call.extend([&own(tags.key[0]), key.as_str(), &own(tags.key[1])]);
+                    call.extend([&trusted(tags.key.open), key.as_str(), &trusted(tags.key.close)]);
                     call.extend(tags.typed.then(|| format!(" string=\"{}\"", value.is_string())));
-                    call.extend([own(tags.value[0]), text(value), own(tags.value[1])]);
+                    call.extend([trusted(tags.value.open), text(value), trusted(tags.value.close)]);
                 }
                 call + &close
             }
         };
         let calls = calls.iter().map(write);
-        let section = |calls: String| own(self.section[0]) + &calls + &own(self.section[1]);
+        let section =
+            |calls: String| trusted(self.section.open) + &calls + &trusted(self.section.close);
         match (self.grouped, &self.body) {
             (false, _) => calls.map(section).collect::<Vec<_>>().join("\n"),
             (true, Body::Object { .. }) => {

@@ -28,9 +28,9 @@ pub enum Parsed {
 pub enum Ending {
     /// Its arguments are a JSON object, and it can be run.
     Complete,
-    /// It was not a call after all. What the model wrote follows as text.
+    /// It was not a valid call after all. What the model wrote follows as text.
     Malformed,
-    /// A limit on the output came inside it.
+    /// The output reached its token limit inside the call.
     Cut,
 }
 
@@ -68,7 +68,7 @@ enum After {
 pub(super) struct Output {
     events: Vec<Parsed>,
     stops: StopStrings,
-    /// White space, which is sent only if more text follows it.
+    /// White space that is held back, and sent only if more text follows it.
     space: String,
     after: After,
     has_answered: bool,
@@ -96,8 +96,9 @@ impl Output {
         take(&mut self.events)
     }
 
-    /// All so far was the prompt's. Of its events, only those of a call that is still open remain.
-    pub fn forget(&mut self) {
+    /// Discards the events so far, which came from the prompt. Only those of a call that is still
+    /// open remain.
+    pub fn discard_prompt_events(&mut self) {
         let is_past =
             |event: &Parsed| !matches!(event, Parsed::CallName(_) | Parsed::CallArguments(_));
         let past = self.events.iter().rposition(is_past).map_or(0, |last| last + 1);
@@ -106,7 +107,7 @@ impl Output {
         self.has_called = false;
     }
 
-    /// A marker has opened or closed the reasoning.
+    /// Notes that a marker has opened or closed the reasoning.
     pub fn pass_marker(&mut self) {
         self.flush_stops();
         self.space.clear();
@@ -129,7 +130,8 @@ impl Output {
         }
     }
 
-    /// White space is part of the answer, and so may stop it, only once there is text beside it.
+    /// Adds a character to the answer. White space is part of the answer, and so may match a stop
+    /// string, only once there is text beside it.
     pub fn answer(&mut self, c: char) {
         if self.after != After::Text && c.is_whitespace() {
             return self.space.push(c);

@@ -1,8 +1,8 @@
-//! Generated text to an answer, reasoning and tool calls.
+//! Turns generated text into an answer, reasoning and tool calls.
 //!
 //! The parser takes one character at a time, so where tokens divide the text cannot matter.
 //!
-//! - `finish`: the end of the output.
+//! - `finish`: settles what is still open at the end of the output.
 
 mod finish;
 
@@ -10,10 +10,10 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::call::CallReader;
-use super::draft::Draft;
 use super::fence::Fence;
 use super::formats::{Body, MAX_HEAD_BYTES, PYTHON_TAG, ToolFormat, harmony};
 use super::output::Output;
+use super::tentative::TentativeCalls;
 use super::{Ending, Markup, Parsed, Progress, Tool};
 use crate::Tokenizer;
 use crate::decoder::StopStrings;
@@ -21,7 +21,7 @@ use crate::decoder::StopStrings;
 #[derive(Debug, Clone)]
 enum State {
     Prose,
-    /// Among calls: only markers and white space are expected.
+    /// Between tool calls, where only markers and white space are expected.
     Between,
     /// Inside a call, of whose arguments this many bytes have been sent.
     Call {
@@ -32,15 +32,23 @@ enum State {
     Header,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Marker {
     OpenReasoning,
     CloseReasoning,
     OpenSection,
     CloseSection,
     OpenCall,
-    /// It says nothing that is not known already, as the end of a call does.
+    /// The marker adds nothing to what is known, like the closing marker of a complete call.
     Redundant,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum MarkerMatch {
+    None,
+    /// The text is the beginning of a marker.
+    Partial,
+    Full(Marker),
 }
 
 /// Reads one choice's text.
@@ -54,18 +62,19 @@ pub struct OutputParser {
     unread: Vec<char>,
     /// What may be the beginning of a marker.
     held: String,
-    /// All that was taken for a call, to be given back as text if it is none.
-    taken: String,
-    /// How many of the first bytes of `taken` and `held` came from the prompt, and are not sent.
+    /// The text that is being read as a call. It is emitted as prose if it turns out not to be one.
+    call_text: String,
+    /// How many of the first bytes of `call_text` and `held` came from the prompt, and are not sent.
     prompt_bytes: usize,
-    /// The reasoning since its first whole call.
-    draft: Option<Draft>,
+    /// The reasoning since its first complete tool call.
+    tentative: Option<TentativeCalls>,
     fence: Fence,
     output: Output,
 }
 
 impl OutputParser {
-    /// With no `tools` nothing is a call. `in_reasoning` says that the prompt opened the reasoning.
+    /// Makes a parser. With no `tools`, nothing is read as a call. `in_reasoning` says that the
+    /// prompt opened the reasoning.
     pub fn new(markup: Markup, tools: Arc<[Tool]>, in_reasoning: bool) -> Self {
         let has_headers = markup.tools.is_some_and(ToolFormat::is_harmony);
         let mut output = Output::default();
@@ -79,29 +88,29 @@ impl OutputParser {
             in_reasoning,
             unread: Vec::new(),
             held: String::new(),
-            taken: String::new(),
+            call_text: String::new(),
             prompt_bytes: 0,
-            draft: None,
+            tentative: None,
             fence: Fence::default(),
             output,
         }
     }
 
-    /// The output goes on from this text, with which the prompt ends.
+    /// Makes the parser continue this text, with which the prompt ends.
     #[must_use]
     pub fn continuing(mut self, text: &str) -> Self {
         if !text.is_empty() {
             self.state = State::Prose;
             self.read(text);
-            self.output.forget();
-            self.draft = None;
-            self.prompt_bytes = self.taken.len() + self.held.len();
+            self.output.discard_prompt_events();
+            self.tentative = None;
+            self.prompt_bytes = self.call_text.len() + self.held.len();
         }
         self
     }
 
-    /// The output ends before the first of these strings in its answer. They stop neither
-    /// reasoning nor a call.
+    /// Makes the output end before the first of these strings in its answer. They stop neither
+    /// reasoning nor a tool call.
     #[must_use]
     pub fn with_stops(mut self, stops: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.output.set_stops(StopStrings::new(stops));
@@ -113,32 +122,37 @@ impl OutputParser {
         self.output.stop_string()
     }
 
-    /// Whether a token's text must be pushed. A control token's must only if it is part of a marker.
+    /// Whether a token's text must be pushed to the parser. For a control token, that is only so if
+    /// it is part of a marker.
     pub fn reads(&self, tokenizer: &Tokenizer, token: u32) -> bool {
         if !tokenizer.is_control(token) {
             return true;
         }
         let spelling = &*String::from_utf8_lossy(tokenizer.token_bytes(token));
-        let tools = self.markup.tools.filter(|it| it.is_harmony() || !self.tools.is_empty());
+        let tools =
+            self.markup.tools.filter(|format| format.is_harmony() || !self.tools.is_empty());
         let mut markers = tools.map(ToolFormat::markers).unwrap_or_default();
-        markers.extend(self.markup.reasoning.iter().flat_map(|it| [it.open, it.close]));
+        if let Some(format) = self.markup.reasoning {
+            markers.extend([format.open, format.close]);
+        }
         markers.iter().any(|marker| marker.contains(spelling))
     }
 
     /// Whether the text so far ends inside the reasoning, and not in a call or just after one.
     pub fn in_reasoning(&self) -> bool {
-        let follows_call = self.draft.as_ref().is_some_and(Draft::ends_with_call);
+        let follows_call = self.tentative.as_ref().is_some_and(TentativeCalls::ends_with_call);
         self.in_reasoning && matches!(self.state, State::Prose) && !follows_call
     }
 
     /// Whether reasoning has begun, and has had neither its closing marker nor a whole call.
     pub(crate) fn has_open_reasoning(&self) -> bool {
-        self.in_reasoning && self.draft.is_none()
+        self.in_reasoning && self.tentative.is_none()
     }
 
-    /// Whether the reasoning has had a whole call that it may yet reject, and no other is open.
-    pub(crate) fn is_past_draft(&self) -> bool {
-        self.draft.is_some() && self.taken.is_empty()
+    /// Whether the reasoning has had a complete call that the model may yet reject, and no other
+    /// call is open.
+    pub(crate) fn is_past_tentative_call(&self) -> bool {
+        self.tentative.is_some() && self.call_text.is_empty()
     }
 
     /// What may be the beginning of a marker.
@@ -146,16 +160,21 @@ impl OutputParser {
         &self.held
     }
 
-    /// The call that the text so far ends in, spelled for a grammar to take up: as it was written,
-    /// or, once its name is known, with the format's usual opening.
+    /// Gives the open call's text, for a grammar to take up: as it was written, or, once its name
+    /// is known, with the format's usual opening.
     pub(crate) fn open_call(&self) -> Option<String> {
-        let format = self.format().filter(|_| self.taken.len() < 2 * MAX_HEAD_BYTES)?;
+        if self.call_text.len() >= 2 * MAX_HEAD_BYTES {
+            return None;
+        }
+        let format = self.format()?;
         match &self.state {
             State::Call { reader, .. } if reader.is_offered() => {
                 Some(format.opening(reader.name()?) + reader.written_arguments())
             }
-            State::Between | State::Call { .. } if !format.is_bare() && !self.taken.is_empty() => {
-                Some([&*self.taken, &self.held].concat())
+            State::Between | State::Call { .. }
+                if !format.is_bare() && !self.call_text.is_empty() =>
+            {
+                Some([&*self.call_text, &self.held].concat())
             }
             _ => None,
         }
@@ -168,7 +187,7 @@ impl OutputParser {
     }
 
     fn format(&self) -> Option<&'static ToolFormat> {
-        self.markup.tools.filter(|_| !self.tools.is_empty())
+        if self.tools.is_empty() { None } else { self.markup.tools }
     }
 
     fn read(&mut self, text: &str) {
@@ -191,7 +210,7 @@ impl OutputParser {
                 State::Between => self.step_between(c),
                 State::Header => self.step_header(c),
                 State::Call { reader, .. } => {
-                    self.taken.push(c);
+                    self.call_text.push(c);
                     let progress = reader.push(c, &self.tools);
                     self.follow_call(progress);
                 }
@@ -207,12 +226,12 @@ impl OutputParser {
         }
         self.held.push(c);
         while let Some(first) = self.held.chars().next() {
-            match find(&self.held, self.prose_markers()) {
-                Some(Some(marker @ (Marker::OpenReasoning | Marker::CloseReasoning))) => {
-                    self.obey(marker);
+            match match_marker(&self.held, self.prose_markers()) {
+                MarkerMatch::Full(marker @ (Marker::OpenReasoning | Marker::CloseReasoning)) => {
+                    self.apply_marker(marker);
                 }
-                Some(Some(marker)) if !self.fence.is_open() => self.obey(marker),
-                Some(None) => break,
+                MarkerMatch::Full(marker) if !self.fence.is_open() => self.apply_marker(marker),
+                MarkerMatch::Partial => break,
                 _ => {
                     self.held.remove(0);
                     self.write_char(first);
@@ -226,17 +245,17 @@ impl OutputParser {
             self.markup.reasoning.map_or(["", ""], |format| [format.open, format.close]);
         let has_headers = self.markup.tools.is_some_and(ToolFormat::is_harmony);
         let has_answered = self.output.has_answered();
-        let may_open = !has_answered && self.draft.is_none();
+        let may_open = !has_answered && self.tentative.is_none();
         let may_close =
             !has_answered || has_headers || self.in_reasoning || self.output.has_called();
-        let format = self.format().filter(|_| !has_headers);
+        let format = if has_headers { None } else { self.format() };
         let may_be_bare = !has_answered && format.is_some_and(ToolFormat::is_bare);
         [
             (if may_open { open } else { "" }, Marker::OpenReasoning),
             (if may_close { close } else { "" }, Marker::CloseReasoning),
-            (format.map_or("", |format| format.section[0].trim()), Marker::OpenSection),
+            (format.map_or("", |format| format.section.open.trim()), Marker::OpenSection),
             (format.map_or("", ToolFormat::other_opening), Marker::OpenSection),
-            (format.map_or("", |format| format.call[0].trim()), Marker::OpenCall),
+            (format.map_or("", |format| format.call.open.trim()), Marker::OpenCall),
             (if may_be_bare { PYTHON_TAG } else { "" }, Marker::Redundant),
         ]
     }
@@ -251,9 +270,9 @@ impl OutputParser {
             }
             let is_separator = match c {
                 // A list opens only after a marker. Elsewhere a bracket may begin Mistral's marker.
-                '[' => !self.taken.is_empty(),
+                '[' => !self.call_text.is_empty(),
                 // Models write one brace too many.
-                '}' => self.taken.is_empty(),
+                '}' => self.call_text.is_empty(),
                 _ => matches!(c, ']' | ',' | ';'),
             };
             if c.is_whitespace() || (holds_objects && is_separator) {
@@ -262,28 +281,28 @@ impl OutputParser {
         }
         self.held.push(c);
         let markers = [
-            (format.section[0].trim(), Marker::OpenSection),
+            (format.section.open.trim(), Marker::OpenSection),
             (format.other_opening(), Marker::OpenSection),
-            (format.section[1].trim(), Marker::CloseSection),
-            (format.call[0].trim(), Marker::OpenCall),
-            (format.call[1].trim(), Marker::Redundant),
+            (format.section.close.trim(), Marker::CloseSection),
+            (format.call.open.trim(), Marker::OpenCall),
+            (format.call.close.trim(), Marker::Redundant),
         ];
-        match find(&self.held, markers) {
-            Some(Some(marker)) => self.obey(marker),
-            Some(None) => {}
-            None => {
+        match match_marker(&self.held, markers) {
+            MarkerMatch::Full(marker) => self.apply_marker(marker),
+            MarkerMatch::Partial => {}
+            MarkerMatch::None => {
                 let held = take(&mut self.held);
                 self.put_back(&held);
-                self.give_back();
+                self.abandon_call();
             }
         }
     }
 
     /// Keeps the markup around a call for as long as it may yet turn out to be text.
     fn pass_markup(&mut self, markup: &str) {
-        match &mut self.draft {
-            _ if !self.taken.is_empty() => self.taken += markup,
-            Some(draft) => draft.push_markup(markup),
+        match &mut self.tentative {
+            _ if !self.call_text.is_empty() => self.call_text += markup,
+            Some(tentative) => tentative.push_markup(markup),
             None => {}
         }
     }
@@ -302,19 +321,19 @@ impl OutputParser {
             self.in_reasoning = call.is_none() && header.contains("analysis");
             self.state = call.unwrap_or(State::Prose);
         } else if self.held.len() > MAX_HEAD_BYTES {
-            self.taken = take(&mut self.held);
-            self.give_back();
+            self.call_text = take(&mut self.held);
+            self.abandon_call();
         }
     }
 
     /// Acts on the marker that `held` spells.
-    fn obey(&mut self, marker: Marker) {
+    fn apply_marker(&mut self, marker: Marker) {
         let spelling = take(&mut self.held);
         match marker {
             Marker::OpenReasoning | Marker::CloseReasoning => {
                 self.prompt_bytes = 0;
-                if let Some(draft) = self.draft.take() {
-                    self.write(&draft.into_text());
+                if let Some(tentative) = self.tentative.take() {
+                    self.write(&tentative.into_text());
                 }
                 self.in_reasoning = matches!(marker, Marker::OpenReasoning);
                 self.fence = Fence::default();
@@ -324,17 +343,17 @@ impl OutputParser {
                 }
             }
             Marker::OpenSection => {
-                self.taken += &spelling;
+                self.call_text += &spelling;
                 self.state = State::Between;
             }
             Marker::OpenCall => {
-                self.taken += &spelling;
+                self.call_text += &spelling;
                 self.begin_call();
             }
             Marker::Redundant => self.pass_markup(&spelling),
             Marker::CloseSection => {
                 self.pass_markup(&spelling);
-                self.give_back();
+                self.abandon_call();
             }
         }
     }
@@ -345,15 +364,16 @@ impl OutputParser {
         }
     }
 
-    /// A tool that was not offered is still a call, so that the agent can tell the model so; but it
-    /// is sent only when complete, and unmarked JSON with such a name is an answer.
+    /// Emits what the reader has made of the open call. A call of a tool that was not offered is
+    /// still a call, so that the agent can tell the model so. But it is sent only when complete,
+    /// and unmarked JSON with such a name is an answer.
     fn follow_call(&mut self, progress: Progress) {
         let is_bare = self.format().is_some_and(ToolFormat::is_bare);
         let State::Call { reader, sent } = &mut self.state else { return };
         let unread = match progress {
             Progress::Unfinished => None,
             Progress::Complete { unread } if !is_bare || reader.is_offered() => Some(unread),
-            Progress::Complete { .. } | Progress::Malformed => return self.give_back(),
+            Progress::Complete { .. } | Progress::Malformed => return self.abandon_call(),
         };
         let name = reader.name().unwrap_or_default();
         let arguments = reader.arguments();
@@ -366,10 +386,10 @@ impl OutputParser {
             *sent = arguments.len();
         }
         let Some(unread) = unread else { return };
-        let written = take(&mut self.taken);
+        let written = take(&mut self.call_text);
         if self.in_reasoning {
             let written = written.get(self.prompt_bytes..written.len() - unread.len());
-            self.draft.get_or_insert_default().push_call(
+            self.tentative.get_or_insert_default().push_call(
                 name,
                 arguments,
                 written.unwrap_or_default(),
@@ -382,20 +402,21 @@ impl OutputParser {
         self.put_back(&unread);
     }
 
-    /// What was taken for a call is text. It is read again from where it closes the reasoning, or
-    /// from where it ends in the beginning of a marker.
-    fn give_back(&mut self) {
+    /// Emits as prose what was being read as a call. That text is read again from where it closes
+    /// the reasoning, or from where it ends in the beginning of a marker.
+    fn abandon_call(&mut self) {
         if let State::Call { sent: 1.., .. } = std::mem::replace(&mut self.state, State::Prose) {
             self.output.end_call(Ending::Malformed);
         }
-        let taken = take(&mut self.taken);
-        let reasoning = self.markup.reasoning.filter(|_| self.in_reasoning);
-        let close = reasoning.and_then(|format| taken.find(format.close));
+        let call_text = take(&mut self.call_text);
+        let reasoning = if self.in_reasoning { self.markup.reasoning } else { None };
+        let close = reasoning.and_then(|format| call_text.find(format.close));
         let markers = self.prose_markers();
-        let mut starts = taken.char_indices().skip(1).map(|(start, _)| start);
-        let marker =
-            close.or_else(|| starts.find(|&start| find(&taken[start..], markers).is_some()));
-        let (text, rest) = taken.split_at(marker.unwrap_or(taken.len()));
+        let mut starts = call_text.char_indices().skip(1).map(|(start, _)| start);
+        let marker = close.or_else(|| {
+            starts.find(|&start| match_marker(&call_text[start..], markers) != MarkerMatch::None)
+        });
+        let (text, rest) = call_text.split_at(marker.unwrap_or(call_text.len()));
         self.write(text);
         self.put_back(rest);
     }
@@ -406,20 +427,25 @@ impl OutputParser {
 
     fn write_char(&mut self, c: char) {
         self.fence.push(c);
-        match &mut self.draft {
+        match &mut self.tentative {
             _ if self.output.stop_string().is_some() => {}
             _ if self.prompt_bytes > 0 => {
                 self.prompt_bytes = self.prompt_bytes.saturating_sub(c.len_utf8());
             }
-            Some(draft) => draft.push_prose(c),
+            Some(tentative) => tentative.push_prose(c),
             None if self.in_reasoning => self.output.reasoning(c),
             None => self.output.answer(c),
         }
     }
 }
 
-/// The marker that `text` is; or `Some(None)` if it only begins one.
-fn find<const N: usize>(text: &str, markers: [(&str, Marker); N]) -> Option<Option<Marker>> {
-    let whole = markers.iter().find(|(spelling, _)| *spelling == text).map(|it| it.1);
-    markers.iter().any(|(spelling, _)| spelling.starts_with(text)).then_some(whole)
+/// Compares `text` with each marker's spelling.
+fn match_marker<const N: usize>(text: &str, markers: [(&str, Marker); N]) -> MarkerMatch {
+    if let Some(&(_, marker)) = markers.iter().find(|(spelling, _)| *spelling == text) {
+        MarkerMatch::Full(marker)
+    } else if markers.iter().any(|(spelling, _)| spelling.starts_with(text)) {
+        MarkerMatch::Partial
+    } else {
+        MarkerMatch::None
+    }
 }

@@ -6,8 +6,8 @@ use super::formats::{MAX_HEAD_BYTES, Tags, ToolFormat, is_name};
 /// Follows the text of one value.
 #[derive(Debug, Clone, Default)]
 pub(super) struct QuotedCall {
-    /// Inside a quoted call, all that follows the marker of its first key. Otherwise, the end of the
-    /// value so far.
+    /// Inside a quoted call, this is everything after the marker of its first key. Otherwise it is
+    /// the end of the value so far.
     text: String,
     is_open: bool,
 }
@@ -20,15 +20,16 @@ impl QuotedCall {
 
     /// Whether the open call has gone on to a further key, which may have been the outer call's.
     pub fn has_second_key(&self, tags: &Tags) -> bool {
-        let after_value = self.text.split_once(tags.value[1].trim());
-        after_value.is_some_and(|(_, rest)| rest.contains(tags.key[0]))
+        let after_value = self.text.split_once(tags.value.close.trim());
+        after_value.is_some_and(|(_, rest)| rest.contains(tags.key.open))
     }
 
     pub fn push(&mut self, c: char, format: &ToolFormat, tags: &Tags) {
         self.text.push(c);
-        let has_changed = match self.is_open {
-            true => self.text.ends_with(format.call[1].trim()),
-            false => self.ends_with_first_key(format, tags),
+        let has_changed = if self.is_open {
+            self.text.ends_with(format.call.close.trim())
+        } else {
+            self.ends_with_first_key(format, tags)
         };
         if has_changed {
             self.is_open = !self.is_open;
@@ -39,8 +40,8 @@ impl QuotedCall {
     }
 
     fn ends_with_first_key(&self, format: &ToolFormat, tags: &Tags) -> bool {
-        let before_key = self.text.strip_suffix(tags.key[0]);
-        let head = before_key.and_then(|text| text.rsplit_once(format.call[0]));
+        let before_key = self.text.strip_suffix(tags.key.open);
+        let head = before_key.and_then(|text| text.rsplit_once(format.call.open));
         let name = head.and_then(|(_, head)| head.trim_end().strip_suffix(tags.after_name.trim()));
         name.is_some_and(|name| is_name(name) && !name.contains(' '))
     }

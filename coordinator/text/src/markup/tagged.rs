@@ -1,4 +1,4 @@
-//! Arguments between tags become a JSON object, a character at a time.
+//! Turns arguments that are written between tags into a JSON object, a character at a time.
 //!
 //! Nothing is escaped between tags, so a value may hold any marker. A marker therefore ends a value
 //! only together with what follows it, which also lets a value end whose closing tag was dropped.
@@ -8,7 +8,7 @@ use std::mem::take;
 use serde_json::Value;
 
 use super::Progress;
-use super::formats::{MAX_HEAD_BYTES, Tags, ToolFormat};
+use super::formats::{Delimiters, MAX_HEAD_BYTES, Tags, ToolFormat};
 use super::quoted::QuotedCall;
 use super::typed::{Types, ValueReader};
 use crate::json::schema::{argument_branches, parameter_names};
@@ -30,7 +30,7 @@ pub(super) struct TaggedReader {
 #[derive(Debug, Clone)]
 struct Key {
     name: String,
-    /// Whether no closing tag came before it, so that it may have been part of a value.
+    /// Whether no closing tag came before the key, so that it may have been part of a value.
     is_guessed: bool,
 }
 
@@ -53,12 +53,18 @@ enum Next {
     },
 }
 
-/// How far a text has come in spelling a series of markers.
+/// How much of a series of markers a text matches.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Spelling {
-    Other,
-    Begun,
-    Whole,
+enum MatchState {
+    None,
+    Partial,
+    Full,
+}
+
+/// How well the held text matches an ending of a value, and what that ending leads to.
+struct ValueEnd {
+    state: MatchState,
+    next: Next,
 }
 
 impl TaggedReader {
@@ -78,7 +84,7 @@ impl TaggedReader {
         &self.json
     }
 
-    /// `schema` is that of the tool's parameters.
+    /// Reads a character. `schema` is that of the tool's parameters.
     pub fn push(&mut self, c: char, schema: &Value) -> Progress {
         self.held.push(c);
         let progress = match self.place {
@@ -89,47 +95,52 @@ impl TaggedReader {
         progress.unwrap_or(Progress::Malformed)
     }
 
-    /// The model has ended its output. Only now is it known that the closing markers at the end of
-    /// an unclosed value, or of a call that the value quotes, were not part of the value.
+    /// Ends a call inside which the model has ended its output. Only now is it known that the
+    /// closing markers at the end of an unclosed value, or of a call that the value quotes, were
+    /// not part of the value.
     pub fn finish(&mut self) -> Progress {
         let is_ambiguous = self.quoted.is_open() && self.quoted.has_second_key(self.tags);
-        if is_ambiguous || self.last_markers() != Spelling::Whole {
+        if is_ambiguous || self.last_markers() != MatchState::Full {
             return Progress::Malformed;
         }
         let held = take(&mut self.held);
-        let after_value = held.strip_prefix(self.tags.value[1].trim());
+        let after_value = held.strip_prefix(self.tags.value.close.trim());
         match self.end_value(after_value.is_some()) {
             Some(()) => Progress::Complete { unread: after_value.unwrap_or(&held).to_owned() },
             None => Progress::Malformed,
         }
     }
 
-    /// How far the held text has come in spelling the markers that an output's last call ends with.
-    fn last_markers(&self) -> Spelling {
-        let all = [self.tags.value[1], self.format.call[1], self.format.section[1]];
+    /// Matches the held text against the markers that an output's last call ends with.
+    fn last_markers(&self) -> MatchState {
+        let all = [self.tags.value.close, self.format.call.close, self.format.section.close];
         let endings = [&all[..], &all[..2], &all[1..], &all[1..2]];
-        endings.map(|ending| spell(&self.held, ending)).into_iter().max().unwrap_or(Spelling::Other)
+        endings
+            .map(|ending| match_markers(&self.held, ending))
+            .into_iter()
+            .max()
+            .unwrap_or(MatchState::None)
     }
 
     fn read_gap(&mut self) -> Option<Progress> {
         let marker = self.held.trim_start_matches(['"', '>']).trim_start();
-        let key_open = self.tags.key[0];
-        let call_close = self.format.call[1].trim();
+        let key_open = self.tags.key.open;
+        let call_close = self.format.call.close.trim();
         if marker == call_close {
             return Some(Progress::Complete { unread: String::new() });
         }
-        let is_hopeful = key_open.starts_with(marker) || call_close.starts_with(marker);
+        let may_match = key_open.starts_with(marker) || call_close.starts_with(marker);
         if marker == key_open {
             self.held.clear();
             self.place = Place::Key { is_guessed: false };
         }
-        (is_hopeful && self.held.len() < MAX_HEAD_BYTES).then_some(Progress::Unfinished)
+        (may_match && self.held.len() < MAX_HEAD_BYTES).then_some(Progress::Unfinished)
     }
 
     fn read_key(&mut self, is_guessed: bool, schema: &Value) -> Option<Progress> {
-        let parts = self.held.split_once(self.tags.key[1].trim());
+        let parts = self.held.split_once(self.tags.key.close.trim());
         let Some((name, attributes)) =
-            parts.filter(|(_, rest)| rest.ends_with(self.tags.value[0].trim()))
+            parts.filter(|(_, rest)| rest.ends_with(self.tags.value.open.trim()))
         else {
             return (self.held.len() < MAX_HEAD_BYTES).then_some(Progress::Unfinished);
         };
@@ -148,27 +159,28 @@ impl TaggedReader {
         self.keys.push(Key { name, is_guessed });
         self.held.clear();
         self.quoted = QuotedCall::default();
-        self.place = Place::Value(ValueReader::new(types, self.tags.value[0] == "\n"));
+        self.place = Place::Value(ValueReader::new(types, self.tags.value.open == "\n"));
         Some(Progress::Unfinished)
     }
 
     fn read_value(&mut self, schema: &Value) -> Option<Progress> {
         while !self.held.is_empty() {
-            let value_close = self.tags.value[1].trim();
+            let value_close = self.tags.value.close.trim();
             let is_closed = self.held.starts_with(value_close);
-            match self.next(schema) {
-                (Spelling::Whole, Next::Key) => {
+            let ValueEnd { state, next } = self.match_value_end(schema);
+            match (state, next) {
+                (MatchState::Full, Next::Key) => {
                     self.end_value(is_closed)?;
-                    let (_, key) = self.held.split_once(self.tags.key[0])?;
+                    let (_, key) = self.held.split_once(self.tags.key.open)?;
                     self.held = key.to_owned();
                     self.place = Place::Key { is_guessed: !is_closed };
                     return self.read_key(!is_closed, schema);
                 }
-                (Spelling::Whole, Next::End { at }) => {
+                (MatchState::Full, Next::End { at }) => {
                     self.end_value(is_closed)?;
                     return Some(Progress::Complete { unread: self.held.split_off(at) });
                 }
-                (Spelling::Begun, _) if self.held.len() < MAX_HEAD_BYTES => break,
+                (MatchState::Partial, _) if self.held.len() < MAX_HEAD_BYTES => break,
                 _ => {
                     let Place::Value(value) = &mut self.place else { return None };
                     let c = self.held.remove(0);
@@ -180,26 +192,29 @@ impl TaggedReader {
         Some(Progress::Unfinished)
     }
 
-    /// The ending of a value that the held text comes nearest to.
-    fn next(&self, schema: &Value) -> (Spelling, Next) {
-        let mut nearest = (Spelling::Other, Next::Key);
+    /// Finds the ending of a value that the held text matches best.
+    fn match_value_end(&self, schema: &Value) -> ValueEnd {
+        let mut nearest = ValueEnd { state: MatchState::None, next: Next::Key };
         if !self.held.starts_with('<') {
             return nearest;
         }
         // Only the end of the output can show that a quoted call's closing markers were the outer one's.
         if self.quoted.is_open() {
-            return (self.last_markers().min(Spelling::Begun), Next::Key);
+            return ValueEnd {
+                state: self.last_markers().min(MatchState::Partial),
+                next: Next::Key,
+            };
         }
         let mut consider = |markers: &[&str], next| {
-            let spelling = spell(&self.held, markers);
-            if spelling != Spelling::Other && nearest.0 != Spelling::Whole {
-                nearest = (spelling, next);
+            let state = match_markers(&self.held, markers);
+            if state != MatchState::None && nearest.state != MatchState::Full {
+                nearest = ValueEnd { state, next };
             }
         };
-        let [key_open, key_close] = self.tags.key;
-        let [call_open, call_close] = self.format.call;
-        let [section_open, section_close] = self.format.section;
-        let value_close = self.tags.value[1].trim();
+        let Delimiters { open: key_open, close: key_close } = self.tags.key;
+        let Delimiters { open: call_open, close: call_close } = self.format.call;
+        let Delimiters { open: section_open, close: section_close } = self.format.section;
+        let value_close = self.tags.value.close.trim();
         let after_close = value_close.len();
         consider(&[value_close, key_open], Next::Key);
         consider(&[value_close, call_close], Next::End { at: after_close });
@@ -214,10 +229,10 @@ impl TaggedReader {
         match self.held.strip_prefix(key_open).map(|rest| rest.strip_suffix(key_close.trim())) {
             None => consider(&[key_open, key_close], Next::Key),
             Some(None) if !self.held.contains('\n') && !self.is_past_key() => {
-                nearest.0 = Spelling::Begun;
+                nearest.state = MatchState::Partial;
             }
             Some(Some(name)) if self.awaits(name.trim(), schema) => {
-                nearest = (Spelling::Whole, Next::Key);
+                nearest = ValueEnd { state: MatchState::Full, next: Next::Key };
             }
             Some(_) => {}
         }
@@ -225,7 +240,7 @@ impl TaggedReader {
     }
 
     fn is_past_key(&self) -> bool {
-        self.held[self.tags.key[0].len()..].contains(self.tags.key[1].trim())
+        self.held[self.tags.key.open.len()..].contains(self.tags.key.close.trim())
     }
 
     /// Whether the tool may have a parameter of this name, and has not been given it.
@@ -240,14 +255,14 @@ impl TaggedReader {
     }
 }
 
-/// White space may stand after each marker.
-fn spell(mut text: &str, markers: &[&str]) -> Spelling {
+/// Matches a text against a series of markers. White space may follow each marker.
+fn match_markers(mut text: &str, markers: &[&str]) -> MatchState {
     for marker in markers.iter().map(|marker| marker.trim()) {
         match text.strip_prefix(marker) {
             Some(rest) => text = rest.trim_start(),
-            None if marker.starts_with(text) => return Spelling::Begun,
-            None => return Spelling::Other,
+            None if marker.starts_with(text) => return MatchState::Partial,
+            None => return MatchState::None,
         }
     }
-    if text.is_empty() { Spelling::Whole } else { Spelling::Other }
+    if text.is_empty() { MatchState::Full } else { MatchState::None }
 }

@@ -11,9 +11,9 @@ use crate::json::schema::argument_branches;
 use crate::{ChatRequest, ChatTemplate, ZonedDateTime, reference};
 
 pub(crate) fn markup(format: &str) -> Markup {
-    let reasoning = REASONING_FORMATS.iter().find(|it| it.name == format);
+    let reasoning = REASONING_FORMATS.iter().find(|known| known.name == format);
     Markup {
-        tools: TOOL_FORMATS.iter().find(|it| it.name == format),
+        tools: TOOL_FORMATS.iter().find(|known| known.name == format),
         reasoning: reasoning.or(REASONING_FORMATS.last()),
     }
 }
@@ -126,8 +126,8 @@ fn a_call_in_reasoning_that_closes_later_is_reasoning_in_every_format() {
         let ReasoningFormat { open, close, .. } = markup(format).reasoning.unwrap();
         let broken_off = &sample[..sample.find("731").unwrap()];
         let mention = &sample[..sample.find('>').map_or(1, |end| end + 1)];
-        for draft in [sample, &format!("{sample}\n{sample} But no."), broken_off, mention] {
-            let reasoning = format!("I could say {draft}");
+        for tentative in [sample, &format!("{sample}\n{sample} But no."), broken_off, mention] {
+            let reasoning = format!("I could say {tentative}");
             let parsed = parse(format, &format!("{open}{reasoning}{close}Done."));
             assert_eq!(parsed, [Reasoning(reasoning), Text("Done.".into())], "{format}");
         }
@@ -188,7 +188,7 @@ fn slips_in_json_that_have_one_meaning_are_read_and_nothing_is_rewritten() {
 fn a_dropped_closing_tag_neither_swallows_the_next_value_nor_loses_the_call() {
     for (format, sample) in CALLS {
         let formats::Body::Tagged(tags) = &markup(format).tools.unwrap().body else { continue };
-        let close = tags.value[1].trim();
+        let close = tags.value.close.trim();
         let padded = if format == "qwen-xml" { format!("{close}\n") } else { close.into() };
         let (before_last, after_last) = sample.rsplit_once(&padded).unwrap();
         let texts = [
@@ -222,7 +222,11 @@ fn a_tagged_value_may_hold_its_own_markers() {
 fn a_call_that_a_value_quotes_does_not_end_the_call_around_it() {
     for name in ["qwen-xml", "glm", "minimax", "deepseek-v3.2"] {
         let format = markup(name).tools.unwrap();
-        let write = |arguments| format.write(&[("f", &arguments)], &|text| text.to_owned());
+        let write = |arguments| {
+            format.write(&[formats::ToolCall { name: "f", arguments: &arguments }], &|text| {
+                text.to_owned()
+            })
+        };
         let example = write(json!({"id": "1", "n": 2}));
         for id in [format!("Like this:\n{example}\nDone."), format!("{example}\n{example}.")] {
             let arguments = json!({"id": id, "n": 3});
@@ -449,7 +453,7 @@ fn read_back_the_calls_of(
         let turn = if format.is_harmony() { turn.split_once("<|end|>").unwrap().1 } else { turn };
         let mut parsed = OutputParser::new(markup, request.tools().into(), false).push(turn);
         Parsed::join(&mut parsed);
-        let at = parsed.iter().position(|it| *it == CallName("find_trains".into()));
+        let at = parsed.iter().position(|event| *event == CallName("find_trains".into()));
         let Some(CallArguments(read)) = at.map(|at| &parsed[at + 1]) else {
             panic!("{name}: {parsed:?}")
         };
@@ -462,7 +466,8 @@ fn read_back_the_calls_of(
 #[ignore = "needs COVEY_REFERENCE"]
 fn calls_that_a_reference_template_writes_are_read_back() {
     let formats = read_back_the_calls_of(reference::templates());
-    let without_tools: Vec<_> = formats.iter().filter(|it| it.1.is_none()).map(|it| it.0).collect();
+    let without_tools: Vec<_> =
+        formats.iter().filter(|(_, format)| format.is_none()).map(|(name, _)| name).collect();
     let expected =
         ["HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it", "microsoft-Phi-3.5-mini-instruct"];
     assert_eq!(without_tools, expected);

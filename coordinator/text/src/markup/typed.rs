@@ -1,4 +1,5 @@
-//! A value between tags takes its type from the tool's schema, as early as its text allows.
+//! Gives a value between tags the type that the tool's schema asks for, as early as its text
+//! allows.
 
 use crate::json::literal::{LiteralReader, is_integer, push_escaped};
 use crate::json::schema::Branch;
@@ -58,7 +59,8 @@ impl Types {
     }
 }
 
-/// One value. Its text stays text unless it reads as a value of another type that is allowed.
+/// Reads one value. Its text stays a string unless it reads as a value of another type that is
+/// allowed.
 #[derive(Debug, Clone)]
 pub(super) struct ValueReader {
     types: Types,
@@ -95,7 +97,8 @@ impl ValueReader {
         }
     }
 
-    /// After a value on lines of its own, the next key begins a line too.
+    /// Whether the next key may begin here, with no closing tag. After a value on lines of its own,
+    /// the next key must begin a line too.
     pub fn may_end_unclosed(&self) -> bool {
         self.is_at_line_start || self.is_block != Some(true)
     }

@@ -1,4 +1,4 @@
-//! The points on which templates disagree about the form of their input. Trial renderings tell
+//! The points on which templates disagree about the form of their input. Probe renderings tell
 //! which form a template takes, since its source can test for a form that it then fails on.
 
 use serde_json::{Map, Value, json};
@@ -9,39 +9,41 @@ use crate::ChatRequest;
 use crate::chat::arguments;
 use crate::json::dumps::dumps;
 
-/// Where templates look for earlier reasoning. Every template gets the first.
+/// The keys under which templates look for earlier reasoning. Every template is given the first.
 const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
+/// The form in which one template takes its input.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Conventions {
-    /// The content of a turn that has calls and no text.
-    no_text: NoText,
-    /// Content is a list of one text part, as the templates of multimodal models want it.
+    /// What `content` must be in a turn that has tool calls and no text.
+    no_text: EmptyContent,
+    /// Whether content is a list of one text part, as the templates of multimodal models want it.
     text_parts: bool,
-    /// The `developer` role stays, where otherwise it is `system`.
+    /// Whether the template knows the `developer` role. Otherwise that becomes `system`.
     developer_role: bool,
-    /// A call's arguments are JSON text, where otherwise they are an object.
+    /// Whether a tool call's arguments are JSON text. Otherwise they are an object.
     pub text_arguments: bool,
-    /// Without tools the variable is null, where otherwise it is undefined.
+    /// Whether `tools` must be null when there are none. Otherwise it is undefined.
     null_tools: bool,
-    /// The key under which it writes earlier reasoning, if it does.
+    /// The key under which the template reads earlier reasoning, if it renders any.
     reasoning_key: Option<&'static str>,
-    /// It has room for only one text before a call, so the reasoning joins the content.
+    /// Whether the template renders only one text before a tool call, so that the reasoning must
+    /// join the content.
     one_text: bool,
-    /// It writes the reasoning of a last answer.
+    /// Whether the template renders the reasoning of a final assistant message.
     pub writes_last_reasoning: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-enum NoText {
+enum EmptyContent {
     #[default]
     Empty,
     Null,
-    /// It takes both null and the empty string.
+    /// The template accepts both null and the empty string.
     AsSent,
 }
 
-/// The tools that every trial conversation with calls has.
+/// The tools of every probe conversation that has tool calls.
 pub(super) fn probe_tools() -> Value {
     let parameters = json!({"type": "object", "properties": {}, "required": []});
     let function = json!({"name": "probe_tool", "description": "d", "parameters": parameters});
@@ -81,9 +83,9 @@ impl Conventions {
             && null.matches("None").count() <= empty.matches("None").count()
             && (null.contains("probe_call") || !empty.contains("probe_call"));
         let no_text = match is_null_sound {
-            true if empty.is_empty() => NoText::Null,
-            true => NoText::AsSent,
-            false => NoText::Empty,
+            true if empty.is_empty() => EmptyContent::Null,
+            true => EmptyContent::AsSent,
+            false => EmptyContent::Empty,
         };
 
         let last_answer = |key: &str| {
@@ -127,9 +129,12 @@ impl Conventions {
         variables
     }
 
-    /// Gives the messages their last form, once nothing more is written into their text.
+    /// Puts the messages in their final form, once nothing more is written into their text.
     pub fn finish(self, variables: &mut Value) {
-        let messages = variables["messages"].as_array_mut().filter(|_| self.text_parts);
+        if !self.text_parts {
+            return;
+        }
+        let messages = variables["messages"].as_array_mut();
         for content in messages.into_iter().flatten().map(|message| &mut message["content"]) {
             *content = json!([{"type": "text", "text": text(content)}]);
         }
@@ -140,8 +145,8 @@ impl Conventions {
         let mut message = Value::Object(message);
         if text(&message["content"]).is_empty() {
             match self.no_text {
-                NoText::AsSent if has_calls => {}
-                NoText::Null if has_calls => message["content"] = Value::Null,
+                EmptyContent::AsSent if has_calls => {}
+                EmptyContent::Null if has_calls => message["content"] = Value::Null,
                 _ => message["content"] = "".into(),
             }
         }
@@ -150,7 +155,8 @@ impl Conventions {
         }
         let reasoning = text(&message["reasoning_content"]);
         let content = text(&message["content"]);
-        match self.reasoning_key.filter(|_| !reasoning.is_empty()) {
+        match self.reasoning_key {
+            _ if reasoning.is_empty() => {}
             Some(key) if self.one_text && has_calls && !content.is_empty() => {
                 message["content"] = format!("{reasoning}\n\n{content}").into();
                 message.as_object_mut().and_then(|fields| fields.shift_remove(key));
@@ -172,7 +178,8 @@ impl Conventions {
     }
 }
 
-/// A template knows the role if it treats it otherwise than a role that does not exist.
+/// Whether the template knows the `developer` role: it renders that differently from a role that
+/// does not exist.
 fn knows_developer(probe: Probe, user: &Value) -> bool {
     let [developer, unknown] = ["developer", "stranger"].map(|role| {
         let prompt = probe(json!({"messages": [{"role": role, "content": "@rules@"}, user]}));
@@ -181,7 +188,8 @@ fn knows_developer(probe: Probe, user: &Value) -> bool {
     developer.contains("@rules@") && developer != unknown
 }
 
-/// A template that asks whether `tools` is none takes an undefined one for an empty list.
+/// Whether `tools` must be null. A template that tests `tools is none` takes an undefined value for
+/// an empty list.
 fn needs_null_tools(probe: Probe, user: &Value) -> bool {
     let undefined = probe(json!({"messages": [user]}));
     let with = |tools| probe(json!({"messages": [user], "tools": tools}));

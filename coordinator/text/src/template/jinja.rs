@@ -12,7 +12,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
 use super::json::{self, Digits};
-use super::{TemplateError, marks, python};
+use super::{TemplateError, python, sentinel};
 use crate::json::long_integers;
 
 /// One unit of fuel pays for an instruction or for 64 bytes, so it bounds both time and memory.
@@ -27,7 +27,7 @@ const NAME: &str = "template";
 #[error("{0}")]
 struct Raised(String);
 
-/// A template's view of JSON. Adds the size of the JSON's text to `text_bytes`.
+/// Converts JSON to a template's value, and adds the size of its text to `text_bytes`.
 fn convert(json: &Json, text_bytes: &mut u64) -> Value {
     match json {
         Json::String(text) => {
@@ -175,7 +175,7 @@ fn describe(error: Error) -> TemplateError {
     }
     let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
     match causes.find_map(|cause| cause.downcast_ref::<Raised>()) {
-        Some(Raised(message)) => TemplateError::Refused(marks::unescape(message)),
-        None => TemplateError::Render(marks::unescape(&error.to_string())),
+        Some(Raised(message)) => TemplateError::Refused(sentinel::unescape(message)),
+        None => TemplateError::Render(sentinel::unescape(&error.to_string())),
     }
 }

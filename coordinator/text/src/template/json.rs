@@ -9,12 +9,13 @@ use minijinja::{Error, ErrorKind, State, Value};
 
 use crate::json::dumps::python_float;
 
-/// Deeper than any request, which the JSON parser limits; a namespace can contain itself.
+/// This is deeper than any request that the JSON parser allows. The limit is needed because a
+/// namespace can contain itself.
 const MAX_DEPTH: usize = 256;
 const MAX_INDENT: usize = 64;
 const BYTES_PER_FUEL: usize = 16;
 
-/// An integer of any length, which templates can only print.
+/// An integer too long for 64 bits, which templates can only print.
 #[derive(Debug)]
 pub(super) struct Digits(pub String);
 
@@ -28,7 +29,7 @@ impl Object for Digits {
     }
 }
 
-/// `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`.
+/// The filter `tojson(ensure_ascii=False, indent=None, separators=None, sort_keys=False)`.
 pub(super) fn tojson(
     state: &State,
     value: &Value,
@@ -55,7 +56,7 @@ pub(super) fn tojson(
     Ok(writer.out)
 }
 
-/// Python's `repr`.
+/// Writes a value as Python's `repr` does.
 pub(super) fn repr(state: &State, value: &Value) -> Result<String, Error> {
     let mut writer = Writer { is_python: true, ..Writer::new(state) };
     writer.value(value, 0)?;
@@ -132,9 +133,10 @@ impl<'a, 'template, 'env> Writer<'a, 'template, 'env> {
                     keys.sort();
                 }
                 self.container(["{", "}"], keys, depth, |writer, key| {
-                    match writer.is_python {
-                        true => writer.value(&key, depth + 1)?,
-                        false => writer.string(&key.to_string())?,
+                    if writer.is_python {
+                        writer.value(&key, depth + 1)?
+                    } else {
+                        writer.string(&key.to_string())?
                     }
                     writer.write(&writer.colon.clone())?;
                     writer.value(&value.get_item(&key)?, depth + 1)
@@ -188,7 +190,8 @@ impl<'a, 'template, 'env> Writer<'a, 'template, 'env> {
         self.write(&ascii)
     }
 
-    /// Pays as it goes: a list that holds another many times over is small until it is written.
+    /// Appends text and charges fuel for it, because a list that holds another many times over is
+    /// small until it is written.
     fn write(&mut self, text: &str) -> Result<(), Error> {
         self.state.consume_fuel(text.len().div_ceil(BYTES_PER_FUEL) as u64)?;
         self.out.push_str(text);

@@ -1,12 +1,12 @@
-//! A last message that the model continues.
+//! Assistant prefill: a last message that the model continues.
 
-use super::Own;
-use super::marks;
+use super::TextFilter;
+use super::sentinel;
 use crate::markup::formats::{ReasoningFormat, harmony};
 use crate::{ChatRequest, Markup};
 
-/// Follows the text to continue through the template, and shows where to cut the rendering. Its
-/// space shows whether the template trims that text. The rest is a Unicode noncharacter.
+/// This is appended to the text to continue, and shows where to cut the rendering. Its space shows
+/// whether the template trims that text. The rest is a Unicode noncharacter.
 pub(super) const CUT: &str = "\u{FDD4} ";
 
 /// The state in which a prompt leaves the model's output.
@@ -22,18 +22,18 @@ pub struct OutputStart {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Prefill<'a> {
     pub reasoning: Option<&'a str>,
-    /// It is absent while the reasoning is open.
+    /// The answer is absent while the reasoning is open.
     pub answer: Option<&'a str>,
     /// Whether the client wrote the reasoning's markers into the content, with their white space.
-    pub is_spelled: bool,
+    pub has_inline_markers: bool,
 }
 
 impl<'a> Prefill<'a> {
     pub fn of(request: &'a ChatRequest, markup: Markup) -> Option<Self> {
-        let message = request.messages.last().filter(|_| request.is_continued)?;
+        let message = request.continued_message()?;
         let field = |key| message.get(key)?.as_str().filter(|text| !text.is_empty());
         let answer = field("content");
-        let format = markup.reasoning.filter(|_| field("role") == Some("assistant"));
+        let format = if field("role") == Some("assistant") { markup.reasoning } else { None };
         let spelled = format.and_then(|format| {
             let rest = answer?.trim_start().strip_prefix(format.open)?;
             Some(
@@ -43,55 +43,63 @@ impl<'a> Prefill<'a> {
         });
         Some(match spelled {
             Some((reasoning, answer)) => {
-                Self { reasoning: Some(reasoning), answer, is_spelled: true }
+                Self { reasoning: Some(reasoning), answer, has_inline_markers: true }
             }
             None => Self {
                 reasoning: format.and(field("reasoning_content")),
                 answer,
-                is_spelled: false,
+                has_inline_markers: false,
             },
         })
     }
 
-    /// The start of the output, unless the message has nothing to continue.
+    /// Gives the state in which the output starts, unless the message has nothing to continue.
     pub fn start(self) -> Option<OutputStart> {
         let continued = self.answer.or(self.reasoning)?.to_owned();
         Some(OutputStart { in_reasoning: self.answer.is_none(), continued })
     }
 
     /// Adds the message to a prompt that opens the assistant's turn, as the model would write it.
-    /// `given` prepares the client's text for the prompt.
-    pub fn write(self, prompt: &mut String, markup: Markup, own: Own, given: Own) {
+    /// `trusted` prepares the format's markers for the prompt, and `untrusted` the client's text.
+    pub fn write(
+        self,
+        prompt: &mut String,
+        markup: Markup,
+        trusted: TextFilter,
+        untrusted: TextFilter,
+    ) {
         let is_harmony = markup.tools.is_some_and(|format| format.is_harmony());
-        if let Some(format) = markup.reasoning.filter(|_| self.reasoning.or(self.answer).is_some())
+        if let Some(format) = markup.reasoning
+            && self.reasoning.or(self.answer).is_some()
         {
-            let padding = if self.is_spelled { "" } else { format.padding };
+            let padding = if self.has_inline_markers { "" } else { format.padding };
             if let Some(reasoning) = self.reasoning {
                 remove_reasoning_markers(prompt, format);
-                prompt.extend([&own(format.open), padding, &given(reasoning)]);
+                prompt.extend([&trusted(format.open), padding, &untrusted(reasoning)]);
             }
             let is_open = self.reasoning.is_some() || markup.opens_reasoning(prompt);
             if is_open && self.answer.is_some() {
-                let gap = if self.is_spelled { "" } else { format.gap };
-                prompt.extend([padding, &own(format.close), &own(gap)]);
+                let gap = if self.has_inline_markers { "" } else { format.gap };
+                prompt.extend([padding, &trusted(format.close), &trusted(gap)]);
             }
         }
         if let Some(answer) = self.answer {
-            prompt.extend([own(if is_harmony { harmony::FINAL } else { "" }), given(answer)]);
+            prompt
+                .extend([trusted(if is_harmony { harmony::FINAL } else { "" }), untrusted(answer)]);
         }
     }
 }
 
-/// Takes off the markers with which a template opens the reasoning, or rules it out.
+/// Removes the markers with which a template opens the reasoning, or opens and closes it at once.
 fn remove_reasoning_markers(prompt: &mut String, format: &ReasoningFormat) {
     for marker in [format.close, format.open] {
         if let Some(before) = prompt.trim_end().strip_suffix(marker) {
-            prompt.truncate(marks::without_last_mark(before).len());
+            prompt.truncate(sentinel::strip_last_sentinel(before).len());
         }
     }
 }
 
-/// The part of a rendering before [`CUT`], as transformers takes it.
+/// Cuts a rendering at [`CUT`], as transformers does for `continue_final_message`.
 pub(super) fn cut(mut rendered: String) -> Option<String> {
     let (before, after) = rendered.split_at(rendered.rfind(CUT.trim_end())?);
     let kept = if after.starts_with(CUT) { before } else { before.trim_end() };

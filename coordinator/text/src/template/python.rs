@@ -1,4 +1,4 @@
-//! What Python does with text and numbers, where minijinja does otherwise or nothing.
+//! Python's behaviour for text and numbers, where minijinja differs or has none.
 
 use minijinja::value::{Kwargs, Tuple, ValueKind, from_args};
 use minijinja::{Error, ErrorKind, State, Value};
@@ -6,7 +6,7 @@ use minijinja::{Error, ErrorKind, State, Value};
 use super::json;
 use crate::json::dumps::python_float;
 
-/// Python's `str`.
+/// Converts a value as Python's `str` does.
 pub(super) fn string(state: &State, value: &Value) -> Result<Value, Error> {
     match value.kind() {
         ValueKind::Number if !value.is_integer() => {
@@ -30,9 +30,10 @@ pub(super) fn concat(state: &State, left: &Value, right: &Value) -> Result<Strin
 pub(super) fn percent(state: &mut State, left: &Value, right: &Value) -> Result<Value, Error> {
     if left.kind() == ValueKind::String {
         let mut arguments = vec![left.clone()];
-        match right.is_tuple() {
-            true => arguments.extend(right.try_iter()?),
-            false => arguments.push(right.clone()),
+        if right.is_tuple() {
+            arguments.extend(right.try_iter()?)
+        } else {
+            arguments.push(right.clone())
         }
         return state.apply_filter("format", &arguments);
     }
@@ -89,7 +90,7 @@ pub(super) fn method(
     }
 }
 
-/// The parts of `str.rsplit`, the last one first.
+/// Splits as `str.rsplit` does, but gives the last part first.
 fn rsplit<'a>(text: &'a str, separator: Option<&str>, limit: usize) -> Vec<&'a str> {
     if let Some(separator) = separator {
         return text.rsplitn(limit.saturating_add(1), separator).collect();

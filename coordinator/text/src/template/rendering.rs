@@ -1,6 +1,6 @@
-//! One request through one template. What the template fails on is fitted to it, a step at a time,
-//! because a client sends its history and its tools again with every turn: to refuse them once is
-//! to end the conversation.
+//! Renders one request with one template. If the template fails, the request is fitted to it a step
+//! at a time, because a client sends its history and its tools again with every turn: rejecting
+//! them once would end the conversation.
 
 use jiff::ZonedDateTime;
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use super::conventions::probe_tools;
 use super::jinja::Program;
 use super::prefill::{self, Prefill};
 use super::turns::text;
-use super::{ChatTemplate, TemplateError, Variant, marks, schemas};
+use super::{ChatTemplate, TemplateError, Variant, schemas, sentinel};
 use crate::markup::HERMES;
 use crate::{ChatRequest, Tokenizer};
 
@@ -18,7 +18,8 @@ pub(super) struct Rendering<'a> {
     pub variant: &'a Variant,
     pub request: &'a ChatRequest,
     pub now: &'a ZonedDateTime,
-    /// With a tokenizer the text has marks, and is for that tokenizer. Without, it is for people.
+    /// With a tokenizer, the text has sentinels and is meant for that tokenizer. Without one, it is
+    /// meant for people.
     pub tokenizer: Option<&'a Tokenizer>,
 }
 
@@ -26,8 +27,8 @@ pub(super) struct Rendering<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Last {
     Kept,
-    /// Its content is followed by the sign at which the rendering is cut.
-    Marked,
+    /// The message's content is followed by [`prefill::CUT`], at which the rendering is cut.
+    WithCut,
     Removed,
 }
 
@@ -36,41 +37,45 @@ enum Last {
 enum History {
     AsProbed,
     TextArguments,
-    /// Only the texts of a user and an assistant in turn, with calls and results written out.
+    /// The template gets only alternating user and assistant texts, with tool calls and results
+    /// written into them.
     Plain,
 }
 
 impl Rendering<'_> {
     pub fn run(&self) -> Result<String, TemplateError> {
-        let source = self.own(&self.variant.source);
+        let source = self.trusted(&self.variant.source);
         let program = Program::compile(&source, self.now)?;
         let markup = self.variant.markup;
         let Some(prefill) = Prefill::of(self.request, markup) else {
             return self.fit(&program, Last::Kept);
         };
-        let keeps_reasoning = self.variant.conventions.writes_last_reasoning && !prefill.is_spelled;
+        let keeps_reasoning =
+            self.variant.conventions.writes_last_reasoning && !prefill.has_inline_markers;
         if prefill.answer.is_some()
             && (prefill.reasoning.is_none() || keeps_reasoning)
-            && let Some(prompt) = self.fit(&program, Last::Marked).ok().and_then(prefill::cut)
+            && let Some(prompt) = self.fit(&program, Last::WithCut).ok().and_then(prefill::cut)
         {
             return Ok(prompt);
         }
         let mut prompt = self.fit(&program, Last::Removed)?;
-        prefill.write(&mut prompt, markup, &|text| self.own(text), &|text| self.given(text));
+        prefill
+            .write(&mut prompt, markup, &|text| self.trusted(text), &|text| self.untrusted(text));
         Ok(prompt)
     }
 
     /// Prepares text that the model's makers wrote.
-    fn own(&self, text: &str) -> String {
-        self.tokenizer.map_or_else(|| text.into(), |tokenizer| marks::mark(text, tokenizer))
+    fn trusted(&self, text: &str) -> String {
+        self.tokenizer.map_or_else(|| text.into(), |tokenizer| sentinel::tag(text, tokenizer))
     }
 
     /// Prepares text that the client wrote.
-    fn given(&self, text: &str) -> String {
-        if self.tokenizer.is_some() { marks::escape(text) } else { text.into() }
+    fn untrusted(&self, text: &str) -> String {
+        if self.tokenizer.is_some() { sentinel::escape(text) } else { text.into() }
     }
 
-    /// If nothing helps, the error is the one for the request as it was sent.
+    /// Renders the request in the most faithful form that the template accepts. If it accepts none,
+    /// the error is the one for the request as it was sent.
     fn fit(&self, program: &Program, last: Last) -> Result<String, TemplateError> {
         let error = match program.render(&self.variables(History::AsProbed, last)) {
             Err(error @ (TemplateError::Refused(_) | TemplateError::Render(_))) => error,
@@ -95,22 +100,22 @@ impl Rendering<'_> {
     }
 
     fn variables(&self, history: History, last: Last) -> Value {
-        let Variant { conventions, habits, levels, markup, .. } = self.variant;
+        let Variant { conventions, caps, levels, markup, .. } = self.variant;
         let mut conventions = *conventions;
         conventions.text_arguments |= history == History::TextArguments;
-        let habits = if history == History::Plain { habits.of_plainest() } else { *habits };
+        let caps = if history == History::Plain { caps.minimal() } else { *caps };
         let mut variables = conventions.variables(self.request);
         levels.apply(self.request.effort, &mut variables);
         let mut variables = Value::Object(variables);
         if self.tokenizer.is_some() {
-            marks::escape_json(&mut variables);
+            sentinel::escape_json(&mut variables);
         }
         let mut messages = match variables["messages"].take() {
             Value::Array(messages) => messages,
             _ => Vec::new(),
         };
         match (last, messages.last_mut()) {
-            (Last::Marked, Some(message)) => {
+            (Last::WithCut, Some(message)) => {
                 message["content"] = [text(&message["content"]), prefill::CUT].concat().into();
             }
             (Last::Removed, _) => {
@@ -123,18 +128,19 @@ impl Rendering<'_> {
             let tools = variables.get_mut("tools").and_then(Value::as_array_mut);
             let tools = tools.map(Vec::as_mut_slice).unwrap_or_default();
             let format = markup.tools.unwrap_or(&HERMES);
-            habits.add_tools(&mut messages, tools, format, &|text| self.own(text));
+            caps.add_tools(&mut messages, tools, format, &|text| self.trusted(text));
         }
-        habits.arrange(&mut messages, self.request.has_tools());
+        caps.arrange(&mut messages, self.request.has_tools());
         variables["messages"] = messages.into();
         conventions.finish(&mut variables);
-        variables["bos_token"] = self.own(&self.template.bos).into();
-        variables["eos_token"] = self.own(&self.template.eos).into();
+        variables["bos_token"] = self.trusted(&self.template.bos).into();
+        variables["eos_token"] = self.trusted(&self.template.eos).into();
         variables
     }
 }
 
-/// Tries each tool alone, so that one odd schema changes neither the other tools nor the history.
+/// Fits each tool to the template by itself, so that one odd schema changes neither the other tools
+/// nor the history.
 fn fit_tools(program: &Program, variables: &mut Value) -> Value {
     let mut tools = variables["tools"].take();
     let trial = |tool: &Value| {

@@ -1,5 +1,5 @@
-//! Tools, rewritten for templates that walk their schemas and fail on some. Each form says all
-//! that the tool said.
+//! Rewrites tools for templates that walk their schemas and fail on some. No rewriting loses
+//! information.
 
 use serde_json::{Value, json};
 
@@ -14,7 +14,7 @@ pub(super) fn complete(tool: &mut Value) {
     function.entry("parameters").or_insert(json!({"type": "object", "properties": {}}));
 }
 
-/// The first form of a tool that the template renders, or else the last form.
+/// Rewrites a tool in ever simpler forms, until the template renders it or no simpler one is left.
 pub(super) fn fit(tool: &mut Value, is_rendered: impl Fn(&Value) -> bool) {
     let sent = tool["function"]["parameters"].clone();
     if is_rendered(tool) {
@@ -47,7 +47,8 @@ fn tidy(schema: &mut Value) {
         }
     }
     fields.retain(|keyword, value| !value.is_null() || keyword == "default" || keyword == "const");
-    // The default of a choice is joined to other text as it is.
+    // Templates concatenate the default of an `enum` or a `oneOf` with other text, so it must be a
+    // string.
     let is_choice = fields.contains_key("enum") || fields.contains_key("oneOf");
     if let Some(default) = fields.get_mut("default").filter(|value| is_choice && !value.is_string())
     {

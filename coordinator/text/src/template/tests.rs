@@ -73,9 +73,9 @@ fn floats_operators_and_string_methods_are_pythons() {
 #[test]
 fn a_json_file_gives_the_template_that_it_holds() {
     let file = json!({"bos_token": "<s>", "chat_template": "{{ messages[0].content }}!"});
-    let essence = ChatTemplate::essence(&format!("\u{FEFF}{file:#}"));
-    assert!(!essence.contains("bos_token"));
-    assert_eq!(render(&essence, said("a")).unwrap(), "a!");
+    let strip_settings = ChatTemplate::strip_settings(&format!("\u{FEFF}{file:#}"));
+    assert!(!strip_settings.contains("bos_token"));
+    assert_eq!(render(&strip_settings, said("a")).unwrap(), "a!");
 
     let named = |name| json!({"name": name, "template": name});
     let file = json!({"chat_template": [named("tool_use"), named("default")]}).to_string();
@@ -91,7 +91,7 @@ fn each_way_of_failing_has_its_own_error() {
     let fail = |source| render(source, said("")).unwrap_err();
     assert!(matches!(fail("{% if %}"), TemplateError::Syntax(_)));
     assert!(
-        matches!(fail("{{ raise_exception('no') }}"), TemplateError::Refused(it) if it == "no")
+        matches!(fail("{{ raise_exception('no') }}"), TemplateError::Refused(message) if message == "no")
     );
     let endless = "{% for i in range(9999) %}{% for j in range(9999) %}{% endfor %}{% endfor %}";
     assert!(matches!(fail(endless), TemplateError::TooMuchWork));

@@ -41,7 +41,8 @@ pub(super) fn begin_with_user(messages: &mut Vec<Value>, before_calls: bool) {
     }
 }
 
-/// The model of a template that refuses both in one turn never saw them together.
+/// Drops the text of turns that have tool calls. A model whose template rejects the two together
+/// never saw them together.
 pub(super) fn drop_text_beside_calls(messages: &mut [Value]) {
     for message in messages.iter_mut().filter(|message| !calls(message).is_empty()) {
         if message["content"].is_string() {
@@ -50,7 +51,8 @@ pub(super) fn drop_text_beside_calls(messages: &mut [Value]) {
     }
 }
 
-/// Clients list results as their tools finish, and most templates show no ids.
+/// Sorts each turn's tool results into the order of their calls. Clients list results as their
+/// tools finish, and most templates show no ids.
 pub(super) fn order_results(messages: &mut [Value]) {
     for turn in messages.chunk_by_mut(|_, next| next["role"] == "tool") {
         let [calling, results @ ..] = turn else { continue };
@@ -78,7 +80,8 @@ pub(super) fn separate_calls(messages: &mut Vec<Value>) {
     }
 }
 
-/// An answer is empty when its limit came during the reasoning.
+/// Drops assistant messages with no text and no calls. An answer is empty when it reached its token
+/// limit during the reasoning.
 pub(super) fn drop_empty_answers(messages: &mut Vec<Value>) {
     messages.retain(|message| {
         let is_empty = text(&message["content"]).is_empty() && calls(message).is_empty();
@@ -86,8 +89,8 @@ pub(super) fn drop_empty_answers(messages: &mut Vec<Value>) {
     });
 }
 
-/// Makes the user and the assistant's answers take turns, the user first. Calls and results are no
-/// turns, so what the user says before the next answer joins the last result.
+/// Makes user and assistant messages alternate, the user's first. Tool calls and results do not
+/// count as turns, so what the user says before the next answer joins the last result.
 pub(super) fn alternate(messages: &mut Vec<Value>) {
     let mut awaits_answer = false;
     for mut message in take(messages) {

@@ -1,4 +1,4 @@
-//! The BPE model: one word to its tokens.
+//! The BPE model, which turns one word into its tokens.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -44,7 +44,8 @@ impl Merges {
         Ok(Self { model, long_text_bytes: AtomicUsize::new(0) })
     }
 
-    /// A character that the vocabulary cannot spell is skipped, as in transformers.
+    /// Appends a word's tokens. A character that the vocabulary cannot spell is skipped, as in
+    /// transformers.
     pub fn encode(&self, word: &str, tokens: &mut Vec<u32>) {
         if word.len() > LONG_WORD_BYTES
             && self.long_text_bytes.fetch_add(word.len(), Relaxed) > MAX_LONG_TEXT_BYTES

@@ -58,7 +58,9 @@ fn pairs_by_score<'a>(vocabulary: &Vocabulary<'a>) -> impl Iterator<Item = Pair<
         pairs.extend(cuts.map(|pair| (scores[text], pair)));
     }
     let lengths = |(left, right): Pair| (left.chars().count(), right.chars().count());
-    pairs.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| lengths(b.1).cmp(&lengths(a.1))));
+    pairs.sort_by(|&(score, pair), &(other_score, other_pair)| {
+        other_score.total_cmp(&score).then_with(|| lengths(other_pair).cmp(&lengths(pair)))
+    });
     pairs.into_iter().map(|(_, pair)| pair)
 }
 

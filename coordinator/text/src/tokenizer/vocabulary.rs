@@ -20,7 +20,7 @@ pub(super) struct Vocabulary<'a> {
     pub scheme: Scheme,
     pub tokens: &'a Strings,
     pub types: Vec<TokenType>,
-    /// One for each token wherever `merges` is absent.
+    /// Each token's score. The scores are needed only if `merges` is absent.
     pub scores: Vec<f32>,
     pub merges: Option<&'a Strings>,
     pub added_bos: Option<u32>,
@@ -65,15 +65,16 @@ impl<'a> Vocabulary<'a> {
             vocabulary.added_bos = bos;
         }
         let adds_eos = metadata.optional(keys::ADD_EOS)? == Some(true);
-        let eos = vocabulary.token(metadata, keys::EOS)?.filter(|_| adds_eos);
+        let eos = if adds_eos { vocabulary.token(metadata, keys::EOS)? } else { None };
         vocabulary.added_eos = vocabulary.token(metadata, keys::CLOSING)?.or(eos);
         vocabulary.correct_types(&known_ends, bos);
         vocabulary.strip_after = vocabulary.find_strip_after(metadata)?;
         Ok(vocabulary)
     }
 
-    /// Converters often type markup as text. A template then cannot write a normal token, and a
-    /// message could end its own turn with a user-defined one.
+    /// Marks as control tokens the markers that converters often type as text. A template could not
+    /// write such a marker if it were a normal token, and a message could end its own turn with a
+    /// user-defined one.
     fn correct_types(&mut self, known_ends: &[u32], bos: Option<u32>) {
         let has_byte_fallback = matches!(self.scheme, Scheme::SentencePiece(_));
         for ((token, text), ty) in (0..).zip(self.tokens.iter()).zip(&mut self.types) {
@@ -162,7 +163,7 @@ fn types(metadata: &Metadata, tokens: usize) -> Result<Vec<TokenType>, Tokenizer
         return Ok(vec![TokenType::Normal; tokens]);
     };
     one_for_each(keys::TYPES, ids.len(), tokens)?;
-    let unknown = |id| TokenizerError::Damaged(format!("{id} is no token type"));
+    let unknown = |id| TokenizerError::Damaged(format!("{id} is not a token type"));
     ids.into_iter().map(|id| TokenType::from_id(id).ok_or_else(|| unknown(id))).collect()
 }
 

@@ -1,6 +1,6 @@
 //! Turns a Messages body into a request.
 
-use covey_text::CallChoice;
+use covey_text::ToolChoice;
 use serde_json::json;
 
 use crate::{
@@ -139,12 +139,12 @@ fn read_tools(chat: &mut Conversation, fields: &Fields) -> Result<(), ApiError> 
         return Err(ApiError::unsupported(&tool.path, problem));
     }
     let choice = fields.field("tool_choice").object()?;
-    chat.requirements.one_call = choice.get("disable_parallel_tool_use").flag()? == Some(true);
-    chat.requirements.call = match choice.get("type").optional_text()? {
-        None | Some("auto") => CallChoice::Auto,
-        Some("none") => CallChoice::None,
-        Some("any") => CallChoice::Required,
-        Some("tool") => CallChoice::Named(choice.get("name").text()?.into()),
+    chat.requirements.single_call = choice.get("disable_parallel_tool_use").flag()? == Some(true);
+    chat.requirements.tool_choice = match choice.get("type").optional_text()? {
+        None | Some("auto") => ToolChoice::Auto,
+        Some("none") => ToolChoice::None,
+        Some("any") => ToolChoice::Required,
+        Some("tool") => ToolChoice::Named(choice.get("name").text()?.into()),
         Some(_) => return Err(choice.get("type").expected("auto, none, any or tool")),
     };
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, mem::take};
 
-use covey_text::{CallChoice, ChatRequest, after_reasoning};
+use covey_text::{ChatRequest, ToolChoice, after_reasoning};
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
@@ -94,7 +94,7 @@ impl Conversation {
         &mut self,
         allowed: &Field,
         name: fn(&Field) -> Result<String, ApiError>,
-    ) -> Result<CallChoice, ApiError> {
+    ) -> Result<ToolChoice, ApiError> {
         let own = allowed.get("tools").items()?.filter(|tool| !is_hosted(tool.value));
         let names = own.map(|tool| name(&tool)).collect::<Result<HashSet<_>, _>>()?;
         let offers = take(&mut self.tools).into_iter().zip(take(&mut self.requirements.tool_paths));
@@ -104,9 +104,9 @@ impl Conversation {
             })
             .unzip();
         match allowed.get("mode").optional_text()?.unwrap_or("auto") {
-            "auto" => Ok(CallChoice::Auto),
-            "none" => Ok(CallChoice::None),
-            "required" => Ok(CallChoice::Required),
+            "auto" => Ok(ToolChoice::Auto),
+            "none" => Ok(ToolChoice::None),
+            "required" => Ok(ToolChoice::Required),
             _ => Err(allowed.get("mode").expected("auto, none or required")),
         }
     }
@@ -119,14 +119,14 @@ impl Conversation {
         let Self { messages, tools, thinking, mut requirements, .. } = self;
         requirements.reasoning_budget = thinking.budget;
         let is_offered = |name: &str| tools.iter().any(|tool| tool["function"]["name"] == name);
-        match &requirements.call {
-            CallChoice::Required if tools.is_empty() => {
+        match &requirements.tool_choice {
+            ToolChoice::Required if tools.is_empty() => {
                 return Err(ApiError::invalid(
                     "tool_choice",
                     "a tool call is required, but there are no `tools`",
                 ));
             }
-            CallChoice::Named(name) if !is_offered(name) => {
+            ToolChoice::Named(name) if !is_offered(name) => {
                 let problem = format_args!("`{}` is not among the tools", clip(name));
                 return Err(ApiError::invalid("tool_choice", problem));
             }
@@ -134,13 +134,15 @@ impl Conversation {
         }
         let mut body = Map::new();
         body.insert("messages".into(), messages.into());
-        if requirements.call != CallChoice::None {
+        if requirements.tool_choice != ToolChoice::None {
             body.insert("tools".into(), tools.into());
         }
         for name in ["add_generation_prompt", "continue_final_message", "chat_template_kwargs"] {
             body.insert(name.into(), fields.field(name).value.clone());
         }
-        if starts_anew && requirements.call.is_demanded() && body["continue_final_message"] == true
+        if starts_anew
+            && requirements.tool_choice.is_forced()
+            && body["continue_final_message"] == true
         {
             let problem = "a required tool call cannot continue an answer; leave this field out";
             return Err(ApiError::invalid("continue_final_message", problem));
@@ -184,7 +186,7 @@ impl Conversation {
         let Some(answer) = answer.filter(|answer| !answer.is_empty()) else { return false };
         let may_become_json = !answer.trim().is_empty()
             && serde_json::from_str::<IgnoredAny>(answer).is_err_and(|error| error.is_eof());
-        self.requirements.call.is_demanded()
+        self.requirements.tool_choice.is_forced()
             || (self.requirements.schema.is_some() && !may_become_json)
     }
 

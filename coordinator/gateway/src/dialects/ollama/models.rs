@@ -99,7 +99,7 @@ pub(super) async fn show(
 ) -> Result<Json<Value>, OllamaError> {
     let name = service.read(request, |mut fields| model_name(&mut fields)).await?;
     let model = service.models.find(Some(&name))?;
-    let assets = service.models.registry.load(&model).await?;
+    let assets = service.models.registry.load(&model).await.map_err(ApiError::from)?;
     let markup = |has_tools| assets.template.as_ref().map(|template| template.markup(has_tools));
     let capabilities = [
         ("completion", true),

@@ -1,6 +1,6 @@
 //! `/v1/chat/completions`.
 
-use covey_text::{CallChoice, Ending, Parsed};
+use covey_text::{Ending, Parsed, ToolChoice};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -184,11 +184,11 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
     let choices = ["tool_choice", "function_call"].map(|name| fields.field(name));
     if let Some(choice) = choices.iter().find(|choice| !choice.is_absent()) {
         let name = choice.value["function"]["name"].as_str().or(choice.value["name"].as_str());
-        chat.requirements.call = match (choice.value.as_str(), name) {
-            (Some("auto"), _) => CallChoice::Auto,
-            (Some("none"), _) => CallChoice::None,
-            (Some("required"), _) => CallChoice::Required,
-            (_, Some(name)) => CallChoice::Named(name.into()),
+        chat.requirements.tool_choice = match (choice.value.as_str(), name) {
+            (Some("auto"), _) => ToolChoice::Auto,
+            (Some("none"), _) => ToolChoice::None,
+            (Some("required"), _) => ToolChoice::Required,
+            (_, Some(name)) => ToolChoice::Named(name.into()),
             _ if choice.value["type"] == "allowed_tools" => chat
                 .allow_only(&choice.get("allowed_tools"), |tool| {
                     tool.get("function").get("name").text().map(str::to_owned)
@@ -196,7 +196,7 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
             _ => return Err(choice.expected("auto, none, required or a function")),
         };
     }
-    chat.requirements.one_call = is_legacy || fields.take("parallel_tool_calls")? == Some(false);
+    chat.requirements.single_call = is_legacy || fields.take("parallel_tool_calls")? == Some(false);
     let format = fields.field("response_format");
     let schema = read_format(&format, &format.get("json_schema"))?;
     chat.requirements.schema =

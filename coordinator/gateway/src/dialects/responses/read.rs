@@ -1,6 +1,6 @@
 //! Turns a Responses body into a request.
 
-use covey_text::CallChoice;
+use covey_text::ToolChoice;
 use serde_json::json;
 
 use super::{OfferedTool, ReplyOptions, settings};
@@ -62,8 +62,8 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, ReplyOptions), Api
             tools.extend(offer(&mut chat, &tool, None)?);
         }
     }
-    chat.requirements.call = read_choice(&mut chat, &fields.field("tool_choice"))?;
-    chat.requirements.one_call = fields.field("parallel_tool_calls").flag()? == Some(false);
+    chat.requirements.tool_choice = read_choice(&mut chat, &fields.field("tool_choice"))?;
+    chat.requirements.single_call = fields.field("parallel_tool_calls").flag()? == Some(false);
     let format = fields.field("text").object()?.get("format");
     chat.requirements.schema = read_format(&format, &format)?
         .map(|schema| ResponseSchema { field: "text.format", schema });
@@ -177,13 +177,13 @@ fn offer(
     Ok(Some(OfferedTool { function, name: name.into(), namespace, is_custom }))
 }
 
-fn read_choice(chat: &mut Conversation, choice: &Field) -> Result<CallChoice, ApiError> {
+fn read_choice(chat: &mut Conversation, choice: &Field) -> Result<ToolChoice, ApiError> {
     Ok(match (choice.value.as_str(), choice.value["type"].as_str()) {
-        _ if choice.is_absent() => CallChoice::Auto,
-        (Some("auto"), _) => CallChoice::Auto,
-        (Some("none"), _) => CallChoice::None,
-        (Some("required"), _) => CallChoice::Required,
-        (_, Some("function" | "custom")) => CallChoice::Named(called(choice)?),
+        _ if choice.is_absent() => ToolChoice::Auto,
+        (Some("auto"), _) => ToolChoice::Auto,
+        (Some("none"), _) => ToolChoice::None,
+        (Some("required"), _) => ToolChoice::Required,
+        (_, Some("function" | "custom")) => ToolChoice::Named(called(choice)?),
         (_, Some("allowed_tools")) => chat.allow_only(choice, called)?,
         _ => return Err(choice.expected("auto, none, required, a function or a custom tool")),
     })

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Normalizer, is_any, lengths};
+use super::{Bounds, Normalizer, is_any, lengths};
 
 pub(super) const KEYWORDS: [&str; 8] = [
     "items",
@@ -35,7 +35,7 @@ impl<'s> Items<'s> {
 
 impl<'s> Normalizer<'s, '_, '_> {
     pub(super) fn array(&mut self, parts: &[&'s Value]) -> Result<Value, String> {
-        let (least, mut most) = lengths(parts, ["minItems", "maxItems"])?;
+        let Bounds { min, mut max } = lengths(parts, "minItems", "maxItems")?;
         let all: Vec<_> = parts.iter().copied().map(Items::of).collect();
         let mut prefix = Vec::new();
         for index in 0..all.iter().map(|items| items.prefix.len()).max().unwrap_or(0) {
@@ -43,36 +43,36 @@ impl<'s> Normalizer<'s, '_, '_> {
             let item = |items: &Items<'s>| items.prefix.get(index).unwrap_or(items.rest);
             prefix.push(self.schema(all.iter().map(item))?);
         }
-        let unevaluated = parts.iter().map(|&part| &part["unevaluatedItems"]);
         let is_evaluated = all.iter().any(|items| !items.rest.is_null());
-        let unevaluated = unevaluated.filter(|_| !is_evaluated);
+        let unevaluated_parts = if is_evaluated { &[] } else { parts };
+        let unevaluated = unevaluated_parts.iter().map(|&part| &part["unevaluatedItems"]);
         let rest = self.schema(all.iter().map(|items| items.rest).chain(unevaluated))?;
         if let Some(end) = prefix.iter().chain([&rest]).position(|item| *item == false) {
-            most = Some(most.map_or(end as u64, |most| most.min(end as u64)));
+            max = Some(max.map_or(end as u64, |max| max.min(end as u64)));
         }
-        if most.is_some_and(|most| most < least) {
+        if max.is_some_and(|max| max < min) {
             return Ok(false.into());
         }
         for part in parts {
-            if part["uniqueItems"] == true && most.is_none_or(|most| most > 1) {
-                self.leave_out("uniqueItems");
+            if part["uniqueItems"] == true && max.is_none_or(|max| max > 1) {
+                self.note_unenforced("uniqueItems");
             }
             let is_unbounded = part["minContains"] == 0 && part["maxContains"].is_null();
             if !part["contains"].is_null() && !is_unbounded {
-                self.leave_out("contains");
+                self.note_unenforced("contains");
             }
             // Which items count as evaluated depends on where among the parts the keyword stands.
             if parts.len() > 1 && !is_any(&part["unevaluatedItems"]) {
-                self.leave_out("unevaluatedItems");
+                self.note_unenforced("unevaluatedItems");
             }
         }
         let mut branch = json!({"type": "array"});
-        if least > 0 {
-            branch["minItems"] = least.into();
+        if min > 0 {
+            branch["minItems"] = min.into();
         }
-        if let Some(most) = most {
-            branch["maxItems"] = most.into();
-            prefix.truncate(most as usize);
+        if let Some(max) = max {
+            branch["maxItems"] = max.into();
+            prefix.truncate(max as usize);
         }
         if !prefix.is_empty() {
             branch["prefixItems"] = prefix.into();

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-use super::{Normalizer, is_any, lengths, resolved};
+use super::{Bounds, Normalizer, is_any, lengths, resolved};
 use crate::json::schema::required;
 
 pub(super) const KEYWORDS: [&str; 8] = [
@@ -34,8 +34,8 @@ enum Names {
 }
 
 impl<'s> Normalizer<'s, '_, '_> {
-    /// The branch lists every required property. It has `patternProperties` only with one pattern,
-    /// no listed properties and no others.
+    /// Writes the branch of an object. It lists every required property. It has `patternProperties`
+    /// only with one pattern, no listed properties and no additional ones.
     pub(super) fn object(&mut self, parts: &[&'s Value]) -> Result<Value, String> {
         let names = self.names(parts)?;
         let required_keys: Vec<_> = parts.iter().flat_map(|&part| required(part)).collect();
@@ -90,10 +90,10 @@ impl<'s> Normalizer<'s, '_, '_> {
             return Ok(Names::Listed(values.filter_map(Value::as_str).map(Into::into).collect()));
         }
         let is_exact = branches.len() == 1 && has_only(branches[0], "pattern");
-        let pattern = branches[0]["pattern"].as_str().filter(|_| branches.len() == 1);
+        let pattern = if let [only] = branches[..] { only["pattern"].as_str() } else { None };
         let names = pattern.map_or(Names::Any, |pattern| Names::Pattern(pattern.into()));
         if !is_exact {
-            self.leave_out("propertyNames");
+            self.note_unenforced("propertyNames");
         }
         Ok(names)
     }
@@ -107,7 +107,7 @@ impl<'s> Normalizer<'s, '_, '_> {
     ) -> Result<(), String> {
         // Which properties count as evaluated depends on where among the parts the keyword stands.
         if parts.len() > 1 && parts.iter().any(|part| !is_any(&part["unevaluatedProperties"])) {
-            self.leave_out("unevaluatedProperties");
+            self.note_unenforced("unevaluatedProperties");
         }
         let has_listed = entries(&branch["properties"]).next().is_some();
         let patterns: Vec<_> =
@@ -124,7 +124,7 @@ impl<'s> Normalizer<'s, '_, '_> {
             return Ok(());
         }
         if !patterns.is_empty() {
-            self.leave_out("patternProperties");
+            self.note_unenforced("patternProperties");
         }
         let others = self.schema(schemas_of(parts, None))?;
         match names {
@@ -135,7 +135,7 @@ impl<'s> Normalizer<'s, '_, '_> {
             }
             names => {
                 if matches!(names, Names::Pattern(_)) {
-                    self.leave_out("propertyNames");
+                    self.note_unenforced("propertyNames");
                 }
                 // Formats without JSON offer unlisted properties only if the schema speaks of them.
                 let is_mentioned = |part: &&Value| !part["additionalProperties"].is_null();
@@ -149,31 +149,31 @@ impl<'s> Normalizer<'s, '_, '_> {
 
     /// Adds the bounds on the number of properties that forbid something, and can be enforced.
     fn add_counts(&mut self, mut branch: Value, parts: &[&Value]) -> Result<Value, String> {
-        let (least, most) = lengths(parts, ["minProperties", "maxProperties"])?;
+        let Bounds { min, max } = lengths(parts, "minProperties", "maxProperties")?;
         let listed = entries(&branch["properties"]).filter(|(_, schema)| **schema != false);
         let listed = listed.count() as u64;
         let required = required(&branch).count() as u64;
         let is_closed =
             branch["additionalProperties"] == false && branch["patternProperties"].is_null();
-        if most.is_some_and(|most| most < least.max(required)) || (is_closed && listed < least) {
+        if max.is_some_and(|max| max < min.max(required)) || (is_closed && listed < min) {
             return Ok(false.into());
         }
-        let most = most.filter(|&most| !is_closed || most < listed);
+        let max = max.filter(|&max| !is_closed || max < listed);
         let can_count = listed == required
             || (is_closed
                 && listed <= MAX_COUNTED_PROPERTIES
-                && least <= required + 1
-                && most.is_none_or(|most| most == required + 1));
+                && min <= required + 1
+                && max.is_none_or(|max| max == required + 1));
         // A model may write one unlisted name twice, which a grammar counts as two.
-        if least > required && (!can_count || least > required + 1) {
-            self.leave_out("minProperties");
+        if min > required && (!can_count || min > required + 1) {
+            self.note_unenforced("minProperties");
         }
-        if least > required && can_count {
-            branch["minProperties"] = least.into();
+        if min > required && can_count {
+            branch["minProperties"] = min.into();
         }
-        match most {
-            Some(most) if can_count => branch["maxProperties"] = most.into(),
-            Some(_) => self.leave_out("maxProperties"),
+        match max {
+            Some(max) if can_count => branch["maxProperties"] = max.into(),
+            Some(_) => self.note_unenforced("maxProperties"),
             None => {}
         }
         Ok(branch)
@@ -184,8 +184,9 @@ fn entries(value: &Value) -> impl Iterator<Item = (&String, &Value)> {
     value.as_object().into_iter().flatten()
 }
 
-/// The schemas that the parts give to a property, or to any property that none of them lists. A part
-/// with `patternProperties` gives only those that it lists.
+/// Gives the schemas that the parts have for a property, or with no `key` for any property that
+/// none of them lists. A part with `patternProperties` counts only for the properties that it
+/// lists.
 fn schemas_of<'s>(parts: &[&'s Value], key: Option<&str>) -> Vec<&'s Value> {
     let own = |part: &'s Value| part["properties"].get(key?);
     let is_evaluated =

@@ -11,7 +11,8 @@ const MAX_COMPARISONS: usize = 200_000;
 /// How deep in an object the property that tells two options apart may lie.
 const MAX_LEVELS: usize = 2;
 
-/// Each union is a list of options, and each option a list of branches.
+/// Whether two options of any union may allow the same value. Each union is a list of options, and
+/// each option a list of branches.
 pub(super) fn may_overlap(unions: &[Vec<Vec<Value>>], definitions: &[Value]) -> bool {
     let mut comparison = Comparison { definitions, count: 0 };
     unions.iter().any(|options| {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Normalizer, Rigor, lengths};
+use super::{Bounds, Normalizer, Strictness, lengths};
 use crate::grammar::{pattern, string_formats};
 
 pub(super) const STRING_KEYWORDS: [&str; 4] = ["minLength", "maxLength", "pattern", "format"];
@@ -17,18 +17,19 @@ const MAX_PATTERN_BYTES: usize = 8192;
 const STEPS_PER_UNICODE_CLASS: usize = 64;
 
 impl Normalizer<'_, '_, '_> {
-    /// A string's `pattern` matches all of it. Any further ones are in an `allOf`.
+    /// Writes the branch of a string. Its `pattern` matches the whole string, and any further
+    /// patterns are in an `allOf`.
     pub(super) fn string(&mut self, parts: &[&Value], is_listed: bool) -> Result<Value, String> {
         let mut branch = json!({"type": "string"});
-        let (least, most) = lengths(parts, ["minLength", "maxLength"])?;
-        if most.is_some_and(|most| most < least) {
+        let Bounds { min, max } = lengths(parts, "minLength", "maxLength")?;
+        if max.is_some_and(|max| max < min) {
             return Ok(false.into());
         }
-        if least > 0 {
-            branch["minLength"] = least.into();
+        if min > 0 {
+            branch["minLength"] = min.into();
         }
-        if let Some(most) = most {
-            branch["maxLength"] = most.into();
+        if let Some(max) = max {
+            branch["maxLength"] = max.into();
         }
         let mut expressions = Vec::new();
         for part in parts {
@@ -58,20 +59,20 @@ impl Normalizer<'_, '_, '_> {
         Ok(branch)
     }
 
-    /// The expressions that a whole string must match.
+    /// Translates a pattern into the expressions that a whole string must match.
     pub(super) fn pattern(&mut self, pattern: &str) -> Result<Vec<String>, String> {
         if pattern.len() > MAX_PATTERN_BYTES {
             return Err(format!("a `pattern` may have {MAX_PATTERN_BYTES} bytes at most"));
         }
         let classes = pattern.matches(r"\p").count() + pattern.matches(r"\P").count();
         self.meter.spend(pattern.len() / 2 + classes * STEPS_PER_UNICODE_CLASS)?;
-        if self.rigor == Rigor::Structure {
-            self.leave_out("pattern");
+        if self.strictness == Strictness::Structure {
+            self.note_unenforced("pattern");
             return Ok(Vec::new());
         }
         let translation = pattern::translate(pattern);
         if !translation.is_exact {
-            self.leave_out("pattern");
+            self.note_unenforced("pattern");
         }
         Ok(translation.expressions)
     }
@@ -82,7 +83,7 @@ impl Normalizer<'_, '_, '_> {
         {
             let value = match (&part[keyword], keyword) {
                 (Value::Null | Value::Bool(false), _) => continue,
-                // The fourth draft had a switch beside the bound.
+                // Draft 4 of JSON Schema had a boolean beside the bound.
                 (Value::Bool(true), "exclusiveMinimum") => &part["minimum"],
                 (Value::Bool(true), "exclusiveMaximum") => &part["maximum"],
                 (value, _) => value,
@@ -91,14 +92,14 @@ impl Normalizer<'_, '_, '_> {
             // llguidance holds a bound as a float, and an integer's within 64 bits.
             let is_lower = keyword.ends_with("inimum");
             if number.abs() > MAX_EXACT_INTEGER && is_lower == (number > 0.0) {
-                self.leave_out(keyword);
+                self.note_unenforced(keyword);
             }
             let is_tighter = match (branch[keyword].as_f64(), keyword) {
                 (None, _) => true,
                 (Some(other), "minimum" | "exclusiveMinimum") => number > other,
                 (Some(other), "maximum" | "exclusiveMaximum") => number < other,
                 (Some(_), _) => {
-                    self.leave_out(keyword);
+                    self.note_unenforced(keyword);
                     false
                 }
             };
@@ -106,14 +107,16 @@ impl Normalizer<'_, '_, '_> {
                 branch[keyword] = value.clone();
             }
         }
-        if let (Some(least), Some(most)) = (branch["minimum"].as_f64(), branch["maximum"].as_f64())
-            && most < least
+        if let (Some(min), Some(max)) = (branch["minimum"].as_f64(), branch["maximum"].as_f64())
+            && max < min
         {
             return Ok(false.into());
         }
         let bound = NUMBER_KEYWORDS.into_iter().find(|&keyword| !branch[keyword].is_null());
-        if let Some(keyword) = bound.filter(|_| self.rigor == Rigor::Structure) {
-            self.leave_out(keyword);
+        if let Some(keyword) = bound
+            && self.strictness == Strictness::Structure
+        {
+            self.note_unenforced(keyword);
             return Ok(json!({"type": ty}));
         }
         Ok(branch)

@@ -2,28 +2,28 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
 
-use crate::constraint::tests::{END, Markers, Run, demand, lexicon};
-use crate::{CallChoice, Demand, Enforcement, GrammarError};
+use crate::constraint::tests::{END, Markers, Run, grammar_request, vocabulary};
+use crate::{Enforcement, GrammarError, GrammarRequest, ToolChoice};
 
-fn answering(schema: &Value) -> Demand<'_> {
-    Demand { schema: Some(schema), ..demand("hermes", &[], &CallChoice::Auto) }
+fn answering(schema: &Value) -> GrammarRequest<'_> {
+    GrammarRequest { schema: Some(schema), ..grammar_request("hermes", &[], &ToolChoice::Auto) }
 }
 
 /// The outcome, and the most memory that was asked for.
 fn enforce(schema: &Value) -> (Result<Option<Enforcement>, GrammarError>, usize) {
-    let most_bytes = AtomicUsize::new(0);
+    let max_bytes = AtomicUsize::new(0);
     let allowance = |bytes| {
-        most_bytes.fetch_max(bytes, Ordering::Relaxed);
+        max_bytes.fetch_max(bytes, Ordering::Relaxed);
         true
     };
-    (answering(schema).enforce(&lexicon(Markers::Control), &allowance), most_bytes.into_inner())
+    (answering(schema).enforce(&vocabulary(Markers::Control), &allowance), max_bytes.into_inner())
 }
 
 #[track_caller]
 fn assert_holds(schema: Value, right: &[&str], wrong: &[&str]) {
-    let lexicon = lexicon(Markers::Control);
+    let vocabulary = vocabulary(Markers::Control);
     for text in right.iter().chain(wrong) {
-        let mut run = Run::new(&lexicon, answering(&schema), None);
+        let mut run = Run::new(&vocabulary, answering(&schema), None);
         let is_taken = run.writes(text) && run.allowed().contains(&END);
         assert_eq!(is_taken, right.contains(text), "{text} under {schema}");
     }
@@ -154,6 +154,7 @@ fn a_reference_may_be_percent_encoded() {
 #[test]
 fn work_stops_when_its_allowance_is_refused() {
     let schema = json!({"type": "object"});
-    let outcome = answering(&schema).enforce(&lexicon(Markers::Control), &|bytes| bytes < 100_000);
+    let outcome =
+        answering(&schema).enforce(&vocabulary(Markers::Control), &|bytes| bytes < 100_000);
     assert!(outcome.unwrap_err().problem.contains("no memory"));
 }

@@ -1,9 +1,9 @@
-//! The end of an output, which settles all that waited for more text.
+//! The end of an output, which settles everything that was waiting for more text.
 
 use std::mem::take;
 
 use super::{OutputParser, State};
-use crate::markup::draft::{Draft, Part};
+use crate::markup::tentative::{Part, TentativeCalls};
 use crate::markup::{Ending, Parsed, ToolFormat};
 
 impl OutputParser {
@@ -22,9 +22,9 @@ impl OutputParser {
         if is_text {
             self.write(&rest);
         }
-        match self.draft.take() {
-            Some(draft) if was_cut => self.write(&draft.into_text()),
-            Some(draft) => self.make_calls(draft),
+        match self.tentative.take() {
+            Some(tentative) if was_cut => self.write(&tentative.into_text()),
+            Some(tentative) => self.make_calls(tentative),
             None => {}
         }
         self.output.finish(is_text && !self.in_reasoning);
@@ -41,24 +41,25 @@ impl OutputParser {
             }
             State::Call { sent: 1.., .. } => {
                 self.output.end_call(Ending::Cut);
-                self.taken.clear();
+                self.call_text.clear();
                 self.state = State::Between;
             }
-            State::Call { .. } if is_bare || self.in_reasoning => self.give_back(),
-            State::Between if !self.taken.is_empty() && (!was_cut || self.in_reasoning) => {
-                self.taken += &take(&mut self.held);
-                self.give_back();
+            State::Call { .. } if is_bare || self.in_reasoning => self.abandon_call(),
+            State::Between if !self.call_text.is_empty() && (!was_cut || self.in_reasoning) => {
+                self.call_text += &take(&mut self.held);
+                self.abandon_call();
             }
             _ => return false,
         }
         true
     }
 
-    /// The reasoning was never closed, so its first call ended it.
-    fn make_calls(&mut self, draft: Draft) {
+    /// Emits the calls of reasoning that was never closed. The first call is taken to have ended
+    /// it.
+    fn make_calls(&mut self, tentative: TentativeCalls) {
         self.in_reasoning = false;
         self.output.pass_marker();
-        for part in draft.into_parts() {
+        for part in tentative.into_parts() {
             match part {
                 _ if self.stop_string().is_some() => break,
                 Part::Prose(text) => self.write(&text),

@@ -1,6 +1,7 @@
 //! What a template would refuse is fitted to it.
 
 use super::*;
+use crate::Effort;
 
 /// A template that lists its tools and messages, after `check` has seen each message `m`.
 fn listing(check: &str) -> String {

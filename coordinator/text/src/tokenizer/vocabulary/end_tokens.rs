@@ -37,7 +37,8 @@ const END_OF_TURN: [&str; 28] = [
     "<｜end▁of▁sentence｜>",
 ];
 
-/// A model of code pads, names a repository or begins another file once its completion is over.
+/// Tokens that end a code completion: after one, the model pads, names a repository or begins
+/// another file.
 const END_OF_FILE: [&str; 12] = [
     "<|fim_pad|>",
     "<fim-pad>",

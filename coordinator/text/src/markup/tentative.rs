@@ -1,9 +1,10 @@
-//! Calls inside reasoning. A model may draft a call there and reject it, or make a call and forget
-//! to close the reasoning. Only what follows tells which, so both readings are kept until then.
+//! Tool calls inside reasoning. A model may sketch a call there and reject it, or make a call and
+//! forget to close the reasoning. Only what follows tells which, so both readings are kept until
+//! then.
 
-/// The output since the first whole call of reasoning that is still open.
+/// The output since the first complete tool call in reasoning that is still open.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Draft {
+pub(super) struct TentativeCalls {
     text: String,
     parts: Vec<Part>,
     ends_with_call: bool,
@@ -19,8 +20,8 @@ pub(super) enum Part {
     Prose(String),
 }
 
-impl Draft {
-    /// `written` is the call as the model wrote it.
+impl TentativeCalls {
+    /// Adds a call. `written` is its text as the model wrote it.
     pub fn push_call(&mut self, name: &str, arguments: &str, written: &str) {
         self.text += written;
         self.parts.push(Part::Call { name: name.into(), arguments: arguments.into() });
@@ -45,12 +46,12 @@ impl Draft {
         self.ends_with_call
     }
 
-    /// The reading for reasoning that is closed later: all of it is text.
+    /// Gives the reading for reasoning that is closed later, in which all of it is text.
     pub fn into_text(self) -> String {
         self.text
     }
 
-    /// The reading for reasoning that is never closed.
+    /// Gives the reading for reasoning that is never closed, in which the calls count.
     pub fn into_parts(self) -> Vec<Part> {
         self.parts
     }

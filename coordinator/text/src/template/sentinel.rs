@@ -1,28 +1,29 @@
 //! Tells the template's control tokens from text that looks like them.
 //!
-//! Hiding control tokens in the request would not do, because templates cut, trim and join what
-//! they are given, and can so assemble a token from innocent pieces. The proof goes the other way:
-//! each control token in the template's source gets a mark before rendering, the mark is escaped
-//! out of every string of the request, and only a marked token of the output counts. The rest is
-//! tokenized in the same spans as the plain rendering would be.
+//! Hiding control tokens in the request would not be enough, because templates cut, trim and join
+//! what they are given, and so can assemble a token from innocent pieces. Instead, each control
+//! token in the template's source is tagged with a sentinel before rendering, the sentinel is
+//! escaped in every string of the request, and only a tagged token of the output counts. The rest
+//! is tokenized in the same spans as the plain rendering would be.
 
 use serde_json::Value;
 
 use crate::Tokenizer;
 
-// Unicode's noncharacters: no case, not white space, and never in ordinary text.
-const MARK: char = '\u{FDD0}';
+// These are Unicode noncharacters: they have no case, are not white space, and never occur in
+// ordinary text.
+const SENTINEL: char = '\u{FDD0}';
 const ESCAPE: char = '\u{FDD1}';
-/// Follows `ESCAPE` to stand for `MARK`.
-const ESCAPED_MARK: char = '\u{FDD2}';
+/// Follows `ESCAPE` to stand for `SENTINEL`.
+const ESCAPED_SENTINEL: char = '\u{FDD2}';
 
 /// How `'<|' + role + '|>'` and `<|{{ role }}|>` begin. A request's roles come from a fixed list.
 const ROLE_OPENINGS: [&str; 3] = ["<|'", "<|\"", "<|{{"];
 
-/// Text with no mark in it, from which [`unescape`] recovers the original.
+/// Gives text with no sentinel in it, from which [`unescape`] recovers the original.
 pub(super) fn escape(text: &str) -> String {
     text.replace(ESCAPE, &String::from_iter([ESCAPE, ESCAPE]))
-        .replace(MARK, &String::from_iter([ESCAPE, ESCAPED_MARK]))
+        .replace(SENTINEL, &String::from_iter([ESCAPE, ESCAPED_SENTINEL]))
 }
 
 /// Escapes every string, keys too.
@@ -39,24 +40,25 @@ pub(super) fn escape_json(json: &mut Value) {
     }
 }
 
-/// Undoes [`escape`], and drops marks.
+/// Undoes [`escape`], and drops sentinels.
 pub(super) fn unescape(text: &str) -> String {
     let mut plain = String::with_capacity(text.len());
-    let mut chars = text.chars().filter(|&c| c != MARK).peekable();
+    let mut chars = text.chars().filter(|&c| c != SENTINEL).peekable();
     while let Some(c) = chars.next() {
-        let escaped = chars.next_if(|&next| c == ESCAPE && matches!(next, ESCAPE | ESCAPED_MARK));
-        plain.push(if escaped == Some(ESCAPED_MARK) { MARK } else { c });
+        let escaped =
+            chars.next_if(|&next| c == ESCAPE && matches!(next, ESCAPE | ESCAPED_SENTINEL));
+        plain.push(if escaped == Some(ESCAPED_SENTINEL) { SENTINEL } else { c });
     }
     plain
 }
 
-/// Drops the mark of a control token that has been cut off the end of a text.
-pub(super) fn without_last_mark(text: &str) -> &str {
-    text.strip_suffix(MARK).unwrap_or(text)
+/// Drops the sentinel of a control token that has been cut off the end of a text.
+pub(super) fn strip_last_sentinel(text: &str) -> &str {
+    text.strip_suffix(SENTINEL).unwrap_or(text)
 }
 
-/// Marks the control tokens in text that the model's makers wrote.
-pub(super) fn mark(text: &str, tokenizer: &Tokenizer) -> String {
+/// Puts a sentinel before each control token, in text that the model's makers wrote.
+pub(super) fn tag(text: &str, tokenizer: &Tokenizer) -> String {
     let text = escape(text);
     let openings = ROLE_OPENINGS.iter().flat_map(|opening| text.match_indices(opening));
     let mut starts: Vec<_> = openings.map(|(start, _)| start).collect();
@@ -64,20 +66,20 @@ pub(super) fn mark(text: &str, tokenizer: &Tokenizer) -> String {
     starts.sort_unstable();
     starts.dedup();
 
-    let mut marked = String::with_capacity(text.len() + starts.len() * MARK.len_utf8());
+    let mut tagged = String::with_capacity(text.len() + starts.len() * SENTINEL.len_utf8());
     let mut copied = 0;
     for start in starts {
-        marked.push_str(&text[copied..start]);
-        marked.push(MARK);
+        tagged.push_str(&text[copied..start]);
+        tagged.push(SENTINEL);
         copied = start;
     }
-    marked + &text[copied..]
+    tagged + &text[copied..]
 }
 
-/// Tokenizes a rendering of marked source and escaped input.
+/// Tokenizes a rendering of tagged source and escaped input.
 pub(super) fn encode(rendered: &str, tokenizer: &Tokenizer) -> Vec<u32> {
     let mut tokens = Vec::new();
-    let mut sections = rendered.split(MARK).map(unescape);
+    let mut sections = rendered.split(SENTINEL).map(unescape);
     let mut text = sections.next().unwrap_or_default();
     for section in sections {
         match tokenizer.strip_control(&section) {

@@ -1,4 +1,4 @@
-//! Tokens that are found in text by their spelling, before BPE sees it.
+//! Added tokens, which are found in text by their spelling before BPE sees it.
 
 use std::ops::Range;
 
@@ -7,13 +7,19 @@ use covey_formats::vocabulary::TokenType;
 
 use super::{TokenizerError, Vocabulary};
 
-pub(super) struct Spelled {
+/// A span of ordinary text, and the added token that follows it. A text's last span has none.
+pub(crate) struct Segment<'t> {
+    pub span: &'t str,
+    pub token: Option<u32>,
+}
+
+pub(super) struct AddedTokens {
     automaton: AhoCorasick,
     /// The token of each of the automaton's patterns.
     tokens: Vec<u32>,
 }
 
-impl Spelled {
+impl AddedTokens {
     pub fn new(
         vocabulary: &Vocabulary,
         wanted: fn(TokenType) -> bool,
@@ -36,14 +42,14 @@ impl Spelled {
         self.automaton.find_iter(text).map(|found| (found.range(), self.tokens[found.pattern()]))
     }
 
-    /// Each span of other text, with the token that follows it. The last span has none.
-    pub fn split<'t>(&self, text: &'t str) -> impl Iterator<Item = (&'t str, Option<u32>)> {
+    /// Splits text at the added tokens.
+    pub fn split<'t>(&self, text: &'t str) -> impl Iterator<Item = Segment<'t>> {
         let found = self.find_all(text).map(|(range, token)| (range, Some(token)));
         let mut start = 0;
         found.chain([(text.len()..text.len(), None)]).map(move |(range, token)| {
             let span = &text[start..range.start];
             start = range.end;
-            (span, token)
+            Segment { span, token }
         })
     }
 }
