@@ -36,8 +36,8 @@ pub use experts::{Histories, Tier, Tiers};
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{
-    Assignment, Assignments, Change, GpuConfig, StageConfig, StageWorker, cpu_brand,
-    estimate_costs, kv_notes,
+    Assignment, Assignments, Change, GpuConfig, StageConfig, StageWorker, estimate_profile,
+    kv_notes,
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{

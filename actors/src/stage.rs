@@ -5,47 +5,48 @@
 //!
 //! - `orders`: the epoch check and the reports, with no I/O and no clock.
 //! - `engine`: a device as stages use it.
-//! - `gpu`, `gpu_profiling`: what differs on a GPU.
+//! - `gpu`: what differs on a GPU.
 //! - `holding`: makes a device's memory match one model's latest order.
 //! - `compute`: the thread that runs a device's steps.
 //! - `part`: a device's stage and expert worker in one plan.
 //! - `runner`: the steps inside one stage.
 //! - `step`: a step on the wire.
 //! - `kv_migration`: KV on its way from a stage that is given up.
-//! - `profiling`: a model's sizes and times on this node.
-//! - `packing`: what users are told of a KV type.
-//! - `profiles`: measured times, stored under a fingerprint of model and device.
+//! - `profiler`: answers a profile request.
+//! - `profile_wire`: a model's profile as a message.
+//! - `timing_cache`: measured times, stored under a fingerprint of model and device.
+//! - `kv_types`: what users are told of a KV type.
+//! - `failures`: the errors of devices, as failures for the coordinator.
 
 mod compute;
 mod engine;
+mod failures;
 mod gpu;
-mod gpu_profiling;
 mod kv_migration;
+mod kv_types;
 mod loader;
 mod orders;
-mod packing;
-mod profiles;
-mod profiling;
+mod profile_wire;
+mod profiler;
 mod runner;
 mod shard;
 mod step;
 #[cfg(test)]
 mod tests;
+mod timing_cache;
 
 pub(crate) use engine::Engine;
 pub use gpu::GpuConfig;
+pub use kv_types::kv_notes;
 pub use orders::{Assignment, Assignments, Change, ShardKey, ShardSlot};
-pub use packing::kv_notes;
-pub use profiles::cpu_brand;
-pub use profiling::estimate_costs;
+pub use profile_wire::estimate_profile;
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Arbiter, AsyncContext, Context, Handler, WrapFuture};
-use covey_backend::KvType;
 use covey_cpu::Cpu;
-use covey_gpu::Gpu;
-use covey_model::LoadError;
+use covey_device::CpuDevice;
+use covey_gpu::{Gpu, GpuDevice};
 use covey_proto::{
     Body, Destination, Epoch, Failure, FailureKind, NodeId, PipelineId,
     peer::{
@@ -64,8 +65,8 @@ use crate::{
 };
 use compute::StageDirectory;
 use engine::Site;
+use failures::load_failure;
 use gpu::GpuSite;
-use profiles::Profiles;
 
 /// Surveys beyond this many are refused until some finish.
 const MAX_PROFILE_REQUESTS: usize = 64;
@@ -107,8 +108,6 @@ struct Shared {
     gpus: Vec<GpuSite>,
     mesh: Mesh,
     store: WeightStore,
-    /// The CPU's.
-    profiles: Profiles,
     states: PendingRequests<StateReply>,
     histories: Arc<Histories>,
     headroom_bytes: Box<dyn Fn() -> i64 + Send + Sync>,
@@ -143,14 +142,23 @@ impl StageWorker {
         let start_gpu = |own: GpuConfig| {
             let info = own.device.info();
             let budget = budget.of_gpu(own.memory_bytes, info.is_shared());
-            let site = Site::start(Gpu::new(&own.device), budget, &mesh, &thread)?;
-            let profiles = Profiles::of_gpu(&config.data_dir, info);
-            Ok(GpuSite { config: own, site, profiles, wait_us: OnceCell::new() })
+            let device = GpuDevice::new(Arc::clone(&own.device), own.memory_bytes, own.is_forced);
+            let gpu = Arc::new(Gpu::new(&own.device));
+            let site =
+                Site::start(gpu, Arc::new(device), budget, &config.data_dir, &mesh, &thread)?;
+            Ok(GpuSite { site })
         };
+        let cpu = CpuDevice::new(config.cpu);
         let shared = Shared {
             gpus: config.gpus.into_iter().map(start_gpu).collect::<io::Result<_>>()?,
-            profiles: Profiles::of_cpu(&config.data_dir, &config.cpu),
-            cpu: Site::start(config.cpu, budget, &mesh, &thread)?,
+            cpu: Site::start(
+                Arc::clone(cpu.backend()),
+                Arc::new(cpu),
+                budget,
+                &config.data_dir,
+                &mesh,
+                &thread,
+            )?,
             mesh: mesh.clone(),
             states: PendingRequests::new(mesh.clone()),
             histories: config.histories,
@@ -197,7 +205,7 @@ impl StageWorker {
                 self.pass_on((pipeline.clone(), shard.slot()), Some(shard), ctx);
             } else {
                 let failure = Failure::new(FailureKind::Unavailable, "a GPU of the plan has gone");
-                self.orders.handle_state(&pipeline, shard.epoch, State::GpuFailed(failure));
+                self.orders.handle_state(&pipeline, shard.epoch, State::DeviceFailed(failure));
             }
         }
         self.report();
@@ -247,10 +255,10 @@ impl StageWorker {
         let working = move |progress| {
             mesh.send(from, ProfileReply { id, outcome: Some(Outcome::Working(progress)) }).ok();
         };
-        let task = profiling::costs(Arc::clone(&self.shared), profiling, working);
+        let task = profiler::profile(Arc::clone(&self.shared), profiling, working);
         ctx.spawn(task.into_actor(self).map(move |costs, worker, _| {
             worker.profilings -= 1;
-            worker.answer(from, id, costs.map_or_else(Outcome::Failure, Outcome::Costs));
+            worker.answer(from, id, costs.map_or_else(Outcome::Failure, Outcome::Profile));
         }));
     }
 
@@ -315,20 +323,4 @@ impl Handler<Reached> for StageWorker {
         self.orders.handle_state(&pipeline, epoch, state);
         self.report();
     }
-}
-
-fn kv_type(name: &str) -> Result<KvType, Failure> {
-    let parsed = if name.is_empty() { Ok(KvType::F16) } else { name.parse() };
-    parsed.map_err(|error| Failure::new(FailureKind::Invalid, error))
-}
-
-fn load_failure(error: impl Into<LoadError>) -> Failure {
-    let error = error.into();
-    let kind = match error {
-        LoadError::Kv(_) | LoadError::Read(_) | LoadError::Budget { .. } | LoadError::Abandoned => {
-            FailureKind::Unavailable
-        }
-        _ => FailureKind::Invalid,
-    };
-    Failure::new(kind, error)
 }

@@ -5,6 +5,7 @@
 //! - [`admin`]: generated types, client and server of `covey.admin.v1.Admin`.
 //! - `frame`: which actor a message is for, and which stream it travels on.
 //! - `plan`: what follows from a plan, for the coordinator and the workers alike.
+//! - `profile`: the words for what a device has no kernels for.
 //! - `stats`: sums of traffic, times, hits and usage.
 //! - `values`: conversions and display for ids, sources and failures.
 //!
@@ -22,6 +23,7 @@
 
 mod frame;
 mod plan;
+mod profile;
 mod stats;
 mod values;
 

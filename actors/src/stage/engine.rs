@@ -1,15 +1,16 @@
 //! A device as stages use it: its backend, its memory and its compute thread.
 
-use std::{io, sync::Arc};
+use std::{io, path::Path, sync::Arc};
 
 use actix::{Actor, Addr, ArbiterHandle};
 use covey_backend::{Backend, Route};
 use covey_cpu::Cpu;
-use covey_model::Spec;
+use covey_device::Device;
 use covey_proto::Failure;
 
 use super::{
-    compute::Compute, orders::Assignment, profiling::Sizes, runner::StageRunner, shard::Weights,
+    compute::Compute, orders::Assignment, runner::StageRunner, shard::Weights,
+    timing_cache::TimingCache,
 };
 use crate::{
     budget::Budget,
@@ -32,11 +33,6 @@ pub(crate) trait Engine: Backend + Sized {
     /// The backend on the same device for another model.
     fn for_model(self: &Arc<Self>) -> Arc<Self> {
         Arc::clone(self)
-    }
-
-    /// A model's sizes here, given those on the CPU.
-    fn sizes(&self, on_cpu: Sizes, _: &Spec) -> Sizes {
-        on_cpu
     }
 
     /// Whether weights that are in memory can be made to suit an order.
@@ -80,6 +76,8 @@ impl Engine for Cpu {
 /// One of a node's devices.
 pub(super) struct Site<B: Engine> {
     pub backend: Arc<B>,
+    pub device: Arc<dyn Device>,
+    pub timings: TimingCache,
     pub budget: Budget,
     pub kv: Addr<KvOwner>,
     pub compute: Compute<B>,
@@ -88,14 +86,17 @@ pub(super) struct Site<B: Engine> {
 impl<B: Engine> Site<B> {
     /// Its KV-cache owner runs on `thread`.
     pub fn start(
-        backend: B,
+        backend: Arc<B>,
+        device: Arc<dyn Device>,
         budget: Budget,
+        data_dir: &Path,
         mesh: &Mesh,
         thread: &ArbiterHandle,
     ) -> io::Result<Arc<Self>> {
         let owner = KvOwner::new(budget.clone());
         let kv = KvOwner::start_in_arbiter(thread, |_| owner);
         let compute = Compute::start(mesh)?;
-        Ok(Arc::new(Self { backend: Arc::new(backend), budget, kv, compute }))
+        let timings = TimingCache::new(data_dir, &device.info().fingerprint);
+        Ok(Arc::new(Self { backend, device, timings, budget, kv, compute }))
     }
 }

@@ -4,16 +4,12 @@ use std::sync::Arc;
 
 use covey_backend::{PAGE_TOKENS, Route};
 use covey_gpu::{Gpu, GpuError, WgpuDevice};
-use covey_model::{Executor, ForwardPass, KvStore, RunError, Span, Spec, Step, Stop};
+use covey_model::{Executor, ForwardPass, KvStore, RunError, Span, Step, Stop};
 use covey_proto::{Failure, FailureKind};
-use tokio::sync::OnceCell;
 
 use super::{
     engine::{Engine, LaterRoutes, Site},
-    gpu_profiling,
     orders::Assignment,
-    profiles::Profiles,
-    profiling::Sizes,
     runner::StageRunner,
     shard::Weights,
     step::run_failure,
@@ -35,10 +31,7 @@ pub struct GpuConfig {
 
 /// What the worker has of one.
 pub(super) struct GpuSite {
-    pub config: GpuConfig,
     pub site: Arc<Site<Gpu>>,
-    pub profiles: Profiles,
-    pub wait_us: OnceCell<f64>,
 }
 
 impl Engine for Gpu {
@@ -49,10 +42,6 @@ impl Engine for Gpu {
 
     fn for_model(self: &Arc<Self>) -> Arc<Self> {
         Arc::new(Self::new(self.device()))
-    }
-
-    fn sizes(&self, on_cpu: Sizes, spec: &Spec) -> Sizes {
-        gpu_profiling::sizes(self, on_cpu, spec)
     }
 
     /// Weights lie side by side in large chunks, so to drop only some would free nothing.

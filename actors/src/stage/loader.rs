@@ -13,7 +13,7 @@ use actix::Addr;
 use covey_formats::Header;
 use covey_model::{Executor, Experts, Limits, LoadError, Pools, Spec, spec::Extent};
 use covey_proto::{
-    DeviceId, Epoch, Failure, FailureKind, PipelineId,
+    DeviceId, Epoch, Failure, FailureKind, MAX_STEP_ROWS, PipelineId,
     peer::{
         Plan, Progress,
         stage_report::{Ready, State},
@@ -25,9 +25,11 @@ use super::{
     Reached, Shared, StageWorker,
     compute::crashed,
     engine::{Engine, Site},
-    kv_migration, kv_type, load_failure,
+    failures::{device_failure, load_failure},
+    kv_migration,
+    kv_types::parse_kv_type,
     orders::Assignment,
-    profiling::Sizes,
+    profile_wire::text_bytes,
     runner::{StageContext, StageRunner},
     shard::{LoadedShard, Weights},
 };
@@ -99,7 +101,7 @@ impl<B: Engine> ShardLoader<B> {
                 let cause = fault.as_ref().unwrap_or(&failure);
                 tracing::warn!("cannot load {}: {cause}", self.reporter.pipeline);
                 self.weights = None;
-                fault.map_or(State::Failed(failure), State::GpuFailed)
+                fault.map_or(State::Failed(failure), State::DeviceFailed)
             }
             Ok(()) if order.plan.is_fetch_only => {
                 tracing::info!("fetched a part of {}", self.reporter.pipeline);
@@ -220,7 +222,7 @@ impl<B: Engine> ShardLoader<B> {
         };
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;
-        let ty = kv_type(&plan.kv_type)?;
+        let ty = parse_kv_type(&plan.kv_type)?;
         let state = plan.state.unwrap_or_default();
         let [pages, window_pages, tail_pages, slots] =
             [plan.kv_pages, state.window_pages, state.tail_pages, state.slots]
@@ -241,11 +243,13 @@ impl<B: Engine> ShardLoader<B> {
             let message = "a plan that holds experts apart may give a device only one stage";
             return Err(Failure::new(FailureKind::Invalid, message));
         }
-        let on_cpu = Sizes::new(&self.shared.cpu.backend, &header, &spec)?;
-        let sizes = self.site.backend.sizes(on_cpu, &spec);
-        let bytes = sizes.part_bytes(&spec, layers.clone(), cache_bytes, plan.mtp);
+        let footprint =
+            self.site.device.footprint(&spec, MAX_STEP_ROWS as usize).map_err(device_failure)?;
+        let text_bytes = if order.device.number == 0 { text_bytes(&header, &spec) } else { 0 };
+        let bytes =
+            footprint.stage_bytes(layers.clone(), plan.mtp, cache_bytes).saturating_add(text_bytes);
         let extents = spec.shard_extents(&header, layers.clone(), share.map(|it| &it.experts[..]));
-        Ok(Needs { bytes, lend, host_bytes: sizes.host_bytes, reads: (header, extents) })
+        Ok(Needs { bytes, lend, host_bytes: footprint.host_bytes, reads: (header, extents) })
     }
 
     /// An executor on the plan's file, with `bytes` reserved: the one in memory if it is of that file.

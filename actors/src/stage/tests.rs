@@ -13,7 +13,7 @@ use std::{
 use covey_cpu::Isa;
 use covey_model::Synthetic;
 use covey_proto::peer::{
-    ExpertPlan, ModelCosts, ModelRevision, Plan, PlannedStage, Sampling, Span, Step, StepResult,
+    ExpertPlan, ModelProfile, ModelRevision, Plan, PlannedStage, Sampling, Span, Step, StepResult,
     StepStats, Token,
 };
 
@@ -80,7 +80,7 @@ impl Lab {
         path
     }
 
-    async fn profiling(&mut self, node: usize, path: &Path) -> Result<ModelCosts, Failure> {
+    async fn profiling(&mut self, node: usize, path: &Path) -> Result<ModelProfile, Failure> {
         let source = parse_source(path.to_str().unwrap(), None).unwrap();
         self.send(
             node,
@@ -100,7 +100,7 @@ impl Lab {
             answer = self.inbox.next().await.body;
         }
         match answer {
-            Body::ProfileReply(ProfileReply { id: 9, outcome: Some(Outcome::Costs(costs)) }) => {
+            Body::ProfileReply(ProfileReply { id: 9, outcome: Some(Outcome::Profile(costs)) }) => {
                 costs.unfit.clone().map_or(Ok(costs), Err)
             }
             Body::ProfileReply(ProfileReply { id: 9, outcome: Some(Outcome::Failure(it)) }) => {
@@ -114,7 +114,7 @@ impl Lab {
     async fn place(
         &mut self,
         model: &str,
-        costs: &ModelCosts,
+        costs: &ModelProfile,
         cut: &[(usize, Range<u32>)],
     ) -> Result<Epoch, Failure> {
         let stage = |(node, layers): &(usize, Range<u32>)| PlannedStage {
@@ -155,7 +155,7 @@ impl Lab {
         };
         for node in (0..2).filter(|&node| used.contains(&self.nodes[node].id())) {
             let settled = self.reports[node].wait_for(|reports| outcome(reports).is_some());
-            if let Some(State::Failed(failure) | State::GpuFailed(failure)) =
+            if let Some(State::Failed(failure) | State::DeviceFailed(failure)) =
                 outcome(&patiently(settled).await.unwrap())
             {
                 return Err(failure);
@@ -211,11 +211,13 @@ fn step(epoch: Epoch, position: u32, tokens: &[u32]) -> Step {
 }
 
 /// What the planner counts for the whole model on one node.
-fn planned_bytes(costs: &ModelCosts) -> u64 {
+fn planned_bytes(costs: &ModelProfile) -> u64 {
     let tokens = u64::from(PAGES * covey_proto::PAGE_TOKENS);
-    let layers = costs.layers.iter().map(|it| it.weight_bytes + it.kv_bytes_per_token * tokens);
-    let ends = costs.embedding_bytes + costs.head_bytes;
-    layers.sum::<u64>() + ends + costs.scratch_bytes + costs.text_bytes
+    let cpu = &costs.devices[0];
+    let weight_bytes: u64 = cpu.layers.iter().map(|layer| layer.trunk_bytes).sum();
+    let kv_bytes: u64 = costs.layers.iter().map(|layer| layer.kv_bytes_per_token * tokens).sum();
+    let head_bytes = cpu.head.as_ref().unwrap().bytes;
+    weight_bytes + kv_bytes + head_bytes + cpu.scratch_bytes + costs.text_bytes
 }
 
 #[actix::test]
@@ -304,8 +306,9 @@ async fn times_are_measured_once_unless_their_file_is_damaged() {
     let mut lab = Lab::start(PLENTY).await;
     let path = lab.model(&Synthetic::moe());
     let costs = lab.profiling(1, &path).await.unwrap();
-    assert!(costs.layers.iter().all(|layer| layer.decode_us > 0.0 && layer.prefill_us > 0.0));
-    assert_eq!(lab.profiling(1, &path).await.unwrap().layers, costs.layers);
+    let layers = &costs.devices[0].layers;
+    assert!(layers.iter().all(|layer| layer.decode_us > 0.0 && layer.prefill_us > 0.0));
+    assert_eq!(lab.profiling(1, &path).await.unwrap().devices, costs.devices);
 
     let profiles = fs::read_dir(lab.nodes[1].folder.path().join("profiles")).unwrap();
     let [profile] = &profiles.map(|entry| entry.unwrap().path()).collect::<Vec<_>>()[..] else {
@@ -315,9 +318,10 @@ async fn times_are_measured_once_unless_their_file_is_damaged() {
         serde_json::from_slice(&fs::read(profile).unwrap()).unwrap();
     stored["head_us"] = 1e9.into();
     fs::write(profile, stored.to_string()).unwrap();
-    assert_eq!(lab.profiling(1, &path).await.unwrap().head_us, 1e9);
+    let head_us = |profile: ModelProfile| profile.devices[0].head.as_ref().unwrap().us;
+    assert_eq!(head_us(lab.profiling(1, &path).await.unwrap()), 1e9);
     fs::write(profile, "{").unwrap();
-    assert!(lab.profiling(1, &path).await.unwrap().head_us < 1e9);
+    assert!(head_us(lab.profiling(1, &path).await.unwrap()) < 1e9);
 }
 
 #[actix::test]

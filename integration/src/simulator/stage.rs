@@ -10,8 +10,9 @@ use covey_actors::{Assignment, Assignments, Change};
 use covey_proto::{
     Body, Epoch, Failure, NodeId, PAGE_TOKENS, PipelineId,
     peer::{
-        Assign, LayerCosts, ModelCosts, ProfileReply, ProfileRequest, Span, SpanResult,
-        StageReport, Step, StepResult, Token, profile_reply::Outcome, stage_report,
+        Assign, DeviceProfile, HeadCost, LayerCost, LayerProfile, ModelProfile, ProfileReply,
+        ProfileRequest, Span, SpanResult, StageReport, Step, StepResult, Token,
+        profile_reply::Outcome, stage_report,
     },
 };
 
@@ -163,23 +164,32 @@ fn mix(state: u32, value: u32) -> u32 {
 }
 
 pub fn profiled(profiling: ProfileRequest, kv_bytes_per_token: u64) -> ProfileReply {
-    let layer = LayerCosts {
-        weight_bytes: LAYER_BYTES,
-        kv_bytes_per_token,
+    let layer = LayerProfile { kv_bytes_per_token, ..LayerProfile::default() };
+    let cost = LayerCost {
+        trunk_bytes: LAYER_BYTES,
         decode_us: 1000.0,
         prefill_us: 50.0,
-        may_cut_before: true,
-        ..LayerCosts::default()
+        ..LayerCost::default()
     };
-    let costs = ModelCosts {
+    let cpu = DeviceProfile {
+        kind: "cpu".into(),
+        label: "cpu".into(),
+        name: "cpu".into(),
+        has_expert_store: true,
+        can_migrate_kv: true,
+        layers: vec![cost; LAYERS],
+        head: Some(HeadCost { us: 500.0, ..HeadCost::default() }),
+        ..DeviceProfile::default()
+    };
+    let costs = ModelProfile {
         source: profiling.model_revision.and_then(|model_revision| model_revision.source),
         header_digest: DIGEST.into(),
         trained_context: 2048,
         vocabulary_size: VOCABULARY,
         layers: vec![layer; LAYERS],
-        head_us: 500.0,
+        devices: vec![cpu],
         cut_bytes_per_token: 4096,
-        ..ModelCosts::default()
+        ..ModelProfile::default()
     };
-    ProfileReply { id: profiling.id, outcome: Some(Outcome::Costs(costs)) }
+    ProfileReply { id: profiling.id, outcome: Some(Outcome::Profile(costs)) }
 }

@@ -100,7 +100,7 @@ impl Bench {
         let costs = loop {
             match self.inbox.recv().await.unwrap() {
                 Body::ProfileReply(ProfileReply {
-                    outcome: Some(profile_reply::Outcome::Costs(it)),
+                    outcome: Some(profile_reply::Outcome::Profile(it)),
                     ..
                 }) => break it,
                 Body::ProfileReply(ProfileReply {

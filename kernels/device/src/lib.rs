@@ -1,3 +1,15 @@
 //! What the runtime asks of a device, whatever its kind.
 
 #![forbid(unsafe_code)]
+
+mod cpu;
+mod device;
+mod error;
+mod footprint;
+mod profile;
+
+pub use cpu::{CpuDevice, cpu_brand};
+pub use device::{Device, DeviceInfo, MemoryLimit, MemoryPool};
+pub use error::{DeviceError, Unsupported};
+pub use footprint::{Footprint, LayerFootprint, activation_bytes_per_token};
+pub use profile::{LayerProfile, Profile};

@@ -1,6 +1,7 @@
 //! Why a GPU cannot be used.
 
 use covey_backend::BackendError;
+use covey_device::Unsupported;
 
 /// Why a GPU cannot be used.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -25,6 +26,9 @@ pub enum GpuError {
     /// It has stopped working, and will not work again until it is opened anew.
     #[error("it was lost: {0}")]
     Lost(String),
+    /// The GPU was given a layer that it had said it does not support.
+    #[error("it was given a layer that it has no kernels for ({0:?})")]
+    Unsupported(Unsupported),
 }
 
 impl From<GpuError> for BackendError {

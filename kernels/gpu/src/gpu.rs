@@ -8,13 +8,14 @@ use covey_backend::{
     FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterVectors,
     RowReader, WeightShape,
 };
+use covey_device::Unsupported;
 use covey_formats::BlockType;
 
 use crate::attention::Sources;
 use crate::buffer::Buffer;
 use crate::experts::Routes;
 use crate::format::Format;
-use crate::kv::{self, Pool};
+use crate::kv::Pool;
 use crate::products::Scratch;
 use crate::profile::Profiler;
 use crate::recorder::Recorder;
@@ -29,10 +30,8 @@ use crate::{GpuError, KernelTime, Pending, PendingRoutes, WgpuDevice};
 /// give NaNs, so ask [`finish`](Self::finish) before trusting a result. Pools take all their memory
 /// at once.
 ///
-/// # Panics
-///
-/// It has no kernels for recurrent layers, for more than [`MAX_EXPERTS`](crate::MAX_EXPERTS), or
-/// for the pages that [`lack`](Self::lack) names. To give it such a layer is the caller's bug.
+/// [`GpuDevice`](crate::GpuDevice) says which layers there are kernels for. To make the state of any
+/// other layer is an error, and to run one is a fault.
 pub struct Gpu {
     device: Arc<WgpuDevice>,
     arena: Arena,
@@ -67,11 +66,6 @@ impl Gpu {
     /// Whether it can multiply by weights of this type.
     pub fn has_kernels_for(ty: BlockType) -> bool {
         Format::of(ty).is_some()
-    }
-
-    /// What it has no kernels for in a layer with these pages, if anything.
-    pub fn lack(shape: KvShape, packed: Option<PackedShape>) -> Option<&'static str> {
-        kv::lack(shape, packed)
     }
 
     /// Waits for the operations so far, unless a read just has.
@@ -158,6 +152,11 @@ impl Gpu {
         state
     }
 
+    /// Records a fault in place of an operation that has no kernels.
+    fn refuse(&self, what: Unsupported) {
+        self.state().recorder.fault.get_or_insert(GpuError::Unsupported(what));
+    }
+
     /// A refusal of memory is a fault here too, so that one question tells a caller of any.
     fn noting<T>(&self, outcome: Result<T, BackendError>) -> Result<T, BackendError> {
         if let Err(BackendError::OutOfMemory { bytes }) = outcome {
@@ -206,7 +205,7 @@ impl Backend for Gpu {
     }
 
     fn new_states(&self, _: DeltaShape, _: usize) -> Result<Infallible, BackendError> {
-        panic!("a GPU has no kernels for recurrent layers")
+        Err(GpuError::Unsupported(Unsupported::RecurrentLayers).into())
     }
 
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pool, BackendError> {
@@ -261,7 +260,7 @@ impl Backend for Gpu {
     }
 
     fn matmul_heads(&self, _: &Buffer, _: &[Weight], _: &mut Buffer) {
-        panic!("a GPU has no kernels for latent attention")
+        self.refuse(Unsupported::LatentAttention);
     }
 
     fn feed_forward(
@@ -290,7 +289,7 @@ impl Backend for Gpu {
     }
 
     fn hadamard(&self, _: usize, _: &mut Buffer) {
-        panic!("a GPU has no kernels for rotated KV types")
+        self.refuse(Unsupported::KvType);
     }
 
     fn attention(

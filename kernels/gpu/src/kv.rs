@@ -8,6 +8,7 @@
 use std::sync::Arc;
 
 use covey_backend::{Batch, Codec, KvShape, PAGE_TOKENS, PackedShape};
+use covey_device::Unsupported;
 
 use crate::buffer::Buffer;
 use crate::device::Block;
@@ -26,20 +27,22 @@ pub struct Pool {
     shards: Vec<Arc<Block>>,
 }
 
-/// Why there are no kernels for a layer with these pages, if there are none.
-pub(crate) fn lack(shape: KvShape, packed: Option<PackedShape>) -> Option<&'static str> {
+/// Checks that there are kernels for float pages of this shape.
+pub(crate) fn supports_exact(shape: KvShape) -> Result<(), Unsupported> {
     let KvShape { key_size, value_size, values_in_keys, .. } = shape;
     if values_in_keys || key_size != value_size {
-        Some("latent attention")
+        Err(Unsupported::LatentAttention)
     } else if !key_size.is_multiple_of(4) || key_size > MAX_HEAD_SIZE {
-        Some("heads of this size")
+        Err(Unsupported::HeadSize)
     } else {
-        packed.filter(|&it| !is_q8(it)).map(|_| "this KV type")
+        Ok(())
     }
 }
 
-fn is_q8(shape: PackedShape) -> bool {
-    [shape.keys.codec, shape.values.codec] == [Codec::Q8_0; 2]
+/// Checks that there are kernels for packed pages of this shape.
+pub(crate) fn supports_packed(shape: PackedShape) -> Result<(), Unsupported> {
+    let is_q8 = shape.keys.codec == Codec::Q8_0 && shape.values.codec == Codec::Q8_0;
+    if is_q8 { Ok(()) } else { Err(Unsupported::KvType) }
 }
 
 impl Pool {
@@ -48,7 +51,7 @@ impl Pool {
         shape: KvShape,
         pages: usize,
     ) -> Result<Self, GpuError> {
-        assert_eq!(lack(shape, None), None, "there are kernels for the pages");
+        supports_exact(shape).map_err(GpuError::Unsupported)?;
         Self::new(device, shape.ty.into(), (shape.heads, shape.key_size), shape.page_bytes(), pages)
     }
 
@@ -57,7 +60,7 @@ impl Pool {
         shape: PackedShape,
         pages: usize,
     ) -> Result<Self, GpuError> {
-        assert!(is_q8(shape), "there are kernels for the pages");
+        supports_packed(shape).map_err(GpuError::Unsupported)?;
         Self::new(device, Cache::Q8, (shape.heads, shape.keys.size), shape.page_bytes(), pages)
     }
 

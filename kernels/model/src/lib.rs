@@ -5,7 +5,7 @@
 //! - `executor`: runs any range of any spec's layers on any backend, over paged KV.
 //! - `sampler`: logits to tokens and log-probabilities.
 //! - `perplexity`: how well a model predicts a text, under each of some KV types.
-//! - `footprint`, `timing`: the memory and time that a model costs on a backend, from its header.
+//! - `footprint`, `timing`: the size of weights and the time of layers on a backend, from its header.
 //! - [`synthetic`]: small seeded models of every family, for tests.
 
 #![forbid(unsafe_code)]
@@ -26,7 +26,6 @@ pub use executor::{
     Executor, ExpertSource, Experts, ForwardPass, KvStore, Limits, LoadError, Output, PageCopy,
     RunError, Span, SpanResult, Step, Stop, Units,
 };
-pub use footprint::Footprint;
 pub use perplexity::{Scorer, Scores};
 pub use sampler::{
     LogitBias, MAX_TOP_LOGPROBS, PenaltyWindow, SampleError, Sampler, Sampling, Token, TokenCount,

@@ -45,7 +45,7 @@ pub struct Timing {
 }
 
 /// One layer's times, near the start of a sequence.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LayerTime {
     /// One token alone.
     pub decode_us: f64,

@@ -3,9 +3,10 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
-use covey_actors::{Described, SourceResolver, estimate_costs};
+use covey_actors::{Described, SourceResolver, estimate_profile};
 use covey_core::planning::{self, Candidate, PlanInput};
 use covey_cpu::Cpu;
+use covey_device::CpuDevice;
 use covey_formats::{BlockType, GgufFile, Header};
 use covey_model::spec::layer_of;
 use covey_proto::{
@@ -41,7 +42,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         retype_as_q4_k_m(Arc::make_mut(&mut described.header));
     }
 
-    let cpu = Cpu::new(1, settings.isa)?;
+    let cpu = CpuDevice::new(Cpu::new(1, settings.isa)?);
     let options = request.options.unwrap_or_default();
     ensure!(
         options.drafting.as_ref().is_none_or(|it| it.model.is_none()),
@@ -49,7 +50,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
     );
     let mut candidates = Vec::new();
     for (index, node) in (1..).zip(nodes) {
-        let mut costs = estimate_costs(&cpu, &described, &options.kv_type, node.limits)?;
+        let mut costs = estimate_profile(&cpu, &described, &options.kv_type, node.limits)?;
         costs.disk_bytes_per_second = node.disk_bytes_per_second;
         let id = NodeId::from_key([index; 32]);
         candidates.push(Candidate { id, name: node.name, free_bytes: node.free_bytes, costs });

@@ -12,8 +12,9 @@ use bytesize::ByteSize;
 use covey_actors::{SourceResolver, kv_notes};
 use covey_backend::KvType;
 use covey_cpu::Cpu;
+use covey_device::{CpuDevice, Device};
 use covey_formats::TensorSource;
-use covey_model::{Executor, Experts, Footprint, Limits, Scorer, Scores, Spec};
+use covey_model::{Executor, Experts, Limits, Scorer, Scores, Spec};
 use covey_proto::{MAX_STEP_ROWS, peer::Progress};
 use covey_text::Tokenizer;
 use serde_json::{Value, json};
@@ -49,11 +50,14 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let context = context.unwrap_or(DEFAULT_CONTEXT.min(spec.trained_context).max(2));
     let limits =
         Limits { max_rows: MAX_STEP_ROWS as usize, context, experts: Experts::Inside, mtp: false };
-    let cpu = Arc::new(Cpu::new(settings.threads, settings.isa)?);
-    let Footprint { layer_bytes, head_bytes, scratch_bytes, .. } =
-        Footprint::new(&*cpu, &spec, limits.max_rows)?;
-    let run_bytes = |ty| scratch_bytes + u64::from(context) * token_bytes(&spec, ty);
-    let bytes = all_types().map(run_bytes).chain(layer_bytes).sum::<u64>() + head_bytes;
+    let device = CpuDevice::new(Cpu::new(settings.threads, settings.isa)?);
+    let cpu = Arc::clone(device.backend());
+    let footprint = device.footprint(&spec, limits.max_rows)?;
+    // The weights are shared, and each KV type has buffers and a cache of its own.
+    let weight_bytes =
+        footprint.stage_bytes(0..spec.layers.len(), false, None) - footprint.scratch_bytes;
+    let run_bytes = |ty| footprint.scratch_bytes + u64::from(context) * token_bytes(&spec, ty);
+    let bytes = weight_bytes + all_types().map(run_bytes).sum::<u64>();
     ensure!(
         settings.memory_cap_bytes.is_none_or(|cap| bytes <= cap),
         "scoring takes {}, which is more than --memory; raise that, or lower --context",

@@ -3,9 +3,9 @@
 use covey_actors::{
     SourceResolver,
     checkup::{SOCKET_BUFFER_BYTES, socket_buffer_bytes},
-    cpu_brand,
 };
 use covey_cpu::Isa;
+use covey_device::cpu_brand;
 use covey_proto::peer::GpuCard;
 
 use super::Finding;

@@ -10,7 +10,7 @@ impl Lab {
     /// share of them. The least memory that a store takes holds two.
     pub(super) fn hold_apart(
         &mut self,
-        costs: &ModelCosts,
+        costs: &ModelProfile,
         stages: &[usize],
         holders: &[usize],
         share: f64,

@@ -1,5 +1,7 @@
 //! Stages on the first adapter, which in CI is lavapipe.
 
+use std::collections::BTreeSet;
+
 use covey_formats::BlockType;
 use covey_gpu::WgpuDevice;
 use covey_proto::peer::{ExpertGroupMember, ExpertShare};
@@ -23,7 +25,7 @@ async fn lab() -> (Lab, Arc<WgpuDevice>) {
 /// Generates along a cut that has the GPU in it, and gives the waits that a step takes.
 async fn waits_a_step(
     (lab, device): (&mut Lab, &WgpuDevice),
-    costs: &ModelCosts,
+    costs: &ModelProfile,
     cut: &[(usize, Range<u32>)],
     expected: &[Token],
 ) -> u64 {
@@ -44,12 +46,12 @@ async fn waits_a_step(
     }
     let after = device.counts();
     assert_eq!((after.buffers, after.pipelines), (before.buffers, before.pipelines), "{cut:?}");
-    let gpu = &costs.gpus[0];
+    let gpu = &costs.devices[1];
     assert!(device.held_bytes() < gpu.scratch_bytes + gpu.expert_scratch_bytes, "{cut:?}");
     (after.waits - waits).div_ceil(3)
 }
 
-async fn on_cpu(lab: &mut Lab, recipe: &Synthetic) -> (ModelCosts, Vec<Token>) {
+async fn on_cpu(lab: &mut Lab, recipe: &Synthetic) -> (ModelProfile, Vec<Token>) {
     let costs = lab.profiling(0, &lab.model(recipe)).await.unwrap();
     lab.experts = None;
     let epoch = lab.place("m", &costs, &[(0, 0..costs.layers.len() as u32)]).await.unwrap();
@@ -60,21 +62,22 @@ async fn on_cpu(lab: &mut Lab, recipe: &Synthetic) -> (ModelCosts, Vec<Token>) {
 #[ignore = "needs a GPU or lavapipe"]
 async fn a_step_of_any_family_waits_once_and_makes_no_buffer_or_pipeline() {
     let (mut lab, device) = lab().await;
-    let mut lacks = Vec::new();
+    let mut lacks = BTreeSet::new();
     for recipe in Synthetic::every_family() {
         println!("{}", recipe.family.model_type);
         let (costs, expected) = on_cpu(&mut lab, &recipe).await;
-        let gpu = &costs.gpus[0];
+        let gpu = &costs.devices[1];
         let layers = costs.layers.len() as u32;
-        let lack = gpu.layers.iter().map(|it| &it.lack).chain([&gpu.refusal]).max().unwrap();
-        if lack.is_empty() {
+        assert_eq!(gpu.failure, None);
+        let unsupported = gpu.layers.iter().find_map(|layer| layer.unsupported.as_ref());
+        if let Some(unsupported) = unsupported {
+            lacks.insert(unsupported.to_string());
+        } else {
             let cut = [(GPU, 0..layers)];
             assert_eq!(waits_a_step((&mut lab, &device), &costs, &cut, &expected).await, 1);
         }
-        lacks.extend(Some(lack.clone()).filter(|it| !it.is_empty() && !lacks.contains(it)));
     }
-    lacks.sort();
-    assert_eq!(lacks, ["it has no kernels for latent attention", "recurrent layers"]);
+    assert_eq!(Vec::from_iter(lacks), ["latent attention", "recurrent layers"]);
 }
 
 #[actix::test]
@@ -117,5 +120,7 @@ async fn experts_elsewhere_take_one_more_wait_a_layer() {
 
     let lacking = Synthetic { weights: BlockType::Q3K, ..Synthetic::moe() };
     let costs = lab.profiling(0, &lab.model(&lacking)).await.unwrap();
-    assert_eq!(costs.gpus[0].refusal, "it has no kernels for Q3_K weights");
+    for layer in &costs.devices[1].layers {
+        assert_eq!(layer.unsupported.as_ref().unwrap().to_string(), "Q3_K weights");
+    }
 }

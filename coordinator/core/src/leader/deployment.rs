@@ -427,10 +427,13 @@ impl Deployment {
 pub fn plan_input(profiles: ModelProfiles, others: &Usage, previous: Option<Plan>) -> PlanInput {
     let ModelProfiles { wanted, mut input } = profiles;
     for candidate in &mut input.candidates {
-        let gpus = candidate.costs.gpus.iter_mut().map(|gpu| &mut gpu.free_bytes);
-        for (number, free_bytes) in (0..).zip([&mut candidate.free_bytes].into_iter().chain(gpus)) {
-            let taken = others.get(&DeviceId { node: candidate.id, number });
-            *free_bytes = free_bytes.saturating_sub(taken.copied().unwrap_or(0));
+        let node = candidate.id;
+        let taken = |number| others.get(&DeviceId { node, number }).copied().unwrap_or(0);
+        candidate.free_bytes = candidate.free_bytes.saturating_sub(taken(0));
+        for (number, device) in (0..).zip(&mut candidate.costs.devices) {
+            if let Some(limit_bytes) = &mut device.limit_bytes {
+                *limit_bytes = limit_bytes.saturating_sub(taken(number));
+            }
         }
     }
     input.previous =

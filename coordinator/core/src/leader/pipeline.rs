@@ -271,7 +271,7 @@ impl Pipeline {
             if !world.roster.contains_key(&node) {
                 return interrupted(format!("node {} was lost", world.name(node)));
             }
-            if let Some(State::GpuFailed(failure)) = self.state(node, model, world) {
+            if let Some(State::DeviceFailed(failure)) = self.state(node, model, world) {
                 return interrupted(format!("on node {}, {failure}", world.name(node)));
             }
             if let Some(State::Failed(failure)) = self.state(node, model, world) {

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use covey_proto::{
     Failure, FailureKind, NodeId,
     admin::{LoadProgress, NodeProgress, UnusedNode},
-    peer::{self, ModelCosts, ModelRevision, Progress, WantedModel, profile_reply::Outcome},
+    peer::{self, ModelProfile, ModelRevision, Progress, WantedModel, profile_reply::Outcome},
 };
 
 use super::World;
@@ -37,7 +37,7 @@ pub struct Profiling {
     /// What nodes that have yet to answer are doing.
     working: BTreeMap<NodeId, Progress>,
     asked: BTreeMap<NodeId, Question>,
-    answers: BTreeMap<NodeId, Result<ModelCosts, Failure>>,
+    answers: BTreeMap<NodeId, Result<ModelProfile, Failure>>,
     /// The nodes that are no candidates, whatever they answer.
     excluded: BTreeMap<NodeId, Failure>,
 }
@@ -78,7 +78,7 @@ impl Profiling {
     /// Takes a node's answer if it is to this profile request.
     pub fn handle_profile_reply(&mut self, from: NodeId, profiled: &peer::ProfileReply) {
         match &profiled.outcome {
-            Some(Outcome::Costs(costs)) if profiled.id == self.id => {
+            Some(Outcome::Profile(costs)) if profiled.id == self.id => {
                 self.answers.insert(from, Ok(costs.clone()));
             }
             Some(Outcome::Failure(failure)) if profiled.id == self.id => {
@@ -238,9 +238,9 @@ impl Profiling {
         roster.filter(|(node, _)| !self.answers.contains_key(node))
     }
 
-    fn costs(&self, node: NodeId) -> Result<&ModelCosts, Failure> {
+    fn costs(&self, node: NodeId) -> Result<&ModelProfile, Failure> {
         let WantedModel { header_digest, model_revision, .. } = &self.wanted;
-        let is_wanted = |costs: &ModelCosts| {
+        let is_wanted = |costs: &ModelProfile| {
             let has_weights =
                 costs.inventory.as_ref().is_none_or(|own| own.model_revision == model_revision);
             header_digest.is_empty() || (costs.header_digest == header_digest && has_weights)

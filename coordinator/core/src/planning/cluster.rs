@@ -6,7 +6,7 @@ use covey_placement::{Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage,
 use covey_proto::{
     DeviceId, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::UnusedNode,
-    peer::{self, LinkReport, ModelCosts, Split, StatePools},
+    peer::{self, LinkReport, ModelProfile, Split, StatePools},
 };
 
 use super::{Candidate, PlanInput, experts::ProfiledExperts, gpus};
@@ -161,42 +161,48 @@ impl<'a> Cluster<'a> {
         scheduler::state_pools(self.parallel, pages, window, is_recurrent, is_packed)
     }
 
+    pub fn profile(&self, node: usize) -> &'a peer::DeviceProfile {
+        &self.host(node).costs.devices[self.device(node).number as usize]
+    }
+
+    fn profiles(&self) -> impl Iterator<Item = &'a peer::DeviceProfile> {
+        self.nodes().map(|node| self.profile(node))
+    }
+
     /// The size of one of a layer's routed experts, on the device where it is largest.
     pub fn expert_bytes(&self, layer: usize) -> u64 {
-        let on_cpus = self.members.iter().filter_map(|it| it.costs.layers[layer].experts);
-        let on_gpus = self.gpus.iter().map(|gpu| gpu.costs.layers[layer].expert_bytes);
-        on_cpus.map(|it| it.bytes).chain(on_gpus).max().unwrap_or(0)
+        self.profiles().map(|device| device.layers[layer].expert_bytes).max().unwrap_or(0)
     }
 
     /// The same for a whole layer. Its experts may be held apart, so the rest has its own largest.
     fn weight_bytes(&self, layer: usize) -> u64 {
         let count = self.members[0].costs.layers[layer].experts.map_or(0, |it| it.count.into());
-        let on_cpus = self.members.iter().map(|it| &it.costs.layers[layer]).map(|it| {
-            it.weight_bytes
-                .saturating_sub(it.experts.map_or(0, |it| it.bytes).saturating_mul(count))
-        });
-        let on_gpus = self.gpus.iter().map(|gpu| gpu.costs.layers[layer].trunk_bytes);
-        let trunk_bytes = on_cpus.chain(on_gpus).max().unwrap_or(0);
+        let trunk_bytes =
+            self.profiles().map(|device| device.layers[layer].trunk_bytes).max().unwrap_or(0);
         trunk_bytes.saturating_add(self.expert_bytes(layer).saturating_mul(count))
     }
 
     /// Devices may keep a layer in different layouts, so each size is the largest that any reports.
     fn model_with(&self, pages: u32) -> Model {
         let pools = self.state_pools(pages);
-        let largest = |size: &dyn Fn(&ModelCosts) -> u64| {
+        let largest = |size: &dyn Fn(&ModelProfile) -> u64| {
             self.members.iter().map(|member| size(&member.costs)).max().unwrap_or(0)
         };
         let layer = |index: usize| Layer {
             weight_bytes: self.weight_bytes(index),
             kv_bytes_per_token: largest(&|costs| state(&costs.layers[index], pools).0),
             state_bytes: largest(&|costs| state(&costs.layers[index], pools).1),
-            may_cut_before: self.members.iter().all(|it| it.costs.layers[index].may_cut_before),
+            may_cut_before: true,
         };
         Model {
             layers: (0..self.members[0].costs.layers.len()).map(layer).collect(),
-            embedding_bytes: largest(&|costs| costs.embedding_bytes),
-            head_bytes: (self.gpus.iter().map(|gpu| gpu.costs.head_bytes))
-                .fold(largest(&|costs| costs.head_bytes), u64::max),
+            embedding_bytes: 0,
+            head_bytes: self
+                .profiles()
+                .flat_map(|it| &it.head)
+                .map(|it| it.bytes)
+                .max()
+                .unwrap_or(0),
             cut_bytes_per_token: largest(&|costs| costs.cut_bytes_per_token),
         }
     }
@@ -213,17 +219,17 @@ impl<'a> Cluster<'a> {
         };
         let copies = costs.layers.iter().filter(|layer| layer.is_kv_source).map(copy);
         let copy_bytes = copies.fold(0, u64::saturating_add);
-        let time = |layer: &peer::LayerCosts| LayerTime {
+        let time = |layer: &peer::LayerCost| LayerTime {
             decode_us: layer.decode_us.max(TIME_RANGE_US.0),
             prefill_us: layer.prefill_us.max(TIME_RANGE_US.0),
         };
         let cpu = Node {
             free_bytes: member.free_bytes,
-            overhead_bytes: [costs.scratch_bytes, costs.text_bytes]
+            overhead_bytes: [costs.devices[0].scratch_bytes, costs.text_bytes]
                 .into_iter()
                 .fold(copy_bytes, u64::saturating_add),
-            layers: costs.layers.iter().map(time).collect(),
-            head_us: costs.head_us,
+            layers: costs.devices[0].layers.iter().map(time).collect(),
+            head_us: gpus::head_us(&costs.devices[0]),
             missing_bytes: costs
                 .inventory
                 .iter()
@@ -291,7 +297,7 @@ impl<'a> Cluster<'a> {
 }
 
 /// A layer's bytes for each token of the KV pool, and those that it takes in the other pools.
-fn state(layer: &peer::LayerCosts, pools: StatePools) -> (u64, u64) {
+fn state(layer: &peer::LayerProfile, pools: StatePools) -> (u64, u64) {
     let window_tokens = u64::from(pools.window_pages) * u64::from(PAGE_TOKENS);
     let (per_token, fixed) = match layer.window > 0 && window_tokens > 0 {
         true => (0, layer.kv_bytes_per_token.saturating_mul(window_tokens)),
@@ -301,8 +307,7 @@ fn state(layer: &peer::LayerCosts, pools: StatePools) -> (u64, u64) {
     (per_token, fixed.saturating_add(layer.tail_bytes_per_token.saturating_mul(tail_tokens)))
 }
 
-fn is_usable(costs: &ModelCosts) -> bool {
-    let times = costs.layers.iter().flat_map(|layer| [layer.decode_us, layer.prefill_us]);
+fn is_usable(costs: &ModelProfile) -> bool {
     let is_sound = |it: peer::ExpertCosts| {
         (1..=MAX_EXPERTS).contains(&it.count)
             && (1..=it.count).contains(&it.chosen)
@@ -312,7 +317,7 @@ fn is_usable(costs: &ModelCosts) -> bool {
     !costs.layers.is_empty()
         && costs.layers.iter().filter_map(|layer| layer.experts).all(is_sound)
         && costs.trained_context > 0
-        && times.chain([costs.head_us]).all(is_time)
+        && costs.devices.first().is_some_and(|cpu| gpus::is_sound(costs, cpu))
 }
 
 pub(super) fn is_time(us: f64) -> bool {

@@ -51,17 +51,14 @@ pub(super) fn place_with_head(input: &PlanInput) -> Result<Planned, Failure> {
     let mut heavier = input.clone();
     for costs in heavier.candidates.iter_mut().map(|it| &mut it.costs) {
         if let Some((mtp, last)) = costs.mtp.as_ref().zip(costs.layers.last_mut()) {
-            costs.head_bytes = costs.head_bytes.saturating_add(mtp.weight_bytes);
             let sizes =
                 last.packed_bytes_per_token.values_mut().chain([&mut last.kv_bytes_per_token]);
             sizes.for_each(|bytes| *bytes = bytes.saturating_add(mtp.kv_bytes_per_token));
         }
-        for gpu in &mut costs.gpus {
-            if let Some((mtp, last)) = gpu.mtp.as_ref().zip(gpu.layers.last_mut()) {
-                gpu.head_bytes = gpu.head_bytes.saturating_add(mtp.trunk_bytes);
-                if last.lack.is_empty() && !mtp.lack.is_empty() {
-                    last.lack = format!("the MTP head's {}", mtp.lack);
-                }
+        for device in &mut costs.devices {
+            if let Some((mtp, head)) = device.mtp.as_ref().zip(device.head.as_mut()) {
+                head.bytes = head.bytes.saturating_add(mtp.bytes);
+                head.unsupported = head.unsupported.take().or(mtp.unsupported.clone());
             }
         }
     }

@@ -61,11 +61,10 @@ impl ProfiledExperts {
         let (slowest, fastest) = DISK_BYTES_PER_SECOND;
         let node = |node: usize| {
             let cpu = &cluster.host(node).costs;
-            let gpu = cluster.gpu(node).map(|gpu| gpu.costs);
             ExpertNode {
-                scratch_bytes: gpu.map_or(cpu.expert_scratch_bytes, |it| it.expert_scratch_bytes),
+                scratch_bytes: cluster.profile(node).expert_scratch_bytes,
                 disk_bytes_per_second: cpu.disk_bytes_per_second.max(slowest).min(fastest),
-                wait_us: gpu.map_or(0.0, |it| it.wait_us),
+                wait_us: cluster.profile(node).wait_us,
             }
         };
         let experts = Experts {

@@ -47,7 +47,7 @@ pub(super) fn stages(
             )));
         }
         if let Some(layer) = (start..end).find(|&it| !problem.can_run(node, it..it + 1)) {
-            let lack = cluster.gpu(node).map_or("", |gpu| &gpu.costs.layers[layer].lack);
+            let lack = super::gpus::lack(cluster.profile(node), layer).unwrap_or_default();
             return Err(invalid(format!(
                 "--layers gives {name} layer {layer}, and it has no kernels for {lack}; give that \
                  layer to a CPU"

@@ -78,6 +78,6 @@ fn along(input: &PlanInput, old: &Planned, cut: &Cut) -> Option<Planned> {
     };
     let context = StoredContext::Partial(old.plan.context);
     let mut input = PlanInput { options, context, ..input.clone() };
-    input.candidates.iter_mut().for_each(|candidate| candidate.costs.gpus.clear());
+    input.candidates.iter_mut().for_each(|candidate| candidate.costs.devices.truncate(1));
     plan(&input).ok().filter(|it| (it.plan.state, it.plan.mtp) == (old.plan.state, old.plan.mtp))
 }

@@ -38,7 +38,7 @@ use covey_placement::{Problem, Stage};
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{self, UnusedNode},
-    peer::{LinkReport, LoadOptions, ModelCosts, ModelRevision, Plan, PlannedStage, Split},
+    peer::{LinkReport, LoadOptions, ModelProfile, ModelRevision, Plan, PlannedStage, Split},
 };
 
 use self::{
@@ -70,7 +70,7 @@ pub struct Candidate {
     /// The memory that other models leave.
     pub free_bytes: u64,
     /// Its answer to the profile request.
-    pub costs: ModelCosts,
+    pub costs: ModelProfile,
 }
 
 /// Everything that a plan depends on.
@@ -110,10 +110,14 @@ impl PlanInput {
     /// The memory that a candidate's device has for this model.
     pub fn free_bytes(&self, device: DeviceId) -> Option<u64> {
         let candidate = self.candidates.iter().find(|candidate| candidate.id == device.node)?;
-        match (device.number as usize).checked_sub(1) {
-            Some(gpu) => Some(candidate.costs.gpus.get(gpu)?.free_bytes),
-            None => Some(candidate.free_bytes),
-        }
+        Some(
+            candidate
+                .costs
+                .devices
+                .get(device.number as usize)?
+                .limit_bytes
+                .unwrap_or(candidate.free_bytes),
+        )
     }
 
     fn everyone(&self) -> impl Iterator<Item = &Candidate> {
@@ -332,7 +336,7 @@ fn bytes(cluster: &Cluster, fit: &Fit, problem: &Problem) -> BTreeMap<DeviceId, 
     let mut bytes: BTreeMap<_, _> =
         texts.chain(parts.map(|(node, bytes)| (cluster.device(node), bytes))).collect();
     for gpu in fit.stages.iter().filter_map(|stage| cluster.gpu(stage.node)) {
-        let shared_bytes = if gpu.costs.is_shared { bytes[&gpu.id] } else { 0 };
+        let shared_bytes = if gpu.costs.memory_pool == 0 { bytes[&gpu.id] } else { 0 };
         let pool = bytes.entry(DeviceId::cpu(gpu.id.node)).or_default();
         *pool = pool.saturating_add(gpu.costs.host_bytes).saturating_add(shared_bytes);
     }

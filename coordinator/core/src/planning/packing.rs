@@ -25,9 +25,11 @@ pub(super) fn suggestion(input: &PlanInput, parallel: u32, pages: u32) -> Option
                     std::mem::replace(&mut layer.kv_bytes_per_token, bytes);
             }
         }
-        // GPUs have kernels for one packed type.
-        if *name != "q8_0" {
-            packed.candidates.iter_mut().for_each(|it| it.costs.gpus.clear());
+        for candidate in &mut packed.candidates {
+            let mut is_first = true;
+            candidate.costs.devices.retain(|device| {
+                std::mem::take(&mut is_first) || device.packed_kv_types.contains(name)
+            });
         }
         Cluster::new(&packed, parallel)
             .is_ok_and(|cluster| pack(&cluster.least_problem(pages)).is_ok())

@@ -268,7 +268,10 @@ fn portion(plan: &Plan, node: &Candidate, count: usize) -> Portion {
         let own = portion.entry(Block::Layer(index)).or_default();
         let more =
             held.range::<u32, _>(numbers.clone()).count() as f64 - *own * f64::from(experts.count);
-        *own += more * experts.bytes as f64 / layer.weight_bytes.max(1) as f64;
+        let on_cpu = node.costs.devices.first().and_then(|cpu| cpu.layers.get(index));
+        let trunk_bytes = on_cpu.map_or(0, |cost| cost.trunk_bytes) as f64;
+        let layer_bytes = trunk_bytes + experts.bytes as f64 * f64::from(experts.count);
+        *own += more * experts.bytes as f64 / layer_bytes.max(1.0);
     }
     portion
 }

@@ -5,8 +5,8 @@ mod gpus;
 use covey_proto::{
     DeviceId, FailureKind, NodeId,
     peer::{
-        ExpertCosts, ExpertUsage, Goal, LayerCosts, LayerCount, LinkReport, LoadOptions,
-        ModelCosts, Split,
+        DeviceProfile, ExpertCosts, ExpertUsage, Goal, HeadCost, LayerCost, LayerCount,
+        LayerProfile, LinkReport, LoadOptions, ModelProfile, Split,
     },
 };
 
@@ -17,20 +17,30 @@ const MIB: u64 = 1 << 20;
 /// Nodes "a", "b" and so on, on Ethernet, with this much memory. The model has 8 layers of 100 MiB,
 /// and a page of KV takes 1 MiB. A node needs 10 MiB for a stage and 10 MiB for the tokenizer.
 fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
-    let layer = LayerCosts {
-        weight_bytes: 100 * MIB,
-        kv_bytes_per_token: 1024,
+    let layer = LayerProfile { kv_bytes_per_token: 1024, ..Default::default() };
+    let cost = LayerCost {
+        trunk_bytes: 100 * MIB,
         decode_us: 1000.0,
         prefill_us: 100.0,
-        may_cut_before: true,
         ..Default::default()
     };
-    let costs = ModelCosts {
+    let cpu = DeviceProfile {
+        kind: "cpu".into(),
+        label: "cpu".into(),
+        name: "cpu".into(),
+        limit_flag: "--memory".into(),
+        has_expert_store: true,
+        can_migrate_kv: true,
+        layers: vec![cost; 8],
+        head: Some(HeadCost { us: 2000.0, ..Default::default() }),
+        scratch_bytes: 10 * MIB,
+        ..Default::default()
+    };
+    let costs = ModelProfile {
         trained_context: 131_072,
         vocabulary_size: 100,
         layers: vec![layer; 8],
-        head_us: 2000.0,
-        scratch_bytes: 10 * MIB,
+        devices: vec![cpu],
         text_bytes: 10 * MIB,
         cut_bytes_per_token: 4096,
         ..Default::default()
@@ -133,14 +143,14 @@ fn a_stored_context_is_kept_whatever_the_memory_and_the_rope_factors_follow_it()
 fn stages_stay_where_they_are_unless_a_move_is_a_clear_gain() {
     let options = LoadOptions { split: Split::Pipeline.into(), ..context(512) };
     let mut input = input(&[2000; 2], options);
-    for layer in input.candidates.iter_mut().flat_map(|node| &mut node.costs.layers) {
-        layer.weight_bytes = 1024;
+    for layer in input.candidates.iter_mut().flat_map(|node| &mut node.costs.devices[0].layers) {
+        layer.trunk_bytes = 1024;
     }
     let first = plan(&input).unwrap().plan;
     input.previous = Some(first.clone());
     let last = input.candidates.iter().position(|node| first.stages[1].node == Some(node.id));
     for (head_us, stays) in [(2300.0, true), (20_000.0, false)] {
-        input.candidates[last.unwrap()].costs.head_us = head_us;
+        input.candidates[last.unwrap()].costs.devices[0].head.as_mut().unwrap().us = head_us;
         assert_eq!(plan(&input).unwrap().plan.stages == first.stages, stays, "{head_us}");
     }
 }
@@ -180,14 +190,12 @@ fn flags_that_cannot_hold_are_refused_with_the_remedy() {
         (by_hand(&[("a", 4), ("z", 4)]), "choose from a, b"),
         (by_hand(&[("a", 4), ("a", 4)]), "names a twice"),
         (by_hand(&[("a", 8), ("b", 0)]), "gives b no layer"),
-        (by_hand(&[("a", 3), ("b", 5)]), "before layer 2 or 4"),
         (context(0), "--context must be at least 1"),
         (LoadOptions { kv_tokens: Some(100), ..context(200) }, "cannot hold one sequence"),
         (LoadOptions { parallel: Some(0), ..auto() }, "--parallel must be at least 1"),
     ];
     for (options, words) in cases {
-        let mut input = input(&[2000; 2], options);
-        input.candidates[0].costs.layers[3].may_cut_before = false;
+        let input = input(&[2000; 2], options);
         let failure = plan(&input).unwrap_err();
         assert!(
             failure.kind() == FailureKind::Invalid && failure.message.contains(words),
@@ -214,7 +222,7 @@ fn a_model_that_does_not_fit_gets_its_shortfall_and_a_remedy_that_works() {
 #[test]
 fn a_node_whose_profiling_is_unusable_is_left_out() {
     let mut input = input(&[2000; 3], auto());
-    input.candidates[0].costs.head_us = f64::NAN;
+    input.candidates[0].costs.devices[0].head.as_mut().unwrap().us = f64::NAN;
     input.candidates[2].costs.layers.pop();
     let planned = plan(&input).unwrap();
     assert_eq!(stages(&planned), [("b", 8)]);
@@ -230,7 +238,11 @@ fn with_experts(memory_mib: &[u64], options: LoadOptions, round_trip_us: f64) ->
         for layer in &mut costs.layers {
             layer.experts =
                 Some(ExpertCosts { count: 30, chosen: 6, bytes: 3 * MIB, time_share: 0.8 });
-            layer.decode_us = 4000.0;
+        }
+        for cost in &mut costs.devices[0].layers {
+            cost.trunk_bytes = 10 * MIB;
+            cost.expert_bytes = 3 * MIB;
+            cost.decode_us = 4000.0;
         }
     }
     input.links.values_mut().for_each(|link| link.round_trip_us = round_trip_us);

@@ -1,6 +1,9 @@
 //! Nodes that have GPUs.
 
-use covey_proto::peer::{GpuCosts, GpuLayer};
+use covey_proto::{
+    Failure,
+    peer::{Unsupported, unsupported::Feature},
+};
 
 use super::*;
 
@@ -8,18 +11,22 @@ use super::*;
 fn with_gpu(mut input: PlanInput, memory_mib: u64, decode_us: f64) -> PlanInput {
     let costs = &mut input.candidates[0].costs;
     let expert_bytes = costs.layers[0].experts.map_or(0, |it| it.bytes);
-    let layer = GpuLayer {
+    let layer = LayerCost {
         trunk_bytes: 100 * MIB - 30 * expert_bytes,
         expert_bytes,
         decode_us,
         prefill_us: decode_us / 10.0,
         ..Default::default()
     };
-    costs.gpus.push(GpuCosts {
+    costs.devices.push(DeviceProfile {
+        kind: "gpu".into(),
+        label: "gpu".into(),
         name: "Card".into(),
-        free_bytes: memory_mib * MIB,
+        memory_pool: 1,
+        limit_bytes: Some(memory_mib * MIB),
+        limit_flag: "--gpu-memory".into(),
         layers: vec![layer; 8],
-        head_us: decode_us,
+        head: Some(HeadCost { us: decode_us, ..Default::default() }),
         scratch_bytes: 10 * MIB,
         host_bytes: 5 * MIB,
         ..Default::default()
@@ -27,8 +34,12 @@ fn with_gpu(mut input: PlanInput, memory_mib: u64, decode_us: f64) -> PlanInput 
     input
 }
 
-fn gpu(input: &mut PlanInput) -> &mut GpuCosts {
-    &mut input.candidates[0].costs.gpus[0]
+fn gpu(input: &mut PlanInput) -> &mut DeviceProfile {
+    &mut input.candidates[0].costs.devices[1]
+}
+
+fn no_kernels_for(weight_type: &str) -> Option<Unsupported> {
+    Some(Unsupported { feature: Feature::WeightType.into(), weight_type: weight_type.into() })
 }
 
 /// Each stage's node, device and layers, in no order.
@@ -63,7 +74,7 @@ fn a_pool_that_is_small_for_a_gpus_sake_does_not_blame_the_memory() {
 #[test]
 fn a_shared_gpu_counts_in_its_nodes_memory() {
     let mut input = with_gpu(input(&[550, 2000], context(512)), 2000, 100.0);
-    gpu(&mut input).is_shared = true;
+    gpu(&mut input).memory_pool = 0;
     assert_eq!(devices(&input), ["a Card 5", "b cpu 3"]);
     let bytes = plan(&input).unwrap().bytes[&DeviceId::cpu(input.candidates[0].id)];
     assert!((525 * MIB..=550 * MIB).contains(&bytes), "{bytes}");
@@ -82,14 +93,16 @@ fn a_gpu_that_is_slow_lost_or_unsound_is_unused_and_the_plan_says_why() {
     assert_eq!(devices(&input), ["a Card 8"]);
     gpu(&mut input).layers.pop();
     assert!(reason(&input).contains("not usable"));
-    gpu(&mut input).refusal = "it was lost".into();
+    gpu(&mut input).failure = Some(Failure::new(FailureKind::Unavailable, "it was lost"));
     assert_eq!(reason(&input), "a/gpu: it was lost");
 }
 
 #[test]
 fn what_a_gpu_lacks_goes_to_a_cpu_and_the_plan_says_so() {
     let mut dense = with_gpu(input(&[2000], context(512)), 2000, 100.0);
-    [0, 1, 3].iter().for_each(|&at| gpu(&mut dense).layers[at].lack = "Q3_K weights".into());
+    [0, 1, 3]
+        .iter()
+        .for_each(|&at| gpu(&mut dense).layers[at].unsupported = no_kernels_for("Q3_K"));
     assert_eq!(devices(&dense), ["a Card 4", "a cpu 4"]);
     let note = "a/gpu has no kernels for Q3_K weights, so a CPU runs layers 0-1, 3";
     assert_eq!(plan(&dense).unwrap().summary.notes, [note]);
@@ -97,7 +110,7 @@ fn what_a_gpu_lacks_goes_to_a_cpu_and_the_plan_says_so() {
     assert!(plan(&dense).unwrap_err().message.contains("layer 0, and it has no kernels for Q3_K"));
 
     let mut moe = with_gpu(with_experts(&[2000], context(512), 0.0), 2000, 100.0);
-    gpu(&mut moe).layers.iter_mut().for_each(|it| it.expert_lack = "IQ2_S weights".into());
+    gpu(&mut moe).layers.iter_mut().for_each(|it| it.experts_unsupported = no_kernels_for("IQ2_S"));
     let summary = plan(&moe).unwrap().summary;
     assert_eq!((devices(&moe), summary.expert_workers[0].experts), (vec!["a Card 8".into()], 240));
     assert!(summary.notes[0].ends_with("a CPU runs the experts of layers 0-7"));

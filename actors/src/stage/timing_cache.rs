@@ -1,0 +1,103 @@
+//! Measured layer times, stored under a fingerprint of model and device so that each is measured once.
+//!
+//! The files are only a cache. One that cannot be read or written costs no more than another
+//! measurement.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use covey_backend::KvType;
+use covey_model::{LayerTime, Timing};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use crate::weights::Digest;
+
+const FORMAT_VERSION: u32 = 1;
+
+/// The stored times of one device.
+pub(super) struct TimingCache {
+    folder: PathBuf,
+    /// Everything but the model that the times depend on.
+    device: String,
+}
+
+#[derive(Deserialize, Serialize)]
+struct StoredTiming {
+    format_version: u32,
+    /// The device is named for a person who looks at the file, and is never read back.
+    device: String,
+    /// The decode time and the prefill time of each layer.
+    layers_us: Vec<[f64; 2]>,
+    head_us: f64,
+}
+
+impl TimingCache {
+    pub fn new(data_dir: &Path, device_fingerprint: &str) -> Self {
+        let device = format!("{device_fingerprint}, Covey {}", env!("CARGO_PKG_VERSION"));
+        Self { folder: data_dir.join("profiles"), device }
+    }
+
+    /// Returns a model's stored times, if there are sound ones for `layer_count` layers.
+    pub fn load(&self, model: &Digest, kv_type: KvType, layer_count: usize) -> Option<Timing> {
+        let json = fs::read(self.path(model, kv_type)).ok()?;
+        let StoredTiming { format_version, layers_us, head_us, .. } =
+            serde_json::from_slice(&json).ok()?;
+        let is_sound = format_version == FORMAT_VERSION
+            && layers_us.len() == layer_count
+            && layers_us.iter().flatten().chain([&head_us]).all(|&us| us > 0.0);
+        let time = |[decode_us, prefill_us]: [f64; 2]| LayerTime { decode_us, prefill_us };
+        is_sound.then(|| Timing { layers: layers_us.into_iter().map(time).collect(), head_us })
+    }
+
+    pub fn store(&self, model: &Digest, kv_type: KvType, timing: &Timing) {
+        let stored = StoredTiming {
+            format_version: FORMAT_VERSION,
+            device: self.device.clone(),
+            layers_us: timing.layers.iter().map(|time| [time.decode_us, time.prefill_us]).collect(),
+            head_us: timing.head_us,
+        };
+        let write = || -> io::Result<()> {
+            fs::create_dir_all(&self.folder)?;
+            let mut file = NamedTempFile::new_in(&self.folder)?;
+            serde_json::to_writer(&mut file, &stored)?;
+            file.persist(self.path(model, kv_type))?;
+            Ok(())
+        };
+        if let Err(error) = write() {
+            tracing::warn!("cannot store measured times in {}: {error}", self.folder.display());
+        }
+    }
+
+    fn path(&self, model: &Digest, kv_type: KvType) -> PathBuf {
+        let setting = format!("{FORMAT_VERSION} {kv_type:?} {}", self.device);
+        let fingerprint = blake3::keyed_hash(model, setting.as_bytes()).to_hex();
+        self.folder.join(format!("{}.json", &fingerprint[..32]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_of_the_first_format_is_found_and_read() {
+        let data_dir = tempfile::tempdir().unwrap();
+        let folder = data_dir.path().join("profiles");
+        fs::create_dir(&folder).unwrap();
+        let model = [7; 32];
+        let version = env!("CARGO_PKG_VERSION");
+        let setting = format!("1 Packed([Q8_0, Kvarn(4)]) Chip, avx2, 2 threads, Covey {version}");
+        let name = &blake3::keyed_hash(&model, setting.as_bytes()).to_hex()[..32];
+        let json = r#"{"format_version":1,"device":"Chip","layers_us":[[3.0,2.0]],"head_us":5.0}"#;
+        fs::write(folder.join(format!("{name}.json")), json).unwrap();
+
+        let cache = TimingCache::new(data_dir.path(), "Chip, avx2, 2 threads");
+        let kv_type = "q8_0/kvarn4".parse().unwrap();
+        let layers = vec![LayerTime { decode_us: 3.0, prefill_us: 2.0 }];
+        assert_eq!(cache.load(&model, kv_type, 1), Some(Timing { layers, head_us: 5.0 }));
+        assert_eq!(cache.load(&model, kv_type, 2), None);
+    }
+}
