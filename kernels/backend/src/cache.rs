@@ -8,8 +8,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::PAGE_TOKENS;
 use crate::arithmetic::Side;
+use crate::{Codec, PAGE_TOKENS};
 
 /// A token reads the tiles of this many tokens, itself included, as f16.
 pub const EXACT_TOKENS: usize = PAGE_TOKENS + 1;
@@ -18,19 +18,6 @@ pub const EXACT_TOKENS: usize = PAGE_TOKENS + 1;
 #[inline]
 pub fn packed_from(tile: usize) -> usize {
     if tile == 0 { usize::MAX } else { (tile + 1) * PAGE_TOKENS + EXACT_TOKENS - 1 }
-}
-
-/// How the keys, or the values, of a packed page are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Codec {
-    /// As they were.
-    F16,
-    /// Eight bits, and a scale for each 32 elements of a token.
-    Q8_0,
-    /// The same with four.
-    Q4_0,
-    /// This many bits, after a rotation, in a tile whose rows and columns are balanced.
-    Kvarn(u8),
 }
 
 /// What `--kv-type` chooses.
@@ -65,17 +52,6 @@ impl FromStr for KvType {
             [Some(Codec::F16), Some(Codec::F16)] => Ok(Self::F16),
             [Some(keys), Some(values)] => Ok(Self::Packed([keys, values])),
             _ => Err(UnknownKvType(text.to_owned())),
-        }
-    }
-}
-
-impl fmt::Display for Codec {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::F16 => f.write_str("f16"),
-            Self::Q8_0 => f.write_str("q8_0"),
-            Self::Q4_0 => f.write_str("q4_0"),
-            Self::Kvarn(bits) => write!(f, "kvarn{bits}"),
         }
     }
 }

@@ -2,13 +2,13 @@
 
 use covey_formats::BlockType;
 
-/// Whatever stopped a [`RowReader`](crate::RowReader).
+/// The error with which a [`RowReader`](crate::RowReader) fails.
 pub type ReadError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a weight or a cache could not be made.
 #[derive(Debug, thiserror::Error)]
 pub enum BackendError {
-    /// No kernel multiplies by this type.
+    /// The backend has no kernel that multiplies by weights of this type.
     #[error("there is no kernel for {0} weights; use another quantization, such as Q8_0 or Q4_K_M")]
     UnsupportedType(BlockType),
     /// The matrix is empty or too large to address, or its rows are not whole blocks.
@@ -16,15 +16,15 @@ pub enum BackendError {
     ImpossibleShape {
         /// The weight's type.
         ty: BlockType,
-        /// Its outputs.
+        /// The number of rows, one for each output feature.
         rows: usize,
-        /// Its inputs.
+        /// The number of columns, one for each input feature.
         columns: usize,
     },
-    /// The system gave no memory.
+    /// The system refused an allocation.
     #[error("the system refused {bytes} bytes of memory; use a smaller model or fewer KV tokens")]
     OutOfMemory {
-        /// The size asked for.
+        /// The size of the allocation.
         bytes: u64,
     },
     /// The weight's rows could not be read.

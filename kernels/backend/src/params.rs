@@ -9,11 +9,11 @@ use crate::{BackendError, MAX_UNDOABLE};
 /// The type and size of a weight matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WeightShape {
-    /// How the file stores it.
+    /// The ggml type in which the file stores the matrix.
     pub ty: BlockType,
-    /// Outputs.
+    /// The number of output features.
     pub rows: usize,
-    /// Inputs: the length of a row.
+    /// The number of input features, which is the length of a row.
     pub columns: usize,
 }
 
@@ -27,10 +27,11 @@ impl WeightShape {
     ///
     /// # Errors
     ///
-    /// [`BackendError::ImpossibleShape`] otherwise.
+    /// Returns [`BackendError::ImpossibleShape`] if the matrix fails any of these checks.
     pub fn check(&self) -> Result<(), BackendError> {
         let Self { ty, rows, columns } = *self;
-        // Leaves room for padding and for the widest type, so that no later product overflows.
+        // The bound leaves room for padding and for the widest type, so that no later product
+        // overflows.
         let addressable = rows.checked_mul(columns).is_some_and(|n| n > 0 && n < usize::MAX >> 8);
         if addressable && columns.is_multiple_of(ty.block_len()) {
             Ok(())
@@ -45,7 +46,8 @@ impl WeightShape {
 pub enum Combine {
     /// `output = result`.
     Replace,
-    /// `output = result * scale + output`, rounded once. The output already has the result's shape.
+    /// `output = result * scale + output`, rounded once. The output must already have the result's
+    /// shape.
     Add {
         /// The residual scale, which is 1 in most families.
         scale: f32,
@@ -53,7 +55,7 @@ pub enum Combine {
 }
 
 impl Combine {
-    /// The new value of one element.
+    /// Returns the new value of one element of the output.
     #[inline]
     pub fn apply(self, result: f32, output: f32) -> f32 {
         match self {
@@ -66,81 +68,84 @@ impl Combine {
 /// One weight of a [`matmul`](crate::Backend::matmul), and where its product goes.
 #[derive(Debug)]
 pub struct Projection<'a, W, B> {
-    /// The weight.
+    /// The matrix that multiplies the input.
     pub weight: &'a W,
     /// How the product reaches `output`.
     pub combine: Combine,
-    /// One row an input row, one column a row of the weight.
+    /// The product, with a row for each row of the input and a column for each row of the weight.
     pub output: &'a mut B,
 }
 
 impl<'a, W, B> Projection<'a, W, B> {
-    /// The product replaces `output`.
+    /// Makes a projection whose product replaces `output`.
     pub fn new(weight: &'a W, output: &'a mut B) -> Self {
         Self { weight, combine: Combine::Replace, output }
     }
 
-    /// The product, times `scale`, is added to `output`.
+    /// Makes a projection whose product, times `scale`, is added to `output`.
     pub fn residual(weight: &'a W, scale: f32, output: &'a mut B) -> Self {
         Self { weight, combine: Combine::Add { scale }, output }
     }
 }
 
-/// How a gate `g` acts on a value `v`.
+/// The activation of a gated linear unit, which combines a gate `g` with a value `v`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
-    /// `g * sigmoid(g) * v`.
+    /// SwiGLU: `g * sigmoid(g) * v`.
     Silu,
-    /// `gelu(g) * v`, by the tanh approximation.
+    /// GeGLU: `gelu(g) * v`, with the tanh approximation of GELU.
     Gelu,
-    /// `sigmoid(g) * v`.
+    /// A plain GLU: `sigmoid(g) * v`.
     Sigmoid,
-    /// `g * sigmoid(alpha * g) * (v + 1)`, with `g` at most `limit` and `v` within it.
+    /// The clamped SwiGLU of gpt-oss: `g * sigmoid(alpha * g) * (v + 1)`, where `g` is at most
+    /// `limit` and `v` is within `-limit..=limit`.
     ClampedSwish {
-        /// Above 0.
+        /// The bound of the clamp, which is positive.
         limit: f32,
-        /// Steepens the sigmoid.
+        /// The factor on the sigmoid's argument.
         alpha: f32,
     },
 }
 
-/// A gated feed-forward network: a dense layer's, or one expert.
+/// The weights of a gated MLP, which is a dense layer's feed-forward part or one expert.
 #[derive(Debug)]
 pub struct FeedForward<W> {
-    /// Hidden to inner size, before the activation.
+    /// `gate_proj`, from the hidden size to the intermediate size.
     pub gate: W,
-    /// Hidden to inner size.
+    /// `up_proj`, from the hidden size to the intermediate size.
     pub up: W,
-    /// Inner to hidden size.
+    /// `down_proj`, from the intermediate size back to the hidden size.
     pub down: W,
-    /// Applied to the gate.
+    /// The activation that combines the outputs of `gate` and `up`.
     pub activation: Activation,
 }
 
-/// Which two elements of a head turn together.
+/// Which two elements of a head RoPE rotates as a pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RopeStyle {
-    /// `2i` and `2i + 1`.
+    /// Elements `2i` and `2i + 1` form a pair, as in GPT-J and in ggml's "normal" mode.
     Interleaved,
-    /// `i` and `i + n`, where `n` is the number of frequencies.
+    /// Elements `i` and `i + n` form a pair, where `n` is the number of frequencies, as in GPT-NeoX
+    /// and in transformers' `rotate_half`.
     Neox,
 }
 
-/// A rotary position embedding.
+/// A rotary position embedding (RoPE).
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
-    /// Elements in a head. Those beyond [`rotated_size`](Self::rotated_size) pass unchanged.
+    /// The number of elements in a head. Those beyond [`rotated_size`](Self::rotated_size) pass
+    /// through unchanged.
     pub head_size: usize,
-    /// Which elements turn together.
+    /// Which elements are rotated as a pair.
     pub style: RopeStyle,
-    /// Radians a position for each pair, with any scaling already applied.
+    /// Each pair's angle per position in radians (`inv_freq`), with any scaling already applied.
     pub frequencies: Vec<f32>,
-    /// Multiplies every cosine and sine.
+    /// The factor on every cosine and sine (YaRN's `mscale`).
     pub magnitude: f32,
 }
 
 impl Rope {
-    /// The leading elements of a head that turn.
+    /// The number of leading elements of a head that are rotated (`rotary_dim`).
     pub fn rotated_size(&self) -> usize {
         2 * self.frequencies.len()
     }
@@ -159,58 +164,61 @@ impl Rope {
 /// The settings of an attention layer, beyond its [`KvShape`](crate::KvShape).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
-    /// Query heads, a multiple of the KV heads. Neighbouring query heads share a KV head.
+    /// The number of query heads, which is a multiple of the KV heads. In grouped-query attention
+    /// (GQA), neighbouring query heads share a KV head.
     pub heads: usize,
-    /// Multiplies each score before the softmax.
+    /// The factor on each score before the softmax.
     pub scale: f32,
-    /// A token sees only this many, itself included. At least 1.
+    /// The sliding window: a token attends to this many tokens, itself included. It is at least 1.
     pub window: Option<usize>,
-    /// Scaled scores are squeezed to within this.
+    /// The soft cap on the scaled scores, which become `cap * tanh(score / cap)`.
     pub soft_cap: Option<f32>,
 }
 
 impl Attention {
-    /// Over all earlier tokens, with no cap.
+    /// Returns the settings of full causal attention, with no window and no soft cap.
     pub fn plain(heads: usize, scale: f32) -> Self {
         Self { heads, scale, window: None, soft_cap: None }
     }
 
-    /// The positions that the token at `position` sees.
+    /// Returns the positions to which the token at `position` attends.
     #[inline]
     pub fn visible(&self, position: usize) -> Range<usize> {
         self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
     }
 }
 
-/// The sizes of a gated delta-net layer, which keeps a fixed state for each sequence.
+/// The sizes of a Gated DeltaNet layer, which keeps a state of fixed size for each sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DeltaShape {
-    /// Heads of queries and keys. Value head `j` uses head `j % key_heads`.
+    /// The number of query heads, and of key heads. Value head `j` uses key head `j % key_heads`.
     pub key_heads: usize,
-    /// Heads of values.
+    /// The number of value heads.
     pub value_heads: usize,
-    /// Elements in a head of queries or keys.
+    /// The number of elements in a query or key head.
     pub key_size: usize,
-    /// Elements in a head of values.
+    /// The number of elements in a value head.
     pub value_size: usize,
-    /// The tokens that the convolution spans. At least 1.
+    /// The kernel size of the causal convolution, in tokens. It is at least 1.
     pub taps: usize,
 }
 
 impl DeltaShape {
-    /// The columns of a row of queries, keys and values.
+    /// The number of columns in a row of queries, keys and values, which are the convolution's
+    /// channels.
     pub fn channels(&self) -> usize {
         2 * self.key_heads * self.key_size + self.value_heads * self.value_size
     }
 
-    /// The values of one sequence's state.
+    /// The number of values in one sequence's state: the recurrent matrices, the convolution's
+    /// history and the undo log.
     pub fn state_len(&self) -> usize {
         self.value_heads * self.value_size * self.key_size
             + (self.taps - 1) * self.channels()
             + MAX_UNDOABLE * self.logged_len()
     }
 
-    /// The values that are kept of an undoable token.
+    /// The number of values that the undo log keeps for a token: its inputs, betas and alphas.
     pub fn logged_len(&self) -> usize {
         self.channels() + 2 * self.value_heads
     }
@@ -227,81 +235,87 @@ impl DeltaShape {
 /// The buffers that a [`delta_net`](crate::Backend::delta_net) reads.
 #[derive(Debug)]
 pub struct DeltaInputs<'a, B> {
-    /// For each token: queries, keys and values.
+    /// Each token's queries, keys and values, before the convolution.
     pub qkv: &'a B,
-    /// For each token and value head, the logit of how much it writes.
+    /// For each token and value head, the logit of how strongly the token writes to the state.
     pub betas: &'a B,
-    /// For each token and value head, the input of how much it forgets.
+    /// For each token and value head, the input to the gate that decays the state.
     pub alphas: &'a B,
-    /// A row of channels for each tap, the oldest token's first.
+    /// The convolution's weights, with a row of channels for each tap. The first row multiplies the
+    /// oldest token.
     pub convolution: &'a B,
-    /// Two rows of value heads: the negative rate of decay, and the bias of the alphas.
+    /// Two rows with a column for each value head: the negative decay rate (`-exp(A_log)`), and the
+    /// bias of the alphas (`dt_bias`).
     pub decay: &'a B,
 }
 
-/// How a router's logits become weights.
+/// How a router's logits become the weights of the selected experts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gating {
-    /// A softmax over the chosen logits, which equals a renormalised softmax over all of them.
+    /// The weights are a softmax over the top-k logits, which equals a renormalised softmax over
+    /// all logits (`norm_topk_prob`).
     SoftmaxOfTopK,
-    /// A softmax over all logits.
+    /// The weights come from a softmax over all logits, and are not renormalised.
     Softmax,
-    /// Each logit's sigmoid.
+    /// Each weight is the sigmoid of its logit.
     Sigmoid {
-        /// Whether the chosen weights are divided by their sum.
+        /// Whether the top-k weights are divided by their sum.
         normalised: bool,
     },
 }
 
-/// How experts are chosen: the largest scores win, and the lower index on a tie.
+/// How an MoE layer selects experts. The largest scores win, and the lower index wins a tie.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Router {
-    /// Experts for each row: at least one, and at most those of the kept groups.
+    /// The number of experts for each token. It is at least 1, and at most the number in the kept
+    /// groups.
     pub top_k: usize,
-    /// How they are weighted.
+    /// How the selected experts are weighted.
     pub gating: Gating,
-    /// Multiplies every weight.
+    /// The factor on every weight (`routed_scaling_factor`).
     pub scale: f32,
-    /// The experts form this many equal runs, each scored by the sum of its best two.
+    /// The number of equal groups that the experts form (`n_group`). A group's score is the sum of
+    /// its two best scores.
     pub groups: usize,
-    /// Only this many of the best groups are chosen from.
+    /// The number of best groups from which experts are selected (`topk_group`).
     pub kept_groups: usize,
 }
 
 impl Router {
-    /// With one group and no scale.
+    /// Returns a router with one group and a scale of 1.
     pub fn plain(top_k: usize, gating: Gating) -> Self {
         Self { top_k, gating, scale: 1.0, groups: 1, kept_groups: 1 }
     }
 }
 
-/// A router's optional rows of one value an expert.
+/// A router's optional vectors, each of which has one value for each expert.
 #[derive(Clone, Copy, Debug)]
 pub struct RouterVectors<T> {
-    /// Added to the scores for choosing, and not to the weights.
+    /// A bias on the scores that affects which experts are selected, but not their weights
+    /// (`e_score_correction_bias`).
     pub bias: Option<T>,
-    /// Multiplies the weights.
+    /// A factor on each expert's weight.
     pub scales: Option<T>,
 }
 
 impl<T> RouterVectors<T> {
-    /// Neither.
+    /// The vectors of a router that has neither.
     pub const NONE: Self = Self { bias: None, scales: None };
 
-    /// The same rows in another form.
-    pub fn map<'a, U>(&'a self, form: impl Fn(&'a T) -> U) -> RouterVectors<U> {
+    /// Converts each vector that is present.
+    pub fn map<'a, U>(&'a self, convert: impl Fn(&'a T) -> U) -> RouterVectors<U> {
         RouterVectors {
-            bias: self.bias.as_ref().map(&form),
-            scales: self.scales.as_ref().map(&form),
+            bias: self.bias.as_ref().map(&convert),
+            scales: self.scales.as_ref().map(&convert),
         }
     }
 }
 
-/// One expert chosen for one row.
+/// One expert that the router selected for one token.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Route {
-    /// The expert's index.
+    /// The expert's index in its layer.
     pub expert: u32,
-    /// Multiplies its result.
+    /// The factor on the expert's output.
     pub weight: f32,
 }

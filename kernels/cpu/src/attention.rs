@@ -1,53 +1,58 @@
-//! Attention, shared among threads by rows and KV heads, or by tiles when those are too few.
+//! Paged attention on the thread pool. The work is split by rows and KV heads, or by tiles (as in
+//! Flash-Decoding) when those are too few for the threads.
 
 use std::iter;
 use std::ops::Range;
 
-use covey_backend::{Attention, Batch, Span};
+use covey_backend::{Attention, Batch, PAGE_TOKENS, Packed, Span};
 
-use crate::kernels::{PARTIAL_HEAD, Queries};
+use crate::kernels::{PARTIAL_HEADER_LEN, PackedTable, Queries};
 use crate::kv::Pages;
 use crate::matrix::{Aligned, Matrix};
 use crate::packed::PackedPages;
 use crate::pool::{Bands, Grid};
-use crate::products::Workers;
+use crate::workers::Workers;
 
-/// The most rows that share one reading of a page.
+/// At most this many rows share one read of a page.
 const BAND_ROWS: usize = 16;
-/// The most query heads in one item, which bounds a thread's partial results.
+/// One work item has at most this many query heads, which bounds a thread's partial results.
 const MAX_HEADS: usize = 32;
-/// With this many items a thread, an uneven last round costs little.
+/// With this many work items for each thread, an uneven last round costs little.
 const ENOUGH_ITEMS: usize = 4;
-/// The most values that partial results may take.
+/// A split by tiles is used only if its partial results take at most this many values.
 const MAX_PARTIAL_VALUES: usize = 1 << 20;
 
+/// The scratch space that attention reuses from call to call.
 #[derive(Default)]
 pub struct Buffers {
     bands: Bands,
-    /// The span of each band.
+    /// The index of the span to which each band belongs.
     spans: Vec<usize>,
     tiles: Bands,
     partials: Aligned<f32>,
 }
 
-/// One call's arguments.
+/// The arguments of one attention call.
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub attention: Attention,
     pub batch: &'a Batch,
     pub queries: &'a Matrix,
     pub kv: &'a Pages,
-    pub packed: Option<(&'a PackedPages, &'a Batch)>,
+    pub packed: Option<&'a Packed<'a, &'a PackedPages>>,
     pub sinks: Option<&'a [f32]>,
 }
 
 impl Call<'_> {
-    fn group(&self) -> usize {
+    /// The number of query heads that share a KV head.
+    fn group_size(&self) -> usize {
         self.attention.heads / self.kv.shape.heads
     }
 
     fn queries(&self, span: usize, rows: Range<usize>, heads: Range<usize>) -> Queries<'_> {
-        let packed = self.packed.map(|(kv, batch)| (kv, batch.span(span).pages));
+        let packed = self
+            .packed
+            .map(|packed| PackedTable { pool: packed.pages, pages: packed.batch.span(span).pages });
         let span = self.batch.span(span);
         let Self { queries: matrix, kv, attention, .. } = *self;
         let position = span.position + rows.start - span.rows.start;
@@ -79,7 +84,8 @@ impl Call<'_> {
             |(index, span): (_, Span<'_>)| self.queries(index, span.rows, 0..0).tiles().len();
         let tiles = self.batch.spans().enumerate().map(tiles).max().unwrap_or(0);
         let is_uneven = items < ENOUGH_ITEMS * threads && !items.is_multiple_of(threads);
-        let fits = rows * tiles * heads * (PARTIAL_HEAD + shape.value_size) <= MAX_PARTIAL_VALUES;
+        let fits =
+            rows * tiles * heads * (PARTIAL_HEADER_LEN + shape.value_size) <= MAX_PARTIAL_VALUES;
         if is_uneven && fits && tiles > 2 && buffers.bands.len() == rows {
             self.by_tiles(workers, buffers, tiles, output);
         } else {
@@ -87,15 +93,17 @@ impl Call<'_> {
         }
     }
 
+    /// Gives each work item a band of rows and some query heads of one KV head.
     fn by_rows(
         &self,
         Workers { kernels, pool }: Workers<'_>,
         buffers: &Buffers,
         output: &mut Matrix,
     ) {
-        // A large group is halved until each thread has a part, though each part reads the pages.
+        // A large group of query heads is halved until every thread has an item, although each part
+        // then reads the pages again.
         let value_size = self.kv.shape.value_size;
-        let mut heads = self.group();
+        let mut heads = self.group_size();
         let items = |heads| buffers.bands.len() * self.attention.heads / heads;
         while heads.is_multiple_of(2) && (items(heads) < pool.threads() || heads > MAX_HEADS) {
             heads /= 2;
@@ -108,7 +116,7 @@ impl Call<'_> {
             let queries =
                 self.queries(buffers.spans[tile.band()], tile.rows(), first..first + heads);
             let partials = kernels.attend(&queries, queries.tiles(), &mut scratch.attention);
-            let mut partials = partials.chunks(PARTIAL_HEAD + value_size);
+            let mut partials = partials.chunks(PARTIAL_HEADER_LEN + value_size);
             for row in tile.rows() {
                 let outputs = (first..).zip(tile.row(row).chunks_mut(value_size));
                 for ((head, output), partial) in outputs.zip(&mut partials) {
@@ -118,8 +126,9 @@ impl Call<'_> {
         });
     }
 
-    /// For spans of one row, which see at most `tiles` pages. The partial results have a row for
-    /// each tile of each KV head of each span.
+    /// Gives each work item one tile, and merges the partial results afterwards. Every span has one
+    /// row, which sees at most `tiles` pages. The partial results have a row for each tile of each
+    /// KV head of each span.
     fn by_tiles(
         &self,
         Workers { kernels, pool }: Workers<'_>,
@@ -129,18 +138,19 @@ impl Call<'_> {
     ) {
         let kv_heads = self.kv.shape.heads;
         let value_size = self.kv.shape.value_size;
-        let len = PARTIAL_HEAD + value_size;
+        let len = PARTIAL_HEADER_LEN + value_size;
         let rows = output.rows * kv_heads * tiles;
-        let columns = self.group() * len;
-        let width = self.group() * value_size;
+        let columns = self.group_size() * len;
+        let width = self.group_size() * value_size;
         let partials = buffers.partials.reset(rows * columns);
         let grid = Grid::new(partials, columns, buffers.tiles.even(rows, 1), columns);
         pool.run(grid.items(), &|item, scratch| {
             let mut partial = grid.tile(item);
             let index = partial.band();
             let row = index / tiles / kv_heads;
-            let head = index / tiles % kv_heads * self.group();
-            let queries = self.queries(buffers.spans[row], row..row + 1, head..head + self.group());
+            let head = index / tiles % kv_heads * self.group_size();
+            let queries =
+                self.queries(buffers.spans[row], row..row + 1, head..head + self.group_size());
             if let Some(tile) = queries.tiles().nth(index % tiles) {
                 let found = kernels.attend(&queries, tile..tile + 1, &mut scratch.attention);
                 partial.row(index).copy_from_slice(found);
@@ -153,11 +163,40 @@ impl Call<'_> {
             let row = tile.band();
             let column = tile.columns().start;
             let first = (row * kv_heads + column / width) * tiles;
-            let own = column % width / value_size * len;
+            let offset = column % width / value_size * len;
             let seen = self.queries(buffers.spans[row], row..row + 1, 0..0).tiles().len();
             let partials = buffers.partials[first * columns..].chunks(columns).take(seen);
-            let partials = &mut partials.map(|all| &all[own..own + len]);
+            let partials = &mut partials.map(|all| &all[offset..offset + len]);
             kernels.finish_attention(partials, self.sink(column / value_size), tile.row(row));
         });
     }
+}
+
+/// Packs the full f16 page `from` of `kv` into page `to` of `packed`, with a work item for each head.
+pub fn pack_page(
+    workers: &mut Workers<'_>,
+    bands: &mut Bands,
+    kv: &Pages,
+    from: u32,
+    packed: &mut PackedPages,
+    to: u32,
+) {
+    let shape = packed.shape;
+    let kernels = workers.kernels;
+    let len = shape.head_bytes();
+    let bands = bands.even(shape.heads, 1);
+    let grid = Grid::new(packed.page_mut(to), len, bands, len);
+    workers.pool.run(grid.items(), &|item, scratch| {
+        let mut tile = grid.tile(item);
+        let head = tile.band();
+        let (keys, values) = tile.row(head).split_at_mut(shape.keys.bytes());
+        for (side, bytes) in [(shape.keys, keys), (shape.values, values)] {
+            let len = side.block_channels * PAGE_TOKENS;
+            let (matrix, transposed) = scratch.values.reset(2 * len).split_at_mut(len);
+            for (index, block) in bytes.chunks_mut(side.block_bytes()).enumerate() {
+                kv.read_block(from, head, side, index * side.block_channels, matrix);
+                kernels.pack_block(side, matrix, transposed, block);
+            }
+        }
+    });
 }

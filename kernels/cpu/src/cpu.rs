@@ -16,9 +16,11 @@ use crate::matrix::Matrix;
 use crate::memory::Arena;
 use crate::packed::PackedPages;
 use crate::pool::{Bands, Pool};
-use crate::products::{self, Routes, Workers};
+
+use crate::routes::Routes;
 use crate::weight::Weight;
-use crate::{Isa, IsaError, attention};
+use crate::workers::Workers;
+use crate::{Isa, IsaError, attention, feed_forward, matmul};
 
 /// Why a [`Cpu`] could not start.
 #[derive(Debug, thiserror::Error)]
@@ -26,17 +28,18 @@ pub enum CpuError {
     /// The instruction set cannot be used.
     #[error(transparent)]
     Isa(#[from] IsaError),
-    /// The system gave no thread.
+    /// The system refused to start a thread.
     #[error("cannot start {threads} compute threads ({source}); ask for fewer")]
     Threads {
-        /// The number asked for.
+        /// The number of threads that were asked for.
         threads: usize,
-        /// The system's answer.
+        /// The system's error.
         source: std::io::Error,
     },
 }
 
-/// The CPU as a [`Backend`]. Operations run at once, one at a time, on all of its threads.
+/// The CPU as a [`Backend`]. Operations are never deferred: they run one at a time, each on all of
+/// the compute threads.
 pub struct Cpu {
     threads: usize,
     isa: Isa,
@@ -45,7 +48,7 @@ pub struct Cpu {
     state: Mutex<State>,
 }
 
-/// What the running operation has to itself.
+/// The threads and scratch space, which the running operation has to itself.
 pub(crate) struct State {
     pub pool: Pool<Scratch>,
     buffers: Buffers,
@@ -54,13 +57,14 @@ pub(crate) struct State {
 #[derive(Default)]
 struct Buffers {
     passes: Bands,
-    products: products::Buffers,
+    matmul: matmul::Buffers,
+    feed_forward: feed_forward::Buffers,
     attention: attention::Buffers,
     delta: delta::Buffers,
 }
 
 impl Cpu {
-    /// A backend on `threads` compute threads, the caller's included.
+    /// Starts a backend on `threads` compute threads, of which the caller's thread is one.
     pub fn new(threads: usize, isa: Isa) -> Result<Self, CpuError> {
         let kernels = isa.kernels().ok_or(IsaError::Unavailable(isa))?;
         let threads = threads.max(1);
@@ -69,7 +73,8 @@ impl Cpu {
         Ok(Self { threads, isa, kernels, arena: Mutex::default(), state })
     }
 
-    /// No operation leaves anything in the state that the next one reads, even if it panics.
+    /// Locks the state. A poisoned lock is harmless, since no operation reads anything that an
+    /// earlier one left in the state.
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -79,7 +84,7 @@ impl Cpu {
         work(Workers { kernels: &*self.kernels, pool }, buffers);
     }
 
-    /// Calls `work` with each row and its number.
+    /// Calls `work` with each row's index and values, on the thread pool.
     fn each_row(&self, matrix: &mut Matrix, work: impl Fn(usize, &mut [f32]) + Sync) {
         self.with_workers(|mut workers, buffers| {
             let work = |row, values: &mut [f32], _: &mut _| work(row, values);
@@ -87,12 +92,12 @@ impl Cpu {
         });
     }
 
-    /// Its compute threads.
+    /// The number of compute threads.
     pub fn threads(&self) -> usize {
         self.threads
     }
 
-    /// Its instruction set.
+    /// The instruction set that the kernels use.
     pub fn isa(&self) -> Isa {
         self.isa
     }
@@ -164,9 +169,9 @@ impl Backend for Cpu {
 
     fn gather(&self, input: &Matrix, rows: &[u32], output: &mut Matrix) {
         let outputs = output.reset(rows.len(), input.columns).chunks_mut(input.columns);
-        outputs
-            .zip(rows)
-            .for_each(|(output, &row)| output.copy_from_slice(input.row(row as usize)));
+        for (output, &row) in outputs.zip(rows) {
+            output.copy_from_slice(input.row(row as usize));
+        }
     }
 
     fn concat_heads(&self, heads: usize, inputs: [&Matrix; 2], output: &mut Matrix) {
@@ -183,10 +188,12 @@ impl Backend for Cpu {
 
     fn add(&self, input: &Matrix, scale: f32, then: f32, output: &mut Matrix) {
         let combine = Combine::Add { scale };
-        output.expect(combine, input.rows, input.columns);
+        output.prepare(combine, input.rows, input.columns);
         self.each_row(output, |row, output| {
             self.kernels.combine(combine, input.row(row), output);
-            output.iter_mut().for_each(|value| *value *= then);
+            for value in output {
+                *value *= then;
+            }
         });
     }
 
@@ -209,31 +216,38 @@ impl Backend for Cpu {
 
     fn matmul_heads(&self, input: &Matrix, weights: &[Weight], output: &mut Matrix) {
         self.with_workers(|mut workers, buffers| {
-            workers.matmul_heads(&mut buffers.products, input, weights, output)
+            workers.matmul_heads(&mut buffers.matmul, input, weights, output)
         });
     }
 
     fn matmul(&self, input: &Matrix, projections: &mut [Projection<'_, Weight, Matrix>]) {
         self.with_workers(|mut workers, buffers| {
-            workers.matmul(&mut buffers.products, input, projections)
+            workers.matmul(&mut buffers.matmul, input, projections)
         });
     }
 
     fn feed_forward(
         &self,
         input: &Matrix,
-        network: &FeedForward<Weight>,
+        mlp: &FeedForward<Weight>,
         combine: Combine,
         output: &mut Matrix,
     ) {
         self.with_workers(|mut workers, buffers| {
-            workers.feed_forward(&mut buffers.products, input, network, combine, output);
+            workers.feed_forward(
+                &mut buffers.matmul,
+                &mut buffers.feed_forward,
+                input,
+                mlp,
+                combine,
+                output,
+            );
         });
     }
 
     fn rope(&self, rope: &Rope, cos_sin: &Matrix, heads: &mut Matrix) {
         assert_eq!(cos_sin.rows, heads.rows, "each row has its cosines and sines");
-        self.each_row(heads, |row, heads| self.kernels.rotate(rope, cos_sin.row(row), heads));
+        self.each_row(heads, |row, heads| self.kernels.apply_rope(rope, cos_sin.row(row), heads));
     }
 
     fn append_kv(&self, batch: &Batch, keys: &Matrix, values: &Matrix, kv: &mut Pages) {
@@ -246,8 +260,8 @@ impl Backend for Cpu {
 
     fn pack_kv(&self, batch: &Batch, kv: &Pages, packed: Packed<'_, &mut PackedPages>) {
         self.with_workers(|mut workers, buffers| {
-            for pages in batch.filled_pages().zip(packed.batch.filled_pages()) {
-                packed.pages.pack(&mut workers, &mut buffers.passes, kv, pages.into());
+            for (from, to) in batch.filled_pages().zip(packed.batch.filled_pages()) {
+                attention::pack_page(&mut workers, &mut buffers.passes, kv, from, packed.pages, to);
             }
         });
     }
@@ -270,7 +284,7 @@ impl Backend for Cpu {
             batch,
             queries,
             kv,
-            packed: packed.map(|it| (it.pages, it.batch)),
+            packed: packed.as_ref(),
             sinks: sinks.map(|sinks| sinks.row(0)),
         };
         self.with_workers(|workers, buffers| call.run(workers, &mut buffers.attention, output));
@@ -326,7 +340,9 @@ impl Backend for Cpu {
         routes.top_k = router.top_k;
         routes.choices.clear();
         let rows = rows.map(|row| row.row(0));
-        (0..logits.rows).for_each(|row| self.kernels.route(router, rows, logits.row(row), routes));
+        for row in 0..logits.rows {
+            self.kernels.route(router, rows, logits.row(row), routes);
+        }
     }
 
     fn read_routes(&self, routes: &Routes, choices: &mut Vec<Route>) {
@@ -342,7 +358,15 @@ impl Backend for Cpu {
         output: &mut Matrix,
     ) {
         self.with_workers(|mut workers, buffers| {
-            workers.experts(&mut buffers.products, input, routes, experts, combine, output);
+            workers.experts(
+                &mut buffers.matmul,
+                &mut buffers.feed_forward,
+                input,
+                routes,
+                experts,
+                combine,
+                output,
+            );
         });
     }
 
@@ -356,7 +380,7 @@ impl Backend for Cpu {
         let columns = results.len() / routes.choices.len();
         let result = |choice: usize| &results[choice * columns..][..columns];
         self.with_workers(|mut workers, buffers| {
-            workers.mix(&mut buffers.passes, routes, result, combine, output);
+            workers.combine_experts(&mut buffers.passes, routes, result, combine, output);
         });
     }
 }

@@ -1,5 +1,5 @@
-//! A delta-net layer's slots, and its work shared among threads: the convolution by rows, and the
-//! recurrence by heads.
+//! A Gated DeltaNet layer's recurrent states, and its work on the thread pool. The convolution is
+//! split by rows, and the recurrence by heads.
 
 use std::ops::Range;
 
@@ -10,31 +10,34 @@ use crate::kernels::DeltaHead;
 use crate::matrix::{Aligned, Matrix};
 use crate::memory::reserve;
 use crate::pool::{Bands, Grid};
-use crate::products::Workers;
+use crate::workers::Workers;
 
-/// One layer's slots. Each has the heads' panels, the inputs of the tokens that the next
-/// convolution spans, and then the log of the undoable tokens.
+/// One layer's pool of recurrent states. A slot holds the heads' matrices as panels, then the
+/// inputs that the next convolution spans, and then the undo log.
 #[derive(Debug)]
 pub struct States {
     shape: DeltaShape,
-    /// The values of one head's panels.
+    /// The number of values in one head's panels.
     head_len: usize,
     lanes: usize,
     bytes: MmapMut,
 }
 
+/// The scratch space that the recurrence reuses from call to call.
 #[derive(Default)]
 pub struct Buffers {
-    passes: Passes,
-    /// A span's replayed tokens and then its own: their inputs, betas and alphas, and their outputs.
+    scratch: Scratch,
+    /// The inputs, betas and alphas of a span's replayed tokens, followed by those of its new
+    /// tokens.
     staged: [Matrix; 3],
+    /// The outputs of the staged tokens.
     outputs: Matrix,
-    /// The state with the undoable tokens taken in.
+    /// A copy of the state that is advanced through the undoable tokens, and then thrown away.
     ahead: Aligned<f32>,
 }
 
 #[derive(Default)]
-struct Passes {
+struct Scratch {
     convolved: Matrix,
     rows: Bands,
     heads: Bands,
@@ -52,21 +55,24 @@ impl States {
     }
 
     pub(crate) fn read(&self, slot: u32, values: &mut Vec<f32>) {
-        let held: &[f32] = bytemuck::cast_slice(&self.bytes);
-        values.extend(self.places(slot).map(|place| held[place]));
+        let pool: &[f32] = bytemuck::cast_slice(&self.bytes);
+        values.extend(self.indices(slot).map(|index| pool[index]));
     }
 
     pub(crate) fn write(&mut self, slot: u32, values: &[f32]) {
-        let places = self.places(slot);
-        let held: &mut [f32] = bytemuck::cast_slice_mut(&mut self.bytes);
-        places.zip(values).for_each(|(place, &value)| held[place] = value);
+        let indices = self.indices(slot);
+        let pool: &mut [f32] = bytemuck::cast_slice_mut(&mut self.bytes);
+        for (index, &value) in indices.zip(values) {
+            pool[index] = value;
+        }
     }
 
-    /// Where each value of a slot is, in the order of [`covey_backend::Backend::read_slot`].
-    fn places(&self, slot: u32) -> impl Iterator<Item = usize> + use<> {
+    /// Returns the index in the pool of each value of a slot, in the portable order in which slots
+    /// are read and written.
+    fn indices(&self, slot: u32) -> impl Iterator<Item = usize> + use<> {
         let Self { shape, head_len, lanes, .. } = *self;
         let DeltaShape { value_heads, key_size, value_size, taps, .. } = shape;
-        let memories = (0..value_heads * value_size).flat_map(move |index| {
+        let matrices = (0..value_heads * value_size).flat_map(move |index| {
             let head = index / value_size;
             let element = index % value_size;
             let panel = head * head_len + element / lanes * lanes * key_size;
@@ -75,29 +81,31 @@ impl States {
         let rest = (taps - 1) * shape.channels() + MAX_UNDOABLE * shape.logged_len();
         let history = (value_heads * head_len..).take(rest);
         let start = slot as usize * shape.slot_bytes() as usize / size_of::<f32>();
-        memories.chain(history).map(move |place| start + place)
+        matrices.chain(history).map(move |index| start + index)
     }
 
-    /// The state that the span starts from and its log, in the slot that it writes.
+    /// Copies the span's starting state into the slot that the span writes, and returns that slot's
+    /// state and its undo log.
     fn begin(&mut self, span: &Span<'_>) -> (&mut [f32], &mut [f32]) {
-        let (shape, held) = (self.shape, bytemuck::cast_slice_mut::<_, f32>(&mut self.bytes));
+        let shape = self.shape;
+        let pool: &mut [f32] = bytemuck::cast_slice_mut(&mut self.bytes);
         let len = shape.value_heads * self.head_len + (shape.taps - 1) * shape.channels();
-        let each = shape.slot_bytes() as usize / size_of::<f32>();
-        let from = span.slots.from as usize * each;
-        let to = span.slots.to as usize * each;
+        let slot_len = shape.slot_bytes() as usize / size_of::<f32>();
+        let from = span.slots.from as usize * slot_len;
+        let to = span.slots.to as usize * slot_len;
         if span.position == 0 {
-            held[to..to + len].fill(0.0);
+            pool[to..to + len].fill(0.0);
         } else if from != to {
             let logged = span.slots.replayed as usize * shape.logged_len();
-            held.copy_within(from..from + len + logged, to);
+            pool.copy_within(from..from + len + logged, to);
         }
-        held[to..to + each].split_at_mut(len)
+        pool[to..to + slot_len].split_at_mut(len)
     }
 
     pub(crate) fn run(
         &mut self,
         mut workers: Workers<'_>,
-        Buffers { passes, staged, outputs, ahead }: &mut Buffers,
+        Buffers { scratch, staged, outputs, ahead }: &mut Buffers,
         batch: &Batch,
         inputs: &DeltaInputs<'_, Matrix>,
         output: &mut Matrix,
@@ -112,41 +120,54 @@ impl States {
             let replayed = span.slots.replayed as usize;
             let undoable = span.slots.undoable as usize;
             if replayed + undoable == 0 {
-                passes.advance(&mut workers, shape, state, inputs, span.rows, output);
+                scratch.advance(&mut workers, shape, state, inputs, span.rows, output);
                 continue;
             }
-            let all = replayed + span.rows.len();
+            // Tokens that may be undone stay out of the stored state. They go to the log, from
+            // which the next span replays those that were accepted.
+            let total = replayed + span.rows.len();
             let mut first = 0;
-            for (staged, own) in staged.iter_mut().zip([inputs.qkv, inputs.betas, inputs.alphas]) {
-                let columns = own.columns;
-                let part = first..first + own.columns;
+            for (staged, input) in staged.iter_mut().zip([inputs.qkv, inputs.betas, inputs.alphas])
+            {
+                let columns = input.columns;
+                let part = first..first + input.columns;
                 let logged =
-                    log.chunks(shape.logged_len()).take(replayed).map(|it| &it[part.clone()]);
-                let rows = logged.chain(span.rows.clone().map(|row| own.row(row)));
-                let values = staged.reset(all, columns);
-                values.chunks_mut(columns).zip(rows).for_each(|(to, row)| to.copy_from_slice(row));
-                let kept = values.chunks(columns).skip(all - undoable);
+                    log.chunks(shape.logged_len()).take(replayed).map(|entry| &entry[part.clone()]);
+                let rows = logged.chain(span.rows.clone().map(|row| input.row(row)));
+                let values = staged.reset(total, columns);
+                for (to, row) in values.chunks_mut(columns).zip(rows) {
+                    to.copy_from_slice(row);
+                }
+                let kept = values.chunks(columns).skip(total - undoable);
                 for (entry, row) in log.chunks_mut(shape.logged_len()).zip(kept) {
                     entry[part.clone()].copy_from_slice(row);
                 }
                 first += columns;
             }
             let [qkv, betas, alphas] = &*staged;
-            let settled = all - undoable;
+            let committed = total - undoable;
             let inputs = DeltaInputs { qkv, betas, alphas, ..*inputs };
-            let (early, late) = outputs.reset(all, width).split_at_mut(settled * width);
-            passes.advance(&mut workers, shape, state, &inputs, 0..settled, early);
+            let (committed_outputs, undoable_outputs) =
+                outputs.reset(total, width).split_at_mut(committed * width);
+            scratch.advance(&mut workers, shape, state, &inputs, 0..committed, committed_outputs);
             if undoable > 0 {
                 ahead.reset(state.len()).copy_from_slice(state);
-                passes.advance(&mut workers, shape, ahead, &inputs, settled..all, late);
+                scratch.advance(
+                    &mut workers,
+                    shape,
+                    ahead,
+                    &inputs,
+                    committed..total,
+                    undoable_outputs,
+                );
             }
             output.copy_from_slice(&outputs.values[replayed * width..]);
         }
     }
 }
 
-impl Passes {
-    /// Takes these rows into a state.
+impl Scratch {
+    /// Advances a state through these rows of the inputs.
     fn advance(
         &mut self,
         workers: &mut Workers<'_>,
@@ -164,12 +185,12 @@ impl Passes {
         let channels = shape.channels();
         let kept = shape.taps - 1;
         let (panels, history) = state.split_at_mut(state.len() - kept * channels);
-        let own = rows.start * channels..rows.end * channels;
-        let qkv = &inputs.qkv.values[own.clone()];
-        let results = &mut convolved.reset(inputs.qkv.rows, channels)[own];
+        let range = rows.start * channels..rows.end * channels;
+        let qkv = &inputs.qkv.values[range.clone()];
+        let results = &mut convolved.reset(inputs.qkv.rows, channels)[range];
         workers.each_row(bands, results, channels, |row, output, _| {
             let spanned = &mut history.chunks(channels).chain(qkv.chunks(channels)).skip(row);
-            kernels.convolve(shape, &inputs.convolution.values, spanned, output);
+            kernels.causal_conv(shape, &inputs.convolution.values, spanned, output);
         });
         let fresh = rows.len().min(kept) * channels;
         history.copy_within(fresh.., 0);

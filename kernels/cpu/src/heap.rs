@@ -1,7 +1,7 @@
 //! Makes freed memory leave the process, so that a budget of allocations bounds what is resident.
 //!
-//! glibc keeps up to 64 MiB of freed memory in each of its arenas, of which it has eight a core.
-//! Other allocators need no telling.
+//! glibc keeps up to 64 MiB of freed memory in each of its arenas, and has eight arenas for each
+//! core. Other allocators return memory without being asked.
 
 #![cfg_attr(
     all(target_os = "linux", target_env = "gnu"),

@@ -9,7 +9,7 @@ use crate::simd;
 /// An instruction set that has kernels. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
-    /// Plain Rust, for any CPU.
+    /// Portable Rust, which runs on any CPU.
     Scalar,
     /// AVX2 with FMA and F16C.
     Avx2,
@@ -27,7 +27,7 @@ pub enum IsaError {
     /// No instruction set has this name.
     #[error("{0:?} is not an instruction set; use one of {names}", names = list(Isa::ALL.iter().copied()))]
     Unknown(String),
-    /// This CPU lacks it.
+    /// This CPU lacks the instruction set.
     #[error("this CPU cannot run {0}; use one of {names}", names = list(Isa::available()))]
     Unavailable(Isa),
 }
@@ -51,7 +51,7 @@ impl Isa {
         }
     }
 
-    /// Whether this CPU runs it.
+    /// Whether this CPU has the instruction set.
     pub fn is_available(self) -> bool {
         self.kernels().is_some()
     }
@@ -71,12 +71,12 @@ impl Isa {
         }
     }
 
-    /// Those that this CPU runs, slowest first.
+    /// Returns the instruction sets that this CPU has, slowest first.
     pub fn available() -> Vec<Self> {
         Self::ALL.iter().copied().filter(|isa| isa.is_available()).collect()
     }
 
-    /// The fastest that this CPU runs.
+    /// Returns the fastest instruction set that this CPU has.
     pub fn best() -> Self {
         Self::available().pop().unwrap_or(Self::Scalar)
     }
@@ -88,7 +88,7 @@ impl fmt::Display for Isa {
     }
 }
 
-/// Takes the name in either case, whether or not this CPU runs it.
+/// Parses a name in either case, whether or not this CPU has the instruction set.
 impl FromStr for Isa {
     type Err = IsaError;
 

@@ -1,9 +1,9 @@
 //! One layer's KV pages, laid out as float panels so that attention is two matrix products.
 //!
 //! In a page, each head has its keys and then its values. A panel of keys has a token in each lane
-//! and a column for each element; a panel of values has an element in each lane and a column for each
-//! token. The last panel of values has only as many lanes as there are elements left. Values that are
-//! a part of the keys are turned into panels a page at a time, as they are read.
+//! and a column for each element. A panel of values has an element in each lane and a column for
+//! each token, and the last one has only as many lanes as there are elements left. MLA's values are
+//! a prefix of its keys, so they are transposed into panels a page at a time, as they are read.
 
 use covey_backend::arithmetic::Side;
 use covey_backend::{BackendError, KvFloat, KvShape, PAGE_TOKENS};
@@ -15,17 +15,19 @@ use crate::matrix::Aligned;
 use crate::memory::reserve;
 use crate::simd::MAX_WIDTH;
 
-/// Whole vectors are read from a narrow panel, even at the end of the last page.
+/// The pool has this much padding, because kernels read whole vectors from a narrow panel, even at
+/// the end of the last page.
 const SLACK_BYTES: usize = 2 * MAX_WIDTH * size_of::<f32>();
 
-/// One layer's KV pages.
+/// One layer's pool of KV pages.
 #[derive(Debug)]
 pub struct Pages {
     pub(crate) shape: KvShape,
-    /// Lanes in a panel.
+    /// The number of lanes in a panel.
     lanes: usize,
     pages: usize,
     bytes: MmapMut,
+    /// Scratch space for rounding one token's keys and values.
     halves: Vec<f16>,
 }
 
@@ -36,7 +38,7 @@ impl Pages {
         Ok(Self { shape, lanes, pages, bytes: reserve(len)?, halves: Vec::new() })
     }
 
-    /// Where a head's part of a page starts.
+    /// Returns the offset at which a head's part of a page starts.
     #[inline]
     fn head_at(&self, page: u32, head: usize) -> usize {
         let KvShape { ty, heads, .. } = self.shape;
@@ -44,7 +46,8 @@ impl Pages {
         (page as usize * heads + head) * self.shape.head_elements() * PAGE_TOKENS * ty.bytes()
     }
 
-    /// A head's keys and its values, each with all that follows them.
+    /// Returns a head's keys and its values. Each slice runs on past its end, for kernels that read
+    /// whole vectors.
     pub(crate) fn head<'a>(
         &'a self,
         page: u32,
@@ -59,13 +62,22 @@ impl Pages {
         }
         let values = scratch.reset(shape.value_size * element_bytes + SLACK_BYTES);
         match shape.ty {
-            KvFloat::F16 => self.turn::<2>(keys.as_chunks().0, values.as_chunks_mut().0),
-            KvFloat::F32 => self.turn::<4>(keys.as_chunks().0, values.as_chunks_mut().0),
+            KvFloat::F16 => {
+                self.transpose_values::<2>(keys.as_chunks().0, values.as_chunks_mut().0)
+            }
+            KvFloat::F32 => {
+                self.transpose_values::<4>(keys.as_chunks().0, values.as_chunks_mut().0)
+            }
         }
         (keys, values)
     }
 
-    fn turn<const BYTES: usize>(&self, keys: &[[u8; BYTES]], values: &mut [[u8; BYTES]]) {
+    /// Makes value panels from the leading elements of the keys.
+    fn transpose_values<const BYTES: usize>(
+        &self,
+        keys: &[[u8; BYTES]],
+        values: &mut [[u8; BYTES]],
+    ) {
         let lanes = self.lanes;
         let KvShape { key_size, value_size, .. } = self.shape;
         for first in (0..value_size).step_by(lanes) {
@@ -73,15 +85,19 @@ impl Pages {
             let columns = values[first * PAGE_TOKENS..].chunks_exact_mut(width).take(PAGE_TOKENS);
             for (token, column) in columns.enumerate() {
                 let key = &keys[(token / lanes * key_size + first) * lanes + token % lanes..];
-                column.iter_mut().zip(key.iter().step_by(lanes)).for_each(|(to, from)| *to = *from);
+                for (to, from) in column.iter_mut().zip(key.iter().step_by(lanes)) {
+                    *to = *from;
+                }
             }
         }
     }
 
-    /// Fills the matrix of the block of a side that starts at channel `first`, from an f16 page.
-    pub(crate) fn block(
+    /// Reads from an f16 page the matrix that one packed block is made from. The block starts at
+    /// channel `first`.
+    pub(crate) fn read_block(
         &self,
-        (page, head): (u32, usize),
+        page: u32,
+        head: usize,
         side: Side,
         first: usize,
         to: &mut [f32],
@@ -90,13 +106,12 @@ impl Pages {
         let halves = &self.bytes[self.head_at(page, head)..];
         let halves: &[f16] =
             bytemuck::cast_slice(&halves[..self.shape.head_elements() * PAGE_TOKENS * 2]);
-        for (row, values) in to.chunks_mut(side.block().1).enumerate() {
+        for (row, values) in to.chunks_mut(side.lanes()).enumerate() {
             for (panel, values) in values.chunks_mut(lanes).enumerate() {
-                let start = match side.is_keys {
-                    true => (panel * side.size + first + row) * lanes,
-                    false => {
-                        (self.shape.key_size + first + panel * lanes) * PAGE_TOKENS + row * lanes
-                    }
+                let start = if side.is_keys {
+                    (panel * side.size + first + row) * lanes
+                } else {
+                    (self.shape.key_size + first + panel * lanes) * PAGE_TOKENS + row * lanes
                 };
                 halves[start..start + lanes].convert_to_f32_slice(values);
             }
@@ -113,11 +128,11 @@ impl Pages {
         let len = self.shape.page_bytes() as usize;
         let start = bytes.len();
         bytes.resize(start + len, 0);
-        let held = &self.bytes[self.head_at(page, 0)..][..len];
+        let stored = &self.bytes[self.head_at(page, 0)..][..len];
         let out = &mut bytes[start..];
         match self.shape.ty {
-            KvFloat::F16 => self.gather::<2>(held.as_chunks().0, out.as_chunks_mut().0),
-            KvFloat::F32 => self.gather::<4>(held.as_chunks().0, out.as_chunks_mut().0),
+            KvFloat::F16 => self.gather::<2>(stored.as_chunks().0, out.as_chunks_mut().0),
+            KvFloat::F32 => self.gather::<4>(stored.as_chunks().0, out.as_chunks_mut().0),
         }
     }
 
@@ -125,7 +140,7 @@ impl Pages {
         let Self { shape, lanes, .. } = *self;
         for (token, row) in tokens.chunks_mut(page.len() / PAGE_TOKENS).enumerate() {
             let (keys, values) = row.split_at_mut(shape.heads * shape.key_size);
-            Slot { shape, lanes, token }.take(page, keys, values);
+            TokenSlot { shape, lanes, token }.read(page, keys, values);
         }
     }
 
@@ -141,10 +156,10 @@ impl Pages {
         let lanes = self.lanes;
         let start = self.head_at(page, 0);
         let page = self.bytes[start..][..shape.page_bytes() as usize].as_chunks_mut().0;
-        assert_eq!(tokens.len(), page.len(), "it is a whole page");
+        assert_eq!(tokens.len(), page.len(), "the bytes are a whole page");
         for (token, row) in tokens.chunks(page.len() / PAGE_TOKENS).enumerate() {
             let (keys, values) = row.split_at(shape.heads * shape.key_size);
-            Slot { shape, lanes, token }.fill(page, keys, values);
+            TokenSlot { shape, lanes, token }.write(page, keys, values);
         }
     }
 
@@ -155,29 +170,30 @@ impl Pages {
         assert_eq!((keys.len(), keys.len() + values.len()), lens, "a row has every head");
         let start = self.head_at(pages[position / PAGE_TOKENS], 0);
         let page = &mut self.bytes[start..][..shape.page_bytes() as usize];
-        let slot = Slot { shape, lanes, token: position % PAGE_TOKENS };
+        let slot = TokenSlot { shape, lanes, token: position % PAGE_TOKENS };
         match shape.ty {
-            KvFloat::F32 => slot.fill(bytemuck::cast_slice_mut(page), keys, values),
+            KvFloat::F32 => slot.write(bytemuck::cast_slice_mut(page), keys, values),
             KvFloat::F16 => {
                 self.halves.resize(keys.len() + values.len(), f16::ZERO);
                 let (rounded_keys, rounded_values) = self.halves.split_at_mut(keys.len());
                 rounded_keys.convert_from_f32_slice(keys);
                 rounded_values.convert_from_f32_slice(values);
-                slot.fill(bytemuck::cast_slice_mut(page), rounded_keys, rounded_values);
+                slot.write(bytemuck::cast_slice_mut(page), rounded_keys, rounded_values);
             }
         }
     }
 }
 
-/// One token's place in a page.
-struct Slot {
+/// The place of one token in a page's panels.
+struct TokenSlot {
     shape: KvShape,
     lanes: usize,
     token: usize,
 }
 
-impl Slot {
-    fn fill<T: Copy>(&self, page: &mut [T], keys: &[T], values: &[T]) {
+impl TokenSlot {
+    /// Writes the token's keys and values into the page.
+    fn write<T: Copy>(&self, page: &mut [T], keys: &[T], values: &[T]) {
         let Self { shape, lanes, token } = *self;
         let key_size = shape.key_size;
         let value_size = shape.head_elements() - shape.key_size;
@@ -195,8 +211,8 @@ impl Slot {
         }
     }
 
-    /// The reverse of [`fill`](Self::fill).
-    fn take<T: Copy>(&self, page: &[T], keys: &mut [T], values: &mut [T]) {
+    /// Reads the token's keys and values from the page.
+    fn read<T: Copy>(&self, page: &[T], keys: &mut [T], values: &mut [T]) {
         let Self { shape, lanes, token } = *self;
         let key_size = shape.key_size;
         let value_size = shape.head_elements() - shape.key_size;
@@ -204,7 +220,9 @@ impl Slot {
             let (key_panels, value_panels) = head.split_at(key_size * PAGE_TOKENS);
             let panel = key_panels[token / lanes * lanes * key_size + token % lanes..].iter();
             let key = keys[index * key_size..][..key_size].iter_mut();
-            key.zip(panel.step_by(lanes)).for_each(|(to, from)| *to = *from);
+            for (to, from) in key.zip(panel.step_by(lanes)) {
+                *to = *from;
+            }
             let runs = values[index * value_size..][..value_size].chunks_mut(lanes);
             for (panel, run) in value_panels.chunks(lanes * PAGE_TOKENS).zip(runs) {
                 run.copy_from_slice(&panel[token * run.len()..][..run.len()]);

@@ -27,7 +27,7 @@ impl<T> Default for Aligned<T> {
 }
 
 impl<T: Pod> Aligned<T> {
-    /// Sets the length. The contents are then arbitrary.
+    /// Sets the length, and leaves the contents unspecified.
     pub fn reset(&mut self, len: usize) -> &mut [T] {
         let lines = (len * size_of::<T>()).div_ceil(LINE_BYTES);
         if lines > self.lines.len() {
@@ -57,7 +57,7 @@ impl<T: Pod> DerefMut for Aligned<T> {
     }
 }
 
-/// Rows of activations.
+/// A matrix of activations, with one row for each token.
 #[derive(Debug, Default)]
 pub struct Matrix {
     pub(crate) values: Aligned<f32>,
@@ -66,15 +66,16 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// Sets the shape. The contents are then arbitrary.
+    /// Sets the shape, and leaves the contents unspecified.
     pub(crate) fn reset(&mut self, rows: usize, columns: usize) -> &mut [f32] {
         self.rows = rows;
         self.columns = columns;
         self.values.reset(rows * columns)
     }
 
-    /// Gets ready for a result of this shape.
-    pub(crate) fn expect(&mut self, combine: Combine, rows: usize, columns: usize) -> &mut [f32] {
+    /// Prepares the matrix to take a result of this shape, which replaces its contents or is added
+    /// to them.
+    pub(crate) fn prepare(&mut self, combine: Combine, rows: usize, columns: usize) -> &mut [f32] {
         if combine == Combine::Replace {
             return self.reset(rows, columns);
         }

@@ -8,15 +8,15 @@ use memmap2::MmapMut;
 #[cfg(not(target_os = "linux"))]
 pub use other::{Arena, Region};
 
-/// Zeroes, which take memory only once written. The start is on small pages, so that short sequences
-/// take little.
+/// Maps zeroed memory, which becomes resident only once it is written. The start of the mapping is
+/// on small pages, so that short sequences take little memory.
 pub fn reserve(bytes: u64) -> Result<MmapMut, BackendError> {
     let mapped = usize::try_from(bytes).ok().and_then(|len| MmapMut::map_anon(len).ok());
     let mapped = mapped.ok_or(BackendError::OutOfMemory { bytes })?;
     #[cfg(target_os = "linux")]
-    if let Some(rest) = mapped.len().checked_sub(linux::SMALL_BYTES) {
+    if let Some(rest) = mapped.len().checked_sub(linux::SMALL_PAGE_PREFIX_BYTES) {
         // Where the advice is refused, pages are small.
-        mapped.advise_range(memmap2::Advice::HugePage, linux::SMALL_BYTES, rest).ok();
+        mapped.advise_range(memmap2::Advice::HugePage, linux::SMALL_PAGE_PREFIX_BYTES, rest).ok();
     }
     Ok(mapped)
 }
@@ -28,10 +28,10 @@ mod linux {
     use std::ptr::{self, NonNull};
     use std::{io, slice};
 
-    pub const SMALL_BYTES: usize = 1 << 20;
+    pub const SMALL_PAGE_PREFIX_BYTES: usize = 1 << 20;
     const MAPPING_BYTES: usize = 256 << 20;
 
-    /// Whole pages that this value alone owns, zeroed at first.
+    /// Whole pages of memory that this value alone owns. They start zeroed.
     #[derive(Debug)]
     pub struct Region {
         start: NonNull<u8>,
@@ -40,7 +40,7 @@ mod linux {
 
     // SAFETY: a region owns its bytes, as a `Box<[u8]>` does.
     unsafe impl Send for Region {}
-    // SAFETY: as above.
+    // SAFETY: a shared reference gives only read access to the bytes that the region owns.
     unsafe impl Sync for Region {}
 
     impl Region {
@@ -57,7 +57,7 @@ mod linux {
         }
 
         /// Splits off the first `len` bytes, which are whole pages.
-        fn cut(&mut self, len: usize) -> Option<Self> {
+        fn split_off_front(&mut self, len: usize) -> Option<Self> {
             let start = self.start;
             self.len = self.len.checked_sub(len)?;
             // SAFETY: `len` is within the region.
@@ -91,21 +91,21 @@ mod linux {
         }
     }
 
-    /// What is left of the latest mapping.
+    /// An allocator of regions. It holds what is left of its latest mapping.
     #[derive(Debug, Default)]
     pub struct Arena(Option<Region>);
 
     impl Arena {
-        /// The size of the region that a request gets.
+        /// Returns the size of the region that a request for `bytes` gets.
         pub fn rounded(bytes: usize) -> usize {
-            // SAFETY: it only reads a setting.
+            // SAFETY: `sysconf` only reads a setting.
             bytes.next_multiple_of(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize)
         }
 
         pub fn take(&mut self, bytes: usize) -> io::Result<Region> {
             let len = Self::rounded(bytes);
             loop {
-                match self.0.as_mut().and_then(|rest| rest.cut(len)) {
+                match self.0.as_mut().and_then(|rest| rest.split_off_front(len)) {
                     Some(region) => return Ok(region),
                     None => self.0 = Some(Region::map(len.max(MAPPING_BYTES))?),
                 }
@@ -122,7 +122,8 @@ mod other {
     pub struct Arena(());
 
     impl Arena {
-        /// The size of the region that a request gets, with the largest usual page.
+        /// Returns the size of the region that a request for `bytes` gets, assuming the largest
+        /// usual page size.
         pub fn rounded(bytes: usize) -> usize {
             bytes.next_multiple_of(16 << 10)
         }

@@ -2,12 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
-use crate::BlockError;
-
 macro_rules! block_types {
     ($($variant:ident = $id:literal, $name:literal, $len:literal, $bytes:literal;)*) => {
-        /// How a tensor's values are stored. A row is a run of blocks, each a fixed number of
-        /// values in a fixed number of bytes.
+        /// A ggml tensor type (`ggml_type`). A row is a series of blocks, each of which stores a
+        /// fixed number of values in a fixed number of bytes.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum BlockType {
             $(#[doc = concat!($name, ": ", $len, " values in ", $bytes, " bytes.")] $variant,)*
@@ -22,17 +20,17 @@ macro_rules! block_types {
                 match self { $(Self::$variant => $id,)* }
             }
 
-            /// The name that llama.cpp gives it, in upper case.
+            /// The name that llama.cpp gives the type, in upper case.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)* }
             }
 
-            /// The values in one block.
+            /// The number of values in one block.
             pub const fn block_len(self) -> usize {
                 match self { $(Self::$variant => $len,)* }
             }
 
-            /// The bytes in one block.
+            /// The size of one block in bytes.
             pub const fn block_bytes(self) -> usize {
                 match self { $(Self::$variant => $bytes,)* }
             }
@@ -78,12 +76,12 @@ block_types! {
 }
 
 impl BlockType {
-    /// The type that a GGUF file means by this number.
+    /// Returns the type that a GGUF file means by this number.
     pub fn from_id(id: u32) -> Option<Self> {
         Self::ALL.iter().copied().find(|ty| ty.id() == id)
     }
 
-    /// The bytes that `values` values take, if they are whole blocks and the size fits a `u64`.
+    /// Returns the size of `values` values, if they are whole blocks and the size fits in a `u64`.
     pub fn bytes_for(self, values: u64) -> Option<u64> {
         let len = self.block_len() as u64;
         values.is_multiple_of(len).then(|| (values / len).checked_mul(self.block_bytes() as u64))?
@@ -96,7 +94,7 @@ impl fmt::Display for BlockType {
     }
 }
 
-/// Takes the name in either case.
+/// Parses a name in either case.
 impl FromStr for BlockType {
     type Err = BlockError;
 
@@ -104,4 +102,39 @@ impl FromStr for BlockType {
         let found = Self::ALL.iter().find(|ty| ty.name().eq_ignore_ascii_case(name));
         found.copied().ok_or_else(|| BlockError::UnknownName(name.to_owned()))
     }
+}
+
+/// Why values could not be quantized or dequantized.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BlockError {
+    /// The name is not one of ggml's types.
+    #[error("{0:?} is not a tensor type; common ones are f16, bf16, q8_0 and q4_0")]
+    UnknownName(String),
+    /// There is no dequantizer for the type.
+    #[error("{0} weights are not supported; use a Q8_0, Q6_K, Q5_K_M, Q4_K_M or Q4_0 file")]
+    CannotRead(BlockType),
+    /// There is no quantizer for the type.
+    #[error("cannot quantize to {0}; choose f16, bf16, q8_0 or q4_0")]
+    CannotWrite(BlockType),
+    /// The values are not a whole number of blocks.
+    #[error("{values} values are not a whole number of {ty} blocks")]
+    PartialBlock {
+        /// The type of the blocks.
+        ty: BlockType,
+        /// The number of values.
+        values: usize,
+    },
+    /// The bytes and the values amount to different numbers of blocks.
+    #[error("{bytes} bytes of {ty} do not hold {values} values")]
+    Length {
+        /// The type of the blocks.
+        ty: BlockType,
+        /// The number of bytes.
+        bytes: usize,
+        /// The number of values that were asked for.
+        values: usize,
+    },
+    /// A value is infinite, NaN or too large for a quantized block.
+    #[error("a weight is infinite, not a number or too large for {0}; the checkpoint is damaged")]
+    NotFinite(BlockType),
 }

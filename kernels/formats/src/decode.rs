@@ -1,5 +1,5 @@
-//! A header from bytes that nobody vouches for. Every count is checked against the bytes that are
-//! left before memory is taken for it.
+//! Parses a header from untrusted bytes. Every count is checked against the bytes that are left
+//! before memory is allocated for it.
 
 use std::io::Read;
 
@@ -9,12 +9,22 @@ use crate::{
     value::{ARRAY_ID, BOOL_ID, STRING_ID, number_types},
 };
 
-/// How a pointer begins: `version https://git-lfs.github.com/spec/v1`.
+/// The start of a Git LFS pointer, whose first line is
+/// `version https://git-lfs.github.com/spec/v1`.
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
-/// An entry takes several times its bytes in memory, so the counts have limits of their own.
+/// An entry takes several times more memory than it does bytes of the file, so the numbers of keys
+/// and tensors have limits of their own.
 const MAX_KEYS: u64 = 1 << 14;
 const MAX_TENSORS: u64 = 1 << 18;
 const MAX_NAME_BYTES: u64 = 1024;
+
+impl Header {
+    /// Reads the header at the start of `bytes`, which may go on beyond it. With too few bytes the
+    /// error is [`FormatError::Truncated`].
+    pub fn parse(bytes: &[u8]) -> Result<Self, FormatError> {
+        header(bytes, bytes.len() as u64)
+    }
+}
 
 /// Reads the header at the start of `input`, which has `size` bytes.
 pub(crate) fn header(input: impl Read, size: u64) -> Result<Header, FormatError> {
@@ -68,7 +78,7 @@ impl<R: Read> Decoder<R> {
             let mut start = magic.to_vec();
             self.input.by_ref().take(LFS_POINTER.len() as u64).read_to_end(&mut start)?;
             let pointer = start.starts_with(LFS_POINTER);
-            return Err(if pointer { FormatError::LfsPointer } else { FormatError::Foreign });
+            return Err(if pointer { FormatError::LfsPointer } else { FormatError::NotGguf });
         }
         match self.u32()? {
             2 | 3 => Ok(()),
@@ -97,7 +107,8 @@ impl<R: Read> Decoder<R> {
         Ok(TensorInfo { name, ty, dims, offset: self.u64()? })
     }
 
-    /// Names end up in messages, so they may not hold what a terminal would act on.
+    /// Reads a name. Names end up in messages, so they may not hold control characters that a
+    /// terminal would act on.
     fn name(&mut self, what: &str) -> Result<String, FormatError> {
         let name = self.string(what, MAX_NAME_BYTES)?;
         if name.is_empty() || name.contains(char::is_control) {
@@ -128,27 +139,28 @@ impl<R: Read> Decoder<R> {
         Ok(items)
     }
 
-    fn string(&mut self, what: &str, most: u64) -> Result<&str, FormatError> {
-        let len = self.length(what, most, 1)?;
+    fn string(&mut self, what: &str, max: u64) -> Result<&str, FormatError> {
+        let len = self.length(what, max, 1)?;
         self.scratch.resize(len, 0);
         self.input.read_exact(&mut self.scratch)?;
         self.position += len as u64;
         str::from_utf8(&self.scratch).map_err(|_| malformed(format!("{what} is not UTF-8")))
     }
 
-    /// A number of items of at least `item_bytes` each, all of which are still to come.
-    fn length(&mut self, what: &str, most: u64, item_bytes: u64) -> Result<usize, FormatError> {
+    /// Reads the length of a list whose items take at least `item_bytes` each, and checks that the
+    /// input has room for them.
+    fn length(&mut self, what: &str, max: u64, item_bytes: u64) -> Result<usize, FormatError> {
         let len = self.u64()?;
-        if len > most / item_bytes {
+        if len > max / item_bytes {
             return Err(malformed(format!("{what} has the impossible length {len}")));
         }
-        self.expect(len * item_bytes)?;
+        self.require(len * item_bytes)?;
         Ok(len as usize)
     }
 
-    fn count(&mut self, what: &str, most: u64) -> Result<u64, FormatError> {
+    fn count(&mut self, what: &str, max: u64) -> Result<u64, FormatError> {
         match self.u64()? {
-            count if count > most => Err(malformed(format!("{what} is {count}, above {most}"))),
+            count if count > max => Err(malformed(format!("{what} is {count}, above {max}"))),
             count => Ok(count),
         }
     }
@@ -162,14 +174,15 @@ impl<R: Read> Decoder<R> {
     }
 
     fn fixed<const BYTES: usize>(&mut self) -> Result<[u8; BYTES], FormatError> {
-        self.expect(BYTES as u64)?;
+        self.require(BYTES as u64)?;
         let mut bytes = [0; BYTES];
         self.input.read_exact(&mut bytes)?;
         self.position += BYTES as u64;
         Ok(bytes)
     }
 
-    fn expect(&self, bytes: u64) -> Result<(), FormatError> {
+    /// Checks that the input has `bytes` more bytes, within the limit on a header's size.
+    fn require(&self, bytes: u64) -> Result<(), FormatError> {
         let need = self.position + bytes;
         if need > MAX_HEADER_BYTES {
             Err(malformed(format!("it is longer than {} MiB", MAX_HEADER_BYTES >> 20)))

@@ -1,11 +1,11 @@
-//! Blocks to `f32`, with the same bits as ggml's reference code gives.
+//! Converts blocks to `f32`, with the same bits as ggml's reference code gives.
 
 use half::{f16, slice::HalfFloatSliceExt};
 
 use crate::unpack::{BLOCK, QuantType};
 use crate::{BlockError, BlockType};
 
-/// Expands whole blocks of `ty` into `out`, which must have exactly their number of values.
+/// Dequantizes whole blocks of `ty` into `out`, which must have exactly their number of values.
 pub fn dequantize(ty: BlockType, bytes: &[u8], out: &mut [f32]) -> Result<(), BlockError> {
     if ty.bytes_for(out.len() as u64) != Some(bytes.len() as u64) {
         return Err(BlockError::Length { ty, bytes: bytes.len(), values: out.len() });
@@ -32,14 +32,14 @@ pub fn dequantize(ty: BlockType, bytes: &[u8], out: &mut [f32]) -> Result<(), Bl
 fn blocks<const BYTES: usize, const LEN: usize>(
     bytes: &[u8],
     out: &mut [f32],
-    expand: impl Fn(&[u8; BYTES], &mut [f32; LEN]),
+    dequantize_block: impl Fn(&[u8; BYTES], &mut [f32; LEN]),
 ) {
     for (block, out) in bytes.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
-        expand(block, out);
+        dequantize_block(block, out);
     }
 }
 
-/// The rarer types have one decoder, which the kernels share.
+/// Dequantizes the rarer types through their unpackers, which the kernels share.
 fn unpacked(ty: QuantType, bytes: &[u8], out: &mut [f32]) {
     let scheme = ty.scheme();
     for (index, out) in out.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
@@ -57,7 +57,8 @@ fn unpacked(ty: QuantType, bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-/// `half` converts slices with the CPU's own instruction, but needs them aligned.
+/// Converts f16 values through a buffer, since `half` uses the CPU's own instruction only on
+/// aligned slices.
 fn halves(bytes: &[u8], out: &mut [f32]) {
     let mut aligned = [f16::ZERO; 256];
     for (bytes, out) in bytes.chunks(2 * aligned.len()).zip(out.chunks_mut(aligned.len())) {
@@ -72,12 +73,12 @@ fn half_at(block: &[u8], at: usize) -> f32 {
     f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }
 
-/// The 32 codes of 16 bytes: all the low nibbles, then all the high ones.
+/// Reads 32 codes from 16 bytes: all the low nibbles, and then all the high ones.
 fn nibbles(bytes: &[u8]) -> [u8; 32] {
     std::array::from_fn(|i| (bytes[i % 16] >> (i / 16 * 4)) & 15)
 }
 
-/// The 32 codes of a word of fifth bits followed by 16 bytes of nibbles.
+/// Reads 32 codes from a word of fifth bits followed by 16 bytes of nibbles.
 fn five_bit_codes(bytes: &[u8]) -> [u8; 32] {
     let low = nibbles(&bytes[4..]);
     std::array::from_fn(|i| low[i] | ((bytes[i / 8] >> (i % 8)) & 1) << 4)
@@ -95,8 +96,8 @@ fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
 
 fn q4_1(block: &[u8; 20], out: &mut [f32; 32]) {
     let scale = half_at(block, 0);
-    let least = half_at(block, 2);
-    *out = nibbles(&block[4..]).map(|code| scale * f32::from(code) + least);
+    let min = half_at(block, 2);
+    *out = nibbles(&block[4..]).map(|code| scale * f32::from(code) + min);
 }
 
 fn q5_0(block: &[u8; 22], out: &mut [f32; 32]) {
@@ -106,11 +107,12 @@ fn q5_0(block: &[u8; 22], out: &mut [f32; 32]) {
 
 fn q5_1(block: &[u8; 24], out: &mut [f32; 32]) {
     let scale = half_at(block, 0);
-    let least = half_at(block, 2);
-    *out = five_bit_codes(&block[4..]).map(|code| scale * f32::from(code) + least);
+    let min = half_at(block, 2);
+    *out = five_bit_codes(&block[4..]).map(|code| scale * f32::from(code) + min);
 }
 
-/// Expands a Q4_K or Q5_K block, given the code of each value of each of its eight groups.
+/// Dequantizes a Q4_K or Q5_K super-block, given the code of each value of each of its eight
+/// groups.
 ///
 /// A group has a 6-bit scale and a 6-bit offset, packed in 12 bytes. Those of the first four
 /// groups are the low bits of bytes 0 to 7. Those of the last four are a nibble of bytes 8 to 11
@@ -130,7 +132,8 @@ fn offset_groups(block: &[u8], out: &mut [f32; 256], code: impl Fn(usize, usize)
     }
 }
 
-/// Two neighbouring groups share 32 bytes: the even one has the low nibbles.
+/// Reads one code's low bits. Two neighbouring groups share 32 bytes, and the even group has the
+/// low nibbles.
 fn group_nibble(nibbles: &[u8], group: usize, i: usize) -> u8 {
     (nibbles[group / 2 * 32 + i] >> (group % 2 * 4)) & 15
 }
@@ -145,7 +148,8 @@ fn q5_k(block: &[u8; 176], out: &mut [f32; 256]) {
     });
 }
 
-/// 128 bytes of nibbles, 64 of top bit pairs, a signed scale for each 16 values, and their unit.
+/// A Q6_K super-block has 128 bytes of nibbles, 64 bytes of top bit pairs, a signed scale for each
+/// 16 values, and the f16 unit of those scales.
 fn q6_k(block: &[u8; 210], out: &mut [f32; 256]) {
     let unit = half_at(block, 208);
     for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {

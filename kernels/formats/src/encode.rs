@@ -1,4 +1,4 @@
-//! A header to bytes.
+//! Serializes a header.
 
 use crate::{
     Array, Header, Value,
@@ -8,7 +8,28 @@ use crate::{
 
 const VERSION: u32 = 3;
 
-pub(crate) fn header(header: &Header, sink: impl FnMut(&[u8])) {
+impl Header {
+    /// Encodes the header as GGUF version 3, without the padding that precedes the data.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.encoded_len() as usize);
+        self.encode_with(|piece| bytes.extend_from_slice(piece));
+        bytes
+    }
+
+    /// Hands [`encode`](Self::encode)'s bytes to `sink` in pieces, without gathering them.
+    pub fn encode_with(&self, sink: impl FnMut(&[u8])) {
+        write_header(self, sink);
+    }
+
+    /// The length of [`encode`](Self::encode)'s bytes.
+    pub fn encoded_len(&self) -> u64 {
+        let mut len = 0;
+        self.encode_with(|piece| len += piece.len() as u64);
+        len
+    }
+}
+
+fn write_header(header: &Header, sink: impl FnMut(&[u8])) {
     let mut out = Encoder(sink);
     out.bytes(&MAGIC);
     out.u32(VERSION);
@@ -21,7 +42,9 @@ pub(crate) fn header(header: &Header, sink: impl FnMut(&[u8])) {
     for tensor in &header.tensors {
         out.string(&tensor.name);
         out.u32(tensor.dims.len() as u32);
-        tensor.dims.iter().for_each(|dim| out.bytes(&dim.to_le_bytes()));
+        for dim in tensor.dims.iter() {
+            out.bytes(&dim.to_le_bytes());
+        }
         out.u32(tensor.ty.id());
         out.bytes(&tensor.offset.to_le_bytes());
     }
@@ -44,15 +67,15 @@ macro_rules! encoders {
             match array {
                 $(Array::$variant(items) => {
                     self.u32($id).len(items.len());
-                    items.iter().for_each(|number| self.bytes(&number.to_le_bytes()));
+for number in items.iter() { self.bytes(&number.to_le_bytes()); }
                 })*
                 Array::Bool(items) => {
                     self.u32(BOOL_ID).len(items.len());
-                    items.iter().for_each(|flag| self.bytes(&[u8::from(*flag)]));
+for flag in items.iter() { self.bytes(&[u8::from(*flag)]); }
                 }
                 Array::String(items) => {
                     self.u32(STRING_ID).len(items.len());
-                    items.iter().for_each(|text| self.string(text));
+for text in items.iter() { self.string(text); }
                 }
             }
         }

@@ -19,7 +19,7 @@ pub trait TensorSource: Send + Sync {
     /// Fills `out` with the tensor's bytes from `offset` on.
     fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError>;
 
-    /// Says that some of the tensor's bytes will soon be read. It does not wait for them.
+    /// Hints that some of the tensor's bytes will be read soon. It does not wait for them.
     fn prefetch(&self, _tensor: &TensorInfo, _bytes: Range<u64>) {}
 }
 
@@ -29,41 +29,51 @@ pub trait TensorSource: Send + Sync {
 pub struct GgufFile {
     header: Arc<Header>,
     parts: Vec<Part>,
-    /// By each tensor's offset in the header: its part, and where it starts there.
-    places: HashMap<u64, (usize, u64)>,
+    /// Where each tensor's bytes are, keyed by the tensor's offset in the joined header.
+    locations: HashMap<u64, Location>,
 }
 
+/// Where a tensor's bytes are on disk.
+#[derive(Clone, Copy, Debug)]
+struct Location {
+    /// The index of the part that has the tensor.
+    part: usize,
+    /// The tensor's offset from the start of that part.
+    start: u64,
+}
+
+/// One file of a model.
 #[derive(Debug)]
 struct Part {
     path: PathBuf,
     file: File,
-    /// The least length of the whole file.
-    need: u64,
+    /// The smallest length at which the file holds all of its tensors.
+    min_len: u64,
 }
 
 impl Part {
     fn open(path: &Path) -> Result<(Self, Header), FormatError> {
         // Opening a pipe would wait for its writer.
         if !fs::metadata(path)?.is_file() {
-            return Err(FormatError::Foreign);
+            return Err(FormatError::NotGguf);
         }
         let file = File::open(path)?;
         let header =
             decode::header(BufReader::with_capacity(1 << 16, &file), file.metadata()?.len())?;
-        Ok((Self { path: path.to_owned(), file, need: header.file_bytes() }, header))
+        Ok((Self { path: path.to_owned(), file, min_len: header.file_bytes() }, header))
     }
 
     fn check_length(&self) -> Result<(), FormatError> {
         match self.file.metadata()?.len() {
-            have if have < self.need => Err(FormatError::Truncated { have, need: self.need }),
+            have if have < self.min_len => Err(FormatError::Truncated { have, need: self.min_len }),
             _ => Ok(()),
         }
     }
 }
 
 impl GgufFile {
-    /// Reads and checks the header, and checks that the file is long enough for every tensor. Any
-    /// part of a split model opens all of it.
+    /// Reads and checks the header, and checks that the file is long enough for every tensor. The
+    /// path of any part of a split model opens the whole model.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, FormatError> {
         let file = Self::open_parts(path.as_ref())?;
         for part in &file.parts {
@@ -72,7 +82,7 @@ impl GgufFile {
         Ok(file)
     }
 
-    /// The header of a file whose tensors need not be there.
+    /// Reads only the header, so the file's tensors need not be there.
     pub fn read_header(path: impl AsRef<Path>) -> Result<Arc<Header>, FormatError> {
         Self::open_parts(path.as_ref()).map(|file| file.header)
     }
@@ -94,22 +104,25 @@ impl GgufFile {
             }
         }
         let (parts, headers): (Vec<_>, Vec<Header>) = opened.into_iter().unzip();
-        let starts = headers.iter().enumerate().flat_map(|(index, header)| {
+        let in_order = headers.iter().enumerate().flat_map(|(index, header)| {
             let data_offset = header.data_offset();
-            header.tensors.iter().map(move |tensor| (index, data_offset + tensor.offset))
+            header
+                .tensors
+                .iter()
+                .map(move |tensor| Location { part: index, start: data_offset + tensor.offset })
         });
-        let starts: Vec<_> = starts.collect();
+        let in_order: Vec<_> = in_order.collect();
         let header = Header::join(headers).map_err(|error| error.in_file(path))?;
-        let places = header.tensors.iter().map(|tensor| tensor.offset).zip(starts).collect();
-        Ok(Self { header: Arc::new(header), parts, places })
+        let locations = header.tensors.iter().map(|tensor| tensor.offset).zip(in_order).collect();
+        Ok(Self { header: Arc::new(header), parts, locations })
     }
 
-    /// Where the file, or its first part, is.
+    /// The path of the file, or of its first part.
     pub fn path(&self) -> &Path {
         &self.parts[0].path
     }
 
-    /// The header, for a holder that outlives the file.
+    /// Returns the header, for a holder that outlives the file.
     pub fn shared_header(&self) -> Arc<Header> {
         Arc::clone(&self.header)
     }
@@ -132,7 +145,7 @@ impl TensorSource for GgufFile {
 
     fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError> {
         tensor.check_range(offset, out.len())?;
-        let Some(&(part, start)) = self.places.get(&tensor.offset) else {
+        let Some(&Location { part, start }) = self.locations.get(&tensor.offset) else {
             return Err(FormatError::Malformed(format!("it has no tensor {}", tensor.name)));
         };
         let part = &self.parts[part];
@@ -141,7 +154,7 @@ impl TensorSource for GgufFile {
     }
 
     fn prefetch(&self, tensor: &TensorInfo, bytes: Range<u64>) {
-        if let Some(&(part, start)) = self.places.get(&tensor.offset) {
+        if let Some(&Location { part, start }) = self.locations.get(&tensor.offset) {
             advise(
                 &self.parts[part].file,
                 start + bytes.start..start + bytes.end,

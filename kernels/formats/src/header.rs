@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{BlockType, FormatError, Metadata, Value, decode, encode};
+use crate::{BlockType, FormatError, Metadata, Value};
 
 /// The largest header that is read or written. The largest vocabularies in use take under 20 MiB.
 pub const MAX_HEADER_BYTES: u64 = 64 << 20;
@@ -11,29 +11,29 @@ pub(crate) const MAGIC: [u8; 4] = *b"GGUF";
 pub(crate) const MAX_DIMS: usize = 4;
 const DEFAULT_ALIGNMENT: u64 = 32;
 const MAX_ALIGNMENT: u32 = 1 << 21;
-/// Keeps every sum of offsets and sizes far from overflow.
+/// This limit on a file's data keeps every sum of offsets and sizes far from overflow.
 const MAX_DATA_BYTES: u64 = 1 << 50;
 
 /// One tensor's entry in the table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorInfo {
-    /// Unique in its file.
+    /// The tensor's name, which is unique in its file.
     pub name: String,
-    /// How its values are stored.
+    /// The type in which the values are stored.
     pub ty: BlockType,
-    /// Innermost first: `dims[0]` is the length of a row.
+    /// The dimensions, innermost first as in ggml's `ne`, so `dims[0]` is the length of a row.
     pub dims: Vec<u64>,
-    /// Where its bytes start, counted from [`Header::data_offset`].
+    /// The offset of the tensor's bytes, counted from [`Header::data_offset`].
     pub offset: u64,
 }
 
 impl TensorInfo {
-    /// An entry whose offset [`Header::new`] will choose.
+    /// Makes an entry whose offset [`Header::new`] will choose.
     pub fn new(name: impl Into<String>, ty: BlockType, dims: impl Into<Vec<u64>>) -> Self {
         Self { name: name.into(), ty, dims: dims.into(), offset: 0 }
     }
 
-    /// The values in one row.
+    /// The number of values in one row.
     pub fn row_len(&self) -> u64 {
         self.dims.first().copied().unwrap_or(1)
     }
@@ -58,9 +58,9 @@ impl TensorInfo {
         self.rows().saturating_mul(self.row_bytes())
     }
 
-    /// Whether it belongs to an encoder of images or sound, or to a head that the text model never
-    /// reads. Ollama keeps those in the model's own file.
-    pub fn is_of_other_part(&self) -> bool {
+    /// Whether the tensor belongs to an image or audio encoder, or to a head that the text model
+    /// never reads. Ollama keeps such tensors in the model's own file.
+    pub fn is_outside_text_model(&self) -> bool {
         let prefixes = ["v.", "a.", "mm.", "mtp.", "model.vision_tower."];
         prefixes.iter().any(|prefix| self.name.starts_with(prefix))
     }
@@ -95,17 +95,18 @@ impl TensorInfo {
     }
 }
 
-/// All of a GGUF file but its tensors' bytes.
+/// Everything in a GGUF file except its tensors' bytes.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Header {
-    /// The keys.
+    /// The keys and their values.
     pub metadata: Metadata,
     /// The tensor table.
     pub tensors: Vec<TensorInfo>,
 }
 
 impl Header {
-    /// A header whose tensors follow each other in the order given. Their offsets are replaced.
+    /// Makes a header whose tensors follow each other in the order given. Their offsets are
+    /// replaced.
     pub fn new(metadata: Metadata, tensors: Vec<TensorInfo>) -> Result<Self, FormatError> {
         let mut header = Self { metadata, tensors };
         let alignment = header.alignment();
@@ -118,42 +119,18 @@ impl Header {
         Ok(header)
     }
 
-    /// Reads the header at the start of `bytes`, which may go on beyond it. With too few bytes the
-    /// error is [`FormatError::Truncated`].
-    pub fn parse(bytes: &[u8]) -> Result<Self, FormatError> {
-        decode::header(bytes, bytes.len() as u64)
-    }
-
-    /// The header as GGUF version 3, without the padding that precedes the data.
-    pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.encoded_len() as usize);
-        self.encode_with(|piece| bytes.extend_from_slice(piece));
-        bytes
-    }
-
-    /// Hands [`encode`](Self::encode)'s bytes to `sink` in pieces, without gathering them.
-    pub fn encode_with(&self, sink: impl FnMut(&[u8])) {
-        encode::header(self, sink);
-    }
-
-    /// The length of [`encode`](Self::encode)'s bytes.
-    pub fn encoded_len(&self) -> u64 {
-        let mut len = 0;
-        self.encode_with(|piece| len += piece.len() as u64);
-        len
-    }
-
-    /// The tensor of this name.
+    /// Finds a tensor by its name.
     pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
         self.tensors.iter().find(|tensor| tensor.name == name)
     }
 
-    /// Where in the file the tensors' offsets count from. This walks the whole header.
+    /// Returns the position in the file from which the tensors' offsets count. This walks the whole
+    /// header.
     pub fn data_offset(&self) -> u64 {
         self.encoded_len().next_multiple_of(self.alignment())
     }
 
-    /// The least size of a whole file with this header.
+    /// Returns the smallest size that a complete file with this header can have.
     pub fn file_bytes(&self) -> u64 {
         match self.tensors.iter().map(TensorInfo::end).max() {
             Some(end) => self.data_offset().saturating_add(end),
@@ -173,7 +150,7 @@ impl Header {
         }
     }
 
-    /// The tensors in the order of their bytes.
+    /// Returns the tensors in the order of their bytes.
     pub(crate) fn in_file_order(&self) -> Vec<&TensorInfo> {
         let mut tensors: Vec<_> = self.tensors.iter().collect();
         tensors.sort_by_key(|tensor| tensor.offset);
@@ -181,14 +158,15 @@ impl Header {
     }
 
     pub(crate) fn check(&self) -> Result<(), FormatError> {
-        self.broken_rule().map_err(FormatError::Malformed)
+        self.check_rules().map_err(FormatError::Malformed)
     }
 
-    fn broken_rule(&self) -> Result<(), String> {
-        if let Some(key) = repeated(self.metadata.iter().map(|(key, _)| key)) {
+    fn check_rules(&self) -> Result<(), String> {
+        if let Some(key) = first_duplicate(self.metadata.iter().map(|(key, _)| key)) {
             return Err(format!("the key {key} appears twice"));
         }
-        if let Some(name) = repeated(self.tensors.iter().map(|tensor| tensor.name.as_str())) {
+        if let Some(name) = first_duplicate(self.tensors.iter().map(|tensor| tensor.name.as_str()))
+        {
             return Err(format!("tensor {name} appears twice"));
         }
         let alignment = self.stated_alignment()?;
@@ -200,7 +178,7 @@ impl Header {
     }
 }
 
-fn repeated<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+fn first_duplicate<'a>(mut names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let mut seen = HashSet::new();
     names.find(|name| !seen.insert(*name))
 }

@@ -12,7 +12,34 @@
 //! - `ollama`: the headers of Ollama's own files, translated to llama.cpp's conventions.
 //! - `writer`: writing a file, a tensor at a time.
 //! - `vocabulary`: the keys, token types and pre-tokenizers that describe a tokenizer.
-//! - `error`: what can be wrong with any of these.
+//! - `error`: what can be wrong with a file or a key.
+//!
+//! This writes a file with one quantized tensor, and reads it back:
+//!
+//! ```
+//! use covey_formats::{BlockType, GgufFile, Header, Metadata, TensorInfo, TensorSource, Writer};
+//! use covey_formats::{dequantize, quantize};
+//!
+//! let folder = tempfile::tempdir()?;
+//! let path = folder.path().join("model.gguf");
+//!
+//! let mut metadata = Metadata::new();
+//! metadata.insert("general.architecture", "llama");
+//! let header = Header::new(metadata, vec![TensorInfo::new("row", BlockType::Q8_0, [32])])?;
+//! let mut blocks = Vec::new();
+//! quantize(BlockType::Q8_0, &[127.0; 32], &mut blocks)?;
+//! let mut writer = Writer::create(&path, &header)?;
+//! writer.write(&blocks)?;
+//! writer.finish()?;
+//!
+//! let file = GgufFile::open(&path)?;
+//! let tensor = file.header().tensor("row").ok_or("the tensor is missing")?;
+//! let mut values = [0.0; 32];
+//! file.read(tensor, 0, &mut blocks)?;
+//! dequantize(tensor.ty, &blocks, &mut values)?;
+//! assert_eq!(values, [127.0; 32]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -33,9 +60,9 @@ mod value;
 pub mod vocabulary;
 mod writer;
 
-pub use block::BlockType;
+pub use block::{BlockError, BlockType};
 pub use dequantize::dequantize;
-pub use error::{BlockError, FormatError, MetadataError};
+pub use error::{FormatError, MetadataError};
 pub use file::{GgufFile, TensorSource};
 pub use header::{Header, MAX_HEADER_BYTES, TensorInfo};
 pub use metadata::{FromValue, Metadata};

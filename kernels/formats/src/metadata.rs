@@ -14,17 +14,17 @@ pub trait FromValue<'a>: Sized {
     /// The type, as an error names it.
     const EXPECTED: &'static str;
 
-    /// The value as this type, if it is one.
+    /// Converts the value to this type, if it can be read as one.
     fn from_value(value: &'a Value) -> Option<Self>;
 }
 
 impl Metadata {
-    /// No keys.
+    /// Makes metadata with no keys.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Sets a key. One that is already there keeps its place.
+    /// Sets a key. A key that is already there keeps its place in the order.
     pub fn insert(&mut self, key: impl Into<String>, value: impl Into<Value>) {
         let key = key.into();
         let value = value.into();
@@ -34,23 +34,23 @@ impl Metadata {
         }
     }
 
-    /// Takes a key out.
+    /// Removes a key, and returns its value.
     pub fn remove(&mut self, key: &str) -> Option<Value> {
         let index = self.entries.iter().position(|(name, _)| name == key)?;
         Some(self.entries.remove(index).1)
     }
 
-    /// A key's value, whatever its type.
+    /// Returns a key's value, whatever its type.
     pub fn get(&self, key: &str) -> Option<&Value> {
         self.iter().find_map(|(name, value)| (name == key).then_some(value))
     }
 
-    /// The value of a key that must be there.
+    /// Returns the value of a key that must be there.
     pub fn required<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T, MetadataError> {
         self.optional(key)?.ok_or_else(|| MetadataError::Missing(key.to_owned()))
     }
 
-    /// The value of a key that may be absent. One of the wrong type is still an error.
+    /// Returns the value of a key that may be absent. A value of the wrong type is still an error.
     pub fn optional<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>, MetadataError> {
         let Some(value) = self.get(key) else { return Ok(None) };
         T::from_value(value).map(Some).ok_or_else(|| MetadataError::Mistyped {

@@ -9,14 +9,15 @@ use std::collections::HashSet;
 use crate::vocabulary::keys;
 use crate::{Array, Header, Metadata, Strings, Value};
 
-/// A key, after the architecture's prefix: what must be added to each gain of the MTP block's norms.
-/// Ollama stores those as the checkpoint has them, and all other gains with the 1 added.
+/// The key, after the architecture's prefix, whose value must be added to each gain of the MTP
+/// block's norms. Ollama stores those gains as the checkpoint has them, and all others with 1
+/// already added.
 pub const MTP_GAIN_OFFSET: &str = "nextn.gain_offset";
 
 const ARCHITECTURE: &str = "general.architecture";
 
-/// Gemma 3's turns, with the system prompt before the user's first. Ollama keeps a template of its
-/// own kind in another file.
+/// Gemma 3's chat template, which puts the system prompt before the user's first message. Ollama's
+/// GGUF has none, because Ollama keeps a Go template in another file.
 const GEMMA3_TEMPLATE: &str = "\
 {{ bos_token }}\
 {% set has_system = messages[0].role == 'system' %}\
@@ -70,15 +71,15 @@ fn gemma3(header: &mut Header) {
         "tokenizer.ggml.add_padding_token",
         "tokenizer.ggml.add_unknown_token",
     ];
-    /// The sizes from 4B up have this context, and stretch their global rope eightfold to reach it.
-    const STRETCHED_CONTEXT: u64 = 1 << 17;
+    /// The sizes from 4B up have this context, and scale their global RoPE by 8 to reach it.
+    const SCALED_CONTEXT: u64 = 1 << 17;
     const LAYERS_OF_1B: u64 = 26;
 
     let rows = header.tensor("token_embd.weight").map(|table| table.rows() as usize);
     let Header { metadata, tensors } = header;
     let is_ollamas = metadata.get(EPSILON).is_none()
         || MARKS.iter().any(|key| metadata.get(key).is_some())
-        || tensors.iter().any(|tensor| tensor.is_of_other_part());
+        || tensors.iter().any(|tensor| tensor.is_outside_text_model());
     if !is_ollamas {
         return;
     }
@@ -89,21 +90,21 @@ fn gemma3(header: &mut Header) {
         ("scaling.beta_slow", "scaling.yarn_beta_slow"),
     ] {
         if let Some(value) = metadata.remove(&format!("gemma3.rope.{theirs}")) {
-            supply(metadata, &format!("gemma3.rope.{ours}"), value);
+            set_default(metadata, &format!("gemma3.rope.{ours}"), value);
         }
     }
-    supply(metadata, EPSILON, 1e-6_f32);
-    supply(metadata, "gemma3.rope.freq_base", 1e6_f32);
-    if count(metadata, "gemma3.context_length") >= Some(STRETCHED_CONTEXT) {
-        supply(metadata, "gemma3.rope.scaling.type", "linear");
-        supply(metadata, "gemma3.rope.scaling.factor", 8_f32);
+    set_default(metadata, EPSILON, 1e-6_f32);
+    set_default(metadata, "gemma3.rope.freq_base", 1e6_f32);
+    if count(metadata, "gemma3.context_length") >= Some(SCALED_CONTEXT) {
+        set_default(metadata, "gemma3.rope.scaling.type", "linear");
+        set_default(metadata, "gemma3.rope.scaling.factor", 8_f32);
     }
     // The published 1B has Gemma 2's cap on logits, which the model was not trained with.
     if count(metadata, "gemma3.block_count") == Some(LAYERS_OF_1B) {
         metadata.remove("gemma3.final_logit_softcapping");
     }
-    supply(metadata, keys::ADD_SPACE_PREFIX, false);
-    supply(metadata, keys::CHAT_TEMPLATE, GEMMA3_TEMPLATE);
+    set_default(metadata, keys::ADD_SPACE_PREFIX, false);
+    set_default(metadata, keys::CHAT_TEMPLATE, GEMMA3_TEMPLATE);
     if let Some(rows) = rows {
         truncate_vocabulary(metadata, rows);
     }
@@ -125,25 +126,26 @@ fn truncate_vocabulary(metadata: &mut Metadata, rows: usize) {
 
 fn gemma4(header: &mut Header) {
     if text(&header.metadata, keys::MODEL) == "llama" {
-        supply(&mut header.metadata, keys::ADD_SPACE_PREFIX, false);
+        set_default(&mut header.metadata, keys::ADD_SPACE_PREFIX, false);
     }
     rename_in_layers(header, &[("ffn_gate_inp.per_expert_scale", "ffn_down_exps.scale")]);
 }
 
 fn gpt_oss(header: &mut Header) {
     rename_architecture(&mut header.metadata, "gptoss", "gpt-oss");
-    supply(&mut header.metadata, "gpt-oss.rope.scaling.type", "yarn");
+    set_default(&mut header.metadata, "gpt-oss.rope.scaling.type", "yarn");
     header.metadata.insert(keys::PRE, "gpt-4o");
     let experts = header.tensor("blk.0.ffn_down_exps.weight").map(|down| down.row_len() as u32);
     if let Some(size) = experts {
-        supply(&mut header.metadata, "gpt-oss.expert_feed_forward_length", size);
+        set_default(&mut header.metadata, "gpt-oss.expert_feed_forward_length", size);
     }
     let names = [
         ("attn_out.weight", "attn_output.weight"),
         ("attn_out.bias", "attn_output.bias"),
         ("attn_sinks", "attn_sinks.weight"),
         ("ffn_norm.weight", "post_attention_norm.weight"),
-        // llama.cpp's tensor of that name has the gate's rows first. Here the rows take turns.
+        // In llama.cpp, the tensor of this name has all of the gate's rows first. In Ollama, the
+        // rows of the gate and of the up projection alternate.
         ("ffn_gate_up_exps.weight", "ffn_interleaved_exps.weight"),
         ("ffn_gate_up_exps.bias", "ffn_interleaved_exps.bias"),
     ];
@@ -155,8 +157,8 @@ fn glm4_moe_lite(metadata: &mut Metadata) {
     rename_architecture(metadata, "glm4moelite", "deepseek2");
     let key = |name: &str| format!("deepseek2.attention.{name}");
     let rank = count(metadata, &key("kv_lora_rank"));
-    let turned = count(metadata, "deepseek2.rope.dimension_count");
-    let cached_key = rank.zip(turned).map(|(rank, turned)| rank.saturating_add(turned));
+    let rope_size = count(metadata, "deepseek2.rope.dimension_count");
+    let cached_key = rank.zip(rope_size).map(|(rank, rope_size)| rank.saturating_add(rope_size));
     for (name, cached) in [("key_length", cached_key), ("value_length", rank)] {
         if let Some((own, cached)) = count(metadata, &key(name)).zip(cached) {
             metadata.insert(key(&format!("{name}_mla")), own);
@@ -164,21 +166,21 @@ fn glm4_moe_lite(metadata: &mut Metadata) {
         }
     }
     metadata.insert(key("head_count_kv"), 1_u32);
-    supply(metadata, "deepseek2.expert_group_count", 1_u32);
+    set_default(metadata, "deepseek2.expert_group_count", 1_u32);
     metadata.insert(keys::PRE, "glm4");
 }
 
 fn qwen3_5(header: &mut Header, architecture: &str) {
     rename_in_layers(header, &[("ssm_dt", "ssm_dt.bias")]);
     let key = |name: &str| format!("{architecture}.{name}");
-    // The list has 0 for the delta-nets, and no entry for the MTP block.
+    // The list has 0 for the Gated DeltaNet layers, and no entry for the MTP block.
     let kv_heads = header.metadata.required::<Vec<u32>>(&key("attention.head_count_kv"));
-    if let Some(most) = kv_heads.ok().and_then(|heads| heads.into_iter().max()) {
-        header.metadata.insert(key("attention.head_count_kv"), most);
+    if let Some(max_heads) = kv_heads.ok().and_then(|heads| heads.into_iter().max()) {
+        header.metadata.insert(key("attention.head_count_kv"), max_heads);
     }
 
     let is_native = header.tensors.iter().any(|tensor| tensor.name.contains(".nextn."));
-    let layers = header.tensors.iter().filter_map(|tensor| in_layer(&tensor.name));
+    let layers = header.tensors.iter().filter_map(|tensor| split_layer_name(&tensor.name));
     let block = layers.filter_map(|(layer, _)| layer.parse::<u16>().ok()).max();
     let Some(block) = block.map(|last| u32::from(last) + 1) else { return };
     if is_native || header.tensor("mtp.fc.weight").is_none() {
@@ -199,7 +201,8 @@ fn qwen3_5(header: &mut Header, architecture: &str) {
     header.metadata.insert(key(MTP_GAIN_OFFSET), 1_f32);
 }
 
-/// The string of a key, or an empty one. Whoever needs the key reports what is wrong with it.
+/// Returns a key's string, or an empty one. The code that needs the key reports what is wrong with
+/// it.
 fn text<'a>(metadata: &'a Metadata, key: &str) -> &'a str {
     metadata.required(key).unwrap_or_default()
 }
@@ -209,7 +212,7 @@ fn count(metadata: &Metadata, key: &str) -> Option<u64> {
 }
 
 /// Sets a key that the file lacks.
-fn supply(metadata: &mut Metadata, key: &str, value: impl Into<Value>) {
+fn set_default(metadata: &mut Metadata, key: &str, value: impl Into<Value>) {
     if metadata.get(key).is_none() {
         metadata.insert(key, value);
     }
@@ -226,14 +229,14 @@ fn rename_architecture(metadata: &mut Metadata, theirs: &str, ours: &str) {
     }
 }
 
-/// For `blk.N.part`, N and the part.
-fn in_layer(name: &str) -> Option<(&str, &str)> {
+/// Splits a name of the form `blk.N.part` into `N` and `part`.
+fn split_layer_name(name: &str) -> Option<(&str, &str)> {
     name.strip_prefix("blk.")?.split_once('.')
 }
 
 fn rename_in_layers(header: &mut Header, parts: &[(&str, &str)]) {
     rename(header, |name| {
-        let (layer, part) = in_layer(name)?;
+        let (layer, part) = split_layer_name(name)?;
         let (_, ours) = parts.iter().find(|(theirs, _)| *theirs == part)?;
         Some(format!("blk.{layer}.{ours}"))
     });

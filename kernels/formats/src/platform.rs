@@ -22,16 +22,16 @@ pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether some bytes of a file belong in the system's cache.
+/// Advice on whether some bytes of a file belong in the system's page cache, as in `posix_fadvise`.
 #[derive(Clone, Copy, Debug)]
 pub enum Advice {
-    /// Start to read them, and no more than them.
+    /// The system should start to read these bytes, and no others.
     WillNeed,
-    /// Drop them.
+    /// The system should drop these bytes from its cache.
     DontNeed,
 }
 
-/// Tells the system what is needed. Advice that is refused costs only speed.
+/// Gives the system advice on a range of a file. If the advice is refused, only speed suffers.
 #[cfg(target_os = "linux")]
 pub fn advise(file: &File, bytes: Range<u64>, advice: Advice) {
     use rustix::fs::{self, fadvise};
@@ -39,12 +39,12 @@ pub fn advise(file: &File, bytes: Range<u64>, advice: Advice) {
         Advice::WillNeed => fs::Advice::WillNeed,
         Advice::DontNeed => fs::Advice::DontNeed,
     };
-    // No length would mean the rest of the file.
+    // A length of zero would mean the rest of the file.
     if let Some(len) = std::num::NonZero::new(bytes.end.saturating_sub(bytes.start)) {
         fadvise(file, bytes.start, Some(len), advice).ok();
     }
 }
 
-/// Only Linux takes advice.
+/// Does nothing, since only Linux takes this advice.
 #[cfg(not(target_os = "linux"))]
 pub fn advise(_file: &File, _bytes: Range<u64>, _advice: Advice) {}

@@ -1,4 +1,4 @@
-//! `f32` to blocks, with the same bits as ggml's reference quantizers give.
+//! Converts `f32` to blocks, with the same bits as ggml's reference quantizers give.
 //!
 //! Rounding goes through `SHIFT` and not through casts, whose saturation keeps a loop from being
 //! vectorised.
@@ -49,7 +49,8 @@ fn blocks<const LEN: usize, const BYTES: usize>(
     Some(())
 }
 
-/// `half` converts slices with the CPU's own instruction, but needs them aligned.
+/// Converts to f16 through a buffer, since `half` uses the CPU's own instruction only on aligned
+/// slices.
 fn halves(values: &[f32], out: &mut [u8]) {
     let mut aligned = [f16::ZERO; 256];
     for (values, out) in values.chunks(aligned.len()).zip(out.chunks_mut(2 * aligned.len())) {
@@ -60,14 +61,14 @@ fn halves(values: &[f32], out: &mut [u8]) {
     }
 }
 
-/// The largest magnitude, or NaN if there is one: magnitudes sort as their bits do.
+/// Returns the largest magnitude, or NaN if a value is NaN. Magnitudes sort as their bits do.
 fn largest_magnitude(values: &[f32; 32]) -> f32 {
-    let bits = values.iter().fold(0, |most, value| value.abs().to_bits().cast_signed().max(most));
+    let bits = values.iter().fold(0, |max, value| value.abs().to_bits().cast_signed().max(max));
     f32::from_bits(bits.cast_unsigned())
 }
 
-/// A block's stored scale, and the factor that turns its values into codes. A scale too small to
-/// invert is stored as zero, so that the codes do not matter.
+/// Returns a block's stored scale, and the factor that maps its values to codes. A scale too small
+/// to invert is stored as zero, so that the codes do not matter.
 fn scale_and_inverse(scale: f32) -> Option<([u8; 2], f32)> {
     let stored = f16::from_f32(scale);
     let inverse = scale.recip();

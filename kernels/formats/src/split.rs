@@ -1,19 +1,19 @@
-//! A model in several GGUF files, named `STEM-00001-of-00003.gguf` and so on. The first has the
-//! metadata, and each has some of the tensors.
+//! A model that is split over several GGUF files, named `STEM-00001-of-00003.gguf` and so on. The
+//! first file has the metadata, and each has some of the tensors.
 
 use crate::{FormatError, Header, MAX_HEADER_BYTES, ollama};
 
-/// More than any published model has.
+/// This is more parts than any published model has.
 const MAX_PARTS: u32 = 999;
 
 /// A file name's place in a split model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PartName<'a> {
-    /// What precedes the numbers.
+    /// The text before the numbers.
     pub stem: &'a str,
-    /// From 1.
+    /// The part's number, counted from 1.
     pub number: u32,
-    /// How many parts there are.
+    /// The number of parts in the model.
     pub count: u32,
 }
 
@@ -27,7 +27,8 @@ impl<'a> PartName<'a> {
         (is_possible && number.len() == 5 && count.len() == 5).then_some(part)
     }
 
-    /// The names of all parts of the model that `name` belongs to, or `name` alone.
+    /// Returns the names of all parts of the model that `name` belongs to, or `name` alone if it is
+    /// not a part.
     pub fn all(name: &str) -> Vec<String> {
         match PartName::parse(name) {
             Some(PartName { stem, count, .. }) => {
@@ -39,7 +40,7 @@ impl<'a> PartName<'a> {
 }
 
 impl Header {
-    /// How many files the model has.
+    /// The number of files that the model has.
     pub(crate) fn part_count(&self) -> usize {
         self.metadata.optional("split.count").ok().flatten().unwrap_or(1).max(1)
     }
@@ -52,8 +53,9 @@ impl Header {
         }
     }
 
-    /// The header that a model would have as one file of llama.cpp's, from those of all its parts in
-    /// order. The tensors keep their order, but only the parts' own headers say where their bytes are.
+    /// Joins the headers of all of a model's parts, in order, into the header of one file in
+    /// llama.cpp's conventions. The tensors keep their order, but only the parts' own headers say
+    /// where their bytes are.
     pub fn join(parts: Vec<Self>) -> Result<Self, FormatError> {
         let mut header = Self::concatenate(parts)?;
         ollama::translate(&mut header);

@@ -19,11 +19,12 @@ pub(crate) const ARRAY_ID: u32 = 9;
 
 macro_rules! values {
     ($($variant:ident $number:ident $id:literal),*) => {
-        /// What one key holds. `From` makes one of any number, string or vector of them.
+        /// The value of one key. `From` makes one from any number or string, or from a vector of
+        /// them.
         #[derive(Clone, Debug, PartialEq)]
         pub enum Value {
             $(#[doc = concat!("One `", stringify!($number), "`.")] $variant($number),)*
-            /// True or false.
+            /// One `bool`.
             Bool(bool),
             /// UTF-8 text.
             String(String),
@@ -34,10 +35,10 @@ macro_rules! values {
         /// Values of one type. As in llama.cpp, arrays do not nest.
         #[derive(Clone, Debug, PartialEq)]
         pub enum Array {
-            $(#[doc = concat!("Of `", stringify!($number), "`.")] $variant(Vec<$number>),)*
-            /// Of `bool`.
+            $(#[doc = concat!("An array of `", stringify!($number), "`.")] $variant(Vec<$number>),)*
+            /// An array of `bool`.
             Bool(Vec<bool>),
-            /// Of text.
+            /// An array of strings.
             String(Strings),
         }
 
@@ -51,7 +52,7 @@ macro_rules! values {
                 }
             }
 
-            /// A copy of one item.
+            /// Returns a copy of one item.
             pub fn get(&self, index: usize) -> Option<Value> {
                 match self {
                     $(Self::$variant(items) => items.get(index).copied().map(Value::from),)*
@@ -61,7 +62,7 @@ macro_rules! values {
             }
         }
 
-        /// One short line: long strings and arrays are cut.
+        /// Shows the value on one short line, with long strings and arrays cut.
         impl fmt::Display for Value {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self {
@@ -113,7 +114,8 @@ impl From<Strings> for Value {
 }
 
 impl Value {
-    /// An integer of any width. Writers disagree on widths, so readers should not ask for one.
+    /// Reads an integer of any width. Writers disagree on widths, so readers should not ask for
+    /// one.
     pub fn as_integer(&self) -> Option<i128> {
         Some(match *self {
             Self::U8(n) => n.into(),
@@ -128,7 +130,7 @@ impl Value {
         })
     }
 
-    /// A number of any type.
+    /// Reads a number of any type.
     pub fn as_f32(&self) -> Option<f32> {
         match *self {
             Self::F32(x) => Some(x),
@@ -144,7 +146,7 @@ impl Array {
         self.len() == 0
     }
 
-    /// Copies of the items, in order.
+    /// Returns copies of the items, in order.
     pub fn iter(&self) -> impl Iterator<Item = Value> {
         (0..).map_while(|index| self.get(index))
     }
@@ -170,7 +172,7 @@ pub struct Strings {
 }
 
 impl Strings {
-    /// Adds one at the end.
+    /// Appends a string.
     pub fn push(&mut self, item: &str) {
         self.text.push_str(item);
         self.ends.push(self.text.len());
@@ -181,7 +183,7 @@ impl Strings {
         self.ends.len()
     }
 
-    /// Whether there are none.
+    /// Whether there are no strings.
     pub fn is_empty(&self) -> bool {
         self.ends.is_empty()
     }
@@ -210,7 +212,9 @@ impl Strings {
 impl<S: AsRef<str>> FromIterator<S> for Strings {
     fn from_iter<I: IntoIterator<Item = S>>(items: I) -> Self {
         let mut strings = Self::default();
-        items.into_iter().for_each(|item| strings.push(item.as_ref()));
+        for item in items {
+            strings.push(item.as_ref());
+        }
         strings.shrink_to_fit();
         strings
     }

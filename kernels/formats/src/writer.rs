@@ -21,7 +21,7 @@ pub struct Writer {
     out: BufWriter<NamedTempFile>,
     /// The tensors that are not yet written in full.
     pending: VecDeque<TensorInfo>,
-    /// How much of the first of them is.
+    /// The number of bytes of the first pending tensor that have been written.
     written: u64,
     alignment: u64,
 }
@@ -88,7 +88,7 @@ impl Writer {
         io::copy(&mut io::repeat(0).take(bytes), &mut self.out).map(drop)
     }
 
-    /// Puts the file on disk under its name.
+    /// Syncs the file to disk, and gives it its final name.
     pub fn finish(self) -> Result<(), FormatError> {
         let Self { path, out, mut pending, .. } = self;
         let finished = match pending.pop_front() {

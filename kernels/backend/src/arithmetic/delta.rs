@@ -1,13 +1,14 @@
-//! What comes before a delta-net's recurrence.
+//! The convolution and the gates that feed a Gated DeltaNet's recurrence.
 
 use super::functions::sum_squares;
 use super::{activate, exp, sigmoid};
 use crate::{Activation, DeltaShape};
 
-/// One token's queries, keys and values, from the rows that its convolution spans, oldest first.
-/// Keys get the length 1, and queries the inverse root of their size.
+/// Computes one token's queries, keys and values from the rows that its convolution spans, oldest
+/// first. After the convolution and SiLU, each key head is scaled to length 1 and each query head
+/// to `1 / sqrt(key_size)`.
 #[inline(always)]
-pub fn convolve<'a>(
+pub fn causal_conv<'a>(
     shape: DeltaShape,
     weights: &[f32],
     rows: impl Iterator<Item = &'a [f32]>,
@@ -31,20 +32,20 @@ pub fn convolve<'a>(
     }
 }
 
-/// What a token does to one head's state.
+/// The gates with which one token updates one head's state.
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaGates {
-    /// The share of the state that is kept.
-    pub keep: f32,
+    /// The share of the old state that is kept.
+    pub decay: f32,
     /// How far the state moves towards the token's value.
-    pub write: f32,
+    pub beta: f32,
 }
 
 impl DeltaGates {
-    /// From the head's negative rate of decay, its biased alpha and its beta.
+    /// Computes the gates from the head's negative decay rate, its biased alpha and its beta logit.
     #[inline(always)]
     pub fn new(rate: f32, alpha: f32, beta: f32) -> Self {
         let softplus = if alpha > 20.0 { alpha } else { libm::log1pf(exp(alpha)) };
-        Self { keep: exp(rate * softplus), write: sigmoid(beta) }
+        Self { decay: exp(rate * softplus), beta: sigmoid(beta) }
     }
 }

@@ -3,43 +3,45 @@
 
 use super::{BLOCK, Scheme, WeightBlock};
 
-/// 32 activations as int8.
+/// A block of 32 activations quantized to int8, like ggml's Q8_0 but with an f32 scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct InputBlock {
-    /// From -127 to 127. Leaving out -128 lets a kernel negate a code.
+    /// The codes, from -127 to 127. Leaving out -128 lets a kernel negate any code.
     pub codes: [i8; BLOCK],
     /// The step between codes.
     pub scale: f32,
 }
 
 impl InputBlock {
-    /// Rounds to the nearest of 255 even steps that span the largest magnitude.
+    /// Rounds each value to the nearest of 255 even steps that span the largest magnitude.
     pub fn quantize(values: &[f32; BLOCK]) -> Self {
         let (scale, inverse) = Self::scale_and_inverse(Self::largest(values));
-        let code = |value: f32| inverse.map_or(0, |by| (value * by).round_ties_even() as i8);
+        let code =
+            |value: f32| inverse.map_or(0, |inverse| (value * inverse).round_ties_even() as i8);
         Self { codes: values.map(code), scale }
     }
 
-    /// The largest magnitude. Compared as bits, a NaN is that in any order, and so reaches the scale.
+    /// Returns the largest magnitude. The values are compared as bits, so a NaN wins wherever it
+    /// stands, and reaches the scale.
     pub fn largest(values: &[f32; BLOCK]) -> f32 {
         f32::from_bits(values.iter().map(|value| value.abs().to_bits()).fold(0, u32::max))
     }
 
-    /// The scale for a largest magnitude, and the multiplier that turns values into codes. Where
-    /// there is no finite multiplier, every code is zero.
+    /// Returns the scale for a block with this largest magnitude, and the multiplier that maps
+    /// values to codes. If there is no finite multiplier, every code is zero.
     #[inline(always)]
     pub fn scale_and_inverse(largest: f32) -> (f32, Option<f32>) {
         (largest / 127.0, (1e-30..=f32::MAX).contains(&largest).then_some(127.0 / largest))
     }
 }
 
-/// One output of a float weight: a fused multiply-add for each column, in order.
+/// Computes one output of a float weight, with a fused multiply-add for each column, in order.
 pub fn dot_float(weights: &[f32], inputs: &[f32]) -> f32 {
     weights.iter().zip(inputs).fold(0.0, |sum, (weight, &input)| weight.mul_add(input, sum))
 }
 
-/// One output of a quantized weight: an exact integer sum for each group of codes, then a fused
-/// multiply-add for each group and each offset, in order.
+/// Computes one output of a quantized weight. Each group of codes gives an exact integer sum, and
+/// then each group and each offset takes one fused multiply-add, in order.
 pub fn dot_quantized(scheme: Scheme, weights: &[WeightBlock], inputs: &[InputBlock]) -> f32 {
     let group_len = BLOCK / scheme.groups;
     let mut sum = 0.0;

@@ -1,4 +1,4 @@
-//! Which arithmetic a weight takes.
+//! The choice between float and integer arithmetic, which a weight's type makes.
 
 use covey_formats::BlockType;
 use covey_formats::unpack::QuantType;
@@ -9,18 +9,18 @@ use crate::{BackendError, WeightShape};
 /// Which arithmetic a weight takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
-    /// Multiplied by f32 activations.
+    /// The weight multiplies f32 activations.
     Float(FloatType),
-    /// Multiplied by int8 activations.
+    /// The weight multiplies activations that are quantized to int8.
     Quantized(QuantType),
 }
 
 impl Encoding {
-    /// The encoding of a weight.
+    /// Returns the encoding of a weight.
     ///
     /// # Errors
     ///
-    /// If the type has no kernel, or the shape is impossible.
+    /// Fails if the type has no kernel, or if the shape is impossible.
     pub fn of(shape: WeightShape) -> Result<Self, BackendError> {
         shape.check()?;
         Ok(match shape.ty {
@@ -42,7 +42,7 @@ pub enum FloatType {
 }
 
 impl FloatType {
-    /// Value `index` of a row as the file stores it.
+    /// Reads value `index` of a row that is in the file's format.
     pub fn value(self, row: &[u8], index: usize) -> f32 {
         match self {
             Self::F32 => f32::from_le_bytes(row.as_chunks().0[index]),

@@ -1,24 +1,24 @@
-//! `exp`, activations, norms and rotations.
+//! `exp`, activations, RMSNorm and RoPE.
 
 use crate::{Activation, Rope, RopeStyle};
 
 /// A long sum keeps this many partial sums: element `i` goes to lane `i % LANES`.
 pub const LANES: usize = 16;
 
-/// The constants of [`exp`], for its vector twins.
+/// The constants of [`exp`], which its SIMD versions share.
 pub mod exp_constants {
     /// Arguments are clamped to this magnitude, whose power of two still fits the exponent field.
     pub const LIMIT: f32 = 88.0;
     /// Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits; 127 is the exponent bias.
     pub const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    /// -ln 2 in two parts. The first is short enough that its product with the power is exact.
+    /// The two parts of -ln 2. The first has so few bits that its product with the power is exact.
     pub const MINUS_LN_2: [f32; 2] = [-355.0 / 512.0, 2.121_944_4e-4];
-    /// The Taylor series, highest power first.
+    /// The coefficients of the Taylor series, highest power first.
     pub const SERIES: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 }
 
-/// `e^x` within 3 parts in 10^7 from -87 to 88. It is exactly 1 at 0, exactly 0 from -88 down, and
-/// stays at `e^88` above.
+/// Computes `e^x` to within 3 parts in 10^7 from -87 to 88. The result is exactly 1 at 0 and
+/// exactly 0 from -88 down, and stays at `e^88` above 88.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     use exp_constants::{LIMIT, MINUS_LN_2, ROUNDER, SERIES};
@@ -33,22 +33,22 @@ pub fn exp(x: f32) -> f32 {
     series * f32::from_bits(rounded.to_bits() << 23)
 }
 
-/// `1 / (1 + exp(-x))`.
+/// Computes `1 / (1 + exp(-x))`.
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-/// `cap * tanh(x / cap)`.
+/// Computes `cap * tanh(x / cap)`.
 #[inline(always)]
 pub fn soft_cap(cap: f32, x: f32) -> f32 {
     cap - 2.0 * cap / (exp(x * (2.0 / cap)) + 1.0)
 }
 
-/// A value after its gate has acted on it.
+/// Applies the activation to `gate`, and multiplies `value` by the result.
 #[inline(always)]
 pub fn activate(activation: Activation, gate: f32, value: f32) -> f32 {
-    /// Twice the square root of 2 / pi, since `(1 + tanh(x)) / 2` is `sigmoid(2 * x)`.
+    /// This is twice the square root of 2 / pi, since `(1 + tanh(x)) / 2` is `sigmoid(2 * x)`.
     const GELU_SLOPE: f32 = 1.595_769_2;
     match activation {
         Activation::Silu => gate / (1.0 + exp(-gate)) * value,
@@ -101,25 +101,25 @@ pub(super) fn sum_squares(input: &[f32]) -> f32 {
     sum_lanes(squares)
 }
 
-/// Rotates each head of one row by that row's [`Rope::cos_sin`].
+/// Applies RoPE to each head of one row, given that row's [`Rope::cos_sin`].
 #[inline(always)]
-pub fn rotate(rope: &Rope, cos_sin: &[f32], row: &mut [f32]) {
+pub fn apply_rope(rope: &Rope, cos_sin: &[f32], row: &mut [f32]) {
     let (cosines, sines) = cos_sin.split_at(rope.frequencies.len());
-    let turn = |x: &mut f32, y: &mut f32, (cosine, sine): (&f32, &f32)| {
+    let rotate_pair = |x: &mut f32, y: &mut f32, (cosine, sine): (&f32, &f32)| {
         (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
     };
     for head in row.chunks_exact_mut(rope.head_size) {
         let cos_sin = cosines.iter().zip(sines);
         match rope.style {
             RopeStyle::Interleaved => {
-                for ([x, y], by) in head.as_chunks_mut().0.iter_mut().zip(cos_sin) {
-                    turn(x, y, by);
+                for ([x, y], angle) in head.as_chunks_mut().0.iter_mut().zip(cos_sin) {
+                    rotate_pair(x, y, angle);
                 }
             }
             RopeStyle::Neox => {
                 let (first, second) = head.split_at_mut(cosines.len());
-                for ((x, y), by) in first.iter_mut().zip(second).zip(cos_sin) {
-                    turn(x, y, by);
+                for ((x, y), angle) in first.iter_mut().zip(second).zip(cos_sin) {
+                    rotate_pair(x, y, angle);
                 }
             }
         }

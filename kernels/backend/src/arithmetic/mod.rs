@@ -6,31 +6,32 @@
 //!
 //! - `encoding`: which arithmetic a weight takes.
 //! - `dot`: int8 activations and the dot products.
-//! - `functions`: `exp`, activations, norms and rotations.
-//! - `softmax`: merging attention tiles.
-//! - `tiles`, `packing`: how packed KV is laid out and read, and how it is made.
-//! - `routing`: choosing experts.
-//! - `delta`: what comes before a delta-net's recurrence.
+//! - `functions`: `exp`, activations, RMSNorm and RoPE.
+//! - `softmax`: the online softmax that merges attention tiles.
+//! - `packed_layout`: how packed KV is laid out and read.
+//! - `packing`: how a page of KV is packed.
+//! - `routing`: how experts are selected.
+//! - `delta`: the convolution and gates that feed a Gated DeltaNet's recurrence.
 
 mod delta;
 mod dot;
 mod encoding;
 mod functions;
+mod packed_layout;
 mod packing;
 mod routing;
 mod softmax;
 #[cfg(test)]
 mod tests;
-mod tiles;
 
 pub use covey_formats::unpack::{BLOCK, QuantType, Scheme, WeightBlock};
-pub use delta::{DeltaGates, convolve};
+pub use delta::{DeltaGates, causal_conv};
 pub use dot::{InputBlock, dot_float, dot_quantized};
 pub use encoding::{Encoding, FloatType};
 pub use functions::{
-    LANES, activate, exp, exp_constants, rms_norm, rotate, sigmoid, soft_cap, sum_lanes,
+    LANES, activate, apply_rope, exp, exp_constants, rms_norm, sigmoid, soft_cap, sum_lanes,
 };
+pub use packed_layout::{Factors, PANEL_LANES, Side, hadamard};
 pub use packing::pack_block;
-pub use routing::choose_experts;
-pub use softmax::{Blend, Softmax};
-pub use tiles::{Factors, PANEL_LANES, Side, hadamard};
+pub use routing::select_experts;
+pub use softmax::{OnlineSoftmax, Rescale};

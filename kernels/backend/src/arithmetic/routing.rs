@@ -1,17 +1,17 @@
-//! Choosing experts.
+//! Top-k routing for mixture-of-experts layers.
 
 use super::{exp, sigmoid};
 use crate::{Gating, Route, Router, RouterVectors};
 
-/// Appends one row's choices to `routes`, best first. `scores` is scratch.
+/// Appends one token's experts and weights to `routes`, best first. `scores` is scratch space.
 ///
 /// # Panics
 ///
-/// If the router chooses no experts, or more than there are.
+/// Panics if the router's `top_k` is 0, or is more than the number of experts.
 #[inline(always)]
-pub fn choose_experts(
+pub fn select_experts(
     router: Router,
-    rows: RouterVectors<&[f32]>,
+    vectors: RouterVectors<&[f32]>,
     logits: &[f32],
     scores: &mut Vec<f32>,
     routes: &mut Vec<Route>,
@@ -24,15 +24,17 @@ pub fn choose_experts(
             *score = sigmoid(*score);
         }
     }
-    scores.iter_mut().zip(rows.bias.unwrap_or_default()).for_each(|(score, bias)| *score += bias);
-    if router.kept_groups < router.groups {
-        drop_groups(router, scores, routes);
+    for (score, bias) in scores.iter_mut().zip(vectors.bias.unwrap_or_default()) {
+        *score += bias;
     }
-    let chosen = push_best(router.top_k, scores.iter().copied(), routes);
+    if router.kept_groups < router.groups {
+        mask_groups(router, scores, routes);
+    }
+    let selected = push_best(router.top_k, scores.iter().copied(), routes);
 
     let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let mut sum = 0.0;
-    for route in chosen.iter_mut() {
+    for route in selected.iter_mut() {
         let logit = logits[route.expert as usize];
         let is_sigmoid = matches!(router.gating, Gating::Sigmoid { .. });
         route.weight = if is_sigmoid { sigmoid(logit) } else { exp(logit - max) };
@@ -48,14 +50,15 @@ pub fn choose_experts(
             }
         }
     }
-    for route in chosen {
-        let own = rows.scales.map_or(1.0, |scales| scales[route.expert as usize]);
-        route.weight = route.weight / sum * router.scale * own;
+    for route in selected {
+        let expert_scale = vectors.scales.map_or(1.0, |scales| scales[route.expert as usize]);
+        route.weight = route.weight / sum * router.scale * expert_scale;
     }
 }
 
-/// Lowers the scores of all but the best groups. `routes` is left as it was.
-fn drop_groups(router: Router, scores: &mut [f32], routes: &mut Vec<Route>) {
+/// Masks the scores of all but the best groups. It uses the end of `routes` as scratch space, and
+/// leaves it as it was.
+fn mask_groups(router: Router, scores: &mut [f32], routes: &mut Vec<Route>) {
     let size = scores.len() / router.groups;
     let first = routes.len();
     let best_two = |group: &[f32]| {
@@ -73,7 +76,7 @@ fn drop_groups(router: Router, scores: &mut [f32], routes: &mut Vec<Route>) {
     routes.truncate(first);
 }
 
-/// Appends the `count` best of `scores` with their indices, and returns them.
+/// Appends the `count` best of `scores` with their indices, and returns the new entries.
 fn push_best(
     count: usize,
     scores: impl Iterator<Item = f32>,

@@ -1,4 +1,4 @@
-//! Merging attention tiles.
+//! The online softmax that merges attention tiles, as in FlashAttention.
 
 use super::exp;
 
@@ -7,7 +7,7 @@ use super::exp;
 /// Each tile's state and weighted values are computed from that tile alone, and merged in position
 /// order. Tiles can therefore be computed on any thread, in any order.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Softmax {
+pub struct OnlineSoftmax {
     /// The largest score.
     pub max: f32,
     /// The sum of `exp(score - max)`.
@@ -16,29 +16,30 @@ pub struct Softmax {
 
 /// The factors that bring a running total and a new tile to their common maximum.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Blend {
-    /// Multiplies the running total.
+pub struct Rescale {
+    /// The factor on the running total.
     pub total: f32,
-    /// Multiplies the tile.
+    /// The factor on the tile.
     pub tile: f32,
 }
 
-impl Softmax {
-    /// Takes in the next tile, and says how to merge the weighted values.
+impl OnlineSoftmax {
+    /// Merges the next tile's state into this one, and returns the factors that merge their
+    /// weighted values.
     #[inline(always)]
-    pub fn merge(&mut self, tile: Self) -> Blend {
+    pub fn merge(&mut self, tile: Self) -> Rescale {
         let shrink = exp(-(self.max - tile.max).abs());
-        let (max, blend) = if tile.max > self.max {
-            (tile.max, Blend { total: shrink, tile: 1.0 })
+        let (max, rescale) = if tile.max > self.max {
+            (tile.max, Rescale { total: shrink, tile: 1.0 })
         } else {
-            (self.max, Blend { total: 1.0, tile: shrink })
+            (self.max, Rescale { total: 1.0, tile: shrink })
         };
-        *self = Self { max, sum: blend.apply(self.sum, tile.sum) };
-        blend
+        *self = Self { max, sum: rescale.apply(self.sum, tile.sum) };
+        rescale
     }
 
-    /// Turns the merged weighted values into the attention's output. A sink is one more score,
-    /// whose value is zero.
+    /// Divides the merged weighted values by the softmax's sum, which gives the attention's output.
+    /// An attention sink is one more score, whose value is zero.
     #[inline(always)]
     pub fn normalise(mut self, sink: Option<f32>, totals: &mut [f32]) {
         let mut share = 1.0;
@@ -52,8 +53,8 @@ impl Softmax {
     }
 }
 
-impl Blend {
-    /// The new running total.
+impl Rescale {
+    /// Returns the new running total.
     #[inline(always)]
     pub fn apply(self, total: f32, tile: f32) -> f32 {
         tile.mul_add(self.tile, total * self.total)

@@ -75,14 +75,14 @@ fn the_norm_gives_unit_power_times_the_gain() {
 }
 
 #[test]
-fn a_quarter_turn_swaps_each_pair_and_spares_the_rest() {
+fn a_rotation_by_a_right_angle_swaps_each_pair_and_spares_the_rest() {
     for (style, expected) in [
         (RopeStyle::Interleaved, [-2.0, 1.0, 3.0, 4.0, 5.0]),
         (RopeStyle::Neox, [-3.0, 2.0, 1.0, 4.0, 5.0]),
     ] {
         let rope = Rope { head_size: 5, style, frequencies: vec![0.0; 2], magnitude: 1.0 };
         let mut head = [1.0, 2.0, 3.0, 4.0, 5.0];
-        rotate(&rope, &[0.0, 1.0, 1.0, 0.0], &mut head);
+        apply_rope(&rope, &[0.0, 1.0, 1.0, 0.0], &mut head);
         assert_eq!(head, expected);
     }
 }
@@ -91,7 +91,7 @@ fn a_quarter_turn_swaps_each_pair_and_spares_the_rest() {
 fn the_largest_logits_win_and_the_lower_index_on_a_tie() {
     let router = Router::plain(3, Gating::SoftmaxOfTopK);
     let mut routes = vec![];
-    choose_experts(
+    select_experts(
         router,
         crate::RouterVectors::NONE,
         &[1.0, 0.0, 1.0, 2.0, 1.0],

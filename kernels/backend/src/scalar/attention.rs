@@ -2,8 +2,8 @@
 
 use half::f16;
 
-use super::PackedPages;
-use crate::arithmetic::{LANES, Softmax, dot_float, exp, soft_cap, sum_lanes};
+use super::packed::PackedTable;
+use crate::arithmetic::{LANES, OnlineSoftmax, dot_float, exp, soft_cap, sum_lanes};
 use crate::{Attention, KvFloat, KvShape, PAGE_TOKENS, packed_from};
 
 /// One token's keys and values for all heads, rounded to the cache's type but held as f32.
@@ -13,7 +13,7 @@ struct Token {
     values: Vec<f32>,
 }
 
-/// One layer's pages. A page is empty until written.
+/// One layer's pool of KV pages. A page is empty until it is written.
 #[derive(Debug)]
 pub struct Pages {
     shape: KvShape,
@@ -53,20 +53,27 @@ impl Pages {
         let token_len = shape.heads * shape.head_elements();
         for Token { keys, values } in &self.pages[page as usize] {
             let padded = keys.iter().chain(values).chain(std::iter::repeat(&0.0));
-            padded.take(token_len).for_each(|&value| match shape.ty {
-                KvFloat::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
-                KvFloat::F32 => bytes.extend(value.to_le_bytes()),
-            });
+            for &value in padded.take(token_len) {
+                match shape.ty {
+                    KvFloat::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
+                    KvFloat::F32 => bytes.extend(value.to_le_bytes()),
+                }
+            }
         }
         bytes.resize(start + shape.page_bytes() as usize, 0);
     }
 
     pub(super) fn write(&mut self, page: u32, bytes: &[u8]) {
         let all: Vec<_> = match self.shape.ty {
-            KvFloat::F16 => {
-                bytes.as_chunks().0.iter().map(|&it| f16::from_le_bytes(it).into()).collect()
+            KvFloat::F16 => bytes
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&element| f16::from_le_bytes(element).into())
+                .collect(),
+            KvFloat::F32 => {
+                bytes.as_chunks().0.iter().map(|&element| f32::from_le_bytes(element)).collect()
             }
-            KvFloat::F32 => bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect(),
         };
         for (position, token) in all.chunks(all.len() / PAGE_TOKENS).enumerate() {
             let (keys, values) = token.split_at(self.shape.heads * self.shape.key_size);
@@ -79,11 +86,12 @@ impl Pages {
         if is_key { keys[place] } else { values[place] }
     }
 
-    /// The output of all heads for the row at `position`.
+    /// Computes the output of every head for the token at `position`.
     pub(super) fn attend(
         &self,
         attention: Attention,
-        (pages, packed): (&[u32], Option<(&PackedPages, &[u32])>),
+        pages: &[u32],
+        packed: Option<PackedTable<'_>>,
         position: usize,
         queries: &[f32],
         sinks: Option<&[f32]>,
@@ -97,12 +105,14 @@ impl Pages {
                 let start = index * PAGE_TOKENS;
                 let seen =
                     visible.start.saturating_sub(start)..PAGE_TOKENS.min(visible.end - start);
-                if let Some((kv, pages)) = packed.filter(|_| position >= packed_from(index)) {
+                if let Some(PackedTable { pool: kv, pages }) = packed
+                    && position >= packed_from(index)
+                {
                     let products = kv.score(pages[index], kv_head, query);
                     let (softmax, weights) =
                         weights(attention, seen.start, &products[seen.clone()]);
                     let weights = [vec![0.0; seen.start], weights].concat();
-                    return (softmax, kv.weigh(pages[index], kv_head, &weights));
+                    return (softmax, kv.sum_values(pages[index], kv_head, &weights));
                 }
                 let tokens = &self.pages[pages[index] as usize][seen.clone()];
                 self.attend_tile(seen.start, tokens, kv_head, query, attention)
@@ -110,9 +120,9 @@ impl Pages {
             let first = visible.start / PAGE_TOKENS;
             let (mut softmax, mut totals) = tile(first);
             for (tile_softmax, values) in (first + 1..=position / PAGE_TOKENS).map(tile) {
-                let blend = softmax.merge(tile_softmax);
+                let rescale = softmax.merge(tile_softmax);
                 for (total, value) in totals.iter_mut().zip(values) {
-                    *total = blend.apply(*total, value);
+                    *total = rescale.apply(*total, value);
                 }
             }
             softmax.normalise(sinks.map(|sinks| sinks[head]), &mut totals);
@@ -121,8 +131,9 @@ impl Pages {
         output
     }
 
-    /// A score sums over the head's elements in order, and a weighted value over the tokens in
-    /// order, so vector lanes can be tokens in the first and elements in the second.
+    /// Attends to the tokens of one tile. A score sums over the head's elements in order, and a
+    /// weighted value sums over the tokens in order, so a SIMD kernel can put tokens in its lanes
+    /// for the first sum and elements for the second.
     fn attend_tile(
         &self,
         first: usize,
@@ -130,7 +141,7 @@ impl Pages {
         head: usize,
         query: &[f32],
         attention: Attention,
-    ) -> (Softmax, Vec<f32>) {
+    ) -> (OnlineSoftmax, Vec<f32>) {
         let KvShape { key_size, value_size, .. } = self.shape;
         let product = |token: &Token| dot_float(&token.keys[head * key_size..], query);
         let products: Vec<f32> = tokens.iter().map(product).collect();
@@ -145,14 +156,16 @@ impl Pages {
     }
 }
 
-/// The weights of a tile's tokens from `first` on, given their keys' products with a query.
-fn weights(attention: Attention, first: usize, products: &[f32]) -> (Softmax, Vec<f32>) {
+/// Computes the unnormalised softmax weights of a tile's tokens from `first` on, given the products
+/// of their keys with a query.
+fn weights(attention: Attention, first: usize, products: &[f32]) -> (OnlineSoftmax, Vec<f32>) {
     let scores = products.iter().map(|product| product * attention.scale);
     let scores = scores.map(|score| attention.soft_cap.map_or(score, |cap| soft_cap(cap, score)));
     let max = scores.clone().fold(f32::NEG_INFINITY, f32::max);
-    let (weights, mut sums): (Vec<_>, _) = (scores.map(|it| exp(it - max)).collect(), [0.0; LANES]);
+    let weights: Vec<_> = scores.map(|score| exp(score - max)).collect();
+    let mut sums = [0.0; LANES];
     for (token, weight) in (first..).zip(&weights) {
         sums[token % LANES] += weight;
     }
-    (Softmax { max, sum: sum_lanes(sums) }, weights)
+    (OnlineSoftmax { max, sum: sum_lanes(sums) }, weights)
 }

@@ -9,9 +9,9 @@ mod weight;
 
 use self::attention::Pages;
 use self::delta::States;
-use self::packed::PackedPages;
+use self::packed::{PackedPages, PackedTable};
 use self::weight::Weight;
-use crate::arithmetic::{Encoding, activate, choose_experts, rms_norm, rotate, soft_cap};
+use crate::arithmetic::{Encoding, activate, apply_rope, rms_norm, select_experts, soft_cap};
 use crate::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
     FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterVectors,
@@ -22,7 +22,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Scalar;
 
-/// Rows of activations.
+/// A matrix of activations, with one row for each token.
 #[derive(Debug, Default)]
 pub struct Matrix(Vec<Vec<f32>>);
 
@@ -39,13 +39,13 @@ impl Matrix {
     }
 }
 
-fn run_network(network: &FeedForward<Weight>, input: &[Vec<f32>]) -> Vec<Vec<f32>> {
-    let mut inner = network.gate.multiply(input);
-    let up = network.up.multiply(input);
+fn run_mlp(mlp: &FeedForward<Weight>, input: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    let mut inner = mlp.gate.multiply(input);
+    let up = mlp.up.multiply(input);
     for (gate, &up) in inner.iter_mut().flatten().zip(up.iter().flatten()) {
-        *gate = activate(network.activation, *gate, up);
+        *gate = activate(mlp.activation, *gate, up);
     }
-    network.down.multiply(&inner)
+    mlp.down.multiply(&inner)
 }
 
 impl Backend for Scalar {
@@ -112,7 +112,9 @@ impl Backend for Scalar {
 
     fn add(&self, input: &Matrix, scale: f32, then: f32, output: &mut Matrix) {
         output.combine(Combine::Add { scale }, input.0.clone());
-        output.0.iter_mut().flatten().for_each(|value| *value *= then);
+        for value in output.0.iter_mut().flatten() {
+            *value *= then;
+        }
     }
 
     fn gate(&self, activation: Activation, gates: &Matrix, values: &mut Matrix) {
@@ -124,7 +126,9 @@ impl Backend for Scalar {
     }
 
     fn soft_cap(&self, cap: f32, values: &mut Matrix) {
-        values.0.iter_mut().flatten().for_each(|value| *value = soft_cap(cap, *value));
+        for value in values.0.iter_mut().flatten() {
+            *value = soft_cap(cap, *value);
+        }
     }
 
     fn rms_norm(&self, input: &Matrix, gain: &Matrix, epsilon: f32, output: &mut Matrix) {
@@ -155,17 +159,17 @@ impl Backend for Scalar {
     fn feed_forward(
         &self,
         input: &Matrix,
-        network: &FeedForward<Weight>,
+        mlp: &FeedForward<Weight>,
         combine: Combine,
         output: &mut Matrix,
     ) {
-        output.combine(combine, run_network(network, &input.0));
+        output.combine(combine, run_mlp(mlp, &input.0));
     }
 
     fn rope(&self, rope: &Rope, cos_sin: &Matrix, heads: &mut Matrix) {
         assert_eq!(cos_sin.0.len(), heads.0.len(), "each row has its cosines and sines");
         for (cos_sin, row) in cos_sin.0.iter().zip(&mut heads.0) {
-            rotate(rope, cos_sin, row);
+            apply_rope(rope, cos_sin, row);
         }
     }
 
@@ -184,7 +188,9 @@ impl Backend for Scalar {
     }
 
     fn hadamard(&self, size: usize, values: &mut Matrix) {
-        values.0.iter_mut().for_each(|row| crate::arithmetic::hadamard(size, row));
+        for row in &mut values.0 {
+            crate::arithmetic::hadamard(size, row);
+        }
     }
 
     fn attention(
@@ -199,10 +205,13 @@ impl Backend for Scalar {
         output.0.clear();
         let sinks = sinks.map(|sinks| &sinks.0[0][..]);
         for (index, span) in batch.spans().enumerate() {
-            let pages =
-                (span.pages, packed.as_ref().map(|it| (it.pages, it.batch.span(index).pages)));
+            let packed = packed.as_ref().map(|packed| PackedTable {
+                pool: packed.pages,
+                pages: packed.batch.span(index).pages,
+            });
             for (position, row) in (span.position..).zip(span.rows) {
-                output.0.push(kv.attend(attention, pages, position, &queries.0[row], sinks));
+                let queries = &queries.0[row];
+                output.0.push(kv.attend(attention, span.pages, packed, position, queries, sinks));
             }
         }
     }
@@ -256,7 +265,7 @@ impl Backend for Scalar {
     ) {
         *routes = vec![Vec::new(); logits.0.len()];
         for (logits, routes) in logits.0.iter().zip(routes) {
-            choose_experts(router, rows.map(|row| &row.0[0][..]), logits, &mut Vec::new(), routes);
+            select_experts(router, rows.map(|row| &row.0[0][..]), logits, &mut Vec::new(), routes);
         }
     }
 
@@ -276,7 +285,7 @@ impl Backend for Scalar {
         let mut results = Vec::new();
         for (row, routes) in input.0.chunks(1).zip(routes) {
             for route in routes {
-                results.extend(run_network(&experts[route.expert as usize], row).concat());
+                results.extend(run_mlp(&experts[route.expert as usize], row).concat());
             }
         }
         self.combine_experts(routes, &results, combine, output);
@@ -290,15 +299,15 @@ impl Backend for Scalar {
         output: &mut Matrix,
     ) {
         let columns = results.len() / routes.concat().len();
-        let mut mixed = vec![vec![0.0; columns]; routes.len()];
+        let mut totals = vec![vec![0.0; columns]; routes.len()];
         let mut results = results.chunks(columns);
-        for (routes, sums) in routes.iter().zip(&mut mixed) {
+        for (routes, sums) in routes.iter().zip(&mut totals) {
             for (route, result) in routes.iter().zip(&mut results) {
                 for (sum, value) in sums.iter_mut().zip(result) {
                     *sum = value.mul_add(route.weight, *sum);
                 }
             }
         }
-        output.combine(combine, mixed);
+        output.combine(combine, totals);
     }
 }

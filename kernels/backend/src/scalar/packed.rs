@@ -1,26 +1,34 @@
-//! Packed pages, a code at a time.
+//! Packed KV pages, which are read one code at a time.
 
 use half::f16;
 
 use crate::arithmetic::{Factors, Side, pack_block};
 use crate::{PAGE_TOKENS, PackedShape};
 
-/// One layer's packed pages. A page is empty until written.
+/// One layer's pool of packed pages. A page is empty until it is written.
 #[derive(Debug)]
 pub struct PackedPages {
     pub(super) shape: PackedShape,
     pub(super) pages: Vec<Vec<u8>>,
 }
 
+/// One sequence's page table in a pool of packed pages.
+#[derive(Clone, Copy)]
+pub(super) struct PackedTable<'a> {
+    pub pool: &'a PackedPages,
+    pub pages: &'a [u32],
+}
+
 impl PackedPages {
-    /// `element` gives one, from whether it is of the keys, its token, and its place in that row.
+    /// Packs a page. `element(is_key, token, column)` gives one of its keys' or values' elements.
     pub(super) fn pack(&mut self, page: u32, element: impl Fn(bool, usize, usize) -> f32) {
         let PackedShape { heads, keys, values } = self.shape;
         let bytes = &mut self.pages[page as usize];
         bytes.clear();
         for (head, side) in (0..heads).flat_map(|head| [(head, keys), (head, values)]) {
-            for first in (head * side.size..(head + 1) * side.size).step_by(side.run) {
-                let (rows, lanes) = side.block();
+            for first in (head * side.size..(head + 1) * side.size).step_by(side.block_channels) {
+                let rows = side.rows();
+                let lanes = side.lanes();
                 let at = |index: usize| match (side.is_keys, index / lanes, index % lanes) {
                     (true, channel, token) | (false, token, channel) => {
                         element(side.is_keys, token, first + channel)
@@ -34,23 +42,25 @@ impl PackedPages {
         }
     }
 
-    /// A query's product with each key of a page.
+    /// Returns a query's product with each key of a page.
     pub(super) fn score(&self, page: u32, head: usize, query: &[f32]) -> Vec<f32> {
         let side = self.shape.keys;
         let mut scores = vec![0.0; PAGE_TOKENS];
         let blocks = self.head(page, head).chunks(side.block_bytes());
-        for (query, block) in query.chunks(side.run).zip(blocks) {
+        for (query, block) in query.chunks(side.block_channels).zip(blocks) {
             multiply(side, block, query, &mut scores);
         }
         scores
     }
 
-    /// The sum of a page's values, with a weight for each token.
-    pub(super) fn weigh(&self, page: u32, head: usize, weights: &[f32]) -> Vec<f32> {
+    /// Returns the sum of a page's values, given a weight for each token.
+    pub(super) fn sum_values(&self, page: u32, head: usize, weights: &[f32]) -> Vec<f32> {
         let PackedShape { keys, values: side, .. } = self.shape;
         let bytes = &self.head(page, head)[keys.bytes()..];
         let mut totals = vec![0.0; side.size];
-        for (totals, block) in totals.chunks_mut(side.run).zip(bytes.chunks(side.block_bytes())) {
+        for (totals, block) in
+            totals.chunks_mut(side.block_channels).zip(bytes.chunks(side.block_bytes()))
+        {
             multiply(side, block, weights, totals);
         }
         totals
@@ -84,13 +94,13 @@ mod tests {
     use crate::arithmetic::hadamard;
     use crate::{Codec, KvFloat, KvShape};
 
-    /// Noise, in which some tokens and some channels are louder.
+    /// Returns noise in which some tokens and some channels are larger than the rest.
     fn element(_: bool, token: usize, channel: usize) -> f32 {
         let noise = libm::sinf((token * 193 + channel * channel * 7 + token * channel) as f32);
         f16::from_f32(noise * (1 + token % 5) as f32 * (1 + channel % 3) as f32).into()
     }
 
-    /// The root mean square error of all keys and values, relative to their own.
+    /// Returns the root mean square error of the keys and values, relative to their magnitude.
     fn error(codec: Codec, size: usize) -> f32 {
         let key_size = size;
         let value_size = size;
@@ -106,7 +116,7 @@ mod tests {
             (0..).map(move |token| element(true, token, channel)).zip(scores)
         });
         let values = (0..PAGE_TOKENS).step_by(9).flat_map(|token| {
-            let totals = pages.weigh(0, 0, &unit(token, PAGE_TOKENS));
+            let totals = pages.sum_values(0, 0, &unit(token, PAGE_TOKENS));
             (0..).map(move |channel| element(false, token, channel)).zip(totals)
         });
         let add = |(errors, all), (a, b): (f32, f32)| (errors + (a - b) * (a - b), all + a * a);
@@ -133,9 +143,12 @@ mod tests {
             let mut values = vec![0.0; size];
             values[5] = 3.0;
             hadamard(size, &mut values);
-            assert!(values.iter().all(|it| (it.abs() * (size as f32).sqrt() - 3.0).abs() < 1e-5));
+            assert!(
+                values.iter().all(|value| (value.abs() * (size as f32).sqrt() - 3.0).abs() < 1e-5)
+            );
             hadamard(size, &mut values);
-            let errors = values.iter().enumerate().map(|(at, it)| it - 3.0 * f32::from(at == 5));
+            let errors =
+                values.iter().enumerate().map(|(at, value)| value - 3.0 * f32::from(at == 5));
             assert!(errors.map(f32::abs).all(|error| error < 1e-5));
         }
     }

@@ -1,4 +1,4 @@
-//! The reference against the textbook formulas in f64.
+//! Checks the scalar reference against the textbook formulas in f64.
 
 use covey_formats::{BlockType, dequantize, quantize};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
@@ -17,7 +17,7 @@ fn matrix(values: &[f32], columns: usize) -> Matrix {
     matrix
 }
 
-/// A weight of 32 by 32, and the values that it holds.
+/// Returns a weight of 32 by 32, and the values that it holds.
 fn weight(ty: BlockType, seed: u64) -> (Weight, Vec<f32>) {
     let mut values = noise(seed, 32 * 32);
     let mut bytes = vec![];
@@ -55,7 +55,7 @@ fn a_product_is_added_to_the_residual_at_its_scale() {
 
 #[test]
 fn experts_are_weighted_by_a_softmax_of_the_chosen() {
-    let network = |seed: u64| {
+    let mlp = |seed: u64| {
         let [gate, up, down] = [0, 1, 2].map(|part| weight(BlockType::F32, 3 * seed + part).0);
         FeedForward { gate, up, down, activation: Activation::Silu }
     };
@@ -71,7 +71,7 @@ fn experts_are_weighted_by_a_softmax_of_the_chosen() {
     let mut output = Scalar.new_buffer();
     let router = Router::plain(2, Gating::SoftmaxOfTopK);
     Scalar.route(router, RouterVectors::NONE, &matrix(&[0.0, -1.0, 3f32.ln()], 3), &mut routes);
-    let experts = [0, 1, 2].map(network);
+    let experts = [0, 1, 2].map(mlp);
     Scalar.experts(&matrix(&input, 32), &routes, &experts, Combine::Replace, &mut output);
     let both = by_hand(0).into_iter().zip(by_hand(2));
     assert_near(&output.0[0], &both.map(|(a, b)| 0.25 * a + 0.75 * b).collect::<Vec<_>>(), 1e-4);

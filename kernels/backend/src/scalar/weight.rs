@@ -9,7 +9,7 @@ pub struct Weight {
     shape: WeightShape,
     encoding: Encoding,
     bytes: Vec<u8>,
-    /// Empty if it has none.
+    /// One bias for each row, or nothing if the weight has no bias.
     pub(super) bias: Vec<f32>,
 }
 
@@ -55,7 +55,9 @@ impl Weight {
             }
         }
         for output in &mut outputs {
-            output.iter_mut().zip(&self.bias).for_each(|(product, bias)| *product += bias);
+            for (product, bias) in output.iter_mut().zip(&self.bias) {
+                *product += bias;
+            }
         }
         outputs
     }

@@ -1,5 +1,5 @@
-//! The gated delta rule for one head. Its state is panels with an element of the values in each lane
-//! and a column for each element of a key.
+//! The gated delta rule for one head. The head's state is stored as panels, with a lane for each
+//! element of a value and a column for each element of a key.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::matrix::{LINE_BYTES, Matrix};
 use crate::pool::Tile;
 use crate::simd::{MAX_WIDTH, Simd};
 
-/// One value head, over the rows of one span.
+/// The work of one value head over the rows of one span.
 pub struct DeltaHead<'a> {
     pub shape: DeltaShape,
     pub inputs: &'a DeltaInputs<'a, Matrix>,
@@ -21,21 +21,21 @@ pub struct DeltaHead<'a> {
     pub head: usize,
 }
 
-/// The tile has the span's rows, from 0.
+/// Advances the head's state through the rows. Row 0 of `output` is the first of those rows.
 #[inline(always)]
 pub fn run<S: Simd>(simd: S, work: &DeltaHead<'_>, state: &mut [f32], output: &mut Tile<'_, f32>) {
     let DeltaHead { shape, inputs, convolved, head, .. } = *work;
     let DeltaShape { key_heads, key_size, value_size, .. } = shape;
     let lanes = 2 * S::WIDTH;
-    for (place, row) in work.rows.clone().enumerate() {
+    for (output_row, row) in work.rows.clone().enumerate() {
         let alpha = inputs.alphas.row(row)[head] + inputs.decay.row(1)[head];
         let gates = DeltaGates::new(inputs.decay.row(0)[head], alpha, inputs.betas.row(row)[head]);
-        let mixed = convolved.row(row);
-        let own = head % key_heads * key_size;
-        let query = &mixed[own..][..key_size];
-        let key = &mixed[key_heads * key_size + own..][..key_size];
-        let values = &mixed[2 * key_heads * key_size + head * value_size..][..value_size];
-        let runs = values.chunks(lanes).zip(output.row(place).chunks_mut(lanes));
+        let qkv = convolved.row(row);
+        let key_start = head % key_heads * key_size;
+        let query = &qkv[key_start..][..key_size];
+        let key = &qkv[key_heads * key_size + key_start..][..key_size];
+        let values = &qkv[2 * key_heads * key_size + head * value_size..][..value_size];
+        let runs = values.chunks(lanes).zip(output.row(output_row).chunks_mut(lanes));
         for (panel, (values, output)) in state.chunks_exact_mut(key_size * lanes).zip(runs) {
             let mut padded = [0.0; 2 * MAX_WIDTH];
             padded[..values.len()].copy_from_slice(values);
@@ -45,7 +45,7 @@ pub fn run<S: Simd>(simd: S, work: &DeltaHead<'_>, state: &mut [f32], output: &m
     }
 }
 
-/// Replaces `values` with the panel's outputs.
+/// Applies one token to a panel of the state, and replaces `values` with the panel's outputs.
 #[inline(always)]
 fn update<S: Simd>(
     simd: S,
@@ -71,17 +71,17 @@ fn update<S: Simd>(
     let mut changes = recalled;
     unrolled!(half in [0, 1] {
         let values = simd.load(&values[half * S::WIDTH..]);
-        let missed = simd.mul_add(recalled[half], simd.splat(-gates.keep), values);
-        changes[half] = simd.mul(missed, simd.splat(gates.write));
+        let delta = simd.mul_add(recalled[half], simd.splat(-gates.decay), values);
+        changes[half] = simd.mul(delta, simd.splat(gates.beta));
     });
     for ((column, &key), &query) in panel.chunks_exact_mut(2 * S::WIDTH).zip(key).zip(query) {
         unrolled!(half in [0, 1] {
-            let place = &mut column[half * S::WIDTH..];
-            let kept = simd.mul(simd.load(place), simd.splat(gates.keep));
-            let weights = simd.mul_add(simd.splat(key), changes[half], kept);
-            simd.store(weights, place);
-            outputs[half] = simd.mul_add(weights, simd.splat(query), outputs[half]);
-        });
+                    let state = &mut column[half * S::WIDTH..];
+        let kept = simd.mul(simd.load(state), simd.splat(gates.decay));
+        let weights = simd.mul_add(simd.splat(key), changes[half], kept);
+        simd.store(weights, state);
+                    outputs[half] = simd.mul_add(weights, simd.splat(query), outputs[half]);
+                });
     }
     simd.store(outputs[0], values);
     simd.store(outputs[1], &mut values[S::WIDTH..]);

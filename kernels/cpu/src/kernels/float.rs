@@ -1,10 +1,10 @@
-//! A float panel times a few rows: the twin of `arithmetic::dot_float`.
+//! Multiplies a float panel by a few rows. This is the SIMD version of `arithmetic::dot_float`.
 
 use super::{PREFETCH_BYTES, Sums};
 use crate::matrix::LINE_BYTES;
 use crate::simd::Simd;
 
-/// A type of float that widens to f32.
+/// A float type that widens to f32 as it is loaded.
 pub trait Element {
     const BYTES: usize;
 
@@ -27,13 +27,13 @@ macro_rules! elements {
 }
 
 elements! {
-    Single, 4, |simd, bytes| simd.as_float(simd.load_bytes(bytes));
-    Half, 2, |simd, bytes| simd.load_f16(bytes);
-    Brain, 2, |simd, bytes| simd.load_bf16(bytes);
+    F32, 4, |simd, bytes| simd.as_float(simd.load_bytes(bytes));
+    F16, 2, |simd, bytes| simd.load_f16(bytes);
+    Bf16, 2, |simd, bytes| simd.load_bf16(bytes);
 }
 
-/// Adds a column to `sums` for each value of the rows, which have the same length. A column has
-/// `lanes` elements; the sums of lanes beyond those mean nothing.
+/// Adds the panel's product with each row to `sums`. The rows have the same length. A column of the
+/// panel has `lanes` elements, and the sums of any further lanes are garbage.
 #[inline(always)]
 pub fn multiply<S: Simd, E: Element, const T: usize>(
     simd: S,

@@ -5,26 +5,28 @@ use covey_backend::arithmetic::{BLOCK, InputBlock};
 
 use crate::matrix::Matrix;
 
-/// An [`InputBlock`], with the sums that zero points and offsets multiply.
+/// An [`InputBlock`], together with the sums of its codes that a weight's zero points and offsets
+/// multiply.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Input {
-    /// Four codes each.
+pub struct Q8Block {
+    /// The codes, four to a word.
     pub quads: [i32; BLOCK / 4],
     pub scale: f32,
     /// The sum of the codes, times the scale.
     pub scaled_sum: f32,
     /// The sum of the codes, negated.
     pub minus_sum: i32,
-    /// The same of the first 16.
+    /// The sum of the first 16 codes, negated.
     pub minus_first_half: i32,
 }
 
-impl Input {
-    /// The twin of [`InputBlock::quantize`], in a form that compilers vectorise.
+impl Q8Block {
+    /// Does what [`InputBlock::quantize`] does, in a form that compilers vectorise.
     #[inline(always)]
     pub(super) fn quantize(&mut self, values: &[f32; BLOCK]) {
-        /// Adding it rounds to an integer, which is then the difference of the two's bits.
+        /// Adding this rounds a float to an integer, which is then the difference between the bits
+        /// of the sum and of this constant.
         const ROUNDER: f32 = 12_582_912.0;
         let mut largest = 0;
         for value in values {
@@ -53,12 +55,14 @@ impl Input {
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
     pub floats: &'a Matrix,
-    /// The same rows, if any weight is quantized.
-    pub quantized: &'a [Input],
-    /// The row of input for each row of output, where they differ.
+    /// The same rows as int8 blocks. This is empty unless a weight is quantized.
+    pub quantized: &'a [Q8Block],
+    /// The input row behind each output row, if the rows are gathered.
     pub sources: Option<&'a [u32]>,
-    /// The first of the columns that count, and how many they are.
-    pub columns: (usize, usize),
+    /// The first of the columns that the weight multiplies.
+    pub first_column: usize,
+    /// The number of columns that the weight multiplies.
+    pub columns: usize,
 }
 
 impl<'a> Operand<'a> {
@@ -69,12 +73,12 @@ impl<'a> Operand<'a> {
 
     #[inline(always)]
     pub(super) fn float_row(&self, row: usize) -> &'a [f32] {
-        &self.floats.row(self.source(row))[self.columns.0..][..self.columns.1]
+        &self.floats.row(self.source(row))[self.first_column..][..self.columns]
     }
 
     #[inline(always)]
-    pub(super) fn quantized_row(&self, row: usize) -> &'a [Input] {
-        let first = self.source(row) * self.floats.columns + self.columns.0;
-        &self.quantized[first / BLOCK..][..self.columns.1 / BLOCK]
+    pub(super) fn quantized_row(&self, row: usize) -> &'a [Q8Block] {
+        let first = self.source(row) * self.floats.columns + self.first_column;
+        &self.quantized[first / BLOCK..][..self.columns / BLOCK]
     }
 }

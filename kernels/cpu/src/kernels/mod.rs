@@ -1,14 +1,15 @@
 //! The inner loops, written once over [`Simd`]. Each does a piece of an operation on one thread.
 //!
-//! - `input`: activations as int8.
-//! - `quantized`, `float`: a panel times a few rows.
-//! - `product`: a panel times any number of rows, into a tile.
-//! - `attention`: some queries over the pages of one KV head.
-//! - `codes`: a packed tile of keys or values times a few vectors.
-//! - `delta`: one head's recurrence.
-//! - `probes`: loops that only read, or only multiply.
+//! - `input`: activations, quantized to int8.
+//! - `quantized`, `float`: the microkernels, which multiply a panel by a few rows.
+//! - `matmul`: a weight's product with any number of rows, into a tile of the output.
+//! - `attention`: the queries of one KV head, over its pages.
+//! - `packed_kv`: a packed tile of keys or values, times a few vectors.
+//! - `delta`: one head's Gated DeltaNet recurrence.
+//! - `probes`: loops that only read or only multiply, for the roofline.
 
-/// Repeats a statement with `$index` as each constant, where a loop might be left rolled.
+/// Repeats a block with `$index` bound to each constant, for loops that the compiler might not
+/// unroll.
 macro_rules! unrolled {
     ($index:ident in [$($value:literal),*] $body:block) => {$({
         let $index: usize = $value;
@@ -27,28 +28,30 @@ macro_rules! compiled {
 }
 
 mod attention;
-mod codes;
+
 mod delta;
 mod float;
 mod input;
+mod matmul;
+mod packed_kv;
 mod probes;
-mod product;
 mod quantized;
 
 use std::ops::Range;
 
-use crate::products::Routes;
-pub use attention::{PARTIAL_HEAD, Queries};
+pub use attention::{PARTIAL_HEADER_LEN, PackedTable, Queries};
 use covey_backend::arithmetic::{
-    Side, activate, choose_experts, convolve, hadamard, pack_block, rms_norm, rotate, soft_cap,
+    Side, activate, apply_rope, causal_conv, hadamard, pack_block, rms_norm, select_experts,
+    soft_cap,
 };
 use covey_backend::{Activation, Combine, DeltaShape, Rope, Router, RouterVectors};
 pub use delta::DeltaHead;
-pub use input::{Input, Operand};
+pub use input::{Operand, Q8Block};
 pub use probes::READ_PATTERNS;
 
 use crate::matrix::Aligned;
 use crate::pool::Tile;
+use crate::routes::Routes;
 use crate::simd::Simd;
 use crate::weight::Weight;
 
@@ -56,7 +59,7 @@ use crate::weight::Weight;
 /// is fastest at 1 KiB and Zen 5 at 4. For eight, Zen 5 is twice as fast at 8 KiB as at 1.
 const PREFETCH_BYTES: usize = 2048;
 
-/// What a thread's kernels reuse.
+/// The scratch space that one thread's kernels reuse.
 #[derive(Default)]
 pub struct Scratch {
     pub panel: Aligned<u8>,
@@ -64,12 +67,14 @@ pub struct Scratch {
     pub attention: attention::Scratch,
 }
 
-/// One instruction set's kernels.
+/// The kernels of one instruction set, behind a trait object so that the rest of the crate is
+/// compiled once.
 pub trait Kernels: Send + Sync {
-    /// The rows of a panel.
+    /// The number of weight rows in a panel, which is two vectors' worth of lanes.
     fn lanes(&self) -> usize;
 
-    fn quantize(&self, values: &[f32], inputs: &mut [Input]);
+    /// Quantizes activations to int8 blocks.
+    fn quantize(&self, values: &[f32], inputs: &mut [Q8Block]);
 
     /// Computes a tile of `input` times `weight`, whose columns are whole panels of the weight.
     fn multiply(
@@ -81,7 +86,7 @@ pub trait Kernels: Send + Sync {
         scratch: &mut Aligned<u8>,
     );
 
-    /// There is a gate for each value, or one for all.
+    /// Applies a gated activation. `gates` has one gate for each value, or one for all of them.
     fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]);
 
     fn soft_cap(&self, cap: f32, values: &mut [f32]);
@@ -94,7 +99,7 @@ pub trait Kernels: Send + Sync {
         routes: &mut Routes,
     );
 
-    fn convolve(
+    fn causal_conv(
         &self,
         shape: DeltaShape,
         weights: &[f32],
@@ -108,14 +113,14 @@ pub trait Kernels: Send + Sync {
 
     fn rms_norm(&self, row: &[f32], gain: &[f32], epsilon: f32, output: &mut [f32]);
 
-    fn rotate(&self, rope: &Rope, cos_sin: &[f32], row: &mut [f32]);
+    fn apply_rope(&self, rope: &Rope, cos_sin: &[f32], row: &mut [f32]);
 
     fn hadamard(&self, size: usize, row: &mut [f32]);
 
     fn pack_block(&self, side: Side, matrix: &mut [f32], scratch: &mut [f32], block: &mut [u8]);
 
-    /// Each query's partial result over these tiles: its softmax's maximum and sum, in a head of
-    /// [`PARTIAL_HEAD`] values, and then its weighted values.
+    /// Returns each query's partial result over these tiles: its softmax's maximum and sum in a
+    /// header of [`PARTIAL_HEADER_LEN`] values, and then its weighted values.
     fn attend<'a>(
         &self,
         queries: &Queries<'_>,
@@ -131,10 +136,10 @@ pub trait Kernels: Send + Sync {
         output: &mut [f32],
     );
 
-    /// Reads all of `bytes`, in the pattern of this index, below [`probes::READ_PATTERNS`].
+    /// Reads all of `bytes` in one of the [`READ_PATTERNS`] access patterns.
     fn read_memory(&self, bytes: &[u8], pattern: usize);
 
-    /// Runs independent integer dots on registers, and returns the operations done.
+    /// Runs independent integer dot products on registers, and returns the number of operations.
     fn spin_dots(&self, rounds: usize) -> usize;
 }
 
@@ -143,7 +148,7 @@ impl<S: Simd> Kernels for S {
         2 * S::WIDTH
     }
 
-    fn quantize(&self, values: &[f32], inputs: &mut [Input]) {
+    fn quantize(&self, values: &[f32], inputs: &mut [Q8Block]) {
         compiled!(self, {
             for (input, values) in inputs.iter_mut().zip(values.as_chunks().0) {
                 input.quantize(values);
@@ -159,7 +164,7 @@ impl<S: Simd> Kernels for S {
         tile: &mut Tile<'_, f32>,
         scratch: &mut Aligned<u8>,
     ) {
-        product::multiply(*self, weight, input, combine, tile, scratch);
+        matmul::multiply(*self, weight, input, combine, tile, scratch);
     }
 
     fn gate(&self, activation: Activation, gates: &[f32], values: &mut [f32]) {
@@ -204,18 +209,18 @@ impl<S: Simd> Kernels for S {
     ) {
         compiled!(
             self,
-            choose_experts(router, rows, logits, &mut routes.scores, &mut routes.choices)
+            select_experts(router, rows, logits, &mut routes.scores, &mut routes.choices)
         );
     }
 
-    fn convolve(
+    fn causal_conv(
         &self,
         shape: DeltaShape,
         weights: &[f32],
         rows: &mut dyn Iterator<Item = &[f32]>,
         output: &mut [f32],
     ) {
-        compiled!(self, convolve(shape, weights, rows, output));
+        compiled!(self, causal_conv(shape, weights, rows, output));
     }
 
     fn delta_rule(&self, work: &DeltaHead<'_>, state: &mut [f32], output: &mut Tile<'_, f32>) {
@@ -238,8 +243,8 @@ impl<S: Simd> Kernels for S {
         });
     }
 
-    fn rotate(&self, rope: &Rope, cos_sin: &[f32], row: &mut [f32]) {
-        compiled!(self, rotate(rope, cos_sin, row));
+    fn apply_rope(&self, rope: &Rope, cos_sin: &[f32], row: &mut [f32]) {
+        compiled!(self, apply_rope(rope, cos_sin, row));
     }
 
     fn hadamard(&self, size: usize, row: &mut [f32]) {
@@ -280,16 +285,20 @@ impl<S: Simd> Kernels for S {
 /// A panel's sums for `T` rows of input.
 type Sums<S, const T: usize> = [[<S as Simd>::F; 2]; T];
 
-/// Work on `T` consecutive rows at once, which is compiled for each size of register tile.
-trait PerRows {
+/// Work on `T` consecutive rows at once. It is compiled for each size of register tile.
+trait RegisterTileWork {
     fn with<const T: usize>(&mut self, first: usize);
 }
 
 /// Covers `rows` with the largest register tiles that fit.
 #[inline(always)]
-fn in_register_tiles<S: Simd>(simd: S, mut rows: Range<usize>, work: &mut impl PerRows) {
+fn in_register_tiles<S: Simd>(simd: S, mut rows: Range<usize>, work: &mut impl RegisterTileWork) {
     #[inline(always)]
-    fn run<const T: usize>(simd: impl Simd, first: usize, work: &mut impl PerRows) -> usize {
+    fn run<const T: usize>(
+        simd: impl Simd,
+        first: usize,
+        work: &mut impl RegisterTileWork,
+    ) -> usize {
         simd.enter(
             #[inline(always)]
             || work.with::<T>(first),
@@ -298,10 +307,10 @@ fn in_register_tiles<S: Simd>(simd: S, mut rows: Range<usize>, work: &mut impl P
     }
     while !rows.is_empty() {
         rows.start += match rows.len() {
-            8.. if const { S::TOKENS >= 8 } => run::<8>(simd, rows.start, work),
-            4.. if const { S::TOKENS >= 4 } => run::<4>(simd, rows.start, work),
-            3 if const { S::TOKENS >= 3 } => run::<3>(simd, rows.start, work),
-            2 if const { S::TOKENS >= 2 } => run::<2>(simd, rows.start, work),
+            8.. if const { S::TILE_ROWS >= 8 } => run::<8>(simd, rows.start, work),
+            4.. if const { S::TILE_ROWS >= 4 } => run::<4>(simd, rows.start, work),
+            3 if const { S::TILE_ROWS >= 3 } => run::<3>(simd, rows.start, work),
+            2 if const { S::TILE_ROWS >= 2 } => run::<2>(simd, rows.start, work),
             _ => run::<1>(simd, rows.start, work),
         };
     }

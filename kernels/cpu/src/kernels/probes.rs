@@ -1,20 +1,36 @@
-//! Loops that only read, or only multiply, for measuring a machine's limits.
+//! Loops that only read, or only multiply, to measure the machine's roofline.
 
 use std::hint::black_box;
 
 use crate::matrix::LINE_BYTES;
 use crate::simd::Simd;
 
-/// The streams read at once, and how far ahead they are prefetched.
-const PATTERNS: [(usize, usize); 6] = [(1, 0), (1, 1024), (1, 2048), (2, 1024), (4, 0), (4, 1024)];
+/// One way to read memory.
+#[derive(Clone, Copy)]
+struct Pattern {
+    /// The number of sequential streams that are read at once.
+    streams: usize,
+    /// How far ahead each stream is prefetched, or 0 for no prefetching.
+    prefetch_bytes: usize,
+}
+
+const PATTERNS: [Pattern; 6] = [
+    Pattern { streams: 1, prefetch_bytes: 0 },
+    Pattern { streams: 1, prefetch_bytes: 1024 },
+    Pattern { streams: 1, prefetch_bytes: 2048 },
+    Pattern { streams: 2, prefetch_bytes: 1024 },
+    Pattern { streams: 4, prefetch_bytes: 0 },
+    Pattern { streams: 4, prefetch_bytes: 1024 },
+];
 pub const READ_PATTERNS: usize = PATTERNS.len();
 
-/// More dots in flight than any CPU's latency times its width.
+/// The number of independent dot products in flight, which exceeds any CPU's latency times its
+/// issue width.
 const CHAINS: usize = 12;
 
 pub fn read<S: Simd>(simd: S, bytes: &[u8], pattern: usize) {
     const STEP_BYTES: usize = 4 * LINE_BYTES;
-    let (streams, ahead) = PATTERNS[pattern];
+    let Pattern { streams, prefetch_bytes } = PATTERNS[pattern];
     let steps = bytes.as_chunks::<STEP_BYTES>().0;
     simd.enter(
         #[inline(always)]
@@ -24,8 +40,10 @@ pub fn read<S: Simd>(simd: S, bytes: &[u8], pattern: usize) {
             for index in 0..len {
                 for stream in 0..streams {
                     let step = &steps[stream * len + index];
-                    for line in step.chunks_exact(LINE_BYTES).filter(|_| ahead > 0) {
-                        simd.prefetch(line.as_ptr().wrapping_add(ahead));
+                    if prefetch_bytes > 0 {
+                        for line in step.chunks_exact(LINE_BYTES) {
+                            simd.prefetch(line.as_ptr().wrapping_add(prefetch_bytes));
+                        }
                     }
                     for vector in step.chunks_exact(4 * S::WIDTH) {
                         seen = simd.or(seen, simd.load_bytes(vector));
@@ -44,7 +62,8 @@ pub fn dots<S: Simd>(simd: S, rounds: usize) -> usize {
             let (mut sums, inputs) = black_box(([simd.splat_int(1); CHAINS], simd.splat_int(3)));
             for _ in 0..rounds {
                 for sum in &mut sums {
-                    // A constant product could be moved out of the loop.
+                    // The sum is also a factor, since the compiler could hoist a constant product
+                    // out of the loop.
                     *sum = simd.dot(4, *sum, *sum, inputs);
                 }
             }

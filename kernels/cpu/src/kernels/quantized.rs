@@ -1,44 +1,47 @@
-//! A quantized panel times a few rows: the twin of `arithmetic::dot_quantized`.
+//! Multiplies a quantized panel by a few rows. This is the SIMD version of
+//! `arithmetic::dot_quantized`.
 
-use super::{Input, PREFETCH_BYTES, Sums};
+use super::{PREFETCH_BYTES, Q8Block, Sums};
 use crate::matrix::LINE_BYTES;
 use crate::simd::Simd;
-use crate::weight::layout::{Codes, Fixed, Layout, QUADS, Scales};
+use crate::weight::layout::{Codes, ConstLayout, Layout, QUADS, Scales};
 
-/// One record of a panel, with its head.
+/// One record of a panel, with the header that it shares with its neighbours.
 #[derive(Clone, Copy)]
 struct Record<'a, S> {
     simd: S,
     layout: Layout,
-    head: &'a [u8],
+    header: &'a [u8],
     bytes: &'a [u8],
 }
 
 impl<S: Simd> Record<'_, S> {
-    /// Where half of a field of `size` bytes a row starts.
+    /// Returns the offset of one vector of a field. The field is at `at` in a row's record, and
+    /// takes `size` bytes of it.
     #[inline(always)]
-    fn place(at: usize, size: usize, half: usize) -> usize {
+    fn offset_of(at: usize, size: usize, half: usize) -> usize {
         (2 * at + half * size) * S::WIDTH
     }
 
     #[inline(always)]
     fn plane(self, index: usize, half: usize) -> S::I {
-        self.simd.load_bytes(&self.bytes[Self::place(4 * index, 4, half)..])
+        self.simd.load_bytes(&self.bytes[Self::offset_of(4 * index, 4, half)..])
     }
 
-    /// The bits of each byte that `mask` has, after a shift.
+    /// Shifts a plane, and keeps the bits of each byte that are set in `mask`.
     #[inline(always)]
     fn field(self, plane: S::I, shift: i32, mask: u8) -> S::I {
         let simd = self.simd;
         simd.and(simd.shift(plane, shift), simd.splat_int(i32::from_ne_bytes([mask; 4])))
     }
 
+    /// Unpacks the codes of one quad of columns, as unsigned bytes.
     #[inline(always)]
     fn codes(self, quad: usize, half: usize) -> S::I {
         if let Codes::Bytes = self.layout.codes {
             return self.plane(quad, half);
         }
-        let (bits, _) = self.layout.stored_bits();
+        let bits = self.layout.low_bits();
         let shift = (quad / bits * bits) as i32;
         let low = self.field(self.plane(quad % bits, half), -shift, (1 << bits) - 1);
         match self.layout.codes {
@@ -56,29 +59,29 @@ impl<S: Simd> Record<'_, S> {
         }
     }
 
-    /// A group's scale (term 0) or offset (term 1).
+    /// Loads a group's scale (term 0) or offset (term 1).
     #[inline(always)]
     fn term(self, group: usize, term: usize, half: usize) -> S::F {
         let simd = self.simd;
         let at = self.layout.term_at(group, term);
         match self.layout.scales {
-            Scales::F16 => simd.load_f16(&self.bytes[Self::place(at, 2, half)..]),
-            Scales::BF16 => simd.load_bf16(&self.bytes[Self::place(at, 2, half)..]),
+            Scales::F16 => simd.load_f16(&self.bytes[Self::offset_of(at, 2, half)..]),
+            Scales::BF16 => simd.load_bf16(&self.bytes[Self::offset_of(at, 2, half)..]),
             Scales::Unpacked => simd.as_float(self.plane(at / 4, half)),
             Scales::Factors | Scales::NibbleFactors => {
-                let mut factors = simd.load_i8(&self.bytes[Self::place(at, 1, half)..]);
+                let mut factors = simd.load_i8(&self.bytes[Self::offset_of(at, 1, half)..]);
                 if let Scales::NibbleFactors = self.layout.scales {
                     factors = simd.and(simd.shift(factors, -4 * term as i32), simd.splat_int(15));
                 }
-                let head = simd.load_f16(&self.head[Self::place(2 * term, 2, half)..]);
-                simd.mul(head, simd.to_float(factors))
+                let header = simd.load_f16(&self.header[Self::offset_of(2 * term, 2, half)..]);
+                simd.mul(header, simd.to_float(factors))
             }
         }
     }
 
-    /// The negated sum of a group's inputs.
+    /// Returns the negated sum of a group's input codes.
     #[inline(always)]
-    fn minus_sum(self, group: usize, input: &Input) -> i32 {
+    fn minus_sum(self, group: usize, input: &Q8Block) -> i32 {
         match (self.layout.scheme.groups, group) {
             (1, _) => input.minus_sum,
             (_, 0) => input.minus_first_half,
@@ -86,9 +89,9 @@ impl<S: Simd> Record<'_, S> {
         }
     }
 
-    /// A group's exact integer sums.
+    /// Computes a group's exact integer dot products.
     #[inline(always)]
-    fn dots<const T: usize>(self, group: usize, inputs: &[&Input; T]) -> [[S::I; 2]; T] {
+    fn dots<const T: usize>(self, group: usize, inputs: &[&Q8Block; T]) -> [[S::I; 2]; T] {
         let Self { simd, layout, .. } = self;
         let bits = layout.bits();
         let zero_point = layout.scheme.zero_point;
@@ -125,7 +128,12 @@ impl<S: Simd> Record<'_, S> {
     }
 
     #[inline(always)]
-    fn add_group<const T: usize>(self, group: usize, inputs: &[&Input; T], sums: &mut Sums<S, T>) {
+    fn add_group<const T: usize>(
+        self,
+        group: usize,
+        inputs: &[&Q8Block; T],
+        sums: &mut Sums<S, T>,
+    ) {
         let Self { simd, layout, .. } = self;
         let dots = self.dots(group, inputs);
         let scales = [self.term(group, 0, 0), self.term(group, 0, 1)];
@@ -151,12 +159,12 @@ impl<S: Simd> Record<'_, S> {
     }
 }
 
-/// The rows have the same length.
+/// Multiplies a panel by each row. The rows have the same length.
 #[inline(always)]
-pub fn multiply<S: Simd, L: Fixed, const T: usize>(
+pub fn multiply<S: Simd, L: ConstLayout, const T: usize>(
     simd: S,
     panel: &[u8],
-    mut rows: [&[Input]; T],
+    mut rows: [&[Q8Block]; T],
 ) -> Sums<S, T> {
     let layout = L::LAYOUT;
     let lanes = 2 * S::WIDTH;
@@ -166,9 +174,9 @@ pub fn multiply<S: Simd, L: Fixed, const T: usize>(
     }
     let mut sums = [[simd.splat(0.0); 2]; T];
     for index in 0..records {
-        let head = &panel[lanes * layout.head_at(index)..][..lanes * layout.head_bytes()];
+        let header = &panel[lanes * layout.header_at(index)..][..lanes * layout.header_bytes()];
         let bytes = &panel[lanes * layout.record_at(index)..][..lanes * layout.record_bytes()];
-        for line in 0..(head.len() + bytes.len()).div_ceil(LINE_BYTES) {
+        for line in 0..(header.len() + bytes.len()).div_ceil(LINE_BYTES) {
             simd.prefetch(bytes.as_ptr().wrapping_add(T * PREFETCH_BYTES + line * LINE_BYTES));
         }
         let mut inputs = [&rows[0][index]; T];
@@ -177,7 +185,7 @@ pub fn multiply<S: Simd, L: Fixed, const T: usize>(
         }
         unrolled!(group in [0, 1] {
             if group < layout.scheme.groups {
-                Record { simd, layout, head, bytes }.add_group(group, &inputs, &mut sums);
+                Record { simd, layout, header, bytes }.add_group(group, &inputs, &mut sums);
             }
         });
     }

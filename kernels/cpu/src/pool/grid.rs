@@ -1,4 +1,4 @@
-//! A matrix cut into tiles, which the items of a job write at once.
+//! An output matrix that is cut into tiles, which the items of a job write in parallel.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::slice;
 
 use super::Item;
 
-/// Consecutive runs of rows, from row 0.
+/// A partition of a matrix's rows into consecutive ranges, which are called bands.
 #[derive(Debug, Default)]
 pub struct Bands {
     ends: Vec<usize>,
@@ -17,16 +17,17 @@ impl Bands {
         self.ends.clear();
     }
 
-    /// Adds `rows` rows, in bands of `most` and a shorter last one.
-    pub fn push(&mut self, rows: usize, most: usize) {
+    /// Appends `rows` rows, in bands of `max_rows` and a shorter last one.
+    pub fn push(&mut self, rows: usize, max_rows: usize) {
         let start = self.rows();
-        self.ends.extend((1..=rows.div_ceil(most)).map(|band| start + rows.min(band * most)));
+        self.ends
+            .extend((1..=rows.div_ceil(max_rows)).map(|band| start + rows.min(band * max_rows)));
     }
 
     /// Replaces the bands with those of one [`push`](Self::push).
-    pub fn even(&mut self, rows: usize, most: usize) -> &Self {
+    pub fn even(&mut self, rows: usize, max_rows: usize) -> &Self {
         self.clear();
-        self.push(rows, most);
+        self.push(rows, max_rows);
         self
     }
 
@@ -43,8 +44,8 @@ impl Bands {
     }
 }
 
-/// Gives each item a tile: the items go across a band, and then to the next band. A grid serves one
-/// job at a time.
+/// Gives each work item a tile of a matrix. The items run across the first band, then across the
+/// next, and so on. A grid serves one job at a time.
 pub struct Grid<'a, T> {
     start: *mut T,
     columns: usize,
@@ -65,12 +66,12 @@ impl<'a, T> Grid<'a, T> {
         Self { start, columns, tile_columns, bands, items, values: PhantomData }
     }
 
-    /// Leaves the job's first `items` to other grids.
+    /// Shifts this grid's items, leaving the job's first `items` to other grids.
     pub fn after(self, items: usize) -> Self {
         Self { items: items..items + self.items.len(), ..self }
     }
 
-    /// The items that a job needs to reach every tile.
+    /// The number of items that a job needs to reach every tile.
     pub fn items(&self) -> usize {
         self.items.end
     }
@@ -83,7 +84,7 @@ impl<'a, T> Grid<'a, T> {
         self.tile_of(item)
     }
 
-    /// The item's tiles in two grids.
+    /// Returns the item's tile in this grid and its tile in another.
     pub fn tiles<'t>(&'t self, other: &'t Grid<'_, T>, item: &'t mut Item) -> [Tile<'t, T>; 2] {
         assert_ne!(self.start, other.start);
         [self.tile_of(item), other.tile_of(item)]
@@ -104,7 +105,7 @@ impl<'a, T> Grid<'a, T> {
     }
 }
 
-/// A rectangle of a matrix, which its holder alone may write.
+/// A rectangle of a matrix, which only its holder may write.
 pub struct Tile<'t, T> {
     start: *mut T,
     stride: usize,
@@ -129,7 +130,7 @@ impl<T> Tile<'_, T> {
         self.columns.clone()
     }
 
-    /// The tile's part of this row of the matrix.
+    /// Returns the tile's part of a row. `row` counts from the top of the whole matrix.
     #[inline(always)]
     pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(self.rows.contains(&row));

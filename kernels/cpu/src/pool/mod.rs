@@ -1,8 +1,8 @@
-//! The compute threads. The caller is one of them.
+//! The pool of compute threads, of which the calling thread is one.
 //!
-//! A job is a number of items. Each thread starts on its own run of them, so that it reads weights
-//! in one stream, and then takes from the others' runs. The caller waits only for items in progress:
-//! a thread that is slow, asleep or descheduled leaves its share to the rest.
+//! A job is a number of work items. Each thread starts on its own range of them, so that it reads
+//! weights in one stream, and then steals from the other threads' ranges. The caller waits only for
+//! items in progress, so a thread that is slow, asleep or descheduled leaves its share to the rest.
 
 #![expect(
     unsafe_code,
@@ -13,7 +13,6 @@ mod grid;
 #[cfg(windows)]
 mod throttling;
 
-use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -29,10 +28,11 @@ pub use grid::{Bands, Grid, Tile};
 const SPIN: Duration = Duration::from_micros(30);
 const YIELD: Duration = Duration::from_micros(500);
 
-/// A thread takes at most this fraction of a run at once.
+/// A thread takes at most one part in this many of what is left of a range at once.
 const SHARES: usize = 4;
 
-/// The gate's fields: the helpers inside the job, whether more may enter, and the job's number.
+/// The gate is one atomic word. From its low bits up, it holds the number of helpers inside the
+/// job, whether more may enter, and the job's number.
 const INSIDE: u64 = OPEN - 1;
 const OPEN: u64 = 1 << 24;
 const NEXT_JOB: u64 = OPEN << 1;
@@ -45,7 +45,7 @@ struct Job<'a, S> {
     work: &'a (dyn Fn(&mut Item, &mut S) + Sync),
 }
 
-/// Threads that each own a scratch `S`.
+/// A pool of threads, each of which owns scratch space of type `S`.
 pub struct Pool<S> {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
@@ -58,11 +58,11 @@ struct Shared {
     gate: AtomicU64,
     job: AtomicPtr<()>,
     has_panicked: AtomicBool,
-    is_over: AtomicBool,
+    is_shut_down: AtomicBool,
     cursors: Box<[Cursor]>,
 }
 
-/// How many items of one thread's run are taken.
+/// The number of items that have been taken from one thread's range.
 #[derive(Default)]
 #[repr(align(128))]
 struct Cursor(AtomicUsize);
@@ -73,7 +73,8 @@ impl<S: Default> Pool<S> {
         let shared = Arc::new(Shared { cursors, ..Shared::default() });
         let mut pool = Self { shared, helpers: Vec::new(), scratch: S::default() };
         for index in 1..threads {
-            let (shared, help): (_, fn(&Shared, usize)) = (pool.shared.clone(), Shared::help::<S>);
+            let shared = pool.shared.clone();
+            let help: fn(&Shared, usize) = Shared::help::<S>;
             let builder = thread::Builder::new().name(format!("compute-{index}"));
             pool.helpers.push(builder.spawn(move || help(&shared, index))?);
         }
@@ -84,20 +85,26 @@ impl<S: Default> Pool<S> {
         self.helpers.len() + 1
     }
 
-    /// Does `work` once for each of `items`, and returns when all are done.
+    /// Calls `work` once for each of `items` work items, and returns when all are done.
     pub fn run(&mut self, items: usize, work: &(dyn Fn(&mut Item, &mut S) + Sync)) {
         #[cfg(windows)]
         throttling::turn_off();
         if items <= 1 || self.helpers.is_empty() {
-            (0..items).for_each(|index| work(&mut Item(index), &mut self.scratch));
+            for index in 0..items {
+                work(&mut Item(index), &mut self.scratch);
+            }
             return;
         }
         let shared = &*self.shared;
         let job = Job { items, work };
-        shared.cursors.iter().for_each(|cursor| cursor.0.store(0, Relaxed));
+        for cursor in &shared.cursors {
+            cursor.0.store(0, Relaxed);
+        }
         shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.gate.fetch_add(NEXT_JOB + OPEN, Release);
-        self.helpers.iter().take(items - 1).for_each(|helper| helper.thread().unpark());
+        for helper in self.helpers.iter().take(items - 1) {
+            helper.thread().unpark();
+        }
         shared.work(&job, 0, &mut self.scratch);
         shared.gate.fetch_and(!OPEN, Relaxed);
         wait(|| shared.gate.load(Acquire) & INSIDE == 0, thread::yield_now);
@@ -107,7 +114,7 @@ impl<S: Default> Pool<S> {
 
 impl<S> Drop for Pool<S> {
     fn drop(&mut self) {
-        self.shared.is_over.store(true, Release);
+        self.shared.is_shut_down.store(true, Release);
         for helper in self.helpers.drain(..) {
             helper.thread().unpark();
             helper.join().ok();
@@ -116,6 +123,7 @@ impl<S> Drop for Pool<S> {
 }
 
 impl Shared {
+    /// Runs a helper thread, which joins each job at most once, until the pool is dropped.
     fn help<S: Default>(&self, thread: usize) {
         #[cfg(windows)]
         throttling::turn_off();
@@ -123,8 +131,11 @@ impl Shared {
         let mut done = 0;
         loop {
             let admits = |gate: u64| gate & OPEN != 0 && gate & !INSIDE != done;
-            wait(|| admits(self.gate.load(Relaxed)) || self.is_over.load(Acquire), thread::park);
-            if self.is_over.load(Acquire) {
+            wait(
+                || admits(self.gate.load(Relaxed)) || self.is_shut_down.load(Acquire),
+                thread::park,
+            );
+            if self.is_shut_down.load(Acquire) {
                 return;
             }
             let enter = |gate| admits(gate).then_some(gate + 1);
@@ -139,19 +150,22 @@ impl Shared {
         }
     }
 
-    /// Never unwinds.
+    /// Does items of the job until none is left. It never unwinds: a panic is recorded, and
+    /// `Pool::run` raises it.
     fn work<S>(&self, job: &Job<'_, S>, thread: usize, scratch: &mut S) {
         let threads = self.cursors.len();
         let take_all = || {
             for owner in (thread..threads).chain(0..thread) {
-                let Range { start, end } =
-                    job.items * owner / threads..job.items * (owner + 1) / threads;
-                // Taking stalls the reads in flight, so a thread takes a share of what is left.
+                let start = job.items * owner / threads;
+                let end = job.items * (owner + 1) / threads;
+                // An atomic update stalls the reads in flight, so a thread takes several items at
+                // once.
                 let after = |taken: usize| taken + (end - start - taken).div_ceil(SHARES);
                 let take = |taken| (start + taken < end).then(|| after(taken));
                 while let Ok(taken) = self.cursors[owner].0.fetch_update(Relaxed, Relaxed, take) {
-                    (taken..after(taken))
-                        .for_each(|index| (job.work)(&mut Item(start + index), scratch));
+                    for index in taken..after(taken) {
+                        (job.work)(&mut Item(start + index), scratch);
+                    }
                 }
             }
         };
@@ -161,6 +175,7 @@ impl Shared {
     }
 }
 
+/// Waits until `is_ready`, first by spinning, then by yielding, and then by calling `sleep`.
 fn wait(is_ready: impl Fn() -> bool, sleep: fn()) {
     let mut since = None;
     loop {

@@ -13,7 +13,7 @@ thread_local! {
     static IS_OFF: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Exempts the calling thread. Only a thread's first call does anything.
+/// Exempts the calling thread from power throttling. Only a thread's first call does anything.
 pub(super) fn turn_off() {
     if IS_OFF.replace(true) {
         return;

@@ -9,7 +9,8 @@ use bytemuck::cast;
 
 use super::{Simd, intrinsics, read};
 
-/// Without `VNNI`, a dot's partial sums are two i16 a lane.
+/// The AVX2 instruction set. Without `VNNI`, a dot product's partial sums are two i16 values in
+/// each lane.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2<const VNNI: bool>(());
 
@@ -29,14 +30,14 @@ impl<const VNNI: bool> Avx2<VNNI> {
 #[inline]
 fn add_in_order(a: __m256i, b: __m256i) -> __m256i {
     let mut sums = _mm256_add_epi16(a, b);
-    // SAFETY: it holds no instruction.
+    // SAFETY: the assembly is only a comment, and holds no instruction.
     unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) }
     sums
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const WIDTH: usize = 8;
-    const TOKENS: usize = 4;
+    const TILE_ROWS: usize = 4;
     const CENTRES_BYTES: bool = !VNNI;
 
     type F = __m256;
@@ -68,7 +69,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         values[..8].copy_from_slice(&cast::<_, [f32; 8]>(vector));
     }
 
-    /// A dot adds at most `2 * 127 << bits` to an i16.
+    /// One dot product adds at most `2 * 127 << bits` to an i16.
     #[inline(always)]
     fn dot_run(bits: usize) -> usize {
         if VNNI { 8 } else { (128 >> bits).max(1) }

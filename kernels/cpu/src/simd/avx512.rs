@@ -22,7 +22,7 @@ impl Avx512 {
 
 impl Simd for Avx512 {
     const WIDTH: usize = 16;
-    const TOKENS: usize = 8;
+    const TILE_ROWS: usize = 8;
     const CENTRES_BYTES: bool = false;
 
     type F = __m512;

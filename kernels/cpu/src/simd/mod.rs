@@ -15,25 +15,26 @@ pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
-/// The lanes of the widest vector.
+/// The number of lanes in the widest vector.
 pub const MAX_WIDTH: usize = 16;
 
-/// Vectors of 32-bit lanes. Loads and stores use the start of their slice, and panic if it is short.
+/// An instruction set's operations on vectors of 32-bit lanes. Loads and stores use the start of
+/// their slice, and panic if it is too short.
 pub trait Simd: Copy + Send + Sync + 'static {
-    /// Lanes in a vector.
+    /// The number of lanes in a vector.
     const WIDTH: usize;
-    /// The most tokens whose sums fit the registers at once: 1, 4 or 8.
-    const TOKENS: usize;
+    /// The largest number of input rows whose sums fit in the registers at once: 1, 4 or 8.
+    const TILE_ROWS: usize;
     /// Whether [`dot`](Self::dot) itself subtracts 128 from eight-bit codes.
     const CENTRES_BYTES: bool;
 
     /// A vector of f32.
     type F: Copy;
-    /// A vector of i32, or of four bytes a lane.
+    /// A vector of i32, or of four bytes in each lane.
     type I: Copy;
 
-    /// Runs `work` compiled for this instruction set. Only what is inlined into it is, so the
-    /// closure and all that it calls are `#[inline(always)]`.
+    /// Runs `work` with this instruction set enabled. Only code that is inlined into the call is
+    /// compiled for it, so the closure and everything that it calls must be `#[inline(always)]`.
     fn enter<R>(self, work: impl FnOnce() -> R) -> R;
 
     /// Brings the line at `address`, which need not be valid, into the L2 cache.
@@ -48,7 +49,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn splat_int(self, value: i32) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
-    /// To the left by `bits`, or logically to the right if that is negative.
+    /// Shifts left by `bits`, or logically right if `bits` is negative.
     fn shift(self, a: Self::I, bits: i32) -> Self::I;
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: &[u8; 16], indices: Self::I) -> Self::I;
@@ -58,28 +59,28 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
     fn mul(self, a: Self::F, b: Self::F) -> Self::F;
-    /// `a * b + c`, rounded once.
+    /// Computes `a * b + c`, rounded once.
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// NaN if `b` is.
+    /// Returns the larger value in each lane. The result is NaN where `b` is.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
 
     /// Adds, in each lane, the four products of unsigned `codes` of `bits` bits and signed `inputs`.
     /// Up to [`dot_run`](Self::dot_run) calls come between an `open_dot` and a `close_dot`.
     fn dot(self, bits: usize, partial: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
 
-    /// How many dots a partial sum can take without overflow.
+    /// The number of dot products that a partial sum can take without overflow.
     #[inline(always)]
     fn dot_run(_bits: usize) -> usize {
         8
     }
 
-    /// The partial sum to start from.
+    /// Returns the partial sum from which a run of dot products starts.
     #[inline(always)]
     fn open_dot(self, total: Self::I) -> Self::I {
         total
     }
 
-    /// The new total, given the one that opened the run.
+    /// Returns the new total, given the total that opened the run and the run's partial sum.
     #[inline(always)]
     fn close_dot(self, _total: Self::I, partial: Self::I) -> Self::I {
         partial
@@ -101,7 +102,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
-/// The first `size_of::<T>()` bytes, as a `T`.
+/// Reads the first `size_of::<T>()` bytes as a `T`.
 #[inline(always)]
 fn read<T: bytemuck::Pod>(bytes: &[u8]) -> T {
     bytemuck::pod_read_unaligned(&bytes[..size_of::<T>()])

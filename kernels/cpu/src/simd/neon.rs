@@ -33,7 +33,7 @@ fn signed_dot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
 
 impl Simd for Neon {
     const WIDTH: usize = 4;
-    const TOKENS: usize = 4;
+    const TILE_ROWS: usize = 4;
     const CENTRES_BYTES: bool = true;
 
     type F = float32x4_t;

@@ -15,7 +15,7 @@ type Ints = [i32; 4];
 
 impl Simd for Portable {
     const WIDTH: usize = 4;
-    const TOKENS: usize = 1;
+    const TILE_ROWS: usize = 1;
     const CENTRES_BYTES: bool = false;
 
     type F = Floats;
@@ -96,7 +96,8 @@ impl Simd for Portable {
     }
 
     fn dot(self, _bits: usize, mut partial: Ints, codes: Ints, inputs: Ints) -> Ints {
-        let (codes, inputs): ([u8; 16], [i8; 16]) = (cast(codes), cast(inputs));
+        let codes: [u8; 16] = cast(codes);
+        let inputs: [i8; 16] = cast(inputs);
         for byte in 0..16 {
             partial[byte / 4] += i32::from(codes[byte]) * i32::from(inputs[byte]);
         }

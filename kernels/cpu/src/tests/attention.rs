@@ -4,17 +4,17 @@ use covey_backend::{
 
 use super::*;
 
-/// Two sequences, of which the second starts as a copy of the first's first page.
+/// Attention over two sequences, of which the second starts as a copy of the other's first page.
 #[derive(Debug)]
-struct Conversation {
+struct AttentionCase {
     shape: KvShape,
     group: usize,
-    /// With one, there are sinks and a cap too.
+    /// The sliding window. A case that has one also has sinks and a soft cap.
     window: Option<usize>,
     codecs: Option<[Codec; 2]>,
 }
 
-impl Trial for Conversation {
+impl Case for AttentionCase {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let KvShape { heads, key_size, value_size, .. } = self.shape;
         let mut kv = backend.new_kv(self.shape, 7).unwrap();
@@ -22,7 +22,7 @@ impl Trial for Conversation {
         let shape = self.codecs.map(|codecs| PackedShape::new(self.shape, codecs).unwrap());
         let mut packed = shape.map(|shape| backend.new_packed(shape, 7).unwrap());
         let pages = [[6, 0, 3, 2], [1, 5, 4, 4]];
-        // The sequence, position and length of each span.
+        // Each span is given as its sequence, its position and its length.
         let steps: [&[(usize, usize, usize)]; 7] = [
             &[(0, 0, 1)],
             &[(0, 1, 140)],
@@ -44,7 +44,7 @@ impl Trial for Conversation {
             let rows = |seed, columns| noise(seed, batch.rows() * columns);
             let mut values = rows(seed, heads * value_size);
             if batch.rows() == 9 && packed.is_none() {
-                // It must not reach the rows before its own.
+                // The infinity must not reach the rows before its own.
                 *values.last_mut().unwrap() = f32::INFINITY;
             }
             let values = buffer(backend, &values, heads * value_size);
@@ -80,7 +80,7 @@ fn attention_is_the_same_in_any_chunks_groups_and_head_sizes() {
         (KvFloat::F16, 1, 48, 40, 10, true),
     ] {
         let shape = KvShape { ty, heads, key_size, value_size, values_in_keys };
-        assert_same_bits(&Conversation { shape, group, window: None, codecs: None });
+        assert_same_bits(&AttentionCase { shape, group, window: None, codecs: None });
     }
 }
 
@@ -89,7 +89,7 @@ fn a_window_may_be_shorter_than_a_register_tile_or_longer_than_a_page() {
     let shape =
         KvShape { ty: KvFloat::F16, heads: 2, key_size: 8, value_size: 8, values_in_keys: false };
     for (window, group) in [(1, 1), (3, 1), (20, 2), (128, 1), (300, 3)] {
-        assert_same_bits(&Conversation { shape, group, window: Some(window), codecs: None });
+        assert_same_bits(&AttentionCase { shape, group, window: Some(window), codecs: None });
     }
 }
 
@@ -106,21 +106,22 @@ fn packed_tiles_are_the_same_for_every_codec_from_the_position_that_first_reads_
     ] {
         let shape =
             KvShape { ty: KvFloat::F16, heads: 1, key_size, value_size, values_in_keys: false };
-        assert_same_bits(&Conversation { shape, group, window, codecs: Some(codecs) });
+        assert_same_bits(&AttentionCase { shape, group, window, codecs: Some(codecs) });
     }
 }
 
-/// A sequence, and another that branches off from its state.
+/// A Gated DeltaNet over one sequence, and over another that branches off from its state.
 #[derive(Debug)]
-struct Recurrence(DeltaShape);
+struct DeltaCase(DeltaShape);
 
-impl Trial for Recurrence {
+impl Case for DeltaCase {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let channels = self.0.channels();
         let heads = self.0.value_heads;
         let mut states = backend.new_states(self.0, 3).unwrap();
         let mut outputs = Vec::new();
-        // The position and length of each span, its two slots, and its replayed and undoable tokens.
+        // Each span is given as its position, its length, its two slots, and its replayed and
+        // undoable tokens.
         let steps: [&[(usize, usize, [u32; 4])]; 5] = [
             &[(0, 2, [0, 2, 0, 0])],
             &[(2, 19, [2, 0, 0, 0]), (2, 1, [2, 1, 0, 0])],
@@ -153,7 +154,7 @@ impl Trial for Recurrence {
 #[test]
 fn the_delta_rule_is_the_same_at_any_head_size() {
     for (key_size, value_size, taps) in [(32, 64, 4), (5, 41, 2), (17, 3, 1)] {
-        assert_same_bits(&Recurrence(DeltaShape {
+        assert_same_bits(&DeltaCase(DeltaShape {
             key_heads: 2,
             value_heads: 4,
             key_size,

@@ -1,4 +1,5 @@
-//! Every instruction set, at several thread counts, against the scalar reference, bit for bit.
+//! Checks every instruction set, at several thread counts, against the scalar reference, bit for
+//! bit.
 
 mod attention;
 mod pool;
@@ -10,21 +11,21 @@ use rand::{Rng, RngExt, SeedableRng, rngs::SmallRng};
 
 use crate::{Cpu, Isa};
 
-/// Operations on any backend, and all that they gave.
-trait Trial: std::fmt::Debug {
+/// A series of operations that runs on any backend, and returns all of their outputs.
+trait Case: std::fmt::Debug {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32>;
 }
 
-fn assert_same_bits(trial: &impl Trial) {
-    let expected = trial.run(&Scalar);
-    assert!(expected.iter().any(|value| value.is_normal()), "{trial:?} shows nothing");
+fn assert_same_bits(case: &impl Case) {
+    let expected = case.run(&Scalar);
+    assert!(expected.iter().any(|value| value.is_normal()), "{case:?} shows nothing");
     for isa in Isa::available() {
         for threads in [1, 3] {
-            let found = trial.run(&Cpu::new(threads, isa).unwrap());
+            let found = case.run(&Cpu::new(threads, isa).unwrap());
             assert_eq!(found.len(), expected.len());
             let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
             if let Some(at) = (0..found.len()).find(|&at| !same(found[at], expected[at])) {
-                panic!("{trial:?}, {isa} x {threads}: {} for {} at {at}", found[at], expected[at]);
+                panic!("{case:?}, {isa} x {threads}: {} for {} at {at}", found[at], expected[at]);
             }
         }
     }
@@ -55,7 +56,7 @@ fn load<B: Backend>(backend: &B, shape: WeightShape, bytes: &[u8]) -> B::Weight 
     backend.load_weight(shape, &mut read).unwrap()
 }
 
-/// Quantized blocks are random bytes, so that every code and factor occurs.
+/// Makes a random weight. Quantized blocks are random bytes, so that every code and factor occurs.
 fn weight<B: Backend>(backend: &B, ty: BlockType, rows: usize, columns: usize) -> B::Weight {
     let mut rng = SmallRng::seed_from_u64((rows * columns) as u64);
     let mut bytes = Vec::new();

@@ -8,7 +8,11 @@ fn count_visits(pool: &mut Pool<()>, rows: usize) -> Vec<u8> {
     let grid = Grid::new(&mut visits, 7, bands.even(rows, 2), 3);
     pool.run(grid.items(), &|item, ()| {
         let mut tile = grid.tile(item);
-        tile.rows().for_each(|row| tile.row(row).iter_mut().for_each(|count| *count += 1));
+        for row in tile.rows() {
+            for count in tile.row(row) {
+                *count += 1;
+            }
+        }
     });
     visits
 }

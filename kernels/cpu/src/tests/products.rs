@@ -11,14 +11,14 @@ fn types() -> impl Iterator<Item = BlockType> {
 }
 
 #[derive(Debug)]
-struct Products {
+struct MatmulCase {
     ty: BlockType,
     rows: usize,
     columns: usize,
     batches: &'static [usize],
 }
 
-impl Trial for Products {
+impl Case for MatmulCase {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let Self { ty, rows, columns, batches } = *self;
         let mut first = weight(backend, ty, rows, columns);
@@ -43,7 +43,7 @@ impl Trial for Products {
 fn every_type_multiplies_in_every_register_tile() {
     assert_eq!(types().count(), 23);
     for ty in types() {
-        assert_same_bits(&Products { ty, rows: 37, columns: 512, batches: &[1, 2, 3, 13] });
+        assert_same_bits(&MatmulCase { ty, rows: 37, columns: 512, batches: &[1, 2, 3, 13] });
     }
 }
 
@@ -62,21 +62,25 @@ fn every_type_stays_about_its_size_in_the_file() {
 fn panels_and_bands_end_anywhere() {
     for rows in [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65] {
         for (ty, columns) in [(BlockType::Q4_0, 96), (BlockType::F16, 7)] {
-            assert_same_bits(&Products { ty, rows, columns, batches: &[127, 129, 128] });
+            assert_same_bits(&MatmulCase { ty, rows, columns, batches: &[127, 129, 128] });
         }
     }
 }
 
-/// The largest codes times the largest inputs, and inputs that have no scale.
+/// A product of the largest codes with the largest inputs, and with inputs that have no finite
+/// scale.
 #[derive(Debug)]
-struct Extremes(BlockType, u8);
+struct Extremes {
+    ty: BlockType,
+    byte: u8,
+}
 
-impl Trial for Extremes {
+impl Case for Extremes {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
-        let shape = WeightShape { ty: self.0, rows: 1, columns: 256 };
-        let mut bytes = vec![self.1; shape.row_bytes()];
-        for block in bytes.chunks_mut(self.0.block_bytes()) {
-            let scale = if self.0 == BlockType::Q6K { 208 } else { 0 };
+        let shape = WeightShape { ty: self.ty, rows: 1, columns: 256 };
+        let mut bytes = vec![self.byte; shape.row_bytes()];
+        for block in bytes.chunks_mut(self.ty.block_bytes()) {
+            let scale = if self.ty == BlockType::Q6K { 208 } else { 0 };
             block[scale..scale + 2].copy_from_slice(&half::f16::ONE.to_le_bytes());
         }
         let rows = [1.0, -1.0, 0.0, 1e-38, f32::INFINITY, f32::NAN].map(|value| [value; 256]);
@@ -92,26 +96,26 @@ impl Trial for Extremes {
 fn no_integer_sum_saturates() {
     use BlockType::{Q4_0, Q5_0, Q6K, Q8_0};
     for (ty, byte) in [(Q4_0, 0xff), (Q5_0, 0xff), (Q6K, 0xff), (Q8_0, 0x7f), (Q8_0, 0x80)] {
-        assert_same_bits(&Extremes(ty, byte));
+        assert_same_bits(&Extremes { ty, byte });
     }
 }
 
 #[derive(Debug)]
-struct Networks {
+struct MlpCase {
     types: [BlockType; 3],
     tokens: usize,
 }
 
-impl Trial for Networks {
+impl Case for MlpCase {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let Self { types, tokens } = *self;
-        let network = |turn: usize| FeedForward {
-            gate: weight(backend, types[turn % 3], 96, 64),
-            up: weight(backend, types[(turn + 1) % 3], 96, 64),
-            down: weight(backend, types[(turn + 2) % 3], 64, 96),
+        let mlp = |first: usize| FeedForward {
+            gate: weight(backend, types[first % 3], 96, 64),
+            up: weight(backend, types[(first + 1) % 3], 96, 64),
+            down: weight(backend, types[(first + 2) % 3], 64, 96),
             activation: Activation::Silu,
         };
-        let experts = [0, 1, 2].map(network);
+        let experts = [0, 1, 2].map(mlp);
         let input = buffer(backend, &noise(3, tokens * 64), 64);
         let mut routes = B::Routes::default();
         let mut output = backend.new_buffer();
@@ -129,17 +133,17 @@ impl Trial for Networks {
 }
 
 #[test]
-fn networks_and_experts_may_mix_types() {
+fn mlps_and_experts_may_mix_types() {
     for tokens in [1, 5, 220] {
         let types = [BlockType::Q4_0, BlockType::F16, BlockType::Q8_0];
-        assert_same_bits(&Networks { types, tokens });
+        assert_same_bits(&MlpCase { types, tokens });
     }
 }
 
 #[derive(Debug)]
-struct Passes(RopeStyle);
+struct RowwiseCase(RopeStyle);
 
-impl Trial for Passes {
+impl Case for RowwiseCase {
     fn run<B: Backend>(&self, backend: &B) -> Vec<f32> {
         let rope = Rope { head_size: 50, style: self.0, frequencies: noise(1, 19), magnitude: 1.1 };
         let input = buffer(backend, &noise(2, 2000), 100);
@@ -156,7 +160,7 @@ impl Trial for Passes {
 }
 
 #[test]
-fn heads_are_normed_turned_and_gathered() {
-    assert_same_bits(&Passes(RopeStyle::Interleaved));
-    assert_same_bits(&Passes(RopeStyle::Neox));
+fn heads_are_normed_rotated_and_gathered() {
+    assert_same_bits(&RowwiseCase(RopeStyle::Interleaved));
+    assert_same_bits(&RowwiseCase(RopeStyle::Neox));
 }

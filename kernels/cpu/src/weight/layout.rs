@@ -1,26 +1,28 @@
 //! The layouts of quantized panels.
 //!
-//! A panel is two vectors' worth of rows, one row a lane. It is a run of records, one for every 32
-//! columns: the code planes, then the scale and the offset of each group. A plane gives each row four
-//! bytes, one for each column of a quad. Where scales are factors, every eighth record is preceded by
-//! the f16 scale and offset that the next eight multiply.
+//! A panel holds two vectors' worth of a weight's rows, one row in each lane. It is a series of
+//! records, one for every 32 columns. A record has the bit planes of the codes, and then the scale
+//! and the offset of each group. A plane gives each row four bytes, one for each column of a quad.
+//! In the K-quants, whose scales are small integer factors, every eighth record is preceded by a
+//! header with the super-block's f16 scale and offset.
 
 use covey_formats::unpack::{FP4_LEVELS, IQ4_LEVELS, QuantType, Scheme};
 
-/// Runs of four columns in a record.
+/// The number of quads (runs of four columns) in a record.
 pub const QUADS: usize = 8;
-/// The records that share a head.
-pub const HEAD_RECORDS: usize = 8;
+/// The number of records that share a header.
+pub const HEADER_RECORDS: usize = 8;
 
 /// How codes are stored.
 #[derive(Clone, Copy, Debug)]
 pub enum Codes {
-    /// A plane for each quad.
+    /// Each quad has a plane of whole bytes.
     Bytes,
-    /// `low` planes (2 or 4) of each code's `low` lowest bits: plane `q` has quads `q`, `q + low` and
-    /// so on. Then come `high` planes of its other bits, quad after quad. Bytes fill from bit 0.
+    /// First come `low` planes (2 or 4) with each code's `low` lowest bits: plane `q` has quads
+    /// `q`, `q + low` and so on. Then come `high` planes with the other bits, quad after quad.
+    /// Bytes fill from bit 0.
     Split { low: usize, high: usize },
-    /// Split as four low bits, which index these levels.
+    /// The codes are four-bit indices into these levels, and are stored as in `Split`.
     Levels(&'static [i8; 16]),
 }
 
@@ -29,15 +31,16 @@ pub enum Codes {
 pub enum Scales {
     F16,
     BF16,
-    /// As i8, which multiply the head's.
+    /// They are i8 factors, which multiply the header's scale and offset.
     Factors,
-    /// The same, but unsigned and in one byte: the scale's in its low nibble, the offset's above.
+    /// They are unsigned factors that share one byte, with the scale's in the low nibble and the
+    /// offset's in the high one.
     NibbleFactors,
-    /// As f32, in a panel that is unpacked at each use.
+    /// They are f32 values, in a panel that is unpacked at each use.
     Unpacked,
 }
 
-/// A layout's sizes are in bytes for each row.
+/// The layout of one quantized type's panels. Its sizes and offsets are in bytes for each row.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub codes: Codes,
@@ -46,7 +49,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Of a code as the dot product gets it.
+    /// The number of bits in a code when it reaches the dot product.
     pub const fn bits(self) -> usize {
         match self.codes {
             Codes::Split { low, high } => low + high,
@@ -54,26 +57,33 @@ impl Layout {
         }
     }
 
-    /// The low and the high bits of a code as it is stored, each of which is also a count of planes.
-    pub const fn stored_bits(self) -> (usize, usize) {
+    /// The number of low bits in a stored code, which is also the number of their planes.
+    pub const fn low_bits(self) -> usize {
         match self.codes {
-            Codes::Bytes => (8, 0),
-            Codes::Split { low, high } => (low, high),
-            Codes::Levels(_) => (4, 0),
+            Codes::Bytes => 8,
+            Codes::Split { low, .. } => low,
+            Codes::Levels(_) => 4,
+        }
+    }
+
+    /// The number of high bits in a stored code, which is also the number of their planes.
+    pub const fn high_bits(self) -> usize {
+        match self.codes {
+            Codes::Split { high, .. } => high,
+            Codes::Bytes | Codes::Levels(_) => 0,
         }
     }
 
     pub const fn code_bytes(self) -> usize {
-        let (low, high) = self.stored_bits();
-        4 * (low + high)
+        4 * (self.low_bits() + self.high_bits())
     }
 
-    /// A scale, and perhaps an offset.
+    /// The number of terms that a group has: a scale, and perhaps an offset.
     pub const fn terms(self) -> usize {
         1 + self.scheme.has_offset as usize
     }
 
-    /// Where a group's scale (term 0) or offset (term 1) is in a record.
+    /// The offset in a record of a group's scale (term 0) or offset (term 1).
     pub const fn term_at(self, group: usize, term: usize) -> usize {
         let bits = match self.scales {
             Scales::NibbleFactors => 4,
@@ -88,7 +98,7 @@ impl Layout {
         self.term_at(self.scheme.groups, 0)
     }
 
-    pub const fn head_bytes(self) -> usize {
+    pub const fn header_bytes(self) -> usize {
         if matches!(self.scales, Scales::Factors | Scales::NibbleFactors) {
             2 * self.terms()
         } else {
@@ -96,18 +106,18 @@ impl Layout {
         }
     }
 
-    /// Where a record's head is in the panel.
-    pub const fn head_at(self, record: usize) -> usize {
-        self.bytes(record / HEAD_RECORDS * HEAD_RECORDS)
+    /// The offset in the panel of a record's header.
+    pub const fn header_at(self, record: usize) -> usize {
+        self.bytes(record / HEADER_RECORDS * HEADER_RECORDS)
     }
 
-    /// Where a record is in the panel.
+    /// The offset in the panel of a record.
     pub const fn record_at(self, record: usize) -> usize {
-        self.bytes(record) + self.head_bytes()
+        self.bytes(record) + self.header_bytes()
     }
 
     pub const fn bytes(self, records: usize) -> usize {
-        records * self.record_bytes() + records / HEAD_RECORDS * self.head_bytes()
+        records * self.record_bytes() + records / HEADER_RECORDS * self.header_bytes()
     }
 
     /// Whether weights stay in memory in this layout. The others stay as the file stores them.
@@ -116,14 +126,14 @@ impl Layout {
     }
 }
 
-/// A layout as a type.
-pub trait Fixed {
+/// A layout as a type, so that a kernel is compiled with the layout as a constant.
+pub trait ConstLayout {
     const LAYOUT: Layout;
 }
 
 /// Work that is compiled once for each layout.
 pub trait PerLayout {
-    fn with<L: Fixed>(self);
+    fn with<L: ConstLayout>(self);
 }
 
 macro_rules! layouts {
@@ -137,12 +147,12 @@ macro_rules! layouts {
                 Self { codes, scales, scheme: ty.scheme() }
             }
 
-            /// Does `work` with the layout of `ty`.
+            /// Calls `work` with the layout of `ty` as a type.
             pub fn specialise(ty: QuantType, work: impl PerLayout) {
                 match ty {$(
                     QuantType::$first $(| QuantType::$more)* => {
                         struct $first;
-                        impl Fixed for $first {
+                        impl ConstLayout for $first {
                             const LAYOUT: Layout = Layout::of(QuantType::$first);
                         }
                         work.with::<$first>();

@@ -1,7 +1,7 @@
 //! Weights, as panels of rows that are read in one stream.
 
 pub mod layout;
-mod pack;
+mod repack;
 
 use std::sync::{Mutex, PoisonError};
 
@@ -9,11 +9,11 @@ use covey_backend::arithmetic::{BLOCK, Encoding, FloatType};
 use covey_backend::{BackendError, RowReader, WeightShape};
 
 use self::layout::Layout;
-use self::pack::Packing;
+use self::repack::Repack;
 use crate::matrix::Aligned;
 use crate::memory::{Arena, Region};
 
-/// About how much is read from the file at once.
+/// Loading reads about this many bytes from the file at once.
 const READ_BYTES: usize = 256 << 10;
 
 /// A weight in the layout of one instruction set.
@@ -21,15 +21,15 @@ const READ_BYTES: usize = 256 << 10;
 pub struct Weight {
     pub(crate) shape: WeightShape,
     pub(crate) encoding: Encoding,
-    /// Rows in a panel.
+    /// The number of rows in a panel.
     lanes: usize,
     panel_bytes: usize,
     bytes: Region,
-    /// Padded to whole panels, or empty.
+    /// One bias for each row, padded to whole panels, or nothing if the weight has no bias.
     pub(crate) bias: Vec<f32>,
 }
 
-/// The bytes of one panel in memory.
+/// Returns the size of one panel in memory.
 fn panel_bytes(shape: WeightShape, encoding: Encoding, lanes: usize) -> usize {
     lanes
         * match encoding {
@@ -55,10 +55,13 @@ impl Weight {
     ) -> Result<Self, BackendError> {
         let encoding = Encoding::of(shape)?;
         let len = Self::resident_bytes(shape, lanes)?;
-        let reused = old.filter(|old| old.shape == shape).map(|old| Ok(old.bytes));
-        let bytes = reused
-            .unwrap_or_else(|| arena.lock().unwrap_or_else(PoisonError::into_inner).take(len));
-        let mut bytes = bytes.map_err(|_| BackendError::OutOfMemory { bytes: len as u64 })?;
+        let mut bytes = match old.filter(|old| old.shape == shape) {
+            Some(old) => old.bytes,
+            None => {
+                let region = arena.lock().unwrap_or_else(PoisonError::into_inner).take(len);
+                region.map_err(|_| BackendError::OutOfMemory { bytes: len as u64 })?
+            }
+        };
         let panel_bytes = panel_bytes(shape, encoding, lanes);
         let row_bytes = shape.row_bytes();
         let step = (READ_BYTES / panel_bytes).max(1) * lanes;
@@ -69,32 +72,31 @@ impl Weight {
             stored.resize(rows.len() * row_bytes, 0);
             read(rows, &mut stored).map_err(BackendError::Read)?;
             for (rows, panel) in stored.chunks(lanes * row_bytes).zip(&mut panels) {
-                let packing = Packing { rows, row_bytes, lanes, panel };
+                let repack = Repack { rows, row_bytes, lanes, panel };
                 match encoding {
-                    Encoding::Float(FloatType::F32) => packing.transposed::<4>(),
-                    Encoding::Float(_) => packing.transposed::<2>(),
-                    Encoding::Quantized(ty) if Layout::of(ty).is_resident() => {
-                        packing.quantized(ty)
-                    }
-                    Encoding::Quantized(_) => packing.panel[..rows.len()].copy_from_slice(rows),
+                    Encoding::Float(FloatType::F32) => repack.transposed::<4>(),
+                    Encoding::Float(_) => repack.transposed::<2>(),
+                    Encoding::Quantized(ty) if Layout::of(ty).is_resident() => repack.quantized(ty),
+                    Encoding::Quantized(_) => repack.panel[..rows.len()].copy_from_slice(rows),
                 }
             }
         }
         Ok(Self { shape, encoding, lanes, panel_bytes, bytes, bias: Vec::new() })
     }
 
-    /// The panel that starts at `row`. It is unpacked into `scratch` if it is not held as one.
+    /// Returns the panel that starts at `row`. A type that stays in the file's format is unpacked
+    /// into `scratch` first.
     pub(crate) fn panel<'a>(&'a self, row: usize, scratch: &'a mut Aligned<u8>) -> &'a [u8] {
-        let held = &self.bytes[row / self.lanes * self.panel_bytes..][..self.panel_bytes];
+        let stored = &self.bytes[row / self.lanes * self.panel_bytes..][..self.panel_bytes];
         match self.encoding {
             Encoding::Quantized(ty) if !Layout::of(ty).is_resident() => {
                 let lanes = self.lanes;
                 let row_bytes = self.shape.row_bytes();
                 let panel = scratch.reset(lanes * Layout::of(ty).bytes(self.shape.columns / BLOCK));
-                Packing { rows: held, row_bytes, lanes, panel }.quantized(ty);
+                Repack { rows: stored, row_bytes, lanes, panel }.quantized(ty);
                 scratch
             }
-            _ => held,
+            _ => stored,
         }
     }
 

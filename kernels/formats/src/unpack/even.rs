@@ -1,4 +1,5 @@
-//! Types whose levels are evenly spaced. `part` counts runs of 32 weights within the file's block.
+//! Unpackers for the types whose levels are evenly spaced: the legacy quants and the K-quants.
+//! `part` is the index of a sub-block of 32 weights within the file's block.
 
 use super::{BLOCK, WeightBlock, codes, half, nibbles, record};
 
@@ -29,7 +30,7 @@ pub fn q5_1(block: &[u8; 24], _part: usize) -> WeightBlock {
     WeightBlock { offset: half(block, 2), ..plain }
 }
 
-/// Four bytes of fifth bits, then the nibbles.
+/// Reads codes from four bytes of fifth bits, followed by the nibbles.
 #[inline(always)]
 fn five_bit_codes(bytes: &[u8]) -> [u8; BLOCK] {
     let low = nibbles(&bytes[4..]);
@@ -74,8 +75,8 @@ fn with_k_scales(block: &[u8], part: usize, codes: [u8; BLOCK]) -> WeightBlock {
     }
 }
 
-/// 128 bytes of nibbles, 64 of top bits, 16 factors and the scale. Each 128 weights take half of the
-/// nibbles and top bits.
+/// A Q6_K block has 128 bytes of nibbles, 64 bytes of top bits, 16 factors and the scale. Each 128
+/// weights take half of the nibbles and top bits.
 #[inline(always)]
 pub fn q6_k(block: &[u8; 210], part: usize) -> WeightBlock {
     let low = record::<BLOCK>(block, part / 4 * 2 + part % 2);
@@ -84,7 +85,8 @@ pub fn q6_k(block: &[u8; 210], part: usize) -> WeightBlock {
     WeightBlock::new(codes, half(block, 208), [0, 1].map(|g| block[192 + 2 * part + g] as i8))
 }
 
-/// 32 bytes of third bits, 64 of bit pairs, 16 six-bit factors in 12 bytes, and the scale.
+/// A Q3_K block has 32 bytes of third bits, 64 bytes of bit pairs, 16 six-bit factors in 12 bytes,
+/// and the scale.
 #[inline(always)]
 pub fn q3_k(block: &[u8; 110], part: usize) -> WeightBlock {
     let low = bit_pairs(&block[32..], part);
@@ -96,7 +98,8 @@ pub fn q3_k(block: &[u8; 110], part: usize) -> WeightBlock {
     WeightBlock::new(codes, half(block, 108), [factor(2 * part), factor(2 * part + 1)])
 }
 
-/// 16 bytes that each hold a group's two factors, 64 of bit pairs, the scale and the offset.
+/// A Q2_K block has 16 bytes that each hold a group's two factors, 64 bytes of bit pairs, the scale
+/// and the offset.
 #[inline(always)]
 pub fn q2_k(block: &[u8; 84], part: usize) -> WeightBlock {
     let factors = record::<2>(block, part);

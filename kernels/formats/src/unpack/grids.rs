@@ -1,4 +1,4 @@
-//! Types whose codes index a grid of points in four or eight dimensions.
+//! Unpackers for the I-quants whose codes index a grid of points in four or eight dimensions.
 //!
 //! The grids are constants of the formats, and come from ggml (MIT licence, copyright the ggml
 //! authors). Each file under `grids/` has a word for a point, and in it a digit for each
@@ -36,10 +36,10 @@ const fn grid<const SIZE: usize, const POINTS: usize>(
     points
 }
 
-/// A one in each byte of a word, which holds eight codes.
+/// A word of eight codes, each of which is 1.
 const ONES: u64 = u64::MAX / 255;
 
-/// The codes of four runs of eight weights.
+/// Gathers the codes of four runs of eight weights.
 #[inline(always)]
 fn runs(run: impl Fn(usize) -> u64) -> [u8; BLOCK] {
     let mut codes = [0; BLOCK];
@@ -56,7 +56,7 @@ fn point<const SIZE: usize>(coordinates: [i8; SIZE]) -> u64 {
     u64::from_le_bytes(bytes)
 }
 
-/// The codes of eight positive magnitudes, each negated if its bit of `signs` is set.
+/// Returns the codes of eight positive magnitudes, each negated if its bit of `signs` is set.
 #[inline(always)]
 fn signed(magnitudes: u64, signs: u8) -> u64 {
     let own_bits = (u64::from(signs) * ONES) & 0x8040_2010_0804_0201;
@@ -64,7 +64,7 @@ fn signed(magnitudes: u64, signs: u8) -> u64 {
     ((magnitudes ^ (negative * 255)) + negative) ^ (0x80 * ONES)
 }
 
-/// Seven stored signs, and an eighth that makes the number of negatives even.
+/// Returns seven stored signs, and an eighth that makes the number of negatives even.
 #[inline(always)]
 fn even_signs(bits: u32) -> u8 {
     let stored = bits as u8 & 127;
@@ -77,7 +77,8 @@ fn odd(stored: impl Into<u32>) -> i8 {
     2 * stored.into() as i8 + 1
 }
 
-/// For each part, four indices and a word of four sets of signs and the factor.
+/// Each part of an IQ2_XXS block has four indices, and a word with four sets of signs and the
+/// factor.
 #[inline(always)]
 pub fn iq2_xxs(block: &[u8; 66], part: usize) -> WeightBlock {
     let indices = record::<4>(&block[2..], 2 * part);
@@ -88,7 +89,8 @@ pub fn iq2_xxs(block: &[u8; 66], part: usize) -> WeightBlock {
     WeightBlock::new(codes, half(block, 0) / 8.0, [odd(rest >> 28); 2])
 }
 
-/// For each run, a nine-bit index below its signs. Then a factor for each 16 weights.
+/// Each run of an IQ2_XS block has a nine-bit index below its signs. A factor for each 16 weights
+/// follows the runs.
 #[inline(always)]
 pub fn iq2_xs(block: &[u8; 74], part: usize) -> WeightBlock {
     let codes = runs(|run| {
@@ -99,7 +101,8 @@ pub fn iq2_xs(block: &[u8; 74], part: usize) -> WeightBlock {
     WeightBlock::new(codes, half(block, 0) / 8.0, [odd(factors & 15), odd(factors >> 4)])
 }
 
-/// 32 low bytes of indices, 32 of signs, 8 of the indices' top bit pairs, and 8 of factors.
+/// An IQ2_S block has 32 low bytes of indices, 32 bytes of signs, 8 of the indices' top bit pairs,
+/// and 8 of factors.
 #[inline(always)]
 pub fn iq2_s(block: &[u8; 82], part: usize) -> WeightBlock {
     let codes = runs(|run| {
@@ -111,7 +114,8 @@ pub fn iq2_s(block: &[u8; 82], part: usize) -> WeightBlock {
     WeightBlock::new(codes, half(block, 0) / 8.0, [odd(factors & 15), odd(factors >> 4)])
 }
 
-/// 64 indices, then for each part a word of four sets of signs and the factor.
+/// An IQ3_XXS block has 64 indices, and then for each part a word with four sets of signs and the
+/// factor.
 #[inline(always)]
 pub fn iq3_xxs(block: &[u8; 98], part: usize) -> WeightBlock {
     let rest = u32::from_le_bytes(*record(&block[66..], part));
@@ -121,7 +125,8 @@ pub fn iq3_xxs(block: &[u8; 98], part: usize) -> WeightBlock {
     WeightBlock::new(codes, half(block, 0) / 4.0, [odd(rest >> 28); 2])
 }
 
-/// 64 low bytes of indices, 8 of their top bits, 32 of signs, and 4 of factors.
+/// An IQ3_S block has 64 low bytes of indices, 8 bytes of their top bits, 32 of signs, and 4 of
+/// factors.
 #[inline(always)]
 pub fn iq3_s(block: &[u8; 110], part: usize) -> WeightBlock {
     let four = |at: usize| {
@@ -133,14 +138,16 @@ pub fn iq3_s(block: &[u8; 110], part: usize) -> WeightBlock {
     WeightBlock::new(codes, half(block, 0), [odd(nibble(&block[106..], part)); 2])
 }
 
-/// The codes of a ternary point, moved up or down by an eighth. They count eighths.
+/// Returns the codes of a ternary point that is moved up or down by an eighth. The codes count
+/// eighths.
 #[inline(always)]
 fn shifted(low: u8, top: u16, down: bool) -> u64 {
     let codes = point(IQ1[usize::from(low) | usize::from(top & 7) << 8]) ^ (0x80 * ONES);
     codes - ONES + u64::from(!down) * 2 * ONES
 }
 
-/// 32 low bytes of indices, then for each part a word of their top bits, the factor and the shift.
+/// An IQ1_S block has 32 low bytes of indices, and then for each part a word with their top bits,
+/// the factor and the shift.
 #[inline(always)]
 pub fn iq1_s(block: &[u8; 50], part: usize) -> WeightBlock {
     let rest = word(block, 34 + 2 * part);
@@ -148,8 +155,8 @@ pub fn iq1_s(block: &[u8; 50], part: usize) -> WeightBlock {
     WeightBlock::new(codes, half(block, 0) / 8.0, [odd(rest >> 12 & 7); 2])
 }
 
-/// 32 low bytes of indices, a nibble of top bits and shift for each, and four words that each hold
-/// four factors and a quarter of the scale.
+/// An IQ1_M block has 32 low bytes of indices, a nibble with the top bits and shift of each, and
+/// four words that each hold four factors and a quarter of the scale.
 #[inline(always)]
 pub fn iq1_m(block: &[u8; 56], part: usize) -> WeightBlock {
     let codes = runs(|run| {

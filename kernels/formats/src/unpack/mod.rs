@@ -14,24 +14,24 @@ pub use tables::{FP4_LEVELS, IQ4_LEVELS};
 
 use crate::BlockType;
 
-/// Values in a [`WeightBlock`].
+/// The number of weights in a [`WeightBlock`].
 pub const BLOCK: usize = 32;
 
-/// 32 weights of any quantized type. Weight `i`, in group `g`, is
-/// `scale * scale_factors[g] * (codes[i] - zero_point) + offset * offset_factors[g]`.
-/// The scale and the offset have at most 11 significant bits, so their products with the factors
-/// are exact.
+/// A block of 32 weights of any quantized type. Weight `i`, in group `g`, is
+/// `scale * scale_factors[g] * (codes[i] - zero_point) + offset * offset_factors[g]`. The scale and
+/// the offset have at most 11 significant bits, so their products with the factors are exact.
 #[derive(Clone, Copy, Debug)]
 pub struct WeightBlock {
-    /// Unsigned, as the first operand of x86's integer dot instructions must be.
+    /// The codes. They are unsigned, as the first operand of x86's integer dot instructions must
+    /// be.
     pub codes: [u8; BLOCK],
-    /// The step between codes, before its factor.
+    /// The step between codes (ggml's `d`), before a group's factor.
     pub scale: f32,
-    /// One for each group.
+    /// Each group's factor on the scale.
     pub scale_factors: [i8; 2],
-    /// Added to every weight, after its factor.
+    /// The amount that is added to every weight, before a group's factor.
     pub offset: f32,
-    /// One for each group.
+    /// Each group's factor on the offset.
     pub offset_factors: [i8; 2],
 }
 
@@ -47,26 +47,27 @@ impl WeightBlock {
 pub struct Scheme {
     /// The code that stands for zero.
     pub zero_point: i32,
-    /// Runs of codes in a block that have factors of their own: 1 or 2.
+    /// The number of groups, 1 or 2, into which a block's codes fall. Each group has factors of its
+    /// own.
     pub groups: usize,
-    /// Whether the offset counts.
+    /// Whether the type has an offset.
     pub has_offset: bool,
 }
 
 /// One type's unpacker, which inlines into the caller and so takes the caller's instruction set.
 pub trait Unpacker {
-    /// The type.
+    /// The type that this unpacks.
     const TYPE: QuantType;
     /// The same type, with the sizes of its blocks in a file.
     const STORED: BlockType;
 
-    /// Weights `32 * part..` of one block as the file stores it.
+    /// Unpacks the 32 weights from `32 * part` on, from one block in the file's format.
     fn unpack(stored: &[u8], part: usize) -> WeightBlock;
 }
 
 /// Work that is compiled once for each type.
 pub trait PerType {
-    /// Does the work.
+    /// Does the work for the type that `U` unpacks.
     fn with<U: Unpacker>(self);
 }
 
@@ -79,7 +80,7 @@ macro_rules! quant_types {
         }
 
         impl QuantType {
-            /// The type as one that unpacks, if it does.
+            /// Returns the quantized type that `ty` is, if it has an unpacker.
             pub const fn of(ty: BlockType) -> Option<Self> {
                 match ty { $(BlockType::$ty => Some(Self::$ty),)* _ => None }
             }
@@ -95,11 +96,11 @@ macro_rules! quant_types {
                 }
             }
 
-            /// Weights `32 * index..` of a row as the file stores it.
+            /// Unpacks the 32 weights from `32 * index` on, from a row in the file's format.
             ///
             /// # Panics
             ///
-            /// If the row ends before them.
+            /// Panics if the row ends before those weights.
             pub fn unpack(self, row: &[u8], index: usize) -> WeightBlock {
                 match self {
                     $(Self::$ty => {
@@ -109,7 +110,7 @@ macro_rules! quant_types {
                 }
             }
 
-            /// Does `work` with this type's unpacker.
+            /// Calls `work` with this type's unpacker.
             pub fn specialise(self, work: impl PerType) {
                 match self {$(
                     Self::$ty => {
@@ -131,7 +132,8 @@ macro_rules! quant_types {
     };
 }
 
-// The unpacker, the zero point, the groups, and whether there is an offset.
+// Each line gives a type's unpacker, its zero point, its number of groups, and whether it has an
+// offset.
 quant_types! {
     Q8_0: even::q8_0, 128, 1, false;
     Q4_0: even::q4_0, 8, 1, false;
@@ -170,13 +172,13 @@ fn half(bytes: &[u8], at: usize) -> f32 {
     f16::from_bits(word(bytes, at)).to_f32_const()
 }
 
-/// Nibble `index`, counting the low one of each byte first.
+/// Reads nibble `index`, where the low nibble of each byte comes first.
 #[inline(always)]
 fn nibble(bytes: &[u8], index: usize) -> u8 {
     bytes[index / 2] >> (index % 2 * 4) & 15
 }
 
-/// Byte `i` holds codes `i` and `i + 16`.
+/// Reads 32 codes from 16 bytes, of which byte `i` holds codes `i` and `i + 16`.
 #[inline(always)]
 fn nibbles(bytes: &[u8]) -> [u8; BLOCK] {
     let mut codes = [0; BLOCK];
@@ -187,7 +189,7 @@ fn nibbles(bytes: &[u8]) -> [u8; BLOCK] {
     codes
 }
 
-/// `array::from_fn`, sure to be inlined and so vectorised.
+/// Does what `array::from_fn` does, but is sure to be inlined and so vectorised.
 #[inline(always)]
 fn codes(code: impl Fn(usize) -> u8) -> [u8; BLOCK] {
     let mut codes = [0; BLOCK];

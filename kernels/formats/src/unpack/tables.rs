@@ -1,4 +1,4 @@
-//! Types whose codes index a table of 16 levels.
+//! Unpackers for the types whose codes index a table of 16 levels.
 
 use super::{BLOCK, WeightBlock, codes, half, nibble, nibbles, word};
 
@@ -6,7 +6,7 @@ use super::{BLOCK, WeightBlock, codes, half, nibble, nibbles, word};
 pub const IQ4_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-/// Twice the values of a four-bit float.
+/// The values of a four-bit float (E2M1), doubled so that they are integers.
 pub const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 #[inline(always)]
@@ -14,7 +14,8 @@ pub fn iq4_nl(block: &[u8; 18], _part: usize) -> WeightBlock {
     WeightBlock::new(look_up(&IQ4_LEVELS, &block[2..]), half(block, 0), [1; 2])
 }
 
-/// The scale, the top bit pairs and the nibbles of eight factors, and 16 bytes for each part.
+/// An IQ4_XS block has the scale, the top bit pairs and the nibbles of eight factors, and 16 bytes
+/// for each part.
 #[inline(always)]
 pub fn iq4_xs(block: &[u8; 136], part: usize) -> WeightBlock {
     let top = (word(block, 2) >> (2 * part) & 3) as u8;
@@ -22,7 +23,8 @@ pub fn iq4_xs(block: &[u8; 136], part: usize) -> WeightBlock {
     WeightBlock::new(look_up(&IQ4_LEVELS, &block[8 + 16 * part..]), half(block, 0), [factor; 2])
 }
 
-/// The scale is a bare exponent, halved here to suit the doubled levels.
+/// An MXFP4 block's scale is a bare exponent (E8M0), which is halved here to suit the doubled
+/// levels.
 #[inline(always)]
 pub fn mxfp4(block: &[u8; 17], _part: usize) -> WeightBlock {
     let exponent = u32::from(block[0]);

@@ -5,20 +5,22 @@ use super::splits::*;
 /// What a value of `tokenizer.ggml.pre` means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PreTokenizer {
-    /// llama.cpp's names for it. The converter writes the first.
+    /// llama.cpp's names for the pre-tokenizer. The converter writes the first.
     pub names: &'static [&'static str],
-    /// Oniguruma patterns. Each cuts, around its matches, the pieces that the one before left.
+    /// The Oniguruma patterns, in order. Each splits, around its matches, the pieces that the one
+    /// before it left.
     pub splits: &'static [&'static str],
-    /// Text is put in Unicode's composed form first.
+    /// Whether text is first normalised to Unicode's NFC.
     pub nfc: bool,
-    /// A word that is in the vocabulary is one token, whatever the merges would make of it.
+    /// Whether a word that is in the vocabulary is one token, whatever the merges would make of it
+    /// (`ignore_merges`).
     pub whole_words: bool,
-    /// A prompt begins with BOS unless the file says otherwise.
+    /// Whether a prompt begins with BOS when the file does not say.
     pub adds_bos: bool,
 }
 
 impl PreTokenizer {
-    /// The pre-tokenizer that a file names.
+    /// Finds the pre-tokenizer that a file names.
     pub fn named(name: &str) -> Option<&'static Self> {
         PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name))
     }

@@ -3,31 +3,33 @@
 use super::{PreTokenizer, keys};
 use crate::{Metadata, MetadataError};
 
-/// llama.cpp lists these among its pre-tokenizers, but they are SentencePiece's way with merges.
+/// llama.cpp lists these among its pre-tokenizers, but they are SentencePiece vocabularies that
+/// come with merges.
 const SENTENCEPIECE_NAMES: [&str; 4] =
     ["gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small"];
 
 /// How text becomes the words that BPE merges.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
-    /// Patterns cut the text into words, and each byte is a letter.
+    /// Patterns split the text into words, and each byte is spelled as one character.
     ByteLevel(PreTokenizer),
-    /// Spaces are `▁`, the text is one word, and rare characters are bytes.
+    /// Spaces become `▁`, the whole text is one word, and rare characters fall back to bytes.
     SentencePiece(SpacePrefix),
 }
 
 /// Where SentencePiece puts a space before the text, so that its first word looks like the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SpacePrefix {
-    /// Nowhere.
+    /// No space is added.
     Never,
-    /// At the start, and after each control or user-defined token.
+    /// A space is added at the start, and after each control or user-defined token.
     EachSpan,
-    /// At the start only, unless a space is there.
+    /// A space is added at the start only, unless one is already there.
     FirstSpan,
 }
 
-/// Why a file's kind of tokenizer cannot be used. A guess would spoil its answers in silence.
+/// Why a file's kind of tokenizer cannot be used. Guessing one would silently spoil the model's
+/// answers.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum SchemeError {
     /// A key is absent or has the wrong type.

@@ -1,5 +1,5 @@
-//! The patterns of the pre-tokenizers. The converter knows a checkpoint's by their exact text, so
-//! they keep their makers' spelling.
+//! The patterns of the pre-tokenizers. The converter recognises a checkpoint's patterns by their
+//! exact text, so they keep their makers' spelling.
 
 /// The pattern that is built into the `ByteLevel` step of a `tokenizer.json`.
 pub const GPT2_SPLIT: &str =
@@ -20,7 +20,8 @@ pub const QWEN35: &str = concat!(
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-/// Words that are cut where an upper-case letter follows a lower-case one, each with an ending.
+/// Expands to a pattern for words that are split where an upper-case letter follows a lower-case
+/// one. Each word may have the given ending.
 macro_rules! cased_words {
     ($ending:literal) => {
         concat!(
@@ -89,7 +90,7 @@ pub const DEEPSEEK_LLM: &[&str] = &[
     r"\p{N}+",
 ];
 
-/// What llama.cpp does for a vocabulary whose own pattern its converter did not know.
+/// The patterns that llama.cpp uses for a vocabulary whose own pattern its converter did not know.
 pub const DEFAULT: &[&str] = &[r"[\p{P}$+<=>^~|]+", GPT2_SPLIT, r"\p{N}+", "[0-9][0-9][0-9]"];
 
 pub const FALCON: &[&str] = &[r"[\p{P}$+<=>^~|`]+", GPT2_SPLIT, "[0-9][0-9][0-9]"];
@@ -187,7 +188,7 @@ pub const TEKKEN_THOUSANDS: &[&str] = &[concat!(
 
 pub const SUPERBPE: &[&str] = &[THOUSANDS];
 
-/// As [`THOUSANDS`], but only for a number that ends a word.
+/// The first pattern is like [`THOUSANDS`], but matches only a number that ends a word.
 pub const TINY_AYA: &[&str] = &[r"(?<!\d)\d{1,3}(?=(?:\d{3})*+\b)|\G(?<=\d)\d{3}", O200K];
 
 pub const AFMOE: &[&str] = &[

@@ -3,7 +3,7 @@
 use covey_formats::{BlockError, BlockType, BlockType::*, dequantize, quantize};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-/// Each type that can be read, and a checksum of `expand(random_blocks(..))`. `gguf_package` shows
+/// Each type that can be read, and a checksum of `dequantized(random_blocks(..))`. `gguf_package` shows
 /// that the package gives the same values.
 pub const READABLE: [(BlockType, u64); 23] = [
     (F32, 0x5893eb879bc33df4),
@@ -31,7 +31,8 @@ pub const READABLE: [(BlockType, u64); 23] = [
     (Iq1M, 0x5932292fcd061f0d),
 ];
 
-/// Each type that can be written, and a checksum of `pack(awkward_values())`, likewise.
+/// Each type that can be written, and a checksum of `quantized(awkward_values())`, which `gguf_package`
+/// checks too.
 pub const WRITABLE: [(BlockType, u64); 4] = [
     (F16, 0xf3b6946fdf3371a5),
     (BF16, 0x17fe31d9dbb84bb7),
@@ -41,17 +42,18 @@ pub const WRITABLE: [(BlockType, u64); 4] = [
 
 pub const VALUES: usize = 64 * 256;
 
-/// Random bytes, drawn again for any block that has a value which is not finite.
+/// Returns random blocks. A block that has a value which is not finite is drawn again.
 pub fn random_blocks(ty: BlockType) -> Vec<u8> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(ty.id().into());
     std::iter::repeat_with(|| (0..ty.block_bytes()).map(|_| rng.random()).collect::<Vec<u8>>())
-        .filter(|block| expand(ty, block).iter().all(|value| value.is_finite()))
+        .filter(|block| dequantized(ty, block).iter().all(|value| value.is_finite()))
         .take(VALUES / ty.block_len())
         .flatten()
         .collect()
 }
 
-/// Ordinary weights, then blocks of zeros, of ties in rounding, and of equal and opposite extremes.
+/// Returns ordinary weights, mixed with blocks of zeros, of ties in rounding, and of equal and
+/// opposite extremes.
 pub fn awkward_values() -> Vec<f32> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(1);
     (0..VALUES)
@@ -68,19 +70,19 @@ pub fn awkward_values() -> Vec<f32> {
         .collect()
 }
 
-pub fn expand(ty: BlockType, bytes: &[u8]) -> Vec<f32> {
+pub fn dequantized(ty: BlockType, bytes: &[u8]) -> Vec<f32> {
     let mut values = vec![0.0; bytes.len() / ty.block_bytes() * ty.block_len()];
     dequantize(ty, bytes, &mut values).unwrap();
     values
 }
 
-pub fn pack(ty: BlockType, values: &[f32]) -> Vec<u8> {
+pub fn quantized(ty: BlockType, values: &[f32]) -> Vec<u8> {
     let mut bytes = Vec::new();
     quantize(ty, values, &mut bytes).unwrap();
     bytes
 }
 
-/// FNV-1a.
+/// Computes the FNV-1a hash.
 fn checksum(bytes: &[u8]) -> u64 {
     let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
     bytes.iter().fold(0xcbf2_9ce4_8422_2325, step)
@@ -88,23 +90,23 @@ fn checksum(bytes: &[u8]) -> u64 {
 
 #[test]
 fn dequantizers_give_the_bits_of_the_gguf_package() {
-    let sum = |ty| checksum(&pack(F32, &expand(ty, &random_blocks(ty))));
+    let sum = |ty| checksum(&quantized(F32, &dequantized(ty, &random_blocks(ty))));
     assert_eq!(READABLE.map(|(ty, _)| (ty, sum(ty))), READABLE);
 }
 
 #[test]
 fn quantizers_give_the_bits_of_the_gguf_package() {
     let values = awkward_values();
-    assert_eq!(WRITABLE.map(|(ty, _)| (ty, checksum(&pack(ty, &values)))), WRITABLE);
+    assert_eq!(WRITABLE.map(|(ty, _)| (ty, checksum(&quantized(ty, &values)))), WRITABLE);
 }
 
 #[test]
 fn a_round_trip_stays_within_a_step_of_the_block() {
     let values = awkward_values();
     for (ty, steps) in [(F16, 2048.0), (BF16, 256.0), (Q8_0, 127.0), (Q4_0, 8.0)] {
-        let back = expand(ty, &pack(ty, &values));
+        let back = dequantized(ty, &quantized(ty, &values));
         for (block, back) in values.chunks(32).zip(back.chunks(32)) {
-            let step = block.iter().fold(0.0, |most, value| value.abs().max(most)) / steps;
+            let step = block.iter().fold(0.0, |max, value| value.abs().max(max)) / steps;
             let close = |(a, b): (&f32, &f32)| (a - b).abs() <= step * 1.01 + 1e-6;
             assert!(block.iter().zip(back).all(close), "{ty}: {block:?} became {back:?}");
         }

@@ -1,4 +1,4 @@
-//! Headers and files, sound and damaged.
+//! Tests of headers and files, both sound and damaged.
 
 use std::fs;
 
@@ -38,7 +38,9 @@ fn file_bytes(header: &Header) -> Vec<u8> {
     let path = folder.path().join("model.gguf");
     let mut writer = Writer::create(&path, header).unwrap();
     for tensor in &header.tensors {
-        contents(tensor).chunks(7).for_each(|piece| writer.write(piece).unwrap());
+        for piece in contents(tensor).chunks(7) {
+            writer.write(piece).unwrap();
+        }
     }
     writer.finish().unwrap();
     fs::read(path).unwrap()
@@ -59,7 +61,7 @@ fn assert_refused(bytes: &[u8], reason: &str) {
     assert!(message.contains(file.path().to_str().unwrap()), "{message}");
 }
 
-/// A sound file with `patch` written `skip` bytes after `marker`.
+/// Returns a sound file with `patch` written `skip` bytes after `marker`.
 fn patched(marker: &str, skip: usize, patch: &[u8]) -> Vec<u8> {
     let mut bytes = file_bytes(&header());
     let found = bytes.windows(marker.len()).position(|at| at == marker.as_bytes()).unwrap();

@@ -10,11 +10,12 @@ use crate::{blocks::*, files::metadata};
 #[ignore = "needs python3 with the gguf package"]
 fn the_gguf_package_reads_our_file_and_agrees_on_every_bit() {
     let values = awkward_values();
-    let mut tensors = vec![("values".to_owned(), BlockType::F32, pack(BlockType::F32, &values))];
-    tensors.extend(WRITABLE.map(|(ty, _)| (format!("quantized.{ty}"), ty, pack(ty, &values))));
+    let mut tensors =
+        vec![("values".to_owned(), BlockType::F32, quantized(BlockType::F32, &values))];
+    tensors.extend(WRITABLE.map(|(ty, _)| (format!("quantized.{ty}"), ty, quantized(ty, &values))));
     for (ty, _) in READABLE {
         let blocks = random_blocks(ty);
-        let expanded = pack(BlockType::F32, &expand(ty, &blocks));
+        let expanded = quantized(BlockType::F32, &dequantized(ty, &blocks));
         tensors.push((format!("blocks.{ty}"), ty, blocks));
         tensors.push((format!("dequantized.{ty}"), BlockType::F32, expanded));
     }
@@ -29,7 +30,9 @@ fn the_gguf_package_reads_our_file_and_agrees_on_every_bit() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("check.gguf");
     let mut writer = Writer::create(&path, &Header::new(metadata, table).unwrap()).unwrap();
-    tensors.iter().for_each(|(_, _, bytes)| writer.write(bytes).unwrap());
+    for (_, _, bytes) in tensors.iter() {
+        writer.write(bytes).unwrap();
+    }
     writer.finish().unwrap();
 
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/formats/gguf_package.py");

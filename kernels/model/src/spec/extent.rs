@@ -21,7 +21,7 @@ impl Spec {
         let has_mtp = self.mtp.is_some() && layers.end == self.layers.len();
         let is_of = |tensor: &TensorInfo, matrix: &Matrix| tensor.name == matrix.tensor.name;
         let is_read = |tensor: &TensorInfo| {
-            if tensor.is_of_other_part() {
+            if tensor.is_outside_text_model() {
                 return false;
             }
             if let Some(layer) = layer_of(tensor) {

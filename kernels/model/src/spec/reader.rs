@@ -56,7 +56,7 @@ pub(crate) struct LayerReader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(family: &Family, header: &'a Header) -> Self {
-        let tensors = header.tensors.iter().filter(|info| !info.is_of_other_part());
+        let tensors = header.tensors.iter().filter(|info| !info.is_outside_text_model());
         let tensors = tensors.map(|info| (info.name.clone(), (info.clone(), false)));
         let architecture = family.architecture;
         let tensors = RefCell::new(tensors.collect());

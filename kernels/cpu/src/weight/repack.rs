@@ -1,25 +1,26 @@
-//! From a file's rows to a panel. Nothing is rounded.
+//! Repacks rows from the file's format into a panel. Nothing is rounded.
 
 use covey_formats::unpack::{BLOCK, PerType, QuantType, Unpacker, WeightBlock};
 use half::{bf16, f16};
 
-use super::layout::{Codes, HEAD_RECORDS, Layout, QUADS, Scales};
+use super::layout::{Codes, HEADER_RECORDS, Layout, QUADS, Scales};
 
 /// Some rows as the file stores them, and the panel that they go to.
-pub struct Packing<'a> {
+pub struct Repack<'a> {
     pub rows: &'a [u8],
     pub row_bytes: usize,
-    /// The rows that the panel has room for. Lanes beyond the last row are left as they are.
+    /// The number of rows that the panel has room for. Lanes beyond the last row are left as they
+    /// are.
     pub lanes: usize,
     pub panel: &'a mut [u8],
 }
 
-impl Packing<'_> {
+impl Repack<'_> {
     pub fn quantized(self, ty: QuantType) {
         ty.specialise(self);
     }
 
-    /// A float panel is the rows' transpose.
+    /// Writes a float panel, which is the transpose of the rows.
     pub fn transposed<const BYTES: usize>(self) {
         let panel = self.panel.as_chunks_mut::<BYTES>().0;
         for (lane, row) in self.rows.chunks(self.row_bytes).enumerate() {
@@ -30,10 +31,11 @@ impl Packing<'_> {
     }
 }
 
-impl PerType for Packing<'_> {
+impl PerType for Repack<'_> {
     fn with<U: Unpacker>(self) {
         let Self { rows, row_bytes, lanes, panel } = self;
-        let (layout, parts) = const { (Layout::of(U::TYPE), U::STORED.block_len() / BLOCK) };
+        let layout = const { Layout::of(U::TYPE) };
+        let parts = const { U::STORED.block_len() / BLOCK };
         let stored_bytes = U::STORED.block_bytes();
         for stored in 0..row_bytes / stored_bytes {
             for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
@@ -74,7 +76,8 @@ impl Lane<'_> {
         let quads: [u32; QUADS] = bytemuck::cast(codes);
         let mut planes = quads;
         if !matches!(layout.codes, Codes::Bytes) {
-            let (low, high) = layout.stored_bits();
+            let low = layout.low_bits();
+            let high = layout.high_bits();
             let mask = |bits: usize| ((1 << bits) - 1) * EACH_BYTE;
             planes = [0; QUADS];
             for (index, quad) in quads.into_iter().enumerate() {
@@ -92,8 +95,8 @@ impl Lane<'_> {
     fn put_scales(&mut self, layout: Layout, record: usize, block: &WeightBlock) {
         let terms = [(block.scale, block.scale_factors), (block.offset, block.offset_factors)];
         for (term, &(value, factors)) in terms[..layout.terms()].iter().enumerate() {
-            if layout.head_bytes() > 0 && record.is_multiple_of(HEAD_RECORDS) {
-                self.put(layout.head_at(record) + 2 * term, f16::from_f32(value).to_ne_bytes());
+            if layout.header_bytes() > 0 && record.is_multiple_of(HEADER_RECORDS) {
+                self.put(layout.header_at(record) + 2 * term, f16::from_f32(value).to_ne_bytes());
             }
             for (group, &factor) in factors[..layout.scheme.groups].iter().enumerate() {
                 let at = layout.record_at(record) + layout.term_at(group, term);

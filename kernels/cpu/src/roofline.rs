@@ -1,4 +1,4 @@
-//! The machine's memory bandwidth and int8 peak, which benchmarks compare speeds with.
+//! The machine's memory bandwidth and peak int8 rate, with which benchmarks compare their speeds.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -13,21 +13,23 @@ const PIECE_BYTES: usize = 8 << 20;
 const DOT_PIECES: usize = 256;
 const DOT_ROUNDS: usize = 50_000;
 
-/// What a [`Cpu`]'s threads can do together, at best.
+/// The best rates that a [`Cpu`]'s threads reach together.
 #[derive(Clone, Copy, Debug)]
 pub struct Roofline {
-    /// The fastest of several ways to read 1 GiB, on huge pages where the system gives them.
+    /// The rate of the fastest of several ways to read 1 GiB, on huge pages where the system gives
+    /// them.
     pub read_bytes_per_second: f64,
-    /// Independent integer dot instructions on registers. A multiply-add counts as two.
+    /// The rate of independent integer dot products on registers. A multiply-add counts as two
+    /// operations.
     pub int8_operations_per_second: f64,
 }
 
 impl Roofline {
-    /// Takes under a second.
+    /// Measures the machine, which takes under a second.
     ///
     /// # Errors
     ///
-    /// If the memory is refused.
+    /// Fails if the system refuses the memory to read.
     pub fn measure(cpu: &Cpu) -> io::Result<Self> {
         let mut bytes = Arena::default().take(READ_BYTES)?;
         bytes.fill(1);

@@ -15,31 +15,31 @@ use half::f16;
 use super::{LANES, sum_lanes};
 use crate::{Codec, PAGE_TOKENS};
 
-/// The lanes of a panel. Channels come in multiples of it.
+/// The number of lanes in a panel. A packed head's size is a multiple of it.
 pub const PANEL_LANES: usize = 32;
 
-/// One head's keys, or its values, in one packed page.
+/// The layout of one side of a packed page: one head's keys, or one head's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Side {
-    /// How it is stored.
+    /// The codec that stores this side.
     pub codec: Codec,
-    /// Whether it is the keys.
+    /// Whether this side is the keys, rather than the values.
     pub is_keys: bool,
-    /// The head's channels.
+    /// The number of channels in a head.
     pub size: usize,
-    /// Those of one block.
-    pub run: usize,
+    /// The number of channels in one block.
+    pub block_channels: usize,
 }
 
-/// One block's factors, of which only those of its rows and lanes are used.
+/// One block's dequantization factors. Entries beyond the block's rows and lanes are unused.
 #[derive(Clone, Debug)]
 #[repr(C, align(64))]
 pub struct Factors {
-    /// For each row.
+    /// Each row's step between codes.
     pub steps: [f32; PAGE_TOKENS],
-    /// For each row.
+    /// Each row's value at code 0.
     pub offsets: [f32; PAGE_TOKENS],
-    /// For each lane.
+    /// Each lane's scale.
     pub scales: [f32; PAGE_TOKENS],
 }
 
@@ -52,20 +52,26 @@ impl Default for Factors {
 
 impl Side {
     pub(crate) fn keys(codec: Codec, size: usize) -> Option<Self> {
-        let run = match codec {
+        let block_channels = match codec {
             Codec::Q8_0 | Codec::Q4_0 => PANEL_LANES,
             Codec::F16 | Codec::Kvarn(_) => 1 << size.trailing_zeros().min(PAGE_TOKENS.ilog2()),
         };
-        size.is_multiple_of(PANEL_LANES).then_some(Self { codec, is_keys: true, size, run })
+        size.is_multiple_of(PANEL_LANES).then_some(Self {
+            codec,
+            is_keys: true,
+            size,
+            block_channels,
+        })
     }
 
     pub(crate) fn values(codec: Codec, size: usize) -> Option<Self> {
         Some(Self { is_keys: false, ..Self::keys(codec, size)? })
     }
 
-    /// The size of the Hadamard transform that its channels take before they are cached.
+    /// The size of the Hadamard transform that is applied to the channels before they are cached,
+    /// if the codec has one.
     pub fn rotation(self) -> Option<usize> {
-        matches!(self.codec, Codec::Kvarn(_)).then_some(self.run)
+        matches!(self.codec, Codec::Kvarn(_)).then_some(self.block_channels)
     }
 
     /// The bits of a code.
@@ -79,16 +85,23 @@ impl Side {
         }
     }
 
-    /// A block's rows and lanes.
+    /// The number of rows in a block: channels for keys, and tokens for values.
     #[inline(always)]
-    pub fn block(self) -> (usize, usize) {
-        if self.is_keys { (self.run, PAGE_TOKENS) } else { (PAGE_TOKENS, self.run) }
+    pub fn rows(self) -> usize {
+        if self.is_keys { self.block_channels } else { PAGE_TOKENS }
+    }
+
+    /// The number of lanes in a block: tokens for keys, and channels for values.
+    #[inline(always)]
+    pub fn lanes(self) -> usize {
+        if self.is_keys { PAGE_TOKENS } else { self.block_channels }
     }
 
     /// The bytes of a block before its panels.
     #[inline(always)]
     pub fn factor_bytes(self) -> usize {
-        let (rows, lanes) = self.block();
+        let rows = self.rows();
+        let lanes = self.lanes();
         let count = match self.codec {
             Codec::F16 => 0,
             Codec::Q8_0 | Codec::Q4_0 => PAGE_TOKENS,
@@ -100,20 +113,21 @@ impl Side {
     /// The bytes of a block.
     #[inline(always)]
     pub fn block_bytes(self) -> usize {
-        self.factor_bytes() + self.run * PAGE_TOKENS * self.bits() / 8
+        self.factor_bytes() + self.block_channels * PAGE_TOKENS * self.bits() / 8
     }
 
-    /// The bytes of all its blocks.
+    /// The bytes of all the blocks of this side.
     #[inline(always)]
     pub fn bytes(self) -> usize {
-        self.size / self.run * self.block_bytes()
+        self.size / self.block_channels * self.block_bytes()
     }
 
-    /// Reads a block's factors over the default ones, or over those of another of its blocks.
-    /// `widen` turns the start of some halves into floats.
+    /// Reads a block's factors into `to`, which holds the default factors or those of another block
+    /// of this side. `widen` converts f16 values from the start of a byte slice to f32.
     #[inline(always)]
     pub fn read_factors(self, block: &[u8], to: &mut Factors, widen: impl Fn(&[u8], &mut [f32])) {
-        let (rows, lanes) = self.block();
+        let rows = self.rows();
+        let lanes = self.lanes();
         match self.codec {
             Codec::F16 => {}
             Codec::Q8_0 | Codec::Q4_0 => {
@@ -128,7 +142,7 @@ impl Side {
         }
     }
 
-    /// Makes the middle code mean zero.
+    /// Sets the offsets so that the middle code stands for zero.
     #[inline(always)]
     pub(super) fn centre(self, factors: &mut Factors) {
         let middle = -((1 << (self.bits() - 1)) as f32);
@@ -137,23 +151,24 @@ impl Side {
         }
     }
 
-    /// One code of a block, as a number.
+    /// Reads one code of a block, as a float.
     pub fn code(self, block: &[u8], row: usize, lane: usize) -> f32 {
         let bits = self.bits();
-        let own = lane % PANEL_LANES;
-        let panel = &block[self.factor_bytes() + (lane - own) * self.block().0 * bits / 8..];
+        let panel_lane = lane % PANEL_LANES;
+        let panel = &block[self.factor_bytes() + (lane - panel_lane) * self.rows() * bits / 8..];
         if self.codec == Codec::F16 {
-            return f16::from_le_bytes(panel.as_chunks().0[row * PANEL_LANES + own]).into();
+            return f16::from_le_bytes(panel.as_chunks().0[row * PANEL_LANES + panel_lane]).into();
         }
-        let word = |at: usize| u32::from_le_bytes(panel.as_chunks().0[at / 32 * PANEL_LANES + own]);
+        let word =
+            |at: usize| u32::from_le_bytes(panel.as_chunks().0[at / 32 * PANEL_LANES + panel_lane]);
         let bit = |at: usize| word(at) >> (at % 32) & 1;
         (0..bits).map(|place| bit(row * bits + place) << place).sum::<u32>() as f32
     }
 }
 
 impl Factors {
-    /// Folds the steps into a vector with an element for each row, and gives what the offsets add
-    /// to every lane's sum.
+    /// Multiplies a vector, which has an element for each row, by the rows' steps. Returns the
+    /// amount that the rows' offsets add to every lane's sum.
     #[inline(always)]
     pub fn fold(&self, vector: &[f32], folded: &mut [f32; PAGE_TOKENS]) -> f32 {
         for ((folded, value), step) in folded.iter_mut().zip(vector).zip(&self.steps) {
@@ -170,12 +185,12 @@ impl Factors {
     }
 }
 
-/// The orthonormal Hadamard transform of each run of `size` values: 32, 64 or 128. It is its own
-/// inverse.
+/// Applies the orthonormal Hadamard transform to each run of `size` values, where `size` is 32, 64
+/// or 128. The transform is its own inverse.
 #[inline(always)]
 pub fn hadamard(size: usize, values: &mut [f32]) {
     #[inline(always)]
-    fn each<const N: usize>(values: &mut [f32]) {
+    fn transform<const N: usize>(values: &mut [f32]) {
         for run in values.as_chunks_mut::<N>().0 {
             for _ in 0..N.ilog2() {
                 let old = *run;
@@ -190,8 +205,8 @@ pub fn hadamard(size: usize, values: &mut [f32]) {
         }
     }
     match size {
-        32 => each::<32>(values),
-        64 => each::<64>(values),
-        _ => each::<128>(values),
+        32 => transform::<32>(values),
+        64 => transform::<64>(values),
+        _ => transform::<128>(values),
     }
 }

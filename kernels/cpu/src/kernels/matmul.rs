@@ -1,17 +1,17 @@
-//! Panels times any number of rows, into a tile.
+//! Multiplies a weight's panels by any number of rows, into a tile of the output.
 
 use std::marker::PhantomData;
 
 use covey_backend::Combine;
 use covey_backend::arithmetic::{Encoding, FloatType};
 
-use super::float::{self, Brain, Element, Half, Single};
-use super::{Operand, PerRows, Sums, in_register_tiles, quantized};
+use super::float::{self, Bf16, Element, F16, F32};
+use super::{Operand, RegisterTileWork, Sums, in_register_tiles, quantized};
 use crate::matrix::Aligned;
 use crate::pool::Tile;
 use crate::simd::{MAX_WIDTH, Simd};
 use crate::weight::Weight;
-use crate::weight::layout::{Fixed, Layout, PerLayout};
+use crate::weight::layout::{ConstLayout, Layout, PerLayout};
 
 pub fn multiply<S: Simd>(
     simd: S,
@@ -21,23 +21,23 @@ pub fn multiply<S: Simd>(
     tile: &mut Tile<'_, f32>,
     scratch: &mut Aligned<u8>,
 ) {
-    assert_eq!(input.columns.1, weight.shape.columns, "the input fits the weight");
+    assert_eq!(input.columns, weight.shape.columns, "the input fits the weight");
     let first_row = tile.columns().start % weight.shape.rows;
     for column in (0..tile.columns().len()).step_by(2 * S::WIDTH) {
         let panel = weight.panel(first_row + column, scratch);
         let bias = weight.bias.get(first_row + column..).unwrap_or_default();
-        let product = Product { simd, panel, bias, input, combine, tile, column };
+        let product = PanelProduct { simd, panel, bias, input, combine, tile, column };
         match weight.encoding {
             Encoding::Quantized(ty) => Layout::specialise(ty, product),
-            Encoding::Float(FloatType::F32) => product.of_floats::<Single>(),
-            Encoding::Float(FloatType::F16) => product.of_floats::<Half>(),
-            Encoding::Float(FloatType::BF16) => product.of_floats::<Brain>(),
+            Encoding::Float(FloatType::F32) => product.run_float::<F32>(),
+            Encoding::Float(FloatType::F16) => product.run_float::<F16>(),
+            Encoding::Float(FloatType::BF16) => product.run_float::<Bf16>(),
         }
     }
 }
 
 /// One panel's product, which goes to the tile from `column` on.
-struct Product<'a, 't, S> {
+struct PanelProduct<'a, 't, S> {
     simd: S,
     panel: &'a [u8],
     bias: &'a [f32],
@@ -47,20 +47,21 @@ struct Product<'a, 't, S> {
     column: usize,
 }
 
-struct Quantized<'a, 't, S, L>(Product<'a, 't, S>, PhantomData<L>);
-struct Floats<'a, 't, S, E>(Product<'a, 't, S>, PhantomData<E>);
+struct Quantized<'a, 't, S, L>(PanelProduct<'a, 't, S>, PhantomData<L>);
+struct Floats<'a, 't, S, E>(PanelProduct<'a, 't, S>, PhantomData<E>);
 
-impl<S: Simd> PerLayout for Product<'_, '_, S> {
-    fn with<L: Fixed>(self) {
+impl<S: Simd> PerLayout for PanelProduct<'_, '_, S> {
+    fn with<L: ConstLayout>(self) {
         in_register_tiles(self.simd, self.tile.rows(), &mut Quantized(self, PhantomData::<L>));
     }
 }
 
-impl<S: Simd> Product<'_, '_, S> {
-    fn of_floats<E: Element>(self) {
+impl<S: Simd> PanelProduct<'_, '_, S> {
+    fn run_float<E: Element>(self) {
         in_register_tiles(self.simd, self.tile.rows(), &mut Floats(self, PhantomData::<E>));
     }
 
+    /// Adds the bias to the sums of the rows from `first` on, and combines them with the output.
     #[inline(always)]
     fn write<const T: usize>(&mut self, first: usize, sums: Sums<S, T>) {
         let simd = self.simd;
@@ -93,10 +94,10 @@ impl<S: Simd> Product<'_, '_, S> {
     }
 }
 
-impl<S: Simd, L: Fixed> PerRows for Quantized<'_, '_, S, L> {
+impl<S: Simd, L: ConstLayout> RegisterTileWork for Quantized<'_, '_, S, L> {
     #[inline(always)]
     fn with<const T: usize>(&mut self, first: usize) {
-        let Product { simd, panel, input, .. } = self.0;
+        let PanelProduct { simd, panel, input, .. } = self.0;
         let mut rows = [&[][..]; T];
         for (index, row) in (first..).zip(&mut rows) {
             *row = input.quantized_row(index);
@@ -105,10 +106,10 @@ impl<S: Simd, L: Fixed> PerRows for Quantized<'_, '_, S, L> {
     }
 }
 
-impl<S: Simd, E: Element> PerRows for Floats<'_, '_, S, E> {
+impl<S: Simd, E: Element> RegisterTileWork for Floats<'_, '_, S, E> {
     #[inline(always)]
     fn with<const T: usize>(&mut self, first: usize) {
-        let Product { simd, panel, input, .. } = self.0;
+        let PanelProduct { simd, panel, input, .. } = self.0;
         let mut rows = [&[][..]; T];
         for (index, row) in (first..).zip(&mut rows) {
             *row = input.float_row(index);

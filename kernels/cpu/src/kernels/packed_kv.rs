@@ -1,26 +1,30 @@
-//! A packed block times a few vectors. Codes go from their words to the multiplier in registers.
+//! Multiplies a packed tile of keys or values by a few vectors. The codes are unpacked in
+//! registers.
 
 use covey_backend::PAGE_TOKENS;
 use covey_backend::arithmetic::{Factors, LANES, PANEL_LANES, Side, sum_lanes};
 
-use super::float::{self, Half};
+use super::float::{self, F16};
 use super::{PREFETCH_BYTES, Sums};
 use crate::matrix::LINE_BYTES;
 use crate::simd::Simd;
 
-/// The bytes of one word of each lane of a panel.
+/// The size of one 32-bit word from each lane of a panel.
 const WORDS_BYTES: usize = PANEL_LANES * size_of::<u32>();
 
-/// Multiplies all blocks of one side of a head. Each vector's results start `stride` after the last's.
+/// Multiplies all the blocks of one side of a head by each vector. The vectors' results start
+/// `stride` apart.
 #[inline(always)]
 pub fn multiply<S: Simd, const T: usize>(
     simd: S,
-    (side, bytes): (Side, &[u8]),
+    side: Side,
+    bytes: &[u8],
     vectors: [&[f32]; T],
     results: &mut [f32],
     stride: usize,
 ) {
-    let (rows, lanes) = side.block();
+    let rows = side.rows();
+    let lanes = side.lanes();
     let mut factors = Factors::default();
     let mut folded = [[0.0; PAGE_TOKENS]; T];
     let mut biases = [0.0; T];
@@ -37,9 +41,10 @@ pub fn multiply<S: Simd, const T: usize>(
                 }
             },
         );
-        // The blocks of keys add to the same results, and those of values each have their own.
-        let (first_row, first_lane) =
-            if side.is_keys { (index * rows, 0) } else { (0, index * lanes) };
+        // The blocks of keys all add to the same scores, whereas each block of values has outputs
+        // of its own.
+        let first_row = if side.is_keys { index * rows } else { 0 };
+        let first_lane = if side.is_keys { 0 } else { index * lanes };
         let mut inputs = [&[][..]; T];
         for (((input, folded), bias), vector) in
             inputs.iter_mut().zip(&mut folded).zip(&mut biases).zip(vectors)
@@ -48,14 +53,15 @@ pub fn multiply<S: Simd, const T: usize>(
             *input = &folded[..rows];
         }
         for lane in (0..lanes).step_by(2 * S::WIDTH) {
-            let own = lane % PANEL_LANES;
-            let panel = &block[side.factor_bytes() + (lane - own) * rows * side.bits() / 8..];
+            let panel_lane = lane % PANEL_LANES;
+            let panel =
+                &block[side.factor_bytes() + (lane - panel_lane) * rows * side.bits() / 8..];
             let zeros = [[simd.splat(0.0); 2]; T];
-            let words = &panel[4 * own..];
+            let words = &panel[4 * panel_lane..];
             let sums = match side.bits() {
-                16 => float::multiply::<S, Half, T>(
+                16 => float::multiply::<S, F16, T>(
                     simd,
-                    &panel[2 * own..],
+                    &panel[2 * panel_lane..],
                     PANEL_LANES,
                     inputs,
                     zeros,
@@ -77,7 +83,7 @@ pub fn multiply<S: Simd, const T: usize>(
     }
 }
 
-/// The twin of [`Factors::fold`].
+/// The SIMD version of [`Factors::fold`].
 #[inline(always)]
 fn fold<S: Simd>(simd: S, factors: &Factors, vector: &[f32], folded: &mut [f32]) -> f32 {
     let mut sums = [0.0; LANES];
@@ -93,7 +99,7 @@ fn fold<S: Simd>(simd: S, factors: &Factors, vector: &[f32], folded: &mut [f32])
     sum_lanes(sums)
 }
 
-/// The usual widths, whose codes never straddle two words.
+/// Multiplies codes of 4 or 8 bits, which never straddle two words.
 #[inline(always)]
 fn add_whole_codes<S: Simd, const T: usize, const BITS: usize>(
     simd: S,
@@ -113,14 +119,15 @@ fn add_whole_codes<S: Simd, const T: usize, const BITS: usize>(
             if row < rows {
                 let shift = -((row * BITS) as i32);
                 let codes = [simd.shift(words[0], shift), simd.shift(words[1], shift)];
-                add_row(simd, codes, mask, (&runs, row), &mut sums);
+                add_row(simd, codes, mask, &runs, row, &mut sums);
             }
         });
     }
     sums
 }
 
-/// One loop serves the other widths, since each would be compiled for every register tile.
+/// Multiplies codes of any width. One loop serves all the less usual widths, since a loop for each
+/// would be compiled for every register tile.
 #[inline(always)]
 fn add_codes<S: Simd, const T: usize>(
     simd: S,
@@ -136,7 +143,7 @@ fn add_codes<S: Simd, const T: usize>(
     }
     let mask = simd.splat_int((1 << bits) - 1);
     let mut words = panel;
-    // The bits of the current words that have not been read, and how many those are.
+    // `rest` holds the unread bits of the current words, and `left` counts them.
     let mut rest = [simd.splat_int(0); 2];
     let mut left = 0;
     for row in 0..rows {
@@ -153,7 +160,7 @@ fn add_codes<S: Simd, const T: usize>(
             rest = [simd.shift(rest[0], -bits), simd.shift(rest[1], -bits)];
         }
         left -= bits;
-        add_row(simd, codes, mask, (&inputs, row), &mut sums);
+        add_row(simd, codes, mask, &inputs, row, &mut sums);
     }
     sums
 }
@@ -173,7 +180,8 @@ fn add_row<S: Simd, const T: usize>(
     simd: S,
     codes: [S::I; 2],
     mask: S::I,
-    (inputs, row): (&[&[f32]; T], usize),
+    inputs: &[&[f32]; T],
+    row: usize,
     sums: &mut Sums<S, T>,
 ) {
     let codes = [simd.to_float(simd.and(codes[0], mask)), simd.to_float(simd.and(codes[1], mask))];
