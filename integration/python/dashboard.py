@@ -53,7 +53,7 @@ def only_the_admin_loads(page: Page, key: str, token: str, model: str) -> None:
 def say(page: Page, text: str, max_tokens: str) -> None:
     page.get_by_text("Settings").press("Enter")
     page.get_by_label("Temperature").fill("0")
-    page.get_by_label("Most tokens").fill(max_tokens)
+    page.get_by_label("Max tokens").fill(max_tokens)
     page.get_by_text("Settings").press("Enter")
     page.get_by_label("Message", exact=True).fill(text)
     page.keyboard.press("Enter")

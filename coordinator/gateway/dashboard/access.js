@@ -1,7 +1,7 @@
 // Signing in. Any key shows the cluster and chats, and only the admin token changes it.
 
-import { get, Refusal, storedKey, storeKey } from "./api.js";
-import { filled, find, show } from "./dom.js";
+import { ApiError, get, storedKey, storeKey } from "./api.js";
+import { find, formValues, show } from "./dom.js";
 import { sentence } from "./format.js";
 
 const button = find("access", HTMLButtonElement);
@@ -12,7 +12,7 @@ const form = find("sign-in-form", HTMLFormElement);
 let needsAdmin = true;
 
 /**
- * Whether the key is the admin token. It throws if the node takes keys, and this is none of them.
+ * Resolves to whether the key is the admin token. It throws if the node rejects the key.
  * @param {string} key
  * @returns {Promise<boolean>}
  */
@@ -21,7 +21,7 @@ async function isAdmin(key) {
 }
 
 /**
- * Resolves to whether the user signed in.
+ * Shows the sign-in dialog, and resolves to whether the user signed in.
  * @param {string} why
  * @param {boolean} asAdmin
  * @returns {Promise<boolean>}
@@ -38,7 +38,7 @@ function ask(why, asAdmin) {
   });
 }
 
-/** For when the node has refused to show anything. */
+/** Asks for an API key, after the node has answered 401. */
 export function askForKey() {
   storeKey("");
   label();
@@ -58,7 +58,7 @@ function label() {
 /** @param {SubmitEvent} event */
 async function submit(event) {
   event.preventDefault();
-  const key = String(filled(form).key ?? "");
+  const key = String(formValues(form).key ?? "");
   try {
     if (!(await isAdmin(key)) && needsAdmin) throw new Error("that is not the admin token");
     storeKey(key);
@@ -67,7 +67,7 @@ async function submit(event) {
   } catch (error) {
     // A header cannot carry some characters, and then no request is made.
     const isWrong =
-      error instanceof TypeError || (error instanceof Refusal && error.status === 401);
+      error instanceof TypeError || (error instanceof ApiError && error.status === 401);
     show(problem, sentence(isWrong ? "that key is wrong" : error));
   }
 }
@@ -80,7 +80,7 @@ button.addEventListener("click", async () => {
     location.reload();
     return;
   }
-  const takesKeys = await isAdmin("").catch((error) => error instanceof Refusal);
+  const takesKeys = await isAdmin("").catch((error) => error instanceof ApiError);
   await (takesKeys ? askForKey() : becomeAdmin());
 });
 label();

@@ -2,11 +2,11 @@
 
 const KEY = "covey-key-v1";
 
-/** A node answers a question within three seconds, even when its coordinator does not. */
-const ANSWER_MS = 8000;
+/** A node answers a GET within three seconds, even when its coordinator does not. */
+const REQUEST_TIMEOUT_MS = 8000;
 
-/** The node answered, with an error. */
-export class Refusal extends Error {
+/** The node answered with an error status. */
+export class ApiError extends Error {
   /**
    * @param {number} status
    * @param {string} message
@@ -22,7 +22,7 @@ export function storedKey() {
   return sessionStorage.getItem(KEY) ?? "";
 }
 
-/** @param {string} key Empty to forget it. */
+/** @param {string} key An empty key forgets the stored one. */
 export function storeKey(key) {
   sessionStorage.setItem(KEY, key);
 }
@@ -40,7 +40,7 @@ async function call(path, options, key = storedKey()) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `the node answered ${response.status}`;
-  throw new Refusal(response.status, message);
+  throw new ApiError(response.status, message);
 }
 
 /**
@@ -48,7 +48,7 @@ async function call(path, options, key = storedKey()) {
  * @param {string} [key]
  */
 export async function get(path, key) {
-  return (await call(path, { signal: AbortSignal.timeout(ANSWER_MS) }, key)).json();
+  return (await call(path, { signal: AbortSignal.timeout(REQUEST_TIMEOUT_MS) }, key)).json();
 }
 
 /**
@@ -61,7 +61,7 @@ export function post(path, body, signal) {
 }
 
 /**
- * The messages of a stream, which has a JSON object a line or an event. One with an error is thrown.
+ * Yields the JSON objects of a stream of lines or of server-sent events. An error is thrown.
  * @param {Response} response
  */
 export async function* messages(response) {

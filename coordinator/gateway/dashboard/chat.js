@@ -1,8 +1,8 @@
 // A conversation with the chosen model, through the same route that any client uses.
 
 import { messages, post } from "./api.js";
-import { filled, find, html, show } from "./dom.js";
-import { counted, dotted, figure, percent, sentence } from "./format.js";
+import { find, formValues, html, show } from "./dom.js";
+import { figure, joinFacts, percent, plural, sentence } from "./format.js";
 
 /** The log follows an answer unless the reader has scrolled further up than this. */
 const FOLLOW_PX = 48;
@@ -51,14 +51,15 @@ class Answer {
 }
 
 /**
- * Streams the reply into `answer`, and resolves to its figures.
+ * Streams the reply into `answer`, and resolves to a line of its token counts and speeds.
  * @param {object} request
  * @param {Answer} answer
  * @param {AbortSignal} signal
  */
 async function stream(request, answer, signal) {
   const sentMs = performance.now();
-  let [firstMs, reason] = [0, ""];
+  let firstMs = 0;
+  let reason = "";
   /** @type {AsyncIterable<ChatChunk>} */
   const chunks = messages(await post("v1/chat/completions", { ...request, stream: true }, signal));
   for await (const { choices, timings } of chunks) {
@@ -68,9 +69,12 @@ async function stream(request, answer, signal) {
       follow(() => answer.add(delta));
     }
     if (timings)
-      return dotted(describe(timings, firstMs), reason === "length" && "cut at the limit");
+      return joinFacts(
+        describe(timings, firstMs),
+        reason === "length" && "reached the token limit",
+      );
   }
-  throw new Error("the answer broke off");
+  throw new Error("the stream ended before the answer was complete");
 }
 
 /**
@@ -79,12 +83,12 @@ async function stream(request, answer, signal) {
  */
 function describe({ predicted_n, predicted_ms, cache_n, draft_n, draft_n_accepted }, firstMs) {
   const speed = (1000 * (predicted_n - 1)) / predicted_ms;
-  return dotted(
-    counted(predicted_n, "token"),
+  return joinFacts(
+    plural(predicted_n, "token"),
     speed > 0 && Number.isFinite(speed) && `${figure(speed)}\u00a0a\u00a0second`,
     firstMs > 0 && `first\u00a0in\u00a0${figure(firstMs)}\u00a0ms`,
     cache_n > 0 && `${cache_n}\u00a0cached`,
-    draft_n > 0 && `${percent(draft_n_accepted / draft_n)}\u00a0of\u00a0drafts\u00a0right`,
+    draft_n > 0 && `${percent(draft_n_accepted / draft_n)}\u00a0of\u00a0drafts\u00a0accepted`,
   );
 }
 
@@ -116,11 +120,13 @@ function setRunning(controller) {
   if (hadFocus) (controller ? stop : send).focus();
 }
 
-/** A turn with no answer is left out of the conversation, and its message is given back. */
+/** Sends the typed message. If no answer comes, the message goes back into the input box. */
 async function takeTurn() {
-  const { text, system, ...settings } = filled(form);
+  const { text, system, ...settings } = formValues(form);
   if (running || !modelName || !text) return;
-  const [controller, answer, turns] = [new AbortController(), new Answer(), conversation];
+  const controller = new AbortController();
+  const answer = new Answer();
+  const turns = conversation;
   const question = { role: "user", content: String(text) };
   const opening = system ? [{ role: "system", content: system }] : [];
   const request = { ...settings, model: modelName, messages: [...opening, ...turns, question] };

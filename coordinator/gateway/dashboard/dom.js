@@ -1,7 +1,7 @@
 // Makes and updates elements. A string only ever becomes text, never markup.
 
 /** @typedef {Node | string | false | null | undefined} Child */
-/** @typedef {Record<string, string | number>} Attributes One that begins with `--` is a CSS variable. */
+/** @typedef {Record<string, string | number>} Attributes A name with `--` first is a CSS variable. */
 
 /**
  * @param {string} tag A name, and then classes: `p.quiet.small`.
@@ -40,7 +40,7 @@ function make(namespace, tag, attributes, children) {
 }
 
 /**
- * The element of the page that has this id.
+ * Finds the element of the page that has this id.
  * @template {Element} T
  * @param {string} id
  * @param {new () => T} type
@@ -89,11 +89,11 @@ function patch(old, next) {
 }
 
 /**
- * A form's fields that are filled in. Those of type `number` are numbers.
+ * Reads a form's fields that are filled in. Those of type `number` become numbers.
  * @param {HTMLFormElement} form
  * @returns {Record<string, string | number>}
  */
-export function filled(form) {
+export function formValues(form) {
   const texts = [...new FormData(form)].map(([name, value]) => [name, String(value).trim()]);
   const entries = texts.flatMap(([name, text]) => {
     const isNumber = form.querySelector(`[name=${name}][type=number]`);

@@ -1,8 +1,8 @@
-// A mixture's heat map, and the share of its selections that each budget of memory would serve.
+// The heat map of a model's experts, and the share of selections that each memory budget serves.
 
 import { get } from "./api.js";
 import { find, html, show, svg } from "./dom.js";
-import { bytes, counted, percent } from "./format.js";
+import { bytes, percent, plural } from "./format.js";
 
 /** Every node is asked for its counts, so they are fetched seldom, and only after new tokens. */
 const PAUSE_MS = 10_000;
@@ -22,7 +22,8 @@ export async function drawExperts(model) {
     panel.hidden = true;
     fetched = { name, tokens: -1, atMs: -PAUSE_MS };
   }
-  const [tokens, atMs] = [model?.work?.output_tokens, performance.now()];
+  const tokens = model?.work?.output_tokens;
+  const atMs = performance.now();
   if (!name || tokens === undefined || tokens === fetched.tokens) return;
   if (atMs < fetched.atMs + PAUSE_MS) return;
   fetched = { name, tokens, atMs };
@@ -37,24 +38,27 @@ export async function drawExperts(model) {
 }
 
 /**
- * A pixel an expert. Only its opacity is set, over a background that follows the theme.
+ * Draws a pixel for each expert. Only its opacity varies, over the theme's background.
  * @param {number[][]} layers
  */
 function drawHeat(layers) {
   heat.width = Math.max(...layers.map((layer) => layer.length));
   heat.height = layers.length;
-  const most = Math.max(...layers.map((layer) => Math.max(...layer)), 1);
+  const maxCount = Math.max(...layers.map((layer) => Math.max(...layer)), 1);
   const image = new ImageData(heat.width, heat.height);
   for (const [row, layer] of layers.entries()) {
     for (const [column, count] of layer.entries()) {
-      image.data.set([234, 98, 20, 255 * (count / most) ** 0.7], 4 * (row * heat.width + column));
+      image.data.set(
+        [234, 98, 20, 255 * (count / maxCount) ** 0.7],
+        4 * (row * heat.width + column),
+      );
     }
   }
   heat.getContext("2d")?.putImageData(image, 0, 0);
   show(
     find("heat-caption", HTMLElement),
-    `${counted(heat.height, "layer")} down, ${counted(heat.width, "expert")} across. `,
-    `The hottest was selected ${counted(most, "time")}.`,
+    `${plural(heat.height, "layer")} down, ${plural(heat.width, "expert")} across. `,
+    `The hottest was selected ${plural(maxCount, "time")}.`,
   );
 }
 
@@ -63,7 +67,8 @@ function drawCoverage({ bytes: total, curve, budgets }) {
   const x = (/** @type {number} */ size) => PLOT.left + (PLOT.width * size) / total;
   const y = (/** @type {number} */ share) => PLOT.top + PLOT.height * (1 - share);
   /** @param {"coverage" | "held_out"} measure */
-  const points = (measure) => curve.map((it) => `${x(it.bytes)},${y(it[measure] ?? 0)}`).join(" ");
+  const points = (measure) =>
+    curve.map((point) => `${x(point.bytes)},${y(point[measure] ?? 0)}`).join(" ");
   const grid = [0, 0.5, 1].flatMap((share) => [
     svg("line.grid", { x1: x(0), x2: x(total), y1: y(share), y2: y(share) }),
     svg("text", { x: x(0) - 6, y: y(share) + 4, "text-anchor": "end" }, percent(share)),
@@ -87,7 +92,7 @@ function drawCoverage({ bytes: total, curve, budgets }) {
   const caption = html(
     "figcaption",
     {},
-    `${percent(budget.coverage)} of selections go to ${counted(budget.experts, "expert")}, `,
+    `${percent(budget.coverage)} of selections go to ${plural(budget.experts, "expert")}, `,
     `which take ${bytes(budget.bytes)}.`,
     hasHeldOut && " Dashed: ranked by half of the requests, and scored on the rest.",
   );

@@ -1,10 +1,10 @@
-// Figures and names, as the terminal writes them too.
+// Formats numbers and names in the same way as the `covey` command.
 
-/** The colours that `base.css` has for nodes. */
+/** The number of colours that `base.css` has for nodes. */
 const NODE_COLOURS = 8;
 
 /**
- * A rate or a time, to at least three significant digits.
+ * Formats a rate or a time to at least three significant digits.
  * @param {number} value
  */
 export function figure(value) {
@@ -27,7 +27,7 @@ export function percent(share) {
  * @param {number} count
  * @param {string} noun In the singular.
  */
-export function counted(count, noun) {
+export function plural(count, noun) {
   return `${count.toLocaleString("en")}\u00a0${noun}${count === 1 ? "" : "s"}`;
 }
 
@@ -37,7 +37,7 @@ export function layers({ layers: [first, end] }) {
 }
 
 /**
- * A node's name for its CPU, and `desk/gpu` for a GPU.
+ * Names a device: `desk` for the CPU of the node `desk`, and `desk/gpu` for a GPU.
  * @param {Stage | ExpertHolder} part
  */
 export function place({ node, device }) {
@@ -45,7 +45,7 @@ export function place({ node, device }) {
 }
 
 /** @param {...(string | false | null | undefined)} parts */
-export function dotted(...parts) {
+export function joinFacts(...parts) {
   return parts.filter(Boolean).join(" · ");
 }
 

@@ -3,8 +3,9 @@
 import { find, html, show } from "./dom.js";
 import { bytes, figure, percent, tint } from "./format.js";
 
-/** Cells are shaded by the logarithm of the round trip, from a cable's to a bad radio's. */
-const [FAST_MS, SLOW_MS] = [1, 30];
+/** Cells are shaded by the logarithm of the round trip, from a cable's to poor Wi-Fi's. */
+const FAST_MS = 1;
+const SLOW_MS = 30;
 
 const panel = find("links", HTMLElement);
 
@@ -22,7 +23,9 @@ export function drawLinks({ nodes, links }) {
    */
   const title = (name, scope) => html("th", { scope }, html("span.key", tint(name), name));
   const rows = names.map((from) => {
-    const cells = names.map((to) => cell(links.find((it) => it.from === from && it.to === to)));
+    const cells = names.map((to) =>
+      cell(links.find((link) => link.from === from && link.to === to)),
+    );
     return html("tr", {}, title(from, "row"), ...cells);
   });
   const titles = names.map((name) => title(name, "col"));

@@ -2,7 +2,7 @@
 
 import { becomeAdmin } from "./access.js";
 import { messages, post } from "./api.js";
-import { filled, find, show } from "./dom.js";
+import { find, formValues, show } from "./dom.js";
 import { sentence } from "./format.js";
 
 const form = find("load", HTMLFormElement);
@@ -37,7 +37,7 @@ async function load(request) {
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  const request = filled(form);
+  const request = formValues(form);
   change(`Loading ${request.source}…`, () => load(request));
 });
 

@@ -4,7 +4,7 @@
 import "./loading.js";
 import "./theme.js";
 import { askForKey } from "./access.js";
-import { get, Refusal } from "./api.js";
+import { ApiError, get } from "./api.js";
 import { chatWith } from "./chat.js";
 import { find, html, show } from "./dom.js";
 import { drawExperts } from "./experts.js";
@@ -44,7 +44,7 @@ async function refresh() {
     status = await get("cluster/status");
     hasAskedForKey = false;
   } catch (error) {
-    const needsKey = error instanceof Refusal && error.status === 401;
+    const needsKey = error instanceof ApiError && error.status === 401;
     show(outage, needsKey ? "Sign in to see this cluster." : sentence(error));
     if (needsKey && !hasAskedForKey) {
       hasAskedForKey = true;

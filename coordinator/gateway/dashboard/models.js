@@ -3,12 +3,12 @@
 import { find, html, show } from "./dom.js";
 import {
   bytes,
-  counted,
-  dotted,
   figure,
+  joinFacts,
   layers,
   percent,
   place,
+  plural,
   sentence,
   tint,
 } from "./format.js";
@@ -25,7 +25,7 @@ export function drawModels(models) {
 /** @param {Model} model */
 function card(model) {
   const { name, state, stages } = model;
-  const facts = dotted(
+  const facts = joinFacts(
     `Context ${model.context.toLocaleString("en")}`,
     `KV ${model.kv_type}`,
     `predicted ${figure(model.predicted_tokens_per_second)} tokens a second`,
@@ -35,7 +35,7 @@ function card(model) {
     ...model.notes,
     ...model.unused.map(({ node, reason }) => `${node} is unused: ${reason}`),
   ];
-  // Hidden and not left out, or the button after it would be made anew and lose the focus.
+  // The badge is hidden and not removed, or the button after it would be rebuilt and lose focus.
   /** @type {Record<string, string>} */
   const protection = model.protected ? { title: "Any one node may be lost" } : { hidden: "" };
   const unload = { type: "button", "data-unload": name, "aria-label": `Unload ${name}` };
@@ -66,7 +66,7 @@ function stage(stage) {
     "li",
     { ...tint(stage.node), "--share": end - first },
     html("b", {}, stage.node),
-    html("span", {}, dotted(layers(stage), stage.device, bytes(stage.weight_bytes))),
+    html("span", {}, joinFacts(layers(stage), stage.device, bytes(stage.weight_bytes))),
   );
 }
 
@@ -75,7 +75,7 @@ function experts(model) {
   const entries = expertHolders(model).map((holder) => {
     const { node, experts, hit_rates } = holder;
     const misses = hit_rates?.disk ? `, ${percent(hit_rates.disk)} from disk` : "";
-    const count = html("b", {}, counted(experts, "expert") + misses);
+    const count = html("b", {}, plural(experts, "expert") + misses);
     return html("li", tint(node), `${place(holder)} `, count);
   });
   return entries.length > 0 && html("ul.legend", { "aria-label": "Experts" }, ...entries);
@@ -113,7 +113,7 @@ function progress({ node, activity, done_bytes, total_bytes }) {
   return html(
     "label.progress",
     tint(node),
-    dotted(`${node}: ${activity}`, amount),
+    joinFacts(`${node}: ${activity}`, amount),
     html("progress", amount ? { value: done_bytes, max: total_bytes } : {}),
   );
 }

@@ -1,7 +1,7 @@
 // Each node's state, devices and memory, and what it holds.
 
 import { find, html, show } from "./dom.js";
-import { bytes, counted, dotted, layers, tint } from "./format.js";
+import { bytes, joinFacts, layers, plural, tint } from "./format.js";
 
 const list = find("nodes", HTMLElement);
 
@@ -11,23 +11,25 @@ export function drawNodes(status) {
 }
 
 /**
- * A node's parts of a model, in words.
+ * Describes the parts of a model that a node holds.
  * @param {string} node
  * @param {Model} model
  */
-export function holdings(node, model) {
+export function describeParts(node, model) {
   /** @param {Stage | ExpertHolder} part */
   const where = ({ device }) => (device === "cpu" ? "" : " on\u00a0GPU");
   const stages = model.stages.filter((stage) => stage.node === node);
-  const holders = expertHolders(model).filter((it) => it.node === node && it.experts > 0);
+  const holders = expertHolders(model).filter(
+    (holder) => holder.node === node && holder.experts > 0,
+  );
   return [
     ...stages.map((stage) => layers(stage) + where(stage)),
-    ...holders.map((holder) => counted(holder.experts, "expert") + where(holder)),
+    ...holders.map((holder) => plural(holder.experts, "expert") + where(holder)),
   ];
 }
 
 /**
- * Each device that holds some of a model's experts, once.
+ * Lists each device that holds some of a model's experts, once.
  * @param {Model} model
  */
 export function expertHolders({ stages, expert_workers }) {
@@ -41,23 +43,23 @@ export function expertHolders({ stages, expert_workers }) {
 /** @param {Gpu} gpu */
 function gpu({ name, memory_bytes, planned_bytes, detail }) {
   const state = detail
-    ? `left out: ${detail}`
+    ? `not used: ${detail}`
     : `${bytes(planned_bytes)} of ${bytes(memory_bytes)}`;
-  return html("p.quiet", {}, dotted(name, state));
+  return html("p.quiet", {}, joinFacts(name, state));
 }
 
 /**
- * @param {Member} node
+ * @param {ClusterNode} node
  * @param {Status} status
  */
 function entry(node, { coordinator, models }) {
   const { name, state, memory_bytes, planned_bytes } = node;
   const held = models.flatMap((model) => {
-    const parts = holdings(name, model);
+    const parts = describeParts(name, model);
     return parts.length ? [html("p", {}, `${model.name}: ${parts.join(", ")}`)] : [];
   });
-  const facts = dotted(
-    node.threads > 0 && `${node.cpu}, ${counted(node.threads, "thread")}`,
+  const facts = joinFacts(
+    node.threads > 0 && `${node.cpu}, ${plural(node.threads, "thread")}`,
     memory_bytes > 0 && `${bytes(planned_bytes)} of ${bytes(memory_bytes)}`,
     `v${node.version}`,
   );

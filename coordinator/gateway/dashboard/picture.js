@@ -2,10 +2,11 @@
 
 import { find, html, show, svg } from "./dom.js";
 import { percent, tint } from "./format.js";
-import { holdings } from "./nodes.js";
+import { describeParts } from "./nodes.js";
 
-/** The picture's own units. `panels.css` gives it the same proportions. */
-const [WIDTH, HEIGHT] = [400, 290];
+/** The picture's size in its own units. `panels.css` gives it the same proportions. */
+const WIDTH = 400;
+const HEIGHT = 290;
 
 /** Beyond this many nodes the gauges are small, and have only their names. */
 const ROOMY_NODES = 6;
@@ -28,7 +29,8 @@ export function drawPicture({ nodes, links, coordinator }, model) {
    * @param {string | undefined} to
    */
   const join = (kind, from = "", to = "") => {
-    const [start, end] = [places.get(from), places.get(to)];
+    const start = places.get(from);
+    const end = places.get(to);
     return start && end && from !== to && connector(kind, start, end, radius + 7);
   };
   const stages = model?.stages ?? [];
@@ -36,15 +38,15 @@ export function drawPicture({ nodes, links, coordinator }, model) {
   const lines = [
     ...links.filter(({ from, to }) => from < to).map(({ from, to }) => join("link", from, to)),
     ...callers.flatMap(({ node }) =>
-      model?.expert_workers.map((it) => join("call", node, it.node)),
+      model?.expert_workers.map((worker) => join("call", node, worker.node)),
     ),
     ...stages.slice(1).map(({ node }, index) => join("hop", stages[index]?.node, node)),
   ];
   const gauges = nodes.map((node, index) => {
     const { x, y } = place(index, nodes.length);
-    const held = isRoomy && model ? holdings(node.name, model).join(", ") : "";
+    const held = isRoomy && model ? describeParts(node.name, model).join(", ") : "";
     return html(
-      node.name === coordinator ? "div.bird.leads" : "div.bird",
+      node.name === coordinator ? "div.node.coordinator" : "div.node",
       {
         ...tint(node.name),
         "data-state": node.state,
@@ -66,7 +68,7 @@ export function drawPicture({ nodes, links, coordinator }, model) {
 }
 
 /**
- * Labels lie outside the ring. An even number of nodes is turned, so that none is at the very top.
+ * Places a node on the ring. A ring of an even number is rotated, so that none is at the very top.
  * @param {number} index
  * @param {number} count
  * @returns {Point}
@@ -82,14 +84,15 @@ function place(index, count) {
 }
 
 /**
- * A line that keeps `gap` away from both ends. A hop has an arrowhead.
+ * Draws a line that keeps `gap` away from both ends. A hop has an arrowhead.
  * @param {string} kind
  * @param {Point} start
  * @param {Point} end
  * @param {number} gap
  */
 function connector(kind, start, end, gap) {
-  const [dx, dy] = [end.x - start.x, end.y - start.y];
+  const dx = end.x - start.x;
+  const dy = end.y - start.y;
   const tip = Math.max(Math.hypot(dx, dy) - gap, gap);
   const transform = `translate(${start.x} ${start.y}) rotate(${(Math.atan2(dy, dx) * 180) / Math.PI})`;
   return svg(
@@ -100,7 +103,7 @@ function connector(kind, start, end, gap) {
   );
 }
 
-/** @param {Member} node */
+/** @param {ClusterNode} node */
 function gauge({ planned_bytes, memory_bytes }) {
   const share = Math.min(planned_bytes / (memory_bytes || 1), 1);
   return svg(

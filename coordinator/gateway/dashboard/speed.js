@@ -1,6 +1,6 @@
 // Turns each model's running sums into speeds, and into the parts of a token's time.
 
-/** How many statuses a model's speeds go back. */
+/** How many past statuses a model's speeds are kept for. */
 export const SAMPLES = 60;
 
 /** The parts of a step are averaged over this many statuses in which it decoded. */
@@ -51,7 +51,7 @@ export function speeds(model) {
 }
 
 /**
- * The mean of a recent decode step, in milliseconds, if there has been one.
+ * Gives the mean times of the recent decode steps, in milliseconds, if there have been any.
  * @param {Model} model
  */
 export function stepTimes({ name, work }) {
@@ -62,9 +62,9 @@ export function stepTimes({ name, work }) {
   /** @param {(work: Work) => number | undefined} part */
   const mean = (part) => ((part(work) ?? 0) - ((since && part(since)) ?? 0)) / steps / 1000;
   return {
-    compute: work.compute_us.map((_, stage) => mean((it) => it.compute_us[stage])),
-    transfer: mean((it) => it.transfer_us),
-    expertTransfer: mean((it) => it.expert_transfer_us),
-    queue: mean((it) => it.queued_us),
+    compute: work.compute_us.map((_, stage) => mean((sums) => sums.compute_us[stage])),
+    transfer: mean((sums) => sums.transfer_us),
+    expertTransfer: mean((sums) => sums.expert_transfer_us),
+    queue: mean((sums) => sums.queued_us),
   };
 }

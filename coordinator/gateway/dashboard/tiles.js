@@ -1,4 +1,4 @@
-// The figures at the top.
+// The summary tiles at the top of the page.
 
 import { find, html, show, svg } from "./dom.js";
 import { bytes, figure, percent } from "./format.js";

@@ -3,12 +3,12 @@
 interface Status {
   coordinator: string;
   term: number;
-  nodes: Member[];
+  nodes: ClusterNode[];
   links: Link[];
   models: Model[];
 }
 
-interface Member {
+interface ClusterNode {
   name: string;
   state: "joining" | "ready" | "paused" | "incompatible" | "lost";
   version: string;
@@ -24,7 +24,7 @@ interface Gpu {
   name: string;
   memory_bytes: number;
   planned_bytes: number;
-  /** Why it is left out, if it is. */
+  /** Why the GPU is not used, if it is not. */
   detail: string;
 }
 
@@ -55,7 +55,7 @@ interface Model {
 interface Stage {
   node: string;
   device: string;
-  /** Half-open. */
+  /** The first layer, and one past the last. */
   layers: [number, number];
   weight_bytes: number;
   experts: ExpertHolder | null;
@@ -86,7 +86,7 @@ interface Work {
 }
 
 interface ExpertUsage {
-  /** By layer, and then by expert. */
+  /** The selection counts, by layer and then by expert. */
   selections: number[][];
   coverage: { bytes: number; curve: CoveragePoint[]; budgets: { 80: CoveragePoint } } | null;
 }
