@@ -4,9 +4,11 @@
 //! there, though it takes real memory only once written. Which sequence has which page is the
 //! scheduler's business.
 
+pub mod wire;
+
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
 use covey_backend::{Backend, KvType};
-use covey_model::{Executor, KvStore, LoadError, Pools, spec::State};
+use covey_model::{CacheLayout, Executor, KvStore, LoadError};
 use covey_proto::Failure;
 
 use crate::budget::{Budget, Reservation};
@@ -16,18 +18,18 @@ pub(crate) struct KvOwner {
 }
 
 /// Asks for a pool. The answer waits a little for other stages to return theirs.
-#[derive(Clone, Copy, Message)]
+#[derive(Clone, Message)]
 #[rtype(result = "Result<Grant, Failure>")]
 pub(crate) struct Lend {
     pub ty: KvType,
-    pub pools: Pools,
+    pub layout: CacheLayout,
     /// Over all of the stage's layers, once every page and slot has been written; less what the stage
     /// has been lent already.
     pub bytes: u64,
 }
 
 /// The layers whose pages are new.
-type NewLayers = Vec<(usize, State)>;
+type NewLayers = Vec<usize>;
 
 /// The right to a pool.
 pub(crate) struct Grant {
@@ -71,13 +73,13 @@ impl Grant {
         executor: &Executor<B>,
         old: Option<KvLease<B>>,
     ) -> Result<(KvLease<B>, NewLayers), LoadError> {
-        let mut store = executor.new_kv(self.terms.ty, self.terms.pools)?;
+        let mut store = executor.new_kv(self.terms.ty, &self.terms.layout)?;
         let new = match old {
             Some(old) => {
                 self.reservation.merge(old.reservation);
                 store.inherit(old.store)
             }
-            None => store.kinds(),
+            None => store.cache_layers(),
         };
         Ok((KvLease { store, reservation: self.reservation }, new))
     }

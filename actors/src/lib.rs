@@ -33,6 +33,7 @@ mod weights;
 pub use budget::{Budget, Loan};
 pub use discovery::Heard;
 pub use experts::{Histories, Tier, Tiers};
+pub use kv::wire as kv_wire;
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{

@@ -13,7 +13,7 @@ use actix::{Actor, Context, Handler, System, SystemRunner};
 use anyhow::Result;
 use covey_actors::{
     Envelope, Histories, HubConfig, Network, Secret, StageConfig, StageWorker, WeightStore,
-    WeightsConfig, digest, parse_source,
+    WeightsConfig, digest, kv_wire, parse_source,
 };
 use covey_cpu::{Cpu, Isa};
 use covey_model::{Spec, Synthetic};
@@ -120,7 +120,7 @@ impl Node {
             model_revision: Some(model_revision),
             stages: vec![PlannedStage { node, first_layer: 0, end_layer: 4, device: 0 }],
             context: 256,
-            kv_pages: 4,
+            cache_groups: vec![CacheGroup { blocks: 4, ..Default::default() }],
             experts: Some(experts),
             ..Default::default()
         };
@@ -138,18 +138,19 @@ impl Node {
             logit_bias: vec![LogitBias { token: 1, bias: 1.0 }],
             ..Default::default()
         };
+        let counts = vec![TokenCount { token: 1, in_output: 1 }];
+        let sample = Some(Sample { counts, ..Default::default() });
+        let readout = TokenReadout { sampling: Some(sampling), scored: vec![2], sample };
         let span = Span {
             tokens: vec![1, 2],
-            pages: vec![0],
-            sampling: Some(sampling),
-            draw: true,
-            counts: vec![TokenCount { token: 1, in_output: 1 }],
-            scored: vec![2],
+            tables: kv_wire::simple_tables(&self.plan.cache_groups, &[0]),
+            readout: Some(span::Readout::TokenReadout(readout)),
             ..Default::default()
         };
         let epoch = Some(self.epoch);
-        let copies = vec![PageCopy { from: 0, to: 1 }];
-        Step { epoch, id, copies, spans: vec![span], ..Default::default() }
+        let copies = vec![BlockCopy { group: 0, from: 0, to: 1 }];
+        let cache_ops = Some(CacheOps { copies, ..Default::default() });
+        Step { epoch, id, cache_ops, spans: vec![span], ..Default::default() }
     }
 
     fn assign(&self) -> Assign {
@@ -164,7 +165,7 @@ impl Node {
         let model_revision = self.plan.model_revision.clone();
         let rows = vec![0; 256].into();
         let kv_migration =
-            KvMigration { donors: self.plan.stages.clone(), pages: 1, ..Default::default() };
+            KvMigration { donors: self.plan.stages.clone(), blocks: vec![1], ..Default::default() };
         let stages = vec![LayerRange { first: 0, end: 0 }];
         let bodies: [Body; 10] = [
             self.step(1).into(),

@@ -7,6 +7,7 @@
 //! - `plan`: what follows from a plan, for the coordinator and the workers alike.
 //! - `profile`: the words for what a device has no kernels for.
 //! - `stats`: sums of traffic, times, hits and usage.
+//! - `step`: accessors for the parts of a span.
 //! - `values`: conversions and display for ids, sources and failures.
 //!
 //! Every peer message converts into a [`Body`], which knows its destination and its stream:
@@ -25,6 +26,7 @@ mod frame;
 mod plan;
 mod profile;
 mod stats;
+mod step;
 mod values;
 
 pub use frame::{Destination, StreamKind};

@@ -99,9 +99,14 @@ impl Plan {
         nodes
     }
 
+    /// The size of the KV pool, which is the first cache group.
+    pub fn kv_pages(&self) -> u32 {
+        self.cache_groups.first().map_or(0, |group| group.blocks)
+    }
+
     /// The longest sequence that its KV pool holds. That is the context, unless memory is short.
     pub fn capacity(&self) -> u32 {
-        self.context.min(self.kv_pages.saturating_mul(PAGE_TOKENS))
+        self.context.min(self.kv_pages().saturating_mul(PAGE_TOKENS))
     }
 
     /// Whether its KV pool holds less than the context.

@@ -108,12 +108,11 @@ fn warm_up(
 ) -> Result<(), RunError> {
     let tokens = vec![0; rows];
     let activations = vec![0.0; rows * input_width(executor)];
+    let tables = &kv.layout().simple_tables(&[0]);
     let spans = tokens.chunks(PAGE_TOKENS).map(|tokens| Span {
         tokens,
-        scored: &tokens[unasked..],
-        pages: &[0],
-        window_pages: &[0],
-        tail_pages: &[0],
+        tables,
+        readout: covey_model::Readout::score(&tokens[unasked..], 0),
         ..Span::default()
     });
     let step = Step { copies: &[], spans: &spans.collect::<Vec<_>>(), activations: &activations };

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use covey_backend::Backend;
-use covey_model::{Pools, Units, spec::State};
+use covey_cache::BlockRef;
 use covey_proto::{
     Failure, FailureKind, NodeId,
     peer::{KvMigration, StateReply, StateRequest},
@@ -24,72 +24,72 @@ pub(super) async fn copy<B: Backend>(
     shared: &Shared,
     kv_migration: &KvMigration,
     (backend, kv): (&B, &mut KvLease<B>),
-    new: Vec<(usize, State)>,
+    new: Vec<usize>,
 ) -> Result<(), Failure> {
-    let [pages, window_pages, tail_pages, slots] = [
-        kv_migration.pages,
-        kv_migration.window_pages,
-        kv_migration.tail_pages,
-        kv_migration.slots,
-    ]
-    .map(|count| count as usize);
-    let pools = kv.store.pools();
-    let sections = new.into_iter().flat_map(|(layer, kind)| {
-        let written = match kind.is_in_window_pages(pools) {
-            true => window_pages,
-            false => kind.units(Pools { pages, slots, ..Pools::default() }),
-        };
-        let main = (layer, false, written.min(kind.units(pools)), kind.unit_bytes());
-        [main, (layer, true, tail_pages.min(pools.tail_pages), kind.tail_bytes())]
-    });
-    let runs =
-        sections.filter(|&(.., bytes)| bytes > 0).flat_map(|(layer, is_tail, count, bytes)| {
-            let end = count as u32;
-            let step = (REPLY_BYTES / bytes).max(1);
-            let ids = (0..end).step_by(step).map(move |first| first..end.min(first + step as u32));
-            ids.map(move |ids| Units { layer, is_tail, ids })
-        });
-    let replies = stream::iter(runs).map(async |wanted| {
+    let mut runs = Vec::new();
+    for layer in new {
+        for ((group, own), &written) in
+            (0..).zip(kv.store.layout().groups()).zip(&kv_migration.blocks)
+        {
+            let Some(step) = REPLY_BYTES.checked_div(kv.store.block_bytes(layer, group)) else {
+                continue;
+            };
+            let step = step.max(1);
+            let end = written.min(own.blocks);
+            let ids = (0..end).step_by(step).map(|first| first..end.min(first + step as u32));
+            runs.extend(ids.map(|ids| (layer, group, ids)));
+        }
+    }
+    let replies = stream::iter(runs).map(async |(layer, group, ids)| {
         // The first that has the layer, or that follows it and so has a copy of what it lent. An MTP
         // head is with the last.
-        let donor = kv_migration.donors.iter().find(|donor| wanted.layer < donor.layers().end);
+        let donor = kv_migration.donors.iter().find(|donor| layer < donor.layers().end);
         let donor = donor
             .or(kv_migration.donors.last())
             .and_then(|donor| donor.node)
             .ok_or_else(lacking)?;
         let epoch = kv_migration.epoch;
-        let first_unit = wanted.ids.start;
-        let units = wanted.ids.len() as u32;
-        let layer = wanted.layer as u32;
-        let is_tail = wanted.is_tail;
-        let request = |id| StateRequest { id, epoch, layer, first_unit, units, is_tail };
+        let first_unit = ids.start;
+        let units = ids.len() as u32;
+        let request =
+            |id| StateRequest { id, epoch, layer: layer as u32, first_unit, units, group };
         let reply = shared.states.request(donor, ANSWER_LIMIT, request).await?;
-        reply.failure.map_or(Ok((wanted, reply.data)), Err)
+        reply.failure.map_or(Ok((layer, group, ids, reply.data)), Err)
     });
     let mut replies = std::pin::pin!(replies.buffered(WINDOW));
-    while let Some((units, data)) = replies.next().await.transpose()? {
-        kv.store.write(backend, &units, &data).ok_or_else(lacking)?;
+    while let Some((layer, group, ids, data)) = replies.next().await.transpose()? {
+        let each = kv.store.block_bytes(layer, group);
+        if data.len() != each * ids.len() {
+            return Err(lacking());
+        }
+        for (block, bytes) in ids.zip(data.chunks(each)) {
+            kv.store
+                .write_block(backend, layer, BlockRef { group, block }, bytes)
+                .map_err(|_| lacking())?;
+        }
     }
     Ok(())
 }
 
 /// Answers a request from the stage that this node's CPU still holds under its epoch.
 pub(super) async fn serve(shared: Arc<Shared>, from: NodeId, request: StateRequest) {
-    let StateRequest { id, epoch, layer, first_unit, units, is_tail } = request;
+    let StateRequest { id, epoch, layer, first_unit, units, group } = request;
     let cpu = Arc::clone(&shared.cpu.backend);
     let read = shared.cpu.compute.call(move |parts| {
-        let wanted = Units {
-            layer: layer as usize,
-            is_tail,
-            ids: first_unit..first_unit.checked_add(units)?,
-        };
+        let layer = layer as usize;
         let stages =
             parts.range(ShardKey::all_of(epoch?)).filter_map(|(_, shard)| shard.stage.as_ref());
         let store = stages
             .map(|stage| &stage.kv().store)
-            .find(|store| store.bytes_of(&wanted).is_some())?;
-        store.bytes_of(&wanted).filter(|&bytes| units == 1 || bytes <= REPLY_BYTES)?;
-        store.read(&cpu, &wanted)
+            .find(|store| store.block_bytes(layer, group) > 0)?;
+        if units > 1 && store.block_bytes(layer, group) * units as usize > REPLY_BYTES {
+            return None;
+        }
+        let mut bytes = Vec::new();
+        for block in first_unit..first_unit.checked_add(units)? {
+            store.read_block(&cpu, layer, BlockRef { group, block }, &mut bytes).ok()?;
+        }
+        Some(bytes)
     });
     let reply = match read.await.and_then(|data| data.ok_or_else(lacking)) {
         Ok(data) => StateReply { id, data: data.into(), failure: None },

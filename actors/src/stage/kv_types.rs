@@ -3,8 +3,16 @@
 use std::collections::BTreeMap;
 
 use covey_backend::{Codec, KvType};
-use covey_model::{Spec, spec::Layer};
-use covey_proto::{Failure, FailureKind};
+use covey_model::{
+    Spec,
+    spec::{BlockFormat, Layer, State},
+};
+use covey_proto::{
+    Failure, FailureKind,
+    peer::{StateSize, StateSizes},
+};
+
+use crate::kv;
 
 /// The packed types that the planner may suggest when a context does not fit.
 pub(super) const SUGGESTED_KV_TYPES: [KvType; 2] =
@@ -43,10 +51,19 @@ pub fn kv_notes(spec: &Spec, kv_type: KvType) -> Result<Vec<String>, Failure> {
     Ok(layers_by_reason.into_iter().map(note).collect())
 }
 
-/// Lists a layer's KV bytes for each token, under each suggested type that the layer can use.
-pub(super) fn packed_sizes(layer: &Layer) -> impl Iterator<Item = (String, u64)> {
+/// Lists a layer's states under each suggested type that the layer can use.
+pub(super) fn packed_states(layer: &Layer) -> impl Iterator<Item = (String, StateSizes)> {
     SUGGESTED_KV_TYPES.into_iter().filter_map(|kv_type| {
-        let state = layer.own_state(kv_type).filter(|state| state.tail_bytes() > 0)?;
-        Some((kv_type.to_string(), state.bytes_per_token()))
+        let is_packed = |state: State| matches!(state.format, BlockFormat::Packed(_));
+        let states = state_sizes(layer.own_states(kv_type));
+        layer
+            .own_states(kv_type)
+            .any(is_packed)
+            .then(|| (kv_type.to_string(), StateSizes { states }))
     })
+}
+
+/// The sizes of some states, as a profile reports them.
+pub(super) fn state_sizes(states: impl IntoIterator<Item = State>) -> Vec<StateSize> {
+    states.into_iter().map(|state| kv::wire::wire_state_size(state.size())).collect()
 }

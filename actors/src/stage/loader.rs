@@ -11,7 +11,7 @@ use std::{
 
 use actix::Addr;
 use covey_formats::Header;
-use covey_model::{Executor, Experts, Limits, LoadError, Pools, Spec, spec::Extent};
+use covey_model::{Executor, Experts, Limits, LoadError, Spec, spec::Extent};
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, MAX_STEP_ROWS, PipelineId,
     peer::{
@@ -223,14 +223,12 @@ impl<B: Engine> ShardLoader<B> {
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;
         let ty = parse_kv_type(&plan.kv_type)?;
-        let state = plan.state.unwrap_or_default();
-        let [pages, window_pages, tail_pages, slots] =
-            [plan.kv_pages, state.window_pages, state.tail_pages, state.slots]
-                .map(|count| count as usize);
-        let pools = Pools { pages, window_pages, tail_pages, slots };
-        let states =
-            spec.stage_states(layers.clone(), ty, plan.mtp).map(|(_, state)| state.bytes(pools));
-        let lend = Lend { ty, pools, bytes: states.fold(0, u64::saturating_add) };
+        let layout = crate::kv::wire::layout(plan)?;
+        let states = spec
+            .stage_states(layers.clone(), ty, plan.mtp)
+            .map(|(_, state)| layout.bytes(state.size()));
+        let kv_bytes = states.fold(0, u64::saturating_add);
+        let lend = Lend { ty, layout, bytes: kv_bytes };
         let share = order.share().map(|(share, _)| share);
         let cache_bytes = share.map(|share| share.cache_bytes);
         if plan.experts.is_some() != cache_bytes.is_some() {

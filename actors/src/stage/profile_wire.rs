@@ -2,17 +2,14 @@
 //! no I/O here.
 
 use bytes::Bytes;
-use covey_backend::{KvType, PAGE_TOKENS};
+use covey_backend::KvType;
 use covey_cpu::Roofline;
 use covey_device::{CpuDevice, Device, DeviceInfo, MemoryPool, Profile, Unsupported};
 use covey_formats::{
     Header, Strings,
     vocabulary::{TokenType, keys},
 };
-use covey_model::{
-    Spec, Timing,
-    spec::{Mixer, State},
-};
+use covey_model::{Spec, Timing, spec::Mixer};
 use covey_proto::{
     Failure, MAX_STEP_ROWS,
     peer::{
@@ -23,7 +20,7 @@ use covey_proto::{
 
 use super::{
     failures::{device_failure, load_failure},
-    kv_types::{SUGGESTED_KV_TYPES, kv_notes, packed_sizes, parse_kv_type},
+    kv_types::{SUGGESTED_KV_TYPES, kv_notes, packed_states, parse_kv_type, state_sizes},
 };
 use crate::weights::Described;
 
@@ -73,10 +70,10 @@ pub(super) fn model_profile(
     let layer = |(index, on_cpu): (usize, &LayerCost)| {
         layer_profile(spec, index, kv_type, on_cpu.expert_bytes)
     };
-    let mtp = spec.mtp.as_deref().map(|mtp| LayerProfile {
-        kv_bytes_per_token: mtp.state().bytes_per_token(),
-        ..LayerProfile::default()
-    });
+    let mtp = spec
+        .mtp
+        .as_deref()
+        .map(|mtp| LayerProfile { states: state_sizes([mtp.state()]), ..LayerProfile::default() });
     Ok(ModelProfile {
         source: Some(described.source.clone()),
         header_digest: Bytes::copy_from_slice(&described.digest),
@@ -97,12 +94,6 @@ pub(super) fn model_profile(
 
 fn layer_profile(spec: &Spec, index: usize, kv_type: KvType, expert_bytes: u64) -> LayerProfile {
     let layer = &spec.layers[index];
-    let state = layer.own_state(kv_type);
-    let (window, slot_bytes) = match state {
-        Some(State::Paged { window, .. }) => (window.unwrap_or(0) as u32, 0),
-        Some(State::Recurrent(shape)) => (0, shape.slot_bytes()),
-        None => (0, 0),
-    };
     // A layer's time goes to reading its weights, or to arithmetic in proportion to them.
     let experts = layer.feed_forward.experts().map(|experts| ExpertCosts {
         count: experts.count() as u32,
@@ -111,17 +102,14 @@ fn layer_profile(spec: &Spec, index: usize, kv_type: KvType, expert_bytes: u64) 
         time_share: (experts.first.file_bytes() * experts.router.top_k as u64) as f64
             / layer.read_bytes_per_token() as f64,
     });
-    let packed_bytes_per_token = match kv_type {
+    let packed_states = match kv_type {
         KvType::Packed(_) => Default::default(),
-        KvType::F16 | KvType::F32 => packed_sizes(layer).collect(),
+        KvType::F16 | KvType::F32 => packed_states(layer).collect(),
     };
     LayerProfile {
-        kv_bytes_per_token: state.map_or(0, State::bytes_per_token),
-        window,
-        slot_bytes,
+        states: state_sizes(layer.own_states(kv_type)),
         is_kv_source: spec.layers.iter().any(|other| other.mixer.kv_source() == Some(index)),
-        tail_bytes_per_token: state.map_or(0, |state| (state.tail_bytes() / PAGE_TOKENS) as u64),
-        packed_bytes_per_token,
+        packed_states,
         experts,
     }
 }

@@ -1,14 +1,14 @@
 //! One step, from the wire's types to the executor's, and back.
 
 use bytes::Bytes;
-use covey_backend::Slots;
+use covey_cache::BlockTable;
 use covey_model::{
-    LogitBias, Output, PageCopy, PenaltyWindow, RunError, SampleError, Sampling, Span, SpanResult,
-    Step, Token, TokenCount, TokenMask,
+    LogitBias, Output, PenaltyWindow, Readout, RunError, Sample, SampleError, Sampling, Span,
+    SpanResult, Step, Token, TokenCount, TokenMask, TokenReadout,
 };
 use covey_proto::{Body, Failure, FailureKind, peer};
 
-use crate::traces;
+use crate::{kv, traces};
 
 /// Begins this stage's span in the trace of each sequence that shows the step.
 pub(super) fn begin_trace(step: &mut peer::Step) -> traces::Shared {
@@ -42,9 +42,16 @@ pub(super) fn with_step<T>(
     activations: &[f32],
     work: impl FnOnce(&Step<'_>) -> T,
 ) -> T {
-    let copy = |copy: &peer::PageCopy| PageCopy { from: copy.from, to: copy.to };
-    let copies: Vec<_> = step.copies.iter().map(copy).collect();
-    let spans: Vec<_> = step.spans.iter().map(span).collect();
+    let copies: Vec<_> = kv::wire::copies(step).collect();
+    let mut tables = Vec::with_capacity(step.spans.iter().map(|span| span.tables.len()).sum());
+    tables.extend(step.spans.iter().flat_map(|span| &span.tables).map(kv::wire::table));
+    let mut later_tables = &tables[..];
+    let mut spans = Vec::with_capacity(step.spans.len());
+    for wire in &step.spans {
+        let (own, later) = later_tables.split_at(wire.tables.len());
+        later_tables = later;
+        spans.push(span(wire, own));
+    }
     work(&Step { copies: &copies, spans: &spans, activations })
 }
 
@@ -68,50 +75,54 @@ pub(super) fn onward(mut step: peer::Step, output: Output<'_>) -> Body {
             };
             let spans = results.into_iter().map(|result| result.map_or_else(failed, span_result));
             let spans = spans.collect();
-            let peer::Step { epoch, id, stats, .. } = step;
-            peer::StepResult { epoch, id, spans, failure: None, stats }.into()
+            let peer::Step { epoch, id, stats, cache_ops, .. } = step;
+            let import_failure = cache_ops.and_then(|ops| ops.import_failure);
+            peer::StepResult { epoch, id, spans, failure: None, stats, import_failure }.into()
         }
     }
 }
 
-fn span(span: &peer::Span) -> Span<'_> {
-    let count = |it: &peer::TokenCount| TokenCount { token: it.token, in_output: it.in_output };
+fn span<'a>(wire: &'a peer::Span, tables: &'a [BlockTable<'a>]) -> Span<'a> {
+    let readout = match &wire.readout {
+        None => Readout::Nothing,
+        Some(peer::span::Readout::PooledRows(rows)) => Readout::Pooled { rows: *rows as usize },
+        Some(peer::span::Readout::TokenReadout(readout)) => Readout::Tokens(token_readout(readout)),
+    };
     Span {
-        position: span.position,
-        tokens: &span.tokens,
-        pages: &span.pages,
-        window_pages: &span.window_pages,
-        tail_pages: &span.tail_pages,
-        first_tail_page: span.first_tail_page,
-        slots: Slots {
-            from: span.from_slot,
-            to: span.to_slot,
-            replayed: span.replayed,
-            undoable: span.undoable,
-        },
-        checked: span.checked as usize,
-        wanted_drafts: span.wanted_drafts as usize,
-        next_token: span.next_token,
-        draw: span.draw,
-        scored: &span.scored,
-        sampling: span
-            .sampling
-            .as_ref()
-            .map(|it| sampling(it, &span.token_mask))
-            .unwrap_or_default(),
-        counts: span.counts.iter().map(count).collect(),
-        penalty_window: span.penalty_window.as_ref().map(|window| PenaltyWindow {
+        position: wire.position,
+        tokens: &wire.tokens,
+        tables,
+        readout,
+        next_token: wire.next_token,
+    }
+}
+
+fn token_readout(wire: &peer::TokenReadout) -> TokenReadout<'_> {
+    let token_mask = wire.sample.as_ref().and_then(|sample| sample.token_mask.as_ref());
+    TokenReadout {
+        sampling: wire.sampling.as_ref().map(|wire| sampling(wire, token_mask)).unwrap_or_default(),
+        scored: &wire.scored,
+        sample: wire.sample.as_ref().map(sample),
+    }
+}
+
+fn sample(wire: &peer::Sample) -> Sample<'_> {
+    let count = |&peer::TokenCount { token, in_output }| TokenCount { token, in_output };
+    Sample {
+        num_drafts: wire.num_drafts as usize,
+        mtp_drafts: wire.mtp_drafts as usize,
+        counts: wire.counts.iter().map(count).collect(),
+        penalty_window: wire.penalty_window.as_ref().map(|window| PenaltyWindow {
             size: window.size as usize,
             tokens: &window.tokens,
             prompt_len: window.prompt_len as usize,
         }),
-        pooled: span.pooled as usize,
     }
 }
 
-fn sampling(wire: &peer::Sampling, token_mask: &Option<peer::TokenMask>) -> Sampling {
+fn sampling(wire: &peer::Sampling, token_mask: Option<&peer::TokenMask>) -> Sampling {
     let peer::TokenMask { allowed, allowed_bits, replaced, replacement } =
-        token_mask.clone().unwrap_or_default();
+        token_mask.cloned().unwrap_or_default();
     let bias = |it: &peer::LogitBias| LogitBias { token: it.token, bias: it.bias };
     Sampling {
         temperature: wire.temperature,
@@ -130,13 +141,13 @@ fn sampling(wire: &peer::Sampling, token_mask: &Option<peer::TokenMask>) -> Samp
 }
 
 fn span_result(
-    SpanResult { scored, agreed, drafts, drawn, pooled }: SpanResult,
+    SpanResult { scored, accepted, drafts, sampled, pooled }: SpanResult,
 ) -> peer::SpanResult {
     peer::SpanResult {
         scored: scored.into_iter().map(token).collect(),
-        agreed: agreed.into_iter().map(token).collect(),
+        accepted: accepted.into_iter().map(token).collect(),
         drafts: drafts.iter().map(|it| it.id).collect(),
-        drawn: drawn.map(token),
+        sampled: sampled.map(token),
         pooled,
         failure: None,
     }

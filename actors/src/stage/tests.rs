@@ -13,8 +13,8 @@ use std::{
 use covey_cpu::Isa;
 use covey_model::Synthetic;
 use covey_proto::peer::{
-    ExpertPlan, ModelProfile, ModelRevision, Plan, PlannedStage, Sampling, Span, Step, StepResult,
-    StepStats, Token,
+    self, ExpertPlan, ModelProfile, ModelRevision, Plan, PlannedStage, Sampling, Span, Step,
+    StepResult, StepStats, Token,
 };
 
 use super::*;
@@ -132,8 +132,7 @@ impl Lab {
             }),
             stages: cut.iter().map(stage).collect(),
             context: 256,
-            kv_pages: PAGES,
-            state: Some(covey_proto::peer::StatePools { slots: 1, ..Default::default() }),
+            cache_groups: cache_groups(),
             experts: self.experts.clone(),
             ..Plan::default()
         };
@@ -176,7 +175,9 @@ impl Lab {
         let prompt: Vec<u32> = (0..151).map(|n| n * 7 % 256).collect();
         for start in [0, 50, 100] {
             let mut step = step(epoch, start as u32, &prompt[start..start + 50]);
-            step.spans[0].scored = prompt[start + 1..=start + 50].to_vec();
+            if let Some(peer::span::Readout::TokenReadout(readout)) = &mut step.spans[0].readout {
+                readout.scored = prompt[start + 1..=start + 50].to_vec();
+            }
             self.send(first, step);
         }
         let mut tokens = Vec::new();
@@ -185,13 +186,19 @@ impl Lab {
             assert_eq!(failure, None);
             stats.unwrap().hits.into_iter().for_each(|hits| self.stats.add_hits(hits));
             let span = spans.remove(0);
-            tokens.extend(span.scored.into_iter().chain(span.drawn));
+            tokens.extend(span.scored.into_iter().chain(span.sampled));
             if (150..159).contains(&position) {
                 self.send(first, step(epoch, position, &[tokens.last().unwrap().id]));
             }
         }
         tokens
     }
+}
+
+fn cache_groups() -> Vec<peer::CacheGroup> {
+    let slots =
+        peer::CacheGroup { kind: peer::CacheKind::Slot.into(), window_tokens: 0, blocks: 1 };
+    vec![peer::CacheGroup { blocks: PAGES, ..peer::CacheGroup::default() }, slots]
 }
 
 fn step(epoch: Epoch, position: u32, tokens: &[u32]) -> Step {
@@ -204,18 +211,24 @@ fn step(epoch: Epoch, position: u32, tokens: &[u32]) -> Step {
         ..Sampling::default()
     };
     let tokens = tokens.to_vec();
-    let pages = vec![3, 1];
-    let sampling = Some(sampling);
-    let span = Span { position, tokens, pages, sampling, draw: true, ..Span::default() };
+    let tables = crate::kv_wire::simple_tables(&cache_groups(), &[3, 1]);
+    let sample = Some(peer::Sample::default());
+    let readout = peer::TokenReadout { sampling: Some(sampling), scored: Vec::new(), sample };
+    let readout = Some(peer::span::Readout::TokenReadout(readout));
+    let span = Span { position, tokens, tables, readout, ..Span::default() };
     Step { epoch: Some(epoch), id: position.into(), spans: vec![span], ..Step::default() }
 }
 
 /// What the planner counts for the whole model on one node.
 fn planned_bytes(costs: &ModelProfile) -> u64 {
-    let tokens = u64::from(PAGES * covey_proto::PAGE_TOKENS);
     let cpu = &costs.devices[0];
     let weight_bytes: u64 = cpu.layers.iter().map(|layer| layer.trunk_bytes).sum();
-    let kv_bytes: u64 = costs.layers.iter().map(|layer| layer.kv_bytes_per_token * tokens).sum();
+    let kv_bytes: u64 = costs
+        .layers
+        .iter()
+        .flat_map(|layer| &layer.states)
+        .map(|state| state.block_bytes * u64::from(PAGES))
+        .sum();
     let head_bytes = cpu.head.as_ref().unwrap().bytes;
     weight_bytes + kv_bytes + head_bytes + cpu.scratch_bytes + costs.text_bytes
 }
@@ -266,11 +279,11 @@ async fn a_stale_order_is_ignored_and_a_stale_or_bad_step_is_refused() {
     );
 
     let mut beyond_the_pool = step(new, 0, &[1]);
-    beyond_the_pool.spans[0].pages = vec![PAGES];
+    beyond_the_pool.spans[0].tables = crate::kv_wire::simple_tables(&cache_groups(), &[PAGES]);
     for (bad, reason) in [
         (step(old, 0, &[1]), "plan has changed"),
         (Step { stage: 1, ..step(new, 0, &[1]) }, "plan has changed"),
-        (beyond_the_pool, "KV page 4"),
+        (beyond_the_pool, "block 4"),
         (step(new, 0, &[u32::MAX]), "vocabulary"),
         (step(new, 0, &[]), "no tokens"),
         (Step { activations: vec![0; 3].into(), ..step(new, 0, &[1]) }, "not whole"),

@@ -129,8 +129,16 @@ impl World {
             Body::LeadershipTransfer(mut transfer) if self.bug == Some(Bug::MisfiledCache) => {
                 for cache in transfer.models.iter_mut().filter_map(|model| model.cache.as_mut()) {
                     let ids: Vec<_> = cache.pages.iter().map(|page| page.id).collect();
-                    for (page, id) in cache.pages.iter_mut().zip(ids.into_iter().rev()) {
-                        page.id = id;
+                    let mirrored = |id| {
+                        ids.iter()
+                            .rev()
+                            .zip(&ids)
+                            .find(|(_, own)| **own == id)
+                            .map_or(id, |(other, _)| *other)
+                    };
+                    for page in &mut cache.pages {
+                        page.id = mirrored(page.id);
+                        page.parent = page.parent.map(mirrored);
                     }
                 }
                 self.drive(to, |own, now| {

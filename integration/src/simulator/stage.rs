@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use covey_actors::{Assignment, Assignments, Change};
+use covey_actors::{Assignment, Assignments, Change, kv_wire};
+use covey_model::BlockTable;
 use covey_proto::{
     Body, Epoch, Failure, NodeId, PAGE_TOKENS, PipelineId,
     peer::{
@@ -99,11 +100,12 @@ impl Stage {
         let mut sums: Vec<Vec<_>> =
             step.spans.iter().map(|span| rows.by_ref().take(span.tokens.len()).collect()).collect();
         for (&layer, pages) in part.kv.range_mut(part.order.layers.clone()) {
-            for copy in &step.copies {
+            for copy in kv_wire::copies(&step) {
                 pages.insert(copy.to, *pages.get(&copy.from).unwrap_or(&[0; PAGE]));
             }
             for (span, sums) in step.spans.iter().zip(&mut sums) {
-                let place = |at: usize| (span.pages[at / PAGE], at % PAGE);
+                let BlockTable::Pages(table) = kv_wire::table(&span.tables[0]) else { return None };
+                let place = |at: usize| (table.pages[at / PAGE], at % PAGE);
                 let before = (span.position as usize).checked_sub(1).map(place);
                 let mut kv = before.map_or(layer as u32, |(page, row)| {
                     pages.get(&page).map_or(0, |page| page[row])
@@ -131,14 +133,14 @@ impl Stage {
 /// Draws in the place of each draft, up to the first that differs.
 fn draws(span: &Span, sums: &[u32]) -> SpanResult {
     let mut result = SpanResult::default();
-    let rows = sums.iter().enumerate().skip(sums.len() - 1 - span.checked as usize);
-    for (row, sum) in rows.filter(|_| span.draw) {
+    let rows = sums.iter().enumerate().skip(sums.len() - 1 - span.num_drafts());
+    for (row, sum) in rows.filter(|_| span.sample().is_some()) {
         let token = Token { id: drawn(*sum), ..Token::default() };
         if span.tokens.get(row + 1) != Some(&token.id) {
-            result.drawn = Some(token);
+            result.sampled = Some(token);
             break;
         }
-        result.agreed.push(token);
+        result.accepted.push(token);
     }
     result
 }
@@ -164,7 +166,9 @@ fn mix(state: u32, value: u32) -> u32 {
 }
 
 pub fn profiled(profiling: ProfileRequest, kv_bytes_per_token: u64) -> ProfileReply {
-    let layer = LayerProfile { kv_bytes_per_token, ..LayerProfile::default() };
+    let block_bytes = kv_bytes_per_token * u64::from(PAGE_TOKENS);
+    let states = vec![covey_proto::peer::StateSize { block_bytes, ..Default::default() }];
+    let layer = LayerProfile { states, ..LayerProfile::default() };
     let cost = LayerCost {
         trunk_bytes: LAYER_BYTES,
         decode_us: 1000.0,

@@ -7,7 +7,8 @@ use covey_backend::{Backend, KvType};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{GgufFile, TensorSource};
 use covey_model::{
-    Executor, Experts, ForwardPass, Limits, Output, Pools, Sampling, Span, Step, Stop,
+    CacheLayout, Executor, Experts, ForwardPass, Limits, Output, Readout, Sampling, Span, Step,
+    Stop,
 };
 use covey_text::Tokenizer;
 
@@ -41,9 +42,8 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
     let limits = Limits { max_rows: 64, context: 128, experts: Experts::Inside, mtp: false };
     let mut executor = Executor::new(Arc::clone(&cpu), Arc::new(file), limits).unwrap();
     executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
-    let mut kv = executor
-        .new_kv(KvType::F16, Pools { pages: 1, window_pages: 0, tail_pages: 0, slots: 0 })
-        .unwrap();
+    let mut kv = executor.new_kv(KvType::F16, &CacheLayout::simple(1)).unwrap();
+    let tables = &kv.layout().simple_tables(&[0]);
     let mut pass = ForwardPass::new(&*cpu);
     let mut choices = Vec::new();
     let trace = |prompt: &str| {
@@ -55,9 +55,8 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
             let spans = &[Span {
                 position,
                 tokens: &tokens,
-                pages: &[0],
-                draw: true,
-                sampling,
+                tables,
+                readout: Readout::sample(sampling),
                 ..Span::default()
             }];
             let step = Step { spans, ..Step::default() };
@@ -72,7 +71,7 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
                 unreachable!()
             };
             position += tokens.len() as u32;
-            tokens = vec![results.remove(0).unwrap().drawn.unwrap().id];
+            tokens = vec![results.remove(0).unwrap().sampled.unwrap().id];
         }
         trace
     };

@@ -9,7 +9,7 @@ use covey_device::{
     Unsupported, activation_bytes_per_token,
 };
 use covey_formats::BlockType;
-use covey_model::spec::{FeedForward, Layer, Matrix, Mtp, State};
+use covey_model::spec::{BlockFormat, FeedForward, Layer, Matrix, Mtp};
 use covey_model::{LOGIT_ROWS, Spec, Timing};
 
 use crate::kernel::MAX_EXPERTS;
@@ -97,9 +97,10 @@ impl Device for GpuDevice {
     }
 
     fn supports_layer(&self, layer: &Layer, kv_type: KvType) -> Result<(), Unsupported> {
-        let State::Paged { shape, packed, .. } = layer.mixer.state(kv_type) else {
+        let BlockFormat::Kv(shape) = layer.mixer.exact_state(kv_type.float()).format else {
             return Err(Unsupported::RecurrentLayers);
         };
+        let packed = layer.mixer.packing(kv_type).and_then(Result::ok);
         if layer.feed_forward.experts().is_some_and(|experts| experts.count() > MAX_EXPERTS) {
             return Err(Unsupported::ExpertCount);
         }

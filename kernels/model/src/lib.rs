@@ -21,16 +21,17 @@ pub mod synthetic;
 mod tests;
 mod timing;
 
+pub use covey_cache::{BlockTable, CacheLayout};
 pub use executor::head::LOGIT_ROWS;
 pub use executor::{
-    Executor, ExpertSource, Experts, ForwardPass, KvStore, Limits, LoadError, Output, PageCopy,
-    RunError, Span, SpanResult, Step, Stop, Units,
+    Executor, ExpertSource, Experts, ForwardPass, KvStore, Limits, LoadError, NoSuchBlock, Output,
+    Readout, RunError, Sample, Span, SpanResult, Step, Stop, TokenReadout,
 };
 pub use perplexity::{Scorer, Scores};
 pub use sampler::{
     LogitBias, MAX_TOP_LOGPROBS, PenaltyWindow, SampleError, Sampler, Sampling, Token, TokenCount,
     TokenLogprob, TokenMask,
 };
-pub use spec::{Pools, Spec, SpecError};
+pub use spec::{Spec, SpecError};
 pub use synthetic::Synthetic;
 pub use timing::{LayerTime, Timing};

@@ -1,9 +1,10 @@
 //! How well a model predicts a text, and how far a KV type moves its predictions from another's.
 
-use covey_backend::{Backend, EXACT_TOKENS, KvType, PAGE_TOKENS};
+use covey_backend::{Backend, KvType, PAGE_TOKENS};
+use covey_cache::{BlockTable, CacheGroup, CacheKind, CacheLayout, PageTable, Slots};
 
 use crate::executor::head::LOGIT_ROWS;
-use crate::{Executor, ForwardPass, KvStore, LoadError, Pools, RunError, Span, Step, Stop};
+use crate::{Executor, ForwardPass, KvStore, LoadError, Readout, RunError, Span, Step, Stop};
 
 /// Scores passages with a whole model. It holds one passage's KV, and logits for a few rows.
 pub struct Scorer<'a, B: Backend> {
@@ -34,6 +35,12 @@ impl Scores {
     }
 }
 
+/// The exact tail has a page for the first tile, and a ring for the tile before a step of `rows`
+/// tokens and those that the step touches.
+fn tail_pages(rows: usize) -> u32 {
+    rows.div_ceil(PAGE_TOKENS) as u32 + 3
+}
+
 impl<'a, B: Backend> Scorer<'a, B> {
     /// For an executor that holds every layer, some types, and perhaps a reference for them.
     pub fn new(
@@ -44,10 +51,13 @@ impl<'a, B: Backend> Scorer<'a, B> {
     ) -> Result<Self, LoadError> {
         let limits = executor.limits();
         let pages = (limits.context as usize).div_ceil(PAGE_TOKENS);
-        // The first tile, and a ring for the tile before a step and those that it touches.
-        let tail_pages = limits.max_rows.div_ceil(PAGE_TOKENS) + 3;
-        let pools = Pools { pages, window_pages: 0, tail_pages, slots: 1 };
-        let run = |ty| Ok((executor.new_kv(ty, pools)?, ForwardPass::new(backend)));
+        let groups = vec![
+            CacheGroup { kind: CacheKind::Full, blocks: pages as u32 },
+            CacheGroup { kind: CacheKind::ExactTail, blocks: tail_pages(limits.max_rows) },
+            CacheGroup { kind: CacheKind::Slot, blocks: 1 },
+        ];
+        let layout = CacheLayout::new(groups).expect("the full group comes first");
+        let run = |ty| Ok((executor.new_kv(ty, &layout)?, ForwardPass::new(backend)));
         let runs: Vec<_> =
             types.iter().copied().chain(against).map(run).collect::<Result<_, LoadError>>()?;
         let scores = vec![Scores::default(); runs.len()];
@@ -62,22 +72,24 @@ impl<'a, B: Backend> Scorer<'a, B> {
     /// Scores a passage that fits the executor's context.
     pub fn score(&mut self, tokens: &[u32]) -> Result<(), RunError> {
         let Some((kv, _)) = self.runs.first() else { return Ok(()) };
-        let pools = kv.pools();
         let rows = self.executor.limits().max_rows;
-        let pages: Vec<u32> = (0..pools.pages as u32).collect();
-        let ring =
-            |&tile: &u32| if tile == 0 { 0 } else { 1 + tile % (pools.tail_pages as u32 - 1) };
+        let pages: Vec<u32> = (0..kv.layout().kv_pages()).collect();
+        let ring = |&tile: &u32| if tile == 0 { 0 } else { 1 + tile % (tail_pages(rows) - 1) };
         let tails: Vec<u32> = pages.iter().map(ring).collect();
         for start in (0..tokens.len().saturating_sub(1)).step_by(rows) {
             let end = (start + rows).min(tokens.len() - 1);
-            let seen =
-                (start + 1).saturating_sub(EXACT_TOKENS) / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS);
+            let skipped = CacheKind::ExactTail.first_tile_read(start);
+            let tail = tails.get(skipped..end.div_ceil(PAGE_TOKENS)).unwrap_or_default();
+            let tables = [
+                BlockTable::pages(&pages),
+                BlockTable::Pages(PageTable { skipped: skipped as u32, sink: 0, pages: tail }),
+                BlockTable::Slots(Slots::default()),
+            ];
             let span = Span {
                 position: start as u32,
                 tokens: &tokens[start..end],
-                scored: &tokens[start + 1..=end],
-                pages: &pages,
-                tail_pages: tails.get(seen).unwrap_or_default(),
+                tables: &tables,
+                readout: Readout::score(&tokens[start + 1..=end], 0),
                 ..Span::default()
             };
             self.run(span)?;
@@ -87,7 +99,7 @@ impl<'a, B: Backend> Scorer<'a, B> {
 
     fn run(&mut self, span: Span<'_>) -> Result<(), RunError> {
         let executor = self.executor;
-        let scored = span.scored;
+        let scored = span.scored();
         let spans = [span];
         let step = Step { spans: &spans, ..Step::default() };
         let size = executor.spec().vocabulary_size();

@@ -17,16 +17,14 @@ use crate::executor::layer::Layer;
 use crate::executor::load::Loader;
 use crate::executor::workspace::Workspace;
 use crate::footprint::{layer_bytes, matrix_bytes};
-use crate::spec::{self, Pools, Spec};
+use crate::spec::{self, Spec};
 use crate::synthetic::noise;
-use crate::{Experts, LoadError, Sampling, Span};
+use crate::{CacheLayout, Experts, LoadError, Readout, Sampling, Span};
 
 /// Weights timed at once, unless the model has fewer: enough that they come from memory, as a whole
 /// model's do, and not from the processor's caches.
 const WORKING_SET_BYTES: u64 = 128 << 20;
 const PAGES: [u32; 3] = [0, 1, 2];
-const POOLS: Pools =
-    Pools { pages: PAGES.len(), window_pages: 0, tail_pages: PAGES.len(), slots: 1 };
 const PREFILL_ROWS: usize = 64;
 /// Where the rows are in their sequence: the middle of a short answer, and of a 512-token prompt.
 const DECODE_POSITION: usize = 64;
@@ -134,9 +132,11 @@ impl<B: Backend> Bench<'_, B> {
             return Err(LoadError::Budget { needed, budget });
         }
         let copies = ((room / needed) as usize).clamp(1, self.spec.layers.len());
+        let layout = CacheLayout::simple(PAGES.len() as u32);
+        let tables = &layout.simple_tables(&PAGES);
         let mut layers = Vec::new();
         for _ in 0..copies {
-            let state = LayerState::new(backend, part.mixer.state(self.kv_type), POOLS)?;
+            let state = LayerState::new(backend, part.mixer.states(self.kv_type), &layout)?;
             layers.push((self.load(|loader| Layer::load(loader, &part))?, state));
         }
 
@@ -145,13 +145,7 @@ impl<B: Backend> Bench<'_, B> {
         let mut run = |layers: &mut [(Layer<B>, LayerState<B>)], position: usize, rows: usize| {
             let position = position as u32;
             let tokens = &vec![0; rows];
-            work.begin(&[Span {
-                position,
-                tokens,
-                pages: &PAGES,
-                tail_pages: &PAGES,
-                ..Span::default()
-            }]);
+            work.begin(&[Span { position, tokens, tables, ..Span::default() }]);
             self.fill(&mut work, rows, &mut rng);
             let start = Instant::now();
             for (layer, state) in layers.iter_mut() {
@@ -180,7 +174,9 @@ impl<B: Backend> Bench<'_, B> {
         part.output.shape.rows = part.output.shape.rows.div_ceil(parts as usize);
         let head = self.load(|loader| Head::load(loader, &part))?;
         let sampling = Sampling { temperature: 1.0, top_k: 40, ..Sampling::default() };
-        let spans = [Span { tokens: &[0], pages: &[0], draw: true, sampling, ..Span::default() }];
+        let tables = &[crate::BlockTable::pages(&[0])];
+        let spans =
+            [Span { tokens: &[0], tables, readout: Readout::sample(sampling), ..Span::default() }];
         let mut work = Workspace::new(self.backend);
         work.begin(&spans);
         self.fill(&mut work, 1, &mut Xoshiro256PlusPlus::seed_from_u64(0));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use covey_backend::KvType;
 use covey_cpu::{Cpu, Isa};
-use covey_model::{Executor, Experts, ForwardPass, Limits, Pools, Span, Step, Synthetic};
+use covey_model::{CacheLayout, Executor, Experts, ForwardPass, Limits, Span, Step, Synthetic};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -41,10 +41,11 @@ fn a_warm_step_allocates_nothing() {
         let mut pass = ForwardPass::new(&cpu);
         let mut executor = Executor::new(Arc::new(cpu), Arc::new(model), limits).unwrap();
         executor.load(0..3, |_, _| ControlFlow::Continue(())).unwrap();
-        let pools = Pools { pages: 1, window_pages: 0, tail_pages: 0, slots: 1 };
-        let mut kv = executor.new_kv(KvType::F16, pools).unwrap();
+        let layout = CacheLayout::simple(1);
+        let tables = &layout.simple_tables(&[0]);
+        let mut kv = executor.new_kv(KvType::F16, &layout).unwrap();
         let mut allocations = |position, tokens: &[u32]| {
-            let spans = &[Span { position, tokens, pages: &[0], ..Span::default() }];
+            let spans = &[Span { position, tokens, tables, ..Span::default() }];
             let before = ALLOCATIONS.get();
             executor.run(&mut kv, &Step { spans, ..Step::default() }, &mut pass).unwrap();
             ALLOCATIONS.get() - before

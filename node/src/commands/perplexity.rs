@@ -113,7 +113,7 @@ fn read_block(reader: &mut impl BufRead) -> Result<String> {
 }
 
 fn token_bytes(spec: &Spec, ty: KvType) -> u64 {
-    spec.states(0..spec.layers.len(), ty).map(|(_, it)| it.bytes_per_token()).sum()
+    spec.states(0..spec.layers.len(), ty).map(|(_, it)| it.size().bytes_per_token()).sum()
 }
 
 struct Run<'a> {

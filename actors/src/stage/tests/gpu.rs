@@ -39,7 +39,7 @@ async fn waits_a_step(
 
     let waits = device.counts().waits;
     let mut long = step(epoch, 0, &[5; 256]);
-    long.spans[0].draw = false;
+    long.spans[0].readout = None;
     for step in [long, step(epoch, 0, &[1, 2, 3, 4, 5, 6]), step(epoch, 6, &[7])] {
         lab.send(cut[0].0, step);
         assert_eq!(lab.result().await.failure, None);

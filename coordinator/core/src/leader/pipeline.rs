@@ -8,7 +8,7 @@ use std::time::Duration;
 use covey_proto::{
     DeviceId, Epoch, Failure, FailureKind, NodeId,
     admin::{self, LoadProgress, NodeProgress},
-    peer::{KvMigration, PrefixCache, Sampling, Span, Step, StepResult, stage_report::State},
+    peer::{self, KvMigration, PrefixCache, Sampling, Span, Step, StepResult, stage_report::State},
 };
 
 use super::{World, step_limits};
@@ -150,8 +150,9 @@ impl Pipeline {
     /// Has a new pipeline go on with the KV that another coordinator left under the same plan.
     pub fn inherit(&mut self, cache: PrefixCache) {
         if let Some(scheduler) = Scheduler::restore(self.scheduler_config(), &cache) {
+            self.kv_migration =
+                Some(KvMigration { epoch: cache.epoch, ..scheduler.kv_migration() });
             self.scheduler = Some(Box::new(scheduler));
-            self.kv_migration = cache.written;
         }
     }
 
@@ -220,7 +221,7 @@ impl Pipeline {
                     self.phase = Phase::Serving;
                 } else {
                     self.phase = Phase::Probing { since: world.now };
-                    send_step(&self.planned, probe(self.epoch), out);
+                    send_step(&self.planned, probe(self.epoch, &self.planned.plan), out);
                 }
             }
         }
@@ -377,15 +378,14 @@ fn send_events(scheduler: &mut Scheduler, out: &mut Outbox) {
 }
 
 /// One token through every stage. What it writes is still free for the scheduler.
-fn probe(epoch: Epoch) -> Step {
+fn probe(epoch: Epoch, plan: &peer::Plan) -> Step {
     let sampling = Sampling { top_p: 1.0, repeat_penalty: 1.0, ..Default::default() };
+    let sample = Some(peer::Sample::default());
+    let readout = peer::TokenReadout { sampling: Some(sampling), scored: Vec::new(), sample };
     let span = Span {
         tokens: vec![0],
-        pages: vec![0],
-        window_pages: vec![0],
-        tail_pages: vec![0],
-        sampling: Some(sampling),
-        draw: true,
+        tables: covey_actors::kv_wire::simple_tables(&plan.cache_groups, &[0]),
+        readout: Some(peer::span::Readout::TokenReadout(readout)),
         ..Default::default()
     };
     Step { epoch: Some(epoch), spans: vec![span], ..Default::default() }

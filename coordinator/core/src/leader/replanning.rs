@@ -104,13 +104,13 @@ fn is_worth_copying(running: &Pipeline, target: &Planned, input: &PlanInput) -> 
     let Some(scheduler) = running.scheduler() else { return false };
     let old = &running.planned;
     let nodes = target.plan.nodes();
-    let written = f64::from(scheduler.kv_migration().pages);
+    let written = f64::from(scheduler.written_pages());
     let stages = old.plan.stages.iter().zip(&old.summary.stages);
     let copy_s = stages.filter_map(|(stage, shown)| {
         let donor = stage.node.filter(|node| !nodes.contains(node))?;
         let links = nodes.iter().filter_map(|&to| input.links.get(&(donor, to)));
         let rate = links.map(|link| link.bytes_per_second).reduce(f64::min).unwrap_or(0.0);
-        Some(shown.kv_bytes as f64 * written / f64::from(old.plan.kv_pages) / rate.max(1.0))
+        Some(shown.kv_bytes as f64 * written / f64::from(old.plan.kv_pages()) / rate.max(1.0))
     });
     // With nothing running, it is the prefix cache that would be lost.
     let tokens = match scheduler.running_tokens() {

@@ -5,8 +5,8 @@ use std::ops::Range;
 use covey_proto::{
     DeviceId, MAX_DRAFT_DEPTH, NodeId,
     peer::{
-        DeviceBytes, Exclusion, KvMigration, LayerRange, LeadershipTransfer, PlannedDrafts,
-        PrefixCache, Presence, SpareCopy, TransferredModel,
+        DeviceBytes, Exclusion, LayerRange, LeadershipTransfer, PlannedDrafts, PrefixCache,
+        Presence, SpareCopy, TransferredModel,
     },
 };
 
@@ -15,7 +15,7 @@ use crate::{
     action::Outbox,
     catalog::Catalog,
     planning::{Planned, PoolCost},
-    scheduler::{DraftConfig, state_pools},
+    scheduler::DraftConfig,
 };
 
 impl Leader {
@@ -61,7 +61,7 @@ impl Leader {
             let pipeline = deployment.pipeline.as_ref()?;
             // A GPU's pools take their memory at once, so it has no room for an old and a new one.
             let cache = if pipeline.planned.plan.uses_gpu() {
-                PrefixCache { written: Some(KvMigration::default()), ..PrefixCache::default() }
+                PrefixCache::default()
             } else {
                 pipeline.scheduler()?.snapshot()
             };
@@ -149,14 +149,11 @@ fn decode(model: &TransferredModel) -> Option<Planned> {
     let plan = model.plan.clone()?;
     let summary = model.summary.clone()?;
     let drafts = model.drafts.clone()?;
-    let state = plan.state?;
-    let is_recurrent = state.slots > 0;
-    let is_packed = state.tail_pages > 0;
+    let layout = covey_actors::kv_wire::layout(&plan).ok()?;
     let is_sound = !plan.stages.is_empty()
         && summary.parallel > 0
         && drafts.depth <= Some(MAX_DRAFT_DEPTH)
-        && state
-            == state_pools(summary.parallel, plan.kv_pages, state.window, is_recurrent, is_packed);
+        && layout.is_planned_for(summary.parallel);
     let device_bytes = |entry: &DeviceBytes| {
         Some((DeviceId { node: entry.node?, number: entry.device }, entry.bytes))
     };
@@ -167,7 +164,7 @@ fn decode(model: &TransferredModel) -> Option<Planned> {
     let planned = Planned {
         bytes: model.bytes.iter().map(device_bytes).collect::<Option<_>>()?,
         pool: PoolCost {
-            pages: plan.kv_pages,
+            pages: plan.kv_pages(),
             min_pages: model.min_pages,
             page_bytes: model.page_bytes.iter().map(device_bytes).collect::<Option<_>>()?,
         },

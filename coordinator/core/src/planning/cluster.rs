@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use covey_cache::{CacheLayout, StateSize};
 use covey_placement::{Goal, Layer, LayerTime, Link, Model, Node, Problem, Stage, Workload};
 use covey_proto::{
     DeviceId, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::UnusedNode,
-    peer::{self, LinkReport, ModelProfile, Split, StatePools},
+    peer::{self, LinkReport, ModelProfile, Split},
 };
 
 use super::{Candidate, PlanInput, experts::ProfiledExperts, gpus};
@@ -152,13 +153,10 @@ impl<'a> Cluster<'a> {
         each.collect()
     }
 
-    /// The window pages and slots beside a KV pool of `pages`.
-    pub fn state_pools(&self, pages: u32) -> StatePools {
-        let layers = &self.members[0].costs.layers;
-        let window = layers.iter().map(|layer| layer.window).max().unwrap_or(0);
-        let is_recurrent = layers.iter().any(|layer| layer.slot_bytes > 0);
-        let is_packed = layers.iter().any(|layer| layer.tail_bytes_per_token > 0);
-        scheduler::state_pools(self.parallel, pages, window, is_recurrent, is_packed)
+    /// The cache groups around a KV pool of `pages`.
+    pub fn cache_layout(&self, pages: u32) -> CacheLayout {
+        let states = self.members[0].costs.layers.iter().flat_map(state_sizes);
+        CacheLayout::plan(states.map(|state| state.kind), pages, self.parallel)
     }
 
     pub fn profile(&self, node: usize) -> &'a peer::DeviceProfile {
@@ -184,7 +182,7 @@ impl<'a> Cluster<'a> {
 
     /// Devices may keep a layer in different layouts, so each size is the largest that any reports.
     fn model_with(&self, pages: u32) -> Model {
-        let pools = self.state_pools(pages);
+        let pools = &self.cache_layout(pages);
         let largest = |size: &dyn Fn(&ModelProfile) -> u64| {
             self.members.iter().map(|member| size(&member.costs)).max().unwrap_or(0)
         };
@@ -210,7 +208,7 @@ impl<'a> Cluster<'a> {
     fn node(&self, node: usize, pages: u32) -> Node {
         let member = self.host(node);
         let costs = &member.costs;
-        let pools = self.state_pools(pages);
+        let pools = &self.cache_layout(pages);
         let copy = |layer| {
             let (per_token, fixed) = state(layer, pools);
             per_token
@@ -297,14 +295,20 @@ impl<'a> Cluster<'a> {
 }
 
 /// A layer's bytes for each token of the KV pool, and those that it takes in the other pools.
-fn state(layer: &peer::LayerProfile, pools: StatePools) -> (u64, u64) {
-    let window_tokens = u64::from(pools.window_pages) * u64::from(PAGE_TOKENS);
-    let (per_token, fixed) = match layer.window > 0 && window_tokens > 0 {
-        true => (0, layer.kv_bytes_per_token.saturating_mul(window_tokens)),
-        false => (layer.kv_bytes_per_token, layer.slot_bytes.saturating_mul(pools.slots.into())),
-    };
-    let tail_tokens = u64::from(pools.tail_pages) * u64::from(PAGE_TOKENS);
-    (per_token, fixed.saturating_add(layer.tail_bytes_per_token.saturating_mul(tail_tokens)))
+fn state(layer: &peer::LayerProfile, layout: &CacheLayout) -> (u64, u64) {
+    let mut per_token = 0;
+    let mut fixed = 0u64;
+    for state in state_sizes(layer) {
+        match layout.bytes_per_kv_page(state) {
+            0 => fixed = fixed.saturating_add(layout.bytes(state)),
+            bytes => per_token += bytes / u64::from(PAGE_TOKENS),
+        }
+    }
+    (per_token, fixed)
+}
+
+pub(super) fn state_sizes(layer: &peer::LayerProfile) -> impl Iterator<Item = StateSize> {
+    layer.states.iter().map(covey_actors::kv_wire::state_size)
 }
 
 fn is_usable(costs: &ModelProfile) -> bool {

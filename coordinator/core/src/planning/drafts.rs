@@ -51,9 +51,8 @@ pub(super) fn place_with_head(input: &PlanInput) -> Result<Planned, Failure> {
     let mut heavier = input.clone();
     for costs in heavier.candidates.iter_mut().map(|it| &mut it.costs) {
         if let Some((mtp, last)) = costs.mtp.as_ref().zip(costs.layers.last_mut()) {
-            let sizes =
-                last.packed_bytes_per_token.values_mut().chain([&mut last.kv_bytes_per_token]);
-            sizes.for_each(|bytes| *bytes = bytes.saturating_add(mtp.kv_bytes_per_token));
+            let packed = last.packed_states.values_mut().map(|sizes| &mut sizes.states);
+            packed.chain([&mut last.states]).for_each(|states| states.extend(&mtp.states));
         }
         for device in &mut costs.devices {
             if let Some((mtp, head)) = device.mtp.as_ref().zip(device.head.as_mut()) {
@@ -62,7 +61,7 @@ pub(super) fn place_with_head(input: &PlanInput) -> Result<Planned, Failure> {
             }
         }
     }
-    let worth = |it: &Planned| [it.summary.predicted_tokens_per_second, it.plan.kv_pages.into()];
+    let worth = |it: &Planned| [it.summary.predicted_tokens_per_second, it.plan.kv_pages().into()];
     let is_cheap = |it: &Planned| {
         worth(it).iter().zip(worth(&plain)).all(|(with, without)| *with >= MIN_KEPT * without)
     };

@@ -72,12 +72,14 @@ fn along(input: &PlanInput, old: &Planned, cut: &Cut) -> Option<Planned> {
     let options = LoadOptions {
         layers: cut.iter().map(count).collect::<Option<_>>()?,
         context: None,
-        kv_tokens: Some(old.plan.kv_pages.saturating_mul(PAGE_TOKENS)),
+        kv_tokens: Some(old.plan.kv_pages().saturating_mul(PAGE_TOKENS)),
         split: split.into(),
         ..input.options.clone()
     };
     let context = StoredContext::Partial(old.plan.context);
     let mut input = PlanInput { options, context, ..input.clone() };
     input.candidates.iter_mut().for_each(|candidate| candidate.costs.devices.truncate(1));
-    plan(&input).ok().filter(|it| (it.plan.state, it.plan.mtp) == (old.plan.state, old.plan.mtp))
+    plan(&input)
+        .ok()
+        .filter(|it| it.plan.cache_groups == old.plan.cache_groups && it.plan.mtp == old.plan.mtp)
 }

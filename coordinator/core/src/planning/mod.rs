@@ -164,7 +164,7 @@ impl Planned {
 
     /// Takes what a newer plan with the same placement says of the cluster around it.
     pub fn refresh(&mut self, newer: Self) {
-        if newer.plan.kv_pages == self.plan.kv_pages {
+        if newer.plan.kv_pages() == self.plan.kv_pages() {
             self.summary.notes = newer.summary.notes;
         }
         self.summary.protected = newer.summary.protected;
@@ -200,13 +200,14 @@ impl SchedulerConfig {
                 .as_ref()
                 .map(|_| crate::leader::step_limits(plan).max_rows as usize),
             context: plan.context,
-            kv_pages: plan.kv_pages,
-            state: plan.state.unwrap_or_default(),
+            cache: covey_actors::kv_wire::layout(plan)
+                .expect("a plan is made from a layout, or checked"),
             parallel: summary.parallel,
             vocabulary_size: *vocabulary_size,
             prefix_cache,
             drafts: drafts.clone(),
             settings_digest: planned.settings_digest(),
+            key_root: scheduler::key_root(plan, &planned.settings_digest()),
         }
     }
 }
@@ -254,8 +255,7 @@ fn place(input: &PlanInput, mtp: bool) -> Result<Planned, Failure> {
         context,
         is_fetch_only: false,
         has_long_rope: costs.short_rope_context.is_some_and(|short| context > short),
-        kv_pages: fit.pages,
-        state: Some(cluster.state_pools(fit.pages)),
+        cache_groups: covey_actors::kv_wire::groups(&cluster.cache_layout(fit.pages)),
         kv_type: input.options.kv_type.clone(),
         mtp,
         experts: (cluster.experts.as_ref().zip(fit.experts.as_ref()))

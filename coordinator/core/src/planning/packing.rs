@@ -9,20 +9,19 @@ use super::{PlanInput, cluster::Cluster};
 /// The largest of the profiled types under which a pool of `pages` would fit.
 pub(super) fn suggestion(input: &PlanInput, parallel: u32, pages: u32) -> Option<String> {
     let mut sizes = BTreeMap::<&String, u64>::new();
-    for (name, &bytes) in
-        input.candidates.first()?.costs.layers.iter().flat_map(|it| &it.packed_bytes_per_token)
+    for (name, packed) in
+        input.candidates.first()?.costs.layers.iter().flat_map(|it| &it.packed_states)
     {
         let size = sizes.entry(name).or_default();
-        *size = size.saturating_add(bytes);
+        *size = size.saturating_add(packed.states.first().map_or(0, |pages| pages.block_bytes));
     }
     let mut names: Vec<_> = sizes.keys().copied().collect();
     names.sort_by_key(|name| Reverse(sizes[name]));
     let fits = |name: &&String| {
         let mut packed = input.clone();
         for layer in packed.candidates.iter_mut().flat_map(|it| &mut it.costs.layers) {
-            if let Some(&bytes) = layer.packed_bytes_per_token.get(*name) {
-                layer.tail_bytes_per_token =
-                    std::mem::replace(&mut layer.kv_bytes_per_token, bytes);
+            if let Some(packed) = layer.packed_states.get(*name) {
+                layer.states.clone_from(&packed.states);
             }
         }
         for candidate in &mut packed.candidates {

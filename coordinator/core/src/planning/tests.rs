@@ -17,7 +17,9 @@ const MIB: u64 = 1 << 20;
 /// Nodes "a", "b" and so on, on Ethernet, with this much memory. The model has 8 layers of 100 MiB,
 /// and a page of KV takes 1 MiB. A node needs 10 MiB for a stage and 10 MiB for the tokenizer.
 fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
-    let layer = LayerProfile { kv_bytes_per_token: 1024, ..Default::default() };
+    let states =
+        vec![covey_proto::peer::StateSize { block_bytes: 1024 * 128, ..Default::default() }];
+    let layer = LayerProfile { states, ..Default::default() };
     let cost = LayerCost {
         trunk_bytes: 100 * MIB,
         decode_us: 1000.0,
@@ -132,7 +134,7 @@ fn a_stored_context_is_kept_whatever_the_memory_and_the_rope_factors_follow_it()
         plan(&input)
     };
     let roomy = stored(2000, StoredContext::Whole(2560)).unwrap().plan;
-    assert_eq!((roomy.context, roomy.kv_pages, roomy.has_long_rope), (2560, 40, false));
+    assert_eq!((roomy.context, roomy.kv_pages(), roomy.has_long_rope), (2560, 40, false));
     assert!(stored(840, StoredContext::Whole(8192)).is_err());
     let Planned { plan, summary, .. } = stored(840, StoredContext::Partial(8192)).unwrap();
     assert_eq!((plan.context, plan.capacity(), plan.has_long_rope), (8192, 2560, true));
@@ -159,7 +161,7 @@ fn stages_stay_where_they_are_unless_a_move_is_a_clear_gain() {
 fn a_context_that_is_asked_for_is_kept_and_the_pool_gives_way() {
     let pool = |memory_mib: &[u64]| {
         let Planned { plan, .. } = planned(memory_mib, context(1024));
-        (plan.context, plan.kv_pages, plan.stages.len())
+        (plan.context, plan.kv_pages(), plan.stages.len())
     };
     assert_eq!(pool(&[2000]), (1024, 16, 1));
     assert_eq!(pool(&[830]), (1024, 10, 1));

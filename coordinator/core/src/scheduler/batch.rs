@@ -1,126 +1,104 @@
-//! Whose tokens fill a step: decoding sequences first, then one chunk of prefill.
+//! Whose tokens fill a step: decoding sequences first, and then one chunk of prefill.
 
 use std::time::Duration;
 
+use covey_cache::PAGE_TOKENS;
 use covey_proto::peer::{Started, Step, generated::Event};
 
 use super::{
-    PAGE, Scheduler,
-    pacing::Load,
-    results::IssuedStep,
-    sequence::{Sequence, SequenceId},
+    admission::make_room, config::SchedulerConfig, in_flight::IssuedSpan, pacing::Pacing,
+    queues::Queues, sequence::SequenceId,
 };
 
-/// A step under construction, and the sequence behind each of its spans.
-struct Batch {
+/// A step that has been filled.
+pub(super) struct Batch {
+    pub step: Step,
+    /// What must be remembered of each of the step's spans.
+    pub spans: Vec<IssuedSpan>,
+    /// How many of the step's rows are prefill.
+    pub prefill_rows: usize,
+}
+
+/// Fills an empty step, unless no sequence has anything to run.
+pub(super) fn fill(
     step: Step,
-    sequences: Vec<SequenceId>,
+    queues: &mut Queues,
+    pacing: &Pacing,
+    config: &SchedulerConfig,
+    now: Duration,
+) -> Option<Batch> {
+    let batch = Batch { step, spans: Vec::new(), prefill_rows: 0 };
+    let mut builder = BatchBuilder { batch, queues, prefix_cache: config.prefix_cache, now };
+    let decode_rows = builder.add_decodes(pacing.decodes(), pacing.draft_rows());
+    builder.add_prefills(pacing.chunk_rows(decode_rows));
+
+    // Pages are published only now, so that no span reads or copies one that its own step writes.
+    let BatchBuilder { batch, queues, .. } = builder;
+    for span in &batch.spans {
+        if let Some(sequence) = queues.running.get_mut(&span.sequence) {
+            queues.cache.publish_full_pages(&mut sequence.kv, &sequence.tokens);
+        }
+    }
+    (!batch.spans.is_empty()).then_some(batch)
+}
+
+/// Any span that is added may pre-empt a sequence, so each method looks its own sequence up anew.
+struct BatchBuilder<'a> {
+    batch: Batch,
+    queues: &'a mut Queues,
+    prefix_cache: bool,
     now: Duration,
 }
 
-impl Scheduler {
-    /// The next step to send to the first stage. Call it until it gives `None`, and send the steps
-    /// in that order.
-    pub fn poll_step(&mut self, now: Duration) -> Option<Step> {
-        self.catch_up_with_cache();
-        self.admit();
-        self.plan_windows(now);
-        let load = self.load();
-        if !load.has_room() {
-            return None;
-        }
-        let epoch = Some(self.config.epoch);
-        let requests = self.next_sequence;
-        let step = Step { epoch, id: self.next_step, requests, ..Step::default() };
-        let mut batch = Batch { step, sequences: Vec::new(), now };
-        // Drafts leave at least half of a step to prefills.
-        let spare_rows = (load.most_rows() / 2).saturating_sub(load.decodes());
-        self.add_decodes(&mut batch, load.decodes(), spare_rows);
-        let chunk_rows = load.chunk_rows(batch.step.spans.iter().map(|it| it.tokens.len()).sum());
-        self.add_prefills(&mut batch, chunk_rows);
-        if batch.sequences.is_empty() {
-            return None;
-        }
-
-        // Only now, so that no span reads or copies a page that its own step writes.
-        for id in &batch.sequences {
-            if let Some(sequence) = self.running.get_mut(id) {
-                self.pool.publish_full_pages(&mut sequence.table, &sequence.tokens);
-            }
-        }
-        if self.in_flight.is_empty() {
-            self.last_progress = now;
-        }
-        let step = IssuedStep::new(&batch.step, batch.sequences, &self.running, now);
-        self.in_flight.push_back(step);
-        self.next_step += 1;
-        Some(batch.step)
-    }
-
-    /// Lets each prefill skip the pages that others have computed since it last ran.
-    fn catch_up_with_cache(&mut self) {
-        for sequence in self.running.values_mut().filter(|sequence| sequence.is_prefilling()) {
-            let reusable = &sequence.tokens[..sequence.reusable_rows()];
-            self.pool.share_full_pages(&mut sequence.table, reusable);
-            sequence.note_cache_hit();
-        }
-    }
-
-    fn load(&self) -> Load {
-        let decoding = || self.running.values().filter(|sequence| sequence.is_decoding());
-        let prefilling = self.running.values().filter(|sequence| sequence.is_prefilling());
-        Load {
-            stages: self.config.stages * self.config.open_steps,
-            full_rows: self.config.full_rows,
-            steps_in_flight: self.in_flight.len(),
-            decoding: decoding().count(),
-            ready_to_decode: decoding().filter(|sequence| sequence.next_window.is_some()).count(),
-            windows: decoding()
-                .filter_map(|it| it.speculation.as_ref())
-                .map(|it| it.windows())
-                .max()
-                .unwrap_or(1),
-            prefill_rows: prefilling.map(Sequence::prefill_rows).sum(),
-        }
-    }
-
-    /// Those that have waited longest go first.
-    fn add_decodes(&mut self, batch: &mut Batch, mut count: usize, mut spare_rows: usize) {
-        let mut ready: Vec<_> = (self.running.iter())
-            .filter(|(_, sequence)| sequence.is_decoding() && sequence.next_window.is_some())
-            .map(|(id, sequence)| (sequence.last_step, *id))
+impl BatchBuilder<'_> {
+    /// Adds up to `count` decoding sequences, with up to `draft_rows` further rows among them, and
+    /// returns how many rows that makes. Those that have waited longest go first.
+    fn add_decodes(&mut self, mut count: usize, mut draft_rows: usize) -> usize {
+        let mut ready: Vec<_> = (self.queues.running.iter())
+            .filter(|(_, sequence)| {
+                sequence.is_decoding() && sequence.decode.ready_drafts.is_some()
+            })
+            .map(|(&id, sequence)| (sequence.last_step, id))
             .collect();
         ready.sort_unstable();
+        let mut total_rows = 0;
         for (_, id) in ready {
-            if count > 0
-                && let rows @ 1.. = self.add_window(batch, id, 1 + spare_rows)
-            {
-                count = count - 1;
-                spare_rows = spare_rows + 1 - rows;
+            if count == 0 {
+                break;
+            }
+            let rows = self.add_decode(id, 1 + draft_rows);
+            if rows > 0 {
+                count -= 1;
+                draft_rows -= rows - 1;
+                total_rows += rows;
             }
         }
+        total_rows
     }
 
-    /// Adds a sequence's newest token or its drafts, in at most `most` rows, and returns how many.
-    /// Drafts take only the pages that are free.
-    fn add_window(&mut self, batch: &mut Batch, id: SequenceId, most: usize) -> usize {
-        // An earlier span of this step may have pre-empted it.
-        let Some(known_rows) = self.running.get(&id).map(Sequence::ready_rows) else { return 0 };
-        self.make_room(id, known_rows);
-        let Some(sequence) = self.running.get_mut(&id) else { return 0 };
-        let wanted = most.min(known_rows + sequence.next_window.unwrap_or(0));
-        let ahead = sequence.speculation.as_ref().map_or(0, |it| it.wanted_of_head());
-        let rows = self.pool.grow(&mut sequence.table, wanted + ahead).min(wanted);
-        self.push_span(batch, id, rows);
+    /// Adds a sequence's newest token and its drafts, in at most `max_rows` rows, and returns how
+    /// many it took. Drafts pre-empt nobody: they take only the pages that are available.
+    fn add_decode(&mut self, id: SequenceId, max_rows: usize) -> usize {
+        let Some(sequence) = self.queues.running.get(&id) else { return 0 };
+        let known_rows = sequence.ready_rows();
+        make_room(self.queues, id, known_rows, self.batch.step.id);
+
+        let Some(sequence) = self.queues.running.get_mut(&id) else { return 0 };
+        let wanted = max_rows.min(known_rows + sequence.decode.ready_drafts.unwrap_or(0));
+        // The MTP head writes its KV beyond the span's end.
+        let with_mtp = wanted + sequence.mtp_drafts();
+        let rows = self.queues.cache.grow(&mut sequence.kv, with_mtp).min(wanted);
+        self.push_span(id, rows);
         rows
     }
 
-    /// The shortest go first, so that a short prompt does not wait for a long one. Half of the
-    /// chunk is kept for the oldest, so that a run of short prompts cannot starve it either.
-    fn add_prefills(&mut self, batch: &mut Batch, mut rows: usize) {
-        let mut ready: Vec<_> = (self.running.iter())
-            .filter(|(id, sequence)| sequence.is_prefilling() && !self.follows_another(**id))
-            .map(|(id, sequence)| (sequence.ready_rows(), *id))
+    /// Fills a chunk of `rows` tokens. The shortest prefills go first, so that a short prompt does not
+    /// wait for a long one. Half of the chunk is kept for the oldest, so that a run of short prompts
+    /// cannot starve it either.
+    fn add_prefills(&mut self, mut rows: usize) {
+        let mut ready: Vec<_> = (self.queues.running.iter())
+            .filter(|&(&id, sequence)| sequence.is_prefilling() && !self.follows_another(id))
+            .map(|(&id, sequence)| (sequence.ready_rows(), id))
             .collect();
         let Some(&(oldest_rows, oldest)) = ready.first() else { return };
         let mut kept = oldest_rows.min(rows.div_ceil(2));
@@ -129,56 +107,61 @@ impl Scheduler {
             if id == oldest {
                 kept = 0;
             }
-            rows -= self.add_span(batch, id, rows - kept);
+            if rows > kept {
+                rows -= self.add_prefill(id, rows - kept);
+            }
         }
     }
 
-    /// Whether an older prefill is about to compute the very page that `id` needs next.
+    /// Whether an older prefill is about to compute the very page that the sequence `id` needs next.
     fn follows_another(&self, id: SequenceId) -> bool {
-        let sequence = &self.running[&id];
-        let page_end = (sequence.table.len() / PAGE + 1) * PAGE;
-        self.config.prefix_cache
+        let sequence = &self.queues.running[&id];
+        let page_end = (sequence.kv.len() / PAGE_TOKENS + 1) * PAGE_TOKENS;
+        self.prefix_cache
             && page_end <= sequence.reusable_rows()
-            && self.running.range(..id).any(|(_, older)| {
+            && self.queues.running.range(..id).any(|(_, older)| {
                 older.is_prefilling()
-                    && (older.table.len() + 1..=older.rows_needed()).contains(&page_end)
+                    && (older.kv.len() + 1..=older.rows_needed()).contains(&page_end)
                     && older.tokens[..page_end] == sequence.tokens[..page_end]
             })
     }
 
-    /// Adds up to `rows` tokens of a sequence, as far as pages can be had, and returns how many.
-    fn add_span(&mut self, batch: &mut Batch, id: SequenceId, rows: usize) -> usize {
-        // An earlier span of this step may have pre-empted it.
-        let Some(sequence) = self.running.get(&id).filter(|_| rows > 0) else { return 0 };
-        let rows = rows.min(self.pool.span_limit(&sequence.table));
-        self.make_room(id, rows.min(sequence.span_limit()));
-        let Some(sequence) = self.running.get_mut(&id) else { return 0 };
+    /// Adds up to `max_rows` tokens of a prefill, as far as pages can be had, and returns how many.
+    fn add_prefill(&mut self, id: SequenceId, max_rows: usize) -> usize {
+        let Some(sequence) = self.queues.running.get(&id) else { return 0 };
+        let max_rows = max_rows.min(self.queues.cache.span_limit(&sequence.kv));
+        let wanted = max_rows.min(sequence.span_limit());
+        make_room(self.queues, id, wanted, self.batch.step.id);
 
-        if sequence.is_prefilling() {
-            let reusable = &sequence.tokens[..sequence.reusable_rows()];
-            batch.step.copies.extend(self.pool.copy_partial_page(&mut sequence.table, reusable));
-            sequence.note_cache_hit();
+        let Some(sequence) = self.queues.running.get_mut(&id) else { return 0 };
+        let reusable = &sequence.tokens[..sequence.reusable_rows()];
+        if let Some(copy) = self.queues.cache.copy_partial_page(&mut sequence.kv, reusable) {
+            self.batch.step.cache_ops.get_or_insert_default().copies.push(copy);
         }
-        let wanted = rows.min(sequence.span_limit());
-        let rows = self.pool.grow(&mut sequence.table, wanted);
-        self.push_span(batch, id, rows);
+        sequence.note_cache_hit();
+        let wanted = max_rows.min(sequence.span_limit());
+        let rows = self.queues.cache.grow(&mut sequence.kv, wanted);
+        self.push_span(id, rows);
         rows
     }
 
-    fn push_span(&mut self, batch: &mut Batch, id: SequenceId, rows: usize) {
-        if let Some(sequence) = self.running.get_mut(&id).filter(|_| rows > 0) {
-            let is_prefill = sequence.is_prefilling();
-            let is_first = sequence.last_step == 0;
-            let origin = sequence.origin;
-            self.work.prefill_tokens += if is_prefill { rows as u64 } else { 0 };
-            batch.step.traceparents.extend(sequence.spotlight.step(is_prefill));
-            let mut span = sequence.issue(rows, batch.step.id, batch.now);
-            self.pool.equip(&mut sequence.table, &mut span);
-            batch.step.spans.push(span);
-            batch.sequences.push(id);
-            if is_first {
-                self.emit(origin, Event::Started(Started {}));
-            }
+    fn push_span(&mut self, id: SequenceId, rows: usize) {
+        let Some(sequence) = self.queues.running.get_mut(&id) else { return };
+        if rows == 0 {
+            return;
         }
+        let Batch { step, spans, prefill_rows } = &mut self.batch;
+        if sequence.last_step == 0 {
+            self.queues.events.push(sequence.origin, Event::Started(Started {}));
+        }
+        let is_prefill = sequence.is_prefilling();
+        if is_prefill {
+            *prefill_rows += rows;
+        }
+        step.traceparents.extend(sequence.stats.trace.step(is_prefill));
+        let mut span = sequence.issue(rows, step.id, self.now);
+        span.tables = self.queues.cache.block_tables(&sequence.kv, span.position as usize);
+        spans.push(IssuedSpan::new(id, sequence, &span));
+        step.spans.push(span);
     }
 }

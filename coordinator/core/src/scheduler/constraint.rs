@@ -3,21 +3,14 @@
 //! Compiling a constraint can take a second, so the scheduler's driver does that on another thread
 //! while the sequence waits in the queue. Advancing one takes microseconds a token, and is done here.
 
-use std::time::Duration;
-
-use covey_proto::{Failure, FailureKind, NodeId, peer::TokenMask};
+use covey_proto::{Failure, FailureKind, peer::TokenMask};
 use covey_text::{Allowed, ConstraintError, OutputConstraint};
-
-use super::{
-    Scheduler,
-    sequence::{Origin, SequenceId},
-};
 
 /// Where a sequence stands with its output constraint.
 pub(super) enum ConstraintState {
     /// Only the sampling settings decide the tokens.
     Unconstrained,
-    /// The sequence may not start until [`Scheduler::set_constraint`] is called.
+    /// The sequence may not start until `Scheduler::set_constraint` is called.
     Compiling,
     Active {
         constraint: Box<OutputConstraint>,
@@ -60,12 +53,13 @@ impl ConstraintState {
     }
 
     /// Takes the token just sampled, if there is one, and computes the mask for the next.
-    fn advance(&mut self, sampled: Option<u32>, end_tokens: &[u32]) -> Result<(), ConstraintError> {
+    pub fn advance(&mut self, sampled: Option<u32>, end_tokens: &[u32]) -> Result<(), Failure> {
         let Self::Active { constraint, next_mask } = self else { return Ok(()) };
         if let Some(token) = sampled {
-            constraint.push(token)?;
+            constraint.push(token).map_err(failure)?;
         }
-        let covey_text::TokenMask { allowed, in_place_of_end } = constraint.token_mask()?;
+        let covey_text::TokenMask { allowed, in_place_of_end } =
+            constraint.token_mask().map_err(failure)?;
         let mut token_mask = TokenMask::default();
         match allowed {
             Allowed::All => {}
@@ -81,52 +75,13 @@ impl ConstraintState {
     }
 }
 
-impl Scheduler {
-    /// Hands a waiting request its compiled constraint, already advanced over the submitted output.
-    pub fn set_constraint(
-        &mut self,
-        gateway: NodeId,
-        request: u64,
-        constraint: Result<OutputConstraint, Failure>,
-        now: Duration,
-    ) {
-        let Some(id) = self.find(Origin { gateway, request }) else { return };
-        let Some(sequence) = self.waiting.get_mut(&id) else { return };
-        if !matches!(sequence.constraint, ConstraintState::Compiling) {
-            return;
+fn failure(error: ConstraintError) -> Failure {
+    match error {
+        // The gateway resubmits the request, and a newly compiled constraint has an empty lexer.
+        ConstraintError::OutOfMemory => Failure::new(FailureKind::Overloaded, error),
+        _ => {
+            let message = format!("the schema is too complex to follow ({error}); simplify it");
+            Failure::new(FailureKind::Invalid, message)
         }
-        match constraint {
-            Ok(constraint) => {
-                sequence.constraint =
-                    ConstraintState::Active { constraint: Box::new(constraint), next_mask: None };
-                self.advance_constraint(id, None);
-                self.finish_if_done(id, now);
-            }
-            Err(failure) => self.fail(id, failure),
-        }
-    }
-
-    /// Advances a sequence's constraint. A grammar that cannot be followed fails only that sequence.
-    pub(super) fn advance_constraint(&mut self, id: SequenceId, sampled: Option<u32>) {
-        let Some(sequence) = self.sequence_mut(id) else { return };
-        if sequence.outcome().is_some() {
-            return;
-        }
-        match sequence.constraint.advance(sampled, &sequence.end_tokens) {
-            Ok(()) => {}
-            // The gateway resubmits the request, and a newly compiled constraint has an empty lexer.
-            Err(cause @ ConstraintError::OutOfMemory) => {
-                self.fail(id, Failure::new(FailureKind::Overloaded, cause));
-            }
-            Err(cause) => {
-                let message = format!("the schema is too complex to follow ({cause}); simplify it");
-                self.fail(id, Failure::new(FailureKind::Invalid, message));
-            }
-        }
-    }
-
-    /// Whether this scheduler holds the request.
-    pub fn has(&self, gateway: NodeId, request: u64) -> bool {
-        self.find(Origin { gateway, request }).is_some()
     }
 }

@@ -1,4 +1,4 @@
-//! Decides which tokens of which sequences make up each step of one model's pipeline.
+//! Decides which tokens of which sequences make up each step of one pipeline.
 //!
 //! There is no I/O, clock or tensor here. The caller feeds in requests and results with the time,
 //! then drains [`Scheduler::poll_step`] and [`Scheduler::poll_event`].
@@ -7,122 +7,82 @@
 //! page can therefore be shared as soon as the step that fills it is issued, and given to another
 //! sequence while steps that use it are still in flight.
 //!
-//! - `request`: what a request must satisfy.
+//! The state:
+//! - `config`: what the scheduler knows of its plan and its model.
 //! - `sequence`: one request's tokens and progress.
-//! - `constraint`: the masks of a request that has a grammar, or reasoning to bound.
+//! - `constraint`: the token masks of a request that has a grammar, or reasoning to bound.
+//! - `cache`: the blocks that each sequence holds in each cache group, and the prefix cache.
+//! - `queues`: the waiting and the running sequences, and the moves between the two.
+//! - `in_flight`: the steps that have not been answered yet.
+//! - `events`: what waits to be sent to gateways.
+//!
+//! The policies, in the order in which a request meets them:
+//! - `request`: what a request must satisfy.
 //! - `admission`: who waits, who runs, and who gives way when pages run out.
+//! - `speculation`, `drafting`: the drafts that go with a sequence's newest token.
 //! - `pacing`: how many steps are in flight, and how large each is.
 //! - `batch`: whose tokens fill a step.
-//! - `speculation`, `drafting`: drafts, windows in flight, and calls to a draft model.
 //! - `results`: what a step's result means for its sequences.
-//! - `spotlight`: which of a sequence's steps its trace shows.
-//! - `pages`: who holds each KV page, and which page is used next.
-//! - `prefix`: finds the page that continues a run of tokens.
-//! - `state`, `annex`, `trail`: the window pages, exact tails and recurrent slots that go with pages.
+//! - `migration`: how the KV moves to another plan's stages.
 
 mod admission;
-mod annex;
 mod batch;
+mod cache;
+mod config;
 mod constraint;
 mod drafting;
+mod events;
+mod in_flight;
+mod migration;
 mod pacing;
-mod pages;
-mod prefix;
+mod queues;
 mod request;
 mod results;
 mod sequence;
 mod speculation;
-mod spotlight;
-mod state;
 #[cfg(test)]
 mod tests;
-mod trail;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    time::Duration,
-};
+use std::time::Duration;
 
-use bytes::Bytes;
 use covey_proto::{
-    Body, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
+    Body, Failure, FailureKind, NodeId,
     admin::{Activity, Work},
     peer::{
-        Accepted, ExpertHits, Generated, KvMigration, PrefixCache, StatePools, StepStats, Submit,
+        Accepted, ExpertHits, Generated, PrefixCache, Step, StepResult, StepStats, Submit,
         finished::Reason, generated::Event,
     },
 };
+use covey_text::OutputConstraint;
 
-pub(crate) use self::pacing::chunk_rows;
 use self::{
-    pages::PagePool,
-    results::IssuedStep,
-    sequence::{Origin, Sequence, SequenceId},
-    speculation::{Clock, Experience},
+    cache::KvCacheManager,
+    constraint::ConstraintState,
+    in_flight::InFlight,
+    migration::{Migration, Transfer},
+    pacing::Pacing,
+    queues::{Ending, Queues},
+    results::Recorder,
+    sequence::{Origin, Sequence},
 };
-pub use self::{speculation::DraftConfig, state::state_pools};
+pub use self::{config::SchedulerConfig, speculation::DraftConfig};
+pub(crate) use self::{config::key_root, pacing::chunk_rows};
 
-/// [`PAGE_TOKENS`], for indexing.
-const PAGE: usize = PAGE_TOKENS as usize;
-
-/// What a scheduler needs to know of a plan and its model.
-#[derive(Clone, Debug)]
-pub struct SchedulerConfig {
-    /// Stamped on each step. Results of other epochs are dropped.
-    pub epoch: Epoch,
-    /// The length of the pipeline.
-    pub stages: usize,
-    /// The steps that a stage works on at once.
-    pub open_steps: usize,
-    /// The size of every step that has the tokens for it, if experts are held apart. Each is then
-    /// read or sent for once a step, however many rows chose it.
-    pub full_rows: Option<usize>,
-    /// The longest sequence, prompt and output together.
-    pub context: u32,
-    /// The size of the KV pool. While the cluster is short of memory, it holds less than the context.
-    pub kv_pages: u32,
-    /// The pools beside it, from [`state_pools`].
-    pub state: StatePools,
-    /// The most sequences that run at once.
-    pub parallel: u32,
-    /// Token ids are below this.
-    pub vocabulary_size: u32,
-    /// Whether sequences reuse the KV of a prefix that was already computed.
-    pub prefix_cache: bool,
-    /// How tokens are drafted.
-    pub drafts: DraftConfig,
-    /// Equal under two plans that give a request the same tokens.
-    pub settings_digest: Bytes,
-}
-
-impl SchedulerConfig {
-    /// The tokens that the KV pool holds.
-    fn pool_tokens(&self) -> usize {
-        self.kv_pages as usize * PAGE
-    }
-}
-
-/// The scheduler of one model under one plan.
+/// The scheduler of one pipeline.
 pub struct Scheduler {
     config: SchedulerConfig,
-    pool: PagePool,
-    /// Sequences that hold no pages: new ones, and pre-empted ones.
-    waiting: BTreeMap<SequenceId, Sequence>,
-    running: BTreeMap<SequenceId, Sequence>,
-    in_flight: VecDeque<IssuedStep>,
-    events: VecDeque<(NodeId, Generated)>,
-    next_sequence: u64,
-    next_step: u64,
-    last_progress: Duration,
-    /// Which half of the usage history the last request counts in.
-    is_holdout: Option<bool>,
-    /// Over all steps.
+    queues: Queues,
+    in_flight: InFlight,
+    migration: Migration,
+    /// Whether the caller wants the KV exported, for another plan to take over.
+    is_draining: bool,
+    /// How many requests have been accepted.
+    requests: u64,
+    /// Whether the last request counts in the held-out half of the experts' usage history.
+    last_was_holdout: Option<bool>,
+    /// The expert hits of all steps so far.
     stats: StepStats,
     work: Work,
-    clock: Clock,
-    experience: Experience,
-    draft_calls: VecDeque<Body>,
-    next_call: u64,
 }
 
 impl Scheduler {
@@ -131,20 +91,13 @@ impl Scheduler {
         config.stages = config.stages.max(1);
         config.parallel = config.parallel.max(1);
         Self {
-            pool: PagePool::new(&config),
-            clock: Clock::new(config.drafts.step_us, config.stages),
-            experience: Experience::new(&config.drafts),
-            draft_calls: VecDeque::new(),
-            next_call: 0,
+            queues: Queues::new(&config),
             config,
-            waiting: BTreeMap::new(),
-            running: BTreeMap::new(),
-            in_flight: VecDeque::new(),
-            events: VecDeque::new(),
-            next_sequence: 0,
-            next_step: 1,
-            last_progress: Duration::ZERO,
-            is_holdout: None,
+            in_flight: InFlight::default(),
+            migration: Migration::None,
+            is_draining: false,
+            requests: 0,
+            last_was_holdout: None,
             stats: StepStats::default(),
             work: Work::default(),
         }
@@ -153,80 +106,201 @@ impl Scheduler {
     /// Queues a request. Its first event is `accepted` or `failed`. One with a constraint starts only
     /// after [`set_constraint`](Self::set_constraint).
     pub fn submit(&mut self, gateway: NodeId, submit: Submit, now: Duration) {
+        let Self { config, queues, .. } = self;
         let origin = Origin { gateway, request: submit.request };
-        if let Some(first) = self.find(origin) {
+        if let Some(first) = queues.find(origin) {
             // The gateway cannot tell which of the two the failure is for, so it ends both.
-            self.remove(first);
             let message = format!("request id {} is already in use; send it again", origin.request);
-            return self.emit(origin, Event::Failed(Failure::new(FailureKind::Invalid, message)));
+            return queues.end(first, Ending::Failed(Failure::new(FailureKind::Invalid, message)));
         }
-        let checked =
-            request::check(&submit, &self.config).and_then(|()| self.check_queue(&submit));
-        if let Err(failure) = checked {
-            return self.emit(origin, Event::Failed(failure));
+        let checked = request::check(&submit, config);
+        if let Err(failure) = checked.and_then(|()| admission::check_queue(queues, &submit)) {
+            return queues.events.push(origin, Event::Failed(failure));
         }
-        let settings_digest = self.config.settings_digest.clone();
-        let accepted = Accepted { settings_digest, context: self.config.context };
-        self.emit(origin, Event::Accepted(accepted));
-        let id =
-            SequenceId::new(self.next_sequence, submit.age_us, now + admission::handicap(&submit));
-        self.next_sequence += 1;
+        let settings_digest = config.settings_digest.clone();
+        let accepted = Accepted { settings_digest, context: config.context };
+        queues.events.push(origin, Event::Accepted(accepted));
+
+        let id = admission::sequence_id(self.requests, &submit, now);
+        self.requests += 1;
         // Requests take turns. The first one's id is random, so that lone requests fill both halves.
-        let half = self.is_holdout.map_or(origin.request.count_ones() % 2 == 1, |last| !last);
-        self.is_holdout = Some(half);
-        self.waiting.insert(id, Sequence::new(origin, submit, self.config.context, half));
-        self.finish_if_done(id, now);
+        let is_holdout =
+            self.last_was_holdout.map_or(origin.request.count_ones() % 2 == 1, |last| !last);
+        self.last_was_holdout = Some(is_holdout);
+        queues.waiting.insert(id, Sequence::new(id, origin, submit, config.context, is_holdout));
+        queues.end_if_done(id, config, now);
+    }
+
+    /// Hands a waiting request its compiled constraint, already advanced over the submitted output.
+    pub fn set_constraint(
+        &mut self,
+        gateway: NodeId,
+        request: u64,
+        constraint: Result<OutputConstraint, Failure>,
+        now: Duration,
+    ) {
+        let Some(id) = self.queues.find(Origin { gateway, request }) else { return };
+        let Some(sequence) = self.queues.waiting.get_mut(&id) else { return };
+        if !matches!(sequence.generation.constraint, ConstraintState::Compiling) {
+            return;
+        }
+        match constraint {
+            Ok(constraint) => {
+                sequence.generation.constraint =
+                    ConstraintState::Active { constraint: Box::new(constraint), next_mask: None };
+                self.queues.advance_constraint(id, None);
+                self.queues.end_if_done(id, &self.config, now);
+            }
+            Err(failure) => self.queues.end(id, Ending::Failed(failure)),
+        }
+    }
+
+    /// The next step to send to the first stage. Call it until it gives `None`, and send the steps
+    /// in that order.
+    pub fn poll_step(&mut self, now: Duration) -> Option<Step> {
+        let Self { config, queues, in_flight, .. } = self;
+        let epoch = Some(config.epoch);
+        let step =
+            Step { epoch, id: in_flight.next_id(), requests: self.requests, ..Step::default() };
+        if !matches!(self.migration, Migration::None) {
+            let cache_ops = Some(self.migration.poll_ops(in_flight.len())?);
+            in_flight.push(Vec::new(), now);
+            return Some(Step { cache_ops, ..step });
+        }
+
+        queues.catch_up_with_cache();
+        admission::admit(queues, config);
+        queues.drafting.prepare(&mut queues.running, config, now);
+        let pacing = Pacing::new(&queues.running, in_flight.len(), config);
+        if !pacing.has_room() {
+            return None;
+        }
+        let batch = batch::fill(step, queues, &pacing, config, now)?;
+        self.work.prefill_tokens += batch.prefill_rows as u64;
+        in_flight.push(batch.spans, now);
+        Some(batch.step)
+    }
+
+    /// Records a step's result. One of another epoch, or for no step in flight, is ignored.
+    ///
+    /// # Errors
+    ///
+    /// The step failed, an earlier one was lost, or the result does not answer the step. The
+    /// stages' KV is then unknown, and the caller must call [`Scheduler::fail_all`].
+    pub fn on_result(&mut self, result: StepResult, now: Duration) -> Result<(), Failure> {
+        let Self { config, queues, in_flight, work, .. } = self;
+        if result.epoch != Some(config.epoch) || !in_flight.contains(result.id) {
+            return Ok(());
+        }
+        let step = in_flight.complete(&result, config.vocabulary_size, now)?;
+        if !step.spans.is_empty() {
+            let stats = result.stats.unwrap_or_default();
+            Recorder { queues, work, config, now }.record(&step, result.spans, &stats);
+            for hits in stats.hits {
+                self.stats.add_hits(hits);
+            }
+        } else if let Some(failure) = result.import_failure {
+            tracing::warn!("the KV cache could not be moved, and will be recomputed: {failure}");
+            self.migration.abandon_imports();
+            queues.reset_cache(config);
+        }
+        self.advance_migration();
+        Ok(())
+    }
+
+    /// The next event, and the gateway that it is for.
+    pub fn poll_event(&mut self) -> Option<(NodeId, Generated)> {
+        self.queues.events.pop()
+    }
+
+    /// The next `Submit` or `Cancel` for the draft model's scheduler.
+    pub fn poll_draft_call(&mut self) -> Option<Body> {
+        self.queues.drafting.poll_call()
+    }
+
+    /// Takes an event of the draft model's scheduler. One for no open call is ignored.
+    pub fn on_drafted(&mut self, generated: Generated, now: Duration) {
+        let Queues { running, waiting, drafting, .. } = &mut self.queues;
+        let sequences = running.values_mut().chain(waiting.values_mut());
+        drafting.on_drafted(sequences, generated, &self.config, now);
     }
 
     /// Ends a request with `finished`, and frees its pages at once. An unknown one is ignored.
     pub fn cancel(&mut self, gateway: NodeId, request: u64, now: Duration) {
-        if let Some(id) = self.find(Origin { gateway, request }) {
-            self.finish(id, Reason::Cancelled, now);
+        if let Some(id) = self.queues.find(Origin { gateway, request }) {
+            self.queues.end(id, Ending::Finished { reason: Reason::Cancelled, now });
         }
     }
 
     /// Drops a lost gateway's requests, and the events that it has not been sent.
     pub fn forget_gateway(&mut self, gateway: NodeId) {
-        let theirs = self.sequences().filter(|(_, sequence)| sequence.origin.gateway == gateway);
-        for id in theirs.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.remove(id);
+        let theirs = self.queues.iter().filter(|(_, sequence)| sequence.origin.gateway == gateway);
+        for id in theirs.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.queues.end(id, Ending::Abandoned);
         }
-        self.events.retain(|(to, _)| *to != gateway);
+        self.queues.events.forget_gateway(gateway);
     }
 
     /// Ends every request with `failure`. Steps in flight may never run, so the cache goes too.
     pub fn fail_all(&mut self, failure: &Failure) {
-        self.running.append(&mut self.waiting);
-        for sequence in std::mem::take(&mut self.running).into_values() {
-            self.emit(sequence.origin, Event::Failed(failure.clone()));
+        self.queues.reset_cache(&self.config);
+        while let Some(&id) = self.queues.waiting.keys().next() {
+            self.queues.end(id, Ending::Failed(failure.clone()));
         }
         self.in_flight.clear();
-        self.pool = PagePool::new(&self.config);
+        self.migration = Migration::None;
     }
 
-    /// The next event, and the gateway that it is for.
-    pub fn poll_event(&mut self) -> Option<(NodeId, Generated)> {
-        self.events.pop_front()
+    /// Starts or stops draining. A scheduler that drains issues no spans, and exports its KV once no
+    /// step is in flight. The caller goes on polling for steps until [`is_drained`](Self::is_drained).
+    pub fn set_draining(&mut self, is_draining: bool) {
+        self.is_draining = is_draining;
+        self.advance_migration();
     }
 
-    /// A snapshot for `covey status`.
-    pub fn activity(&self) -> Activity {
-        Activity {
-            running: self.running.len() as u32,
-            queued: self.waiting.len() as u32,
-            free_pages: self.pool.available() as u32,
-            total_pages: self.config.kv_pages,
+    /// Whether the stages have exported all KV, so that another plan can take over.
+    pub fn is_drained(&self) -> bool {
+        matches!(&self.migration, Migration::Exporting(transfer) if transfer.is_issued())
+            && self.in_flight.is_empty()
+    }
+
+    /// Goes on under another plan, once drained. The `donors` are the nodes that have given up their
+    /// stages. The caller must not poll for steps until the new stages have loaded.
+    ///
+    /// The KV moves if the plan has the same cache groups and content keys, and is otherwise recomputed.
+    pub fn migrate_to(&mut self, config: SchedulerConfig, donors: Vec<NodeId>) {
+        let SchedulerConfig {
+            epoch, stages, open_steps, full_rows, cache, parallel, key_root, ..
+        } = config;
+        let is_compatible = cache == self.config.cache && key_root == self.config.key_root;
+        let kept = self.config.clone();
+        self.config = SchedulerConfig {
+            epoch,
+            stages,
+            open_steps,
+            full_rows,
+            cache,
+            parallel,
+            key_root,
+            ..kept
+        };
+        self.work = Work::default();
+        self.is_draining = false;
+        if !(is_compatible && self.migration.start_imports(donors)) {
+            self.migration = Migration::None;
+            self.queues.reset_cache(&self.config);
         }
+        self.advance_migration();
     }
 
-    /// What the stages hold for it: its epoch, and how many units of each pool were ever written.
-    pub fn kv_migration(&self) -> KvMigration {
-        KvMigration { epoch: Some(self.config.epoch), ..self.pool.touched() }
-    }
-
-    /// The tokens that running sequences would have to compute again without their KV.
-    pub fn running_tokens(&self) -> usize {
-        self.running.values().map(|sequence| sequence.table.len()).sum()
+    /// What the stages hold: the epoch, and how many blocks of each group were ever written.
+    pub fn kv_migration(&self) -> covey_proto::peer::KvMigration {
+        let blocks = self.queues.cache.touched();
+        covey_proto::peer::KvMigration {
+            epoch: Some(self.config.epoch),
+            donors: Vec::new(),
+            blocks,
+        }
     }
 
     /// Goes on under another plan, whose pools have the same sizes and contents. No step is in flight.
@@ -237,17 +311,62 @@ impl Scheduler {
             SchedulerConfig { epoch, stages, open_steps, full_rows, ..self.config.clone() };
     }
 
-    /// Its prefix cache, for a scheduler on another node. It has no request and no step in flight.
+    /// The nodes that must keep their old stages, because KV is still being imported from them.
+    pub fn donors(&self) -> &[NodeId] {
+        match &self.migration {
+            Migration::Importing { donors, .. } => donors,
+            _ => &[],
+        }
+    }
+
+    fn advance_migration(&mut self) {
+        let is_idle = self.in_flight.is_empty();
+        let is_importing = matches!(&self.migration, Migration::Importing { transfer, .. }
+            if !transfer.is_issued() || !is_idle);
+        if is_importing {
+            return;
+        }
+        if !self.is_draining {
+            self.migration = Migration::None;
+        } else if !matches!(self.migration, Migration::Exporting(_)) {
+            self.migration = if is_idle {
+                let running = self.queues.running.values();
+                let running = running.map(|sequence| (&sequence.kv, &sequence.tokens[..]));
+                Migration::Exporting(Transfer::new(self.queues.cache.content_keys(running)))
+            } else {
+                Migration::Draining
+            };
+        }
+    }
+
+    /// The prefix cache, for a scheduler on another node. This one has no request and no step in flight.
     pub fn snapshot(&self) -> PrefixCache {
-        PrefixCache { written: Some(self.kv_migration()), ..self.pool.snapshot() }
+        PrefixCache { epoch: Some(self.config.epoch), ..self.queues.cache.snapshot() }
     }
 
     /// An idle scheduler that goes on with another's prefix cache, unless that does not fit `config`.
-    pub fn restore(config: SchedulerConfig, cache: &PrefixCache) -> Option<Self> {
-        Some(Self { pool: PagePool::restore(&config, cache)?, ..Self::new(config) })
+    pub fn restore(config: SchedulerConfig, snapshot: &PrefixCache) -> Option<Self> {
+        let mut scheduler = Self::new(config);
+        scheduler.queues.cache = KvCacheManager::new(&scheduler.config).restore(snapshot)?;
+        Some(scheduler)
     }
 
-    /// What it has done under its plan.
+    /// Whether this scheduler holds the request.
+    pub fn has(&self, gateway: NodeId, request: u64) -> bool {
+        self.queues.find(Origin { gateway, request }).is_some()
+    }
+
+    /// The counts that `covey status` shows.
+    pub fn activity(&self) -> Activity {
+        Activity {
+            running: self.queues.running.len() as u32,
+            queued: self.queues.waiting.len() as u32,
+            free_pages: self.queues.cache.available_pages() as u32,
+            total_pages: self.config.cache.kv_pages(),
+        }
+    }
+
+    /// What the scheduler has done under its plan.
     pub fn work(&self) -> &Work {
         &self.work
     }
@@ -257,64 +376,18 @@ impl Scheduler {
         &self.stats.hits
     }
 
+    /// How many pages of the full group were ever written. A migration moves at most so many.
+    pub fn written_pages(&self) -> u32 {
+        self.queues.cache.touched()[0]
+    }
+
+    /// The tokens that running sequences would have to compute again without their KV.
+    pub fn running_tokens(&self) -> usize {
+        self.queues.running.values().map(|sequence| sequence.kv.len()).sum()
+    }
+
     /// While steps are in flight: when the last result came, or the idle pipeline was given work.
     pub fn waiting_since(&self) -> Option<Duration> {
-        (!self.in_flight.is_empty()).then_some(self.last_progress)
-    }
-
-    fn sequences(&self) -> impl Iterator<Item = (&SequenceId, &Sequence)> {
-        self.running.iter().chain(&self.waiting)
-    }
-
-    fn sequence_mut(&mut self, id: SequenceId) -> Option<&mut Sequence> {
-        self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id))
-    }
-
-    fn find(&self, origin: Origin) -> Option<SequenceId> {
-        self.sequences().find(|(_, sequence)| sequence.origin == origin).map(|(id, _)| *id)
-    }
-
-    fn remove(&mut self, id: SequenceId) -> Option<Sequence> {
-        let mut sequence = self.running.remove(&id).or_else(|| self.waiting.remove(&id))?;
-        Self::cancel_call(&mut self.draft_calls, &mut sequence);
-        if let Some(speculation) = &sequence.speculation {
-            self.experience = speculation.experience();
-        }
-        self.pool.release(&mut sequence.table, &sequence.tokens);
-        Some(sequence)
-    }
-
-    fn finish_if_done(&mut self, id: SequenceId, now: Duration) {
-        let Some(sequence) = self.running.get(&id).or(self.waiting.get(&id)) else { return };
-        if let Some(reason) = sequence.outcome() {
-            self.finish(id, reason, now);
-        } else if let Err(failure) = request::check_room(sequence.rows_needed(), &self.config) {
-            self.fail(id, failure);
-        }
-    }
-
-    fn finish(&mut self, id: SequenceId, reason: Reason, now: Duration) {
-        if let Some(sequence) = self.remove(id) {
-            self.emit(sequence.origin, Event::Finished(sequence.stats(reason, now)));
-        }
-    }
-
-    fn fail(&mut self, id: SequenceId, failure: Failure) {
-        if let Some(sequence) = self.remove(id) {
-            self.emit(sequence.origin, Event::Failed(failure));
-        }
-    }
-
-    /// Tokens that continue the last event's travel with it.
-    fn emit(&mut self, origin: Origin, event: Event) {
-        if let (Event::Tokens(more), Some((gateway, last))) = (&event, self.events.back_mut())
-            && (Origin { gateway: *gateway, request: last.request }) == origin
-            && let Some(Event::Tokens(tokens)) = &mut last.event
-            && tokens.position as usize + tokens.tokens.len() == more.position as usize
-        {
-            return tokens.tokens.extend_from_slice(&more.tokens);
-        }
-        let generated = Generated { request: origin.request, event: Some(event) };
-        self.events.push_back((origin.gateway, generated));
+        self.in_flight.waiting_since()
     }
 }

@@ -6,7 +6,7 @@ use covey_proto::{
     peer::{Pooling, Sampling, Submit},
 };
 
-use super::SchedulerConfig;
+use super::config::SchedulerConfig;
 
 const MAX_TOP_LOGPROBS: u32 = 20;
 

@@ -1,23 +1,30 @@
 //! One request's tokens and progress.
+//!
+//! - `penalties`: what the last stage is told of the tokens so far.
+//! - `prompt_readout`: the prompt's rows that are scored or pooled.
+//! - `trace_sampler`: the steps that the request's trace shows.
 
-use std::{collections::BTreeMap, time::Duration};
+mod penalties;
+mod prompt_readout;
+mod trace_sampler;
+
+use std::{ops::Range, time::Duration};
 
 use covey_proto::{
     NodeId,
     peer::{
-        Finished, PenaltyWindow, Pooling, Sampling, Span, Submit, TokenCount, Traffic,
-        finished::Reason,
+        Finished, Sample, Sampling, Span, Submit, TokenReadout, Traffic, finished::Reason,
+        span::Readout,
     },
 };
 
-use super::{
-    constraint::ConstraintState, pages::PageTable, speculation::Speculation, spotlight::Spotlight,
-};
+use self::{penalties::Penalties, prompt_readout::PromptReadout, trace_sampler::TraceSampler};
+use super::{cache::SequenceKv, constraint::ConstraintState, speculation::Speculation};
 
-/// A lower id is an older sequence.
+/// Identifies a sequence. A lower id is an older sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SequenceId {
-    /// When its gateway got it, on this node's clock. That may be before this node started.
+    /// When its gateway got the request, on this node's clock. That may be before this node started.
     arrived_us: i64,
     serial: u64,
 }
@@ -37,260 +44,278 @@ pub(super) struct Origin {
 
 pub(super) struct Sequence {
     pub origin: Origin,
-    /// The prompt, then the output.
+    /// The prompt, and then the output.
     pub tokens: Vec<u32>,
-    pub table: PageTable,
-    /// The last step that carried a span of this sequence.
+    prompt_len: usize,
+    pub kv: SequenceKv,
+    pub generation: Generation,
+    pub prompt_readout: PromptReadout,
+    pub decode: DecodeState,
+    pub stats: SequenceStats,
+    /// The last step that carried a span of this sequence, or 0 before the first.
     pub last_step: u64,
-    pub traffic: Traffic,
-    pub spotlight: Spotlight,
+}
+
+/// What decides a sequence's next token, and when it stops.
+pub(super) struct Generation {
+    sampling: Sampling,
+    penalties: Penalties,
     pub constraint: ConstraintState,
     pub end_tokens: Vec<u32>,
-    /// The spans in flight that draw, and whose results will count.
-    pub draws: usize,
-    /// Rises when those in flight cease to count.
-    pub generation: u32,
-    pub draft_depth: Option<u32>,
-    /// Present from its first draft on.
-    pub speculation: Option<Box<Speculation>>,
-    /// While it decodes: the drafts of the span that could go now.
-    pub next_window: Option<usize>,
-    is_holdout: bool,
-    prompt_len: usize,
+    /// The length, with the prompt, at which the sequence ends.
     max_len: usize,
-    sampling: Sampling,
-    /// How often the output has each token seen so far. `None` unless a penalty sees them all.
-    counts: Option<BTreeMap<u32, u32>>,
-    /// How many of the latest tokens the penalties see, if one is on and they do not see all.
-    penalty_window: Option<usize>,
-    scoring: Scoring,
-    /// The sum of the rows pooled so far. `None` unless the prompt is embedded.
-    pooled: Option<Vec<i64>>,
+}
+
+/// A sequence's samples in flight, and its drafts.
+#[derive(Default)]
+pub(super) struct DecodeState {
+    /// How many spans are in flight that sample, and whose results will count.
+    pub samples_in_flight: usize,
+    /// How often the sequence was rewound. A sample that was issued before a rewind no longer counts.
+    pub rewinds: u32,
+    /// The request's own limit on the drafts in a span.
+    pub draft_depth: Option<u32>,
+    /// It is present from the sequence's first draft on.
+    pub speculation: Option<Box<Speculation>>,
+    /// If a decode span could go now, this is how many drafts it would have.
+    pub ready_drafts: Option<usize>,
+}
+
+/// What is reported of a sequence, and affects none of its tokens.
+pub(super) struct SequenceStats {
+    pub traffic: Traffic,
+    pub trace: TraceSampler,
+    /// The tokens whose KV came from the prefix cache.
+    pub cached_tokens: usize,
     /// The most tokens that ever had KV, so that a recompute is not counted as a cache hit.
-    reached: usize,
-    cached_tokens: usize,
+    peak_len: usize,
+    /// Whether its expert selections count in the held-out half of the usage history.
+    is_holdout: bool,
     started_at: Option<Duration>,
     first_token_at: Option<Duration>,
     last_token_at: Option<Duration>,
 }
 
-/// Counts of the prompt's rows, from the first. Row `i` scores token `i + 1`, or is pooled. Rows
-/// before the first that is pooled count as reported.
-struct Scoring {
-    wanted: usize,
-    issued: usize,
-    reported: usize,
-}
-
 impl Sequence {
-    pub fn new(origin: Origin, submit: Submit, context: u32, is_holdout: bool) -> Self {
-        let pooling = submit.pooling();
-        let Submit { prompt, output, .. } = submit;
-        let prompt_len = prompt.len();
+    /// The sequence of a request that has been checked.
+    pub fn new(
+        id: SequenceId,
+        origin: Origin,
+        submit: Submit,
+        context: u32,
+        is_holdout: bool,
+    ) -> Self {
+        let prompt_len = submit.prompt.len();
+        let prompt_readout = PromptReadout::new(prompt_len, submit.pooling(), submit.score_prompt);
+        let mut tokens = submit.prompt;
+        tokens.extend(submit.output);
         let mut sampling = submit.sampling.unwrap_or_default();
         if submit.score_prompt {
             sampling.top_logprobs.get_or_insert(0);
         }
-        let penalised = sampling.repeat_penalty != 1.0
-            || sampling.frequency_penalty != 0.0
-            || sampling.presence_penalty != 0.0;
-        let penalty_window = sampling.penalty_window.filter(|&size| penalised && size < context);
-        let counts_all = penalised && penalty_window.is_none();
-        let (first, wanted) = match pooling {
-            Pooling::None => (0, if submit.score_prompt { prompt_len - 1 } else { 0 }),
-            Pooling::Mean => (0, prompt_len),
-            Pooling::First => (0, 1),
-            Pooling::Last => (prompt_len - 1, prompt_len),
-        };
-        let mut sequence = Self {
-            origin,
-            counts: counts_all.then(|| prompt.iter().map(|&token| (token, 0)).collect()),
-            penalty_window: penalty_window.map(|size| size as usize),
-            tokens: prompt,
-            table: PageTable::default(),
-            last_step: 0,
-            traffic: Traffic::default(),
-            spotlight: Spotlight::new(submit.traceparent),
-            is_holdout,
-            prompt_len,
-            max_len: prompt_len.saturating_add(submit.max_tokens as usize).min(context as usize),
-            end_tokens: submit.end_tokens,
+        let generation = Generation {
+            penalties: Penalties::new(&sampling, &tokens, prompt_len, context),
             sampling,
-            scoring: Scoring { wanted, issued: first, reported: first },
-            pooled: (pooling != Pooling::None).then(Vec::new),
-            constraint: submit
-                .constraint
-                .map_or(ConstraintState::Unconstrained, |_| ConstraintState::Compiling),
-            draws: 0,
-            generation: 0,
-            draft_depth: submit.draft_depth,
-            speculation: None,
-            next_window: None,
-            reached: 0,
+            constraint: match submit.constraint {
+                Some(_) => ConstraintState::Compiling,
+                None => ConstraintState::Unconstrained,
+            },
+            end_tokens: submit.end_tokens,
+            max_len: prompt_len.saturating_add(submit.max_tokens as usize).min(context as usize),
+        };
+        let stats = SequenceStats {
+            traffic: Traffic::default(),
+            trace: TraceSampler::new(submit.traceparent),
             cached_tokens: 0,
+            peak_len: 0,
+            is_holdout,
             started_at: None,
             first_token_at: None,
             last_token_at: None,
         };
-        output.into_iter().for_each(|token| sequence.push(token));
-        sequence
+        Self {
+            origin,
+            tokens,
+            prompt_len,
+            kv: SequenceKv::new(id.serial),
+            generation,
+            prompt_readout,
+            decode: DecodeState { draft_depth: submit.draft_depth, ..DecodeState::default() },
+            stats,
+            last_step: 0,
+        }
     }
 
-    /// Why the sequence is over, once it has nothing more to draw or report.
+    /// Why the sequence is over, once it has nothing more to sample or report.
     pub fn outcome(&self) -> Option<Reason> {
-        self.stop_reason().filter(|_| self.scoring.reported == self.scoring.wanted)
+        if self.prompt_readout.is_reported() { self.stop_reason() } else { None }
     }
 
     fn stop_reason(&self) -> Option<Reason> {
+        let Generation { end_tokens, max_len, constraint, .. } = &self.generation;
         let last = self.tokens[self.prompt_len..].last();
-        if last.is_some_and(|token| self.end_tokens.contains(token)) {
+        if last.is_some_and(|token| end_tokens.contains(token)) {
             Some(Reason::EndToken)
+        } else if self.tokens.len() >= *max_len || constraint.is_stopped() {
+            Some(Reason::Length)
         } else {
-            (self.tokens.len() >= self.max_len || self.constraint.is_stopped())
-                .then_some(Reason::Length)
+            None
         }
     }
 
-    /// How many of the known tokens must have KV before the sequence can draw or end.
+    /// How many of the known tokens must have KV before the sequence can sample or end.
     pub fn rows_needed(&self) -> usize {
-        if self.stop_reason().is_some() { self.scoring.wanted } else { self.tokens.len() }
+        if self.stop_reason().is_some() { self.prompt_readout.wanted } else { self.tokens.len() }
     }
 
-    /// The same, once `draws` more tokens have been drawn. The last one drawn never gets KV.
-    pub fn rows_needed_after(&self, draws: usize) -> usize {
-        (self.rows_needed() + draws).min(self.max_len - 1).max(self.rows_needed())
+    /// The rows needed once `samples` more tokens are known. The very last token never gets KV.
+    pub fn rows_needed_after(&self, samples: usize) -> usize {
+        (self.rows_needed() + samples).min(self.generation.max_len - 1).max(self.rows_needed())
     }
 
-    /// The rows that could go into a step now.
+    /// The known tokens that could go into a step now.
     pub fn ready_rows(&self) -> usize {
-        let all_scores_issued = self.scoring.issued == self.scoring.wanted;
-        if self.draws > 0 || (all_scores_issued && self.stop_reason().is_some()) {
+        let is_done = self.prompt_readout.is_issued() && self.stop_reason().is_some();
+        if self.decode.samples_in_flight > 0 || is_done {
             return 0;
         }
-        self.rows_needed() - self.table.len()
+        self.rows_needed() - self.kv.len()
     }
 
-    /// Whether it goes a window at a time: it awaits a draw, or has only its newest token to run.
+    /// Whether the sequence awaits a sample, or has only its newest token to run.
     pub fn is_decoding(&self) -> bool {
-        self.draws > 0 || (self.tokens.len() > self.prompt_len && self.ready_rows() == 1)
+        self.decode.samples_in_flight > 0
+            || (self.tokens.len() > self.prompt_len && self.ready_rows() == 1)
     }
 
     pub fn is_prefilling(&self) -> bool {
         !self.is_decoding() && self.ready_rows() > 0
     }
 
-    /// The length of its whole prefill, done and to come.
+    /// The length of the sequence's whole prefill, done and to come.
     pub fn prefill_rows(&self) -> usize {
-        self.rows_needed().saturating_sub(self.cached_tokens)
+        self.rows_needed().saturating_sub(self.stats.cached_tokens)
     }
 
     /// How many tokens may come from the cache. A row whose logits are wanted has to run.
     pub fn reusable_rows(&self) -> usize {
-        if self.scoring.issued < self.scoring.wanted {
-            self.scoring.issued
-        } else {
+        if self.prompt_readout.is_issued() {
             self.rows_needed().saturating_sub(1)
+        } else {
+            self.prompt_readout.issued
         }
     }
 
-    /// The tokens whose KV came from the prefix cache.
-    pub fn cached_tokens(&self) -> usize {
-        self.cached_tokens
+    /// The most rows that the next prefill span may have. A span's scores begin at its first row, so
+    /// a recompute stops where the rows that were never scored begin.
+    pub fn span_limit(&self) -> usize {
+        let readout = &self.prompt_readout;
+        if !readout.is_issued() && !readout.is_pooled() && self.kv.len() < readout.issued {
+            readout.issued - self.kv.len()
+        } else {
+            self.ready_rows()
+        }
     }
 
-    /// Credits the cache with whatever the table has gained since the last span.
+    /// Credits the prefix cache with whatever KV the sequence has gained since its last span.
     pub fn note_cache_hit(&mut self) {
-        self.cached_tokens += self.table.len().min(self.prompt_len).saturating_sub(self.reached);
-        self.reached = self.reached.max(self.table.len());
+        let stats = &mut self.stats;
+        stats.cached_tokens += self.kv.len().min(self.prompt_len).saturating_sub(stats.peak_len);
+        stats.peak_len = stats.peak_len.max(self.kv.len());
     }
 
-    /// The span of the next `rows` tokens, whose pages the table must already have.
+    /// The known tokens, and then any drafts.
+    fn text(&self) -> &[u32] {
+        self.decode.speculation.as_ref().map_or(&self.tokens, |speculation| speculation.text())
+    }
+
+    /// How many drafts the next span should take from the model's MTP head.
+    pub fn mtp_drafts(&self) -> usize {
+        self.decode.speculation.as_ref().map_or(0, |speculation| speculation.wanted_of_head())
+    }
+
+    /// Issues the span of the next `rows` tokens, which must have pages. The caller adds its tables.
     pub fn issue(&mut self, rows: usize, step: u64, now: Duration) -> Span {
-        let start = self.table.len();
-        let end = self.table.len() + rows;
-        let mut scored = Vec::new();
-        let mut pooled = 0;
-        if self.pooled.is_some() {
-            pooled = end.saturating_sub(self.scoring.issued);
-            self.scoring.issued += pooled;
-        } else if start == self.scoring.issued && start < self.scoring.wanted {
-            self.scoring.issued = end.min(self.scoring.wanted);
-            scored.extend(&self.tokens[start + 1..=self.scoring.issued]);
-        }
+        let start = self.kv.len();
+        let end = start + rows;
         let known = self.tokens.len();
-        let draw = end >= self.tokens.len() && self.pooled.is_none();
-        // The place of the first row that draws. A draw in flight may yet undo the newest known row.
-        let (first, settled) =
-            if start < known { (known - 1, end.min(known)) } else { (start, known - 1) };
-        self.table.advance(rows, settled);
-        self.draws = self.draws + usize::from(draw);
-        self.next_window = None;
-        self.reached = self.reached.max(end);
-        self.last_step = step;
-        self.started_at.get_or_insert(now);
-        let mut wanted_drafts = 0;
-        if let Some(speculation) = &mut self.speculation {
-            speculation.drafted += end.saturating_sub(start.max(known)) as u32;
-            wanted_drafts = speculation.wanted_of_head() as u32;
-        }
-        let text = self.speculation.as_ref().map_or(&self.tokens[..], |it| it.text());
-        let mut counts = self.counts.clone().filter(|_| draw);
-        if let Some(counts) = &mut counts {
-            text[known..=first].iter().for_each(|&draft| *counts.entry(draft).or_default() += 1);
-        }
-        let penalty_window = self.penalty_window.filter(|_| draw).map(|size| {
-            let oldest = (first + 1).saturating_sub(size);
-            PenaltyWindow {
-                size: size as u32,
-                tokens: text[oldest..first + 1].to_vec(),
-                prompt_len: self.prompt_len.saturating_sub(oldest) as u32,
-            }
-        });
-        Span {
+        let reported_rows = self.prompt_readout.issue(start..end);
+        let span = Span {
             position: start as u32,
-            tokens: text[start..end].to_vec(),
-            pages: self.table.page_ids(),
-            sampling: (draw || !scored.is_empty()).then(|| self.sampling.clone()),
-            draw,
-            checked: end.saturating_sub(first + 1) as u32,
-            counts: counts
-                .into_iter()
-                .flatten()
-                .map(|(token, in_output)| TokenCount { token, in_output })
-                .collect(),
-            penalty_window,
-            scored,
-            is_holdout: self.is_holdout,
-            token_mask: (draw && start < known).then(|| self.constraint.token_mask()).flatten(),
-            pooled: pooled as u32,
-            wanted_drafts,
-            next_token: text.get(end).copied().unwrap_or(0),
-            ..Span::default()
+            tokens: self.text()[start..end].to_vec(),
+            tables: Vec::new(),
+            readout: self.readout(start..end, reported_rows),
+            next_token: self.text().get(end).copied().unwrap_or(0),
+            is_holdout: self.stats.is_holdout,
+        };
+
+        self.kv.advance(rows);
+        // If the span is all drafts, a sample in flight may yet undo the newest known token's row.
+        self.kv.commit(if start < known { end.min(known) } else { known - 1 });
+        self.decode.samples_in_flight += usize::from(span.sample().is_some());
+        self.decode.ready_drafts = None;
+        if let Some(speculation) = &mut self.decode.speculation {
+            speculation.drafted += end.saturating_sub(start.max(known)) as u32;
         }
+        self.last_step = step;
+        self.stats.peak_len = self.stats.peak_len.max(end);
+        self.stats.started_at.get_or_insert(now);
+        span
     }
 
-    /// Whether drafts can follow its rows so far. A masked draw cannot be told from a free one,
-    /// unless both take the best token.
+    fn readout(&self, rows: Range<usize>, reported_rows: usize) -> Option<Readout> {
+        if self.prompt_readout.is_pooled() {
+            return (reported_rows > 0).then_some(Readout::PooledRows(reported_rows as u32));
+        }
+        let scored: Vec<_> =
+            self.tokens.iter().skip(rows.start + 1).take(reported_rows).copied().collect();
+        let sample = (rows.end >= self.tokens.len()).then(|| self.sample(rows));
+        if scored.is_empty() && sample.is_none() {
+            return None;
+        }
+        let sampling = Some(self.generation.sampling.clone());
+        Some(Readout::TokenReadout(TokenReadout { sampling, scored, sample }))
+    }
+
+    /// The sample of a span that reaches the newest known token, or lies beyond it.
+    fn sample(&self, rows: Range<usize>) -> Sample {
+        let known = self.tokens.len();
+        let first_sampled_row = rows.start.max(known - 1);
+        let mut sample = Sample {
+            num_drafts: (rows.end - 1 - first_sampled_row) as u32,
+            mtp_drafts: self.mtp_drafts() as u32,
+            ..Sample::default()
+        };
+        // The constraint has seen only the known tokens, so it has no mask for what follows a draft.
+        if rows.start < known {
+            sample.token_mask = self.generation.constraint.token_mask();
+        }
+        let text = &self.text()[..=first_sampled_row];
+        self.generation.penalties.fill(&mut sample, text, known, self.prompt_len);
+        sample
+    }
+
+    /// Whether drafts can follow the rows issued so far. Under a token mask they can only if the
+    /// sequence is greedy, since an unmasked random sample says nothing of the masked one.
     pub fn can_speculate(&self) -> bool {
-        let is_whole = self.table.len() + usize::from(self.draws == 0) >= self.tokens.len();
-        is_whole
+        let newest_is_next = usize::from(self.decode.samples_in_flight == 0);
+        self.kv.len() + newest_is_next >= self.tokens.len()
             && self.tokens.len() > self.prompt_len
-            && (self.is_greedy() || !self.constraint.has_mask())
+            && (self.is_greedy() || !self.generation.constraint.has_mask())
     }
 
     pub fn is_greedy(&self) -> bool {
-        self.sampling.temperature == 0.0
+        self.generation.sampling.temperature == 0.0
     }
 
-    /// The position that no draft's row may reach.
-    pub fn row_limit(&self, reach: usize) -> usize {
-        (self.tokens.len() - 1 + reach).min(self.max_len - 1)
+    /// The first position at which no draft may lie, with up to `max_draft_rows` uncommitted rows.
+    pub fn row_limit(&self, max_draft_rows: usize) -> usize {
+        (self.tokens.len() - 1 + max_draft_rows).min(self.generation.max_len - 1)
     }
 
     /// Asks a draft model for its best `count` tokens after the drafts so far.
     pub fn draft_request(&self, request: u64, model: String, count: usize) -> Submit {
-        let text = self.speculation.as_ref().map_or(&self.tokens[..], |it| it.text());
-        let (prompt, output) = text.split_at(self.prompt_len);
+        let (prompt, output) = self.text().split_at(self.prompt_len);
         Submit {
             request,
             model,
@@ -300,80 +325,46 @@ impl Sequence {
             sampling: Some(Sampling {
                 temperature: 0.0,
                 top_logprobs: None,
-                ..self.sampling.clone()
+                ..self.generation.sampling.clone()
             }),
             ..Submit::default()
         }
     }
 
-    /// Undoes all rows from its newest token's on. Draws in flight no longer count.
+    /// Undoes all rows from the newest known token's on. The samples in flight no longer count.
     pub fn rewind(&mut self) {
-        self.table.rewind(self.tokens.len() - 1);
-        self.draws = 0;
-        self.generation = self.generation.wrapping_add(1);
+        self.kv.rewind(self.tokens.len() - 1);
+        self.decode.samples_in_flight = 0;
+        self.decode.rewinds = self.decode.rewinds.wrapping_add(1);
     }
 
-    /// The most rows that the next span may have. A span's scores begin at its first row, so a
-    /// recompute stops where the rows that were never scored begin.
-    pub fn span_limit(&self) -> usize {
-        let Scoring { wanted, issued, .. } = self.scoring;
-        if issued < wanted && self.table.len() < issued && self.pooled.is_none() {
-            issued - self.table.len()
-        } else {
-            self.ready_rows()
-        }
-    }
-
-    /// Records that `count` more prompt tokens were scored, and returns the first one's position.
-    pub fn record_scores(&mut self, count: usize) -> u32 {
-        let position = self.scoring.reported + 1;
-        self.scoring.reported += count;
-        position as u32
-    }
-
-    /// Adds the sum of `rows` more rows to the embedding.
-    pub fn record_pooled(&mut self, rows: usize, sums: &[i64]) {
-        if let Some(pooled) = self.pooled.as_mut().filter(|_| rows > 0) {
-            pooled.resize(sums.len(), 0);
-            pooled.iter_mut().zip(sums).for_each(|(all, &more)| *all = all.wrapping_add(more));
-            self.scoring.reported += rows;
-        }
-    }
-
-    /// Appends a drawn token, and says whether its drafts still stand.
-    pub fn record_draw(&mut self, token: u32, now: Duration) -> bool {
-        let was_issued = self.table.len() > self.tokens.len();
-        self.first_token_at.get_or_insert(now);
-        self.last_token_at = Some(now);
-        self.push(token);
-        self.speculation.as_mut().is_none_or(|it| it.confirm(token, was_issued))
-    }
-
-    fn push(&mut self, token: u32) {
+    /// Appends a sampled token, and says whether the drafts after it still stand.
+    pub fn append(&mut self, token: u32, now: Duration) -> bool {
+        let was_issued = self.kv.len() > self.tokens.len();
+        self.stats.first_token_at.get_or_insert(now);
+        self.stats.last_token_at = Some(now);
         self.tokens.push(token);
-        if let Some(counts) = &mut self.counts {
-            *counts.entry(token).or_default() += 1;
-        }
+        self.generation.penalties.count(token);
+        let speculation = self.decode.speculation.as_mut();
+        speculation.is_none_or(|speculation| speculation.confirm(token, was_issued))
     }
 
-    pub fn stats(&self, reason: Reason, now: Duration) -> Finished {
+    /// The sequence's last event.
+    pub fn finished(&self, reason: Reason, now: Duration) -> Finished {
         let between = |from: Option<Duration>, to: Option<Duration>| {
             from.map_or(0, |from| to.unwrap_or(now).saturating_sub(from).as_micros() as u64)
         };
+        let stats = &self.stats;
+        let speculation = self.decode.speculation.as_deref();
         Finished {
             reason: reason.into(),
-            cached_tokens: self.cached_tokens as u32,
-            prompt_us: between(self.started_at, self.first_token_at),
-            predicted_us: between(self.first_token_at, self.last_token_at),
-            traffic: Some(self.traffic),
-            drafted: self.speculation.as_ref().map_or(0, |it| it.drafted),
-            accepted: self.speculation.as_ref().map_or(0, |it| it.accepted),
-            embedding: self.pooled.as_deref().map(unit_vector).unwrap_or_default(),
+            cached_tokens: stats.cached_tokens as u32,
+            prompt_us: between(stats.started_at, stats.first_token_at),
+            predicted_us: between(stats.first_token_at, stats.last_token_at),
+            traffic: Some(stats.traffic),
+            drafted: speculation.map_or(0, |speculation| speculation.drafted),
+            accepted: speculation.map_or(0, |speculation| speculation.accepted),
+            embedding: self.prompt_readout.embedding(),
         }
     }
-}
-
-fn unit_vector(sums: &[i64]) -> Vec<f32> {
-    let length = sums.iter().map(|&sum| sum as f64 * sum as f64).sum::<f64>().sqrt().max(1.0);
-    sums.iter().map(|&sum| (sum as f64 / length) as f32).collect()
 }

@@ -7,7 +7,9 @@ use covey_backend::KvType;
 use covey_formats::{GgufFile, TensorSource};
 use covey_gpu::{Gpu, GpuRoofline, WgpuDevice};
 use covey_integration::{Cluster, Launch};
-use covey_model::{Executor, Experts, ForwardPass, Limits, Pools, Span, Spec, Step};
+use covey_model::{
+    CacheLayout, Executor, Experts, ForwardPass, Limits, Readout, Sampling, Span, Spec, Step,
+};
 
 use crate::{
     Arguments,
@@ -56,8 +58,10 @@ fn dispatches_a_token(device: &Arc<WgpuDevice>, file: Arc<GgufFile>) -> Result<u
     let limits = Limits { max_rows: 1, context: 1, experts: Experts::Inside, mtp: false };
     let mut executor = Executor::new(Arc::new(Gpu::new(device)), file, limits)?;
     executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
-    let mut kv = executor.new_kv(KvType::F16, Pools { pages: 1, ..Pools::default() })?;
-    let spans = &[Span { tokens: &[0], pages: &[0], draw: true, ..Span::default() }];
+    let mut kv = executor.new_kv(KvType::F16, &CacheLayout::simple(1))?;
+    let tables = &kv.layout().simple_tables(&[0]);
+    let readout = Readout::sample(Sampling::default());
+    let spans = &[Span { tokens: &[0], tables, readout, ..Span::default() }];
     let before = device.counts();
     let mut pass = ForwardPass::new(&**executor.backend());
     executor.run(&mut kv, &Step { spans, ..Step::default() }, &mut pass)?;

@@ -15,10 +15,17 @@ use covey_convert::{Conversion, ConvertError};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{BlockType, GgufFile};
 use covey_model::{
-    Executor, Experts, ForwardPass, KvStore, Limits, Output, Pools, Sampling, Span, SpanResult,
-    Step, Token,
+    CacheLayout, Executor, Experts, ForwardPass, KvStore, Limits, Output, Readout, Sample,
+    Sampling, Span, SpanResult, Step, Token, TokenReadout,
 };
 use serde::Deserialize;
+
+/// Scores some tokens, and samples the next with its 64 likeliest rivals.
+fn sample(scored: &[u32], mtp_drafts: usize) -> Readout<'_> {
+    let sampling = Sampling { top_logprobs: Some(64), ..Sampling::default() };
+    let sample = Some(Sample { mtp_drafts, ..Sample::default() });
+    Readout::Tokens(TokenReadout { sampling, scored, sample })
+}
 
 fn convert(folder: &Path, ty: BlockType, into: &Path) -> Result<PathBuf, ConvertError> {
     let output = into.join(format!("{ty}.gguf"));
@@ -104,28 +111,26 @@ impl<B: Backend> Model<B> {
         let mut executor = Executor::new(backend, source, limits).unwrap();
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
         let pages = context.div_ceil(PAGE_TOKENS);
-        let kv = executor
-            .new_kv(kv_type, Pools { pages, window_pages: 0, tail_pages: 0, slots: 1 })
-            .unwrap();
+        let kv = executor.new_kv(kv_type, &CacheLayout::simple(pages as u32)).unwrap();
         Self { executor, kv, pass, pages: (0..pages as u32).collect(), position: 0 }
     }
 
     /// The likeliest tokens after each of these, and the very likeliest after the last.
     fn feed(&mut self, tokens: &[u32]) -> (Vec<Token>, u32) {
-        let result = self.run(Span { tokens, scored: tokens, draw: true, ..Span::default() });
-        (result.scored, result.drawn.unwrap().id)
+        let result = self.run(Span { tokens, readout: sample(tokens, 0), ..Span::default() });
+        (result.scored, result.sampled.unwrap().id)
     }
 
     /// The MTP head's drafts after the likeliest token. The prompt goes in two chunks.
-    fn draft(&mut self, prompt: &[u32], wanted_drafts: usize) -> Vec<Token> {
+    fn draft(&mut self, prompt: &[u32], mtp_drafts: usize) -> Vec<Token> {
         let (first, tokens) = prompt.split_at(prompt.len() - 3);
         self.run(Span { tokens: first, next_token: tokens[0], ..Span::default() });
-        self.run(Span { tokens, draw: true, wanted_drafts, ..Span::default() }).drafts
+        self.run(Span { tokens, readout: sample(&[], mtp_drafts), ..Span::default() }).drafts
     }
 
     fn run(&mut self, span: Span<'_>) -> SpanResult {
-        let sampling = Sampling { top_logprobs: Some(64), ..Sampling::default() };
-        let span = Span { position: self.position, pages: &self.pages, sampling, ..span };
+        let tables = &self.kv.layout().simple_tables(&self.pages);
+        let span = Span { position: self.position, tables, ..span };
         self.position += span.tokens.len() as u32;
         let step = Step { spans: &[span], ..Step::default() };
         let output = self.executor.run(&mut self.kv, &step, &mut self.pass).unwrap();

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use covey_backend::BackendError;
+use covey_cache::{BlockRef, CacheKind, TableError};
 use covey_formats::{BlockError, FormatError};
 
 use crate::SpecError;
@@ -24,6 +25,9 @@ pub enum LoadError {
     /// The backend cannot hold the KV pool.
     #[error(transparent)]
     Kv(BackendError),
+    /// A layer has a state that none of the layout's groups can hold.
+    #[error("the plan has no cache group for a state of the kind {0:?}")]
+    NoCacheGroup(CacheKind),
     /// The source could not be read.
     #[error(transparent)]
     Read(#[from] FormatError),
@@ -84,13 +88,16 @@ pub enum RunError {
         /// The values that should have.
         expected: usize,
     },
-    /// A page id is beyond the pool.
-    #[error("the step names KV page {page}, and the pool has {pool}")]
-    UnknownPage {
-        /// The id.
-        page: u32,
-        /// The pool's size.
-        pool: usize,
+    /// A copy names a block that the layout lacks.
+    #[error("the step copies block {} of cache group {}, which has no such block", .0.block, .0.group)]
+    UnknownBlock(BlockRef),
+    /// A span's tables cannot serve it.
+    #[error("span {index} of the step {error}")]
+    Table {
+        /// The span's place in the step.
+        index: usize,
+        /// What is wrong with its tables.
+        error: TableError,
     },
     /// A token id is beyond the vocabulary.
     #[error("token {token} is outside the model's vocabulary of {vocabulary_size}")]

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use covey_backend::{Backend, Route};
 
-use super::kv::LayerState;
 use super::workspace::Workspace;
 use super::{Executor, KvStore, Output, RunError, Step};
 
@@ -194,15 +193,15 @@ impl<B: Backend> Executor<B> {
         let shared = if index == self.range.start { &self.crossing[0][..] } else { &[] };
         let mtp = (index + 1 == self.spec.layers.len()).then_some(index + 1);
         for layer in shared.iter().map(|&(kv_source, _)| kv_source).chain([index]).chain(mtp) {
-            kv.copy_pages(backend, layer, copies);
+            kv.copy_blocks(backend, layer, copies);
         }
         if spans.is_empty() {
             return Ok(false);
         }
         for (kv_source, _) in shared {
-            if let Some(LayerState::Paged(pages)) = kv.state(*kv_source) {
+            if let Some(state) = kv.state(*kv_source) {
                 let [keys, values] = &work.shared_kv[kv_source];
-                pages.append(backend, &work.batches, keys, values);
+                state.pages().append(backend, &work.batches, keys, values);
             }
         }
         let state = kv.state(own.mixer.kv_source().unwrap_or(index)).ok_or(RunError::ForeignKv)?;

@@ -46,13 +46,14 @@ impl<B: Backend> Head<B> {
         let asked = std::mem::take(&mut work.asked);
         for (first, group) in (0..).step_by(LOGIT_ROWS).zip(asked.chunks(LOGIT_ROWS)) {
             // After a draft that is wrong, the rest of its span counts for nothing.
-            let is_open =
-                |result: &Result<SpanResult, _>| result.as_ref().is_ok_and(|it| it.drawn.is_none());
+            let is_open = |result: &Result<SpanResult, _>| {
+                result.as_ref().is_ok_and(|it| it.sampled.is_none())
+            };
             if !group.iter().any(|&(index, _)| is_open(&results[index])) {
                 continue;
             }
             self.normalise(backend, work, first..first + group.len());
-            let is_pooled = |&(index, _): &(usize, usize)| spans[index].pooled > 0;
+            let is_pooled = |&(index, _): &(usize, usize)| spans[index].pooled_rows() > 0;
             if group.iter().any(is_pooled) {
                 backend.read(&work.normed, &mut work.host);
                 let rows = group.iter().zip(work.host.chunks(work.host.len() / group.len()));
@@ -66,7 +67,7 @@ impl<B: Backend> Head<B> {
             for (&(index, place), logits) in
                 group.iter().zip(work.host.chunks(self.vocabulary_size))
             {
-                if let Ok(result @ SpanResult { drawn: None, .. }) = &mut results[index]
+                if let Ok(result @ SpanResult { sampled: None, .. }) = &mut results[index]
                     && let Err(error) =
                         answer_row(&mut work.sampler, logits, &spans[index], place, result)
                 {
@@ -116,25 +117,33 @@ fn answer_row(
     place: usize,
     result: &mut SpanResult,
 ) -> Result<(), SampleError> {
-    if let Some(&next) = span.scored.get(place) {
-        result.scored.push(sampler.score(logits, next, span.sampling.top_logprobs.unwrap_or(0))?);
+    let Some(readout) = span.token_readout() else { return Ok(()) };
+    if let Some(&next) = readout.scored.get(place) {
+        result.scored.push(sampler.score(
+            logits,
+            next,
+            readout.sampling.top_logprobs.unwrap_or(0),
+        )?);
     }
-    let Some(first) = span.first_drawing().filter(|&first| place >= first) else { return Ok(()) };
+    let Some(sample) = &readout.sample else { return Ok(()) };
+    let Some(first) = span.first_sampled_row().filter(|&first| place >= first) else {
+        return Ok(());
+    };
     let position = span.position + place as u32 + 1;
     let drafts = &span.tokens[first + 1..=place];
-    let counts = match &span.penalty_window {
+    let counts = match &sample.penalty_window {
         Some(window) => window.counts(drafts),
-        None => with_drafts(&span.counts, drafts),
+        None => with_drafts(&sample.counts, drafts),
     };
     let token = if place == first {
-        sampler.sample(logits, &span.sampling, &counts, position)?
+        sampler.sample(logits, &readout.sampling, &counts, position)?
     } else {
-        let sampling = Sampling { token_mask: TokenMask::default(), ..span.sampling.clone() };
+        let sampling = Sampling { token_mask: TokenMask::default(), ..readout.sampling.clone() };
         sampler.sample(logits, &sampling, &counts, position)?
     };
     match span.tokens.get(place + 1) == Some(&token.id) {
-        true => result.agreed.push(token),
-        false => result.drawn = Some(token),
+        true => result.accepted.push(token),
+        false => result.sampled = Some(token),
     }
     Ok(())
 }

@@ -1,177 +1,268 @@
-//! What a stage remembers of its sequences.
+//! The blocks in which a stage's layers remember their sequences.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use covey_backend::{Backend, KvType};
+use covey_cache::{BlockCopy, BlockRef, CacheLayout};
 
-use super::pages::Pages;
-use super::{LoadError, PageCopy};
-use crate::spec::{Pools, State};
+use super::error::LoadError;
+use super::pages::{PackedPool, Pages};
+use crate::spec::{BlockFormat, State};
 
-/// The KV pages and recurrent slots of a range of layers. Whoever sends the steps decides which
-/// sequence has which.
+/// The cache of a range of layers. Whoever sends the steps decides which sequence has which block.
 pub struct KvStore<B: Backend> {
     layers: Range<usize>,
     ty: KvType,
-    pools: Pools,
-    states: BTreeMap<usize, (State, LayerState<B>)>,
+    layout: CacheLayout,
+    states: BTreeMap<usize, LayerState<B>>,
 }
 
-/// One layer's [`State`], for all sequences.
-pub(crate) enum LayerState<B: Backend> {
-    Paged(Pages<B>),
+/// The block is not in the store, or the bytes are not those of such a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the KV store has no such block")]
+pub struct NoSuchBlock;
+
+/// One layer's pools, in the order of [`Mixer::states`](crate::spec::Mixer::states).
+pub(crate) struct LayerState<B: Backend>(Vec<Pool<B>>);
+
+/// The blocks of one [`State`] of one layer, for all sequences.
+struct Pool<B: Backend> {
+    state: State,
+    /// The index of the cache group whose ids address the pool.
+    group: usize,
+    storage: Storage<B>,
+}
+
+enum Storage<B: Backend> {
+    Kv(B::Kv),
+    Packed(B::PackedKv),
     Recurrent(B::States),
 }
 
-impl<B: Backend> LayerState<B> {
-    pub fn new(backend: &B, kind: State, pools: Pools) -> Result<Self, LoadError> {
-        let units = kind.units(pools);
-        let is_windowed = kind.is_in_window_pages(pools);
-        let new = || match kind {
-            State::Paged { shape, packed: None, .. } => Ok(Self::Paged(Pages {
-                exact: backend.new_kv(shape, units)?,
-                packed: None,
-                is_windowed,
-            })),
-            State::Paged { shape, packed: Some(packed), .. } => {
-                let packed = Some((backend.new_packed(packed, units)?, packed));
-                Ok(Self::Paged(Pages {
-                    exact: backend.new_kv(shape, pools.tail_pages)?,
-                    packed,
-                    is_windowed,
-                }))
+impl<B: Backend> Pool<B> {
+    fn new(backend: &B, state: State, layout: &CacheLayout) -> Result<Self, LoadError> {
+        let group = layout.group_of(state.kind).ok_or(LoadError::NoCacheGroup(state.kind))?;
+        let blocks = layout.groups()[group].blocks as usize;
+        let storage = match state.format {
+            BlockFormat::Kv(shape) => backend.new_kv(shape, blocks).map(Storage::Kv),
+            BlockFormat::Packed(shape) => backend.new_packed(shape, blocks).map(Storage::Packed),
+            BlockFormat::Recurrent(shape) => {
+                backend.new_states(shape, blocks).map(Storage::Recurrent)
             }
-            State::Recurrent(shape) => backend.new_states(shape, units).map(Self::Recurrent),
         };
-        new().map_err(LoadError::Kv)
-    }
-}
-
-/// Some pages or slots of one layer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Units {
-    /// An MTP head's is one beyond the last.
-    pub layer: usize,
-    /// Whether they are of its exact tail.
-    pub is_tail: bool,
-    /// Their ids.
-    pub ids: Range<u32>,
-}
-
-impl<B: Backend> KvStore<B> {
-    pub(super) fn new(
-        backend: &B,
-        kinds: impl Iterator<Item = (usize, State)>,
-        layers: Range<usize>,
-        ty: KvType,
-        pools: Pools,
-    ) -> Result<Self, LoadError> {
-        let state = |(index, kind)| Ok((index, (kind, LayerState::new(backend, kind, pools)?)));
-        Ok(Self { layers, ty, pools, states: kinds.map(state).collect::<Result<_, LoadError>>()? })
+        Ok(Self { state, group, storage: storage.map_err(LoadError::Kv)? })
     }
 
-    /// What it has room for.
-    pub fn pools(&self) -> Pools {
-        self.pools
-    }
-
-    /// The memory that it takes once every page and slot has been written.
-    pub fn full_bytes(&self) -> u64 {
-        self.states.values().map(|(kind, _)| kind.bytes(self.pools)).sum()
-    }
-
-    /// Takes over the states that `old` has of its layers, and gives the layers that it had not.
-    /// Nothing is taken from a store of other sizes.
-    pub fn inherit(&mut self, mut old: Self) -> Vec<(usize, State)> {
-        let is_alike = old.pools == self.pools;
-        let take = |(layer, own): (&usize, &mut (State, LayerState<B>))| {
-            let kept = old.states.remove(layer).filter(|(kind, _)| is_alike && *kind == own.0);
-            kept.map(|kept| *own = kept).is_none().then_some((*layer, own.0))
-        };
-        self.states.iter_mut().filter_map(take).collect()
-    }
-
-    /// The layers whose states it keeps.
-    pub fn kinds(&self) -> Vec<(usize, State)> {
-        self.states.iter().map(|(&layer, &(kind, _))| (layer, kind)).collect()
-    }
-
-    /// The size of some pages or slots, if it has them, in the form that every backend reads.
-    pub fn bytes_of(&self, Units { layer, is_tail, ids }: &Units) -> Option<usize> {
-        let &(kind, _) = self.states.get(layer)?;
-        let (count, each) = match is_tail {
-            true => (self.pools.tail_pages, kind.tail_bytes()),
-            false => (kind.units(self.pools), kind.unit_bytes()),
-        };
-        (ids.end as usize <= count && each > 0).then(|| ids.len() * each)
-    }
-
-    /// Those pages or slots.
-    pub fn read(&self, backend: &B, units: &Units) -> Option<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(self.bytes_of(units)?);
-        let mut values = Vec::new();
-        units.ids.clone().for_each(|id| match &self.states[&units.layer].1 {
-            LayerState::Paged(Pages { packed: Some((pages, _)), .. }) if !units.is_tail => {
-                backend.read_packed(pages, id, &mut bytes);
+    /// Appends a block in the portable form.
+    fn read(&self, backend: &B, block: u32, bytes: &mut Vec<u8>) {
+        match &self.storage {
+            Storage::Kv(pages) => backend.read_page(pages, block, bytes),
+            Storage::Packed(pages) => backend.read_packed(pages, block, bytes),
+            Storage::Recurrent(slots) => {
+                let mut values = Vec::new();
+                backend.read_slot(slots, block, &mut values);
+                bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
             }
-            LayerState::Paged(pages) => backend.read_page(&pages.exact, id, &mut bytes),
-            LayerState::Recurrent(states) => backend.read_slot(states, id, &mut values),
-        });
-        bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-        Some(bytes)
-    }
-
-    /// Replaces some pages or slots with what [`read`](Self::read) gave. It does nothing, and gives
-    /// nothing, if `bytes` are not those.
-    pub fn write(&mut self, backend: &B, units: &Units, bytes: &[u8]) -> Option<()> {
-        let each =
-            self.bytes_of(units).filter(|&all| all == bytes.len())?.checked_div(units.ids.len())?;
-        let state = self.state(units.layer)?;
-        units.ids.clone().zip(bytes.chunks(each)).for_each(|(id, bytes)| match state {
-            LayerState::Paged(Pages { packed: Some((pages, _)), .. }) if !units.is_tail => {
-                backend.write_packed(pages, id, bytes);
-            }
-            LayerState::Paged(pages) => backend.write_page(&mut pages.exact, id, bytes),
-            LayerState::Recurrent(states) => {
-                let values = bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value));
-                backend.write_slot(states, id, &values.collect::<Vec<_>>());
-            }
-        });
-        Some(())
-    }
-
-    /// Whether it is for these layers, which keep the states that `kinds` gives for a type.
-    pub(super) fn suits<I>(&self, layers: &Range<usize>, kinds: impl FnOnce(KvType) -> I) -> bool
-    where
-        I: Iterator<Item = (usize, State)>,
-    {
-        let held = self.states.iter().map(|(&index, &(kind, _))| (index, kind));
-        self.layers == *layers && kinds(self.ty).eq(held)
-    }
-
-    pub(super) fn has_tails(&self) -> bool {
-        self.states.values().any(|(kind, _)| kind.tail_bytes() > 0)
-    }
-
-    pub(super) fn has_slots(&self) -> bool {
-        self.states.values().any(|(kind, _)| matches!(kind, State::Recurrent(_)))
-    }
-
-    /// Copies pages in one layer's own state.
-    pub(super) fn copy_pages(&mut self, backend: &B, layer: usize, copies: &[PageCopy]) {
-        let Some(LayerState::Paged(Pages { exact: pages, packed: None, is_windowed: false })) =
-            self.state(layer)
-        else {
-            return;
-        };
-        for copy in copies.iter().filter(|copy| copy.from != copy.to) {
-            backend.copy_page(pages, copy.from, copy.to);
         }
     }
 
-    /// A layer's, if the stage keeps it.
+    /// Replaces a block with what [`read`](Self::read) gave.
+    fn write(&mut self, backend: &B, block: u32, bytes: &[u8]) {
+        match &mut self.storage {
+            Storage::Kv(pages) => backend.write_page(pages, block, bytes),
+            Storage::Packed(pages) => backend.write_packed(pages, block, bytes),
+            Storage::Recurrent(slots) => {
+                let values = bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value));
+                backend.write_slot(slots, block, &values.collect::<Vec<_>>());
+            }
+        }
+    }
+
+    fn copy(&mut self, backend: &B, from: u32, to: u32) {
+        if let Storage::Kv(pages) = &mut self.storage {
+            return backend.copy_page(pages, from, to);
+        }
+        let mut bytes = Vec::new();
+        self.read(backend, from, &mut bytes);
+        self.write(backend, to, &bytes);
+    }
+}
+
+impl<B: Backend> LayerState<B> {
+    pub fn new(
+        backend: &B,
+        states: impl Iterator<Item = State>,
+        layout: &CacheLayout,
+    ) -> Result<Self, LoadError> {
+        states.map(|state| Pool::new(backend, state, layout)).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// The pools of an attention layer.
+    pub fn pages(&mut self) -> Pages<'_, B> {
+        match &mut self.0[..] {
+            [Pool { storage: Storage::Kv(exact), group, .. }] => {
+                Pages { exact, exact_group: *group, packed: None }
+            }
+            [
+                Pool {
+                    storage: Storage::Packed(pages),
+                    state: State { format: BlockFormat::Packed(shape), .. },
+                    group,
+                },
+                Pool { storage: Storage::Kv(exact), group: exact_group, .. },
+            ] => {
+                let packed = Some(PackedPool { pages, shape: *shape, group: *group });
+                Pages { exact, exact_group: *exact_group, packed }
+            }
+            _ => unreachable!("a mixer and its states come from one spec"),
+        }
+    }
+
+    /// The pool of a recurrent layer, and the index of its cache group.
+    pub fn slots(&mut self) -> (&mut B::States, usize) {
+        match &mut self.0[..] {
+            [Pool { storage: Storage::Recurrent(slots), group, .. }] => (slots, *group),
+            _ => unreachable!("a mixer and its states come from one spec"),
+        }
+    }
+
+    fn states(&self) -> impl Iterator<Item = State> {
+        self.0.iter().map(|pool| pool.state)
+    }
+
+    fn pools_in(&self, group: u32) -> impl Iterator<Item = &Pool<B>> {
+        self.0.iter().filter(move |pool| pool.group == group as usize)
+    }
+
+    fn pools_in_mut(&mut self, group: u32) -> impl Iterator<Item = &mut Pool<B>> {
+        self.0.iter_mut().filter(move |pool| pool.group == group as usize)
+    }
+}
+
+impl<B: Backend> KvStore<B> {
+    /// `states` lists each state with the index of its layer.
+    pub(super) fn new(
+        backend: &B,
+        states: impl Iterator<Item = (usize, State)>,
+        layers: Range<usize>,
+        ty: KvType,
+        layout: &CacheLayout,
+    ) -> Result<Self, LoadError> {
+        let mut store = Self { layers, ty, layout: layout.clone(), states: BTreeMap::new() };
+        for (layer, state) in states {
+            let pools = store.states.entry(layer).or_insert_with(|| LayerState(Vec::new()));
+            pools.0.push(Pool::new(backend, state, layout)?);
+        }
+        Ok(store)
+    }
+
+    /// The groups that the store was made for.
+    pub fn layout(&self) -> &CacheLayout {
+        &self.layout
+    }
+
+    /// The layers whose states the store keeps. They include copies of earlier layers whose KV the
+    /// stage's own layers read, and an MTP head, which counts as the layer after the model's last.
+    pub fn cache_layers(&self) -> Vec<usize> {
+        self.states.keys().copied().collect()
+    }
+
+    /// Takes over the pools that `old` has of this store's layers, and returns the layers that start
+    /// empty. Nothing is taken from a store with another layout.
+    pub fn inherit(&mut self, mut old: Self) -> Vec<usize> {
+        let mut empty_layers = Vec::new();
+        for (layer, own) in &mut self.states {
+            match old.states.remove(layer) {
+                Some(kept) if old.layout == self.layout && kept.states().eq(own.states()) => {
+                    *own = kept;
+                }
+                _ => empty_layers.push(*layer),
+            }
+        }
+        empty_layers
+    }
+
+    /// The size of one of a group's blocks in one layer, in the portable form. It is 0 if the layer
+    /// has no state in that group.
+    pub fn block_bytes(&self, layer: usize, group: u32) -> usize {
+        let Some(state) = self.states.get(&layer) else { return 0 };
+        state.pools_in(group).map(|pool| pool.state.portable_bytes()).sum()
+    }
+
+    /// Appends what one layer holds of a block, in the portable form that every backend reads.
+    ///
+    /// # Errors
+    ///
+    /// If the layer has no such block.
+    pub fn read_block(
+        &self,
+        backend: &B,
+        layer: usize,
+        block: BlockRef,
+        bytes: &mut Vec<u8>,
+    ) -> Result<(), NoSuchBlock> {
+        bytes.reserve(self.checked_block_bytes(layer, block)?);
+        for pool in self.states[&layer].pools_in(block.group) {
+            pool.read(backend, block.block, bytes);
+        }
+        Ok(())
+    }
+
+    /// Replaces what one layer holds of a block with what [`read_block`](Self::read_block) gave.
+    ///
+    /// # Errors
+    ///
+    /// If the layer has no such block, or `bytes` has another length. Nothing is then written.
+    pub fn write_block(
+        &mut self,
+        backend: &B,
+        layer: usize,
+        block: BlockRef,
+        mut bytes: &[u8],
+    ) -> Result<(), NoSuchBlock> {
+        if self.checked_block_bytes(layer, block)? != bytes.len() {
+            return Err(NoSuchBlock);
+        }
+        for pool in self.state(layer).ok_or(NoSuchBlock)?.pools_in_mut(block.group) {
+            let (own, rest) = bytes.split_at(pool.state.portable_bytes());
+            pool.write(backend, block.block, own);
+            bytes = rest;
+        }
+        Ok(())
+    }
+
+    fn checked_block_bytes(&self, layer: usize, block: BlockRef) -> Result<usize, NoSuchBlock> {
+        let bytes = self.block_bytes(layer, block.group);
+        if bytes > 0 && self.layout.contains(block) { Ok(bytes) } else { Err(NoSuchBlock) }
+    }
+
+    /// Whether the store is for these layers, with the states that `states_for` gives for its type.
+    pub(super) fn suits<I>(
+        &self,
+        layers: &Range<usize>,
+        states_for: impl FnOnce(KvType) -> I,
+    ) -> bool
+    where
+        I: Iterator<Item = (usize, State)>,
+    {
+        let held = (self.states.iter())
+            .flat_map(|(&layer, pools)| pools.states().map(move |state| (layer, state)));
+        self.layers == *layers && states_for(self.ty).eq(held)
+    }
+
+    /// Does a step's copies in one layer. They have been checked against the layout.
+    pub(super) fn copy_blocks(&mut self, backend: &B, layer: usize, copies: &[BlockCopy]) {
+        let Some(state) = self.state(layer) else { return };
+        for copy in copies.iter().filter(|copy| copy.from != copy.to) {
+            for pool in state.pools_in_mut(copy.group) {
+                pool.copy(backend, copy.from, copy.to);
+            }
+        }
+    }
+
+    /// A layer's pools, if the stage keeps them.
     pub(super) fn state(&mut self, layer: usize) -> Option<&mut LayerState<B>> {
-        self.states.get_mut(&layer).map(|(_, state)| state)
+        self.states.get_mut(&layer)
     }
 }

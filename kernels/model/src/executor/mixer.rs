@@ -77,15 +77,10 @@ impl<B: Backend> Mixer<B> {
     }
 
     pub fn run(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
-        match (self, state) {
-            (Self::GroupedQuery(mixer), LayerState::Paged(pages)) => {
-                mixer.run(backend, pages, work)
-            }
-            (Self::Latent(mixer), LayerState::Paged(pages)) => mixer.run(backend, pages, work),
-            (Self::DeltaNet(mixer), LayerState::Recurrent(states)) => {
-                mixer.run(backend, states, work)
-            }
-            _ => unreachable!("a mixer and its state come from one spec"),
+        match self {
+            Self::GroupedQuery(mixer) => mixer.run(backend, &mut state.pages(), work),
+            Self::Latent(mixer) => mixer.run(backend, &mut state.pages(), work),
+            Self::DeltaNet(mixer) => mixer.run(backend, state, work),
         }
     }
 }
@@ -112,7 +107,7 @@ impl<B: Backend> GroupedQuery<B> {
     }
 
     /// Its own keys and values stay in the workspace, as they were cached.
-    fn run(&self, backend: &B, kv: &mut Pages<B>, work: &mut Workspace<B>) {
+    fn run(&self, backend: &B, kv: &mut Pages<'_, B>, work: &mut Workspace<B>) {
         let Workspace { batches, cos_sin, normed, queries, keys, values, mixed, spare, .. } = work;
         let batch = &batches.all;
         let [spare, ..] = spare;
@@ -166,7 +161,7 @@ impl<B: Backend> Latent<B> {
         })
     }
 
-    fn run(&self, backend: &B, kv: &mut Pages<B>, work: &mut Workspace<B>) {
+    fn run(&self, backend: &B, kv: &mut Pages<'_, B>, work: &mut Workspace<B>) {
         let Workspace { batches, cos_sin, normed, queries, keys, mixed, spare, .. } = work;
         let cos_sin = cos_sin.of(backend, &self.rope, &batches.all);
         let [plain, rotated, spare] = spare;
@@ -210,7 +205,7 @@ impl<B: Backend> DeltaNet<B> {
         })
     }
 
-    fn run(&self, backend: &B, states: &mut B::States, work: &mut Workspace<B>) {
+    fn run(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
         let Workspace { batches, normed, queries, values, mixed, spare, .. } = work;
         let [gates, betas, alphas] = spare;
         let mut projections = [
@@ -222,7 +217,8 @@ impl<B: Backend> DeltaNet<B> {
         backend.matmul(normed, &mut projections);
         let Self { convolution, decay, .. } = self;
         let inputs = DeltaInputs { qkv: &*queries, betas, alphas, convolution, decay };
-        backend.delta_net(&batches.all, &inputs, states, values);
+        let (slots, group) = state.slots();
+        backend.delta_net(batches.group(group), &inputs, slots, values);
         self.norm.apply(backend, values, mixed);
         backend.gate(Activation::Silu, gates, mixed);
     }

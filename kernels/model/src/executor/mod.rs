@@ -19,19 +19,19 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use covey_backend::{Backend, KvType};
+use covey_cache::CacheLayout;
 use covey_formats::TensorSource;
 pub use error::{LoadError, RunError};
 pub use experts::{ExpertSource, Experts};
 pub use forward_pass::{ForwardPass, Stop};
 use head::Head;
-pub use kv::{KvStore, Units};
+pub use kv::{KvStore, NoSuchBlock};
 use layer::Layer;
 use load::Loader;
 use mtp::Mtp;
-use step::Room;
-pub use step::{Output, PageCopy, Span, SpanResult, Step};
+pub use step::{Output, Readout, Sample, Span, SpanResult, Step, TokenReadout};
 
-use crate::{Pools, Spec, spec};
+use crate::{Spec, spec};
 
 /// The bounds that an executor is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,8 +175,8 @@ impl<B: Backend> Executor<B> {
     }
 
     /// State for the loaded layers. A page or a slot takes memory only once written.
-    pub fn new_kv(&self, ty: KvType, pools: Pools) -> Result<KvStore<B>, LoadError> {
-        KvStore::new(&*self.backend, self.states(ty), self.layers(), ty, pools)
+    pub fn new_kv(&self, ty: KvType, layout: &CacheLayout) -> Result<KvStore<B>, LoadError> {
+        KvStore::new(&*self.backend, self.states(ty), self.layers(), ty, layout)
     }
 
     fn states(&self, ty: KvType) -> impl Iterator<Item = (usize, spec::State)> {
@@ -200,12 +200,6 @@ impl<B: Backend> Executor<B> {
         if step.activations.len() != expected {
             return Err(RunError::Activations { found: step.activations.len(), expected });
         }
-        let room = Room {
-            pools: kv.pools(),
-            window: self.spec.window(),
-            has_slots: kv.has_slots(),
-            has_tails: kv.has_tails(),
-        };
-        step.check(self.spec.vocabulary_size(), room)
+        step.check(self.spec.vocabulary_size(), kv.layout())
     }
 }

@@ -4,7 +4,8 @@
 //! every step passes its attention, so that the KV has no gaps. A span that wants drafts goes on from
 //! the row that drew, with the head's own state and its best token each time.
 
-use covey_backend::{Backend, PAGE_TOKENS, Projection};
+use covey_backend::{Backend, Projection};
+use covey_cache::BlockTable;
 
 use super::kv::LayerState;
 use super::layer::Layer;
@@ -81,10 +82,10 @@ impl<B: Backend> Executor<B> {
         for (index, (span, result)) in spans.iter().zip(&*results).enumerate() {
             let start = following.len();
             following.extend(span.tokens[1..].iter().chain([&span.next_token]));
-            let Ok(SpanResult { agreed, drawn: Some(drawn), .. }) = result else { continue };
-            let place = span.first_drawing().unwrap_or(0) + agreed.len();
-            following[start + place] = drawn.id;
-            if span.wanted_drafts > 0 {
+            let Ok(SpanResult { accepted, sampled: Some(sampled), .. }) = result else { continue };
+            let place = span.first_sampled_row().unwrap_or(0) + accepted.len();
+            following[start + place] = sampled.id;
+            if mtp_drafts(span) > 0 {
                 work.rows.push((start + place) as u32);
                 chains.push(Chain {
                     span: index,
@@ -113,7 +114,7 @@ impl<B: Backend> Executor<B> {
                 };
                 let best = Sampling {
                     temperature: 0.0,
-                    top_logprobs: span.sampling.top_logprobs,
+                    top_logprobs: span.token_readout().and_then(|readout| readout.sampling.top_logprobs),
                     ..Sampling::default()
                 };
                 let (Ok(result), Ok(token)) =
@@ -124,8 +125,8 @@ impl<B: Backend> Executor<B> {
                 chain.position = chain.position + 1;
                 chain.token = [token.id];
                 result.drafts.push(token);
-                let goes_on = result.drafts.len() < span.wanted_drafts
-                    && (chain.position as usize) < span.pages.len() * PAGE_TOKENS;
+                let goes_on = result.drafts.len() < mtp_drafts(span)
+                    && matches!(span.tables[0], BlockTable::Pages(table) if u64::from(chain.position) < table.end());
                 work.rows.extend(goes_on.then_some(row));
                 goes_on
             });
@@ -137,7 +138,7 @@ impl<B: Backend> Executor<B> {
                 .map(|it| Span {
                     position: it.position,
                     tokens: &it.token,
-                    pages: spans[it.span].pages,
+                    tables: &spans[it.span].tables[..1],
                     ..Span::default()
                 })
                 .collect();
@@ -149,4 +150,8 @@ impl<B: Backend> Executor<B> {
         }
         Ok(())
     }
+}
+
+fn mtp_drafts(span: &Span<'_>) -> usize {
+    span.sample().map_or(0, |sample| sample.mtp_drafts)
 }

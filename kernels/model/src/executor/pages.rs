@@ -1,71 +1,91 @@
-//! One attention layer's KV on a backend, packed or not, and the tables that say which page is whose.
+//! A step's block tables in the form that backends take, and attention over one layer's pages.
 
 use std::iter;
 
-use covey_backend::{Attention, Backend, Batch, PAGE_TOKENS, Packed, PackedShape};
+use covey_backend::{Attention, Backend, Batch, Packed, PackedShape, Slots};
+use covey_cache::BlockTable;
 
-use super::Span;
+use super::step::Span;
 
-/// A step's spans, with their pages in each pool.
+/// A step's spans once for each cache group, with their blocks in that group.
 #[derive(Default)]
 pub(crate) struct Batches {
+    /// The batch of the full group. Every layout has it, so it also gives each span's rows.
     pub all: Batch,
-    windowed: Batch,
-    tail: Batch,
+    /// The batches of the groups from 1 on.
+    others: Vec<Batch>,
 }
 
 impl Batches {
+    /// Takes the spans of a new step. Their tables have been checked.
     pub fn fill(&mut self, spans: &[Span<'_>]) {
-        [&mut self.all, &mut self.windowed, &mut self.tail].into_iter().for_each(Batch::clear);
-        for span in spans {
-            let position = span.position as usize;
-            let rows = span.tokens.len();
-            self.all.push_with(position, rows, span.pages.iter().copied(), span.slots);
-            // The pages before those listed are never read, but for the first of a tail.
-            let mut push = |batch: fn(&mut Self) -> &mut Batch, first, listed: &[u32]| {
-                let behind = (position + rows).div_ceil(PAGE_TOKENS).saturating_sub(listed.len());
-                let pages = iter::repeat_n(first, behind).chain(listed.iter().copied());
-                batch(self).push_with(position, rows, pages, span.slots);
-            };
-            push(|all| &mut all.windowed, 0, span.window_pages);
-            push(|all| &mut all.tail, span.first_tail_page, span.tail_pages);
+        let groups = spans.first().map_or(0, |span| span.tables.len());
+        if groups > 1 + self.others.len() {
+            self.others.resize_with(groups - 1, Batch::default);
+        }
+        for (group, batch) in iter::once(&mut self.all).chain(&mut self.others).enumerate() {
+            batch.clear();
+            for span in spans {
+                let position = span.position as usize;
+                let rows = span.tokens.len();
+                match span.tables.get(group) {
+                    Some(BlockTable::Pages(table)) => {
+                        batch.push_with(position, rows, table.by_tile(), Slots::default());
+                    }
+                    Some(BlockTable::Slots(slots)) => {
+                        batch.push_with(position, rows, iter::repeat(0), *slots);
+                    }
+                    None => {}
+                }
+            }
         }
     }
 
-    fn paged(&self, is_windowed: bool) -> &Batch {
-        if is_windowed { &self.windowed } else { &self.all }
+    /// The batch of the cache group with this index.
+    pub fn group(&self, group: usize) -> &Batch {
+        if group == 0 { &self.all } else { &self.others[group - 1] }
     }
 }
 
-/// One layer's pages, for all sequences.
-pub(crate) struct Pages<B: Backend> {
-    /// All of them, or the tail of those that are packed.
-    pub exact: B::Kv,
-    pub packed: Option<(B::PackedKv, PackedShape)>,
-    /// Whether the main pool's pages are a span's window pages.
-    pub is_windowed: bool,
+/// One attention layer's pools of pages.
+pub(crate) struct Pages<'a, B: Backend> {
+    /// The float pages: all of the layer's KV, or its exact tail if it also has packed pages.
+    pub exact: &'a mut B::Kv,
+    pub exact_group: usize,
+    pub packed: Option<PackedPool<'a, B>>,
 }
 
-impl<B: Backend> Pages<B> {
+/// The pool into which a layer packs each page that fills.
+pub(crate) struct PackedPool<'a, B: Backend> {
+    pub pages: &'a mut B::PackedKv,
+    pub shape: PackedShape,
+    pub group: usize,
+}
+
+impl<B: Backend> Pages<'_, B> {
     /// Brings keys or queries into the basis in which keys are cached.
     pub fn hadamard_keys(&self, backend: &B, keys: &mut B::Buffer) {
-        let size = self.packed.as_ref().and_then(|(_, shape)| shape.keys.rotation());
-        size.into_iter().for_each(|size| backend.hadamard(size, keys));
+        if let Some(size) = self.packed.as_ref().and_then(|pool| pool.shape.keys.rotation()) {
+            backend.hadamard(size, keys);
+        }
     }
 
-    /// The same for values, and back again for their sums.
+    /// Brings values into the basis in which they are cached. The transform is its own inverse, so
+    /// it also brings attention's results back.
     pub fn hadamard_values(&self, backend: &B, values: &mut B::Buffer) {
-        let size = self.packed.as_ref().and_then(|(_, shape)| shape.values.rotation());
-        size.into_iter().for_each(|size| backend.hadamard(size, values));
+        if let Some(size) = self.packed.as_ref().and_then(|pool| pool.shape.values.rotation()) {
+            backend.hadamard(size, values);
+        }
     }
 
+    /// Stores the step's keys and values, and packs the pages that they fill.
     pub fn append(&mut self, backend: &B, batches: &Batches, keys: &B::Buffer, values: &B::Buffer) {
-        let batch = batches.paged(self.is_windowed);
-        let Some((pages, _)) = &mut self.packed else {
-            return backend.append_kv(batch, keys, values, &mut self.exact);
-        };
-        backend.append_kv(&batches.tail, keys, values, &mut self.exact);
-        backend.pack_kv(&batches.tail, &self.exact, Packed { pages, batch });
+        let batch = batches.group(self.exact_group);
+        backend.append_kv(batch, keys, values, self.exact);
+        if let Some(pool) = &mut self.packed {
+            let packed = Packed { pages: &mut *pool.pages, batch: batches.group(pool.group) };
+            backend.pack_kv(batch, self.exact, packed);
+        }
     }
 
     pub fn attend(
@@ -77,9 +97,9 @@ impl<B: Backend> Pages<B> {
         sinks: Option<&B::Buffer>,
         output: &mut B::Buffer,
     ) {
-        let batch = batches.paged(self.is_windowed);
-        let packed = self.packed.as_ref().map(|(pages, _)| Packed { pages, batch });
-        let batch = if packed.is_some() { &batches.tail } else { batch };
-        backend.attention(attention, batch, queries, (&self.exact, packed), sinks, output);
+        let batch = batches.group(self.exact_group);
+        let packed = (self.packed.as_ref())
+            .map(|pool| Packed { pages: &*pool.pages, batch: batches.group(pool.group) });
+        backend.attention(attention, batch, queries, (&*self.exact, packed), sinks, output);
     }
 }

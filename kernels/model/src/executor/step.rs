@@ -1,29 +1,19 @@
 //! What a step asks of a stage, and what comes of it.
 
-use covey_backend::{EXACT_TOKENS, MAX_UNDOABLE, PAGE_TOKENS, Slots};
+use covey_cache::{BlockCopy, BlockRef, BlockTable, CacheLayout};
 
-use super::RunError;
+use super::error::RunError;
 use crate::sampler::{PenaltyWindow, SampleError, Sampling, Token, TokenCount};
-use crate::spec::Pools;
 
 /// One micro-batch.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Step<'a> {
-    /// Done first, in order, in each of the stage's layers.
-    pub copies: &'a [PageCopy],
-    /// Their tokens are the step's rows, in order.
+    /// Each of the stage's layers does these copies, in order, before it runs the spans.
+    pub copies: &'a [BlockCopy],
+    /// The spans' tokens are the step's rows, in order.
     pub spans: &'a [Span<'a>],
-    /// The previous stage's output. Empty into the first stage.
+    /// The previous stage's output. It is empty for the first stage.
     pub activations: &'a [f32],
-}
-
-/// One whole KV page written over another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PageCopy {
-    /// The page that is read.
-    pub from: u32,
-    /// The page that is written.
-    pub to: u32,
 }
 
 /// Consecutive tokens of one sequence.
@@ -31,71 +21,92 @@ pub struct PageCopy {
 pub struct Span<'a> {
     /// The absolute position of the first token.
     pub position: u32,
-    /// At least one.
+    /// The tokens to run. There is at least one.
     pub tokens: &'a [u32],
-    /// The sequence's KV pages in order, from position 0 through the last token.
-    pub pages: &'a [u32],
-    /// The same for windowed layers, if they have pages of their own, but only from the first
-    /// token's window on.
-    pub window_pages: &'a [u32],
-    /// The exact pages of layers that pack the rest, from the tile before the first token's on.
-    pub tail_pages: &'a [u32],
-    /// And that of the sequence's first tile.
-    pub first_tail_page: u32,
-    /// For recurrent layers.
-    pub slots: Slots,
-    /// Draw the token that follows the last one.
-    pub draw: bool,
-    /// Check this many of the last tokens first, which are drafts: draw in the place of each, and
-    /// stop at the first that differs. Only the first draw is steered.
-    pub checked: usize,
-    /// The most drafts to take from the model's MTP head.
-    pub wanted_drafts: usize,
-    /// For that head: the token that follows, if the span does not draw.
+    /// The sequence's blocks in each cache group, in the layout's order.
+    pub tables: &'a [BlockTable<'a>],
+    /// What the last stage reports of the span.
+    pub readout: Readout<'a>,
+    /// The token that follows a span which does not sample. An MTP head needs it for its own KV.
     pub next_token: u32,
-    /// Report the log-probability of `scored[i]` after `tokens[i]`. No longer than `tokens`.
-    pub scored: &'a [u32],
-    /// For drawing; scoring takes `top_logprobs` from it.
+}
+
+/// What the last stage makes of a span's final hidden states.
+#[derive(Clone, Debug, Default)]
+#[expect(clippy::large_enum_variant, reason = "a box would allocate for every token")]
+pub enum Readout<'a> {
+    /// The span only fills the cache, as a prefill chunk does.
+    #[default]
+    Nothing,
+    /// Some rows go through the head, and are scored or sampled.
+    Tokens(TokenReadout<'a>),
+    /// The last rows are summed, for an embedding.
+    Pooled {
+        /// How many rows are summed.
+        rows: usize,
+    },
+}
+
+/// The tokens that a span scores and samples.
+#[derive(Clone, Debug, Default)]
+pub struct TokenReadout<'a> {
+    /// How to sample. Scoring takes only `top_logprobs` from it.
     pub sampling: Sampling,
-    /// For the penalties: every distinct token so far.
+    /// The log-probability of `scored[i]` after the span's token `i` is reported.
+    pub scored: &'a [u32],
+    /// It is present if the token that follows the span is to be sampled.
+    pub sample: Option<Sample<'a>>,
+}
+
+/// A request for the token that follows a span.
+#[derive(Clone, Debug, Default)]
+pub struct Sample<'a> {
+    /// How many of the span's last tokens are drafts. A token is sampled in the place of each, up to
+    /// the first that differs. The token mask applies only to the first of those samples.
+    pub num_drafts: usize,
+    /// The most new drafts to take from the model's MTP head.
+    pub mtp_drafts: usize,
+    /// Every distinct token before the drafts, for the penalties.
     pub counts: Vec<TokenCount>,
-    /// Takes the place of `counts` if the penalties have a window.
+    /// It takes the place of `counts` if the penalties see only the latest tokens.
     pub penalty_window: Option<PenaltyWindow<'a>>,
-    /// Sum the final hidden states of this many of the last tokens, instead of drawing or scoring.
-    pub pooled: usize,
 }
 
 /// What a stage makes of a step.
 #[derive(Debug, PartialEq)]
 pub enum Output<'a> {
-    /// For the next stage: [`Spec::width_before`](crate::Spec::width_before) values a token.
+    /// The next stage's input, with [`Spec::width_before`](crate::Spec::width_before) values a token.
     Activations(&'a [f32]),
-    /// From the last stage, one for each span. A span that fails does not harm the others.
+    /// The last stage's result for each span. A span that fails does not harm the others.
     Tokens(Vec<Result<SpanResult, SampleError>>),
 }
 
-/// The tokens that a span asked for.
+/// The answer to a span's [`Readout`].
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SpanResult {
-    /// One for each of the span's `scored`.
+    /// There is one for each of the readout's `scored`.
     pub scored: Vec<Token>,
-    /// The draws that equalled their drafts.
-    pub agreed: Vec<Token>,
-    /// What the MTP head expects after `drawn`.
+    /// The samples that equalled their drafts.
+    pub accepted: Vec<Token>,
+    /// The sample after the accepted drafts. It is present if the span samples.
+    pub sampled: Option<Token>,
+    /// The tokens that the MTP head expects after `sampled`.
     pub drafts: Vec<Token>,
-    /// The draw after those that agreed. Present if the span draws.
-    pub drawn: Option<Token>,
-    /// The sum of the pooled rows. It is in fixed point, and so the same in any order.
+    /// The sum of the pooled rows. It is in fixed point, so it is the same in any order.
     pub pooled: Vec<i64>,
 }
 
-/// What a stage's state has room for, and which of it the stage uses.
-#[derive(Clone, Copy)]
-pub(super) struct Room {
-    pub pools: Pools,
-    pub window: Option<usize>,
-    pub has_slots: bool,
-    pub has_tails: bool,
+impl<'a> Readout<'a> {
+    /// Samples the next token, with no drafts and no penalties.
+    pub fn sample(sampling: Sampling) -> Self {
+        Self::Tokens(TokenReadout { sampling, scored: &[], sample: Some(Sample::default()) })
+    }
+
+    /// Scores `scored[i]` after the span's token `i`, and lists the `top_logprobs` likeliest tokens.
+    pub fn score(scored: &'a [u32], top_logprobs: u32) -> Self {
+        let sampling = Sampling { top_logprobs: Some(top_logprobs), ..Sampling::default() };
+        Self::Tokens(TokenReadout { sampling, scored, sample: None })
+    }
 }
 
 impl Step<'_> {
@@ -104,87 +115,85 @@ impl Step<'_> {
         self.spans.iter().map(|span| span.tokens.len()).sum()
     }
 
-    pub(super) fn check(&self, vocabulary_size: usize, room: Room) -> Result<(), RunError> {
-        let pool = room.pools.pages;
-        let copied = self.copies.iter().flat_map(|copy| [copy.from, copy.to]);
-        let mut pages = self.spans.iter().flat_map(|span| span.pages).copied().chain(copied);
-        if let Some(page) = pages.find(|&page| page as usize >= pool) {
-            return Err(RunError::UnknownPage { page, pool });
+    /// Refuses whatever would make a backend panic, or read outside its pools.
+    pub(super) fn check(
+        &self,
+        vocabulary_size: usize,
+        layout: &CacheLayout,
+    ) -> Result<(), RunError> {
+        for &BlockCopy { group, from, to } in self.copies {
+            let block = BlockRef { group, block: from.max(to) };
+            if !layout.contains(block) {
+                return Err(RunError::UnknownBlock(block));
+            }
         }
-        let mut tokens = self
-            .spans
-            .iter()
-            .flat_map(|span| span.tokens.iter().chain(span.scored).chain([&span.next_token]));
-        if let Some(&token) = tokens.find(|&&token| token as usize >= vocabulary_size) {
-            return Err(RunError::UnknownToken { token, vocabulary_size });
+        for (index, span) in self.spans.iter().enumerate() {
+            let mut tokens = span.tokens.iter().chain(span.scored()).chain([&span.next_token]);
+            if let Some(&token) = tokens.find(|&&token| token as usize >= vocabulary_size) {
+                return Err(RunError::UnknownToken { token, vocabulary_size });
+            }
+            if let Some(fault) = span.fault() {
+                return Err(RunError::Span { index, fault });
+            }
+            let checked = layout.check_tables(span.tables, span.position, span.tokens.len());
+            checked.map_err(|error| RunError::Table { index, error })?;
         }
-        let mut spans = self.spans.iter().enumerate();
-        match spans.find_map(|(index, span)| Some((index, span.fault(room)?))) {
-            Some((index, fault)) => Err(RunError::Span { index, fault }),
-            None => Ok(()),
-        }
+        Ok(())
     }
 }
 
-impl Span<'_> {
-    fn fault(&self, Room { pools, window, has_slots, has_tails }: Room) -> Option<&'static str> {
-        let end = u64::from(self.position) + self.tokens.len() as u64;
-        if self.tokens.is_empty() {
+impl<'a> Span<'a> {
+    /// The tokens that the span scores and samples, if it does either.
+    pub fn token_readout(&self) -> Option<&TokenReadout<'a>> {
+        match &self.readout {
+            Readout::Tokens(readout) => Some(readout),
+            Readout::Nothing | Readout::Pooled { .. } => None,
+        }
+    }
+
+    /// The tokens whose log-probabilities the span reports.
+    pub fn scored(&self) -> &'a [u32] {
+        self.token_readout().map_or(&[], |readout| readout.scored)
+    }
+
+    /// The span's request for the next token, if it makes one.
+    pub fn sample(&self) -> Option<&Sample<'a>> {
+        self.token_readout()?.sample.as_ref()
+    }
+
+    /// How many of the span's last rows are summed for an embedding.
+    pub fn pooled_rows(&self) -> usize {
+        match self.readout {
+            Readout::Pooled { rows } => rows,
+            Readout::Nothing | Readout::Tokens(_) => 0,
+        }
+    }
+
+    fn fault(&self) -> Option<&'static str> {
+        let rows = self.tokens.len();
+        if rows == 0 {
             Some("has no tokens")
-        } else if self.scored.len() > self.tokens.len() {
+        } else if self.scored().len() > rows {
             Some("scores more tokens than it has")
-        } else if self.pooled > self.tokens.len() {
+        } else if self.pooled_rows() > rows {
             Some("pools more tokens than it has")
-        } else if self.pooled > 0 && (self.draw || !self.scored.is_empty()) {
-            Some("both pools and asks for tokens")
-        } else if self.pages.len() > pools.pages {
-            Some("lists more pages than the pool has")
-        } else if end > (self.pages.len() as u64 * PAGE_TOKENS as u64).min(u32::MAX.into()) {
-            Some("runs past the end of its pages")
-        } else if has_slots && self.slots.from.max(self.slots.to) as usize >= pools.slots {
-            Some("names a slot beyond the pool")
-        } else if has_slots && !self.has_sound_log() {
-            Some("replays or leaves undoable more tokens than a slot keeps")
-        } else if self.checked >= self.tokens.len() {
-            Some("checks more drafts than it has")
-        } else if window.is_some_and(|window| {
-            pools.window_pages > 0 && !self.lists(self.window_pages, window, pools.window_pages)
-        }) {
-            Some("lacks the pages of its window")
-        } else if has_tails
-            && !(self.lists(self.tail_pages, EXACT_TOKENS, pools.tail_pages)
-                && (self.first_tail_page as usize) < pools.tail_pages)
-        {
-            Some("lacks the pages of its exact tail")
+        } else if self.sample().is_some_and(|sample| sample.num_drafts >= rows) {
+            Some("has more drafts than tokens")
         } else {
             None
         }
     }
 
-    fn has_sound_log(&self) -> bool {
-        let [replayed, undoable] = [self.slots.replayed, self.slots.undoable].map(|it| it as usize);
-        replayed <= MAX_UNDOABLE.min(self.position as usize)
-            && undoable <= MAX_UNDOABLE.min(replayed + self.tokens.len())
+    /// The index in `tokens` of the first row whose logits are sampled.
+    pub(super) fn first_sampled_row(&self) -> Option<usize> {
+        self.sample().map(|sample| self.tokens.len() - 1 - sample.num_drafts)
     }
 
-    /// The place of the first token after which it draws.
-    pub(super) fn first_drawing(&self) -> Option<usize> {
-        self.draw.then(|| self.tokens.len() - 1 - self.checked)
-    }
-
-    /// Whether `pages` are those of a pool that its tokens see through a window.
-    fn lists(&self, pages: &[u32], window: usize, pool: usize) -> bool {
-        let start = self.position as usize;
-        let first = (start + 1).saturating_sub(window) / PAGE_TOKENS;
-        let end = (start + self.tokens.len()).div_ceil(PAGE_TOKENS);
-        let is_listed = (end - first..=end).contains(&pages.len());
-        is_listed && pages.iter().all(|&page| (page as usize) < pool)
-    }
-
-    /// The places in `tokens` whose logits or hidden states are needed, in order.
+    /// The indices in `tokens` of the rows whose logits or hidden states are needed, in order.
     pub(super) fn asked(&self) -> impl Iterator<Item = usize> {
-        let last = self.tokens.len() - 1;
-        let drawn = self.first_drawing().unwrap_or(last + 1).max(self.scored.len())..=last;
-        (0..self.scored.len()).chain(drawn).chain(last + 1 - self.pooled..=last)
+        let rows = self.tokens.len();
+        let scored = self.scored().len();
+        let first_sampled = self.first_sampled_row().unwrap_or(rows);
+        (0..scored).chain(first_sampled.max(scored)..rows).chain(rows - self.pooled_rows()..rows)
     }
 }

@@ -131,9 +131,10 @@ impl Layer {
         self.matrices().iter().map(|usage| usage.matrix.file_bytes() * usage.read as u64).sum()
     }
 
-    /// What it remembers of a sequence, unless it reads another layer's.
-    pub fn own_state(&self, ty: KvType) -> Option<State> {
-        self.mixer.kv_source().is_none().then(|| self.mixer.state(ty))
+    /// What the layer remembers of a sequence. That is nothing if it reads another layer's KV.
+    pub fn own_states(&self, ty: KvType) -> impl Iterator<Item = State> + use<> {
+        let is_own = self.mixer.kv_source().is_none();
+        is_own.then(|| self.mixer.states(ty)).into_iter().flatten()
     }
 }
 

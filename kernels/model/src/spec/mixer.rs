@@ -1,8 +1,12 @@
 //! How a token sees the ones before it, and what must be remembered for that.
 
+use std::iter;
+
 use covey_backend::{Attention, DeltaShape, KvFloat, KvShape, KvType, PAGE_TOKENS, PackedShape};
+use covey_cache::CacheKind;
 use covey_formats::TensorInfo;
 
+use super::state::{BlockFormat, State};
 use super::{Matrix, MatrixUse, Norm, RopeSpec};
 
 /// How a token sees the ones before it.
@@ -116,86 +120,6 @@ pub struct DeltaNet {
     pub output: Matrix,
 }
 
-/// What a mixer remembers of a sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    /// Keys and values, in pages.
-    Paged {
-        /// Of one token.
-        shape: KvShape,
-        /// Present if only the last so many tokens are needed.
-        window: Option<usize>,
-        /// Present if its pages are packed. Those of `shape` are then only its exact tail.
-        packed: Option<PackedShape>,
-    },
-    /// One slot.
-    Recurrent(DeltaShape),
-}
-
-/// How much state a stage has room for. Ids are below these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Pools {
-    /// KV pages.
-    pub pages: usize,
-    /// The pages of windowed layers. With none, those use `pages` as other layers do.
-    pub window_pages: usize,
-    /// The exact pages of layers that pack the rest.
-    pub tail_pages: usize,
-    /// The slots of recurrent layers.
-    pub slots: usize,
-}
-
-impl State {
-    /// One page or slot, in the form that every backend reads.
-    pub fn unit_bytes(self) -> usize {
-        match self {
-            Self::Paged { packed: Some(shape), .. } => shape.page_bytes() as usize,
-            Self::Paged { shape, .. } => shape.page_bytes() as usize,
-            Self::Recurrent(shape) => shape.state_len() * size_of::<f32>(),
-        }
-    }
-
-    /// One page of its exact tail; 0 if it has none.
-    pub fn tail_bytes(self) -> usize {
-        match self {
-            Self::Paged { shape, packed: Some(_), .. } => shape.page_bytes() as usize,
-            _ => 0,
-        }
-    }
-
-    /// How much it grows with each token that it holds.
-    pub fn bytes_per_token(self) -> u64 {
-        match self {
-            Self::Paged { .. } => self.unit_bytes().div_ceil(PAGE_TOKENS) as u64,
-            Self::Recurrent(_) => 0,
-        }
-    }
-
-    /// Whether it is in the pages that windowed layers have to themselves.
-    pub fn is_in_window_pages(self, pools: Pools) -> bool {
-        matches!(self, Self::Paged { window: Some(_), .. }) && pools.window_pages > 0
-    }
-
-    /// How many pages or slots it has.
-    pub fn units(self, pools: Pools) -> usize {
-        match self {
-            Self::Paged { .. } if self.is_in_window_pages(pools) => pools.window_pages,
-            Self::Paged { .. } => pools.pages,
-            Self::Recurrent(_) => pools.slots,
-        }
-    }
-
-    /// The memory that it takes once all of those have been written.
-    pub fn bytes(self, pools: Pools) -> u64 {
-        let unit = match self {
-            Self::Paged { .. } => self.unit_bytes() as u64,
-            Self::Recurrent(shape) => shape.slot_bytes(),
-        };
-        let tail = (self.tail_bytes() as u64).saturating_mul(pools.tail_pages as u64);
-        unit.saturating_mul(self.units(pools) as u64).saturating_add(tail)
-    }
-}
-
 impl Mixer {
     /// The layer whose state it reads, if that is not its own.
     pub fn kv_source(&self) -> Option<usize> {
@@ -208,46 +132,49 @@ impl Mixer {
         }
     }
 
-    /// The state that it reads.
-    pub fn state(&self, ty: KvType) -> State {
-        match self.exact_state(ty.float()) {
-            State::Paged { shape, window, .. } => {
-                State::Paged { shape, window, packed: self.packing(ty).and_then(Result::ok) }
-            }
-            recurrent => recurrent,
-        }
+    /// The states that the mixer reads. Attention has its pages, and after them an exact tail if the
+    /// KV type packs them.
+    pub fn states(&self, ty: KvType) -> impl Iterator<Item = State> + use<> {
+        let exact = self.exact_state(ty.float());
+        let Some(Ok(shape)) = self.packing(ty) else { return iter::once(exact).chain(None) };
+        let packed = State { format: BlockFormat::Packed(shape), ..exact };
+        iter::once(packed).chain(Some(State { kind: CacheKind::ExactTail, ..exact }))
     }
 
-    /// If the type packs and the layer has pages: their shape, or why they stay f16.
+    /// The shape of the layer's packed pages, or why they stay f16. It is `None` if the KV type does
+    /// not pack or the layer has no pages.
     pub fn packing(&self, ty: KvType) -> Option<Result<PackedShape, &'static str>> {
-        match (self.exact_state(ty.float()), ty) {
-            (State::Paged { window: Some(window), .. }, KvType::Packed(_))
-                if window <= 2 * PAGE_TOKENS =>
-            {
-                Some(Err("the window is no longer than the exact tail"))
+        let State { kind, format } = self.exact_state(ty.float());
+        let (BlockFormat::Kv(shape), KvType::Packed(codecs)) = (format, ty) else { return None };
+        Some(match kind {
+            CacheKind::Window { tokens } if tokens as usize <= 2 * PAGE_TOKENS => {
+                Err("the window is no longer than the exact tail")
             }
-            (State::Paged { shape, .. }, KvType::Packed(codecs)) => {
-                Some(PackedShape::new(shape, codecs))
-            }
-            _ => None,
-        }
+            _ => PackedShape::new(shape, codecs),
+        })
     }
 
-    fn exact_state(&self, ty: KvFloat) -> State {
+    /// The state that the mixer reads when nothing is packed.
+    pub fn exact_state(&self, ty: KvFloat) -> State {
         match self {
             Self::GroupedQuery(mixer) => {
                 let GroupedQuery { kv_heads: heads, head_size: size, attention, .. } = **mixer;
                 let shape =
                     KvShape { ty, heads, key_size: size, value_size: size, values_in_keys: false };
-                State::Paged { shape, window: attention.window, packed: None }
+                let kind = attention.window.map_or(CacheKind::Full, |tokens| CacheKind::Window {
+                    tokens: u32::try_from(tokens).unwrap_or(u32::MAX),
+                });
+                State { kind, format: BlockFormat::Kv(shape) }
             }
             Self::Latent(mixer) => {
                 let value_size = mixer.latent.shape.rows;
                 let key_size = value_size + mixer.k_rope.shape.rows;
                 let shape = KvShape { ty, heads: 1, key_size, value_size, values_in_keys: true };
-                State::Paged { shape, window: None, packed: None }
+                State { kind: CacheKind::Full, format: BlockFormat::Kv(shape) }
             }
-            Self::DeltaNet(mixer) => State::Recurrent(mixer.shape),
+            Self::DeltaNet(mixer) => {
+                State { kind: CacheKind::Slot, format: BlockFormat::Recurrent(mixer.shape) }
+            }
         }
     }
 

@@ -11,20 +11,23 @@ mod matrix;
 mod mixer;
 mod reader;
 mod rope;
+mod state;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use covey_backend::KvType;
+use covey_backend::{KvFloat, KvType};
+use covey_cache::CacheKind;
 use covey_formats::Header;
 pub use error::SpecError;
 pub use extent::{Extent, layer_of};
 pub use feed_forward::{DenseAndExperts, Experts, FeedForward, Mlp};
 pub use layer::{Layer, MatrixUse, Norm, PerLayerEmbedding, PostNorms, Residual};
 pub use matrix::Matrix;
-pub use mixer::{DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer, Pools, State};
+pub use mixer::{DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer};
 pub(crate) use reader::{Invention, LayerReader, Reader};
 pub use rope::{RopeScaling, RopeSpec, Yarn};
+pub use state::{BlockFormat, State};
 
 use crate::families::Family;
 
@@ -86,7 +89,9 @@ pub struct Mtp {
 impl Mtp {
     /// What it remembers of a sequence. It is never packed, because it writes ahead of the tail.
     pub fn state(&self) -> State {
-        self.layer.mixer.state(KvType::F16)
+        let state = self.layer.mixer.exact_state(KvFloat::F16);
+        // Its drafts run beyond the span, where only the full group has pages.
+        State { kind: CacheKind::Full, ..state }
     }
 }
 
@@ -115,15 +120,6 @@ impl Spec {
         self.embedding.table.shape.rows
     }
 
-    /// The most tokens that a windowed layer sees, if there is one.
-    pub fn window(&self) -> Option<usize> {
-        let window = |layer: &Layer| match layer.mixer.state(KvType::F16) {
-            State::Paged { window, .. } => window,
-            State::Recurrent(_) => None,
-        };
-        self.layers.iter().filter_map(window).max()
-    }
-
     /// Each layer's routed experts, which are numbered through one layer and then the next.
     pub fn expert_counts(&self) -> impl Iterator<Item = usize> {
         self.layers.iter().map(|layer| layer.feed_forward.experts().map_or(0, Experts::count))
@@ -133,7 +129,7 @@ impl Spec {
     /// of so many tokens.
     pub fn read_bytes_per_step(&self, cached_tokens: u64, ty: KvType) -> u64 {
         let states = self.states(0..self.layers.len(), ty);
-        let kv: u64 = states.map(|(_, state)| cached_tokens * state.bytes_per_token()).sum();
+        let kv: u64 = states.map(|(_, state)| cached_tokens * state.size().bytes_per_token()).sum();
         let weights: u64 = self.layers.iter().map(Layer::read_bytes_per_token).sum();
         kv + weights + self.head.output.file_bytes()
     }
@@ -148,7 +144,9 @@ impl Spec {
     /// The states that a stage of `layers` keeps, by layer: its own, and copies of its KV sources'.
     pub fn states(&self, layers: Range<usize>, ty: KvType) -> impl Iterator<Item = (usize, State)> {
         let held = self.kv_sources_to(layers.clone()).into_iter().chain(layers);
-        held.filter_map(move |index| Some((index, self.layers[index].own_state(ty)?)))
+        held.flat_map(move |index| {
+            self.layers[index].own_states(ty).map(move |state| (index, state))
+        })
     }
 
     /// The same, and after the last layer's that of the MTP head, if the stage is to hold that.
@@ -165,9 +163,13 @@ impl Spec {
     /// The layers whose keys and values cross the cut before `layer`, with the width of a row of
     /// either.
     pub(crate) fn crossing(&self, layer: usize) -> Vec<(usize, usize)> {
-        let width = |kv_source: usize| match self.layers[kv_source].mixer.state(KvType::F16) {
-            State::Paged { shape, .. } => (kv_source, shape.heads * shape.key_size),
-            State::Recurrent(_) => (kv_source, 0),
+        let width = |kv_source: usize| match self.layers[kv_source]
+            .mixer
+            .exact_state(KvFloat::F16)
+            .format
+        {
+            BlockFormat::Kv(shape) => (kv_source, shape.heads * shape.key_size),
+            BlockFormat::Packed(_) | BlockFormat::Recurrent(_) => (kv_source, 0),
         };
         self.kv_sources_to(layer..self.layers.len()).into_iter().map(width).collect()
     }

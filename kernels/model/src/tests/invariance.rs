@@ -62,15 +62,14 @@ fn other_sequences_in_the_batch_change_no_bit() {
 fn a_shared_and_copied_prefix_gives_the_same_bits() {
     const SHARED: usize = PAGE_TOKENS + 7;
     for_every_model(|name, model, text, plain| {
-        let mut pipeline =
-            Pipeline::with_pools(&cpu(1), model, &[1], Pools { window_pages: 0, ..POOLS });
+        let mut pipeline = Pipeline::with_layout(&cpu(1), model, &[1], &layout(false));
         let mut first = Sequence::new(0, &[&text[..SHARED], &tokens(4, 30)].concat());
         pipeline.advance(&mut [(&mut first, SHARED)]);
         let mut second = Sequence { position: SHARED, ..Sequence::new(1, text) };
         second.pages[0] = first.pages[0];
         second.slots.from = first.slots.from;
         first.slots.to = 5;
-        let copies = &[PageCopy { from: first.pages[1], to: second.pages[1] }];
+        let copies = &[BlockCopy { group: 0, from: first.pages[1], to: second.pages[1] }];
         pipeline.run(Step { copies, ..Step::default() }).unwrap();
         pipeline.finish(first, 10);
         assert!(pipeline.finish(second, 10) == plain[SHARED..], "{name}");
@@ -94,8 +93,10 @@ fn a_drawn_token_has_the_log_probability_that_scoring_gives_it() {
     let mut text = tokens(5, 20);
     let mut pipeline = Pipeline::new(&cpu(1), &model, &[2]);
     let sampling = Sampling { temperature: 1.0, top_logprobs: Some(2), ..Sampling::default() };
-    let spans = &[Span { tokens: &text, pages: &[0], draw: true, sampling, ..Span::default() }];
-    let drawn = pipeline.run(Step { spans, ..Step::default() }).unwrap().remove(0).drawn.unwrap();
+    let tables = &layout(true).simple_tables(&[0]);
+    let spans =
+        &[Span { tokens: &text, tables, readout: Readout::sample(sampling), ..Span::default() }];
+    let drawn = pipeline.run(Step { spans, ..Step::default() }).unwrap().remove(0).sampled.unwrap();
     text.push(drawn.id);
     assert_eq!(pipeline.score(&text, 8).last(), Some(&drawn));
 }
@@ -115,7 +116,7 @@ fn a_stage_that_moves_loads_only_what_it_lacks_and_gives_the_same_bits() {
         };
         executor.load(range, progress).unwrap();
         assert_eq!(read, lacking * layer_bytes);
-        *kv = executor.new_kv(KvType::F16, POOLS).unwrap();
+        *kv = executor.new_kv(KvType::F16, &layout(true)).unwrap();
     }
     assert_eq!(pipeline.score(&text, 20), before);
 }

@@ -81,9 +81,15 @@ impl Model {
         let limits = Limits { mtp: true, ..LIMITS };
         let mut executor = Executor::new(backend.clone(), self.open(), limits).unwrap();
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
-        let kv = executor.new_kv(KvType::F16, POOLS).unwrap();
+        let kv = executor.new_kv(KvType::F16, &layout(true)).unwrap();
         let sequence = Sequence::new(0, &tokens(1, 10));
-        let span = Span { draw: true, scored: &[], wanted_drafts: 2, ..sequence.span(9) };
+        let tables = sequence.tables();
+        let readout = Readout::Tokens(TokenReadout {
+            sampling: Sampling { top_logprobs: Some(2), ..Sampling::default() },
+            scored: &[],
+            sample: Some(Sample { mtp_drafts: 2, ..Sample::default() }),
+        });
+        let span = Span { readout, ..sequence.span(9, &tables) };
         let mut pipeline = Pipeline(vec![(executor, kv)], ForwardPass::new(&*backend));
         pipeline.run(Step { spans: &[span], ..Step::default() }).unwrap().remove(0).drafts
     }

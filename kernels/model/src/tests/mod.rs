@@ -9,6 +9,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use covey_backend::{Backend, KvType, PAGE_TOKENS, Slots};
+use covey_cache::{BlockCopy, CacheGroup, CacheKind};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::TensorSource;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -18,8 +19,14 @@ use crate::synthetic::VOCABULARY_SIZE;
 use crate::*;
 
 const LIMITS: Limits = Limits { max_rows: 512, context: 512, experts: Experts::Inside, mtp: false };
-const PAGES: usize = 8;
-const POOLS: Pools = Pools { pages: PAGES, window_pages: PAGES, tail_pages: PAGES, slots: PAGES };
+const PAGES: u32 = 8;
+
+/// A full group, a group of slots and, if `has_window`, a group for windowed layers.
+fn layout(has_window: bool) -> CacheLayout {
+    let window = has_window.then_some(CacheKind::Window { tokens: u32::MAX });
+    let kinds = [CacheKind::Full, CacheKind::Slot].into_iter().chain(window);
+    CacheLayout::new(kinds.map(|kind| CacheGroup { kind, blocks: PAGES }).collect()).unwrap()
+}
 
 fn cpu(threads: usize) -> Arc<Cpu> {
     Arc::new(Cpu::new(threads, Isa::best()).unwrap())
@@ -61,17 +68,20 @@ impl Sequence {
         self.tokens.len() - 1 - self.position
     }
 
-    fn span(&self, rows: usize) -> Span<'_> {
+    /// The sequence's tables for [`layout`]. The last is that of the window group.
+    fn tables(&self) -> [BlockTable<'_>; 3] {
+        let pages = BlockTable::pages(&self.pages);
+        [pages, BlockTable::Slots(self.slots), pages]
+    }
+
+    fn span<'a>(&'a self, rows: usize, tables: &'a [BlockTable<'a>]) -> Span<'a> {
         let start = self.position;
         let end = self.position + rows.min(self.left());
         Span {
             position: start as u32,
             tokens: &self.tokens[start..end],
-            pages: &self.pages,
-            window_pages: &self.pages[..end.div_ceil(PAGE_TOKENS)],
-            slots: self.slots,
-            scored: &self.tokens[start + 1..=end],
-            sampling: Sampling { top_logprobs: Some(2), ..Sampling::default() },
+            tables,
+            readout: Readout::score(&self.tokens[start + 1..=end], 2),
             ..Span::default()
         }
     }
@@ -82,21 +92,21 @@ struct Pipeline<B: Backend>(Vec<(Executor<B>, KvStore<B>)>, ForwardPass<B>);
 impl<B: Backend> Pipeline<B> {
     /// A new stage begins at each of `cuts`.
     fn new(backend: &Arc<B>, model: &Arc<dyn TensorSource>, cuts: &[usize]) -> Self {
-        Self::with_pools(backend, model, cuts, POOLS)
+        Self::with_layout(backend, model, cuts, &layout(true))
     }
 
-    fn with_pools(
+    fn with_layout(
         backend: &Arc<B>,
         model: &Arc<dyn TensorSource>,
         cuts: &[usize],
-        pools: Pools,
+        layout: &CacheLayout,
     ) -> Self {
         let count = Spec::from_header(model.header()).unwrap().layers.len();
         let edges = [&[0], cuts, &[count]].concat();
         let stage = |edges: &[usize]| {
             let mut executor = Executor::new(backend.clone(), model.clone(), LIMITS).unwrap();
             executor.load(edges[0]..edges[1], |_, _| ControlFlow::Continue(())).unwrap();
-            let kv = executor.new_kv(KvType::F16, pools).unwrap();
+            let kv = executor.new_kv(KvType::F16, layout).unwrap();
             (executor, kv)
         };
         Self(edges.windows(2).map(stage).collect(), ForwardPass::new(backend))
@@ -116,7 +126,11 @@ impl<B: Backend> Pipeline<B> {
     /// One step, with up to so many rows of each sequence that has any left.
     fn advance(&mut self, sequences: &mut [(&mut Sequence, usize)]) {
         let unfinished = sequences.iter().filter(|(sequence, _)| sequence.left() > 0);
-        let spans: Vec<_> = unfinished.map(|(sequence, rows)| sequence.span(*rows)).collect();
+        let groups = self.0[0].1.layout().groups().len();
+        let tables: Vec<_> = unfinished.clone().map(|(sequence, _)| sequence.tables()).collect();
+        let spans: Vec<_> = (unfinished.zip(&tables))
+            .map(|((sequence, rows), tables)| sequence.span(*rows, &tables[..groups]))
+            .collect();
         let results = self.run(Step { spans: &spans, ..Step::default() }).unwrap();
         let unfinished = sequences.iter_mut().filter(|(sequence, _)| sequence.left() > 0);
         for ((sequence, _), result) in unfinished.zip(results) {

@@ -57,9 +57,10 @@ fn no_value_of_any_key_makes_a_panic() {
                 let model = recipe.build().unwrap().with_metadata(changed.metadata);
                 let mut executor = Executor::new(backend.clone(), Arc::new(model), LIMITS).unwrap();
                 executor.load(0..spec.layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
-                let mut kv =
-                    executor.new_kv(KvType::F16, Pools { window_pages: 0, ..POOLS }).unwrap();
-                let spans = &[Span { tokens: &[1, 2], pages: &[0], draw: true, ..Span::default() }];
+                let mut kv = executor.new_kv(KvType::F16, &layout(false)).unwrap();
+                let tables = &layout(false).simple_tables(&[0]);
+                let readout = Readout::sample(Sampling::default());
+                let spans = &[Span { tokens: &[1, 2], tables, readout, ..Span::default() }];
                 let step = Step { spans, ..Step::default() };
                 executor.run(&mut kv, &step, &mut ForwardPass::new(&*backend)).unwrap();
             }
@@ -77,14 +78,17 @@ fn a_bad_step_is_refused_and_leaves_the_cache_as_it_was() {
     let mut sequence = Sequence::new(0, &text);
     pipeline.advance(&mut [(&mut sequence, 10)]);
 
-    let over = Span { tokens: &[9; 10], pages: &[1], ..Span::default() };
+    let tables = &layout(true).simple_tables(&[1]);
+    let beyond = &layout(true).simple_tables(&[PAGES]);
+    let over = Span { tokens: &[9; 10], tables, ..Span::default() };
     let many = [0; LIMITS.max_rows];
     let cases = [
         (Span { tokens: &[VOCABULARY_SIZE], ..over.clone() }, "outside the model's vocabulary"),
-        (Span { pages: &[PAGES as u32], ..over.clone() }, "names KV page 8"),
+        (Span { tables: beyond, ..over.clone() }, "names block 8"),
+        (Span { tables: &tables[..1], ..over.clone() }, "a table for each cache group"),
         (Span { position: 120, ..over.clone() }, "past the end of its pages"),
         (Span { tokens: &[], ..over.clone() }, "has no tokens"),
-        (Span { scored: &[0; 11], ..over.clone() }, "scores more tokens"),
+        (Span { readout: Readout::score(&[0; 11], 0), ..over.clone() }, "scores more tokens"),
         (Span { tokens: &many, ..over.clone() }, "at most 512"),
     ];
     for (bad, expected) in cases {

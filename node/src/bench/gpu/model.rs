@@ -6,7 +6,10 @@ use anyhow::Result;
 use covey_backend::{KvType, PAGE_TOKENS};
 use covey_formats::BlockType;
 use covey_gpu::{Gpu, KernelTime, WgpuDevice};
-use covey_model::{Executor, Experts, ForwardPass, KvStore, Limits, Pools, Span, Step, synthetic};
+use covey_model::{
+    CacheLayout, Executor, Experts, ForwardPass, KvStore, Limits, Readout, Sampling, Span, Step,
+    synthetic,
+};
 use covey_proto::MAX_STEP_ROWS;
 use serde_json::Value;
 
@@ -55,7 +58,7 @@ impl Model {
         let mut executor = Executor::new(Arc::new(Gpu::new(device)), source, limits)?;
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
         let pages = cached_tokens.div_ceil(PAGE_TOKENS);
-        let kv = executor.new_kv(KvType::F16, Pools { pages, ..Pools::default() })?;
+        let kv = executor.new_kv(KvType::F16, &CacheLayout::simple(pages as u32))?;
         let pass = ForwardPass::new(&**executor.backend());
         Ok(Self { executor, kv, pass, pages: (0..pages as u32).collect() })
     }
@@ -74,11 +77,13 @@ impl Model {
     fn run(&mut self, work: Work) -> Result<()> {
         let tokens: Vec<u32> = (0..work.tokens as u32).collect();
         let own_pages = (work.depth + work.tokens).div_ceil(PAGE_TOKENS);
-        let spans = self.pages.chunks(own_pages).take(work.sequences).map(|pages| Span {
+        let sequences = self.pages.chunks(own_pages).take(work.sequences);
+        let tables: Vec<_> = sequences.map(|pages| self.kv.layout().simple_tables(pages)).collect();
+        let spans = tables.iter().map(|tables| Span {
             position: work.depth as u32,
             tokens: &tokens,
-            pages,
-            draw: true,
+            tables,
+            readout: Readout::sample(Sampling::default()),
             ..Span::default()
         });
         let step = Step { spans: &spans.collect::<Vec<_>>(), ..Step::default() };

@@ -70,7 +70,7 @@ impl Pools {
             }
             let input = input_beside(&lowered);
             let Ok(Verdict::Plan(planned)) = decide(&input, world) else { return None };
-            let is_fair = !planned.plan.is_short() || planned.plan.kv_pages >= max_pages;
+            let is_fair = !planned.plan.is_short() || planned.plan.kv_pages() >= max_pages;
             let shortage = Shortage { devices: Vec::new(), max_pages };
             is_fair.then_some(Share { planned, input, shortage })
         };

@@ -1,6 +1,8 @@
 //! The prefix cache. The rig checks every answer, so these tests need only count the work.
 
-use super::rig::{Rig, config, request, text};
+use covey_cache::CacheLayout;
+
+use super::rig::{Rig, config, kinds, pages, request, text};
 use crate::scheduler::SchedulerConfig;
 
 fn cached(rig: &mut Rig, prompt: Vec<u32>) -> u32 {
@@ -50,7 +52,7 @@ fn equal_tokens_after_a_different_start_are_no_hit() {
 
 #[test]
 fn requests_that_arrive_together_compute_and_hold_their_common_prefix_once() {
-    let mut rig = Rig::new(SchedulerConfig { kv_pages: 80, ..config(2) });
+    let mut rig = Rig::new(SchedulerConfig { cache: pages(80), ..config(2) });
     for seed in 1..=8 {
         rig.submit(request([text(0, 1024), text(seed, 10)].concat(), 20));
     }
@@ -61,7 +63,7 @@ fn requests_that_arrive_together_compute_and_hold_their_common_prefix_once() {
 
 #[test]
 fn the_prefix_used_longest_ago_is_evicted_from_its_end() {
-    let mut rig = Rig::new(SchedulerConfig { kv_pages: 8, ..config(1) });
+    let mut rig = Rig::new(SchedulerConfig { cache: pages(8), ..config(1) });
     cached(&mut rig, text(0, 384));
     cached(&mut rig, text(1, 384));
     cached(&mut rig, text(2, 384));
@@ -79,13 +81,9 @@ fn without_the_cache_every_token_is_computed() {
 #[test]
 fn windowed_and_recurrent_layers_resume_where_an_answer_started_and_where_prompts_parted() {
     for (window, is_recurrent) in [(200, false), (0, true)] {
-        let state = crate::scheduler::state_pools(1, 200, window, is_recurrent, false);
-        let mut rig = Rig::new(crate::scheduler::SchedulerConfig {
-            parallel: 1,
-            kv_pages: 200,
-            state,
-            ..config(2)
-        });
+        let cache = CacheLayout::plan(kinds(window, is_recurrent, false), 200, 1);
+        let mut rig =
+            Rig::new(crate::scheduler::SchedulerConfig { parallel: 1, cache, ..config(2) });
         let mut cached = |prompt, tokens| rig.serve(request(prompt, tokens)).unwrap().cached_tokens;
         assert_eq!(cached(text(0, 3000), 900), 0);
         assert_eq!(cached(text(1, 2000), 10), 0);

@@ -12,7 +12,7 @@ use covey_proto::{
 };
 use covey_text::{ConstraintSpec, Grammar, GrammarVocabulary, Markup, OutputConstraint, Tokenizer};
 
-use super::rig::{Rig, config, drafts, gateway, request, text};
+use super::rig::{Rig, config, drafts, gateway, pages, request, text};
 use crate::scheduler::SchedulerConfig;
 
 const END: u32 = 256;
@@ -46,7 +46,7 @@ fn letters() -> ConstraintSpec {
 
 #[test]
 fn a_grammar_holds_through_pre_emption_and_a_new_scheduler() {
-    let mut rig = Rig::new(SchedulerConfig { context: 640, kv_pages: 5, ..config(2) });
+    let mut rig = Rig::new(SchedulerConfig { context: 640, cache: pages(5), ..config(2) });
     let _ = rig.submit(request(text(1, 100), 400));
     let id = rig.submit(constrained(&[]));
     give(&mut rig, id, letters(), &[]);

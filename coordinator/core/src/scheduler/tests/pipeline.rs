@@ -1,6 +1,6 @@
 //! The stages, and the answer that a request must get.
 //!
-//! A token's KV is a hash of the token and all KV before it, and so is the token drawn next. One
+//! A token's KV is a hash of the token and all KV before it, and so is the token sampled next. One
 //! stale, missing or misplaced entry therefore changes the rest of the answer. Every stage sees the
 //! same steps in the same order, so one set of pages stands for all of them.
 
@@ -9,12 +9,17 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
+use covey_actors::kv_wire;
+use covey_cache::{BlockTable, CacheKind, CacheLayout, PAGE_TOKENS as PAGE, Slots};
 use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
-    peer::{Sampling, Span, SpanResult, Step, StepResult, StepStats, Submit, Token, TokenMask},
+    peer::{
+        CacheOps, Sampling, Span, SpanResult, Step, StepResult, StepStats, Submit, Token, TokenMask,
+    },
 };
 
-use crate::scheduler::{PAGE, SchedulerConfig};
+use crate::scheduler::SchedulerConfig;
 
 pub const VOCABULARY: u32 = 1000;
 
@@ -26,14 +31,15 @@ pub const STEP_TIME: Duration = Duration::from_millis(8);
 pub const ROW_TIME: Duration = Duration::from_millis(1);
 pub const HOP_TIME: Duration = Duration::from_micros(100);
 
+/// A page has a KV value for each token. A slot has its state, and then the tokens in its log.
+type Block = Vec<u64>;
+
 pub struct Pipeline {
-    pages: Vec<[u64; PAGE]>,
-    /// These hold copies of what the pages do, and are checked against them.
-    window_pages: Vec<[u64; PAGE]>,
-    window: usize,
-    tail_pages: Vec<[u64; PAGE]>,
-    /// Each has its state, and the undoable tokens.
-    slots: Vec<(u64, Vec<u32>)>,
+    layout: CacheLayout,
+    /// The blocks of each cache group. Those of the other groups are checked against the full one.
+    groups: Vec<Vec<Block>>,
+    /// What the stages have exported, by content key.
+    exported: BTreeMap<Bytes, Block>,
     free_at: Vec<Duration>,
     /// How long each stage has worked.
     pub busy: Duration,
@@ -45,12 +51,11 @@ pub struct Pipeline {
 
 impl Pipeline {
     pub fn new(config: &SchedulerConfig) -> Self {
+        let groups = config.cache.groups().iter();
         Self {
-            pages: vec![[0; PAGE]; config.kv_pages as usize],
-            window_pages: vec![[0; PAGE]; config.state.window_pages as usize],
-            window: config.state.window as usize,
-            tail_pages: vec![[0; PAGE]; config.state.tail_pages as usize],
-            slots: vec![Default::default(); config.state.slots as usize],
+            layout: config.cache.clone(),
+            groups: groups.map(|group| vec![vec![0; PAGE]; group.blocks as usize]).collect(),
+            exported: BTreeMap::new(),
             free_at: vec![Duration::ZERO; config.stages],
             busy: Duration::ZERO,
             rows: 0,
@@ -59,15 +64,26 @@ impl Pipeline {
         }
     }
 
+    /// Empties every block, as if other nodes had taken all layers. Returns how many keys were exported.
+    pub fn replace_stages(&mut self, is_donor_lost: bool) -> usize {
+        self.groups.iter_mut().flatten().for_each(|block| *block = vec![0; PAGE]);
+        let exported = self.exported.len();
+        if is_donor_lost {
+            self.exported.clear();
+        }
+        exported
+    }
+
     /// A step's result, and when it reaches the scheduler.
     pub fn run(&mut self, step: &Step, now: Duration) -> (Duration, StepResult) {
         let rows: usize = step.spans.iter().map(|span| span.tokens.len()).sum();
-        assert!((1..=MAX_STEP_ROWS as usize).contains(&rows));
+        assert!(rows <= MAX_STEP_ROWS as usize && (rows > 0 || step.cache_ops.is_some()));
         assert_spans_are_independent(&step.spans);
-        for copy in &step.copies {
-            self.pages[copy.to as usize] = self.pages[copy.from as usize];
+        let import_failure = step.cache_ops.as_ref().and_then(|ops| self.run_cache_ops(ops).err());
+        let spans: Vec<_> = step.spans.iter().map(|span| self.run_span(span)).collect();
+        if !spans.is_empty() {
+            self.exported.clear();
         }
-        let spans = step.spans.iter().map(|span| self.run_span(span)).collect();
 
         let work = (STEP_TIME + ROW_TIME * rows as u32) / self.free_at.len() as u32;
         let mut arrival = now;
@@ -78,106 +94,136 @@ impl Pipeline {
         self.busy += work;
         self.rows += rows;
         let [held_us, work_us, longest_us] =
-            [arrival - now, work * self.free_at.len() as u32, work].map(|it| it.as_micros() as u64);
+            [arrival - now, work * self.free_at.len() as u32, work]
+                .map(|time| time.as_micros() as u64);
         let stats = Some(StepStats { held_us, work_us, longest_us, ..Default::default() });
-        (arrival, StepResult { epoch: step.epoch, id: step.id, spans, stats, failure: None })
+        let Step { epoch, id, .. } = *step;
+        (arrival, StepResult { epoch, id, spans, stats, failure: None, import_failure })
+    }
+
+    fn run_cache_ops(&mut self, ops: &CacheOps) -> Result<(), Failure> {
+        for export in &ops.exports {
+            let block = self.groups[export.group as usize][export.block as usize].clone();
+            self.exported.insert(export.key.clone(), block);
+        }
+        for import in &ops.imports {
+            let block = self.exported.get(&import.key);
+            let block = block.ok_or(Failure::new(FailureKind::Unavailable, "the donor is lost"))?;
+            self.groups[import.group as usize][import.block as usize].clone_from(block);
+        }
+        for copy in &ops.copies {
+            let group = &mut self.groups[copy.group as usize];
+            group[copy.to as usize] = group[copy.from as usize].clone();
+        }
+        Ok(())
     }
 
     fn run_span(&mut self, span: &Span) -> SpanResult {
         let start = span.position as usize;
-        assert!(!span.tokens.is_empty() && span.scored.len() <= span.tokens.len());
         let end = start + span.tokens.len();
-        assert!(span.pages.len() >= end.div_ceil(PAGE));
-        assert_eq!(span.sampling.is_some(), span.draw || !span.scored.is_empty());
-
-        let page = |position: usize| span.pages[position / PAGE] as usize;
-        let mut state = (0..start).fold(0, |state, at| mix(state, self.pages[page(at)][at % PAGE]));
-        self.run_slot(span, state);
-        let listed =
-            |pages: &[u32], at: usize| pages[at / PAGE + pages.len() - end.div_ceil(PAGE)] as usize;
-        let tail = |at| {
-            if at < PAGE { span.first_tail_page as usize } else { listed(&span.tail_pages, at) }
-        };
-        let kv = |at: usize| self.pages[page(at)][at % PAGE];
-        for at in (start + 1).saturating_sub(self.window)..start {
-            assert_eq!(self.window_pages[listed(&span.window_pages, at)][at % PAGE], kv(at));
+        assert!(!span.tokens.is_empty() && span.scored().len() <= span.tokens.len());
+        let tables: Vec<_> = span.tables.iter().map(kv_wire::table).collect();
+        self.layout.check_tables(&tables, span.position, span.tokens.len()).unwrap();
+        // Each group of pages, with the page of each tile.
+        let mut paged = Vec::new();
+        for (group, table) in tables.iter().enumerate() {
+            if let BlockTable::Pages(table) = table {
+                paged.push((group, table.by_tile().map(|page| page as usize).collect::<Vec<_>>()));
+            }
         }
-        let is_exact = |at: &usize| {
-            !self.tail_pages.is_empty() && (*at < PAGE || at / PAGE + 1 >= start / PAGE)
-        };
-        (0..start)
-            .filter(is_exact)
-            .for_each(|at| assert_eq!(self.tail_pages[tail(at)][at % PAGE], kv(at)));
+        let full = &paged[0].1;
+
+        let kv = |at: usize| self.groups[0][full[at / PAGE]][at % PAGE];
+        let mut state = (0..start).fold(0, |state, at| mix(state, kv(at)));
+        for (group, pages) in &paged[1..] {
+            let is_read = |&at: &usize| match self.layout.groups()[*group].kind {
+                CacheKind::Window { tokens } => at + tokens as usize > start,
+                _ => at < PAGE || at / PAGE + 1 >= start / PAGE,
+            };
+            for at in (0..start).filter(is_read) {
+                assert_eq!(self.groups[*group][pages[at / PAGE]][at % PAGE], kv(at));
+            }
+        }
+        for (group, table) in tables.iter().enumerate() {
+            if let BlockTable::Slots(slots) = table {
+                run_slot(&mut self.groups[group], *slots, span, state);
+            }
+        }
 
         let mut result = SpanResult::default();
-        let mut counts: BTreeMap<_, _> =
-            span.counts.iter().map(|it| (it.token, it.in_output)).collect();
+        let counts = span.sample().into_iter().flat_map(|sample| &sample.counts);
+        let mut counts: BTreeMap<u32, u32> =
+            counts.map(|count| (count.token, count.in_output)).collect();
         for (at, (row, &token)) in (start..).zip(span.tokens.iter().enumerate()) {
             let kv = attend(&mut state, token);
             let kv = if self.overflowing == Some(token) { NOT_FINITE } else { kv };
-            self.pages[page(at)][at % PAGE] = kv;
-            if self.window > 0 {
-                self.window_pages[listed(&span.window_pages, at)][at % PAGE] = kv;
+            for (group, pages) in &paged {
+                self.groups[*group][pages[at / PAGE]][at % PAGE] = kv;
             }
-            if !self.tail_pages.is_empty() {
-                self.tail_pages[tail(at)][at % PAGE] = kv;
-            }
-            self.pages_written.insert(page(at) as u32);
-            if span.tokens.len() - row <= span.pooled as usize {
+            self.pages_written.insert(full[at / PAGE] as u32);
+            if span.tokens.len() - row <= span.pooled_rows() {
                 result.pooled.resize(2, 0);
                 result.pooled = vec![result.pooled[0] + (state >> 44) as i64, result.pooled[1] + 1];
             }
-            result.scored.extend(span.scored.get(row).map(|&next| score(state, next)));
-            let is_drawing =
-                span.draw && end - at <= span.checked as usize + 1 && result.drawn.is_none();
-            let Some(sampling) = span.sampling.as_ref().filter(|_| is_drawing) else { continue };
-            let mut drawn =
-                draw(state, sampling, counts.iter().map(|(&token, &count)| (token, count)));
-            if let Some(token_mask) = span.token_mask.as_ref().filter(|_| result.agreed.is_empty())
+            result.scored.extend(span.scored().get(row).map(|&next| score(state, next)));
+            let Some(request) = span.sample() else { continue };
+            if end - at > span.num_drafts() + 1 || result.sampled.is_some() {
+                continue;
+            }
+            let sampling = span.token_readout().unwrap().sampling.as_ref().unwrap();
+            let mut sampled =
+                sample(state, sampling, counts.iter().map(|(&token, &count)| (token, count)));
+            if let Some(token_mask) = &request.token_mask
+                && result.accepted.is_empty()
             {
-                drawn.id = steered(drawn.id, token_mask);
+                sampled.id = masked(sampled.id, token_mask);
             }
             if !counts.is_empty() {
-                *counts.entry(drawn.id).or_default() += 1;
+                *counts.entry(sampled.id).or_default() += 1;
             }
-            match span.tokens.get(row + 1) == Some(&drawn.id) {
-                true => result.agreed.push(drawn),
-                false => result.drawn = Some(drawn),
+            if span.tokens.get(row + 1) == Some(&sampled.id) {
+                result.accepted.push(sampled);
+            } else {
+                result.sampled = Some(sampled);
             }
         }
-        if span.draw && (0..end).any(|at| self.pages[page(at)][at % PAGE] == NOT_FINITE) {
+        let has_overflowed = |at: usize| self.groups[0][full[at / PAGE]][at % PAGE] == NOT_FINITE;
+        if span.sample().is_some() && (0..end).any(has_overflowed) {
             let failure = Some(Failure::new(FailureKind::Internal, "it overflowed"));
             return SpanResult { failure, ..SpanResult::default() };
         }
         result
     }
+}
 
-    /// The slot and the tokens that it replays must come to the `state` that the pages give.
-    fn run_slot(&mut self, span: &Span, state: u64) {
-        let Some(from) = self.slots.get(span.from_slot as usize) else { return };
-        let (own, mut tokens) = if span.position == 0 { Default::default() } else { from.clone() };
-        let after = |tokens: &[u32]| {
-            tokens.iter().fold(own, |mut state, &token| {
-                attend(&mut state, token);
-                state
-            })
-        };
-        tokens.truncate(span.replayed as usize);
-        assert!(tokens.len() == span.replayed as usize && span.undoable <= 16);
-        assert_eq!(after(&tokens), state);
-        tokens.extend(&span.tokens);
-        let undoable = tokens.split_off(tokens.len() - span.undoable as usize);
-        self.slots[span.to_slot as usize] = (after(&tokens), undoable);
-    }
+/// The slot and the tokens that it replays must come to the `state` that the pages give.
+fn run_slot(group: &mut [Block], slots: Slots, span: &Span, state: u64) {
+    let from = if span.position == 0 { vec![0] } else { group[slots.from as usize].clone() };
+    let after = |tokens: &[u64]| {
+        tokens.iter().fold(from[0], |mut state, &token| {
+            attend(&mut state, token as u32);
+            state
+        })
+    };
+    let mut tokens = from[1..][..slots.replayed as usize].to_vec();
+    assert_eq!(after(&tokens), state);
+    tokens.extend(span.tokens.iter().map(|&token| u64::from(token)));
+    let (absorbed, log) = tokens.split_at(tokens.len() - slots.undoable as usize);
+    group[slots.to as usize] = [&[after(absorbed)], log].concat();
 }
 
 /// A stage runs a step's spans as one batch, so none may touch a page that another writes.
 fn assert_spans_are_independent(spans: &[Span]) {
     let mut uses = BTreeMap::<u32, usize>::new();
-    spans.iter().flat_map(|span| &span.pages).for_each(|&page| *uses.entry(page).or_default() += 1);
     for span in spans {
-        let written = &span.pages[span.position as usize / PAGE..];
-        assert!(written.iter().all(|page| uses[page] == 1), "two spans share a written page");
+        for &page in kv_wire::table(&span.tables[0]).written(0) {
+            *uses.entry(page).or_default() += 1;
+        }
+    }
+    for span in spans {
+        let table = kv_wire::table(&span.tables[0]);
+        let is_alone = table.written(span.position).iter().all(|page| uses[page] == 1);
+        assert!(is_alone, "two spans share a written page");
     }
 }
 
@@ -197,7 +243,7 @@ pub fn answer(submit: &Submit, context: u32) -> Vec<(u32, Token)> {
     for position in start..context.min(start.saturating_add(submit.max_tokens)) {
         let id = submit.output.get((position - start) as usize).copied().unwrap_or_else(|| {
             let seen = counts.iter().filter(|_| sampling.presence_penalty != 0.0);
-            let token = draw(state, &sampling, seen.map(|(&token, &count)| (token, count)));
+            let token = sample(state, &sampling, seen.map(|(&token, &count)| (token, count)));
             answer.push((position, token.clone()));
             token.id
         });
@@ -210,8 +256,8 @@ pub fn answer(submit: &Submit, context: u32) -> Vec<(u32, Token)> {
     answer
 }
 
-/// The allowed token that stands for a free draw: that one itself, if it is allowed.
-fn steered(id: u32, token_mask: &TokenMask) -> u32 {
+/// The allowed token that stands for an unmasked sample: that one itself, if it is allowed.
+fn masked(id: u32, token_mask: &TokenMask) -> u32 {
     let bits = &token_mask.allowed_bits;
     let set = (0..8 * bits.len() as u32).filter(|id| bits[*id as usize / 8] >> (id % 8) & 1 == 1);
     let allowed: Vec<_> = set.chain(token_mask.allowed.iter().copied()).collect();
@@ -231,7 +277,7 @@ fn score(state: u64, id: u32) -> Token {
     Token { id, logprob: -((mix(state, id.into()) >> 44) as f32), top: Vec::new() }
 }
 
-fn draw(state: u64, sampling: &Sampling, counts: impl Iterator<Item = (u32, u32)>) -> Token {
+fn sample(state: u64, sampling: &Sampling, counts: impl Iterator<Item = (u32, u32)>) -> Token {
     let penalised = counts.fold(state, |sum, (id, count)| mix(mix(sum, id.into()), count.into()));
     score(state, (mix(penalised, sampling.seed) % u64::from(VOCABULARY)) as u32)
 }

@@ -5,12 +5,12 @@ use covey_proto::{
     peer::{Submit, finished::Reason},
 };
 
-use super::rig::{Rig, config, drafts, request, text};
+use super::rig::{Rig, config, drafts, pages, request, text};
 use crate::scheduler::SchedulerConfig;
 
 /// A context of 4,096 tokens over a pool of 256.
 fn short_rig() -> Rig {
-    Rig::new(SchedulerConfig { kv_pages: 2, ..config(2) })
+    Rig::new(SchedulerConfig { cache: pages(2), ..config(2) })
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn a_sequence_that_outgrows_a_short_pool_fails_and_never_finishes_early() {
 #[test]
 fn requests_that_come_late_after_a_failover_run_before_those_that_arrived_after_them() {
     let by_places = SchedulerConfig { parallel: 2, ..config(2) };
-    let by_pages = SchedulerConfig { kv_pages: 2, ..config(2) };
+    let by_pages = SchedulerConfig { cache: pages(2), ..config(2) };
     for config in [by_places, by_pages] {
         let mut rig = Rig::new(config);
         let later = [0, 1, 2, 3].map(|seed| rig.submit(request(text(seed, 20), 50)));

@@ -7,7 +7,7 @@ use covey_proto::{
 
 use super::{
     pipeline::{HOP_TIME, ROW_TIME, STEP_TIME, VOCABULARY},
-    rig::{Rig, config, gateway, request, text},
+    rig::{Rig, config, gateway, pages, request, text},
 };
 use crate::scheduler::{SchedulerConfig, admission::MAX_QUEUED_REQUESTS};
 
@@ -51,7 +51,7 @@ fn a_prompt_is_scored_in_full_even_when_it_is_cached() {
 #[test]
 fn when_pages_run_out_the_youngest_recomputes_and_no_answer_changes() {
     for prefix_cache in [false, true] {
-        let mut rig = Rig::new(SchedulerConfig { kv_pages: 6, prefix_cache, ..config(2) });
+        let mut rig = Rig::new(SchedulerConfig { cache: pages(6), prefix_cache, ..config(2) });
         let ids = [0, 1, 2].map(|seed| rig.submit(request(text(seed, 100), 500)));
         rig.run();
         assert!(rig.pre_empted && rig.pipeline.rows > 3 * 599);
@@ -61,7 +61,7 @@ fn when_pages_run_out_the_youngest_recomputes_and_no_answer_changes() {
 
 #[test]
 fn a_cancel_frees_the_pages_at_once_and_lets_the_next_request_start() {
-    let mut rig = Rig::new(SchedulerConfig { kv_pages: 8, ..config(2) });
+    let mut rig = Rig::new(SchedulerConfig { cache: pages(8), ..config(2) });
     let [first, second, third] = [0, 1, 2].map(|seed| rig.submit(request(text(seed, 800), 100)));
     rig.step();
     rig.cancel(second);

@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use covey_cache::{CacheKind, CacheLayout};
 use covey_proto::{
     Body, Epoch, Failure, NodeId,
     peer::{
@@ -55,14 +56,27 @@ pub fn config(stages: usize) -> SchedulerConfig {
         epoch: Epoch { term: 1, coordinator: Some(gateway()), counter: 1 },
         stages,
         context: 4096,
-        kv_pages: 64,
-        state: Default::default(),
+        cache: pages(64),
         parallel: 16,
         vocabulary_size: VOCABULARY,
         prefix_cache: true,
         drafts: DraftConfig { depth: Some(0), ..DraftConfig::default() },
         settings_digest: Default::default(),
+        key_root: Default::default(),
     }
+}
+
+/// The layout of a model whose layers all see the whole sequence.
+pub fn pages(count: u32) -> CacheLayout {
+    CacheLayout::plan([], count, 1)
+}
+
+/// The kinds of state that a model has beside full pages. A `window` of 0 is none.
+pub fn kinds(window: u32, is_recurrent: bool, is_packed: bool) -> Vec<CacheKind> {
+    let window = (window > 0).then_some(CacheKind::Window { tokens: window });
+    let slot = is_recurrent.then_some(CacheKind::Slot);
+    let tail = is_packed.then_some(CacheKind::ExactTail);
+    [window, slot, tail].into_iter().flatten().collect()
 }
 
 /// With a draft model that takes no time.
@@ -192,10 +206,11 @@ impl Rig {
             assert_eq!(to, gateway());
             self.clients[generated.request as usize].hear(generated.event.unwrap(), self.now);
         }
-        let scheduler = &self.scheduler;
-        scheduler.pool.assert_conserved(scheduler.running.values().map(|it| &it.table));
-        assert!(scheduler.running.len() <= scheduler.config.parallel as usize);
-        self.pre_empted |= scheduler.waiting.values().any(|sequence| sequence.last_step > 0);
+        let queues = &self.scheduler.queues;
+        let running: Vec<_> = queues.running.values().map(|sequence| &sequence.kv).collect();
+        queues.cache.assert_conserved(&running);
+        assert!(running.len() <= self.scheduler.config.parallel as usize);
+        self.pre_empted |= queues.waiting.values().any(|sequence| sequence.last_step > 0);
     }
 }
 
