@@ -1,14 +1,14 @@
-//! The control plane: multicast discovery, and gossip among proven peers.
+//! The control plane: mDNS discovery, and gossip among authenticated peers.
 //!
-//! Discovery grants nothing. A sighting only gives the mesh an address to dial, and a node is let
-//! onto the swarm only while the mesh has a link to it.
+//! Discovery grants no trust. An mDNS result only gives the mesh an address to dial, and a node is
+//! allowed onto the libp2p swarm only while the mesh has a link to it.
 //!
-//! - `swarm`: libp2p's settings, and its names for nodes and addresses.
+//! - `swarm`: libp2p's settings, and conversions of its peer ids and addresses.
 
 pub(crate) mod swarm;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     io,
     net::SocketAddr,
     pin::Pin,
@@ -30,38 +30,36 @@ use tokio::sync::{broadcast, watch};
 
 use crate::{
     mesh::{
-        Path, endpoint,
-        routes::{Latest, follow},
+        MdnsPeers, Path, endpoint,
+        router::{Latest, forward_changes},
     },
     trust::Identity,
 };
 use swarm::{Behaviour, BehaviourEvent};
 
-/// Sightings beyond this many are ignored until some expire.
-pub(crate) const MAX_SIGHTINGS: usize = 512;
+/// Further mDNS results are ignored until some of these expire.
+pub(crate) const MAX_MDNS_PEERS: usize = 512;
 
-/// The far end lets a node in a moment after their link is up, so a first dial can be too early.
-const FIRST_REDIAL: Duration = Duration::from_millis(20);
-const LAST_REDIAL: Duration = Duration::from_secs(1);
+/// The peer allows this node onto its swarm a moment after their link is up, so a first dial can be
+/// too early. The delay before another grows from the first of these to the second.
+const MIN_REDIAL_DELAY: Duration = Duration::from_millis(20);
+const MAX_REDIAL_DELAY: Duration = Duration::from_secs(1);
 
-/// A linked peer that is off the swarm for this long is reported.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A linked peer that is missing from the swarm for this long is reported in the log.
+const REPORT_AFTER: Duration = Duration::from_secs(5);
 
 /// How many of the swarm's events are handled before the mailbox gets a turn.
 const EVENTS_PER_TURN: usize = 64;
 
-/// Gossip, and the node that signed it. It may have come by way of other members.
+/// A gossip message and the node that signed it. Other members may have forwarded it.
 #[derive(Clone, Debug, Message)]
 #[rtype(result = "()")]
-pub struct Heard {
+pub struct ReceivedGossip {
     /// The author, which is never this node.
     pub from: NodeId,
-    /// What it said.
+    /// The message.
     pub gossip: Gossip,
 }
-
-/// The nodes that multicast shows, each with the address of its data port.
-pub(crate) type Sightings = BTreeSet<(NodeId, SocketAddr)>;
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -72,24 +70,24 @@ pub(crate) struct DiscoveryConfig {
     pub identity: Identity,
     pub mdns: bool,
     pub paths: watch::Receiver<BTreeMap<NodeId, Path>>,
-    pub sightings: watch::Sender<Sightings>,
-    pub heard: broadcast::Sender<Heard>,
+    pub mdns_peers: watch::Sender<MdnsPeers>,
+    pub received: broadcast::Sender<ReceivedGossip>,
 }
 
 pub(crate) struct Discovery {
     swarm: Swarm<Behaviour>,
     peers: BTreeMap<PeerId, Peer>,
-    is_check_set: bool,
+    is_redial_scheduled: bool,
     has_warned_of_size: bool,
-    sightings: watch::Sender<Sightings>,
-    heard: broadcast::Sender<Heard>,
+    mdns_peers: watch::Sender<MdnsPeers>,
+    received: broadcast::Sender<ReceivedGossip>,
 }
 
 /// A node that the mesh has a link to.
 struct Peer {
     node: NodeId,
     path: Path,
-    /// When it was last seen on the swarm, or else linked.
+    /// When the peer was last seen on the swarm, or else when its link came up.
     present_at: Instant,
     has_been_reported: bool,
 }
@@ -100,50 +98,51 @@ impl Discovery {
         let discovery = Self {
             swarm: swarm::open(&config.identity, listen, config.mdns)?,
             peers: BTreeMap::new(),
-            is_check_set: false,
+            is_redial_scheduled: false,
             has_warned_of_size: false,
-            sightings: config.sightings,
-            heard: config.heard,
+            mdns_peers: config.mdns_peers,
+            received: config.received,
         };
         let address = discovery.start();
-        follow(config.paths, address.clone().recipient());
+        forward_changes(config.paths, address.clone().recipient());
         Ok(address)
     }
 
-    /// Dials the linked peers that are off the swarm, and looks again soon if there are any. Only
-    /// the link's dialler does so: the network is known to let it through.
-    fn check(&mut self, ctx: &mut Context<Self>) {
-        let mut pause = None;
+    /// Dials the linked peers that are missing from the swarm, and checks again soon if there are
+    /// any. Only the node that dialled the link does so, because firewalls are known to allow that
+    /// direction.
+    fn redial(&mut self, ctx: &mut Context<Self>) {
+        let mut delay = None;
         for (&id, peer) in &mut self.peers {
             let Some(control) = endpoint::control_address(peer.path.address) else { continue };
             if self.swarm.is_connected(&id) {
                 continue;
             }
             let absent = peer.present_at.elapsed();
-            pause = Some(absent.clamp(FIRST_REDIAL, pause.unwrap_or(LAST_REDIAL)));
+            delay = Some(absent.clamp(MIN_REDIAL_DELAY, delay.unwrap_or(MAX_REDIAL_DELAY)));
             if peer.path.dialled {
                 let dial = DialOpts::peer_id(id).addresses(vec![swarm::multiaddr(control)]);
                 // This fails while an earlier dial is under way.
                 self.swarm.dial(dial.build()).ok();
             }
-            if absent >= PATIENCE && !std::mem::replace(&mut peer.has_been_reported, true) {
+            if absent >= REPORT_AFTER && !std::mem::replace(&mut peer.has_been_reported, true) {
                 tracing::warn!(
-                    "node {} is linked, but cannot join until its control plane at {control} \
+                    "node {} is connected, but cannot join until its control plane at {control} \
                      connects; on both nodes, let UDP in on the port above --listen too",
                     peer.node
                 );
             }
         }
-        if let Some(pause) = pause {
-            self.check_after(pause, ctx);
+        if let Some(delay) = delay {
+            self.schedule_redial(delay, ctx);
         }
     }
 
-    fn check_after(&mut self, pause: Duration, ctx: &mut Context<Self>) {
-        if !std::mem::replace(&mut self.is_check_set, true) {
-            ctx.run_later(pause, |discovery, ctx| {
-                discovery.is_check_set = false;
-                discovery.check(ctx);
+    fn schedule_redial(&mut self, delay: Duration, ctx: &mut Context<Self>) {
+        if !std::mem::replace(&mut self.is_redial_scheduled, true) {
+            ctx.run_later(delay, |discovery, ctx| {
+                discovery.is_redial_scheduled = false;
+                discovery.redial(ctx);
             });
         }
     }
@@ -153,36 +152,36 @@ impl Discovery {
             SwarmEvent::Behaviour(BehaviourEvent::Gossip(gossipsub::Event::Message {
                 message,
                 ..
-            })) => self.hear(message),
-            SwarmEvent::Behaviour(BehaviourEvent::Mdns(event)) => self.sight(event),
+            })) => self.handle_gossip(message),
+            SwarmEvent::Behaviour(BehaviourEvent::Mdns(event)) => self.handle_mdns(event),
             SwarmEvent::ConnectionClosed { peer_id, .. } => {
                 if let Some(peer) = self.peers.get_mut(&peer_id) {
                     peer.present_at = Instant::now();
-                    self.check_after(FIRST_REDIAL, ctx);
+                    self.schedule_redial(MIN_REDIAL_DELAY, ctx);
                 }
             }
             _ => {}
         }
     }
 
-    fn hear(&self, message: gossipsub::Message) {
+    fn handle_gossip(&self, message: gossipsub::Message) {
         let Some(from) = message.source.and_then(swarm::node_id) else { return };
         match Gossip::decode(bytes::Bytes::from(message.data)) {
             // An error means that nobody has subscribed.
-            Ok(gossip) => drop(self.heard.send(Heard { from, gossip })),
+            Ok(gossip) => drop(self.received.send(ReceivedGossip { from, gossip })),
             Err(error) => tracing::warn!("gossip from node {from} is malformed: {error}"),
         }
     }
 
-    fn sight(&self, event: mdns::Event) {
-        self.sightings.send_modify(|sightings| match event {
+    fn handle_mdns(&self, event: mdns::Event) {
+        self.mdns_peers.send_modify(|mdns_peers| match event {
             mdns::Event::Discovered(found) => {
-                let room = MAX_SIGHTINGS.saturating_sub(sightings.len());
-                sightings.extend(found.into_iter().filter_map(swarm::locate).take(room));
+                let room = MAX_MDNS_PEERS.saturating_sub(mdns_peers.len());
+                mdns_peers.extend(found.into_iter().filter_map(swarm::locate).take(room));
             }
             mdns::Event::Expired(gone) => {
-                for sighting in gone.into_iter().filter_map(swarm::locate) {
-                    sightings.remove(&sighting);
+                for peer in gone.into_iter().filter_map(swarm::locate) {
+                    mdns_peers.remove(&peer);
                 }
             }
         });
@@ -197,7 +196,7 @@ impl Actor for Discovery {
     }
 }
 
-/// Polls the swarm where it lies, so that handlers can use it too.
+/// Polls the swarm inside the actor, so that handlers can use the swarm too.
 struct DriveSwarm;
 
 impl ActorFuture<Discovery> for DriveSwarm {
@@ -240,7 +239,7 @@ impl Handler<Latest<BTreeMap<NodeId, Path>>> for Discovery {
             let peer = Peer { node, path, present_at: Instant::now(), has_been_reported: false };
             self.peers.entry(id).or_insert(peer);
         }
-        self.check(ctx);
+        self.redial(ctx);
     }
 }
 

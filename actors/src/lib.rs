@@ -2,8 +2,8 @@
 //!
 //! - `trust`: a node's key, the cluster secret and invites.
 //! - `network`: starts the next three together.
-//! - `mesh`: the data plane, and delivery to this node's actors.
-//! - `discovery`: the control plane: multicast and gossip.
+//! - `mesh`: the data plane over QUIC, and delivery to this node's actors.
+//! - `discovery`: the control plane over libp2p: mDNS and gossip.
 //! - `prober`: each link's round trip and bandwidth.
 //! - `weights`: the weight store: files, the hub, conversions and headers.
 //! - `stage`: the stage worker: profiles, loads and steps.
@@ -11,12 +11,45 @@
 //! - `kv`: the KV-cache owner.
 //! - `budget`: the memory that stages and KV pools share, and requests may borrow.
 //! - [`traces`]: carries a request's trace from node to node.
-//! - [`checkup`]: what a machine can find out about the network without joining it.
+//! - [`diagnostics`]: what a machine can find out about the network without joining it.
+//!
+//! A node starts its [`Network`] first, and gives that network's [`Mesh`] to each other actor. An
+//! actor registers for a destination, and then gets the messages that any node sends to it:
+//!
+//! ```
+//! use actix::{Actor, Context, Handler, System};
+//! use covey_actors::{Envelope, Identity, Network, Secret};
+//! use covey_proto::{Body, Destination, peer::Ping};
+//!
+//! struct StopOnPing;
+//!
+//! impl Actor for StopOnPing {
+//!     type Context = Context<Self>;
+//! }
+//!
+//! impl Handler<Envelope> for StopOnPing {
+//!     type Result = ();
+//!
+//!     fn handle(&mut self, envelope: Envelope, _: &mut Context<Self>) {
+//!         assert!(matches!(envelope.body, Body::Ping(_)));
+//!         System::current().stop();
+//!     }
+//! }
+//!
+//! let system = System::new();
+//! // `Network::start` would open ports and look for peers. This one is a cluster of one node.
+//! let network = Network::alone(Identity::generate().id(), Secret::generate());
+//! let mesh = network.mesh();
+//! system.block_on(async { mesh.register(Destination::Prober, StopOnPing.start().recipient()) });
+//! mesh.send(mesh.id(), Ping::default())?;
+//! system.run()?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
 mod budget;
-pub mod checkup;
+pub mod diagnostics;
 mod discovery;
 mod experts;
 mod kv;
@@ -31,7 +64,7 @@ mod trust;
 mod weights;
 
 pub use budget::{Budget, Loan};
-pub use discovery::Heard;
+pub use discovery::ReceivedGossip;
 pub use experts::{Histories, Tier, Tiers};
 pub use kv::wire as kv_wire;
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
@@ -42,6 +75,7 @@ pub use stage::{
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{
-    Described, Digest, HubConfig, Removal, SourceResolver, WatchedFile, WeightStore, WeightsConfig,
-    WeightsError, conversion_type, default_name, digest, is_gguf, is_named, parse_source,
+    Described, Digest, HubConfig, HubReadSizes, PieceSize, Removal, SourceResolver, WatchedFile,
+    WeightStore, WeightsConfig, WeightsError, conversion_type, default_name, digest, is_gguf,
+    is_named, parse_source,
 };

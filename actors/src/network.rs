@@ -23,32 +23,32 @@ use covey_proto::{
 use tokio::sync::{broadcast, oneshot, watch};
 
 use crate::{
-    discovery::{Discovery, DiscoveryConfig, Heard, Publish, Sightings},
+    discovery::{Discovery, DiscoveryConfig, Publish, ReceivedGossip},
     mesh::{
-        Mesh, Refusal, endpoint,
-        remembered::Remembered,
-        routes::hand_over,
-        switchboard::{Close, Switchboard, SwitchboardConfig},
+        MdnsPeers, Mesh, Refusal, endpoint,
+        manager::{Close, ConnectionManager, ManagerConfig},
+        peer_store::PeerStore,
+        router::send_with_backpressure,
     },
     prober::Prober,
     trust::{Identity, Secret},
 };
 pub use error::NetworkError;
 
-/// How often port 0 is drawn again because the port above it was taken.
-const PORT_DRAWS: usize = 32;
+/// With port 0, how often a new data port is picked because the port above it was taken.
+const PORT_ATTEMPTS: usize = 32;
 
-/// How much gossip waits for a slow subscriber. Beyond this, it misses the oldest.
-const HEARD_BACKLOG: usize = 1024;
+/// How many gossip messages wait for a slow subscriber. Beyond this, it misses the oldest.
+const GOSSIP_BACKLOG: usize = 1024;
 
-/// How a node meets its cluster.
+/// How a node finds and joins its cluster.
 #[derive(Clone, Debug)]
 pub struct NetworkConfig {
     /// This node's key.
     pub identity: Identity,
-    /// What nodes of another version are told.
+    /// The node's name, which nodes of another version show in their status.
     pub name: String,
-    /// What a peer must prove.
+    /// The cluster secret, which every peer must prove.
     pub secret: Secret,
     /// The data plane's UDP address. The control plane takes the next port up. Port 0 picks a pair.
     pub listen: SocketAddr,
@@ -60,13 +60,13 @@ pub struct NetworkConfig {
     pub data_dir: PathBuf,
 }
 
-/// A node's place on the network. Dropping the last clone stops it without a word to its peers.
+/// A handle to a node's networking. Dropping the last clone stops it without notifying its peers.
 #[derive(Clone)]
 pub struct Network {
     mesh: Mesh,
     link_reports: watch::Sender<Vec<LinkReport>>,
     refused: watch::Sender<BTreeMap<NodeId, Refusal>>,
-    is_copy: watch::Sender<bool>,
+    is_duplicate: watch::Sender<bool>,
     secret: watch::Sender<Secret>,
     secret_failure: watch::Sender<Option<String>>,
     online: Option<Arc<Online>>,
@@ -74,58 +74,66 @@ pub struct Network {
 
 struct Online {
     listen: SocketAddr,
-    switchboard: Addr<Switchboard>,
+    manager: Addr<ConnectionManager>,
     discovery: Addr<Discovery>,
-    heard: broadcast::Sender<Heard>,
-    threads: [Thread; 2],
+    received: broadcast::Sender<ReceivedGossip>,
+    mesh_thread: Thread,
+    discovery_thread: Thread,
 }
 
 impl Network {
     /// Opens both ports and starts to look for peers. Call it inside a running actix system.
     pub async fn start(config: NetworkConfig) -> Result<Self, NetworkError> {
-        let given = config.peers.iter().map(|peer| check_peer(peer)).collect::<Result<_, _>>()?;
-        let remembered = Remembered::load(&config.data_dir, &config.secret)?;
+        let configured =
+            config.peers.iter().map(|peer| check_peer(peer)).collect::<Result<_, _>>()?;
+        let peer_store = PeerStore::load(&config.data_dir, &config.secret)?;
         let mut network = Self::alone(config.identity.id(), config.secret);
         let data = Thread::start("covey-mesh")?;
         let control = Thread::start("covey-discovery")?;
 
-        let (sightings, sighted) = watch::channel(Sightings::new());
-        let heard = broadcast::Sender::new(HEARD_BACKLOG);
+        let (mdns_peers, discovered) = watch::channel(MdnsPeers::new());
+        let received = broadcast::Sender::new(GOSSIP_BACKLOG);
         let discovery = DiscoveryConfig {
             identity: config.identity.clone(),
             mdns: config.mdns && !config.listen.ip().to_canonical().is_loopback(),
             paths: network.mesh.paths(),
-            sightings,
-            heard: heard.clone(),
+            mdns_peers,
+            received: received.clone(),
         };
         let (socket, listen, discovery) = open_ports(config.listen, discovery, &control).await?;
 
-        let switchboard = SwitchboardConfig {
+        let manager = ManagerConfig {
             identity: config.identity,
             name: config.name,
             secret: network.secret.clone(),
             secret_failure: network.secret_failure.clone(),
             data_dir: config.data_dir,
             socket,
-            given,
-            remembered,
-            sighted,
+            configured,
+            peer_store,
+            discovered,
             refused: network.refused.clone(),
-            is_copy: network.is_copy.clone(),
+            is_duplicate: network.is_duplicate.clone(),
         };
         let mesh = network.mesh.clone();
         let reports = network.link_reports.clone();
         let start = move || {
             Prober::new(mesh.clone(), reports).start();
-            Switchboard::launch(switchboard, mesh)
+            ConnectionManager::launch(manager, mesh)
         };
-        let switchboard = data.run(start).await?.map_err(NetworkError::Start)?;
-        let threads = [data, control];
-        network.online = Some(Arc::new(Online { listen, switchboard, discovery, heard, threads }));
+        let manager = data.run(start).await?.map_err(NetworkError::Start)?;
+        network.online = Some(Arc::new(Online {
+            listen,
+            manager,
+            discovery,
+            received,
+            mesh_thread: data,
+            discovery_thread: control,
+        }));
         Ok(network)
     }
 
-    /// The network of a one-node cluster: it opens no port and starts no thread.
+    /// Creates the network of a one-node cluster, which opens no port and starts no thread.
     pub fn alone(id: NodeId, secret: Secret) -> Self {
         Self {
             secret: watch::Sender::new(secret),
@@ -133,7 +141,7 @@ impl Network {
             mesh: Mesh::new(id),
             link_reports: watch::Sender::default(),
             refused: watch::Sender::default(),
-            is_copy: watch::Sender::default(),
+            is_duplicate: watch::Sender::default(),
             online: None,
         }
     }
@@ -148,7 +156,7 @@ impl Network {
         self.online.as_ref().map_or_else(Vec::new, |online| endpoint::addresses(online.listen))
     }
 
-    /// Tells every linked peer. Gossip can be lost, so whatever matters must be said again.
+    /// Gossips to every linked peer. Gossip can be lost, so whatever matters must be repeated.
     pub fn publish(&self, gossip: Gossip) {
         if let Some(online) = &self.online
             && let Err(error) = online.discovery.try_send(Publish(gossip))
@@ -158,14 +166,13 @@ impl Network {
     }
 
     /// Gives `subscriber` what other members publish from now on, not always in order.
-    pub fn subscribe(&self, subscriber: Recipient<Heard>) {
+    pub fn subscribe(&self, subscriber: Recipient<ReceivedGossip>) {
         let Some(online) = &self.online else { return };
-        let mut heard = online.heard.subscribe();
-        let [_, control] = &online.threads;
-        control.handle.spawn(async move {
+        let mut received = online.received.subscribe();
+        online.discovery_thread.handle.spawn(async move {
             while subscriber.connected() {
-                match heard.recv().await {
-                    Ok(message) => hand_over(&subscriber, message).await,
+                match received.recv().await {
+                    Ok(message) => send_with_backpressure(&subscriber, message).await,
                     Err(broadcast::error::RecvError::Lagged(_)) => {}
                     Err(broadcast::error::RecvError::Closed) => break,
                 }
@@ -178,15 +185,16 @@ impl Network {
         self.link_reports.subscribe()
     }
 
-    /// The nodes that were met and could not be linked, and why. Each is also logged, once.
+    /// The nodes that answered a handshake and could not be linked, and why. Each is also logged,
+    /// once.
     pub fn refused(&self) -> watch::Receiver<BTreeMap<NodeId, Refusal>> {
         self.refused.subscribe()
     }
 
-    /// Returns when the cluster turns this node away, because a process that started earlier runs
-    /// with its key. It makes no more links, and should stop.
-    pub async fn turned_away(&self) {
-        self.is_copy.subscribe().wait_for(|is_copy| *is_copy).await.ok();
+    /// Returns when the cluster rejects this node, because a process that started earlier runs with
+    /// its key. The node then makes no more links, and should stop.
+    pub async fn rejected_as_duplicate(&self) {
+        self.is_duplicate.subscribe().wait_for(|is_duplicate| *is_duplicate).await.ok();
     }
 
     /// The cluster's secret, which may be rotated.
@@ -200,7 +208,7 @@ impl Network {
     }
 
     /// Makes a new secret, gives it to those of `peers` that are linked, and shuts out all others.
-    /// Returns those that were given it.
+    /// Returns the peers that were given it.
     pub async fn rotate_secret(&self, mut peers: Vec<NodeId>) -> Vec<NodeId> {
         let secret = Secret::generate();
         let me = self.mesh.id();
@@ -217,10 +225,9 @@ impl Network {
     pub async fn shutdown(&self) {
         let Some(online) = &self.online else { return };
         // An error means that another clone has already shut it down.
-        online.switchboard.send(Close).await.ok();
-        for thread in &online.threads {
-            thread.join().await;
-        }
+        online.manager.send(Close).await.ok();
+        online.mesh_thread.join().await;
+        online.discovery_thread.join().await;
     }
 }
 
@@ -230,7 +237,7 @@ async fn open_ports(
     config: DiscoveryConfig,
     thread: &Thread,
 ) -> Result<(UdpSocket, SocketAddr, Addr<Discovery>), NetworkError> {
-    let mut draws_left = if wanted.port() == 0 { PORT_DRAWS } else { 0 };
+    let mut attempts_left = if wanted.port() == 0 { PORT_ATTEMPTS } else { 0 };
     loop {
         let failed = |cause| NetworkError::listen(wanted, wanted.port(), cause);
         let socket = endpoint::bind(wanted).map_err(failed)?;
@@ -244,8 +251,8 @@ async fn open_ports(
             None => Err(NetworkError::LastPort),
         };
         match started {
-            Err(NetworkError::PortBusy { .. } | NetworkError::LastPort) if draws_left > 0 => {
-                draws_left -= 1;
+            Err(NetworkError::PortBusy { .. } | NetworkError::LastPort) if attempts_left > 0 => {
+                attempts_left -= 1;
             }
             started => return Ok((socket, listen, started?)),
         }
@@ -287,7 +294,7 @@ impl Thread {
         Ok(Self { handle: arbiter.handle(), arbiter: Mutex::new(Some(arbiter)) })
     }
 
-    /// Sockets and actors belong to the thread that makes them, so they are made through this.
+    /// Runs `make` on the thread. Sockets and actors belong to the thread that creates them.
     async fn run<T: Send + 'static>(
         &self,
         make: impl FnOnce() -> T + Send + 'static,

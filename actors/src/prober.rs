@@ -1,8 +1,8 @@
-//! Measures each link's round trip and bandwidth through the lanes that real messages take.
+//! Measures each link's round trip and bandwidth, over the streams that real messages take.
 //!
-//! - `gauge`: what to send on one link and when, and what the answers show.
+//! - `estimator`: which pings to send on one link and when, and what the answers show.
 
-mod gauge;
+mod estimator;
 
 use std::{
     collections::BTreeMap,
@@ -18,17 +18,17 @@ use tokio::sync::watch;
 
 use crate::mesh::{
     Envelope, Mesh, Path,
-    routes::{Latest, follow},
+    router::{Latest, forward_changes},
 };
-use gauge::Gauge;
+use estimator::LinkEstimator;
 
-/// How often due probes are looked for. A new link and an answer are acted on at once.
+/// How often the prober checks for due pings. It acts on a new link or an answer at once.
 const TICK: Duration = Duration::from_secs(1);
 
 pub(crate) struct Prober {
     mesh: Mesh,
     reports: watch::Sender<Vec<LinkReport>>,
-    links: BTreeMap<NodeId, (Path, Gauge)>,
+    links: BTreeMap<NodeId, (Path, LinkEstimator)>,
     started: Instant,
     last_id: u64,
 }
@@ -38,26 +38,28 @@ impl Prober {
         Self { mesh, reports, links: BTreeMap::new(), started: Instant::now(), last_id: 0 }
     }
 
-    /// Sends what is due. Links share this node's interface, so one is loaded at a time.
+    /// Sends the pings that are due. Links share this node's interface, so only one has its
+    /// bandwidth tested at a time.
     fn probe(&mut self) {
-        let mut may_load = !self.links.values().any(|(_, gauge)| gauge.is_loading());
-        for (&peer, (_, gauge)) in &mut self.links {
+        let mut may_test =
+            !self.links.values().any(|(_, estimator)| estimator.is_testing_bandwidth());
+        for (&peer, (_, estimator)) in &mut self.links {
             let id = self.last_id + 1;
-            if let Some(bytes) = gauge.poll_probe(id, may_load, self.started.elapsed()) {
+            if let Some(bytes) = estimator.poll_probe(id, may_test, self.started.elapsed()) {
                 self.last_id = id;
-                may_load &= bytes == 0;
-                // A failure means that the link is going, and its gauge with it.
+                may_test &= bytes == 0;
+                // A failure means that the link is closing, and its estimator will be dropped.
                 self.mesh.send(peer, Ping { id, padding: vec![0; bytes].into() }).ok();
             }
         }
     }
 
     fn publish(&self) {
-        let report = |(&peer, (path, gauge)): (&NodeId, &(Path, Gauge))| {
+        let report = |(&peer, (path, estimator)): (&NodeId, &(Path, LinkEstimator))| {
             Some(LinkReport {
                 peer: Some(peer),
-                round_trip_us: gauge.round_trip()?.as_secs_f64() * 1e6,
-                bytes_per_second: gauge.bytes_per_second(),
+                round_trip_us: estimator.round_trip()?.as_secs_f64() * 1e6,
+                bytes_per_second: estimator.bytes_per_second(),
                 address: path.address.to_string(),
             })
         };
@@ -71,7 +73,7 @@ impl Actor for Prober {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.mesh.register(Destination::Prober, ctx.address().recipient());
-        follow(self.mesh.paths(), ctx.address().recipient());
+        forward_changes(self.mesh.paths(), ctx.address().recipient());
         ctx.run_interval(TICK, |prober, _| prober.probe());
     }
 }
@@ -82,7 +84,7 @@ impl Handler<Latest<BTreeMap<NodeId, Path>>> for Prober {
     fn handle(&mut self, Latest(paths): Latest<BTreeMap<NodeId, Path>>, _: &mut Context<Self>) {
         self.links.retain(|peer, (path, _)| paths.get(peer) == Some(path));
         for (peer, path) in paths {
-            self.links.entry(peer).or_insert_with(|| (path, Gauge::default()));
+            self.links.entry(peer).or_insert_with(|| (path, LinkEstimator::default()));
         }
         self.publish();
         self.probe();
@@ -95,8 +97,8 @@ impl Handler<Envelope> for Prober {
     fn handle(&mut self, Envelope { from, body }: Envelope, _: &mut Context<Self>) {
         match (body, self.links.get_mut(&from)) {
             (Body::Ping(Ping { id, .. }), _) => drop(self.mesh.send(from, Pong { id })),
-            (Body::Pong(Pong { id }), Some((_, gauge))) => {
-                gauge.handle_answer(id, self.started.elapsed());
+            (Body::Pong(Pong { id }), Some((_, estimator))) => {
+                estimator.handle_answer(id, self.started.elapsed());
                 self.publish();
                 self.probe();
             }

@@ -1,4 +1,4 @@
-//! What several modules' tests share. Everything binds to loopback.
+//! Fixtures that several modules' tests share. Everything binds to loopback.
 
 use std::{net::SocketAddr, path::Path, time::Duration};
 
@@ -7,11 +7,15 @@ use covey_proto::{Destination, NodeId};
 use tempfile::TempDir;
 use tokio::sync::mpsc;
 
-use crate::{Envelope, HubConfig, Identity, Mesh, Network, NetworkConfig, Secret, WeightsConfig};
+use crate::{
+    Envelope, HubConfig, HubReadSizes, Identity, Mesh, Network, NetworkConfig, PieceSize, Secret,
+    WeightsConfig,
+};
 
 /// Only a test that would otherwise hang waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// Awaits a future, and fails the test if it hangs.
 pub async fn patiently<T>(future: impl Future<Output = T>) -> T {
     tokio::time::timeout(PATIENCE, future).await.expect("the test hangs")
 }
@@ -28,12 +32,33 @@ pub fn network_config(secret: &Secret, peers: &[SocketAddr], data_dir: &Path) ->
     }
 }
 
-/// With no `endpoint`, the hub's address is not one that a request could be sent to.
+/// These are small, so that a tiny model takes several requests.
+pub const HUB_READ_SIZES: HubReadSizes =
+    HubReadSizes { first_header_bytes: 1 << 10, max_request_bytes: 32 << 10 };
+
+/// This is small, so that a tiny model's tensors have several pieces.
+pub fn piece_size() -> PieceSize {
+    PieceSize::new(4 << 10)
+}
+
+/// A weight store's settings. With no `endpoint`, the hub's address is invalid, so no request can
+/// be sent.
 pub fn weights_config(folder: &Path, endpoint: Option<&str>) -> WeightsConfig {
     let endpoint = endpoint.unwrap_or("no hub").to_owned();
     let token = Some("token".into());
-    let hub = HubConfig { endpoint, token, token_file: None, cache_dir: folder.join("hub") };
-    WeightsConfig { cache_dir: folder.join("cache"), disk_bytes: None, hub }
+    let hub = HubConfig {
+        endpoint,
+        token,
+        token_file: None,
+        cache_dir: folder.join("hub"),
+        read_sizes: HUB_READ_SIZES,
+    };
+    WeightsConfig {
+        cache_dir: folder.join("cache"),
+        disk_bytes: None,
+        hub,
+        piece_size: piece_size(),
+    }
 }
 
 pub struct Node {
@@ -48,7 +73,7 @@ impl Node {
         Self { network, folder }
     }
 
-    /// Two nodes that are linked.
+    /// Starts two nodes and waits until they are linked.
     pub async fn pair() -> [Self; 2] {
         let secret = Secret::generate();
         let first = Self::start(&secret, &[]).await;
@@ -70,7 +95,7 @@ impl Node {
         self.network.addresses()[0]
     }
 
-    /// Waits for a link, and gives its serial.
+    /// Waits for a link, and returns its serial.
     pub async fn linked(&self, peer: NodeId) -> u64 {
         let mut links = self.mesh().links();
         patiently(links.wait_for(|links| links.contains_key(&peer))).await.unwrap()[&peer]
@@ -87,7 +112,7 @@ impl Node {
     }
 }
 
-/// The messages that an actor would have had.
+/// Stands in for an actor, and collects its messages.
 pub struct Inbox<M>(mpsc::UnboundedReceiver<M>);
 
 struct Forwarder<M>(mpsc::UnboundedSender<M>);

@@ -25,9 +25,12 @@ pub fn adopt(span: &Span, traceparent: &str, tracestate: &str) {
     span.set_parent(TraceContextPropagator::new().extract(&headers)).ok();
 }
 
-/// What names a span to other nodes, if it is being recorded.
+/// The `traceparent` that identifies a span to other nodes, if the span is being recorded.
 pub fn traceparent(span: &Span) -> Option<String> {
-    let context = Some(span.context()).filter(|it| it.span().span_context().is_sampled())?;
+    let context = span.context();
+    if !context.span().span_context().is_sampled() {
+        return None;
+    }
     let mut headers = HashMap::new();
     TraceContextPropagator::new().inject_context(&context, &mut headers);
     headers.remove(TRACEPARENT)
@@ -46,14 +49,15 @@ pub fn interpose(span: &Span, parent: &mut String) {
     }
 }
 
-/// One piece of work that several requests share: a span in the trace of each, until it is dropped.
+/// The spans of one piece of work that several requests share. Each request's trace gets one, which
+/// ends when this is dropped.
 pub(crate) struct Shared {
     parents: Vec<String>,
     _spans: Vec<Span>,
 }
 
 impl Shared {
-    /// Puts the new spans in the place of `parents`.
+    /// Starts a span under each of `parents`, and replaces each parent with its new span.
     pub fn begin(parents: &mut [String], make: impl Fn() -> Span) -> Self {
         let given = parents.to_vec();
         let spans = parents.iter_mut().map(|parent| {
@@ -64,7 +68,7 @@ impl Shared {
         Self { parents: given, _spans: spans.collect() }
     }
 
-    /// Takes the parents that it was given, for the work that comes next.
+    /// Takes the original parents, for the work that comes next.
     pub fn take_parents(&mut self) -> Vec<String> {
         std::mem::take(&mut self.parents)
     }

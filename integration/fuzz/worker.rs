@@ -83,7 +83,12 @@ impl Node {
         let (sink, ended) = watch::channel(0);
         mesh.register(Destination::Coordinator, Sink(sink).start().recipient());
         let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
-        let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
+        let config = WeightsConfig {
+            cache_dir: data_dir.join("cache"),
+            disk_bytes: None,
+            hub,
+            piece_size: Default::default(),
+        };
         let store = WeightStore::start(config, mesh.clone());
         let source = Some(parse_source(&path.to_string_lossy(), None)?);
         // A model revision with no id stands for whatever weights its source has.

@@ -12,7 +12,7 @@ use covey_backend::KvType;
 use crate::{
     bench::Workload,
     client::base_url,
-    settings::{LoadFlags, MachineFlags, NodeFlags, PeerFlags, PlaceFlags},
+    settings::{LoadFlags, LocationFlags, MachineFlags, NodeFlags, PeerFlags},
 };
 
 const MODEL_HELP: &str =
@@ -25,7 +25,7 @@ pub struct Cli {
     pub command: Command,
 
     #[command(flatten)]
-    pub place: PlaceFlags,
+    pub location: LocationFlags,
 }
 
 #[derive(Subcommand)]
@@ -61,7 +61,7 @@ pub enum Command {
 }
 
 impl Command {
-    /// Its MODEL, if it opens one.
+    /// The command's MODEL argument, if it opens a model.
     pub fn model(&self) -> Option<&str> {
         match self {
             Self::Run(Run { model, .. })
@@ -83,18 +83,19 @@ impl Command {
 #[derive(Subcommand)]
 #[expect(clippy::large_enum_variant, reason = "there is one for each run")]
 pub enum NodeCommand {
-    /// Run a node in the foreground. With no invite and no stored cluster, found one
+    /// Run a node in the foreground. With no invite and no stored cluster, create a new cluster
     #[command(after_help = examples::JOIN)]
     Join(Join),
-    /// Print the word with which another machine joins this cluster
+    /// Print the invite with which another machine joins this cluster
     Invite(Invite),
-    /// Hand this node's work to the others, and take no more until `resume`. It still serves clients
+    /// Move this node's work to the others, and take no more until `resume`. It still serves
+    /// clients
     Pause,
     /// Take work again
     Resume,
-    /// Hand this node's work to the others, and stop. It stays in the cluster
+    /// Move this node's work to the others, and stop. It stays in the cluster
     Stop,
-    /// Hand this node's work to the others, forget the cluster's secret, and stop
+    /// Move this node's work to the others, forget the cluster's secret, and stop
     Leave,
     /// Drop a lost node from the cluster's status
     Forget {
@@ -107,7 +108,7 @@ pub enum NodeCommand {
 
 #[derive(Subcommand)]
 pub enum ModelCommand {
-    /// Place a model, and wait until a token has passed through every stage
+    /// Load a model, and wait until it is ready to serve
     #[command(after_help = examples::LOAD)]
     Load(Load),
     /// List the cluster's models
@@ -379,7 +380,7 @@ mod tests {
         for line in ["covey --admin 127.0.0.1:9 model list", "covey model list --admin 127.0.0.1:9"]
         {
             let cli = Cli::try_parse_from(line.split(' ')).unwrap();
-            assert_eq!(cli.place.admin.unwrap().port(), 9);
+            assert_eq!(cli.location.admin.unwrap().port(), 9);
         }
     }
 }

@@ -12,9 +12,9 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// A working folder that holds `model.gguf`.
-struct Desk(TempDir);
+struct Workdir(TempDir);
 
-impl Desk {
+impl Workdir {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         Synthetic::dense().write(folder.path().join("model.gguf")).unwrap();
@@ -50,18 +50,18 @@ impl Desk {
 
 #[test]
 fn run_embeds_a_node_and_takes_the_prompt_from_an_argument_or_a_pipe() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     let run = "run model.gguf --seed 1 --max-tokens 20";
-    let answer = desk.result(&format!("{run} Hello"), "");
+    let answer = workdir.result(&format!("{run} Hello"), "");
     assert!(answer.len() > 1);
-    assert_eq!(desk.result(run, "Hello"), answer);
-    desk.refuses(run, " \n", "prompt is empty");
+    assert_eq!(workdir.result(run, "Hello"), answer);
+    workdir.refuses(run, " \n", "prompt is empty");
 }
 
 #[test]
 fn with_no_node_the_plan_is_for_this_machine() {
-    let desk = Desk::new();
-    let plan = desk.result("plan model.gguf --json --name desk --context 128", "");
+    let workdir = Workdir::new();
+    let plan = workdir.result("plan model.gguf --json --name desk --context 128", "");
     let plan: Value = serde_json::from_str(&plan).unwrap();
     assert_eq!((&plan["name"], &plan["context"]), (&"model".into(), &128.into()));
     assert_eq!(plan["stages"][0]["node"], "desk");
@@ -71,54 +71,54 @@ fn with_no_node_the_plan_is_for_this_machine() {
 
 #[test]
 fn tokenize_and_render_add_nothing() {
-    let desk = Desk::new();
-    assert_eq!(desk.result("model tokenize model.gguf", "ab<|im_end|>\n"), "[97,98,262,10]\n");
+    let workdir = Workdir::new();
+    assert_eq!(workdir.result("model tokenize model.gguf", "ab<|im_end|>\n"), "[97,98,262,10]\n");
     let request = "\u{feff}{\"messages\": [{\"role\": \"user\", \"content\": \"Hi\"}]}\r\n";
-    let prompt = desk.result("model render model.gguf", request);
+    let prompt = workdir.result("model render model.gguf", request);
     assert_eq!(prompt, "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
 
-    desk.write("own.jinja", "\u{feff}{{ bos_token }}{{ messages[0].content }}{{ eos_token }}");
+    workdir.write("own.jinja", "\u{feff}{{ bos_token }}{{ messages[0].content }}{{ eos_token }}");
     let line = "model render model.gguf --chat-template own.jinja --bos [ --eos ]";
-    assert_eq!(desk.result(line, request), "[Hi]");
-    desk.refuses(line, "{", "JSON");
+    assert_eq!(workdir.result(line, request), "[Hi]");
+    workdir.refuses(line, "{", "JSON");
 }
 
 #[test]
 fn a_damaged_or_foreign_model_gets_one_clear_error_from_each_command() {
-    let desk = Desk::new();
-    let mut model = fs::read(desk.0.path().join("model.gguf")).unwrap();
-    desk.write("short.gguf", &model[..model.len() - 100]);
-    desk.write("page.gguf", "<!doctype html><title>Sign in to download this file</title>");
+    let workdir = Workdir::new();
+    let mut model = fs::read(workdir.0.path().join("model.gguf")).unwrap();
+    workdir.write("short.gguf", &model[..model.len() - 100]);
+    workdir.write("page.gguf", "<!doctype html><title>Sign in to download this file</title>");
     let architecture = model.windows(5).position(|word| word == b"llama").unwrap();
     model[architecture..][..5].copy_from_slice(b"camel");
-    desk.write("camel.gguf", model);
+    workdir.write("camel.gguf", model);
     for command in ["run", "plan", "model inspect"] {
-        desk.refuses(&format!("{command} short.gguf"), "Hi", "short.gguf");
-        desk.refuses(&format!("{command} page.gguf"), "Hi", "not a GGUF");
-        desk.refuses(&format!("{command} camel.gguf"), "Hi", "architecture");
-        desk.refuses(&format!("{command} absent.gguf"), "Hi", "no file");
+        workdir.refuses(&format!("{command} short.gguf"), "Hi", "short.gguf");
+        workdir.refuses(&format!("{command} page.gguf"), "Hi", "not a GGUF");
+        workdir.refuses(&format!("{command} camel.gguf"), "Hi", "architecture");
+        workdir.refuses(&format!("{command} absent.gguf"), "Hi", "no file");
     }
 }
 
 #[test]
 fn a_mistyped_file_gets_a_suggestion() {
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     for command in ["run", "model inspect"] {
-        desk.refuses(&format!("{command} modle.gguf"), "Hi", "Did you mean `model.gguf`?");
+        workdir.refuses(&format!("{command} modle.gguf"), "Hi", "Did you mean `model.gguf`?");
     }
 }
 
 #[test]
 fn a_refused_start_founds_no_cluster() {
-    let desk = Desk::new();
-    desk.refuses("node join covey1abc", "", "invite");
-    desk.refuses("node join --api 0.0.0.0:0", "", "--api-key");
-    desk.refuses("status", "", "covey node join");
+    let workdir = Workdir::new();
+    workdir.refuses("node join covey1abc", "", "invite");
+    workdir.refuses("node join --api 0.0.0.0:0", "", "--api-key");
+    workdir.refuses("status", "", "covey node join");
 }
 
 #[test]
 fn convert_writes_over_nothing_but_a_gguf_file() {
-    let desk = Desk::new();
-    desk.refuses("model convert . --output model.safetensors", "", ".gguf");
-    desk.refuses("model convert model.gguf --output other.gguf", "", "already a GGUF");
+    let workdir = Workdir::new();
+    workdir.refuses("model convert . --output model.safetensors", "", ".gguf");
+    workdir.refuses("model convert model.gguf --output other.gguf", "", "already a GGUF");
 }

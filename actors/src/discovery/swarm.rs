@@ -1,4 +1,4 @@
-//! libp2p's settings, and its names for nodes and addresses.
+//! libp2p's settings, and conversions of its peer ids and addresses.
 
 use std::{
     io,
@@ -30,7 +30,7 @@ const MAX_HANDSHAKES: u32 = 32;
 /// The mesh decides when a peer goes, so the swarm never closes a connection for being unused.
 const KEEP_UNUSED: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// Fields are asked in order, so gossip never sees a connection that the first two deny.
+/// libp2p consults the fields in order, so gossip never sees a connection that the first two deny.
 #[derive(NetworkBehaviour)]
 pub(super) struct Behaviour {
     pub allowed: allow_block_list::Behaviour<AllowedPeers>,
@@ -39,7 +39,7 @@ pub(super) struct Behaviour {
     mdns: Toggle<mdns::tokio::Behaviour>,
 }
 
-/// A swarm that listens, and lets nobody in yet.
+/// Opens a swarm that listens, and allows no peer yet.
 pub(super) fn open(
     identity: &Identity,
     listen: SocketAddr,
@@ -83,8 +83,8 @@ pub(super) fn topic() -> IdentTopic {
     IdentTopic::new("covey")
 }
 
-/// An author sends to every peer. Forwarding is only for nodes with no link between them, and each
-/// copy costs a signature check, so the forwarding mesh is thin.
+/// An author floods its message to every peer. Forwarding is only for nodes with no link between
+/// them, and each copy costs a signature check, so gossipsub's forwarding mesh is kept thin.
 fn gossip(keypair: Keypair) -> io::Result<gossipsub::Behaviour> {
     let config = gossipsub::ConfigBuilder::default()
         .flood_publish(true)
@@ -127,7 +127,7 @@ pub(super) fn multiaddr(control: SocketAddr) -> Multiaddr {
     Multiaddr::from(control.ip()).with(Protocol::Udp(control.port())).with(Protocol::QuicV1)
 }
 
-/// A node that multicast has shown, and the address of its data port.
+/// Converts an mDNS result to a node and the address of its data port.
 pub(crate) fn locate((id, control): (PeerId, Multiaddr)) -> Option<(NodeId, SocketAddr)> {
     Some((node_id(id)?, data_address(&control)?))
 }
@@ -146,7 +146,7 @@ pub(super) fn peer_id(node: NodeId) -> Option<PeerId> {
     Some(PublicKey::from(ed25519::PublicKey::try_from_bytes(&node.key()).ok()?).to_peer_id())
 }
 
-/// The id of a peer with an ed25519 key holds that key whole.
+/// Extracts the node id. A peer id that is made from an ed25519 key contains the whole key.
 pub(super) fn node_id(peer: PeerId) -> Option<NodeId> {
     let key = PublicKey::try_decode_protobuf(peer.as_ref().digest()).ok()?;
     Some(NodeId::from_key(key.try_into_ed25519().ok()?.to_bytes()))

@@ -1,4 +1,5 @@
-//! A chosen connection's life: its lanes, its exchange of contacts, and the watch for silence.
+//! The tasks of one link: its message streams, its peer exchange, and the check that the peer is
+//! alive.
 
 use std::convert::Infallible;
 
@@ -13,117 +14,123 @@ use tokio::sync::watch;
 
 use super::{
     Envelope, Mesh,
-    contacts::CONTACTS_LIMIT_BYTES,
     endpoint::KEEP_ALIVE,
     handshake::Session,
-    lanes::{self, Drain, LANES},
-    routes::hand_over,
-    wire::{self, Broken, Goodbye},
+    peer_exchange::MAX_PEER_LIST_BYTES,
+    router::send_with_backpressure,
+    send_queue::{self, QueueWriter, STREAMS},
+    wire::{self, CloseCode, LinkError},
 };
 
 /// A peer is lost after this many keep-alive periods with no packet: 1.5 to 1.75 s.
 const SILENT_PERIODS: u32 = 6;
 
-/// The stream of `Hello` and `PeerList` outranks the lanes, whose priorities are 0 and below.
-const CONTACTS_PRIORITY: i32 = 1;
+/// The stream of `Hello` and `PeerList` outranks the message streams, whose priorities are 0 and
+/// below.
+const PEER_LIST_PRIORITY: i32 = 1;
 
-/// A peer has said where it and its own peers listen.
+/// A peer has sent the addresses at which it and its own peers listen.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub(super) struct Told {
+pub(super) struct PeerListReceived {
     pub peer: NodeId,
-    pub contacts: PeerList,
+    pub list: PeerList,
 }
 
-/// Carries the link's traffic until something ends it, and says what did.
+/// Carries the link's traffic until something ends it, and returns the cause.
 pub(super) async fn serve(
     session: Session,
-    drains: Vec<Drain>,
+    writers: Vec<QueueWriter>,
     mesh: Mesh,
     ours: watch::Receiver<PeerList>,
-    switchboard: Recipient<Told>,
-) -> Broken {
+    manager: Recipient<PeerListReceived>,
+) -> LinkError {
     let Session { peer, connection, sender, receiver, .. } = session;
-    let mut jobs = FuturesUnordered::<LocalBoxFuture<Result<Infallible, Broken>>>::new();
-    jobs.push(tell(sender, ours).boxed_local());
-    jobs.push(listen(receiver, peer, switchboard).boxed_local());
-    jobs.push(write_lanes(&connection, drains).boxed_local());
-    jobs.push(watch_silence(&connection).boxed_local());
-    for _ in LANES {
-        jobs.push(read_lane(&connection, peer, &mesh).boxed_local());
+    let mut tasks = FuturesUnordered::<LocalBoxFuture<Result<Infallible, LinkError>>>::new();
+    tasks.push(send_peer_lists(sender, ours).boxed_local());
+    tasks.push(receive_peer_lists(receiver, peer, manager).boxed_local());
+    tasks.push(write_streams(&connection, writers).boxed_local());
+    tasks.push(watch_silence(&connection).boxed_local());
+    for _ in STREAMS {
+        tasks.push(read_stream(&connection, peer, &mesh).boxed_local());
     }
-    let broken = jobs.next().await.and_then(Result::err).unwrap_or(Broken::Cut);
+    let error = tasks.next().await.and_then(Result::err).unwrap_or(LinkError::StreamEnded);
     if connection.close_reason().is_none() {
-        Goodbye::Fault.say(&connection, &broken.to_string());
+        CloseCode::Fault.close(&connection, &error.to_string());
     }
-    broken
+    error
 }
 
-async fn tell(
+async fn send_peer_lists(
     mut stream: SendStream,
     mut ours: watch::Receiver<PeerList>,
-) -> Result<Infallible, Broken> {
-    stream.set_priority(CONTACTS_PRIORITY).map_err(|_| Broken::Cut)?;
+) -> Result<Infallible, LinkError> {
+    stream.set_priority(PEER_LIST_PRIORITY).map_err(|_| LinkError::StreamEnded)?;
     loop {
-        let contacts = ours.borrow_and_update().clone();
-        wire::write(&mut stream, &contacts, CONTACTS_LIMIT_BYTES).await?;
-        ours.changed().await.map_err(|_| Broken::Cut)?;
+        let list = ours.borrow_and_update().clone();
+        wire::write(&mut stream, &list, MAX_PEER_LIST_BYTES).await?;
+        ours.changed().await.map_err(|_| LinkError::StreamEnded)?;
     }
 }
 
-async fn listen(
+async fn receive_peer_lists(
     mut stream: RecvStream,
     peer: NodeId,
-    switchboard: Recipient<Told>,
-) -> Result<Infallible, Broken> {
+    manager: Recipient<PeerListReceived>,
+) -> Result<Infallible, LinkError> {
     loop {
-        let contacts = wire::read(&mut stream, CONTACTS_LIMIT_BYTES).await?;
-        hand_over(&switchboard, Told { peer, contacts }).await;
+        let list = wire::read(&mut stream, MAX_PEER_LIST_BYTES).await?;
+        send_with_backpressure(&manager, PeerListReceived { peer, list }).await;
     }
 }
 
-async fn write_lanes(connection: &Connection, drains: Vec<Drain>) -> Result<Infallible, Broken> {
-    let mut writers = FuturesUnordered::new();
-    for (drain, rank) in drains.into_iter().zip(0..) {
+async fn write_streams(
+    connection: &Connection,
+    writers: Vec<QueueWriter>,
+) -> Result<Infallible, LinkError> {
+    let mut writes = FuturesUnordered::new();
+    for (writer, rank) in writers.into_iter().zip(0..) {
         let stream = connection.open_uni().await?;
-        stream.set_priority(-rank).map_err(|_| Broken::Cut)?;
-        writers.push(drain.pour(stream));
+        stream.set_priority(-rank).map_err(|_| LinkError::StreamEnded)?;
+        writes.push(writer.run(stream));
     }
-    Err(writers.next().await.unwrap_or(Broken::Cut))
+    Err(writes.next().await.unwrap_or(LinkError::StreamEnded))
 }
 
-/// Takes the next stream that the peer opens, whichever lane it is.
-async fn read_lane(
+/// Accepts the next stream that the peer opens, and delivers its messages.
+async fn read_stream(
     connection: &Connection,
     from: NodeId,
     mesh: &Mesh,
-) -> Result<Infallible, Broken> {
+) -> Result<Infallible, LinkError> {
     let mut stream = connection.accept_uni().await?;
-    let lane = *LANES.get(stream.id().index() as usize).ok_or(Broken::Cut)?;
+    let kind = *STREAMS.get(stream.id().index() as usize).ok_or(LinkError::StreamEnded)?;
     loop {
-        let frame: Frame = wire::read(&mut stream, lanes::limit_bytes(lane)).await?;
-        if let Some(it) = mesh.divert(Envelope { from, body: frame.body.ok_or(Broken::Unknown)? }) {
-            mesh.0.routes.deliver(it).await;
+        let frame: Frame = wire::read(&mut stream, send_queue::limit_bytes(kind)).await?;
+        let body = frame.body.ok_or(LinkError::UnknownMessage)?;
+        if let Some(envelope) = mesh.intercept_step(Envelope { from, body }) {
+            mesh.0.router.deliver(envelope).await;
         }
     }
 }
 
-/// Counts silent periods instead of reading a clock, so that a pause of this node's own, during
-/// which it could not have heard anything, counts as only one.
-async fn watch_silence(connection: &Connection) -> Result<Infallible, Broken> {
-    let mut heard = 0;
+/// Fails when the peer has been silent for too long. It counts periods instead of reading a clock,
+/// so that a stall of this node, during which it could not have received anything, counts as only
+/// one.
+async fn watch_silence(connection: &Connection) -> Result<Infallible, LinkError> {
+    let mut received = 0;
     let mut silent_periods = 0;
     while silent_periods < SILENT_PERIODS {
         tokio::time::sleep(KEEP_ALIVE).await;
-        let total = frames_heard(connection);
-        silent_periods = if total == heard { silent_periods + 1 } else { 0 };
-        heard = total;
+        let total = frames_received(connection);
+        silent_periods = if total == received { silent_periods + 1 } else { 0 };
+        received = total;
     }
-    Err(Broken::Silent(KEEP_ALIVE * SILENT_PERIODS))
+    Err(LinkError::Silent(KEEP_ALIVE * SILENT_PERIODS))
 }
 
-/// Frames are counted after decryption, so only the peer can make this number grow.
-pub(super) fn frames_heard(connection: &Connection) -> u64 {
+/// The number of frames received. They are counted after decryption, so only the peer can raise it.
+pub(super) fn frames_received(connection: &Connection) -> u64 {
     let frames = connection.stats().frame_rx;
     frames.acks + frames.ping + frames.stream
 }

@@ -15,7 +15,7 @@ use quinn::{
 };
 use socket2::{Domain, Protocol, Socket, Type};
 
-use super::lanes::LANES;
+use super::send_queue::STREAMS;
 use crate::trust::{Identity, tls};
 
 /// An idle link carries a packet this often, so that silence means a lost peer.
@@ -24,14 +24,14 @@ pub(super) const KEEP_ALIVE: Duration = Duration::from_millis(250);
 /// A prefill step arrives as one burst, and what the socket cannot hold is lost and sent again.
 pub const SOCKET_BUFFER_BYTES: usize = 7 << 20;
 
-/// What one stream may have on the way or unread: 30 ms of gigabit Ethernet.
+/// The flow-control window of one stream, which is 30 ms of gigabit Ethernet.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 
-/// Room for every stream's window, so that a full lane never holds up another.
-const LINK_WINDOW_BYTES: u32 = STREAM_WINDOW_BYTES * (LANES.len() as u32 + 1);
+/// The connection's window has room for every stream's, so that a full stream never blocks another.
+const LINK_WINDOW_BYTES: u32 = STREAM_WINDOW_BYTES * (STREAMS.len() as u32 + 1);
 
-/// What a connection may send before it has proved the secret.
-const UNPROVEN_WINDOW_BYTES: u32 = 4 << 10;
+/// The window of a connection that has not yet proved the secret.
+const UNAUTHENTICATED_WINDOW_BYTES: u32 = 4 << 10;
 
 /// Opens the socket. The IPv6 wildcard takes IPv4 too.
 pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
@@ -69,12 +69,13 @@ pub(crate) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoin
 }
 
 /// Lifts the limits that a connection starts with, once it has proved the secret.
-pub(super) fn widen(connection: &Connection) {
+pub(super) fn lift_limits(connection: &Connection) {
     connection.set_receive_window(LINK_WINDOW_BYTES.into());
-    connection.set_max_concurrent_uni_streams(VarInt::from_u32(LANES.len() as u32));
+    connection.set_max_concurrent_uni_streams(VarInt::from_u32(STREAMS.len() as u32));
 }
 
-/// Packets start at 1,200 bytes, which fits an MTU of 1,280, and grow where the path allows.
+/// QUIC's settings. Packets start at 1,200 bytes, which fits an MTU of 1,280, and grow where the
+/// path allows.
 fn transport() -> TransportConfig {
     let mut congestion = CubicConfig::default();
     congestion.initial_window(128 << 10);
@@ -83,7 +84,7 @@ fn transport() -> TransportConfig {
         .max_concurrent_bidi_streams(1u32.into())
         .max_concurrent_uni_streams(0u32.into())
         .datagram_receive_buffer_size(None)
-        .receive_window(UNPROVEN_WINDOW_BYTES.into())
+        .receive_window(UNAUTHENTICATED_WINDOW_BYTES.into())
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .send_window(LINK_WINDOW_BYTES.into())
         .initial_rtt(Duration::from_millis(30))
@@ -131,7 +132,7 @@ pub(crate) fn is_dual(listen: SocketAddr) -> bool {
     listen.is_ipv6() && listen.ip().is_unspecified()
 }
 
-/// The far end's address, in IPv4's own form if it came through a dual socket.
+/// Converts an IPv4-mapped address, as a dual-stack socket reports it, to plain IPv4.
 pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }

@@ -1,8 +1,8 @@
-//! From a UDP address to a proven peer: TLS, proof of the secret, and the version check.
+//! From a UDP address to an authenticated peer: TLS, proof of the secret, and the version check.
 //!
 //! The dialler sends its `Hello` and the listener answers, with a proof only if the dialler's was
-//! right. Two nodes often dial each other at once, so the one with the lower id chooses: it keeps a
-//! connection by sending its first `PeerList` on it, and closes any other.
+//! right. Two nodes often dial each other at once, so the one with the lower id breaks the tie: it
+//! chooses a connection by sending its first `PeerList` on it, and closes any other.
 
 use std::{
     fmt, io,
@@ -20,35 +20,35 @@ use quinn::{Connection, Endpoint, Incoming, RecvStream, SendStream, Side};
 use tokio::time::timeout;
 
 use super::{
-    contacts::CONTACTS_LIMIT_BYTES,
     endpoint,
-    wire::{self, Broken, Goodbye},
+    peer_exchange::MAX_PEER_LIST_BYTES,
+    wire::{self, CloseCode, LinkError},
 };
 use crate::trust::{Secret, tls};
 
-/// The whole of a dial or an answer, from the name's look-up to the choice.
-const TIME_LIMIT: Duration = Duration::from_secs(5);
+/// The limit on a whole handshake, from the DNS look-up to the choice of connection.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long a refused dialler gets to read the answer that tells it why.
-const PARTING_LIMIT: Duration = Duration::from_secs(1);
+const REFUSAL_LINGER: Duration = Duration::from_secs(1);
 
-const HELLO_LIMIT_BYTES: usize = 1 << 10;
+const MAX_HELLO_BYTES: usize = 1 << 10;
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-covey-cluster-proof";
 
 /// How many of a name's addresses are tried.
 const MAX_RESOLVED: usize = 8;
 
-/// What a node runs.
+/// The version of Covey that a node runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {
-    /// Nodes link only if these are equal.
+    /// Two nodes link only if their protocol numbers are equal.
     pub protocol: u32,
-    /// The release.
+    /// The release's number.
     pub software: String,
 }
 
 impl Version {
-    /// This program's.
+    /// The version of this program.
     pub fn current() -> Self {
         Self { protocol: PROTOCOL_VERSION, software: env!("CARGO_PKG_VERSION").to_owned() }
     }
@@ -74,7 +74,8 @@ pub enum Refusal {
         ours: Version,
         theirs: Version,
         name: String,
-        /// Its side has more nodes than this node's, or as many and it has run for longer.
+        /// Whether the other node's group has more nodes than this one's, or as many and a longer
+        /// uptime. That group goes on serving.
         prevails: bool,
     },
     #[error(
@@ -84,7 +85,7 @@ pub enum Refusal {
     SameKey,
 }
 
-/// What this node shows to others.
+/// What this node presents in a handshake.
 #[derive(Clone)]
 pub(crate) struct Credentials {
     pub id: NodeId,
@@ -94,12 +95,12 @@ pub(crate) struct Credentials {
     pub name: String,
     pub linked: u32,
     pub started: Instant,
-    /// Whether its dials only try a path, and make no link.
+    /// Whether dials with these credentials only measure a path, and make no link.
     pub is_path_probe: bool,
 }
 
 impl Credentials {
-    /// Those of a node that has just started.
+    /// The credentials of a node that has just started.
     pub fn new(id: NodeId, secret: Secret, name: String) -> Self {
         let version = Version::current();
         let incarnation = rand::random();
@@ -110,40 +111,40 @@ impl Credentials {
 
 /// How long a peer's process has been running.
 #[derive(Clone, Copy)]
-pub(crate) struct Age {
+pub(crate) struct Uptime {
     uptime: Duration,
-    told_at: Instant,
+    reported_at: Instant,
 }
 
-impl Age {
-    /// Its age at this moment.
+impl Uptime {
+    /// The process's uptime at this moment.
     pub fn now(self) -> Duration {
-        self.uptime.saturating_add(self.told_at.elapsed())
+        self.uptime.saturating_add(self.reported_at.elapsed())
     }
 }
 
-/// A connection to a proven peer.
+/// A connection whose handshake has succeeded.
 pub(crate) struct Session {
     pub peer: NodeId,
     pub name: String,
     pub version: Version,
     pub incarnation: u64,
-    pub age: Age,
+    pub age: Uptime,
     pub connection: Connection,
     pub sender: SendStream,
     pub receiver: RecvStream,
-    /// The peer's first contacts if it chose this connection, or `None` if this node must choose.
+    /// The peer's first `PeerList` if it chose this connection, or `None` if this node must choose.
     pub chosen: Option<PeerList>,
-    /// The one that the peer has proved.
+    /// The secret that the peer has proved.
     pub secret: Secret,
     pub is_path_probe: bool,
 }
 
-/// Why no session came of a dial or an answer.
+/// Why a handshake gave no session.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Unlinked {
+pub(crate) enum HandshakeError {
     #[error("its name cannot be looked up: {0}")]
-    Name(io::Error),
+    Lookup(io::Error),
     #[error("it cannot be reached from --listen {0}; --listen [::]:PORT serves both IPv4 and IPv6")]
     Unreachable(SocketAddr),
     #[error("nothing answers there; check the address, and that its firewall lets UDP in")]
@@ -152,11 +153,11 @@ pub(crate) enum Unlinked {
     Refused { peer: NodeId, address: SocketAddr, refusal: Refusal },
     /// The address is this node's own, or that of a peer that is linked already.
     #[error("node {0} needs no other connection")]
-    Needless(NodeId),
+    Redundant(NodeId),
     #[error("a process that started earlier runs with this node's key")]
-    Copy,
+    DuplicateKey,
     #[error("the handshake failed: {0}")]
-    Broken(#[from] Broken),
+    Link(#[from] LinkError),
 }
 
 /// Dials `host:port`. Of a name's addresses, the first to answer is taken.
@@ -165,9 +166,9 @@ pub(crate) async fn dial(
     listen: SocketAddr,
     target: &str,
     credentials: &Credentials,
-) -> Result<Session, Unlinked> {
+) -> Result<Session, HandshakeError> {
     let attempt = async {
-        let resolved = tokio::net::lookup_host(target).await.map_err(Unlinked::Name)?;
+        let resolved = tokio::net::lookup_host(target).await.map_err(HandshakeError::Lookup)?;
         let racing: Vec<_> = resolved
             .map(endpoint::canonical)
             .filter(|&address| endpoint::can_dial(listen, address))
@@ -175,48 +176,54 @@ pub(crate) async fn dial(
             .take(MAX_RESOLVED)
             .collect();
         if racing.is_empty() {
-            return Err(Unlinked::Unreachable(listen));
+            return Err(HandshakeError::Unreachable(listen));
         }
-        let (connection, losers) = select_ok(racing).await.map_err(Broken::from)?;
+        let (connection, losers) = select_ok(racing).await.map_err(LinkError::from)?;
         drop(losers);
-        prove(connection, credentials).await
+        authenticate(connection, credentials).await
     };
-    timeout(TIME_LIMIT, attempt).await.unwrap_or(Err(Unlinked::NoAnswer))
+    timeout(HANDSHAKE_TIMEOUT, attempt).await.unwrap_or(Err(HandshakeError::NoAnswer))
 }
 
-/// Answers another node's dial.
-pub(super) async fn answer(
+/// Accepts another node's dial.
+pub(super) async fn accept(
     incoming: Incoming,
     credentials: &Credentials,
-) -> Result<Session, Unlinked> {
-    let attempt = async { prove(incoming.await.map_err(Broken::from)?, credentials).await };
-    timeout(TIME_LIMIT, attempt).await.unwrap_or(Err(Unlinked::NoAnswer))
+) -> Result<Session, HandshakeError> {
+    let attempt =
+        async { authenticate(incoming.await.map_err(LinkError::from)?, credentials).await };
+    timeout(HANDSHAKE_TIMEOUT, attempt).await.unwrap_or(Err(HandshakeError::NoAnswer))
 }
 
-async fn prove(connection: Connection, credentials: &Credentials) -> Result<Session, Unlinked> {
-    let peer = tls::peer_of(&connection).ok_or(Broken::Cut)?;
-    match converse(&connection, peer, credentials).await {
-        Err(Unlinked::Broken(broken)) if broken.is(Goodbye::Duplicate) => {
-            Err(Unlinked::Needless(peer))
+async fn authenticate(
+    connection: Connection,
+    credentials: &Credentials,
+) -> Result<Session, HandshakeError> {
+    let peer = tls::peer_of(&connection).ok_or(LinkError::StreamEnded)?;
+    match exchange_hellos(&connection, peer, credentials).await {
+        Err(HandshakeError::Link(error)) if error.is(CloseCode::Duplicate) => {
+            Err(HandshakeError::Redundant(peer))
         }
-        Err(Unlinked::Broken(broken)) if broken.is(Goodbye::Copy) => Err(Unlinked::Copy),
-        Err(Unlinked::Broken(broken)) => {
-            Goodbye::Fault.say(&connection, &broken.to_string());
-            Err(broken.into())
+        Err(HandshakeError::Link(error)) if error.is(CloseCode::DuplicateKey) => {
+            Err(HandshakeError::DuplicateKey)
+        }
+        Err(HandshakeError::Link(error)) => {
+            CloseCode::Fault.close(&connection, &error.to_string());
+            Err(error.into())
         }
         outcome => outcome,
     }
 }
 
-async fn converse(
+async fn exchange_hellos(
     connection: &Connection,
     peer: NodeId,
     credentials: &Credentials,
-) -> Result<Session, Unlinked> {
+) -> Result<Session, HandshakeError> {
     let side = connection.side();
     let mut exporter = [0; 32];
     let exported = connection.export_keying_material(&mut exporter, EXPORTER_LABEL, &[]);
-    exported.map_err(|_| Broken::Cut)?;
+    exported.map_err(|_| LinkError::StreamEnded)?;
     let mut ours = Hello {
         protocol_version: credentials.version.protocol,
         software_version: credentials.version.software.clone(),
@@ -232,22 +239,23 @@ async fn converse(
         Side::Client => connection.open_bi().await,
         Side::Server => connection.accept_bi().await,
     };
-    let (mut sender, mut receiver) = streams.map_err(Broken::from)?;
+    let (mut sender, mut receiver) = streams.map_err(LinkError::from)?;
     if side.is_client() {
-        wire::write(&mut sender, &ours, HELLO_LIMIT_BYTES).await?;
+        wire::write(&mut sender, &ours, MAX_HELLO_BYTES).await?;
     }
-    let theirs: Hello = wire::read(&mut receiver, HELLO_LIMIT_BYTES).await?;
+    let theirs: Hello = wire::read(&mut receiver, MAX_HELLO_BYTES).await?;
     let is_member = credentials.secret.accepts(!side, &exporter, &theirs.proof);
     if side.is_server() {
         if !is_member {
             ours = Hello::default();
         }
-        wire::write(&mut sender, &ours, HELLO_LIMIT_BYTES).await?;
+        wire::write(&mut sender, &ours, MAX_HELLO_BYTES).await?;
     }
 
     let incarnation = theirs.incarnation;
     let is_path_probe = ours.is_path_probe || theirs.is_path_probe;
-    let age = Age { uptime: Duration::from_millis(theirs.uptime_ms), told_at: Instant::now() };
+    let age =
+        Uptime { uptime: Duration::from_millis(theirs.uptime_ms), reported_at: Instant::now() };
     let version = Version { protocol: theirs.protocol_version, software: theirs.software_version };
     let refusal = if !is_member {
         Some(Refusal::Secret)
@@ -263,22 +271,25 @@ async fn converse(
     };
     if refusal.is_some() || peer == credentials.id {
         if side.is_server() {
-            timeout(PARTING_LIMIT, connection.closed()).await.ok();
+            timeout(REFUSAL_LINGER, connection.closed()).await.ok();
         }
         if refusal == Some(Refusal::SameKey) && !is_path_probe && ours.uptime_ms < theirs.uptime_ms
         {
-            return Err(Unlinked::Copy);
+            return Err(HandshakeError::DuplicateKey);
         }
         let address = endpoint::canonical(connection.remote_address());
-        let refused = |refusal| Unlinked::Refused { peer, address, refusal };
-        // `covey doctor` is no node, and must not be remembered as one that was turned away.
-        let refusal = refusal.filter(|_| !theirs.is_path_probe);
-        return Err(refusal.map_or(Unlinked::Needless(peer), refused));
+        // `covey doctor` is no node, and must not be listed as one that was refused.
+        return Err(match refusal {
+            Some(refusal) if !theirs.is_path_probe => {
+                HandshakeError::Refused { peer, address, refusal }
+            }
+            _ => HandshakeError::Redundant(peer),
+        });
     }
 
-    endpoint::widen(connection);
+    endpoint::lift_limits(connection);
     let chosen = if peer < credentials.id && !is_path_probe {
-        Some(wire::read(&mut receiver, CONTACTS_LIMIT_BYTES).await?)
+        Some(wire::read(&mut receiver, MAX_PEER_LIST_BYTES).await?)
     } else {
         None
     };

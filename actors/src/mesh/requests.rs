@@ -1,4 +1,4 @@
-//! Requests whose replies a task waits for.
+//! Matches replies to the tasks that wait for them.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering},
@@ -18,7 +18,7 @@ pub(crate) struct PendingRequests<T> {
     waiting: DashMap<(NodeId, u64), oneshot::Sender<T>>,
 }
 
-/// Ends a wait, however its task ends.
+/// Removes a request from the table, however its task ends.
 struct Waiting<'a, T>(&'a PendingRequests<T>, (NodeId, u64));
 
 impl<T> Drop for Waiting<'_, T> {
@@ -29,11 +29,13 @@ impl<T> Drop for Waiting<'_, T> {
 
 impl<T> PendingRequests<T> {
     pub fn new(mesh: Mesh) -> Self {
-        // A reply to this node's last run must match no request of this one.
+        // Ids start at random, so that a reply to this node's last run matches no request of this
+        // one.
         Self { mesh, last_id: AtomicU64::new(rand::random()), waiting: DashMap::new() }
     }
 
-    /// Sends the request that `make` gives for an id. It fails when the link does, or after `limit`.
+    /// Sends the request that `make` builds for a fresh id, and waits for the reply. The call fails
+    /// when the link does, or after `limit`.
     pub async fn request<R: Into<Body>>(
         &self,
         peer: NodeId,
@@ -56,7 +58,7 @@ impl<T> PendingRequests<T> {
         }
     }
 
-    /// Takes a reply. One that nobody waits for is dropped.
+    /// Passes a reply to the task that waits for it, if there still is one.
     pub fn handle_reply(&self, from: NodeId, id: u64, reply: T) {
         if let Some((_, waiter)) = self.waiting.remove(&(from, id)) {
             waiter.send(reply).ok();

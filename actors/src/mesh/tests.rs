@@ -6,8 +6,8 @@ use covey_proto::{
 };
 
 use super::{
-    contacts::CONTACTS_LIMIT_BYTES,
-    handshake::{Credentials, Session, Unlinked},
+    handshake::{Credentials, HandshakeError, Session},
+    peer_exchange::MAX_PEER_LIST_BYTES,
     *,
 };
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
     testing::{Node, patiently},
 };
 
-async fn dial(node: &Node, secret: &Secret, version: Version) -> Result<Session, Unlinked> {
+async fn dial(node: &Node, secret: &Secret, version: Version) -> Result<Session, HandshakeError> {
     let identity = Identity::generate();
     let socket = endpoint::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let listen = socket.local_addr().unwrap();
@@ -57,14 +57,14 @@ async fn a_bad_frame_closes_only_its_own_link_with_the_reason() {
     ];
     for (bytes, reason) in cases {
         let mut session = dial(&node, &secret, Version::current()).await.unwrap();
-        wire::write(&mut session.sender, &PeerList::default(), CONTACTS_LIMIT_BYTES).await.unwrap();
-        let mut lane = patiently(session.connection.open_uni()).await.unwrap();
-        let sound = Frame { body: Some(Cancel { request: 5 }.into()) };
-        wire::write(&mut lane, &sound, 100).await.unwrap();
-        assert_eq!(Some(inbox.next().await.body), sound.body);
+        wire::write(&mut session.sender, &PeerList::default(), MAX_PEER_LIST_BYTES).await.unwrap();
+        let mut stream = patiently(session.connection.open_uni()).await.unwrap();
+        let valid = Frame { body: Some(Cancel { request: 5 }.into()) };
+        wire::write(&mut stream, &valid, 100).await.unwrap();
+        assert_eq!(Some(inbox.next().await.body), valid.body);
 
-        lane.write_all(bytes).await.unwrap();
-        lane.finish().unwrap();
+        stream.write_all(bytes).await.unwrap();
+        stream.finish().unwrap();
         let told = patiently(session.connection.closed()).await.to_string();
         assert!(told.contains(reason), "{told}");
     }

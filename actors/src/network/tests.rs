@@ -25,20 +25,22 @@ async fn one_peer_leads_to_all_on_both_planes() {
     b.linked(c.id()).await;
     c.linked(b.id()).await;
 
-    let (subscriber, mut heard) = Inbox::<Heard>::open();
+    let (subscriber, mut received) = Inbox::<ReceivedGossip>::open();
     c.network.subscribe(subscriber);
     let heartbeat = Heartbeat { sequence: 7, ..Heartbeat::default() };
     let gossip = Gossip { body: Some(gossip::Body::Heartbeat(heartbeat)) };
-    let heard = patiently(async {
+    let received = patiently(async {
         loop {
             b.network.publish(gossip.clone());
-            if let Ok(heard) = tokio::time::timeout(Duration::from_millis(50), heard.next()).await {
-                break heard;
+            if let Ok(received) =
+                tokio::time::timeout(Duration::from_millis(50), received.next()).await
+            {
+                break received;
             }
         }
     });
-    let heard = heard.await;
-    assert_eq!((heard.from, heard.gossip), (b.id(), gossip));
+    let received = received.await;
+    assert_eq!((received.from, received.gossip), (b.id(), gossip));
 }
 
 #[actix::test]
@@ -62,14 +64,11 @@ async fn messages_keep_their_order_and_wait_for_an_actor_that_starts_late() {
 #[actix::test]
 async fn a_message_that_cannot_be_sent_says_why_and_the_link_stays() {
     let [a, b] = Node::pair().await;
-    let incompatible_peer = NodeId::from_key([1; 32]);
-    assert_eq!(
-        a.mesh().send(incompatible_peer, Cancel::default()),
-        Err(SendError::NoLink(incompatible_peer))
-    );
+    let outsider = NodeId::from_key([1; 32]);
+    assert_eq!(a.mesh().send(outsider, Cancel::default()), Err(SendError::NoLink(outsider)));
     let huge = Submit { model: "x".repeat(17 << 20), ..Submit::default() };
     let sent = a.mesh().send(b.id(), huge);
-    assert!(matches!(sent, Err(SendError::TooLarge { lane: StreamKind::Control, .. })));
+    assert!(matches!(sent, Err(SendError::TooLarge { stream: StreamKind::Control, .. })));
     a.mesh().send(b.id(), Cancel { request: 3 }).unwrap();
     assert_eq!(b.inbox(Destination::Coordinator).next().await.body, Cancel { request: 3 }.into());
 }
@@ -87,8 +86,8 @@ async fn each_link_gets_a_round_trip_and_a_bandwidth() {
 #[actix::test]
 async fn a_node_with_another_secret_stays_outside_and_both_are_told_why() {
     let member = Node::start(&Secret::generate(), &[]).await;
-    let incompatible_peer = Node::start(&Secret::generate(), &[member.address()]).await;
-    for (node, peer) in [(&incompatible_peer, &member), (&member, &incompatible_peer)] {
+    let outsider = Node::start(&Secret::generate(), &[member.address()]).await;
+    for (node, peer) in [(&outsider, &member), (&member, &outsider)] {
         let refusal = refusal_of(node, peer.id()).await;
         assert!(refusal.to_string().contains("different cluster secret"), "{refusal}");
         assert!(node.mesh().links().borrow().is_empty());
@@ -102,13 +101,13 @@ async fn a_copied_data_folder_is_noticed() {
     let config = network_config(&secret, &[original.address()], original.folder.path());
     let copy = Network::start(config).await.unwrap();
     assert_eq!(refusal_of(&original, original.id()).await, Refusal::SameKey);
-    patiently(copy.turned_away()).await;
-    assert!(!*original.network.is_copy.borrow());
+    patiently(copy.rejected_as_duplicate()).await;
+    assert!(!*original.network.is_duplicate.borrow());
 }
 
 #[actix::test]
-async fn a_third_node_turns_a_copy_away_and_keeps_its_link_to_the_original() {
-    // The node with the lower id chooses the connection, so each takes both parts.
+async fn a_third_node_rejects_a_copy_and_keeps_its_link_to_the_original() {
+    // The node with the lower id chooses the connection, so the test runs with each in each role.
     for copied in 0..2 {
         let mut nodes = Node::pair().await;
         nodes.sort_by_key(Node::id);
@@ -118,9 +117,9 @@ async fn a_third_node_turns_a_copy_away_and_keeps_its_link_to_the_original() {
         let secret = third.network.secret().borrow().clone();
         let config = network_config(&secret, &[third.address()], original.folder.path());
         let copy = Network::start(config).await.unwrap();
-        patiently(copy.turned_away()).await;
+        patiently(copy.rejected_as_duplicate()).await;
         assert_eq!(third.mesh().links().borrow().get(&original.id()), Some(&serial));
-        assert!(!*original.network.is_copy.borrow());
+        assert!(!*original.network.is_duplicate.borrow());
     }
 }
 
@@ -130,11 +129,12 @@ async fn a_node_that_crashes_and_starts_at_a_new_address_is_no_copy() {
     let id = second.id();
     let secret = first.network.secret().borrow().clone();
     let Node { network, folder } = second;
-    // The threads end with no goodbye, and the port is then taken so that the next one differs.
+    // The threads end without closing their links, and the port is then taken so that the next one
+    // differs.
     let address = network.addresses()[0];
-    for thread in &network.online.as_ref().unwrap().threads {
-        thread.join().await;
-    }
+    let online = network.online.as_ref().unwrap();
+    online.mesh_thread.join().await;
+    online.discovery_thread.join().await;
     let _old_port = UdpSocket::bind(address);
     let config = network_config(&secret, &[first.address()], folder.path());
     let again = Network::start(config).await.unwrap();
@@ -142,7 +142,7 @@ async fn a_node_that_crashes_and_starts_at_a_new_address_is_no_copy() {
     let address = again.addresses()[0];
     let has_moved = paths.wait_for(|all| all.get(&id).is_some_and(|path| path.address == address));
     patiently(has_moved).await.unwrap();
-    assert!(!*again.is_copy.borrow());
+    assert!(!*again.is_duplicate.borrow());
 }
 
 #[actix::test]

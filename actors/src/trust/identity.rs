@@ -6,9 +6,9 @@ use covey_proto::NodeId;
 use data_encoding::{HEXLOWER, HEXLOWER_PERMISSIVE};
 use libp2p::identity::{Keypair, ed25519};
 
-use super::stored::{FileError, Format};
+use super::stored::{DataFile, FileError};
 
-const FILE: Format = Format {
+const FILE: DataFile = DataFile {
     name: "identity",
     version: 1,
     remedy: "restore it from a backup, or delete it to give this node a new identity",

@@ -27,7 +27,7 @@ pub struct Invite {
     pub addresses: Vec<SocketAddr>,
 }
 
-/// The text is not a usable invite. It is never quoted, because it may hold the secret.
+/// Why a text is not a usable invite. The text is never quoted, because it may hold the secret.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum InviteError {
@@ -77,7 +77,7 @@ impl FromStr for Invite {
     }
 }
 
-/// Adds the checksum and spells the word.
+/// Adds the checksum and encodes the bytes as the invite's word.
 pub(super) fn seal(mut bytes: Vec<u8>) -> String {
     let hash = blake3::hash(&bytes);
     bytes.extend(&hash.as_bytes()[..CHECKSUM_BYTES]);

@@ -7,27 +7,28 @@ use data_encoding::{HEXLOWER, HEXLOWER_PERMISSIVE};
 use quinn::Side;
 use subtle::ConstantTimeEq;
 
-use super::stored::{FileError, Format};
+use super::stored::{DataFile, FileError};
 
-const FILE: Format = Format {
+const FILE: DataFile = DataFile {
     name: "secret",
     version: 1,
     remedy: "delete it and join again with an invite from another node",
 };
 
-/// Two lines for each rotation, for the old secret and the new: its cluster id, and the id that the
-/// cluster had at first.
-const LINEAGE: Format = Format {
+/// The history of rotations. Each adds two lines, for the old secret and the new: that secret's
+/// cluster id, and the id that the cluster had at first.
+const LINEAGE: DataFile = DataFile {
     name: "lineage",
     version: 1,
     remedy: "delete it, and this node will take the list of loaded models from its peers",
 };
 
-/// What makes a node a member of a cluster. It has no `Display`, and `Debug` hides it.
+/// The shared key that makes a node a member of a cluster. It has no `Display`, and `Debug` hides
+/// it.
 #[derive(Clone, Eq)]
 pub struct Secret(pub(super) [u8; 32]);
 
-/// The text is not a secret. It is never quoted, because it may be most of one.
+/// Why a text is not a secret. The text is never quoted, because it may be most of one.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum ParseSecretError {
@@ -41,7 +42,7 @@ pub enum ParseSecretError {
 }
 
 impl Secret {
-    /// The secret of a new cluster.
+    /// Generates the secret of a new cluster.
     pub fn generate() -> Self {
         Self(rand::random())
     }
@@ -62,8 +63,9 @@ impl Secret {
     }
 
     /// Stores the secret in place of `old`, as a secret of the same cluster.
-    pub(crate) fn succeed(&self, old: &Self, data_dir: &Path) -> Result<(), FileError> {
-        // The old lines stay: for a node that stops before the secret is stored, and to know old invites.
+    pub(crate) fn store_rotated(&self, old: &Self, data_dir: &Path) -> Result<(), FileError> {
+        // The old lines stay, for a node that stops before the secret is stored, and to recognise
+        // old invites.
         let first = old.first_cluster_id(data_dir)?;
         // An attempt that is repeated adds no lines.
         if self.first_cluster_id(data_dir)? != first {

@@ -28,15 +28,15 @@ pub enum FileError {
     Damaged { path: PathBuf, remedy: &'static str },
 }
 
-/// One kind of file.
-pub(crate) struct Format {
+/// One kind of file, with its name and format version.
+pub(crate) struct DataFile {
     pub name: &'static str,
     pub version: u32,
-    /// What to do about a damaged one.
+    /// What the user should do about a damaged file.
     pub remedy: &'static str,
 }
 
-impl Format {
+impl DataFile {
     /// Parses what follows the first line, or gives `None` if there is no file.
     pub fn read<T>(
         &self,
@@ -70,7 +70,7 @@ impl Format {
         self.write(data_dir, body, |file, path| Ok(file.persist(path).map(drop)?))
     }
 
-    /// Writes the file atomically, unless it exists: of two racing processes, one wins whole.
+    /// Writes the file atomically, unless it exists. Of two racing processes, exactly one succeeds.
     pub fn create(&self, data_dir: &Path, body: &str) -> Result<(), FileError> {
         self.write(data_dir, body, |file, path| match file.persist_noclobber(path) {
             Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => Err(failed.error),

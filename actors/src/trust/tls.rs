@@ -37,7 +37,8 @@ const ALPN: &[u8] = b"covey";
 const KEY_INFO_PREFIX: [u8; 12] =
     [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
 
-/// The settings for dialling and for listening as `identity`. Neither logs keys or resumes.
+/// The TLS settings for dialling and for listening as `identity`. Neither logs keys or resumes
+/// sessions.
 pub(crate) fn configs(identity: &Identity) -> Result<(ClientConfig, ServerConfig), Error> {
     let provider = Arc::new(CryptoProvider {
         // AES-GCM comes first because PCs have instructions for it.
@@ -47,7 +48,7 @@ pub(crate) fn configs(identity: &Identity) -> Result<(ClientConfig, ServerConfig
         ],
         ..default_provider()
     });
-    let verifier = Arc::new(AnyNode(provider.signature_verification_algorithms));
+    let verifier = Arc::new(AnyKeyVerifier(provider.signature_verification_algorithms));
     let key = Arc::new(certified_key(identity)?);
 
     let mut client = ClientConfig::builder_with_provider(provider.clone())
@@ -89,8 +90,9 @@ fn node_id(key_info: &[u8]) -> Result<NodeId, Error> {
     key.map(NodeId::from_key).ok_or(CertificateError::BadEncoding.into())
 }
 
+/// Accepts any peer that holds the ed25519 key which it presents.
 #[derive(Debug)]
-struct AnyNode(WebPkiSupportedAlgorithms);
+struct AnyKeyVerifier(WebPkiSupportedAlgorithms);
 
 /// The methods that rustls's two verifier traits have in common.
 macro_rules! signature_checks {
@@ -123,7 +125,7 @@ macro_rules! signature_checks {
     };
 }
 
-impl ServerCertVerifier for AnyNode {
+impl ServerCertVerifier for AnyKeyVerifier {
     fn verify_server_cert(
         &self,
         key: &CertificateDer<'_>,
@@ -138,7 +140,7 @@ impl ServerCertVerifier for AnyNode {
     signature_checks!();
 }
 
-impl ClientCertVerifier for AnyNode {
+impl ClientCertVerifier for AnyKeyVerifier {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }

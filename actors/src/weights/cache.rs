@@ -1,8 +1,9 @@
-//! What the cache folder holds, within `--disk`, and its removal.
+//! The cache folder: its limit (`--disk`), eviction, and the removal of a model.
 //!
-//! Each folder two levels down has a label that names its model. Conversions and downloads stay until
-//! they are removed. Pieces can be fetched again, so those that no part has leased make way: first
-//! the pieces of models that are not in the catalog, and then spare copies.
+//! Each folder two levels down has a label that names its model. Conversions and downloads stay
+//! until they are removed. Pieces can be fetched again, so those that no shard has leased are
+//! evicted when space is short: first the pieces of models that are not in the catalog, and then
+//! spare copies.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -22,14 +23,14 @@ use super::{
     WeightsError,
     checksums::Checksums,
     digest,
-    files::{entries, parts_of, size, write_whole},
+    files::{entries, parts_of, size, write_atomically},
     hub_cache::{discard, listing},
-    pieces::PieceId,
-    shelf::Shelf,
+    piece_cache::PieceCache,
+    pieces::{PieceId, PieceSize},
     source::{is_named, is_same_model, is_same_place},
 };
 
-/// Each number is the version of the layout below it.
+/// The top-level folders. Each name ends with the version of the layout inside it.
 pub(super) const CONVERTED: &str = "converted-v1";
 const PIECES: &str = "pieces-v1";
 const DOWNLOADS: &str = "downloads-v1";
@@ -42,64 +43,71 @@ const LABEL_VERSION: u32 = 1;
 const MAX_RESERVE_BYTES: u64 = 2 << 30;
 
 #[derive(Debug)]
-pub(super) struct Cache {
+pub(super) struct DiskCache {
     pub folder: PathBuf,
     pub checksums: Checksums,
+    pub piece_size: PieceSize,
     cap_bytes: Option<u64>,
-    leases: Mutex<Vec<Weak<Leased>>>,
+    leases: Mutex<Vec<Weak<LeasedPieces>>>,
     /// The catalog's models.
     pub wanted: watch::Sender<Vec<WantedModel>>,
-    /// Changes when pieces have made way.
+    /// This changes whenever pieces have been evicted.
     pub evicted: watch::Sender<()>,
 }
 
 #[derive(Debug)]
-struct Leased {
+struct LeasedPieces {
     folder: PathBuf,
     pieces: BTreeSet<PieceId>,
 }
 
-/// Keeps some pieces on the disk.
+/// Protects some pieces from eviction until it is dropped.
 pub(crate) struct PieceLease {
-    _leased: Arc<Leased>,
+    _leased: Arc<LeasedPieces>,
 }
 
-/// Which pieces may make way for new bytes.
+/// Why bytes are written, which decides the pieces that may be evicted for them.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Urgency {
-    /// Those of models that are not in the catalog.
-    Spare,
-    /// All that are not leased.
-    Needed,
+pub(super) enum Priority {
+    /// Spare copies may evict only the pieces of models that are not in the catalog.
+    Prefetch,
+    /// A load may evict every piece that is not leased.
+    Load,
 }
 
-/// What came of removing a model from a machine.
+/// The result of removing a model from a machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Removal {
-    /// The machine had nothing of it.
+    /// The machine had nothing of the model.
     Absent,
-    /// All of it was deleted.
+    /// Everything of the model was deleted.
     Removed,
-    /// Some of it stays, since a model of the catalog uses that.
+    /// Some files stay, because a model of the catalog uses them.
     InUse,
 }
 
-impl Cache {
-    pub fn new(folder: PathBuf, cap_bytes: Option<u64>) -> Self {
-        let (leases, wanted, evicted) = Default::default();
-        let checksums = Checksums::new(folder.join(CHECKSUMS));
-        Self { folder, checksums, cap_bytes, leases, wanted, evicted }
+impl DiskCache {
+    pub fn new(folder: PathBuf, cap_bytes: Option<u64>, piece_size: PieceSize) -> Self {
+        Self {
+            checksums: Checksums::new(folder.join(CHECKSUMS)),
+            folder,
+            piece_size,
+            cap_bytes,
+            leases: Mutex::default(),
+            wanted: watch::Sender::default(),
+            evicted: watch::Sender::default(),
+        }
     }
 
-    /// Where a model revision's pieces go.
-    pub fn shelf_folder(&self, model_revision: &[u8]) -> PathBuf {
+    /// The folder of a model revision's pieces.
+    pub fn piece_folder(&self, model_revision: &[u8]) -> PathBuf {
         self.folder
             .join(PIECES)
             .join(HEXLOWER.encode(&model_revision[..model_revision.len().min(16)]))
     }
 
     pub fn lease(&self, folder: &Path, pieces: BTreeSet<PieceId>) -> PieceLease {
-        let leased = Arc::new(Leased { folder: folder.to_owned(), pieces });
+        let leased = Arc::new(LeasedPieces { folder: folder.to_owned(), pieces });
         let mut leases = self.leases.lock().unwrap_or_else(PoisonError::into_inner);
         leases.retain(|lease| lease.strong_count() > 0);
         leases.push(Arc::downgrade(&leased));
@@ -107,7 +115,7 @@ impl Cache {
     }
 
     /// Records that `file` is about to be downloaded into the hub's cache, which others share.
-    pub fn note_download(&self, source: &ModelSource, file: &Path) -> Result<(), WeightsError> {
+    pub fn record_download(&self, source: &ModelSource, file: &Path) -> Result<(), WeightsError> {
         let name = blake3::hash(&source.encode_to_vec()).to_hex();
         let folder = self.folder.join(DOWNLOADS).join(&name[..32]);
         let mut downloads = read_label(&folder).unwrap_or_default().downloads;
@@ -117,30 +125,35 @@ impl Cache {
         write_label(&folder, source, downloads)
     }
 
-    /// What the pieces in `own` may take, those that are there included, if all else made way.
+    /// How many bytes the pieces in the folder `own` may take, including those that are there, if
+    /// all other evictable pieces were evicted.
     pub fn room_bytes(&self, own: &Path) -> u64 {
-        let others = self.loose(Urgency::Needed).into_iter().filter(|file| !file.starts_with(own));
-        let freed: u64 = others.chain(Shelf::listing(own).into_values()).map(|it| size(&it)).sum();
-        self.slack_bytes().saturating_add_unsigned(freed).max(0).cast_unsigned()
+        let others =
+            self.evictable(Priority::Load).into_iter().filter(|file| !file.starts_with(own));
+        let freed: u64 =
+            others.chain(PieceCache::listing(own).into_values()).map(|file| size(&file)).sum();
+        self.free_bytes().saturating_add_unsigned(freed).max(0).cast_unsigned()
     }
 
-    /// Deletes pieces until `bytes` more can be written. If that cannot be, it deletes none.
-    pub fn make_room(&self, bytes: u64, urgency: Urgency) -> Result<(), WeightsError> {
-        let mut slack = self.slack_bytes();
+    /// Evicts pieces until `bytes` more can be written. If that is impossible, it evicts none and
+    /// fails.
+    pub fn make_room(&self, bytes: u64, priority: Priority) -> Result<(), WeightsError> {
+        let mut free = self.free_bytes();
         let mut victims = Vec::new();
-        let is_short = |slack: i64| bytes > 0 && i128::from(slack) < i128::from(bytes);
-        let mut loose = if is_short(slack) { self.loose(urgency) } else { Vec::new() }.into_iter();
-        while is_short(slack) {
-            let Some(file) = loose.next() else {
+        let is_short = |free: i64| bytes > 0 && i128::from(free) < i128::from(bytes);
+        let mut evictable =
+            if is_short(free) { self.evictable(priority) } else { Vec::new() }.into_iter();
+        while is_short(free) {
+            let Some(file) = evictable.next() else {
                 return Err(WeightsError::Unavailable(format!(
                     "{} must be written to {}, which has room for {}; raise --disk, free some \
                      space, or drop a model with `covey model remove`",
                     ByteSize(bytes),
                     self.folder.display(),
-                    ByteSize(slack.max(0).cast_unsigned()),
+                    ByteSize(free.max(0).cast_unsigned()),
                 )));
             };
-            slack = slack.saturating_add_unsigned(size(&file));
+            free = free.saturating_add_unsigned(size(&file));
             victims.push(file);
         }
         for file in &victims {
@@ -150,29 +163,29 @@ impl Cache {
         Ok(())
     }
 
-    /// The pieces that other model revisions of `source` with the same header have left, and that may
-    /// make way.
+    /// The evictable pieces that other revisions of `source` with the same header have left.
     pub fn former_pieces(
         &self,
         source: &ModelSource,
-        own: &Shelf,
-        urgency: Urgency,
+        own: &PieceCache,
+        priority: Priority,
     ) -> BTreeMap<PieceId, PathBuf> {
         let is_former = |folder: &PathBuf| {
             folder != own.folder()
                 && read_label(folder).is_some_and(|label| label.source.as_ref() == Some(source))
-                && Shelf::stored_header(folder, &digest(own.header())).is_some()
+                && PieceCache::stored_header(folder, &digest(own.header())).is_some()
         };
         let folders = self.folders(PIECES).map(|(_, folder)| folder).filter(is_former);
-        let pieces: Vec<_> = folders.flat_map(|folder| Shelf::listing(&folder)).collect();
+        let pieces: Vec<_> = folders.flat_map(|folder| PieceCache::listing(&folder)).collect();
         if pieces.is_empty() {
             return BTreeMap::new();
         }
-        let loose = BTreeSet::from_iter(self.loose(urgency));
-        pieces.into_iter().filter(|(_, file)| loose.contains(file)).collect()
+        let evictable = BTreeSet::from_iter(self.evictable(priority));
+        pieces.into_iter().filter(|(_, file)| evictable.contains(file)).collect()
     }
 
-    /// Deletes what this node has fetched or made of a model, but for what the `wanted` models use.
+    /// Deletes what this node has fetched or converted of a model, except what the `wanted` models
+    /// use.
     pub fn remove(&self, source: &ModelSource, wanted: &[WantedModel]) -> Removal {
         let wanted: Vec<_> = wanted.iter().filter_map(|model| model.source.as_ref()).collect();
         let in_use: BTreeSet<_> = wanted.iter().flat_map(|source| files_of(source)).collect();
@@ -204,7 +217,9 @@ impl Cache {
             }
             tracing::info!("removing {} of {own}", folder.display());
             removal = removal.max(Removal::Removed);
-            files.iter().for_each(|file| self.checksums.forget(file));
+            for file in &files {
+                self.checksums.forget(file);
+            }
             let mut present = downloads.iter().filter(|file| file.exists());
             let removed = present.try_for_each(|file| discard(file));
             if let Err(error) = removed.and_then(|()| fs::remove_dir_all(&folder)) {
@@ -214,8 +229,8 @@ impl Cache {
         removal
     }
 
-    /// What can be written now. It is negative beyond the cap.
-    pub fn slack_bytes(&self) -> i64 {
+    /// How many bytes can be written now. The number is negative when the cache is over its cap.
+    pub fn free_bytes(&self) -> i64 {
         let free = self.folder.ancestors().find_map(|folder| fs4::available_space(folder).ok());
         let free =
             free.map_or(i64::MAX, |free| (free - (free / 10).min(MAX_RESERVE_BYTES)).cast_signed());
@@ -230,19 +245,23 @@ impl Cache {
         free.min(i64::try_from(cap).unwrap_or(i64::MAX).saturating_sub_unsigned(used))
     }
 
-    /// The files of the pieces that may make way, in the order in which they do.
-    fn loose(&self, urgency: Urgency) -> Vec<PathBuf> {
-        let wanted: Vec<_> =
-            self.wanted.borrow().iter().map(|it| self.shelf_folder(&it.model_revision)).collect();
+    /// The files of the pieces that may be evicted, in the order of eviction.
+    fn evictable(&self, priority: Priority) -> Vec<PathBuf> {
+        let wanted: Vec<_> = self
+            .wanted
+            .borrow()
+            .iter()
+            .map(|model| self.piece_folder(&model.model_revision))
+            .collect();
         let leases = self.leases.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let leases: Vec<_> = leases.iter().filter_map(Weak::upgrade).collect();
         let mut folders: Vec<_> = self.folders(PIECES).map(|(_, folder)| folder).collect();
-        folders.retain(|folder| urgency == Urgency::Needed || !wanted.contains(folder));
+        folders.retain(|folder| priority == Priority::Load || !wanted.contains(folder));
         folders.sort_by_key(|folder| wanted.contains(folder));
         let unleased = |folder: &PathBuf| {
-            let mut pieces = Shelf::listing(folder);
+            let mut pieces = PieceCache::listing(folder);
             pieces.retain(|id, _| {
-                !leases.iter().any(|it| it.folder == *folder && it.pieces.contains(id))
+                !leases.iter().any(|lease| lease.folder == *folder && lease.pieces.contains(id))
             });
             pieces.into_values()
         };
@@ -262,7 +281,7 @@ fn files_of(source: &ModelSource) -> Vec<PathBuf> {
     parts_of(path).chain(within).filter_map(|file| file.canonicalize().ok()).collect()
 }
 
-/// Makes a folder, and labels it.
+/// Creates a folder and writes its label.
 pub(super) fn write_label(
     folder: &Path,
     source: &ModelSource,
@@ -274,7 +293,7 @@ pub(super) fn write_label(
         return Ok(());
     }
     fs::create_dir_all(folder).map_err(WeightsError::at(folder))?;
-    write_whole(&folder.join(LABEL_FILE), &[&label.encode_to_vec()])
+    write_atomically(&folder.join(LABEL_FILE), &[&label.encode_to_vec()])
 }
 
 fn read_label(folder: &Path) -> Option<CacheLabel> {

@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::timeout};
 
 use super::{
-    REPORT_PERIOD, Reporter, WeightsError, file_state::FileState, files::write_whole, progress,
+    ProgressFn, REPORT_PERIOD, WeightsError, file_state::FileState, files::write_atomically,
+    progress,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -60,8 +61,9 @@ struct Job {
 #[derive(Debug)]
 pub(super) struct Checksums {
     folder: PathBuf,
-    /// The latest job for each record's path. It outlasts its callers, so that a profile request which cannot
-    /// wait for a large file finds the answer next time, even if the record cannot be written.
+    /// The latest job for each record's path. A job outlives its callers, so that a profile request
+    /// which cannot wait for a large file finds the hash next time, even if the record cannot be
+    /// written.
     jobs: Mutex<HashMap<PathBuf, Job>>,
 }
 
@@ -75,14 +77,14 @@ impl Checksums {
         &self,
         file: &Path,
         algorithm: Algorithm,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<String, WeightsError> {
         let state = FileState::at(file)?;
-        let place = self.place(file, algorithm);
-        if let Some(record) = read(&place).filter(|record| record.state == state) {
+        let record_path = self.record_path(file, algorithm);
+        if let Some(record) = read(&record_path).filter(|record| record.state == state) {
             return Ok(record.hash);
         }
-        let mut hashing = self.start(file, algorithm, state, place);
+        let mut hashing = self.start(file, algorithm, state, record_path);
         loop {
             let has_ended = |hashing: &Hashing| !matches!(hashing, Hashing::Busy { .. });
             if let Ok(Err(_)) = timeout(REPORT_PERIOD, hashing.wait_for(has_ended)).await {
@@ -101,7 +103,7 @@ impl Checksums {
 
     /// The hash that was last given to [`expect`](Self::expect) for this file.
     pub fn expected(&self, file: &Path, algorithm: Algorithm) -> Option<String> {
-        read(&self.place(file, algorithm))?.expected
+        read(&self.record_path(file, algorithm))?.expected
     }
 
     /// Records that a file has this hash now, and must keep it.
@@ -109,16 +111,16 @@ impl Checksums {
         if let Ok(state) = FileState::at(file) {
             let expected = Some(hash.clone());
             let record = Record { format_version: FORMAT_VERSION, state, hash, expected };
-            write(&self.place(file, algorithm), &record);
+            write(&self.record_path(file, algorithm), &record);
         }
     }
 
     /// Drops what is known of a file that is about to be deleted or renamed.
     pub fn forget(&self, file: &Path) {
         for algorithm in [Algorithm::Blake3, Algorithm::Sha256] {
-            let place = self.place(file, algorithm);
-            self.jobs().remove(&place);
-            fs::remove_file(place).ok();
+            let record_path = self.record_path(file, algorithm);
+            self.jobs().remove(&record_path);
+            fs::remove_file(record_path).ok();
         }
     }
 
@@ -128,29 +130,30 @@ impl Checksums {
         file: &Path,
         algorithm: Algorithm,
         state: FileState,
-        place: PathBuf,
+        record_path: PathBuf,
     ) -> watch::Receiver<Hashing> {
         let mut jobs = self.jobs();
-        if let Some(job) = jobs.get(&place).filter(|job| job.state == state)
+        if let Some(job) = jobs.get(&record_path).filter(|job| job.state == state)
             && !matches!(*job.hashing.borrow(), Hashing::Failed(_))
         {
             return job.hashing.clone();
         }
         let (sender, hashing) = watch::channel(Hashing::Busy { done_bytes: 0 });
-        jobs.insert(place.clone(), Job { state, hashing: hashing.clone() });
+        jobs.insert(record_path.clone(), Job { state, hashing: hashing.clone() });
         let file = file.to_owned();
-        // A runtime would wait for a blocking task of its own before it let the process end.
+        // This is a plain thread, because tokio would wait for a blocking task before it let the
+        // process end.
         thread::spawn(move || {
             let outcome = match hash_in_state(&file, algorithm, state, &sender) {
                 Ok(hash) => {
-                    let earlier = read(&place).unwrap_or_default();
+                    let earlier = read(&record_path).unwrap_or_default();
                     let record = Record {
                         format_version: FORMAT_VERSION,
                         state,
                         hash: hash.clone(),
                         ..earlier
                     };
-                    write(&place, &record);
+                    write(&record_path, &record);
                     Hashing::Done(hash)
                 }
                 Err(error) => Hashing::Failed(error.to_string()),
@@ -160,8 +163,8 @@ impl Checksums {
         hashing
     }
 
-    /// Where a file's record is.
-    fn place(&self, file: &Path, algorithm: Algorithm) -> PathBuf {
+    /// The path of a file's record.
+    fn record_path(&self, file: &Path, algorithm: Algorithm) -> PathBuf {
         let file = file.canonicalize().unwrap_or_else(|_| file.to_owned());
         let name = blake3::hash(file.as_os_str().as_encoded_bytes()).to_hex();
         let extension = match algorithm {
@@ -176,12 +179,12 @@ impl Checksums {
     }
 }
 
-/// Hashes a file, and stops as soon as it leaves `state`.
+/// Hashes a file, and fails as soon as the file is no longer in `state`.
 fn hash_in_state(
     path: &Path,
     algorithm: Algorithm,
     state: FileState,
-    meter: &watch::Sender<Hashing>,
+    status: &watch::Sender<Hashing>,
 ) -> Result<String, WeightsError> {
     thread::sleep(CLOCK_TICK);
     let file = File::open(path).map_err(WeightsError::at(path))?;
@@ -198,8 +201,8 @@ fn hash_in_state(
             update(bytes);
             reader.consume(len);
             done_bytes += len as u64;
-            // Waiters look at the progress in their own time, so they are not woken for it.
-            meter.send_if_modified(|hashing| {
+            // Waiters poll the progress, so they are not woken for it.
+            status.send_if_modified(|hashing| {
                 *hashing = Hashing::Busy { done_bytes };
                 false
             });
@@ -220,19 +223,19 @@ fn hash_in_state(
     hash.map_err(WeightsError::at(path))?.ok_or_else(|| WeightsError::Changing(path.to_owned()))
 }
 
-fn read(place: &Path) -> Option<Record> {
-    let record: Record = serde_json::from_slice(&fs::read(place).ok()?).ok()?;
+fn read(record_path: &Path) -> Option<Record> {
+    let record: Record = serde_json::from_slice(&fs::read(record_path).ok()?).ok()?;
     (record.format_version == FORMAT_VERSION).then_some(record)
 }
 
-/// A record that cannot be written costs only the time to hash its file again in the next run.
-fn write(place: &Path, record: &Record) {
-    if read(place).as_ref() != Some(record)
-        && let Some(folder) = place.parent()
+/// Stores a record. A failure costs only the time to hash the file again in the next run.
+fn write(record_path: &Path, record: &Record) {
+    if read(record_path).as_ref() != Some(record)
+        && let Some(folder) = record_path.parent()
         && let Ok(json) = serde_json::to_vec(record)
         && fs::create_dir_all(folder).is_ok()
     {
-        write_whole(place, &[&json]).ok();
+        write_atomically(record_path, &[&json]).ok();
     }
 }
 

@@ -1,4 +1,5 @@
-//! Which of a repository's files a hub name means. No I/O: the cache and the hub are both listings.
+//! Decides which of a repository's files a hub name means. There is no I/O here: the cache and the
+//! hub are both given as listings.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +8,7 @@ use covey_formats::PartName;
 
 use super::{
     WeightsError,
-    source::{conversion_type, is_gguf},
+    names::{conversion_type, is_gguf},
 };
 
 /// The files of one commit, by their `/`-separated paths, with their sizes.
@@ -25,8 +26,8 @@ pub(super) enum Choice {
     Gguf(String),
 }
 
-/// A checkpoint wins wherever it can give `quant`. So a node that has only the checkpoint in its
-/// cache chooses as one that sees the whole repository does.
+/// Chooses the files to use. A checkpoint wins wherever it can be converted to `quant`, so a node
+/// that has only the checkpoint in its cache chooses as one that sees the whole repository does.
 pub(super) fn choose(repo: &str, files: &Listing, quant: &str) -> Result<Choice, WeightsError> {
     let has = |name| files.contains_key(name);
     let checkpoint = has("config.json") && (has(SINGLE_SHARD) || has(SHARD_INDEX));
@@ -64,14 +65,15 @@ pub(super) fn choose(repo: &str, files: &Listing, quant: &str) -> Result<Choice,
     }
 }
 
-/// Projectors, drafters and importance matrices are GGUF files too, and a split file counts once.
+/// Whether a file is a model, or the first part of one. Projectors, drafters and importance
+/// matrices are GGUF files too, but are not models.
 pub(super) fn is_model(name: &str) -> bool {
     let file = name.rsplit('/').next().unwrap_or(name).to_lowercase();
     is_gguf(name)
         && !file.contains("mmproj")
         && !["imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"]
             .iter()
-            .any(|it| file.starts_with(it))
+            .any(|prefix| file.starts_with(prefix))
         && !file.ends_with("imatrix.gguf")
         && PartName::parse(name).is_none_or(|part| part.number == 1)
 }

@@ -1,7 +1,7 @@
 //! The cache of converted checkpoints.
 //!
-//! A file's name comes from where its checkpoint is and what state that is in, so an edited
-//! checkpoint is converted again.
+//! A file's name is derived from its checkpoint's location and contents, so an edited checkpoint is
+//! converted again.
 
 use std::{
     fs,
@@ -15,8 +15,8 @@ use covey_formats::{BlockType, Header};
 use covey_proto::peer::{ModelSource, model_source::Place};
 
 use super::{
-    Digest, Report, Reporter, WatchedFile, WeightsError, blocking,
-    cache::{CONVERTED, Cache, write_label},
+    Digest, ProgressFn, SharedProgressFn, WatchedFile, WeightsError, blocking,
+    cache::{CONVERTED, DiskCache, write_label},
     checksums::{Algorithm::Blake3, Checksums},
     file_state::FileState,
     files,
@@ -32,18 +32,23 @@ pub(crate) fn converter_version(header: &Header) -> Option<u32> {
     header.metadata.optional(CONVERTER_KEY).ok().flatten()
 }
 
-/// The place of one checkpoint's conversion to one type.
-pub(super) struct Converted<'a> {
+/// The cache entry for one checkpoint's conversion to one type.
+pub(super) struct CachedConversion<'a> {
     checksums: &'a Checksums,
-    /// Holds this file, its lock, and outdated conversions until the next one is made.
+    /// The folder holds the file, its lock, and outdated conversions until the next one is made.
     folder: PathBuf,
     path: PathBuf,
 }
 
-impl<'a> Converted<'a> {
-    /// A checkpoint's state is the hash of its weights and, in a user's folder, the size and time of
-    /// each other file that conversion may read.
-    pub fn new(cache: &'a Cache, source: &ModelSource, ty: BlockType, weights: &Digest) -> Self {
+impl<'a> CachedConversion<'a> {
+    /// Finds the entry for a checkpoint's current state. That state is the hash of its weights and,
+    /// in a user's folder, the size and time of each other file that conversion may read.
+    pub fn new(
+        cache: &'a DiskCache,
+        source: &ModelSource,
+        ty: BlockType,
+        weights: &Digest,
+    ) -> Self {
         let mut state = blake3::Hasher::new_keyed(weights);
         state.update(&CONVERTER_VERSION.to_le_bytes());
         if let Some(Place::Path(checkpoint)) = &source.place {
@@ -58,12 +63,16 @@ impl<'a> Converted<'a> {
     }
 
     /// Whether the checkpoint has been converted to this type, in any state.
-    pub fn has_any(cache: &Cache, source: &ModelSource, ty: BlockType) -> bool {
+    pub fn has_any(cache: &DiskCache, source: &ModelSource, ty: BlockType) -> bool {
         files::with_extension(&folder_of(cache, source, ty), "gguf").next().is_some()
     }
 
-    /// A file that is damaged, or has other bytes than it was made with, counts as absent.
-    pub async fn cached(&self, report: Reporter<'_>) -> Result<Option<WatchedFile>, WeightsError> {
+    /// Opens the converted file. One that is damaged, or has changed since it was made, counts as
+    /// absent.
+    pub async fn cached(
+        &self,
+        report: ProgressFn<'_>,
+    ) -> Result<Option<WatchedFile>, WeightsError> {
         let Ok(file) = WatchedFile::open(&self.path).await else { return Ok(None) };
         let found = self.checksums.of(&self.path, Blake3, report).await?;
         if self.checksums.expected(&self.path, Blake3).is_some_and(|expected| expected != found) {
@@ -73,12 +82,12 @@ impl<'a> Converted<'a> {
         Ok(Some(file))
     }
 
-    /// Converts, unless another process does so first.
+    /// Converts the checkpoint, unless another process does so first.
     pub async fn make(
         &self,
         source: &ModelSource,
         plan: Conversion,
-        report: &Report,
+        report: &SharedProgressFn,
     ) -> Result<WatchedFile, WeightsError> {
         write_label(&self.folder, source, Vec::new())?;
         let total = plan.header().file_bytes();
@@ -93,14 +102,15 @@ impl<'a> Converted<'a> {
         }
         let folder = self.folder.clone();
         let path = self.path.clone();
-        let meter = Arc::clone(report);
+        let on_progress = Arc::clone(report);
+        // The conversion stops when this future, and `caller` with it, is dropped.
         let caller = Arc::new(());
         let waiter = Arc::downgrade(&caller);
         let write = move || {
             // Only a process that was killed leaves a partial file behind its lock.
             remove_others(&folder, "partial", &path);
             plan.write(&path, |done, total| {
-                meter(progress("converting", done, total));
+                on_progress(progress("converting", done, total));
                 waiter.upgrade().map_or(ControlFlow::Break(()), |_| ControlFlow::Continue(()))
             })?;
             remove_others(&folder, "gguf", &path);
@@ -114,7 +124,7 @@ impl<'a> Converted<'a> {
     }
 }
 
-fn folder_of(cache: &Cache, source: &ModelSource, ty: BlockType) -> PathBuf {
+fn folder_of(cache: &DiskCache, source: &ModelSource, ty: BlockType) -> PathBuf {
     let place = match &source.place {
         Some(Place::Path(path)) => fs::canonicalize(path).unwrap_or_else(|_| path.into()),
         Some(Place::Hub(model)) => PathBuf::from(&model.repo),
@@ -127,7 +137,8 @@ fn folder_of(cache: &Cache, source: &ModelSource, ty: BlockType) -> PathBuf {
     cache.folder.join(CONVERTED).join(folder)
 }
 
-/// A file that cannot be removed, as an open one on Windows, goes at a later conversion.
+/// Removes the other files with this extension. One that cannot be removed, such as an open file on
+/// Windows, goes at a later conversion.
 fn remove_others(folder: &Path, extension: &str, kept: &Path) {
     for path in files::with_extension(folder, extension).filter(|path| path != kept) {
         fs::remove_file(path).ok();

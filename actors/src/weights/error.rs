@@ -32,7 +32,7 @@ pub enum WeightsError {
     Io {
         /// The file or folder.
         path: PathBuf,
-        /// The refusal.
+        /// The operating system's error.
         error: io::Error,
     },
     /// The thread that did the work ended without an answer.
@@ -41,7 +41,7 @@ pub enum WeightsError {
 }
 
 impl WeightsError {
-    /// For `map_err`: names the path that an I/O error is about.
+    /// Returns a function for `map_err` that attaches this path to an I/O error.
     pub(super) fn at(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Self {
         |error| Self::Io { path: path.into(), error }
     }

@@ -1,4 +1,4 @@
-//! What the file system says of a file, which differs after any write to it.
+//! A file's metadata, which differs after any write to it.
 
 use std::{
     fs::{self, Metadata},

@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 
 use super::WeightsError;
 
-/// What is in a folder. One that cannot be read counts as empty.
+/// The entries of a folder. A folder that cannot be read counts as empty.
 pub(super) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
@@ -21,19 +21,19 @@ pub(super) fn with_extension(folder: &Path, extension: &str) -> impl Iterator<It
     entries(folder).filter(move |path| path.extension().is_some_and(|found| found == extension))
 }
 
-/// The files that are there of the GGUF model at `path`, which may be split.
+/// The existing files of the GGUF model at `path`, which may be split into parts.
 pub(super) fn parts_of(path: &Path) -> impl Iterator<Item = PathBuf> {
     let names = PartName::all(&path.file_name().unwrap_or_default().to_string_lossy());
     names.into_iter().map(|name| path.with_file_name(name)).filter(|part| part.is_file())
 }
 
-/// 0 for a file that has gone.
+/// A file's size, or 0 if it has gone.
 pub(super) fn size(file: &Path) -> u64 {
     fs::metadata(file).map_or(0, |found| found.len())
 }
 
-/// Writes a file that appears whole or not at all.
-pub(super) fn write_whole(path: &Path, parts: &[&[u8]]) -> Result<(), WeightsError> {
+/// Writes a file atomically.
+pub(super) fn write_atomically(path: &Path, parts: &[&[u8]]) -> Result<(), WeightsError> {
     let write = || {
         let mut file = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         parts.iter().try_for_each(|part| file.write_all(part))?;

@@ -5,12 +5,13 @@ use std::{collections::VecDeque, sync::Arc};
 use covey_formats::Header;
 
 /// Headers that nobody else holds are dropped, oldest first, once they take more than this.
-const SPARE_BYTES: u64 = 16 << 20;
+const MAX_UNUSED_BYTES: u64 = 16 << 20;
 
-/// BLAKE3 of a header's encoding.
+/// The BLAKE3 hash of a header's encoding.
 pub type Digest = [u8; 32];
 
-/// Names a model in a cluster. A checkpoint has the digest of the file that it converts to.
+/// Computes the digest that identifies a header in a cluster. A checkpoint has the digest of the
+/// file that it converts to.
 pub fn digest(header: &Header) -> Digest {
     let mut hasher = blake3::Hasher::new();
     header.encode_with(|piece| {
@@ -25,11 +26,11 @@ struct Entry {
     bytes: u64,
 }
 
-/// Most recently used first.
+/// An LRU cache of headers, with the most recently used first.
 #[derive(Default)]
-pub(super) struct Headers(VecDeque<Entry>);
+pub(super) struct HeaderCache(VecDeque<Entry>);
 
-impl Headers {
+impl HeaderCache {
     pub(super) fn get(&mut self, digest: &[u8]) -> Option<Arc<Header>> {
         let index = self.0.iter().position(|entry| entry.digest == digest)?;
         let entry = self.0.remove(index)?;
@@ -38,18 +39,19 @@ impl Headers {
         Some(header)
     }
 
-    /// Returns the one copy that this node keeps, which may be an earlier one.
+    /// Inserts a header, and returns the one copy that this node keeps, which may be an earlier
+    /// one.
     pub(super) fn keep(&mut self, digest: Digest, header: Arc<Header>) -> Arc<Header> {
         if let Some(kept) = self.get(&digest) {
             return kept;
         }
         let bytes = header.encoded_len();
         self.0.push_front(Entry { digest, header: Arc::clone(&header), bytes });
-        let mut spare = 0;
+        let mut unused_bytes = 0;
         self.0.retain(|entry| {
             let in_use = Arc::strong_count(&entry.header) > 1;
-            spare += if in_use { 0 } else { entry.bytes };
-            in_use || spare <= SPARE_BYTES
+            unused_bytes += if in_use { 0 } else { entry.bytes };
+            in_use || unused_bytes <= MAX_UNUSED_BYTES
         });
         header
     }
@@ -61,10 +63,10 @@ mod tests {
 
     #[test]
     fn only_old_headers_that_nobody_holds_are_dropped() {
-        let mut headers = Headers::default();
+        let mut headers = HeaderCache::default();
         let mut keep = |id| {
             let mut header = Header::default();
-            header.metadata.insert("filler", "x".repeat(SPARE_BYTES as usize * 2 / 5));
+            header.metadata.insert("filler", "x".repeat(MAX_UNUSED_BYTES as usize * 2 / 5));
             headers.keep([id; 32], Arc::new(header))
         };
         let held = keep(0);

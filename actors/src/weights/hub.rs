@@ -1,4 +1,4 @@
-//! From a hub name to files on disk. The hub is asked only for what its cache here lacks.
+//! Resolves a hub name to files on disk. The hub is asked only for what its local cache lacks.
 //!
 //! - `downloads`: whole files, and their hashes.
 
@@ -12,18 +12,15 @@ use covey_proto::peer::HubModel;
 
 pub(super) use self::downloads::Downloader;
 use super::{
-    HubConfig, Reporter, WeightsError,
+    HubConfig, ProgressFn, WeightsError,
     choice::{Choice, choose},
     files,
     hub_cache::RepoCache,
     hub_client::{Body, HubClient, Tree, WholeFile},
-    source::{is_commit, is_repo_name, is_revision},
+    names::{is_commit, is_repo_name, is_revision},
 };
 
-/// The first read of a remote GGUF file's header. Each further one makes it four times as long.
-const FIRST_READ_BYTES: u64 = if cfg!(test) { 1 << 10 } else { 4 << 20 };
-
-/// A checkpoint in the cache is of use only with one of these.
+/// A cached checkpoint is usable only if it has one of these files.
 const TOKENIZERS: [&str; 3] = ["tokenizer.json", "tokenizer.model", "tiktoken.model"];
 
 /// One model in one commit of a repository.
@@ -33,13 +30,13 @@ pub(super) struct Snapshot {
     config: HubConfig,
     repo: String,
     cache: RepoCache,
-    /// `None` if the cache has all that the model needs.
+    /// This is `None` if the cache has all that the model needs.
     remote: Option<Remote>,
-    /// The files that the cache has with other bytes than the hub's.
+    /// The cached files whose bytes differ from the hub's.
     damaged: BTreeSet<String>,
 }
 
-/// The hub, and the files that it has of a commit.
+/// A client of the hub, and the hub's list of a commit's files.
 struct Remote {
     client: HubClient,
     tree: Tree,
@@ -63,7 +60,7 @@ impl Remote {
         config: &HubConfig,
         repo: &str,
         commit: &str,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<Self, WeightsError> {
         let client = HubClient::new(config, repo)?;
         Ok(Self { tree: client.tree(commit, report).await?, client })
@@ -75,7 +72,7 @@ impl Snapshot {
         config: &HubConfig,
         HubModel { repo, revision }: &HubModel,
         quant: &str,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<Self, WeightsError> {
         if !is_repo_name(repo) || !(revision.is_empty() || is_revision(revision)) {
             let message = format!("{repo:?} is not a hub name; write owner/repo[:quant]");
@@ -121,8 +118,8 @@ impl Snapshot {
         self.remote.is_none()
     }
 
-    /// Turns to the hub, whatever the cache has.
-    pub async fn connect(&mut self, report: Reporter<'_>) -> Result<(), WeightsError> {
+    /// Connects to the hub, even if the cache has every file.
+    pub async fn connect(&mut self, report: ProgressFn<'_>) -> Result<(), WeightsError> {
         if self.remote.is_none() {
             let remote = Remote::connect(&self.config, &self.repo, &self.commit, report).await?;
             self.remote = Some(remote);
@@ -130,14 +127,14 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Some bytes of one part of a GGUF file, from the hub.
+    /// Reads a byte range of one part of a GGUF file from the hub.
     pub fn read(&self, part: &str, bytes: Range<u64>) -> Result<Body<'_>, WeightsError> {
         let remote = self.remote.as_ref().ok_or_else(changed)?;
         Ok(remote.client.read(&self.commit, part, bytes, WholeFile::Refuse))
     }
 
-    /// Reads the first bytes of a GGUF file from the hub.
-    pub async fn layout(&self, report: Reporter<'_>) -> Result<Layout, WeightsError> {
+    /// Reads a GGUF file's header from the hub.
+    pub async fn layout(&self, report: ProgressFn<'_>) -> Result<Layout, WeightsError> {
         let (Some(remote), Choice::Gguf(name)) = (&self.remote, &self.choice) else {
             return Err(changed());
         };
@@ -161,8 +158,11 @@ impl Snapshot {
         listed.is_some_and(|&size| files::size(&self.folder().join(SINGLE_SHARD)) != size)
     }
 
-    /// Reads that file from the hub as far as the end of its table of tensors.
-    pub async fn single_shard_start(&self, report: Reporter<'_>) -> Result<Vec<u8>, WeightsError> {
+    /// Reads that single file from the hub, as far as the end of its table of tensors.
+    pub async fn single_shard_start(
+        &self,
+        report: ProgressFn<'_>,
+    ) -> Result<Vec<u8>, WeightsError> {
         let Remote { client, tree } = self.remote.as_ref().ok_or_else(changed)?;
         let size = tree.sizes.get(SINGLE_SHARD).copied().unwrap_or_default();
         let mut bytes = Vec::new();
@@ -190,16 +190,17 @@ impl Snapshot {
         &self,
         Remote { client, tree }: &Remote,
         name: &str,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<Header, WeightsError> {
         let size = tree.sizes.get(name).copied().unwrap_or_default();
-        let most = size.min(MAX_HEADER_BYTES);
+        let max_bytes = size.min(MAX_HEADER_BYTES);
         let mut bytes = Vec::new();
         loop {
             let have = bytes.len() as u64;
             match Header::parse(&bytes) {
-                Err(FormatError::Truncated { .. }) if have < most => {
-                    let end = (4 * have).max(FIRST_READ_BYTES).min(most);
+                Err(FormatError::Truncated { .. }) if have < max_bytes => {
+                    let end =
+                        (4 * have).max(self.config.read_sizes.first_header_bytes).min(max_bytes);
                     let mut body = client.read(&self.commit, name, have..end, WholeFile::Skip);
                     while let Some(more) = body.next(report).await? {
                         bytes.extend_from_slice(&more);
@@ -231,7 +232,7 @@ pub(super) fn is_cached(
         && cached_choice(&cache(), revision, repo, quant).is_some()
 }
 
-/// What the name means, if every file of that is in the cache.
+/// The files that a name means, if all of them are in the cache.
 fn cached_choice(cache: &RepoCache, commit: &str, repo: &str, quant: &str) -> Option<Choice> {
     let files = cache.listing(commit);
     let choice = choose(repo, &files, quant).ok()?;

@@ -9,7 +9,7 @@ use std::{
 use super::{
     WeightsError,
     choice::Listing,
-    source::{is_commit, is_sha256},
+    names::{is_commit, is_sha256},
 };
 
 /// Repositories sort their GGUF files into folders, but no deeper than this.
@@ -30,7 +30,7 @@ pub(super) fn repos(cache_dir: &Path) -> Vec<String> {
 }
 
 impl RepoCache {
-    /// `repo` has passed `is_repo_name`.
+    /// The caller must have checked `repo` with `is_repo_name`, because it becomes a path.
     pub(super) fn new(cache_dir: &Path, repo: &str) -> Self {
         let name = format!("models--{}", repo.replace('/', "--"));
         Self { folder: cache_dir.join(&name), locks: cache_dir.join(".locks").join(name) }
@@ -44,13 +44,13 @@ impl RepoCache {
         self.folder.join("blobs")
     }
 
-    /// Where a file grows until it is whole.
+    /// The path of a file while it is being downloaded.
     pub(super) fn partial(&self, commit: &str, name: &str) -> PathBuf {
         let hash = blake3::hash(format!("{commit}/{name}").as_bytes()).to_hex();
         self.blobs().join(format!("covey-{}.incomplete", &hash[..16]))
     }
 
-    /// Guards the download of one file.
+    /// The path of the lock that guards one file's download.
     pub(super) fn lock(&self, name: &str) -> PathBuf {
         self.locks.join(format!("covey-{}.lock", &blake3::hash(name.as_bytes()).to_hex()[..16]))
     }
@@ -65,7 +65,7 @@ impl RepoCache {
         let refs = self.folder.join("refs");
         let write = || {
             fs::create_dir_all(&refs)?;
-            // An ordinary file's permissions, since users may share the cache.
+            // The file gets ordinary permissions, since users may share the cache.
             let create = |path: &Path| fs::File::create_new(path);
             let mut file = tempfile::Builder::new().make_in(&self.folder, create)?;
             file.write_all(commit.as_bytes())?;
@@ -97,7 +97,8 @@ pub(super) fn listing(folder: &Path) -> Listing {
 /// Removes a file of the cache and the blob behind it, so that the next download fetches it again.
 pub(super) fn discard(file: &Path) -> io::Result<()> {
     let mut snapshots = file.ancestors().filter(|folder| folder.ends_with("snapshots"));
-    let blobs = snapshots.next().and_then(|it| it.with_file_name("blobs").canonicalize().ok());
+    let blobs =
+        snapshots.next().and_then(|folder| folder.with_file_name("blobs").canonicalize().ok());
     if let Some((blob, blobs)) = file.canonicalize().ok().zip(blobs)
         && blob.starts_with(blobs)
     {

@@ -1,11 +1,11 @@
-//! Requests to the hub about one repository. Each is repeated for as long as there is progress, and
-//! each error has a remedy.
+//! Requests to the hub about one repository. Each is retried for as long as there is progress, and
+//! each error names a remedy.
 //!
-//! - `body`: a range of a file.
-//! - `tries`: when a request is made again.
+//! - `body`: a byte range of a file.
+//! - `retry`: when a request is made again.
 
 mod body;
-mod tries;
+mod retry;
 
 use std::{
     collections::BTreeMap,
@@ -24,24 +24,23 @@ use reqwest::{
 use serde::{Deserialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep, timeout};
 
-#[cfg(test)]
-pub(super) use self::body::MAX_REQUEST_BYTES;
 pub(super) use self::body::{Body, WholeFile};
-use self::tries::{Tries, asked_wait};
+use self::retry::{Retries, asked_wait};
 use super::{
-    REPORT_PERIOD, Reporter, WeightsError,
+    ProgressFn, REPORT_PERIOD, WeightsError,
     choice::Listing,
+    names::{is_commit, is_sha256},
     progress,
-    source::{is_commit, is_sha256},
 };
 
-/// A question to the hub's API waits no longer than this for its answer.
+/// The timeout of a call to the hub's API.
 const MAX_ANSWER_TIME: Duration = Duration::from_secs(30);
 
 /// A listing has a thousand entries a page.
 const MAX_PAGES: usize = 100;
 
-/// The time that a wait shows moves in steps of this many seconds, so that logs are not flooded.
+/// The time that a progress message shows moves in steps of this many seconds, so that logs are not
+/// flooded.
 const SHOWN_STEP_S: u64 = 10;
 
 /// Where the Hugging Face hub and its cache are.
@@ -49,12 +48,29 @@ const SHOWN_STEP_S: u64 = 10;
 pub struct HubConfig {
     /// The hub's URL, as in `HF_ENDPOINT`.
     pub endpoint: String,
-    /// For private and gated repositories.
+    /// The access token for private and gated repositories.
     pub token: Option<String>,
     /// The user's stored login, which is read whenever there is no `token`.
     pub token_file: Option<PathBuf>,
     /// The cache that Python's client uses too, as in `HF_HUB_CACHE`.
     pub cache_dir: PathBuf,
+    /// The sizes of range requests.
+    pub read_sizes: HubReadSizes,
+}
+
+/// The sizes of the range requests that are sent to the hub.
+#[derive(Clone, Copy, Debug)]
+pub struct HubReadSizes {
+    /// The first read of a GGUF file's header. Each further read makes it four times as long.
+    pub first_header_bytes: u64,
+    /// The most that one request asks for. The hub's CDN does not send its largest files whole.
+    pub max_request_bytes: u64,
+}
+
+impl Default for HubReadSizes {
+    fn default() -> Self {
+        Self { first_header_bytes: 4 << 20, max_request_bytes: 1 << 30 }
+    }
 }
 
 impl fmt::Debug for HubConfig {
@@ -70,7 +86,7 @@ impl fmt::Debug for HubConfig {
 #[derive(Default)]
 pub(super) struct Tree {
     pub sizes: Listing,
-    /// The hub has this hash of each file that is not kept in Git itself.
+    /// The hub lists a SHA-256 for each file that is stored in Git LFS.
     pub sha256s: BTreeMap<String, String>,
 }
 
@@ -99,13 +115,13 @@ struct Page<T> {
     next: Option<Url>,
 }
 
-/// Why one try brought nothing.
-enum Setback {
-    Final(WeightsError),
-    /// Another try may succeed.
-    Passing(String),
-    /// The hub wants a wait, and may have said how long.
-    Limited(Option<Duration>),
+/// Why one attempt at a request failed.
+enum AttemptError {
+    Fatal(WeightsError),
+    /// Another attempt may succeed.
+    Transient(String),
+    /// The hub asks for a wait, and may have said how long.
+    RateLimited(Option<Duration>),
 }
 
 pub(super) struct HubClient {
@@ -113,6 +129,7 @@ pub(super) struct HubClient {
     endpoint: Url,
     repo: String,
     token: Option<String>,
+    max_request_bytes: u64,
     has_answered: AtomicBool,
 }
 
@@ -128,40 +145,47 @@ impl HubClient {
         if !matches!(endpoint.scheme(), "http" | "https") {
             return Err(unusable("it is not an HTTP address".into()));
         }
-        // With HTTP/2, the try that follows a stall would share the stalled connection.
+        // With HTTP/2, a retry after a stall would share the stalled connection.
         let builder = Client::builder().http1_only();
         let builder = builder.user_agent(concat!("covey/", env!("CARGO_PKG_VERSION")));
         let http = builder.build().map_err(|error| unusable(root_cause(&error)))?;
         let login =
             || Some(fs::read_to_string(config.token_file.as_ref()?).ok()?.trim().to_owned());
         let token = config.token.clone().or_else(login).filter(|token| !token.is_empty());
-        Ok(Self { http, endpoint, repo: repo.to_owned(), token, has_answered: false.into() })
+        Ok(Self {
+            http,
+            endpoint,
+            repo: repo.to_owned(),
+            token,
+            max_request_bytes: config.read_sizes.max_request_bytes,
+            has_answered: false.into(),
+        })
     }
 
     /// The commit that a branch or a tag is at. An empty name means the default branch.
     pub(super) async fn commit(
         &self,
         branch: &str,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<String, WeightsError> {
         let url = match branch {
             "" => self.url(&["api/models", &self.repo]),
             _ => self.url(&["api/models", &self.repo, "revision", branch]),
         };
-        let Revision { sha } = self.ask(&url, report).await?.content;
+        let Revision { sha } = self.get_json(&url, report).await?.content;
         sha.filter(|sha| is_commit(sha)).ok_or_else(|| self.unavailable("it named no commit"))
     }
 
     pub(super) async fn tree(
         &self,
         commit: &str,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<Tree, WeightsError> {
         let mut url = self.url(&["api/models", &self.repo, "tree", commit]);
         url.set_query(Some("recursive=true"));
         let mut tree = Tree::default();
         for _ in 0..MAX_PAGES {
-            let page: Page<Vec<TreeEntry>> = self.ask(&url, report).await?;
+            let page: Page<Vec<TreeEntry>> = self.get_json(&url, report).await?;
             for TreeEntry { r#type, path, size, lfs } in page.content {
                 if r#type == "file" && stays_inside(&path) {
                     let sha256 = lfs.and_then(|lfs| lfs.oid).filter(|oid| is_sha256(oid));
@@ -178,7 +202,7 @@ impl HubClient {
         Err(self.unavailable("its list of files has no end"))
     }
 
-    /// Some bytes of a file. No request is made until they are read.
+    /// Returns a reader of a file's byte range. No request is made until it is read.
     pub(super) fn read(
         &self,
         commit: &str,
@@ -197,47 +221,48 @@ impl HubClient {
         url
     }
 
-    async fn ask<T: DeserializeOwned>(
+    async fn get_json<T: DeserializeOwned>(
         &self,
         url: &Url,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<Page<T>, WeightsError> {
-        let mut tries = Tries::default();
+        let mut retries = Retries::default();
         loop {
             let started = Instant::now();
-            match self.try_asking(url, tries.patience().min(MAX_ANSWER_TIME), report).await {
+            match self.try_get_json(url, retries.time_limit().min(MAX_ANSWER_TIME), report).await {
                 Ok(page) => return Ok(page),
-                Err(setback) => self.recover(setback, started, &mut tries, report).await?,
+                Err(error) => self.back_off(error, started, &mut retries, report).await?,
             }
         }
     }
 
-    async fn try_asking<T: DeserializeOwned>(
+    async fn try_get_json<T: DeserializeOwned>(
         &self,
         url: &Url,
-        patience: Duration,
-        report: Reporter<'_>,
-    ) -> Result<Page<T>, Setback> {
-        let response = self.send(url, None, patience, report).await?;
+        time_limit: Duration,
+        report: ProgressFn<'_>,
+    ) -> Result<Page<T>, AttemptError> {
+        let response = self.send(url, None, time_limit, report).await?;
         let links = response.headers().get(LINK).and_then(|links| links.to_str().ok());
         let next = links.unwrap_or_default().split('<').find_map(|link| {
             let (target, parameters) = link.split_once('>')?;
-            url.join(target).ok().filter(|_| parameters.contains(r#"rel="next""#))
+            if parameters.contains(r#"rel="next""#) { url.join(target).ok() } else { None }
         });
-        let json = within(MAX_ANSWER_TIME, response.bytes(), report).await?;
+        let json = with_timeout(MAX_ANSWER_TIME, response.bytes(), report).await?;
         let unreadable = |error| self.unavailable(format!("its answer is not the hub's: {error}"));
-        let content = serde_json::from_slice(&json).map_err(unreadable).map_err(Setback::Final)?;
+        let content =
+            serde_json::from_slice(&json).map_err(unreadable).map_err(AttemptError::Fatal)?;
         Ok(Page { content, next })
     }
 
-    /// One GET, up to the head of a response that is a success.
+    /// Sends one GET, and returns the response once its head shows success.
     async fn send(
         &self,
         url: &Url,
         bytes: Option<Range<u64>>,
-        patience: Duration,
-        report: Reporter<'_>,
-    ) -> Result<Response, Setback> {
+        time_limit: Duration,
+        report: ProgressFn<'_>,
+    ) -> Result<Response, AttemptError> {
         let mut request = self.http.get(url.clone());
         if let Some(token) = &self.token {
             request = request.bearer_auth(token);
@@ -245,25 +270,25 @@ impl HubClient {
         if let Some(bytes) = bytes {
             request = request.header(RANGE, format!("bytes={}-{}", bytes.start, bytes.end - 1));
         }
-        let response = within(patience, request.send(), report).await?;
+        let response = with_timeout(time_limit, request.send(), report).await?;
         if !response.status().is_success() {
-            return Err(self.explain(&response));
+            return Err(self.classify(&response));
         }
         self.has_answered.store(true, Relaxed);
         Ok(response)
     }
 
-    fn explain(&self, response: &Response) -> Setback {
+    fn classify(&self, response: &Response) -> AttemptError {
         let repo = &self.repo;
         let status = response.status();
         let wait = asked_wait(response.headers(), SystemTime::now());
         let cause = format!("it answered {status}");
-        let absent = |message| Setback::Final(WeightsError::NotFound(message));
+        let absent = |message| AttemptError::Fatal(WeightsError::NotFound(message));
         match status {
-            StatusCode::TOO_MANY_REQUESTS => Setback::Limited(wait),
-            StatusCode::SERVICE_UNAVAILABLE if wait.is_some() => Setback::Limited(wait),
-            StatusCode::REQUEST_TIMEOUT => Setback::Passing(cause),
-            _ if status.is_server_error() => Setback::Passing(cause),
+            StatusCode::TOO_MANY_REQUESTS => AttemptError::RateLimited(wait),
+            StatusCode::SERVICE_UNAVAILABLE if wait.is_some() => AttemptError::RateLimited(wait),
+            StatusCode::REQUEST_TIMEOUT => AttemptError::Transient(cause),
+            _ if status.is_server_error() => AttemptError::Transient(cause),
             StatusCode::NOT_FOUND if self.has_answered.load(Relaxed) => absent(format!(
                 "the hub no longer has {}; load the model again",
                 response.url().path()
@@ -278,28 +303,29 @@ impl HubClient {
                  and set HF_TOKEN",
                 self.url(&[repo])
             )),
-            _ => Setback::Final(self.unavailable(cause)),
+            _ => AttemptError::Fatal(self.unavailable(cause)),
         }
     }
 
-    /// Returns when it is time for the next try, or else fails.
-    async fn recover(
+    /// Waits until it is time for the next attempt, or fails if there is none.
+    async fn back_off(
         &self,
-        setback: Setback,
+        error: AttemptError,
         started: Instant,
-        tries: &mut Tries,
-        report: Reporter<'_>,
+        retries: &mut Retries,
+        report: ProgressFn<'_>,
     ) -> Result<(), WeightsError> {
-        match setback {
-            Setback::Final(error) => return Err(error),
-            Setback::Passing(cause) => {
-                let pause = tries.after_failure(started.elapsed(), self.has_answered.load(Relaxed));
+        match error {
+            AttemptError::Fatal(error) => return Err(error),
+            AttemptError::Transient(cause) => {
+                let pause =
+                    retries.after_failure(started.elapsed(), self.has_answered.load(Relaxed));
                 let pause = pause.ok_or_else(|| self.unavailable(&cause))?;
                 tracing::info!("asking the hub again for {}: {cause}", self.repo);
                 sleep(pause).await;
             }
-            Setback::Limited(asked) => {
-                let wait = tries.after_limit(asked).ok_or_else(|| {
+            AttemptError::RateLimited(asked) => {
+                let wait = retries.after_limit(asked).ok_or_else(|| {
                     WeightsError::Unavailable(format!(
                         "the hub's rate limit keeps {} back for more than an hour; try again \
                          later, or set HF_TOKEN for a higher limit",
@@ -312,7 +338,7 @@ impl HubClient {
                     let left_s = wait_s.saturating_sub(waited_s);
                     Some(format!("waiting {left_s} s for the hub's rate limit"))
                 };
-                timeout(wait, show(activity, report)).await.ok();
+                timeout(wait, report_wait(activity, report)).await.ok();
             }
         }
         Ok(())
@@ -327,27 +353,27 @@ impl HubClient {
     }
 }
 
-/// Waits for the network, and says so if that takes long.
-async fn within<T>(
-    patience: Duration,
+/// Awaits one network operation with a timeout, and reports progress if it takes long.
+async fn with_timeout<T>(
+    time_limit: Duration,
     step: impl Future<Output = reqwest::Result<T>>,
-    report: Reporter<'_>,
-) -> Result<T, Setback> {
+    report: ProgressFn<'_>,
+) -> Result<T, AttemptError> {
     let activity = |waited_s| {
         (waited_s > 0)
             .then(|| format!("waiting for the hub, which has been silent for {waited_s} s"))
     };
     tokio::select! {
         biased;
-        outcome = step => outcome.map_err(|error| Setback::Passing(root_cause(&error))),
-        _ = timeout(patience, show(activity, report)) => {
-            Err(Setback::Passing(format!("nothing came for {} s", patience.as_secs())))
+        outcome = step => outcome.map_err(|error| AttemptError::Transient(root_cause(&error))),
+        _ = timeout(time_limit, report_wait(activity, report)) => {
+            Err(AttemptError::Transient(format!("nothing came for {} s", time_limit.as_secs())))
         }
     }
 }
 
 /// Reports a wait until it is dropped. `activity` is given the seconds that have passed.
-async fn show(activity: impl Fn(u64) -> Option<String>, report: Reporter<'_>) {
+async fn report_wait(activity: impl Fn(u64) -> Option<String>, report: ProgressFn<'_>) {
     let started = Instant::now();
     loop {
         if let Some(activity) = activity(started.elapsed().as_secs() / SHOWN_STEP_S * SHOWN_STEP_S)
@@ -358,7 +384,8 @@ async fn show(activity: impl Fn(u64) -> Option<String>, report: Reporter<'_>) {
     }
 }
 
-/// "Connection refused" says more than the "error sending request" that wraps it.
+/// The innermost error's text. "Connection refused" says more than the "error sending request" that
+/// wraps it.
 fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;
@@ -366,7 +393,7 @@ fn root_cause(mut error: &dyn Error) -> String {
     error.to_string()
 }
 
-/// A listed name becomes a path in the cache.
+/// Whether a listed name is safe to use as a path inside the cache.
 fn stays_inside(name: &str) -> bool {
     !name.contains(['\\', ':']) && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }

@@ -1,4 +1,4 @@
-//! The hub's addresses, as people copy them from a browser or from another program's instructions.
+//! The hub's URLs, as people copy them from a browser or from another program's instructions.
 
 use covey_proto::peer::HubModel;
 use percent_encoding::percent_decode_str;
@@ -6,7 +6,7 @@ use reqwest::Url;
 
 use super::{
     WeightsError,
-    source::{is_gguf, is_repo_name, is_revision},
+    names::{is_gguf, is_repo_name, is_revision},
 };
 
 const HOSTS: [&str; 3] = ["hf.co", "huggingface.co", "www.huggingface.co"];
@@ -29,8 +29,8 @@ impl HubName {
         is_repo_name(repo).then_some(Self { model, quant })
     }
 
-    /// Reads the address of a repository, or of a folder or a file in it. Gives `None` for text that
-    /// is no address at all.
+    /// Parses the URL of a repository, or of a folder or a file in it. Returns `None` for text that
+    /// is no URL at all.
     pub fn from_url(text: &str) -> Result<Option<Self>, WeightsError> {
         let is_hub = |host: &str| HOSTS.iter().any(|known| known.eq_ignore_ascii_case(host));
         let full = match (text.split_once("://"), text.split_once('/')) {
@@ -65,7 +65,8 @@ impl HubName {
                     name.model.revision = (*revision).to_owned();
                 }
                 // Repositories keep the parts of each type in a folder of that type's name.
-                let folder = within.last().filter(|_| *view == "tree").map(ToString::to_string);
+                let folder =
+                    if *view == "tree" { within.last().map(ToString::to_string) } else { None };
                 name.quant = Some(within.join("/")).filter(|file| is_gguf(file)).or(folder);
             }
             _ => return None,

@@ -1,6 +1,6 @@
 //! What a node has of a model's weights, layer by layer.
 
-use std::{collections::BTreeSet, path::Path};
+use std::path::Path;
 
 use covey_formats::Header;
 use covey_model::{
@@ -9,27 +9,26 @@ use covey_model::{
 };
 use covey_proto::peer::{PieceBytes, SourceAccess, WeightInventory};
 
-use super::{
-    cache::Cache,
-    pieces::{PieceId, covering},
-    shelf::Shelf,
-};
+use super::{cache::DiskCache, piece_cache::PieceCache};
 
-/// Fills in the extents and the room. `folder` is that of the model revision's shelf.
+/// Fills in the sizes of the pieces and the room for them. `folder` is that of the revision's piece
+/// cache.
 pub(super) fn measure(
     inventory: &mut WeightInventory,
     header: &Header,
     spec: &Spec,
-    cache: &Cache,
+    cache: &DiskCache,
     folder: &Path,
 ) {
-    let held = Shelf::listing(folder);
+    let held = PieceCache::listing(folder);
     let is_local = inventory.access() == SourceAccess::Local;
-    let extent = |pieces: BTreeSet<PieceId>| {
+    let piece_size = cache.piece_size;
+    let measure_extents = |extents: Vec<spec::Extent>| {
+        let pieces = piece_size.covering(header, extents);
         let missing = pieces.iter().filter(|id| !is_local && !held.contains_key(id));
         PieceBytes {
-            bytes: pieces.iter().map(|id| id.bytes(header)).sum(),
-            missing_bytes: missing.map(|id| id.bytes(header)).sum(),
+            bytes: pieces.iter().map(|&id| piece_size.bytes_of(header, id)).sum(),
+            missing_bytes: missing.map(|&id| piece_size.bytes_of(header, id)).sum(),
         }
     };
     let count = spec.layers.len();
@@ -39,12 +38,15 @@ pub(super) fn measure(
             own.push((index, 0..tensor.bytes()));
         }
     }
-    inventory.layers = layers.into_iter().map(|own| extent(covering(header, own))).collect();
-    [inventory.first, inventory.last, inventory.both] =
-        [0..1, count - 1..count, 0..count].map(|layers| {
-            let mut rest = spec.stage_extents(header, layers);
-            rest.retain(|(index, _)| layer_of(&header.tensors[*index]).is_none());
-            Some(extent(covering(header, rest)))
-        });
+
+    inventory.layers = layers.into_iter().map(&measure_extents).collect();
+    let outside_layers = |layers| {
+        let mut rest = spec.stage_extents(header, layers);
+        rest.retain(|(index, _)| layer_of(&header.tensors[*index]).is_none());
+        Some(measure_extents(rest))
+    };
+    inventory.first = outside_layers(0..1);
+    inventory.last = outside_layers(count - 1..count);
+    inventory.both = outside_layers(0..count);
     inventory.room_bytes = cache.room_bytes(folder);
 }

@@ -1,4 +1,4 @@
-//! Taking turns with other processes at a download or a conversion.
+//! File locks, by which processes take turns at a download or a conversion.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -10,7 +10,7 @@ use super::{WeightsError, files};
 
 const RETRY: Duration = Duration::from_millis(100);
 
-/// The operating system's lock on a file, which ends with its holder however that ends.
+/// The operating system's lock on a file, which is released however its holder ends.
 pub(super) struct Lock {
     _file: File,
 }
@@ -33,7 +33,8 @@ impl Lock {
     }
 }
 
-/// The bytes in a folder's files with this extension: how far the lock's holder has come.
+/// The total size of a folder's files with this extension, which shows the progress of the lock's
+/// holder.
 pub(super) fn bytes_so_far(folder: &Path, extension: &str) -> u64 {
     files::with_extension(folder, extension).map(|file| files::size(&file)).sum()
 }

@@ -14,20 +14,21 @@ use super::Digest;
 const HASH_BYTES: usize = 16;
 const UNCHECKED_ID_BYTES: usize = 32;
 
-/// Each number is also the version of the id's layout.
+/// The kind of source. Each number is also the version of the id's layout.
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
     Gguf = 1,
     Checkpoint = 2,
 }
 
-/// How a node's own copy of a source stands to a model revision of the catalog.
+/// How a node's own copy of a source compares with a revision in the catalog.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kinship {
+pub(super) enum RevisionMatch {
     Same,
-    /// The copy has the same weights, which an earlier release named or converted differently.
+    /// The copy has the same weights, but an earlier release gave them another id or converted them
+    /// differently.
     Successor,
-    /// Only the node that named the model revision can tell which weights were meant.
+    /// Only the node that computed the revision's id can tell which weights were meant.
     Unknown,
     Other,
 }
@@ -49,37 +50,38 @@ fn is_on_hub(model_revision: &ModelRevision) -> bool {
     matches!(model_revision.source, Some(ModelSource { place: Some(Place::Hub(_)), .. }))
 }
 
-/// Compares a copy that has this id and this header with `model_revision`.
-pub(super) fn kinship(
+/// Compares a copy that has the id `own` and this header with `model_revision`.
+pub(super) fn compare(
     own: &[u8],
     header: &Digest,
     model_revision: &ModelRevision,
     is_origin: bool,
-) -> Kinship {
+) -> RevisionMatch {
     let has_same_header = model_revision.header_digest == header[..];
     let is_checkpoint = own.last() == Some(&(Kind::Checkpoint as u8));
     let is_unchecked = model_revision.id.len() == UNCHECKED_ID_BYTES;
     let is_same = model_revision.id.is_empty()
         || model_revision.id == own
         || (is_unchecked && is_on_hub(model_revision));
-    let may_succeed = match is_unchecked {
-        true => has_same_header || is_checkpoint,
-        false => is_checkpoint && model_revision.id.get(HASH_BYTES..) == own.get(HASH_BYTES..),
+    let may_succeed = if is_unchecked {
+        has_same_header || is_checkpoint
+    } else {
+        is_checkpoint && model_revision.id.get(HASH_BYTES..) == own.get(HASH_BYTES..)
     };
     if has_same_header && is_same {
-        Kinship::Same
+        RevisionMatch::Same
     } else if !may_succeed {
-        Kinship::Other
+        RevisionMatch::Other
     } else if is_origin {
-        Kinship::Successor
+        RevisionMatch::Successor
     } else {
-        Kinship::Unknown
+        RevisionMatch::Unknown
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Kind::*, Kinship::*, *};
+    use super::{Kind::*, RevisionMatch::*, *};
     use crate::parse_source;
 
     #[test]
@@ -110,7 +112,7 @@ mod tests {
             };
             let own = id(source, &[header; 32], kind, &[weights; 32]);
             let found =
-                [true, false].map(|origin| kinship(&own, &[header; 32], &model_revision, origin));
+                [true, false].map(|origin| compare(&own, &[header; 32], &model_revision, origin));
             assert_eq!(found, [on_origin, elsewhere], "{source} {is_unchecked} {header} {weights}");
         }
     }

@@ -1,8 +1,8 @@
-//! What a user types to name a model.
+//! Parses what a user types to name a model.
 
 use std::path::{self, Path, PathBuf};
 
-use covey_formats::{BlockType, PartName};
+use covey_formats::PartName;
 use covey_proto::peer::{ModelSource, model_source::Place};
 
 use super::{
@@ -10,14 +10,11 @@ use super::{
     choice::{has_label, is_model},
     files::{entries, with_extension},
     hub_url::HubName,
+    names::{conversion_type, is_gguf},
 };
 
-/// What a checkpoint can be converted to. The first is the default.
-const CONVERSIONS: [BlockType; 4] =
-    [BlockType::Q8_0, BlockType::Q4_0, BlockType::F16, BlockType::BF16];
-
-/// Reads MODEL and `--quant`. Text that names an existing file or folder is a path, and so is text
-/// that could not be a hub name; the rest is `owner/repo[:quant]`, or an address on the hub.
+/// Parses MODEL and `--quant`. Text that names an existing file or folder is a path, and so is text
+/// that could not be a hub name; the rest is `owner/repo[:quant]`, or a URL on the hub.
 ///
 /// A path need not exist here, since it may be meant for other nodes.
 pub fn parse_source(text: &str, quant: Option<&str>) -> Result<ModelSource, WeightsError> {
@@ -44,9 +41,10 @@ pub fn parse_source(text: &str, quant: Option<&str>) -> Result<ModelSource, Weig
         )));
     }
     let file = gguf_in(path, quant)?;
-    let quant = quant.filter(|_| file.is_none());
+    let quant = if file.is_none() { quant } else { None };
     let path = file.as_deref().unwrap_or(path);
-    // Links stay unresolved: in the hub's cache they lead to files with no meaningful name.
+    // Symbolic links stay unresolved: in the hub's cache they lead to files with no meaningful
+    // name.
     let absolute = path::absolute(path).map_err(WeightsError::at(path))?;
     let Ok(absolute) = absolute.components().as_path().to_owned().into_os_string().into_string()
     else {
@@ -66,7 +64,7 @@ fn gguf_in(folder: &Path, quant: Option<&str>) -> Result<Option<PathBuf>, Weight
         return Ok(None);
     }
     let name = |file: PathBuf| Some(file.file_name()?.to_str()?.to_owned());
-    // macOS leaves a hidden twin beside each file on a disk of another system.
+    // On other systems' file systems, macOS leaves a hidden `._` file beside each file.
     let names = entries(folder).filter_map(name).filter(|name| !name.starts_with('.'));
     let mut models: Vec<_> = names.filter(|name| is_model(name)).collect();
     models.sort();
@@ -93,22 +91,6 @@ pub fn default_name(source: &ModelSource) -> String {
     name.map_or_else(|| text.clone(), |name| name.to_string_lossy().into_owned())
 }
 
-/// The type that `quant` asks a checkpoint to be converted to.
-pub fn conversion_type(quant: &str) -> Result<BlockType, WeightsError> {
-    let named = |ty: &BlockType| quant.is_empty() || ty.name().eq_ignore_ascii_case(quant);
-    CONVERSIONS.into_iter().find(named).ok_or_else(|| {
-        WeightsError::Invalid(format!(
-            "a checkpoint cannot be converted to {quant}; choose f16, bf16, q8_0 or q4_0, or use a \
-             GGUF file of that type"
-        ))
-    })
-}
-
-/// Whether a file is named as GGUF files are.
-pub fn is_gguf(name: impl AsRef<Path>) -> bool {
-    name.as_ref().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-}
-
 /// Whether `cached`, which is pinned, is the model that a user means by `named`, which need not be.
 pub(super) fn is_same_model(cached: &ModelSource, named: &ModelSource) -> bool {
     let theirs = cached.quant.to_lowercase();
@@ -132,36 +114,6 @@ pub(super) fn is_same_place(a: &ModelSource, b: &ModelSource) -> bool {
         (Some(Place::Hub(a)), Some(Place::Hub(b))) => a.repo == b.repo,
         (a, b) => a == b,
     }
-}
-
-pub(super) fn is_repo_name(repo: &str) -> bool {
-    repo.split_once('/').is_some_and(|(owner, name)| is_hub_word(owner) && is_hub_word(name))
-}
-
-/// Whether text can name a commit, a branch or a tag.
-pub(super) fn is_revision(text: &str) -> bool {
-    is_hub_word(text)
-}
-
-/// The hub's own rule for names, which also makes one safe in a URL and as a folder's name.
-fn is_hub_word(word: &str) -> bool {
-    (1..=96).contains(&word.len())
-        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-        && !word.starts_with(['.', '-'])
-        && !word.contains("..")
-        && !word.contains("--")
-}
-
-pub(super) fn is_commit(revision: &str) -> bool {
-    is_hex(revision, 40)
-}
-
-pub(super) fn is_sha256(text: &str) -> bool {
-    is_hex(text, 64)
-}
-
-fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 #[cfg(test)]

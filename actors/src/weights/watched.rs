@@ -1,4 +1,4 @@
-//! A GGUF file that fails a read rather than give bytes which were written after it was opened.
+//! A GGUF file that fails a read rather than return bytes which were written after it was opened.
 //!
 //! Embedding rows, experts on disk and pieces for peers are read for as long as a model is loaded.
 //! A file that is deleted or renamed over keeps its bytes, so it goes on serving.
@@ -40,7 +40,7 @@ impl Part {
         let Ok(now) = self.handle.metadata().map(|found| FileState::of(&found)) else {
             return false;
         };
-        // Losing its name changes a file's inode, but not its bytes.
+        // Unlinking a file changes its inode's change time, but not its bytes.
         let has_lost_name =
             || !FileState::at(&self.path).is_ok_and(|named| named.inode == now.inode);
         now == self.opened

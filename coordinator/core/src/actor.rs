@@ -14,7 +14,7 @@ use std::{
 use actix::{
     Actor, ActorFutureExt, Addr, Arbiter, ArbiterHandle, AsyncContext, Context, Handler, WrapFuture,
 };
-use covey_actors::{Envelope, Heard, Network, Refusal, WeightStore};
+use covey_actors::{Envelope, Network, ReceivedGossip, Refusal, WeightStore};
 use covey_proto::{
     Body, Destination, Failure, FailureKind, NodeId,
     peer::{
@@ -316,10 +316,10 @@ impl Handler<Envelope> for Coordinator {
     }
 }
 
-impl Handler<Heard> for Coordinator {
+impl Handler<ReceivedGossip> for Coordinator {
     type Result = ();
 
-    fn handle(&mut self, Heard { from, gossip }: Heard, _: &mut Context<Self>) {
+    fn handle(&mut self, ReceivedGossip { from, gossip }: ReceivedGossip, _: &mut Context<Self>) {
         self.drive(|member, now| member.handle_gossip(from, gossip, now));
     }
 }

@@ -59,7 +59,12 @@ impl Bench {
         let (sender, inbox) = mpsc::unbounded_channel();
         mesh.register(Destination::Coordinator, Inbox(sender).start().recipient());
         let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
-        let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
+        let config = WeightsConfig {
+            cache_dir: data_dir.join("cache"),
+            disk_bytes: None,
+            hub,
+            piece_size: Default::default(),
+        };
         let store = WeightStore::start(config, mesh.clone());
         let config = StageConfig {
             gpus: Vec::new(),

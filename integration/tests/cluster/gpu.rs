@@ -126,7 +126,12 @@ impl Inside {
         let data_dir = folder.path().to_owned();
         let mesh = network.mesh().clone();
         let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
-        let config = WeightsConfig { cache_dir: data_dir.join("cache"), disk_bytes: None, hub };
+        let config = WeightsConfig {
+            cache_dir: data_dir.join("cache"),
+            disk_bytes: None,
+            hub,
+            piece_size: Default::default(),
+        };
         let weights = WeightStore::start(config, mesh.clone());
         let gpu =
             GpuConfig { device: Arc::clone(&device), memory_bytes: 256 << 20, is_forced: true };

@@ -34,7 +34,7 @@ async fn a_coordinator_that_is_told_to_stop_hands_over_first() {
     let (mut cluster, _model) = pipeline(&["a", "b"]).await;
     let mut old = cluster.take_coordinator().unwrap();
     a_stream_outlives(&cluster.nodes[0], || old.stop().unwrap()).await;
-    assert!(!cluster.nodes[0].log().contains("lost the link"));
+    assert!(!cluster.nodes[0].log().contains("lost the connection"));
 }
 
 #[tokio::test]

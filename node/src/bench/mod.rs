@@ -1,7 +1,7 @@
 //! Measures any OpenAI-compatible server from the client's side. It trusts the server's token
 //! counts, and none of its clocks.
 //!
-//! - `gpu`: instead, this machine's GPU against its own limits.
+//! - `gpu`: measures this machine's GPU against its roofline instead.
 //! - `prompt`: prompts that no prefix cache has seen.
 //! - `timing`: speeds from the times at which replies arrived.
 
@@ -16,7 +16,7 @@ use std::{fmt, time::Instant};
 use anyhow::{Context, Result};
 use clap::{Args, value_parser};
 use futures::{TryStreamExt, future::try_join_all};
-use prompt::Ruler;
+use prompt::{PromptCalibration, PromptLength};
 use serde::Serialize;
 use serde_json::json;
 use timing::{Sample, Summary, Timing};
@@ -26,8 +26,9 @@ use crate::{
     terminal::{Table, text},
 };
 
-/// The two prompts that find the server's tokens a word. They also warm it up.
-const RULER_WORDS: (u32, u32) = (8, 72);
+/// The words of the two prompts that measure the server's tokens per word. They also warm it up.
+const SHORT_CALIBRATION_WORDS: u32 = 8;
+const LONG_CALIBRATION_WORDS: u32 = 72;
 
 /// What to measure.
 #[derive(Args, Clone)]
@@ -75,10 +76,10 @@ pub async fn measure(
 ) -> Result<Report> {
     let server = Server { api, model, chat: workload.chat };
     progress("warming up".into());
-    let ruler = server.ruler().await?;
+    let calibration = server.calibrate().await?;
     let streams = async |count| {
-        let requests =
-            (0..count).map(|_| server.time(ruler.words(workload.depth), workload.output_tokens));
+        let requests = (0..count)
+            .map(|_| server.time(calibration.words(workload.depth), workload.output_tokens));
         Sample::decode(&try_join_all(requests).await?)
     };
 
@@ -87,7 +88,9 @@ pub async fn measure(
     let mut concurrent = Vec::new();
     for repeat in 1..=workload.repeats {
         progress(format!("repeat {repeat} of {}", workload.repeats));
-        prefill.push(Sample::prefill(&server.time(ruler.words(workload.prompt_tokens), 1).await?));
+        prefill.push(Sample::prefill(
+            &server.time(calibration.words(workload.prompt_tokens), 1).await?,
+        ));
         decode.push(streams(1).await?);
         if workload.streams > 1 {
             concurrent.push(streams(workload.streams).await?);
@@ -108,12 +111,18 @@ struct Server<'a> {
 }
 
 impl Server<'_> {
-    async fn ruler(&self) -> Result<Ruler> {
-        let point =
-            async |words| anyhow::Ok((words, self.time(words, 2).await?.usage.prompt_tokens));
-        Ruler::through(point(RULER_WORDS.0).await?, point(RULER_WORDS.1).await?).context(
-            "the server's prompt_tokens does not grow with the prompt, so it cannot be used",
+    async fn calibrate(&self) -> Result<PromptCalibration> {
+        let point = async |words| {
+            anyhow::Ok(PromptLength {
+                words,
+                tokens: self.time(words, 2).await?.usage.prompt_tokens,
+            })
+        };
+        PromptCalibration::through(
+            point(SHORT_CALIBRATION_WORDS).await?,
+            point(LONG_CALIBRATION_WORDS).await?,
         )
+        .context("the server's prompt_tokens does not grow with the prompt, so it cannot be used")
     }
 
     async fn time(&self, words: u32, max_tokens: u32) -> Result<Timing> {
@@ -130,16 +139,16 @@ impl Server<'_> {
         };
 
         let sent = Instant::now();
-        let mut pieces = self.api.stream(route, request).await?;
+        let mut chunks = self.api.stream(route, request).await?;
         let mut span = None;
         let mut usage = None;
-        while let Some(piece) = pieces.try_next().await? {
+        while let Some(chunk) = chunks.try_next().await? {
             // A chat stream opens with its role before any token has been computed.
-            if piece.has_output() || piece.finish_reason.is_some() {
+            if chunk.has_output() || chunk.finish_reason.is_some() {
                 let now = Instant::now();
                 span.get_or_insert((now, now)).1 = now;
             }
-            usage = piece.usage.or(usage);
+            usage = chunk.usage.or(usage);
         }
         let ((first_token, last_token), usage) = span.zip(usage).context(
             "the server's streams carry no token counts; it must honour stream_options.include_usage",

@@ -11,8 +11,8 @@ const WORDS: &str = "the of and to in is that for it as with was on be by at thi
     good new write our used me man too any day same right look think also around another came come \
     work three word must because does part even place well such here take why things help put years";
 
-/// Words in a random order. Two prompts differ from their first words on, but for a chance of one
-/// in more than a hundred for each word.
+/// Returns words in a random order. Two prompts share their first word less than once in a hundred
+/// times, so no prefix cache helps.
 pub fn random(words: u32, rng: &mut impl Rng) -> String {
     let choices: Vec<_> = WORDS.split(' ').collect();
     let chosen: Vec<_> = (0..words).filter_map(|_| choices.choose(rng).copied()).collect();
@@ -22,16 +22,24 @@ pub fn random(words: u32, rng: &mut impl Rng) -> String {
 /// How a server's token count grows with the words of a prompt. Vocabularies differ, and a server
 /// adds tokens of its own: a BOS, or a whole chat template.
 #[derive(Clone, Copy, Debug)]
-pub struct Ruler {
+pub struct PromptCalibration {
     tokens_per_word: f64,
     added_tokens: f64,
 }
 
-impl Ruler {
-    /// The line through two measured (words, tokens) points, the shorter prompt first.
-    pub fn through(short: (u32, u32), long: (u32, u32)) -> Option<Self> {
-        let tokens_per_word = f64::from(long.1.checked_sub(short.1)?) / f64::from(long.0 - short.0);
-        let added_tokens = f64::from(short.1) - tokens_per_word * f64::from(short.0);
+/// The measured length of one prompt.
+#[derive(Clone, Copy, Debug)]
+pub struct PromptLength {
+    pub words: u32,
+    pub tokens: u32,
+}
+
+impl PromptCalibration {
+    /// Fits a line through two prompts. It returns `None` unless the longer one has more tokens.
+    pub fn through(short: PromptLength, long: PromptLength) -> Option<Self> {
+        let tokens_per_word =
+            f64::from(long.tokens.checked_sub(short.tokens)?) / f64::from(long.words - short.words);
+        let added_tokens = f64::from(short.tokens) - tokens_per_word * f64::from(short.words);
         (tokens_per_word > 0.0).then_some(Self { tokens_per_word, added_tokens })
     }
 

@@ -20,22 +20,23 @@ pub struct Timing {
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
     pub tokens_per_second: f64,
-    /// The mean over its streams.
+    /// The time to the first token, as the mean over the streams.
     pub first_token_ms: f64,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
 }
 
 impl Sample {
-    /// The prompt tokens that the server computed, over the time to the first token.
+    /// Measures prefill: the prompt tokens that the server computed, over the time to the first
+    /// token.
     pub fn prefill(timing: &Timing) -> Self {
         let computed = timing.usage.prompt_tokens.saturating_sub(timing.usage.cached_tokens);
         let seconds = (timing.first_token - timing.sent).as_secs_f64();
         Self::of(std::slice::from_ref(timing), f64::from(computed) / seconds)
     }
 
-    /// The tokens after each stream's first, over the time from the earliest token to the last. A
-    /// first token comes from the prefill.
+    /// Measures decode: the tokens after each stream's first, over the time from the earliest token
+    /// to the last. A first token comes from the prefill.
     pub fn decode(timings: &[Timing]) -> Result<Self> {
         let decoded = timings.iter().map(|timing| timing.usage.completion_tokens.saturating_sub(1));
         let tokens: f64 = decoded.map(f64::from).sum();
@@ -68,15 +69,15 @@ pub struct Summary {
     pub streams: u32,
     pub prompt_tokens: u32,
     pub output_tokens: u32,
-    /// Of all the streams together.
+    /// The speed of all the streams together.
     pub tokens_per_second: f64,
     pub first_token_ms: f64,
-    /// The tokens a second of each repeat, in order.
+    /// The tokens per second of each repeat, in order.
     pub samples: Vec<f64>,
 }
 
 impl Summary {
-    /// `samples` is not empty.
+    /// Summarizes `samples`, which must not be empty.
     pub fn new(streams: u32, samples: &[Sample]) -> Self {
         let median = |of: fn(&Sample) -> f64| {
             let mut values: Vec<_> = samples.iter().map(of).collect();

@@ -1,9 +1,9 @@
-//! What `--help` ends with.
+//! The examples with which `--help` ends.
 
 pub const COVEY: &str = "\
 Examples:
   covey run HuggingFaceTB/SmolLM2-360M-Instruct \"What is the capital of France?\"
-  covey node join                  # found a cluster, and print its invite
+  covey node join                  # create a cluster, and print its invite
   covey node join covey1...        # join it from another PC
   covey model load model.gguf      # serve it on every node, at http://127.0.0.1:7400
   covey doctor                     # find out why something does not work";
@@ -16,7 +16,7 @@ Examples:
 
 pub const JOIN: &str = "\
 Examples:
-  covey node join                                    # found a cluster, or go back to it
+  covey node join                                    # create a cluster, or rejoin it
   covey node join covey1... --name attic --memory 12GB
   covey node join --api 0.0.0.0:7400 --api-key KEY   # serve other machines' clients too";
 

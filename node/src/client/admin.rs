@@ -1,4 +1,5 @@
-//! A client of the admin service: a node's over TCP, or this process's with no socket.
+//! A client of the admin service, which reaches a node over TCP or this process's own with no
+//! socket.
 
 use std::{
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
@@ -45,7 +46,7 @@ pub struct CallError {
 
 impl CallError {
     /// Whether the same call may succeed later.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_retryable(&self) -> bool {
         self.code == Code::Unavailable
     }
 
@@ -69,7 +70,8 @@ impl From<Status> for CallError {
 }
 
 impl Admin {
-    /// Fails only when nothing listens there. A wrong token shows at the first call.
+    /// Connects to a node. This fails only when nothing listens there; a wrong token shows at the
+    /// first call.
     pub async fn connect(address: SocketAddr, token: &str) -> Result<Self> {
         let endpoint = Endpoint::from_shared(format!("http://{}", reachable(address)))?
             .connect_timeout(CONNECT_TIMEOUT)
@@ -94,7 +96,8 @@ impl Admin {
         S::Error: Into<BoxError>,
         S::Future: Send,
     {
-        let bearer = http::HeaderValue::try_from(format!("Bearer {token}")).expect("it is hex");
+        let bearer =
+            http::HeaderValue::try_from(format!("Bearer {token}")).expect("the token is hex");
         let service =
             service.map_err(Into::into).map_request(move |mut call: http::Request<Body>| {
                 call.headers_mut().insert(http::header::AUTHORIZATION, bearer.clone());
@@ -107,7 +110,7 @@ impl Admin {
         Ok(self.client.describe_node(DescribeNodeRequest {}).await?.into_inner())
     }
 
-    /// The HTTP API of the node that was reached at `admin`.
+    /// Returns a client of the HTTP API of the node that was reached at `admin`.
     pub async fn api(&mut self, admin: SocketAddr) -> Result<Api> {
         let mut address: SocketAddr = self.describe_node().await?.api_address.parse()?;
         if address.ip().is_unspecified() && !reachable(admin).ip().is_loopback() {
@@ -126,7 +129,7 @@ impl Admin {
         Ok(self.client.plan(PlanRequest { name, source, options }).await?.into_inner())
     }
 
-    /// Returns once the model serves.
+    /// Loads a model, and returns once it serves.
     pub async fn load(
         &mut self,
         request: LoadRequest,
@@ -192,7 +195,8 @@ impl Admin {
     }
 }
 
-/// A wildcard can be listened on, but Windows cannot connect to one.
+/// Replaces a wildcard address with loopback. A wildcard can be listened on, but Windows cannot
+/// connect to one.
 pub fn reachable(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         let v4 = address.is_ipv4();

@@ -1,4 +1,5 @@
-//! A client of the OpenAI API: any server over HTTP, or this process's gateway with no socket.
+//! A client of the OpenAI API, which reaches any server over HTTP or this process's gateway with no
+//! socket.
 
 use std::time::Duration;
 
@@ -44,14 +45,14 @@ enum Transport {
 
 /// One event of a streamed reply.
 #[derive(Debug, Default, PartialEq)]
-pub struct Piece {
+pub struct Chunk {
     pub text: String,
     pub reasoning: String,
     pub finish_reason: Option<String>,
     pub usage: Option<Usage>,
 }
 
-impl Piece {
+impl Chunk {
     pub fn has_output(&self) -> bool {
         !self.text.is_empty() || !self.reasoning.is_empty()
     }
@@ -66,7 +67,7 @@ pub struct Usage {
     pub cached_tokens: u32,
 }
 
-/// A server's address as people write it, with or without the scheme and `/v1`.
+/// Parses a server's address as people write it, with or without the scheme and `/v1`.
 pub fn base_url(text: &str) -> Result<Url, String> {
     let text = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
     let mut url = Url::parse(&text)
@@ -113,7 +114,7 @@ impl Api {
         &self,
         route: &str,
         mut request: Value,
-    ) -> Result<impl Stream<Item = Result<Piece>> + Unpin + use<>> {
+    ) -> Result<impl Stream<Item = Result<Chunk>> + Unpin + use<>> {
         request["stream"] = true.into();
         request["stream_options"] = serde_json::json!({"include_usage": true});
         let body = self.send(Method::POST, route, request.to_string()).await?;
@@ -128,9 +129,9 @@ impl Api {
                 _ if finished => return Ok(None),
                 _ => bail!("the reply ended before it was finished; see the server's log"),
             };
-            let piece = parse_event(&data)?;
-            let finished = finished || piece.finish_reason.is_some();
-            Ok(Some((piece, (events, finished))))
+            let chunk = parse_event(&data)?;
+            let finished = finished || chunk.finish_reason.is_some();
+            Ok(Some((chunk, (events, finished))))
         })))
     }
 
@@ -177,7 +178,7 @@ fn error_message(reply: &Value) -> Option<String> {
     reply["error"]["message"].as_str().or(reply["error"].as_str()).map(String::from)
 }
 
-fn parse_event(data: &str) -> Result<Piece> {
+fn parse_event(data: &str) -> Result<Chunk> {
     let event: Value = serde_json::from_str(data).context("an event of the reply is not JSON")?;
     if let Some(message) = error_message(&event) {
         bail!(message);
@@ -186,7 +187,7 @@ fn parse_event(data: &str) -> Result<Piece> {
     let delta = &choice["delta"];
     let texts = [&choice["text"], &delta["content"]];
     let cached = event["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64();
-    Ok(Piece {
+    Ok(Chunk {
         text: texts.into_iter().filter_map(Value::as_str).collect(),
         reasoning: delta["reasoning_content"].as_str().unwrap_or_default().into(),
         finish_reason: choice["finish_reason"].as_str().map(String::from),
@@ -205,7 +206,7 @@ mod tests {
 
     use super::*;
 
-    async fn reply(status: StatusCode, body: &'static str) -> Result<Vec<Piece>> {
+    async fn reply(status: StatusCode, body: &'static str) -> Result<Vec<Chunk>> {
         let server = Router::new().fallback(move || async move { (status, body) });
         let api = Api::in_process(server, "key".into());
         api.stream("completions", json!({})).await?.try_collect().await
@@ -232,9 +233,9 @@ mod tests {
         );
         let usage = Usage { prompt_tokens: 9, completion_tokens: 2, cached_tokens: 4 };
         let expected = [
-            Piece { text: "Hi".into(), ..Piece::default() },
-            Piece { text: "!".into(), finish_reason: Some("stop".into()), ..Piece::default() },
-            Piece { usage: Some(usage), ..Piece::default() },
+            Chunk { text: "Hi".into(), ..Chunk::default() },
+            Chunk { text: "!".into(), finish_reason: Some("stop".into()), ..Chunk::default() },
+            Chunk { usage: Some(usage), ..Chunk::default() },
         ];
         assert_eq!(reply(StatusCode::OK, body).await.unwrap(), expected);
     }

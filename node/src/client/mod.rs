@@ -1,7 +1,7 @@
-//! A node from the outside.
+//! Clients of a node.
 //!
-//! - `admin`: its gRPC service.
-//! - `api`: its HTTP API, or any other OpenAI-compatible server's.
+//! - `admin`: a client of its gRPC service.
+//! - `api`: a client of its HTTP API, or of any other OpenAI-compatible server's.
 
 mod admin;
 mod api;

@@ -30,7 +30,7 @@ Up       recalls earlier lines, and Ctrl-R searches them. One that begins with a
 
 pub struct Conversation {
     api: Api,
-    /// All of a request but its messages.
+    /// The request's fields other than its messages.
     request: Value,
     messages: Vec<Value>,
 }
@@ -46,7 +46,8 @@ impl Conversation {
         self.answer(prompt, &mut String::new()).await.map(drop)
     }
 
-    /// Chats until the user ends it. Their lines are kept in `data_dir`, if it can be written.
+    /// Chats until the user ends the chat. The user's lines are kept in `data_dir`, if it can be
+    /// written.
     pub async fn chat(&mut self, data_dir: &Path) -> Result<()> {
         terminal::note("Ctrl-C stops an answer, Ctrl-D ends the chat, and /help tells more.");
         let opening = self.messages.len();
@@ -77,18 +78,21 @@ impl Conversation {
         }
     }
 
-    /// A turn that fails, or is stopped before its answer begins, is left out of the conversation.
+    /// Answers one message. A turn that fails, or is stopped before its answer begins, is left out
+    /// of the conversation.
     async fn take_turn(&mut self, prompt: &str) -> Result<()> {
-        let mut said = String::new();
+        let mut reply = String::new();
         let outcome = tokio::select! {
-            outcome = self.answer(prompt, &mut said) => outcome,
+            outcome = self.answer(prompt, &mut reply) => outcome,
             Ok(()) = signal::ctrl_c() => terminal::print("\n").map(|()| "Stopped.".into()),
         };
         match outcome {
             Ok(remark) => {
-                aside(&format!("{remark}\n\n"));
-                let turn = [message("user", prompt), message("assistant", &said)];
-                self.messages.extend(turn.into_iter().filter(|_| !said.is_empty()));
+                print_dim(&format!("{remark}\n\n"));
+                let turn = [message("user", prompt), message("assistant", &reply)];
+                if !reply.is_empty() {
+                    self.messages.extend(turn);
+                }
             }
             Err(error) if error.is::<terminal::ClosedPipe>() => return Err(error),
             Err(error) => terminal::fail(&error),
@@ -96,43 +100,45 @@ impl Conversation {
         Ok(())
     }
 
-    /// Prints the answer as it comes, and keeps it in `said`. Returns a remark on its speed.
-    async fn answer(&self, prompt: &str, said: &mut String) -> Result<String> {
+    /// Prints the answer as it comes, and keeps it in `reply`. Returns a remark on its speed.
+    async fn answer(&self, prompt: &str, reply: &mut String) -> Result<String> {
         let mut request = self.request.clone();
         request["messages"] =
             self.messages.iter().cloned().chain([message("user", prompt)]).collect();
-        let mut pieces = self.api.stream("chat/completions", request).await?;
+        let mut chunks = self.api.stream("chat/completions", request).await?;
         let mut was_cut = false;
         let mut has_reasoned = false;
         let mut first = None;
         let mut tokens = 0;
-        while let Some(piece) = pieces.try_next().await? {
-            if piece.has_output() {
+        while let Some(chunk) = chunks.try_next().await? {
+            if chunk.has_output() {
                 first.get_or_insert_with(Instant::now);
             }
-            aside(&piece.reasoning);
-            has_reasoned |= !piece.reasoning.is_empty();
-            if has_reasoned && said.is_empty() && !piece.text.is_empty() {
-                aside("\n\n");
+            print_dim(&chunk.reasoning);
+            has_reasoned |= !chunk.reasoning.is_empty();
+            if has_reasoned && reply.is_empty() && !chunk.text.is_empty() {
+                print_dim("\n\n");
             }
-            terminal::print_model_text(&piece.text)?;
-            said.push_str(&piece.text);
-            was_cut |= piece.finish_reason.is_some_and(|reason| reason == "length");
-            tokens = piece.usage.map_or(tokens, |usage| usage.completion_tokens);
+            terminal::print_model_text(&chunk.text)?;
+            reply.push_str(&chunk.text);
+            was_cut |= chunk.finish_reason.is_some_and(|reason| reason == "length");
+            tokens = chunk.usage.map_or(tokens, |usage| usage.completion_tokens);
         }
         terminal::print("\n")?;
         if was_cut {
             terminal::note("The answer reached --max-tokens or the end of the context.");
         }
-        let speed = first.filter(|_| tokens > 1).map(|first| {
-            let speed = text::figure(f64::from(tokens - 1) / first.elapsed().as_secs_f64());
-            format!("{tokens} tokens, {speed} a second")
-        });
-        Ok(speed.unwrap_or_default())
+        Ok(match first {
+            Some(first) if tokens > 1 => {
+                let speed = text::figure(f64::from(tokens - 1) / first.elapsed().as_secs_f64());
+                format!("{tokens} tokens, {speed} a second")
+            }
+            _ => String::new(),
+        })
     }
 }
 
-/// One message, which may have several lines.
+/// Reads one message, which may have several lines.
 fn read(editor: &mut DefaultEditor) -> Result<String, ReadlineError> {
     let mut input = editor.readline("> ")?;
     while input.ends_with('\\') {
@@ -142,13 +148,16 @@ fn read(editor: &mut DefaultEditor) -> Result<String, ReadlineError> {
     Ok(input)
 }
 
-/// A lone `/word`. A path or a sentence that begins with a slash is for the model.
+/// Whether the input is a lone `/word`. A path or a sentence that begins with a slash is for the
+/// model.
 fn is_command(input: &str) -> bool {
-    input.strip_prefix('/').is_some_and(|word| word.chars().all(|it| it.is_ascii_alphabetic()))
+    input
+        .strip_prefix('/')
+        .is_some_and(|word| word.chars().all(|letter| letter.is_ascii_alphabetic()))
 }
 
-/// What is only for a person who watches: it is dim, and reaches no pipe or file.
-fn aside(remark: &str) {
+/// Prints a remark that is only for a person who watches. It is dim, and reaches no pipe or file.
+fn print_dim(remark: &str) {
     if !remark.is_empty() && io::stderr().is_terminal() {
         terminal::write_stderr(&style(text::paragraphs(remark)).for_stderr().dim().to_string());
     }

@@ -6,7 +6,7 @@ use covey_actors::{Removal, SourceResolver, is_named, parse_source};
 use covey_gateway::report as json;
 use covey_proto::peer::ModelSource;
 
-use super::{described, named, reach};
+use super::{connect, described, model_arg};
 use crate::{
     bench,
     cli::{Bench, Format, Load, Plan, Pull},
@@ -18,12 +18,12 @@ use crate::{
 };
 
 pub async fn status(settings: &Settings, format: Format) -> Result<()> {
-    let status = reach::node(settings).await?.status().await?;
+    let status = connect::node(settings).await?.status().await?;
     if format.json { print_json(&json::status(&status)) } else { print(&tables::status(&status)) }
 }
 
 pub async fn list(settings: &Settings, format: Format) -> Result<()> {
-    let models = reach::node(settings).await?.status().await?.models;
+    let models = connect::node(settings).await?.status().await?.models;
     if format.json { print_json(&json::models(&models)) } else { print(&tables::models(&models)) }
 }
 
@@ -34,8 +34,8 @@ pub async fn plan(
     let model = if let Some(path) = cluster {
         described::plan(settings, &path, load).await?
     } else {
-        let request = named::request(settings, &load.model, &load.flags).await?;
-        let mut admin = match reach::node_if_any(settings, &machine).await? {
+        let request = model_arg::request(settings, &load.model, &load.flags).await?;
+        let mut admin = match connect::node_if_any(settings, &machine).await? {
             Some(admin) => admin,
             None => runtime::embed(settings)?.0,
         };
@@ -45,25 +45,25 @@ pub async fn plan(
 }
 
 pub async fn load(settings: &Settings, Load { model, flags }: Load) -> Result<()> {
-    let request = named::request(settings, &model, &flags).await?;
-    let model = reach::node(settings).await?.load(request, terminal::load_meter()).await?;
+    let request = model_arg::request(settings, &model, &flags).await?;
+    let model = connect::node(settings).await?.load(request, terminal::load_progress()).await?;
     print(&tables::model(&model))
 }
 
 pub async fn unload(settings: &Settings, name: String) -> Result<()> {
-    for note in reach::node(settings).await?.unload(name.clone()).await? {
+    for note in connect::node(settings).await?.unload(name.clone()).await? {
         terminal::note(line(&note));
     }
     terminal::print_line(format_args!("{name} is unloaded."))
 }
 
 pub async fn pull(settings: &Settings, Pull { model, quant, machine }: Pull) -> Result<()> {
-    let source = named::source(settings, &model, quant.as_deref()).await?;
-    match reach::node_if_any(settings, &machine).await? {
-        Some(mut admin) => admin.pull(source, terminal::own_meter()).await?,
+    let source = model_arg::source(settings, &model, quant.as_deref()).await?;
+    match connect::node_if_any(settings, &machine).await? {
+        Some(mut admin) => admin.pull(source, terminal::local_progress()).await?,
         None => drop(
             SourceResolver::new(settings.weights.clone())
-                .open(&source, terminal::own_meter())
+                .open(&source, terminal::local_progress())
                 .await?,
         ),
     }
@@ -72,15 +72,17 @@ pub async fn pull(settings: &Settings, Pull { model, quant, machine }: Pull) -> 
 
 pub async fn remove(settings: &Settings, model: String) -> Result<()> {
     let source = parse_source(&model, None);
-    let notes = match reach::node_if_any(settings, &Default::default()).await? {
+    let notes = match connect::node_if_any(settings, &Default::default()).await? {
         Some(mut admin) => admin.remove(model.clone(), source.ok()).await?,
         None => remove_here(settings, &model, &source?)?,
     };
-    notes.iter().for_each(|note| terminal::note(line(note)));
+    for note in &notes {
+        terminal::note(line(note));
+    }
     terminal::print_line(line(&format!("Whatever was cached of {model} is removed.")))
 }
 
-/// Removes a model's files from a machine whose node is not running, and gives any notes.
+/// Removes a model's files from a machine whose node is not running, and returns any notes.
 fn remove_here(settings: &Settings, model: &str, source: &ModelSource) -> Result<Vec<String>> {
     let mut others = runtime::stored_models(settings)?;
     others.retain(|other| !other.source.as_ref().is_some_and(|own| is_named(own, source)));
@@ -94,7 +96,7 @@ fn remove_here(settings: &Settings, model: &str, source: &ModelSource) -> Result
 }
 
 pub async fn coverage(settings: &Settings, name: String, format: Format) -> Result<()> {
-    let usage = reach::node(settings).await?.expert_usage(name.clone()).await?;
+    let usage = connect::node(settings).await?.expert_usage(name.clone()).await?;
     let curve = json::coverage::of(&usage).with_context(|| {
         format!("no expert of {name} has been selected yet; send it some requests first")
     })?;
@@ -108,7 +110,7 @@ pub async fn coverage(settings: &Settings, name: String, format: Format) -> Resu
 pub async fn bench(settings: &Settings, arguments: Bench) -> Result<()> {
     let api = match arguments.url {
         Some(url) => Api::over_http(url, arguments.api_key)?,
-        None => reach::node(settings).await?.api(settings.admin).await?,
+        None => connect::node(settings).await?.api(settings.admin).await?,
     };
     let model = match arguments.model {
         Some(model) => model,

@@ -15,7 +15,7 @@ use covey_proto::{
     peer::{LinkReport, ModelSource, model_source::Place},
 };
 
-use super::named;
+use super::model_arg;
 use crate::{
     cli::Load,
     settings::{Description, Settings},
@@ -29,7 +29,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
     // We cannot write this type, but can tell how large llama.cpp's file would be.
     let is_q4_k_m = |quant: &str| quant.eq_ignore_ascii_case("q4_k_m");
     let mut as_q4_k_m = load.flags.quant.take_if(|quant| is_q4_k_m(quant)).is_some();
-    let request = named::full_request(settings, &load.model, &load.flags).await?;
+    let request = model_arg::full_request(settings, &load.model, &load.flags).await?;
     let mut source = request.source.unwrap_or_default();
     let mut described = describe(settings, source.clone()).await;
     if described.is_err() && is_q4_k_m(&source.quant) {
@@ -87,7 +87,7 @@ async fn describe(settings: &Settings, source: ModelSource) -> Result<Described>
         });
     }
     Ok(SourceResolver::new(settings.weights.clone())
-        .read_header(&source, terminal::own_meter())
+        .read_header(&source, terminal::local_progress())
         .await?)
 }
 

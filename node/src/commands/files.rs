@@ -18,7 +18,7 @@ use covey_proto::peer::Progress;
 use covey_text::{ChatRequest, ChatTemplate, Tokenizer, ZonedDateTime};
 use tokio::{signal, task::spawn_blocking};
 
-use super::named;
+use super::model_arg;
 use crate::{
     cli::{Convert, Render},
     settings::{Settings, read_template},
@@ -26,29 +26,31 @@ use crate::{
 };
 
 pub async fn convert(settings: &Settings, Convert { model, quant, output }: Convert) -> Result<()> {
-    // The file is replaced, so a slip of the hand must not be able to name the checkpoint's own.
+    // The output is overwritten, so a typo must not be able to name one of the checkpoint's own
+    // files.
     ensure!(is_gguf(&output), "--output {} must end in .gguf", output.display());
-    let library = SourceResolver::new(settings.weights.clone());
+    let resolver = SourceResolver::new(settings.weights.clone());
     let source = parse_source(&model, quant.as_deref())?;
-    let pinned = library.read_header(&source, terminal::own_meter()).await?.source;
+    let pinned = resolver.read_header(&source, terminal::local_progress()).await?.source;
     ensure!(
         !is_gguf(&pinned.quant) && !Path::new(&pinned.to_string()).is_file(),
         "{model} is already a GGUF file; convert a Hugging Face checkpoint, or use llama-quantize"
     );
-    let folder = library.fetch(&source, terminal::own_meter()).await?;
+    let folder = resolver.fetch(&source, terminal::local_progress()).await?;
     let conversion = Conversion::plan(&folder, conversion_type(&source.quant)?)?;
 
     // Ctrl-C abandons the work, so that the unfinished file is removed.
     let interrupted = Arc::new(AtomicBool::new(false));
     let interrupt = Arc::clone(&interrupted);
     actix::spawn(async move { interrupt.store(signal::ctrl_c().await.is_ok(), Ordering::Relaxed) });
-    let meter = terminal::own_meter();
+    let progress_display = terminal::local_progress();
     let path = output.clone();
     let progress = move |done_bytes, total_bytes| {
-        meter(Progress { activity: "converting".into(), done_bytes, total_bytes });
-        match interrupted.load(Ordering::Relaxed) {
-            true => ControlFlow::Break(()),
-            false => ControlFlow::Continue(()),
+        progress_display(Progress { activity: "converting".into(), done_bytes, total_bytes });
+        if interrupted.load(Ordering::Relaxed) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
         }
     };
     spawn_blocking(move || conversion.write(&path, progress)).await??;
@@ -74,21 +76,21 @@ pub async fn render(settings: &Settings, render: Render) -> Result<()> {
     if let Some(eos) = &render.eos {
         template = template.with_eos(eos);
     }
-    let request = serde_json::from_str(without_mark(&terminal::read_stdin()?))
+    let request = serde_json::from_str(strip_bom(&terminal::read_stdin()?))
         .context(r#"standard input must be a JSON chat request, like {"messages": [...]}"#)?;
     terminal::print_model_text(
         &template.render(&ChatRequest::from_json(&request)?, &ZonedDateTime::now())?,
     )
 }
 
-/// A model's tokenizer and template. No weights are read.
+/// Reads a model's tokenizer and template, and none of its weights.
 async fn vocabulary(settings: &Settings, model: &str) -> Result<Metadata> {
-    let source = named::source(settings, model, None).await?;
-    let library = SourceResolver::new(settings.weights.clone());
-    Ok(library.read_vocabulary(&source, terminal::own_meter()).await?)
+    let source = model_arg::source(settings, model, None).await?;
+    let resolver = SourceResolver::new(settings.weights.clone());
+    Ok(resolver.read_vocabulary(&source, terminal::local_progress()).await?)
 }
 
-/// Windows editors begin UTF-8 with a byte-order mark, which is no part of the text.
-fn without_mark(text: &str) -> &str {
+/// Strips the byte-order mark with which Windows editors begin UTF-8.
+fn strip_bom(text: &str) -> &str {
     text.trim_start_matches('\u{feff}')
 }

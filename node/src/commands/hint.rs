@@ -1,4 +1,4 @@
-//! What a MODEL that was not found may have been meant to be.
+//! Suggests what a MODEL that was not found may have been meant to be.
 
 use std::{fs, path::Path};
 
@@ -6,13 +6,14 @@ use anyhow::{Error, anyhow};
 use covey_actors::{SourceResolver, WeightsError, is_gguf};
 use covey_text::did_you_mean;
 
-use super::reach;
+use super::connect;
 use crate::{client::CallError, settings::Settings, terminal};
 
 /// A folder's entries beyond this many are not looked at.
 const MAX_ENTRIES: usize = 1000;
 
-/// Adds the nearest of the loaded names, the cached repositories and the files beside `typed`.
+/// Adds "did you mean" to an error, from the loaded names, the cached repositories and the files
+/// beside `typed`.
 pub async fn add(error: Error, typed: &str, settings: &Settings) -> Error {
     let is_missing = matches!(error.downcast_ref(), Some(WeightsError::NotFound(_)))
         || error.downcast_ref::<CallError>().is_some_and(CallError::is_not_found);
@@ -26,7 +27,7 @@ pub async fn add(error: Error, typed: &str, settings: &Settings) -> Error {
 }
 
 async fn loaded(settings: &Settings) -> Option<Vec<String>> {
-    let mut admin = reach::node_if_any(settings, &Default::default()).await.ok()??;
+    let mut admin = connect::node_if_any(settings, &Default::default()).await.ok()??;
     Some(admin.status().await.ok()?.models.into_iter().map(|model| model.name).collect())
 }
 

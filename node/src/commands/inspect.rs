@@ -8,7 +8,7 @@ use covey_model::Spec;
 use covey_text::{ChatTemplate, Tokenizer};
 use serde::Serialize;
 
-use super::named;
+use super::model_arg;
 use crate::{
     cli::Inspect,
     settings::Settings,
@@ -29,9 +29,9 @@ struct Description {
 }
 
 pub async fn inspect(settings: &Settings, inspect: Inspect) -> Result<()> {
-    let source = named::source(settings, &inspect.model, inspect.quant.as_deref()).await?;
-    let library = SourceResolver::new(settings.weights.clone());
-    let header = library.read_header(&source, terminal::own_meter()).await?.header;
+    let source = model_arg::source(settings, &inspect.model, inspect.quant.as_deref()).await?;
+    let resolver = SourceResolver::new(settings.weights.clone());
+    let header = resolver.read_header(&source, terminal::local_progress()).await?.header;
     let spec = Spec::from_header(&header)?;
     Tokenizer::check(&header.metadata)?;
     let mut bytes_by_type = BTreeMap::new();

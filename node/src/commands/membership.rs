@@ -3,7 +3,7 @@
 use anyhow::Result;
 use covey_proto::peer::Presence;
 
-use super::reach;
+use super::connect;
 use crate::{
     cli::Invite,
     settings::Settings,
@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub async fn invite(settings: &Settings, Invite { rotate, without }: Invite) -> Result<()> {
-    let mut admin = reach::node(settings).await?;
+    let mut admin = connect::node(settings).await?;
     if !rotate {
         return terminal::print_line(admin.describe_node().await?.invite);
     }
@@ -36,9 +36,11 @@ pub async fn invite(settings: &Settings, Invite { rotate, without }: Invite) -> 
 }
 
 pub async fn set_presence(settings: &Settings, presence: Presence) -> Result<()> {
-    let mut admin = reach::node(settings).await?;
+    let mut admin = connect::node(settings).await?;
     let name = admin.describe_node().await?.name;
-    admin.set_presence(presence).await?.iter().for_each(|note| terminal::note(line(note)));
+    for note in admin.set_presence(presence).await? {
+        terminal::note(line(&note));
+    }
     let outcome = match presence {
         Presence::Active => "takes work again",
         Presence::Paused => "is paused, also after a restart. `covey node resume` undoes that",
@@ -49,6 +51,6 @@ pub async fn set_presence(settings: &Settings, presence: Presence) -> Result<()>
 }
 
 pub async fn forget(settings: &Settings, name: String) -> Result<()> {
-    reach::node(settings).await?.forget(name.clone()).await?;
+    connect::node(settings).await?.forget(name.clone()).await?;
     terminal::print_line(line(&format!("{name} is forgotten.")))
 }

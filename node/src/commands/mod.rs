@@ -1,11 +1,11 @@
 //! What each command does.
 //!
-//! - `reach`: finds this machine's node, or embeds one.
+//! - `connect`: connects to this machine's node.
 //! - `cluster`: commands that ask a node.
 //! - `membership`: commands that change who is in the cluster.
 //! - `described`: a plan for machines that are only described.
-//! - `run`, `chat`: readies a model, and talks to it.
-//! - `named`: a model by the name that it is loaded under.
+//! - `run`, `chat`: loads a model, and talks to it.
+//! - `model_arg`: resolves MODEL, which may be the name of a loaded model.
 //! - `hint`: what a model that was not found may have been meant to be.
 //! - `files`: commands that read a model's files and need no node.
 //! - `perplexity`: how well a model predicts a text.
@@ -13,14 +13,14 @@
 
 mod chat;
 mod cluster;
+mod connect;
 mod described;
 mod files;
 mod hint;
 mod inspect;
 mod membership;
-mod named;
+mod model_arg;
 mod perplexity;
-mod reach;
 mod run;
 
 use anyhow::Result;
@@ -35,19 +35,19 @@ use crate::{
     terminal::{self, logs},
 };
 
-pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) -> Result<()> {
+pub async fn dispatch(Cli { command, location }: Cli, environment: &Environment) -> Result<()> {
     let (flags, log_filter) = match &command {
         Command::Node(NodeCommand::Join(join)) => (join.flags.clone(), "error,covey=info"),
         Command::Run(run) => ((&run.machine).into(), "error"),
         Command::Plan(plan) => ((&plan.machine).into(), "error"),
         Command::Model(ModelCommand::Pull(pull)) => ((&pull.machine).into(), "error"),
-        Command::Perplexity(it) => ((&it.machine).into(), "error"),
-        Command::Doctor(it) => {
-            (NodeFlags { peers: it.flags.clone(), ..Default::default() }, "error")
+        Command::Perplexity(perplexity) => ((&perplexity.machine).into(), "error"),
+        Command::Doctor(doctor) => {
+            (NodeFlags { peers: doctor.flags.clone(), ..Default::default() }, "error")
         }
         _ => (NodeFlags::default(), "error"),
     };
-    let settings = Settings::read(place, flags, environment)?;
+    let settings = Settings::read(location, flags, environment)?;
     let traces = match command {
         Command::Node(NodeCommand::Join(_)) => Traces::start(environment, &settings.name)?,
         _ => None,
@@ -56,7 +56,7 @@ pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) ->
     logs::start(log_filter, traces.as_ref().map(Traces::tracer))?;
 
     let typed = command.model().map(String::from);
-    let outcome = carry_out(&settings, command).await;
+    let outcome = execute(&settings, command).await;
     if let Some(traces) = traces {
         traces.flush().await;
     }
@@ -66,7 +66,7 @@ pub async fn dispatch(Cli { command, place }: Cli, environment: &Environment) ->
     }
 }
 
-async fn carry_out(settings: &Settings, command: Command) -> Result<()> {
+async fn execute(settings: &Settings, command: Command) -> Result<()> {
     match command {
         Command::Run(run) => run::run(settings, run).await,
         Command::Node(NodeCommand::Join(join)) => {
@@ -87,7 +87,7 @@ async fn carry_out(settings: &Settings, command: Command) -> Result<()> {
             membership::set_presence(settings, Presence::Leaving).await
         }
         Command::Node(NodeCommand::Forget { name }) => membership::forget(settings, name).await,
-        Command::Node(NodeCommand::Token) => terminal::print_line(reach::token(settings)?),
+        Command::Node(NodeCommand::Token) => terminal::print_line(connect::token(settings)?),
         Command::Status(format) => cluster::status(settings, format).await,
         Command::Plan(plan) => cluster::plan(settings, plan).await,
         Command::Model(command) => model(settings, command).await,
@@ -96,8 +96,8 @@ async fn carry_out(settings: &Settings, command: Command) -> Result<()> {
         }
         Command::Bench(bench) if bench.gpu => crate::bench::gpu::report(),
         Command::Bench(bench) => cluster::bench(settings, bench).await,
-        Command::Perplexity(it) => perplexity::perplexity(settings, it).await,
-        Command::Doctor(it) => doctor::run(settings, it).await,
+        Command::Perplexity(arguments) => perplexity::perplexity(settings, arguments).await,
+        Command::Doctor(arguments) => doctor::run(settings, arguments).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "covey", &mut script);

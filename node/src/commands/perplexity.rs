@@ -27,7 +27,7 @@ use crate::{
 
 const DEFAULT_CONTEXT: u32 = 4096;
 
-/// So much text is tokenized at once, with at most as much again to end its line.
+/// This much text is tokenized at once, plus at most as much again to end its line.
 const BLOCK_BYTES: u64 = 64 << 10;
 
 pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()> {
@@ -38,14 +38,17 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let unreadable = || format!("cannot read {} as UTF-8 text", path.display());
     let file = File::open(&path).with_context(unreadable)?;
     let total_bytes = file.metadata().with_context(unreadable)?.len();
-    let source = super::named::source(settings, &model, quant.as_deref()).await?;
-    let weights =
-        SourceResolver::new(settings.weights.clone()).open(&source, terminal::own_meter()).await?;
+    let source = super::model_arg::source(settings, &model, quant.as_deref()).await?;
+    let weights = SourceResolver::new(settings.weights.clone())
+        .open(&source, terminal::local_progress())
+        .await?;
     let spec = Spec::from_header(weights.header())?;
     let tokenizer = Tokenizer::from_metadata(&weights.header().metadata)?;
     let all_types = || kv_types.iter().copied().chain(against);
     for ty in all_types() {
-        kv_notes(&spec, ty)?.iter().for_each(terminal::note);
+        for note in kv_notes(&spec, ty)? {
+            terminal::note(note);
+        }
     }
     let context = context.unwrap_or(DEFAULT_CONTEXT.min(spec.trained_context).max(2));
     let limits =
@@ -68,7 +71,7 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     let mut scorer = Scorer::new(&*cpu, &executor, &kv_types, against)?;
 
     let mut reader = BufReader::new(file);
-    let meter = terminal::own_meter();
+    let progress_display = terminal::local_progress();
     let mut tokens = Vec::new();
     let mut done_bytes = 0;
     let start = Vec::from_iter(tokenizer.added_bos());
@@ -88,9 +91,9 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
         }
         let passage = start.iter().copied().chain(tokens.drain(..length.min(tokens.len())));
         scorer.score(&passage.collect::<Vec<_>>())?;
-        meter(Progress { activity: "scoring".into(), done_bytes, total_bytes });
+        progress_display(Progress { activity: "scoring".into(), done_bytes, total_bytes });
     }
-    drop(meter);
+    drop(progress_display);
     ensure!(scorer.scores()[0].tokens > 0, "{} has too little text to score", path.display());
     let run = |(ty, scores)| Run { ty, token_bytes: token_bytes(&spec, ty), scores };
     let runs: Vec<_> = all_types().zip(scorer.scores()).map(run).collect();
@@ -98,7 +101,7 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
     report(runs, reference.first(), format.json)
 }
 
-/// Empty at the end of the text.
+/// Reads the next block, which is empty at the end of the text.
 fn read_block(reader: &mut impl BufRead) -> Result<String> {
     let mut block = Vec::new();
     reader.by_ref().take(BLOCK_BYTES).read_to_end(&mut block)?;
@@ -113,7 +116,7 @@ fn read_block(reader: &mut impl BufRead) -> Result<String> {
 }
 
 fn token_bytes(spec: &Spec, ty: KvType) -> u64 {
-    spec.states(0..spec.layers.len(), ty).map(|(_, it)| it.size().bytes_per_token()).sum()
+    spec.states(0..spec.layers.len(), ty).map(|(_, state)| state.size().bytes_per_token()).sum()
 }
 
 struct Run<'a> {
@@ -136,7 +139,7 @@ impl Run<'_> {
     }
 }
 
-/// The JSON is one object for one type, and an array for several.
+/// Prints the scores. The JSON is one object for one KV type, and an array for several.
 fn report(runs: &[Run<'_>], reference: Option<&Run<'_>>, is_json: bool) -> Result<()> {
     let mut objects = Vec::new();
     let mut text = format!("{} tokens\n", runs[0].scores.tokens);

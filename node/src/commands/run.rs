@@ -1,11 +1,11 @@
-//! `covey run`: finds or embeds a node, and readies the model.
+//! `covey run`: finds or embeds a node, and loads the model.
 
 use std::io::{self, IsTerminal};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{chat::Conversation, named, reach};
+use super::{chat::Conversation, connect, model_arg};
 use crate::{
     cli::Run,
     client::Admin,
@@ -23,7 +23,7 @@ pub async fn run(settings: &Settings, run: Run) -> Result<()> {
         prompt.as_ref().is_none_or(|prompt| !prompt.trim().is_empty()),
         "the prompt is empty; give one after the model, or on standard input"
     );
-    let (mut admin, api, _usage) = match reach::node_if_any(settings, &run.machine).await? {
+    let (mut admin, api, _usage) = match connect::node_if_any(settings, &run.machine).await? {
         Some(mut admin) => {
             let api = admin.api(settings.admin).await?;
             (admin, api, None)
@@ -43,15 +43,15 @@ pub async fn run(settings: &Settings, run: Run) -> Result<()> {
     }
 }
 
-/// Returns the name that the model is served under. One that is already loaded is left as it is,
-/// unless load flags are given.
+/// Loads the model, and returns the name that it is served under. A model that is already loaded is
+/// left as it is, unless load flags are given.
 async fn make_ready(
     settings: &Settings,
     admin: &mut Admin,
     model: &str,
     flags: &LoadFlags,
 ) -> Result<String> {
-    let request = named::full_request(settings, model, flags).await;
+    let request = model_arg::full_request(settings, model, flags).await;
     if *flags == LoadFlags::default() {
         let wanted = request.as_ref().ok().and_then(|request| request.source.as_ref());
         let wanted = wanted.map(ToString::to_string);
@@ -62,7 +62,9 @@ async fn make_ready(
             return Ok(loaded.name);
         }
     }
-    let model = admin.load(request?, terminal::load_meter()).await?;
-    model.notes.iter().for_each(|note| terminal::note(format_args!("Note: {note}")));
+    let model = admin.load(request?, terminal::load_progress()).await?;
+    for note in &model.notes {
+        terminal::note(format_args!("Note: {note}"));
+    }
     Ok(model.name)
 }

@@ -1,8 +1,8 @@
-//! The machine's CPU, GPUs, memory, disk and UDP buffers.
+//! Checks the machine's CPU, GPUs, memory, disk and UDP buffers.
 
 use covey_actors::{
     SourceResolver,
-    checkup::{SOCKET_BUFFER_BYTES, socket_buffer_bytes},
+    diagnostics::{SOCKET_BUFFER_BYTES, socket_buffer_bytes},
 };
 use covey_cpu::Isa;
 use covey_device::cpu_brand;
@@ -28,7 +28,7 @@ pub fn examine(settings: &Settings) -> Vec<Finding> {
 
 fn cpu(&Settings { isa, threads, .. }: &Settings) -> Finding {
     let brand = cpu_brand();
-    let brand = Some(brand.trim()).filter(|it| !it.is_empty());
+    let brand = Some(brand.trim()).filter(|brand| !brand.is_empty());
     let brand = brand.unwrap_or(std::env::consts::ARCH);
     let cores = covey_cpu::default_threads();
     let finding = Finding::ok("cpu", format_args!("{brand}: {isa}, {threads} of {cores} cores"));
@@ -46,7 +46,7 @@ fn cpu(&Settings { isa, threads, .. }: &Settings) -> Finding {
     }
 }
 
-/// Opens and checks them, as a node does when it starts.
+/// Opens and checks the GPUs, as a node does when it starts.
 fn gpus(settings: &Settings) -> Vec<Finding> {
     let gpus = Gpus::open(settings, memory::for_models(settings.memory_cap_bytes).unwrap_or(0));
     if !gpus.cards.is_empty() {
@@ -55,7 +55,7 @@ fn gpus(settings: &Settings) -> Vec<Finding> {
     let finding = Finding::ok("gpu", gpus.absence(settings));
     vec![match settings.device {
         DeviceChoice::Gpu => {
-            finding.warn("The CPU does all the work. Cure that, or drop --device gpu.")
+            finding.warn("The CPU does all the work. Fix that, or drop --device gpu.")
         }
         DeviceChoice::Auto | DeviceChoice::Cpu => finding,
     }]
@@ -64,7 +64,7 @@ fn gpus(settings: &Settings) -> Vec<Finding> {
 fn gpu(GpuCard { name, kind, driver, memory_bytes, refusal }: &GpuCard) -> Finding {
     let about = |found| Finding::ok("gpu", format_args!("{name} ({kind}, {driver}): {found}"));
     if !refusal.is_empty() {
-        return about(refusal.clone()).warn("It is left out. A newer driver may cure that.");
+        return about(refusal.clone()).warn("It is left out. A newer driver may fix that.");
     }
     let finding = about(format!("agrees with the CPU, {} for models", bytes(*memory_bytes)));
     if kind == "software" {
@@ -115,7 +115,7 @@ fn buffers() -> Finding {
     let wanted = SOCKET_BUFFER_BYTES;
     let command = match std::env::consts::OS {
         "linux" => format!("sudo sysctl -w net.core.rmem_max={wanted} net.core.wmem_max={wanted}"),
-        // Its limit counts the kernel's bookkeeping too.
+        // The limit on macOS counts the kernel's bookkeeping too.
         "macos" => format!("sudo sysctl -w kern.ipc.maxsockbuf={}", wanted + wanted / 4),
         _ => "raise the system's limit on socket buffers".into(),
     };

@@ -1,9 +1,10 @@
-//! `covey doctor`: what would keep this machine from serving well, and the remedy for each.
+//! `covey doctor`: finds what would keep this machine from serving well, and gives the remedy for
+//! each finding.
 //!
-//! - `machine`: its CPU, GPUs, memory, disk and UDP buffers.
-//! - `node`: what its running node knows.
-//! - `peers`: multicast, and the two ports and the version of every node that it knows of.
-//! - `firewall`: each system's commands to open ports.
+//! - `machine`: checks the CPU, GPUs, memory, disk and UDP buffers.
+//! - `node`: reports what the machine's running node knows.
+//! - `peers`: checks multicast, and the two ports and the version of every known node.
+//! - `firewall`: each operating system's commands to open ports.
 
 mod firewall;
 mod machine;
@@ -29,7 +30,7 @@ const MARGIN: usize = 17;
 #[serde(rename_all = "lowercase")]
 enum Grade {
     Ok,
-    /// It works, but not as well as it could.
+    /// The thing checked works, but not as well as it could.
     Warn,
     Fail,
 }
@@ -38,9 +39,9 @@ enum Grade {
 struct Finding {
     grade: Grade,
     check: &'static str,
-    /// It may quote a peer.
+    /// What was found. It may quote a peer, so it is escaped to a single line.
     found: String,
-    /// Lines of our own.
+    /// What to do about the finding. This is Covey's own text, and may have several lines.
     remedy: Option<String>,
 }
 
@@ -71,22 +72,22 @@ impl fmt::Display for Finding {
     }
 }
 
-/// Fails if any check does, after it has printed them all.
+/// Runs every check, prints the findings, and then fails if any check did.
 pub async fn run(settings: &Settings, doctor: Doctor) -> Result<()> {
     let invite = doctor.invite.as_deref().map(str::parse).transpose()?;
-    let mut profiles = Vec::new();
+    let mut findings = Vec::new();
     let mut report = |more: Vec<Finding>| {
         let lines: String = more.iter().map(Finding::to_string).collect();
-        profiles.extend(more);
+        findings.extend(more);
         if doctor.format.json { Ok(()) } else { terminal::print(&lines) }
     };
     report(machine::examine(settings))?;
     report(node::examine(settings).await)?;
     report(peers::examine(settings, invite).await)?;
     if doctor.format.json {
-        terminal::print_json(&profiles)?;
+        terminal::print_json(&findings)?;
     }
-    let failed = profiles.iter().filter(|finding| finding.grade == Grade::Fail).count();
-    ensure!(failed == 0, "{failed} of {} checks failed; each has its remedy", profiles.len());
+    let failed = findings.iter().filter(|finding| finding.grade == Grade::Fail).count();
+    ensure!(failed == 0, "{failed} of {} checks failed; each has its remedy", findings.len());
     Ok(())
 }

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use super::Finding;
 use crate::{client::Admin, settings::Settings};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn examine(settings: &Settings) -> Vec<Finding> {
     let about = |found| Finding::ok("node", found);
@@ -28,7 +28,7 @@ pub async fn examine(settings: &Settings) -> Vec<Finding> {
         return vec![finding.warn("Start it with `covey node join`, or give its --admin address.")];
     };
     let ask = async { Ok((admin.describe_node().await?.name, admin.status().await?)) };
-    let (name, status) = match timeout(PATIENCE, ask).await {
+    let (name, status) = match timeout(ANSWER_TIMEOUT, ask).await {
         Ok(Ok::<_, crate::client::CallError>(answers)) => answers,
         Ok(Err(error)) => return vec![about(error.to_string()).fail("The node's log tells more.")],
         Err(_) => {
@@ -37,8 +37,8 @@ pub async fn examine(settings: &Settings) -> Vec<Finding> {
     };
     let coordinator = &status.coordinator;
     let own = about(format!("{name} runs in cluster {cluster}, and {coordinator} coordinates"));
-    let troubles = status.nodes.iter().filter_map(member);
-    [own].into_iter().chain(troubles).chain(status.models.iter().filter_map(model)).collect()
+    let node_findings = status.nodes.iter().filter_map(member);
+    [own].into_iter().chain(node_findings).chain(status.models.iter().filter_map(model)).collect()
 }
 
 fn member(node: &Node) -> Option<Finding> {

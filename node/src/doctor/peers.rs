@@ -1,6 +1,7 @@
-//! Multicast, and the two ports and the version of every node that this machine knows of.
+//! Checks multicast, and the two ports and the version of every node that this machine knows of.
 //!
-//! A firewall lets a machine's own packets in, so a node's ports can be judged only from another.
+//! A firewall lets a machine's own packets in, so a node's ports can be checked only from another
+//! machine.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,7 +12,7 @@ use std::{
 
 use covey_actors::{
     Identity, Invite, Refusal, Secret, Version,
-    checkup::{self, Answer, Probed, Scan},
+    diagnostics::{self, NodeAddr, ProbeAnswer, ProbeResult, Scan},
 };
 use covey_proto::NodeId;
 use futures::{StreamExt, future::join_all, stream};
@@ -22,7 +23,7 @@ use crate::settings::Settings;
 
 const LOOKUP_LIMIT: Duration = Duration::from_secs(5);
 
-/// Each has a socket for each of its addresses.
+/// How many peers are probed at once. Each takes a socket for each of its addresses.
 const PEERS_AT_ONCE: usize = 16;
 const MAX_ADDRESSES: usize = 8;
 
@@ -35,60 +36,64 @@ const LOOPBACK: &str = "If the node runs on another, connect that one to the net
 /// A node that may be reached at any of several addresses.
 struct Peer {
     addresses: Vec<SocketAddr>,
-    acquaintance: Acquaintance,
+    source: PeerSource,
 }
 
+/// How this machine knows of a peer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Acquaintance {
-    /// By `--peer` or an invite, so it ought to answer.
+enum PeerSource {
+    /// The peer was named by `--peer` or an invite, so it ought to answer.
     Named,
-    /// It has been linked to this machine, and may be off.
+    /// The peer has been connected to this machine before, and may be off.
     Remembered,
-    /// By multicast. It may well be of another cluster.
-    Sighted,
+    /// The peer was found by mDNS. It may well belong to another cluster.
+    Mdns,
 }
 
 pub async fn examine(settings: &Settings, invite: Option<Invite>) -> Vec<Finding> {
-    let mut profiles = Vec::new();
+    let mut findings = Vec::new();
     let mut peers = Vec::new();
     let (invited, inviter) = invite.map(|invite| (invite.secret, invite.addresses)).unzip();
     let secret = invited.or(settings.cluster_secret().ok().flatten());
-    let named = |addresses| Peer { addresses, acquaintance: Acquaintance::Named };
+    let named = |addresses| Peer { addresses, source: PeerSource::Named };
     peers.extend(inviter.map(named));
     for name in &settings.peers {
         match timeout(LOOKUP_LIMIT, lookup_host(name)).await {
             Ok(Ok(addresses)) => peers.push(named(addresses.collect())),
-            _ => profiles.push(
+            _ => findings.push(
                 Finding::ok("peer", format_args!("the name in {name} cannot be looked up"))
                     .fail("Check its spelling, or give --peer an IP address."),
             ),
         }
     }
 
-    let remembered = secret.iter().flat_map(|it| checkup::remembered_peers(&settings.data_dir, it));
+    let remembered =
+        secret.iter().flat_map(|secret| diagnostics::remembered_peers(&settings.data_dir, secret));
     let mut known: BTreeMap<NodeId, Peer> = (remembered.flatten())
-        .map(|(id, addresses)| (id, Peer { addresses, acquaintance: Acquaintance::Remembered }))
+        .map(|NodeAddr { node, addresses }| {
+            (node, Peer { addresses, source: PeerSource::Remembered })
+        })
         .collect();
     if settings.mdns && !settings.listen.ip().to_canonical().is_loopback() {
         let own = Identity::load(&settings.data_dir).ok().flatten().map(|own| own.id());
-        let mut scan = checkup::scan().await;
+        let mut scan = diagnostics::scan().await;
         if let Ok(scan) = &mut scan {
             scan.nodes.retain(|&(id, _)| Some(id) != own);
         }
-        profiles.push(multicast(&scan));
+        findings.push(multicast(&scan));
         for (id, address) in scan.into_iter().flat_map(|scan| scan.nodes) {
-            let new = || Peer { addresses: Vec::new(), acquaintance: Acquaintance::Sighted };
+            let new = || Peer { addresses: Vec::new(), source: PeerSource::Mdns };
             known.entry(id).or_insert_with(new).addresses.insert(0, address);
         }
     } else {
-        profiles.push(Finding::ok("multicast", "off, so nodes need an invite or --peer"));
+        findings.push(Finding::ok("multicast", "off, so nodes need an invite or --peer"));
     }
     peers.extend(known.into_values());
 
     let is_member = secret.is_some();
     let secret = secret.unwrap_or_else(Secret::generate);
-    profiles.extend(visit(peers, &secret, is_member, &Version::current()).await);
-    profiles
+    findings.extend(probe_all(peers, &secret, is_member, &Version::current()).await);
+    findings
 }
 
 fn multicast(scan: &io::Result<Scan>) -> Finding {
@@ -98,7 +103,9 @@ fn multicast(scan: &io::Result<Scan>) -> Finding {
     );
     match scan {
         Err(error) => Finding::ok("multicast", format_args!("unusable: {error}")).warn(remedy),
-        Ok(scan) if !scan.is_heard => Finding::ok("multicast", "nothing is heard").warn(remedy),
+        Ok(scan) if !scan.multicast_works => {
+            Finding::ok("multicast", "nothing is heard").warn(remedy)
+        }
         Ok(scan) => {
             let count = BTreeSet::from_iter(scan.nodes.iter().map(|(id, _)| id)).len();
             let nodes = if count == 1 { "node is" } else { "nodes are" };
@@ -107,23 +114,24 @@ fn multicast(scan: &io::Result<Scan>) -> Finding {
     }
 }
 
-/// One finding for each node, however many ways it is known.
-async fn visit(
+/// Probes the peers, and returns one finding for each node, however many ways it is known.
+async fn probe_all(
     mut peers: Vec<Peer>,
     secret: &Secret,
     is_member: bool,
     ours: &Version,
 ) -> Vec<Finding> {
-    peers.sort_by_key(|peer| peer.acquaintance);
+    peers.sort_by_key(|peer| peer.source);
     let best_answer = async |peer: Peer| {
         let addresses = BTreeSet::from_iter(peer.addresses.into_iter().take(MAX_ADDRESSES));
-        let probes = addresses.into_iter().map(|it| checkup::probe(it, secret, ours.clone()));
+        let probes =
+            addresses.into_iter().map(|address| diagnostics::probe(address, secret, ours.clone()));
         let best = join_all(probes)
             .await
             .into_iter()
             .flatten()
             .min_by_key(|probed| (probed.data.id().is_none(), !probed.is_control_open));
-        best.map(|probed| (probed, peer.acquaintance))
+        best.map(|probed| (probed, peer.source))
     };
     let answers: Vec<_> =
         stream::iter(peers).map(best_answer).buffered(PEERS_AT_ONCE).collect().await;
@@ -132,11 +140,11 @@ async fn visit(
     let distinct = answers.into_iter().flatten().filter(|(probed, _)| {
         addresses.insert(probed.address) && probed.data.id().is_none_or(|id| ids.insert(id))
     });
-    distinct.map(|(probed, acquaintance)| judge(probed, acquaintance, is_member, ours)).collect()
+    distinct.map(|(probed, source)| diagnose(probed, source, is_member, ours)).collect()
 }
 
-fn judge(probed: Probed, acquaintance: Acquaintance, is_member: bool, ours: &Version) -> Finding {
-    let Probed { address, data, is_control_open } = probed;
+fn diagnose(probed: ProbeResult, source: PeerSource, is_member: bool, ours: &Version) -> Finding {
+    let ProbeResult { address, data, is_control_open } = probed;
     let port = address.port();
     let control_port = address.port().saturating_add(1);
     let rules = firewall::rules(port, control_port);
@@ -145,34 +153,36 @@ fn judge(probed: Probed, acquaintance: Acquaintance, is_member: bool, ours: &Ver
     let both_blocked = format!("its UDP ports {port} and {control_port} are blocked");
     let about = |found: String| Finding::ok("peer", found);
     match data {
-        Answer::Member { name, .. } if !is_control_open => {
+        ProbeAnswer::Member { name, .. } if !is_control_open => {
             about(format!("{name} at {address} answers, but {}", blocked(control_port)))
                 .fail(open("A node needs both ports. Open"))
         }
-        Answer::Member { name, version, .. } => {
+        ProbeAnswer::Member { name, version, .. } => {
             let found = format!("{name} at {address} answers on both ports, and runs {version}");
             if version == *ours { about(found) } else { about(found).warn(UPGRADE) }
         }
-        Answer::Refused { refusal: Refusal::Version { theirs, name, .. }, .. } => {
+        ProbeAnswer::Refused { refusal: Refusal::Version { theirs, name, .. }, .. } => {
             about(format!("{name} at {address} runs {theirs}, and this is {ours}")).fail(UPGRADE)
         }
-        Answer::Refused { .. } if !is_member || acquaintance == Acquaintance::Sighted => {
+        ProbeAnswer::Refused { .. } if !is_member || source == PeerSource::Mdns => {
             let way_in = "`covey node invite` there lets you in";
             about(format!("a node of another cluster is at {address}; {way_in}"))
         }
-        Answer::Refused { .. } => {
+        ProbeAnswer::Refused { .. } => {
             about(format!("the node at {address} has a different cluster secret")).fail(REJOIN)
         }
-        Answer::Broken(cause) => about(format!("{address} is no node's --listen port: {cause}"))
-            .fail("Give the lower of the node's two ports."),
-        Answer::Silent if is_control_open => {
+        ProbeAnswer::Failed(cause) => {
+            about(format!("{address} is no node's --listen port: {cause}"))
+                .fail("Give the lower of the node's two ports.")
+        }
+        ProbeAnswer::Silent if is_control_open => {
             about(format!("a node runs at {address}, but {}", blocked(port)))
                 .fail(open("A node needs both ports. Open"))
         }
-        Answer::Silent if acquaintance == Acquaintance::Sighted => {
+        ProbeAnswer::Silent if source == PeerSource::Mdns => {
             about(format!("a node is in sight at {address}, but {both_blocked}")).fail(open("Open"))
         }
-        Answer::Silent => {
+        ProbeAnswer::Silent => {
             let (cause, remedy) = if address.ip().to_canonical().is_loopback() {
                 ("that is this machine".into(), LOOPBACK.into())
             } else {
@@ -180,8 +190,8 @@ fn judge(probed: Probed, acquaintance: Acquaintance, is_member: bool, ours: &Ver
                 (format!("it is off, or {both_blocked}"), remedy)
             };
             let finding = about(format!("nothing answers at {address}: {cause}"));
-            match acquaintance {
-                Acquaintance::Named => finding.fail(remedy),
+            match source {
+                PeerSource::Named => finding.fail(remedy),
                 _ => finding.warn(remedy),
             }
         }
@@ -197,8 +207,8 @@ mod tests {
     #[test]
     fn no_firewall_is_blamed_for_an_invite_from_a_machine_with_no_network() {
         let address = ([127, 0, 0, 1], 7470).into();
-        let probed = Probed { address, data: Answer::Silent, is_control_open: false };
-        let finding = judge(probed, Acquaintance::Named, true, &Version::current());
+        let probed = ProbeResult { address, data: ProbeAnswer::Silent, is_control_open: false };
+        let finding = diagnose(probed, PeerSource::Named, true, &Version::current());
         assert_eq!((finding.grade, finding.remedy.as_deref()), (Grade::Fail, Some(LOOPBACK)));
     }
 
@@ -216,13 +226,13 @@ mod tests {
             data_dir: folder.path().into(),
         };
         let network = Network::start(config).await.unwrap();
-        let peers = [Acquaintance::Remembered, Acquaintance::Named]
-            .map(|acquaintance| Peer { addresses: network.addresses(), acquaintance });
+        let peers = [PeerSource::Remembered, PeerSource::Named]
+            .map(|source| Peer { addresses: network.addresses(), source });
         let theirs = Version::current();
         let ours = Version { protocol: theirs.protocol + 1, software: "9.0.0".into() };
-        let profiles = visit(peers.into(), &secret, true, &ours).await;
-        let [Finding { grade: Grade::Fail, found, .. }] = &profiles[..] else {
-            panic!("{profiles:?}")
+        let findings = probe_all(peers.into(), &secret, true, &ours).await;
+        let [Finding { grade: Grade::Fail, found, .. }] = &findings[..] else {
+            panic!("{findings:?}")
         };
         assert!(found.starts_with("attic at 127.0.0.1:"), "{found}");
         assert!(found.ends_with(&format!("runs {theirs}, and this is {ours}")), "{found}");

@@ -15,7 +15,8 @@ const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇'
 pub fn text(curve: &Coverage) -> String {
     let whole = curve.whole();
     let mut table = Table::new(&["BUDGET", "EXPERTS", "SIZE", "SERVES", "HELD OUT"]).figures(1..5);
-    let budgets = BUDGETS.map(|it| (format!("for {it}%"), curve.budget_for(share(it))));
+    let budgets = BUDGETS
+        .map(|percentage| (format!("for {percentage}%"), curve.budget_for(share(percentage))));
     for (name, point) in budgets.into_iter().chain([("the knee".into(), curve.knee())]) {
         let held_out = point.held_out.map_or("-".into(), percent);
         table.row(&[
@@ -26,7 +27,7 @@ pub fn text(curve: &Coverage) -> String {
             &held_out,
         ]);
     }
-    let [one, ten, thirty] = TOPS.map(|it| percent(curve.top(share(it)).coverage));
+    let [one, ten, thirty] = TOPS.map(|percentage| percent(curve.top(share(percentage)).coverage));
     let held_out = match whole.held_out {
         Some(_) => "HELD OUT fills the budget from half of the requests, and scores the others.",
         None => "HELD OUT needs more requests.",

@@ -1,4 +1,4 @@
-//! The cluster and its plans, for people. The gateway has the same as JSON.
+//! Formats the cluster and its plans as text. The gateway formats the same as JSON.
 //!
 //! - `coverage`: the curve of a model's experts.
 //! - `tables`: nodes, links and models.

@@ -1,4 +1,4 @@
-//! What the commands print for people.
+//! The tables that the commands print.
 
 use covey_gateway::report::{expert_holders, hit_rates, word};
 use covey_proto::admin::{Link, Model, Node, StatusResponse};
@@ -29,9 +29,11 @@ pub fn models(models: &[Model]) -> String {
     let mut table = Table::new(&["NAME", "STATE", "CONTEXT", "NODES", "SOURCE"]).figures([2]);
     for model in models {
         let mut nodes = Vec::new();
-        let stages = model.stages.iter().map(|it| it.node.as_str());
-        for node in stages.chain(model.expert_workers.iter().map(|it| it.node.as_str())) {
-            nodes.extend((!nodes.contains(&node)).then_some(node));
+        let stages = model.stages.iter().map(|stage| stage.node.as_str());
+        for node in stages.chain(model.expert_workers.iter().map(|worker| worker.node.as_str())) {
+            if !nodes.contains(&node) {
+                nodes.push(node);
+            }
         }
         table.row(&[
             &model.name,
@@ -44,14 +46,14 @@ pub fn models(models: &[Model]) -> String {
     table.to_string()
 }
 
-/// A model of the catalog: its state, and its plan if it has one.
+/// Formats a model of the catalog: its state, and its plan if it has one.
 pub fn model(model: &Model) -> String {
     let state = word(model.state().as_str_name());
     let detail = if model.detail.is_empty() { ".".into() } else { format!(": {}", model.detail) };
     format!("{}\n{}", line(&format!("{} is {state}{detail}", model.name)), plan(model))
 }
 
-/// Who holds what, the predicted speed, and why a node is unused.
+/// Formats a plan: which node holds what, the predicted speed, and why a node is unused.
 pub fn plan(model: &Model) -> String {
     let mut text = String::new();
     let mut remarks = Vec::new();
@@ -81,13 +83,13 @@ pub fn plan(model: &Model) -> String {
     }
     remarks
         .extend(model.protected.then(|| "It is protected: any one node may be lost.".to_owned()));
-    remarks.extend(model.progress.iter().map(|it| {
-        let work = it.progress.clone().unwrap_or_default();
+    remarks.extend(model.progress.iter().map(|entry| {
+        let work = entry.progress.clone().unwrap_or_default();
         match work.total_bytes {
-            0 => format!("{} is {}.", it.node, work.activity),
+            0 => format!("{} is {}.", entry.node, work.activity),
             total => format!(
                 "{} is {}: {} of {}.",
-                it.node,
+                entry.node,
                 work.activity,
                 bytes(work.done_bytes),
                 bytes(total)
@@ -102,10 +104,12 @@ pub fn plan(model: &Model) -> String {
     text
 }
 
-/// Nothing, unless some experts are on workers or on disk.
+/// The table of experts, which is empty unless some are on workers or on disk.
 fn experts(model: &Model) -> String {
     let holders: Vec<_> = expert_holders(model).collect();
-    if model.expert_workers.is_empty() && holders.iter().all(|it| it.cache_bytes >= it.bytes) {
+    if model.expert_workers.is_empty()
+        && holders.iter().all(|holder| holder.cache_bytes >= holder.bytes)
+    {
         return String::new();
     }
     let titles = [
@@ -141,15 +145,15 @@ fn experts(model: &Model) -> String {
     format!("\n{table}")
 }
 
-/// Nothing, if every node reads the user's own file.
+/// The table of downloads, which is empty if every node reads the user's own file.
 fn transfers(model: &Model) -> String {
     let mut table = Table::new(&["NODE", "DOWNLOAD", "DISK", "SPARE COPIES"]).figures(1..4);
-    for it in &model.transfers {
+    for transfer in &model.transfers {
         table.row(&[
-            &it.node,
-            &bytes(it.download_bytes),
-            &bytes(it.disk_bytes),
-            &bytes(it.spare_bytes),
+            &transfer.node,
+            &bytes(transfer.download_bytes),
+            &bytes(transfer.disk_bytes),
+            &bytes(transfer.spare_bytes),
         ]);
     }
     if model.transfers.is_empty() { String::new() } else { format!("\n{table}") }
@@ -175,7 +179,7 @@ fn nodes(nodes: &[Node]) -> String {
     })
 }
 
-/// Nothing, if no node has one.
+/// The table of GPUs, if any node has one.
 fn gpus(nodes: &[Node]) -> Option<String> {
     let mut table = Table::new(&["NODE", "GPU", "KIND", "MEMORY", "PLANNED"]).figures(3..5);
     let mut details = String::new();

@@ -1,14 +1,14 @@
 //! A node's actors, wired together.
 //!
 //! - `gpus`: the GPUs that it uses.
-//! - `home`: the data folder, and the cluster that the node belongs to.
+//! - `data_dir`: the data folder, and the cluster that the node belongs to.
 //! - `serve`: a node that opens ports and runs until it is stopped.
 //! - `awake`: keeps the machine from idle sleep while the node has work.
 //! - `traces`: sends spans to an OpenTelemetry receiver.
 
 mod awake;
+mod data_dir;
 pub mod gpus;
-mod home;
 mod serve;
 mod traces;
 
@@ -25,9 +25,9 @@ use covey_gateway::{AdminCaller, Gateway, GatewayConfig};
 use covey_memory::RequestMemory;
 use covey_proto::peer::{NodeInfo, StageReport};
 use covey_registry::{ConstraintCompiler, TokenizerRegistry};
+pub use data_dir::stored_models;
 use futures::{FutureExt, StreamExt};
 use gpus::Gpus;
-pub use home::stored_models;
 pub use serve::serve;
 use tokio::sync::watch;
 pub use traces::Traces;

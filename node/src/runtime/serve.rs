@@ -15,7 +15,7 @@ use futures::{FutureExt, future::OptionFuture};
 use tokio::{net::TcpListener, signal};
 use tonic::transport::{Server, server::TcpIncoming};
 
-use super::{Services, awake, home::Home};
+use super::{Services, awake, data_dir::DataDir};
 use crate::{
     client::{Admin, CallError, reachable},
     settings::{LoadFlags, Settings},
@@ -25,22 +25,22 @@ use crate::{
 /// The pause before `--model` is tried again.
 const LOAD_RETRY: Duration = Duration::from_secs(2);
 
-/// How long a node that is signalled waits for others to take its work.
+/// How long a node that gets a stop signal waits for others to take its work.
 const HANDOVER_LIMIT: Duration = Duration::from_secs(30);
 
-/// How long its own clients' requests have to finish first. They must have their last events before
-/// a service manager kills the node, which Docker does after 10 s.
+/// How long the node's own clients' requests have to finish first. They must get their last events
+/// before a service manager kills the node, which Docker does after 10 s.
 const REQUESTS_LIMIT: Duration = Duration::from_secs(5);
 
-/// How long its last answers have to leave.
-const ANSWER_TIME: Duration = Duration::from_millis(100);
+/// How long the node's last answers have to be sent.
+const FLUSH_TIME: Duration = Duration::from_millis(100);
 
-/// Returns when the node is told to stop.
+/// Runs a node, and returns when it is told to stop.
 pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -> Result<()> {
     settings.check_access()?;
     let model = settings.model.as_deref().map(|model| LoadFlags::default().request(model));
     let model = model.transpose()?;
-    let tls = settings.tls.as_ref().map(|[certificate, key]| Tls::load(certificate, key));
+    let tls = settings.tls.as_ref().map(|files| Tls::load(&files.certificate, &files.key));
     let tls = tls.transpose()?;
     let stopped = stop_signal().context("cannot listen for signals")?;
     exit_when_an_actor_panics();
@@ -55,9 +55,9 @@ pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -
         None => None,
     };
     let own_address = plain.as_ref().unwrap_or(&api).local_addr()?;
-    let home = Home::claim(&settings.data_dir)?;
+    let data_dir = DataDir::lock(&settings.data_dir)?;
     let (invited, inviters) = invite.map(|invite| (invite.secret, invite.addresses)).unzip();
-    let cluster = home.choose(invited, settings.secret.clone(), replace)?;
+    let cluster = data_dir.choose_cluster(invited, settings.secret.clone(), replace)?;
     let inviters = inviters.iter().flatten().map(SocketAddr::to_string);
     let network = Network::start(NetworkConfig {
         identity: Identity::load_or_create(&settings.data_dir)?,
@@ -72,9 +72,9 @@ pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -
 
     let invite = Invite { secret: cluster.secret.clone(), addresses: network.addresses() };
     let token = cluster.secret.admin_token();
-    let catalog_dir = Some(home.catalog_dir(&cluster)?);
+    let catalog_dir = Some(data_dir.catalog_dir(&cluster)?);
     let services = super::start(settings, network.clone(), catalog_dir, own_address.to_string())?;
-    home.settle(&cluster)?;
+    data_dir.store_cluster(&cluster)?;
     if !settings.may_sleep {
         awake::start(network.mesh().clone(), services.stage_reports.clone())?;
     }
@@ -87,7 +87,7 @@ pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -
     let scheme = if tls.is_some() { "https" } else { "http" };
     tracing::info!("the dashboard is at {scheme}://{}", reachable(api_address));
     if cluster.is_new {
-        terminal::note("Founded a cluster. To add a machine, run `covey node join` there with:");
+        terminal::note("Created a cluster. To add a machine, run `covey node join` there with:");
         terminal::print_line(&invite)?;
     }
 
@@ -103,8 +103,8 @@ pub async fn serve(settings: &Settings, invite: Option<Invite>, replace: bool) -
         served = Server::builder().add_routes(routes(services.node.clone())).serve_with_incoming(admin) => {
             served.context("the admin server stopped")
         }
-        () = network.turned_away() => Err(anyhow!(
-            "the cluster turned this node away: a node that started earlier has the same key, so \
+        () = network.rejected_as_duplicate() => Err(anyhow!(
+            "the cluster rejected this node: a node that started earlier has the same key, so \
              one data folder is a copy of the other; delete {}, and start again",
             settings.data_dir.join("identity").display()
         )),
@@ -122,25 +122,25 @@ async fn stop(
     settings: &Settings,
     stopped: impl Future<Output = ()>,
 ) -> Result<()> {
-    let mut told = node.stop.subscribe();
+    let mut stop_requests = node.stop.subscribe();
     let presence = tokio::select! {
         () = stopped => None,
-        presence = told.wait_for(Option::is_some) => *presence?,
+        presence = stop_requests.wait_for(Option::is_some) => *presence?,
     };
     if presence == Some(Presence::Leaving) {
         node.network.secret().borrow().forget(&settings.data_dir)?;
     }
     let second_signal = stop_signal()?.shared();
-    let patience = tokio::time::timeout(REQUESTS_LIMIT, second_signal.clone());
-    gateway.close(patience.map(drop)).await;
+    let grace = tokio::time::timeout(REQUESTS_LIMIT, second_signal.clone());
+    gateway.close(grace.map(drop)).await;
     if presence.is_none() && !node.network.mesh().links().borrow().is_empty() {
-        tracing::info!("handing this node's work over; signal again to stop at once");
+        tracing::info!("moving this node's work to the others; signal again to stop at once");
         tokio::select! {
             _ = node.coordinator.set_presence(Presence::Stopping, HANDOVER_LIMIT) => {}
             () = second_signal => {}
         }
     }
-    tokio::time::sleep(ANSWER_TIME).await;
+    tokio::time::sleep(FLUSH_TIME).await;
     Ok(())
 }
 
@@ -154,24 +154,24 @@ async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     })
 }
 
-/// Waits out whatever may pass, such as an election or nodes that have yet to join. Returns only
-/// with a failure that will not.
+/// Loads `--model`, retrying through temporary failures such as an election or nodes that have yet
+/// to join. This returns only with a permanent failure.
 async fn load_at_start(mut admin: Admin, request: Option<LoadRequest>) -> CallError {
     let Some(request) = request else { return future::pending().await };
-    let mut told = String::new();
+    let mut last_logged = String::new();
     loop {
         let attempt = async {
             if admin.status().await?.models.iter().all(|model| model.name != request.name) {
-                admin.load(request.clone(), terminal::load_meter()).await?;
+                admin.load(request.clone(), terminal::load_progress()).await?;
             }
             Ok::<_, CallError>(())
         };
         match attempt.await {
             Ok(()) => return future::pending().await,
-            Err(error) if !error.is_passing() => return error,
-            Err(error) if error.to_string() != told => {
-                told = error.to_string();
-                tracing::warn!("waiting to load {}: {told}", request.name);
+            Err(error) if !error.is_retryable() => return error,
+            Err(error) if error.to_string() != last_logged => {
+                last_logged = error.to_string();
+                tracing::warn!("waiting to load {}: {last_logged}", request.name);
             }
             Err(_) => {}
         }
@@ -179,8 +179,9 @@ async fn load_at_start(mut admin: Admin, request: Option<LoadRequest>) -> CallEr
     }
 }
 
-/// The cluster recovers from a node that is gone, but not from one that sends heartbeats without
-/// a stage worker. The actors' threads are the ones that Covey names.
+/// Makes a panic in an actor end the process. The cluster recovers from a node that is gone, but
+/// not from one that sends heartbeats without a stage worker. The actors' threads are those whose
+/// names start with `covey-`.
 fn exit_when_an_actor_panics() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

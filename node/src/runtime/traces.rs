@@ -23,7 +23,7 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(2);
 pub struct Traces(SdkTracerProvider);
 
 impl Traces {
-    /// There are none unless the variables ask for them.
+    /// Starts the exporter, if the environment asks for one.
     pub fn start(environment: &Environment, node: &str) -> Result<Option<Self>> {
         if !is_wanted(environment)? {
             return Ok(None);
@@ -41,7 +41,8 @@ impl Traces {
         self.0.tracer("covey")
     }
 
-    /// The wait is on another thread, because a gRPC export needs this one.
+    /// Sends the remaining spans. The wait is on another thread, because a gRPC export needs this
+    /// one.
     pub async fn flush(self) {
         tokio::task::spawn_blocking(move || self.0.shutdown_with_timeout(FLUSH_LIMIT)).await.ok();
     }
@@ -60,8 +61,9 @@ fn is_wanted(environment: &Environment) -> Result<bool> {
         Some("none") => false,
         Some(other) => bail!("OTEL_TRACES_EXPORTER is {other:?}; set it to otlp or none"),
     };
-    // The library would take its default in silence.
-    if let Some(protocol) = otlp("PROTOCOL")?.filter(|_| is_wanted) {
+    let protocol = otlp("PROTOCOL")?;
+    // The library would silently use its default for an unknown protocol.
+    if is_wanted && let Some(protocol) = protocol {
         ensure!(
             ["grpc", "http/protobuf"].iter().any(|known| protocol.eq_ignore_ascii_case(known)),
             "traces cannot be sent as {protocol:?}; set OTEL_EXPORTER_OTLP_PROTOCOL to grpc or \
@@ -71,7 +73,7 @@ fn is_wanted(environment: &Environment) -> Result<bool> {
     Ok(is_wanted)
 }
 
-/// The variables win over these attributes.
+/// Describes this process. The environment's attributes take precedence over Covey's.
 fn resource(environment: &Environment, node: &str) -> Result<Resource> {
     let given = EnvResourceDetector::new().detect();
     let ours = [

@@ -8,10 +8,10 @@ use serde::Deserialize;
 
 use super::{memory, values};
 
-/// The most that the planner is quick for.
+/// The most machines for which the planner is quick.
 const MAX_NODES: usize = 64;
 
-/// Machines that are all joined by links alike.
+/// A described cluster, in which every pair of machines has the same link.
 pub struct Description {
     pub nodes: Vec<Machine>,
     pub round_trip_us: f64,
@@ -20,7 +20,7 @@ pub struct Description {
 
 pub struct Machine {
     pub name: String,
-    /// What it gives to models.
+    /// The memory that the machine gives to models.
     pub free_bytes: u64,
     pub limits: Roofline,
     pub disk_bytes_per_second: f64,

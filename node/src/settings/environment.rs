@@ -29,15 +29,15 @@ impl Environment {
         }
     }
 
-    /// Only these variables, and no folders.
+    /// An environment with only these variables, and no folders.
     #[cfg(test)]
     pub fn with(variables: &[(&str, &str)]) -> Self {
         let variables = variables.iter().map(|&(name, value)| (name.into(), value.into()));
         Self { variables: variables.collect(), ..Self::default() }
     }
 
-    /// An empty variable counts as absent, because that is how a Compose file or a batch script
-    /// leaves one out.
+    /// Reads a variable. An empty one counts as absent, because that is how a Compose file or a
+    /// batch script leaves one out.
     pub fn text(&self, name: &str) -> Result<Option<&str>> {
         let Some(value) = self.variables.get(&OsString::from(name)) else { return Ok(None) };
         let value = value.to_str().ok_or_else(|| anyhow!("{name} is not UTF-8; set it again"))?;

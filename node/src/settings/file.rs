@@ -13,10 +13,10 @@ use toml::{
 
 /// One key of the file.
 pub struct Entry {
-    /// As the file spells it.
+    /// The key as the file spells it.
     key: String,
     line: usize,
-    /// One for a plain value; any number for a list.
+    /// A plain value gives one entry here, and a list any number.
     pub values: Vec<String>,
     pub is_list: bool,
 }
@@ -29,7 +29,7 @@ pub struct ConfigFile {
 }
 
 impl ConfigFile {
-    /// A file that does not exist has no keys.
+    /// Reads the file. One that does not exist has no keys.
     pub fn read(path: &Path) -> Result<Self> {
         let shown = path.display();
         let text = match fs::read_to_string(path) {
@@ -87,7 +87,8 @@ impl ConfigFile {
         anyhow!("{}, line {}, key `{}`: {problem}", self.path.display(), entry.line, entry.key)
     }
 
-    /// The parser's own message quotes the line, which may hold an API key.
+    /// Describes a syntax error without the parser's own message, which quotes the line and so may
+    /// show an API key.
     fn syntax_error(&self, text: &str, error: &toml::de::Error) -> anyhow::Error {
         let line = line_at(text, error.span().map_or(0, |span| span.start));
         let key = text.lines().nth(line - 1).and_then(|line| line.split_once('='));
@@ -101,7 +102,8 @@ impl ConfigFile {
     }
 }
 
-/// A number or a boolean keeps its spelling, so that `api-key = 0x10` is not the key "16".
+/// The text of a scalar. A number or a boolean keeps its spelling, so that `api-key = 0x10` is not
+/// the key "16".
 fn plain_text(source: &str, value: &Spanned<DeValue<'_>>) -> Option<String> {
     match value.get_ref() {
         DeValue::String(text) => Some(text.to_string()),

@@ -11,7 +11,7 @@ use super::values::{self, DeviceChoice};
 /// Flags that find this machine's node. Every command takes them, anywhere on the line.
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Finding the node")]
-pub struct PlaceFlags {
+pub struct LocationFlags {
     /// The node's identity, secret, catalog and config.toml [default: the platform's data folder]
     #[arg(long, global = true, value_name = "DIR", value_parser = values::path)]
     pub data_dir: Option<PathBuf>,

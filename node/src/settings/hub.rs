@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use covey_actors::{HubConfig, WeightsConfig};
+use covey_actors::{HubConfig, HubReadSizes, PieceSize, WeightsConfig};
 
 use super::Environment;
 
 const ENDPOINT: &str = "https://huggingface.co";
 
-/// A user with no home folder, such as a service, keeps downloads beside the conversions.
+/// Reads the weight store's settings. A user with no home folder, such as a service, keeps
+/// downloads beside the conversions.
 pub fn weights(
     environment: &Environment,
     cache_dir: PathBuf,
@@ -26,6 +27,7 @@ pub fn weights(
         token: environment.text("HF_TOKEN")?.map(String::from),
         token_file: may_use_login.then_some(login),
         cache_dir: environment.path("HF_HUB_CACHE")?.unwrap_or_else(|| home.join("hub")),
+        read_sizes: HubReadSizes::default(),
     };
-    Ok(WeightsConfig { cache_dir, disk_bytes, hub })
+    Ok(WeightsConfig { cache_dir, disk_bytes, hub, piece_size: PieceSize::default() })
 }

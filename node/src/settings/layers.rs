@@ -22,7 +22,7 @@ impl<'a> Layers<'a> {
         Ok(Self { environment, data_dir, file: ConfigFile::read(&data_dir.join("config.toml"))? })
     }
 
-    /// A setting that has one value.
+    /// Resolves a setting that has one value.
     pub fn one<T>(
         &mut self,
         name: &'static str,
@@ -32,8 +32,9 @@ impl<'a> Layers<'a> {
         Ok(flag.or(self.variable(name, parse)?).or(self.key(name, parse)?))
     }
 
-    /// A setting that is a path, and the folder that a relative one starts from: the file's for a
-    /// value in the file, which must mean the same wherever the command runs.
+    /// Resolves a setting that is a path, and returns it with the folder that a relative path
+    /// starts from. For a value in the file that is the file's folder, so that it means the same
+    /// wherever the command runs.
     pub fn path(
         &mut self,
         name: &'static str,
@@ -46,7 +47,7 @@ impl<'a> Layers<'a> {
         Ok(found.map(|(path, base)| (self.environment.expand_home(&path), base)))
     }
 
-    /// A repeatable setting. The highest layer that has any value gives them all.
+    /// Resolves a repeatable setting. The highest layer that has any value gives them all.
     pub fn many<T>(
         &mut self,
         name: &'static str,

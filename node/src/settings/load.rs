@@ -44,7 +44,7 @@ pub struct LoadFlags {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     parallel: Option<u32>,
 
-    /// The KV pool that they share [default: twice --context where that fits]
+    /// The tokens of KV cache that they share [default: twice --context where that fits]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     kv_tokens: Option<u32>,
 
@@ -52,11 +52,11 @@ pub struct LoadFlags {
     #[arg(long, value_name = "TYPE")]
     pub quant: Option<String>,
 
-    /// How to share the model out
+    /// How to split the model across nodes
     #[arg(long, value_enum, default_value_t)]
     split: Split,
 
-    /// A pipeline cut by hand, in this order
+    /// Place the layers by hand, on these nodes in this order
     #[arg(long, value_name = "NODE=COUNT,...", value_delimiter = ',', value_parser = layer_count)]
     layers: Vec<LayerCount>,
 
@@ -94,7 +94,7 @@ enum ToolFormat {
     /// As the template has them; without a format there, requests with tools are refused
     #[default]
     Auto,
-    /// The same, but a template with no format is given one
+    /// As auto, but a template with no format is given a generic one
     Generic,
 }
 
@@ -119,14 +119,14 @@ enum Goal {
 }
 
 impl LoadFlags {
-    /// What the admin service takes to load `model` with these flags.
+    /// Builds the admin request that loads `model` with these flags.
     pub fn request(&self, model: &str) -> Result<LoadRequest> {
         let source = parse_source(model, self.quant.as_deref())?;
         let name = default_name(&source);
         self.request_for(source, &name)
     }
 
-    /// The same for a source, which is loaded under `name` unless `--as` gives another.
+    /// Builds the request for a source, which is loaded under `name` unless `--as` gives another.
     pub fn request_for(&self, source: peer::ModelSource, name: &str) -> Result<LoadRequest> {
         let name = self.name.as_deref().unwrap_or(name).to_owned();
         let manners = Manners {
@@ -148,10 +148,10 @@ impl LoadFlags {
             no_protect: self.no_protect,
             kv_type: self
                 .kv_type
-                .filter(|&it| it != KvType::F16)
-                .map(|it| it.to_string())
+                .filter(|&ty| ty != KvType::F16)
+                .map(|ty| ty.to_string())
                 .unwrap_or_default(),
-            drafting: Some(self.drafting()?).filter(|it| *it != Drafting::default()),
+            drafting: Some(self.drafting()?).filter(|drafting| *drafting != Drafting::default()),
             manners: Some(manners).filter(|manners| *manners != Manners::default()),
             ..LoadOptions::default()
         };
@@ -175,16 +175,16 @@ impl LoadFlags {
             !is_off || depth.or(windows).is_none(),
             "--draft off takes no --draft-depth or --draft-windows"
         );
-        let model = self.draft.as_deref().filter(|&it| it != "auto" && !is_off);
+        let model = self.draft.as_deref().filter(|&draft| !matches!(draft, "auto" | "off"));
         let model = model
-            .map(|it| parse_source(it, None))
+            .map(|model| parse_source(model, None))
             .transpose()
             .context("--draft is not auto, off or a model")?;
         Ok(Drafting { is_off, model, depth, windows, ..Drafting::default() })
     }
 }
 
-/// The source in a `--chat-template` file, once it is known to be a template.
+/// Reads a `--chat-template` file, and checks that it is a template.
 pub fn read_template(path: &Path) -> Result<String> {
     let shown = path.display();
     let source =

@@ -7,11 +7,12 @@ use sysinfo::System;
 
 use crate::terminal::text::bytes;
 
-/// What the process holds beside its models: code, thread stacks, queues and the least share of
+/// What the process holds beside its models: code, thread stacks, queues and the minimum share of
 /// requests.
 pub const PROCESS_BYTES: u64 = 64 << 20;
 
-/// Requests have this much of their own on any node, and that much on a large one.
+/// The memory that is set aside for requests is the first of these on a small node, and grows to
+/// the second.
 const MIN_REQUEST_BYTES: u64 = 16 << 20;
 const MAX_REQUEST_BYTES: u64 = 256 << 20;
 
@@ -22,7 +23,7 @@ const SMALL_CAP_BYTES: u64 = 1 << 30;
 #[derive(Debug, PartialEq)]
 pub struct Shares {
     pub model_bytes: u64,
-    /// Requests also borrow what models leave.
+    /// The memory that is set aside for requests. They also borrow what models leave.
     pub request_bytes: u64,
 }
 
@@ -49,8 +50,9 @@ pub fn for_models(cap_bytes: Option<u64>) -> Result<u64> {
     Ok(shares(cap_bytes)?.model_bytes)
 }
 
-/// Tells, at any later time, how much more memory the machine can give before it runs short, or how
-/// much it lacks. It is short with less than a twentieth of what is free now, or than 1 GiB.
+/// Returns a function that tells how much more memory the machine can give before it runs short, or
+/// how much it lacks. The machine is short with less than a twentieth of what is free now, or than
+/// 1 GiB.
 pub fn headroom() -> impl Fn() -> i64 {
     let reserve_bytes = (free_bytes() / 20).min(1 << 30);
     move || free_bytes().cast_signed() - reserve_bytes.cast_signed()
@@ -63,7 +65,7 @@ pub fn total_bytes() -> u64 {
     system.total_memory()
 }
 
-/// A tenth stays with the machine's other programs.
+/// The default of `--memory`, which leaves a tenth to the machine's other programs.
 fn default_cap(free_bytes: u64) -> u64 {
     free_bytes - free_bytes / 10
 }
@@ -73,24 +75,25 @@ fn free_bytes() -> u64 {
     system.refresh_memory();
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let room = cgroup_room(&groups, Path::new("/sys/fs/cgroup"));
-    let figures = Figures {
+    let stats = MemoryStats {
         total_bytes: system.total_memory(),
         used_bytes: system.used_memory(),
         available_bytes: system.available_memory(),
     };
-    figures.free_bytes(std::env::consts::OS).min(room.unwrap_or(u64::MAX))
+    stats.free_bytes(std::env::consts::OS).min(room.unwrap_or(u64::MAX))
 }
 
 /// What sysinfo says of the machine's memory.
-struct Figures {
+struct MemoryStats {
     total_bytes: u64,
     used_bytes: u64,
     available_bytes: u64,
 }
 
-impl Figures {
-    /// On macOS the available memory includes the active pages of other programs. The used memory
-    /// there is what Activity Monitor shows: programs' own pages, wired ones and compressed ones.
+impl MemoryStats {
+    /// The memory that is really free. On macOS the available memory includes the active pages of
+    /// other programs, so the used memory is subtracted instead. That is what Activity Monitor
+    /// shows: programs' own pages, wired ones and compressed ones.
     fn free_bytes(&self, system: &str) -> u64 {
         match system {
             "macos" => self.total_bytes.saturating_sub(self.used_bytes),
@@ -165,8 +168,8 @@ mod tests {
 
     #[test]
     fn on_macos_the_memory_that_other_programs_use_is_not_free() {
-        let figures = Figures { total_bytes: 16, used_bytes: 11, available_bytes: 13 };
-        assert_eq!(["macos", "linux"].map(|system| figures.free_bytes(system)), [5, 13]);
+        let stats = MemoryStats { total_bytes: 16, used_bytes: 11, available_bytes: 13 };
+        assert_eq!(["macos", "linux"].map(|system| stats.free_bytes(system)), [5, 13]);
     }
 
     #[test]

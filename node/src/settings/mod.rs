@@ -30,7 +30,7 @@ use covey_actors::{Secret, WeightsConfig};
 use covey_cpu::Isa;
 pub use description::Description;
 pub use environment::Environment;
-pub use flags::{MachineFlags, NodeFlags, PeerFlags, PlaceFlags};
+pub use flags::{LocationFlags, MachineFlags, NodeFlags, PeerFlags};
 use layers::Layers;
 pub use load::{LoadFlags, read_template};
 pub use values::DeviceChoice;
@@ -45,7 +45,7 @@ pub struct Settings {
     pub admin: SocketAddr,
     /// Whether the command line names a node, which must then be there.
     pub admin_given: bool,
-    /// From `COVEY_SECRET`.
+    /// The secret from `COVEY_SECRET`.
     pub secret: Option<Secret>,
     pub name: String,
     pub memory_cap_bytes: Option<u64>,
@@ -63,15 +63,26 @@ pub struct Settings {
     /// The node's own names, and then those of `--allow-host`.
     pub allowed_hosts: Vec<String>,
     pub allowed_origins: Vec<String>,
-    /// A certificate and its key.
-    pub tls: Option<[PathBuf; 2]>,
+    /// The files with which the API is served over HTTPS.
+    pub tls: Option<TlsFiles>,
     pub model: Option<String>,
     pub may_sleep: bool,
 }
 
+/// A PEM certificate chain and its key.
+#[derive(Debug, PartialEq)]
+pub struct TlsFiles {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
 impl Settings {
-    pub fn read(place: PlaceFlags, flags: NodeFlags, environment: &Environment) -> Result<Self> {
-        let data_dir = (place.data_dir.map(|folder| environment.expand_home(&folder)))
+    pub fn read(
+        location: LocationFlags,
+        flags: NodeFlags,
+        environment: &Environment,
+    ) -> Result<Self> {
+        let data_dir = (location.data_dir.map(|folder| environment.expand_home(&folder)))
             .or(environment.path("COVEY_DATA_DIR")?)
             .or_else(|| Some(environment.local_data.as_ref()?.join("covey")))
             .context("this user has no data folder; set --data-dir")?;
@@ -86,17 +97,18 @@ impl Settings {
         };
         let cache_dir = file("cache-dir", machine.cache_dir)?.unwrap_or(data_dir.join("cache"));
         let tls = match (file("tls-cert", flags.tls_cert)?, file("tls-key", flags.tls_key)?) {
-            (Some(certificate), Some(key)) => Some([certificate, key]),
+            (Some(certificate), Some(key)) => Some(TlsFiles { certificate, key }),
             (None, None) => None,
             _ => bail!("--tls-cert and --tls-key go together; give both or neither"),
         };
         let name = layers.one("name", machine.name, values::node_name)?.unwrap_or_else(host_name);
-        let own_names =
-            [name.clone(), host_name()].into_iter().flat_map(|it| [format!("{it}.local"), it]);
+        let own_names = [name.clone(), host_name()]
+            .into_iter()
+            .flat_map(|host| [format!("{host}.local"), host]);
         let allowed_hosts = layers.many("allow-host", flags.allow_host, values::host)?;
         let settings = Self {
-            admin: layers.one("admin", place.admin, values::address)?.unwrap_or(ADMIN.into()),
-            admin_given: place.admin.is_some(),
+            admin: layers.one("admin", location.admin, values::address)?.unwrap_or(ADMIN.into()),
+            admin_given: location.admin.is_some(),
             secret: secret.context("bad value in COVEY_SECRET")?,
             name,
             memory_cap_bytes: layers.one("memory", machine.memory, values::memory)?,

@@ -7,8 +7,8 @@ fn read(file: &str, variables: &[(&str, &str)], flags: NodeFlags) -> Result<Sett
     fs::write(folder.path().join("config.toml"), file).unwrap();
     let home = Some(folder.path().join("home"));
     let environment = Environment { home, ..Environment::with(variables) };
-    let place = PlaceFlags { data_dir: Some(folder.path().into()), admin: None };
-    Settings::read(place, flags, &environment)
+    let location = LocationFlags { data_dir: Some(folder.path().into()), admin: None };
+    Settings::read(location, flags, &environment)
 }
 
 fn refusal(file: &str, variables: &[(&str, &str)]) -> String {
@@ -68,7 +68,8 @@ fn hosts_origins_and_tls_files_are_read_and_checked() {
         assert!(settings.allowed_hosts.iter().any(|allowed| allowed == host), "{host}");
     }
     assert_eq!(settings.allowed_origins, ["https://a.example", "app://b"]);
-    assert_eq!(settings.tls, Some(["c.pem", "k.pem"].map(|name| settings.data_dir.join(name))));
+    let [certificate, key] = ["c.pem", "k.pem"].map(|name| settings.data_dir.join(name));
+    assert_eq!(settings.tls, Some(TlsFiles { certificate, key }));
     assert!(refusal("tls-cert = 'c.pem'", &[]).contains("--tls-key"));
     assert!(refusal("allow-origin = 'a.example'", &[]).contains("a scheme and a host"));
     assert!(refusal("allow-host = 'https://a.example'", &[]).contains("no scheme"));

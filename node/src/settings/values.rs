@@ -15,7 +15,7 @@ use crate::terminal::text::bytes;
 /// Far more than any machine has cores, and few enough for any system to start.
 const MAX_THREADS: usize = 1024;
 
-/// A name travels in every heartbeat.
+/// A name is kept short because it travels in every heartbeat.
 pub const MAX_NAME_BYTES: usize = 64;
 
 /// A GPU's stage takes this much before any weight.
@@ -68,7 +68,8 @@ pub fn listen_address(text: &str) -> Result<SocketAddr, String> {
     }
 }
 
-/// A host name stays a name: it is looked up each time that it is dialled.
+/// Parses a peer's address. A host name stays a name, and is looked up each time that it is
+/// dialled.
 pub fn peer(text: &str) -> Result<String, String> {
     let is_host = |host: &str| match host.strip_prefix('[').and_then(|ip| ip.strip_suffix(']')) {
         Some(ip) => ip.parse::<Ipv6Addr>().is_ok() || text.parse::<SocketAddr>().is_ok(),
@@ -89,7 +90,7 @@ pub fn host(text: &str) -> Result<String, String> {
     }
 }
 
-/// A browser sends exactly this form, so any other would never match.
+/// Parses an origin. A browser sends exactly this form, so any other would never match.
 pub fn origin(text: &str) -> Result<String, String> {
     let origin = text.trim_end_matches('/');
     if origin == "*" || origin.split_once("://").is_some_and(|(_, name)| host(name).is_ok()) {

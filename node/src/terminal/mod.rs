@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-pub use progress::{load_meter, own_meter};
+pub use progress::{load_progress, local_progress};
 use serde::Serialize;
 pub use table::Table;
 

@@ -20,10 +20,10 @@ const LINE_INTERVAL: Duration = Duration::from_secs(5);
 /// One piece of work that is under way.
 #[derive(Clone, Debug)]
 struct Task {
-    /// Tells it from the others: "desk: loading".
+    /// The label tells the task from the others, as in "desk: loading".
     label: String,
     done_bytes: u64,
-    /// 0 when the work has no known size.
+    /// This is 0 when the work has no known size.
     total_bytes: u64,
 }
 
@@ -34,38 +34,43 @@ impl Task {
     }
 }
 
-/// Shows each node's part in a load, until it is dropped.
-pub fn load_meter() -> impl FnMut(LoadProgress) {
-    let mut meter = Meter::default();
+/// Returns a callback that shows each node's progress in a load, until it is dropped.
+pub fn load_progress() -> impl FnMut(LoadProgress) {
+    let mut progress_display = ProgressDisplay::default();
     move |load| {
         let tasks = load
             .nodes
             .into_iter()
             .map(|node| Task::new(&format!("{}: ", node.node), node.progress.unwrap_or_default()));
-        meter.show(&tasks.collect::<Vec<_>>());
+        progress_display.show(&tasks.collect::<Vec<_>>());
     }
 }
 
-/// Shows this process's own work, until it is dropped.
-pub fn own_meter() -> impl Fn(Progress) + Send + Sync {
-    let meter = Mutex::new(Meter::default());
+/// Returns a callback that shows this process's own work, until it is dropped.
+pub fn local_progress() -> impl Fn(Progress) + Send + Sync {
+    let progress_display = Mutex::new(ProgressDisplay::default());
     move |progress| {
-        meter.lock().unwrap_or_else(PoisonError::into_inner).show(&[Task::new("", progress)]);
+        progress_display
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .show(&[Task::new("", progress)]);
     }
 }
 
 /// Shows the tasks that are under way. Its bars vanish when it is dropped.
 #[derive(Default)]
-struct Meter {
+struct ProgressDisplay {
     bars: BTreeMap<String, ProgressBar>,
     lines: Lines,
 }
 
-impl Meter {
+impl ProgressDisplay {
     /// Shows these tasks in place of the previous ones.
     fn show(&mut self, tasks: &[Task]) {
         if BARS.is_hidden() {
-            self.lines.due(tasks, Instant::now()).into_iter().for_each(note);
+            for line in self.lines.due(tasks, Instant::now()) {
+                note(line);
+            }
             return;
         }
         self.bars.retain(|label, _| tasks.iter().any(|task| task.label == *label));
@@ -98,18 +103,22 @@ fn style(task: &Task) -> ProgressStyle {
 /// Chooses the plain lines: one when a task starts, then one each interval.
 #[derive(Default)]
 struct Lines {
-    last_told: BTreeMap<String, Instant>,
+    last_printed: BTreeMap<String, Instant>,
 }
 
 impl Lines {
     fn due(&mut self, tasks: &[Task], now: Instant) -> Vec<String> {
-        self.last_told.retain(|label, _| tasks.iter().any(|task| task.label == *label));
+        self.last_printed.retain(|label, _| tasks.iter().any(|task| task.label == *label));
         let mut lines = Vec::new();
         for task in tasks {
-            if self.last_told.get(&task.label).is_some_and(|&told| now < told + LINE_INTERVAL) {
+            if self
+                .last_printed
+                .get(&task.label)
+                .is_some_and(|&printed| now < printed + LINE_INTERVAL)
+            {
                 continue;
             }
-            self.last_told.insert(task.label.clone(), now);
+            self.last_printed.insert(task.label.clone(), now);
             let label = text::line(&task.label);
             lines.push(match task.total_bytes {
                 0 => label,

@@ -4,14 +4,14 @@ use bytesize::ByteSize;
 
 /// Whether a terminal would act on the character: a control, or a change of writing direction
 /// that reorders the text after it.
-fn acts(character: char) -> bool {
+fn is_terminal_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 fn escape(text: &str, keep: &[char], spell: impl Fn(char) -> String) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
-        if acts(character) && !keep.contains(&character) {
+        if is_terminal_control(character) && !keep.contains(&character) {
             escaped.push_str(&spell(character));
         } else {
             escaped.push(character);
@@ -20,18 +20,19 @@ fn escape(text: &str, keep: &[char], spell: impl Fn(char) -> String) -> String {
     escaped
 }
 
-/// Text that stays on its line and only prints.
+/// Escapes text so that it stays on its line and cannot drive the terminal.
 pub fn line(text: &str) -> String {
     escape(text, &[], |character| character.escape_default().to_string())
 }
 
-/// Text that only prints, with its line breaks and tabs.
+/// Escapes text so that it cannot drive the terminal, but keeps its line breaks and tabs.
 pub fn paragraphs(text: &str) -> String {
     let text = text.replace("\r\n", "\n");
     escape(&text, &['\n', '\t'], |character| character.escape_default().to_string())
 }
 
-/// The same JSON value, safe to print. JSON itself escapes only the controls below U+0020.
+/// Escapes JSON so that it is safe to print and has the same value. JSON itself escapes only the
+/// controls below U+0020.
 pub fn json(json: &str) -> String {
     escape(json, &['\n'], |character| format!("\\u{:04x}", u32::from(character)))
 }

@@ -1,5 +1,6 @@
-//! Whole files in the hub's cache. Other programs share it, so a file takes its name there only once
-//! it has the hash that the hub gives, and a file that is found there is checked before it is used.
+//! Downloads whole files into the hub's cache. Other programs share that cache, so a file gets its
+//! name there only once it has the hash that the hub lists, and a file that is found there is
+//! verified before it is used.
 
 use std::{
     fs::{self, File},
@@ -14,8 +15,8 @@ use tokio::time::timeout;
 
 use super::{Remote, Snapshot};
 use crate::weights::{
-    Reporter, WeightsError,
-    cache::Cache,
+    ProgressFn, WeightsError,
+    cache::DiskCache,
     checksums::{Algorithm::Sha256, Checksums},
     choice::Choice,
     files,
@@ -25,24 +26,25 @@ use crate::weights::{
     progress,
 };
 
-/// A cached file whose hash is not known is used as it is if the hub takes longer than this to tell.
+/// A cached file whose hash is unknown is used as it is if the hub takes longer than this to give
+/// the hash.
 const MAX_HASH_WAIT: Duration = Duration::from_secs(5);
 
-/// What a download needs of its node.
+/// The context of a download.
 #[derive(Clone, Copy)]
 pub(in crate::weights) struct Downloader<'a> {
-    pub cache: &'a Cache,
+    pub cache: &'a DiskCache,
     /// The model that the files are listed under.
     pub source: &'a ModelSource,
-    pub report: Reporter<'a>,
+    pub report: ProgressFn<'a>,
 }
 
 impl Snapshot {
-    /// Checks the weights that are in the cache. Those that are not the hub's then count as absent.
+    /// Verifies the cached weights. Files that differ from the hub's then count as absent.
     pub async fn verify(
         &mut self,
         checksums: &Checksums,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<(), WeightsError> {
         let was_cached = self.is_cached();
         let mut may_ask = was_cached;
@@ -71,11 +73,13 @@ impl Snapshot {
                 )));
             }
         }
-        self.remote.take_if(|_| was_cached && self.damaged.is_empty());
+        if was_cached && self.damaged.is_empty() {
+            self.remote = None;
+        }
         Ok(())
     }
 
-    /// Fetches all of a checkpoint but its shards.
+    /// Fetches all of a checkpoint except its weight files.
     pub async fn fetch_small(&self, downloader: Downloader<'_>) -> Result<(), WeightsError> {
         let (Some(remote), Choice::Checkpoint) = (&self.remote, &self.choice) else {
             return Ok(());
@@ -96,14 +100,15 @@ impl Snapshot {
         let total = names.iter().map(size).fold(0, u64::saturating_add);
         let mut before = 0;
         for name in &names {
-            let moved = |done| (downloader.report)(progress("downloading", before + done, total));
-            self.download(remote, name, downloader, &moved).await?;
+            let on_bytes =
+                |done| (downloader.report)(progress("downloading", before + done, total));
+            self.download(remote, name, downloader, &on_bytes).await?;
             before += size(name);
         }
         Ok(())
     }
 
-    /// What [`fetch_weights`](Self::fetch_weights) would download.
+    /// How many bytes [`fetch_weights`](Self::fetch_weights) would download.
     pub fn missing_bytes(&self) -> Result<u64, WeightsError> {
         let Some(remote) = &self.remote else { return Ok(0) };
         let missing = |name: String| {
@@ -120,7 +125,7 @@ impl Snapshot {
         remote: &Remote,
         name: &str,
         downloader: Downloader<'_>,
-        moved: &(dyn Fn(u64) + Sync),
+        on_bytes: &(dyn Fn(u64) + Sync),
     ) -> Result<(), WeightsError> {
         let Downloader { cache, source, report } = downloader;
         let checksums = &cache.checksums;
@@ -135,7 +140,7 @@ impl Snapshot {
         if has_size() && !self.damaged.contains(name) {
             return Ok(());
         }
-        let waiting = || moved(bytes_so_far(&self.cache.blobs(), "incomplete"));
+        let waiting = || on_bytes(bytes_so_far(&self.cache.blobs(), "incomplete"));
         let _lock = Lock::take(&self.cache.lock(name), waiting).await?;
         let listed = remote.tree.sha256s.get(name).cloned();
         // Another process may have downloaded it meanwhile.
@@ -147,13 +152,13 @@ impl Snapshot {
         }
         let partial = self.cache.partial(&self.commit, name);
         for file in [&path, &partial] {
-            cache.note_download(source, file)?;
+            cache.record_download(source, file)?;
             let folder = file.parent().unwrap_or(file);
             fs::create_dir_all(folder).map_err(WeightsError::at(folder))?;
         }
         let hash = loop {
             let is_resumed = files::size(&partial) > 0;
-            let tagged = self.fill(remote, name, &partial, moved, report).await?;
+            let tagged = self.resume(remote, name, &partial, on_bytes, report).await?;
             let found = checksums.of(&partial, Sha256, report).await?;
             checksums.forget(&partial);
             let expected = listed.clone().or(tagged);
@@ -175,31 +180,33 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Appends the rest of a file to `partial`. Gives the SHA-256 that came with the bytes, if any.
-    async fn fill(
+    /// Appends the rest of a file to `partial`. Returns the SHA-256 that came with the bytes, if
+    /// any.
+    async fn resume(
         &self,
         remote: &Remote,
         name: &str,
         partial: &Path,
-        moved: &(dyn Fn(u64) + Sync),
-        report: Reporter<'_>,
+        on_bytes: &(dyn Fn(u64) + Sync),
+        report: ProgressFn<'_>,
     ) -> Result<Option<String>, WeightsError> {
-        let unstored = |error| {
+        let store_error = |error| {
             WeightsError::Unavailable(format!(
                 "cannot store {} in the hub cache: {error}; make room, or set HF_HUB_CACHE",
                 self.repo
             ))
         };
-        let mut file = File::options().create(true).append(true).open(partial).map_err(unstored)?;
+        let mut file =
+            File::options().create(true).append(true).open(partial).map_err(store_error)?;
         let mut done = files::size(partial);
         let size = remote.tree.sizes.get(name).copied().unwrap_or_default();
         let mut body = remote.client.read(&self.commit, name, done..size, WholeFile::Skip);
         while let Some(bytes) = body.next(report).await? {
-            file.write_all(&bytes).map_err(unstored)?;
+            file.write_all(&bytes).map_err(store_error)?;
             done += bytes.len() as u64;
-            moved(done);
+            on_bytes(done);
         }
-        file.sync_all().map_err(unstored)?;
+        file.sync_all().map_err(store_error)?;
         Ok(body.sha256)
     }
 }

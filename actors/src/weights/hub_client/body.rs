@@ -1,4 +1,5 @@
-//! A range of one of the hub's files, read through cuts, stalls and rate limits.
+//! A byte range of one of the hub's files, read despite dropped connections, stalls and rate
+//! limits.
 
 use std::{ops::Range, time::Duration};
 
@@ -6,14 +7,11 @@ use bytes::Bytes;
 use reqwest::{Response, StatusCode, Url, header::CONTENT_RANGE};
 use tokio::time::Instant;
 
-use super::{HubClient, Setback, tries::Tries, within};
-use crate::weights::{Reporter, WeightsError, source::is_sha256};
-
-/// The most that one request asks for. The hub's CDN does not send its largest files whole.
-pub(in crate::weights) const MAX_REQUEST_BYTES: u64 = if cfg!(test) { 32 << 10 } else { 1 << 30 };
+use super::{AttemptError, HubClient, retry::Retries, with_timeout};
+use crate::weights::{ProgressFn, WeightsError, names::is_sha256};
 
 /// A response that has begun, and then sends nothing for this long, is asked for again.
-const STALL: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What to do about a server that answers a range with the whole file.
 #[derive(Clone, Copy, PartialEq)]
@@ -28,7 +26,7 @@ pub(in crate::weights) enum WholeFile {
 pub(in crate::weights) struct Body<'a> {
     client: &'a HubClient,
     url: Url,
-    /// The bytes that have yet to be given out.
+    /// The range that has yet to be returned.
     rest: Range<u64>,
     whole_file: WholeFile,
     transfer: Option<Transfer>,
@@ -39,10 +37,10 @@ pub(in crate::weights) struct Body<'a> {
 /// One response.
 struct Transfer {
     response: Response,
-    /// The place in the file of its next byte, and of the end of what was asked for.
+    /// The file offsets of the response's next byte, and of the end of what was asked for.
     rest: Range<u64>,
-    /// How long its next bytes may take.
-    patience: Duration,
+    /// How long the response's next bytes may take.
+    time_limit: Duration,
 }
 
 impl<'a> Body<'a> {
@@ -56,13 +54,13 @@ impl<'a> Body<'a> {
     }
 
     /// The next bytes, or `None` at the end of the range.
-    pub async fn next(&mut self, report: Reporter<'_>) -> Result<Option<Bytes>, WeightsError> {
-        let mut tries = Tries::default();
+    pub async fn next(&mut self, report: ProgressFn<'_>) -> Result<Option<Bytes>, WeightsError> {
+        let mut retries = Retries::default();
         while !self.rest.is_empty() {
             let started = Instant::now();
-            match self.try_next(tries.patience(), report).await {
+            match self.try_next(retries.time_limit(), report).await {
                 Ok(bytes) => return Ok(Some(bytes)),
-                Err(setback) => self.client.recover(setback, started, &mut tries, report).await?,
+                Err(error) => self.client.back_off(error, started, &mut retries, report).await?,
             }
         }
         Ok(None)
@@ -70,19 +68,21 @@ impl<'a> Body<'a> {
 
     async fn try_next(
         &mut self,
-        patience: Duration,
-        report: Reporter<'_>,
-    ) -> Result<Bytes, Setback> {
+        time_limit: Duration,
+        report: ProgressFn<'_>,
+    ) -> Result<Bytes, AttemptError> {
         let mut transfer = match self.transfer.take().filter(|open| !open.rest.is_empty()) {
             Some(transfer) => transfer,
-            None => self.request(patience, report).await?,
+            None => self.request(time_limit, report).await?,
         };
         loop {
-            let chunk = within(transfer.patience, transfer.response.chunk(), report).await?;
-            let chunk = chunk.ok_or_else(|| Setback::Passing("a file ended early".into()))?;
+            let chunk =
+                with_timeout(transfer.time_limit, transfer.response.chunk(), report).await?;
+            let chunk =
+                chunk.ok_or_else(|| AttemptError::Transient("a file ended early".into()))?;
             let start = transfer.rest.start;
             transfer.rest.start += chunk.len() as u64;
-            transfer.patience = STALL;
+            transfer.time_limit = STALL_TIMEOUT;
             let end = transfer.rest.start.min(self.rest.end);
             if end > self.rest.start {
                 let own = chunk.slice((self.rest.start - start) as usize..(end - start) as usize);
@@ -95,29 +95,29 @@ impl<'a> Body<'a> {
 
     async fn request(
         &mut self,
-        patience: Duration,
-        report: Reporter<'_>,
-    ) -> Result<Transfer, Setback> {
+        time_limit: Duration,
+        report: ProgressFn<'_>,
+    ) -> Result<Transfer, AttemptError> {
         let start = self.rest.start;
-        let asked = start..self.rest.end.min(start.saturating_add(MAX_REQUEST_BYTES));
-        let response = self.client.send(&self.url, Some(asked.clone()), patience, report).await?;
+        let asked = start..self.rest.end.min(start.saturating_add(self.client.max_request_bytes));
+        let response = self.client.send(&self.url, Some(asked.clone()), time_limit, report).await?;
         let header = |name: &str| response.headers().get(name)?.to_str().ok();
-        let refusal = |cause| Setback::Final(self.client.unavailable(cause));
+        let fatal = |cause| AttemptError::Fatal(self.client.unavailable(cause));
         let rest = if response.status() == StatusCode::PARTIAL_CONTENT {
             let stated = header(CONTENT_RANGE.as_str());
             if stated.is_some_and(|stated| !stated.starts_with(&format!("bytes {start}-"))) {
-                return Err(refusal("it sent another range than the one asked for"));
+                return Err(fatal("it sent another range than the one asked for"));
             }
             asked
         } else if start == 0 || self.whole_file == WholeFile::Skip {
             0..self.rest.end
         } else {
-            return Err(refusal("it ignores ranges, so run `covey model pull` first"));
+            return Err(fatal("it ignores ranges, so run `covey model pull` first"));
         };
-        // The tag of a CDN that the hub redirects to is a hash of another kind.
-        let own_tag = header("etag").filter(|_| *response.url() == self.url);
+        // The ETag of a CDN that the hub redirects to is a hash of another kind.
+        let own_tag = if *response.url() == self.url { header("etag") } else { None };
         let tag = header("x-linked-etag").or(own_tag).map(|tag| tag.trim_matches('"'));
         self.sha256 = tag.filter(|tag| is_sha256(tag)).map(str::to_lowercase);
-        Ok(Transfer { response, rest, patience })
+        Ok(Transfer { response, rest, time_limit })
     }
 }

@@ -1,5 +1,5 @@
-//! What a node tells a profile request of a model: whether its own copy is the model revision in question, and how
-//! else it could get the weights.
+//! What a node answers about a model in a profile request: whether its own copy is the revision in
+//! question, and how else it could get the weights.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,37 +14,37 @@ use covey_proto::{
 };
 use tokio::{sync::watch, time::Instant};
 
-use super::WeightStore;
+use super::{WeightStore, actor::InsertHeader};
 use crate::weights::{
-    Described, Report, WeightsError, blocking, converter_version, digest, inventory, is_gguf,
-    keeper::Keep,
-    model_revision::{Kinship, awaits_first_check, kinship},
+    Described, SharedProgressFn, WeightsError, blocking, converter_version, digest, inventory,
+    is_gguf,
+    model_revision::{RevisionMatch, awaits_first_check, compare},
     source_changed,
 };
 
-/// A profile request of a loaded model may be part of a failover, so it waits no longer than this for a file
-/// to be hashed. The hashing goes on, for a later profile request.
+/// A profile request for a loaded model may be part of a failover, so it waits no longer than this
+/// for a file to be hashed. The hashing goes on, for a later request.
 const MAX_WAIT: Duration = Duration::from_secs(3);
 
-/// Why a node does not read the source itself.
-struct Refusal {
+/// Why a node cannot read the source itself.
+struct UnusableSource {
     failure: Failure,
     has_other_copy: bool,
 }
 
 impl WeightStore {
-    /// A model from its source; or else, if the model revision is known, from the header of a holder.
+    /// Describes a model from its source or, if the revision is known, from a holder's header.
     pub(crate) async fn describe(
         &self,
         model_revision: &ModelRevision,
         progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<Described, Failure> {
         let source = model_revision.source.clone().unwrap_or_default();
-        let report: Report = Arc::new(progress);
+        let report: SharedProgressFn = Arc::new(progress);
         if model_revision.id.is_empty() {
             return Ok(self.identify(&source, report).await?);
         }
-        if let Some(file) = self.depot.open_file(&model_revision.id) {
+        if let Some(file) = self.exchange.open_file(&model_revision.id) {
             let inventory = WeightInventory {
                 access: SourceAccess::Local.into(),
                 ..WeightInventory::default()
@@ -53,12 +53,13 @@ impl WeightStore {
         }
         // A hub that does not answer must not hold up a failover.
         let mut source_error = None;
-        if self.depot.library.needs_no_hub(&source) {
-            let own = match awaits_first_check(model_revision) {
-                true => self.identify(&source, Arc::clone(&report)).await,
-                false => self.identify_briefly(&source, &report).await,
+        if self.exchange.resolver.needs_no_hub(&source) {
+            let own = if awaits_first_check(model_revision) {
+                self.identify(&source, Arc::clone(&report)).await
+            } else {
+                self.identify_briefly(&source, &report).await
             };
-            match self.judge(model_revision, own) {
+            match self.check_own_copy(model_revision, own) {
                 Ok(own) => return Ok(own),
                 Err(why) => source_error = Some(why),
             }
@@ -72,7 +73,7 @@ impl WeightStore {
             && model_revision.origin == Some(self.mesh.id())
             && !header.as_ref().is_ok_and(is_usable)
         {
-            match self.judge(model_revision, self.identify(&source, report).await) {
+            match self.check_own_copy(model_revision, self.identify(&source, report).await) {
                 Ok(own) => return Ok(own),
                 Err(why) => source_error = Some(why),
             }
@@ -86,21 +87,22 @@ impl WeightStore {
         }
     }
 
-    /// What this node has of a described model's weights, layer by layer. Peers may then ask for them.
+    /// Measures what this node has of a model's weights, layer by layer. Peers may then ask for
+    /// them.
     pub(crate) async fn inventory(
         &self,
         described: &Described,
         spec: &Spec,
     ) -> Result<WeightInventory, Failure> {
         let mut inventory = described.inventory.clone();
-        self.depot.offer(ModelRevision {
+        self.exchange.offer(ModelRevision {
             source: Some(described.source.clone()),
             header_digest: described.digest.to_vec().into(),
             id: inventory.model_revision.clone(),
             ..ModelRevision::default()
         });
-        let cache = Arc::clone(&self.depot.library.cache);
-        let folder = cache.shelf_folder(&inventory.model_revision);
+        let cache = Arc::clone(&self.exchange.resolver.cache);
+        let folder = cache.piece_folder(&inventory.model_revision);
         let header = Arc::clone(&described.header);
         let spec = spec.clone();
         let measure = move || {
@@ -114,24 +116,25 @@ impl WeightStore {
     async fn identify(
         &self,
         source: &ModelSource,
-        report: Report,
+        report: SharedProgressFn,
     ) -> Result<Described, WeightsError> {
-        let library = self.depot.library.clone();
+        let resolver = self.exchange.resolver.clone();
         let source = source.clone();
-        let mut own = self.run(async move { library.identify(&source, &*report).await }).await?;
-        own.header = self.tell(Keep(own.digest, own.header)).await?;
+        let mut own = self.run(async move { resolver.identify(&source, &*report).await }).await?;
+        own.header = self.call(InsertHeader(own.digest, own.header)).await?;
         Ok(own)
     }
 
-    /// The same, but it fails if long work is still under way after [`MAX_WAIT`].
+    /// Does what [`identify`](Self::identify) does, but fails if long work is still under way after
+    /// [`MAX_WAIT`].
     async fn identify_briefly(
         &self,
         source: &ModelSource,
-        report: &Report,
+        report: &SharedProgressFn,
     ) -> Result<Described, WeightsError> {
         let deadline = Instant::now() + MAX_WAIT;
-        let (meter, mut seen) = watch::channel(Progress::default());
-        let identify = self.identify(source, Arc::new(move |progress| drop(meter.send(progress))));
+        let (sender, mut seen) = watch::channel(Progress::default());
+        let identify = self.identify(source, Arc::new(move |progress| drop(sender.send(progress))));
         let overdue = async {
             seen.changed().await.ok()?;
             while Instant::now() < deadline {
@@ -153,13 +156,13 @@ impl WeightStore {
     }
 
     /// Accepts this node's own copy only if it has the model revision's weights.
-    fn judge(
+    fn check_own_copy(
         &self,
         model_revision: &ModelRevision,
         own: Result<Described, WeightsError>,
-    ) -> Result<Described, Refusal> {
+    ) -> Result<Described, UnusableSource> {
         let source = model_revision.source.clone().unwrap_or_default();
-        let other = |failure| Refusal { failure, has_other_copy: true };
+        let other = |failure| UnusableSource { failure, has_other_copy: true };
         let mut own = own.map_err(|error| match error {
             // The source could be read when it was loaded.
             WeightsError::Invalid(_)
@@ -169,26 +172,28 @@ impl WeightStore {
                 let message = format!("{source} has changed since it was loaded: {error}");
                 other(Failure::new(FailureKind::Unavailable, message))
             }
-            WeightsError::NotFound(_) => Refusal { failure: error.into(), has_other_copy: false },
+            WeightsError::NotFound(_) => {
+                UnusableSource { failure: error.into(), has_other_copy: false }
+            }
             _ => other(error.into()),
         })?;
         let is_origin = model_revision.origin == Some(self.mesh.id());
-        match kinship(&own.inventory.model_revision, &own.digest, model_revision, is_origin) {
-            Kinship::Same => own.inventory.model_revision = model_revision.id.clone(),
-            Kinship::Successor => {}
-            Kinship::Unknown => {
+        match compare(&own.inventory.model_revision, &own.digest, model_revision, is_origin) {
+            RevisionMatch::Same => own.inventory.model_revision = model_revision.id.clone(),
+            RevisionMatch::Successor => {}
+            RevisionMatch::Unknown => {
                 let message = format!(
                     "{source} was loaded by an earlier release; start the node where it was loaded, \
                      or load it again"
                 );
                 return Err(other(Failure::new(FailureKind::Unavailable, message)));
             }
-            Kinship::Other => return Err(other(source_changed(&source))),
+            RevisionMatch::Other => return Err(other(source_changed(&source))),
         }
         Ok(own)
     }
 
-    /// Describes the model revision itself, whose header this is.
+    /// Describes a revision from its header, without opening its source.
     async fn with_header(
         &self,
         model_revision: &ModelRevision,
@@ -198,20 +203,20 @@ impl WeightStore {
         let digest = digest(&header);
         Ok(Described {
             source: model_revision.source.clone().unwrap_or_default(),
-            header: self.tell(Keep(digest, header)).await?,
+            header: self.call(InsertHeader(digest, header)).await?,
             digest,
             inventory: WeightInventory { model_revision: model_revision.id.clone(), ..inventory },
         })
     }
 }
 
-/// How a node that has no usable copy of a source can get it.
+/// The inventory of a node that has no usable copy of a source, which says how it can get one.
 fn without_copy(
     source: &ModelSource,
     header: &Header,
-    source_error: Option<Refusal>,
+    source_error: Option<UnusableSource>,
 ) -> WeightInventory {
-    if let Some(Refusal { failure, has_other_copy }) = source_error {
+    if let Some(UnusableSource { failure, has_other_copy }) = source_error {
         return WeightInventory {
             source_error: failure.message,
             has_other_copy,

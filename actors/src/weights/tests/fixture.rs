@@ -21,12 +21,12 @@ pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 pub type Files = BTreeMap<String, Vec<u8>>;
 
-/// One Llama layer in two shards, with `value` in every place.
+/// A checkpoint of one Llama layer in two files, whose every weight is `value`.
 pub fn checkpoint(value: f32) -> Files {
     checkpoint_in(["one.safetensors", "two.safetensors"], value)
 }
 
-/// The same in shards of these names, which may be one.
+/// A checkpoint like [`checkpoint`], in files of these names, which may be equal.
 pub fn checkpoint_in(shards: [&str; 2], value: f32) -> Files {
     let config = json!({
         "model_type": "llama", "hidden_size": 64, "intermediate_size": 64, "vocab_size": 4,
@@ -39,9 +39,10 @@ pub fn checkpoint_in(shards: [&str; 2], value: f32) -> Files {
     });
     let layer = |name: &str, shape: &[usize]| (format!("layers.0.{name}"), shape.to_vec());
     let mut first = vec![("embed_tokens".into(), vec![4, 64]), ("norm".into(), vec![64])];
-    first.extend(["input", "post_attention"].map(|it| layer(&format!("{it}_layernorm"), &[64])));
-    let attention = ["q", "k", "v", "o"].map(|it| format!("self_attn.{it}_proj"));
-    let dense = ["gate", "up", "down"].map(|it| format!("mlp.{it}_proj"));
+    first
+        .extend(["input", "post_attention"].map(|name| layer(&format!("{name}_layernorm"), &[64])));
+    let attention = ["q", "k", "v", "o"].map(|name| format!("self_attn.{name}_proj"));
+    let dense = ["gate", "up", "down"].map(|name| format!("mlp.{name}_proj"));
     let second = attention.iter().chain(&dense).map(|name| layer(name, &[64, 64])).collect();
 
     let mut by_shard = BTreeMap::<&str, Vec<_>>::new();

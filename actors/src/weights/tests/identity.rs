@@ -22,7 +22,7 @@ fn overwrite(path: &Path, bytes: &[u8]) {
     }
 }
 
-/// The model revision that `node` names for the source at `path`, which it then reads itself.
+/// The revision that `node` computes for the source at `path`, of which it is the reader.
 async fn load(store: &WeightStore, node: &Node, path: &Path) -> ModelRevision {
     let Described { source, digest, inventory, .. } = described(store, named(path)).await;
     ModelRevision {

@@ -14,13 +14,13 @@ use covey_model::Synthetic;
 use covey_proto::peer::{ModelRevision, ModelSource, model_source::Place};
 use tempfile::{TempDir, tempdir};
 
-use super::{hub_client::MAX_REQUEST_BYTES, *};
-use crate::testing::{Node, weights_config};
+use super::*;
+use crate::testing::{HUB_READ_SIZES, Node, piece_size, weights_config};
 use fixture::{COMMIT, Files, Hub, REPO, checkpoint};
 
 const GGUF: &str = "tiny-Q8_0.gguf";
 
-fn library(folder: &TempDir, hub: Option<&Hub>) -> SourceResolver {
+fn resolver(folder: &TempDir, hub: Option<&Hub>) -> SourceResolver {
     SourceResolver::new(weights_config(folder.path(), hub.map(|hub| hub.endpoint.as_str())))
 }
 
@@ -51,8 +51,8 @@ async fn described(store: &WeightStore, source: ModelSource) -> Described {
         .unwrap()
 }
 
-/// The file, and the last progress of each activity.
-async fn open(library: &SourceResolver, source: &ModelSource) -> (WatchedFile, Vec<Progress>) {
+/// Opens a source, and returns the file with the last progress of each activity.
+async fn open(resolver: &SourceResolver, source: &ModelSource) -> (WatchedFile, Vec<Progress>) {
     let seen = Arc::new(Mutex::new(Vec::<Progress>::new()));
     let log = Arc::clone(&seen);
     let record = move |progress: Progress| {
@@ -61,7 +61,7 @@ async fn open(library: &SourceResolver, source: &ModelSource) -> (WatchedFile, V
         // Hashing is reported only where it takes long.
         log.extend(Some(progress).filter(|progress| progress.activity != "checking"));
     };
-    let opened = library.open(source, record).await.unwrap();
+    let opened = resolver.open(source, record).await.unwrap();
     (opened, seen.lock().unwrap().clone())
 }
 
@@ -71,15 +71,15 @@ async fn a_hub_checkpoint_is_planned_without_its_weights_and_then_needs_no_netwo
     files.insert("pytorch_model.bin".into(), vec![0; 10]);
     let hub = Hub::start(files).await;
     let folder = tempdir().unwrap();
-    let online = library(&folder, Some(&hub));
+    let online = resolver(&folder, Some(&hub));
     let described = online.read_header(&named(REPO), drop).await.unwrap();
-    assert!(matches!(&described.source.place, Some(Place::Hub(it)) if it.revision == COMMIT));
+    assert!(matches!(&described.source.place, Some(Place::Hub(model)) if model.revision == COMMIT));
     assert!(hub.served().sent.keys().all(|name| name.ends_with(".json")));
 
     let (opened, progress) = open(&online, &described.source).await;
     assert_eq!(digest(opened.header()), described.digest);
     let ends: Vec<_> =
-        progress.iter().map(|it| (&*it.activity, it.total_bytes - it.done_bytes)).collect();
+        progress.iter().map(|last| (&*last.activity, last.total_bytes - last.done_bytes)).collect();
     assert_eq!(ends, [("downloading", 0), ("converting", 0)]);
     assert!(!hub.served().sent.contains_key("pytorch_model.bin"));
 
@@ -99,14 +99,15 @@ async fn a_hub_gguf_gives_its_header_from_its_first_bytes_and_is_pinned_to_its_f
         let hub = Hub::start(files.into()).await;
         let folder = tempdir().unwrap();
         hub.served().ignores_ranges = ignores_ranges;
-        let described = library(&folder, Some(&hub)).read_header(&named(REPO), drop).await.unwrap();
+        let described =
+            resolver(&folder, Some(&hub)).read_header(&named(REPO), drop).await.unwrap();
         assert_eq!(*described.header, Synthetic::dense().header().unwrap());
         assert_eq!(described.source.quant, GGUF);
         assert!(ignores_ranges || hub.served().sent[GGUF] < gguf().len() / 4);
 
-        let (opened, _) = open(&library(&folder, Some(&hub)), &described.source).await;
+        let (opened, _) = open(&resolver(&folder, Some(&hub)), &described.source).await;
         assert!(fs::read(opened.path()).unwrap() == gguf());
-        assert_eq!(open(&library(&folder, None), &named(REPO)).await.0.states(), opened.states());
+        assert_eq!(open(&resolver(&folder, None), &named(REPO)).await.0.states(), opened.states());
     }
 }
 
@@ -140,11 +141,11 @@ fn bytes_of(source: &dyn TensorSource, tensor: &covey_formats::TensorInfo) -> Ve
 async fn a_split_file_is_the_whole_model_and_a_missing_part_is_named() {
     let hub = Hub::start(parts()).await;
     let folder = tempdir().unwrap();
-    let library = library(&folder, Some(&hub));
+    let resolver = resolver(&folder, Some(&hub));
     let whole = Synthetic::dense().build().unwrap();
-    let described = library.read_header(&named(REPO), drop).await.unwrap();
+    let described = resolver.read_header(&named(REPO), drop).await.unwrap();
     assert_eq!(*described.header, *whole.header());
-    let (opened, _) = open(&library, &described.source).await;
+    let (opened, _) = open(&resolver, &described.source).await;
     assert_eq!(digest(opened.header()), described.digest);
     for tensor in &whole.header().tensors {
         assert!(bytes_of(&opened, tensor) == bytes_of(&whole, tensor), "{}", tensor.name);
@@ -154,7 +155,7 @@ async fn a_split_file_is_the_whole_model_and_a_missing_part_is_named() {
     let second = "tiny-Q8_0-00002-of-00002.gguf";
     assert_eq!(default_name(&first), "tiny-Q8_0");
     fs::remove_file(opened.path().with_file_name(second)).unwrap();
-    let error = library.read_header(&first, drop).await.unwrap_err().to_string();
+    let error = resolver.read_header(&first, drop).await.unwrap_err().to_string();
     assert!(error.contains(second) && error.contains("missing"), "{error}");
 }
 
@@ -163,16 +164,16 @@ async fn an_interrupted_download_goes_on_from_where_it_stopped() {
     for ignores_ranges in [false, true] {
         let hub = Hub::start([(GGUF.into(), gguf())].into()).await;
         let folder = tempdir().unwrap();
-        let library = library(&folder, Some(&hub));
-        let kept = 2 * MAX_REQUEST_BYTES as usize;
+        let resolver = resolver(&folder, Some(&hub));
+        let kept = 2 * HUB_READ_SIZES.max_request_bytes as usize;
         hub.served().fails_from = Some(kept);
-        let error = library.open(&named(REPO), |_| {}).await.unwrap_err();
+        let error = resolver.open(&named(REPO), |_| {}).await.unwrap_err();
         assert!(matches!(error, WeightsError::Unavailable(_)), "{error}");
 
         hub.served().fails_from = None;
         hub.served().ignores_ranges = ignores_ranges;
         hub.served().sent.clear();
-        let (opened, _) = open(&library, &named(REPO)).await;
+        let (opened, _) = open(&resolver, &named(REPO)).await;
         assert!(fs::read(opened.path()).unwrap() == gguf());
         assert!(ignores_ranges || hub.served().sent[GGUF] == gguf().len() - kept);
     }
@@ -182,9 +183,9 @@ async fn an_interrupted_download_goes_on_from_where_it_stopped() {
 async fn two_nodes_on_one_cache_download_and_convert_once() {
     let hub = Hub::start(checkpoint(0.5)).await;
     let folder = tempdir().unwrap();
-    let library = library(&folder, Some(&hub));
+    let resolver = resolver(&folder, Some(&hub));
     let source = named(REPO);
-    let (first, second) = tokio::join!(open(&library, &source), open(&library, &source));
+    let (first, second) = tokio::join!(open(&resolver, &source), open(&resolver, &source));
     assert_eq!(first.0.states(), second.0.states());
     let sizes = checkpoint(0.5).into_iter().map(|(name, bytes)| (name, bytes.len())).collect();
     assert_eq!(hub.served().sent, sizes);
@@ -195,45 +196,45 @@ async fn what_the_hub_cannot_give_is_explained() {
     let cut = gguf()[..50_000].to_vec();
     let hub = Hub::start([(GGUF.into(), cut)].into()).await;
     let folder = tempdir().unwrap();
-    let told = async |library: SourceResolver, name: &str| {
-        library.read_header(&named(name), drop).await.unwrap_err().to_string()
+    let told = async |resolver: SourceResolver, name: &str| {
+        resolver.read_header(&named(name), drop).await.unwrap_err().to_string()
     };
     for (name, reason) in
         [("owner/absent", "check the name"), ("owner/tiny:Q2_K", GGUF), (REPO, "cut short")]
     {
-        let told = told(library(&folder, Some(&hub)), name).await;
+        let told = told(resolver(&folder, Some(&hub)), name).await;
         assert!(told.contains(reason), "{told}");
     }
     let mut config = weights_config(folder.path(), Some(&hub.endpoint));
     config.hub.token = Some("expired".into());
     assert!(told(SourceResolver::new(config), REPO).await.contains("HF_TOKEN"));
-    assert!(told(library(&folder, None), REPO).await.contains("HF_ENDPOINT"));
+    assert!(told(resolver(&folder, None), REPO).await.contains("HF_ENDPOINT"));
 }
 
 #[actix::test]
 async fn a_folder_is_converted_again_only_when_it_or_its_conversion_has_changed() {
     let model = tempdir().unwrap();
     let folder = tempdir().unwrap();
-    let library = library(&folder, None);
+    let resolver = resolver(&folder, None);
     let source = named(model.path());
-    let error = library.read_header(&source, drop).await.unwrap_err().to_string();
+    let error = resolver.read_header(&source, drop).await.unwrap_err().to_string();
     assert!(error.contains("no config.json"), "{error}");
     save(checkpoint(0.5), model.path());
-    let (first, _) = open(&library, &source).await;
+    let (first, _) = open(&resolver, &source).await;
     let bytes = fs::read(first.path()).unwrap();
     fs::write(model.path().join("README.md"), "A note.").unwrap();
-    assert_eq!(open(&library, &source).await.1, []);
+    assert_eq!(open(&resolver, &source).await.1, []);
 
     fs::write(first.path(), &bytes[..1000]).unwrap();
-    assert!(fs::read(open(&library, &source).await.0.path()).unwrap() == bytes);
+    assert!(fs::read(open(&resolver, &source).await.0.path()).unwrap() == bytes);
 
     let mut rotten = bytes.clone();
     rotten[bytes.len() - 40] ^= 1;
     fs::write(first.path(), rotten).unwrap();
-    assert!(fs::read(open(&library, &source).await.0.path()).unwrap() == bytes);
+    assert!(fs::read(open(&resolver, &source).await.0.path()).unwrap() == bytes);
 
     save(checkpoint(0.25), model.path());
-    let (tuned, _) = open(&library, &source).await;
+    let (tuned, _) = open(&resolver, &source).await;
     assert_eq!(tuned.header(), first.header());
     assert!(fs::read(tuned.path()).unwrap() != bytes && !first.path().exists());
 }

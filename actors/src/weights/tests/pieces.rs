@@ -12,10 +12,10 @@ use covey_proto::{
 use tokio::sync::watch;
 
 use super::*;
-use crate::weights::{cache::Urgency, pieces::PieceId};
+use crate::weights::{cache::Priority, pieces::PieceId};
 
-/// Obtains the last tensor, and checks it against the model's own.
-async fn obtain_last(
+/// Acquires the last tensor, and checks it against the model's own.
+async fn acquire_last(
     store: &WeightStore,
     model_revision: &ModelRevision,
     header: Arc<Header>,
@@ -31,8 +31,9 @@ async fn obtain_last(
     tensor.bytes()
 }
 
-/// Obtains the last tensor from a peer, each of whose pieces passes `spoil` with its number.
-async fn obtain_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piece) -> Outcome) {
+/// Acquires the last tensor from a peer that passes each of its replies, with its number, through
+/// `spoil`.
+async fn acquire_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piece) -> Outcome) {
     let [holder, asker] = Node::pair().await;
     let model = Synthetic::dense().build().unwrap();
     let header = Arc::new(model.header().clone());
@@ -47,19 +48,19 @@ async fn obtain_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piece
     let serve = async {
         for count in 0.. {
             let envelope = requests.next().await;
-            let Body::PieceRequest(it) = envelope.body else { continue };
-            let id = PieceId { tensor: it.tensor, index: it.piece };
-            let (tensor, range) = id.locate(model.header()).unwrap();
+            let Body::PieceRequest(request) = envelope.body else { continue };
+            let id = PieceId { tensor: request.tensor, index: request.piece };
+            let (tensor, range) = piece_size().locate(model.header(), id).unwrap();
             let data = bytes_of(&model, tensor)[range.start as usize..range.end as usize].to_vec();
             let hash = blake3::hash(&data).as_bytes().to_vec().into();
             let outcome = Some(spoil(count, Piece { data: data.into(), hash }));
-            mesh.send(envelope.from, PieceReply { id: it.id, outcome }).unwrap();
+            mesh.send(envelope.from, PieceReply { id: request.id, outcome }).unwrap();
         }
     };
     let store = store(&asker, None);
     tokio::select! {
         () = serve => unreachable!(),
-        _ = obtain_last(&store, &model_revision, header) => {}
+        _ = acquire_last(&store, &model_revision, header) => {}
     }
 }
 
@@ -70,7 +71,7 @@ async fn a_piece_that_arrives_corrupt_is_fetched_again() {
         data[0] ^= u8::from(count < 3);
         Outcome::Piece(Piece { data: data.into(), ..piece })
     };
-    obtain_despite(None, corrupt).await;
+    acquire_despite(None, corrupt).await;
 }
 
 #[actix::test]
@@ -79,7 +80,7 @@ async fn a_holder_that_hears_of_the_model_late_serves_it_though_the_hub_is_out_o
         0..3 => Outcome::Failure(Failure::new(FailureKind::NotFound, "no such model")),
         _ => Outcome::Piece(piece),
     };
-    obtain_despite(Some(ModelSource { quant: GGUF.into(), ..named(REPO) }), late).await;
+    acquire_despite(Some(ModelSource { quant: GGUF.into(), ..named(REPO) }), late).await;
 }
 
 #[actix::test]
@@ -93,10 +94,10 @@ async fn spare_copies_that_wait_for_one_fetch_hold_up_no_other() {
         ..ModelRevision::default()
     };
     let header = Arc::new(Synthetic::dense().header().unwrap());
-    let shelf = store.depot.shelf(&model_revision, header).await.unwrap();
-    let fetch = |tensor, urgency| {
+    let piece_cache = store.exchange.piece_cache(&model_revision, header).await.unwrap();
+    let fetch = |tensor, priority| {
         let pieces = [PieceId { tensor, index: 0 }].into();
-        store.depot.fetch(&model_revision, &shelf, pieces, urgency, &drop)
+        store.exchange.fetch(&model_revision, &piece_cache, pieces, priority, &drop)
     };
     let mut next_asked = async || match requests.next().await.body {
         Body::PieceRequest(request) => request.tensor,
@@ -107,15 +108,15 @@ async fn spare_copies_that_wait_for_one_fetch_hold_up_no_other() {
         assert_eq!(next_asked().await, 0);
         let later = async {
             tokio::time::sleep(Duration::from_millis(100)).await;
-            fetch(2, Urgency::Needed).await
+            fetch(2, Priority::Load).await
         };
         tokio::select! {
-            _ = futures::future::join(fetch(1, Urgency::Spare), later) => unreachable!(),
+            _ = futures::future::join(fetch(1, Priority::Prefetch), later) => unreachable!(),
             tensor = next_asked() => tensor,
         }
     };
     tokio::select! {
-        _ = fetch(0, Urgency::Needed) => panic!("the second fetch waited for the first"),
+        _ = fetch(0, Priority::Load) => panic!("the second fetch waited for the first"),
         tensor = spare => assert_eq!(tensor, 2),
     }
 }
@@ -129,7 +130,7 @@ async fn with_no_peer_a_node_takes_just_its_ranges_from_the_hub() {
     let header_bytes = hub.served().sent[GGUF];
     let model_revision =
         ModelRevision { source: Some(source), id: vec![1].into(), ..ModelRevision::default() };
-    let bytes = obtain_last(&store, &model_revision, header).await as usize;
+    let bytes = acquire_last(&store, &model_revision, header).await as usize;
     assert!(hub.served().sent[GGUF] <= 2 * header_bytes + bytes);
 }
 

@@ -43,7 +43,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         nodes[0].load(model, &["--split", "pipeline", "--context", "2048"])?;
         let incidents =
             |text| nodes.iter().map(|node| node.log().matches(text).count()).sum::<usize>();
-        let kinds = ["lost the link", " stopped: ", "the coordinator is gone"];
+        let kinds = ["lost the connection", " stopped: ", "the coordinator is gone"];
         let before = kinds.map(incidents);
         let [replies, failed] = keep_busy(&nodes);
         let [links, plans, elections] = [0, 1, 2].map(|kind| incidents(kinds[kind]) - before[kind]);

@@ -8,7 +8,7 @@ use anyhow::{Error, Result};
 use covey_formats::BlockType;
 use covey_gpu::{Gpu, GpuRoofline, KernelTime, Kind};
 use covey_model::synthetic::{llama_8b, smollm2_1_7b};
-use model::{Model, STEP_ROWS, Work};
+use model::{Model, STEP_ROWS, StepShape};
 use serde_json::Value;
 
 use crate::terminal::{print, print_line};
@@ -34,7 +34,7 @@ pub fn report() -> Result<()> {
     report_kernels(&gpu)
 }
 
-/// Three layers of the 8B model, which no cache can hold.
+/// Loads three layers of the 8B model, which is more than any GPU's cache holds.
 fn few_layers(gpu: &GpuRoofline, ty: BlockType) -> Result<Model> {
     let mut config = llama_8b();
     config["num_hidden_layers"] = 3.into();
@@ -52,14 +52,14 @@ fn report_types(gpu: &GpuRoofline) -> Result<()> {
 
 fn product_shares(gpu: &GpuRoofline, ty: BlockType) -> Result<Vec<String>> {
     let mut model = few_layers(gpu, ty)?;
-    let mut products = |work| -> Result<KernelTime> {
-        let mut kernels = model.profile(work)?.into_iter();
+    let mut products = |shape| -> Result<KernelTime> {
+        let mut kernels = model.profile(shape)?.into_iter();
         Ok(kernels.find(|kernel| kernel.weights == Some(ty)).unwrap_or_default())
     };
     Ok(vec![
-        share_of_bandwidth(gpu, &products(Work::decode(1, 0))?),
-        share_of_bandwidth(gpu, &products(Work::decode(STREAMS, 0))?),
-        share_of_peak(gpu, &products(Work::prefill(0))?),
+        share_of_bandwidth(gpu, &products(StepShape::decode(1, 0))?),
+        share_of_bandwidth(gpu, &products(StepShape::decode(STREAMS, 0))?),
+        share_of_peak(gpu, &products(StepShape::prefill(0))?),
     ])
 }
 
@@ -92,26 +92,26 @@ fn model_speeds(gpu: &GpuRoofline, config: Value, ty: BlockType) -> Result<Vec<S
     let speed = |tokens: usize, seconds: f64| format!("{:.0}", tokens as f64 / seconds);
     let mut cells = Vec::new();
     for depth in [0, DEEP] {
-        cells.push(speed(STEP_ROWS, model.seconds(Work::prefill(depth))?));
+        cells.push(speed(STEP_ROWS, model.seconds(StepShape::prefill(depth))?));
     }
     for depth in [SHALLOW, DEEP] {
-        let seconds = model.seconds(Work::decode(1, depth))?;
+        let seconds = model.seconds(StepShape::decode(1, depth))?;
         cells.push(speed(1, seconds));
-        cells.push(percent(model.bytes_a_token(depth) as f64 / seconds / gpu.bytes_per_second));
+        cells.push(percent(model.bytes_per_token(depth) as f64 / seconds / gpu.bytes_per_second));
     }
-    cells.push(speed(STREAMS, model.seconds(Work::decode(STREAMS, SHALLOW))?));
+    cells.push(speed(STREAMS, model.seconds(StepShape::decode(STREAMS, SHALLOW))?));
     Ok(cells)
 }
 
 fn report_kernels(gpu: &GpuRoofline) -> Result<()> {
     let mut model = few_layers(gpu, BlockType::Q4K)?;
     model.fill_cache(DEEP)?;
-    for (title, work) in [
-        ("Decode", Work::decode(1, SHALLOW)),
-        ("Decode at 4,096", Work::decode(1, DEEP)),
-        ("Prefill at 4,096", Work::prefill(DEEP)),
+    for (title, shape) in [
+        ("Decode", StepShape::decode(1, SHALLOW)),
+        ("Decode at 4,096", StepShape::decode(1, DEEP)),
+        ("Prefill at 4,096", StepShape::prefill(DEEP)),
     ] {
-        let kernels = model.profile(work)?;
+        let kernels = model.profile(shape)?;
         let step_seconds: f64 = kernels.iter().map(|kernel| kernel.seconds).sum();
         print_titles(&[title, "Dispatches", "µs each", "Of the step", "Of bandwidth", "Of peak"])?;
         for kernel in &kernels {
@@ -140,7 +140,7 @@ fn share_of_peak(gpu: &GpuRoofline, kernel: &KernelTime) -> String {
     percent(kernel.multiplications as f64 / kernel.seconds / peak)
 }
 
-/// A share is no number where the device has no clock for its kernels.
+/// Formats a share, which is not finite where the device has no timestamps for its kernels.
 fn percent(share: f64) -> String {
     if share.is_finite() { format!("{:.0}%", 100.0 * share) } else { "unknown".into() }
 }
@@ -149,8 +149,8 @@ fn print_titles(titles: &[&str]) -> Result<()> {
     print(&format!("\n| {} |\n|{}\n", titles.join(" | "), "---|".repeat(titles.len())))
 }
 
-/// Most often an error means that the weights do not fit, so the other rows go on. A lost device
-/// fails the last table.
+/// Prints a row, or its error. Most errors mean that the weights do not fit, so the other rows go
+/// on. A lost device fails the last table.
 fn print_measured(title: String, cells: Result<Vec<String>>) -> Result<()> {
     let cells = cells.unwrap_or_else(|error| vec![error.to_string()]);
     print_row(&[vec![title], cells].concat())

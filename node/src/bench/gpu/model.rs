@@ -13,15 +13,16 @@ use covey_model::{
 use covey_proto::MAX_STEP_ROWS;
 use serde_json::Value;
 
-/// The tokens of a step of prefill.
+/// The tokens in one prefill step.
 pub const STEP_ROWS: usize = MAX_STEP_ROWS as usize;
 
-/// The median of this many runs of a step counts.
+/// A step's time is the median of this many runs.
 const RUNS: usize = 15;
 
-/// One step: so many new tokens for each of so many sequences, which have `depth` tokens already.
+/// The shape of one step: `tokens` new tokens for each of `sequences`, which have `depth` tokens
+/// already.
 #[derive(Clone, Copy)]
-pub struct Work {
+pub struct StepShape {
     pub sequences: usize,
     pub tokens: usize,
     pub depth: usize,
@@ -34,7 +35,7 @@ pub struct Model {
     pages: Vec<u32>,
 }
 
-impl Work {
+impl StepShape {
     pub fn decode(sequences: usize, depth: usize) -> Self {
         Self { sequences, tokens: 1, depth }
     }
@@ -45,7 +46,7 @@ impl Work {
 }
 
 impl Model {
-    /// Loads it, with a cache for `cached_tokens` over all sequences.
+    /// Loads the model, with a KV cache for `cached_tokens` over all sequences.
     pub fn load(
         device: &Arc<WgpuDevice>,
         config: Value,
@@ -65,22 +66,22 @@ impl Model {
 
     /// Computes the first tokens of a sequence, so that attention does not read zeros.
     pub fn fill_cache(&mut self, tokens: usize) -> Result<()> {
-        (0..tokens).step_by(STEP_ROWS).try_for_each(|depth| self.run(Work::prefill(depth)))
+        (0..tokens).step_by(STEP_ROWS).try_for_each(|depth| self.run(StepShape::prefill(depth)))
     }
 
     /// The bytes of the file's weights, and of the cache, that one token reads at this depth.
-    pub fn bytes_a_token(&self, depth: usize) -> u64 {
+    pub fn bytes_per_token(&self, depth: usize) -> u64 {
         self.executor.spec().read_bytes_per_step(depth as u64, KvType::F16)
     }
 
     /// Runs the step once, from its tokens to those that it samples.
-    fn run(&mut self, work: Work) -> Result<()> {
-        let tokens: Vec<u32> = (0..work.tokens as u32).collect();
-        let own_pages = (work.depth + work.tokens).div_ceil(PAGE_TOKENS);
-        let sequences = self.pages.chunks(own_pages).take(work.sequences);
+    fn run(&mut self, shape: StepShape) -> Result<()> {
+        let tokens: Vec<u32> = (0..shape.tokens as u32).collect();
+        let own_pages = (shape.depth + shape.tokens).div_ceil(PAGE_TOKENS);
+        let sequences = self.pages.chunks(own_pages).take(shape.sequences);
         let tables: Vec<_> = sequences.map(|pages| self.kv.layout().simple_tables(pages)).collect();
         let spans = tables.iter().map(|tables| Span {
-            position: work.depth as u32,
+            position: shape.depth as u32,
             tokens: &tokens,
             tables,
             readout: Readout::sample(Sampling::default()),
@@ -92,12 +93,12 @@ impl Model {
     }
 
     /// The median time of the step, after a first run that compiles its kernels.
-    pub fn seconds(&mut self, work: Work) -> Result<f64> {
-        self.run(work)?;
+    pub fn seconds(&mut self, shape: StepShape) -> Result<f64> {
+        self.run(shape)?;
         let mut times = Vec::new();
         for _ in 0..RUNS {
             let start = Instant::now();
-            self.run(work)?;
+            self.run(shape)?;
             times.push(start.elapsed());
         }
         times.sort_unstable();
@@ -105,10 +106,10 @@ impl Model {
     }
 
     /// The time of each kernel of the step, after a first run.
-    pub fn profile(&mut self, work: Work) -> Result<Vec<KernelTime>> {
-        self.run(work)?;
+    pub fn profile(&mut self, shape: StepShape) -> Result<Vec<KernelTime>> {
+        self.run(shape)?;
         let mut outcome = Ok(());
-        let kernels = Arc::clone(self.executor.backend()).profile(|| outcome = self.run(work))?;
+        let kernels = Arc::clone(self.executor.backend()).profile(|| outcome = self.run(shape))?;
         outcome.map(|()| kernels)
     }
 }
@@ -128,7 +129,7 @@ mod tests {
             let config = Synthetic { layers, ..Synthetic::dense() }.config();
             let mut model = Model::load(&device, config, BlockType::Q8_0, 2 * STEP_ROWS).unwrap();
             model.fill_cache(STEP_ROWS).unwrap();
-            model.profile(Work::decode(2, 64)).unwrap()
+            model.profile(StepShape::decode(2, 64)).unwrap()
         };
         let growth = |measure: fn(&KernelTime) -> usize| {
             let total = |layers| kernels(layers).iter().map(measure).sum::<usize>();

@@ -1,7 +1,8 @@
-//! The pieces that a node has of one model revision: a folder with the header, and a file for each piece.
+//! The pieces that a node has of one model revision: a folder with the header, and a file for each
+//! piece.
 //!
-//! A piece's file is its bytes and then their BLAKE3 hash. It appears whole or not at all, and is
-//! checked once in each run before it is used, so nothing here waits for the disk to flush.
+//! A piece's file is its bytes and then their BLAKE3 hash. The file is written atomically, and is
+//! verified once in each run before it is used, so nothing here waits for the disk to flush.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -18,28 +19,29 @@ use covey_proto::peer::Piece;
 
 use super::{
     Digest, WeightsError, digest,
-    files::{entries, write_whole},
-    pieces::{Cut, PieceId},
+    files::{entries, write_atomically},
+    pieces::{PieceId, PieceSize},
 };
 
 const HEADER_FILE: &str = "header";
 
-pub(super) struct Shelf {
+pub(super) struct PieceCache {
     folder: PathBuf,
     header: Arc<Header>,
-    /// Each tensor's place in the header, by its offset.
-    places: BTreeMap<u64, u32>,
-    checked: Mutex<HashSet<PieceId>>,
+    piece_size: PieceSize,
+    /// Each tensor's index in the header, by its offset.
+    indices: BTreeMap<u64, u32>,
+    verified: Mutex<HashSet<PieceId>>,
 }
 
-impl Shelf {
-    /// The header in a shelf's folder, if that is the one with this digest.
+impl PieceCache {
+    /// The header that is stored in a piece cache's folder, if it has this digest.
     pub fn stored_header(folder: &Path, wanted: &Digest) -> Option<Header> {
         let header = Header::parse(&fs::read(folder.join(HEADER_FILE)).ok()?).ok()?;
         (digest(&header) == *wanted).then_some(header)
     }
 
-    /// The pieces in a shelf's folder, unchecked, and their files.
+    /// The pieces in a piece cache's folder, unverified, with their files.
     pub fn listing(folder: &Path) -> BTreeMap<PieceId, PathBuf> {
         let piece = |path: PathBuf| {
             let (tensor, index) = path.file_name()?.to_str()?.split_once('-')?;
@@ -48,46 +50,61 @@ impl Shelf {
         entries(folder).filter_map(piece).collect()
     }
 
-    /// This touches no file.
-    pub fn new(folder: PathBuf, header: Arc<Header>) -> Self {
-        let places = header.tensors.iter().map(|tensor| tensor.offset).zip(0..).collect();
-        Self { folder, header, places, checked: Mutex::default() }
+    /// Creates the handle, without touching any file.
+    pub fn new(folder: PathBuf, header: Arc<Header>, piece_size: PieceSize) -> Self {
+        let indices = header.tensors.iter().map(|tensor| tensor.offset).zip(0..).collect();
+        Self { folder, header, piece_size, indices, verified: Mutex::default() }
+    }
+
+    pub fn piece_size(&self) -> PieceSize {
+        self.piece_size
+    }
+
+    /// A piece's tensor and its byte range there, if the revision has such a piece.
+    pub fn locate(&self, id: PieceId) -> Option<(&TensorInfo, Range<u64>)> {
+        self.piece_size.locate(&self.header, id)
+    }
+
+    /// A piece's length, or 0 if the revision has no such piece.
+    pub fn piece_bytes(&self, id: PieceId) -> u64 {
+        self.piece_size.bytes_of(&self.header, id)
     }
 
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// Stores the header in the folder, which exists, unless it is there.
-    pub fn keep_header(&self) -> Result<(), WeightsError> {
+    /// Stores the header unless it is there. The folder must exist.
+    pub fn store_header(&self) -> Result<(), WeightsError> {
         match Self::stored_header(&self.folder, &digest(&self.header)) {
             Some(_) => Ok(()),
-            None => write_whole(&self.folder.join(HEADER_FILE), &[&self.header.encode()]),
+            None => write_atomically(&self.folder.join(HEADER_FILE), &[&self.header.encode()]),
         }
     }
 
-    /// Whether it has a sound copy of the piece.
+    /// Whether the cache has a valid copy of the piece.
     pub fn has(&self, id: PieceId) -> bool {
-        (self.is_checked(id) && self.path(id).exists()) || self.get(id).is_some()
+        (self.is_verified(id) && self.path(id).exists()) || self.get(id).is_some()
     }
 
-    /// Whether the piece has been found sound in this run. This touches no file.
-    pub fn is_checked(&self, id: PieceId) -> bool {
-        self.checked().contains(&id)
+    /// Whether the piece has been verified in this run. This touches no file.
+    pub fn is_verified(&self, id: PieceId) -> bool {
+        self.verified().contains(&id)
     }
 
-    /// A piece, checked against its hash. A corrupt one is deleted.
+    /// Reads a piece and verifies its hash. A corrupt piece is deleted.
     pub fn get(&self, id: PieceId) -> Option<Piece> {
-        self.read_piece(id, &self.path(id)).inspect(|_| _ = self.checked().insert(id))
+        self.read_piece(id, &self.path(id)).inspect(|_| _ = self.verified().insert(id))
     }
 
-    /// The same, from a file that may be another shelf's.
+    /// Reads and verifies a piece from any file, which may belong to another revision. A corrupt
+    /// file is deleted.
     pub fn read_piece(&self, id: PieceId, path: &Path) -> Option<Piece> {
-        let len = id.bytes(&self.header) as usize;
+        let len = self.piece_bytes(id) as usize;
         let mut data = Bytes::from(fs::read(path).ok()?);
         let hash = data.split_off(len.min(data.len()));
         let piece = Piece { data, hash };
-        if self.is_sound(id, &piece) {
+        if self.is_valid(id, &piece) {
             return Some(piece);
         }
         tracing::warn!("{} is corrupt, and will be fetched again", path.display());
@@ -96,18 +113,19 @@ impl Shelf {
     }
 
     /// Whether a piece has the right length, and the hash that came with it.
-    pub fn is_sound(&self, id: PieceId, Piece { data, hash }: &Piece) -> bool {
-        data.len() as u64 == id.bytes(&self.header) && blake3::hash(data) == hash[..]
+    pub fn is_valid(&self, id: PieceId, Piece { data, hash }: &Piece) -> bool {
+        data.len() as u64 == self.piece_bytes(id) && blake3::hash(data) == hash[..]
     }
 
-    /// Stores a sound piece.
+    /// Stores a piece that has been verified.
     pub fn put(&self, id: PieceId, Piece { data, hash }: &Piece) -> Result<(), WeightsError> {
-        write_whole(&self.path(id), &[data, hash])?;
-        self.checked().insert(id);
+        write_atomically(&self.path(id), &[data, hash])?;
+        self.verified().insert(id);
         Ok(())
     }
 
-    /// Moves a piece's file here from another shelf, and says whether it could.
+    /// Moves a piece's file here from another revision's folder, and returns whether that
+    /// succeeded.
     pub fn adopt(&self, id: PieceId, file: &Path) -> bool {
         fs::rename(file, self.path(id)).is_ok()
     }
@@ -116,20 +134,20 @@ impl Shelf {
         self.folder.join(format!("{tensor}-{index}"))
     }
 
-    fn checked(&self) -> MutexGuard<'_, HashSet<PieceId>> {
-        self.checked.lock().unwrap_or_else(PoisonError::into_inner)
+    fn verified(&self) -> MutexGuard<'_, HashSet<PieceId>> {
+        self.verified.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The files behind some of a tensor's bytes, each with its own part of them.
+    /// The files behind a byte range of a tensor, each with the range to read from it.
     fn files(
         &self,
         tensor: &TensorInfo,
         mut bytes: Range<u64>,
     ) -> impl Iterator<Item = (PathBuf, Range<u64>)> {
-        let cut = Cut::of(tensor);
-        let place = self.places.get(&tensor.offset).copied();
+        let cut = self.piece_size.cut(tensor);
+        let tensor_index = self.indices.get(&tensor.offset).copied();
         std::iter::from_fn(move || {
-            let id = PieceId { tensor: place?, index: cut.index_at(bytes.start) };
+            let id = PieceId { tensor: tensor_index?, index: cut.index_at(bytes.start) };
             let piece = cut.range(id.index);
             let own = Some(bytes.start..bytes.end.min(piece.end)).filter(|own| !own.is_empty())?;
             bytes.start = own.end;
@@ -138,7 +156,7 @@ impl Shelf {
     }
 }
 
-impl TensorSource for Shelf {
+impl TensorSource for PieceCache {
     fn header(&self) -> &Header {
         &self.header
     }
@@ -163,9 +181,9 @@ impl TensorSource for Shelf {
 
     fn prefetch(&self, tensor: &TensorInfo, bytes: Range<u64>) {
         for (path, own) in self.files(tensor, bytes) {
-            File::open(path)
-                .into_iter()
-                .for_each(|file| advise(&file, own.clone(), Advice::WillNeed));
+            if let Ok(file) = File::open(path) {
+                advise(&file, own, Advice::WillNeed);
+            }
         }
     }
 }

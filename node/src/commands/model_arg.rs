@@ -1,4 +1,4 @@
-//! What MODEL means when it may also be the name of a loaded model.
+//! Resolves the MODEL argument, which may be a source or the name of a loaded model.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use covey_actors::{is_named, parse_source};
 use covey_proto::{admin::LoadRequest, peer::ModelSource};
 
-use super::reach;
+use super::connect;
 use crate::settings::{LoadFlags, Settings};
 
 /// The source that `model` names.
@@ -26,7 +26,7 @@ pub async fn request(settings: &Settings, model: &str, flags: &LoadFlags) -> Res
     full_request(settings, model, flags).await
 }
 
-/// The same, but it always states the source, and has just these flags.
+/// Like [`request`], but the request always states the source, and has exactly these flags.
 pub async fn full_request(
     settings: &Settings,
     model: &str,
@@ -38,13 +38,13 @@ pub async fn full_request(
     }
 }
 
-/// The source of the loaded model of this name. A file of that name wins. So does a hub name under
-/// which that same model was loaded, since its repository may have been updated.
+/// The source of the loaded model of this name. A file of that name takes precedence. So does a hub
+/// name under which that same model was loaded, since its repository may have been updated.
 async fn loaded(settings: &Settings, name: &str) -> Option<ModelSource> {
     if Path::new(name).exists() {
         return None;
     }
-    let mut admin = reach::node_if_any(settings, &Default::default()).await.ok()??;
+    let mut admin = connect::node_if_any(settings, &Default::default()).await.ok()??;
     let models = admin.status().await.ok()?.models;
     let source = models.into_iter().find(|model| model.name == name)?.source?;
     let is_own_source = parse_source(name, None).is_ok_and(|typed| is_named(&source, &typed));

@@ -1,4 +1,4 @@
-//! The weight store's actor. It keeps headers, follows the catalog, and takes peers' messages.
+//! The weight store's actor. It keeps headers, follows the catalog, and handles peers' messages.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -11,64 +11,74 @@ use covey_proto::{
 };
 use tokio::sync::{oneshot, watch};
 
-use super::{
-    WeightStore,
-    headers::{Digest, Headers, digest},
-    prefetch::Prefetches,
+use super::{WeightStore, prefetch::Prefetches};
+use crate::{
+    mesh::{Envelope, router::Latest},
+    weights::headers::{Digest, HeaderCache, digest},
 };
-use crate::mesh::{Envelope, routes::Latest};
 
-pub(super) struct Keeper {
+pub(super) struct WeightStoreActor {
     store: WeightStore,
     prefetches: Prefetches,
-    /// Absent until the stored one has come.
+    /// This is `None` until the stored catalog has arrived.
     catalog: Option<Catalog>,
-    headers: Headers,
-    /// Who waits for which header from which peer. A reply that is not listed here is ignored.
+    headers: HeaderCache,
+    /// The tasks that wait for each header from each peer. A reply that is not listed here is
+    /// ignored.
     awaited: HashMap<(NodeId, Digest), Vec<oneshot::Sender<Arc<Header>>>>,
 }
 
-impl Actor for Keeper {
+impl Actor for WeightStoreActor {
     type Context = Context<Self>;
 }
 
+/// Inserts a header, and returns the one copy that this node keeps.
 #[derive(Message)]
 #[rtype("Arc<Header>")]
-pub(super) struct Keep(pub Digest, pub Arc<Header>);
+pub(super) struct InsertHeader(pub Digest, pub Arc<Header>);
 
-impl Handler<Keep> for Keeper {
-    type Result = MessageResult<Keep>;
+impl Handler<InsertHeader> for WeightStoreActor {
+    type Result = MessageResult<InsertHeader>;
 
-    fn handle(&mut self, Keep(digest, header): Keep, _: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        InsertHeader(digest, header): InsertHeader,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
         MessageResult(self.headers.keep(digest, header))
     }
 }
 
+/// Looks up a header among those that this node has.
 #[derive(Message)]
 #[rtype("Option<Arc<Header>>")]
-pub(super) struct Find(pub Digest);
+pub(super) struct GetHeader(pub Digest);
 
-impl Handler<Find> for Keeper {
+impl Handler<GetHeader> for WeightStoreActor {
     type Result = Option<Arc<Header>>;
 
-    fn handle(&mut self, Find(digest): Find, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, GetHeader(digest): GetHeader, _: &mut Context<Self>) -> Self::Result {
         self.headers.get(&digest)
     }
 }
 
-/// `reply` is dropped if the holder does not deliver.
+/// Asks a peer for a header. `reply` is dropped if the peer does not deliver it.
 #[derive(Message)]
 #[rtype("()")]
-pub(super) struct Ask {
+pub(super) struct RequestHeader {
     pub holder: NodeId,
     pub digest: Digest,
     pub reply: oneshot::Sender<Arc<Header>>,
 }
 
-impl Handler<Ask> for Keeper {
+impl Handler<RequestHeader> for WeightStoreActor {
     type Result = ();
 
-    fn handle(&mut self, Ask { holder, digest, reply }: Ask, _: &mut Context<Self>) {
+    fn handle(
+        &mut self,
+        RequestHeader { holder, digest, reply }: RequestHeader,
+        _: &mut Context<Self>,
+    ) {
         self.awaited.retain(|_, waiting| {
             waiting.retain(|reply| !reply.is_closed());
             !waiting.is_empty()
@@ -82,16 +92,16 @@ impl Handler<Ask> for Keeper {
     }
 }
 
-impl Handler<Envelope> for Keeper {
+impl Handler<Envelope> for WeightStoreActor {
     type Result = ();
 
     fn handle(&mut self, Envelope { from, body }: Envelope, _: &mut Context<Self>) {
         match body {
             Body::HeaderRequest(request) => self.serve(from, request),
             Body::HeaderReply(reply) => self.receive(from, reply),
-            Body::PieceRequest(request) => self.store.depot.serve(from, request),
+            Body::PieceRequest(request) => self.store.exchange.serve(from, request),
             Body::PieceReply(reply) => {
-                self.store.depot.requests.handle_reply(from, reply.id, reply)
+                self.store.exchange.requests.handle_reply(from, reply.id, reply)
             }
             Body::Prefetch(prefetch) => self.prefetches.handle(prefetch, self.store.clone()),
             _ => {}
@@ -99,23 +109,23 @@ impl Handler<Envelope> for Keeper {
     }
 }
 
-impl Handler<Latest<Catalog>> for Keeper {
+impl Handler<Latest<Catalog>> for WeightStoreActor {
     type Result = ();
 
     fn handle(&mut self, Latest(catalog): Latest<Catalog>, _: &mut Context<Self>) {
         let wanted: Vec<_> =
             catalog.entries.iter().filter_map(|entry| entry.model.clone()).collect();
         self.prefetches.retain(&wanted);
-        let depot = &self.store.depot;
-        depot.library.cache.wanted.send_replace(wanted.clone());
-        depot.retain_wanted();
+        let exchange = &self.store.exchange;
+        exchange.resolver.cache.wanted.send_replace(wanted.clone());
+        exchange.retain_wanted();
         // A removal is carried out once, so that the model can be pulled again.
         let is_new = |entry: &&CatalogEntry| {
-            self.catalog.as_ref().is_some_and(|it| !it.entries.contains(entry))
+            self.catalog.as_ref().is_some_and(|known| !known.entries.contains(entry))
         };
         let is_for_us = |entry: &&CatalogEntry| entry.removed_on.contains(&self.store.mesh.id());
         for entry in catalog.entries.iter().filter(is_for_us).filter(is_new) {
-            let cache = Arc::clone(&depot.library.cache);
+            let cache = Arc::clone(&exchange.resolver.cache);
             let source = entry.former.clone();
             let wanted = wanted.clone();
             tokio::task::spawn_blocking(move || cache.remove(&source.unwrap_or_default(), &wanted));
@@ -124,10 +134,15 @@ impl Handler<Latest<Catalog>> for Keeper {
     }
 }
 
-impl Keeper {
+impl WeightStoreActor {
     pub fn new(store: WeightStore, reports: watch::Sender<Vec<PrefetchReport>>) -> Self {
-        let (headers, awaited) = Default::default();
-        Self { store, prefetches: Prefetches::new(reports), catalog: None, headers, awaited }
+        Self {
+            store,
+            prefetches: Prefetches::new(reports),
+            catalog: None,
+            headers: HeaderCache::default(),
+            awaited: HashMap::new(),
+        }
     }
 
     fn serve(&mut self, peer: NodeId, HeaderRequest { digest }: HeaderRequest) {

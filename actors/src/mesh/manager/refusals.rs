@@ -1,4 +1,4 @@
-//! The nodes that were met and cannot be linked. Each is logged once.
+//! The nodes that answered a handshake and cannot be linked. Each is logged once.
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
@@ -7,25 +7,26 @@ use tokio::sync::watch;
 
 use crate::mesh::Refusal;
 
-/// Refusals beyond this many are neither listed nor logged, since incompatible peers can make up keys.
+/// Refusals beyond this many are neither listed nor logged, since anyone can make up keys.
 const MAX_REFUSED: usize = 256;
 
-/// A member of another version is dialled every 2 s, and has gone when it is not met for this long.
+/// A member of another version is dialled every 2 s, and counts as gone when it has not answered
+/// for this long.
 pub(super) const LIFETIME: Duration = Duration::from_secs(8);
 
 pub(super) struct Refusals {
     list: watch::Sender<BTreeMap<NodeId, Refusal>>,
-    /// Of those that expire.
-    met_at: BTreeMap<NodeId, Duration>,
+    /// When each node whose refusal expires last answered.
+    answered_at: BTreeMap<NodeId, Duration>,
 }
 
 impl Refusals {
     pub fn new(list: watch::Sender<BTreeMap<NodeId, Refusal>>) -> Self {
-        Self { list, met_at: BTreeMap::new() }
+        Self { list, answered_at: BTreeMap::new() }
     }
 
-    /// Says whether the refusal expires.
-    pub fn note(
+    /// Records a refusal, and returns whether it expires.
+    pub fn record(
         &mut self,
         peer: NodeId,
         address: SocketAddr,
@@ -36,12 +37,14 @@ impl Refusals {
         self.list.send_if_modified(|list| {
             let is_news = list.get(&peer).map_or(list.len() < MAX_REFUSED, |old| *old != refusal);
             if is_news {
-                tracing::warn!("cannot link to node {peer} at {address}: {refusal}");
+                tracing::warn!("cannot connect to node {peer} at {address}: {refusal}");
                 list.insert(peer, refusal);
             }
             is_news
         });
-        self.met_at.extend(expires.then_some((peer, now)));
+        if expires {
+            self.answered_at.insert(peer, now);
+        }
         expires
     }
 
@@ -50,7 +53,9 @@ impl Refusals {
     }
 
     pub fn expire(&mut self, now: Duration) {
-        let gone: Vec<_> = self.met_at.extract_if(.., |_, at| now >= *at + LIFETIME).collect();
-        gone.into_iter().for_each(|(peer, _)| self.forget(peer));
+        let gone: Vec<_> = self.answered_at.extract_if(.., |_, at| now >= *at + LIFETIME).collect();
+        for (peer, _) in gone {
+            self.forget(peer);
+        }
     }
 }

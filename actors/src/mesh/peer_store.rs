@@ -12,30 +12,30 @@ use covey_proto::NodeId;
 use data_encoding::HEXLOWER_PERMISSIVE;
 use tokio::{sync::watch, task::JoinHandle};
 
-use super::contacts::{MAX_NODES, Whereabouts};
-use crate::trust::{FileError, Secret, stored::Format};
+use super::peer_exchange::{MAX_NODES, NodeAddr};
+use crate::trust::{FileError, Secret, stored::DataFile};
 
-const FILE: Format = Format {
+const FILE: DataFile = DataFile {
     name: "peers",
     version: 1,
     remedy: "it only lists where other nodes were, and is written anew at the next link",
 };
 
-/// The file as it was at the start.
-pub(crate) struct Remembered {
+/// The contents of the file when the node started.
+pub(crate) struct PeerStore {
     data_dir: PathBuf,
     cluster_id: String,
-    peers: Vec<Whereabouts>,
+    peers: Vec<NodeAddr>,
 }
 
 /// Keeps the file up to date, without making the mesh's thread wait for the disk.
-pub(super) struct Recorder {
-    peers: watch::Sender<Vec<Whereabouts>>,
+pub(super) struct PeerStoreWriter {
+    peers: watch::Sender<Vec<NodeAddr>>,
     writer: JoinHandle<()>,
 }
 
-impl Remembered {
-    /// Reads the file. One that is damaged or of another cluster counts as empty.
+impl PeerStore {
+    /// Reads the file. A file that is damaged or belongs to another cluster counts as empty.
     pub fn load(data_dir: &Path, secret: &Secret) -> Result<Self, FileError> {
         let cluster_id = secret.first_cluster_id(data_dir)?;
         let parse = |body: &str| {
@@ -55,11 +55,12 @@ impl Remembered {
         Ok(Self { data_dir: data_dir.to_owned(), cluster_id, peers })
     }
 
-    pub fn peers(&self) -> &[Whereabouts] {
+    pub fn peers(&self) -> &[NodeAddr] {
         &self.peers
     }
 
-    pub(super) fn record(self) -> Recorder {
+    /// Starts the task that writes each change to the file.
+    pub(super) fn start_writer(self) -> PeerStoreWriter {
         let (peers, mut changes) = watch::channel(self.peers);
         let writer = actix::spawn(async move {
             let mut has_warned = false;
@@ -75,17 +76,19 @@ impl Remembered {
                 }
             }
         });
-        Recorder { peers, writer }
+        PeerStoreWriter { peers, writer }
     }
 }
 
-impl Recorder {
-    /// Stores where a linked peer is. Any other node that was at the same first address has gone.
-    pub fn note(&self, peer: Whereabouts) {
+impl PeerStoreWriter {
+    /// Stores a linked peer's addresses, and drops any other node that had the same first address.
+    pub fn record(&self, peer: NodeAddr) {
         self.peers.send_if_modified(|peers| {
             let is_news = !peers.contains(&peer);
             if is_news {
-                peers.retain(|(node, at)| *node != peer.0 && at.first() != peer.1.first());
+                peers.retain(|old| {
+                    old.node != peer.node && old.addresses.first() != peer.addresses.first()
+                });
                 peers.insert(0, peer);
                 peers.truncate(MAX_NODES);
             }
@@ -100,14 +103,14 @@ impl Recorder {
     }
 }
 
-fn peer_line((node, addresses): &Whereabouts) -> String {
+fn peer_line(NodeAddr { node, addresses }: &NodeAddr) -> String {
     let addresses: Vec<_> = addresses.iter().map(SocketAddr::to_string).collect();
     format!("\n{node:#} {}", addresses.join(" "))
 }
 
-fn parse_peer(line: &str) -> Option<Whereabouts> {
+fn parse_peer(line: &str) -> Option<NodeAddr> {
     let mut words = line.split_whitespace();
     let key = HEXLOWER_PERMISSIVE.decode(words.next()?.as_bytes()).ok()?;
     let addresses = words.map(|word| word.parse().ok()).collect::<Option<_>>()?;
-    Some((NodeId::from_key(key.try_into().ok()?), addresses))
+    Some(NodeAddr { node: NodeId::from_key(key.try_into().ok()?), addresses })
 }

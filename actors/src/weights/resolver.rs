@@ -1,4 +1,4 @@
-//! Reading a source's header, and opening its file. This needs no actor and no cluster.
+//! Reads a source's header, and opens its file. This needs no actor and no cluster.
 
 use std::{
     fs, io,
@@ -15,64 +15,70 @@ use covey_proto::peer::{
 };
 
 use super::{
-    Digest, HubConfig, Report, Reporter, WatchedFile, WeightsError, blocking,
-    cache::{Cache, Removal, Urgency},
+    Digest, HubConfig, ProgressFn, SharedProgressFn, WatchedFile, WeightsError, blocking,
+    cache::{DiskCache, Priority, Removal},
     checksums::Algorithm,
     choice::Choice,
-    conversions::Converted,
+    conversions::CachedConversion,
     digest,
     hub::{self, Downloader, Snapshot},
     model_revision::{self, Kind},
-    source::conversion_type,
+    names::conversion_type,
+    pieces::PieceSize,
 };
 
 /// Where models come from, and where conversions go.
 #[derive(Clone, Debug)]
 pub struct WeightsConfig {
-    /// For conversions, and for weights from peers. Nodes and processes may share it.
+    /// The folder for conversions and for weights from peers. Nodes and processes may share it.
     pub cache_dir: PathBuf,
-    /// A cap on those, and on what this node downloads into the hub's cache.
+    /// A cap on that folder, together with what this node downloads into the hub's cache.
     pub disk_bytes: Option<u64>,
     /// The hub and its own cache.
     pub hub: HubConfig,
+    /// The size of the pieces in which weights are fetched and cached.
+    pub piece_size: PieceSize,
 }
 
-/// A model's header.
+/// A model's header, and what this machine has of its weights.
 #[derive(Clone, Debug)]
 pub struct Described {
     /// The source, with a hub name pinned to a commit and a file, so that all nodes read the same.
     pub source: ModelSource,
-    /// For a checkpoint, that of the file which it converts to.
+    /// The header. For a checkpoint, it is that of the file which the checkpoint converts to.
     pub header: Arc<Header>,
-    /// Of the header.
+    /// The header's digest.
     pub digest: Digest,
     /// What this machine has of the weights.
     pub inventory: WeightInventory,
 }
 
-/// The models that this machine can reach.
+/// Finds, downloads, converts and opens the models that this machine can reach.
 #[derive(Clone, Debug)]
 pub struct SourceResolver {
     hub: HubConfig,
-    pub(super) cache: Arc<Cache>,
+    pub(super) cache: Arc<DiskCache>,
 }
 
 /// A source that has been looked up. If it is on the hub, its files may have yet to be fetched.
-struct Found<'a> {
-    cache: &'a Cache,
-    report: Reporter<'a>,
+struct ResolvedSource<'a> {
+    cache: &'a DiskCache,
+    report: ProgressFn<'a>,
     pinned: ModelSource,
     /// A GGUF file, or a checkpoint's folder.
     path: PathBuf,
-    /// What a checkpoint is converted to.
+    /// The type that a checkpoint is converted to.
     conversion: Option<BlockType>,
     snapshot: Option<Snapshot>,
 }
 
 impl SourceResolver {
-    /// This touches neither disk nor network.
+    /// Creates a resolver, without touching the disk or the network.
     pub fn new(config: WeightsConfig) -> Self {
-        Self { hub: config.hub, cache: Arc::new(Cache::new(config.cache_dir, config.disk_bytes)) }
+        Self {
+            hub: config.hub,
+            cache: Arc::new(DiskCache::new(config.cache_dir, config.disk_bytes, config.piece_size)),
+        }
     }
 
     /// Deletes what has been downloaded, converted or fetched of a model. The user's files stay, and
@@ -81,9 +87,9 @@ impl SourceResolver {
         self.cache.remove(source, wanted)
     }
 
-    /// What the cache can take without deleting anything.
+    /// How many more bytes the cache can take without evicting anything.
     pub fn room_bytes(&self) -> u64 {
-        self.cache.slack_bytes().max(0).cast_unsigned()
+        self.cache.free_bytes().max(0).cast_unsigned()
     }
 
     /// The repositories that any client has downloaded from the hub to this machine.
@@ -99,31 +105,31 @@ impl SourceResolver {
         }
     }
 
-    /// A GGUF file of the hub, whose ranges can be read.
+    /// Connects to the hub for a GGUF file, so that its ranges can be read.
     pub(super) async fn snapshot(
         &self,
         source: &ModelSource,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<Snapshot, WeightsError> {
         let elsewhere = || WeightsError::Invalid(format!("{source} is not on the hub"));
         let mut snapshot = self.find(source, report).await?.snapshot.ok_or_else(elsewhere)?;
         snapshot.connect(report).await.map(|()| snapshot)
     }
 
-    /// The header alone. No weights are read, so the inventory are left empty.
+    /// Reads only the header. No weights are read, so the inventory is left empty.
     pub async fn read_header(
         &self,
         source: &ModelSource,
         progress: impl Fn(Progress) + Sync,
     ) -> Result<Described, WeightsError> {
-        let found = self.find(source, &progress).await?;
-        let header = match found.conversion {
-            Some(ty) => Arc::new(found.plan(ty).await?.into_header()),
-            None => found.gguf_header().await?,
+        let resolved = self.find(source, &progress).await?;
+        let header = match resolved.conversion {
+            Some(ty) => Arc::new(resolved.plan(ty).await?.into_header()),
+            None => resolved.gguf_header().await?,
         };
         let digest = digest(&header);
         Ok(Described {
-            source: found.pinned,
+            source: resolved.pinned,
             header,
             digest,
             inventory: WeightInventory::default(),
@@ -136,99 +142,100 @@ impl SourceResolver {
         source: &ModelSource,
         progress: impl Fn(Progress) + Sync,
     ) -> Result<Metadata, WeightsError> {
-        let found = self.find(source, &progress).await?;
-        let Some(ty) = found.conversion else {
-            return Ok(Arc::unwrap_or_clone(found.gguf_header().await?).metadata);
+        let resolved = self.find(source, &progress).await?;
+        let Some(ty) = resolved.conversion else {
+            return Ok(Arc::unwrap_or_clone(resolved.gguf_header().await?).metadata);
         };
-        match found.plan(ty).await {
+        match resolved.plan(ty).await {
             Err(WeightsError::Convert(ConvertError::Config(_) | ConvertError::Tensor { .. })) => {
-                let folder = found.path;
+                let folder = resolved.path;
                 blocking(move || Ok(read_vocabulary(&folder).map_err(ConvertError::from)?)).await
             }
             plan => Ok(plan?.into_header().metadata),
         }
     }
 
-    /// The header, the model revision that this machine would read, and what reading it would take. Weights
-    /// that are here are hashed, once. None are downloaded or converted.
+    /// Finds the header, the revision that this machine would read, and what reading it would cost.
+    /// Weights that are here are hashed, once. None are downloaded or converted.
     pub(super) async fn identify(
         &self,
         source: &ModelSource,
-        report: Reporter<'_>,
+        report: ProgressFn<'_>,
     ) -> Result<Described, WeightsError> {
-        let mut found = self.find(source, report).await?;
-        if let Some(ty) = found.conversion {
-            return found.identify_checkpoint(ty).await;
+        let mut resolved = self.find(source, report).await?;
+        if let Some(ty) = resolved.conversion {
+            return resolved.identify_checkpoint(ty).await;
         }
-        found.verify().await?;
-        if let Some(snapshot) = found.snapshot.as_ref().filter(|snapshot| !snapshot.is_cached()) {
+        resolved.verify().await?;
+        if let Some(snapshot) = resolved.snapshot.as_ref().filter(|snapshot| !snapshot.is_cached())
+        {
             let header = Arc::new(snapshot.layout(report).await?.header);
-            let weights = found.weights_hash(&[]).await?;
-            return found.describe(header, &weights, SourceAccess::HubFile);
+            let weights = resolved.weights_hash(&[]).await?;
+            return resolved.describe(header, &weights, SourceAccess::HubFile);
         }
-        let file = WatchedFile::open(&found.path).await?;
+        let file = WatchedFile::open(&resolved.path).await?;
         // A file that cannot run is refused before it is read from end to end.
         Spec::from_header(file.header())
             .map_err(|error| WeightsError::Invalid(error.to_string()))?;
-        let weights = found.weights_hash(&file.paths()).await?;
+        let weights = resolved.weights_hash(&file.paths()).await?;
         file.check_names()?;
-        found.describe(file.shared_header(), &weights, SourceAccess::Local)
+        resolved.describe(file.shared_header(), &weights, SourceAccess::Local)
     }
 
-    /// The model as a GGUF file, downloaded and converted first if need be. Dropping the future
-    /// stops that work.
+    /// Opens the model as a GGUF file, downloading and converting it first if need be. Dropping the
+    /// future stops that work.
     pub async fn open(
         &self,
         source: &ModelSource,
         progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<WatchedFile, WeightsError> {
-        let report: Report = Arc::new(progress);
-        let mut found = self.find(source, &*report).await?;
-        match found.conversion {
-            Some(ty) => Ok(found.open_checkpoint(ty, &report).await?.0),
-            None => found.open_gguf().await,
+        let report: SharedProgressFn = Arc::new(progress);
+        let mut resolved = self.find(source, &*report).await?;
+        match resolved.conversion {
+            Some(ty) => Ok(resolved.open_checkpoint(ty, &report).await?.0),
+            None => resolved.open_gguf().await,
         }
     }
 
-    /// [`open`](Self::open), and the model revision that the file is of.
+    /// Does what [`open`](Self::open) does, and also returns the id of the file's revision.
     pub(super) async fn open_identified(
         &self,
         source: &ModelSource,
-        report: Report,
+        report: SharedProgressFn,
     ) -> Result<(WatchedFile, Bytes), WeightsError> {
-        let mut found = self.find(source, &*report).await?;
-        let (file, weights) = match found.conversion {
-            Some(ty) => found.open_checkpoint(ty, &report).await?,
+        let mut resolved = self.find(source, &*report).await?;
+        let (file, weights) = match resolved.conversion {
+            Some(ty) => resolved.open_checkpoint(ty, &report).await?,
             None => {
-                let file = found.open_gguf().await?;
-                let weights = found.weights_hash(&file.paths()).await?;
+                let file = resolved.open_gguf().await?;
+                let weights = resolved.weights_hash(&file.paths()).await?;
                 (file, weights)
             }
         };
         file.check_names()?;
-        let model_revision = found.model_revision(&digest(file.header()), &weights);
+        let model_revision = resolved.model_revision(&digest(file.header()), &weights);
         Ok((file, model_revision))
     }
 
-    /// Where the source is on this machine, downloaded first if need be but not converted: a GGUF
-    /// file, or a checkpoint's folder.
+    /// Returns the source's path on this machine, which is a GGUF file or a checkpoint's folder.
+    /// The source is downloaded first if need be, but not converted.
     pub async fn fetch(
         &self,
         source: &ModelSource,
         progress: impl Fn(Progress) + Sync,
     ) -> Result<PathBuf, WeightsError> {
-        let mut found = self.find(source, &progress).await?;
-        found.fetch_small().await?;
-        found.verify().await?;
-        found.fetch_weights().await?;
-        Ok(found.path)
+        let mut resolved = self.find(source, &progress).await?;
+        resolved.fetch_small().await?;
+        resolved.verify().await?;
+        resolved.fetch_weights().await?;
+        Ok(resolved.path)
     }
 
     async fn find<'a>(
         &'a self,
         source: &ModelSource,
-        report: Reporter<'a>,
-    ) -> Result<Found<'a>, WeightsError> {
+        report: ProgressFn<'a>,
+    ) -> Result<ResolvedSource<'a>, WeightsError> {
         let mut pinned = source.clone();
         let (path, is_checkpoint, snapshot) = match &mut pinned.place {
             Some(Place::Path(path)) => (PathBuf::from(&path), is_folder(Path::new(path))?, None),
@@ -249,17 +256,17 @@ impl SourceResolver {
             }
         };
         let conversion = is_checkpoint.then(|| conversion_type(&source.quant)).transpose()?;
-        Ok(Found { cache: &self.cache, report, pinned, path, conversion, snapshot })
+        Ok(ResolvedSource { cache: &self.cache, report, pinned, path, conversion, snapshot })
     }
 }
 
-impl Found<'_> {
+impl ResolvedSource<'_> {
     async fn identify_checkpoint(&self, ty: BlockType) -> Result<Described, WeightsError> {
         // A checkpoint that cannot be converted is refused before it is read from end to end.
-        let is_new = !Converted::has_any(self.cache, &self.pinned, ty);
+        let is_new = !CachedConversion::has_any(self.cache, &self.pinned, ty);
         let plan = if is_new { Some(self.plan(ty).await?) } else { None };
         let weights = self.checkpoint_hash().await?;
-        let converted = Converted::new(self.cache, &self.pinned, ty, &weights);
+        let converted = CachedConversion::new(self.cache, &self.pinned, ty, &weights);
         if let Some(file) = converted.cached(self.report).await? {
             return self.describe(file.shared_header(), &weights, SourceAccess::Local);
         }
@@ -270,7 +277,8 @@ impl Found<'_> {
         self.describe(Arc::new(plan.into_header()), &weights, SourceAccess::HubCheckpoint)
     }
 
-    /// `access` is [`SourceAccess::Local`] if the GGUF file is here, and else says how it would be had.
+    /// Describes the source. `access` is [`SourceAccess::Local`] if the GGUF file is here, and
+    /// otherwise says how to get it.
     fn describe(
         &self,
         header: Arc<Header>,
@@ -296,7 +304,8 @@ impl Found<'_> {
         model_revision::id(&self.pinned, header, kind, weights)
     }
 
-    /// Differs whenever the weights do. `files` hold them, unless they are the hub's.
+    /// A hash that differs whenever the weights do. It covers `files`, or else a hub model's
+    /// commit.
     async fn weights_hash(&self, files: &[PathBuf]) -> Result<Digest, WeightsError> {
         let mut hasher = blake3::Hasher::new();
         if let Some(Snapshot { commit, choice, .. }) = &self.snapshot {
@@ -313,7 +322,8 @@ impl Found<'_> {
         Ok(hasher.finalize().into())
     }
 
-    /// A checkpoint can be planned without its shards, so those that are absent are left out.
+    /// The hash of a checkpoint's weights. A checkpoint can be planned without its weight files, so
+    /// absent ones are left out.
     async fn checkpoint_hash(&self) -> Result<Digest, WeightsError> {
         let shards = shard_names(&self.path)?.into_iter().map(|name| self.path.join(name));
         self.weights_hash(&shards.filter(|shard| shard.is_file()).collect::<Vec<_>>()).await
@@ -333,14 +343,14 @@ impl Found<'_> {
         WatchedFile::open(&self.path).await
     }
 
-    /// The conversion, and the hash of the weights that it was made from.
+    /// Opens the converted file, and returns it with the hash of the weights that it was made from.
     async fn open_checkpoint(
         &mut self,
         ty: BlockType,
-        report: &Report,
+        report: &SharedProgressFn,
     ) -> Result<(WatchedFile, Digest), WeightsError> {
         let weights = self.checkpoint_hash().await?;
-        let converted = Converted::new(self.cache, &self.pinned, ty, &weights);
+        let converted = CachedConversion::new(self.cache, &self.pinned, ty, &weights);
         if let Some(file) = converted.cached(self.report).await? {
             return Ok((file, weights));
         }
@@ -357,7 +367,8 @@ impl Found<'_> {
         Ok((file, weights))
     }
 
-    /// Reads a checkpoint's small files, which are fetched first if need be, and its list of tensors.
+    /// Plans a checkpoint's conversion from its small files, which are fetched first if need be,
+    /// and its list of tensors.
     async fn plan(&self, ty: BlockType) -> Result<Conversion, WeightsError> {
         self.fetch_small().await?;
         let folder = self.path.clone();
@@ -373,9 +384,9 @@ impl Found<'_> {
         self.snapshot.as_ref().map_or(Ok(0), Snapshot::missing_bytes)
     }
 
-    /// For what has yet to be downloaded, and `converted_bytes`.
+    /// Makes room for what has yet to be downloaded, and for `converted_bytes`.
     fn make_room(&self, converted_bytes: u64) -> Result<(), WeightsError> {
-        self.cache.make_room(self.missing_bytes()?.saturating_add(converted_bytes), Urgency::Needed)
+        self.cache.make_room(self.missing_bytes()?.saturating_add(converted_bytes), Priority::Load)
     }
 
     async fn verify(&mut self) -> Result<(), WeightsError> {
@@ -400,7 +411,7 @@ impl Found<'_> {
 
 fn is_folder(path: &Path) -> Result<bool, WeightsError> {
     match fs::metadata(path) {
-        Ok(found) => Ok(found.is_dir()),
+        Ok(resolved) => Ok(resolved.is_dir()),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             Err(WeightsError::NotFound(format!(
                 "there is no file or folder {}; put the model at that path, or give a hub name",

@@ -11,8 +11,9 @@ use covey_proto::peer::WantedModel;
 
 use crate::settings::Settings;
 
-/// A data folder that no other node uses. The lock ends with the process, however that ends.
-pub struct Home {
+/// A data folder that is locked against other nodes. The lock ends with the process, however that
+/// ends.
+pub struct DataDir {
     folder: PathBuf,
     _lock: File,
 }
@@ -20,13 +21,13 @@ pub struct Home {
 /// The cluster that a starting node will be in.
 pub struct Cluster {
     pub secret: Secret,
-    /// No other node has this secret yet.
+    /// Whether the secret was just generated, so that no other node has it.
     pub is_new: bool,
     must_store: bool,
 }
 
-impl Home {
-    pub fn claim(folder: &Path) -> Result<Self> {
+impl DataDir {
+    pub fn lock(folder: &Path) -> Result<Self> {
         let unusable = || format!("cannot use {} as the --data-dir", folder.display());
         fs::create_dir_all(folder).with_context(unusable)?;
         let lock = File::create(folder.join("lock")).with_context(unusable)?;
@@ -40,9 +41,9 @@ impl Home {
         }
     }
 
-    /// Chooses among the invite's secret, `COVEY_SECRET` and the stored one. It changes nothing, so
-    /// a node that then fails to start keeps its cluster.
-    pub fn choose(
+    /// Chooses among the invite's secret, `COVEY_SECRET` and the stored one. This changes nothing
+    /// on disk, so a node that then fails to start keeps its cluster.
+    pub fn choose_cluster(
         &self,
         mut invited: Option<Secret>,
         given: Option<Secret>,
@@ -78,16 +79,16 @@ impl Home {
         })
     }
 
-    /// Where this cluster's catalog goes. Each has its own, so that a node that moves takes no
-    /// models with it.
+    /// The folder of this cluster's catalog. Each cluster has its own, so that a node that moves
+    /// takes no models with it.
     pub fn catalog_dir(&self, cluster: &Cluster) -> Result<PathBuf> {
         let folder = catalog_dir(&self.folder, &cluster.secret)?;
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
         Ok(folder)
     }
 
-    /// Makes the cluster the one that the next start joins.
-    pub fn settle(&self, cluster: &Cluster) -> Result<()> {
+    /// Stores the cluster as the one that the next start joins.
+    pub fn store_cluster(&self, cluster: &Cluster) -> Result<()> {
         if cluster.must_store {
             cluster.secret.store(&self.folder)?;
         }
@@ -112,10 +113,10 @@ mod tests {
     #[test]
     fn only_an_invite_with_replace_changes_the_stored_cluster() {
         let folder = tempfile::tempdir().unwrap();
-        let home = Home::claim(folder.path()).unwrap();
+        let data_dir = DataDir::lock(folder.path()).unwrap();
         let join = |invited, given, replace| {
-            let cluster = home.choose(invited, given, replace)?;
-            home.settle(&cluster).map(|()| (cluster.secret, cluster.is_new))
+            let cluster = data_dir.choose_cluster(invited, given, replace)?;
+            data_dir.store_cluster(&cluster).map(|()| (cluster.secret, cluster.is_new))
         };
         let (founded, is_new) = join(None, None, false).unwrap();
         assert!(is_new);
@@ -133,7 +134,7 @@ mod tests {
     #[test]
     fn two_nodes_cannot_share_a_folder() {
         let folder = tempfile::tempdir().unwrap();
-        let _first = Home::claim(folder.path()).unwrap();
-        assert!(Home::claim(folder.path()).err().unwrap().to_string().contains("--data-dir"));
+        let _first = DataDir::lock(folder.path()).unwrap();
+        assert!(DataDir::lock(folder.path()).err().unwrap().to_string().contains("--data-dir"));
     }
 }

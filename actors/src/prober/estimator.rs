@@ -1,7 +1,8 @@
-//! What to send on one link and when, and what the answers show. It has no I/O and no clock.
+//! Decides which pings to send on one link and when, and estimates its round trip and bandwidth
+//! from the answers. It has no I/O and no clock.
 //!
-//! A new link gets a quick run of empty pings, and then a load test: padded pings that grow until
-//! one takes long enough to time. One probe is out at a time.
+//! A new link gets a quick run of empty pings, and then a bandwidth test: padded pings that grow
+//! until one takes long enough to time. One ping is in flight at a time.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -9,14 +10,14 @@ use std::{collections::VecDeque, time::Duration};
 const PINGS: usize = 9;
 const PING_PERIOD: Duration = Duration::from_millis(1500);
 
-const FIRST_LOAD_BYTES: usize = 64 << 10;
-const LAST_LOAD_BYTES: usize = 4 << 20;
+const MIN_PADDING_BYTES: usize = 64 << 10;
+const MAX_PADDING_BYTES: usize = 4 << 20;
 
 /// A padded ping that takes this long, beyond the round trip, is large enough.
 const LONG_ENOUGH: Duration = Duration::from_millis(40);
 
 /// A test ends after this many pings that were large enough, since one may have been unlucky.
-const FULL_LOADS: u32 = 2;
+const FULL_SIZE_PINGS: u32 = 2;
 
 /// The bandwidth is the best of this many of the latest tests, since other work only lowers it.
 const TESTS: usize = 3;
@@ -30,11 +31,11 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 
 /// One link's measurements.
 #[derive(Debug, Default)]
-pub(super) struct Gauge {
+pub(super) struct LinkEstimator {
     round_trips: VecDeque<Duration>,
     rates: VecDeque<f64>,
-    out: Option<Probe>,
-    test: Option<Test>,
+    in_flight: Option<Probe>,
+    test: Option<BandwidthTest>,
     ping_due: Duration,
     test_due: Duration,
 }
@@ -46,38 +47,42 @@ struct Probe {
 }
 
 #[derive(Debug)]
-struct Test {
+struct BandwidthTest {
     bytes: usize,
-    full_loads: u32,
+    full_size_pings: u32,
     best_rate: f64,
 }
 
-impl Gauge {
-    /// The padding of a ping to send now under this id, if one is due.
+impl LinkEstimator {
+    /// If a ping is due, records it as sent under this id, and returns the size of its padding.
     pub fn poll_probe(&mut self, id: u64, may_start_test: bool, now: Duration) -> Option<usize> {
-        if let Some(out) = &self.out {
-            if now < out.sent + ANSWER_LIMIT {
+        if let Some(in_flight) = &self.in_flight {
+            if now < in_flight.sent + ANSWER_LIMIT {
                 return None;
             }
-            self.out = None;
+            self.in_flight = None;
             self.test = None;
             self.test_due = self.test_due.max(now + SECOND_TEST);
         }
         let has_round_trip = self.round_trips.len() == PINGS;
         if has_round_trip && may_start_test && self.test.is_none() && now >= self.test_due {
-            self.test = Some(Test { bytes: FIRST_LOAD_BYTES, full_loads: 0, best_rate: 0.0 });
+            self.test = Some(BandwidthTest {
+                bytes: MIN_PADDING_BYTES,
+                full_size_pings: 0,
+                best_rate: 0.0,
+            });
         }
         let bytes = match &self.test {
             Some(test) => test.bytes,
             None if !has_round_trip || now >= self.ping_due => 0,
             None => return None,
         };
-        self.out = Some(Probe { id, sent: now });
+        self.in_flight = Some(Probe { id, sent: now });
         Some(bytes)
     }
 
     pub fn handle_answer(&mut self, id: u64, now: Duration) {
-        let Some(probe) = self.out.take_if(|probe| probe.id == id) else { return };
+        let Some(probe) = self.in_flight.take_if(|probe| probe.id == id) else { return };
         let took = now.saturating_sub(probe.sent);
         let round_trip = self.round_trip().unwrap_or_default();
         self.ping_due = now + PING_PERIOD;
@@ -88,19 +93,19 @@ impl Gauge {
         // On a jittery link the round trip can be most of the time, and the rest mere noise.
         let transfer = took.saturating_sub(round_trip).max(took / 2).max(Duration::from_micros(1));
         test.best_rate = test.best_rate.max(test.bytes as f64 / transfer.as_secs_f64());
-        if took < round_trip + LONG_ENOUGH && test.bytes < LAST_LOAD_BYTES {
+        if took < round_trip + LONG_ENOUGH && test.bytes < MAX_PADDING_BYTES {
             test.bytes *= 4;
             return;
         }
-        test.full_loads += 1;
-        if test.full_loads == FULL_LOADS {
+        test.full_size_pings += 1;
+        if test.full_size_pings == FULL_SIZE_PINGS {
             self.test_due = now + if self.rates.is_empty() { SECOND_TEST } else { TEST_PERIOD };
             keep_latest(&mut self.rates, test.best_rate, TESTS);
             self.test = None;
         }
     }
 
-    pub fn is_loading(&self) -> bool {
+    pub fn is_testing_bandwidth(&self) -> bool {
         self.test.is_some()
     }
 
@@ -110,7 +115,7 @@ impl Gauge {
         (sorted.len() == PINGS).then(|| sorted[PINGS / 2])
     }
 
-    /// 0 until the first test has ended.
+    /// The bandwidth, which is 0 until the first test has ended.
     pub fn bytes_per_second(&self) -> f64 {
         self.rates.iter().copied().fold(0.0, f64::max)
     }
@@ -125,18 +130,19 @@ fn keep_latest<T>(values: &mut VecDeque<T>, value: T, count: usize) {
 mod tests {
     use super::*;
 
-    /// Answers every probe as an ideal link would, but the `late`th, until none is due.
-    fn settle(round_trip: Duration, rate: f64, late: u64) -> (Gauge, Duration) {
-        let mut gauge = Gauge::default();
+    /// Answers pings as an ideal link would, until none is due. Only the ping with id `late` is
+    /// delayed.
+    fn settle(round_trip: Duration, rate: f64, late: u64) -> (LinkEstimator, Duration) {
+        let mut estimator = LinkEstimator::default();
         let mut now = Duration::ZERO;
         let mut id = 0;
-        while let Some(bytes) = gauge.poll_probe(id, true, now) {
+        while let Some(bytes) = estimator.poll_probe(id, true, now) {
             now += round_trip + Duration::from_secs_f64(bytes as f64 / rate);
             now += Duration::from_millis(if id == late { 100 } else { 0 });
-            gauge.handle_answer(id, now);
+            estimator.handle_answer(id, now);
             id += 1;
         }
-        (gauge, now)
+        (estimator, now)
     }
 
     #[test]
@@ -144,9 +150,9 @@ mod tests {
         for (round_trip_us, rate) in [(20_000, 1e6), (6000, 25e6), (300, 117e6), (100, 1.2e9)] {
             for late in 0..16 {
                 let round_trip = Duration::from_micros(round_trip_us);
-                let (gauge, took) = settle(round_trip, rate, late);
-                assert_eq!(gauge.round_trip(), Some(round_trip));
-                let error = gauge.bytes_per_second() / rate - 1.0;
+                let (estimator, took) = settle(round_trip, rate, late);
+                assert_eq!(estimator.round_trip(), Some(round_trip));
+                let error = estimator.bytes_per_second() / rate - 1.0;
                 assert!(error.abs() < 0.01, "{rate} B/s, probe {late} late: off by {error}");
                 assert!(took < Duration::from_secs(1), "{rate} B/s took {took:?}");
             }
@@ -155,14 +161,14 @@ mod tests {
 
     #[test]
     fn a_test_waits_for_its_turn_and_gives_it_up_if_unanswered() {
-        let (mut gauge, now) = settle(Duration::from_millis(1), 1e8, u64::MAX);
+        let (mut estimator, now) = settle(Duration::from_millis(1), 1e8, u64::MAX);
         let now = now + SECOND_TEST;
-        assert_eq!(gauge.poll_probe(100, false, now), Some(0));
-        gauge.handle_answer(100, now);
-        assert_eq!(gauge.poll_probe(101, true, now), Some(FIRST_LOAD_BYTES));
-        gauge.handle_answer(100, now);
-        assert_eq!(gauge.poll_probe(102, true, now), None);
-        assert_eq!(gauge.poll_probe(102, true, now + ANSWER_LIMIT), Some(0));
-        assert!(!gauge.is_loading());
+        assert_eq!(estimator.poll_probe(100, false, now), Some(0));
+        estimator.handle_answer(100, now);
+        assert_eq!(estimator.poll_probe(101, true, now), Some(MIN_PADDING_BYTES));
+        estimator.handle_answer(100, now);
+        assert_eq!(estimator.poll_probe(102, true, now), None);
+        assert_eq!(estimator.poll_probe(102, true, now + ANSWER_LIMIT), Some(0));
+        assert!(!estimator.is_testing_bandwidth());
     }
 }

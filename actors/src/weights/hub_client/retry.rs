@@ -1,54 +1,57 @@
-//! When a request to the hub is made again. There is no I/O and no clock here.
+//! Decides when a request to the hub is made again. There is no I/O and no clock here.
 
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 
-/// How long the first, second and later tries wait for their first byte. A mirror may fetch all of a
-/// file before it sends any.
-const PATIENCE: [Duration; 3] =
+/// How long the first, second and later attempts wait for their first byte. A mirror may fetch all
+/// of a file before it sends any.
+const FIRST_BYTE_TIMEOUTS: [Duration; 3] =
     [Duration::from_secs(10), Duration::from_secs(30), Duration::from_secs(300)];
 
-/// The work is given up once its tries have brought nothing for this long.
+/// A request is given up once its attempts have brought nothing for this long.
 const MAX_WASTED: Duration = Duration::from_secs(60);
 
 /// A hub that has never answered is probably out of reach, and is tried only this often.
 const MAX_UNANSWERED_TRIES: u32 = 3;
 
-const MIN_PAUSE: Duration = Duration::from_millis(100);
-const MAX_PAUSE: Duration = Duration::from_secs(5);
+const MIN_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// The hub's limits last five minutes, so waits that add up to this are not for one of those.
 const MAX_LIMITED: Duration = Duration::from_secs(3600);
 const MIN_LIMIT_WAIT: Duration = Duration::from_secs(1);
 const MAX_GUESSED_LIMIT_WAIT: Duration = Duration::from_secs(60);
 
-/// The tries that have failed since the last progress.
+/// The attempts that have failed since the last progress.
 #[derive(Default)]
-pub(super) struct Tries {
+pub(super) struct Retries {
     failures: u32,
-    silences: usize,
+    timeouts: usize,
     wasted: Duration,
     limited: Duration,
 }
 
-impl Tries {
-    /// How long the next try waits for its first byte.
-    pub fn patience(&self) -> Duration {
-        PATIENCE[self.silences.min(PATIENCE.len() - 1)]
+impl Retries {
+    /// How long the next attempt waits for its first byte.
+    pub fn time_limit(&self) -> Duration {
+        FIRST_BYTE_TIMEOUTS[self.timeouts.min(FIRST_BYTE_TIMEOUTS.len() - 1)]
     }
 
-    /// Counts a try that failed after `took`, and gives the pause before the next, if there is one.
+    /// Counts an attempt that failed after `took`, and returns the backoff before the next, if
+    /// there is one.
     pub fn after_failure(&mut self, took: Duration, has_hub_answered: bool) -> Option<Duration> {
-        let pause = MIN_PAUSE.saturating_mul(2u32.saturating_pow(self.failures)).min(MAX_PAUSE);
+        let backoff =
+            MIN_BACKOFF.saturating_mul(2u32.saturating_pow(self.failures)).min(MAX_BACKOFF);
         self.failures += 1;
-        self.silences += usize::from(took >= self.patience());
-        self.wasted += took + pause;
+        self.timeouts += usize::from(took >= self.time_limit());
+        self.wasted += took + backoff;
         let is_hopeful = has_hub_answered || self.failures < MAX_UNANSWERED_TRIES;
-        (is_hopeful && self.wasted < MAX_WASTED).then_some(pause)
+        (is_hopeful && self.wasted < MAX_WASTED).then_some(backoff)
     }
 
-    /// Counts a try that met a rate limit, and gives the wait before the next, if there is one.
+    /// Counts an attempt that met a rate limit, and returns the wait before the next, if there is
+    /// one.
     pub fn after_limit(&mut self, asked: Option<Duration>) -> Option<Duration> {
         let guess = self.limited.min(MAX_GUESSED_LIMIT_WAIT);
         let wait = asked.unwrap_or(guess).max(MIN_LIMIT_WAIT);
@@ -69,7 +72,8 @@ pub(super) fn asked_wait(headers: &HeaderMap, now: SystemTime) -> Option<Duratio
 /// A policy reads `"api";r=0;t=55`: the requests that remain, and the seconds until there are more.
 fn spent_policy_wait(policy: &str) -> Option<Duration> {
     let parameter = |key| policy.split(';').find_map(|text| text.trim().strip_prefix(key));
-    seconds(parameter("t=")?).filter(|_| parameter("r=").is_none_or(|left| left == "0"))
+    let is_spent = parameter("r=").is_none_or(|left| left == "0");
+    if is_spent { seconds(parameter("t=")?) } else { None }
 }
 
 fn seconds(text: &str) -> Option<Duration> {
@@ -109,8 +113,8 @@ mod tests {
             let text: String =
                 (0..count).map(|_| words[rng.random_range(0..words.len())]).collect();
             let asked = asked(&[("ratelimit", &text), ("retry-after", &text)]);
-            let mut tries = Tries::default();
-            let waited: Duration = std::iter::from_fn(|| tries.after_limit(asked)).sum();
+            let mut retries = Retries::default();
+            let waited: Duration = std::iter::from_fn(|| retries.after_limit(asked)).sum();
             assert!(waited <= MAX_LIMITED, "seed {seed}");
         }
     }
@@ -118,13 +122,13 @@ mod tests {
     #[test]
     fn tries_that_bring_nothing_end_and_a_slow_mirror_gets_its_time() {
         let count = |has_answered| {
-            let mut tries = Tries::default();
-            1 + std::iter::from_fn(|| tries.after_failure(Duration::ZERO, has_answered)).count()
+            let mut retries = Retries::default();
+            1 + std::iter::from_fn(|| retries.after_failure(Duration::ZERO, has_answered)).count()
         };
         assert_eq!((count(false), count(true)), (3, 17));
 
-        let mut tries = Tries::default();
-        while tries.after_failure(tries.patience(), true).is_some() {}
-        assert!(tries.wasted >= PATIENCE.iter().sum::<Duration>());
+        let mut retries = Retries::default();
+        while retries.after_failure(retries.time_limit(), true).is_some() {}
+        assert!(retries.wasted >= FIRST_BYTE_TIMEOUTS.iter().sum::<Duration>());
     }
 }

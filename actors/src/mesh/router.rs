@@ -1,4 +1,4 @@
-//! Which actor gets a message, and how it gets there without overfilling a mailbox.
+//! Delivers each message to its destination actor, without overfilling a mailbox.
 
 use std::{
     collections::HashMap,
@@ -11,28 +11,32 @@ use tokio::sync::{Notify, watch};
 
 use super::Envelope;
 
-/// How many messages are held for an actor that has yet to register. Then peers' lanes wait.
+/// How many messages are held for an actor that has yet to register. Beyond this, peers' streams
+/// wait.
 const EARLY_MESSAGES: usize = 256;
 
-/// The actor of each route.
+/// The actor of each destination.
 #[derive(Default)]
-pub(super) struct Routes {
+pub(super) struct Router {
     slots: Mutex<HashMap<Destination, Slot>>,
     registered: Notify,
 }
 
 #[derive(Default)]
 struct Slot {
-    /// Shared, not cloned: actix lets each clone of a recipient overfill the mailbox once.
+    /// The recipient is shared and not cloned, because actix lets each clone overfill the mailbox
+    /// once.
     actor: Option<Arc<Recipient<Envelope>>>,
     early: Vec<Envelope>,
 }
 
-impl Routes {
+impl Router {
     pub fn register(&self, destination: Destination, actor: Recipient<Envelope>) {
         let mut slots = self.slots();
         let slot = slots.entry(destination).or_default();
-        slot.early.drain(..).for_each(|envelope| actor.do_send(envelope));
+        for envelope in slot.early.drain(..) {
+            actor.do_send(envelope);
+        }
         slot.actor = Some(Arc::new(actor));
         self.registered.notify_waiters();
     }
@@ -47,7 +51,7 @@ impl Routes {
         }
     }
 
-    /// Delivers a peer's message. While this waits, QUIC's flow control holds that lane back.
+    /// Delivers a peer's message. While this waits, QUIC's flow control holds that stream back.
     pub async fn deliver(&self, envelope: Envelope) {
         loop {
             let registered = self.registered.notified();
@@ -60,7 +64,7 @@ impl Routes {
                 slot.actor.clone()
             };
             match actor {
-                Some(actor) => return hand_over(&actor, envelope).await,
+                Some(actor) => return send_with_backpressure(&actor, envelope).await,
                 None => registered.await,
             }
         }
@@ -72,22 +76,25 @@ impl Routes {
 }
 
 /// Gives an actor a message, and waits for it to catch up if its mailbox is full.
-pub(crate) async fn hand_over<M: Message<Result = ()> + Send>(actor: &Recipient<M>, message: M) {
+pub(crate) async fn send_with_backpressure<M: Message<Result = ()> + Send>(
+    actor: &Recipient<M>,
+    message: M,
+) {
     if let Err(SendError::Full(message)) = actor.try_send(message) {
         // An error means that the actor has stopped, and with it whoever wanted the message.
         actor.send(message).await.ok();
     }
 }
 
-/// The newest value of something that an actor follows.
+/// The newest value of a watch channel, as an actor's message.
 pub(crate) struct Latest<T>(pub T);
 
 impl<T> Message for Latest<T> {
     type Result = ();
 }
 
-/// Tells an actor the value now and after each change, from a task on this thread.
-pub(crate) fn follow<T>(mut source: watch::Receiver<T>, actor: Recipient<Latest<T>>)
+/// Sends an actor the channel's value now and after each change, from a task on this thread.
+pub(crate) fn forward_changes<T>(mut source: watch::Receiver<T>, actor: Recipient<Latest<T>>)
 where
     T: Clone + Send + Sync + 'static,
 {

@@ -1,6 +1,6 @@
 //! What a machine can find out about the network without joining it, for `covey doctor`.
 //!
-//! All of it is done under a key of its own, from ports of its own, so it disturbs no running node.
+//! Every check uses a fresh key and its own ports, so it disturbs no running node.
 
 use std::{
     collections::BTreeSet,
@@ -21,42 +21,42 @@ use libp2p::{
 use socket2::{Domain, Protocol, SockRef, Socket, Type};
 use tokio::{net::UdpSocket, time::timeout};
 
-pub use crate::mesh::endpoint::SOCKET_BUFFER_BYTES;
+pub use crate::mesh::{NodeAddr, endpoint::SOCKET_BUFFER_BYTES};
 use crate::{
     FileError, Identity, Refusal, Secret, Version,
-    discovery::{MAX_SIGHTINGS, Sightings, swarm::locate},
+    discovery::{MAX_MDNS_PEERS, swarm::locate},
     mesh::{
-        endpoint,
-        handshake::{self, Credentials, Unlinked},
-        remembered::Remembered,
+        MdnsPeers, endpoint,
+        handshake::{self, Credentials, HandshakeError, Session},
+        peer_store::PeerStore,
     },
 };
 
 /// A port that is silent for this long has had several packets, and counts as closed.
-const PATIENCE: Duration = Duration::from_secs(3);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// How long a probe waits for its goodbye to leave.
+/// How long a probe waits for its close frames to be sent.
 const CLOSE_LIMIT: Duration = Duration::from_millis(100);
 
 const MDNS_GROUP: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 251);
 const MDNS_PORT: u16 = 5353;
 
-/// What a node's two ports said.
+/// The result of probing a node's two ports.
 #[derive(Clone, Debug)]
-pub struct Probed {
+pub struct ProbeResult {
     /// The data port's address.
     pub address: SocketAddr,
     /// The data port's answer.
-    pub data: Answer,
-    /// Whether the port above it answers.
+    pub data: ProbeAnswer,
+    /// Whether the control port, which is the next port up, answers.
     pub is_control_open: bool,
 }
 
-/// What a data port said.
+/// The outcome of a handshake with a data port.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
-pub enum Answer {
-    /// It has the secret, and speaks our protocol.
+pub enum ProbeAnswer {
+    /// The node has the secret, and speaks this program's protocol.
     Member {
         id: NodeId,
         name: String,
@@ -67,22 +67,26 @@ pub enum Answer {
         refusal: Refusal,
     },
     /// Something answered, and the handshake failed for this reason.
-    Broken(String),
+    Failed(String),
     Silent,
 }
 
-impl Answer {
-    /// The node that gave it.
+impl ProbeAnswer {
+    /// The node that answered, if one did.
     pub fn id(&self) -> Option<NodeId> {
         match self {
             Self::Member { id, .. } | Self::Refused { id, .. } => Some(*id),
-            Self::Broken(_) | Self::Silent => None,
+            Self::Failed(_) | Self::Silent => None,
         }
     }
 }
 
 /// Tries both ports of the node at `address`, as a node with this secret and version would.
-pub async fn probe(address: SocketAddr, secret: &Secret, version: Version) -> io::Result<Probed> {
+pub async fn probe(
+    address: SocketAddr,
+    secret: &Secret,
+    version: Version,
+) -> io::Result<ProbeResult> {
     let own: IpAddr = match address.ip() {
         ip if ip.is_loopback() => ip,
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
@@ -96,58 +100,65 @@ pub async fn probe(address: SocketAddr, secret: &Secret, version: Version) -> io
     let credentials = Credentials { version, is_path_probe: true, ..credentials };
     let data = async {
         let target = address.to_string();
-        match timeout(PATIENCE, handshake::dial(&quic, listen, &target, &credentials)).await {
-            Ok(Ok(it)) => Answer::Member { id: it.peer, name: it.name, version: it.version },
-            Ok(Err(Unlinked::Refused { peer, refusal, .. })) => {
-                Answer::Refused { id: peer, refusal }
+        match timeout(ANSWER_TIMEOUT, handshake::dial(&quic, listen, &target, &credentials)).await {
+            Ok(Ok(Session { peer, name, version, .. })) => {
+                ProbeAnswer::Member { id: peer, name, version }
             }
-            Ok(Err(Unlinked::NoAnswer | Unlinked::Unreachable(_))) | Err(_) => Answer::Silent,
-            Ok(Err(failure)) => Answer::Broken(failure.to_string()),
+            Ok(Err(HandshakeError::Refused { peer, refusal, .. })) => {
+                ProbeAnswer::Refused { id: peer, refusal }
+            }
+            Ok(Err(HandshakeError::NoAnswer | HandshakeError::Unreachable(_))) | Err(_) => {
+                ProbeAnswer::Silent
+            }
+            Ok(Err(failure)) => ProbeAnswer::Failed(failure.to_string()),
         }
     };
-    // The control plane turns the data plane's handshake down, and that is an answer too.
+    // The control plane rejects the data plane's handshake, but a rejection shows that the port is
+    // open.
     let control = async {
         let attempt = quic.connect(endpoint::control_address(address)?, "covey").ok()?;
-        timeout(PATIENCE, attempt).await.ok()
+        timeout(ANSWER_TIMEOUT, attempt).await.ok()
     };
     let (data, control) = tokio::join!(data, control);
     quic.close(0u32.into(), b"");
     timeout(CLOSE_LIMIT, quic.wait_idle()).await.ok();
-    Ok(Probed { address, data, is_control_open: control.is_some() })
+    Ok(ProbeResult { address, data, is_control_open: control.is_some() })
 }
 
-/// What multicast showed.
+/// The result of an mDNS scan.
 #[derive(Debug, Default)]
 pub struct Scan {
-    /// Whether any packet came back to this machine, its own questions included.
-    pub is_heard: bool,
-    /// Each node, with the address of its data port.
+    /// Whether any mDNS packet reached this machine, its own queries included.
+    pub multicast_works: bool,
+    /// The nodes that were found, each with the address of its data port.
     pub nodes: BTreeSet<(NodeId, SocketAddr)>,
 }
 
-/// Asks by multicast for a few seconds. It announces no address, so no node dials it.
+/// Queries by mDNS for a few seconds. The scan announces no address, so no node dials it.
 pub async fn scan() -> io::Result<Scan> {
-    let ear = mdns_socket()?;
+    let raw_socket = mdns_socket()?;
     let id = Identity::generate().keypair().public().to_peer_id();
     let behaviour = mdns::tokio::Behaviour::new(mdns::Config::default(), id)?;
     let transport = DummyTransport::<(PeerId, StreamMuxerBox)>::new().boxed();
     let mut swarm = Swarm::new(transport, behaviour, id, swarm::Config::with_tokio_executor());
-    let mut nodes = Sightings::new();
+    let mut nodes = MdnsPeers::new();
     let mut packet = [0; 9000];
     let look = async {
         while let Some(event) = swarm.next().await {
             if let SwarmEvent::Behaviour(mdns::Event::Discovered(found)) = event {
-                let room = MAX_SIGHTINGS.saturating_sub(nodes.len());
+                let room = MAX_MDNS_PEERS.saturating_sub(nodes.len());
                 nodes.extend(found.into_iter().filter_map(locate).take(room));
             }
         }
     };
-    let (heard, _) =
-        tokio::join!(timeout(PATIENCE, ear.recv(&mut packet)), timeout(PATIENCE, look));
-    Ok(Scan { is_heard: matches!(heard, Ok(Ok(_))) || !nodes.is_empty(), nodes })
+    let (heard, _) = tokio::join!(
+        timeout(ANSWER_TIMEOUT, raw_socket.recv(&mut packet)),
+        timeout(ANSWER_TIMEOUT, look)
+    );
+    Ok(Scan { multicast_works: matches!(heard, Ok(Ok(_))) || !nodes.is_empty(), nodes })
 }
 
-/// It shares the port with the system's own responder, and with a running node.
+/// Opens a socket that shares the mDNS port with the system's responder and with a running node.
 fn mdns_socket() -> io::Result<UdpSocket> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, Some(Protocol::UDP))?;
     socket.set_reuse_address(true)?;
@@ -174,12 +185,9 @@ pub fn socket_buffer_bytes() -> io::Result<usize> {
     Ok(socket.recv_buffer_size()?.min(socket.send_buffer_size()?) / factor)
 }
 
-/// The peers that the node of this data folder has been linked to, and where they were.
-pub fn remembered_peers(
-    data_dir: &Path,
-    secret: &Secret,
-) -> Result<Vec<(NodeId, Vec<SocketAddr>)>, FileError> {
-    Ok(Remembered::load(data_dir, secret)?.peers().to_vec())
+/// The peers that the node with this data folder has been connected to, with their addresses.
+pub fn remembered_peers(data_dir: &Path, secret: &Secret) -> Result<Vec<NodeAddr>, FileError> {
+    Ok(PeerStore::load(data_dir, secret)?.peers().to_vec())
 }
 
 #[cfg(test)]
@@ -198,11 +206,11 @@ mod tests {
             probed.data
         };
         let member = ask(&secret, &ours).await;
-        assert!(matches!(member, Answer::Member { id, .. } if id == node.id()));
-        let incompatible_peer = ask(&Secret::generate(), &ours).await;
-        assert!(matches!(incompatible_peer, Answer::Refused { refusal: Refusal::Secret, .. }));
+        assert!(matches!(member, ProbeAnswer::Member { id, .. } if id == node.id()));
+        let outsider = ask(&Secret::generate(), &ours).await;
+        assert!(matches!(outsider, ProbeAnswer::Refused { refusal: Refusal::Secret, .. }));
         let newer = ask(&secret, &Version { protocol: ours.protocol + 1, ..ours.clone() }).await;
-        assert!(matches!(newer, Answer::Refused { refusal: Refusal::Version { .. }, .. }));
+        assert!(matches!(newer, ProbeAnswer::Refused { refusal: Refusal::Version { .. }, .. }));
         assert!(node.network.refused().borrow().is_empty());
         assert!(node.mesh().links().borrow().is_empty());
     }

@@ -12,20 +12,24 @@ use tokio::time::timeout;
 
 use super::handshake::{self, Credentials, Session};
 
-/// About a chunk of activations, so that both the round trip and the bandwidth count.
+/// A burst is about the size of a prefill chunk's activations, so that both latency and bandwidth
+/// count.
 const BURST_BYTES: usize = 256 << 10;
 const BURSTS: usize = 3;
 
-/// An address that takes longer to connect, or to take the bursts, is no candidate.
+/// An address is ruled out if it takes longer than these to connect, or to carry the bursts.
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 const BURSTS_LIMIT: Duration = Duration::from_secs(2);
 
-/// A change of path interrupts the models that use the link, so it must gain this much.
-const MIN_GAIN: (f64, Duration) = (0.7, Duration::from_millis(2));
+/// A change of path interrupts the models that use the link. The new path must therefore take at most
+/// this share of the old one's time, and also save [`MIN_SAVING`].
+const MAX_TIME_RATIO: f64 = 0.7;
+const MIN_SAVING: Duration = Duration::from_millis(2);
 
-/// An address that is clearly faster than the first, which is the one in use.
+/// Returns an address that is clearly faster than the first, which is the one in use.
 pub(super) async fn better_address(
-    (endpoint, listen): (&Endpoint, SocketAddr),
+    endpoint: &Endpoint,
+    listen: SocketAddr,
     credentials: Credentials,
     peer: NodeId,
     addresses: &[SocketAddr],
@@ -45,8 +49,8 @@ pub(super) async fn better_address(
     }
     tracing::debug!("a burst to node {peer} at {addresses:?} takes {times:?}");
     let (best, address) = times.iter().zip(addresses).min()?;
-    let (ratio, time) = MIN_GAIN;
-    (*best <= times[0].mul_f64(ratio) && *best + time <= times[0]).then_some(*address)
+    (*best <= times[0].mul_f64(MAX_TIME_RATIO) && *best + MIN_SAVING <= times[0])
+        .then_some(*address)
 }
 
 async fn fastest_burst(mut session: Session) -> Option<Duration> {
@@ -61,7 +65,7 @@ async fn fastest_burst(mut session: Session) -> Option<Duration> {
     times.into_iter().min()
 }
 
-/// The listener's side. The dialler may time other paths first.
+/// Acknowledges a dialler's bursts. The timeout allows for the dialler timing other paths first.
 pub(super) async fn answer(mut session: Session) {
     let mut burst = vec![0; BURST_BYTES];
     let echo = async {
@@ -69,5 +73,7 @@ pub(super) async fn answer(mut session: Session) {
             session.sender.write_all(&[0]).await.ok();
         }
     };
-    timeout(CONNECT_LIMIT + BURSTS_LIMIT * super::contacts::MAX_ADDRESSES as u32, echo).await.ok();
+    timeout(CONNECT_LIMIT + BURSTS_LIMIT * super::peer_exchange::MAX_ADDRESSES as u32, echo)
+        .await
+        .ok();
 }

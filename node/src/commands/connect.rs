@@ -1,4 +1,4 @@
-//! Finds this machine's node.
+//! Connects to this machine's node.
 
 use anyhow::{Context, Result};
 
@@ -19,12 +19,13 @@ pub fn token(settings: &Settings) -> Result<String> {
     Ok(secret.admin_token())
 }
 
-/// The node, for a command that needs one.
+/// Connects to the node, for a command that needs one.
 pub async fn node(settings: &Settings) -> Result<Admin> {
     Admin::connect(settings.admin, &token(settings)?).await
 }
 
-/// The node, for a command that can embed one in its place. `machine` would describe that one.
+/// Connects to the node if one runs, for a command that can otherwise embed one. The `machine`
+/// flags apply only to an embedded node, so the user is told when they are ignored.
 pub async fn node_if_any(settings: &Settings, machine: &MachineFlags) -> Result<Option<Admin>> {
     let admin = match settings.cluster_secret()? {
         _ if settings.admin_given => Some(node(settings).await?),
