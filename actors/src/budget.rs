@@ -8,34 +8,37 @@ use bytesize::ByteSize;
 use covey_proto::{Failure, FailureKind};
 use tokio::{sync::watch, time::timeout};
 
-/// Orders for several models come in any order, so one that grows waits for another to shrink.
+/// Assignments for several models arrive in any order, so one that grows waits this long for
+/// another to shrink.
 const WAIT_LIMIT: Duration = Duration::from_secs(10);
 
-/// A number of bytes, and how many of them are reserved.
+/// A pool of memory: its size, and how much of it is reserved.
 #[derive(Clone)]
 pub struct Budget {
     total_bytes: u64,
     used_bytes: watch::Sender<u64>,
     /// Each reservation that waits to grow holds a receiver of this channel.
     waiters: watch::Sender<()>,
-    /// What sets the total.
+    /// The flag that sets the total, for error messages.
     flag: &'static str,
-    /// Another, of which its bytes are part.
+    /// A larger budget that every reservation also draws on, as an integrated GPU's draws on its
+    /// node's.
     outer: Option<Box<Budget>>,
 }
 
-/// Bytes of a [`Budget`], which go back when this is dropped.
+/// Reserved bytes of a [`Budget`], which are released when this is dropped.
 pub(crate) struct Reservation {
     budget: Budget,
     bytes: u64,
     outer: Option<Box<Reservation>>,
 }
 
-/// Bytes of a node's [`Budget`] that requests have borrowed. They go back when this is dropped.
+/// Bytes of a node's [`Budget`] that requests have borrowed. They are released when this is
+/// dropped.
 pub struct Loan(Reservation);
 
 impl Budget {
-    /// A budget of which nothing is reserved.
+    /// Creates a budget of which nothing is reserved.
     pub fn new(total_bytes: u64) -> Self {
         Self {
             total_bytes,
@@ -46,7 +49,7 @@ impl Budget {
         }
     }
 
-    /// A loan of nothing, to be resized.
+    /// Creates an empty loan, to be resized.
     pub fn loan(&self) -> Loan {
         Loan(self.empty())
     }
@@ -57,25 +60,26 @@ impl Budget {
         Self { flag: "--gpu-memory", outer, ..Self::new(total_bytes) }
     }
 
-    /// A reservation of nothing, to be grown.
+    /// Creates an empty reservation, to be grown.
     pub(crate) fn empty(&self) -> Reservation {
         let outer = self.outer.as_ref().map(|outer| Box::new(outer.empty()));
         Reservation { budget: self.clone(), bytes: 0, outer }
     }
 
-    /// Reserves what is free now, up to `most_bytes`.
-    pub(crate) fn reserve_up_to(&self, most_bytes: u64) -> Reservation {
-        let mut spare = self.empty();
+    /// Reserves what is free now, up to `max_bytes`.
+    pub(crate) fn reserve_up_to(&self, max_bytes: u64) -> Reservation {
+        let mut reservation = self.empty();
         self.used_bytes.send_modify(|used| {
-            spare.bytes = most_bytes.min(self.total_bytes - *used);
-            *used += spare.bytes;
+            reservation.bytes = max_bytes.min(self.total_bytes - *used);
+            *used += reservation.bytes;
         });
-        spare.outer = self.outer.as_ref().map(|outer| Box::new(outer.reserve_up_to(spare.bytes)));
-        spare.shrink_to(spare.outer.as_ref().map_or(u64::MAX, |outer| outer.bytes));
-        spare
+        reservation.outer =
+            self.outer.as_ref().map(|outer| Box::new(outer.reserve_up_to(reservation.bytes)));
+        reservation.shrink_to(reservation.outer.as_ref().map_or(u64::MAX, |outer| outer.bytes));
+        reservation
     }
 
-    /// Refuses at once what no wait could make room for.
+    /// Fails at once if `bytes` would not fit even with nothing else reserved.
     pub(crate) fn check(&self, bytes: u64) -> Result<(), Failure> {
         if bytes > self.total_bytes {
             return Err(self.shortfall(bytes, self.total_bytes));
@@ -96,13 +100,13 @@ impl Budget {
 }
 
 impl Loan {
-    /// What it holds, with all that is free now.
+    /// The size to which the loan could grow now.
     pub fn max_bytes(&self) -> u64 {
         let Budget { total_bytes, used_bytes, .. } = &self.0.budget;
         self.0.bytes + (total_bytes - *used_bytes.borrow())
     }
 
-    /// Holds exactly `bytes` from now on, or says that it cannot and holds what it did.
+    /// Resizes the loan to exactly `bytes`, or returns false and leaves it as it was.
     pub fn resize(&mut self, bytes: u64) -> bool {
         let held_bytes = self.0.bytes;
         if bytes > held_bytes && self.0.budget.waiters.receiver_count() == 0 {
@@ -119,7 +123,8 @@ impl Reservation {
         self.bytes
     }
 
-    /// Holds at least `bytes` from now on, or fails and holds what it did.
+    /// Grows the reservation to at least `bytes`, waiting for others to shrink. After a failure it
+    /// is as it was.
     pub async fn grow_to(&mut self, bytes: u64) -> Result<(), Failure> {
         self.budget.check(bytes)?;
         let held_bytes = self.bytes;
@@ -153,16 +158,16 @@ impl Reservation {
     /// Takes over another reservation of the same budget.
     pub fn merge(&mut self, mut other: Self) {
         self.bytes += std::mem::take(&mut other.bytes);
-        self.outer
-            .as_mut()
-            .zip(other.outer.take())
-            .into_iter()
-            .for_each(|(own, it)| own.merge(*it));
+        if let (Some(own), Some(theirs)) = (&mut self.outer, other.outer.take()) {
+            own.merge(*theirs);
+        }
     }
 
-    /// Gives back whatever it holds beyond `bytes`.
+    /// Releases whatever the reservation holds beyond `bytes`.
     pub fn shrink_to(&mut self, bytes: u64) {
-        self.outer.iter_mut().for_each(|outer| outer.shrink_to(bytes));
+        if let Some(outer) = &mut self.outer {
+            outer.shrink_to(bytes);
+        }
         let less = self.bytes.saturating_sub(bytes);
         if less > 0 {
             self.bytes -= less;
@@ -225,8 +230,8 @@ mod tests {
         first.grow_to(40).await.unwrap();
         assert!(first.grow_to(61).await.unwrap_err().message.contains("--gpu-memory"));
         let on_cpu = node.reserve_up_to(55);
-        assert_eq!([&shared, &node].map(|it| it.reserve_up_to(u64::MAX).bytes()), [5, 5]);
+        assert_eq!([&shared, &node].map(|budget| budget.reserve_up_to(u64::MAX).bytes()), [5, 5]);
         drop((first, second, on_cpu));
-        assert_eq!([shared, node].map(|it| it.reserve_up_to(u64::MAX).bytes()), [60, 100]);
+        assert_eq!([shared, node].map(|budget| budget.reserve_up_to(u64::MAX).bytes()), [60, 100]);
     }
 }

@@ -92,12 +92,14 @@ pub(crate) struct Path {
 #[derive(Clone)]
 pub struct Mesh(Arc<Shared>);
 
+type EngineRouter = Box<dyn Fn(&Mesh, Envelope) -> Option<Envelope> + Send + Sync>;
 type StepHandler = Box<dyn Fn(&Mesh, Envelope) + Send + Sync>;
 
 struct Shared {
     id: NodeId,
     router: Router,
     step_handler: OnceLock<StepHandler>,
+    engine_router: OnceLock<EngineRouter>,
     has_worked: AtomicBool,
     send_queues: DashMap<NodeId, Arc<SendQueues>>,
     serials: watch::Sender<BTreeMap<NodeId, u64>>,
@@ -111,6 +113,7 @@ impl Mesh {
             id,
             router: Router::default(),
             step_handler: OnceLock::new(),
+            engine_router: OnceLock::new(),
             has_worked: AtomicBool::new(false),
             send_queues: DashMap::new(),
             serials: watch::Sender::default(),
@@ -138,8 +141,19 @@ impl Mesh {
         self.0.step_handler.get_or_init(|| Box::new(handler));
     }
 
-    /// Passes a step-stream message to the step handler, and returns any other for the router.
-    fn intercept_step(&self, envelope: Envelope) -> Option<Envelope> {
+    /// Registers the function that is offered every `Submit`, `Cancel` and `StepResult` before the
+    /// coordinator actor, which gets those that it returns. It runs on the thread that received the
+    /// message, and must not block.
+    pub fn register_engine_router(
+        &self,
+        router: impl Fn(&Self, Envelope) -> Option<Envelope> + Send + Sync + 'static,
+    ) {
+        self.0.engine_router.get_or_init(|| Box::new(router));
+    }
+
+    /// Passes a message of the token path to its registered function, which saves a turn through a
+    /// mailbox. Any message that this returns is for the router.
+    fn intercept(&self, envelope: Envelope) -> Option<Envelope> {
         if envelope.body.is_work() {
             self.0.has_worked.store(true, Ordering::Relaxed);
         }
@@ -148,6 +162,11 @@ impl Mesh {
         {
             handler(self, envelope);
             return None;
+        }
+        if matches!(envelope.body, Body::Submit(_) | Body::Cancel(_) | Body::StepResult(_))
+            && let Some(router) = self.0.engine_router.get()
+        {
+            return router(self, envelope);
         }
         Some(envelope)
     }
@@ -159,7 +178,7 @@ impl Mesh {
     pub fn send(&self, to: NodeId, body: impl Into<Body>) -> Result<(), SendError> {
         let body = body.into();
         if to == self.0.id {
-            if let Some(envelope) = self.intercept_step(Envelope { from: to, body }) {
+            if let Some(envelope) = self.intercept(Envelope { from: to, body }) {
                 self.0.router.deliver_local(envelope);
             }
             return Ok(());

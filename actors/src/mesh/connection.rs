@@ -108,7 +108,7 @@ async fn read_stream(
     loop {
         let frame: Frame = wire::read(&mut stream, send_queue::limit_bytes(kind)).await?;
         let body = frame.body.ok_or(LinkError::UnknownMessage)?;
-        if let Some(envelope) = mesh.intercept_step(Envelope { from, body }) {
+        if let Some(envelope) = mesh.intercept(Envelope { from, body }) {
             mesh.0.router.deliver(envelope).await;
         }
     }

@@ -1,4 +1,4 @@
-//! `covey.admin.v1.Admin`, with reflection, behind a bearer token.
+//! The gRPC service `covey.admin.v1.Admin`, with reflection, behind a bearer token.
 //!
 //! - `local`: the calls that are about the node which receives them.
 
@@ -55,7 +55,7 @@ fn check_token(request: &Request<()>, token: &str) -> Result<(), Status> {
 }
 
 impl LocalNode {
-    /// A call's progress, and then its final answer.
+    /// Forwards a call to the coordinator, and streams its progress and then its final answer.
     async fn replies(&self, call: Call) -> BoxStream<'static, Result<Reply, Status>> {
         let replies = self.coordinator.call(call).await.map(|reply| match reply {
             Reply::Failure(failure) => Err(status(failure)),
@@ -92,7 +92,7 @@ impl Admin for LocalNode {
         &self,
         call: Request<SetPresenceRequest>,
     ) -> Result<Response<Done>, Status> {
-        Ok(self.give_up_work(call.into_inner().presence()).await.map_err(status)?.into())
+        Ok(self.change_presence(call.into_inner().presence()).await.map_err(status)?.into())
     }
 
     async fn rotate_secret(

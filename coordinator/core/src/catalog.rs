@@ -1,8 +1,9 @@
-//! The models that users want loaded: the cluster's only shared state.
+//! The models that users want loaded, which are the cluster's only shared state.
 //!
-//! Every node holds a copy, and any two copies merge. Each name is a multi-value register: a load or
-//! an unload replaces the entries that its author had seen, and no others. Of the loads that are left,
-//! the latest stands. An unload stays as a tombstone, so that an old copy cannot bring a model back.
+//! Every node holds a copy, and any two copies merge: this is a CRDT in which each name is a
+//! multi-value register. A load or an unload replaces the entries that its author had seen, and no
+//! others. Of the loads that are left, the latest is in effect. An unload stays as a tombstone, so
+//! that an old copy cannot bring a model back.
 
 #[cfg(test)]
 mod tests;
@@ -34,12 +35,12 @@ pub struct Load {
 }
 
 impl Catalog {
-    /// Takes the time that the next writes carry.
+    /// Sets the time that the next writes carry.
     pub fn set_clock(&mut self, unix_time: Duration) {
         self.unix_time_ms = unix_time.as_millis().try_into().unwrap_or(u64::MAX);
     }
 
-    /// Takes all that `other` knows and this copy does not.
+    /// Merges in all that `other` knows and this copy does not.
     pub fn merge(&mut self, other: peer::Catalog) {
         for entry in other.entries {
             self.insert(entry);
@@ -49,7 +50,8 @@ impl Catalog {
     fn insert(&mut self, entry: CatalogEntry) {
         let entries = self.entries.entry(entry.name.clone()).or_default();
         if let Some(ours) = entries.iter_mut().find(|ours| id(ours) == id(&entry)) {
-            // Two sides of a partition may each have chosen one, and streams rely on the larger.
+            // Two partitions may each have chosen a context, and running streams rely on the
+            // larger.
             let context = ours.context.max(entry.context);
             if ours.revision.map(order) < entry.revision.map(order) {
                 *ours = entry;
@@ -68,14 +70,14 @@ impl Catalog {
         self.restore(name, model.map(|model| Load { model, loaded_at_ms, context: None }), author);
     }
 
-    /// The load that stands under `name`.
+    /// The load that is in effect under `name`.
     pub fn load(&self, name: &str) -> Option<Load> {
-        let entry = self.standing(name)?;
+        let entry = self.effective(name)?;
         let model = entry.model.clone()?;
         Some(Load { model, loaded_at_ms: entry.loaded_at_ms, context: entry.context })
     }
 
-    /// Makes `name` mean what it meant before. The load is as old as it was, and has its context.
+    /// Makes `name` mean what it meant before. The load keeps its original time and its context.
     pub fn restore(&mut self, name: &str, load: Option<Load>, author: NodeId) {
         let entry = match load {
             Some(Load { model, loaded_at_ms, context }) => {
@@ -86,23 +88,26 @@ impl Catalog {
         self.write(name, entry, author);
     }
 
-    /// Amends the load that stands under `name`. This is no new load, so it outranks no other entry.
+    /// Amends the load that is in effect under `name`. This is not a new load, so it outranks no
+    /// other entry.
     pub fn revise(&mut self, name: &str, model: &WantedModel, author: NodeId) {
-        if let Some(entry) = self.standing(name).filter(|_| self.get(name) != Some(model)) {
+        if self.get(name) != Some(model)
+            && let Some(entry) = self.effective(name)
+        {
             let revision =
                 Some(EntryVersion { time_ms: self.next_time_ms(), author: Some(author) });
             self.insert(CatalogEntry { model: Some(model.clone()), revision, ..entry.clone() });
         }
     }
 
-    /// The context that was chosen for the load that stands under `name`.
+    /// The context that was chosen for the load that is in effect under `name`.
     pub fn context(&self, name: &str) -> Option<u32> {
-        self.standing(name)?.context
+        self.effective(name)?.context
     }
 
-    /// Records that context, unless the load has one. This is no new load either.
+    /// Records the context of the load under `name`, unless it has one. This is not a new load.
     pub fn record_context(&mut self, name: &str, tokens: u32) {
-        if let Some(entry) = self.standing(name).filter(|entry| entry.context.is_none()) {
+        if let Some(entry) = self.effective(name).filter(|entry| entry.context.is_none()) {
             self.insert(CatalogEntry { context: Some(tokens), ..entry.clone() });
         }
     }
@@ -124,16 +129,17 @@ impl Catalog {
 
     /// The names that mean, or last meant, a source that a user names.
     pub fn names_of(&self, named: &ModelSource) -> Vec<String> {
-        let means = |name: &&String| self.source(name).is_some_and(|it| is_named(it, named));
+        let means =
+            |name: &&String| self.source(name).is_some_and(|source| is_named(source, named));
         self.entries.keys().filter(means).cloned().collect()
     }
 
     /// Replaces every entry for `name` that this copy has, or knows to have been replaced.
     fn write(&mut self, name: &str, entry: CatalogEntry, author: NodeId) {
         let mut latest = BTreeMap::new();
-        for stamp in self.entries.get(name).into_iter().flatten().flat_map(history) {
-            let time_ms = latest.entry(stamp.author).or_default();
-            *time_ms = stamp.time_ms.max(*time_ms);
+        for version in self.entries.get(name).into_iter().flatten().flat_map(version_vector) {
+            let time_ms = latest.entry(version.author).or_default();
+            *time_ms = version.time_ms.max(*time_ms);
         }
         latest.remove(&Some(author));
         let seen =
@@ -147,21 +153,22 @@ impl Catalog {
         });
     }
 
-    /// A clock that is behind, or is set back, still puts a write after all that it has seen.
+    /// The time of the next write. Even with a clock that is behind, it is after every write that
+    /// this copy has seen.
     fn next_time_ms(&self) -> u64 {
         let entries = self.entries.values().flatten();
-        let stamps = entries.flat_map(|entry| history(entry).chain(entry.revision));
-        let latest = stamps.map(|stamp| stamp.time_ms).max().unwrap_or(0);
+        let versions = entries.flat_map(|entry| version_vector(entry).chain(entry.revision));
+        let latest = versions.map(|version| version.time_ms).max().unwrap_or(0);
         latest.saturating_add(1).max(self.unix_time_ms)
     }
 
     /// The latest of the loads of `name` that no entry replaces.
-    fn standing(&self, name: &str) -> Option<&CatalogEntry> {
+    fn effective(&self, name: &str) -> Option<&CatalogEntry> {
         let loads = self.entries.get(name)?.iter().filter(|entry| entry.model.is_some());
         loads.max_by_key(|entry| entry.loaded_at_ms)
     }
 
-    /// What `name` means, or last meant.
+    /// The source that `name` means, or last meant.
     pub fn source(&self, name: &str) -> Option<&ModelSource> {
         match self.get(name) {
             Some(model) => model.source.as_ref(),
@@ -169,23 +176,27 @@ impl Catalog {
         }
     }
 
-    /// What is wanted under `name`.
+    /// The model that is wanted under `name`.
     pub fn get(&self, name: &str) -> Option<&WantedModel> {
-        self.standing(name)?.model.as_ref()
+        self.effective(name)?.model.as_ref()
     }
 
     /// The wanted models, in the order in which they were loaded.
     pub fn wanted(&self) -> impl Iterator<Item = (&str, &WantedModel)> {
         let mut loads: Vec<_> =
-            self.entries.keys().filter_map(|name| self.standing(name)).collect();
+            self.entries.keys().filter_map(|name| self.effective(name)).collect();
         loads.sort_by_key(|entry| entry.loaded_at_ms);
         loads.into_iter().filter_map(|entry| Some((entry.name.as_str(), entry.model.as_ref()?)))
     }
 
     /// The latest model that was loaded as the default.
     pub fn default_name(&self) -> Option<&str> {
-        let is_default = |it: &WantedModel| Some(it.options.as_ref()?.manners.as_ref()?.is_default);
-        self.wanted().filter(|(_, model)| is_default(model) == Some(true)).last().map(|it| it.0)
+        let is_default =
+            |model: &WantedModel| Some(model.options.as_ref()?.manners.as_ref()?.is_default);
+        self.wanted()
+            .filter(|(_, model)| is_default(model) == Some(true))
+            .last()
+            .map(|(name, _)| name)
     }
 
     /// The whole catalog, to gossip or to store.
@@ -193,8 +204,9 @@ impl Catalog {
         peer::Catalog { entries: self.entries.values().flatten().cloned().collect() }
     }
 
-    /// Equal on two nodes when neither has anything to learn from the other. It covers only what
-    /// merging looks at, so releases that know different fields of a model still agree.
+    /// A digest that is equal on two nodes when neither has anything to learn from the other. It
+    /// covers only what merging looks at, so releases that know different fields of a model still
+    /// agree.
     pub fn digest(&self) -> Bytes {
         let mut hasher = blake3::Hasher::new();
         for entry in self.entries.values().flatten() {
@@ -216,12 +228,12 @@ fn id(entry: &CatalogEntry) -> (u64, Option<NodeId>) {
     (entry.time_ms, entry.author)
 }
 
-fn order(stamp: EntryVersion) -> (u64, Option<NodeId>) {
-    (stamp.time_ms, stamp.author)
+fn order(version: EntryVersion) -> (u64, Option<NodeId>) {
+    (version.time_ms, version.author)
 }
 
-/// Each author's latest write that an entry stats for, its own included.
-fn history(entry: &CatalogEntry) -> impl Iterator<Item = EntryVersion> {
+/// An entry's version vector: each author's latest write that it replaces, and its own.
+fn version_vector(entry: &CatalogEntry) -> impl Iterator<Item = EntryVersion> {
     entry
         .seen
         .iter()
@@ -230,5 +242,6 @@ fn history(entry: &CatalogEntry) -> impl Iterator<Item = EntryVersion> {
 }
 
 fn replaces(newer: &CatalogEntry, older: &CatalogEntry) -> bool {
-    history(newer).any(|stamp| stamp.author == older.author && stamp.time_ms >= older.time_ms)
+    version_vector(newer)
+        .any(|version| version.author == older.author && version.time_ms >= older.time_ms)
 }

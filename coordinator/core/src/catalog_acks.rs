@@ -16,23 +16,24 @@ use crate::{action::Outbox, catalog::Catalog, leader::World};
 /// An answer waits no longer than this for a node whose disk is slow.
 const MAX_WAIT: Duration = Duration::from_secs(3);
 
-/// A coordinator's calls that change the catalog.
+/// The admin calls that change the catalog, from their arrival until every node has acknowledged
+/// the change.
 #[derive(Debug, Default)]
 pub struct CatalogAcks {
-    /// The caller and id of each that has no answer yet.
+    /// The caller and id of each call that has no answer yet.
     open: BTreeSet<(NodeId, u64)>,
-    held: Vec<Held>,
+    held: Vec<HeldAnswer>,
 }
 
 #[derive(Debug)]
-struct Held {
+struct HeldAnswer {
     caller: NodeId,
     answer: AdminReply,
     deadline: Duration,
 }
 
 impl CatalogAcks {
-    /// Takes note of a call that `from` relays.
+    /// Records a call that `from` relays, if it changes the catalog.
     pub fn handle_call(&mut self, from: NodeId, call: &AdminCall) {
         if matches!(call.request, Some(Request::Load(_) | Request::Unload(_) | Request::Remove(_)))
         {
@@ -45,14 +46,15 @@ impl CatalogAcks {
         self.open.is_empty() && self.held.is_empty()
     }
 
-    /// Takes these calls' answers out of `out`, and puts back those that have waited enough.
+    /// Takes these calls' answers out of `out`, and puts back those that every node has
+    /// acknowledged or that have timed out.
     pub fn advance(&mut self, world: &World, catalog: &Catalog, out: &mut Outbox) {
         if self.is_empty() {
             return;
         }
         let answers = out.take_answers(|caller, id| self.open.remove(&(caller, id)));
         let deadline = world.now + MAX_WAIT;
-        self.held.extend(answers.into_iter().map(|(caller, answer)| Held {
+        self.held.extend(answers.into_iter().map(|(caller, answer)| HeldAnswer {
             caller,
             answer,
             deadline,
@@ -64,8 +66,8 @@ impl CatalogAcks {
             report.filter(|report| report.catalog_digest == digest)
         };
         let have_all_tried = world.roster.keys().all(|&node| report(node).is_some());
-        let is_due = |held: &mut Held| have_all_tried || world.now >= held.deadline;
-        for Held { caller, mut answer, .. } in self.held.extract_if(.., is_due) {
+        let is_due = |held: &mut HeldAnswer| have_all_tried || world.now >= held.deadline;
+        for HeldAnswer { caller, mut answer, .. } in self.held.extract_if(.., is_due) {
             for &node in world.roster.keys() {
                 let Some(report) = report(node).filter(|report| !report.failure.is_empty()) else {
                     continue;
@@ -73,7 +75,7 @@ impl CatalogAcks {
                 if let Some(Reply::Done(Done { notes }) | Reply::Model(Model { notes, .. })) =
                     &mut answer.reply
                 {
-                    let message = unstored(&world.name(node), &report.failure);
+                    let message = not_stored_message(&world.name(node), &report.failure);
                     if node == caller {
                         let failure = Failure::new(FailureKind::Unavailable, message);
                         answer.reply = Some(Reply::Failure(failure));
@@ -89,14 +91,14 @@ impl CatalogAcks {
     /// Sends the answers as they are, for a coordinator that steps down.
     pub fn release(&mut self, out: &mut Outbox) {
         self.open.clear();
-        for Held { caller, answer, .. } in self.held.drain(..) {
+        for HeldAnswer { caller, answer, .. } in self.held.drain(..) {
             out.send(caller, answer);
         }
     }
 }
 
-/// What a user is told of a change that a node could not store.
-pub fn unstored(node: &str, failure: &str) -> String {
+/// The message about a change that a node could not store.
+pub fn not_stored_message(node: &str, failure: &str) -> String {
     format!(
         "the change is in effect, but {node} {failure}; it keeps trying, and until it succeeds a \
          restart there may undo the change"

@@ -1,12 +1,16 @@
-//! Who leads. There is no majority rule, so that two machines survive the loss of either.
+//! Leader election. As in Raft, a leader (the coordinator) claims a term, and a higher term fences
+//! off a lower one. Unlike Raft there is no majority rule, so that two machines survive the loss of
+//! either.
 //!
-//! - A node vouches only for a coordinator that it reaches itself, and stays with it while it leads.
-//! - Nobody claims while a reachable peer vouches for someone. Otherwise the best-ranked node claims
-//!   the next term, and each other waits one [`TURN`] longer. Nodes that hold stages rank first.
-//! - Of two coordinators that meet, the one with less [`Strength`] yields.
-//! - A coordinator may name the node that takes its office. No other claims while it does.
-//! - A node that changes sides raises its term above any that it has served in, and a coordinator
-//!   takes its followers' highest. Its epochs then outrank all that its followers have seen.
+//! - A node follows only a coordinator that it reaches itself, and stays with it while that leads.
+//! - Nobody claims a term while a reachable peer follows someone. Otherwise the best-ranked node
+//!   claims the next term, and each other waits one [`CLAIM_DELAY`] longer. Nodes that hold stages rank
+//!   first.
+//! - Of two coordinators that meet, the one with the lower [`Precedence`] steps down.
+//! - A coordinator may transfer leadership to a node that it names. No other claims meanwhile.
+//! - A node that changes coordinators raises its term above any that it has served in, and a
+//!   coordinator adopts its followers' highest. Its epochs then outrank all that its followers have
+//!   seen.
 
 use std::time::Duration;
 
@@ -15,31 +19,33 @@ use covey_proto::{
     peer::{ElectionState, PartitionStatus},
 };
 
-/// How long a node leaves the claim to each better-ranked peer.
-const TURN: Duration = Duration::from_secs(1);
+/// How long a node waits for each better-ranked peer to claim, before it claims itself.
+const CLAIM_DELAY: Duration = Duration::from_secs(1);
 
-/// How long a coordinator that has stepped down waits for the node that it named to claim.
+/// How long a coordinator that has stepped down waits for its transferee to claim.
 pub const TRANSFER_LIMIT: Duration = Duration::from_secs(2);
 
-/// One node's part in the election.
+/// One node's election state machine.
 #[derive(Debug)]
 pub struct Election {
     me: NodeId,
     state: ElectionState,
-    /// The last coordinator served, whose epochs this node's stages may still remember.
-    served: Option<NodeId>,
-    /// Since when nobody in reach has led or vouched; in the future while a new node listens.
-    vacant_since: Duration,
+    /// The last coordinator that this node followed, whose epochs its stages may still remember.
+    last_followed: Option<NodeId>,
+    /// The time since which no reachable node has led or followed. It is in the future while a new
+    /// node listens for peers.
+    leaderless_since: Duration,
     /// When this node stops naming its transferee.
     transfer_deadline: Duration,
 }
 
-/// What decides a meeting of two coordinators, in this order. The winner keeps its plans and caches.
+/// Decides which of two coordinators stays when they meet, by its fields in this order. The winner
+/// keeps its plans and caches.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Strength {
+struct Precedence {
     holds_stages: bool,
-    /// One point is for having lost no stage, and one for having clients. A side that only stood in
-    /// for the other thus wins only if it has the clients and more nodes too.
+    /// One point is for having lost no stage, and one for having clients. A partition that only
+    /// stood in for the other thus wins only if it has the clients and more nodes too.
     points: u8,
     followers: u32,
     is_intact: bool,
@@ -48,19 +54,19 @@ struct Strength {
 }
 
 impl Election {
-    /// A node that has stored `term`, and claims nothing before `listen_until`.
+    /// Starts a node that has stored `term`, and that claims nothing before `listen_until`.
     pub fn new(me: NodeId, term: u64, listen_until: Duration) -> Self {
         let state = ElectionState { term, ..ElectionState::default() };
         Self {
             me,
             state,
-            served: None,
-            vacant_since: listen_until,
+            last_followed: None,
+            leaderless_since: listen_until,
             transfer_deadline: Duration::ZERO,
         }
     }
 
-    /// What this node tells the others.
+    /// The state that this node gossips.
     pub fn state(&self) -> ElectionState {
         self.state
     }
@@ -70,36 +76,37 @@ impl Election {
         self.state.coordinator == Some(self.me)
     }
 
-    /// Stops leading, if it does.
+    /// Stops leading, if this node leads.
     pub fn step_down(&mut self) {
         if self.is_leader() {
             self.state = ElectionState { coordinator: None, followers: 0, ..self.state };
         }
     }
 
-    /// Takes what this node and its followers serve.
+    /// Records what this node and its followers serve.
     pub fn set_partition(&mut self, partition: PartitionStatus) {
         self.state.partition = Some(partition);
     }
 
-    /// Stops leading in favour of `transferee`. If that does not claim, an election follows.
+    /// Steps down in favour of `transferee`. If that node does not claim in time, an election
+    /// follows.
     pub fn transfer_to(&mut self, transferee: NodeId, now: Duration) {
         self.step_down();
         self.state.transferee = Some(transferee);
         self.transfer_deadline = now + TRANSFER_LIMIT;
     }
 
-    /// Takes office in a term later than any that it knows of.
+    /// Becomes the coordinator, in a term later than any that this node knows of.
     pub fn claim(&mut self, peers: &[(NodeId, ElectionState)]) {
         let known = peers.iter().map(|(_, state)| state.term).fold(self.state.term, u64::max);
         self.state.term = known.saturating_add(1);
         self.state.coordinator = Some(self.me);
         self.state.transferee = None;
-        self.served = Some(self.me);
+        self.last_followed = Some(self.me);
     }
 
-    /// Reconsiders, given the stances of the other ready nodes. `arriving` holds a claim back while
-    /// a connected peer has yet to be heard.
+    /// Advances the election, given the states of the other ready nodes. `arriving` holds a claim
+    /// back while a connected peer has yet to send a heartbeat.
     pub fn handle_peers(
         &mut self,
         peers: &[(NodeId, ElectionState)],
@@ -107,11 +114,11 @@ impl Election {
         now: Duration,
     ) {
         let claimants = || peers.iter().filter(|(peer, state)| state.coordinator == Some(*peer));
-        let strongest = claimants().max_by_key(|(peer, state)| strength(*peer, state));
+        let strongest = claimants().max_by_key(|(peer, state)| precedence(*peer, state));
         if self.is_leader() {
             self.count_followers(peers);
-            let mine = strength(self.me, &self.state);
-            if let Some(rival) = strongest.filter(|(peer, state)| strength(*peer, state) > mine) {
+            let mine = precedence(self.me, &self.state);
+            if let Some(rival) = strongest.filter(|(peer, state)| precedence(*peer, state) > mine) {
                 self.follow(rival);
             }
         } else if let Some(leader) =
@@ -122,7 +129,7 @@ impl Election {
             self.consider_claiming(peers, arriving, now);
             return;
         }
-        self.vacant_since = now;
+        self.leaderless_since = now;
     }
 
     fn count_followers(&mut self, peers: &[(NodeId, ElectionState)]) {
@@ -134,8 +141,9 @@ impl Election {
     }
 
     fn follow(&mut self, &(leader, theirs): &(NodeId, ElectionState)) {
-        let changes_sides = self.served.replace(leader).is_some_and(|served| served != leader);
-        let term = self.state.term.saturating_add(changes_sides.into()).max(theirs.term);
+        let changes_coordinator =
+            self.last_followed.replace(leader).is_some_and(|last_followed| last_followed != leader);
+        let term = self.state.term.saturating_add(changes_coordinator.into()).max(theirs.term);
         let partition = self.state.partition;
         self.state = ElectionState {
             term,
@@ -154,28 +162,35 @@ impl Election {
         self.state.coordinator = None;
         let is_ready = |node: &mut NodeId| peers.iter().any(|(peer, _)| peer == node);
         self.state.transferee.take_if(|node| now >= self.transfer_deadline || !is_ready(node));
-        let vouches = |state: &ElectionState| {
+        let has_leader = |state: &ElectionState| {
             state.transferee.is_some() || state.coordinator.is_some_and(|leader| leader != self.me)
         };
-        if arriving || vouches(&self.state) || peers.iter().any(|(_, state)| vouches(state)) {
-            self.vacant_since = self.vacant_since.max(now);
+        if arriving || has_leader(&self.state) || peers.iter().any(|(_, state)| has_leader(state)) {
+            self.leaderless_since = self.leaderless_since.max(now);
             return;
         }
         let rank =
             |node, state: &ElectionState| (state.partition.unwrap_or_default().holds_stages, node);
         let mine = rank(self.me, &self.state);
         let better = peers.iter().filter(|(peer, state)| rank(*peer, state) > mine).count();
-        if now >= self.vacant_since + TURN * better as u32 {
+        if now >= self.leaderless_since + CLAIM_DELAY * better as u32 {
             self.claim(peers);
         }
     }
 }
 
-fn strength(node: NodeId, state: &ElectionState) -> Strength {
+fn precedence(node: NodeId, state: &ElectionState) -> Precedence {
     let PartitionStatus { holds_stages, is_intact, is_in_use } =
         state.partition.unwrap_or_default();
     let points = u8::from(is_intact) + u8::from(is_in_use);
-    Strength { holds_stages, points, followers: state.followers, is_intact, term: state.term, node }
+    Precedence {
+        holds_stages,
+        points,
+        followers: state.followers,
+        is_intact,
+        term: state.term,
+        node,
+    }
 }
 
 #[cfg(test)]
@@ -208,12 +223,12 @@ mod tests {
 
     #[test]
     fn a_new_node_listens_and_then_claims_the_next_term() {
-        let mut election = Election::new(id(1), 4, TURN);
+        let mut election = Election::new(id(1), 4, CLAIM_DELAY);
         election.handle_peers(&[], false, NOW);
         assert!(!election.is_leader());
-        election.handle_peers(&[], true, TURN);
+        election.handle_peers(&[], true, CLAIM_DELAY);
         assert!(!election.is_leader());
-        election.handle_peers(&[], false, TURN);
+        election.handle_peers(&[], false, CLAIM_DELAY);
         assert_eq!(election.state(), peer(1, 5, Some(1), 0).1);
     }
 
@@ -222,14 +237,14 @@ mod tests {
         let mut election = Election::new(id(1), 0, NOW);
         election.handle_peers(&[peer(2, 6, None, 0)], false, NOW);
         assert!(!election.is_leader());
-        election.handle_peers(&[peer(2, 6, None, 0)], false, TURN);
+        election.handle_peers(&[peer(2, 6, None, 0)], false, CLAIM_DELAY);
         assert_eq!(election.state(), peer(1, 7, Some(1), 0).1);
     }
 
     #[test]
-    fn nobody_claims_or_vouches_for_a_coordinator_that_only_a_peer_reaches() {
+    fn nobody_claims_or_follows_while_only_a_peer_reaches_the_coordinator() {
         let mut election = Election::new(id(9), 0, NOW);
-        election.handle_peers(&[peer(2, 3, Some(5), 0)], false, TURN * 100);
+        election.handle_peers(&[peer(2, 3, Some(5), 0)], false, CLAIM_DELAY * 100);
         assert_eq!(election.state().coordinator, None);
     }
 
@@ -246,7 +261,7 @@ mod tests {
     }
 
     #[test]
-    fn the_side_that_lost_no_stage_yields_only_to_more_nodes_that_have_the_clients() {
+    fn the_partition_that_lost_no_stage_yields_only_to_more_nodes_that_have_the_clients() {
         let holding = PartitionStatus { holds_stages: true, ..PartitionStatus::default() };
         let in_use = PartitionStatus { is_in_use: true, ..holding };
         for (partition, followers, yields) in [
@@ -273,8 +288,8 @@ mod tests {
         let mut bystander = Election::new(id(10), 2, NOW);
         let transferee = peer(1, 2, Some(9), 0);
         old.transfer_to(id(1), NOW);
-        old.handle_peers(&[transferee], false, TURN);
-        bystander.handle_peers(&[(id(9), old.state())], false, TURN);
+        old.handle_peers(&[transferee], false, CLAIM_DELAY);
+        bystander.handle_peers(&[(id(9), old.state())], false, CLAIM_DELAY);
         assert!(!old.is_leader() && !bystander.is_leader());
         old.handle_peers(&[transferee], false, TRANSFER_LIMIT);
         assert_eq!(old.state(), peer(9, 3, Some(9), 0).1);
@@ -282,7 +297,7 @@ mod tests {
 
     #[test]
     fn a_restarted_follower_leaves_the_term_alone() {
-        let mut election = Election::new(id(9), 3, TURN);
+        let mut election = Election::new(id(9), 3, CLAIM_DELAY);
         election.handle_peers(&[peer(1, 3, Some(1), 0)], false, NOW);
         assert_eq!(election.state(), peer(9, 3, Some(1), 0).1);
     }

@@ -1,4 +1,4 @@
-//! Which nodes are alive, and what each last said about itself.
+//! Membership and failure detection: which nodes are alive, and each one's last heartbeat.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -22,13 +22,13 @@ const ARRIVAL_LIMIT: Duration = Duration::from_secs(3);
 /// A node that comes back follows the coordinator within this time of linking to it.
 const RETURN_LIMIT: Duration = Duration::from_secs(5);
 
-/// A large fetch waits this long for a node that was lost, and any fetch waits this long after a
-/// start for the nodes of the last run.
-const LOSS_PATIENCE: Duration = Duration::from_secs(30);
-const START_PATIENCE: Duration = Duration::from_secs(120);
+/// A large fetch waits for the first of these times for a node that was lost. After a start, any
+/// fetch waits for the second for the nodes of the last run.
+const WAIT_AFTER_LOSS: Duration = Duration::from_secs(30);
+const WAIT_AFTER_START: Duration = Duration::from_secs(120);
 
-/// A node whose link has gone this often within the window is held back, until it has kept one for
-/// the time of probation.
+/// A node is flapping if its link has dropped this often within the window. It stops counting as
+/// such once it has kept a link for the time of probation.
 const FLAPS: usize = 3;
 const FLAP_WINDOW: Duration = Duration::from_secs(300);
 const PROBATION: Duration = Duration::from_secs(60);
@@ -37,9 +37,9 @@ const PROBATION: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Awaited {
     pub nodes: usize,
-    /// Whether one of them has not been heard since this node started.
+    /// Whether one of them has sent no heartbeat since this node started.
     pub is_cold: bool,
-    /// The time for which they are awaited in all.
+    /// The total time for which they are awaited.
     pub longest: Duration,
 }
 
@@ -47,16 +47,16 @@ pub struct Awaited {
 #[derive(Debug)]
 pub struct Members {
     me: NodeId,
-    heard: BTreeMap<NodeId, Heard>,
+    heard: BTreeMap<NodeId, LastHeartbeat>,
     links: BTreeMap<NodeId, Link>,
-    /// The nodes of the last run that have not been heard in this one.
+    /// The nodes of the last run that have sent no heartbeat in this one.
     absent: BTreeSet<NodeId>,
-    /// When each node's link last went.
+    /// The times at which each node's link last dropped, newest first.
     losses: BTreeMap<NodeId, VecDeque<Duration>>,
 }
 
 #[derive(Debug)]
-struct Heard {
+struct LastHeartbeat {
     heartbeat: Heartbeat,
     first_at: Duration,
     last_at: Duration,
@@ -69,27 +69,32 @@ struct Link {
 }
 
 impl Members {
-    /// Starts with nobody; a node hears its own heartbeat like any other.
+    /// Starts with no members. A node handles its own heartbeat like any other.
     pub fn new(me: NodeId, last_run: &[NodeId]) -> Self {
-        let (heard, links, losses) = Default::default();
-        Self { me, heard, links, absent: last_run.iter().copied().collect(), losses }
+        Self {
+            me,
+            heard: BTreeMap::new(),
+            links: BTreeMap::new(),
+            absent: last_run.iter().copied().collect(),
+            losses: BTreeMap::new(),
+        }
     }
 
-    /// This node.
+    /// This node's id.
     pub fn me(&self) -> NodeId {
         self.me
     }
 
-    /// Records a heartbeat, unless a later one from the same run of that node came first. Says
-    /// whether it has more than measurements and a sign of life.
+    /// Records a heartbeat, unless a later one from the same run of that node came first. Returns
+    /// whether it changed anything other than measurements and the time.
     pub fn handle_heartbeat(&mut self, from: NodeId, heartbeat: Heartbeat, now: Duration) -> bool {
         let incarnation = |beat: &Heartbeat| beat.info.as_ref().map(|info| info.incarnation);
         let known = self.heard.get(&from);
-        let overtaken = known.is_some_and(|known| {
+        let is_stale = known.is_some_and(|known| {
             incarnation(&known.heartbeat) == incarnation(&heartbeat)
                 && known.heartbeat.sequence >= heartbeat.sequence
         });
-        let is_same = |Heard { heartbeat: old, .. }: &Heard| {
+        let is_same = |LastHeartbeat { heartbeat: old, .. }: &LastHeartbeat| {
             (old.election, old.presence, &old.catalog_digest)
                 == (heartbeat.election, heartbeat.presence, &heartbeat.catalog_digest)
                 && (&old.info, &old.connections) == (&heartbeat.info, &heartbeat.connections)
@@ -97,22 +102,23 @@ impl Members {
                 && old.store == heartbeat.store
         };
         let is_news = !(self.is_heard(from, now) && known.is_some_and(is_same));
-        if !overtaken {
+        if !is_stale {
             self.absent.remove(&from);
             let first_at = known.map_or(now, |known| known.first_at);
-            self.heard.insert(from, Heard { heartbeat, first_at, last_at: now });
+            self.heard.insert(from, LastHeartbeat { heartbeat, first_at, last_at: now });
         }
-        is_news && !overtaken
+        is_news && !is_stale
     }
 
-    /// Discounts a `pause` in which this node was not listening, and so could hear nobody.
+    /// Discounts a `pause` in which this process was not running, and so could receive no
+    /// heartbeat.
     pub fn handle_pause(&mut self, pause: Duration, now: Duration) {
         for heard in self.heard.values_mut() {
             heard.last_at = now.min(heard.last_at + pause);
         }
     }
 
-    /// Takes the mesh's data connections, each with its serial.
+    /// Records the mesh's data connections, each with its serial.
     pub fn handle_links(&mut self, serials: &BTreeMap<NodeId, u64>, now: Duration) {
         for peer in self.links.keys().filter(|peer| !serials.contains_key(peer)) {
             let losses = self.losses.entry(*peer).or_default();
@@ -125,14 +131,14 @@ impl Members {
         }
     }
 
-    /// Takes the news that this node now follows `coordinator`. If it has only just found that node
-    /// again, then it was this one that dropped out, and the links that went meanwhile count against
-    /// no other.
+    /// Records that this node now follows `coordinator`. If it has only just reconnected to that
+    /// node, then this node was the one that dropped out, and the links that dropped meanwhile
+    /// count against no other.
     pub fn handle_new_coordinator(&mut self, coordinator: NodeId, now: Duration) {
         let is_return =
             self.links.get(&coordinator).is_some_and(|link| now < link.since + RETURN_LIMIT);
         let lost_at = self.losses.get(&coordinator).and_then(|losses| losses.front().copied());
-        if let Some(lost_at) = lost_at.filter(|_| is_return) {
+        if is_return && let Some(lost_at) = lost_at {
             for losses in self.losses.values_mut() {
                 losses.retain(|&at| at + SILENCE_LIMIT < lost_at);
             }
@@ -156,19 +162,21 @@ impl Members {
 
     /// The other nodes that the next start should wait for.
     pub fn known(&self, now: Duration) -> Vec<NodeId> {
-        let absent = self.absent.iter().filter(|_| now < START_PATIENCE);
-        let all: BTreeSet<_> =
-            self.heard.keys().chain(absent).filter(|&&it| it != self.me).collect();
-        all.into_iter().copied().collect()
+        let mut known: BTreeSet<_> = self.heard.keys().copied().collect();
+        if now < WAIT_AFTER_START {
+            known.extend(&self.absent);
+        }
+        known.remove(&self.me);
+        known.into_iter().collect()
     }
 
     /// The nodes that are away, and may soon be back.
     pub fn awaited(&self, now: Duration) -> Awaited {
-        let cold = if now < START_PATIENCE { self.absent.len() } else { 0 };
-        let is_lost = |&(&node, heard): &(&NodeId, &Heard)| {
-            !self.is_ready(node, now) && now < heard.last_at + LOSS_PATIENCE
+        let cold = if now < WAIT_AFTER_START { self.absent.len() } else { 0 };
+        let is_lost = |&(&node, heard): &(&NodeId, &LastHeartbeat)| {
+            !self.is_ready(node, now) && now < heard.last_at + WAIT_AFTER_LOSS
         };
-        let longest = if cold > 0 { START_PATIENCE } else { LOSS_PATIENCE };
+        let longest = if cold > 0 { WAIT_AFTER_START } else { WAIT_AFTER_LOSS };
         Awaited {
             nodes: cold + self.heard.iter().filter(is_lost).count(),
             is_cold: cold > 0,
@@ -181,11 +189,11 @@ impl Members {
         let flaps = self
             .losses
             .get(&node)
-            .is_some_and(|it| it.len() == FLAPS && it[0] < it[FLAPS - 1] + FLAP_WINDOW);
+            .is_some_and(|times| times.len() == FLAPS && times[0] < times[FLAPS - 1] + FLAP_WINDOW);
         flaps && self.links.get(&node).is_some_and(|link| now < link.since + PROBATION)
     }
 
-    /// Whether the node said that it takes work.
+    /// Whether the node takes work, according to its last heartbeat.
     pub fn presence(&self, node: NodeId) -> Presence {
         self.heartbeat(node).map_or(Presence::Active, Heartbeat::presence)
     }
@@ -196,7 +204,7 @@ impl Members {
     }
 
     /// The serial of the connection from one node to another, as far as this node knows. A node's
-    /// way to itself never breaks.
+    /// connection to itself never breaks.
     pub fn serial(&self, from: NodeId, to: NodeId) -> Option<u64> {
         if from == to {
             Some(0)
@@ -215,12 +223,12 @@ impl Members {
             .is_some_and(|heard| node == self.me || now < heard.last_at + SILENCE_LIMIT)
     }
 
-    /// Whether both planes reach the node.
+    /// Whether both the control plane and the data plane reach the node.
     pub fn is_ready(&self, node: NodeId, now: Duration) -> bool {
         self.is_heard(node, now) && self.serial(self.me, node).is_some()
     }
 
-    /// Whether some node has just connected and has yet to be heard.
+    /// Whether some node has just connected and has yet to send a heartbeat.
     pub fn any_arriving(&self, now: Duration) -> bool {
         let arriving = |(&peer, link): (&NodeId, &Link)| {
             now < link.since + ARRIVAL_LIMIT && !self.is_heard(peer, now)
@@ -228,12 +236,12 @@ impl Members {
         self.links.iter().any(arriving)
     }
 
-    /// Every node that has been heard and not forgotten, lost ones too.
+    /// Every node that has sent a heartbeat and is not forgotten, including lost ones.
     pub fn all(&self) -> impl Iterator<Item = (NodeId, &Heartbeat)> {
         self.heard.iter().map(|(&node, heard)| (node, &heard.heartbeat))
     }
 
-    /// The ready nodes and their part in the election.
+    /// The ready nodes, with their states in the election.
     pub fn election_states(&self, now: Duration) -> impl Iterator<Item = (NodeId, ElectionState)> {
         self.all()
             .filter(move |&(node, _)| self.is_ready(node, now))
@@ -245,13 +253,13 @@ impl Members {
         self.heard.get(&node).map(|heard| &heard.heartbeat)
     }
 
-    /// The card in the node's last heartbeat.
+    /// The [`NodeInfo`] in the node's last heartbeat.
     pub fn info(&self, node: NodeId) -> Option<&NodeInfo> {
         self.heartbeat(node)?.info.as_ref()
     }
 
-    /// A distinct name for every node. Of namesakes, the live one that was heard first keeps the
-    /// plain name, and the others get their id as a suffix.
+    /// A distinct name for every node. Of nodes that share a name, the live one that was heard
+    /// first keeps it, and the others get their id as a suffix.
     pub fn names(&self, now: Duration) -> BTreeMap<NodeId, String> {
         let mut order: Vec<_> = self.heard.iter().collect();
         order.sort_by_key(|&(&node, heard)| (!self.is_heard(node, now), heard.first_at));
@@ -291,7 +299,7 @@ mod tests {
     }
 
     #[test]
-    fn an_overtaken_heartbeat_is_dropped_but_a_restart_is_not() {
+    fn a_stale_heartbeat_is_dropped_but_a_restart_is_not() {
         let mut members = Members::new(id(0), &[]);
         members.handle_heartbeat(id(1), beat("new", 1, 9), Duration::ZERO);
         members.handle_heartbeat(id(1), beat("old", 1, 8), Duration::ZERO);

@@ -1,7 +1,8 @@
-//! What this node's side of the cluster serves, which decides a meeting with another coordinator.
+//! Tracks what this node's partition of the cluster serves, which decides who stays coordinator
+//! when a network partition heals.
 //!
-//! When a link fails, each end sees the other drop out. What tells the two apart is that one of them
-//! has lost stages, and that one of them has clients.
+//! When a link fails, each end sees the other drop out. What tells the two apart is that one of
+//! them has lost stages, and that one of them has clients.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -22,9 +23,9 @@ pub struct PartitionTracker {
 
 #[derive(Debug)]
 struct Peer {
-    /// The serial of the connection to it.
+    /// The serial of the connection to the peer.
     serial: u64,
-    /// Whether it held a stage for the coordinator that the two shared.
+    /// Whether the peer held a stage for the coordinator that the two shared.
     holds_stages: bool,
 }
 
@@ -41,7 +42,8 @@ impl PartitionTracker {
         self.is_in_use = true;
     }
 
-    /// Notices the nodes that have come and gone, and says what this node and its followers serve.
+    /// Updates the nodes that have come and gone, and returns what this node and its followers
+    /// serve.
     pub fn advance(
         &mut self,
         members: &Members,
@@ -78,8 +80,9 @@ impl PartitionTracker {
     }
 }
 
-/// A stage from another coordinator counts if the node `held` one on this side before, as after an
-/// election. Otherwise the node has brought it from the other side, and is about to drop it.
+/// Whether a node holds a stage for this partition. A stage from another coordinator counts if the
+/// node `held` one in this partition before, as after an election. Otherwise the node has brought
+/// it from the other partition, and is about to drop it.
 fn serves(heartbeat: &Heartbeat, coordinator: Option<NodeId>, held: bool) -> bool {
     let mut epochs = heartbeat.stages.iter().filter_map(|report| report.epoch);
     epochs.any(|epoch| held || epoch.coordinator == coordinator)

@@ -1,4 +1,5 @@
-//! The term, the catalog, the known nodes and a pause on disk: one protobuf `StoredState`, replaced atomically.
+//! Stores the term, the catalog, the known nodes and whether the node is paused. They are one
+//! protobuf `StoredState`, which is replaced atomically.
 
 use std::{
     fs,
@@ -13,7 +14,7 @@ use tempfile::NamedTempFile;
 const FILE_NAME: &str = "catalog.pb";
 const FORMAT_VERSION: u32 = 2;
 
-/// The stored catalog cannot be used. It is left as it was.
+/// Why the stored state cannot be used. The file is left as it was.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum StoreError {
@@ -31,7 +32,7 @@ pub enum StoreError {
     Damaged { path: PathBuf },
 }
 
-/// What the node stored in its last run, or the empty state.
+/// Reads what the node stored in its last run, or returns the empty state.
 pub fn load(data_dir: &Path) -> Result<StoredState, StoreError> {
     let path = data_dir.join(FILE_NAME);
     let bytes = match fs::read(&path) {
@@ -53,8 +54,9 @@ pub fn load(data_dir: &Path) -> Result<StoredState, StoreError> {
     }
 }
 
-/// In version 1, the greater (time, author) replaced any other entry for a name. The entries keep that
-/// order among themselves: they become one author's, and the real author breaks a tie as a reviser.
+/// Upgrades a state of format version 1, in which the greater (time, author) replaced any other
+/// entry for a name. The entries keep that order among themselves: they all become one author's,
+/// and the real author moves to `revision`, where it still breaks ties.
 fn migrate_version_1(mut state: StoredState) -> StoredState {
     for entry in state.catalog.iter_mut().flat_map(|catalog| &mut catalog.entries) {
         entry.loaded_at_ms = entry.time_ms;
@@ -78,8 +80,8 @@ pub fn stored_models(data_dir: &Path) -> Result<Vec<covey_proto::peer::WantedMod
     Ok(entries.into_iter().filter_map(|entry| entry.model).collect())
 }
 
-/// Says why [`save`] failed, in words that follow a node's name. They stay the same from one attempt to
-/// the next, which the error's own do not: it names the temporary file.
+/// Says why [`save`] failed, in words that follow a node's name. The text is the same from one
+/// attempt to the next, unlike the error's own, which names the temporary file.
 pub fn explain(data_dir: &Path, error: &io::Error) -> String {
     let folder = data_dir.display();
     match error.kind() {

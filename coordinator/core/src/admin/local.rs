@@ -11,27 +11,27 @@ use covey_proto::{
 use futures::{FutureExt, Stream, StreamExt, future, stream};
 use tokio::sync::watch;
 
-use crate::{CoordinatorHandle, catalog_acks::unstored};
+use crate::{CoordinatorHandle, catalog_acks::not_stored_message};
 
 /// How long a call waits for the node's work to be on other nodes, which may first fetch weights.
-const HANDOVER_LIMIT: Duration = Duration::from_secs(600);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The node that serves the admin calls.
 #[derive(Clone)]
 pub struct LocalNode {
-    /// Its `--name`.
+    /// The node's `--name`.
     pub name: String,
-    /// Where its HTTP API listens.
+    /// Where the node's HTTP API listens.
     pub api_address: String,
-    /// Whether its secret is from `COVEY_SECRET`.
+    /// Whether the secret comes from `COVEY_SECRET`.
     pub has_given_secret: bool,
-    /// Its network.
+    /// The node's network.
     pub network: Network,
-    /// Its weight store.
+    /// The node's weight store.
     pub weights: WeightStore,
-    /// Its coordinator actor.
+    /// The node's coordinator actor.
     pub coordinator: CoordinatorHandle,
-    /// Is told why the node should stop, once its work is elsewhere.
+    /// This receives the reason for which the node should stop, once its work is on other nodes.
     pub stop: watch::Sender<Option<Presence>>,
 }
 
@@ -46,36 +46,39 @@ impl LocalNode {
         DescribeNodeResponse { name, api_address, invite: invite.to_string() }
     }
 
-    /// The node goes on with it if the caller hangs up.
-    pub(super) async fn give_up_work(&self, presence: Presence) -> Result<Done, Failure> {
+    /// Pauses, resumes or stops the node, and waits until it is drained. The change goes on if the
+    /// caller hangs up.
+    pub(super) async fn change_presence(&self, presence: Presence) -> Result<Done, Failure> {
         let node = self.clone();
-        let handover = tokio::spawn(async move {
-            let is_relieved = node.coordinator.set_presence(presence, HANDOVER_LIMIT).await;
+        let drain = tokio::spawn(async move {
+            let is_drained = node.coordinator.set_presence(presence, DRAIN_TIMEOUT).await;
             let view = node.coordinator.view();
-            let notes = view
-                .borrow()
-                .models
-                .iter()
-                .filter(|_| presence != Presence::Active)
-                .filter_map(outage)
-                .collect();
-            if is_relieved && presence >= Presence::Stopping {
+            let notes = if presence == Presence::Active {
+                Vec::new()
+            } else {
+                view.borrow().models.iter().filter_map(outage).collect()
+            };
+            if is_drained && presence >= Presence::Stopping {
                 node.stop.send_replace(Some(presence));
             }
-            is_relieved.then_some(Done { notes })
+            is_drained.then_some(Done { notes })
         });
         let message = "the node is paused, but a model still needs it; see `covey status`";
-        let done = handover.await.ok().flatten();
+        let done = drain.await.ok().flatten();
         let done = done.ok_or(Failure::new(FailureKind::Unavailable, message))?;
-        match self.coordinator.store_failure().filter(|_| presence < Presence::Stopping) {
-            Some(failure) => {
-                Err(Failure::new(FailureKind::Unavailable, unstored(&self.name, &failure)))
-            }
-            None => Ok(done),
+        if presence < Presence::Stopping
+            && let Some(failure) = self.coordinator.store_failure()
+        {
+            return Err(Failure::new(
+                FailureKind::Unavailable,
+                not_stored_message(&self.name, &failure),
+            ));
         }
+        Ok(done)
     }
 
-    /// `nodes` are those of the status.
+    /// Rotates the secret, and gives it to those of the status's `nodes` that are not named in
+    /// `without`.
     pub(super) async fn rotate(
         &self,
         nodes: Vec<Node>,
@@ -89,23 +92,29 @@ impl LocalNode {
             let message = format!("no other node is named {name:?}; `covey status` lists them");
             return Err(Failure::new(FailureKind::NotFound, message));
         }
-        // A node that is linked and has never been shown to the user gets nothing.
+        // A node that is connected but has never been shown to the user does not get the secret.
         let is_trusted =
             |id: &String| others.iter().any(|node| node.id == *id && !without.contains(&node.name));
         let linked: Vec<_> = self.network.mesh().links().borrow().keys().copied().collect();
         let peers = linked.into_iter().filter(|peer| is_trusted(&format!("{peer:#}"))).collect();
-        let given: Vec<_> =
-            self.network.rotate_secret(peers).await.iter().map(|it| format!("{it:#}")).collect();
+        let given: Vec<_> = self
+            .network
+            .rotate_secret(peers)
+            .await
+            .iter()
+            .map(|peer| format!("{peer:#}"))
+            .collect();
         if let Some(failure) = self.network.secret_failure().borrow().as_ref() {
-            let message = unstored(&self.name, &format!("cannot store the new secret ({failure})"));
+            let message =
+                not_stored_message(&self.name, &format!("cannot store the new secret ({failure})"));
             let message = format!("{message}; `covey node invite` prints the new invite");
             return Err(Failure::new(FailureKind::Unavailable, message));
         }
         let names = |was_given| {
             others
                 .iter()
-                .filter(|it| given.contains(&it.id) == was_given)
-                .map(|it| it.name.clone())
+                .filter(|node| given.contains(&node.id) == was_given)
+                .map(|node| node.name.clone())
                 .collect()
         };
         Ok(RotateSecretResponse {
@@ -116,14 +125,17 @@ impl LocalNode {
         })
     }
 
-    /// The progress of a download and a conversion, which stop if it is dropped.
+    /// Downloads and converts a model, and streams the progress. Dropping the stream stops the
+    /// work.
     pub(super) fn download(
         &self,
         source: ModelSource,
     ) -> impl Stream<Item = Result<Progress, Failure>> + use<> {
-        let (meter, seen) = watch::channel(Progress::default());
+        let (sender, seen) = watch::channel(Progress::default());
         let weights = self.weights.clone();
-        let work = async move { weights.open(&source, move |it| drop(meter.send(it))).await.err() };
+        let work = async move {
+            weights.open(&source, move |progress| drop(sender.send(progress))).await.err()
+        };
         let progress = stream::unfold(seen, async |mut seen| {
             seen.changed().await.ok()?;
             let progress = seen.borrow_and_update().clone();
