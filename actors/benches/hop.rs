@@ -1,5 +1,5 @@
-//! The hop: from one node's `send` of a step to the next node's having it, on loopback, beside a
-//! bare TCP socket that carries the same bytes in the same run.
+//! Times a hop on loopback: from one node's `send` of a step until the next node has it. A bare TCP
+//! socket carries the same bytes in the same run, for comparison.
 
 use std::{
     error::Error,
@@ -54,7 +54,7 @@ fn echo(listener: &TcpListener, bytes: usize) -> Result<TcpStream> {
     Ok(near)
 }
 
-/// Half of the median and the 99th percentile of some round trips.
+/// The median and the 99th percentile of the one-way time, which is half of a round trip.
 fn one_way_us(mut trips: Vec<Duration>) -> [f64; 2] {
     trips.sort();
     [50, 99].map(|percent| trips[trips.len() * percent / 100].as_secs_f64() * 1e6 / 2.0)

@@ -1,4 +1,4 @@
-//! A node's HTTP API.
+//! A client of a node's HTTP API.
 
 use anyhow::{Result, ensure};
 use eventsource_stream::Eventsource;
@@ -19,7 +19,7 @@ pub struct Api {
 }
 
 impl Api {
-    /// A client of whatever listens there.
+    /// Creates a client of whatever listens at `address`.
     pub fn new(address: &str) -> Self {
         Self { url: format!("http://{address}"), headers: Vec::new() }
     }
@@ -31,28 +31,28 @@ impl Api {
         self
     }
 
-    /// Where the routes begin, with no `/` at its end.
+    /// The base URL, with no `/` at its end.
     pub fn url(&self) -> &str {
         &self.url
     }
 
-    /// Posts a body, whatever it and the answer are.
+    /// Posts any body, and returns the response whatever its status.
     pub async fn send(&self, route: &str, body: String) -> Result<Response> {
         let request = self.request(Method::POST, route)?;
         Ok(request.header("content-type", "application/json").body(body).send().await?)
     }
 
-    /// The text at a route that must have one.
+    /// Gets the text at a route, and fails on an error status.
     pub async fn get(&self, route: &str) -> Result<String> {
         Ok(self.request(Method::GET, route)?.send().await?.error_for_status()?.text().await?)
     }
 
-    /// The reply to a request that must succeed.
+    /// Posts a request that must succeed, and returns the reply.
     pub async fn post(&self, route: &str, request: &Value) -> Result<Value> {
         Ok(self.accepted(route, request).await?.json().await?)
     }
 
-    /// The reply to a request that must be accepted, as a stream.
+    /// Posts a streaming request that must be accepted, and returns its events.
     pub async fn stream(&self, route: &str, mut request: Value) -> Result<Events> {
         request["stream"] = true.into();
         let events = self.accepted(route, &request).await?.bytes_stream().eventsource();

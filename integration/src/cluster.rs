@@ -6,12 +6,12 @@ use crate::{Launch, Node};
 
 /// Nodes that have all seen each other.
 pub struct Cluster {
-    /// In the order of their launches.
+    /// The nodes, in the order of their launches.
     pub nodes: Vec<Node>,
 }
 
 impl Cluster {
-    /// Each node is told only of the first.
+    /// Starts the nodes, telling each only of the first, and waits until all have seen each other.
     pub async fn start(launches: impl IntoIterator<Item = Launch>) -> Result<Self> {
         let mut nodes: Vec<Node> = Vec::new();
         for launch in launches {
@@ -25,12 +25,12 @@ impl Cluster {
         Ok(Self { nodes })
     }
 
-    /// Default nodes with these names.
+    /// Starts nodes with these names and default settings.
     pub async fn named(names: &[&str]) -> Result<Self> {
         Self::start(names.iter().copied().map(Launch::named)).await
     }
 
-    /// Takes the coordinator out of `nodes`. It runs until it is dropped.
+    /// Takes the coordinator out of `nodes`. The node runs until it is dropped.
     pub fn take_coordinator(&mut self) -> Result<Node> {
         let status = self.nodes[0].status()?;
         let index = self.nodes.iter().position(|node| status["coordinator"] == node.name());

@@ -12,7 +12,7 @@ use crate::{Launch, eventually, stdout_of};
 
 const SWITCH: &str = "switch";
 
-/// Hosts on bridges, which have a namespace of their own. None has a route to anything else.
+/// Hosts on bridges, which have a namespace of their own. No host has a route to anything else.
 pub struct Namespaces {
     prefix: String,
     made: Vec<String>,
@@ -33,7 +33,7 @@ pub struct Impairment {
 }
 
 impl Namespaces {
-    /// Hosts on LAN 0.
+    /// Creates this many hosts on LAN 0.
     pub fn new(hosts: usize) -> Result<Self> {
         let prefix = format!("covey-{:08x}", rand::random::<u32>());
         let folder = TempDir::new()?;
@@ -79,7 +79,7 @@ impl Namespaces {
         Launch { wrapper: [&inside, &launch.wrapper[..]].concat(), ..launch }
     }
 
-    /// The output of a command on a host. Its words are parted by spaces.
+    /// Runs a command on a host, and returns its output. Spaces separate the command's words.
     pub fn run(&self, host: impl std::fmt::Display, words: &str) -> Result<String> {
         stdout_of(&mut self.command(host, words))
     }
@@ -100,7 +100,7 @@ impl Namespaces {
         self.run(host, &format!("nft add rule ip faults in {packets} drop")).map(drop)
     }
 
-    /// Leads a host's link to LAN 0 through VDE's `wirefilter`, which needs nothing of the kernel.
+    /// Routes a host's link to LAN 0 through VDE's `wirefilter`, which needs no kernel module.
     pub async fn impair(&mut self, host: usize, impairment: Impairment) -> Result<()> {
         self.run(SWITCH, &format!("ip link add side{host} up type bridge mcast_snooping 0"))?;
         self.run(SWITCH, &format!("ip link set port0-{host} master side{host}"))?;
@@ -121,7 +121,7 @@ impl Namespaces {
         self.spawn(&format!("wirefilter -v {ends} -d {delay}+{jitter} -l {loss_percent}"))
     }
 
-    /// Both helpers end when their input does.
+    /// Starts a VDE program, which ends when its standard input closes.
     fn spawn(&mut self, words: &str) -> Result<()> {
         let helper =
             self.command(SWITCH, words).stdin(Stdio::piped()).stdout(Stdio::null()).spawn();

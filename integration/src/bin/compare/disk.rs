@@ -1,4 +1,5 @@
-//! A model in a control group that holds half of its file, against llama.cpp in the same.
+//! Runs a model in a control group whose memory holds half of its file, against llama.cpp in the
+//! same.
 //!
 //! Each run starts with the file out of the page cache, and Covey with no history of its experts.
 
@@ -39,7 +40,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     ]);
     for model in &arguments.models {
         let limit_bytes = fs::metadata(model)?.len() / 2;
-        let groups = [Group::new(parent, 0, limit_bytes)?, Group::new(parent, 1, limit_bytes)?];
+        let groups = [Cgroup::new(parent, 0, limit_bytes)?, Cgroup::new(parent, 1, limit_bytes)?];
         let peer = Peer { folder, model, wrapper: groups[0].wrapper(0..2), threads: 2 };
         let mut runs = [const { Vec::new() }; 3];
         for _ in 0..arguments.rounds {
@@ -54,18 +55,30 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
             ["llama.cpp", "one node, two cores", "two nodes, a core each"].iter().zip(&runs)
         {
             let [prefill, decode] = MEASURES.map(|of| {
-                let ratios = own.iter().zip(&runs[0]).map(|(own, peer)| of(&own.0) / of(&peer.0));
-                format!("{:.1} | {:.2}", median(own.iter().map(|run| of(&run.0))), median(ratios))
+                let ratios =
+                    own.iter().zip(&runs[0]).map(|(own, peer)| of(&own.speed) / of(&peer.speed));
+                format!(
+                    "{:.1} | {:.2}",
+                    median(own.iter().map(|run| of(&run.speed))),
+                    median(ratios)
+                )
             });
-            let read = median(own.iter().map(|run| run.1)) / 1e9;
+            let read = median(own.iter().map(|run| run.read_bytes)) / 1e9;
             println!("| {} | {name} | {prefill} | {decode} | {read:.1} |", stem(model));
         }
     }
     Ok(())
 }
 
-/// A run's speed, and the bytes that the machine read from its disks meanwhile.
-async fn cold(model: &str, run: impl AsyncFnOnce() -> Result<Speed>) -> Result<(Speed, f64)> {
+#[derive(Debug)]
+struct ColdRun {
+    speed: Speed,
+    /// The bytes that the machine read from its disks during the run.
+    read_bytes: f64,
+}
+
+/// Drops the model from the page cache, and then does a run.
+async fn cold(model: &str, run: impl AsyncFnOnce() -> Result<Speed>) -> Result<ColdRun> {
     let read_bytes = || {
         let counters = fs::read_to_string("/proc/vmstat")?;
         let kib = counters.lines().find_map(|line| line.strip_prefix("pgpgin "));
@@ -75,11 +88,11 @@ async fn cold(model: &str, run: impl AsyncFnOnce() -> Result<Speed>) -> Result<(
     file.sync_data()?;
     advise(&file, 0..file.metadata()?.len(), Advice::DontNeed);
     let before = read_bytes()?;
-    Ok((run().await?, read_bytes()? - before))
+    Ok(ColdRun { speed: run().await?, read_bytes: read_bytes()? - before })
 }
 
-/// The first two requests of a node in each group. The nodes share two cores.
-async fn ours(model: &str, groups: &[Group]) -> Result<Speed> {
+/// Times the first two requests of a cluster with a node in each group. The nodes share two cores.
+async fn ours(model: &str, groups: &[Cgroup]) -> Result<Speed> {
     let threads = 2 / groups.len();
     let launches = groups.iter().enumerate().map(|(index, group)| {
         let wrapper = group.wrapper(index * threads..(index + 1) * threads);
@@ -101,9 +114,9 @@ async fn ours(model: &str, groups: &[Group]) -> Result<Speed> {
 }
 
 /// A control group with a limit on its memory, the page cache included.
-struct Group(PathBuf);
+struct Cgroup(PathBuf);
 
-impl Group {
+impl Cgroup {
     fn new(parent: &Path, index: usize, limit_bytes: u64) -> Result<Self> {
         let path = parent.join(format!("covey-{}-{index}", std::process::id()));
         fs::create_dir(&path).with_context(|| format!("cannot make {}", path.display()))?;
@@ -115,7 +128,7 @@ impl Group {
         Ok(group)
     }
 
-    /// Runs a program in the group, on these cores.
+    /// The command prefix that runs a program in the group, on these cores.
     fn wrapper(&self, cores: std::ops::Range<usize>) -> Vec<String> {
         let script = r#"echo $$ > "$0/cgroup.procs" && exec "$@""#;
         let enter = ["sh", "-c", script, &self.0.to_string_lossy()].map(String::from);
@@ -123,7 +136,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for Cgroup {
     fn drop(&mut self) {
         fs::remove_dir(&self.0).ok();
     }

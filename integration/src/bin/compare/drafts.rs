@@ -1,7 +1,7 @@
-//! Speculative decoding, against none and against fixed settings.
+//! Compares speculative decoding with none, and with fixed settings.
 //!
-//! Speeds are those of the replies' own `timings`, since a client cannot reach into a namespace. Each
-//! setting is a new load, so the controller starts with no experience.
+//! Speeds are those of the replies' own `timings`, since a client cannot reach into a namespace.
+//! Each setting is a new load, so the controller starts with no statistics.
 
 use std::time::Duration;
 
@@ -66,7 +66,7 @@ impl Task {
         }
     }
 
-    /// Tokens a second, and the text.
+    /// Runs the requests, and returns the tokens per second and the text.
     fn run(&self, node: &Node) -> Result<(f64, String)> {
         let mut tokens = 0.0;
         let mut ms = 0.0;
@@ -90,23 +90,29 @@ impl Task {
     }
 }
 
-/// Load flags, and their name.
-type Setting = (String, Vec<String>);
+/// One way to load the model.
+struct Setting {
+    name: String,
+    flags: Vec<String>,
+}
 
-/// Off, the controller, the controller with one window, and then each fixed pair.
+/// The settings to compare: off, the controller, the controller with one window, and then each
+/// fixed depth and number of windows.
 fn settings(draft: &str, depths: &[u32], windows: &[u32]) -> Vec<Setting> {
     let free = ["--draft off".into(), String::new(), "--draft-windows 1".into()];
     let fixed = depths.iter().flat_map(|depth| {
-        windows.iter().map(move |it| format!("--draft-depth {depth} --draft-windows {it}"))
+        windows.iter().map(move |count| format!("--draft-depth {depth} --draft-windows {count}"))
     });
     let flags = |name: String| {
-        let source = ["--draft", draft].into_iter().filter(|_| name != "--draft off");
-        (name.clone(), source.chain(name.split_whitespace()).map(String::from).collect())
+        let source: &[&str] = if name == "--draft off" { &[] } else { &["--draft", draft] };
+        let flags =
+            source.iter().copied().chain(name.split_whitespace()).map(String::from).collect();
+        Setting { name, flags }
     };
     free.into_iter().chain(fixed).map(flags).collect()
 }
 
-/// With one model, the suffix drafter. With two, the second drafts for the first.
+/// With one model, this measures the suffix drafter. With two, the second drafts for the first.
 pub async fn run(arguments: &Arguments) -> Result<()> {
     print_titles(&[
         "Model",
@@ -144,13 +150,14 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
                 0.0,
             ),
         ];
-        compare(arguments, (model, "1"), &one.nodes[0], &tasks, &settings(draft, &[1, 2, 4], &[1]))
+        compare(arguments, model, "1", &one.nodes[0], &tasks, &settings(draft, &[1, 2, 4], &[1]))
             .await?;
         drop(one);
         let two = Cluster::start([launch(0), launch(1)]).await?;
         return compare(
             arguments,
-            (model, "2"),
+            model,
+            "2",
             &two.nodes[0],
             &tasks,
             &settings(draft, &[1, 2, 4], &[1, 2]),
@@ -162,14 +169,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         Task::of_file("editing", "Rewrite the code above with `entries` renamed to `rows`."),
         fresh("prose", &["Write a poem about the sea.", "Describe an imaginary city."], 1.0),
     ];
-    compare(
-        arguments,
-        (model, "1"),
-        &one.nodes[0],
-        &tasks,
-        &settings("auto", &[3, 7, 15, 31], &[1]),
-    )
-    .await?;
+    compare(arguments, model, "1", &one.nodes[0], &tasks, &settings("auto", &[3, 7, 15, 31], &[1]))
+        .await?;
     drop(one);
     let mut network = Namespaces::new(2)?;
     let mut nodes = Vec::new();
@@ -182,7 +183,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     nodes[0].await_nodes(2).await?;
     compare(
         arguments,
-        (model, "2, 20 ms apart"),
+        model,
+        "2, 20 ms apart",
         &nodes[0],
         &tasks,
         &settings("auto", &[7, 15, 31], &[1, 2, 4]),
@@ -192,7 +194,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
 
 async fn compare(
     arguments: &Arguments,
-    (model, nodes): (&str, &str),
+    model: &str,
+    nodes: &str,
     node: &Node,
     tasks: &[Task],
     settings: &[Setting],
@@ -209,14 +212,14 @@ async fn compare(
         if !due.contains(&true) {
             break;
         }
-        for (index, (name, flags)) in
+        for (index, Setting { name, flags }) in
             settings.iter().enumerate().filter(|(index, _)| !is_extra || *index < 2)
         {
             let common = ["--split", "pipeline", "--context", "2048"].into_iter();
             node.load(model, &common.chain(flags.iter().map(String::as_str)).collect::<Vec<_>>())?;
             let is_ready = |model: &Value| model["state"] == "ready";
-            node.await_status(|it| {
-                it["models"].as_array().is_some_and(|all| all.iter().all(is_ready))
+            node.await_status(|status| {
+                status["models"].as_array().is_some_and(|all| all.iter().all(is_ready))
             })
             .await?;
             let all = tasks.iter().zip(&mut speeds).zip(&mut texts).zip(&due);
@@ -237,7 +240,7 @@ async fn compare(
             "| {} | {nodes} | {} | {off:.1} | {drafted:.1} | {ratios} | {} |",
             stem(model),
             task.name,
-            settings[best].0
+            settings[best].name
         );
     }
     Ok(())

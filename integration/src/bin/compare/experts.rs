@@ -1,4 +1,4 @@
-//! Two one-core nodes that share each layer's experts, against one such node.
+//! Compares two one-core nodes that share each layer's experts with one such node.
 
 use anyhow::{Context, Result};
 use covey_cpu::{Cpu, Isa, Roofline};

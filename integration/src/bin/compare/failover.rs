@@ -1,4 +1,4 @@
-//! What a stream notices of a node that is killed, frozen or paused.
+//! Measures the gap that a stream sees when a node is killed, frozen or paused.
 
 use std::time::{Duration, Instant};
 
@@ -58,16 +58,17 @@ pub async fn run_pause(arguments: &Arguments) -> Result<()> {
     print_titles(&["Model", "Paused", "Prefill of 4,096, s", "Longest gap, s", "Ratio"]);
     for model in &arguments.models {
         for victim in [Victim::Coordinator, Victim::Follower] {
-            let (client, paused, _rest) = cast(3, victim).await?;
+            let (client, paused, _rest) = start_cluster(3, victim).await?;
             client.load(model, &["--split", "pipeline", "--context", "4352", "--draft", "off"])?;
             let mut pausing = None;
             let pause = || {
                 pausing = Some(paused.command(&["node", "pause"])?.spawn()?);
                 Ok(())
             };
-            let heard = listen(&client, prompt(DEPTH), pause).await?;
+            let streamed = stream_with_fault(&client, prompt(DEPTH), pause).await?;
             ensure!(pausing.context("the stream was short")?.wait()?.success(), "it did not pause");
-            let [first, gap] = [heard.first, heard.longest_gap].map(|it| it.as_secs_f64());
+            let [first, gap] =
+                [streamed.first, streamed.longest_gap].map(|time| time.as_secs_f64());
             println!(
                 "| {} | {victim:?} | {first:.2} | {gap:.2} | {:.3} |",
                 stem(model),
@@ -78,8 +79,8 @@ pub async fn run_pause(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// The node that the client is on, the victim, and the others.
-async fn cast(nodes: usize, victim: Victim) -> Result<(Node, Node, Vec<Node>)> {
+/// Starts a cluster, and returns the client's node, the victim, and the others.
+async fn start_cluster(nodes: usize, victim: Victim) -> Result<(Node, Node, Vec<Node>)> {
     let mut cluster = Cluster::named(&["a", "b", "c"][..nodes]).await?;
     let coordinator = cluster.take_coordinator()?;
     let mut nodes = cluster.nodes;
@@ -94,7 +95,7 @@ async fn lose(
     victim: Victim,
     signal: &str,
 ) -> Result<(&'static str, Duration)> {
-    let (client, victim, _rest) = cast(nodes, victim).await?;
+    let (client, victim, _rest) = start_cluster(nodes, victim).await?;
     let layers = covey_model::Spec::from_header(
         covey_formats::GgufFile::open(model)?.shared_header().as_ref(),
     )?
@@ -104,46 +105,46 @@ async fn lose(
     let home = format!("{}={layers}", client.name());
     let split = match client.load(model, &[&flags[..], &["experts", "--layers", &home]].concat()) {
         Ok(_) => "experts",
-        // It has none.
+        // The model has no experts.
         Err(_) => client.load(model, &[&flags[..], &["pipeline"]].concat()).map(|_| "pipeline")?,
     };
     client.await_status(|status| status["models"][0]["protected"] == true).await?;
     let prompt = prompt(32);
-    let calm = listen(&client, prompt.clone(), || Ok(())).await?;
-    let heard = listen(&client, prompt, || victim.signal(signal)).await?;
-    ensure!(heard.text == calm.text, "the text differs from the calm run's");
-    Ok((split, heard.longest_gap))
+    let undisturbed = stream_with_fault(&client, prompt.clone(), || Ok(())).await?;
+    let streamed = stream_with_fault(&client, prompt, || victim.signal(signal)).await?;
+    ensure!(streamed.text == undisturbed.text, "the text differs from the undisturbed run's");
+    Ok((split, streamed.longest_gap))
 }
 
 #[derive(Default)]
-struct Heard {
+struct Streamed {
     text: String,
     first: Duration,
     longest_gap: Duration,
 }
 
-async fn listen(
+async fn stream_with_fault(
     node: &Node,
     prompt: Vec<u32>,
     mut fault: impl FnMut() -> Result<()>,
-) -> Result<Heard> {
+) -> Result<Streamed> {
     let request = json!({
         "model": "m", "prompt": prompt, "max_tokens": TOKENS, "temperature": 1.0, "seed": 7,
         "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": true,
     });
-    let mut heard = Heard::default();
+    let mut streamed = Streamed::default();
     let mut last = Instant::now();
     let mut events = node.api().stream("/v1/completions", request).await?;
     for count in 0.. {
         let Some(event) = events.try_next().await? else { break };
         ensure!(event["error"].is_null(), "{event}");
-        heard.text += event["choices"][0]["text"].as_str().unwrap_or_default();
+        streamed.text += event["choices"][0]["text"].as_str().unwrap_or_default();
         let gap = std::mem::replace(&mut last, Instant::now()).elapsed();
         match count {
-            0 => heard.first = gap,
+            0 => streamed.first = gap,
             FAULT_AT => fault()?,
-            _ => heard.longest_gap = heard.longest_gap.max(gap),
+            _ => streamed.longest_gap = streamed.longest_gap.max(gap),
         }
     }
-    Ok(heard)
+    Ok(streamed)
 }

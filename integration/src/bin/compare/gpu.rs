@@ -1,4 +1,4 @@
-//! One node's GPU, against its measured bandwidth and against the same machine's CPU.
+//! Compares one node's GPU with its measured bandwidth, and with the same machine's CPU.
 
 use std::{ops::ControlFlow, sync::Arc};
 
@@ -40,7 +40,7 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
         let api = on_gpu.nodes[0].api();
         let results = race(arguments, async || work.time(&api).await, vec![rival]).await?;
         drop(on_gpu);
-        let dispatches = dispatches_a_token(&gpu.device, file)?;
+        let dispatches = dispatches_per_token(&gpu.device, file)?;
         let bytes = results.our(decode) / f64::from(work.streams) * step_bytes(&spec, work);
         println!(
             "| {} | {} | {} | {:.0}% | {dispatches} |",
@@ -53,8 +53,8 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
     Ok(())
 }
 
-/// Those of one decoding step, in this process, of a model that a node has run on the GPU.
-fn dispatches_a_token(device: &Arc<WgpuDevice>, file: Arc<GgufFile>) -> Result<u64> {
+/// Counts the dispatches of one decode step, by running the model in this process.
+fn dispatches_per_token(device: &Arc<WgpuDevice>, file: Arc<GgufFile>) -> Result<u64> {
     let limits = Limits { max_rows: 1, context: 1, experts: Experts::Inside, mtp: false };
     let mut executor = Executor::new(Arc::new(Gpu::new(device)), file, limits)?;
     executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;

@@ -1,4 +1,4 @@
-//! Decode under a JSON schema, against free decode on the same nodes.
+//! Compares decode under a JSON schema with free decode on the same nodes.
 
 use anyhow::{Context, Result};
 use covey_integration::Api;
@@ -20,10 +20,10 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
                     let speed = async |format| decode(&api, format, streams, seed).await;
                     rounds.push([speed(people()).await?, speed(Value::Null).await?]);
                 }
-                let [held, free, ratio] = paired_medians(&rounds);
+                let [guided, free, ratio] = paired_medians(&rounds);
                 let model = stem(model);
                 println!(
-                    "| {model} | {nodes} | {threads} | {streams} | {held:.1} | {free:.1} | {ratio:.2} |"
+                    "| {model} | {nodes} | {threads} | {streams} | {guided:.1} | {free:.1} | {ratio:.2} |"
                 );
             }
         }
@@ -31,11 +31,11 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// Too long to finish, so that both ways decode the same number of tokens.
+/// A schema that is too long to finish, so that both ways decode the same number of tokens.
 fn people() -> Value {
     let record = |properties: Value| {
         let required: Vec<_> =
-            properties.as_object().into_iter().flat_map(|it| it.keys()).collect();
+            properties.as_object().into_iter().flat_map(|object| object.keys()).collect();
         json!({"type": "object", "properties": properties, "required": required,
             "additionalProperties": false})
     };
@@ -48,7 +48,7 @@ fn people() -> Value {
     json!({"type": "json_schema", "json_schema": {"schema": schema}})
 }
 
-/// Tokens a second, from the first token on.
+/// Measures the tokens per second, from the first token on.
 async fn decode(api: &Api, format: Value, streams: u32, seed: u32) -> Result<f64> {
     let request = json!({
         "model": "m", "messages": [{"role": "user", "content": "List twenty people as JSON."}],

@@ -1,6 +1,7 @@
-//! Decode speed and resident memory at depth 8,000, for some KV types.
+//! Measures decode speed and resident memory at depth 8,000, for some KV types.
 
 use anyhow::Result;
+use covey_integration::Cluster;
 
 use crate::{
     Arguments,
@@ -12,6 +13,14 @@ use crate::{
 
 const TYPES: [&str; 4] = ["f16", "q8_0", "q4_0", "kvarn4"];
 const DEPTH: u32 = 8000;
+
+/// The measurements of one KV type.
+struct Run {
+    cluster: Cluster,
+    prefill: f64,
+    grown_mib: u64,
+    speeds: Vec<f64>,
+}
 
 pub async fn run(arguments: &Arguments) -> Result<()> {
     print_titles(&[
@@ -34,20 +43,25 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
             let before = node.resident_bytes()?;
             let seconds = Reply::time(&node.api(), prompt.clone(), 1).await?.first_token_seconds();
             let grown = node.resident_bytes()?.saturating_sub(before) >> 20;
-            runs.push((cluster, f64::from(DEPTH) / seconds, grown, Vec::new()));
+            runs.push(Run {
+                cluster,
+                prefill: f64::from(DEPTH) / seconds,
+                grown_mib: grown,
+                speeds: Vec::new(),
+            });
         }
         for _ in 0..arguments.close_rounds {
-            for (cluster, .., speeds) in &mut runs {
+            for Run { cluster, speeds, .. } in &mut runs {
                 let reply =
                     Reply::time(&cluster.nodes[0].api(), prompt.clone(), OUTPUT_TOKENS + 1).await?;
                 speeds.push(f64::from(OUTPUT_TOKENS) / reply.decode_seconds());
             }
         }
-        for (kv_type, (_, prefill, grown, speeds)) in TYPES.iter().zip(&runs) {
+        for (kv_type, Run { prefill, grown_mib, speeds, .. }) in TYPES.iter().zip(&runs) {
             let decode = median(speeds.iter().copied());
-            let ratio = median(speeds.iter().zip(&runs[0].3).map(|(a, b)| a / b));
+            let ratio = median(speeds.iter().zip(&runs[0].speeds).map(|(a, b)| a / b));
             println!(
-                "| {} | {threads} | {kv_type} | {prefill:.0} | {decode:.1} | {ratio:.2} | {grown} |",
+                "| {} | {threads} | {kv_type} | {prefill:.0} | {decode:.1} | {ratio:.2} | {grown_mib} |",
                 stem(model)
             );
         }

@@ -1,5 +1,6 @@
-//! Requests up to every limit, on a node with a small `--memory`: what ten times the size costs, the
-//! node's peak under a seeded mix of them, and how long a plain chat waits beside that mix.
+//! Sends requests up to every limit to a node with a small `--memory`. It measures what ten times
+//! the size costs, the node's peak memory under a seeded mix of them, and how long a plain chat
+//! waits beside that mix.
 
 use std::time::{Duration, Instant};
 
@@ -18,7 +19,8 @@ const CONTEXT: u32 = 4096;
 const CLIENTS: u64 = 6;
 const REQUESTS_PER_CLIENT: usize = 12;
 
-/// A node's clock counts hundredths, so a cheap request is repeated until it has taken this long.
+/// A node's CPU time counts in hundredths of a second, so a cheap request is repeated until it has
+/// taken this long.
 const MIN_CPU_TIME: Duration = Duration::from_millis(300);
 const MAX_REPEATS: u32 = 200;
 
@@ -28,55 +30,55 @@ const CHAT: &str = "/v1/chat/completions";
 struct Kind {
     name: &'static str,
     route: &'static str,
-    /// The size at which it meets its limit.
-    most: usize,
+    /// The size at which such a request meets its limit.
+    max_size: usize,
     /// The fields that a request of some size has, beside those of a plain chat.
     fields: fn(usize) -> Value,
 }
 
 const KINDS: &[Kind] = &[
-    Kind { name: "Messages", route: CHAT, most: 170_000, fields: messages },
+    Kind { name: "Messages", route: CHAT, max_size: 170_000, fields: messages },
     Kind {
         name: "Messages, counted",
         route: "/v1/messages/count_tokens",
-        most: 30_000,
+        max_size: 30_000,
         fields: messages,
     },
-    Kind { name: "Bytes of text", route: CHAT, most: 8_000_000, fields: text },
+    Kind { name: "Bytes of text", route: CHAT, max_size: 8_000_000, fields: text },
     Kind {
         name: "Bytes of text, counted",
         route: "/v1/messages/count_tokens",
-        most: 4_000_000,
+        max_size: 4_000_000,
         fields: text,
     },
     Kind {
         name: "JSON values",
         route: CHAT,
-        most: 500_000,
+        max_size: 500_000,
         fields: |size| json!({"unknown": vec![0; size]}),
     },
     Kind {
         name: "Optional properties",
         route: CHAT,
-        most: 500,
-        fields: |size| under(object(size, false)),
+        max_size: 500,
+        fields: |size| with_schema(object(size, false)),
     },
     Kind {
         name: "Required properties",
         route: CHAT,
-        most: 1000,
-        fields: |size| under(object(size, true)),
+        max_size: 1000,
+        fields: |size| with_schema(object(size, true)),
     },
-    Kind { name: "Objects in a schema", route: CHAT, most: 1000, fields: objects },
-    Kind { name: "Values of an `enum`", route: CHAT, most: 30_000, fields: enumeration },
-    Kind { name: "Patterns", route: CHAT, most: 1000, fields: patterns },
-    Kind { name: "`anyOf`s in an `allOf`", route: CHAT, most: 120, fields: crossed_unions },
-    Kind { name: "Choices under a schema", route: CHAT, most: 128, fields: guided_choices },
-    Kind { name: "Log-probabilities", route: CHAT, most: 524_288, fields: logprobs },
+    Kind { name: "Objects in a schema", route: CHAT, max_size: 1000, fields: objects },
+    Kind { name: "Values of an `enum`", route: CHAT, max_size: 30_000, fields: enumeration },
+    Kind { name: "Patterns", route: CHAT, max_size: 1000, fields: patterns },
+    Kind { name: "`anyOf`s in an `allOf`", route: CHAT, max_size: 120, fields: crossed_unions },
+    Kind { name: "Choices under a schema", route: CHAT, max_size: 128, fields: guided_choices },
+    Kind { name: "Log-probabilities", route: CHAT, max_size: 524_288, fields: logprobs },
     Kind {
         name: "Texts to embed",
         route: "/v1/embeddings",
-        most: 2048,
+        max_size: 2048,
         fields: |size| json!({"input": vec!["a"; size]}),
     },
 ];
@@ -112,7 +114,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
 }
 
 async fn print_costs(node: &Node, kind: &Kind) -> Result<()> {
-    let sizes = [100, 10, 1].map(|part| kind.most / part);
+    let sizes = [100, 10, 1].map(|part| kind.max_size / part);
     let mut statuses = Vec::new();
     let mut costs_ms = Vec::new();
     for size in sizes {
@@ -176,27 +178,29 @@ struct Planned {
     route: &'static str,
     body: String,
     /// The client hangs up after this long.
-    patience: Duration,
+    hang_up_after: Duration,
 }
 
-/// Half of the requests are at their limit, and a client hangs up on a fifth.
+/// Plans one client's requests. Half of them are at their limit, and the client hangs up on a
+/// fifth.
 fn plan(seed: u64) -> Vec<Planned> {
     let mut rng = StdRng::seed_from_u64(seed);
     let request = |_| {
         let kind = &KINDS[rng.random_range(0..KINDS.len())];
-        let size = if rng.random_bool(0.5) { kind.most } else { rng.random_range(1..kind.most) };
-        let patience_ms = if rng.random_bool(0.2) { rng.random_range(1..300) } else { 600_000 };
-        let patience = Duration::from_millis(patience_ms);
-        Planned { route: kind.route, body: body((kind.fields)(size)), patience }
+        let size =
+            if rng.random_bool(0.5) { kind.max_size } else { rng.random_range(1..kind.max_size) };
+        let hang_up_ms = if rng.random_bool(0.2) { rng.random_range(1..300) } else { 600_000 };
+        let hang_up_after = Duration::from_millis(hang_up_ms);
+        Planned { route: kind.route, body: body((kind.fields)(size)), hang_up_after }
     };
     (0..REQUESTS_PER_CLIENT).map(request).collect()
 }
 
-/// The status of each request that was waited for.
+/// Sends one client's requests, and returns the status of each that it waited for.
 async fn client(api: &Api, plan: Vec<Planned>) -> Result<Vec<Option<u16>>> {
     let mut statuses = Vec::new();
-    for Planned { route, body, patience } in plan {
-        statuses.push(timeout(patience, send(api, route, body)).await.ok().transpose()?);
+    for Planned { route, body, hang_up_after } in plan {
+        statuses.push(timeout(hang_up_after, send(api, route, body)).await.ok().transpose()?);
     }
     Ok(statuses)
 }
@@ -242,13 +246,13 @@ fn text(size: usize) -> Value {
     json!({"messages": [{"role": "user", "content": String::from_iter((0..size).map(letter))}]})
 }
 
-fn under(schema: Value) -> Value {
+fn with_schema(schema: Value) -> Value {
     json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}})
 }
 
 fn record(size: usize, is_required: bool, property: impl Fn(usize) -> Value) -> Value {
     let names = (0..size).map(|index| format!("p{index}"));
-    let required = Value::from_iter(names.clone().filter(|_| is_required));
+    let required = if is_required { Value::from_iter(names.clone()) } else { json!([]) };
     let properties = Value::from_iter(names.zip((0..size).map(property)));
     json!({"type": "object", "properties": properties, "required": required})
 }
@@ -258,27 +262,27 @@ fn object(size: usize, is_required: bool) -> Value {
 }
 
 fn objects(size: usize) -> Value {
-    under(record(size, true, |_| object(4, false)))
+    with_schema(record(size, true, |_| object(4, false)))
 }
 
 fn enumeration(size: usize) -> Value {
-    under(json!({"enum": Value::from_iter((0..size).map(|index| format!("v{index}")))}))
+    with_schema(json!({"enum": Value::from_iter((0..size).map(|index| format!("v{index}")))}))
 }
 
 fn patterns(size: usize) -> Value {
     let string =
         |index| json!({"type": "string", "pattern": format!(r"^\w+-{index}[a-f]{{2,9}}$")});
-    under(record(size, true, string))
+    with_schema(record(size, true, string))
 }
 
 fn crossed_unions(size: usize) -> Value {
     let side = |key: String| json!({"properties": {&key: {"type": "string"}}, "required": [key]});
     let union = |index| json!({"anyOf": [side(format!("a{index}")), side(format!("b{index}"))]});
-    under(json!({"type": "object", "allOf": Value::from_iter((0..size).map(union))}))
+    with_schema(json!({"type": "object", "allOf": Value::from_iter((0..size).map(union))}))
 }
 
 fn guided_choices(size: usize) -> Value {
-    let mut fields = under(object(50, false));
+    let mut fields = with_schema(object(50, false));
     fields["n"] = size.into();
     fields
 }

@@ -1,4 +1,4 @@
-//! One node, against the peers and the machine's limits.
+//! Compares one node with other runtimes, and with the machine's roofline.
 
 use anyhow::Result;
 use covey_backend::KvType;
@@ -40,14 +40,14 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
             let api = cluster.nodes[0].api();
             let rivals = rivals(arguments, model, threads, work);
             let cpu = Cpu::new(threads, Isa::best())?;
-            let mut limits = Vec::new();
+            let mut rooflines = Vec::new();
             let ours = async || {
-                limits.push(Roofline::measure(&cpu)?);
+                rooflines.push(Roofline::measure(&cpu)?);
                 work.time(&api).await
             };
             let results = race(arguments, ours, rivals).await?;
-            let peak = median(limits.iter().map(|it| it.int8_operations_per_second));
-            let bandwidth = median(limits.iter().map(|it| it.read_bytes_per_second));
+            let peak = median(rooflines.iter().map(|roofline| roofline.int8_operations_per_second));
+            let bandwidth = median(rooflines.iter().map(|roofline| roofline.read_bytes_per_second));
             eprintln!("{:.1} GB/s, {:.0} GOP/s", bandwidth / 1e9, peak / 1e9);
             let operations = results.our(prefill) * prefill_operations(&spec);
             let bytes = results.our(decode) / f64::from(work.streams) * step_bytes(&spec, work);
@@ -65,14 +65,15 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
     Ok(())
 }
 
-/// For one token: two for each weight of the layers. Attention and the head are not counted.
+/// The operations for one token: two for each weight of the layers. Attention and the head are not
+/// counted.
 fn prefill_operations(spec: &Spec) -> f64 {
     let used = spec.layers.iter().flat_map(|layer| layer.matrices());
     used.map(|usage| 2 * usage.read * usage.matrix.shape.rows * usage.matrix.shape.columns)
         .sum::<usize>() as f64
 }
 
-/// The weights that one token reads, at their size in the file, and every stream's KV.
+/// The bytes that one step reads: the weights at their size in the file, and every stream's KV.
 pub fn step_bytes(spec: &Spec, work: Work) -> f64 {
     let cached = u64::from(work.streams * (work.depth + OUTPUT_TOKENS / 2));
     spec.read_bytes_per_step(cached, KvType::F16) as f64

@@ -1,4 +1,4 @@
-//! llama.cpp and ik_llama.cpp as contenders, timed by their own benchmarks.
+//! Runs llama.cpp and ik_llama.cpp for comparison, timed by their own benchmarks.
 
 use std::{
     net::{TcpListener, TcpStream},
@@ -16,12 +16,24 @@ use crate::{
     race::{Rival, Speed},
 };
 
-/// A name, the flags for `llama-bench`, and the same for `llama-batched-bench`.
-type Setting = (&'static str, &'static str, &'static str);
+/// One way to run a peer.
+#[derive(Clone, Copy)]
+struct Setting {
+    name: &'static str,
+    /// The flags for `llama-bench`.
+    flags: &'static str,
+    /// The flags that mean the same to `llama-batched-bench`.
+    batched_flags: &'static str,
+}
 
-const IK: [Setting; 2] = [("ik", "-thp 1", "-thp"), ("ik -rtr", "-thp 1 -rtr 1", "-thp -rtr")];
-const LLAMA_CPP: [Setting; 2] =
-    [("llama.cpp", "-fa 0", "-fa off"), ("llama.cpp -fa", "-fa 1", "-fa on")];
+const IK: [Setting; 2] = [
+    Setting { name: "ik", flags: "-thp 1", batched_flags: "-thp" },
+    Setting { name: "ik -rtr", flags: "-thp 1 -rtr 1", batched_flags: "-thp -rtr" },
+];
+const LLAMA_CPP: [Setting; 2] = [
+    Setting { name: "llama.cpp", flags: "-fa 0", batched_flags: "-fa off" },
+    Setting { name: "llama.cpp -fa", flags: "-fa 1", batched_flags: "-fa on" },
+];
 
 /// Each peer that was given, at each of its settings, on the first `threads` cores.
 pub fn rivals<'a>(
@@ -34,7 +46,7 @@ pub fn rivals<'a>(
     let given =
         peers.into_iter().filter_map(|(folder, settings)| Some((folder.as_deref()?, settings)));
     let each = given.flat_map(|(folder, settings)| settings.map(|setting| (folder, setting)));
-    each.map(|(folder, (name, flags, batched_flags))| {
+    each.map(|(folder, Setting { name, flags, batched_flags })| {
         let peer = Peer { folder, model, wrapper: pinned(0..threads), threads };
         let run = move || match work {
             Work { depth: 1, streams: 1, prefill } => peer.single(flags, prefill),
@@ -48,7 +60,7 @@ pub fn rivals<'a>(
 pub struct Peer<'a> {
     pub folder: &'a Path,
     pub model: &'a str,
-    /// What runs its programs.
+    /// The command prefix under which the peer's programs run.
     pub wrapper: Vec<String>,
     pub threads: usize,
 }
@@ -78,7 +90,7 @@ impl Peer<'_> {
         }
     }
 
-    /// Runs a short prompt first, which brings the weights into memory.
+    /// Runs `llama-batched-bench`, with a short prompt first, which brings the weights into memory.
     fn batched(&self, flags: &str, work: Work) -> Result<Speed> {
         let context = (work.depth.max(work.prefill) + 256) * work.streams;
         let flags = format!(
@@ -122,7 +134,7 @@ impl<'a> Rpc<'a> {
 
     pub fn rivals(&self, model: &'a str, work: Work) -> Vec<Rival<'a>> {
         let addresses: Vec<_> = self.workers.iter().map(|(_, address)| address.as_str()).collect();
-        let rival = |(name, _, flags): Setting| {
+        let rival = |Setting { name, batched_flags: flags, .. }| {
             let flags = format!("{flags} -ngl 99 --rpc {}", addresses.join(","));
             let peer = Peer { folder: self.folder, model, wrapper: pinned(0..2), threads: 2 };
             Rival { name: name.into(), run: Box::new(move || peer.batched(&flags, work)) }

@@ -5,9 +5,9 @@ use anyhow::Result;
 use crate::Arguments;
 
 /// A rival that is this far behind the best in both measures runs only once.
-const HOPELESS: f64 = 0.75;
+const MIN_SHARE_OF_BEST: f64 = 0.75;
 
-/// Tokens a second. A measure that was not taken is 0.
+/// Speeds in tokens per second. A measure that was not taken is 0.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Speed {
     pub prefill: f64,
@@ -29,11 +29,11 @@ pub struct Results {
     rivals: Vec<(String, Vec<Speed>)>,
 }
 
-/// How we did against the fastest rival, in one measure.
+/// How Covey did against the fastest rival, in one measure.
 pub struct Verdict<'a> {
     pub rival: &'a str,
     pub theirs: f64,
-    /// The median over the rounds of ours to theirs.
+    /// The median over the rounds of Covey's speed divided by the rival's.
     pub ratio: f64,
 }
 
@@ -55,7 +55,8 @@ pub async fn race(
         let measured =
             || MEASURES.iter().zip(verdicts).filter_map(|(of, found)| Some((of, found?)));
         results.rivals.retain(|(_, speeds)| {
-            measured().any(|(of, (best, _))| median(speeds.iter().map(of)) >= HOPELESS * best)
+            measured()
+                .any(|(of, (best, _))| median(speeds.iter().map(of)) >= MIN_SHARE_OF_BEST * best)
         });
         rivals.retain(|rival| results.rivals.iter().any(|(name, _)| *name == rival.name));
         let is_close = measured().any(|(_, (_, ratio))| (ratio - 1.0).abs() < 0.1);
@@ -79,7 +80,7 @@ impl Results {
         verdicts.filter(|v| v.theirs > 0.0).max_by(|a, b| a.theirs.total_cmp(&b.theirs))
     }
 
-    /// Three table cells: ours, the fastest rival's and the ratio.
+    /// Formats three table cells: Covey's speed, the fastest rival's and the ratio.
     pub fn cells(&self, measure: Measure) -> String {
         let ours = self.our(measure);
         match self.verdict(measure) {
@@ -92,15 +93,16 @@ impl Results {
     }
 }
 
-/// Of at least one value.
+/// The median of at least one value.
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
-/// Of rounds that each have two speeds: the median of each, and that of their ratio.
+/// Given rounds that each have two speeds, returns the median of each speed and that of their
+/// ratio.
 pub fn paired_medians(rounds: &[[f64; 2]]) -> [f64; 3] {
-    let [first, second] = [0, 1].map(|way| median(rounds.iter().map(|it| it[way])));
+    let [first, second] = [0, 1].map(|way| median(rounds.iter().map(|round| round[way])));
     [first, second, median(rounds.iter().map(|[first, second]| first / second))]
 }

@@ -1,4 +1,4 @@
-//! The prefix cache, memory, idling and the planner's predictions.
+//! Measures the prefix cache, memory, idle CPU use and the planner's predictions.
 
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// Memory and idling are the first node's.
+/// Returns a row's cells. Memory and idle CPU use are those of the first node.
 async fn measure(cluster: &Cluster, rounds: u32) -> Result<String> {
     let node = &cluster.nodes[0];
     let api = cluster.nodes[0].api();
@@ -65,7 +65,7 @@ async fn measure(cluster: &Cluster, rounds: u32) -> Result<String> {
     Ok(format!("{decode:.2} | {prefill:.2} | {peak:.0} | {allowed:.0} | {sooner:.0} | {idle:.2}"))
 }
 
-/// The first turn's wait for a token over the second's, with a side request between them.
+/// The first turn's time to first token divided by the second's, with another request between them.
 async fn second_turn(api: &Api) -> Result<f64> {
     let mut history = prompt(2000);
     let first = Reply::time(api, history.clone(), 8).await?;

@@ -1,4 +1,4 @@
-//! Two one-core nodes, against one such node and against llama.cpp's RPC on the same two cores.
+//! Compares two one-core nodes with one such node, and with llama.cpp's RPC on the same two cores.
 
 use anyhow::Result;
 

@@ -1,4 +1,4 @@
-//! Decode while a dashboard and Prometheus ask, against decode with nobody watching.
+//! Compares decode while a dashboard and Prometheus poll with decode while nothing does.
 
 use std::time::Duration;
 
@@ -16,10 +16,10 @@ use crate::{
 
 const TOKENS: u32 = 192;
 
-/// The dashboard's own pace, and fifteen times Prometheus's usual one.
+/// This is the dashboard's own period, and fifteen times as often as Prometheus usually polls.
 const POLL: Duration = Duration::from_secs(1);
 
-/// Enough that the nodes' clocks, which count hundredths, show their cost.
+/// This many polls show their cost in the nodes' CPU time, which counts in hundredths of a second.
 const TIMED_POLLS: u32 = 500;
 
 pub async fn run(arguments: &Arguments) -> Result<()> {
@@ -51,10 +51,10 @@ async fn decode(api: &Api) -> Result<f64> {
     Ok(f64::from(TOKENS) / Reply::time(api, prompt(1), TOKENS + 1).await?.decode_seconds())
 }
 
-/// Returns only with an error.
+/// Polls for ever, and returns only with an error.
 async fn watch(api: &Api) -> anyhow::Error {
     let mut ticks = interval(POLL);
-    // So that the first poll falls among the timed tokens.
+    // The first poll then falls among the timed tokens.
     ticks.reset_after(POLL / 4);
     loop {
         ticks.tick().await;
@@ -69,7 +69,7 @@ async fn poll(api: &Api) -> Result<()> {
     api.get("/metrics").await.map(drop)
 }
 
-/// Over all nodes.
+/// The CPU time of one poll, summed over all nodes.
 async fn poll_cost(cluster: &Cluster) -> Result<Duration> {
     let spent = || cluster.nodes.iter().map(|node| node.cpu_time()).sum::<Result<Duration>>();
     let before = spent()?;

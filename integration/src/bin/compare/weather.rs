@@ -1,4 +1,4 @@
-//! Three busy nodes on a bad network, none of which may be taken for lost.
+//! Runs three busy nodes on a network with delay and loss, and checks that none is taken for lost.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -56,7 +56,8 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// Asks each node in turn while a thread spins on every core. Gives the replies and the failures.
+/// Sends requests to each node in turn while a thread spins on every core. Returns the numbers of
+/// replies and of failures.
 fn keep_busy(nodes: &[Node]) -> [usize; 2] {
     let start = Instant::now();
     let is_over = AtomicBool::new(false);
