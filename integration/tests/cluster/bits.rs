@@ -1,4 +1,4 @@
-//! Placement decides speed, never the answer.
+//! The answer is the same, bit for bit, whatever the placement, instruction set or batch.
 
 use covey_cpu::Isa;
 use covey_integration::{Cluster, Launch};
@@ -57,17 +57,22 @@ async fn the_instruction_set_and_the_threads_change_no_bit() {
 #[tokio::test]
 async fn batching_preemption_and_the_prefix_cache_change_no_bit() {
     let cluster = Cluster::named(&["a", "b"]).await.unwrap();
-    // Eight sequences need four times the small pool. With the large one, windows get their own.
+    // Eight sequences need four times the small pool. With the large pool, sliding windows get
+    // pages of their own.
     for (family, kv_tokens) in
         [("llama", "1024"), ("qwen3_5_text", "1024"), ("gemma4_text", "8192")]
     {
         let recipe = Synthetic::every_family().find(|recipe| recipe.family.model_type == family);
         let model = ModelFile::synthetic(Synthetic { context: 1024, ..recipe.unwrap() });
-        a_crowd_gets_the_calm_answers(&cluster, &model, kv_tokens).await;
+        concurrent_requests_get_the_answers_of_lone_ones(&cluster, &model, kv_tokens).await;
     }
 }
 
-async fn a_crowd_gets_the_calm_answers(cluster: &Cluster, model: &ModelFile, kv_tokens: &str) {
+async fn concurrent_requests_get_the_answers_of_lone_ones(
+    cluster: &Cluster,
+    model: &ModelFile,
+    kv_tokens: &str,
+) {
     let node = &cluster.nodes[0];
     let api = cluster.nodes[0].api();
     let text = prose();

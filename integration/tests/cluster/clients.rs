@@ -1,4 +1,4 @@
-//! The makers' own client libraries, and an agent framework.
+//! Runs the official client libraries, and an agent framework, against a cluster.
 
 use covey_integration::{Cluster, Launch, stdout_of};
 

@@ -36,7 +36,12 @@ fn the_largest_models_are_planned_wholly_in_memory() {
         }
         let plan: Value = serde_json::from_str(&stdout_of(&mut plan).unwrap()).unwrap();
         let sum = |list: &str, key: &str| -> f64 {
-            plan[list].as_array().unwrap().iter().map(|it| it[key].as_f64().unwrap() / 1e9).sum()
+            plan[list]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|entry| entry[key].as_f64().unwrap() / 1e9)
+                .sum()
         };
         let held = sum("stages", "weight_bytes") + sum("expert_workers", "cache_bytes");
         let used = holders(&plan).len() + plan["expert_workers"].as_array().unwrap().len();

@@ -5,11 +5,12 @@ use std::process::Command;
 use covey_integration::{Cluster, Launch, Namespaces, covey};
 use serde_json::Value;
 
-/// Whether it passed, and its profiles about peers, each with its remedy.
+/// Runs the doctor, and returns whether it passed, and its findings about peers with their
+/// remedies.
 fn peers(doctor: &mut Command) -> (bool, Vec<String>) {
     let output = doctor.arg("--json").output().unwrap();
-    let profiles: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
-    let peers = profiles.iter().filter(|finding| finding["check"] == "peer");
+    let findings: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    let peers = findings.iter().filter(|finding| finding["check"] == "peer");
     let texts = peers.map(|finding| format!("{} {}", finding["found"], finding["remedy"]));
     (output.status.success(), texts.collect())
 }
@@ -33,7 +34,7 @@ async fn a_member_passes_and_a_wrong_secret_is_named() {
 
 #[tokio::test]
 #[ignore = "needs root, iproute2 and nftables"]
-async fn a_cluster_in_sight_and_each_blocked_port_are_named() {
+async fn a_cluster_that_mdns_shows_and_each_blocked_port_are_named() {
     let network = Namespaces::new(2).unwrap();
     let data = tempfile::tempdir().unwrap();
     let node = network.host(0, Launch::named("a")).start().await.unwrap();

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::support::{GRANITE, ModelFile, answers, await_serving, completion, holders, prose};
 
-/// Two answers one after the other, and then four at once.
+/// Gets two answers one after the other, and then four at once.
 async fn all_answers(node: &Node) -> Vec<Value> {
     let api = node.api();
     let text = prose();
@@ -20,7 +20,8 @@ async fn all_answers(node: &Node) -> Vec<Value> {
     [answers(&api).await, join_all((0..4).map(ask)).await].concat()
 }
 
-/// Every node but one as a worker, and then two stages that are workers too.
+/// Compares one node's answers with two plans: one in which every other node is an expert worker,
+/// and one with two stages that are workers too.
 async fn workers_give_one_nodes_bits(cluster: &Cluster, model: &str) {
     let node = &cluster.nodes[0];
     let count = cluster.nodes.len();
@@ -71,7 +72,7 @@ async fn a_reply_accounts_for_its_rows_each_way() {
             .map(|key| reply["timings"][key].as_f64().unwrap())
     };
     assert_eq!(timings(&["--layers", "a=4"]).await, [0.0; 3]);
-    // Ten tokens of 64 values, through four layers.
+    // The rows are ten tokens of 64 values, through four layers.
     assert_eq!(timings(&["--layers", "a=2,b=2"]).await[1..], [10.0 * 256.0; 2]);
     let [transfer_ms, sent, received] = timings(&["--split", "experts"]).await;
     let selections = workers(node)[0]["selections"].as_f64().unwrap();

@@ -5,12 +5,12 @@ use covey_model::Synthetic;
 
 use crate::support::{ModelFile, await_serving};
 
-fn incompatible_peer() -> Launch {
-    Launch { secret: Some("07".repeat(32)), ..Launch::named("incompatible_peer") }
+fn outsider_launch() -> Launch {
+    Launch { secret: Some("07".repeat(32)), ..Launch::named("outsider") }
 }
 
 #[tokio::test]
-async fn an_invite_alone_joins_a_founded_cluster_and_a_twin_name_gets_a_suffix() {
+async fn an_invite_alone_joins_a_new_cluster_and_a_duplicate_name_gets_a_suffix() {
     let unjoined = Launch { secret: None, ..Launch::named("pc") };
     let founder = unjoined.clone().start().await.unwrap();
     let invite = founder.run(&["node", "invite"]).unwrap();
@@ -27,17 +27,17 @@ async fn an_invite_alone_joins_a_founded_cluster_and_a_twin_name_gets_a_suffix()
 async fn a_node_with_another_secret_stays_outside_and_is_told_why() {
     let member = Launch::named("a").start().await.unwrap();
     let outsider =
-        incompatible_peer().with(&["--peer", member.listen_address()]).start().await.unwrap();
+        outsider_launch().with(&["--peer", member.listen_address()]).start().await.unwrap();
     outsider.await_log("different cluster secret").await.unwrap();
     assert_eq!(member.status().unwrap()["nodes"].as_array().unwrap().len(), 1);
 
     let mut status = member.command(&["status"]).unwrap();
-    let message = refusal(status.env("COVEY_SECRET", incompatible_peer().secret.unwrap())).unwrap();
+    let message = refusal(status.env("COVEY_SECRET", outsider_launch().secret.unwrap())).unwrap();
     assert!(message.contains("another cluster"), "{message}");
 }
 
 #[tokio::test]
-async fn a_node_from_a_copied_data_folder_is_turned_away_and_nothing_else_changes() {
+async fn a_node_from_a_copied_data_folder_is_rejected_and_nothing_else_changes() {
     let cluster = Cluster::named(&["a", "b"]).await.unwrap();
     let [a, b] = &cluster.nodes[..] else { unreachable!() };
     let model = ModelFile::synthetic(Synthetic::dense());
@@ -91,7 +91,7 @@ async fn nodes_find_each_other_by_multicast_with_only_the_secret() {
     let network = Namespaces::new(3).unwrap();
     let mut nodes = Vec::new();
     for (index, launch) in
-        [Launch::named("a"), Launch::named("b"), incompatible_peer()].into_iter().enumerate()
+        [Launch::named("a"), Launch::named("b"), outsider_launch()].into_iter().enumerate()
     {
         nodes.push(network.host(index, launch).start().await.unwrap());
     }

@@ -75,7 +75,7 @@ async fn a_new_secret_shuts_out_whoever_is_not_given_it() {
     let invited = unjoined("d").with(&[new.trim()]).start().await.unwrap();
     invited.await_nodes(3).await.unwrap();
 
-    // It starts with the old invite, and has stored the new secret and the catalog.
+    // The node starts with the old invite, but has stored the new secret and the catalog.
     drop((a, invited));
     b.restart().await.unwrap();
     await_serving(&b).await;

@@ -1,4 +1,4 @@
-//! Many clients, rude clients and requests that cannot be served.
+//! Many clients, clients that hang up, and requests that cannot be served.
 
 use covey_integration::{Cluster, Launch, eventually, refusal};
 use covey_model::Synthetic;

@@ -1,4 +1,5 @@
-//! Clusters on networks as homes and offices have them. The times that they print are for people.
+//! Clusters on networks like those of homes and offices. The times that the tests print are only
+//! for information.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use serde_json::Value;
 
 use crate::support::{ModelFile, SMOLLM, holders, prose};
 
-/// A node on each host, with no multicast, and told only of `peer`.
+/// Starts a node on each host, with no multicast, and tells it only of `peer`.
 async fn cluster(network: &Namespaces, hosts: usize, listen: &str, peer: &str) -> Vec<Node> {
     let mut nodes = Vec::new();
     for (host, name) in ["a", "b", "c"].into_iter().take(hosts).enumerate() {
@@ -113,7 +114,7 @@ async fn a_node_that_is_blocked_one_way_from_the_coordinator_names_the_link() {
 
 #[tokio::test]
 #[ignore = "needs root, iproute2 and VDE"]
-async fn experts_that_fit_stay_at_home_behind_a_slow_link() {
+async fn experts_that_fit_stay_with_their_stage_behind_a_slow_link() {
     let mut network = Namespaces::new(2).unwrap();
     network.impair(1, delay(2500)).await.unwrap();
     let nodes = ipv4_cluster(&network, 2).await;

@@ -1,4 +1,4 @@
-//! Where the coordinator's office goes, and what a node that holds nothing can cost the others.
+//! Where leadership moves, and what a node that holds no stage can cost the others.
 
 use covey_integration::{Launch, Node};
 use covey_model::Synthetic;
@@ -10,7 +10,7 @@ use crate::{
     support::{completion, prose, state},
 };
 
-/// The laptop founds the cluster, and so leads it.
+/// Starts two nodes. The laptop creates the cluster, and so leads it.
 async fn laptop_and_desk() -> [Node; 2] {
     let laptop = Launch::named("laptop").start().await.unwrap();
     laptop.await_nodes(1).await.unwrap();
@@ -33,7 +33,7 @@ async fn assert_cached(node: &Node, first: &Value) {
 }
 
 #[tokio::test]
-async fn the_office_and_the_prefix_cache_go_to_the_node_that_holds_the_model() {
+async fn leadership_and_the_prefix_cache_go_to_the_node_that_holds_the_model() {
     // The second model has exact tails and recurrent slots beside its pages.
     let is_hybrid = |recipe: &Synthetic| {
         recipe.header().unwrap().tensors.iter().any(|tensor| tensor.name.contains("ssm"))
@@ -43,7 +43,7 @@ async fn the_office_and_the_prefix_cache_go_to_the_node_that_holds_the_model() {
         let [_laptop, desk] = laptop_and_desk().await;
         let model = long_model(recipe);
         let path = model.path.as_str();
-        // A second model keeps the office on the laptop until the first has a cache.
+        // A second model keeps the laptop the coordinator until the first has a cache.
         desk.run(&["model", "load", path, "--as", "other", "--layers", "laptop=4"]).unwrap();
         desk.load(path, &["--layers", "desk=4", "--kv-type", kv_type]).unwrap();
         let first = ask(&desk).await;
@@ -56,7 +56,7 @@ async fn the_office_and_the_prefix_cache_go_to_the_node_that_holds_the_model() {
 
 #[cfg(unix)]
 #[tokio::test]
-async fn a_founder_that_holds_nothing_and_falls_silent_costs_the_other_nothing() {
+async fn a_first_node_that_holds_nothing_and_falls_silent_costs_the_other_nothing() {
     let [laptop, desk] = laptop_and_desk().await;
     let model = long_model(Synthetic::dense());
     desk.load(&model.path, &["--layers", "desk=4"]).unwrap();

@@ -1,4 +1,4 @@
-//! Published weights, against independent answers.
+//! Compares answers on published weights with those of independent implementations.
 
 use std::process::Command;
 

@@ -10,8 +10,8 @@ use crate::{
     support::{ModelFile, answers, completion, prose},
 };
 
-/// A stream that outlasts a load, once it has given its first event.
-async fn begun(api: &Api) -> Events {
+/// Starts a stream that outlasts a load, and returns once it has given its first event.
+async fn start_stream(api: &Api) -> Events {
     let mut events = api.stream("/v1/completions", completion("Once", 4000, 1.0)).await.unwrap();
     events.next().await.unwrap().unwrap();
     events
@@ -37,7 +37,7 @@ async fn a_stream_during_a_reload_keeps_its_settings_or_ends_with_an_error() {
     let (cluster, model) = pipeline(&["a"]).await;
     let node = &cluster.nodes[0];
     let other = long_model(Synthetic { seed: 1, ..Synthetic::dense() });
-    let (calm, _) = rest(begun(&node.api()).await).await;
+    let (calm, _) = rest(start_stream(&node.api()).await).await;
     let reloads = [
         (&model, ["--parallel", "3"], false),
         (&model, ["--kv-type", "f32"], true),
@@ -45,7 +45,7 @@ async fn a_stream_during_a_reload_keeps_its_settings_or_ends_with_an_error() {
     ];
     for (file, flags, may_fail) in reloads {
         node.load(&model.path, &[]).unwrap();
-        let events = begun(&node.api()).await;
+        let events = start_stream(&node.api()).await;
         node.load(&file.path, &flags).unwrap();
         let (logprobs, has_failed) = rest(events).await;
         assert!(calm.starts_with(&logprobs), "{flags:?}");
@@ -75,7 +75,7 @@ async fn a_model_is_replaced_where_there_is_no_room_for_both() {
     let first = ModelFile::synthetic(recipe.clone());
     let second = ModelFile::synthetic(Synthetic { seed: 1, ..recipe });
     let node = Launch::named("a").with(&["--memory", "200MiB"]).start().await.unwrap();
-    // A node times a model once, in memory that is spare.
+    // A node profiles a model once, in memory that no stage has reserved.
     node.run(&["plan", &second.path]).unwrap();
     let plan = node.load(&first.path, &[]).unwrap();
     assert!(plan["context"].as_u64().unwrap() < 65_536, "its KV pool must fill the node");

@@ -87,7 +87,7 @@ async fn load_flags_give_a_default_model_another_template_and_generic_tools() {
     let reply = api.post(CHAT, &call).await.unwrap();
     let function = &reply["choices"][0]["message"]["tool_calls"][0]["function"];
     assert_eq!(function, &json!({"name": "f", "arguments": "{}"}), "{reply}");
-    // The budget, and the seven tokens of the closing marker.
+    // The count is the budget plus the seven tokens of the closing marker.
     assert_eq!(reply["usage"]["completion_tokens_details"]["reasoning_tokens"], 6 + 7);
 }
 
@@ -134,7 +134,7 @@ async fn a_client_that_sends_all_of_an_oversized_body_before_it_reads_learns_why
     assert!(reply.starts_with("HTTP/1.1 413") && reply.contains("over 8 MiB"), "{reply}");
 }
 
-/// The same weights, in a file that states its pooling by llama.cpp's number.
+/// Copies a model into a file that states its pooling by llama.cpp's number.
 fn with_pooling(model: &ModelFile, pooling: u32) -> ModelFile {
     ModelFile::made_by(|path| {
         let file = GgufFile::open(&model.path).unwrap();

@@ -50,7 +50,7 @@ async fn two_models_share_a_small_survivor_after_a_pause_and_after_a_loss() {
             .unwrap();
     }
     let api = nodes[0].api();
-    // Each request needs more than the least pool.
+    // Each request needs more than the smallest KV pool.
     let answer_both = async || {
         let mut answers = Vec::new();
         for name in ["m", "n"] {
@@ -109,7 +109,7 @@ async fn a_request_that_overflows_the_cache_fails_alone() {
     let message = failed.unwrap_err().to_string();
     assert!(message.contains("--kv-type f32") && !message.contains("damaged"), "{message}");
     assert_eq!(beside.unwrap()["choices"], calm["choices"]);
-    // This one writes over the pages that overflowed.
+    // This request writes over the pages that overflowed.
     api.post("/v1/completions", &second).await.unwrap();
     let again = api.post("/v1/completions", &first).await.unwrap();
     assert_eq!(again["usage"]["prompt_tokens_details"]["cached_tokens"], 299);

@@ -1,4 +1,4 @@
-//! Drafts and packed KV, as users meet them.
+//! Speculative decoding and quantized KV, through the command and the API.
 
 use covey_integration::{Cluster, Launch, covey, refusal, stdout_of};
 use covey_model::Synthetic;
@@ -9,7 +9,7 @@ use crate::{
     support::{ModelFile, answers, completion, prose},
 };
 
-/// Its heads are large enough to be packed.
+/// Widens a model's attention heads, so that their KV can be quantized.
 pub fn wide(recipe: Synthetic) -> Synthetic {
     Synthetic { hidden_size: 128, ..recipe }
 }
@@ -41,18 +41,19 @@ async fn a_draft_model_changes_no_token_through_remote_experts_a_stop_string_or_
     let expected = ask().await;
 
     for split in ["experts", "pipeline"] {
-        // It drafts for itself, and errs only where the two KV types part.
+        // The model drafts for itself, and is wrong only where the two KV types give different
+        // tokens.
         let flags = ["--draft", &model.path, "--kv-type", "kvarn3", "--split", split];
         a.load(&model.path, &[&flags[..], &FIXED].concat()).unwrap();
-        a.await_status(|it| {
-            it["models"][1]["name"] == "m:draft" && it["models"][1]["state"] == "ready"
+        a.await_status(|status| {
+            status["models"][1]["name"] == "m:draft" && status["models"][1]["state"] == "ready"
         })
         .await
         .unwrap();
         assert_eq!(ask().await, expected, "{split}");
         let reply = a.api().post("/v1/completions", &completion("Once", 100, 0.0)).await.unwrap();
         let [drafted, accepted] =
-            ["draft_n", "draft_n_accepted"].map(|it| reply["timings"][it].as_u64().unwrap());
+            ["draft_n", "draft_n_accepted"].map(|key| reply["timings"][key].as_u64().unwrap());
         assert!(accepted > 70 && drafted >= accepted, "{}", reply["timings"]);
     }
     let mut plain = completion("Once", 20, 0.0);
@@ -71,8 +72,9 @@ async fn a_draft_model_changes_no_token_through_remote_experts_a_stop_string_or_
 
 #[tokio::test]
 async fn a_pause_takes_packed_kv_slots_and_an_mtp_head_along() {
-    let is_hybrid =
-        |it: &Synthetic| it.header().unwrap().tensors.iter().any(|it| it.name.contains("ssm"));
+    let is_hybrid = |recipe: &Synthetic| {
+        recipe.header().unwrap().tensors.iter().any(|tensor| tensor.name.contains("ssm"))
+    };
     let model = long_model(wide(Synthetic::every_family().find(is_hybrid).unwrap()));
     let cluster = Cluster::named(&["a", "b"]).await.unwrap();
     let [a, b] = &cluster.nodes[..] else { unreachable!() };
@@ -92,7 +94,7 @@ async fn another_vocabulary_and_an_impossible_kv_type_are_refused_with_the_reaso
     let model = long_model(Synthetic::dense());
     let other = ModelFile::made_by(|path| {
         let mut bytes = std::fs::read(&model.path).unwrap();
-        let token = bytes.windows(9).position(|it| it == b"\x01\0\0\0\0\0\0\0q").unwrap();
+        let token = bytes.windows(9).position(|window| window == b"\x01\0\0\0\0\0\0\0q").unwrap();
         bytes[token + 8] = b'r';
         std::fs::write(path, bytes).unwrap();
     });
@@ -136,9 +138,10 @@ fn perplexity_diverges_less_with_more_bits_and_not_at_all_from_itself() {
     let printed = |kv_types| stdout_of(&mut score(&prose().as_bytes()[..1500], kv_types)).unwrap();
     let scores: [Value; 4] = serde_json::from_str(&printed("f16,kvarn8,kvarn4,kvarn2")).unwrap();
     assert_eq!(serde_json::from_str::<Value>(&printed("kvarn4")).unwrap(), scores[2]);
-    let divergences = scores.each_ref().map(|it| it["kl_divergence"]["mean"].as_f64().unwrap());
+    let divergences =
+        scores.each_ref().map(|score| score["kl_divergence"]["mean"].as_f64().unwrap());
     assert!(divergences[0] == 0.0 && divergences.is_sorted_by(|a, b| a < b), "{divergences:?}");
-    assert!(scores.iter().all(|it| it["against"]["perplexity"] == scores[0]["perplexity"]));
+    assert!(scores.iter().all(|score| score["against"]["perplexity"] == scores[0]["perplexity"]));
     assert!(refusal(&mut score(b"", "f16")).unwrap().contains("too little text"));
     assert!(refusal(&mut score(b"\xff\xfe", "f16")).unwrap().contains("UTF-8"));
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::{ModelFile, await_serving, completion};
 
-/// Long enough that the stream is still running when its first token has been read.
+/// This is long enough that the stream is still running when its first token has been read.
 const TOKENS: u32 = 1500;
 
 pub fn long_model(recipe: Synthetic) -> ModelFile {
@@ -28,7 +28,7 @@ pub async fn start(api: &Api) -> Events {
     api.stream("/v1/completions", completion("Once", TOKENS, 1.0)).await.unwrap()
 }
 
-/// Each token with its log-probability. `meanwhile` runs after the first event.
+/// Collects each token with its log-probability. `meanwhile` runs after the first event.
 pub async fn tokens(mut events: Events, meanwhile: impl FnOnce()) -> Vec<(Value, Value)> {
     let first = events.next().await.unwrap().unwrap();
     meanwhile();
@@ -45,7 +45,8 @@ pub async fn tokens(mut events: Events, meanwhile: impl FnOnce()) -> Vec<(Value,
     tokens
 }
 
-/// Streams through a node twice: in peace, and then through `fault`.
+/// Streams through a node twice, once undisturbed and once through `fault`, and compares the
+/// tokens.
 pub async fn a_stream_outlives(node: &Node, fault: impl FnOnce()) {
     let api = node.api();
     let calm = tokens(start(&api).await, || {}).await;

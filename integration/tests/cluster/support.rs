@@ -58,7 +58,7 @@ impl ModelFile {
         own.map(|tensor| tensor.bytes() as f64).sum()
     }
 
-    /// A model of the hub, through `covey model convert`.
+    /// Converts a model of the hub with `covey model convert`.
     pub fn converted(name: &str, quant: &str) -> Self {
         Self::made_by(|path| {
             let mut convert = covey(&[]).unwrap();
@@ -84,7 +84,7 @@ pub fn completion(prompt: impl Into<Value>, max_tokens: u32, temperature: f64) -
     })
 }
 
-/// A greedy and a sampled answer to a prompt of more than one page.
+/// Gets a greedy and a sampled answer to a prompt of more than one page.
 pub async fn answers(api: &Api) -> Vec<Value> {
     let mut answers = Vec::new();
     for temperature in [0.0, 0.9] {

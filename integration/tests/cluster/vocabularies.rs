@@ -1,4 +1,4 @@
-//! Tokenizers, against their makers' and llama.cpp's.
+//! Compares tokenizers with their authors' own and with llama.cpp's.
 
 use std::process::Command;
 

@@ -15,7 +15,7 @@ use crate::support::{ModelFile, answers, await_serving, completion, python};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)>";
 
-/// Its answer is still running when a slow client comes to stop it.
+/// A model whose answer is still running when a slow client comes to stop it.
 fn rambling_model(recipe: Synthetic) -> ModelFile {
     ModelFile::synthetic(Synthetic { context: 65_536, ..recipe })
 }
@@ -71,7 +71,9 @@ async fn a_request_is_one_trace_across_two_nodes_that_holds_none_of_its_text() {
     let spans: Vec<Value> = lines.map(|line| serde_json::from_str(&line).unwrap()).collect();
     assert!(receiver.wait().unwrap().success());
 
-    assert!(spans.iter().all(|it| it["trace"] == trace && !it.to_string().contains("private")));
+    assert!(
+        spans.iter().all(|span| span["trace"] == trace && !span.to_string().contains("private"))
+    );
     let lineage = |span: &Value| {
         let parent = |span: &&Value| spans.iter().find(|other| other["id"] == span["parent"]);
         let lineage: Vec<_> = std::iter::successors(Some(span), parent).collect();
@@ -93,7 +95,8 @@ async fn promtool_accepts_the_metrics_and_grpcurl_calls_by_reflection() {
     let mut cluster = Cluster::named(&["a", r#"b "\"#, "c"]).await.unwrap();
     let model = ModelFile::synthetic(Synthetic::moe());
     cluster.nodes[0].load(&model.path, &["--split", "experts"]).unwrap();
-    // The node that dies must not be the coordinator, whose office rests once it holds a stage.
+    // The node that dies must not be the coordinator. Leadership stays put once the coordinator
+    // holds a stage.
     let is_settled = |status: &Value| {
         let stages = status["models"][0]["stages"].as_array();
         stages.into_iter().flatten().any(|stage| stage["node"] == status["coordinator"])

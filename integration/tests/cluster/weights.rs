@@ -50,7 +50,7 @@ async fn answers_alone(model: &ModelFile) -> Vec<Value> {
     answers(&node.api()).await
 }
 
-/// Node "a" has the file.
+/// Starts two nodes, of which "a" has the model's file.
 async fn pair(flags: &[&str]) -> ([Node; 2], ModelFile) {
     let cluster = Cluster::named(&["a", "b"]).await.unwrap();
     let model = long_model(Synthetic::dense());
@@ -117,10 +117,12 @@ async fn an_unprotected_one_says_what_is_missing_and_comes_back_with_the_node() 
 }
 
 #[tokio::test]
-async fn a_cold_start_fetches_only_the_piece_that_has_rotted() {
+async fn a_cold_start_fetches_only_the_piece_that_is_corrupt() {
     let ([mut a, mut b], _model) = pair(&["--no-protect"]).await;
     let expected = answers(&b.api()).await;
-    [&mut a, &mut b].into_iter().for_each(|node| node.kill().unwrap());
+    for node in [&mut a, &mut b] {
+        node.kill().unwrap();
+    }
     let mut before = pieces(&b);
     let (rotten, _) = before.pop_last().unwrap();
     let mut bytes = fs::read(&rotten).unwrap();
@@ -141,7 +143,7 @@ async fn a_cold_start_fetches_only_the_piece_that_has_rotted() {
 }
 
 #[tokio::test]
-async fn a_part_that_the_disk_cannot_hold_is_refused_before_it_is_fetched() {
+async fn a_shard_that_the_disk_cannot_hold_is_refused_before_it_is_fetched() {
     let launches = [Launch::named("a"), Launch::named("b").with(&["--disk", "20KiB"])];
     let cluster = Cluster::start(launches).await.unwrap();
     let model = long_model(Synthetic::dense());
@@ -193,7 +195,7 @@ impl Disk {
         disk
     }
 
-    /// Takes all of its free space.
+    /// Fills all of the disk's free space.
     fn fill(&self) {
         let mut filler = fs::File::create(self.0.path().join("filler")).unwrap();
         std::io::copy(&mut std::io::repeat(1), &mut filler).unwrap_err();
@@ -271,7 +273,9 @@ fn a_conversion_that_is_killed_or_fills_the_disk_leaves_no_file_in_use() {
             pulling.kill().unwrap();
         }
         assert!(!pulling.wait().unwrap().success());
-        assert!(sizes().all(|(_, file)| file.extension().is_none_or(|it| it != "gguf")));
+        assert!(
+            sizes().all(|(_, file)| file.extension().is_none_or(|extension| extension != "gguf"))
+        );
     }
     disk.empty();
     assert!(pull().wait().unwrap().success());

@@ -13,7 +13,7 @@ use crate::{
     support::{ModelFile, answers, await_serving, completion},
 };
 
-/// The header of `model`, which has this recipe, with the weights of another seed.
+/// Makes a file with the header of `model`, which has this recipe, and the weights of another seed.
 fn fine_tune(model: &ModelFile, recipe: Synthetic) -> ModelFile {
     let start = GgufFile::read_header(&model.path).unwrap().data_offset() as usize;
     let other = fs::read(long_model(Synthetic { seed: 1, ..recipe }).path.as_str()).unwrap();
@@ -79,7 +79,7 @@ async fn a_file_that_is_overwritten_gives_a_503_until_it_is_loaded_again() {
     first.abort();
     assert!(!first.await.is_err_and(|error| error.is_panic()));
 
-    // Its name stands for its source and its flags.
+    // The model's name stands for its source and its flags.
     stdout_of(a.command(&["model", "load", "m"]).unwrap().current_dir(a.data_dir())).unwrap();
     await_serving(&b).await;
     assert_eq!(answers(&b.api()).await, answers_alone(&tuned).await);

@@ -18,7 +18,7 @@ const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 pub enum Fault {
     /// The connection ends halfway through the body.
     Cut,
-    /// The connection goes silent there.
+    /// The connection goes silent halfway through the body.
     Stall,
     /// A 429 asks for a wait of two seconds.
     Limit,
@@ -33,7 +33,7 @@ pub struct Served {
     weight_requests: usize,
 }
 
-/// It serves on threads of its own, since a test blocks while a command runs.
+/// The hub serves on threads of its own, since a test blocks while a command runs.
 pub struct MockHub {
     pub endpoint: String,
     served: Arc<Mutex<Served>>,

@@ -10,14 +10,17 @@ use crate::support::holders;
 
 const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/0.1.0");
 
-/// Two stopped nodes with the stored folders. They know of each other only from those.
+/// Creates two stopped nodes with the stored data folders, which are all that they know of each
+/// other.
 async fn stopped_pair() -> [Node; 2] {
     let launch = |name| Launch { secret: None, ..Launch::named(name) };
     let mut nodes = [launch("a").start().await.unwrap(), launch("b").start().await.unwrap()];
     let [a, b] = nodes.each_ref().map(|node| node.listen_address().to_owned());
     for node in &mut nodes {
         node.kill().unwrap();
-        files(node.data_dir()).into_iter().for_each(|file| fs::remove_file(file).unwrap());
+        for file in files(node.data_dir()) {
+            fs::remove_file(file).unwrap();
+        }
         let stored = Path::new(STORED).join(node.name());
         for file in files(&stored) {
             let copy = node.data_dir().join(file.strip_prefix(&stored).unwrap());
@@ -59,7 +62,7 @@ async fn start_and_check(nodes: &mut [Node; 2]) {
     for (name, stored) in [("m", 216), ("converted", 448), ("unloaded", 792)] {
         let coverage = a.run(&["experts", "coverage", name, "--json"]).unwrap();
         let selections = serde_json::from_str::<Value>(&coverage).unwrap()["selections"].as_u64();
-        // The step that proves each plan selects a few more.
+        // The step that tests each new plan selects a few more.
         assert!((stored..stored + 40).contains(&selections.unwrap()), "{name}: {selections:?}");
     }
     let request = json!({"model": "m", "prompt": "cab", "max_tokens": 20, "temperature": 0});
