@@ -4,8 +4,8 @@
 //! service's `Event`s in its own form. It never tokenizes, and never talks to the cluster.
 //!
 //! To add one, write a module here with a `DIALECT` constant, and list that in [`DIALECTS`].
-//! `anthropic` is the shortest example: its `read` builds a `common::conversation::Conversation`, and
-//! its `write` implements `common::deliver::Writer`.
+//! `anthropic` is the shortest example: its `read` builds a `common::conversation::Conversation`,
+//! and its `write` implements `common::deliver::Writer`.
 //!
 //! - `responses`: OpenAI's Responses API.
 //! - `openai`: OpenAI's chat, completions, embeddings and models.

@@ -28,8 +28,8 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// Starts the gateway's actor on the current arbiter, and registers it with the mesh. `view` tells
-    /// the gateway which node coordinates, and which models are served.
+    /// Starts the gateway's actor on the current arbiter, and registers it with the mesh. `view`
+    /// tells the gateway which node coordinates, and which models are served.
     pub fn start(
         config: GatewayConfig,
         mesh: Mesh,
@@ -53,8 +53,8 @@ impl Gateway {
         routes::router(self.state.clone())
     }
 
-    /// Refuses new requests, and lets the open ones finish until `grace` completes. The rest then get
-    /// an error, so that no client takes a truncated answer for a complete one.
+    /// Refuses new requests, and lets the open ones finish until `grace` completes. The rest then
+    /// get an error, so that no client takes a truncated answer for a complete one.
     pub async fn close(&self, grace: impl Future<Output = ()>) {
         actor::drain(&self.actor, grace).await;
     }

@@ -3,14 +3,16 @@
 //!
 //! Imports run one way, from the top of this list to the bottom:
 //!
-//! - `gateway`: starts the parts below and wires them together. `server` serves its router on a socket.
+//! - `gateway`: starts the parts below and wires them together. `server` serves its router on a
+//!   socket.
 //! - `routes`: the router and its middleware, and the routes that belong to no dialect.
 //! - `dialects`: the OpenAI, Responses, Anthropic and Ollama APIs. **A new dialect goes here.**
 //! - `service`: the one path that all dialects share, from a parsed request to a stream of events.
 //! - `http`: request bodies and their JSON, within the request's memory.
 //! - `metrics`: what Prometheus reads.
 //! - [`report`]: the cluster's status as JSON.
-//! - `config`, `error`, `limits`: the node's settings, why a request failed, and the bounds on clients.
+//! - `config`, `error`, `limits`: the node's settings, why a request failed, and the bounds on
+//!   clients.
 //!
 //! Below the crate, `covey-registry` holds each model's tokenizer and chat template, `covey-text`
 //! does the work on text, and `covey-memory` is the budget that requests draw on.

@@ -1,6 +1,7 @@
 //! The router, its middleware, and the routes that belong to no dialect.
 //!
-//! A request passes `trace`, then `access`, then gets its memory lease, and then reaches its handler.
+//! A request passes `trace`, then `access`, then gets its memory lease, and then reaches its
+//! handler.
 //!
 //! - `trace`: counts and traces the dialects' requests.
 //! - `access`, `auth`: the Host and Origin checks, and API keys.

@@ -161,10 +161,9 @@ impl Service {
         let lease = received.lease.clone();
         let (prepared, reply_options) =
             self.prepare(received, translate, PromptLength::Bounded, prepare).await?;
-        Ok((
-            Reply::start(prepared, self.actor.clone(), self.workers.clone(), open, lease).await?,
-            reply_options,
-        ))
+        let reply =
+            Reply::start(prepared, self.actor.clone(), self.workers.clone(), open, lease).await?;
+        Ok((reply, reply_options))
     }
 
     /// Reads a request, and computes the embedding of each of its prompts.
@@ -183,7 +182,8 @@ impl Service {
 
     fn open(&self) -> Result<OwnedSemaphorePermit, ApiError> {
         self.open.clone().try_acquire_owned().map_err(|_| {
-            let message = format!("this node has {MAX_OPEN_REQUESTS} requests open; try again");
+            let message =
+                format!("this node has {MAX_OPEN_REQUESTS} requests open; try again shortly");
             ApiError::new(ErrorKind::Overloaded, message)
         })
     }
@@ -194,7 +194,9 @@ impl Service {
         request: HttpRequest,
         translate: Translate<F>,
     ) -> Result<usize, ApiError> {
-        Ok(self.prepare(receive(request).await?, translate, PromptLength::Any, count).await?.0)
+        let received = receive(request).await?;
+        let (tokens, _) = self.prepare(received, translate, PromptLength::Any, count).await?;
+        Ok(tokens)
     }
 
     /// Reads a body that holds no prompt.

@@ -77,7 +77,8 @@ impl Ledger {
         if claim.wanted_bytes > max_bytes {
             return Decision::TooLarge { max_bytes };
         }
-        // A request that is alone but for a few connections, its own among them, has nobody to wait for.
+        // A request that is alone but for a few connections, its own among them, has nobody to wait
+        // for.
         let is_alone = self.used_bytes - claim.held_bytes <= (capacity_bytes - max_bytes) / 2;
         if is_alone || self.used_bytes + claim.more_bytes() <= max_bytes {
             return Decision::Granted;

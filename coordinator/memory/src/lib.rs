@@ -1,8 +1,8 @@
 //! A node's memory budget for connections, requests, grammars and replies.
 //!
-//! Requests have a share of the node's memory to themselves, and beyond it they borrow what no model
-//! has reserved. Code that is about to allocate first grows a [`Lease`] by an upper estimate, so a
-//! flood of requests is made to wait or is refused before the process runs out of memory. The
+//! Requests have a share of the node's memory to themselves, and beyond it they borrow what no
+//! model has reserved. Code that is about to allocate first grows a [`Lease`] by an upper estimate,
+//! so a flood of requests is made to wait or is refused before the process runs out of memory. The
 //! gateway and the scheduler's grammars draw on the same [`RequestMemory`].
 //!
 //! - `error`: why memory was refused.

@@ -89,7 +89,8 @@ impl WorkerPool {
         loop {
             let class = SIZE_CLASSES.iter().take_while(|class| class.max_bytes < bytes).count();
             let priority = Priority::of_size(bytes);
-            // Work never holds memory while it waits for a thread, nor a thread while it waits for memory.
+            // Work never holds memory while it waits for a thread, nor a thread while it waits for
+            // memory.
             let acquire = || self.permits[class].clone().acquire_owned();
             let mut permit = acquire().await;
             if lease.try_grow_to(bytes, priority).is_err() {

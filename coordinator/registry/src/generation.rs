@@ -24,7 +24,8 @@ pub struct GenerationConfig {
     pub min_p: Option<f32>,
     /// The recommended repetition penalty.
     pub repeat_penalty: Option<f32>,
-    /// Tokens that must never be sampled, such as the markers of images and sound, in ascending order.
+    /// Tokens that must never be sampled, such as the markers of images and sound, in ascending
+    /// order.
     pub suppress_tokens: Vec<u32>,
 }
 

@@ -144,3 +144,34 @@ impl TokenizerRegistry {
         self.0.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+    use covey_formats::Metadata;
+    use futures::future;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn names_for_one_file_share_an_entry_until_no_model_has_that_file() {
+        let fetches = Arc::new(AtomicUsize::new(0));
+        let counter = fetches.clone();
+        let registry = TokenizerRegistry::with_headers(Box::new(move |_| {
+            counter.fetch_add(1, SeqCst);
+            future::ok(Arc::new(Header::new(Metadata::new(), Vec::new()).unwrap())).boxed()
+        }));
+        let named = |name: &str| ServedModel { name: name.into(), ..ServedModel::default() };
+
+        // The header has no vocabulary, which fetching it again would not mend.
+        assert!(registry.load(&named("a")).await.is_err_and(|error| !error.is_transient()));
+        registry.set_models(&[named("b")]);
+        drop(registry.load(&named("b")));
+        assert_eq!(fetches.load(SeqCst), 1);
+
+        registry.set_models(&[]);
+        drop(registry.load(&named("b")));
+        assert_eq!(fetches.load(SeqCst), 2);
+    }
+}

@@ -152,7 +152,8 @@ impl OutputConstraint {
             // Most of what a compiler takes is freed when it ends.
             let parser_bytes = compile_bytes(&lark) / 3;
             let Compiled { mut matcher, parser } = with_deep_stack(|| vocabulary.compile(lark))??;
-            // An answer goes on from its start. Prose before a required call is no part of the call.
+            // An answer goes on from its start. Prose before a required call is no part of the
+            // call.
             if is_whole && !in_reasoning && !continued.is_empty() {
                 vocabulary.advance(&mut matcher, &continued);
             }

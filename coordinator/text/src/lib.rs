@@ -1,5 +1,5 @@
-//! Everything between a request's JSON and a model's token ids, in both directions. Nothing here does
-//! I/O or is async.
+//! Everything between a request's JSON and a model's token ids, in both directions. Nothing here
+//! does I/O or is async.
 //!
 //! Imports run one way, from the top of this list to the bottom:
 //!

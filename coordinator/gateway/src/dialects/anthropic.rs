@@ -28,6 +28,11 @@ pub(super) const DIALECT: Dialect = Dialect {
     error_body: |error| AnthropicError::from(error).body(),
 };
 
+/// What a reply must know of its request.
+struct ReplyOptions {
+    stream: bool,
+}
+
 fn routes() -> Router<Arc<Service>> {
     Router::new()
         .route("/v1/messages", post(answer))
@@ -38,9 +43,9 @@ async fn answer(
     State(service): State<Arc<Service>>,
     request: Request,
 ) -> Result<Response, AnthropicError> {
-    let (reply, stream) = service.generate(request, read::request).await?;
+    let (reply, options) = service.generate(request, read::request).await?;
     let writer = write::Message::new(&reply);
-    Ok(deliver(reply, writer, stream.then_some(service.keep_alive)).await?)
+    Ok(deliver(reply, writer, options.stream.then_some(service.keep_alive)).await?)
 }
 
 async fn count_tokens(

@@ -69,7 +69,7 @@ pub(super) fn parse_object(json: &[u8]) -> Result<Map<String, Value>, ApiError> 
     let mut values = 0;
     check_shape(json, &mut values)?;
     let mut body = parse_lossy(json).map_err(|error| {
-        // The lines after the first draw the input around the fault.
+        // The lines after the first show the input around the fault.
         let error = error.to_string();
         malformed(format_args!("is not valid JSON: {}", error.lines().next().unwrap_or_default()))
     })?;

@@ -1,4 +1,5 @@
-//! The gateway's actor. It carries messages between the requests, the [`SequenceTracker`] and the mesh.
+//! The gateway's actor. It carries messages between the requests, the [`SequenceTracker`] and the
+//! mesh.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -270,8 +271,8 @@ impl Handler<Close> for SequenceActor {
     }
 }
 
-/// Makes the actor refuse new requests, and lets the open ones finish until `grace` completes. Those
-/// that remain then fail.
+/// Makes the actor refuse new requests, and lets the open ones finish until `grace` completes.
+/// Those that remain then fail.
 pub(crate) async fn drain(actor: &Addr<SequenceActor>, grace: impl Future<Output = ()>) {
     let Ok(mut open_requests) = actor.send(Close).await else { return };
     tokio::select! {

@@ -1,4 +1,5 @@
-//! Admin calls to the coordinator, for the dashboard, the cluster's metrics and Ollama's `/api/pull`.
+//! Admin calls to the coordinator, for the dashboard, the cluster's metrics and Ollama's
+//! `/api/pull`.
 
 use std::time::Duration;
 

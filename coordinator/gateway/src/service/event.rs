@@ -38,7 +38,8 @@ pub(crate) struct ScoredToken {
     pub piece: Piece,
     /// How many characters of the choice's text come before the token.
     pub offset: usize,
-    /// It is absent for a prompt's first token, which nothing predicts.
+    /// The token's log-probability. It is absent for a prompt's first token, which nothing
+    /// predicts.
     pub logprob: Option<f32>,
     /// The likeliest tokens at this position, best first.
     pub top: Vec<TopLogprob>,

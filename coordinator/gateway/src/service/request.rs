@@ -76,12 +76,12 @@ pub(crate) enum Prompt {
     Tokens(Vec<u32>),
 }
 
-/// The tokens of a chat's earlier turns, as in Ollama's `context`. They end with the last word of the
-/// last answer.
+/// The tokens of a chat's earlier turns, as in Ollama's `context`. They end with the last word of
+/// the last answer.
 ///
-/// Only the template knows what comes between that word and the next answer. So the request's prompt
-/// begins with a made-up exchange, and `alternate` is the same prompt with another answer there. The
-/// tokens that both end with are those that follow any answer.
+/// Only the template knows what comes between that word and the next answer. So the request's
+/// prompt begins with a made-up exchange, and `alternate` is the same prompt with another answer
+/// there. The tokens that both end with are those that follow any answer.
 #[derive(Debug)]
 pub(crate) struct Transcript {
     pub tokens: Vec<u32>,

@@ -13,8 +13,8 @@ use crate::{error::ApiError, limits::MAX_UNREAD_UPDATES};
 
 /// One request's sequences, one for each choice. Dropping it cancels those that still run.
 ///
-/// Its commands bypass the bound on the actor's mailbox, since `drop` cannot wait. The limit on open
-/// requests bounds them instead.
+/// Its commands bypass the bound on the actor's mailbox, since `drop` cannot wait. The limit on
+/// open requests bounds them instead.
 pub(crate) struct Sequences {
     actor: Addr<SequenceActor>,
     ids: Vec<SequenceId>,

@@ -1,7 +1,7 @@
 //! The sequences that this node has submitted and not yet seen end.
 //!
-//! There is no I/O and no clock here: `handle_*` takes what happened, and [`SequenceTracker::poll`] gives
-//! what to do. Whatever a coordinator sends or fails to send, a sequence's subscriber gets
+//! There is no I/O and no clock here: `handle_*` takes what happened, and [`SequenceTracker::poll`]
+//! gives what to do. Whatever a coordinator sends or fails to send, a sequence's subscriber gets
 //! `Accepted`, each position once and in order, and then exactly one `Finished` or `Failed`.
 //!
 //! A sequence outlives its pipeline and its coordinator: it waits until the model is ready again,

@@ -104,7 +104,8 @@ fn walk(run: &mut Run, closer: &str, seed: u64) -> bool {
         let is_exponent = |token| allowed.len() < 40 && b"eE".contains(&(token as u8));
         let printable = among(&|token| (32..127).contains(&token) && !is_exponent(token));
         let may_close = rng.random_bool(0.3);
-        // Text that is not in JSON may have control characters. Its closer would never come by chance.
+        // Text that is not in JSON may have control characters. Its closer would never come by
+        // chance.
         if may_close && allowed.contains(&1) && !closer.is_empty() {
             run.writes(closer);
             continue;

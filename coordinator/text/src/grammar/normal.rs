@@ -3,9 +3,10 @@
 //! llguidance multiplies out `allOf` and unions with no bound on its memory, and refuses a schema
 //! for one keyword that it lacks. Here that work is metered, and nothing is left to intersect.
 //!
-//! A schema in normal form is `false`, `{}`, one branch, or an `anyOf` of branches. A branch has one
-//! `type` and that type's keywords, or is a `$ref` to such a branch in the root's `$defs`. The form
-//! may allow less than its source. Where it may allow more, it names the keyword that it dropped.
+//! A schema in normal form is `false`, `{}`, one branch, or an `anyOf` of branches. A branch has
+//! one `type` and that type's keywords, or is a `$ref` to such a branch in the root's `$defs`. The
+//! form may allow less than its source. Where it may allow more, it names the keyword that it
+//! dropped.
 //!
 //! - `scalars`, `arrays`, `objects`: the keywords of each type.
 //! - `overlap`: whether the branches of a `oneOf` exclude each other.

@@ -1,7 +1,7 @@
 //! The grammar of arguments that are not written in JSON: between tags, or in Gemma's notation.
 //!
-//! The schema is in normal form. The grammar may allow less than the schema does. Where it may allow
-//! more, it notes the keyword that it leaves out.
+//! The schema is in normal form. The grammar may allow less than the schema does. Where it may
+//! allow more, it notes the keyword that it leaves out.
 
 use std::collections::{HashMap, HashSet};
 

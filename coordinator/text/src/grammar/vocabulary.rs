@@ -13,8 +13,8 @@ use crate::tokenizer::{Segment, Tokenizer};
 /// A lexer's state takes a kilobyte or two, and every constrained sequence has a lexer of its own.
 const MAX_LEXER_STATES: usize = 50_000;
 
-/// Where any of an object's 500 optional properties may come next, a row has four items for each, and
-/// a mask tries a row for each token that ends the value before.
+/// Where any of an object's 500 optional properties may come next, a row has four items for each,
+/// and a mask tries a row for each token that ends the value before.
 const MAX_ROW_ITEMS: usize = 4096;
 const MAX_MASK_ITEMS: usize = 400_000;
 
@@ -27,7 +27,8 @@ const STACK_BYTES: usize = 64 << 20;
 pub(crate) struct MatcherError(pub String);
 
 impl MatcherError {
-    /// Keeps the first lines of llguidance's message. Its internal state and backtraces follow them.
+    /// Keeps the first lines of llguidance's message. Its internal state and backtraces follow
+    /// them.
     pub fn new(cause: impl ToString) -> Self {
         let cause = cause.to_string();
         let lines = cause.lines().map(str::trim).take_while(|line| !line.starts_with('<'));
@@ -126,8 +127,8 @@ fn build_factory(tokenizer: &Tokenizer) -> Result<ParserFactory, MatcherError> {
     let size = tokenizer.vocabulary_size() as u32;
     let words: Vec<_> = (0..size).map(word).collect();
     let trie = TokTrie::from(&TokRxInfo::new(size, first_end), &words).with_eos_tokens(ends);
-    // With a real tokenizer llguidance would look ahead through all text that the grammar forces, at
-    // a cost that none of its limits bounds. Without one, the model chooses that text's tokens.
+    // With a real tokenizer llguidance would look ahead through all text that the grammar forces,
+    // at a cost that none of its limits bounds. Without one, the model chooses that text's tokens.
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&environment).map_err(MatcherError::new)?;
     let limits = factory.quiet().limits_mut();

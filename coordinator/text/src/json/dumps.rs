@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::long_integers::digits;
 
-/// Writes a value as `json.dumps` does with its default separators, which is how models have seen JSON
-/// in prompts.
+/// Writes a value as `json.dumps` does with its default separators, which is how models have seen
+/// JSON in prompts.
 pub(crate) fn dumps(value: &Value) -> String {
     match value {
         Value::Array(items) => {

@@ -11,7 +11,8 @@ use serde_json::{Number, Value};
 /// Gemma writes this on both sides of a string, and escapes nothing inside.
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
 
-/// The deepest nesting. A request may have 64 levels, and a call must fit when it comes back in one.
+/// The deepest nesting. A request may have 64 levels, and a call must fit when it comes back in
+/// one.
 const MAX_DEPTH: usize = 56;
 
 /// The length of the longest number, and of the longest key without quotes.

@@ -26,9 +26,9 @@ pub enum Parsed {
 /// How a call ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
-    /// Its arguments are a JSON object, and it can be run.
+    /// The arguments are a JSON object, and the call can be run.
     Complete,
-    /// It was not a valid call after all. What the model wrote follows as text.
+    /// The text was not a valid call after all. What the model wrote follows as text.
     Malformed,
     /// The output reached its token limit inside the call.
     Cut,

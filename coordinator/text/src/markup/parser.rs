@@ -64,7 +64,8 @@ pub struct OutputParser {
     held: String,
     /// The text that is being read as a call. It is emitted as prose if it turns out not to be one.
     call_text: String,
-    /// How many of the first bytes of `call_text` and `held` came from the prompt, and are not sent.
+    /// How many of the first bytes of `call_text` and `held` came from the prompt, and are not
+    /// sent.
     prompt_bytes: usize,
     /// The reasoning since its first complete tool call.
     tentative: Option<TentativeCalls>,

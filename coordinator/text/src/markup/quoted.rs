@@ -1,5 +1,5 @@
-//! A value between tags may quote a whole call, as a file about tool calls does. The markers that close
-//! the quoted call then belong to the value.
+//! A value between tags may quote a whole call, as a file about tool calls does. The markers that
+//! close the quoted call then belong to the value.
 
 use super::formats::{MAX_HEAD_BYTES, Tags, ToolFormat, is_name};
 

@@ -198,7 +198,8 @@ impl TaggedReader {
         if !self.held.starts_with('<') {
             return nearest;
         }
-        // Only the end of the output can show that a quoted call's closing markers were the outer one's.
+        // Only the end of the output can show that a quoted call's closing markers were the outer
+        // one's.
         if self.quoted.is_open() {
             return ValueEnd {
                 state: self.last_markers().min(MatchState::Partial),

@@ -22,7 +22,8 @@ pub(super) struct EffortLevels {
 
 impl EffortLevels {
     /// What a template does with a level that does not exist tells how it treats the others: it
-    /// refuses those that it does not know, prints whatever it is given, or falls back on a default.
+    /// refuses those that it does not know, prints whatever it is given, or falls back on a
+    /// default.
     pub fn probe(probe: Probe) -> Self {
         let asking = json!({"messages": [{"role": "user", "content": "@question@"}],
             "enable_thinking": true, "thinking": true});

@@ -9,8 +9,8 @@ use tokenizers::models::bpe::{BPE, BpeBuilder, Vocab};
 use super::TokenizerError;
 use super::vocabulary::{Pair, Vocabulary};
 
-/// The model caches 10,000 words at 32 bytes a letter. Long words would make that 80 MB, so the cache
-/// is emptied each time that this much text in long words has passed.
+/// The model caches 10,000 words at 32 bytes a letter. Long words would make that 80 MB, so the
+/// cache is emptied each time that this much text in long words has passed.
 const LONG_WORD_BYTES: usize = 24;
 const MAX_LONG_TEXT_BYTES: usize = 64 << 10;
 

@@ -127,7 +127,8 @@ impl<'a> Vocabulary<'a> {
         for token in metadata.optional::<Vec<u32>>(keys::END_TOKENS)?.unwrap_or_default() {
             ends.push(self.within(keys::END_TOKENS, token)?);
         }
-        // llama.cpp and Ollama pass over an id that is out of range here, so files with one are in use.
+        // llama.cpp and Ollama pass over an id that is out of range here, so files with one are in
+        // use.
         let mut others: Vec<i64> = metadata.optional(keys::EOS_LIST)?.unwrap_or_default();
         for key in keys::FIM_ENDS {
             others.extend(metadata.optional::<i64>(key)?);

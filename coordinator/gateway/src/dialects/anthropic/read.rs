@@ -3,6 +3,7 @@
 use covey_text::ToolChoice;
 use serde_json::json;
 
+use super::ReplyOptions;
 use crate::{
     dialects::common::{
         content::Content,
@@ -19,8 +20,8 @@ use crate::{
 /// request, and would keep the whole prompt out of the prefix cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
-/// Reads the request, and whether its reply is streamed.
-pub(super) fn request(mut fields: Fields) -> Result<(Request, bool), ApiError> {
+/// Reads the request, and the options for its reply.
+pub(super) fn request(mut fields: Fields) -> Result<(Request, ReplyOptions), ApiError> {
     let mut chat = Conversation::default();
     add_system(&mut chat, &fields.field("system"))?;
     for message in fields.field("messages").items()? {
@@ -41,7 +42,7 @@ pub(super) fn request(mut fields: Fields) -> Result<(Request, bool), ApiError> {
         requirements,
         ..Request::new(fields.take("model")?, "messages", vec![prompt])
     };
-    Ok((request, fields.take_flag("stream")?))
+    Ok((request, ReplyOptions { stream: fields.take_flag("stream")? }))
 }
 
 fn add_system(chat: &mut Conversation, content: &Field) -> Result<(), ApiError> {
@@ -131,7 +132,8 @@ fn read_tools(chat: &mut Conversation, fields: &Fields) -> Result<(), ApiError> 
             );
         }
     }
-    // Claude Code searches the web with such a request, and would take a made-up answer for results.
+    // Claude Code searches the web with such a request, and would take a made-up answer for
+    // results.
     if chat.tools.is_empty()
         && let Some(tool) = fields.field("tools").items()?.next()
     {

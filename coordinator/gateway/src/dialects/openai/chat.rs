@@ -59,7 +59,7 @@ impl Endpoint for Chat {
     type Choice = Choice;
 
     fn read(fields: &mut Fields) -> Result<(Request, Self), ApiError> {
-        let (chat, is_legacy) = read_conversation(fields)?;
+        let ChatBody { chat, is_legacy } = read_body(fields)?;
         let (prompt, requirements) = chat.finish(fields)?;
         let count = read_top_count(fields, "top_logprobs")?;
         let top_logprobs = fields.take_flag("logprobs")?.then_some(count.unwrap_or(0));
@@ -158,8 +158,14 @@ fn new_call(name: &str) -> Value {
     json!({"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}})
 }
 
-/// Reads the messages and the tools, and whether the request has the older `functions`.
-fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiError> {
+struct ChatBody {
+    chat: Conversation,
+    /// Whether the tools came as the older `functions`.
+    is_legacy: bool,
+}
+
+/// Reads the messages, the tools and what is required of the output.
+fn read_body(fields: &mut Fields) -> Result<ChatBody, ApiError> {
     let mut chat = Conversation::default();
     let mut messages: Vec<Value> = fields.take("messages")?.unwrap_or_default();
     modernize(&mut messages);
@@ -202,7 +208,7 @@ fn read_conversation(fields: &mut Fields) -> Result<(Conversation, bool), ApiErr
     chat.requirements.schema =
         schema.map(|schema| ResponseSchema { field: "response_format", schema });
     chat.thinking = Thinking::read(fields)?;
-    Ok((chat, is_legacy))
+    Ok(ChatBody { chat, is_legacy })
 }
 
 /// Turns a history's `function_call` fields and `function` roles into calls and their results.

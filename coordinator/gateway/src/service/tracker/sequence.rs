@@ -41,7 +41,7 @@ pub(super) struct TrackedSequence {
     pub arrival: u64,
     /// How many attempts in a row started and then broke without giving a token.
     pub failed_attempts: u32,
-    /// It is present from an interruption until the sequence runs again.
+    /// The outage lasts from an interruption until the sequence runs again.
     pub outage: Option<Outage>,
     arrived_at: Duration,
     /// The first position that the subscriber has not been given.

@@ -18,8 +18,8 @@ pub(super) const KEYWORDS: [&str; 8] = [
     "maxProperties",
 ];
 
-/// The compiler's work grows with the square of an object's properties, and any optional one may come
-/// next.
+/// The compiler's work grows with the square of an object's properties, and any optional one may
+/// come next.
 const MAX_PROPERTIES: usize = 1024;
 const MAX_OPTIONAL_PROPERTIES: usize = 500;
 
