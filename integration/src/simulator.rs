@@ -5,6 +5,7 @@
 //!
 //! - `wire`: the network, and the queue of all that is yet to happen.
 //! - `host`: one machine.
+//! - `engines`: the drivers of its models' engines.
 //! - `stage`: its stage worker, whose tokens depend on all the KV before them.
 //! - `world`: hosts on a wire, and what can be done to them.
 //! - `events`: what a node does with each event.
@@ -13,6 +14,7 @@
 //! - `loads`: one of loads and unloads on nodes that do not all hear of each other's.
 
 mod bystanders;
+mod engines;
 mod events;
 mod host;
 mod loads;

@@ -61,7 +61,6 @@ bodies! {
     StepResult => Coordinator,
     Submit => Coordinator,
     Cancel => Coordinator,
-    Draft => Coordinator,
     ProfileReply => Coordinator,
     ClusterView => Coordinator,
     AdminCall => Coordinator,

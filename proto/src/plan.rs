@@ -5,7 +5,8 @@ use std::{fmt, ops::Range};
 use crate::{
     NodeId, PAGE_TOKENS, PipelineId,
     peer::{
-        ExpertGroupMember, ExpertHits, ExpertShare, ModelRevision, PipelineRole, Plan, PlannedStage,
+        ExpertGroupMember, ExpertHits, ExpertShare, ModelRevision, PipelineRole, Plan,
+        PlannedStage, WantedModel,
     },
 };
 
@@ -43,6 +44,9 @@ macro_rules! on_devices {
 
 on_devices!(PlannedStage, ExpertShare, ExpertGroupMember, ExpertHits);
 
+/// Status shows a draft pipeline under its model's name followed by this.
+const DRAFT_LABEL: &str = ":draft";
+
 impl PipelineId {
     /// The pipeline that answers a model's requests.
     pub fn serving(model: &str) -> Self {
@@ -52,6 +56,11 @@ impl PipelineId {
     /// The pipeline that runs a model's draft model.
     pub fn drafting(model: &str) -> Self {
         Self { model: model.to_owned(), role: PipelineRole::Draft.into(), index: 0 }
+    }
+
+    /// The pipeline that status shows under `name`.
+    pub fn from_name(name: &str) -> Self {
+        name.strip_suffix(DRAFT_LABEL).map_or_else(|| Self::serving(name), Self::drafting)
     }
 
     /// A pipeline that fetches or tests weights for a model.
@@ -66,9 +75,16 @@ impl fmt::Display for PipelineId {
         let Self { model, index, .. } = self;
         match self.role() {
             PipelineRole::Serve => f.write_str(model),
-            PipelineRole::Draft => write!(f, "{model}:draft"),
+            PipelineRole::Draft => write!(f, "{model}{DRAFT_LABEL}"),
             PipelineRole::Trial => write!(f, "{model} (trial {index})"),
         }
+    }
+}
+
+impl WantedModel {
+    /// This model, and its draft model if it has one. Nodes keep and serve the weights of both.
+    pub fn with_draft(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.draft.as_deref())
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the state machines ask their driver to do.
+//! What a [`Member`](crate::Member) asks its driver to do.
 
 use std::collections::VecDeque;
 
@@ -7,23 +7,21 @@ use covey_proto::{
     peer::{AdminReply, Gossip, StoredState, admin_reply::Reply},
 };
 
-/// What schedulers address each other as, about drafts. It is no node's id.
-pub const DRAFTS: NodeId = NodeId { word0: u64::MAX, word1: 0, word2: 0, word3: 0 };
+use crate::engine::Command;
 
-/// One effect. A driver carries them out in order.
-#[derive(Clone, Debug, PartialEq)]
+/// One effect of a member's decisions. A driver carries the actions out in order.
 #[expect(clippy::large_enum_variant, reason = "nearly every action is the large one, a send")]
 pub enum Action {
-    /// Send on the data plane. A failure needs no report: it shows as a change of the link's serial.
+    /// Send a message over the mesh. A failure needs no report: it shows as a change of the link's serial.
     Send {
         /// The receiver, which may be this node.
         to: NodeId,
         /// The message.
         body: Body,
     },
-    /// Publish on the control plane.
+    /// Gossip a message to all nodes.
     Gossip(Gossip),
-    /// Make this durable, and tell [`Member::handle_stored`](crate::Member::handle_stored) the outcome.
+    /// Make this state durable, and tell [`Member::handle_stored`](crate::Member::handle_stored) the outcome.
     Store(StoredState),
     /// Answer an admin call that was made on this node.
     Answer {
@@ -32,10 +30,12 @@ pub enum Action {
         /// Progress, or the final answer.
         reply: Reply,
     },
+    /// Give a command to its model's engine, and start that engine if there is none.
+    Engine(Command),
 }
 
-/// Actions that the driver has yet to take. It empties the queue after every input.
-#[derive(Debug, Default)]
+/// The actions that the driver has yet to take. It empties the queue after every input.
+#[derive(Default)]
 pub struct Outbox(VecDeque<Action>);
 
 impl Outbox {
@@ -45,6 +45,11 @@ impl Outbox {
 
     pub fn send(&mut self, to: NodeId, body: impl Into<Body>) {
         self.push(Action::Send { to, body: body.into() });
+    }
+
+    /// Puts all of `later`'s actions after these.
+    pub fn append(&mut self, mut later: Self) {
+        self.0.append(&mut later.0);
     }
 
     /// Takes out the final answers to the admin calls that `is_wanted` picks by caller and id.

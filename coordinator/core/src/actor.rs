@@ -1,6 +1,7 @@
 //! The coordinator actor: ferries messages and the time to a [`Member`], and carries out its actions.
 //!
-//! It has a thread to itself, so neither compute nor clients can hold up a heartbeat.
+//! It has a thread to itself, so neither compute nor clients can hold up a heartbeat. That thread plans
+//! and writes to the disk, so the models' schedulers run on others: see `engine_driver`.
 
 use std::{
     borrow::Cow,
@@ -16,10 +17,10 @@ use actix::{
 };
 use covey_actors::{Envelope, Network, ReceivedGossip, Refusal, WeightStore};
 use covey_proto::{
-    Body, Destination, Failure, FailureKind, NodeId,
+    Destination, Failure, FailureKind, NodeId,
     peer::{
         Catalog, ClusterView, IncompatiblePeer, NodeInfo, Presence, StageReport, StoredState,
-        Submit, admin_call::Request, admin_reply::Reply,
+        admin_call::Request, admin_reply::Reply,
     },
 };
 use covey_registry::ConstraintCompiler;
@@ -31,8 +32,8 @@ use tokio::sync::watch;
 
 use crate::{
     action::Action,
+    engine_driver::EngineDrivers,
     member::{Member, MemberConfig, TICK},
-    spans::Spans,
     store::{self, StoreError},
 };
 
@@ -77,10 +78,7 @@ pub struct Coordinator {
     /// The admin calls that have no final answer yet.
     calls: HashMap<u64, Answers>,
     last_call: u64,
-    compiler: ConstraintCompiler,
-    /// The constraints that are being compiled, by their gateway and request. A cancel stops that work.
-    compiling: HashMap<(NodeId, u64), actix::SpawnHandle>,
-    spans: Spans,
+    engines: EngineDrivers,
 }
 
 /// Holds a call's latest answer, so a slow caller skips progress but never the final one.
@@ -130,7 +128,7 @@ impl Coordinator {
         member.handle_wall_clock(unix_time());
         let (view, seen) = watch::channel(ClusterView::default());
         let started = Instant::now();
-        let calls = HashMap::new();
+        let engines = EngineDrivers::new(network.mesh().clone(), compiler, seen.clone(), started);
         let actor = Self {
             member,
             network,
@@ -139,11 +137,9 @@ impl Coordinator {
             view,
             catalog,
             store_failure: watch::Sender::default(),
-            calls,
+            calls: HashMap::new(),
             last_call,
-            compiler,
-            compiling: HashMap::new(),
-            spans: Spans::default(),
+            engines,
         };
 
         let thread = Arbiter::builder().name(|_, _| "covey-coordinator".to_owned()).try_build();
@@ -185,9 +181,10 @@ impl Coordinator {
             member.handle_incompatible_peers(incompatible_peers(refused), now);
         });
         self.follow(stage_reports, ctx, Member::handle_stage_reports);
+        // Any input takes the engines' events first, so an alarm needs nothing more.
+        self.follow(self.engines.alarm(), ctx, |_, (), _| {});
         ctx.run_interval(TICK, |actor, _| {
             actor.member.handle_wall_clock(unix_time());
-            actor.spans.follow_links(&actor.network.mesh().links().borrow());
             actor.drive(Member::handle_time);
         });
         self
@@ -211,6 +208,9 @@ impl Coordinator {
     }
 
     fn drive(&mut self, input: impl FnOnce(&mut Member, Duration)) {
+        while let Some(event) = self.engines.poll_event() {
+            self.member.handle_engine_event(event, self.started.elapsed());
+        }
         input(&mut self.member, self.started.elapsed());
         self.show_view();
         while let Some(action) = self.member.poll_action() {
@@ -233,15 +233,13 @@ impl Coordinator {
     fn carry_out(&mut self, action: Action) {
         match action {
             Action::Send { to, body } => {
-                if let Body::Generated(generated) = &body {
-                    self.spans.note(to, generated);
-                }
                 if let Err(error) = self.network.mesh().send(to, body) {
                     tracing::debug!("a message was not sent: {error}");
                 }
             }
             Action::Gossip(gossip) => self.network.publish(gossip),
             Action::Store(state) => self.store(state),
+            Action::Engine(command) => self.engines.send(command),
             Action::Answer { id, reply } => {
                 let is_final = !matches!(reply, Reply::Progress(_));
                 if let Some(answers) = self.calls.get(&id) {
@@ -288,30 +286,7 @@ impl Actor for Coordinator {
 impl Handler<Envelope> for Coordinator {
     type Result = ();
 
-    fn handle(&mut self, Envelope { from, mut body }: Envelope, ctx: &mut Context<Self>) {
-        if let Body::Submit(submit) = &mut body
-            && !submit.traceparent.is_empty()
-        {
-            let link = self.network.mesh().links().borrow().get(&from).copied();
-            self.spans.begin(from, link, submit);
-        }
-        if let Body::Submit(submit @ Submit { constraint: Some(_), .. }) = &body {
-            let origin = (from, submit.request);
-            let view = self.view.borrow();
-            let model = view.models.iter().find(|model| model.name == submit.model);
-            let compiling = self.compiler.compile(model, submit);
-            drop(view);
-            let task = compiling.into_actor(self).map(move |constraint, actor, _| {
-                actor.compiling.remove(&origin);
-                actor.drive(|member, now| member.handle_constraint(origin, constraint, now));
-            });
-            self.compiling.insert(origin, ctx.spawn(task));
-        }
-        if let Body::Cancel(cancel) = &body
-            && let Some(task) = self.compiling.remove(&(from, cancel.request))
-        {
-            ctx.cancel_future(task);
-        }
+    fn handle(&mut self, Envelope { from, body }: Envelope, _: &mut Context<Self>) {
         self.drive(|member, now| member.handle_message(from, body, now));
     }
 }

@@ -3,31 +3,30 @@
 //! A driver feeds a [`Member`] messages and the time through `handle_*`, and then carries out what
 //! [`Member::poll_action`] gives. The coordinator actor is one such driver, and the simulator is another.
 //!
-//! - `office`: takes the coordinator's office, and hands it on.
+//! - `leadership`: becomes the leader, steps down, and transfers leadership.
 //! - `storage`: what the node writes to its disk, and when it tries again.
 
-mod office;
+mod leadership;
 mod storage;
 
 use std::{collections::BTreeMap, mem::discriminant, time::Duration};
 
 use covey_proto::{
-    Body, Failure, NodeId,
+    Body, NodeId,
     peer::{
-        ClusterView, Connection, Generated, Gossip, Heartbeat, IncompatiblePeer, LinkReport,
-        NodeInfo, PrefetchReport, Presence, StageReport, StoredState, admin_call::Request,
-        generated::Event, gossip,
+        ClusterView, Connection, Gossip, Heartbeat, IncompatiblePeer, LinkReport, NodeInfo,
+        PrefetchReport, Presence, StageReport, StoredState, admin_call::Request, gossip,
     },
 };
-use covey_text::OutputConstraint;
 
-use self::{office::Office, storage::Storage};
+use self::{leadership::Transfers, storage::Storage};
 use crate::{
-    action::{Action, DRAFTS, Outbox},
+    action::{Action, Outbox},
     catalog::Catalog,
     catalog_acks::CatalogAcks,
     election::Election,
-    leader::{self, Leader, World},
+    engine::{Event, EventKind},
+    leader::{Leader, World},
     membership::{HEARTBEAT_PERIOD, Members},
     partition::PartitionTracker,
     relay::{Contact, Relay},
@@ -60,7 +59,7 @@ pub struct Member {
     members: Members,
     election: Election,
     partition: PartitionTracker,
-    office: Office,
+    transfers: Transfers,
     catalog: Catalog,
     relay: Relay,
     catalog_acks: CatalogAcks,
@@ -96,7 +95,7 @@ impl Member {
             members: Members::new(id, &stored.nodes),
             election: Election::new(id, stored.term, listen_for),
             partition: PartitionTracker::default(),
-            office: Office::default(),
+            transfers: Transfers::default(),
             outnumbered: None,
             storage,
             catalog,
@@ -114,28 +113,12 @@ impl Member {
 
     /// The next thing to do.
     pub fn poll_action(&mut self) -> Option<Action> {
-        self.out.pop().map(|action| match action {
-            Action::Send { to: DRAFTS, body } => {
-                Action::Send { to: self.members.me(), body: leader::draft(body).into() }
-            }
-            Action::Send {
-                body:
-                    Body::Generated(Generated {
-                        event: Some(Event::Tokens(_) | Event::Finished(_)),
-                        ..
-                    }),
-                ..
-            } => {
-                self.partition.record_answer();
-                action
-            }
-            action => action,
-        })
+        self.out.pop()
     }
 
     /// What this node's gateway may offer; `None` while it has no coordinator.
     pub fn view(&self) -> Option<&ClusterView> {
-        (self.has_current_view() || self.is_between_coordinators()).then_some(&self.view)
+        (self.has_current_view() || self.is_between_leaders()).then_some(&self.view)
     }
 
     /// Why this node has no coordinator, if it can tell; otherwise empty.
@@ -233,13 +216,6 @@ impl Member {
 
     /// Takes the mesh's data connections, each with its serial.
     pub fn handle_links(&mut self, serials: &BTreeMap<NodeId, u64>, now: Duration) {
-        if let Some(leader) = &mut self.leader {
-            for (gateway, serial) in self.members.links() {
-                if serials.get(&gateway) != Some(&serial) {
-                    leader.forget_gateway(gateway);
-                }
-            }
-        }
         self.members.handle_links(serials, now);
         let connection = |(peer, serial)| Connection { peer: Some(peer), serial };
         self.heartbeat.connections = self.members.links().map(connection).collect();
@@ -268,41 +244,31 @@ impl Member {
         self.handle_time(now);
     }
 
-    /// Takes the constraint that was made for a gateway's request.
-    pub fn handle_constraint(
-        &mut self,
-        origin: (NodeId, u64),
-        constraint: Result<OutputConstraint, Failure>,
-        now: Duration,
-    ) {
-        if let Some(leader) = &mut self.leader {
-            leader.handle_constraint(origin, constraint, now, &mut self.out);
+    /// Takes an event of one of this node's engines. Give it all that wait before any other input, so that
+    /// the leader decides on the latest figures.
+    pub fn handle_engine_event(&mut self, event: Event, now: Duration) {
+        let is_urgent = event.is_urgent();
+        match (event, &mut self.leader) {
+            (Event { kind: EventKind::Answered, .. }, _) => self.partition.record_answer(),
+            (Event { epoch, kind: EventKind::HandedOver(cache) }, _) => {
+                self.transfers.handle_cache(epoch, cache);
+            }
+            (event, Some(leader)) => leader.handle_event(event),
+            (_, None) => {}
+        }
+        if is_urgent {
+            self.handle_time(now);
         }
     }
 
-    /// Takes a data-plane message for the coordinator's route.
+    /// Takes a message for the coordinator that no engine has taken.
     pub fn handle_message(&mut self, from: NodeId, body: Body, now: Duration) {
         let out = &mut self.out;
         match (body, &mut self.leader) {
-            // A token's way skips the housekeeping below.
-            (Body::StepResult(result), Some(leader)) => {
-                match leader.handle_result(result, now, out) {
-                    true => {}
-                    false => return,
-                }
-            }
-            (Body::Submit(submit), Some(leader)) => {
-                return leader.handle_submit(from, submit, now, out);
-            }
-            (Body::Cancel(cancel), Some(leader)) => {
-                return leader.handle_cancel(from, cancel.request, now, out);
-            }
-            (Body::Draft(draft), Some(leader)) if from == self.members.me() => {
-                return leader.handle_draft(draft, now, out);
-            }
-            (Body::ProfileReply(profiled), Some(leader)) => {
-                leader.handle_profile_reply(from, profiled)
-            }
+            // A refusal changes nothing, so a flood of them skips the work below.
+            (Body::Submit(submit), Some(leader)) => return leader.refuse(from, &submit, out),
+            (Body::StepResult(result), Some(leader)) => leader.handle_probe_result(result, out),
+            (Body::ProfileReply(reply), Some(leader)) => leader.handle_profile_reply(from, &reply),
             (Body::AdminCall(call), Some(leader)) => {
                 let world = World::new(&self.members, self.election.state().term, now);
                 self.catalog_acks.handle_call(from, &call);
@@ -313,7 +279,7 @@ impl Member {
                 self.view = view;
             }
             (Body::LeadershipTransfer(transfer), _) => {
-                self.office.handle_transfer(from, transfer, now)
+                self.transfers.handle_offer(from, transfer, now);
             }
             // This was meant for a coordinator that has stepped down. Its sender will hear of that, and
             // send it to the next.
@@ -337,6 +303,7 @@ impl Member {
             self.store(now);
             self.gossip(now);
         }
+        self.finish_transfer(now);
         let contact = self.contact().ok_or_else(|| self.isolation(now));
         self.relay.advance(contact, now, &mut self.out);
     }

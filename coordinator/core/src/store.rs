@@ -1,6 +1,8 @@
 //! Stores the term, the catalog, the known nodes and whether the node is paused. They are one
 //! protobuf `StoredState`, which is replaced atomically.
 
+mod draft_entries;
+
 use std::{
     fs,
     io::{self, Write},
@@ -40,7 +42,7 @@ pub fn load(data_dir: &Path) -> Result<StoredState, StoreError> {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(StoredState::default()),
         Err(cause) => return Err(StoreError::Unreadable { path, cause }),
     };
-    match StoredState::decode(bytes.as_slice()) {
+    let mut state = match StoredState::decode(bytes.as_slice()) {
         Ok(StoredState { format_version: found, .. }) if found > FORMAT_VERSION => {
             Err(StoreError::Newer { path, found })
         }
@@ -51,7 +53,11 @@ pub fn load(data_dir: &Path) -> Result<StoredState, StoreError> {
             Ok(migrate_version_1(state))
         }
         _ => Err(StoreError::Damaged { path }),
+    }?;
+    if let Some(catalog) = &mut state.catalog {
+        draft_entries::fold_into_models(catalog);
     }
+    Ok(state)
 }
 
 /// Upgrades a state of format version 1, in which the greater (time, author) replaced any other
@@ -77,7 +83,8 @@ pub fn save(data_dir: &Path, state: StoredState) -> io::Result<()> {
 /// The models that the node's catalog had in its last run.
 pub fn stored_models(data_dir: &Path) -> Result<Vec<covey_proto::peer::WantedModel>, StoreError> {
     let entries = load(data_dir)?.catalog.unwrap_or_default().entries;
-    Ok(entries.into_iter().filter_map(|entry| entry.model).collect())
+    let models = entries.iter().filter_map(|entry| entry.model.as_ref());
+    Ok(models.flat_map(|model| model.with_draft()).cloned().collect())
 }
 
 /// Says why [`save`] failed, in words that follow a node's name. The text is the same from one

@@ -1,5 +1,7 @@
 //! What a node does with each event: the part that the actors play in a real one.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use covey_actors::Assignments;
 use covey_core::TICK;
@@ -9,7 +11,14 @@ use covey_proto::{
 };
 use rand::RngExt;
 
-use super::{Arrival, Bug, Host, World, host::Process, id, index, stage::profiled, wire::Event};
+use super::{
+    Arrival, Bug, Host, World,
+    engines::Engines,
+    host::Process,
+    id, index,
+    stage::profiled,
+    wire::{Event, Wire},
+};
 
 impl World {
     pub(super) fn handle(&mut self, node: usize, event: Event) -> Result<()> {
@@ -25,11 +34,15 @@ impl World {
                 if self.wire.rng.random_bool(0.5) {
                     self.dial(node).into_iter().try_for_each(|end| self.report_links(end))?;
                 }
+                self.with_engines(node, |engines, wire, now| engines.tick(wire, now))?;
                 let reports = self.probe(node);
                 self.drive(node, |process, now| {
                     process.member.handle_link_reports(reports);
                     process.member.handle_time(now);
                 })
+            }
+            Event::EngineInput => {
+                self.with_engines(node, |engines, wire, now| engines.take_input(wire, now))
             }
             Event::Silence { peer, serial }
                 if self.wire.known[node].get(&peer) == Some(&serial) =>
@@ -45,6 +58,27 @@ impl World {
             Event::Loaded { .. } if self.hosts[node].hangs => Ok(()),
             Event::Loaded { pipeline, epoch } => self.finish_loading(node, &pipeline, epoch),
         }
+    }
+
+    /// Lets a node's engines work, and wakes its coordinator if they have urgent news.
+    fn with_engines(
+        &mut self,
+        node: usize,
+        work: impl FnOnce(&mut Engines, &mut Wire, Duration),
+    ) -> Result<()> {
+        let Some(process) = &mut self.hosts[node].process else { return Ok(()) };
+        let now = process.now(&self.wire);
+        work(&mut process.engines, &mut self.wire, now);
+        if process.engines.take_alarm() { self.drive(node, |_, _| {}) } else { Ok(()) }
+    }
+
+    /// Gives a message for the coordinator to the engine that takes it, or else to the member.
+    fn deliver_to_coordinator(&mut self, from: usize, to: usize, body: Body) -> Result<()> {
+        let Some(process) = &mut self.hosts[to].process else { return Ok(()) };
+        let Some(body) = process.engines.deliver(id(from), body, &mut self.wire) else {
+            return Ok(());
+        };
+        self.drive(to, |process, now| process.member.handle_message(id(from), body, now))
     }
 
     /// The ends of the connections that a node could make.
@@ -127,7 +161,7 @@ impl World {
                 }
             }
             Body::LeadershipTransfer(mut transfer) if self.bug == Some(Bug::MisfiledCache) => {
-                for cache in transfer.models.iter_mut().filter_map(|model| model.cache.as_mut()) {
+                for cache in transfer.pipelines.iter_mut().filter_map(|own| own.cache.as_mut()) {
                     let ids: Vec<_> = cache.pages.iter().map(|page| page.id).collect();
                     let mirrored = |id| {
                         ids.iter()
@@ -148,7 +182,7 @@ impl World {
             Body::Generated(it) => {
                 self.drive(to, |own, now| own.tracker.handle_generated(id(from), it, now))?
             }
-            body => self.drive(to, |own, now| own.member.handle_message(id(from), body, now))?,
+            body => self.deliver_to_coordinator(from, to, body)?,
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use covey_proto::{
     peer::{NodeInfo, StoredState, admin_reply::Reply},
 };
 
-use super::{Stage, id, index, wire::Wire};
+use super::{Stage, engines::Engines, id, index, wire::Wire};
 
 const LISTEN_FOR: Duration = Duration::from_millis(1500);
 
@@ -26,7 +26,7 @@ pub struct Host {
     pub(super) answers: BTreeMap<u64, Reply>,
     /// The streams of its clients, which end with its process.
     pub streams: BTreeMap<SequenceId, Stream>,
-    /// The messages that it has sent to other nodes, counting gossip once.
+    /// The messages that its coordinator has sent to other nodes, counting gossip once.
     pub sent: u64,
     /// What its stage worker makes of any stage.
     pub load_failure: Option<Failure>,
@@ -44,6 +44,7 @@ pub struct Host {
 
 pub struct Process {
     pub member: Member,
+    pub engines: Engines,
     pub tracker: SequenceTracker,
     pub stage: Stage,
     started: Duration,
@@ -87,6 +88,7 @@ impl Host {
                 stored,
                 listen_for: LISTEN_FOR,
             }),
+            engines: Engines::new(node),
             tracker: SequenceTracker::default(),
             stage: Stage::new(id(node)),
             started: wire.now,
@@ -103,9 +105,12 @@ impl Host {
         input: impl FnOnce(&mut Process, Duration),
     ) -> Result<()> {
         let Some(process) = &mut self.process else { return Ok(()) };
-        let now = wire.now - process.started + process.skew;
+        let now = process.now(wire);
         if !self.has_stopped_clock {
             process.member.handle_wall_clock(START_OF_TIME + wire.now);
+        }
+        while let Some(event) = process.engines.poll_event() {
+            process.member.handle_engine_event(event, now);
         }
         input(process, now);
         process.follow_view(node, wire, now, !self.streams.is_empty());
@@ -127,6 +132,7 @@ impl Host {
                     self.stored = state;
                     process.member.handle_stored(Ok(()), now);
                 }
+                Action::Engine(command) => process.engines.command(command, wire),
                 Action::Answer { id, reply } => drop(self.answers.insert(id, reply)),
             }
         }
@@ -143,6 +149,11 @@ impl Host {
 }
 
 impl Process {
+    /// The time on this process's own clock.
+    pub fn now(&self, wire: &Wire) -> Duration {
+        wire.now - self.started + self.skew
+    }
+
     fn follow_view(&mut self, node: usize, wire: &Wire, now: Duration, has_clients: bool) {
         let view = self.member.view();
         let upstream = view.and_then(|view| {

@@ -37,6 +37,8 @@ impl Default for Weather {
 /// What can happen to a node.
 pub enum Event {
     Tick,
+    /// The oldest input that waits for one of its engines is taken.
+    EngineInput,
     Data {
         from: usize,
         serial: u64,

@@ -10,7 +10,7 @@ use covey_actors::{
 };
 use covey_core::{
     planning::{Candidate, PlanInput, plan},
-    scheduler::{Scheduler, SchedulerConfig},
+    scheduler::Scheduler,
 };
 use covey_cpu::{Cpu, Isa};
 use covey_model::Synthetic;
@@ -150,7 +150,7 @@ impl Bench {
             it.epoch == Some(epoch) && !matches!(it.state, Some(stage_report::State::Loading(_)))
         };
         self.reports.wait_for(|all| all.iter().any(is_over)).await.unwrap();
-        Ok(Scheduler::new(SchedulerConfig::of(epoch, &planned, true)))
+        Ok(Scheduler::new(covey_core::scheduler_config(epoch, &planned, true)))
     }
 
     /// Samples with penalties. The draft model knows `truth`, and is wrong at one place in eight.

@@ -113,8 +113,13 @@ impl Handler<Latest<Catalog>> for WeightStoreActor {
     type Result = ();
 
     fn handle(&mut self, Latest(catalog): Latest<Catalog>, _: &mut Context<Self>) {
-        let wanted: Vec<_> =
-            catalog.entries.iter().filter_map(|entry| entry.model.clone()).collect();
+        let wanted: Vec<_> = catalog
+            .entries
+            .iter()
+            .flat_map(|entry| &entry.model)
+            .flat_map(|model| model.with_draft())
+            .cloned()
+            .collect();
         self.prefetches.retain(&wanted);
         let exchange = &self.store.exchange;
         exchange.resolver.cache.wanted.send_replace(wanted.clone());

@@ -1,92 +1,101 @@
 //! Tells each stage worker what to hold, until its heartbeat says that it does.
 //!
-//! Comparing with heartbeats, rather than trusting that a message arrived, also covers restarts
-//! and what an earlier coordinator left behind.
+//! Comparing with heartbeats, rather than trusting that a message arrived, also covers restarts and what
+//! an earlier leader left behind.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{Epoch, NodeId, PipelineId, peer::Assign};
 
-use super::{Counter, World, deployment::Deployment, step_limits, trial::Trial};
-use crate::{action::Outbox, catalog::Catalog};
+use super::{
+    context::Context, deployment::Deployment, instance::Instance, pipeline::Pipeline, trial::Trial,
+};
+use crate::catalog::Catalog;
 
 /// How long an `Assign` has to show in a heartbeat before it is repeated.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
-/// The orders that have not shown yet.
+/// The `Assign` messages that were sent lately, and when.
 #[derive(Default)]
 pub struct Assignments {
-    /// When each was sent, by node, model and epoch; an order to hold nothing has no epoch here.
-    sent: BTreeMap<(NodeId, String, Option<Epoch>), Duration>,
+    sent: BTreeMap<SentAssign, Duration>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SentAssign {
+    node: NodeId,
+    pipeline: PipelineId,
+    /// The epoch to hold. A release has none here, since each repeat of it takes a new one.
+    epoch: Option<Epoch>,
 }
 
 impl Assignments {
-    pub fn advance(
+    /// Sends what each node needs in order to hold the deployments' instances and the `load_trials`, and
+    /// nothing else.
+    pub fn advance<'a>(
         &mut self,
-        deployments: &BTreeMap<String, Deployment>,
-        trials: &[&Trial],
+        deployments: &'a BTreeMap<String, Deployment>,
+        load_trials: impl Iterator<Item = &'a Trial>,
         catalog: &Catalog,
-        world: &World,
-        counter: &mut Counter,
-        out: &mut Outbox,
+        cx: &mut Context,
     ) {
+        let world = cx.world;
         self.sent.retain(|_, sent_at| world.now < *sent_at + REPEAT_AFTER);
+        let pipelines = || deployments.values().flat_map(Deployment::pipelines);
+        let trials = load_trials.chain(pipelines().filter_map(Pipeline::trial));
+        let instances: BTreeMap<&PipelineId, &Instance> = pipelines()
+            .filter_map(Pipeline::instance)
+            .chain(trials.map(|trial| &trial.instance))
+            .map(|instance| (&instance.pipeline, instance))
+            .collect();
         let digest = catalog.digest();
-        let own = deployments
-            .iter()
-            .filter_map(|(name, deployment)| Some((name, deployment.pipeline.as_ref()?)));
-        let pipelines: BTreeMap<_, _> =
-            own.chain(trials.iter().map(|trial| (&trial.name, &trial.pipeline))).collect();
+
         for &node in world.roster.keys() {
-            // A node with another catalog may know of models that we have yet to hear of.
-            let agrees =
-                world.members.heartbeat(node).is_some_and(|it| it.catalog_digest == digest);
             // Releases go first, to make room.
             for report in world.reports(node) {
                 let Some(id) = &report.pipeline else { continue };
-                let release = match (pipelines.get(&id.model), deployments.get(&id.model)) {
-                    (Some(pipeline), _) if pipeline.needs(node) => None,
-                    // A stage that a rival coordinator assigned since would ignore the plan's epoch.
-                    (Some(pipeline), _) if report.epoch >= Some(pipeline.epoch) => {
-                        Some(counter.epoch(world))
+                let pipeline = deployments.get(&id.model).and_then(|model| model.pipeline(id));
+                let release = match (instances.get(id), pipeline) {
+                    (Some(instance), _) if instance.needs(node) => None,
+                    // A stage that a rival leader has assigned since would ignore the instance's epoch.
+                    (Some(instance), _) if report.epoch >= Some(instance.epoch) => {
+                        Some(cx.next_epoch())
                     }
-                    (Some(pipeline), _) => Some(pipeline.epoch),
-                    (None, Some(deployment)) => {
-                        deployment.is_abandoned().then(|| counter.epoch(world))
+                    (Some(instance), _) => Some(instance.epoch),
+                    (None, Some(pipeline)) => pipeline.is_abandoned().then(|| cx.next_epoch()),
+                    (None, None) => {
+                        // A node with another catalog may know of models that this one has yet to hear of.
+                        let is_ours =
+                            report.epoch.is_some_and(|epoch| epoch.coordinator == Some(world.me));
+                        (is_ours || world.has_catalog(node, &digest)).then(|| cx.next_epoch())
                     }
-                    (None, None) => (agrees
-                        || report.epoch.is_some_and(|it| it.coordinator == Some(world.me)))
-                    .then(|| counter.epoch(world)),
                 };
-                if release.is_some() && self.is_due(node, &id.model, None, world) {
-                    out.send(
-                        node,
-                        Assign { pipeline: Some(id.clone()), epoch: release, ..Assign::default() },
-                    );
+                let pipeline = id.clone();
+                if release.is_some()
+                    && self.is_due(SentAssign { node, pipeline, epoch: None }, world.now)
+                {
+                    let pipeline = Some(id.clone());
+                    cx.out.send(node, Assign { pipeline, epoch: release, ..Assign::default() });
                 }
             }
-            for (&model, pipeline) in &pipelines {
-                let epoch = Some(pipeline.epoch);
-                let has_it = world.report(node, model).is_some_and(|report| report.epoch == epoch);
-                if pipeline.uses(node) && !has_it && self.is_due(node, model, epoch, world) {
-                    let plan = Some(pipeline.planned.plan.clone());
-                    out.send(
-                        node,
-                        Assign {
-                            pipeline: Some(PipelineId::serving(model)),
-                            step_limits: Some(step_limits(&pipeline.planned.plan)),
-                            epoch,
-                            plan,
-                            kv_migration: pipeline.kv_migration.clone(),
-                        },
-                    );
+            for (&id, instance) in instances.iter().filter(|(_, instance)| instance.uses(node)) {
+                let epoch = Some(instance.epoch);
+                let holds_it = world.report(node, id).is_some_and(|report| report.epoch == epoch);
+                if !holds_it
+                    && self.is_due(SentAssign { node, pipeline: id.clone(), epoch }, world.now)
+                {
+                    cx.out.send(node, instance.assign());
                 }
             }
         }
     }
 
-    fn is_due(&mut self, node: NodeId, model: &str, epoch: Option<Epoch>, world: &World) -> bool {
-        let key = (node, model.to_owned(), epoch);
-        !self.sent.contains_key(&key) && self.sent.insert(key, world.now).is_none()
+    /// Says whether a message should be sent now, and if so records that it was.
+    fn is_due(&mut self, assign: SentAssign, now: Duration) -> bool {
+        let is_due = !self.sent.contains_key(&assign);
+        if is_due {
+            self.sent.insert(assign, now);
+        }
+        is_due
     }
 }

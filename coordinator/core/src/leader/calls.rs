@@ -1,20 +1,31 @@
-//! The admin calls, as the coordinator answers them.
+//! The admin calls, as the leader answers them.
 
+use covey_actors::is_named;
 use covey_proto::{
-    Failure, FailureKind, NodeId,
+    Failure, FailureKind, NodeId, PipelineId,
     admin::{Done, RemoveRequest},
     peer::{
-        AdminCall, LoadOptions, ModelSource, WantedModel, admin_call::Request, admin_reply::Reply,
+        AdminCall, LoadOptions, ModelSource, PipelineRole, WantedModel, admin_call::Request,
+        admin_reply::Reply,
     },
 };
 
-use super::{Leader, World, caller::Caller, drafts, pending_calls::Purpose, status::status};
-use crate::{action::Outbox, catalog::Catalog, planning::DRAFT_SUFFIX};
+use super::{
+    Leader,
+    caller::Caller,
+    pending_calls::{ModelQuery, Purpose},
+    status::status,
+    world::World,
+};
+use crate::{action::Outbox, catalog::Catalog};
 
 const MAX_NAME_BYTES: usize = 256;
 
+/// A chat template travels in the catalog, and in every view.
+const MAX_TEMPLATE_BYTES: usize = 64 << 10;
+
 impl Leader {
-    /// Takes an admin call that `from` relays.
+    /// Takes an admin call that the node `from` relays.
     pub fn handle_call(
         &mut self,
         from: NodeId,
@@ -24,42 +35,73 @@ impl Leader {
         out: &mut Outbox,
     ) {
         let caller = Caller::new(from, call.id);
-        let (purpose, name, source, options) = match call.request {
-            Some(Request::Plan(it)) => (Purpose::Plan, it.name, it.source, it.options),
-            Some(Request::Load(it)) => (Purpose::Load, it.name, it.source, it.options),
-            Some(Request::ExpertUsage(it)) => match catalog.get(&it.name).cloned() {
-                Some(wanted) => {
-                    return self.inquire(
-                        it.name,
-                        Purpose::ExpertUsage,
-                        Ok(wanted),
-                        caller,
-                        world,
-                        out,
-                    );
-                }
-                None => return caller.fail(self.not_found(&it.name), out),
-            },
-            Some(Request::Unload(it)) => return self.unload(&it.name, caller, world, catalog, out),
-            Some(Request::Remove(it)) => return self.remove(it, caller, world, catalog, out),
-            Some(Request::Forget(it)) => return self.forget(&it.name, caller, world, out),
-            Some(Request::Status(_)) => {
-                let models = self.deployments.values().map(|it| it.summary(world)).collect();
-                return caller.answer(Reply::Status(status(world, &self.usage(&[]), models)), out);
+        let query = match call.request {
+            Some(Request::Plan(plan)) => {
+                wanted_model(&plan.name, plan.source, plan.options, catalog)
+                    .map(|wanted| ModelQuery { purpose: Purpose::Plan, name: plan.name, wanted })
             }
-            None => return caller.fail(invalid("the coordinator does not know this call"), out),
+            Some(Request::Load(load)) => {
+                wanted_model(&load.name, load.source, load.options, catalog)
+                    .map(|wanted| ModelQuery { purpose: Purpose::Load, name: load.name, wanted })
+            }
+            Some(Request::ExpertUsage(usage)) => {
+                self.loaded_weights(&usage.name, catalog).map(|wanted| ModelQuery {
+                    purpose: Purpose::ExpertUsage,
+                    name: usage.name,
+                    wanted,
+                })
+            }
+            Some(Request::Unload(unload)) => {
+                return self.unload(&unload.name, caller, world, catalog, out);
+            }
+            Some(Request::Remove(remove)) => {
+                return self.remove(remove, caller, world, catalog, out);
+            }
+            Some(Request::Forget(forget)) => return self.forget(&forget.name, caller, world, out),
+            Some(Request::Status(_)) => {
+                let mut models: Vec<_> = self.pipelines().map(|own| own.summary(world)).collect();
+                models.sort_by(|a, b| a.name.cmp(&b.name));
+                let status = status(world, &self.usage(|_| true), models);
+                return caller.answer(Reply::Status(status), out);
+            }
+            None => Err(invalid("the coordinator does not know this call")),
         };
-        let (source, options) = match catalog.get(&name).filter(|_| source.is_none()) {
-            Some(loaded) => (loaded.source.clone(), loaded.options.clone()),
-            None => (source, options),
-        };
-        let wanted = match name.ends_with(DRAFT_SUFFIX) {
-            true => Err(invalid(format!(
-                "names that end in {DRAFT_SUFFIX} are kept for draft models; choose another with --as"
-            ))),
-            false => check_pending_call(&name, source, options),
-        };
-        self.inquire(name, purpose, wanted, caller, world, out);
+        match query {
+            Ok(query) => self.begin_pending_call(query, caller, world, out),
+            Err(failure) => caller.fail(failure, out),
+        }
+    }
+
+    /// The weights behind a name that status shows.
+    fn loaded_weights(&self, name: &str, catalog: &Catalog) -> Result<WantedModel, Failure> {
+        let pipeline = self.pipeline(&PipelineId::from_name(name));
+        let wanted = catalog.get(name).or(pipeline.map(|pipeline| &pipeline.wanted));
+        wanted.cloned().ok_or_else(|| self.not_found(name))
+    }
+
+    /// Refuses the name of a draft pipeline, which goes only with its model.
+    fn check_is_no_draft(&self, name: &str) -> Result<(), Failure> {
+        let id = PipelineId::from_name(name);
+        if id.role() == PipelineRole::Draft && self.pipeline(&id).is_some() {
+            return Err(drafts_for(&id.model));
+        }
+        Ok(())
+    }
+
+    /// Refuses to remove a source that drafts for a model, unless that model is among the `removed` names.
+    fn check_drafts_for_none(
+        &self,
+        source: &ModelSource,
+        removed: &[String],
+    ) -> Result<(), Failure> {
+        for pipeline in self.pipelines().filter(|own| own.id.role() == PipelineRole::Draft) {
+            let uses_source =
+                pipeline.wanted.source.as_ref().is_some_and(|own| is_named(own, source));
+            if uses_source && !removed.contains(&pipeline.id.model) {
+                return Err(drafts_for(&pipeline.id.model));
+            }
+        }
+        Ok(())
     }
 
     fn unload(
@@ -70,7 +112,7 @@ impl Leader {
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
-        if let Err(failure) = drafts::check_not_in_use(&[name.into()], catalog) {
+        if let Err(failure) = self.check_is_no_draft(name) {
             return caller.fail(failure, out);
         }
         let had_loads = self.abandon_loads(name, out);
@@ -81,7 +123,8 @@ impl Leader {
         caller.answer(Reply::Done(Done::default()), out);
     }
 
-    /// The caller is answered once every node has heard.
+    /// Unloads a model, and has the nodes delete its cached weights. The caller is answered once every
+    /// node has heard.
     fn remove(
         &mut self,
         request: RemoveRequest,
@@ -91,22 +134,25 @@ impl Leader {
         out: &mut Outbox,
     ) {
         let RemoveRequest { name, source } = request;
+        if let Err(failure) = self.check_is_no_draft(&name) {
+            return caller.fail(failure, out);
+        }
         let mut names = vec![name.clone()];
         let mut done = Done::default();
         if catalog.get(&name).is_none() && (source.is_some() || catalog.source(&name).is_none()) {
             let Some(source) = &source else { return caller.fail(self.not_found(&name), out) };
-            if let Err(failure) = check_pending_call(&name, Some(source.clone()), None) {
+            if let Err(failure) = check_model(&name, Some(source.clone()), None) {
                 return caller.fail(failure, out);
             }
             names = catalog.names_of(source);
+            if let Err(failure) = self.check_drafts_for_none(source, &names) {
+                return caller.fail(failure, out);
+            }
             if names.is_empty() {
                 done.notes.push(format!("No model was loaded as {name}, or from it."));
             }
-            // This entry covers what was pulled, and the other types.
+            // An entry under the name itself covers what was only pulled, and the other weight types.
             names.push(name);
-        }
-        if let Err(failure) = drafts::check_not_in_use(&names, catalog) {
-            return caller.fail(failure, out);
         }
         let nodes = [world.members.known(world.now), vec![world.me]].concat();
         for name in names {
@@ -138,10 +184,26 @@ impl Leader {
     }
 }
 
-/// A template travels in the catalog, and in every view.
-const MAX_TEMPLATE_BYTES: usize = 64 << 10;
+/// What a `plan` or a `load` asks for. One that names no source repeats the load that has its name.
+fn wanted_model(
+    name: &str,
+    source: Option<ModelSource>,
+    options: Option<LoadOptions>,
+    catalog: &Catalog,
+) -> Result<WantedModel, Failure> {
+    // Status would show such a model under the name of another's draft pipeline.
+    if PipelineId::from_name(name).role() != PipelineRole::Serve {
+        return Err(invalid(
+            "names that end in :draft are kept for draft models; choose another with --as",
+        ));
+    }
+    match (source, catalog.get(name)) {
+        (None, Some(loaded)) => check_model(name, loaded.source.clone(), loaded.options.clone()),
+        (source, _) => check_model(name, source, options),
+    }
+}
 
-fn check_pending_call(
+fn check_model(
     name: &str,
     source: Option<ModelSource>,
     options: Option<LoadOptions>,
@@ -161,6 +223,10 @@ fn check_pending_call(
         return Err(invalid(format!("--chat-template may have {kibibytes} KiB at most")));
     }
     Ok(WantedModel { source, options: Some(options.unwrap_or_default()), ..Default::default() })
+}
+
+fn drafts_for(model: &str) -> Failure {
+    invalid(format!("it drafts for {model:?}; unload that, or load it again without --draft"))
 }
 
 fn invalid(message: impl std::fmt::Display) -> Failure {

@@ -1,23 +1,15 @@
-//! A model's draft model: one more entry of the catalog, which only that model's scheduler calls.
-
-use std::time::Duration;
+//! Plans a model together with its draft model, which runs as a second pipeline of its deployment.
 
 use covey_proto::{
-    Body, Failure, FailureKind,
-    peer::{Draft, Drafting, LoadOptions, Plan, WantedModel, draft},
+    Failure, FailureKind,
+    peer::{Drafting, LoadOptions, Plan, WantedModel},
 };
 
 use super::{
-    Leader, World,
-    deployment::plan_input,
-    profiling::ModelProfiles,
+    profiling::{ModelProfiles, plan_input},
     world::{Usage, add_usage},
 };
-use crate::{
-    action::{DRAFTS, Outbox},
-    catalog::Catalog,
-    planning::{self, DRAFT_SUFFIX, PlanInput, Planned},
-};
+use crate::planning::{self, PlanInput, Planned};
 
 /// A draft model's KV pool takes memory from its model, so it has no more tokens than this.
 const MAX_KV_TOKENS: u32 = 8192;
@@ -38,46 +30,6 @@ pub fn wanted_for(model: &WantedModel) -> Option<WantedModel> {
     };
     let source = Some(own.drafting.as_ref()?.model.clone()?);
     Some(WantedModel { source, options: Some(options), ..WantedModel::default() })
-}
-
-/// Unloads the draft models that no model has any more, and loads those that are missing.
-pub fn reconcile(catalog: &mut Catalog, world: &World) {
-    let is_orphan = |name: &&str| {
-        name.strip_suffix(DRAFT_SUFFIX)
-            .is_some_and(|it| catalog.get(it).and_then(wanted_for).is_none())
-    };
-    let orphans: Vec<_> =
-        catalog.wanted().map(|(name, _)| name).filter(is_orphan).map(String::from).collect();
-    orphans.iter().for_each(|name| catalog.put(name, None, world.me));
-    let wanted = catalog.wanted().filter_map(|(name, it)| Some((name, wanted_for(it)?)));
-    let wanted: Vec<_> = wanted.map(|(name, it)| (planning::draft_name(name), it)).collect();
-    for (name, draft) in wanted {
-        if catalog.get(&name).is_none() {
-            catalog.put(&name, Some(draft), world.me);
-        }
-    }
-}
-
-/// A draft model is unloaded only with its model.
-pub fn check_not_in_use(names: &[String], catalog: &Catalog) -> Result<(), Failure> {
-    let drafts = names.iter().filter(|name| catalog.get(name).is_some());
-    let mut models = drafts.filter_map(|name| name.strip_suffix(DRAFT_SUFFIX));
-    let Some(model) = models.find(|model| !names.iter().any(|name| name == model)) else {
-        return Ok(());
-    };
-    let message = format!("it drafts for {model:?}; unload that, or load it again without --draft");
-    Err(Failure::new(FailureKind::Invalid, message))
-}
-
-/// A message between two schedulers, as it travels.
-pub fn draft(body: Body) -> Draft {
-    let body = match body {
-        Body::Submit(it) => Some(draft::Body::Submit(it)),
-        Body::Cancel(it) => Some(draft::Body::Cancel(it)),
-        Body::Generated(it) => Some(draft::Body::Generated(it)),
-        _ => None,
-    };
-    Draft { body }
 }
 
 /// Plans a draft model and then its model, in the memory that `others` leave.
@@ -124,28 +76,4 @@ fn away_from_first_stage(mut input: PlanInput, model: &Planned) -> Option<Planne
 
 fn speed(planned: &Planned) -> f64 {
     planned.summary.predicted_tokens_per_second
-}
-
-impl Leader {
-    /// Takes a message from one of its schedulers to another.
-    pub fn handle_draft(&mut self, Draft { body }: Draft, now: Duration, out: &mut Outbox) {
-        match body {
-            Some(draft::Body::Submit(mut submit)) => {
-                let wanted = self.deployments.get(&submit.model).map(|it| &it.wanted);
-                submit.header_digest =
-                    wanted.map(|it| it.header_digest.clone()).unwrap_or_default();
-                self.handle_submit(DRAFTS, submit, now, out);
-            }
-            Some(draft::Body::Cancel(cancel)) => {
-                self.handle_cancel(DRAFTS, cancel.request, now, out)
-            }
-            Some(draft::Body::Generated(generated)) => {
-                for pipeline in self.pipelines() {
-                    pipeline
-                        .drive(now, out, |scheduler| scheduler.on_drafted(generated.clone(), now));
-                }
-            }
-            None => {}
-        }
-    }
 }

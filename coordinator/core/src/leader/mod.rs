@@ -1,33 +1,48 @@
-//! What a node does while it is the coordinator. It is all dropped when the node steps down: the
-//! next coordinator starts from the catalog, from what the stage workers report, and from a transfer.
+//! What a node does while it is the leader. All of it is dropped when the node steps down: the next
+//! leader starts from the catalog, from what the stage workers report, and from a leadership transfer.
 //!
-//! - `world`: the cluster as the coordinator sees it.
-//! - `calls`, `caller`, `status`: the admin calls.
-//! - `pending_calls`: those of them that need a profile request.
-//! - `trial`: readies a plan's weights while the pipeline that it would replace still serves.
-//! - `drafts`: a model's draft model.
-//! - `profiling`: what a model would cost each node.
-//! - `deployment`: keeps one wanted model served.
-//! - `retry`: when a model is planned again, and without which nodes.
+//! A model of the catalog is a *deployment*. That has one or more *pipelines*, each with a role. A pipeline
+//! runs one *instance* at a time, which is one plan under one epoch. An instance's scheduler belongs to the
+//! model's [engine](crate::engine), so no token passes through here.
+//!
+//! What it keeps running:
+//! - `deployment`: one model's pipelines, and the users who wait for it.
+//! - `pipeline`: plans a pipeline, watches its instance, and plans again.
+//! - `instance`: one plan, from loading to serving.
+//! - `trial`: an instance that readies weights while the one that it would replace still serves.
+//! - `scheduling`: the step limits and scheduler settings that follow from a plan.
+//!
+//! How it plans:
+//! - `profiling`: asks each node what a model would cost it.
+//! - `retry`: when a pipeline is planned again, and without which nodes.
 //! - `replanning`: the plan that it then gets.
-//! - `pipeline`: one plan, from loading to serving.
+//! - `drafts`: plans a model together with its draft model.
+//!
+//! Whom it talks to:
 //! - `assignments`: tells the stage workers what to hold.
 //! - `prefetching`: tells the weight stores what to fetch ahead of need.
-//! - `transfer`: which node should be the coordinator, and what this one gives it.
+//! - `calls`, `pending_calls`, `caller`, `status`: answer the admin calls.
+//! - `transfer`: which node should lead, and what this one gives it.
+//!
+//! What all of those are given:
+//! - `world`: the cluster as the leader sees it at one moment.
+//! - `context`: that, with a source of ids and the queue of actions.
 
 mod assignments;
 mod caller;
 mod calls;
+mod context;
 mod deployment;
 mod drafts;
+mod instance;
 mod pending_calls;
 mod pipeline;
 mod prefetching;
 mod profiling;
 mod replanning;
 mod retry;
+mod scheduling;
 mod status;
-mod step_limits;
 mod transfer;
 mod trial;
 mod world;
@@ -38,71 +53,56 @@ use std::{
 };
 
 use covey_proto::{
-    Epoch, Failure, FailureKind, NodeId,
+    Epoch, Failure, FailureKind, NodeId, PipelineId,
     admin::Done,
-    peer::{
-        ClusterView, Generated, ModelState, ProfileReply, StepResult, Submit, admin_reply::Reply,
-        generated::Event,
-    },
+    peer::{ClusterView, PipelineRole, ProfileReply, StepResult, Submit, admin_reply::Reply},
 };
-use covey_text::{OutputConstraint, did_you_mean};
+use covey_text::did_you_mean;
 
 use self::{
     assignments::Assignments,
     caller::Caller,
-    deployment::{Deployment, Pools},
+    context::{Context, IdSource},
+    deployment::Deployment,
+    instance::Instance,
     pending_calls::PendingAdminCall,
-    pipeline::Pipeline,
+    pipeline::{Availability, Neighbours, Pipeline, ShrinkablePools},
     world::{Roster, Usage, add_usage},
 };
-pub use self::{drafts::draft, step_limits::step_limits, world::World};
+pub use self::{scheduling::scheduler_config, transfer::OutgoingTransfer, world::World};
 use crate::{
     action::Outbox,
     catalog::{Catalog, Load},
-    planning::{DRAFT_SUFFIX, draft_name},
+    engine::{Event, refusal},
 };
 
-/// How often the view is sent even though it has not changed, for a follower that was looking
-/// away when it came.
+/// How often the view is sent even though it has not changed. A node ignores a view that comes before it
+/// follows the sender.
 const VIEW_PERIOD: Duration = Duration::from_secs(2);
 
-/// One spell as coordinator.
+/// The state of a leader, from its election until it steps down.
 pub struct Leader {
-    counter: Counter,
+    ids: IdSource,
     pending_calls: Vec<PendingAdminCall>,
     deployments: BTreeMap<String, Deployment>,
-    /// What each name meant before a `load` that has yet to serve.
+    /// What each name meant before a `load` that has yet to serve. A load that fails is undone.
     undo: BTreeMap<String, Option<Load>>,
-    /// `remove` calls that wait for every node to have the catalog.
+    /// The `remove` calls that wait for every node to have the catalog, with their answers.
     removers: Vec<(Caller, Done)>,
+    /// The lost nodes that a user has told the cluster to forget.
     forgotten: BTreeSet<NodeId>,
     assignments: Assignments,
     view: ClusterView,
-    /// Who has `view`.
+    /// The nodes that have been sent `view`, each with the serial of the link that it went on.
     informed: Roster,
     view_due: Duration,
 }
 
-/// Numbers a coordinator's profiles and epochs.
-struct Counter(u64);
-
-impl Counter {
-    fn next(&mut self) -> u64 {
-        self.0 += 1;
-        self.0
-    }
-
-    fn epoch(&mut self, world: &World) -> Epoch {
-        Epoch { term: world.term, coordinator: Some(world.me), counter: self.next() }
-    }
-}
-
 impl Leader {
-    /// A coordinator that takes office in `term`.
+    /// A leader that was elected in `term`.
     pub fn new(term: u64) -> Self {
         Self {
-            // An answer to a profile request from an earlier spell must not match one of this spell's.
-            counter: Counter(term << 32),
+            ids: IdSource::new(term),
             pending_calls: Vec::new(),
             deployments: BTreeMap::new(),
             undo: BTreeMap::new(),
@@ -115,175 +115,151 @@ impl Leader {
         }
     }
 
-    /// Ends every request with `failure`.
-    pub fn resign(mut self, failure: &Failure, out: &mut Outbox) {
-        self.deployments.values_mut().for_each(|it| it.stop_pipeline(failure, out));
+    /// Stops every scheduler. The gateways submit their requests to the next leader, and the nodes that
+    /// relayed admin calls repeat those.
+    pub fn step_down(self, out: &mut Outbox) {
+        for instance in self.into_instances() {
+            instance.stop(&changing_leader(), out);
+        }
     }
 
-    /// Takes a gateway's request.
-    pub fn handle_submit(
-        &mut self,
-        gateway: NodeId,
-        submit: Submit,
-        now: Duration,
-        out: &mut Outbox,
-    ) {
+    /// Refuses a request that no engine has taken, and says why.
+    pub fn refuse(&self, gateway: NodeId, submit: &Submit, out: &mut Outbox) {
         let name = &submit.model;
-        let Some(deployment) = self.deployments.get_mut(name) else {
-            return refuse(gateway, &submit, self.not_found(name), out);
+        let not_ready = |kind, detail: &str| {
+            Failure::new(kind, format!("model {name:?} is not ready: {detail}"))
         };
-        let (state, detail) = deployment.state();
-        let not_ready = |kind| Failure::new(kind, format!("model {name:?} is not ready: {detail}"));
-        let failure = match (state, &mut deployment.pipeline) {
-            (ModelState::Unavailable, _) => not_ready(FailureKind::Unavailable),
-            (ModelState::Loading, _) | (_, None) => not_ready(FailureKind::Moving),
-            _ if submit.header_digest != deployment.wanted.header_digest => {
-                let message =
-                    format!("model {name:?} has just been replaced; send the request again");
-                Failure::new(FailureKind::Replaced, message)
+        let availability = self.deployments.get(name).map(|model| model.serving().availability());
+        let failure = match availability {
+            None => self.not_found(name),
+            Some(Availability::Unavailable(cause)) => {
+                not_ready(FailureKind::Unavailable, &cause.message)
             }
-            (ModelState::Ready, Some(pipeline)) => {
-                return pipeline
-                    .drive(now, out, |scheduler| scheduler.submit(gateway, submit, now));
-            }
+            Some(Availability::Loading(detail)) => not_ready(FailureKind::Moving, &detail),
+            // The request came just before the scheduler started. Passing it on could put it behind its
+            // own cancel, so the gateway is left to submit it again.
+            Some(Availability::Ready) => not_ready(FailureKind::Moving, "it is starting"),
         };
-        refuse(gateway, &submit, failure, out);
+        out.send(gateway, refusal(submit, failure));
     }
 
-    /// Takes the constraint that a request waits for.
-    pub fn handle_constraint(
-        &mut self,
-        (gateway, request): (NodeId, u64),
-        constraint: Result<OutputConstraint, Failure>,
-        now: Duration,
-        out: &mut Outbox,
-    ) {
-        let has_it = |it: &&mut Pipeline| it.scheduler().is_some_and(|it| it.has(gateway, request));
-        if let Some(pipeline) = self.pipelines().find(has_it) {
-            pipeline.drive(now, out, |scheduler| {
-                scheduler.set_constraint(gateway, request, constraint, now)
-            });
+    /// Takes a step result that no engine has taken: that of a probe, or of an epoch that is over.
+    pub fn handle_probe_result(&mut self, result: StepResult, out: &mut Outbox) {
+        if let Some(instance) = result.epoch.and_then(|epoch| self.instance_mut(epoch)) {
+            instance.handle_probe_result(result, out);
         }
     }
 
-    /// Takes a gateway's word that it no longer wants a request.
-    pub fn handle_cancel(
-        &mut self,
-        gateway: NodeId,
-        request: u64,
-        now: Duration,
-        out: &mut Outbox,
-    ) {
-        for pipeline in self.pipelines() {
-            pipeline.drive(now, out, |scheduler| scheduler.cancel(gateway, request, now));
+    /// Takes an engine's event, unless its epoch is over.
+    pub fn handle_event(&mut self, event: Event) {
+        if let Some(instance) = self.instance_mut(event.epoch) {
+            instance.handle_event(event.kind);
         }
-    }
-
-    /// Takes a step's result, unless its epoch is over. Says whether [`advance`](Self::advance) is due.
-    pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) -> bool {
-        let pipeline = self.pipelines().find(|it| result.epoch == Some(it.epoch));
-        pipeline.is_some_and(|pipeline| pipeline.handle_result(result, now, out))
     }
 
     /// Takes a node's answer to a profile request.
-    pub fn handle_profile_reply(&mut self, from: NodeId, profiled: ProfileReply) {
-        let asked = self.pending_calls.iter_mut().flat_map(PendingAdminCall::profilings);
-        let own = self.deployments.values_mut().filter_map(|it| it.profiling.as_mut());
-        asked.chain(own).for_each(|profiling| profiling.handle_profile_reply(from, &profiled));
-    }
-
-    /// Drops the requests of a gateway whose connection broke.
-    pub fn forget_gateway(&mut self, gateway: NodeId) {
-        self.pipelines().for_each(|pipeline| pipeline.forget_gateway(gateway));
+    pub fn handle_profile_reply(&mut self, from: NodeId, reply: &ProfileReply) {
+        let for_calls = self.pending_calls.iter_mut().flat_map(PendingAdminCall::profilings);
+        let pipelines = self.deployments.values_mut().flat_map(Deployment::pipelines_mut);
+        for profiling in for_calls.chain(pipelines.filter_map(|own| own.profiling.as_mut())) {
+            profiling.handle_profile_reply(from, reply);
+        }
     }
 
     /// Brings the cluster a step nearer to what the catalog wants.
     pub fn advance(&mut self, world: &World, catalog: &mut Catalog, out: &mut Outbox) {
         self.advance_pending_calls(world, catalog, out);
-        drafts::reconcile(catalog, world);
-        self.drop_unwanted(catalog, out);
-        let mut wanted: Vec<_> =
-            catalog.wanted().map(|(name, it)| (name.to_owned(), it.clone())).collect();
-        wanted.sort_by_key(|(name, _)| name.ends_with(DRAFT_SUFFIX));
-        // Callers hear that a model is ready only after their gateway has.
-        let mut later = Outbox::default();
-        // A default context takes what memory is left, so models are placed in the order of loading.
-        let mut has_turn = true;
-        for (name, model) in wanted {
-            let others = self.usage(&[&name]);
-            let neighbours = self.deployments.iter().filter(|(other, _)| **other != name);
-            let pools = Pools::of(neighbours.map(|(_, other)| other));
-            let drafted = name.strip_suffix(DRAFT_SUFFIX).and_then(|it| self.deployments.get(it));
-            let must_yield = drafted.is_some_and(|it| it.state().0 == ModelState::Unavailable);
-            let deployment = self
-                .deployments
-                .entry(name.clone())
-                .or_insert_with(|| Deployment::new(&name, model));
+        self.follow_catalog(catalog, out);
+
+        // A caller must hear that its model is ready only after its gateway has, so the view goes first.
+        let mut after_view = Outbox::default();
+        self.advance_pipelines(world, catalog, &mut after_view);
+        for deployment in self.deployments.values_mut() {
+            deployment.update_callers(world, &mut after_view);
+        }
+        self.undo_failed_loads(world, catalog);
+        // A model that a failed load has given back its name must not be missing from a single view.
+        self.follow_catalog(catalog, &mut after_view);
+
+        let trials = self.pending_calls.iter().filter_map(PendingAdminCall::trial);
+        let mut cx = Context { world, ids: &mut self.ids, out };
+        self.assignments.advance(&self.deployments, trials, catalog, &mut cx);
+        self.send_view(world, catalog, out);
+        if !self.removers.is_empty() && world.all_have_catalog(catalog) {
+            for (caller, done) in self.removers.drain(..) {
+                caller.answer(Reply::Done(done), out);
+            }
+        }
+        out.append(after_view);
+    }
+
+    /// Moves each pipeline along, in the order in which they get memory: all that serve, as they were
+    /// loaded, and then those that only help.
+    fn advance_pipelines(&mut self, world: &World, catalog: &mut Catalog, out: &mut Outbox) {
+        let deployments = catalog.wanted().filter_map(|(name, _)| self.deployments.get(name));
+        let mut ids: Vec<_> = deployments
+            .flat_map(Deployment::pipelines)
+            .map(|pipeline| pipeline.id.clone())
+            .collect();
+        ids.sort_by_key(|id| id.role() != PipelineRole::Serve);
+
+        let mut are_placed = true;
+        for id in ids {
+            let usage = self.usage(|other| *other != id);
+            let pools = ShrinkablePools::of(self.pipelines().filter(|other| other.id != id));
+            let Some(deployment) = self.deployments.get_mut(&id.model) else { continue };
+            let serves = id.role() == PipelineRole::Serve;
+            // A helper takes no memory from other models, and neither does a model that never served.
+            let may_shrink_others = serves && !deployment.is_first_load;
+            let pools = if may_shrink_others { pools } else { ShrinkablePools::default() };
+            let must_yield = !serves && deployment.serving().availability().is_unavailable();
+            let Some(pipeline) = deployment.pipeline_mut(&id) else { continue };
+            let mut cx = Context { world, ids: &mut self.ids, out };
             if must_yield {
-                deployment.yield_memory(&others, world, &mut later);
+                pipeline.yield_memory(&usage, &mut cx);
                 continue;
             }
-            deployment.set_context(catalog.context(&name));
-            let shortage =
-                deployment.advance(&others, &pools, has_turn, world, &mut self.counter, &mut later);
-            catalog.revise(&name, &deployment.wanted, world.me);
-            // An entry of an earlier release has no context. It gets one once its nodes are all here.
-            if let Some(planned) = deployment.held()
-                && world.members.awaited(world.now).nodes == 0
-            {
-                catalog.record_context(&name, planned.plan.context);
+
+            // The catalog keeps the context that clients rely on. A helper's lasts only with this leader.
+            if serves {
+                pipeline.set_context(catalog.context(&id.model));
             }
-            has_turn &= !deployment.is_unplaced();
-            let (state, _) = deployment.state();
-            if state != ModelState::Loading
-                && let Some(before) = self.undo.remove(&name)
-                && state == ModelState::Unavailable
-            {
-                catalog.restore(&name, before, world.me);
-                if catalog.get(&draft_name(&name)).is_some() {
-                    catalog.put(&draft_name(&name), None, world.me);
+            let shortage = pipeline.advance(&Neighbours { usage, pools, are_placed }, &mut cx);
+            are_placed &= !pipeline.awaits_plan();
+            match pipeline.settled_context(world) {
+                Some(context) if serves => catalog.record_context(&id.model, context),
+                Some(context) => pipeline.set_context(pipeline.context().or(Some(context))),
+                None => {}
+            }
+            catalog.revise(&id.model, &deployment.wanted(), world.me);
+
+            if let Some(shortage) = shortage {
+                let pipelines = self.deployments.values_mut().flat_map(Deployment::pipelines_mut);
+                for other in pipelines.filter(|other| other.id != id) {
+                    other.shrink(&shortage, out);
                 }
             }
-            if let Some(shortage) = shortage {
-                let neighbours = self.deployments.iter_mut().filter(|(other, _)| **other != name);
-                neighbours.for_each(|(_, other)| other.shrink(&shortage, &mut later));
-            }
-        }
-        self.drop_unwanted(catalog, &mut later);
-        self.add_wanted(catalog);
-        let prefetches = self.deployments.values().filter_map(Deployment::prefetch);
-        let trials: Vec<_> = self
-            .pending_calls
-            .iter()
-            .filter_map(PendingAdminCall::trial)
-            .chain(prefetches)
-            .collect();
-        self.assignments.advance(
-            &self.deployments,
-            &trials,
-            catalog,
-            world,
-            &mut self.counter,
-            out,
-        );
-        self.send_view(world, catalog, out);
-        let agrees = |&node: &NodeId| {
-            world.members.heartbeat(node).is_some_and(|it| it.catalog_digest == catalog.digest())
-        };
-        if !self.removers.is_empty() && world.roster.keys().all(agrees) {
-            self.removers
-                .drain(..)
-                .for_each(|(caller, done)| caller.answer(Reply::Done(done), out));
-        }
-        while let Some(action) = later.pop() {
-            out.push(action);
         }
     }
 
-    fn drop_unwanted(&mut self, catalog: &Catalog, out: &mut Outbox) {
+    /// Gives each name whose new load has been given up on back to what it meant before.
+    fn undo_failed_loads(&mut self, world: &World, catalog: &mut Catalog) {
+        for (name, deployment) in &self.deployments {
+            let availability = deployment.serving().availability();
+            if !matches!(availability, Availability::Loading(_))
+                && let Some(before) = self.undo.remove(name)
+                && availability.is_unavailable()
+            {
+                catalog.restore(name, before, world.me);
+            }
+        }
+    }
+
+    /// Drops the deployments that the catalog no longer wants, and adds those that it lacks.
+    fn follow_catalog(&mut self, catalog: &Catalog, out: &mut Outbox) {
         self.deployments.retain(|name, deployment| {
             let failure = match catalog.get(name) {
-                Some(wanted) if *wanted == deployment.wanted => return true,
+                Some(wanted) if deployment.runs(wanted) => return true,
                 Some(_) => {
                     let message = format!("model {name:?} was loaded again with other settings");
                     Failure::new(FailureKind::Moving, message)
@@ -293,14 +269,12 @@ impl Leader {
             deployment.stop(&failure, out);
             false
         });
-    }
-
-    /// A model that a failed load has given back its name must not be missing from a single view.
-    fn add_wanted(&mut self, catalog: &Catalog) {
         for (name, wanted) in catalog.wanted() {
             if !self.deployments.contains_key(name) {
-                let mut deployment = Deployment::new(name, wanted.clone());
-                deployment.set_context(catalog.context(name));
+                let mut deployment = Deployment::new(name, wanted);
+                if let Some(serving) = deployment.pipeline_mut(&PipelineId::serving(name)) {
+                    serving.set_context(catalog.context(name));
+                }
                 self.deployments.insert(name.into(), deployment);
             }
         }
@@ -311,16 +285,16 @@ impl Leader {
         let is_drained = |&node: &NodeId| {
             world.is_resting(node)
                 && world.reports(node).is_empty()
-                && !self.deployments.values().any(|it| it.needs(node))
+                && !self.pipelines().any(|pipeline| pipeline.needs(node))
         };
+        let default_name = catalog.default_name();
         let view = ClusterView {
             coordinator: Some(world.me),
             term: self.view.term,
             models: self
                 .deployments
-                .iter()
-                .filter(|(name, _)| !name.ends_with(DRAFT_SUFFIX))
-                .map(|(_, it)| it.served(world, catalog.default_name()))
+                .values()
+                .map(|model| model.served(default_name, world))
                 .collect(),
             drained: world.roster.keys().copied().filter(is_drained).collect(),
             forgotten: self.forgotten.iter().copied().collect(),
@@ -339,19 +313,35 @@ impl Leader {
         self.informed.clone_from(&world.roster);
     }
 
-    fn pipelines(&mut self) -> impl Iterator<Item = &mut Pipeline> {
-        let own =
-            self.deployments.values_mut().filter_map(|deployment| deployment.pipeline.as_mut());
-        own.chain(self.pending_calls.iter_mut().filter_map(PendingAdminCall::trial_pipeline))
+    fn pipeline(&self, id: &PipelineId) -> Option<&Pipeline> {
+        self.deployments.get(&id.model)?.pipeline(id)
     }
 
-    /// What the plans of all models but these take on each node.
-    fn usage(&self, except: &[&str]) -> Usage {
-        let others = self.deployments.iter().filter(|(name, _)| !except.contains(&name.as_str()));
+    fn pipelines(&self) -> impl Iterator<Item = &Pipeline> {
+        self.deployments.values().flat_map(Deployment::pipelines)
+    }
+
+    fn into_instances(self) -> impl Iterator<Item = Instance> {
+        let pipelines = self.deployments.into_values().flat_map(Deployment::into_pipelines);
+        pipelines.filter_map(Pipeline::into_instance)
+    }
+
+    /// The instance that runs steps under an epoch: a pipeline's, or that of a load's trial.
+    fn instance_mut(&mut self, epoch: Epoch) -> Option<&mut Instance> {
+        let pipelines = self.deployments.values_mut().flat_map(Deployment::pipelines_mut);
+        let trials = self.pending_calls.iter_mut().filter_map(PendingAdminCall::trial_instance);
+        let mut instances = pipelines.filter_map(Pipeline::instance_mut).chain(trials);
+        instances.find(|instance| instance.epoch == epoch)
+    }
+
+    /// The memory that the pipelines which `counts` picks take on each device, with that of all trials.
+    fn usage(&self, counts: impl Fn(&PipelineId) -> bool) -> Usage {
         let mut usage = Usage::new();
-        others.for_each(|(_, other)| add_usage(&mut usage, &other.usage()));
+        for pipeline in self.pipelines().filter(|pipeline| counts(&pipeline.id)) {
+            add_usage(&mut usage, &pipeline.usage());
+        }
         for trial in self.pending_calls.iter().filter_map(PendingAdminCall::trial) {
-            add_usage(&mut usage, &trial.pipeline.planned.bytes);
+            add_usage(&mut usage, &trial.instance.planned.bytes);
         }
         usage
     }
@@ -365,11 +355,10 @@ impl Leader {
     }
 }
 
-/// Tells a gateway that its request will not be served.
-pub fn refuse(gateway: NodeId, submit: &Submit, failure: Failure, out: &mut Outbox) {
-    out.send(gateway, Generated { request: submit.request, event: Some(Event::Failed(failure)) });
-}
-
 fn unloaded(name: &str) -> Failure {
     Failure::new(FailureKind::Unavailable, format!("model {name:?} was unloaded"))
+}
+
+fn changing_leader() -> Failure {
+    Failure::new(FailureKind::Moving, "the cluster is changing coordinator; try again")
 }

@@ -1,21 +1,24 @@
-//! The admin calls that need a profile request: `plan`, `load` and the experts' usage.
+//! The admin calls that need the nodes' profiles: `plan`, `load` and the experts' usage.
 //!
-//! A `load` changes nothing until it has a plan and, if it replaces a working model's weights, until
-//! the new ones have passed a trial. It is undone if that plan never serves.
+//! A `load` changes nothing until it has a plan and, if it replaces a working model's weights, until the
+//! new ones have passed a trial. It is undone if that plan never serves.
 
 use covey_proto::{
-    Failure, FailureKind, admin,
-    peer::{ModelState, WantedModel, admin_reply::Reply},
+    Failure, FailureKind, PipelineId, admin,
+    peer::{WantedModel, admin_reply::Reply},
 };
 
 use super::{
-    Counter, Leader, World,
+    Leader,
     caller::Caller,
-    deployment::{Deployment, blame, plan_input},
+    context::Context,
     drafts,
-    pipeline::{Breakdown, Pipeline},
-    profiling::Profiling,
+    instance::{Breakdown, Instance, blame},
+    pipeline::Pipeline,
+    profiling::{Profiling, plan_input},
     trial::Trial,
+    unloaded,
+    world::World,
 };
 use crate::{
     action::Outbox,
@@ -24,22 +27,16 @@ use crate::{
 };
 
 /// More calls than this at once are refused.
-const MAX_INQUIRIES: usize = 64;
+const MAX_PENDING_CALLS: usize = 64;
 
 /// A load fails once this many of its trials have.
 const MAX_TRIALS: usize = 4;
 
-/// A call whose profiles are under way.
-pub struct PendingAdminCall {
-    name: String,
-    purpose: Purpose,
-    caller: Caller,
-    profiling: Profiling,
-    draft_profiling: Option<Profiling>,
-    trial: Option<Trial>,
-    has_passed_trial: bool,
-    /// Why its trials so far have failed.
-    faults: Vec<Failure>,
+/// What a call asks about a model.
+pub struct ModelQuery {
+    pub purpose: Purpose,
+    pub name: String,
+    pub wanted: WantedModel,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +46,26 @@ pub enum Purpose {
     ExpertUsage,
 }
 
-type Placed = (Planned, WantedModel);
+/// A call that waits for the nodes' profiles, or for a trial of new weights.
+pub struct PendingAdminCall {
+    name: String,
+    purpose: Purpose,
+    caller: Caller,
+    profiling: Profiling,
+    draft_profiling: Option<Profiling>,
+    trial: Option<Trial>,
+    has_passed_trial: bool,
+    /// Why each of its trials so far has failed.
+    trial_failures: Vec<Failure>,
+}
+
+/// The plans for all pipelines of a model.
+struct DeploymentPlan {
+    /// The catalog's entry for the model, with the weights pinned as they were profiled.
+    wanted: WantedModel,
+    serving: Planned,
+    draft: Option<Planned>,
+}
 
 impl PendingAdminCall {
     pub fn profilings(&mut self) -> impl Iterator<Item = &mut Profiling> {
@@ -60,251 +76,250 @@ impl PendingAdminCall {
         self.trial.as_ref()
     }
 
-    pub fn trial_pipeline(&mut self) -> Option<&mut Pipeline> {
-        self.trial.as_mut().map(|trial| &mut trial.pipeline)
+    pub fn trial_instance(&mut self) -> Option<&mut Instance> {
+        self.trial.as_mut().map(|trial| &mut trial.instance)
     }
 
-    /// Moves its trial along, and drops it once it is over. An error ends the load.
-    fn advance_trial(
-        &mut self,
-        world: &World,
-        counter: &mut Counter,
-        out: &mut Outbox,
-    ) -> Result<(), Failure> {
+    /// Moves the call's trial along, and drops the trial once it is over. An error ends the load.
+    fn advance_trial(&mut self, cx: &mut Context) -> Result<(), Failure> {
         let Some(trial) = &mut self.trial else { return Ok(()) };
-        match trial.advance(world, counter, out) {
+        match trial.advance(cx) {
             Ok(false) => {
-                self.caller.tell(&trial.pipeline.progress(&trial.name, world), out);
+                self.caller.tell(&trial.instance.progress(cx.world), cx.out);
                 return Ok(());
             }
             Ok(true) => self.has_passed_trial = true,
             Err(Breakdown::Unusable(failure)) => return Err(failure),
-            Err(Breakdown::Interrupted(failure)) => self.faults.push(failure),
+            Err(Breakdown::Interrupted(failure)) => self.trial_failures.push(failure),
             Err(Breakdown::Unloadable(node, failure)) => {
-                self.faults.push(blame(node, failure.clone(), world));
+                self.trial_failures.push(blame(node, failure.clone(), cx.world));
                 self.profiling.exclude(node, failure);
             }
         }
         self.trial = None;
-        match self.faults.get(MAX_TRIALS - 1) {
-            Some(_) => Err(self.faults.swap_remove(0)),
-            None => Ok(()),
+        if self.trial_failures.len() >= MAX_TRIALS {
+            return Err(self.trial_failures.swap_remove(0));
         }
+        Ok(())
     }
 }
 
 impl Leader {
-    pub(super) fn inquire(
+    pub(super) fn begin_pending_call(
         &mut self,
-        name: String,
-        purpose: Purpose,
-        wanted: Result<WantedModel, Failure>,
+        query: ModelQuery,
         caller: Caller,
         world: &World,
         out: &mut Outbox,
     ) {
-        match wanted {
-            Ok(_) if self.pending_calls.len() >= MAX_INQUIRIES => {
-                let message =
-                    format!("{MAX_INQUIRIES} models are being planned already; try again");
-                caller.fail(Failure::new(FailureKind::Overloaded, message), out);
-            }
-            Ok(wanted) => {
-                let mut profiling =
-                    |wanted| Profiling::new(self.counter.next(), wanted, caller.node, world.now);
-                let draft = drafts::wanted_for(&wanted).filter(|_| purpose != Purpose::ExpertUsage);
-                let draft_profiling = draft.map(&mut profiling);
-                let profiling = profiling(wanted);
-                self.pending_calls.push(PendingAdminCall {
-                    name,
-                    purpose,
-                    caller,
-                    profiling,
-                    draft_profiling,
-                    trial: None,
-                    has_passed_trial: false,
-                    faults: Vec::new(),
-                });
-            }
-            Err(failure) => caller.fail(failure, out),
+        if self.pending_calls.len() >= MAX_PENDING_CALLS {
+            let message =
+                format!("{MAX_PENDING_CALLS} models are being planned already; try again");
+            return caller.fail(Failure::new(FailureKind::Overloaded, message), out);
         }
+        let ModelQuery { purpose, name, wanted } = query;
+        let draft =
+            if purpose == Purpose::ExpertUsage { None } else { drafts::wanted_for(&wanted) };
+        let mut profile = |wanted| Profiling::new(self.ids.next(), wanted, caller.node, world.now);
+        let draft_profiling = draft.map(&mut profile);
+        let profiling = profile(wanted);
+        self.pending_calls.push(PendingAdminCall {
+            name,
+            purpose,
+            caller,
+            profiling,
+            draft_profiling,
+            trial: None,
+            has_passed_trial: false,
+            trial_failures: Vec::new(),
+        });
     }
 
-    /// Moves each pending call's profiles along, and acts on those that are over.
+    /// Moves each pending call along, and acts on those whose profiles are complete.
     pub(super) fn advance_pending_calls(
         &mut self,
         world: &World,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
-        for mut pending_call in std::mem::take(&mut self.pending_calls) {
-            pending_call.trial.take_if(|_| self.working(&pending_call.name).is_none());
-            if let Err(failure) = pending_call.advance_trial(world, &mut self.counter, out) {
-                pending_call.caller.fail(failure, out);
+        for mut call in std::mem::take(&mut self.pending_calls) {
+            if self.working(&call.name).is_none() {
+                // There is no longer a model for the trial to spare.
+                call.trial = None;
+            }
+            if let Err(failure) =
+                call.advance_trial(&mut Context { world, ids: &mut self.ids, out })
+            {
+                call.caller.fail(failure, out);
                 continue;
             }
-            if pending_call.trial.is_some() {
-                self.pending_calls.push(pending_call);
+            if call.trial.is_some() {
+                self.pending_calls.push(call);
                 continue;
             }
             // Until the models loaded before have plans, the memory that they leave is unknown.
-            let mut others =
-                self.deployments.iter().filter(|(name, _)| **name != pending_call.name);
-            let has_turn = others.all(|(_, other)| !other.is_unplaced());
-            if pending_call
-                .profilings()
-                .fold(has_turn, |all, profiling| profiling.advance(world, out) & all)
-            {
-                self.conclude(pending_call, world, catalog, out);
+            let mut is_ready = !self
+                .pipelines()
+                .any(|pipeline| pipeline.id.model != call.name && pipeline.awaits_plan());
+            for profiling in call.profilings() {
+                is_ready &= profiling.advance(world, out);
+            }
+            if is_ready {
+                self.conclude(call, world, catalog, out);
             } else {
-                pending_call.caller.tell(&pending_call.profiling.progress(world), out);
-                self.pending_calls.push(pending_call);
+                call.caller.tell(&call.profiling.progress(world), out);
+                self.pending_calls.push(call);
             }
         }
     }
 
-    /// The model of this name, unless it has been given up on.
-    fn working(&self, name: &str) -> Option<&Deployment> {
-        let deployment =
-            self.deployments.get(name).filter(|deployment| !deployment.is_first_load)?;
-        (deployment.state().0 != ModelState::Unavailable).then_some(deployment)
-    }
-
-    /// Ends the `load` calls for a name, and says whether there were any.
+    /// Ends the pending `load` calls for a name, and says whether there were any.
     pub(super) fn abandon_loads(&mut self, name: &str, out: &mut Outbox) -> bool {
         self.undo.remove(name);
         let is_its_load =
-            |it: &mut PendingAdminCall| it.purpose == Purpose::Load && it.name == name;
-        let loads = self.pending_calls.extract_if(.., is_its_load);
-        loads.map(|load| load.caller.fail(super::unloaded(name), out)).count() > 0
+            |call: &mut PendingAdminCall| call.purpose == Purpose::Load && call.name == name;
+        let mut had_loads = false;
+        for load in self.pending_calls.extract_if(.., is_its_load) {
+            load.caller.fail(unloaded(name), out);
+            had_loads = true;
+        }
+        had_loads
     }
 
+    /// The serving pipeline of the model with this name, if it has served and has not been given up on.
+    fn working(&self, name: &str) -> Option<&Pipeline> {
+        let deployment = self.deployments.get(name)?;
+        let serving = deployment.serving();
+        (!deployment.is_first_load && !serving.availability().is_unavailable()).then_some(serving)
+    }
+
+    /// Answers a call whose profiles are complete, or begins its trial or its load.
     fn conclude(
         &mut self,
-        mut pending_call: PendingAdminCall,
+        mut call: PendingAdminCall,
         world: &World,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
-        if pending_call.purpose == Purpose::ExpertUsage {
-            let usage = pending_call
-                .profiling
-                .profiles(&pending_call.name, world)
-                .and_then(|it| planning::usage(&it.input));
-            return pending_call
-                .caller
-                .answer(usage.map_or_else(Reply::Failure, Reply::ExpertUsage), out);
+        if call.purpose == Purpose::ExpertUsage {
+            let profiles = call.profiling.profiles(&call.name, world);
+            let usage = profiles.and_then(|profiles| planning::usage(&profiles.input));
+            return call.caller.answer(usage.map_or_else(Reply::Failure, Reply::ExpertUsage), out);
         }
-        let outcome = self.plan(&pending_call, world);
-        if pending_call.purpose == Purpose::Load
-            && let Ok(((planned, wanted), _)) = &outcome
+        let plan = match self.plan(&call, world) {
+            Ok(plan) => plan,
+            // A trial's failure says more than "the other nodes are too small" does.
+            Err(failure) => {
+                let cause = call.trial_failures.into_iter().next().unwrap_or(failure);
+                return call.caller.fail(cause, out);
+            }
+        };
+        if call.purpose == Purpose::Plan {
+            return call.caller.answer(Reply::Model(plan.into_summary(call.name)), out);
+        }
+
+        if self.supersede_trials(&call.name, &plan.serving, out) {
+            return self.pending_calls.push(call);
+        }
+        let has_other_weights = |old: &Pipeline| {
+            old.wanted.header_digest != plan.wanted.header_digest
+                || old.wanted.model_revision != plan.wanted.model_revision
+                || old.wanted.source != plan.wanted.source
+        };
+        if !call.has_passed_trial
+            && self.working(&call.name).is_some_and(has_other_weights)
+            && let Ok(profiles) = call.profiling.profiles(&call.name, world)
         {
-            let must_wait = self.supersede_trials(&pending_call.name, planned, out);
-            let has_other_weights = |old: &Deployment| {
-                old.wanted.header_digest != wanted.header_digest
-                    || old.wanted.model_revision != wanted.model_revision
-                    || old.wanted.source != wanted.source
-            };
-            if !must_wait
-                && !pending_call.has_passed_trial
-                && self.working(&pending_call.name).is_some_and(has_other_weights)
-                && let Ok(profiles) = pending_call.profiling.profiles(&pending_call.name, world)
-            {
-                let beside = plan_input(profiles, &self.usage(&[]), None);
-                pending_call.trial =
-                    Some(Trial::new(planned.clone(), beside, world, &mut self.counter));
-            }
-            if must_wait || pending_call.trial.is_some() {
-                return self.pending_calls.push(pending_call);
-            }
+            let beside = plan_input(profiles, &self.usage(|_| true), None);
+            let mut cx = Context { world, ids: &mut self.ids, out };
+            call.trial = Some(Trial::new(&call.name, plan.serving, beside, &mut cx));
+            return self.pending_calls.push(call);
         }
-        let PendingAdminCall { name, purpose, caller, faults, .. } = pending_call;
-        match outcome {
-            // The first fault says more than "the other nodes are too small" does.
-            Err(failure) => caller.fail(faults.into_iter().next().unwrap_or(failure), out),
-            Ok(((planned, wanted), draft)) if purpose == Purpose::Plan => {
-                let mut model = admin::Model { name, source: wanted.source, ..planned.summary };
-                let stages = draft.iter().flat_map(|(planned, _)| &planned.summary.stages);
-                model
-                    .notes
-                    .extend(stages.map(|it| format!("the draft model would be on {}", it.node)));
-                caller.answer(Reply::Model(model), out);
-            }
-            Ok((placed, draft)) => {
-                if let Some(draft) = draft {
-                    self.deploy(&planning::draft_name(&name), draft, world, catalog, out);
-                }
-                self.deploy(&name, placed, world, catalog, out).add_caller(caller);
-            }
-        }
+        self.deploy(call, plan, world, catalog, out);
     }
 
-    /// Ends the earlier loads of a name that are on trial, since the latest load wins. Says whether
-    /// one of them tries these very weights, and so is left to finish first.
+    /// Ends the earlier loads of a name that are on trial, since the latest load wins. Says whether one of
+    /// them tries these very weights, and so is left to finish first.
     fn supersede_trials(&mut self, name: &str, planned: &Planned, out: &mut Outbox) -> bool {
-        let is_on_trial = |pending_call: &PendingAdminCall| {
-            pending_call.name == name && pending_call.trial.is_some()
-        };
-        let is_outdated = |pending_call: &mut PendingAdminCall| {
-            let tried = pending_call
-                .trial()
-                .map(|trial| &trial.pipeline.planned.plan.model_revision().source);
-            is_on_trial(pending_call) && tried != Some(&planned.plan.model_revision().source)
+        let source = &planned.plan.model_revision().source;
+        let is_outdated = |call: &mut PendingAdminCall| {
+            let tries_another_source =
+                |trial: &Trial| trial.instance.planned.plan.model_revision().source != *source;
+            call.name == name && call.trial().is_some_and(tries_another_source)
         };
         for earlier in self.pending_calls.extract_if(.., is_outdated) {
             let message = format!("model {name:?} was loaded again from another source");
             earlier.caller.fail(Failure::new(FailureKind::Replaced, message), out);
         }
-        self.pending_calls.iter().any(is_on_trial)
+        self.pending_calls.iter().any(|call| call.name == name && call.trial.is_some())
     }
 
-    /// The model, and its draft model.
-    fn plan(
-        &self,
-        pending_call: &PendingAdminCall,
-        world: &World,
-    ) -> Result<(Placed, Option<Placed>), Failure> {
-        let name = &pending_call.name;
-        let draft_name = &planning::draft_name(&pending_call.name);
-        let previous =
-            |name: &str| self.deployments.get(name).and_then(|it| it.previous_plan(world));
-        let profiles = pending_call.profiling.profiles(name, world)?;
-        let others = self.usage(&[name, draft_name]);
-        let Some(profiling) = &pending_call.draft_profiling else {
+    /// Plans a call's model, in the memory that the other models leave.
+    fn plan(&self, call: &PendingAdminCall, world: &World) -> Result<DeploymentPlan, Failure> {
+        let name = &call.name;
+        let previous_plan =
+            |id: &PipelineId| self.pipeline(id).and_then(|pipeline| pipeline.previous_plan(world));
+        let others = self.usage(|id| id.model != *name);
+        let profiles = call.profiling.profiles(name, world)?;
+        let previous = previous_plan(&PipelineId::serving(name));
+        let Some(draft_profiling) = &call.draft_profiling else {
             let wanted = profiles.wanted.clone();
-            return Ok((
-                (planning::plan(&plan_input(profiles, &others, previous(name)))?, wanted),
-                None,
-            ));
+            let serving = planning::plan(&plan_input(profiles, &others, previous))?;
+            return Ok(DeploymentPlan { wanted, serving, draft: None });
         };
-        let draft = (profiling.profiles(draft_name, world)?, previous(draft_name));
-        let [draft, model] = drafts::plan_both(draft, (profiles, previous(name)), &others)?;
-        Ok((model, Some(draft)))
+        let draft_id = PipelineId::drafting(name);
+        let draft =
+            (draft_profiling.profiles(&draft_id.to_string(), world)?, previous_plan(&draft_id));
+        let [(draft, wanted_draft), (serving, wanted)] =
+            drafts::plan_both(draft, (profiles, previous), &others)?;
+        let wanted = WantedModel { draft: Some(Box::new(wanted_draft)), ..wanted };
+        Ok(DeploymentPlan { wanted, serving, draft: Some(draft) })
     }
 
+    /// Writes a load to the catalog, and starts its pipelines.
     fn deploy(
         &mut self,
-        name: &str,
-        (planned, wanted): Placed,
+        call: PendingAdminCall,
+        plan: DeploymentPlan,
         world: &World,
         catalog: &mut Catalog,
         out: &mut Outbox,
-    ) -> &mut Deployment {
+    ) {
+        let name = &call.name;
+        let DeploymentPlan { wanted, serving, draft } = plan;
         let is_first_load = self.working(name).is_none();
-        let context = planned.plan.context;
+        let context = serving.plan.context;
         if catalog.get(name) != Some(&wanted) || catalog.context(name) != Some(context) {
-            self.undo.entry(name.into()).or_insert_with(|| catalog.load(name));
+            self.undo.entry(name.clone()).or_insert_with(|| catalog.load(name));
         }
         // A repeated load is written too, so that it outlives an unload which has not seen it.
-        catalog.put(name, Some(wanted.clone()), world.me);
+        catalog.put(name, Some(wanted), world.me);
         catalog.record_context(name, context);
-        self.drop_unwanted(catalog, out);
-        let deployment =
-            self.deployments.entry(name.into()).or_insert_with(|| Deployment::new(name, wanted));
+        self.follow_catalog(catalog, out);
+
+        let Some(deployment) = self.deployments.get_mut(name) else {
+            return call.caller.fail(unloaded(name), out);
+        };
+        let mut cx = Context { world, ids: &mut self.ids, out };
+        let plans =
+            [(PipelineId::drafting(name), draft), (PipelineId::serving(name), Some(serving))];
+        for (id, planned) in plans {
+            if let Some((pipeline, planned)) = deployment.pipeline_mut(&id).zip(planned) {
+                pipeline.load(planned, &mut cx);
+            }
+        }
         deployment.is_first_load = is_first_load;
-        deployment.set_context(Some(context));
-        deployment.start_afresh();
-        deployment.adopt(planned, world, &mut self.counter, out);
-        deployment
+        deployment.add_caller(call.caller);
+    }
+}
+
+impl DeploymentPlan {
+    /// The answer to `covey model plan`.
+    fn into_summary(self, name: String) -> admin::Model {
+        let mut model = admin::Model { name, source: self.wanted.source, ..self.serving.summary };
+        for stage in self.draft.iter().flat_map(|draft| &draft.summary.stages) {
+            model.notes.push(format!("the draft model would be on {}", stage.node));
+        }
+        model
     }
 }

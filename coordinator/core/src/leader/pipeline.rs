@@ -1,392 +1,404 @@
-//! One plan under one epoch: its stages load, a token proves them, and then its scheduler serves.
+//! Keeps one pipeline of a model running: plans it, watches its instance, and plans again.
 //!
-//! A plan that takes over the KV of the one before it takes that one's scheduler too, whose requests
-//! wait meanwhile. It needs no proving token, which would write over a page.
+//! - `lifecycle`: the states that a pipeline goes through.
+//! - `improvement`: a change of plan that nothing forces.
+//! - `moving`: a change of plan that a node's pause or stop forces.
+//! - `sharing`: how pipelines share the memory that a loss leaves.
+//! - `reports`: what gateways and status are told.
 
-use std::time::Duration;
+mod improvement;
+mod lifecycle;
+mod moving;
+mod reports;
+mod sharing;
 
 use covey_proto::{
-    DeviceId, Epoch, Failure, FailureKind, NodeId,
-    admin::{self, LoadProgress, NodeProgress},
-    peer::{self, KvMigration, PrefixCache, Sampling, Span, Step, StepResult, stage_report::State},
+    Failure, FailureKind, NodeId, PipelineId,
+    peer::{Plan, WantedModel},
 };
 
-use super::{World, step_limits};
+use self::lifecycle::{Change, Lifecycle};
+pub use self::{
+    reports::Availability,
+    sharing::{Shortage, ShrinkablePools},
+};
+use super::{
+    context::Context,
+    instance::{Breakdown, Instance, blame},
+    prefetching::Prefetching,
+    profiling::{Profiling, plan_input},
+    replanning::{Verdict, decide},
+    retry::Retry,
+    trial::Trial,
+    world::{Usage, World},
+};
 use crate::{
-    action::{DRAFTS, Outbox},
-    planning::Planned,
-    scheduler::{Scheduler, SchedulerConfig},
+    action::Outbox,
+    planning::{PlanInput, Planned, StoredContext},
 };
 
-/// Steps may go unanswered for this long, plus [`STALL_FACTOR`] times a full step's predicted time.
-/// Heartbeats find lost nodes and links far sooner; this catches a live node whose compute hangs.
-const STALL_LIMIT: Duration = Duration::from_secs(120);
-const STALL_FACTOR: f64 = 50.0;
-
-/// How long two neighbouring stages may lack a connection before one of them is planned around.
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-
-/// Why a pipeline can do no more.
-#[derive(Clone, Debug)]
-pub enum Breakdown {
-    /// A node, a GPU, a link or a step was lost. Another plan may work at once.
-    Interrupted(Failure),
-    /// This node could not load its stage. A plan without it may work.
-    Unloadable(NodeId, Failure),
-    /// The stages loaded, but no token came through them.
-    Unusable(Failure),
-}
-
-/// A plan being carried out.
+/// One pipeline of a model, through all of its plans.
 pub struct Pipeline {
-    pub epoch: Epoch,
-    pub planned: Planned,
-    /// The stages' in order, and then the other expert workers.
-    nodes: Vec<NodeId>,
-    /// The pairs of them that exchange messages.
-    hops: Vec<[NodeId; 2]>,
-    /// The serials of the connections that its messages take, once its first step is sent.
-    wiring: Vec<Option<u64>>,
-    prefix_cache: bool,
-    phase: Phase,
-    scheduler: Option<Box<Scheduler>>,
-    /// Until its stages have loaded.
-    pub kv_migration: Option<KvMigration>,
-    breakdown: Option<Breakdown>,
-    /// How far its loading had come when that last changed.
-    headway: (LoadProgress, Duration),
+    pub id: PipelineId,
+    /// The weights that it runs, and their load flags.
+    pub wanted: WantedModel,
+    /// The context that was chosen when it was loaded. Later plans keep it.
+    context: Option<u32>,
+    lifecycle: Lifecycle,
+    /// The profile request for its next plan, while that is under way.
+    pub profiling: Option<Profiling>,
+    /// The nodes that had the model's header at its last plan.
+    header_holders: Vec<NodeId>,
+    pub retry: Retry,
+    prefetching: Prefetching,
+    /// Why its last instance broke, until another serves.
+    last_breakdown: Option<Failure>,
+    /// How many of its instances have broken.
+    pub failovers: u64,
 }
 
-enum Phase {
-    Loading {
-        connected_at: Duration,
-    },
-    Probing {
-        since: Duration,
-    },
-    Serving,
-    /// It issues no step, so that another plan can take over.
-    Draining,
+/// What the other pipelines mean for one pipeline's next plan.
+pub struct Neighbours {
+    /// The memory that they take.
+    pub usage: Usage,
+    /// Their KV pools that this pipeline may have lowered, if it has no room otherwise.
+    pub pools: ShrinkablePools,
+    /// Whether all that were loaded earlier have their plans. A default context takes what memory is
+    /// left, so pipelines are placed in the order of loading.
+    pub are_placed: bool,
 }
 
 impl Pipeline {
-    pub fn new(epoch: Epoch, planned: Planned, prefix_cache: bool, now: Duration) -> Self {
-        let plan = &planned.plan;
-        let nodes = planned.plan.nodes();
-        let onward = plan.stages.windows(2).map(|pair| [0, 1].map(|at| pair[at].device_id().node));
-        let hops = onward.chain(plan.calls()).filter(|[from, to]| from != to).collect();
-        let wiring = Vec::new();
-        let phase = Phase::Loading { connected_at: now };
+    /// A pipeline that has no plan yet.
+    pub fn new(id: PipelineId, wanted: WantedModel) -> Self {
         Self {
-            epoch,
-            planned,
-            nodes,
-            hops,
-            wiring,
-            prefix_cache,
-            phase,
-            scheduler: None,
-            kv_migration: None,
-            breakdown: None,
-            headway: (LoadProgress::default(), now),
+            id,
+            wanted,
+            context: None,
+            lifecycle: Lifecycle::Unplaced,
+            profiling: None,
+            header_holders: Vec::new(),
+            retry: Retry::default(),
+            prefetching: Prefetching::default(),
+            last_breakdown: None,
+            failovers: 0,
         }
     }
 
-    /// Whether its stages have yet to load, under a term that is over. One that served a rival
-    /// coordinator meanwhile would ignore its epoch for ever.
-    pub fn needs_newer_epoch(&self, term: u64) -> bool {
-        matches!(self.phase, Phase::Loading { .. })
-            && self.kv_migration.is_none()
-            && self.epoch.term < term
+    /// The instance that is loading or serving.
+    pub fn instance(&self) -> Option<&Instance> {
+        self.lifecycle.instance()
     }
 
-    /// Whether the node has a part in it.
-    pub fn uses(&self, node: NodeId) -> bool {
-        self.nodes.contains(&node)
+    pub fn instance_mut(&mut self) -> Option<&mut Instance> {
+        self.lifecycle.instance_mut()
     }
 
-    /// Whether the node has a part in it, or KV that it is copying.
-    pub fn needs(&self, node: NodeId) -> bool {
-        self.uses(node)
-            || self.kv_migration.iter().flat_map(|it| &it.donors).any(|it| it.node == Some(node))
-    }
-
-    /// Its scheduler, once it takes requests.
-    pub fn scheduler(&self) -> Option<&Scheduler> {
-        self.scheduler.as_deref()
-    }
-
-    /// Whether its stages are loaded and proved.
-    pub fn is_running(&self) -> bool {
-        matches!(self.phase, Phase::Serving | Phase::Draining)
-    }
-
-    /// Stops issuing steps, or starts again. Says whether it is stopped with no step in flight.
-    pub fn drain(&mut self, drains: bool) -> bool {
-        if self.is_running() {
-            self.phase = if drains { Phase::Draining } else { Phase::Serving };
-        }
-        self.is_drained()
-    }
-
-    fn is_drained(&self) -> bool {
-        matches!(self.phase, Phase::Draining)
-            && self.scheduler().is_some_and(|it| it.waiting_since().is_none())
-    }
-
-    /// The pipeline of a plan that takes over this drained one's KV and requests.
-    pub fn succeed(self, epoch: Epoch, planned: Planned, now: Duration) -> Self {
-        let mut next = Self::new(epoch, planned, self.prefix_cache, now);
-        let mut donors = self.planned.plan.stages;
-        donors.retain(|stage| stage.node.is_some_and(|node| !next.uses(node)));
-        if let Some(mut scheduler) = self.scheduler {
-            next.kv_migration = Some(KvMigration { donors, ..scheduler.kv_migration() });
-            scheduler.succeed(next.scheduler_config());
-            next.scheduler = Some(scheduler);
-        }
-        next
-    }
-
-    /// Has a new pipeline go on with the KV that another coordinator left under the same plan.
-    pub fn inherit(&mut self, cache: PrefixCache) {
-        if let Some(scheduler) = Scheduler::restore(self.scheduler_config(), &cache) {
-            self.kv_migration =
-                Some(KvMigration { epoch: cache.epoch, ..scheduler.kv_migration() });
-            self.scheduler = Some(Box::new(scheduler));
-        }
-    }
-
-    /// Gives the scheduler an input, if there is one, and sends the steps and events that follow.
-    pub fn drive(&mut self, now: Duration, out: &mut Outbox, input: impl FnOnce(&mut Scheduler)) {
-        let Some(scheduler) = &mut self.scheduler else { return };
-        input(scheduler);
-        // Steps go first, so that the stages work while the events travel.
-        while matches!(self.phase, Phase::Serving)
-            && self.breakdown.is_none()
-            && let Some(step) = scheduler.poll_step(now)
-        {
-            send_step(&self.planned, step, out);
-        }
-        send_events(scheduler, out);
-    }
-
-    /// Drops the requests of a gateway whose connection broke.
-    pub fn forget_gateway(&mut self, gateway: NodeId) {
-        self.scheduler.iter_mut().for_each(|scheduler| scheduler.forget_gateway(gateway));
-    }
-
-    /// Takes the result of one of its steps, and says whether more than the next step follows.
-    pub fn handle_result(&mut self, result: StepResult, now: Duration, out: &mut Outbox) -> bool {
-        let is_probe = matches!(self.phase, Phase::Probing { .. });
-        let span_failure = || result.spans.iter().find_map(|span| span.failure.clone());
-        let failure = result.failure.clone().or_else(span_failure);
-        match (&mut self.scheduler, failure) {
-            (Some(scheduler), _) => {
-                if let Err(failure) = scheduler.on_result(result, now) {
-                    self.breakdown = Some(Breakdown::Interrupted(failure));
-                }
-                self.drive(now, out, |_| {});
-            }
-            _ if !is_probe => {}
-            (None, Some(failure)) => {
-                self.breakdown = Some(match failure.kind() {
-                    FailureKind::Unavailable => Breakdown::Interrupted(failure),
-                    _ => Breakdown::Unusable(failure),
-                });
-            }
-            (None, None) => {
-                self.scheduler = Some(Box::new(Scheduler::new(self.scheduler_config())));
-                self.phase = Phase::Serving;
-            }
-        }
-        is_probe || self.breakdown.is_some() || self.is_drained()
-    }
-
-    /// Watches the stages, and sends the proving step once all have loaded.
-    pub fn advance(
-        &mut self,
-        model: &str,
-        world: &World,
-        out: &mut Outbox,
-    ) -> Result<(), Breakdown> {
-        self.check(model, world)?;
-        if matches!(self.phase, Phase::Loading { .. }) {
-            self.check_headway(model, world)?;
-        }
-        if matches!(self.phase, Phase::Loading { .. }) && self.broken_hop(world).is_none() {
-            self.phase = Phase::Loading { connected_at: world.now };
-            if self.unready_node(model, world).is_none() {
-                self.wiring = self.wiring(world);
-                if self.kv_migration.take().is_some() || self.planned.plan.is_fetch_only {
-                    self.phase = Phase::Serving;
-                } else {
-                    self.phase = Phase::Probing { since: world.now };
-                    send_step(&self.planned, probe(self.epoch, &self.planned.plan), out);
-                }
-            }
-        }
-        self.drive(world.now, out, |_| {});
-        Ok(())
-    }
-
-    /// Ends every request with `failure`, and gives back the plan.
-    pub fn stop(mut self, failure: &Failure, out: &mut Outbox) -> Planned {
-        if let Some(scheduler) = &mut self.scheduler {
-            scheduler.fail_all(failure);
-            send_events(scheduler, out);
-        }
-        self.planned
-    }
-
-    /// Its plan as users see it, with what has come of it so far.
-    pub fn summary(&self, world: &World) -> admin::Model {
-        let mut summary = self.planned.summary.clone();
-        let Some(scheduler) = self.scheduler() else { return summary };
-        summary.activity = Some(scheduler.activity());
-        summary.work = Some(scheduler.work().clone());
-        let stages = summary.stages.iter_mut().zip(&self.planned.plan.stages);
-        let own = stages.filter_map(|(shown, stage)| Some((shown.experts.as_mut()?, stage.device)));
-        for (holder, device) in own.chain(summary.expert_workers.iter_mut().map(|it| (it, 0))) {
-            let is_its = |it: DeviceId| it.number == device && world.name(it.node) == holder.node;
-            holder.hits = scheduler.hits().iter().find(|it| is_its(it.device_id())).copied();
-        }
-        summary
-    }
-
-    /// How far each stage has come with its weights.
-    pub fn progress(&self, model: &str, world: &World) -> LoadProgress {
-        let loading = |&node: &NodeId| match self.state(node, model, world)? {
-            State::Loading(progress) => {
-                Some(NodeProgress { node: world.name(node), progress: Some(progress.clone()) })
-            }
+    /// Gives up the instance without stopping it, for a leader that steps down.
+    pub fn into_instance(self) -> Option<Instance> {
+        match self.lifecycle {
+            Lifecycle::Running { instance, .. } => Some(instance),
             _ => None,
-        };
-        LoadProgress { nodes: self.nodes.iter().filter_map(loading).collect() }
+        }
     }
 
-    fn check(&self, model: &str, world: &World) -> Result<(), Breakdown> {
-        let interrupted = |message: String| {
-            Err(Breakdown::Interrupted(Failure::new(FailureKind::Unavailable, message)))
-        };
-        for &node in &self.nodes {
-            if !world.roster.contains_key(&node) {
-                return interrupted(format!("node {} was lost", world.name(node)));
+    /// The download for a better plan, while it lasts.
+    pub fn trial(&self) -> Option<&Trial> {
+        match &self.lifecycle {
+            Lifecycle::Running { change: Change::Prefetching(trial), .. } => Some(trial),
+            _ => None,
+        }
+    }
+
+    /// The context that was chosen for it, if one has been.
+    pub fn context(&self) -> Option<u32> {
+        self.context
+    }
+
+    /// Takes the context that was chosen for it. A plan with another context is made again.
+    pub fn set_context(&mut self, context: Option<u32>) {
+        let planned = self.lifecycle.held().map(|planned| planned.plan.context);
+        if self.context != context && planned.is_some() && planned != context {
+            self.retry.note_news();
+        }
+        self.context = context;
+    }
+
+    /// The context of its plan, if that plan was made with all of the cluster's nodes present.
+    pub fn settled_context(&self, world: &World) -> Option<u32> {
+        let planned = self.lifecycle.held()?;
+        (world.members.awaited(world.now).nodes == 0).then_some(planned.plan.context)
+    }
+
+    /// Whether it has been given up on, and the nodes should drop whatever they hold of it.
+    pub fn is_abandoned(&self) -> bool {
+        self.retry.outage().is_some() && self.lifecycle.held().is_none()
+    }
+
+    /// Whether it has yet to get a plan, to be postponed, or to be given up on.
+    pub fn awaits_plan(&self) -> bool {
+        matches!(self.lifecycle, Lifecycle::Unplaced) && self.retry.outage().is_none()
+    }
+
+    /// Whether a node that takes no more work must stay for this pipeline's sake.
+    pub fn needs(&self, node: NodeId) -> bool {
+        match &self.lifecycle {
+            Lifecycle::Running { instance, .. } => {
+                // Any node may be the source of a download.
+                let is_fetching = !instance.is_running() && instance.planned.download_bytes() > 0;
+                instance.needs(node) || is_fetching
             }
-            if let Some(State::DeviceFailed(failure)) = self.state(node, model, world) {
-                return interrupted(format!("on node {}, {failure}", world.name(node)));
+            Lifecycle::Postponed { .. } => false,
+            Lifecycle::Unplaced | Lifecycle::Suspended(_) => self.retry.outage().is_none(),
+        }
+    }
+
+    /// Whether it is idle or waits for nodes, and nothing is about to change that.
+    pub fn is_at_rest(&self) -> bool {
+        let is_quiet = match &self.lifecycle {
+            Lifecycle::Running { change: Change::Moving(_), .. } => false,
+            Lifecycle::Running { instance, .. } => {
+                instance.is_idle()
+                    && instance.report().is_some_and(|report| report.waiting_since.is_none())
             }
-            if let Some(State::Failed(failure)) = self.state(node, model, world) {
-                // The fault may be the handover's, and not the node's.
-                return Err(match self.kv_migration {
-                    Some(_) => Breakdown::Interrupted(failure.clone()),
-                    None => Breakdown::Unloadable(node, failure.clone()),
-                });
-            }
-        }
-        if self.kv_migration.is_some() && self.epoch.term < world.term {
-            return interrupted("the term changed during a handover".into());
-        }
-        if let Some(breakdown) = &self.breakdown {
-            return Err(breakdown.clone());
-        }
-        let waiting_since = match &self.phase {
-            Phase::Loading { connected_at } => return self.check_hops(*connected_at, world),
-            Phase::Probing { since } => Some(*since),
-            Phase::Serving | Phase::Draining => self.scheduler().and_then(Scheduler::waiting_since),
+            Lifecycle::Postponed { .. } => true,
+            Lifecycle::Unplaced | Lifecycle::Suspended(_) => self.retry.outage().is_some(),
         };
-        if self.wiring != self.wiring(world) {
-            return interrupted("a connection between the model's nodes broke".into());
+        is_quiet && self.profiling.is_none()
+    }
+
+    /// The plan that the nodes hold weights for: this leader's, or else the newest of an earlier one.
+    pub fn previous_plan(&self, world: &World) -> Option<Plan> {
+        if let Some(planned) = self.lifecycle.held() {
+            return Some(planned.plan.clone());
         }
-        if let Some(node) = self.unready_node(model, world) {
-            return interrupted(format!("node {} no longer holds its part", world.name(node)));
+        let reports = world.roster.keys().filter_map(|&node| world.report(node, &self.id));
+        reports.max_by_key(|report| report.epoch)?.plan.clone()
+    }
+
+    /// Carries out the plan of a user's load, and forgets past failures and any profile request.
+    pub fn load(&mut self, planned: Planned, cx: &mut Context) {
+        self.set_context(Some(planned.plan.context));
+        self.profiling = None;
+        self.retry = Retry::default();
+        self.adopt(planned, cx);
+    }
+
+    /// Carries out a plan. An instance that already does the same work goes on undisturbed.
+    pub fn adopt(&mut self, planned: Planned, cx: &mut Context) {
+        self.note_plan(&planned, cx.world);
+        if let Some(instance) = self.instance_mut()
+            && is_same_work(&instance.planned.plan, &planned.plan)
+        {
+            instance.planned = planned;
+            return;
         }
-        let limit = self.stall_limit();
-        if waiting_since.is_some_and(|since| world.now.saturating_sub(since) > limit) {
-            return interrupted(format!("the model's nodes finished no step in {limit:.0?}"));
+        let message = "the model is moving to other nodes; try again";
+        self.stop(&Failure::new(FailureKind::Moving, message), cx.out);
+        let has_prefix_cache =
+            !self.wanted.options.as_ref().is_some_and(|options| options.no_prefix_cache);
+        let instance = Instance::new(self.id.clone(), planned, has_prefix_cache, cx);
+        self.lifecycle = Lifecycle::Running { instance, change: Change::None };
+    }
+
+    /// Stops its instance, if it has one, and ends the requests with `failure`.
+    pub fn stop(&mut self, failure: &Failure, out: &mut Outbox) {
+        if self.instance().is_some() {
+            self.prefetching.renew();
+            self.lifecycle.suspend(failure, out);
         }
-        Ok(())
     }
 
-    /// A node whose disk hangs still sends heartbeats.
-    fn check_headway(&mut self, model: &str, world: &World) -> Result<(), Breakdown> {
-        let progress = self.progress(model, world);
-        if progress != self.headway.0 {
-            self.headway = (progress, world.now);
+    /// Has the nodes drop this pipeline, since the one that it helps may need the memory.
+    pub fn yield_memory(&mut self, others: &Usage, cx: &mut Context) {
+        self.give_up(unavailable("it waits until its model has a place"), others, cx);
+        self.lifecycle = Lifecycle::Unplaced;
+        self.profiling = None;
+        self.retry.note_attempt(cx.world);
+    }
+
+    /// Moves the pipeline along. If it gets a plan that counts on part of its neighbours' KV pools,
+    /// this returns what they must give up.
+    pub fn advance(&mut self, neighbours: &Neighbours, cx: &mut Context) -> Option<Shortage> {
+        let world = cx.world;
+        if let Some(instance) = self.instance_mut()
+            && let Err(breakdown) = instance.advance(cx)
+        {
+            self.handle_breakdown(breakdown, &neighbours.usage, cx);
         }
-        let stuck =
-            self.unready_node(model, world).filter(|_| world.now > self.headway.1 + STALL_LIMIT);
-        let message =
-            || format!("it made no progress in {STALL_LIMIT:?}; check its disk and its link");
-        stuck.map_or(Ok(()), |node| {
-            Err(Breakdown::Unloadable(node, Failure::new(FailureKind::Unavailable, message())))
-        })
+        self.advance_prefetch(cx);
+        if self.profiling.is_none() && self.needs_plan(&neighbours.usage, world) {
+            let mut profiling =
+                Profiling::new(cx.ids.next(), self.wanted.clone(), world.me, world.now);
+            for (&node, failure) in self.retry.exclusions(world) {
+                profiling.exclude(node, failure.clone());
+            }
+            self.profiling = Some(profiling);
+        }
+        let finished = self
+            .profiling
+            .take_if(|profiling| profiling.advance(world, cx.out) && neighbours.are_placed);
+        let shortage = finished.and_then(|profiling| self.replan(&profiling, neighbours, cx));
+        self.prefetch_weights(cx);
+        self.advance_move(cx);
+        if self.instance().is_some_and(Instance::is_running) {
+            self.last_breakdown = None;
+            self.retry.note_success();
+        }
+        shortage
     }
 
-    fn check_hops(&self, connected_at: Duration, world: &World) -> Result<(), Breakdown> {
-        let overdue = self.broken_hop(world).filter(|_| world.now > connected_at + CONNECT_LIMIT);
-        let Some([from, to]) = overdue else { return Ok(()) };
-        let message = format!(
-            "it has no connection to node {}; check that the two reach each other's UDP ports",
-            world.name(from)
-        );
-        Err(Breakdown::Unloadable(to, Failure::new(FailureKind::Unavailable, message)))
+    /// Records that a plan has been taken, which ends any change that was under way.
+    fn note_plan(&mut self, planned: &Planned, world: &World) {
+        let model_revision = planned.plan.model_revision();
+        self.header_holders = [&model_revision.readers[..], &model_revision.holders].concat();
+        self.set_change(Change::None);
+        self.retry.note_attempt(world);
     }
 
-    fn broken_hop(&self, world: &World) -> Option<[NodeId; 2]> {
-        self.hops.iter().copied().find(|&[from, to]| world.members.serial(from, to).is_none())
+    fn set_change(&mut self, new: Change) {
+        if let Lifecycle::Running { change, .. } = &mut self.lifecycle {
+            *change = new;
+        }
     }
 
-    fn unready_node(&self, model: &str, world: &World) -> Option<NodeId> {
-        let mut nodes = self.nodes.iter().copied();
-        nodes.find(|&node| !matches!(self.state(node, model, world), Some(State::Ready(_))))
+    /// Has the nodes fetch the weights of the plan that is about to take over, or else spare copies.
+    fn prefetch_weights(&mut self, cx: &mut Context) {
+        let world = cx.world;
+        if let Some(successor) = self.lifecycle.successor() {
+            let model_revision = successor.planned.plan.model_revision();
+            self.prefetching.want(&self.id, model_revision, &successor.wants, cx.ids);
+        } else if let Some(instance) = self.lifecycle.instance()
+            && instance.is_running()
+            // Nodes that are away may come back with the copies.
+            && world.members.awaited(world.now).nodes == 0
+        {
+            let Planned { plan, spares, .. } = &instance.planned;
+            self.prefetching.want(&self.id, plan.model_revision(), spares, cx.ids);
+        }
+        self.prefetching.advance(world, cx.out);
     }
 
-    fn state<'a>(&self, node: NodeId, model: &str, world: &World<'a>) -> Option<&'a State> {
-        world.report(node, model).filter(|report| report.epoch == Some(self.epoch))?.state.as_ref()
+    /// Whether its instance uses a node that takes no more work.
+    fn must_move(&self, world: &World) -> bool {
+        self.instance().is_some_and(|instance| instance.uses_unavailable_node(world))
     }
 
-    fn wiring(&self, world: &World) -> Vec<Option<u64>> {
-        let spokes = self.nodes.iter().map(|&node| (world.me, node));
-        let hops = self.hops.iter().map(|&[from, to]| (from, to));
-        spokes.chain(hops).map(|(from, to)| world.members.serial(from, to)).collect()
+    fn needs_plan(&self, others: &Usage, world: &World) -> bool {
+        match &self.lifecycle {
+            Lifecycle::Running { change: Change::Moving(_) | Change::Prefetching(_), .. } => false,
+            Lifecycle::Running { change, .. } if self.must_move(world) => {
+                !matches!(change, Change::Postponed) || self.retry.has_news(world)
+            }
+            // Requests may be waiting for a larger KV pool, so this does not wait for an idle moment.
+            Lifecycle::Running { instance, .. } if instance.planned.plan.is_short() => {
+                self.retry.has_news(world) || self.retry.has_more_room(others)
+            }
+            Lifecycle::Running { instance, .. } => instance.is_idle() && self.retry.has_news(world),
+            Lifecycle::Postponed { .. } => self.retry.has_news(world),
+            Lifecycle::Unplaced | Lifecycle::Suspended(_) => self.retry.is_due(others, world),
+        }
     }
 
-    fn stall_limit(&self) -> Duration {
-        let Planned { plan, summary, .. } = &self.planned;
-        let step_s =
-            f64::from(step_limits(plan).max_rows) / summary.predicted_prefill_tokens_per_second;
-        let allowance = Duration::try_from_secs_f64(STALL_FACTOR * step_s).unwrap_or_default();
-        STALL_LIMIT.saturating_add(allowance)
+    /// Plans from a finished profile request, and acts on the outcome.
+    fn replan(
+        &mut self,
+        profiling: &Profiling,
+        neighbours: &Neighbours,
+        cx: &mut Context,
+    ) -> Option<Shortage> {
+        let world = cx.world;
+        let others = &neighbours.usage;
+        let may_stay = self.instance().is_some() && !self.must_move(world);
+        let is_busy =
+            |instance: &Instance| !instance.is_idle() && !instance.planned.plan.is_short();
+        if may_stay && self.instance().is_some_and(is_busy) {
+            return None;
+        }
+        self.retry.note_others(others);
+        let mut shortage = None;
+        let outcome = profiling.profiles(&self.id.to_string(), world).and_then(|profiles| {
+            self.wanted = profiles.wanted.clone();
+            let input_beside = |others: &Usage| PlanInput {
+                context: self.context.map_or(StoredContext::None, StoredContext::Whole),
+                ..plan_input(profiles.clone(), others, self.previous_plan(world))
+            };
+            let input = input_beside(others);
+            let verdict = decide(&input, world);
+            if self.may_take_a_share(world)
+                && let Some(share) = neighbours.pools.share(&verdict, others, input_beside, world)
+            {
+                shortage = Some(share.shortage);
+                return Ok((Verdict::Plan(share.planned), share.input));
+            }
+            Ok((verdict?, input))
+        });
+        match outcome {
+            Ok((Verdict::Plan(planned), _)) if may_stay => self.consider(*planned, cx),
+            Ok((Verdict::Plan(planned), input)) => self.begin_move(*planned, &input, cx),
+            Ok((Verdict::Wait(_), _)) | Err(_) if may_stay => self.retry.note_attempt(world),
+            Ok((Verdict::Wait(reason), _)) => {
+                self.set_change(Change::Postponed);
+                self.lifecycle.postpone(reason);
+                self.retry.note_attempt(world);
+            }
+            Err(failure) => {
+                // The first cause says more than "the other nodes are too small" does.
+                let cause = self.retry.first_exclusion().map(|(node, why)| blame(node, why, world));
+                self.give_up(cause.unwrap_or(failure), others, cx);
+                // A paused node gets its memory back, even though the pipeline has nowhere to go.
+                let nodes = self.lifecycle.held().map(|planned| planned.plan.nodes());
+                if nodes.into_iter().flatten().any(|node| world.is_resting(node)) {
+                    self.lifecycle = Lifecycle::Unplaced;
+                }
+            }
+        }
+        shortage
     }
 
-    fn scheduler_config(&self) -> SchedulerConfig {
-        SchedulerConfig::of(self.epoch, &self.planned, self.prefix_cache)
+    fn handle_breakdown(&mut self, breakdown: Breakdown, others: &Usage, cx: &mut Context) {
+        let cause = match &breakdown {
+            Breakdown::Interrupted(failure) | Breakdown::Unusable(failure) => failure.clone(),
+            Breakdown::Unloadable(node, failure) => blame(*node, failure.clone(), cx.world),
+        };
+        tracing::warn!("model {:?} stopped: {:?}", self.id.to_string(), cause.message);
+        self.stop(&unavailable(format!("{cause}; try again")), cx.out);
+        self.last_breakdown = Some(cause);
+        self.failovers += 1;
+        match breakdown {
+            Breakdown::Interrupted(failure) => {
+                if !self.retry.allows_another_start() {
+                    self.give_up(failure, others, cx);
+                }
+            }
+            Breakdown::Unloadable(node, failure) => {
+                self.lifecycle = Lifecycle::Unplaced;
+                self.retry.exclude(node, failure);
+            }
+            Breakdown::Unusable(failure) => {
+                self.lifecycle = Lifecycle::Unplaced;
+                self.give_up(failure, others, cx);
+            }
+        }
+    }
+
+    /// Makes the pipeline unavailable until its next attempt at a plan.
+    fn give_up(&mut self, failure: Failure, others: &Usage, cx: &mut Context) {
+        if self.retry.outage() != Some(&failure) {
+            tracing::warn!("model {:?} is unavailable: {:?}", self.id.to_string(), failure.message);
+        }
+        self.stop(&failure, cx.out);
+        self.lifecycle.stop_waiting();
+        self.retry.give_up(failure, others, cx.world);
     }
 }
 
-fn send_step(planned: &Planned, step: Step, out: &mut Outbox) {
-    out.send(planned.plan.stages[0].device_id().node, step);
+/// Whether two plans differ in nothing but where their weights come from.
+fn is_same_work(first: &Plan, second: &Plan) -> bool {
+    let work = |plan: &Plan| Plan { model_revision: None, ..plan.clone() };
+    first.model_revision().id == second.model_revision().id && work(first) == work(second)
 }
 
-fn send_events(scheduler: &mut Scheduler, out: &mut Outbox) {
-    while let Some(call) = scheduler.poll_draft_call() {
-        out.send(DRAFTS, call);
-    }
-    while let Some((gateway, event)) = scheduler.poll_event() {
-        out.send(gateway, event);
-    }
-}
-
-/// One token through every stage. What it writes is still free for the scheduler.
-fn probe(epoch: Epoch, plan: &peer::Plan) -> Step {
-    let sampling = Sampling { top_p: 1.0, repeat_penalty: 1.0, ..Default::default() };
-    let sample = Some(peer::Sample::default());
-    let readout = peer::TokenReadout { sampling: Some(sampling), scored: Vec::new(), sample };
-    let span = Span {
-        tokens: vec![0],
-        tables: covey_actors::kv_wire::simple_tables(&plan.cache_groups, &[0]),
-        readout: Some(peer::span::Readout::TokenReadout(readout)),
-        ..Default::default()
-    };
-    Step { epoch: Some(epoch), spans: vec![span], ..Default::default() }
+fn unavailable(message: impl std::fmt::Display) -> Failure {
+    Failure::new(FailureKind::Unavailable, message)
 }

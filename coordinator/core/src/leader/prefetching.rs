@@ -4,12 +4,12 @@
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use covey_proto::{
-    NodeId,
+    NodeId, PipelineId,
     admin::NodeProgress,
     peer::{LayerRange, ModelRevision, Prefetch, Progress, prefetch_report::State},
 };
 
-use super::{Counter, World};
+use super::{context::IdSource, world::World};
 use crate::action::Outbox;
 
 /// How long an order has to show in a heartbeat before it is repeated.
@@ -26,10 +26,10 @@ impl Prefetching {
     /// Replaces the orders that differ. A node that has had one, and has none now, gets an empty one.
     pub fn want(
         &mut self,
-        model: &str,
+        pipeline: &PipelineId,
         model_revision: &ModelRevision,
         wants: &Wants,
-        counter: &mut Counter,
+        ids: &mut IdSource,
     ) {
         for node in wants.keys() {
             self.0.entry(*node).or_default();
@@ -39,9 +39,9 @@ impl Prefetching {
                 |it: &Range<usize>| LayerRange { first: it.start as u32, end: it.end as u32 };
             let stages: Vec<_> = wants.get(node).into_iter().flatten().map(range).collect();
             if order.0.stages != stages || order.0.model_revision.as_ref() != Some(model_revision) {
-                let id = counter.next();
+                let id = ids.next();
                 let model_revision = Some(model_revision.clone());
-                let model = model.into();
+                let model = pipeline.to_string();
                 *order = (Prefetch { id, model_revision, stages, model }, Duration::ZERO);
             }
         }

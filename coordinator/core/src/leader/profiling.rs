@@ -7,12 +7,14 @@ use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use covey_proto::{
-    Failure, FailureKind, NodeId,
+    DeviceId, Failure, FailureKind, NodeId,
     admin::{LoadProgress, NodeProgress, UnusedNode},
-    peer::{self, ModelProfile, ModelRevision, Progress, WantedModel, profile_reply::Outcome},
+    peer::{
+        self, ModelProfile, ModelRevision, Plan, Progress, WantedModel, profile_reply::Outcome,
+    },
 };
 
-use super::World;
+use super::world::{Usage, World};
 use crate::{
     action::Outbox,
     planning::{Candidate, PlanInput},
@@ -259,4 +261,22 @@ impl Profiling {
             )),
         }
     }
+}
+
+/// The planner's input, given the memory that other pipelines take and the plan that the nodes hold.
+pub fn plan_input(profiles: ModelProfiles, others: &Usage, previous: Option<Plan>) -> PlanInput {
+    let ModelProfiles { wanted, mut input } = profiles;
+    for candidate in &mut input.candidates {
+        let node = candidate.id;
+        let taken = |number| others.get(&DeviceId { node, number }).copied().unwrap_or(0);
+        candidate.free_bytes = candidate.free_bytes.saturating_sub(taken(0));
+        for (number, device) in (0..).zip(&mut candidate.costs.devices) {
+            if let Some(limit_bytes) = &mut device.limit_bytes {
+                *limit_bytes = limit_bytes.saturating_sub(taken(number));
+            }
+        }
+    }
+    input.previous =
+        previous.filter(|plan| plan.model_revision().header_digest == wanted.header_digest);
+    input
 }

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use covey_proto::{Failure, PAGE_TOKENS};
 
-use super::{World, pipeline::Pipeline, prefetching::Wants};
+use super::{instance::Instance, prefetching::Wants, world::World};
 use crate::planning::{self, PlanInput, Planned, StoredContext};
 
 /// While nodes that were lost may still come back, a plan downloads no more than this.
@@ -82,7 +82,7 @@ fn around_hand_cut(input: &PlanInput) -> Result<Planned, Failure> {
 
 impl Successor {
     /// Keeps the KV where that is possible, and copying it is quicker than computing it again.
-    pub fn new(running: &Pipeline, best: Planned, input: &PlanInput) -> Self {
+    pub fn new(running: &Instance, best: Planned, input: &PlanInput) -> Self {
         let target = planning::handover(input, &running.planned, &best);
         let target = target.filter(|target| is_worth_copying(running, target, input));
         let keeps_state = target.is_some();
@@ -100,11 +100,11 @@ impl Successor {
     }
 }
 
-fn is_worth_copying(running: &Pipeline, target: &Planned, input: &PlanInput) -> bool {
-    let Some(scheduler) = running.scheduler() else { return false };
+fn is_worth_copying(running: &Instance, target: &Planned, input: &PlanInput) -> bool {
+    let Some(report) = running.report() else { return false };
     let old = &running.planned;
     let nodes = target.plan.nodes();
-    let written = f64::from(scheduler.written_pages());
+    let written = f64::from(report.written_pages);
     let stages = old.plan.stages.iter().zip(&old.summary.stages);
     let copy_s = stages.filter_map(|(stage, shown)| {
         let donor = stage.node.filter(|node| !nodes.contains(node))?;
@@ -113,7 +113,7 @@ fn is_worth_copying(running: &Pipeline, target: &Planned, input: &PlanInput) -> 
         Some(shown.kv_bytes as f64 * written / f64::from(old.plan.kv_pages()) / rate.max(1.0))
     });
     // With nothing running, it is the prefix cache that would be lost.
-    let tokens = match scheduler.running_tokens() {
+    let tokens = match report.running_tokens {
         0 => written * f64::from(PAGE_TOKENS),
         running => running as f64,
     };

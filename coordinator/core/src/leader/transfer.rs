@@ -1,16 +1,17 @@
-//! Which node should be the coordinator, and what this one gives it: the idle models' plans and caches.
+//! Leadership transfer: which node should lead, and what this one gives it. The next leader gets the plans
+//! and prefix caches of the idle pipelines, and plans the others again.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use covey_proto::{
-    DeviceId, MAX_DRAFT_DEPTH, NodeId,
+    DeviceId, Epoch, MAX_DRAFT_DEPTH, NodeId,
     peer::{
         DeviceBytes, Exclusion, LayerRange, LeadershipTransfer, PlannedDrafts, PrefixCache,
-        Presence, SpareCopy, TransferredModel,
+        Presence, SpareCopy, TransferredPipeline,
     },
 };
 
-use super::{Leader, World, deployment::Deployment};
+use super::{Leader, changing_leader, context::Context, pipeline::Pipeline, world::World};
 use crate::{
     action::Outbox,
     catalog::Catalog,
@@ -18,24 +19,51 @@ use crate::{
     scheduler::DraftConfig,
 };
 
+/// How long a transfer waits for the engines' prefix caches before it goes without them.
+const CACHE_WAIT: Duration = Duration::from_millis(500);
+
+/// A leadership transfer that waits for the stopping engines to send their prefix caches.
+pub struct OutgoingTransfer {
+    transferee: NodeId,
+    message: LeadershipTransfer,
+    /// The epochs whose caches have yet to come, each with its pipeline's index in the message.
+    awaited: BTreeMap<Epoch, usize>,
+    deadline: Duration,
+}
+
+impl OutgoingTransfer {
+    /// Takes an engine's answer. One that had just been given a request sends no cache.
+    pub fn handle_cache(&mut self, epoch: Epoch, cache: Option<PrefixCache>) {
+        if let Some(index) = self.awaited.remove(&epoch)
+            && cache.is_some()
+        {
+            self.message.pipelines[index].cache = cache;
+        }
+    }
+
+    /// Whether there is nothing more to wait for.
+    pub fn is_due(&self, now: Duration) -> bool {
+        self.awaited.is_empty() || now >= self.deadline
+    }
+
+    pub fn send(self, out: &mut Outbox) {
+        out.send(self.transferee, self.message);
+    }
+}
+
 impl Leader {
     /// Whether this node holds no stage while a follower does, and a transfer would disturb nothing.
     pub fn is_misplaced(&self, world: &World, catalog: &Catalog) -> bool {
-        let agrees = |&node: &NodeId| {
-            world
-                .members
-                .heartbeat(node)
-                .is_some_and(|beat| beat.catalog_digest == catalog.digest())
-        };
         let is_better = |node| world.takes_work(node) && self.layers_on(node) > 0;
         self.layers_on(world.me) == 0
             && self.pending_calls.is_empty()
-            && self.deployments.values().all(Deployment::is_at_rest)
+            && self.pipelines().all(Pipeline::is_at_rest)
             && self.transferee(world).is_some_and(is_better)
-            && world.roster.keys().all(agrees)
+            && world.all_have_catalog(catalog)
     }
 
-    /// Of the steady followers that reach all others, the one that runs the most layers.
+    /// The follower that should lead next. Of the steady ones that reach all others, it is the one that
+    /// runs the most layers.
     pub fn transferee(&self, world: &World) -> Option<NodeId> {
         let members = world.members;
         let is_able = |&node: &NodeId| {
@@ -49,77 +77,90 @@ impl Leader {
     }
 
     fn layers_on(&self, node: NodeId) -> usize {
-        let pipelines = self.deployments.values().filter_map(|model| model.pipeline.as_ref());
-        let stages = pipelines.flat_map(|pipeline| &pipeline.planned.plan.stages);
+        let instances = self.pipelines().filter_map(Pipeline::instance);
+        let stages = instances.flat_map(|instance| &instance.planned.plan.stages);
         stages.filter(|stage| stage.node == Some(node)).map(|stage| stage.layers().len()).sum()
     }
 
-    /// What the next coordinator needs. This one must issue no step afterwards.
-    pub fn to_transfer(&self, world: &World) -> LeadershipTransfer {
-        let idle = self.deployments.iter().filter(|(_, deployment)| deployment.is_at_rest());
-        let models = idle.filter_map(|(name, deployment)| {
-            let pipeline = deployment.pipeline.as_ref()?;
+    /// Steps down in favour of `transferee`, and begins the message for that node.
+    pub fn transfer_to(
+        self,
+        transferee: NodeId,
+        world: &World,
+        out: &mut Outbox,
+    ) -> OutgoingTransfer {
+        let mut pipelines = Vec::new();
+        let mut awaited = BTreeMap::new();
+        for pipeline in self.pipelines().filter(|pipeline| pipeline.is_at_rest()) {
+            let Some(instance) = pipeline.instance() else { continue };
             // A GPU's pools take their memory at once, so it has no room for an old and a new one.
-            let cache = if pipeline.planned.plan.uses_gpu() {
-                PrefixCache::default()
-            } else {
-                pipeline.scheduler()?.snapshot()
-            };
-            let exclusions = deployment.retry.lasting_exclusions().map(|(&node, failure)| {
+            if !instance.planned.plan.uses_gpu() {
+                awaited.insert(instance.epoch, pipelines.len());
+            }
+            let exclusions = pipeline.retry.lasting_exclusions().map(|(&node, failure)| {
                 Exclusion { node: Some(node), failure: Some(failure.clone()) }
             });
-            let mut model = encode(&pipeline.planned);
-            model.summary.get_or_insert_default().failovers = deployment.failovers;
-            Some(TransferredModel {
+            pipelines.push(TransferredPipeline {
+                id: Some(pipeline.id.clone()),
+                wanted: Some(pipeline.wanted.clone()),
+                cache: Some(PrefixCache::default()),
                 exclusions: exclusions.collect(),
-                name: name.clone(),
-                wanted: Some(deployment.wanted.clone()),
-                cache: Some(cache),
-                ..model
-            })
-        });
+                failovers: pipeline.failovers,
+                ..encode(&instance.planned)
+            });
+        }
+        for instance in self.into_instances() {
+            if awaited.contains_key(&instance.epoch) {
+                instance.hand_over(&changing_leader(), out);
+            } else {
+                instance.stop(&changing_leader(), out);
+            }
+        }
         let roster = world.roster.keys().copied().collect();
-        LeadershipTransfer { term: world.term, roster, models: models.collect() }
+        let message = LeadershipTransfer { term: world.term, roster, pipelines };
+        OutgoingTransfer { transferee, message, awaited, deadline: world.now + CACHE_WAIT }
     }
 
-    /// Goes on with the last coordinator's models. Any that cannot be taken over is planned anew.
+    /// Goes on with the last leader's pipelines. Any that cannot be taken over is planned anew.
     pub fn inherit(
         &mut self,
-        models: Vec<TransferredModel>,
+        pipelines: Vec<TransferredPipeline>,
         world: &World,
         catalog: &Catalog,
         out: &mut Outbox,
     ) {
-        for model in models {
-            let wanted =
-                catalog.get(&model.name).filter(|&wanted| model.wanted.as_ref() == Some(wanted));
-            if let Some(wanted) = wanted
-                && let Some(planned) = decode(&model)
-                && !self.deployments.contains_key(&model.name)
+        self.follow_catalog(catalog, out);
+        let mut cx = Context { world, ids: &mut self.ids, out };
+        for transferred in pipelines {
+            if let Some(id) = &transferred.id
+                && let Some(deployment) = self.deployments.get_mut(&id.model)
+                && let Some(pipeline) = deployment.pipeline_mut(id)
+                && pipeline.awaits_plan()
+                && transferred.wanted.as_ref() == Some(&pipeline.wanted)
+                && let Some(planned) = decode(&transferred)
             {
-                let mut deployment = Deployment::new(&model.name, wanted.clone());
-                deployment.failovers = planned.summary.failovers;
-                deployment.adopt(planned, world, &mut self.counter, out);
-                if let Some((pipeline, cache)) = deployment.pipeline.as_mut().zip(model.cache) {
-                    pipeline.inherit(cache);
+                pipeline.failovers = transferred.failovers;
+                pipeline.adopt(planned, &mut cx);
+                if let Some((instance, cache)) = pipeline.instance_mut().zip(transferred.cache) {
+                    instance.inherit(cache, cx.out);
                 }
-                for Exclusion { node, failure } in model.exclusions {
-                    deployment.retry.exclude(node.unwrap_or_default(), failure.unwrap_or_default());
+                for exclusion in transferred.exclusions {
+                    if let Some((node, failure)) = exclusion.node.zip(exclusion.failure) {
+                        pipeline.retry.exclude(node, failure);
+                    }
                 }
-                // The forecast counted the trip to the last coordinator, and that one may have been
-                // fetching weights for a better plan.
-                deployment.retry.note_news();
-                self.deployments.insert(model.name, deployment);
+                // The forecast counted the trip to the last leader, and that one may have been fetching
+                // weights for a better plan.
+                pipeline.retry.note_news();
             }
         }
     }
 }
 
-fn encode(planned: &Planned) -> TransferredModel {
+fn encode(planned: &Planned) -> TransferredPipeline {
     let Planned { plan, summary, bytes, pool, vocabulary_size, spares, drafts } = planned.clone();
-    let DraftConfig { depth, windows, model, mtp: _, step_us: (token_us, row_us) } = drafts;
-    let (model, model_token_us) = model.unzip();
-    let model_token_us = model_token_us.unwrap_or_default();
+    let DraftConfig { depth, windows, model_token_us, mtp: _, step_us: (token_us, row_us) } =
+        drafts;
     let device_bytes = |(device, bytes): (DeviceId, u64)| DeviceBytes {
         node: Some(device.node),
         device: device.number,
@@ -131,7 +172,7 @@ fn encode(planned: &Planned) -> TransferredModel {
         node: Some(node),
         stages: stages.into_iter().map(range).collect(),
     };
-    TransferredModel {
+    TransferredPipeline {
         plan: Some(plan),
         summary: Some(summary),
         bytes: bytes.into_iter().map(device_bytes).collect(),
@@ -139,13 +180,13 @@ fn encode(planned: &Planned) -> TransferredModel {
         min_pages: pool.min_pages,
         vocabulary_size,
         spares: spares.into_iter().map(spare).collect(),
-        drafts: Some(PlannedDrafts { depth, windows, model, model_token_us, token_us, row_us }),
-        ..TransferredModel::default()
+        drafts: Some(PlannedDrafts { depth, windows, model_token_us, token_us, row_us }),
+        ..TransferredPipeline::default()
     }
 }
 
 /// Gives `None` for a plan that no planner makes, and that a scheduler could not run.
-fn decode(model: &TransferredModel) -> Option<Planned> {
+fn decode(model: &TransferredPipeline) -> Option<Planned> {
     let plan = model.plan.clone()?;
     let summary = model.summary.clone()?;
     let drafts = model.drafts.clone()?;
@@ -173,7 +214,7 @@ fn decode(model: &TransferredModel) -> Option<Planned> {
         drafts: DraftConfig {
             depth: drafts.depth,
             windows: drafts.windows,
-            model: drafts.model.map(|name| (name, drafts.model_token_us)),
+            model_token_us: drafts.model_token_us,
             mtp: plan.mtp,
             step_us: (drafts.token_us, drafts.row_us),
         },

@@ -1,63 +1,49 @@
-//! Readies a plan's weights while the pipeline that it would replace still serves.
+//! Readies a plan's weights while the instance that it would replace still serves.
 //!
-//! New weights that have room beside that pipeline are loaded under another name with one page of
+//! New weights that have room beside that instance are loaded as a pipeline of their own, with one page of
 //! KV, and must give a token. Otherwise their nodes only download, convert or open them.
 
 use covey_proto::{
-    PAGE_TOKENS,
+    PAGE_TOKENS, PipelineId,
     peer::{Drafting, LoadOptions},
 };
 
 use super::{
-    Counter, World,
-    pipeline::{Breakdown, Pipeline},
+    context::Context,
+    instance::{Breakdown, Instance},
 };
-use crate::{
-    action::Outbox,
-    planning::{self, PlanInput, Planned},
-};
+use crate::planning::{self, PlanInput, Planned};
 
-/// A pipeline that takes no requests, and is dropped once it has loaded.
+/// An instance that gets no scheduler, and is dropped once it has loaded.
 pub struct Trial {
-    /// What the stage workers hold it under.
-    pub name: String,
-    pub pipeline: Pipeline,
+    pub instance: Instance,
 }
 
 impl Trial {
-    /// Tries the weights of `planned`. `beside` is its input, in the memory that all models leave.
-    pub fn new(planned: Planned, beside: PlanInput, world: &World, counter: &mut Counter) -> Self {
+    /// Tries the weights of `planned`. `beside` is that plan's input, in the memory that all pipelines leave.
+    pub fn new(model: &str, planned: Planned, beside: PlanInput, cx: &mut Context) -> Self {
         match smallest(&planned, beside) {
-            Some(smallest) => Self::start(smallest, world, counter),
-            None => Self::fetch(planned, world, counter),
+            Some(smallest) => Self::start(model, smallest, cx),
+            None => Self::fetch(model, planned, cx),
         }
     }
 
-    /// Has the nodes of `planned` obtain their weights, and load nothing.
-    pub fn fetch(mut planned: Planned, world: &World, counter: &mut Counter) -> Self {
+    /// Has the nodes of `planned` acquire their weights, and load nothing.
+    pub fn fetch(model: &str, mut planned: Planned, cx: &mut Context) -> Self {
         planned.plan.is_fetch_only = true;
         planned.bytes.clear();
-        Self::start(planned, world, counter)
+        Self::start(model, planned, cx)
     }
 
-    fn start(planned: Planned, world: &World, counter: &mut Counter) -> Self {
-        let epoch = counter.epoch(world);
-        let name = format!("{} (trial {})", planned.summary.name, epoch.counter);
-        Self { name, pipeline: Pipeline::new(epoch, planned, false, world.now) }
+    fn start(model: &str, planned: Planned, cx: &mut Context) -> Self {
+        let id = PipelineId::trial(model, cx.ids.next());
+        Self { instance: Instance::new(id, planned, false, cx) }
     }
 
-    /// Moves it along, and says whether the weights have passed.
-    pub fn advance(
-        &mut self,
-        world: &World,
-        counter: &mut Counter,
-        out: &mut Outbox,
-    ) -> Result<bool, Breakdown> {
-        if self.pipeline.needs_newer_epoch(world.term) {
-            self.pipeline.epoch = counter.epoch(world);
-        }
-        self.pipeline.advance(&self.name, world, out)?;
-        Ok(self.pipeline.is_running())
+    /// Moves the trial along, and says whether the weights have passed.
+    pub fn advance(&mut self, cx: &mut Context) -> Result<bool, Breakdown> {
+        self.instance.advance(cx)?;
+        Ok(self.instance.is_running())
     }
 }
 

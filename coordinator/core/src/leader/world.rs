@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{
-    DeviceId, NodeId,
+    DeviceId, NodeId, PipelineId,
     peer::{LinkReport, Presence, StageReport},
 };
 
-use crate::membership::Members;
+use crate::{catalog::Catalog, membership::Members};
 
 /// The nodes that follow a coordinator, each with the serial of the connection to it.
 pub type Roster = BTreeMap<NodeId, u64>;
@@ -75,11 +75,20 @@ impl<'a> World<'a> {
         )
     }
 
-    /// The last that a node on the roster said about its part of a model.
-    pub fn report(&self, node: NodeId, model: &str) -> Option<&'a StageReport> {
-        self.reports(node)
-            .iter()
-            .find(|report| report.pipeline.as_ref().is_some_and(|id| id.model == model))
+    /// Whether a node's last heartbeat showed the catalog that has this digest.
+    pub fn has_catalog(&self, node: NodeId, digest: &[u8]) -> bool {
+        self.members.heartbeat(node).is_some_and(|heartbeat| heartbeat.catalog_digest == digest)
+    }
+
+    /// Whether every node on the roster has the same catalog as this one.
+    pub fn all_have_catalog(&self, catalog: &Catalog) -> bool {
+        let digest = catalog.digest();
+        self.roster.keys().all(|&node| self.has_catalog(node, &digest))
+    }
+
+    /// What a node on the roster last reported of its part of a pipeline.
+    pub fn report(&self, node: NodeId, pipeline: &PipelineId) -> Option<&'a StageReport> {
+        self.reports(node).iter().find(|report| report.pipeline.as_ref() == Some(pipeline))
     }
 
     /// All that a node on the roster holds.

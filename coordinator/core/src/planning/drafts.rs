@@ -6,9 +6,6 @@ use covey_proto::{Failure, MAX_DRAFT_DEPTH, peer::Drafting};
 use super::{PlanInput, Planned, fitting::Fit, invalid, place};
 use crate::scheduler::DraftConfig;
 
-/// A draft model's name is its model's and then this.
-pub const DRAFT_SUFFIX: &str = ":draft";
-
 /// What a small model of the same family is taken to achieve.
 const ASSUMED: Drafts = Drafts { acceptance: 0.65, rows: 3 };
 
@@ -16,11 +13,6 @@ const ASSUMED: Drafts = Drafts { acceptance: 0.65, rows: 3 };
 const MIN_KEPT: f64 = 0.9;
 
 const MAX_WINDOWS: u32 = 16;
-
-/// The name of a model's draft model.
-pub fn draft_name(model: &str) -> String {
-    format!("{model}{DRAFT_SUFFIX}")
-}
 
 fn flags(input: &PlanInput) -> Drafting {
     input.options.drafting.clone().unwrap_or_default()
@@ -80,7 +72,7 @@ pub(super) fn config(
     DraftConfig {
         depth: if is_off { Some(0) } else { depth },
         windows,
-        model: model.map(|_| (draft_name(&input.name), model_token_us)),
+        model_token_us: model.map(|_| model_token_us),
         mtp,
         step_us: (problem.token_us(stages), problem.row_us(stages)),
     }

@@ -36,7 +36,7 @@ use std::{collections::BTreeMap, ops::Range};
 use bytes::Bytes;
 use covey_placement::{Problem, Stage};
 use covey_proto::{
-    DeviceId, Epoch, Failure, FailureKind, NodeId, PAGE_TOKENS,
+    DeviceId, Failure, FailureKind, NodeId, PAGE_TOKENS,
     admin::{self, UnusedNode},
     peer::{LinkReport, LoadOptions, ModelProfile, ModelRevision, Plan, PlannedStage, Split},
 };
@@ -48,12 +48,11 @@ use self::{
     supply::{Lack, Supply},
 };
 pub use self::{
-    drafts::{DRAFT_SUFFIX, draft_name},
     experts::usage,
     handover::handover,
     pool::{PoolCost, StoredContext},
 };
-use crate::scheduler::{self, DraftConfig, SchedulerConfig};
+use crate::scheduler::{self, DraftConfig};
 
 const DEFAULT_PARALLEL: u32 = 8;
 
@@ -178,37 +177,12 @@ impl Planned {
     }
 
     /// Covers all of it that decides a request's tokens. Placement and the pools do not.
-    fn settings_digest(&self) -> Bytes {
+    pub fn settings_digest(&self) -> Bytes {
         let model_revision = self.plan.model_revision();
         let mut hasher = blake3::Hasher::new();
         hasher.update(&model_revision.header_digest).update(&model_revision.id);
         hasher.update(self.summary.kv_type.as_bytes()).update(&[self.plan.has_long_rope.into()]);
         Bytes::copy_from_slice(hasher.finalize().as_bytes())
-    }
-}
-
-impl SchedulerConfig {
-    /// For a plan under an epoch.
-    pub fn of(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> Self {
-        let Planned { plan, summary, vocabulary_size, drafts, .. } = planned;
-        Self {
-            epoch,
-            stages: plan.stages.len(),
-            open_steps: crate::leader::step_limits(plan).concurrent_steps as usize,
-            full_rows: plan
-                .experts
-                .as_ref()
-                .map(|_| crate::leader::step_limits(plan).max_rows as usize),
-            context: plan.context,
-            cache: covey_actors::kv_wire::layout(plan)
-                .expect("a plan is made from a layout, or checked"),
-            parallel: summary.parallel,
-            vocabulary_size: *vocabulary_size,
-            prefix_cache,
-            drafts: drafts.clone(),
-            settings_digest: planned.settings_digest(),
-            key_root: scheduler::key_root(plan, &planned.settings_digest()),
-        }
     }
 }
 

@@ -104,8 +104,8 @@ impl Drafting {
                         self.next_call += 1;
                         let id = config.epoch.counter << 32 | self.next_call & u64::from(u32::MAX);
                         speculation.begin_call(id, count, now);
-                        let model = config.drafts.model.clone().unwrap_or_default().0;
-                        self.calls.push_back(sequence.draft_request(id, model, count).into());
+                        self.calls
+                            .push_back(sequence.draft_request(id, String::new(), count).into());
                         None
                     }
                 };

@@ -351,11 +351,6 @@ impl Scheduler {
         Some(scheduler)
     }
 
-    /// Whether this scheduler holds the request.
-    pub fn has(&self, gateway: NodeId, request: u64) -> bool {
-        self.queues.find(Origin { gateway, request }).is_some()
-    }
-
     /// The counts that `covey status` shows.
     pub fn activity(&self) -> Activity {
         Activity {

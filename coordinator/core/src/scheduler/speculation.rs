@@ -36,8 +36,8 @@ pub struct DraftConfig {
     pub depth: Option<u32>,
     /// Fixes the windows in flight.
     pub windows: Option<u32>,
-    /// The name of its draft model, and the predicted time for one of that model's tokens.
-    pub model: Option<(String, f64)>,
+    /// The predicted time for one token of the draft model, if there is one.
+    pub model_token_us: Option<f64>,
     /// Whether its last stage holds an MTP head.
     pub mtp: bool,
     /// The predicted time for a lone token, and for each further row, until steps have been timed.
@@ -53,8 +53,8 @@ pub(super) struct Experience {
 
 impl Experience {
     pub fn new(config: &DraftConfig) -> Self {
-        let learned = match config.model {
-            Some((_, token_us)) => Some(Learned::new(Origin::Model, token_us)),
+        let learned = match config.model_token_us {
+            Some(token_us) => Some(Learned::new(Origin::Model, token_us)),
             None => config.mtp.then(|| Learned::new(Origin::Head, 0.0)),
         };
         Self { suffix: suffix::Record::default(), learned }

@@ -81,13 +81,7 @@ pub fn kinds(window: u32, is_recurrent: bool, is_packed: bool) -> Vec<CacheKind>
 
 /// With a draft model that takes no time.
 pub fn drafts(depth: Option<u32>, windows: Option<u32>) -> DraftConfig {
-    DraftConfig {
-        depth,
-        windows,
-        model: Some(("d".into(), 0.0)),
-        mtp: false,
-        step_us: (9000.0, 1000.0),
-    }
+    DraftConfig { depth, windows, model_token_us: Some(0.0), mtp: false, step_us: (9000.0, 1000.0) }
 }
 
 /// Tokens that depend on the seed alone, so that a longer text continues a shorter one.

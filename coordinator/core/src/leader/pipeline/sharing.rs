@@ -6,15 +6,14 @@
 
 use covey_proto::{DeviceId, Failure, FailureKind, PAGE_TOKENS};
 
-use super::Deployment;
+use super::{Pipeline, lifecycle::Allowance};
 use crate::{
     action::Outbox,
     leader::{
-        World,
         replanning::{Verdict, decide},
-        world::{Usage, subtract_usage},
+        world::{Usage, World, subtract_usage},
     },
-    planning::{DRAFT_SUFFIX, PlanInput, Planned, PoolCost},
+    planning::{PlanInput, Planned, PoolCost},
 };
 
 /// The others lose their prefix caches, so a model that can serve takes a share only if that gives it
@@ -22,13 +21,8 @@ use crate::{
 const MIN_GROWTH: u32 = 2;
 
 /// The other models' KV pools that could be lowered.
-pub struct Pools(Vec<PoolCost>);
-
-/// What is left to a model that has made room.
-pub struct Allowance {
-    usage: Usage,
-    pool: PoolCost,
-}
+#[derive(Default)]
+pub struct ShrinkablePools(Vec<PoolCost>);
 
 /// What a new plan needs of the other models.
 pub struct Shortage {
@@ -45,9 +39,9 @@ pub struct Share {
     pub shortage: Shortage,
 }
 
-impl Pools {
-    pub fn of<'a>(models: impl Iterator<Item = &'a Deployment>) -> Self {
-        Self(models.filter_map(Deployment::shrinkable).cloned().collect())
+impl ShrinkablePools {
+    pub fn of<'a>(pipelines: impl Iterator<Item = &'a Pipeline>) -> Self {
+        Self(pipelines.filter_map(Pipeline::shrinkable).cloned().collect())
     }
 
     /// A fair share, if that is clearly better than the `verdict` for what the `others` leave.
@@ -96,21 +90,24 @@ impl Pools {
     }
 }
 
-impl Deployment {
-    /// The memory that other models must leave it: what it has, and what it is about to take.
+impl Pipeline {
+    /// The memory that other pipelines must leave this one: what it has, and what it is about to take.
     pub fn usage(&self) -> Usage {
-        if let Some(allowance) = &self.allowance {
+        if let Some(allowance) = self.allowance() {
             return allowance.usage.clone();
         }
-        let mut usage = self.held().map(|planned| planned.bytes.clone()).unwrap_or_default();
-        for (&device, &bytes) in self.successor.iter().flat_map(|next| &next.planned.bytes) {
-            let most = usage.entry(device).or_default();
-            *most = bytes.max(*most);
+        let mut usage =
+            self.lifecycle.held().map(|planned| planned.bytes.clone()).unwrap_or_default();
+        if let Some(successor) = self.lifecycle.successor() {
+            for (&device, &bytes) in &successor.planned.bytes {
+                let peak = usage.entry(device).or_default();
+                *peak = bytes.max(*peak);
+            }
         }
         usage
     }
 
-    /// Makes room for another model, if its KV pool is on a device that is short.
+    /// Stops to make room for another pipeline, if this one's KV pool is on a device that is short.
     pub fn shrink(&mut self, shortage: &Shortage, out: &mut Outbox) {
         let Some(pool) = self.shrinkable() else { return };
         let freed = pool.bytes_beyond(shortage.max_pages);
@@ -119,33 +116,41 @@ impl Deployment {
         }
         let pool = PoolCost { pages: pool.pages_within(shortage.max_pages), ..pool.clone() };
         let tokens = pool.pages.saturating_mul(PAGE_TOKENS);
-        tracing::info!("model {:?} lowers its KV pool to about {tokens} tokens", self.name);
+        let name = self.id.to_string();
+        tracing::info!("model {name:?} lowers its KV pool to about {tokens} tokens");
         let mut usage = self.usage();
         subtract_usage(&mut usage, &freed);
-        self.allowance = Some(Allowance { usage, pool });
-        self.successor = None;
         let message = "the model is making room for another; try again";
-        self.stop_pipeline(&Failure::new(FailureKind::Moving, message), out);
+        self.stop(&Failure::new(FailureKind::Moving, message), out);
+        if let Some(suspended) = self.lifecycle.suspended_mut() {
+            suspended.allowance = Some(Allowance { usage, pool });
+        }
         self.retry.note_news();
     }
 
-    /// Whether it has lost its place through a change in the cluster. A plan that keeps failing must
-    /// not stop the other models at each retry, and a draft model is only a help.
+    /// Whether the pipeline has lost its place through a change in the cluster. One whose plan keeps
+    /// failing must not stop the others at each retry.
     pub(super) fn may_take_a_share(&self, world: &World) -> bool {
-        (self.pipeline.is_none() || self.uses_resting_node(world))
+        (self.instance().is_none() || self.must_move(world))
             && (self.retry.outage().is_none() || self.retry.has_news(world))
             && self.context.is_some()
-            && !self.is_first_load
-            && !self.name.ends_with(DRAFT_SUFFIX)
     }
 
-    /// Its latest pool, if it serves or is about to, and its context would outlast a smaller pool.
+    fn allowance(&self) -> Option<&Allowance> {
+        self.lifecycle.suspended()?.allowance.as_ref()
+    }
+
+    /// The pipeline's latest KV pool, if it serves or is about to. One whose context is not yet fixed has
+    /// none to offer, since a smaller pool would lower that context for good.
     fn shrinkable(&self) -> Option<&PoolCost> {
-        let is_served = self.pipeline.is_some() || self.retry.outage().is_none();
-        let planned = self.successor.as_ref().map(|next| &next.planned).or(self.held());
-        let allowed = self.allowance.as_ref().map(|allowance| &allowance.pool);
-        allowed
-            .or(planned.map(|planned| &planned.pool))
-            .filter(|_| is_served && self.context.is_some())
+        let is_served = self.instance().is_some() || self.retry.outage().is_none();
+        if !is_served || self.context.is_none() {
+            return None;
+        }
+        if let Some(allowance) = self.allowance() {
+            return Some(&allowance.pool);
+        }
+        let next = self.lifecycle.successor().map(|successor| &successor.planned);
+        Some(&next.or(self.lifecycle.held())?.pool)
     }
 }

@@ -1,0 +1,477 @@
+//! An instance of a pipeline: one plan under one epoch.
+//!
+//! Its stages load, a probe step proves that a token comes through them, and then the model's engine is
+//! given a scheduler for it. From there on the leader only watches the nodes, the links and the
+//! scheduler's reports.
+//!
+//! An instance that takes over the KV of an earlier one takes over its scheduler too, whose requests wait
+//! meanwhile. It sends no probe, which would write over a page.
+
+use std::time::Duration;
+
+use covey_proto::{
+    DeviceId, Epoch, Failure, FailureKind, NodeId, PipelineId,
+    admin::{self, LoadProgress, NodeProgress, Work},
+    peer::{
+        self, Assign, KvMigration, PipelineRole, PrefixCache, Sampling, Span, Step, StepResult,
+        stage_report::State,
+    },
+};
+
+use super::{
+    context::Context,
+    scheduling::{scheduler_config, step_limits},
+    world::World,
+};
+use crate::{
+    action::{Action, Outbox},
+    engine::{Command, CommandKind, EventKind, SchedulerReport},
+    planning::Planned,
+    scheduler::Scheduler,
+};
+
+/// Steps may go unanswered for this long, plus [`STALL_FACTOR`] times a full step's predicted time.
+/// Heartbeats find lost nodes and links far sooner; this catches a live node whose compute hangs.
+const STALL_LIMIT: Duration = Duration::from_secs(120);
+const STALL_FACTOR: f64 = 50.0;
+
+/// How long two neighbouring stages may lack a connection before one of them is planned around.
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+
+/// Why an instance can do no more.
+#[derive(Clone, Debug)]
+pub enum Breakdown {
+    /// A node, a device, a link or a step was lost. Another plan may work at once.
+    Interrupted(Failure),
+    /// This node could not load its stage. A plan without it may work.
+    Unloadable(NodeId, Failure),
+    /// The stages loaded, but no token came through them.
+    Unusable(Failure),
+}
+
+/// A plan that is being carried out.
+///
+/// One that has a scheduler must end by [`stop`](Self::stop), [`hand_over`](Self::hand_over) or
+/// [`migrate_to`](Self::migrate_to), which tell the engine.
+pub struct Instance {
+    pub pipeline: PipelineId,
+    pub epoch: Epoch,
+    pub planned: Planned,
+    /// The nodes of the stages in order, and then those of the other expert workers.
+    nodes: Vec<NodeId>,
+    /// The connections between those nodes that steps and expert calls take.
+    hops: Vec<Hop>,
+    /// The serials of all connections that it uses, as they were when its stages had loaded. A change
+    /// means that a message may have been lost.
+    link_serials: Vec<Option<u64>>,
+    has_prefix_cache: bool,
+    phase: Phase,
+    /// The latest report of its scheduler. It is `None` until the engine has one.
+    report: Option<SchedulerReport>,
+    /// The KV that the stages take over, until they have loaded.
+    kv_migration: Option<KvMigration>,
+    /// How many times the scheduler has been told to drain.
+    drain_rounds: u64,
+    /// The progress of loading, and when it last changed.
+    last_progress: LoadProgress,
+    last_progress_at: Duration,
+}
+
+#[derive(Clone, Copy)]
+struct Hop {
+    from: NodeId,
+    to: NodeId,
+}
+
+enum Phase {
+    Loading {
+        /// When all of its hops last had connections.
+        connected_at: Duration,
+    },
+    Probing {
+        since: Duration,
+    },
+    Serving,
+    /// The scheduler issues no step, so that another plan can take over once those in flight have ended.
+    Draining,
+    Drained,
+    /// A step has failed. The next [`Instance::advance`] says so.
+    Broken(Breakdown),
+}
+
+impl Instance {
+    /// An instance whose stages have yet to be assigned.
+    pub fn new(
+        pipeline: PipelineId,
+        planned: Planned,
+        has_prefix_cache: bool,
+        cx: &mut Context,
+    ) -> Self {
+        let plan = &planned.plan;
+        let onward = plan
+            .stages
+            .windows(2)
+            .map(|pair| Hop { from: pair[0].device_id().node, to: pair[1].device_id().node });
+        let calls = plan.calls().map(|[from, to]| Hop { from, to });
+        Self {
+            pipeline,
+            epoch: cx.next_epoch(),
+            nodes: plan.nodes(),
+            hops: onward.chain(calls).filter(|hop| hop.from != hop.to).collect(),
+            planned,
+            link_serials: Vec::new(),
+            has_prefix_cache,
+            phase: Phase::Loading { connected_at: cx.world.now },
+            report: None,
+            kv_migration: None,
+            drain_rounds: 0,
+            last_progress: LoadProgress::default(),
+            last_progress_at: cx.world.now,
+        }
+    }
+
+    /// The message that tells a node to hold its part.
+    pub fn assign(&self) -> Assign {
+        Assign {
+            pipeline: Some(self.pipeline.clone()),
+            epoch: Some(self.epoch),
+            plan: Some(self.planned.plan.clone()),
+            kv_migration: self.kv_migration.clone(),
+            step_limits: Some(step_limits(&self.planned.plan)),
+        }
+    }
+
+    /// Whether the node has a stage or experts of the plan.
+    pub fn uses(&self, node: NodeId) -> bool {
+        self.nodes.contains(&node)
+    }
+
+    /// Whether the node is used, or holds KV that the stages are still copying.
+    pub fn needs(&self, node: NodeId) -> bool {
+        let mut donors = self.kv_migration.iter().flat_map(|migration| &migration.donors);
+        self.uses(node) || donors.any(|donor| donor.node == Some(node))
+    }
+
+    /// Whether it uses a node that is paused, stopping or gone.
+    pub fn uses_unavailable_node(&self, world: &World) -> bool {
+        self.nodes.iter().any(|&node| !world.takes_work(node))
+    }
+
+    /// The latest report of its scheduler, once it takes requests.
+    pub fn report(&self) -> Option<&SchedulerReport> {
+        self.report.as_ref()
+    }
+
+    /// Whether its stages have loaded, and have passed the probe if they needed one.
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Serving | Phase::Draining | Phase::Drained)
+    }
+
+    /// Whether it serves, and had no request at the last report.
+    pub fn is_idle(&self) -> bool {
+        self.is_running() && self.report().is_some_and(|report| !report.has_requests())
+    }
+
+    /// Has the scheduler stop issuing steps, and says whether those in flight have ended.
+    pub fn drain(&mut self, out: &mut Outbox) -> bool {
+        if matches!(self.phase, Phase::Serving) {
+            self.phase = Phase::Draining;
+            self.drain_rounds += 1;
+            self.command(CommandKind::Drain { round: self.drain_rounds }, out);
+        }
+        matches!(self.phase, Phase::Drained)
+    }
+
+    /// Calls off a drain, if there is one.
+    pub fn resume(&mut self, out: &mut Outbox) {
+        if matches!(self.phase, Phase::Draining | Phase::Drained) {
+            self.serve(out);
+        }
+    }
+
+    /// Replaces this drained instance with one of a plan that takes over its KV and its requests.
+    pub fn migrate_to(&mut self, planned: Planned, cx: &mut Context) {
+        let target = Self::new(self.pipeline.clone(), planned, self.has_prefix_cache, cx);
+        let source = std::mem::replace(self, target);
+        let Some(report) = source.report else { return };
+        let mut donors = source.planned.plan.stages;
+        donors.retain(|stage| stage.node.is_some_and(|node| !self.uses(node)));
+        self.kv_migration = Some(KvMigration { donors, ..report.written.clone() });
+        self.report = Some(SchedulerReport { work: Work::default(), ..report });
+        let config = Box::new(scheduler_config(self.epoch, &self.planned, self.has_prefix_cache));
+        self.command(CommandKind::Migrate { config, first_node: self.first_node() }, cx.out);
+    }
+
+    /// Has a new instance go on with the KV that the last leader left under the same plan.
+    pub fn inherit(&mut self, cache: PrefixCache, out: &mut Outbox) {
+        let config = scheduler_config(self.epoch, &self.planned, self.has_prefix_cache);
+        if let Some(scheduler) = Scheduler::restore(config, &cache) {
+            self.kv_migration =
+                Some(KvMigration { epoch: cache.epoch, ..scheduler.kv_migration() });
+            self.start_scheduler(scheduler, out);
+        }
+    }
+
+    /// Ends every request with `failure`, and gives back the plan.
+    pub fn stop(self, failure: &Failure, out: &mut Outbox) -> Planned {
+        self.command(CommandKind::Stop(failure.clone()), out);
+        self.planned
+    }
+
+    /// Ends every request with `failure`, and has the engine send the prefix cache for the next leader.
+    pub fn hand_over(self, failure: &Failure, out: &mut Outbox) {
+        self.command(CommandKind::HandOver(failure.clone()), out);
+    }
+
+    /// Takes an event of its scheduler.
+    pub fn handle_event(&mut self, event: EventKind) {
+        match event {
+            EventKind::Report(report) => self.report = Some(*report),
+            EventKind::Failed(failure) => {
+                self.phase = Phase::Broken(Breakdown::Interrupted(failure));
+            }
+            EventKind::Drained { round } => {
+                if matches!(self.phase, Phase::Draining) && round == self.drain_rounds {
+                    self.phase = Phase::Drained;
+                }
+            }
+            EventKind::Answered | EventKind::HandedOver(_) => {}
+        }
+    }
+
+    /// Takes the result of its probe step. All other results go to the engine.
+    pub fn handle_probe_result(&mut self, result: StepResult, out: &mut Outbox) {
+        if !matches!(self.phase, Phase::Probing { .. }) {
+            return;
+        }
+        match result.failure.or_else(|| result.spans.into_iter().find_map(|span| span.failure)) {
+            Some(failure) if failure.kind() == FailureKind::Unavailable => {
+                self.phase = Phase::Broken(Breakdown::Interrupted(failure));
+            }
+            Some(failure) => self.phase = Phase::Broken(Breakdown::Unusable(failure)),
+            None => {
+                if self.pipeline.role() != PipelineRole::Trial {
+                    let config = scheduler_config(self.epoch, &self.planned, self.has_prefix_cache);
+                    self.start_scheduler(Scheduler::new(config), out);
+                }
+                self.serve(out);
+            }
+        }
+    }
+
+    /// Watches the stages, and sends the probe step once all have loaded.
+    pub fn advance(&mut self, cx: &mut Context) -> Result<(), Breakdown> {
+        let world = cx.world;
+        let is_loading = matches!(self.phase, Phase::Loading { .. });
+        if is_loading && self.kv_migration.is_none() && self.epoch.term < world.term {
+            // A stage that has served a rival leader meanwhile would ignore the old epoch for ever.
+            self.epoch = cx.next_epoch();
+        }
+        self.check(world)?;
+        if !is_loading {
+            return Ok(());
+        }
+        self.check_loading_progress(world)?;
+        if self.broken_hop(world).is_some() {
+            return Ok(());
+        }
+        self.phase = Phase::Loading { connected_at: world.now };
+        if self.unready_node(world).is_none() {
+            self.link_serials = self.current_link_serials(world);
+            if self.kv_migration.take().is_some() || self.planned.plan.is_fetch_only {
+                self.serve(cx.out);
+            } else {
+                self.phase = Phase::Probing { since: world.now };
+                cx.out.send(self.first_node(), probe(self.epoch, &self.planned.plan));
+            }
+        }
+        Ok(())
+    }
+
+    /// Its plan as users see it, with what its scheduler has done so far.
+    pub fn summary(&self, world: &World) -> admin::Model {
+        let mut summary = self.planned.summary.clone();
+        let Some(report) = self.report() else { return summary };
+        summary.activity = Some(report.activity);
+        summary.work = Some(report.work.clone());
+        let stages = summary.stages.iter_mut().zip(&self.planned.plan.stages);
+        let own = stages.filter_map(|(shown, stage)| Some((shown.experts.as_mut()?, stage.device)));
+        for (holder, device) in own.chain(summary.expert_workers.iter_mut().map(|it| (it, 0))) {
+            let is_its = |it: DeviceId| it.number == device && world.name(it.node) == holder.node;
+            holder.hits = report.hits.iter().find(|it| is_its(it.device_id())).copied();
+        }
+        summary
+    }
+
+    /// How far each node that is still loading has come.
+    pub fn progress(&self, world: &World) -> LoadProgress {
+        let loading = |&node: &NodeId| match self.node_state(node, world)? {
+            State::Loading(progress) => {
+                Some(NodeProgress { node: world.name(node), progress: Some(progress.clone()) })
+            }
+            _ => None,
+        };
+        LoadProgress { nodes: self.nodes.iter().filter_map(loading).collect() }
+    }
+
+    fn start_scheduler(&mut self, scheduler: Scheduler, out: &mut Outbox) {
+        self.report = Some(SchedulerReport::of(&scheduler));
+        let start = CommandKind::Start {
+            scheduler: Box::new(scheduler),
+            first_node: self.first_node(),
+            header_digest: self.planned.plan.model_revision().header_digest.clone(),
+        };
+        self.command(start, out);
+    }
+
+    fn serve(&mut self, out: &mut Outbox) {
+        self.phase = Phase::Serving;
+        self.command(CommandKind::Run, out);
+    }
+
+    /// Sends a command to its scheduler, if it has one.
+    fn command(&self, kind: CommandKind, out: &mut Outbox) {
+        if self.report.is_some() {
+            let pipeline = self.pipeline.clone();
+            out.push(Action::Engine(Command { pipeline, epoch: self.epoch, kind }));
+        }
+    }
+
+    fn first_node(&self) -> NodeId {
+        self.planned.plan.stages[0].device_id().node
+    }
+
+    fn check(&self, world: &World) -> Result<(), Breakdown> {
+        self.check_nodes(world)?;
+        if self.kv_migration.is_some() && self.epoch.term < world.term {
+            return interrupted("the term changed while the model's KV was moving".into());
+        }
+        let waiting_since = match &self.phase {
+            Phase::Broken(breakdown) => return Err(breakdown.clone()),
+            Phase::Loading { connected_at } => return self.check_hops(*connected_at, world),
+            Phase::Probing { since } => Some(*since),
+            Phase::Serving | Phase::Draining | Phase::Drained => {
+                self.report().and_then(|report| report.waiting_since)
+            }
+        };
+        if self.link_serials != self.current_link_serials(world) {
+            return interrupted("a connection between the model's nodes broke".into());
+        }
+        if let Some(node) = self.unready_node(world) {
+            return interrupted(format!("node {} no longer holds its part", world.name(node)));
+        }
+        let limit = self.stall_limit();
+        if waiting_since.is_some_and(|since| world.now.saturating_sub(since) > limit) {
+            return interrupted(format!("the model's nodes finished no step in {limit:.0?}"));
+        }
+        Ok(())
+    }
+
+    fn check_nodes(&self, world: &World) -> Result<(), Breakdown> {
+        for &node in &self.nodes {
+            if !world.roster.contains_key(&node) {
+                return interrupted(format!("node {} was lost", world.name(node)));
+            }
+            match self.node_state(node, world) {
+                Some(State::DeviceFailed(failure)) => {
+                    return interrupted(format!("on node {}, {failure}", world.name(node)));
+                }
+                // The fault may be the migration's, so the node is not blamed.
+                Some(State::Failed(failure)) if self.kv_migration.is_some() => {
+                    return Err(Breakdown::Interrupted(failure.clone()));
+                }
+                Some(State::Failed(failure)) => {
+                    return Err(Breakdown::Unloadable(node, failure.clone()));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds a node whose disk hangs. Such a node still sends heartbeats.
+    fn check_loading_progress(&mut self, world: &World) -> Result<(), Breakdown> {
+        let progress = self.progress(world);
+        if progress != self.last_progress {
+            self.last_progress = progress;
+            self.last_progress_at = world.now;
+        }
+        if world.now > self.last_progress_at + STALL_LIMIT
+            && let Some(node) = self.unready_node(world)
+        {
+            let message =
+                format!("it made no progress in {STALL_LIMIT:?}; check its disk and its link");
+            return Err(Breakdown::Unloadable(
+                node,
+                Failure::new(FailureKind::Unavailable, message),
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_hops(&self, connected_at: Duration, world: &World) -> Result<(), Breakdown> {
+        if world.now > connected_at + CONNECT_LIMIT
+            && let Some(Hop { from, to }) = self.broken_hop(world)
+        {
+            let message = format!(
+                "it has no connection to node {}; check that the two reach each other's UDP ports",
+                world.name(from)
+            );
+            return Err(Breakdown::Unloadable(to, Failure::new(FailureKind::Unavailable, message)));
+        }
+        Ok(())
+    }
+
+    fn broken_hop(&self, world: &World) -> Option<Hop> {
+        self.hops.iter().copied().find(|hop| world.members.serial(hop.from, hop.to).is_none())
+    }
+
+    fn unready_node(&self, world: &World) -> Option<NodeId> {
+        let mut nodes = self.nodes.iter().copied();
+        nodes.find(|&node| !matches!(self.node_state(node, world), Some(State::Ready(_))))
+    }
+
+    /// What a node last reported of its part under this epoch.
+    fn node_state<'a>(&self, node: NodeId, world: &World<'a>) -> Option<&'a State> {
+        let report = world.report(node, &self.pipeline)?;
+        if report.epoch == Some(self.epoch) { report.state.as_ref() } else { None }
+    }
+
+    fn current_link_serials(&self, world: &World) -> Vec<Option<u64>> {
+        let from_leader = self.nodes.iter().map(|&to| Hop { from: world.me, to });
+        let hops = from_leader.chain(self.hops.iter().copied());
+        hops.map(|hop| world.members.serial(hop.from, hop.to)).collect()
+    }
+
+    fn stall_limit(&self) -> Duration {
+        let Planned { plan, summary, .. } = &self.planned;
+        let step_s =
+            f64::from(step_limits(plan).max_rows) / summary.predicted_prefill_tokens_per_second;
+        let allowance = Duration::try_from_secs_f64(STALL_FACTOR * step_s).unwrap_or_default();
+        STALL_LIMIT.saturating_add(allowance)
+    }
+}
+
+/// Words a node's failure to load for a user, who needs to know which node it was.
+pub fn blame(node: NodeId, failure: Failure, world: &World) -> Failure {
+    let message = format!("node {} could not load it: {failure}", world.name(node));
+    Failure { message, ..failure }
+}
+
+fn interrupted(message: String) -> Result<(), Breakdown> {
+    Err(Breakdown::Interrupted(Failure::new(FailureKind::Unavailable, message)))
+}
+
+/// A step of one token. The scheduler starts afterwards, so it may reuse the page that this writes.
+fn probe(epoch: Epoch, plan: &peer::Plan) -> Step {
+    let sampling = Sampling { top_p: 1.0, repeat_penalty: 1.0, ..Default::default() };
+    let sample = Some(peer::Sample::default());
+    let readout = peer::TokenReadout { sampling: Some(sampling), scored: Vec::new(), sample };
+    let span = Span {
+        tokens: vec![0],
+        tables: covey_actors::kv_wire::simple_tables(&plan.cache_groups, &[0]),
+        readout: Some(peer::span::Readout::TokenReadout(readout)),
+        ..Default::default()
+    };
+    Step { epoch: Some(epoch), spans: vec![span], ..Default::default() }
+}

@@ -1,0 +1,54 @@
+//! A change of plan that is forced because a node pauses or stops. The running instance serves while the
+//! next plan's nodes fetch their weights, and then hands over its KV if that pays.
+
+use super::{
+    Pipeline,
+    lifecycle::{Change, Lifecycle},
+};
+use crate::{
+    leader::{context::Context, replanning::Successor},
+    planning::{PlanInput, Planned},
+};
+
+impl Pipeline {
+    /// Takes a plan for a pipeline that cannot stay as it is. With nothing serving, the plan starts at once.
+    pub(super) fn begin_move(&mut self, planned: Planned, input: &PlanInput, cx: &mut Context) {
+        match &mut self.lifecycle {
+            Lifecycle::Running { instance, change } if instance.is_running() => {
+                *change = Change::Moving(Box::new(Successor::new(instance, planned, input)));
+            }
+            _ => self.adopt(planned, cx),
+        }
+    }
+
+    /// Has the successor take over once it has its weights, and once no step is in flight if it keeps the
+    /// KV. Calls the move off if the node has resumed, or if the successor has lost a node of its own.
+    pub(super) fn advance_move(&mut self, cx: &mut Context) {
+        let world = cx.world;
+        let Lifecycle::Running { instance, change } = &mut self.lifecycle else { return };
+        let Change::Moving(successor) = change else { return instance.resume(cx.out) };
+        let is_possible = successor.planned.plan.nodes().iter().all(|&node| world.takes_work(node));
+        if !is_possible || !instance.uses_unavailable_node(world) {
+            *change = Change::None;
+            return instance.resume(cx.out);
+        }
+        // A node that cannot fetch ahead tries again as it loads, where a failure is dealt with.
+        let has_fetched = self.prefetching.has(&successor.wants, world)
+            || !self.prefetching.failures(world).is_empty();
+        if !has_fetched {
+            return instance.resume(cx.out);
+        }
+        if successor.keeps_state && !instance.drain(cx.out) {
+            return;
+        }
+
+        let Change::Moving(successor) = std::mem::replace(change, Change::None) else { return };
+        if !successor.keeps_state {
+            return self.adopt(successor.planned, cx);
+        }
+        self.note_plan(&successor.planned, world);
+        if let Some(instance) = self.instance_mut() {
+            instance.migrate_to(successor.planned, cx);
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! The step limits and the scheduler's settings that follow from a plan.
+
+use covey_proto::{
+    Epoch, MAX_STEP_ROWS,
+    peer::{Plan, StepLimits},
+};
+
+use crate::{
+    planning::Planned,
+    scheduler::{SchedulerConfig, key_root},
+};
+
+/// The settings of the scheduler for a plan that runs under `epoch`.
+pub fn scheduler_config(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> SchedulerConfig {
+    let Planned { plan, summary, vocabulary_size, drafts, .. } = planned;
+    let limits = step_limits(plan);
+    SchedulerConfig {
+        epoch,
+        stages: plan.stages.len(),
+        open_steps: limits.concurrent_steps as usize,
+        full_rows: plan.experts.is_some().then_some(limits.max_rows as usize),
+        context: plan.context,
+        cache: covey_actors::kv_wire::layout(plan)
+            .expect("a plan is made from a layout, or checked"),
+        parallel: summary.parallel,
+        vocabulary_size: *vocabulary_size,
+        prefix_cache,
+        drafts: drafts.clone(),
+        settings_digest: planned.settings_digest(),
+        key_root: key_root(plan, &planned.settings_digest()),
+    }
+}
+
+/// The limits that a plan's scheduler keeps to, and that its stages are told.
+///
+/// With experts held apart, a stage has buffers for twice [`MAX_STEP_ROWS`]. If it calls expert
+/// workers, it spends them on two steps, and runs one while the other waits. If it only reads experts
+/// from its disk, it spends them on one step, which spreads each read over twice the tokens.
+pub fn step_limits(plan: &Plan) -> StepLimits {
+    if plan.calls().next().is_some() {
+        StepLimits { max_rows: MAX_STEP_ROWS, concurrent_steps: 2 }
+    } else if plan.experts.is_some() {
+        StepLimits { max_rows: 2 * MAX_STEP_ROWS, concurrent_steps: 1 }
+    } else {
+        StepLimits { max_rows: MAX_STEP_ROWS, concurrent_steps: 1 }
+    }
+}
