@@ -7,8 +7,9 @@
 pub mod wire;
 
 use actix::{Actor, Context, Handler, Message, ResponseFuture};
-use covey_backend::{Backend, KvType};
-use covey_model::{CacheLayout, Executor, KvStore, LoadError};
+use covey_backend::KvType;
+use covey_device::{ModelRunner, RunnerError};
+use covey_model::CacheLayout;
 use covey_proto::Failure;
 
 use crate::budget::{Budget, Reservation};
@@ -37,12 +38,6 @@ pub(crate) struct Grant {
     reservation: Reservation,
 }
 
-/// A pool. Dropping it frees the pages, and then returns their bytes to the budget.
-pub(crate) struct KvLease<B: Backend> {
-    pub store: KvStore<B>,
-    reservation: Reservation,
-}
-
 impl KvOwner {
     pub fn new(budget: Budget) -> Self {
         Self { budget }
@@ -66,27 +61,14 @@ impl Handler<Lend> for KvOwner {
 }
 
 impl Grant {
-    /// Makes the pool for the layers that `executor` has loaded, with the pages that `old` has of
-    /// them.
-    pub fn open<B: Backend>(
-        mut self,
-        executor: &Executor<B>,
-        old: Option<KvLease<B>>,
-    ) -> Result<(KvLease<B>, NewLayers), LoadError> {
-        let mut store = executor.new_kv(self.terms.ty, &self.terms.layout)?;
-        let new = match old {
-            Some(old) => {
-                self.reservation.merge(old.reservation);
-                store.inherit(old.store)
-            }
-            None => store.cache_layers(),
-        };
-        Ok((KvLease { store, reservation: self.reservation }, new))
-    }
-}
-
-impl<B: Backend> KvLease<B> {
-    pub fn bytes(&self) -> u64 {
-        self.reservation.bytes()
+    /// Makes the pool for the layers that `runner` has loaded, with the pages that it already has of
+    /// them. `reservation` pays for those pages, and from now on for the whole pool.
+    pub fn open(
+        self,
+        runner: &mut dyn ModelRunner,
+        reservation: &mut Reservation,
+    ) -> Result<NewLayers, RunnerError> {
+        reservation.merge(self.reservation);
+        runner.open_kv(self.terms.ty, &self.terms.layout)
     }
 }

@@ -7,7 +7,8 @@
 //! - `prober`: each link's round trip and bandwidth.
 //! - `weights`: the weight store: files, the hub, conversions and headers.
 //! - `stage`: the stage worker: profiles, loads and steps.
-//! - `experts`: the expert worker, the tiered store and the usage history.
+//! - `experts`: expert dispatch, the expert worker and the usage history.
+//! - `failures`: the errors of devices, as failures that a peer can be sent.
 //! - `kv`: the KV-cache owner.
 //! - `budget`: the memory that stages and KV pools share, and requests may borrow.
 //! - [`traces`]: carries a request's trace from node to node.
@@ -52,6 +53,7 @@ mod budget;
 pub mod diagnostics;
 mod discovery;
 mod experts;
+mod failures;
 mod kv;
 mod mesh;
 mod network;
@@ -65,13 +67,13 @@ mod weights;
 
 pub use budget::{Budget, Loan};
 pub use discovery::ReceivedGossip;
-pub use experts::{Histories, Tier, Tiers};
+pub use experts::{ExpertCounts, Histories};
 pub use kv::wire as kv_wire;
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{
-    Assignment, Assignments, Change, GpuConfig, StageConfig, StageWorker, estimate_profile,
-    kv_notes,
+    Assignment, Assignments, Change, GpuConfig, LoadedShard, ShardKey, StageConfig, StageWorker,
+    Transmit, Waiter, estimate_profile, kv_notes,
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{

@@ -8,7 +8,8 @@
 //! - `gpu`: what differs on a GPU.
 //! - `holding`: makes a device's memory match one model's latest order.
 //! - `compute`: the thread that runs a device's steps.
-//! - `part`: a device's stage and expert worker in one plan.
+//! - `message`: which shard a step or an expert call is for, and who waits for its outcome.
+//! - `shard`: a device's stage and expert worker in one plan.
 //! - `runner`: the steps inside one stage.
 //! - `step`: a step on the wire.
 //! - `kv_migration`: KV on its way from a stage that is given up.
@@ -16,15 +17,14 @@
 //! - `profile_wire`: a model's profile as a message.
 //! - `timing_cache`: measured times, stored under a fingerprint of model and device.
 //! - `kv_types`: what users are told of a KV type.
-//! - `failures`: the errors of devices, as failures for the coordinator.
 
 mod compute;
 mod engine;
-mod failures;
 mod gpu;
 mod kv_migration;
 mod kv_types;
 mod loader;
+mod message;
 mod orders;
 mod profile_wire;
 mod profiler;
@@ -35,18 +35,19 @@ mod step;
 mod tests;
 mod timing_cache;
 
-pub(crate) use engine::Engine;
 pub use gpu::GpuConfig;
 pub use kv_types::kv_notes;
+pub use message::{Transmit, Waiter};
 pub use orders::{Assignment, Assignments, Change, ShardKey, ShardSlot};
 pub use profile_wire::estimate_profile;
+pub use shard::LoadedShard;
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Arbiter, AsyncContext, Context, Handler, WrapFuture};
 use covey_cpu::Cpu;
 use covey_device::CpuDevice;
-use covey_gpu::{Gpu, GpuDevice};
+use covey_gpu::GpuDevice;
 use covey_proto::{
     Body, Destination, Epoch, Failure, FailureKind, NodeId, PipelineId,
     peer::{
@@ -54,7 +55,6 @@ use covey_proto::{
         stage_report::State,
     },
 };
-use futures::FutureExt;
 use tokio::sync::{OnceCell, Semaphore, watch};
 
 use crate::{
@@ -65,8 +65,6 @@ use crate::{
 };
 use compute::StageDirectory;
 use engine::Site;
-use failures::load_failure;
-use gpu::GpuSite;
 
 /// Surveys beyond this many are refused until some finish.
 const MAX_PROFILE_REQUESTS: usize = 64;
@@ -104,8 +102,8 @@ pub struct StageWorker {
 
 /// What the worker's tasks share.
 struct Shared {
-    cpu: Arc<Site<Cpu>>,
-    gpus: Vec<GpuSite>,
+    cpu: Arc<Site>,
+    gpus: Vec<Arc<Site>>,
     mesh: Mesh,
     store: WeightStore,
     states: PendingRequests<StateReply>,
@@ -143,16 +141,14 @@ impl StageWorker {
             let info = own.device.info();
             let budget = budget.of_gpu(own.memory_bytes, info.is_shared());
             let device = GpuDevice::new(Arc::clone(&own.device), own.memory_bytes, own.is_forced);
-            let gpu = Arc::new(Gpu::new(&own.device));
-            let site =
-                Site::start(gpu, Arc::new(device), budget, &config.data_dir, &mesh, &thread)?;
-            Ok(GpuSite { site })
+            // This is not an actor's name, since a panic in a driver must not end the node.
+            Site::start("gpu-compute", Arc::new(device), budget, &config.data_dir, &mesh, &thread)
         };
         let cpu = CpuDevice::new(config.cpu);
         let shared = Shared {
             gpus: config.gpus.into_iter().map(start_gpu).collect::<io::Result<_>>()?,
             cpu: Site::start(
-                Arc::clone(cpu.backend()),
+                "covey-compute",
                 Arc::new(cpu),
                 budget,
                 &config.data_dir,
@@ -167,7 +163,7 @@ impl StageWorker {
             store,
             timing_turn: Semaphore::new(1),
         };
-        let gpus = shared.gpus.iter().map(|gpu| gpu.site.compute.job_sender());
+        let gpus = shared.gpus.iter().map(|gpu| gpu.compute.job_sender());
         let directory = Arc::<StageDirectory>::default();
         compute::connect(
             &mesh,
@@ -227,15 +223,9 @@ impl StageWorker {
             let shared = Arc::clone(&self.shared);
             let pipeline = key.0.clone();
             let worker = ctx.address();
-            let task =
-                match key.1.device.checked_sub(1).map(|at| &self.shared.gpus[at as usize].site) {
-                    Some(gpu) => loader::hold(shared, Arc::clone(gpu), pipeline, orders, worker)
-                        .boxed_local(),
-                    None => {
-                        let cpu = Arc::clone(&self.shared.cpu);
-                        loader::hold(shared, cpu, pipeline, orders, worker).boxed_local()
-                    }
-                };
+            let gpu = key.1.device.checked_sub(1).map(|at| &self.shared.gpus[at as usize]);
+            let site = Arc::clone(gpu.unwrap_or(&self.shared.cpu));
+            let task = loader::hold(shared, site, pipeline, orders, worker);
             ctx.spawn(task.into_actor(self).map(move |(), worker, ctx| {
                 let latest = worker.loaders.remove(&key).and_then(|it| it.borrow().clone());
                 worker.pass_on(key, latest, ctx);
@@ -286,8 +276,9 @@ async fn keep_up(shared: Arc<Shared>) {
         tokio::time::sleep(UPKEEP_PERIOD).await;
         let own = Arc::clone(&shared);
         let adapt = shared.cpu.compute.call(move |parts| {
-            let stores = parts.values_mut().filter_map(|part| part.weights.experts.as_mut());
-            stores.for_each(|store| store.adapt((own.headroom_bytes)()));
+            for experts in parts.values_mut().filter_map(|shard| shard.runner().experts()) {
+                experts.fit_memory((own.headroom_bytes)());
+            }
         });
         adapt.await.ok();
         if round % UPKEEPS_PER_SAVE == 0 {

@@ -19,7 +19,7 @@ impl Traffic {
 }
 
 impl ExpertHits {
-    /// Over all tiers.
+    /// The number of selections in all tiers together.
     pub fn selections(&self) -> u64 {
         self.pinned.saturating_add(self.cached).saturating_add(self.missed)
     }
@@ -34,7 +34,7 @@ impl ExpertHits {
 }
 
 impl StepStats {
-    /// Adds to the hits of the same device.
+    /// Adds `more` to the hits of its device.
     pub fn add_hits(&mut self, more: ExpertHits) {
         match self.hits.iter_mut().find(|hits| (hits.node, hits.device) == (more.node, more.device))
         {
@@ -43,8 +43,12 @@ impl StepStats {
         }
     }
 
-    /// Gives the stage that has just added to `work_us` its entry in `compute_us`.
-    pub fn end_stage(&mut self) {
+    /// Adds the times of the stage that the step is leaving, and gives that stage its entry in
+    /// `compute_us`. The step was there for `held_us`, and had its turn for `work_us` of those.
+    pub fn end_stage(&mut self, held_us: u64, work_us: u64) {
+        add(&mut self.held_us, held_us);
+        add(&mut self.work_us, work_us);
+        self.longest_us = self.longest_us.max(work_us);
         let earlier = self.compute_us.iter().copied().fold(0, u64::saturating_add);
         let transit = self.traffic.unwrap_or_default().transfer_us;
         self.compute_us.push(self.work_us.saturating_sub(transit).saturating_sub(earlier));
@@ -66,13 +70,15 @@ impl Work {
 }
 
 impl ExpertUsage {
-    /// The sum of some nodes' histories of a model of `experts` experts. Neither half is empty.
+    /// Sums some nodes' histories of a model of `experts` experts. Neither half is empty.
     pub fn merged<'a>(experts: usize, histories: impl Iterator<Item = &'a Self>) -> Self {
         let mut sum = Self { first_half: vec![0; experts], second_half: vec![0; experts] };
         for history in histories {
             let first = sum.first_half.iter_mut().zip(&history.first_half);
             let second = sum.second_half.iter_mut().zip(&history.second_half);
-            first.chain(second).for_each(|(total, &more)| add(total, more));
+            for (total, &more) in first.chain(second) {
+                add(total, more);
+            }
         }
         sum
     }
@@ -91,10 +97,8 @@ mod tests {
     fn the_parts_of_a_steps_time_add_up_to_its_round_trip() {
         let mut stats = StepStats::default();
         for (held_us, work_us, transfer_us) in [(500, 400, 30), (300, 300, 50)] {
-            stats.held_us += held_us;
-            stats.work_us += work_us;
             stats.traffic.get_or_insert_default().transfer_us += transfer_us;
-            stats.end_stage();
+            stats.end_stage(held_us, work_us);
         }
         let mut work = Work::default();
         work.add_decode_step(1000, &stats);

@@ -1,4 +1,4 @@
-//! The rate at which experts come from a disk.
+//! Measures the rate at which experts come from a disk.
 
 use std::{
     fs,
@@ -12,18 +12,19 @@ use covey_formats::{Advice, advise, read_at};
 const PROBE_BYTES: u64 = 32 << 20;
 const READ_BYTES: usize = 512 << 10;
 
-/// What is assumed of a disk that cannot be written to.
-const UNMEASURED: f64 = 3e8;
+/// This rate is assumed of a disk that cannot be written to.
+const ASSUMED_BYTES_PER_SECOND: f64 = 3e8;
 
-/// Where the system does not drop a file from its cache, the probe reads memory.
-const MAX_CREDIBLE: f64 = 3e9;
+/// Where the system does not drop a file from its cache, the probe reads memory, so its
+/// result is capped.
+const MAX_BYTES_PER_SECOND: f64 = 3e9;
 
 /// Writes a nameless file in `folder`, and times reading it back. It blocks for a moment.
 pub(crate) fn disk_bytes_per_second(folder: &Path) -> f64 {
     let rate = probe(folder).inspect_err(|error| {
         tracing::warn!("cannot time the disk of {}: {error}", folder.display());
     });
-    rate.map_or(UNMEASURED, |rate| rate.min(MAX_CREDIBLE))
+    rate.map_or(ASSUMED_BYTES_PER_SECOND, |rate| rate.min(MAX_BYTES_PER_SECOND))
 }
 
 fn probe(folder: &Path) -> io::Result<f64> {
@@ -38,7 +39,9 @@ fn probe(folder: &Path) -> io::Result<f64> {
     advise(&file, 0..PROBE_BYTES, Advice::DontNeed);
 
     let start = Instant::now();
-    offsets().for_each(|at| advise(&file, at..at + READ_BYTES as u64, Advice::WillNeed));
+    for at in offsets() {
+        advise(&file, at..at + READ_BYTES as u64, Advice::WillNeed);
+    }
     offsets().try_for_each(|at| read_at(&file, at, &mut piece))?;
     Ok(PROBE_BYTES as f64 / start.elapsed().as_secs_f64())
 }

@@ -1,220 +1,195 @@
-//! A stage's side of one layer of experts. It calls every worker before it computes its own part,
-//! and waits for none.
+//! A stage's side of one layer of experts. There is no I/O and no clock here.
+//!
+//! A dispatch calls every worker before it computes its own part, so that all work at once.
 
-use std::{ops::Range, time::Instant};
+use std::time::Duration;
 
-use covey_backend::{Route, arithmetic::Encoding};
-use covey_model::{ForwardPass, Spec};
+use covey_device::{ExpertRequest, ExpertRunner, PassId, Selections};
 use covey_proto::{
-    DeviceId, Epoch, Failure, FailureKind, NodeId,
+    Failure, FailureKind, NodeId,
     peer::{ExpertCall, ExpertHits, ExpertReply, Step, StepStats, Traffic},
 };
 
-use super::{ExpertGroup, OwnExperts, Selections, rows};
-use crate::{mesh::Mesh, stage::Engine};
-
-/// What a stage needs to know of one layer's experts.
-#[derive(Clone, Copy)]
-pub(crate) struct Layer {
-    /// The number of the first.
-    pub first: u32,
-    count: usize,
-    pub chosen: usize,
-    width: usize,
-    takes_int8: bool,
-}
-
-impl Layer {
-    /// One for each of a model's layers. A dense one chooses none.
-    pub fn all(spec: &Spec) -> Vec<Self> {
-        let width = spec.hidden_size();
-        let mut next = 0;
-        let each = spec.layers.iter().zip(spec.expert_counts()).map(|(layer, count)| {
-            let experts = layer.feed_forward.experts();
-            let first = next;
-            next += count as u32;
-            let mut inputs = experts.into_iter().flat_map(|it| [&it.first.gate, &it.first.up]);
-            let takes_int8 =
-                inputs.all(|it| matches!(Encoding::of(it.shape), Ok(Encoding::Quantized(_))));
-            let chosen = experts.map_or(0, |it| it.router.top_k);
-            Self { first, count, chosen, width, takes_int8 }
-        });
-        each.collect()
-    }
-
-    pub(super) fn numbers(self) -> Range<usize> {
-        self.first as usize..self.first as usize + self.count
-    }
-}
+use super::{expert_group::ExpertGroup, wire};
+use crate::failures::runner_failure;
 
 /// Starts one stage's dispatches.
 pub(crate) struct Dispatcher {
-    expert_group: ExpertGroup,
-    mesh: Mesh,
-    epoch: Epoch,
-    last_call: u64,
-    host: Vec<f32>,
+    group: ExpertGroup,
+    /// The number of values in a row of input, and in a row of results.
+    width: usize,
+    last_call_id: u64,
 }
 
 /// One step's selections in one layer, until all have their results.
-pub(crate) struct ExpertDispatch<B: Engine> {
-    own: Option<(DeviceId, <B::Experts as OwnExperts<B>>::Task)>,
+pub(crate) struct ExpertDispatch {
+    pass: PassId,
+    own: OwnPart,
+    /// The calls that have not been answered.
     calls: Vec<Call>,
-    width: usize,
-    /// The calls travel side by side, so its time is that of the slowest.
+    /// The calls travel side by side, so the time in transit is that of the slowest.
     traffic: Traffic,
+}
+
+/// How far the stage's own device is with its selections.
+enum OwnPart {
+    Waiting(Selections),
+    Started,
+    Complete,
 }
 
 struct Call {
     id: u64,
     worker: NodeId,
+    /// The row of the pass's results that each row of the reply fills.
     slots: Vec<u32>,
-    sent: Instant,
+    /// The message, until it is sent.
+    unsent: Option<ExpertCall>,
+    sent_at: Duration,
 }
 
 impl Dispatcher {
-    pub fn new(expert_group: ExpertGroup, mesh: Mesh, epoch: Epoch) -> Self {
-        Self { expert_group, mesh, epoch, last_call: 0, host: Vec::new() }
+    pub fn new(group: ExpertGroup, width: usize) -> Self {
+        Self { group, width, last_call_id: 0 }
     }
 
-    /// Reads a routed forward pass's choices, and keeps its rows if a worker may need them.
-    pub fn read<B: Engine>(
+    /// Divides the selections of a pass that has yielded for experts among the group's devices.
+    pub fn dispatch(
         &mut self,
-        backend: &B,
-        pass: &ForwardPass<B>,
-        choices: &mut Vec<Route>,
-    ) {
-        match self.expert_group.has_workers() {
-            true => backend.read_routed(pass.routed(), choices, &mut self.host),
-            false => backend.read_routes(pass.routed().1, choices),
-        }
-    }
-
-    /// `experts` has the choices that were just read, and the forward pass gets room for a result of each.
-    pub fn start<B: Engine>(
-        &mut self,
-        store: &mut B::Experts,
-        layer: Layer,
-        experts: &[u32],
-        pass: &mut ForwardPass<B>,
+        experts: &mut dyn ExpertRunner,
+        pass: PassId,
         step: &Step,
-    ) -> Result<ExpertDispatch<B>, Failure> {
-        let shares = self.expert_group.share_out(experts, layer.chosen).map_err(|expert| {
-            Failure::new(
-                FailureKind::Internal,
-                format!("the plan gives expert {expert} to no node"),
-            )
+    ) -> Result<ExpertDispatch, Failure> {
+        experts.note_requests(step.requests);
+        let request = experts.request(pass, self.group.has_workers()).map_err(runner_failure)?;
+        let shares = self.group.divide(request.experts, request.top_k).map_err(|expert| {
+            let message = format!("the plan gives expert {expert} to no node");
+            Failure::new(FailureKind::Internal, message)
         })?;
-        let width = layer.width;
-        let traffic = Traffic::default();
-        let mut dispatch = ExpertDispatch { own: None, calls: Vec::new(), width, traffic };
-        for (member, share) in shares.into_iter().enumerate().rev() {
-            let device @ DeviceId { node, .. } = self.expert_group.device(member);
-            if member == 0 {
-                dispatch.own = Some((device, store.start(share, layer, pass.routed())?));
-            } else if !share.experts.is_empty() {
-                self.call(node, share, layer, step, &mut dispatch)?;
+        let mut shares = shares.into_iter();
+        let own = OwnPart::Waiting(shares.next().unwrap_or_default());
+        let mut calls = Vec::new();
+        for (member, share) in (1..).zip(shares) {
+            if !share.experts.is_empty() {
+                calls.push(self.call(self.group.node(member), share, &request, step));
             }
         }
-        pass.expert_rows().1.resize(experts.len() * width, 0.0);
-        Ok(dispatch)
+        Ok(ExpertDispatch { pass, own, calls, traffic: Traffic::default() })
     }
 
-    fn call<B: Engine>(
+    /// Makes a call that carries each row that its selections need, once.
+    fn call(
         &mut self,
         worker: NodeId,
         Selections { experts, mut sources, slots }: Selections,
-        Layer { width, takes_int8: is_int8, .. }: Layer,
+        request: &ExpertRequest<'_>,
         step: &Step,
-        dispatch: &mut ExpertDispatch<B>,
-    ) -> Result<(), Failure> {
-        let mut bytes = Vec::new();
-        let mut count = 0;
-        let mut places = vec![None; self.host.len() / width];
+    ) -> Call {
+        let width = self.width;
+        let mut rows = Vec::new();
+        let mut row_count = 0;
+        let mut index_in_call = vec![None; request.rows.len() / width];
         for source in &mut sources {
             let row = *source as usize;
-            *source = *places[row].get_or_insert_with(|| {
-                rows::encode(&self.host[row * width..][..width], is_int8, &mut bytes);
-                count += 1;
-                count - 1
+            *source = *index_in_call[row].get_or_insert_with(|| {
+                wire::encode_row(
+                    &request.rows[row * width..][..width],
+                    request.takes_int8,
+                    &mut rows,
+                );
+                row_count += 1;
+                row_count - 1
             });
         }
-        self.last_call += 1;
-        dispatch.traffic.sent_bytes += bytes.len() as u64;
-        dispatch.calls.push(Call { id: self.last_call, worker, slots, sent: Instant::now() });
-        let epoch = Some(self.epoch);
-        let id = self.last_call;
-        let rows = bytes.into();
-        let requests = step.requests;
-        let traceparents = step.traceparents.clone();
-        let call = ExpertCall {
-            epoch,
+        self.last_call_id += 1;
+        let id = self.last_call_id;
+        let message = ExpertCall {
+            epoch: step.epoch,
             id,
-            rows,
-            is_int8,
+            rows: rows.into(),
+            is_int8: request.takes_int8,
             experts,
             sources,
-            requests,
-            traceparents,
+            requests: step.requests,
+            traceparents: step.traceparents.clone(),
             stage: step.stage,
         };
-        self.mesh.send(worker, call).map_err(|error| Failure::new(FailureKind::Unavailable, error))
-    }
-}
-
-impl<B: Engine> ExpertDispatch<B> {
-    /// Whether it waits for this reply.
-    pub fn awaits(&self, from: NodeId, reply: &ExpertReply) -> bool {
-        self.calls.iter().any(|call| (call.worker, call.id) == (from, reply.id))
+        Call { id, worker, slots, unsent: Some(message), sent_at: Duration::ZERO }
     }
 
-    /// Takes a reply that it awaits.
+    /// Puts the rows of a reply that `dispatch` [awaits](ExpertDispatch::awaits) in its pass's results.
     pub fn handle_reply(
         &mut self,
-        dispatcher: &mut Dispatcher,
-        (reply, arrived): (ExpertReply, Instant),
-        results: &mut [f32],
+        dispatch: &mut ExpertDispatch,
+        reply: ExpertReply,
+        experts: &mut dyn ExpertRunner,
         stats: &mut StepStats,
+        now: Duration,
     ) -> Result<(), Failure> {
-        let call = self.calls.extract_if(.., |call| call.id == reply.id).next();
-        let Some(Call { worker, slots, sent, .. }) = call else { return Ok(()) };
-        reply.failure.map_or(Ok(()), Err)?;
+        let call = dispatch.calls.extract_if(.., |call| call.id == reply.id).next();
+        let Some(Call { worker, slots, sent_at, .. }) = call else { return Ok(()) };
+        if let Some(failure) = reply.failure {
+            return Err(failure);
+        }
         let row_bytes = self.width * size_of::<f32>();
         if reply.results.len() != slots.len() * row_bytes {
             let message = "an expert worker's reply does not match its call";
             return Err(Failure::new(FailureKind::Internal, message));
         }
-        let results: &mut [u8] = bytemuck::cast_slice_mut(results);
+        let results: &mut [u8] = bytemuck::cast_slice_mut(experts.results(dispatch.pass));
         for (&slot, row) in slots.iter().zip(reply.results.chunks(row_bytes)) {
             results[slot as usize * row_bytes..][..row_bytes].copy_from_slice(row);
         }
-        let away_us = arrived.duration_since(sent).as_micros() as u64;
-        let traffic = &mut self.traffic;
-        let transfer_us = away_us.saturating_sub(reply.held_us);
-        dispatcher.expert_group.note_call(worker, transfer_us);
+        let round_trip_us = now.saturating_sub(sent_at).as_micros() as u64;
+        let transfer_us = round_trip_us.saturating_sub(reply.held_us);
+        self.group.note_call(worker, transfer_us);
+        let traffic = &mut dispatch.traffic;
         traffic.transfer_us = traffic.transfer_us.max(transfer_us);
         traffic.received_bytes += reply.results.len() as u64;
         stats.add_hits(ExpertHits { node: Some(worker), ..reply.hits.unwrap_or_default() });
         Ok(())
     }
+}
 
-    /// Computes what it can of its own part, and says whether every result is there.
-    pub fn work(
+impl ExpertDispatch {
+    /// Gives the next call to send, and its worker.
+    pub fn poll_call(&mut self, now: Duration) -> Option<(NodeId, ExpertCall)> {
+        self.calls.iter_mut().find_map(|call| {
+            let message = call.unsent.take()?;
+            call.sent_at = now;
+            self.traffic.sent_bytes += message.rows.len() as u64;
+            Some((call.worker, message))
+        })
+    }
+
+    pub fn has_unsent_calls(&self) -> bool {
+        self.calls.iter().any(|call| call.unsent.is_some())
+    }
+
+    /// Whether `reply` answers one of this dispatch's calls.
+    pub fn awaits(&self, from: NodeId, reply: &ExpertReply) -> bool {
+        self.calls.iter().any(|call| call.worker == from && call.id == reply.id)
+    }
+
+    /// Computes what it can of the stage's own part, and says whether every result is there.
+    pub fn compute(
         &mut self,
-        store: &mut B::Experts,
-        (input, results): (&B::Buffer, &mut Vec<f32>),
+        experts: &mut dyn ExpertRunner,
         stats: &mut StepStats,
     ) -> Result<bool, Failure> {
-        if let Some((DeviceId { node, number }, task)) = &mut self.own
-            && let Some(hits) = store.go_on(task, input, results)?
-        {
-            stats.add_hits(ExpertHits { node: Some(*node), device: *number, ..hits });
-            self.own = None;
+        if let OwnPart::Waiting(selections) = &mut self.own {
+            experts.start(self.pass, std::mem::take(selections)).map_err(runner_failure)?;
+            self.own = OwnPart::Started;
         }
-        let is_done = self.own.is_none() && self.calls.is_empty();
-        if is_done {
+        if matches!(self.own, OwnPart::Started)
+            && experts.poll(self.pass).map_err(runner_failure)?
+        {
+            self.own = OwnPart::Complete;
+        }
+        let is_complete = matches!(self.own, OwnPart::Complete) && self.calls.is_empty();
+        if is_complete {
             stats.traffic.get_or_insert_default().add(self.traffic);
         }
-        Ok(is_done)
+        Ok(is_complete)
     }
 }

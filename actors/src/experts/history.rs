@@ -1,5 +1,5 @@
-//! How often this node's stages have selected each expert: a file for each model, under the digest of
-//! its header. The coordinator sums the nodes' counts.
+//! Keeps the counts of this node's expert selections in a file for each model, which is named by the
+//! digest of the model's header. The coordinator sums the nodes' counts.
 //!
 //! A new converter gives a checkpoint a new header. So each file is labelled with its model's source,
 //! and a conversion starts from the counts of an earlier converter's.
@@ -9,18 +9,16 @@ use std::{
     fs,
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::{
-        Arc, Mutex, PoisonError,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex, PoisonError},
 };
 
 use covey_formats::Header;
-use covey_proto::peer::{ExpertUsage, ModelSource, WantedModel};
+use covey_proto::peer::{ModelSource, WantedModel};
 use data_encoding::HEXLOWER;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
+use super::counts::ExpertCounts;
 use crate::weights::{
     CONVERTER_KEY, Described, Digest, conversion_type, converter_version, digest,
 };
@@ -35,17 +33,16 @@ const LATER_KEY: &str = "tokenizer.ggml.suppress_tokens";
 #[derive(Debug)]
 pub struct Histories {
     folder: PathBuf,
-    tallies: Mutex<HashMap<Digest, Arc<Tally>>>,
-    /// Held while files are written, so that older counts never replace newer ones.
+    by_model: Mutex<HashMap<Digest, History>>,
+    /// This is held while files are written, so that older counts never replace newer ones.
     writing: Mutex<()>,
 }
 
-/// One model's counts.
-#[derive(Debug)]
-pub(crate) struct Tally {
-    halves: [Vec<AtomicU64>; 2],
-    is_unsaved: AtomicBool,
-    /// Absent if the file there must be left as it is.
+/// One model's counts, and the file that they go to.
+#[derive(Clone, Debug)]
+struct History {
+    counts: Arc<ExpertCounts>,
+    /// This is absent if the file there must be left as it is.
     path: Option<PathBuf>,
     label: Option<Label>,
 }
@@ -58,7 +55,7 @@ struct Stored {
     label: Option<Label>,
 }
 
-/// Which model some counts are of, in terms that outlast its header.
+/// Says which model some counts are of, in terms that outlast its header.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 struct Label {
     /// The path or the hub name, with the type.
@@ -84,11 +81,11 @@ enum Unusable {
 }
 
 impl Histories {
-    /// This touches no file.
+    /// Makes the histories of a data folder. This touches no file.
     pub fn new(data_dir: &Path) -> Self {
         Self {
             folder: data_dir.join("experts"),
-            tallies: Mutex::default(),
+            by_model: Mutex::default(),
             writing: Mutex::default(),
         }
     }
@@ -106,37 +103,37 @@ impl Histories {
         }
     }
 
-    /// The counts of a model with this many experts, which are read at the first call. A model that
-    /// has none yet inherits those of its earlier conversion.
-    pub(crate) fn open(&self, model: &Described, experts: usize) -> Arc<Tally> {
-        self.tally(&model.digest, |path| {
+    /// Gives the counts of a model with this many experts, which are read at the first call. A model
+    /// that has none yet inherits those of its earlier conversion.
+    pub(crate) fn open(&self, model: &Described, experts: usize) -> Arc<ExpertCounts> {
+        self.counts(&model.digest, |path| {
             let label = Label::new(&model.source, converter_version(&model.header));
-            let earlier =
-                (!path.exists()).then(|| self.predecessor(&model.header, &label, experts));
-            let mut tally = Tally { label: Some(label), ..Tally::open(path, experts) };
-            if let Some(halves) = earlier.flatten() {
-                tally.halves = halves.map(counters);
-                tally.is_unsaved = true.into();
+            let inherited =
+                if path.exists() { None } else { self.predecessor(&model.header, &label, experts) };
+            let mut history = History { label: Some(label), ..History::open(path, experts) };
+            if let Some(halves) = inherited {
+                history.counts = Arc::new(ExpertCounts::from_halves(halves));
+                history.counts.mark_changed();
             }
-            tally
+            history
         })
     }
 
-    /// The counts of a model that has been opened, or else those of its own file.
-    pub(crate) fn of(&self, model: &Digest, experts: usize) -> Arc<Tally> {
-        self.tally(model, |path| Tally::open(path, experts))
+    /// Gives the counts of a model that has been opened, or else those of the model's own file.
+    pub(crate) fn of(&self, model: &Digest, experts: usize) -> Arc<ExpertCounts> {
+        self.counts(model, |path| History::open(path, experts))
     }
 
-    fn tally(&self, model: &Digest, open: impl FnOnce(PathBuf) -> Tally) -> Arc<Tally> {
-        let mut tallies = self.tallies.lock().unwrap_or_else(PoisonError::into_inner);
-        Arc::clone(tallies.entry(*model).or_insert_with(|| Arc::new(open(self.path(model)))))
+    fn counts(&self, model: &Digest, open: impl FnOnce(PathBuf) -> History) -> Arc<ExpertCounts> {
+        let mut by_model = self.by_model.lock().unwrap_or_else(PoisonError::into_inner);
+        Arc::clone(&by_model.entry(*model).or_insert_with(|| open(self.path(model))).counts)
     }
 
     fn path(&self, model: &Digest) -> PathBuf {
         self.folder.join(format!("{}.json", HEXLOWER.encode(&model[..16])))
     }
 
-    /// The counts that the same checkpoint had under the latest earlier converter.
+    /// Finds the counts that the same checkpoint had under the latest earlier converter.
     fn predecessor(&self, header: &Header, own: &Label, experts: usize) -> Option<[Vec<u64>; 2]> {
         let version = Some(own.converter_version?);
         let files = fs::read_dir(&self.folder).ok()?.flatten();
@@ -158,12 +155,13 @@ impl Histories {
     /// Writes the counts that have changed. Each file is replaced whole, or not at all.
     pub fn save(&self) {
         let _turn = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
-        let tallies = self.tallies.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        for tally in tallies.values().filter(|tally| tally.is_unsaved.swap(false, Relaxed)) {
-            if let Some(path) = &tally.path {
-                let label = tally.label.clone();
-                let halves = tally.counts();
-                self.write(path, &Stored { format_version: FORMAT_VERSION, halves, label });
+        let by_model = self.by_model.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        for History { counts, path, label } in by_model.into_values() {
+            if let Some(path) = path
+                && counts.take_changed()
+            {
+                let halves = counts.halves();
+                self.write(&path, &Stored { format_version: FORMAT_VERSION, halves, label });
             }
         }
     }
@@ -190,7 +188,7 @@ impl Label {
     }
 }
 
-impl Tally {
+impl History {
     fn open(path: PathBuf, experts: usize) -> Self {
         let mut halves = [vec![0; experts], vec![0; experts]];
         let mut may_write = true;
@@ -205,27 +203,8 @@ impl Tally {
             Err(cause) => may_write = set_aside(&path, &cause),
         }
         let path = may_write.then_some(path);
-        Self { halves: halves.map(counters), is_unsaved: false.into(), path, label }
+        Self { counts: Arc::new(ExpertCounts::from_halves(halves)), path, label }
     }
-
-    /// Counts one selection.
-    pub fn count(&self, expert: u32, is_holdout: bool) {
-        self.halves[usize::from(is_holdout)][expert as usize].fetch_add(1, Relaxed);
-        self.is_unsaved.store(true, Relaxed);
-    }
-
-    pub fn usage(&self) -> ExpertUsage {
-        let [first_half, second_half] = self.counts();
-        ExpertUsage { first_half, second_half }
-    }
-
-    fn counts(&self) -> [Vec<u64>; 2] {
-        self.halves.each_ref().map(|half| half.iter().map(|count| count.load(Relaxed)).collect())
-    }
-}
-
-fn counters(counts: Vec<u64>) -> Vec<AtomicU64> {
-    counts.into_iter().map(AtomicU64::new).collect()
 }
 
 fn read(path: &Path) -> Result<Stored, Unusable> {
@@ -243,7 +222,7 @@ fn read_fitting(path: &Path, experts: usize) -> Result<Stored, Unusable> {
     fits.then_some(stored).ok_or(Unusable::Misshapen)
 }
 
-/// Says whether the file has made way for a new one.
+/// Renames a corrupt file, and says whether it has made way for a new one.
 fn set_aside(path: &Path, cause: &Unusable) -> bool {
     let aside = path.with_extension("corrupt");
     let moved = fs::rename(path, &aside);
@@ -257,6 +236,8 @@ fn set_aside(path: &Path, cause: &Unusable) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use covey_proto::peer::ExpertUsage;
+
     use super::*;
 
     const MODEL: Digest = [7; 32];
@@ -267,7 +248,7 @@ mod tests {
         fs::create_dir_all(folder.join("experts")).unwrap();
         text.inspect(|text| fs::write(&path, text).unwrap());
         let histories = Histories::new(folder);
-        histories.of(&MODEL, 2).count(1, true);
+        histories.of(&MODEL, 2).add(1, true);
         histories.save();
         (histories.of(&MODEL, 2).usage(), path)
     }
@@ -296,12 +277,12 @@ mod tests {
         for is_in_catalog in [true, false] {
             let folder = tempfile::tempdir().unwrap();
             // Each run counts one selection, and gives the total.
-            let run = |tally: &dyn Fn(&Histories) -> Arc<Tally>| {
+            let run = |counts: &dyn Fn(&Histories) -> Arc<ExpertCounts>| {
                 let histories = Histories::new(folder.path());
-                let tally = tally(&histories);
-                tally.count(1, true);
+                let counts = counts(&histories);
+                counts.add(1, true);
                 histories.save();
-                tally.usage().second_half[1]
+                counts.usage().second_half[1]
             };
             let open = |model: Described| run(&|histories| histories.open(&model, 2));
             let Described { source, digest, .. } = conversion("/m", 2, 0);

@@ -1,79 +1,72 @@
-//! The expert worker: a feed-forward network for stages on other devices, which keeps nothing from one
-//! call to the next.
-//!
-//! Like a step, a call goes from the mesh straight to the compute thread, through no mailbox.
+//! The expert worker, which computes experts for stages on other devices. It keeps nothing from one
+//! call to the next, and has no I/O and no clock.
 
-use std::{sync::Arc, time::Instant};
+use std::time::Duration;
 
-use covey_backend::Backend;
-use covey_cpu::Cpu;
-use covey_model::Executor;
+use covey_device::{CallId, CallResults, ExpertRunner, Selections};
 use covey_proto::{
-    Epoch, Failure, FailureKind, NodeId,
+    Failure, FailureKind, NodeId,
     peer::{ExpertCall, ExpertReply},
 };
 
-use super::{
-    Layer, Selections, Store, rows,
-    store::{Buffer, Task},
-};
-use crate::{mesh::Mesh, traces};
+use super::wire;
+use crate::{failures::runner_failure, traces};
 
-/// Each stage has a call or two under way. Beyond this many, a call fails.
+/// Each stage has a call or two in flight. Beyond this many on one worker, a call fails.
 const MAX_OPEN_CALLS: usize = 128;
 
-/// Answers the calls of one plan.
+/// Answers the expert calls of one plan.
 pub(crate) struct ExpertWorker {
-    cpu: Arc<Cpu>,
-    mesh: Mesh,
-    epoch: Epoch,
-    width: usize,
     max_rows: usize,
+    width: usize,
     max_selections: usize,
-    /// The calls that wait for the disk.
-    open: Vec<Open>,
-    host: Vec<f32>,
+    /// The calls that have not been answered, oldest first.
+    open: Vec<OpenCall>,
+    /// The decoded rows of the latest call.
+    rows: Vec<f32>,
 }
 
-struct Open {
+struct OpenCall {
     from: NodeId,
-    stage: u32,
-    id: u64,
-    arrived: Instant,
-    task: Task,
-    input: Buffer,
-    results: Vec<f32>,
+    id: CallId,
+    arrived_at: Duration,
+    /// The reply, which lacks its outcome until `is_answered` is set.
+    reply: ExpertReply,
+    is_answered: bool,
     _trace: traces::Shared,
 }
 
-/// Results as the bytes of a reply, with no copy.
-struct Results(Vec<f32>);
+/// Lends f32 results to a reply as bytes, with no copy.
+struct ResultBytes(Vec<f32>);
 
-impl AsRef<[u8]> for Results {
+impl AsRef<[u8]> for ResultBytes {
     fn as_ref(&self) -> &[u8] {
         bytemuck::cast_slice(&self.0)
     }
 }
 
 impl ExpertWorker {
-    pub fn new(cpu: Arc<Cpu>, mesh: Mesh, epoch: Epoch, executor: &Executor<impl Backend>) -> Self {
-        let spec = executor.spec();
-        let max_rows = executor.limits().max_rows;
-        let chosen = Layer::all(spec).iter().map(|layer| layer.chosen).max().unwrap_or(0);
-        let width = spec.hidden_size();
-        let max_selections = max_rows * chosen;
-        Self { cpu, mesh, epoch, width, max_rows, max_selections, open: vec![], host: vec![] }
+    /// Makes a worker for a plan whose steps have at most `max_rows` tokens.
+    pub fn new(experts: &dyn ExpertRunner, max_rows: usize) -> Self {
+        let shape = experts.shape();
+        Self {
+            max_rows,
+            width: shape.width,
+            max_selections: max_rows * shape.max_top_k,
+            open: Vec::new(),
+            rows: Vec::new(),
+        }
     }
 
-    /// Takes a call, which the next [`work`](Self::work) computes.
+    /// Checks a call, and starts to load the experts that it lacks.
     pub fn handle_call(
         &mut self,
-        store: &mut Store,
+        runner: &mut dyn ExpertRunner,
         from: NodeId,
         call: ExpertCall,
-        arrived: Instant,
+        now: Duration,
     ) -> Result<(), Failure> {
-        let ExpertCall { id, experts, sources, mut traceparents, .. } = call;
+        let ExpertCall { epoch, id, stage, experts, sources, mut traceparents, .. } = call;
         let _trace = traces::Shared::begin(&mut traceparents, || {
             tracing::info_span!(
                 target: traces::TARGET, parent: None, "experts",
@@ -83,46 +76,53 @@ impl ExpertWorker {
         if self.open.len() >= MAX_OPEN_CALLS {
             return Err(Failure::new(FailureKind::Overloaded, "a node has too many expert calls"));
         }
-        let most_bytes = self.max_rows * self.width * size_of::<f32>();
-        rows::decode(&call.rows[..call.rows.len().min(most_bytes)], call.is_int8, &mut self.host);
-        let rows = self.host.len() / self.width;
-        let is_sound = self.host.len() == rows * self.width
+        let max_bytes = self.max_rows * self.width * size_of::<f32>();
+        let bytes = &call.rows[..call.rows.len().min(max_bytes)];
+        wire::decode_rows(bytes, call.is_int8, &mut self.rows);
+        let rows = self.rows.len() / self.width;
+        let is_well_formed = self.rows.len() == rows * self.width
             && (1..=self.max_rows).contains(&rows)
             && experts.len() == sources.len()
             && experts.len() <= self.max_selections
             && sources.iter().all(|&source| (source as usize) < rows);
-        if !is_sound {
+        if !is_well_formed {
             return Err(Failure::new(FailureKind::Internal, "an expert call is malformed"));
         }
-        store.note_requests(call.requests);
-        let results = vec![0.0; experts.len() * self.width];
-        let slots = 0..experts.len() as u32;
-        let task = store.begin(Selections { experts, sources, slots: slots.collect() })?;
-        let mut input = self.cpu.new_buffer();
-        self.cpu.upload(&self.host, self.width, &mut input);
-        self.open.push(Open { from, stage: call.stage, id, arrived, task, input, results, _trace });
+        runner.note_requests(call.requests);
+        let slots = (0..experts.len() as u32).collect();
+        let started = runner.start_call(Selections { experts, sources, slots }, &self.rows);
+        self.open.push(OpenCall {
+            from,
+            id: started.map_err(runner_failure)?,
+            arrived_at: now,
+            reply: ExpertReply { epoch, id, stage, ..ExpertReply::default() },
+            is_answered: false,
+            _trace,
+        });
         Ok(())
     }
 
-    /// Computes what is in memory, and answers the calls that are then done.
-    pub fn work(&mut self, store: &mut Store) {
-        self.open.retain_mut(|open| {
-            let mut reply =
-                ExpertReply { epoch: Some(self.epoch), id: open.id, ..Default::default() };
-            match store.work(&mut open.task, &open.input, &mut open.results) {
-                Ok(false) => return true,
-                Ok(true) => {
-                    let results = Results(std::mem::take(&mut open.results));
-                    reply.results = bytes::Bytes::from_owner(results);
+    /// Computes the experts that are in memory until a call has its answer, and says whether one has.
+    pub fn compute(&mut self, runner: &mut dyn ExpertRunner) -> bool {
+        for call in self.open.iter_mut().filter(|call| !call.is_answered) {
+            match runner.poll_call(call.id) {
+                Ok(None) => continue,
+                Ok(Some(CallResults { rows, hits })) => {
+                    call.reply.results = bytes::Bytes::from_owner(ResultBytes(rows));
+                    call.reply.hits = Some(wire::wire_hits(hits));
                 }
-                Err(failure) => reply.failure = Some(failure),
+                Err(error) => call.reply.failure = Some(runner_failure(error)),
             }
-            reply.hits = Some(open.task.hits);
-            reply.stage = open.stage;
-            reply.held_us = open.arrived.elapsed().as_micros() as u64;
-            // The coordinator learns of a broken link from the heartbeats.
-            self.mesh.send(open.from, reply).ok();
-            false
-        });
+            call.is_answered = true;
+            return true;
+        }
+        false
+    }
+
+    /// Gives the next reply to send, and the node that waits for it.
+    pub fn poll_reply(&mut self, now: Duration) -> Option<(NodeId, ExpertReply)> {
+        let call = self.open.extract_if(.., |call| call.is_answered).next()?;
+        let held_us = now.saturating_sub(call.arrived_at).as_micros() as u64;
+        Some((call.from, ExpertReply { held_us, ..call.reply }))
     }
 }

@@ -1,7 +1,8 @@
-//! The thread that runs a device's steps and expert calls, in the order that they came.
+//! The thread that drives a device's loaded shards. Of the code that runs steps and expert calls, only
+//! this touches the mesh or reads the clock.
 //!
-//! The mesh puts them straight on this thread's queue, and this thread puts its output straight on
-//! the next link's, so no mailbox lies on a token's way.
+//! The mesh puts those messages straight on this thread's queue, and this thread puts its output
+//! straight on the next link's, so no mailbox lies on a token's way.
 
 use std::{
     collections::BTreeMap,
@@ -16,27 +17,25 @@ use std::{
     time::{Duration, Instant},
 };
 
-use covey_proto::{
-    Body, Epoch, Failure, FailureKind, NodeId, PipelineId,
-    peer::{ExpertReply, StepResult},
-};
+use covey_device::Waker;
+use covey_proto::{Failure, FailureKind, PipelineId};
 use tokio::sync::oneshot;
 
 use super::{
-    engine::Engine,
+    message::{Transmit, Waiter},
     orders::{Assignment, ShardKey},
     shard::LoadedShard,
 };
 use crate::mesh::{Envelope, Mesh};
 
 /// Schedulers keep a few steps in flight for each model. Beyond this many messages, one fails.
-pub(super) const MAX_WAITING: usize = 256;
+const MAX_QUEUED_MESSAGES: usize = 256;
 
-/// How long the thread looks for more work after a message, before it sleeps.
+/// After a message, the thread looks for more work for this long before it sleeps.
 const LINGER: Duration = Duration::from_millis(1);
 
 /// The shards that are ready on one device.
-pub(super) type LoadedShards<B> = BTreeMap<ShardKey, LoadedShard<B>>;
+pub(super) type LoadedShards = BTreeMap<ShardKey, LoadedShard>;
 
 /// Says which of this node's devices runs each of its stages. The stage worker writes it when a plan
 /// changes, and the threads that receive steps read it.
@@ -59,139 +58,160 @@ impl StageDirectory {
     }
 }
 
-/// Puts a message on a thread's queue.
-pub(super) type JobSender = Box<dyn Fn(&Mesh, Envelope) + Send + Sync>;
-
-type Work<B> = Box<dyn FnOnce(&mut LoadedShards<B>) + Send>;
+type Call = Box<dyn FnOnce(&mut LoadedShards) + Send>;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every job is a message")]
-enum Job<B: Engine> {
+enum Job {
+    /// A message, with the time of its arrival.
     Message(Envelope, Instant),
-    /// An expert has come from the disk.
+    /// A model runner can go on, because an expert has come from the disk.
     Wake,
-    Call(Work<B>),
+    Call(Call),
     Stop,
 }
 
-/// Owns the thread.
-pub(super) struct Compute<B: Engine>(mpsc::Sender<Job<B>>, Arc<AtomicUsize>);
+/// Puts messages on one compute thread's queue.
+#[derive(Clone)]
+pub(super) struct JobSender {
+    jobs: mpsc::Sender<Job>,
+    queued_messages: Arc<AtomicUsize>,
+}
 
-/// Has the mesh give every step, call and reply from now on to its device. `job_senders` has one for each.
+/// Owns a device's compute thread, which ends when this is dropped.
+pub(super) struct Compute(JobSender);
+
+/// Has the mesh give every step, call and reply from now on to its device's compute thread.
+/// `job_senders` has one entry for each device.
 pub(super) fn connect(mesh: &Mesh, directory: Arc<StageDirectory>, job_senders: Vec<JobSender>) {
     mesh.register_step_handler(move |mesh, envelope| {
-        let address = Sender::of(&envelope).address;
+        let key = ShardKey::of(&envelope.body);
         // A call names no stage of this node. It is for the expert worker, which is on device 0.
-        let device = if address.stage.is_some() { directory.device(address) } else { Some(0) };
+        let device = if key.stage.is_some() { directory.device(key) } else { Some(0) };
         match device.and_then(|device| job_senders.get(device)) {
-            Some(job_sender) => job_sender(mesh, envelope),
-            None => Sender::of(&envelope).refuse(mesh, outdated()),
+            Some(job_sender) => job_sender.send(mesh, envelope),
+            None => send_refusal(mesh, Waiter::of(envelope.from, &envelope.body).outdated()),
         }
     });
 }
 
-impl<B: Engine> Compute<B> {
-    pub fn start(mesh: &Mesh) -> io::Result<Self> {
+impl JobSender {
+    fn send(&self, mesh: &Mesh, envelope: Envelope) {
+        if self.queued_messages.fetch_add(1, Ordering::Relaxed) < MAX_QUEUED_MESSAGES {
+            // An error means that the node is stopping.
+            self.jobs.send(Job::Message(envelope, Instant::now())).ok();
+        } else {
+            self.queued_messages.fetch_sub(1, Ordering::Relaxed);
+            let failure = Failure::new(FailureKind::Overloaded, "a node has too much work");
+            send_refusal(mesh, Waiter::of(envelope.from, &envelope.body).refusal(failure));
+        }
+    }
+}
+
+impl Compute {
+    pub fn start(mesh: &Mesh, thread_name: &str) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
-        let waiting = Arc::new(AtomicUsize::new(0));
-        let runner = Runner { mesh: mesh.clone(), parts: LoadedShards::new() };
-        let counter = Arc::clone(&waiting);
-        let thread = thread::Builder::new().name(B::THREAD.into());
-        thread.spawn(move || runner.serve(&queue, &counter))?;
-        Ok(Self(jobs, waiting))
+        let queued_messages = Arc::new(AtomicUsize::new(0));
+        let driver = Driver { mesh: mesh.clone(), origin: Instant::now() };
+        let counter = Arc::clone(&queued_messages);
+        let thread = thread::Builder::new().name(thread_name.into());
+        thread.spawn(move || driver.serve(&queue, &counter))?;
+        Ok(Self(JobSender { jobs, queued_messages }))
     }
 
     pub fn job_sender(&self) -> JobSender {
-        let messages = self.0.clone();
-        let waiting = Arc::clone(&self.1);
-        Box::new(move |mesh, envelope| {
-            if waiting.fetch_add(1, Ordering::Relaxed) < MAX_WAITING {
-                // An error means that the node is stopping.
-                messages.send(Job::Message(envelope, Instant::now())).ok();
-            } else {
-                waiting.fetch_sub(1, Ordering::Relaxed);
-                let failure = Failure::new(FailureKind::Overloaded, "a node has too much work");
-                Sender::of(&envelope).refuse(mesh, failure);
-            }
-        })
+        self.0.clone()
     }
 
-    /// Has the thread look for work that can go on.
-    pub fn waker(&self) -> impl Fn() + Send + Sync + use<B> {
-        let jobs = self.0.clone();
-        move || drop(jobs.send(Job::Wake))
+    /// Makes a waker that has the thread look for work that can go on.
+    pub fn waker(&self) -> Waker {
+        let jobs = self.0.jobs.clone();
+        Arc::new(move || drop(jobs.send(Job::Wake)))
     }
 
-    /// Runs `work` between two steps.
+    /// Runs `work` on the thread, between two messages.
     pub async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut LoadedShards<B>) -> T + Send + 'static,
+        work: impl FnOnce(&mut LoadedShards) -> T + Send + 'static,
     ) -> Result<T, Failure> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(Job::Call(Box::new(move |parts| drop(reply.send(work(parts)))))).ok();
+        self.0.jobs.send(Job::Call(Box::new(move |shards| drop(reply.send(work(shards)))))).ok();
         answer.await.map_err(|_| crashed())
     }
 }
 
-impl<B: Engine> Drop for Compute<B> {
+impl Drop for Compute {
     fn drop(&mut self) {
-        self.0.send(Job::Stop).ok();
+        self.0.jobs.send(Job::Stop).ok();
     }
 }
 
-struct Runner<B: Engine> {
+/// Connects shards to the mesh and the clock.
+struct Driver {
     mesh: Mesh,
-    parts: LoadedShards<B>,
+    /// The times that shards are given count from here.
+    origin: Instant,
 }
 
-impl<B: Engine> Runner<B> {
-    fn serve(mut self, queue: &mpsc::Receiver<Job<B>>, waiting: &AtomicUsize) {
+impl Driver {
+    fn serve(&self, queue: &mpsc::Receiver<Job>, queued_messages: &AtomicUsize) {
+        let mut shards = LoadedShards::new();
         let mut is_busy = false;
         while let Some(job) = next_job(queue, is_busy) {
             is_busy = matches!(job, Job::Message(..));
             match job {
                 Job::Message(envelope, arrived) => {
-                    waiting.fetch_sub(1, Ordering::Relaxed);
-                    let sender = Sender::of(&envelope);
-                    let handle = |part: &mut LoadedShard<B>| {
-                        part.handle(envelope.from, envelope.body, arrived)
-                    };
-                    if let Err(failure) = self.drive(sender.address, handle) {
-                        sender.refuse(&self.mesh, failure);
-                    }
+                    queued_messages.fetch_sub(1, Ordering::Relaxed);
+                    self.deliver(&mut shards, envelope, arrived);
                 }
-                Job::Wake => {
-                    for key in self.parts.keys().copied().collect::<Vec<_>>() {
-                        self.drive(key, |_| Ok(())).ok();
-                    }
-                }
+                Job::Wake => shards.retain(|_, shard| survives(|| self.drive(shard))),
                 // The caller learns of a panic from its dropped reply.
-                Job::Call(work) => drop(catch_unwind(AssertUnwindSafe(|| work(&mut self.parts)))),
+                Job::Call(work) => _ = survives(|| work(&mut shards)),
                 Job::Stop => break,
             }
         }
     }
 
-    fn drive(
-        &mut self,
-        address: ShardKey,
-        input: impl FnOnce(&mut LoadedShard<B>) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        // The device's experts are with its only shard, whether or not that has a stage.
-        let keys = if address.stage.is_some() {
-            address..=address
-        } else {
-            ShardKey::all_of(address.epoch)
+    /// Gives a message to its shard, and does all that follows. A shard that panics is dropped.
+    fn deliver(&self, shards: &mut LoadedShards, envelope: Envelope, arrived: Instant) {
+        let Envelope { from, body } = envelope;
+        let waiter = Waiter::of(from, &body);
+        let Some((&key, shard)) = shards.range_mut(ShardKey::of(&body).receivers()).next() else {
+            return send_refusal(&self.mesh, waiter.outdated());
         };
-        let (&key, part) = self.parts.range_mut(keys).next().ok_or_else(outdated)?;
-        catch_unwind(AssertUnwindSafe(|| input(part).map(|()| part.work()))).unwrap_or_else(|_| {
-            self.parts.remove(&key);
-            Err(crashed())
-        })
+        let handle = || {
+            shard.handle_message(from, body, arrived.duration_since(self.origin));
+            self.drive(shard);
+        };
+        if !survives(handle) {
+            shards.remove(&key);
+            send_refusal(&self.mesh, waiter.refusal(crashed()));
+        }
+    }
+
+    /// Sends and computes in turn, until the shard must wait.
+    fn drive(&self, shard: &mut LoadedShard) {
+        let now = || self.origin.elapsed();
+        loop {
+            while let Some((Transmit { to, body }, waiter)) = shard.poll_transmit(now()) {
+                if let Err(error) = self.mesh.send(to, body) {
+                    let failure = Failure::new(FailureKind::Unavailable, error);
+                    shard.handle_send_failure(to, waiter, failure, now());
+                }
+            }
+            if !shard.compute(now()) {
+                return;
+            }
+        }
     }
 }
 
-/// A busy thread does not sleep at once, since its core would then be slow to wake.
-fn next_job<T>(queue: &mpsc::Receiver<T>, is_busy: bool) -> Option<T> {
+/// Runs `work`, and says whether it returned without a panic.
+fn survives(work: impl FnOnce()) -> bool {
+    catch_unwind(AssertUnwindSafe(work)).is_ok()
+}
+
+/// Waits for the next job. A busy thread does not sleep at once, since its core would be slow to wake.
+fn next_job(queue: &mpsc::Receiver<Job>, is_busy: bool) -> Option<Job> {
     let start = Instant::now();
     while is_busy && start.elapsed() < LINGER {
         match queue.try_recv() {
@@ -202,59 +222,11 @@ fn next_job<T>(queue: &mpsc::Receiver<T>, is_busy: bool) -> Option<T> {
     queue.recv().ok()
 }
 
-/// Whoever waits for what comes of a message.
-struct Sender {
-    /// The shard that the message is for. An expert call names no stage.
-    address: ShardKey,
-    awaited: Awaited,
-}
-
-enum Awaited {
-    Step(u64),
-    Call { node: NodeId, stage: u32, id: u64 },
-    Nothing,
-}
-
-impl Sender {
-    fn of(Envelope { from, body }: &Envelope) -> Self {
-        let (epoch, stage, awaited) = match body {
-            Body::Step(step) => (step.epoch, Some(step.stage), Awaited::Step(step.id)),
-            Body::ExpertCall(call) => {
-                (call.epoch, None, Awaited::Call { node: *from, stage: call.stage, id: call.id })
-            }
-            Body::ExpertReply(reply) => (reply.epoch, Some(reply.stage), Awaited::Nothing),
-            _ => (None, None, Awaited::Nothing),
-        };
-        let stage = stage.map(|stage| stage as usize);
-        Self { address: ShardKey { epoch: epoch.unwrap_or_default(), stage }, awaited }
+fn send_refusal(mesh: &Mesh, refusal: Option<Transmit>) {
+    if let Some(Transmit { to, body }) = refusal {
+        // A node that cannot be reached learns as much from its link.
+        mesh.send(to, body).ok();
     }
-
-    fn refuse(self, mesh: &Mesh, failure: Failure) {
-        let epoch = self.address.epoch;
-        match self.awaited {
-            Awaited::Step(id) => refuse(mesh, epoch, id, failure),
-            Awaited::Call { node, stage, id } => {
-                let epoch = Some(epoch);
-                let failure = Some(failure);
-                let reply = ExpertReply { epoch, id, failure, stage, ..Default::default() };
-                mesh.send(node, reply).ok();
-            }
-            Awaited::Nothing => {}
-        }
-    }
-}
-
-/// Tells the coordinator that a step goes no further, so that it need not wait to find out.
-pub(super) fn refuse(mesh: &Mesh, epoch: Epoch, id: u64, failure: Failure) {
-    tracing::debug!("step {id} of epoch {epoch} failed: {failure}");
-    let result =
-        StepResult { epoch: Some(epoch), id, failure: Some(failure), ..Default::default() };
-    // A coordinator that cannot be reached learns as much from its link.
-    mesh.send(epoch.coordinator.unwrap_or_default(), result).ok();
-}
-
-fn outdated() -> Failure {
-    Failure::new(FailureKind::Unavailable, "the model's plan has changed; try again")
 }
 
 pub(super) fn crashed() -> Failure {

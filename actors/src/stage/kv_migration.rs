@@ -2,8 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use covey_backend::Backend;
-use covey_cache::BlockRef;
+use covey_cache::{BlockRef, CacheLayout};
+use covey_device::ModelRunner;
 use covey_proto::{
     Failure, FailureKind, NodeId,
     peer::{KvMigration, StateReply, StateRequest},
@@ -11,7 +11,6 @@ use covey_proto::{
 use futures::{StreamExt, stream};
 
 use super::{Shared, orders::ShardKey};
-use crate::kv::KvLease;
 
 /// About what one reply holds, and how many are under way at once.
 const REPLY_BYTES: usize = 2 << 20;
@@ -20,18 +19,17 @@ const WINDOW: usize = 4;
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 
 /// Fills the `new` layers of a pool from the donors.
-pub(super) async fn copy<B: Backend>(
+pub(super) async fn copy(
     shared: &Shared,
     kv_migration: &KvMigration,
-    (backend, kv): (&B, &mut KvLease<B>),
+    runner: &mut dyn ModelRunner,
+    layout: &CacheLayout,
     new: Vec<usize>,
 ) -> Result<(), Failure> {
     let mut runs = Vec::new();
     for layer in new {
-        for ((group, own), &written) in
-            (0..).zip(kv.store.layout().groups()).zip(&kv_migration.blocks)
-        {
-            let Some(step) = REPLY_BYTES.checked_div(kv.store.block_bytes(layer, group)) else {
+        for ((group, own), &written) in (0..).zip(layout.groups()).zip(&kv_migration.blocks) {
+            let Some(step) = REPLY_BYTES.checked_div(runner.block_bytes(layer, group)) else {
                 continue;
             };
             let step = step.max(1);
@@ -58,14 +56,12 @@ pub(super) async fn copy<B: Backend>(
     });
     let mut replies = std::pin::pin!(replies.buffered(WINDOW));
     while let Some((layer, group, ids, data)) = replies.next().await.transpose()? {
-        let each = kv.store.block_bytes(layer, group);
+        let each = runner.block_bytes(layer, group);
         if data.len() != each * ids.len() {
             return Err(lacking());
         }
         for (block, bytes) in ids.zip(data.chunks(each)) {
-            kv.store
-                .write_block(backend, layer, BlockRef { group, block }, bytes)
-                .map_err(|_| lacking())?;
+            runner.write_block(layer, BlockRef { group, block }, bytes).map_err(|_| lacking())?;
         }
     }
     Ok(())
@@ -74,20 +70,17 @@ pub(super) async fn copy<B: Backend>(
 /// Answers a request from the stage that this node's CPU still holds under its epoch.
 pub(super) async fn serve(shared: Arc<Shared>, from: NodeId, request: StateRequest) {
     let StateRequest { id, epoch, layer, first_unit, units, group } = request;
-    let cpu = Arc::clone(&shared.cpu.backend);
     let read = shared.cpu.compute.call(move |parts| {
         let layer = layer as usize;
-        let stages =
-            parts.range(ShardKey::all_of(epoch?)).filter_map(|(_, shard)| shard.stage.as_ref());
-        let store = stages
-            .map(|stage| &stage.kv().store)
+        let store = (parts.range_mut(ShardKey::all_of(epoch?)))
+            .map(|(_, shard)| shard.runner())
             .find(|store| store.block_bytes(layer, group) > 0)?;
         if units > 1 && store.block_bytes(layer, group) * units as usize > REPLY_BYTES {
             return None;
         }
         let mut bytes = Vec::new();
         for block in first_unit..first_unit.checked_add(units)? {
-            store.read_block(&cpu, layer, BlockRef { group, block }, &mut bytes).ok()?;
+            store.read_block(layer, BlockRef { group, block }, &mut bytes).ok()?;
         }
         Some(bytes)
     });

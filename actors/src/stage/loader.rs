@@ -10,10 +10,11 @@ use std::{
 };
 
 use actix::Addr;
-use covey_formats::Header;
-use covey_model::{Executor, Experts, Limits, LoadError, Spec, spec::Extent};
+use covey_device::{ModelRunner, RunnerError, ShardConfig};
+use covey_formats::{Header, TensorSource};
+use covey_model::{LoadError, Spec, spec::Extent};
 use covey_proto::{
-    DeviceId, Epoch, Failure, FailureKind, MAX_STEP_ROWS, PipelineId,
+    Epoch, Failure, FailureKind, MAX_STEP_ROWS, PipelineId,
     peer::{
         Plan, Progress,
         stage_report::{Ready, State},
@@ -22,21 +23,14 @@ use covey_proto::{
 use tokio::sync::watch;
 
 use super::{
-    Reached, Shared, StageWorker,
-    compute::crashed,
-    engine::{Engine, Site},
-    failures::{device_failure, load_failure},
-    kv_migration,
-    kv_types::parse_kv_type,
-    orders::Assignment,
-    profile_wire::text_bytes,
-    runner::{StageContext, StageRunner},
-    shard::{LoadedShard, Weights},
+    Reached, Shared, StageWorker, compute::crashed, engine::Site, kv_migration,
+    kv_types::parse_kv_type, orders::Assignment, profile_wire::text_bytes, shard::LoadedShard,
 };
 use crate::{
-    experts::{Dispatcher, ExpertGroup, ExpertWorker, Layer, OwnExperts},
-    kv::{KvLease, Lend},
-    weights::AcquiredWeights,
+    budget::Reservation,
+    failures::{device_failure, load_failure, runner_failure},
+    kv::Lend,
+    weights::{AcquiredWeights, PieceLease, WeightsFingerprint},
 };
 
 /// Each change of a report is gossiped, so progress is reported no more often than this.
@@ -45,17 +39,24 @@ const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
 /// What an order that only fetches reserves for its buffers, if so much is free.
 const FETCH_BYTES: u64 = 64 << 20;
 
-struct ShardLoader<B: Engine> {
+struct ShardLoader {
     shared: Arc<Shared>,
-    site: Arc<Site<B>>,
+    site: Arc<Site>,
     orders: watch::Receiver<Option<Assignment>>,
     reporter: Arc<Reporter>,
-    /// Whatever is in memory and not with the compute thread.
-    weights: Option<Weights<B>>,
-    /// The KV of the last order, and its epoch.
-    kv: Option<(Epoch, KvLease<B>)>,
-    /// That of the load under way, which knows whether a failure was the device's.
-    backend: Option<Arc<B>>,
+    /// This is absent while another thread has the runner. It is dropped before the reservations, so
+    /// that memory is free before it is offered to anyone else.
+    runner: Option<Box<dyn ModelRunner>>,
+    /// The file that the runner's weights are of.
+    fingerprint: Option<WeightsFingerprint>,
+    /// This keeps the pieces that the runner reads, if it reads pieces.
+    lease: Option<PieceLease>,
+    weights_memory: Reservation,
+    /// The epoch whose steps wrote the runner's KV.
+    kv_epoch: Option<Epoch>,
+    kv_memory: Reservation,
+    /// What a stage on another device also takes of the node's memory.
+    host_memory: Reservation,
 }
 
 /// What a part takes.
@@ -65,42 +66,57 @@ struct Needs {
     lend: Lend,
     /// What a GPU's stage takes of the node's memory.
     host_bytes: u64,
+    expert_count: usize,
     reads: Reads,
 }
 
 type Reads = (Arc<Header>, Vec<Extent>);
 
 /// Carries out each order in turn. It ends, with nothing left in memory, at a release.
-pub(super) async fn hold<B: Engine>(
+pub(super) async fn hold(
     shared: Arc<Shared>,
-    site: Arc<Site<B>>,
+    site: Arc<Site>,
     pipeline: PipelineId,
     orders: watch::Receiver<Option<Assignment>>,
     worker: Addr<StageWorker>,
 ) {
     let reporter = Arc::new(Reporter { pipeline, worker, last_progress: Mutex::new(None) });
-    let mut holding =
-        ShardLoader { shared, site, orders, reporter, weights: None, kv: None, backend: None };
+    let mut holding = ShardLoader {
+        runner: None,
+        fingerprint: None,
+        lease: None,
+        weights_memory: site.budget.empty(),
+        kv_epoch: None,
+        kv_memory: site.budget.empty(),
+        host_memory: shared.cpu.budget.empty(),
+        shared,
+        site,
+        orders,
+        reporter,
+    };
     loop {
         let Some(order) = holding.orders.borrow_and_update().clone() else { return };
         holding.serve(order).await;
     }
 }
 
-impl<B: Engine> ShardLoader<B> {
+impl ShardLoader {
     /// Returns once there is a newer order, and this one runs no more steps.
     async fn serve(&mut self, order: Assignment) {
         let key = order.key();
         let installed = self.install(&order).await;
-        let backend = self.backend.take().filter(|_| installed.is_err());
-        let fault = backend.and_then(|backend| backend.check().err());
+        if installed.is_err() {
+            self.close_kv();
+            self.host_memory.shrink_to(0);
+        }
         let state = match installed {
             // What has been loaded may serve the newer order.
             Err(_) if is_replaced(&self.orders) => return,
             Err(failure) => {
+                let fault = self.runner().check().err().map(device_failure);
                 let cause = fault.as_ref().unwrap_or(&failure);
                 tracing::warn!("cannot load {}: {cause}", self.reporter.pipeline);
-                self.weights = None;
+                self.unload();
                 fault.map_or(State::Failed(failure), State::DeviceFailed)
             }
             Ok(()) if order.plan.is_fetch_only => {
@@ -127,90 +143,90 @@ impl<B: Engine> ShardLoader<B> {
             std::future::pending::<()>().await;
         }
         let retired = self.site.compute.call(move |parts| parts.remove(&key)).await;
-        let Ok(Some(LoadedShard { weights, stage, .. })) = retired else { return };
-        self.weights = Some(weights);
-        self.kv = stage.map(|stage| (key.epoch, stage.into_kv()));
+        self.host_memory.shrink_to(0);
+        if let Ok(Some(shard)) = retired {
+            self.runner = Some(shard.into_runner());
+            self.kv_epoch = Some(key.epoch);
+        } else if self.runner.is_none() {
+            // The runner was lost in a panic, with all that it held.
+            self.close_kv();
+            self.unload();
+        }
+    }
+
+    fn runner(&mut self) -> &mut dyn ModelRunner {
+        let Site { device, compute, .. } = &*self.site;
+        &mut **self.runner.get_or_insert_with(|| device.new_runner(compute.waker()))
+    }
+
+    fn unload(&mut self) {
+        self.runner().unload();
+        self.fingerprint = None;
+        self.lease = None;
+        self.weights_memory.shrink_to(0);
+    }
+
+    fn close_kv(&mut self) {
+        self.runner().close_kv();
+        self.kv_epoch = None;
+        self.kv_memory.shrink_to(0);
     }
 
     async fn install(&mut self, order: &Assignment) -> Result<(), Failure> {
-        let is_inherited =
-            |epoch| order.kv_migration.as_ref().is_some_and(|it| it.epoch == Some(epoch));
-        let old = self.kv.take().filter(|(epoch, _)| is_inherited(*epoch)).map(|(_, kv)| kv);
-        let Needs { bytes, mut lend, host_bytes, reads } = self.needs(order).await?;
+        let inherited = order.kv_migration.as_ref().and_then(|migration| migration.epoch);
+        if inherited != self.kv_epoch || order.stage.is_none() || order.plan.is_fetch_only {
+            self.close_kv();
+        }
+        let Needs { bytes, mut lend, host_bytes, expert_count, reads } = self.needs(order).await?;
         if order.plan.is_fetch_only {
             let _buffers = self.site.budget.reserve_up_to(FETCH_BYTES);
             return self.acquire(order, reads).await.map(drop);
         }
         self.site.budget.check(bytes.saturating_add(lend.bytes))?;
-        let weights = self.open(order, bytes, reads).await?;
-        self.backend = Some(Arc::clone(weights.executor.backend()));
-        self.load(weights, order, bytes).await?;
-        let mut transit = self.shared.cpu.budget.empty();
-        transit.grow_to(host_bytes).await?;
+        let config = order.shard_config();
+        let source = self.open(order, &config, bytes, reads).await?;
+        self.load(source, config, order, bytes).await?;
+        self.host_memory.grow_to(host_bytes).await?;
 
-        lend.bytes = lend.bytes.saturating_sub(old.as_ref().map_or(0, KvLease::bytes));
+        lend.bytes = lend.bytes.saturating_sub(self.kv_memory.bytes());
+        let layout = lend.layout.clone();
         let grant = self.site.kv.send(lend).await.map_err(|_| crashed())??;
-        let weights = self.weights.take().ok_or_else(crashed)?;
-        let Shared { cpu, mesh, .. } = &*self.shared;
-        let epoch = order.epoch;
-        let mut stage = None;
+        let mut passes = 0;
         if order.stage.is_some() {
-            let (mut kv, new) = grant.open(&weights.executor, old).map_err(load_failure)?;
+            let runner = self.runner.as_deref_mut().ok_or_else(crashed)?;
+            let new = grant.open(runner, &mut self.kv_memory).map_err(runner_failure)?;
             if let Some(kv_migration) = &order.kv_migration {
-                kv_migration::copy(
-                    &self.shared,
-                    kv_migration,
-                    (&**weights.executor.backend(), &mut kv),
-                    new,
-                )
-                .await?;
+                kv_migration::copy(&self.shared, kv_migration, runner, &layout, new).await?;
             }
-            stage = Some(self.stage(order, &weights, kv));
+            let max_passes = order.concurrent_steps;
+            passes = self.block_on(move |runner, _| runner.warm_up(max_passes)).await?;
         }
-        let cpu = Arc::clone(&cpu.backend);
-        let worker = ExpertWorker::new(cpu, mesh.clone(), epoch, &weights.executor);
-        let mut part = LoadedShard { weights, stage, worker, _transit: transit };
-        let warm_up = tokio::task::spawn_blocking(move || {
-            let warmed_up = part.stage.as_mut().map(|runner| B::warm_up(runner, &part.weights));
-            warmed_up.unwrap_or(Ok(())).map(|()| part)
-        });
-        let part = warm_up.await.map_err(|_| crashed())??;
+        let digest = &self.fingerprint.as_ref().ok_or_else(crashed)?.digest;
+        let counts = self.shared.histories.of(digest, expert_count);
+        let runner = self.runner.take().ok_or_else(crashed)?;
+        let shard = LoadedShard::new(runner, order, passes, counts);
         let key = order.key();
-        self.site.compute.call(move |parts| drop(parts.insert(key, part))).await
+        self.site.compute.call(move |shards| drop(shards.insert(key, shard))).await
     }
 
-    fn stage(
-        &self,
-        order: &Assignment,
-        Weights { executor, fingerprint, .. }: &Weights<B>,
-        kv: KvLease<B>,
-    ) -> StageRunner<B> {
-        let Shared { mesh, histories, .. } = &*self.shared;
-        let &Assignment { epoch, device, .. } = order;
-        let experts = executor.spec().expert_counts().sum();
-        let dispatcher = order.plan.experts.as_ref().map(|plan| {
-            let expert_group = order.stage.and_then(|index| plan.expert_groups.get(index)).cloned();
-            Dispatcher::new(
-                ExpertGroup::new(plan, &expert_group.unwrap_or_default(), experts),
-                mesh.clone(),
-                epoch,
-            )
+    /// Lends the runner and its weights' reservation to a thread that may block, so that other models'
+    /// steps go on.
+    async fn block_on<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce(&mut dyn ModelRunner, &mut Reservation) -> Result<T, RunnerError>
+        + Send
+        + 'static,
+    ) -> Result<T, Failure> {
+        let mut runner = self.runner.take().ok_or_else(crashed)?;
+        let mut memory = std::mem::replace(&mut self.weights_memory, self.site.budget.empty());
+        let task = tokio::task::spawn_blocking(move || {
+            let outcome = work(&mut *runner, &mut memory);
+            (runner, memory, outcome)
         });
-        let context = StageContext {
-            backend: Arc::clone(executor.backend()),
-            device,
-            mesh: mesh.clone(),
-            epoch,
-            next: order.next.or(epoch.coordinator.map(DeviceId::cpu)).unwrap_or_default(),
-            kv,
-            layers: Layer::all(executor.spec()),
-            tally: histories.of(&fingerprint.digest, experts),
-            dispatcher,
-        };
-        StageRunner::new(
-            context,
-            if executor.allows_overlap() { order.concurrent_steps } else { 1 },
-        )
+        let (runner, memory, outcome) = task.await.map_err(|_| crashed())?;
+        self.runner = Some(runner);
+        self.weights_memory = memory;
+        outcome.map_err(runner_failure)
     }
 
     async fn needs(&self, order: &Assignment) -> Result<Needs, Failure> {
@@ -247,47 +263,39 @@ impl<B: Engine> ShardLoader<B> {
         let bytes =
             footprint.stage_bytes(layers.clone(), plan.mtp, cache_bytes).saturating_add(text_bytes);
         let extents = spec.shard_extents(&header, layers.clone(), share.map(|it| &it.experts[..]));
-        Ok(Needs { bytes, lend, host_bytes: footprint.host_bytes, reads: (header, extents) })
+        Ok(Needs {
+            bytes,
+            lend,
+            host_bytes: footprint.host_bytes,
+            expert_count: spec.expert_counts().sum(),
+            reads: (header, extents),
+        })
     }
 
-    /// An executor on the plan's file, with `bytes` reserved: the one in memory if it is of that file.
+    /// Opens the plan's file, with `bytes` reserved. Weights of any other file are freed.
     async fn open(
         &mut self,
         order: &Assignment,
+        config: &ShardConfig,
         bytes: u64,
         reads: Reads,
-    ) -> Result<Weights<B>, Failure> {
-        let plan = &order.plan;
-        let model_revision = plan.model_revision();
-        self.weights.take_if(|weights| {
-            weights.fingerprint.digest[..] != model_revision.header_digest
-                || !B::can_keep(weights, order)
-        });
+    ) -> Result<Arc<dyn TensorSource>, Failure> {
+        let digest = &order.plan.model_revision().header_digest;
+        let is_same_model =
+            self.fingerprint.as_ref().is_some_and(|held| held.digest[..] == *digest);
+        if !is_same_model || !self.runner().can_keep(config) {
+            self.unload();
+        }
         // What only the last order needed may make way for what this one needs.
-        self.weights.iter_mut().for_each(|weights| weights.lease = None);
-        let mut fresh = self.site.budget.empty();
-        let reservation = self.weights.as_mut().map_or(&mut fresh, |it| &mut it.reservation);
-        reservation.grow_to(bytes).await?;
+        self.lease = None;
+        self.weights_memory.grow_to(bytes).await?;
         let AcquiredWeights { source, fingerprint, lease } = self.acquire(order, reads).await?;
-
-        let experts = if plan.experts.is_some() { Experts::Outside } else { Experts::Inside };
-        let limits =
-            Limits { max_rows: order.max_step_rows, context: plan.context, experts, mtp: plan.mtp };
-        let reservation = match self.weights.take() {
-            Some(mut it) if it.fingerprint == fingerprint => {
-                if it.executor.set_limits(limits) {
-                    return Ok(Weights { lease, ..it });
-                }
-                it.reservation
-            }
-            Some(outdated) => outdated.reservation,
-            None => fresh,
-        };
-        let executor =
-            Executor::new(self.site.backend.for_model(), source, limits).map_err(load_failure)?;
-        let store = |_| B::Experts::new(&executor, self.site.compute.waker());
-        let experts = plan.experts.as_ref().map(store).transpose()?;
-        Ok(Weights { executor, experts, fingerprint, lease, reservation })
+        if self.fingerprint.as_ref() != Some(&fingerprint) {
+            self.runner().unload();
+        }
+        self.fingerprint = Some(fingerprint);
+        self.lease = lease;
+        Ok(source)
     }
 
     /// Downloads, converts or opens the weights that an order reads.
@@ -322,10 +330,11 @@ impl<B: Engine> ShardLoader<B> {
         Ok(acquired)
     }
 
-    /// Loads on a thread of its own, so that other models' steps go on. A newer order stops it.
+    /// Frees what an order does not need, and loads the rest into `bytes`. A newer order stops it.
     async fn load(
         &mut self,
-        mut weights: Weights<B>,
+        source: Arc<dyn TensorSource>,
+        config: ShardConfig,
         order: &Assignment,
         bytes: u64,
     ) -> Result<(), Failure> {
@@ -333,26 +342,27 @@ impl<B: Engine> ShardLoader<B> {
         let orders = self.orders.clone();
         let reporter = Arc::clone(&self.reporter);
         let shared = Arc::clone(&self.shared);
-        let load = tokio::task::spawn_blocking(move || {
-            let progress = |activity: &str, done_bytes, total_bytes| {
-                let activity = || activity.into();
-                reporter.progress(&order, || Progress {
-                    activity: activity(),
-                    done_bytes,
-                    total_bytes,
-                });
-                if is_replaced(&orders) {
-                    ControlFlow::Break(())
-                } else {
-                    ControlFlow::Continue(())
-                }
-            };
-            let loaded = weights.load(&order, bytes, &shared, progress);
-            (weights, loaded)
-        });
-        let (weights, loaded) = load.await.map_err(|_| crashed())?;
-        self.weights = Some(weights);
-        loaded
+        let progress = move |activity: &str, done_bytes, total_bytes| {
+            reporter.progress(&order, || Progress {
+                activity: activity.into(),
+                done_bytes,
+                total_bytes,
+            });
+            if is_replaced(&orders) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        self.block_on(move |runner, memory| {
+            runner.load(source, &config, &mut |done_bytes, total_bytes| {
+                // The runner frees what it no longer needs before it reads anything.
+                memory.shrink_to(bytes);
+                progress("loading", done_bytes, total_bytes)
+            })?;
+            memory.shrink_to(bytes);
+            let Some(experts) = runner.experts() else { return Ok(()) };
+            experts.load((shared.headroom_bytes)(), &mut |done_bytes, total_bytes| {
+                progress("loading experts", done_bytes, total_bytes)
+            })
+        })
+        .await
     }
 }
 

@@ -18,10 +18,8 @@ use covey_proto::{
     },
 };
 
-use super::{
-    failures::{device_failure, load_failure},
-    kv_types::{SUGGESTED_KV_TYPES, kv_notes, packed_states, parse_kv_type, state_sizes},
-};
+use super::kv_types::{SUGGESTED_KV_TYPES, kv_notes, packed_states, parse_kv_type, state_sizes};
+use crate::failures::{device_failure, load_failure};
 use crate::weights::Described;
 
 /// What a tokenizer's tables take for each token, at their peak while they are built.

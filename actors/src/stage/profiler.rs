@@ -18,11 +18,11 @@ use covey_proto::{
 use super::{
     Shared,
     compute::crashed,
-    engine::{Engine, Site},
-    failures::{device_failure, load_failure},
+    engine::Site,
     kv_types::{kv_notes, parse_kv_type},
     profile_wire,
 };
+use crate::failures::{device_failure, load_failure};
 use crate::{experts::disk_bytes_per_second, weights::Digest};
 
 /// The model that is being profiled.
@@ -52,7 +52,7 @@ pub(super) async fn profile(
         None => {
             let mut devices = vec![cpu];
             for (number, gpu) in (1..).zip(&shared.gpus) {
-                devices.push(profile_device(&gpu.site, number, subject).await);
+                devices.push(profile_device(gpu, number, subject).await);
             }
             profile_wire::model_profile(&described, &spec, kv_type, devices)?
         }
@@ -87,11 +87,7 @@ fn check_tokenizer(header: &Header) -> Result<(), Failure> {
 }
 
 /// A device that cannot be used says why in its profile, and the node's other devices may still serve.
-async fn profile_device<B: Engine>(
-    local: &Site<B>,
-    number: u32,
-    subject: Subject<'_>,
-) -> DeviceProfile {
+async fn profile_device(local: &Site, number: u32, subject: Subject<'_>) -> DeviceProfile {
     let Subject { spec, kv_type, .. } = subject;
     let device = &*local.device;
     let kind = device.info().kind;
@@ -115,8 +111,8 @@ async fn profile_device<B: Engine>(
 
 /// Returns the stored times, or else measures them. A measurement runs on the compute thread, where
 /// no step competes with it, and in memory that no model has reserved.
-async fn timing<B: Engine>(
-    local: &Site<B>,
+async fn timing(
+    local: &Site,
     Subject { digest, spec, kv_type }: Subject<'_>,
     scratch_bytes: u64,
 ) -> Result<Timing, Failure> {
@@ -138,7 +134,7 @@ async fn timing<B: Engine>(
     Ok(timing)
 }
 
-async fn wait_us<B: Engine>(local: &Site<B>) -> Result<f64, Failure> {
+async fn wait_us(local: &Site) -> Result<f64, Failure> {
     let device = Arc::clone(&local.device);
     let measured = tokio::task::spawn_blocking(move || device.wait_us()).await;
     measured.map_err(|_| crashed())?.map_err(device_failure)

@@ -1,269 +1,305 @@
-//! The steps inside one stage. While one waits for its experts the next runs, and never passes it.
+//! The steps inside one stage. There is no I/O and no clock here.
+//!
+//! While one step waits for its experts, the next one runs. It never enters a layer before the step
+//! ahead of it has written that layer's KV, and steps leave in the order in which they came.
 
-use std::{collections::VecDeque, sync::Arc, time::Instant};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use covey_backend::Route;
-use covey_model::{Executor, ForwardPass, KvStore, Stop};
+use covey_device::{ExpertRunner, Finished, ModelRunner, PassId};
+use covey_model::Yield;
 use covey_proto::{
-    Body, DeviceId, Epoch, Failure, FailureKind, NodeId,
+    DeviceId, Epoch, Failure, FailureKind, NodeId,
     peer::{ExpertHits, ExpertReply, Step, StepStats},
 };
 
 use super::{
-    compute::{MAX_WAITING, refuse},
-    engine::{Engine, LaterRoutes},
-    shard::Weights,
-    step::{begin_trace, onward, run_failure, take_activations, with_step},
+    message::{Transmit, step_refusal},
+    orders::Assignment,
+    step::{Payload, begin_trace, onward, take_activations, with_step},
 };
 use crate::{
-    experts::{Dispatcher, ExpertDispatch, Layer, OwnExperts, Tally},
-    kv::KvLease,
-    mesh::Mesh,
+    experts::{Dispatcher, ExpertCounts, ExpertDispatch, ExpertGroup, wire_hits},
+    failures::runner_failure,
     traces,
 };
 
-/// What a stage's steps pass through.
-pub(super) struct StageContext<B: Engine> {
-    pub backend: Arc<B>,
-    pub device: DeviceId,
-    pub mesh: Mesh,
-    pub epoch: Epoch,
-    /// Who gets the output: the next stage, or the coordinator.
-    pub next: DeviceId,
-    pub kv: KvLease<B>,
-    pub layers: Vec<Layer>,
-    pub tally: Arc<Tally>,
-    /// Present when the experts are held apart.
-    pub dispatcher: Option<Dispatcher>,
-}
+/// A scheduler keeps a few steps in flight. Beyond this many on one stage, a step fails.
+const MAX_QUEUED_STEPS: usize = 256;
 
-pub(crate) struct StageRunner<B: Engine> {
-    context: StageContext<B>,
-    waiting: VecDeque<(Step, Instant)>,
-    /// Oldest first.
-    open: VecDeque<InFlightStep<B>>,
-    idle: Vec<ForwardPass<B>>,
-    scratch: Scratch,
-}
-
-#[derive(Default)]
-struct Scratch {
+/// Takes one stage's steps through a [`ModelRunner`].
+pub(super) struct StageRunner {
+    context: StageContext,
+    /// The steps that wait for a pass, with their times of arrival.
+    queued: VecDeque<(Step, Duration)>,
+    /// The steps that have a pass, oldest first.
+    in_flight: VecDeque<InFlightStep>,
+    idle_passes: Vec<PassId>,
+    /// The activations of the step that is beginning.
     activations: Vec<f32>,
-    choices: Vec<Route>,
-    experts: Vec<u32>,
 }
 
-/// A step that has begun.
-struct InFlightStep<B: Engine> {
+/// What all steps of a stage share.
+struct StageContext {
+    device: DeviceId,
+    epoch: Epoch,
+    /// The node that gets the output: that of the next stage, or the coordinator.
+    next: NodeId,
+    counts: Arc<ExpertCounts>,
+    /// This is present when the experts are held apart from their layers.
+    dispatcher: Option<Dispatcher>,
+}
+
+struct InFlightStep {
     step: Step,
-    arrived: Instant,
-    /// When it had its turn.
-    started: Instant,
-    stats: StepStats,
+    pass: Pass,
+    arrived_at: Duration,
+    /// The time at which the step got its pass.
+    started_at: Duration,
     trace: traces::Shared,
-    pass: ForwardPass<B>,
-    dispatch: Option<ExpertDispatch<B>>,
-    /// The choices that are counted once it is through, with their layer and their rows' spans.
-    uncounted: Vec<(LaterRoutes, Layer, Vec<usize>)>,
-    /// Whether it has passed every layer, or why it never will.
-    outcome: Result<bool, Failure>,
 }
 
-impl<B: Engine> StageRunner<B> {
-    /// A stage that works on up to `open_steps` at once.
-    pub(super) fn new(context: StageContext<B>, open_steps: usize) -> Self {
-        let idle = (0..open_steps).map(|_| ForwardPass::new(&*context.backend)).collect();
-        let (waiting, open) = Default::default();
-        Self { context, waiting, open, idle, scratch: Scratch::default() }
+/// The part of a step that changes as it runs.
+struct Pass {
+    id: PassId,
+    progress: Progress,
+    stats: StepStats,
+}
+
+enum Progress {
+    NotBegun,
+    /// The pass can be resumed. It may be blocked by the step ahead, or may wait for that to leave.
+    Resumable,
+    AwaitingExperts(ExpertDispatch),
+    /// The step is ready to leave, with its output or the reason why it has none.
+    Ended(Result<Payload, Failure>),
+}
+
+/// A step's place in the order of the steps in flight.
+#[derive(Clone, Copy)]
+struct Turn {
+    /// The first layer that a step ahead has yet to pass.
+    layer_limit: usize,
+    /// Only the oldest step may finish, since finishing can write KV too.
+    is_oldest: bool,
+}
+
+impl StageRunner {
+    /// Makes the runner of an assignment's stage, whose model runner has this many passes.
+    pub fn new(
+        assignment: &Assignment,
+        runner: &mut dyn ModelRunner,
+        passes: usize,
+        counts: Arc<ExpertCounts>,
+    ) -> Self {
+        let Assignment { epoch, device, .. } = *assignment;
+        let dispatcher =
+            assignment.plan.experts.as_ref().zip(runner.experts()).map(|(plan, own)| {
+                let shape = own.shape();
+                let group = assignment.stage.and_then(|stage| plan.expert_groups.get(stage));
+                let members = group.map_or(&[][..], |group| &group.members);
+                Dispatcher::new(ExpertGroup::new(plan, members, shape.count), shape.width)
+            });
+        let next = assignment.next.map(|next| next.node).or(epoch.coordinator).unwrap_or_default();
+        Self {
+            context: StageContext { device, epoch, next, counts, dispatcher },
+            queued: VecDeque::new(),
+            in_flight: VecDeque::new(),
+            idle_passes: (0..passes).map(PassId).collect(),
+            activations: Vec::new(),
+        }
     }
 
-    pub fn kv(&self) -> &KvLease<B> {
-        &self.context.kv
-    }
-
-    /// Its state and its buffers, before its first step.
-    pub fn for_rehearsal(&mut self) -> (&mut KvStore<B>, &mut [ForwardPass<B>]) {
-        (&mut self.context.kv.store, &mut self.idle)
-    }
-
-    pub fn into_kv(self) -> KvLease<B> {
-        self.context.kv
-    }
-
-    pub fn handle_step(&mut self, step: Step, arrived: Instant) -> Result<(), Failure> {
-        if self.waiting.len() >= MAX_WAITING {
+    /// Queues a step that arrived at `now`.
+    pub fn handle_step(&mut self, step: Step, now: Duration) -> Result<(), Failure> {
+        if self.queued.len() >= MAX_QUEUED_STEPS {
             return Err(Failure::new(FailureKind::Overloaded, "a stage has too many steps"));
         }
-        self.waiting.push_back((step, arrived));
+        self.queued.push_back((step, now));
         Ok(())
     }
 
-    /// Takes a worker's reply. One that no step waits for is dropped.
-    pub fn handle_reply(&mut self, from: NodeId, reply: ExpertReply, arrived: Instant) {
-        for InFlightStep { dispatch, pass, stats, outcome, .. } in &mut self.open {
-            if let Some(dispatch) =
-                dispatch.as_mut().filter(|dispatch| dispatch.awaits(from, &reply))
-                && let Some(dispatcher) = &mut self.context.dispatcher
+    /// Takes a worker's reply that arrived at `now`. A reply that no step waits for is dropped.
+    pub fn handle_reply(
+        &mut self,
+        experts: &mut dyn ExpertRunner,
+        from: NodeId,
+        reply: ExpertReply,
+        now: Duration,
+    ) {
+        let Some(dispatcher) = &mut self.context.dispatcher else { return };
+        for InFlightStep { pass: Pass { progress, stats, .. }, .. } in &mut self.in_flight {
+            if let Progress::AwaitingExperts(dispatch) = progress
+                && dispatch.awaits(from, &reply)
             {
-                let results = pass.expert_rows().1;
-                let taken = dispatch.handle_reply(dispatcher, (reply, arrived), results, stats);
-                *outcome = taken.and(outcome.clone());
-                return;
-            }
-        }
-    }
-
-    /// Takes every step as far as it can go now, and sends on those that are through.
-    pub fn work(&mut self, weights: &mut Weights<B>) {
-        loop {
-            self.begin_waiting(&weights.executor);
-            let mut limit = usize::MAX;
-            for in_flight in &mut self.open {
-                if in_flight.outcome == Ok(false) {
-                    in_flight.outcome =
-                        self.context.advance(in_flight, limit, weights, &mut self.scratch);
+                if let Err(failure) = dispatcher.handle_reply(dispatch, reply, experts, stats, now)
+                {
+                    *progress = Progress::Ended(Err(failure));
                 }
-                limit = in_flight.pass.frontier();
-            }
-            let Some(in_flight) =
-                self.open.pop_front_if(|in_flight| in_flight.outcome != Ok(false))
-            else {
                 return;
-            };
-            self.end(in_flight, &weights.executor);
-        }
-    }
-
-    fn begin_waiting(&mut self, executor: &Executor<B>) {
-        while !self.waiting.is_empty()
-            && let Some(mut pass) = self.idle.pop()
-            && let Some((mut step, arrived)) = self.waiting.pop_front()
-        {
-            let started = Instant::now();
-            let trace = begin_trace(&mut step);
-            let kv = &self.context.kv.store;
-            let activations = &mut self.scratch.activations;
-            let begun = take_activations(&mut step, activations).and_then(|()| {
-                with_step(&step, activations, |step| executor.begin(kv, step, &mut pass))
-                    .map_err(run_failure)
-            });
-            let stats = step.stats.take().unwrap_or_default();
-            let outcome = begun.map(|()| false);
-            self.open.push_back(InFlightStep {
-                step,
-                arrived,
-                started,
-                stats,
-                trace,
-                pass,
-                dispatch: None,
-                uncounted: Vec::new(),
-                outcome,
-            });
-        }
-    }
-
-    fn end(&mut self, mut in_flight: InFlightStep<B>, executor: &Executor<B>) {
-        in_flight.step.traceparents = in_flight.trace.take_parents();
-        let InFlightStep { mut step, arrived, started, mut stats, mut pass, .. } = in_flight;
-        let context = &mut self.context;
-        let choices = &mut self.scratch.choices;
-        let id = step.id;
-        let send = |context: &StageContext<B>, body: Body| {
-            let sent = context.mesh.send(context.next.node, body);
-            sent.map_err(|error| Failure::new(FailureKind::Unavailable, error))
-        };
-        let sent = in_flight.outcome.and_then(|_| {
-            let kv = &mut context.kv.store;
-            let output = with_step(&step, &[], |step| executor.finish(kv, step, &mut pass))
-                .map_err(run_failure)?;
-            context.backend.check()?;
-            for (later, layer, spans) in in_flight.uncounted {
-                later(choices);
-                context.count(&step, layer, spans.into_iter(), choices);
             }
-            step.stage += 1;
-            let work_us = started.elapsed().as_micros() as u64;
-            stats.work_us = stats.work_us.saturating_add(work_us);
-            stats.longest_us = stats.longest_us.max(work_us);
-            stats.held_us = stats.held_us.saturating_add(arrived.elapsed().as_micros() as u64);
-            stats.end_stage();
-            step.stats = Some(stats);
-            send(context, onward(step, output))
-        });
-        if let Err(failure) = sent {
-            refuse(&context.mesh, context.epoch, id, failure);
         }
-        self.idle.push(pass);
+    }
+
+    /// Runs steps until there is a message to send, and says whether there is one.
+    pub fn compute(&mut self, runner: &mut dyn ModelRunner, now: Duration) -> bool {
+        while !self.queued.is_empty()
+            && let Some(pass) = self.idle_passes.pop()
+            && let Some((step, arrived_at)) = self.queued.pop_front()
+        {
+            self.in_flight.push_back(InFlightStep::new(step, pass, arrived_at, now));
+        }
+        let mut turn = Turn { layer_limit: usize::MAX, is_oldest: true };
+        for step in &mut self.in_flight {
+            if let Err(failure) = self.context.advance(step, runner, turn, &mut self.activations) {
+                step.pass.progress = Progress::Ended(Err(failure));
+            }
+            match &step.pass.progress {
+                Progress::Ended(_) if turn.is_oldest => return true,
+                Progress::AwaitingExperts(dispatch) if dispatch.has_unsent_calls() => return true,
+                _ => {}
+            }
+            let layer_limit = turn.layer_limit.min(runner.frontier(step.pass.id));
+            turn = Turn { layer_limit, is_oldest: false };
+        }
+        false
+    }
+
+    /// Gives the next expert call to send, or else the oldest step if it has ended.
+    pub fn poll_transmit(&mut self, now: Duration) -> Option<Transmit> {
+        for step in &mut self.in_flight {
+            if let Progress::AwaitingExperts(dispatch) = &mut step.pass.progress
+                && let Some((to, call)) = dispatch.poll_call(now)
+            {
+                return Some(Transmit { to, body: call.into() });
+            }
+        }
+        let step =
+            self.in_flight.pop_front_if(|step| matches!(step.pass.progress, Progress::Ended(_)))?;
+        self.idle_passes.push(step.pass.id);
+        self.context.depart(step, now)
     }
 }
 
-impl<B: Engine> StageContext<B> {
-    /// Goes on until the step must wait, or is through, which it then says.
+impl InFlightStep {
+    fn new(mut step: Step, id: PassId, arrived_at: Duration, now: Duration) -> Self {
+        let trace = begin_trace(&mut step);
+        let stats = step.stats.take().unwrap_or_default();
+        let pass = Pass { id, progress: Progress::NotBegun, stats };
+        Self { step, pass, arrived_at, started_at: now, trace }
+    }
+}
+
+impl StageContext {
+    /// Takes a step as far as it can go now.
+    ///
+    /// The model runner reads a step only to begin it and to finish it. So a step is converted from
+    /// its wire form once, and once more at its end only if it has had to wait.
     fn advance(
         &mut self,
-        InFlightStep { step: wire, stats, pass, dispatch, uncounted, .. }: &mut InFlightStep<B>,
-        limit: usize,
-        Weights { executor, experts: store, .. }: &mut Weights<B>,
-        Scratch { choices, experts, .. }: &mut Scratch,
-    ) -> Result<bool, Failure> {
-        with_step(wire, &[], |step| {
-            loop {
-                if let Some((open, store)) = dispatch.as_mut().zip(store.as_mut())
-                    && !open.work(store, pass.expert_rows(), stats)?
-                {
-                    return Ok(false);
+        InFlightStep { step: wire, pass, .. }: &mut InFlightStep,
+        runner: &mut dyn ModelRunner,
+        turn: Turn,
+        activations: &mut Vec<f32>,
+    ) -> Result<(), Failure> {
+        if matches!(pass.progress, Progress::NotBegun) {
+            take_activations(wire, activations)?;
+            with_step(wire, activations, |step| {
+                runner.begin(pass.id, step).map_err(runner_failure)?;
+                pass.progress = Progress::Resumable;
+                if self.run_layers(wire, pass, runner, turn)? {
+                    self.finish(wire, step, pass, runner)?;
                 }
-                *dispatch = None;
-                match executor
-                    .advance(&mut self.kv.store, step, pass, limit)
-                    .map_err(run_failure)?
-                {
-                    Stop::Routed => {}
-                    stop => return Ok(stop == Stop::Through),
-                }
-                let layer = self.layers[pass.layer()];
-                let Some((dispatcher, store)) = self.dispatcher.as_mut().zip(store.as_mut()) else {
-                    let DeviceId { node, number: device } = self.device;
-                    let pinned = (pass.row_spans().count() * layer.chosen) as u64;
-                    let hits =
-                        ExpertHits { node: Some(node), device, pinned, ..Default::default() };
-                    stats.add_hits(hits);
-                    if let Some(later) = self.backend.routes_later(pass.routed().1) {
-                        uncounted.push((later, layer, pass.row_spans().collect()));
-                    } else {
-                        self.backend.read_routes(pass.routed().1, choices);
-                        self.count(wire, layer, pass.row_spans(), choices);
-                    }
-                    continue;
-                };
-                dispatcher.read(&*self.backend, pass, choices);
-                self.backend.check()?;
-                experts.clear();
-                experts.extend(choices.iter().map(|choice| layer.first + choice.expert));
-                store.tiered().into_iter().for_each(|store| store.note_requests(wire.requests));
-                *dispatch = Some(dispatcher.start(store, layer, experts, pass, wire)?);
-                self.count(wire, layer, pass.row_spans(), choices);
-                if let Some(store) = store.tiered().filter(|store| store.uses_disk()) {
-                    executor.guess_next(pass, choices);
-                    let next = &self.layers[pass.layer() + 1..];
-                    store.expect(choices.iter().map(|choice| next[0].first + choice.expert));
-                }
-            }
-        })
-    }
-
-    /// The step that proves a plan comes before any request, and is no part of the history.
-    fn count(
-        &self,
-        step: &Step,
-        layer: Layer,
-        spans: impl Iterator<Item = usize>,
-        choices: &[Route],
-    ) {
-        for (span, row) in spans.zip(choices.chunks(layer.chosen)).filter(|_| step.requests > 0) {
-            let is_holdout = step.spans[span].is_holdout;
-            row.iter().for_each(|it| self.tally.count(layer.first + it.expert, is_holdout));
+                Ok(())
+            })
+        } else if self.run_layers(wire, pass, runner, turn)? {
+            with_step(wire, &[], |step| self.finish(wire, step, pass, runner))
+        } else {
+            Ok(())
         }
     }
+
+    /// Resumes a pass and answers what it yields, until it must wait. The result says whether the
+    /// pass can be finished now.
+    fn run_layers(
+        &mut self,
+        wire: &Step,
+        pass: &mut Pass,
+        runner: &mut dyn ModelRunner,
+        turn: Turn,
+    ) -> Result<bool, Failure> {
+        loop {
+            match &mut pass.progress {
+                Progress::Resumable => {}
+                // The workers get their calls before this device starts on its own part.
+                Progress::AwaitingExperts(dispatch) if !dispatch.has_unsent_calls() => {
+                    let experts = runner.experts().ok_or_else(no_experts)?;
+                    if !dispatch.compute(experts, &mut pass.stats)? {
+                        return Ok(false);
+                    }
+                    pass.progress = Progress::Resumable;
+                }
+                _ => return Ok(false),
+            }
+            match runner.resume(pass.id, turn.layer_limit).map_err(runner_failure)? {
+                Yield::NeedsExperts => {
+                    let dispatcher = self.dispatcher.as_mut().ok_or_else(no_experts)?;
+                    let experts = runner.experts().ok_or_else(no_experts)?;
+                    let dispatch = dispatcher.dispatch(experts, pass.id, wire)?;
+                    pass.progress = Progress::AwaitingExperts(dispatch);
+                }
+                Yield::Blocked => return Ok(false),
+                Yield::Done => return Ok(turn.is_oldest),
+            }
+        }
+    }
+
+    fn finish(
+        &self,
+        wire: &Step,
+        step: &covey_model::Step<'_>,
+        pass: &mut Pass,
+        runner: &mut dyn ModelRunner,
+    ) -> Result<(), Failure> {
+        let finished = runner.finish(pass.id, step).map_err(runner_failure)?;
+        self.count_choices(wire, &finished, &mut pass.stats);
+        pass.progress = Progress::Ended(Ok(Payload::new(wire, finished.output)));
+        Ok(())
+    }
+
+    /// Makes the message with which a step leaves the stage at `now`, if the step has ended.
+    fn depart(&self, in_flight: InFlightStep, now: Duration) -> Option<Transmit> {
+        let InFlightStep { mut step, pass, arrived_at, started_at, mut trace } = in_flight;
+        let payload = match pass.progress {
+            Progress::Ended(Ok(payload)) => payload,
+            Progress::Ended(Err(failure)) => {
+                return Some(step_refusal(self.epoch, step.id, failure));
+            }
+            _ => return None,
+        };
+        let since = |then| now.saturating_sub(then).as_micros() as u64;
+        let mut stats = pass.stats;
+        stats.end_stage(since(arrived_at), since(started_at));
+        step.stage += 1;
+        step.stats = Some(stats);
+        step.traceparents = trace.take_parents();
+        Some(Transmit { to: self.next, body: onward(step, payload) })
+    }
+
+    fn count_choices(&self, step: &Step, finished: &Finished<'_>, stats: &mut StepStats) {
+        if finished.choices.is_empty() {
+            return;
+        }
+        let DeviceId { node, number: device } = self.device;
+        stats.add_hits(ExpertHits { node: Some(node), device, ..wire_hits(finished.hits) });
+        // The step that proves a plan comes before any request, and is no part of the history.
+        if step.requests > 0 {
+            for choice in finished.choices {
+                self.counts.add(choice.expert, step.spans[choice.span as usize].is_holdout);
+            }
+        }
+    }
+}
+
+fn no_experts() -> Failure {
+    Failure::new(FailureKind::Internal, "a plan leaves a stage without experts")
 }

@@ -1,82 +1,127 @@
-//! One device's part in one plan, once it is loaded: a stage, an expert worker, or both.
+//! One device's loaded part of one plan: a stage, an expert worker, or both.
 
-use std::{ops::ControlFlow, time::Instant};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use covey_model::Executor;
+use covey_device::{ExpertShare, ModelRunner, ShardConfig};
 use covey_proto::{Body, Failure, FailureKind, NodeId};
 
-use super::{Shared, engine::Engine, load_failure, orders::Assignment, runner::StageRunner};
-use crate::{
-    budget::Reservation,
-    experts::{ExpertWorker, OwnExperts, Store},
-    weights::{PieceLease, WeightsFingerprint},
+use super::{
+    message::{Transmit, Waiter},
+    orders::Assignment,
+    runner::StageRunner,
 };
+use crate::experts::{ExpertCounts, ExpertWorker};
 
-/// Weights in memory. They outlive an order, so that the next one loads only what it lacks.
-pub(crate) struct Weights<B: Engine> {
-    pub executor: Executor<B>,
-    /// Present when the executor's experts are outside it.
-    pub experts: Option<B::Experts>,
-    pub fingerprint: WeightsFingerprint,
-    /// Keeps the pieces that the executor reads, if it reads pieces.
-    pub lease: Option<PieceLease>,
-    /// Last, so that the memory is free before it is offered to anyone else.
-    pub reservation: Reservation,
+/// A model runner, with the state machines that feed it. It has no I/O and no clock.
+///
+/// Its driver gives it each message with [`handle_message`](Self::handle_message). After that, and
+/// whenever the runner's waker has been called, the driver sends all that
+/// [`poll_transmit`](Self::poll_transmit) gives and calls [`compute`](Self::compute), in turn, until
+/// `compute` returns false. Every time is on one monotonic clock of the driver's.
+pub struct LoadedShard {
+    node: NodeId,
+    runner: Box<dyn ModelRunner>,
+    stage: Option<StageRunner>,
+    worker: Option<ExpertWorker>,
+    /// The refusals that have yet to be sent. The driver takes them after each input.
+    refusals: VecDeque<Transmit>,
 }
 
-impl<B: Engine> Weights<B> {
-    /// Its experts, if they are outside and on a CPU.
-    pub fn tiered(&mut self) -> Option<&mut Store> {
-        self.experts.as_mut()?.tiered()
+impl Assignment {
+    /// What the shard's model runner must load.
+    pub fn shard_config(&self) -> ShardConfig {
+        ShardConfig {
+            layers: self.layers.clone(),
+            max_rows: self.max_step_rows,
+            context: self.plan.context,
+            mtp: self.plan.mtp,
+            experts: self.share().map(|(share, heat)| ExpertShare {
+                experts: share.experts.clone(),
+                cache_bytes: share.cache_bytes,
+                heat: heat.into(),
+            }),
+        }
+    }
+}
+
+impl LoadedShard {
+    /// Takes a runner that has loaded an assignment. If that has a stage, the runner has also opened
+    /// its KV and made `passes` forward passes, and the stage adds its routers' choices to `counts`.
+    pub fn new(
+        mut runner: Box<dyn ModelRunner>,
+        assignment: &Assignment,
+        passes: usize,
+        counts: Arc<ExpertCounts>,
+    ) -> Self {
+        let has_stage = assignment.stage.is_some();
+        let stage = has_stage.then(|| StageRunner::new(assignment, &mut *runner, passes, counts));
+        let max_rows = assignment.max_step_rows;
+        let worker = runner.experts().map(|experts| ExpertWorker::new(experts, max_rows));
+        Self { node: assignment.device.node, runner, stage, worker, refusals: VecDeque::new() }
     }
 
-    /// Frees what an order does not need, and then loads the rest into `bytes`. It blocks.
-    pub(super) fn load(
+    /// The runner, for reading its KV and fitting its memory between two steps.
+    pub fn runner(&mut self) -> &mut dyn ModelRunner {
+        &mut *self.runner
+    }
+
+    /// Drops the steps and calls in flight, and gives the runner back for the next plan.
+    pub fn into_runner(self) -> Box<dyn ModelRunner> {
+        self.runner
+    }
+
+    /// Takes a step, an expert call or an expert reply that arrived at `now`.
+    pub fn handle_message(&mut self, from: NodeId, body: Body, now: Duration) {
+        let waiter = Waiter::of(from, &body);
+        if let Err(failure) = self.accept(from, body, now) {
+            self.refusals.extend(waiter.refusal(failure));
+        }
+    }
+
+    /// Takes the news that a message could not be sent to `to`. `waiter` is that message's.
+    pub fn handle_send_failure(
         &mut self,
-        order: &Assignment,
-        bytes: u64,
-        shared: &Shared,
-        progress: impl Fn(&str, u64, u64) -> ControlFlow<()>,
-    ) -> Result<(), Failure> {
-        let Self { executor, experts, reservation, .. } = self;
-        if let Some((store, (share, heat))) = experts.as_mut().zip(order.share()) {
-            store.assign(share, heat);
-        }
-        if order.stage.is_none() {
-            executor.unload();
-        } else {
-            let loaded = executor.load(order.layers.clone(), |done_bytes, total_bytes| {
-                // The executor frees what it no longer needs before it reads anything.
-                reservation.shrink_to(bytes);
-                progress("loading", done_bytes, total_bytes)
-            });
-            loaded.map_err(load_failure)?;
-        }
-        reservation.shrink_to(bytes);
-        let progress =
-            |done_bytes, total_bytes| progress("loading experts", done_bytes, total_bytes);
-        experts.as_mut().map_or(Ok(()), |store| store.warm_up((shared.headroom_bytes)(), progress))
-    }
-}
-
-pub(super) struct LoadedShard<B: Engine> {
-    pub weights: Weights<B>,
-    pub stage: Option<StageRunner<B>>,
-    pub worker: ExpertWorker,
-    /// Of the node's memory, for a GPU's values on their way.
-    pub _transit: Reservation,
-}
-
-impl<B: Engine> LoadedShard<B> {
-    /// Takes a step, a call or a reply, which the next [`work`](Self::work) acts on.
-    pub fn handle(&mut self, from: NodeId, body: Body, arrived: Instant) -> Result<(), Failure> {
-        match (body, &mut self.stage, self.weights.tiered()) {
-            (Body::Step(step), Some(stage), _) => stage.handle_step(step, arrived),
-            (Body::ExpertCall(call), _, Some(store)) => {
-                self.worker.handle_call(store, from, call, arrived)
+        to: NodeId,
+        waiter: Waiter,
+        failure: Failure,
+        now: Duration,
+    ) {
+        match waiter.refusal(failure) {
+            // A call that could not be sent ends as if its worker had refused it.
+            Some(Transmit { body: reply @ Body::ExpertReply(_), .. }) => {
+                self.handle_message(to, reply, now);
             }
-            (Body::ExpertReply(reply), Some(stage), _) => {
-                stage.handle_reply(from, reply, arrived);
+            refusal => self.refusals.extend(refusal),
+        }
+    }
+
+    /// Gives the next message to send, and its waiter. `now` is the time of sending.
+    pub fn poll_transmit(&mut self, now: Duration) -> Option<(Transmit, Waiter)> {
+        let transmit = self.next_transmit(now)?;
+        let waiter = Waiter::of(self.node, &transmit.body);
+        Some((transmit, waiter))
+    }
+
+    /// Computes until there is a message to send, and then returns true. It returns false once all
+    /// remaining work waits for a message or for the disk.
+    pub fn compute(&mut self, now: Duration) -> bool {
+        // Calls go first, since another device waits for each.
+        if let Some((worker, experts)) = self.worker.as_mut().zip(self.runner.experts())
+            && worker.compute(experts)
+        {
+            return true;
+        }
+        self.stage.as_mut().is_some_and(|stage| stage.compute(&mut *self.runner, now))
+    }
+
+    fn accept(&mut self, from: NodeId, body: Body, now: Duration) -> Result<(), Failure> {
+        match (body, &mut self.stage, self.worker.as_mut().zip(self.runner.experts())) {
+            (Body::Step(step), Some(stage), _) => stage.handle_step(step, now),
+            (Body::ExpertCall(call), _, Some((worker, experts))) => {
+                worker.handle_call(experts, from, call, now)
+            }
+            (Body::ExpertReply(reply), Some(stage), Some((_, experts))) => {
+                stage.handle_reply(experts, from, reply, now);
                 Ok(())
             }
             _ => {
@@ -85,13 +130,13 @@ impl<B: Engine> LoadedShard<B> {
         }
     }
 
-    /// Does all that needs no wait. Calls go first, since another node waits for each.
-    pub fn work(&mut self) {
-        if let Some(store) = self.weights.tiered() {
-            self.worker.work(store);
+    fn next_transmit(&mut self, now: Duration) -> Option<Transmit> {
+        if let Some(refusal) = self.refusals.pop_front() {
+            return Some(refusal);
         }
-        if let Some(stage) = &mut self.stage {
-            stage.work(&mut self.weights);
+        if let Some((to, reply)) = self.worker.as_mut().and_then(|worker| worker.poll_reply(now)) {
+            return Some(Transmit { to, body: reply.into() });
         }
+        self.stage.as_mut()?.poll_transmit(now)
     }
 }

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use covey_cache::BlockTable;
 use covey_model::{
-    LogitBias, Output, PenaltyWindow, Readout, RunError, Sample, SampleError, Sampling, Span,
-    SpanResult, Step, Token, TokenCount, TokenMask, TokenReadout,
+    LogitBias, Output, PenaltyWindow, Readout, Sample, SampleError, Sampling, Span, SpanResult,
+    Step, Token, TokenCount, TokenMask, TokenReadout,
 };
 use covey_proto::{Body, Failure, FailureKind, peer};
 
@@ -55,26 +55,44 @@ pub(super) fn with_step<T>(
     work(&Step { copies: &copies, spans: &spans, activations })
 }
 
-/// The step for the next stage, or the result if this is the last.
-pub(super) fn onward(mut step: peer::Step, output: Output<'_>) -> Body {
-    match output {
-        Output::Activations(values) => {
-            const { assert!(cfg!(target_endian = "little")) };
-            step.activations = Bytes::copy_from_slice(bytemuck::cast_slice(values));
+/// A stage's output for one step, in its wire form.
+pub(super) enum Payload {
+    Activations(Bytes),
+    Results(Vec<peer::SpanResult>),
+}
+
+impl Payload {
+    pub fn new(step: &peer::Step, output: Output<'_>) -> Self {
+        match output {
+            Output::Activations(values) => {
+                const { assert!(cfg!(target_endian = "little")) };
+                Self::Activations(Bytes::copy_from_slice(bytemuck::cast_slice(values)))
+            }
+            Output::Tokens(results) => {
+                let is_probe = step.requests == 0;
+                let failed = |error| peer::SpanResult {
+                    failure: Some(sample_failure(error, is_probe)),
+                    ..peer::SpanResult::default()
+                };
+                let convert = |result: Result<_, _>| result.map_or_else(failed, span_result);
+                Self::Results(results.into_iter().map(convert).collect())
+            }
+        }
+    }
+}
+
+/// Makes the step for the next stage, or the step's result if this stage is the last.
+pub(super) fn onward(mut step: peer::Step, payload: Payload) -> Body {
+    match payload {
+        Payload::Activations(activations) => {
             // What one stage sends, the next receives.
-            let bytes = step.activations.len() as u64;
+            let bytes = activations.len() as u64;
             let hop = peer::Traffic { transfer_us: 0, sent_bytes: bytes, received_bytes: bytes };
             step.stats.get_or_insert_default().traffic.get_or_insert_default().add(hop);
+            step.activations = activations;
             step.into()
         }
-        Output::Tokens(results) => {
-            let is_probe = step.requests == 0;
-            let failed = |error| peer::SpanResult {
-                failure: Some(sample_failure(error, is_probe)),
-                ..peer::SpanResult::default()
-            };
-            let spans = results.into_iter().map(|result| result.map_or_else(failed, span_result));
-            let spans = spans.collect();
+        Payload::Results(spans) => {
             let peer::Step { epoch, id, stats, cache_ops, .. } = step;
             let import_failure = cache_ops.and_then(|ops| ops.import_failure);
             peer::StepResult { epoch, id, spans, failure: None, stats, import_failure }.into()
@@ -156,14 +174,6 @@ fn span_result(
 fn token(Token { id, logprob, top }: Token) -> peer::Token {
     let top = top.iter().map(|it| peer::TokenLogprob { id: it.id, logprob: it.logprob });
     peer::Token { id, logprob, top: top.collect() }
-}
-
-pub(super) fn run_failure(error: RunError) -> Failure {
-    let kind = match error {
-        RunError::Read(_) => FailureKind::Unavailable,
-        _ => FailureKind::Internal,
-    };
-    Failure::new(kind, error)
 }
 
 /// A model whose probe gave finite logits is sound, so a later overflow is its request's own.

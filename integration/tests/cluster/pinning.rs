@@ -2,13 +2,13 @@
 
 use std::{collections::VecDeque, ops::ControlFlow, sync::Arc};
 
-use covey_actors::{Tier, Tiers};
 use covey_backend::{Backend, KvType};
 use covey_cpu::{Cpu, Isa};
+use covey_device::{Tier, Tiers};
 use covey_formats::{GgufFile, TensorSource};
 use covey_model::{
-    CacheLayout, Executor, Experts, ForwardPass, Limits, Output, Readout, Sampling, Span, Step,
-    Stop,
+    CacheLayout, Executor, Experts, ForwardPass, Limits, Output, Readout, RoutedRows, Sampling,
+    Span, Step,
 };
 use covey_text::Tokenizer;
 
@@ -61,11 +61,14 @@ fn traces(file: GgufFile) -> Vec<Vec<u32>> {
             }];
             let step = Step { spans, ..Step::default() };
             executor.begin(&kv, &step, &mut pass).unwrap();
-            while executor.advance(&mut kv, &step, &mut pass, usize::MAX).unwrap() == Stop::Routed {
-                cpu.read_routes(pass.routed().1, &mut choices);
-                let numbers = choices.iter().map(|it| (pass.layer() * EXPERTS) as u32 + it.expert);
-                trace.extend(numbers.filter(|_| position > 0));
-            }
+            let record = |routed: RoutedRows<'_, Cpu>| {
+                if position > 0 {
+                    cpu.read_routes(routed.routes, &mut choices);
+                    let first = (routed.layer * EXPERTS) as u32;
+                    trace.extend(choices.iter().map(|choice| first + choice.expert));
+                }
+            };
+            executor.advance(&mut kv, &mut pass, usize::MAX, record).unwrap();
             let Output::Tokens(mut results) = executor.finish(&mut kv, &step, &mut pass).unwrap()
             else {
                 unreachable!()

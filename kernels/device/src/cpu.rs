@@ -11,8 +11,8 @@ use covey_model::{
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use crate::{
-    Device, DeviceError, DeviceInfo, Footprint, LayerFootprint, MemoryPool, Unsupported,
-    activation_bytes_per_token, footprint::F32_BYTES,
+    Device, DeviceError, DeviceInfo, ExecutorRunner, Footprint, LayerFootprint, MemoryPool,
+    ModelRunner, Unsupported, Waker, activation_bytes_per_token, footprint::F32_BYTES,
 };
 
 /// This covers the rows that are read at once while loading, partial results, and the unused rest
@@ -118,6 +118,10 @@ impl Device for CpuDevice {
 
     fn time(&self, spec: &Spec, kv_type: KvType, budget_bytes: u64) -> Result<Timing, DeviceError> {
         Ok(Timing::measure(&*self.cpu, spec, kv_type, budget_bytes)?)
+    }
+
+    fn new_runner(&self, waker: Waker) -> Box<dyn ModelRunner> {
+        Box::new(ExecutorRunner::new(Arc::clone(&self.cpu), waker))
     }
 }
 

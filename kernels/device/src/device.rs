@@ -3,7 +3,7 @@
 use covey_backend::{KvType, WeightShape};
 use covey_model::{Spec, Timing, spec::Layer};
 
-use crate::{DeviceError, Footprint, Unsupported};
+use crate::{DeviceError, Footprint, ModelRunner, Unsupported, Waker};
 
 /// A processor that can run some of a model's layers: a CPU, a GPU or an NPU.
 ///
@@ -68,6 +68,9 @@ pub trait Device: Send + Sync {
     fn wait_us(&self) -> Result<f64, DeviceError> {
         Ok(0.0)
     }
+
+    /// Makes a runner that holds nothing yet. Each stage on the device has a runner of its own.
+    fn new_runner(&self, waker: Waker) -> Box<dyn ModelRunner>;
 }
 
 /// The facts about a device that do not change while it is open.

@@ -23,9 +23,8 @@ pub struct Routes {
 /// may run before it is mixed.
 #[derive(Default)]
 pub(crate) struct Results {
-    /// From this device: a row for each slot, of which `own_slots` are computed.
+    /// From this device: a row for each slot, of which only some may be computed.
     pub own: Buffer,
-    pub own_slots: Vec<u32>,
     /// The other slots' rows, in order.
     foreign: Buffer,
 }
@@ -66,7 +65,6 @@ impl Recorder {
         assert!((1..=experts).contains(&top_k), "a router chooses some of its experts");
         routes.top_k = top_k;
         routes.experts = experts;
-        routes.results().own_slots.clear();
         self.reshape(&mut routes.choices, logits.rows, 2 * top_k);
         let (is_sigmoid, divisor) = match gating {
             Gating::Sigmoid { normalised } => (true, u32::from(normalised)),
@@ -116,13 +114,20 @@ impl Recorder {
         self.weigh(routes, (results, NONE), results.own.columns, combine, output);
     }
 
-    /// Mixes the results that are on the device with the host's for all other slots.
-    pub fn mix(&mut self, routes: &Routes, host: &[f32], combine: Combine, output: &mut Buffer) {
+    /// Mixes the results that are on the device in `own_slots` with the host's for all other slots.
+    pub fn mix(
+        &mut self,
+        routes: &Routes,
+        own_slots: &[u32],
+        host: &[f32],
+        combine: Combine,
+        output: &mut Buffer,
+    ) {
         let results = &mut *routes.results();
         let slots = routes.choices.rows * routes.top_k;
         let columns = host.len() / slots;
         let mut places = vec![0; slots];
-        results.own_slots.iter().for_each(|&slot| places[slot as usize] = NONE);
+        own_slots.iter().for_each(|&slot| places[slot as usize] = NONE);
         places.iter_mut().filter(|place| **place != NONE).zip(0..).for_each(|(it, row)| *it = row);
         self.reshape(&mut results.foreign, slots, columns);
         if let Some(block) = results.foreign.block.clone() {

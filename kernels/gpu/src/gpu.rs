@@ -131,19 +131,30 @@ impl Gpu {
         self.state().recorder.collect_routes(pending, choices);
     }
 
-    /// Starts on the choices of those experts that are given, which are `slots`. Their results stay
-    /// on the device, and [`mix`](Backend::mix) takes them in place of the caller's.
+    /// Starts on the choices of those experts that are given. Their results stay on the device, for
+    /// [`combine_started_experts`](Self::combine_started_experts).
     pub fn start_experts(
         &self,
         input: &Buffer,
         routes: &Routes,
         experts: &[Option<&FeedForward<Weight>>],
-        slots: &[u32],
     ) {
         let mut state = self.state();
         state.run_experts(input, routes, experts);
-        slots.clone_into(&mut routes.results().own_slots);
         state.recorder.start();
+    }
+
+    /// Does what [`Backend::combine_experts`] does, but takes the results of `started_slots` from
+    /// [`start_experts`](Self::start_experts), and does not read those rows of `results`.
+    pub fn combine_started_experts(
+        &self,
+        routes: &Routes,
+        started_slots: &[u32],
+        results: &[f32],
+        combine: Combine,
+        output: &mut Buffer,
+    ) {
+        self.state().recorder.mix(routes, started_slots, results, combine, output);
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -379,6 +390,6 @@ impl Backend for Gpu {
         combine: Combine,
         output: &mut Buffer,
     ) {
-        self.state().recorder.mix(routes, results, combine, output);
+        self.state().recorder.mix(routes, &[], results, combine, output);
     }
 }

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use covey_backend::{KvType, WeightShape};
 use covey_device::{
-    Device, DeviceError, DeviceInfo, Footprint, LayerFootprint, MemoryLimit, MemoryPool,
-    Unsupported, activation_bytes_per_token,
+    Device, DeviceError, DeviceInfo, ExecutorRunner, Footprint, LayerFootprint, MemoryLimit,
+    MemoryPool, ModelRunner, Unsupported, Waker, activation_bytes_per_token,
 };
 use covey_formats::BlockType;
 use covey_model::spec::{BlockFormat, FeedForward, Layer, Matrix, Mtp};
@@ -79,6 +79,10 @@ impl GpuDevice {
 impl Device for GpuDevice {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn new_runner(&self, waker: Waker) -> Box<dyn ModelRunner> {
+        Box::new(ExecutorRunner::new(Arc::new(Gpu::new(&self.wgpu)), waker))
     }
 
     fn usable_bytes(&self) -> Result<Option<u64>, DeviceError> {

@@ -36,6 +36,7 @@ mod products;
 mod profile;
 mod recorder;
 mod rows;
+mod runner;
 mod submission;
 #[cfg(test)]
 mod tests;

@@ -24,8 +24,9 @@ mod timing;
 pub use covey_cache::{BlockTable, CacheLayout};
 pub use executor::head::LOGIT_ROWS;
 pub use executor::{
-    Executor, ExpertSource, Experts, ForwardPass, KvStore, Limits, LoadError, NoSuchBlock, Output,
-    Readout, RunError, Sample, Span, SpanResult, Step, Stop, TokenReadout,
+    Executor, ExpertOutput, ExpertSource, Experts, ForwardPass, KvStore, Limits, LoadError,
+    NoSuchBlock, Output, Readout, RoutedRows, RunError, Sample, Span, SpanResult, Step,
+    TokenReadout, Yield,
 };
 pub use perplexity::{Scorer, Scores};
 pub use sampler::{

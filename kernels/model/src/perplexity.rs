@@ -4,7 +4,7 @@ use covey_backend::{Backend, KvType, PAGE_TOKENS};
 use covey_cache::{BlockTable, CacheGroup, CacheKind, CacheLayout, PageTable, Slots};
 
 use crate::executor::head::LOGIT_ROWS;
-use crate::{Executor, ForwardPass, KvStore, LoadError, Readout, RunError, Span, Step, Stop};
+use crate::{Executor, ForwardPass, KvStore, LoadError, Readout, RunError, Span, Step};
 
 /// Scores passages with a whole model. It holds one passage's KV, and logits for a few rows.
 pub struct Scorer<'a, B: Backend> {
@@ -104,8 +104,7 @@ impl<'a, B: Backend> Scorer<'a, B> {
         let step = Step { spans: &spans, ..Step::default() };
         let size = executor.spec().vocabulary_size();
         for (kv, pass) in &mut self.runs {
-            executor.begin(kv, &step, pass)?;
-            while executor.advance(kv, &step, pass, usize::MAX)? != Stop::Through {}
+            executor.run_layers(kv, &step, pass)?;
         }
         for (first, tokens) in (0..).step_by(LOGIT_ROWS).zip(scored.chunks(LOGIT_ROWS)) {
             let each = self

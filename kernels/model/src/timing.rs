@@ -153,11 +153,9 @@ impl<B: Backend> Bench<'_, B> {
                     let width = input.gate.shape.rows;
                     backend.upload(&vec![0.5; rows * width], width, &mut work.per_layer_rows);
                 }
-                layer.mix(backend, state, &mut work);
-                layer.route(backend, &mut work);
-                layer.finish(backend, &mut work);
+                layer.run(backend, state, &mut work);
             }
-            work.leave(backend, &[]);
+            work.read_activations(backend, &[]);
             start.elapsed().div_f64((layers.len() * rows) as f64)
         };
         // A batch is bound by arithmetic, so one copy shows its speed.
@@ -180,7 +178,7 @@ impl<B: Backend> Bench<'_, B> {
         let mut work = Workspace::new(self.backend);
         work.begin(&spans);
         self.fill(&mut work, 1, &mut Xoshiro256PlusPlus::seed_from_u64(0));
-        work.keep_asked(self.backend, &spans);
+        work.keep_output_rows(self.backend);
         let part_us = median_us(|| {
             let start = Instant::now();
             head.answer(self.backend, &mut work, &spans);

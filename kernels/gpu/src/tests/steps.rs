@@ -58,13 +58,15 @@ fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
     gpu.collect(&rows, &mut found);
     let own = (0..).zip(&choices).filter(|(_, choice)| choice.expert % 2 == 1);
     let held = [None, Some(&networks[1]), None, Some(&networks[3])];
-    gpu.start_experts(&input, &routes, &held, &own.map(|(slot, _)| slot).collect::<Vec<_>>());
+    let own: Vec<_> = own.map(|(slot, _)| slot).collect();
+    gpu.start_experts(&input, &routes, &held);
     let results = choices.iter().enumerate().flat_map(|(slot, choice)| match choice.expert {
         1 | 3 => &[f32::NAN; 32],
         expert => &each[expert as usize][slot / 3 * 32..][..32],
     });
-    gpu.combine_experts(
+    gpu.combine_started_experts(
         &routes,
+        &own,
         &results.copied().collect::<Vec<_>>(),
         Combine::Replace,
         &mut output,

@@ -42,9 +42,9 @@ pub enum LoadError {
         "layers {range:?} are not a possible stage of this model's {count}; choose another cut"
     )]
     Range {
-        /// What was asked for.
+        /// The range that was asked for.
         range: Range<usize>,
-        /// The model's layers.
+        /// How many layers the model has.
         count: usize,
     },
     /// Not even a part of one layer fits in the memory given for timing it.
@@ -53,9 +53,9 @@ pub enum LoadError {
          model or raise --memory"
     )]
     Budget {
-        /// The least that would do.
+        /// The least memory that would do.
         needed: u64,
-        /// What was given.
+        /// The memory that was given.
         budget: u64,
     },
     /// The progress callback asked to stop.
@@ -83,9 +83,9 @@ pub enum RunError {
     /// The activations do not fit the spans.
     #[error("the step has {found} activations, and this stage needs {expected}")]
     Activations {
-        /// The values that came.
+        /// How many values came.
         found: usize,
-        /// The values that should have.
+        /// How many values the spans call for.
         expected: usize,
     },
     /// A copy names a block that the layout lacks.
@@ -110,7 +110,7 @@ pub enum RunError {
     /// A span contradicts itself.
     #[error("span {index} of the step {fault}")]
     Span {
-        /// Its place in the step.
+        /// The span's index in the step.
         index: usize,
         /// What is wrong, in words.
         fault: &'static str,

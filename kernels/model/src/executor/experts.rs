@@ -14,9 +14,9 @@ use crate::spec;
 /// Where an executor's routed experts are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Experts {
-    /// It holds and runs them.
+    /// The executor holds and runs them.
     Inside,
-    /// Its caller does.
+    /// The executor's caller holds and runs them, when a pass yields for them.
     Outside,
 }
 
@@ -24,12 +24,12 @@ pub enum Experts {
 pub struct ExpertSource<B> {
     backend: Arc<B>,
     source: Arc<dyn TensorSource>,
-    /// The layers that have experts: the number of the first, and the layer's own.
+    /// The experts of each layer that has any, with the number of the layer's first.
     layers: Vec<(usize, spec::Experts)>,
 }
 
 impl<B: Backend> ExpertSource<B> {
-    /// The experts of an executor's model, numbered as [`spec::Spec::expert_counts`] says.
+    /// Makes a source for the experts of an executor's model, numbered as [`spec::Spec::expert_counts`] says.
     pub fn of(executor: &Executor<B>) -> Self {
         let Executor { backend, source, spec, .. } = executor;
         let mut layers = Vec::new();
@@ -43,18 +43,22 @@ impl<B: Backend> ExpertSource<B> {
         Self { backend: Arc::clone(backend), source: Arc::clone(source), layers }
     }
 
-    /// For each layer that has experts: how many, and the resident size of one.
+    /// Gives the count of experts and the resident size of one, for each layer that has any.
     pub fn layers(&self) -> Result<Vec<(usize, u64)>, LoadError> {
-        let sized = |it: &spec::Experts| Ok((it.count(), expert_bytes(&*self.backend, Some(it))?));
+        let sized = |experts: &spec::Experts| {
+            Ok((experts.count(), expert_bytes(&*self.backend, Some(experts))?))
+        };
         self.layers.iter().map(|(_, experts)| sized(experts)).collect()
     }
 
-    /// Has the disk start on an expert.
-    pub fn expect(&self, number: usize) {
-        self.network(number).matrices().iter().for_each(|matrix| matrix.prefetch(&*self.source));
+    /// Has the disk start to read an expert, and does not wait for it.
+    pub fn prefetch(&self, number: usize) {
+        for matrix in self.mlp(number).matrices() {
+            matrix.prefetch(&*self.source);
+        }
     }
 
-    /// Loads an expert, in the memory of `old` where that suits.
+    /// Loads an expert, into the memory of `old` where the backend can reuse that.
     ///
     /// # Panics
     ///
@@ -68,10 +72,10 @@ impl<B: Backend> ExpertSource<B> {
         let source = &*self.source;
         let on_read = &mut |_| ControlFlow::Continue(());
         let mut loader = Loader { backend, source, context: 0, experts: Experts::Inside, on_read };
-        loader.network_over(old, &self.network(number))
+        loader.mlp_over(old, &self.mlp(number))
     }
 
-    fn network(&self, number: usize) -> spec::Mlp {
+    fn mlp(&self, number: usize) -> spec::Mlp {
         let (first, experts) =
             &self.layers[self.layers.partition_point(|(first, ..)| *first <= number) - 1];
         experts.expert(number - first)

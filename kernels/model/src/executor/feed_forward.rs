@@ -1,9 +1,9 @@
-//! Feed-forward parts on a backend. Each type here is the loaded form of the spec's type of the same
-//! name.
+//! Feed-forward blocks on a backend. Each type here is the loaded form of the spec's type of the same
+//! name, and each method that runs is one phase of a layer.
 
 use covey_backend::{Activation, Backend, Combine, Projection, Router, RouterVectors};
 
-use super::LoadError;
+use super::error::LoadError;
 use super::load::{Loader, Norm, optional};
 use super::workspace::Workspace;
 use crate::spec;
@@ -17,11 +17,11 @@ pub(super) enum FeedForward<B: Backend> {
 }
 
 pub(super) struct Experts<B: Backend> {
-    logits: B::Weight,
+    router_weight: B::Weight,
     router: Router,
-    rows: RouterVectors<B::Buffer>,
-    /// Empty when they are outside.
-    networks: Vec<Mlp<B>>,
+    router_vectors: RouterVectors<B::Buffer>,
+    /// The routed experts. There are none here if they are held apart from their layer.
+    routed: Vec<Mlp<B>>,
     shared: Option<Mlp<B>>,
     shared_gate: Option<B::Weight>,
 }
@@ -35,14 +35,32 @@ pub(super) struct DenseAndExperts<B: Backend> {
     output_norm: Norm<B>,
 }
 
+/// Where the weighted sum of the routed experts' results goes.
+pub struct ExpertOutput<'a, B: Backend> {
+    /// The experts that each row has chosen, with their weights.
+    pub routes: &'a B::Routes,
+    /// How the sum reaches `output`.
+    pub combine: Combine,
+    /// The buffer that takes the sum.
+    pub output: &'a mut B::Buffer,
+}
+
+/// A block's result is added to the residual stream, or else replaces the workspace's `block_output`.
+fn destination<'a, T>(combine: Combine, residual: &'a mut T, block_output: &'a mut T) -> &'a mut T {
+    match combine {
+        Combine::Add { .. } => residual,
+        Combine::Replace => block_output,
+    }
+}
+
 impl<B: Backend> FeedForward<B> {
     pub fn load(loader: &mut Loader<'_, B>, spec: &spec::FeedForward) -> Result<Self, LoadError> {
         Ok(match spec {
-            spec::FeedForward::Dense(network) => Self::Dense(loader.network(network)?.into()),
+            spec::FeedForward::Dense(mlp) => Self::Dense(loader.mlp(mlp)?.into()),
             spec::FeedForward::Experts(spec) => Self::Experts(Experts::load(loader, spec)?.into()),
             spec::FeedForward::DenseAndExperts(spec) => {
                 Self::DenseAndExperts(Box::new(DenseAndExperts {
-                    dense: loader.network(&spec.dense)?,
+                    dense: loader.mlp(&spec.dense)?,
                     dense_norm: loader.norm(&spec.dense_norm)?,
                     experts: Experts::load(loader, &spec.experts)?,
                     router_norm: loader.norm(&spec.router_norm)?,
@@ -53,26 +71,26 @@ impl<B: Backend> FeedForward<B> {
         })
     }
 
-    /// Does what comes before the routed experts, and says whether there are any. It reads the
-    /// workspace's `normed`, and leaves the experts' input there.
-    pub fn route(&self, backend: &B, work: &mut Workspace<B>) -> bool {
-        let Workspace { residual, normed, routes, spare: [first, _, third], .. } = work;
+    /// Chooses each row's experts from the workspace's `normed`, and leaves the experts' input there.
+    /// A dense MLP beside the experts runs first, since that overwrites its input.
+    pub fn route(&self, backend: &B, work: &mut Workspace<B>) {
+        let Workspace { residual, normed, dense_output, routes, temporaries, .. } = work;
+        let [temporary, ..] = temporaries;
         match self {
-            Self::Dense(_) => return false,
-            Self::Experts(experts) => experts.route(backend, normed, first, routes),
-            Self::DenseAndExperts(both) => {
-                backend.feed_forward(normed, &both.dense, Combine::Replace, first);
-                both.dense_norm.apply(backend, first, third);
-                both.router_norm.apply(backend, residual, normed);
-                both.experts.route(backend, normed, first, routes);
-                both.input_norm.apply(backend, residual, normed);
+            Self::Dense(_) => {}
+            Self::Experts(experts) => experts.route(backend, normed, temporary, routes),
+            Self::DenseAndExperts(block) => {
+                backend.feed_forward(normed, &block.dense, Combine::Replace, temporary);
+                block.dense_norm.apply(backend, temporary, dense_output);
+                block.router_norm.apply(backend, residual, normed);
+                block.experts.route(backend, normed, temporary, routes);
+                block.input_norm.apply(backend, residual, normed);
             }
         }
-        true
     }
 
-    /// Chooses experts for `input` with a router that needs nothing else, if it has one.
-    pub fn guess(
+    /// Chooses experts for `input` if the router needs nothing else, and says whether it did.
+    pub fn predict_routes(
         &self,
         backend: &B,
         input: &B::Buffer,
@@ -84,62 +102,81 @@ impl<B: Backend> FeedForward<B> {
         true
     }
 
-    /// Does the rest. The result is added to the residual stream, or else replaces `mixed`.
-    pub fn finish(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
-        let Workspace { residual, normed, mixed, routes, expert_results, spare, .. } = work;
-        let [first, second, third] = spare;
-        let routed = Routed::<B> { input: normed, routes, results: expert_results };
-        let (output, scale) = match combine {
-            Combine::Replace => (mixed, 1.0),
-            Combine::Add { scale } => (residual, scale),
+    /// Runs the routed experts that this block holds.
+    pub fn run_experts(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
+        let experts = match self {
+            Self::Dense(_) => return,
+            Self::Experts(experts) => &experts.routed,
+            Self::DenseAndExperts(block) => &block.experts.routed,
+        };
+        let (input, ExpertOutput { routes, combine, output }) = self.expert_io(combine, work);
+        backend.experts(input, routes, experts, combine, output);
+    }
+
+    /// The routed experts' input, and where their sum goes, for a block that combines as given.
+    pub fn expert_io<'a>(
+        &self,
+        combine: Combine,
+        work: &'a mut Workspace<B>,
+    ) -> (&'a B::Buffer, ExpertOutput<'a, B>) {
+        let Workspace { residual, normed, block_output, routes, .. } = work;
+        // Beside a dense MLP, the sum passes a norm of its own before it joins anything.
+        let combine = match self {
+            Self::DenseAndExperts(_) => Combine::Replace,
+            _ => combine,
+        };
+        let output = destination(combine, residual, block_output);
+        (normed, ExpertOutput { routes, combine, output })
+    }
+
+    /// Adds in the MLP that every token passes: the dense one, or the shared expert if there is one.
+    pub fn run_dense(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
+        let Workspace { residual, normed, block_output, dense_output, temporaries, .. } = work;
+        let [gate_logits, result, _] = temporaries;
+        let scale = match combine {
+            Combine::Add { scale } => scale,
+            Combine::Replace => 1.0,
         };
         match self {
-            Self::Dense(network) => backend.feed_forward(normed, network, combine, output),
-            Self::Experts(experts) => {
-                experts.apply(backend, routed, combine, output);
-                let Some(shared) = &experts.shared else { return };
-                backend.feed_forward(normed, shared, Combine::Replace, second);
-                if let Some(gate) = &experts.shared_gate {
-                    backend.matmul(normed, &mut [Projection::new(gate, &mut *first)]);
-                    backend.gate(Activation::Sigmoid, first, second);
-                }
-                backend.add(second, scale, 1.0, output);
+            Self::Dense(mlp) => {
+                let output = destination(combine, residual, block_output);
+                backend.feed_forward(normed, mlp, combine, output);
             }
-            Self::DenseAndExperts(both) => {
-                both.experts.apply(backend, routed, Combine::Replace, first);
-                both.output_norm.apply(backend, first, second);
-                backend.add(third, 1.0, 1.0, second);
+            Self::Experts(experts) => {
+                let Some(shared) = &experts.shared else { return };
+                backend.feed_forward(normed, shared, Combine::Replace, result);
+                if let Some(gate) = &experts.shared_gate {
+                    backend.matmul(normed, &mut [Projection::new(gate, &mut *gate_logits)]);
+                    backend.gate(Activation::Sigmoid, gate_logits, result);
+                }
+                backend.add(result, scale, 1.0, destination(combine, residual, block_output));
+            }
+            Self::DenseAndExperts(block) => {
+                block.output_norm.apply(backend, block_output, result);
+                backend.add(dense_output, 1.0, 1.0, result);
                 match combine {
-                    Combine::Replace => std::mem::swap(second, output),
-                    Combine::Add { .. } => backend.add(second, scale, 1.0, output),
+                    Combine::Replace => std::mem::swap(result, block_output),
+                    Combine::Add { .. } => backend.add(result, scale, 1.0, residual),
                 }
             }
         }
     }
 }
 
-/// Rows whose experts have been chosen.
-struct Routed<'a, B: Backend> {
-    input: &'a B::Buffer,
-    routes: &'a B::Routes,
-    /// What experts outside made of them.
-    results: &'a [f32],
-}
-
 impl<B: Backend> Experts<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &spec::Experts) -> Result<Self, LoadError> {
         let held = if loader.experts == super::Experts::Inside { spec.count() } else { 0 };
         Ok(Self {
-            logits: loader.matrix(&spec.logits)?,
+            router_weight: loader.matrix(&spec.logits)?,
             router: spec.router,
-            rows: RouterVectors {
+            router_vectors: RouterVectors {
                 bias: optional(&spec.rows.bias, |bias| loader.vector(bias))?,
                 scales: optional(&spec.rows.scales, |scales| loader.vector(scales))?,
             },
-            networks: (0..held)
-                .map(|index| loader.network(&spec.expert(index)))
+            routed: (0..held)
+                .map(|index| loader.mlp(&spec.expert(index)))
                 .collect::<Result<_, _>>()?,
-            shared: optional(&spec.shared, |shared| loader.network(shared))?,
+            shared: optional(&spec.shared, |shared| loader.mlp(shared))?,
             shared_gate: optional(&spec.shared_gate, |gate| loader.matrix(gate))?,
         })
     }
@@ -151,14 +188,7 @@ impl<B: Backend> Experts<B> {
         logits: &mut B::Buffer,
         routes: &mut B::Routes,
     ) {
-        backend.matmul(input, &mut [Projection::new(&self.logits, &mut *logits)]);
-        backend.route(self.router, self.rows.map(|row| row), logits, routes);
-    }
-
-    fn apply(&self, backend: &B, routed: Routed<'_, B>, combine: Combine, output: &mut B::Buffer) {
-        match &self.networks[..] {
-            [] => backend.combine_experts(routed.routes, routed.results, combine, output),
-            networks => backend.experts(routed.input, routed.routes, networks, combine, output),
-        }
+        backend.matmul(input, &mut [Projection::new(&self.router_weight, &mut *logits)]);
+        backend.route(self.router, self.router_vectors.map(|vector| vector), logits, routes);
     }
 }

@@ -1,108 +1,138 @@
-//! One step's way through a stage's layers. It stops at each layer of experts, so that the caller
-//! can have them computed elsewhere and run other steps meanwhile.
+//! One step's forward pass through a stage's layers.
+//!
+//! A layer is a short list of [`Phase`]s, and a pass is a program counter over them, with its
+//! buffers. [`Executor::advance`] runs phases until one needs something that only the caller can
+//! get, and yields that request. The caller can run other passes while it waits for the answer.
 
 use std::ops::Range;
 
 use covey_backend::{Backend, Route};
+use covey_cache::BlockCopy;
 
+use super::feed_forward::ExpertOutput;
+use super::layer::Phase;
 use super::workspace::Workspace;
-use super::{Executor, KvStore, Output, RunError, Step};
+use super::{Executor, Experts, KvStore, Output, RunError, Step};
 
-/// A step under way, with its buffers. One value serves step after step.
+/// A step in progress, with its buffers. One value serves step after step.
 pub struct ForwardPass<B: Backend> {
     work: Workspace<B>,
-    /// The layer that it is in, or is about to enter.
+    /// The step's block copies, which each layer makes as the pass enters it.
+    copies: Vec<BlockCopy>,
+    /// The layer that the pass is in, or is about to enter.
     layer: usize,
-    is_routed: bool,
-    /// Whether it has only the rows that give logits.
-    is_narrowed: bool,
+    /// The index of the next phase of that layer.
+    phase: usize,
 }
 
-/// Where a forward pass has stopped.
+/// Why a forward pass has returned to its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// Its layer has chosen experts. If they are outside, it needs their results.
-    Routed,
-    /// It has come to the layer that it may not enter.
-    Held,
-    /// It has passed every layer.
-    Through,
+pub enum Yield {
+    /// A layer has routed its rows to experts that the executor does not hold. The pass goes on
+    /// once it has been given their results.
+    NeedsExperts,
+    /// The pass has come to a layer that it may not enter yet.
+    Blocked,
+    /// The pass has been through every layer, and can be finished.
+    Done,
+}
+
+/// The rows of a pass for which a layer's router has just chosen experts.
+pub struct RoutedRows<'a, B: Backend> {
+    /// The index of the layer.
+    pub layer: usize,
+    /// The experts' input.
+    pub input: &'a B::Buffer,
+    /// The experts that each row has chosen, with their weights.
+    pub routes: &'a B::Routes,
+    work: &'a Workspace<B>,
+}
+
+impl<B: Backend> RoutedRows<'_, B> {
+    /// The index of the span that each row belongs to.
+    pub fn spans(&self) -> impl Iterator<Item = usize> {
+        self.work.row_spans()
+    }
 }
 
 impl<B: Backend> ForwardPass<B> {
-    /// It takes no memory until it is used.
+    /// Makes a pass, which takes no memory until it is used.
     pub fn new(backend: &B) -> Self {
-        Self { work: Workspace::new(backend), layer: 0, is_routed: false, is_narrowed: false }
+        Self { work: Workspace::new(backend), copies: Vec::new(), layer: 0, phase: 0 }
     }
 
-    /// The layer that it is in, or is about to enter.
-    pub fn layer(&self) -> usize {
-        self.layer
-    }
-
-    /// The first layer whose state it has yet to read and write. The next step must not enter it.
+    /// The first layer whose state this pass has yet to read and write. A later step must not enter
+    /// that layer, or it would see KV with a gap in it.
     pub fn frontier(&self) -> usize {
-        self.layer + usize::from(self.is_routed)
+        self.layer + usize::from(self.phase > 0)
     }
 
-    /// The rows that the chosen experts take, and where the results of experts that are outside go:
-    /// an unweighted row for each choice.
-    pub fn expert_rows(&mut self) -> (&B::Buffer, &mut Vec<f32>) {
-        (&self.work.normed, &mut self.work.expert_results)
+    /// The request of a pass that has yielded [`Yield::NeedsExperts`].
+    pub fn routed_rows(&self) -> RoutedRows<'_, B> {
+        let work = &self.work;
+        RoutedRows { layer: self.layer, input: &work.normed, routes: &work.routes, work }
     }
 
-    /// Those rows, and the experts that each has chosen.
-    pub fn routed(&self) -> (&B::Buffer, &B::Routes) {
-        (&self.work.normed, &self.work.routes)
-    }
-
-    /// The span that each of those rows belongs to.
-    pub fn row_spans(&self) -> impl Iterator<Item = usize> {
-        let spans = self.work.batches.all.spans().enumerate().filter(|_| !self.is_narrowed);
-        let all = spans.flat_map(|(index, span)| span.rows.map(move |_| index));
-        all.chain(self.work.asked.iter().filter(|_| self.is_narrowed).map(|&(span, _)| span))
+    fn leave_layer(&mut self) {
+        self.layer += 1;
+        self.phase = 0;
     }
 }
 
 impl<B: Backend> Executor<B> {
-    /// Runs a whole step through layers whose experts are inside.
+    /// Runs a whole step.
+    ///
+    /// # Errors
+    ///
+    /// If the step is malformed, or reaches experts that the executor does not hold.
     pub fn run<'p>(
         &self,
         kv: &mut KvStore<B>,
         step: &Step<'_>,
         pass: &'p mut ForwardPass<B>,
     ) -> Result<Output<'p>, RunError> {
-        self.begin(kv, step, pass)?;
-        while self.advance(kv, step, pass, usize::MAX)? != Stop::Through {}
+        self.run_layers(kv, step, pass)?;
         self.finish(kv, step, pass)
     }
 
-    /// Checks a step, and takes in its tokens and activations. This leaves `kv` as it was.
+    /// Takes a step through every layer, but does not finish it.
+    pub(crate) fn run_layers(
+        &self,
+        kv: &mut KvStore<B>,
+        step: &Step<'_>,
+        pass: &mut ForwardPass<B>,
+    ) -> Result<(), RunError> {
+        self.begin(kv, step, pass)?;
+        match self.advance(kv, pass, usize::MAX, |_| ())? {
+            Yield::Done => Ok(()),
+            Yield::NeedsExperts | Yield::Blocked => Err(RunError::NotLoaded),
+        }
+    }
+
+    /// Checks a step, and takes in all that the layers need of it. This leaves `kv` as it was.
     pub fn begin(
         &self,
         kv: &KvStore<B>,
         step: &Step<'_>,
         pass: &mut ForwardPass<B>,
     ) -> Result<(), RunError> {
+        pass.layer = self.range.start;
+        pass.phase = 0;
         self.check(kv, step)?;
         let Self { backend, source, spec, range, .. } = self;
-        let spans = step.spans;
-        pass.layer = range.start;
-        pass.is_routed = false;
-        pass.is_narrowed = false;
+        step.copies.clone_into(&mut pass.copies);
         let work = &mut pass.work;
-        work.begin(spans);
-        if spans.is_empty() {
+        work.begin(step.spans);
+        if step.spans.is_empty() {
             return Ok(());
         }
         if spec.layers[range.clone()].iter().any(|layer| layer.per_layer_embedding().is_some()) {
-            work.embed(backend, &**source, &spec.embedding, spans, |work| &mut work.embedded)?;
+            work.embed(backend, &**source, &spec.embedding, |work| &mut work.embedded)?;
         }
         if range.start == 0 {
-            return work
-                .embed(backend, &**source, &spec.embedding, spans, |work| &mut work.residual);
+            return work.embed(backend, &**source, &spec.embedding, |work| &mut work.residual);
         }
-        work.enter(backend, step.activations, spec.hidden_size(), &self.crossing[0]);
+        work.upload_activations(backend, step.activations, spec.hidden_size(), &self.kv_inputs);
         Ok(())
     }
 
@@ -112,43 +142,81 @@ impl<B: Backend> Executor<B> {
         self.spec.layers[self.range.clone()].iter().all(|layer| layer.mixer.kv_source().is_none())
     }
 
-    /// Takes a step that has begun to its next stop, and not into the layer `limit`.
+    /// Runs the phases of a pass that has begun, until it must yield. It does not enter the layer
+    /// `layer_limit`.
+    ///
+    /// `observe` sees the choices of each layer whose experts the executor holds itself.
     pub fn advance(
         &self,
         kv: &mut KvStore<B>,
-        step: &Step<'_>,
         pass: &mut ForwardPass<B>,
-        limit: usize,
-    ) -> Result<Stop, RunError> {
-        loop {
-            if pass.is_routed {
-                self.leave_layer(step, pass)?;
+        layer_limit: usize,
+        mut observe: impl FnMut(RoutedRows<'_, B>),
+    ) -> Result<Yield, RunError> {
+        let backend = &*self.backend;
+        while pass.layer < self.range.end {
+            if pass.phase == 0 {
+                if pass.layer >= layer_limit {
+                    return Ok(Yield::Blocked);
+                }
+                self.prepare_state(kv, pass);
             }
-            if pass.layer == self.range.end {
-                return Ok(Stop::Through);
-            } else if pass.layer >= limit {
-                return Ok(Stop::Held);
-            } else if !self.enter_layer(kv, step, pass)? {
-                pass.layer += 1;
-                continue;
+            let index = pass.layer;
+            let layer = &self.layers[&index];
+            let state_layer = self.spec.layers[index].mixer.kv_source().unwrap_or(index);
+            let state = kv.state(state_layer).ok_or(RunError::ForeignKv)?;
+            // A step may have no rows, and only copy blocks.
+            while pass.work.has_rows()
+                && let Some(&phase) = layer.phases().get(pass.phase)
+            {
+                match phase {
+                    Phase::RoutedExperts if self.limits.experts == Experts::Outside => {
+                        return Ok(Yield::NeedsExperts);
+                    }
+                    Phase::RoutedExperts => observe(pass.routed_rows()),
+                    Phase::PostNorm => self.embed_for_layer(index, &mut pass.work)?,
+                    _ => {}
+                }
+                layer.run_phase(phase, backend, state, &mut pass.work);
+                if phase == Phase::MixerOutput {
+                    self.after_mixer(index, &mut pass.work);
+                }
+                pass.phase += 1;
             }
-            pass.is_routed = true;
-            if self.layers[&pass.layer].route(&self.backend, &mut pass.work) {
-                return Ok(Stop::Routed);
+            if self.is_last_layer(index) {
+                self.after_last_layer(&mut pass.work);
             }
+            pass.leave_layer();
         }
+        Ok(Yield::Done)
     }
 
-    /// Guesses the choices of the layer after a routed forward pass's, or else leaves none.
-    pub fn guess_next(&self, pass: &mut ForwardPass<B>, choices: &mut Vec<Route>) {
+    /// Answers [`Yield::NeedsExperts`]: `combine` must put the weighted sum of the experts' results
+    /// where its argument says, as [`Backend::combine_experts`] does.
+    pub fn supply_experts(
+        &self,
+        pass: &mut ForwardPass<B>,
+        combine: impl FnOnce(ExpertOutput<'_, B>),
+    ) {
+        let layer = &self.layers[&pass.layer];
+        assert_eq!(layer.phases()[pass.phase], Phase::RoutedExperts, "the pass waits for experts");
+        combine(layer.expert_output(&mut pass.work));
+        pass.phase += 1;
+    }
+
+    /// Predicts which experts the next layer will choose for a pass that waits for experts, so that
+    /// they can be read from disk early. `choices` is left empty if that layer allows no prediction.
+    pub fn predict_next_experts(&self, pass: &mut ForwardPass<B>, choices: &mut Vec<Route>) {
         choices.clear();
-        let next = self.layers.get(&(pass.layer + 1));
-        if next.is_some_and(|next| next.guess(&self.backend, &mut pass.work)) {
-            self.backend.read_routes(&pass.work.guessed, choices);
+        if let Some(next) = self.layers.get(&(pass.layer + 1))
+            && next.predict_routes(&self.backend, &mut pass.work)
+        {
+            self.backend.read_routes(&pass.work.predicted_routes, choices);
         }
     }
 
-    /// The output of a step that is through.
+    /// Gives the output of a pass that has yielded [`Yield::Done`]. `step` is the one that it began
+    /// with, though its activations are not read again.
     pub fn finish<'p>(
         &self,
         kv: &mut KvStore<B>,
@@ -164,12 +232,14 @@ impl<B: Backend> Executor<B> {
                 self.draft(kv, spans, &mut results, work)?;
                 Output::Tokens(results)
             }
-            (None, _) => Output::Activations(work.leave(&self.backend, &self.crossing[1])),
+            (None, _) => {
+                Output::Activations(work.read_activations(&self.backend, &self.kv_outputs))
+            }
         })
     }
 
-    /// In place of [`finish`](Self::finish), on the last stage: the logits of some of the rows that
-    /// the step scores.
+    /// Gives the logits of some of the rows that a step scores. On the last stage, this can take the
+    /// place of [`finish`](Self::finish).
     pub fn logits<'p>(
         &self,
         pass: &'p mut ForwardPass<B>,
@@ -177,62 +247,67 @@ impl<B: Backend> Executor<B> {
     ) -> Result<&'p [f32], RunError> {
         let head = self.head.as_ref().ok_or(RunError::NotLoaded)?;
         let work = &mut pass.work;
-        head.normalise(&self.backend, work, rows.start..rows.end.min(work.asked.len()));
+        head.normalise(&self.backend, work, rows.start..rows.end.min(work.output_rows.len()));
         head.logits(&self.backend, work);
         Ok(&work.host)
     }
 
-    /// Does all that touches a layer's state, and says whether any row needs the rest of the layer.
-    fn enter_layer(
-        &self,
-        kv: &mut KvStore<B>,
-        &Step { copies, spans, .. }: &Step<'_>,
-        ForwardPass { work, layer: index, is_narrowed, .. }: &mut ForwardPass<B>,
-    ) -> Result<bool, RunError> {
-        let (backend, index, own) = (&*self.backend, *index, &self.spec.layers[*index]);
-        let shared = if index == self.range.start { &self.crossing[0][..] } else { &[] };
-        let mtp = (index + 1 == self.spec.layers.len()).then_some(index + 1);
-        for layer in shared.iter().map(|&(kv_source, _)| kv_source).chain([index]).chain(mtp) {
-            kv.copy_blocks(backend, layer, copies);
-        }
-        if spans.is_empty() {
-            return Ok(false);
-        }
-        for (kv_source, _) in shared {
-            if let Some(state) = kv.state(*kv_source) {
-                let [keys, values] = &work.shared_kv[kv_source];
-                state.pages().append(backend, &work.batches, keys, values);
-            }
-        }
-        let state = kv.state(own.mixer.kv_source().unwrap_or(index)).ok_or(RunError::ForeignKv)?;
-        self.layers[&index].mix(backend, state, work);
-        if self.crossing[1].iter().any(|&(kv_source, _)| kv_source == index) {
-            work.share_kv(backend, index);
-        }
-        // After the last mixer, rows that give no logits have no effect on anything.
-        *is_narrowed = index + 1 == self.spec.layers.len()
-            && own.per_layer_embedding().is_none()
-            && self.mtp.is_none();
-        Ok(!*is_narrowed || work.keep_asked(backend, spans))
+    fn is_last_layer(&self, index: usize) -> bool {
+        index + 1 == self.spec.layers.len()
     }
 
-    fn leave_layer(&self, step: &Step<'_>, pass: &mut ForwardPass<B>) -> Result<(), RunError> {
+    /// Brings the state that a layer reads up to date, before its mixer runs.
+    ///
+    /// The stage's first layer also tends the stage's copies of earlier layers' shared KV, and the
+    /// model's last layer tends the KV of the MTP head.
+    fn prepare_state(&self, kv: &mut KvStore<B>, pass: &ForwardPass<B>) {
         let backend = &*self.backend;
-        let work = &mut pass.work;
         let index = pass.layer;
-        if let Some(input) = self.spec.layers[index].per_layer_embedding() {
-            let table = &input.embedding;
-            work.embed(backend, &*self.source, table, step.spans, |work| &mut work.per_layer_rows)?;
+        let inputs = if index == self.range.start { &self.kv_inputs[..] } else { &[] };
+        let mtp = self.is_last_layer(index).then_some(index + 1);
+        for layer in inputs.iter().map(|input| input.layer).chain([index]).chain(mtp) {
+            kv.copy_blocks(backend, layer, &pass.copies);
         }
-        self.layers[&index].finish(backend, work);
-        if index + 1 == self.spec.layers.len() && !pass.is_narrowed {
-            if let Some(head) = self.head.as_ref().filter(|_| self.mtp.is_some()) {
-                head.norm.apply(backend, &work.residual, &mut work.hidden);
+        if !pass.work.has_rows() {
+            return;
+        }
+        for input in inputs {
+            if let Some(state) = kv.state(input.layer) {
+                let shared = &pass.work.shared_kv[&input.layer];
+                state.pages().append(backend, &pass.work.batches, &shared.keys, &shared.values);
             }
-            work.keep_asked(backend, step.spans);
         }
-        pass.layer = index + 1;
-        pass.is_routed = false;
-        Ok(())
+    }
+
+    fn after_mixer(&self, index: usize, work: &mut Workspace<B>) {
+        if self.kv_outputs.iter().any(|output| output.layer == index) {
+            work.share_kv(&self.backend, index);
+        }
+        // After the last mixer, a row that gives no logits affects nothing, unless a per-layer
+        // embedding or the MTP head still reads every row.
+        if self.is_last_layer(index)
+            && self.spec.layers[index].per_layer_embedding().is_none()
+            && self.mtp.is_none()
+        {
+            work.keep_output_rows(&self.backend);
+        }
+    }
+
+    fn after_last_layer(&self, work: &mut Workspace<B>) {
+        if work.is_narrowed || !work.has_rows() {
+            return;
+        }
+        if let Some(head) = &self.head
+            && self.mtp.is_some()
+        {
+            head.norm.apply(&self.backend, &work.residual, &mut work.hidden);
+        }
+        work.keep_output_rows(&self.backend);
+    }
+
+    /// Looks the step's tokens up in a layer's own embedding table, if it has one.
+    fn embed_for_layer(&self, index: usize, work: &mut Workspace<B>) -> Result<(), RunError> {
+        let Some(own) = self.spec.layers[index].per_layer_embedding() else { return Ok(()) };
+        work.embed(&self.backend, &*self.source, &own.embedding, |work| &mut work.per_layer_rows)
     }
 }

@@ -1,19 +1,19 @@
-//! From the last layer's output to tokens and embeddings.
+//! The LM head, which makes tokens and embeddings of the last layer's output.
 
 use std::ops::Range;
 
 use covey_backend::{Backend, Projection};
 
 use super::load::{Loader, Norm};
-use super::workspace::Workspace;
+use super::workspace::{OutputRow, Workspace};
 use super::{LoadError, Span, SpanResult};
 use crate::sampler::{SampleError, Sampler, Sampling, TokenCount, TokenMask};
 use crate::spec;
 
-/// Rows of logits that exist at once. A whole step's would outweigh all other scratch together.
+/// At most this many rows of logits exist at once. A whole step's would outweigh all other scratch together.
 pub const LOGIT_ROWS: usize = 16;
 
-/// One, in the fixed point of pooled sums. A million rows of values up to 2,048 still fit.
+/// The value 1 in the fixed point of pooled sums. A million rows of values up to 2,048 still fit.
 const POOLED_UNIT: f32 = (1u64 << 32) as f32;
 
 pub(crate) struct Head<B: Backend> {
@@ -35,7 +35,7 @@ impl<B: Backend> Head<B> {
         })
     }
 
-    /// Scores, draws and pools, from a residual stream that has only the rows asked for.
+    /// Scores, samples and pools, from a residual stream that has been narrowed to the output rows.
     pub fn answer(
         &self,
         backend: &B,
@@ -43,57 +43,63 @@ impl<B: Backend> Head<B> {
         spans: &[Span<'_>],
     ) -> Vec<Result<SpanResult, SampleError>> {
         let mut results = vec![Ok(SpanResult::default()); spans.len()];
-        let asked = std::mem::take(&mut work.asked);
-        for (first, group) in (0..).step_by(LOGIT_ROWS).zip(asked.chunks(LOGIT_ROWS)) {
+        let output_rows = std::mem::take(&mut work.output_rows);
+        for (first, group) in (0..).step_by(LOGIT_ROWS).zip(output_rows.chunks(LOGIT_ROWS)) {
             // After a draft that is wrong, the rest of its span counts for nothing.
-            let is_open = |result: &Result<SpanResult, _>| {
-                result.as_ref().is_ok_and(|it| it.sampled.is_none())
-            };
-            if !group.iter().any(|&(index, _)| is_open(&results[index])) {
+            let is_open =
+                |row: &OutputRow| matches!(results[row.span], Ok(SpanResult { sampled: None, .. }));
+            if !group.iter().any(is_open) {
                 continue;
             }
             self.normalise(backend, work, first..first + group.len());
-            let is_pooled = |&(index, _): &(usize, usize)| spans[index].pooled_rows() > 0;
+            let is_pooled = |row: &OutputRow| spans[row.span].pooled_rows() > 0;
             if group.iter().any(is_pooled) {
                 backend.read(&work.normed, &mut work.host);
-                let rows = group.iter().zip(work.host.chunks(work.host.len() / group.len()));
-                rows.filter(|(asked, _)| is_pooled(asked))
-                    .for_each(|(&(index, _), row)| pool_row(row, &mut results[index]));
+                let hidden_states = work.host.chunks(work.host.len() / group.len());
+                for (row, hidden_state) in group.iter().zip(hidden_states) {
+                    if is_pooled(row) {
+                        pool_row(hidden_state, &mut results[row.span]);
+                    }
+                }
             }
             if group.iter().all(is_pooled) {
                 continue;
             }
             self.logits(backend, work);
-            for (&(index, place), logits) in
+            for (&OutputRow { span: index, offset }, logits) in
                 group.iter().zip(work.host.chunks(self.vocabulary_size))
             {
                 if let Ok(result @ SpanResult { sampled: None, .. }) = &mut results[index]
                     && let Err(error) =
-                        answer_row(&mut work.sampler, logits, &spans[index], place, result)
+                        answer_row(&mut work.sampler, logits, &spans[index], offset, result)
                 {
                     results[index] = Err(error);
                 }
             }
         }
-        work.asked = asked;
+        work.output_rows = output_rows;
         results
     }
 
     /// Puts some rows of the residual stream, after the final norm, in the workspace's `normed`.
     pub fn normalise(&self, backend: &B, work: &mut Workspace<B>, rows: Range<usize>) {
-        work.rows.clear();
-        work.rows.extend(rows.map(|row| row as u32));
-        backend.gather(&work.residual, &work.rows, &mut work.gathered);
+        work.gather_rows.clear();
+        work.gather_rows.extend(rows.map(|row| row as u32));
+        backend.gather(&work.residual, &work.gather_rows, &mut work.gathered);
         self.norm.apply(backend, &work.gathered, &mut work.normed);
     }
 
-    /// From the workspace's `normed` to its `host`.
+    /// Puts the logits of the workspace's `normed` in its `host`.
     pub fn logits(&self, backend: &B, Workspace { normed, logits, host, .. }: &mut Workspace<B>) {
         backend.matmul(normed, &mut [Projection::new(&self.output, logits)]);
-        self.soft_cap.iter().for_each(|cap| backend.soft_cap(cap * self.divisor, logits));
+        if let Some(cap) = self.soft_cap {
+            backend.soft_cap(cap * self.divisor, logits);
+        }
         backend.read(logits, host);
         if self.divisor != 1.0 {
-            host.iter_mut().for_each(|logit| *logit /= self.divisor);
+            for logit in host {
+                *logit /= self.divisor;
+            }
         }
     }
 }
@@ -114,44 +120,45 @@ fn answer_row(
     sampler: &mut Sampler,
     logits: &[f32],
     span: &Span<'_>,
-    place: usize,
+    offset: usize,
     result: &mut SpanResult,
 ) -> Result<(), SampleError> {
     let Some(readout) = span.token_readout() else { return Ok(()) };
-    if let Some(&next) = readout.scored.get(place) {
-        result.scored.push(sampler.score(
-            logits,
-            next,
-            readout.sampling.top_logprobs.unwrap_or(0),
-        )?);
+    if let Some(&next) = readout.scored.get(offset) {
+        let top_logprobs = readout.sampling.top_logprobs.unwrap_or(0);
+        result.scored.push(sampler.score(logits, next, top_logprobs)?);
     }
     let Some(sample) = &readout.sample else { return Ok(()) };
-    let Some(first) = span.first_sampled_row().filter(|&first| place >= first) else {
+    let Some(first) = span.first_sampled_row().filter(|&first| offset >= first) else {
         return Ok(());
     };
-    let position = span.position + place as u32 + 1;
-    let drafts = &span.tokens[first + 1..=place];
+    let position = span.position + offset as u32 + 1;
+    let drafts = &span.tokens[first + 1..=offset];
     let counts = match &sample.penalty_window {
         Some(window) => window.counts(drafts),
         None => with_drafts(&sample.counts, drafts),
     };
-    let token = if place == first {
+    let token = if offset == first {
         sampler.sample(logits, &readout.sampling, &counts, position)?
     } else {
         let sampling = Sampling { token_mask: TokenMask::default(), ..readout.sampling.clone() };
         sampler.sample(logits, &sampling, &counts, position)?
     };
-    match span.tokens.get(place + 1) == Some(&token.id) {
-        true => result.accepted.push(token),
-        false => result.sampled = Some(token),
+    if span.tokens.get(offset + 1) == Some(&token.id) {
+        result.accepted.push(token);
+    } else {
+        result.sampled = Some(token);
     }
     Ok(())
 }
 
 /// The penalties' counts once some drafts have become output. There are none if no penalty is on.
 fn with_drafts(counts: &[TokenCount], drafts: &[u32]) -> Vec<TokenCount> {
+    if counts.is_empty() {
+        return Vec::new();
+    }
     let mut counts = counts.to_vec();
-    for &token in if counts.is_empty() { &[] } else { drafts } {
+    for &token in drafts {
         match counts.iter_mut().find(|count| count.token == token) {
             Some(count) => count.in_output = count.in_output.saturating_add(1),
             None => counts.push(TokenCount { token, in_output: 1 }),

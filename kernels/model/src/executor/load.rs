@@ -1,4 +1,4 @@
-//! Weights from a source onto a backend.
+//! Reads weights from a tensor source onto a backend.
 
 use std::ops::{ControlFlow, Range};
 
@@ -19,10 +19,10 @@ impl<B: Backend> Norm<B> {
         backend.rms_norm(input, &self.gain, self.epsilon, output);
     }
 
-    /// `spare` is left with other contents.
-    pub fn apply_in_place(&self, backend: &B, values: &mut B::Buffer, spare: &mut B::Buffer) {
-        self.apply(backend, values, spare);
-        std::mem::swap(values, spare);
+    /// Norms `values`, and overwrites `temporary`.
+    pub fn apply_in_place(&self, backend: &B, values: &mut B::Buffer, temporary: &mut B::Buffer) {
+        self.apply(backend, values, temporary);
+        std::mem::swap(values, temporary);
     }
 }
 
@@ -37,10 +37,10 @@ pub(super) fn optional<S, T>(
 pub(crate) struct Loader<'a, B> {
     pub backend: &'a B,
     pub source: &'a dyn TensorSource,
-    /// The plan's, which picks among rope factors.
+    /// The plan's context length, which picks among a model's rope factors.
     pub context: u32,
     pub experts: Experts,
-    /// Told the size of each read of a matrix's rows.
+    /// This is told the size of each read of a matrix's rows, and may abandon the load.
     pub on_read: &'a mut dyn FnMut(u64) -> ControlFlow<()>,
 }
 
@@ -66,7 +66,9 @@ impl<B: Backend> Loader<'_, B> {
     pub(super) fn norm(&self, spec: &spec::Norm) -> Result<Norm<B>, LoadError> {
         let spec::Norm::Rms { size, ref gain, offset, factor, epsilon } = *spec;
         let mut gain = optional(gain, |gain| self.values(gain))?.unwrap_or_else(|| vec![1.0; size]);
-        gain.iter_mut().for_each(|gain| *gain = (*gain + offset) * factor);
+        for gain in &mut gain {
+            *gain = (*gain + offset) * factor;
+        }
         Ok(Norm { gain: self.buffer(&gain, size), epsilon })
     }
 
@@ -77,7 +79,7 @@ impl<B: Backend> Loader<'_, B> {
         if is_finite { Ok(rope) } else { Err(LoadError::Rope) }
     }
 
-    /// The values of a matrix's own rows.
+    /// Reads the part of a bias tensor that belongs to a matrix's rows.
     fn bias(&self, matrix: &Matrix, tensor: &TensorInfo) -> Result<Vec<f32>, LoadError> {
         let mut bytes = Vec::new();
         let size = tensor.ty.block_bytes();
@@ -107,7 +109,7 @@ impl<B: Backend> Loader<'_, B> {
         Ok(weight)
     }
 
-    /// The first `count` matrices of a stack.
+    /// Loads the first `count` matrices of a stack.
     pub fn stack(&mut self, first: &Matrix, count: usize) -> Result<Vec<B::Weight>, LoadError> {
         (0..count).map(|index| self.matrix(&first.nth(index))).collect()
     }
@@ -135,23 +137,23 @@ impl<B: Backend> Loader<'_, B> {
         })
     }
 
-    pub fn network(&mut self, network: &Mlp) -> Result<FeedForward<B::Weight>, LoadError> {
-        self.network_over(None, network)
+    pub fn mlp(&mut self, mlp: &Mlp) -> Result<FeedForward<B::Weight>, LoadError> {
+        self.mlp_over(None, mlp)
     }
 
-    /// Reuses the memory of `old`, where that suits.
-    pub fn network_over(
+    /// Loads an MLP into the memory of `old`, where the backend can reuse that.
+    pub fn mlp_over(
         &mut self,
         old: Option<FeedForward<B::Weight>>,
-        network: &Mlp,
+        mlp: &Mlp,
     ) -> Result<FeedForward<B::Weight>, LoadError> {
         let [gate, up, down] =
             old.map_or([None, None, None], |old| [old.gate, old.up, old.down].map(Some));
         Ok(FeedForward {
-            gate: self.matrix_over(gate, &network.gate)?,
-            up: self.matrix_over(up, &network.up)?,
-            down: self.matrix_over(down, &network.down)?,
-            activation: network.activation,
+            gate: self.matrix_over(gate, &mlp.gate)?,
+            up: self.matrix_over(up, &mlp.up)?,
+            down: self.matrix_over(down, &mlp.down)?,
+            activation: mlp.activation,
         })
     }
 }

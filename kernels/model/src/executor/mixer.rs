@@ -2,23 +2,26 @@
 
 use covey_backend::{Activation, Attention, Backend, DeltaInputs, Projection, Rope};
 
-use super::LoadError;
+use super::error::LoadError;
 use super::kv::LayerState;
 use super::load::{Loader, Norm, optional};
 use super::pages::Pages;
 use super::workspace::Workspace;
 use crate::spec;
 
-/// It reads the workspace's `normed`, and leaves its heads' results in `mixed`.
+/// The part of a layer in which tokens see each other. A mixer reads the workspace's `normed`, and
+/// leaves its heads' results in `block_output`.
 pub(super) enum Mixer<B: Backend> {
     GroupedQuery(Box<GroupedQuery<B>>),
     Latent(Box<Latent<B>>),
     DeltaNet(Box<DeltaNet<B>>),
 }
 
+/// Grouped-query attention (GQA).
 pub(super) struct GroupedQuery<B: Backend> {
     query: B::Weight,
     query_norm: Option<Norm<B>>,
+    /// This is absent in a layer that reads another layer's KV.
     own: Option<KvProjections<B>>,
     gate: Option<B::Weight>,
     sinks: Option<B::Buffer>,
@@ -33,6 +36,7 @@ struct KvProjections<B: Backend> {
     value_norm: Option<Norm<B>>,
 }
 
+/// Multi-head latent attention (MLA).
 pub(super) struct Latent<B: Backend> {
     q_lora_a: Option<(B::Weight, Norm<B>)>,
     query: B::Weight,
@@ -46,6 +50,7 @@ pub(super) struct Latent<B: Backend> {
     rope: Rope,
 }
 
+/// A gated delta net.
 pub(super) struct DeltaNet<B: Backend> {
     qkv: B::Weight,
     gate: B::Weight,
@@ -57,7 +62,7 @@ pub(super) struct DeltaNet<B: Backend> {
 }
 
 impl<B: Backend> Mixer<B> {
-    /// The mixer, and the weight that takes its results to hidden size.
+    /// Loads a mixer, and the output projection that takes its heads' results to the hidden size.
     pub fn load(
         loader: &mut Loader<'_, B>,
         spec: &spec::Mixer,
@@ -106,11 +111,12 @@ impl<B: Backend> GroupedQuery<B> {
         })
     }
 
-    /// Its own keys and values stay in the workspace, as they were cached.
+    /// The layer's own keys and values stay in the workspace, in the form in which they were cached.
     fn run(&self, backend: &B, kv: &mut Pages<'_, B>, work: &mut Workspace<B>) {
-        let Workspace { batches, cos_sin, normed, queries, keys, values, mixed, spare, .. } = work;
+        let Workspace { batches, cos_sin, normed, queries, keys, values, .. } = work;
+        let output = &mut work.block_output;
+        let [temporary, ..] = &mut work.temporaries;
         let batch = &batches.all;
-        let [spare, ..] = spare;
         let query = Projection::new(&self.query, &mut *queries);
         match &self.own {
             None => backend.matmul(normed, &mut [query]),
@@ -120,10 +126,14 @@ impl<B: Backend> GroupedQuery<B> {
             }
         }
         let cos_sin = cos_sin.of(backend, &self.rope, batch);
-        self.query_norm.iter().for_each(|norm| norm.apply_in_place(backend, queries, spare));
-        if let Some(own) = &self.own {
-            own.key_norm.iter().for_each(|norm| norm.apply_in_place(backend, keys, spare));
-            own.value_norm.iter().for_each(|norm| norm.apply_in_place(backend, values, spare));
+        if let Some(norm) = &self.query_norm {
+            norm.apply_in_place(backend, queries, temporary);
+        }
+        if let Some(KvProjections { key_norm: Some(norm), .. }) = &self.own {
+            norm.apply_in_place(backend, keys, temporary);
+        }
+        if let Some(KvProjections { value_norm: Some(norm), .. }) = &self.own {
+            norm.apply_in_place(backend, values, temporary);
         }
         // Both ropes come just before the append, so that a backend can make one kernel of the three.
         backend.rope(&self.rope, cos_sin, queries);
@@ -134,11 +144,11 @@ impl<B: Backend> GroupedQuery<B> {
             kv.append(backend, batches, keys, values);
         }
         kv.hadamard_keys(backend, queries);
-        kv.attend(backend, self.attention, batches, queries, self.sinks.as_ref(), mixed);
-        kv.hadamard_values(backend, mixed);
+        kv.attend(backend, self.attention, batches, queries, self.sinks.as_ref(), output);
+        kv.hadamard_values(backend, output);
         if let Some(gate) = &self.gate {
-            backend.matmul(normed, &mut [Projection::new(gate, &mut *spare)]);
-            backend.gate(Activation::Sigmoid, spare, mixed);
+            backend.matmul(normed, &mut [Projection::new(gate, &mut *temporary)]);
+            backend.gate(Activation::Sigmoid, temporary, output);
         }
     }
 }
@@ -161,28 +171,41 @@ impl<B: Backend> Latent<B> {
         })
     }
 
+    /// Attends in the latent space: `w_uk` is absorbed into the queries, and `w_uv` is applied to the
+    /// attention's result, so that only the compressed KV and one rope key a token are cached.
     fn run(&self, backend: &B, kv: &mut Pages<'_, B>, work: &mut Workspace<B>) {
-        let Workspace { batches, cos_sin, normed, queries, keys, mixed, spare, .. } = work;
+        let Workspace { batches, cos_sin, normed, queries, keys, block_output, .. } = work;
         let cos_sin = cos_sin.of(backend, &self.rope, &batches.all);
-        let [plain, rotated, spare] = spare;
-        let key = Projection::new(&self.k_rope, &mut *rotated);
-        backend.matmul(normed, &mut [Projection::new(&self.latent, &mut *spare), key]);
-        self.latent_norm.apply(backend, spare, plain);
-        backend.rope(&self.rope, cos_sin, rotated);
-        backend.concat_heads(1, [plain, rotated], keys);
+
+        let [kv_latent, k_rope, compressed_kv] = &mut work.temporaries;
+        let mut projections = [
+            Projection::new(&self.latent, &mut *compressed_kv),
+            Projection::new(&self.k_rope, &mut *k_rope),
+        ];
+        backend.matmul(normed, &mut projections);
+        self.latent_norm.apply(backend, compressed_kv, kv_latent);
+        backend.rope(&self.rope, cos_sin, k_rope);
+        backend.concat_heads(1, [kv_latent, k_rope], keys);
         kv.append(backend, batches, keys, keys);
 
         if let Some((weight, norm)) = &self.q_lora_a {
-            backend.matmul(normed, &mut [Projection::new(weight, &mut *spare)]);
-            norm.apply(backend, spare, normed);
+            let [.., compressed_q] = &mut work.temporaries;
+            backend.matmul(normed, &mut [Projection::new(weight, &mut *compressed_q)]);
+            norm.apply(backend, compressed_q, normed);
         }
-        let query = Projection::new(&self.q_rope, &mut *rotated);
-        backend.matmul(normed, &mut [Projection::new(&self.query, &mut *spare), query]);
-        backend.matmul_heads(spare, &self.w_uk, plain);
-        backend.rope(&self.rope, cos_sin, rotated);
-        backend.concat_heads(self.attention.heads, [plain, rotated], queries);
-        kv.attend(backend, self.attention, batches, queries, None, plain);
-        backend.matmul_heads(plain, &self.w_uv, mixed);
+        let [q_latent, q_rope, q_nope] = &mut work.temporaries;
+        let mut projections = [
+            Projection::new(&self.query, &mut *q_nope),
+            Projection::new(&self.q_rope, &mut *q_rope),
+        ];
+        backend.matmul(normed, &mut projections);
+        backend.matmul_heads(q_nope, &self.w_uk, q_latent);
+        backend.rope(&self.rope, cos_sin, q_rope);
+        backend.concat_heads(self.attention.heads, [q_latent, q_rope], queries);
+
+        let [latent_output, ..] = &mut work.temporaries;
+        kv.attend(backend, self.attention, batches, queries, None, latent_output);
+        backend.matmul_heads(latent_output, &self.w_uv, block_output);
     }
 }
 
@@ -191,7 +214,7 @@ impl<B: Backend> DeltaNet<B> {
         let by_channel = loader.values(&spec.convolution)?;
         let taps = spec.shape.taps;
         let by_tap = (0..taps).flat_map(|tap| by_channel[tap..].iter().step_by(taps).copied());
-        // A true file's rates are negative already. With others, the state would grow without bound.
+        // A sound file's rates are negative already. A positive one would make the state overflow.
         let rates = loader.values(&spec.rates)?.into_iter().map(|rate| -rate.abs());
         let decay: Vec<_> = rates.chain(loader.values(&spec.alpha_bias)?).collect();
         Ok(Self {
@@ -206,8 +229,8 @@ impl<B: Backend> DeltaNet<B> {
     }
 
     fn run(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
-        let Workspace { batches, normed, queries, values, mixed, spare, .. } = work;
-        let [gates, betas, alphas] = spare;
+        let Workspace { batches, normed, queries, values, block_output, temporaries, .. } = work;
+        let [gates, betas, alphas] = temporaries;
         let mut projections = [
             Projection::new(&self.qkv, &mut *queries),
             Projection::new(&self.gate, &mut *gates),
@@ -219,7 +242,7 @@ impl<B: Backend> DeltaNet<B> {
         let inputs = DeltaInputs { qkv: &*queries, betas, alphas, convolution, decay };
         let (slots, group) = state.slots();
         backend.delta_net(batches.group(group), &inputs, slots, values);
-        self.norm.apply(backend, values, mixed);
-        backend.gate(Activation::Silu, gates, mixed);
+        self.norm.apply(backend, values, block_output);
+        backend.gate(Activation::Silu, gates, block_output);
     }
 }

@@ -1,4 +1,13 @@
 //! Runs any range of any spec's layers on any backend.
+//!
+//! - `forward_pass`: a step's way through the layers, which yields whenever it needs its caller.
+//! - `layer`: the phases of one layer. `mixer` and `feed_forward` hold its two blocks.
+//! - `head`, `mtp`: the LM head, and the drafts of a multi-token prediction head.
+//! - `workspace`: the buffers of a forward pass.
+//! - `step`: what a step asks for, and what comes of it.
+//! - `kv`, `pages`: the state that the layers keep of each sequence.
+//! - `load`, `experts`: read weights onto the backend, by layer or one expert at a time.
+//! - `error`: why a load or a step failed.
 
 mod error;
 mod experts;
@@ -23,13 +32,15 @@ use covey_cache::CacheLayout;
 use covey_formats::TensorSource;
 pub use error::{LoadError, RunError};
 pub use experts::{ExpertSource, Experts};
-pub use forward_pass::{ForwardPass, Stop};
+pub use feed_forward::ExpertOutput;
+pub use forward_pass::{ForwardPass, RoutedRows, Yield};
 use head::Head;
 pub use kv::{KvStore, NoSuchBlock};
 use layer::Layer;
 use load::Loader;
 use mtp::Mtp;
 pub use step::{Output, Readout, Sample, Span, SpanResult, Step, TokenReadout};
+use workspace::CrossingKv;
 
 use crate::{Spec, spec};
 
@@ -38,9 +49,9 @@ use crate::{Spec, spec};
 pub struct Limits {
     /// The most tokens in one step.
     pub max_rows: usize,
-    /// The plan's context. A model with rope factors for short and long use takes its pick by this.
+    /// The plan's context length. It picks between the rope factors of a model that has two sets.
     pub context: u32,
-    /// Whether it holds its layers' routed experts.
+    /// Whether the executor holds its layers' routed experts.
     pub experts: Experts,
     /// Whether the last stage holds the model's MTP head, if it has one.
     pub mtp: bool,
@@ -53,17 +64,18 @@ pub struct Executor<B: Backend> {
     source: Arc<dyn TensorSource>,
     spec: Spec,
     limits: Limits,
-    /// What it is ready to run; empty until a load has finished.
+    /// The layers that are ready to run. The range is empty until a load has finished.
     range: Range<usize>,
-    /// The layers whose keys and values cross the cuts before and after it, with their widths.
-    crossing: [Vec<(usize, usize)>; 2],
+    /// The shared KV that arrives with the activations, and that which leaves with them.
+    kv_inputs: Vec<CrossingKv>,
+    kv_outputs: Vec<CrossingKv>,
     layers: BTreeMap<usize, Layer<B>>,
     head: Option<Head<B>>,
     mtp: Option<Mtp<B>>,
 }
 
 impl<B: Backend> Executor<B> {
-    /// An executor that holds no layer yet. This reads no weight. The backend need only be able to
+    /// Makes an executor that holds no layer yet. This reads no weight. The backend need only be able to
     /// run the layers that are loaded.
     pub fn new(
         backend: Arc<B>,
@@ -77,7 +89,8 @@ impl<B: Backend> Executor<B> {
             spec,
             limits,
             range: 0..0,
-            crossing: Default::default(),
+            kv_inputs: Vec::new(),
+            kv_outputs: Vec::new(),
             layers: BTreeMap::new(),
             head: None,
             mtp: None,
@@ -89,26 +102,27 @@ impl<B: Backend> Executor<B> {
         &self.spec
     }
 
-    /// What it runs on.
+    /// The backend that the layers run on.
     pub fn backend(&self) -> &Arc<B> {
         &self.backend
     }
 
-    /// What it was made for.
+    /// The bounds that the executor works within.
     pub fn limits(&self) -> Limits {
         self.limits
     }
 
-    /// Takes new limits if its weights suit them, and says whether they do.
-    pub fn set_limits(&mut self, limits: Limits) -> bool {
-        let suits = Limits { max_rows: limits.max_rows, ..self.limits } == limits;
-        if suits {
-            self.limits = limits;
-        }
-        suits
+    /// Whether the weights that are loaded would be the same under other limits.
+    pub fn suits(&self, limits: Limits) -> bool {
+        Limits { max_rows: limits.max_rows, ..self.limits } == limits
     }
 
-    /// The layers that it is ready to run.
+    /// Changes the most tokens that a step may have.
+    pub fn set_max_rows(&mut self, max_rows: usize) {
+        self.limits.max_rows = max_rows;
+    }
+
+    /// The layers that are ready to run.
     pub fn layers(&self) -> Range<usize> {
         self.range.clone()
     }
@@ -130,20 +144,25 @@ impl<B: Backend> Executor<B> {
         }
         self.range = 0..0;
         layers.retain(|index, _| range.contains(index));
-        head.take_if(|_| !is_last);
-        mtp.take_if(|_| !is_last);
+        if !is_last {
+            *head = None;
+            *mtp = None;
+        }
 
         let missing: Vec<_> = range.clone().filter(|index| !layers.contains_key(index)).collect();
         let needs_head = is_last && head.is_none();
         let Limits { context, experts, .. } = self.limits;
-        let new_mtp = spec.mtp.as_deref().filter(|_| is_last && self.limits.mtp && mtp.is_none());
-        let file_bytes = |layer: &spec::Layer| {
-            let outside = layer.feed_forward.experts().filter(|_| experts == Experts::Outside);
-            layer.file_bytes() - outside.map_or(0, |it| it.first.file_bytes() * it.count() as u64)
+        let needs_mtp = is_last && self.limits.mtp && mtp.is_none();
+        let new_mtp = if needs_mtp { spec.mtp.as_deref() } else { None };
+        let file_bytes = |layer: &spec::Layer| match layer.feed_forward.experts() {
+            Some(routed) if experts == Experts::Outside => {
+                layer.file_bytes() - routed.first.file_bytes() * routed.count() as u64
+            }
+            _ => layer.file_bytes(),
         };
         let total = missing.iter().map(|&index| file_bytes(&spec.layers[index])).sum::<u64>()
             + if needs_head { spec.head.output.file_bytes() } else { 0 }
-            + new_mtp.map_or(0, |it| it.layer.file_bytes() + it.eh_proj.file_bytes());
+            + new_mtp.map_or(0, |mtp| mtp.layer.file_bytes() + mtp.eh_proj.file_bytes());
         let mut done = 0;
         let mut on_read = |bytes| {
             done += bytes;
@@ -161,7 +180,12 @@ impl<B: Backend> Executor<B> {
         if let Some(spec) = new_mtp {
             *mtp = Some(Mtp::load(&mut loader, spec)?);
         }
-        self.crossing = [range.start, range.end].map(|cut| self.spec.crossing(cut));
+        let crossing = |cut| {
+            let layers = self.spec.crossing(cut).into_iter();
+            layers.map(|(layer, width)| CrossingKv { layer, width }).collect()
+        };
+        self.kv_inputs = crossing(range.start);
+        self.kv_outputs = crossing(range.end);
         self.range = range;
         Ok(())
     }
@@ -194,7 +218,7 @@ impl<B: Backend> Executor<B> {
         if rows > self.limits.max_rows {
             return Err(RunError::TooManyRows { rows, most: self.limits.max_rows });
         }
-        let shared_kv: usize = self.crossing[0].iter().map(|(_, width)| 2 * width).sum();
+        let shared_kv: usize = self.kv_inputs.iter().map(|input| 2 * input.width).sum();
         let expected =
             if self.range.start == 0 { 0 } else { rows * (self.spec.hidden_size() + shared_kv) };
         if step.activations.len() != expected {

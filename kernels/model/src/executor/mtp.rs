@@ -1,14 +1,14 @@
 //! Drafts from a model's own MTP head, on the last stage.
 //!
-//! The head's KV at a position comes from that position's state and the token after it. Every row of
+//! The head's KV at a position comes from that position's state and the token after chain. Every row of
 //! every step passes its attention, so that the KV has no gaps. A span that wants drafts goes on from
-//! the row that drew, with the head's own state and its best token each time.
+//! the row that sampled, with the head's own state and its best token each time.
 
 use covey_backend::{Backend, Projection};
 use covey_cache::BlockTable;
 
 use super::kv::LayerState;
-use super::layer::Layer;
+use super::layer::{Layer, Phase};
 use super::load::{Loader, Norm};
 use super::workspace::Workspace;
 use super::{Executor, Experts, KvStore, LoadError, RunError, Span, SpanResult};
@@ -26,13 +26,13 @@ pub(super) struct Mtp<B: Backend> {
 /// A span that wants more drafts.
 struct Chain {
     span: usize,
-    /// Of the row that gives the next.
+    /// The position of the row that gives the next draft.
     position: u32,
     token: [u32; 1],
 }
 
 impl<B: Backend> Mtp<B> {
-    /// Its experts are always inside.
+    /// Loads the head. It always holds its own experts, wherever the other layers' are.
     pub fn load(loader: &mut Loader<'_, B>, spec: &spec::Mtp) -> Result<Self, LoadError> {
         loader.experts = Experts::Inside;
         Ok(Self {
@@ -44,22 +44,32 @@ impl<B: Backend> Mtp<B> {
         })
     }
 
-    /// From the workspace's `hidden` and `embedded`, as far as the layer's attention.
-    fn mix(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
-        let Workspace { hidden, embedded, residual, spare: [first, second, both], .. } = work;
-        self.embedding_norm.apply(backend, embedded, first);
-        self.hidden_norm.apply(backend, hidden, second);
-        backend.concat_heads(1, [first, second], both);
-        backend.matmul(both, &mut [Projection::new(&self.eh_proj, residual)]);
-        self.layer.mix(backend, state, work);
+    /// The phases of the head's layer that every row passes, and those that only drafting rows do.
+    fn phases(&self) -> (&[Phase], &[Phase]) {
+        let phases = self.layer.phases();
+        phases.split_at(phases.iter().take_while(|&&phase| phase != Phase::FeedForwardNorm).count())
     }
 
-    /// Takes the workspace's `rows` on from there to its `normed`.
-    fn finish(&self, backend: &B, work: &mut Workspace<B>) {
-        backend.gather(&work.residual, &work.rows, &mut work.gathered);
-        std::mem::swap(&mut work.residual, &mut work.gathered);
-        self.layer.route(backend, work);
-        self.layer.finish(backend, work);
+    /// Takes the workspace's `hidden` and `embedded` through the layer's attention.
+    fn attend(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
+        let Workspace { hidden, embedded, residual, temporaries, .. } = work;
+        let [embedding_normed, hidden_normed, joined] = temporaries;
+        self.embedding_norm.apply(backend, embedded, embedding_normed);
+        self.hidden_norm.apply(backend, hidden, hidden_normed);
+        backend.concat_heads(1, [embedding_normed, hidden_normed], joined);
+        backend.matmul(joined, &mut [Projection::new(&self.eh_proj, residual)]);
+        for &phase in self.phases().0 {
+            self.layer.run_phase(phase, backend, state, work);
+        }
+    }
+
+    /// Takes the rows that the workspace's `gather_rows` lists through the rest of the head, and leaves
+    /// them in its `normed`.
+    fn finish(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
+        work.gather_residual(backend);
+        for &phase in self.phases().1 {
+            self.layer.run_phase(phase, backend, state, work);
+        }
         self.norm.apply(backend, &work.residual, &mut work.normed);
     }
 }
@@ -77,36 +87,38 @@ impl<B: Backend> Executor<B> {
         let backend = &*self.backend;
         let state = kv.state(self.range.end).ok_or(RunError::ForeignKv)?;
         let mut chains = Vec::new();
-        let mut following = Vec::new();
-        work.rows.clear();
+        // The head's input at each row is the token that follows the row's own.
+        let following = &mut work.tokens;
+        following.clear();
+        work.gather_rows.clear();
         for (index, (span, result)) in spans.iter().zip(&*results).enumerate() {
             let start = following.len();
             following.extend(span.tokens[1..].iter().chain([&span.next_token]));
             let Ok(SpanResult { accepted, sampled: Some(sampled), .. }) = result else { continue };
-            let place = span.first_sampled_row().unwrap_or(0) + accepted.len();
-            following[start + place] = sampled.id;
+            let offset = span.first_sampled_row().unwrap_or(0) + accepted.len();
+            following[start + offset] = sampled.id;
             if mtp_drafts(span) > 0 {
-                work.rows.push((start + place) as u32);
+                work.gather_rows.push((start + offset) as u32);
                 chains.push(Chain {
                     span: index,
-                    position: span.position + place as u32,
+                    position: span.position + offset as u32,
                     token: [0],
                 });
             }
         }
-        let embed = |work: &mut Workspace<B>, spans: &[Span<'_>]| {
-            work.embed(backend, &*self.source, &self.spec.embedding, spans, |it| &mut it.embedded)
+        let embed = |work: &mut Workspace<B>| {
+            work.embed(backend, &*self.source, &self.spec.embedding, |work| &mut work.embedded)
         };
-        embed(work, &[Span { tokens: &following, ..Span::default() }])?;
-        mtp.mix(backend, state, work);
+        embed(work)?;
+        mtp.attend(backend, state, work);
 
-        // So few chains go on that their logits fit.
+        // Only so many chains go on as there is room for rows of logits.
         chains.truncate(super::head::LOGIT_ROWS);
-        work.rows.truncate(chains.len());
+        work.gather_rows.truncate(chains.len());
         while !chains.is_empty() {
-            mtp.finish(backend, work);
+            mtp.finish(backend, state, work);
             head.logits(backend, work);
-            work.rows.clear();
+            work.gather_rows.clear();
             let mut rows = (0..).zip(work.host.chunks(self.spec.vocabulary_size()));
             chains.retain_mut(|chain| {
                 let (span, Some((row, logits))) = (&spans[chain.span], rows.next()) else {
@@ -114,7 +126,9 @@ impl<B: Backend> Executor<B> {
                 };
                 let best = Sampling {
                     temperature: 0.0,
-                    top_logprobs: span.token_readout().and_then(|readout| readout.sampling.top_logprobs),
+                    top_logprobs: span
+                        .token_readout()
+                        .and_then(|readout| readout.sampling.top_logprobs),
                     ..Sampling::default()
                 };
                 let (Ok(result), Ok(token)) =
@@ -122,31 +136,31 @@ impl<B: Backend> Executor<B> {
                 else {
                     return false;
                 };
-                chain.position = chain.position + 1;
+                chain.position += 1;
                 chain.token = [token.id];
                 result.drafts.push(token);
-                let goes_on = result.drafts.len() < mtp_drafts(span)
-                    && matches!(span.tables[0], BlockTable::Pages(table) if u64::from(chain.position) < table.end());
-                work.rows.extend(goes_on.then_some(row));
+                let goes_on =
+                    result.drafts.len() < mtp_drafts(span) && has_page(span, chain.position);
+                work.gather_rows.extend(goes_on.then_some(row));
                 goes_on
             });
             if chains.is_empty() {
                 break;
             }
-            backend.gather(&work.normed, &work.rows, &mut work.hidden);
+            backend.gather(&work.normed, &work.gather_rows, &mut work.hidden);
             let next: Vec<_> = (chains.iter())
-                .map(|it| Span {
-                    position: it.position,
-                    tokens: &it.token,
-                    tables: &spans[it.span].tables[..1],
+                .map(|chain| Span {
+                    position: chain.position,
+                    tokens: &chain.token,
+                    tables: &spans[chain.span].tables[..1],
                     ..Span::default()
                 })
                 .collect();
             work.begin(&next);
-            embed(work, &next)?;
-            mtp.mix(backend, state, work);
-            work.rows.clear();
-            work.rows.extend(0..chains.len() as u32);
+            embed(work)?;
+            mtp.attend(backend, state, work);
+            work.gather_rows.clear();
+            work.gather_rows.extend(0..chains.len() as u32);
         }
         Ok(())
     }
@@ -154,4 +168,9 @@ impl<B: Backend> Executor<B> {
 
 fn mtp_drafts(span: &Span<'_>) -> usize {
     span.sample().map_or(0, |sample| sample.mtp_drafts)
+}
+
+/// Whether a span's table of full pages, which is where the head's KV is, reaches `position`.
+fn has_page(span: &Span<'_>, position: u32) -> bool {
+    matches!(span.tables[0], BlockTable::Pages(table) if u64::from(position) < table.end())
 }

@@ -1,61 +1,92 @@
-//! The buffers of a step. They grow to the largest step so far, and are then reused.
+//! The buffers of a forward pass. They grow to the largest step so far, and are then reused.
 
 use std::collections::BTreeMap;
 
 use covey_backend::{Backend, Batch, Rope};
 use covey_formats::{TensorSource, dequantize};
 
+use super::error::RunError;
 use super::pages::Batches;
-use super::{RunError, Span};
+use super::step::Span;
 use crate::sampler::Sampler;
 use crate::spec::Embedding;
 
+/// Every value that one phase leaves for another has a buffer of its own here.
 pub(crate) struct Workspace<B: Backend> {
     pub batches: Batches,
+    /// The token of each row.
+    pub tokens: Vec<u32>,
     pub cos_sin: CosSinCache<B>,
     pub residual: B::Buffer,
-    /// The input of the part that is running.
+    /// The normed input of the mixer or the feed-forward block that is running.
     pub normed: B::Buffer,
     pub queries: B::Buffer,
     pub keys: B::Buffer,
     pub values: B::Buffer,
-    /// The heads' results.
-    pub mixed: B::Buffer,
-    /// For what a part needs between two of its operations.
-    pub spare: [B::Buffer; 3],
-    /// The tokens' rows of the main table and of the running layer's own, where layers have one.
+    /// The result of the mixer's heads, and later that of a feed-forward block that has a post-norm.
+    pub block_output: B::Buffer,
+    /// The result of a dense MLP beside routed experts, which waits here while the experts run.
+    pub dense_output: B::Buffer,
+    /// Buffers for values that do not outlive a phase. Each phase names those that it uses.
+    pub temporaries: [B::Buffer; 3],
+    /// The tokens' rows of the main embedding table, for per-layer embeddings and the MTP head.
     pub embedded: B::Buffer,
+    /// The tokens' rows of the running layer's own embedding table.
     pub per_layer_rows: B::Buffer,
-    /// The keys and values of the layers that later ones read.
-    pub shared_kv: BTreeMap<usize, [B::Buffer; 2]>,
+    /// This step's keys and values in each layer whose KV crosses a cut.
+    pub shared_kv: BTreeMap<usize, SharedKv<B>>,
     pub routes: B::Routes,
-    pub guessed: B::Routes,
-    /// A row for each of the routes' choices, from experts that are outside.
-    pub expert_results: Vec<f32>,
-    /// Some rows of another buffer, and which they are.
+    pub predicted_routes: B::Routes,
+    /// The rows that `gather_rows` lists, copied from another buffer.
     pub gathered: B::Buffer,
-    pub rows: Vec<u32>,
-    /// The span, and the place in it, of each row that gives logits.
-    pub asked: Vec<(usize, usize)>,
+    pub gather_rows: Vec<u32>,
+    /// The rows that give logits or are pooled, in order.
+    pub output_rows: Vec<OutputRow>,
+    /// Whether the residual stream has been narrowed to the output rows.
+    pub is_narrowed: bool,
     pub logits: B::Buffer,
-    /// Every row after the final norm, where an MTP head needs that.
+    /// Every row after the final norm, which is the MTP head's input.
     pub hidden: B::Buffer,
     pub sampler: Sampler,
     /// Values on their way to or from the backend.
     pub host: Vec<f32>,
-    piece: Vec<f32>,
+    /// One buffer of shared KV, on its way to the end of `host`.
+    host_piece: Vec<f32>,
     embedding_row: Vec<u8>,
+}
+
+/// A row whose final hidden state a span needs.
+#[derive(Clone, Copy)]
+pub(crate) struct OutputRow {
+    /// The index of the span in the step.
+    pub span: usize,
+    /// The index of the row's token in the span.
+    pub offset: usize,
+}
+
+/// A layer whose keys and values are read beyond a cut, and so travel with the activations.
+#[derive(Clone, Copy)]
+pub(crate) struct CrossingKv {
+    pub layer: usize,
+    /// The width of one token's keys, which is also that of its values.
+    pub width: usize,
+}
+
+pub(crate) struct SharedKv<B: Backend> {
+    pub keys: B::Buffer,
+    pub values: B::Buffer,
 }
 
 /// The cosines and sines of a step's positions, worked out once for each distinct rope.
 pub(crate) struct CosSinCache<B: Backend> {
-    tables: Vec<Table<B>>,
+    tables: Vec<CosSinTable<B>>,
     host: Vec<f32>,
 }
 
-struct Table<B: Backend> {
+struct CosSinTable<B: Backend> {
     rope: Rope,
     buffer: B::Buffer,
+    /// Whether the buffer holds the positions of the running step.
     is_current: bool,
 }
 
@@ -63,28 +94,30 @@ impl<B: Backend> Workspace<B> {
     pub fn new(backend: &B) -> Self {
         Self {
             batches: Default::default(),
+            tokens: Vec::new(),
             cos_sin: CosSinCache { tables: Vec::new(), host: Vec::new() },
             residual: backend.new_buffer(),
             normed: backend.new_buffer(),
             queries: backend.new_buffer(),
             keys: backend.new_buffer(),
             values: backend.new_buffer(),
-            mixed: backend.new_buffer(),
-            spare: [(); 3].map(|()| backend.new_buffer()),
+            block_output: backend.new_buffer(),
+            dense_output: backend.new_buffer(),
+            temporaries: std::array::from_fn(|_| backend.new_buffer()),
             embedded: backend.new_buffer(),
             per_layer_rows: backend.new_buffer(),
             shared_kv: BTreeMap::new(),
             routes: B::Routes::default(),
-            guessed: B::Routes::default(),
-            expert_results: Vec::new(),
+            predicted_routes: B::Routes::default(),
             gathered: backend.new_buffer(),
-            rows: Vec::new(),
-            asked: Vec::new(),
+            gather_rows: Vec::new(),
+            output_rows: Vec::new(),
+            is_narrowed: false,
             logits: backend.new_buffer(),
             hidden: backend.new_buffer(),
             sampler: Sampler::default(),
             host: Vec::new(),
-            piece: Vec::new(),
+            host_piece: Vec::new(),
             embedding_row: Vec::new(),
         }
     }
@@ -92,26 +125,49 @@ impl<B: Backend> Workspace<B> {
     /// Starts a step, whose spans have been checked.
     pub fn begin(&mut self, spans: &[Span<'_>]) {
         self.batches.fill(spans);
-        self.cos_sin.tables.iter_mut().for_each(|table| table.is_current = false);
+        self.tokens.clear();
+        self.output_rows.clear();
+        self.is_narrowed = false;
+        for (index, span) in spans.iter().enumerate() {
+            self.tokens.extend(span.tokens);
+            self.output_rows.extend(span.asked().map(|offset| OutputRow { span: index, offset }));
+        }
+        for table in &mut self.cos_sin.tables {
+            table.is_current = false;
+        }
     }
 
-    /// Fills a buffer with the tokens' rows of a table, which is never held.
+    /// Whether any row is left to compute.
+    pub fn has_rows(&self) -> bool {
+        if self.is_narrowed { !self.output_rows.is_empty() } else { !self.tokens.is_empty() }
+    }
+
+    /// The index of the span that each row of the residual stream belongs to.
+    pub fn row_spans(&self) -> impl Iterator<Item = usize> {
+        let all = self.batches.all.spans().enumerate();
+        let all = all.flat_map(|(index, span)| span.rows.map(move |_| index));
+        let kept = self.output_rows.iter().map(|row| row.span);
+        let (all, kept) = if self.is_narrowed { (None, Some(kept)) } else { (Some(all), None) };
+        all.into_iter().flatten().chain(kept.into_iter().flatten())
+    }
+
+    /// Fills a buffer with the tokens' rows of an embedding table. A table is never held in memory.
     pub fn embed(
         &mut self,
         backend: &B,
         source: &dyn TensorSource,
         Embedding { table, scale }: &Embedding,
-        spans: &[Span<'_>],
         buffer: fn(&mut Self) -> &mut B::Buffer,
     ) -> Result<(), RunError> {
         let columns = table.shape.columns;
         self.embedding_row.resize(table.shape.row_bytes(), 0);
-        self.host.resize(self.batches.all.rows() * columns, 0.0);
-        let tokens = spans.iter().flat_map(|span| span.tokens);
-        for (&token, row) in tokens.zip(self.host.chunks_mut(columns)) {
+        self.host.resize(self.tokens.len() * columns, 0.0);
+        for (&token, row) in self.tokens.iter().zip(self.host.chunks_mut(columns)) {
             table.read(source, token as usize..token as usize + 1, &mut self.embedding_row)?;
             dequantize(table.shape.ty, &self.embedding_row, row)?;
-            row.iter_mut().for_each(|value| *value *= scale);
+            for value in row {
+                *value *= scale;
+            }
         }
         let host = std::mem::take(&mut self.host);
         backend.upload(&host, columns, buffer(self));
@@ -119,70 +175,78 @@ impl<B: Backend> Workspace<B> {
         Ok(())
     }
 
-    /// Narrows the residual stream to the rows that give logits, and says whether there are any.
-    pub fn keep_asked(&mut self, backend: &B, spans: &[Span<'_>]) -> bool {
-        self.asked.clear();
-        self.rows.clear();
-        for (index, (span, placed)) in spans.iter().zip(self.batches.all.spans()).enumerate() {
-            self.asked.extend(span.asked().map(|place| (index, place)));
-            self.rows.extend(span.asked().map(|place| (placed.rows.start + place) as u32));
+    /// Narrows the residual stream to the output rows.
+    pub fn keep_output_rows(&mut self, backend: &B) {
+        self.is_narrowed = true;
+        if self.output_rows.is_empty() || self.output_rows.len() == self.tokens.len() {
+            return;
         }
-        if (1..self.batches.all.rows()).contains(&self.rows.len()) {
-            backend.gather(&self.residual, &self.rows, &mut self.gathered);
-            std::mem::swap(&mut self.residual, &mut self.gathered);
-        }
-        !self.rows.is_empty()
+        let batch = &self.batches.all;
+        let index = |row: &OutputRow| (batch.span(row.span).rows.start + row.offset) as u32;
+        self.gather_rows.clear();
+        self.gather_rows.extend(self.output_rows.iter().map(index));
+        self.gather_residual(backend);
     }
 
-    /// Keeps the keys and values that this layer has just made.
+    /// Narrows the residual stream to the rows that `gather_rows` lists.
+    pub fn gather_residual(&mut self, backend: &B) {
+        backend.gather(&self.residual, &self.gather_rows, &mut self.gathered);
+        std::mem::swap(&mut self.residual, &mut self.gathered);
+    }
+
+    /// Sets aside the keys and values that `layer` has just made.
     pub fn share_kv(&mut self, backend: &B, layer: usize) {
-        let [keys, values] =
-            self.shared_kv.entry(layer).or_insert_with(|| [(); 2].map(|()| backend.new_buffer()));
-        std::mem::swap(keys, &mut self.keys);
-        std::mem::swap(values, &mut self.values);
+        let empty = || SharedKv { keys: backend.new_buffer(), values: backend.new_buffer() };
+        let shared = self.shared_kv.entry(layer).or_insert_with(empty);
+        std::mem::swap(&mut shared.keys, &mut self.keys);
+        std::mem::swap(&mut shared.values, &mut self.values);
     }
 
-    /// Takes in what [`leave`](Self::leave) gave.
-    pub fn enter(
+    /// Takes in what [`read_activations`](Self::read_activations) gave on the stage before.
+    pub fn upload_activations(
         &mut self,
         backend: &B,
-        values: &[f32],
-        width: usize,
-        crossing: &[(usize, usize)],
+        activations: &[f32],
+        hidden_size: usize,
+        crossing: &[CrossingKv],
     ) {
-        let rows = self.batches.all.rows();
-        let mut rest = values;
+        let rows = self.tokens.len();
+        let mut rest = activations;
         let mut upload = |width, buffer: &mut B::Buffer| {
             let (plane, after) = rest.split_at(rows * width);
             backend.upload(plane, width, buffer);
             rest = after;
         };
-        upload(width, &mut self.residual);
-        for &(layer, width) in crossing {
+        upload(hidden_size, &mut self.residual);
+        for &CrossingKv { layer, width } in crossing {
             upload(width, &mut self.keys);
             upload(width, &mut self.values);
             self.share_kv(backend, layer);
         }
     }
 
-    /// All rows of the residual stream, and then of the keys and of the values of each layer that
-    /// crosses the cut.
-    pub fn leave(&mut self, backend: &B, crossing: &[(usize, usize)]) -> &[f32] {
+    /// Reads all rows of the residual stream, and then all rows of the keys and of the values of
+    /// each layer whose KV crosses the cut.
+    pub fn read_activations(&mut self, backend: &B, crossing: &[CrossingKv]) -> &[f32] {
         backend.read(&self.residual, &mut self.host);
-        for buffer in crossing.iter().flat_map(|(layer, _)| &self.shared_kv[layer]) {
-            backend.read(buffer, &mut self.piece);
-            self.host.extend(&self.piece);
+        for CrossingKv { layer, .. } in crossing {
+            let SharedKv { keys, values } = &self.shared_kv[layer];
+            for buffer in [keys, values] {
+                backend.read(buffer, &mut self.host_piece);
+                self.host.extend(&self.host_piece);
+            }
         }
         &self.host
     }
 }
 
 impl<B: Backend> CosSinCache<B> {
+    /// The table of `rope` at the positions of `batch`.
     pub fn of(&mut self, backend: &B, rope: &Rope, batch: &Batch) -> &B::Buffer {
         let known = self.tables.iter().position(|table| table.rope == *rope);
         let index = known.unwrap_or_else(|| {
             let buffer = backend.new_buffer();
-            self.tables.push(Table { rope: rope.clone(), buffer, is_current: false });
+            self.tables.push(CosSinTable { rope: rope.clone(), buffer, is_current: false });
             self.tables.len() - 1
         });
         let table = &mut self.tables[index];

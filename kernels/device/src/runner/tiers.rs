@@ -1,12 +1,12 @@
-//! Which experts are pinned, which are cached and which stay on disk. There is no I/O here.
+//! Decides which experts are pinned, which are cached and which stay on disk. There is no I/O here.
 //!
-//! The cache drops the least lately used of the experts that their layer has passed over since. If
-//! there is none, it drops the one used last: tokens pass the layers in a cycle, so that one is
-//! needed latest, and plain LRU would drop each expert just before its next use.
+//! Tokens pass the layers in a cycle, so plain LRU would evict each expert just before its next use.
+//! The cache therefore evicts the least recently used of the experts that their layer has run without
+//! since. If there is none, it evicts the most recently used expert, which the cycle needs last.
 
 use std::collections::BTreeMap;
 
-/// The part of the memory that pins may take, unless everything fits.
+/// Pins may take this part of the memory, unless everything fits.
 const PINNED_SHARE: f64 = 0.5;
 
 /// The pins leave room for at least this many experts.
@@ -21,11 +21,11 @@ const PINS_PER_SWAP: usize = 8;
 /// Where a selection finds its expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
-    /// In memory, by its history.
+    /// The expert stays in memory, because it is among the hottest.
     Pinned,
-    /// In memory, because it was used lately.
+    /// The expert is in memory, because it was used recently.
     Cached,
-    /// Not in memory.
+    /// The expert is not in memory.
     Disk,
 }
 
@@ -38,7 +38,7 @@ pub struct Tiers {
     held_bytes: u64,
     /// The experts that are held and not pinned, by when they were last used.
     cached: BTreeMap<u64, u32>,
-    /// When each layer last chose.
+    /// The `clock` at which each layer last chose an expert.
     visited_at: Vec<u64>,
     clock: u64,
 }
@@ -47,17 +47,17 @@ pub struct Tiers {
 struct Entry {
     layer: usize,
     bytes: u64,
-    /// Its selections so far, if it may be asked for.
+    /// The expert's selections so far. This is absent if the expert may not be asked for.
     heat: Option<f64>,
     is_pinned: bool,
     is_held: bool,
     used_at: u64,
-    /// How many tasks wait for it. While any does, it stays.
+    /// How many tasks wait for the expert. It is not evicted while any does.
     claims: u32,
 }
 
 impl Tiers {
-    /// Layers with this many experts of this size, none of which may be asked for yet.
+    /// Takes the count of experts and the size of one, for each layer. None may be asked for yet.
     pub fn new(layers: &[(usize, u64)]) -> Self {
         let entries = layers.iter().enumerate().flat_map(|(layer, &(count, bytes))| {
             std::iter::repeat_n(Entry { layer, bytes, ..Entry::default() }, count)
@@ -75,9 +75,14 @@ impl Tiers {
 
     /// Names the experts that may be asked for, with their selections so far. It ends all claims.
     pub fn assign(&mut self, served: impl Iterator<Item = (u32, f64)>) {
-        self.entries.iter_mut().for_each(|entry| (entry.heat, entry.claims) = (None, 0));
+        for entry in &mut self.entries {
+            entry.heat = None;
+            entry.claims = 0;
+        }
         for (expert, heat) in served {
-            self.entries.get_mut(expert as usize).into_iter().for_each(|it| it.heat = Some(heat));
+            if let Some(entry) = self.entries.get_mut(expert as usize) {
+                entry.heat = Some(heat);
+            }
         }
     }
 
@@ -85,15 +90,19 @@ impl Tiers {
     pub fn resize(&mut self, capacity_bytes: u64) {
         let served = self.hottest_first();
         let served_bytes: u64 = served.iter().map(|&expert| self.bytes(expert)).sum();
-        let least_bytes = MIN_CACHED * served.iter().map(|&it| self.bytes(it)).max().unwrap_or(0);
-        self.capacity_bytes = capacity_bytes.max(least_bytes).min(served_bytes);
+        let min_bytes =
+            MIN_CACHED * served.iter().map(|&expert| self.bytes(expert)).max().unwrap_or(0);
+        self.capacity_bytes = capacity_bytes.max(min_bytes).min(served_bytes);
         self.fits_all = self.capacity_bytes == served_bytes;
-        let mut room = match self.fits_all {
-            true => served_bytes,
-            false => ((self.capacity_bytes as f64 * PINNED_SHARE) as u64)
-                .min(self.capacity_bytes - least_bytes),
+        let mut room = if self.fits_all {
+            served_bytes
+        } else {
+            let share_bytes = (self.capacity_bytes as f64 * PINNED_SHARE) as u64;
+            share_bytes.min(self.capacity_bytes - min_bytes)
         };
-        (0..self.entries.len() as u32).for_each(|expert| self.pin(expert, false));
+        for expert in 0..self.entries.len() as u32 {
+            self.pin(expert, false);
+        }
         for expert in served {
             if let Some(left) = room.checked_sub(self.bytes(expert)) {
                 room = left;
@@ -105,10 +114,11 @@ impl Tiers {
     /// Moves a few pins to experts that have become clearly hotter. Each loads at its next use.
     pub fn repin(&mut self) {
         let (mut pinned, others): (Vec<_>, Vec<_>) =
-            self.hottest_first().into_iter().partition(|&it| self.entry(it).is_pinned);
+            self.hottest_first().into_iter().partition(|&expert| self.entry(expert).is_pinned);
         for newcomer in others.into_iter().take(pinned.len().div_ceil(PINS_PER_SWAP)) {
-            // One of the same size, so that the pins' bytes stay as they are.
-            let coldest = pinned.iter().rposition(|&it| self.bytes(it) == self.bytes(newcomer));
+            // Only a pin of the same size can go, so that the pins' bytes stay as they are.
+            let coldest =
+                pinned.iter().rposition(|&expert| self.bytes(expert) == self.bytes(newcomer));
             let is_beaten = |&at: &usize| self.heat(newcomer) > HYSTERESIS * self.heat(pinned[at]);
             if let Some(at) = coldest.filter(is_beaten) {
                 self.pin(pinned.remove(at), false);
@@ -122,27 +132,27 @@ impl Tiers {
         self.entries.get(expert as usize).is_some_and(|entry| entry.heat.is_some())
     }
 
-    /// Whether it is in memory, or on its way there.
+    /// Whether an expert is in memory, or on its way there.
     pub fn holds(&self, expert: u32) -> bool {
         self.entry(expert).is_held
     }
 
-    /// Whether it stays in memory once it is there.
+    /// Whether an expert stays in memory once it is there.
     pub fn is_pinned(&self, expert: u32) -> bool {
         self.entry(expert).is_pinned
     }
 
-    /// Whether there is room for all that may be asked for.
+    /// Whether there is room for every expert that may be asked for.
     pub fn fits_all(&self) -> bool {
         self.fits_all
     }
 
-    /// Its size.
+    /// The resident size of an expert.
     pub fn bytes(&self, expert: u32) -> u64 {
         self.entry(expert).bytes
     }
 
-    /// The size of all that are held.
+    /// The size of all experts that are held.
     pub fn held_bytes(&self) -> u64 {
         self.held_bytes
     }
@@ -151,7 +161,13 @@ impl Tiers {
     pub fn worth_holding(&self) -> Vec<u32> {
         let mut experts = self.hottest_first();
         let mut room = self.capacity_bytes;
-        experts.retain(|&it| room.checked_sub(self.bytes(it)).map(|left| room = left).is_some());
+        experts.retain(|&expert| {
+            let fits = self.bytes(expert) <= room;
+            if fits {
+                room -= self.bytes(expert);
+            }
+            fits
+        });
         experts
     }
 
@@ -178,12 +194,13 @@ impl Tiers {
     pub fn admit(&mut self, expert: u32) -> Option<Vec<u32>> {
         let bytes = self.bytes(expert);
         let (victims, fits) = self.victims(bytes);
-        fits.then(|| {
-            victims.iter().for_each(|&victim| self.forget(victim));
-            self.held_bytes += bytes;
-            self.change(expert, |entry| entry.is_held = true);
-            victims
-        })
+        if !fits {
+            return None;
+        }
+        self.forget_all(&victims);
+        self.held_bytes += bytes;
+        self.change(expert, |entry| entry.is_held = true);
+        Some(victims)
     }
 
     /// Gives the experts that must go after an [`assign`](Self::assign) or a
@@ -191,9 +208,9 @@ impl Tiers {
     pub fn trim(&mut self) -> Vec<u32> {
         let mut gone: Vec<_> = self.cached.values().copied().collect();
         gone.retain(|&expert| !self.serves(expert));
-        gone.iter().for_each(|&expert| self.forget(expert));
+        self.forget_all(&gone);
         let (victims, _) = self.victims(0);
-        victims.iter().for_each(|&victim| self.forget(victim));
+        self.forget_all(&victims);
         [gone, victims].concat()
     }
 
@@ -203,17 +220,24 @@ impl Tiers {
         self.change(expert, |entry| entry.is_held = false);
     }
 
-    /// Those that would make room for `bytes`, and whether they are enough.
+    fn forget_all(&mut self, experts: &[u32]) {
+        for &expert in experts {
+            self.forget(expert);
+        }
+    }
+
+    /// Picks the experts whose eviction would make room for `bytes`, and says whether they are enough.
     fn victims(&self, bytes: u64) -> (Vec<u32>, bool) {
         let mut excess = (self.held_bytes + bytes).saturating_sub(self.capacity_bytes);
-        let free = || self.cached.values().copied().filter(|&it| self.entry(it).claims == 0);
+        let free =
+            || self.cached.values().copied().filter(|&expert| self.entry(expert).claims == 0);
         let is_passed_over =
-            |&it: &u32| self.entry(it).used_at <= self.visited_at[self.entry(it).layer];
-        let first_fresh = free().find(|it| !is_passed_over(it));
-        let fresh_since = first_fresh.map_or(u64::MAX, |it| self.entry(it).used_at);
+            |&expert: &u32| self.entry(expert).used_at <= self.visited_at[self.entry(expert).layer];
+        let first_fresh = free().find(|expert| !is_passed_over(expert));
+        let fresh_since = first_fresh.map_or(u64::MAX, |expert| self.entry(expert).used_at);
         let stale = self.cached.range(..fresh_since).map(|(_, &expert)| expert);
         let fresh = self.cached.range(fresh_since..).rev().map(|(_, &expert)| expert);
-        let free = stale.chain(fresh).filter(|&it| self.entry(it).claims == 0);
+        let free = stale.chain(fresh).filter(|&expert| self.entry(expert).claims == 0);
         let victims = free.take_while(|&victim| {
             let is_needed = excess > 0;
             excess = excess.saturating_sub(self.bytes(victim));
@@ -244,15 +268,15 @@ impl Tiers {
         &self.entries[expert as usize]
     }
 
-    /// Selections for each byte.
+    /// An expert's selections for each of its bytes.
     fn heat(&self, expert: u32) -> f64 {
         self.entry(expert).heat.unwrap_or(0.0) / self.bytes(expert) as f64
     }
 
-    /// Those that may be asked for. Ties are scattered over the layers.
+    /// Ranks the experts that may be asked for. Ties are scattered over the layers.
     fn hottest_first(&self) -> Vec<u32> {
         let mut served: Vec<_> =
-            (0..self.entries.len() as u32).filter(|&it| self.serves(it)).collect();
+            (0..self.entries.len() as u32).filter(|&expert| self.serves(expert)).collect();
         served.sort_by(|&a, &b| {
             self.heat(b).total_cmp(&self.heat(a)).then(a.reverse_bits().cmp(&b.reverse_bits()))
         });
@@ -266,7 +290,7 @@ mod tests {
 
     use super::*;
 
-    /// Experts of one byte, with these selections so far.
+    /// Makes tiers for experts of one byte, with these selections so far.
     fn tiers(heat: &[f64], capacity_bytes: u64) -> Tiers {
         let mut tiers = Tiers::new(&[(heat.len(), 1)]);
         tiers.assign((0..).zip(heat.iter().copied()));
@@ -282,7 +306,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pin_outlives_a_scan_and_the_least_lately_used_goes_first() {
+    fn a_pin_outlives_a_scan_and_the_least_recently_used_goes_first() {
         let mut tiers = tiers(&[9.0, 0.0, 0.0, 0.0, 0.0], 3);
         let found = [0, 1, 2, 1, 3, 1, 2, 0].map(|expert| select(&mut tiers, expert, 1));
         use Tier::*;
@@ -294,7 +318,8 @@ mod tests {
         let mut tiers = Tiers::new(&[(2, 1); 10]);
         tiers.assign((0..20).map(|expert| (expert, f64::from(expert % 2) * 1e3)));
         tiers.resize(5);
-        let cycle = |_| (0..10).filter(|it| select(&mut tiers, 2 * it, 1) == Tier::Cached).count();
+        let cycle =
+            |_| (0..10).filter(|layer| select(&mut tiers, 2 * layer, 1) == Tier::Cached).count();
         assert_eq!([(); 3].map(cycle), [0, 5, 5]);
     }
 
@@ -327,11 +352,13 @@ mod tests {
             let mut tiers = Tiers::new(&[(20, 2), (20, 3)]);
             for _ in 0..20 {
                 let capacity_bytes = rng.random_range(6..120);
-                tiers.assign((0..40).filter(|_| rng.random_bool(0.8)).map(|it| (it, 1.0)));
+                tiers.assign((0..40).filter(|_| rng.random_bool(0.8)).map(|expert| (expert, 1.0)));
                 tiers.resize(capacity_bytes);
                 tiers.trim();
                 for _ in 0..60 {
-                    let held = (0..40).filter(|&it| tiers.holds(it)).map(|it| tiers.bytes(it));
+                    let held = (0..40)
+                        .filter(|&expert| tiers.holds(expert))
+                        .map(|expert| tiers.bytes(expert));
                     assert_eq!(held.sum::<u64>(), tiers.held_bytes(), "seed {seed}");
                     assert!(tiers.held_bytes() <= capacity_bytes, "seed {seed}");
                     match rng.random_range(0..40) {
