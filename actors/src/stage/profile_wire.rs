@@ -209,5 +209,5 @@ fn short_rope_context(spec: &Spec) -> Option<u32> {
         Mixer::Latent(attention) => Some(&attention.rope),
         Mixer::DeltaNet(_) => None,
     });
-    ropes.find_map(|rope| rope.long_divisors.as_ref()).map(|(context, _)| *context)
+    ropes.find_map(|rope| rope.long_divisors.as_ref()).map(|long| long.original_context)
 }

@@ -1,4 +1,4 @@
-//! A checkpoint's GGUF header, and the writing of its file.
+//! Plans a checkpoint's GGUF header, and writes its file.
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
@@ -12,10 +12,11 @@ use crate::shards::{INDEX, Shards, listed_tensors, plain_name};
 use crate::tensor::Recipe;
 use crate::{ConvertError, VOCABULARY_FILES, json, write_vocabulary};
 
-/// Rises whenever the same checkpoint would give other bytes. It is in each header.
+/// The converter's version, which is in each header. It must rise whenever the same checkpoint
+/// would give other bytes.
 pub const CONVERTER_VERSION: u32 = 3;
 
-/// Where sentence-transformers says how a model is pooled.
+/// The file in which sentence-transformers says how a model is pooled.
 const POOLING: &str = "1_Pooling/config.json";
 
 /// The files that [`Conversion::plan`] reads, where they exist.
@@ -54,8 +55,8 @@ impl Conversion {
         Self::plan_with(folder, ty, Shards::open(folder).ok())
     }
 
-    /// The same for a checkpoint whose [`SINGLE_SHARD`](crate::SINGLE_SHARD) has not been fetched.
-    /// `start` is that file as far as [`table_end`](crate::table_end).
+    /// Plans the conversion of a checkpoint whose [`SINGLE_SHARD`](crate::SINGLE_SHARD) has not
+    /// been fetched. `start` holds that file's bytes up to [`table_end`](crate::table_end).
     pub fn plan_remote(folder: &Path, ty: BlockType, start: &[u8]) -> Result<Self, ConvertError> {
         Self::plan_with(folder, ty, Some(Shards::of_single(folder, start)?))
     }
@@ -72,11 +73,11 @@ impl Conversion {
             None => listed_tensors(folder)?
                 .map(|listed| listed.keys().map(|name| plain_name(name)).collect()),
         };
-        // Where nothing lists the tensors, the settings are believed.
+        // If nothing lists the tensors, the settings are trusted.
         let lacks = |is_part: fn(&str) -> bool| {
             names.as_ref().is_some_and(|names| !names.iter().any(|name| is_part(name)))
         };
-        if settings.size("nextn_predict_layers") > 0 && lacks(is_mtp_join) {
+        if settings.size("nextn_predict_layers") > 0 && lacks(is_mtp_eh_proj) {
             settings = settings.without_mtp()?;
         }
         let pooling = json::read(&folder.join(POOLING))?;
@@ -85,8 +86,9 @@ impl Conversion {
         }
         let mut tensors = settings.tensors(ty)?;
         // No later layer averages out the head's rounding, so it gets at least eight bits.
-        let head = ["output.weight", "token_embd.weight"];
-        let head = head.iter().find_map(|name| tensors.iter().position(|t| t.name == *name));
+        let head = ["output.weight", "token_embd.weight"]
+            .iter()
+            .find_map(|name| tensors.iter().position(|tensor| tensor.name == *name));
         if let Some(head) = head.filter(|&head| tensors[head].ty == BlockType::Q4_0) {
             tensors[head].ty = BlockType::Q8_0;
         }
@@ -118,7 +120,7 @@ impl Conversion {
         &self.header
     }
 
-    /// The header, for a caller that will not write the file.
+    /// Takes the header, for a caller that will not write the file.
     pub fn into_header(self) -> Header {
         self.header
     }
@@ -149,8 +151,9 @@ impl Conversion {
         Ok(writer.finish()?)
     }
 
-    /// How to make each tensor from those named. To leave one of them out in silence would give a
-    /// model that runs and is wrong.
+    /// Finds how to make each GGUF tensor from the checkpoint's tensors `names`. A checkpoint
+    /// tensor that nothing uses is an error, since silently leaving it out would give a model that
+    /// runs and is wrong.
     fn recipes(&self, names: &HashSet<String>) -> Result<Vec<Recipe<'_>>, ConvertError> {
         let recipes = self.header.tensors.iter();
         let recipes = recipes.map(|info| Recipe::find(&self.settings, info, names));
@@ -169,11 +172,11 @@ impl Conversion {
 }
 
 /// Whether a checkpoint's tensor is the one that every MTP head has.
-fn is_mtp_join(name: &str) -> bool {
+fn is_mtp_eh_proj(name: &str) -> bool {
     name.contains(".eh_proj.") || name.contains("mtp.fc.")
 }
 
-/// llama.cpp's number for a file that is mostly of this type.
+/// Returns llama.cpp's `general.file_type` for a file that is mostly of this type.
 fn file_type(ty: BlockType) -> u32 {
     match ty {
         BlockType::F16 => 1,
@@ -184,24 +187,25 @@ fn file_type(ty: BlockType) -> u32 {
     }
 }
 
-/// llama.cpp's number for a pooling. One that it has no number for gets one that nothing runs.
+/// Returns llama.cpp's `pooling_type` for a sentence-transformers config. A mode that llama.cpp has
+/// no number for gets a number that nothing runs.
 fn pooling_type(pooling: &Value) -> u32 {
-    let ways = [("mean", "mean_tokens"), ("cls", "cls_token"), ("lasttoken", "lasttoken")];
+    let modes = [("mean", "mean_tokens"), ("cls", "cls_token"), ("lasttoken", "lasttoken")];
     let is_used = |(name, flag): (&str, &str)| {
         pooling["pooling_mode"] == name || pooling[format!("pooling_mode_{flag}")] == true
     };
-    (1..).zip(ways).find(|&(_, way)| is_used(way)).map_or(u32::MAX, |(number, _)| number)
+    (1..).zip(modes).find(|&(_, mode)| is_used(mode)).map_or(u32::MAX, |(number, _)| number)
 }
 
-/// The makers' advice on sampling, under llama.cpp's keys.
+/// Writes the sampling defaults of `generation_config.json` under llama.cpp's keys.
 fn write_sampling(generation: &Value, metadata: &mut Metadata) {
-    let reals = [
+    let floats = [
         ("temperature", "temp"),
         ("top_p", "top_p"),
         ("min_p", "min_p"),
         ("repetition_penalty", "penalty_repeat"),
     ];
-    for (name, key) in reals {
+    for (name, key) in floats {
         if let Some(value) = json::number(&generation[name]) {
             metadata.insert(format!("general.sampling.{key}"), value as f32);
         }

@@ -7,15 +7,13 @@ use covey_formats::{BlockError, FormatError};
 use covey_model::SpecError;
 use covey_model::families::ConfigError;
 
-use crate::VocabularyError;
-
 /// Why a checkpoint cannot be converted.
 #[derive(Debug, thiserror::Error)]
 pub enum ConvertError {
     /// The folder has no `config.json`.
     #[error("{0} has no config.json; give a Hugging Face model's folder or a .gguf file")]
     NotACheckpoint(PathBuf),
-    /// The folder holds changes to a model, and not the model.
+    /// The folder holds a LoRA adapter, and not a model.
     #[error("{0} is a LoRA adapter, not a model; merge it into its base model first")]
     Adapter(PathBuf),
     /// A file of the checkpoint is absent.
@@ -24,23 +22,23 @@ pub enum ConvertError {
     /// A file exists and cannot be read.
     #[error("cannot read {path}: {source}")]
     Read {
-        /// The file.
+        /// The file's path.
         path: PathBuf,
-        /// The cause.
+        /// The system's error.
         source: io::Error,
     },
-    /// A file is not what its name says.
+    /// A file's contents are not what its name says.
     #[error("{path} is damaged: {problem}; download it again")]
     Damaged {
-        /// The file.
+        /// The file's path.
         path: PathBuf,
-        /// What is wrong with it.
+        /// What is wrong with the file.
         problem: String,
     },
-    /// A file of settings, which people edit, is not JSON.
+    /// A config file, which people often edit by hand, is not valid JSON.
     #[error("{path} is not valid JSON: {source}; correct it, or download it again")]
     Json {
-        /// The file.
+        /// The file's path.
         path: PathBuf,
         /// What is wrong, and where.
         source: serde_json::Error,
@@ -57,7 +55,7 @@ pub enum ConvertError {
     /// A tensor is absent, unknown, or not as the settings imply.
     #[error("the checkpoint's tensor {name} {problem}")]
     Tensor {
-        /// Its name in the checkpoint.
+        /// The tensor's name in the checkpoint.
         name: String,
         /// What is wrong, and what to do.
         problem: String,
@@ -69,7 +67,7 @@ pub enum ConvertError {
     #[error(transparent)]
     Format(#[from] FormatError),
     /// The progress callback asked to stop.
-    #[error("the conversion was abandoned")]
+    #[error("the conversion was cancelled")]
     Abandoned,
 }
 
@@ -94,4 +92,42 @@ impl ConvertError {
     pub(crate) fn tensor(name: &str, problem: impl ToString) -> Self {
         Self::Tensor { name: name.to_owned(), problem: problem.to_string() }
     }
+}
+
+/// Why a checkpoint's tokenizer cannot be converted.
+#[derive(Debug, thiserror::Error)]
+pub enum VocabularyError {
+    /// No file holds a vocabulary.
+    #[error(
+        "{0} has no tokenizer.json, tokenizer.model or tiktoken.model; copy the model's tokenizer \
+         files there"
+    )]
+    Missing(PathBuf),
+    /// A file exists and cannot be read.
+    #[error("cannot read {path}: {source}")]
+    Read {
+        /// The file's path.
+        path: PathBuf,
+        /// The system's error.
+        source: io::Error,
+    },
+    /// A file is not what its name says, or contradicts the model.
+    #[error("{file} is damaged: {problem}; download it again")]
+    Damaged {
+        /// The file's name.
+        file: &'static str,
+        /// What is wrong with the file.
+        problem: String,
+    },
+    /// A config file, which people often edit by hand, is not valid JSON.
+    #[error("{file} is not valid JSON: {source}; correct it, or download it again")]
+    Json {
+        /// The file's name.
+        file: &'static str,
+        /// What is wrong, and where.
+        source: serde_json::Error,
+    },
+    /// The tokenizer has a step that cannot be reproduced. Guessing would spoil every answer.
+    #[error("the tokenizer's {0} is not supported; use a model of a supported family")]
+    Unsupported(String),
 }

@@ -13,8 +13,8 @@ use serde_json::Value;
 use crate::{ConvertError, json};
 
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
-/// The one file of a checkpoint that is not sharded. As in transformers, it wins over an index, which
-/// a merge or a smaller save leaves behind.
+/// The one file of a checkpoint that is not sharded. As in transformers, it wins over an index,
+/// which a model merge or a smaller save may have left behind.
 pub const SINGLE_SHARD: &str = "model.safetensors";
 /// The format's own limit on a file's table.
 const MAX_TABLE_BYTES: u64 = 100_000_000;
@@ -22,20 +22,20 @@ const MAX_TABLE_BYTES: u64 = 100_000_000;
 const LENGTH_BYTES: usize = 8;
 const NOT_SAFETENSORS: &str = "it is not a safetensors file";
 
-/// Where the table of tensors ends in a safetensors file that begins with these bytes. Fewer than
-/// eight, or those of another kind of file, give `None`.
+/// Returns where the table of tensors ends in a safetensors file that begins with these bytes.
+/// Fewer than eight bytes, or those of another kind of file, give `None`.
 pub fn table_end(start: &[u8]) -> Option<u64> {
     let table_bytes = u64::from_le_bytes(*start.first_chunk()?);
     (table_bytes <= MAX_TABLE_BYTES).then(|| LENGTH_BYTES as u64 + table_bytes)
 }
 
-/// The names of the files in `folder` that hold weights, whether or not they are there yet.
+/// Lists the files in `folder` that hold weights, whether or not they are there yet.
 pub fn shard_names(folder: &Path) -> Result<Vec<String>, ConvertError> {
     let Some(listed) = listed_tensors(folder)? else { return Ok(vec![SINGLE_SHARD.to_owned()]) };
     Ok(Vec::from_iter(BTreeSet::from_iter(listed.into_values())))
 }
 
-/// Each tensor's shard, if the checkpoint goes by an index.
+/// Returns each tensor's shard, if the checkpoint has an index and no single file.
 pub(crate) fn listed_tensors(
     folder: &Path,
 ) -> Result<Option<BTreeMap<String, String>>, ConvertError> {
@@ -47,15 +47,16 @@ pub(crate) fn listed_tensors(
     let listed = index.get_mut("weight_map").map(Value::take).unwrap_or_default();
     let listed: BTreeMap<String, String> = serde_json::from_value(listed)
         .map_err(|error| ConvertError::damaged(&path, format!("in its weight_map, {error}")))?;
-    let leaves =
-        |name: &&String| !Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
-    match listed.values().find(leaves) {
+    let escapes_folder = |name: &&String| {
+        !Path::new(name).components().all(|component| matches!(component, Component::Normal(_)))
+    };
+    match listed.values().find(escapes_folder) {
         Some(name) => Err(ConvertError::damaged(path, format!("{name} is outside its folder"))),
         None => Ok(Some(listed)),
     }
 }
 
-/// A tensor's name as a text-only checkpoint would have it.
+/// Returns a tensor's name as a text-only checkpoint would have it.
 pub(crate) fn plain_name(name: &str) -> String {
     let name = name.strip_prefix("language_model.").unwrap_or(name);
     // An embedding model is saved without the wrapper that holds the head.
@@ -68,7 +69,7 @@ pub(crate) fn plain_name(name: &str) -> String {
 /// The tensors of all shards, by their plain names.
 pub(crate) struct Shards(HashMap<String, Stored>);
 
-/// Where a tensor is.
+/// One tensor of the checkpoint, and where its bytes are.
 pub(crate) struct Stored {
     pub name: String,
     pub dtype: Dtype,
@@ -77,7 +78,8 @@ pub(crate) struct Stored {
     start: u64,
 }
 
-/// A tensor whose shard is open. A checkpoint may have more shards than a process may open.
+/// A tensor whose shard is open. Shards are opened on demand, since a checkpoint may have more of
+/// them than a process may keep open.
 pub(crate) struct Opened<'a> {
     pub stored: &'a Stored,
     file: File,
@@ -93,7 +95,7 @@ impl Shards {
         Ok(shards)
     }
 
-    /// The tensors of a [`SINGLE_SHARD`] that is not in `folder` yet, from its first bytes.
+    /// Lists the tensors of a [`SINGLE_SHARD`] that is not in `folder` yet, from its first bytes.
     pub fn of_single(folder: &Path, start: &[u8]) -> Result<Self, ConvertError> {
         let path = folder.join(SINGLE_SHARD);
         let table = table_end(start).and_then(|end| start.get(LENGTH_BYTES..end as usize));
@@ -123,7 +125,8 @@ impl Shards {
         self.0.get(name).ok_or_else(|| ConvertError::absent(name))
     }
 
-    /// Some tied checkpoints store the head as well. One that differs is not tied at all.
+    /// Checks that embeddings which the config says are tied really are. Some tied checkpoints
+    /// store the LM head as well, and a head that differs is not tied at all.
     pub fn check_tied(&self, head: &str, embedding: &str) -> Result<(), ConvertError> {
         let (Ok(head), Ok(embedding)) = (self.get(head), self.get(embedding)) else {
             return Ok(());
@@ -141,7 +144,8 @@ impl Shards {
     }
 }
 
-/// The table, which the library checks for gaps and overlaps, and where its offsets count from.
+/// Reads a shard's table, which the library checks for gaps and overlaps. Returns it with the
+/// position from which its offsets count.
 fn read_table(path: &Path) -> Result<(u64, Metadata), ConvertError> {
     let failed = |error| ConvertError::reading(path, error);
     let damaged = |problem: String| ConvertError::damaged(path, problem);
@@ -177,7 +181,8 @@ impl Stored {
     }
 
     pub fn open(&self) -> Result<Opened<'_>, ConvertError> {
-        let file = File::open(&self.path).map_err(|e| ConvertError::reading(&self.path, e))?;
+        let file =
+            File::open(&self.path).map_err(|error| ConvertError::reading(&self.path, error))?;
         Ok(Opened { stored: self, file })
     }
 }
@@ -186,6 +191,7 @@ impl Opened<'_> {
     /// Fills `out` from `offset` bytes into the tensor.
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<(), ConvertError> {
         let Stored { path, start, .. } = self.stored;
-        read_at(&self.file, start + offset as u64, out).map_err(|e| ConvertError::reading(path, e))
+        read_at(&self.file, start + offset as u64, out)
+            .map_err(|error| ConvertError::reading(path, error))
     }
 }

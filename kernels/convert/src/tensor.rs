@@ -1,4 +1,4 @@
-//! One GGUF tensor, from its family's rule and the checkpoint's tensors.
+//! Makes one GGUF tensor from its family's rule and the checkpoint's tensors.
 
 use std::collections::HashSet;
 
@@ -11,13 +11,14 @@ use crate::ConvertError;
 use crate::shards::Shards;
 use crate::values::{SCALE_SUFFIXES, Values};
 
-/// Takes the tensor's bytes, in pieces.
+/// A function that takes the tensor's bytes, in pieces.
 pub(crate) type Sink<'a> = dyn FnMut(&[u8]) -> Result<(), ConvertError> + 'a;
 
-/// Values converted at once, unless a row is longer or the matrix must be transposed.
-const PIECE: usize = 1 << 18;
-/// What the name of an MXFP4 tensor gains to name its codes and its scales.
-const PACKED_SUFFIXES: [&str; 2] = ["_blocks", "_scales"];
+/// This many values are converted at once, unless a row is longer or the matrix must be transposed.
+const PIECE_VALUES: usize = 1 << 18;
+/// A checkpoint stores an MXFP4 tensor as two, whose names end in these suffixes.
+const MXFP4_CODES_SUFFIX: &str = "_blocks";
+const MXFP4_SCALES_SUFFIX: &str = "_scales";
 
 /// How to make one tensor.
 pub(crate) struct Recipe<'a> {
@@ -27,8 +28,10 @@ pub(crate) struct Recipe<'a> {
 }
 
 enum Origin<'a> {
+    /// The values are computed from the settings.
     Computed(&'a [f32]),
-    /// One tensor with all matrices of the stack, or one for each.
+    /// The values come from one source tensor that has all the matrices of the stack, or from one
+    /// source for each matrix.
     Tensors(&'static Rule, Vec<String>),
 }
 
@@ -36,12 +39,12 @@ enum Origin<'a> {
 struct View {
     rows: Pick,
     columns: Pick,
-    /// In each source tensor.
+    /// The number of matrices in each source tensor.
     matrices: usize,
 }
 
 impl<'a> Recipe<'a> {
-    /// Takes the first rule whose source is among `names`.
+    /// Finds the first of the family's rules whose source is among `names`.
     pub fn find(
         settings: &'a Settings,
         info: &'a TensorInfo,
@@ -50,17 +53,20 @@ impl<'a> Recipe<'a> {
         if let Some(values) = settings.computed(&info.name) {
             return Ok(Self { settings, info, origin: Origin::Computed(values) });
         }
-        let suffix = if info.ty == BlockType::Mxfp4 { PACKED_SUFFIXES[0] } else { "" };
+        let suffix = if info.ty == BlockType::Mxfp4 { MXFP4_CODES_SUFFIX } else { "" };
         let mut first_absent = None;
         let sources = settings.family().tensors.iter().copied().flatten().flat_map(|rule| {
-            let names = rule.source_of(&info.name).map(|name| settings.spellings(name));
+            let names = rule.source_of(&info.name).map(|name| settings.checkpoint_names(name));
             names.into_iter().flatten().map(move |name| (rule, name))
         });
         for (rule, name) in sources {
             let count = if name.contains(EXPERT) { dim(info, 2) } else { 1 };
             let sources: Vec<_> =
                 (0..count).map(|i| name.replace(EXPERT, &i.to_string())).collect();
-            match sources.iter().map(|name| format!("{name}{suffix}")).find(|n| !names.contains(n))
+            match sources
+                .iter()
+                .map(|name| format!("{name}{suffix}"))
+                .find(|name| !names.contains(name))
             {
                 None => return Ok(Self { settings, info, origin: Origin::Tensors(rule, sources) }),
                 absent => first_absent = first_absent.or(absent),
@@ -69,17 +75,19 @@ impl<'a> Recipe<'a> {
         Err(ConvertError::absent(first_absent.as_ref().unwrap_or(&info.name)))
     }
 
-    /// Every name that the checkpoint may have for this tensor's sake.
+    /// Lists every name in the checkpoint that this tensor accounts for.
     pub fn consumed(&self) -> impl Iterator<Item = String> {
         let sources = match &self.origin {
             Origin::Computed(_) => &[][..],
             Origin::Tensors(_, sources) => sources,
         };
-        let suffixes = || [""].into_iter().chain(SCALE_SUFFIXES).chain(PACKED_SUFFIXES);
+        let suffixes = || {
+            [""].into_iter().chain(SCALE_SUFFIXES).chain([MXFP4_CODES_SUFFIX, MXFP4_SCALES_SUFFIX])
+        };
         sources.iter().flat_map(move |name| suffixes().map(move |suffix| format!("{name}{suffix}")))
     }
 
-    /// Checks the sources' shapes, after which no read can miss its tensor.
+    /// Checks the sources' shapes, after which no read can run outside its tensor.
     pub fn check(&self, shards: &Shards) -> Result<(), ConvertError> {
         let Origin::Tensors(rule, sources) = &self.origin else { return Ok(()) };
         let View { rows, columns, matrices } = self.view(rule, sources);
@@ -98,12 +106,13 @@ impl<'a> Recipe<'a> {
         };
         sources.iter().try_for_each(|name| match (self.info.ty, rule.transposed) {
             (BlockType::Mxfp4, _) => {
-                let [codes, scales] = PACKED_SUFFIXES.map(|suffix| format!("{name}{suffix}"));
-                expect(&codes, &[matrices, rows.of, columns.of / 32, 16], true)?;
-                expect(&scales, &[matrices, rows.of, columns.of / 32], true)
+                let codes = format!("{name}{MXFP4_CODES_SUFFIX}");
+                let scales = format!("{name}{MXFP4_SCALES_SUFFIX}");
+                expect(&codes, &[matrices, rows.source_len, columns.source_len / 32, 16], true)?;
+                expect(&scales, &[matrices, rows.source_len, columns.source_len / 32], true)
             }
-            (_, true) => expect(name, &[matrices, columns.of, rows.of], false),
-            (_, false) => expect(name, &[matrices, rows.of, columns.of], false),
+            (_, true) => expect(name, &[matrices, columns.source_len, rows.source_len], false),
+            (_, false) => expect(name, &[matrices, rows.source_len, columns.source_len], false),
         })
     }
 
@@ -125,9 +134,11 @@ impl<'a> Recipe<'a> {
             let mut values = Values::open(shards, name, self.settings.scale_block())?;
             view.gather(rule, &mut values, |piece| {
                 if let Some(map) = rule.map {
-                    piece.iter_mut().for_each(|value| *value = map(*value));
+                    for value in piece.iter_mut() {
+                        *value = map(*value);
+                    }
                 }
-                // The limit also catches what is not a number, and what would become infinite.
+                // The comparison also catches NaN, and values that would round to infinity.
                 let limit = if self.info.ty == BlockType::F16 { 65_520.0 } else { f32::INFINITY };
                 if !piece.iter().fold(true, |fine, value| fine & (value.abs() < limit)) {
                     let ty = self.info.ty;
@@ -145,7 +156,7 @@ impl<'a> Recipe<'a> {
     fn view(&self, rule: &Rule, sources: &[String]) -> View {
         let pick = |picker: Option<Picker>, len| match picker {
             Some(picker) => picker(self.settings, len),
-            None => Pick::new(len, len, |place| place),
+            None => Pick::new(len, len, |index| index),
         };
         let is_bias = self.info.name.ends_with(".bias");
         let (rows, columns) = if is_bias { (None, rule.rows) } else { (rule.rows, rule.columns) };
@@ -162,7 +173,7 @@ fn dim(info: &TensorInfo, axis: usize) -> usize {
 }
 
 impl View {
-    /// Hands `emit` the picked values in order, some whole rows at a time.
+    /// Calls `emit` with the picked values in order, some whole rows at a time.
     fn gather(
         &self,
         rule: &Rule,
@@ -172,23 +183,25 @@ impl View {
         let Self { rows, columns, matrices } = self;
         let mut source = Vec::new();
         let mut piece = Vec::new();
-        for first in (0..*matrices).map(|matrix| matrix * rows.of * columns.of) {
+        for first in (0..*matrices).map(|matrix| matrix * rows.source_len * columns.source_len) {
             if rule.transposed {
-                source.resize(rows.of * columns.of, 0.0);
+                source.resize(rows.source_len * columns.source_len, 0.0);
                 values.read(first, &mut source)?;
             }
-            for group in rows.places.chunks((PIECE / columns.of).max(1)) {
+            for group in rows.indices.chunks((PIECE_VALUES / columns.source_len).max(1)) {
                 piece.clear();
                 if rule.transposed {
                     for row in group {
-                        piece.extend(columns.places.iter().map(|at| source[at * rows.of + row]));
+                        piece.extend(
+                            columns.indices.iter().map(|at| source[at * rows.source_len + row]),
+                        );
                     }
                 } else {
                     for run in group.chunk_by(|row, next| row + 1 == *next) {
-                        source.resize(run.len() * columns.of, 0.0);
-                        values.read(first + run[0] * columns.of, &mut source)?;
-                        for row in source.chunks(columns.of) {
-                            piece.extend(columns.places.iter().map(|&at| row[at]));
+                        source.resize(run.len() * columns.source_len, 0.0);
+                        values.read(first + run[0] * columns.source_len, &mut source)?;
+                        for row in source.chunks(columns.source_len) {
+                            piece.extend(columns.indices.iter().map(|&at| row[at]));
                         }
                     }
                 }
@@ -198,19 +211,20 @@ impl View {
         Ok(())
     }
 
-    /// Moves MXFP4 codes to GGUF's places, unchanged. A checkpoint has values `2i` and `2i + 1` in
-    /// byte `i` and its scales apart. A GGUF block is the scale, then `i` and `i + 16` in byte `i`.
+    /// Rearranges MXFP4 codes into GGUF's layout without changing them. A checkpoint has values
+    /// `2i` and `2i + 1` in byte `i`, and its scales in another tensor. A GGUF block has the scale,
+    /// and then values `i` and `i + 16` in byte `i`.
     fn repack(&self, shards: &Shards, name: &str, sink: &mut Sink<'_>) -> Result<(), ConvertError> {
         let open = |suffix| shards.get(&format!("{name}{suffix}"))?.open();
-        let all_codes = open(PACKED_SUFFIXES[0])?;
-        let all_scales = open(PACKED_SUFFIXES[1])?;
-        let blocks = self.columns.of / 32;
+        let all_codes = open(MXFP4_CODES_SUFFIX)?;
+        let all_scales = open(MXFP4_SCALES_SUFFIX)?;
+        let blocks = self.columns.source_len / 32;
         let mut codes = vec![0; 16 * blocks];
         let mut scales = vec![0; blocks];
         let mut bytes = Vec::new();
         for matrix in 0..self.matrices {
             bytes.clear();
-            for row in self.rows.places.iter().map(|row| matrix * self.rows.of + row) {
+            for row in self.rows.indices.iter().map(|row| matrix * self.rows.source_len + row) {
                 all_codes.read(row * codes.len(), &mut codes)?;
                 all_scales.read(row * blocks, &mut scales)?;
                 for (codes, &scale) in codes.chunks(16).zip(&scales) {

@@ -1,4 +1,4 @@
-//! A checkpoint's values as f32, whichever way it stores them.
+//! Reads a checkpoint's values as f32, whichever way it stores them.
 
 use covey_formats::{BlockType, dequantize};
 use safetensors::Dtype;
@@ -6,10 +6,11 @@ use safetensors::Dtype;
 use crate::ConvertError;
 use crate::shards::{Opened, Shards, Stored};
 
-/// What an FP8 tensor's name gains to name its scales. Both multiply, whatever the first says.
+/// The suffixes that give the name of an FP8 tensor's scales. Under either name the scales
+/// multiply, despite the `inv`.
 pub(crate) const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
 
-/// Reads one tensor.
+/// A reader of one tensor's values.
 pub(crate) struct Values<'a> {
     source: Opened<'a>,
     encoding: Encoding,
@@ -21,17 +22,26 @@ enum Encoding {
     Fp8(Scales),
 }
 
-/// One scale for each block of each matrix.
+/// An FP8 tensor's scales, of which there is one for each block of each matrix.
 struct Scales {
     values: Vec<f32>,
-    /// Rows and columns in a matrix, in a block, and of blocks.
-    matrix: [usize; 2],
-    block: [usize; 2],
-    grid: [usize; 2],
+    /// The size of one matrix, in values.
+    matrix: Size,
+    /// The size of one block, in values.
+    block: Size,
+    /// The size of one matrix, in blocks.
+    grid: Size,
+}
+
+#[derive(Clone, Copy)]
+struct Size {
+    rows: usize,
+    columns: usize,
 }
 
 impl<'a> Values<'a> {
-    /// `block` is the size of an FP8 tensor's blocks, if the checkpoint states one.
+    /// Opens a tensor. `block` gives the rows and columns of an FP8 tensor's blocks, if the
+    /// checkpoint states them.
     pub fn open(
         shards: &'a Shards,
         name: &str,
@@ -54,7 +64,7 @@ impl<'a> Values<'a> {
             Encoding::Float(ty) => dequantize(*ty, &self.bytes, out)?,
             Encoding::Fp8(scales) => {
                 for ((index, value), &code) in (first..).zip(out).zip(&self.bytes) {
-                    *value = e4m3(code) * scales.of(index);
+                    *value = e4m3(code) * scales.of_element(index);
                 }
             }
         }
@@ -81,27 +91,31 @@ impl Scales {
         let scales = other.or(usual)?;
         let misfit = || ConvertError::tensor(&scales.name, "does not fit its weights' blocks");
         let &[.., rows, columns] = &weights.shape[..] else { return Err(misfit()) };
-        let block = block.unwrap_or([rows, columns]);
-        let grid = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
-        if scales.elements() != weights.elements() / (rows * columns) * grid[0] * grid[1] {
+        let matrix = Size { rows, columns };
+        let block = block.map_or(matrix, |[rows, columns]| Size { rows, columns });
+        let grid =
+            Size { rows: rows.div_ceil(block.rows), columns: columns.div_ceil(block.columns) };
+        if scales.elements() != weights.elements() / (rows * columns) * grid.rows * grid.columns {
             return Err(misfit());
         }
         let mut bytes = vec![0; scales.bytes()];
         let mut values = vec![0.0; scales.elements()];
         scales.open()?.read(0, &mut bytes)?;
         dequantize(float_type(scales)?, &bytes, &mut values)?;
-        Ok(Self { values, matrix: [rows, columns], block, grid })
+        Ok(Self { values, matrix, block, grid })
     }
 
-    fn of(&self, element: usize) -> f32 {
-        let Self { values, matrix: [rows, columns], block, grid } = self;
-        let row = element / columns;
-        let column = element % columns;
-        values[(row / rows * grid[0] + row % rows / block[0]) * grid[1] + column / block[1]]
+    fn of_element(&self, element: usize) -> f32 {
+        let Self { values, matrix, block, grid } = self;
+        let row = element / matrix.columns;
+        let column = element % matrix.columns;
+        let grid_row = row / matrix.rows * grid.rows + row % matrix.rows / block.rows;
+        values[grid_row * grid.columns + column / block.columns]
     }
 }
 
-/// A sign, four bits of exponent biased by 7, and three of fraction. It has no infinity.
+/// Decodes an FP8 E4M3 value: a sign, four bits of exponent biased by 7, and three bits of
+/// fraction. The format has no infinity.
 fn e4m3(code: u8) -> f32 {
     let magnitude = match u32::from(code & 0x7f) {
         0x7f => f32::NAN,

@@ -11,20 +11,20 @@ pub struct Scorer<'a, B: Backend> {
     executor: &'a Executor<B>,
     runs: Vec<(KvStore<B>, ForwardPass<B>)>,
     scores: Vec<Scores>,
-    /// Whether the others are compared with the last run.
+    /// Whether the last run is a reference with which the others are compared.
     has_reference: bool,
 }
 
-/// One type's sums over all tokens but the first of each passage.
+/// One KV type's scores, summed over every token but the first of each passage.
 #[derive(Clone, Debug, Default)]
 pub struct Scores {
-    /// How many those are.
+    /// The number of tokens that were scored.
     pub tokens: u64,
-    /// Their negative log-likelihood.
+    /// The total negative log-likelihood of those tokens.
     pub loss: f64,
-    /// The KL divergence of its predictions from the reference's, for each of them.
+    /// For each token, the KL divergence of this type's prediction from the reference's.
     pub divergences: Vec<f32>,
-    /// For how many it has the reference's best token.
+    /// The number of tokens for which this type's likeliest token is the reference's.
     pub agreements: u64,
 }
 
@@ -42,7 +42,8 @@ fn tail_pages(rows: usize) -> u32 {
 }
 
 impl<'a, B: Backend> Scorer<'a, B> {
-    /// For an executor that holds every layer, some types, and perhaps a reference for them.
+    /// Makes a scorer for these KV types, and perhaps a reference type to compare them with. The
+    /// executor must hold every layer.
     pub fn new(
         backend: &B,
         executor: &'a Executor<B>,
@@ -64,7 +65,7 @@ impl<'a, B: Backend> Scorer<'a, B> {
         Ok(Self { executor, runs, scores, has_reference: against.is_some() })
     }
 
-    /// All that has been scored, for each type and then for the reference.
+    /// The scores so far, for each KV type and then for the reference.
     pub fn scores(&self) -> &[Scores] {
         &self.scores
     }
@@ -110,7 +111,7 @@ impl<'a, B: Backend> Scorer<'a, B> {
             let each = self
                 .runs
                 .iter_mut()
-                .map(|(_, it)| executor.logits(it, first..first + tokens.len()));
+                .map(|(_, pass)| executor.logits(pass, first..first + tokens.len()));
             let logits = each.collect::<Result<Vec<_>, _>>()?;
             for (row, &token) in tokens.iter().enumerate() {
                 let rows: Vec<_> =
@@ -119,7 +120,8 @@ impl<'a, B: Backend> Scorer<'a, B> {
                     scores.tokens += 1;
                     scores.loss -= row.logprob(token as usize);
                 }
-                if let Some((reference, others)) = rows.split_last().filter(|_| self.has_reference)
+                if self.has_reference
+                    && let Some((reference, others)) = rows.split_last()
                 {
                     reference.compare(others, &mut self.scores);
                 }
@@ -132,7 +134,7 @@ impl<'a, B: Backend> Scorer<'a, B> {
 struct Row<'a> {
     logits: &'a [f32],
     best: usize,
-    /// Of the sum of the logits' exponentials.
+    /// The logarithm of the sum of the logits' exponentials.
     log_total: f64,
 }
 
@@ -140,7 +142,8 @@ impl<'a> Row<'a> {
     fn new(logits: &'a [f32]) -> Self {
         let best =
             (0..logits.len()).fold(0, |best, at| if logits[at] > logits[best] { at } else { best });
-        let total: f64 = logits.iter().map(|it| f64::from(libm::expf(it - logits[best]))).sum();
+        let total: f64 =
+            logits.iter().map(|logit| f64::from(libm::expf(logit - logits[best]))).sum();
         Self { logits, best, log_total: f64::from(logits[best]) + libm::log(total) }
     }
 
@@ -149,13 +152,15 @@ impl<'a> Row<'a> {
     }
 
     fn compare(&self, others: &[Row<'_>], scores: &mut [Scores]) {
-        let chances: Vec<_> =
+        let probabilities: Vec<_> =
             (0..self.logits.len()).map(|at| libm::expf(self.logprob(at) as f32)).collect();
         for (other, scores) in others.iter().zip(scores) {
-            let term = |(at, &chance): (usize, &f32)| {
-                f64::from(chance) * (self.logprob(at) - other.logprob(at))
+            let term = |(at, &probability): (usize, &f32)| {
+                f64::from(probability) * (self.logprob(at) - other.logprob(at))
             };
-            scores.divergences.push(chances.iter().enumerate().map(term).sum::<f64>().abs() as f32);
+            scores
+                .divergences
+                .push(probabilities.iter().enumerate().map(term).sum::<f64>().abs() as f32);
             scores.agreements += u64::from(other.best == self.best);
         }
     }

@@ -1,14 +1,15 @@
-//! `tokenizer.model`: the fields of SentencePiece's `ModelProto` that decide the tokens.
+//! Converts `tokenizer.model`, from the fields of SentencePiece's `ModelProto` that decide the
+//! tokens.
 
 use covey_formats::Metadata;
 use covey_formats::vocabulary::{TokenType, keys};
 use prost::Message;
 
-use super::{Settings, Table, Token, VocabularyError, damaged};
+use super::{Table, Token, TokenizerConfig, VocabularyError, damaged};
 
 pub(super) const FILE: &str = "tokenizer.model";
 
-/// `TrainerSpec.ModelType.BPE`.
+/// The value of `TrainerSpec.ModelType.BPE`.
 const BPE: i32 = 2;
 
 #[derive(Message)]
@@ -49,7 +50,7 @@ struct Normalizer {
 
 pub(super) fn convert(
     bytes: &[u8],
-    settings: &Settings,
+    settings: &TokenizerConfig,
     table: &mut Table,
     metadata: &mut Metadata,
 ) -> Result<(), VocabularyError> {
@@ -64,13 +65,15 @@ pub(super) fn convert(
     for (id, piece) in model.pieces.into_iter().enumerate() {
         let ty = piece.ty.map_or(Some(TokenType::Normal), TokenType::from_id);
         let ty = ty.ok_or_else(|| damaged(FILE, format!("token {id} is of no known type")))?;
-        // These are looked for in text that still has its spaces.
+        // User-defined tokens are matched in text that still has its spaces.
         let is_spelled = ty == TokenType::UserDefined;
         let text = if is_spelled { piece.text.replace('▁', " ") } else { piece.text };
         table.set(FILE, id, Token { text, ty })?;
         scores[id] = piece.score;
     }
-    settings.added_tokens().into_iter().for_each(|added| table.add(added));
+    for added in settings.added_tokens() {
+        table.add(added);
+    }
     let prefix = settings.flag("add_prefix_space").or(model.normalizer.add_dummy_prefix);
     write_scheme(prefix.unwrap_or(true), settings.flag("legacy") == Some(false), metadata);
     metadata.insert(keys::SCORES, scores);

@@ -1,20 +1,21 @@
-//! `tiktoken.model`: one token a line, in base64, with its rank. Kimi publishes this.
+//! Converts `tiktoken.model`, which Kimi publishes. Each line has one token in base64, and its
+//! rank.
 
 use std::collections::HashSet;
 
 use covey_formats::vocabulary::{TokenType, keys, spell_bytes};
 use covey_formats::{Metadata, Strings};
 
-use super::{Settings, Table, Token, VocabularyError, damaged};
+use super::{Table, Token, TokenizerConfig, VocabularyError, damaged};
 
 pub(super) const FILE: &str = "tiktoken.model";
 
-/// Finding a token's merges takes time quadratic in its length.
+/// Tokens are limited to this length, since finding a token's merges takes quadratic time.
 const MAX_TOKEN_BYTES: usize = 1024;
 
 pub(super) fn convert(
     bytes: &[u8],
-    settings: &Settings,
+    settings: &TokenizerConfig,
     table: &mut Table,
     metadata: &mut Metadata,
 ) -> Result<(), VocabularyError> {
@@ -33,7 +34,9 @@ pub(super) fn convert(
     metadata.insert(keys::PRE, "kimi-k2");
     metadata.insert(keys::MERGES, merges(table));
     metadata.insert(keys::ADD_BOS, false);
-    settings.added_tokens().into_iter().for_each(|added| table.add(added));
+    for added in settings.added_tokens() {
+        table.add(added);
+    }
     Ok(())
 }
 
@@ -43,8 +46,8 @@ fn parse(line: &str) -> Option<(Vec<u8>, usize)> {
     Some((bytes, rank.parse().ok()?)).filter(|(bytes, _)| bytes.len() <= MAX_TOKEN_BYTES)
 }
 
-/// tiktoken joins the neighbours that make the token of lowest rank, so every way to cut a token
-/// into two others is a merge.
+/// Derives the merges. tiktoken joins the neighbours that make the token of lowest rank, so every
+/// way to cut a token into two others is a merge.
 fn merges(table: &Table) -> Strings {
     let tokens = || table.rows.iter().flatten().map(|token| token.text.as_str());
     let known: HashSet<_> = tokens().collect();

@@ -1,4 +1,4 @@
-//! Checkpoints that the tests make: whole, sharded, damaged.
+//! Tests on checkpoints that are made here: whole, sharded and damaged.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -15,14 +15,14 @@ use super::*;
 const QUERY: &str = "model.layers.0.self_attn.q_proj.weight";
 const DOWN: &str = "model.layers.0.mlp.down_proj.weight";
 
-/// A Llama of one layer.
+/// A Llama checkpoint with one layer.
 #[derive(Clone)]
 struct Checkpoint {
     config: Value,
     tensors: BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>,
 }
 
-/// Sixteenths, which every float type holds exactly.
+/// Returns a multiple of a sixteenth, which every float type holds exactly.
 fn value(index: usize) -> f32 {
     (index * 37 % 61) as f32 / 16.0 - 2.0
 }
@@ -39,7 +39,9 @@ impl Checkpoint {
         checkpoint.add("model.norm.weight", &[64]);
         let mut add = |parts: &[&str], shape| {
             let name = |part| format!("model.layers.0.{part}.weight");
-            parts.iter().for_each(|part| checkpoint.add(&name(part), shape));
+            for part in parts.iter() {
+                checkpoint.add(&name(part), shape);
+            }
         };
         add(&["input_layernorm", "post_attention_layernorm"], &[64]);
         add(&["self_attn.q_proj", "self_attn.k_proj"], &[64, 64]);
@@ -101,7 +103,7 @@ impl Checkpoint {
     }
 }
 
-/// The error, after which nothing may be left behind.
+/// Returns the error of a conversion, and checks that it left no file behind.
 fn refusal(folder: &TempDir) -> String {
     let into = tempfile::tempdir().unwrap();
     let error = convert(folder.path(), BlockType::F16, into.path()).unwrap_err().to_string();
@@ -118,7 +120,9 @@ fn shards_give_the_same_file_whose_header_is_known_without_them() {
 
     let names = covey_convert::shard_names(sharded.path()).unwrap();
     assert_eq!(names.len(), 3);
-    names.iter().for_each(|name| fs::remove_file(sharded.path().join(name)).unwrap());
+    for name in names.iter() {
+        fs::remove_file(sharded.path().join(name)).unwrap();
+    }
     let header = Conversion::plan(sharded.path(), BlockType::Q8_0).unwrap().into_header();
     assert!(header == *GgufFile::open(first).unwrap().header());
     assert_eq!(header.metadata.required("general.sampling.temp"), Ok(0.5f32));
@@ -162,7 +166,8 @@ fn an_embedding_checkpoint_keeps_its_pooling_and_its_closing_token() {
     let Checkpoint { mut config, tensors } = Checkpoint::new();
     // The base model had an output matrix of its own, which the embedding model has dropped.
     config["tie_word_embeddings"] = json!(false);
-    let tensors = tensors.into_iter().map(|(name, it)| (name.replacen("model.", "", 1), it));
+    let tensors =
+        tensors.into_iter().map(|(name, tensor)| (name.replacen("model.", "", 1), tensor));
     let folder = Checkpoint { config, tensors: tensors.collect() }.save(1);
     fs::create_dir(folder.path().join("1_Pooling")).unwrap();
     let pooling = json!({"pooling_mode_mean_tokens": false, "pooling_mode_lasttoken": true});
@@ -201,8 +206,10 @@ fn a_template_file_wins_unless_it_is_empty_and_every_listed_end_token_counts() {
 fn a_multimodal_checkpoint_gives_its_text_model() {
     let text = Checkpoint::new();
     let config = json!({"model_type": "llava", "text_config": text.config});
-    let tensors =
-        text.tensors.iter().map(|(name, it)| (format!("language_model.{name}"), it.clone()));
+    let tensors = text
+        .tensors
+        .iter()
+        .map(|(name, tensor)| (format!("language_model.{name}"), tensor.clone()));
     let mut both = Checkpoint { config, tensors: tensors.collect() };
     both.add("vision_tower.patch.weight", &[4, 4]);
     let name = "blk.0.attn_k.weight";
@@ -213,16 +220,22 @@ fn a_multimodal_checkpoint_gives_its_text_model() {
 fn a_checkpoint_that_is_not_as_its_family_has_it_is_refused_by_name() {
     type Change = fn(&mut Checkpoint);
     let cases: [(Change, &str); 10] = [
-        (|it| it.config["model_type"] = json!("mamba"), "\"mamba\" is not supported"),
-        (|it| it.config["hidden_act"] = json!("relu"), "hidden_act to \"relu\""),
-        (|it| it.config["rope_scaling"] = json!({"type": "dynamic"}), "\"dynamic\""),
-        (|it| it.config["quantization_config"] = json!({"quant_method": "awq"}), "\"awq\""),
-        (|it| it.config["hidden_size"] = json!(-1), "hidden_size is -1"),
-        (|it| it.add("model.layers.0.novelty.weight", &[4]), "novelty.weight is not supported"),
-        (|it| drop(it.tensors.remove(QUERY)), "q_proj.weight is missing"),
-        (|it| it.add(DOWN, &[48, 64]), "implies the shape [64, 48]"),
-        (|it| it.set(QUERY, &[64, 64], &[1e6; 4096]), "F16 cannot hold"),
-        (|it| it.set("lm_head.weight", &[256, 64], &[1.0; 256 * 64]), "differs from the embedding"),
+        (|model| model.config["model_type"] = json!("mamba"), "\"mamba\" is not supported"),
+        (|model| model.config["hidden_act"] = json!("relu"), "hidden_act to \"relu\""),
+        (|model| model.config["rope_scaling"] = json!({"type": "dynamic"}), "\"dynamic\""),
+        (|model| model.config["quantization_config"] = json!({"quant_method": "awq"}), "\"awq\""),
+        (|model| model.config["hidden_size"] = json!(-1), "hidden_size is -1"),
+        (
+            |model| model.add("model.layers.0.novelty.weight", &[4]),
+            "novelty.weight is not supported",
+        ),
+        (|model| drop(model.tensors.remove(QUERY)), "q_proj.weight is missing"),
+        (|model| model.add(DOWN, &[48, 64]), "implies the shape [64, 48]"),
+        (|model| model.set(QUERY, &[64, 64], &[1e6; 4096]), "F16 cannot hold"),
+        (
+            |model| model.set("lm_head.weight", &[256, 64], &[1.0; 256 * 64]),
+            "differs from the embedding",
+        ),
     ];
     for (change, expected) in cases {
         let mut checkpoint = Checkpoint::new();

@@ -1,4 +1,4 @@
-//! The reference checkpoints on a GPU, within the tolerances that hold for a CPU.
+//! Runs the reference checkpoints on a GPU, within the tolerances that hold for a CPU.
 
 use covey_gpu::{Gpu, adapters};
 

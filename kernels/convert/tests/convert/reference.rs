@@ -1,4 +1,4 @@
-//! The reference checkpoints, from llama.cpp's GGUF files and through the converter.
+//! Runs the reference checkpoints, both from llama.cpp's GGUF files and through the converter.
 
 use covey_formats::{Header, TensorSource, Writer, dequantize};
 
@@ -58,7 +58,9 @@ fn gpt_oss_mxfp4() {
         let copy = scratch.path().join("copy.gguf");
         let mut header = packed.header().clone();
         assert!(header.tensors.iter().any(|tensor| tensor.ty == BlockType::Mxfp4));
-        header.tensors.iter_mut().for_each(|tensor| tensor.ty = BlockType::F32);
+        for tensor in header.tensors.iter_mut() {
+            tensor.ty = BlockType::F32;
+        }
         let header = Header::new(header.metadata, header.tensors).unwrap();
         let mut writer = Writer::create(&copy, &header).unwrap();
         for tensor in &packed.header().tensors {

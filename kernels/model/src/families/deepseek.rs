@@ -1,20 +1,24 @@
-//! DeepSeek V3 and R1, Kimi K2 and GLM-4.7-Flash: latent attention, and experts chosen by groups.
+//! DeepSeek V3 and R1, Kimi K2 and GLM-4.7-Flash: multi-head latent attention (MLA), and experts
+//! that are selected by groups.
 
 use serde_json::json;
 
-use super::rules::{ATTENTION, DENSE, ENDS, EXPERTS, MTP_JOIN, MTP_NORMS, NORMS, Pick, Rule};
+use super::reader::Reader;
+use super::rules::{
+    ATTENTION, DENSE, EMBEDDING_AND_HEAD, EXPERTS, MTP_EH_PROJ, MTP_NORMS, NORMS, Pick, Rule,
+};
 use super::{ConfigError, Family, Settings, blocks, keys};
-use crate::spec::{FeedForward, Reader, Spec, SpecError};
+use crate::spec::{FeedForward, Spec, SpecError};
 
 pub const FAMILY: Family = Family {
     model_type: "deepseek_v3",
     aliases: &["kimi_k2"],
     architecture: "deepseek2",
-    tensors: &[ENDS, NORMS, ATTENTION, LATENT, DENSE, EXPERTS, MTP_JOIN, &MTP_NORMS],
+    tensors: &[EMBEDDING_AND_HEAD, NORMS, ATTENTION, MLA, DENSE, EXPERTS, MTP_EH_PROJ, &MTP_NORMS],
     settings,
     spec,
     defaults: r#""norm_topk_prob": true, "routed_scaling_factor": 2.5"#,
-    example: r#""q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8,
+    synthetic: r#""q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8,
         "v_head_dim": 16, "first_k_dense_replace": 1, "n_routed_experts": 8, "n_shared_experts": 1,
         "num_experts_per_tok": 3, "moe_intermediate_size": 32, "n_group": 4, "topk_group": 2,
         "rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1,
@@ -28,13 +32,13 @@ pub const GLM_LITE: Family = Family {
     defaults: r#""norm_topk_prob": true, "routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5,
         "first_k_dense_replace": 1, "n_shared_experts": 1, "n_group": 1, "topk_group": 1,
         "q_lora_rank": 768"#,
-    example: r#""q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8,
+    synthetic: r#""q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8,
         "v_head_dim": 32, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32"#,
     ..FAMILY
 };
 
 /// For each head, `kv_b_proj` has the rows of its key and then of its value.
-const LATENT: &[Rule] = &[
+const MLA: &[Rule] = &[
     Rule::layer("self_attn.q_a_proj", "attn_q_a"),
     Rule::layer("self_attn.q_a_layernorm", "attn_q_a_norm"),
     Rule::layer("self_attn.q_b_proj", "attn_q_b"),
@@ -50,22 +54,22 @@ const LATENT: &[Rule] = &[
 ];
 
 fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
-    settings.expect("rope_interleave", &[json!(true)])?;
+    settings.allow_only("rope_interleave", &[json!(true)])?;
     keys::llama_like(settings)?;
     keys::sigmoid_experts(settings)?;
-    settings.counts(&[
+    settings.copy_counts(&[
         ("kv_lora_rank", "attention.kv_lora_rank"),
         ("kv_lora_rank", "attention.value_length"),
         ("v_head_dim", "attention.value_length_mla"),
         ("qk_rope_head_dim", "rope.dimension_count"),
     ])?;
-    let with_turned = |path| {
+    let plus_rope_size = |path| {
         Ok::<_, ConfigError>(
             settings.count(path)?.saturating_add(settings.count("qk_rope_head_dim")?),
         )
     };
-    let cached = with_turned("kv_lora_rank")?;
-    let key = with_turned("qk_nope_head_dim")?;
+    let cached = plus_rope_size("kv_lora_rank")?;
+    let key = plus_rope_size("qk_nope_head_dim")?;
     settings.set("attention.head_count_kv", 1u32);
     settings.set("attention.key_length", cached);
     settings.set("attention.key_length_mla", key);
@@ -73,7 +77,8 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
     keys::mtp(settings)
 }
 
-/// Newer checkpoints list each layer's kind of network in place of a count.
+/// Counts the leading dense layers of newer checkpoints, which list each layer's kind of MLP in
+/// place of a count.
 fn leading_dense_layers(settings: &mut Settings) -> Result<(), ConfigError> {
     let Some(kinds) = settings.setting("mlp_layer_types").as_array() else { return Ok(()) };
     let dense = kinds.iter().take_while(|&kind| kind == "dense").count();

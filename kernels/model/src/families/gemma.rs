@@ -1,26 +1,26 @@
-//! Gemma 2 and 3: norms on both sides of each part, mostly windowed layers, and capped scores.
+//! Gemma 2 and 3: norms on both sides of each part, mostly sliding-window layers, and soft-capped
+//! scores.
 
 use covey_backend::Activation;
 use serde_json::json;
 
-use super::blocks::{self, Style};
-use super::rules::{self, ATTENTION, DENSE, ENDS, Rule};
+use super::blocks::{self, AttentionStyle};
+use super::reader::{LayerReader, Reader};
+use super::rules::{self, ATTENTION, DENSE, EMBEDDING_AND_HEAD, Rule};
 use super::{ConfigError, Family, Settings, keys};
-use crate::spec::{
-    Embedding, Head, Layer, LayerReader, Mlp, PostNorms, Reader, Residual, Spec, SpecError,
-};
+use crate::spec::{Embedding, Head, Layer, Mlp, PostNorms, Residual, Spec, SpecError};
 
 pub const GEMMA2: Family = Family {
     model_type: "gemma2",
     aliases: &[],
     architecture: "gemma2",
-    tensors: &[&rules::plus_one(NORMS), ENDS, ATTENTION, DENSE],
+    tensors: &[&rules::plus_one(NORMS), EMBEDDING_AND_HEAD, ATTENTION, DENSE],
     settings: |settings| common(settings, 2),
-    spec: |file| spec(file, Style::HALVES, 2, 46),
+    spec: |file| spec(file, AttentionStyle::NEOX, 2, 46),
     defaults: r#""hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "head_dim": 256,
         "query_pre_attn_scalar": 256, "sliding_window": 4096, "attn_logit_softcapping": 50,
         "final_logit_softcapping": 30"#,
-    example: r#""sliding_window": 30, "query_pre_attn_scalar": 12, "attn_logit_softcapping": 3,
+    synthetic: r#""sliding_window": 30, "query_pre_attn_scalar": 12, "attn_logit_softcapping": 3,
         "final_logit_softcapping": 9, "tie_word_embeddings": false"#,
 };
 
@@ -32,41 +32,41 @@ pub const GEMMA3: Family = Family {
         common(settings, 6)?;
         local_rope(settings)
     },
-    spec: |file| spec(file, Style::NORMED_HEADS, 6, 62),
+    spec: |file| spec(file, AttentionStyle::QK_NORM_PER_HEAD, 6, 62),
     defaults: r#""hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "head_dim": 256,
         "query_pre_attn_scalar": 256, "sliding_window": 4096, "vocab_size": 262208, "rope_theta": 1e6,
         "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131072"#,
-    example: r#""sliding_window": 130, "sliding_window_pattern": 3, "query_pre_attn_scalar": 16,
+    synthetic: r#""sliding_window": 130, "sliding_window_pattern": 3, "query_pre_attn_scalar": 16,
         "rope_scaling": {"rope_type": "linear", "factor": 8}, "tie_word_embeddings": false"#,
     ..GEMMA2
 };
 
 pub(super) const NORMS: [Rule; 7] = [
     rules::FINAL_NORM,
-    rules::FIRST_NORM,
-    rules::SECOND_NORM,
+    rules::INPUT_NORM,
+    rules::POST_ATTENTION_NORM,
     rules::QUERY_NORM,
     rules::KEY_NORM,
     Rule::layer("pre_feedforward_layernorm", "ffn_norm"),
     Rule::layer("post_feedforward_layernorm", "post_ffw_norm"),
 ];
 
-/// What all Gemmas have, but for their ropes and windows.
+/// Translates the settings that all Gemmas have, except their RoPEs and windows.
 pub(super) fn sizes(settings: &mut Settings) -> Result<(), ConfigError> {
-    settings.expect("hidden_activation", &[json!("gelu_pytorch_tanh")])?;
-    settings.expect("use_bidirectional_attention", &[json!(false), json!("vision")])?;
+    settings.allow_only("hidden_activation", &[json!("gelu_pytorch_tanh")])?;
+    settings.allow_only("use_bidirectional_attention", &[json!(false), json!("vision")])?;
     keys::sizes(settings)?;
-    settings.counts(&[("intermediate_size", "feed_forward_length")])?;
-    settings.reals(&[
+    settings.copy_counts(&[("intermediate_size", "feed_forward_length")])?;
+    settings.copy_floats(&[
         ("attn_logit_softcapping", "attn_logit_softcapping"),
         ("final_logit_softcapping", "final_logit_softcapping"),
     ])
 }
 
 pub(super) fn local_rope(settings: &mut Settings) -> Result<(), ConfigError> {
-    settings.expect("rope_parameters.sliding_attention.rope_type", &[json!("default")])?;
-    let older = settings.real_or("rope_local_base_freq", 10_000.0)?;
-    let base = settings.real_or("rope_parameters.sliding_attention.rope_theta", older)?;
+    settings.allow_only("rope_parameters.sliding_attention.rope_type", &[json!("default")])?;
+    let older = settings.float_or("rope_local_base_freq", 10_000.0)?;
+    let base = settings.float_or("rope_parameters.sliding_attention.rope_theta", older)?;
     settings.set("rope.freq_base_swa", base);
     Ok(())
 }
@@ -75,7 +75,7 @@ fn common(settings: &mut Settings, period: usize) -> Result<(), ConfigError> {
     sizes(settings)?;
     keys::rope(settings, "full_attention")?;
     keys::window(settings, period)?;
-    settings.set("attention.scale", settings.real("query_pre_attn_scalar")?.sqrt().recip());
+    settings.set("attention.scale", settings.float("query_pre_attn_scalar")?.sqrt().recip());
     Ok(())
 }
 
@@ -102,19 +102,20 @@ pub(super) fn post_norms(layer: LayerReader) -> Result<PostNorms, SpecError> {
     Ok(PostNorms { mixer, feed_forward, per_layer_embedding: None, scale: None })
 }
 
-/// llama.cpp's files do not give the scores' scale. It is the usual one except in the 27B models,
-/// which have `layers_of_27b`.
+/// Builds the spec. llama.cpp's files do not give the attention scale, which is the usual one
+/// except in the 27B models. Those are recognised by having `layers_of_27b` layers.
 fn spec(
     file: &Reader,
-    style: Style,
+    style: AttentionStyle,
     period: usize,
     layers_of_27b: usize,
 ) -> Result<Spec, SpecError> {
     let has_local_rope = file.positive_if_any("rope.freq_base_swa")?.is_some() || period > 2;
     model(file, |layer| {
-        let has_local_keys =
-            has_local_rope && layer.is_common("attention.sliding_window_pattern", period)?;
-        let style = Style { window: blocks::window(layer, period)?, has_local_keys, ..style };
+        let uses_swa_keys =
+            has_local_rope && layer.is_in_pattern("attention.sliding_window_pattern", period)?;
+        let style =
+            AttentionStyle { window: blocks::window(layer, period)?, uses_swa_keys, ..style };
         let mut mixer = blocks::grouped_query(layer, style)?;
         let attention = &mut mixer.attention;
         if file.layer_count()? == layers_of_27b {

@@ -1,13 +1,14 @@
-//! Gemma 4: heads of two sizes, and by choice experts beside the dense network, an embedding for each
-//! layer, keys that serve as values, and late layers that read earlier ones' cache.
+//! Gemma 4: heads of two sizes. A model may also have experts beside the dense MLP, per-layer
+//! embeddings, keys that serve as values, and late layers that share earlier layers' KV.
 
 use covey_backend::Activation;
 
-use super::blocks::{self, MAX_HEAD_SIZE, Style};
-use super::rules::{self, ATTENTION, DENSE, ENDS, Rule};
+use super::blocks::{self, AttentionStyle, MAX_HEAD_SIZE};
+use super::reader::LayerReader;
+use super::rules::{self, ATTENTION, DENSE, EMBEDDING_AND_HEAD, Rule};
 use super::{ConfigError, Family, Settings, gemma, keys};
 use crate::spec::{
-    DenseAndExperts, Embedding, FeedForward, GroupedQuery, KeyValues, Layer, LayerReader, Norm,
+    DenseAndExperts, Embedding, FeedForward, GroupedQuery, KeyValues, Layer, Norm,
     PerLayerEmbedding, PostNorms, Residual, SpecError,
 };
 
@@ -15,12 +16,12 @@ pub const FAMILY: Family = Family {
     model_type: "gemma4_text",
     aliases: &["gemma4"],
     architecture: "gemma4",
-    tensors: &[&gemma::NORMS, ENDS, ATTENTION, DENSE, OWN],
+    tensors: &[&gemma::NORMS, EMBEDDING_AND_HEAD, ATTENTION, DENSE, TENSORS],
     settings,
     spec: |file| gemma::model(file, layer),
     defaults: r#""hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true, "head_dim": 256,
         "global_head_dim": 512, "sliding_window": 512, "hidden_size_per_layer_input": 256"#,
-    example: r#""num_hidden_layers": 5, "num_kv_shared_layers": 3, "sliding_window": 25,
+    synthetic: r#""num_hidden_layers": 5, "num_kv_shared_layers": 3, "sliding_window": 25,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention",
         "sliding_attention", "full_attention"], "global_head_dim": 32, "attention_k_eq_v": true,
         "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 32, "enable_moe_block": true,
@@ -29,7 +30,7 @@ pub const FAMILY: Family = Family {
         {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}"#,
 };
 
-/// The models without encoders, such as the 12B, have no experts and no embeddings for each layer.
+/// The models without encoders, such as the 12B, have no experts and no per-layer embeddings.
 pub const UNIFIED: Family = Family {
     model_type: "gemma4_unified_text",
     aliases: &["gemma4_unified"],
@@ -37,7 +38,7 @@ pub const UNIFIED: Family = Family {
         "global_head_dim": 512, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
         "rope_parameters": {"full_attention":
         {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}"#,
-    example: r#""sliding_window": 25, "layer_types": ["sliding_attention", "full_attention",
+    synthetic: r#""sliding_window": 25, "layer_types": ["sliding_attention", "full_attention",
         "sliding_attention", "full_attention"], "num_hidden_layers": 4, "global_head_dim": 32,
         "attention_k_eq_v": true, "num_global_key_value_heads": 1, "tie_word_embeddings": false"#,
     ..FAMILY
@@ -45,7 +46,7 @@ pub const UNIFIED: Family = Family {
 
 const PATTERN: &str = "attention.sliding_window_pattern";
 
-const OWN: &[Rule] = &[
+const TENSORS: &[Rule] = &[
     Rule::model("model.embed_tokens_per_layer", "per_layer_token_embd"),
     Rule::model("model.per_layer_model_projection", "per_layer_model_proj"),
     Rule::model("model.per_layer_projection_norm", "per_layer_proj_norm"),
@@ -64,8 +65,9 @@ const OWN: &[Rule] = &[
     Rule::layer("experts.down_proj", "ffn_down_exps.weight"),
 ];
 
-/// Where a setting of the global layers is: newer checkpoints list it for each of them.
-fn global(settings: &Settings, name: &str, older: &str) -> String {
+/// Returns the path of a setting of the full-attention layers. Newer checkpoints list it for each
+/// such layer.
+fn global_setting(settings: &Settings, name: &str, older: &str) -> String {
     let layers = settings.setting("per_layer_config").as_object().into_iter().flatten();
     let mut paths = layers.map(|(layer, _)| format!("per_layer_config.{layer}.{name}"));
     paths.find(|path| settings.has(path)).unwrap_or_else(|| older.to_owned())
@@ -74,8 +76,8 @@ fn global(settings: &Settings, name: &str, older: &str) -> String {
 fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
     gemma::sizes(settings)?;
     gemma::local_rope(settings)?;
-    let global_size = global(settings, "head_dim", "global_head_dim");
-    settings.counts(&[
+    let global_size = global_setting(settings, "head_dim", "global_head_dim");
+    settings.copy_counts(&[
         ("head_dim", "attention.key_length_swa"),
         ("head_dim", "attention.value_length_swa"),
         ("head_dim", "rope.dimension_count_swa"),
@@ -88,28 +90,28 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
     if settings.flag("enable_moe_block")? {
         keys::experts(settings)?;
     }
-    let locals = keys::layers_of_kind(settings, "sliding_attention")?;
-    let locals = locals.ok_or_else(|| settings.impossible("layer_types", "a list"))?;
+    let is_sliding = keys::layers_of_kind(settings, "sliding_attention")?;
+    let is_sliding = is_sliding.ok_or_else(|| settings.impossible("layer_types", "a list"))?;
     let shared = settings.count_or("num_kv_shared_layers", 0)?;
     let inner = settings.count("intermediate_size")?;
     let kv_heads = settings.size("attention.head_count_kv") as u32;
     let keys_are_values = settings.flag("attention_k_eq_v")?;
     let global_heads = settings.count_or(
-        &global(settings, "num_key_value_heads", "num_global_key_value_heads"),
+        &global_setting(settings, "num_key_value_heads", "num_global_key_value_heads"),
         kv_heads,
     )?;
     let widening = 1 + u32::from(settings.flag("use_double_wide_mlp")?);
     let mut all_heads = Vec::new();
     let mut inners = Vec::new();
-    for (index, &is_local) in locals.iter().enumerate() {
-        let borrows = index + shared as usize >= locals.len();
-        let has_values = is_local || !keys_are_values;
+    for (index, &slides) in is_sliding.iter().enumerate() {
+        let shares_kv = index + shared as usize >= is_sliding.len();
+        let has_values = slides || !keys_are_values;
         all_heads.push(if has_values { kv_heads } else { global_heads });
-        inners.push(if borrows { inner.saturating_mul(widening) } else { inner });
-        if borrows {
-            ["k_", "v_"]
-                .iter()
-                .for_each(|part| settings.ignore(format!("model.layers.{index}.self_attn.{part}")));
+        inners.push(if shares_kv { inner.saturating_mul(widening) } else { inner });
+        if shares_kv {
+            for part in ["k_", "v_"] {
+                settings.ignore(format!("model.layers.{index}.self_attn.{part}"));
+            }
         } else if has_values {
             settings.include(&[&format!("blk.{index}.attn_v.weight")]);
         }
@@ -117,22 +119,23 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
     settings.set("attention.shared_kv_layers", shared);
     settings.set("attention.head_count_kv", all_heads);
     settings.set("feed_forward_length", inners);
-    settings.set(PATTERN, locals);
+    settings.set(PATTERN, is_sliding);
     Ok(())
 }
 
 fn layer(layer: LayerReader) -> Result<Layer, SpecError> {
     let scale = Some(layer.file.vector(&layer.name("layer_output_scale.weight"), 1)?);
-    let after = PostNorms {
+    let post_norms = PostNorms {
         per_layer_embedding: per_layer_embedding(layer)?,
         scale,
         ..gemma::post_norms(layer)?
     };
     let plain = blocks::pre_norm_layer(layer, attention(layer)?, feed_forward(layer)?)?;
-    Ok(Layer { residual: Residual::PostNorm(after.into()), ..plain })
+    Ok(Layer { residual: Residual::PostNorm(post_norms.into()), ..plain })
 }
 
-/// A late layer reads the cache of the last layer of its kind that has one.
+/// Finds the layer whose KV this one shares. A late layer reads the cache of the last layer of its
+/// own kind that has one.
 fn kv_source(layer: LayerReader) -> Result<Option<usize>, SpecError> {
     const KEY: &str = "attention.shared_kv_layers";
     let file = layer.file;
@@ -141,7 +144,7 @@ fn kv_source(layer: LayerReader) -> Result<Option<usize>, SpecError> {
     let kind = |index| {
         let other = LayerReader { index, ..layer };
         Ok::<_, SpecError>((
-            other.is_common(PATTERN, 6)?,
+            other.is_in_pattern(PATTERN, 6)?,
             other
                 .optional::<usize>("attention.head_count_kv")?
                 .or(other.optional("attention.head_count")?),
@@ -158,12 +161,12 @@ fn kv_source(layer: LayerReader) -> Result<Option<usize>, SpecError> {
 }
 
 fn attention(layer: LayerReader) -> Result<GroupedQuery, SpecError> {
-    let style = Style {
+    let style = AttentionStyle {
         window: blocks::window(layer, 6)?,
-        has_local_keys: layer.is_common(PATTERN, 6)?,
-        lacks_values: !layer.has("attn_v") && !layer.has("attn_qkv"),
+        uses_swa_keys: layer.is_in_pattern(PATTERN, 6)?,
+        keys_are_values: !layer.has("attn_v") && !layer.has("attn_qkv"),
         kv_source: kv_source(layer)?,
-        ..Style::NORMED_HEADS
+        ..AttentionStyle::QK_NORM_PER_HEAD
     };
     let mut mixer = blocks::grouped_query(layer, style)?;
     mixer.attention.scale = 1.0;
@@ -209,7 +212,8 @@ fn per_layer_embedding(layer: LayerReader) -> Result<Option<PerLayerEmbedding>, 
     let before = layer.index * size;
     let [_, projection] =
         file.matrix("per_layer_model_proj", layers * size, hidden)?.split(1, [before, size]);
-    // The projection is divided by the root of the hidden size, which only the epsilon can tell.
+    // The reference divides the projection by the square root of the hidden size. The norm cancels
+    // that everywhere but in its epsilon.
     let mut projection_norm = blocks::rms_norm(file, Some("per_layer_proj_norm.weight"), size)?;
     let Norm::Rms { epsilon, .. } = &mut projection_norm;
     *epsilon *= hidden as f32;

@@ -1,19 +1,21 @@
-//! GLM-4.5 and its successors of that architecture: rope on half of each head, and sigmoid experts.
+//! GLM-4.5 and its successors of that architecture: RoPE on half of each head, and experts with a
+//! sigmoid router.
 
-use super::blocks::{self, Style};
-use super::rules::{ATTENTION, DENSE, ENDS, EXPERTS, MTP_JOIN, MTP_NORMS, NORMS};
+use super::blocks::{self, AttentionStyle};
+use super::reader::Reader;
+use super::rules::{ATTENTION, DENSE, EMBEDDING_AND_HEAD, EXPERTS, MTP_EH_PROJ, MTP_NORMS, NORMS};
 use super::{ConfigError, Family, Settings, keys};
-use crate::spec::{Reader, Spec, SpecError};
+use crate::spec::{Spec, SpecError};
 
 pub const FAMILY: Family = Family {
     model_type: "glm4_moe",
     aliases: &[],
     architecture: "glm4moe",
-    tensors: &[ENDS, NORMS, ATTENTION, DENSE, EXPERTS, MTP_JOIN, &MTP_NORMS],
+    tensors: &[EMBEDDING_AND_HEAD, NORMS, ATTENTION, DENSE, EXPERTS, MTP_EH_PROJ, &MTP_NORMS],
     settings,
     spec,
     defaults: r#""partial_rotary_factor": 0.5, "norm_topk_prob": true, "rms_norm_eps": 1e-5"#,
-    example: r#""attention_bias": true, "use_qk_norm": true, "first_k_dense_replace": 1,
+    synthetic: r#""attention_bias": true, "use_qk_norm": true, "first_k_dense_replace": 1,
         "n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2,
         "moe_intermediate_size": 32, "routed_scaling_factor": 1.5, "num_nextn_predict_layers": 1"#,
 };
@@ -32,9 +34,13 @@ fn settings(settings: &mut Settings) -> Result<(), ConfigError> {
 
 fn spec(file: &Reader) -> Result<Spec, SpecError> {
     blocks::model_with_mtp(file, |layer| {
-        let style = if layer.has("attn_q_norm") { Style::NORMED_HEADS } else { Style::HALVES };
+        let style = if layer.has("attn_q_norm") {
+            AttentionStyle::QK_NORM_PER_HEAD
+        } else {
+            AttentionStyle::NEOX
+        };
         let mixer = blocks::grouped_query(layer, style)?;
-        blocks::layer_with(
+        blocks::pre_norm_layer_with(
             "post_attention_norm",
             layer,
             mixer,

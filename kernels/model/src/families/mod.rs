@@ -1,15 +1,23 @@
-//! The supported families. Each is one file that composes `blocks` into a spec, and lists how its
-//! Hugging Face checkpoints map to GGUF.
+//! The supported model families. Each is one file that composes the shared `blocks` into a spec,
+//! and says how its Hugging Face checkpoints map to GGUF.
+//!
+//! - `reader`: a GGUF header as a family reads it.
+//! - `blocks`: attention, MLPs, experts and RoPE, as most GGUF files describe them.
+//! - `settings`, `keys`: from `config.json` to GGUF metadata.
+//! - [`rules`]: from a checkpoint's tensors to GGUF tensors.
 
 mod blocks;
 mod keys;
+mod reader;
 pub mod rules;
 pub(crate) mod settings;
 
+use covey_formats::Header;
+use reader::Reader;
 use rules::Rule;
 pub use settings::{ConfigError, Settings};
 
-use crate::spec::{Reader, Spec, SpecError};
+use crate::spec::{Spec, SpecError};
 
 mod deepseek;
 mod gemma;
@@ -24,7 +32,7 @@ mod phi3;
 mod qwen;
 mod qwen3_5;
 
-/// Every family.
+/// The registry of every supported family.
 pub const FAMILIES: &[Family] = &[
     llama::LLAMA,
     granite_moe::FAMILY,
@@ -52,25 +60,28 @@ pub const FAMILIES: &[Family] = &[
 /// and they then share its spec.
 #[derive(Debug)]
 pub struct Family {
-    /// Its name in `config.json`.
+    /// The family's `model_type` in `config.json`.
     pub model_type: &'static str,
     /// The value of `general.architecture`, and the prefix of the family's keys.
     pub architecture: &'static str,
-    /// Lists of the tensors that the converter carries over.
+    /// The rules by which the converter finds each GGUF tensor in a checkpoint.
     pub tensors: &'static [&'static [Rule]],
-    /// Other values of `model_type` that mean the same.
+    /// Other values of `model_type` that mean this family.
     aliases: &'static [&'static str],
-    /// Carries `config.json` over to GGUF keys.
+    /// Translates `config.json` into GGUF keys.
     settings: fn(&mut Settings) -> Result<(), ConfigError>,
-    /// What transformers takes for settings that `config.json` leaves out, as members of an object.
+    /// transformers' defaults for settings that `config.json` leaves out, as the members of a JSON
+    /// object.
     defaults: &'static str,
-    pub(crate) spec: fn(&Reader<'_>) -> Result<Spec, SpecError>,
-    /// A synthetic model's settings beyond its sizes, with values that make each of them matter.
-    pub(crate) example: &'static str,
+    /// Builds the spec from a GGUF header.
+    spec: fn(&Reader<'_>) -> Result<Spec, SpecError>,
+    /// The settings of the family's synthetic model beyond its sizes, as the members of a JSON
+    /// object. Their values make each feature affect the output.
+    pub(crate) synthetic: &'static str,
 }
 
 impl Family {
-    /// The family of a GGUF architecture.
+    /// Finds the family of a GGUF architecture.
     pub fn named(architecture: &str) -> Result<&'static Self, SpecError> {
         FAMILIES.iter().find(|family| family.architecture == architecture).ok_or_else(|| {
             let mut supported: Vec<_> = FAMILIES.iter().map(|family| family.architecture).collect();
@@ -80,4 +91,27 @@ impl Family {
             SpecError::UnknownArchitecture { name, supported: supported.join(", ") }
         })
     }
+}
+
+impl Spec {
+    /// Builds the spec from a header. Anything that the executor could not run as the model's
+    /// makers meant is refused by name.
+    pub fn from_header(header: &Header) -> Result<Self, SpecError> {
+        if let Some(kind) = header.metadata.optional::<&str>("general.type")?
+            && kind != "model"
+        {
+            return Err(SpecError::NotAModel(kind.to_owned()));
+        }
+        let family = Family::named(header.metadata.required("general.architecture")?)?;
+        let reader = Reader::new(family, header);
+        let spec = (family.spec)(&reader)?;
+        reader.refuse_unused()?;
+        Ok(spec)
+    }
+}
+
+/// Splits a name of the form `{prefix}N.part` into `N` and `part`.
+fn split_layer<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
+    let (layer, part) = name.strip_prefix(prefix)?.split_once('.')?;
+    Some((layer.parse().ok()?, part))
 }

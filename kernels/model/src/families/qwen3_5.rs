@@ -1,11 +1,12 @@
-//! Qwen3.5 and 3.6, dense or with experts: gated delta-nets, and gated attention in every few layers.
+//! Qwen3.5 and 3.6, dense or MoE: Gated DeltaNet layers, with gated attention in every few layers.
 
 use serde_json::json;
 
-use super::blocks::{self, Style};
-use super::rules::{self, ATTENTION, DENSE, ENDS, EXPERTS, Pick, Rule};
+use super::blocks::{self, AttentionStyle};
+use super::reader::{LayerReader, Reader};
+use super::rules::{self, ATTENTION, DENSE, EMBEDDING_AND_HEAD, EXPERTS, Pick, Rule};
 use super::{ConfigError, Family, Settings, keys};
-use crate::spec::{Experts, FeedForward, LayerReader, Reader, Spec, SpecError};
+use crate::spec::{Experts, FeedForward, Spec, SpecError};
 
 pub const DENSE_FAMILY: Family = Family {
     model_type: "qwen3_5_text",
@@ -13,22 +14,22 @@ pub const DENSE_FAMILY: Family = Family {
     architecture: "qwen35",
     tensors: &[
         NORMS,
-        ENDS,
+        EMBEDDING_AND_HEAD,
         ATTENTION,
         DELTA_NET,
         DENSE,
         EXPERTS,
         SHARED,
         MTP_NORMS,
-        rules::MTP_JOIN,
+        rules::MTP_EH_PROJ,
     ],
     settings: |settings| {
         mixers(settings)?;
-        settings.counts(&[("intermediate_size", "feed_forward_length")])
+        settings.copy_counts(&[("intermediate_size", "feed_forward_length")])
     },
     spec: |file| spec(file, |layer| Ok(blocks::dense(layer)?.into())),
     defaults: r#""head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4"#,
-    example: r#""linear_conv_kernel_dim": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8,
+    synthetic: r#""linear_conv_kernel_dim": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 8,
         "linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 3,
         "mtp_num_hidden_layers": 1"#,
 };
@@ -40,10 +41,13 @@ pub const MOE_FAMILY: Family = Family {
     settings: |settings| {
         mixers(settings)?;
         keys::experts(settings)?;
-        settings.counts(&[("shared_expert_intermediate_size", "expert_shared_feed_forward_length")])
+        settings.copy_counts(&[(
+            "shared_expert_intermediate_size",
+            "expert_shared_feed_forward_length",
+        )])
     },
     spec: |file| spec(file, experts),
-    example: r#""linear_conv_kernel_dim": 3, "linear_key_head_dim": 8, "linear_value_head_dim": 16,
+    synthetic: r#""linear_conv_kernel_dim": 3, "linear_key_head_dim": 8, "linear_value_head_dim": 16,
         "linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 5,
         "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64"#,
     ..DENSE_FAMILY
@@ -51,8 +55,8 @@ pub const MOE_FAMILY: Family = Family {
 
 const NORMS: &[Rule] = &rules::plus_one([
     rules::FINAL_NORM,
-    rules::FIRST_NORM,
-    rules::SECOND_NORM,
+    rules::INPUT_NORM,
+    rules::POST_ATTENTION_NORM,
     rules::QUERY_NORM,
     rules::KEY_NORM,
 ]);
@@ -78,7 +82,8 @@ const SHARED: &[Rule] = &[
     Rule::layer("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
 ];
 
-/// A checkpoint has the value heads of one key head side by side, and GGUF has them take turns.
+/// Reorders the value heads. A checkpoint groups the value heads of each key head together, whereas
+/// GGUF cycles through the key heads.
 fn value_heads(settings: &Settings, len: usize) -> Pick {
     let heads = settings.size("ssm.time_step_rank");
     let key_heads = settings.size("ssm.group_count");
@@ -87,18 +92,18 @@ fn value_heads(settings: &Settings, len: usize) -> Pick {
     Pick::new(len, len, |i| (i / size % key_heads * ratio + i / size / key_heads) * size + i % size)
 }
 
-/// Queries and keys stay where they are.
+/// Reorders the value heads within the QKV channels. Queries and keys stay where they are.
 fn channels(settings: &Settings, len: usize) -> Pick {
     let values = value_heads(settings, settings.size("ssm.inner_size"));
-    let start = len - values.of;
-    Pick::new(len, len, |i| i.checked_sub(start).map_or(i, |i| start + values.places[i]))
+    let start = len - values.source_len;
+    Pick::new(len, len, |i| i.checked_sub(start).map_or(i, |i| start + values.indices[i]))
 }
 
 fn mixers(settings: &mut Settings) -> Result<(), ConfigError> {
-    settings.expect("attn_output_gate", &[json!(true)])?;
+    settings.allow_only("attn_output_gate", &[json!(true)])?;
     keys::sizes(settings)?;
     keys::rope(settings, "")?;
-    settings.counts(&[
+    settings.copy_counts(&[
         ("linear_conv_kernel_dim", "ssm.conv_kernel"),
         ("linear_key_head_dim", "ssm.state_size"),
         ("linear_num_key_heads", "ssm.group_count"),
@@ -116,7 +121,7 @@ fn mixers(settings: &mut Settings) -> Result<(), ConfigError> {
         flags.resize(settings.size("block_count"), false);
         settings.set("attention.recurrent_layers", flags);
     }
-    // Only images make the sections differ, but llama.cpp needs them.
+    // The M-RoPE sections matter only for images, but llama.cpp needs them.
     let sections = settings.setting(&keys::rope_setting(settings, "", "mrope_section")).clone();
     let mut sections = serde_json::from_value::<Vec<i32>>(sections).unwrap_or(vec![11, 11, 10]);
     sections.resize(4, 0);
@@ -142,12 +147,16 @@ fn spec(
     let period = file.count_or("full_attention_interval", 4, usize::MAX)?;
     blocks::model_with_mtp(file, |layer| {
         let is_recurrent = layer.index < file.layer_count()?
-            && layer.is_common("attention.recurrent_layers", period)?;
-        let mixer = match is_recurrent {
-            true => blocks::delta_net(layer)?,
-            false => blocks::grouped_query(layer, Style { is_gated: true, ..Style::NORMED_HEADS })?
-                .into(),
+            && layer.is_in_pattern("attention.recurrent_layers", period)?;
+        let mixer = if is_recurrent {
+            blocks::delta_net(layer)?
+        } else {
+            blocks::grouped_query(
+                layer,
+                AttentionStyle { is_gated: true, ..AttentionStyle::QK_NORM_PER_HEAD },
+            )?
+            .into()
         };
-        blocks::layer_with("post_attention_norm", layer, mixer, feed_forward(layer)?)
+        blocks::pre_norm_layer_with("post_attention_norm", layer, mixer, feed_forward(layer)?)
     })
 }

@@ -1,46 +1,49 @@
 //! Where in a checkpoint each GGUF tensor comes from, as data for the converter.
 
-use super::Settings;
+use super::{Settings, split_layer};
 
 /// Where one GGUF tensor comes from. Names without a final `.weight` or `.bias` stand for both.
 /// Where several rules give the same tensor, the first whose source exists applies.
 #[derive(Clone, Copy, Debug)]
 pub struct Rule {
-    /// The checkpoint's name for it. With [`EXPERT`] in it, each matrix of the stack is a tensor.
+    /// The tensor's name in the checkpoint. If it contains [`EXPERT`], each matrix of the stack is
+    /// a separate tensor there.
     pub checkpoint: &'static str,
     /// The GGUF name.
     pub gguf: &'static str,
-    /// Whether each layer has one, after `model.layers.N.` and `blk.N.`.
+    /// Whether each layer has such a tensor, whose names then follow `model.layers.N.` and
+    /// `blk.N.`.
     pub in_layer: bool,
-    /// Which of the source's rows each matrix has. For a bias, this picks its elements.
+    /// Which of the source's rows each matrix takes. For a bias, this picks its elements.
     pub rows: Option<Picker>,
-    /// Which of the source's columns it has.
+    /// Which of the source's columns each matrix takes.
     pub columns: Option<Picker>,
     /// Whether the source's matrices are transposed before anything is picked.
     pub transposed: bool,
-    /// Applied to each value.
+    /// A function to apply to each value.
     pub map: Option<fn(f32) -> f32>,
 }
 
-/// Stands for an expert's index in [`Rule::checkpoint`].
+/// The placeholder for an expert's index in [`Rule::checkpoint`].
 pub const EXPERT: &str = "{expert}";
 
-/// Gives the source of each of so many places along an axis.
+/// A function that picks the source index of each position along an axis, given the axis's length
+/// in GGUF.
 pub type Picker = fn(&Settings, usize) -> Pick;
 
-/// Some places along an axis of a source, in the order wanted.
+/// Indices along one axis of a source tensor, in the order in which they are wanted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pick {
     /// The source's length along the axis.
-    pub of: usize,
-    /// Each is below `of`.
-    pub places: Vec<usize>,
+    pub source_len: usize,
+    /// The indices, each of which is below `source_len`.
+    pub indices: Vec<usize>,
 }
 
 impl Pick {
-    /// `len` places out of `of`, the one at `i` being `place(i)`.
-    pub fn new(len: usize, of: usize, place: impl Fn(usize) -> usize) -> Self {
-        Self { of, places: (0..len).map(place).collect() }
+    /// Picks `len` indices out of `source_len`, of which the one at `i` is `index(i)`.
+    pub fn new(len: usize, source_len: usize, index: impl Fn(usize) -> usize) -> Self {
+        Self { source_len, indices: (0..len).map(index).collect() }
     }
 }
 
@@ -72,7 +75,7 @@ impl Rule {
         Self { map: Some(map), ..self }
     }
 
-    /// The checkpoint's name for this GGUF tensor, if the rule is about it.
+    /// Returns the checkpoint's name for a GGUF tensor, if this rule is about that tensor.
     pub fn source_of(&self, name: &str) -> Option<String> {
         let (prefix, part) = match (self.in_layer, split_layer(name, "blk.")) {
             (true, Some((layer, part))) => (format!("model.layers.{layer}."), part),
@@ -84,12 +87,6 @@ impl Rule {
     }
 }
 
-/// For `{prefix}N.part`, N and the part.
-pub(crate) fn split_layer<'a>(name: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
-    let (layer, part) = name.strip_prefix(prefix)?.split_once('.')?;
-    Some((layer.parse().ok()?, part))
-}
-
 pub(super) fn first_half(_: &Settings, len: usize) -> Pick {
     Pick::new(len, 2 * len, |i| i)
 }
@@ -98,7 +95,8 @@ pub(super) fn second_half(_: &Settings, len: usize) -> Pick {
     Pick::new(len, 2 * len, |i| len + i)
 }
 
-/// The same rules, for a family whose checkpoints store each gain less 1.
+/// Makes the rules add 1 to each value, for a family whose checkpoints store each norm's gain minus
+/// 1.
 pub(super) const fn plus_one<const N: usize>(mut rules: [Rule; N]) -> [Rule; N] {
     let mut index = 0;
     while index < N {
@@ -109,32 +107,33 @@ pub(super) const fn plus_one<const N: usize>(mut rules: [Rule; N]) -> [Rule; N] 
 }
 
 pub(super) const FINAL_NORM: Rule = Rule::model("model.norm", "output_norm");
-pub(super) const FIRST_NORM: Rule = Rule::layer("input_layernorm", "attn_norm");
-pub(super) const SECOND_NORM: Rule = Rule::layer("post_attention_layernorm", "post_attention_norm");
+pub(super) const INPUT_NORM: Rule = Rule::layer("input_layernorm", "attn_norm");
+pub(super) const POST_ATTENTION_NORM: Rule =
+    Rule::layer("post_attention_layernorm", "post_attention_norm");
 pub(super) const QUERY_NORM: Rule = Rule::layer("self_attn.q_norm", "attn_q_norm");
 pub(super) const KEY_NORM: Rule = Rule::layer("self_attn.k_norm", "attn_k_norm");
 
-/// Within each head, the first half's rows alternate with the second half's. This turns rope on
-/// halves into rope on adjacent elements.
-fn alternate_halves(settings: &Settings, len: usize) -> Pick {
+/// Interleaves the two halves of each head's rotated rows, as llama.cpp's converter does in
+/// `permute`. This changes NeoX-style RoPE into the interleaved style.
+fn interleave_halves(settings: &Settings, len: usize) -> Pick {
     let head = settings.size("attention.key_length");
-    let turned = settings.size("rope.dimension_count");
+    let rope_size = settings.size("rope.dimension_count");
     Pick::new(len, len, |i| match i % head {
-        within if within < turned => i - within + within / 2 + within % 2 * (turned / 2),
+        within if within < rope_size => i - within + within / 2 + within % 2 * (rope_size / 2),
         _ => i,
     })
 }
 
-pub(super) const ENDS: &[Rule] = &[
+pub(super) const EMBEDDING_AND_HEAD: &[Rule] = &[
     Rule::model("model.embed_tokens", "token_embd"),
     FINAL_NORM,
     Rule::model("lm_head", "output"),
 ];
 
 pub(super) const NORMS: &[Rule] = &[
-    FIRST_NORM,
+    INPUT_NORM,
     Rule::layer("post_attention_layernorm", "ffn_norm"),
-    SECOND_NORM,
+    POST_ATTENTION_NORM,
     QUERY_NORM,
     KEY_NORM,
 ];
@@ -145,12 +144,12 @@ pub(super) const MTP_NORMS: [Rule; 3] = [
     Rule::layer("shared_head.norm", "nextn.shared_head_norm"),
 ];
 
-pub(super) const MTP_JOIN: &[Rule] = &[Rule::layer("eh_proj", "nextn.eh_proj")];
+pub(super) const MTP_EH_PROJ: &[Rule] = &[Rule::layer("eh_proj", "nextn.eh_proj")];
 
-/// Goes before [`ATTENTION`].
-pub(super) const ADJACENT_ROPE: &[Rule] = &[
-    Rule::layer("self_attn.q_proj", "attn_q").rows(alternate_halves),
-    Rule::layer("self_attn.k_proj", "attn_k").rows(alternate_halves),
+/// These rules must come before [`ATTENTION`], whose rules they override.
+pub(super) const INTERLEAVED_ROPE: &[Rule] = &[
+    Rule::layer("self_attn.q_proj", "attn_q").rows(interleave_halves),
+    Rule::layer("self_attn.k_proj", "attn_k").rows(interleave_halves),
 ];
 
 pub(super) const ATTENTION: &[Rule] = &[
@@ -166,7 +165,8 @@ pub(super) const DENSE: &[Rule] = &[
     Rule::layer("mlp.down_proj", "ffn_down"),
 ];
 
-/// Experts as checkpoints have them: apart under either of two names, or stacked.
+/// Checkpoints store experts either stacked, or as separate tensors under one of two naming
+/// schemes.
 pub(super) const EXPERTS: &[Rule] = &[
     Rule::layer("mlp.gate", "ffn_gate_inp"),
     Rule::layer("mlp.gate.e_score_correction_bias", "exp_probs_b.bias"),

@@ -5,11 +5,11 @@ use std::fmt::Display;
 use covey_formats::{BlockType, Metadata, TensorInfo};
 use serde_json::{Map, Value};
 
-use super::rules::split_layer;
-use super::{FAMILIES, Family};
-use crate::spec::{Invention, Reader, SpecError};
+use super::reader::{Reader, TensorChoices};
+use super::{FAMILIES, Family, split_layer};
+use crate::spec::SpecError;
 
-/// The parts of a checkpoint that are not its text model.
+/// The name prefixes of the parts of a checkpoint that are not its text model.
 const OTHER_PARTS: [&str; 7] =
     ["visual.", "vision_", "audio_", "embed_vision.", "embed_audio.", "multi_modal_", "mtp."];
 
@@ -19,7 +19,7 @@ const UNSUPPORTED_WRAPPERS: [&str; 3] = ["idefics2", "idefics3", "smolvlm"];
 /// The settings that count MTP layers.
 pub(super) const MTP_SETTINGS: [&str; 2] = ["num_nextn_predict_layers", "mtp_num_hidden_layers"];
 
-/// The parts around an MTP layer, and their names where a checkpoint keeps them under `mtp.`.
+/// The parts around an MTP layer, each with its name in a checkpoint that keeps them under `mtp.`.
 const MTP_APART: [(&str, &str); 4] = [
     ("eh_proj", "fc"),
     ("enorm", "pre_fc_norm_embedding"),
@@ -33,9 +33,9 @@ pub enum ConfigError {
     /// No family has this `model_type`.
     #[error("the architecture {name} is not supported; use a model of one of: {supported}")]
     UnknownFamily {
-        /// What the file says.
+        /// The `model_type` that the file names.
         name: String,
-        /// The names that there are.
+        /// The supported model types, as a list for a message.
         supported: String,
     },
     /// A setting is absent, or has a value that no model could have.
@@ -43,19 +43,19 @@ pub enum ConfigError {
         "config.json's {key} is {value}, but must be {allowed}; correct it, or use another model"
     )]
     Impossible {
-        /// The setting.
+        /// The setting's path.
         key: String,
-        /// Its value.
+        /// The setting's value.
         value: String,
         /// What is allowed, in words.
         allowed: &'static str,
     },
-    /// A setting turns on something that the family does not have here.
+    /// A setting enables a feature that Covey does not support in this family.
     #[error("config.json sets {key} to {value}, which is not supported; use another model")]
     Unsupported {
-        /// The setting.
+        /// The setting's path.
         key: String,
-        /// Its value.
+        /// The setting's value.
         value: String,
     },
 }
@@ -67,17 +67,17 @@ impl ConfigError {
     }
 }
 
-/// All that follows from a `config.json`: the family, its GGUF keys and its tensors.
+/// Everything that follows from a `config.json`: the family, its GGUF keys and its tensors.
 #[derive(Debug)]
 pub struct Settings {
     family: &'static Family,
     config: Map<String, Value>,
     metadata: Metadata,
-    /// The tensors that only some models of the family have.
+    /// The optional tensors of the family that this model has.
     included: Vec<String>,
-    /// Tensors that the checkpoint has as settings.
+    /// The GGUF tensors that are computed from settings, such as RoPE's factors.
     computed: Vec<(&'static str, Vec<f32>)>,
-    /// How the names of the checkpoint's unused tensors begin.
+    /// The name prefixes of the checkpoint's unused tensors.
     ignored: Vec<String>,
 }
 
@@ -104,8 +104,14 @@ impl Settings {
         }
         let mut metadata = Metadata::new();
         metadata.insert("general.architecture", family.architecture);
-        let (included, computed, ignored) = Default::default();
-        let mut settings = Self { family, config, metadata, included, computed, ignored };
+        let mut settings = Self {
+            family,
+            config,
+            metadata,
+            included: Vec::new(),
+            computed: Vec::new(),
+            ignored: Vec::new(),
+        };
         (family.settings)(&mut settings)?;
         Ok(settings)
     }
@@ -120,17 +126,18 @@ impl Settings {
         &self.metadata
     }
 
-    /// A GGUF key that is a size, without the architecture's prefix. 0 if it is not there.
+    /// Reads a GGUF key that is a size, given without the architecture's prefix. An absent key
+    /// gives 0.
     pub fn size(&self, key: &str) -> usize {
         self.metadata.optional(&self.key(key)).ok().flatten().unwrap_or(0)
     }
 
-    /// The model's tensors, with matrices in `ty` where their rows are whole blocks of it.
+    /// Lists the model's tensors, with matrices in `ty` where their rows are whole blocks of it.
     pub fn tensors(&self, ty: BlockType) -> Result<Vec<TensorInfo>, SpecError> {
         let packed = self.setting("quantization_config.quant_method") == "mxfp4";
         let experts = if packed { BlockType::Mxfp4 } else { ty };
-        let invention = Invention { matrices: ty, experts, included: &self.included };
-        Reader::invent_tensors(self.family, &self.metadata, invention)
+        let choices = TensorChoices { matrices: ty, experts, included: &self.included };
+        Reader::expected_tensors(self.family, &self.metadata, choices)
     }
 
     /// The values of a GGUF tensor that comes from settings and not from the checkpoint's tensors.
@@ -141,37 +148,39 @@ impl Settings {
     /// Whether the text model has no use for this tensor of the checkpoint.
     pub fn ignores(&self, name: &str) -> bool {
         let part = name.strip_prefix("model.").unwrap_or(name);
-        // Layers beyond the last draft further tokens.
+        // Layers beyond the last decoder layer are MTP layers.
         split_layer(part, "layers.").is_some_and(|(layer, _)| layer >= self.layer_count())
             || OTHER_PARTS.iter().any(|other| part.starts_with(other))
             || self.ignored.iter().any(|ignored| name.starts_with(ignored))
             || name.ends_with("rotary_emb.inv_freq")
     }
 
-    /// Without the MTP block.
+    /// The number of decoder layers, without the MTP block.
     fn layer_count(&self) -> usize {
         self.size("block_count") - self.size("nextn_predict_layers")
     }
 
-    /// The same settings for a checkpoint that has dropped its MTP head, as fine-tunes often do.
+    /// Returns these settings for a checkpoint that has dropped its MTP head, as fine-tunes often
+    /// do.
     pub fn without_mtp(&self) -> Result<Self, ConfigError> {
         let mut config = self.config.clone();
         config.retain(|key, _| !MTP_SETTINGS.contains(&key.as_str()));
         Self::read(config.into())
     }
 
-    /// The same settings for a checkpoint that has no output matrix, as embedding models have none.
+    /// Returns these settings for a checkpoint that has no LM head, such as an embedding model.
     pub fn without_head(&self) -> Result<Self, ConfigError> {
         let mut config = self.config.clone();
         config.insert("tie_word_embeddings".into(), true.into());
         Self::read(config.into())
     }
 
-    /// The names that a checkpoint may have for a tensor, given the one that a rule makes. Some keep
-    /// the MTP block apart from the layers.
-    pub fn spellings(&self, name: String) -> Vec<String> {
-        let own = split_layer(&name, "model.layers.").filter(|it| it.0 == self.layer_count());
-        let apart = own.map(|(_, part)| {
+    /// Lists the names that a checkpoint may have for a tensor, given the name that a rule makes.
+    /// Some checkpoints keep the MTP block apart from the layers.
+    pub fn checkpoint_names(&self, name: String) -> Vec<String> {
+        let mtp_part =
+            split_layer(&name, "model.layers.").filter(|&(layer, _)| layer == self.layer_count());
+        let apart = mtp_part.map(|(_, part)| {
             let renamed = MTP_APART
                 .iter()
                 .find_map(|(ours, theirs)| Some((theirs, part.strip_prefix(ours)?)));
@@ -182,13 +191,14 @@ impl Settings {
         [name].into_iter().chain(apart).collect()
     }
 
-    /// The rows and columns that share a scale in an FP8 checkpoint, if it says.
+    /// The numbers of rows and columns that share a scale in an FP8 checkpoint, if the config gives
+    /// them.
     pub fn scale_block(&self) -> Option<[usize; 2]> {
         let block = self.setting("quantization_config.weight_block_size").clone();
         serde_json::from_value(block).ok().filter(|block: &[usize; 2]| !block.contains(&0))
     }
 
-    /// A setting by its dotted path; null if it is absent.
+    /// Looks up a setting by its dotted path. An absent setting is null.
     pub(super) fn setting(&self, path: &str) -> &Value {
         let mut names = path.split('.');
         let first = names.next().and_then(|name| self.config.get(name));
@@ -210,16 +220,16 @@ impl Settings {
         if self.has(path) { self.count(path) } else { Ok(default) }
     }
 
-    pub(super) fn real(&self, path: &str) -> Result<f32, ConfigError> {
-        let real = self.setting(path).as_f64().map(|real| real as f32);
-        real.ok_or_else(|| self.impossible(path, "a number"))
+    pub(super) fn float(&self, path: &str) -> Result<f32, ConfigError> {
+        let float = self.setting(path).as_f64().map(|float| float as f32);
+        float.ok_or_else(|| self.impossible(path, "a number"))
     }
 
-    pub(super) fn real_or(&self, path: &str, default: f32) -> Result<f32, ConfigError> {
-        if self.has(path) { self.real(path) } else { Ok(default) }
+    pub(super) fn float_or(&self, path: &str, default: f32) -> Result<f32, ConfigError> {
+        if self.has(path) { self.float(path) } else { Ok(default) }
     }
 
-    /// False if it is absent.
+    /// Reads a boolean setting. An absent setting is false.
     pub(super) fn flag(&self, path: &str) -> Result<bool, ConfigError> {
         match self.setting(path) {
             Value::Null => Ok(false),
@@ -228,7 +238,7 @@ impl Settings {
     }
 
     /// Refuses a model that has this setting with any value but one of these.
-    pub(super) fn expect(&self, path: &str, allowed: &[Value]) -> Result<(), ConfigError> {
+    pub(super) fn allow_only(&self, path: &str, allowed: &[Value]) -> Result<(), ConfigError> {
         let fine = !self.has(path) || allowed.contains(self.setting(path));
         if fine { Ok(()) } else { Err(self.unsupported(path)) }
     }
@@ -250,22 +260,22 @@ impl Settings {
         self.metadata.insert(self.key(key), value);
     }
 
-    /// Copies sizes that must be there, each from its setting to its GGUF key.
-    pub(super) fn counts(&mut self, pairs: &[(&str, &str)]) -> Result<(), ConfigError> {
+    /// Copies required sizes, each from a setting's path to a GGUF key.
+    pub(super) fn copy_counts(&mut self, pairs: &[(&str, &str)]) -> Result<(), ConfigError> {
         pairs.iter().try_for_each(|(path, key)| self.count(path).map(|count| self.set(key, count)))
     }
 
-    /// Copies those of the numbers that are there.
-    pub(super) fn reals(&mut self, pairs: &[(&str, &str)]) -> Result<(), ConfigError> {
+    /// Copies optional numbers, each from a setting's path to a GGUF key.
+    pub(super) fn copy_floats(&mut self, pairs: &[(&str, &str)]) -> Result<(), ConfigError> {
         for (path, key) in pairs {
             if self.has(path) {
-                self.set(key, self.real(path)?);
+                self.set(key, self.float(path)?);
             }
         }
         Ok(())
     }
 
-    /// Says that the model has tensors that the family's spec takes as optional.
+    /// Records that the model has these tensors, which the family's spec takes as optional.
     pub(super) fn include(&mut self, names: &[&str]) {
         self.included.extend(names.iter().map(|&name| name.to_owned()));
     }
@@ -280,7 +290,7 @@ impl Settings {
     }
 }
 
-/// The settings in a family's own JSON, which lacks the outer braces.
+/// Parses a family's own JSON settings, which lack the outer braces.
 pub(crate) fn object(members: &str) -> Map<String, Value> {
     serde_json::from_str(&format!("{{{members}}}")).expect("a family's own JSON is well formed")
 }

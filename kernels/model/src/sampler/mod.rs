@@ -1,8 +1,8 @@
-//! Logits in, token out, with the same bits on every platform.
+//! The sampler, which chooses a token from a row of logits with the same bits on every platform.
 //!
-//! The order is that of transformers: bias and penalties, the mask, temperature, top-k, top-p,
-//! min-p. Each of the three filters comes down to a lowest allowed logit, so nothing is sorted, and
-//! tokens that tie stand or fall together.
+//! The order is that of transformers: logit bias and penalties, the token mask, temperature, top-k,
+//! top-p and min-p. Each of the three filters comes down to a lowest allowed logit, so nothing is
+//! sorted, and tokens that tie are kept or dropped together.
 
 mod row;
 mod settings;
@@ -21,32 +21,32 @@ pub const MAX_TOP_LOGPROBS: u32 = 256;
 /// A token, and the model's own log-probabilities at its position when they were asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Token {
-    /// Its place in the vocabulary.
+    /// The token's id.
     pub id: u32,
-    /// Before bias, penalties and temperature. 0 when log-probabilities were not asked for.
+    /// The log-probability before bias, penalties and temperature, or 0 if none was asked for.
     pub logprob: f32,
-    /// The likeliest tokens, best first; the lower id first in a tie.
+    /// The likeliest tokens, best first. In a tie, the lower id comes first.
     pub top: Vec<TokenLogprob>,
 }
 
 /// One of the likeliest tokens at a position.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TokenLogprob {
-    /// Its place in the vocabulary.
+    /// The token's id.
     pub id: u32,
-    /// Before bias, penalties and temperature.
+    /// The log-probability before bias, penalties and temperature.
     pub logprob: f32,
 }
 
 /// Why no token could be chosen.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum SampleError {
-    /// The request is wrong.
+    /// A sampling parameter is out of range.
     #[error("{name} is {value}, but must be {allowed}")]
     Setting {
         /// The setting, as requests spell it.
         name: &'static str,
-        /// What was given.
+        /// The value that was given.
         value: f32,
         /// What is allowed, in words.
         allowed: &'static str,
@@ -56,10 +56,10 @@ pub enum SampleError {
     UnknownToken {
         /// The id that was given.
         token: u32,
-        /// How many tokens there are.
+        /// The number of tokens in the vocabulary.
         vocabulary_size: usize,
     },
-    /// The model is at fault.
+    /// A logit is NaN or infinite, which is the model's fault.
     #[error(
         "the model gave logits that are not finite numbers: its file is damaged, or its values \
          overflow f16; fetch or convert it again, or try bf16 weights and an f32 KV cache"
@@ -77,7 +77,7 @@ pub struct Sampler {
 impl Sampler {
     /// The most memory that a sampler takes for a vocabulary of this size.
     pub fn resident_bytes(vocabulary_size: usize) -> u64 {
-        // The adjusted logits, and candidates in a list that grows by doubling.
+        // This covers the adjusted logits, and the candidates, whose list grows by doubling.
         (vocabulary_size * (size_of::<f32>() + 2 * size_of::<TokenLogprob>() + 1)) as u64
     }
 
@@ -91,11 +91,11 @@ impl Sampler {
     ) -> Result<Token, SampleError> {
         sampling.check()?;
         let mut row = Row::new(logits, &mut self.scratch)?;
-        if sampling.token_mask.bars_any() || !(counts.is_empty() && sampling.logit_bias.is_empty())
+        if sampling.token_mask.masks_any() || !(counts.is_empty() && sampling.logit_bias.is_empty())
         {
             logits.clone_into(&mut self.adjusted);
             sampling.adjust(&mut self.adjusted, counts)?;
-            sampling.token_mask.bar(&mut self.adjusted);
+            sampling.token_mask.apply(&mut self.adjusted);
             row = Row::new(&self.adjusted, &mut self.scratch)?;
         }
         let id = if sampling.is_greedy() { row.best() } else { draw(row, sampling, position) };
@@ -106,7 +106,7 @@ impl Sampler {
         }
     }
 
-    /// The log-probability of token `id`, and of the `top` likeliest tokens.
+    /// Returns the log-probabilities of token `id` and of the `top` likeliest tokens.
     pub fn score(&mut self, logits: &[f32], id: u32, top: u32) -> Result<Token, SampleError> {
         if top > MAX_TOP_LOGPROBS {
             let name = "top_logprobs";
@@ -125,6 +125,7 @@ impl Sampler {
     }
 }
 
+/// Applies the filters, and draws a token at random from those that are left.
 fn draw(mut row: Row<'_>, sampling: &Sampling, position: u32) -> u32 {
     let &Sampling { temperature, top_k, top_p, min_p, seed, choice, .. } = sampling;
     let mut floor = LOWEST_ALLOWED.min(row.max());
@@ -140,7 +141,8 @@ fn draw(mut row: Row<'_>, sampling: &Sampling, position: u32) -> u32 {
     row.pick(floor, temperature, uniform(seed, choice, position))
 }
 
-/// A number in [0, 1) that depends on nothing else, so that any node draws the same token.
+/// Returns a random number in [0, 1) that depends only on its arguments, so that every node samples
+/// the same token.
 fn uniform(seed: u64, choice: u32, position: u32) -> f64 {
     let bits = split_mix(split_mix(seed) ^ (u64::from(choice) << 32 | u64::from(position)));
     (bits >> 11) as f64 / (1u64 << 53) as f64

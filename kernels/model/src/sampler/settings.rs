@@ -4,35 +4,38 @@ use std::collections::BTreeMap;
 
 use super::{SampleError, TokenMask};
 
-/// Below this, dividing by the temperature leaves only the best token and may overflow.
+/// Sampling is greedy below this temperature, since dividing by it would leave only the best token,
+/// and might overflow.
 const GREEDY_TEMPERATURE: f32 = 1e-6;
 
-/// How a token is chosen. The default takes the best one.
+/// The sampling parameters of a request. The default is greedy.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
-    /// 0 takes the best token.
+    /// The temperature. 0 means greedy sampling.
     pub temperature: f32,
-    /// 0 is off.
+    /// Only this many of the likeliest tokens are kept. 0 keeps all.
     pub top_k: u32,
-    /// 1 is off.
+    /// Only the likeliest tokens whose probabilities add up to this are kept. 1 keeps all.
     pub top_p: f32,
-    /// 0 is off.
+    /// Only tokens that are at least this share as likely as the best are kept. 0 keeps all.
     pub min_p: f32,
-    /// Divides the positive logits, and multiplies the negative ones, of tokens seen. 1 is off.
+    /// The penalty that divides the positive logits, and multiplies the negative ones, of tokens
+    /// that the sequence already has. 1 has no effect.
     pub repeat_penalty: f32,
-    /// Subtracted once for each time that the output has the token.
+    /// The amount that is subtracted from a token's logit for each time that the output has the
+    /// token.
     pub frequency_penalty: f32,
-    /// Subtracted if the output has the token.
+    /// The amount that is subtracted from a token's logit if the output has the token.
     pub presence_penalty: f32,
-    /// Added before the penalties.
+    /// The amounts that are added to some logits, before the penalties.
     pub logit_bias: Vec<LogitBias>,
-    /// Random numbers depend on the seed, the choice and the position alone.
+    /// The seed. Random numbers depend only on the seed, the choice and the position.
     pub seed: u64,
     /// Which of a request's choices this is.
     pub choice: u32,
-    /// Present when log-probabilities are wanted: how many of the best tokens to report.
+    /// The number of likeliest tokens to report, if log-probabilities are wanted.
     pub top_logprobs: Option<u32>,
-    /// What holds for this one draw.
+    /// The restrictions on this one token, such as a grammar's.
     pub token_mask: TokenMask,
 }
 
@@ -41,7 +44,7 @@ pub struct Sampling {
 pub struct LogitBias {
     /// The token's id.
     pub token: u32,
-    /// Minus infinity bans the token.
+    /// The amount to add. Minus infinity bans the token.
     pub bias: f32,
 }
 
@@ -50,23 +53,24 @@ pub struct LogitBias {
 pub struct TokenCount {
     /// The token's id.
     pub token: u32,
-    /// 0 for a token that only the prompt has.
+    /// The number of times that the output has the token. It is 0 for a token that only the prompt
+    /// has.
     pub in_output: u32,
 }
 
 /// The latest tokens of a sequence whose penalties look only so far back.
 #[derive(Clone, Copy, Debug)]
 pub struct PenaltyWindow<'a> {
-    /// The most tokens that it holds.
+    /// The most tokens that the window holds (`repeat_last_n`).
     pub size: usize,
     /// The tokens, oldest first.
     pub tokens: &'a [u32],
-    /// How many of them are the prompt's.
+    /// The number of those tokens that belong to the prompt.
     pub prompt_len: usize,
 }
 
 impl PenaltyWindow<'_> {
-    /// Counts what the window holds once it has moved over `drafts`, which are output.
+    /// Counts the tokens in the window after it has moved over `drafts`, which count as output.
     pub fn counts(&self, drafts: &[u32]) -> Vec<TokenCount> {
         let expired = (self.tokens.len() + drafts.len()).saturating_sub(self.size);
         let mut counts = BTreeMap::<u32, u32>::new();

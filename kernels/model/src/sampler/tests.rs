@@ -24,7 +24,8 @@ fn ranked(logits: &[f32]) -> Vec<usize> {
     ids
 }
 
-/// The obvious way: sort, cut three times, and walk the survivors.
+/// Samples in the obvious way: it sorts, applies the three filters, and walks through the tokens
+/// that are left.
 fn draw_by_sorting(logits: &[f32], sampling: &Sampling, position: u32) -> u32 {
     let mut kept = ranked(logits);
     let max = logits[kept[0]];
@@ -78,7 +79,7 @@ fn draws_follow_the_distribution() {
 
 #[test]
 fn seed_choice_and_position_each_change_the_random_number() {
-    // The first output of SplitMix64 from state 0, as its authors' program gives it.
+    // This is the first output of SplitMix64 from state 0, as its authors' program gives it.
     assert_eq!(split_mix(0), 0xe220_a839_7b1d_cdaf);
     let numbers = (0..1000).map(|n| uniform(u64::from(n / 100), n / 10 % 10, n % 10).to_bits());
     assert_eq!(numbers.collect::<BTreeSet<_>>().len(), 1000);

@@ -1,42 +1,46 @@
-//! What a grammar, or a bound on reasoning, asks of one draw.
+//! The restrictions that a grammar, or a bound on reasoning, puts on one sampled token.
 
-/// The logit of a token that may not be drawn.
-const BARRED: f32 = f32::MIN;
+/// The logit that a masked token is given.
+const MASKED: f32 = f32::MIN;
 
-/// Every token that may be drawn reaches this, even one that a bias has banned.
-pub(super) const LOWEST_ALLOWED: f32 = BARRED.next_up();
+/// The lowest logit of an allowed token. Even one that a bias has banned stays above the masked
+/// tokens.
+pub(super) const LOWEST_ALLOWED: f32 = MASKED.next_up();
 
-/// The default leaves a draw alone.
+/// The tokens that may be sampled at one position. The default allows all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TokenMask {
-    /// The tokens to draw from.
+    /// The allowed tokens, as a list.
     pub allowed: Vec<u32>,
-    /// The same as bit `i % 8` of byte `i / 8`. If this and the list are empty, all may be drawn.
+    /// The allowed tokens, as a bitmask in which token `i` is bit `i % 8` of byte `i / 8`. If both
+    /// this and the list are empty, every token is allowed.
     pub allowed_bits: Vec<u8>,
-    /// If one of these is drawn, `replacement` stands in its place.
+    /// If one of these tokens is sampled, `replacement` is emitted in its place.
     pub replaced: Vec<u32>,
-    /// The token that stands in.
+    /// The token that stands in for any of `replaced`.
     pub replacement: u32,
 }
 
 impl TokenMask {
-    pub(super) fn bars_any(&self) -> bool {
+    pub(super) fn masks_any(&self) -> bool {
         !(self.allowed.is_empty() && self.allowed_bits.is_empty())
     }
 
-    pub(super) fn bar(&self, logits: &mut [f32]) {
+    pub(super) fn apply(&self, logits: &mut [f32]) {
         if !self.allowed.is_empty() {
             let kept =
                 |&id: &u32| Some((id as usize, logits.get(id as usize)?.max(LOWEST_ALLOWED)));
             let kept: Vec<_> = self.allowed.iter().filter_map(kept).collect();
-            logits.fill(BARRED);
-            kept.into_iter().for_each(|(id, logit)| logits[id] = logit);
+            logits.fill(MASKED);
+            for (id, logit) in kept {
+                logits[id] = logit;
+            }
         } else if !self.allowed_bits.is_empty() {
             let bytes = self.allowed_bits.iter().copied().chain(std::iter::repeat(0));
             for (group, bits) in logits.chunks_mut(8).zip(bytes) {
                 for (bit, logit) in group.iter_mut().enumerate() {
                     let allowed = if *logit > LOWEST_ALLOWED { *logit } else { LOWEST_ALLOWED };
-                    *logit = if bits >> bit & 1 == 1 { allowed } else { BARRED };
+                    *logit = if bits >> bit & 1 == 1 { allowed } else { MASKED };
                 }
             }
         }

@@ -11,17 +11,17 @@ pub enum SpecError {
     /// No family has this name.
     #[error("the architecture {name:?} is not supported; use a model of one of: {supported}")]
     UnknownArchitecture {
-        /// What the file says.
+        /// The architecture that the file names.
         name: String,
-        /// The names that there are.
+        /// The supported architectures, as a list for a message.
         supported: String,
     },
-    /// A key turns on something that the family does not have here.
+    /// A key enables a feature that Covey does not support in this family.
     #[error("the model uses {feature} ({key}), which is not supported; use another model")]
     Unsupported {
-        /// The key that says so.
+        /// The key that enables the feature.
         key: String,
-        /// What it turns on.
+        /// The feature, in words.
         feature: String,
     },
     /// A key is absent or of the wrong type.
@@ -30,25 +30,25 @@ pub enum SpecError {
     /// A key has a value that no model could have.
     #[error("the model's {key} is {value}, but must be {allowed}; download or convert it again")]
     Impossible {
-        /// The key.
+        /// The key's name.
         key: String,
-        /// Its value.
+        /// The key's value.
         value: String,
         /// What is allowed, in words.
         allowed: String,
     },
     /// A tensor that the family needs is absent.
-    #[error("the model has no tensor {0}; use a whole and recent file of a supported family")]
+    #[error("the model has no tensor {0}; use a complete, recent file of a supported family")]
     MissingTensor(String),
-    /// The family has no use for a tensor. Ignoring it would give wrong answers in silence.
+    /// The family has no use for a tensor. Ignoring the tensor could silently give wrong answers.
     #[error(
         "the model has a tensor {name}, which is not supported in the {architecture} \
          architecture; use another model"
     )]
     UnknownTensor {
-        /// The tensor.
+        /// The tensor's name.
         name: String,
-        /// The family.
+        /// The file's architecture.
         architecture: &'static str,
     },
     /// A tensor disagrees with the metadata.
@@ -57,19 +57,19 @@ pub enum SpecError {
          download or convert it again"
     )]
     WrongShape {
-        /// The tensor.
+        /// The tensor's name.
         name: String,
-        /// Its dimensions.
+        /// The tensor's dimensions.
         found: Vec<u64>,
-        /// What they should be.
+        /// The dimensions that the metadata implies.
         expected: Vec<u64>,
     },
     /// A tensor's type cannot be read.
     #[error("tensor {name}: {error}")]
     WeightType {
-        /// The tensor.
+        /// The tensor's name.
         name: String,
-        /// What is wrong with its type.
+        /// What is wrong with the tensor's type.
         error: BlockError,
     },
 }

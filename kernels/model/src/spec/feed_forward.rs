@@ -1,71 +1,72 @@
-//! What a layer does to each token alone.
+//! The feed-forward part of a layer: a dense MLP, or a mixture of experts.
 
 use covey_backend::{Activation, Router, RouterVectors};
 use covey_formats::TensorInfo;
 
 use super::{Matrix, MatrixUse, Norm};
 
-/// What is done to each token alone.
+/// The part of a layer that works on each token alone.
 #[derive(Clone, Debug)]
 pub enum FeedForward {
-    /// One network for all tokens.
+    /// One MLP serves all tokens.
     Dense(Box<Mlp>),
-    /// A few networks of many, chosen for each token.
+    /// A mixture of experts (MoE): a router selects a few of many MLPs for each token.
     Experts(Box<Experts>),
-    /// Both side by side, each between norms of its own.
+    /// A dense MLP and a mixture of experts run side by side, each between norms of its own.
     DenseAndExperts(Box<DenseAndExperts>),
 }
 
-/// `down(activation(gate(x), up(x)))`.
+/// A gated MLP, which computes `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Debug)]
 pub struct Mlp {
-    /// Hidden to inner size.
+    /// `gate_proj`, from the hidden size to the intermediate size.
     pub gate: Matrix,
-    /// Hidden to inner size.
+    /// `up_proj`, from the hidden size to the intermediate size.
     pub up: Matrix,
-    /// Inner to hidden size.
+    /// `down_proj`, from the intermediate size back to the hidden size.
     pub down: Matrix,
-    /// How the gate acts.
+    /// The activation that combines the outputs of `gate` and `up`.
     pub activation: Activation,
 }
 
-/// Networks of one shape, and the router that chooses among them.
+/// A mixture of experts: MLPs of one shape, and the router that selects among them.
 #[derive(Clone, Debug)]
 pub struct Experts {
-    /// Hidden size to one logit an expert.
+    /// The router's matrix (`ffn_gate_inp`), from the hidden size to one logit for each expert.
     pub logits: Matrix,
-    /// How logits become choices and weights.
+    /// How the logits select and weight the experts.
     pub router: Router,
-    /// The router's values for each expert.
+    /// The router's bias and scale for each expert.
     pub rows: RouterVectors<TensorInfo>,
-    /// Expert 0. The others follow it in the same stacks.
+    /// Expert 0. The other experts follow it in the same stacked tensors.
     pub first: Mlp,
-    /// One more network, for all tokens, whose result is added.
+    /// The shared expert, which serves all tokens. Its output is added to that of the routed
+    /// experts.
     pub shared: Option<Mlp>,
-    /// Hidden size to one sigmoid gate on the shared network's result.
+    /// The projection from the hidden size to one sigmoid gate on the shared expert's output.
     pub shared_gate: Option<Matrix>,
 }
 
-/// A dense network, which takes the layer's normed input, beside experts, which take the residual
-/// stream through other norms.
+/// A dense MLP beside a mixture of experts, as in Gemma 4. The MLP takes the layer's normed input,
+/// and the experts take the residual stream through norms of their own.
 #[derive(Clone, Debug)]
 pub struct DenseAndExperts {
-    /// For all tokens.
+    /// The MLP that serves all tokens.
     pub dense: Mlp,
-    /// Applied to its result.
+    /// The norm of the dense MLP's output.
     pub dense_norm: Norm,
-    /// Chosen for each token.
+    /// The routed experts.
     pub experts: Experts,
-    /// Applied to the router's input.
+    /// The norm of the router's input.
     pub router_norm: Norm,
-    /// Applied to the experts' input.
+    /// The norm of the experts' input.
     pub input_norm: Norm,
-    /// Applied to their result.
+    /// The norm of the experts' output.
     pub output_norm: Norm,
 }
 
 impl FeedForward {
-    /// Its routed experts, if it has any.
+    /// The routed experts, if there are any.
     pub fn experts(&self) -> Option<&Experts> {
         match self {
             Self::Dense(_) => None,
@@ -74,7 +75,7 @@ impl FeedForward {
         }
     }
 
-    /// Every matrix.
+    /// Lists every matrix of this part.
     pub fn matrices(&self) -> Vec<MatrixUse<'_>> {
         let dense = match self {
             Self::Dense(dense) => Some(&**dense),
@@ -95,7 +96,8 @@ impl FeedForward {
         all
     }
 
-    /// Drops the upper half of its experts, if the rest can still fill a token's choices.
+    /// Drops the upper half of the experts if the rest can still fill a token's top-k, and returns
+    /// whether it did.
     pub(crate) fn halve_experts(&mut self) -> bool {
         let experts = match self {
             Self::Dense(_) => return false,
@@ -111,8 +113,8 @@ impl FeedForward {
 }
 
 impl From<Mlp> for FeedForward {
-    fn from(network: Mlp) -> Self {
-        Self::Dense(Box::new(network))
+    fn from(mlp: Mlp) -> Self {
+        Self::Dense(Box::new(mlp))
     }
 }
 
@@ -123,24 +125,24 @@ impl From<Experts> for FeedForward {
 }
 
 impl Mlp {
-    /// Gate, up and down.
+    /// The gate, up and down projections.
     pub fn matrices(&self) -> [&Matrix; 3] {
         [&self.gate, &self.up, &self.down]
     }
 
-    /// Its size in the file.
+    /// The size of the three matrices in the file.
     pub fn file_bytes(&self) -> u64 {
         self.matrices().iter().map(|matrix| matrix.file_bytes()).sum()
     }
 }
 
 impl Experts {
-    /// How many there are.
+    /// The number of routed experts.
     pub fn count(&self) -> usize {
         self.logits.shape.rows
     }
 
-    /// Where one expert's weights are.
+    /// Returns the matrices of one expert.
     pub fn expert(&self, index: usize) -> Mlp {
         let [gate, up, down] = self.first.matrices().map(|first| first.nth(index));
         Mlp { gate, up, down, activation: self.first.activation }

@@ -1,117 +1,84 @@
-//! One layer, composed of a choice for each of its parts.
+//! One decoder layer, composed of a choice for each of its parts.
 
 use covey_backend::{Activation, KvType};
 use covey_formats::TensorInfo;
 
-use super::{Embedding, FeedForward, Matrix, Mixer, State};
+use super::{Embedding, FeedForward, Matrix, MatrixUse, Mixer, Norm, State};
 
-/// A mixer, which looks at other tokens, and then a feed-forward part, which does not.
+/// A decoder layer: a token mixer, which looks at other tokens, and then a feed-forward part, which
+/// does not.
 #[derive(Clone, Debug)]
 pub struct Layer {
-    /// Applied to the mixer's input.
+    /// The norm of the mixer's input (`input_layernorm`).
     pub mixer_norm: Norm,
-    /// The only part that keeps state.
+    /// The attention or recurrence, which is the only part that keeps state.
     pub mixer: Mixer,
-    /// Applied to the feed-forward part's input.
+    /// The norm of the feed-forward part's input.
     pub feed_forward_norm: Norm,
-    /// Works on each token alone.
+    /// The MLP or mixture of experts.
     pub feed_forward: FeedForward,
-    /// How both results join the residual stream.
+    /// How the two parts' outputs join the residual stream.
     pub residual: Residual,
-    /// The size of its gains, biases and other small parameters, once loaded.
+    /// The size of the layer's gains, biases and other small parameters, once they are loaded.
     pub vector_bytes: u64,
 }
 
-/// How rows, or the heads in them, are normalised.
-#[derive(Clone, Debug)]
-pub enum Norm {
-    /// By their root mean square.
-    Rms {
-        /// The length of the runs that are normalised.
-        size: usize,
-        /// One factor a column of a run.
-        gain: Option<TensorInfo>,
-        /// Added to each gain, where the file stores them less this.
-        offset: f32,
-        /// One more factor for all.
-        factor: f32,
-        /// Added to the mean square.
-        epsilon: f32,
-    },
-}
-
-/// How a part's result joins the residual stream.
+/// How a part's output joins the residual stream.
 #[derive(Clone, Debug)]
 pub enum Residual {
-    /// `x + scale * part(norm(x))`.
+    /// The pre-norm form, `x + scale * part(norm(x))`.
     Add {
-        /// 1 in most families.
+        /// The residual scale, which is 1 in most families.
         scale: f32,
     },
-    /// `x + norm(part(norm(x)))`.
+    /// Gemma's sandwich form, `x + norm(part(norm(x)))`.
     PostNorm(Box<PostNorms>),
 }
 
-/// What follows each part of a layer with norms on both sides.
+/// What follows the parts of a layer that has norms on both sides of them.
 #[derive(Clone, Debug)]
 pub struct PostNorms {
-    /// Applied to the mixer's result.
+    /// The norm of the mixer's output.
     pub mixer: Norm,
-    /// Applied to the feed-forward part's result.
+    /// The norm of the feed-forward part's output.
     pub feed_forward: Norm,
-    /// A third part.
+    /// The per-layer embedding, which is a third part of the layer.
     pub per_layer_embedding: Option<PerLayerEmbedding>,
-    /// One value, which multiplies the stream at the end of the layer.
+    /// A single learned value, which multiplies the residual stream at the end of the layer.
     pub scale: Option<TensorInfo>,
 }
 
-/// A layer's own embedding of the token, gated by the residual stream. Any stage can work it out from
-/// the token's id, so nothing more crosses a cut.
+/// A per-layer embedding (PLE) of the token, gated by the residual stream. Any stage can compute it
+/// from the token's id, so it adds nothing to what crosses a pipeline cut.
 #[derive(Clone, Debug)]
 pub struct PerLayerEmbedding {
-    /// The layer's part of a second table.
+    /// This layer's columns of the per-layer embedding table.
     pub embedding: Embedding,
-    /// From the model's main embedding to the same size.
+    /// The projection from the model's main embedding to the same size.
     pub projection: Matrix,
-    /// Applied to that. The two are then added, and divided by the root of 2.
+    /// The norm of that projection. Its output is added to the table's row, and the sum is divided
+    /// by the square root of 2.
     pub projection_norm: Norm,
-    /// Hidden size to the gate.
+    /// The projection from the hidden size to the gate.
     pub gate: Matrix,
-    /// How it acts.
+    /// The gate's activation.
     pub activation: Activation,
-    /// Back to hidden size.
+    /// The projection back to the hidden size.
     pub output: Matrix,
-    /// Applied to the result.
+    /// The norm of the output.
     pub norm: Norm,
 }
 
-/// A matrix of a layer, standing for all that are like it.
-#[derive(Clone, Copy, Debug)]
-pub struct MatrixUse<'a> {
-    /// The first of them.
-    pub matrix: &'a Matrix,
-    /// How many the layer holds.
-    pub held: usize,
-    /// How many of them one token passes through.
-    pub read: usize,
-}
-
-impl<'a> MatrixUse<'a> {
-    pub(super) fn once(matrix: &'a Matrix) -> Self {
-        Self { matrix, held: 1, read: 1 }
-    }
-}
-
 impl Layer {
-    /// Its own embedding of the token, if it has one.
+    /// The layer's per-layer embedding, if it has one.
     pub fn per_layer_embedding(&self) -> Option<&PerLayerEmbedding> {
         match &self.residual {
             Residual::Add { .. } => None,
-            Residual::PostNorm(normed) => normed.per_layer_embedding.as_ref(),
+            Residual::PostNorm(post_norms) => post_norms.per_layer_embedding.as_ref(),
         }
     }
 
-    /// Every matrix. Sizes and costs derive from this list.
+    /// Lists every matrix of the layer. Sizes and costs derive from this list.
     pub fn matrices(&self) -> Vec<MatrixUse<'_>> {
         let mut all = [self.mixer.matrices(), self.feed_forward.matrices()].concat();
         if let Some(PerLayerEmbedding { projection, gate, output, .. }) = self.per_layer_embedding()
@@ -121,12 +88,12 @@ impl Layer {
         all
     }
 
-    /// The size of its matrices in the file.
+    /// The size of the layer's matrices in the file.
     pub fn file_bytes(&self) -> u64 {
         self.matrices().iter().map(|usage| usage.matrix.file_bytes() * usage.held as u64).sum()
     }
 
-    /// How much of its matrices one token reads.
+    /// The bytes of the layer's matrices that one token reads.
     pub fn read_bytes_per_token(&self) -> u64 {
         self.matrices().iter().map(|usage| usage.matrix.file_bytes() * usage.read as u64).sum()
     }
@@ -135,14 +102,5 @@ impl Layer {
     pub fn own_states(&self, ty: KvType) -> impl Iterator<Item = State> + use<> {
         let is_own = self.mixer.kv_source().is_none();
         is_own.then(|| self.mixer.states(ty)).into_iter().flatten()
-    }
-}
-
-impl Norm {
-    /// The size of its parameters once loaded.
-    pub fn resident_bytes(&self) -> u64 {
-        match self {
-            Self::Rms { size, .. } => (size * size_of::<f32>()) as u64,
-        }
     }
 }

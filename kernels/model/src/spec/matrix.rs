@@ -5,29 +5,30 @@ use std::ops::Range;
 use covey_backend::WeightShape;
 use covey_formats::{BlockType, FormatError, TensorInfo, TensorSource, dequantize, quantize};
 
-/// Some rows of a tensor: all of it, one expert of a stack, or one part of a fused weight.
+/// A view of some rows of a tensor: all of them, one expert of a stack, or one part of a fused
+/// weight.
 #[derive(Clone, Debug)]
 pub struct Matrix {
     /// The tensor that has the rows.
     pub tensor: TensorInfo,
-    /// A value for each of the tensor's rows.
+    /// The bias, with a value for each of the tensor's rows.
     pub bias: Option<TensorInfo>,
-    /// The type and size of the part.
+    /// The type and size of the view.
     pub shape: WeightShape,
-    /// Counted over all of the tensor's outer dimensions.
+    /// The view's first row, counted over all of the tensor's outer dimensions.
     first_row: usize,
     /// The rows come in runs of this many, which start `stride` rows apart.
     run: usize,
     stride: usize,
-    /// From one matrix of a stack to the next.
+    /// The number of rows from one matrix of a stack to the next.
     stack_rows: usize,
-    /// The type and size of the rows in the file, where the matrix is their transpose.
+    /// The type and size of the rows in the file, if the matrix is their transpose.
     transpose_of: Option<WeightShape>,
 }
 
 impl Matrix {
-    /// The first `rows` of a tensor, which may be a stack of such matrices.
-    pub(super) fn new(
+    /// Views the first `rows` of a tensor, which may be a stack of such matrices.
+    pub(crate) fn new(
         tensor: TensorInfo,
         bias: Option<TensorInfo>,
         rows: usize,
@@ -46,13 +47,13 @@ impl Matrix {
         }
     }
 
-    /// The first of `count` matrices that share out its rows.
+    /// Treats the rows as a stack of `count` equal matrices, and returns the first.
     pub(crate) fn into_stack(self, count: usize) -> Self {
         Self::new(self.tensor, self.bias, self.shape.rows / count, self.shape.columns)
     }
 
-    /// Its transpose, which is made as it is read. Blocks run along rows, so quantized values become
-    /// f16. The result has no bias, and cannot be split.
+    /// Returns the transpose, which is computed as it is read. Blocks run along rows, so quantized
+    /// values become f16. The result has no bias, and cannot be split.
     pub(crate) fn transposed(self) -> Self {
         let WeightShape { ty, rows, columns } = self.shape;
         let ty = if ty.block_len() == 1 { ty } else { BlockType::F16 };
@@ -60,13 +61,13 @@ impl Matrix {
         Self { shape, bias: None, transpose_of: Some(self.shape), ..self }
     }
 
-    /// The type and size of its rows in the file.
+    /// The type and size of the rows as the file stores them.
     fn stored(&self) -> WeightShape {
         self.transpose_of.unwrap_or(self.shape)
     }
 
-    /// Cuts consecutive rows into `runs` equal runs, and those into parts of these sizes. Each
-    /// result has one part of every run.
+    /// Splits a fused weight. The rows are cut into `runs` equal runs (such as heads), and each run
+    /// into parts of these sizes. Each result has one part of every run.
     pub(crate) fn split<const N: usize>(&self, runs: usize, sizes: [usize; N]) -> [Self; N] {
         let stride = self.shape.rows / runs;
         let mut next = self.first_row;
@@ -78,23 +79,23 @@ impl Matrix {
         })
     }
 
-    /// The same rows of another matrix of the stack.
+    /// Returns the same view of the matrix at `index` in the stack.
     pub fn nth(&self, index: usize) -> Self {
         Self { first_row: self.first_row + index * self.stack_rows, ..self.clone() }
     }
 
-    /// Of a table's rows, each cut into `parts` of whole blocks, this part.
+    /// Cuts each row of a table into `parts` equal parts of whole blocks, and views one of them.
     pub(crate) fn column_part(&self, part: usize, parts: usize) -> Self {
         let shape = WeightShape { columns: self.shape.columns / parts, ..self.shape };
         Self { shape, first_row: part, run: 1, stride: parts, ..self.clone() }
     }
 
-    /// The size of its rows, as they are read.
+    /// The size of the view's rows, in the type in which they are read.
     pub fn file_bytes(&self) -> u64 {
         self.shape.rows as u64 * self.shape.row_bytes() as u64
     }
 
-    /// The tensor's rows behind some of the matrix's, in runs.
+    /// Maps some of the view's rows to runs of the tensor's rows.
     pub fn runs(&self, mut rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         std::iter::from_fn(move || {
             let run = rows.start / self.run;
@@ -108,17 +109,19 @@ impl Matrix {
 
     /// Tells the source that all rows will soon be read.
     pub(crate) fn prefetch(&self, source: &dyn TensorSource) {
-        self.byte_runs().for_each(|bytes| source.prefetch(&self.tensor, bytes));
+        for bytes in self.byte_runs() {
+            source.prefetch(&self.tensor, bytes);
+        }
     }
 
-    /// The tensor's bytes behind all rows, in runs.
+    /// Maps all of the view's rows to runs of the tensor's bytes.
     pub(super) fn byte_runs(&self) -> impl Iterator<Item = Range<u64>> {
         let row_bytes = self.stored().row_bytes() as u64;
         let runs = self.runs(0..self.stored().rows);
         runs.map(move |run| run.start as u64 * row_bytes..run.end as u64 * row_bytes)
     }
 
-    /// Fills `out` with some rows, in the type of its shape.
+    /// Fills `out` with some of the view's rows, in the type of [`shape`](Self::shape).
     pub(crate) fn read(
         &self,
         source: &dyn TensorSource,
@@ -151,5 +154,23 @@ impl Matrix {
             out = rest;
         }
         Ok(())
+    }
+}
+
+/// One of a layer's matrices, which stands for all those of its stack (such as every expert's
+/// gate).
+#[derive(Clone, Copy, Debug)]
+pub struct MatrixUse<'a> {
+    /// The first matrix of the stack.
+    pub matrix: &'a Matrix,
+    /// The number of such matrices that the layer holds.
+    pub held: usize,
+    /// The number of them that one token passes through.
+    pub read: usize,
+}
+
+impl<'a> MatrixUse<'a> {
+    pub(super) fn once(matrix: &'a Matrix) -> Self {
+        Self { matrix, held: 1, read: 1 }
     }
 }

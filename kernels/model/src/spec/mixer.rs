@@ -1,4 +1,4 @@
-//! How a token sees the ones before it, and what must be remembered for that.
+//! The token mixers: attention and recurrence, and the state that each keeps of a sequence.
 
 use std::iter;
 
@@ -9,119 +9,123 @@ use covey_formats::TensorInfo;
 use super::state::{BlockFormat, State};
 use super::{Matrix, MatrixUse, Norm, RopeSpec};
 
-/// How a token sees the ones before it.
+/// The part of a layer through which a token sees the ones before it.
 #[derive(Clone, Debug)]
 pub enum Mixer {
-    /// Causal attention in which groups of query heads share keys and values.
+    /// Grouped-query attention (GQA), in which groups of query heads share keys and values.
     GroupedQuery(Box<GroupedQuery>),
-    /// Attention over one compressed vector a token, which all heads share.
+    /// Multi-head latent attention (MLA), over one compressed vector for each token, which all
+    /// heads share.
     Latent(Box<Latent>),
-    /// A recurrence with a state of fixed size.
+    /// Gated DeltaNet, a linear attention whose state has a fixed size.
     DeltaNet(Box<DeltaNet>),
 }
 
-/// The parts of grouped-query attention.
+/// The weights and settings of grouped-query attention.
 #[derive(Clone, Debug)]
 pub struct GroupedQuery {
-    /// Hidden size to queries.
+    /// `q_proj`, from the hidden size to the queries.
     pub query: Matrix,
-    /// Applied to the queries before they turn.
+    /// The norm of the queries, which comes before RoPE.
     pub query_norm: Option<Norm>,
     /// Where keys and values come from.
     pub keys: KeyValues,
-    /// Hidden size to a sigmoid gate on the heads' results.
+    /// The projection from the hidden size to a sigmoid gate on the heads' outputs.
     pub gate: Option<Matrix>,
-    /// One more score for each head, which has no value.
+    /// The attention sinks: one more score for each head, which has no value.
     pub sinks: Option<TensorInfo>,
-    /// The heads' results to hidden size.
+    /// `o_proj`, from the heads' outputs to the hidden size.
     pub output: Matrix,
-    /// The query heads, and what they see.
+    /// The query heads, and their scale, window and soft cap.
     pub attention: Attention,
-    /// Divides the number of query heads.
+    /// The number of KV heads, which divides the number of query heads.
     pub kv_heads: usize,
-    /// Elements in a head of queries, keys or values.
+    /// The number of elements in a head of queries, keys or values.
     pub head_size: usize,
-    /// Turns queries and keys.
+    /// The RoPE of the queries and keys.
     pub rope: RopeSpec,
 }
 
 /// Where an attention layer's keys and values come from.
 #[derive(Clone, Debug)]
 pub enum KeyValues {
-    /// It makes them.
+    /// The layer computes its own.
     Own(Box<KvProjections>),
-    /// It reads those of this earlier layer, which has the same heads and window.
+    /// The layer shares the KV of this earlier layer, which has the same heads and window.
     Shared(usize),
 }
 
-/// How a layer makes its keys and values.
+/// The weights with which a layer computes its keys and values.
 #[derive(Clone, Debug)]
 pub struct KvProjections {
-    /// Hidden size to keys.
+    /// `k_proj`, from the hidden size to the keys.
     pub key: Matrix,
-    /// Applied to the keys before they turn.
+    /// The norm of the keys, which comes before RoPE.
     pub key_norm: Option<Norm>,
-    /// Hidden size to values. Without it, the values are the keys before their norm.
+    /// `v_proj`, from the hidden size to the values. Without it, the values are the keys before
+    /// their norm.
     pub value: Option<Matrix>,
-    /// Applied to the values.
+    /// The norm of the values.
     pub value_norm: Option<Norm>,
 }
 
-/// The parts of latent attention. Keys are never expanded: queries are taken to the latent's space,
-/// and the results back from it.
+/// The weights and settings of multi-head latent attention, in its absorbed form. Keys and values
+/// are never expanded: queries are projected into the latent's space, and the outputs back from it.
 #[derive(Clone, Debug)]
 pub struct Latent {
-    /// Narrows the input of the queries, if anything does.
+    /// The low-rank projection that the queries' input goes through first, with its norm, if the
+    /// model has one.
     pub q_lora_a: Option<(Matrix, Norm)>,
-    /// To the part of each query that does not turn.
+    /// The projection to the part of each query that RoPE leaves alone (`q_nope`).
     pub query: Matrix,
-    /// To the part that turns.
+    /// The projection to the part of each query that RoPE rotates (`q_pe`).
     pub q_rope: Matrix,
-    /// Hidden size to the latent.
+    /// The projection from the hidden size to the latent (`kv_c`).
     pub latent: Matrix,
-    /// Applied to the latent.
+    /// The norm of the latent.
     pub latent_norm: Norm,
-    /// Hidden size to the key that turns.
+    /// The projection from the hidden size to the one rotated key that all heads share (`k_pe`).
     pub k_rope: Matrix,
-    /// The first head's query to the latent's space. The others follow in the stack.
+    /// The first head's `W_UK`, which takes its query into the latent's space. The other heads'
+    /// follow it in the stack.
     pub w_uk: Matrix,
-    /// The first head's result to its value.
+    /// The first head's `W_UV`, which takes its output from the latent's space to a value.
     pub w_uv: Matrix,
-    /// The heads' values to hidden size.
+    /// `o_proj`, from the heads' values to the hidden size.
     pub output: Matrix,
     /// The heads, and the scale of their scores.
     pub attention: Attention,
-    /// Turns the parts that turn.
+    /// The RoPE of `q_rope` and `k_rope`.
     pub rope: RopeSpec,
 }
 
-/// The parts of a gated delta-net.
+/// The weights and settings of a Gated DeltaNet layer.
 #[derive(Clone, Debug)]
 pub struct DeltaNet {
-    /// Its heads.
+    /// The numbers and sizes of the heads.
     pub shape: DeltaShape,
-    /// Hidden size to queries, keys and values.
+    /// The projection from the hidden size to queries, keys and values.
     pub qkv: Matrix,
-    /// Hidden size to a gate on the heads' results.
+    /// The projection from the hidden size to a gate on the heads' outputs (`z`).
     pub gate: Matrix,
-    /// Hidden size to how much each head writes.
+    /// The projection to the logit of how strongly each head writes to its state.
     pub beta: Matrix,
-    /// Hidden size to how much each head forgets.
+    /// The projection to the input of each head's decay gate.
     pub alpha: Matrix,
-    /// A row of taps for each channel.
+    /// The causal convolution's weights, with a row of taps for each channel.
     pub convolution: TensorInfo,
-    /// Each head's negative rate of decay.
+    /// Each head's negative decay rate (`-exp(A_log)`).
     pub rates: TensorInfo,
-    /// Added to the alphas.
+    /// The bias of the alphas (`dt_bias`).
     pub alpha_bias: TensorInfo,
-    /// Applied to each head's result.
+    /// The norm of each head's output.
     pub norm: Norm,
-    /// The heads' results to hidden size.
+    /// The projection from the heads' outputs to the hidden size.
     pub output: Matrix,
 }
 
 impl Mixer {
-    /// The layer whose state it reads, if that is not its own.
+    /// The earlier layer whose KV this mixer shares, if it has none of its own.
     pub fn kv_source(&self) -> Option<usize> {
         match self {
             Self::GroupedQuery(mixer) => match mixer.keys {
@@ -178,7 +182,7 @@ impl Mixer {
         }
     }
 
-    /// Every matrix.
+    /// Lists every matrix of the mixer.
     pub fn matrices(&self) -> Vec<MatrixUse<'_>> {
         let mut all = Vec::new();
         match self {

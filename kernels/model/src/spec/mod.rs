@@ -1,7 +1,7 @@
 //! What a model is made of, as plain data: an embedding, a list of layers and a head.
 //!
-//! A spec comes from a header alone, and every tensor that it names has been found with the right
-//! shape. It says where weights are and holds none.
+//! A spec is built from a GGUF header alone, and every tensor that it names has been found there
+//! with the right shape. It says where the weights are, and holds none of them.
 
 mod error;
 mod extent;
@@ -9,7 +9,7 @@ mod feed_forward;
 mod layer;
 mod matrix;
 mod mixer;
-mod reader;
+mod norm;
 mod rope;
 mod state;
 
@@ -18,115 +18,103 @@ use std::ops::Range;
 
 use covey_backend::{KvFloat, KvType};
 use covey_cache::CacheKind;
-use covey_formats::Header;
 pub use error::SpecError;
 pub use extent::{Extent, layer_of};
 pub use feed_forward::{DenseAndExperts, Experts, FeedForward, Mlp};
-pub use layer::{Layer, MatrixUse, Norm, PerLayerEmbedding, PostNorms, Residual};
-pub use matrix::Matrix;
+pub use layer::{Layer, PerLayerEmbedding, PostNorms, Residual};
+pub use matrix::{Matrix, MatrixUse};
 pub use mixer::{DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer};
-pub(crate) use reader::{Invention, LayerReader, Reader};
-pub use rope::{RopeScaling, RopeSpec, Yarn};
+pub use norm::Norm;
+pub use rope::{LongDivisors, RopeScaling, RopeSpec, Yarn};
 pub use state::{BlockFormat, State};
 
-use crate::families::Family;
-
-/// A whole model.
+/// The structure of a whole decoder-only model.
 #[derive(Clone, Debug)]
 pub struct Spec {
     /// The file's `general.architecture`.
     pub architecture: &'static str,
     /// The longest sequence that the model was trained on.
     pub trained_context: u32,
-    /// Tokens to activations.
+    /// The token embedding.
     pub embedding: Embedding,
-    /// At least one.
+    /// The decoder layers, of which there is at least one.
     pub layers: Vec<Layer>,
-    /// Activations to logits.
+    /// The final norm and the LM head.
     pub head: Head,
-    /// Drafts further tokens. The answer never depends on it.
+    /// The multi-token prediction (MTP) head, if the file has one. It only makes drafts, so the
+    /// answer never depends on it.
     pub mtp: Option<Box<Mtp>>,
 }
 
-/// A table with one row a token.
+/// An embedding table, with one row for each token.
 #[derive(Clone, Debug)]
 pub struct Embedding {
-    /// Its rows are read from the source as they are needed.
+    /// The table. It is never loaded: its rows are read from the source as they are needed.
     pub table: Matrix,
-    /// Multiplies each row.
+    /// The factor on each row.
     pub scale: f32,
 }
 
-/// What follows the last layer.
+/// The final norm and the LM head, which turn the last layer's output into logits.
 #[derive(Clone, Debug)]
 pub struct Head {
-    /// Applied first.
+    /// The final norm.
     pub norm: Norm,
-    /// One row a token. In a tied model this is the embedding's table.
+    /// The LM head, with one row for each token. In a model with tied embeddings, this is the
+    /// embedding table.
     pub output: Matrix,
-    /// Divides the logits.
+    /// The divisor of the logits.
     pub divisor: f32,
-    /// The logits are then squeezed to within this.
+    /// The soft cap that is applied to the logits after the divisor.
     pub soft_cap: Option<f32>,
 }
 
-/// A multi-token prediction head. From one position's last state and the token that follows, it gives
-/// a state from which the model's own output matrix predicts the token after that.
+/// A multi-token prediction (MTP) head. From one position's final hidden state and the token that
+/// follows it, the head computes a hidden state from which the model's own LM head predicts the
+/// token after that.
 #[derive(Clone, Debug)]
 pub struct Mtp {
-    /// Applied to the token's embedding.
+    /// The norm of the token's embedding (`enorm`).
     pub embedding_norm: Norm,
-    /// Applied to the state, which has had the final norm.
+    /// The norm of the hidden state, which has already been through the final norm (`hnorm`).
     pub hidden_norm: Norm,
-    /// From those two, side by side, to the hidden size.
+    /// The projection from those two norms' outputs, side by side, to the hidden size.
     pub eh_proj: Matrix,
-    /// It attends over its own KV.
+    /// The head's decoder layer, which has a KV cache of its own.
     pub layer: Layer,
-    /// In place of the final norm.
+    /// The norm that takes the place of the model's final norm.
     pub norm: Norm,
 }
 
 impl Mtp {
-    /// What it remembers of a sequence. It is never packed, because it writes ahead of the tail.
+    /// The state that the head keeps of a sequence. It is never packed, because the head writes
+    /// ahead of the exact tail.
     pub fn state(&self) -> State {
         let state = self.layer.mixer.exact_state(KvFloat::F16);
-        // Its drafts run beyond the span, where only the full group has pages.
+        // The head's drafts run beyond the span, where only the full group has pages.
         State { kind: CacheKind::Full, ..state }
     }
 }
 
 impl Spec {
-    /// Reads a header, and refuses by name whatever the executor could not run as its makers meant.
-    pub fn from_header(header: &Header) -> Result<Self, SpecError> {
-        if let Some(kind) = header.metadata.optional::<&str>("general.type")?
-            && kind != "model"
-        {
-            return Err(SpecError::NotAModel(kind.to_owned()));
-        }
-        let family = Family::named(header.metadata.required("general.architecture")?)?;
-        let reader = Reader::new(family, header);
-        let spec = (family.spec)(&reader)?;
-        reader.refuse_unused()?;
-        Ok(spec)
-    }
-
     /// The width of the residual stream.
     pub fn hidden_size(&self) -> usize {
         self.embedding.table.shape.columns
     }
 
-    /// The number of tokens, and of logits in a row.
+    /// The number of tokens in the vocabulary, which is also the number of logits in a row.
     pub fn vocabulary_size(&self) -> usize {
         self.embedding.table.shape.rows
     }
 
-    /// Each layer's routed experts, which are numbered through one layer and then the next.
+    /// The number of routed experts in each layer. Across a model, experts are numbered through the
+    /// first layer, then through the next, and so on.
     pub fn expert_counts(&self) -> impl Iterator<Item = usize> {
         self.layers.iter().map(|layer| layer.feed_forward.experts().map_or(0, Experts::count))
     }
 
-    /// The bytes that a step of decoding must read: the weights as the file has them, and the cache
-    /// of so many tokens.
+    /// The bytes that one decode step must read: the weights at their size in the file, and the KV
+    /// cache of `cached_tokens` tokens.
     pub fn read_bytes_per_step(&self, cached_tokens: u64, ty: KvType) -> u64 {
         let states = self.states(0..self.layers.len(), ty);
         let kv: u64 = states.map(|(_, state)| cached_tokens * state.size().bytes_per_token()).sum();
@@ -134,7 +122,7 @@ impl Spec {
         kv + weights + self.head.output.file_bytes()
     }
 
-    /// The earlier layers whose keys and values some of `layers` read.
+    /// The earlier layers whose KV is shared with some of `layers`.
     pub fn kv_sources_to(&self, layers: Range<usize>) -> BTreeSet<usize> {
         let kv_sources =
             self.layers[layers.clone()].iter().filter_map(|layer| layer.mixer.kv_source());
@@ -174,12 +162,13 @@ impl Spec {
         self.kv_sources_to(layer..self.layers.len()).into_iter().map(width).collect()
     }
 
-    /// The f32 values of one token that cross the cut before `layer`.
+    /// The number of f32 values for each token that cross a pipeline cut before `layer`: the
+    /// residual stream and any shared KV.
     pub fn width_before(&self, layer: usize) -> usize {
         self.hidden_size() + self.crossing(layer).iter().map(|(_, width)| 2 * width).sum::<usize>()
     }
 
-    /// The same, at the widest cut.
+    /// The largest [`width_before`](Self::width_before) of any layer.
     pub fn cut_width(&self) -> usize {
         (0..self.layers.len()).map(|layer| self.width_before(layer)).max().unwrap_or(0)
     }

@@ -26,23 +26,23 @@ use crate::timing::Noise;
 /// The recipe of a model. The same recipe always gives the same bytes.
 #[derive(Clone, Debug)]
 pub struct Synthetic {
-    /// Whose layers it has.
+    /// The family whose layers the model has.
     pub family: &'static Family,
-    /// The type of every matrix: any that can be read.
+    /// The type of every matrix, which may be any type that can be read.
     pub weights: BlockType,
-    /// Chooses the weights.
+    /// The seed of the random weights.
     pub seed: u64,
-    /// How many layers.
+    /// The number of layers.
     pub layers: u32,
-    /// Rounded up to whole blocks of the weights' type.
+    /// The hidden size, which is rounded up to whole blocks of the weights' type.
     pub hidden_size: u32,
-    /// The width of a feed-forward network, rounded up likewise.
+    /// The intermediate size of an MLP, which is rounded up in the same way.
     pub inner_size: u32,
-    /// Query heads, which share out the hidden size.
+    /// The number of query heads, which divide the hidden size among them.
     pub heads: u32,
-    /// Divides `heads`.
+    /// The number of KV heads, which must divide `heads`.
     pub kv_heads: u32,
-    /// The trained context that it claims.
+    /// The trained context that the model claims.
     pub context: u32,
 }
 
@@ -55,13 +55,13 @@ pub struct SyntheticModel {
 /// Why a recipe gave no model.
 #[derive(Debug, thiserror::Error)]
 pub enum SyntheticError {
-    /// Its sizes do not fit together.
+    /// The recipe's sizes do not fit together.
     #[error(transparent)]
     Spec(#[from] SpecError),
-    /// Its sizes are beyond what a checkpoint can state.
+    /// The recipe's sizes are beyond what a checkpoint can state.
     #[error(transparent)]
     Config(#[from] ConfigError),
-    /// Its weight type cannot be read.
+    /// The recipe's weight type cannot be read.
     #[error(transparent)]
     Block(#[from] BlockError),
     /// The file could not be written.
@@ -70,7 +70,7 @@ pub enum SyntheticError {
 }
 
 impl Synthetic {
-    /// Four layers of this family, in Q8_0.
+    /// Returns the recipe of four layers of this family, in Q8_0.
     pub fn of(family: &'static Family) -> Self {
         Self {
             family,
@@ -85,12 +85,12 @@ impl Synthetic {
         }
     }
 
-    /// One recipe for each family.
+    /// Returns one recipe for each family.
     pub fn every_family() -> impl Iterator<Item = Self> {
         FAMILIES.iter().map(Self::of)
     }
 
-    /// One recipe for each family that has routed experts.
+    /// Returns one recipe for each family that has routed experts.
     pub fn every_moe_family() -> impl Iterator<Item = Self> {
         Self::every_family().filter(|recipe| {
             let spec = recipe.header().ok().and_then(|header| Spec::from_header(&header).ok());
@@ -98,22 +98,22 @@ impl Synthetic {
         })
     }
 
-    /// A model without experts.
+    /// Returns the recipe of a model without experts.
     pub fn dense() -> Self {
         Self::first(false)
     }
 
-    /// A model with experts.
+    /// Returns the recipe of a model with experts.
     pub fn moe() -> Self {
         Self::first(true)
     }
 
     fn first(with_experts: bool) -> Self {
-        let suits = |recipe: &Self| recipe.family.example.contains("experts") == with_experts;
+        let suits = |recipe: &Self| recipe.family.synthetic.contains("experts") == with_experts;
         Self::every_family().find(suits).expect("the registry has families of both kinds")
     }
 
-    /// The `config.json` of a checkpoint with the same shapes.
+    /// Returns the `config.json` of a checkpoint with the same shapes.
     pub fn config(&self) -> Value {
         let block = self.weights.block_len() as u32;
         let hidden_size = self.hidden_size.next_multiple_of(block);
@@ -129,13 +129,13 @@ impl Synthetic {
             "head_dim": hidden_size / self.heads.max(1),
             "rms_norm_eps": 1e-5,
         });
-        for (key, value) in object(self.family.example) {
+        for (key, value) in object(self.family.synthetic) {
             config[key] = value;
         }
         config
     }
 
-    /// The header alone, which costs little at any size.
+    /// Makes only the header, which costs little at any size.
     pub fn header(&self) -> Result<Header, SyntheticError> {
         let settings = Settings::read(self.config())?;
         let mut metadata = settings.metadata().clone();
@@ -167,8 +167,8 @@ impl Synthetic {
     }
 }
 
-/// A model with these settings and a repeating run of random weights, at any size and in little
-/// memory. It is fit only for timing.
+/// Makes a model with these settings and a repeating run of random weights, at any size and in
+/// little memory. It is fit only for timing.
 pub fn random(config: Value, weights: BlockType) -> Result<impl TensorSource, SyntheticError> {
     let settings = Settings::read(config)?;
     let mut metadata = settings.metadata().clone();
@@ -202,8 +202,9 @@ pub fn write_random(config: Value, weights: BlockType, path: &Path) -> Result<()
     Ok(writer.finish()?)
 }
 
-/// Vectors but biases are gains and divisors, so they lie near 1. A matrix somewhat magnifies its input, so
-/// that attention and logits have clear favourites.
+/// Makes a tensor's random values. Vectors other than biases are gains and divisors, so they lie
+/// near 1. A matrix somewhat magnifies its input, so that attention and logits have clear
+/// favourites.
 fn fill(tensor: &TensorInfo, rng: &mut Xoshiro256PlusPlus) -> Result<Vec<u8>, BlockError> {
     let count = tensor.elements() as usize;
     if tensor.dims.len() > 1 {

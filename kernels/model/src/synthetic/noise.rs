@@ -4,10 +4,10 @@ use covey_formats::{BlockError, BlockType, dequantize, quantize};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt};
 
-/// Distinct blocks in weights of a type that has no quantizer.
+/// Weights of a type that has no quantizer are drawn from this many distinct blocks.
 const POOL: usize = 64;
 
-/// `count` values, a whole number of blocks, whose root mean square is near `size`.
+/// Makes `count` values, a whole number of blocks, whose root mean square is near `size`.
 pub fn blocks(
     ty: BlockType,
     count: usize,
@@ -28,7 +28,7 @@ pub fn blocks(
     Ok(bytes)
 }
 
-/// `count` values from 0.75 to 1.25.
+/// Makes `count` values from 0.75 to 1.25.
 pub fn near_one(
     ty: BlockType,
     count: usize,
@@ -40,8 +40,8 @@ pub fn near_one(
     Ok(bytes)
 }
 
-/// Draws bytes until they expand to values of a fair size, which needs no knowledge of the type's
-/// layout. About one draw in a hundred does.
+/// Draws random bytes until they dequantize to values of a fair size, which needs no knowledge of
+/// the type's layout. About one draw in a hundred succeeds.
 fn block(ty: BlockType, size: f32, rng: &mut Xoshiro256PlusPlus) -> Result<Vec<u8>, BlockError> {
     let mut bytes = vec![0; ty.block_bytes()];
     let mut values = vec![0.0; ty.block_len()];

@@ -1,5 +1,6 @@
 //! A byte-level vocabulary in which token `n` is byte `n`, with a few merges and ChatML's markers.
 
+use covey_formats::vocabulary::spell_bytes;
 use covey_formats::{Metadata, Strings};
 
 const MERGES: [&str; 4] = ["Ġ t", "h e", "Ġt he", "i n"];
@@ -9,24 +10,20 @@ const TEMPLATE: &str = "{% for message in messages %}\
     {% endfor %}\
     {% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
 
-/// The tokens of a synthetic model.
+/// The number of tokens in a synthetic model's vocabulary.
 pub const VOCABULARY_SIZE: u32 = (256 + MERGES.len() + CONTROLS.len()) as u32;
 
-/// `<|im_end|>`, which ends an answer.
+/// The id of `<|im_end|>`, which ends an answer.
 pub const END_TOKEN: u32 = VOCABULARY_SIZE - 1;
 
-/// Tokens beyond [`VOCABULARY_SIZE`] are filler.
+/// Writes a vocabulary of `size` tokens, of which those beyond [`VOCABULARY_SIZE`] are filler.
 pub fn write(metadata: &mut Metadata, size: u32) {
     const NORMAL: i32 = 1;
     const CONTROL: i32 = 3;
     let mut tokens = Strings::default();
     let mut merges = Strings::default();
-    // Byte-level BPE spells a printable byte as itself, and the others from U+0100 on.
-    let mut stand_ins = '\u{100}'..;
     for byte in 0..=u8::MAX {
-        let printable = matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
-        let letter = if printable { Some(char::from(byte)) } else { stand_ins.next() };
-        tokens.push(&String::from_iter(letter));
+        tokens.push(&spell_bytes(&[byte]));
     }
     for merge in MERGES {
         tokens.push(&merge.replace(' ', ""));

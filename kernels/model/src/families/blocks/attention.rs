@@ -1,63 +1,69 @@
-//! Mixers.
+//! The token mixers: grouped-query attention (GQA), multi-head latent attention (MLA) and Gated
+//! DeltaNet.
 
 use covey_backend::{Attention, DeltaShape, RopeStyle};
 
 use super::{MAX_HEAD_SIZE, MAX_HEADS, hidden_size, rope, sized_norm};
+use crate::families::reader::LayerReader;
 use crate::spec::{
-    DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, LayerReader, Mixer, RopeScaling,
-    SpecError,
+    DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer, RopeScaling, SpecError,
 };
 
 const MAX_TAPS: usize = 16;
 
-/// What no key says about an attention layer, so that its family must.
+/// The facts about an attention layer that no GGUF key gives, and that its family must therefore
+/// state.
 #[derive(Clone, Copy)]
-pub struct Style {
+pub struct AttentionStyle {
     pub rope_style: RopeStyle,
-    pub norm: QueryKeyNorm,
+    pub norm: QkNorm,
+    /// The layer's sliding window.
     pub window: Option<usize>,
-    /// Whether it has the sizes and unscaled rope of the keys that end in `_swa`.
-    pub has_local_keys: bool,
-    /// Whether each head of queries is followed by its gate.
+    /// Whether the layer takes its head size and an unscaled RoPE from the GGUF keys that end in
+    /// `_swa`.
+    pub uses_swa_keys: bool,
+    /// Whether the query projection also gives an output gate, which follows each head's query.
     pub is_gated: bool,
-    /// Whether its keys serve as its values.
-    pub lacks_values: bool,
-    /// The layer whose keys and values it reads.
+    /// Whether the key projection also gives the values (`attention_k_eq_v`).
+    pub keys_are_values: bool,
+    /// The earlier layer whose KV this layer shares.
     pub kv_source: Option<usize>,
 }
 
-/// What the norms of queries and keys span.
+/// The span of the norms of queries and keys (QK-norm).
 #[derive(Clone, Copy)]
-pub enum QueryKeyNorm {
+pub enum QkNorm {
     None,
     Head,
     Row,
 }
 
-impl Style {
-    pub const HALVES: Self = Self {
+impl AttentionStyle {
+    pub const NEOX: Self = Self {
         rope_style: RopeStyle::Neox,
-        norm: QueryKeyNorm::None,
+        norm: QkNorm::None,
         window: None,
-        has_local_keys: false,
+        uses_swa_keys: false,
         is_gated: false,
-        lacks_values: false,
+        keys_are_values: false,
         kv_source: None,
     };
-    pub const ADJACENT: Self = Self { rope_style: RopeStyle::Interleaved, ..Self::HALVES };
-    pub const NORMED_HEADS: Self = Self { norm: QueryKeyNorm::Head, ..Self::HALVES };
-    pub const NORMED_ROWS: Self = Self { norm: QueryKeyNorm::Row, ..Self::HALVES };
+    pub const INTERLEAVED: Self = Self { rope_style: RopeStyle::Interleaved, ..Self::NEOX };
+    pub const QK_NORM_PER_HEAD: Self = Self { norm: QkNorm::Head, ..Self::NEOX };
+    pub const QK_NORM_PER_ROW: Self = Self { norm: QkNorm::Row, ..Self::NEOX };
 }
 
-/// The file's window, unless this layer sees everything, as the last of each `period` does.
+/// Returns the file's sliding window, unless this layer has full attention, as the last of each
+/// `period` layers does.
 pub fn window(layer: LayerReader, period: usize) -> Result<Option<usize>, SpecError> {
     let window = layer.file.count_if_any("attention.sliding_window", u32::MAX as usize)?;
-    let is_local = layer.is_common("attention.sliding_window_pattern", period)?;
+    let is_local = layer.is_in_pattern("attention.sliding_window_pattern", period)?;
     let context = layer.file.count("context_length", usize::MAX)?;
     Ok(window.filter(|&window| is_local && window < context))
 }
 
-pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, SpecError> {
+/// Reads a grouped-query attention layer.
+pub fn grouped_query(layer: LayerReader, style: AttentionStyle) -> Result<GroupedQuery, SpecError> {
     let file = layer.file;
     let hidden = hidden_size(layer.file)?;
     let heads = layer.count_or("attention.head_count", 0, MAX_HEADS)?;
@@ -66,7 +72,7 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
         let allowed = format!("a divisor of its {heads} heads");
         return Err(file.impossible("attention.head_count_kv", kv_heads, allowed));
     }
-    let suffix = if style.has_local_keys { "_swa" } else { "" };
+    let suffix = if style.uses_swa_keys { "_swa" } else { "" };
     let size = file.count_or("attention.key_length", hidden / heads, MAX_HEAD_SIZE)?;
     let size = file.count_or(&format!("attention.key_length{suffix}"), size, MAX_HEAD_SIZE)?;
     let value_length = format!("attention.value_length{suffix}");
@@ -74,11 +80,11 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
         return Err(file.unsupported(&value_length, "keys and values of unequal sizes"));
     }
     let norm = |part, heads: usize| match style.norm {
-        QueryKeyNorm::None => Ok(None),
-        QueryKeyNorm::Head => sized_norm(layer, part, size).map(Some),
-        QueryKeyNorm::Row => sized_norm(layer, part, heads * size).map(Some),
+        QkNorm::None => Ok(None),
+        QkNorm::Head => sized_norm(layer, part, size).map(Some),
+        QkNorm::Row => sized_norm(layer, part, heads * size).map(Some),
     };
-    let own = |key, value| {
+    let projections = |key, value| {
         let key_norm = norm("attn_k_norm", kv_heads)?;
         Ok::<_, SpecError>(KeyValues::Own(Box::new(KvProjections {
             key,
@@ -87,24 +93,25 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
             value_norm: None,
         })))
     };
-    let query = ("attn_q", heads * size * (1 + usize::from(style.is_gated)));
+    let query_rows = heads * size * (1 + usize::from(style.is_gated));
+    let query = ("attn_q", query_rows);
     let kv_rows = kv_heads * size;
     let (mut query, keys) = if let Some(kv_source) = style.kv_source {
-        ["attn_k.", "attn_v.", "attn_k_norm."]
-            .iter()
-            .for_each(|part| file.ignore(&layer.name(part)));
-        (layer.matrix(query.0, query.1, hidden)?, KeyValues::Shared(kv_source))
-    } else if style.lacks_values {
+        for part in ["attn_k.", "attn_v.", "attn_k_norm."] {
+            file.ignore(&layer.name(part));
+        }
+        (layer.matrix("attn_q", query_rows, hidden)?, KeyValues::Shared(kv_source))
+    } else if style.keys_are_values {
         let [query, key] = layer.fusable("attn_qk", [query, ("attn_k", kv_rows)], 1, hidden)?;
-        (query, own(key, None)?)
+        (query, projections(key, None)?)
     } else {
         let parts = [query, ("attn_k", kv_rows), ("attn_v", kv_rows)];
         let [query, key, value] = layer.fusable("attn_qkv", parts, 1, hidden)?;
-        (query, own(key, Some(value))?)
+        (query, projections(key, Some(value))?)
     };
     let gate = style.is_gated.then(|| {
-        let [own, gate] = query.split(heads, [size, size]);
-        query = own;
+        let [ungated, gate] = query.split(heads, [size, size]);
+        query = ungated;
         gate
     });
     Ok(GroupedQuery {
@@ -120,13 +127,15 @@ pub fn grouped_query(layer: LayerReader, style: Style) -> Result<GroupedQuery, S
         },
         kv_heads,
         head_size: size,
-        rope: match style.has_local_keys {
-            true => rope::plain(file, suffix, size, style.rope_style)?,
-            false => rope::scaled(file, size, style.rope_style)?,
+        rope: if style.uses_swa_keys {
+            rope::plain(file, suffix, size, style.rope_style)?
+        } else {
+            rope::scaled(file, size, style.rope_style)?
         },
     })
 }
 
+/// Reads a multi-head latent attention (MLA) layer.
 pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     let file = layer.file;
     let hidden = hidden_size(layer.file)?;
@@ -137,37 +146,37 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     let suffix = if is_early { "" } else { "_mla" };
     let key_size = file.count(&format!("attention.key_length{suffix}"), MAX_HEAD_SIZE)?;
     let value_size = file.count(&format!("attention.value_length{suffix}"), MAX_HEAD_SIZE)?;
-    let turned = file.count("rope.dimension_count", key_size - 1)?;
+    let rope_size = file.count("rope.dimension_count", key_size - 1)?;
     let (q_lora_a, query) = match file.count_if_any("attention.q_lora_rank", MAX_HEAD_SIZE)? {
-        Some(narrow) => (
+        Some(q_rank) => (
             Some((
-                layer.matrix("attn_q_a", narrow, hidden)?,
-                sized_norm(layer, "attn_q_a_norm", narrow)?,
+                layer.matrix("attn_q_a", q_rank, hidden)?,
+                sized_norm(layer, "attn_q_a_norm", q_rank)?,
             )),
-            layer.matrix("attn_q_b", heads * key_size, narrow)?,
+            layer.matrix("attn_q_b", heads * key_size, q_rank)?,
         ),
         None => (None, layer.matrix("attn_q", heads * key_size, hidden)?),
     };
-    let [query, q_rope] = query.split(heads, [key_size - turned, turned]);
+    let [query, q_rope] = query.split(heads, [key_size - rope_size, rope_size]);
     let [latent, k_rope] =
-        layer.matrix("attn_kv_a_mqa", rank + turned, hidden)?.split(1, [rank, turned]);
-    let plain = key_size - turned;
+        layer.matrix("attn_kv_a_mqa", rank + rope_size, hidden)?.split(1, [rank, rope_size]);
+    let nope_size = key_size - rope_size;
+    // Early files have only `kv_b_proj`, which holds each head's `W_UK` and then its `W_UV`.
     let [w_uk, w_uv] = if is_early || (layer.has("attn_kv_b") && !layer.has("attn_k_b")) {
         file.ignore(&layer.name("attn_k_b."));
         file.ignore(&layer.name("attn_v_b."));
-        let both = layer.matrix("attn_kv_b", heads * (plain + value_size), rank)?;
-        let [keys, values] = both.into_stack(heads).split(1, [plain, value_size]);
+        let both = layer.matrix("attn_kv_b", heads * (nope_size + value_size), rank)?;
+        let [keys, values] = both.into_stack(heads).split(1, [nope_size, value_size]);
         [keys.transposed(), values]
     } else {
         file.ignore(&layer.name("attn_kv_b."));
         [
-            layer.stack("attn_k_b", heads, rank, plain)?,
+            layer.stack("attn_k_b", heads, rank, nope_size)?,
             layer.stack("attn_v_b", heads, value_size, rank)?,
         ]
     };
-    let rope = rope::scaled(file, turned, RopeStyle::Interleaved)?;
-    let sharpness = match (rope.scaling, file.positive_if_any("rope.scaling.yarn_log_multiplier")?)
-    {
+    let rope = rope::scaled(file, rope_size, RopeStyle::Interleaved)?;
+    let mscale = match (rope.scaling, file.positive_if_any("rope.scaling.yarn_log_multiplier")?) {
         (RopeScaling::Yarn(yarn), Some(multiplier)) => {
             rope::yarn_magnitude(multiplier, yarn.factor)
         }
@@ -183,11 +192,12 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
         w_uk,
         w_uv,
         output: layer.matrix("attn_output", hidden, heads * value_size)?,
-        attention: Attention::plain(heads, sharpness * sharpness / (key_size as f32).sqrt()),
+        attention: Attention::plain(heads, mscale * mscale / (key_size as f32).sqrt()),
         rope,
     })))
 }
 
+/// Reads a Gated DeltaNet layer. llama.cpp stores its sizes under Mamba's keys.
 pub fn delta_net(layer: LayerReader) -> Result<Mixer, SpecError> {
     let file = layer.file;
     let hidden = hidden_size(layer.file)?;
@@ -214,7 +224,7 @@ pub fn delta_net(layer: LayerReader) -> Result<Mixer, SpecError> {
         beta,
         alpha,
         convolution: file
-            .small(&layer.name("ssm_conv1d.weight"), &[shape.taps, shape.channels()])?,
+            .small_tensor(&layer.name("ssm_conv1d.weight"), &[shape.taps, shape.channels()])?,
         rates: file.vector(&layer.name("ssm_a"), heads)?,
         alpha_bias: file.vector(&layer.name("ssm_dt.bias"), heads)?,
         norm: sized_norm(layer, "ssm_norm", shape.value_size)?,

@@ -1,20 +1,23 @@
-//! Dense networks and experts.
+//! Dense MLPs and mixtures of experts.
 
 use covey_backend::{Activation, Gating, Router, RouterVectors};
 
 use super::{MAX_EXPERTS, MAX_INNER_SIZE, hidden_size};
-use crate::spec::{Experts, FeedForward, LayerReader, Mlp, SpecError};
+use crate::families::reader::LayerReader;
+use crate::spec::{Experts, FeedForward, Mlp, SpecError};
 
 fn dense_size(layer: LayerReader) -> Result<usize, SpecError> {
     layer.count_or("feed_forward_length", 0, MAX_INNER_SIZE)
 }
 
 fn expert_size(layer: LayerReader) -> Result<usize, SpecError> {
-    let own = layer.file.count_if_any("expert_feed_forward_length", MAX_INNER_SIZE)?;
-    own.map_or_else(|| dense_size(layer), Ok)
+    let stated = layer.file.count_if_any("expert_feed_forward_length", MAX_INNER_SIZE)?;
+    stated.map_or_else(|| dense_size(layer), Ok)
 }
 
-fn network(layer: LayerReader, suffix: &str, count: usize, inner: usize) -> Result<Mlp, SpecError> {
+/// Reads the first of a stack of `count` MLPs, whose gate and up projections may be separate, fused
+/// or interleaved.
+fn mlp(layer: LayerReader, suffix: &str, count: usize, inner: usize) -> Result<Mlp, SpecError> {
     let hidden = hidden_size(layer.file)?;
     let [interleaved, fused, gate, up, down] =
         ["interleaved", "gate_up", "gate", "up", "down"].map(|part| format!("ffn_{part}{suffix}"));
@@ -32,10 +35,10 @@ fn network(layer: LayerReader, suffix: &str, count: usize, inner: usize) -> Resu
 }
 
 pub fn dense(layer: LayerReader) -> Result<Mlp, SpecError> {
-    network(layer, "", 1, dense_size(layer)?)
+    mlp(layer, "", 1, dense_size(layer)?)
 }
 
-/// A dense network whose `ffn_up` holds the gate too.
+/// Reads a dense MLP whose `ffn_up` holds the gate projection too.
 pub fn fused_dense(layer: LayerReader) -> Result<Mlp, SpecError> {
     let hidden = hidden_size(layer.file)?;
     let inner = dense_size(layer)?;
@@ -48,36 +51,41 @@ pub fn fused_dense(layer: LayerReader) -> Result<Mlp, SpecError> {
     })
 }
 
-/// With a softmax, whose chosen weights are `normalised` unless the file says otherwise.
+/// Reads experts with a softmax router. `normalised` is the default for whether the top-k weights
+/// are renormalised.
 pub fn experts(layer: LayerReader, normalised: bool) -> Result<Experts, SpecError> {
     let count = layer.file.count("expert_count", MAX_EXPERTS)?;
-    let gating = match layer.file.optional("expert_weights_norm")?.unwrap_or(normalised) {
-        true => Gating::SoftmaxOfTopK,
-        false => Gating::Softmax,
+    let gating = if layer.file.optional("expert_weights_norm")?.unwrap_or(normalised) {
+        Gating::SoftmaxOfTopK
+    } else {
+        Gating::Softmax
     };
     Ok(Experts {
         logits: layer.matrix("ffn_gate_inp", count, hidden_size(layer.file)?)?,
         router: Router::plain(layer.file.count("expert_used_count", count)?, gating),
         rows: RouterVectors::NONE,
-        first: network(layer, "_exps", count, expert_size(layer)?)?,
+        first: mlp(layer, "_exps", count, expert_size(layer)?)?,
         shared: None,
         shared_gate: None,
     })
 }
 
-/// Several shared experts are stored as one wider network.
+/// Reads the shared expert, if there is one. Several shared experts are stored as one wider MLP.
 pub fn shared_expert(layer: LayerReader) -> Result<Option<Mlp>, SpecError> {
     let file = layer.file;
     let count = file.count_if_any("expert_shared_count", MAX_EXPERTS)?.unwrap_or(0);
-    let own = file.count_if_any("expert_shared_feed_forward_length", MAX_INNER_SIZE)?;
-    let inner = Some(own.unwrap_or(count * expert_size(layer)?)).filter(|&inner| inner > 0);
-    inner.map(|inner| network(layer, "_shexp", 1, inner)).transpose()
+    let stated = file.count_if_any("expert_shared_feed_forward_length", MAX_INNER_SIZE)?;
+    match stated.unwrap_or(count * expert_size(layer)?) {
+        0 => Ok(None),
+        inner => mlp(layer, "_shexp", 1, inner).map(Some),
+    }
 }
 
-/// A dense network in the leading layers. After them, experts with sigmoid weights, chosen with a
-/// bias and from the best groups, and any shared expert.
+/// Reads DeepSeek V3's kind of feed-forward part. The leading layers have a dense MLP. The others
+/// have experts with sigmoid weights, which are selected with a bias and from the best groups, and
+/// perhaps a shared expert.
 pub fn sigmoid_experts(layer: LayerReader, normalised: bool) -> Result<FeedForward, SpecError> {
-    /// llama.cpp's number for it.
+    /// llama.cpp's `expert_gating_func` for a sigmoid.
     const SIGMOID: u32 = 2;
     let file = layer.file;
     if layer.index < file.optional("leading_dense_block_count")?.unwrap_or(0) {

@@ -5,17 +5,18 @@ mod attention;
 mod feed_forward;
 mod rope;
 
-pub use attention::{Style, delta_net, grouped_query, latent, window};
+pub use attention::{AttentionStyle, delta_net, grouped_query, latent, window};
 use covey_formats::{MTP_GAIN_OFFSET, Strings};
 pub use feed_forward::{dense, experts, fused_dense, shared_expert, sigmoid_experts};
 pub use rope::yarn_magnitude;
 
+use crate::families::reader::{LayerReader, Reader};
 use crate::spec::{
-    Embedding, FeedForward, Head, Layer, LayerReader, Mixer, Mtp, Norm, Reader, Residual, Spec,
-    SpecError,
+    Embedding, FeedForward, Head, Layer, Mixer, Mtp, Norm, Residual, Spec, SpecError,
 };
 
-// Each is several times the largest in any published model, and no product of them overflows.
+// Each limit is several times the largest size in any published model, and no product of them
+// overflows.
 const MAX_HIDDEN_SIZE: usize = 1 << 16;
 const MAX_INNER_SIZE: usize = 1 << 19;
 const MAX_VOCABULARY_SIZE: usize = 1 << 21;
@@ -34,7 +35,7 @@ pub fn vocabulary_size(file: &Reader) -> Result<usize, SpecError> {
     }
 }
 
-/// These layers, between the usual embedding and head.
+/// Builds a model from these layers, between the usual embedding and LM head.
 pub fn model(
     file: &Reader,
     layer: impl Fn(LayerReader<'_>) -> Result<Layer, SpecError>,
@@ -42,8 +43,8 @@ pub fn model(
     file.spec(embedding(file)?, layer, head(file)?)
 }
 
-/// The same, with the MTP head in the block after the last layer, if the file has one. `layer` must
-/// make attention of that block.
+/// Builds a [`model`] with the MTP head in the block after the last layer, if the file has one. For
+/// that block, `layer` must give an attention layer.
 pub fn model_with_mtp(
     file: &Reader,
     layer: impl Fn(LayerReader<'_>) -> Result<Layer, SpecError>,
@@ -70,11 +71,13 @@ pub fn embedding(file: &Reader) -> Result<Embedding, SpecError> {
     Ok(Embedding { table, scale: 1.0 })
 }
 
-/// Tied to the embedding, unless the file has an output matrix.
+/// Reads the final norm and the LM head, which is tied to the embedding unless the file has an
+/// output matrix.
 pub fn head(file: &Reader) -> Result<Head, SpecError> {
-    let output = match file.has("output.weight") {
-        true => file.matrix("output", vocabulary_size(file)?, hidden_size(file)?)?,
-        false => embedding(file)?.table,
+    let output = if file.has("output.weight") {
+        file.matrix("output", vocabulary_size(file)?, hidden_size(file)?)?
+    } else {
+        embedding(file)?.table
     };
     let norm = rms_norm(file, Some("output_norm.weight"), hidden_size(file)?)?;
     Ok(Head { norm, output, divisor: 1.0, soft_cap: None })
@@ -86,7 +89,7 @@ pub fn rms_norm(file: &Reader, gain: Option<&str>, size: usize) -> Result<Norm, 
     Ok(Norm::Rms { size, gain, offset: 0.0, factor: 1.0, epsilon })
 }
 
-/// One of a layer's norms, over runs of `size`.
+/// Reads one of a layer's norms, which spans `size` values.
 pub fn sized_norm(layer: LayerReader, part: &str, size: usize) -> Result<Norm, SpecError> {
     let mut norm = rms_norm(layer.file, Some(&(layer.name(part) + ".weight")), size)?;
     if layer.index >= layer.file.layer_count()? {
@@ -96,22 +99,23 @@ pub fn sized_norm(layer: LayerReader, part: &str, size: usize) -> Result<Norm, S
     Ok(norm)
 }
 
-/// One of a layer's norms of the residual stream.
+/// Reads one of a layer's norms of the residual stream.
 pub fn norm(layer: LayerReader, part: &str) -> Result<Norm, SpecError> {
     sized_norm(layer, part, hidden_size(layer.file)?)
 }
 
-/// An RMS norm before each part, whose result is added to the residual stream.
+/// Builds the usual pre-norm layer, in which each part follows an RMSNorm and adds its output to
+/// the residual stream.
 pub fn pre_norm_layer(
     layer: LayerReader,
     mixer: impl Into<Mixer>,
     feed_forward: impl Into<FeedForward>,
 ) -> Result<Layer, SpecError> {
-    layer_with("ffn_norm", layer, mixer, feed_forward)
+    pre_norm_layer_with("ffn_norm", layer, mixer, feed_forward)
 }
 
-/// The same, in a family that has another name for the second norm.
-pub fn layer_with(
+/// Builds a [`pre_norm_layer`] for a family that has another name for the second norm.
+pub fn pre_norm_layer_with(
     second_norm: &str,
     layer: LayerReader,
     mixer: impl Into<Mixer>,

@@ -6,27 +6,34 @@ use std::fmt::Display;
 
 use covey_formats::{BlockType, FromValue, Header, Metadata, TensorInfo, Value, dequantize};
 
-use super::{Embedding, Head, Layer, Matrix, Spec, SpecError};
-use crate::families::Family;
-use crate::families::rules::split_layer;
+use super::{Family, split_layer};
+use crate::spec::{Embedding, Head, Layer, Matrix, Spec, SpecError};
 
 const MAX_LAYERS: usize = 1 << 10;
 
-/// Keys are given without the architecture's prefix, and tensors by their whole names.
+/// Reads a header for a family. Keys are given without the architecture's prefix, and tensors by
+/// their whole names.
 pub(crate) struct Reader<'a> {
     architecture: &'static str,
     pub metadata: &'a Metadata,
-    /// Whether each tensor has been asked for.
-    tensors: RefCell<HashMap<String, (TensorInfo, bool)>>,
-    /// When set, a tensor that is asked for comes into being.
-    invent: Option<Invention<'a>>,
-    /// The small parameters asked for since this was last taken.
+    /// The header's tensors, by name.
+    tensors: RefCell<HashMap<String, Entry>>,
+    /// If this is set, there is no header yet: every tensor that is asked for is added to the table.
+    /// The converter learns a model's tensors in this way.
+    choices: Option<TensorChoices<'a>>,
+    /// The size of the small parameters that have been asked for since the current layer began.
     vector_bytes: Cell<u64>,
 }
 
-/// What the metadata does not say about a model's tensors.
+struct Entry {
+    info: TensorInfo,
+    /// Whether the family has asked for the tensor, or has said that it may be ignored.
+    is_used: bool,
+}
+
+/// The choices about a new model's tensors that its metadata does not make.
 #[derive(Clone, Copy)]
-pub(crate) struct Invention<'a> {
+pub(crate) struct TensorChoices<'a> {
     pub matrices: BlockType,
     pub experts: BlockType,
     /// The optional tensors that exist: by their whole names, or without a prefix if all layers
@@ -34,8 +41,8 @@ pub(crate) struct Invention<'a> {
     pub included: &'a [String],
 }
 
-impl Invention<'_> {
-    /// Routers and whatever is not a matrix stay exact.
+impl TensorChoices<'_> {
+    /// Chooses a tensor's type. Routers, and tensors that are not matrices, stay in f32.
     fn type_of(&self, name: &str, dims: &[u64]) -> BlockType {
         let is_exact = ["gate_inp", "conv1d", ".bias"].iter().any(|part| name.contains(part));
         let ty = if name.contains("_exps") { self.experts } else { self.matrices };
@@ -57,23 +64,25 @@ pub(crate) struct LayerReader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(family: &Family, header: &'a Header) -> Self {
         let tensors = header.tensors.iter().filter(|info| !info.is_outside_text_model());
-        let tensors = tensors.map(|info| (info.name.clone(), (info.clone(), false)));
+        let tensors =
+            tensors.map(|info| (info.name.clone(), Entry { info: info.clone(), is_used: false }));
         let architecture = family.architecture;
         let tensors = RefCell::new(tensors.collect());
         Self {
             architecture,
             metadata: &header.metadata,
             tensors,
-            invent: None,
+            choices: None,
             vector_bytes: Cell::new(0),
         }
     }
 
-    /// Every tensor that a model of this family and metadata has, in the order of their names.
-    pub fn invent_tensors(
+    /// Lists every tensor that a model of this family and metadata has, in the order of their
+    /// names.
+    pub fn expected_tensors(
         family: &Family,
         metadata: &'a Metadata,
-        invention: Invention<'a>,
+        choices: TensorChoices<'a>,
     ) -> Result<Vec<TensorInfo>, SpecError> {
         let architecture = family.architecture;
         let tensors = RefCell::default();
@@ -81,16 +90,17 @@ impl<'a> Reader<'a> {
             architecture,
             metadata,
             tensors,
-            invent: Some(invention),
+            choices: Some(choices),
             vector_bytes: Cell::new(0),
         };
         (family.spec)(&reader)?;
-        let mut tensors: Vec<_> = reader.tensors.take().into_values().map(|pair| pair.0).collect();
+        let mut tensors: Vec<_> =
+            reader.tensors.take().into_values().map(|entry| entry.info).collect();
         tensors.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(tensors)
     }
 
-    /// Puts a family's parts together.
+    /// Assembles a spec from a family's parts. `layer` is called for each layer.
     pub fn spec(
         &self,
         embedding: Embedding,
@@ -99,8 +109,9 @@ impl<'a> Reader<'a> {
     ) -> Result<Spec, SpecError> {
         let trained_context = self.count("context_length", u32::MAX as usize)? as u32;
         let count = self.layer_count()?;
-        (count..self.count("block_count", MAX_LAYERS)?)
-            .for_each(|index| self.ignore(&format!("blk.{index}.")));
+        for index in count..self.count("block_count", MAX_LAYERS)? {
+            self.ignore(&format!("blk.{index}."));
+        }
         let layer = |index| {
             self.vector_bytes.set(0);
             let layer = layer(LayerReader { file: self, index })?;
@@ -117,23 +128,24 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Blocks beyond these draft further tokens.
+    /// The number of decoder layers. Any further blocks of the file are MTP blocks.
     pub fn layer_count(&self) -> Result<usize, SpecError> {
         let blocks = self.count("block_count", MAX_LAYERS)?;
-        let drafting = self.optional("nextn_predict_layers")?.unwrap_or(0);
-        self.bounded("block_count", blocks.saturating_sub(drafting), MAX_LAYERS)
+        let mtp_blocks = self.optional("nextn_predict_layers")?.unwrap_or(0);
+        self.bounded("block_count", blocks.saturating_sub(mtp_blocks), MAX_LAYERS)
     }
 
-    /// Allows tensors whose names begin so to go unused.
+    /// Allows the tensors whose names start with `prefix` to go unused.
     pub fn ignore(&self, prefix: &str) {
-        for (name, (_, used)) in self.tensors.borrow_mut().iter_mut() {
-            *used |= name.starts_with(prefix);
+        for (name, entry) in self.tensors.borrow_mut().iter_mut() {
+            entry.is_used |= name.starts_with(prefix);
         }
     }
 
+    /// Fails if the file has a tensor that the family neither used nor ignored.
     pub fn refuse_unused(&self) -> Result<(), SpecError> {
         let tensors = self.tensors.borrow();
-        match tensors.iter().filter(|(_, (_, used))| !used).map(|(name, _)| name).min() {
+        match tensors.iter().filter(|(_, entry)| !entry.is_used).map(|(name, _)| name).min() {
             Some(name) => Err(SpecError::UnknownTensor {
                 name: name.clone(),
                 architecture: self.architecture,
@@ -150,24 +162,24 @@ impl<'a> Reader<'a> {
         Ok(self.metadata.optional(&self.key(key))?)
     }
 
-    /// A size from 1 to `most`.
-    pub fn count(&self, key: &str, most: usize) -> Result<usize, SpecError> {
-        self.bounded(key, self.metadata.required(&self.key(key))?, most)
+    /// Reads a required size, which must be from 1 to `max`.
+    pub fn count(&self, key: &str, max: usize) -> Result<usize, SpecError> {
+        self.bounded(key, self.metadata.required(&self.key(key))?, max)
     }
 
-    pub fn count_or(&self, key: &str, default: usize, most: usize) -> Result<usize, SpecError> {
-        self.bounded(key, self.optional(key)?.unwrap_or(default), most)
+    pub fn count_or(&self, key: &str, default: usize, max: usize) -> Result<usize, SpecError> {
+        self.bounded(key, self.optional(key)?.unwrap_or(default), max)
     }
 
-    pub fn bounded(&self, key: &str, count: usize, most: usize) -> Result<usize, SpecError> {
-        if (1..=most).contains(&count) {
+    pub fn bounded(&self, key: &str, count: usize, max: usize) -> Result<usize, SpecError> {
+        if (1..=max).contains(&count) {
             Ok(count)
         } else {
-            Err(self.impossible(key, count, format!("from 1 to {most}")))
+            Err(self.impossible(key, count, format!("from 1 to {max}")))
         }
     }
 
-    /// A finite number above 0.
+    /// Reads a required number, which must be finite and above 0.
     pub fn positive(&self, key: &str) -> Result<f32, SpecError> {
         let value: f32 = self.metadata.required(&self.key(key))?;
         if value.is_finite() && value > 0.0 {
@@ -177,7 +189,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// As [`positive`](Self::positive), unless the key is absent or 0, which llama.cpp takes as unset.
+    /// Reads a [`positive`](Self::positive) number, or gives `default` if the key is absent or 0,
+    /// which llama.cpp takes as unset.
     pub fn positive_or(&self, key: &str, default: f32) -> Result<f32, SpecError> {
         match self.optional::<f32>(key)? {
             None | Some(0.0) => Ok(default),
@@ -185,15 +198,15 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// As [`positive`](Self::positive), with absent and 0 as none.
+    /// Reads a [`positive`](Self::positive) number, or gives `None` if the key is absent or 0.
     pub fn positive_if_any(&self, key: &str) -> Result<Option<f32>, SpecError> {
         Ok(Some(self.positive_or(key, 0.0)?).filter(|&value| value > 0.0))
     }
 
-    /// As [`count`](Self::count), with absent and 0 as none.
-    pub fn count_if_any(&self, key: &str, most: usize) -> Result<Option<usize>, SpecError> {
+    /// Reads a [`count`](Self::count), or gives `None` if the key is absent or 0.
+    pub fn count_if_any(&self, key: &str, max: usize) -> Result<Option<usize>, SpecError> {
         let count = self.optional(key)?.filter(|&count| count > 0);
-        count.map(|count| self.bounded(key, count, most)).transpose()
+        count.map(|count| self.bounded(key, count, max)).transpose()
     }
 
     pub fn impossible(&self, key: &str, value: impl Display, allowed: impl Display) -> SpecError {
@@ -208,33 +221,35 @@ impl<'a> Reader<'a> {
 
     pub fn has(&self, name: &str) -> bool {
         let part = split_layer(name, "blk.").map_or(name, |(_, part)| part);
-        match self.invent {
-            Some(invention) => invention.included.iter().any(|it| it == part || it == name),
+        match self.choices {
+            Some(choices) => {
+                choices.included.iter().any(|included| included == part || included == name)
+            }
             None => self.tensors.borrow().contains_key(name),
         }
     }
 
     pub fn vector(&self, name: &str, len: usize) -> Result<TensorInfo, SpecError> {
-        self.small(name, &[len])
+        self.small_tensor(name, &[len])
     }
 
     pub fn vector_if_any(&self, name: &str, len: usize) -> Result<Option<TensorInfo>, SpecError> {
         self.has(name).then(|| self.vector(name, len)).transpose()
     }
 
-    /// A tensor that is held as f32.
-    pub fn small(&self, name: &str, dims: &[usize]) -> Result<TensorInfo, SpecError> {
+    /// Finds a small tensor that is held as f32, and counts it in the layer's `vector_bytes`.
+    pub fn small_tensor(&self, name: &str, dims: &[usize]) -> Result<TensorInfo, SpecError> {
         let tensor = self.tensor(name, dims)?;
         self.vector_bytes.update(|bytes| bytes + tensor.elements() * size_of::<f32>() as u64);
         Ok(tensor)
     }
 
-    /// `name` lacks its `.weight`. The matrix has the bias of the same name, if there is one.
+    /// Finds the matrix `{name}.weight`, with the bias `{name}.bias` if there is one.
     pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Matrix, SpecError> {
         self.first_of_stack(name, 1, rows, columns)
     }
 
-    /// A matrix whose rows are looked up, and which so has no bias.
+    /// Finds an embedding table, whose rows are looked up and which therefore has no bias.
     pub fn table(&self, name: &str, rows: usize, columns: usize) -> Result<Matrix, SpecError> {
         Ok(Matrix::new(self.tensor(name, &[columns, rows])?, None, rows, columns))
     }
@@ -248,7 +263,7 @@ impl<'a> Reader<'a> {
     ) -> Result<Matrix, SpecError> {
         let tensor = self.tensor(&format!("{name}.weight"), &[columns, rows, count])?;
         let bias = format!("{name}.bias");
-        let bias = self.has(&bias).then(|| self.small(&bias, &[rows, count])).transpose()?;
+        let bias = self.has(&bias).then(|| self.small_tensor(&bias, &[rows, count])).transpose()?;
         Ok(Matrix::new(tensor, bias, rows, columns))
     }
 
@@ -257,24 +272,28 @@ impl<'a> Reader<'a> {
         let name = name.to_owned();
         let expected = significant(&dims).to_vec();
         let mut tensors = self.tensors.borrow_mut();
-        if let Some(invention) = self.invent {
-            let ty = invention.type_of(&name, &expected);
-            tensors.insert(name.clone(), (TensorInfo::new(&name, ty, &*expected), false));
+        if let Some(choices) = self.choices {
+            let ty = choices.type_of(&name, &expected);
+            tensors.insert(
+                name.clone(),
+                Entry { info: TensorInfo::new(&name, ty, &*expected), is_used: false },
+            );
         }
-        let Some((tensor, used)) = tensors.get_mut(&name) else {
+        let Some(Entry { info: tensor, is_used }) = tensors.get_mut(&name) else {
             return Err(SpecError::MissingTensor(name));
         };
         if significant(&tensor.dims) != expected {
             return Err(SpecError::WrongShape { name, found: tensor.dims.clone(), expected });
         }
+        // Dequantizing nothing checks that the type can be read.
         dequantize(tensor.ty, &[], &mut [])
             .map_err(|error| SpecError::WeightType { name, error })?;
-        *used = true;
+        *is_used = true;
         Ok(tensor.clone())
     }
 }
 
-/// Writers differ on whether they list outer dimensions of 1.
+/// Drops outer dimensions of 1, since writers differ on whether they list them.
 fn significant(dims: &[u64]) -> &[u64] {
     match dims {
         [inner @ .., 1] if !inner.is_empty() => significant(inner),
@@ -293,7 +312,7 @@ impl LayerReader<'_> {
         self.file.has(&(self.name(part) + ".weight"))
     }
 
-    /// A key that is one value for all layers, or an array with one for each.
+    /// Reads a key that has one value for all layers, or an array with one value for each.
     pub fn optional<T>(&self, key: &str) -> Result<Option<T>, SpecError>
     where
         T: for<'v> FromValue<'v>,
@@ -301,19 +320,20 @@ impl LayerReader<'_> {
         let Some(Value::Array(array)) = self.file.metadata.get(&self.file.key(key)) else {
             return self.file.optional(key);
         };
-        let own = array.get(self.index).and_then(|value| T::from_value(&value));
+        let value = array.get(self.index).and_then(|value| T::from_value(&value));
         let allowed = || format!("{} for each layer", T::EXPECTED);
-        own.map(Some).ok_or_else(|| self.file.impossible(key, array, allowed()))
+        value.map(Some).ok_or_else(|| self.file.impossible(key, array, allowed()))
     }
 
-    /// A size from 1 to `most`, which may differ between layers.
-    pub fn count_or(&self, key: &str, default: usize, most: usize) -> Result<usize, SpecError> {
-        self.file.bounded(key, self.optional(key)?.unwrap_or(default), most)
+    /// Reads a size from 1 to `max`, which may differ between layers.
+    pub fn count_or(&self, key: &str, default: usize, max: usize) -> Result<usize, SpecError> {
+        self.file.bounded(key, self.optional(key)?.unwrap_or(default), max)
     }
 
-    /// Whether the layer is of the commoner of two kinds. The key has a flag for each layer, or a
-    /// period whose last layer is of the other kind.
-    pub fn is_common(&self, key: &str, period: usize) -> Result<bool, SpecError> {
+    /// Whether this layer has the feature, such as a sliding window, whose layer pattern is in
+    /// `key`. The key has a flag for each layer, or a period in which every layer but the last has
+    /// the feature. `period` is the default.
+    pub fn is_in_pattern(&self, key: &str, period: usize) -> Result<bool, SpecError> {
         match self.file.metadata.get(&self.file.key(key)) {
             Some(Value::Array(_)) => Ok(self.optional(key)? == Some(true)),
             _ => {
@@ -326,7 +346,7 @@ impl LayerReader<'_> {
         self.stack(part, 1, rows, columns)
     }
 
-    /// The first of `count` matrices that lie one after another in a tensor.
+    /// Finds a tensor that stacks `count` matrices, and returns the first of them.
     pub fn stack(
         &self,
         part: &str,
@@ -337,8 +357,8 @@ impl LayerReader<'_> {
         self.file.first_of_stack(&self.name(part), count, rows, columns)
     }
 
-    /// Stacks of these numbers of rows: the parts of `fused` if the layer has it, or else each its
-    /// own tensor.
+    /// Finds weights that a file may fuse. They are cut from `fused` if the layer has that tensor,
+    /// and otherwise each is a tensor of its own. `parts` gives each one's name and rows.
     pub fn fusable<const N: usize>(
         &self,
         fused: &str,
@@ -350,8 +370,8 @@ impl LayerReader<'_> {
         if self.has(fused) {
             return Ok(self.stack(fused, count, sizes.iter().sum(), columns)?.split(1, sizes));
         }
-        let each = parts.iter().map(|&(part, rows)| self.stack(part, count, rows, columns));
-        let each = each.collect::<Result<Vec<_>, _>>()?;
-        Ok(std::array::from_fn(|index| each[index].clone()))
+        let matrices = parts.iter().map(|&(part, rows)| self.stack(part, count, rows, columns));
+        let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
+        Ok(std::array::from_fn(|index| matrices[index].clone()))
     }
 }

@@ -1,4 +1,4 @@
-//! `tokenizer.json`: a pipeline of steps, which must equal one that a GGUF file can name.
+//! Converts `tokenizer.json`, whose pipeline of steps must equal one that a GGUF file can name.
 
 use std::collections::HashMap;
 
@@ -28,7 +28,8 @@ pub(super) struct Pipeline {
 #[serde(default)]
 struct Model {
     r#type: Option<String>,
-    /// An object for BPE, and an array for models that are refused by name.
+    /// The vocabulary, which is an object for BPE, and an array for the models that are refused by
+    /// name.
     vocab: Value,
     merges: Vec<Merge>,
     byte_fallback: bool,
@@ -86,7 +87,9 @@ pub(super) fn convert(
     if let Some(token) = closing {
         metadata.insert(keys::CLOSING, token);
     }
-    pipeline.added_tokens.into_iter().for_each(|added| table.add(added));
+    for added in pipeline.added_tokens {
+        table.add(added);
+    }
     Ok(())
 }
 
@@ -116,7 +119,8 @@ fn unsupported(part: &str, what: &dyn std::fmt::Display) -> VocabularyError {
     VocabularyError::Unsupported(format!("{part} {what}"))
 }
 
-/// The steps of a stage, which is null, one step, or a sequence under the key `list`.
+/// Lists the steps of one stage of the pipeline, which is null, one step, or a sequence under the
+/// key `list`.
 fn steps<'a>(stage: &'a Value, list: &str) -> Vec<&'a Value> {
     match &stage[list] {
         Value::Array(inner) => inner.iter().flat_map(|step| steps(step, list)).collect(),
@@ -157,12 +161,13 @@ fn write_byte_level(
     Ok(())
 }
 
-/// The pattern around whose matches a step cuts.
+/// Returns the pattern around whose matches a pre-tokenizer step splits the text.
 fn pattern(step: &Value) -> Option<String> {
     let pattern = match (step["type"].as_str()?, step["behavior"].as_str()) {
         ("Digits", _) if step["individual_digits"] == true => r"\p{N}",
         ("Split", Some("Isolated")) => step["pattern"]["Regex"].as_str()?,
-        // This keeps only the matches, and the patterns that are used so match every character.
+        // This form keeps only the matches, and the patterns that are used with it match every
+        // character.
         ("Split", Some("Removed")) if step["invert"] == true => {
             step["pattern"]["Regex"].as_str()?
         }
@@ -183,7 +188,7 @@ fn write_sentencepiece(
         match step["type"].as_str() {
             Some("Prepend") if step["prepend"] == "▁" => prefix = true,
             Some("Replace") if on_spaces && step["content"] == "▁" => {}
-            // No space is left by then.
+            // By this step no space is left, so it does nothing.
             Some("Split") if on_spaces => {}
             Some("Metaspace") if step["replacement"] == "▁" => {
                 prefix = step["prepend_scheme"] != "never" && step["add_prefix_space"] != false;
@@ -196,7 +201,8 @@ fn write_sentencepiece(
     Ok(())
 }
 
-/// llama.cpp joins pieces by score. A piece scores the higher, the earlier a merge makes it.
+/// Derives scores from the merges, since llama.cpp joins SentencePiece pieces by score. The earlier
+/// a merge makes a piece, the higher the piece scores.
 fn scores(merges: &Strings, ids: &HashMap<&str, usize>, rows: usize) -> Vec<f32> {
     let mut scores = vec![-(merges.len() as f32); rows];
     for (rank, pair) in merges.iter().enumerate().rev() {

@@ -1,4 +1,5 @@
-//! What the files beside the vocabulary say: special tokens, end tokens and chat templates.
+//! The config files beside the vocabulary, which give special tokens, end tokens and chat
+//! templates.
 
 use std::path::Path;
 
@@ -18,18 +19,18 @@ const SPECIAL: [(&str, &str); 4] = [
     ("pad_token", keys::PADDING),
 ];
 
-/// An absent file is null.
-pub(super) struct Settings {
+/// The JSON of the config files. An absent file is null.
+pub(super) struct TokenizerConfig {
     tokenizer: Value,
     special_tokens: Value,
     added_tokens: Value,
     model: Value,
     generation: Value,
-    /// A string, or a list of named templates.
+    /// The chat template as a string, or a list of named templates.
     templates: Value,
 }
 
-impl Settings {
+impl TokenizerConfig {
     pub fn read(folder: &Path) -> Result<Self, VocabularyError> {
         let json = |file| match read_text(folder, file)? {
             Some(text) => {
@@ -69,12 +70,13 @@ impl Settings {
         self.tokenizer[name].as_bool()
     }
 
-    /// The module and class of a tokenizer that comes as code.
+    /// The module and class of a tokenizer that comes as Python code.
     pub fn tokenizer_code(&self) -> &str {
         self.tokenizer["auto_map"]["AutoTokenizer"][0].as_str().unwrap_or_default()
     }
 
-    /// The added tokens that the settings list. A `tokenizer.json` may lack some.
+    /// Returns the added tokens that the config files list. A `tokenizer.json` may lack some of
+    /// them.
     pub fn added_tokens(&self) -> Vec<AddedToken> {
         if let Some(by_id) = self.tokenizer["added_tokens_decoder"].as_object() {
             let token = |(id, token): (&String, &Value)| {
@@ -102,7 +104,9 @@ impl Settings {
             let listed = || self.listed_ids(name, rows).first().copied();
             let Some(id) = named.map(|id| id as u32).or_else(listed) else { continue };
             metadata.insert(key, id);
-            ends.extend((key == keys::EOS).then_some(id));
+            if key == keys::EOS {
+                ends.push(id);
+            }
         }
         ends.sort_unstable();
         ends.dedup();
@@ -130,7 +134,7 @@ impl Settings {
             .find_map(|token| token.as_str().or(token["content"].as_str()))
     }
 
-    /// The ids that the model's configs give a special token, as one number or as a list.
+    /// Returns the ids that the model's configs give a special token, as one number or as a list.
     fn listed_ids(&self, name: &str, rows: usize) -> Vec<u32> {
         [&self.generation, &self.model, &self.model["text_config"]]
             .into_iter()
@@ -141,7 +145,8 @@ impl Settings {
             .collect()
     }
 
-    /// The tokens that the maker bars from sampling. llama.cpp reads the list only as `i32`.
+    /// Returns `suppress_tokens`, which must never be sampled. llama.cpp reads the list only as
+    /// `i32`.
     fn suppressed_ids(&self, rows: usize) -> Vec<i32> {
         let configs = [&self.generation, &self.model];
         let listed = configs.into_iter().find_map(|config| config["suppress_tokens"].as_array());
