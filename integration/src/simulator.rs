@@ -1,12 +1,13 @@
 //! A whole cluster in virtual time. One seed replays it.
 //!
-//! Each node runs the real membership, election, catalog, planner, scheduler, epoch check and
-//! resubmission. Only sockets, disks and arithmetic are stand-ins.
+//! Each node runs the real membership, election, catalog, planner, scheduler, epoch check, stage
+//! runner, expert dispatch and resubmission. Only sockets, disks, the loader and arithmetic are stand-ins.
 //!
 //! - `wire`: the network, and the queue of all that is yet to happen.
 //! - `host`: one machine.
 //! - `engines`: the drivers of its models' engines.
-//! - `stage`: its stage worker, whose tokens depend on all the KV before them.
+//! - `stage`: its stage worker, around the real stage runner and expert worker.
+//! - `model`, `profile`: the toy model that they run, and what it is said to cost.
 //! - `world`: hosts on a wire, and what can be done to them.
 //! - `events`: what a node does with each event.
 //! - `trial`: a seeded run of faults, and what must hold throughout and after it.
@@ -18,6 +19,8 @@ mod engines;
 mod events;
 mod host;
 mod loads;
+mod model;
+mod profile;
 mod stage;
 mod trial;
 mod wire;

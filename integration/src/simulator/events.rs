@@ -3,20 +3,22 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use covey_actors::Assignments;
+use covey_actors::{Assignments, Transmit};
+use covey_cache::BlockRef;
 use covey_core::TICK;
 use covey_proto::{
-    Body, Destination, Epoch, Failure, FailureKind, PipelineId,
-    peer::{Gossip, LinkReport, PartitionStatus, gossip},
+    Body, Destination, Epoch, PipelineId,
+    peer::{ExpertReply, Gossip, LinkReport, PartitionStatus, gossip},
 };
 use rand::RngExt;
 
 use super::{
-    Arrival, Bug, Host, World,
+    Arrival, Bug, Host, Stage, World,
     engines::Engines,
     host::Process,
     id, index,
-    stage::profiled,
+    profile::profile,
+    stage::{Load, Outlet, unavailable},
     wire::{Event, Wire},
 };
 
@@ -55,6 +57,10 @@ impl World {
             }
             Event::Silence { .. } | Event::Data { .. } => Ok(()),
             Event::Gossip { from, gossip } => self.hear(from, node, Gossip::clone(&gossip)),
+            Event::DiskRead => {
+                self.with_stage(node, |stage, now, send| stage.finish_disk_reads(now, send));
+                Ok(())
+            }
             Event::Loaded { .. } if self.hosts[node].hangs => Ok(()),
             Event::Loaded { pipeline, epoch } => self.finish_loading(node, &pipeline, epoch),
         }
@@ -70,6 +76,32 @@ impl World {
         let now = process.now(&self.wire);
         work(&mut process.engines, &mut self.wire, now);
         if process.engines.take_alarm() { self.drive(node, |_, _| {}) } else { Ok(()) }
+    }
+
+    /// Lets a node's stage worker compute, and carries its messages as a mesh would.
+    fn with_stage(&mut self, node: usize, work: impl FnOnce(&mut Stage, Duration, &mut Outlet)) {
+        let Host { process: Some(process), step_failure, .. } = &mut self.hosts[node] else {
+            return;
+        };
+        let wire = &mut self.wire;
+        let now = process.now(wire);
+        work(&mut process.stage, now, &mut |Transmit { to, mut body }| {
+            let to = index(to);
+            if to != node && !wire.known[node].contains_key(&to) {
+                return Err(unavailable("a node has no link to the next"));
+            }
+            if let Body::StepResult(result) = &mut body
+                && step_failure.is_some()
+            {
+                result.failure.clone_from(step_failure);
+            }
+            wire.send(node, to, body);
+            Ok(())
+        });
+        if process.stage.disk.take_wanted() {
+            let time = wire.some_ms(1..20);
+            wire.after(time, node, Event::DiskRead);
+        }
     }
 
     /// Gives a message for the coordinator to the engine that takes it, or else to the member.
@@ -135,13 +167,13 @@ impl World {
         if let Some(tap) = self.tap.as_mut().filter(|_| body.destination() != Destination::Stage) {
             tap(Arrival::Frame(&mut body));
         }
-        let Host { process: Some(Process { stage, .. }), step_failure, .. } = &mut self.hosts[to]
-        else {
+        let Some(Process { stage, .. }) = &mut self.hosts[to].process else {
             return Ok(());
         };
         match body {
-            Body::ProfileRequest(profiling) => {
-                self.wire.send(to, from, profiled(profiling, self.kv_bytes_per_token).into());
+            Body::ProfileRequest(request) => {
+                let reply = profile(request, self.kv_bytes_per_token, self.lists_experts);
+                self.wire.send(to, from, reply.into());
             }
             Body::Assign(assign) => {
                 if self.bug == Some(Bug::ForgottenEpochs) && assign.plan.is_some() {
@@ -155,10 +187,14 @@ impl World {
                 }
                 self.report_stages(to)?;
             }
-            Body::Step(step) => {
-                if let Some((next, body)) = stage.step(step, step_failure.clone()) {
-                    self.wire.send(to, index(next), body);
+            Body::Step(_) | Body::ExpertCall(_) | Body::ExpertReply(_) => {
+                if let Body::ExpertReply(ExpertReply { failure: None, results, .. }) = &mut body {
+                    self.expert_calls += usize::from(from != to);
+                    if self.bug == Some(Bug::ShuffledExpertResults) {
+                        *results = results.rchunks(size_of::<f32>()).flatten().copied().collect();
+                    }
                 }
+                self.with_stage(to, |stage, now, send| stage.deliver(id(from), body, now, send));
             }
             Body::LeadershipTransfer(mut transfer) if self.bug == Some(Bug::MisfiledCache) => {
                 for cache in transfer.pipelines.iter_mut().filter_map(|own| own.cache.as_mut()) {
@@ -187,30 +223,34 @@ impl World {
         Ok(())
     }
 
-    /// Copies the KV that an order takes over, from the donors that can still be reached.
-    fn finish_loading(&mut self, node: usize, model: &PipelineId, epoch: Epoch) -> Result<()> {
-        let part = self.hosts[node].stage().and_then(|stage| stage.parts.get(model));
-        let Some(part) = part.filter(|part| part.order.epoch == epoch) else { return Ok(()) };
-        let copy = |layer| {
-            let kv_migration = part.order.kv_migration.as_ref()?;
-            let donor =
-                index(kv_migration.donors.iter().find(|it| it.layers().contains(&layer))?.node?);
-            self.wire.serial(node, donor)?;
-            Some((layer, self.hosts[donor].stage()?.pages(kv_migration.epoch, layer)?))
-        };
-        let inherits = part.order.kv_migration.is_some() && self.bug != Some(Bug::SkippedCopy);
-        let new = part.order.layers.clone().filter(|it| inherits && !part.kv.contains_key(it));
-        let copies: Option<Vec<_>> = new.map(copy).collect();
-        let lost =
-            copies.is_none().then(|| Failure::new(FailureKind::Unavailable, "its KV is lost"));
+    fn finish_loading(&mut self, node: usize, pipeline: &PipelineId, epoch: Epoch) -> Result<()> {
+        let load = self.stage_mut(node).and_then(|stage| stage.take_load(pipeline, epoch));
+        let Some(mut load) = load else { return Ok(()) };
+        let is_lost = self.bug != Some(Bug::SkippedCopy) && self.copy_kv(node, &mut load).is_none();
+        let lost = is_lost.then(|| unavailable("its KV is lost"));
         let failure = self.hosts[node].load_failure.clone().or(lost);
-        self.drive(node, |Process { stage, .. }, _| {
-            stage
-                .parts
-                .entry(model.clone())
-                .and_modify(|it| it.kv.extend(copies.unwrap_or_default()));
-            stage.finish(model, epoch, failure);
-        })?;
+        if let Some(stage) = self.stage_mut(node) {
+            stage.finish_load(pipeline, load, failure)?;
+        }
         self.report_stages(node)
+    }
+
+    /// Copies the KV that a load takes over, if its donors can still be reached.
+    fn copy_kv(&mut self, node: usize, load: &mut Load) -> Option<()> {
+        let Some(migration) = &load.assignment.kv_migration else { return Some(()) };
+        for &layer in &load.new_layers {
+            let donor = migration.donors.iter().find(|donor| donor.layers().contains(&layer))?;
+            let donor = index(donor.node?);
+            self.wire.serial(node, donor)?;
+            for block in (0..*migration.blocks.first()?).map(|block| BlockRef { group: 0, block }) {
+                let bytes = self.stage_mut(donor)?.read_block(migration.epoch?, layer, block)?;
+                load.runner.write_block(layer, block, &bytes).ok()?;
+            }
+        }
+        Some(())
+    }
+
+    fn stage_mut(&mut self, node: usize) -> Option<&mut Stage> {
+        self.hosts[node].process.as_mut().map(|process| &mut process.stage)
     }
 }

@@ -1,199 +1,161 @@
-//! A stand-in for a stage worker, around the real epoch check.
-//!
-//! A token's KV in a layer is a hash of the token and the KV before it, and the next token is a hash
-//! of every layer's. One stale, missing or misplaced entry therefore changes the rest of an answer.
+//! One node's stage worker: the real epoch check, stage runner, expert dispatch and expert worker,
+//! over the toy model. Only the loader is a stand-in.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use anyhow::{Result, ensure};
-use covey_actors::{Assignment, Assignments, Change, kv_wire};
-use covey_model::BlockTable;
+use anyhow::{Context, Result, ensure};
+use covey_actors::{
+    Assignment, Assignments, Change, ExpertCounts, LoadedShard, ShardKey, Transmit, Waiter, kv_wire,
+};
+use covey_backend::KvType;
+use covey_cache::BlockRef;
+use covey_device::ModelRunner;
 use covey_proto::{
-    Body, Epoch, Failure, NodeId, PAGE_TOKENS, PipelineId,
-    peer::{
-        Assign, DeviceProfile, HeadCost, LayerCost, LayerProfile, ModelProfile, ProfileReply,
-        ProfileRequest, Span, SpanResult, StageReport, Step, StepResult, Token,
-        profile_reply::Outcome, stage_report,
-    },
+    Body, Epoch, Failure, FailureKind, NodeId, PipelineId,
+    peer::{Assign, StageReport, stage_report},
 };
 
-pub const DIGEST: &[u8] = b"digest";
-pub const VOCABULARY: u32 = 1000;
-/// Answers use few tokens, so that they repeat themselves and are drafted.
-const ANSWER_TOKENS: u32 = 4;
-const LAYERS: usize = 8;
-const LAYER_BYTES: u64 = 100 << 20;
-const PAGE: usize = PAGE_TOKENS as usize;
+use super::model::{Disk, EXPERTS, NoWeights, ToyRunner};
 
-/// One layer's KV, by page.
-pub type Pages = BTreeMap<u32, [u32; PAGE]>;
+/// Sends a message, or says why there is no way to its receiver.
+pub type Outlet<'a> = dyn FnMut(Transmit) -> Result<(), Failure> + 'a;
 
-/// One node's stage worker. Every model has 8 layers of 100 MiB.
+/// One node's stage worker. The node has one device, which holds one shard of each pipeline.
 pub struct Stage {
     me: NodeId,
     pub(super) orders: Assignments,
-    pub(super) parts: BTreeMap<PipelineId, Part>,
-    /// The latest epoch that has changed each model, kept apart from `orders` to check it.
+    pub(super) disk: Arc<Disk>,
+    loading: BTreeMap<PipelineId, Load>,
+    ready: BTreeMap<ShardKey, (PipelineId, LoadedShard)>,
+    /// The latest epoch that has changed each pipeline. It is kept apart from `orders`, to check that.
     applied: BTreeMap<PipelineId, Option<Epoch>>,
 }
 
-pub struct Part {
-    pub order: Assignment,
-    /// By layer.
-    pub kv: BTreeMap<usize, Pages>,
-    /// The epoch whose steps `kv` is fit for.
-    pub ready: Option<Epoch>,
+/// A shard that has been assigned, and takes no messages yet.
+pub struct Load {
+    pub assignment: Assignment,
+    pub runner: Box<dyn ModelRunner>,
+    /// The layers whose KV the runner did not keep from the plan before.
+    pub new_layers: Vec<usize>,
 }
 
 impl Stage {
     pub(super) fn new(me: NodeId) -> Self {
-        Self { me, orders: Assignments::new(me), parts: BTreeMap::new(), applied: BTreeMap::new() }
+        Self {
+            me,
+            orders: Assignments::new(me),
+            disk: Arc::default(),
+            loading: BTreeMap::new(),
+            ready: BTreeMap::new(),
+            applied: BTreeMap::new(),
+        }
     }
 
-    /// What it holds.
+    /// What the node reports of the pipelines that it holds.
     pub fn reports(&self) -> Vec<StageReport> {
         self.orders.reports()
     }
 
-    /// Says whether there is something to load.
+    /// Takes an `Assign`, and says whether it has begun a load.
     pub(super) fn assign(&mut self, assign: Assign) -> Result<bool> {
-        let model = assign.pipeline.clone().unwrap_or_default();
+        let pipeline = assign.pipeline.clone().unwrap_or_default();
         let epoch = assign.epoch;
         let change = self.orders.handle_assign(assign);
         if change == Change::Nothing {
             return Ok(false);
         }
-        let last = self.applied.insert(model.clone(), epoch).flatten();
+        let last = self.applied.insert(pipeline.clone(), epoch).flatten();
         ensure!(last < epoch, "node {} applied the stale epoch {epoch:?} after {last:?}", self.me);
-        let old = self.parts.remove(&model);
-        let Change::Hold(mut orders) = change else { return Ok(false) };
-        let order = orders.remove(0);
-        let heritage = order.kv_migration.as_ref().map(|kv_migration| kv_migration.epoch);
-        let kv = old.filter(|old| Some(old.ready) == heritage).map(|old| old.kv);
-        self.parts.insert(model, Part { order, kv: kv.unwrap_or_default(), ready: None });
+        self.loading.remove(&pipeline);
+        let old = self.ready.extract_if(.., |_, (owner, _)| *owner == pipeline).next();
+        let Change::Hold(shards) = change else { return Ok(false) };
+        let [assignment] = shards.try_into().ok().context("a device was given several shards")?;
+
+        let inherited = assignment.kv_migration.as_ref().and_then(|migration| migration.epoch);
+        let mut runner = match old {
+            Some((key, (_, shard))) if Some(key.epoch) == inherited => shard.into_runner(),
+            _ => Box::new(ToyRunner::new(Arc::clone(&self.disk))),
+        };
+        let mut progress = |_, _| std::ops::ControlFlow::Continue(());
+        runner.load(Arc::new(NoWeights::default()), &assignment.shard_config(), &mut progress)?;
+        let new_layers = runner.open_kv(KvType::F16, &kv_wire::layout(&assignment.plan)?)?;
+        self.loading.insert(pipeline, Load { assignment, runner, new_layers });
         Ok(true)
     }
 
-    /// A layer's KV, as the steps of `epoch` left it.
-    pub(super) fn pages(&self, epoch: Option<Epoch>, layer: usize) -> Option<Pages> {
-        self.parts.values().find(|part| part.ready == epoch)?.kv.get(&layer).cloned()
+    /// Takes a pipeline's load out, unless a later assignment has replaced it.
+    pub(super) fn take_load(&mut self, pipeline: &PipelineId, epoch: Epoch) -> Option<Load> {
+        self.loading.get(pipeline).filter(|load| load.assignment.epoch == epoch)?;
+        self.loading.remove(pipeline)
     }
 
-    pub(super) fn finish(&mut self, model: &PipelineId, epoch: Epoch, failure: Option<Failure>) {
-        if let Some(part) = self.parts.get_mut(model).filter(|_| failure.is_none()) {
-            part.ready = Some(epoch);
-            part.order.layers.clone().for_each(|layer| _ = part.kv.entry(layer).or_default());
-        }
-        let ready = stage_report::State::Ready(stage_report::Ready {});
-        self.orders.handle_state(model, epoch, failure.map_or(ready, stage_report::State::Failed));
-    }
-
-    /// Runs a step unless its epoch is another, and gives what follows and for whom.
-    pub(super) fn step(
+    /// Ends a load, and reports how it went.
+    pub(super) fn finish_load(
         &mut self,
-        mut step: Step,
+        pipeline: &PipelineId,
+        Load { assignment, mut runner, .. }: Load,
         failure: Option<Failure>,
-    ) -> Option<(NodeId, Body)> {
-        let part = self.parts.values_mut().find(|part| part.ready == step.epoch)?;
-        let rows = step.activations.as_chunks().0.iter().copied().map(u32::from_le_bytes);
-        let mut rows = rows.chain(std::iter::repeat(0));
-        let mut sums: Vec<Vec<_>> =
-            step.spans.iter().map(|span| rows.by_ref().take(span.tokens.len()).collect()).collect();
-        for (&layer, pages) in part.kv.range_mut(part.order.layers.clone()) {
-            for copy in kv_wire::copies(&step) {
-                pages.insert(copy.to, *pages.get(&copy.from).unwrap_or(&[0; PAGE]));
-            }
-            for (span, sums) in step.spans.iter().zip(&mut sums) {
-                let BlockTable::Pages(table) = kv_wire::table(&span.tables[0]) else { return None };
-                let place = |at: usize| (table.pages[at / PAGE], at % PAGE);
-                let before = (span.position as usize).checked_sub(1).map(place);
-                let mut kv = before.map_or(layer as u32, |(page, row)| {
-                    pages.get(&page).map_or(0, |page| page[row])
-                });
-                let places = (span.position as usize..).map(place);
-                for ((&token, sum), (page, row)) in span.tokens.iter().zip(sums).zip(places) {
-                    kv = mix(kv, token);
-                    pages.entry(page).or_insert([0; PAGE])[row] = kv;
-                    *sum = mix(*sum, kv);
-                }
-            }
+    ) -> Result<()> {
+        let state = if let Some(failure) = failure {
+            stage_report::State::Failed(failure)
+        } else {
+            let passes = runner.warm_up(assignment.concurrent_steps)?;
+            let counts = Arc::new(ExpertCounts::new(EXPERTS));
+            let shard = LoadedShard::new(runner, &assignment, passes, counts);
+            self.ready.insert(assignment.key(), (pipeline.clone(), shard));
+            stage_report::State::Ready(stage_report::Ready {})
+        };
+        self.orders.handle_state(pipeline, assignment.epoch, state);
+        Ok(())
+    }
+
+    /// Reads one layer of a block, as the steps of `epoch` left it.
+    pub(super) fn read_block(
+        &mut self,
+        epoch: Epoch,
+        layer: usize,
+        block: BlockRef,
+    ) -> Option<Vec<u8>> {
+        let (_, (_, shard)) = self.ready.range_mut(ShardKey::all_of(epoch)).next()?;
+        let mut bytes = Vec::new();
+        shard.runner().read_block(layer, block, &mut bytes).ok()?;
+        Some(bytes)
+    }
+
+    /// Gives a step, an expert call or an expert reply to its shard, as a compute thread does.
+    pub(super) fn deliver(&mut self, from: NodeId, body: Body, now: Duration, send: &mut Outlet) {
+        if let Some((_, (_, shard))) = self.ready.range_mut(ShardKey::of(&body).receivers()).next()
+        {
+            shard.handle_message(from, body, now);
+            drive(shard, now, send);
+        } else if let Some(refusal) = Waiter::of(from, &body).outdated() {
+            send(refusal).ok();
         }
-        if let Some(next) = part.order.next.map(|device| device.node) {
-            step.activations = sums.iter().flatten().flat_map(|sum| sum.to_le_bytes()).collect();
-            return Some((next, step.into()));
+    }
+
+    /// Ends the disk's reads, and lets the shards that waited for them go on.
+    pub(super) fn finish_disk_reads(&mut self, now: Duration, send: &mut Outlet) {
+        self.disk.finish_reads();
+        for (_, shard) in self.ready.values_mut() {
+            drive(shard, now, send);
         }
-        let spans = step.spans.iter().zip(&sums).map(|(span, sums)| draws(span, sums));
-        let epoch = step.epoch;
-        let spans = spans.collect();
-        let result = StepResult { epoch, id: step.id, spans, failure, ..StepResult::default() };
-        Some((epoch?.coordinator?, result.into()))
     }
 }
 
-/// Draws in the place of each draft, up to the first that differs.
-fn draws(span: &Span, sums: &[u32]) -> SpanResult {
-    let mut result = SpanResult::default();
-    let rows = sums.iter().enumerate().skip(sums.len() - 1 - span.num_drafts());
-    for (row, sum) in rows.filter(|_| span.sample().is_some()) {
-        let token = Token { id: drawn(*sum), ..Token::default() };
-        if span.tokens.get(row + 1) != Some(&token.id) {
-            result.sampled = Some(token);
-            break;
+fn drive(shard: &mut LoadedShard, now: Duration, send: &mut Outlet) {
+    loop {
+        while let Some((transmit, waiter)) = shard.poll_transmit(now) {
+            let to = transmit.to;
+            if let Err(failure) = send(transmit) {
+                shard.handle_send_failure(to, waiter, failure, now);
+            }
         }
-        result.accepted.push(token);
+        if !shard.compute(now) {
+            return;
+        }
     }
-    result
 }
 
-/// What one node in peace would answer.
-pub fn answer(prompt: &[u32], length: u32) -> Vec<u32> {
-    let start = |layer| prompt.iter().fold(layer as u32, |kv, &token| mix(kv, token));
-    let mut kv: [u32; LAYERS] = std::array::from_fn(start);
-    let next = |_| {
-        let token = drawn(kv.iter().fold(0, |sum, &kv| mix(sum, kv)));
-        kv = kv.map(|kv| mix(kv, token));
-        token
-    };
-    (0..length).map(next).collect()
-}
-
-fn drawn(sum: u32) -> u32 {
-    (sum >> 16) % ANSWER_TOKENS
-}
-
-fn mix(state: u32, value: u32) -> u32 {
-    (state.rotate_left(13) ^ value).wrapping_add(1).wrapping_mul(0x9E37_79B1)
-}
-
-pub fn profiled(profiling: ProfileRequest, kv_bytes_per_token: u64) -> ProfileReply {
-    let block_bytes = kv_bytes_per_token * u64::from(PAGE_TOKENS);
-    let states = vec![covey_proto::peer::StateSize { block_bytes, ..Default::default() }];
-    let layer = LayerProfile { states, ..LayerProfile::default() };
-    let cost = LayerCost {
-        trunk_bytes: LAYER_BYTES,
-        decode_us: 1000.0,
-        prefill_us: 50.0,
-        ..LayerCost::default()
-    };
-    let cpu = DeviceProfile {
-        kind: "cpu".into(),
-        label: "cpu".into(),
-        name: "cpu".into(),
-        has_expert_store: true,
-        can_migrate_kv: true,
-        layers: vec![cost; LAYERS],
-        head: Some(HeadCost { us: 500.0, ..HeadCost::default() }),
-        ..DeviceProfile::default()
-    };
-    let costs = ModelProfile {
-        source: profiling.model_revision.and_then(|model_revision| model_revision.source),
-        header_digest: DIGEST.into(),
-        trained_context: 2048,
-        vocabulary_size: VOCABULARY,
-        layers: vec![layer; LAYERS],
-        devices: vec![cpu],
-        cut_bytes_per_token: 4096,
-        ..ModelProfile::default()
-    };
-    ProfileReply { id: profiling.id, outcome: Some(Outcome::Profile(costs)) }
+pub fn unavailable(message: &str) -> Failure {
+    Failure::new(FailureKind::Unavailable, message)
 }

@@ -54,6 +54,8 @@ pub enum Bug {
     MisfiledCache,
     /// Loads carry no time of day.
     StoppedClocks,
+    /// An expert worker's results arrive in the wrong order.
+    ShuffledExpertResults,
 }
 
 /// What some trials have been through.
@@ -67,6 +69,8 @@ pub struct Tally {
     pub tokens: usize,
     /// The accepted streams that ended in an error, where the survivors could not hold the model.
     pub failed_streams: usize,
+    /// The expert calls that one node answered for another after a trial's first fault.
+    pub expert_calls: usize,
 }
 
 /// Runs one seed's three trials, adding to `tally`.
@@ -100,6 +104,7 @@ impl Trial {
         let sizes: Vec<_> = (0..nodes).map(size).collect();
         let mut world = World::new(&sizes, rng.random());
         world.plant(bug);
+        world.lists_experts = memory == Memory::Roomy && rng.random_bool(0.4);
         if memory == Memory::Unequal {
             world.kv_bytes_per_token = LARGE_KV_BYTES;
             world.max_prompt_tokens = 1500;
@@ -109,25 +114,38 @@ impl Trial {
 
     fn run(&mut self, tally: &mut Tally) -> Result<()> {
         self.world.start_all()?;
-        let split = if self.rng.random_bool(0.6) { Split::Pipeline } else { Split::Auto };
+        let split = if self.world.lists_experts {
+            Split::Experts
+        } else if self.rng.random_bool(0.6) {
+            Split::Pipeline
+        } else {
+            Split::Auto
+        };
         let context = (self.memory != Memory::Unequal).then_some(1024);
         self.world.load(
             0,
             "m",
             LoadOptions { split: split.into(), context, ..Default::default() },
         )?;
+        if self.world.lists_experts {
+            self.world.ask(0, 0, 20)?;
+            ensure!(self.world.expert_calls > 0, "no node computed experts for another");
+        }
         self.world.run(Duration::from_secs(1))?;
         let delay_ms = 1..self.rng.random_range(2..60);
         self.world.set_weather(Weather { delay_ms, loss: self.rng.random_range(0.0..0.05) });
+        let mut calls_in_peace = None;
         for _ in 0..self.rng.random_range(1..=8) {
             self.use_cluster()?;
             let pause = self.world.wire.some_ms(0..1500);
             self.world.run(pause)?;
+            calls_in_peace.get_or_insert(self.world.expert_calls);
             self.make_fault()?;
             tally.faults += 1;
         }
         self.part()?;
         self.heal()?;
+        tally.expert_calls += self.world.expert_calls - calls_in_peace.unwrap_or(0);
         for stream in self.world.hosts.iter().flat_map(|host| host.streams.values()) {
             match &stream.end {
                 Some(Err(error)) if stream.is_accepted => {

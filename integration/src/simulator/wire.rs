@@ -53,6 +53,8 @@ pub enum Event {
         peer: usize,
         serial: u64,
     },
+    /// Its disk has read the experts that were asked for.
+    DiskRead,
     /// Its stage worker has loaded what it was told to.
     Loaded {
         pipeline: PipelineId,

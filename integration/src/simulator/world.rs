@@ -19,7 +19,8 @@ use super::{
     Bug, Host, Stage, Weather,
     host::Process,
     id, index,
-    stage::{DIGEST, VOCABULARY, answer},
+    model::{VOCABULARY, answer},
+    profile::DIGEST,
     wire::{Event, Wire},
 };
 
@@ -42,6 +43,10 @@ pub struct World {
     pub hosts: Vec<Host>,
     /// A model's KV for a token in a layer.
     pub kv_bytes_per_token: u64,
+    /// Whether profiles list the model's experts, so that a plan may hold them apart from their layers.
+    pub lists_experts: bool,
+    /// How many expert calls one node has answered for another.
+    pub expert_calls: usize,
     /// The longest prompt that [`submit`](Self::submit) makes.
     pub max_prompt_tokens: u32,
     /// Whether the probers report. Without models, no decision rests on them.
@@ -61,6 +66,8 @@ impl World {
         Self {
             hosts,
             kv_bytes_per_token: 256,
+            lists_experts: false,
+            expert_calls: 0,
             max_prompt_tokens: 300,
             probes: true,
             tap: None,

@@ -14,7 +14,7 @@ use covey_integration::simulator::{Bug, Tally, trial};
 fn seeded_faults_break_no_invariant() {
     let mut tally = Tally::default();
     (0..100).for_each(|seed| trial(seed, None, &mut tally).unwrap());
-    assert!(tally.streams > 200, "{tally:?}");
+    assert!(tally.streams > 200 && tally.expert_calls > 200, "{tally:?}");
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn each_planted_bug_is_caught() {
     for &bug in Bug::value_variants() {
         let symptom = match bug {
             Bug::ForgottenEpochs => "stale epoch",
-            Bug::SkippedCopy | Bug::MisfiledCache => "is wrong",
+            Bug::SkippedCopy | Bug::MisfiledCache | Bug::ShuffledExpertResults => "is wrong",
             Bug::OverratedRivals => "a bystander cost",
             Bug::StoppedClocks => "the latest load",
             Bug::LostTombstones => "the catalogs differ",
