@@ -54,10 +54,10 @@ impl Budget {
         Loan(self.empty())
     }
 
-    /// That of one of this node's GPUs, which may share the node's memory.
-    pub(crate) fn of_gpu(&self, total_bytes: u64, is_shared: bool) -> Self {
-        let outer = is_shared.then(|| Box::new(self.clone()));
-        Self { flag: "--gpu-memory", outer, ..Self::new(total_bytes) }
+    /// Creates the budget of a device with a limit of its own, which `flag` raises. If the device
+    /// shares a `pool` with others, whatever it reserves is reserved there too.
+    pub(crate) fn of_device(total_bytes: u64, flag: &'static str, pool: Option<&Self>) -> Self {
+        Self { flag, outer: pool.cloned().map(Box::new), ..Self::new(total_bytes) }
     }
 
     /// Creates an empty reservation, to be grown.
@@ -221,10 +221,10 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_gpu_that_shares_its_nodes_memory_draws_on_both_budgets() {
+    async fn a_device_that_shares_its_nodes_memory_draws_on_both_budgets() {
         let node = Budget::new(100);
-        let shared = node.of_gpu(60, true);
-        let apart = node.of_gpu(200, false);
+        let shared = Budget::of_device(60, "--gpu-memory", Some(&node));
+        let apart = Budget::of_device(200, "--gpu-memory", None);
         let mut first = shared.empty();
         let second = apart.reserve_up_to(150);
         first.grow_to(40).await.unwrap();

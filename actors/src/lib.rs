@@ -6,7 +6,7 @@
 //! - `discovery`: the control plane over libp2p: mDNS and gossip.
 //! - `prober`: each link's round trip and bandwidth.
 //! - `weights`: the weight store: files, the hub, conversions and headers.
-//! - `stage`: the stage worker: profiles, loads and steps.
+//! - `stage`: the stage worker, which profiles models, loads shards and runs steps on any device.
 //! - `experts`: expert dispatch, the expert worker and the usage history.
 //! - `failures`: the errors of devices, as failures that a peer can be sent.
 //! - `kv`: the KV-cache owner.
@@ -72,8 +72,8 @@ pub use kv::wire as kv_wire;
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{
-    Assignment, Assignments, Change, GpuConfig, LoadedShard, ShardKey, StageConfig, StageWorker,
-    Transmit, Waiter, estimate_profile, kv_notes,
+    Assignment, Assignments, Change, LoadedShard, ShardKey, StageConfig, StageWorker, Transmit,
+    Waiter, estimate_profile, kv_notes,
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{

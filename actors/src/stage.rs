@@ -1,26 +1,32 @@
-//! The stage worker: says what a model would cost this node, holds the layers that it is assigned,
-//! and runs their steps.
+//! The stage worker, which profiles models on this node's devices, loads the shards that the node is
+//! assigned, and runs their steps.
 //!
-//! The actor takes profiles and orders on a thread of its own. Steps bypass it.
+//! The actor takes profile requests and assignments on a thread of its own. Steps bypass it: the mesh
+//! puts them straight on a device's compute thread.
 //!
-//! - `orders`: the epoch check and the reports, with no I/O and no clock.
-//! - `engine`: a device as stages use it.
-//! - `gpu`: what differs on a GPU.
-//! - `holding`: makes a device's memory match one model's latest order.
-//! - `compute`: the thread that runs a device's steps.
-//! - `message`: which shard a step or an expert call is for, and who waits for its outcome.
-//! - `shard`: a device's stage and expert worker in one plan.
-//! - `runner`: the steps inside one stage.
-//! - `step`: a step on the wire.
-//! - `kv_migration`: KV on its way from a stage that is given up.
-//! - `profiler`: answers a profile request.
-//! - `profile_wire`: a model's profile as a message.
-//! - `timing_cache`: measured times, stored under a fingerprint of model and device.
-//! - `kv_types`: what users are told of a KV type.
+//! A profile request passes through these modules:
+//!
+//! - `profiler`: reads the model's header, and has each device size and time the model.
+//! - `timing_cache`: stores measured times under a fingerprint of model and device.
+//! - `profile_wire`: turns the outcome into the message that the planner reads.
+//! - `kv_types`: reads `--kv-type`, and says what a packed type does to a model.
+//!
+//! An assignment passes through these:
+//!
+//! - `orders`: checks its epoch and keeps the node's reports, with no I/O and no clock.
+//! - `loader`: reserves memory, fetches weights and loads them into a device's model runner.
+//! - `kv_migration`: copies KV from the stages that a new plan gives up.
+//! - `resources`: the devices, with a budget and a compute thread for each.
+//!
+//! A step passes through these:
+//!
+//! - `message`: says which shard a step or an expert call is for, and who waits for its outcome.
+//! - `compute`: the thread that drives a device's shards, with the mesh and the clock.
+//! - `shard`: holds a model runner, with its stage runner and its expert worker.
+//! - `runner`: takes steps through one stage, with no I/O and no clock.
+//! - `step`: converts a step between its wire form and the model runner's.
 
 mod compute;
-mod engine;
-mod gpu;
 mod kv_migration;
 mod kv_types;
 mod loader;
@@ -28,6 +34,7 @@ mod message;
 mod orders;
 mod profile_wire;
 mod profiler;
+mod resources;
 mod runner;
 mod shard;
 mod step;
@@ -35,7 +42,6 @@ mod step;
 mod tests;
 mod timing_cache;
 
-pub use gpu::GpuConfig;
 pub use kv_types::kv_notes;
 pub use message::{Transmit, Waiter};
 pub use orders::{Assignment, Assignments, Change, ShardKey, ShardSlot};
@@ -46,16 +52,15 @@ use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
 use actix::{Actor, ActorFutureExt, Arbiter, AsyncContext, Context, Handler, WrapFuture};
 use covey_cpu::Cpu;
-use covey_device::CpuDevice;
-use covey_gpu::GpuDevice;
+use covey_device::{CpuDevice, Device};
 use covey_proto::{
-    Body, Destination, Epoch, Failure, FailureKind, NodeId, PipelineId,
+    Body, Destination, Failure, FailureKind, NodeId, PipelineId,
     peer::{
-        Assign, ProfileReply, ProfileRequest, StageReport, StateReply, profile_reply::Outcome,
+        Assign, ProfileReply, ProfileRequest, StageReport, profile_reply::Outcome,
         stage_report::State,
     },
 };
-use tokio::sync::{OnceCell, Semaphore, watch};
+use tokio::sync::watch;
 
 use crate::{
     budget::Budget,
@@ -64,201 +69,176 @@ use crate::{
     weights::WeightStore,
 };
 use compute::StageDirectory;
-use engine::Site;
+use loader::{Reporter, ShardLoader, ShardStateChanged};
+use profiler::Profiler;
+use resources::{LocalDevice, Resources};
 
-/// Surveys beyond this many are refused until some finish.
+/// Profile requests beyond this many are refused until some finish.
 const MAX_PROFILE_REQUESTS: usize = 64;
 
-/// How often expert caches are fitted to the machine's free memory, and how often usage is saved.
+/// Expert caches are fitted to the machine's free memory this often.
 const UPKEEP_PERIOD: Duration = Duration::from_millis(500);
+
+/// The experts' usage is saved once in this many rounds of upkeep.
 const UPKEEPS_PER_SAVE: u64 = 4;
 
 /// What a stage worker may use.
 pub struct StageConfig {
-    /// Device 0.
+    /// The CPU, which is device 0 and runs whatever the other devices cannot.
     pub cpu: Cpu,
-    /// The devices from 1 on.
-    pub gpus: Vec<GpuConfig>,
-    /// What all models together may keep resident: weights, KV and scratch.
+    /// The node's other devices, which are numbered from 1.
+    pub accelerators: Vec<Arc<dyn Device>>,
+    /// The main memory that all models together may take for weights, KV and scratch.
     pub budget: Budget,
-    /// Where measured layer times are kept.
+    /// The folder under which measured layer times are kept.
     pub data_dir: PathBuf,
-    /// Where selections of experts are counted.
+    /// The histories in which the selections of experts are counted.
     pub histories: Arc<Histories>,
-    /// How much more memory the machine can give now before it runs short, or how much it lacks.
+    /// Returns how much more memory the machine can give before it runs short. The figure is negative
+    /// when the machine is short already.
     pub headroom_bytes: Box<dyn Fn() -> i64 + Send + Sync>,
 }
 
 /// The actor that holds and runs this node's layers.
 pub struct StageWorker {
-    shared: Arc<Shared>,
-    orders: Assignments,
+    resources: Arc<Resources>,
+    profiler: Arc<Profiler>,
+    open_profile_requests: usize,
+    assignments: Assignments,
     directory: Arc<StageDirectory>,
-    /// The latest assignment of each slot whose loader still runs. `None` releases it.
-    loaders: HashMap<(PipelineId, ShardSlot), watch::Sender<Option<Assignment>>>,
-    profilings: usize,
+    /// Gives each running loader its latest assignment. `None` releases the loader's slot.
+    loaders: HashMap<LoaderKey, watch::Sender<Option<Assignment>>>,
     reports: watch::Sender<Vec<StageReport>>,
 }
 
-/// What the worker's tasks share.
-struct Shared {
-    cpu: Arc<Site>,
-    gpus: Vec<Arc<Site>>,
-    mesh: Mesh,
-    store: WeightStore,
-    states: PendingRequests<StateReply>,
-    histories: Arc<Histories>,
-    headroom_bytes: Box<dyn Fn() -> i64 + Send + Sync>,
-    disk_bytes_per_second: OnceCell<f64>,
-    /// A measurement takes all spare memory, so they take turns.
-    timing_turn: Semaphore,
-}
-
-/// How far an order has come.
-#[derive(actix::Message)]
-#[rtype(result = "()")]
-struct Reached {
+/// Names the loader of one shard slot.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct LoaderKey {
     pipeline: PipelineId,
-    epoch: Epoch,
-    state: State,
+    slot: ShardSlot,
 }
 
 impl StageWorker {
-    /// Starts the worker and each device's KV-cache owner, which run until the actix system stops. The
-    /// receiver has what belongs in this node's heartbeat.
+    /// Starts the worker, which runs until the actix system stops. The receiver that it returns has
+    /// the reports that belong in this node's heartbeat.
     ///
     /// # Errors
     ///
-    /// If the system gives no thread.
+    /// Fails if the system gives no thread, or if a device with dedicated memory has no limit.
     pub fn launch(
         config: StageConfig,
         mesh: Mesh,
         store: WeightStore,
     ) -> io::Result<watch::Receiver<Vec<StageReport>>> {
-        let thread = Arbiter::builder().name(|_, _| "covey-stage".to_owned()).try_build()?.handle();
-        let budget = config.budget;
-        let start_gpu = |own: GpuConfig| {
-            let info = own.device.info();
-            let budget = budget.of_gpu(own.memory_bytes, info.is_shared());
-            let device = GpuDevice::new(Arc::clone(&own.device), own.memory_bytes, own.is_forced);
-            // This is not an actor's name, since a panic in a driver must not end the node.
-            Site::start("gpu-compute", Arc::new(device), budget, &config.data_dir, &mesh, &thread)
-        };
-        let cpu = CpuDevice::new(config.cpu);
-        let shared = Shared {
-            gpus: config.gpus.into_iter().map(start_gpu).collect::<io::Result<_>>()?,
-            cpu: Site::start(
-                "covey-compute",
-                Arc::new(cpu),
-                budget,
-                &config.data_dir,
-                &mesh,
-                &thread,
-            )?,
-            mesh: mesh.clone(),
-            states: PendingRequests::new(mesh.clone()),
-            histories: config.histories,
-            headroom_bytes: config.headroom_bytes,
-            disk_bytes_per_second: OnceCell::new(),
-            store,
-            timing_turn: Semaphore::new(1),
-        };
-        let gpus = shared.gpus.iter().map(|gpu| gpu.compute.job_sender());
+        let StageConfig { cpu, accelerators, budget, data_dir, histories, headroom_bytes } = config;
+        let arbiter =
+            Arbiter::builder().name(|_, _| "covey-stage".to_owned()).try_build()?.handle();
+        let mut devices = accelerators;
+        devices.insert(0, Arc::new(CpuDevice::new(cpu)));
+        let devices = LocalDevice::start_all(devices, &budget, &data_dir, &mesh, &arbiter)?;
         let directory = Arc::<StageDirectory>::default();
-        compute::connect(
-            &mesh,
-            Arc::clone(&directory),
-            [shared.cpu.compute.job_sender()].into_iter().chain(gpus).collect(),
-        );
+        let job_senders = devices.iter().map(|local| local.compute.job_sender()).collect();
+        compute::connect(&mesh, Arc::clone(&directory), job_senders);
+
+        let resources = Arc::new(Resources {
+            devices,
+            host_budget: budget,
+            mesh: mesh.clone(),
+            store,
+            states: PendingRequests::new(mesh.clone()),
+            histories,
+            headroom_bytes,
+        });
         let (reports, reported) = watch::channel(Vec::new());
         let worker = Self {
-            shared: Arc::new(shared),
-            orders: Assignments::new(mesh.id()),
+            profiler: Arc::new(Profiler::new(Arc::clone(&resources))),
+            resources,
+            open_profile_requests: 0,
+            assignments: Assignments::new(mesh.id()),
             directory,
             loaders: HashMap::new(),
-            profilings: 0,
             reports,
         };
-        mesh.register(Destination::Stage, Self::start_in_arbiter(&thread, |_| worker).recipient());
+        mesh.register(Destination::Stage, Self::start_in_arbiter(&arbiter, |_| worker).recipient());
         Ok(reported)
     }
 
-    fn assign(&mut self, assign: Assign, ctx: &mut Context<Self>) {
+    fn handle_assign(&mut self, assign: Assign, ctx: &mut Context<Self>) {
         let pipeline = assign.pipeline.clone().unwrap_or_default();
-        let shards = match self.orders.handle_assign(assign) {
+        let shards = match self.assignments.handle_assign(assign) {
             Change::Nothing => return,
             Change::Release => Vec::new(),
             Change::Hold(shards) => shards,
         };
         self.directory.replace(&pipeline, &shards);
-        for ((other, slot), loader) in &self.loaders {
-            if *other == pipeline && shards.iter().all(|shard| shard.slot() != *slot) {
+        for (key, loader) in &self.loaders {
+            if key.pipeline == pipeline && shards.iter().all(|shard| shard.slot() != key.slot) {
                 loader.send_replace(None);
             }
         }
         for shard in shards {
-            if shard.device.number as usize <= self.shared.gpus.len() {
-                self.pass_on((pipeline.clone(), shard.slot()), Some(shard), ctx);
-            } else {
-                let failure = Failure::new(FailureKind::Unavailable, "a GPU of the plan has gone");
-                self.orders.handle_state(&pipeline, shard.epoch, State::DeviceFailed(failure));
-            }
+            self.load(LoaderKey { pipeline: pipeline.clone(), slot: shard.slot() }, shard, ctx);
         }
-        self.report();
+        self.publish_reports();
     }
 
-    /// A slot has one task at a time, so that its old layers are gone before any new
-    /// ones load.
-    fn pass_on(
-        &mut self,
-        key: (PipelineId, ShardSlot),
-        order: Option<Assignment>,
-        ctx: &mut Context<Self>,
-    ) {
-        if let Some(holding) = self.loaders.get(&key) {
-            holding.send_replace(order);
-        } else if order.is_some() {
-            let (holding, orders) = watch::channel(order);
-            self.loaders.insert(key.clone(), holding);
-            let shared = Arc::clone(&self.shared);
-            let pipeline = key.0.clone();
-            let worker = ctx.address();
-            let gpu = key.1.device.checked_sub(1).map(|at| &self.shared.gpus[at as usize]);
-            let site = Arc::clone(gpu.unwrap_or(&self.shared.cpu));
-            let task = loader::hold(shared, site, pipeline, orders, worker);
-            ctx.spawn(task.into_actor(self).map(move |(), worker, ctx| {
-                let latest = worker.loaders.remove(&key).and_then(|it| it.borrow().clone());
-                worker.pass_on(key, latest, ctx);
-            }));
+    /// Gives an assignment to its slot's loader. A slot has one loader at a time, so that its old
+    /// layers are gone before any new ones load.
+    fn load(&mut self, key: LoaderKey, assignment: Assignment, ctx: &mut Context<Self>) {
+        if let Some(loader) = self.loaders.get(&key) {
+            loader.send_replace(Some(assignment));
+            return;
         }
-    }
-
-    fn profiling(&mut self, from: NodeId, profiling: ProfileRequest, ctx: &mut Context<Self>) {
-        let id = profiling.id;
-        if self.profilings >= MAX_PROFILE_REQUESTS {
-            let message = "a node is reading too many models at once; try again shortly";
-            let failure = Failure::new(FailureKind::Overloaded, message);
-            return self.answer(from, id, Outcome::Failure(failure));
-        }
-        self.profilings += 1;
-        let mesh = self.shared.mesh.clone();
-        let working = move |progress| {
-            mesh.send(from, ProfileReply { id, outcome: Some(Outcome::Working(progress)) }).ok();
+        let Some(local) = self.resources.devices.get(key.slot.device as usize) else {
+            let failure = Failure::new(FailureKind::Unavailable, "a device of the plan has gone");
+            let state = State::DeviceFailed(failure);
+            self.assignments.handle_state(&key.pipeline, assignment.epoch, state);
+            return;
         };
-        let task = profiler::profile(Arc::clone(&self.shared), profiling, working);
-        ctx.spawn(task.into_actor(self).map(move |costs, worker, _| {
-            worker.profilings -= 1;
-            worker.answer(from, id, costs.map_or_else(Outcome::Failure, Outcome::Profile));
+        let (sender, assignments) = watch::channel(Some(assignment));
+        let reporter = Reporter::new(key.pipeline.clone(), ctx.address().recipient());
+        let resources = Arc::clone(&self.resources);
+        let loader = ShardLoader::new(resources, Arc::clone(local), assignments, reporter);
+        self.loaders.insert(key.clone(), sender);
+        ctx.spawn(loader.run().into_actor(self).map(move |(), worker, ctx| {
+            // Another assignment may have come after the loader saw its release.
+            let latest = worker.loaders.remove(&key).and_then(|sender| sender.borrow().clone());
+            if let Some(assignment) = latest {
+                worker.load(key, assignment, ctx);
+            }
         }));
     }
 
-    fn answer(&self, to: NodeId, id: u64, outcome: Outcome) {
-        // The coordinator asks again on a new link.
-        self.shared.mesh.send(to, ProfileReply { id, outcome: Some(outcome) }).ok();
+    fn handle_profile_request(
+        &mut self,
+        from: NodeId,
+        request: ProfileRequest,
+        ctx: &mut Context<Self>,
+    ) {
+        let id = request.id;
+        let mesh = self.resources.mesh.clone();
+        let reply = move |outcome| {
+            // If the link has broken, the coordinator asks again on the next one.
+            mesh.send(from, ProfileReply { id, outcome: Some(outcome) }).ok();
+        };
+        if self.open_profile_requests >= MAX_PROFILE_REQUESTS {
+            let message = "a node is reading too many models at once; try again shortly";
+            reply(Outcome::Failure(Failure::new(FailureKind::Overloaded, message)));
+            return;
+        }
+        self.open_profile_requests += 1;
+        let profiler = Arc::clone(&self.profiler);
+        let send_progress = reply.clone();
+        let on_progress = move |progress| send_progress(Outcome::Working(progress));
+        let task = async move { profiler.profile(request, on_progress).await };
+        ctx.spawn(task.into_actor(self).map(move |profiled, worker, _| {
+            worker.open_profile_requests -= 1;
+            reply(profiled.map_or_else(Outcome::Failure, Outcome::Profile));
+        }));
     }
 
-    fn report(&self) {
-        let reports = self.orders.reports();
+    fn publish_reports(&self) {
+        let reports = self.assignments.reports();
         self.reports.send_if_modified(|old| std::mem::replace(old, reports) != *old);
     }
 }
@@ -267,22 +247,23 @@ impl Actor for StageWorker {
     type Context = Context<Self>;
 
     fn started(&mut self, ctx: &mut Context<Self>) {
-        ctx.spawn(keep_up(Arc::clone(&self.shared)).into_actor(self));
+        ctx.spawn(run_upkeep(Arc::clone(&self.resources)).into_actor(self));
     }
 }
 
-async fn keep_up(shared: Arc<Shared>) {
+/// Keeps the expert caches within the machine's free memory, and saves the experts' usage.
+async fn run_upkeep(resources: Arc<Resources>) {
     for round in 0.. {
         tokio::time::sleep(UPKEEP_PERIOD).await;
-        let own = Arc::clone(&shared);
-        let adapt = shared.cpu.compute.call(move |parts| {
-            for experts in parts.values_mut().filter_map(|shard| shard.runner().experts()) {
-                experts.fit_memory((own.headroom_bytes)());
+        let shared = Arc::clone(&resources);
+        let fit_caches = resources.cpu().compute.call(move |shards| {
+            for experts in shards.values_mut().filter_map(|shard| shard.runner().experts()) {
+                experts.fit_memory((shared.headroom_bytes)());
             }
         });
-        adapt.await.ok();
+        fit_caches.await.ok();
         if round % UPKEEPS_PER_SAVE == 0 {
-            let histories = Arc::clone(&shared.histories);
+            let histories = Arc::clone(&resources.histories);
             tokio::task::spawn_blocking(move || histories.save()).await.ok();
         }
     }
@@ -293,25 +274,24 @@ impl Handler<Envelope> for StageWorker {
 
     fn handle(&mut self, Envelope { from, body }: Envelope, ctx: &mut Context<Self>) {
         match body {
-            Body::Assign(assign) => self.assign(assign, ctx),
-            Body::ProfileRequest(profiling) => self.profiling(from, profiling, ctx),
-            Body::StateReply(reply) => self.shared.states.handle_reply(from, reply.id, reply),
-            // The mailbox waits meanwhile, which bounds the requests.
+            Body::Assign(assign) => self.handle_assign(assign, ctx),
+            Body::ProfileRequest(request) => self.handle_profile_request(from, request, ctx),
+            Body::StateReply(reply) => self.resources.states.handle_reply(from, reply.id, reply),
             Body::StateRequest(request) => {
-                ctx.wait(
-                    kv_migration::serve(Arc::clone(&self.shared), from, request).into_actor(self),
-                );
+                // The mailbox waits meanwhile, which bounds the number of open requests.
+                let serve = kv_migration::serve(Arc::clone(&self.resources), from, request);
+                ctx.wait(serve.into_actor(self));
             }
             _ => {}
         }
     }
 }
 
-impl Handler<Reached> for StageWorker {
+impl Handler<ShardStateChanged> for StageWorker {
     type Result = ();
 
-    fn handle(&mut self, Reached { pipeline, epoch, state }: Reached, _: &mut Context<Self>) {
-        self.orders.handle_state(&pipeline, epoch, state);
-        self.report();
+    fn handle(&mut self, change: ShardStateChanged, _: &mut Context<Self>) {
+        self.assignments.handle_state(&change.pipeline, change.epoch, change.state);
+        self.publish_reports();
     }
 }

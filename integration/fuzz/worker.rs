@@ -100,7 +100,7 @@ impl Node {
         let entries = vec![CatalogEntry { model, ..Default::default() }];
         store.follow_catalog(watch::channel(Catalog { entries }).1);
         let config = StageConfig {
-            gpus: Vec::new(),
+            accelerators: Vec::new(),
             cpu: Cpu::new(1, Isa::best())?,
             budget: covey_actors::Budget::new(256 << 20),
             histories: Arc::new(Histories::new(&data_dir)),

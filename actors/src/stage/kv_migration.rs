@@ -10,7 +10,7 @@ use covey_proto::{
 };
 use futures::{StreamExt, stream};
 
-use super::{Shared, orders::ShardKey};
+use super::{orders::ShardKey, resources::Resources};
 
 /// About what one reply holds, and how many are under way at once.
 const REPLY_BYTES: usize = 2 << 20;
@@ -20,7 +20,7 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 
 /// Fills the `new` layers of a pool from the donors.
 pub(super) async fn copy(
-    shared: &Shared,
+    shared: &Resources,
     kv_migration: &KvMigration,
     runner: &mut dyn ModelRunner,
     layout: &CacheLayout,
@@ -68,9 +68,9 @@ pub(super) async fn copy(
 }
 
 /// Answers a request from the stage that this node's CPU still holds under its epoch.
-pub(super) async fn serve(shared: Arc<Shared>, from: NodeId, request: StateRequest) {
+pub(super) async fn serve(shared: Arc<Resources>, from: NodeId, request: StateRequest) {
     let StateRequest { id, epoch, layer, first_unit, units, group } = request;
-    let read = shared.cpu.compute.call(move |parts| {
+    let read = shared.cpu().compute.call(move |parts| {
         let layer = layer as usize;
         let store = (parts.range_mut(ShardKey::all_of(epoch?)))
             .map(|(_, shard)| shard.runner())

@@ -1,398 +1,282 @@
-//! Makes a device's memory match one model's latest order.
+//! Makes a device's memory match the latest assignment of one shard slot.
 //!
-//! Bytes are reserved before they are allocated and returned after they are freed, and a stage's
-//! whole size is reserved before its file is downloaded or converted, which then works within it.
+//! A shard's whole size is reserved before its file is downloaded or converted, and that work then
+//! stays within the reservation.
+//!
+//! - `decisions`: what an assignment takes and what it can reuse, with no I/O.
+//! - `residency`: the model runner between assignments, and the reservations that pay for it.
+//! - `reporter`: tells the stage worker how far a load has come.
 
-use std::{
-    ops::ControlFlow,
-    sync::{Arc, Mutex, PoisonError},
-    time::{Duration, Instant},
-};
+mod decisions;
+mod reporter;
+mod residency;
 
-use actix::Addr;
-use covey_device::{ModelRunner, RunnerError, ShardConfig};
+use std::{ops::ControlFlow, sync::Arc};
+
 use covey_formats::{Header, TensorSource};
-use covey_model::{LoadError, Spec, spec::Extent};
+use covey_model::LoadError;
 use covey_proto::{
-    Epoch, Failure, FailureKind, MAX_STEP_ROWS, PipelineId,
+    Failure,
     peer::{
         Plan, Progress,
         stage_report::{Ready, State},
     },
 };
+use decisions::{Requirements, continues_download, inherits_kv, model_changed};
+pub(super) use reporter::{Reporter, ShardStateChanged};
+use residency::Residency;
 use tokio::sync::watch;
 
 use super::{
-    Reached, Shared, StageWorker, compute::crashed, engine::Site, kv_migration,
-    kv_types::parse_kv_type, orders::Assignment, profile_wire::text_bytes, shard::LoadedShard,
+    compute::crashed,
+    kv_migration,
+    orders::Assignment,
+    resources::{LocalDevice, Resources},
+    shard::LoadedShard,
 };
 use crate::{
-    budget::Reservation,
-    failures::{device_failure, load_failure, runner_failure},
+    failures::{device_failure, load_failure},
     kv::Lend,
-    weights::{AcquiredWeights, PieceLease, WeightsFingerprint},
+    weights::{AcquiredWeights, Digest},
 };
 
-/// Each change of a report is gossiped, so progress is reported no more often than this.
-const PROGRESS_PERIOD: Duration = Duration::from_millis(200);
-
-/// What an order that only fetches reserves for its buffers, if so much is free.
+/// An assignment that only fetches weights reserves this much for its buffers, if so much is free.
 const FETCH_BYTES: u64 = 64 << 20;
 
-struct ShardLoader {
-    shared: Arc<Shared>,
-    site: Arc<Site>,
-    orders: watch::Receiver<Option<Assignment>>,
+/// Loads the shards that are assigned to one slot of one device, one after another.
+pub(super) struct ShardLoader {
+    resources: Arc<Resources>,
+    local: Arc<LocalDevice>,
+    /// The slot's latest assignment. `None` releases the slot.
+    assignments: watch::Receiver<Option<Assignment>>,
     reporter: Arc<Reporter>,
-    /// This is absent while another thread has the runner. It is dropped before the reservations, so
-    /// that memory is free before it is offered to anyone else.
-    runner: Option<Box<dyn ModelRunner>>,
-    /// The file that the runner's weights are of.
-    fingerprint: Option<WeightsFingerprint>,
-    /// This keeps the pieces that the runner reads, if it reads pieces.
-    lease: Option<PieceLease>,
-    weights_memory: Reservation,
-    /// The epoch whose steps wrote the runner's KV.
-    kv_epoch: Option<Epoch>,
-    kv_memory: Reservation,
-    /// What a stage on another device also takes of the node's memory.
-    host_memory: Reservation,
-}
-
-/// What a part takes.
-struct Needs {
-    /// Its memory without its KV pool, and the pool.
-    bytes: u64,
-    lend: Lend,
-    /// What a GPU's stage takes of the node's memory.
-    host_bytes: u64,
-    expert_count: usize,
-    reads: Reads,
-}
-
-type Reads = (Arc<Header>, Vec<Extent>);
-
-/// Carries out each order in turn. It ends, with nothing left in memory, at a release.
-pub(super) async fn hold(
-    shared: Arc<Shared>,
-    site: Arc<Site>,
-    pipeline: PipelineId,
-    orders: watch::Receiver<Option<Assignment>>,
-    worker: Addr<StageWorker>,
-) {
-    let reporter = Arc::new(Reporter { pipeline, worker, last_progress: Mutex::new(None) });
-    let mut holding = ShardLoader {
-        runner: None,
-        fingerprint: None,
-        lease: None,
-        weights_memory: site.budget.empty(),
-        kv_epoch: None,
-        kv_memory: site.budget.empty(),
-        host_memory: shared.cpu.budget.empty(),
-        shared,
-        site,
-        orders,
-        reporter,
-    };
-    loop {
-        let Some(order) = holding.orders.borrow_and_update().clone() else { return };
-        holding.serve(order).await;
-    }
+    resident: Residency,
 }
 
 impl ShardLoader {
-    /// Returns once there is a newer order, and this one runs no more steps.
-    async fn serve(&mut self, order: Assignment) {
-        let key = order.key();
-        let installed = self.install(&order).await;
-        if installed.is_err() {
-            self.close_kv();
-            self.host_memory.shrink_to(0);
+    pub fn new(
+        resources: Arc<Resources>,
+        local: Arc<LocalDevice>,
+        assignments: watch::Receiver<Option<Assignment>>,
+        reporter: Reporter,
+    ) -> Self {
+        let resident = Residency::new(Arc::clone(&local), &resources.host_budget);
+        Self { resources, local, assignments, reporter: Arc::new(reporter), resident }
+    }
+
+    /// Carries out each assignment in turn. It returns at a release, with nothing left in memory.
+    pub async fn run(mut self) {
+        loop {
+            let Some(assignment) = self.assignments.borrow_and_update().clone() else { return };
+            self.serve(&assignment).await;
         }
-        let state = match installed {
-            // What has been loaded may serve the newer order.
-            Err(_) if is_replaced(&self.orders) => return,
-            Err(failure) => {
-                let fault = self.runner().check().err().map(device_failure);
-                let cause = fault.as_ref().unwrap_or(&failure);
-                tracing::warn!("cannot load {}: {cause}", self.reporter.pipeline);
-                self.unload();
-                fault.map_or(State::Failed(failure), State::DeviceFailed)
-            }
-            Ok(()) if order.plan.is_fetch_only => {
-                tracing::info!("fetched a part of {}", self.reporter.pipeline);
-                State::Ready(Ready {})
-            }
+    }
+
+    /// Returns once there is a newer assignment, and this one's shard runs no more steps.
+    async fn serve(&mut self, assignment: &Assignment) {
+        let state = match self.install(assignment).await {
             Ok(()) => {
-                let experts = order.share().map(|(it, _)| it.experts.len());
-                let layers = order.stage.map(|_| tracing::field::debug(&order.layers));
-                let gpu = order.device.is_gpu().then_some(order.device.number);
-                tracing::info!(
-                    layers,
-                    experts,
-                    gpu,
-                    "holding a part of {}",
-                    self.reporter.pipeline
-                );
+                self.log_ready(assignment);
                 State::Ready(Ready {})
+            }
+            Err(failure) => {
+                self.resident.free_kv();
+                self.resident.host_memory.shrink_to(0);
+                // The weights that were loaded so far may serve the newer assignment.
+                if is_replaced(&self.assignments) {
+                    return;
+                }
+                self.give_up(failure)
             }
         };
-        self.reporter.tell(&order, state);
-        if self.orders.changed().await.is_err() {
+        self.reporter.report(assignment.epoch, state);
+        if self.assignments.changed().await.is_err() {
             // The worker has gone, and this task is about to be dropped.
             std::future::pending::<()>().await;
         }
-        let retired = self.site.compute.call(move |parts| parts.remove(&key)).await;
-        self.host_memory.shrink_to(0);
-        if let Ok(Some(shard)) = retired {
-            self.runner = Some(shard.into_runner());
-            self.kv_epoch = Some(key.epoch);
-        } else if self.runner.is_none() {
-            // The runner was lost in a panic, with all that it held.
-            self.close_kv();
-            self.unload();
+        let key = assignment.key();
+        let retired = self.local.compute.call(move |shards| shards.remove(&key)).await;
+        let runner = retired.ok().flatten().map(LoadedShard::into_runner);
+        self.resident.take_back(runner, assignment.epoch);
+    }
+
+    fn log_ready(&self, assignment: &Assignment) {
+        let pipeline = &self.reporter.pipeline;
+        if assignment.plan.is_fetch_only {
+            tracing::info!("fetched a part of {pipeline}");
+            return;
         }
+        let layers = assignment.stage.map(|_| tracing::field::debug(&assignment.layers));
+        let experts = assignment.share().map(|(share, _)| share.experts.len());
+        let device = tracing::field::display(&self.local.label);
+        tracing::info!(layers, experts, device, "holding a part of {pipeline}");
     }
 
-    fn runner(&mut self) -> &mut dyn ModelRunner {
-        let Site { device, compute, .. } = &*self.site;
-        &mut **self.runner.get_or_insert_with(|| device.new_runner(compute.waker()))
+    /// Frees the weights of a failed load, and says whether the device or the node is to blame. The
+    /// coordinator keeps a node whose device failed, and profiles it again.
+    fn give_up(&mut self, failure: Failure) -> State {
+        let fault = self.resident.runner().check().err().map(device_failure);
+        let cause = fault.as_ref().unwrap_or(&failure);
+        tracing::warn!("cannot load {}: {cause}", self.reporter.pipeline);
+        self.resident.free_weights();
+        fault.map_or(State::Failed(failure), State::DeviceFailed)
     }
 
-    fn unload(&mut self) {
-        self.runner().unload();
-        self.fingerprint = None;
-        self.lease = None;
-        self.weights_memory.shrink_to(0);
-    }
-
-    fn close_kv(&mut self) {
-        self.runner().close_kv();
-        self.kv_epoch = None;
-        self.kv_memory.shrink_to(0);
-    }
-
-    async fn install(&mut self, order: &Assignment) -> Result<(), Failure> {
-        let inherited = order.kv_migration.as_ref().and_then(|migration| migration.epoch);
-        if inherited != self.kv_epoch || order.stage.is_none() || order.plan.is_fetch_only {
-            self.close_kv();
+    /// Loads an assignment's shard, and hands it to the device's compute thread.
+    async fn install(&mut self, assignment: &Assignment) -> Result<(), Failure> {
+        if !inherits_kv(assignment, self.resident.kv_epoch) {
+            self.resident.free_kv();
         }
-        let Needs { bytes, mut lend, host_bytes, expert_count, reads } = self.needs(order).await?;
-        if order.plan.is_fetch_only {
-            let _buffers = self.site.budget.reserve_up_to(FETCH_BYTES);
-            return self.acquire(order, reads).await.map(drop);
+        let header = self.header(&assignment.plan).await?;
+        let needs = Requirements::new(&*self.local.device, header, assignment)?;
+        if assignment.plan.is_fetch_only {
+            let _buffers = self.local.budget.reserve_up_to(FETCH_BYTES);
+            return self.acquire_weights(assignment, &needs).await.map(drop);
         }
-        self.site.budget.check(bytes.saturating_add(lend.bytes))?;
-        let config = order.shard_config();
-        let source = self.open(order, &config, bytes, reads).await?;
-        self.load(source, config, order, bytes).await?;
-        self.host_memory.grow_to(host_bytes).await?;
+        self.local.budget.check(needs.device_bytes())?;
+        let (source, digest) = self.open_weights(assignment, &needs).await?;
+        self.load_weights(assignment, source, needs.resident_bytes).await?;
+        self.resident.host_memory.grow_to(needs.host_bytes).await?;
 
-        lend.bytes = lend.bytes.saturating_sub(self.kv_memory.bytes());
-        let layout = lend.layout.clone();
-        let grant = self.site.kv.send(lend).await.map_err(|_| crashed())??;
         let mut passes = 0;
-        if order.stage.is_some() {
-            let runner = self.runner.as_deref_mut().ok_or_else(crashed)?;
-            let new = grant.open(runner, &mut self.kv_memory).map_err(runner_failure)?;
-            if let Some(kv_migration) = &order.kv_migration {
-                kv_migration::copy(&self.shared, kv_migration, runner, &layout, new).await?;
-            }
-            let max_passes = order.concurrent_steps;
-            passes = self.block_on(move |runner, _| runner.warm_up(max_passes)).await?;
+        if assignment.stage.is_some() {
+            self.open_kv(assignment, &needs).await?;
+            let max_passes = assignment.concurrent_steps;
+            passes =
+                self.resident.run_blocking(move |runner, _| runner.warm_up(max_passes)).await?;
         }
-        let digest = &self.fingerprint.as_ref().ok_or_else(crashed)?.digest;
-        let counts = self.shared.histories.of(digest, expert_count);
-        let runner = self.runner.take().ok_or_else(crashed)?;
-        let shard = LoadedShard::new(runner, order, passes, counts);
-        let key = order.key();
-        self.site.compute.call(move |shards| drop(shards.insert(key, shard))).await
+        let counts = self.resources.histories.of(&digest, needs.expert_count);
+        let shard = LoadedShard::new(self.resident.take_runner(), assignment, passes, counts);
+        let key = assignment.key();
+        self.local.compute.call(move |shards| drop(shards.insert(key, shard))).await
     }
 
-    /// Lends the runner and its weights' reservation to a thread that may block, so that other models'
-    /// steps go on.
-    async fn block_on<T: Send + 'static>(
+    /// Returns the header that was read for the profile, or reads it again after a restart.
+    async fn header(&self, plan: &Plan) -> Result<Arc<Header>, Failure> {
+        let store = &self.resources.store;
+        match store.header(&plan.model_revision().header_digest, &[]).await {
+            Ok(header) => Ok(header),
+            Err(_) => Ok(store.describe(plan.model_revision(), drop).await?.header),
+        }
+    }
+
+    /// Reserves the shard's memory, and then opens the plan's file. Weights that the shard cannot
+    /// reuse are freed as soon as that is known.
+    async fn open_weights(
         &mut self,
-        work: impl FnOnce(&mut dyn ModelRunner, &mut Reservation) -> Result<T, RunnerError>
-        + Send
-        + 'static,
-    ) -> Result<T, Failure> {
-        let mut runner = self.runner.take().ok_or_else(crashed)?;
-        let mut memory = std::mem::replace(&mut self.weights_memory, self.site.budget.empty());
-        let task = tokio::task::spawn_blocking(move || {
-            let outcome = work(&mut *runner, &mut memory);
-            (runner, memory, outcome)
-        });
-        let (runner, memory, outcome) = task.await.map_err(|_| crashed())?;
-        self.runner = Some(runner);
-        self.weights_memory = memory;
-        outcome.map_err(runner_failure)
+        assignment: &Assignment,
+        needs: &Requirements,
+    ) -> Result<(Arc<dyn TensorSource>, Digest), Failure> {
+        let digest = &assignment.plan.model_revision().header_digest;
+        let held = self.resident.fingerprint.as_ref();
+        let is_same_model = held.is_some_and(|held| held.digest[..] == *digest);
+        if !is_same_model || !self.resident.runner().can_keep(&assignment.shard_config()) {
+            self.resident.free_weights();
+        }
+        // Pieces that only the last assignment read may make way on the disk for this one's.
+        self.resident.lease = None;
+        self.resident.weights_memory.grow_to(needs.resident_bytes).await?;
+        let AcquiredWeights { source, fingerprint, lease } =
+            self.acquire_weights(assignment, needs).await?;
+        // Two files may have one header and different weights.
+        if self.resident.fingerprint.as_ref() != Some(&fingerprint) {
+            self.resident.runner().unload();
+        }
+        let digest = fingerprint.digest;
+        self.resident.fingerprint = Some(fingerprint);
+        self.resident.lease = lease;
+        Ok((source, digest))
     }
 
-    async fn needs(&self, order: &Assignment) -> Result<Needs, Failure> {
-        let Assignment { plan, layers, .. } = order;
-        let store = &self.shared.store;
-        let header = match store.header(&plan.model_revision().header_digest, &[]).await {
-            Ok(profiled) => profiled,
-            Err(_) => store.describe(plan.model_revision(), drop).await?.header,
-        };
-        let spec = Spec::from_header(&header).map_err(load_failure)?;
-        spec.layers.get(layers.clone()).ok_or_else(|| changed(plan))?;
-        let ty = parse_kv_type(&plan.kv_type)?;
-        let layout = crate::kv::wire::layout(plan)?;
-        let states = spec
-            .stage_states(layers.clone(), ty, plan.mtp)
-            .map(|(_, state)| layout.bytes(state.size()));
-        let kv_bytes = states.fold(0, u64::saturating_add);
-        let lend = Lend { ty, layout, bytes: kv_bytes };
-        let share = order.share().map(|(share, _)| share);
-        let cache_bytes = share.map(|share| share.cache_bytes);
-        if plan.experts.is_some() != cache_bytes.is_some() {
-            return Err(Failure::new(
-                FailureKind::Internal,
-                "a plan leaves a stage without experts",
-            ));
-        }
-        if plan.experts.is_some() && order.slot().ordinal > 0 {
-            let message = "a plan that holds experts apart may give a device only one stage";
-            return Err(Failure::new(FailureKind::Invalid, message));
-        }
-        let footprint =
-            self.site.device.footprint(&spec, MAX_STEP_ROWS as usize).map_err(device_failure)?;
-        let text_bytes = if order.device.number == 0 { text_bytes(&header, &spec) } else { 0 };
-        let bytes =
-            footprint.stage_bytes(layers.clone(), plan.mtp, cache_bytes).saturating_add(text_bytes);
-        let extents = spec.shard_extents(&header, layers.clone(), share.map(|it| &it.experts[..]));
-        Ok(Needs {
-            bytes,
-            lend,
-            host_bytes: footprint.host_bytes,
-            expert_count: spec.expert_counts().sum(),
-            reads: (header, extents),
-        })
-    }
-
-    /// Opens the plan's file, with `bytes` reserved. Weights of any other file are freed.
-    async fn open(
-        &mut self,
-        order: &Assignment,
-        config: &ShardConfig,
-        bytes: u64,
-        reads: Reads,
-    ) -> Result<Arc<dyn TensorSource>, Failure> {
-        let digest = &order.plan.model_revision().header_digest;
-        let is_same_model =
-            self.fingerprint.as_ref().is_some_and(|held| held.digest[..] == *digest);
-        if !is_same_model || !self.runner().can_keep(config) {
-            self.unload();
-        }
-        // What only the last order needed may make way for what this one needs.
-        self.lease = None;
-        self.weights_memory.grow_to(bytes).await?;
-        let AcquiredWeights { source, fingerprint, lease } = self.acquire(order, reads).await?;
-        if self.fingerprint.as_ref() != Some(&fingerprint) {
-            self.runner().unload();
-        }
-        self.fingerprint = Some(fingerprint);
-        self.lease = lease;
-        Ok(source)
-    }
-
-    /// Downloads, converts or opens the weights that an order reads.
-    async fn acquire(&self, order: &Assignment, reads: Reads) -> Result<AcquiredWeights, Failure> {
-        let model_revision = order.plan.model_revision();
-        let me = self.shared.mesh.id();
-        // A download of the whole source goes on for as long as the orders need it, whatever the cut.
-        let is_reader = |order: &Assignment| order.plan.model_revision().readers.contains(&me);
-        let is_wanted = |newer: &Assignment| {
-            newer.epoch == order.epoch
-                || is_reader(newer)
-                    && is_reader(order)
-                    && newer.plan.model_revision().source == model_revision.source
-        };
+    /// Downloads, converts or opens the weights that a shard reads. It stops early once the latest
+    /// assignment has no use for them.
+    async fn acquire_weights(
+        &self,
+        assignment: &Assignment,
+        needs: &Requirements,
+    ) -> Result<AcquiredWeights, Failure> {
+        let model_revision = assignment.plan.model_revision();
         let reporter = Arc::clone(&self.reporter);
-        let latest = self.orders.clone();
-        let progress = move |progress| {
-            if let Some(order) = &*latest.borrow() {
-                reporter.progress(order, || progress);
+        let latest = self.assignments.clone();
+        let on_progress = move |progress| {
+            if let Some(latest) = &*latest.borrow() {
+                reporter.report_progress(latest.epoch, || progress);
             }
         };
-        let mut orders = self.orders.clone();
+        let is_unwanted = |latest: &Option<Assignment>| {
+            latest.as_ref().is_none_or(|latest| !continues_download(assignment, latest))
+        };
+        let reads = (Arc::clone(&needs.header), needs.extents.clone());
+        let mut assignments = self.assignments.clone();
         let acquired = tokio::select! {
-            opened = self.shared.store.acquire(model_revision, reads, progress) => opened?,
-            _ = orders.wait_for(|order| !order.as_ref().is_some_and(is_wanted)) => {
-                return Err(load_failure(LoadError::Abandoned));
-            }
+            acquired = self.resources.store.acquire(model_revision, reads, on_progress) => acquired?,
+            _ = assignments.wait_for(is_unwanted) => return Err(load_failure(LoadError::Abandoned)),
         };
         if acquired.fingerprint.digest[..] != model_revision.header_digest {
-            return Err(changed(&order.plan));
+            return Err(model_changed(&assignment.plan));
         }
         Ok(acquired)
     }
 
-    /// Frees what an order does not need, and loads the rest into `bytes`. A newer order stops it.
-    async fn load(
+    /// Has the runner free the weights that it no longer needs, and load the rest into
+    /// `resident_bytes`. A newer assignment stops the load.
+    async fn load_weights(
         &mut self,
+        assignment: &Assignment,
         source: Arc<dyn TensorSource>,
-        config: ShardConfig,
-        order: &Assignment,
-        bytes: u64,
+        resident_bytes: u64,
     ) -> Result<(), Failure> {
-        let order = order.clone();
-        let orders = self.orders.clone();
+        let epoch = assignment.epoch;
+        let config = assignment.shard_config();
+        let assignments = self.assignments.clone();
         let reporter = Arc::clone(&self.reporter);
-        let shared = Arc::clone(&self.shared);
-        let progress = move |activity: &str, done_bytes, total_bytes| {
-            reporter.progress(&order, || Progress {
-                activity: activity.into(),
-                done_bytes,
-                total_bytes,
-            });
-            if is_replaced(&orders) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        let resources = Arc::clone(&self.resources);
+        let on_progress = move |activity: &str, done_bytes, total_bytes| {
+            let progress = || Progress { activity: activity.into(), done_bytes, total_bytes };
+            reporter.report_progress(epoch, progress);
+            if is_replaced(&assignments) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         };
-        self.block_on(move |runner, memory| {
+        let load = self.resident.run_blocking(move |runner, memory| {
             runner.load(source, &config, &mut |done_bytes, total_bytes| {
                 // The runner frees what it no longer needs before it reads anything.
-                memory.shrink_to(bytes);
-                progress("loading", done_bytes, total_bytes)
+                memory.shrink_to(resident_bytes);
+                on_progress("loading", done_bytes, total_bytes)
             })?;
-            memory.shrink_to(bytes);
+            memory.shrink_to(resident_bytes);
             let Some(experts) = runner.experts() else { return Ok(()) };
-            experts.load((shared.headroom_bytes)(), &mut |done_bytes, total_bytes| {
-                progress("loading experts", done_bytes, total_bytes)
+            experts.load((resources.headroom_bytes)(), &mut |done_bytes, total_bytes| {
+                on_progress("loading experts", done_bytes, total_bytes)
             })
-        })
-        .await
-    }
-}
-
-fn is_replaced(orders: &watch::Receiver<Option<Assignment>>) -> bool {
-    orders.has_changed().unwrap_or(true)
-}
-
-fn changed(plan: &Plan) -> Failure {
-    let source = plan.model_revision().source.clone().unwrap_or_default();
-    let message = format!("the model at {source} has changed since it was planned; load it again");
-    Failure::new(FailureKind::Invalid, message)
-}
-
-/// Tells the worker how one model's orders fare, from any thread.
-struct Reporter {
-    pipeline: PipelineId,
-    worker: Addr<StageWorker>,
-    last_progress: Mutex<Option<Instant>>,
-}
-
-impl Reporter {
-    fn tell(&self, order: &Assignment, state: State) {
-        self.worker.do_send(Reached { pipeline: self.pipeline.clone(), epoch: order.epoch, state });
+        });
+        load.await
     }
 
-    fn progress(&self, order: &Assignment, progress: impl FnOnce() -> Progress) {
-        let mut last = self.last_progress.lock().unwrap_or_else(PoisonError::into_inner);
-        if last.is_none_or(|last| last.elapsed() >= PROGRESS_PERIOD) {
-            *last = Some(Instant::now());
-            self.tell(order, State::Loading(progress()));
+    /// Makes the stage's KV, and fills the layers that are new here if the plan migrates KV.
+    async fn open_kv(
+        &mut self,
+        assignment: &Assignment,
+        needs: &Requirements,
+    ) -> Result<(), Failure> {
+        let lend = Lend {
+            ty: needs.kv_type,
+            layout: needs.cache_layout.clone(),
+            bytes: needs.kv_bytes.saturating_sub(self.resident.kv_memory.bytes()),
+        };
+        let grant = self.local.kv.send(lend).await.map_err(|_| crashed())??;
+        let new_layers = self.resident.open_kv(grant)?;
+        if let Some(migration) = &assignment.kv_migration {
+            let runner = self.resident.runner();
+            let layout = &needs.cache_layout;
+            kv_migration::copy(&self.resources, migration, runner, layout, new_layers).await?;
         }
+        Ok(())
     }
+}
+
+fn is_replaced(assignments: &watch::Receiver<Option<Assignment>>) -> bool {
+    assignments.has_changed().unwrap_or(true)
 }

@@ -14,16 +14,27 @@ use covey_proto::{
     Failure, FailureKind, MAX_STEP_ROWS,
     peer::{DeviceProfile, ModelProfile, ProfileRequest, Progress},
 };
+use tokio::sync::{Mutex, OnceCell};
 
 use super::{
-    Shared,
     compute::crashed,
-    engine::Site,
     kv_types::{kv_notes, parse_kv_type},
     profile_wire,
+    resources::{LocalDevice, Resources},
 };
-use crate::failures::{device_failure, load_failure};
-use crate::{experts::disk_bytes_per_second, weights::Digest};
+use crate::{
+    experts::disk_bytes_per_second,
+    failures::{device_failure, load_failure},
+    weights::{Described, Digest},
+};
+
+/// Profiles models on a node's devices.
+pub(super) struct Profiler {
+    resources: Arc<Resources>,
+    /// A measurement takes all spare memory, so only one runs at a time.
+    measuring: Mutex<()>,
+    disk_bytes_per_second: OnceCell<f64>,
+}
 
 /// The model that is being profiled.
 #[derive(Clone, Copy)]
@@ -33,48 +44,76 @@ struct Subject<'a> {
     kv_type: KvType,
 }
 
-pub(super) async fn profile(
-    shared: Arc<Shared>,
-    request: ProfileRequest,
-    on_progress: impl Fn(Progress) + Send + Sync + 'static,
-) -> Result<ModelProfile, Failure> {
-    let kv_type = parse_kv_type(&request.kv_type)?;
-    let model_revision = request.model_revision.unwrap_or_default();
-    let described = shared.store.describe(&model_revision, on_progress).await?;
-    let spec = Spec::from_header(&described.header).map_err(load_failure)?;
-    check_tokenizer(&described.header)?;
-    kv_notes(&spec, kv_type)?;
-
-    let subject = Subject { digest: &described.digest, spec: &spec, kv_type };
-    let turn = shared.timing_turn.acquire().await.map_err(|_| crashed())?;
-    let cpu = profile_device(&shared.cpu, 0, subject).await;
-    let mut profile = match cpu.failure {
-        None => {
-            let mut devices = vec![cpu];
-            for (number, gpu) in (1..).zip(&shared.gpus) {
-                devices.push(profile_device(gpu, number, subject).await);
-            }
-            profile_wire::model_profile(&described, &spec, kv_type, devices)?
-        }
-        Some(failure) if failure.kind() == FailureKind::Unavailable => ModelProfile {
-            source: Some(described.source.clone()),
-            header_digest: Bytes::copy_from_slice(&described.digest),
-            unfit: Some(failure),
-            ..ModelProfile::default()
-        },
-        Some(failure) => return Err(failure),
-    };
-    drop(turn);
-    profile.inventory = Some(shared.store.inventory(&described, &spec).await?);
-    let experts = spec.expert_counts().sum();
-    if experts > 0 {
-        profile.usage = Some(shared.histories.open(&described, experts).usage());
-        let folder = shared.store.cache_dir().to_owned();
-        let measure = || tokio::task::spawn_blocking(move || disk_bytes_per_second(&folder));
-        let rate = shared.disk_bytes_per_second.get_or_try_init(measure).await;
-        profile.disk_bytes_per_second = *rate.map_err(|_| crashed())?;
+impl Profiler {
+    pub fn new(resources: Arc<Resources>) -> Self {
+        Self { resources, measuring: Mutex::new(()), disk_bytes_per_second: OnceCell::new() }
     }
-    Ok(profile)
+
+    /// Works out what a model would cost this node. `on_progress` hears of any long wait for the
+    /// model's header.
+    pub async fn profile(
+        &self,
+        request: ProfileRequest,
+        on_progress: impl Fn(Progress) + Send + Sync + 'static,
+    ) -> Result<ModelProfile, Failure> {
+        let Resources { store, histories, .. } = &*self.resources;
+        let kv_type = parse_kv_type(&request.kv_type)?;
+        let model_revision = request.model_revision.unwrap_or_default();
+        let described = store.describe(&model_revision, on_progress).await?;
+        let spec = Spec::from_header(&described.header).map_err(load_failure)?;
+        check_tokenizer(&described.header)?;
+        // A KV type that no layer can use is refused before anything is timed.
+        kv_notes(&spec, kv_type)?;
+
+        let mut profile = self.profile_devices(&described, &spec, kv_type).await?;
+        profile.inventory = Some(store.inventory(&described, &spec).await?);
+        let expert_count = spec.expert_counts().sum();
+        if expert_count > 0 {
+            profile.usage = Some(histories.open(&described, expert_count).usage());
+            profile.disk_bytes_per_second = self.disk_bytes_per_second().await?;
+        }
+        Ok(profile)
+    }
+
+    /// Device 0 runs whatever the others cannot, so a node is unfit for a model if that device is.
+    async fn profile_devices(
+        &self,
+        described: &Described,
+        spec: &Spec,
+        kv_type: KvType,
+    ) -> Result<ModelProfile, Failure> {
+        let subject = Subject { digest: &described.digest, spec, kv_type };
+        let _turn = self.measuring.lock().await;
+        let mut devices = Vec::new();
+        for local in &self.resources.devices {
+            let device = profile_device(local, subject).await;
+            match device.failure {
+                Some(failure) if local.number == 0 => return unfit(described, failure),
+                _ => devices.push(device),
+            }
+        }
+        profile_wire::model_profile(described, spec, kv_type, devices)
+    }
+
+    async fn disk_bytes_per_second(&self) -> Result<f64, Failure> {
+        let folder = self.resources.store.cache_dir().to_owned();
+        let measure = || tokio::task::spawn_blocking(move || disk_bytes_per_second(&folder));
+        self.disk_bytes_per_second.get_or_try_init(measure).await.copied().map_err(|_| crashed())
+    }
+}
+
+/// A node that only lacks the memory for a model can still serve its weights to others, so it gives a
+/// profile. Any other failure is the model's own.
+fn unfit(described: &Described, failure: Failure) -> Result<ModelProfile, Failure> {
+    if failure.kind() != FailureKind::Unavailable {
+        return Err(failure);
+    }
+    Ok(ModelProfile {
+        source: Some(described.source.clone()),
+        header_digest: Bytes::copy_from_slice(&described.digest),
+        unfit: Some(failure),
+        ..ModelProfile::default()
+    })
 }
 
 /// Only a gateway tokenizes, but if it found the fault the weights would have been fetched for nothing.
@@ -87,12 +126,10 @@ fn check_tokenizer(header: &Header) -> Result<(), Failure> {
 }
 
 /// A device that cannot be used says why in its profile, and the node's other devices may still serve.
-async fn profile_device(local: &Site, number: u32, subject: Subject<'_>) -> DeviceProfile {
+async fn profile_device(local: &LocalDevice, subject: Subject<'_>) -> DeviceProfile {
     let Subject { spec, kv_type, .. } = subject;
     let device = &*local.device;
-    let kind = device.info().kind;
-    let label = if number > 1 { format!("{kind}{number}") } else { kind.into() };
-    let identity = profile_wire::device_identity(device.info(), number, &label);
+    let identity = profile_wire::device_identity(device.info(), local.number, &local.label);
     let measure = async {
         let limit_bytes = device.usable_bytes().map_err(device_failure)?;
         let mut profile =
@@ -112,7 +149,7 @@ async fn profile_device(local: &Site, number: u32, subject: Subject<'_>) -> Devi
 /// Returns the stored times, or else measures them. A measurement runs on the compute thread, where
 /// no step competes with it, and in memory that no model has reserved.
 async fn timing(
-    local: &Site,
+    local: &LocalDevice,
     Subject { digest, spec, kv_type }: Subject<'_>,
     scratch_bytes: u64,
 ) -> Result<Timing, Failure> {
@@ -134,7 +171,7 @@ async fn timing(
     Ok(timing)
 }
 
-async fn wait_us(local: &Site) -> Result<f64, Failure> {
+async fn wait_us(local: &LocalDevice) -> Result<f64, Failure> {
     let device = Arc::clone(&local.device);
     let measured = tokio::task::spawn_blocking(move || device.wait_us()).await;
     measured.map_err(|_| crashed())?.map_err(device_failure)

@@ -17,6 +17,8 @@ use covey_proto::peer::{
     StepResult, StepStats, Token,
 };
 
+use covey_proto::Epoch;
+
 use super::*;
 use crate::{
     parse_source,
@@ -44,7 +46,7 @@ impl Lab {
     }
 
     /// The GPU is the first node's, and a plan names it as node 2.
-    async fn with_gpu(memory_bytes: u64, mut gpus: Option<GpuConfig>) -> Self {
+    async fn with_gpu(memory_bytes: u64, mut gpu: Option<Arc<dyn Device>>) -> Self {
         let nodes = Node::pair().await;
         let headroom_bytes = Arc::new(AtomicI64::new(i64::MAX));
         let reports = nodes.each_ref().map(|node| {
@@ -57,7 +59,7 @@ impl Lab {
             let headroom_bytes = Box::new(move || headroom_bytes.load(Ordering::Relaxed));
             let config = StageConfig {
                 cpu,
-                gpus: gpus.take().into_iter().collect(),
+                accelerators: gpu.take().into_iter().collect(),
                 budget: Budget::new(memory_bytes),
                 data_dir,
                 histories,

@@ -67,7 +67,7 @@ impl Bench {
         };
         let store = WeightStore::start(config, mesh.clone());
         let config = StageConfig {
-            gpus: Vec::new(),
+            accelerators: Vec::new(),
             cpu: Cpu::new(1, Isa::best()).unwrap(),
             budget: covey_actors::Budget::new(1 << 30),
             histories: Arc::new(Histories::new(&data_dir)),

@@ -2,29 +2,19 @@
 
 use std::sync::Arc;
 
-use covey_actors::{
-    GpuConfig, Histories, HubConfig, Identity, Network, Secret, StageConfig, StageWorker,
-    WeightStore, WeightsConfig, parse_source,
-};
-use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle};
-use covey_cpu::{Cpu, Isa};
-use covey_gateway::{Gateway, GatewayConfig};
-use covey_gpu::WgpuDevice;
-use covey_integration::{Api, Cluster, Launch, Node, covey, eventually};
+use covey_gpu::{GpuDevice, WgpuDevice};
+use covey_integration::{Cluster, Launch, Node, covey};
 use covey_model::Synthetic;
 use covey_proto::{
-    admin::{LoadRequest, Model},
-    peer::{LoadOptions, NodeInfo, admin_call::Request, admin_reply::Reply},
+    admin::Model,
+    peer::{LoadOptions, admin_call::Request, admin_reply::Reply},
 };
-use covey_registry::{ConstraintCompiler, TokenizerRegistry};
-use futures::StreamExt;
 use serde_json::Value;
-use tempfile::TempDir;
-use tokio::net::TcpListener;
 
 use crate::{
+    in_process::InProcessNode,
     streams,
-    support::{GRANITE, ModelFile, SMOLLM, completion},
+    support::{GRANITE, ModelFile, SMOLLM},
 };
 
 const ON_GPU: [&str; 2] = ["--device", "gpu"];
@@ -103,89 +93,30 @@ async fn granite_answers_with_its_experts_divided_between_a_gpu_and_a_cpu() {
     let status = node.status().unwrap();
     let model = &status["models"][0];
     let holders = [&model["stages"][0]["experts"], &model["expert_workers"][0]];
-    assert!(holders.iter().all(|it| it["selections"].as_u64() > Some(0)), "{model}");
+    assert!(holders.iter().all(|holder| holder["selections"].as_u64() > Some(0)), "{model}");
     assert_eq!(holders[1]["device"], "cpu");
     assert!(status["nodes"][0]["gpus"][0]["planned_bytes"].as_u64().unwrap() <= 600 << 20);
 }
 
-/// A node in this process, whose GPU a test can reach.
-struct Inside {
-    device: Arc<WgpuDevice>,
-    coordinator: CoordinatorHandle,
-    api: Api,
-    _kept: (Gateway, TempDir),
+/// Starts a node whose GPU offers 256 MiB, and really has `memory_bytes`.
+async fn node_with_gpu(memory_bytes: u64) -> (InProcessNode, Arc<WgpuDevice>) {
+    let adapter = &covey_gpu::adapters()[0];
+    let gpu = adapter.open(adapter.options(memory_bytes)).unwrap();
+    let device = GpuDevice::new(Arc::clone(&gpu), 256 << 20, true);
+    (InProcessNode::start(vec![Arc::new(device)]).await, gpu)
 }
 
-impl Inside {
-    /// Its GPU offers 256 MiB, and really has `memory_bytes`.
-    async fn start(memory_bytes: u64) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let adapter = &covey_gpu::adapters()[0];
-        let device = adapter.open(adapter.options(memory_bytes)).unwrap();
-        let network = Network::alone(Identity::generate().id(), Secret::generate());
-        let data_dir = folder.path().to_owned();
-        let mesh = network.mesh().clone();
-        let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
-        let config = WeightsConfig {
-            cache_dir: data_dir.join("cache"),
-            disk_bytes: None,
-            hub,
-            piece_size: Default::default(),
-        };
-        let weights = WeightStore::start(config, mesh.clone());
-        let gpu =
-            GpuConfig { device: Arc::clone(&device), memory_bytes: 256 << 20, is_forced: true };
-        let config = StageConfig {
-            cpu: Cpu::new(1, Isa::best()).unwrap(),
-            gpus: vec![gpu],
-            budget: covey_actors::Budget::new(1 << 30),
-            histories: Arc::new(Histories::new(&data_dir)),
-            data_dir,
-            headroom_bytes: Box::new(|| i64::MAX),
-        };
-        let reports = StageWorker::launch(config, mesh.clone(), weights.clone()).unwrap();
-        let info = NodeInfo { name: "a".into(), memory_bytes: 1 << 30, ..NodeInfo::default() };
-        let gateway_config = GatewayConfig::new(Vec::new(), network.secret());
-        let registry = TokenizerRegistry::new(weights.clone());
-        let compiler = ConstraintCompiler::new(registry.clone(), gateway_config.memory.clone());
-        let config = CoordinatorConfig { info, data_dir: None };
-        let coordinator =
-            Coordinator::start(config, network.clone(), &weights, compiler, reports).unwrap();
-        let gateway = Gateway::start(gateway_config, mesh, registry, coordinator.view());
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let api = Api::new(&listener.local_addr().unwrap().to_string());
-        actix::spawn(covey_gateway::serve(
-            listener,
-            gateway.router(),
-            None,
-            GatewayConfig::default().memory,
-        ));
-        Self { device, coordinator, api, _kept: (gateway, folder) }
-    }
-
-    async fn ask(&self, request: Request) -> Reply {
-        self.coordinator.call(request).await.collect::<Vec<_>>().await.pop().unwrap()
-    }
-
-    async fn load(&self, file: &ModelFile, kv_tokens: u32) -> Model {
-        let options = Some(LoadOptions { kv_tokens: Some(kv_tokens), ..LoadOptions::default() });
-        let source = parse_source(&file.path, None).ok();
-        let loaded =
-            self.ask(Request::Load(LoadRequest { name: "m".into(), source, options })).await;
-        let Reply::Model(model) = loaded else { panic!("{loaded:?}") };
-        let request = completion("a", 1, 0.0);
-        eventually(async || self.api.post("/v1/completions", &request).await).await.unwrap();
-        model
-    }
+fn kv_tokens(tokens: u32) -> LoadOptions {
+    LoadOptions { kv_tokens: Some(tokens), ..LoadOptions::default() }
 }
 
 #[actix::test]
 #[ignore = "needs a GPU or lavapipe"]
 async fn a_stream_outlives_the_loss_of_its_gpu() {
-    let node = Inside::start(256 << 20).await;
+    let (node, gpu) = node_with_gpu(256 << 20).await;
     let file = streams::long_model(Synthetic::dense());
-    assert_ne!(node.load(&file, 4096).await.stages[0].device, "cpu");
-    streams::tokens(streams::start(&node.api).await, || node.device.destroy()).await;
+    assert_ne!(node.load(&file, kv_tokens(4096)).await.stages[0].device, "cpu");
+    streams::tokens(streams::start(&node.api).await, || gpu.destroy()).await;
 
     let Reply::Status(status) = node.ask(Request::Status(Default::default())).await else {
         panic!("no status")
@@ -199,9 +130,9 @@ async fn a_stream_outlives_the_loss_of_its_gpu() {
 #[ignore = "needs a GPU or lavapipe"]
 async fn a_gpu_that_gives_less_memory_than_it_offered_gets_fewer_layers() {
     // Each of the four layers has 32 MiB of KV.
-    let node = Inside::start(120 << 20).await;
+    let (node, gpu) = node_with_gpu(120 << 20).await;
     let file = ModelFile::synthetic(Synthetic::dense());
-    let stages = node.load(&file, 1 << 18).await.stages;
+    let stages = node.load(&file, kv_tokens(1 << 18)).await.stages;
     let own = stages.iter().find(|stage| stage.device != "cpu").unwrap();
-    assert_eq!((node.device.counts().refusals, own.end_layer - own.first_layer), (1, 2));
+    assert_eq!((gpu.counts().refusals, own.end_layer - own.first_layer), (1, 2));
 }

@@ -10,6 +10,7 @@ mod drafts;
 mod experts;
 mod failover;
 mod gpu;
+mod in_process;
 mod joining;
 mod leaving;
 mod load;
@@ -23,6 +24,7 @@ mod setbacks;
 mod speculation;
 mod streams;
 mod support;
+mod toy_device;
 mod vocabularies;
 mod watching;
 #[cfg(target_os = "linux")]

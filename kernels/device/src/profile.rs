@@ -1,6 +1,6 @@
 //! The profiler: what a device can run of a model, and what that costs it in memory and time.
 
-use std::ptr;
+use std::{ops::Range, ptr};
 
 use covey_backend::KvType;
 use covey_model::{
@@ -84,6 +84,34 @@ impl Profile {
             layer.time = time;
         }
         self.head_us = timing.head_us;
+    }
+
+    /// Checks that the device can run a stage of `layers`, which includes the head if it is the last.
+    /// The routed experts count only if the stage holds them in its layers.
+    ///
+    /// # Errors
+    ///
+    /// Names the first thing that the device lacks.
+    pub fn supports_stage(
+        &self,
+        layers: Range<usize>,
+        with_mtp: bool,
+        with_experts: bool,
+    ) -> Result<(), Unsupported> {
+        let is_last = !layers.is_empty() && layers.end == self.layers.len();
+        for layer in self.layers.get(layers).unwrap_or_default() {
+            layer.trunk?;
+            if with_experts {
+                layer.experts?;
+            }
+        }
+        if is_last {
+            self.head?;
+            if with_mtp && let Some(mtp) = self.mtp {
+                mtp?;
+            }
+        }
+        Ok(())
     }
 
     /// Says whether the device could still run all of its layers if their KV had another type.

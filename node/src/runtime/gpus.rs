@@ -1,7 +1,9 @@
-//! The GPUs that a node uses, and how much of their memory.
+//! Opens the GPUs that a node uses, and decides how much of their memory models may take.
 
-use covey_actors::GpuConfig;
-use covey_gpu::{Info, may_have_gpu, open_all};
+use std::sync::Arc;
+
+use covey_device::Device;
+use covey_gpu::{GpuDevice, Info, may_have_gpu, open_all};
 use covey_proto::peer::GpuCard;
 
 use crate::{
@@ -9,30 +11,30 @@ use crate::{
     terminal::{self, text::bytes},
 };
 
-/// What the drivers and their shader compilers are given of `--memory`.
+/// The drivers and their shader compilers are given this much of `--memory`.
 const DRIVER_BYTES: u64 = 256 << 20;
 
-/// A GPU keeps a tenth of what is free for other programs, and at least this.
+/// A tenth of a GPU's free memory is left to other programs, and at least this much.
 const MIN_RESERVE_BYTES: u64 = 512 << 20;
 
-/// What a discrete GPU is taken to have free when its driver does not tell.
+/// A discrete GPU is taken to have this much free when its driver does not say.
 const ASSUMED_BYTES: u64 = 2 << 30;
 
 /// A machine's GPUs, once they are open and checked.
 pub struct Gpus {
-    pub usable: Vec<GpuConfig>,
-    /// Theirs, and then those of the GPUs that are left out.
+    pub usable: Vec<Arc<dyn Device>>,
+    /// The cards of the usable GPUs in the same order, and then those of the GPUs that are left out.
     pub cards: Vec<GpuCard>,
-    /// What their drivers leave for models, of the node's memory.
+    /// The part of the node's main memory that the drivers leave for models.
     pub memory_bytes: u64,
 }
 
 impl Gpus {
-    /// Without them, models would have `memory_bytes`.
+    /// Opens the GPUs that the settings allow. Without any, models would have `memory_bytes`.
     pub fn open(settings: &Settings, memory_bytes: u64) -> Self {
         let mut gpus = Self { usable: Vec::new(), cards: Vec::new(), memory_bytes };
         let is_forced = settings.device == DeviceChoice::Gpu;
-        let is_wanted = is_forced || settings.device == DeviceChoice::Auto && may_have_gpu();
+        let is_wanted = is_forced || (settings.device == DeviceChoice::Auto && may_have_gpu());
         if !is_wanted || !has_room_for_drivers(settings, memory_bytes) {
             return gpus;
         }
@@ -45,7 +47,7 @@ impl Gpus {
             let mut card = GpuCard { name, kind, driver, ..GpuCard::default() };
             match device {
                 Ok(device) => {
-                    gpus.usable.push(GpuConfig { device, memory_bytes, is_forced });
+                    gpus.usable.push(Arc::new(GpuDevice::new(device, memory_bytes, is_forced)));
                     card.memory_bytes = memory_bytes;
                     gpus.memory_bytes = left_bytes;
                 }
@@ -57,12 +59,13 @@ impl Gpus {
         gpus
     }
 
-    /// Logs them, and tells a user who asked for one if there is none.
+    /// Logs each GPU, and tells a user who asked for one if none is usable.
     pub fn announce(&self, settings: &Settings) {
         for GpuCard { name, driver, memory_bytes, refusal, .. } in &self.cards {
-            match refusal.is_empty() {
-                true => tracing::info!("using {} of {name} ({driver})", bytes(*memory_bytes)),
-                false => tracing::warn!("the GPU {name} is left out: {refusal}"),
+            if refusal.is_empty() {
+                tracing::info!("using {} of {name} ({driver})", bytes(*memory_bytes));
+            } else {
+                tracing::warn!("the GPU {name} is left out: {refusal}");
             }
         }
         if settings.device == DeviceChoice::Gpu && self.usable.is_empty() {
@@ -71,7 +74,7 @@ impl Gpus {
         }
     }
 
-    /// Why none is usable, and the remedy.
+    /// Says why no GPU is usable, with the remedy if there is one.
     pub fn absence(&self, settings: &Settings) -> String {
         match self.cards.first() {
             Some(GpuCard { name, refusal, .. }) => format!("{name} is left out: {refusal}"),
@@ -84,12 +87,14 @@ impl Gpus {
     }
 }
 
-/// Unless the user insists, they may take no more than half.
+/// The drivers may take no more than half of the node's memory, unless the user insists on a GPU.
 fn has_room_for_drivers(settings: &Settings, memory_bytes: u64) -> bool {
-    memory_bytes > DRIVER_BYTES * if settings.device == DeviceChoice::Gpu { 1 } else { 2 }
+    let min_bytes =
+        if settings.device == DeviceChoice::Gpu { DRIVER_BYTES } else { 2 * DRIVER_BYTES };
+    memory_bytes > min_bytes
 }
 
-/// What models may take of a GPU, on a node that has `memory_bytes` for them.
+/// Returns what models may take of a GPU, on a node that has `memory_bytes` of main memory for them.
 fn share_bytes(info: &Info, cap_bytes: Option<u64>, memory_bytes: u64) -> u64 {
     let is_shared = info.is_shared();
     let default_bytes = match info.free_bytes {
@@ -97,7 +102,8 @@ fn share_bytes(info: &Info, cap_bytes: Option<u64>, memory_bytes: u64) -> u64 {
         None if is_shared => memory_bytes / 3 * 2,
         None => ASSUMED_BYTES,
     };
-    cap_bytes.unwrap_or(default_bytes).min(if is_shared { memory_bytes } else { u64::MAX })
+    let wanted_bytes = cap_bytes.unwrap_or(default_bytes);
+    if is_shared { wanted_bytes.min(memory_bytes) } else { wanted_bytes }
 }
 
 #[cfg(test)]
@@ -111,8 +117,8 @@ mod tests {
         let share = |kind, free_mib: Option<u64>, cap_mib: Option<u64>| {
             let (name, driver, features) = Default::default();
             let info =
-                Info { name, kind, driver, features, free_bytes: free_mib.map(|it| it << 20) };
-            share_bytes(&info, cap_mib.map(|it| it << 20), 3000 << 20) >> 20
+                Info { name, kind, driver, features, free_bytes: free_mib.map(|mib| mib << 20) };
+            share_bytes(&info, cap_mib.map(|mib| mib << 20), 3000 << 20) >> 20
         };
         assert_eq!(share(Kind::Discrete, Some(10_000), None), 9000);
         assert_eq!(share(Kind::Discrete, Some(2000), None), 1488);

@@ -1,6 +1,6 @@
-//! A node's actors, wired together.
+//! Opens a node's devices, starts its actors and wires them together.
 //!
-//! - `gpus`: the GPUs that it uses.
+//! - `gpus`: opens the GPUs that the node uses.
 //! - `data_dir`: the data folder, and the cluster that the node belongs to.
 //! - `serve`: a node that opens ports and runs until it is stopped.
 //! - `awake`: keeps the machine from idle sleep while the node has work.
@@ -37,7 +37,7 @@ use crate::{
     settings::{Settings, memory},
 };
 
-/// What a node's two servers serve. Its actors run for as long as these are held.
+/// What a node's HTTP and admin servers serve. The node's actors run for as long as this is held.
 struct Services {
     node: LocalNode,
     api: Router,
@@ -56,7 +56,7 @@ impl Drop for Usage {
     }
 }
 
-/// A one-node cluster inside this process. It opens no port, and stores nothing but its caches and
+/// Starts a one-node cluster inside this process. It opens no port, and stores nothing but its caches and
 /// the experts' usage.
 pub fn embed(settings: &Settings) -> Result<(Admin, Api, Usage)> {
     let secret = Secret::generate();
@@ -100,7 +100,7 @@ fn start(
     let request_memory = RequestMemory::new(shares.request_bytes.try_into()?, &budget, heap::trim);
     let stage = StageConfig {
         cpu,
-        gpus: usable,
+        accelerators: usable,
         budget,
         data_dir: settings.data_dir.clone(),
         histories: Arc::clone(&usage.0),

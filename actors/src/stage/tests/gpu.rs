@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use covey_formats::BlockType;
-use covey_gpu::WgpuDevice;
+use covey_gpu::{GpuDevice, WgpuDevice};
 use covey_proto::peer::{ExpertGroupMember, ExpertShare};
 
 use super::*;
@@ -17,9 +17,8 @@ const TOLERANCE: f32 = 0.02;
 async fn lab() -> (Lab, Arc<WgpuDevice>) {
     let adapter = &covey_gpu::adapters()[0];
     let device = adapter.open(adapter.options(PLENTY / 8)).unwrap();
-    let memory_bytes = PLENTY / 8;
-    let config = GpuConfig { device: Arc::clone(&device), memory_bytes, is_forced: false };
-    (Lab::with_gpu(PLENTY, Some(config)).await, device)
+    let gpu = GpuDevice::new(Arc::clone(&device), PLENTY / 8, false);
+    (Lab::with_gpu(PLENTY, Some(Arc::new(gpu))).await, device)
 }
 
 /// Generates along a cut that has the GPU in it, and gives the waits that a step takes.
