@@ -1,12 +1,16 @@
-//! How long it takes to place 94 layers on 32 nodes, and to explain the unused ones.
+//! Times the planning of 94 layers on 32 nodes, with the reasons for the unused nodes and the check
+//! that the model outlives the loss of any one.
 
 use std::{
-    hint::black_box,
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
+use covey_cache::{CacheKind, PAGE_TOKENS, StateSize};
+use covey_device::{Footprint, LayerFootprint};
 use covey_placement::{
-    Goal, Layer, LayerTime, Link, Model, Node, Problem, Workload, place, why_unused,
+    Cluster, Constraints, Device, Goal, Layer, LayerSupport, LayerTime, LinkMeasurement, Model,
+    Node, NodeId, Request, Split, plan,
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
@@ -15,78 +19,96 @@ const LAYERS: usize = 94;
 const SEEDS: u64 = 9;
 const MB: u64 = 1_000_000;
 
-/// An office: 4 to 32 GB a node, speeds five times apart, and a quarter of the nodes on Wi-Fi.
-fn office(seed: u64, layer_mb: u64, goal: Goal, spread: bool) -> Problem {
+fn id(index: usize) -> NodeId {
+    NodeId([index as u8; 32])
+}
+
+/// Returns an office whose nodes have 4 to 32 GB and speeds five times apart. A quarter are on Wi-Fi.
+fn office(seed: u64, layer_mb: u64, goal: Goal, split: Split) -> Request {
     let rng = &mut StdRng::seed_from_u64(seed);
-    let layer = |_| Layer {
-        weight_bytes: layer_mb * MB / 100 * rng.random_range(90..110),
-        kv_bytes_per_token: 2048,
-        state_bytes: 0,
-        may_cut_before: true,
+    let layer = |_| LayerFootprint {
+        trunk_bytes: layer_mb * MB / 100 * rng.random_range(90..110),
+        ..LayerFootprint::default()
     };
-    let layers: Vec<_> = (0..LAYERS).map(layer).collect();
-    let wireless: Vec<_> = (0..NODES).map(|_| rng.random_bool(0.25)).collect();
-    let mut link = |from: usize, to: usize| {
-        let (us, rate) = if wireless[from] || wireless[to] { (6000.0, 2e7) } else { (300.0, 1e8) };
-        Link { round_trip_us: us * rng.random_range(0.8..1.2), bytes_per_second: rate }
+    let footprint = Footprint {
+        layers: (0..LAYERS).map(layer).collect(),
+        head_bytes: 500 * MB,
+        scratch_bytes: 200 * MB,
+        ..Footprint::default()
     };
-    let links: Vec<Vec<_>> =
-        (0..NODES).map(|from| (0..NODES).map(|to| link(from, to)).collect()).collect();
+    let is_wireless: Vec<_> = (0..NODES).map(|_| rng.random_bool(0.25)).collect();
+    let mut links = BTreeMap::new();
+    for from in 0..NODES {
+        for to in 0..NODES {
+            let is_slow = is_wireless[from] || is_wireless[to];
+            let typical_us = if is_slow { 6000.0 } else { 300.0 };
+            let link = LinkMeasurement {
+                round_trip_us: Some(typical_us * rng.random_range(0.8..1.2)),
+                bytes_per_second: Some(if is_slow { 2e7 } else { 1e8 }),
+            };
+            links.insert((id(from), id(to)), link);
+        }
+    }
     let node = |index: usize| {
         let us_per_byte = rng.random_range(2e-5..1e-4);
-        let time = |layer: &Layer| {
-            let decode_us = layer.weight_bytes as f64 * us_per_byte;
+        let time = |layer: &LayerFootprint| {
+            let decode_us = layer.trunk_bytes as f64 * us_per_byte;
             LayerTime { decode_us, prefill_us: decode_us / 8.0 }
         };
-        Node {
+        let device = Device {
             free_bytes: rng.random_range(4000..32_000) * MB,
-            overhead_bytes: 200 * MB,
-            layers: layers.iter().map(time).collect(),
+            footprint: footprint.clone(),
+            layer_times: footprint.layers.iter().map(time).collect(),
             head_us: 5e8 * us_per_byte,
-            missing_bytes: Vec::new(),
-            gpu: None,
-            scheduler_round_trip_us: if index == 0 { 0.0 } else { links[0][index].round_trip_us },
-        }
+            layer_support: vec![LayerSupport::Whole; LAYERS],
+            ..Device::default()
+        };
+        Node { id: id(index), devices: vec![device], ..Node::default() }
     };
-    let nodes = (0..NODES).map(node).collect();
-    let embedding_bytes = 350 * MB;
-    let head_bytes = 500 * MB;
-    Problem {
-        model: Model { layers, embedding_bytes, head_bytes, cut_bytes_per_token: 16_384 },
-        nodes,
-        links,
-        kv_tokens: 16_384,
-        workload: Workload {
-            goal,
-            prompt_tokens: 256,
-            chunk_tokens: 64,
-            output_tokens: 512,
-            drafts: None,
+    let state = StateSize { kind: CacheKind::Full, block_bytes: 2048 * PAGE_TOKENS as u64 };
+    Request {
+        model: Model {
+            layers: vec![Layer { states: vec![state], ..Layer::default() }; LAYERS],
+            trained_context: 16_384,
+            activation_bytes: 16_384,
+            ..Model::default()
         },
-        spread,
-        previous: Vec::new(),
+        cluster: Cluster {
+            nodes: (0..NODES).map(node).collect(),
+            links,
+            scheduler: id(0),
+            ..Cluster::default()
+        },
+        constraints: Constraints {
+            kv_tokens: Some(16_384),
+            parallel: 16,
+            goal,
+            split,
+            ..Constraints::default()
+        },
+        ..Request::default()
     }
 }
 
-fn time(problem: &Problem) -> (Duration, usize) {
+/// Returns the time that planning takes, and the number of stages.
+fn time(request: &Request) -> (Duration, usize) {
     let start = Instant::now();
-    let stages = place(problem).expect("the office holds the model").stages;
-    black_box(why_unused(problem, &stages));
-    (start.elapsed(), stages.len())
+    let plan = plan(request).expect("the office holds the model");
+    (start.elapsed(), plan.stages.len())
 }
 
 fn main() {
     let goals = [
-        ("latency", Goal::Latency, false),
-        ("throughput", Goal::Throughput { streams: 16 }, false),
-        ("pipeline", Goal::Latency, true),
+        ("latency", Goal::Latency, Split::Auto),
+        ("throughput", Goal::Throughput, Split::Auto),
+        ("pipeline", Goal::Latency, Split::Pipeline),
     ];
     println!("{NODES} nodes, {LAYERS} layers, {SEEDS} seeded clusters a row");
     println!("{:>8} {:>11} {:>7} {:>10} {:>10}", "model", "goal", "stages", "median", "worst");
     for layer_mb in [200, 1400, 4000] {
-        for (name, goal, spread) in goals {
+        for (name, goal, split) in goals {
             let mut runs: Vec<_> =
-                (0..SEEDS).map(|seed| time(&office(seed, layer_mb, goal, spread))).collect();
+                (0..SEEDS).map(|seed| time(&office(seed, layer_mb, goal, split))).collect();
             runs.sort();
             let (median, stages) = runs[runs.len() / 2];
             let (worst, _) = runs[runs.len() - 1];

@@ -1,51 +1,55 @@
-//! The share of selections that a budget of experts serves, if it holds those with the most
-//! selections for each byte.
+//! Works out the share of a model's expert selections that a memory budget would serve, if it held
+//! the experts with the most selections for each byte. Reports use it; the search does not.
 
 /// One expert's size, and its selections in two halves of the requests.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertUse {
-    /// Positive.
+    /// Its size, which is positive.
     pub bytes: u64,
-    /// Each half's.
+    /// Its selections in each half.
     pub selections: [u64; 2],
 }
 
-/// The hottest few experts.
+/// What a budget achieves that holds the hottest few experts.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CoveragePoint {
     /// How many they are.
     pub experts: usize,
     /// Their size.
     pub bytes: u64,
-    /// Their share of the selections that ranked them, which flatters.
+    /// Their share of the selections by which they were ranked. This overstates future coverage.
     pub coverage: f64,
     /// What this budget serves of one half of the requests when the other half fills it, as a mean
-    /// over both ways round. Absent until both halves have selections.
+    /// over both ways round. It is absent until both halves have selections.
     pub held_out: Option<f64>,
 }
 
-/// A history's curve.
+/// The curve of coverage against memory for one history of selections.
 #[derive(Clone, Debug)]
 pub struct Coverage {
-    /// For each number of experts, from none to all.
+    /// A point for each number of experts, from none to all.
     pub points: Vec<CoveragePoint>,
-    /// Over all experts.
+    /// The selections of all experts.
     pub selections: f64,
-    /// 0 when all experts are selected alike, and near 1 when one has every selection.
+    /// The Gini coefficient: 0 when all experts are selected alike, and near 1 when one has every
+    /// selection.
     pub gini: f64,
     /// The number of experts that would be this concentrated if they were selected alike.
     pub effective_experts: f64,
 }
 
 impl Coverage {
-    /// There is none until something has been selected.
+    /// Returns the curve, unless no expert has been selected yet.
     pub fn new(experts: &[ExpertUse]) -> Option<Self> {
         let both = |expert: &ExpertUse| expert.selections.iter().map(|&count| count as f64).sum();
-        let [first, second] = [0, 1].map(|half| move |it: &ExpertUse| it.selections[half] as f64);
+        let first = |expert: &ExpertUse| expert.selections[0] as f64;
+        let second = |expert: &ExpertUse| expert.selections[1] as f64;
         let curve = running(experts, both, both)?;
         let crossed = running(experts, first, second).zip(running(experts, second, first));
-        let point = |(count, &(bytes, coverage)): (usize, &(u64, f64))| {
-            let at = |curve: &[(u64, f64)]| curve[curve.partition_point(|it| it.0 <= bytes) - 1].1;
+        let point = |(count, &Served { bytes, share: coverage }): (usize, &Served)| {
+            let at = |curve: &[Served]| {
+                curve[curve.partition_point(|served| served.bytes <= bytes) - 1].share
+            };
             let held_out = crossed.as_ref().map(|(one, other)| at(one).midpoint(at(other)));
             CoveragePoint { experts: count, bytes, coverage, held_out }
         };
@@ -55,53 +59,69 @@ impl Coverage {
         let selections = counts.iter().sum::<f64>();
         let len = counts.len() as f64;
         let ranked: f64 = counts.iter().zip(1..).map(|(count, rank)| count * f64::from(rank)).sum();
+        let squares: f64 = counts.iter().map(|count| count * count).sum();
         Some(Self {
             points: curve.iter().enumerate().map(point).collect(),
             selections,
             gini: 2.0 * ranked / (len * selections) - (len + 1.0) / len,
-            effective_experts: selections.powi(2) / counts.iter().map(|it| it * it).sum::<f64>(),
+            effective_experts: selections.powi(2) / squares,
         })
     }
 
-    /// All experts.
+    /// Returns the point at which all experts are held.
     pub fn whole(&self) -> CoveragePoint {
         self.points[self.points.len() - 1]
     }
 
-    /// The least budget that serves this share.
+    /// Returns the least budget that serves this share of the selections.
     pub fn budget_for(&self, coverage: f64) -> CoveragePoint {
-        self.points.iter().copied().find(|it| it.coverage >= coverage).unwrap_or(self.whole())
+        self.points.iter().copied().find(|point| point.coverage >= coverage).unwrap_or(self.whole())
     }
 
-    /// This share of the experts, rounded up.
+    /// Returns the point at which this share of the experts is held, rounded up.
     pub fn top(&self, share: f64) -> CoveragePoint {
         let count = (share * self.whole().experts as f64).ceil() as usize;
         self.points.get(count).copied().unwrap_or(self.whole())
     }
 
-    /// Where coverage is furthest ahead of the share of the bytes.
+    /// Returns the point at which coverage is furthest ahead of the share of the bytes.
     pub fn knee(&self) -> CoveragePoint {
-        let lead = |it: &CoveragePoint| it.coverage - it.bytes as f64 / self.whole().bytes as f64;
+        let lead =
+            |point: &CoveragePoint| point.coverage - point.bytes as f64 / self.whole().bytes as f64;
         self.points.iter().copied().max_by(|a, b| lead(a).total_cmp(&lead(b))).unwrap_or_default()
     }
 }
 
-/// The bytes and the share of `score` so far, from no expert to all, in the order of `rank`.
+/// The size of some experts, and the share of the selections that they serve.
+#[derive(Clone, Copy, Default)]
+struct Served {
+    bytes: u64,
+    share: f64,
+}
+
+/// Adds up the experts' sizes and their shares of `score`, from no expert to all, in the order of
+/// `rank`. There is no curve if every score is 0.
 fn running(
     experts: &[ExpertUse],
     rank: impl Fn(&ExpertUse) -> f64,
     score: impl Fn(&ExpertUse) -> f64,
-) -> Option<Vec<(u64, f64)>> {
-    let total = Some(experts.iter().map(&score).sum::<f64>()).filter(|&total| total > 0.0)?;
+) -> Option<Vec<Served>> {
+    let total: f64 = experts.iter().map(&score).sum();
+    if total <= 0.0 {
+        return None;
+    }
     let heat = |expert: &ExpertUse| rank(expert) / expert.bytes as f64;
     let mut sorted = experts.to_vec();
     sorted.sort_by(|a, b| heat(b).total_cmp(&heat(a)));
-    let sums = sorted.iter().scan((0_u64, 0.0), |(bytes, sum), expert| {
-        *bytes = bytes.saturating_add(expert.bytes);
-        *sum = *sum + score(expert);
-        Some((*bytes, *sum / total))
-    });
-    Some([(0, 0.0)].into_iter().chain(sums).collect())
+    let mut curve = vec![Served::default()];
+    let mut bytes: u64 = 0;
+    let mut sum = 0.0;
+    for expert in &sorted {
+        bytes = bytes.saturating_add(expert.bytes);
+        sum += score(expert);
+        curve.push(Served { bytes, share: sum / total });
+    }
+    Some(curve)
 }
 
 #[cfg(test)]

@@ -127,13 +127,18 @@ impl Bench {
                 header_digest: costs.header_digest.clone(),
                 ..model_revision
             },
-            candidates: vec![Candidate { id: ME, name: "a".into(), free_bytes: 1 << 30, costs }],
+            candidates: vec![Candidate {
+                id: ME,
+                name: "a".into(),
+                free_bytes: 1 << 30,
+                profile: costs,
+            }],
             bystanders: Vec::new(),
             left_out: Vec::new(),
             links: Default::default(),
             coordinator: ME,
             previous: None,
-            context: Default::default(),
+            stored_context: None,
         };
         self.counter += 1;
         let planned = plan(&input).unwrap();

@@ -1,4 +1,4 @@
-//! `covey plan --cluster`: a plan for machines that are only described.
+//! `covey plan --cluster`, which makes a plan for machines that are only described.
 
 use std::{path::Path, sync::Arc};
 
@@ -26,7 +26,7 @@ const NOTE: &str = "the speeds are estimates from the description, and nothing w
 
 pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Model> {
     let Description { nodes, round_trip_us, bytes_per_second } = Description::read(path)?;
-    // We cannot write this type, but can tell how large llama.cpp's file would be.
+    // Covey cannot write Q4_K_M, but it can tell how large llama.cpp's file would be.
     let is_q4_k_m = |quant: &str| quant.eq_ignore_ascii_case("q4_k_m");
     let mut as_q4_k_m = load.flags.quant.take_if(|quant| is_q4_k_m(quant)).is_some();
     let request = model_arg::full_request(settings, &load.model, &load.flags).await?;
@@ -45,15 +45,15 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
     let cpu = CpuDevice::new(Cpu::new(1, settings.isa)?);
     let options = request.options.unwrap_or_default();
     ensure!(
-        options.drafting.as_ref().is_none_or(|it| it.model.is_none()),
+        options.drafting.as_ref().is_none_or(|drafting| drafting.model.is_none()),
         "a described cluster cannot be planned with a draft model; leave out --draft"
     );
     let mut candidates = Vec::new();
     for (index, node) in (1..).zip(nodes) {
-        let mut costs = estimate_profile(&cpu, &described, &options.kv_type, node.limits)?;
-        costs.disk_bytes_per_second = node.disk_bytes_per_second;
+        let mut profile = estimate_profile(&cpu, &described, &options.kv_type, node.limits)?;
+        profile.disk_bytes_per_second = node.disk_bytes_per_second;
         let id = NodeId::from_key([index; 32]);
-        candidates.push(Candidate { id, name: node.name, free_bytes: node.free_bytes, costs });
+        candidates.push(Candidate { id, name: node.name, free_bytes: node.free_bytes, profile });
     }
     let link = LinkReport { round_trip_us, bytes_per_second, ..LinkReport::default() };
     let pairs = candidates.iter().flat_map(|from| candidates.iter().map(|to| (from.id, to.id)));
@@ -65,7 +65,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         candidates,
         left_out: Vec::new(),
         previous: None,
-        context: Default::default(),
+        stored_context: None,
         model_revision: Default::default(),
         bystanders: Vec::new(),
     };
@@ -74,7 +74,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
     Ok(model)
 }
 
-/// A GGUF file needs nothing but its header here.
+/// Reads a model's header. A local GGUF file is not hashed, since nothing will be loaded from it.
 async fn describe(settings: &Settings, source: ModelSource) -> Result<Described> {
     if let Some(Place::Path(path)) = &source.place
         && Path::new(path).is_file()
@@ -91,8 +91,9 @@ async fn describe(settings: &Settings, source: ModelSource) -> Result<Described>
         .await?)
 }
 
-/// llama.cpp's mix: Q4_K, with Q6_K for the head and, in half of the layers, for values and `down`.
-/// Rows that are not whole blocks of those take Q5_0 and Q8_0.
+/// Gives a header's tensors the types of llama.cpp's Q4_K_M. That is Q4_K, with Q6_K for the head and,
+/// in half of the layers, for the values and the down projection. Rows that are not whole blocks of
+/// those types take Q5_0 and Q8_0.
 fn retype_as_q4_k_m(header: &mut Header) {
     let layers = header.tensors.iter().filter_map(layer_of).max().map_or(0, |last| last + 1);
     let head = if header.tensor("output.weight").is_some() {

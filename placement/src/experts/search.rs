@@ -1,128 +1,215 @@
-//! Gathers the trunks and expert groups worth trying, and keeps the best.
+//! Gathers the trunks and expert groups that are worth trying, and keeps the cheapest plan.
 
 use std::collections::BTreeMap;
 
 use super::{
-    ExpertPlacement, Experts, Holding, Wish, Workers,
-    dealing::{copied_share, deal},
-    shares::{Team, solve},
-    times::{Rates, layer_time},
+    catalog::{Experts, with_expert_cache},
+    rounding::{add_copies, assign_owners, copied_share},
+    shares::{CacheSizes, ExpertGroup, solve},
+    timing::{LoadedGroup, Member, MemberTimes},
 };
 use crate::{
-    Problem, Shortfall, Stage, cost::Tariff, pack, pack_along, place, problem::ring_of, ring,
+    cost::{Cost, ExpertCost},
+    memory::Shortfall,
+    pipeline::{pack, pack_along, place, ring},
+    plan::{ExpertGroupMember, ExpertShare},
+    problem::{Problem, Stage, ring_of},
 };
 
-/// How many of the fastest nodes are tried as the only stage.
+/// This many of the fastest nodes are tried as the only stage.
 const LONE_TRUNKS: usize = 3;
 
-/// The share of experts that a ring has room for is found to within a thousandth.
+/// The share of the experts that a ring has room for is found to within a thousandth.
 const BISECTIONS: usize = 10;
 
-/// The prompt that one chunk holds when experts are held apart.
+/// One chunk of a prefill holds this many tokens when experts are held apart.
 const CHUNK_TOKENS: u32 = 256;
 
-/// The cheapest plan found. `resident` is the best plan that keeps all experts in their layers, if
-/// any fits. A shortfall is that of the trunk.
+/// Which nodes become expert workers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WorkerPolicy {
+    /// None does, so each stage's node holds its own experts.
+    None,
+    /// Those do that have no stage and make the plan cheaper.
+    WhereCheaper,
+    /// All do that have the memory, other stages' nodes included.
+    All,
+}
+
+/// What is fixed about a plan that holds experts apart.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertConstraints<'a> {
+    pub workers: WorkerPolicy,
+    /// The stages, unless the search chooses them.
+    pub stages: Option<&'a [Stage]>,
+}
+
+/// A plan that holds experts apart, and fits.
+#[derive(Clone, Debug)]
+pub struct ExpertPlacement {
+    /// The trunk's problem, with the times that the stages take with their expert groups.
+    pub problem: Problem,
+    pub stages: Vec<Stage>,
+    /// The expert group of each stage. The stage's own device is its first member.
+    pub groups: Vec<Vec<ExpertGroupMember<usize>>>,
+    /// The experts of each device that is in any group.
+    pub shares: Vec<ExpertShare<usize>>,
+    /// It can be compared with the cost of a plan that keeps experts in their layers.
+    pub cost: Cost,
+}
+
+impl ExpertPlacement {
+    /// Says whether any stage calls another device.
+    pub fn has_workers(&self) -> bool {
+        self.groups.iter().any(|group| group.len() > 1)
+    }
+
+    /// Returns what the plan takes of each device's budget.
+    pub fn used_bytes(&self) -> Vec<u64> {
+        let mut problem = self.problem.clone();
+        for share in &self.shares {
+            problem.devices[share.device].expert_cache_bytes = Some(share.cache_bytes);
+        }
+        let work = with_workers(&self.stages, self.shares.iter().map(|share| share.device));
+        problem.all_devices().map(|budget| problem.used_bytes(budget, &work)).collect()
+    }
+}
+
+/// Returns the cheapest plan found. `resident` is the best pipeline that keeps all experts in their
+/// layers, if any fits. A shortfall is that of the trunk.
 pub fn place_experts(
     problem: &Problem,
     experts: &Experts,
-    wish: Wish<'_>,
+    constraints: ExpertConstraints<'_>,
     resident: Option<&[Stage]>,
 ) -> Result<ExpertPlacement, Shortfall> {
-    let search = Search { problem, experts, trunk: experts.trunk(problem), workers: wish.workers };
-    let fitting = match wish.stages {
+    let search = Search {
+        problem,
+        experts,
+        trunk: experts.trunk(problem),
+        bare_trunk: with_expert_cache(problem, 0),
+        workers: constraints.workers,
+    };
+    let fitting = match constraints.stages {
         Some(stages) => search.trunk.check_memory(stages.to_vec())?,
         None => pack(&search.trunk)?,
     };
-    let mut trunks = if wish.stages.is_some() { Vec::new() } else { search.trunks(resident) };
+    let mut trunks =
+        if constraints.stages.is_some() { Vec::new() } else { search.trunks(resident) };
     if trunks.is_empty() {
         trunks.push(fitting.clone());
     }
-    let placements = trunks.iter().filter_map(|stages| search.with_best_expert_groups(stages));
-    let best = placements.min_by(|a, b| a.cost_us.total_cmp(&b.cost_us));
-    // The program always has an answer, unless a GPU's host has no room for experts, or the figures
-    // are beyond what floats can tell apart.
+    let placements = trunks.iter().filter_map(|stages| search.with_best_workers(stages));
+    let best = placements.reduce(|best, next| if next.cost < best.cost { next } else { best });
+    // The linear program has an answer unless a host device that runs no stage lacks the room to
+    // hold experts, or the figures are beyond what floats can tell apart.
     best.ok_or_else(|| {
-        let hosts = problem.machines(ring_of(&fitting)).into_iter();
-        let lacking = hosts.filter(|host| fitting.iter().all(|it| it.node != *host)).map(|host| {
-            let node = &search.trunk.nodes[host];
-            let drawn = search.trunk.drawn_bytes(host, &fitting);
-            drawn.saturating_add(node.overhead_bytes).saturating_sub(node.free_bytes)
-        });
-        Shortfall { bytes: lacking.fold(0, u64::saturating_add), closest: fitting }
+        let work = with_workers(&fitting, problem.hosts(ring_of(&fitting)));
+        let bytes = search.trunk.check_memory(work).map_or_else(|short| short.bytes, |_| 0);
+        Shortfall { bytes, closest: fitting }
     })
+}
+
+/// Adds to some stages one with no layers for each of `workers` that has none, so that the workers'
+/// memory is counted.
+fn with_workers(stages: &[Stage], workers: impl IntoIterator<Item = usize>) -> Vec<Stage> {
+    let mut work = stages.to_vec();
+    for device in workers {
+        if work.iter().all(|stage| stage.device != device) {
+            work.push(Stage { device, layers: 0..0 });
+        }
+    }
+    work
 }
 
 struct Search<'a> {
     problem: &'a Problem,
     experts: &'a Experts,
+    /// The trunk, with the least memory for experts on each device.
     trunk: Problem,
-    workers: Workers,
+    /// The trunk, with no memory for experts.
+    bare_trunk: Problem,
+    workers: WorkerPolicy,
 }
 
 impl Search<'_> {
-    /// Cuts of the trunk that fit.
+    /// Returns the cuts of the trunk that are worth trying. They all fit.
     fn trunks(&self, resident: Option<&[Stage]>) -> Vec<Vec<Stage>> {
-        let is_cpu = |node: &usize| !self.problem.is_gpu(*node);
-        let gpus: Vec<_> = (0..self.trunk.nodes.len()).filter(|node| !is_cpu(node)).collect();
-        let with_gpus = (!gpus.is_empty()).then(|| place(&self.trunk).ok()).flatten();
-        let with_gpus = with_gpus.map(|placed| placed.stages);
-        let roomiest: Vec<_> =
-            ring::roomiest_first(&self.trunk).into_iter().filter(is_cpu).collect();
-        if self.problem.spread {
-            return self.roomiest_cut(&roomiest).into_iter().chain(with_gpus).collect();
+        let trunk = &self.trunk;
+        // The speed of a device with an expert store depends on the room that its stage leaves for
+        // experts, so cuts between such devices go by memory. The others' cuts go by speed.
+        let (roomiest, storeless): (Vec<_>, Vec<_>) = ring::roomiest_first(trunk)
+            .into_iter()
+            .partition(|&device| trunk.can_serve_experts(device));
+        let by_speed = if storeless.is_empty() { None } else { place(trunk).ok() };
+        if self.problem.must_spread {
+            return self.roomiest_cut(&roomiest).into_iter().chain(by_speed).collect();
         }
-        let fastest = ring::fastest_first(&self.trunk).into_iter().filter(is_cpu).take(LONE_TRUNKS);
-        let lone = fastest.chain([roomiest[0]]);
-        let mut trunks: Vec<_> = lone.filter_map(|node| self.roomiest_cut(&[node])).collect();
+        let fastest = ring::fastest_first(trunk).into_iter();
+        let fastest = fastest.filter(|&device| trunk.can_serve_experts(device)).take(LONE_TRUNKS);
+        let lone = fastest.chain(roomiest.first().copied());
+        let mut trunks: Vec<_> = lone.filter_map(|device| self.roomiest_cut(&[device])).collect();
         let longer = (2..=roomiest.len()).filter_map(|count| self.roomiest_cut(&roomiest[..count]));
         match (self.workers, resident) {
-            (Workers::All, _) => trunks.extend(longer.take(usize::from(trunks.is_empty()))),
-            (_, Some(stages)) => trunks.extend(self.trunk.check_memory(stages.to_vec())),
+            (WorkerPolicy::All, _) if trunks.is_empty() => trunks.extend(longer.take(1)),
+            (WorkerPolicy::All, _) => {}
+            (_, Some(stages)) => trunks.extend(trunk.check_memory(stages.to_vec())),
             (_, None) => trunks.extend(longer),
         }
-        trunks.extend(gpus.iter().filter_map(|&gpu| self.roomiest_cut(&[gpu])).chain(with_gpus));
+        trunks.extend(storeless.iter().filter_map(|&device| self.roomiest_cut(&[device])));
+        trunks.extend(by_speed);
         trunks.sort_by_key(|stages| ring_of(stages));
         trunks.dedup();
         trunks
     }
 
-    /// The cut along `order` that leaves each stage room for the largest share of its experts.
+    /// Returns the cut along `order` that leaves each stage room for the largest share of its experts.
     fn roomiest_cut(&self, order: &[usize]) -> Option<Vec<Stage>> {
+        if order.is_empty() {
+            return None;
+        }
         let mut best = pack_along(&self.trunk, order).ok()?;
-        let mut shares = 0.0..1.0;
-        for _ in 0..if order.len() > 1 { BISECTIONS } else { 0 } {
-            let share = f64::midpoint(shares.start, shares.end);
-            match pack_along(&self.experts.keeping(self.problem, share), order) {
-                Ok(stages) => (best, shares.start) = (stages, share),
-                Err(_) => shares.end = share,
+        if order.len() == 1 {
+            return Some(best);
+        }
+        let mut fitting_share = 0.0;
+        let mut excessive_share = 1.0;
+        for _ in 0..BISECTIONS {
+            let share = f64::midpoint(fitting_share, excessive_share);
+            match pack_along(&self.experts.trunk_with_share(self.problem, share), order) {
+                Ok(stages) => {
+                    best = stages;
+                    fitting_share = share;
+                }
+                Err(_) => excessive_share = share,
             }
         }
         Some(best)
     }
 
-    /// Adds the nearest nodes as workers, for as long as each makes the plan cheaper.
-    fn with_best_expert_groups(&self, stages: &[Stage]) -> Option<ExpertPlacement> {
+    /// Adds the nearest nodes as workers, for as long as the policy and the cost allow.
+    fn with_best_workers(&self, stages: &[Stage]) -> Option<ExpertPlacement> {
+        let problem = self.problem;
         let ring = ring_of(stages);
-        let count = self.problem.nodes.len();
-        let mut idle = ring::outside(&ring, count);
-        let own_room = |node: usize| self.trunk.room_after(node, stages);
-        idle.retain(|&node| !self.problem.is_gpu(node) && own_room(node) >= 0.0);
-        let hosts = self.problem.machines(ring.iter().copied());
-        idle.retain(|node| self.workers == Workers::All || !hosts.contains(node));
-        let distance_us = |node: usize| {
-            let rates = stages.iter().map(|it| Rates::new(self.problem, self.experts, it, node));
-            rates.map(|rates| rates.call_us + rates.lone_us).sum::<f64>()
+        let mut idle = ring::outside(&ring, problem.devices.len());
+        idle.retain(|&device| {
+            problem.can_serve_experts(device)
+                && self.trunk.room_beside(device, stages) >= 0.0
+                && (self.workers == WorkerPolicy::All || !problem.shares_node(device, &ring))
+        });
+        let distance_us = |device: usize| {
+            let each = stages.iter().map(|stage| self.member_times(stage, device));
+            each.map(|times| times.call_us + times.lone_us).sum::<f64>()
         };
         idle.sort_by(|&a, &b| distance_us(a).total_cmp(&distance_us(b)));
         match self.workers {
-            Workers::None => self.with_workers(stages, &[]),
-            Workers::All => self.with_workers(stages, &[ring, idle].concat()),
-            Workers::Helpful => {
-                let mut best = self.with_workers(stages, &[])?;
+            WorkerPolicy::None => self.place(stages, &[]),
+            WorkerPolicy::All => self.place(stages, &[ring, idle].concat()),
+            WorkerPolicy::WhereCheaper => {
+                let mut best = self.place(stages, &[])?;
                 for count in 1..=idle.len() {
-                    match self.with_workers(stages, &idle[..count]) {
-                        Some(next) if next.cost_us < best.cost_us => best = next,
+                    match self.place(stages, &idle[..count]) {
+                        Some(next) if next.cost < best.cost => best = next,
                         _ => break,
                     }
                 }
@@ -131,112 +218,122 @@ impl Search<'_> {
         }
     }
 
-    fn with_workers(&self, stages: &[Stage], workers: &[usize]) -> Option<ExpertPlacement> {
-        let teams: Vec<_> = stages.iter().map(|stage| self.team(stage, workers)).collect();
-        // What a node takes without its memory for experts.
-        let base_bytes = |node: usize| {
-            let own = stages.iter().find(|stage| stage.node == node);
-            let overhead_bytes = self.trunk.nodes[node].overhead_bytes;
-            own.map_or(overhead_bytes, |stage| self.trunk.stage_bytes(stage))
-                - self.experts.least_cache_bytes()
-        };
-        let room = |node: usize| {
-            Some((node, self.trunk.nodes[node].free_bytes.checked_sub(base_bytes(node))?))
-        };
-        let members = teams.iter().flat_map(|team| &team.expert_group);
-        let mut rooms = members.map(|member| room(member.node)).collect::<Option<_>>()?;
-        let rounding_bytes = self.experts.largest_bytes().saturating_mul(teams.len() as u64);
-        for stage in stages {
-            self.share_pool(stage, base_bytes(stage.node), rounding_bytes, &mut rooms)?;
+    /// Shares the experts of these stages out between their own nodes and these workers.
+    fn place(&self, stages: &[Stage], workers: &[usize]) -> Option<ExpertPlacement> {
+        let groups: Vec<_> = stages.iter().map(|stage| self.group(stage, workers)).collect();
+        let rounding_bytes =
+            self.experts.largest_expert_bytes().saturating_mul(groups.len() as u64);
+        let cache_sizes = self.cache_sizes(stages, &groups, rounding_bytes)?;
+        let mut safe_sizes = cache_sizes.clone();
+        for bytes in safe_sizes.values_mut() {
+            *bytes = bytes.saturating_sub(rounding_bytes);
         }
-        let safe = rooms.iter().map(|(&node, room)| (node, room.saturating_sub(rounding_bytes)));
-        let shares = solve(&teams, &safe.collect())?;
-        let hands = deal(&teams, &shares, &rooms, self.workers == Workers::All);
+        let bucket_shares = solve(&groups, &safe_sizes)?;
+        let mut sets = assign_owners(&groups, &bucket_shares);
+        add_copies(&mut sets, &groups, &cache_sizes, self.workers == WorkerPolicy::All);
 
         let mut timed = self.trunk.clone();
-        let mut expert_groups = Vec::new();
-        let chunk_tokens = self.problem.workload.prompt_tokens.clamp(1, CHUNK_TOKENS);
-        for ((stage, team), shares) in stages.iter().zip(&teams).zip(&shares) {
-            let members = team.expert_group.iter().enumerate();
-            let expert_group: Vec<_> =
-                members.map(|(at, &rates)| (rates, team.duty(shares, at))).collect();
-            let copied = copied_share(team, &hands);
-            for index in stage.layers.clone() {
-                let time = &mut timed.nodes[stage.node].layers[index];
-                let layer = &self.experts.layers[index];
-                *time = layer_time(*time, layer, &expert_group, copied, chunk_tokens.into());
-                if !layer.popularity.is_empty() {
-                    time.decode_us += self.experts.nodes[stage.node].wait_us;
+        let mut dispatch_times = Vec::new();
+        for ((stage, group), shares) in stages.iter().zip(&groups).zip(&bucket_shares) {
+            let member = |(index, &times)| Member { times, load: group.load(shares, index) };
+            let members: Vec<_> = group.members.iter().enumerate().map(member).collect();
+            dispatch_times.push(members.iter().map(|member| member.dispatch_times()).collect());
+            let group = LoadedGroup { members, copied_share: copied_share(group, &sets) };
+            self.retime(&mut timed, stage, &group);
+        }
+        let mut shares = Vec::new();
+        for (device, set) in sets {
+            let cache_bytes = set.bytes.min(cache_sizes[&device]);
+            let experts = Vec::from_iter(set.numbers);
+            shares.push(ExpertShare { device, experts, bytes: set.bytes, cache_bytes });
+        }
+        let cached_bytes = shares.iter().map(|share| share.cache_bytes as f64).sum();
+        let ring = ring_of(stages);
+        let workers = shares.iter().filter(|share| !ring.contains(&share.device)).count();
+        let expert_cost = ExpertCost { workers, cached_bytes };
+        let cost = timed.cost_with_experts(stages, expert_cost, self.problem.margin_us());
+        let stages = stages.to_vec();
+        Some(ExpertPlacement { problem: timed, stages, groups: dispatch_times, shares, cost })
+    }
+
+    /// Gives a stage's layers the times that they take with its expert group.
+    fn retime(&self, timed: &mut Problem, stage: &Stage, group: &LoadedGroup) {
+        let chunk_tokens = f64::from(self.problem.workload.prompt_tokens.clamp(1, CHUNK_TOKENS));
+        let costs = &mut timed.devices[stage.device];
+        for index in stage.layers.clone() {
+            let layer = &self.experts.layers[index];
+            if !layer.is_dense() {
+                let time = &mut costs.layer_times[index];
+                *time = group.layer_time(layer, *time, chunk_tokens);
+                time.decode_us += costs.readback_us;
+            }
+        }
+    }
+
+    /// Returns each member's memory for experts, or `None` if the members do not all fit.
+    fn cache_sizes(
+        &self,
+        stages: &[Stage],
+        groups: &[ExpertGroup],
+        rounding_bytes: u64,
+    ) -> Option<CacheSizes> {
+        let problem = &self.bare_trunk;
+        let is_member = |device: usize| groups.iter().any(|group| group.has_member(device));
+        let work = with_workers(stages, problem.all_devices().filter(|&device| is_member(device)));
+        let mut left = BTreeMap::new();
+        for budget in problem.budgets(&work) {
+            let used_bytes = problem.used_bytes(budget, &work);
+            left.insert(budget, problem.devices[budget].free_bytes.checked_sub(used_bytes)?);
+        }
+        // A member needs the least cache, whatever the other devices of its node take.
+        let spare_in = |left: &BTreeMap<usize, u64>, budget: usize| {
+            let needed_bytes = if is_member(budget) { self.experts.min_cache_bytes() } else { 0 };
+            left[&budget].checked_sub(needed_bytes)
+        };
+        for stage in stages.iter().filter(|stage| !problem.is_host(stage.device)) {
+            let device = stage.device;
+            let pool = problem.devices[device].pool;
+            spare_in(&left, problem.host(device))?;
+            let can_run_experts = self.problem.can_run(device, stage.layers.clone());
+            let mut own_bytes = if can_run_experts { left[&device] } else { 0 };
+            if pool != device {
+                // If the experts do not all fit, the pool's first device keeps half of the memory,
+                // since it is the one that can use the disk.
+                let spare_bytes = spare_in(&left, pool)?;
+                let layers = self.experts.layers[stage.layers.clone()].iter();
+                let all_bytes = layers
+                    .map(|layer| layer.total_bytes())
+                    .fold(rounding_bytes, u64::saturating_add);
+                let offered_bytes =
+                    if all_bytes <= spare_bytes { all_bytes } else { spare_bytes / 2 };
+                own_bytes = own_bytes.min(offered_bytes);
+                left.insert(pool, left[&pool] - own_bytes);
+            }
+            left.insert(device, own_bytes);
+        }
+        left.retain(|&device, _| is_member(device));
+        Some(left)
+    }
+
+    fn group(&self, stage: &Stage, workers: &[usize]) -> ExpertGroup {
+        let layers = &self.experts.layers[stage.layers.clone()];
+        let expert_layers = layers.iter().filter(|layer| !layer.is_dense()).count();
+        let mut devices = vec![stage.device];
+        if expert_layers > 0 {
+            for &device in [self.problem.host(stage.device)].iter().chain(workers) {
+                if self.problem.can_serve_experts(device) && !devices.contains(&device) {
+                    devices.push(device);
                 }
             }
-            expert_groups
-                .push(expert_group.iter().map(|&(rates, duty)| rates.member(duty)).collect());
         }
-        let holdings: Vec<_> = (hands.into_iter())
-            .map(|(node, hand)| {
-                let bytes = hand.bytes;
-                let cache_bytes = hand.bytes.min(rooms[&node]);
-                let experts = Vec::from_iter(hand.experts);
-                let total_bytes = base_bytes(node) + cache_bytes;
-                Holding { node, experts, bytes, cache_bytes, total_bytes }
-            })
-            .collect();
-        let cost_us = self.cost_us(&timed, stages, &holdings);
-        Some(ExpertPlacement {
-            problem: timed,
-            stages: stages.to_vec(),
-            expert_groups,
-            holdings,
-            cost_us,
-        })
-    }
-
-    /// If a stage is on a GPU, takes what it draws from its host's room. One that shares that gets
-    /// what its experts need if all fit, and else half, since only the host can use the disk.
-    fn share_pool(
-        &self,
-        stage: &Stage,
-        base_bytes: u64,
-        rounding_bytes: u64,
-        rooms: &mut BTreeMap<usize, u64>,
-    ) -> Option<()> {
-        let Some(gpu) = &self.problem.nodes[stage.node].gpu else { return Some(()) };
-        let has_kernels = self.problem.can_run(stage.node, stage.layers.clone());
-        let mut own = if has_kernels { rooms[&stage.node] } else { 0 };
-        if let Some(pool) = rooms.get_mut(&gpu.host) {
-            let drawn = gpu.host_bytes.saturating_add(if gpu.is_shared { base_bytes } else { 0 });
-            *pool = pool.checked_sub(drawn)?;
-            let spare = pool.checked_sub(self.experts.least_cache_bytes())?;
-            if gpu.is_shared {
-                let layers = self.experts.layers[stage.layers.clone()].iter();
-                let all =
-                    layers.map(|it| it.total_bytes()).fold(rounding_bytes, u64::saturating_add);
-                own = own.min(if all <= spare { all } else { spare / 2 });
-                *pool -= own;
-            }
+        ExpertGroup {
+            experts: self.experts.hottest_first(stage.layers.clone()),
+            expert_layers,
+            members: devices.into_iter().map(|device| self.member_times(stage, device)).collect(),
         }
-        rooms.insert(stage.node, own);
-        Some(())
     }
 
-    fn team(&self, stage: &Stage, workers: &[usize]) -> Team {
-        let layers = &self.experts.layers[stage.layers.clone()];
-        let layers = layers.iter().filter(|layer| !layer.popularity.is_empty()).count();
-        let host = self.problem.host(stage.node);
-        let far = workers.iter().copied().filter(|&it| it != host && !self.problem.is_gpu(it));
-        let others = [host].into_iter().chain(far).filter(|&node| node != stage.node && layers > 0);
-        let rates = |node| Rates::new(self.problem, self.experts, stage, node);
-        let expert_group = [stage.node].into_iter().chain(others).map(rates).collect();
-        Team { experts: self.experts.hottest_first(stage.layers.clone()), layers, expert_group }
-    }
-
-    /// As for any plan, with the experts that are loaded, and a margin for each worker too.
-    fn cost_us(&self, timed: &Problem, stages: &[Stage], holdings: &[Holding]) -> f64 {
-        let tariff = Tariff::new(timed, stages.len());
-        let cached_bytes: f64 = holdings.iter().map(|holding| holding.cache_bytes as f64).sum();
-        let margin_us = Tariff::new(self.problem, 1).margin_us();
-        timed.cost_with_margin_us(stages, margin_us)
-            + tariff.loading_us(cached_bytes)
-            + margin_us * (holdings.len() - stages.len()) as f64
+    fn member_times(&self, stage: &Stage, device: usize) -> MemberTimes {
+        MemberTimes::new(self.problem, self.experts, stage, device)
     }
 }

@@ -1,15 +1,17 @@
 //! Tests of whole plans.
 //!
-//! - `clusters`: seeded problems, and every plan of a small one.
-//! - `experts`: plans that hold experts apart.
-//! - `gpus`: machines that have GPUs.
-//! - `optimal`: the program and the search against brute force.
+//! - `clusters`: seeded problems, and every pipeline of a small one.
+//! - `optimal`: the integer program and the search against brute force.
 //! - `postconditions`: what holds of every answer.
-//! - `scenarios`: clusters whose best plan is known.
+//! - `scenarios`: clusters whose best pipeline is known.
+//! - `experts`: plans that hold experts apart.
+//! - `devices`: nodes that have several devices.
+//! - `preferences`: each term of the cost function, through whole requests.
 
 mod clusters;
+mod devices;
 mod experts;
-mod gpus;
 mod optimal;
 mod postconditions;
+mod preferences;
 mod scenarios;

@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use covey_proto::{
-    DeviceId, Epoch, Failure, FailureKind, NodeId, PipelineId,
+    Epoch, Failure, FailureKind, NodeId, PipelineId,
     admin::{self, LoadProgress, NodeProgress, Work},
     peer::{
         self, Assign, KvMigration, PipelineRole, PrefixCache, Sampling, Span, Step, StepResult,
@@ -289,18 +289,13 @@ impl Instance {
     }
 
     /// Its plan as users see it, with what its scheduler has done so far.
-    pub fn summary(&self, world: &World) -> admin::Model {
-        let mut summary = self.planned.summary.clone();
-        let Some(report) = self.report() else { return summary };
-        summary.activity = Some(report.activity);
-        summary.work = Some(report.work.clone());
-        let stages = summary.stages.iter_mut().zip(&self.planned.plan.stages);
-        let own = stages.filter_map(|(shown, stage)| Some((shown.experts.as_mut()?, stage.device)));
-        for (holder, device) in own.chain(summary.expert_workers.iter_mut().map(|it| (it, 0))) {
-            let is_its = |it: DeviceId| it.number == device && world.name(it.node) == holder.node;
-            holder.hits = report.hits.iter().find(|it| is_its(it.device_id())).copied();
+    pub fn summary(&self) -> admin::Model {
+        let Some(report) = self.report() else { return self.planned.summary.clone() };
+        admin::Model {
+            activity: Some(report.activity),
+            work: Some(report.work.clone()),
+            ..self.planned.summary_with_hits(&report.hits)
         }
-        summary
     }
 
     /// How far each node that is still loading has come.
@@ -444,9 +439,8 @@ impl Instance {
     }
 
     fn stall_limit(&self) -> Duration {
-        let Planned { plan, summary, .. } = &self.planned;
-        let step_s =
-            f64::from(step_limits(plan).max_rows) / summary.predicted_prefill_tokens_per_second;
+        let Planned { plan, forecast, .. } = &self.planned;
+        let step_s = f64::from(step_limits(plan).max_rows) / forecast.prefill_tokens_per_second;
         let allowance = Duration::try_from_secs_f64(STALL_FACTOR * step_s).unwrap_or_default();
         STALL_LIMIT.saturating_add(allowance)
     }

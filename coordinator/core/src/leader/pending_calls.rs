@@ -23,7 +23,7 @@ use super::{
 use crate::{
     action::Outbox,
     catalog::Catalog,
-    planning::{self, Planned},
+    planning::{self, Planned, PlannedWithDraft},
 };
 
 /// More calls than this at once are refused.
@@ -268,11 +268,15 @@ impl Leader {
             return Ok(DeploymentPlan { wanted, serving, draft: None });
         };
         let draft_id = PipelineId::drafting(name);
-        let draft =
-            (draft_profiling.profiles(&draft_id.to_string(), world)?, previous_plan(&draft_id));
-        let [(draft, wanted_draft), (serving, wanted)] =
-            drafts::plan_both(draft, (profiles, previous), &others)?;
-        let wanted = WantedModel { draft: Some(Box::new(wanted_draft)), ..wanted };
+        let draft_profiles = draft_profiling.profiles(&draft_id.to_string(), world)?;
+        let mut wanted = profiles.wanted.clone();
+        wanted.draft = Some(Box::new(draft_profiles.wanted.clone()));
+        let PlannedWithDraft { model: serving, draft } = planning::plan_with_draft(
+            &plan_input(profiles, &others, previous),
+            &plan_input(draft_profiles, &others, previous_plan(&draft_id)),
+        )?;
+        // Later plans of the model count on the draft model's speed, so the catalog keeps it.
+        wanted.options.get_or_insert_default().drafting = Some(serving.drafting.clone());
         Ok(DeploymentPlan { wanted, serving, draft: Some(draft) })
     }
 

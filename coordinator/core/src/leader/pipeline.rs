@@ -34,7 +34,7 @@ use super::{
 };
 use crate::{
     action::Outbox,
-    planning::{PlanInput, Planned, StoredContext},
+    planning::{PlanInput, Planned},
 };
 
 /// One pipeline of a model, through all of its plans.
@@ -145,7 +145,7 @@ impl Pipeline {
         match &self.lifecycle {
             Lifecycle::Running { instance, .. } => {
                 // Any node may be the source of a download.
-                let is_fetching = !instance.is_running() && instance.planned.download_bytes() > 0;
+                let is_fetching = !instance.is_running() && instance.planned.download_bytes > 0;
                 instance.needs(node) || is_fetching
             }
             Lifecycle::Postponed { .. } => false,
@@ -320,24 +320,25 @@ impl Pipeline {
         let outcome = profiling.profiles(&self.id.to_string(), world).and_then(|profiles| {
             self.wanted = profiles.wanted.clone();
             let input_beside = |others: &Usage| PlanInput {
-                context: self.context.map_or(StoredContext::None, StoredContext::Whole),
+                stored_context: self.context,
                 ..plan_input(profiles.clone(), others, self.previous_plan(world))
             };
-            let input = input_beside(others);
-            let verdict = decide(&input, world);
+            let outgoing = if may_stay { None } else { self.instance() };
+            let decide = |input: &PlanInput| decide(input, outgoing, world);
+            let verdict = decide(&input_beside(others));
             if self.may_take_a_share(world)
-                && let Some(share) = neighbours.pools.share(&verdict, others, input_beside, world)
+                && let Some(share) = neighbours.pools.share(&verdict, others, input_beside, decide)
             {
                 shortage = Some(share.shortage);
-                return Ok((Verdict::Plan(share.planned), share.input));
+                return Ok(Verdict::Plan(share.planned));
             }
-            Ok((verdict?, input))
+            verdict
         });
         match outcome {
-            Ok((Verdict::Plan(planned), _)) if may_stay => self.consider(*planned, cx),
-            Ok((Verdict::Plan(planned), input)) => self.begin_move(*planned, &input, cx),
-            Ok((Verdict::Wait(_), _)) | Err(_) if may_stay => self.retry.note_attempt(world),
-            Ok((Verdict::Wait(reason), _)) => {
+            Ok(Verdict::Plan(planned)) if may_stay => self.consider(*planned, cx),
+            Ok(Verdict::Plan(planned)) => self.begin_move(*planned, cx),
+            Ok(Verdict::Wait(_)) | Err(_) if may_stay => self.retry.note_attempt(world),
+            Ok(Verdict::Wait(reason)) => {
                 self.set_change(Change::Postponed);
                 self.lifecycle.postpone(reason);
                 self.retry.note_attempt(world);

@@ -166,7 +166,7 @@ impl Profiling {
                 id,
                 name: name.clone(),
                 free_bytes,
-                costs: costs.clone(),
+                profile: costs.clone(),
             }));
             input
                 .left_out
@@ -191,7 +191,7 @@ impl Profiling {
             links: world.links(),
             coordinator: world.me,
             previous: None,
-            context: Default::default(),
+            stored_context: None,
         }
     }
 
@@ -270,7 +270,7 @@ pub fn plan_input(profiles: ModelProfiles, others: &Usage, previous: Option<Plan
         let node = candidate.id;
         let taken = |number| others.get(&DeviceId { node, number }).copied().unwrap_or(0);
         candidate.free_bytes = candidate.free_bytes.saturating_sub(taken(0));
-        for (number, device) in (0..).zip(&mut candidate.costs.devices) {
+        for (number, device) in (0..).zip(&mut candidate.profile.devices) {
             if let Some(limit_bytes) = &mut device.limit_bytes {
                 *limit_bytes = limit_bytes.saturating_sub(taken(number));
             }

@@ -7,12 +7,12 @@ use covey_proto::{
 
 use crate::{
     planning::Planned,
-    scheduler::{SchedulerConfig, key_root},
+    scheduler::{DraftConfig, SchedulerConfig, key_root},
 };
 
 /// The settings of the scheduler for a plan that runs under `epoch`.
 pub fn scheduler_config(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> SchedulerConfig {
-    let Planned { plan, summary, vocabulary_size, drafts, .. } = planned;
+    let Planned { plan, cache, parallel, vocabulary_size, .. } = planned;
     let limits = step_limits(plan);
     SchedulerConfig {
         epoch,
@@ -20,14 +20,23 @@ pub fn scheduler_config(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> 
         open_steps: limits.concurrent_steps as usize,
         full_rows: plan.experts.is_some().then_some(limits.max_rows as usize),
         context: plan.context,
-        cache: covey_actors::kv_wire::layout(plan)
-            .expect("a plan is made from a layout, or checked"),
-        parallel: summary.parallel,
+        cache: cache.clone(),
+        parallel: *parallel,
         vocabulary_size: *vocabulary_size,
         prefix_cache,
-        drafts: drafts.clone(),
+        drafts: draft_config(planned),
         settings_digest: planned.settings_digest(),
         key_root: key_root(plan, &planned.settings_digest()),
+    }
+}
+
+fn draft_config(Planned { plan, drafting, forecast, .. }: &Planned) -> DraftConfig {
+    DraftConfig {
+        depth: if drafting.is_off { Some(0) } else { drafting.depth },
+        windows: drafting.windows,
+        model_token_us: drafting.model.is_some().then_some(drafting.model_token_us),
+        mtp: plan.mtp,
+        step_us: (forecast.token_us, forecast.row_us),
     }
 }
 

@@ -3,11 +3,12 @@
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
 
+use covey_placement::Forecast;
 use covey_proto::{
     DeviceId, Epoch, MAX_DRAFT_DEPTH, NodeId,
     peer::{
-        DeviceBytes, Exclusion, LayerRange, LeadershipTransfer, PlannedDrafts, PrefixCache,
-        Presence, SpareCopy, TransferredPipeline,
+        self, DeviceBytes, Exclusion, LayerRange, LeadershipTransfer, PrefixCache, Presence,
+        SpareCopy, TransferredPipeline,
     },
 };
 
@@ -16,7 +17,6 @@ use crate::{
     action::Outbox,
     catalog::Catalog,
     planning::{Planned, PoolCost},
-    scheduler::DraftConfig,
 };
 
 /// How long a transfer waits for the engines' prefix caches before it goes without them.
@@ -93,8 +93,7 @@ impl Leader {
         let mut awaited = BTreeMap::new();
         for pipeline in self.pipelines().filter(|pipeline| pipeline.is_at_rest()) {
             let Some(instance) = pipeline.instance() else { continue };
-            // A GPU's pools take their memory at once, so it has no room for an old and a new one.
-            if !instance.planned.plan.uses_gpu() {
+            if instance.planned.can_migrate_kv {
                 awaited.insert(instance.epoch, pipelines.len());
             }
             let exclusions = pipeline.retry.lasting_exclusions().map(|(&node, failure)| {
@@ -158,9 +157,8 @@ impl Leader {
 }
 
 fn encode(planned: &Planned) -> TransferredPipeline {
-    let Planned { plan, summary, bytes, pool, vocabulary_size, spares, drafts } = planned.clone();
-    let DraftConfig { depth, windows, model_token_us, mtp: _, step_us: (token_us, row_us) } =
-        drafts;
+    let Planned { plan, summary, forecast, drafting, bytes, pool, spares, .. } = planned.clone();
+    let Forecast { token_us, row_us, prefill_tokens_per_second } = forecast;
     let device_bytes = |(device, bytes): (DeviceId, u64)| DeviceBytes {
         node: Some(device.node),
         device: device.number,
@@ -178,9 +176,13 @@ fn encode(planned: &Planned) -> TransferredPipeline {
         bytes: bytes.into_iter().map(device_bytes).collect(),
         page_bytes: pool.page_bytes.into_iter().map(device_bytes).collect(),
         min_pages: pool.min_pages,
-        vocabulary_size,
+        parallel: planned.parallel,
+        vocabulary_size: planned.vocabulary_size,
+        download_bytes: planned.download_bytes,
+        can_migrate_kv: planned.can_migrate_kv,
         spares: spares.into_iter().map(spare).collect(),
-        drafts: Some(PlannedDrafts { depth, windows, model_token_us, token_us, row_us }),
+        drafting: Some(drafting),
+        forecast: Some(peer::Forecast { token_us, row_us, prefill_tokens_per_second }),
         ..TransferredPipeline::default()
     }
 }
@@ -189,12 +191,13 @@ fn encode(planned: &Planned) -> TransferredPipeline {
 fn decode(model: &TransferredPipeline) -> Option<Planned> {
     let plan = model.plan.clone()?;
     let summary = model.summary.clone()?;
-    let drafts = model.drafts.clone()?;
+    let drafting = model.drafting.clone()?;
+    let peer::Forecast { token_us, row_us, prefill_tokens_per_second } = model.forecast?;
     let layout = covey_actors::kv_wire::layout(&plan).ok()?;
     let is_sound = !plan.stages.is_empty()
-        && summary.parallel > 0
-        && drafts.depth <= Some(MAX_DRAFT_DEPTH)
-        && layout.is_planned_for(summary.parallel);
+        && model.parallel > 0
+        && drafting.depth <= Some(MAX_DRAFT_DEPTH)
+        && layout.is_planned_for(model.parallel);
     let device_bytes = |entry: &DeviceBytes| {
         Some((DeviceId { node: entry.node?, number: entry.device }, entry.bytes))
     };
@@ -211,13 +214,13 @@ fn decode(model: &TransferredPipeline) -> Option<Planned> {
         },
         vocabulary_size: model.vocabulary_size,
         spares: model.spares.iter().map(spare).collect::<Option<_>>()?,
-        drafts: DraftConfig {
-            depth: drafts.depth,
-            windows: drafts.windows,
-            model_token_us: drafts.model_token_us,
-            mtp: plan.mtp,
-            step_us: (drafts.token_us, drafts.row_us),
-        },
+        forecast: Forecast { token_us, row_us, prefill_tokens_per_second },
+        cache: layout,
+        parallel: model.parallel,
+        download_bytes: model.download_bytes,
+        keeps_kv: false,
+        can_migrate_kv: model.can_migrate_kv,
+        drafting,
         plan,
         summary,
     };

@@ -64,6 +64,7 @@ fn smallest(planned: &Planned, mut input: PlanInput) -> Option<Planned> {
     for candidate in input.candidates.iter().filter(|candidate| !nodes.contains(&candidate.id)) {
         same_nodes.set_aside(candidate.id, "the model will not be placed on it");
     }
-    let fetches_nothing = |other: &Planned| other.download_bytes() + planned.download_bytes() == 0;
+    let fetches_nothing =
+        |other: &Planned| other.download_bytes == 0 && planned.download_bytes == 0;
     planning::plan(&same_nodes).ok().or_else(|| planning::plan(&input).ok().filter(fetches_nothing))
 }

@@ -1,4 +1,4 @@
-//! Load flags and profiles in; plans and their words out.
+//! Tests that give load flags and profiles, and check the plans and their words.
 
 mod gpus;
 
@@ -10,12 +10,12 @@ use covey_proto::{
     },
 };
 
-use super::{Candidate, PlanInput, Planned, StoredContext, plan};
+use super::{Candidate, PlanInput, Planned, plan};
 
 const MIB: u64 = 1 << 20;
 
-/// Nodes "a", "b" and so on, on Ethernet, with this much memory. The model has 8 layers of 100 MiB,
-/// and a page of KV takes 1 MiB. A node needs 10 MiB for a stage and 10 MiB for the tokenizer.
+/// Returns nodes "a", "b" and so on, on Ethernet, with this much memory. The model has 8 layers of
+/// 100 MiB, and a page of KV takes 1 MiB. A node needs 10 MiB for a stage and 10 MiB for the tokenizer.
 fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
     let states =
         vec![covey_proto::peer::StateSize { block_bytes: 1024 * 128, ..Default::default() }];
@@ -38,7 +38,7 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         scratch_bytes: 10 * MIB,
         ..Default::default()
     };
-    let costs = ModelProfile {
+    let profile = ModelProfile {
         trained_context: 131_072,
         vocabulary_size: 100,
         layers: vec![layer; 8],
@@ -51,7 +51,7 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         id: NodeId::from_key([letter; 32]),
         name: char::from(letter).into(),
         free_bytes: mib * MIB,
-        costs: costs.clone(),
+        profile: profile.clone(),
     };
     let candidates: Vec<_> = (b'a'..).zip(memory_mib).map(candidate).collect();
     let link = LinkReport { round_trip_us: 1000.0, bytes_per_second: 1e8, ..Default::default() };
@@ -64,7 +64,7 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         coordinator: candidates[0].id,
         candidates,
         previous: None,
-        context: StoredContext::None,
+        stored_context: None,
         bystanders: Vec::new(),
         model_revision: Default::default(),
     }
@@ -129,14 +129,14 @@ fn a_default_context_does_not_draw_in_a_node_that_slows_the_model() {
 #[test]
 fn a_stored_context_is_kept_whatever_the_memory_and_the_rope_factors_follow_it() {
     let stored = |memory_mib: u64, context| {
-        let mut input = PlanInput { context, ..input(&[memory_mib], auto()) };
-        input.candidates[0].costs.short_rope_context = Some(4096);
+        let mut input = PlanInput { stored_context: Some(context), ..input(&[memory_mib], auto()) };
+        input.candidates[0].profile.short_rope_context = Some(4096);
         plan(&input)
     };
-    let roomy = stored(2000, StoredContext::Whole(2560)).unwrap().plan;
+    let roomy = stored(2000, 2560).unwrap().plan;
     assert_eq!((roomy.context, roomy.kv_pages(), roomy.has_long_rope), (2560, 40, false));
-    assert!(stored(840, StoredContext::Whole(8192)).is_err());
-    let Planned { plan, summary, .. } = stored(840, StoredContext::Partial(8192)).unwrap();
+    assert_eq!(stored(884, 8192).unwrap().plan.capacity(), 8192);
+    let Planned { plan, summary, .. } = stored(840, 8192).unwrap();
     assert_eq!((plan.context, plan.capacity(), plan.has_long_rope), (8192, 2560, true));
     assert!(summary.notes[0].contains("only requests of up to 2560 tokens"), "{summary:?}");
 }
@@ -145,14 +145,14 @@ fn a_stored_context_is_kept_whatever_the_memory_and_the_rope_factors_follow_it()
 fn stages_stay_where_they_are_unless_a_move_is_a_clear_gain() {
     let options = LoadOptions { split: Split::Pipeline.into(), ..context(512) };
     let mut input = input(&[2000; 2], options);
-    for layer in input.candidates.iter_mut().flat_map(|node| &mut node.costs.devices[0].layers) {
+    for layer in input.candidates.iter_mut().flat_map(|node| &mut node.profile.devices[0].layers) {
         layer.trunk_bytes = 1024;
     }
     let first = plan(&input).unwrap().plan;
     input.previous = Some(first.clone());
     let last = input.candidates.iter().position(|node| first.stages[1].node == Some(node.id));
     for (head_us, stays) in [(2300.0, true), (20_000.0, false)] {
-        input.candidates[last.unwrap()].costs.devices[0].head.as_mut().unwrap().us = head_us;
+        input.candidates[last.unwrap()].profile.devices[0].head.as_mut().unwrap().us = head_us;
         assert_eq!(plan(&input).unwrap().plan.stages == first.stages, stays, "{head_us}");
     }
 }
@@ -222,26 +222,26 @@ fn a_model_that_does_not_fit_gets_its_shortfall_and_a_remedy_that_works() {
 }
 
 #[test]
-fn a_node_whose_profiling_is_unusable_is_left_out() {
+fn a_node_whose_profile_is_unusable_is_left_out() {
     let mut input = input(&[2000; 3], auto());
-    input.candidates[0].costs.devices[0].head.as_mut().unwrap().us = f64::NAN;
-    input.candidates[2].costs.layers.pop();
+    input.candidates[0].profile.devices[0].head.as_mut().unwrap().us = f64::NAN;
+    input.candidates[2].profile.layers.pop();
     let planned = plan(&input).unwrap();
     assert_eq!(stages(&planned), [("b", 8)]);
     assert!(planned.summary.unused.iter().all(|node| node.reason.contains("not usable")));
 }
 
-/// Nine tenths of each layer are 30 experts.
+/// Returns an input in which nine tenths of each layer are 30 experts.
 fn with_experts(memory_mib: &[u64], options: LoadOptions, round_trip_us: f64) -> PlanInput {
     let mut input = input(memory_mib, options);
-    for costs in input.candidates.iter_mut().map(|candidate| &mut candidate.costs) {
-        costs.hidden_size = 1024;
-        costs.disk_bytes_per_second = 1e9;
-        for layer in &mut costs.layers {
+    for profile in input.candidates.iter_mut().map(|candidate| &mut candidate.profile) {
+        profile.hidden_size = 1024;
+        profile.disk_bytes_per_second = 1e9;
+        for layer in &mut profile.layers {
             layer.experts =
                 Some(ExpertCosts { count: 30, chosen: 6, bytes: 3 * MIB, time_share: 0.8 });
         }
-        for cost in &mut costs.devices[0].layers {
+        for cost in &mut profile.devices[0].layers {
             cost.trunk_bytes = 10 * MIB;
             cost.expert_bytes = 3 * MIB;
             cost.decode_us = 4000.0;
@@ -271,7 +271,7 @@ fn experts_that_do_not_fit_go_to_disk_with_the_heat_of_all_nodes() {
     let mut input = with_experts(&[300, 20], auto(), 1000.0);
     for (candidate, hot) in input.candidates.iter_mut().zip([3, 4]) {
         let first_half = (0..240).map(|expert| 500 * u64::from(expert == hot)).collect();
-        candidate.costs.usage = Some(ExpertUsage { first_half, second_half: Vec::new() });
+        candidate.profile.usage = Some(ExpertUsage { first_half, second_half: Vec::new() });
     }
     let planned = plan(&input).unwrap();
     assert!(

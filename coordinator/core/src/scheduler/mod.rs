@@ -55,6 +55,7 @@ use covey_proto::{
 };
 use covey_text::OutputConstraint;
 
+pub(crate) use self::config::key_root;
 use self::{
     cache::KvCacheManager,
     constraint::ConstraintState,
@@ -66,7 +67,6 @@ use self::{
     sequence::{Origin, Sequence},
 };
 pub use self::{config::SchedulerConfig, speculation::DraftConfig};
-pub(crate) use self::{config::key_root, pacing::chunk_rows};
 
 /// The scheduler of one pipeline.
 pub struct Scheduler {

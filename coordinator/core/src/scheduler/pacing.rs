@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use covey_placement::prefill_chunk_rows;
 use covey_proto::MAX_STEP_ROWS;
 
 use super::{
@@ -11,25 +12,8 @@ use super::{
 
 const MAX_ROWS: usize = MAX_STEP_ROWS as usize;
 
-/// A chunk smaller than this no longer pays for reading the weights.
-const MIN_CHUNK_ROWS: usize = 64;
-
 /// Running streams wait for the chunk that they travel with, so such a chunk is shorter.
 pub(super) const SHARED_CHUNK_ROWS: usize = 128;
-
-/// Filling and draining a pipeline of `s` stages idles it for `s - 1` chunks. With this many chunks
-/// for each of those, a prefill loses a seventeenth of the pipeline's speed.
-const CHUNKS_PER_IDLE_CHUNK: usize = 16;
-
-/// The size of the chunks for a prefill of `prefill_rows` tokens that has the pipeline to itself.
-pub(crate) fn chunk_rows(prefill_rows: usize, stages: usize) -> usize {
-    if stages <= 1 {
-        return MAX_ROWS;
-    }
-    let even = prefill_rows / (CHUNKS_PER_IDLE_CHUNK * (stages - 1));
-    // Powers of two divide a page, and fill the kernels' tiles.
-    1 << even.clamp(MIN_CHUNK_ROWS, MAX_ROWS).ilog2()
-}
 
 /// The work that there is at the moment when a step could be issued, and the step's share of it.
 pub(super) struct Pacing {
@@ -103,7 +87,9 @@ impl Pacing {
 
     /// How many rows of prefill go beside `decode_rows`.
     pub fn chunk_rows(&self, decode_rows: usize) -> usize {
-        let alone = self.full_rows.unwrap_or_else(|| chunk_rows(self.prefill_rows, self.depth));
+        let alone = self
+            .full_rows
+            .unwrap_or_else(|| prefill_chunk_rows(self.prefill_rows, self.depth, MAX_ROWS));
         let rows = if self.decoding > 0 { alone.min(SHARED_CHUNK_ROWS) } else { alone };
         rows.min(self.max_rows() - decode_rows)
     }

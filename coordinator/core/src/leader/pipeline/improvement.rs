@@ -19,7 +19,7 @@ impl Pipeline {
         let is_roomier = planned.plan.capacity() > current.plan.capacity();
         let is_worthwhile = is_roomier || instance.is_idle() && !planned.plan.is_short();
         let must_fetch = instance.is_running()
-            && planned.download_bytes() > 0
+            && planned.download_bytes > 0
             && !matches!(change, Change::Prefetched);
         if is_same_work(&current.plan, &planned.plan) {
             self.adopt(planned, cx);

@@ -7,15 +7,17 @@ use super::{
 };
 use crate::{
     leader::{context::Context, replanning::Successor},
-    planning::{PlanInput, Planned},
+    planning::Planned,
 };
 
 impl Pipeline {
     /// Takes a plan for a pipeline that cannot stay as it is. With nothing serving, the plan starts at once.
-    pub(super) fn begin_move(&mut self, planned: Planned, input: &PlanInput, cx: &mut Context) {
+    pub(super) fn begin_move(&mut self, planned: Planned, cx: &mut Context) {
         match &mut self.lifecycle {
             Lifecycle::Running { instance, change } if instance.is_running() => {
-                *change = Change::Moving(Box::new(Successor::new(instance, planned, input)));
+                let name = self.id.to_string();
+                tracing::info!(keeps_state = planned.keeps_kv, "model {name:?} is changing nodes");
+                *change = Change::Moving(Box::new(Successor::new(planned)));
             }
             _ => self.adopt(planned, cx),
         }
@@ -38,12 +40,12 @@ impl Pipeline {
         if !has_fetched {
             return instance.resume(cx.out);
         }
-        if successor.keeps_state && !instance.drain(cx.out) {
+        if successor.planned.keeps_kv && !instance.drain(cx.out) {
             return;
         }
 
         let Change::Moving(successor) = std::mem::replace(change, Change::None) else { return };
-        if !successor.keeps_state {
+        if !successor.planned.keeps_kv {
             return self.adopt(successor.planned, cx);
         }
         self.note_plan(&successor.planned, world);

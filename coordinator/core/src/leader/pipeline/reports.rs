@@ -106,7 +106,7 @@ impl Pipeline {
         let mut summary = admin::Model::default();
         let mut has_spares = false;
         if let Some(instance) = self.instance() {
-            summary = instance.summary(world);
+            summary = instance.summary();
             summary.progress.extend(instance.progress(world).nodes);
             has_spares =
                 instance.is_running() && self.prefetching.has(&instance.planned.spares, world);

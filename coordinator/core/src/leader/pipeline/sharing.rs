@@ -10,7 +10,7 @@ use super::{Pipeline, lifecycle::Allowance};
 use crate::{
     action::Outbox,
     leader::{
-        replanning::{Verdict, decide},
+        replanning::Verdict,
         world::{Usage, World, subtract_usage},
     },
     planning::{PlanInput, Planned, PoolCost},
@@ -35,7 +35,6 @@ pub struct Shortage {
 /// A plan that counts on part of the other models' pools.
 pub struct Share {
     pub planned: Box<Planned>,
-    pub input: PlanInput,
     pub shortage: Shortage,
 }
 
@@ -50,7 +49,7 @@ impl ShrinkablePools {
         verdict: &Result<Verdict, Failure>,
         others: &Usage,
         input_beside: impl Fn(&Usage) -> PlanInput,
-        world: &World,
+        decide: impl Fn(&PlanInput) -> Result<Verdict, Failure>,
     ) -> Option<Share> {
         let own_tokens = match verdict {
             Ok(Verdict::Plan(planned)) if planned.plan.is_short() => planned.plan.capacity(),
@@ -62,11 +61,10 @@ impl ShrinkablePools {
             for pool in &self.0 {
                 subtract_usage(&mut lowered, &pool.bytes_beyond(max_pages));
             }
-            let input = input_beside(&lowered);
-            let Ok(Verdict::Plan(planned)) = decide(&input, world) else { return None };
+            let Ok(Verdict::Plan(planned)) = decide(&input_beside(&lowered)) else { return None };
             let is_fair = !planned.plan.is_short() || planned.plan.kv_pages() >= max_pages;
             let shortage = Shortage { devices: Vec::new(), max_pages };
-            is_fair.then_some(Share { planned, input, shortage })
+            is_fair.then_some(Share { planned, shortage })
         };
         let mut too_many = self.0.iter().map(|pool| pool.pages).max()?;
         let mut best = attempt(0)?;

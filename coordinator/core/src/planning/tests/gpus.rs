@@ -9,8 +9,8 @@ use super::*;
 
 /// Gives node "a" a GPU of this size, on which a layer takes this long.
 fn with_gpu(mut input: PlanInput, memory_mib: u64, decode_us: f64) -> PlanInput {
-    let costs = &mut input.candidates[0].costs;
-    let expert_bytes = costs.layers[0].experts.map_or(0, |it| it.bytes);
+    let profile = &mut input.candidates[0].profile;
+    let expert_bytes = profile.layers[0].experts.map_or(0, |experts| experts.bytes);
     let layer = LayerCost {
         trunk_bytes: 100 * MIB - 30 * expert_bytes,
         expert_bytes,
@@ -18,7 +18,7 @@ fn with_gpu(mut input: PlanInput, memory_mib: u64, decode_us: f64) -> PlanInput 
         prefill_us: decode_us / 10.0,
         ..Default::default()
     };
-    costs.devices.push(DeviceProfile {
+    profile.devices.push(DeviceProfile {
         kind: "gpu".into(),
         label: "gpu".into(),
         name: "Card".into(),
@@ -35,18 +35,19 @@ fn with_gpu(mut input: PlanInput, memory_mib: u64, decode_us: f64) -> PlanInput 
 }
 
 fn gpu(input: &mut PlanInput) -> &mut DeviceProfile {
-    &mut input.candidates[0].costs.devices[1]
+    &mut input.candidates[0].profile.devices[1]
 }
 
 fn no_kernels_for(weight_type: &str) -> Option<Unsupported> {
     Some(Unsupported { feature: Feature::WeightType.into(), weight_type: weight_type.into() })
 }
 
-/// Each stage's node, device and layers, in no order.
+/// Returns each stage's node, device and layers, in no order.
 fn devices(input: &PlanInput) -> Vec<String> {
     let stages = plan(input).unwrap().summary.stages.into_iter();
-    let each =
-        stages.map(|it| format!("{} {} {}", it.node, it.device, it.end_layer - it.first_layer));
+    let each = stages.map(|stage| {
+        format!("{} {} {}", stage.node, stage.device, stage.end_layer - stage.first_layer)
+    });
     let mut all: Vec<_> = each.collect();
     all.sort();
     all
@@ -110,7 +111,9 @@ fn what_a_gpu_lacks_goes_to_a_cpu_and_the_plan_says_so() {
     assert!(plan(&dense).unwrap_err().message.contains("layer 0, and it has no kernels for Q3_K"));
 
     let mut moe = with_gpu(with_experts(&[2000], context(512), 0.0), 2000, 100.0);
-    gpu(&mut moe).layers.iter_mut().for_each(|it| it.experts_unsupported = no_kernels_for("IQ2_S"));
+    for layer in &mut gpu(&mut moe).layers {
+        layer.experts_unsupported = no_kernels_for("IQ2_S");
+    }
     let summary = plan(&moe).unwrap().summary;
     assert_eq!((devices(&moe), summary.expert_workers[0].experts), (vec!["a Card 8".into()], 240));
     assert!(summary.notes[0].ends_with("a CPU runs the experts of layers 0-7"));
