@@ -7,8 +7,8 @@ use covey_cpu::{Cpu, Isa};
 use covey_device::{Tier, Tiers};
 use covey_formats::{GgufFile, TensorSource};
 use covey_model::{
-    CacheLayout, Executor, Experts, ForwardPass, Limits, Output, Readout, RoutedRows, Sampling,
-    Span, Step,
+    CacheLayout, Executor, ExecutorConfig, ExpertLocation, ForwardPass, Output, Readout,
+    RoutedRows, Sampling, Span, Step,
 };
 use covey_text::Tokenizer;
 
@@ -39,7 +39,12 @@ const CHOSEN: usize = 8;
 fn traces(file: GgufFile) -> Vec<Vec<u32>> {
     let tokenizer = Tokenizer::from_metadata(&file.header().metadata).unwrap();
     let cpu = Arc::new(Cpu::new(2, Isa::best()).unwrap());
-    let limits = Limits { max_rows: 64, context: 128, experts: Experts::Inside, mtp: false };
+    let limits = ExecutorConfig {
+        max_rows: 64,
+        context: 128,
+        experts: ExpertLocation::WithLayer,
+        mtp: false,
+    };
     let mut executor = Executor::new(Arc::clone(&cpu), Arc::new(file), limits).unwrap();
     executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
     let mut kv = executor.new_kv(KvType::F16, &CacheLayout::simple(1)).unwrap();

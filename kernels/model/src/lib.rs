@@ -5,14 +5,13 @@
 //! - `executor`: runs any range of any spec's layers on any backend, over paged KV.
 //! - `sampler`: logits to tokens and log-probabilities.
 //! - `perplexity`: how well a model predicts a text, under each of some KV types.
-//! - `footprint`, `timing`: the size of weights and the time of layers on a backend, from its header.
+//! - `timing`: measures how long a model's layers take on a backend, from its header.
 //! - [`synthetic`]: small seeded models of every family, for tests.
 
 #![forbid(unsafe_code)]
 
 mod executor;
 pub mod families;
-mod footprint;
 mod perplexity;
 mod sampler;
 pub mod spec;
@@ -24,8 +23,8 @@ mod timing;
 pub use covey_cache::{BlockTable, CacheLayout};
 pub use executor::head::LOGIT_ROWS;
 pub use executor::{
-    Executor, ExpertOutput, ExpertSource, Experts, ForwardPass, KvStore, Limits, LoadError,
-    NoSuchBlock, Output, Readout, RoutedRows, RunError, Sample, Span, SpanResult, Step,
+    Executor, ExecutorConfig, ExpertLocation, ExpertOutput, ExpertSource, ForwardPass, KvStore,
+    LoadError, NoSuchBlock, Output, Readout, RoutedRows, RunError, Sample, Span, SpanResult, Step,
     TokenReadout, Yield,
 };
 pub use perplexity::{Scorer, Scores};

@@ -50,11 +50,11 @@ impl<'a, B: Backend> Scorer<'a, B> {
         types: &[KvType],
         against: Option<KvType>,
     ) -> Result<Self, LoadError> {
-        let limits = executor.limits();
-        let pages = (limits.context as usize).div_ceil(PAGE_TOKENS);
+        let config = executor.config();
+        let pages = (config.context as usize).div_ceil(PAGE_TOKENS);
         let groups = vec![
             CacheGroup { kind: CacheKind::Full, blocks: pages as u32 },
-            CacheGroup { kind: CacheKind::ExactTail, blocks: tail_pages(limits.max_rows) },
+            CacheGroup { kind: CacheKind::ExactTail, blocks: tail_pages(config.max_rows) },
             CacheGroup { kind: CacheKind::Slot, blocks: 1 },
         ];
         let layout = CacheLayout::new(groups).expect("the full group comes first");
@@ -73,7 +73,7 @@ impl<'a, B: Backend> Scorer<'a, B> {
     /// Scores a passage that fits the executor's context.
     pub fn score(&mut self, tokens: &[u32]) -> Result<(), RunError> {
         let Some((kv, _)) = self.runs.first() else { return Ok(()) };
-        let rows = self.executor.limits().max_rows;
+        let rows = self.executor.config().max_rows;
         let pages: Vec<u32> = (0..kv.layout().kv_pages()).collect();
         let ring = |&tile: &u32| if tile == 0 { 0 } else { 1 + tile % (tail_pages(rows) - 1) };
         let tails: Vec<u32> = pages.iter().map(ring).collect();

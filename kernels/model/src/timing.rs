@@ -15,11 +15,11 @@ use crate::executor::head::Head;
 use crate::executor::kv::LayerState;
 use crate::executor::layer::Layer;
 use crate::executor::load::Loader;
+use crate::executor::weight_bytes::{layer_bytes, matrix_bytes};
 use crate::executor::workspace::Workspace;
-use crate::footprint::{layer_bytes, matrix_bytes};
 use crate::spec::{self, Spec};
 use crate::synthetic::noise;
-use crate::{CacheLayout, Experts, LoadError, Readout, Sampling, Span};
+use crate::{CacheLayout, ExpertLocation, LoadError, Readout, Sampling, Span};
 
 /// Weights timed at once, unless the model has fewer: enough that they come from memory, as a whole
 /// model's do, and not from the processor's caches.
@@ -114,7 +114,7 @@ impl<B: Backend> Bench<'_, B> {
         let source = &self.noise;
         let context = PAGE_TOKENS as u32;
         let on_read = &mut |_| ControlFlow::Continue(());
-        load(&mut Loader { backend, source, context, experts: Experts::Inside, on_read })
+        load(&mut Loader { backend, source, context, experts: ExpertLocation::WithLayer, on_read })
     }
 
     fn layer(&self, whole: &spec::Layer) -> Result<LayerTime, LoadError> {

@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use covey_backend::KvType;
 use covey_cpu::{Cpu, Isa};
-use covey_model::{CacheLayout, Executor, Experts, ForwardPass, Limits, Span, Step, Synthetic};
+use covey_model::{
+    CacheLayout, Executor, ExecutorConfig, ExpertLocation, ForwardPass, Span, Step, Synthetic,
+};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -37,7 +39,12 @@ fn a_warm_step_allocates_nothing() {
     for recipe in Synthetic::every_family() {
         let cpu = Cpu::new(1, Isa::best()).unwrap();
         let model = recipe.build().unwrap();
-        let limits = Limits { max_rows: 32, context: 128, experts: Experts::Inside, mtp: false };
+        let limits = ExecutorConfig {
+            max_rows: 32,
+            context: 128,
+            experts: ExpertLocation::WithLayer,
+            mtp: false,
+        };
         let mut pass = ForwardPass::new(&cpu);
         let mut executor = Executor::new(Arc::new(cpu), Arc::new(model), limits).unwrap();
         executor.load(0..3, |_, _| ControlFlow::Continue(())).unwrap();

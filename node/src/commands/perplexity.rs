@@ -14,7 +14,7 @@ use covey_backend::KvType;
 use covey_cpu::Cpu;
 use covey_device::{CpuDevice, Device};
 use covey_formats::TensorSource;
-use covey_model::{Executor, Experts, Limits, Scorer, Scores, Spec};
+use covey_model::{Executor, ExecutorConfig, ExpertLocation, Scorer, Scores, Spec};
 use covey_proto::{MAX_STEP_ROWS, peer::Progress};
 use covey_text::Tokenizer;
 use serde_json::{Value, json};
@@ -51,8 +51,12 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
         }
     }
     let context = context.unwrap_or(DEFAULT_CONTEXT.min(spec.trained_context).max(2));
-    let limits =
-        Limits { max_rows: MAX_STEP_ROWS as usize, context, experts: Experts::Inside, mtp: false };
+    let limits = ExecutorConfig {
+        max_rows: MAX_STEP_ROWS as usize,
+        context,
+        experts: ExpertLocation::WithLayer,
+        mtp: false,
+    };
     let device = CpuDevice::new(Cpu::new(settings.threads, settings.isa)?);
     let cpu = Arc::clone(device.backend());
     let footprint = device.footprint(&spec, limits.max_rows)?;

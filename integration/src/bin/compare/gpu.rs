@@ -8,7 +8,8 @@ use covey_formats::{GgufFile, TensorSource};
 use covey_gpu::{Gpu, GpuRoofline, WgpuDevice};
 use covey_integration::{Cluster, Launch};
 use covey_model::{
-    CacheLayout, Executor, Experts, ForwardPass, Limits, Readout, Sampling, Span, Spec, Step,
+    CacheLayout, Executor, ExecutorConfig, ExpertLocation, ForwardPass, Readout, Sampling, Span,
+    Spec, Step,
 };
 
 use crate::{
@@ -55,7 +56,8 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
 
 /// Counts the dispatches of one decode step, by running the model in this process.
 fn dispatches_per_token(device: &Arc<WgpuDevice>, file: Arc<GgufFile>) -> Result<u64> {
-    let limits = Limits { max_rows: 1, context: 1, experts: Experts::Inside, mtp: false };
+    let limits =
+        ExecutorConfig { max_rows: 1, context: 1, experts: ExpertLocation::WithLayer, mtp: false };
     let mut executor = Executor::new(Arc::new(Gpu::new(device)), file, limits)?;
     executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
     let mut kv = executor.new_kv(KvType::F16, &CacheLayout::simple(1))?;

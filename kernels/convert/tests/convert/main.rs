@@ -15,8 +15,8 @@ use covey_convert::{Conversion, ConvertError};
 use covey_cpu::{Cpu, Isa};
 use covey_formats::{BlockType, GgufFile};
 use covey_model::{
-    CacheLayout, Executor, Experts, ForwardPass, KvStore, Limits, Output, Readout, Sample,
-    Sampling, Span, SpanResult, Step, Token, TokenReadout,
+    CacheLayout, Executor, ExecutorConfig, ExpertLocation, ForwardPass, KvStore, Output, Readout,
+    Sample, Sampling, Span, SpanResult, Step, Token, TokenReadout,
 };
 use serde::Deserialize;
 
@@ -101,10 +101,10 @@ impl<B: Backend> Model<B> {
     fn on(backend: B, file: &Path, kv_type: KvType, context: usize) -> Self {
         let backend = Arc::new(backend);
         let source = Arc::new(GgufFile::open(file).unwrap());
-        let limits = Limits {
+        let limits = ExecutorConfig {
             max_rows: CHUNK,
             context: context as u32,
-            experts: Experts::Inside,
+            experts: ExpertLocation::WithLayer,
             mtp: true,
         };
         let pass = ForwardPass::new(&*backend);

@@ -6,8 +6,8 @@ use covey_backend::{KvType, PAGE_TOKENS, Route};
 use covey_cache::{BlockRef, CacheLayout};
 use covey_formats::TensorSource;
 use covey_model::{
-    Executor, Experts, ForwardPass, KvStore, Limits, NoSuchBlock, Readout, RoutedRows, RunError,
-    Span, Step, Yield,
+    Executor, ExecutorConfig, ExpertLocation, ForwardPass, KvStore, NoSuchBlock, Readout,
+    RoutedRows, RunError, Span, Step, Yield,
 };
 
 use super::{
@@ -87,15 +87,16 @@ impl<B: RunnerBackend> ExecutorRunner<B> {
     }
 }
 
-fn limits(config: &ShardConfig) -> Limits {
-    let experts = if config.experts.is_some() { Experts::Outside } else { Experts::Inside };
-    Limits { max_rows: config.max_rows, context: config.context, experts, mtp: config.mtp }
+fn executor_config(config: &ShardConfig) -> ExecutorConfig {
+    let experts =
+        if config.experts.is_some() { ExpertLocation::Apart } else { ExpertLocation::WithLayer };
+    ExecutorConfig { max_rows: config.max_rows, context: config.context, experts, mtp: config.mtp }
 }
 
 impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
     fn can_keep(&self, config: &ShardConfig) -> bool {
         self.model.as_ref().is_some_and(|model| {
-            model.executor.suits(limits(config))
+            model.executor.suits(executor_config(config))
                 && (B::FREES_SINGLE_WEIGHTS || model.is_part_of(config))
                 && self.check().is_ok()
         })
@@ -117,7 +118,8 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
         let model = match &mut self.model {
             Some(model) => model,
             empty => {
-                let executor = Executor::new(self.backend.for_model(), source, limits(config))?;
+                let executor =
+                    Executor::new(self.backend.for_model(), source, executor_config(config))?;
                 empty.insert(LoadedModel::new(executor, &self.waker)?)
             }
         };
@@ -142,7 +144,7 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
     fn warm_up(&mut self, max_passes: usize) -> Result<usize, RunnerError> {
         let (model, kv) = self.loaded()?;
         let backend = Arc::clone(model.executor.backend());
-        let max_rows = model.executor.limits().max_rows;
+        let max_rows = model.executor.config().max_rows;
         let count = if model.executor.allows_overlap() { max_passes } else { 1 };
         model.passes.clear();
         for _ in 0..count {
@@ -245,9 +247,9 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
 
 impl<B: RunnerBackend> LoadedModel<B> {
     fn new(executor: Executor<B>, waker: &Waker) -> Result<Self, RunnerError> {
-        let apart = match executor.limits().experts {
-            Experts::Inside => None,
-            Experts::Outside => Some(ExpertsApart {
+        let apart = match executor.config().experts {
+            ExpertLocation::WithLayer => None,
+            ExpertLocation::Apart => Some(ExpertsApart {
                 store: B::ExpertStore::new(&executor, waker)?,
                 share: Vec::new(),
                 calls: BTreeMap::new(),

@@ -6,19 +6,10 @@ use std::sync::Arc;
 use covey_backend::{Backend, FeedForward};
 use covey_formats::TensorSource;
 
-use super::load::Loader;
+use super::load::{ExpertLocation, Loader};
+use super::weight_bytes::expert_bytes;
 use super::{Executor, LoadError};
-use crate::footprint::expert_bytes;
 use crate::spec;
-
-/// Where an executor's routed experts are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Experts {
-    /// The executor holds and runs them.
-    Inside,
-    /// The executor's caller holds and runs them, when a pass yields for them.
-    Outside,
-}
 
 /// Reads any one expert of a model, on any thread.
 pub struct ExpertSource<B> {
@@ -45,9 +36,8 @@ impl<B: Backend> ExpertSource<B> {
 
     /// Gives the count of experts and the resident size of one, for each layer that has any.
     pub fn layers(&self) -> Result<Vec<(usize, u64)>, LoadError> {
-        let sized = |experts: &spec::Experts| {
-            Ok((experts.count(), expert_bytes(&*self.backend, Some(experts))?))
-        };
+        let sized =
+            |experts: &spec::Experts| Ok((experts.count(), expert_bytes(&*self.backend, experts)?));
         self.layers.iter().map(|(_, experts)| sized(experts)).collect()
     }
 
@@ -71,7 +61,8 @@ impl<B: Backend> ExpertSource<B> {
         let backend = &*self.backend;
         let source = &*self.source;
         let on_read = &mut |_| ControlFlow::Continue(());
-        let mut loader = Loader { backend, source, context: 0, experts: Experts::Inside, on_read };
+        let mut loader =
+            Loader { backend, source, context: 0, experts: ExpertLocation::WithLayer, on_read };
         loader.mlp_over(old, &self.mlp(number))
     }
 

@@ -4,7 +4,7 @@
 use covey_backend::{Activation, Backend, Combine, Projection, Router, RouterVectors};
 
 use super::error::LoadError;
-use super::load::{Loader, Norm, optional};
+use super::load::{ExpertLocation, Loader, Norm, optional};
 use super::workspace::Workspace;
 use crate::spec;
 
@@ -165,7 +165,7 @@ impl<B: Backend> FeedForward<B> {
 
 impl<B: Backend> Experts<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &spec::Experts) -> Result<Self, LoadError> {
-        let held = if loader.experts == super::Experts::Inside { spec.count() } else { 0 };
+        let held = if loader.experts == ExpertLocation::WithLayer { spec.count() } else { 0 };
         Ok(Self {
             router_weight: loader.matrix(&spec.logits)?,
             router: spec.router,

@@ -12,7 +12,7 @@ use covey_cache::BlockCopy;
 use super::feed_forward::ExpertOutput;
 use super::layer::Phase;
 use super::workspace::Workspace;
-use super::{Executor, Experts, KvStore, Output, RunError, Step};
+use super::{Executor, ExpertLocation, KvStore, Output, RunError, Step};
 
 /// A step in progress, with its buffers. One value serves step after step.
 pub struct ForwardPass<B: Backend> {
@@ -170,7 +170,7 @@ impl<B: Backend> Executor<B> {
                 && let Some(&phase) = layer.phases().get(pass.phase)
             {
                 match phase {
-                    Phase::RoutedExperts if self.limits.experts == Experts::Outside => {
+                    Phase::RoutedExperts if self.config.experts == ExpertLocation::Apart => {
                         return Ok(Yield::NeedsExperts);
                     }
                     Phase::RoutedExperts => observe(pass.routed_rows()),

@@ -5,8 +5,17 @@ use std::ops::{ControlFlow, Range};
 use covey_backend::{Backend, BackendError, FeedForward, ReadError, Rope};
 use covey_formats::{TensorInfo, TensorSource, dequantize};
 
-use super::{Experts, LoadError};
+use super::error::LoadError;
 use crate::spec::{self, Matrix, Mlp, RopeSpec};
+
+/// Where an executor's routed experts are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExpertLocation {
+    /// The executor holds them with their layers, and runs them.
+    WithLayer,
+    /// They are held apart from their layers. A pass yields for them, and the caller has them run.
+    Apart,
+}
 
 /// A norm on a backend.
 pub(super) struct Norm<B: Backend> {
@@ -39,7 +48,7 @@ pub(crate) struct Loader<'a, B> {
     pub source: &'a dyn TensorSource,
     /// The plan's context length, which picks among a model's rope factors.
     pub context: u32,
-    pub experts: Experts,
+    pub experts: ExpertLocation,
     /// This is told the size of each read of a matrix's rows, and may abandon the load.
     pub on_read: &'a mut dyn FnMut(u64) -> ControlFlow<()>,
 }

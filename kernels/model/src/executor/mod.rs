@@ -7,6 +7,7 @@
 //! - `step`: what a step asks for, and what comes of it.
 //! - `kv`, `pages`: the state that the layers keep of each sequence.
 //! - `load`, `experts`: read weights onto the backend, by layer or one expert at a time.
+//! - `weight_bytes`: the resident size of weights on a backend.
 //! - `error`: why a load or a step failed.
 
 mod error;
@@ -21,6 +22,7 @@ mod mixer;
 mod mtp;
 mod pages;
 mod step;
+pub(crate) mod weight_bytes;
 pub(crate) mod workspace;
 
 use std::collections::BTreeMap;
@@ -31,12 +33,13 @@ use covey_backend::{Backend, KvType};
 use covey_cache::CacheLayout;
 use covey_formats::TensorSource;
 pub use error::{LoadError, RunError};
-pub use experts::{ExpertSource, Experts};
+pub use experts::ExpertSource;
 pub use feed_forward::ExpertOutput;
 pub use forward_pass::{ForwardPass, RoutedRows, Yield};
 use head::Head;
 pub use kv::{KvStore, NoSuchBlock};
 use layer::Layer;
+pub use load::ExpertLocation;
 use load::Loader;
 use mtp::Mtp;
 pub use step::{Output, Readout, Sample, Span, SpanResult, Step, TokenReadout};
@@ -44,15 +47,15 @@ use workspace::CrossingKv;
 
 use crate::{Spec, spec};
 
-/// The bounds that an executor is made for.
+/// What an executor is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
+pub struct ExecutorConfig {
     /// The most tokens in one step.
     pub max_rows: usize,
     /// The plan's context length. It picks between the rope factors of a model that has two sets.
     pub context: u32,
-    /// Whether the executor holds its layers' routed experts.
-    pub experts: Experts,
+    /// Where the layers' routed experts are.
+    pub experts: ExpertLocation,
     /// Whether the last stage holds the model's MTP head, if it has one.
     pub mtp: bool,
 }
@@ -63,7 +66,7 @@ pub struct Executor<B: Backend> {
     backend: Arc<B>,
     source: Arc<dyn TensorSource>,
     spec: Spec,
-    limits: Limits,
+    config: ExecutorConfig,
     /// The layers that are ready to run. The range is empty until a load has finished.
     range: Range<usize>,
     /// The shared KV that arrives with the activations, and that which leaves with them.
@@ -80,14 +83,14 @@ impl<B: Backend> Executor<B> {
     pub fn new(
         backend: Arc<B>,
         source: Arc<dyn TensorSource>,
-        limits: Limits,
+        config: ExecutorConfig,
     ) -> Result<Self, LoadError> {
         let spec = Spec::from_header(source.header())?;
         Ok(Self {
             backend,
             source,
             spec,
-            limits,
+            config,
             range: 0..0,
             kv_inputs: Vec::new(),
             kv_outputs: Vec::new(),
@@ -107,19 +110,19 @@ impl<B: Backend> Executor<B> {
         &self.backend
     }
 
-    /// The bounds that the executor works within.
-    pub fn limits(&self) -> Limits {
-        self.limits
+    /// What the executor was made for.
+    pub fn config(&self) -> ExecutorConfig {
+        self.config
     }
 
-    /// Whether the weights that are loaded would be the same under other limits.
-    pub fn suits(&self, limits: Limits) -> bool {
-        Limits { max_rows: limits.max_rows, ..self.limits } == limits
+    /// Whether the weights that are loaded would be the same under another configuration.
+    pub fn suits(&self, config: ExecutorConfig) -> bool {
+        ExecutorConfig { max_rows: config.max_rows, ..self.config } == config
     }
 
     /// Changes the most tokens that a step may have.
     pub fn set_max_rows(&mut self, max_rows: usize) {
-        self.limits.max_rows = max_rows;
+        self.config.max_rows = max_rows;
     }
 
     /// The layers that are ready to run.
@@ -151,11 +154,11 @@ impl<B: Backend> Executor<B> {
 
         let missing: Vec<_> = range.clone().filter(|index| !layers.contains_key(index)).collect();
         let needs_head = is_last && head.is_none();
-        let Limits { context, experts, .. } = self.limits;
-        let needs_mtp = is_last && self.limits.mtp && mtp.is_none();
+        let ExecutorConfig { context, experts, .. } = self.config;
+        let needs_mtp = is_last && self.config.mtp && mtp.is_none();
         let new_mtp = if needs_mtp { spec.mtp.as_deref() } else { None };
         let file_bytes = |layer: &spec::Layer| match layer.feed_forward.experts() {
-            Some(routed) if experts == Experts::Outside => {
+            Some(routed) if experts == ExpertLocation::Apart => {
                 layer.file_bytes() - routed.first.file_bytes() * routed.count() as u64
             }
             _ => layer.file_bytes(),
@@ -198,13 +201,13 @@ impl<B: Backend> Executor<B> {
         self.mtp = None;
     }
 
-    /// State for the loaded layers. A page or a slot takes memory only once written.
+    /// Makes the KV store of the loaded layers. A page or a slot takes memory only once written.
     pub fn new_kv(&self, ty: KvType, layout: &CacheLayout) -> Result<KvStore<B>, LoadError> {
         KvStore::new(&*self.backend, self.states(ty), self.layers(), ty, layout)
     }
 
     fn states(&self, ty: KvType) -> impl Iterator<Item = (usize, spec::State)> {
-        self.spec.stage_states(self.layers(), ty, self.limits.mtp)
+        self.spec.stage_states(self.layers(), ty, self.config.mtp)
     }
 
     fn check(&self, kv: &KvStore<B>, step: &Step<'_>) -> Result<(), RunError> {
@@ -215,8 +218,8 @@ impl<B: Backend> Executor<B> {
             return Err(RunError::ForeignKv);
         }
         let rows = step.rows();
-        if rows > self.limits.max_rows {
-            return Err(RunError::TooManyRows { rows, most: self.limits.max_rows });
+        if rows > self.config.max_rows {
+            return Err(RunError::TooManyRows { rows, most: self.config.max_rows });
         }
         let shared_kv: usize = self.kv_inputs.iter().map(|input| 2 * input.width).sum();
         let expected =

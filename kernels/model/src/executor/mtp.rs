@@ -11,8 +11,8 @@ use super::kv::LayerState;
 use super::layer::{Layer, Phase};
 use super::load::{Loader, Norm};
 use super::workspace::Workspace;
-use super::{Executor, Experts, KvStore, LoadError, RunError, Span, SpanResult};
-use crate::sampler::{SampleError, Sampling};
+use super::{Executor, ExpertLocation, KvStore, LoadError, RunError, Span, SpanResult};
+use crate::sampler::{SampleError, Sampler, Sampling};
 use crate::spec;
 
 pub(super) struct Mtp<B: Backend> {
@@ -25,16 +25,37 @@ pub(super) struct Mtp<B: Backend> {
 
 /// A span that wants more drafts.
 struct Chain {
+    /// The index of the span in the step.
     span: usize,
     /// The position of the row that gives the next draft.
     position: u32,
+    /// The latest draft, which is that row's input.
     token: [u32; 1],
+}
+
+impl Chain {
+    /// Adds the best token of `logits` to the span's drafts, and says whether the chain goes on.
+    fn extend(
+        &mut self,
+        span: &Span<'_>,
+        logits: &[f32],
+        sampler: &mut Sampler,
+        result: &mut SpanResult,
+    ) -> bool {
+        let top_logprobs = span.token_readout().and_then(|readout| readout.sampling.top_logprobs);
+        let greedy = Sampling { temperature: 0.0, top_logprobs, ..Sampling::default() };
+        let Ok(token) = sampler.sample(logits, &greedy, &[], 0) else { return false };
+        self.position += 1;
+        self.token = [token.id];
+        result.drafts.push(token);
+        result.drafts.len() < mtp_drafts(span) && has_page(span, self.position)
+    }
 }
 
 impl<B: Backend> Mtp<B> {
     /// Loads the head. It always holds its own experts, wherever the other layers' are.
     pub fn load(loader: &mut Loader<'_, B>, spec: &spec::Mtp) -> Result<Self, LoadError> {
-        loader.experts = Experts::Inside;
+        loader.experts = ExpertLocation::WithLayer;
         Ok(Self {
             embedding_norm: loader.norm(&spec.embedding_norm)?,
             hidden_norm: loader.norm(&spec.hidden_norm)?,
@@ -86,26 +107,7 @@ impl<B: Backend> Executor<B> {
         let Some((mtp, head)) = self.mtp.as_ref().zip(self.head.as_ref()) else { return Ok(()) };
         let backend = &*self.backend;
         let state = kv.state(self.range.end).ok_or(RunError::ForeignKv)?;
-        let mut chains = Vec::new();
-        // The head's input at each row is the token that follows the row's own.
-        let following = &mut work.tokens;
-        following.clear();
-        work.gather_rows.clear();
-        for (index, (span, result)) in spans.iter().zip(&*results).enumerate() {
-            let start = following.len();
-            following.extend(span.tokens[1..].iter().chain([&span.next_token]));
-            let Ok(SpanResult { accepted, sampled: Some(sampled), .. }) = result else { continue };
-            let offset = span.first_sampled_row().unwrap_or(0) + accepted.len();
-            following[start + offset] = sampled.id;
-            if mtp_drafts(span) > 0 {
-                work.gather_rows.push((start + offset) as u32);
-                chains.push(Chain {
-                    span: index,
-                    position: span.position + offset as u32,
-                    token: [0],
-                });
-            }
-        }
+        let mut chains = start_chains(spans, results, work);
         let embed = |work: &mut Workspace<B>| {
             work.embed(backend, &*self.source, &self.spec.embedding, |work| &mut work.embedded)
         };
@@ -121,27 +123,12 @@ impl<B: Backend> Executor<B> {
             work.gather_rows.clear();
             let mut rows = (0..).zip(work.host.chunks(self.spec.vocabulary_size()));
             chains.retain_mut(|chain| {
-                let (span, Some((row, logits))) = (&spans[chain.span], rows.next()) else {
-                    return false;
-                };
-                let best = Sampling {
-                    temperature: 0.0,
-                    top_logprobs: span
-                        .token_readout()
-                        .and_then(|readout| readout.sampling.top_logprobs),
-                    ..Sampling::default()
-                };
-                let (Ok(result), Ok(token)) =
-                    (&mut results[chain.span], work.sampler.sample(logits, &best, &[], 0))
-                else {
-                    return false;
-                };
-                chain.position += 1;
-                chain.token = [token.id];
-                result.drafts.push(token);
-                let goes_on =
-                    result.drafts.len() < mtp_drafts(span) && has_page(span, chain.position);
-                work.gather_rows.extend(goes_on.then_some(row));
+                let Some((row, logits)) = rows.next() else { return false };
+                let Ok(result) = &mut results[chain.span] else { return false };
+                let goes_on = chain.extend(&spans[chain.span], logits, &mut work.sampler, result);
+                if goes_on {
+                    work.gather_rows.push(row);
+                }
                 goes_on
             });
             if chains.is_empty() {
@@ -164,6 +151,30 @@ impl<B: Backend> Executor<B> {
         }
         Ok(())
     }
+}
+
+/// Starts a chain for each span that wants drafts, and lists their rows in the workspace's
+/// `gather_rows`. It also replaces each row's token with the one that follows, which is the head's input.
+fn start_chains<B: Backend>(
+    spans: &[Span<'_>],
+    results: &[Result<SpanResult, SampleError>],
+    Workspace { tokens, gather_rows, .. }: &mut Workspace<B>,
+) -> Vec<Chain> {
+    let mut chains = Vec::new();
+    tokens.clear();
+    gather_rows.clear();
+    for (index, (span, result)) in spans.iter().zip(results).enumerate() {
+        let start = tokens.len();
+        tokens.extend(span.tokens[1..].iter().chain([&span.next_token]));
+        let Ok(SpanResult { accepted, sampled: Some(sampled), .. }) = result else { continue };
+        let offset = span.first_sampled_row().unwrap_or(0) + accepted.len();
+        tokens[start + offset] = sampled.id;
+        if mtp_drafts(span) > 0 {
+            gather_rows.push((start + offset) as u32);
+            chains.push(Chain { span: index, position: span.position + offset as u32, token: [0] });
+        }
+    }
+    chains
 }
 
 fn mtp_drafts(span: &Span<'_>) -> usize {

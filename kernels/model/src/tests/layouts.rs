@@ -78,7 +78,7 @@ impl Model {
     /// The MTP head's drafts after a short prompt, with their log-probabilities.
     fn drafts(&self) -> Vec<Token> {
         let backend = cpu(1);
-        let limits = Limits { mtp: true, ..LIMITS };
+        let limits = ExecutorConfig { mtp: true, ..LIMITS };
         let mut executor = Executor::new(backend.clone(), self.open(), limits).unwrap();
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
         let kv = executor.new_kv(KvType::F16, &layout(true)).unwrap();

@@ -18,7 +18,8 @@ use rand::{RngExt, SeedableRng};
 use crate::synthetic::VOCABULARY_SIZE;
 use crate::*;
 
-const LIMITS: Limits = Limits { max_rows: 512, context: 512, experts: Experts::Inside, mtp: false };
+const LIMITS: ExecutorConfig =
+    ExecutorConfig { max_rows: 512, context: 512, experts: ExpertLocation::WithLayer, mtp: false };
 const PAGES: u32 = 8;
 
 /// A full group, a group of slots and, if `has_window`, a group for windowed layers.

@@ -7,8 +7,8 @@ use covey_backend::{KvType, PAGE_TOKENS};
 use covey_formats::BlockType;
 use covey_gpu::{Gpu, KernelTime, WgpuDevice};
 use covey_model::{
-    CacheLayout, Executor, Experts, ForwardPass, KvStore, Limits, Readout, Sampling, Span, Step,
-    synthetic,
+    CacheLayout, Executor, ExecutorConfig, ExpertLocation, ForwardPass, KvStore, Readout, Sampling,
+    Span, Step, synthetic,
 };
 use covey_proto::MAX_STEP_ROWS;
 use serde_json::Value;
@@ -55,7 +55,12 @@ impl Model {
     ) -> Result<Self> {
         let source = Arc::new(synthetic::random(config, weights)?);
         let context = cached_tokens as u32;
-        let limits = Limits { max_rows: STEP_ROWS, context, experts: Experts::Inside, mtp: false };
+        let limits = ExecutorConfig {
+            max_rows: STEP_ROWS,
+            context,
+            experts: ExpertLocation::WithLayer,
+            mtp: false,
+        };
         let mut executor = Executor::new(Arc::new(Gpu::new(device)), source, limits)?;
         executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
         let pages = cached_tokens.div_ceil(PAGE_TOKENS);

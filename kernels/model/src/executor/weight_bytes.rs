@@ -2,8 +2,8 @@
 
 use covey_backend::Backend;
 
-use crate::LoadError;
-use crate::spec::{Experts, Layer, Matrix};
+use super::error::LoadError;
+use crate::spec::{self, Layer, Matrix};
 
 pub(crate) fn matrix_bytes<B: Backend>(backend: &B, matrix: &Matrix) -> Result<u64, LoadError> {
     let in_tensor = |error| LoadError::Weight { name: matrix.tensor.name.clone(), error };
@@ -18,11 +18,10 @@ pub(crate) fn layer_bytes<B: Backend>(backend: &B, layer: &Layer) -> Result<u64,
     Ok(bytes)
 }
 
-/// Returns the size of one routed expert, which is 0 in a layer that has none.
-pub(crate) fn expert_bytes<B: Backend>(
+/// Returns the size of one routed expert.
+pub(super) fn expert_bytes<B: Backend>(
     backend: &B,
-    experts: Option<&Experts>,
+    experts: &spec::Experts,
 ) -> Result<u64, LoadError> {
-    let matrices = experts.into_iter().flat_map(|experts| experts.first.matrices());
-    matrices.map(|matrix| matrix_bytes(backend, matrix)).sum()
+    experts.first.matrices().into_iter().map(|matrix| matrix_bytes(backend, matrix)).sum()
 }
