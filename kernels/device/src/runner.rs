@@ -9,6 +9,8 @@
 mod backend;
 mod executor;
 mod experts;
+#[cfg(test)]
+mod tests;
 mod tiered_store;
 mod tiers;
 
