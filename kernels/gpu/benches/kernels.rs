@@ -1,5 +1,5 @@
-//! Each weight type's and attention's speed on the CPU or on a GPU, as a share of the limits
-//! measured in the same run.
+//! Measures the speed of each weight type and of attention, on the CPU or on a GPU, as a share of
+//! the roofline that is measured in the same run.
 
 use std::time::Instant;
 
@@ -13,7 +13,7 @@ use covey_formats::BlockType;
 use covey_gpu::{Gpu, GpuRoofline};
 
 const COLUMNS: usize = 2048;
-/// Far more than any cache holds.
+/// The size of the weights that are read, which is far more than any cache holds.
 const COLD_BYTES: usize = 400 << 20;
 
 #[derive(Parser)]
@@ -26,7 +26,7 @@ struct Arguments {
     threads: usize,
     #[arg(long, default_value_t = Isa::best())]
     isa: Isa,
-    /// Cargo passes it
+    /// Cargo passes this flag to every benchmark
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -38,7 +38,8 @@ enum Device {
 }
 
 trait Measured: Backend {
-    /// Waits for its operations, and gives its dispatches so far, if it has such a thing.
+    /// Waits for the backend's operations, and returns its number of dispatches so far, if it
+    /// counts them.
     fn settle(&self) -> Result<Option<u64>>;
 }
 
@@ -63,14 +64,14 @@ fn main() -> Result<()> {
         println!("{gpu}");
         return report(&Gpu::new(&gpu.device), types, gpu.bytes_per_second, None);
     }
-    let limits = Roofline::measure(&Cpu::new(threads, Isa::best())?)?;
-    let bandwidth = limits.read_bytes_per_second;
-    let peak = limits.int8_operations_per_second;
+    let roofline = Roofline::measure(&Cpu::new(threads, Isa::best())?)?;
+    let bandwidth = roofline.read_bytes_per_second;
+    let peak = roofline.int8_operations_per_second;
     println!("{isa} x {threads}: {:.1} GB/s, {:.0} GOP/s", bandwidth / 1e9, peak / 1e9);
     report(&Cpu::new(threads, isa)?, types, bandwidth, Some(peak))
 }
 
-/// With no `peak`, operations are given as they are.
+/// Prints the table. Without a `peak`, it gives rates of operations and not shares.
 fn report(
     backend: &impl Measured,
     types: &[BlockType],
@@ -87,16 +88,17 @@ fn report(
             continue;
         }
         let speed = |tokens, rows| {
-            let seconds = product(backend, WeightShape { rows, ..shape }, tokens)?.seconds;
+            let seconds = time_matmul(backend, WeightShape { rows, ..shape }, tokens)?.seconds;
             let rate = (2 * tokens * rows * COLUMNS) as f64 / seconds;
             anyhow::Ok(match peak {
                 Some(peak) => format!("{:.0}%", 100.0 * rate / peak),
                 None => format!("{:.1}", rate / 1e9),
             })
         };
-        let Best { seconds, dispatches } = product(backend, shape, 1)?;
+        let Best { seconds, dispatches } = time_matmul(backend, shape, 1)?;
         let one = 100.0 * COLD_BYTES as f64 / seconds / bandwidth;
-        let dispatches = dispatches.map(|it| format!(", in {it} dispatches")).unwrap_or_default();
+        let dispatches =
+            dispatches.map(|count| format!(", in {count} dispatches")).unwrap_or_default();
         let eight = speed(8, shape.rows)?;
         let many = speed(128, 4096)?;
         println!("| {ty} | {one:.0}%{dispatches} | {eight} | {many} |");
@@ -133,7 +135,7 @@ fn rows<B: Backend>(backend: &B, rows: usize, columns: usize) -> B::Buffer {
     buffer
 }
 
-fn product(backend: &impl Measured, shape: WeightShape, tokens: usize) -> Result<Best> {
+fn time_matmul(backend: &impl Measured, shape: WeightShape, tokens: usize) -> Result<Best> {
     // In every type, this byte makes scales that are neither denormal nor infinite.
     let weight = backend.load_weight(shape, &mut |_, bytes| {
         bytes.fill(0x3c);
@@ -144,8 +146,8 @@ fn product(backend: &impl Measured, shape: WeightShape, tokens: usize) -> Result
     best(backend, || backend.matmul(&input, &mut [Projection::new(&weight, &mut output)]))
 }
 
-/// The cache's bytes, and the time for the last `tokens` of 4,096 in each of `layers`, with three
-/// queries to each KV head.
+/// Returns the cache's size, and the time of attention for the last `tokens` of 4,096 in each of
+/// `layers`, with three query heads to each KV head.
 fn attention_seconds(backend: &impl Measured, tokens: usize, layers: usize) -> Result<(f64, f64)> {
     const DEPTH: usize = 4096;
     let shape =
@@ -166,9 +168,9 @@ fn attention_seconds(backend: &impl Measured, tokens: usize, layers: usize) -> R
     let mut output = backend.new_buffer();
     let attention = Attention::plain(15, 0.125);
     let Best { seconds, .. } = best(backend, || {
-        caches.iter().for_each(|kv| {
+        for kv in &caches {
             backend.attention(attention, &batch, &queries, (kv, None), None, &mut output)
-        });
+        }
     })?;
     Ok(((layers * pages.len()) as f64 * shape.page_bytes() as f64, seconds))
 }

@@ -1,17 +1,19 @@
-//! Paged attention, in *parts* that are then merged. Each shard of each pool gives a part, or several
-//! when the queries alone would leave the device idle.
+//! Paged attention, computed in *parts* that are then merged, as in Flash-Decoding. Each segment of
+//! each pool gives one part, or several if the queries alone would leave the device idle.
 
 use covey_backend::{Attention, Batch, PAGE_TOKENS, Packed};
 
 use crate::buffer::Buffer;
+use crate::command::{Cost, Dispatch, params};
 use crate::kernel::{Kernel, THREADS};
-use crate::kv::Pool;
-use crate::recorder::{Cost, Dispatch, Recorder, params};
+use crate::kv::{Pool, Segment};
+use crate::recorder::Recorder;
 
-/// Pages are shared out until there are about this many workgroups.
+/// Pages are split among workgroups until there are about this many.
 const WANTED_WORKGROUPS: usize = 256;
 
-/// The queries of a workgroup: few where no sequence has more for a KV head, as in most decoding.
+/// The number of queries that a workgroup takes. The smaller number is used if no sequence has more
+/// for a KV head, as in most decoding.
 const FEW_QUERIES: usize = 4;
 const MANY_QUERIES: usize = 8;
 
@@ -45,18 +47,19 @@ impl Recorder {
         let most_splits = (WANTED_WORKGROUPS / (count * exact.heads).max(1)).max(1);
         let splits = most_splits.min(seen.div_ceil(PAGE_TOKENS));
 
-        let pools = || [exact].into_iter().chain(sources.packed.as_ref().map(|it| it.pages));
-        let shards: usize = pools().map(|pool| pool.shards().len()).sum();
-        // Room for the most splits, so that a longer context makes no new buffer.
+        let pools =
+            || [exact].into_iter().chain(sources.packed.as_ref().map(|packed| packed.pages));
+        let segments: usize = pools().map(|pool| pool.segments().len()).sum();
+        // The buffer has room for the most splits, so that a longer context allocates nothing.
         let room = (rows * heads).max(WANTED_WORKGROUPS * MANY_QUERIES);
-        self.reshape(partials, shards * room, head_size + 4);
-        let cost = cost(attention, sources, shards);
-        let each = pools().flat_map(|pool| pool.shards().map(|shard| (pool.cache, shard)));
-        for (index, (cache, (shard, first_page, pages))) in each.enumerate() {
+        self.reshape(partials, segments * room, head_size + 4);
+        let cost = cost(attention, sources, segments);
+        let each = pools().flat_map(|pool| pool.segments().map(|segment| (pool.cache, segment)));
+        for (index, (cache, Segment { memory: segment, first_page, pages })) in each.enumerate() {
             self.dispatch(Dispatch {
-                kernel: Kernel::Attend { cache, head_size, queries: bundle_queries },
-                inputs: &[queries.block(), Some(shard)],
-                outputs: &[partials.block()],
+                kernel: Kernel::Attention { cache, head_size, queries: bundle_queries },
+                inputs: &[queries.memory(), Some(segment)],
+                outputs: &[partials.memory()],
                 params: params![
                     bundles,
                     first_page,
@@ -77,12 +80,12 @@ impl Recorder {
         }
         self.reshape(output, rows, heads * head_size);
         let head_quads = head_size / 4;
-        let parts = shards * splits;
+        let parts = segments * splits;
         self.with_codes(output, |recorder, codes, blocks| {
             recorder.dispatch(Dispatch {
-                kernel: Kernel::Merge,
-                inputs: &[partials.block(), sinks.and_then(Buffer::block)],
-                outputs: &[codes, output.block()],
+                kernel: Kernel::AttentionMerge,
+                inputs: &[partials.memory(), sinks.and_then(Buffer::memory)],
+                outputs: &[codes, output.memory()],
                 params: params![rows, heads, head_quads, parts, sinks.is_some(), blocks],
                 workgroups: [(heads * head_quads).div_ceil(THREADS), rows, 1],
                 cost: Cost { bytes: (parts + 1) * output.bytes() as usize, multiplications: 0 },
@@ -90,7 +93,8 @@ impl Recorder {
         });
     }
 
-    /// The table of every span's queries in bundles, and their number. `group` heads share a KV head.
+    /// Groups each span's queries into bundles, one for each workgroup. Returns the table of
+    /// bundles and their number. `group` query heads share a KV head.
     fn bundles(
         &mut self,
         Sources { batch, packed, .. }: &Sources<'_>,
@@ -100,14 +104,16 @@ impl Recorder {
         let mut pages_of = |batch: &Batch| {
             self.table(&batch.spans().flat_map(|span| span.pages).copied().collect::<Vec<_>>())
         };
-        let mut pages = [pages_of(batch), packed.as_ref().map_or(0, |it| pages_of(it.batch))];
+        let mut pages =
+            [pages_of(batch), packed.as_ref().map_or(0, |packed| pages_of(packed.batch))];
         let mut bundles = Vec::new();
         for span in batch.spans() {
             let queries = span.rows.len() * group;
             for first in (0..queries).step_by(bundle_queries) {
                 let count = bundle_queries.min(queries - first);
-                let own = [span.rows.start, span.position, first, count].map(|it| it as u32);
-                bundles.extend(own.into_iter().chain(pages));
+                let fields =
+                    [span.rows.start, span.position, first, count].map(|value| value as u32);
+                bundles.extend(fields.into_iter().chain(pages));
             }
             pages = pages.map(|start| start + span.pages.len() as u32);
         }
@@ -115,13 +121,13 @@ impl Recorder {
     }
 }
 
-/// What each of so many shards adds to a layer's attention, on average.
-fn cost(attention: Attention, Sources { batch, exact, .. }: &Sources<'_>, shards: usize) -> Cost {
+/// Returns the average cost of one segment's share of a layer's attention.
+fn cost(attention: Attention, Sources { batch, exact, .. }: &Sources<'_>, segments: usize) -> Cost {
     let seen = |position| attention.visible(position).len();
     let pairs: usize = batch.positions().map(seen).sum();
     let tokens: usize = batch.spans().map(|span| seen(span.position) + span.rows.len() - 1).sum();
     Cost {
-        bytes: tokens * exact.page_bytes as usize / PAGE_TOKENS / shards,
-        multiplications: 2 * pairs * attention.heads * exact.head_size / shards,
+        bytes: tokens * exact.page_bytes as usize / PAGE_TOKENS / segments,
+        multiplications: 2 * pairs * attention.heads * exact.head_size / segments,
     }
 }

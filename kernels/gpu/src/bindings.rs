@@ -1,40 +1,45 @@
-//! The bind group of each dispatch. Steps repeat each other, so groups are made once and kept.
+//! The bind group of each dispatch. Steps repeat each other, so bind groups are made once and
+//! cached.
 
 use std::collections::HashMap;
 
 use crate::WgpuDevice;
-use crate::device::{Block, BlockId};
-use crate::kernel::{INPUTS, OUTPUTS};
-use crate::recorder::Run;
+use crate::command::Launch;
+use crate::device::{Allocation, AllocationId};
+use crate::kernel::{BINDINGS, INPUTS};
 
-/// The tables, the inputs and the outputs.
-const BINDINGS: usize = 1 + INPUTS + OUTPUTS;
-
-/// With more groups than this, all are forgotten, since many will be of blocks that are gone.
+/// The cache is cleared when it has more bind groups than this, since many will be of allocations
+/// that are gone.
 const MAX_GROUPS: usize = 1 << 14;
 
 #[derive(Default)]
 pub(crate) struct BindGroups {
-    known: HashMap<[BlockId; BINDINGS], wgpu::BindGroup>,
+    known: HashMap<[AllocationId; BINDINGS], wgpu::BindGroup>,
 }
 
 impl BindGroups {
-    pub fn of(&mut self, device: &WgpuDevice, tables: &Block, run: &Run) -> &wgpu::BindGroup {
+    /// Returns the bind group of a launch, which is made on its first use.
+    pub fn get(
+        &mut self,
+        device: &WgpuDevice,
+        tables: &Allocation,
+        launch: &Launch,
+    ) -> &wgpu::BindGroup {
         if self.known.len() > MAX_GROUPS {
             self.known.clear();
         }
         // A binding that the kernel does not use must still be bound.
-        let mut blocks = [tables; BINDINGS];
-        for (binding, input) in blocks[1..].iter_mut().zip(&run.inputs) {
+        let mut allocations = [tables; BINDINGS];
+        for (binding, input) in allocations[1..].iter_mut().zip(&launch.inputs) {
             *binding = input.as_deref().unwrap_or(tables);
         }
-        for (binding, output) in blocks[1 + INPUTS..].iter_mut().zip(&run.outputs) {
+        for (binding, output) in allocations[1 + INPUTS..].iter_mut().zip(&launch.outputs) {
             *binding = output;
         }
-        self.known.entry(blocks.map(|block| block.id)).or_insert_with(|| {
-            let entries = (0..).zip(blocks).map(|(binding, block)| wgpu::BindGroupEntry {
+        self.known.entry(allocations.map(|memory| memory.id)).or_insert_with(|| {
+            let entries = (0..).zip(allocations).map(|(binding, memory)| wgpu::BindGroupEntry {
                 binding,
-                resource: block.buffer.as_entire_binding(),
+                resource: memory.buffer.as_entire_binding(),
             });
             device.raw.create_bind_group(&wgpu::BindGroupDescriptor {
                 label: None,
@@ -43,21 +48,4 @@ impl BindGroups {
             })
         })
     }
-}
-
-/// The layout that every kernel has.
-pub(crate) fn layout(raw: &wgpu::Device) -> wgpu::BindGroupLayout {
-    let entries: [_; BINDINGS] = std::array::from_fn(|binding| {
-        let ty = wgpu::BufferBindingType::Storage { read_only: binding <= INPUTS };
-        wgpu::BindGroupLayoutEntry {
-            binding: binding as u32,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
-            count: None,
-        }
-    });
-    raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-        label: None,
-        entries: &entries,
-    })
 }

@@ -9,11 +9,12 @@ use covey_formats::{BlockType, dequantize};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Case {
-    /// So many rows of so many columns, through every operation that takes no weights.
+    /// A number of rows and of columns, which go through every operation that takes no weights.
     Rows(usize, usize),
-    /// So many tokens by a weight, and by one with a bias whose product is added.
+    /// A number of tokens, times a plain weight, and times a weight with a bias whose product is
+    /// added to its output.
     Product(WeightShape, usize),
-    /// Rows through a router, and then through experts whose gates have this shape.
+    /// Rows that go through a router, and then through experts whose gates have this shape.
     Experts {
         router: Router,
         experts: usize,
@@ -24,8 +25,8 @@ pub(crate) enum Case {
     Layer(LayerCase),
 }
 
-/// A layer's operations up to its feed-forward network, in the executor's order, which lets a backend
-/// join some of them.
+/// A layer's operations up to its MLP, in the executor's order, which lets a backend fuse some of
+/// them.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LayerCase {
     pub rows: usize,
@@ -43,13 +44,14 @@ pub(crate) struct AttentionCase {
     pub head_size: usize,
     pub ty: KvType,
     pub has_sinks: bool,
-    /// The position and the rows of each.
+    /// The position and the number of rows of each span.
     pub spans: Vec<(usize, usize)>,
 }
 
-/// The largest difference between two cases' results, as a share of the largest expected value.
+/// Returns the largest difference between two runs' results, as a share of the largest expected
+/// value.
 pub(crate) fn error(found: &[Vec<f32>], expected: &[Vec<f32>]) -> f32 {
-    // By this order a NaN is the largest.
+    // In this order, a NaN is the largest value.
     let largest = |values: &mut dyn Iterator<Item = f32>| {
         values.map(f32::abs).max_by(f32::total_cmp).unwrap_or(0.0)
     };
@@ -60,31 +62,31 @@ pub(crate) fn error(found: &[Vec<f32>], expected: &[Vec<f32>]) -> f32 {
     }))
 }
 
-/// Makes the same inputs on any backend.
-pub(crate) struct Bench<'a, B> {
+/// Runs cases on a backend, with inputs that are the same on every backend.
+pub(crate) struct CaseRunner<'a, B> {
     pub backend: &'a B,
     state: u64,
     results: Vec<Vec<f32>>,
 }
 
 impl Case {
-    /// Each of its results.
+    /// Runs the case, and returns each of its results.
     pub fn run<B: Backend>(&self, backend: &B) -> Result<Vec<Vec<f32>>, BackendError> {
-        let mut bench = Bench::new(backend);
+        let mut runner = CaseRunner::new(backend);
         match *self {
-            Self::Rows(rows, columns) => bench.rows(rows, columns),
-            Self::Product(shape, tokens) => bench.product(shape, tokens)?,
+            Self::Rows(rows, columns) => runner.rows(rows, columns),
+            Self::Product(shape, tokens) => runner.product(shape, tokens)?,
             Self::Experts { router, experts, shape, rows } => {
-                bench.experts(router, experts, shape, rows)?;
+                runner.experts(router, experts, shape, rows)?;
             }
-            Self::Attention(ref case) => bench.attention(case)?,
-            Self::Layer(case) => bench.layer(case)?,
+            Self::Attention(ref case) => runner.attention(case)?,
+            Self::Layer(case) => runner.layer(case)?,
         }
-        Ok(bench.results)
+        Ok(runner.results)
     }
 }
 
-impl<'a, B: Backend> Bench<'a, B> {
+impl<'a, B: Backend> CaseRunner<'a, B> {
     pub fn new(backend: &'a B) -> Self {
         Self { backend, state: 1, results: Vec::new() }
     }
@@ -94,7 +96,7 @@ impl<'a, B: Backend> Bench<'a, B> {
         (self.state >> 32) as u32
     }
 
-    /// From -1 to 1.
+    /// Returns random values from -1 to 1.
     pub fn values(&mut self, count: usize) -> Vec<f32> {
         (0..count).map(|_| self.next() as i32 as f32 / i32::MAX as f32).collect()
     }
@@ -105,13 +107,13 @@ impl<'a, B: Backend> Bench<'a, B> {
         buffer
     }
 
-    /// Random bytes that happen to expand to values of a fair size.
+    /// Returns a random block that happens to dequantize to values of a fair size.
     fn block(&mut self, ty: BlockType) -> Vec<u8> {
         let mut values = vec![0.0; ty.block_len()];
         loop {
             let bytes: Vec<_> = (0..ty.block_bytes()).map(|_| self.next() as u8).collect();
             let is_read = dequantize(ty, &bytes, &mut values).is_ok();
-            let is_fair = values.iter().all(|it| it.abs() < 0.5) && values[0].abs() > 0.01;
+            let is_fair = values.iter().all(|value| value.abs() < 0.5) && values[0].abs() > 0.01;
             if is_fair || !is_read {
                 return bytes;
             }
@@ -128,8 +130,8 @@ impl<'a, B: Backend> Bench<'a, B> {
         })
     }
 
-    /// One whose gate has this shape.
-    pub fn network(&mut self, shape: WeightShape) -> Result<FeedForward<B::Weight>, BackendError> {
+    /// Makes an MLP whose gate has this shape.
+    pub fn mlp(&mut self, shape: WeightShape) -> Result<FeedForward<B::Weight>, BackendError> {
         let gate = self.weight(shape)?;
         let mut up = self.weight(shape)?;
         self.backend.set_bias(&mut up, self.values(shape.rows));
@@ -144,7 +146,7 @@ impl<'a, B: Backend> Bench<'a, B> {
         self.results.push(values);
     }
 
-    /// A row is two heads.
+    /// Runs the operations that take no weights, on rows of two heads.
     fn rows(&mut self, rows: usize, columns: usize) {
         let backend = self.backend;
         let head_size = columns / 2;
@@ -196,18 +198,23 @@ impl<'a, B: Backend> Bench<'a, B> {
         let backend = self.backend;
         let mut routes = B::Routes::default();
         let mut choices = Vec::new();
-        let networks = (0..experts).map(|_| self.network(shape)).collect::<Result<Vec<_>, _>>()?;
+        let mlps = (0..experts).map(|_| self.mlp(shape)).collect::<Result<Vec<_>, _>>()?;
         let [bias, scales] = [(); 2].map(|()| (router.groups > 1).then(|| self.buffer(1, experts)));
         let logits = self.buffer(rows, experts);
-        backend.route(router, RouterVectors { bias, scales }.map(|it| it), &logits, &mut routes);
+        backend.route(
+            router,
+            RouterVectors { bias, scales }.map(|vector| vector),
+            &logits,
+            &mut routes,
+        );
         backend.read_routes(&routes, &mut choices);
         self.results.push(choices.iter().map(|choice| choice.expert as f32 + 1.0).collect());
         self.results.push(choices.iter().map(|choice| choice.weight).collect());
 
         let [input, mut output] = [(); 2].map(|()| self.buffer(rows, shape.columns));
-        backend.experts(&input, &routes, &networks, Combine::Add { scale: 0.5 }, &mut output);
+        backend.experts(&input, &routes, &mlps, Combine::Add { scale: 0.5 }, &mut output);
         self.keep(&output);
-        backend.feed_forward(&input, &networks[0], Combine::Replace, &mut output);
+        backend.feed_forward(&input, &mlps[0], Combine::Replace, &mut output);
         self.keep(&output);
         backend.combine_experts(
             &routes,
@@ -219,7 +226,7 @@ impl<'a, B: Backend> Bench<'a, B> {
         Ok(())
     }
 
-    /// It has four query heads, and two KV heads.
+    /// Runs a layer with four query heads and two KV heads.
     fn layer(&mut self, case: LayerCase) -> Result<(), BackendError> {
         let backend = self.backend;
         let LayerCase { rows, head_size, style, pairs, kv: ty } = case;

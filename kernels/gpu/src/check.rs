@@ -10,15 +10,16 @@ use covey_formats::BlockType;
 use crate::cases::{AttentionCase, Case, LayerCase, error};
 use crate::{Adapter, Features, Gpu, GpuError, Info, Kind, Options, WgpuDevice, adapters};
 
-/// As a share of the largest value. A sound GPU may round a few activations to another int8 code,
-/// which stays far below this; a wrong kernel is far above.
+/// The largest error allowed, as a share of the largest value. A sound GPU may round a few
+/// activations to another int8 code, which stays far below this, and a wrong kernel is far above
+/// it.
 const TOLERANCE: f32 = 0.01;
 
-/// So small that some of the weights are split.
+/// The check's chunks are so small that some of its weights are split.
 const CHUNK_BYTES: u64 = 32 << 10;
 
-/// Every GPU, open and checked within the memory that `memory_bytes` gives it, or why it is left out.
-/// A software renderer is listed only if it is accepted, and nothing else works.
+/// Opens and checks every GPU, within the memory that `memory_bytes` gives it, or says why it is
+/// left out. A software renderer is listed only if it is accepted and nothing else works.
 pub fn open_all(
     accepts_software: bool,
     memory_bytes: impl Fn(&Info) -> u64,
@@ -35,18 +36,19 @@ pub fn open_all(
 }
 
 impl Adapter {
-    /// Opens it and checks it. One that fails with its optional features is tried without them.
+    /// Opens the adapter and checks its results. An adapter that fails with its optional features
+    /// is tried again without them.
     ///
     /// # Errors
     ///
-    /// Why it must be left out.
+    /// Fails with the reason why the adapter must be left out.
     pub fn open_checked(&self, memory_bytes: u64) -> Result<Arc<WgpuDevice>, GpuError> {
-        let open = |options| self.open(options).and_then(|it| it.check().map(|()| it));
+        let open = |options| self.open(options).and_then(|device| device.check().map(|()| device));
         let options = self.options(memory_bytes);
         open(options).or_else(|error| {
             let plain = open(Options { features: Features::default(), ..options })?;
             tracing::warn!(
-                "{} runs without subgroups, f16 and int8 dots, with which {error}",
+                "{} runs without subgroups, f16 and int8 dot products, because with them {error}",
                 self.info.name
             );
             Ok(plain)
@@ -59,7 +61,7 @@ impl WgpuDevice {
     ///
     /// # Errors
     ///
-    /// The first that differs, or why it could not run.
+    /// Fails at the first kernel that differs or cannot run.
     pub fn check(self: &Arc<Self>) -> Result<(), GpuError> {
         let shape = WeightShape { ty: BlockType::Q8_0, rows: 96, columns: 64 };
         let router = Router::plain(2, Gating::Softmax);
@@ -84,11 +86,11 @@ impl WgpuDevice {
         self.compare("whole layer", &Case::Layer(layer))
     }
 
-    /// The same for the products of one type, each of which has kernels of its own.
+    /// Checks the matrix products of one weight type, since each type has kernels of its own.
     ///
     /// # Errors
     ///
-    /// As [`check`](Self::check).
+    /// Fails as [`check`](Self::check) does.
     pub fn check_type(self: &Arc<Self>, ty: BlockType) -> Result<(), GpuError> {
         let name = format!("{ty} product");
         let shape = WeightShape { ty, rows: 70, columns: 256 };

@@ -6,21 +6,22 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
-use crate::kernel::{Kernel, PARAM_WORDS, SHARED_BYTES};
-use crate::{Adapter, Features, GpuError, Info, bindings};
+use crate::kernel::{BINDINGS, INPUTS, Kernel, PARAM_WORDS, SHARED_BYTES};
+use crate::{Adapter, Features, GpuError, Info};
 
 /// No buffer is larger, so that kernels can count its words in a `u32`.
 const MAX_BUFFER_BYTES: u64 = 1 << 30;
 
-/// Another thread may be the one to report that a buffer is mapped, a moment after the wait.
+/// The longest wait for a mapping. Another thread may be the one to report that a buffer is mapped,
+/// a moment after the wait for its submission.
 const MAP_LIMIT: Duration = Duration::from_secs(30);
 
 /// How to open an adapter.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    /// What kernels may use. The adapter must have it.
+    /// The optional features that kernels may use. The adapter must have them.
     pub features: Features,
-    /// Allocations beyond this fail.
+    /// Allocations fail beyond this total.
     pub memory_bytes: u64,
     /// No buffer is larger than this, nor than the adapter allows.
     pub buffer_bytes: u64,
@@ -29,17 +30,17 @@ pub struct Options {
 /// What a device has done since it was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
-    /// Kernels that it ran.
+    /// The number of kernel dispatches.
     pub dispatches: u64,
-    /// Batches of those that it was handed.
+    /// The number of queue submissions.
     pub submissions: u64,
-    /// Times that the host waited for it.
+    /// The number of times that the host waited for the device.
     pub waits: u64,
-    /// Buffers that were made.
+    /// The number of buffers that were created.
     pub buffers: u64,
-    /// Pipelines that were compiled.
+    /// The number of pipelines that were compiled.
     pub pipelines: u64,
-    /// Times that it gave no memory.
+    /// The number of allocations that were refused.
     pub refusals: u64,
 }
 
@@ -53,45 +54,45 @@ pub struct WgpuDevice {
     layout: wgpu::PipelineLayout,
     pipelines: Mutex<HashMap<Kernel, wgpu::ComputePipeline>>,
     counts: Mutex<Counts>,
-    next_block: AtomicU64,
+    next_allocation: AtomicU64,
     held_bytes: Arc<AtomicU64>,
     refused_at_bytes: AtomicU64,
     loss: Arc<OnceLock<String>>,
 }
 
-/// No two blocks of a device ever have the same.
+/// An id that no two allocations of a device ever share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct BlockId(u64);
+pub(crate) struct AllocationId(u64);
 
-/// Memory on a device.
-pub(crate) struct Block {
-    pub id: BlockId,
+/// A storage buffer on a device, which counts against the device's memory until it is dropped.
+pub(crate) struct Allocation {
+    pub id: AllocationId,
     pub buffer: wgpu::Buffer,
     held_bytes: Arc<AtomicU64>,
 }
 
-impl Drop for Block {
+impl Drop for Allocation {
     fn drop(&mut self) {
-        // Bind groups that are kept would otherwise keep the memory too.
+        // Cached bind groups would otherwise keep the memory alive.
         self.buffer.destroy();
         self.held_bytes.fetch_sub(self.buffer.size(), Relaxed);
     }
 }
 
 impl Adapter {
-    /// All of its features, within this much memory.
+    /// Returns options with all of the adapter's features, and this much memory.
     pub fn options(&self, memory_bytes: u64) -> Options {
         Options { features: self.info.features, memory_bytes, buffer_bytes: u64::MAX }
     }
 
-    /// Opens it without checking its results.
+    /// Opens the adapter without checking its results.
     ///
     /// # Errors
     ///
-    /// [`GpuError::Unusable`] if it is too limited, or its driver refuses.
+    /// Returns [`GpuError::Unusable`] if the adapter is too limited, or if its driver refuses.
     pub fn open(&self, options: Options) -> Result<Arc<WgpuDevice>, GpuError> {
-        let own = self.raw.limits();
-        let buffer_bytes = own.max_buffer_size.min(own.max_storage_buffer_binding_size);
+        let limits = self.raw.limits();
+        let buffer_bytes = limits.max_buffer_size.min(limits.max_storage_buffer_binding_size);
         let buffer_bytes = buffer_bytes.min(options.buffer_bytes).min(MAX_BUFFER_BYTES) & !15;
         let mut required_features = wgpu::Features::IMMEDIATES;
         required_features |= self.raw.features() & wgpu::Features::TIMESTAMP_QUERY;
@@ -103,7 +104,7 @@ impl Adapter {
             required_limits: wgpu::Limits {
                 max_immediate_size: immediate_size,
                 max_compute_workgroup_storage_size: SHARED_BYTES,
-                ..own
+                ..limits
             },
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
@@ -111,7 +112,7 @@ impl Adapter {
         let (raw, queue) =
             pollster::block_on(request).map_err(|error| GpuError::Unusable(error.to_string()))?;
 
-        let bindings = bindings::layout(&raw);
+        let bindings = bind_group_layout(&raw);
         let layout = raw.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label: None,
             bind_group_layouts: &[Some(&bindings)],
@@ -127,14 +128,32 @@ impl Adapter {
             layout,
             pipelines: Mutex::default(),
             counts: Mutex::default(),
-            next_block: AtomicU64::new(0),
+            next_allocation: AtomicU64::new(0),
             held_bytes: Arc::default(),
             refused_at_bytes: AtomicU64::new(u64::MAX),
         }))
     }
 }
 
-/// After an error that nothing caught, no result can be trusted, so that is a loss too.
+/// Creates the bind group layout that every kernel shares.
+fn bind_group_layout(raw: &wgpu::Device) -> wgpu::BindGroupLayout {
+    let entries: [_; BINDINGS] = std::array::from_fn(|binding| {
+        let ty = wgpu::BufferBindingType::Storage { read_only: binding <= INPUTS };
+        wgpu::BindGroupLayoutEntry {
+            binding: binding as u32,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        }
+    });
+    raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+        label: None,
+        entries: &entries,
+    })
+}
+
+/// Returns a cell that will hold the reason for the device's loss. An uncaught error counts as a
+/// loss too, since no result can be trusted after one.
 fn watch_for_loss(raw: &wgpu::Device) -> Arc<OnceLock<String>> {
     let loss = Arc::new(OnceLock::new());
     let on_loss = Arc::clone(&loss);
@@ -149,22 +168,22 @@ fn watch_for_loss(raw: &wgpu::Device) -> Arc<OnceLock<String>> {
 }
 
 impl WgpuDevice {
-    /// What it is, with the features that it was opened with.
+    /// The adapter's description, with the features that it was opened with.
     pub fn info(&self) -> &Info {
         &self.info
     }
 
-    /// What it has done so far.
+    /// What the device has done so far.
     pub fn counts(&self) -> Counts {
         *self.count()
     }
 
-    /// Its memory in use.
+    /// The device memory that is allocated now.
     pub fn held_bytes(&self) -> u64 {
         self.held_bytes.load(Relaxed)
     }
 
-    /// The least that it has held when it refused more, if it ever has.
+    /// The least memory that was allocated when the device refused more, if it ever has.
     pub fn refused_at_bytes(&self) -> Option<u64> {
         Some(self.refused_at_bytes.load(Relaxed)).filter(|&bytes| bytes < u64::MAX)
     }
@@ -175,16 +194,17 @@ impl WgpuDevice {
         (memory_bytes / 32).max(4 << 20).min(buffer_bytes) & !15
     }
 
-    /// Whether it still works.
+    /// Checks that the device still works.
     ///
     /// # Errors
     ///
-    /// [`GpuError::Lost`] if not.
+    /// Returns [`GpuError::Lost`] if it does not.
     pub fn status(&self) -> Result<(), GpuError> {
         self.loss.get().map_or(Ok(()), |why| Err(GpuError::Lost(why.clone())))
     }
 
-    /// Takes it from its users, as a reset of its driver does. They find out when they next use it.
+    /// Destroys the device, as a reset of its driver does. Its users find out when they next use
+    /// it.
     pub fn destroy(&self) {
         self.raw.destroy();
     }
@@ -208,7 +228,7 @@ impl WgpuDevice {
         self.status()
     }
 
-    /// Waits until a submission is done, and the host has these parts of buffers.
+    /// Waits until a submission is done, and these slices of buffers are mapped.
     pub(crate) fn wait_and_map<'a>(
         &self,
         submission: wgpu::SubmissionIndex,
@@ -229,8 +249,8 @@ impl WgpuDevice {
         Ok(())
     }
 
-    /// Zeroed memory for kernels.
-    pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Block>, GpuError> {
+    /// Allocates zeroed memory for kernels.
+    pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Allocation>, GpuError> {
         use wgpu::BufferUsages as Usage;
         let Options { memory_bytes, buffer_bytes, .. } = self.options;
         // Any kernel's smallest array fits in this.
@@ -239,12 +259,12 @@ impl WgpuDevice {
             return Err(self.refuse(bytes));
         }
         let buffer = self.buffer(bytes, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST)?;
-        let id = BlockId(self.next_block.fetch_add(1, Relaxed));
+        let id = AllocationId(self.next_allocation.fetch_add(1, Relaxed));
         self.held_bytes.fetch_add(bytes, Relaxed);
-        Ok(Arc::new(Block { id, buffer, held_bytes: Arc::clone(&self.held_bytes) }))
+        Ok(Arc::new(Allocation { id, buffer, held_bytes: Arc::clone(&self.held_bytes) }))
     }
 
-    /// One that the host writes starts mapped.
+    /// Creates a buffer. One that the host writes starts out mapped.
     pub(crate) fn buffer(
         &self,
         size: u64,
@@ -266,7 +286,8 @@ impl WgpuDevice {
         GpuError::OutOfMemory { bytes }
     }
 
-    /// Compiles a kernel when it is first asked for, and holds up no other meanwhile.
+    /// Returns a kernel's pipeline, which is compiled on its first use. Compiling holds up no other
+    /// kernel.
     pub(crate) fn pipeline(&self, kernel: Kernel) -> wgpu::ComputePipeline {
         let pipelines = || self.pipelines.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(pipeline) = pipelines().get(&kernel) {
@@ -288,12 +309,13 @@ impl WgpuDevice {
         pipelines().entry(kernel).or_insert(pipeline).clone()
     }
 
-    /// wgpu would count every loop's rounds and guard every division, which keeps drivers from
-    /// unrolling. Its checks of indices stay.
+    /// Compiles a kernel's shader module. By default wgpu bounds every loop and guards every
+    /// division, which keeps drivers from unrolling, so those checks are off. Its bounds checks on
+    /// indices stay.
     #[expect(unsafe_code, reason = "it vouches for the kernels")]
     fn module(&self, kernel: Kernel, label: Option<&str>) -> wgpu::ShaderModule {
-        let least_subgroup = self.raw.adapter_info().subgroup_min_size;
-        let source = kernel.source(self.options.features, least_subgroup);
+        let min_subgroup = self.raw.adapter_info().subgroup_min_size;
+        let source = kernel.source(self.options.features, min_subgroup);
         let source = wgpu::ShaderSource::Wgsl(source.into());
         let checks = wgpu::ShaderRuntimeChecks {
             force_loop_bounding: false,

@@ -6,7 +6,7 @@ use covey_device::Unsupported;
 /// Why a GPU cannot be used.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum GpuError {
-    /// It lacks something that the kernels need, or its driver refused to open it.
+    /// The GPU lacks something that the kernels need, or its driver refused to open it.
     #[error("it cannot be used: {0}")]
     Unusable(String),
     /// A kernel's results are not the CPU's.
@@ -17,13 +17,13 @@ pub enum GpuError {
         /// The largest difference, as a share of the largest value.
         error: f32,
     },
-    /// It gave no memory. A smaller task may still work.
+    /// The GPU refused an allocation. A smaller task may still work.
     #[error("it refused {bytes} bytes of memory")]
     OutOfMemory {
-        /// The size asked for.
+        /// The size of the allocation.
         bytes: u64,
     },
-    /// It has stopped working, and will not work again until it is opened anew.
+    /// The GPU has stopped working, and will not work again until it is reopened.
     #[error("it was lost: {0}")]
     Lost(String),
     /// The GPU was given a layer that it had said it does not support.

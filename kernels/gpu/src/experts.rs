@@ -1,32 +1,35 @@
-//! Routing, and the experts that follow it. Neither needs the host to know what was chosen.
+//! MoE routing, and the sum of the experts' outputs. Neither needs the host to know which experts
+//! were selected.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use covey_backend::{Combine, Gating, Route, Router, RouterVectors};
 
 use crate::buffer::Buffer;
-use crate::kernel::{Kernel, MAX_EXPERTS, NONE};
-use crate::products::Routing;
-use crate::recorder::{Cost, Dispatch, Pending, Place, Recorder, params};
+use crate::command::{Cost, Dispatch, Location, Pending, params};
+use crate::kernel::{Accumulation, Kernel, MAX_EXPERTS, NONE};
+use crate::matmul::Routing;
+use crate::recorder::Recorder;
 
 /// The experts chosen for each row.
 #[derive(Default)]
 pub struct Routes {
-    /// For each choice, its expert and the bits of its weight.
+    /// Each choice's expert, and the bits of its weight.
     choices: Buffer,
     top_k: usize,
     experts: usize,
     results: Mutex<Results>,
 }
 
-/// What the chosen experts have made of their rows. It is kept with the routes, since other steps
-/// may run before it is mixed.
+/// The selected experts' outputs. They are kept with the routes, since other steps may run before
+/// they are combined.
 #[derive(Default)]
 pub(crate) struct Results {
-    /// From this device: a row for each slot, of which only some may be computed.
+    /// The outputs from this device. There is a row for each slot, but only the slots whose experts
+    /// are on this device are computed.
     pub own: Buffer,
-    /// The other slots' rows, in order.
-    foreign: Buffer,
+    /// The outputs of the other slots, in order, which come from the host.
+    from_host: Buffer,
 }
 
 /// Routes that reach the host with the next wait.
@@ -73,8 +76,8 @@ impl Recorder {
         };
         self.dispatch(Dispatch {
             kernel: Kernel::Route,
-            inputs: &[Some(logits), bias, scales].map(|it| it.and_then(Buffer::block)),
-            outputs: &[routes.choices.block()],
+            inputs: &[Some(logits), bias, scales].map(|buffer| buffer.and_then(Buffer::memory)),
+            outputs: &[routes.choices.memory()],
             params: params![
                 experts,
                 top_k,
@@ -95,7 +98,7 @@ impl Recorder {
         PendingRoutes { pending: self.request(&routes.choices), experts: routes.experts }
     }
 
-    /// Each choice is an expert that there is, whatever the device has done.
+    /// Waits for the routes. Every choice is an expert that exists, whatever the device has done.
     pub fn collect_routes(&mut self, routes: &PendingRoutes, choices: &mut Vec<Route>) {
         let route = |&[expert, weight]: &[u32; 2]| Route {
             expert: expert.min(routes.experts as u32 - 1),
@@ -108,14 +111,14 @@ impl Recorder {
         choices.resize(routes.pending.len / 2, Route { expert: 0, weight: f32::NAN });
     }
 
-    /// Mixes results that are all on the device.
-    pub fn mix_own(&mut self, routes: &Routes, combine: Combine, output: &mut Buffer) {
+    /// Combines expert outputs that are all on the device.
+    pub fn combine_own_experts(&mut self, routes: &Routes, combine: Combine, output: &mut Buffer) {
         let results = &*routes.results();
-        self.weigh(routes, (results, NONE), results.own.columns, combine, output);
+        self.dispatch_combine(routes, results, NONE, results.own.columns, combine, output);
     }
 
-    /// Mixes the results that are on the device in `own_slots` with the host's for all other slots.
-    pub fn mix(
+    /// Combines the expert outputs that are on the device with the host's for all the other slots.
+    pub fn combine_experts(
         &mut self,
         routes: &Routes,
         own_slots: &[u32],
@@ -127,27 +130,36 @@ impl Recorder {
         let slots = routes.choices.rows * routes.top_k;
         let columns = host.len() / slots;
         let mut places = vec![0; slots];
-        own_slots.iter().for_each(|&slot| places[slot as usize] = NONE);
-        places.iter_mut().filter(|place| **place != NONE).zip(0..).for_each(|(it, row)| *it = row);
-        self.reshape(&mut results.foreign, slots, columns);
-        if let Some(block) = results.foreign.block.clone() {
+        for &slot in own_slots {
+            places[slot as usize] = NONE;
+        }
+        for (place, row) in places.iter_mut().filter(|place| **place != NONE).zip(0..) {
+            *place = row;
+        }
+        self.reshape(&mut results.from_host, slots, columns);
+        if let Some(memory) = results.from_host.memory.clone() {
             let rows = host.chunks(columns).zip(&places).filter(|(_, place)| **place != NONE);
-            self.upload(rows.map(|(row, _)| bytemuck::cast_slice(row)), Place::Block(block, 0));
+            self.upload(
+                rows.map(|(row, _)| bytemuck::cast_slice(row)),
+                Location::Device(memory, 0),
+            );
         }
         let places = self.table(&places);
-        self.weigh(routes, (results, places), columns, combine, output);
+        self.dispatch_combine(routes, results, places, columns, combine, output);
     }
 
-    fn weigh(
+    fn dispatch_combine(
         &mut self,
         Routes { choices, top_k, .. }: &Routes,
-        (Results { own, foreign, .. }, places): (&Results, u32),
+        Results { own, from_host, .. }: &Results,
+        places: u32,
         columns: usize,
         combine: Combine,
         output: &mut Buffer,
     ) {
-        let (adds, scale) = self.receive(combine, output, (choices.rows, columns));
+        self.prepare_output(combine, output, choices.rows, columns);
+        let Accumulation { adds, scale } = combine.into();
         let params = params![columns, *top_k, places, adds, scale];
-        self.by_rows(Kernel::Mix, ([choices, own, foreign], output), columns, params);
+        self.by_rows(Kernel::CombineExperts, [choices, own, from_host], output, columns, params);
     }
 }

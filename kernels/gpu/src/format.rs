@@ -18,8 +18,8 @@ use half::f16;
 
 pub(crate) const QUAD_BYTES: usize = 16;
 
-/// The blocks whose factors multiply the same two halves.
-const FAMILY_BLOCKS: usize = 8;
+/// The number of blocks in a K-quant's super-block, whose factors multiply the same two f16 values.
+const SUPER_BLOCK_LEN: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Format {
@@ -36,23 +36,23 @@ pub(crate) struct Codes {
     pub levels: Option<[i8; 16]>,
 }
 
-/// What a block has of its own.
+/// The scales that each block stores for itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scales {
-    /// Its step, as an f16.
+    /// The block stores its step as an f16.
     Half,
-    /// Its step, as the upper half of an f32.
+    /// The block stores its step, a power of two, as the upper half of an f32.
     Power,
-    /// Its step and its offset.
+    /// The block stores its step and its offset as f16.
     HalfAndOffset,
-    /// A byte for its step, and one for its offset.
+    /// The block stores a one-byte factor for its step, and another for its offset.
     FactorAndOffset,
-    /// A byte for the step of each of its halves.
+    /// The block stores a one-byte factor for the step of each of its halves.
     TwoFactors,
 }
 
 impl Format {
-    /// None if there is no kernel for the type.
+    /// Returns the format of a type, or `None` if there is no kernel for it.
     pub fn of(ty: BlockType) -> Option<Self> {
         let (bits, scales, levels) = match ty {
             BlockType::F32 => return Some(Self::Float(FloatType::F32)),
@@ -74,12 +74,12 @@ impl Format {
         Some(Self::Quantized(Codes { ty: QuantType::of(ty)?, bits, scales, levels }))
     }
 
-    /// Whether it takes int8 activations.
+    /// Whether weights in this format multiply int8 activations.
     pub fn is_int8(self) -> bool {
         matches!(self, Self::Quantized(_))
     }
 
-    /// The blocks in a row, as kernels count them.
+    /// The number of blocks in a row, as kernels count them.
     pub fn blocks(self, columns: usize) -> usize {
         columns.div_ceil(if self.is_int8() { BLOCK } else { 8 })
     }
@@ -93,7 +93,7 @@ impl Format {
                 let scale_bytes = match scales {
                     Scales::Half | Scales::Power => 2 * blocks,
                     Scales::HalfAndOffset => 4 * blocks,
-                    _ => 2 * blocks + 4 * blocks / FAMILY_BLOCKS,
+                    _ => 2 * blocks + 4 * blocks / SUPER_BLOCK_LEN,
                 };
                 (4 * bits * blocks + scale_bytes).div_ceil(QUAD_BYTES)
             }
@@ -110,17 +110,19 @@ impl Format {
 }
 
 impl Codes {
-    /// The code of the level 0, as kernels unpack it.
+    /// The code that stands for zero, after a kernel has unpacked it.
     pub fn zero(self) -> usize {
         let is_signed = self.bits == 8 || self.levels.is_some();
         if is_signed { 0 } else { self.ty.scheme().zero_point as usize }
     }
 
     fn repack(self, stored: &[u8], blocks: usize, row: &mut [u32]) {
-        // Unpacking gives levels, where kernels want their indices.
+        // Unpacking gives levels, whereas kernels want the levels' indices.
         let indices = self.levels.map(|levels| {
             let mut indices = [0; 256];
-            (0..).zip(levels).for_each(|(at, level)| indices[usize::from(level as u8 ^ 0x80)] = at);
+            for (at, level) in (0..).zip(levels) {
+                indices[usize::from(level as u8 ^ 0x80)] = at;
+            }
             indices
         });
         let (planes, scales) = row.split_at_mut(self.bits * blocks);
@@ -166,7 +168,7 @@ impl Codes {
         };
         scales[index / 2] |= own << (index % 2 * 16);
         if matches!(self.scales, Scales::FactorAndOffset | Scales::TwoFactors) {
-            scales[blocks / 2 + index / FAMILY_BLOCKS] = halves;
+            scales[blocks / 2 + index / SUPER_BLOCK_LEN] = halves;
         }
     }
 }

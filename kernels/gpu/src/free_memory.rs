@@ -1,6 +1,6 @@
-//! How much of an adapter's memory is free. wgpu does not tell, so this asks Vulkan.
+//! How much of an adapter's memory is free. wgpu does not report this, so it comes from Vulkan.
 
-/// That of its largest heap of device memory, if it is a Vulkan adapter.
+/// Returns the free memory of the adapter's largest device-local heap, if it is a Vulkan adapter.
 #[cfg(any(windows, target_os = "linux"))]
 #[expect(unsafe_code, reason = "it calls the driver")]
 pub(crate) fn free_bytes(adapter: &wgpu::Adapter) -> Option<u64> {
@@ -10,11 +10,13 @@ pub(crate) fn free_bytes(adapter: &wgpu::Adapter) -> Option<u64> {
     let adapter = unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }?;
     let shared = adapter.shared_instance();
     let physical = adapter.raw_physical_device();
-    let own = adapter.physical_device_capabilities();
-    if shared.instance_api_version().min(own.properties().api_version) < vk::API_VERSION_1_1 {
+    let capabilities = adapter.physical_device_capabilities();
+    if shared.instance_api_version().min(capabilities.properties().api_version)
+        < vk::API_VERSION_1_1
+    {
         return None;
     }
-    let has_budget = own.supports_extension(ext::memory_budget::NAME);
+    let has_budget = capabilities.supports_extension(ext::memory_budget::NAME);
     let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
     let mut answer = vk::PhysicalDeviceMemoryProperties2::default();
     if has_budget {

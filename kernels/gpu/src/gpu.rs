@@ -1,4 +1,4 @@
-//! The backend.
+//! The GPU as a [`Backend`].
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -16,15 +16,15 @@ use crate::buffer::Buffer;
 use crate::experts::Routes;
 use crate::format::Format;
 use crate::kv::Pool;
-use crate::products::Scratch;
+use crate::matmul::Scratch;
 use crate::profile::Profiler;
 use crate::recorder::Recorder;
-use crate::rows::activation_words;
+
 use crate::weight::{Arena, Weight};
 use crate::{GpuError, KernelTime, Pending, PendingRoutes, WgpuDevice};
 
-/// One user's backend on a [`WgpuDevice`]. Its weights share memory with no other's, and a refusal of
-/// memory stops no other.
+/// One user's backend on a [`WgpuDevice`]. Its weights share no allocation with another backend's,
+/// and a refusal of memory to one backend does not stop the others.
 ///
 /// Operations are recorded, and run when something is read. After a fault they do nothing and reads
 /// give NaNs, so ask [`finish`](Self::finish) before trusting a result. Pools take all their memory
@@ -41,12 +41,12 @@ pub struct Gpu {
 struct State {
     recorder: Recorder,
     scratch: Scratch,
-    /// For attention's parts, and for a page on its way.
+    /// Scratch space for attention's partial results, and for a page that is being copied.
     spare: Buffer,
 }
 
 impl Gpu {
-    /// It takes no memory until it is used.
+    /// Makes a backend, which takes no memory until it is used.
     pub fn new(device: &Arc<WgpuDevice>) -> Self {
         Self::with_chunks(device, device.chunk_bytes())
     }
@@ -58,12 +58,12 @@ impl Gpu {
         Self { device, arena: Arena::new(chunk_bytes), state: Mutex::new(state) }
     }
 
-    /// The device that it runs on.
+    /// The device that the backend runs on.
     pub fn device(&self) -> &Arc<WgpuDevice> {
         &self.device
     }
 
-    /// Whether it can multiply by weights of this type.
+    /// Whether there are kernels for weights of this type.
     pub fn has_kernels_for(ty: BlockType) -> bool {
         Format::of(ty).is_some()
     }
@@ -72,7 +72,7 @@ impl Gpu {
     ///
     /// # Errors
     ///
-    /// If any operation has ever failed.
+    /// Fails if any operation has ever failed.
     pub fn finish(&self) -> Result<(), GpuError> {
         let recorder = &mut self.state().recorder;
         recorder.finish();
@@ -98,22 +98,23 @@ impl Gpu {
     ///
     /// # Errors
     ///
-    /// As [`finish`](Self::finish).
+    /// Fails as [`finish`](Self::finish) does.
     pub fn profile(&self, work: impl FnOnce()) -> Result<Vec<KernelTime>, GpuError> {
         self.finish()?;
-        self.state().recorder.post.profiler = Profiler::new(&self.device);
+        self.state().recorder.submitter.profiler = Profiler::new(&self.device);
         work();
         self.finish()?;
-        let profiler = self.state().recorder.post.profiler.take();
+        let profiler = self.state().recorder.submitter.profiler.take();
         profiler.map_or(Ok(Vec::new()), |profiler| profiler.report(&self.device))
     }
 
-    /// The first half of a [`read`](Backend::read), which does not wait.
+    /// Starts a [`read`](Backend::read) without waiting for it.
     pub fn request(&self, input: &Buffer) -> Pending {
         self.state().recorder.request(input)
     }
 
-    /// The second half. It waits only if nothing has since the first.
+    /// Finishes a [`request`](Self::request). It waits only if nothing has waited since the
+    /// request.
     pub fn collect(&self, pending: &Pending, values: &mut Vec<f32>) {
         let words = self.state().recorder.collect(pending).unwrap_or_default();
         values.clear();
@@ -121,12 +122,13 @@ impl Gpu {
         values.resize(pending.len, f32::NAN);
     }
 
-    /// As [`request`](Self::request).
+    /// Starts to read routes, as [`request`](Self::request) does for a buffer.
     pub fn request_routes(&self, routes: &Routes) -> PendingRoutes {
         self.state().recorder.request_routes(routes)
     }
 
-    /// As [`collect`](Self::collect).
+    /// Finishes a [`request_routes`](Self::request_routes), as [`collect`](Self::collect) does for
+    /// a buffer.
     pub fn collect_routes(&self, pending: &PendingRoutes, choices: &mut Vec<Route>) {
         self.state().recorder.collect_routes(pending, choices);
     }
@@ -154,7 +156,7 @@ impl Gpu {
         combine: Combine,
         output: &mut Buffer,
     ) {
-        self.state().recorder.mix(routes, started_slots, results, combine, output);
+        self.state().recorder.combine_experts(routes, started_slots, results, combine, output);
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -168,8 +170,9 @@ impl Gpu {
         self.state().recorder.fault.get_or_insert(GpuError::Unsupported(what));
     }
 
-    /// A refusal of memory is a fault here too, so that one question tells a caller of any.
-    fn noting<T>(&self, outcome: Result<T, BackendError>) -> Result<T, BackendError> {
+    /// Records a refused allocation as a fault too, so that [`finish`](Self::finish) alone tells a
+    /// caller of every failure.
+    fn record_refusal<T>(&self, outcome: Result<T, BackendError>) -> Result<T, BackendError> {
         if let Err(BackendError::OutOfMemory { bytes }) = outcome {
             self.state().recorder.fault.get_or_insert(GpuError::OutOfMemory { bytes });
         }
@@ -185,9 +188,16 @@ impl State {
         experts: &[Option<&FeedForward<Weight>>],
     ) {
         routes.assert_fits(input, experts.len());
-        let networks = (experts, Some(routes.routing()));
+        let routing = Some(routes.routing());
         let results = &mut routes.results().own;
-        self.recorder.feed_forward(&mut self.scratch, input, networks, Combine::Replace, results);
+        self.recorder.feed_forward(
+            &mut self.scratch,
+            input,
+            experts,
+            routing,
+            Combine::Replace,
+            results,
+        );
     }
 }
 
@@ -208,7 +218,7 @@ impl Backend for Gpu {
         shape: WeightShape,
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
-        self.noting(Weight::load(&self.device, &self.arena, shape, read))
+        self.record_refusal(Weight::load(&self.device, &self.arena, shape, read))
     }
 
     fn set_bias(&self, weight: &mut Weight, bias: Vec<f32>) {
@@ -220,14 +230,15 @@ impl Backend for Gpu {
     }
 
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pool, BackendError> {
-        let pool = self.noting(Pool::exact(&self.device, shape, pages).map_err(Into::into))?;
+        let pool =
+            self.record_refusal(Pool::exact(&self.device, shape, pages).map_err(Into::into))?;
         let State { recorder, spare, .. } = &mut *self.state();
         recorder.fit_page(&pool, spare);
         Ok(pool)
     }
 
     fn new_packed(&self, shape: PackedShape, pages: usize) -> Result<Pool, BackendError> {
-        self.noting(Pool::packed(&self.device, shape, pages).map_err(Into::into))
+        self.record_refusal(Pool::packed(&self.device, shape, pages).map_err(Into::into))
     }
 
     fn new_buffer(&self) -> Buffer {
@@ -247,7 +258,7 @@ impl Backend for Gpu {
     }
 
     fn concat_heads(&self, heads: usize, inputs: [&Buffer; 2], output: &mut Buffer) {
-        self.state().recorder.join(heads, inputs, output);
+        self.state().recorder.concat_heads(heads, inputs, output);
     }
 
     fn add(&self, input: &Buffer, scale: f32, then: f32, output: &mut Buffer) {
@@ -255,7 +266,7 @@ impl Backend for Gpu {
     }
 
     fn gate(&self, activation: Activation, gates: &Buffer, values: &mut Buffer) {
-        self.state().recorder.pointwise(activation_words(activation), gates, values);
+        self.state().recorder.pointwise(activation.into(), gates, values);
     }
 
     fn soft_cap(&self, cap: f32, values: &mut Buffer) {
@@ -277,12 +288,12 @@ impl Backend for Gpu {
     fn feed_forward(
         &self,
         input: &Buffer,
-        network: &FeedForward<Weight>,
+        mlp: &FeedForward<Weight>,
         combine: Combine,
         output: &mut Buffer,
     ) {
         let State { recorder, scratch, .. } = &mut *self.state();
-        recorder.feed_forward(scratch, input, (&[Some(network)], None), combine, output);
+        recorder.feed_forward(scratch, input, &[Some(mlp)], None, combine, output);
     }
 
     fn rope(&self, rope: &Rope, cos_sin: &Buffer, heads: &mut Buffer) {
@@ -295,7 +306,7 @@ impl Backend for Gpu {
 
     fn pack_kv(&self, batch: &Batch, kv: &Pool, packed: Packed<'_, &mut Pool>) {
         for (from, to) in batch.filled_pages().zip(packed.batch.filled_pages()) {
-            self.state().recorder.pack((kv, from), (packed.pages, to));
+            self.state().recorder.pack(kv, from, packed.pages, to);
         }
     }
 
@@ -329,7 +340,7 @@ impl Backend for Gpu {
 
     fn copy_page(&self, kv: &mut Pool, from: u32, to: u32) {
         let State { recorder, spare, .. } = &mut *self.state();
-        recorder.copy_page(kv, [from, to], spare);
+        recorder.copy_page(kv, from, to, spare);
     }
 
     fn read_page(&self, kv: &Pool, page: u32, bytes: &mut Vec<u8>) {
@@ -380,7 +391,7 @@ impl Backend for Gpu {
     ) {
         let mut state = self.state();
         state.run_experts(input, routes, &experts.iter().map(Some).collect::<Vec<_>>());
-        state.recorder.mix_own(routes, combine, output);
+        state.recorder.combine_own_experts(routes, combine, output);
     }
 
     fn combine_experts(
@@ -390,6 +401,6 @@ impl Backend for Gpu {
         combine: Combine,
         output: &mut Buffer,
     ) {
-        self.state().recorder.mix(routes, &[], results, combine, output);
+        self.state().recorder.combine_experts(routes, &[], results, combine, output);
     }
 }

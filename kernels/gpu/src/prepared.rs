@@ -1,7 +1,8 @@
-//! Rows in the form that products read: int8 blocks for quantized weights, and padded floats for others.
+//! Rows in the form that matrix products read: int8 blocks for quantized weights, and padded floats
+//! for the others.
 //!
-//! One buffer has that form of the rows that were last made or multiplied. Norms and attention fill it
-//! as they write their results, so most products need no dispatch to prepare their input.
+//! One buffer holds that form of the rows that were last made or multiplied. Norms and attention
+//! fill it as they write their results, so most products need no dispatch to prepare their input.
 
 use std::sync::Arc;
 
@@ -9,28 +10,22 @@ use covey_backend::Activation;
 use covey_backend::arithmetic::BLOCK;
 
 use crate::buffer::Buffer;
-use crate::device::{Block, BlockId};
+use crate::command::params;
+use crate::device::Allocation;
 use crate::format::Format;
-use crate::kernel::Kernel;
-use crate::recorder::{Recorder, params};
-use crate::rows::activation_words;
+use crate::kernel::{Kernel, Pointwise};
+use crate::recorder::{Prepared, Recorder};
 
-/// The words of a block of int8 activations, and the values of a block of floats.
+/// The number of words in a block of int8 activations.
 const INT8_BLOCK_WORDS: usize = 12;
+/// The number of values in a block of floats.
 const FLOAT_BLOCK: usize = 8;
 
-#[derive(Default)]
-pub(crate) struct Prepared {
-    buffer: Buffer,
-    /// The block whose rows `buffer` has as int8, until something is written to that block.
-    source: Option<BlockId>,
-}
-
-/// Rows on their way into products.
+/// The input of a matrix product.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a> {
     pub values: &'a Buffer,
-    /// These act on the values first.
+    /// The gates that are applied to the values first, with their activation.
     pub gates: Option<(&'a Buffer, Activation)>,
 }
 
@@ -40,22 +35,16 @@ impl<'a> Input<'a> {
     }
 }
 
-impl Prepared {
-    /// Takes note that a block is written.
-    pub fn forget(&mut self, written: &Block) {
-        self.source.take_if(|source| *source == written.id);
-    }
-}
-
 impl Recorder {
-    /// The block from which a product with weights of this format reads its input.
-    pub fn prepare(&mut self, input: Input<'_>, format: Format) -> Option<Arc<Block>> {
+    /// Returns the memory from which a product with weights of this format reads its input. It
+    /// dispatches a kernel to fill that memory only if it must.
+    pub fn prepare(&mut self, input: Input<'_>, format: Format) -> Option<Arc<Allocation>> {
         let values = input.values;
         let is_int8 = format.is_int8();
-        let source = values.block().filter(|_| input.gates.is_none());
+        let source = if input.gates.is_none() { values.memory() } else { None };
         if let Some(source) = source {
             if is_int8 && self.prepared.source == Some(source.id) {
-                return self.prepared.buffer.block.clone();
+                return self.prepared.buffer.memory.clone();
             }
             if !is_int8 && values.columns.is_multiple_of(FLOAT_BLOCK) {
                 return Some(Arc::clone(source));
@@ -63,8 +52,8 @@ impl Recorder {
         }
 
         let unread = Buffer::default();
-        let (gates, (kind, limit, alpha)) = match input.gates {
-            Some((gates, activation)) => (gates, activation_words(activation)),
+        let (gates, Pointwise { operation, first, second }) = match input.gates {
+            Some((gates, activation)) => (gates, activation.into()),
             None => (&unread, Default::default()),
         };
         let blocks = format.blocks(values.columns);
@@ -74,27 +63,29 @@ impl Recorder {
         // Either kernel gives a block to eight threads.
         self.by_rows(
             Kernel::Prepare { is_int8 },
-            ([values, gates], &buffer),
+            [values, gates],
+            &buffer,
             8 * blocks,
-            params![values.columns, blocks, kind, limit, alpha],
+            params![values.columns, blocks, operation, first, second],
         );
-        let source = source.filter(|_| is_int8).map(|source| source.id);
+        let source = if is_int8 { source.map(|source| source.id) } else { None };
         self.prepared = Prepared { buffer, source };
-        self.prepared.buffer.block.clone()
+        self.prepared.buffer.memory.clone()
     }
 
-    /// Has `record` dispatch a kernel that writes `output`, and the int8 form of so many blocks a row.
-    /// There are none unless a row is whole blocks.
+    /// Has `record` dispatch a kernel that writes both `output` and its int8 form. `record` gets
+    /// the memory for that form, and the number of blocks in a row, which is 0 unless a row is
+    /// whole blocks.
     pub fn with_codes(
         &mut self,
         output: &Buffer,
-        record: impl FnOnce(&mut Self, Option<&Arc<Block>>, usize),
+        record: impl FnOnce(&mut Self, Option<&Arc<Allocation>>, usize),
     ) {
         let blocks = if output.columns.is_multiple_of(BLOCK) { output.columns / BLOCK } else { 0 };
         let mut buffer = std::mem::take(&mut self.prepared.buffer);
         self.reshape(&mut buffer, output.rows, blocks * INT8_BLOCK_WORDS);
-        record(self, buffer.block(), blocks);
-        let source = output.block().filter(|_| blocks > 0).map(|block| block.id);
+        record(self, buffer.memory(), blocks);
+        let source = if blocks > 0 { output.memory().map(|memory| memory.id) } else { None };
         self.prepared = Prepared { buffer, source };
     }
 }

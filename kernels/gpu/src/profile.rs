@@ -2,27 +2,27 @@
 
 use covey_formats::BlockType;
 
+use crate::command::Cost;
 use crate::kernel::Kernel;
-use crate::recorder::Cost;
 use crate::{GpuError, WgpuDevice};
 
 /// A profile has two timestamps for each dispatch, and leaves out the dispatches beyond them.
 const TIMESTAMPS: u32 = wgpu::QUERY_SET_MAX_QUERIES;
 
-/// What all dispatches of one kernel did and took.
+/// The total work and time of all the dispatches of one kernel.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct KernelTime {
     /// What the kernel computes.
     pub name: String,
-    /// The type of its weights, if it is a product.
+    /// The type of the kernel's weights, if it is a matrix product.
     pub weights: Option<BlockType>,
-    /// How often it ran.
+    /// The number of dispatches.
     pub dispatches: usize,
-    /// Their time in all.
+    /// The total time of the dispatches.
     pub seconds: f64,
-    /// The least that they had to read and write.
+    /// The fewest bytes that the dispatches had to read and write.
     pub bytes: usize,
-    /// The multiplications that their results needed.
+    /// The number of multiplications that their results needed.
     pub multiplications: usize,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Profiler {
 }
 
 impl Profiler {
-    /// None if the device has no clock that a pass can read.
+    /// Returns `None` if the device has no clock that a compute pass can read.
     pub fn new(device: &WgpuDevice) -> Option<Self> {
         device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY).then(|| {
             let ty = wgpu::QueryType::Timestamp;
@@ -41,7 +41,7 @@ impl Profiler {
         })
     }
 
-    /// What times a pass that has only this dispatch.
+    /// Returns the timestamp writes that time a pass with only this dispatch, while any are left.
     pub fn time(
         &mut self,
         kernel: Kernel,
@@ -58,7 +58,7 @@ impl Profiler {
         })
     }
 
-    /// Each kernel, in the order of their first dispatches.
+    /// Returns each kernel's totals, in the order of their first dispatches.
     pub fn report(self, device: &WgpuDevice) -> Result<Vec<KernelTime>, GpuError> {
         let tick_seconds = f64::from(device.queue.get_timestamp_period()) / 1e9;
         let timestamps = self.timestamps(device)?;
@@ -86,13 +86,13 @@ impl Profiler {
         use wgpu::BufferUsages as Usage;
         let bytes = u64::from(TIMESTAMPS * wgpu::QUERY_SIZE);
         let resolved = device.buffer(bytes, Usage::QUERY_RESOLVE | Usage::COPY_SRC)?;
-        let inbox = device.buffer(bytes, Usage::MAP_READ | Usage::COPY_DST)?;
+        let readback_buffer = device.buffer(bytes, Usage::MAP_READ | Usage::COPY_DST)?;
         let mut encoder = device.raw.create_command_encoder(&Default::default());
         encoder.resolve_query_set(&self.queries, 0..2 * self.timed.len() as u32, &resolved, 0);
-        encoder.copy_buffer_to_buffer(&resolved, 0, &inbox, 0, bytes);
+        encoder.copy_buffer_to_buffer(&resolved, 0, &readback_buffer, 0, bytes);
         let submission = device.queue.submit([encoder.finish()]);
-        device.wait_and_map(submission, [(inbox.slice(..), wgpu::MapMode::Read)])?;
-        let view = inbox.get_mapped_range(..).map_err(|error| device.lose(error))?;
+        device.wait_and_map(submission, [(readback_buffer.slice(..), wgpu::MapMode::Read)])?;
+        let view = readback_buffer.get_mapped_range(..).map_err(|error| device.lose(error))?;
         Ok(bytemuck::pod_collect_to_vec(&view))
     }
 }

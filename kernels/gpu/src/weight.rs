@@ -11,16 +11,16 @@ use covey_backend::{BackendError, RowReader, WeightShape};
 use rayon::prelude::*;
 
 use crate::WgpuDevice;
-use crate::device::Block;
+use crate::device::Allocation;
 use crate::format::{Format, QUAD_BYTES};
 use crate::kernel::{MIN_TEAM, PRODUCT_THREADS, TEAM_ROWS};
 use crate::submission::MAX_WORKGROUPS;
 
-/// About how much is read and sent at once.
+/// Loading reads and uploads about this many bytes at once.
 const LOAD_BYTES: usize = 2 << 20;
 
-/// A piece has no more rows, so that a product's workgroups fit along one axis. Its teams are larger
-/// than the smallest only where it has far fewer.
+/// A piece has at most this many rows, so that a product's workgroups fit along one axis. Teams are
+/// larger than the smallest only for pieces with far fewer rows.
 pub(crate) const MAX_PIECE_ROWS: usize =
     MAX_WORKGROUPS as usize * TEAM_ROWS * (PRODUCT_THREADS / MIN_TEAM);
 
@@ -28,22 +28,28 @@ pub(crate) const MAX_PIECE_ROWS: usize =
 pub struct Weight {
     pub(crate) shape: WeightShape,
     pub(crate) format: Format,
-    /// Each in a chunk of its own.
+    /// The weight's pieces, each in a different chunk.
     pub(crate) pieces: Vec<Piece>,
 }
 
 /// Some rows of a weight, and after them a bias for each.
 pub(crate) struct Piece {
-    pub chunk: Arc<Block>,
+    pub chunk: Arc<Allocation>,
     pub first_quad: usize,
     pub rows: Range<usize>,
 }
 
-/// Hands out room in chunks.
+/// Allocates room for weights in chunks.
 pub(crate) struct Arena {
     chunk_bytes: u64,
-    /// The chunk that is being filled, and its quads in use.
-    open: Mutex<(Weak<Block>, usize)>,
+    open: Mutex<OpenChunk>,
+}
+
+/// The chunk that is being filled.
+#[derive(Default)]
+struct OpenChunk {
+    chunk: Weak<Allocation>,
+    used_quads: usize,
 }
 
 fn format_of(shape: WeightShape) -> Result<Format, BackendError> {
@@ -60,15 +66,16 @@ impl Arena {
         Self { chunk_bytes, open: Mutex::default() }
     }
 
-    /// Room for as many of `rows` as fit in one chunk.
+    /// Takes room for as many of `rows` as fit in one chunk.
     fn take(
         &self,
         device: &WgpuDevice,
         rows: Range<usize>,
         row_quads: usize,
     ) -> Result<Piece, BackendError> {
-        let (open, used) = &mut *self.open.lock().unwrap_or_else(PoisonError::into_inner);
-        let fitting = |chunk: &Block, used: usize| {
+        let OpenChunk { chunk: open, used_quads: used } =
+            &mut *self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        let fitting = |chunk: &Allocation, used: usize| {
             4 * (chunk.buffer.size() as usize / QUAD_BYTES - used) / (4 * row_quads + 1)
         };
         // The rest of a weight never shares a chunk with its start.
@@ -120,8 +127,12 @@ impl Weight {
     pub(crate) fn set_bias(&self, device: &WgpuDevice, bias: &[f32]) {
         assert_eq!(bias.len(), self.shape.rows, "each row has a bias");
         for piece in &self.pieces {
-            let own = bytemuck::cast_slice(&bias[piece.rows.clone()]);
-            device.queue.write_buffer(&piece.chunk.buffer, self.offset(piece, piece.rows.end), own);
+            let bytes = bytemuck::cast_slice(&bias[piece.rows.clone()]);
+            device.queue.write_buffer(
+                &piece.chunk.buffer,
+                self.offset(piece, piece.rows.end),
+                bytes,
+            );
         }
     }
 
@@ -149,7 +160,7 @@ impl Weight {
             pairs.for_each(|(stored, row)| self.format.repack(stored, self.shape.columns, row));
             let offset = self.offset(piece, first);
             device.queue.write_buffer(&piece.chunk.buffer, offset, bytemuck::cast_slice(&words));
-            // Otherwise the whole model would wait in the host's memory.
+            // Without this wait, the whole model would queue up in the host's memory.
             device.wait(device.queue.submit([]))?;
         }
         Ok(())

@@ -1,8 +1,8 @@
-// Stores rows of keys and values in the pages of one shard. `kv.rs` describes a page.
+// Stores rows of keys and values in the pages of one segment of a pool. `kv.rs` describes a page.
 
 struct Params {
     first_y: u32,
-    // A table of each row's page and its token there.
+    // The offset of a table with each row's page, and its token in that page.
     places: u32,
     first_page: u32,
     pages: u32,

@@ -1,4 +1,4 @@
-// Reads float pages. `head` counts heads from the start of the shard.
+// Reads float pages. `head` counts heads from the start of the segment.
 
 @group(0) @binding(2) var<storage> cache: array<Quad>;
 

@@ -1,5 +1,6 @@
-// What every kernel starts with. Binding 0 is the tables, 1 to 4 are read, and 5 to 7 are written.
-// A kernel's `Params` begin with `first_y`, which it adds to its y: a long dispatch is cut along y.
+// The prelude of every kernel. Binding 0 holds the tables, bindings 1 to 4 are read, and 5 to 7 are
+// written. A kernel's `Params` begin with `first_y`, which it adds to its y, because a long
+// dispatch is cut along y.
 
 @group(0) @binding(0) var<storage> tables: array<u32>;
 var<immediate> params: Params;
@@ -8,7 +9,7 @@ const NONE = 0xffffffffu;
 const PAGE_TOKENS = 128u;
 const LOWEST = -3e38;
 
-// The range keeps sums with it, and quotients by it, within what WGSL defines.
+// The clamp keeps sums with the result, and quotients by it, within what WGSL defines.
 fn bounded_exp(x: f32) -> f32 {
     return exp(clamp(x, -80.0, 80.0));
 }
@@ -21,7 +22,7 @@ fn soft_cap(cap: f32, x: vec4f) -> vec4f {
     return cap - 2.0 * cap / (exp(clamp(x * (2.0 / cap), vec4(-80.0), vec4(80.0))) + 1.0);
 }
 
-// The kinds are numbered by `activation_words`.
+// Applies a gated activation. The kinds are numbered by `Pointwise` in `kernel.rs`.
 fn activate(kind: u32, limit: f32, alpha: f32, gate: f32, value: f32) -> f32 {
     switch kind {
         case 1u: { return gate * sigmoid(gate) * value; }
@@ -34,7 +35,7 @@ fn activate(kind: u32, limit: f32, alpha: f32, gate: f32, value: f32) -> f32 {
     }
 }
 
-// The bits of the nearest f16, with ties to even. `pack2x16float` may round another way.
+// Returns the bits of the nearest f16, with ties to even. `pack2x16float` may round another way.
 fn half_bits(value: f32) -> u32 {
     let sign = (bitcast<u32>(value) >> 16u) & 0x8000u;
     let bits = bitcast<u32>(value) & 0x7fffffffu;

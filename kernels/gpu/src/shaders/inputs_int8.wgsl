@@ -2,10 +2,10 @@
 // that neighbouring threads read neighbouring memory.
 
 struct Inputs {
-    // Signed bytes.
+    // The codes, as signed bytes.
     low: vec4u,
     high: vec4u,
-    // The step between codes, and that times their sum.
+    // The step between codes, and the step times the codes' sum.
     factors: vec2f,
     // The sum of each half's codes.
     sums: vec2i,

@@ -1,4 +1,4 @@
-// RMS norm. A workgroup takes one run of one row.
+// Computes RMSNorm. A workgroup takes one run (a head, or all) of one row.
 
 struct Params {
     first_y: u32,

@@ -1,5 +1,6 @@
-// RMS norm of whole rows, which are also quantized for the product that follows. A workgroup takes
-// one row, and a thread keeps its ROUNDS quads in registers, so that memory is waited for once.
+// Computes RMSNorm over whole rows, which are also quantized for the product that follows. A
+// workgroup takes one row, and a thread keeps its ROUNDS quads in registers, so that it waits for
+// memory only once.
 
 struct Params {
     first_y: u32,

@@ -3,7 +3,7 @@
 
 struct Params {
     first_y: u32,
-    // Counted in heads, from the start of each shard.
+    // The two pages' first heads, counted from the start of their segments.
     source: u32,
     destination: u32,
     head_quads: u32,
@@ -17,7 +17,7 @@ const BLOCK_WORDS = SCALE_WORDS + 8u * PAGE_TOKENS;
 
 var<workgroup> scales: array<u32, PAGE_TOKENS>;
 
-// A side is a head's keys if it is even, and else its values.
+// An even side is a head's keys, and an odd side is its values.
 fn quad_at(side: u32, token: u32, quad: u32) -> vec4f {
     let within = select(token * params.head_quads + quad, quad * PAGE_TOKENS + token, side % 2u == 0u);
     let quads = widen(cache[(2u * params.source + side) * PAGE_TOKENS * params.head_quads + within]);

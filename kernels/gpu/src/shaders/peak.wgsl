@@ -1,5 +1,5 @@
-// Multiplies as fast as it can: int8 by four at a time if IS_INT8, and else f32. A thread makes ROUNDS
-// rounds of 16 operations that do not wait for each other.
+// Measures peak arithmetic: int8 dot products of four if IS_INT8, and otherwise f32. A thread does
+// ROUNDS rounds of 16 operations that do not wait for each other.
 
 struct Params {
     first_y: u32,
@@ -28,7 +28,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     for (var at = 0u; at < 16u; at++) {
         seen ^= words[at];
     }
-    // It hardly ever happens, but no compiler can know.
+    // This hardly ever holds, but the compiler cannot know that, and so must do the work.
     if seen == NONE {
         output[0] = seen;
     }

@@ -1,4 +1,4 @@
-// Changes each value by itself: adds to it, caps it, or lets a gate act on it.
+// Changes each value by itself: it adds to the value, soft-caps it, or applies a gate to it.
 
 struct Params {
     first_y: u32,

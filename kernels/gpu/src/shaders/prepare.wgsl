@@ -1,10 +1,11 @@
-// What the two kernels share that bring rows into the blocks which products read.
+// The code that is shared by the two kernels that bring rows into the blocks which matrix products
+// read.
 
 struct Params {
     first_y: u32,
     columns: u32,
     blocks: u32,
-    // 0 if there are no gates.
+    // The kind of activation, or 0 if there are no gates.
     activation: u32,
     limit: f32,
     alpha: f32,

@@ -1,4 +1,4 @@
-// Reads memory as fast as it can. y is a stretch of THREADS * ROUNDS quads.
+// Measures memory bandwidth. Each y reads a stretch of THREADS * ROUNDS quads.
 
 struct Params {
     first_y: u32,
@@ -14,7 +14,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     for (var at = 0u; at < ROUNDS; at++) {
         seen |= input[start + at * THREADS];
     }
-    // It never happens, but no compiler can know.
+    // This never holds, but the compiler cannot know that, and so must do the reads.
     if all(seen == vec4(NONE)) {
         output[0] = seen;
     }

@@ -16,7 +16,8 @@ fn exchange(index: u32, word: u32, span: u32) -> u32 {
     return exchanged[index ^ span];
 }
 
-// Every thread of the workgroup must call it. Quads beyond the row's blocks are not stored.
+// Quantizes and stores a thread's four values. Every thread of the workgroup must call this. Quads
+// beyond the row's blocks are not stored.
 fn store_codes(index: u32, row: u32, blocks: u32, quad: u32, values: vec4f) {
     // Compared as bits, a NaN is the largest, and so reaches the step.
     let peaks = bitcast<vec4u>(values) & vec4(0x7fffffffu);

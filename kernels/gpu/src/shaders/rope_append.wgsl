@@ -3,7 +3,7 @@
 
 struct Params {
     first_y: u32,
-    // A table of each row's page and its token there.
+    // The offset of a table with each row's page, and its token in that page.
     places: u32,
     first_page: u32,
     pages: u32,
@@ -12,7 +12,7 @@ struct Params {
     query_heads: u32,
     // The rotated pairs of a head, in fours.
     pair_quads: u32,
-    is_adjacent: u32,
+    is_interleaved: u32,
 }
 
 @group(0) @binding(1) var<storage> cos_sin: array<vec4f>;
@@ -27,12 +27,12 @@ fn rotate(row: u32, member: u32, quads: mat2x4f) -> mat2x4f {
     }
     let cosines = cos_sin[2u * row * params.pair_quads + member];
     let sines = cos_sin[(2u * row + 1u) * params.pair_quads + member];
-    let is_adjacent = params.is_adjacent != 0u;
-    let firsts = select(quads[0], vec4(quads[0].xz, quads[1].xz), is_adjacent);
-    let seconds = select(quads[1], vec4(quads[0].yw, quads[1].yw), is_adjacent);
+    let is_interleaved = params.is_interleaved != 0u;
+    let firsts = select(quads[0], vec4(quads[0].xz, quads[1].xz), is_interleaved);
+    let seconds = select(quads[1], vec4(quads[0].yw, quads[1].yw), is_interleaved);
     let x = firsts * cosines - seconds * sines;
     let y = firsts * sines + seconds * cosines;
-    if is_adjacent {
+    if is_interleaved {
         return mat2x4(vec4(x.x, y.x, x.y, y.y), vec4(x.z, y.z, x.w, y.w));
     }
     return mat2x4(x, y);
@@ -44,7 +44,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     // The heads of the keys come first, and then those of the queries.
     let head = id.x / (params.head_quads / 2u);
     let member = id.x % (params.head_quads / 2u);
-    let is_apart = params.is_adjacent == 0u && member < params.pair_quads;
+    let is_apart = params.is_interleaved == 0u && member < params.pair_quads;
     let quads = select(2u * member + vec2(0u, 1u), member + vec2(0u, params.pair_quads), is_apart);
     if head >= params.kv_heads + params.query_heads {
         return;

@@ -1,13 +1,15 @@
-// Chooses one row's experts a workgroup. Each expert counts those that beat it, and so finds its place.
+// Selects the top-k experts, with a workgroup for each row. Each expert counts the experts that
+// beat it, and so finds its rank.
 
 struct Params {
     first_y: u32,
     experts: u32,
-    chosen: u32,
+    top_k: u32,
     groups: u32,
     kept_groups: u32,
     is_sigmoid: u32,
-    // What the weights are divided by: 0 for nothing, 1 for the sum of the chosen, 2 for that of all.
+    // What the weights are divided by: 0 for nothing, 1 for the sum of the top-k, and 2 for the sum
+    // of all.
     divisor: u32,
     scale: f32,
     has_bias: u32,
@@ -17,14 +19,15 @@ struct Params {
 @group(0) @binding(1) var<storage> logits: array<f32>;
 @group(0) @binding(2) var<storage> bias: array<f32>;
 @group(0) @binding(3) var<storage> scales: array<f32>;
-// An expert, and the bits of its weight.
+// Each choice is an expert, and the bits of its weight.
 @group(0) @binding(5) var<storage, read_write> routes: array<vec2u>;
 
 var<workgroup> keys: array<u32, MAX_EXPERTS>;
 var<workgroup> group_keys: array<u32, MAX_EXPERTS>;
 var<workgroup> winners: array<u32, MAX_EXPERTS>;
 
-// Ordered as the scores are. With NaNs too the order is total, so every place has one expert.
+// Maps a score to an integer that sorts as the score does. The order is total even with NaNs, so
+// every rank has one expert.
 fn key_of(score: f32) -> u32 {
     let bits = bitcast<u32>(score);
     return select(bits | 0x80000000u, ~bits, bits > 0x80000000u);
@@ -85,7 +88,7 @@ fn main(thread: Thread) {
     workgroupBarrier();
     highest = reduce(thread, vec4(highest), true).x;
 
-    // Of the chosen, and of all.
+    // The element at each value of `divisor` collects that divisor.
     var sums = vec4(0.0);
     for (var expert = thread.index; expert < params.experts; expert += THREADS) {
         var place = 0u;
@@ -94,17 +97,17 @@ fn main(thread: Thread) {
         }
         winners[place] = expert;
         let weight = weight_of(logits[start + expert], highest);
-        sums += vec4(0.0, select(0.0, weight, place < params.chosen), weight, 0.0);
+        sums += vec4(0.0, select(0.0, weight, place < params.top_k), weight, 0.0);
     }
     workgroupBarrier();
     sums = reduce(thread, sums, false) + vec4(1.0, 1e-20, 0.0, 0.0);
 
-    for (var place = thread.index; place < params.chosen; place += THREADS) {
+    for (var place = thread.index; place < params.top_k; place += THREADS) {
         let expert = winners[place];
         var weight = weight_of(logits[start + expert], highest) / sums[params.divisor] * params.scale;
         if params.has_scales != 0u {
             weight *= scales[expert];
         }
-        routes[row * params.chosen + place] = vec2(expert, bitcast<u32>(weight));
+        routes[row * params.top_k + place] = vec2(expert, bitcast<u32>(weight));
     }
 }

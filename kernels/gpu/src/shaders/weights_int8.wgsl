@@ -11,7 +11,7 @@ struct Fetched {
 }
 
 struct Weights {
-    // Signed bytes, each ZERO above its level.
+    // The codes, as signed bytes that are each ZERO above their level.
     low: vec4u,
     high: vec4u,
     // The step of each half, and what is added to every weight.
@@ -29,7 +29,8 @@ fn level_of(code: u32) -> u32 {
     return (select(words.x, words.y, (code & 4u) != 0u) >> (code % 4u * 8u)) & 255u;
 }
 
-// Every thread of the workgroup must call it before it unpacks any weights.
+// Fills the table of levels. Every thread of the workgroup must call this before it unpacks any
+// weights.
 fn fill_levels(index: u32) {
     if HAS_LEVELS {
         for (var byte = index; byte < 256u; byte += THREADS) {
@@ -39,7 +40,7 @@ fn fill_levels(index: u32) {
     }
 }
 
-// The eight levels that a word of codes stands for.
+// Returns the eight levels that a word of codes stands for.
 fn look_up(word: u32) -> vec2u {
     let bytes = unpack_bytes(word);
     let firsts = vec2(level_pairs[bytes.x], level_pairs[bytes.z]);

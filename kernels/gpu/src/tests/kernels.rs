@@ -1,4 +1,4 @@
-//! Sizes below, at and above each edge of a tile.
+//! Checks every kernel at sizes below, at and above each edge of a tile.
 
 use covey_backend::{
     Attention, Backend, Batch, Codec, Gating, KvFloat, KvShape, KvType, PAGE_TOKENS, Packed,
@@ -7,13 +7,14 @@ use covey_backend::{
 use covey_formats::BlockType;
 
 use super::*;
-use crate::cases::{AttentionCase, Bench, Case, LayerCase, error};
+use crate::cases::{AttentionCase, Case, CaseRunner, LayerCase, error};
 use crate::format::Format;
 use crate::weight::MAX_PIECE_ROWS;
 
-/// As a share of the largest value. Only the order of sums differs.
+/// The largest error allowed, as a share of the largest value. Only the order of sums differs.
 const TOLERANCE: f32 = 2e-5;
-/// Where a result is quantized on its way, and a value next to a tie may get another code.
+/// The tolerance for results that are quantized on their way, where a value next to a tie may get
+/// another code.
 const REQUANTIZED: f32 = 2e-3;
 
 const Q8_KV: KvType = KvType::Packed([Codec::Q8_0; 2]);
@@ -69,7 +70,8 @@ fn norms_ropes_and_activations_match() {
 fn products_of_every_type_match() {
     let types: Vec<_> = BlockType::ALL.iter().filter(|&&ty| Format::of(ty).is_some()).collect();
     assert_eq!(types.len(), 14);
-    // Rows, blocks and tokens: first for the vector kernel, and then for the tiled one.
+    // Each case gives rows, blocks and tokens: first for the matrix-vector kernel, and then for the
+    // tiled one.
     let vector = [(1, 1, 1), (3, 31, 2), (4, 32, 8), (5, 33, 1), (17, 65, 9), (9, 129, 16)];
     let tiled = [(1, 1, 17), (63, 2, 63), (64, 3, 64), (65, 5, 65), (129, 1, 130)];
     for &ty in types {
@@ -100,14 +102,15 @@ fn a_weight_may_have_more_rows_than_an_axis_has_workgroups() {
 fn every_router_and_its_experts_match() {
     let sigmoid = |normalised| Router::plain(3, Gating::Sigmoid { normalised });
     let grouped = Router { groups: 5, kept_groups: 2, scale: 2.5, ..sigmoid(true) };
-    let softmax = |chosen| Router::plain(chosen, Gating::Softmax);
+    let softmax = |top_k| Router::plain(top_k, Gating::Softmax);
     for (ty, router, experts, rows) in [
         (BlockType::F16, softmax(1), 1, 1),
         (BlockType::F16, softmax(2), 63, 2),
         (BlockType::F16, Router::plain(8, Gating::SoftmaxOfTopK), 64, 33),
         (BlockType::F16, grouped, 65, 5),
         (BlockType::F16, sigmoid(false), 129, 1),
-        // Each expert gets every row: the last that it reads alone, and then around a tile.
+        // Each expert gets every row: first the most that it reads slot by slot, and then sizes
+        // around a tile.
         (BlockType::Q8_0, sigmoid(true), 3, 4),
         (BlockType::Q8_0, softmax(2), 2, 31),
         (BlockType::Mxfp4, softmax(2), 2, 32),
@@ -141,7 +144,7 @@ fn ties_go_to_the_lower_expert_and_nans_still_give_distinct_ones() {
 fn attention_matches_with_windows_sinks_and_caps() {
     let decode = [(0, 1), (126, 1), (127, 1), (128, 1), (300, 1)];
     let chunks = [(0, 7), (120, 8), (124, 9)];
-    // Around the first position that reads a tile packed.
+    // These spans lie around the first position that reads a tile packed.
     let deep = [(382, 1), (383, 1), (384, 1), (381, 6), (520, 1)];
     let mut cases = vec![
         attention(1, 64, KvType::F16, &[(700, 1)]),
@@ -166,13 +169,13 @@ fn attention_matches_with_windows_sinks_and_caps() {
 
 #[test]
 #[ignore = "needs a GPU or lavapipe"]
-fn operations_that_are_joined_in_a_layer_match() {
+fn operations_that_are_fused_in_a_layer_match() {
     for (rows, head_size, style, pairs, kv) in [
         (1, 64, RopeStyle::Neox, 32, KvFloat::F16),
         (3, 64, RopeStyle::Interleaved, 32, KvFloat::F32),
         (2, 96, RopeStyle::Neox, 36, KvFloat::F32),
         (130, 16, RopeStyle::Interleaved, 4, KvFloat::F16),
-        // These pairs are no whole quads, so the ropes stay apart.
+        // These pairs are not whole quads, so RoPE is not fused.
         (2, 64, RopeStyle::Neox, 6, KvFloat::F16),
     ] {
         let case = LayerCase { rows, head_size, style, pairs, kv };
@@ -196,26 +199,27 @@ fn weights_and_pools_that_pass_the_largest_buffer_are_split() {
     for rows in [2, 11] {
         assert_matches(&gpus, &Case::Experts { router, experts: 8, shape, rows }, REQUANTIZED);
     }
-    // Six sequences of six pages, in two shards.
+    // Six sequences of six pages take two segments.
     let spans = [(700, 1), (0, 1), (1, 1), (2, 1), (3, 1), (600, 2)];
     let case = AttentionCase { kv_heads: 2, ..attention(1, 32, KvType::F16, &spans) };
     assert_matches(&gpus, &Case::Attention(case), TOLERANCE);
 }
 
-/// A page that was appended and copied, the same packed, and both again after they were written back.
+/// Returns a page that was appended and copied, the same page packed, and both again after they
+/// were written back.
 fn pages<B: Backend>(backend: &B, ty: KvFloat) -> [Vec<u8>; 4] {
     let shape = KvShape { ty, heads: 2, key_size: 64, value_size: 64, values_in_keys: false };
-    let mut bench = Bench::new(backend);
+    let mut runner = CaseRunner::new(backend);
     let mut batch = Batch::default();
-    let mut values = bench.values(PAGE_TOKENS * 128);
+    let mut values = runner.values(PAGE_TOKENS * 128);
     let mut keys = backend.new_buffer();
-    // Subnormal as f16, and halfway between two.
+    // These values are subnormal as f16, or halfway between two f16 values.
     values[..4].copy_from_slice(&[3e-6, -1e-9, 1.0 + 1.0 / 2048.0, 1.0 + 3.0 / 2048.0]);
     backend.upload(&values, 128, &mut keys);
     batch.push(0, PAGE_TOKENS, &[1]);
     let mut kv = backend.new_kv(shape, 3).unwrap();
     let mut bytes = [const { Vec::new() }; 4];
-    backend.append_kv(&batch, &keys, &bench.buffer(PAGE_TOKENS, 128), &mut kv);
+    backend.append_kv(&batch, &keys, &runner.buffer(PAGE_TOKENS, 128), &mut kv);
     backend.copy_page(&mut kv, 1, 2);
     backend.read_page(&kv, 2, &mut bytes[0]);
     backend.write_page(&mut kv, 0, &bytes[0]);

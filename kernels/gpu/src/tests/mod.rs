@@ -1,5 +1,5 @@
-//! Every kernel against the scalar reference, and what a step may cost. They run on the first adapter,
-//! which in CI is lavapipe.
+//! Checks every kernel against the scalar reference, and what a step may cost. The tests run on the
+//! first adapter, which in CI is lavapipe.
 
 mod kernels;
 mod steps;
@@ -14,7 +14,7 @@ fn adapter() -> Adapter {
     adapters().into_iter().next().expect("the machine has a GPU or a software renderer")
 }
 
-/// One with every optional feature, and one with none.
+/// Returns one device with every optional feature, and one with none.
 fn devices() -> &'static [Arc<WgpuDevice>; 2] {
     static DEVICES: LazyLock<[Arc<WgpuDevice>; 2]> = LazyLock::new(|| {
         let adapter = adapter();

@@ -1,4 +1,4 @@
-//! Waits, submissions and faults.
+//! Tests of waits, submissions and faults.
 
 use covey_backend::{
     Backend, BackendError, Combine, FeedForward, Gating, KvFloat, RopeStyle, Router, RouterVectors,
@@ -7,14 +7,15 @@ use covey_backend::{
 use covey_formats::BlockType;
 
 use super::*;
-use crate::cases::{Bench, Case, LayerCase, error};
+use crate::cases::{Case, CaseRunner, LayerCase, error};
+use crate::command::{Cost, Dispatch, params};
 use crate::kernel::{ADD, Kernel};
-use crate::recorder::{Cost, Dispatch, Recorder, params};
+use crate::recorder::Recorder;
 use crate::submission::submission_work;
 
 const SHAPE: WeightShape = WeightShape { ty: BlockType::Q8_0, rows: 64, columns: 32 };
 
-/// A device whose counts no other test adds to.
+/// Opens a device whose counts no other test adds to.
 fn own_device(memory_bytes: u64) -> Arc<WgpuDevice> {
     let adapter = adapter();
     adapter.open(adapter.options(memory_bytes)).unwrap()
@@ -34,21 +35,21 @@ fn a_sound_device_passes_its_check_with_all_its_features_and_keeps_no_memory() {
 #[ignore = "needs a GPU or lavapipe"]
 fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
     let gpu = Gpu::new(&own_device(MEMORY_BYTES));
-    let mut bench = Bench::new(&gpu);
-    let networks: Vec<FeedForward<_>> = (0..4).map(|_| bench.network(SHAPE).unwrap()).collect();
-    let input = bench.buffer(3, 32);
-    let logits = bench.buffer(3, 4);
+    let mut runner = CaseRunner::new(&gpu);
+    let mlps: Vec<FeedForward<_>> = (0..4).map(|_| runner.mlp(SHAPE).unwrap()).collect();
+    let input = runner.buffer(3, 32);
+    let logits = runner.buffer(3, 4);
     let mut routes = Default::default();
     let mut output = gpu.new_buffer();
     let mut choices = Vec::new();
-    let run = |network| {
+    let run = |mlp| {
         let mut output = gpu.new_buffer();
         let mut rows = Vec::new();
-        gpu.feed_forward(&input, network, Combine::Replace, &mut output);
+        gpu.feed_forward(&input, mlp, Combine::Replace, &mut output);
         gpu.read(&output, &mut rows);
         rows
     };
-    let each: Vec<_> = networks.iter().map(run).collect();
+    let each: Vec<_> = mlps.iter().map(run).collect();
     let waits = gpu.device().counts().waits;
 
     gpu.route(Router::plain(3, Gating::Softmax), RouterVectors::NONE, &logits, &mut routes);
@@ -57,7 +58,7 @@ fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
     gpu.read_routes(&routes, &mut choices);
     gpu.collect(&rows, &mut found);
     let own = (0..).zip(&choices).filter(|(_, choice)| choice.expert % 2 == 1);
-    let held = [None, Some(&networks[1]), None, Some(&networks[3])];
+    let held = [None, Some(&mlps[1]), None, Some(&mlps[3])];
     let own: Vec<_> = own.map(|(slot, _)| slot).collect();
     gpu.start_experts(&input, &routes, &held);
     let results = choices.iter().enumerate().flat_map(|(slot, choice)| match choice.expert {
@@ -74,7 +75,7 @@ fn experts_that_are_shared_with_the_host_take_one_wait_and_give_the_same_sum() {
     gpu.read(&output, &mut found);
     assert_eq!(gpu.device().counts().waits - waits, 2);
 
-    gpu.experts(&input, &routes, &networks, Combine::Replace, &mut output);
+    gpu.experts(&input, &routes, &mlps, Combine::Replace, &mut output);
     gpu.read(&output, &mut expected);
     assert!(error(&[found], &[expected]) < 1e-6);
 }
@@ -113,8 +114,8 @@ fn a_long_dispatch_is_cut_into_short_submissions() {
     recorder.fill(&values, 1, &mut output);
     recorder.dispatch(Dispatch {
         kernel: Kernel::Pointwise,
-        inputs: &[input.block()],
-        outputs: &[output.block()],
+        inputs: &[input.memory()],
+        outputs: &[output.memory()],
         params: params![1_u32, 1_u32, ADD, 1.0, 1.0],
         workgroups: [1, values.len(), 1],
         cost: Cost {
@@ -123,7 +124,10 @@ fn a_long_dispatch_is_cut_into_short_submissions() {
         },
     });
     let pending = recorder.request(&output);
-    assert_eq!(recorder.collect(&pending).unwrap(), values.map(|it: f32| (2.0 * it).to_bits()));
+    assert_eq!(
+        recorder.collect(&pending).unwrap(),
+        values.map(|value: f32| (2.0 * value).to_bits())
+    );
     assert_eq!((device.counts().submissions, device.counts().waits), (3, 1));
 }
 
@@ -132,9 +136,9 @@ fn a_long_dispatch_is_cut_into_short_submissions() {
 fn a_refusal_of_memory_stops_one_backend_and_no_other() {
     let device = own_device(8 << 20);
     let [greedy, modest, heavy] = [(); 3].map(|()| Gpu::new(&device));
-    let kept = Bench::new(&modest).buffer(2, 2);
+    let kept = CaseRunner::new(&modest).buffer(2, 2);
     let mut values = Vec::new();
-    greedy.read(&Bench::new(&greedy).buffer(3, 1 << 20), &mut values);
+    greedy.read(&CaseRunner::new(&greedy).buffer(3, 1 << 20), &mut values);
     assert!(values.len() == 3 << 20 && values.iter().all(|value| value.is_nan()));
     assert!(matches!(greedy.finish(), Err(GpuError::OutOfMemory { .. })));
     assert_eq!(device.refused_at_bytes(), Some(device.held_bytes()));
@@ -150,19 +154,19 @@ fn a_refusal_of_memory_stops_one_backend_and_no_other() {
 #[ignore = "needs a GPU or lavapipe"]
 fn a_lost_device_fails_every_call_and_panics_in_none() {
     let gpu = Gpu::new(&own_device(MEMORY_BYTES));
-    let mut bench = Bench::new(&gpu);
-    let network = bench.network(SHAPE).unwrap();
-    let input = bench.buffer(2, 32);
+    let mut runner = CaseRunner::new(&gpu);
+    let mlp = runner.mlp(SHAPE).unwrap();
+    let input = runner.buffer(2, 32);
     let mut output = gpu.new_buffer();
     let mut values = Vec::new();
-    gpu.feed_forward(&input, &network, Combine::Replace, &mut output);
+    gpu.feed_forward(&input, &mlp, Combine::Replace, &mut output);
     gpu.finish().unwrap();
 
     gpu.device().destroy();
-    gpu.feed_forward(&input, &network, Combine::Replace, &mut output);
+    gpu.feed_forward(&input, &mlp, Combine::Replace, &mut output);
     gpu.read(&output, &mut values);
     assert!(values.len() == 64 && values.iter().all(|value| value.is_nan()));
     assert!(matches!(gpu.finish(), Err(GpuError::Lost(_))));
-    assert!(Bench::new(&Gpu::new(gpu.device())).weight(SHAPE).is_err());
+    assert!(CaseRunner::new(&Gpu::new(gpu.device())).weight(SHAPE).is_err());
     assert!(matches!(gpu.device().check(), Err(GpuError::Lost(_))));
 }

@@ -1,7 +1,8 @@
-// Up to SLOTS slots that take one weight. A team of threads takes four rows, and its members read
-// neighbouring blocks of each. Large teams put more of a small weight's loads in flight at once.
+// The matrix-vector product, for up to SLOTS slots that take one weight. A team of threads takes
+// four rows, and its members read neighbouring blocks of each. Large teams put more of a small
+// weight's loads in flight at once.
 
-// So many neighbours add their sums without shared memory. No team is smaller.
+// This many neighbouring threads add their sums without shared memory. No team is smaller.
 const NEIGHBOURS = min(MIN_SUBGROUP, MIN_TEAM);
 
 // The first four members of a team each get the total of one row.

@@ -1,5 +1,5 @@
-// Joins the parts of each query's softmax, and its sink. The result is also quantized for the product
-// that follows. A thread takes four channels.
+// Merges the parts of each query's softmax, and its sink. The result is also quantized for the
+// product that follows. A thread takes four channels.
 
 struct Params {
     first_y: u32,
@@ -8,7 +8,7 @@ struct Params {
     head_quads: u32,
     parts: u32,
     has_sinks: u32,
-    // 0 if a row is not whole blocks.
+    // The number of int8 blocks in a row, or 0 if a row is not whole blocks.
     blocks: u32,
 }
 
@@ -16,7 +16,7 @@ struct Params {
 @group(0) @binding(2) var<storage> sinks: array<f32>;
 @group(0) @binding(6) var<storage, read_write> output: array<vec4f>;
 
-// The parts whose loads are in flight together.
+// The number of parts whose loads are in flight together.
 const AHEAD = 8u;
 
 @compute @workgroup_size(THREADS)

@@ -1,16 +1,19 @@
-//! A device's limits, which benchmarks compare speeds with, and how long a wait for it takes.
+//! A device's roofline, with which benchmarks compare their speeds, and the time that a wait for
+//! the device takes.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::buffer::Buffer;
+use crate::command::{Cost, Dispatch, Location, params};
 use crate::format::QUAD_BYTES;
 use crate::kernel::{Kernel, PEAK_ROUNDS, PROBE_ROUNDS, THREADS};
-use crate::recorder::{Cost, Dispatch, Place, Recorder, params};
+use crate::recorder::Recorder;
 use crate::{GpuError, Info, Kind, WgpuDevice, open_all};
 
-/// Far more than any cache holds. It is written in pieces, which every adapter allows as a buffer.
+/// The bandwidth probe reads far more than any cache holds. Its memory is written in pieces, whose
+/// size every adapter allows as a buffer.
 const PROBE_BYTES: u64 = 512 << 20;
 const PIECE_BYTES: u64 = 32 << 20;
 /// The workgroups of a dispatch that measures arithmetic.
@@ -19,18 +22,19 @@ const PEAK_WORKGROUPS: usize = 1 << 14;
 const MIN_READING: Duration = Duration::from_millis(30);
 const RUNS: usize = 5;
 
-/// What a benchmark may take of a GPU whose driver does not tell how much is free.
+/// The memory that a benchmark may take of a GPU whose driver does not report how much is free.
 const ASSUMED_FREE_BYTES: u64 = 8 << 30;
 
-/// The GPU that a benchmark runs on. It displays as that benchmark's heading.
+/// The GPU that a benchmark runs on, with its measured limits. It displays as the benchmark's
+/// heading.
 pub struct GpuRoofline {
-    /// Open and checked, with all of its free memory.
+    /// The device, which is open and checked, with all of its free memory.
     pub device: Arc<WgpuDevice>,
-    /// How fast it reads its memory.
+    /// The memory bandwidth.
     pub bytes_per_second: f64,
-    /// Its peak with int8 dot products, outside any matrix units.
+    /// The peak rate of int8 dot products, outside any matrix units.
     pub int8_multiplications_per_second: f64,
-    /// Its peak with f32.
+    /// The peak rate of f32 multiplications.
     pub f32_multiplications_per_second: f64,
 }
 
@@ -39,7 +43,7 @@ impl GpuRoofline {
     ///
     /// # Errors
     ///
-    /// Why it cannot, in words.
+    /// Fails with the reason, in words.
     pub fn of_first_gpu() -> Result<Self, String> {
         let free_bytes = |info: &Info| info.free_bytes.unwrap_or(ASSUMED_FREE_BYTES);
         let (info, device) = open_all(true, free_bytes).into_iter().next().ok_or("no GPU")?;
@@ -75,11 +79,11 @@ impl fmt::Display for GpuRoofline {
 }
 
 impl WgpuDevice {
-    /// The median time to hand it a row, run a kernel on that and read it back.
+    /// Measures the median time to upload a row, run a kernel on it and read it back.
     ///
     /// # Errors
     ///
-    /// If the memory is refused, or the device is lost.
+    /// Fails if the memory is refused, or if the device is lost.
     pub fn measure_wait_us(self: &Arc<Self>) -> Result<f64, GpuError> {
         let mut recorder = Recorder::new(Arc::clone(self));
         let mut row = Buffer::default();
@@ -101,24 +105,25 @@ impl WgpuDevice {
         // Some devices compress memory that is regular.
         let noise: Vec<_> =
             (0..PIECE_BYTES as u32 / 4).map(|at| at.wrapping_mul(0x9e37_79b9) >> 1).collect();
-        // The blocks are as large as they can be, since a fast device idles between two dispatches.
-        let block_bytes = PROBE_BYTES.min(1 << self.options.buffer_bytes.ilog2());
-        let mut blocks = Vec::new();
-        for _ in 0..PROBE_BYTES / block_bytes {
-            let block = self.allocate(block_bytes)?;
-            for offset in (0..block_bytes).step_by(PIECE_BYTES as usize) {
-                let place = Place::Block(Arc::clone(&block), offset);
+        // The allocations are as large as they can be, since a fast device idles between two
+        // dispatches.
+        let allocation_bytes = PROBE_BYTES.min(1 << self.options.buffer_bytes.ilog2());
+        let mut allocations = Vec::new();
+        for _ in 0..PROBE_BYTES / allocation_bytes {
+            let memory = self.allocate(allocation_bytes)?;
+            for offset in (0..allocation_bytes).step_by(PIECE_BYTES as usize) {
+                let place = Location::Device(Arc::clone(&memory), offset);
                 recorder.upload([bytemuck::cast_slice(&noise)], place);
                 recorder.finish();
             }
-            blocks.push(block);
+            allocations.push(memory);
         }
-        let bytes = block_bytes as usize;
+        let bytes = allocation_bytes as usize;
         let rate = best_rate(&mut recorder, |recorder| {
-            for block in &blocks {
+            for memory in &allocations {
                 recorder.dispatch(Dispatch {
                     kernel: Kernel::Probe,
-                    inputs: &[Some(block)],
+                    inputs: &[Some(memory)],
                     outputs: &[Some(&output)],
                     params: &[],
                     workgroups: [1, bytes / (THREADS * PROBE_ROUNDS * QUAD_BYTES), 1],
@@ -150,13 +155,16 @@ impl WgpuDevice {
     }
 }
 
-/// How often in a second the device does what `record` records, in the best of a few readings.
+/// Returns how many times a second the device runs what `record` records, in the best of a few
+/// readings.
 fn best_rate(recorder: &mut Recorder, record: impl Fn(&mut Recorder)) -> Result<f64, GpuError> {
     let mut best = 0.0;
     let mut repeats = 1;
     let mut readings = 0;
     while readings < RUNS {
-        (0..repeats).for_each(|_| record(recorder));
+        for _ in 0..repeats {
+            record(recorder);
+        }
         let start = Instant::now();
         recorder.finish();
         let elapsed = start.elapsed();

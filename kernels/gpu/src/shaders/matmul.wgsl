@@ -1,11 +1,13 @@
-// What the two product kernels share. A slot is a row of output: a token, or one of its chosen experts.
-// z is the projection: up to three read the same input, and each has an output of its own.
+// The code that the two matrix product kernels share. A slot is a row of output: a token, or one of
+// its selected experts. z is the projection: up to three read the same input, and each has an
+// output of its own.
 
 struct Params {
     first_y: u32,
-    // A table of each weight's `Piece` in this chunk, projection by projection.
+    // The offset of a table with each weight's `Piece` in this chunk, projection by projection.
     pieces: u32,
-    // Of each projection. With more than one, `routing` says which a slot takes.
+    // The number of weights of each projection. With more than one, `routing` says which a slot
+    // takes.
     weights: u32,
     is_routed: u32,
     blocks: u32,
@@ -14,7 +16,8 @@ struct Params {
     slots_per_input: u32,
     adds: u32,
     scale: f32,
-    // For the vector kernel: the base 2 logarithm of the threads that share four rows.
+    // For the matrix-vector kernel, the base 2 logarithm of the number of threads that share four
+    // rows.
     team_bits: u32,
     first_columns: u32,
     second_columns: u32,
@@ -29,7 +32,7 @@ struct Piece {
 }
 
 @group(0) @binding(1) var<storage> chunk: array<vec4u>;
-// The routes for the vector kernel, and the groups for the tile kernel.
+// The routes for the matrix-vector kernel, or the slots grouped by expert for the tiled kernel.
 @group(0) @binding(3) var<storage> routing: array<u32>;
 @group(0) @binding(5) var<storage, read_write> first_output: array<f32>;
 @group(0) @binding(6) var<storage, read_write> second_output: array<f32>;

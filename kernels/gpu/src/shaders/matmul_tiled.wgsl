@@ -1,12 +1,13 @@
-// SLOTS slots by TILE_ROWS rows a workgroup. Each round unpacks DEPTH blocks of both into shared memory,
-// and a thread then multiplies OWN_SLOTS slots by four rows while the next round's loads are in flight.
+// The tiled matrix product. A workgroup takes SLOTS slots by TILE_ROWS rows. Each round unpacks
+// DEPTH blocks of both into shared memory, and a thread then multiplies OWN_SLOTS slots by four
+// rows while the next round's loads are in flight.
 
 const DEPTH = THREADS / TILE_ROWS;
 // A thread's rows are this far apart, so that its neighbours read other banks.
 const APART = TILE_ROWS / 4u;
 const OWN_SLOTS = SLOTS * APART / THREADS;
 
-// Slots of one weight, by their places in the order that `group.wgsl` makes.
+// Some slots that take one weight, by their places in the order that `group_by_expert.wgsl` makes.
 struct Tile {
     weight: u32,
     first: u32,
@@ -40,7 +41,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     if tile.count == 0u || first_row >= piece.rows {
         return;
     }
-    // What this thread fetches, and what it computes.
+    // These say what this thread fetches, and what it computes.
     let fetched = index / DEPTH;
     let level = index % DEPTH;
     let weights_from = row_start(piece, first_row + fetched);
@@ -49,7 +50,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) in
     let member = index / APART * OWN_SLOTS;
     fill_levels(index);
 
-    // For each slot, an element for each row.
+    // Each slot has a sum for each of the four rows.
     var sums: array<vec4f, OWN_SLOTS>;
     var next_weights = fetch_weights(weights_from, min(level, params.blocks - 1u));
     var next_inputs = load_inputs(input, min(level, params.blocks - 1u));

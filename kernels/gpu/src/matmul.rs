@@ -1,4 +1,4 @@
-//! Products with one weight, or with the experts that each row has chosen.
+//! Matrix products with one weight, or with the experts that each row has selected.
 //!
 //! A *slot* is a row of output: a token, or one of its choices.
 
@@ -7,27 +7,31 @@ use std::sync::Arc;
 use covey_backend::{Combine, FeedForward, Projection};
 
 use crate::buffer::Buffer;
-use crate::device::Block;
+use crate::command::{Cost, Dispatch, params};
+use crate::device::Allocation;
 use crate::format::QUAD_BYTES;
 use crate::kernel::{
-    EXPERT_TILE_SLOTS, Kernel, MIN_TEAM, OUTPUTS, PRODUCT_THREADS, TEAM_ROWS, TILE_ROWS,
+    Accumulation, EXPERT_TILE_SLOTS, Kernel, MIN_TEAM, OUTPUTS, PRODUCT_THREADS, TEAM_ROWS,
+    TILE_ROWS,
 };
 use crate::prepared::Input;
-use crate::recorder::{Cost, Dispatch, Recorder, params};
+use crate::recorder::Recorder;
 use crate::weight::Weight;
 
-/// The vector kernel multiplies this many tokens by each block that it reads, unless there is only one.
+/// The matrix-vector kernel multiplies this many tokens by each block that it reads, unless there
+/// is only one token.
 const BATCH_SLOTS: usize = 8;
-/// With more tokens than this, tiles are faster than passes of the vector kernel.
+/// With more tokens than this, tiles are faster than passes of the matrix-vector kernel.
 const MAX_VECTOR_TOKENS: usize = 2 * BATCH_SLOTS;
-/// The slots of a tile of a dense product.
+/// The number of slots in a tile of a dense product.
 const TILE_SLOTS: usize = 64;
 /// Up to this many slots for each expert, each slot reads its expert for itself.
 const MAX_VECTOR_SLOTS_PER_EXPERT: usize = 4;
-/// Teams of the vector kernel grow until a dispatch has this many threads, which fill a large GPU.
+/// Teams of the matrix-vector kernel grow until a dispatch has this many threads, which fill a
+/// large GPU.
 const WANTED_THREADS: usize = 1 << 17;
 
-/// The buffers between the dispatches of a feed-forward network.
+/// The buffers between the dispatches of an MLP.
 #[derive(Default)]
 pub(crate) struct Scratch {
     groups: Buffer,
@@ -46,16 +50,19 @@ pub(crate) struct Routing<'a> {
 #[derive(Clone, Copy)]
 struct Slots<'a> {
     count: usize,
+    /// The number of slots that read each row of the input.
     per_input: usize,
     is_tiled: bool,
-    /// The most slots of a workgroup, and the workgroups that the slots take.
+    /// The most slots that a workgroup takes.
     per_workgroup: usize,
+    /// The number of workgroups that all the slots take.
     workgroups: usize,
-    /// The routes, or for tiles their groups.
+    /// The routes or, for tiles, the slots grouped by expert.
     routing: Option<&'a Buffer>,
 }
 
-/// One projection: its weight, or that of each expert that is here, and where its result goes.
+/// One projection: its weight (or that of each expert that is on this device), and where its result
+/// goes.
 struct Target<'a> {
     weights: &'a [Option<&'a Weight>],
     /// One of the weights, which all have one type and shape.
@@ -66,7 +73,7 @@ struct Target<'a> {
 
 /// What a dispatch reads of one chunk: each weight's `Piece` there, target by target.
 struct ChunkTable<'a> {
-    chunk: &'a Arc<Block>,
+    chunk: &'a Arc<Allocation>,
     pieces: Vec<[u32; 3]>,
 }
 
@@ -86,58 +93,58 @@ impl Slots<'_> {
 impl Recorder {
     pub fn matmul(&mut self, input: &Buffer, projections: &mut [Projection<'_, Weight, Buffer>]) {
         for Projection { weight, combine, output } in projections.iter_mut() {
-            self.receive(*combine, output, (input.rows, weight.shape.rows));
+            self.prepare_output(*combine, output, input.rows, weight.shape.rows);
         }
-        let weights: Vec<_> = projections.iter().map(|own| [Some(own.weight)]).collect();
-        let targets = projections.iter().zip(&weights).map(|(own, weights)| Target {
+        let weights: Vec<_> =
+            projections.iter().map(|projection| [Some(projection.weight)]).collect();
+        let targets = projections.iter().zip(&weights).map(|(projection, weights)| Target {
             weights,
-            first: own.weight,
-            output: own.output,
-            combine: own.combine,
+            first: projection.weight,
+            output: projection.output,
+            combine: projection.combine,
         });
         self.multiply(Input::plain(input), &targets.collect::<Vec<_>>(), Slots::dense(input.rows));
     }
 
-    /// Runs each slot through its network. Those whose network is absent get no result.
+    /// Runs each slot through its MLP. A slot whose MLP is absent gets no result.
     pub fn feed_forward(
         &mut self,
         Scratch { groups, gates, ups }: &mut Scratch,
         input: &Buffer,
-        (networks, routing): (&[Option<&FeedForward<Weight>>], Option<Routing<'_>>),
+        mlps: &[Option<&FeedForward<Weight>>],
+        routing: Option<Routing<'_>>,
         combine: Combine,
         output: &mut Buffer,
     ) {
-        let Some(&first) = networks.iter().flatten().next() else {
+        let Some(&first) = mlps.iter().flatten().next() else {
             return;
         };
         let slots = match routing {
-            Some(routing) => self.group(routing, networks.len(), groups),
+            Some(routing) => self.group(routing, mlps.len(), groups),
             None => Slots::dense(input.rows),
         };
         let all = |part: fn(&FeedForward<Weight>) -> &Weight| -> Vec<_> {
-            networks.iter().map(|network| network.map(part)).collect()
+            mlps.iter().map(|mlp| mlp.map(part)).collect()
         };
         self.reshape(gates, slots.count, first.gate.shape.rows);
         self.reshape(ups, slots.count, first.up.shape.rows);
-        self.receive(combine, output, (slots.count, first.down.shape.rows));
+        self.prepare_output(combine, output, slots.count, first.down.shape.rows);
 
         let gate = Target {
-            weights: &all(|network| &network.gate),
+            weights: &all(|mlp| &mlp.gate),
             first: &first.gate,
             output: gates,
             combine: Combine::Replace,
         };
-        let up =
-            Target { weights: &all(|network| &network.up), first: &first.up, output: ups, ..gate };
+        let up = Target { weights: &all(|mlp| &mlp.up), first: &first.up, output: ups, ..gate };
         self.multiply(Input::plain(input), &[gate, up], slots);
 
         let inner = Input { values: ups, gates: Some((gates, first.activation)) };
-        let down =
-            Target { weights: &all(|network| &network.down), first: &first.down, output, combine };
+        let down = Target { weights: &all(|mlp| &mlp.down), first: &first.down, output, combine };
         self.multiply(inner, &[down], Slots { per_input: 1, ..slots });
     }
 
-    /// Sorts slots into tiles of one expert each, if they are enough for that to pay.
+    /// Sorts the slots into tiles of one expert each, if there are enough of them for that to pay.
     fn group<'a>(
         &mut self,
         Routing { choices, top_k }: Routing<'a>,
@@ -158,7 +165,7 @@ impl Recorder {
         }
         let tiles = count / EXPERT_TILE_SLOTS + experts;
         self.reshape(groups, 1, count + 3 * tiles);
-        self.by_rows(Kernel::Group, ([choices], groups), 1, params![count, experts, tiles]);
+        self.by_rows(Kernel::GroupByExpert, [choices], groups, 1, params![count, experts, tiles]);
         Slots {
             is_tiled: true,
             per_workgroup: EXPERT_TILE_SLOTS,
@@ -168,7 +175,8 @@ impl Recorder {
         }
     }
 
-    /// Neighbouring targets of one type share their dispatches: one for each chunk that they lie in.
+    /// Multiplies the input by each target. Neighbouring targets of one type share their
+    /// dispatches, of which there is one for each chunk that their weights lie in.
     fn multiply(&mut self, input: Input<'_>, targets: &[Target<'_>], slots: Slots<'_>) {
         let can_follow = |before: &Target<'_>, next: &Target<'_>| {
             before.first.shape.ty == next.first.shape.ty && matches!(next.combine, Combine::Replace)
@@ -185,7 +193,7 @@ impl Recorder {
 
     fn multiply_chunk(
         &mut self,
-        prepared: Option<&Arc<Block>>,
+        prepared: Option<&Arc<Allocation>>,
         targets: &[Target<'_>],
         table: &ChunkTable<'_>,
         slots: Slots<'_>,
@@ -193,7 +201,7 @@ impl Recorder {
         let weight = targets[0].first;
         let weights = targets[0].weights.len();
         let piece_rows = table.pieces.iter().map(|&[.., rows]| rows as usize);
-        let most_rows = piece_rows.clone().max().unwrap_or(0);
+        let max_rows = piece_rows.clone().max().unwrap_or(0);
         // A slot takes one of the weights, so this is what it reads of the chunk on average.
         let mean_rows = piece_rows.sum::<usize>().div_ceil(weights);
         let blocks = weight.format.blocks(weight.shape.columns);
@@ -201,23 +209,19 @@ impl Recorder {
         let ty = weight.shape.ty;
         let per_workgroup = slots.per_workgroup;
         let team = team_size(mean_rows * slots.workgroups * per_workgroup, blocks);
-        let (kernel, workgroup_rows) = match slots.is_tiled {
-            true => (Kernel::Tile { ty, slots: per_workgroup }, TILE_ROWS),
-            false => {
-                (Kernel::Vector { ty, slots: per_workgroup }, TEAM_ROWS * PRODUCT_THREADS / team)
-            }
+        let (kernel, workgroup_rows) = if slots.is_tiled {
+            (Kernel::MatMul { ty, slots: per_workgroup }, TILE_ROWS)
+        } else {
+            (Kernel::MatVec { ty, slots: per_workgroup }, TEAM_ROWS * PRODUCT_THREADS / team)
         };
-        let (adds, scale) = match targets[0].combine {
-            Combine::Replace => (false, 1.0),
-            Combine::Add { scale } => (true, scale),
-        };
+        let Accumulation { adds, scale } = targets[0].combine.into();
         let target = |index: usize| targets.get(index).unwrap_or(&targets[0]);
         let outputs: [_; OUTPUTS] = std::array::from_fn(|index| target(index).output);
         let pieces = self.table(table.pieces.as_flattened());
         self.dispatch(Dispatch {
             kernel,
-            inputs: &[Some(table.chunk), prepared, slots.routing.and_then(Buffer::block)],
-            outputs: &outputs.map(Buffer::block),
+            inputs: &[Some(table.chunk), prepared, slots.routing.and_then(Buffer::memory)],
+            outputs: &outputs.map(Buffer::memory),
             params: params![
                 pieces,
                 weights,
@@ -233,7 +237,7 @@ impl Recorder {
                 outputs[1].columns,
                 outputs[2].columns,
             ],
-            workgroups: [most_rows.div_ceil(workgroup_rows), slots.workgroups, targets.len()],
+            workgroups: [max_rows.div_ceil(workgroup_rows), slots.workgroups, targets.len()],
             cost: Cost {
                 bytes: mean_rows * weight.row_quads() * QUAD_BYTES * weights.min(slots.count),
                 multiplications: mean_rows * weight.shape.columns * slots.count,
@@ -242,13 +246,14 @@ impl Recorder {
     }
 }
 
-/// The threads that share four rows of the vector kernel, when it makes this many values in all.
+/// Returns the number of threads that share four rows in the matrix-vector kernel, when it computes
+/// this many values in all.
 fn team_size(values: usize, blocks: usize) -> usize {
     let wanted = (WANTED_THREADS * TEAM_ROWS).div_ceil(values.max(1));
     wanted.min(blocks).next_power_of_two().clamp(MIN_TEAM, PRODUCT_THREADS)
 }
 
-/// A table for each chunk that holds some of the targets' weights.
+/// Makes a table for each chunk that holds some of the targets' weights.
 fn tables_by_chunk<'a>(targets: &[Target<'a>]) -> Vec<ChunkTable<'a>> {
     let weights = targets.iter().flat_map(|target| target.weights);
     let count = weights.clone().count();

@@ -11,7 +11,7 @@ struct Params {
 @group(0) @binding(1) var<storage> routes: array<vec2u>;
 @group(0) @binding(5) var<storage, read_write> groups: array<u32>;
 
-// Each expert's slots, and later the next place for one.
+// The number of each expert's slots, and later the next place for one of them.
 var<workgroup> counts: array<atomic<u32>, MAX_EXPERTS>;
 
 fn put_tile(tile: u32, expert: u32, first: u32, count: u32) {

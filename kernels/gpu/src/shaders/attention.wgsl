@@ -1,12 +1,13 @@
-// Attention of up to 4 * FOURS queries that share a sequence and a KV head, over some of the pages in
-// one shard. A page is read once for all of them: a thread a token for the keys, and then a team of
-// threads a token for the values. `merge.wgsl` finishes the softmax.
+// Computes attention for up to 4 * FOURS queries that share a sequence and a KV head, over some of
+// the pages in one segment. A page is read once for all of the queries. For the keys each thread
+// takes a token, and for the values each team of threads does. `attention_merge.wgsl` finishes the
+// softmax.
 //
 // x is the KV head, y the bundle of queries, and z says which pages.
 
 struct Params {
     first_y: u32,
-    // A table of each `Bundle`.
+    // The offset of the table of `Bundle`s.
     bundles: u32,
     first_page: u32,
     pages: u32,
@@ -18,7 +19,7 @@ struct Params {
     window: u32,
     has_packed: u32,
     scale: f32,
-    // 0 for none.
+    // The soft cap on the scores, or 0 for none.
     cap: f32,
 }
 
@@ -28,20 +29,21 @@ struct Bundle {
     position: u32,
     first_query: u32,
     count: u32,
-    // A table of the span's pages.
+    // The offset of the span's page table.
     pages: u32,
 }
 
-// A value for each query.
+// One value for each query of the bundle.
 alias PerQuery = array<vec4f, FOURS>;
 
 @group(0) @binding(1) var<storage> queries: array<vec4f>;
-// By part, row and head: the weighted values, and then the highest score and the sum of the weights.
+// The partial results, by part, row and head. Each has the weighted values, and then the highest
+// score and the sum of the weights.
 @group(0) @binding(5) var<storage, read_write> partials: array<vec4f>;
 
 const TEAMS = THREADS / HEAD_QUADS;
 
-// For each quad of channels, that of each query. At the end it has each thread's totals instead.
+// The queries, ordered by quad of channels. At the end this holds each thread's totals instead.
 var<workgroup> staged: array<vec4f, 4u * max(FOURS * HEAD_QUADS, THREADS)>;
 var<workgroup> weights: array<PerQuery, PAGE_TOKENS>;
 
@@ -60,7 +62,7 @@ fn numbers_of(bundle: Bundle, members: vec4u) -> vec4u {
     return bundle.first_query + min(members, vec4(bundle.count - 1u));
 }
 
-// Counted in heads, from the first row's.
+// Returns the index of a bundle member's head, counted from the first head of row 0.
 fn place_of(bundle: Bundle, kv_head: u32, member: u32) -> u32 {
     let number = numbers_of(bundle, vec4(member)).x;
     let row = bundle.first_row + number / group_size();
@@ -152,7 +154,8 @@ fn main(thread: Thread) {
         }
         let head = page * params.kv_heads + kv_head;
         let start = tile * PAGE_TOKENS;
-        // Other tokens may be stale, and not even finite, so a thread reads the nearest of these.
+        // Other tokens may be stale, and not even finite, so a thread reads the nearest token that
+        // is seen.
         let first_seen = max(first_token, start) - start;
         let last_seen = min(latest - start, PAGE_TOKENS - 1u);
 

@@ -1,9 +1,10 @@
-// Copies rows, in any order, and spreads the runs of each along a longer row.
+// Copies rows in any order, and spreads the runs of each along a longer row. It serves both
+// gathering rows and concatenating heads.
 
 struct Params {
     first_y: u32,
     columns: u32,
-    // A table of each output row's input row, or NONE for the same row.
+    // The offset of a table with each output row's input row, or NONE to keep the rows in order.
     sources: u32,
     run: u32,
     stride: u32,
