@@ -13,6 +13,8 @@
 
 mod messages;
 mod routes;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -30,7 +32,7 @@ pub use self::{
     messages::{Command, CommandKind, Event, EventKind, EventQueue, SchedulerReport},
     routes::EngineRoutes,
 };
-use crate::scheduler::Scheduler;
+use crate::scheduler::{DraftCall, Scheduler};
 
 /// What an engine asks its driver to do.
 #[derive(Debug)]
@@ -253,7 +255,8 @@ impl ModelEngine {
         }
     }
 
-    /// Carries calls to the draft pipeline, and its replies back. Says whether there were any.
+    /// Carries calls to the draft pipeline and its replies back, until there are no more. Says whether there
+    /// were any.
     fn exchange_drafts(&mut self, now: Duration) -> bool {
         let mut target = None;
         let mut drafter = None;
@@ -264,29 +267,30 @@ impl ModelEngine {
                 PipelineRole::Trial => {}
             }
         }
+        let Some(target) = target else {
+            // The calls of a scheduler that has stopped end unheard.
+            while drafter.as_mut().and_then(|drafter| drafter.poll_draft_reply()).is_some() {}
+            return false;
+        };
         let mut has_exchanged = false;
-        while let Some(call) = target.as_mut().and_then(|target| target.poll_draft_call()) {
-            has_exchanged = true;
-            match (call, &mut drafter, &mut target) {
-                (Body::Submit(submit), Some(drafter), _) => {
-                    drafter.submit(NodeId::default(), submit, now)
+        loop {
+            if let Some(call) = target.poll_draft_call() {
+                match (&mut drafter, call) {
+                    (Some(drafter), call) => drafter.handle_draft_call(call, now),
+                    (None, DraftCall::Start(request)) => {
+                        target.handle_draft_reply(request.refuse(), now)
+                    }
+                    (None, DraftCall::Cancel(_)) => {}
                 }
-                (Body::Cancel(cancel), Some(drafter), _) => {
-                    drafter.cancel(NodeId::default(), cancel.request, now);
-                }
-                (Body::Submit(submit), None, Some(target)) => {
-                    target.on_drafted(refusal(&submit, Failure::default()), now);
-                }
-                _ => {}
+            } else if let Some(reply) =
+                drafter.as_mut().and_then(|drafter| drafter.poll_draft_reply())
+            {
+                target.handle_draft_reply(reply, now);
+            } else {
+                return has_exchanged;
             }
-        }
-        while let Some((_, reply)) = drafter.as_mut().and_then(|drafter| drafter.poll_event()) {
             has_exchanged = true;
-            if let Some(target) = &mut target {
-                target.on_drafted(reply, now);
-            }
         }
-        has_exchanged
     }
 
     fn report(&mut self) {

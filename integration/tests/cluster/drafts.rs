@@ -1,18 +1,14 @@
 //! Drafts and packed KV, on every family. A scheduler and a stage worker are driven in this process,
 //! so that a test can be the draft model.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use actix::{Actor, Context, Handler};
-use covey_actors::{
-    Envelope, Histories, HubConfig, Mesh, Network, Secret, StageConfig, StageWorker, WeightStore,
-    WeightsConfig, parse_source,
-};
+use covey_actors::{Envelope, Mesh, Network, Secret, parse_source};
 use covey_core::{
     planning::{Candidate, PlanInput, plan},
-    scheduler::Scheduler,
+    scheduler::{DraftCall, DraftReply, DraftRequest, Scheduler},
 };
-use covey_cpu::{Cpu, Isa};
 use covey_model::Synthetic;
 use covey_proto::{
     Body, Destination, Epoch, NodeId,
@@ -21,7 +17,7 @@ use covey_proto::{
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tokio::sync::{mpsc, watch};
 
-use crate::support::ModelFile;
+use crate::{in_process::start_worker, support::ModelFile};
 
 const ME: NodeId = NodeId { word0: 1, word1: 1, word2: 1, word3: 1 };
 const PROMPT: usize = 330;
@@ -36,7 +32,8 @@ struct Bench {
     _folder: tempfile::TempDir,
 }
 
-struct Inbox(mpsc::UnboundedSender<Body>);
+/// An actor that passes its messages to a test.
+pub struct Inbox(pub mpsc::UnboundedSender<Body>);
 
 impl Actor for Inbox {
     type Context = Context<Self>;
@@ -54,27 +51,10 @@ impl Bench {
     fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let network = Network::alone(ME, Secret::generate());
-        let data_dir = folder.path().to_owned();
         let mesh = network.mesh().clone();
         let (sender, inbox) = mpsc::unbounded_channel();
         mesh.register(Destination::Coordinator, Inbox(sender).start().recipient());
-        let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
-        let config = WeightsConfig {
-            cache_dir: data_dir.join("cache"),
-            disk_bytes: None,
-            hub,
-            piece_size: Default::default(),
-        };
-        let store = WeightStore::start(config, mesh.clone());
-        let config = StageConfig {
-            accelerators: Vec::new(),
-            cpu: Cpu::new(1, Isa::best()).unwrap(),
-            budget: covey_actors::Budget::new(1 << 30),
-            histories: Arc::new(Histories::new(&data_dir)),
-            data_dir,
-            headroom_bytes: Box::new(|| i64::MAX),
-        };
-        let reports = StageWorker::launch(config, mesh, store).unwrap();
+        let (_, reports) = start_worker(&mesh, folder.path(), Vec::new());
         Self { network, inbox, reports, counter: 0, penalty_window: None, _folder: folder }
     }
 
@@ -197,16 +177,13 @@ impl Bench {
                 }
             }
             match scheduler.poll_draft_call() {
-                Some(Body::Submit(Submit { request, output, max_tokens, .. })) => {
-                    let mut drafts = truth[output.len()..max_tokens as usize].to_vec();
-                    drafts
-                        .iter_mut()
-                        .for_each(|it| it.id = (it.id + u32::from(rng.random_bool(0.125))) % 256);
-                    let drafts =
-                        Tokens { position: (PROMPT + output.len()) as u32, tokens: drafts };
-                    for event in [Event::Tokens(drafts), Event::Finished(Finished::default())] {
-                        scheduler.on_drafted(Generated { request, event: Some(event) }, now);
-                    }
+                Some(DraftCall::Start(DraftRequest { id, text, count, .. })) => {
+                    let position = text.len();
+                    let draft =
+                        |token: &Token| (token.id + u32::from(rng.random_bool(0.125))) % 256;
+                    let tokens = truth[position - PROMPT..][..count].iter().map(draft).collect();
+                    scheduler.handle_draft_reply(DraftReply::Tokens { id, position, tokens }, now);
+                    scheduler.handle_draft_reply(DraftReply::Ended { id, text }, now);
                 }
                 Some(_) => {}
                 None => {

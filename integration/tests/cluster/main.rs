@@ -7,6 +7,7 @@ mod clients;
 mod described;
 mod doctor;
 mod drafts;
+mod engines;
 mod experts;
 mod failover;
 mod gpu;

@@ -33,10 +33,11 @@ pub fn scheduler_config(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> 
 fn draft_config(Planned { plan, drafting, forecast, .. }: &Planned) -> DraftConfig {
     DraftConfig {
         depth: if drafting.is_off { Some(0) } else { drafting.depth },
-        windows: drafting.windows,
+        spans_in_flight: drafting.windows,
         model_token_us: drafting.model.is_some().then_some(drafting.model_token_us),
-        mtp: plan.mtp,
-        step_us: (forecast.token_us, forecast.row_us),
+        has_mtp_head: plan.mtp,
+        token_us: forecast.token_us,
+        row_us: forecast.row_us,
     }
 }
 

@@ -1,72 +1,68 @@
 //! Gets each decoding sequence its next drafts, and calls the draft model for those that need it.
-//!
-//! The draft model has a scheduler of its own. A call is an ordinary request to that, whose prefix
-//! cache has all but the newest tokens.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
-use covey_proto::{
-    Body,
-    peer::{Cancel, Generated, StepStats, generated::Event},
-};
+use covey_proto::peer::StepStats;
 
 use super::{
     config::SchedulerConfig,
+    draft_calls::{DraftCall, DraftCallId, DraftReply, DraftRequest},
     sequence::{Sequence, SequenceId},
-    speculation::{Bounds, Clock, Experience, Need, Speculation},
+    speculation::{DraftLimits, DrafterStats, Issued, NextSpan, Speculation, StepTimes},
 };
 
 /// What a scheduler's sequences share when they draft.
 pub(super) struct Drafting {
-    clock: Clock,
-    experience: Experience,
-    calls: VecDeque<Body>,
-    next_call: u64,
+    step_times: StepTimes,
+    /// What the last sequence that left had learned of the drafters. A new one starts from a copy.
+    stats: DrafterStats,
+    calls: VecDeque<DraftCall>,
+    last_call_serial: u64,
 }
 
 impl Drafting {
     pub fn new(config: &SchedulerConfig) -> Self {
+        let drafts = &config.drafts;
         Self {
-            clock: Clock::new(config.drafts.step_us, config.stages),
-            experience: Experience::new(&config.drafts),
+            step_times: StepTimes::new(drafts.token_us, drafts.row_us, config.stages),
+            stats: DrafterStats::new(drafts),
             calls: VecDeque::new(),
-            next_call: 0,
+            last_call_serial: 0,
         }
     }
 
-    /// The next `Submit` or `Cancel` for the draft model's scheduler.
-    pub fn poll_call(&mut self) -> Option<Body> {
+    /// The next message for the draft model's scheduler.
+    pub fn poll_call(&mut self) -> Option<DraftCall> {
         self.calls.pop_front()
     }
 
-    /// Takes an event of the draft model's scheduler. One for no open call is ignored.
-    pub fn on_drafted<'a>(
+    /// Takes a reply of the draft model's scheduler. One for a sequence that has ended is ignored.
+    pub fn handle_reply<'a>(
         &mut self,
         sequences: impl Iterator<Item = &'a mut Sequence>,
-        Generated { request, event }: Generated,
+        reply: DraftReply,
         config: &SchedulerConfig,
         now: Duration,
     ) {
+        let (DraftReply::Tokens { id, .. } | DraftReply::Ended { id, .. }) = reply;
         let mut all = sequences.filter_map(|sequence| sequence.decode.speculation.as_deref_mut());
-        let Some(speculation) = all.find(|own| own.call.is_some_and(|call| call.id == request))
-        else {
-            return;
-        };
-        match event {
-            Some(Event::Accepted(_) | Event::Started(_)) => {}
-            Some(Event::Tokens(run))
-                if run.tokens.iter().all(|token| token.id < config.vocabulary_size) =>
+        let Some(speculation) = all.find(|speculation| speculation.made_call(id)) else { return };
+        match reply {
+            DraftReply::Ended { text, .. } => speculation.end_call(text, now),
+            // The two vocabularies may differ in their special tokens.
+            DraftReply::Tokens { tokens, .. }
+                if tokens.iter().any(|&token| token >= config.vocabulary_size) =>
             {
-                let drafts: Vec<_> = run.tokens.iter().map(|token| token.id).collect();
-                if !speculation.extend(run.position as usize, &drafts, false) {
-                    speculation.call = None;
-                    self.calls.push_back(Cancel { request }.into());
+                self.calls.extend(speculation.fail_call().map(DraftCall::Cancel));
+            }
+            DraftReply::Tokens { position, tokens, .. } => {
+                if speculation.is_calling() && !speculation.extend_from_model(position, &tokens) {
+                    self.cancel_call(speculation);
                 }
             }
-            event => speculation.end_call(!matches!(event, Some(Event::Finished(_))), now),
         }
     }
 
@@ -78,43 +74,30 @@ impl Drafting {
         now: Duration,
     ) {
         let decoding = running.values().filter(|sequence| sequence.is_decoding()).count();
-        let has_others = running.len() > 1;
-        let reach = config.cache.max_draft_rows();
-        let sharers = decoding.div_ceil(config.pipeline_depth()).max(1);
+        let max_rows = config.cache.max_draft_rows();
+        let shared_limits = DraftLimits {
+            depth: None,
+            spans: config.drafts.spans_in_flight.map(|spans| (spans as usize).clamp(1, max_rows)),
+            max_rows,
+            sequences_per_step: decoding.div_ceil(config.pipeline_depth()).max(1),
+            has_other_work: running.len() > 1,
+        };
         for sequence in running.values_mut().filter(|sequence| sequence.is_decoding()) {
             let depth = sequence.decode.draft_depth.or(config.drafts.depth);
-            let depth = depth.map(|depth| depth as usize);
-            sequence.decode.ready_drafts = (sequence.decode.samples_in_flight == 0).then_some(0);
-            if config.drafts.depth == Some(0) || depth == Some(0) || !sequence.can_speculate() {
-                continue;
-            }
-            let windows = config.drafts.windows.map(|count| (count as usize).clamp(1, reach));
-            let bounds = Bounds { depth, windows, reach, sharers, is_crowded: has_others };
-            let issued = (sequence.kv.len(), sequence.decode.samples_in_flight);
-            let limit = sequence.row_limit(reach);
-            let new = || Box::new(Speculation::new(&sequence.tokens, self.experience.clone()));
-            let speculation = sequence.decode.speculation.get_or_insert_with(new);
-            let overdue = speculation.expire_call(now);
-            self.calls.extend(overdue.map(|request| Cancel { request }.into()));
-            sequence.decode.ready_drafts =
-                match speculation.need(issued, limit, &self.clock, bounds) {
-                    Need::Window(drafts) => Some(drafts),
-                    Need::Patience => None,
-                    Need::Drafts(count) => {
-                        self.next_call += 1;
-                        let id = config.epoch.counter << 32 | self.next_call & u64::from(u32::MAX);
-                        speculation.begin_call(id, count, now);
-                        self.calls
-                            .push_back(sequence.draft_request(id, String::new(), count).into());
-                        None
-                    }
-                };
+            let is_off = config.drafts.depth == Some(0) || depth == Some(0);
+            sequence.decode.ready_drafts = if is_off || !sequence.can_speculate() {
+                (sequence.decode.samples_in_flight == 0).then_some(0)
+            } else {
+                let limits =
+                    DraftLimits { depth: depth.map(|depth| depth as usize), ..shared_limits };
+                self.ready_drafts(sequence, limits, config, now)
+            };
         }
     }
 
     /// Learns from the round trip of a step that had no prefill.
     pub fn note_decode_step(&mut self, rows: usize, round_trip_us: u64, stats: &StepStats) {
-        self.clock.note(rows, round_trip_us, stats);
+        self.step_times.record(rows, round_trip_us, stats);
     }
 
     /// Drops all of a sequence's drafts, because one of them was wrong.
@@ -129,11 +112,50 @@ impl Drafting {
     pub fn release(&mut self, sequence: &mut Sequence) {
         if let Some(speculation) = &mut sequence.decode.speculation {
             self.cancel_call(speculation);
-            self.experience = speculation.experience();
+            self.stats = speculation.stats();
+        }
+    }
+
+    /// How many drafts a sequence's next span would have, or `None` if that span must wait.
+    fn ready_drafts(
+        &mut self,
+        sequence: &mut Sequence,
+        limits: DraftLimits,
+        config: &SchedulerConfig,
+        now: Duration,
+    ) -> Option<usize> {
+        let issued = Issued { rows: sequence.kv.len(), spans: sequence.decode.samples_in_flight };
+        let row_limit = sequence.row_limit(limits.max_rows);
+        let start = || Box::new(Speculation::new(&sequence.tokens, self.stats.clone()));
+        let speculation = sequence.decode.speculation.get_or_insert_with(start);
+        if speculation.is_call_overdue(now) {
+            self.calls.extend(speculation.fail_call().map(DraftCall::Cancel));
+        }
+        match speculation.next_span(issued, row_limit, &self.step_times, limits) {
+            NextSpan::Ready { drafts } => Some(drafts),
+            NextSpan::Wait => None,
+            NextSpan::CallDraftModel { count } => {
+                self.last_call_serial += 1;
+                let id = DraftCallId {
+                    epoch_counter: config.epoch.counter,
+                    serial: self.last_call_serial,
+                };
+                let text = speculation.begin_call(id, count, now);
+                let prompt_len = sequence.prompt_len();
+                let sampling = sequence.draft_sampling();
+                self.calls.push_back(DraftCall::Start(DraftRequest {
+                    id,
+                    text,
+                    prompt_len,
+                    count,
+                    sampling,
+                }));
+                None
+            }
         }
     }
 
     fn cancel_call(&mut self, speculation: &mut Speculation) {
-        self.calls.extend(speculation.call.take().map(|call| Cancel { request: call.id }.into()));
+        self.calls.extend(speculation.cancel_call().map(DraftCall::Cancel));
     }
 }

@@ -15,6 +15,7 @@
 //! - `queues`: the waiting and the running sequences, and the moves between the two.
 //! - `in_flight`: the steps that have not been answered yet.
 //! - `events`: what waits to be sent to gateways.
+//! - `draft_calls`: the messages between a model's scheduler and its draft model's.
 //!
 //! The policies, in the order in which a request meets them:
 //! - `request`: what a request must satisfy.
@@ -30,6 +31,7 @@ mod batch;
 mod cache;
 mod config;
 mod constraint;
+mod draft_calls;
 mod drafting;
 mod events;
 mod in_flight;
@@ -46,7 +48,7 @@ mod tests;
 use std::time::Duration;
 
 use covey_proto::{
-    Body, Failure, FailureKind, NodeId,
+    Failure, FailureKind, NodeId,
     admin::{Activity, Work},
     peer::{
         Accepted, ExpertHits, Generated, PrefixCache, Step, StepResult, StepStats, Submit,
@@ -64,9 +66,13 @@ use self::{
     pacing::Pacing,
     queues::{Ending, Queues},
     results::Recorder,
-    sequence::{Origin, Sequence},
+    sequence::{Origin, Sequence, SequenceId},
 };
-pub use self::{config::SchedulerConfig, speculation::DraftConfig};
+pub use self::{
+    config::SchedulerConfig,
+    draft_calls::{DraftCall, DraftCallId, DraftReply, DraftRequest},
+    speculation::DraftConfig,
+};
 
 /// The scheduler of one pipeline.
 pub struct Scheduler {
@@ -107,10 +113,10 @@ impl Scheduler {
     /// after [`set_constraint`](Self::set_constraint).
     pub fn submit(&mut self, gateway: NodeId, submit: Submit, now: Duration) {
         let Self { config, queues, .. } = self;
-        let origin = Origin { gateway, request: submit.request };
+        let origin = Origin::Gateway { node: gateway, request: submit.request };
         if let Some(first) = queues.find(origin) {
             // The gateway cannot tell which of the two the failure is for, so it ends both.
-            let message = format!("request id {} is already in use; send it again", origin.request);
+            let message = format!("request id {} is already in use; send it again", submit.request);
             return queues.end(first, Ending::Failed(Failure::new(FailureKind::Invalid, message)));
         }
         let checked = request::check(&submit, config);
@@ -122,13 +128,23 @@ impl Scheduler {
         queues.events.push(origin, Event::Accepted(accepted));
 
         let id = admission::sequence_id(self.requests, &submit, now);
+        let is_holdout = self.count_request(submit.request);
+        self.enqueue(id, Sequence::new(id, origin, submit, self.config.context, is_holdout), now);
+    }
+
+    /// Counts a request, and says whether it is in the held-out half of the experts' usage history.
+    /// Requests take turns. The first one goes by its random id, so that lone requests fill both halves.
+    fn count_request(&mut self, random_id: u64) -> bool {
         self.requests += 1;
-        // Requests take turns. The first one's id is random, so that lone requests fill both halves.
         let is_holdout =
-            self.last_was_holdout.map_or(origin.request.count_ones() % 2 == 1, |last| !last);
+            self.last_was_holdout.map_or(random_id.count_ones() % 2 == 1, |last| !last);
         self.last_was_holdout = Some(is_holdout);
-        queues.waiting.insert(id, Sequence::new(id, origin, submit, config.context, is_holdout));
-        queues.end_if_done(id, config, now);
+        is_holdout
+    }
+
+    fn enqueue(&mut self, id: SequenceId, sequence: Sequence, now: Duration) {
+        self.queues.waiting.insert(id, sequence);
+        self.queues.end_if_done(id, &self.config, now);
     }
 
     /// Hands a waiting request its compiled constraint, already advanced over the submitted output.
@@ -139,7 +155,7 @@ impl Scheduler {
         constraint: Result<OutputConstraint, Failure>,
         now: Duration,
     ) {
-        let Some(id) = self.queues.find(Origin { gateway, request }) else { return };
+        let Some(id) = self.queues.find(Origin::Gateway { node: gateway, request }) else { return };
         let Some(sequence) = self.queues.waiting.get_mut(&id) else { return };
         if !matches!(sequence.generation.constraint, ConstraintState::Compiling) {
             return;
@@ -213,28 +229,57 @@ impl Scheduler {
         self.queues.events.pop()
     }
 
-    /// The next `Submit` or `Cancel` for the draft model's scheduler.
-    pub fn poll_draft_call(&mut self) -> Option<Body> {
+    /// The next message for the draft model's scheduler.
+    pub fn poll_draft_call(&mut self) -> Option<DraftCall> {
         self.queues.drafting.poll_call()
     }
 
-    /// Takes an event of the draft model's scheduler. One for no open call is ignored.
-    pub fn on_drafted(&mut self, generated: Generated, now: Duration) {
+    /// Takes a reply of the draft model's scheduler.
+    pub fn handle_draft_reply(&mut self, reply: DraftReply, now: Duration) {
         let Queues { running, waiting, drafting, .. } = &mut self.queues;
         let sequences = running.values_mut().chain(waiting.values_mut());
-        drafting.on_drafted(sequences, generated, &self.config, now);
+        drafting.handle_reply(sequences, reply, &self.config, now);
+    }
+
+    /// Takes a message from the scheduler of the model that this one drafts for. That has at most one call
+    /// for each of its running sequences, which bounds the queue.
+    pub fn handle_draft_call(&mut self, call: DraftCall, now: Duration) {
+        match call {
+            DraftCall::Start(request) if request::can_draft(&request, &self.config) => {
+                let id = SequenceId::new(self.requests, 0, now);
+                let is_holdout = self.count_request(request.id.serial);
+                self.enqueue(
+                    id,
+                    Sequence::for_drafts(id, request, self.config.context, is_holdout),
+                    now,
+                );
+            }
+            DraftCall::Start(request) => self.queues.events.push_draft_reply(request.refuse()),
+            DraftCall::Cancel(call) => {
+                if let Some(id) = self.queues.find(Origin::Draft(call)) {
+                    self.queues.end(id, Ending::Finished { reason: Reason::Cancelled, now });
+                }
+            }
+        }
+    }
+
+    /// The next reply for the scheduler of the model that this one drafts for.
+    pub fn poll_draft_reply(&mut self) -> Option<DraftReply> {
+        self.queues.events.pop_draft_reply()
     }
 
     /// Ends a request with `finished`, and frees its pages at once. An unknown one is ignored.
     pub fn cancel(&mut self, gateway: NodeId, request: u64, now: Duration) {
-        if let Some(id) = self.queues.find(Origin { gateway, request }) {
+        if let Some(id) = self.queues.find(Origin::Gateway { node: gateway, request }) {
             self.queues.end(id, Ending::Finished { reason: Reason::Cancelled, now });
         }
     }
 
     /// Drops a lost gateway's requests, and the events that it has not been sent.
     pub fn forget_gateway(&mut self, gateway: NodeId) {
-        let theirs = self.queues.iter().filter(|(_, sequence)| sequence.origin.gateway == gateway);
+        let theirs = self.queues.iter().filter(
+            |(_, sequence)| matches!(sequence.origin, Origin::Gateway { node, .. } if node == gateway),
+        );
         for id in theirs.map(|(id, _)| id).collect::<Vec<_>>() {
             self.queues.end(id, Ending::Abandoned);
         }

@@ -52,7 +52,7 @@ impl Pacing {
                 pacing.ready_to_decode += usize::from(sequence.decode.ready_drafts.is_some());
                 if let Some(speculation) = &sequence.decode.speculation {
                     pacing.spans_per_sequence =
-                        pacing.spans_per_sequence.max(speculation.windows());
+                        pacing.spans_per_sequence.max(speculation.spans_in_flight());
                 }
             } else if sequence.is_prefilling() {
                 pacing.prefill_rows += sequence.prefill_rows();

@@ -107,7 +107,7 @@ impl Queues {
             }
             Ending::Abandoned => return,
         };
-        self.events.push(sequence.origin, event);
+        self.events.push_last(sequence.origin, event, sequence.tokens);
     }
 
     /// Ends a sequence if it is over, or has outgrown the whole pool.

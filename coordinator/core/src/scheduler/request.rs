@@ -6,7 +6,7 @@ use covey_proto::{
     peer::{Pooling, Sampling, Submit},
 };
 
-use super::config::SchedulerConfig;
+use super::{config::SchedulerConfig, draft_calls::DraftRequest};
 
 const MAX_TOP_LOGPROBS: u32 = 20;
 
@@ -28,6 +28,18 @@ pub(super) fn check(submit: &Submit, config: &SchedulerConfig) -> Result<(), Fai
     check_ids("logit_bias", sampling.logit_bias.iter().map(|bias| bias.token), size)?;
     check_sampling(sampling)?;
     check_room(promised_tokens(submit, config.context as usize), config)
+}
+
+/// Whether a draft model can take a call. The caller's scheduler has checked the sampling settings, but the
+/// draft model may have a shorter context, a smaller pool, and fewer special tokens.
+pub(super) fn can_draft(request: &DraftRequest, config: &SchedulerConfig) -> bool {
+    let DraftRequest { text, prompt_len, count, sampling, .. } = request;
+    let context = config.context as usize;
+    let biased = sampling.logit_bias.iter().map(|bias| bias.token);
+    (1..=text.len()).contains(prompt_len)
+        && text.len() < context
+        && context.min(text.len() + count) <= config.pool_tokens()
+        && text.iter().copied().chain(biased).max() < Some(config.vocabulary_size)
 }
 
 /// The tokens that the pool must have room for before a request is taken. One that is resumed, or

@@ -146,7 +146,7 @@ impl Recorder<'_> {
         sequence.kv.commit(sequence.tokens.len() - 1);
         cache.publish_full_pages(&mut sequence.kv, &sequence.tokens);
         if let Some(speculation) = &mut sequence.decode.speculation {
-            speculation.extend(sequence.tokens.len(), mtp_drafts, false);
+            speculation.extend_from_model(sequence.tokens.len(), mtp_drafts);
         }
     }
 }

@@ -19,7 +19,12 @@ use covey_proto::{
 };
 
 use self::{penalties::Penalties, prompt_readout::PromptReadout, trace_sampler::TraceSampler};
-use super::{cache::SequenceKv, constraint::ConstraintState, speculation::Speculation};
+use super::{
+    cache::SequenceKv,
+    constraint::ConstraintState,
+    draft_calls::{DraftCallId, DraftRequest},
+    speculation::Speculation,
+};
 
 /// Identifies a sequence. A lower id is an older sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,9 +42,11 @@ impl SequenceId {
 
 /// Where a sequence's events go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Origin {
-    pub gateway: NodeId,
-    pub request: u64,
+pub(super) enum Origin {
+    /// A client's request, under the id that its gateway gave it.
+    Gateway { node: NodeId, request: u64 },
+    /// A call from the scheduler of the model that this one drafts for.
+    Draft(DraftCallId),
 }
 
 pub(super) struct Sequence {
@@ -54,6 +61,12 @@ pub(super) struct Sequence {
     pub stats: SequenceStats,
     /// The last step that carried a span of this sequence, or 0 before the first.
     pub last_step: u64,
+}
+
+/// The tokens that a sequence starts with: its prompt, and any output that it already has.
+struct Text {
+    tokens: Vec<u32>,
+    prompt_len: usize,
 }
 
 /// What decides a sequence's next token, and when it stops.
@@ -101,14 +114,40 @@ impl Sequence {
     pub fn new(
         id: SequenceId,
         origin: Origin,
-        submit: Submit,
+        mut submit: Submit,
         context: u32,
         is_holdout: bool,
     ) -> Self {
         let prompt_len = submit.prompt.len();
+        let mut tokens = std::mem::take(&mut submit.prompt);
+        tokens.append(&mut submit.output);
+        Self::with_text(id, origin, Text { tokens, prompt_len }, submit, context, is_holdout)
+    }
+
+    /// The sequence of a call for drafts that has been checked. It takes over the call's buffer.
+    pub fn for_drafts(
+        id: SequenceId,
+        request: DraftRequest,
+        context: u32,
+        is_holdout: bool,
+    ) -> Self {
+        let DraftRequest { id: call, text: tokens, prompt_len, count, sampling } = request;
+        let max_tokens = (tokens.len() - prompt_len + count) as u32;
+        let settings = Submit { max_tokens, sampling: Some(sampling), ..Submit::default() };
+        let text = Text { tokens, prompt_len };
+        Self::with_text(id, Origin::Draft(call), text, settings, context, is_holdout)
+    }
+
+    /// A sequence that has `text` so far, and takes all else from `submit`.
+    fn with_text(
+        id: SequenceId,
+        origin: Origin,
+        Text { tokens, prompt_len }: Text,
+        submit: Submit,
+        context: u32,
+        is_holdout: bool,
+    ) -> Self {
         let prompt_readout = PromptReadout::new(prompt_len, submit.pooling(), submit.score_prompt);
-        let mut tokens = submit.prompt;
-        tokens.extend(submit.output);
         let mut sampling = submit.sampling.unwrap_or_default();
         if submit.score_prompt {
             sampling.top_logprobs.get_or_insert(0);
@@ -231,7 +270,7 @@ impl Sequence {
 
     /// How many drafts the next span should take from the model's MTP head.
     pub fn mtp_drafts(&self) -> usize {
-        self.decode.speculation.as_ref().map_or(0, |speculation| speculation.wanted_of_head())
+        self.decode.speculation.as_ref().map_or(0, |speculation| speculation.mtp_drafts())
     }
 
     /// Issues the span of the next `rows` tokens, which must have pages. The caller adds its tables.
@@ -313,22 +352,13 @@ impl Sequence {
         (self.tokens.len() - 1 + max_draft_rows).min(self.generation.max_len - 1)
     }
 
-    /// Asks a draft model for its best `count` tokens after the drafts so far.
-    pub fn draft_request(&self, request: u64, model: String, count: usize) -> Submit {
-        let (prompt, output) = self.text().split_at(self.prompt_len);
-        Submit {
-            request,
-            model,
-            prompt: prompt.to_vec(),
-            output: output.to_vec(),
-            max_tokens: (output.len() + count) as u32,
-            sampling: Some(Sampling {
-                temperature: 0.0,
-                top_logprobs: None,
-                ..self.generation.sampling.clone()
-            }),
-            ..Submit::default()
-        }
+    pub fn prompt_len(&self) -> usize {
+        self.prompt_len
+    }
+
+    /// How a draft model samples for this sequence: greedily, under the same penalties and biases.
+    pub fn draft_sampling(&self) -> Sampling {
+        Sampling { temperature: 0.0, top_logprobs: None, ..self.generation.sampling.clone() }
     }
 
     /// Undoes all rows from the newest known token's on. The samples in flight no longer count.

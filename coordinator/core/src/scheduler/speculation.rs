@@ -1,218 +1,238 @@
-//! Speculative decoding: a sequence's drafts, and its windows in flight.
+//! Speculative decoding: one sequence's drafts, and the spans that verify them.
 //!
-//! A window is a span of drafts. The last stage draws in the place of each, and a draft is accepted if
-//! it equals the draw, so drafts never change a token. A window's last draw checks the first draft of
-//! the next. After a miss, the results of later windows are dropped, and the next span's position
-//! tells the stages where to write again.
+//! The last stage samples in the place of each draft of a span, and a draft is accepted if it equals the
+//! sample, so drafts never change a token. Several such spans may be in flight: the last sample of one
+//! verifies the first draft of the next. After a rejection, the results of later spans are dropped, and the
+//! next span's position tells the stages where to write again.
 //!
 //! - `drafters`: what a drafter is, and the two that are models.
-//! - `suffix`: the drafter that copies.
-//! - `chance`: how often drafts have been right.
-//! - `clock`: what steps have taken.
-//! - `profit`: the depth and windows that give the most tokens a second.
+//! - `suffix`: the drafter that copies from earlier in the text.
+//! - `acceptance`: how often drafts have been right.
+//! - `step_times`: how long steps have taken.
+//! - `controller`: the depth, and the spans in flight, that give the most tokens a second.
 
-mod chance;
-mod clock;
+mod acceptance;
+mod controller;
 mod drafters;
-mod profit;
+mod step_times;
 mod suffix;
 
 use std::{collections::VecDeque, time::Duration};
 
-pub(super) use self::{clock::Clock, profit::Bounds};
+pub(super) use self::{controller::DraftLimits, step_times::StepTimes};
 use self::{
-    drafters::{Drafter, Drafts, Learned, Origin},
-    profit::Pace,
-    suffix::Suffix,
+    controller::{DraftShape, Rated},
+    drafters::{Drafter, Drafts, ModelDrafter, ModelKind},
+    suffix::{MatchStats, SuffixDrafter},
 };
+use super::draft_calls::DraftCallId;
 
-/// A sequence waits for a draft model this long, and four times what its drafts usually take.
+/// A sequence waits for a draft model this long, plus four times what such a call usually takes.
 const CALL_GRACE: Duration = Duration::from_secs(1);
 
 /// How a model's tokens may be drafted.
 #[derive(Clone, Debug, Default)]
 pub struct DraftConfig {
-    /// Fixes the drafts in a window. 0 turns drafting off.
+    /// Fixes the drafts in a span (`--draft-depth`). 0 turns drafting off.
     pub depth: Option<u32>,
-    /// Fixes the windows in flight.
-    pub windows: Option<u32>,
+    /// Fixes how many of a sequence's spans are in flight (`--draft-windows`).
+    pub spans_in_flight: Option<u32>,
     /// The predicted time for one token of the draft model, if there is one.
     pub model_token_us: Option<f64>,
-    /// Whether its last stage holds an MTP head.
-    pub mtp: bool,
-    /// The predicted time for a lone token, and for each further row, until steps have been timed.
-    pub step_us: (f64, f64),
+    /// Whether the last stage holds an MTP head.
+    pub has_mtp_head: bool,
+    /// The predicted time for a step of one token. It is used until steps have been timed.
+    pub token_us: f64,
+    /// The predicted time for each further row of a step.
+    pub row_us: f64,
 }
 
-/// What a scheduler has learned of its drafters. A sequence starts from a copy.
+/// What has been learned of a model's drafters.
 #[derive(Clone)]
-pub(super) struct Experience {
-    suffix: suffix::Record,
-    learned: Option<Learned>,
+pub(super) struct DrafterStats {
+    matches: MatchStats,
+    model: Option<ModelDrafter>,
 }
 
-impl Experience {
+impl DrafterStats {
     pub fn new(config: &DraftConfig) -> Self {
-        let learned = match config.model_token_us {
-            Some(token_us) => Some(Learned::new(Origin::Model, token_us)),
-            None => config.mtp.then(|| Learned::new(Origin::Head, 0.0)),
+        let model = match config.model_token_us {
+            Some(token_us) => Some(ModelDrafter::new(ModelKind::DraftModel, token_us)),
+            None => config.has_mtp_head.then(|| ModelDrafter::new(ModelKind::MtpHead, 0.0)),
         };
-        Self { suffix: suffix::Record::default(), learned }
+        Self { matches: MatchStats::default(), model }
     }
 }
 
-/// One sequence's.
+/// The drafts of one sequence, and the drafters that make them.
 pub(super) struct Speculation {
-    /// Its known tokens, and then its drafts.
+    /// The sequence's known tokens, and then its drafts.
     text: Vec<u32>,
-    /// For each draft, whether the suffix drafter made it.
-    is_copied: VecDeque<bool>,
-    suffix: Suffix,
-    learned: Option<Learned>,
-    /// Whether the suffix drafter is the one in use, and how. It is chosen anew after each result.
-    choice: Option<(bool, Pace)>,
-    /// The call to the draft model that has yet to end.
-    pub call: Option<Call>,
+    /// The drafter that made each draft.
+    sources: VecDeque<Source>,
+    suffix: SuffixDrafter,
+    model: Option<ModelDrafter>,
+    /// How the sequence drafts at present. It is chosen anew after each result.
+    choice: Option<Choice>,
+    /// The call to the draft model whose tokens are awaited.
+    call: Option<Call>,
+    call_text: CallText,
+    /// How many drafts have been sent to be verified, and how many of those were right.
     pub drafted: u32,
     pub accepted: u32,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Call {
-    pub id: u64,
-    since: Duration,
-    tokens: usize,
-    /// The length that it will give the text.
-    until: usize,
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Suffix,
+    Model,
 }
 
-/// What a sequence needs before its next window.
-pub(super) enum Need {
-    /// Nothing: so many drafts can go now.
-    Window(usize),
-    /// So many more tokens from the draft model.
-    Drafts(usize),
-    /// A result.
-    Patience,
+#[derive(Clone, Copy)]
+struct Choice {
+    source: Source,
+    shape: DraftShape,
+}
+
+#[derive(Clone, Copy)]
+struct Call {
+    id: DraftCallId,
+    started_at: Duration,
+    count: usize,
+    /// The length that the text has once the call has given all of its drafts.
+    end: usize,
+}
+
+/// The copy of a sequence's text that each call lends to the draft model's scheduler.
+#[derive(Default)]
+struct CallText {
+    /// The buffer, which is empty while it is lent.
+    tokens: Vec<u32>,
+    /// How many tokens were known at the last call. Those never change, so they need no copying again.
+    known: usize,
+    /// The last call. It has the buffer until it ends, even if its drafts are no longer wanted.
+    borrower: Option<DraftCallId>,
+}
+
+/// What a sequence has put into steps.
+#[derive(Clone, Copy)]
+pub(super) struct Issued {
+    /// The tokens that have KV, or will once the steps in flight are done.
+    pub rows: usize,
+    /// The spans in flight that sample.
+    pub spans: usize,
+}
+
+/// Whether a sequence's next span can go.
+pub(super) enum NextSpan {
+    /// It can go now, with this many drafts.
+    Ready { drafts: usize },
+    /// It needs this many more tokens from the draft model.
+    CallDraftModel { count: usize },
+    /// It waits for a step's result, or for a call that is under way.
+    Wait,
 }
 
 impl Speculation {
-    pub fn new(known: &[u32], Experience { suffix, learned }: Experience) -> Self {
+    pub fn new(known: &[u32], stats: DrafterStats) -> Self {
         Self {
             text: known.to_vec(),
-            is_copied: VecDeque::new(),
-            suffix: Suffix::new(suffix),
-            learned,
+            sources: VecDeque::new(),
+            suffix: SuffixDrafter::new(stats.matches),
+            model: stats.model,
             choice: None,
             call: None,
+            call_text: CallText::default(),
             drafted: 0,
             accepted: 0,
         }
     }
 
-    pub fn experience(&self) -> Experience {
-        Experience { suffix: self.suffix.record, learned: self.learned.clone() }
+    pub fn stats(&self) -> DrafterStats {
+        DrafterStats { matches: self.suffix.stats, model: self.model.clone() }
     }
 
+    /// The sequence's known tokens, and then its drafts.
     pub fn text(&self) -> &[u32] {
         &self.text
     }
 
-    fn known(&self) -> usize {
-        self.text.len() - self.is_copied.len()
+    /// How many spans the sequence would like to have in flight.
+    pub fn spans_in_flight(&self) -> usize {
+        self.choice.map_or(1, |choice| choice.shape.spans)
     }
 
-    /// The windows that it would have in flight.
-    pub fn windows(&self) -> usize {
-        self.choice.map_or(1, |(_, pace)| pace.windows)
-    }
-
-    /// How many drafts its next span should take from the MTP head.
-    pub fn wanted_of_head(&self) -> usize {
-        let is_head = self.learned.as_ref().is_some_and(|it| it.origin == Origin::Head);
-        let pace = self.choice.filter(|&(copies, _)| is_head && !copies);
-        pace.map_or(0, |(_, pace)| pace.rows * pace.windows - 1)
-    }
-
-    /// Works out the next window of a sequence that has `issued` rows and `in_flight` windows. No row
-    /// may lie at `limit` or beyond.
-    pub fn need(
-        &mut self,
-        (issued, in_flight): (usize, usize),
-        limit: usize,
-        clock: &Clock,
-        bounds: Bounds,
-    ) -> Need {
-        let (copies, pace) = self.choice.unwrap_or_else(|| self.choose(clock, bounds));
-        self.choice = Some((copies, pace));
-        let start = issued.max(self.known());
-        let end = limit.min(issued + pace.rows);
-        if in_flight >= pace.windows || in_flight > 0 && end < issued + pace.rows {
-            return Need::Patience;
-        }
-        if let Some(lacking @ 1..) = end.checked_sub(self.text.len()) {
-            if self.call.is_some() {
-                return Need::Patience;
+    /// How many drafts the next span should take from the MTP head.
+    pub fn mtp_drafts(&self) -> usize {
+        let has_head = self.model.as_ref().is_some_and(|model| model.kind == ModelKind::MtpHead);
+        match self.choice {
+            Some(Choice { source: Source::Model, shape }) if has_head => {
+                shape.rows * shape.spans - 1
             }
-            let drafter: &mut dyn Drafter = match &mut self.learned {
-                Some(learned) if !copies => learned,
+            _ => 0,
+        }
+    }
+
+    /// Works out the sequence's next span. None of its rows may lie at `row_limit` or beyond.
+    pub fn next_span(
+        &mut self,
+        issued: Issued,
+        row_limit: usize,
+        step_times: &StepTimes,
+        limits: DraftLimits,
+    ) -> NextSpan {
+        let choice = self.choice.unwrap_or_else(|| self.choose(step_times, limits));
+        self.choice = Some(choice);
+        let start = issued.rows.max(self.known());
+        let end = row_limit.min(issued.rows + choice.shape.rows);
+        let is_cut_short = end < issued.rows + choice.shape.rows;
+        if issued.spans >= choice.shape.spans || issued.spans > 0 && is_cut_short {
+            return NextSpan::Wait;
+        }
+        if let Some(count @ 1..) = end.checked_sub(self.text.len()) {
+            if self.is_calling() {
+                return NextSpan::Wait;
+            }
+            let drafter: &mut dyn Drafter = match &mut self.model {
+                Some(model) if choice.source == Source::Model => model,
                 _ => &mut self.suffix,
             };
-            match drafter.draft(&self.text, lacking) {
-                Drafts::Here(tokens) => _ = self.extend(self.text.len(), &tokens, true),
-                Drafts::Later(Origin::Model) => return Need::Drafts(lacking),
-                Drafts::Later(Origin::Head) => {}
+            match drafter.draft(&self.text, count) {
+                Drafts::Ready(tokens) => {
+                    self.extend(self.text.len(), &tokens, Source::Suffix);
+                }
+                Drafts::Later(ModelKind::DraftModel) => return NextSpan::CallDraftModel { count },
+                Drafts::Later(ModelKind::MtpHead) => {}
             }
         }
         match end.min(self.text.len()).saturating_sub(start) {
-            0 if in_flight > 0 => Need::Patience,
-            drafts => Need::Window(drafts),
+            0 if issued.spans > 0 => NextSpan::Wait,
+            drafts => NextSpan::Ready { drafts },
         }
     }
 
-    fn choose(&mut self, clock: &Clock, bounds: Bounds) -> (bool, Pace) {
-        let known = &self.text[..self.known()];
-        let best =
-            |drafter: &mut dyn Drafter| Some(profit::best(&drafter.outlook(known)?, clock, bounds));
-        let copying = best(&mut self.suffix);
-        let learned = self.learned.as_mut().and_then(|it| best(it));
-        let gain = |choice: Option<(Pace, f64)>| choice.map_or(0.0, |(_, gain)| gain);
-        match copying.filter(|it| it.0 != Pace::PLAIN && it.1 >= gain(learned)).or(learned) {
-            Some((Pace::PLAIN, _))
-                if self.learned.as_ref().is_some_and(Learned::is_due_for_probe) =>
-            {
-                (false, Pace::PROBE)
-            }
-            Some(choice) => (Some(choice) == copying, choice.0),
-            None => (true, Pace::PLAIN),
-        }
+    /// Takes drafts of the draft model or the MTP head, from `position` on, if they agree with the text.
+    /// Says whether they do.
+    pub fn extend_from_model(&mut self, position: usize, drafts: &[u32]) -> bool {
+        self.extend(position, drafts, Source::Model)
     }
 
-    /// Takes drafts from `position` on if they agree with the text, and says whether they do.
-    pub fn extend(&mut self, position: usize, drafts: &[u32], is_copied: bool) -> bool {
-        let held = self.text.get(position..);
-        let Some(held) = held.filter(|held| held.iter().zip(drafts).all(|(a, b)| a == b)) else {
-            return false;
-        };
-        let new = drafts.get(held.len()..).unwrap_or_default();
-        self.text.extend(new);
-        self.is_copied.extend(new.iter().map(|_| is_copied));
-        true
-    }
-
-    /// Takes the next true token, and says whether the drafts after it still stand.
+    /// Takes the next true token, and says whether the drafts after it still stand. `was_issued` says
+    /// whether a draft in its place had been sent to be verified.
     pub fn confirm(&mut self, token: u32, was_issued: bool) -> bool {
         let known = self.known();
         let is_right = self.text.get(known).map(|&draft| draft == token);
-        let verdict = is_right.filter(|_| self.is_copied.pop_front() == Some(false));
+        let is_from_model = self.sources.pop_front() == Some(Source::Model);
         self.accepted += u32::from(was_issued && is_right == Some(true));
         self.suffix.observe(&self.text[..known], token, None);
-        self.learned.iter_mut().for_each(|it| it.observe(&self.text[..known], token, verdict));
+        if let Some(model) = &mut self.model {
+            model.observe(&self.text[..known], token, if is_from_model { is_right } else { None });
+        }
         self.choice = None;
         if is_right != Some(true) {
             self.text.truncate(known);
             self.text.push(token);
-            self.is_copied.clear();
+            self.sources.clear();
         }
         is_right != Some(false)
     }
@@ -220,33 +240,104 @@ impl Speculation {
     /// Drops every draft.
     pub fn retract(&mut self) {
         self.text.truncate(self.known());
-        self.is_copied.clear();
+        self.sources.clear();
         self.choice = None;
     }
 
-    pub fn begin_call(&mut self, id: u64, tokens: usize, now: Duration) {
-        self.call = Some(Call { id, since: now, tokens, until: self.text.len() + tokens });
+    /// Records a call to the draft model for `count` tokens, and returns the text to lend it.
+    pub fn begin_call(&mut self, id: DraftCallId, count: usize, now: Duration) -> Vec<u32> {
+        self.call = Some(Call { id, started_at: now, count, end: self.text.len() + count });
+        let fresh = CallText { tokens: Vec::new(), known: self.known(), borrower: Some(id) };
+        let CallText { mut tokens, known, .. } = std::mem::replace(&mut self.call_text, fresh);
+        tokens.truncate(known);
+        tokens.extend_from_slice(&self.text[tokens.len()..]);
+        tokens
     }
 
-    /// Gives up a call that has taken too long, and returns its id.
-    pub fn expire_call(&mut self, now: Duration) -> Option<u64> {
-        let (call, learned) = self.call.zip(self.learned.as_ref())?;
-        let usual = Duration::from_micros((learned.token_us * call.tokens as f64) as u64);
-        (now.saturating_sub(call.since) > CALL_GRACE + 4 * usual).then(|| {
-            self.end_call(true, now);
-            call.id
+    /// Whether this was the sequence's last call to the draft model.
+    pub fn made_call(&self, id: DraftCallId) -> bool {
+        self.call_text.borrower == Some(id)
+    }
+
+    /// Whether the sequence awaits tokens of the draft model.
+    pub fn is_calling(&self) -> bool {
+        self.call.is_some()
+    }
+
+    pub fn is_call_overdue(&self, now: Duration) -> bool {
+        self.call.zip(self.model.as_ref()).is_some_and(|(call, model)| {
+            let usual = Duration::from_micros((model.token_us * call.count as f64) as u64);
+            now.saturating_sub(call.started_at) > CALL_GRACE + 4 * usual
         })
     }
 
-    pub fn end_call(&mut self, has_failed: bool, now: Duration) {
-        let Some((call, learned)) = self.call.take().zip(self.learned.as_mut()) else { return };
-        // The draft model's context may be the shorter.
-        let has_failed = has_failed || self.text.len() < call.until;
-        match has_failed {
-            true => learned.rest(),
-            false => learned
-                .time(now.saturating_sub(call.since).as_secs_f64() * 1e6 / call.tokens as f64),
+    /// Stops awaiting the draft model's tokens. Returns the call that was under way, if one was.
+    pub fn cancel_call(&mut self) -> Option<DraftCallId> {
+        self.call.take().map(|call| call.id)
+    }
+
+    /// Cancels the call likewise, and leaves the draft model alone for a while.
+    pub fn fail_call(&mut self) -> Option<DraftCallId> {
+        let id = self.cancel_call()?;
+        if let Some(model) = &mut self.model {
+            model.back_off();
         }
-        self.choice.take_if(|_| has_failed);
+        self.choice = None;
+        Some(id)
+    }
+
+    /// Takes back the text that the last call was lent, and learns from the call if it was still awaited.
+    pub fn end_call(&mut self, text: Vec<u32>, now: Duration) {
+        self.call_text.tokens = text;
+        let Some(call) = self.call else { return };
+        // A call falls short if it was refused, or if the draft model's context is the shorter one.
+        if self.text.len() < call.end {
+            self.fail_call();
+        } else if let Some(model) = &mut self.model {
+            self.call = None;
+            let elapsed = now.saturating_sub(call.started_at);
+            model.record_time(elapsed.as_secs_f64() * 1e6 / call.count as f64);
+        }
+    }
+
+    /// How many tokens of the text are known, and no drafts.
+    fn known(&self) -> usize {
+        self.text.len() - self.sources.len()
+    }
+
+    /// Picks the drafter and the shape that promise the most tokens a second. A model that does not pay is
+    /// still given a draft now and then, to see whether that has changed.
+    fn choose(&mut self, step_times: &StepTimes, limits: DraftLimits) -> Choice {
+        let known = &self.text[..self.known()];
+        let rate = |drafter: &mut dyn Drafter| {
+            Some(controller::best_shape(&drafter.estimate(known)?, step_times, limits))
+        };
+        let by_suffix = rate(&mut self.suffix);
+        let by_model = self.model.as_mut().and_then(|model| rate(model));
+        let model_speedup = by_model.map_or(0.0, |rated| rated.speedup);
+        let is_probe_due = self.model.as_ref().is_some_and(ModelDrafter::is_due_for_probe);
+        match (by_suffix, by_model) {
+            (Some(Rated { shape, speedup }), _)
+                if shape != DraftShape::PLAIN && speedup >= model_speedup =>
+            {
+                Choice { source: Source::Suffix, shape }
+            }
+            (_, Some(Rated { shape: DraftShape::PLAIN, .. })) if is_probe_due => {
+                Choice { source: Source::Model, shape: DraftShape::PROBE }
+            }
+            (_, Some(Rated { shape, .. })) => Choice { source: Source::Model, shape },
+            (_, None) => Choice { source: Source::Suffix, shape: DraftShape::PLAIN },
+        }
+    }
+
+    fn extend(&mut self, position: usize, drafts: &[u32], source: Source) -> bool {
+        let Some(held) = self.text.get(position..) else { return false };
+        if held.iter().zip(drafts).any(|(held, draft)| held != draft) {
+            return false;
+        }
+        let new = drafts.get(held.len()..).unwrap_or_default();
+        self.text.extend(new);
+        self.sources.extend(new.iter().map(|_| source));
+        true
     }
 }

@@ -4,16 +4,15 @@ use std::{collections::VecDeque, time::Duration};
 
 use covey_cache::{CacheKind, CacheLayout};
 use covey_proto::{
-    Body, Epoch, Failure, NodeId,
-    peer::{
-        Finished, Generated, Sampling, StepResult, Submit, Token, Tokens, finished::Reason,
-        generated::Event,
-    },
+    Epoch, Failure, NodeId,
+    peer::{Finished, Sampling, StepResult, Submit, Token, finished::Reason, generated::Event},
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::pipeline::{Pipeline, VOCABULARY, answer};
-use crate::scheduler::{DraftConfig, Scheduler, SchedulerConfig};
+use crate::scheduler::{
+    DraftCall, DraftConfig, DraftReply, DraftRequest, Scheduler, SchedulerConfig,
+};
 
 pub struct Rig {
     pub scheduler: Scheduler,
@@ -29,7 +28,7 @@ pub struct Rig {
     /// The chance that one of its events comes only after the next result.
     pub lateness: f64,
     pub is_drafter_hung: bool,
-    drafted: VecDeque<Generated>,
+    drafted: VecDeque<DraftReply>,
 }
 
 /// What one request has been sent.
@@ -80,8 +79,15 @@ pub fn kinds(window: u32, is_recurrent: bool, is_packed: bool) -> Vec<CacheKind>
 }
 
 /// With a draft model that takes no time.
-pub fn drafts(depth: Option<u32>, windows: Option<u32>) -> DraftConfig {
-    DraftConfig { depth, windows, model_token_us: Some(0.0), mtp: false, step_us: (9000.0, 1000.0) }
+pub fn drafts(depth: Option<u32>, spans_in_flight: Option<u32>) -> DraftConfig {
+    DraftConfig {
+        depth,
+        spans_in_flight,
+        model_token_us: Some(0.0),
+        has_mtp_head: false,
+        token_us: 9000.0,
+        row_us: 1000.0,
+    }
 }
 
 /// Tokens that depend on the seed alone, so that a longer text continues a shorter one.
@@ -134,8 +140,8 @@ impl Rig {
     /// Delivers the next result, and says whether there was one.
     pub fn step(&mut self) -> bool {
         let is_late = !self.in_flight.is_empty() && self.drafter.1.random_bool(self.lateness);
-        if let Some(generated) = self.drafted.pop_front_if(|_| !is_late) {
-            self.scheduler.on_drafted(generated, self.now);
+        if let Some(reply) = self.drafted.pop_front_if(|_| !is_late) {
+            self.scheduler.handle_draft_reply(reply, self.now);
             self.drain();
             return true;
         }
@@ -175,16 +181,23 @@ impl Rig {
         client.expected[..client.arrivals.len()].iter().map(|(_, token)| token.id).collect()
     }
 
-    /// The true tokens, but wrong at seeded places.
-    fn answer_call(&mut self, submit: Submit) {
+    /// Drafts the true tokens, but wrong ones at seeded places.
+    fn answer_call(&mut self, request: DraftRequest) {
+        let DraftRequest { id, text, prompt_len, count, sampling } = request;
+        let (prompt, output) = text.split_at(prompt_len);
+        let submit = Submit {
+            prompt: prompt.to_vec(),
+            output: output.to_vec(),
+            max_tokens: (output.len() + count) as u32,
+            sampling: Some(sampling),
+            ..Submit::default()
+        };
         let (chance, rng) = &mut self.drafter;
-        let tokens = answer(&submit, u32::MAX).into_iter().map(|(position, mut token)| {
-            token.id = (token.id + u32::from(!rng.random_bool(*chance))) % VOCABULARY;
-            Event::Tokens(Tokens { position, tokens: vec![token] })
-        });
-        let events = tokens.chain([Event::Finished(Finished::default())]);
-        self.drafted
-            .extend(events.map(|event| Generated { request: submit.request, event: Some(event) }));
+        for (position, token) in answer(&submit, u32::MAX) {
+            let tokens = vec![(token.id + u32::from(!rng.random_bool(*chance))) % VOCABULARY];
+            self.drafted.push_back(DraftReply::Tokens { id, position: position as usize, tokens });
+        }
+        self.drafted.push_back(DraftReply::Ended { id, text });
     }
 
     pub fn drain(&mut self) {
@@ -192,8 +205,10 @@ impl Rig {
             self.in_flight.push_back(self.pipeline.run(&step, self.now));
         }
         while let Some(call) = self.scheduler.poll_draft_call() {
-            if let (Body::Submit(submit), false) = (call, self.is_drafter_hung) {
-                self.answer_call(submit);
+            if let DraftCall::Start(request) = call
+                && !self.is_drafter_hung
+            {
+                self.answer_call(request);
             }
         }
         while let Some((to, generated)) = self.scheduler.poll_event() {
