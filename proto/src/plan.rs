@@ -10,12 +10,12 @@ use crate::{
     },
 };
 
-/// A node's CPU, or one of its GPUs.
+/// One device of one node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeviceId {
-    /// Whose it is.
+    /// The node that has the device.
     pub node: NodeId,
-    /// 0 for the CPU.
+    /// The device's number on that node. The CPU is device 0.
     pub number: u32,
 }
 
@@ -25,7 +25,7 @@ impl DeviceId {
         Self { node, number: 0 }
     }
 
-    /// Whether it is any other device.
+    /// Whether the device is any other than the CPU.
     pub fn is_gpu(self) -> bool {
         self.number > 0
     }
@@ -34,7 +34,7 @@ impl DeviceId {
 macro_rules! on_devices {
     ($($message:ty),*) => {$(
         impl $message {
-            /// Its node and device together.
+            /// The message's node and device number, as one id.
             pub fn device_id(&self) -> DeviceId {
                 DeviceId { node: self.node.unwrap_or_default(), number: self.device }
             }
@@ -89,21 +89,21 @@ impl WantedModel {
 }
 
 impl PlannedStage {
-    /// Its layers.
+    /// The stage's layers.
     pub fn layers(&self) -> Range<usize> {
         self.first_layer as usize..self.end_layer as usize
     }
 }
 
 impl Plan {
-    /// Its weights.
+    /// The weights that the plan runs.
     pub fn model_revision(&self) -> &ModelRevision {
         static NONE: std::sync::LazyLock<ModelRevision> =
             std::sync::LazyLock::new(ModelRevision::default);
         self.model_revision.as_ref().unwrap_or(&NONE)
     }
 
-    /// The nodes of its stages in order, and then its other nodes, each once.
+    /// The nodes of the stages in order, and then those that only compute experts, each once.
     pub fn nodes(&self) -> Vec<NodeId> {
         let mut nodes = Vec::new();
         let stages = self.stages.iter().filter_map(|stage| stage.node);
@@ -120,17 +120,17 @@ impl Plan {
         self.cache_groups.first().map_or(0, |group| group.blocks)
     }
 
-    /// The longest sequence that its KV pool holds. That is the context, unless memory is short.
+    /// The longest sequence that the KV pool holds. That is the context, unless memory is short.
     pub fn capacity(&self) -> u32 {
         self.context.min(self.kv_pages().saturating_mul(PAGE_TOKENS))
     }
 
-    /// Whether its KV pool holds less than the context.
+    /// Whether the KV pool holds less than the context.
     pub fn is_short(&self) -> bool {
         self.capacity() < self.context
     }
 
-    /// Whether any of its stages is on a GPU.
+    /// Whether any stage is on a GPU.
     pub fn uses_gpu(&self) -> bool {
         self.stages.iter().any(|stage| stage.device_id().is_gpu())
     }

@@ -33,14 +33,14 @@ use tokio::sync::watch;
 use crate::{
     action::Action,
     engine_driver::EngineDrivers,
-    member::{Member, MemberConfig, TICK},
+    member::{Member, MemberConfig, TICK, VersionConflict},
     store::{self, StoreError},
 };
 
-/// How long a starting node listens for a coordinator before it may claim.
+/// How long a starting node listens for a leader before it may claim a term.
 const LISTEN_FOR: Duration = Duration::from_millis(1500);
 
-/// How long a node that gives up its work waits for there to be a coordinator.
+/// How long a node that gives up its work waits for there to be a leader.
 const ELECTION_LIMIT: Duration = Duration::from_secs(3);
 
 /// At this many waiting messages, senders wait too.
@@ -51,11 +51,11 @@ const MAILBOX_CAPACITY: usize = 1024;
 pub struct CoordinatorConfig {
     /// What this node tells the others about itself.
     pub info: NodeInfo,
-    /// Where the term and catalog are kept. Without it they last as long as the process.
+    /// Where the term and catalog are kept. Without a folder they last as long as the process.
     pub data_dir: Option<PathBuf>,
 }
 
-/// The coordinator actor did not start.
+/// Why the coordinator actor did not start.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum StartError {
@@ -65,7 +65,7 @@ pub enum StartError {
     Thread(io::Error),
 }
 
-/// A node's part in the election, and the cluster's coordinator while it leads.
+/// The actor that takes a node's part in the election, and coordinates the cluster while the node leads.
 pub struct Coordinator {
     member: Member,
     network: Network,
@@ -73,7 +73,7 @@ pub struct Coordinator {
     started: Instant,
     view: watch::Sender<ClusterView>,
     catalog: watch::Sender<Catalog>,
-    /// Why the last write of its state failed, if it did.
+    /// Why the last write of the node's state failed, if it did.
     store_failure: watch::Sender<Option<String>>,
     /// The admin calls that have no final answer yet.
     calls: HashMap<u64, Answers>,
@@ -84,7 +84,7 @@ pub struct Coordinator {
 /// Holds a call's latest answer, so a slow caller skips progress but never the final one.
 type Answers = watch::Sender<Option<Reply>>;
 
-/// Owns the actor, which stops with the last clone.
+/// A handle on the coordinator actor, which stops when the last clone is dropped.
 #[derive(Clone)]
 pub struct CoordinatorHandle {
     actor: Addr<Coordinator>,
@@ -95,11 +95,16 @@ pub struct CoordinatorHandle {
     _thread: Arc<Thread>,
 }
 
+/// Stops the actor's thread when it is dropped.
 struct Thread(ArbiterHandle);
 
+/// An admin call that was made on this node.
 #[derive(actix::Message)]
 #[rtype(result = "()")]
-struct Call(Request, Answers);
+struct Call {
+    request: Request,
+    answers: Answers,
+}
 
 impl Coordinator {
     /// Starts the actor. Call it inside a running actix system.
@@ -144,13 +149,13 @@ impl Coordinator {
 
         let thread = Arbiter::builder().name(|_, _| "covey-coordinator".to_owned()).try_build();
         let thread = Thread(thread.map_err(StartError::Thread)?.handle());
-        let (presence, wished) = watch::channel(presence);
+        let (presence, presence_changes) = watch::channel(presence);
         let prefetch_reports = weights.prefetch_reports();
         let store_failure = actor.store_failure.subscribe();
         let actor = Self::start_in_arbiter(&thread.0, |ctx| {
             let mut actor = actor.connect(stage_reports, ctx);
             actor.follow(prefetch_reports, ctx, Member::handle_prefetch_reports);
-            actor.follow(wished, ctx, Member::handle_presence);
+            actor.follow(presence_changes, ctx, Member::handle_presence);
             actor
         });
         Ok(CoordinatorHandle {
@@ -163,6 +168,7 @@ impl Coordinator {
         })
     }
 
+    /// Subscribes the actor to its inputs.
     fn connect(
         mut self,
         stage_reports: watch::Receiver<Vec<StageReport>>,
@@ -178,7 +184,7 @@ impl Coordinator {
             member.handle_link_reports(reports);
         });
         self.follow(self.network.refused(), ctx, |member, refused, now| {
-            member.handle_incompatible_peers(incompatible_peers(refused), now);
+            member.handle_version_conflicts(version_conflicts(refused), now);
         });
         self.follow(stage_reports, ctx, Member::handle_stage_reports);
         // Any input takes the engines' events first, so an alarm needs nothing more.
@@ -207,19 +213,21 @@ impl Coordinator {
         }));
     }
 
+    /// Gives the member the engines' events and then one input, and carries out what follows.
     fn drive(&mut self, input: impl FnOnce(&mut Member, Duration)) {
         while let Some(event) = self.engines.poll_event() {
             self.member.handle_engine_event(event, self.started.elapsed());
         }
         input(&mut self.member, self.started.elapsed());
-        self.show_view();
+        self.publish_view();
         while let Some(action) = self.member.poll_action() {
             self.carry_out(action);
         }
     }
 
-    /// This comes before any answer, so that a caller who hears "ready" finds the gateway ready too.
-    fn show_view(&self) {
+    /// Publishes the view to the gateway. That comes before any answer, so that a caller who hears
+    /// "ready" finds the gateway ready too.
+    fn publish_view(&self) {
         let detail = || self.member.isolation(self.started.elapsed());
         let view = self.member.view().map_or_else(
             || Cow::Owned(ClusterView { detail: detail(), ..ClusterView::default() }),
@@ -260,7 +268,7 @@ impl Coordinator {
         });
         self.store_failure.send_replace(outcome.clone().err());
         self.member.handle_stored(outcome, self.started.elapsed());
-        self.show_view();
+        self.publish_view();
     }
 }
 
@@ -268,15 +276,15 @@ fn unix_time() -> Duration {
     UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-fn incompatible_peers(refused: BTreeMap<NodeId, Refusal>) -> Vec<(IncompatiblePeer, bool)> {
-    let incompatible_peer = |(node, refusal)| match refusal {
-        Refusal::Version { theirs, name, prevails, .. } => Some((
-            IncompatiblePeer { node: Some(node), name, version: theirs.to_string() },
-            prevails,
-        )),
+fn version_conflicts(refused: BTreeMap<NodeId, Refusal>) -> Vec<VersionConflict> {
+    let conflict = |(node, refusal)| match refusal {
+        Refusal::Version { theirs, name, prevails, .. } => Some(VersionConflict {
+            peer: IncompatiblePeer { node: Some(node), name, version: theirs.to_string() },
+            peer_prevails: prevails,
+        }),
         _ => None,
     };
-    refused.into_iter().filter_map(incompatible_peer).collect()
+    refused.into_iter().filter_map(conflict).collect()
 }
 
 impl Actor for Coordinator {
@@ -302,7 +310,7 @@ impl Handler<ReceivedGossip> for Coordinator {
 impl Handler<Call> for Coordinator {
     type Result = ();
 
-    fn handle(&mut self, Call(request, answers): Call, _: &mut Context<Self>) {
+    fn handle(&mut self, Call { request, answers }: Call, _: &mut Context<Self>) {
         let id = self.last_call.wrapping_add(1);
         self.last_call = id;
         self.calls.insert(id, answers);
@@ -311,7 +319,7 @@ impl Handler<Call> for Coordinator {
 }
 
 impl CoordinatorHandle {
-    /// What this node's gateway may offer.
+    /// The models that this node's gateway may offer.
     pub fn view(&self) -> watch::Receiver<ClusterView> {
         self.view.clone()
     }
@@ -327,11 +335,11 @@ impl CoordinatorHandle {
         self.presence.send_replace(presence);
         let mut view = self.view();
         let deadline = tokio::time::Instant::now() + limit;
-        let is_heard =
+        let is_in_effect =
             |view: &ClusterView| view.drained.contains(&self.me) != (presence == Presence::Active);
-        while !is_heard(&view.borrow_and_update()) {
-            let patience = if view.borrow().coordinator.is_some() { limit } else { ELECTION_LIMIT };
-            let until = deadline.min(tokio::time::Instant::now() + patience);
+        while !is_in_effect(&view.borrow_and_update()) {
+            let wait = if view.borrow().coordinator.is_some() { limit } else { ELECTION_LIMIT };
+            let until = deadline.min(tokio::time::Instant::now() + wait);
             if !matches!(tokio::time::timeout_at(until, view.changed()).await, Ok(Ok(()))) {
                 // With no coordinator, nothing is asked of this node.
                 return view.borrow().coordinator.is_none();
@@ -343,7 +351,7 @@ impl CoordinatorHandle {
     /// Makes an admin call, and gives its progress and then its final answer.
     pub async fn call(&self, request: Request) -> BoxStream<'static, Reply> {
         let (answers, answered) = watch::channel(None);
-        self.actor.send(Call(request, answers)).await.ok();
+        self.actor.send(Call { request, answers }).await.ok();
         let replies = stream::unfold(Some(answered), |answers| async {
             let mut answers = answers?;
             let reply =

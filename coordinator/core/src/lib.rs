@@ -103,5 +103,5 @@ pub use action::Action;
 pub use actor::{Coordinator, CoordinatorConfig, CoordinatorHandle, StartError};
 pub use catalog::{Catalog, Load};
 pub use leader::scheduler_config;
-pub use member::{Member, MemberConfig, TICK};
+pub use member::{Member, MemberConfig, TICK, VersionConflict};
 pub use store::{StoreError, stored_models};

@@ -32,29 +32,38 @@ use crate::{
     relay::{Contact, Relay},
 };
 
-/// How often a driver lets time pass. News is acted on at once, so this only times what is silent.
+/// How often a driver lets time pass. Inputs are acted on at once, so ticks only serve timeouts.
 pub const TICK: Duration = Duration::from_millis(250);
 
 /// How often a node repeats its catalog to peers that have another.
 const CATALOG_PERIOD: Duration = Duration::from_millis(500);
 
 /// A gap between ticks of this length means that this node was held up, by its disk or by sleep.
-const PAUSE: Duration = Duration::from_secs(1);
+const HELD_UP_GAP: Duration = Duration::from_secs(1);
 
 /// What a node starts from.
 #[derive(Clone, Debug)]
 pub struct MemberConfig {
-    /// This node.
+    /// The node's id.
     pub id: NodeId,
-    /// What it tells the others about itself.
+    /// What the node tells the others about itself.
     pub info: NodeInfo,
-    /// The term and catalog from its last run.
+    /// The term and catalog from the node's last run.
     pub stored: StoredState,
-    /// How long it listens for a coordinator before it may claim.
+    /// How long the node listens for a leader before it may claim a term.
     pub listen_for: Duration,
 }
 
-/// One node's membership, election and catalog, and its work as coordinator while it leads.
+/// A peer that speaks another version of the protocol.
+#[derive(Clone, Debug)]
+pub struct VersionConflict {
+    /// The peer, as status shows it.
+    pub peer: IncompatiblePeer,
+    /// Whether the peer's side of the cluster is the one that goes on. This node then elects nobody.
+    pub peer_prevails: bool,
+}
+
+/// One node's membership, election and catalog, and its work as the leader while it leads.
 pub struct Member {
     members: Members,
     election: Election,
@@ -64,14 +73,14 @@ pub struct Member {
     relay: Relay,
     catalog_acks: CatalogAcks,
     leader: Option<Leader>,
-    /// The last view that a coordinator sent.
+    /// The last view that a leader sent.
     view: ClusterView,
     /// The last heartbeat sent, with the reports that have come since.
     heartbeat: Heartbeat,
     heartbeat_due: Duration,
     catalog_due: Duration,
     last_tick: Duration,
-    /// Why this node must not lead: nodes of another version do.
+    /// Why this node must not lead, if nodes of another version outnumber its side.
     outnumbered: Option<String>,
     storage: Storage,
     out: Outbox,
@@ -116,16 +125,16 @@ impl Member {
         self.out.pop()
     }
 
-    /// What this node's gateway may offer; `None` while it has no coordinator.
+    /// The models that this node's gateway may offer. It is `None` while the node has no leader.
     pub fn view(&self) -> Option<&ClusterView> {
         (self.has_current_view() || self.is_between_leaders()).then_some(&self.view)
     }
 
-    /// Why this node has no coordinator, if it can tell; otherwise empty.
+    /// Why this node has no leader. The text is empty if the node cannot tell.
     pub fn isolation(&self, now: Duration) -> String {
         let me = self.members.me();
         let vouched = self.members.election_states(now).find_map(|(peer, state)| {
-            Some((peer, state.coordinator.filter(|&it| !self.members.is_ready(it, now))?))
+            Some((peer, state.coordinator.filter(|&node| !self.members.is_ready(node, now))?))
         });
         let cut_off = vouched.map(|(peer, coordinator)| {
             let names = self.members.names(now);
@@ -153,36 +162,33 @@ impl Member {
         self.announce(now);
     }
 
-    /// Takes the members that cannot be linked for their version, and whether their side prevails.
-    pub fn handle_incompatible_peers(
-        &mut self,
-        incompatible_peers: Vec<(IncompatiblePeer, bool)>,
-        now: Duration,
-    ) {
-        self.outnumbered = incompatible_peers.iter().find(|(_, prevails)| *prevails).map(|(it, _)| {
+    /// Takes the peers that cannot be linked because they speak another version of the protocol.
+    pub fn handle_version_conflicts(&mut self, conflicts: Vec<VersionConflict>, now: Duration) {
+        let prevailing = conflicts.iter().find(|conflict| conflict.peer_prevails);
+        self.outnumbered = prevailing.map(|VersionConflict { peer, .. }| {
             format!(
                 "this node is incompatible with {}, which runs {}; run the same release on every node",
-                it.name, it.version
+                peer.name, peer.version
             )
         });
-        self.heartbeat.incompatible_peers = incompatible_peers
-            .into_iter()
-            .map(|(incompatible_peer, _)| incompatible_peer)
-            .collect();
+        self.heartbeat.incompatible_peers =
+            conflicts.into_iter().map(|conflict| conflict.peer).collect();
         self.announce(now);
     }
 
     /// Takes how far this node's spare copies have come. Progress waits for the next heartbeat.
     pub fn handle_prefetch_reports(&mut self, reports: Vec<PrefetchReport>, now: Duration) {
-        let gist = |report: &PrefetchReport| (report.id, report.state.as_ref().map(discriminant));
-        let is_news = !reports.iter().map(gist).eq(self.heartbeat.prefetches.iter().map(gist));
+        let essence =
+            |report: &PrefetchReport| (report.id, report.state.as_ref().map(discriminant));
+        let is_news =
+            !reports.iter().map(essence).eq(self.heartbeat.prefetches.iter().map(essence));
         self.heartbeat.prefetches = reports;
         if is_news {
             self.announce(now);
         }
     }
 
-    /// Takes the outcome of an [`Action::Store`]. A failure continues a sentence that begins with the
+    /// Takes the outcome of an [`Action::Store`]. A failure's text continues a sentence that begins with the
     /// node's name, and the write is tried again.
     pub fn handle_stored(&mut self, outcome: Result<(), String>, now: Duration) {
         self.storage.handle_outcome(outcome, now);
@@ -193,6 +199,7 @@ impl Member {
         }
     }
 
+    /// Sends a heartbeat now, since it has news.
     fn announce(&mut self, now: Duration) {
         self.heartbeat_due = now;
         self.handle_time(now);
@@ -230,8 +237,9 @@ impl Member {
     /// Takes what this node's stage worker holds. Progress waits for the next heartbeat, and any
     /// other news goes out at once.
     pub fn handle_stage_reports(&mut self, reports: Vec<StageReport>, now: Duration) {
-        let gist = |report: &StageReport| (report.epoch, report.state.as_ref().map(discriminant));
-        if !reports.iter().map(gist).eq(self.heartbeat.stages.iter().map(gist)) {
+        let essence =
+            |report: &StageReport| (report.epoch, report.state.as_ref().map(discriminant));
+        if !reports.iter().map(essence).eq(self.heartbeat.stages.iter().map(essence)) {
             self.heartbeat_due = now;
         }
         self.heartbeat.stages = reports;
@@ -281,7 +289,7 @@ impl Member {
             (Body::LeadershipTransfer(transfer), _) => {
                 self.transfers.handle_offer(from, transfer, now);
             }
-            // This was meant for a coordinator that has stepped down. Its sender will hear of that, and
+            // This was meant for a leader that has stepped down. Its sender will hear of that, and
             // send it to the next.
             _ => {}
         }
@@ -291,7 +299,7 @@ impl Member {
     /// Lets time pass. Call it every [`TICK`].
     pub fn handle_time(&mut self, now: Duration) {
         let gap = now.saturating_sub(std::mem::replace(&mut self.last_tick, now));
-        if gap >= PAUSE {
+        if gap >= HELD_UP_GAP {
             self.members.handle_pause(gap, now);
         }
         self.members.forget(&self.view.forgotten, now);
@@ -342,6 +350,7 @@ impl Member {
         }
     }
 
+    /// The route to the leader, if there is one.
     fn contact(&self) -> Option<Contact> {
         let view = self.view()?;
         let node = view.coordinator?;

@@ -1,6 +1,6 @@
 //! Carries this node's admin calls to whoever leads.
 //!
-//! Every call may be repeated safely, so one whose coordinator goes away is sent to the next.
+//! Every call may be repeated safely, so one whose leader goes away is sent to the next.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -14,14 +14,14 @@ use crate::action::{Action, Outbox};
 /// How long a call waits for a coordinator before it fails.
 pub const COORDINATOR_WAIT: Duration = Duration::from_secs(10);
 
-/// A way to a coordinator. While it stays the same, nothing sent along it has been forgotten.
+/// The route to a leader. While it stays the same, that leader has every call that was sent along it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Contact {
-    /// The coordinator.
+    /// The leader.
     pub node: NodeId,
-    /// The term in which it took office.
+    /// The term in which that node was elected.
     pub term: u64,
-    /// The serial of the connection to it.
+    /// The serial of the connection to that node.
     pub serial: u64,
 }
 
@@ -35,6 +35,7 @@ pub struct Relay {
 struct Call {
     request: Request,
     sent_to: Option<Contact>,
+    /// When the call fails if there is still no leader.
     deadline: Duration,
 }
 
@@ -56,8 +57,8 @@ impl Relay {
         }
     }
 
-    /// Sends the calls that `contact` has not seen, or fails those that have waited too long. With
-    /// no contact, the error says why, if that is known.
+    /// Sends the calls that `contact` has not seen. If there is no contact, it fails the calls that have
+    /// waited too long, and the error is the reason to give them, or empty if none is known.
     pub fn advance(&mut self, contact: Result<Contact, String>, now: Duration, out: &mut Outbox) {
         self.calls.retain(|&id, call| {
             let contact = match &contact {

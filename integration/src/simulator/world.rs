@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use covey_core::TICK;
+use covey_core::{TICK, VersionConflict};
 use covey_gateway::tracker::SequenceId;
 use covey_proto::{
     Body,
@@ -152,11 +152,10 @@ impl World {
         peer: usize,
         prevails: bool,
     ) -> Result<()> {
-        let incompatible_peer =
+        let peer =
             IncompatiblePeer { node: Some(id(peer)), name: peer.to_string(), version: "9".into() };
-        self.drive(node, |it, now| {
-            it.member.handle_incompatible_peers(vec![(incompatible_peer, prevails)], now)
-        })
+        let conflicts = vec![VersionConflict { peer, peer_prevails: prevails }];
+        self.drive(node, |process, now| process.member.handle_version_conflicts(conflicts, now))
     }
 
     /// Has a node's stage worker forget all that it holds.

@@ -12,18 +12,18 @@ use crate::action::Outbox;
 pub struct Caller {
     pub node: NodeId,
     id: u64,
-    told: LoadProgress,
+    last_progress: LoadProgress,
 }
 
 impl Caller {
     pub fn new(node: NodeId, id: u64) -> Self {
-        Self { node, id, told: LoadProgress::default() }
+        Self { node, id, last_progress: LoadProgress::default() }
     }
 
-    /// Sends `progress` if it is news.
+    /// Sends `progress`, unless it is what the caller was last sent.
     pub fn tell(&mut self, progress: &LoadProgress, out: &mut Outbox) {
-        if self.told != *progress {
-            self.told = progress.clone();
+        if self.last_progress != *progress {
+            self.last_progress = progress.clone();
             let reply = Some(Reply::Progress(progress.clone()));
             out.send(self.node, AdminReply { id: self.id, reply });
         }

@@ -1,4 +1,4 @@
-//! Tells each weight store which of a model's stages to fetch ahead of need, until its heartbeat says
+//! Tells each weight store which of a pipeline's stages to fetch ahead of need, until its heartbeat says
 //! that it has heard.
 
 use std::{collections::BTreeMap, ops::Range, time::Duration};
@@ -12,18 +12,26 @@ use covey_proto::{
 use super::{context::IdSource, world::World};
 use crate::action::Outbox;
 
-/// How long an order has to show in a heartbeat before it is repeated.
+/// How long a request has to show in a heartbeat before it is repeated.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
-/// The stages that each node should have on its disk.
+/// The layers of the stages that each node should have on its disk.
 pub type Wants = BTreeMap<NodeId, Vec<Range<usize>>>;
 
-/// One model's orders, each with when it is next sent.
+/// One pipeline's latest request to each node.
 #[derive(Default)]
-pub struct Prefetching(BTreeMap<NodeId, (Prefetch, Duration)>);
+pub struct Prefetching(BTreeMap<NodeId, Request>);
+
+#[derive(Default)]
+struct Request {
+    message: Prefetch,
+    /// When the message is next sent, unless the node's heartbeat shows it.
+    due: Duration,
+}
 
 impl Prefetching {
-    /// Replaces the orders that differ. A node that has had one, and has none now, gets an empty one.
+    /// Replaces the requests that differ from `wants`. A node that is no longer among those gets an empty
+    /// request, which cancels its last.
     pub fn want(
         &mut self,
         pipeline: &PipelineId,
@@ -34,77 +42,80 @@ impl Prefetching {
         for node in wants.keys() {
             self.0.entry(*node).or_default();
         }
-        for (node, order) in &mut self.0 {
-            let range =
-                |it: &Range<usize>| LayerRange { first: it.start as u32, end: it.end as u32 };
-            let stages: Vec<_> = wants.get(node).into_iter().flatten().map(range).collect();
-            if order.0.stages != stages || order.0.model_revision.as_ref() != Some(model_revision) {
-                let id = ids.next();
-                let model_revision = Some(model_revision.clone());
-                let model = pipeline.to_string();
-                *order = (Prefetch { id, model_revision, stages, model }, Duration::ZERO);
+        for (node, request) in &mut self.0 {
+            let stages: Vec<_> = wants.get(node).into_iter().flatten().map(layer_range).collect();
+            let sent = &request.message;
+            if sent.stages != stages || sent.model_revision.as_ref() != Some(model_revision) {
+                let message = Prefetch {
+                    id: ids.next(),
+                    model_revision: Some(model_revision.clone()),
+                    stages,
+                    model: pipeline.to_string(),
+                };
+                *request = Request { message, due: Duration::ZERO };
             }
         }
     }
 
-    /// Has the next [`want`](Self::want) give every order anew, so that each node checks its copies.
+    /// Has the next [`want`](Self::want) make every request anew, so that each node checks its copies.
     pub fn renew(&mut self) {
         self.0.clear();
     }
 
+    /// Sends the requests that have not shown in a heartbeat.
     pub fn advance(&mut self, world: &World, out: &mut Outbox) {
         self.0.retain(|node, _| world.roster.contains_key(node));
-        for (&node, (prefetch, due)) in &mut self.0 {
-            if state(world, node, prefetch).is_none() && world.now >= *due {
-                *due = world.now + REPEAT_AFTER;
-                out.send(node, prefetch.clone());
+        for (&node, request) in &mut self.0 {
+            if request.state(node, world).is_none() && world.now >= request.due {
+                request.due = world.now + REPEAT_AFTER;
+                out.send(node, request.message.clone());
             }
         }
     }
 
-    /// Whether each of these nodes has what it was told to fetch.
+    /// Whether each node of `wants` has what it was told to fetch.
     pub fn has(&self, wants: &Wants, world: &World) -> bool {
         wants.keys().all(|&node| {
-            let order = self.0.get(&node).filter(|(prefetch, _)| !prefetch.stages.is_empty());
-            matches!(
-                order.and_then(|(prefetch, _)| state(world, node, prefetch)),
-                Some(State::Done(_))
-            )
+            self.0.get(&node).is_some_and(|request| {
+                !request.message.stages.is_empty()
+                    && matches!(request.state(node, world), Some(State::Done(_)))
+            })
         })
     }
 
-    /// The nodes that are still fetching.
+    /// How far each node that is still fetching has come.
     pub fn progress(&self, world: &World) -> Vec<NodeProgress> {
-        let each = self.states(world).filter_map(|(node, state)| match state {
-            State::Fetching(progress) => {
-                let progress =
-                    Some(Progress { activity: "fetching spare copies".into(), ..*progress });
-                Some(NodeProgress { node: world.name(node), progress })
-            }
-            _ => None,
-        });
-        each.collect()
+        let fetching = |(node, state): (NodeId, &State)| {
+            let State::Fetching(progress) = state else { return None };
+            let progress = Progress { activity: "fetching spare copies".into(), ..*progress };
+            Some(NodeProgress { node: world.name(node), progress: Some(progress) })
+        };
+        self.states(world).filter_map(fetching).collect()
     }
 
-    /// A note for each node that cannot fetch.
+    /// A note for users about each node that cannot fetch.
     pub fn failures(&self, world: &World) -> Vec<String> {
-        let each = self.states(world).filter_map(|(node, state)| match state {
-            State::Failed(why) => {
-                Some(format!("{} cannot fetch spare copies: {why}", world.name(node)))
-            }
-            _ => None,
-        });
-        each.collect()
+        let note = |(node, state): (NodeId, &State)| {
+            let State::Failed(why) = state else { return None };
+            Some(format!("{} cannot fetch spare copies: {why}", world.name(node)))
+        };
+        self.states(world).filter_map(note).collect()
     }
 
     fn states<'a>(&self, world: &World<'a>) -> impl Iterator<Item = (NodeId, &'a State)> {
-        self.0
-            .iter()
-            .filter_map(|(&node, (prefetch, _))| Some((node, state(world, node, prefetch)?)))
+        self.0.iter().filter_map(|(&node, request)| Some((node, request.state(node, world)?)))
     }
 }
 
-fn state<'a>(world: &World<'a>, node: NodeId, prefetch: &Prefetch) -> Option<&'a State> {
-    let reports = &world.members.heartbeat(node)?.prefetches;
-    reports.iter().find(|report| report.id == prefetch.id)?.state.as_ref()
+impl Request {
+    /// What the node's last heartbeat said of this request.
+    fn state<'a>(&self, node: NodeId, world: &World<'a>) -> Option<&'a State> {
+        let reports = &world.members.heartbeat(node)?.prefetches;
+        reports.iter().find(|report| report.id == self.message.id)?.state.as_ref()
+    }
+}
+
+/// A stage's layers as messages carry them.
+pub fn layer_range(layers: &Range<usize>) -> LayerRange {
+    LayerRange { first: layers.start as u32, end: layers.end as u32 }
 }

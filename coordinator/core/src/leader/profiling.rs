@@ -26,16 +26,17 @@ const SETTLE_LIMIT: Duration = Duration::from_secs(3);
 /// A node that has not answered is left out once no node has reported progress for this long.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
-/// One round of questions about one model.
+/// One profile request about one model, from when it is sent until every node has answered.
 pub struct Profiling {
     id: u64,
-    /// Its digest is empty when any model at the source will do.
+    /// The weights to profile. Their digest is empty while any model at the source will do.
     wanted: WantedModel,
     /// The node whose reading of the source counts first: the one where the user named it.
     origin: NodeId,
     started: Duration,
-    /// When the profile request began, or a node last reported progress. It is `None` just after a report.
-    last_news: Option<Duration>,
+    /// When the request began, or a node last reported progress. A report sets it to `None`, and the next
+    /// [`advance`](Self::advance), which knows the time, fills it in.
+    last_progress_at: Option<Duration>,
     /// What nodes that have yet to answer are doing.
     working: BTreeMap<NodeId, Progress>,
     asked: BTreeMap<NodeId, Question>,
@@ -44,11 +45,12 @@ pub struct Profiling {
     excluded: BTreeMap<NodeId, Failure>,
 }
 
-/// The last that a node was asked.
+/// The last request that a node was sent.
 struct Question {
-    /// Of the connection that it went on.
+    /// The serial of the connection that it went on. A new connection may mean that it was lost.
     serial: u64,
     model_revision: Bytes,
+    /// Whether it named the nodes that hold the header, after a first answer that was of no use.
     is_second: bool,
 }
 
@@ -63,34 +65,36 @@ pub struct ModelProfiles {
 
 impl Profiling {
     pub fn new(id: u64, wanted: WantedModel, origin: NodeId, now: Duration) -> Self {
-        let (working, asked, answers, excluded) = Default::default();
         Self {
             id,
             wanted,
             origin,
             started: now,
-            last_news: Some(now),
-            working,
-            asked,
-            answers,
-            excluded,
+            last_progress_at: Some(now),
+            working: BTreeMap::new(),
+            asked: BTreeMap::new(),
+            answers: BTreeMap::new(),
+            excluded: BTreeMap::new(),
         }
     }
 
     /// Takes a node's answer if it is to this profile request.
-    pub fn handle_profile_reply(&mut self, from: NodeId, profiled: &peer::ProfileReply) {
-        match &profiled.outcome {
-            Some(Outcome::Profile(costs)) if profiled.id == self.id => {
-                self.answers.insert(from, Ok(costs.clone()));
+    pub fn handle_profile_reply(&mut self, from: NodeId, reply: &peer::ProfileReply) {
+        if reply.id != self.id {
+            return;
+        }
+        match &reply.outcome {
+            Some(Outcome::Profile(profile)) => {
+                self.answers.insert(from, Ok(profile.clone()));
             }
-            Some(Outcome::Failure(failure)) if profiled.id == self.id => {
+            Some(Outcome::Failure(failure)) => {
                 self.answers.insert(from, Err(failure.clone()));
             }
-            Some(Outcome::Working(progress)) if profiled.id == self.id => {
+            Some(Outcome::Working(progress)) => {
                 self.working.insert(from, progress.clone());
-                self.last_news = None;
+                self.last_progress_at = None;
             }
-            _ => {}
+            None => {}
         }
     }
 
@@ -101,10 +105,11 @@ impl Profiling {
 
     /// Asks the nodes that have not had the question, and says whether the profile request is over.
     pub fn advance(&mut self, world: &World, out: &mut Outbox) -> bool {
-        let is_overdue = world.now >= *self.last_news.get_or_insert(world.now) + ANSWER_LIMIT;
+        let is_overdue =
+            world.now >= *self.last_progress_at.get_or_insert(world.now) + ANSWER_LIMIT;
         self.name_model_revision(world, is_overdue);
         let holders: Vec<_> =
-            world.roster.keys().copied().filter(|&it| self.costs(it).is_ok()).collect();
+            world.roster.keys().copied().filter(|&node| self.profile(node).is_ok()).collect();
         for (&node, &serial) in &world.roster {
             let is_second = !holders.is_empty() && self.deserves_second_question(node);
             if is_second {
@@ -121,8 +126,12 @@ impl Profiling {
                         is_second,
                     },
                 );
-                let kv_type =
-                    self.wanted.options.as_ref().map(|it| it.kv_type.clone()).unwrap_or_default();
+                let kv_type = self
+                    .wanted
+                    .options
+                    .as_ref()
+                    .map(|options| options.kv_type.clone())
+                    .unwrap_or_default();
                 let model_revision =
                     Some(ModelRevision { holders: holders.clone(), ..self.model_revision() });
                 out.send(node, peer::ProfileRequest { id: self.id, model_revision, kv_type });
@@ -135,7 +144,7 @@ impl Profiling {
 
     /// The nodes that are still at work.
     pub fn progress(&self, world: &World) -> LoadProgress {
-        let measuring = |(node, _)| NodeProgress {
+        let measuring = |node| NodeProgress {
             node: world.name(node),
             progress: Some(self.working.get(&node).cloned().unwrap_or_else(|| Progress {
                 activity: "measuring".into(),
@@ -145,39 +154,46 @@ impl Profiling {
         LoadProgress { nodes: self.silent(world).map(measuring).collect() }
     }
 
-    /// Sorts the nodes into candidates and those left out. With no candidate, gives the reason of
+    /// Sorts the nodes into candidates and those left out. If there is no candidate, it gives the reason of
     /// the node nearest to the user.
     pub fn profiles(&self, name: &str, world: &World) -> Result<ModelProfiles, Failure> {
         let mut input = self.empty_input(name, world);
-        let mut refusals = Vec::new();
+        let mut first_refusal = None;
         for id in self.nearest_first(world) {
-            let name = world.name(id);
-            let costs = self.costs(id);
-            let resting = world.is_resting(id).then(|| {
-                let remedy = format!("run `covey node resume` on {name}");
-                Failure::new(FailureKind::Unavailable, format!("{name} is paused; {remedy}"))
-            });
-            let unfit = costs.clone().map_or_else(Some, |costs| costs.unfit.clone());
-            let refusal = resting.or(self.excluded.get(&id).cloned()).or(unfit);
-            let free_bytes = world.members.info(id).map_or(0, |info| info.memory_bytes);
-            let list =
-                if refusal.is_some() { &mut input.bystanders } else { &mut input.candidates };
-            list.extend(costs.map(|costs| Candidate {
+            let candidate = self.profile(id).ok().map(|profile| Candidate {
                 id,
-                name: name.clone(),
-                free_bytes,
-                profile: costs.clone(),
-            }));
+                name: world.name(id),
+                free_bytes: world.members.info(id).map_or(0, |info| info.memory_bytes),
+                profile: profile.clone(),
+            });
+            let Some(refusal) = self.refusal(id, world) else {
+                input.candidates.extend(candidate);
+                continue;
+            };
+            input.bystanders.extend(candidate);
             input
                 .left_out
-                .extend(refusal.clone().map(|it| UnusedNode { node: name, reason: it.message }));
-            refusals.extend(refusal);
+                .push(UnusedNode { node: world.name(id), reason: refusal.message.clone() });
+            first_refusal.get_or_insert(refusal);
         }
-        if let ([], [failure, ..]) = (&input.candidates[..], &refusals[..]) {
-            return Err(failure.clone());
+        if input.candidates.is_empty()
+            && let Some(failure) = first_refusal
+        {
+            return Err(failure);
         }
         input.candidates.sort_by_key(|candidate| candidate.id);
         Ok(ModelProfiles { wanted: self.wanted.clone(), input })
+    }
+
+    /// Why a node is no candidate, if it is none.
+    fn refusal(&self, node: NodeId, world: &World) -> Option<Failure> {
+        if world.is_resting(node) {
+            let name = world.name(node);
+            let message = format!("{name} is paused; run `covey node resume` on {name}");
+            return Some(Failure::new(FailureKind::Unavailable, message));
+        }
+        let unfit = || self.profile(node).map_or_else(Some, |profile| profile.unfit.clone());
+        self.excluded.get(&node).cloned().or_else(unfit)
     }
 
     fn empty_input(&self, name: &str, world: &World) -> PlanInput {
@@ -201,6 +217,7 @@ impl Profiling {
         ModelRevision { source, header_digest, id, origin, ..ModelRevision::default() }
     }
 
+    /// The nodes in the order in which their word counts: the user's, the leader, and then the rest.
     fn nearest_first(&self, world: &World) -> Vec<NodeId> {
         let mut nodes: Vec<_> = world.roster.keys().copied().collect();
         nodes.sort_by_key(|&node| (node != self.origin, node != world.me));
@@ -211,45 +228,47 @@ impl Profiling {
     /// profiles with another model revision only if an earlier release named or converted the same weights.
     fn name_model_revision(&mut self, world: &World, is_overdue: bool) {
         let has_failed = |node: &NodeId| {
-            self.costs(*node).is_err() && (is_overdue || self.answers.contains_key(node))
+            self.profile(*node).is_err() && (is_overdue || self.answers.contains_key(node))
         };
         let nearest = || self.nearest_first(world).into_iter().find(|node| !has_failed(node));
         let Some(namer) = self.wanted.origin.or_else(nearest) else { return };
-        let Some(Ok(costs)) = self.answers.get(&namer) else { return };
-        let model_revision = costs.inventory.as_ref().map(|inventory| &inventory.model_revision);
+        let Some(Ok(profile)) = self.answers.get(&namer) else { return };
+        let model_revision = profile.inventory.as_ref().map(|inventory| &inventory.model_revision);
         let is_renamed = model_revision
             .is_some_and(|model_revision| *model_revision != self.wanted.model_revision);
         if self.wanted.origin.replace(namer).is_none() || is_renamed {
             self.wanted.model_revision = model_revision.cloned().unwrap_or_default();
-            self.wanted.header_digest = costs.header_digest.clone();
-            self.wanted.source.clone_from(&costs.source);
+            self.wanted.header_digest = profile.header_digest.clone();
+            self.wanted.source.clone_from(&profile.source);
         }
     }
 
     /// Whether a node's answer is a failure, or is about other weights, and it may yet give a better one.
     fn deserves_second_question(&self, node: NodeId) -> bool {
-        let Some(asked) = self.asked.get(&node).filter(|_| self.answers.contains_key(&node)) else {
-            return false;
-        };
+        let Some(asked) = self.asked.get(&node) else { return false };
         let has_had_it = asked.is_second && asked.model_revision == self.wanted.model_revision;
-        self.wanted.origin.is_some() && !has_had_it && self.costs(node).is_err()
+        self.wanted.origin.is_some()
+            && self.answers.contains_key(&node)
+            && !has_had_it
+            && self.profile(node).is_err()
     }
 
-    fn silent(&self, world: &World) -> impl Iterator<Item = (NodeId, u64)> {
-        let roster = world.roster.iter().map(|(&node, &serial)| (node, serial));
-        roster.filter(|(node, _)| !self.answers.contains_key(node))
+    /// The nodes that have yet to answer.
+    fn silent(&self, world: &World) -> impl Iterator<Item = NodeId> {
+        world.roster.keys().copied().filter(|node| !self.answers.contains_key(node))
     }
 
-    fn costs(&self, node: NodeId) -> Result<&ModelProfile, Failure> {
+    /// A node's profile of the wanted weights, or why there is none.
+    fn profile(&self, node: NodeId) -> Result<&ModelProfile, Failure> {
         let WantedModel { header_digest, model_revision, .. } = &self.wanted;
-        let is_wanted = |costs: &ModelProfile| {
+        let is_wanted = |profile: &ModelProfile| {
             let has_weights =
-                costs.inventory.as_ref().is_none_or(|own| own.model_revision == model_revision);
-            header_digest.is_empty() || (costs.header_digest == header_digest && has_weights)
+                profile.inventory.as_ref().is_none_or(|own| own.model_revision == model_revision);
+            header_digest.is_empty() || (profile.header_digest == header_digest && has_weights)
         };
         let source = self.wanted.source.clone().unwrap_or_default();
         match self.answers.get(&node) {
-            Some(Ok(costs)) if is_wanted(costs) => Ok(costs),
+            Some(Ok(profile)) if is_wanted(profile) => Ok(profile),
             Some(Ok(_)) => Err(Failure::new(
                 FailureKind::Invalid,
                 format!("the model at {source} is not the one that was loaded; load it again"),

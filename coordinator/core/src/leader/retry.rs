@@ -1,36 +1,39 @@
-//! When a model is planned again, and without which nodes.
+//! When a pipeline is planned again, and without which nodes.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{Failure, NodeId};
 
-use super::world::{Roster, Usage, World};
+use super::world::{Restrictions, Roster, Usage, World};
 
-/// An unavailable model is tried again after the first of these, doubling up to the second, and
-/// at once when there is news or another model gives up memory.
-const RETRY_DELAYS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
+/// An unavailable pipeline is tried again after a delay that doubles from the first of these to the second.
+/// It is tried at once if the cluster changes, or if another pipeline gives up memory.
+const MIN_DELAY: Duration = Duration::from_secs(2);
+const MAX_DELAY: Duration = Duration::from_secs(60);
 
-/// A model is given up on when this many pipelines in a row break and none serves in between.
+/// A pipeline is given up on when this many instances in a row break and none serves in between.
 const MAX_BREAKDOWNS: u32 = 4;
 
-/// What one model's attempts at a plan have shown.
+/// What one pipeline's attempts at a plan have shown.
 #[derive(Default)]
 pub struct Retry {
-    /// The nodes that the last attempt chose from, and whether it knew all their links.
+    /// The nodes that the last attempt chose from.
     roster: Roster,
+    /// Whether every link among those nodes had been measured.
     was_settled: bool,
-    restraints: (Vec<NodeId>, usize),
+    restrictions: Restrictions,
     /// The nodes that could not take their stage.
     excluded: BTreeMap<NodeId, Failure>,
-    /// What the other models took when it was last planned.
+    /// What the other pipelines took when this one was last planned.
     others: Usage,
-    /// Whether something about the model itself has changed since the last attempt.
+    /// Whether something about the pipeline itself has changed since the last attempt.
     has_own_news: bool,
+    /// How many instances have broken since one last served.
     breakdowns: u32,
     outage: Option<Outage>,
 }
 
-/// Why the model was given up on, and when to try again.
+/// Why the pipeline was given up on, and when to try again.
 struct Outage {
     failure: Failure,
     retry_at: Duration,
@@ -38,7 +41,7 @@ struct Outage {
 }
 
 impl Retry {
-    /// Why the model was given up on, unless it has served since.
+    /// Why the pipeline was given up on, unless it has served since.
     pub fn outage(&self) -> Option<&Failure> {
         self.outage.as_ref().map(|outage| &outage.failure)
     }
@@ -47,28 +50,30 @@ impl Retry {
     pub fn has_news(&self, world: &World) -> bool {
         self.has_own_news
             || self.roster != world.roster
-            || self.restraints != world.restraints()
+            || self.restrictions != world.restrictions()
             || self.has_settled(world)
     }
 
     /// Whether every node that the last attempt saw is still there.
     pub fn none_lost(&self, world: &World) -> bool {
-        self.roster.keys().all(|&node| world.takes_work(node) || self.restraints.0.contains(&node))
+        self.roster
+            .keys()
+            .all(|&node| world.takes_work(node) || self.restrictions.avoided.contains(&node))
     }
 
-    /// Whether a model that has no pipeline should be planned now.
+    /// Whether a pipeline that has no instance should be planned now.
     pub fn is_due(&self, others: &Usage, world: &World) -> bool {
         self.outage.as_ref().is_none_or(|outage| {
             world.now >= outage.retry_at || self.has_news(world) || self.has_more_room(others)
         })
     }
 
-    /// Whether the other models have given up memory since it was last planned.
+    /// Whether the other pipelines have given up memory since this one was last planned.
     pub fn has_more_room(&self, others: &Usage) -> bool {
         self.others.iter().any(|(device, then)| others.get(device).unwrap_or(&0) < then)
     }
 
-    /// Records what the other models take while it is planned.
+    /// Records what the other pipelines take while this one is planned.
     pub fn note_others(&mut self, others: &Usage) {
         self.others.clone_from(others);
     }
@@ -95,7 +100,7 @@ impl Retry {
 
     /// The nodes that the last attempt left out, unless a missing link may have been the cause.
     pub fn lasting_exclusions(&self) -> impl Iterator<Item = (&NodeId, &Failure)> {
-        self.excluded.iter().filter(|_| self.was_settled)
+        self.was_settled.then_some(&self.excluded).into_iter().flatten()
     }
 
     /// A node that is left out, and why.
@@ -103,7 +108,7 @@ impl Retry {
         self.excluded.first_key_value().map(|(&node, failure)| (node, failure.clone()))
     }
 
-    /// Counts a pipeline that broke, and says whether the next may start at once.
+    /// Counts an instance that broke, and says whether the next may start at once.
     pub fn allows_another_start(&mut self) -> bool {
         self.breakdowns = self.breakdowns.saturating_add(1);
         self.breakdowns < MAX_BREAKDOWNS
@@ -113,14 +118,14 @@ impl Retry {
     pub fn note_attempt(&mut self, world: &World) {
         self.roster = world.roster.clone();
         self.was_settled = world.is_settled();
-        self.restraints = world.restraints();
+        self.restrictions = world.restrictions();
         self.has_own_news = false;
         if let Some(outage) = &mut self.outage {
             outage.retry_at = world.now;
         }
     }
 
-    /// Records that the model serves.
+    /// Records that the pipeline serves.
     pub fn note_success(&mut self) {
         self.outage = None;
         self.breakdowns = 0;
@@ -130,12 +135,13 @@ impl Retry {
     pub fn give_up(&mut self, failure: Failure, others: &Usage, world: &World) {
         self.note_attempt(world);
         self.excluded.clear();
-        let (first, longest) = RETRY_DELAYS;
-        let delay = self.outage.as_ref().map_or(first, |outage| longest.min(outage.delay * 2));
+        let delay =
+            self.outage.as_ref().map_or(MIN_DELAY, |outage| MAX_DELAY.min(outage.delay * 2));
         self.note_others(others);
         self.outage = Some(Outage { failure, retry_at: world.now + delay, delay });
     }
 
+    /// Whether the links that the last attempt lacked have all been measured since.
     fn has_settled(&self, world: &World) -> bool {
         !self.was_settled && world.is_settled()
     }

@@ -1,18 +1,21 @@
 //! Leadership transfer: which node should lead, and what this one gives it. The next leader gets the plans
 //! and prefix caches of the idle pipelines, and plans the others again.
 
-use std::{collections::BTreeMap, ops::Range, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use covey_placement::Forecast;
 use covey_proto::{
     DeviceId, Epoch, MAX_DRAFT_DEPTH, NodeId,
     peer::{
-        self, DeviceBytes, Exclusion, LayerRange, LeadershipTransfer, PrefixCache, Presence,
-        SpareCopy, TransferredPipeline,
+        self, DeviceBytes, Exclusion, LeadershipTransfer, PrefixCache, Presence, SpareCopy,
+        TransferredPipeline,
     },
 };
 
-use super::{Leader, changing_leader, context::Context, pipeline::Pipeline, world::World};
+use super::{
+    Leader, changing_leader, context::Context, pipeline::Pipeline, prefetching::layer_range,
+    world::World,
+};
 use crate::{
     action::Outbox,
     catalog::Catalog,
@@ -156,6 +159,7 @@ impl Leader {
     }
 }
 
+/// The fields of a transferred pipeline that hold its plan.
 fn encode(planned: &Planned) -> TransferredPipeline {
     let Planned { plan, summary, forecast, drafting, bytes, pool, spares, .. } = planned.clone();
     let Forecast { token_us, row_us, prefill_tokens_per_second } = forecast;
@@ -164,11 +168,9 @@ fn encode(planned: &Planned) -> TransferredPipeline {
         device: device.number,
         bytes,
     };
-    let range =
-        |layers: Range<usize>| LayerRange { first: layers.start as u32, end: layers.end as u32 };
     let spare = |(node, stages): (NodeId, Vec<_>)| SpareCopy {
         node: Some(node),
-        stages: stages.into_iter().map(range).collect(),
+        stages: stages.iter().map(layer_range).collect(),
     };
     TransferredPipeline {
         plan: Some(plan),
@@ -187,17 +189,17 @@ fn encode(planned: &Planned) -> TransferredPipeline {
     }
 }
 
-/// Gives `None` for a plan that no planner makes, and that a scheduler could not run.
-fn decode(model: &TransferredPipeline) -> Option<Planned> {
-    let plan = model.plan.clone()?;
-    let summary = model.summary.clone()?;
-    let drafting = model.drafting.clone()?;
-    let peer::Forecast { token_us, row_us, prefill_tokens_per_second } = model.forecast?;
+/// Reads those fields back. It gives `None` for a plan that no planner makes, and that a scheduler could not run.
+fn decode(message: &TransferredPipeline) -> Option<Planned> {
+    let plan = message.plan.clone()?;
+    let summary = message.summary.clone()?;
+    let drafting = message.drafting.clone()?;
+    let peer::Forecast { token_us, row_us, prefill_tokens_per_second } = message.forecast?;
     let layout = covey_actors::kv_wire::layout(&plan).ok()?;
     let is_sound = !plan.stages.is_empty()
-        && model.parallel > 0
+        && message.parallel > 0
         && drafting.depth <= Some(MAX_DRAFT_DEPTH)
-        && layout.is_planned_for(model.parallel);
+        && layout.is_planned_for(message.parallel);
     let device_bytes = |entry: &DeviceBytes| {
         Some((DeviceId { node: entry.node?, number: entry.device }, entry.bytes))
     };
@@ -206,20 +208,20 @@ fn decode(model: &TransferredPipeline) -> Option<Planned> {
         Some((spare.node?, stages.collect()))
     };
     let planned = Planned {
-        bytes: model.bytes.iter().map(device_bytes).collect::<Option<_>>()?,
+        bytes: message.bytes.iter().map(device_bytes).collect::<Option<_>>()?,
         pool: PoolCost {
             pages: plan.kv_pages(),
-            min_pages: model.min_pages,
-            page_bytes: model.page_bytes.iter().map(device_bytes).collect::<Option<_>>()?,
+            min_pages: message.min_pages,
+            page_bytes: message.page_bytes.iter().map(device_bytes).collect::<Option<_>>()?,
         },
-        vocabulary_size: model.vocabulary_size,
-        spares: model.spares.iter().map(spare).collect::<Option<_>>()?,
+        vocabulary_size: message.vocabulary_size,
+        spares: message.spares.iter().map(spare).collect::<Option<_>>()?,
         forecast: Forecast { token_us, row_us, prefill_tokens_per_second },
         cache: layout,
-        parallel: model.parallel,
-        download_bytes: model.download_bytes,
+        parallel: message.parallel,
+        download_bytes: message.download_bytes,
         keeps_kv: false,
-        can_migrate_kv: model.can_migrate_kv,
+        can_migrate_kv: message.can_migrate_kv,
         drafting,
         plan,
         summary,

@@ -1,4 +1,4 @@
-//! The cluster as a coordinator sees it at one moment.
+//! The cluster as the leader sees it at one moment.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -9,12 +9,13 @@ use covey_proto::{
 
 use crate::{catalog::Catalog, membership::Members};
 
-/// The nodes that follow a coordinator, each with the serial of the connection to it.
+/// The nodes that follow a leader, each with the serial of the connection to it.
 pub type Roster = BTreeMap<NodeId, u64>;
 
 /// The bytes that plans take on each device.
 pub type Usage = BTreeMap<DeviceId, u64>;
 
+/// Adds `more` to `usage`, device by device.
 pub fn add_usage(usage: &mut Usage, more: &Usage) {
     for (&device, &bytes) in more {
         let total = usage.entry(device).or_default();
@@ -22,21 +23,31 @@ pub fn add_usage(usage: &mut Usage, more: &Usage) {
     }
 }
 
+/// Takes `less` from `usage`, device by device, down to 0.
 pub fn subtract_usage(usage: &mut Usage, less: &Usage) {
     for (&device, &bytes) in less {
         usage.entry(device).and_modify(|total| *total = total.saturating_sub(bytes));
     }
 }
 
-/// A coordinator's reading of its [`Members`].
+/// The leader's reading of its [`Members`], at the time `now`.
 pub struct World<'a> {
     pub members: &'a Members,
     pub me: NodeId,
     pub term: u64,
     pub now: Duration,
-    /// The ready nodes that follow this coordinator, itself included.
+    /// The ready nodes that follow this leader, itself included.
     pub roster: Roster,
     names: BTreeMap<NodeId, String>,
+}
+
+/// What limits a plan, beside the roster and its links.
+#[derive(Default, PartialEq)]
+pub struct Restrictions {
+    /// The nodes on the roster that plans avoid for now, because they are paused, stopping or flapping.
+    pub avoided: Vec<NodeId>,
+    /// How many absent nodes may soon be back.
+    pub awaited: usize,
 }
 
 impl<'a> World<'a> {
@@ -65,14 +76,13 @@ impl<'a> World<'a> {
         self.roster.contains_key(&node) && !self.is_resting(node)
     }
 
-    /// The nodes on the roster that plans avoid for now, and how many others they wait for.
-    pub fn restraints(&self) -> (Vec<NodeId>, usize) {
+    pub fn restrictions(&self) -> Restrictions {
         let is_avoided =
             |&node: &NodeId| self.is_resting(node) || self.members.is_flapping(node, self.now);
-        (
-            self.roster.keys().copied().filter(is_avoided).collect(),
-            self.members.awaited(self.now).nodes,
-        )
+        Restrictions {
+            avoided: self.roster.keys().copied().filter(is_avoided).collect(),
+            awaited: self.members.awaited(self.now).nodes,
+        }
     }
 
     /// Whether a node's last heartbeat showed the catalog that has this digest.
@@ -91,10 +101,12 @@ impl<'a> World<'a> {
         self.reports(node).iter().find(|report| report.pipeline.as_ref() == Some(pipeline))
     }
 
-    /// All that a node on the roster holds.
+    /// The reports of all that a node holds. One that is not on the roster has none.
     pub fn reports(&self, node: NodeId) -> &'a [StageReport] {
-        let heartbeat = self.members.heartbeat(node).filter(|_| self.roster.contains_key(&node));
-        heartbeat.map_or(&[], |heartbeat| &heartbeat.stages)
+        match self.members.heartbeat(node) {
+            Some(heartbeat) if self.roster.contains_key(&node) => &heartbeat.stages,
+            _ => &[],
+        }
     }
 
     /// The measured links among the nodes on the roster, by (near end, far end).

@@ -13,17 +13,17 @@ use crate::catalog::Catalog;
 /// A write that failed is tried again after this long, for as long as the node runs.
 const RETRY_PERIOD: Duration = Duration::from_millis(500);
 
-/// The state that a node last tried to store, and how that ended.
+/// The state that a node last tried to store, and how that attempt ended.
 pub struct Storage {
     attempted: Summary,
-    /// Why the last attempt failed, or empty.
+    /// Why the last attempt failed. It is empty after one that succeeded.
     failure: String,
     retry_at: Option<Duration>,
     /// Whether the node's next run should start paused.
     is_paused: bool,
 }
 
-/// Equal for two states that are the same.
+/// What tells one stored state from another.
 #[derive(PartialEq)]
 struct Summary {
     term: u64,
@@ -33,7 +33,7 @@ struct Summary {
 }
 
 impl Storage {
-    /// For a node that has read `stored`, and made `catalog` of it.
+    /// The storage of a node that has read `stored`, and made `catalog` of it.
     pub fn new(stored: &StoredState, catalog: &Catalog) -> Self {
         let attempted = Summary {
             term: stored.term,
@@ -44,7 +44,8 @@ impl Storage {
         Self { attempted, failure: String::new(), retry_at: None, is_paused: stored.is_paused }
     }
 
-    /// A pause outlasts a stop, and ends with the node's membership.
+    /// Takes the user's word on whether the node takes work. A pause outlasts a stop, but not the node's
+    /// leaving the cluster.
     pub fn handle_presence(&mut self, presence: Presence) {
         match presence {
             Presence::Paused => self.is_paused = true,

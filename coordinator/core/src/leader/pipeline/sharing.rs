@@ -20,15 +20,15 @@ use crate::{
 /// its whole context, or multiplies its pool by this.
 const MIN_GROWTH: u32 = 2;
 
-/// The other models' KV pools that could be lowered.
+/// The other pipelines' KV pools that could be lowered.
 #[derive(Default)]
 pub struct ShrinkablePools(Vec<PoolCost>);
 
 /// What a new plan needs of the other models.
 pub struct Shortage {
-    /// The devices that cannot hold it beside them.
+    /// The devices that cannot hold the plan beside the others as they are.
     devices: Vec<DeviceId>,
-    /// What each pool on those devices may keep.
+    /// How many pages each pool on those devices may keep.
     max_pages: u32,
 }
 
@@ -43,7 +43,8 @@ impl ShrinkablePools {
         Self(pipelines.filter_map(Pipeline::shrinkable).cloned().collect())
     }
 
-    /// A fair share, if that is clearly better than the `verdict` for what the `others` leave.
+    /// Finds the largest pool size that this pipeline and the others can all have. Returns the plan with it,
+    /// if that is clearly better than the `verdict`, which is for the memory that the `others` leave now.
     pub fn share(
         &self,
         verdict: &Result<Verdict, Failure>,
