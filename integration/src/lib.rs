@@ -5,11 +5,13 @@
 //! - `node`: one `covey node join`.
 //! - `cluster`: several, joined over loopback.
 //! - `api`: a node's HTTP API.
+//! - `answers`: digests of seeded models' answers, for comparing two builds.
 //! - `namespaces`: a private network between Linux namespaces.
 //! - [`simulator`]: a whole cluster in virtual time, with no process.
 
 #![forbid(unsafe_code)]
 
+mod answers;
 mod api;
 mod cluster;
 mod namespaces;
@@ -20,6 +22,7 @@ pub mod simulator;
 
 use std::time::{Duration, Instant};
 
+pub use answers::{answer_line, every_family_and_weight_type};
 use anyhow::{Context, Result};
 pub use api::{Api, Events};
 pub use cluster::Cluster;

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Child, Command},
     time::Duration,
 };
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Api, covey, eventually, signal, stdout_of};
+use crate::{Api, covey, eventually, program::covey_at, signal, stdout_of};
 
 const ANY_PORT: &str = "127.0.0.1:0";
 
@@ -22,6 +22,8 @@ pub struct Launch {
     pub name: String,
     /// Its `COVEY_SECRET`. Without one, it founds a cluster or takes an invite from `arguments`.
     pub secret: Option<String>,
+    /// Another build of `covey` to run, in place of the one that was built with this program.
+    pub program: Option<PathBuf>,
     /// A program that runs it, such as `taskset -c 0`.
     pub wrapper: Vec<String>,
     /// These win over the defaults: free loopback ports, no multicast and one thread.
@@ -55,8 +57,15 @@ impl Launch {
         Ok(node)
     }
 
+    fn covey(&self) -> Result<Command> {
+        match &self.program {
+            Some(program) => Ok(covey_at(program, &self.wrapper)),
+            None => covey(&self.wrapper),
+        }
+    }
+
     fn spawn(&self, folder: &TempDir, listen: &str) -> Result<Child> {
-        let mut command = covey(&self.wrapper)?;
+        let mut command = self.covey()?;
         command.args(["node", "join", "--name", &self.name]).args(&self.arguments);
         command.arg("--data-dir").arg(folder.path()).current_dir(folder.path());
         command.envs([
@@ -129,7 +138,7 @@ impl Node {
 
     /// A `covey` command that talks to this node.
     pub fn command(&self, arguments: &[&str]) -> Result<Command> {
-        let mut command = covey(&self.launch.wrapper)?;
+        let mut command = self.launch.covey()?;
         command.args(arguments).args(["--admin", &self.addresses.admin]);
         command.arg("--data-dir").arg(self.folder.path());
         Ok(command)

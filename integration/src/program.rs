@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -12,8 +12,12 @@ use anyhow::{Context, Result, ensure};
 /// `taskset -c 0`), and without the user's own settings. It uses no GPU unless a flag says so, since
 /// only CPUs agree bit for bit.
 pub fn covey(wrapper: &[String]) -> Result<Command> {
-    let binary = binary()?;
-    let mut command = Command::new(wrapper.first().map_or(binary.clone(), PathBuf::from));
+    Ok(covey_at(&binary()?, wrapper))
+}
+
+/// Returns a command like that of [`covey`], for the build at `binary`.
+pub(crate) fn covey_at(binary: &Path, wrapper: &[String]) -> Command {
+    let mut command = Command::new(wrapper.first().map_or(binary, Path::new));
     if let [_, arguments @ ..] = wrapper {
         command.args(arguments).arg(binary);
     }
@@ -24,7 +28,7 @@ pub fn covey(wrapper: &[String]) -> Result<Command> {
         }
     }
     command.env("COVEY_ALLOW_SLEEP", "true").env("COVEY_DEVICE", "cpu").stdin(Stdio::null());
-    Ok(command)
+    command
 }
 
 fn binary() -> Result<PathBuf> {

@@ -19,6 +19,7 @@ mod networks;
 mod office;
 mod pinning;
 mod real_models;
+mod recorded;
 mod reloading;
 mod serving;
 mod setbacks;

@@ -5,10 +5,11 @@
 //! - `ours`, `peers`: the contenders.
 //! - `gpu`: the one-node suites, with `--device gpu`.
 //! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`,
-//!   `drafts`, `kv`, `watched`, `memory`: the suites.
+//!   `drafts`, `kv`, `watched`, `memory`, `baseline`: the suites.
 
 #![forbid(unsafe_code)]
 
+mod baseline;
 mod disk;
 mod drafts;
 mod experts;
@@ -47,6 +48,10 @@ struct Arguments {
     /// The folder of llama.cpp's programs
     #[arg(long, value_name = "DIR")]
     llama_cpp: Option<PathBuf>,
+
+    /// Another build of covey, for the baseline and record suites
+    #[arg(long, value_name = "PROGRAM")]
+    baseline: Option<PathBuf>,
 
     /// A control group with the memory controller, in which the disk suite may make its own
     #[arg(long, value_name = "DIR")]
@@ -117,12 +122,16 @@ enum Suite {
     Watched,
     /// Requests up to every limit under a small --memory: their cost, the peak, and a chat beside them
     Memory,
+    /// Decode, prefill and 16 streams on one node and on two, against another build
+    Baseline,
+    /// Digests of the answers of every family in every weight type
+    Record,
 }
 
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let needs_models = !matches!(arguments.suite, Suite::Memory);
+    let needs_models = !matches!(arguments.suite, Suite::Memory | Suite::Record);
     anyhow::ensure!(!needs_models || !arguments.models.is_empty(), "name at least one GGUF file");
     match arguments.suite {
         Suite::Single => one_node::run(&arguments, ours::Work::SINGLE).await,
@@ -143,6 +152,8 @@ async fn main() -> Result<()> {
         Suite::Drafts => drafts::run(&arguments).await,
         Suite::Watched => watched::run(&arguments).await,
         Suite::Memory => memory::run(&arguments).await,
+        Suite::Baseline => baseline::run(&arguments).await,
+        Suite::Record => baseline::record(&arguments).await,
         Suite::Kv => kv::run(&arguments).await,
     }
 }

@@ -124,6 +124,13 @@ pub async fn serve_with(
     isa: Isa,
     own: &[&str],
 ) -> Result<Cluster> {
+    let cluster = Cluster::start(pinned_launches(nodes, threads, isa)).await?;
+    load(&cluster, model, own).await?;
+    Ok(cluster)
+}
+
+/// Returns the launches of `nodes` nodes, each with `threads` cores of its own.
+pub fn pinned_launches(nodes: usize, threads: usize, isa: Isa) -> Vec<Launch> {
     let launches = (0..nodes).map(|index| {
         let wrapper = pinned(index * threads..(index + 1) * threads);
         Launch { wrapper, ..Launch::named(&format!("node{index}")) }.with(&[
@@ -133,9 +140,7 @@ pub async fn serve_with(
             isa.name(),
         ])
     });
-    let cluster = Cluster::start(launches).await?;
-    load(&cluster, model, own).await?;
-    Ok(cluster)
+    launches.collect()
 }
 
 /// Loads a model with the usual flags, where `own` has no others, and warms it up.

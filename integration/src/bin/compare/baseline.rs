@@ -1,0 +1,56 @@
+//! This build against another build of Covey, such as the last release or the commit before a change.
+
+use anyhow::{Context, Result};
+use covey_integration::{Cluster, Launch, answer_line, every_family_and_weight_type};
+
+use crate::{
+    Arguments,
+    ours::{Work, load, pinned_launches},
+    print_titles,
+    race::{MEASURES, race},
+    stem,
+};
+
+/// Times both builds in turn, on one node with two cores and on two nodes with one core each.
+pub async fn run(arguments: &Arguments) -> Result<()> {
+    let program = arguments.baseline.as_ref().context("name the other build with --baseline")?;
+    let [prefill, decode] = MEASURES;
+    let works = [
+        ("decode", Work::streams(1), decode),
+        ("prefill", Work::SINGLE, prefill),
+        ("16 streams", Work::streams(16), decode),
+    ];
+    print_titles(&["Model", "Nodes", "Work", "This build", "Baseline", "Ratio", "Rounds"]);
+    for model in &arguments.models {
+        for (nodes, threads) in [(1, 2), (2, 1)] {
+            let launches = pinned_launches(nodes, threads, arguments.isa);
+            let baseline_launches = launches
+                .iter()
+                .map(|launch| Launch { program: Some(program.clone()), ..launch.clone() });
+            let baseline = Cluster::start(baseline_launches).await?;
+            let ours = Cluster::start(launches).await?;
+            for cluster in [&baseline, &ours] {
+                load(cluster, model, &["--split", "pipeline", "--goal", "throughput"]).await?;
+            }
+            let api = ours.nodes[0].api();
+            for (name, work, measure) in works {
+                let rivals = vec![work.rival("baseline", baseline.nodes[0].api())];
+                let results = race(arguments, async || work.time(&api).await, rivals).await?;
+                let cells = results.cells(measure);
+                let rounds = results.ours.len();
+                println!("| {} | {nodes} | {name} | {cells} | {rounds} |", stem(model));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Prints the lines of `tests/cluster/recorded.txt`, as the baseline or else this build gives them.
+pub async fn record(arguments: &Arguments) -> Result<()> {
+    let launch = Launch { program: arguments.baseline.clone(), ..Launch::named("recorder") };
+    let node = launch.start().await?;
+    for recipe in every_family_and_weight_type() {
+        println!("{}", answer_line(&node, &recipe).await?);
+    }
+    Ok(())
+}
