@@ -24,11 +24,6 @@ impl DeviceId {
     pub fn cpu(node: NodeId) -> Self {
         Self { node, number: 0 }
     }
-
-    /// Whether the device is any other than the CPU.
-    pub fn is_gpu(self) -> bool {
-        self.number > 0
-    }
 }
 
 macro_rules! on_devices {
@@ -128,11 +123,6 @@ impl Plan {
     /// Whether the KV pool holds less than the context.
     pub fn is_short(&self) -> bool {
         self.capacity() < self.context
-    }
-
-    /// Whether any stage is on a GPU.
-    pub fn uses_gpu(&self) -> bool {
-        self.stages.iter().any(|stage| stage.device_id().is_gpu())
     }
 
     /// The experts that are held apart from their layers, by device.

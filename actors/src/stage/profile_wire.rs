@@ -127,6 +127,7 @@ pub(super) fn device_identity(info: &DeviceInfo, number: u32, label: &str) -> De
         // Expert calls are addressed to a node, which gives them to its first device.
         has_expert_store: number == 0,
         can_migrate_kv: info.can_migrate_kv,
+        is_approximate: info.is_approximate,
         ..DeviceProfile::default()
     }
 }

@@ -37,6 +37,7 @@ impl Abacus {
             limit: Some(MemoryLimit { bytes: layers * LAYER_BYTES + (1 << 30), flag: "--beads" }),
             is_forced: true,
             can_migrate_kv: false,
+            is_approximate: true,
         }))
     }
 }

@@ -49,6 +49,7 @@ impl CpuDevice {
             limit: None,
             is_forced: false,
             can_migrate_kv: true,
+            is_approximate: false,
         };
         Self { cpu: Arc::new(cpu), info }
     }

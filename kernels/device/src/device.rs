@@ -94,6 +94,9 @@ pub struct DeviceInfo {
     /// Whether a running stage's KV can move to or from the device. That needs room for the old
     /// and the new pages at once, so pages must take their memory only when they are written.
     pub can_migrate_kv: bool,
+    /// Whether the device's results are only close to the reference arithmetic's, and not the same
+    /// bits. The KV that such a device writes is never shared with a plan that has other stages.
+    pub is_approximate: bool,
 }
 
 /// Where a device's memory comes from.

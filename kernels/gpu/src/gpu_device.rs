@@ -62,13 +62,9 @@ impl GpuDevice {
             is_forced,
             // A pool takes all of its memory when it is made.
             can_migrate_kv: false,
+            is_approximate: true,
         };
         Self { wgpu, info, memory_bytes, wait_us: OnceLock::new() }
-    }
-
-    /// Returns the open GPU.
-    pub fn wgpu(&self) -> &Arc<WgpuDevice> {
-        &self.wgpu
     }
 
     fn fault(&self, error: GpuError) -> DeviceError {

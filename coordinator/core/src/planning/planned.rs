@@ -171,6 +171,9 @@ pub fn kv_type_name(flag: &str) -> &str {
 
 fn wire_plan(gathered: &Gathered, plan: &placement::Plan) -> Plan {
     let input = gathered.input;
+    let is_approximate = |stage: &placement::PlannedStage| {
+        gathered.device(stage.device).is_some_and(|device| device.is_approximate)
+    };
     let stage = |stage: &placement::PlannedStage| PlannedStage {
         node: Some(wire_node(stage.device.node)),
         device: stage.device.number,
@@ -188,6 +191,7 @@ fn wire_plan(gathered: &Gathered, plan: &placement::Plan) -> Plan {
         kv_type: input.options.kv_type.clone(),
         experts: plan.experts.as_ref().map(wire_experts),
         mtp: plan.has_mtp_head,
+        is_approximate: plan.stages.iter().any(is_approximate),
         has_long_rope: gathered
             .profile
             .short_rope_context

@@ -52,7 +52,7 @@ impl SchedulerConfig {
 
 /// The key that a plan's content keys start from.
 pub(crate) fn key_root(plan: &Plan, settings_digest: &[u8]) -> PrefixKey {
-    if !plan.uses_gpu() {
+    if !plan.is_approximate {
         return PrefixKey::root(settings_digest, Arithmetic::Exact);
     }
     let placement: Vec<_> =
