@@ -1,13 +1,10 @@
-//! How long a model's parts take on a backend, measured on random weights of their true types and
-//! shapes, so that a node can answer before it has fetched anything.
+//! Measures how long a model's layers and head take on a backend. The weights are random ones of the
+//! true types and shapes, so that a node can answer before it has fetched anything.
 
-use std::collections::HashMap;
 use std::ops::ControlFlow;
-use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use covey_backend::{Backend, KvType, PAGE_TOKENS, WeightShape};
-use covey_formats::{BlockType, FormatError, Header, TensorInfo, TensorSource};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
@@ -18,48 +15,61 @@ use crate::executor::load::Loader;
 use crate::executor::weight_bytes::{layer_bytes, matrix_bytes};
 use crate::executor::workspace::Workspace;
 use crate::spec::{self, Spec};
-use crate::synthetic::noise;
+use crate::synthetic::RandomSource;
 use crate::{CacheLayout, ExpertLocation, LoadError, Readout, Sampling, Span};
 
-/// Weights timed at once, unless the model has fewer: enough that they come from memory, as a whole
-/// model's do, and not from the processor's caches.
+/// This many bytes of weights are timed at once, unless the model has fewer. They then come from
+/// memory, as a whole model's do, and not from the processor's caches.
 const WORKING_SET_BYTES: u64 = 128 << 20;
-const PAGES: [u32; 3] = [0, 1, 2];
-const PREFILL_ROWS: usize = 64;
-/// Where the rows are in their sequence: the middle of a short answer, and of a 512-token prompt.
-const DECODE_POSITION: usize = 64;
-const PREFILL_POSITION: usize = 224;
-/// The median of this many runs counts, or of as many as `PATIENCE` allows.
-const RUNS: usize = 25;
-const PATIENCE: Duration = Duration::from_millis(250);
 
-/// Measured times.
+/// The page table of the one sequence that is timed.
+const PAGES: [u32; 3] = [0, 1, 2];
+
+/// Prefill is timed on a chunk of this many tokens.
+const PREFILL_ROWS: usize = 64;
+
+/// Decode is timed at this position, which is the middle of a short answer.
+const DECODE_POSITION: usize = 64;
+
+/// The prefill chunk starts at this position, and so lies in the middle of a 512-token prompt.
+const PREFILL_POSITION: usize = 224;
+
+/// A time is the median of this many runs, or of as many as start within `TIME_LIMIT`.
+const RUNS: usize = 25;
+const TIME_LIMIT: Duration = Duration::from_millis(250);
+
+/// An estimate assumes that the CPU kernels reach these shares of a machine's memory bandwidth and
+/// of its int8 peak.
+const BANDWIDTH_SHARE: f64 = 0.6;
+const PEAK_SHARE: f64 = 0.45;
+
+/// The times of a model's layers and head on one device.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Timing {
-    /// One for each layer.
+    /// The times of each layer.
     pub layers: Vec<LayerTime>,
-    /// One row of logits and a draw.
+    /// The time to compute one row of logits and sample a token from it.
     pub head_us: f64,
 }
 
 /// One layer's times, near the start of a sequence.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LayerTime {
-    /// One token alone.
+    /// The time of one token alone.
     pub decode_us: f64,
-    /// One token's share of a large batch.
+    /// One token's share of the time of a large batch.
     pub prefill_us: f64,
 }
 
 impl Timing {
-    /// A guess from a machine's limits alone, with the shares of them that the CPU kernels reach.
+    /// Estimates the times on a CPU from its roofline alone, with no measurement.
     pub fn estimate(
         spec: &Spec,
         read_bytes_per_second: f64,
         int8_operations_per_second: f64,
     ) -> Self {
-        let read_us = 1e6 / (0.6 * read_bytes_per_second);
-        let operation_us = 1e6 / (0.45 * int8_operations_per_second);
+        let read_us = 1e6 / (BANDWIDTH_SHARE * read_bytes_per_second);
+        let operation_us = 1e6 / (PEAK_SHARE * int8_operations_per_second);
         let layer = |layer: &spec::Layer| {
             let weights = |usage: &spec::MatrixUse| {
                 usage.read * usage.matrix.shape.rows * usage.matrix.shape.columns
@@ -76,14 +86,14 @@ impl Timing {
     }
 
     /// Times each distinct kind of layer, and the head, holding at most `budget_bytes` of weights.
-    /// It blocks for a fraction of a second a kind.
+    /// The call blocks for a fraction of a second for each kind.
     pub fn measure<B: Backend>(
         backend: &B,
         spec: &Spec,
         kv_type: KvType,
         budget_bytes: u64,
     ) -> Result<Self, LoadError> {
-        let bench = Bench { backend, spec, kv_type, budget_bytes, noise: Noise::default() };
+        let bench = Bench { backend, spec, kv_type, budget_bytes, source: RandomSource::default() };
         let kind = |layer: &spec::Layer| -> Vec<WeightShape> {
             layer.matrices().iter().map(|usage| usage.matrix.shape).collect()
         };
@@ -100,18 +110,19 @@ impl Timing {
     }
 }
 
+/// Loads parts of one model with random weights, and times them.
 struct Bench<'a, B> {
     backend: &'a B,
     spec: &'a Spec,
     kv_type: KvType,
     budget_bytes: u64,
-    noise: Noise,
+    source: RandomSource,
 }
 
 impl<B: Backend> Bench<'_, B> {
     fn load<T>(&self, load: impl FnOnce(&mut Loader<'_, B>) -> T) -> T {
         let backend = self.backend;
-        let source = &self.noise;
+        let source = &self.source;
         let context = PAGE_TOKENS as u32;
         let on_read = &mut |_| ControlFlow::Continue(());
         load(&mut Loader { backend, source, context, experts: ExpertLocation::WithLayer, on_read })
@@ -121,7 +132,8 @@ impl<B: Backend> Bench<'_, B> {
         let backend = self.backend;
         let budget = self.budget_bytes;
         let room = WORKING_SET_BYTES.min(budget);
-        // With half the experts and half the rows, each expert still gets as many rows.
+        // A layer that is too large is timed with fewer experts. With half the experts and half the
+        // rows, each expert still gets as many rows.
         let mut part = whole.clone();
         let mut rows = PREFILL_ROWS;
         while layer_bytes(backend, &part)? > room && part.feed_forward.halve_experts() {
@@ -187,6 +199,7 @@ impl<B: Backend> Bench<'_, B> {
         Ok(part_us * parts as f64)
     }
 
+    /// Gives the workspace `rows` rows of random activations.
     fn fill(&self, work: &mut Workspace<B>, rows: usize, rng: &mut Xoshiro256PlusPlus) {
         let width = self.spec.hidden_size();
         let values: Vec<_> = (0..rows * width).map(|_| rng.random::<f32>() - 0.5).collect();
@@ -196,56 +209,11 @@ impl<B: Backend> Bench<'_, B> {
 }
 
 fn median_us(mut run: impl FnMut() -> Duration) -> f64 {
-    // The first run grows buffers.
+    // The first run grows the buffers, and so does not count.
     run();
     let start = Instant::now();
-    let runs = (0..RUNS).take_while(|&run| run == 0 || start.elapsed() < PATIENCE);
+    let runs = (0..RUNS).take_while(|&run| run == 0 || start.elapsed() < TIME_LIMIT);
     let mut times: Vec<_> = runs.map(|_| run()).collect();
     times.sort_unstable();
     times[times.len() / 2].as_secs_f64() * 1e6
-}
-
-/// Any tensor, as a repeating run of random blocks.
-#[derive(Default)]
-pub(crate) struct Noise {
-    header: Header,
-    runs: Mutex<HashMap<(BlockType, bool), Vec<u8>>>,
-}
-
-impl Noise {
-    pub fn with_header(header: Header) -> Self {
-        Self { header, ..Self::default() }
-    }
-}
-
-impl TensorSource for Noise {
-    fn header(&self) -> &Header {
-        &self.header
-    }
-
-    fn read(&self, tensor: &TensorInfo, offset: u64, out: &mut [u8]) -> Result<(), FormatError> {
-        // A prime number of the longest blocks, so that rows, and so routes, differ.
-        const VALUES: usize = 1021 * 256;
-        let ty = tensor.ty;
-        let is_vector = tensor.dims.len() == 1;
-        let mut runs = self.runs.lock().expect("no holder of the lock panics");
-        let run = runs.entry((ty, is_vector)).or_default();
-        if run.is_empty() {
-            let rng = &mut Xoshiro256PlusPlus::seed_from_u64(0);
-            let made = match is_vector {
-                true => noise::near_one(ty, VALUES, rng),
-                false => noise::blocks(ty, VALUES, 0.02, rng),
-            };
-            *run = made.map_err(std::io::Error::other)?;
-        }
-        let mut rest = out;
-        let mut at = (offset % run.len() as u64) as usize;
-        while !rest.is_empty() {
-            let (piece, after) = rest.split_at_mut(rest.len().min(run.len() - at));
-            piece.copy_from_slice(&run[at..at + piece.len()]);
-            rest = after;
-            at = 0;
-        }
-        Ok(())
-    }
 }

@@ -3,7 +3,8 @@
 //! Their text is noise, but every weight and setting affects it. Each has a byte-level vocabulary
 //! and a ChatML template, and is a whole GGUF file.
 
-pub(crate) mod noise;
+mod noise;
+mod random_source;
 mod sizes;
 mod vocabulary;
 
@@ -13,6 +14,7 @@ use std::path::Path;
 use covey_formats::{BlockError, BlockType, FormatError, Header, TensorInfo, TensorSource, Writer};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
+pub(crate) use random_source::RandomSource;
 use serde_json::{Value, json};
 pub use sizes::{llama_8b, smollm2_1_7b};
 pub use vocabulary::{END_TOKEN, VOCABULARY_SIZE};
@@ -21,7 +23,6 @@ use crate::SpecError;
 use crate::families::settings::object;
 use crate::families::{ConfigError, FAMILIES, Family, Settings};
 use crate::spec::Spec;
-use crate::timing::Noise;
 
 /// The recipe of a model. The same recipe always gives the same bytes.
 #[derive(Clone, Debug)]
@@ -173,7 +174,7 @@ pub fn random(config: Value, weights: BlockType) -> Result<impl TensorSource, Sy
     let settings = Settings::read(config)?;
     let mut metadata = settings.metadata().clone();
     vocabulary::write(&mut metadata, settings.size("vocab_size") as u32);
-    Ok(Noise::with_header(Header::new(metadata, settings.tensors(weights)?)?))
+    Ok(RandomSource::with_header(Header::new(metadata, settings.tensors(weights)?)?))
 }
 
 /// Writes such a [`random`] model as a GGUF file.
