@@ -35,14 +35,14 @@ pub(super) fn measure(
     let mut layers: Vec<Vec<spec::Extent>> = vec![Vec::new(); count];
     for (index, tensor) in header.tensors.iter().enumerate() {
         if let Some(own) = layer_of(tensor).and_then(|layer| layers.get_mut(layer)) {
-            own.push((index, 0..tensor.bytes()));
+            own.push(spec::Extent { tensor: index, bytes: 0..tensor.bytes() });
         }
     }
 
     inventory.layers = layers.into_iter().map(&measure_extents).collect();
     let outside_layers = |layers| {
         let mut rest = spec.stage_extents(header, layers);
-        rest.retain(|(index, _)| layer_of(&header.tensors[*index]).is_none());
+        rest.retain(|extent| layer_of(&header.tensors[extent.tensor]).is_none());
         Some(measure_extents(rest))
     };
     inventory.first = outside_layers(0..1);

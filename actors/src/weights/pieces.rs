@@ -79,7 +79,9 @@ impl PieceSize {
         extents: impl IntoIterator<Item = Extent>,
     ) -> BTreeSet<PieceId> {
         let mut pieces = BTreeSet::new();
-        for (tensor, bytes) in extents.into_iter().filter(|(_, bytes)| !bytes.is_empty()) {
+        for Extent { tensor, bytes } in
+            extents.into_iter().filter(|extent| !extent.bytes.is_empty())
+        {
             let cut = self.cut(&header.tensors[tensor]);
             let indices = cut.index_at(bytes.start)..=cut.index_at(bytes.end - 1);
             pieces.extend(indices.map(|index| PieceId { tensor: tensor as u32, index }));

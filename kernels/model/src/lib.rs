@@ -1,12 +1,50 @@
 //! Layer specs, model families, the executor and the sampler.
 //!
 //! - [`spec`]: what a model is made of, as plain data read from a header.
-//! - [`families`]: one short file a family, which gives its spec and maps its checkpoints to GGUF.
+//! - [`families`]: one short file for each family, which gives its spec and maps its checkpoints to
+//!   GGUF.
 //! - `executor`: runs any range of any spec's layers on any backend, over paged KV.
 //! - `sampler`: logits to tokens and log-probabilities.
 //! - `perplexity`: how well a model predicts a text, under each of some KV types.
 //! - `timing`: measures how long a model's layers take on a backend, from its header.
 //! - [`synthetic`]: small seeded models of every family, for tests.
+//!
+//! This loads every layer of a model, runs a prompt through it, and samples the next token:
+//!
+//! ```
+//! use std::ops::ControlFlow;
+//! use std::sync::Arc;
+//!
+//! use covey_backend::{KvType, Scalar};
+//! use covey_model::synthetic::{Synthetic, VOCABULARY_SIZE};
+//! use covey_model::{CacheLayout, Executor, ExecutorConfig, ExpertLocation, ForwardPass, Output};
+//! use covey_model::{Readout, Sample, Sampling, Span, Step, TokenReadout};
+//!
+//! // A `GgufFile` would serve as the source of the weights just as well.
+//! let model = Arc::new(Synthetic::dense().build()?);
+//! let experts = ExpertLocation::WithLayer;
+//! let config = ExecutorConfig { max_rows: 16, context: 128, experts, mtp: false };
+//! let mut executor = Executor::new(Arc::new(Scalar), model, config)?;
+//! executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(()))?;
+//!
+//! // The cache has one page, and the sequence's page table lists it.
+//! let layout = CacheLayout::simple(1);
+//! let mut kv = executor.new_kv(KvType::F16, &layout)?;
+//! let tables = &layout.simple_tables(&[0]);
+//!
+//! let greedy = Sampling::default();
+//! let sample = Some(Sample::default());
+//! let readout = Readout::Tokens(TokenReadout { sampling: greedy, scored: &[], sample });
+//! let spans = &[Span { tokens: &[72, 105], tables, readout, ..Span::default() }];
+//! let step = Step { spans, ..Step::default() };
+//! let mut pass = ForwardPass::new(&Scalar);
+//! let Output::Tokens(mut results) = executor.run(&mut kv, &step, &mut pass)? else {
+//!     unreachable!("the stage that has the last layer gives tokens");
+//! };
+//! let token = results.remove(0)?.sampled.ok_or("no token was sampled")?;
+//! assert!(token.id < VOCABULARY_SIZE);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![forbid(unsafe_code)]
 

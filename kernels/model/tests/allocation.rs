@@ -60,7 +60,9 @@ fn a_warm_step_allocates_nothing() {
         let prompt: Vec<_> = (0..32).collect();
         assert!(allocations(0, &prompt) > 0);
         // Buffers change places, so each takes a few steps to reach its largest size.
-        (0..8).for_each(|_| _ = allocations(0, &prompt));
+        for _ in 0..8 {
+            allocations(0, &prompt);
+        }
         let warm = [allocations(32, &[7]), allocations(33, &prompt[..4])];
         assert_eq!(warm, [0, 0], "{}", recipe.family.model_type);
     }

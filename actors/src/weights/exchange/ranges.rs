@@ -76,6 +76,7 @@ pub(super) fn coalesce(
 #[cfg(test)]
 mod tests {
     use covey_formats::{BlockType, Metadata, TensorInfo};
+    use covey_model::spec::Extent;
     use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
     use super::*;
@@ -92,7 +93,7 @@ mod tests {
             let matrices = (0..24 * 32).filter(|_| rng.random_ratio(1, 1 << seed));
             let extents = matrices.map(|number| {
                 let start = number % 32 * matrix_bytes;
-                (number as usize / 32, start..start + matrix_bytes)
+                Extent { tensor: number as usize / 32, bytes: start..start + matrix_bytes }
             });
             let pieces = Vec::from_iter(PieceSize::default().covering(&header, extents));
             let requests = coalesce(&header, PieceSize::default(), &positions, &pieces);

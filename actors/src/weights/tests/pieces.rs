@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use covey_formats::Header;
+use covey_model::spec::Extent;
 use covey_proto::{
     Body, Destination, Failure, FailureKind,
     peer::{
@@ -23,7 +24,7 @@ async fn acquire_last(
     let place = header.tensors.len() - 1;
     let model = Synthetic::dense().build().unwrap();
     let tensor = header.tensors[place].clone();
-    let extents = vec![(place, 0..tensor.bytes())];
+    let extents = vec![Extent { tensor: place, bytes: 0..tensor.bytes() }];
     let acquired = store.acquire(model_revision, (header, extents), drop).await.unwrap();
     assert!(
         bytes_of(&*acquired.source, &tensor) == bytes_of(&model, &model.header().tensors[place])
@@ -153,7 +154,8 @@ async fn a_reader_that_keeps_failing_to_open_its_source_is_not_waited_for() {
         readers: vec![holder.id()],
         ..ModelRevision::default()
     };
-    let reads = (Arc::new(Synthetic::dense().header().unwrap()), vec![(0, 0..1)]);
+    let reads =
+        (Arc::new(Synthetic::dense().header().unwrap()), vec![Extent { tensor: 0, bytes: 0..1 }]);
     let store = store(&asker, None);
     tokio::select! {
         () = serve => unreachable!(),

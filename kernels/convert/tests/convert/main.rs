@@ -1,4 +1,5 @@
-//! Checkpoints through the converter and the executor, against independent answers.
+//! Runs checkpoints through the converter and the executor, and compares them with independent
+//! answers.
 #![expect(clippy::unwrap_used, reason = "helpers of tests may panic too")]
 
 mod checkpoints;
@@ -48,7 +49,8 @@ impl Expected {
         serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
     }
 
-    /// The largest difference at each position, in rising order, and the greedy continuation.
+    /// Returns the largest difference at each position, in rising order, and the greedy
+    /// continuation.
     fn compare(&self, file: &Path, kv_type: KvType) -> (Vec<f32>, Vec<u32>) {
         self.compare_on(cpu(), file, kv_type)
     }
@@ -73,7 +75,7 @@ impl Expected {
     }
 }
 
-/// The largest difference among their likeliest tokens.
+/// Returns the largest difference in log-probability among the reference's likeliest tokens.
 fn error((ours, theirs): (&Token, &Vec<(u32, f32)>)) -> f32 {
     let errors = theirs.iter().map(|&(id, logprob)| {
         let ours = ours.top.iter().find(|token| token.id == id);
@@ -115,13 +117,14 @@ impl<B: Backend> Model<B> {
         Self { executor, kv, pass, pages: (0..pages as u32).collect(), position: 0 }
     }
 
-    /// The likeliest tokens after each of these, and the very likeliest after the last.
+    /// Returns the likeliest tokens after each of these tokens, and the greedy token after the
+    /// last.
     fn feed(&mut self, tokens: &[u32]) -> (Vec<Token>, u32) {
         let result = self.run(Span { tokens, readout: sample(tokens, 0), ..Span::default() });
         (result.scored, result.sampled.unwrap().id)
     }
 
-    /// The MTP head's drafts after the likeliest token. The prompt goes in two chunks.
+    /// Returns the MTP head's drafts after the greedy token. The prompt goes in two chunks.
     fn draft(&mut self, prompt: &[u32], mtp_drafts: usize) -> Vec<Token> {
         let (first, tokens) = prompt.split_at(prompt.len() - 3);
         self.run(Span { tokens: first, next_token: tokens[0], ..Span::default() });

@@ -157,8 +157,8 @@ impl<B: Backend> Latent<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &spec::Latent) -> Result<Self, LoadError> {
         Ok(Self {
             rope: loader.rope(&spec.rope, spec.k_rope.shape.rows)?,
-            q_lora_a: optional(&spec.q_lora_a, |(matrix, norm)| {
-                Ok((loader.matrix(matrix)?, loader.norm(norm)?))
+            q_lora_a: optional(&spec.q_lora_a, |lora| {
+                Ok((loader.matrix(&lora.down)?, loader.norm(&lora.norm)?))
             })?,
             latent: loader.matrix(&spec.latent)?,
             latent_norm: loader.norm(&spec.latent_norm)?,

@@ -43,9 +43,8 @@ pub use load::ExpertLocation;
 use load::Loader;
 use mtp::Mtp;
 pub use step::{Output, Readout, Sample, Span, SpanResult, Step, TokenReadout};
-use workspace::CrossingKv;
 
-use crate::{Spec, spec};
+use crate::spec::{self, CrossingKv, Spec};
 
 /// What an executor is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -183,12 +182,9 @@ impl<B: Backend> Executor<B> {
         if let Some(spec) = new_mtp {
             *mtp = Some(Mtp::load(&mut loader, spec)?);
         }
-        let crossing = |cut| {
-            let layers = self.spec.crossing(cut).into_iter();
-            layers.map(|(layer, width)| CrossingKv { layer, width }).collect()
-        };
-        self.kv_inputs = crossing(range.start);
-        self.kv_outputs = crossing(range.end);
+
+        self.kv_inputs = self.spec.crossing(range.start);
+        self.kv_outputs = self.spec.crossing(range.end);
         self.range = range;
         Ok(())
     }

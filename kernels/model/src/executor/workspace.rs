@@ -9,7 +9,7 @@ use super::error::RunError;
 use super::pages::Batches;
 use super::step::Span;
 use crate::sampler::Sampler;
-use crate::spec::Embedding;
+use crate::spec::{CrossingKv, Embedding};
 
 /// Every value that one phase leaves for another has a buffer of its own here.
 pub(crate) struct Workspace<B: Backend> {
@@ -62,14 +62,6 @@ pub(crate) struct OutputRow {
     pub span: usize,
     /// The index of the row's token in the span.
     pub offset: usize,
-}
-
-/// A layer whose keys and values are read beyond a cut, and so travel with the activations.
-#[derive(Clone, Copy)]
-pub(crate) struct CrossingKv {
-    pub layer: usize,
-    /// The width of one token's keys, which is also that of its values.
-    pub width: usize,
 }
 
 pub(crate) struct SharedKv<B: Backend> {

@@ -7,8 +7,14 @@ use covey_formats::{Header, TensorInfo};
 
 use super::{Matrix, Spec};
 
-/// A range of one tensor's bytes: the tensor's index in the header, and the range within it.
-pub type Extent = (usize, Range<u64>);
+/// A range of one tensor's bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extent {
+    /// The tensor's index in the header.
+    pub tensor: usize,
+    /// The range within the tensor.
+    pub bytes: Range<u64>,
+}
 
 impl Spec {
     /// Lists everything that a stage of these layers reads, except their routed experts.
@@ -47,7 +53,7 @@ impl Spec {
                 || is_head && layers.end == self.layers.len()
         };
         let read = header.tensors.iter().enumerate().filter(|(_, tensor)| is_read(tensor));
-        read.map(|(index, tensor)| (index, 0..tensor.bytes())).collect()
+        read.map(|(index, tensor)| Extent { tensor: index, bytes: 0..tensor.bytes() }).collect()
     }
 
     /// Lists what [`stage_extents`](Self::stage_extents) does, and routed experts too: those with
@@ -76,7 +82,10 @@ impl Spec {
                 };
                 for number in numbers.clone().filter(is_held) {
                     extents.extend(
-                        first.nth(number - numbers.start).byte_runs().map(|bytes| (tensor, bytes)),
+                        first
+                            .nth(number - numbers.start)
+                            .byte_runs()
+                            .map(|bytes| Extent { tensor, bytes }),
                     );
                 }
             }

@@ -75,7 +75,7 @@ pub struct KvProjections {
 pub struct Latent {
     /// The low-rank projection that the queries' input goes through first, with its norm, if the
     /// model has one.
-    pub q_lora_a: Option<(Matrix, Norm)>,
+    pub q_lora_a: Option<QueryLora>,
     /// The projection to the part of each query that RoPE leaves alone (`q_nope`).
     pub query: Matrix,
     /// The projection to the part of each query that RoPE rotates (`q_pe`).
@@ -97,6 +97,15 @@ pub struct Latent {
     pub attention: Attention,
     /// The RoPE of `q_rope` and `k_rope`.
     pub rope: RopeSpec,
+}
+
+/// The first half of MLA's low-rank query projection.
+#[derive(Clone, Debug)]
+pub struct QueryLora {
+    /// `q_a_proj`, from the hidden size to `q_lora_rank`.
+    pub down: Matrix,
+    /// The norm of its output (`q_a_layernorm`).
+    pub norm: Norm,
 }
 
 /// The weights and settings of a Gated DeltaNet layer.
@@ -200,7 +209,9 @@ impl Mixer {
             Self::Latent(mixer) => {
                 let Latent { query, q_rope, latent, k_rope, output, .. } = &**mixer;
                 all.extend([query, q_rope, latent, k_rope, output].map(MatrixUse::once));
-                all.extend(mixer.q_lora_a.iter().map(|(matrix, _)| MatrixUse::once(matrix)));
+                if let Some(lora) = &mixer.q_lora_a {
+                    all.push(MatrixUse::once(&lora.down));
+                }
                 let heads = mixer.attention.heads;
                 all.extend([&mixer.w_uk, &mixer.w_uv].map(|matrix| MatrixUse {
                     matrix,

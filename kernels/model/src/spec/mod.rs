@@ -23,7 +23,7 @@ pub use extent::{Extent, layer_of};
 pub use feed_forward::{DenseAndExperts, Experts, FeedForward, Mlp};
 pub use layer::{Layer, PerLayerEmbedding, PostNorms, Residual};
 pub use matrix::{Matrix, MatrixUse};
-pub use mixer::{DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer};
+pub use mixer::{DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer, QueryLora};
 pub use norm::Norm;
 pub use rope::{LongDivisors, RopeScaling, RopeSpec, Yarn};
 pub use state::{BlockFormat, State};
@@ -96,6 +96,14 @@ impl Mtp {
     }
 }
 
+/// One layer's keys and values, which cross a pipeline cut because later layers share them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CrossingKv {
+    pub layer: usize,
+    /// The number of values in one token's keys, and likewise in its values.
+    pub width: usize,
+}
+
 impl Spec {
     /// The width of the residual stream.
     pub fn hidden_size(&self) -> usize {
@@ -137,35 +145,35 @@ impl Spec {
         })
     }
 
-    /// The same, and after the last layer's that of the MTP head, if the stage is to hold that.
+    /// The [`states`](Self::states) of a stage, followed by that of the MTP head if the stage has
+    /// the last layer and `with_mtp` is set. The head counts as one more layer.
     pub fn stage_states(
         &self,
         layers: Range<usize>,
         ty: KvType,
         with_mtp: bool,
     ) -> impl Iterator<Item = (usize, State)> {
-        let mtp = self.mtp.as_deref().filter(|_| with_mtp && layers.end == self.layers.len());
+        let has_mtp = with_mtp && layers.end == self.layers.len();
+        let mtp = if has_mtp { self.mtp.as_deref() } else { None };
         self.states(layers.clone(), ty).chain(mtp.map(|mtp| (layers.end, mtp.state())))
     }
 
-    /// The layers whose keys and values cross the cut before `layer`, with the width of a row of
-    /// either.
-    pub(crate) fn crossing(&self, layer: usize) -> Vec<(usize, usize)> {
-        let width = |kv_source: usize| match self.layers[kv_source]
-            .mixer
-            .exact_state(KvFloat::F16)
-            .format
-        {
-            BlockFormat::Kv(shape) => (kv_source, shape.heads * shape.key_size),
-            BlockFormat::Packed(_) | BlockFormat::Recurrent(_) => (kv_source, 0),
+    /// The layers whose shared KV crosses a pipeline cut before `layer`.
+    pub(crate) fn crossing(&self, layer: usize) -> Vec<CrossingKv> {
+        let crossing = |layer: usize| {
+            let width = match self.layers[layer].mixer.exact_state(KvFloat::F16).format {
+                BlockFormat::Kv(shape) => shape.heads * shape.key_size,
+                BlockFormat::Packed(_) | BlockFormat::Recurrent(_) => 0,
+            };
+            CrossingKv { layer, width }
         };
-        self.kv_sources_to(layer..self.layers.len()).into_iter().map(width).collect()
+        self.kv_sources_to(layer..self.layers.len()).into_iter().map(crossing).collect()
     }
 
     /// The number of f32 values for each token that cross a pipeline cut before `layer`: the
     /// residual stream and any shared KV.
     pub fn width_before(&self, layer: usize) -> usize {
-        self.hidden_size() + self.crossing(layer).iter().map(|(_, width)| 2 * width).sum::<usize>()
+        self.hidden_size() + self.crossing(layer).iter().map(|kv| 2 * kv.width).sum::<usize>()
     }
 
     /// The largest [`width_before`](Self::width_before) of any layer.

@@ -4,7 +4,7 @@ use super::*;
 fn a_pool_takes_what_its_layers_state() {
     let pipeline = Pipeline::new(&cpu(1), &build(&Synthetic::dense()), &[1]);
     let (executor, kv) = &pipeline.0[1];
-    // Two heads of 16 keys and 16 values, at two bytes each.
+    // Each token has two heads of 16 keys and 16 values, at two bytes each.
     let states = executor.spec().states(executor.layers(), KvType::F16);
     let sizes: Vec<_> = states.map(|(_, state)| state.size()).collect();
     assert_eq!(sizes[0].bytes_per_token(), 128);

@@ -3,10 +3,11 @@ use covey_formats::{BlockType, GgufFile};
 
 use super::*;
 
-/// Long enough to pass the edge of a page.
+/// The length of the test's text, which is long enough to pass the edge of a page.
 const LENGTH: usize = 150;
 
-/// Each family, with both kinds of arithmetic. `check` gets the scores of one plain run.
+/// Calls `check` for each family, with both kinds of arithmetic, and with the scores of one plain
+/// run.
 fn for_every_model(check: impl Fn(&str, &Arc<dyn TensorSource>, &[u32], &[Token])) {
     for recipe in Synthetic::every_family() {
         for weights in [BlockType::Q4_0, BlockType::F16] {

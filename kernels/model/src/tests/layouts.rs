@@ -1,4 +1,4 @@
-//! Files as other converters write them, against the same weights in our own layout.
+//! Checks files as other converters write them against the same weights in our own layout.
 
 use covey_formats::{BlockType, GgufFile, Header, Metadata, Strings, TensorInfo, Writer};
 
@@ -75,7 +75,7 @@ impl Model {
         Pipeline::new(&cpu(1), &self.open(), &[1]).score(&tokens(1, 40), 40)
     }
 
-    /// The MTP head's drafts after a short prompt, with their log-probabilities.
+    /// Returns the MTP head's drafts after a short prompt, with their log-probabilities.
     fn drafts(&self) -> Vec<Token> {
         let backend = cpu(1);
         let limits = ExecutorConfig { mtp: true, ..LIMITS };
@@ -106,7 +106,7 @@ fn encoders_in_the_same_file_are_neither_refused_nor_fetched() {
     let file = theirs.open();
     let spec = Spec::from_header(file.header()).unwrap();
     let extents = spec.shard_extents(file.header(), 0..spec.layers.len(), None);
-    assert!(extents.iter().all(|&(index, _)| index < ours.tensors.len()));
+    assert!(extents.iter().all(|extent| extent.tensor < ours.tensors.len()));
 }
 
 #[test]
@@ -173,7 +173,9 @@ fn ollamas_qwen_3_5_answers_and_drafts_as_ours() {
     // The gains are rounded to sixteenths, from which 1 can be taken exactly.
     for ((info, own), (_, stored)) in ours.tensors.iter_mut().zip(&mut theirs.tensors) {
         if info.name.starts_with("blk.4.") && info.name.ends_with("norm.weight") {
-            own.iter_mut().for_each(|gain| *gain = (*gain * 16.0).round() / 16.0);
+            for gain in own.iter_mut() {
+                *gain = (*gain * 16.0).round() / 16.0;
+            }
             *stored = own.iter().map(|gain| gain - 1.0).collect();
         }
     }

@@ -1,4 +1,4 @@
-//! Whole synthetic models, run in every way that must not change a bit.
+//! Runs whole synthetic models in every way that must not change a bit.
 
 mod costs;
 mod invariance;
@@ -91,7 +91,7 @@ impl Sequence {
 struct Pipeline<B: Backend>(Vec<(Executor<B>, KvStore<B>)>, ForwardPass<B>);
 
 impl<B: Backend> Pipeline<B> {
-    /// A new stage begins at each of `cuts`.
+    /// Loads a pipeline in which a new stage begins at each of `cuts`.
     fn new(backend: &Arc<B>, model: &Arc<dyn TensorSource>, cuts: &[usize]) -> Self {
         Self::with_layout(backend, model, cuts, &layout(true))
     }
@@ -124,7 +124,7 @@ impl<B: Backend> Pipeline<B> {
         unreachable!("the last stage gives tokens")
     }
 
-    /// One step, with up to so many rows of each sequence that has any left.
+    /// Runs one step, with up to the given number of rows of each sequence that has any left.
     fn advance(&mut self, sequences: &mut [(&mut Sequence, usize)]) {
         let unfinished = sequences.iter().filter(|(sequence, _)| sequence.left() > 0);
         let groups = self.0[0].1.layout().groups().len();

@@ -6,7 +6,8 @@ use covey_backend::{Attention, DeltaShape, RopeStyle};
 use super::{MAX_HEAD_SIZE, MAX_HEADS, hidden_size, rope, sized_norm};
 use crate::families::reader::LayerReader;
 use crate::spec::{
-    DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer, RopeScaling, SpecError,
+    DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer, QueryLora, RopeScaling,
+    SpecError,
 };
 
 const MAX_TAPS: usize = 16;
@@ -148,13 +149,11 @@ pub fn latent(layer: LayerReader) -> Result<Mixer, SpecError> {
     let value_size = file.count(&format!("attention.value_length{suffix}"), MAX_HEAD_SIZE)?;
     let rope_size = file.count("rope.dimension_count", key_size - 1)?;
     let (q_lora_a, query) = match file.count_if_any("attention.q_lora_rank", MAX_HEAD_SIZE)? {
-        Some(q_rank) => (
-            Some((
-                layer.matrix("attn_q_a", q_rank, hidden)?,
-                sized_norm(layer, "attn_q_a_norm", q_rank)?,
-            )),
-            layer.matrix("attn_q_b", heads * key_size, q_rank)?,
-        ),
+        Some(q_rank) => {
+            let down = layer.matrix("attn_q_a", q_rank, hidden)?;
+            let norm = sized_norm(layer, "attn_q_a_norm", q_rank)?;
+            (Some(QueryLora { down, norm }), layer.matrix("attn_q_b", heads * key_size, q_rank)?)
+        }
         None => (None, layer.matrix("attn_q", heads * key_size, hidden)?),
     };
     let [query, q_rope] = query.split(heads, [key_size - rope_size, rope_size]);
