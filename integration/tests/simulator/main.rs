@@ -2,7 +2,8 @@
 
 #![cfg(test)]
 
-mod office;
+mod drafts;
+mod leadership;
 mod scenarios;
 mod serving;
 mod storage;

@@ -1,4 +1,4 @@
-//! Where the coordinator's office goes, and what a node that holds nothing can cost the others.
+//! Where leadership moves, and what a node that holds nothing can cost the others.
 
 use std::time::Duration;
 
@@ -34,7 +34,7 @@ fn assert_cached(world: &mut World, gateway: usize) {
 }
 
 #[test]
-fn the_office_moves_to_the_node_that_holds_the_model_and_no_request_notices() {
+fn leadership_moves_to_the_node_that_holds_the_model_and_no_request_notices() {
     for delay_ms in 0..30 {
         let mut world = desk_and_laptop();
         world.run(Duration::from_millis(delay_ms)).unwrap();
@@ -66,7 +66,7 @@ fn the_next_coordinator_leaves_out_a_node_that_could_not_load() {
 }
 
 #[test]
-fn the_prefix_cache_moves_with_the_office() {
+fn the_prefix_cache_moves_with_the_leadership() {
     let mut world = cluster(&[WHOLE; 3]);
     world.load(0, "m", pipeline()).unwrap();
     world.ask(0, 0, PROMPT_TOKENS).unwrap();
@@ -78,7 +78,7 @@ fn the_prefix_cache_moves_with_the_office() {
 }
 
 #[test]
-fn a_coordinator_that_stops_leaves_its_office_at_once_and_streams_go_on() {
+fn a_coordinator_that_stops_transfers_leadership_at_once_and_streams_go_on() {
     let mut world = cluster(&[WHOLE; 3]);
     world.load(0, "m", pipeline()).unwrap();
     assert_outlives(&mut world, |world| {
