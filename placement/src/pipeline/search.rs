@@ -10,10 +10,17 @@ use crate::{
 };
 
 /// The search for a better neighbour ends once this many stages have been priced.
-const MAX_EFFORT: u64 = 15_000_000;
+const MAX_DESCENT_EFFORT: u64 = 15_000_000;
 
 /// This many of the shortest rings are tried, which are all that six devices have.
 const SHORT_RINGS: usize = 1956;
+
+/// With several streams the busiest stage sets the cost, and few single changes relieve it, so a
+/// descent often stops early. Further rings are then tried until this many stages have been priced.
+const MAX_ENUMERATION_EFFORT: u64 = 4_000_000;
+
+/// With more devices than this, that effort would reach too few of the rings to be worth it.
+const MAX_DEVICES_FOR_ENUMERATION: usize = 8;
 
 /// A pipeline must be cheaper by this share to displace another, so that rounding never decides.
 const TIE: f64 = 1e-9;
@@ -31,12 +38,7 @@ pub fn place_from(problem: &Problem, fitting: Vec<Stage>) -> Vec<Stage> {
     search.try_program();
     search.try_simple_rings();
     search.descend();
-    // A descent can end far from a short ring that is better, such as one on the best links.
-    let mut has_improved = false;
-    for ring in ring::shortest_first(problem.devices.len()).take(SHORT_RINGS) {
-        has_improved |= search.try_ring(&ring);
-    }
-    if has_improved {
+    if search.try_short_rings() {
         search.descend();
     }
     search.best
@@ -98,9 +100,27 @@ impl Search<'_> {
         }
     }
 
+    /// A descent can end far from a short ring that is better, such as one on the best links. So this
+    /// tries the shortest rings in turn, and says whether one was better.
+    fn try_short_rings(&mut self) -> bool {
+        let devices = self.problem.devices.len();
+        let mut max_effort = self.cutter.effort;
+        if self.problem.workload.streams > 1 && devices <= MAX_DEVICES_FOR_ENUMERATION {
+            max_effort += MAX_ENUMERATION_EFFORT;
+        }
+        let mut has_improved = false;
+        for (tried, ring) in ring::shortest_first(devices).enumerate() {
+            if tried >= SHORT_RINGS && self.cutter.effort >= max_effort {
+                break;
+            }
+            has_improved |= self.try_ring(&ring);
+        }
+        has_improved
+    }
+
     /// Takes the first better neighbour, again and again.
     fn descend(&mut self) {
-        let max_effort = self.cutter.effort + MAX_EFFORT;
+        let max_effort = self.cutter.effort + MAX_DESCENT_EFFORT;
         loop {
             let rings = ring::neighbours(self.problem, &ring_of(&self.best));
             if !rings.iter().any(|ring| self.cutter.effort < max_effort && self.try_ring(ring)) {
