@@ -213,12 +213,13 @@ async fn a_new_kind_of_device_serves_as_many_layers_as_its_own_memory_holds() {
 async fn layers_that_a_new_device_lacks_go_to_the_cpu_and_the_plan_says_why() {
     let hybrid =
         Synthetic::every_family().find(|recipe| recipe.family.model_type == "qwen3_5_text");
-    let file = ModelFile::synthetic(hybrid.unwrap());
+    // The model has two recurrent layers, and then one of attention.
+    let file = ModelFile::synthetic(Synthetic { layers: 3, ..hybrid.unwrap() });
     let node = InProcessNode::start(vec![Abacus::with_room_for(4)]).await;
     let model = load(&node, &file).await;
-    assert_eq!(stages(&model), ["cpu 0..3", "Abacus 3..4"]);
-    let note = "a/toy has no kernels for recurrent layers, so a CPU runs layers";
-    assert!(model.notes.iter().any(|found| found.starts_with(note)), "{:?}", model.notes);
+    assert_eq!(stages(&model), ["cpu 0..2", "Abacus 2..3"]);
+    let note = "a/toy has no kernels for recurrent layers, so a CPU runs layers 0-1";
+    assert!(model.notes.iter().any(|found| found == note), "{:?}", model.notes);
     assert_eq!(continuation(&node, "pqr").await, "stuvwx");
 }
 

@@ -141,3 +141,31 @@ fn supports_weights<'a>(
 ) -> Result<(), Unsupported> {
     matrices.try_for_each(|matrix| device.supports_weight(matrix.shape))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stage_is_refused_only_for_the_parts_that_it_would_hold() {
+        let whole = LayerProfile { trunk: Ok(()), experts: Ok(()), time: LayerTime::default() };
+        let mut profile = Profile {
+            footprint: Footprint::default(),
+            layers: vec![
+                LayerProfile { trunk: Err(Unsupported::RecurrentLayers), ..whole },
+                LayerProfile { experts: Err(Unsupported::ExpertCount), ..whole },
+                whole,
+            ],
+            head: Ok(()),
+            mtp: Some(Err(Unsupported::LatentAttention)),
+            head_us: 0.0,
+        };
+        assert_eq!(profile.supports_stage(0..2, false, false), Err(Unsupported::RecurrentLayers));
+        assert_eq!(profile.supports_stage(1..3, false, true), Err(Unsupported::ExpertCount));
+        assert_eq!(profile.supports_stage(1..3, false, false), Ok(()));
+        assert_eq!(profile.supports_stage(2..3, true, true), Err(Unsupported::LatentAttention));
+        profile.head = Err(Unsupported::HeadSize);
+        assert_eq!(profile.supports_stage(2..3, false, true), Err(Unsupported::HeadSize));
+        assert_eq!(profile.supports_stage(1..2, true, false), Ok(()));
+    }
+}

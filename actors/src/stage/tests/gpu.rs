@@ -1,4 +1,4 @@
-//! Stages on the first adapter, which in CI is lavapipe.
+//! Runs stages on the first GPU adapter, which in CI is lavapipe.
 
 use std::collections::BTreeSet;
 
@@ -8,10 +8,11 @@ use covey_proto::peer::{ExpertGroupMember, ExpertShare};
 
 use super::*;
 
+/// The lab's number for the first node's GPU.
 const GPU: usize = 2;
 
-/// For the median log-probability of a scored token. A few differ more, where rounding flips an int8
-/// code or a route.
+/// The median error of a scored token's log-probability must stay below this. A few tokens differ
+/// more, where rounding flips an int8 code or a route.
 const TOLERANCE: f32 = 0.02;
 
 async fn lab() -> (Lab, Arc<WgpuDevice>) {
@@ -22,8 +23,9 @@ async fn lab() -> (Lab, Arc<WgpuDevice>) {
 }
 
 /// Generates along a cut that has the GPU in it, and gives the waits that a step takes.
-async fn waits_a_step(
-    (lab, device): (&mut Lab, &WgpuDevice),
+async fn waits_per_step(
+    lab: &mut Lab,
+    device: &WgpuDevice,
     costs: &ModelProfile,
     cut: &[(usize, Range<u32>)],
     expected: &[Token],
@@ -61,7 +63,7 @@ async fn on_cpu(lab: &mut Lab, recipe: &Synthetic) -> (ModelProfile, Vec<Token>)
 #[ignore = "needs a GPU or lavapipe"]
 async fn a_step_of_any_family_waits_once_and_makes_no_buffer_or_pipeline() {
     let (mut lab, device) = lab().await;
-    let mut lacks = BTreeSet::new();
+    let mut unsupported_features = BTreeSet::new();
     for recipe in Synthetic::every_family() {
         println!("{}", recipe.family.model_type);
         let (costs, expected) = on_cpu(&mut lab, &recipe).await;
@@ -70,13 +72,13 @@ async fn a_step_of_any_family_waits_once_and_makes_no_buffer_or_pipeline() {
         assert_eq!(gpu.failure, None);
         let unsupported = gpu.layers.iter().find_map(|layer| layer.unsupported.as_ref());
         if let Some(unsupported) = unsupported {
-            lacks.insert(unsupported.to_string());
+            unsupported_features.insert(unsupported.to_string());
         } else {
             let cut = [(GPU, 0..layers)];
-            assert_eq!(waits_a_step((&mut lab, &device), &costs, &cut, &expected).await, 1);
+            assert_eq!(waits_per_step(&mut lab, &device, &costs, &cut, &expected).await, 1);
         }
     }
-    assert_eq!(Vec::from_iter(lacks), ["latent attention", "recurrent layers"]);
+    assert_eq!(Vec::from_iter(unsupported_features), ["latent attention", "recurrent layers"]);
 }
 
 #[actix::test]
@@ -85,7 +87,7 @@ async fn a_gpu_hands_steps_to_its_own_cpu_and_to_another_node() {
     let (mut lab, device) = lab().await;
     let (costs, expected) = on_cpu(&mut lab, &Synthetic::dense()).await;
     for cut in [[(GPU, 0..1), (0, 1..2), (1, 2..4)], [(0, 0..1), (1, 1..3), (GPU, 3..4)]] {
-        assert_eq!(waits_a_step((&mut lab, &device), &costs, &cut, &expected).await, 1);
+        assert_eq!(waits_per_step(&mut lab, &device, &costs, &cut, &expected).await, 1);
     }
     lab.place("m", &costs, &[]).await.unwrap();
     let freed = async {
@@ -112,7 +114,7 @@ async fn experts_elsewhere_take_one_more_wait_a_layer() {
             .members
             .insert(0, ExpertGroupMember { node, device: 1, ..Default::default() });
         lab.stats = StepStats::default();
-        assert_eq!(waits_a_step((&mut lab, &device), &costs, &[(GPU, 0..4)], &expected).await, 5);
+        assert_eq!(waits_per_step(&mut lab, &device, &costs, &[(GPU, 0..4)], &expected).await, 5);
         let busy = lab.stats.hits.iter().filter(|hits| hits.selections() > 0);
         assert_eq!(busy.count(), 2 + usize::from(every.is_some()));
     }
@@ -122,4 +124,7 @@ async fn experts_elsewhere_take_one_more_wait_a_layer() {
     for layer in &costs.devices[1].layers {
         assert_eq!(layer.unsupported.as_ref().unwrap().to_string(), "Q3_K weights");
     }
+    lab.experts = None;
+    let refusal = lab.place("m", &costs, &[(GPU, 0..4)]).await.unwrap_err();
+    assert!(refusal.message.ends_with("has no kernels for Q3_K weights"), "{refusal}");
 }
