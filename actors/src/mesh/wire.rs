@@ -67,7 +67,10 @@ impl LinkError {
 /// Frames a message, or returns its size if that is over the limit.
 pub(super) fn encode(message: &impl Message, limit_bytes: usize) -> Result<Bytes, usize> {
     let bytes = message.encoded_len();
-    let prefix = u32::try_from(bytes).ok().filter(|_| bytes <= limit_bytes).ok_or(bytes)?;
+    if bytes > limit_bytes {
+        return Err(bytes);
+    }
+    let prefix = u32::try_from(bytes).map_err(|_| bytes)?;
     let mut frame = Vec::with_capacity(PREFIX_BYTES + bytes);
     frame.put_u32(prefix);
     message.encode(&mut frame).map_err(|_| bytes)?;

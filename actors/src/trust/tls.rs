@@ -30,7 +30,8 @@ use rustls::{
 
 use super::Identity;
 
-/// The same for every protocol version, so that two versions get far enough to name each other.
+/// The ALPN is the same for every protocol version, so that two versions get far enough to name
+/// each other.
 const ALPN: &[u8] = b"covey";
 
 /// An ed25519 SubjectPublicKeyInfo is these bytes and then the key (RFC 8410).

@@ -208,8 +208,8 @@ impl DiskCache {
                 continue;
             }
             let downloads: Vec<_> = downloads.into_iter().map(PathBuf::from).collect();
-            let made = entries(&folder).filter(|_| kind == CONVERTED);
-            let files: Vec<_> = made.chain(downloads.iter().cloned()).collect();
+            let mut files = if kind == CONVERTED { entries(&folder).collect() } else { Vec::new() };
+            files.extend(downloads.iter().cloned());
             if wanted.iter().any(|wanted| is_same(&own, wanted)) || files.iter().any(is_in_use) {
                 tracing::info!("keeping {} of {own}, which a model uses", folder.display());
                 removal = Removal::InUse;

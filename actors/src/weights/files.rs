@@ -16,7 +16,7 @@ pub(super) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// Those of a folder's entries that have this extension.
+/// The entries of a folder that have this extension.
 pub(super) fn with_extension(folder: &Path, extension: &str) -> impl Iterator<Item = PathBuf> {
     entries(folder).filter(move |path| path.extension().is_some_and(|found| found == extension))
 }

@@ -89,8 +89,8 @@ impl Snapshot {
             damaged: BTreeSet::new(),
         };
         let pinned = Some(revision.clone()).filter(|revision| is_commit(revision));
-        if let Some(commit) =
-            pinned.clone().or_else(|| cache.main().filter(|_| revision.is_empty()))
+        let known_commit = if revision.is_empty() { cache.main() } else { pinned.clone() };
+        if let Some(commit) = known_commit
             && let Some(choice) = cached_choice(&cache, &commit, repo, quant)
         {
             return Ok(snapshot(commit, choice, None));

@@ -96,11 +96,12 @@ pub(super) fn is_same_model(cached: &ModelSource, named: &ModelSource) -> bool {
     let theirs = cached.quant.to_lowercase();
     let ours = named.quant.to_lowercase();
     let converted = |quant: &str| conversion_type(quant).ok();
-    is_same_place(cached, named)
-        && match is_gguf(&theirs) {
-            true => ours.is_empty() || ours == theirs || has_label(&theirs, &ours),
-            false => converted(&theirs).is_some_and(|ty| converted(&ours) == Some(ty)),
-        }
+    let is_same_type = if is_gguf(&theirs) {
+        ours.is_empty() || ours == theirs || has_label(&theirs, &ours)
+    } else {
+        converted(&theirs).is_some_and(|ty| converted(&ours) == Some(ty))
+    };
+    is_same_place(cached, named) && is_same_type
 }
 
 /// Whether a user who removes `named` means `source`. With no type, they mean every type.

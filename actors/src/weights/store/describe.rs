@@ -228,7 +228,7 @@ fn without_copy(
         Some(Place::Hub(_)) if is_gguf(&source.quant) => {
             (SourceAccess::HubFile, file_bytes, file_bytes)
         }
-        // Its checkpoint is taken to be twice the size of what it converts to.
+        // A checkpoint is assumed to be twice the size of the file that it converts to.
         Some(Place::Hub(_)) => (SourceAccess::HubCheckpoint, 2 * file_bytes, 3 * file_bytes),
         _ => (SourceAccess::Peers, 0, 0),
     };
