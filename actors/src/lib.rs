@@ -77,7 +77,7 @@ pub use stage::{
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{
-    Described, Digest, HubConfig, HubReadSizes, PieceSize, Removal, SourceResolver, WatchedFile,
-    WeightStore, WeightsConfig, WeightsError, conversion_type, default_name, digest, is_gguf,
-    is_named, parse_source,
+    Digest, HubConfig, HubReadSizes, ModelDescription, PieceSize, Removal, SourceResolver,
+    WatchedFile, WeightStore, WeightsConfig, WeightsError, conversion_type, default_name, digest,
+    is_gguf, is_named, parse_source,
 };

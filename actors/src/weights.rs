@@ -57,7 +57,7 @@ pub use headers::{Digest, digest};
 pub use hub_client::{HubConfig, HubReadSizes};
 pub use names::{conversion_type, is_gguf};
 pub use pieces::PieceSize;
-pub use resolver::{Described, SourceResolver, WeightsConfig};
+pub use resolver::{ModelDescription, SourceResolver, WeightsConfig};
 pub use source::{default_name, is_named, parse_source};
 pub use store::WeightStore;
 pub(crate) use store::{AcquiredWeights, WeightsFingerprint};

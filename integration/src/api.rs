@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, future, stream::BoxStream};
 use reqwest::{Client, Method, RequestBuilder, Response};
 use serde_json::Value;
 
-use crate::PATIENCE;
+use crate::HANG_TIMEOUT;
 
 /// The JSON of each event of a stream, up to `[DONE]`. Dropping it hangs up.
 pub type Events = BoxStream<'static, Result<Value>>;
@@ -62,7 +62,7 @@ impl Api {
 
     fn request(&self, method: Method, route: &str) -> Result<RequestBuilder> {
         let client =
-            Client::builder().no_proxy().tls_certs_only([]).read_timeout(PATIENCE).build()?;
+            Client::builder().no_proxy().tls_certs_only([]).read_timeout(HANG_TIMEOUT).build()?;
         let request = client.request(method, format!("{}{route}", self.url));
         Ok(self.headers.iter().fold(request, |request, (name, value)| request.header(*name, value)))
     }

@@ -3,11 +3,27 @@
 //! - `published`: the sizes of large published models.
 //! - `program`: the binary, and other programs that are run to their end.
 //! - `node`: one `covey node join`.
-//! - `cluster`: several, joined over loopback.
-//! - `api`: a node's HTTP API.
+//! - `cluster`: several nodes, joined over loopback.
+//! - `api`: a client of a node's HTTP API.
 //! - `answers`: digests of seeded models' answers, for comparing two builds.
 //! - `namespaces`: a private network between Linux namespaces.
 //! - [`simulator`]: a whole cluster in virtual time, with no process.
+//!
+//! A test starts real nodes, loads a model through one, and sends a request through another:
+//!
+//! ```no_run
+//! use covey_integration::Cluster;
+//! use serde_json::json;
+//!
+//! # async fn example() -> anyhow::Result<()> {
+//! let cluster = Cluster::named(&["a", "b"]).await?;
+//! cluster.nodes[0].load("/models/tiny.gguf", &["--split", "pipeline"])?;
+//! let request = json!({"model": "m", "prompt": "Hello", "max_tokens": 8});
+//! let reply = cluster.nodes[1].api().post("/v1/completions", &request).await?;
+//! assert!(reply["choices"][0]["text"].is_string());
+//! # Ok(())
+//! # }
+//! ```
 
 #![forbid(unsafe_code)]
 
@@ -32,15 +48,15 @@ pub use program::{covey, refusal, signal, stdout_of};
 pub use published::{PUBLISHED, published_config};
 
 /// Far longer than anything should take on a busy machine. It only keeps a test from hanging.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const HANG_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Tries until `attempt` succeeds, and gives its last error if it never does.
+/// Tries until `attempt` succeeds, and returns its last error if it never does.
 pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt().await {
-            Err(_) if start.elapsed() < PATIENCE => {}
-            outcome => return outcome.context("it never came about"),
+            Err(_) if start.elapsed() < HANG_TIMEOUT => {}
+            outcome => return outcome.context("the wait timed out"),
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }

@@ -1,4 +1,4 @@
-//! One `covey node join`.
+//! Runs one `covey node join` as a child process.
 
 use std::{
     fs::{self, File},
@@ -18,20 +18,22 @@ const ANY_PORT: &str = "127.0.0.1:0";
 /// How a node is started.
 #[derive(Clone, Debug, Default)]
 pub struct Launch {
-    /// Its `--name`.
+    /// The node's `--name`.
     pub name: String,
-    /// Its `COVEY_SECRET`. Without one, it founds a cluster or takes an invite from `arguments`.
+    /// The node's `COVEY_SECRET`. Without one, it creates a cluster or takes an invite from
+    /// `arguments`.
     pub secret: Option<String>,
     /// Another build of `covey` to run, in place of the one that was built with this program.
     pub program: Option<PathBuf>,
-    /// A program that runs it, such as `taskset -c 0`.
+    /// A program under which the node runs, such as `taskset -c 0`.
     pub wrapper: Vec<String>,
-    /// These win over the defaults: free loopback ports, no multicast and one thread.
+    /// Further arguments. They override the defaults, which are free loopback ports, no multicast
+    /// and one thread.
     pub arguments: Vec<String>,
 }
 
 impl Launch {
-    /// A node of the cluster that all such nodes share.
+    /// The launch of a node with the secret that all such launches share.
     pub fn named(name: &str) -> Self {
         Self { name: name.into(), secret: Some("5e".repeat(32)), ..Self::default() }
     }
@@ -43,12 +45,12 @@ impl Launch {
         self
     }
 
-    /// Starts it in a new data folder, and waits until its ports are open.
+    /// Starts the node in a new data folder, and waits until its ports are open.
     pub async fn start(self) -> Result<Node> {
         self.start_in(&std::env::temp_dir()).await
     }
 
-    /// The same, with its data folder in `parent`.
+    /// Like [`start`](Self::start), but the data folder is made in `parent`.
     pub async fn start_in(self, parent: &Path) -> Result<Node> {
         let folder = tempfile::tempdir_in(parent)?;
         let process = self.spawn(&folder, ANY_PORT)?;
@@ -96,42 +98,42 @@ struct Addresses {
 }
 
 impl Node {
-    /// Its `--name`.
+    /// The node's `--name`.
     pub fn name(&self) -> &str {
         &self.launch.name
     }
 
-    /// Where other nodes reach it.
+    /// Where other nodes reach this one.
     pub fn listen_address(&self) -> &str {
         &self.addresses.listen
     }
 
-    /// Where its HTTP API listens.
+    /// Where the node's HTTP API listens.
     pub fn api_address(&self) -> &str {
         &self.addresses.api
     }
 
-    /// Where its admin service listens.
+    /// Where the node's admin service listens.
     pub fn admin_address(&self) -> &str {
         &self.addresses.admin
     }
 
-    /// For another program that must signal it.
+    /// The id of the node's process, for another program that must signal it.
     pub fn process_id(&self) -> u32 {
         self.process.id()
     }
 
-    /// Its HTTP API.
+    /// A client of the node's HTTP API.
     pub fn api(&self) -> Api {
         Api::new(&self.addresses.api)
     }
 
-    /// Its `--data-dir`.
+    /// The node's `--data-dir`.
     pub fn data_dir(&self) -> &Path {
         self.folder.path()
     }
 
-    /// All that it has written so far.
+    /// All that the node has written so far.
     pub fn log(&self) -> String {
         fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
     }
@@ -144,7 +146,7 @@ impl Node {
         Ok(command)
     }
 
-    /// Another program, run where this node is.
+    /// A command that runs another program under this node's wrapper, such as in its namespace.
     pub fn beside(&self, program: &str) -> Command {
         let mut command = Command::new("env");
         command.args(&self.launch.wrapper).arg(program);
@@ -156,24 +158,26 @@ impl Node {
         stdout_of(&mut self.command(arguments)?)
     }
 
-    /// `covey status --json`.
+    /// The output of `covey status --json`.
     pub fn status(&self) -> Result<Value> {
         Ok(serde_json::from_str(&self.run(&["status", "--json"])?)?)
     }
 
-    /// Loads `model` under the name `m`, and gives its entry in the status.
+    /// Loads `model` under the name `m`, and returns its entry in the status.
     pub fn load(&self, model: &str, flags: &[&str]) -> Result<Value> {
         self.run(&[&["model", "load", model, "--as", "m"], flags].concat())?;
         Ok(self.status()?["models"][0].take())
     }
 
-    /// The same for a copy of a file that no other node can see. It needs Linux.
+    /// Like [`load`](Self::load), but for a copy of the file that no other node can see. It needs
+    /// Linux.
     pub fn load_own_copy(&self, model: &str, flags: &[&str]) -> Result<Value> {
         stdout_of(&mut self.own_copy_command(model, flags)?)?;
         Ok(self.status()?["models"][0].take())
     }
 
-    /// The command of that load. Each process finds its own data folder at the path that it names.
+    /// The command behind [`load_own_copy`](Self::load_own_copy). The path that it names leads each
+    /// process to its own data folder.
     pub fn own_copy_command(&self, model: &str, flags: &[&str]) -> Result<Command> {
         let copy = self.data_dir().join("own.gguf");
         if !copy.exists() {
@@ -184,7 +188,7 @@ impl Node {
         Ok(load)
     }
 
-    /// Waits until it has written `text`.
+    /// Waits until the node has written `text`.
     pub async fn await_log(&self, text: &str) -> Result<()> {
         eventually(async || {
             ensure!(self.log().contains(text), "{text:?} is not in the log");
@@ -193,7 +197,7 @@ impl Node {
         .await
     }
 
-    /// Waits until its status is as wanted, and gives that.
+    /// Waits until the node's status is as wanted, and returns that status.
     pub async fn await_status(&self, is_wanted: impl Fn(&Value) -> bool) -> Result<Value> {
         eventually(async || {
             let status = self.status()?;
@@ -203,20 +207,21 @@ impl Node {
         .await
     }
 
-    /// Waits until it sees exactly `count` ready nodes.
+    /// Waits until the node sees exactly `count` ready nodes.
     pub async fn await_nodes(&self, count: usize) -> Result<()> {
         let is_ready = |node: &&Value| node["state"] == "ready";
-        let ready =
-            |it: &Value| it["nodes"].as_array().into_iter().flatten().filter(is_ready).count();
+        let ready = |status: &Value| {
+            status["nodes"].as_array().into_iter().flatten().filter(is_ready).count()
+        };
         self.await_status(|status| ready(status) == count).await.map(drop)
     }
 
-    /// The most memory that it has had resident, as Linux counts it.
+    /// The most memory that the node has had resident, as Linux counts it.
     pub fn peak_resident_bytes(&self) -> Result<u64> {
         self.memory("VmHWM:")
     }
 
-    /// What it has resident now.
+    /// The memory that the node has resident now.
     pub fn resident_bytes(&self) -> Result<u64> {
         self.memory("VmRSS:")
     }
@@ -228,7 +233,7 @@ impl Node {
         Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
     }
 
-    /// The time that all its threads have run, as Linux counts it.
+    /// The time that all the node's threads have run, as Linux counts it.
     pub fn cpu_time(&self) -> Result<Duration> {
         // After the name come the fields from the third on. The 14th and 15th are in hundredths.
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.process.id()))?;
@@ -242,26 +247,26 @@ impl Node {
         signal(self.process.id(), name)
     }
 
-    /// Ends it with no warning to it or its peers.
+    /// Kills the node, with no warning to it or its peers.
     pub fn kill(&mut self) -> Result<()> {
         self.process.kill()?;
         self.process.wait()?;
         Ok(())
     }
 
-    /// Asks it to stop, and waits until it has.
+    /// Asks the node to stop, and waits until it has.
     pub fn stop(&mut self) -> Result<()> {
         self.signal("TERM")?;
         self.wait()
     }
 
-    /// Waits until it has ended, which must be without an error.
+    /// Waits until the node has ended, and fails if it ended with an error.
     pub fn wait(&mut self) -> Result<()> {
         ensure!(self.process.wait()?.success(), self.log());
         Ok(())
     }
 
-    /// Kills it, and starts it again from its data folder on the same `--listen`.
+    /// Kills the node, and starts it again from its data folder on the same `--listen`.
     pub async fn restart(&mut self) -> Result<()> {
         self.kill()?;
         self.process = self.launch.spawn(&self.folder, self.listen_address())?;

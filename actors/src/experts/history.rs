@@ -20,7 +20,7 @@ use tempfile::NamedTempFile;
 
 use super::counts::ExpertCounts;
 use crate::weights::{
-    CONVERTER_KEY, Described, Digest, conversion_type, converter_version, digest,
+    CONVERTER_KEY, Digest, ModelDescription, conversion_type, converter_version, digest,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -105,7 +105,7 @@ impl Histories {
 
     /// Gives the counts of a model with this many experts, which are read at the first call. A model
     /// that has none yet inherits those of its earlier conversion.
-    pub(crate) fn open(&self, model: &Described, experts: usize) -> Arc<ExpertCounts> {
+    pub(crate) fn open(&self, model: &ModelDescription, experts: usize) -> Arc<ExpertCounts> {
         self.counts(&model.digest, |path| {
             let label = Label::new(&model.source, converter_version(&model.header));
             let inherited =
@@ -262,14 +262,14 @@ mod tests {
     }
 
     /// A conversion of the checkpoint at `path`. `mark` stands for whatever else its header has.
-    fn conversion(path: &str, version: u32, mark: u32) -> Described {
+    fn conversion(path: &str, version: u32, mark: u32) -> ModelDescription {
         let mut header = Header::default();
         header.metadata.insert(CONVERTER_KEY, version);
         header.metadata.insert("mark", mark);
         let place = Some(covey_proto::peer::model_source::Place::Path(path.into()));
         let source = ModelSource { place, quant: String::new() };
         let inventory = Default::default();
-        Described { source, digest: digest(&header), header: header.into(), inventory }
+        ModelDescription { source, digest: digest(&header), header: header.into(), inventory }
     }
 
     #[test]
@@ -284,8 +284,8 @@ mod tests {
                 histories.save();
                 counts.usage().second_half[1]
             };
-            let open = |model: Described| run(&|histories| histories.open(&model, 2));
-            let Described { source, digest, .. } = conversion("/m", 2, 0);
+            let open = |model: ModelDescription| run(&|histories| histories.open(&model, 2));
+            let ModelDescription { source, digest, .. } = conversion("/m", 2, 0);
             assert_eq!(run(&|histories| histories.of(&digest, 2)), 1);
             if is_in_catalog {
                 let header_digest = digest.to_vec().into();

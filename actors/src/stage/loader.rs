@@ -206,10 +206,11 @@ impl ShardLoader {
         let is_unwanted = |latest: &Option<Assignment>| {
             latest.as_ref().is_none_or(|latest| !continues_download(assignment, latest))
         };
-        let reads = (Arc::clone(&needs.header), needs.extents.clone());
+        let header = Arc::clone(&needs.header);
+        let extents = needs.extents.clone();
         let mut assignments = self.assignments.clone();
         let acquired = tokio::select! {
-            acquired = self.resources.store.acquire(model_revision, reads, on_progress) => acquired?,
+            acquired = self.resources.store.acquire(model_revision, header, extents, on_progress) => acquired?,
             _ = assignments.wait_for(is_unwanted) => return Err(load_failure(LoadError::Abandoned)),
         };
         if acquired.fingerprint.digest[..] != model_revision.header_digest {

@@ -20,7 +20,7 @@ use covey_proto::{
 
 use super::kv_types::{SUGGESTED_KV_TYPES, kv_notes, packed_states, parse_kv_type, state_sizes};
 use crate::failures::{device_failure, load_failure};
-use crate::weights::Described;
+use crate::weights::ModelDescription;
 
 /// What a tokenizer's tables take for each token, at their peak while they are built.
 const TOKENIZER_BYTES_PER_TOKEN: u64 = 512;
@@ -39,7 +39,7 @@ pub(super) fn text_bytes(header: &Header, spec: &Spec) -> u64 {
 /// `Invalid` if the model cannot be run, or not with this KV type.
 pub fn estimate_profile(
     cpu: &CpuDevice,
-    described: &Described,
+    described: &ModelDescription,
     kv_type: &str,
     roofline: Roofline,
 ) -> Result<ModelProfile, Failure> {
@@ -59,7 +59,7 @@ pub fn estimate_profile(
 /// Describes a model, given its costs on each of a node's devices. What the node knows of the
 /// model's weights and experts is left for the caller to add.
 pub(super) fn model_profile(
-    described: &Described,
+    described: &ModelDescription,
     spec: &Spec,
     kv_type: KvType,
     devices: Vec<DeviceProfile>,

@@ -25,7 +25,7 @@ use super::{
 use crate::{
     experts::disk_bytes_per_second,
     failures::{device_failure, load_failure},
-    weights::{Described, Digest},
+    weights::{Digest, ModelDescription},
 };
 
 /// Profiles models on a node's devices.
@@ -78,7 +78,7 @@ impl Profiler {
     /// Device 0 runs whatever the others cannot, so a node is unfit for a model if that device is.
     async fn profile_devices(
         &self,
-        described: &Described,
+        described: &ModelDescription,
         spec: &Spec,
         kv_type: KvType,
     ) -> Result<ModelProfile, Failure> {
@@ -104,7 +104,7 @@ impl Profiler {
 
 /// A node that only lacks the memory for a model can still serve its weights to others, so it gives a
 /// profile. Any other failure is the model's own.
-fn unfit(described: &Described, failure: Failure) -> Result<ModelProfile, Failure> {
+fn unfit(described: &ModelDescription, failure: Failure) -> Result<ModelProfile, Failure> {
     if failure.kind() != FailureKind::Unavailable {
         return Err(failure);
     }

@@ -42,7 +42,7 @@ pub struct WeightsConfig {
 
 /// A model's header, and what this machine has of its weights.
 #[derive(Clone, Debug)]
-pub struct Described {
+pub struct ModelDescription {
     /// The source, with a hub name pinned to a commit and a file, so that all nodes read the same.
     pub source: ModelSource,
     /// The header. For a checkpoint, it is that of the file which the checkpoint converts to.
@@ -121,14 +121,14 @@ impl SourceResolver {
         &self,
         source: &ModelSource,
         progress: impl Fn(Progress) + Sync,
-    ) -> Result<Described, WeightsError> {
+    ) -> Result<ModelDescription, WeightsError> {
         let resolved = self.find(source, &progress).await?;
         let header = match resolved.conversion {
             Some(ty) => Arc::new(resolved.plan(ty).await?.into_header()),
             None => resolved.gguf_header().await?,
         };
         let digest = digest(&header);
-        Ok(Described {
+        Ok(ModelDescription {
             source: resolved.pinned,
             header,
             digest,
@@ -161,7 +161,7 @@ impl SourceResolver {
         &self,
         source: &ModelSource,
         report: ProgressFn<'_>,
-    ) -> Result<Described, WeightsError> {
+    ) -> Result<ModelDescription, WeightsError> {
         let mut resolved = self.find(source, report).await?;
         if let Some(ty) = resolved.conversion {
             return resolved.identify_checkpoint(ty).await;
@@ -261,7 +261,7 @@ impl SourceResolver {
 }
 
 impl ResolvedSource<'_> {
-    async fn identify_checkpoint(&self, ty: BlockType) -> Result<Described, WeightsError> {
+    async fn identify_checkpoint(&self, ty: BlockType) -> Result<ModelDescription, WeightsError> {
         // A checkpoint that cannot be converted is refused before it is read from end to end.
         let is_new = !CachedConversion::has_any(self.cache, &self.pinned, ty);
         let plan = if is_new { Some(self.plan(ty).await?) } else { None };
@@ -284,7 +284,7 @@ impl ResolvedSource<'_> {
         header: Arc<Header>,
         weights: &Digest,
         access: SourceAccess,
-    ) -> Result<Described, WeightsError> {
+    ) -> Result<ModelDescription, WeightsError> {
         let digest = digest(&header);
         let download_bytes = if access == SourceAccess::Local { 0 } else { self.missing_bytes()? };
         let converted_bytes =
@@ -296,7 +296,7 @@ impl ResolvedSource<'_> {
             prepare_bytes: download_bytes.saturating_add(converted_bytes),
             ..WeightInventory::default()
         };
-        Ok(Described { source: self.pinned.clone(), digest, header, inventory })
+        Ok(ModelDescription { source: self.pinned.clone(), digest, header, inventory })
     }
 
     fn model_revision(&self, header: &Digest, weights: &Digest) -> Bytes {

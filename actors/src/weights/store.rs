@@ -123,7 +123,8 @@ impl WeightStore {
     pub(crate) async fn acquire(
         &self,
         model_revision: &ModelRevision,
-        (header, extents): (Arc<Header>, Vec<Extent>),
+        header: Arc<Header>,
+        extents: Vec<Extent>,
         progress: impl Fn(Progress) + Send + Sync + 'static,
     ) -> Result<AcquiredWeights, Failure> {
         let is_reader = model_revision.readers.contains(&self.mesh.id());

@@ -53,7 +53,8 @@ fn election(nodes: usize) -> Result<()> {
     let mut world = World::new(&vec![1000; nodes], 0);
     world.probes = false;
     world.start_all()?;
-    let all_follow = |node| move |it: &World| it.coordinators().iter().all(|&it| it == Some(node));
+    let all_follow =
+        |node| move |world: &World| world.coordinators().iter().all(|&known| known == Some(node));
     let sent = |world: &World| world.hosts.iter().map(|host| host.sent).sum::<u64>();
     ensure!(world.run_until(LIMIT, all_follow(nodes - 1))?, "nobody was elected");
     let before = sent(&world);

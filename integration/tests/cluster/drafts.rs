@@ -23,7 +23,7 @@ const ME: NodeId = NodeId { word0: 1, word1: 1, word2: 1, word3: 1 };
 const PROMPT: usize = 330;
 const TOKENS: u32 = 90;
 
-struct Bench {
+struct Harness {
     network: Network,
     inbox: mpsc::UnboundedReceiver<Body>,
     reports: watch::Receiver<Vec<StageReport>>,
@@ -47,7 +47,7 @@ impl Handler<Envelope> for Inbox {
     }
 }
 
-impl Bench {
+impl Harness {
     fn start() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let network = Network::alone(ME, Secret::generate());
@@ -85,9 +85,9 @@ impl Bench {
         let costs = loop {
             match self.inbox.recv().await.unwrap() {
                 Body::ProfileReply(ProfileReply {
-                    outcome: Some(profile_reply::Outcome::Profile(it)),
+                    outcome: Some(profile_reply::Outcome::Profile(profile)),
                     ..
-                }) => break it,
+                }) => break profile,
                 Body::ProfileReply(ProfileReply {
                     outcome: Some(profile_reply::Outcome::Working(_)),
                     ..
@@ -131,8 +131,9 @@ impl Bench {
             kv_migration: None,
         };
         self.mesh().send(ME, assign).unwrap();
-        let is_over = |it: &StageReport| {
-            it.epoch == Some(epoch) && !matches!(it.state, Some(stage_report::State::Loading(_)))
+        let is_over = |report: &StageReport| {
+            report.epoch == Some(epoch)
+                && !matches!(report.state, Some(stage_report::State::Loading(_)))
         };
         self.reports.wait_for(|all| all.iter().any(is_over)).await.unwrap();
         Ok(Scheduler::new(covey_core::scheduler_config(epoch, &planned, true)))
@@ -206,7 +207,8 @@ fn fixed(depth: u32, windows: u32, model: bool) -> Drafting {
     Drafting { depth: Some(depth), windows: Some(windows), model, ..Drafting::default() }
 }
 
-/// With heads that can be packed, unless the family's example fits only its own head size.
+/// Widens the attention heads so that their KV can be packed, unless the family's example fits only
+/// its own head size.
 fn widened(recipe: Synthetic) -> Synthetic {
     let wide = Synthetic { hidden_size: 128, ..recipe.clone() };
     if wide.header().is_ok() { wide } else { recipe }
@@ -214,14 +216,14 @@ fn widened(recipe: Synthetic) -> Synthetic {
 
 #[actix::test]
 async fn every_family_gives_the_bits_of_no_drafts_with_plain_and_packed_kv() {
-    let mut bench = Bench::start();
+    let mut harness = Harness::start();
     let mut packed = 0;
     let mut with_head = 0;
     for recipe in Synthetic::every_family().map(widened) {
         let family = recipe.family.model_type;
         let model = ModelFile::synthetic(recipe.clone());
         for kv_type in ["f16", "kvarn4/q8_0"] {
-            let mut scheduler = match bench.load(&model, kv_type, off()).await {
+            let mut scheduler = match harness.load(&model, kv_type, off()).await {
                 Ok(scheduler) => scheduler,
                 Err(why) => {
                     assert!(why.contains("no layer of this model can use"), "{family}: {why}");
@@ -229,10 +231,10 @@ async fn every_family_gives_the_bits_of_no_drafts_with_plain_and_packed_kv() {
                 }
             };
             packed += usize::from(kv_type != "f16");
-            let (truth, _) = bench.generate(&mut scheduler, &[]).await;
-            let mut scheduler = bench.load(&model, kv_type, fixed(3, 3, true)).await.unwrap();
+            let (truth, _) = harness.generate(&mut scheduler, &[]).await;
+            let mut scheduler = harness.load(&model, kv_type, fixed(3, 3, true)).await.unwrap();
             for cached_tokens in [0, 256] {
-                let (tokens, finished) = bench.generate(&mut scheduler, &truth).await;
+                let (tokens, finished) = harness.generate(&mut scheduler, &truth).await;
                 assert!(tokens == truth, "{family}, {kv_type}");
                 assert!(
                     (30..finished.drafted).contains(&finished.accepted),
@@ -240,9 +242,10 @@ async fn every_family_gives_the_bits_of_no_drafts_with_plain_and_packed_kv() {
                 );
                 assert!(finished.cached_tokens >= cached_tokens, "{family}: {finished:?}");
             }
-            if recipe.header().unwrap().tensors.iter().any(|it| it.name.contains("nextn")) {
-                let mut scheduler = bench.load(&model, kv_type, fixed(2, 2, false)).await.unwrap();
-                let (tokens, finished) = bench.generate(&mut scheduler, &[]).await;
+            if recipe.header().unwrap().tensors.iter().any(|tensor| tensor.name.contains("nextn")) {
+                let mut scheduler =
+                    harness.load(&model, kv_type, fixed(2, 2, false)).await.unwrap();
+                let (tokens, finished) = harness.generate(&mut scheduler, &[]).await;
                 assert!(tokens == truth && finished.drafted > TOKENS, "{family}: {finished:?}");
                 with_head += 1;
             }
@@ -253,15 +256,15 @@ async fn every_family_gives_the_bits_of_no_drafts_with_plain_and_packed_kv() {
 
 #[actix::test]
 async fn a_penalty_window_changes_the_answer_and_drafts_do_not() {
-    let mut bench = Bench::start();
+    let mut harness = Harness::start();
     let model = ModelFile::synthetic(Synthetic::every_family().next().unwrap());
     let mut answers = Vec::new();
     for window in [None, Some(0), Some(2), Some(40)] {
-        bench.penalty_window = window;
-        let mut scheduler = bench.load(&model, "f16", off()).await.unwrap();
-        let (truth, _) = bench.generate(&mut scheduler, &[]).await;
-        let mut scheduler = bench.load(&model, "f16", fixed(3, 3, true)).await.unwrap();
-        let (tokens, finished) = bench.generate(&mut scheduler, &truth).await;
+        harness.penalty_window = window;
+        let mut scheduler = harness.load(&model, "f16", off()).await.unwrap();
+        let (truth, _) = harness.generate(&mut scheduler, &[]).await;
+        let mut scheduler = harness.load(&model, "f16", fixed(3, 3, true)).await.unwrap();
+        let (tokens, finished) = harness.generate(&mut scheduler, &truth).await;
         assert!(tokens == truth && finished.accepted > 30, "{window:?}: {finished:?}");
         answers.push(truth);
     }

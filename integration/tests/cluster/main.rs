@@ -5,6 +5,7 @@
 mod bits;
 mod clients;
 mod described;
+mod disruptions;
 mod doctor;
 mod drafts;
 mod engines;
@@ -22,7 +23,6 @@ mod real_models;
 mod recorded;
 mod reloading;
 mod serving;
-mod setbacks;
 mod speculation;
 mod streams;
 mod support;

@@ -14,7 +14,7 @@ use covey_text::Tokenizer;
 
 use crate::support::{GRANITE, ModelFile};
 
-/// They take turns between the history and the held-out part.
+/// The prompts alternate between the history and the held-out part.
 const PROMPTS: [&str; 12] = [
     "Write a Python function that merges two sorted lists.",
     "Explain why the sky is blue.",
@@ -95,10 +95,14 @@ fn pinned_hits(history: &[f64], requests: &[&Vec<u32>], room: usize) -> usize {
         tiers.repin();
         for chosen in request.chunks(CHOSEN) {
             let missed: Vec<_> =
-                chosen.iter().filter(|&&it| tiers.claim(it, 1) == Tier::Disk).collect();
+                chosen.iter().filter(|&&expert| tiers.claim(expert, 1) == Tier::Disk).collect();
             hits += CHOSEN - missed.len();
-            missed.into_iter().for_each(|&expert| drop(tiers.admit(expert).unwrap()));
-            chosen.iter().for_each(|&expert| tiers.release(expert));
+            for &expert in missed {
+                tiers.admit(expert).unwrap();
+            }
+            for &expert in chosen {
+                tiers.release(expert);
+            }
         }
     }
     hits
@@ -122,7 +126,9 @@ fn pinning_by_history_beats_plain_lru_on_held_out_prompts() {
     let model = ModelFile::converted(GRANITE, "q8_0");
     let traces = traces(GgufFile::open(&model.path).unwrap());
     let mut history = vec![0.0; LAYERS * EXPERTS];
-    traces.iter().step_by(2).flatten().for_each(|&expert| history[expert as usize] += 1.0);
+    for &expert in traces.iter().step_by(2).flatten() {
+        history[expert as usize] += 1.0;
+    }
     let held_out: Vec<_> = traces.iter().skip(1).step_by(2).collect();
     let selections: usize = held_out.iter().map(|trace| trace.len()).sum();
     let hits = [10, 20, 30, 50, 70].map(|percent| {

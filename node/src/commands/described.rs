@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
-use covey_actors::{Described, SourceResolver, estimate_profile};
+use covey_actors::{ModelDescription, SourceResolver, estimate_profile};
 use covey_core::planning::{self, Candidate, PlanInput};
 use covey_cpu::Cpu;
 use covey_device::CpuDevice;
@@ -75,11 +75,11 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
 }
 
 /// Reads a model's header. A local GGUF file is not hashed, since nothing will be loaded from it.
-async fn describe(settings: &Settings, source: ModelSource) -> Result<Described> {
+async fn describe(settings: &Settings, source: ModelSource) -> Result<ModelDescription> {
     if let Some(Place::Path(path)) = &source.place
         && Path::new(path).is_file()
     {
-        return Ok(Described {
+        return Ok(ModelDescription {
             header: GgufFile::read_header(path)?,
             source,
             digest: Default::default(),

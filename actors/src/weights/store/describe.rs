@@ -16,8 +16,8 @@ use tokio::{sync::watch, time::Instant};
 
 use super::{WeightStore, actor::InsertHeader};
 use crate::weights::{
-    Described, SharedProgressFn, WeightsError, blocking, converter_version, digest, inventory,
-    is_gguf,
+    ModelDescription, SharedProgressFn, WeightsError, blocking, converter_version, digest,
+    inventory, is_gguf,
     model_revision::{RevisionMatch, awaits_first_check, compare},
     source_changed,
 };
@@ -38,7 +38,7 @@ impl WeightStore {
         &self,
         model_revision: &ModelRevision,
         progress: impl Fn(Progress) + Send + Sync + 'static,
-    ) -> Result<Described, Failure> {
+    ) -> Result<ModelDescription, Failure> {
         let source = model_revision.source.clone().unwrap_or_default();
         let report: SharedProgressFn = Arc::new(progress);
         if model_revision.id.is_empty() {
@@ -91,7 +91,7 @@ impl WeightStore {
     /// them.
     pub(crate) async fn inventory(
         &self,
-        described: &Described,
+        described: &ModelDescription,
         spec: &Spec,
     ) -> Result<WeightInventory, Failure> {
         let mut inventory = described.inventory.clone();
@@ -117,7 +117,7 @@ impl WeightStore {
         &self,
         source: &ModelSource,
         report: SharedProgressFn,
-    ) -> Result<Described, WeightsError> {
+    ) -> Result<ModelDescription, WeightsError> {
         let resolver = self.exchange.resolver.clone();
         let source = source.clone();
         let mut own = self.run(async move { resolver.identify(&source, &*report).await }).await?;
@@ -131,7 +131,7 @@ impl WeightStore {
         &self,
         source: &ModelSource,
         report: &SharedProgressFn,
-    ) -> Result<Described, WeightsError> {
+    ) -> Result<ModelDescription, WeightsError> {
         let deadline = Instant::now() + MAX_WAIT;
         let (sender, mut seen) = watch::channel(Progress::default());
         let identify = self.identify(source, Arc::new(move |progress| drop(sender.send(progress))));
@@ -159,8 +159,8 @@ impl WeightStore {
     fn check_own_copy(
         &self,
         model_revision: &ModelRevision,
-        own: Result<Described, WeightsError>,
-    ) -> Result<Described, UnusableSource> {
+        own: Result<ModelDescription, WeightsError>,
+    ) -> Result<ModelDescription, UnusableSource> {
         let source = model_revision.source.clone().unwrap_or_default();
         let other = |failure| UnusableSource { failure, has_other_copy: true };
         let mut own = own.map_err(|error| match error {
@@ -199,9 +199,9 @@ impl WeightStore {
         model_revision: &ModelRevision,
         header: Arc<Header>,
         inventory: WeightInventory,
-    ) -> Result<Described, Failure> {
+    ) -> Result<ModelDescription, Failure> {
         let digest = digest(&header);
-        Ok(Described {
+        Ok(ModelDescription {
             source: model_revision.source.clone().unwrap_or_default(),
             header: self.call(InsertHeader(digest, header)).await?,
             digest,

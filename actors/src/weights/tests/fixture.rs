@@ -137,7 +137,7 @@ async fn answer(State(served): State<Arc<Mutex<Served>>>, request: Request) -> R
     let Some((name, bytes)) = name.and_then(|name| served.files.get_key_value(name)) else {
         return StatusCode::NOT_FOUND.into_response();
     };
-    let range = header("range").filter(|_| !served.ignores_ranges);
+    let range = if served.ignores_ranges { None } else { header("range") };
     let (status, start, end) = match range.and_then(|text| text["bytes=".len()..].split_once('-')) {
         Some((first, last)) => (206, first.parse().unwrap(), last.parse::<usize>().unwrap() + 1),
         None => (200, 0, bytes.len()),

@@ -24,7 +24,7 @@ fn overwrite(path: &Path, bytes: &[u8]) {
 
 /// The revision that `node` computes for the source at `path`, of which it is the reader.
 async fn load(store: &WeightStore, node: &Node, path: &Path) -> ModelRevision {
-    let Described { source, digest, inventory, .. } = described(store, named(path)).await;
+    let ModelDescription { source, digest, inventory, .. } = described(store, named(path)).await;
     ModelRevision {
         source: Some(source),
         header_digest: digest.to_vec().into(),
@@ -39,7 +39,7 @@ async fn acquire(
     store: &WeightStore,
     model_revision: &ModelRevision,
 ) -> Result<AcquiredWeights, covey_proto::Failure> {
-    store.acquire(model_revision, (store.header_of(model_revision).await?, Vec::new()), drop).await
+    store.acquire(model_revision, store.header_of(model_revision).await?, Vec::new(), drop).await
 }
 
 fn read_first_byte(source: &dyn TensorSource) -> Result<(), covey_formats::FormatError> {

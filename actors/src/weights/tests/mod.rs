@@ -44,7 +44,7 @@ fn store(node: &Node, hub: Option<&Hub>) -> WeightStore {
 }
 
 /// What a node answers to the first profile request of a source.
-async fn described(store: &WeightStore, source: ModelSource) -> Described {
+async fn described(store: &WeightStore, source: ModelSource) -> ModelDescription {
     store
         .describe(&ModelRevision { source: Some(source), ..ModelRevision::default() }, drop)
         .await
@@ -245,7 +245,7 @@ async fn a_node_that_cannot_read_a_model_gets_its_header_from_a_peer() {
     let [holder, asker] = nodes.each_ref().map(|node| store(node, None));
     let path = nodes[0].folder.path().join(GGUF);
     fs::write(&path, gguf()).unwrap();
-    let Described { header, digest, .. } = described(&holder, named(path)).await;
+    let ModelDescription { header, digest, .. } = described(&holder, named(path)).await;
     let holders = [covey_proto::NodeId::from_key([1; 32]), nodes[0].id()];
     assert!(asker.header(&[0; 32], &holders).await.is_err());
     assert!(asker.header(&digest, &[]).await.is_err());

@@ -25,7 +25,7 @@ async fn acquire_last(
     let model = Synthetic::dense().build().unwrap();
     let tensor = header.tensors[place].clone();
     let extents = vec![Extent { tensor: place, bytes: 0..tensor.bytes() }];
-    let acquired = store.acquire(model_revision, (header, extents), drop).await.unwrap();
+    let acquired = store.acquire(model_revision, header, extents, drop).await.unwrap();
     assert!(
         bytes_of(&*acquired.source, &tensor) == bytes_of(&model, &model.header().tensors[place])
     );
@@ -127,7 +127,7 @@ async fn with_no_peer_a_node_takes_just_its_ranges_from_the_hub() {
     let hub = Hub::start([(GGUF.into(), gguf())].into()).await;
     let node = Node::start(&crate::Secret::generate(), &[]).await;
     let store = store(&node, Some(&hub));
-    let Described { source, header, .. } = described(&store, named(REPO)).await;
+    let ModelDescription { source, header, .. } = described(&store, named(REPO)).await;
     let header_bytes = hub.served().sent[GGUF];
     let model_revision =
         ModelRevision { source: Some(source), id: vec![1].into(), ..ModelRevision::default() };
@@ -154,12 +154,12 @@ async fn a_reader_that_keeps_failing_to_open_its_source_is_not_waited_for() {
         readers: vec![holder.id()],
         ..ModelRevision::default()
     };
-    let reads =
-        (Arc::new(Synthetic::dense().header().unwrap()), vec![Extent { tensor: 0, bytes: 0..1 }]);
+    let header = Arc::new(Synthetic::dense().header().unwrap());
+    let extents = vec![Extent { tensor: 0, bytes: 0..1 }];
     let store = store(&asker, None);
     tokio::select! {
         () = serve => unreachable!(),
-        acquired = crate::testing::patiently(store.acquire(&model_revision, reads, drop)) => {
+        acquired = crate::testing::patiently(store.acquire(&model_revision, header, extents, drop)) => {
             assert!(acquired.err().unwrap().message.contains("it has changed"));
         }
     }
@@ -171,7 +171,7 @@ async fn a_peer_is_served_only_the_pieces_of_a_catalogued_model() {
     let store = store(&holder, None);
     let path = holder.folder.path().join(GGUF);
     fs::write(&path, gguf()).unwrap();
-    let Described { source, digest, inventory, .. } = described(&store, named(&path)).await;
+    let ModelDescription { source, digest, inventory, .. } = described(&store, named(&path)).await;
     let id = inventory.model_revision;
     let header_digest = digest.to_vec().into();
     let model_revision = id.clone();

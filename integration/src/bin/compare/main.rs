@@ -110,7 +110,7 @@ enum Suite {
     Disk,
     /// A stream's longest gap when a node is killed or frozen
     Failover,
-    /// The same when one is paused at depth 4,096
+    /// A stream's longest gap when a node is paused at depth 4,096
     Pause,
     /// Ten minutes of loss and jitter, with every core busy. It needs root
     Weather,

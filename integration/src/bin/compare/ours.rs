@@ -33,7 +33,7 @@ impl Work {
         Self { prefill: 0, depth: 1, streams }
     }
 
-    /// Another cluster as the one to beat.
+    /// Makes another Covey cluster the rival.
     pub fn rival(self, name: &str, api: Api) -> Rival<'static> {
         let run = move || block_in_place(|| Handle::current().block_on(self.time(&api)));
         Rival { name: name.into(), run: Box::new(run) }
@@ -57,7 +57,7 @@ impl Work {
     }
 }
 
-/// Tokens that any vocabulary here has, in an order that no cache has seen.
+/// Returns a prompt of tokens that every vocabulary has, in an order that no cache has seen.
 pub fn prompt(tokens: u32) -> Vec<u32> {
     (0..tokens).map(|_| rand::random_range(1000..4096)).collect()
 }
@@ -105,18 +105,18 @@ impl Reply {
     }
 }
 
-/// Runs a program on these cores only.
+/// The command prefix that runs a program on these cores only.
 pub fn pinned(cores: std::ops::Range<usize>) -> Vec<String> {
     ["taskset", "-c", &format!("{}-{}", cores.start, cores.end - 1)].map(String::from).into()
 }
 
-/// A warm pipeline of `nodes` nodes, each with `threads` cores of its own.
+/// Starts a warm pipeline of `nodes` nodes, each with `threads` cores of its own.
 pub async fn serve(model: &str, nodes: usize, threads: usize, isa: Isa) -> Result<Cluster> {
     let goal = if nodes > 1 { "throughput" } else { "latency" };
     serve_with(model, nodes, threads, isa, &["--split", "pipeline", "--goal", goal]).await
 }
 
-/// The same nodes, with some load flags of their `own`.
+/// Like [`serve`], but the model is loaded with the flags `own`.
 pub async fn serve_with(
     model: &str,
     nodes: usize,
@@ -146,7 +146,8 @@ pub fn pinned_launches(nodes: usize, threads: usize, isa: Isa) -> Vec<Launch> {
 /// Loads a model with the usual flags, where `own` has no others, and warms it up.
 pub async fn load(cluster: &Cluster, model: &str, own: &[&str]) -> Result<()> {
     let usual = [["--context", "4352"], ["--parallel", "16"], ["--draft", "off"]];
-    let flags: Vec<_> = usual.into_iter().filter(|it| !own.contains(&it[0])).flatten().collect();
+    let flags: Vec<_> =
+        usual.into_iter().filter(|flag| !own.contains(&flag[0])).flatten().collect();
     cluster.nodes[0].load(model, &[&flags, own].concat())?;
     Reply::time(&cluster.nodes[0].api(), prompt(64), 8).await.map(drop)
 }

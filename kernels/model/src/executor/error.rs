@@ -49,7 +49,7 @@ pub enum LoadError {
     },
     /// Not even a part of one layer fits in the memory given for timing it.
     #[error(
-        "timing this model needs {needed} bytes of memory and {budget} are free; unload another \
+        "loading this model needs {needed} bytes of memory and {budget} are free; unload another \
          model or raise --memory"
     )]
     Budget {
