@@ -59,20 +59,24 @@ async fn batching_preemption_and_the_prefix_cache_change_no_bit() {
     let cluster = Cluster::named(&["a", "b"]).await.unwrap();
     // Eight sequences need four times the small pool. With the large pool, sliding windows get
     // pages of their own.
+    const SMALL_POOL: &str = "1024";
     for (family, kv_tokens) in
-        [("llama", "1024"), ("qwen3_5_text", "1024"), ("gemma4_text", "8192")]
+        [("llama", SMALL_POOL), ("qwen3_5_text", SMALL_POOL), ("gemma4_text", "8192")]
     {
         let recipe = Synthetic::every_family().find(|recipe| recipe.family.model_type == family);
         let model = ModelFile::synthetic(Synthetic { context: 1024, ..recipe.unwrap() });
-        concurrent_requests_get_the_answers_of_lone_ones(&cluster, &model, kv_tokens).await;
+        let recomputed_tokens =
+            concurrent_requests_get_the_answers_of_lone_ones(&cluster, &model, kv_tokens).await;
+        assert!(recomputed_tokens > 0 || kv_tokens != SMALL_POOL, "{family} saw no pre-emption");
     }
 }
 
+/// Returns how many tokens the concurrent requests computed again. Only a pre-emption causes that.
 async fn concurrent_requests_get_the_answers_of_lone_ones(
     cluster: &Cluster,
     model: &ModelFile,
     kv_tokens: &str,
-) {
+) -> u64 {
     let node = &cluster.nodes[0];
     let api = cluster.nodes[0].api();
     let text = prose();
@@ -88,9 +92,21 @@ async fn concurrent_requests_get_the_answers_of_lone_ones(
     for (calm, crowded) in calm.iter().zip(&crowded) {
         assert_eq!(calm["choices"], crowded["choices"]);
     }
+    let uncached_tokens = |usage: &serde_json::Value| {
+        usage["prompt_tokens"].as_u64().unwrap()
+            - usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+    };
+    let needed_tokens: u64 = crowded.iter().map(|answer| uncached_tokens(&answer["usage"])).sum();
+    let is_idle = |status: &serde_json::Value| {
+        let model = &status["models"][0];
+        model["activity"]["running"] == 0 && model["work"]["output_tokens"].as_u64() > Some(0)
+    };
+    let status = node.await_status(is_idle).await.unwrap();
+    let prefill_tokens = status["models"][0]["work"]["prefill_tokens"].as_u64().unwrap();
 
     ask(4).await;
     let again = ask(4).await;
     assert!(again["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap() > 200);
     assert_eq!(again["choices"], calm[4]["choices"]);
+    prefill_tokens.checked_sub(needed_tokens).unwrap()
 }
