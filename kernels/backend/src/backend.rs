@@ -55,7 +55,8 @@ pub trait Backend: Send + Sync + 'static {
         read: &mut RowReader<'_>,
     ) -> Result<Self::Weight, BackendError>;
 
-    /// The same, in the memory of a weight that is no longer needed, where that suits.
+    /// Loads a weight as [`load_weight`](Self::load_weight) does, and reuses the memory of `old` if
+    /// that suits.
     ///
     /// # Errors
     ///
@@ -89,14 +90,15 @@ pub trait Backend: Send + Sync + 'static {
     /// If the address space is refused.
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Self::Kv, BackendError>;
 
-    /// The same for packed pages.
+    /// Reserves `pages` pages of [`PackedShape::page_bytes`] each. A page takes memory only once
+    /// written.
     ///
     /// # Errors
     ///
     /// If the address space is refused.
     fn new_packed(&self, shape: PackedShape, pages: usize) -> Result<Self::PackedKv, BackendError>;
 
-    /// An empty buffer.
+    /// Makes an empty buffer.
     fn new_buffer(&self) -> Self::Buffer;
 
     /// Makes `output` hold `values`, as rows of `columns`.
@@ -114,7 +116,7 @@ pub trait Backend: Send + Sync + 'static {
     /// Makes `output` hold `(input * scale + output) * then`.
     fn add(&self, input: &Self::Buffer, scale: f32, then: f32, output: &mut Self::Buffer);
 
-    /// Lets `gates` act on `values`. Gates of one column act on whole rows.
+    /// Multiplies `values` by the activation of `gates`. Gates of one column apply to whole rows.
     fn gate(&self, activation: Activation, gates: &Self::Buffer, values: &mut Self::Buffer);
 
     /// Makes each value `cap * tanh(value / cap)`.
@@ -176,7 +178,7 @@ pub trait Backend: Send + Sync + 'static {
     /// Applies [`hadamard`](crate::arithmetic::hadamard) to each row.
     fn hadamard(&self, size: usize, values: &mut Self::Buffer);
 
-    /// Causal grouped-query attention of each row over its sequence's cache, up to and including its
+    /// Computes causal attention (GQA or MLA) of each row over its sequence's cache, up to and including its
     /// own position, which must have been appended. Pages behind the window are not read. `sinks`
     /// has one more score for each head, whose value is zero. With packed pages, each tile is read
     /// from those [from a fixed position on](crate::packed_from).
@@ -210,10 +212,10 @@ pub trait Backend: Send + Sync + 'static {
     /// Replaces a page with one that [`read_page`](Self::read_page) gave.
     fn write_page(&self, kv: &mut Self::Kv, page: u32, bytes: &[u8]);
 
-    /// Appends a packed page.
+    /// Appends a packed page to `bytes`. It has the same form on every backend.
     fn read_packed(&self, kv: &Self::PackedKv, page: u32, bytes: &mut Vec<u8>);
 
-    /// Replaces a packed page.
+    /// Replaces a packed page with one that [`read_packed`](Self::read_packed) gave.
     fn write_packed(&self, kv: &mut Self::PackedKv, page: u32, bytes: &[u8]);
 
     /// Appends a slot of [`DeltaShape::state_len`] values: for each element of each value head a
@@ -247,7 +249,7 @@ pub trait Backend: Send + Sync + 'static {
         output: &mut Self::Buffer,
     );
 
-    /// The second half of [`experts`](Self::experts), for experts that ran elsewhere. `results` has
+    /// Does the second half of [`experts`](Self::experts), for experts that ran elsewhere. `results` has
     /// an unweighted row for each choice, in the order of [`read_routes`](Self::read_routes).
     fn combine_experts(
         &self,

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-/// Tokens in a KV page, which is also the attention tile.
+/// The tokens in a KV page. Attention works in tiles of the same size, so a page holds one tile.
 pub const PAGE_TOKENS: usize = 128;
 
-/// The most tokens by which a recurrent state may lag.
+/// The most tokens by which a recurrent state may lag behind its sequence. A slot logs the inputs of
+/// that many tokens, so that drafts among them can be undone.
 pub const MAX_UNDOABLE: usize = 16;
 
 /// The rows of a step, as runs of consecutive tokens. Clear and refill one to avoid allocating.
@@ -26,27 +27,27 @@ struct Entry {
 /// Where a sequence's recurrent state is. At position 0 it starts empty.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Slots {
-    /// Before the span.
+    /// The slot of the state before the span.
     pub from: u32,
-    /// After it. If this is another slot, the first is left as it was.
+    /// The slot of the state after the span. If it is another slot, `from` is left as it was.
     pub to: u32,
-    /// The state in the first is this many tokens behind the span. It has their inputs, and perhaps
-    /// those of later tokens, which are now undone.
+    /// The state in `from` is this many tokens behind the span. The slot has logged their inputs, and
+    /// perhaps those of later tokens, which are now undone.
     pub replayed: u32,
-    /// The state in the second stays this many tokens behind the span's end, and keeps their inputs.
+    /// The state in `to` stays this many tokens behind the span's end, and the slot logs their inputs.
     pub undoable: u32,
 }
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Debug)]
 pub struct Span<'a> {
-    /// Its rows in the step's buffers.
+    /// The span's rows in the step's buffers.
     pub rows: Range<usize>,
     /// The absolute position of the first row.
     pub position: usize,
     /// The sequence's pages from position 0, so that position `p` is in `pages[p / PAGE_TOKENS]`.
     pub pages: &'a [u32],
-    /// For recurrent layers.
+    /// Where the sequence's state is in a recurrent layer.
     pub slots: Slots,
 }
 
@@ -66,7 +67,7 @@ impl Batch {
         self.push_with(position, rows, pages.iter().copied(), Slots::default());
     }
 
-    /// As [`push`](Self::push), with recurrent slots.
+    /// Adds a span as [`push`](Self::push) does, with its recurrent slots.
     pub fn push_with(
         &mut self,
         position: usize,

@@ -23,11 +23,11 @@ pub fn packed_from(tile: usize) -> usize {
 /// What `--kv-type` chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvType {
-    /// Half precision.
+    /// Keys and values are rounded to half precision.
     F16,
-    /// Exact.
+    /// Keys and values are kept exactly.
     F32,
-    /// The codecs of the keys and of the values.
+    /// Pages that fill are packed, with one codec for the keys and then one for the values.
     Packed([Codec; 2]),
 }
 
@@ -77,9 +77,9 @@ impl KvType {
 /// The type of keys and values that are not packed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KvFloat {
-    /// Rounded to the nearest half-precision value.
+    /// Each element is rounded to the nearest half-precision value.
     F16,
-    /// Exact.
+    /// Each element is kept exactly.
     F32,
 }
 
@@ -98,13 +98,13 @@ impl KvFloat {
 pub struct KvShape {
     /// The element type.
     pub ty: KvFloat,
-    /// KV heads.
+    /// The number of KV heads.
     pub heads: usize,
-    /// Elements in a head of keys or queries.
+    /// The number of elements in a head of keys or queries.
     pub key_size: usize,
-    /// Elements in a head of values.
+    /// The number of elements in a head of values.
     pub value_size: usize,
-    /// A head's values are the start of its keys, and are not stored again.
+    /// Whether a head's values are the start of its keys, as in MLA, and so are not stored again.
     pub values_in_keys: bool,
 }
 
@@ -126,20 +126,20 @@ impl KvShape {
 /// its values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PackedShape {
-    /// KV heads.
+    /// The number of KV heads.
     pub heads: usize,
-    /// A head's keys.
+    /// How a head's keys are packed.
     pub keys: Side,
-    /// A head's values.
+    /// How a head's values are packed.
     pub values: Side,
 }
 
 impl PackedShape {
-    /// That of a layer with these exact pages.
+    /// The packed shape of a layer with these exact pages, under codecs for keys and values.
     ///
     /// # Errors
     ///
-    /// Why such a layer cannot be packed.
+    /// Fails, with the reason, if such a layer cannot be packed.
     pub fn new(exact: KvShape, [keys, values]: [Codec; 2]) -> Result<Self, &'static str> {
         if exact.values_in_keys {
             return Err("latent attention is compressed already");
@@ -163,7 +163,7 @@ impl PackedShape {
 /// A layer's packed pages, and which of them each span of a step has.
 #[derive(Debug)]
 pub struct Packed<'a, P> {
-    /// The pool.
+    /// The layer's pool of packed pages.
     pub pages: P,
     /// The step's spans again, with pages of that pool.
     pub batch: &'a crate::Batch,

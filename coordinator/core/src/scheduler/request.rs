@@ -10,6 +10,7 @@ use super::{config::SchedulerConfig, draft_calls::DraftRequest};
 
 const MAX_TOP_LOGPROBS: u32 = 20;
 
+/// Refuses a request that this model could never serve, or that its pool cannot hold for now.
 pub(super) fn check(submit: &Submit, config: &SchedulerConfig) -> Result<(), Failure> {
     if submit.prompt.is_empty() {
         return Err(invalid("the prompt is empty; give it at least one token".into()));
@@ -53,7 +54,8 @@ fn promised_tokens(submit: &Submit, context: usize) -> usize {
     }
 }
 
-/// Only a cluster that is short of memory has a pool too small for a sequence within the context.
+/// Refuses a sequence of `tokens` that the whole pool cannot hold. Within the context, that happens only
+/// while the cluster is short of memory.
 pub(super) fn check_room(tokens: usize, config: &SchedulerConfig) -> Result<(), Failure> {
     let pool_tokens = config.pool_tokens();
     if tokens <= pool_tokens {

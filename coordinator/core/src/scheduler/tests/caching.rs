@@ -82,8 +82,7 @@ fn without_the_cache_every_token_is_computed() {
 fn windowed_and_recurrent_layers_resume_where_an_answer_started_and_where_prompts_parted() {
     for (window, is_recurrent) in [(200, false), (0, true)] {
         let cache = CacheLayout::plan(kinds(window, is_recurrent, false), 200, 1);
-        let mut rig =
-            Rig::new(crate::scheduler::SchedulerConfig { parallel: 1, cache, ..config(2) });
+        let mut rig = Rig::new(SchedulerConfig { parallel: 1, cache, ..config(2) });
         let mut cached = |prompt, tokens| rig.serve(request(prompt, tokens)).unwrap().cached_tokens;
         assert_eq!(cached(text(0, 3000), 900), 0);
         assert_eq!(cached(text(1, 2000), 10), 0);

@@ -45,14 +45,14 @@ fn letters() -> ConstraintSpec {
 }
 
 #[test]
-fn a_grammar_holds_through_pre_emption_and_a_new_scheduler() {
+fn a_grammar_holds_through_preemption_and_a_new_scheduler() {
     let mut rig = Rig::new(SchedulerConfig { context: 640, cache: pages(5), ..config(2) });
     let _ = rig.submit(request(text(1, 100), 400));
     let id = rig.submit(constrained(&[]));
     give(&mut rig, id, letters(), &[]);
     rig.run();
     let output = rig.output(id);
-    assert!(rig.pre_empted);
+    assert!(rig.preempted);
     assert_eq!([output[0], output[401], output[402]], [b'<'.into(), b'>'.into(), END]);
     assert!(output[1..401].iter().all(|id| (97..=122).contains(id)));
 

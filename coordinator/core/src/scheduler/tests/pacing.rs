@@ -58,9 +58,9 @@ fn streams_that_start_at_odd_moments_even_out_over_the_stages() {
 #[test]
 fn a_long_prompt_flows_through_all_stages_at_once() {
     let (one, _) = serve(1, 1, 2048, 1);
-    for (stages, least_gain) in [(2, 1.75), (4, 3.25)] {
+    for (stages, min_gain) in [(2, 1.75), (4, 3.25)] {
         let (many, busy) = serve(stages, 1, 2048, 1);
-        assert!(one / many > least_gain && busy > 0.9, "{stages} stages: {}, {busy}", one / many);
+        assert!(one / many > min_gain && busy > 0.9, "{stages} stages: {}, {busy}", one / many);
     }
 }
 

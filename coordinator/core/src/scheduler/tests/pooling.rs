@@ -10,10 +10,10 @@ fn embed(pooling: Pooling, length: usize) -> Submit {
 }
 
 #[test]
-fn an_embedding_does_not_depend_on_chunks_the_cache_or_pre_emption() {
+fn an_embedding_does_not_depend_on_chunks_the_cache_or_preemption() {
     for pooling in [Pooling::Mean, Pooling::First, Pooling::Last] {
         let alone = Rig::new(config(1)).serve(embed(pooling, 700)).unwrap().embedding;
-        assert!((alone.iter().map(|it| it * it).sum::<f32>() - 1.0).abs() < 1e-6);
+        assert!((alone.iter().map(|value| value * value).sum::<f32>() - 1.0).abs() < 1e-6);
         let mut rig = Rig::new(SchedulerConfig { cache: pages(8), ..config(3) });
         rig.submit(request(text(1, 220), 400));
         for _ in 0..2 {

@@ -23,7 +23,7 @@ fn a_sequence_ends_at_its_limit_an_end_token_or_the_context() {
 }
 
 #[test]
-fn the_accounts_split_the_time_at_the_first_token() {
+fn the_statistics_split_the_time_at_the_first_token() {
     let finished = Rig::new(config(1)).serve(request(text(0, 20), 11)).unwrap();
     let step_us = |rows: u32| (STEP_TIME + ROW_TIME * rows + HOP_TIME).as_micros() as u64;
     assert_eq!((finished.prompt_us, finished.predicted_us), (step_us(20), 10 * step_us(1)));
@@ -54,7 +54,7 @@ fn when_pages_run_out_the_youngest_recomputes_and_no_answer_changes() {
         let mut rig = Rig::new(SchedulerConfig { cache: pages(6), prefix_cache, ..config(2) });
         let ids = [0, 1, 2].map(|seed| rig.submit(request(text(seed, 100), 500)));
         rig.run();
-        assert!(rig.pre_empted && rig.pipeline.rows > 3 * 599);
+        assert!(rig.preempted && rig.pipeline.rows > 3 * 599);
         assert!(ids.map(|id| rig.clients[id].arrivals[499]).is_sorted());
     }
 }
@@ -105,17 +105,26 @@ fn a_bad_request_is_refused_by_name_and_reaches_no_stage() {
         change(submit.sampling.as_mut().unwrap());
         submit
     };
-    let biased = sampled(|it| it.logit_bias.push(LogitBias { token: VOCABULARY, bias: 1.0 }));
+    let biased =
+        sampled(|sampling| sampling.logit_bias.push(LogitBias { token: VOCABULARY, bias: 1.0 }));
     let cases = [
         (request(Vec::new(), 1), FailureKind::Invalid, "empty"),
         (request(vec![VOCABULARY], 1), FailureKind::Invalid, "token id 1000"),
         (request(text(0, 4097), 0), FailureKind::ContextExceeded, "4097 tokens"),
         (request(text(0, 4096), 1), FailureKind::ContextExceeded, "no room"),
         (biased, FailureKind::Invalid, "logit_bias"),
-        (sampled(|it| it.temperature = f32::NAN), FailureKind::Invalid, "temperature"),
-        (sampled(|it| it.top_p = 1.5), FailureKind::Invalid, "top_p"),
-        (sampled(|it| it.repeat_penalty = 1e-40), FailureKind::Invalid, "repeat_penalty"),
-        (sampled(|it| it.top_logprobs = Some(21)), FailureKind::Invalid, "top_logprobs"),
+        (sampled(|sampling| sampling.temperature = f32::NAN), FailureKind::Invalid, "temperature"),
+        (sampled(|sampling| sampling.top_p = 1.5), FailureKind::Invalid, "top_p"),
+        (
+            sampled(|sampling| sampling.repeat_penalty = 1e-40),
+            FailureKind::Invalid,
+            "repeat_penalty",
+        ),
+        (
+            sampled(|sampling| sampling.top_logprobs = Some(21)),
+            FailureKind::Invalid,
+            "top_logprobs",
+        ),
     ];
     let mut rig = Rig::new(config(1));
     for (submit, kind, words) in cases {

@@ -19,10 +19,10 @@ pub struct Rig {
     pub pipeline: Pipeline,
     pub now: Duration,
     pub in_flight: VecDeque<(Duration, StepResult)>,
-    /// By request id.
+    /// The client of each request, whose id is its index here.
     pub clients: Vec<Client>,
     /// Whether a sequence that had run has been seen waiting.
-    pub pre_empted: bool,
+    pub preempted: bool,
     /// The chance that the draft model is right, and what decides that.
     pub drafter: (f64, StdRng),
     /// The chance that one of its events comes only after the next result.
@@ -34,7 +34,8 @@ pub struct Rig {
 /// What one request has been sent.
 #[derive(Default)]
 pub struct Client {
-    /// Empty for a constrained request, whose tokens are taken as they come.
+    /// The tokens that the request must get, with their positions. The list starts empty for a
+    /// constrained request, whose tokens are taken as they come.
     expected: Vec<(u32, Token)>,
     is_constrained: bool,
     accepted: bool,
@@ -78,7 +79,7 @@ pub fn kinds(window: u32, is_recurrent: bool, is_packed: bool) -> Vec<CacheKind>
     [window, slot, tail].into_iter().flatten().collect()
 }
 
-/// With a draft model that takes no time.
+/// Drafts come from a draft model that takes no time.
 pub fn drafts(depth: Option<u32>, spans_in_flight: Option<u32>) -> DraftConfig {
     DraftConfig {
         depth,
@@ -109,7 +110,7 @@ impl Rig {
             now: Duration::ZERO,
             in_flight: VecDeque::new(),
             clients: Vec::new(),
-            pre_empted: false,
+            preempted: false,
             drafter: (0.0, StdRng::seed_from_u64(0)),
             lateness: 0.05,
             is_drafter_hung: false,
@@ -117,7 +118,7 @@ impl Rig {
         }
     }
 
-    /// Returns the request's id.
+    /// Submits a request, and returns its id.
     pub fn submit(&mut self, submit: Submit) -> usize {
         let id = self.clients.len();
         let is_constrained = submit.constraint.is_some();
@@ -200,6 +201,7 @@ impl Rig {
         self.drafted.push_back(DraftReply::Ended { id, text });
     }
 
+    /// Runs the steps that the scheduler has, delivers its events, and checks its blocks.
     pub fn drain(&mut self) {
         while let Some(step) = self.scheduler.poll_step(self.now) {
             self.in_flight.push_back(self.pipeline.run(&step, self.now));
@@ -219,7 +221,7 @@ impl Rig {
         let running: Vec<_> = queues.running.values().map(|sequence| &sequence.kv).collect();
         queues.cache.assert_conserved(&running);
         assert!(running.len() <= self.scheduler.config.parallel as usize);
-        self.pre_empted |= queues.waiting.values().any(|sequence| sequence.last_step > 0);
+        self.preempted |= queues.waiting.values().any(|sequence| sequence.last_step > 0);
     }
 }
 

@@ -59,8 +59,8 @@ fn any_request(rng: &mut StdRng, context: usize) -> Submit {
 }
 
 #[test]
-fn every_answer_equals_its_lone_run_whatever_drafts_shares_pre_empts_or_cancels() {
-    let mut pre_empting_runs = 0;
+fn every_answer_equals_its_lone_run_whatever_drafts_shares_preempts_or_cancels() {
+    let mut preempting_runs = 0;
     let mut cached_tokens = 0;
     for seed in 0..250 {
         println!("seed {seed}");
@@ -78,12 +78,12 @@ fn every_answer_equals_its_lone_run_whatever_drafts_shares_pre_empts_or_cancels(
             }
         }
         rig.run();
-        pre_empting_runs += u32::from(rig.pre_empted);
+        preempting_runs += u32::from(rig.preempted);
         for client in rig.clients {
             cached_tokens += client.end.unwrap().unwrap().cached_tokens;
         }
     }
-    assert!(pre_empting_runs > 20 && cached_tokens > 100_000, "{pre_empting_runs} {cached_tokens}");
+    assert!(preempting_runs > 20 && cached_tokens > 100_000, "{preempting_runs} {cached_tokens}");
 }
 
 #[test]
