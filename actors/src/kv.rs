@@ -1,74 +1,24 @@
-//! The KV-cache owner: lends each stage its pool of pages, out of a device's budget.
+//! A node's KV pools, and the blocks that move between nodes.
 //!
-//! A pool is paid for in full before its stage loads, so a page that the scheduler allots is always
-//! there, though it takes real memory only once written. Which sequence has which page is the
-//! scheduler's business.
+//! Each stage has one pool, which the KV-cache owner grants out of its device's budget. A pool is paid
+//! for in full before its stage serves, so a block that the scheduler allots is always there, though on
+//! a CPU it takes real memory only once written. Which sequence has which block is the scheduler's
+//! business.
+//!
+//! A step may export blocks under their content keys, and import blocks by theirs. The owner serves
+//! exported blocks to other nodes by key and layer, and fetches those that its own stages import.
+//!
+//! - `owner`: the actor, which does the I/O.
+//! - `transfers`: carries out one stage's exports and imports, with no I/O.
+//! - `exports`: which blocks of a pool hold which keys.
+//! - [`wire`]: converts between the cache's messages and its types.
 
+mod exports;
+mod owner;
+mod transfers;
 pub mod wire;
 
-use actix::{Actor, Context, Handler, Message, ResponseFuture};
-use covey_backend::KvType;
-use covey_device::{ModelRunner, RunnerError};
-use covey_model::CacheLayout;
-use covey_proto::Failure;
-
-use crate::budget::{Budget, Reservation};
-
-pub(crate) struct KvOwner {
-    budget: Budget,
-}
-
-/// Asks for a pool. The answer waits a little for other stages to return theirs.
-#[derive(Clone, Message)]
-#[rtype(result = "Result<Grant, Failure>")]
-pub(crate) struct Lend {
-    pub ty: KvType,
-    pub layout: CacheLayout,
-    /// Over all of the stage's layers, once every page and slot has been written; less what the stage
-    /// has been lent already.
-    pub bytes: u64,
-}
-
-/// The layers whose pages are new.
-type NewLayers = Vec<usize>;
-
-/// The right to a pool.
-pub(crate) struct Grant {
-    terms: Lend,
-    reservation: Reservation,
-}
-
-impl KvOwner {
-    pub fn new(budget: Budget) -> Self {
-        Self { budget }
-    }
-}
-
-impl Actor for KvOwner {
-    type Context = Context<Self>;
-}
-
-impl Handler<Lend> for KvOwner {
-    type Result = ResponseFuture<Result<Grant, Failure>>;
-
-    fn handle(&mut self, terms: Lend, _: &mut Context<Self>) -> Self::Result {
-        let mut reservation = self.budget.empty();
-        Box::pin(async move {
-            reservation.grow_to(terms.bytes).await?;
-            Ok(Grant { terms, reservation })
-        })
-    }
-}
-
-impl Grant {
-    /// Makes the pool for the layers that `runner` has loaded, with the pages that it already has of
-    /// them. `reservation` pays for those pages, and from now on for the whole pool.
-    pub fn open(
-        self,
-        runner: &mut dyn ModelRunner,
-        reservation: &mut Reservation,
-    ) -> Result<NewLayers, RunnerError> {
-        reservation.merge(self.reservation);
-        runner.open_kv(self.terms.ty, &self.terms.layout)
-    }
-}
+pub use exports::ExportTable;
+pub(crate) use owner::{FetchBlocks, GrantPool, KvLease, KvOwner, PoolReader};
+pub use transfers::BlockFetch;
+pub(crate) use transfers::KvTransfers;

@@ -9,7 +9,7 @@
 //! - `stage`: the stage worker, which profiles models, loads shards and runs steps on any device.
 //! - `experts`: expert dispatch, the expert worker and the usage history.
 //! - `failures`: the errors of devices, as failures that a peer can be sent.
-//! - `kv`: the KV-cache owner.
+//! - `kv`: the KV-cache owner, and the exports and imports of blocks.
 //! - `budget`: the memory that stages and KV pools share, and requests may borrow.
 //! - [`traces`]: carries a request's trace from node to node.
 //! - [`diagnostics`]: what a machine can find out about the network without joining it.
@@ -68,7 +68,7 @@ mod weights;
 pub use budget::{Budget, Loan};
 pub use discovery::ReceivedGossip;
 pub use experts::{ExpertCounts, Histories};
-pub use kv::wire as kv_wire;
+pub use kv::{BlockFetch, ExportTable, wire as kv_wire};
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{

@@ -15,7 +15,6 @@
 //!
 //! - `orders`: checks its epoch and keeps the node's reports, with no I/O and no clock.
 //! - `loader`: reserves memory, fetches weights and loads them into a device's model runner.
-//! - `kv_migration`: copies KV from the stages that a new plan gives up.
 //! - `resources`: the devices, with a budget and a compute thread for each.
 //!
 //! A step passes through these:
@@ -27,7 +26,6 @@
 //! - `step`: converts a step between its wire form and the model runner's.
 
 mod compute;
-mod kv_migration;
 mod kv_types;
 mod loader;
 mod message;
@@ -65,7 +63,8 @@ use tokio::sync::watch;
 use crate::{
     budget::Budget,
     experts::Histories,
-    mesh::{Envelope, Mesh, requests::PendingRequests},
+    kv::KvOwner,
+    mesh::{Envelope, Mesh},
     weights::WeightStore,
 };
 use compute::StageDirectory;
@@ -135,7 +134,8 @@ impl StageWorker {
             Arbiter::builder().name(|_, _| "covey-stage".to_owned()).try_build()?.handle();
         let mut devices = accelerators;
         devices.insert(0, Arc::new(CpuDevice::new(cpu)));
-        let devices = LocalDevice::start_all(devices, &budget, &data_dir, &mesh, &arbiter)?;
+        let kv_owner = KvOwner::launch(&mesh, &arbiter);
+        let devices = LocalDevice::start_all(devices, &budget, &data_dir, &mesh, &kv_owner)?;
         let directory = Arc::<StageDirectory>::default();
         let job_senders = devices.iter().map(|local| local.compute.job_sender()).collect();
         compute::connect(&mesh, Arc::clone(&directory), job_senders);
@@ -145,7 +145,7 @@ impl StageWorker {
             host_budget: budget,
             mesh: mesh.clone(),
             store,
-            states: PendingRequests::new(mesh.clone()),
+            kv_owner,
             histories,
             headroom_bytes,
         });
@@ -276,12 +276,6 @@ impl Handler<Envelope> for StageWorker {
         match body {
             Body::Assign(assign) => self.handle_assign(assign, ctx),
             Body::ProfileRequest(request) => self.handle_profile_request(from, request, ctx),
-            Body::StateReply(reply) => self.resources.states.handle_reply(from, reply.id, reply),
-            Body::StateRequest(request) => {
-                // The mailbox waits meanwhile, which bounds the number of open requests.
-                let serve = kv_migration::serve(Arc::clone(&self.resources), from, request);
-                ctx.wait(serve.into_actor(self));
-            }
             _ => {}
         }
     }

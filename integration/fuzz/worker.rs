@@ -169,10 +169,17 @@ impl Node {
     fn seeds(&self) -> Vec<Vec<u8>> {
         let model_revision = self.plan.model_revision.clone();
         let rows = vec![0; 256].into();
-        let kv_migration =
-            KvMigration { donors: self.plan.stages.clone(), blocks: vec![1], ..Default::default() };
+        let key = bytes::Bytes::from(vec![7; 32]);
+        let keyed = |block| vec![KeyedBlock { group: 0, block, key: key.clone() }];
+        let transfers = CacheOps {
+            exports: keyed(0),
+            imports: keyed(1),
+            sources: vec![self.me],
+            ..Default::default()
+        };
+        let kv_migration = KvMigration { epoch: None, has_imports: true };
         let stages = vec![LayerRange { first: 0, end: 0 }];
-        let bodies: [Body; 10] = [
+        let bodies: [Body; 11] = [
             self.step(1).into(),
             self.assign().into(),
             Assign { kv_migration: Some(kv_migration), ..self.assign() }.into(),
@@ -180,7 +187,8 @@ impl Node {
                 .into(),
             ExpertCall { rows, experts: vec![1], sources: vec![0], ..Default::default() }.into(),
             ExpertReply { results: vec![0; 256].into(), ..Default::default() }.into(),
-            StateRequest { layer: 1, first_unit: 1, units: 1, ..Default::default() }.into(),
+            BlockRequest { id: 1, layer: 1, keys: vec![key.clone()] }.into(),
+            Step { cache_ops: Some(transfers), ..self.step(2) }.into(),
             PieceRequest {
                 id: 1,
                 model_revision: Default::default(),
@@ -213,7 +221,6 @@ impl Node {
             Body::Step(it) => it.epoch = epoch,
             Body::ExpertCall(it) => it.epoch = epoch,
             Body::ExpertReply(it) => it.epoch = epoch,
-            Body::StateRequest(it) => it.epoch = epoch,
             Body::ProfileRequest(it) => pin(&mut it.model_revision),
             Body::Prefetch(it) => pin(&mut it.model_revision),
             Body::Assign(it) => {

@@ -7,6 +7,8 @@ use crate::{Body, peer};
 pub enum Destination {
     /// The stage worker.
     Stage,
+    /// The KV-cache owner.
+    KvOwner,
     /// The coordinator actor, which every node runs whether or not it leads.
     Coordinator,
     /// The gateway.
@@ -56,8 +58,8 @@ bodies! {
     ExpertReply => Stage,
     ProfileRequest => Stage,
     Assign => Stage,
-    StateRequest => Stage,
-    StateReply => Stage,
+    BlockRequest => KvOwner,
+    BlockReply => KvOwner,
     StepResult => Coordinator,
     Submit => Coordinator,
     Cancel => Coordinator,
@@ -94,7 +96,7 @@ impl Body {
     pub fn stream_kind(&self) -> StreamKind {
         match self {
             Body::Step(_) | Body::ExpertCall(_) | Body::ExpertReply(_) => StreamKind::Step,
-            Body::HeaderReply(_) | Body::PieceReply(_) | Body::StateReply(_) => StreamKind::Bulk,
+            Body::HeaderReply(_) | Body::PieceReply(_) | Body::BlockReply(_) => StreamKind::Bulk,
             Body::Ping(ping) if !ping.padding.is_empty() => StreamKind::Bulk,
             _ => StreamKind::Control,
         }

@@ -1,8 +1,8 @@
 //! Converts between the cache's messages and the types of `covey_cache`.
 
 use covey_cache::{
-    BlockCopy, BlockTable, CacheGroup, CacheKind, CacheLayout, PAGE_TOKENS, PageTable, Slots,
-    StateSize,
+    BlockCopy, BlockKey, BlockTable, CacheGroup, CacheKind, CacheLayout, PAGE_TOKENS, PageTable,
+    Slots, StateSize,
 };
 use covey_proto::{
     Failure, FailureKind,
@@ -72,6 +72,11 @@ pub fn simple_tables(groups: &[peer::CacheGroup], pages: &[u32]) -> Vec<peer::Bl
 pub fn copies(step: &peer::Step) -> impl Iterator<Item = BlockCopy> {
     let copies = step.cache_ops.iter().flat_map(|ops| &ops.copies);
     copies.map(|&peer::BlockCopy { group, from, to }| BlockCopy { group, from, to })
+}
+
+/// A content key, if the bytes have a key's length.
+pub fn key(bytes: &[u8]) -> Option<BlockKey> {
+    bytes.try_into().ok().map(BlockKey)
 }
 
 fn kind(kind: peer::CacheKind, window_tokens: u32) -> CacheKind {

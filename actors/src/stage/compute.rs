@@ -17,6 +17,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use actix::Addr;
+use bytes::Bytes;
 use covey_device::Waker;
 use covey_proto::{Failure, FailureKind, PipelineId};
 use tokio::sync::oneshot;
@@ -26,7 +28,10 @@ use super::{
     orders::{Assignment, ShardKey},
     shard::LoadedShard,
 };
-use crate::mesh::{Envelope, Mesh};
+use crate::{
+    kv::{BlockFetch, FetchBlocks, KvOwner},
+    mesh::{Envelope, Mesh},
+};
 
 /// Schedulers keep a few steps in flight for each model. Beyond this many messages, one fails.
 const MAX_QUEUED_MESSAGES: usize = 256;
@@ -66,6 +71,12 @@ enum Job {
     Message(Envelope, Instant),
     /// A model runner can go on, because an expert has come from the disk.
     Wake,
+    /// The KV-cache owner has ended a fetch that a shard's imports wait for.
+    Fetched {
+        shard: ShardKey,
+        id: u64,
+        outcome: Result<Vec<Bytes>, Failure>,
+    },
     Call(Call),
     Stop,
 }
@@ -108,10 +119,15 @@ impl JobSender {
 }
 
 impl Compute {
-    pub fn start(mesh: &Mesh, thread_name: &str) -> io::Result<Self> {
+    pub fn start(mesh: &Mesh, kv_owner: &Addr<KvOwner>, thread_name: &str) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let queued_messages = Arc::new(AtomicUsize::new(0));
-        let driver = Driver { mesh: mesh.clone(), origin: Instant::now() };
+        let driver = Driver {
+            mesh: mesh.clone(),
+            kv_owner: kv_owner.clone(),
+            jobs: jobs.clone(),
+            origin: Instant::now(),
+        };
         let counter = Arc::clone(&queued_messages);
         let thread = thread::Builder::new().name(thread_name.into());
         thread.spawn(move || driver.serve(&queue, &counter))?;
@@ -145,9 +161,12 @@ impl Drop for Compute {
     }
 }
 
-/// Connects shards to the mesh and the clock.
+/// Connects shards to the mesh, the KV-cache owner and the clock.
 struct Driver {
     mesh: Mesh,
+    kv_owner: Addr<KvOwner>,
+    /// This thread's own queue, on which the outcomes of fetches come back.
+    jobs: mpsc::Sender<Job>,
     /// The times that shards are given count from here.
     origin: Instant,
 }
@@ -163,7 +182,17 @@ impl Driver {
                     queued_messages.fetch_sub(1, Ordering::Relaxed);
                     self.deliver(&mut shards, envelope, arrived);
                 }
-                Job::Wake => shards.retain(|_, shard| survives(|| self.drive(shard))),
+                Job::Wake => shards.retain(|&key, shard| survives(|| self.drive(key, shard))),
+                Job::Fetched { shard: key, id, outcome } => {
+                    let Some(shard) = shards.get_mut(&key) else { continue };
+                    let handle = || {
+                        shard.handle_fetched(id, outcome);
+                        self.drive(key, shard);
+                    };
+                    if !survives(handle) {
+                        shards.remove(&key);
+                    }
+                }
                 // The caller learns of a panic from its dropped reply.
                 Job::Call(work) => _ = survives(|| work(&mut shards)),
                 Job::Stop => break,
@@ -180,7 +209,7 @@ impl Driver {
         };
         let handle = || {
             shard.handle_message(from, body, arrived.duration_since(self.origin));
-            self.drive(shard);
+            self.drive(key, shard);
         };
         if !survives(handle) {
             shards.remove(&key);
@@ -189,7 +218,7 @@ impl Driver {
     }
 
     /// Sends and computes in turn, until the shard must wait.
-    fn drive(&self, shard: &mut LoadedShard) {
+    fn drive(&self, key: ShardKey, shard: &mut LoadedShard) {
         let now = || self.origin.elapsed();
         loop {
             while let Some((Transmit { to, body }, waiter)) = shard.poll_transmit(now()) {
@@ -199,9 +228,20 @@ impl Driver {
                 }
             }
             if !shard.compute(now()) {
-                return;
+                break;
             }
         }
+        while let Some(fetch) = shard.poll_fetch() {
+            self.fetch(key, fetch);
+        }
+    }
+
+    fn fetch(&self, shard: ShardKey, fetch: BlockFetch) {
+        let jobs = self.jobs.clone();
+        let id = fetch.id;
+        let on_outcome =
+            Box::new(move |outcome| drop(jobs.send(Job::Fetched { shard, id, outcome })));
+        self.kv_owner.do_send(FetchBlocks { fetch, on_outcome });
     }
 }
 

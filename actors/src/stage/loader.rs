@@ -13,6 +13,7 @@ mod residency;
 
 use std::{ops::ControlFlow, sync::Arc};
 
+use covey_cache::BlockKey;
 use covey_formats::{Header, TensorSource};
 use covey_model::LoadError;
 use covey_proto::{
@@ -29,14 +30,13 @@ use tokio::sync::watch;
 
 use super::{
     compute::crashed,
-    kv_migration,
     orders::Assignment,
     resources::{LocalDevice, Resources},
     shard::LoadedShard,
 };
 use crate::{
     failures::{device_failure, load_failure},
-    kv::Lend,
+    kv::{GrantPool, PoolReader},
     weights::{AcquiredWeights, Digest},
 };
 
@@ -96,8 +96,7 @@ impl ShardLoader {
         }
         let key = assignment.key();
         let retired = self.local.compute.call(move |shards| shards.remove(&key)).await;
-        let runner = retired.ok().flatten().map(LoadedShard::into_runner);
-        self.resident.take_back(runner, assignment.epoch);
+        self.resident.take_back(retired.ok().flatten(), assignment.epoch);
     }
 
     fn log_ready(&self, assignment: &Assignment) {
@@ -146,7 +145,9 @@ impl ShardLoader {
                 self.resident.run_blocking(move |runner, _| runner.warm_up(max_passes)).await?;
         }
         let counts = self.resources.histories.of(&digest, needs.expert_count);
-        let shard = LoadedShard::new(self.resident.take_runner(), assignment, passes, counts);
+        let exports = self.resident.exports.take();
+        let shard =
+            LoadedShard::new(self.resident.take_runner(), assignment, exports, passes, counts);
         let key = assignment.key();
         self.local.compute.call(move |shards| drop(shards.insert(key, shard))).await
     }
@@ -256,25 +257,29 @@ impl ShardLoader {
         load.await
     }
 
-    /// Makes the stage's KV, and fills the layers that are new here if the plan migrates KV.
+    /// Has the KV-cache owner grant the stage's pool, and makes it.
     async fn open_kv(
         &mut self,
         assignment: &Assignment,
         needs: &Requirements,
     ) -> Result<(), Failure> {
-        let lend = Lend {
-            ty: needs.kv_type,
-            layout: needs.cache_layout.clone(),
-            bytes: needs.kv_bytes.saturating_sub(self.resident.kv_memory.bytes()),
+        let local = Arc::clone(&self.local);
+        let key = assignment.key();
+        let reader: Arc<PoolReader> = Arc::new(move |layer, keys: Vec<BlockKey>| {
+            let local = Arc::clone(&local);
+            Box::pin(async move {
+                let read =
+                    local.compute.call(move |shards| shards.get(&key)?.read_exported(layer, &keys));
+                read.await.ok().flatten()
+            })
+        });
+        let request = GrantPool {
+            budget: self.local.budget.clone(),
+            bytes: needs.kv_bytes.saturating_sub(self.resident.kv_bytes()),
+            reader,
         };
-        let grant = self.local.kv.send(lend).await.map_err(|_| crashed())??;
-        let new_layers = self.resident.open_kv(grant)?;
-        if let Some(migration) = &assignment.kv_migration {
-            let runner = self.resident.runner();
-            let layout = &needs.cache_layout;
-            kv_migration::copy(&self.resources, migration, runner, layout, new_layers).await?;
-        }
-        Ok(())
+        let lease = self.resources.kv_owner.send(request).await.map_err(|_| crashed())??;
+        self.resident.open_kv(assignment, needs.kv_type, lease)
     }
 }
 

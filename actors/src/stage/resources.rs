@@ -2,18 +2,11 @@
 
 use std::{io, path::Path, sync::Arc};
 
-use actix::{Actor, Addr, ArbiterHandle};
+use actix::Addr;
 use covey_device::{Device, DeviceInfo, MemoryLimit, MemoryPool};
-use covey_proto::peer::StateReply;
 
 use super::{compute::Compute, timing_cache::TimingCache};
-use crate::{
-    budget::Budget,
-    experts::Histories,
-    kv::KvOwner,
-    mesh::{Mesh, requests::PendingRequests},
-    weights::WeightStore,
-};
+use crate::{budget::Budget, experts::Histories, kv::KvOwner, mesh::Mesh, weights::WeightStore};
 
 /// What the profiler and the loaders of one node work with.
 pub(super) struct Resources {
@@ -23,7 +16,7 @@ pub(super) struct Resources {
     pub host_budget: Budget,
     pub mesh: Mesh,
     pub store: WeightStore,
-    pub states: PendingRequests<StateReply>,
+    pub kv_owner: Addr<KvOwner>,
     pub histories: Arc<Histories>,
     pub headroom_bytes: Box<dyn Fn() -> i64 + Send + Sync>,
 }
@@ -35,7 +28,6 @@ pub(super) struct LocalDevice {
     /// Users name the device `NODE/LABEL`.
     pub label: String,
     pub budget: Budget,
-    pub kv: Addr<KvOwner>,
     pub compute: Compute,
     pub timings: TimingCache,
 }
@@ -48,26 +40,23 @@ impl Resources {
 }
 
 impl LocalDevice {
-    /// Numbers the devices in their order, and starts a compute thread for each. Their KV-cache
-    /// owners run on `arbiter`.
+    /// Numbers the devices in their order, and starts a compute thread for each.
     pub fn start_all(
         devices: Vec<Arc<dyn Device>>,
         host_budget: &Budget,
         data_dir: &Path,
         mesh: &Mesh,
-        arbiter: &ArbiterHandle,
+        kv_owner: &Addr<KvOwner>,
     ) -> io::Result<Vec<Arc<Self>>> {
         let labels = labels(devices.iter().map(|device| device.info().kind));
         let mut started = Vec::new();
         for (number, (device, label)) in (0..).zip(devices.into_iter().zip(labels)) {
             let budget = budget_of(device.info(), host_budget)?;
-            let owner = KvOwner::new(budget.clone());
             // A panic on a thread whose name starts with "covey-" ends the node. The node can do
             // without any device but the first, so a panic in another's driver must not.
             let owner_name = if number == 0 { "covey" } else { &label };
             started.push(Arc::new(Self {
-                compute: Compute::start(mesh, &format!("{owner_name}-compute"))?,
-                kv: KvOwner::start_in_arbiter(arbiter, |_| owner),
+                compute: Compute::start(mesh, kv_owner, &format!("{owner_name}-compute"))?,
                 timings: TimingCache::new(data_dir, &device.info().fingerprint),
                 device,
                 number,

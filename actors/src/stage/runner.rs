@@ -20,6 +20,7 @@ use super::{
 use crate::{
     experts::{Dispatcher, ExpertCounts, ExpertDispatch, ExpertGroup, wire_hits},
     failures::runner_failure,
+    kv::{ExportTable, KvTransfers},
     traces,
 };
 
@@ -29,6 +30,8 @@ const MAX_QUEUED_STEPS: usize = 256;
 /// Takes one stage's steps through a [`ModelRunner`].
 pub(super) struct StageRunner {
     context: StageContext,
+    /// The exports and imports, which the step at the head of the queue does before it gets a pass.
+    pub transfers: KvTransfers,
     /// The steps that wait for a pass, with their times of arrival.
     queued: VecDeque<(Step, Duration)>,
     /// The steps that have a pass, oldest first.
@@ -88,6 +91,7 @@ impl StageRunner {
     pub fn new(
         assignment: &Assignment,
         runner: &mut dyn ModelRunner,
+        exports: ExportTable,
         passes: usize,
         counts: Arc<ExpertCounts>,
     ) -> Self {
@@ -102,6 +106,7 @@ impl StageRunner {
         let next = assignment.next.map(|next| next.node).or(epoch.coordinator).unwrap_or_default();
         Self {
             context: StageContext { device, epoch, next, counts, dispatcher },
+            transfers: KvTransfers::new(exports),
             queued: VecDeque::new(),
             in_flight: VecDeque::new(),
             idle_passes: (0..passes).map(PassId).collect(),
@@ -142,7 +147,9 @@ impl StageRunner {
 
     /// Runs steps until there is a message to send, and says whether there is one.
     pub fn compute(&mut self, runner: &mut dyn ModelRunner, now: Duration) -> bool {
-        while !self.queued.is_empty()
+        while !self.idle_passes.is_empty()
+            && let Some((next, _)) = self.queued.front_mut()
+            && self.transfers.prepare(next, runner, self.in_flight.is_empty())
             && let Some(pass) = self.idle_passes.pop()
             && let Some((step, arrived_at)) = self.queued.pop_front()
         {

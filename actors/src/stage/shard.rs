@@ -2,6 +2,9 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use covey_backend::KvType;
+use covey_cache::BlockKey;
 use covey_device::{ExpertShare, ModelRunner, ShardConfig};
 use covey_proto::{Body, Failure, FailureKind, NodeId};
 
@@ -10,14 +13,19 @@ use super::{
     orders::Assignment,
     runner::StageRunner,
 };
-use crate::experts::{ExpertCounts, ExpertWorker};
+use crate::{
+    experts::{ExpertCounts, ExpertWorker},
+    failures::runner_failure,
+    kv::{self, BlockFetch, ExportTable},
+};
 
 /// A model runner, with the state machines that feed it. It has no I/O and no clock.
 ///
 /// Its driver gives it each message with [`handle_message`](Self::handle_message). After that, and
 /// whenever the runner's waker has been called, the driver sends all that
 /// [`poll_transmit`](Self::poll_transmit) gives and calls [`compute`](Self::compute), in turn, until
-/// `compute` returns false. Every time is on one monotonic clock of the driver's.
+/// `compute` returns false. It then makes each fetch that [`poll_fetch`](Self::poll_fetch) gives, and
+/// treats the outcome like a message. Every time is on one monotonic clock of the driver's.
 pub struct LoadedShard {
     node: NodeId,
     runner: Box<dyn ModelRunner>,
@@ -42,32 +50,75 @@ impl Assignment {
             }),
         }
     }
+
+    /// Has a runner that has loaded this assignment's stage make its KV, and returns the table of that
+    /// KV's exports. `previous` is the table of the KV that the runner still has, if it has any.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device refuses the memory, or if the plan counts on KV that the runner lacks.
+    pub fn open_kv(
+        &self,
+        runner: &mut dyn ModelRunner,
+        kv_type: KvType,
+        previous: Option<ExportTable>,
+    ) -> Result<ExportTable, Failure> {
+        let layout = kv::wire::layout(&self.plan)?;
+        let new_layers = runner.open_kv(kv_type, &layout).map_err(runner_failure)?;
+        let must_keep_all = (self.kv_migration.as_ref())
+            .is_some_and(|migration| migration.epoch.is_some() && !migration.has_imports);
+        if must_keep_all && !new_layers.is_empty() {
+            let message = "the KV of the last plan is no longer there";
+            return Err(Failure::new(FailureKind::Unavailable, message));
+        }
+        Ok(ExportTable::new(layout, new_layers, previous))
+    }
 }
 
 impl LoadedShard {
-    /// Takes a runner that has loaded an assignment. If that has a stage, the runner has also opened
-    /// its KV and made `passes` forward passes, and the stage adds its routers' choices to `counts`.
+    /// Takes a runner that has loaded an assignment. If that has a stage, `exports` is what
+    /// [`Assignment::open_kv`] gave, the runner has made `passes` forward passes, and the stage adds its
+    /// routers' choices to `counts`.
     pub fn new(
         mut runner: Box<dyn ModelRunner>,
         assignment: &Assignment,
+        exports: Option<ExportTable>,
         passes: usize,
         counts: Arc<ExpertCounts>,
     ) -> Self {
-        let has_stage = assignment.stage.is_some();
-        let stage = has_stage.then(|| StageRunner::new(assignment, &mut *runner, passes, counts));
+        let stage = exports
+            .map(|exports| StageRunner::new(assignment, &mut *runner, exports, passes, counts));
         let max_rows = assignment.max_step_rows;
         let worker = runner.experts().map(|experts| ExpertWorker::new(experts, max_rows));
         Self { node: assignment.device.node, runner, stage, worker, refusals: VecDeque::new() }
     }
 
-    /// The runner, for reading its KV and fitting its memory between two steps.
+    /// The runner, for fitting its memory between two steps.
     pub fn runner(&mut self) -> &mut dyn ModelRunner {
         &mut *self.runner
     }
 
-    /// Drops the steps and calls in flight, and gives the runner back for the next plan.
-    pub fn into_runner(self) -> Box<dyn ModelRunner> {
-        self.runner
+    /// Drops the steps and calls in flight, and gives back the runner and the table of its KV's
+    /// exports, for the next plan.
+    pub fn into_parts(self) -> (Box<dyn ModelRunner>, Option<ExportTable>) {
+        (self.runner, self.stage.map(|stage| stage.transfers.into_table()))
+    }
+
+    /// Gives the next request for blocks that a step's imports wait for.
+    pub fn poll_fetch(&mut self) -> Option<BlockFetch> {
+        self.stage.as_mut()?.transfers.poll_fetch()
+    }
+
+    /// Takes the outcome of the fetch with this id: a block for each of its keys, or a failure.
+    pub fn handle_fetched(&mut self, id: u64, outcome: Result<Vec<Bytes>, Failure>) {
+        if let Some(stage) = &mut self.stage {
+            stage.transfers.handle_fetched(id, outcome, &mut *self.runner);
+        }
+    }
+
+    /// Reads what one layer holds of the blocks with these keys, if the stage has exported them all.
+    pub fn read_exported(&self, layer: usize, keys: &[BlockKey]) -> Option<Vec<Bytes>> {
+        self.stage.as_ref()?.transfers.read(layer, keys, &*self.runner)
     }
 
     /// Takes a step, an expert call or an expert reply that arrived at `now`.

@@ -2,6 +2,7 @@
 
 mod experts;
 mod gpu;
+mod migration;
 
 use std::{
     fs,
@@ -35,6 +36,7 @@ struct Lab {
     counter: u64,
     /// For the plans from now on.
     experts: Option<ExpertPlan>,
+    kv_migration: Option<peer::KvMigration>,
     headroom_bytes: Arc<AtomicI64>,
     /// The hits of all steps.
     stats: StepStats,
@@ -69,7 +71,16 @@ impl Lab {
         });
         let inbox = nodes[0].inbox(Destination::Coordinator);
         let stats = StepStats::default();
-        Self { inbox, nodes, reports, counter: 0, experts: None, headroom_bytes, stats }
+        Self {
+            inbox,
+            nodes,
+            reports,
+            counter: 0,
+            experts: None,
+            kv_migration: None,
+            headroom_bytes,
+            stats,
+        }
     }
 
     fn send(&self, node: usize, body: impl Into<Body>) {
@@ -147,9 +158,14 @@ impl Lab {
             epoch: Some(epoch),
             plan: Some(plan),
             step_limits: Some(covey_proto::peer::StepLimits { max_rows: 256, concurrent_steps }),
-            kv_migration: None,
+            kv_migration: self.kv_migration,
         };
-        (0..2).for_each(|node| self.send(node, assign.clone()));
+        for node in 0..2 {
+            // A donor keeps its old stage.
+            if self.kv_migration.is_none() || used.contains(&self.nodes[node].id()) {
+                self.send(node, assign.clone());
+            }
+        }
         let outcome = |reports: &Vec<StageReport>| {
             let report = reports.iter().find(|report| report.epoch == Some(epoch))?;
             report.state.clone().filter(|state| !matches!(state, State::Loading(_)))

@@ -76,7 +76,7 @@ struct ScheduledPipeline {
 #[derive(Clone, Copy, PartialEq)]
 enum Flow {
     Running,
-    /// It issues no step, and tells the leader when those in flight have ended.
+    /// It issues only the steps that export its KV, and tells the leader when they have ended.
     Draining {
         round: u64,
     },
@@ -91,6 +91,7 @@ struct Load {
     running: u32,
     queued: u32,
     is_quiet: bool,
+    is_importing: bool,
 }
 
 impl ModelEngine {
@@ -119,10 +120,10 @@ impl ModelEngine {
             (CommandKind::Drain { round }, Some(pipeline)) => {
                 pipeline.set_flow(Flow::Draining { round });
             }
-            (CommandKind::Migrate { config, first_node }, Some(pipeline)) => {
+            (CommandKind::Migrate { config, first_node, donors }, Some(pipeline)) => {
                 pipeline.epoch = epoch;
                 pipeline.first_node = first_node;
-                pipeline.scheduler.succeed(*config);
+                pipeline.scheduler.migrate_to(*config, donors);
             }
             (CommandKind::Stop(failure), _) => self.stop(&id, &failure, now),
             (CommandKind::HandOver(failure), Some(pipeline)) => {
@@ -308,6 +309,7 @@ impl ScheduledPipeline {
     fn set_flow(&mut self, flow: Flow) {
         if self.flow != Flow::Broken {
             self.flow = flow;
+            self.scheduler.set_draining(matches!(flow, Flow::Draining { .. }));
         }
     }
 
@@ -315,11 +317,16 @@ impl ScheduledPipeline {
         let activity = self.scheduler.activity();
         let has_requests = activity.running + activity.queued > 0;
         let is_quiet = !has_requests && self.scheduler.waiting_since().is_none();
-        Load { running: activity.running, queued: activity.queued, is_quiet }
+        Load {
+            running: activity.running,
+            queued: activity.queued,
+            is_quiet,
+            is_importing: self.scheduler.is_importing(),
+        }
     }
 
     fn send_steps(&mut self, now: Duration, outputs: &mut VecDeque<Output>) {
-        while self.flow == Flow::Running
+        while matches!(self.flow, Flow::Running | Flow::Draining { .. })
             && let Some(step) = self.scheduler.poll_step(now)
         {
             outputs.push_back(Output::Send { to: self.first_node, body: step.into() });
@@ -342,7 +349,7 @@ impl ScheduledPipeline {
 
     fn finish_draining(&mut self, outputs: &mut VecDeque<Output>) {
         if let Flow::Draining { round } = self.flow
-            && self.scheduler.waiting_since().is_none()
+            && self.scheduler.is_drained()
         {
             self.flow = Flow::Paused;
             self.report(outputs);

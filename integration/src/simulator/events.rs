@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use covey_actors::{Assignments, Transmit};
-use covey_cache::BlockRef;
+use covey_actors::{Assignments, BlockFetch, ShardKey, Transmit};
 use covey_core::TICK;
 use covey_proto::{
     Body, Destination, Epoch, PipelineId,
@@ -18,7 +17,7 @@ use super::{
     host::Process,
     id, index,
     profile::profile,
-    stage::{Load, Outlet, unavailable},
+    stage::{Outlet, unavailable},
     wire::{Event, Wire},
 };
 
@@ -61,6 +60,10 @@ impl World {
                 self.with_stage(node, |stage, now, send| stage.finish_disk_reads(now, send));
                 Ok(())
             }
+            Event::Fetched { shard, fetch } => {
+                self.finish_fetch(node, shard, fetch);
+                Ok(())
+            }
             Event::Loaded { .. } if self.hosts[node].hangs => Ok(()),
             Event::Loaded { pipeline, epoch } => self.finish_loading(node, &pipeline, epoch),
         }
@@ -101,6 +104,10 @@ impl World {
         if process.stage.disk.take_wanted() {
             let time = wire.some_ms(1..20);
             wire.after(time, node, Event::DiskRead);
+        }
+        while let Some((shard, fetch)) = process.stage.poll_fetch() {
+            let time = wire.some_ms(1..10);
+            wire.after(time, node, Event::Fetched { shard, fetch });
         }
     }
 
@@ -225,29 +232,30 @@ impl World {
 
     fn finish_loading(&mut self, node: usize, pipeline: &PipelineId, epoch: Epoch) -> Result<()> {
         let load = self.stage_mut(node).and_then(|stage| stage.take_load(pipeline, epoch));
-        let Some(mut load) = load else { return Ok(()) };
-        let is_lost = self.bug != Some(Bug::SkippedCopy) && self.copy_kv(node, &mut load).is_none();
-        let lost = is_lost.then(|| unavailable("its KV is lost"));
-        let failure = self.hosts[node].load_failure.clone().or(lost);
+        let Some(load) = load else { return Ok(()) };
+        let failure = self.hosts[node].load_failure.clone();
         if let Some(stage) = self.stage_mut(node) {
             stage.finish_load(pipeline, load, failure)?;
         }
         self.report_stages(node)
     }
 
-    /// Copies the KV that a load takes over, if its donors can still be reached.
-    fn copy_kv(&mut self, node: usize, load: &mut Load) -> Option<()> {
-        let Some(migration) = &load.assignment.kv_migration else { return Some(()) };
-        for &layer in &load.new_layers {
-            let donor = migration.donors.iter().find(|donor| donor.layers().contains(&layer))?;
-            let donor = index(donor.node?);
-            self.wire.serial(node, donor)?;
-            for block in (0..*migration.blocks.first()?).map(|block| BlockRef { group: 0, block }) {
-                let bytes = self.stage_mut(donor)?.read_block(migration.epoch?, layer, block)?;
-                load.runner.write_block(layer, block, &bytes).ok()?;
+    /// Gives a shard the blocks that it imports, if a source that has them can still be reached.
+    fn finish_fetch(&mut self, node: usize, shard: ShardKey, fetch: BlockFetch) {
+        let read = |&source| {
+            self.wire.serial(node, index(source))?;
+            self.hosts[index(source)].stage()?.read_exported(fetch.layer, &fetch.keys)
+        };
+        let mut blocks = fetch.sources.iter().find_map(read);
+        if self.bug == Some(Bug::SkippedCopy) {
+            for block in blocks.iter_mut().flatten() {
+                *block = vec![0; block.len()].into();
             }
         }
-        Some(())
+        let outcome = blocks.ok_or_else(|| unavailable("no source has the blocks"));
+        self.with_stage(node, |stage, now, send| {
+            stage.finish_fetch(shard, fetch.id, outcome, now, send)
+        });
     }
 
     fn stage_mut(&mut self, node: usize) -> Option<&mut Stage> {

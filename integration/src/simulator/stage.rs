@@ -4,11 +4,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use covey_actors::{
-    Assignment, Assignments, Change, ExpertCounts, LoadedShard, ShardKey, Transmit, Waiter, kv_wire,
+    Assignment, Assignments, BlockFetch, Change, ExpertCounts, ExportTable, LoadedShard, ShardKey,
+    Transmit, Waiter,
 };
 use covey_backend::KvType;
-use covey_cache::BlockRef;
+use covey_cache::BlockKey;
 use covey_device::ModelRunner;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, PipelineId,
@@ -33,10 +35,10 @@ pub struct Stage {
 
 /// A shard that has been assigned, and takes no messages yet.
 pub struct Load {
-    pub assignment: Assignment,
-    pub runner: Box<dyn ModelRunner>,
-    /// The layers whose KV the runner did not keep from the plan before.
-    pub new_layers: Vec<usize>,
+    assignment: Assignment,
+    runner: Box<dyn ModelRunner>,
+    /// The exports of the KV that the runner has kept from the plan before.
+    exports: Option<ExportTable>,
 }
 
 impl Stage {
@@ -72,14 +74,13 @@ impl Stage {
         let [assignment] = shards.try_into().ok().context("a device was given several shards")?;
 
         let inherited = assignment.kv_migration.as_ref().and_then(|migration| migration.epoch);
-        let mut runner = match old {
-            Some((key, (_, shard))) if Some(key.epoch) == inherited => shard.into_runner(),
-            _ => Box::new(ToyRunner::new(Arc::clone(&self.disk))),
+        let (mut runner, exports) = match old {
+            Some((key, (_, shard))) if Some(key.epoch) == inherited => shard.into_parts(),
+            _ => (Box::new(ToyRunner::new(Arc::clone(&self.disk))) as Box<dyn ModelRunner>, None),
         };
         let mut progress = |_, _| std::ops::ControlFlow::Continue(());
         runner.load(Arc::new(NoWeights::default()), &assignment.shard_config(), &mut progress)?;
-        let new_layers = runner.open_kv(KvType::F16, &kv_wire::layout(&assignment.plan)?)?;
-        self.loading.insert(pipeline, Load { assignment, runner, new_layers });
+        self.loading.insert(pipeline, Load { assignment, runner, exports });
         Ok(true)
     }
 
@@ -93,33 +94,51 @@ impl Stage {
     pub(super) fn finish_load(
         &mut self,
         pipeline: &PipelineId,
-        Load { assignment, mut runner, .. }: Load,
+        Load { assignment, mut runner, exports }: Load,
         failure: Option<Failure>,
     ) -> Result<()> {
-        let state = if let Some(failure) = failure {
-            stage_report::State::Failed(failure)
-        } else {
-            let passes = runner.warm_up(assignment.concurrent_steps)?;
-            let counts = Arc::new(ExpertCounts::new(EXPERTS));
-            let shard = LoadedShard::new(runner, &assignment, passes, counts);
-            self.ready.insert(assignment.key(), (pipeline.clone(), shard));
-            stage_report::State::Ready(stage_report::Ready {})
+        let opened = match (failure, assignment.stage) {
+            (Some(failure), _) => Err(failure),
+            (None, Some(_)) => assignment.open_kv(&mut *runner, KvType::F16, exports).map(Some),
+            (None, None) => Ok(None),
+        };
+        let state = match opened {
+            Err(failure) => stage_report::State::Failed(failure),
+            Ok(exports) => {
+                let passes = runner.warm_up(assignment.concurrent_steps)?;
+                let counts = Arc::new(ExpertCounts::new(EXPERTS));
+                let shard = LoadedShard::new(runner, &assignment, exports, passes, counts);
+                self.ready.insert(assignment.key(), (pipeline.clone(), shard));
+                stage_report::State::Ready(stage_report::Ready {})
+            }
         };
         self.orders.handle_state(pipeline, assignment.epoch, state);
         Ok(())
     }
 
-    /// Reads one layer of a block, as the steps of `epoch` left it.
-    pub(super) fn read_block(
+    /// Takes the next fetch that any shard's imports wait for.
+    pub(super) fn poll_fetch(&mut self) -> Option<(ShardKey, BlockFetch)> {
+        self.ready.iter_mut().find_map(|(&key, (_, shard))| Some((key, shard.poll_fetch()?)))
+    }
+
+    /// Serves exported blocks, as the node's KV-cache owner does.
+    pub(super) fn read_exported(&self, layer: usize, keys: &[BlockKey]) -> Option<Vec<Bytes>> {
+        self.ready.values().find_map(|(_, shard)| shard.read_exported(layer, keys))
+    }
+
+    /// Gives a shard the outcome of its fetch, unless a later assignment has replaced the shard.
+    pub(super) fn finish_fetch(
         &mut self,
-        epoch: Epoch,
-        layer: usize,
-        block: BlockRef,
-    ) -> Option<Vec<u8>> {
-        let (_, (_, shard)) = self.ready.range_mut(ShardKey::all_of(epoch)).next()?;
-        let mut bytes = Vec::new();
-        shard.runner().read_block(layer, block, &mut bytes).ok()?;
-        Some(bytes)
+        key: ShardKey,
+        id: u64,
+        outcome: Result<Vec<Bytes>, Failure>,
+        now: Duration,
+        send: &mut Outlet,
+    ) {
+        if let Some((_, shard)) = self.ready.get_mut(&key) {
+            shard.handle_fetched(id, outcome);
+            drive(shard, now, send);
+        }
     }
 
     /// Gives a step, an expert call or an expert reply to its shard, as a compute thread does.

@@ -42,7 +42,7 @@ enum Memory {
 pub enum Bug {
     /// A stage takes an order whatever its epoch.
     ForgottenEpochs,
-    /// A handover leaves the moved layers' KV behind.
+    /// The blocks that a migration imports arrive empty.
     SkippedCopy,
     /// Catalogs travel without their tombstones.
     LostTombstones,

@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use covey_actors::{BlockFetch, ShardKey};
 use covey_proto::{Body, Epoch, PipelineId, StreamKind, peer::Gossip};
 use rand::{RngExt, rngs::StdRng};
 
@@ -55,6 +56,11 @@ pub enum Event {
     },
     /// Its disk has read the experts that were asked for.
     DiskRead,
+    /// Its KV-cache owner has had the time to fetch blocks for one of its shards.
+    Fetched {
+        shard: ShardKey,
+        fetch: BlockFetch,
+    },
     /// Its stage worker has loaded what it was told to.
     Loaded {
         pipeline: PipelineId,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use covey_backend::KvType;
 use covey_device::{Device, Profile};
 use covey_formats::Header;
-use covey_model::{CacheLayout, Spec, spec::Extent};
+use covey_model::{Spec, spec::Extent};
 use covey_proto::{Epoch, Failure, FailureKind, MAX_STEP_ROWS, peer::Plan};
 
 use crate::{
@@ -27,7 +27,6 @@ pub(super) struct Requirements {
     /// What the shard also takes of the node's main memory.
     pub host_bytes: u64,
     pub kv_type: KvType,
-    pub cache_layout: CacheLayout,
     /// The number of routed experts in the whole model.
     pub expert_count: usize,
     pub header: Arc<Header>,
@@ -85,7 +84,6 @@ impl Requirements {
             kv_bytes,
             host_bytes: profile.footprint.host_bytes,
             kv_type,
-            cache_layout,
             expert_count: spec.expert_counts().sum(),
             extents: spec.shard_extents(&header, layers.clone(), experts),
             header,

@@ -3,14 +3,15 @@
 
 use std::sync::Arc;
 
+use covey_backend::KvType;
 use covey_device::{ModelRunner, RunnerError};
 use covey_proto::{Epoch, Failure};
 
 use crate::{
     budget::{Budget, Reservation},
     failures::runner_failure,
-    kv::Grant,
-    stage::{compute::crashed, resources::LocalDevice},
+    kv::{ExportTable, KvLease},
+    stage::{compute::crashed, orders::Assignment, resources::LocalDevice, shard::LoadedShard},
     weights::{PieceLease, WeightsFingerprint},
 };
 
@@ -28,8 +29,10 @@ pub(super) struct Residency {
     pub lease: Option<PieceLease>,
     /// The epoch whose steps wrote the runner's KV.
     pub kv_epoch: Option<Epoch>,
+    /// Which blocks of that KV hold which content keys. The compute thread has it with the runner.
+    pub exports: Option<ExportTable>,
     pub weights_memory: Reservation,
-    pub kv_memory: Reservation,
+    kv_lease: Option<KvLease>,
     pub host_memory: Reservation,
 }
 
@@ -41,7 +44,8 @@ impl Residency {
             lease: None,
             kv_epoch: None,
             weights_memory: local.budget.empty(),
-            kv_memory: local.budget.empty(),
+            exports: None,
+            kv_lease: None,
             host_memory: host_budget.empty(),
             local,
         }
@@ -59,12 +63,13 @@ impl Residency {
         self.runner.take().unwrap_or_else(|| device.new_runner(compute.waker()))
     }
 
-    /// Takes back what the compute thread had under `epoch`. It has no runner to give if the shard was
+    /// Takes back what the compute thread had under `epoch`. It has no shard to give if that was
     /// never installed, or was lost in a panic with all that it held.
-    pub fn take_back(&mut self, runner: Option<Box<dyn ModelRunner>>, epoch: Epoch) {
+    pub fn take_back(&mut self, shard: Option<LoadedShard>, epoch: Epoch) {
         self.host_memory.shrink_to(0);
-        if runner.is_some() {
-            self.runner = runner;
+        if let Some((runner, exports)) = shard.map(LoadedShard::into_parts) {
+            self.runner = Some(runner);
+            self.exports = exports;
             self.kv_epoch = Some(epoch);
         } else if self.runner.is_none() {
             self.free_kv();
@@ -72,10 +77,26 @@ impl Residency {
         }
     }
 
-    /// Makes the KV that `grant` pays for, and returns the layers whose state is new.
-    pub fn open_kv(&mut self, grant: Grant) -> Result<Vec<usize>, Failure> {
+    /// The bytes that are reserved for the runner's KV.
+    pub fn kv_bytes(&self) -> u64 {
+        self.kv_lease.as_ref().map_or(0, KvLease::bytes)
+    }
+
+    /// Makes the KV of the loaded layers, with what the runner already has of them. `lease` pays for
+    /// the rest.
+    pub fn open_kv(
+        &mut self,
+        assignment: &Assignment,
+        kv_type: KvType,
+        mut lease: KvLease,
+    ) -> Result<(), Failure> {
+        if let Some(earlier) = self.kv_lease.take() {
+            lease.absorb(earlier);
+        }
+        self.kv_lease = Some(lease);
         let runner = self.runner.as_deref_mut().ok_or_else(crashed)?;
-        grant.open(runner, &mut self.kv_memory).map_err(runner_failure)
+        self.exports = Some(assignment.open_kv(runner, kv_type, self.exports.take())?);
+        Ok(())
     }
 
     pub fn free_weights(&mut self) {
@@ -88,7 +109,8 @@ impl Residency {
     pub fn free_kv(&mut self) {
         self.runner().close_kv();
         self.kv_epoch = None;
-        self.kv_memory.shrink_to(0);
+        self.exports = None;
+        self.kv_lease = None;
     }
 
     /// Lends the runner and its weights' reservation to a thread that may block, so that the steps of

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use covey_proto::{
     Epoch, Failure, NodeId, PipelineId,
     admin::{Activity, Work},
-    peer::{ExpertHits, KvMigration, PrefixCache},
+    peer::{ExpertHits, PrefixCache},
 };
 
 use crate::scheduler::{Scheduler, SchedulerConfig};
@@ -37,7 +37,7 @@ pub enum CommandKind {
     },
     /// Issue steps.
     Run,
-    /// Issue no more steps, and send [`EventKind::Drained`] when those in flight have ended.
+    /// Issue no more tokens, export the KV, and then send [`EventKind::Drained`].
     Drain {
         /// Comes back in the event, so that the leader can ignore that of a drain which it called off.
         round: u64,
@@ -48,6 +48,8 @@ pub enum CommandKind {
         config: Box<SchedulerConfig>,
         /// The node of the new plan's stage 0.
         first_node: NodeId,
+        /// The nodes that have given up their stages, and serve the KV of those until it has moved.
+        donors: Vec<NodeId>,
     },
     /// End every request with this failure, and drop the scheduler.
     Stop(Failure),
@@ -73,7 +75,7 @@ pub enum EventKind {
     Answered,
     /// A step failed or was lost. The scheduler issues no more, and its requests wait for a stop.
     Failed(Failure),
-    /// No step is in flight, and the last report shows what the stages hold.
+    /// No step is in flight, and the stages have exported their KV.
     Drained {
         /// That of the command.
         round: u64,
@@ -97,8 +99,10 @@ pub struct SchedulerReport {
     pub running_tokens: usize,
     /// How many KV pages were ever written. A migration moves at most so many.
     pub written_pages: u32,
-    /// How much of each pool the stages have written.
-    pub written: KvMigration,
+    /// Whether it has yet to import all of the KV that its plan takes over.
+    pub is_importing: bool,
+    /// The nodes that it still imports KV from.
+    pub donors: Vec<NodeId>,
 }
 
 impl SchedulerReport {
@@ -110,7 +114,8 @@ impl SchedulerReport {
             waiting_since: scheduler.waiting_since(),
             running_tokens: scheduler.running_tokens(),
             written_pages: scheduler.written_pages(),
-            written: scheduler.kv_migration(),
+            is_importing: scheduler.is_importing(),
+            donors: scheduler.donors().to_vec(),
         }
     }
 

@@ -146,10 +146,9 @@ impl Instance {
         self.nodes.contains(&node)
     }
 
-    /// Whether the node is used, or holds KV that the stages are still copying.
+    /// Whether the node is used, or holds KV that the stages are still importing.
     pub fn needs(&self, node: NodeId) -> bool {
-        let mut donors = self.kv_migration.iter().flat_map(|migration| &migration.donors);
-        self.uses(node) || donors.any(|donor| donor.node == Some(node))
+        self.uses(node) || self.report().is_some_and(|report| report.donors.contains(&node))
     }
 
     /// Whether it uses a node that is paused, stopping or gone.
@@ -167,12 +166,13 @@ impl Instance {
         matches!(self.phase, Phase::Serving | Phase::Draining | Phase::Drained)
     }
 
-    /// Whether it serves, and had no request at the last report.
+    /// Whether it serves, and at the last report had no request and no KV on its way.
     pub fn is_idle(&self) -> bool {
-        self.is_running() && self.report().is_some_and(|report| !report.has_requests())
+        self.is_running()
+            && self.report().is_some_and(|report| !report.has_requests() && !report.is_importing)
     }
 
-    /// Has the scheduler stop issuing steps, and says whether those in flight have ended.
+    /// Has the scheduler stop issuing tokens and export its KV, and says whether it has done so.
     pub fn drain(&mut self, out: &mut Outbox) -> bool {
         if matches!(self.phase, Phase::Serving) {
             self.phase = Phase::Draining;
@@ -194,20 +194,29 @@ impl Instance {
         let target = Self::new(self.pipeline.clone(), planned, self.has_prefix_cache, cx);
         let source = std::mem::replace(self, target);
         let Some(report) = source.report else { return };
-        let mut donors = source.planned.plan.stages;
-        donors.retain(|stage| stage.node.is_some_and(|node| !self.uses(node)));
-        self.kv_migration = Some(KvMigration { donors, ..report.written.clone() });
-        self.report = Some(SchedulerReport { work: Work::default(), ..report });
+        let mut donors: Vec<_> =
+            source.planned.plan.stages.iter().map(|stage| stage.device_id().node).collect();
+        donors.retain(|&node| !self.uses(node));
+        donors.dedup();
+        self.kv_migration = Some(KvMigration { epoch: Some(source.epoch), has_imports: true });
+        self.report = Some(SchedulerReport {
+            work: Work::default(),
+            is_importing: true,
+            donors: donors.clone(),
+            ..report
+        });
         let config = Box::new(scheduler_config(self.epoch, &self.planned, self.has_prefix_cache));
-        self.command(CommandKind::Migrate { config, first_node: self.first_node() }, cx.out);
+        self.command(
+            CommandKind::Migrate { config, first_node: self.first_node(), donors },
+            cx.out,
+        );
     }
 
     /// Has a new instance go on with the KV that the last leader left under the same plan.
     pub fn inherit(&mut self, cache: PrefixCache, out: &mut Outbox) {
         let config = scheduler_config(self.epoch, &self.planned, self.has_prefix_cache);
         if let Some(scheduler) = Scheduler::restore(config, &cache) {
-            self.kv_migration =
-                Some(KvMigration { epoch: cache.epoch, ..scheduler.kv_migration() });
+            self.kv_migration = Some(KvMigration { epoch: cache.epoch, has_imports: false });
             self.start_scheduler(scheduler, out);
         }
     }

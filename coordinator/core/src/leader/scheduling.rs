@@ -1,13 +1,15 @@
 //! The step limits and the scheduler's settings that follow from a plan.
 
+use covey_cache::{Arithmetic, PrefixKey};
 use covey_proto::{
     Epoch, MAX_STEP_ROWS,
     peer::{Plan, StepLimits},
 };
+use prost::Message;
 
 use crate::{
     planning::Planned,
-    scheduler::{DraftConfig, SchedulerConfig, key_root},
+    scheduler::{DraftConfig, SchedulerConfig},
 };
 
 /// The settings of the scheduler for a plan that runs under `epoch`.
@@ -28,6 +30,16 @@ pub fn scheduler_config(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> 
         settings_digest: planned.settings_digest(),
         key_root: key_root(plan, &planned.settings_digest()),
     }
+}
+
+/// The key that a plan's content keys start from.
+fn key_root(plan: &Plan, settings_digest: &[u8]) -> PrefixKey {
+    if !plan.is_approximate {
+        return PrefixKey::root(settings_digest, Arithmetic::Exact);
+    }
+    let placement: Vec<_> =
+        plan.stages.iter().flat_map(Message::encode_length_delimited_to_vec).collect();
+    PrefixKey::root(settings_digest, Arithmetic::Approximate(&placement))
 }
 
 fn draft_config(Planned { plan, drafting, forecast, .. }: &Planned) -> DraftConfig {

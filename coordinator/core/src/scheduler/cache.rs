@@ -136,10 +136,9 @@ impl KvCacheManager {
         self.pages.available()
     }
 
-    /// How many blocks of each group were ever written.
-    pub fn touched(&self) -> Vec<u32> {
-        let others = self.managers.iter().map(|manager| manager.pool().blocks.touched());
-        [self.pages.touched()].into_iter().chain(others).collect()
+    /// How many pages of the full group were ever allocated.
+    pub fn touched_pages(&self) -> u32 {
+        self.pages.touched()
     }
 
     /// How many full pages of `tokens` running sequences hold, so that sharing them takes nothing.

@@ -1,9 +1,8 @@
 //! What a scheduler needs to know of a plan and its model.
 
 use bytes::Bytes;
-use covey_cache::{Arithmetic, CacheLayout, PAGE_TOKENS, PrefixKey};
-use covey_proto::{Epoch, peer::Plan};
-use prost::Message;
+use covey_cache::{CacheLayout, PAGE_TOKENS, PrefixKey};
+use covey_proto::Epoch;
 
 use super::speculation::DraftConfig;
 
@@ -48,14 +47,4 @@ impl SchedulerConfig {
     pub(super) fn pipeline_depth(&self) -> usize {
         self.stages * self.open_steps
     }
-}
-
-/// The key that a plan's content keys start from.
-pub(crate) fn key_root(plan: &Plan, settings_digest: &[u8]) -> PrefixKey {
-    if !plan.is_approximate {
-        return PrefixKey::root(settings_digest, Arithmetic::Exact);
-    }
-    let placement: Vec<_> =
-        plan.stages.iter().flat_map(Message::encode_length_delimited_to_vec).collect();
-    PrefixKey::root(settings_digest, Arithmetic::Approximate(&placement))
 }

@@ -57,7 +57,6 @@ use covey_proto::{
 };
 use covey_text::OutputConstraint;
 
-pub(crate) use self::config::key_root;
 use self::{
     cache::KvCacheManager,
     constraint::ConstraintState,
@@ -338,22 +337,9 @@ impl Scheduler {
         self.advance_migration();
     }
 
-    /// What the stages hold: the epoch, and how many blocks of each group were ever written.
-    pub fn kv_migration(&self) -> covey_proto::peer::KvMigration {
-        let blocks = self.queues.cache.touched();
-        covey_proto::peer::KvMigration {
-            epoch: Some(self.config.epoch),
-            donors: Vec::new(),
-            blocks,
-        }
-    }
-
-    /// Goes on under another plan, whose pools have the same sizes and contents. No step is in flight.
-    pub fn succeed(&mut self, config: SchedulerConfig) {
-        let SchedulerConfig { epoch, stages, open_steps, full_rows, .. } = config;
-        self.work = Work::default();
-        self.config =
-            SchedulerConfig { epoch, stages, open_steps, full_rows, ..self.config.clone() };
+    /// Whether the stages have yet to get all of the KV that [`migrate_to`](Self::migrate_to) moves.
+    pub fn is_importing(&self) -> bool {
+        matches!(self.migration, Migration::Importing { .. })
     }
 
     /// The nodes that must keep their old stages, because KV is still being imported from them.
@@ -366,9 +352,9 @@ impl Scheduler {
 
     fn advance_migration(&mut self) {
         let is_idle = self.in_flight.is_empty();
-        let is_importing = matches!(&self.migration, Migration::Importing { transfer, .. }
+        let awaits_imports = matches!(&self.migration, Migration::Importing { transfer, .. }
             if !transfer.is_issued() || !is_idle);
-        if is_importing {
+        if awaits_imports {
             return;
         }
         if !self.is_draining {
@@ -386,6 +372,10 @@ impl Scheduler {
 
     /// The prefix cache, for a scheduler on another node. This one has no request and no step in flight.
     pub fn snapshot(&self) -> PrefixCache {
+        if self.is_importing() {
+            // The stages do not hold all of it yet.
+            return PrefixCache::default();
+        }
         PrefixCache { epoch: Some(self.config.epoch), ..self.queues.cache.snapshot() }
     }
 
@@ -418,7 +408,7 @@ impl Scheduler {
 
     /// How many pages of the full group were ever written. A migration moves at most so many.
     pub fn written_pages(&self) -> u32 {
-        self.queues.cache.touched()[0]
+        self.queues.cache.touched_pages()
     }
 
     /// The tokens that running sequences would have to compute again without their KV.

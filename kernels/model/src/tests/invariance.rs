@@ -78,6 +78,49 @@ fn a_shared_and_copied_prefix_gives_the_same_bits() {
 }
 
 #[test]
+fn a_sequence_goes_on_with_the_same_bits_in_stores_to_which_its_blocks_were_moved() {
+    const MOVED_AT: usize = 3 * PAGE_TOKENS + 9;
+    let backend = cpu(1);
+    let layout = CacheLayout::simple(4);
+    let tables = &layout.simple_tables(&[2, 0, 3, 1]);
+    let text = tokens(8, MOVED_AT + 6);
+    let score = |executor: &Executor<Cpu>, kv: &mut KvStore<Cpu>, rows: std::ops::Range<usize>| {
+        let readout = Readout::score(&text[rows.start + 1..=rows.end], 2);
+        let position = rows.start as u32;
+        let spans = &[Span { position, tokens: &text[rows], tables, readout, ..Span::default() }];
+        let mut pass = ForwardPass::new(&*backend);
+        match executor.run(kv, &Step { spans, ..Step::default() }, &mut pass).unwrap() {
+            Output::Tokens(mut results) => results.remove(0).unwrap().scored,
+            Output::Activations(_) => unreachable!("the last stage gives tokens"),
+        }
+    };
+    let mut groups_moved = std::collections::BTreeSet::new();
+    for recipe in Synthetic::every_family().chain([Synthetic::dense()]) {
+        let mut executor = Executor::new(backend.clone(), build(&recipe), LIMITS).unwrap();
+        executor.load(0..executor.spec().layers.len(), |_, _| ControlFlow::Continue(())).unwrap();
+        let ty = "q8_0".parse().unwrap();
+        let [mut old, mut new] = [(); 2].map(|()| executor.new_kv(ty, &layout).unwrap());
+        score(&executor, &mut old, 0..MOVED_AT);
+        for layer in old.cache_layers() {
+            for (group, &CacheGroup { blocks, .. }) in (0..).zip(layout.groups()) {
+                for block in (0..blocks).map(|block| covey_cache::BlockRef { group, block }) {
+                    let mut bytes = Vec::new();
+                    if old.read_block(&backend, layer, block, &mut bytes).is_ok() {
+                        assert!(new.write_block(&backend, layer, block, &bytes[1..]).is_err());
+                        new.write_block(&backend, layer, block, &bytes).unwrap();
+                        groups_moved.insert(group);
+                    }
+                }
+            }
+        }
+        let [stayed, moved] =
+            [old, new].map(|mut kv| score(&executor, &mut kv, MOVED_AT..MOVED_AT + 5));
+        assert!(stayed == moved, "{}", recipe.family.model_type);
+    }
+    assert_eq!(groups_moved.len(), layout.groups().len());
+}
+
+#[test]
 fn the_scalar_reference_every_instruction_set_and_any_threads_give_the_same_bits() {
     for_every_model(|name, model, text, plain| {
         assert!(Pipeline::new(&Arc::new(Scalar), model, &[]).score(text, 64) == plain, "{name}");
