@@ -48,7 +48,7 @@ fn parse(bytes: &[u8]) {
     let [whole, split] = [usize::MAX, usize::from(size) + 1].map(|size| {
         let mut parser = parser.clone();
         let mut all: Vec<_> =
-            chars.chunks(size).flat_map(|it| parser.push(&String::from_iter(it))).collect();
+            chars.chunks(size).flat_map(|chunk| parser.push(&String::from_iter(chunk))).collect();
         all.extend(parser.finish(switches & 8 != 0));
         Parsed::join(&mut all);
         all

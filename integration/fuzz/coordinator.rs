@@ -37,8 +37,10 @@ fn replace(bytes: &[u8]) {
     let Some((&wanted, message)) = bytes.split_first_chunk() else { return };
     let is_ours =
         |destination| matches!(destination, Destination::Coordinator | Destination::Gateway);
-    let body =
-        Frame::decode(message).ok().and_then(|it| it.body).filter(|it| is_ours(it.destination()));
+    let body = Frame::decode(message)
+        .ok()
+        .and_then(|frame| frame.body)
+        .filter(|body| is_ours(body.destination()));
     let gossip = Gossip::decode(message).ok();
     if body.is_none() && gossip.is_none() {
         return;
@@ -53,7 +55,8 @@ fn replace(bytes: &[u8]) {
     .ok();
 }
 
-/// An election, a load, a stream with a pause in it, a move of the office, and a status.
+/// Runs a cluster through an election, a load, a stream with a pause in it, a leadership transfer and
+/// a status.
 fn live(mut tap: impl FnMut(u16, Arrival) + 'static) -> Result<()> {
     let mut world = World::new(&[1000; 2], 0);
     let mut numbers = (0..=u16::MAX).cycle();

@@ -11,7 +11,9 @@ use covey_text::Tokenizer;
 libfuzzer_sys::fuzz_target!(init: write_seeds(), |bytes: &[u8]| read(bytes));
 
 fn write_seeds() {
-    seeds::write(Synthetic::every_family().filter_map(|it| Some(it.header().ok()?.encode())));
+    seeds::write(
+        Synthetic::every_family().filter_map(|recipe| Some(recipe.header().ok()?.encode())),
+    );
 }
 
 fn read(bytes: &[u8]) {

@@ -33,7 +33,7 @@ thread_local! {
     };
 }
 
-libfuzzer_sys::fuzz_target!(init: NODE.with(|it| seeds::write(it.1.borrow().seeds())), |bytes: &[u8]| {
+libfuzzer_sys::fuzz_target!(init: NODE.with(|(_, node)| seeds::write(node.borrow().seeds())), |bytes: &[u8]| {
     if let Some(body) = Frame::decode(bytes).ok().and_then(|frame| frame.body) {
         NODE.with(|(system, node)| system.block_on(node.borrow_mut().take(body)));
     }
@@ -47,7 +47,7 @@ struct Node {
     reports: watch::Receiver<Vec<StageReport>>,
     /// The id of the last step that has ended.
     ended: watch::Receiver<u64>,
-    /// Whether it holds `plan`.
+    /// Whether the node holds `plan`, and no fuzzed one.
     is_sound: bool,
     _folder: TempDir,
 }
@@ -207,10 +207,7 @@ impl Node {
     /// Hands a frame over, and waits for a step that is sent after it.
     async fn take(&mut self, mut body: Body) {
         if !std::mem::replace(&mut self.is_sound, true) {
-            assert!(
-                self.order(self.assign(), 100 * PATIENCE).await,
-                "the sound plan does not load"
-            );
+            assert!(self.load(self.assign(), 100 * PATIENCE).await, "the sound plan does not load");
         }
         let epoch = Some(self.epoch);
         let source = self.plan.model_revision().source.clone();
@@ -218,16 +215,20 @@ impl Node {
             model_revision.get_or_insert_default().source = source.clone()
         };
         match &mut body {
-            Body::Step(it) => it.epoch = epoch,
-            Body::ExpertCall(it) => it.epoch = epoch,
-            Body::ExpertReply(it) => it.epoch = epoch,
-            Body::ProfileRequest(it) => pin(&mut it.model_revision),
-            Body::Prefetch(it) => pin(&mut it.model_revision),
-            Body::Assign(it) => {
-                it.plan.iter_mut().for_each(|plan| pin(&mut plan.model_revision));
-                it.kv_migration.iter_mut().for_each(|kv_migration| kv_migration.epoch = epoch);
+            Body::Step(step) => step.epoch = epoch,
+            Body::ExpertCall(call) => call.epoch = epoch,
+            Body::ExpertReply(reply) => reply.epoch = epoch,
+            Body::ProfileRequest(request) => pin(&mut request.model_revision),
+            Body::Prefetch(prefetch) => pin(&mut prefetch.model_revision),
+            Body::Assign(assign) => {
+                if let Some(plan) = &mut assign.plan {
+                    pin(&mut plan.model_revision);
+                }
+                if let Some(kv_migration) = &mut assign.kv_migration {
+                    kv_migration.epoch = epoch;
+                }
                 self.is_sound = false;
-                if !self.order(it.clone(), PATIENCE).await {
+                if !self.load(assign.clone(), PATIENCE).await {
                     return;
                 }
             }
@@ -242,8 +243,8 @@ impl Node {
         timeout(PATIENCE, self.ended.wait_for(|ended| *ended == id)).await.ok();
     }
 
-    /// Says whether the node has become ready.
-    async fn order(&mut self, assign: Assign, limit: Duration) -> bool {
+    /// Sends an assignment under a new epoch, and says whether the node has become ready.
+    async fn load(&mut self, assign: Assign, limit: Duration) -> bool {
         self.epoch.counter += 1;
         let epoch = Some(self.epoch);
         self.send(Assign {
@@ -251,10 +252,11 @@ impl Node {
             epoch,
             ..assign
         });
-        let state = |all: &[StageReport]| all.iter().find(|it| it.epoch == epoch)?.state.clone();
+        let state =
+            |all: &[StageReport]| all.iter().find(|report| report.epoch == epoch)?.state.clone();
         let is_over = |all: &Vec<StageReport>| {
             all.is_empty() && limit == PATIENCE
-                || state(all).is_some_and(|it| !matches!(it, stage_report::State::Loading(_)))
+                || state(all).is_some_and(|state| !matches!(state, stage_report::State::Loading(_)))
         };
         timeout(limit, self.reports.wait_for(is_over)).await.ok();
         matches!(state(&self.reports.borrow()), Some(stage_report::State::Ready(_)))

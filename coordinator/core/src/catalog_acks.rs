@@ -11,7 +11,7 @@ use covey_proto::{
     peer::{AdminCall, AdminReply, admin_call::Request, admin_reply::Reply},
 };
 
-use crate::{action::Outbox, catalog::Catalog, leader::World};
+use crate::{action::Outbox, catalog::Catalog, leader::ClusterState};
 
 /// An answer waits no longer than this for a node whose disk is slow.
 const MAX_WAIT: Duration = Duration::from_secs(3);
@@ -48,12 +48,12 @@ impl CatalogAcks {
 
     /// Takes these calls' answers out of `out`, and puts back those that every node has
     /// acknowledged or that have timed out.
-    pub fn advance(&mut self, world: &World, catalog: &Catalog, out: &mut Outbox) {
+    pub fn advance(&mut self, cluster: &ClusterState, catalog: &Catalog, out: &mut Outbox) {
         if self.is_empty() {
             return;
         }
         let answers = out.take_answers(|caller, id| self.open.remove(&(caller, id)));
-        let deadline = world.now + MAX_WAIT;
+        let deadline = cluster.now + MAX_WAIT;
         self.held.extend(answers.into_iter().map(|(caller, answer)| HeldAnswer {
             caller,
             answer,
@@ -62,20 +62,20 @@ impl CatalogAcks {
 
         let digest = catalog.digest();
         let report = |node| {
-            let report = world.members.heartbeat(node)?.store.as_ref();
+            let report = cluster.members.heartbeat(node)?.store.as_ref();
             report.filter(|report| report.catalog_digest == digest)
         };
-        let have_all_tried = world.roster.keys().all(|&node| report(node).is_some());
-        let is_due = |held: &mut HeldAnswer| have_all_tried || world.now >= held.deadline;
+        let have_all_tried = cluster.roster.keys().all(|&node| report(node).is_some());
+        let is_due = |held: &mut HeldAnswer| have_all_tried || cluster.now >= held.deadline;
         for HeldAnswer { caller, mut answer, .. } in self.held.extract_if(.., is_due) {
-            for &node in world.roster.keys() {
+            for &node in cluster.roster.keys() {
                 let Some(report) = report(node).filter(|report| !report.failure.is_empty()) else {
                     continue;
                 };
                 if let Some(Reply::Done(Done { notes }) | Reply::Model(Model { notes, .. })) =
                     &mut answer.reply
                 {
-                    let message = not_stored_message(&world.name(node), &report.failure);
+                    let message = not_stored_message(&cluster.name(node), &report.failure);
                     if node == caller {
                         let failure = Failure::new(FailureKind::Unavailable, message);
                         answer.reply = Some(Reply::Failure(failure));

@@ -26,7 +26,7 @@ use crate::{
     catalog_acks::CatalogAcks,
     election::Election,
     engine::{Event, EventKind},
-    leader::{Leader, World},
+    leader::{ClusterState, Leader},
     membership::{HEARTBEAT_PERIOD, Members},
     partition::PartitionTracker,
     relay::{Contact, Relay},
@@ -278,9 +278,9 @@ impl Member {
             (Body::StepResult(result), Some(leader)) => leader.handle_probe_result(result, out),
             (Body::ProfileReply(reply), Some(leader)) => leader.handle_profile_reply(from, &reply),
             (Body::AdminCall(call), Some(leader)) => {
-                let world = World::new(&self.members, self.election.state().term, now);
+                let cluster = ClusterState::new(&self.members, self.election.state().term, now);
                 self.catalog_acks.handle_call(from, &call);
-                leader.handle_call(from, call, &world, &mut self.catalog, out);
+                leader.handle_call(from, call, &cluster, &mut self.catalog, out);
             }
             (Body::AdminReply(reply), _) => self.relay.handle_reply(from, reply, out),
             (Body::ClusterView(view), _) if self.election.state().coordinator == Some(from) => {

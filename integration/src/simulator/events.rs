@@ -24,9 +24,8 @@ use super::{
 impl World {
     pub(super) fn handle(&mut self, node: usize, event: Event) -> Result<()> {
         let Some(process) = &self.hosts[node].process else { return Ok(()) };
-        if let Some(wait) = process.frozen_until.checked_sub(self.now()).filter(|it| !it.is_zero())
-        {
-            self.wire.after(wait, node, event);
+        if process.frozen_until > self.now() {
+            self.wire.after(process.frozen_until - self.now(), node, event);
             return Ok(());
         }
         match event {
@@ -120,7 +119,7 @@ impl World {
         self.drive(to, |process, now| process.member.handle_message(id(from), body, now))
     }
 
-    /// The ends of the connections that a node could make.
+    /// Makes the connections that a node lacks and can have, and returns the nodes at their ends.
     pub(super) fn dial(&mut self, node: usize) -> Vec<usize> {
         let mut ends: Vec<_> = (0..self.hosts.len()).filter(|&peer| self.runs(peer)).collect();
         ends.retain(|&peer| self.wire.dial(node, peer));
@@ -135,20 +134,25 @@ impl World {
             bytes_per_second: if self.hosts[node].unmeasured { 0.0 } else { 1e8 },
             ..LinkReport::default()
         };
-        self.wire.known[node].keys().filter(|_| self.probes).map(report).collect()
+        if self.probes { self.wire.known[node].keys().map(report).collect() } else { Vec::new() }
     }
 
     pub(super) fn report_links(&mut self, node: usize) -> Result<()> {
-        let serials = self.wire.known[node].iter().map(|(&peer, &it)| (id(peer), it)).collect();
+        let serials =
+            self.wire.known[node].iter().map(|(&peer, &serial)| (id(peer), serial)).collect();
         self.drive(node, |process, now| process.member.handle_links(&serials, now))
     }
 
     pub(super) fn report_stages(&mut self, node: usize) -> Result<()> {
-        self.drive(node, |it, now| it.member.handle_stage_reports(it.stage.reports(), now))
+        self.drive(node, |process, now| {
+            process.member.handle_stage_reports(process.stage.reports(), now)
+        })
     }
 
     fn hear(&mut self, from: usize, to: usize, mut gossip: Gossip) -> Result<()> {
-        self.tap.iter_mut().for_each(|tap| tap(Arrival::Gossip(&mut gossip)));
+        if let Some(tap) = &mut self.tap {
+            tap(Arrival::Gossip(&mut gossip));
+        }
         match (self.bug, &mut gossip.body) {
             (Some(Bug::LostTombstones), Some(gossip::Body::Catalog(catalog))) => {
                 catalog.entries.retain(|entry| entry.model.is_some());
@@ -161,7 +165,7 @@ impl World {
                 }
             }
             (Some(Bug::DeafCoordinators), _)
-                if [from, to].iter().all(|&it| self.coordinator(it) == Some(it)) =>
+                if [from, to].iter().all(|&node| self.coordinator(node) == Some(node)) =>
             {
                 return Ok(());
             }
@@ -171,7 +175,9 @@ impl World {
     }
 
     fn deliver(&mut self, from: usize, to: usize, mut body: Body) -> Result<()> {
-        if let Some(tap) = self.tap.as_mut().filter(|_| body.destination() != Destination::Stage) {
+        if let Some(tap) = &mut self.tap
+            && body.destination() != Destination::Stage
+        {
             tap(Arrival::Frame(&mut body));
         }
         let Some(Process { stage, .. }) = &mut self.hosts[to].process else {
@@ -218,13 +224,13 @@ impl World {
                         page.parent = page.parent.map(mirrored);
                     }
                 }
-                self.drive(to, |own, now| {
-                    own.member.handle_message(id(from), transfer.into(), now)
+                self.drive(to, |process, now| {
+                    process.member.handle_message(id(from), transfer.into(), now)
                 })?;
             }
-            Body::Generated(it) => {
-                self.drive(to, |own, now| own.tracker.handle_generated(id(from), it, now))?
-            }
+            Body::Generated(generated) => self.drive(to, |process, now| {
+                process.tracker.handle_generated(id(from), generated, now)
+            })?,
             body => self.deliver_to_coordinator(from, to, body)?,
         }
         Ok(())

@@ -28,27 +28,28 @@ pub struct Host {
     pub streams: BTreeMap<SequenceId, Stream>,
     /// The messages that its coordinator has sent to other nodes, counting gossip once.
     pub sent: u64,
-    /// What its stage worker makes of any stage.
+    /// If this is set, every load on the machine fails with it.
     pub load_failure: Option<Failure>,
-    /// Its stage worker never finishes a load.
+    /// Whether its stage worker never finishes a load.
     pub hangs: bool,
-    /// What its stage worker makes of any step.
+    /// If this is set, every step on the machine fails with it.
     pub step_failure: Option<Failure>,
-    /// Its prober has yet to measure any bandwidth.
+    /// Whether its prober has yet to measure any bandwidth.
     pub unmeasured: bool,
-    /// Nothing can be written to its data folder.
+    /// Whether nothing can be written to its data folder.
     pub is_disk_full: bool,
-    /// Its wall clock shows 1970 for ever.
+    /// Whether its wall clock shows 1970 for ever.
     pub(super) has_stopped_clock: bool,
 }
 
+/// The state machines of one run of a node. They end when it is killed.
 pub struct Process {
     pub member: Member,
     pub engines: Engines,
     pub tracker: SequenceTracker,
     pub stage: Stage,
     started: Duration,
-    /// Added to its clock.
+    /// How far the process's clock has been moved on.
     pub skew: Duration,
     pub frozen_until: Duration,
 }
@@ -57,18 +58,18 @@ pub struct Process {
 #[derive(Debug, Default)]
 pub struct Stream {
     pub(super) expected: Vec<u32>,
-    /// Whether a scheduler has taken it.
+    /// Whether a scheduler has taken the request.
     pub is_accepted: bool,
     /// How many tokens have come, each of them the right one.
     pub received: usize,
     /// How many of its prompt's tokens the prefix cache had, once it has finished.
     pub cached_tokens: u32,
-    /// How it ended.
+    /// How the stream ended, once it has.
     pub end: Option<Result<(), String>>,
 }
 
 impl Host {
-    /// Its stage worker, while it runs.
+    /// The machine's stage worker, while its process runs.
     pub fn stage(&self) -> Option<&Stage> {
         self.process.as_ref().map(|process| &process.stage)
     }
@@ -97,7 +98,7 @@ impl Host {
         });
     }
 
-    /// Gives its process an input with the time on its own clock, and carries out what follows.
+    /// Gives the process an input with the time on its own clock, and carries out what follows.
     pub(super) fn drive(
         &mut self,
         node: usize,

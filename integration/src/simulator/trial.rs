@@ -4,6 +4,13 @@
 //! shortened. After the faults the nodes are parted in two, and each side must settle on one
 //! coordinator. Then all is healed: one coordinator leads, every stream ends, the catalogs agree and
 //! every page is free.
+//!
+//! Each seed runs two more trials:
+//! - `bystanders`: faults that strike only the nodes that hold nothing.
+//! - `loads`: loads and unloads on nodes that do not all hear of each other's.
+
+mod bystanders;
+mod loads;
 
 use std::{ops::Range, time::Duration};
 
@@ -14,19 +21,26 @@ use covey_proto::{
 };
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
-use super::{Weather, World, bystanders, load_request, loads};
+use super::{
+    bug::Bug,
+    wire::Weather,
+    world::{World, load_request},
+};
 
+/// How long a connected group may take to agree on a leader.
 const SETTLING: Duration = Duration::from_secs(12);
+/// How long the streams may take to end once all is healed.
 const RECOVERY: Duration = Duration::from_secs(150);
 
-/// Memory in MiB that holds both models, and that holds half of one.
-pub(super) const ROOMY: u64 = 2000;
+/// A node with this many MiB holds both models.
+const ROOMY: u64 = 2000;
+/// A node with this many MiB holds half of one.
 const TIGHT: u64 = 500;
 
 /// With this much KV for a token in a layer, `ROOMY` has room for the default context of 2,048 tokens.
 /// The small nodes' memory holds the weights and from 512 to 1,280 tokens.
-pub(super) const LARGE_KV_BYTES: u64 = 16 << 10;
-pub(super) const SMALL: Range<u64> = 870..970;
+const LARGE_KV_BYTES: u64 = 16 << 10;
+const SMALL: Range<u64> = 870..970;
 
 /// How a trial's memory is shared out.
 #[derive(Clone, Copy, PartialEq)]
@@ -37,27 +51,6 @@ enum Memory {
     Unequal,
 }
 
-/// A fault that is planted to show that the checks would find it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Bug {
-    /// A stage takes an order whatever its epoch.
-    ForgottenEpochs,
-    /// The blocks that a migration imports arrive empty.
-    SkippedCopy,
-    /// Catalogs travel without their tombstones.
-    LostTombstones,
-    /// A coordinator does not listen to another.
-    DeafCoordinators,
-    /// A coordinator takes any other for one that serves.
-    OverratedRivals,
-    /// A prefix cache arrives at the next coordinator with its pages mixed up.
-    MisfiledCache,
-    /// Loads carry no time of day.
-    StoppedClocks,
-    /// An expert worker's results arrive in the wrong order.
-    ShuffledExpertResults,
-}
-
 /// What some trials have been through.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
@@ -65,7 +58,7 @@ pub struct Tally {
     pub faults: usize,
     /// The streams that finished.
     pub streams: usize,
-    /// Their tokens.
+    /// The tokens of those streams.
     pub tokens: usize,
     /// The accepted streams that ended in an error, where the survivors could not hold the model.
     pub failed_streams: usize,
@@ -162,6 +155,7 @@ impl Trial {
         Ok(())
     }
 
+    /// Has a client of some node send a request, and perhaps hang up, load or unload.
     fn use_cluster(&mut self) -> Result<()> {
         let node = self.rng.random_range(0..self.nodes);
         if !self.world.runs(node) {
@@ -173,9 +167,13 @@ impl Trial {
             1 => Some(Request::Unload(UnloadRequest { name: "other".into() })),
             _ => None,
         };
-        request.map(|request| self.world.begin_call(node, request)).transpose()?;
+        if let Some(request) = request {
+            self.world.begin_call(node, request)?;
+        }
         let oldest = self.world.hosts[node].streams.keys().next().copied();
-        if let Some(stream) = oldest.filter(|_| self.rng.random_bool(0.2)) {
+        if let Some(stream) = oldest
+            && self.rng.random_bool(0.2)
+        {
             self.world.hang_up(node, stream)?;
         }
         let max_tokens = if self.memory == Memory::Unequal { 400 } else { 100 };
@@ -237,6 +235,7 @@ impl Trial {
         Ok(())
     }
 
+    /// Ends all faults, and checks that the cluster recovers.
     fn heal(&mut self) -> Result<()> {
         self.world.set_weather(Weather::default());
         for node in 0..self.nodes {
@@ -247,13 +246,17 @@ impl Trial {
         self.world.run(SETTLING / 2)?;
         self.check_coordinators()?;
         let has_ended = |world: &World| {
-            world.hosts.iter().flat_map(|host| host.streams.values()).all(|it| it.end.is_some())
+            world
+                .hosts
+                .iter()
+                .flat_map(|host| host.streams.values())
+                .all(|stream| stream.end.is_some())
         };
         ensure!(self.world.run_until(RECOVERY, has_ended)?, "a stream never ended");
         let is_ready = |world: &World| {
-            let views = world.hosts.iter().filter_map(|it| it.process.as_ref()?.member.view());
+            let views = world.hosts.iter().filter_map(|host| host.process.as_ref()?.member.view());
             let models = views.flat_map(|view| &view.models);
-            models.filter(|it| it.name == "m" && it.state() == ModelState::Ready).count()
+            models.filter(|model| model.name == "m" && model.state() == ModelState::Ready).count()
                 == world.hosts.len()
         };
         ensure!(self.world.run_until(SETTLING, is_ready)?, "the model did not come back");
@@ -264,7 +267,7 @@ impl Trial {
 
         self.world.run(Duration::from_secs(2))?;
         let catalogs: Vec<_> = self.world.hosts.iter().map(|host| &host.stored.catalog).collect();
-        ensure!(catalogs.iter().all(|it| *it == catalogs[0]), "the catalogs differ");
+        ensure!(catalogs.iter().all(|catalog| *catalog == catalogs[0]), "the catalogs differ");
         for activity in self.world.status(0)?.models.iter().filter_map(|model| model.activity) {
             let is_idle = activity.running + activity.queued == 0;
             ensure!(is_idle && activity.free_pages == activity.total_pages, "{activity:?} is left");

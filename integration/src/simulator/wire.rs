@@ -23,7 +23,7 @@ const STEP_TIME: Duration = Duration::from_millis(10);
 /// How the network treats packets.
 #[derive(Clone, Debug)]
 pub struct Weather {
-    /// One way.
+    /// The range of a packet's one-way delay.
     pub delay_ms: Range<u64>,
     /// The share of packets that are lost.
     pub loss: f64,
@@ -72,24 +72,32 @@ pub struct Wire {
     pub now: Duration,
     pub rng: StdRng,
     pub weather: Weather,
-    /// By time, and then in the order of their making.
+    /// The events to come, each with its node: by time, and then in the order in which they were made.
     queue: BTreeMap<(Duration, u64), (usize, Event)>,
     counter: u64,
-    /// The connections that work, from each end.
+    /// For each node, the serials of its connections that work, by peer.
     live: Vec<BTreeMap<usize, u64>>,
-    /// Those that each end believes to.
+    /// For each node, the connections that it believes to work.
     pub known: Vec<BTreeMap<usize, u64>>,
-    /// Ordered pairs between which no packet passes.
+    /// The ordered pairs of nodes between which no packet passes.
     blocked: BTreeSet<(usize, usize)>,
+    /// When the last message on each stream arrives. No later one may overtake it.
     last_arrival: HashMap<(usize, usize, StreamKind), Duration>,
 }
 
 impl Wire {
     pub fn new(nodes: usize, rng: StdRng) -> Self {
-        let (now, weather, queue, blocked, last_arrival) = Default::default();
-        let live = vec![BTreeMap::new(); nodes];
-        let known = vec![BTreeMap::new(); nodes];
-        Self { now, rng, weather, queue, counter: 0, live, known, blocked, last_arrival }
+        Self {
+            now: Duration::ZERO,
+            rng,
+            weather: Weather::default(),
+            queue: BTreeMap::new(),
+            counter: 0,
+            live: vec![BTreeMap::new(); nodes],
+            known: vec![BTreeMap::new(); nodes],
+            blocked: BTreeSet::new(),
+            last_arrival: HashMap::new(),
+        }
     }
 
     /// A number that has not been given before.
@@ -156,7 +164,9 @@ impl Wire {
     pub fn group(&self, node: usize) -> BTreeSet<usize> {
         let mut group = BTreeSet::from([node]);
         let mut edge = vec![node];
-        while let Some(near) = edge.pop().filter(|_| group.len() < self.live.len()) {
+        while group.len() < self.live.len()
+            && let Some(near) = edge.pop()
+        {
             edge.extend(self.live[near].keys().filter(|&&far| group.insert(far)));
         }
         group
@@ -171,12 +181,20 @@ impl Wire {
         }
     }
 
+    /// Breaks a connection. Each end finds out by itself, after a silence.
     pub fn sever(&mut self, a: usize, b: usize) {
         for (near, peer) in [(a, b), (b, a)] {
             if let Some(serial) = self.live[near].remove(&peer) {
                 let silence = self.some_ms(SILENCE_MS);
                 self.after(silence, near, Event::Silence { peer, serial });
             }
+        }
+    }
+
+    /// Breaks all of a node's connections.
+    pub fn sever_all(&mut self, node: usize) {
+        for peer in 0..self.live.len() {
+            self.sever(node, peer);
         }
     }
 

@@ -31,17 +31,17 @@ type Tap = Box<dyn FnMut(Arrival)>;
 
 /// A message that a node is about to handle.
 pub enum Arrival<'a> {
-    /// From the data plane.
+    /// A message that came over the mesh.
     Frame(&'a mut Body),
-    /// From the control plane.
+    /// A message that was gossiped.
     Gossip(&'a mut Gossip),
 }
 
 /// A simulated cluster, whose nodes are named "0", "1" and so on. An error is a broken invariant.
 pub struct World {
-    /// In the order of their ids.
+    /// The machines, in the order of their nodes' ids.
     pub hosts: Vec<Host>,
-    /// A model's KV for a token in a layer.
+    /// The size of one token's KV in one layer of any model.
     pub kv_bytes_per_token: u64,
     /// Whether profiles list the model's experts, so that a plan may hold them apart from their layers.
     pub lists_experts: bool,
@@ -58,7 +58,7 @@ pub struct World {
 }
 
 impl World {
-    /// Machines with this much memory, all off.
+    /// A cluster of machines with this much memory each, all of them off.
     pub fn new(memory_mib: &[u64], seed: u64) -> Self {
         let host = |mib| Host { memory_bytes: mib << 20, ..Host::default() };
         let wire = Wire::new(memory_mib.len(), StdRng::seed_from_u64(seed));
@@ -104,30 +104,37 @@ impl World {
 
     /// Starts every node, with all of its connections made.
     pub fn start_all(&mut self) -> Result<()> {
-        let nodes = 0..self.hosts.len();
-        nodes.clone().for_each(|node| self.start(node));
-        nodes.clone().for_each(|node| _ = self.dial(node));
-        nodes.into_iter().try_for_each(|node| self.report_links(node))
+        for node in 0..self.hosts.len() {
+            self.start(node);
+        }
+        for node in 0..self.hosts.len() {
+            self.dial(node);
+        }
+        (0..self.hosts.len()).try_for_each(|node| self.report_links(node))
     }
 
     /// Ends a node's process, with no warning to its peers.
     pub fn kill(&mut self, node: usize) {
         self.hosts[node].process = None;
         self.hosts[node].streams.retain(|_, stream| stream.end.is_some());
-        (0..self.hosts.len()).for_each(|peer| self.wire.sever(node, peer));
+        self.wire.sever_all(node);
         self.wire.erase(node);
     }
 
     /// Stops a node for long enough that its connections break.
     pub fn freeze(&mut self, node: usize, time: Duration) {
-        (0..self.hosts.len()).for_each(|peer| self.wire.sever(node, peer));
+        self.wire.sever_all(node);
         let until = self.now() + time;
-        self.hosts[node].process.iter_mut().for_each(|process| process.frozen_until = until);
+        if let Some(process) = &mut self.hosts[node].process {
+            process.frozen_until = until;
+        }
     }
 
-    /// Moves a node's clock on, as if its coordinator's thread had been held up for that long.
+    /// Moves a node's clock on, as if its whole process had been held up for that long.
     pub fn hold_up(&mut self, node: usize, time: Duration) {
-        self.hosts[node].process.iter_mut().for_each(|process| process.skew += time);
+        if let Some(process) = &mut self.hosts[node].process {
+            process.skew += time;
+        }
     }
 
     /// Lets packets pass between two nodes, or blocks them.
@@ -135,9 +142,11 @@ impl World {
         self.wire.set_blocked(a, b, !is_up);
     }
 
-    /// The same between one node and all others.
+    /// Lets packets pass between one node and all others, or blocks them.
     pub fn set_reach(&mut self, node: usize, is_up: bool) {
-        (0..self.hosts.len()).for_each(|peer| self.set_link(node, peer, is_up));
+        for peer in 0..self.hosts.len() {
+            self.set_link(node, peer, is_up);
+        }
     }
 
     /// Pauses a node, or resumes it.
@@ -182,9 +191,12 @@ impl World {
         Ok(is_done(self))
     }
 
-    /// Whom each running node follows.
+    /// The leader that each running node follows.
     pub fn coordinators(&self) -> Vec<Option<usize>> {
-        (0..self.hosts.len()).filter(|&it| self.runs(it)).map(|it| self.coordinator(it)).collect()
+        (0..self.hosts.len())
+            .filter(|&node| self.runs(node))
+            .map(|node| self.coordinator(node))
+            .collect()
     }
 
     pub(super) fn coordinator(&self, node: usize) -> Option<usize> {
@@ -192,7 +204,7 @@ impl World {
     }
 
     pub(super) fn runs(&self, node: usize) -> bool {
-        self.hosts[node].process.as_ref().is_some_and(|it| it.frozen_until <= self.now())
+        self.hosts[node].process.as_ref().is_some_and(|process| process.frozen_until <= self.now())
     }
 
     /// Makes an admin call on a node.
@@ -205,27 +217,29 @@ impl World {
     /// Runs until a call's final answer.
     pub fn finish_call(&mut self, node: usize, call: u64) -> Result<Reply> {
         let is_final = |reply: &Reply| !matches!(reply, Reply::Progress(_));
-        self.run_until(CALL_LIMIT, |it| it.hosts[node].answers.get(&call).is_some_and(is_final))?;
+        self.run_until(CALL_LIMIT, |world| {
+            world.hosts[node].answers.get(&call).is_some_and(is_final)
+        })?;
         match self.hosts[node].answers.remove(&call).filter(is_final) {
             Some(Reply::Failure(failure)) => Err(failure.into()),
             reply => reply.context("a call was never answered"),
         }
     }
 
-    /// Both of those.
+    /// Makes an admin call on a node, and runs until its final answer.
     pub fn call(&mut self, node: usize, request: Request) -> Result<Reply> {
         let call = self.begin_call(node, request)?;
         self.finish_call(node, call)
     }
 
-    /// `covey model load`.
+    /// Does what `covey model load` does.
     pub fn load(&mut self, node: usize, name: &str, options: LoadOptions) -> Result<Model> {
         let reply = self.call(node, load_request(name, options))?;
         let Reply::Model(model) = reply else { bail!("a load was answered with {reply:?}") };
         Ok(model)
     }
 
-    /// `covey status`.
+    /// Does what `covey status` does.
     pub fn status(&mut self, node: usize) -> Result<StatusResponse> {
         let reply = self.call(node, Request::Status(StatusRequest {}))?;
         let Reply::Status(status) = reply else { bail!("a status was answered with {reply:?}") };

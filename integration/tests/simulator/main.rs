@@ -14,7 +14,9 @@ use covey_integration::simulator::{Bug, Tally, trial};
 #[test]
 fn seeded_faults_break_no_invariant() {
     let mut tally = Tally::default();
-    (0..100).for_each(|seed| trial(seed, None, &mut tally).unwrap());
+    for seed in 0..100 {
+        trial(seed, None, &mut tally).unwrap();
+    }
     assert!(tally.streams > 200 && tally.expert_calls > 200, "{tally:?}");
 }
 
@@ -22,7 +24,9 @@ fn seeded_faults_break_no_invariant() {
 fn a_seed_replays_its_run() {
     let run = || {
         let mut tally = Tally::default();
-        (0..5).for_each(|seed| trial(seed, None, &mut tally).unwrap());
+        for seed in 0..5 {
+            trial(seed, None, &mut tally).unwrap();
+        }
         tally
     };
     assert_eq!(run(), run());

@@ -76,7 +76,9 @@ fn nodes_that_start_together_agree_on_the_greatest_in_one_term() {
 fn a_model_loaded_through_a_follower_is_served_through_every_node() {
     let mut world = cluster(&[WHOLE; 3]);
     assert_eq!(holders(&world.load(0, "m", pipeline()).unwrap()), ["0", "1", "2"]);
-    (0..3).for_each(|gateway| assert_serves(&mut world, gateway));
+    for gateway in 0..3 {
+        assert_serves(&mut world, gateway);
+    }
 }
 
 #[test]
@@ -226,7 +228,9 @@ fn a_cluster_restarted_from_cold_loads_its_models_again() {
     let mut world = cluster(&[HALF; 2]);
     world.load(0, "m", auto()).unwrap();
     run(&mut world, 1);
-    (0..2).for_each(|node| world.kill(node));
+    for node in 0..2 {
+        world.kill(node);
+    }
     for node in 0..2 {
         world.start(node);
         run(&mut world, 5);

@@ -80,11 +80,11 @@ pub struct LoadFlags {
     #[arg(long, value_name = "auto|off|MODEL", value_parser = values::text)]
     draft: Option<String>,
 
-    /// Fix the drafts in a window [default: chosen by measurement]
+    /// Fix how many drafts a step verifies at once [default: chosen by measurement]
     #[arg(long, value_name = "N")]
     draft_depth: Option<u32>,
 
-    /// Fix the windows in flight [default: chosen by measurement]
+    /// Fix how many steps of a stream's drafts are in flight [default: chosen by measurement]
     #[arg(long, value_name = "N")]
     draft_windows: Option<u32>,
 }

@@ -39,8 +39,8 @@ impl Assignments {
         catalog: &Catalog,
         cx: &mut Context,
     ) {
-        let world = cx.world;
-        self.sent.retain(|_, sent_at| world.now < *sent_at + REPEAT_AFTER);
+        let cluster = cx.cluster;
+        self.sent.retain(|_, sent_at| cluster.now < *sent_at + REPEAT_AFTER);
         let pipelines = || deployments.values().flat_map(Deployment::pipelines);
         let trials = load_trials.chain(pipelines().filter_map(Pipeline::trial));
         let instances: BTreeMap<&PipelineId, &Instance> = pipelines()
@@ -50,9 +50,9 @@ impl Assignments {
             .collect();
         let digest = catalog.digest();
 
-        for &node in world.roster.keys() {
+        for &node in cluster.roster.keys() {
             // Releases go first, to make room.
-            for report in world.reports(node) {
+            for report in cluster.reports(node) {
                 let Some(id) = &report.pipeline else { continue };
                 let pipeline = deployments.get(&id.model).and_then(|model| model.pipeline(id));
                 let release = match (instances.get(id), pipeline) {
@@ -66,13 +66,13 @@ impl Assignments {
                     (None, None) => {
                         // A node with another catalog may know of models that this one has yet to hear of.
                         let is_ours =
-                            report.epoch.is_some_and(|epoch| epoch.coordinator == Some(world.me));
-                        (is_ours || world.has_catalog(node, &digest)).then(|| cx.next_epoch())
+                            report.epoch.is_some_and(|epoch| epoch.coordinator == Some(cluster.me));
+                        (is_ours || cluster.has_catalog(node, &digest)).then(|| cx.next_epoch())
                     }
                 };
                 let pipeline = id.clone();
                 if release.is_some()
-                    && self.is_due(SentAssign { node, pipeline, epoch: None }, world.now)
+                    && self.is_due(SentAssign { node, pipeline, epoch: None }, cluster.now)
                 {
                     let pipeline = Some(id.clone());
                     cx.out.send(node, Assign { pipeline, epoch: release, ..Assign::default() });
@@ -80,9 +80,9 @@ impl Assignments {
             }
             for (&id, instance) in instances.iter().filter(|(_, instance)| instance.uses(node)) {
                 let epoch = Some(instance.epoch);
-                let holds_it = world.report(node, id).is_some_and(|report| report.epoch == epoch);
+                let holds_it = cluster.report(node, id).is_some_and(|report| report.epoch == epoch);
                 if !holds_it
-                    && self.is_due(SentAssign { node, pipeline: id.clone(), epoch }, world.now)
+                    && self.is_due(SentAssign { node, pipeline: id.clone(), epoch }, cluster.now)
                 {
                     cx.out.send(node, instance.assign());
                 }

@@ -13,9 +13,9 @@ use covey_proto::{
 use super::{
     Leader,
     caller::Caller,
+    cluster_state::ClusterState,
     pending_calls::{ModelQuery, Purpose},
     status::status,
-    world::World,
 };
 use crate::{action::Outbox, catalog::Catalog};
 
@@ -30,7 +30,7 @@ impl Leader {
         &mut self,
         from: NodeId,
         call: AdminCall,
-        world: &World,
+        cluster: &ClusterState,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
@@ -52,22 +52,24 @@ impl Leader {
                 })
             }
             Some(Request::Unload(unload)) => {
-                return self.unload(&unload.name, caller, world, catalog, out);
+                return self.unload(&unload.name, caller, cluster, catalog, out);
             }
             Some(Request::Remove(remove)) => {
-                return self.remove(remove, caller, world, catalog, out);
+                return self.remove(remove, caller, cluster, catalog, out);
             }
-            Some(Request::Forget(forget)) => return self.forget(&forget.name, caller, world, out),
+            Some(Request::Forget(forget)) => {
+                return self.forget(&forget.name, caller, cluster, out);
+            }
             Some(Request::Status(_)) => {
-                let mut models: Vec<_> = self.pipelines().map(|own| own.summary(world)).collect();
+                let mut models: Vec<_> = self.pipelines().map(|own| own.summary(cluster)).collect();
                 models.sort_by(|a, b| a.name.cmp(&b.name));
-                let status = status(world, &self.usage(|_| true), models);
+                let status = status(cluster, &self.usage(|_| true), models);
                 return caller.answer(Reply::Status(status), out);
             }
             None => Err(invalid("the coordinator does not know this call")),
         };
         match query {
-            Ok(query) => self.begin_pending_call(query, caller, world, out),
+            Ok(query) => self.begin_pending_call(query, caller, cluster, out),
             Err(failure) => caller.fail(failure, out),
         }
     }
@@ -108,7 +110,7 @@ impl Leader {
         &mut self,
         name: &str,
         caller: Caller,
-        world: &World,
+        cluster: &ClusterState,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
@@ -119,7 +121,7 @@ impl Leader {
         if catalog.get(name).is_none() && !had_loads {
             return caller.fail(self.not_found(name), out);
         }
-        catalog.put(name, None, world.me);
+        catalog.put(name, None, cluster.me);
         caller.answer(Reply::Done(Done::default()), out);
     }
 
@@ -129,7 +131,7 @@ impl Leader {
         &mut self,
         request: RemoveRequest,
         caller: Caller,
-        world: &World,
+        cluster: &ClusterState,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
@@ -154,21 +156,21 @@ impl Leader {
             // An entry under the name itself covers what was only pulled, and the other weight types.
             names.push(name);
         }
-        let nodes = [world.members.known(world.now), vec![world.me]].concat();
+        let nodes = [cluster.members.known(cluster.now), vec![cluster.me]].concat();
         for name in names {
             self.abandon_loads(&name, out);
             if let Some(source) = catalog.source(&name).or(source.as_ref()).cloned() {
-                catalog.remove(&name, source, nodes.clone(), world.me);
+                catalog.remove(&name, source, nodes.clone(), cluster.me);
             }
         }
         self.removers.push((caller, done));
     }
 
-    fn forget(&mut self, name: &str, caller: Caller, world: &World, out: &mut Outbox) {
+    fn forget(&mut self, name: &str, caller: Caller, cluster: &ClusterState, out: &mut Outbox) {
         let found =
-            world.members.all().map(|(node, _)| node).find(|&node| world.name(node) == name);
+            cluster.members.all().map(|(node, _)| node).find(|&node| cluster.name(node) == name);
         match found {
-            Some(node) if world.members.is_ready(node, world.now) => {
+            Some(node) if cluster.members.is_ready(node, cluster.now) => {
                 let message = format!("{name} is running; run `covey node leave` on it instead");
                 caller.fail(invalid(message), out);
             }

@@ -2,12 +2,12 @@
 
 use covey_proto::Epoch;
 
-use super::world::World;
+use super::cluster_state::ClusterState;
 use crate::action::Outbox;
 
 /// The cluster as it is now, a source of ids, and the queue for the actions that follow.
 pub struct Context<'a> {
-    pub world: &'a World<'a>,
+    pub cluster: &'a ClusterState<'a>,
     pub ids: &'a mut IdSource,
     pub out: &'a mut Outbox,
 }
@@ -15,7 +15,11 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// An epoch that is later than all that this leader has made.
     pub fn next_epoch(&mut self) -> Epoch {
-        Epoch { term: self.world.term, coordinator: Some(self.world.me), counter: self.ids.next() }
+        Epoch {
+            term: self.cluster.term,
+            coordinator: Some(self.cluster.me),
+            counter: self.ids.next(),
+        }
     }
 }
 

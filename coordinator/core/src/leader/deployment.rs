@@ -9,9 +9,9 @@ use covey_proto::{
 
 use super::{
     caller::Caller,
+    cluster_state::ClusterState,
     drafts,
     pipeline::{Availability, Pipeline},
-    world::World,
 };
 use crate::action::Outbox;
 
@@ -80,8 +80,8 @@ impl Deployment {
     }
 
     /// What gateways need to know of the model.
-    pub fn served(&self, default_name: Option<&str>, world: &World) -> ServedModel {
-        self.serving().served(self.is_first_load, default_name, world)
+    pub fn served(&self, default_name: Option<&str>, cluster: &ClusterState) -> ServedModel {
+        self.serving().served(self.is_first_load, default_name, cluster)
     }
 
     /// Answers `caller` once the model is ready, or has been given up on.
@@ -91,17 +91,17 @@ impl Deployment {
 
     /// Tells the waiting `load` calls how far the model has come, and answers them once that is decided.
     /// They do not wait for a draft pipeline, which the model can do without.
-    pub fn update_callers(&mut self, world: &World, out: &mut Outbox) {
+    pub fn update_callers(&mut self, cluster: &ClusterState, out: &mut Outbox) {
         let serving = &self.pipelines[&self.serving_id];
         match (serving.instance(), serving.availability()) {
             (Some(instance), _) if instance.is_running() => {
                 self.is_first_load = false;
                 for caller in self.callers.drain(..) {
-                    caller.answer(Reply::Model(serving.summary(world)), out);
+                    caller.answer(Reply::Model(serving.summary(cluster)), out);
                 }
             }
             (Some(instance), _) => {
-                let progress = instance.progress(world);
+                let progress = instance.progress(cluster);
                 for caller in &mut self.callers {
                     caller.tell(&progress, out);
                 }

@@ -19,9 +19,9 @@ use covey_proto::{
 };
 
 use super::{
+    cluster_state::ClusterState,
     context::Context,
     scheduling::{scheduler_config, step_limits},
-    world::World,
 };
 use crate::{
     action::{Action, Outbox},
@@ -121,12 +121,12 @@ impl Instance {
             planned,
             link_serials: Vec::new(),
             has_prefix_cache,
-            phase: Phase::Loading { connected_at: cx.world.now },
+            phase: Phase::Loading { connected_at: cx.cluster.now },
             report: None,
             kv_migration: None,
             drain_rounds: 0,
             last_progress: LoadProgress::default(),
-            last_progress_at: cx.world.now,
+            last_progress_at: cx.cluster.now,
         }
     }
 
@@ -152,8 +152,8 @@ impl Instance {
     }
 
     /// Whether it uses a node that is paused, stopping or gone.
-    pub fn uses_unavailable_node(&self, world: &World) -> bool {
-        self.nodes.iter().any(|&node| !world.takes_work(node))
+    pub fn uses_unavailable_node(&self, cluster: &ClusterState) -> bool {
+        self.nodes.iter().any(|&node| !cluster.takes_work(node))
     }
 
     /// The latest report of its scheduler, once it takes requests.
@@ -270,27 +270,27 @@ impl Instance {
 
     /// Watches the stages, and sends the probe step once all have loaded.
     pub fn advance(&mut self, cx: &mut Context) -> Result<(), Breakdown> {
-        let world = cx.world;
+        let cluster = cx.cluster;
         let is_loading = matches!(self.phase, Phase::Loading { .. });
-        if is_loading && self.kv_migration.is_none() && self.epoch.term < world.term {
+        if is_loading && self.kv_migration.is_none() && self.epoch.term < cluster.term {
             // A stage that has served a rival leader meanwhile would ignore the old epoch for ever.
             self.epoch = cx.next_epoch();
         }
-        self.check(world)?;
+        self.check(cluster)?;
         if !is_loading {
             return Ok(());
         }
-        self.check_loading_progress(world)?;
-        if self.broken_hop(world).is_some() {
+        self.check_loading_progress(cluster)?;
+        if self.broken_hop(cluster).is_some() {
             return Ok(());
         }
-        self.phase = Phase::Loading { connected_at: world.now };
-        if self.unready_node(world).is_none() {
-            self.link_serials = self.current_link_serials(world);
+        self.phase = Phase::Loading { connected_at: cluster.now };
+        if self.unready_node(cluster).is_none() {
+            self.link_serials = self.current_link_serials(cluster);
             if self.kv_migration.take().is_some() || self.planned.plan.is_fetch_only {
                 self.serve(cx.out);
             } else {
-                self.phase = Phase::Probing { since: world.now };
+                self.phase = Phase::Probing { since: cluster.now };
                 cx.out.send(self.first_node(), probe(self.epoch, &self.planned.plan));
             }
         }
@@ -308,10 +308,10 @@ impl Instance {
     }
 
     /// How far each node that is still loading has come.
-    pub fn progress(&self, world: &World) -> LoadProgress {
-        let loading = |&node: &NodeId| match self.node_state(node, world)? {
+    pub fn progress(&self, cluster: &ClusterState) -> LoadProgress {
+        let loading = |&node: &NodeId| match self.node_state(node, cluster)? {
             State::Loading(progress) => {
-                Some(NodeProgress { node: world.name(node), progress: Some(progress.clone()) })
+                Some(NodeProgress { node: cluster.name(node), progress: Some(progress.clone()) })
             }
             _ => None,
         };
@@ -345,40 +345,40 @@ impl Instance {
         self.planned.plan.stages[0].device_id().node
     }
 
-    fn check(&self, world: &World) -> Result<(), Breakdown> {
-        self.check_nodes(world)?;
-        if self.kv_migration.is_some() && self.epoch.term < world.term {
+    fn check(&self, cluster: &ClusterState) -> Result<(), Breakdown> {
+        self.check_nodes(cluster)?;
+        if self.kv_migration.is_some() && self.epoch.term < cluster.term {
             return interrupted("the term changed while the model's KV was moving".into());
         }
         let waiting_since = match &self.phase {
             Phase::Broken(breakdown) => return Err(breakdown.clone()),
-            Phase::Loading { connected_at } => return self.check_hops(*connected_at, world),
+            Phase::Loading { connected_at } => return self.check_hops(*connected_at, cluster),
             Phase::Probing { since } => Some(*since),
             Phase::Serving | Phase::Draining | Phase::Drained => {
                 self.report().and_then(|report| report.waiting_since)
             }
         };
-        if self.link_serials != self.current_link_serials(world) {
+        if self.link_serials != self.current_link_serials(cluster) {
             return interrupted("a connection between the model's nodes broke".into());
         }
-        if let Some(node) = self.unready_node(world) {
-            return interrupted(format!("node {} no longer holds its part", world.name(node)));
+        if let Some(node) = self.unready_node(cluster) {
+            return interrupted(format!("node {} no longer holds its part", cluster.name(node)));
         }
         let limit = self.stall_limit();
-        if waiting_since.is_some_and(|since| world.now.saturating_sub(since) > limit) {
+        if waiting_since.is_some_and(|since| cluster.now.saturating_sub(since) > limit) {
             return interrupted(format!("the model's nodes finished no step in {limit:.0?}"));
         }
         Ok(())
     }
 
-    fn check_nodes(&self, world: &World) -> Result<(), Breakdown> {
+    fn check_nodes(&self, cluster: &ClusterState) -> Result<(), Breakdown> {
         for &node in &self.nodes {
-            if !world.roster.contains_key(&node) {
-                return interrupted(format!("node {} was lost", world.name(node)));
+            if !cluster.roster.contains_key(&node) {
+                return interrupted(format!("node {} was lost", cluster.name(node)));
             }
-            match self.node_state(node, world) {
+            match self.node_state(node, cluster) {
                 Some(State::DeviceFailed(failure)) => {
-                    return interrupted(format!("on node {}, {failure}", world.name(node)));
+                    return interrupted(format!("on node {}, {failure}", cluster.name(node)));
                 }
                 // The fault may be the migration's, so the node is not blamed.
                 Some(State::Failed(failure)) if self.kv_migration.is_some() => {
@@ -394,14 +394,14 @@ impl Instance {
     }
 
     /// Finds a node whose disk hangs. Such a node still sends heartbeats.
-    fn check_loading_progress(&mut self, world: &World) -> Result<(), Breakdown> {
-        let progress = self.progress(world);
+    fn check_loading_progress(&mut self, cluster: &ClusterState) -> Result<(), Breakdown> {
+        let progress = self.progress(cluster);
         if progress != self.last_progress {
             self.last_progress = progress;
-            self.last_progress_at = world.now;
+            self.last_progress_at = cluster.now;
         }
-        if world.now > self.last_progress_at + STALL_LIMIT
-            && let Some(node) = self.unready_node(world)
+        if cluster.now > self.last_progress_at + STALL_LIMIT
+            && let Some(node) = self.unready_node(cluster)
         {
             let message =
                 format!("it made no progress in {STALL_LIMIT:?}; check its disk and its link");
@@ -413,38 +413,38 @@ impl Instance {
         Ok(())
     }
 
-    fn check_hops(&self, connected_at: Duration, world: &World) -> Result<(), Breakdown> {
-        if world.now > connected_at + CONNECT_LIMIT
-            && let Some(Hop { from, to }) = self.broken_hop(world)
+    fn check_hops(&self, connected_at: Duration, cluster: &ClusterState) -> Result<(), Breakdown> {
+        if cluster.now > connected_at + CONNECT_LIMIT
+            && let Some(Hop { from, to }) = self.broken_hop(cluster)
         {
             let message = format!(
                 "it has no connection to node {}; check that the two reach each other's UDP ports",
-                world.name(from)
+                cluster.name(from)
             );
             return Err(Breakdown::Unloadable(to, Failure::new(FailureKind::Unavailable, message)));
         }
         Ok(())
     }
 
-    fn broken_hop(&self, world: &World) -> Option<Hop> {
-        self.hops.iter().copied().find(|hop| world.members.serial(hop.from, hop.to).is_none())
+    fn broken_hop(&self, cluster: &ClusterState) -> Option<Hop> {
+        self.hops.iter().copied().find(|hop| cluster.members.serial(hop.from, hop.to).is_none())
     }
 
-    fn unready_node(&self, world: &World) -> Option<NodeId> {
+    fn unready_node(&self, cluster: &ClusterState) -> Option<NodeId> {
         let mut nodes = self.nodes.iter().copied();
-        nodes.find(|&node| !matches!(self.node_state(node, world), Some(State::Ready(_))))
+        nodes.find(|&node| !matches!(self.node_state(node, cluster), Some(State::Ready(_))))
     }
 
     /// What a node last reported of its part under this epoch.
-    fn node_state<'a>(&self, node: NodeId, world: &World<'a>) -> Option<&'a State> {
-        let report = world.report(node, &self.pipeline)?;
+    fn node_state<'a>(&self, node: NodeId, cluster: &ClusterState<'a>) -> Option<&'a State> {
+        let report = cluster.report(node, &self.pipeline)?;
         if report.epoch == Some(self.epoch) { report.state.as_ref() } else { None }
     }
 
-    fn current_link_serials(&self, world: &World) -> Vec<Option<u64>> {
-        let from_leader = self.nodes.iter().map(|&to| Hop { from: world.me, to });
+    fn current_link_serials(&self, cluster: &ClusterState) -> Vec<Option<u64>> {
+        let from_leader = self.nodes.iter().map(|&to| Hop { from: cluster.me, to });
         let hops = from_leader.chain(self.hops.iter().copied());
-        hops.map(|hop| world.members.serial(hop.from, hop.to)).collect()
+        hops.map(|hop| cluster.members.serial(hop.from, hop.to)).collect()
     }
 
     fn stall_limit(&self) -> Duration {
@@ -456,8 +456,8 @@ impl Instance {
 }
 
 /// Words a node's failure to load for a user, who needs to know which node it was.
-pub fn blame(node: NodeId, failure: Failure, world: &World) -> Failure {
-    let message = format!("node {} could not load it: {failure}", world.name(node));
+pub fn blame(node: NodeId, failure: Failure, cluster: &ClusterState) -> Failure {
+    let message = format!("node {} could not load it: {failure}", cluster.name(node));
     Failure { message, ..failure }
 }
 

@@ -25,12 +25,13 @@
 //! - `transfer`: which node should lead, and what this one gives it.
 //!
 //! What all of those are given:
-//! - `world`: the cluster as the leader sees it at one moment.
+//! - `cluster_state`: the cluster as the leader sees it at one moment.
 //! - `context`: that, with a source of ids and the queue of actions.
 
 mod assignments;
 mod caller;
 mod calls;
+mod cluster_state;
 mod context;
 mod deployment;
 mod drafts;
@@ -45,7 +46,6 @@ mod scheduling;
 mod status;
 mod transfer;
 mod trial;
-mod world;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -62,14 +62,16 @@ use covey_text::did_you_mean;
 use self::{
     assignments::Assignments,
     caller::Caller,
+    cluster_state::{MemoryUsage, Roster, add_usage},
     context::{Context, IdSource},
     deployment::Deployment,
     instance::Instance,
     pending_calls::PendingAdminCall,
     pipeline::{Availability, Neighbours, Pipeline, ShrinkablePools},
-    world::{Roster, Usage, add_usage},
 };
-pub use self::{scheduling::scheduler_config, transfer::OutgoingTransfer, world::World};
+pub use self::{
+    cluster_state::ClusterState, scheduling::scheduler_config, transfer::OutgoingTransfer,
+};
 use crate::{
     action::Outbox,
     catalog::{Catalog, Load},
@@ -167,25 +169,25 @@ impl Leader {
     }
 
     /// Brings the cluster a step nearer to what the catalog wants.
-    pub fn advance(&mut self, world: &World, catalog: &mut Catalog, out: &mut Outbox) {
-        self.advance_pending_calls(world, catalog, out);
+    pub fn advance(&mut self, cluster: &ClusterState, catalog: &mut Catalog, out: &mut Outbox) {
+        self.advance_pending_calls(cluster, catalog, out);
         self.follow_catalog(catalog, out);
 
         // A caller must hear that its model is ready only after its gateway has, so the view goes first.
         let mut after_view = Outbox::default();
-        self.advance_pipelines(world, catalog, &mut after_view);
+        self.advance_pipelines(cluster, catalog, &mut after_view);
         for deployment in self.deployments.values_mut() {
-            deployment.update_callers(world, &mut after_view);
+            deployment.update_callers(cluster, &mut after_view);
         }
-        self.undo_failed_loads(world, catalog);
+        self.undo_failed_loads(cluster, catalog);
         // A model that a failed load has given back its name must not be missing from a single view.
         self.follow_catalog(catalog, &mut after_view);
 
         let trials = self.pending_calls.iter().filter_map(PendingAdminCall::trial);
-        let mut cx = Context { world, ids: &mut self.ids, out };
+        let mut cx = Context { cluster, ids: &mut self.ids, out };
         self.assignments.advance(&self.deployments, trials, catalog, &mut cx);
-        self.send_view(world, catalog, out);
-        if !self.removers.is_empty() && world.all_have_catalog(catalog) {
+        self.send_view(cluster, catalog, out);
+        if !self.removers.is_empty() && cluster.all_have_catalog(catalog) {
             for (caller, done) in self.removers.drain(..) {
                 caller.answer(Reply::Done(done), out);
             }
@@ -195,7 +197,12 @@ impl Leader {
 
     /// Moves each pipeline along, in the order in which they get memory: all that serve, as they were
     /// loaded, and then those that only help.
-    fn advance_pipelines(&mut self, world: &World, catalog: &mut Catalog, out: &mut Outbox) {
+    fn advance_pipelines(
+        &mut self,
+        cluster: &ClusterState,
+        catalog: &mut Catalog,
+        out: &mut Outbox,
+    ) {
         let deployments = catalog.wanted().filter_map(|(name, _)| self.deployments.get(name));
         let mut ids: Vec<_> = deployments
             .flat_map(Deployment::pipelines)
@@ -214,7 +221,7 @@ impl Leader {
             let pools = if may_shrink_others { pools } else { ShrinkablePools::default() };
             let must_yield = !serves && deployment.serving().availability().is_unavailable();
             let Some(pipeline) = deployment.pipeline_mut(&id) else { continue };
-            let mut cx = Context { world, ids: &mut self.ids, out };
+            let mut cx = Context { cluster, ids: &mut self.ids, out };
             if must_yield {
                 pipeline.yield_memory(&usage, &mut cx);
                 continue;
@@ -226,12 +233,12 @@ impl Leader {
             }
             let shortage = pipeline.advance(&Neighbours { usage, pools, are_placed }, &mut cx);
             are_placed &= !pipeline.awaits_plan();
-            match pipeline.settled_context(world) {
+            match pipeline.settled_context(cluster) {
                 Some(context) if serves => catalog.record_context(&id.model, context),
                 Some(context) => pipeline.set_context(pipeline.context().or(Some(context))),
                 None => {}
             }
-            catalog.revise(&id.model, &deployment.wanted(), world.me);
+            catalog.revise(&id.model, &deployment.wanted(), cluster.me);
 
             if let Some(shortage) = shortage {
                 let pipelines = self.deployments.values_mut().flat_map(Deployment::pipelines_mut);
@@ -243,14 +250,14 @@ impl Leader {
     }
 
     /// Gives each name whose new load has been given up on back to what it meant before.
-    fn undo_failed_loads(&mut self, world: &World, catalog: &mut Catalog) {
+    fn undo_failed_loads(&mut self, cluster: &ClusterState, catalog: &mut Catalog) {
         for (name, deployment) in &self.deployments {
             let availability = deployment.serving().availability();
             if !matches!(availability, Availability::Loading(_))
                 && let Some(before) = self.undo.remove(name)
                 && availability.is_unavailable()
             {
-                catalog.restore(name, before, world.me);
+                catalog.restore(name, before, cluster.me);
             }
         }
     }
@@ -280,37 +287,37 @@ impl Leader {
         }
     }
 
-    fn send_view(&mut self, world: &World, catalog: &Catalog, out: &mut Outbox) {
-        self.forgotten.retain(|node| !world.roster.contains_key(node));
+    fn send_view(&mut self, cluster: &ClusterState, catalog: &Catalog, out: &mut Outbox) {
+        self.forgotten.retain(|node| !cluster.roster.contains_key(node));
         let is_drained = |&node: &NodeId| {
-            world.is_resting(node)
-                && world.reports(node).is_empty()
+            cluster.is_cordoned(node)
+                && cluster.reports(node).is_empty()
                 && !self.pipelines().any(|pipeline| pipeline.needs(node))
         };
         let default_name = catalog.default_name();
         let view = ClusterView {
-            coordinator: Some(world.me),
+            coordinator: Some(cluster.me),
             term: self.view.term,
             models: self
                 .deployments
                 .values()
-                .map(|model| model.served(default_name, world))
+                .map(|model| model.served(default_name, cluster))
                 .collect(),
-            drained: world.roster.keys().copied().filter(is_drained).collect(),
+            drained: cluster.roster.keys().copied().filter(is_drained).collect(),
             forgotten: self.forgotten.iter().copied().collect(),
             detail: String::new(),
         };
-        if self.view != view || world.now >= self.view_due {
+        if self.view != view || cluster.now >= self.view_due {
             self.view = view;
-            self.view_due = world.now + VIEW_PERIOD;
+            self.view_due = cluster.now + VIEW_PERIOD;
             self.informed.clear();
         }
-        for (&node, serial) in &world.roster {
+        for (&node, serial) in &cluster.roster {
             if self.informed.get(&node) != Some(serial) {
                 out.send(node, self.view.clone());
             }
         }
-        self.informed.clone_from(&world.roster);
+        self.informed.clone_from(&cluster.roster);
     }
 
     fn pipeline(&self, id: &PipelineId) -> Option<&Pipeline> {
@@ -335,8 +342,8 @@ impl Leader {
     }
 
     /// The memory that the pipelines which `counts` picks take on each device, with that of all trials.
-    fn usage(&self, counts: impl Fn(&PipelineId) -> bool) -> Usage {
-        let mut usage = Usage::new();
+    fn usage(&self, counts: impl Fn(&PipelineId) -> bool) -> MemoryUsage {
+        let mut usage = MemoryUsage::new();
         for pipeline in self.pipelines().filter(|pipeline| counts(&pipeline.id)) {
             add_usage(&mut usage, &pipeline.usage());
         }

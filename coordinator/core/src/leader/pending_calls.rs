@@ -11,6 +11,7 @@ use covey_proto::{
 use super::{
     Leader,
     caller::Caller,
+    cluster_state::ClusterState,
     context::Context,
     drafts,
     instance::{Breakdown, Instance, blame},
@@ -18,7 +19,6 @@ use super::{
     profiling::{Profiling, plan_input},
     trial::Trial,
     unloaded,
-    world::World,
 };
 use crate::{
     action::Outbox,
@@ -85,14 +85,14 @@ impl PendingAdminCall {
         let Some(trial) = &mut self.trial else { return Ok(()) };
         match trial.advance(cx) {
             Ok(false) => {
-                self.caller.tell(&trial.instance.progress(cx.world), cx.out);
+                self.caller.tell(&trial.instance.progress(cx.cluster), cx.out);
                 return Ok(());
             }
             Ok(true) => self.has_passed_trial = true,
             Err(Breakdown::Unusable(failure)) => return Err(failure),
             Err(Breakdown::Interrupted(failure)) => self.trial_failures.push(failure),
             Err(Breakdown::Unloadable(node, failure)) => {
-                self.trial_failures.push(blame(node, failure.clone(), cx.world));
+                self.trial_failures.push(blame(node, failure.clone(), cx.cluster));
                 self.profiling.exclude(node, failure);
             }
         }
@@ -109,7 +109,7 @@ impl Leader {
         &mut self,
         query: ModelQuery,
         caller: Caller,
-        world: &World,
+        cluster: &ClusterState,
         out: &mut Outbox,
     ) {
         if self.pending_calls.len() >= MAX_PENDING_CALLS {
@@ -120,7 +120,8 @@ impl Leader {
         let ModelQuery { purpose, name, wanted } = query;
         let draft =
             if purpose == Purpose::ExpertUsage { None } else { drafts::wanted_for(&wanted) };
-        let mut profile = |wanted| Profiling::new(self.ids.next(), wanted, caller.node, world.now);
+        let mut profile =
+            |wanted| Profiling::new(self.ids.next(), wanted, caller.node, cluster.now);
         let draft_profiling = draft.map(&mut profile);
         let profiling = profile(wanted);
         self.pending_calls.push(PendingAdminCall {
@@ -138,7 +139,7 @@ impl Leader {
     /// Moves each pending call along, and acts on those whose profiles are complete.
     pub(super) fn advance_pending_calls(
         &mut self,
-        world: &World,
+        cluster: &ClusterState,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
@@ -148,7 +149,7 @@ impl Leader {
                 call.trial = None;
             }
             if let Err(failure) =
-                call.advance_trial(&mut Context { world, ids: &mut self.ids, out })
+                call.advance_trial(&mut Context { cluster, ids: &mut self.ids, out })
             {
                 call.caller.fail(failure, out);
                 continue;
@@ -162,12 +163,12 @@ impl Leader {
                 .pipelines()
                 .any(|pipeline| pipeline.id.model != call.name && pipeline.awaits_plan());
             for profiling in call.profilings() {
-                is_ready &= profiling.advance(world, out);
+                is_ready &= profiling.advance(cluster, out);
             }
             if is_ready {
-                self.conclude(call, world, catalog, out);
+                self.conclude(call, cluster, catalog, out);
             } else {
-                call.caller.tell(&call.profiling.progress(world), out);
+                call.caller.tell(&call.profiling.progress(cluster), out);
                 self.pending_calls.push(call);
             }
         }
@@ -197,16 +198,16 @@ impl Leader {
     fn conclude(
         &mut self,
         mut call: PendingAdminCall,
-        world: &World,
+        cluster: &ClusterState,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
         if call.purpose == Purpose::ExpertUsage {
-            let profiles = call.profiling.profiles(&call.name, world);
+            let profiles = call.profiling.profiles(&call.name, cluster);
             let usage = profiles.and_then(|profiles| planning::usage(&profiles.input));
             return call.caller.answer(usage.map_or_else(Reply::Failure, Reply::ExpertUsage), out);
         }
-        let plan = match self.plan(&call, world) {
+        let plan = match self.plan(&call, cluster) {
             Ok(plan) => plan,
             // A trial's failure says more than "the other nodes are too small" does.
             Err(failure) => {
@@ -228,14 +229,14 @@ impl Leader {
         };
         if !call.has_passed_trial
             && self.working(&call.name).is_some_and(has_other_weights)
-            && let Ok(profiles) = call.profiling.profiles(&call.name, world)
+            && let Ok(profiles) = call.profiling.profiles(&call.name, cluster)
         {
             let beside = plan_input(profiles, &self.usage(|_| true), None);
-            let mut cx = Context { world, ids: &mut self.ids, out };
+            let mut cx = Context { cluster, ids: &mut self.ids, out };
             call.trial = Some(Trial::new(&call.name, plan.serving, beside, &mut cx));
             return self.pending_calls.push(call);
         }
-        self.deploy(call, plan, world, catalog, out);
+        self.deploy(call, plan, cluster, catalog, out);
     }
 
     /// Ends the earlier loads of a name that are on trial, since the latest load wins. Says whether one of
@@ -255,12 +256,17 @@ impl Leader {
     }
 
     /// Plans a call's model, in the memory that the other models leave.
-    fn plan(&self, call: &PendingAdminCall, world: &World) -> Result<DeploymentPlan, Failure> {
+    fn plan(
+        &self,
+        call: &PendingAdminCall,
+        cluster: &ClusterState,
+    ) -> Result<DeploymentPlan, Failure> {
         let name = &call.name;
-        let previous_plan =
-            |id: &PipelineId| self.pipeline(id).and_then(|pipeline| pipeline.previous_plan(world));
+        let previous_plan = |id: &PipelineId| {
+            self.pipeline(id).and_then(|pipeline| pipeline.previous_plan(cluster))
+        };
         let others = self.usage(|id| id.model != *name);
-        let profiles = call.profiling.profiles(name, world)?;
+        let profiles = call.profiling.profiles(name, cluster)?;
         let previous = previous_plan(&PipelineId::serving(name));
         let Some(draft_profiling) = &call.draft_profiling else {
             let wanted = profiles.wanted.clone();
@@ -268,7 +274,7 @@ impl Leader {
             return Ok(DeploymentPlan { wanted, serving, draft: None });
         };
         let draft_id = PipelineId::drafting(name);
-        let draft_profiles = draft_profiling.profiles(&draft_id.to_string(), world)?;
+        let draft_profiles = draft_profiling.profiles(&draft_id.to_string(), cluster)?;
         let mut wanted = profiles.wanted.clone();
         wanted.draft = Some(Box::new(draft_profiles.wanted.clone()));
         let PlannedWithDraft { model: serving, draft } = planning::plan_with_draft(
@@ -285,7 +291,7 @@ impl Leader {
         &mut self,
         call: PendingAdminCall,
         plan: DeploymentPlan,
-        world: &World,
+        cluster: &ClusterState,
         catalog: &mut Catalog,
         out: &mut Outbox,
     ) {
@@ -297,14 +303,14 @@ impl Leader {
             self.undo.entry(name.clone()).or_insert_with(|| catalog.load(name));
         }
         // A repeated load is written too, so that it outlives an unload which has not seen it.
-        catalog.put(name, Some(wanted), world.me);
+        catalog.put(name, Some(wanted), cluster.me);
         catalog.record_context(name, context);
         self.follow_catalog(catalog, out);
 
         let Some(deployment) = self.deployments.get_mut(name) else {
             return call.caller.fail(unloaded(name), out);
         };
-        let mut cx = Context { world, ids: &mut self.ids, out };
+        let mut cx = Context { cluster, ids: &mut self.ids, out };
         let plans =
             [(PipelineId::drafting(name), draft), (PipelineId::serving(name), Some(serving))];
         for (id, planned) in plans {

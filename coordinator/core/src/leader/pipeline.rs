@@ -23,6 +23,7 @@ pub use self::{
     sharing::{Shortage, ShrinkablePools},
 };
 use super::{
+    cluster_state::{ClusterState, MemoryUsage},
     context::Context,
     instance::{Breakdown, Instance, blame},
     prefetching::Prefetching,
@@ -30,7 +31,6 @@ use super::{
     replanning::{Verdict, decide},
     retry::Retry,
     trial::Trial,
-    world::{Usage, World},
 };
 use crate::{
     action::Outbox,
@@ -60,7 +60,7 @@ pub struct Pipeline {
 /// What the other pipelines mean for one pipeline's next plan.
 pub struct Neighbours {
     /// The memory that they take.
-    pub usage: Usage,
+    pub usage: MemoryUsage,
     /// Their KV pools that this pipeline may have lowered, if it has no room otherwise.
     pub pools: ShrinkablePools,
     /// Whether all that were loaded earlier have their plans. A default context takes what memory is
@@ -119,15 +119,15 @@ impl Pipeline {
     pub fn set_context(&mut self, context: Option<u32>) {
         let planned = self.lifecycle.held().map(|planned| planned.plan.context);
         if self.context != context && planned.is_some() && planned != context {
-            self.retry.note_news();
+            self.retry.request_replan();
         }
         self.context = context;
     }
 
     /// The context of its plan, if that plan was made with all of the cluster's nodes present.
-    pub fn settled_context(&self, world: &World) -> Option<u32> {
+    pub fn settled_context(&self, cluster: &ClusterState) -> Option<u32> {
         let planned = self.lifecycle.held()?;
-        (world.members.awaited(world.now).nodes == 0).then_some(planned.plan.context)
+        (cluster.members.awaited(cluster.now).nodes == 0).then_some(planned.plan.context)
     }
 
     /// Whether it has been given up on, and the nodes should drop whatever they hold of it.
@@ -168,11 +168,11 @@ impl Pipeline {
     }
 
     /// The plan that the nodes hold weights for: this leader's, or else the newest of an earlier one.
-    pub fn previous_plan(&self, world: &World) -> Option<Plan> {
+    pub fn previous_plan(&self, cluster: &ClusterState) -> Option<Plan> {
         if let Some(planned) = self.lifecycle.held() {
             return Some(planned.plan.clone());
         }
-        let reports = world.roster.keys().filter_map(|&node| world.report(node, &self.id));
+        let reports = cluster.roster.keys().filter_map(|&node| cluster.report(node, &self.id));
         reports.max_by_key(|report| report.epoch)?.plan.clone()
     }
 
@@ -186,7 +186,7 @@ impl Pipeline {
 
     /// Carries out a plan. An instance that already does the same work goes on undisturbed.
     pub fn adopt(&mut self, planned: Planned, cx: &mut Context) {
-        self.note_plan(&planned, cx.world);
+        self.record_plan(&planned, cx.cluster);
         if let Some(instance) = self.instance_mut()
             && is_same_work(&instance.planned.plan, &planned.plan)
         {
@@ -210,50 +210,50 @@ impl Pipeline {
     }
 
     /// Has the nodes drop this pipeline, since the one that it helps may need the memory.
-    pub fn yield_memory(&mut self, others: &Usage, cx: &mut Context) {
+    pub fn yield_memory(&mut self, others: &MemoryUsage, cx: &mut Context) {
         self.give_up(unavailable("it waits until its model has a place"), others, cx);
         self.lifecycle = Lifecycle::Unplaced;
         self.profiling = None;
-        self.retry.note_attempt(cx.world);
+        self.retry.record_attempt(cx.cluster);
     }
 
     /// Moves the pipeline along. If it gets a plan that counts on part of its neighbours' KV pools,
     /// this returns what they must give up.
     pub fn advance(&mut self, neighbours: &Neighbours, cx: &mut Context) -> Option<Shortage> {
-        let world = cx.world;
+        let cluster = cx.cluster;
         if let Some(instance) = self.instance_mut()
             && let Err(breakdown) = instance.advance(cx)
         {
             self.handle_breakdown(breakdown, &neighbours.usage, cx);
         }
         self.advance_prefetch(cx);
-        if self.profiling.is_none() && self.needs_plan(&neighbours.usage, world) {
+        if self.profiling.is_none() && self.needs_plan(&neighbours.usage, cluster) {
             let mut profiling =
-                Profiling::new(cx.ids.next(), self.wanted.clone(), world.me, world.now);
-            for (&node, failure) in self.retry.exclusions(world) {
+                Profiling::new(cx.ids.next(), self.wanted.clone(), cluster.me, cluster.now);
+            for (&node, failure) in self.retry.exclusions(cluster) {
                 profiling.exclude(node, failure.clone());
             }
             self.profiling = Some(profiling);
         }
         let finished = self
             .profiling
-            .take_if(|profiling| profiling.advance(world, cx.out) && neighbours.are_placed);
+            .take_if(|profiling| profiling.advance(cluster, cx.out) && neighbours.are_placed);
         let shortage = finished.and_then(|profiling| self.replan(&profiling, neighbours, cx));
         self.prefetch_weights(cx);
         self.advance_move(cx);
         if self.instance().is_some_and(Instance::is_running) {
             self.last_breakdown = None;
-            self.retry.note_success();
+            self.retry.record_success();
         }
         shortage
     }
 
     /// Records that a plan has been taken, which ends any change that was under way.
-    fn note_plan(&mut self, planned: &Planned, world: &World) {
+    fn record_plan(&mut self, planned: &Planned, cluster: &ClusterState) {
         let model_revision = planned.plan.model_revision();
         self.header_holders = [&model_revision.readers[..], &model_revision.holders].concat();
         self.set_change(Change::None);
-        self.retry.note_attempt(world);
+        self.retry.record_attempt(cluster);
     }
 
     fn set_change(&mut self, new: Change) {
@@ -264,39 +264,41 @@ impl Pipeline {
 
     /// Has the nodes fetch the weights of the plan that is about to take over, or else spare copies.
     fn prefetch_weights(&mut self, cx: &mut Context) {
-        let world = cx.world;
+        let cluster = cx.cluster;
         if let Some(successor) = self.lifecycle.successor() {
             let model_revision = successor.planned.plan.model_revision();
             self.prefetching.want(&self.id, model_revision, &successor.wants, cx.ids);
         } else if let Some(instance) = self.lifecycle.instance()
             && instance.is_running()
             // Nodes that are away may come back with the copies.
-            && world.members.awaited(world.now).nodes == 0
+            && cluster.members.awaited(cluster.now).nodes == 0
         {
             let Planned { plan, spares, .. } = &instance.planned;
             self.prefetching.want(&self.id, plan.model_revision(), spares, cx.ids);
         }
-        self.prefetching.advance(world, cx.out);
+        self.prefetching.advance(cluster, cx.out);
     }
 
     /// Whether its instance uses a node that takes no more work.
-    fn must_move(&self, world: &World) -> bool {
-        self.instance().is_some_and(|instance| instance.uses_unavailable_node(world))
+    fn must_move(&self, cluster: &ClusterState) -> bool {
+        self.instance().is_some_and(|instance| instance.uses_unavailable_node(cluster))
     }
 
-    fn needs_plan(&self, others: &Usage, world: &World) -> bool {
+    fn needs_plan(&self, others: &MemoryUsage, cluster: &ClusterState) -> bool {
         match &self.lifecycle {
             Lifecycle::Running { change: Change::Moving(_) | Change::Prefetching(_), .. } => false,
-            Lifecycle::Running { change, .. } if self.must_move(world) => {
-                !matches!(change, Change::Postponed) || self.retry.has_news(world)
+            Lifecycle::Running { change, .. } if self.must_move(cluster) => {
+                !matches!(change, Change::Postponed) || self.retry.is_outdated(cluster)
             }
             // Requests may be waiting for a larger KV pool, so this does not wait for an idle moment.
             Lifecycle::Running { instance, .. } if instance.planned.plan.is_short() => {
-                self.retry.has_news(world) || self.retry.has_more_room(others)
+                self.retry.is_outdated(cluster) || self.retry.has_more_room(others)
             }
-            Lifecycle::Running { instance, .. } => instance.is_idle() && self.retry.has_news(world),
-            Lifecycle::Postponed { .. } => self.retry.has_news(world),
-            Lifecycle::Unplaced | Lifecycle::Suspended(_) => self.retry.is_due(others, world),
+            Lifecycle::Running { instance, .. } => {
+                instance.is_idle() && self.retry.is_outdated(cluster)
+            }
+            Lifecycle::Postponed { .. } => self.retry.is_outdated(cluster),
+            Lifecycle::Unplaced | Lifecycle::Suspended(_) => self.retry.is_due(others, cluster),
         }
     }
 
@@ -307,26 +309,26 @@ impl Pipeline {
         neighbours: &Neighbours,
         cx: &mut Context,
     ) -> Option<Shortage> {
-        let world = cx.world;
+        let cluster = cx.cluster;
         let others = &neighbours.usage;
-        let may_stay = self.instance().is_some() && !self.must_move(world);
+        let may_stay = self.instance().is_some() && !self.must_move(cluster);
         let is_busy =
             |instance: &Instance| !instance.is_idle() && !instance.planned.plan.is_short();
         if may_stay && self.instance().is_some_and(is_busy) {
             return None;
         }
-        self.retry.note_others(others);
+        self.retry.record_others(others);
         let mut shortage = None;
-        let outcome = profiling.profiles(&self.id.to_string(), world).and_then(|profiles| {
+        let outcome = profiling.profiles(&self.id.to_string(), cluster).and_then(|profiles| {
             self.wanted = profiles.wanted.clone();
-            let input_beside = |others: &Usage| PlanInput {
+            let input_beside = |others: &MemoryUsage| PlanInput {
                 stored_context: self.context,
-                ..plan_input(profiles.clone(), others, self.previous_plan(world))
+                ..plan_input(profiles.clone(), others, self.previous_plan(cluster))
             };
             let outgoing = if may_stay { None } else { self.instance() };
-            let decide = |input: &PlanInput| decide(input, outgoing, world);
+            let decide = |input: &PlanInput| decide(input, outgoing, cluster);
             let verdict = decide(&input_beside(others));
-            if self.may_take_a_share(world)
+            if self.may_take_a_share(cluster)
                 && let Some(share) = neighbours.pools.share(&verdict, others, input_beside, decide)
             {
                 shortage = Some(share.shortage);
@@ -337,19 +339,20 @@ impl Pipeline {
         match outcome {
             Ok(Verdict::Plan(planned)) if may_stay => self.consider(*planned, cx),
             Ok(Verdict::Plan(planned)) => self.begin_move(*planned, cx),
-            Ok(Verdict::Wait(_)) | Err(_) if may_stay => self.retry.note_attempt(world),
+            Ok(Verdict::Wait(_)) | Err(_) if may_stay => self.retry.record_attempt(cluster),
             Ok(Verdict::Wait(reason)) => {
                 self.set_change(Change::Postponed);
                 self.lifecycle.postpone(reason);
-                self.retry.note_attempt(world);
+                self.retry.record_attempt(cluster);
             }
             Err(failure) => {
                 // The first cause says more than "the other nodes are too small" does.
-                let cause = self.retry.first_exclusion().map(|(node, why)| blame(node, why, world));
+                let cause =
+                    self.retry.first_exclusion().map(|(node, why)| blame(node, why, cluster));
                 self.give_up(cause.unwrap_or(failure), others, cx);
                 // A paused node gets its memory back, even though the pipeline has nowhere to go.
                 let nodes = self.lifecycle.held().map(|planned| planned.plan.nodes());
-                if nodes.into_iter().flatten().any(|node| world.is_resting(node)) {
+                if nodes.into_iter().flatten().any(|node| cluster.is_cordoned(node)) {
                     self.lifecycle = Lifecycle::Unplaced;
                 }
             }
@@ -357,10 +360,10 @@ impl Pipeline {
         shortage
     }
 
-    fn handle_breakdown(&mut self, breakdown: Breakdown, others: &Usage, cx: &mut Context) {
+    fn handle_breakdown(&mut self, breakdown: Breakdown, others: &MemoryUsage, cx: &mut Context) {
         let cause = match &breakdown {
             Breakdown::Interrupted(failure) | Breakdown::Unusable(failure) => failure.clone(),
-            Breakdown::Unloadable(node, failure) => blame(*node, failure.clone(), cx.world),
+            Breakdown::Unloadable(node, failure) => blame(*node, failure.clone(), cx.cluster),
         };
         tracing::warn!("model {:?} stopped: {:?}", self.id.to_string(), cause.message);
         self.stop(&unavailable(format!("{cause}; try again")), cx.out);
@@ -384,13 +387,13 @@ impl Pipeline {
     }
 
     /// Makes the pipeline unavailable until its next attempt at a plan.
-    fn give_up(&mut self, failure: Failure, others: &Usage, cx: &mut Context) {
+    fn give_up(&mut self, failure: Failure, others: &MemoryUsage, cx: &mut Context) {
         if self.retry.outage() != Some(&failure) {
             tracing::warn!("model {:?} is unavailable: {:?}", self.id.to_string(), failure.message);
         }
         self.stop(&failure, cx.out);
         self.lifecycle.stop_waiting();
-        self.retry.give_up(failure, others, cx.world);
+        self.retry.give_up(failure, others, cx.cluster);
     }
 }
 

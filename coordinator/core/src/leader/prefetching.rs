@@ -9,14 +9,14 @@ use covey_proto::{
     peer::{LayerRange, ModelRevision, Prefetch, Progress, prefetch_report::State},
 };
 
-use super::{context::IdSource, world::World};
+use super::{cluster_state::ClusterState, context::IdSource};
 use crate::action::Outbox;
 
 /// How long a request has to show in a heartbeat before it is repeated.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
 /// The layers of the stages that each node should have on its disk.
-pub type Wants = BTreeMap<NodeId, Vec<Range<usize>>>;
+pub type WantedStages = BTreeMap<NodeId, Vec<Range<usize>>>;
 
 /// One pipeline's latest request to each node.
 #[derive(Default)]
@@ -36,7 +36,7 @@ impl Prefetching {
         &mut self,
         pipeline: &PipelineId,
         model_revision: &ModelRevision,
-        wants: &Wants,
+        wants: &WantedStages,
         ids: &mut IdSource,
     ) {
         for node in wants.keys() {
@@ -63,54 +63,54 @@ impl Prefetching {
     }
 
     /// Sends the requests that have not shown in a heartbeat.
-    pub fn advance(&mut self, world: &World, out: &mut Outbox) {
-        self.0.retain(|node, _| world.roster.contains_key(node));
+    pub fn advance(&mut self, cluster: &ClusterState, out: &mut Outbox) {
+        self.0.retain(|node, _| cluster.roster.contains_key(node));
         for (&node, request) in &mut self.0 {
-            if request.state(node, world).is_none() && world.now >= request.due {
-                request.due = world.now + REPEAT_AFTER;
+            if request.state(node, cluster).is_none() && cluster.now >= request.due {
+                request.due = cluster.now + REPEAT_AFTER;
                 out.send(node, request.message.clone());
             }
         }
     }
 
     /// Whether each node of `wants` has what it was told to fetch.
-    pub fn has(&self, wants: &Wants, world: &World) -> bool {
+    pub fn has(&self, wants: &WantedStages, cluster: &ClusterState) -> bool {
         wants.keys().all(|&node| {
             self.0.get(&node).is_some_and(|request| {
                 !request.message.stages.is_empty()
-                    && matches!(request.state(node, world), Some(State::Done(_)))
+                    && matches!(request.state(node, cluster), Some(State::Done(_)))
             })
         })
     }
 
     /// How far each node that is still fetching has come.
-    pub fn progress(&self, world: &World) -> Vec<NodeProgress> {
+    pub fn progress(&self, cluster: &ClusterState) -> Vec<NodeProgress> {
         let fetching = |(node, state): (NodeId, &State)| {
             let State::Fetching(progress) = state else { return None };
             let progress = Progress { activity: "fetching spare copies".into(), ..*progress };
-            Some(NodeProgress { node: world.name(node), progress: Some(progress) })
+            Some(NodeProgress { node: cluster.name(node), progress: Some(progress) })
         };
-        self.states(world).filter_map(fetching).collect()
+        self.states(cluster).filter_map(fetching).collect()
     }
 
     /// A note for users about each node that cannot fetch.
-    pub fn failures(&self, world: &World) -> Vec<String> {
+    pub fn failures(&self, cluster: &ClusterState) -> Vec<String> {
         let note = |(node, state): (NodeId, &State)| {
             let State::Failed(why) = state else { return None };
-            Some(format!("{} cannot fetch spare copies: {why}", world.name(node)))
+            Some(format!("{} cannot fetch spare copies: {why}", cluster.name(node)))
         };
-        self.states(world).filter_map(note).collect()
+        self.states(cluster).filter_map(note).collect()
     }
 
-    fn states<'a>(&self, world: &World<'a>) -> impl Iterator<Item = (NodeId, &'a State)> {
-        self.0.iter().filter_map(|(&node, request)| Some((node, request.state(node, world)?)))
+    fn states<'a>(&self, cluster: &ClusterState<'a>) -> impl Iterator<Item = (NodeId, &'a State)> {
+        self.0.iter().filter_map(|(&node, request)| Some((node, request.state(node, cluster)?)))
     }
 }
 
 impl Request {
     /// What the node's last heartbeat said of this request.
-    fn state<'a>(&self, node: NodeId, world: &World<'a>) -> Option<&'a State> {
-        let reports = &world.members.heartbeat(node)?.prefetches;
+    fn state<'a>(&self, node: NodeId, cluster: &ClusterState<'a>) -> Option<&'a State> {
+        let reports = &cluster.members.heartbeat(node)?.prefetches;
         reports.iter().find(|report| report.id == self.message.id)?.state.as_ref()
     }
 }

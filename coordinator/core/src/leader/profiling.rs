@@ -14,7 +14,7 @@ use covey_proto::{
     },
 };
 
-use super::world::{Usage, World};
+use super::cluster_state::{ClusterState, MemoryUsage};
 use crate::{
     action::Outbox,
     planning::{Candidate, PlanInput},
@@ -104,13 +104,13 @@ impl Profiling {
     }
 
     /// Asks the nodes that have not had the question, and says whether the profile request is over.
-    pub fn advance(&mut self, world: &World, out: &mut Outbox) -> bool {
+    pub fn advance(&mut self, cluster: &ClusterState, out: &mut Outbox) -> bool {
         let is_overdue =
-            world.now >= *self.last_progress_at.get_or_insert(world.now) + ANSWER_LIMIT;
-        self.name_model_revision(world, is_overdue);
+            cluster.now >= *self.last_progress_at.get_or_insert(cluster.now) + ANSWER_LIMIT;
+        self.name_model_revision(cluster, is_overdue);
         let holders: Vec<_> =
-            world.roster.keys().copied().filter(|&node| self.profile(node).is_ok()).collect();
-        for (&node, &serial) in &world.roster {
+            cluster.roster.keys().copied().filter(|&node| self.profile(node).is_ok()).collect();
+        for (&node, &serial) in &cluster.roster {
             let is_second = !holders.is_empty() && self.deserves_second_question(node);
             if is_second {
                 self.answers.remove(&node);
@@ -137,43 +137,43 @@ impl Profiling {
                 out.send(node, peer::ProfileRequest { id: self.id, model_revision, kv_type });
             }
         }
-        let age = world.now.saturating_sub(self.started);
-        (self.silent(world).next().is_none() && (age >= SETTLE_LIMIT || world.is_settled()))
+        let age = cluster.now.saturating_sub(self.started);
+        (self.silent(cluster).next().is_none() && (age >= SETTLE_LIMIT || cluster.is_settled()))
             || is_overdue
     }
 
     /// The nodes that are still at work.
-    pub fn progress(&self, world: &World) -> LoadProgress {
+    pub fn progress(&self, cluster: &ClusterState) -> LoadProgress {
         let measuring = |node| NodeProgress {
-            node: world.name(node),
+            node: cluster.name(node),
             progress: Some(self.working.get(&node).cloned().unwrap_or_else(|| Progress {
                 activity: "measuring".into(),
                 ..Default::default()
             })),
         };
-        LoadProgress { nodes: self.silent(world).map(measuring).collect() }
+        LoadProgress { nodes: self.silent(cluster).map(measuring).collect() }
     }
 
     /// Sorts the nodes into candidates and those left out. If there is no candidate, it gives the reason of
     /// the node nearest to the user.
-    pub fn profiles(&self, name: &str, world: &World) -> Result<ModelProfiles, Failure> {
-        let mut input = self.empty_input(name, world);
+    pub fn profiles(&self, name: &str, cluster: &ClusterState) -> Result<ModelProfiles, Failure> {
+        let mut input = self.empty_input(name, cluster);
         let mut first_refusal = None;
-        for id in self.nearest_first(world) {
+        for id in self.nearest_first(cluster) {
             let candidate = self.profile(id).ok().map(|profile| Candidate {
                 id,
-                name: world.name(id),
-                free_bytes: world.members.info(id).map_or(0, |info| info.memory_bytes),
+                name: cluster.name(id),
+                free_bytes: cluster.members.info(id).map_or(0, |info| info.memory_bytes),
                 profile: profile.clone(),
             });
-            let Some(refusal) = self.refusal(id, world) else {
+            let Some(refusal) = self.refusal(id, cluster) else {
                 input.candidates.extend(candidate);
                 continue;
             };
             input.bystanders.extend(candidate);
             input
                 .left_out
-                .push(UnusedNode { node: world.name(id), reason: refusal.message.clone() });
+                .push(UnusedNode { node: cluster.name(id), reason: refusal.message.clone() });
             first_refusal.get_or_insert(refusal);
         }
         if input.candidates.is_empty()
@@ -186,9 +186,9 @@ impl Profiling {
     }
 
     /// Why a node is no candidate, if it is none.
-    fn refusal(&self, node: NodeId, world: &World) -> Option<Failure> {
-        if world.is_resting(node) {
-            let name = world.name(node);
+    fn refusal(&self, node: NodeId, cluster: &ClusterState) -> Option<Failure> {
+        if cluster.is_cordoned(node) {
+            let name = cluster.name(node);
             let message = format!("{name} is paused; run `covey node resume` on {name}");
             return Some(Failure::new(FailureKind::Unavailable, message));
         }
@@ -196,7 +196,7 @@ impl Profiling {
         self.excluded.get(&node).cloned().or_else(unfit)
     }
 
-    fn empty_input(&self, name: &str, world: &World) -> PlanInput {
+    fn empty_input(&self, name: &str, cluster: &ClusterState) -> PlanInput {
         PlanInput {
             name: name.to_owned(),
             options: self.wanted.options.clone().unwrap_or_default(),
@@ -204,8 +204,8 @@ impl Profiling {
             bystanders: Vec::new(),
             model_revision: self.model_revision(),
             left_out: Vec::new(),
-            links: world.links(),
-            coordinator: world.me,
+            links: cluster.links(),
+            coordinator: cluster.me,
             previous: None,
             stored_context: None,
         }
@@ -218,19 +218,19 @@ impl Profiling {
     }
 
     /// The nodes in the order in which their word counts: the user's, the leader, and then the rest.
-    fn nearest_first(&self, world: &World) -> Vec<NodeId> {
-        let mut nodes: Vec<_> = world.roster.keys().copied().collect();
-        nodes.sort_by_key(|&node| (node != self.origin, node != world.me));
+    fn nearest_first(&self, cluster: &ClusterState) -> Vec<NodeId> {
+        let mut nodes: Vec<_> = cluster.roster.keys().copied().collect();
+        nodes.sort_by_key(|&node| (node != self.origin, node != cluster.me));
         nodes
     }
 
     /// Takes the model revision from the nearest node that can read the source. That node answers later
     /// profiles with another model revision only if an earlier release named or converted the same weights.
-    fn name_model_revision(&mut self, world: &World, is_overdue: bool) {
+    fn name_model_revision(&mut self, cluster: &ClusterState, is_overdue: bool) {
         let has_failed = |node: &NodeId| {
             self.profile(*node).is_err() && (is_overdue || self.answers.contains_key(node))
         };
-        let nearest = || self.nearest_first(world).into_iter().find(|node| !has_failed(node));
+        let nearest = || self.nearest_first(cluster).into_iter().find(|node| !has_failed(node));
         let Some(namer) = self.wanted.origin.or_else(nearest) else { return };
         let Some(Ok(profile)) = self.answers.get(&namer) else { return };
         let model_revision = profile.inventory.as_ref().map(|inventory| &inventory.model_revision);
@@ -254,8 +254,8 @@ impl Profiling {
     }
 
     /// The nodes that have yet to answer.
-    fn silent(&self, world: &World) -> impl Iterator<Item = NodeId> {
-        world.roster.keys().copied().filter(|node| !self.answers.contains_key(node))
+    fn silent(&self, cluster: &ClusterState) -> impl Iterator<Item = NodeId> {
+        cluster.roster.keys().copied().filter(|node| !self.answers.contains_key(node))
     }
 
     /// A node's profile of the wanted weights, or why there is none.
@@ -283,7 +283,11 @@ impl Profiling {
 }
 
 /// The planner's input, given the memory that other pipelines take and the plan that the nodes hold.
-pub fn plan_input(profiles: ModelProfiles, others: &Usage, previous: Option<Plan>) -> PlanInput {
+pub fn plan_input(
+    profiles: ModelProfiles,
+    others: &MemoryUsage,
+    previous: Option<Plan>,
+) -> PlanInput {
     let ModelProfiles { wanted, mut input } = profiles;
     for candidate in &mut input.candidates {
         let node = candidate.id;

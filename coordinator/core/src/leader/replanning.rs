@@ -5,7 +5,7 @@ use bytesize::ByteSize;
 use covey_placement::{Awaited, RunningKv};
 use covey_proto::Failure;
 
-use super::{instance::Instance, prefetching::Wants, world::World};
+use super::{cluster_state::ClusterState, instance::Instance, prefetching::WantedStages};
 use crate::planning::{self, PlanInput, Planned, Recovery, Replanned};
 
 /// What the leader should do about a model, once its nodes have been profiled.
@@ -20,19 +20,19 @@ pub enum Verdict {
 pub struct Successor {
     pub planned: Planned,
     /// What its nodes fetch first, while the running plan serves.
-    pub wants: Wants,
+    pub wants: WantedStages,
 }
 
 /// Plans a model again. `outgoing` is the instance that must move off a node, if there is one.
 pub fn decide(
     input: &PlanInput,
     outgoing: Option<&Instance>,
-    world: &World,
+    cluster: &ClusterState,
 ) -> Result<Verdict, Failure> {
-    let absent = world.members.awaited(world.now);
-    let nodes = world.roster.keys().copied();
+    let absent = cluster.members.awaited(cluster.now);
+    let nodes = cluster.roster.keys().copied();
     let recovery = Recovery {
-        flaky_nodes: nodes.filter(|&node| world.members.is_flapping(node, world.now)).collect(),
+        flaky_nodes: nodes.filter(|&node| cluster.members.is_flapping(node, cluster.now)).collect(),
         awaited: match absent.nodes {
             0 => Awaited::None,
             _ if absent.is_cold => Awaited::Starting,
@@ -71,7 +71,7 @@ impl Successor {
     /// Lists what each node can fetch ahead. That is whole stages, so it is nothing for a plan that
     /// holds experts apart.
     pub fn new(planned: Planned) -> Self {
-        let mut wants = Wants::new();
+        let mut wants = WantedStages::new();
         if planned.download_bytes > 0 && planned.plan.experts.is_none() {
             let readers = &planned.plan.model_revision().readers;
             for stage in &planned.plan.stages {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use covey_proto::{Failure, NodeId};
 
-use super::world::{Restrictions, Roster, Usage, World};
+use super::cluster_state::{ClusterState, MemoryUsage, Restrictions, Roster};
 
 /// An unavailable pipeline is tried again after a delay that doubles from the first of these to the second.
 /// It is tried at once if the cluster changes, or if another pipeline gives up memory.
@@ -25,9 +25,9 @@ pub struct Retry {
     /// The nodes that could not take their stage.
     excluded: BTreeMap<NodeId, Failure>,
     /// What the other pipelines took when this one was last planned.
-    others: Usage,
+    others: MemoryUsage,
     /// Whether something about the pipeline itself has changed since the last attempt.
-    has_own_news: bool,
+    is_replan_requested: bool,
     /// How many instances have broken since one last served.
     breakdowns: u32,
     outage: Option<Outage>,
@@ -46,41 +46,43 @@ impl Retry {
         self.outage.as_ref().map(|outage| &outage.failure)
     }
 
-    /// Whether an attempt would now see other nodes or links than the last one did.
-    pub fn has_news(&self, world: &World) -> bool {
-        self.has_own_news
-            || self.roster != world.roster
-            || self.restrictions != world.restrictions()
-            || self.has_settled(world)
+    /// Whether the last attempt is out of date: another would see other nodes or links, or was asked for.
+    pub fn is_outdated(&self, cluster: &ClusterState) -> bool {
+        self.is_replan_requested
+            || self.roster != cluster.roster
+            || self.restrictions != cluster.restrictions()
+            || self.has_settled(cluster)
     }
 
     /// Whether every node that the last attempt saw is still there.
-    pub fn none_lost(&self, world: &World) -> bool {
+    pub fn none_lost(&self, cluster: &ClusterState) -> bool {
         self.roster
             .keys()
-            .all(|&node| world.takes_work(node) || self.restrictions.avoided.contains(&node))
+            .all(|&node| cluster.takes_work(node) || self.restrictions.avoided.contains(&node))
     }
 
     /// Whether a pipeline that has no instance should be planned now.
-    pub fn is_due(&self, others: &Usage, world: &World) -> bool {
+    pub fn is_due(&self, others: &MemoryUsage, cluster: &ClusterState) -> bool {
         self.outage.as_ref().is_none_or(|outage| {
-            world.now >= outage.retry_at || self.has_news(world) || self.has_more_room(others)
+            cluster.now >= outage.retry_at
+                || self.is_outdated(cluster)
+                || self.has_more_room(others)
         })
     }
 
     /// Whether the other pipelines have given up memory since this one was last planned.
-    pub fn has_more_room(&self, others: &Usage) -> bool {
+    pub fn has_more_room(&self, others: &MemoryUsage) -> bool {
         self.others.iter().any(|(device, then)| others.get(device).unwrap_or(&0) < then)
     }
 
     /// Records what the other pipelines take while this one is planned.
-    pub fn note_others(&mut self, others: &Usage) {
+    pub fn record_others(&mut self, others: &MemoryUsage) {
         self.others.clone_from(others);
     }
 
     /// Makes the next attempt due, as if the nodes had changed.
-    pub fn note_news(&mut self) {
-        self.has_own_news = true;
+    pub fn request_replan(&mut self) {
+        self.is_replan_requested = true;
     }
 
     /// Leaves a node out of the next plans.
@@ -90,11 +92,11 @@ impl Retry {
 
     /// The nodes to leave out now. One that has connected anew, perhaps after a repair, gets
     /// another chance; so do all of them once the links that were missing are up.
-    pub fn exclusions(&mut self, world: &World) -> &BTreeMap<NodeId, Failure> {
-        if self.has_settled(world) {
+    pub fn exclusions(&mut self, cluster: &ClusterState) -> &BTreeMap<NodeId, Failure> {
+        if self.has_settled(cluster) {
             self.excluded.clear();
         }
-        self.excluded.retain(|node, _| self.roster.get(node) == world.roster.get(node));
+        self.excluded.retain(|node, _| self.roster.get(node) == cluster.roster.get(node));
         &self.excluded
     }
 
@@ -115,34 +117,34 @@ impl Retry {
     }
 
     /// Records an attempt. What follows from it does not wait for the end of an earlier delay.
-    pub fn note_attempt(&mut self, world: &World) {
-        self.roster = world.roster.clone();
-        self.was_settled = world.is_settled();
-        self.restrictions = world.restrictions();
-        self.has_own_news = false;
+    pub fn record_attempt(&mut self, cluster: &ClusterState) {
+        self.roster = cluster.roster.clone();
+        self.was_settled = cluster.is_settled();
+        self.restrictions = cluster.restrictions();
+        self.is_replan_requested = false;
         if let Some(outage) = &mut self.outage {
-            outage.retry_at = world.now;
+            outage.retry_at = cluster.now;
         }
     }
 
     /// Records that the pipeline serves.
-    pub fn note_success(&mut self) {
+    pub fn record_success(&mut self) {
         self.outage = None;
         self.breakdowns = 0;
     }
 
     /// Records that nothing more can be done for now. The next attempt considers every node.
-    pub fn give_up(&mut self, failure: Failure, others: &Usage, world: &World) {
-        self.note_attempt(world);
+    pub fn give_up(&mut self, failure: Failure, others: &MemoryUsage, cluster: &ClusterState) {
+        self.record_attempt(cluster);
         self.excluded.clear();
         let delay =
             self.outage.as_ref().map_or(MIN_DELAY, |outage| MAX_DELAY.min(outage.delay * 2));
-        self.note_others(others);
-        self.outage = Some(Outage { failure, retry_at: world.now + delay, delay });
+        self.record_others(others);
+        self.outage = Some(Outage { failure, retry_at: cluster.now + delay, delay });
     }
 
     /// Whether the links that the last attempt lacked have all been measured since.
-    fn has_settled(&self, world: &World) -> bool {
-        !self.was_settled && world.is_settled()
+    fn has_settled(&self, cluster: &ClusterState) -> bool {
+        !self.was_settled && cluster.is_settled()
     }
 }

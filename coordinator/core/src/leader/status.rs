@@ -6,27 +6,27 @@ use covey_proto::{
     peer::Heartbeat,
 };
 
-use super::world::{Usage, World};
+use super::cluster_state::{ClusterState, MemoryUsage};
 
 /// The whole answer, given the memory that all plans take and each pipeline's entry.
-pub fn status(world: &World, usage: &Usage, models: Vec<Model>) -> StatusResponse {
+pub fn status(cluster: &ClusterState, usage: &MemoryUsage, models: Vec<Model>) -> StatusResponse {
     StatusResponse {
-        coordinator: world.name(world.me),
-        term: world.term,
-        nodes: nodes(world, usage),
-        links: links(world),
+        coordinator: cluster.name(cluster.me),
+        term: cluster.term,
+        nodes: nodes(cluster, usage),
+        links: links(cluster),
         models,
     }
 }
 
 /// The members, and the peers of another version that they have met, by name.
-fn nodes(world: &World, usage: &Usage) -> Vec<Node> {
-    let members = world.members.all();
+fn nodes(cluster: &ClusterState, usage: &MemoryUsage) -> Vec<Node> {
+    let members = cluster.members.all();
     let mut nodes: Vec<_> =
-        members.map(|(node, heartbeat)| member(node, heartbeat, world, usage)).collect();
-    let heartbeats = world.roster.keys().filter_map(|&node| world.members.heartbeat(node));
+        members.map(|(node, heartbeat)| member(node, heartbeat, cluster, usage)).collect();
+    let heartbeats = cluster.roster.keys().filter_map(|&node| cluster.members.heartbeat(node));
     for incompatible_peer in heartbeats.flat_map(|heartbeat| &heartbeat.incompatible_peers) {
-        let Some(node) = incompatible_peer.node.filter(|node| !world.roster.contains_key(node))
+        let Some(node) = incompatible_peer.node.filter(|node| !cluster.roster.contains_key(node))
         else {
             continue;
         };
@@ -45,14 +45,20 @@ fn nodes(world: &World, usage: &Usage) -> Vec<Node> {
     nodes
 }
 
-fn member(node: NodeId, heartbeat: &Heartbeat, world: &World, usage: &Usage) -> Node {
+fn member(
+    node: NodeId,
+    heartbeat: &Heartbeat,
+    cluster: &ClusterState,
+    usage: &MemoryUsage,
+) -> Node {
     let info = heartbeat.info.clone().unwrap_or_default();
-    let follows = heartbeat.election.is_some_and(|election| election.coordinator == Some(world.me));
-    let state = if world.is_resting(node) {
+    let follows =
+        heartbeat.election.is_some_and(|election| election.coordinator == Some(cluster.me));
+    let state = if cluster.is_cordoned(node) {
         NodeState::Paused
-    } else if world.roster.contains_key(&node) {
+    } else if cluster.roster.contains_key(&node) {
         NodeState::Ready
-    } else if !follows && world.members.is_heard(node, world.now) {
+    } else if !follows && cluster.members.is_heard(node, cluster.now) {
         NodeState::Joining
     } else {
         NodeState::Lost
@@ -60,7 +66,7 @@ fn member(node: NodeId, heartbeat: &Heartbeat, world: &World, usage: &Usage) -> 
     let planned_bytes = |number| usage.get(&DeviceId { node, number }).copied().unwrap_or(0);
     let gpu = |(number, card)| Gpu { card: Some(card), planned_bytes: planned_bytes(number) };
     Node {
-        name: world.name(node),
+        name: cluster.name(node),
         id: format!("{node:#}"),
         state: state.into(),
         version: info.version,
@@ -69,17 +75,17 @@ fn member(node: NodeId, heartbeat: &Heartbeat, world: &World, usage: &Usage) -> 
         threads: info.threads,
         cpu: info.cpu,
         gpus: (1..).zip(info.gpus).map(gpu).collect(),
-        detail: detail(world, node, state),
+        detail: detail(cluster, node, state),
     }
 }
 
-fn links(world: &World) -> Vec<Link> {
-    let mut links: Vec<_> = world
+fn links(cluster: &ClusterState) -> Vec<Link> {
+    let mut links: Vec<_> = cluster
         .links()
         .into_iter()
         .map(|((from, to), link)| Link {
-            from: world.name(from),
-            to: world.name(to),
+            from: cluster.name(from),
+            to: cluster.name(to),
             round_trip_ms: link.round_trip_us / 1000.0,
             bytes_per_second: link.bytes_per_second,
             address: link.address,
@@ -90,17 +96,20 @@ fn links(world: &World) -> Vec<Link> {
 }
 
 /// What a user should know of a node beside its state. It is usually empty.
-fn detail(world: &World, node: NodeId, state: NodeState) -> String {
+fn detail(cluster: &ClusterState, node: NodeId, state: NodeState) -> String {
     match state {
-        NodeState::Ready if world.members.is_flapping(node, world.now) => {
+        NodeState::Ready if cluster.members.is_flapping(node, cluster.now) => {
             "it has dropped out several times, and is used only where it is needed".into()
         }
-        NodeState::Joining if world.members.serial(world.me, node).is_none() => {
-            format!("it has no link to {}; let UDP through between the two", world.name(world.me))
+        NodeState::Joining if cluster.members.serial(cluster.me, node).is_none() => {
+            format!(
+                "it has no link to {}; let UDP through between the two",
+                cluster.name(cluster.me)
+            )
         }
         NodeState::Ready | NodeState::Paused => {
             let report =
-                world.members.heartbeat(node).and_then(|heartbeat| heartbeat.store.as_ref());
+                cluster.members.heartbeat(node).and_then(|heartbeat| heartbeat.store.as_ref());
             let failure =
                 report.map(|report| &report.failure).filter(|failure| !failure.is_empty());
             failure.map(|failure| format!("it {failure}")).unwrap_or_default()

@@ -13,8 +13,8 @@ use covey_proto::{
 };
 
 use super::{
-    Leader, changing_leader, context::Context, pipeline::Pipeline, prefetching::layer_range,
-    world::World,
+    Leader, changing_leader, cluster_state::ClusterState, context::Context, pipeline::Pipeline,
+    prefetching::layer_range,
 };
 use crate::{
     action::Outbox,
@@ -56,27 +56,27 @@ impl OutgoingTransfer {
 
 impl Leader {
     /// Whether this node holds no stage while a follower does, and a transfer would disturb nothing.
-    pub fn is_misplaced(&self, world: &World, catalog: &Catalog) -> bool {
-        let is_better = |node| world.takes_work(node) && self.layers_on(node) > 0;
-        self.layers_on(world.me) == 0
+    pub fn is_misplaced(&self, cluster: &ClusterState, catalog: &Catalog) -> bool {
+        let is_better = |node| cluster.takes_work(node) && self.layers_on(node) > 0;
+        self.layers_on(cluster.me) == 0
             && self.pending_calls.is_empty()
             && self.pipelines().all(Pipeline::is_at_rest)
-            && self.transferee(world).is_some_and(is_better)
-            && world.all_have_catalog(catalog)
+            && self.transferee(cluster).is_some_and(is_better)
+            && cluster.all_have_catalog(catalog)
     }
 
     /// The follower that should lead next. Of the steady ones that reach all others, it is the one that
     /// runs the most layers.
-    pub fn transferee(&self, world: &World) -> Option<NodeId> {
-        let members = world.members;
+    pub fn transferee(&self, cluster: &ClusterState) -> Option<NodeId> {
+        let members = cluster.members;
         let is_able = |&node: &NodeId| {
-            node != world.me
+            node != cluster.me
                 && members.presence(node) < Presence::Stopping
-                && !members.is_flapping(node, world.now)
-                && world.roster.keys().all(|&peer| members.serial(node, peer).is_some())
+                && !members.is_flapping(node, cluster.now)
+                && cluster.roster.keys().all(|&peer| members.serial(node, peer).is_some())
         };
-        let able = world.roster.keys().copied().filter(is_able);
-        able.max_by_key(|&node| (world.takes_work(node), self.layers_on(node)))
+        let able = cluster.roster.keys().copied().filter(is_able);
+        able.max_by_key(|&node| (cluster.takes_work(node), self.layers_on(node)))
     }
 
     fn layers_on(&self, node: NodeId) -> usize {
@@ -89,7 +89,7 @@ impl Leader {
     pub fn transfer_to(
         self,
         transferee: NodeId,
-        world: &World,
+        cluster: &ClusterState,
         out: &mut Outbox,
     ) -> OutgoingTransfer {
         let mut pipelines = Vec::new();
@@ -118,21 +118,21 @@ impl Leader {
                 instance.stop(&changing_leader(), out);
             }
         }
-        let roster = world.roster.keys().copied().collect();
-        let message = LeadershipTransfer { term: world.term, roster, pipelines };
-        OutgoingTransfer { transferee, message, awaited, deadline: world.now + CACHE_WAIT }
+        let roster = cluster.roster.keys().copied().collect();
+        let message = LeadershipTransfer { term: cluster.term, roster, pipelines };
+        OutgoingTransfer { transferee, message, awaited, deadline: cluster.now + CACHE_WAIT }
     }
 
     /// Goes on with the last leader's pipelines. Any that cannot be taken over is planned anew.
     pub fn inherit(
         &mut self,
         pipelines: Vec<TransferredPipeline>,
-        world: &World,
+        cluster: &ClusterState,
         catalog: &Catalog,
         out: &mut Outbox,
     ) {
         self.follow_catalog(catalog, out);
-        let mut cx = Context { world, ids: &mut self.ids, out };
+        let mut cx = Context { cluster, ids: &mut self.ids, out };
         for transferred in pipelines {
             if let Some(id) = &transferred.id
                 && let Some(deployment) = self.deployments.get_mut(&id.model)
@@ -153,7 +153,7 @@ impl Leader {
                 }
                 // The forecast counted the trip to the last leader, and that one may have been fetching
                 // weights for a better plan.
-                pipeline.retry.note_news();
+                pipeline.retry.request_replan();
             }
         }
     }

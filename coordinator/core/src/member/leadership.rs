@@ -22,7 +22,7 @@ use covey_proto::{
 use super::Member;
 use crate::{
     election::TRANSFER_LIMIT,
-    leader::{Leader, OutgoingTransfer, World},
+    leader::{ClusterState, Leader, OutgoingTransfer},
 };
 
 /// How long a transferee waits for the last leader's followers before it goes on without them.
@@ -154,21 +154,22 @@ impl Member {
     /// Does the leader's work, and transfers leadership if another node would do that better.
     pub(super) fn lead(&mut self, now: Duration) {
         let Some(leader) = &mut self.leader else { return };
-        let world = World::new(&self.members, self.election.state().term, now);
-        let is_awaited =
-            |node: &NodeId| !world.roster.contains_key(node) && world.members.is_ready(*node, now);
+        let cluster = ClusterState::new(&self.members, self.election.state().term, now);
+        let is_awaited = |node: &NodeId| {
+            !cluster.roster.contains_key(node) && cluster.members.is_ready(*node, now)
+        };
         if let Some(offer) = self.transfers.incoming.take() {
             if now < offer.deadline && offer.transfer.roster.iter().any(is_awaited) {
                 self.transfers.incoming = Some(offer);
                 return;
             }
-            leader.inherit(offer.transfer.pipelines, &world, &self.catalog, &mut self.out);
+            leader.inherit(offer.transfer.pipelines, &cluster, &self.catalog, &mut self.out);
         }
-        leader.advance(&world, &mut self.catalog, &mut self.out);
-        self.catalog_acks.advance(&world, &self.catalog, &mut self.out);
+        leader.advance(&cluster, &mut self.catalog, &mut self.out);
+        self.catalog_acks.advance(&cluster, &self.catalog, &mut self.out);
         if now >= self.transfers.next_transfer_at
             && self.catalog_acks.is_empty()
-            && leader.is_misplaced(&world, &self.catalog)
+            && leader.is_misplaced(&cluster, &self.catalog)
         {
             self.transfer_leadership(now);
         }
@@ -184,11 +185,13 @@ impl Member {
     /// Steps down in favour of the best follower, if this node leads and has one.
     fn transfer_leadership(&mut self, now: Duration) {
         let Some(leader) = &self.leader else { return };
-        let world = World::new(&self.members, self.election.state().term, now);
-        let Some(transferee) = leader.transferee(&world) else { return };
-        tracing::info!("making {:?} the coordinator", world.name(transferee));
-        self.transfers.outgoing =
-            self.leader.take().map(|leader| leader.transfer_to(transferee, &world, &mut self.out));
+        let cluster = ClusterState::new(&self.members, self.election.state().term, now);
+        let Some(transferee) = leader.transferee(&cluster) else { return };
+        tracing::info!("making {:?} the coordinator", cluster.name(transferee));
+        self.transfers.outgoing = self
+            .leader
+            .take()
+            .map(|leader| leader.transfer_to(transferee, &cluster, &mut self.out));
         self.catalog_acks.release(&mut self.out);
         self.election.transfer_to(transferee, now);
         self.transfers.next_transfer_at = now + RETRY_PAUSE;

@@ -1,7 +1,7 @@
 //! Opens the catalogs of releases that kept a draft model as an entry of its own, named `NAME:draft`.
 //!
-//! A draft model is now a field of its model's entry. The file's format version is the same, since such a
-//! release ignores that field, and makes the entry again from the model's load flags.
+//! A draft model is a field of its model's entry. Files of either format version may have the old form, and
+//! folding one that has the new form changes nothing.
 
 use covey_proto::{
     PipelineId,
@@ -39,8 +39,10 @@ mod tests {
         peer::{Drafting, LoadOptions, ModelSource, StoredState, WantedModel, model_source::Place},
     };
 
+    use prost::Message;
+
     use super::*;
-    use crate::store::{load, save, stored_models};
+    use crate::store::{FILE_NAME, load, save, stored_models};
 
     fn model(path: &str, draft: Option<&WantedModel>) -> WantedModel {
         let drafting =
@@ -56,15 +58,19 @@ mod tests {
     }
 
     /// Stores loads and unloads as a release did, and opens the file.
-    fn reopen(writes: &[(&str, Option<&WantedModel>)]) -> (Catalog, tempfile::TempDir) {
+    fn reopen(
+        format_version: u32,
+        writes: &[(&str, Option<&WantedModel>)],
+    ) -> (Catalog, tempfile::TempDir) {
         let mut old = Catalog::default();
         for &(name, model) in writes {
             old.put(name, model.cloned(), NodeId::from_key([1; 32]));
             old.record_context(name, 4096);
         }
         let folder = tempfile::tempdir().unwrap();
-        let state = StoredState { catalog: Some(old.to_message()), ..StoredState::default() };
-        save(folder.path(), state).unwrap();
+        let catalog = Some(old.to_message());
+        let state = StoredState { format_version, catalog, ..StoredState::default() };
+        std::fs::write(folder.path().join(FILE_NAME), state.encode_to_vec()).unwrap();
         let mut opened = Catalog::default();
         opened.merge(load(folder.path()).unwrap().catalog.unwrap());
         (opened, folder)
@@ -75,25 +81,28 @@ mod tests {
         let small = model("/small.gguf", None);
         let large = model("/large.gguf", Some(&small));
         let other = model("/other.gguf", None);
-        let (opened, folder) =
-            reopen(&[("m:draft", Some(&small)), ("m", Some(&large)), ("n", Some(&other))]);
+        let whole = WantedModel { draft: Some(Box::new(small.clone())), ..large.clone() };
+        let writes = [("m:draft", Some(&small)), ("m", Some(&large)), ("n", Some(&other))];
+        for format_version in [1, 2] {
+            let (opened, folder) = reopen(format_version, &writes);
+            assert_eq!(opened.wanted().collect::<Vec<_>>(), [("m", &whole), ("n", &other)]);
+            assert_eq!(opened.context("m"), Some(4096));
+            assert!(stored_models(folder.path()).unwrap().contains(&small));
 
-        let whole = WantedModel { draft: Some(Box::new(small.clone())), ..large };
-        assert_eq!(opened.wanted().collect::<Vec<_>>(), [("m", &whole), ("n", &other)]);
-        assert_eq!(opened.context("m"), Some(4096));
-        assert!(stored_models(folder.path()).unwrap().contains(&small));
-
-        let state = load(folder.path()).unwrap();
-        save(folder.path(), state.clone()).unwrap();
-        assert_eq!(load(folder.path()).unwrap(), state);
+            let state = load(folder.path()).unwrap();
+            save(folder.path(), state.clone()).unwrap();
+            assert_eq!(load(folder.path()).unwrap(), state);
+        }
     }
 
     #[test]
     fn a_draft_entry_that_no_model_uses_is_dropped() {
         let small = model("/small.gguf", None);
         let plain = model("/large.gguf", None);
-        let (opened, _folder) =
-            reopen(&[("m:draft", Some(&small)), ("m", Some(&plain)), ("gone:draft", Some(&small))]);
+        let (opened, _folder) = reopen(
+            2,
+            &[("m:draft", Some(&small)), ("m", Some(&plain)), ("gone:draft", Some(&small))],
+        );
         assert_eq!(opened.wanted().collect::<Vec<_>>(), [("m", &plain)]);
     }
 }

@@ -24,14 +24,14 @@ impl Pipeline {
         if is_same_work(&current.plan, &planned.plan) {
             self.adopt(planned, cx);
         } else if current.is_placed_as(&planned) {
-            self.note_plan(&planned, cx.world);
+            self.record_plan(&planned, cx.cluster);
             if let Some(instance) = self.instance_mut() {
                 instance.planned.refresh(planned);
             }
         } else if !is_worthwhile {
-            self.retry.note_attempt(cx.world);
+            self.retry.record_attempt(cx.cluster);
         } else if must_fetch {
-            self.retry.note_attempt(cx.world);
+            self.retry.record_attempt(cx.cluster);
             let trial = Trial::fetch(&self.id.model, planned, cx);
             self.set_change(Change::Prefetching(Box::new(trial)));
         } else {
@@ -44,8 +44,8 @@ impl Pipeline {
     pub(super) fn advance_prefetch(&mut self, cx: &mut Context) {
         let Lifecycle::Running { instance, change } = &mut self.lifecycle else { return };
         let Change::Prefetching(trial) = change else { return };
-        let is_useless = instance.uses_unavailable_node(cx.world)
-            || trial.instance.uses_unavailable_node(cx.world);
+        let is_useless = instance.uses_unavailable_node(cx.cluster)
+            || trial.instance.uses_unavailable_node(cx.cluster);
         *change = if is_useless {
             Change::None
         } else {
@@ -63,6 +63,6 @@ impl Pipeline {
                 }
             }
         };
-        self.retry.note_news();
+        self.retry.request_replan();
     }
 }

@@ -10,7 +10,7 @@ use covey_proto::Failure;
 
 use crate::{
     action::Outbox,
-    leader::{instance::Instance, replanning::Successor, trial::Trial, world::Usage},
+    leader::{cluster_state::MemoryUsage, instance::Instance, replanning::Successor, trial::Trial},
     planning::{Planned, PoolCost},
 };
 
@@ -38,7 +38,7 @@ pub struct Suspended {
 
 /// The memory that is left to a pipeline that has made room, until its next plan.
 pub struct Allowance {
-    pub usage: Usage,
+    pub usage: MemoryUsage,
     pub pool: PoolCost,
 }
 

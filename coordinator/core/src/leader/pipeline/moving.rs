@@ -26,17 +26,18 @@ impl Pipeline {
     /// Has the successor take over once it has its weights, and once no step is in flight if it keeps the
     /// KV. Calls the move off if the node has resumed, or if the successor has lost a node of its own.
     pub(super) fn advance_move(&mut self, cx: &mut Context) {
-        let world = cx.world;
+        let cluster = cx.cluster;
         let Lifecycle::Running { instance, change } = &mut self.lifecycle else { return };
         let Change::Moving(successor) = change else { return instance.resume(cx.out) };
-        let is_possible = successor.planned.plan.nodes().iter().all(|&node| world.takes_work(node));
-        if !is_possible || !instance.uses_unavailable_node(world) {
+        let is_possible =
+            successor.planned.plan.nodes().iter().all(|&node| cluster.takes_work(node));
+        if !is_possible || !instance.uses_unavailable_node(cluster) {
             *change = Change::None;
             return instance.resume(cx.out);
         }
         // A node that cannot fetch ahead tries again as it loads, where a failure is dealt with.
-        let has_fetched = self.prefetching.has(&successor.wants, world)
-            || !self.prefetching.failures(world).is_empty();
+        let has_fetched = self.prefetching.has(&successor.wants, cluster)
+            || !self.prefetching.failures(cluster).is_empty();
         if !has_fetched {
             return instance.resume(cx.out);
         }
@@ -48,7 +49,7 @@ impl Pipeline {
         if !successor.planned.keeps_kv {
             return self.adopt(successor.planned, cx);
         }
-        self.note_plan(&successor.planned, world);
+        self.record_plan(&successor.planned, cluster);
         if let Some(instance) = self.instance_mut() {
             instance.migrate_to(successor.planned, cx);
         }

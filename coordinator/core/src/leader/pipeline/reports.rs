@@ -6,7 +6,7 @@ use covey_proto::{
 };
 
 use super::{Pipeline, lifecycle::Lifecycle};
-use crate::leader::world::World;
+use crate::leader::cluster_state::ClusterState;
 
 /// Whether a pipeline takes requests.
 #[derive(PartialEq)]
@@ -67,7 +67,7 @@ impl Pipeline {
         &self,
         is_first_load: bool,
         default_name: Option<&str>,
-        world: &World,
+        cluster: &ClusterState,
     ) -> ServedModel {
         let availability = self.availability();
         let state = availability.state();
@@ -75,7 +75,7 @@ impl Pipeline {
         if state != ModelState::Ready
             && let Some(instance) = self.instance()
         {
-            for loading in instance.progress(world).nodes {
+            for loading in instance.progress(cluster).nodes {
                 let Progress { activity, done_bytes, total_bytes } =
                     loading.progress.unwrap_or_default();
                 let percent = done_bytes.saturating_mul(100).checked_div(total_bytes).unwrap_or(0);
@@ -91,7 +91,7 @@ impl Pipeline {
             state: state.into(),
             detail,
             header_digest: self.wanted.header_digest.clone(),
-            holders: self.header_holders(world),
+            holders: self.header_holders(cluster),
             context: context.unwrap_or(0),
             is_moving: state == ModelState::Loading
                 && context.is_some()
@@ -102,20 +102,20 @@ impl Pipeline {
     }
 
     /// The pipeline's entry in `covey status`.
-    pub fn summary(&self, world: &World) -> admin::Model {
+    pub fn summary(&self, cluster: &ClusterState) -> admin::Model {
         let mut summary = admin::Model::default();
         let mut has_spares = false;
         if let Some(instance) = self.instance() {
             summary = instance.summary();
-            summary.progress.extend(instance.progress(world).nodes);
+            summary.progress.extend(instance.progress(cluster).nodes);
             has_spares =
-                instance.is_running() && self.prefetching.has(&instance.planned.spares, world);
+                instance.is_running() && self.prefetching.has(&instance.planned.spares, cluster);
         }
         if let Some(trial) = self.trial() {
-            summary.progress.extend(trial.instance.progress(world).nodes);
+            summary.progress.extend(trial.instance.progress(cluster).nodes);
         }
-        summary.progress.extend(self.prefetching.progress(world));
-        summary.notes.extend(self.prefetching.failures(world));
+        summary.progress.extend(self.prefetching.progress(cluster));
+        summary.notes.extend(self.prefetching.failures(cluster));
         let availability = self.availability();
         admin::Model {
             name: self.id.to_string(),
@@ -123,18 +123,18 @@ impl Pipeline {
             detail: availability.into_detail(),
             source: self.wanted.source.clone(),
             failovers: self.failovers,
-            protected: summary.protected && has_spares && self.retry.none_lost(world),
+            protected: summary.protected && has_spares && self.retry.none_lost(cluster),
             ..summary
         }
     }
 
     /// The nodes that have the model's header. Before a new leader's first plan, these are the nodes that
     /// hold a part of the pipeline.
-    fn header_holders(&self, world: &World) -> Vec<NodeId> {
+    fn header_holders(&self, cluster: &ClusterState) -> Vec<NodeId> {
         if !self.header_holders.is_empty() {
             return self.header_holders.clone();
         }
-        let nodes = world.roster.keys().copied();
-        nodes.filter(|&node| world.report(node, &self.id).is_some()).collect()
+        let nodes = cluster.roster.keys().copied();
+        nodes.filter(|&node| cluster.report(node, &self.id).is_some()).collect()
     }
 }

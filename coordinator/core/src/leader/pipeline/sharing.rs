@@ -10,8 +10,8 @@ use super::{Pipeline, lifecycle::Allowance};
 use crate::{
     action::Outbox,
     leader::{
+        cluster_state::{ClusterState, MemoryUsage, subtract_usage},
         replanning::Verdict,
-        world::{Usage, World, subtract_usage},
     },
     planning::{PlanInput, Planned, PoolCost},
 };
@@ -48,8 +48,8 @@ impl ShrinkablePools {
     pub fn share(
         &self,
         verdict: &Result<Verdict, Failure>,
-        others: &Usage,
-        input_beside: impl Fn(&Usage) -> PlanInput,
+        others: &MemoryUsage,
+        input_beside: impl Fn(&MemoryUsage) -> PlanInput,
         decide: impl Fn(&PlanInput) -> Result<Verdict, Failure>,
     ) -> Option<Share> {
         let own_tokens = match verdict {
@@ -91,7 +91,7 @@ impl ShrinkablePools {
 
 impl Pipeline {
     /// The memory that other pipelines must leave this one: what it has, and what it is about to take.
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> MemoryUsage {
         if let Some(allowance) = self.allowance() {
             return allowance.usage.clone();
         }
@@ -124,14 +124,14 @@ impl Pipeline {
         if let Some(suspended) = self.lifecycle.suspended_mut() {
             suspended.allowance = Some(Allowance { usage, pool });
         }
-        self.retry.note_news();
+        self.retry.request_replan();
     }
 
     /// Whether the pipeline has lost its place through a change in the cluster. One whose plan keeps
     /// failing must not stop the others at each retry.
-    pub(super) fn may_take_a_share(&self, world: &World) -> bool {
-        (self.instance().is_none() || self.must_move(world))
-            && (self.retry.outage().is_none() || self.retry.has_news(world))
+    pub(super) fn may_take_a_share(&self, cluster: &ClusterState) -> bool {
+        (self.instance().is_none() || self.must_move(cluster))
+            && (self.retry.outage().is_none() || self.retry.is_outdated(cluster))
             && self.context.is_some()
     }
 

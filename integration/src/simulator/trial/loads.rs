@@ -12,7 +12,8 @@ use covey_proto::{
 };
 use rand::{RngExt, rngs::StdRng};
 
-use super::{Bug, Tally, World, trial::ROOMY};
+use super::{ROOMY, Tally};
+use crate::simulator::{bug::Bug, world::World};
 
 const SETTLING: Duration = Duration::from_secs(9);
 

@@ -13,10 +13,10 @@ use crate::{catalog::Catalog, membership::Members};
 pub type Roster = BTreeMap<NodeId, u64>;
 
 /// The bytes that plans take on each device.
-pub type Usage = BTreeMap<DeviceId, u64>;
+pub type MemoryUsage = BTreeMap<DeviceId, u64>;
 
 /// Adds `more` to `usage`, device by device.
-pub fn add_usage(usage: &mut Usage, more: &Usage) {
+pub fn add_usage(usage: &mut MemoryUsage, more: &MemoryUsage) {
     for (&device, &bytes) in more {
         let total = usage.entry(device).or_default();
         *total = total.saturating_add(bytes);
@@ -24,14 +24,14 @@ pub fn add_usage(usage: &mut Usage, more: &Usage) {
 }
 
 /// Takes `less` from `usage`, device by device, down to 0.
-pub fn subtract_usage(usage: &mut Usage, less: &Usage) {
+pub fn subtract_usage(usage: &mut MemoryUsage, less: &MemoryUsage) {
     for (&device, &bytes) in less {
         usage.entry(device).and_modify(|total| *total = total.saturating_sub(bytes));
     }
 }
 
 /// The leader's reading of its [`Members`], at the time `now`.
-pub struct World<'a> {
+pub struct ClusterState<'a> {
     pub members: &'a Members,
     pub me: NodeId,
     pub term: u64,
@@ -50,7 +50,7 @@ pub struct Restrictions {
     pub awaited: usize,
 }
 
-impl<'a> World<'a> {
+impl<'a> ClusterState<'a> {
     pub fn new(members: &'a Members, term: u64, now: Duration) -> Self {
         let me = members.me();
         let roster = members
@@ -66,19 +66,19 @@ impl<'a> World<'a> {
         self.names.get(&node).cloned().unwrap_or_else(|| node.to_string())
     }
 
-    /// Whether a node is on the roster, and is paused or stopping.
-    pub fn is_resting(&self, node: NodeId) -> bool {
+    /// Whether a node is on the roster, but takes no work because it is paused or stopping.
+    pub fn is_cordoned(&self, node: NodeId) -> bool {
         self.roster.contains_key(&node) && self.members.presence(node) != Presence::Active
     }
 
     /// Whether a node is on the roster, and is neither paused nor stopping.
     pub fn takes_work(&self, node: NodeId) -> bool {
-        self.roster.contains_key(&node) && !self.is_resting(node)
+        self.roster.contains_key(&node) && !self.is_cordoned(node)
     }
 
     pub fn restrictions(&self) -> Restrictions {
         let is_avoided =
-            |&node: &NodeId| self.is_resting(node) || self.members.is_flapping(node, self.now);
+            |&node: &NodeId| self.is_cordoned(node) || self.members.is_flapping(node, self.now);
         Restrictions {
             avoided: self.roster.keys().copied().filter(is_avoided).collect(),
             awaited: self.members.awaited(self.now).nodes,

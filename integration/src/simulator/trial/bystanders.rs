@@ -1,6 +1,6 @@
 //! A seeded run whose faults strike only the nodes that hold nothing.
 //!
-//! The coordinator's office must come to a node that holds stages, with the prefix cache. From then on
+//! Leadership must come to a node that holds stages, with the prefix cache. From then on
 //! the nodes that hold the model keep their coordinator, their plan, its epoch and every cached page.
 
 use std::time::Duration;
@@ -9,16 +9,15 @@ use anyhow::{Context, Result, ensure};
 use covey_proto::peer::{LoadOptions, Presence, StageReport};
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 
-use super::{
-    Bug, Tally, World,
-    trial::{LARGE_KV_BYTES, ROOMY, SMALL},
-};
+use super::{LARGE_KV_BYTES, ROOMY, SMALL, Tally};
+use crate::simulator::{bug::Bug, world::World};
 
-const OFFICE_LIMIT: Duration = Duration::from_secs(10);
+const TRANSFER_LIMIT: Duration = Duration::from_secs(10);
 const PROMPT_TOKENS: u32 = 400;
 
-/// Memory in MiB that holds more than half of the model, and that holds none of it.
+/// A node with this many MiB holds more than half of the model.
 const HALF: u64 = 700;
+/// A node with this many MiB holds none of it.
 const TINY: u64 = 50;
 
 pub fn run(rng: &mut StdRng, bug: Option<Bug>, tally: &mut Tally) -> Result<()> {
@@ -41,7 +40,7 @@ pub fn run(rng: &mut StdRng, bug: Option<Bug>, tally: &mut Tally) -> Result<()> 
         let coordinator = world.coordinator(client).filter(|node| holders.contains(node));
         coordinator.is_some() && world.coordinators().iter().all(|other| *other == coordinator)
     };
-    ensure!(world.run_until(OFFICE_LIMIT, has_moved)?, "the coordinator holds nothing");
+    ensure!(world.run_until(TRANSFER_LIMIT, has_moved)?, "the coordinator holds nothing");
     check_cache(&mut world, client)?;
 
     let state = |world: &World| -> Vec<_> {
