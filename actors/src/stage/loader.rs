@@ -209,9 +209,10 @@ impl ShardLoader {
         };
         let header = Arc::clone(&needs.header);
         let extents = needs.extents.clone();
+        let acquire = self.resources.store.acquire(model_revision, header, extents, on_progress);
         let mut assignments = self.assignments.clone();
         let acquired = tokio::select! {
-            acquired = self.resources.store.acquire(model_revision, header, extents, on_progress) => acquired?,
+            acquired = acquire => acquired?,
             _ = assignments.wait_for(is_unwanted) => return Err(load_failure(LoadError::Abandoned)),
         };
         if acquired.fingerprint.digest[..] != model_revision.header_digest {

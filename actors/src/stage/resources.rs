@@ -1,6 +1,6 @@
 //! What a stage worker's tasks share: the node's devices, and its links to the other actors.
 
-use std::{io, path::Path, sync::Arc};
+use std::{collections::HashMap, io, path::Path, sync::Arc};
 
 use actix::Addr;
 use covey_device::{Device, DeviceInfo, MemoryLimit, MemoryPool};
@@ -70,16 +70,14 @@ impl LocalDevice {
 
 /// Labels devices by their kinds. From the second of a kind on, the label has a count: `gpu`, `gpu2`.
 fn labels<'a>(kinds: impl Iterator<Item = &'a str>) -> Vec<String> {
-    let kinds: Vec<_> = kinds.collect();
-    let label = |(index, kind): (usize, &&str)| match kinds[..index]
-        .iter()
-        .filter(|earlier| *earlier == kind)
-        .count()
-    {
-        0 => kind.to_string(),
-        earlier => format!("{kind}{}", earlier + 1),
-    };
-    kinds.iter().enumerate().map(label).collect()
+    let mut counts = HashMap::<&str, u32>::new();
+    let mut labels = Vec::new();
+    for kind in kinds {
+        let count = counts.entry(kind).or_default();
+        *count += 1;
+        labels.push(if *count == 1 { kind.to_owned() } else { format!("{kind}{count}") });
+    }
+    labels
 }
 
 fn budget_of(info: &DeviceInfo, host_budget: &Budget) -> io::Result<Budget> {

@@ -1,4 +1,4 @@
-//! Real workers on synthetic models. The test is their coordinator.
+//! Runs real stage workers on synthetic models. Each test plays their coordinator.
 
 mod experts;
 mod gpu;
@@ -13,12 +13,13 @@ use std::{
 
 use covey_cpu::Isa;
 use covey_model::Synthetic;
-use covey_proto::peer::{
-    self, ExpertPlan, ModelProfile, ModelRevision, Plan, PlannedStage, Sampling, Span, Step,
-    StepResult, StepStats, Token,
+use covey_proto::{
+    Epoch,
+    peer::{
+        self, ExpertPlan, ModelProfile, ModelRevision, Plan, PlannedStage, Sampling, Span, Step,
+        StepResult, StepStats, Token,
+    },
 };
-
-use covey_proto::Epoch;
 
 use super::*;
 use crate::{
@@ -29,16 +30,17 @@ use crate::{
 const PLENTY: u64 = 1 << 30;
 const PAGES: u32 = 4;
 
+/// Two nodes with a stage worker each. The first node's inbox gets what is sent to the coordinator.
 struct Lab {
     nodes: [Node; 2],
     reports: [watch::Receiver<Vec<StageReport>>; 2],
     inbox: Inbox<Envelope>,
     counter: u64,
-    /// For the plans from now on.
+    /// The plans from now on hold their experts this way.
     experts: Option<ExpertPlan>,
     kv_migration: Option<peer::KvMigration>,
     headroom_bytes: Arc<AtomicI64>,
-    /// The hits of all steps.
+    /// The expert hits of all steps so far are summed here.
     stats: StepStats,
 }
 
@@ -47,7 +49,7 @@ impl Lab {
         Self::with_gpu(memory_bytes, None).await
     }
 
-    /// The GPU is the first node's, and a plan names it as node 2.
+    /// Gives the first node a GPU, which a cut names as node 2.
     async fn with_gpu(memory_bytes: u64, mut gpu: Option<Arc<dyn Device>>) -> Self {
         let nodes = Node::pair().await;
         let headroom_bytes = Arc::new(AtomicI64::new(i64::MAX));
@@ -93,7 +95,7 @@ impl Lab {
         path
     }
 
-    async fn profiling(&mut self, node: usize, path: &Path) -> Result<ModelProfile, Failure> {
+    async fn profile(&mut self, node: usize, path: &Path) -> Result<ModelProfile, Failure> {
         let source = parse_source(path.to_str().unwrap(), None).unwrap();
         self.send(
             node,
@@ -113,13 +115,15 @@ impl Lab {
             answer = self.inbox.next().await.body;
         }
         match answer {
-            Body::ProfileReply(ProfileReply { id: 9, outcome: Some(Outcome::Profile(costs)) }) => {
-                costs.unfit.clone().map_or(Ok(costs), Err)
-            }
-            Body::ProfileReply(ProfileReply { id: 9, outcome: Some(Outcome::Failure(it)) }) => {
-                Err(it)
-            }
-            other => panic!("expected an answer to the profiling, found {other:?}"),
+            Body::ProfileReply(ProfileReply {
+                id: 9,
+                outcome: Some(Outcome::Profile(profile)),
+            }) => profile.unfit.clone().map_or(Ok(profile), Err),
+            Body::ProfileReply(ProfileReply {
+                id: 9,
+                outcome: Some(Outcome::Failure(failure)),
+            }) => Err(failure),
+            other => panic!("expected a profile reply, found {other:?}"),
         }
     }
 
@@ -127,7 +131,7 @@ impl Lab {
     async fn place(
         &mut self,
         model: &str,
-        costs: &ModelProfile,
+        profile: &ModelProfile,
         cut: &[(usize, Range<u32>)],
     ) -> Result<Epoch, Failure> {
         let stage = |(node, layers): &(usize, Range<u32>)| PlannedStage {
@@ -138,8 +142,8 @@ impl Lab {
         };
         let plan = Plan {
             model_revision: Some(ModelRevision {
-                source: costs.source.clone(),
-                header_digest: costs.header_digest.clone(),
+                source: profile.source.clone(),
+                header_digest: profile.header_digest.clone(),
                 readers: self.nodes.iter().map(Node::id).collect(),
                 ..ModelRevision::default()
             }),
@@ -188,7 +192,8 @@ impl Lab {
         }
     }
 
-    /// A scored prompt of two pages in three chunks, all in flight at once, and then sampled tokens.
+    /// Scores a prompt of two pages in three chunks that are all in flight at once, and then samples
+    /// some tokens. `first` is the node of the first stage.
     async fn generate(&mut self, epoch: Epoch, first: usize) -> Vec<Token> {
         let prompt: Vec<u32> = (0..151).map(|n| n * 7 % 256).collect();
         for start in [0, 50, 100] {
@@ -237,32 +242,32 @@ fn step(epoch: Epoch, position: u32, tokens: &[u32]) -> Step {
     Step { epoch: Some(epoch), id: position.into(), spans: vec![span], ..Step::default() }
 }
 
-/// What the planner counts for the whole model on one node.
-fn planned_bytes(costs: &ModelProfile) -> u64 {
-    let cpu = &costs.devices[0];
+/// Sums a profile's terms for a whole dense model on one CPU, as the planner does.
+fn planned_bytes(profile: &ModelProfile) -> u64 {
+    let cpu = &profile.devices[0];
     let weight_bytes: u64 = cpu.layers.iter().map(|layer| layer.trunk_bytes).sum();
-    let kv_bytes: u64 = costs
+    let kv_bytes: u64 = profile
         .layers
         .iter()
         .flat_map(|layer| &layer.states)
         .map(|state| state.block_bytes * u64::from(PAGES))
         .sum();
     let head_bytes = cpu.head.as_ref().unwrap().bytes;
-    weight_bytes + kv_bytes + head_bytes + cpu.scratch_bytes + costs.text_bytes
+    weight_bytes + kv_bytes + head_bytes + cpu.scratch_bytes + profile.text_bytes
 }
 
 #[actix::test]
 async fn every_cut_across_two_nodes_gives_the_bits_of_one_stage() {
     for recipe in [Synthetic::dense(), Synthetic::moe()] {
         let mut lab = Lab::start(PLENTY).await;
-        let costs = lab.profiling(0, &lab.model(&recipe)).await.unwrap();
-        let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+        let profile = lab.profile(0, &lab.model(&recipe)).await.unwrap();
+        let epoch = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap();
         let expected = lab.generate(epoch, 0).await;
         assert_eq!(expected.len(), 162);
         assert!(expected.iter().all(|token| token.logprob < 0.0 && token.top.len() == 3));
         for (first, at) in [(0, 1), (0, 3), (1, 2)] {
             let epoch =
-                lab.place("m", &costs, &[(first, 0..at), (1 - first, at..4)]).await.unwrap();
+                lab.place("m", &profile, &[(first, 0..at), (1 - first, at..4)]).await.unwrap();
             assert_eq!(lab.generate(epoch, first).await, expected, "cut at {at}");
         }
     }
@@ -271,26 +276,26 @@ async fn every_cut_across_two_nodes_gives_the_bits_of_one_stage() {
 #[actix::test]
 async fn a_device_that_holds_several_stages_of_one_plan_gives_the_bits_of_one_stage() {
     let mut lab = Lab::start(PLENTY).await;
-    let costs = lab.profiling(0, &lab.model(&Synthetic::dense())).await.unwrap();
-    let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+    let profile = lab.profile(0, &lab.model(&Synthetic::dense())).await.unwrap();
+    let epoch = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap();
     let expected = lab.generate(epoch, 0).await;
     for cut in [
         &[(0, 0..1), (1, 1..2), (0, 2..3), (1, 3..4)][..],
         &[(0, 0..1), (0, 1..3), (0, 3..4)],
         &[(0, 0..2), (1, 2..3), (0, 3..4)],
     ] {
-        let epoch = lab.place("m", &costs, cut).await.unwrap();
+        let epoch = lab.place("m", &profile, cut).await.unwrap();
         assert_eq!(lab.generate(epoch, 0).await, expected, "{cut:?}");
     }
 }
 
 #[actix::test]
-async fn a_stale_order_is_ignored_and_a_stale_or_bad_step_is_refused() {
+async fn a_stale_assignment_is_ignored_and_a_stale_or_bad_step_is_refused() {
     let mut lab = Lab::start(PLENTY).await;
-    let costs = lab.profiling(1, &lab.model(&Synthetic::dense())).await.unwrap();
-    let old = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
+    let profile = lab.profile(1, &lab.model(&Synthetic::dense())).await.unwrap();
+    let old = lab.place("m", &profile, &[(1, 0..4)]).await.unwrap();
     let expected = lab.generate(old, 1).await;
-    let new = lab.place("m", &costs, &[(1, 0..4)]).await.unwrap();
+    let new = lab.place("m", &profile, &[(1, 0..4)]).await.unwrap();
     lab.send(
         1,
         Assign { pipeline: Some(PipelineId::serving("m")), epoch: Some(old), ..Assign::default() },
@@ -317,17 +322,17 @@ async fn a_stale_order_is_ignored_and_a_stale_or_bad_step_is_refused() {
 #[actix::test]
 async fn a_node_takes_exactly_what_the_planner_counts_and_a_release_frees_it() {
     let mut roomy = Lab::start(PLENTY).await;
-    let costs = roomy.profiling(0, &roomy.model(&Synthetic::dense())).await.unwrap();
+    let profile = roomy.profile(0, &roomy.model(&Synthetic::dense())).await.unwrap();
 
-    let mut short = Lab::start(planned_bytes(&costs) - 1).await;
-    let failure = short.place("m", &costs, &[(0, 0..4)]).await.unwrap_err();
+    let mut short = Lab::start(planned_bytes(&profile) - 1).await;
+    let failure = short.place("m", &profile, &[(0, 0..4)]).await.unwrap_err();
     assert!(failure.message.contains("--memory"), "{failure}");
 
-    let mut exact = Lab::start(planned_bytes(&costs)).await;
-    exact.place("a", &costs, &[(0, 0..4)]).await.unwrap();
-    exact.place("a", &costs, &[(0, 0..4)]).await.unwrap();
-    exact.place("a", &costs, &[]).await.unwrap();
-    let epoch = exact.place("b", &costs, &[(0, 0..4)]).await.unwrap();
+    let mut exact = Lab::start(planned_bytes(&profile)).await;
+    exact.place("a", &profile, &[(0, 0..4)]).await.unwrap();
+    exact.place("a", &profile, &[(0, 0..4)]).await.unwrap();
+    exact.place("a", &profile, &[]).await.unwrap();
+    let epoch = exact.place("b", &profile, &[(0, 0..4)]).await.unwrap();
     assert_eq!(exact.reports[0].borrow().len(), 1);
     assert_eq!(exact.generate(epoch, 0).await.len(), 162);
 }
@@ -336,57 +341,56 @@ async fn a_node_takes_exactly_what_the_planner_counts_and_a_release_frees_it() {
 async fn times_are_measured_once_unless_their_file_is_damaged() {
     let mut lab = Lab::start(PLENTY).await;
     let path = lab.model(&Synthetic::moe());
-    let costs = lab.profiling(1, &path).await.unwrap();
-    let layers = &costs.devices[0].layers;
+    let profile = lab.profile(1, &path).await.unwrap();
+    let layers = &profile.devices[0].layers;
     assert!(layers.iter().all(|layer| layer.decode_us > 0.0 && layer.prefill_us > 0.0));
-    assert_eq!(lab.profiling(1, &path).await.unwrap().devices, costs.devices);
+    assert_eq!(lab.profile(1, &path).await.unwrap().devices, profile.devices);
 
     let profiles = fs::read_dir(lab.nodes[1].folder.path().join("profiles")).unwrap();
-    let [profile] = &profiles.map(|entry| entry.unwrap().path()).collect::<Vec<_>>()[..] else {
-        panic!("expected one profile")
+    let [file] = &profiles.map(|entry| entry.unwrap().path()).collect::<Vec<_>>()[..] else {
+        panic!("expected one file of times")
     };
-    let mut stored: serde_json::Value =
-        serde_json::from_slice(&fs::read(profile).unwrap()).unwrap();
+    let mut stored: serde_json::Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
     stored["head_us"] = 1e9.into();
-    fs::write(profile, stored.to_string()).unwrap();
+    fs::write(file, stored.to_string()).unwrap();
     let head_us = |profile: ModelProfile| profile.devices[0].head.as_ref().unwrap().us;
-    assert_eq!(head_us(lab.profiling(1, &path).await.unwrap()), 1e9);
-    fs::write(profile, "{").unwrap();
-    assert!(head_us(lab.profiling(1, &path).await.unwrap()) < 1e9);
+    assert_eq!(head_us(lab.profile(1, &path).await.unwrap()), 1e9);
+    fs::write(file, "{").unwrap();
+    assert!(head_us(lab.profile(1, &path).await.unwrap()) < 1e9);
 }
 
 #[actix::test]
 async fn a_missing_foreign_or_changed_file_gets_one_clear_failure() {
     let mut lab = Lab::start(PLENTY).await;
     let path = lab.model(&Synthetic::dense());
-    let costs = lab.profiling(0, &path).await.unwrap();
-    let failure = lab.place("m", &costs, &[(0, 2..9)]).await.unwrap_err();
+    let profile = lab.profile(0, &path).await.unwrap();
+    let failure = lab.place("m", &profile, &[(0, 2..9)]).await.unwrap_err();
     assert_eq!(failure.kind(), FailureKind::Invalid);
 
     lab.model(&Synthetic { seed: 1, ..Synthetic::dense() });
-    let failure = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap_err();
+    let failure = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap_err();
     assert!(failure.message.contains("has changed"), "{failure}");
     fs::write(&path, "not a model, though long enough for one's first bytes").unwrap();
-    assert!(lab.profiling(0, &path).await.unwrap_err().message.contains("not a GGUF file"));
+    assert!(lab.profile(0, &path).await.unwrap_err().message.contains("not a GGUF file"));
     fs::remove_file(&path).unwrap();
-    assert_eq!(lab.profiling(0, &path).await.unwrap_err().kind(), FailureKind::NotFound);
+    assert_eq!(lab.profile(0, &path).await.unwrap_err().kind(), FailureKind::NotFound);
 }
 
 #[actix::test]
 async fn other_weights_under_the_same_header_are_loaded_afresh() {
     let mut lab = Lab::start(PLENTY).await;
     let path = lab.model(&Synthetic::dense());
-    let costs = lab.profiling(0, &path).await.unwrap();
-    let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+    let profile = lab.profile(0, &path).await.unwrap();
+    let epoch = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap();
     let before = lab.generate(epoch, 0).await;
 
     let start = Synthetic::dense().header().unwrap().data_offset() as usize;
     let original = fs::read(&path).unwrap();
     let other = fs::read(lab.model(&Synthetic { seed: 1, ..Synthetic::dense() })).unwrap();
     fs::write(&path, [&original[..start], &other[start..]].concat()).unwrap();
-    let fresh = lab.place("n", &costs, &[(1, 0..4)]).await.unwrap();
+    let fresh = lab.place("n", &profile, &[(1, 0..4)]).await.unwrap();
     let expected = lab.generate(fresh, 1).await;
     assert_ne!(expected, before);
-    let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+    let epoch = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap();
     assert_eq!(lab.generate(epoch, 0).await, expected);
 }

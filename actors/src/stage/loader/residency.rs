@@ -29,7 +29,8 @@ pub(super) struct Residency {
     pub lease: Option<PieceLease>,
     /// The epoch whose steps wrote the runner's KV.
     pub kv_epoch: Option<Epoch>,
-    /// Which blocks of that KV hold which content keys. The compute thread has it with the runner.
+    /// The table says which blocks of that KV hold which content keys. It goes to the compute thread
+    /// with the runner.
     pub exports: Option<ExportTable>,
     pub weights_memory: Reservation,
     kv_lease: Option<KvLease>,

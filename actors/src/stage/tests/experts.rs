@@ -1,4 +1,4 @@
-//! Experts on a worker, and on disk.
+//! Runs stages whose experts are on an expert worker, or on disk.
 
 use covey_formats::BlockType;
 use covey_proto::peer::{ExpertCall, ExpertGroup, ExpertGroupMember, ExpertHits, ExpertShare};
@@ -6,20 +6,20 @@ use covey_proto::peer::{ExpertCall, ExpertGroup, ExpertGroupMember, ExpertHits, 
 use super::*;
 
 impl Lab {
-    /// Each of `stages` calls all `holders`, each of which has every expert, and memory for this
-    /// share of them. The least memory that a store takes holds two.
+    /// Holds the experts apart in the plans from now on. Each of `stages` calls all of the `holders`.
+    /// Each holder has every expert, and memory for this `share` of them, but for at least two.
     pub(super) fn hold_apart(
         &mut self,
-        costs: &ModelProfile,
+        profile: &ModelProfile,
         stages: &[usize],
         holders: &[usize],
         share: f64,
     ) {
-        let layers = || costs.layers.iter().filter_map(|layer| layer.experts);
-        let bytes: u64 = layers().map(|it| u64::from(it.count) * it.bytes).sum();
+        let layers = || profile.layers.iter().filter_map(|layer| layer.experts);
+        let bytes: u64 = layers().map(|layer| u64::from(layer.count) * layer.bytes).sum();
         let shares = holders.iter().map(|&node| ExpertShare {
             node: Some(self.nodes[node].id()),
-            experts: (0..layers().map(|it| it.count).sum()).collect(),
+            experts: (0..layers().map(|layer| layer.count).sum()).collect(),
             cache_bytes: (bytes as f64 * share) as u64,
             device: 0,
         });
@@ -51,20 +51,20 @@ async fn any_memory_for_experts_on_a_stage_and_a_worker_gives_the_bits_of_one_st
     let mut lab = Lab::start(PLENTY).await;
     for recipe in Synthetic::every_moe_family().chain([floats]) {
         let family = recipe.family.model_type;
-        let costs = lab.profiling(0, &lab.model(&recipe)).await.unwrap();
-        let layers = costs.layers.len() as u32;
+        let profile = lab.profile(0, &lab.model(&recipe)).await.unwrap();
+        let layers = profile.layers.len() as u32;
         let one = &[(0, 0..layers)][..];
         let two = &[(0, 0..2), (1, 2..layers)][..];
         lab.experts = None;
-        let epoch = lab.place("m", &costs, one).await.unwrap();
+        let epoch = lab.place("m", &profile, one).await.unwrap();
         let expected = lab.generate(epoch, 0).await;
         let selections = lab.take_hits(0).selections();
 
         for (cut, holders) in [(one, &[0][..]), (one, &[0, 1]), (two, &[0, 1])] {
             for share in [0.0, 0.4, 1.0] {
                 let case = format!("{family}, {cut:?}, {holders:?}, {share}");
-                lab.hold_apart(&costs, &[0, 1][..cut.len()], holders, share);
-                let epoch = lab.place("m", &costs, cut).await.unwrap();
+                lab.hold_apart(&profile, &[0, 1][..cut.len()], holders, share);
+                let epoch = lab.place("m", &profile, cut).await.unwrap();
                 assert_eq!(lab.generate(epoch, 0).await, expected, "{case}");
                 let hits: Vec<_> = holders.iter().map(|&node| lab.take_hits(node)).collect();
                 assert_eq!(
@@ -81,9 +81,9 @@ async fn any_memory_for_experts_on_a_stage_and_a_worker_gives_the_bits_of_one_st
 #[actix::test]
 async fn a_machine_that_runs_short_takes_the_experts_memory_and_gives_it_back() {
     let mut lab = Lab::start(PLENTY).await;
-    let costs = lab.profiling(0, &lab.model(&Synthetic::moe())).await.unwrap();
-    lab.hold_apart(&costs, &[0], &[0], 1.0);
-    let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+    let profile = lab.profile(0, &lab.model(&Synthetic::moe())).await.unwrap();
+    lab.hold_apart(&profile, &[0], &[0], 1.0);
+    let epoch = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap();
     let expected = lab.generate(epoch, 0).await;
     assert_eq!(lab.take_hits(0).missed, 0);
     for (headroom_bytes, misses) in [(i64::MIN, true), (i64::MAX, false)] {
@@ -105,10 +105,10 @@ async fn a_failed_read_on_a_stage_or_a_worker_fails_the_step_and_names_the_file(
     for holders in [&[0][..], &[0, 1]] {
         let mut lab = Lab::start(PLENTY).await;
         let path = lab.model(&Synthetic::moe());
-        let costs = lab.profiling(0, &path).await.unwrap();
-        lab.hold_apart(&costs, &[0], holders, 1.0);
+        let profile = lab.profile(0, &path).await.unwrap();
+        lab.hold_apart(&profile, &[0], holders, 1.0);
         lab.experts.as_mut().unwrap().shares.last_mut().unwrap().cache_bytes = 0;
-        let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+        let epoch = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap();
         let file = fs::File::options().write(true).open(&path).unwrap();
         file.set_len(file.metadata().unwrap().len() / 2).unwrap();
         lab.send(0, step(epoch, 0, &[1, 2, 3]));
@@ -120,11 +120,11 @@ async fn a_failed_read_on_a_stage_or_a_worker_fails_the_step_and_names_the_file(
 #[actix::test]
 async fn malformed_calls_leave_a_worker_unharmed() {
     let mut lab = Lab::start(PLENTY).await;
-    let costs = lab.profiling(0, &lab.model(&Synthetic::moe())).await.unwrap();
-    lab.hold_apart(&costs, &[0], &[0, 1], 1.0);
-    let epoch = lab.place("m", &costs, &[(0, 0..4)]).await.unwrap();
+    let profile = lab.profile(0, &lab.model(&Synthetic::moe())).await.unwrap();
+    lab.hold_apart(&profile, &[0], &[0, 1], 1.0);
+    let epoch = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap();
     let expected = lab.generate(epoch, 0).await;
-    let row = 4 * costs.hidden_size as usize;
+    let row = 4 * profile.hidden_size as usize;
     for (bytes, experts, sources) in [
         (row, vec![u32::MAX], vec![0]),
         (row, vec![0], vec![1]),

@@ -35,7 +35,7 @@ impl Lab {
 impl Exported {
     async fn new() -> Self {
         let mut lab = Lab::start(PLENTY).await;
-        let profile = lab.profiling(0, &lab.model(&Synthetic::dense())).await.unwrap();
+        let profile = lab.profile(0, &lab.model(&Synthetic::dense())).await.unwrap();
         let epoch = lab.place("m", &profile, &[(0, 0..2), (1, 2..4)]).await.unwrap();
         lab.run(step(epoch, 0, &(0..150).collect::<Vec<_>>())).await;
         let expected = lab.run(step(epoch, 150, &[7])).await;
