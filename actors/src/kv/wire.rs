@@ -88,7 +88,7 @@ fn kind(kind: peer::CacheKind, window_tokens: u32) -> CacheKind {
     }
 }
 
-/// The kind, and its window or 0.
+/// A kind as messages have it: its enum, and its window in tokens or else 0.
 fn wire_kind(kind: CacheKind) -> (peer::CacheKind, u32) {
     match kind {
         CacheKind::Full => (peer::CacheKind::Full, 0),

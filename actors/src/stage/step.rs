@@ -1,4 +1,4 @@
-//! One step, from the wire's types to the executor's, and back.
+//! Converts a step from its wire form to the one that a model runner takes, and its output back.
 
 use bytes::Bytes;
 use covey_cache::BlockTable;
@@ -22,7 +22,7 @@ pub(super) fn begin_trace(step: &mut peer::Step) -> traces::Shared {
     })
 }
 
-/// Replaces the contents of `values` with the step's activations, which it gives up.
+/// Replaces the contents of `values` with the step's activations, and takes them out of the step.
 pub(super) fn take_activations(
     step: &mut peer::Step,
     values: &mut Vec<f32>,
@@ -141,7 +141,7 @@ fn sample(wire: &peer::Sample) -> Sample<'_> {
 fn sampling(wire: &peer::Sampling, token_mask: Option<&peer::TokenMask>) -> Sampling {
     let peer::TokenMask { allowed, allowed_bits, replaced, replacement } =
         token_mask.cloned().unwrap_or_default();
-    let bias = |it: &peer::LogitBias| LogitBias { token: it.token, bias: it.bias };
+    let bias = |&peer::LogitBias { token, bias }| LogitBias { token, bias };
     Sampling {
         temperature: wire.temperature,
         top_k: wire.top_k,
@@ -164,7 +164,7 @@ fn span_result(
     peer::SpanResult {
         scored: scored.into_iter().map(token).collect(),
         accepted: accepted.into_iter().map(token).collect(),
-        drafts: drafts.iter().map(|it| it.id).collect(),
+        drafts: drafts.iter().map(|draft| draft.id).collect(),
         sampled: sampled.map(token),
         pooled,
         failure: None,
@@ -172,11 +172,12 @@ fn span_result(
 }
 
 fn token(Token { id, logprob, top }: Token) -> peer::Token {
-    let top = top.iter().map(|it| peer::TokenLogprob { id: it.id, logprob: it.logprob });
+    let top = top.iter().map(|entry| peer::TokenLogprob { id: entry.id, logprob: entry.logprob });
     peer::Token { id, logprob, top: top.collect() }
 }
 
-/// A model whose probe gave finite logits is sound, so a later overflow is its request's own.
+/// Words a sampler's error. A model whose probe gave finite logits is sound, so a later overflow is
+/// blamed on the request.
 fn sample_failure(error: SampleError, is_probe: bool) -> Failure {
     match error {
         SampleError::NotFinite if is_probe => Failure::new(FailureKind::Internal, error),

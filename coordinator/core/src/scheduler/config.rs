@@ -38,6 +38,18 @@ pub struct SchedulerConfig {
 }
 
 impl SchedulerConfig {
+    /// Takes what depends on where another plan puts the layers. What the running requests were accepted
+    /// under stays, and so do the drafters that they use.
+    pub(super) fn take_placement(&mut self, other: Self) {
+        self.epoch = other.epoch;
+        self.stages = other.stages;
+        self.open_steps = other.open_steps;
+        self.full_rows = other.full_rows;
+        self.cache = other.cache;
+        self.parallel = other.parallel;
+        self.key_root = other.key_root;
+    }
+
     /// The tokens that the full group holds.
     pub(super) fn pool_tokens(&self) -> usize {
         self.cache.kv_pages() as usize * PAGE_TOKENS

@@ -19,6 +19,8 @@ use covey_proto::{
     peer::{CacheOps, KeyedBlock},
 };
 
+use super::queues::Queues;
+
 /// An export costs a stage almost nothing, so only the size of the message bounds a step's.
 const EXPORTS_PER_STEP: usize = 4096;
 
@@ -26,20 +28,22 @@ const EXPORTS_PER_STEP: usize = 4096;
 /// fetch side by side, and show the coordinator that a long migration has not stalled.
 const IMPORTS_PER_STEP: usize = 16;
 
+/// This many steps keep a few stages busy, and fill no queue on the way.
 const MAX_STEPS_IN_FLIGHT: usize = 4;
-
-/// The blocks of a migration, and how many of them have been put into steps.
-pub(super) struct Transfer {
-    blocks: Vec<KeyedBlock>,
-    issued: usize,
-}
 
 /// Where a scheduler stands in a migration.
 #[derive(Default)]
-pub(super) enum Migration {
-    /// There is none, and the scheduler issues spans.
+pub(super) struct Migration {
+    /// Whether the KV is to be exported. Imports that are under way end first.
+    pub wants_export: bool,
+    phase: Phase,
+}
+
+#[derive(Default)]
+enum Phase {
+    /// There is no migration, and the scheduler issues spans.
     #[default]
-    None,
+    Serving,
     /// The steps in flight have yet to end.
     Draining,
     Exporting(Transfer),
@@ -49,8 +53,14 @@ pub(super) enum Migration {
     },
 }
 
+/// The blocks of a migration, and how many of them have been put into steps.
+struct Transfer {
+    blocks: Vec<KeyedBlock>,
+    issued: usize,
+}
+
 impl Transfer {
-    pub fn new(keys: BTreeMap<BlockRef, BlockKey>) -> Self {
+    fn new(keys: BTreeMap<BlockRef, BlockKey>) -> Self {
         let keyed = |(BlockRef { group, block }, BlockKey(key))| KeyedBlock {
             group,
             block,
@@ -59,7 +69,7 @@ impl Transfer {
         Self { blocks: keys.into_iter().map(keyed).collect(), issued: 0 }
     }
 
-    pub fn is_issued(&self) -> bool {
+    fn is_issued(&self) -> bool {
         self.issued == self.blocks.len()
     }
 
@@ -71,39 +81,71 @@ impl Transfer {
 }
 
 impl Migration {
+    /// Whether the scheduler must issue no spans.
+    pub fn is_active(&self) -> bool {
+        !matches!(self.phase, Phase::Serving)
+    }
+
+    /// Whether every export has been put into a step.
+    pub fn has_issued_exports(&self) -> bool {
+        matches!(&self.phase, Phase::Exporting(transfer) if transfer.is_issued())
+    }
+
+    /// The nodes that blocks are imported from, while they are.
+    pub fn donors(&self) -> Option<&[NodeId]> {
+        match &self.phase {
+            Phase::Importing { donors, .. } => Some(donors),
+            _ => None,
+        }
+    }
+
+    /// Enters the phase that is due. Call it whenever a step ends or `wants_export` changes.
+    pub fn advance(&mut self, queues: &Queues, steps_in_flight: usize) {
+        self.phase = match &self.phase {
+            Phase::Importing { transfer, .. } if !transfer.is_issued() || steps_in_flight > 0 => {
+                return;
+            }
+            _ if !self.wants_export => Phase::Serving,
+            Phase::Exporting(_) => return,
+            _ if steps_in_flight > 0 => Phase::Draining,
+            _ => {
+                let running = queues.running.values();
+                let running = running.map(|sequence| (&sequence.kv, &sequence.tokens[..]));
+                Phase::Exporting(Transfer::new(queues.cache.content_keys(running)))
+            }
+        };
+    }
+
     /// The cache operations of the next step, if one is due.
     pub fn poll_ops(&mut self, steps_in_flight: usize) -> Option<CacheOps> {
         if steps_in_flight >= MAX_STEPS_IN_FLIGHT {
             return None;
         }
-        match self {
-            Self::None | Self::Draining => None,
-            Self::Exporting(transfer) => {
+        match &mut self.phase {
+            Phase::Serving | Phase::Draining => None,
+            Phase::Exporting(transfer) => {
                 let exports = transfer.next_blocks(EXPORTS_PER_STEP)?;
                 Some(CacheOps { exports, ..CacheOps::default() })
             }
-            Self::Importing { transfer, donors } => {
+            Phase::Importing { transfer, donors } => {
                 let imports = transfer.next_blocks(IMPORTS_PER_STEP)?;
                 Some(CacheOps { imports, sources: donors.clone(), ..CacheOps::default() })
             }
         }
     }
 
-    /// Goes on to import what has been exported. Returns `false`, and ends the migration, if the
-    /// exports were not complete.
-    pub fn start_imports(&mut self, donors: Vec<NodeId>) -> bool {
-        match std::mem::take(self) {
-            Self::Exporting(exported) if exported.is_issued() => {
-                *self = Self::Importing { transfer: Transfer { issued: 0, ..exported }, donors };
-                true
-            }
-            _ => false,
-        }
+    /// The migration that imports what this one has exported, unless its exports were not complete.
+    pub fn into_imports(self, donors: Vec<NodeId>) -> Option<Self> {
+        let Phase::Exporting(exported) = self.phase else { return None };
+        exported.is_issued().then(|| Self {
+            wants_export: false,
+            phase: Phase::Importing { transfer: Transfer { issued: 0, ..exported }, donors },
+        })
     }
 
     /// Issues no more imports. Those in flight must still end before a span may follow.
     pub fn abandon_imports(&mut self) {
-        if let Self::Importing { transfer, .. } = self {
+        if let Phase::Importing { transfer, .. } = &mut self.phase {
             transfer.blocks.truncate(transfer.issued);
         }
     }

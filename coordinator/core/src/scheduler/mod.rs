@@ -61,7 +61,7 @@ use self::{
     cache::KvCacheManager,
     constraint::ConstraintState,
     in_flight::InFlight,
-    migration::{Migration, Transfer},
+    migration::Migration,
     pacing::Pacing,
     queues::{Ending, Queues},
     results::Recorder,
@@ -79,8 +79,6 @@ pub struct Scheduler {
     queues: Queues,
     in_flight: InFlight,
     migration: Migration,
-    /// Whether the caller wants the KV exported, for another plan to take over.
-    is_draining: bool,
     /// How many requests have been accepted.
     requests: u64,
     /// Whether the last request counts in the held-out half of the experts' usage history.
@@ -99,8 +97,7 @@ impl Scheduler {
             queues: Queues::new(&config),
             config,
             in_flight: InFlight::default(),
-            migration: Migration::None,
-            is_draining: false,
+            migration: Migration::default(),
             requests: 0,
             last_was_holdout: None,
             stats: StepStats::default(),
@@ -177,7 +174,7 @@ impl Scheduler {
         let epoch = Some(config.epoch);
         let step =
             Step { epoch, id: in_flight.next_id(), requests: self.requests, ..Step::default() };
-        if !matches!(self.migration, Migration::None) {
+        if self.migration.is_active() {
             let cache_ops = Some(self.migration.poll_ops(in_flight.len())?);
             in_flight.push(Vec::new(), now);
             return Some(Step { cache_ops, ..step });
@@ -219,7 +216,7 @@ impl Scheduler {
             self.migration.abandon_imports();
             queues.reset_cache(config);
         }
-        self.advance_migration();
+        self.migration.advance(queues, in_flight.len());
         Ok(())
     }
 
@@ -292,20 +289,19 @@ impl Scheduler {
             self.queues.end(id, Ending::Failed(failure.clone()));
         }
         self.in_flight.clear();
-        self.migration = Migration::None;
+        self.migration = Migration::default();
     }
 
     /// Starts or stops draining. A scheduler that drains issues no spans, and exports its KV once no
     /// step is in flight. The caller goes on polling for steps until [`is_drained`](Self::is_drained).
     pub fn set_draining(&mut self, is_draining: bool) {
-        self.is_draining = is_draining;
-        self.advance_migration();
+        self.migration.wants_export = is_draining;
+        self.migration.advance(&self.queues, self.in_flight.len());
     }
 
     /// Whether the stages have exported all KV, so that another plan can take over.
     pub fn is_drained(&self) -> bool {
-        matches!(&self.migration, Migration::Exporting(transfer) if transfer.is_issued())
-            && self.in_flight.is_empty()
+        self.migration.has_issued_exports() && self.in_flight.is_empty()
     }
 
     /// Goes on under another plan, once drained. The `donors` are the nodes that have given up their
@@ -313,61 +309,25 @@ impl Scheduler {
     ///
     /// The KV moves if the plan has the same cache groups and content keys, and is otherwise recomputed.
     pub fn migrate_to(&mut self, config: SchedulerConfig, donors: Vec<NodeId>) {
-        let SchedulerConfig {
-            epoch, stages, open_steps, full_rows, cache, parallel, key_root, ..
-        } = config;
-        let is_compatible = cache == self.config.cache && key_root == self.config.key_root;
-        let kept = self.config.clone();
-        self.config = SchedulerConfig {
-            epoch,
-            stages,
-            open_steps,
-            full_rows,
-            cache,
-            parallel,
-            key_root,
-            ..kept
-        };
+        let is_compatible =
+            config.cache == self.config.cache && config.key_root == self.config.key_root;
+        self.config.take_placement(config);
         self.work = Work::default();
-        self.is_draining = false;
-        if !(is_compatible && self.migration.start_imports(donors)) {
-            self.migration = Migration::None;
-            self.queues.reset_cache(&self.config);
+        match std::mem::take(&mut self.migration).into_imports(donors) {
+            Some(imports) if is_compatible => self.migration = imports,
+            _ => self.queues.reset_cache(&self.config),
         }
-        self.advance_migration();
+        self.migration.advance(&self.queues, self.in_flight.len());
     }
 
     /// Whether the stages have yet to get all of the KV that [`migrate_to`](Self::migrate_to) moves.
     pub fn is_importing(&self) -> bool {
-        matches!(self.migration, Migration::Importing { .. })
+        self.migration.donors().is_some()
     }
 
     /// The nodes that must keep their old stages, because KV is still being imported from them.
     pub fn donors(&self) -> &[NodeId] {
-        match &self.migration {
-            Migration::Importing { donors, .. } => donors,
-            _ => &[],
-        }
-    }
-
-    fn advance_migration(&mut self) {
-        let is_idle = self.in_flight.is_empty();
-        let awaits_imports = matches!(&self.migration, Migration::Importing { transfer, .. }
-            if !transfer.is_issued() || !is_idle);
-        if awaits_imports {
-            return;
-        }
-        if !self.is_draining {
-            self.migration = Migration::None;
-        } else if !matches!(self.migration, Migration::Exporting(_)) {
-            self.migration = if is_idle {
-                let running = self.queues.running.values();
-                let running = running.map(|sequence| (&sequence.kv, &sequence.tokens[..]));
-                Migration::Exporting(Transfer::new(self.queues.cache.content_keys(running)))
-            } else {
-                Migration::Draining
-            };
-        }
+        self.migration.donors().unwrap_or_default()
     }
 
     /// The prefix cache, for a scheduler on another node. This one has no request and no step in flight.
