@@ -31,7 +31,7 @@ impl Harness {
         let scheduler = Box::new(Scheduler::new(SchedulerConfig {
             epoch,
             stages: 1,
-            open_steps: 1,
+            concurrent_steps: 1,
             full_rows: None,
             context: 1024,
             cache: CacheLayout::plan([], 16, 4),

@@ -19,7 +19,7 @@ pub fn scheduler_config(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> 
     SchedulerConfig {
         epoch,
         stages: plan.stages.len(),
-        open_steps: limits.concurrent_steps as usize,
+        concurrent_steps: limits.concurrent_steps as usize,
         full_rows: plan.experts.is_some().then_some(limits.max_rows as usize),
         context: plan.context,
         cache: cache.clone(),

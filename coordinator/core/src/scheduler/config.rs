@@ -14,7 +14,7 @@ pub struct SchedulerConfig {
     /// The length of the pipeline.
     pub stages: usize,
     /// How many steps a stage works on at once.
-    pub open_steps: usize,
+    pub concurrent_steps: usize,
     /// If experts are held apart from their layers, every step that has the tokens for it has this
     /// many rows. An expert is then read or called once a step, however many rows chose it.
     pub full_rows: Option<usize>,
@@ -43,7 +43,7 @@ impl SchedulerConfig {
     pub(super) fn take_placement(&mut self, other: Self) {
         self.epoch = other.epoch;
         self.stages = other.stages;
-        self.open_steps = other.open_steps;
+        self.concurrent_steps = other.concurrent_steps;
         self.full_rows = other.full_rows;
         self.cache = other.cache;
         self.parallel = other.parallel;
@@ -57,6 +57,6 @@ impl SchedulerConfig {
 
     /// How many steps it takes to keep every stage busy.
     pub(super) fn pipeline_depth(&self) -> usize {
-        self.stages * self.open_steps
+        self.stages * self.concurrent_steps
     }
 }

@@ -51,7 +51,7 @@ pub fn gateway() -> NodeId {
 
 pub fn config(stages: usize) -> SchedulerConfig {
     SchedulerConfig {
-        open_steps: 1,
+        concurrent_steps: 1,
         full_rows: None,
         epoch: Epoch { term: 1, coordinator: Some(gateway()), counter: 1 },
         stages,
