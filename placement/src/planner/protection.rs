@@ -28,12 +28,17 @@ pub fn weight_plan(candidate: &Candidate, notes: &mut Vec<Note>) -> WeightPlan {
     let longest_sequence = range.context(layout.kv_pages).min(tokens_in(layout.kv_pages));
     let working = candidate.nodes();
     for lost in scope.nodes().filter(|node| working.contains(&node.id)) {
-        let holds = |rest: &Scope, pages: u32| pack(&rest.min_problem(pages)).is_ok();
-        let Some(rest) = scope.without(lost.id).filter(|rest| holds(rest, range.floor)) else {
+        let Some(rest) = scope.without(lost.id) else {
             plan.is_protected = false;
             continue;
         };
-        if !holds(&rest, pages_for(longest_sequence)) {
+        let holds = |pages: u32| pack(&rest.min_problem(pages)).is_ok();
+        let sequence_pages = pages_for(longest_sequence).max(range.floor);
+        if !holds(sequence_pages) {
+            if sequence_pages == range.floor || !holds(range.floor) {
+                plan.is_protected = false;
+                continue;
+            }
             notes.push(Note::ShortWithout(lost.id));
         }
         let Some(stages) = stages_after_loss(candidate, rest) else {
