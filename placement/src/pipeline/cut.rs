@@ -44,12 +44,31 @@ struct TimesBefore {
     busy_us: Vec<f64>,
 }
 
-/// The cost of the stages that cover the start of the model. The fields are compared in order.
-#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+/// The cost of the stages that cover the start of the model.
+#[derive(Clone, Copy, Default)]
 struct PathCost {
     unforced_layers: usize,
     serial_us: f64,
     busy_us: f64,
+}
+
+impl PathCost {
+    /// Any path is cheaper than this, which stands for none.
+    const UNREACHED: Self = Self { unforced_layers: usize::MAX, serial_us: 0.0, busy_us: 0.0 };
+
+    fn is_reached(&self) -> bool {
+        self.unforced_layers != usize::MAX
+    }
+
+    /// Compares the fields in order. Planning spends most of its time in the loop around this.
+    #[inline]
+    fn is_below(&self, other: &Self) -> bool {
+        if self.unforced_layers != other.unforced_layers {
+            return self.unforced_layers < other.unforced_layers;
+        }
+        self.serial_us <= other.serial_us
+            && (self.serial_us < other.serial_us || self.busy_us < other.busy_us)
+    }
 }
 
 /// A range of times for the busiest stage that may still hold a better cut.
@@ -146,34 +165,38 @@ impl<'a> Cutter<'a> {
     /// Returns the cheapest path among those whose stages are all less busy than `limit_us`.
     fn shortest_path(&mut self, ring: &[usize], limit_us: f64) -> Option<(PathCost, Vec<Stage>)> {
         let count = self.problem.layer_count();
-        let mut reached = vec![None; count + 1];
-        reached[0] = Some(PathCost::default());
+        let mut reached = vec![PathCost::UNREACHED; count + 1];
+        reached[0] = PathCost::default();
         let mut table = CutTable::new(ring);
         for &device in ring {
             let TimesBefore { serial_us, busy_us } = &self.times[&(ring.len(), device)];
             let DeviceLimits { room, bytes_before, furthest_ends, is_passed_over } =
                 &self.limits[device];
             let rooms = table.next_rooms(self.problem, *room);
-            let mut next: Vec<Option<PathCost>> = vec![None; count + 1];
+            let mut next = vec![PathCost::UNREACHED; count + 1];
             let mut starts = vec![0; count + 1];
             self.effort += count as u64 + 1;
             for (start, so_far) in reached[..count].iter().enumerate() {
-                let Some(so_far) = so_far else { continue };
-                for end in start + 1..=furthest_ends[start] {
-                    let own_busy_us = busy_us[end] - busy_us[start];
-                    let own_bytes = bytes_before[end] - bytes_before[start];
-                    if own_busy_us >= limit_us || own_bytes > rooms[start] {
+                if !so_far.is_reached() {
+                    continue;
+                }
+                let max_bytes_before = bytes_before[start] + rooms[start];
+                let serial_before_us = serial_us[start];
+                let busy_before_us = busy_us[start];
+                for end in start + 1..furthest_ends[start] + 1 {
+                    let own_busy_us = busy_us[end] - busy_before_us;
+                    if own_busy_us >= limit_us || bytes_before[end] > max_bytes_before {
                         break;
                     }
                     self.effort += 1;
                     let own_unforced = if *is_passed_over { end - start } else { 0 };
                     let path = PathCost {
                         unforced_layers: so_far.unforced_layers + own_unforced,
-                        serial_us: so_far.serial_us + (serial_us[end] - serial_us[start]),
+                        serial_us: so_far.serial_us + (serial_us[end] - serial_before_us),
                         busy_us: so_far.busy_us.max(own_busy_us),
                     };
-                    if next[end].is_none_or(|known| path < known) {
-                        next[end] = Some(path);
+                    if path.is_below(&next[end]) {
+                        next[end] = path;
                         starts[end] = start;
                     }
                 }
@@ -181,7 +204,8 @@ impl<'a> Cutter<'a> {
             reached = next;
             table.push(starts);
         }
-        Some((reached[count]?, table.stages_until(count)))
+        let path = reached[count];
+        path.is_reached().then(|| (path, table.stages_until(count)))
     }
 }
 
