@@ -34,30 +34,24 @@ impl Problem {
         self.kv_bytes[layers].iter().copied().fold(0, u64::saturating_add)
     }
 
-    /// Returns what a device needs for any work at all, beside weights and their cache.
+    /// Returns what any stage needs on a device, beside weights and their cache.
     pub fn overhead_bytes(&self, device: usize) -> u64 {
         self.footprint_bytes(device, 0..0).saturating_add(self.kv_copy_bytes)
     }
 
-    /// Returns what some stages take of a device's budget. The stages of one device share its
-    /// overhead, and a stage with no layers stands for an expert worker.
+    /// Returns what some stages take of a device's budget. Each stage has buffers of its own, even
+    /// beside another on the same device. A stage with no layers stands for an expert worker.
     pub fn used_bytes(&self, budget: usize, stages: &[Stage]) -> u64 {
         let mut bytes = self.devices[budget].reserved_bytes;
         let mut add = |more: u64| bytes = bytes.saturating_add(more);
-        for (index, Stage { device, layers }) in stages.iter().enumerate() {
+        for Stage { device, layers } in stages {
             let costs = &self.devices[*device];
-            if costs.host != self.host(budget) {
-                continue;
-            }
-            let is_first = stages[..index].iter().all(|earlier| earlier.device != *device);
-            if is_first && costs.host == budget {
+            if costs.host == budget {
                 add(costs.footprint.host_bytes);
             }
             if *device == budget || costs.pool == budget {
                 add(self.held_bytes(*device, layers.clone()));
-                if is_first {
-                    add(self.overhead_bytes(*device));
-                }
+                add(self.overhead_bytes(*device));
             }
         }
         bytes

@@ -79,7 +79,7 @@ fn spreading_uses_as_many_nodes_as_the_layers_allow() {
 }
 
 #[test]
-fn the_stages_of_one_device_share_its_time_and_its_overhead() {
+fn the_stages_of_one_device_share_its_time_and_each_have_their_own_buffers() {
     let workload = Workload { streams: 16, ..CHAT };
     let mut problem = Problem { workload, ..cluster(12, &[(810, 1000.0); 2]) };
     problem.links = vec![vec![Link::LOCAL; 2]; 2];
@@ -88,7 +88,7 @@ fn the_stages_of_one_device_share_its_time_and_its_overhead() {
     let once = [stage(0, 0..8), stage(1, 8..12)];
     let twice = [stage(0, 0..4), stage(1, 4..8), stage(0, 8..12)];
     assert!((problem.request_us(&twice) / problem.request_us(&once) - 1.0).abs() < 1e-9);
-    assert_eq!(problem.used_bytes(0, &twice), 810 * MB);
+    assert_eq!(problem.used_bytes(0, &twice), 820 * MB);
 }
 
 #[test]
