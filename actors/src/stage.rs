@@ -13,7 +13,7 @@
 //!
 //! An assignment passes through these:
 //!
-//! - `orders`: checks its epoch and keeps the node's reports, with no I/O and no clock.
+//! - `assignments`: checks its epoch and keeps the node's reports, with no I/O and no clock.
 //! - `loader`: reserves memory, fetches weights and loads them into a device's model runner.
 //! - `resources`: the devices, with a budget and a compute thread for each.
 //!
@@ -25,11 +25,11 @@
 //! - `runner`: takes steps through one stage, with no I/O and no clock.
 //! - `step`: converts a step between its wire form and the model runner's.
 
+mod assignments;
 mod compute;
 mod kv_types;
 mod loader;
 mod message;
-mod orders;
 mod profile_wire;
 mod profiler;
 mod resources;
@@ -40,9 +40,9 @@ mod step;
 mod tests;
 mod timing_cache;
 
+pub use assignments::{Assignment, Assignments, Change, ShardKey, ShardSlot};
 pub use kv_types::kv_notes;
 pub use message::{Transmit, Waiter};
-pub use orders::{Assignment, Assignments, Change, ShardKey, ShardSlot};
 pub use profile_wire::estimate_profile;
 pub use shard::LoadedShard;
 

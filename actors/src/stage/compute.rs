@@ -24,8 +24,8 @@ use covey_proto::{Failure, FailureKind, PipelineId};
 use tokio::sync::oneshot;
 
 use super::{
+    assignments::{Assignment, ShardKey},
     message::{Transmit, Waiter},
-    orders::{Assignment, ShardKey},
     shard::LoadedShard,
 };
 use crate::{

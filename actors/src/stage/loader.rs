@@ -29,8 +29,8 @@ use residency::Residency;
 use tokio::sync::watch;
 
 use super::{
+    assignments::Assignment,
     compute::crashed,
-    orders::Assignment,
     resources::{LocalDevice, Resources},
     shard::LoadedShard,
 };

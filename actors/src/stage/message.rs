@@ -5,7 +5,7 @@ use covey_proto::{
     peer::{ExpertReply, StepResult},
 };
 
-use super::orders::ShardKey;
+use super::assignments::ShardKey;
 
 /// A message that a shard wants sent.
 #[derive(Debug)]

@@ -13,8 +13,8 @@ use covey_proto::{
 };
 
 use super::{
+    assignments::Assignment,
     message::{Transmit, step_refusal},
-    orders::Assignment,
     step::{Payload, begin_trace, onward, take_activations, with_step},
 };
 use crate::{

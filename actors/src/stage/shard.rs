@@ -9,8 +9,8 @@ use covey_device::{ExpertShare, ModelRunner, ShardConfig};
 use covey_proto::{Body, Failure, FailureKind, NodeId};
 
 use super::{
+    assignments::Assignment,
     message::{Transmit, Waiter},
-    orders::Assignment,
     runner::StageRunner,
 };
 use crate::{

@@ -12,8 +12,8 @@ use covey_proto::{Epoch, Failure, FailureKind, MAX_STEP_ROWS, peer::Plan};
 use crate::{
     failures::{device_failure, load_failure},
     stage::{
+        assignments::Assignment,
         kv_types::parse_kv_type,
-        orders::Assignment,
         profile_wire::{text_bytes, unsupported},
     },
 };

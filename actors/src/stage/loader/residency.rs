@@ -11,7 +11,9 @@ use crate::{
     budget::{Budget, Reservation},
     failures::runner_failure,
     kv::{ExportTable, KvLease},
-    stage::{compute::crashed, orders::Assignment, resources::LocalDevice, shard::LoadedShard},
+    stage::{
+        assignments::Assignment, compute::crashed, resources::LocalDevice, shard::LoadedShard,
+    },
     weights::{PieceLease, WeightsFingerprint},
 };
 
