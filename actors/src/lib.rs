@@ -72,7 +72,7 @@ pub use kv::{BlockFetch, ExportTable, wire as kv_wire};
 pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{
-    Assignment, Assignments, Change, LoadedShard, ShardKey, StageConfig, StageWorker, Transmit,
+    Assignment, Change, HeldAssignments, LoadedShard, ShardKey, StageConfig, StageWorker, Transmit,
     Waiter, estimate_profile, kv_notes,
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};

@@ -40,7 +40,7 @@ mod step;
 mod tests;
 mod timing_cache;
 
-pub use assignments::{Assignment, Assignments, Change, ShardKey, ShardSlot};
+pub use assignments::{Assignment, Change, HeldAssignments, ShardKey, ShardPosition};
 pub use kv_types::kv_notes;
 pub use message::{Transmit, Waiter};
 pub use profile_wire::estimate_profile;
@@ -103,18 +103,18 @@ pub struct StageWorker {
     resources: Arc<Resources>,
     profiler: Arc<Profiler>,
     open_profile_requests: usize,
-    assignments: Assignments,
+    assignments: HeldAssignments,
     directory: Arc<StageDirectory>,
-    /// Gives each running loader its latest assignment. `None` releases the loader's slot.
+    /// Gives each running loader its latest assignment. `None` releases the loader's position.
     loaders: HashMap<LoaderKey, watch::Sender<Option<Assignment>>>,
     reports: watch::Sender<Vec<StageReport>>,
 }
 
-/// Names the loader of one shard slot.
+/// Names the loader of one shard position.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct LoaderKey {
     pipeline: PipelineId,
-    slot: ShardSlot,
+    position: ShardPosition,
 }
 
 impl StageWorker {
@@ -154,7 +154,7 @@ impl StageWorker {
             profiler: Arc::new(Profiler::new(Arc::clone(&resources))),
             resources,
             open_profile_requests: 0,
-            assignments: Assignments::new(mesh.id()),
+            assignments: HeldAssignments::new(mesh.id()),
             directory,
             loaders: HashMap::new(),
             reports,
@@ -172,24 +172,30 @@ impl StageWorker {
         };
         self.directory.replace(&pipeline, &shards);
         for (key, loader) in &self.loaders {
-            if key.pipeline == pipeline && shards.iter().all(|shard| shard.slot() != key.slot) {
+            if key.pipeline == pipeline
+                && shards.iter().all(|shard| shard.position() != key.position)
+            {
                 loader.send_replace(None);
             }
         }
         for shard in shards {
-            self.load(LoaderKey { pipeline: pipeline.clone(), slot: shard.slot() }, shard, ctx);
+            self.load(
+                LoaderKey { pipeline: pipeline.clone(), position: shard.position() },
+                shard,
+                ctx,
+            );
         }
         self.publish_reports();
     }
 
-    /// Gives an assignment to its slot's loader. A slot has one loader at a time, so that its old
+    /// Gives an assignment to its position's loader. A position has one loader at a time, so that its old
     /// layers are gone before any new ones load.
     fn load(&mut self, key: LoaderKey, assignment: Assignment, ctx: &mut Context<Self>) {
         if let Some(loader) = self.loaders.get(&key) {
             loader.send_replace(Some(assignment));
             return;
         }
-        let Some(local) = self.resources.devices.get(key.slot.device as usize) else {
+        let Some(local) = self.resources.devices.get(key.position.device as usize) else {
             let failure = Failure::new(FailureKind::Unavailable, "a device of the plan has gone");
             let state = State::DeviceFailed(failure);
             self.assignments.handle_state(&key.pipeline, assignment.epoch, state);

@@ -18,12 +18,12 @@ const EARLY_MESSAGES: usize = 256;
 /// The actor of each destination.
 #[derive(Default)]
 pub(super) struct Router {
-    slots: Mutex<HashMap<Destination, Slot>>,
+    mailboxes: Mutex<HashMap<Destination, Mailbox>>,
     registered: Notify,
 }
 
 #[derive(Default)]
-struct Slot {
+struct Mailbox {
     /// The recipient is shared and not cloned, because actix lets each clone overfill the mailbox
     /// once.
     actor: Option<Arc<Recipient<Envelope>>>,
@@ -32,22 +32,22 @@ struct Slot {
 
 impl Router {
     pub fn register(&self, destination: Destination, actor: Recipient<Envelope>) {
-        let mut slots = self.slots();
-        let slot = slots.entry(destination).or_default();
-        for envelope in slot.early.drain(..) {
+        let mut mailboxes = self.mailboxes();
+        let mailbox = mailboxes.entry(destination).or_default();
+        for envelope in mailbox.early.drain(..) {
             actor.do_send(envelope);
         }
-        slot.actor = Some(Arc::new(actor));
+        mailbox.actor = Some(Arc::new(actor));
         self.registered.notify_waiters();
     }
 
     /// Delivers this node's own message. Its sender cannot wait, and bounds its own work.
     pub fn deliver_local(&self, envelope: Envelope) {
-        let mut slots = self.slots();
-        let slot = slots.entry(envelope.body.destination()).or_default();
-        match &slot.actor {
+        let mut mailboxes = self.mailboxes();
+        let mailbox = mailboxes.entry(envelope.body.destination()).or_default();
+        match &mailbox.actor {
             Some(actor) => actor.do_send(envelope),
-            None => slot.early.push(envelope),
+            None => mailbox.early.push(envelope),
         }
     }
 
@@ -56,12 +56,12 @@ impl Router {
         loop {
             let registered = self.registered.notified();
             let actor = {
-                let mut slots = self.slots();
-                let slot = slots.entry(envelope.body.destination()).or_default();
-                if slot.actor.is_none() && slot.early.len() < EARLY_MESSAGES {
-                    return slot.early.push(envelope);
+                let mut mailboxes = self.mailboxes();
+                let mailbox = mailboxes.entry(envelope.body.destination()).or_default();
+                if mailbox.actor.is_none() && mailbox.early.len() < EARLY_MESSAGES {
+                    return mailbox.early.push(envelope);
                 }
-                slot.actor.clone()
+                mailbox.actor.clone()
             };
             match actor {
                 Some(actor) => return send_with_backpressure(&actor, envelope).await,
@@ -70,8 +70,8 @@ impl Router {
         }
     }
 
-    fn slots(&self) -> MutexGuard<'_, HashMap<Destination, Slot>> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    fn mailboxes(&self) -> MutexGuard<'_, HashMap<Destination, Mailbox>> {
+        self.mailboxes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -36,7 +36,7 @@ pub struct Assignment {
     pub stage: Option<usize>,
     /// The stage's layers. The range is empty if there is no stage.
     pub layers: Range<usize>,
-    /// The device of the next stage. The last stage has none, and answers the coordinator.
+    /// The device of the next stage. The last stage has none, and answers the model's engine.
     pub next: Option<DeviceId>,
     /// The most tokens that one step may have.
     pub max_step_rows: usize,
@@ -55,9 +55,9 @@ pub struct ShardKey {
 }
 
 /// A shard's place among this node's shards of one pipeline. It stays the same when a new plan
-/// renumbers the stages, so the shard in a slot inherits the weights and KV of the one before it.
+/// renumbers the stages, so the shard at a position inherits the weights and KV of the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ShardSlot {
+pub struct ShardPosition {
     /// The device's number on this node.
     pub device: u32,
     /// How many earlier stages of the plan are on the same device.
@@ -77,11 +77,11 @@ impl Assignment {
         ShardKey { epoch: self.epoch, stage: self.stage }
     }
 
-    /// The slot that the shard is loaded in.
-    pub fn slot(&self) -> ShardSlot {
+    /// The position at which the shard is loaded.
+    pub fn position(&self) -> ShardPosition {
         let earlier = self.plan.stages.iter().take(self.stage.unwrap_or(0));
         let ordinal = earlier.filter(|stage| stage.device_id() == self.device).count();
-        ShardSlot { device: self.device.number, ordinal }
+        ShardPosition { device: self.device.number, ordinal }
     }
 
     /// The experts that the device holds apart from their layers, and the heat of all experts.
@@ -103,7 +103,7 @@ pub enum Change {
 }
 
 /// The latest assignment of each pipeline on this node.
-pub struct Assignments {
+pub struct HeldAssignments {
     me: NodeId,
     held: BTreeMap<PipelineId, HeldPipeline>,
     /// The epoch that released each pipeline, so that an older `Assign` cannot bring it back.
@@ -115,7 +115,7 @@ struct HeldPipeline {
     unready_shards: usize,
 }
 
-impl Assignments {
+impl HeldAssignments {
     /// The assignments of the node `me`, which holds nothing yet.
     pub fn new(me: NodeId) -> Self {
         Self { me, held: BTreeMap::new(), released: BTreeMap::new() }
@@ -253,20 +253,20 @@ mod tests {
         }
     }
 
-    fn hold(assignments: &mut Assignments, assign: Assign) -> Vec<Assignment> {
+    fn hold(assignments: &mut HeldAssignments, assign: Assign) -> Vec<Assignment> {
         match assignments.handle_assign(assign) {
             Change::Hold(shards) => shards,
             other => panic!("the assignment was not taken: {other:?}"),
         }
     }
 
-    fn is_ready(assignments: &Assignments) -> bool {
+    fn is_ready(assignments: &HeldAssignments) -> bool {
         matches!(assignments.reports()[0].state, Some(State::Ready(_)))
     }
 
     #[test]
     fn only_a_later_epoch_changes_anything_even_after_a_release() {
-        let mut assignments = Assignments::new(node(1));
+        let mut assignments = HeldAssignments::new(node(1));
         let own = hold(&mut assignments, assign(epoch(2, 5), &[0, 1, 2]));
         assert_eq!((&own[0].layers, own[0].next), (&(2..4), Some(DeviceId::cpu(node(2)))));
         for stale in [epoch(2, 5), epoch(2, 4), epoch(1, 99)] {
@@ -280,7 +280,7 @@ mod tests {
 
     #[test]
     fn the_pipelines_of_one_model_have_epochs_of_their_own() {
-        let mut assignments = Assignments::new(node(1));
+        let mut assignments = HeldAssignments::new(node(1));
         hold(&mut assignments, assign(epoch(1, 2), &[1]));
         let draft = Some(PipelineId::drafting("m"));
         hold(&mut assignments, Assign { pipeline: draft, ..assign(epoch(1, 1), &[1]) });
@@ -289,7 +289,7 @@ mod tests {
 
     #[test]
     fn news_of_a_replaced_assignment_and_late_progress_are_dropped() {
-        let mut assignments = Assignments::new(node(1));
+        let mut assignments = HeldAssignments::new(node(1));
         assignments.handle_assign(assign(epoch(1, 1), &[1]));
         assignments.handle_assign(assign(epoch(1, 2), &[1]));
         assignments.handle_state(&pipeline(), epoch(1, 1), State::Ready(Ready {}));
@@ -301,7 +301,7 @@ mod tests {
 
     #[test]
     fn a_node_with_two_shards_is_ready_when_both_are() {
-        let mut assignments = Assignments::new(node(1));
+        let mut assignments = HeldAssignments::new(node(1));
         let mut both = assign(epoch(1, 1), &[1, 1]);
         both.plan.as_mut().unwrap().stages[0].device = 1;
         let own = hold(&mut assignments, both);
@@ -314,25 +314,25 @@ mod tests {
 
     #[test]
     fn a_shard_keeps_its_slot_when_the_stages_are_renumbered() {
-        let mut assignments = Assignments::new(node(1));
+        let mut assignments = HeldAssignments::new(node(1));
         let before = hold(&mut assignments, assign(epoch(1, 1), &[0, 1, 0, 1]));
         let after = hold(&mut assignments, assign(epoch(1, 2), &[1]));
         assert_eq!([before[0].stage, before[1].stage, after[0].stage], [1, 3, 0].map(Some));
-        assert_eq!(before[0].slot(), after[0].slot());
-        assert_ne!(before[0].slot(), before[1].slot());
+        assert_eq!(before[0].position(), after[0].position());
+        assert_ne!(before[0].position(), before[1].position());
     }
 
     #[test]
     fn step_limits_never_exceed_a_shards_buffers() {
         let step_limits = Some(StepLimits { max_rows: u32::MAX, concurrent_steps: u32::MAX });
         let greedy = Assign { step_limits, ..assign(epoch(1, 1), &[1]) };
-        let own = hold(&mut Assignments::new(node(1)), greedy);
+        let own = hold(&mut HeldAssignments::new(node(1)), greedy);
         assert_eq!((own[0].max_step_rows, own[0].concurrent_steps), (MAX_STEP_ROWS as usize, 1));
     }
 
     #[test]
     fn the_memory_of_released_pipelines_is_bounded() {
-        let mut assignments = Assignments::new(node(1));
+        let mut assignments = HeldAssignments::new(node(1));
         let numbered = |n: u64| PipelineId::serving(&n.to_string());
         for n in 0..MAX_RELEASED as u64 + 5 {
             let pipeline = Some(numbered(n));

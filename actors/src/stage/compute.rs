@@ -200,7 +200,8 @@ impl Driver {
         }
     }
 
-    /// Gives a message to its shard, and does all that follows. A shard that panics is dropped.
+    /// Gives a message to its shard, and does all that follows. A shard that panics is dropped,
+    /// unless this is the CPU's thread in a node, whose panic ends the process.
     fn deliver(&self, shards: &mut LoadedShards, envelope: Envelope, arrived: Instant) {
         let Envelope { from, body } = envelope;
         let waiter = Waiter::of(from, &body);

@@ -1,4 +1,4 @@
-//! Makes a device's memory match the latest assignment of one shard slot.
+//! Makes a device's memory match the latest assignment of one shard position.
 //!
 //! A shard's whole size is reserved before its file is downloaded or converted, and that work then
 //! stays within the reservation.
@@ -43,11 +43,11 @@ use crate::{
 /// An assignment that only fetches weights reserves this much for its buffers, if so much is free.
 const FETCH_BYTES: u64 = 64 << 20;
 
-/// Loads the shards that are assigned to one slot of one device, one after another.
+/// Loads the shards that are assigned to one position on one device, one after another.
 pub(super) struct ShardLoader {
     resources: Arc<Resources>,
     local: Arc<LocalDevice>,
-    /// The slot's latest assignment. `None` releases the slot.
+    /// The position's latest assignment. `None` releases the position.
     assignments: watch::Receiver<Option<Assignment>>,
     reporter: Arc<Reporter>,
     resident: Residency,

@@ -26,7 +26,7 @@ use crate::weights::ModelDescription;
 const TOKENIZER_BYTES_PER_TOKEN: u64 = 512;
 
 /// Returns the memory that a node's gateway needs for a model's header and tokenizer.
-pub(super) fn text_bytes(header: &Header, spec: &Spec) -> u64 {
+pub(super) fn tokenizer_bytes(header: &Header, spec: &Spec) -> u64 {
     // The header exists twice while a file is opened, and while it is sent to a peer.
     2 * header.encoded_len() + TOKENIZER_BYTES_PER_TOKEN * spec.vocabulary_size() as u64
 }
@@ -81,7 +81,7 @@ pub(super) fn model_profile(
         vocabulary_digest: vocabulary_digest(&described.header),
         hidden_size: spec.hidden_size() as u32,
         cut_bytes_per_token: (spec.cut_width() * size_of::<f32>()) as u64,
-        text_bytes: text_bytes(&described.header, spec),
+        tokenizer_bytes: tokenizer_bytes(&described.header, spec),
         layers: costs_on_cpu.iter().enumerate().map(layer).collect(),
         mtp,
         kv_notes: kv_notes(spec, kv_type)?,

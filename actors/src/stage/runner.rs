@@ -15,7 +15,7 @@ use covey_proto::{
 use super::{
     assignments::Assignment,
     message::{Transmit, step_refusal},
-    step::{Payload, begin_trace, onward, take_activations, with_step},
+    step::{Payload, begin_trace, next_message, take_activations, with_step},
 };
 use crate::{
     experts::{Dispatcher, ExpertCounts, ExpertDispatch, ExpertGroup, wire_hits},
@@ -45,7 +45,7 @@ pub(super) struct StageRunner {
 struct StageContext {
     device: DeviceId,
     epoch: Epoch,
-    /// The node that gets the output: that of the next stage, or the coordinator.
+    /// The node that gets the output: that of the next stage, or that of the model's engine.
     next: NodeId,
     counts: Arc<ExpertCounts>,
     /// This is present when the experts are held apart from their layers.
@@ -64,11 +64,11 @@ struct InFlightStep {
 /// The part of a step that changes as it runs.
 struct Pass {
     id: PassId,
-    progress: Progress,
+    state: PassState,
     stats: StepStats,
 }
 
-enum Progress {
+enum PassState {
     NotBegun,
     /// The pass can be resumed. It may be blocked by the step ahead, or may wait for that to leave.
     Resumable,
@@ -132,13 +132,13 @@ impl StageRunner {
         now: Duration,
     ) {
         let Some(dispatcher) = &mut self.context.dispatcher else { return };
-        for InFlightStep { pass: Pass { progress, stats, .. }, .. } in &mut self.in_flight {
-            if let Progress::AwaitingExperts(dispatch) = progress
+        for InFlightStep { pass: Pass { state, stats, .. }, .. } in &mut self.in_flight {
+            if let PassState::AwaitingExperts(dispatch) = progress
                 && dispatch.awaits(from, &reply)
             {
                 if let Err(failure) = dispatcher.handle_reply(dispatch, reply, experts, stats, now)
                 {
-                    *progress = Progress::Ended(Err(failure));
+                    *state = PassState::Ended(Err(failure));
                 }
                 return;
             }
@@ -158,11 +158,11 @@ impl StageRunner {
         let mut turn = Turn { layer_limit: usize::MAX, is_oldest: true };
         for step in &mut self.in_flight {
             if let Err(failure) = self.context.advance(step, runner, turn, &mut self.activations) {
-                step.pass.progress = Progress::Ended(Err(failure));
+                step.pass.state = PassState::Ended(Err(failure));
             }
-            match &step.pass.progress {
-                Progress::Ended(_) if turn.is_oldest => return true,
-                Progress::AwaitingExperts(dispatch) if dispatch.has_unsent_calls() => return true,
+            match &step.pass.state {
+                PassState::Ended(_) if turn.is_oldest => return true,
+                PassState::AwaitingExperts(dispatch) if dispatch.has_unsent_calls() => return true,
                 _ => {}
             }
             let layer_limit = turn.layer_limit.min(runner.frontier(step.pass.id));
@@ -174,14 +174,14 @@ impl StageRunner {
     /// Gives the next expert call to send, or else the oldest step if it has ended.
     pub fn poll_transmit(&mut self, now: Duration) -> Option<Transmit> {
         for step in &mut self.in_flight {
-            if let Progress::AwaitingExperts(dispatch) = &mut step.pass.progress
+            if let PassState::AwaitingExperts(dispatch) = &mut step.pass.progress
                 && let Some((to, call)) = dispatch.poll_call(now)
             {
                 return Some(Transmit { to, body: call.into() });
             }
         }
         let step =
-            self.in_flight.pop_front_if(|step| matches!(step.pass.progress, Progress::Ended(_)))?;
+            self.in_flight.pop_front_if(|step| matches!(step.pass.state, PassState::Ended(_)))?;
         self.idle_passes.push(step.pass.id);
         self.context.depart(step, now)
     }
@@ -191,7 +191,7 @@ impl InFlightStep {
     fn new(mut step: Step, id: PassId, arrived_at: Duration, now: Duration) -> Self {
         let trace = begin_trace(&mut step);
         let stats = step.stats.take().unwrap_or_default();
-        let pass = Pass { id, progress: Progress::NotBegun, stats };
+        let pass = Pass { id, state: PassState::NotBegun, stats };
         Self { step, pass, arrived_at, started_at: now, trace }
     }
 }
@@ -208,11 +208,11 @@ impl StageContext {
         turn: Turn,
         activations: &mut Vec<f32>,
     ) -> Result<(), Failure> {
-        if matches!(pass.progress, Progress::NotBegun) {
+        if matches!(pass.state, PassState::NotBegun) {
             take_activations(wire, activations)?;
             with_step(wire, activations, |step| {
                 runner.begin(pass.id, step).map_err(runner_failure)?;
-                pass.progress = Progress::Resumable;
+                pass.state = PassState::Resumable;
                 if self.run_layers(wire, pass, runner, turn)? {
                     self.finish(wire, step, pass, runner)?;
                 }
@@ -235,15 +235,15 @@ impl StageContext {
         turn: Turn,
     ) -> Result<bool, Failure> {
         loop {
-            match &mut pass.progress {
-                Progress::Resumable => {}
+            match &mut pass.state {
+                PassState::Resumable => {}
                 // The workers get their calls before this device starts on its own part.
-                Progress::AwaitingExperts(dispatch) if !dispatch.has_unsent_calls() => {
+                PassState::AwaitingExperts(dispatch) if !dispatch.has_unsent_calls() => {
                     let experts = runner.experts().ok_or_else(no_experts)?;
                     if !dispatch.compute(experts, &mut pass.stats)? {
                         return Ok(false);
                     }
-                    pass.progress = Progress::Resumable;
+                    pass.state = PassState::Resumable;
                 }
                 _ => return Ok(false),
             }
@@ -252,7 +252,7 @@ impl StageContext {
                     let dispatcher = self.dispatcher.as_mut().ok_or_else(no_experts)?;
                     let experts = runner.experts().ok_or_else(no_experts)?;
                     let dispatch = dispatcher.dispatch(experts, pass.id, wire)?;
-                    pass.progress = Progress::AwaitingExperts(dispatch);
+                    pass.state = PassState::AwaitingExperts(dispatch);
                 }
                 Yield::Blocked => return Ok(false),
                 Yield::Done => return Ok(turn.is_oldest),
@@ -269,16 +269,16 @@ impl StageContext {
     ) -> Result<(), Failure> {
         let finished = runner.finish(pass.id, step).map_err(runner_failure)?;
         self.count_choices(wire, &finished, &mut pass.stats);
-        pass.progress = Progress::Ended(Ok(Payload::new(wire, finished.output)));
+        pass.state = PassState::Ended(Ok(Payload::new(wire, finished.output)));
         Ok(())
     }
 
     /// Makes the message with which a step leaves the stage at `now`, if the step has ended.
     fn depart(&self, in_flight: InFlightStep, now: Duration) -> Option<Transmit> {
         let InFlightStep { mut step, pass, arrived_at, started_at, mut trace } = in_flight;
-        let payload = match pass.progress {
-            Progress::Ended(Ok(payload)) => payload,
-            Progress::Ended(Err(failure)) => {
+        let payload = match pass.state {
+            PassState::Ended(Ok(payload)) => payload,
+            PassState::Ended(Err(failure)) => {
                 return Some(step_refusal(self.epoch, step.id, failure));
             }
             _ => return None,
@@ -289,7 +289,7 @@ impl StageContext {
         step.stage += 1;
         step.stats = Some(stats);
         step.traceparents = trace.take_parents();
-        Some(Transmit { to: self.next, body: onward(step, payload) })
+        Some(Transmit { to: self.next, body: next_message(step, payload) })
     }
 
     fn count_choices(&self, step: &Step, finished: &Finished<'_>, stats: &mut StepStats) {

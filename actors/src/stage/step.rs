@@ -82,7 +82,7 @@ impl Payload {
 }
 
 /// Makes the step for the next stage, or the step's result if this stage is the last.
-pub(super) fn onward(mut step: peer::Step, payload: Payload) -> Body {
+pub(super) fn next_message(mut step: peer::Step, payload: Payload) -> Body {
     match payload {
         Payload::Activations(activations) => {
             // What one stage sends, the next receives.

@@ -253,7 +253,7 @@ fn planned_bytes(profile: &ModelProfile) -> u64 {
         .map(|state| state.block_bytes * u64::from(PAGES))
         .sum();
     let head_bytes = cpu.head.as_ref().unwrap().bytes;
-    weight_bytes + kv_bytes + head_bytes + cpu.scratch_bytes + profile.text_bytes
+    weight_bytes + kv_bytes + head_bytes + cpu.scratch_bytes + profile.tokenizer_bytes
 }
 
 #[actix::test]

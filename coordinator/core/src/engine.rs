@@ -213,7 +213,7 @@ impl ModelEngine {
         let Some(pipeline) = pipelines.find(|pipeline| result.epoch == Some(pipeline.epoch)) else {
             return;
         };
-        if let Err(failure) = pipeline.scheduler.on_result(result, now)
+        if let Err(failure) = pipeline.scheduler.handle_result(result, now)
             && pipeline.flow != Flow::Broken
         {
             pipeline.flow = Flow::Broken;

@@ -62,7 +62,7 @@ struct DriverResources {
     started: Instant,
     events: Arc<Mutex<EventQueue>>,
     /// Changes with each urgent event.
-    alarm: watch::Sender<()>,
+    urgent_events: watch::Sender<()>,
 }
 
 /// Read by every thread that receives messages, and written by the coordinator's for each command.
@@ -99,16 +99,16 @@ impl EngineDrivers {
             shared.read().unwrap_or_else(PoisonError::into_inner).deliver(mesh, envelope)
         });
         let events = Arc::default();
-        let alarm = watch::Sender::new(());
+        let urgent_events = watch::Sender::new(());
         Self {
             directory,
-            resources: DriverResources { mesh, compiler, view, started, events, alarm },
+            resources: DriverResources { mesh, compiler, view, started, events, urgent_events },
         }
     }
 
     /// Changes whenever there is an event that the leader must act on at once.
-    pub fn alarm(&self) -> watch::Receiver<()> {
-        self.resources.alarm.subscribe()
+    pub fn urgent_events(&self) -> watch::Receiver<()> {
+        self.resources.urgent_events.subscribe()
     }
 
     /// Takes the oldest event that the leader has not had.
@@ -169,7 +169,7 @@ impl DriverResources {
         let is_urgent = event.is_urgent();
         self.events().push(event);
         if is_urgent {
-            self.alarm.send_replace(());
+            self.urgent_events.send_replace(());
         }
     }
 }

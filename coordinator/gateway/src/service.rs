@@ -1,6 +1,6 @@
 //! The one path from a parsed request to its reply, which every dialect shares.
 //!
-//! A request is tokenized on a worker thread, handed to the actor, and sent to the coordinator. Its
+//! A request is tokenized on a worker thread, handed to the actor, and sent to the model's engine. Its
 //! tokens come back through the actor, and the request's own task turns them into events.
 //!
 //! What dialects translate to and from:

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use covey_actors::{Assignments, BlockFetch, ShardKey, Transmit};
+use covey_actors::{BlockFetch, HeldAssignments, ShardKey, Transmit};
 use covey_core::TICK;
 use covey_proto::{
     Body, Destination, Epoch, PipelineId,
@@ -190,7 +190,7 @@ impl World {
             }
             Body::Assign(assign) => {
                 if self.bug == Some(Bug::ForgottenEpochs) && assign.plan.is_some() {
-                    stage.orders = Assignments::new(id(to));
+                    stage.orders = HeldAssignments::new(id(to));
                 }
                 let pipeline = assign.pipeline.clone().unwrap_or_default();
                 let epoch = assign.epoch.unwrap_or_default();

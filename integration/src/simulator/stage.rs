@@ -6,8 +6,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use covey_actors::{
-    Assignment, Assignments, BlockFetch, Change, ExpertCounts, ExportTable, LoadedShard, ShardKey,
-    Transmit, Waiter,
+    Assignment, BlockFetch, Change, ExpertCounts, ExportTable, HeldAssignments, LoadedShard,
+    ShardKey, Transmit, Waiter,
 };
 use covey_backend::KvType;
 use covey_cache::BlockKey;
@@ -25,7 +25,7 @@ pub type Outlet<'a> = dyn FnMut(Transmit) -> Result<(), Failure> + 'a;
 /// One node's stage worker. The node has one device, which holds one shard of each pipeline.
 pub struct Stage {
     me: NodeId,
-    pub(super) orders: Assignments,
+    pub(super) orders: HeldAssignments,
     pub(super) disk: Arc<Disk>,
     loading: BTreeMap<PipelineId, Load>,
     ready: BTreeMap<ShardKey, (PipelineId, LoadedShard)>,
@@ -45,7 +45,7 @@ impl Stage {
     pub(super) fn new(me: NodeId) -> Self {
         Self {
             me,
-            orders: Assignments::new(me),
+            orders: HeldAssignments::new(me),
             disk: Arc::default(),
             loading: BTreeMap::new(),
             ready: BTreeMap::new(),

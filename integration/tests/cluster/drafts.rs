@@ -6,7 +6,7 @@ use std::time::Duration;
 use actix::{Actor, Context, Handler};
 use covey_actors::{Envelope, Mesh, Network, Secret, parse_source};
 use covey_core::{
-    planning::{Candidate, PlanInput, plan},
+    planning::{PlanInput, ProfiledNode, plan},
     scheduler::{DraftCall, DraftReply, DraftRequest, Scheduler},
 };
 use covey_model::Synthetic;
@@ -107,7 +107,7 @@ impl Harness {
                 header_digest: costs.header_digest.clone(),
                 ..model_revision
             },
-            candidates: vec![Candidate {
+            candidates: vec![ProfiledNode {
                 id: ME,
                 name: "a".into(),
                 free_bytes: 1 << 30,

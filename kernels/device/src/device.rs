@@ -77,7 +77,7 @@ pub trait Device: Send + Sync {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceInfo {
     /// The lower-case word for this kind of device, such as `gpu`. Users name the device
-    /// `NODE/KIND`. The word is only ever shown, and nothing is decided by it.
+    /// `NODE/gpu`, and a second one `NODE/gpu2`. The word is only ever shown, and nothing is decided by it.
     pub kind: &'static str,
     /// The name that status shows for a stage on the device.
     pub name: String,

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
 use covey_actors::{ModelDescription, SourceResolver, estimate_profile};
-use covey_core::planning::{self, Candidate, PlanInput};
+use covey_core::planning::{self, PlanInput, ProfiledNode};
 use covey_cpu::Cpu;
 use covey_device::CpuDevice;
 use covey_formats::{BlockType, GgufFile, Header};
@@ -53,7 +53,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         let mut profile = estimate_profile(&cpu, &described, &options.kv_type, node.limits)?;
         profile.disk_bytes_per_second = node.disk_bytes_per_second;
         let id = NodeId::from_key([index; 32]);
-        candidates.push(Candidate { id, name: node.name, free_bytes: node.free_bytes, profile });
+        candidates.push(ProfiledNode { id, name: node.name, free_bytes: node.free_bytes, profile });
     }
     let link = LinkReport { round_trip_us, bytes_per_second, ..LinkReport::default() };
     let pairs = candidates.iter().flat_map(|from| candidates.iter().map(|to| (from.id, to.id)));

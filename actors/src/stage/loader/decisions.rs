@@ -14,7 +14,7 @@ use crate::{
     stage::{
         assignments::Assignment,
         kv_types::parse_kv_type,
-        profile_wire::{text_bytes, unsupported},
+        profile_wire::{tokenizer_bytes, unsupported},
     },
 };
 
@@ -50,7 +50,7 @@ impl Requirements {
         let kv_type = parse_kv_type(&plan.kv_type)?;
         let cache_layout = crate::kv::wire::layout(plan)?;
         let share = assignment.share().map(|(share, _)| share);
-        let is_first_on_device = assignment.slot().ordinal == 0;
+        let is_first_on_device = assignment.position().ordinal == 0;
         if plan.experts.is_some() && share.is_none() {
             let message = "a plan leaves a stage without experts";
             return Err(Failure::new(FailureKind::Internal, message));
@@ -72,7 +72,7 @@ impl Requirements {
             profile.footprint.stage_bytes(layers.clone(), plan.mtp, expert_cache_bytes);
         // The gateway holds the header and the tokenizer once, and the CPU's first shard pays for them.
         if assignment.device.number == 0 && is_first_on_device {
-            resident_bytes = resident_bytes.saturating_add(text_bytes(&header, &spec));
+            resident_bytes = resident_bytes.saturating_add(tokenizer_bytes(&header, &spec));
         }
         let kv_bytes = spec
             .stage_states(layers.clone(), kv_type, plan.mtp)

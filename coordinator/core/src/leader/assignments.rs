@@ -17,7 +17,7 @@ const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
 /// The `Assign` messages that were sent lately, and when.
 #[derive(Default)]
-pub struct Assignments {
+pub struct AssignSender {
     sent: BTreeMap<SentAssign, Duration>,
 }
 
@@ -29,7 +29,7 @@ struct SentAssign {
     epoch: Option<Epoch>,
 }
 
-impl Assignments {
+impl AssignSender {
     /// Sends what each node needs in order to hold the deployments' instances and the `load_trials`, and
     /// nothing else.
     pub fn advance<'a>(

@@ -60,7 +60,7 @@ use covey_proto::{
 use covey_text::did_you_mean;
 
 use self::{
-    assignments::Assignments,
+    assignments::AssignSender,
     caller::Caller,
     cluster_state::{MemoryUsage, Roster, add_usage},
     context::{Context, IdSource},
@@ -93,7 +93,7 @@ pub struct Leader {
     removers: Vec<(Caller, Done)>,
     /// The lost nodes that a user has told the cluster to forget.
     forgotten: BTreeSet<NodeId>,
-    assignments: Assignments,
+    assignments: AssignSender,
     view: ClusterView,
     /// The nodes that have been sent `view`, each with the serial of the link that it went on.
     informed: Roster,
@@ -110,7 +110,7 @@ impl Leader {
             undo: BTreeMap::new(),
             removers: Vec::new(),
             forgotten: BTreeSet::new(),
-            assignments: Assignments::default(),
+            assignments: AssignSender::default(),
             view: ClusterView { term, ..Default::default() },
             informed: Roster::new(),
             view_due: Duration::ZERO,

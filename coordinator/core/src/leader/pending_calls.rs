@@ -324,7 +324,7 @@ impl Leader {
 }
 
 impl DeploymentPlan {
-    /// The answer to `covey model plan`.
+    /// The answer to `covey plan`.
     fn into_summary(self, name: String) -> admin::Model {
         let mut model = admin::Model { name, source: self.wanted.source, ..self.serving.summary };
         for stage in self.draft.iter().flat_map(|draft| &draft.summary.stages) {

@@ -17,7 +17,7 @@ use covey_proto::{
 use super::cluster_state::{ClusterState, MemoryUsage};
 use crate::{
     action::Outbox,
-    planning::{Candidate, PlanInput},
+    planning::{PlanInput, ProfiledNode},
 };
 
 /// How long a profile request waits for joining nodes and unmeasured links.
@@ -160,7 +160,7 @@ impl Profiling {
         let mut input = self.empty_input(name, cluster);
         let mut first_refusal = None;
         for id in self.nearest_first(cluster) {
-            let candidate = self.profile(id).ok().map(|profile| Candidate {
+            let candidate = self.profile(id).ok().map(|profile| ProfiledNode {
                 id,
                 name: cluster.name(id),
                 free_bytes: cluster.members.info(id).map_or(0, |info| info.memory_bytes),

@@ -11,7 +11,7 @@ use covey_proto::{
 
 /// A node that has the model's header.
 #[derive(Clone, Debug)]
-pub struct Candidate {
+pub struct ProfiledNode {
     /// The node's identity.
     pub id: NodeId,
     /// The node's name, as status shows it.
@@ -30,9 +30,9 @@ pub struct PlanInput {
     /// The load flags.
     pub options: LoadOptions,
     /// The nodes that may get work. They all have the same model.
-    pub candidates: Vec<Candidate>,
+    pub candidates: Vec<ProfiledNode>,
     /// The nodes that take no work, but may supply the weights.
-    pub bystanders: Vec<Candidate>,
+    pub bystanders: Vec<ProfiledNode>,
     /// The identity of the weights, without their readers and holders.
     pub model_revision: ModelRevision,
     /// The nodes that are not candidates, with the reasons.
@@ -58,7 +58,7 @@ pub struct Recovery {
     pub running: Option<RunningKv>,
 }
 
-impl Candidate {
+impl ProfiledNode {
     /// Returns the memory that one of the node's devices has for this model.
     pub(super) fn free_bytes_on(&self, device: &DeviceProfile) -> u64 {
         match device.limit_bytes {
@@ -93,7 +93,7 @@ impl PlanInput {
     }
 
     /// Lists the candidates, and then the bystanders.
-    pub(super) fn all_nodes(&self) -> impl Iterator<Item = &Candidate> {
+    pub(super) fn all_nodes(&self) -> impl Iterator<Item = &ProfiledNode> {
         self.candidates.iter().chain(&self.bystanders)
     }
 }

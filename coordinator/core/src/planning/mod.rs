@@ -20,7 +20,7 @@ use covey_proto::{Failure, FailureKind, admin::ExpertUsageResponse};
 
 use self::request::Gathered;
 pub use self::{
-    input::{Candidate, PlanInput, Recovery},
+    input::{PlanInput, ProfiledNode, Recovery},
     planned::{Planned, PoolCost},
 };
 

@@ -18,7 +18,7 @@ use covey_proto::{
     },
 };
 
-use super::input::{Candidate, PlanInput, Recovery};
+use super::input::{PlanInput, ProfiledNode, Recovery};
 
 const DEFAULT_PARALLEL: u32 = 8;
 
@@ -94,7 +94,7 @@ impl<'a> Gathered<'a> {
     }
 
     /// Returns the node behind an id of the request.
-    pub fn node(&self, id: placement::NodeId) -> Option<&'a Candidate> {
+    pub fn node(&self, id: placement::NodeId) -> Option<&'a ProfiledNode> {
         self.input.all_nodes().find(|node| node.id == wire_node(id))
     }
 
@@ -159,7 +159,7 @@ impl<'a> Gathered<'a> {
             nodes.push(placement::Node {
                 id: planner_node(node.id),
                 devices: if is_candidate { self.usable_devices(node) } else { Vec::new() },
-                reserved_bytes: node.profile.text_bytes,
+                reserved_bytes: node.profile.tokenizer_bytes,
                 disk: disk(&node.profile),
                 is_flaky: recovery.is_some_and(|recovery| recovery.flaky_nodes.contains(&node.id)),
             });
@@ -181,7 +181,7 @@ impl<'a> Gathered<'a> {
     }
 
     /// Returns the devices of a node that a plan may use, and notes why the others are left out.
-    fn usable_devices(&mut self, node: &Candidate) -> Vec<placement::Device> {
+    fn usable_devices(&mut self, node: &ProfiledNode) -> Vec<placement::Device> {
         let layer_count = self.profile.layers.len();
         if !is_usable(&node.profile) || node.profile.layers.len() != layer_count {
             self.left_out.push(unusable_node(node));
@@ -199,7 +199,7 @@ impl<'a> Gathered<'a> {
 
     fn planner_device(
         &self,
-        node: &Candidate,
+        node: &ProfiledNode,
         number: u32,
         profile: &DeviceProfile,
     ) -> placement::Device {
@@ -396,7 +396,7 @@ fn is_usable(profile: &ModelProfile) -> bool {
         && profile.layers.iter().zip(&host.layers).all(has_size)
 }
 
-fn unusable_node(node: &Candidate) -> UnusedNode {
+fn unusable_node(node: &ProfiledNode) -> UnusedNode {
     let reason = "its measurements of the model are not usable; restart it".into();
     UnusedNode { node: node.name.clone(), reason }
 }

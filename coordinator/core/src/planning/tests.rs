@@ -10,7 +10,7 @@ use covey_proto::{
     },
 };
 
-use super::{Candidate, PlanInput, Planned, plan};
+use super::{PlanInput, Planned, ProfiledNode, plan};
 
 const MIB: u64 = 1 << 20;
 
@@ -43,11 +43,11 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         vocabulary_size: 100,
         layers: vec![layer; 8],
         devices: vec![cpu],
-        text_bytes: 10 * MIB,
+        tokenizer_bytes: 10 * MIB,
         cut_bytes_per_token: 4096,
         ..Default::default()
     };
-    let candidate = |(letter, mib): (u8, &u64)| Candidate {
+    let candidate = |(letter, mib): (u8, &u64)| ProfiledNode {
         id: NodeId::from_key([letter; 32]),
         name: char::from(letter).into(),
         free_bytes: mib * MIB,

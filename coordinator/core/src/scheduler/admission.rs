@@ -1,4 +1,4 @@
-//! Who waits, who runs, and who gives way when pages run out.
+//! Admits waiting sequences, and pre-empts running ones when pages run out.
 //!
 //! Age decides. Sequences start in the order of arrival, and one is only ever pre-empted for an
 //! older one. The oldest therefore keeps its pages, and it either finishes or outgrows the

@@ -1,4 +1,4 @@
-//! Whose tokens fill a step: decoding sequences first, and then one chunk of prefill.
+//! Builds a step from the tokens of decoding sequences first, and then one chunk of prefill.
 
 use std::time::Duration;
 

@@ -199,7 +199,7 @@ impl Scheduler {
     ///
     /// The step failed, an earlier one was lost, or the result does not answer the step. The
     /// stages' KV is then unknown, and the caller must call [`Scheduler::fail_all`].
-    pub fn on_result(&mut self, result: StepResult, now: Duration) -> Result<(), Failure> {
+    pub fn handle_result(&mut self, result: StepResult, now: Duration) -> Result<(), Failure> {
         let Self { config, queues, in_flight, work, .. } = self;
         if result.epoch != Some(config.epoch) || !in_flight.contains(result.id) {
             return Ok(());

@@ -96,8 +96,8 @@ impl Recorder<'_> {
         if let Some(sample) = sample {
             let accepts_all = result.accepted.len() == sample.num_drafts;
             let tokens = result.accepted.into_iter().chain(result.sampled);
-            let drafts_stand = self.append_tokens(id, sample, tokens) && accepts_all;
-            self.end_sample(id, drafts_stand, &result.drafts);
+            let are_drafts_valid = self.append_tokens(id, sample, tokens) && accepts_all;
+            self.end_sample(id, are_drafts_valid, &result.drafts);
         }
         self.queues.end_if_done(id, self.config, self.now);
     }
@@ -121,13 +121,13 @@ impl Recorder<'_> {
             }
             let origin = sequence.origin;
             let position = sequence.tokens.len() as u32;
-            let drafts_stand = sequence.append(token_id, self.now);
+            let are_drafts_valid = sequence.append(token_id, self.now);
             self.work.output_tokens += 1;
             self.queues
                 .events
                 .push(origin, Event::Tokens(Tokens { position, tokens: vec![token] }));
             self.queues.advance_constraint(id, Some(token_id));
-            if !drafts_stand {
+            if !are_drafts_valid {
                 return false;
             }
         }
@@ -135,11 +135,11 @@ impl Recorder<'_> {
     }
 
     /// Commits what a sample has verified, undoes the rest, and takes the MTP head's new drafts.
-    fn end_sample(&mut self, id: SequenceId, drafts_stand: bool, mtp_drafts: &[u32]) {
+    fn end_sample(&mut self, id: SequenceId, are_drafts_valid: bool, mtp_drafts: &[u32]) {
         let Queues { running, waiting, cache, drafting, .. } = &mut *self.queues;
         let Some(sequence) = running.get_mut(&id).or_else(|| waiting.get_mut(&id)) else { return };
         sequence.decode.samples_in_flight -= 1;
-        if !drafts_stand {
+        if !are_drafts_valid {
             drafting.retract(sequence);
             sequence.rewind();
         }

@@ -91,7 +91,7 @@ fn a_call_to_the_draft_model_copies_only_the_tokens_that_are_new() {
     let mut first_tokens = Vec::new();
     loop {
         if let Some(step) = scheduler.poll_step(now) {
-            scheduler.on_result(pipeline.run(&step, now).1, now).unwrap();
+            scheduler.handle_result(pipeline.run(&step, now).1, now).unwrap();
             continue;
         }
         let Some(DraftCall::Start(mut call)) = scheduler.poll_draft_call() else { break };

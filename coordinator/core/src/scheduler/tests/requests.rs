@@ -139,7 +139,9 @@ fn a_result_of_another_epoch_is_ignored() {
     let mut rig = Rig::new(config(2));
     rig.submit(request(text(0, 10), 5));
     let epoch = Some(Epoch { term: 0, coordinator: Some(gateway()), counter: 9 });
-    rig.scheduler.on_result(StepResult { epoch, id: 1, ..Default::default() }, rig.now).unwrap();
+    rig.scheduler
+        .handle_result(StepResult { epoch, id: 1, ..Default::default() }, rig.now)
+        .unwrap();
     rig.run();
 }
 
@@ -155,7 +157,7 @@ fn a_failed_lost_or_mangled_step_fails_every_request_and_empties_the_cache() {
         let ids = [0, 1].map(|seed| rig.submit(request(text(seed, 1000), 5)));
         fault(&mut rig);
         let (_, result) = rig.in_flight.pop_front().unwrap();
-        let failure = rig.scheduler.on_result(result, rig.now).unwrap_err();
+        let failure = rig.scheduler.handle_result(result, rig.now).unwrap_err();
         rig.scheduler.fail_all(&failure);
         rig.drain();
         assert!(ids.iter().all(|&id| rig.clients[id].end == Some(Err(failure.clone()))));

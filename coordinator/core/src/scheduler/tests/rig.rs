@@ -148,7 +148,7 @@ impl Rig {
         }
         let Some((arrival, result)) = self.in_flight.pop_front() else { return false };
         self.now = arrival;
-        self.scheduler.on_result(result, self.now).unwrap();
+        self.scheduler.handle_result(result, self.now).unwrap();
         self.drain();
         true
     }

@@ -114,7 +114,7 @@ fn a_migration_at_any_moment_changes_no_answer_and_recomputes_only_if_an_import_
                 let step = rig.scheduler.poll_step(rig.now).unwrap();
                 assert!(step.spans.is_empty());
                 let (_, result) = rig.pipeline.run(&step, rig.now);
-                rig.scheduler.on_result(result, rig.now).unwrap();
+                rig.scheduler.handle_result(result, rig.now).unwrap();
             }
             assert_eq!(rig.scheduler.running_tokens(), if is_donor_lost { 0 } else { before });
             imports += exported;
