@@ -1,6 +1,13 @@
 //! Accessors for the parts of a span that only some spans have.
 
-use crate::peer::{Sample, Span, TokenReadout, span::Readout};
+use crate::peer::{Sample, Span, Step, TokenReadout, span::Readout};
+
+impl Step {
+    /// Whether this is the step that proves a new plan, which comes before any request.
+    pub fn is_probe(&self) -> bool {
+        self.requests == 0
+    }
+}
 
 impl Span {
     /// The tokens that the span scores and samples, if it does either.

@@ -133,7 +133,7 @@ impl StageRunner {
     ) {
         let Some(dispatcher) = &mut self.context.dispatcher else { return };
         for InFlightStep { pass: Pass { state, stats, .. }, .. } in &mut self.in_flight {
-            if let PassState::AwaitingExperts(dispatch) = progress
+            if let PassState::AwaitingExperts(dispatch) = state
                 && dispatch.awaits(from, &reply)
             {
                 if let Err(failure) = dispatcher.handle_reply(dispatch, reply, experts, stats, now)
@@ -174,7 +174,7 @@ impl StageRunner {
     /// Gives the next expert call to send, or else the oldest step if it has ended.
     pub fn poll_transmit(&mut self, now: Duration) -> Option<Transmit> {
         for step in &mut self.in_flight {
-            if let PassState::AwaitingExperts(dispatch) = &mut step.pass.progress
+            if let PassState::AwaitingExperts(dispatch) = &mut step.pass.state
                 && let Some((to, call)) = dispatch.poll_call(now)
             {
                 return Some(Transmit { to, body: call.into() });
@@ -298,8 +298,8 @@ impl StageContext {
         }
         let DeviceId { node, number: device } = self.device;
         stats.add_hits(ExpertHits { node: Some(node), device, ..wire_hits(finished.hits) });
-        // The step that proves a plan comes before any request, and is no part of the history.
-        if step.requests > 0 {
+        // A probe's choices are no part of the usage history.
+        if !step.is_probe() {
             for choice in finished.choices {
                 self.counts.add(choice.expert, step.spans[choice.span as usize].is_holdout);
             }

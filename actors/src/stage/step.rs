@@ -69,9 +69,8 @@ impl Payload {
                 Self::Activations(Bytes::copy_from_slice(bytemuck::cast_slice(values)))
             }
             Output::Tokens(results) => {
-                let is_probe = step.requests == 0;
                 let failed = |error| peer::SpanResult {
-                    failure: Some(sample_failure(error, is_probe)),
+                    failure: Some(sample_failure(error, step.is_probe())),
                     ..peer::SpanResult::default()
                 };
                 let convert = |result: Result<_, _>| result.map_or_else(failed, span_result);

@@ -187,7 +187,7 @@ impl Coordinator {
             member.handle_version_conflicts(version_conflicts(refused), now);
         });
         self.follow(stage_reports, ctx, Member::handle_stage_reports);
-        // Any input takes the engines' events first, so an urgent_events needs nothing more.
+        // Any input takes the engines' events first, so an urgent one needs nothing more.
         self.follow(self.engines.urgent_events(), ctx, |_, (), _| {});
         ctx.run_interval(TICK, |actor, _| {
             actor.member.handle_wall_clock(unix_time());

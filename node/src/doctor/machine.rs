@@ -61,7 +61,7 @@ fn gpus(settings: &Settings) -> Vec<Finding> {
     }]
 }
 
-fn gpu(GpuCard { name, kind, driver, memory_bytes, refusal }: &GpuCard) -> Finding {
+fn gpu(GpuCard { name, kind, driver, memory_bytes, refusal, .. }: &GpuCard) -> Finding {
     let about = |found| Finding::ok("gpu", format_args!("{name} ({kind}, {driver}): {found}"));
     if !refusal.is_empty() {
         return about(refusal.clone()).warn("It is left out. A newer driver may fix that.");

@@ -48,6 +48,8 @@ impl Gpus {
             match device {
                 Ok(device) => {
                     gpus.usable.push(Arc::new(GpuDevice::new(device, memory_bytes, is_forced)));
+                    // The GPUs follow the CPU, which is device 0.
+                    card.device = Some(gpus.usable.len() as u32);
                     card.memory_bytes = memory_bytes;
                     gpus.memory_bytes = left_bytes;
                 }

@@ -3,6 +3,7 @@
 use covey_proto::{
     DeviceId, NodeId,
     admin::{Gpu, Link, Model, Node, NodeState, StatusResponse},
+    peer::GpuCard,
     peer::Heartbeat,
 };
 
@@ -64,7 +65,10 @@ fn member(
         NodeState::Lost
     };
     let planned_bytes = |number| usage.get(&DeviceId { node, number }).copied().unwrap_or(0);
-    let gpu = |(number, card)| Gpu { card: Some(card), planned_bytes: planned_bytes(number) };
+    let gpu = |card: GpuCard| Gpu {
+        planned_bytes: card.device.map_or(0, planned_bytes),
+        card: Some(card),
+    };
     Node {
         name: cluster.name(node),
         id: format!("{node:#}"),
@@ -74,7 +78,7 @@ fn member(
         planned_bytes: planned_bytes(0),
         threads: info.threads,
         cpu: info.cpu,
-        gpus: (1..).zip(info.gpus).map(gpu).collect(),
+        gpus: info.gpus.into_iter().map(gpu).collect(),
         detail: detail(cluster, node, state),
     }
 }
