@@ -1,4 +1,4 @@
-//! Accessors for the parts of a span that only some spans have.
+//! Accessors for steps, and for the parts of a span that only some spans have.
 
 use crate::peer::{Sample, Span, Step, TokenReadout, span::Readout};
 
