@@ -188,7 +188,7 @@ impl HeldAssignments {
         let without_stage = |device| Assignment {
             epoch,
             plan: plan.clone(),
-            kv_migration: assign.kv_migration.clone(),
+            kv_migration: assign.kv_migration,
             device,
             stage: None,
             layers: 0..0,

@@ -191,7 +191,7 @@ impl Harness {
                     let Some(Body::StepResult(result)) = self.inbox.recv().await else {
                         unreachable!()
                     };
-                    scheduler.on_result(result, now).unwrap();
+                    scheduler.handle_result(result, now).unwrap();
                 }
             }
         }

@@ -362,8 +362,7 @@ impl Backend for Cpu {
                 &mut buffers.matmul,
                 &mut buffers.feed_forward,
                 input,
-                routes,
-                experts,
+                feed_forward::RoutedExperts { routes, experts },
                 combine,
                 output,
             );

@@ -20,6 +20,12 @@ pub struct Buffers {
     groups: Groups,
 }
 
+/// A layer's experts, and those that each row has chosen.
+pub struct RoutedExperts<'a> {
+    pub routes: &'a Routes,
+    pub experts: &'a [FeedForward<Weight>],
+}
+
 /// Rows that are grouped by the MLP that they go through, so that each MLP is read once.
 #[derive(Default)]
 struct Groups {
@@ -87,8 +93,7 @@ impl Workers<'_> {
         shared: &mut matmul::Buffers,
         buffers: &mut Buffers,
         input: &Matrix,
-        routes: &Routes,
-        experts: &[FeedForward<Weight>],
+        RoutedExperts { routes, experts }: RoutedExperts<'_>,
         combine: Combine,
         output: &mut Matrix,
     ) {

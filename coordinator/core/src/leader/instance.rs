@@ -136,7 +136,7 @@ impl Instance {
             pipeline: Some(self.pipeline.clone()),
             epoch: Some(self.epoch),
             plan: Some(self.planned.plan.clone()),
-            kv_migration: self.kv_migration.clone(),
+            kv_migration: self.kv_migration,
             step_limits: Some(step_limits(&self.planned.plan)),
         }
     }

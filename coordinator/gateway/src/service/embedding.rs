@@ -119,7 +119,7 @@ impl Embeddings {
                         let bytes = held_bytes + dimensions * BYTES_PER_DIMENSION;
                         lease.grow_to(bytes, Priority::of_size(bytes)).await?;
                         vectors[choice] = finished.embedding;
-                        unfinished = unfinished - 1;
+                        unfinished -= 1;
                     }
                     Update::Failed(error) => return Err(error),
                     _ => {}

@@ -219,7 +219,7 @@ fn open_envelope(json: &str) -> Option<(String, LiteralReader)> {
     (object.is_complete() && object.json().starts_with('{')).then_some((name, object))
 }
 
-fn name_in<'a>(head: &'a str, around: Delimiters, suffix: NameSuffix) -> Option<&'a str> {
+fn name_in(head: &str, around: Delimiters, suffix: NameSuffix) -> Option<&str> {
     let head = head.trim();
     let name = head.strip_prefix(around.open).unwrap_or(head).strip_suffix(around.close.trim())?;
     let cut = match suffix {

@@ -89,7 +89,7 @@ impl CallIdFormat {
                     };
                     renamed.insert(text(&call["id"]).into(), id.as_str().into());
                     call["id"] = id.into();
-                    index = index + 1;
+                    index += 1;
                 }
             }
         }

@@ -83,7 +83,7 @@ impl Task {
             let reply: Value = serde_json::from_str(&stdout_of(&mut curl)?)?;
             let timing = |name| reply["timings"][name].as_f64().with_context(|| reply.to_string());
             tokens = tokens + timing("predicted_n")? - 1.0;
-            ms = ms + timing("predicted_ms")?;
+            ms += timing("predicted_ms")?;
             text += reply["choices"][0]["message"]["content"].as_str().unwrap_or_default();
         }
         Ok((1e3 * tokens / ms, text))

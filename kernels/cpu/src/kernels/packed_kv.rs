@@ -155,7 +155,7 @@ fn add_codes<S: Simd, const T: usize>(
                 rest[half] = simd.shift(next[half], -((bits - left) & 15));
             });
             words = words.get(WORDS_BYTES..).unwrap_or_default();
-            left = left + 32;
+            left += 32;
         } else {
             rest = [simd.shift(rest[0], -bits), simd.shift(rest[1], -bits)];
         }
