@@ -303,7 +303,7 @@ impl KvCacheManager {
                 keys.insert(at(group, block), key);
             }
         }
-        // These come last, since a snapshot that a sequence still holds may also have a log.
+        let mut logged_keys = BTreeMap::new();
         for (kv, tokens) in running {
             let mut prefix = self.index.key(None);
             let tile_keys: Vec<_> = (tokens[..kv.len()].chunks(PAGE_TOKENS))
@@ -315,10 +315,14 @@ impl KvCacheManager {
             for (group, &kind) in self.kinds.iter().enumerate() {
                 for held in self.held(kv, group).iter().filter(|held| held.prefix_len > 0) {
                     let prefix = tile_keys[(held.prefix_len - 1) / PAGE_TOKENS];
+                    let keys = if held.lag > 0 { &mut logged_keys } else { &mut keys };
                     keys.insert(at(group, held.block), prefix.block(kind, held.lag));
                 }
             }
         }
+        // A slot with a log may also be a snapshot that other sequences hold without the log. Its key
+        // must name the log, or else an import could fill it from a slot that has none.
+        keys.extend(logged_keys);
         keys
     }
 
