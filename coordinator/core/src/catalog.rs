@@ -13,7 +13,7 @@ use std::{collections::BTreeMap, time::Duration};
 use bytes::Bytes;
 use covey_actors::is_named;
 use covey_proto::{
-    NodeId,
+    NodeId, PipelineId,
     peer::{self, CatalogEntry, EntryVersion, ModelSource, WantedModel},
 };
 use prost::Message;
@@ -136,6 +136,12 @@ impl Catalog {
 
     /// Replaces every entry for `name` that this copy has, or knows to have been replaced.
     fn write(&mut self, name: &str, entry: CatalogEntry, author: NodeId) {
+        // A tombstone lets `covey model rm NAME:draft` find a draft model's weights once it has stopped.
+        let draft = self.get(name).and_then(|model| model.draft.as_ref());
+        if let Some(source) = draft.and_then(|draft| draft.source.clone()) {
+            let tombstone = CatalogEntry { former: Some(source), ..CatalogEntry::default() };
+            self.write(&PipelineId::drafting(name).to_string(), tombstone, author);
+        }
         let mut latest = BTreeMap::new();
         for version in self.entries.get(name).into_iter().flatten().flat_map(version_vector) {
             let time_ms = latest.entry(version.author).or_default();

@@ -143,3 +143,15 @@ fn copies_converge_whatever_the_order_of_writes_and_merges() {
         }
     }
 }
+
+#[test]
+fn the_source_of_a_draft_model_is_remembered_after_its_model_is_unloaded() {
+    let place = peer::model_source::Place::Path("/small.gguf".into());
+    let source = ModelSource { place: Some(place), ..ModelSource::default() };
+    let draft = WantedModel { source: Some(source.clone()), ..model(2) };
+    let mut catalog = Catalog::default();
+    catalog.put("m", Some(WantedModel { draft: Some(Box::new(draft)), ..model(1) }), node(1));
+    catalog.put("m", None, node(1));
+    assert_eq!(catalog.source("m:draft"), Some(&source));
+    assert_eq!(catalog.wanted().count(), 0);
+}
