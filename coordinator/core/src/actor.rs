@@ -190,6 +190,11 @@ impl Coordinator {
         // Any input takes the engines' events first, so an urgent one needs nothing more.
         self.follow(self.engines.urgent_events(), ctx, |_, (), _| {});
         ctx.run_interval(TICK, |actor, _| {
+            // Without its coordinator the node is seen as lost, and another takes over its requests.
+            if let Some(model) = actor.engines.find_stuck_engine() {
+                tracing::error!("the scheduler of {model} has stopped answering");
+                Arbiter::current().stop();
+            }
             actor.member.handle_wall_clock(unix_time());
             actor.drive(Member::handle_time);
         });

@@ -44,6 +44,10 @@ const MAX_WAITING_FOR_SUBMIT: usize = 2048;
 /// taken, so only a faulty peer sends so many. The scheduler notices a result that is missing.
 const MAX_WAITING: usize = 16 * 1024;
 
+/// An engine is stuck once it has missed this many of the coordinator's ticks, which is half a minute.
+/// Ticks are counted in place of time, since a machine that sleeps stops both threads.
+const MAX_MISSED_TICKS: usize = 120;
+
 /// The coordinator's handle on the engines' threads. Each ends with its model's last scheduler, and
 /// all end when this is dropped.
 pub struct EngineDrivers {
@@ -77,6 +81,8 @@ struct InputQueue {
     sender: mpsc::UnboundedSender<Input>,
     /// Counts the messages from the mesh. Commands need no bound, and must never be dropped.
     waiting: Arc<AtomicUsize>,
+    /// Counts the coordinator's ticks since the engine last had one of its own.
+    missed_ticks: Arc<AtomicUsize>,
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly every input is a message")]
@@ -114,6 +120,15 @@ impl EngineDrivers {
     /// Takes the oldest event that the leader has not had.
     pub fn poll_event(&self) -> Option<Event> {
         self.resources.events().pop()
+    }
+
+    /// Counts one of the coordinator's ticks against each engine, and returns a model whose engine is stuck.
+    pub fn find_stuck_engine(&self) -> Option<String> {
+        let directory = self.directory.read().unwrap_or_else(PoisonError::into_inner);
+        let (model, _) = directory.queues.iter().find(|(_, queue)| {
+            queue.missed_ticks.fetch_add(1, Ordering::Relaxed) >= MAX_MISSED_TICKS
+        })?;
+        Some(model.clone())
     }
 
     /// Gives a command to its model's engine, which is started if need be. Call it on the coordinator's
@@ -214,6 +229,7 @@ struct Driver {
     engine: ModelEngine,
     resources: DriverResources,
     links: watch::Receiver<BTreeMap<NodeId, u64>>,
+    missed_ticks: Arc<AtomicUsize>,
     traces: RequestTraces,
     compilations: JoinSet<Compiled>,
     /// Stops the compilation for a gateway's request, if that is cancelled.
@@ -250,17 +266,19 @@ impl Driver {
             Arbiter::builder().name(|_, _| "covey-engine".to_owned()).try_build()?.handle();
         let mut links = resources.mesh.links();
         links.mark_changed();
+        let missed_ticks = Arc::<AtomicUsize>::default();
         let driver = Self {
             engine: ModelEngine::default(),
             resources,
             links,
+            missed_ticks: Arc::clone(&missed_ticks),
             traces: RequestTraces::default(),
             compilations: JoinSet::new(),
             abort_handles: HashMap::new(),
         };
         let (sender, inputs) = mpsc::unbounded_channel();
         let waiting = Arc::new(AtomicUsize::new(0));
-        let queue = InputQueue { sender, waiting: Arc::clone(&waiting) };
+        let queue = InputQueue { sender, waiting: Arc::clone(&waiting), missed_ticks };
         let guard = ThreadGuard {
             own: thread.clone(),
             coordinator: Arbiter::current(),
@@ -297,6 +315,7 @@ impl Driver {
                     }
                 }
                 _ = ticks.tick() => {
+                    self.missed_ticks.store(0, Ordering::Relaxed);
                     self.follow_links();
                     self.engine.handle_time(self.now());
                 }
