@@ -108,6 +108,9 @@ pub struct Shortcomings {
     pub ignored_cut: bool,
     /// How many pages the KV pool lacks of the size up to which room matters more than speed.
     pub missing_pages: u32,
+    /// The plan gives expert workers their speed at the cost of the pool that it would have with the
+    /// experts in their layers. Only a device whose pool takes its memory at once is worth that.
+    pub pool_traded_for_workers: bool,
     /// Taking over the KV would stall the streams for longer than it is worth.
     pub slow_migration: bool,
     /// How many layers are on other devices, where some device is forced.
@@ -197,6 +200,9 @@ pub struct Facts {
     pub needed_pages: u32,
     pub has_short_context: bool,
     pub has_mtp_head: bool,
+    pub holds_experts_apart: bool,
+    /// Whether any of its stages is on a device whose pool takes all of its memory at once.
+    pub preallocates_pool: bool,
     pub uses_flaky_node: bool,
     pub ignores_cut: bool,
     /// What its nodes download. It is 0 until their weights have been planned.
@@ -265,12 +271,19 @@ fn cost(own: &Facts, rivals: &[Facts]) -> Cost {
 
     let is_slow =
         |times: MigrationTimes| times.copy_us > times.recompute_us + PREFIX_CACHE_WORTH_US;
+    let is_roomier_resident =
+        |rival: &Facts| !rival.holds_experts_apart && rival.kv_pages > kv_pages;
     let shortcomings = Shortcomings {
         short_context: own.has_short_context,
         premature_download: is_premature(own.download_bytes, own.awaited),
         flaky_node: own.uses_flaky_node,
         ignored_cut: own.ignores_cut,
         missing_pages: own.needed_pages.saturating_sub(kv_pages),
+        // A migration has no choice of pool.
+        pool_traded_for_workers: own.holds_experts_apart
+            && !own.preallocates_pool
+            && own.migration.is_none()
+            && rivals.iter().any(is_roomier_resident),
         slow_migration: own.migration.is_some_and(is_slow),
         unforced_layers: own.stages_cost.shortcomings.unforced_layers,
     };

@@ -59,6 +59,8 @@ pub struct DeviceCosts {
     /// The rate at which it reads experts from disk. It is `None` without an expert store.
     pub disk_bytes_per_second: Option<f64>,
     pub is_forced: bool,
+    /// Whether its KV pool takes all of its memory at once.
+    pub preallocates_pool: bool,
 }
 
 /// One direction of a connection.

@@ -253,6 +253,7 @@ impl<'a> Scope<'a> {
             missing_bytes: node.disk.layers.iter().map(|pieces| pieces.missing_bytes).collect(),
             disk_bytes_per_second: device.has_expert_store.then_some(disk_rate),
             is_forced: device.is_forced,
+            preallocates_pool: !device.can_migrate_kv,
         }
     }
 

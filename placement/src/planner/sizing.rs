@@ -42,8 +42,14 @@ impl Layout {
             needed_pages: range.needed,
             has_short_context: range.is_short(self.kv_pages),
             has_mtp_head: self.problem.has_mtp_head,
+            holds_experts_apart: self.experts.is_some(),
+            preallocates_pool: self.preallocates_pool(),
             ..Facts::default()
         }
+    }
+
+    fn preallocates_pool(&self) -> bool {
+        self.stages.iter().any(|stage| self.problem.devices[stage.device].preallocates_pool)
     }
 
     fn stages_cost(&self) -> Cost {
@@ -107,10 +113,8 @@ fn resident(scope: &Scope, range: &PoolRange) -> Result<Layout, Shortfall> {
     }
     // The lean layout's devices are worth more than the room, so the pool gets what they have left.
     // A pool that takes all of its memory at once must not push layers off its device, either.
-    let can_recut =
-        lean.stages.iter().all(|stage| scope.members[stage.device].device.can_migrate_kv);
     let ring = ring_of(&lean.stages);
-    let grown = if can_recut {
+    let grown = if !lean.preallocates_pool() {
         largest_pool(scope, range.needed, roomy.kv_pages, |problem| pack_along(problem, &ring))?
     } else {
         largest_pool(scope, range.needed, roomy.kv_pages, fit_only(&lean.stages))?

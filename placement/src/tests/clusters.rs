@@ -45,6 +45,7 @@ pub fn cluster(layers: usize, nodes: &[(u64, f64)]) -> Problem {
         missing_bytes: Vec::new(),
         disk_bytes_per_second: Some(1e9),
         is_forced: false,
+        preallocates_pool: false,
     };
     Problem {
         devices: nodes.iter().enumerate().map(device).collect(),

@@ -99,6 +99,30 @@ fn a_larger_pool_is_worth_three_percent_of_the_speed_and_the_needed_pool_any_spe
 }
 
 #[test]
+fn expert_workers_are_not_worth_a_smaller_pool_unless_a_device_preallocates_its_own() {
+    // The two nodes hold all experts beside the needed pool, but not beside the largest.
+    let mut request = request(&[(1057, 9000.0), (350, 9000.0)]);
+    request.model.expert_row_bytes = 4096;
+    for layer in &mut request.model.layers {
+        layer.experts = Some(RoutedExperts { count: 30, top_k: 6, time_share: 0.9 });
+    }
+    for node in &mut request.cluster.nodes {
+        node.disk.read_bytes_per_second = 1e8;
+        node.devices[0].has_expert_store = true;
+        let layer = LayerFootprint { trunk_bytes: 10 * MB, expert_bytes: 3 * MB, experts: 30 };
+        node.devices[0].footprint.layers.fill(layer);
+    }
+    request.cluster.nodes[0].devices[0].footprint.expert_scratch_bytes = 500 * MB;
+
+    let roomy = plan(&request).unwrap();
+    assert_eq!((roomy.cache.kv_pages(), roomy.experts.is_some()), (256, false));
+    request.cluster.nodes[0].devices[0].can_migrate_kv = false;
+    let fast = plan(&request).unwrap();
+    assert_eq!((fast.cache.kv_pages(), fast.experts.is_some()), (32, true));
+    assert!(fast.forecast.token_us < 0.9 * roomy.forecast.token_us, "{fast:?}");
+}
+
+#[test]
 fn the_mtp_head_is_held_while_the_plan_keeps_nine_tenths_of_its_pool_and_of_its_speed() {
     let has_head = |nodes: &[(u64, f64)], head_mb: u64, kv_tokens: Option<u32>| {
         let mut request = request(nodes);
