@@ -48,11 +48,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         #[target_feature(enable = "avx2,fma,f16c")]
         #[inline(never)]
         fn plain<R>(work: impl FnOnce() -> R) -> R {
+            super::align_stack();
             work()
         }
         #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
         #[inline(never)]
         fn vnni<R>(work: impl FnOnce() -> R) -> R {
+            super::align_stack();
             work()
         }
         // SAFETY: `detect` found these features.

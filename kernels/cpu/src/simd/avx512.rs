@@ -33,6 +33,7 @@ impl Simd for Avx512 {
         #[target_feature(enable = "avx512bw,avx512vl,avx512vnni")]
         #[inline(never)]
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            super::align_stack();
             work()
         }
         // SAFETY: `detect` found these features.

@@ -120,3 +120,13 @@ macro_rules! intrinsics {
     )*};
 }
 use intrinsics;
+
+/// Makes the calling function align its stack frame to a cache line. The compiler otherwise spills
+/// vectors at any multiple of 16 bytes, and a kernel's speed then depends on its callers' frames.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn align_stack() {
+    #[repr(align(64))]
+    struct CacheLine(#[expect(dead_code, reason = "only its address matters")] u8);
+    std::hint::black_box(&mut CacheLine(0));
+}
