@@ -89,8 +89,8 @@ impl Budget {
 
     pub(crate) fn shortfall(&self, needed_bytes: u64, free_bytes: u64) -> Failure {
         let message = format!(
-            "the stage needs {} of memory and this node has {} to give; raise its {}, unload \
-             another model or lower --context",
+            "the model needs at least {} of memory on a node that has {} to give; raise that \
+             node's {}, unload another model or lower --context",
             ByteSize(needed_bytes),
             ByteSize(free_bytes),
             self.flag,

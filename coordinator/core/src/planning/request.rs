@@ -300,7 +300,7 @@ impl<'a> Gathered<'a> {
         }
         let labels: Vec<_> = self.devices().map(|device| self.label(device)).collect();
         Err(invalid(format!(
-            "--layers names {name}, which is not a ready node; choose from {}",
+            "--layers names {name}, which is not a ready node or device; choose from {}",
             labels.join(", ")
         )))
     }

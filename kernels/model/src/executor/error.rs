@@ -49,8 +49,8 @@ pub enum LoadError {
     },
     /// Not even a part of one layer fits in the memory given for timing it.
     #[error(
-        "loading this model needs {needed} bytes of memory and {budget} are free; unload another \
-         model or raise --memory"
+        "loading this model needs at least {needed} bytes of memory and {budget} are free; \
+         unload another model or raise --memory"
     )]
     Budget {
         /// The least memory that would do.
