@@ -7,15 +7,12 @@
 
 mod seeds;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use actix::{Actor, Context, Handler, System, SystemRunner};
 use anyhow::Result;
-use covey_actors::{
-    Envelope, Histories, HubConfig, Network, Secret, StageConfig, StageWorker, WeightStore,
-    WeightsConfig, digest, kv_wire, parse_source,
-};
-use covey_cpu::{Cpu, Isa};
+use covey_actors::{Envelope, Network, Secret, digest, kv_wire, parse_source};
+use covey_integration::start_worker;
 use covey_model::{Spec, Synthetic};
 use covey_proto::{Body, Destination, Epoch, NodeId, peer::*};
 use prost::Message;
@@ -73,7 +70,6 @@ impl Node {
         let folder = TempDir::new()?;
         let me = NodeId::from_key([1; 32]);
         let model = Synthetic::moe();
-        let data_dir = folder.path().to_owned();
         let path = folder.path().join("model.gguf");
         model.write(&path)?;
         let expert_count =
@@ -82,14 +78,7 @@ impl Node {
         let mesh = network.mesh().clone();
         let (sink, ended) = watch::channel(0);
         mesh.register(Destination::Coordinator, Sink(sink).start().recipient());
-        let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
-        let config = WeightsConfig {
-            cache_dir: data_dir.join("cache"),
-            disk_bytes: None,
-            hub,
-            piece_size: Default::default(),
-        };
-        let store = WeightStore::start(config, mesh.clone());
+        let (store, reports) = start_worker(&mesh, folder.path(), 256 << 20, Vec::new())?;
         let source = Some(parse_source(&path.to_string_lossy(), None)?);
         // A model revision with no id stands for whatever weights its source has.
         let header_digest = digest(&model.header()?).to_vec().into();
@@ -99,15 +88,6 @@ impl Node {
         let model = Some(WantedModel { source, header_digest, ..Default::default() });
         let entries = vec![CatalogEntry { model, ..Default::default() }];
         store.follow_catalog(watch::channel(Catalog { entries }).1);
-        let config = StageConfig {
-            accelerators: Vec::new(),
-            cpu: Cpu::new(1, Isa::best())?,
-            budget: covey_actors::Budget::new(256 << 20),
-            histories: Arc::new(Histories::new(&data_dir)),
-            data_dir,
-            headroom_bytes: Box::new(|| i64::MAX),
-        };
-        let reports = StageWorker::launch(config, mesh, store)?;
         let node = Some(me);
         let experts = ExpertPlan {
             shares: vec![ExpertShare {

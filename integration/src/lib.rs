@@ -4,6 +4,7 @@
 //! - `program`: the binary, and other programs that are run to their end.
 //! - `node`: one `covey node join`.
 //! - `cluster`: several nodes, joined over loopback.
+//! - `worker`: a stage worker inside this process.
 //! - `api`: a client of a node's HTTP API.
 //! - `answers`: digests of seeded models' answers, for comparing two builds.
 //! - `namespaces`: a private network between Linux namespaces.
@@ -35,6 +36,7 @@ mod node;
 mod program;
 mod published;
 pub mod simulator;
+mod worker;
 
 use std::time::{Duration, Instant};
 
@@ -46,6 +48,7 @@ pub use namespaces::{Impairment, Namespaces};
 pub use node::{Launch, Node};
 pub use program::{covey, refusal, signal, stdout_of};
 pub use published::{PUBLISHED, published_config};
+pub use worker::start_worker;
 
 /// Far longer than anything should take on a busy machine. It only keeps a test from hanging.
 pub const HANG_TIMEOUT: Duration = Duration::from_secs(60);

@@ -9,6 +9,7 @@ use covey_core::{
     planning::{PlanInput, ProfiledNode, plan},
     scheduler::{DraftCall, DraftReply, DraftRequest, Scheduler},
 };
+use covey_integration::start_worker;
 use covey_model::Synthetic;
 use covey_proto::{
     Body, Destination, Epoch, NodeId,
@@ -17,7 +18,7 @@ use covey_proto::{
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use tokio::sync::{mpsc, watch};
 
-use crate::{in_process::start_worker, support::ModelFile};
+use crate::support::ModelFile;
 
 const ME: NodeId = NodeId { word0: 1, word1: 1, word2: 1, word3: 1 };
 const PROMPT: usize = 330;
@@ -54,7 +55,7 @@ impl Harness {
         let mesh = network.mesh().clone();
         let (sender, inbox) = mpsc::unbounded_channel();
         mesh.register(Destination::Coordinator, Inbox(sender).start().recipient());
-        let (_, reports) = start_worker(&mesh, folder.path(), Vec::new());
+        let (_, reports) = start_worker(&mesh, folder.path(), 1 << 30, Vec::new()).unwrap();
         Self { network, inbox, reports, counter: 0, penalty_window: None, _folder: folder }
     }
 

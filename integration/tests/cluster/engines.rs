@@ -5,6 +5,7 @@ use std::time::Duration;
 use actix::Actor;
 use covey_actors::{Budget, Network, Secret, parse_source};
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle, stored_models};
+use covey_integration::start_worker;
 use covey_memory::RequestMemory;
 use covey_model::Synthetic;
 use covey_proto::{
@@ -19,7 +20,7 @@ use covey_registry::{ConstraintCompiler, TokenizerRegistry};
 use futures::StreamExt;
 use tokio::{sync::mpsc, time::timeout};
 
-use crate::{drafts::Inbox, in_process::start_worker, support::ModelFile};
+use crate::{drafts::Inbox, support::ModelFile};
 
 const ME: NodeId = NodeId { word0: 1, word1: 1, word2: 1, word3: 1 };
 const MEMORY_BYTES: u64 = 1 << 30;
@@ -45,7 +46,7 @@ async fn a_model_serves_while_the_coordinators_thread_is_stuck_in_another_models
     let mesh = network.mesh().clone();
     let (sender, mut gateway) = mpsc::unbounded_channel();
     mesh.register(Destination::Gateway, Inbox(sender).start().recipient());
-    let (weights, reports) = start_worker(&mesh, folder.path(), Vec::new());
+    let (weights, reports) = start_worker(&mesh, folder.path(), 1 << 30, Vec::new()).unwrap();
     let memory = RequestMemory::new(1 << 20, &Budget::new(0), || {});
     let compiler = ConstraintCompiler::new(TokenizerRegistry::new(weights.clone()), memory);
     let info = NodeInfo { name: "a".into(), memory_bytes: MEMORY_BYTES, ..NodeInfo::default() };

@@ -1,24 +1,20 @@
 //! A one-node cluster inside the test's own process, so that the test can supply its devices.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
-use covey_actors::{
-    Histories, HubConfig, Identity, Mesh, Network, Secret, StageConfig, StageWorker, WeightStore,
-    WeightsConfig, parse_source,
-};
+use covey_actors::{Identity, Network, Secret, parse_source};
 use covey_core::{Coordinator, CoordinatorConfig, CoordinatorHandle};
-use covey_cpu::{Cpu, Isa};
 use covey_device::Device;
 use covey_gateway::{Gateway, GatewayConfig};
-use covey_integration::{Api, eventually};
+use covey_integration::{Api, eventually, start_worker};
 use covey_proto::{
     admin::{LoadRequest, Model},
-    peer::{LoadOptions, NodeInfo, StageReport, admin_call::Request, admin_reply::Reply},
+    peer::{LoadOptions, NodeInfo, admin_call::Request, admin_reply::Reply},
 };
 use covey_registry::{ConstraintCompiler, TokenizerRegistry};
 use futures::StreamExt;
 use tempfile::TempDir;
-use tokio::{net::TcpListener, sync::watch};
+use tokio::net::TcpListener;
 
 use crate::support::{ModelFile, completion};
 
@@ -35,7 +31,7 @@ impl InProcessNode {
         let folder = tempfile::tempdir().unwrap();
         let network = Network::alone(Identity::generate().id(), Secret::generate());
         let mesh = network.mesh().clone();
-        let (weights, reports) = start_worker(&mesh, folder.path(), accelerators);
+        let (weights, reports) = start_worker(&mesh, folder.path(), 1 << 30, accelerators).unwrap();
         let info = NodeInfo { name: "a".into(), memory_bytes: 1 << 30, ..NodeInfo::default() };
         let gateway_config = GatewayConfig::new(Vec::new(), network.secret());
         let registry = TokenizerRegistry::new(weights.clone());
@@ -71,30 +67,4 @@ impl InProcessNode {
         eventually(async || self.api.post("/v1/completions", &request).await).await.unwrap();
         model
     }
-}
-
-/// Starts a weight store, and a stage worker that has 1 GiB. The receiver has the worker's reports.
-pub fn start_worker(
-    mesh: &Mesh,
-    data_dir: &Path,
-    accelerators: Vec<Arc<dyn Device>>,
-) -> (WeightStore, watch::Receiver<Vec<StageReport>>) {
-    let hub = HubConfig { cache_dir: data_dir.join("hub"), ..HubConfig::default() };
-    let config = WeightsConfig {
-        cache_dir: data_dir.join("cache"),
-        disk_bytes: None,
-        hub,
-        piece_size: Default::default(),
-    };
-    let weights = WeightStore::start(config, mesh.clone());
-    let config = StageConfig {
-        cpu: Cpu::new(1, Isa::best()).unwrap(),
-        accelerators,
-        budget: covey_actors::Budget::new(1 << 30),
-        histories: Arc::new(Histories::new(data_dir)),
-        data_dir: data_dir.to_owned(),
-        headroom_bytes: Box::new(|| i64::MAX),
-    };
-    let reports = StageWorker::launch(config, mesh.clone(), weights.clone()).unwrap();
-    (weights, reports)
 }
