@@ -61,6 +61,7 @@ impl Prober {
                 round_trip_us: estimator.round_trip()?.as_secs_f64() * 1e6,
                 bytes_per_second: estimator.bytes_per_second(),
                 address: path.address.to_string(),
+                ..LinkReport::default()
             })
         };
         let reports = self.links.iter().filter_map(report).collect();
