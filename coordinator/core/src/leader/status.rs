@@ -93,6 +93,7 @@ fn links(cluster: &ClusterState) -> Vec<Link> {
             round_trip_ms: link.round_trip_us / 1000.0,
             bytes_per_second: link.bytes_per_second,
             address: link.address,
+            is_wireless: false,
         })
         .collect();
     links.sort_by(|a, b| (&a.from, &a.to).cmp(&(&b.from, &b.to)));

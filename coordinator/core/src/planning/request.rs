@@ -269,7 +269,7 @@ impl<'a> Gathered<'a> {
                 peer::Goal::Throughput => placement::Goal::Throughput,
             },
             split: match options.split() {
-                peer::Split::Auto => placement::Split::Auto,
+                peer::Split::Auto | peer::Split::Tensor => placement::Split::Auto,
                 peer::Split::Pipeline => placement::Split::Pipeline,
                 peer::Split::Experts => placement::Split::Experts,
             },

@@ -65,6 +65,14 @@ fn stage(gathered: &Gathered, stage: &PlannedStage) -> admin::Stage {
         kv_bytes: stage.kv_bytes,
         decode_ms: stage.decode_us / 1e3,
         experts: stage.experts.map(|experts| expert_holder(gathered, stage.device, experts)),
+        ranks: vec![admin::Rank {
+            node: gathered.node_name(stage.device.node),
+            device: device_name(gathered, stage.device),
+            share: 1.0,
+            weight_bytes: stage.weight_bytes,
+            kv_bytes: stage.kv_bytes,
+        }],
+        gather_ms: 0.0,
     }
 }
 

@@ -34,6 +34,13 @@ pub fn model(model: &Model) -> Value {
         "protected": model.protected,
         "predicted_tokens_per_second": model.predicted_tokens_per_second,
         "predicted_prefill_tokens_per_second": model.predicted_prefill_tokens_per_second,
+        "faster_links": list(&model.faster_links, |link| json!({
+            "gigabits_per_second": link.gigabits_per_second,
+            "round_trip_ms": link.round_trip_ms,
+            "nodes": link.nodes,
+            "predicted_tokens_per_second": link.predicted_tokens_per_second,
+            "predicted_prefill_tokens_per_second": link.predicted_prefill_tokens_per_second,
+        })),
         "stages": list(&model.stages, stage),
         "expert_workers": list(&model.expert_workers, holder),
         "transfers": list(&model.transfers, |transfer| json!({
@@ -63,6 +70,7 @@ pub fn model(model: &Model) -> Value {
             "transfer_us": work.transfer_us,
             "expert_transfer_us": work.expert_transfer_us,
             "queued_us": work.queued_us,
+            "gather_us": work.gather_us,
         })),
         "failovers": model.failovers,
     })
@@ -116,6 +124,7 @@ fn link(link: &Link) -> Value {
         "address": link.address,
         "round_trip_ms": link.round_trip_ms,
         "bytes_per_second": (link.bytes_per_second > 0.0).then_some(link.bytes_per_second),
+        "wireless": link.is_wireless,
     })
 }
 
@@ -127,6 +136,14 @@ fn stage(stage: &Stage) -> Value {
         "weight_bytes": stage.weight_bytes,
         "kv_bytes": stage.kv_bytes,
         "decode_ms": stage.decode_ms,
+        "gather_ms": stage.gather_ms,
+        "ranks": list(&stage.ranks, |rank| json!({
+            "node": rank.node,
+            "device": rank.device,
+            "share": rank.share,
+            "weight_bytes": rank.weight_bytes,
+            "kv_bytes": rank.kv_bytes,
+        })),
         "experts": stage.experts.as_ref().map(holder),
     })
 }

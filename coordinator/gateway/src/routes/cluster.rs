@@ -99,7 +99,10 @@ fn read_load(mut fields: Fields) -> Result<LoadRequest, ApiError> {
         None | Some("auto") => Split::Auto,
         Some("pipeline") => Split::Pipeline,
         Some("experts") => Split::Experts,
-        Some(_) => return Err(ApiError::invalid("split", "expected auto, pipeline or experts")),
+        Some("tensor") => Split::Tensor,
+        Some(_) => {
+            return Err(ApiError::invalid("split", "expected auto, pipeline, tensor or experts"));
+        }
     });
     let name = fields.take("name")?.unwrap_or_else(|| default_name(&source));
     Ok(LoadRequest { name, source: Some(source), options: Some(options) })
