@@ -254,7 +254,7 @@ impl StageContext {
                     let dispatch = dispatcher.dispatch(experts, pass.id, wire)?;
                     pass.state = PassState::AwaitingExperts(dispatch);
                 }
-                Yield::Blocked => return Ok(false),
+                Yield::Blocked | Yield::Gather => return Ok(false),
                 Yield::Done => return Ok(turn.is_oldest),
             }
         }

@@ -38,6 +38,7 @@ impl Abacus {
             is_forced: true,
             can_migrate_kv: false,
             is_approximate: true,
+            can_be_rank: false,
         }))
     }
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::{
     Activation, Attention, BackendError, Batch, Combine, DeltaInputs, DeltaShape, FeedForward,
-    KvShape, Packed, PackedShape, Projection, ReadError, Rope, Route, Router, RouterVectors,
-    WeightShape,
+    GroupedRows, KvShape, Packed, PackedShape, Projection, ReadError, Rope, Route, Router,
+    RouterVectors, WeightShape,
 };
 
 /// Fills the slice with the given rows of a weight, as the file stores them.
@@ -107,6 +107,29 @@ pub trait Backend: Send + Sync + 'static {
     /// Waits for `input`, and replaces the contents of `values` with its rows.
     fn read(&self, input: &Self::Buffer, values: &mut Vec<f32>);
 
+    /// Waits for `input`, and lends its rows to `visit`.
+    fn view(&self, input: &Self::Buffer, visit: impl FnOnce(&[f32])) {
+        let mut values = Vec::new();
+        self.read(input, &mut values);
+        visit(&values);
+    }
+
+    /// Gives `buffer` a shape, and lets `visit` change its values. They are unspecified unless it
+    /// had that shape already.
+    fn edit(
+        &self,
+        buffer: &mut Self::Buffer,
+        rows: usize,
+        columns: usize,
+        visit: impl FnOnce(&mut [f32]),
+    ) {
+        let mut values = Vec::new();
+        self.read(buffer, &mut values);
+        values.resize(rows * columns, 0.0);
+        visit(&mut values);
+        self.upload(&values, columns, buffer);
+    }
+
     /// Copies the listed rows of `input`, in the order listed.
     fn gather(&self, input: &Self::Buffer, rows: &[u32], output: &mut Self::Buffer);
 
@@ -148,6 +171,33 @@ pub trait Backend: Send + Sync + 'static {
         weights: &[Self::Weight],
         output: &mut Self::Buffer,
     );
+
+    /// Multiplies each group of rows by its own weight (a grouped GEMM).
+    fn matmul_groups(
+        &self,
+        input: &Self::Buffer,
+        rows: GroupedRows<'_, Self::Weight>,
+        output: &mut Self::Buffer,
+    ) {
+        let mut picked = self.new_buffer();
+        let mut products = Vec::new();
+        let mut first = 0;
+        for group in rows.groups {
+            let source = |row: usize| rows.sources.map_or(row as u32, |sources| sources[row]);
+            let sources: Vec<_> = (first..first + group.rows).map(source).collect();
+            self.gather(input, &sources, &mut picked);
+            self.matmul(&picked, &mut [Projection::new((rows.weight)(group.weight), &mut *output)]);
+            self.view(output, |values| products.extend_from_slice(values));
+            first += group.rows;
+        }
+        self.upload(&products, products.len() / first, output);
+    }
+
+    /// Brings one piece of a weight nearer to the processor, in a few microseconds, and says
+    /// whether the weight has such a piece. Pieces are numbered in the order in which they are used.
+    fn prefetch(&self, _weight: &Self::Weight, _piece: usize) -> bool {
+        false
+    }
 
     /// Computes `down(activation(gate(input)) * up(input))`.
     fn feed_forward(

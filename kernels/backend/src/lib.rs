@@ -7,6 +7,7 @@
 //! - `params`: the shapes and settings that its operations take.
 //! - `cache`, `codec`: how keys and values are stored.
 //! - `batch`: which sequence and position each row of a step belongs to.
+//! - `transfer`: how activations travel between the ranks of a tensor group.
 //! - `error`: why a weight or a cache could not be made.
 //! - [`arithmetic`]: the formulas and summation orders that fix a CPU's bits.
 //! - `scalar`: the [`Scalar`] backend, which applies them in the obvious way.
@@ -38,6 +39,7 @@ mod codec;
 mod error;
 mod params;
 mod scalar;
+mod transfer;
 
 pub use backend::{Backend, RowReader};
 pub use batch::{Batch, MAX_UNDOABLE, PAGE_TOKENS, Slots, Span};
@@ -47,7 +49,8 @@ pub use cache::{
 pub use codec::Codec;
 pub use error::{BackendError, ReadError};
 pub use params::{
-    Activation, Attention, Combine, DeltaInputs, DeltaShape, FeedForward, Gating, Projection, Rope,
-    RopeStyle, Route, Router, RouterVectors, WeightShape,
+    Activation, Attention, Combine, DeltaInputs, DeltaShape, FeedForward, Gating, GroupedRows,
+    Projection, Rope, RopeStyle, Route, Router, RouterVectors, RowGroup, WeightShape,
 };
 pub use scalar::Scalar;
+pub use transfer::Transfer;

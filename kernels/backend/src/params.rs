@@ -88,6 +88,25 @@ impl<'a, W, B> Projection<'a, W, B> {
     }
 }
 
+/// The rows of a [`matmul_groups`](crate::Backend::matmul_groups), and the weights that they take.
+pub struct GroupedRows<'a, W> {
+    /// The input row behind each output row. Without this, the input has a row for each.
+    pub sources: Option<&'a [u32]>,
+    /// The output's rows, group after group. There is at least one group.
+    pub groups: &'a [RowGroup],
+    /// Gives the weight with some index. All have one type and shape.
+    pub weight: &'a (dyn Fn(usize) -> &'a W + Sync),
+}
+
+/// Consecutive rows that one weight multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RowGroup {
+    /// The index of the weight.
+    pub weight: usize,
+    /// The number of rows, which is at least 1.
+    pub rows: usize,
+}
+
 /// The activation of a gated linear unit, which combines a gate `g` with a value `v`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {

@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use covey_backend::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
-    FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterVectors,
-    RowReader, WeightShape,
+    FeedForward, GroupedRows, KvShape, Packed, PackedShape, Projection, Rope, Route, Router,
+    RouterVectors, RowReader, WeightShape,
 };
 
 use crate::delta::{self, States};
@@ -20,7 +20,7 @@ use crate::pool::{Bands, Pool};
 use crate::routes::Routes;
 use crate::weight::Weight;
 use crate::workers::Workers;
-use crate::{Isa, IsaError, attention, feed_forward, matmul};
+use crate::{Isa, IsaError, attention, feed_forward, matmul, shard};
 
 /// Why a [`Cpu`] could not start.
 #[derive(Debug, thiserror::Error)]
@@ -61,6 +61,7 @@ struct Buffers {
     feed_forward: feed_forward::Buffers,
     attention: attention::Buffers,
     delta: delta::Buffers,
+    shard: shard::Buffers,
 }
 
 impl Cpu {
@@ -165,6 +166,30 @@ impl Backend for Cpu {
     fn read(&self, input: &Matrix, values: &mut Vec<f32>) {
         values.clear();
         values.extend_from_slice(&input.values);
+    }
+
+    fn view(&self, input: &Matrix, visit: impl FnOnce(&[f32])) {
+        visit(&input.values);
+    }
+
+    fn edit(
+        &self,
+        buffer: &mut Matrix,
+        rows: usize,
+        columns: usize,
+        visit: impl FnOnce(&mut [f32]),
+    ) {
+        visit(buffer.reset(rows, columns));
+    }
+
+    fn matmul_groups(&self, input: &Matrix, rows: GroupedRows<'_, Weight>, output: &mut Matrix) {
+        self.with_workers(|mut workers, buffers| {
+            workers.matmul_groups(&mut buffers.matmul, &mut buffers.shard, input, rows, output);
+        });
+    }
+
+    fn prefetch(&self, weight: &Weight, piece: usize) -> bool {
+        shard::prefetch(weight, piece)
     }
 
     fn gather(&self, input: &Matrix, rows: &[u32], output: &mut Matrix) {

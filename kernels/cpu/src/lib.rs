@@ -4,6 +4,7 @@
 //! - `cpu`: the [`Cpu`] backend.
 //! - `matmul`, `feed_forward`, `attention`, `delta`: how its large operations are split among
 //!   threads.
+//! - `shard`: the operations that only a rank of a tensor group needs.
 //! - `workers`, `pool`: the compute threads, and the kernels that they run.
 //! - `kernels`: the inner loops, written once for all instruction sets.
 //! - `simd`, `isa`: each instruction set's vectors, and its name.
@@ -54,6 +55,7 @@ mod packed;
 mod pool;
 mod roofline;
 mod routes;
+mod shard;
 mod simd;
 #[cfg(test)]
 mod tests;

@@ -12,7 +12,9 @@ use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
 use crate::{
     Device, DeviceError, DeviceInfo, ExecutorRunner, Footprint, LayerFootprint, MemoryPool,
-    ModelRunner, Unsupported, Waker, activation_bytes_per_token, footprint::F32_BYTES,
+    ModelRunner, Unsupported, Waker, activation_bytes_per_token,
+    footprint::F32_BYTES,
+    split::{PassBytes, Split},
 };
 
 /// This covers the rows that are read at once while loading, partial results, and the unused rest
@@ -50,6 +52,7 @@ impl CpuDevice {
             is_forced: false,
             can_migrate_kv: true,
             is_approximate: false,
+            can_be_rank: true,
         };
         Self { cpu: Arc::new(cpu), info }
     }
@@ -89,31 +92,36 @@ impl Device for CpuDevice {
 
     fn footprint(&self, spec: &Spec, max_rows: usize) -> Result<Footprint, DeviceError> {
         self.check_weights(spec)?;
-        let matrix_bytes = |matrix: &Matrix| self.cpu.weight_bytes(matrix.shape).unwrap_or(0);
+        let weight_bytes = |shape| self.cpu.weight_bytes(shape).unwrap_or(0);
+        let matrix_bytes = |matrix: &Matrix| weight_bytes(matrix.shape);
         let layer_footprint = |layer| LayerFootprint::new(layer, matrix_bytes);
         let mtp_bytes = |mtp: &Mtp| {
-            let buffer_bytes = ((4 * max_rows + 3) * spec.hidden_size()) as u64 * F32_BYTES;
             let layer_bytes = LayerFootprint::new(&mtp.layer, matrix_bytes).total_bytes();
-            layer_bytes + matrix_bytes(&mtp.eh_proj) + buffer_bytes
+            layer_bytes + matrix_bytes(&mtp.eh_proj)
         };
         // Logits exist twice: in the backend's buffer, and in the sampler's copy.
         let logit_bytes =
             2 * (LOGIT_ROWS.min(max_rows) * spec.vocabulary_size()) as u64 * F32_BYTES;
-        let step_bytes = max_rows as u64 * activation_bytes_per_token(spec);
+        let pass = PassBytes {
+            max_rows,
+            layers: max_rows as u64 * activation_bytes_per_token(spec),
+            head: spec.head.norm.resident_bytes()
+                + logit_bytes
+                + Sampler::resident_bytes(spec.vocabulary_size()),
+            mtp: ((4 * max_rows + 3) * spec.hidden_size()) as u64 * F32_BYTES,
+        };
         let transit_bytes = STEPS_IN_TRANSIT * (max_rows * spec.cut_width()) as u64 * F32_BYTES;
         Ok(Footprint {
             layers: spec.layers.iter().map(layer_footprint).collect(),
-            head_bytes: matrix_bytes(&spec.head.output)
-                + spec.head.norm.resident_bytes()
-                + logit_bytes
-                + Sampler::resident_bytes(spec.vocabulary_size()),
-            mtp_bytes: spec.mtp.as_deref().map_or(0, mtp_bytes),
+            head_bytes: matrix_bytes(&spec.head.output) + pass.head,
+            mtp_bytes: spec.mtp.as_deref().map_or(0, |mtp| mtp_bytes(mtp) + pass.mtp),
             scratch_bytes: FIXED_SCRATCH_BYTES
                 + self.cpu.threads() as u64 * THREAD_BYTES
-                + step_bytes
+                + pass.layers
                 + transit_bytes,
-            expert_scratch_bytes: step_bytes,
+            expert_scratch_bytes: pass.layers,
             host_bytes: 0,
+            split: Some(Split::new(spec, pass, &weight_bytes)),
         })
     }
 

@@ -97,6 +97,8 @@ pub struct DeviceInfo {
     /// Whether the device's results are only close to the reference arithmetic's, and not the same
     /// bits. The KV that such a device writes is never shared with a plan that has other stages.
     pub is_approximate: bool,
+    /// Whether the device can be one rank of a tensor group. Its footprints then say how they split.
+    pub can_be_rank: bool,
 }
 
 /// Where a device's memory comes from.

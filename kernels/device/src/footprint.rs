@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use covey_model::{
-    Spec,
+    Rank, Spec,
     spec::{Layer, Matrix},
 };
+
+use crate::split::{LayerSplit, Split};
 
 pub(crate) const F32_BYTES: u64 = size_of::<f32>() as u64;
 
@@ -29,6 +31,8 @@ pub struct Footprint {
     /// What a stage also takes of the machine's main memory, for values on their way to and from
     /// the device. It is not part of [`stage_bytes`](Self::stage_bytes).
     pub host_bytes: u64,
+    /// How the model divides among ranks, if the device can be one.
+    pub split: Option<Split>,
 }
 
 /// The bytes of one layer's weights on one device.
@@ -43,6 +47,28 @@ pub struct LayerFootprint {
 }
 
 impl Footprint {
+    /// Returns what one rank of a tensor group keeps resident, or nothing if the device cannot be
+    /// such a rank. A rank's experts are counted in its layers' trunks.
+    pub fn of_rank(&self, rank: &Rank) -> Option<Self> {
+        if rank.is_alone() {
+            return Some(self.clone());
+        }
+        let split = self.split.as_ref()?;
+        let layer = |layer: &LayerSplit| LayerFootprint {
+            trunk_bytes: layer.bytes(rank),
+            ..LayerFootprint::default()
+        };
+        Some(Self {
+            layers: split.layers.iter().map(layer).collect(),
+            head_bytes: split.head.bytes(rank),
+            mtp_bytes: split.mtp.bytes(rank),
+            scratch_bytes: self.scratch_bytes.saturating_add(split.scratch_bytes),
+            expert_scratch_bytes: 0,
+            host_bytes: self.host_bytes,
+            split: None,
+        })
+    }
+
     /// Returns the size of a stage of `layers`, without its KV.
     ///
     /// With `expert_cache_bytes`, the routed experts are held apart from their layers, in that much
@@ -127,6 +153,7 @@ mod tests {
             scratch_bytes: 10_000,
             expert_scratch_bytes: 20_000,
             host_bytes: 7,
+            split: None,
         };
         assert_eq!(footprint.stage_bytes(0..2, true, None), 10_022);
         assert_eq!(footprint.stage_bytes(2..3, false, None), 10_111);

@@ -7,6 +7,7 @@
 //! - `device`: the [`Device`] trait, and the facts that describe a device.
 //! - `profile`: the profiler, which gathers a device's answers into a [`Profile`].
 //! - `footprint`: a model's memory on a device, and the one sum that sizes a stage.
+//! - `split`: how that memory, and a model's time and traffic, divide among a tensor group.
 //! - `runner`: the [`ModelRunner`] trait, and its implementation for any backend of the executor.
 //! - `cpu`: the CPU as a device. GPUs are in `covey-gpu`.
 //! - `error`: what a device has no kernels for, and why it failed.
@@ -42,6 +43,7 @@ mod error;
 mod footprint;
 mod profile;
 mod runner;
+mod split;
 
 pub use cpu::{CpuDevice, cpu_brand};
 pub use device::{Device, DeviceInfo, MemoryLimit, MemoryPool};
@@ -54,3 +56,4 @@ pub use runner::{
     OnProgress, PassId, RunnerBackend, RunnerError, Selections, ShardConfig, Tier, TieredStore,
     Tiers, Waker,
 };
+pub use split::{GatherSize, LayerSplit, Split, SplitPart};

@@ -23,7 +23,9 @@ pub use backend::{DryStep, ExpertLayer, ExpertStore, RunnerBackend};
 use covey_backend::KvType;
 use covey_cache::{BlockRef, CacheLayout};
 use covey_formats::TensorSource;
-use covey_model::{LoadError, NoSuchBlock, Output, RunError, Step, Yield};
+use covey_model::{
+    LoadError, NoSuchBlock, Outgoing, Output, PartError, Rank, RankSet, RunError, Step, Yield,
+};
 pub use executor::ExecutorRunner;
 pub use experts::{
     CallId, CallResults, ExpertHits, ExpertRequest, ExpertRunner, ExpertShape, ExpertShare,
@@ -39,8 +41,14 @@ use crate::error::DeviceError;
 /// A runner starts empty, and outlives plans, so that a new plan loads only what the last one
 /// lacked. For each plan the caller calls [`load`](Self::load), [`open_kv`](Self::open_kv) and
 /// [`warm_up`](Self::warm_up), all of which may block. Each step is then one forward pass:
-/// [`begin`](Self::begin), [`resume`](Self::resume) until it yields [`Yield::Done`], and
-/// [`finish`](Self::finish). None of those waits for the network or the disk.
+/// [`begin`](Self::begin), [`resume`](Self::resume) and then [`read_out`](Self::read_out) until
+/// each yields [`Yield::Done`], and [`finish`](Self::finish). None of those waits for the network or
+/// the disk.
+///
+/// A rank of a tensor group also yields [`Yield::Gather`]. The caller then sends
+/// [`outgoing`](Self::outgoing) once, passes the other ranks' parts to [`receive`](Self::receive)
+/// until none is [`awaited`](Self::awaited), and repeats the call that yielded. No rank gets more than
+/// two gathers of a step ahead of another. The defaults suit a runner that is never such a rank.
 ///
 /// A step comes from a peer, so `begin` must refuse a malformed one, and never panic.
 pub trait ModelRunner: Send {
@@ -124,6 +132,48 @@ pub trait ModelRunner: Send {
         bytes: &[u8],
     ) -> Result<(), NoSuchBlock>;
 
+    /// The heads that the open KV has of a layer's state, as they are numbered in the whole model.
+    fn state_heads(&self, _layer: usize) -> Range<usize> {
+        0..1
+    }
+
+    /// The size of one head of one of a group's blocks in one layer, in the portable form.
+    fn head_bytes(&self, layer: usize, group: u32) -> usize {
+        self.block_bytes(layer, group)
+    }
+
+    /// Appends some heads of what one layer holds of a block to `bytes`, one head after another. A
+    /// head's bytes do not depend on which other heads the runner has.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the runner has no such block, or lacks one of the heads.
+    fn read_heads(
+        &self,
+        layer: usize,
+        block: BlockRef,
+        heads: Range<usize>,
+        bytes: &mut Vec<u8>,
+    ) -> Result<(), NoSuchBlock> {
+        if heads == (0..1) { self.read_block(layer, block, bytes) } else { Err(NoSuchBlock) }
+    }
+
+    /// Replaces some heads of a block with what [`read_heads`](Self::read_heads) gave.
+    ///
+    /// # Errors
+    ///
+    /// Fails, and writes nothing, if the runner has no such block or heads, or `bytes` has another
+    /// length.
+    fn write_heads(
+        &mut self,
+        layer: usize,
+        block: BlockRef,
+        heads: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<(), NoSuchBlock> {
+        if heads == (0..1) { self.write_block(layer, block, bytes) } else { Err(NoSuchBlock) }
+    }
+
     /// Checks a step, and starts a pass on it. Whatever the pass was doing is dropped.
     ///
     /// # Errors
@@ -144,8 +194,46 @@ pub trait ModelRunner: Send {
     /// step behind it.
     fn frontier(&self, pass: PassId) -> usize;
 
+    /// Runs the LM head and any drafts of a pass that has been through its layers, until it yields
+    /// [`Yield::Gather`] or [`Yield::Done`]. Passes are read out in the order in which they began. A
+    /// rank other than the first needs only the shape of each span's readout, and not its sampling.
+    ///
+    /// # Errors
+    ///
+    /// Fails if an embedding cannot be read, or the first rank chose something impossible.
+    fn read_out(&mut self, _pass: PassId, _step: &Step<'_>) -> Result<Yield, RunnerError> {
+        Ok(Yield::Done)
+    }
+
+    /// This rank's part of the gather that a pass has open.
+    fn outgoing(&self, _pass: PassId) -> Option<Outgoing<'_>> {
+        None
+    }
+
+    /// Takes in the part that the rank `from` has sent of the gather that a pass has open.
+    ///
+    /// # Errors
+    ///
+    /// Fails, and changes nothing, if the rank is not awaited or the part has another length.
+    fn receive(&mut self, _pass: PassId, from: usize, _part: &[u8]) -> Result<(), RunnerError> {
+        Err(RunError::from(PartError::NotAwaited(from)).into())
+    }
+
+    /// The ranks whose parts a pass still waits for.
+    fn awaited(&self, _pass: PassId) -> RankSet {
+        RankSet::default()
+    }
+
+    /// Uses a little of the time in which a pass waits for a gather: for work that does not depend
+    /// on the gather, and then to read the next weights into the cache. It says whether it found
+    /// anything to do.
+    fn prefetch(&mut self, _pass: PassId) -> bool {
+        false
+    }
+
     /// Gives the output of a pass that is done. `step` is the one that the pass began with, though
-    /// it may lack its activations by now.
+    /// it may lack its activations by now. Every rank of a group has the whole activations, but only
+    /// the first has any tokens.
     ///
     /// # Errors
     ///
@@ -171,6 +259,8 @@ pub struct ShardConfig {
     pub mtp: bool,
     /// The device's share of the routed experts, if they are held apart from their layers.
     pub experts: Option<ExpertShare>,
+    /// The device's place in its stage's tensor group, which may be a group of one.
+    pub rank: Rank,
 }
 
 /// Names one of a runner's forward passes. They are numbered from 0.

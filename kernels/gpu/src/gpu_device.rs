@@ -63,6 +63,7 @@ impl GpuDevice {
             // A pool takes all of its memory when it is made.
             can_migrate_kv: false,
             is_approximate: true,
+            can_be_rank: false,
         };
         Self { wgpu, info, memory_bytes, wait_us: OnceLock::new() }
     }
@@ -138,6 +139,7 @@ impl Device for GpuDevice {
                 + HOST_ACTIVATION_COPIES * cut_bytes
                 + HOST_EXPERT_RESULT_COPIES * expert_result_bytes
                 + HOST_LOGIT_ROWS * logit_row_bytes,
+            split: None,
         })
     }
 

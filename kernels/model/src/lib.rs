@@ -3,7 +3,8 @@
 //! - [`spec`]: what a model is made of, as plain data read from a header.
 //! - [`families`]: one short file for each family, which gives its spec and maps its checkpoints to
 //!   GGUF.
-//! - `executor`: runs any range of any spec's layers on any backend, over paged KV.
+//! - `executor`: runs any range of any spec's layers on any backend, over paged KV, alone or as
+//!   one rank of a tensor group.
 //! - `sampler`: logits to tokens and log-probabilities.
 //! - `perplexity`: how well a model predicts a text, under each of some KV types.
 //! - `timing`: measures how long a model's layers take on a backend, from its header.
@@ -65,11 +66,14 @@ pub use executor::{
     LoadError, NoSuchBlock, Output, Readout, RoutedRows, RunError, Sample, Span, SpanResult, Step,
     TokenReadout, Yield,
 };
+pub use executor::{Outgoing, PartError, RankSet, Recipients, gather_row_bytes};
 pub use perplexity::{Scorer, Scores};
 pub use sampler::{
     LogitBias, MAX_TOP_LOGPROBS, PenaltyWindow, SampleError, Sampler, Sampling, Token, TokenCount,
     TokenLogprob, TokenMask,
 };
-pub use spec::{Spec, SpecError};
+pub use spec::{
+    InvalidShares, MAX_RANKS, Rank, RankLimit, RankLimitReason, Shares, Spec, SpecError, Units,
+};
 pub use synthetic::Synthetic;
 pub use timing::{LayerTime, Timing};

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use covey_backend::KvType;
 use covey_cpu::{Cpu, Isa};
 use covey_model::{
-    CacheLayout, Executor, ExecutorConfig, ExpertLocation, ForwardPass, Span, Step, Synthetic,
+    CacheLayout, Executor, ExecutorConfig, ExpertLocation, ForwardPass, Shares, Span, Step,
+    Synthetic, Yield,
 };
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
@@ -64,6 +65,54 @@ fn a_warm_step_allocates_nothing() {
             allocations(0, &prompt);
         }
         let warm = [allocations(32, &[7]), allocations(33, &prompt[..4])];
+        assert_eq!(warm, [0, 0], "{}", recipe.family.model_type);
+    }
+}
+
+#[test]
+fn a_warm_step_of_a_tensor_group_allocates_nothing() {
+    for recipe in Synthetic::every_family() {
+        let cpu = Arc::new(Cpu::new(1, Isa::best()).unwrap());
+        let model = Arc::new(recipe.build().unwrap());
+        let experts = ExpertLocation::WithLayer;
+        let limits = ExecutorConfig { max_rows: 32, context: 128, experts, mtp: false };
+        let layout = CacheLayout::simple(1);
+        let shares = Shares::new(vec![1, 2]).unwrap();
+        let mut ranks = [0, 1].map(|index| {
+            let rank = shares.rank(index).unwrap();
+            let mut executor =
+                Executor::for_rank(cpu.clone(), model.clone(), limits, rank).unwrap();
+            executor.load(0..3, |_, _| ControlFlow::Continue(())).unwrap();
+            let kv = executor.new_kv(KvType::F16, &layout).unwrap();
+            (executor, kv, ForwardPass::new(&*cpu))
+        });
+        let tables = &layout.simple_tables(&[0]);
+        let mut allocations = |tokens: &[u32]| {
+            let spans = &[Span { tokens, tables, ..Span::default() }];
+            let before = ALLOCATIONS.get();
+            for (executor, kv, pass) in &mut ranks {
+                executor.begin(kv, &Step { spans, ..Step::default() }, pass).unwrap();
+            }
+            loop {
+                let yields = ranks.each_mut().map(|(executor, kv, pass)| {
+                    executor.advance(kv, pass, usize::MAX, |_| ()).unwrap()
+                });
+                if yields == [Yield::Done; 2] {
+                    return ALLOCATIONS.get() - before;
+                }
+                for from in [0, 1] {
+                    let [sender, (executor, kv, pass)] =
+                        ranks.get_disjoint_mut([from, 1 - from]).unwrap();
+                    while executor.prefetch(kv, pass) {}
+                    executor.receive(pass, from, sender.2.outgoing().unwrap().bytes).unwrap();
+                }
+            }
+        };
+        let prompt: Vec<_> = (0..32).collect();
+        for _ in 0..8 {
+            allocations(&prompt);
+        }
+        let warm = [allocations(&[7]), allocations(&prompt[..4])];
         assert_eq!(warm, [0, 0], "{}", recipe.family.model_type);
     }
 }

@@ -235,6 +235,7 @@ impl<'a> Gathered<'a> {
                 scratch_bytes: profile.scratch_bytes,
                 expert_scratch_bytes: profile.expert_scratch_bytes,
                 host_bytes: profile.host_bytes,
+                split: None,
             },
             layer_times: profile.layers.iter().map(time).collect(),
             head_us: profile.head.as_ref().map_or(0.0, |head| head.us),

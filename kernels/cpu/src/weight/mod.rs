@@ -106,6 +106,11 @@ impl Weight {
         self.bias = bias;
     }
 
+    /// The weight's memory, in the order in which a product reads it.
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub(crate) fn is_quantized(&self) -> bool {
         matches!(self.encoding, Encoding::Quantized(_))
     }

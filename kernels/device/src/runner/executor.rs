@@ -6,8 +6,8 @@ use covey_backend::{KvType, PAGE_TOKENS, Route};
 use covey_cache::{BlockRef, CacheLayout};
 use covey_formats::TensorSource;
 use covey_model::{
-    Executor, ExecutorConfig, ExpertLocation, ForwardPass, KvStore, NoSuchBlock, Readout,
-    RoutedRows, RunError, Span, Step, Yield,
+    Executor, ExecutorConfig, ExpertLocation, ForwardPass, KvStore, NoSuchBlock, Outgoing, RankSet,
+    Readout, RoutedRows, RunError, Span, Step, Yield,
 };
 
 use super::{
@@ -82,6 +82,10 @@ impl<B: RunnerBackend> ExecutorRunner<B> {
         Self { backend, waker, model: None, kv: None }
     }
 
+    fn forward(&self, pass: PassId) -> Option<&ForwardPass<B>> {
+        Some(&self.model.as_ref()?.passes.get(pass.0)?.forward)
+    }
+
     fn loaded(&mut self) -> Result<(&mut LoadedModel<B>, &mut KvStore<B>), RunError> {
         self.model.as_mut().zip(self.kv.as_mut()).ok_or(RunError::NotLoaded)
     }
@@ -97,6 +101,7 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
     fn can_keep(&self, config: &ShardConfig) -> bool {
         self.model.as_ref().is_some_and(|model| {
             model.executor.suits(executor_config(config))
+                && *model.executor.rank() == config.rank
                 && (B::FREES_SINGLE_WEIGHTS || model.is_part_of(config))
                 && self.check().is_ok()
         })
@@ -118,8 +123,9 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
         let model = match &mut self.model {
             Some(model) => model,
             empty => {
-                let executor =
-                    Executor::new(self.backend.for_model(), source, executor_config(config))?;
+                let backend = self.backend.for_model();
+                let rank = config.rank.clone();
+                let executor = Executor::for_rank(backend, source, executor_config(config), rank)?;
                 empty.insert(LoadedModel::new(executor, &self.waker)?)
             }
         };
@@ -188,6 +194,36 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
         kv.write_block(model.executor.backend(), layer, block, bytes)
     }
 
+    fn state_heads(&self, layer: usize) -> Range<usize> {
+        self.kv.as_ref().map_or(0..0, |kv| kv.heads(layer))
+    }
+
+    fn head_bytes(&self, layer: usize, group: u32) -> usize {
+        self.kv.as_ref().map_or(0, |kv| kv.head_bytes(layer, group))
+    }
+
+    fn read_heads(
+        &self,
+        layer: usize,
+        block: BlockRef,
+        heads: Range<usize>,
+        bytes: &mut Vec<u8>,
+    ) -> Result<(), NoSuchBlock> {
+        let (model, kv) = self.model.as_ref().zip(self.kv.as_ref()).ok_or(NoSuchBlock)?;
+        kv.read_heads(model.executor.backend(), layer, block, heads, bytes)
+    }
+
+    fn write_heads(
+        &mut self,
+        layer: usize,
+        block: BlockRef,
+        heads: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<(), NoSuchBlock> {
+        let (model, kv) = self.loaded().map_err(|_| NoSuchBlock)?;
+        kv.write_heads(model.executor.backend(), layer, block, heads, bytes)
+    }
+
     fn begin(&mut self, pass: PassId, step: &Step<'_>) -> Result<(), RunnerError> {
         let (model, kv) = self.loaded()?;
         let pass = &mut model.passes[pass.0];
@@ -224,6 +260,29 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
 
     fn frontier(&self, pass: PassId) -> usize {
         self.model.as_ref().map_or(0, |model| model.passes[pass.0].forward.frontier())
+    }
+
+    fn read_out(&mut self, pass: PassId, step: &Step<'_>) -> Result<Yield, RunnerError> {
+        let (model, kv) = self.loaded()?;
+        Ok(model.executor.read_out(kv, step, &mut model.passes[pass.0].forward)?)
+    }
+
+    fn outgoing(&self, pass: PassId) -> Option<Outgoing<'_>> {
+        self.forward(pass)?.outgoing()
+    }
+
+    fn receive(&mut self, pass: PassId, from: usize, part: &[u8]) -> Result<(), RunnerError> {
+        let (model, _) = self.loaded()?;
+        Ok(model.executor.receive(&mut model.passes[pass.0].forward, from, part)?)
+    }
+
+    fn awaited(&self, pass: PassId) -> RankSet {
+        self.forward(pass).map(ForwardPass::awaited).unwrap_or_default()
+    }
+
+    fn prefetch(&mut self, pass: PassId) -> bool {
+        let Ok((model, kv)) = self.loaded() else { return false };
+        model.executor.prefetch(kv, &mut model.passes[pass.0].forward)
     }
 
     fn finish(&mut self, pass: PassId, step: &Step<'_>) -> Result<Finished<'_>, RunnerError> {

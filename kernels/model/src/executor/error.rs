@@ -6,7 +6,8 @@ use covey_backend::BackendError;
 use covey_cache::{BlockRef, CacheKind, TableError};
 use covey_formats::{BlockError, FormatError};
 
-use crate::SpecError;
+use super::gather::PartError;
+use crate::{RankLimit, SpecError};
 
 /// Why layers could not be loaded or timed.
 #[derive(Debug, thiserror::Error)]
@@ -47,6 +48,17 @@ pub enum LoadError {
         /// How many layers the model has.
         count: usize,
     },
+    /// The model cannot be split among so many ranks.
+    #[error("the model allows {} ranks and not {ranks}, because {}", .limit.ranks, .limit.reason)]
+    Ranks {
+        /// The number of ranks in the group.
+        ranks: usize,
+        /// What the model allows.
+        limit: RankLimit,
+    },
+    /// A rank of a tensor group was to hold its experts apart from their layers.
+    #[error("a tensor group holds its experts with their layers; choose another split")]
+    RankWithoutExperts,
     /// Not even a part of one layer fits in the memory given for timing it.
     #[error(
         "loading this model needs at least {needed} bytes of memory and {budget} are free; \
@@ -115,6 +127,12 @@ pub enum RunError {
         /// What is wrong, in words.
         fault: &'static str,
     },
+    /// Another rank sent something that does not fit the step.
+    #[error(transparent)]
+    Part(#[from] PartError),
+    /// A rank was run as if it were alone.
+    #[error("the step needs the other ranks of its tensor group")]
+    NeedsRanks,
     /// An embedding row could not be read.
     #[error(transparent)]
     Read(#[from] FormatError),

@@ -1,7 +1,7 @@
 //! Feed-forward blocks on a backend. Each type here is the loaded form of the spec's type of the same
 //! name, and each method that runs is one phase of a layer.
 
-use covey_backend::{Activation, Backend, Combine, Projection, Router, RouterVectors};
+use covey_backend::{Activation, Backend, Combine, GroupedRows, Projection, Router, RouterVectors};
 
 use super::error::LoadError;
 use super::load::{ExpertLocation, Loader, Norm, optional};
@@ -71,21 +71,52 @@ impl<B: Backend> FeedForward<B> {
         })
     }
 
-    /// Chooses each row's experts from the workspace's `normed`, and leaves the experts' input there.
-    /// A dense MLP beside the experts runs first, since that overwrites its input.
-    pub fn route(&self, backend: &B, work: &mut Workspace<B>) {
-        let Workspace { residual, normed, dense_output, routes, temporaries, .. } = work;
-        let [temporary, ..] = temporaries;
+    fn experts(&self) -> Option<&Experts<B>> {
+        match self {
+            Self::Dense(_) => None,
+            Self::Experts(experts) => Some(experts),
+            Self::DenseAndExperts(block) => Some(&block.experts),
+        }
+    }
+
+    /// The routed experts that this block holds.
+    pub fn routed(&self) -> &[Mlp<B>] {
+        self.experts().map_or(&[], |experts| &experts.routed)
+    }
+
+    pub fn router_weight(&self) -> Option<&B::Weight> {
+        self.experts().map(|experts| &experts.router_weight)
+    }
+
+    /// The MLP that every token passes: the dense one, or the shared expert if there is one.
+    pub fn dense(&self) -> Option<&Mlp<B>> {
+        match self {
+            Self::Dense(mlp) => Some(mlp),
+            Self::Experts(experts) => experts.shared.as_ref(),
+            Self::DenseAndExperts(block) => Some(&block.dense),
+        }
+    }
+
+    /// Fills the workspace's `router_logits`.
+    pub fn score_experts(&self, backend: &B, work: &mut Workspace<B>) {
+        let Workspace { residual, normed, router_logits, temporaries: [input, ..], .. } = work;
         match self {
             Self::Dense(_) => {}
-            Self::Experts(experts) => experts.route(backend, normed, temporary, routes),
+            Self::Experts(experts) => experts.score(backend, normed, router_logits),
             Self::DenseAndExperts(block) => {
-                backend.feed_forward(normed, &block.dense, Combine::Replace, temporary);
-                block.dense_norm.apply(backend, temporary, dense_output);
-                block.router_norm.apply(backend, residual, normed);
-                block.experts.route(backend, normed, temporary, routes);
-                block.input_norm.apply(backend, residual, normed);
+                block.router_norm.apply(backend, residual, input);
+                block.experts.score(backend, input, router_logits);
             }
+        }
+    }
+
+    /// Chooses each row's experts, and leaves the experts' input in the workspace's `normed`.
+    pub fn route(&self, backend: &B, work: &mut Workspace<B>) {
+        if let Some(experts) = self.experts() {
+            experts.route(backend, &work.router_logits, &mut work.routes);
+        }
+        if let Self::DenseAndExperts(block) = self {
+            block.input_norm.apply(backend, &work.residual, &mut work.normed);
         }
     }
 
@@ -98,19 +129,47 @@ impl<B: Backend> FeedForward<B> {
         routes: &mut B::Routes,
     ) -> bool {
         let Self::Experts(experts) = self else { return false };
-        experts.route(backend, input, logits, routes);
+        experts.score(backend, input, logits);
+        experts.route(backend, logits, routes);
         true
     }
 
     /// Runs the routed experts that this block holds.
     pub fn run_experts(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
-        let experts = match self {
-            Self::Dense(_) => return,
-            Self::Experts(experts) => &experts.routed,
-            Self::DenseAndExperts(block) => &block.experts.routed,
-        };
         let (input, ExpertOutput { routes, combine, output }) = self.expert_io(combine, work);
-        backend.experts(input, routes, experts, combine, output);
+        backend.experts(input, routes, self.routed(), combine, output);
+    }
+
+    /// Fills the workspace's `expert_hidden` with the chosen experts' activations.
+    pub fn experts_up(&self, backend: &B, work: &mut Workspace<B>) {
+        let Some(Experts { routed, router, .. }) = self.experts() else { return };
+        let Workspace { normed, expert_hidden, expert_rows, temporaries: [gates, ..], .. } = work;
+        expert_rows.sort(backend, &work.routes, router.top_k);
+        let sources = Some(&expert_rows.sources[..]);
+        let groups = &expert_rows.groups[..];
+        let weight = &|expert: usize| &routed[expert].gate;
+        backend.matmul_groups(normed, GroupedRows { sources, groups, weight }, gates);
+        let weight = &|expert: usize| &routed[expert].up;
+        backend.matmul_groups(normed, GroupedRows { sources, groups, weight }, expert_hidden);
+        backend.gate(routed[0].activation, gates, expert_hidden);
+    }
+
+    /// Takes the workspace's `expert_hidden` through the rest of the experts, and sums the results.
+    pub fn experts_down(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
+        let Workspace { residual, block_output, expert_hidden, expert_rows, routes, .. } = work;
+        let [sorted, results, _] = &mut work.temporaries;
+        let weight = &|expert: usize| &self.routed()[expert].down;
+        let rows = GroupedRows { sources: None, groups: &expert_rows.groups, weight };
+        backend.matmul_groups(expert_hidden, rows, sorted);
+        backend.gather(sorted, &expert_rows.sorted_rows, results);
+        let combine = self.combine_of_experts(combine);
+        let output = destination(combine, residual, block_output);
+        backend.view(results, |results| backend.combine_experts(routes, results, combine, output));
+    }
+
+    /// Beside a dense MLP, the experts' sum passes a norm of its own before it joins anything.
+    fn combine_of_experts(&self, combine: Combine) -> Combine {
+        if matches!(self, Self::DenseAndExperts(_)) { Combine::Replace } else { combine }
     }
 
     /// The routed experts' input, and where their sum goes, for a block that combines as given.
@@ -120,45 +179,77 @@ impl<B: Backend> FeedForward<B> {
         work: &'a mut Workspace<B>,
     ) -> (&'a B::Buffer, ExpertOutput<'a, B>) {
         let Workspace { residual, normed, block_output, routes, .. } = work;
-        // Beside a dense MLP, the sum passes a norm of its own before it joins anything.
-        let combine = match self {
-            Self::DenseAndExperts(_) => Combine::Replace,
-            _ => combine,
-        };
+        let combine = self.combine_of_experts(combine);
         let output = destination(combine, residual, block_output);
         (normed, ExpertOutput { routes, combine, output })
     }
 
-    /// Adds in the MLP that every token passes: the dense one, or the shared expert if there is one.
+    /// Adds in the MLP that every token passes, as one operation.
     pub fn run_dense(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
-        let Workspace { residual, normed, block_output, dense_output, temporaries, .. } = work;
-        let [gate_logits, result, _] = temporaries;
-        let scale = match combine {
-            Combine::Add { scale } => scale,
-            Combine::Replace => 1.0,
-        };
+        self.add_dense(backend, combine, work, |mlp, input, _, combine, output| {
+            backend.feed_forward(input, mlp, combine, output);
+        });
+    }
+
+    /// Fills the workspace's `dense_hidden` with the activations of that MLP.
+    pub fn dense_up(&self, backend: &B, work: &mut Workspace<B>) {
+        let Some(mlp) = self.dense() else { return };
+        let Workspace { normed, dense_hidden, temporaries: [gates, ..], .. } = work;
+        let up = Projection::new(&mlp.up, &mut *dense_hidden);
+        backend.matmul(normed, &mut [Projection::new(&mlp.gate, &mut *gates), up]);
+        backend.gate(mlp.activation, gates, dense_hidden);
+    }
+
+    /// Adds in that MLP, from the workspace's `dense_hidden`.
+    pub fn dense_down(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
+        self.add_dense(backend, combine, work, |mlp, _, hidden, combine, output| {
+            backend.matmul(hidden, &mut [Projection { weight: &mlp.down, combine, output }]);
+        });
+    }
+
+    /// `run` gets the MLP, its input, its activations if they are known, and where its result goes.
+    fn add_dense(
+        &self,
+        backend: &B,
+        combine: Combine,
+        work: &mut Workspace<B>,
+        run: impl FnOnce(&Mlp<B>, &B::Buffer, &B::Buffer, Combine, &mut B::Buffer),
+    ) {
+        let Some(mlp) = self.dense() else { return };
+        let Workspace { residual, normed, block_output, dense_output, dense_hidden, .. } = work;
+        let [gate_logits, result, _] = &mut work.temporaries;
+        let output = destination(combine, residual, block_output);
         match self {
-            Self::Dense(mlp) => {
-                let output = destination(combine, residual, block_output);
-                backend.feed_forward(normed, mlp, combine, output);
-            }
+            Self::Dense(_) => run(mlp, normed, dense_hidden, combine, output),
             Self::Experts(experts) => {
-                let Some(shared) = &experts.shared else { return };
-                backend.feed_forward(normed, shared, Combine::Replace, result);
+                run(mlp, normed, dense_hidden, Combine::Replace, result);
                 if let Some(gate) = &experts.shared_gate {
                     backend.matmul(normed, &mut [Projection::new(gate, &mut *gate_logits)]);
                     backend.gate(Activation::Sigmoid, gate_logits, result);
                 }
-                backend.add(result, scale, 1.0, destination(combine, residual, block_output));
+                let scale = match combine {
+                    Combine::Add { scale } => scale,
+                    Combine::Replace => 1.0,
+                };
+                backend.add(result, scale, 1.0, output);
             }
-            Self::DenseAndExperts(block) => {
-                block.output_norm.apply(backend, block_output, result);
-                backend.add(dense_output, 1.0, 1.0, result);
-                match combine {
-                    Combine::Replace => std::mem::swap(result, block_output),
-                    Combine::Add { .. } => backend.add(result, scale, 1.0, residual),
-                }
+            Self::DenseAndExperts(_) => {
+                run(mlp, normed, dense_hidden, Combine::Replace, dense_output)
             }
+        }
+    }
+
+    /// Norms and sums the results of a dense MLP and of the experts beside it.
+    pub fn join_experts(&self, backend: &B, combine: Combine, work: &mut Workspace<B>) {
+        let Self::DenseAndExperts(block) = self else { return };
+        let Workspace { residual, block_output, dense_output, temporaries, .. } = work;
+        let [dense_normed, result, _] = temporaries;
+        block.dense_norm.apply(backend, dense_output, dense_normed);
+        block.output_norm.apply(backend, block_output, result);
+        backend.add(dense_normed, 1.0, 1.0, result);
+        match combine {
+            Combine::Replace => std::mem::swap(result, block_output),
+            Combine::Add { scale } => backend.add(result, scale, 1.0, residual),
         }
     }
 }
@@ -181,14 +272,11 @@ impl<B: Backend> Experts<B> {
         })
     }
 
-    fn route(
-        &self,
-        backend: &B,
-        input: &B::Buffer,
-        logits: &mut B::Buffer,
-        routes: &mut B::Routes,
-    ) {
-        backend.matmul(input, &mut [Projection::new(&self.router_weight, &mut *logits)]);
+    fn score(&self, backend: &B, input: &B::Buffer, logits: &mut B::Buffer) {
+        backend.matmul(input, &mut [Projection::new(&self.router_weight, logits)]);
+    }
+
+    fn route(&self, backend: &B, logits: &B::Buffer, routes: &mut B::Routes) {
         backend.route(self.router, self.router_vectors.map(|vector| vector), logits, routes);
     }
 }

@@ -10,19 +10,41 @@ use covey_backend::{Backend, Route};
 use covey_cache::BlockCopy;
 
 use super::feed_forward::ExpertOutput;
-use super::layer::Phase;
-use super::workspace::Workspace;
-use super::{Executor, ExpertLocation, KvStore, Output, RunError, Step};
+use super::gather::{Outgoing, RankSet};
+use super::mtp::Drafting;
+use super::program::Phase;
+use super::workspace::{Workspace, columns_of};
+use super::{Executor, ExpertLocation, KvStore, Output, RunError, SpanResult, Step};
+use crate::sampler::SampleError;
 
 /// A step in progress, with its buffers. One value serves step after step.
 pub struct ForwardPass<B: Backend> {
-    work: Workspace<B>,
+    pub(super) work: Workspace<B>,
     /// The step's block copies, which each layer makes as the pass enters it.
     copies: Vec<BlockCopy>,
     /// The layer that the pass is in, or is about to enter.
-    layer: usize,
+    pub(super) layer: usize,
     /// The index of the next phase of that layer.
-    phase: usize,
+    pub(super) phase: usize,
+    /// Whether the mixer of that layer has run.
+    has_mixed: bool,
+    /// The layer that tends the MTP head's KV, until the pass has drafted.
+    mtp_layer: Option<usize>,
+    /// The head's results, once it has them all.
+    results: Option<Vec<Result<SpanResult, SampleError>>>,
+    drafting: Drafting,
+    pub(super) prefetched: Prefetched,
+}
+
+/// How much of the next weights has been read into the cache during the open gather.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Prefetched {
+    /// The number of weights that have been read to their end.
+    pub weights: usize,
+    /// The number of pieces that have been read of the next one.
+    pub pieces: usize,
+    /// The number of pieces that have been read in all.
+    pub total: usize,
 }
 
 /// Why a forward pass has returned to its caller.
@@ -31,6 +53,9 @@ pub enum Yield {
     /// A layer has routed its rows to experts that the executor does not hold. The pass goes on
     /// once it has been given their results.
     NeedsExperts,
+    /// The pass has a part to send to the other ranks of its tensor group, and goes on once it has
+    /// received theirs. Every rank yields the same gathers in the same order.
+    Gather,
     /// The pass has come to a layer that it may not enter yet.
     Blocked,
     /// The pass has been through every layer, and can be finished.
@@ -58,13 +83,33 @@ impl<B: Backend> RoutedRows<'_, B> {
 impl<B: Backend> ForwardPass<B> {
     /// Makes a pass, which takes no memory until it is used.
     pub fn new(backend: &B) -> Self {
-        Self { work: Workspace::new(backend), copies: Vec::new(), layer: 0, phase: 0 }
+        Self {
+            work: Workspace::new(backend),
+            copies: Vec::new(),
+            layer: 0,
+            phase: 0,
+            has_mixed: false,
+            mtp_layer: None,
+            results: None,
+            drafting: Drafting::default(),
+            prefetched: Prefetched::default(),
+        }
     }
 
     /// The first layer whose state this pass has yet to read and write. A later step must not enter
     /// that layer, or it would see KV with a gap in it.
     pub fn frontier(&self) -> usize {
-        self.layer + usize::from(self.phase > 0)
+        (self.layer + usize::from(self.has_mixed)).min(self.mtp_layer.unwrap_or(usize::MAX))
+    }
+
+    /// This rank's part of the open gather, if one is open.
+    pub fn outgoing(&self) -> Option<Outgoing<'_>> {
+        self.work.exchange.outgoing()
+    }
+
+    /// The ranks whose parts the open gather still lacks.
+    pub fn awaited(&self) -> RankSet {
+        self.work.exchange.awaited()
     }
 
     /// The request of a pass that has yielded [`Yield::NeedsExperts`].
@@ -74,8 +119,13 @@ impl<B: Backend> ForwardPass<B> {
     }
 
     fn leave_layer(&mut self) {
-        self.layer += 1;
+        self.enter_layer(self.layer + 1);
+    }
+
+    fn enter_layer(&mut self, layer: usize) {
+        self.layer = layer;
         self.phase = 0;
+        self.has_mixed = false;
     }
 }
 
@@ -84,7 +134,7 @@ impl<B: Backend> Executor<B> {
     ///
     /// # Errors
     ///
-    /// If the step is malformed, or reaches experts that the executor does not hold.
+    /// If the step is malformed, or needs experts or ranks that the executor does not have.
     pub fn run<'p>(
         &self,
         kv: &mut KvStore<B>,
@@ -105,6 +155,7 @@ impl<B: Backend> Executor<B> {
         self.begin(kv, step, pass)?;
         match self.advance(kv, pass, usize::MAX, |_| ())? {
             Yield::Done => Ok(()),
+            Yield::Gather => Err(RunError::NeedsRanks),
             Yield::NeedsExperts | Yield::Blocked => Err(RunError::NotLoaded),
         }
     }
@@ -116,8 +167,11 @@ impl<B: Backend> Executor<B> {
         step: &Step<'_>,
         pass: &mut ForwardPass<B>,
     ) -> Result<(), RunError> {
-        pass.layer = self.range.start;
-        pass.phase = 0;
+        pass.enter_layer(self.range.start);
+        pass.mtp_layer = self.mtp.as_ref().map(|_| self.spec.layers.len() - 1);
+        pass.results = None;
+        pass.drafting = Drafting::default();
+        pass.work.exchange.reset();
         self.check(kv, step)?;
         let Self { backend, source, spec, range, .. } = self;
         step.copies.clone_into(&mut pass.copies);
@@ -163,8 +217,7 @@ impl<B: Backend> Executor<B> {
             }
             let index = pass.layer;
             let layer = &self.layers[&index];
-            let state_layer = self.spec.layers[index].mixer.kv_source().unwrap_or(index);
-            let state = kv.state(state_layer).ok_or(RunError::ForeignKv)?;
+            let state = kv.state(self.state_layer(index)).ok_or(RunError::ForeignKv)?;
             // A step may have no rows, and only copy blocks.
             while pass.work.has_rows()
                 && let Some(&phase) = layer.phases().get(pass.phase)
@@ -173,15 +226,23 @@ impl<B: Backend> Executor<B> {
                     Phase::RoutedExperts if self.config.experts == ExpertLocation::Apart => {
                         return Ok(Yield::NeedsExperts);
                     }
-                    Phase::RoutedExperts => observe(pass.routed_rows()),
-                    Phase::PostNorm => self.embed_for_layer(index, &mut pass.work)?,
+                    Phase::RoutedExperts | Phase::ExpertsUp => observe(pass.routed_rows()),
+                    Phase::PerLayerInput => self.embed_for_layer(index, &mut pass.work)?,
+                    Phase::SendKv(_) if !self.sends_kv_of(index) => {
+                        pass.phase += 1;
+                        continue;
+                    }
+                    Phase::Send(_) | Phase::SendKv(_) => pass.prefetched = Prefetched::default(),
                     _ => {}
                 }
-                layer.run_phase(phase, backend, state, &mut pass.work);
-                if phase == Phase::MixerOutput {
-                    self.after_mixer(index, &mut pass.work);
+                if !layer.run_phase(&mut pass.phase, backend, state, &mut pass.work) {
+                    return Ok(Yield::Gather);
                 }
-                pass.phase += 1;
+                match phase {
+                    Phase::Mixer => pass.has_mixed = true,
+                    Phase::MixerResidual => self.after_mixer(index, &mut pass.work),
+                    _ => {}
+                }
             }
             if self.is_last_layer(index) {
                 self.after_last_layer(&mut pass.work);
@@ -215,25 +276,47 @@ impl<B: Backend> Executor<B> {
         }
     }
 
-    /// Gives the output of a pass that has yielded [`Yield::Done`]. `step` is the one that it began
-    /// with, though its activations are not read again.
+    /// Runs the LM head and the MTP head for a pass that has been through every layer, until it
+    /// yields [`Yield::Gather`] or [`Yield::Done`]. `step` is the one that the pass began with,
+    /// though its activations are not read again.
+    pub fn read_out(
+        &self,
+        kv: &mut KvStore<B>,
+        step: &Step<'_>,
+        pass: &mut ForwardPass<B>,
+    ) -> Result<Yield, RunError> {
+        let ForwardPass { work, results, drafting, .. } = pass;
+        if let Some(head) = &self.head
+            && !step.spans.is_empty()
+        {
+            if results.is_none() {
+                *results = head.answer(&self.backend, work, step.spans);
+            }
+            let Some(results) = results else { return Ok(Yield::Gather) };
+            if !self.draft(kv, step.spans, results, drafting, work)? {
+                return Ok(Yield::Gather);
+            }
+        }
+        pass.mtp_layer = None;
+        Ok(Yield::Done)
+    }
+
+    /// Gives the output of a pass that has yielded [`Yield::Done`], after doing what is left of
+    /// [`read_out`](Self::read_out). Of a tensor group's last stage, only rank 0 has any results.
     pub fn finish<'p>(
         &self,
         kv: &mut KvStore<B>,
         step: &Step<'_>,
         pass: &'p mut ForwardPass<B>,
     ) -> Result<Output<'p>, RunError> {
-        let work = &mut pass.work;
+        if self.read_out(kv, step, pass)? != Yield::Done {
+            return Err(RunError::NeedsRanks);
+        }
         Ok(match (&self.head, step.spans) {
-            (Some(_), []) => Output::Tokens(Vec::new()),
+            (Some(_), _) => Output::Tokens(pass.results.take().unwrap_or_default()),
             (None, []) => Output::Activations(&[]),
-            (Some(head), spans) => {
-                let mut results = head.answer(&self.backend, work, spans);
-                self.draft(kv, spans, &mut results, work)?;
-                Output::Tokens(results)
-            }
             (None, _) => {
-                Output::Activations(work.read_activations(&self.backend, &self.kv_outputs))
+                Output::Activations(pass.work.read_activations(&self.backend, &self.kv_outputs))
             }
         })
     }
@@ -248,8 +331,21 @@ impl<B: Backend> Executor<B> {
         let head = self.head.as_ref().ok_or(RunError::NotLoaded)?;
         let work = &mut pass.work;
         head.normalise(&self.backend, work, rows.start..rows.end.min(work.output_rows.len()));
-        head.logits(&self.backend, work);
+        if head.project(&self.backend, work) {
+            return Err(RunError::NeedsRanks);
+        }
+        head.read_logits(&self.backend, work);
         Ok(&work.host)
+    }
+
+    /// The layer whose state the layer at `index` reads.
+    pub(super) fn state_layer(&self, index: usize) -> usize {
+        self.spec.layers[index].mixer.kv_source().unwrap_or(index)
+    }
+
+    /// Whether a later stage needs the keys and values of the layer at `index`.
+    fn sends_kv_of(&self, index: usize) -> bool {
+        self.kv_outputs.iter().any(|output| output.layer == index)
     }
 
     fn is_last_layer(&self, index: usize) -> bool {
@@ -260,7 +356,7 @@ impl<B: Backend> Executor<B> {
     ///
     /// The stage's first layer also tends the stage's copies of earlier layers' shared KV, and the
     /// model's last layer tends the KV of the MTP head.
-    fn prepare_state(&self, kv: &mut KvStore<B>, pass: &ForwardPass<B>) {
+    fn prepare_state(&self, kv: &mut KvStore<B>, pass: &mut ForwardPass<B>) {
         let backend = &*self.backend;
         let index = pass.layer;
         let inputs = if index == self.range.start { &self.kv_inputs[..] } else { &[] };
@@ -271,16 +367,18 @@ impl<B: Backend> Executor<B> {
         if !pass.work.has_rows() {
             return;
         }
-        for input in inputs {
-            if let Some(state) = kv.state(input.layer) {
-                let shared = &pass.work.shared_kv[&input.layer];
-                state.pages().append(backend, &pass.work.batches, &shared.keys, &shared.values);
-            }
+        let Workspace { shared_kv, batches, keys, values, host, .. } = &mut pass.work;
+        for (input, columns) in inputs.iter().zip(&self.kv_input_columns) {
+            let Some(state) = kv.state(input.layer) else { continue };
+            let shared = &shared_kv[&input.layer];
+            let [keys, values] = [(&shared.keys, &mut *keys), (&shared.values, &mut *values)]
+                .map(|(all, own)| columns_of(backend, columns, all, own, host));
+            state.pages().append(backend, batches, keys, values);
         }
     }
 
     fn after_mixer(&self, index: usize, work: &mut Workspace<B>) {
-        if self.kv_outputs.iter().any(|output| output.layer == index) {
+        if self.sends_kv_of(index) {
             work.share_kv(&self.backend, index);
         }
         // After the last mixer, a row that gives no logits affects nothing, unless a per-layer

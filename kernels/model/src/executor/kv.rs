@@ -6,6 +6,7 @@ use std::ops::Range;
 use covey_backend::{Backend, KvType};
 use covey_cache::{BlockCopy, BlockRef, CacheLayout};
 
+use super::block_heads::head_ranges;
 use super::error::LoadError;
 use super::pages::{PackedPool, Pages};
 use crate::spec::{BlockFormat, State};
@@ -16,6 +17,8 @@ pub struct KvStore<B: Backend> {
     ty: KvType,
     layout: CacheLayout,
     states: BTreeMap<usize, LayerState<B>>,
+    /// The heads that each of those states has, as they are numbered in the whole model.
+    heads: BTreeMap<usize, Range<usize>>,
 }
 
 /// The block is not in the store, or the bytes are not those of such a block.
@@ -141,16 +144,24 @@ impl<B: Backend> LayerState<B> {
 }
 
 impl<B: Backend> KvStore<B> {
-    /// `states` lists each state with the index of its layer.
+    /// `states` lists each state with the index of its layer, and `heads` gives a layer's heads.
     pub(super) fn new(
         backend: &B,
         states: impl Iterator<Item = (usize, State)>,
+        heads: impl Fn(usize) -> Range<usize>,
         layers: Range<usize>,
         ty: KvType,
         layout: &CacheLayout,
     ) -> Result<Self, LoadError> {
-        let mut store = Self { layers, ty, layout: layout.clone(), states: BTreeMap::new() };
+        let mut store = Self {
+            layers,
+            ty,
+            layout: layout.clone(),
+            states: BTreeMap::new(),
+            heads: BTreeMap::new(),
+        };
         for (layer, state) in states {
+            store.heads.insert(layer, heads(layer));
             let pools = store.states.entry(layer).or_insert_with(|| LayerState(Vec::new()));
             pools.0.push(Pool::new(backend, state, layout)?);
         }
@@ -169,12 +180,14 @@ impl<B: Backend> KvStore<B> {
     }
 
     /// Takes over the pools that `old` has of this store's layers, and returns the layers that start
-    /// empty. Nothing is taken from a store with another layout.
+    /// empty. Nothing is taken from a store with another layout, or of a layer with other heads.
     pub fn inherit(&mut self, mut old: Self) -> Vec<usize> {
         let mut empty_layers = Vec::new();
         for (layer, own) in &mut self.states {
+            let is_alike =
+                old.layout == self.layout && old.heads.get(layer) == self.heads.get(layer);
             match old.states.remove(layer) {
-                Some(kept) if old.layout == self.layout && kept.states().eq(own.states()) => {
+                Some(kept) if is_alike && kept.states().eq(own.states()) => {
                     *own = kept;
                 }
                 _ => empty_layers.push(*layer),
@@ -230,6 +243,91 @@ impl<B: Backend> KvStore<B> {
             bytes = rest;
         }
         Ok(())
+    }
+
+    /// The heads that the store has of a layer's state, as they are numbered in the whole model. They
+    /// are KV heads, or a delta net's key heads.
+    pub fn heads(&self, layer: usize) -> Range<usize> {
+        self.heads.get(&layer).cloned().unwrap_or_default()
+    }
+
+    /// The size of one head of one of a group's blocks in one layer.
+    pub fn head_bytes(&self, layer: usize, group: u32) -> usize {
+        self.block_bytes(layer, group) / self.heads(layer).len().max(1)
+    }
+
+    /// Appends some heads of a block, one after another, in a form that every backend and every
+    /// rank which holds them reads.
+    ///
+    /// # Errors
+    ///
+    /// If the layer has no such block, or lacks one of the heads.
+    pub fn read_heads(
+        &self,
+        backend: &B,
+        layer: usize,
+        block: BlockRef,
+        heads: Range<usize>,
+        bytes: &mut Vec<u8>,
+    ) -> Result<(), NoSuchBlock> {
+        let ranges = self.ranges_of_heads(layer, block.group, heads)?;
+        let mut whole = Vec::new();
+        self.read_block(backend, layer, block, &mut whole)?;
+        for range in ranges {
+            bytes.extend_from_slice(&whole[range]);
+        }
+        Ok(())
+    }
+
+    /// Replaces some heads of a block with what [`read_heads`](Self::read_heads) gave, and leaves
+    /// the others.
+    ///
+    /// # Errors
+    ///
+    /// If the layer has no such block or heads, or `bytes` has another length. Nothing is then written.
+    pub fn write_heads(
+        &mut self,
+        backend: &B,
+        layer: usize,
+        block: BlockRef,
+        heads: Range<usize>,
+        mut bytes: &[u8],
+    ) -> Result<(), NoSuchBlock> {
+        let ranges = self.ranges_of_heads(layer, block.group, heads)?;
+        if ranges.iter().map(Range::len).sum::<usize>() != bytes.len() {
+            return Err(NoSuchBlock);
+        }
+        let mut whole = Vec::new();
+        self.read_block(backend, layer, block, &mut whole)?;
+        for range in ranges {
+            let (own, rest) = bytes.split_at(range.len());
+            whole[range].copy_from_slice(own);
+            bytes = rest;
+        }
+        self.write_block(backend, layer, block, &whole)
+    }
+
+    /// Lists where some heads lie in what [`read_block`](Self::read_block) gives, head after head.
+    fn ranges_of_heads(
+        &self,
+        layer: usize,
+        group: u32,
+        heads: Range<usize>,
+    ) -> Result<Vec<Range<usize>>, NoSuchBlock> {
+        let held = self.heads(layer);
+        if heads.is_empty() || heads.start < held.start || heads.end > held.end {
+            return Err(NoSuchBlock);
+        }
+        let mut ranges = Vec::new();
+        for head in heads {
+            let mut start = 0;
+            for Pool { state, .. } in self.states[&layer].pools_in(group) {
+                let own = head_ranges(state.format, head - held.start).into_iter();
+                ranges.extend(own.map(|range| start + range.start..start + range.end));
+                start += state.portable_bytes();
+            }
+        }
+        Ok(ranges)
     }
 
     fn checked_block_bytes(&self, layer: usize, block: BlockRef) -> Result<usize, NoSuchBlock> {

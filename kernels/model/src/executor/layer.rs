@@ -2,40 +2,25 @@
 //! the same name.
 
 use std::f32::consts::FRAC_1_SQRT_2;
+use std::sync::Arc;
 
 use covey_backend::{Activation, Backend, Combine, Projection};
 
 use super::error::LoadError;
 use super::feed_forward::{ExpertOutput, FeedForward};
+use super::gather::{Gather, Recipients};
 use super::kv::LayerState;
 use super::load::{Loader, Norm, optional};
 use super::mixer::Mixer;
-use super::workspace::Workspace;
-use crate::spec;
-
-/// One stretch of a layer's work. A forward pass can yield between any two phases, since all that
-/// one leaves for the next is in named buffers of the [`Workspace`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
-    /// Runs attention or a recurrence. This is always first, and alone touches the layer's state.
-    Mixer,
-    /// Projects the heads' results, and adds them to the residual stream.
-    MixerOutput,
-    /// Norms the residual stream for the feed-forward block.
-    FeedForwardNorm,
-    /// Chooses each row's experts.
-    Router,
-    /// Runs the chosen experts, and sums their weighted results.
-    RoutedExperts,
-    /// Adds in the MLP that every token passes: the dense one, or the shared expert.
-    DenseMlp,
-    /// Norms the feed-forward block's result, and adds it to the residual stream. A layer that has a
-    /// per-layer embedding needs the workspace's `embedded` and `per_layer_rows` here.
-    PostNorm,
-}
+use super::program::{Phase, Program};
+use super::workspace::{Workspace, keep_columns};
+use crate::spec::{self, Axis, Columns, Rank};
 
 pub(crate) struct Layer<B: Backend> {
     phases: Vec<Phase>,
+    gathers: Vec<Arc<Gather>>,
+    /// The columns of the residual stream that this rank adds to.
+    residual_columns: Columns,
     mixer_norm: Norm<B>,
     mixer: Mixer<B>,
     mixer_output: B::Weight,
@@ -65,26 +50,27 @@ struct PerLayerEmbedding<B: Backend> {
     norm: Norm<B>,
 }
 
-fn phases_of(spec: &spec::Layer) -> Vec<Phase> {
-    let mut phases = vec![Phase::Mixer, Phase::MixerOutput, Phase::FeedForwardNorm];
-    if spec.feed_forward.experts().is_some() {
-        phases.extend([Phase::Router, Phase::RoutedExperts]);
-    }
-    phases.push(Phase::DenseMlp);
-    if matches!(spec.residual, spec::Residual::PostNorm(_)) {
-        phases.push(Phase::PostNorm);
-    }
-    phases
-}
-
 impl<B: Backend> Layer<B> {
+    /// Loads the whole of a layer.
     pub fn load(loader: &mut Loader<'_, B>, spec: &spec::Layer) -> Result<Self, LoadError> {
-        let (mixer, mixer_output) = Mixer::load(loader, &spec.mixer)?;
+        Self::load_share(loader, spec, &Rank::default())
+    }
+
+    /// Loads what one rank holds of a layer.
+    pub fn load_share(
+        loader: &mut Loader<'_, B>,
+        whole: &spec::Layer,
+        rank: &Rank,
+    ) -> Result<Self, LoadError> {
+        let spec = &whole.shard(rank);
+        let Program { phases, gathers, .. } = Program::new(whole, !rank.is_alone());
         Ok(Self {
-            phases: phases_of(spec),
+            phases,
+            gathers: gathers.iter().map(|all| Gather::new(all, Recipients::All, rank)).collect(),
+            residual_columns: Axis::rows(whole.mixer.output()).held(rank),
+            mixer: Mixer::load(loader, &spec.mixer, &whole.mixer, rank)?,
+            mixer_output: loader.matrix(spec.mixer.output())?,
             mixer_norm: loader.norm(&spec.mixer_norm)?,
-            mixer,
-            mixer_output,
             feed_forward_norm: loader.norm(&spec.feed_forward_norm)?,
             feed_forward: FeedForward::load(loader, &spec.feed_forward)?,
             residual: match &spec.residual {
@@ -107,34 +93,114 @@ impl<B: Backend> Layer<B> {
         &self.phases
     }
 
-    /// Runs the whole of a layer that holds its own experts.
+    /// Runs the whole of a layer that holds its own experts and has no gathers.
     pub fn run(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
-        for &phase in &self.phases {
-            self.run_phase(phase, backend, state, work);
-        }
+        self.run_until(self.phases.len(), &mut 0, backend, state, work);
     }
 
-    pub fn run_phase(
+    /// Runs the phases from `next` up to `end`, and says whether it got there. If not, the pass
+    /// must yield for a gather. The layer's KV is not gathered for a later stage.
+    pub fn run_until(
         &self,
-        phase: Phase,
+        end: usize,
+        next: &mut usize,
         backend: &B,
         state: &mut LayerState<B>,
         work: &mut Workspace<B>,
-    ) {
-        match phase {
-            Phase::Mixer => {
-                self.mixer_norm.apply(backend, &work.residual, &mut work.normed);
-                self.mixer.run(backend, state, work);
+    ) -> bool {
+        while *next < end {
+            if matches!(self.phases[*next], Phase::SendKv(_)) {
+                *next += 1;
+            } else if !self.run_phase(next, backend, state, work) {
+                return false;
             }
+        }
+        true
+    }
+
+    /// Runs the phase with the index `next`, and moves that on unless the phase has to wait. It
+    /// says whether the pass may go on, and need not yield for a gather.
+    pub fn run_phase(
+        &self,
+        next: &mut usize,
+        backend: &B,
+        state: &mut LayerState<B>,
+        work: &mut Workspace<B>,
+    ) -> bool {
+        let block = &self.feed_forward;
+        let combine = self.combine();
+        match self.phases[*next] {
+            Phase::Send(gather) | Phase::SendKv(gather) => {
+                *next += 1;
+                return !work.send(backend, &self.gathers[gather]);
+            }
+            Phase::Wait => {
+                if !work.exchange.close() {
+                    return false;
+                }
+            }
+            Phase::NarrowResidual => {
+                keep_columns(backend, &self.residual_columns, &mut work.residual, &mut work.host);
+            }
+            Phase::MixerInput => {
+                self.mixer_norm.apply(backend, &work.residual, &mut work.normed);
+                self.mixer.project(backend, work);
+            }
+            Phase::Mixer => self.mixer.run(backend, state, work),
             Phase::MixerOutput => self.project_mixer_output(backend, work),
+            Phase::MixerResidual => self.norm_mixer_output(backend, work),
             Phase::FeedForwardNorm => {
                 self.feed_forward_norm.apply(backend, &work.residual, &mut work.normed);
             }
-            Phase::Router => self.feed_forward.route(backend, work),
-            Phase::RoutedExperts => self.feed_forward.run_experts(backend, self.combine(), work),
-            Phase::DenseMlp => self.feed_forward.run_dense(backend, self.combine(), work),
+            Phase::RouterLogits => block.score_experts(backend, work),
+            Phase::Router => block.route(backend, work),
+            Phase::RoutedExperts => block.run_experts(backend, combine, work),
+            Phase::ExpertsUp => block.experts_up(backend, work),
+            Phase::ExpertsDown => block.experts_down(backend, combine, work),
+            Phase::DenseMlp => block.run_dense(backend, combine, work),
+            Phase::DenseUp => block.dense_up(backend, work),
+            Phase::DenseDown => block.dense_down(backend, combine, work),
+            Phase::JoinExperts => block.join_experts(backend, combine, work),
             Phase::PostNorm => self.post_norm(backend, work),
+            phase @ (Phase::PerLayerInput | Phase::PerLayerOutput | Phase::PerLayerResidual) => {
+                if let Residual::PostNorm(norms) = &self.residual
+                    && let Some(embedding) = &norms.per_layer_embedding
+                {
+                    embedding.run_phase(phase, norms.scale, backend, work);
+                }
+            }
         }
+        *next += 1;
+        true
+    }
+
+    /// Lists the weights that the phases from `next` on will read first. The list ends where that
+    /// depends on a router's choices which have yet to be made.
+    pub fn next_weights<'a>(
+        &'a self,
+        next: usize,
+        work: &'a Workspace<B>,
+    ) -> impl Iterator<Item = &'a B::Weight> {
+        let block = &self.feed_forward;
+        let known = self.phases[next..].iter().take_while(|&&phase| phase != Phase::Router);
+        known.flat_map(move |&phase| {
+            let first = match phase {
+                Phase::MixerInput => Some(self.mixer.first_weight()),
+                Phase::MixerOutput => Some(&self.mixer_output),
+                Phase::RouterLogits => block.router_weight(),
+                Phase::DenseUp => block.dense().map(|mlp| &mlp.gate),
+                Phase::DenseDown => block.dense().map(|mlp| &mlp.down),
+                _ => None,
+            };
+            let chosen =
+                if phase == Phase::ExpertsDown { &work.expert_rows.groups[..] } else { &[] };
+            first.into_iter().chain(chosen.iter().map(|group| &block.routed()[group.weight].down))
+        })
+    }
+
+    /// Whether the phases from `next` on include a router's choice.
+    pub fn has_yet_to_route(&self, next: usize) -> bool {
+        self.phases[next..].contains(&Phase::Router)
     }
 
     /// Where [`Phase::RoutedExperts`] puts its result.
@@ -160,27 +226,25 @@ impl<B: Backend> Layer<B> {
 
     fn project_mixer_output(&self, backend: &B, work: &mut Workspace<B>) {
         let Workspace { residual, normed, block_output, .. } = work;
-        let weight = &self.mixer_output;
-        match &self.residual {
-            &Residual::Add { scale } => {
-                backend.matmul(block_output, &mut [Projection::residual(weight, scale, residual)]);
-            }
-            Residual::PostNorm(norms) => {
-                backend.matmul(block_output, &mut [Projection::new(weight, &mut *normed)]);
-                norms.mixer.apply(backend, normed, block_output);
-                backend.add(block_output, 1.0, 1.0, residual);
-            }
-        }
+        let projection = match self.residual {
+            Residual::Add { scale } => Projection::residual(&self.mixer_output, scale, residual),
+            Residual::PostNorm(_) => Projection::new(&self.mixer_output, normed),
+        };
+        backend.matmul(block_output, &mut [projection]);
+    }
+
+    fn norm_mixer_output(&self, backend: &B, work: &mut Workspace<B>) {
+        let Residual::PostNorm(norms) = &self.residual else { return };
+        norms.mixer.apply(backend, &work.normed, &mut work.block_output);
+        backend.add(&work.block_output, 1.0, 1.0, &mut work.residual);
     }
 
     fn post_norm(&self, backend: &B, work: &mut Workspace<B>) {
         let Residual::PostNorm(norms) = &self.residual else { return };
         norms.feed_forward.apply(backend, &work.block_output, &mut work.normed);
-        if let Some(per_layer_embedding) = &norms.per_layer_embedding {
-            backend.add(&work.normed, 1.0, 1.0, &mut work.residual);
-            per_layer_embedding.run(backend, work);
-        }
-        backend.add(&work.normed, 1.0, norms.scale, &mut work.residual);
+        // The layer's scale comes after its last part.
+        let scale = if norms.per_layer_embedding.is_some() { 1.0 } else { norms.scale };
+        backend.add(&work.normed, 1.0, scale, &mut work.residual);
     }
 }
 
@@ -196,16 +260,27 @@ impl<B: Backend> PerLayerEmbedding<B> {
         })
     }
 
-    /// Leaves what the embedding adds to the residual stream in the workspace's `normed`.
-    fn run(&self, backend: &B, work: &mut Workspace<B>) {
-        let Workspace { residual, normed, embedded, per_layer_rows, temporaries, .. } = work;
-        let [projected, projection_normed, _] = temporaries;
-        backend.matmul(embedded, &mut [Projection::new(&self.projection, &mut *projected)]);
-        self.projection_norm.apply(backend, projected, projection_normed);
-        backend.add(projection_normed, 1.0, FRAC_1_SQRT_2, per_layer_rows);
-        backend.matmul(residual, &mut [Projection::new(&self.gate, &mut *projected)]);
-        backend.gate(self.activation, projected, per_layer_rows);
-        backend.matmul(per_layer_rows, &mut [Projection::new(&self.output, &mut *projected)]);
-        self.norm.apply(backend, projected, normed);
+    /// Runs one of the embedding's three phases. The mixer is done, so its buffers hold the
+    /// projections between them. `scale` multiplies the residual stream at the end.
+    fn run_phase(&self, phase: Phase, scale: f32, backend: &B, work: &mut Workspace<B>) {
+        let Workspace { residual, normed, embedded, per_layer_rows, block_output, .. } = work;
+        let projected = &mut work.keys;
+        let gates = &mut work.queries;
+        match phase {
+            Phase::PerLayerInput => {
+                backend.matmul(embedded, &mut [Projection::new(&self.projection, projected)]);
+                backend.matmul(residual, &mut [Projection::new(&self.gate, gates)]);
+            }
+            Phase::PerLayerOutput => {
+                self.projection_norm.apply(backend, projected, normed);
+                backend.add(normed, 1.0, FRAC_1_SQRT_2, per_layer_rows);
+                backend.gate(self.activation, gates, per_layer_rows);
+                backend.matmul(per_layer_rows, &mut [Projection::new(&self.output, block_output)]);
+            }
+            _ => {
+                self.norm.apply(backend, block_output, normed);
+                backend.add(normed, 1.0, scale, residual);
+            }
+        }
     }
 }

@@ -1,13 +1,16 @@
 //! Mixers on a backend. Each type here is the loaded form of the spec's type of the same name.
 
+use std::ops::Range;
+
 use covey_backend::{Activation, Attention, Backend, DeltaInputs, Projection, Rope};
 
 use super::error::LoadError;
 use super::kv::LayerState;
 use super::load::{Loader, Norm, optional};
 use super::pages::Pages;
-use super::workspace::Workspace;
-use crate::spec;
+use super::program::spans_heads;
+use super::workspace::{Workspace, keep_columns};
+use crate::spec::{self, Columns, Rank};
 
 /// The part of a layer in which tokens see each other. A mixer reads the workspace's `normed`, and
 /// leaves its heads' results in `block_output`.
@@ -27,6 +30,10 @@ pub(super) struct GroupedQuery<B: Backend> {
     sinks: Option<B::Buffer>,
     attention: Attention,
     rope: Rope,
+    /// The heads that the rank attends with, among the queries that it has normed.
+    query_columns: Columns,
+    /// The rank's own heads, among those that it attends with.
+    result_columns: Columns,
 }
 
 struct KvProjections<B: Backend> {
@@ -34,6 +41,8 @@ struct KvProjections<B: Backend> {
     key_norm: Option<Norm<B>>,
     value: Option<B::Weight>,
     value_norm: Option<Norm<B>>,
+    /// The rank's own heads, among the keys that it has normed and among the values.
+    columns: [Columns; 2],
 }
 
 /// Multi-head latent attention (MLA).
@@ -62,25 +71,44 @@ pub(super) struct DeltaNet<B: Backend> {
 }
 
 impl<B: Backend> Mixer<B> {
-    /// Loads a mixer, and the output projection that takes its heads' results to the hidden size.
+    /// Loads a rank's share of a mixer, but for its output projection. `own` has the rank's rows.
     pub fn load(
         loader: &mut Loader<'_, B>,
-        spec: &spec::Mixer,
-    ) -> Result<(Self, B::Weight), LoadError> {
-        let (mixer, output) = match spec {
-            spec::Mixer::GroupedQuery(spec) => {
-                (Self::GroupedQuery(GroupedQuery::load(loader, spec)?.into()), &spec.output)
+        own: &spec::Mixer,
+        whole: &spec::Mixer,
+        rank: &Rank,
+    ) -> Result<Self, LoadError> {
+        Ok(match (own, whole) {
+            (spec::Mixer::GroupedQuery(own), spec::Mixer::GroupedQuery(whole)) => {
+                Self::GroupedQuery(GroupedQuery::load(loader, own, whole, rank)?.into())
             }
-            spec::Mixer::Latent(spec) => {
-                (Self::Latent(Latent::load(loader, spec)?.into()), &spec.output)
+            (spec::Mixer::Latent(own), _) => Self::Latent(Latent::load(loader, own)?.into()),
+            (spec::Mixer::DeltaNet(own), spec::Mixer::DeltaNet(whole)) => {
+                Self::DeltaNet(DeltaNet::load(loader, own, whole, rank)?.into())
             }
-            spec::Mixer::DeltaNet(spec) => {
-                (Self::DeltaNet(DeltaNet::load(loader, spec)?.into()), &spec.output)
-            }
-        };
-        Ok((mixer, loader.matrix(output)?))
+            _ => unreachable!("a share of a mixer is of the same kind"),
+        })
     }
 
+    /// The weight that the mixer reads first.
+    pub fn first_weight(&self) -> &B::Weight {
+        match self {
+            Self::GroupedQuery(mixer) => &mixer.query,
+            Self::Latent(mixer) => &mixer.latent,
+            Self::DeltaNet(mixer) => &mixer.qkv,
+        }
+    }
+
+    /// Makes the projections of the input that a tensor group may have to gather.
+    pub fn project(&self, backend: &B, work: &mut Workspace<B>) {
+        match self {
+            Self::GroupedQuery(mixer) => mixer.project(backend, work),
+            Self::Latent(mixer) => mixer.project(backend, work),
+            Self::DeltaNet(_) => {}
+        }
+    }
+
+    /// Does the rest of the mixer's work.
     pub fn run(&self, backend: &B, state: &mut LayerState<B>, work: &mut Workspace<B>) {
         match self {
             Self::GroupedQuery(mixer) => mixer.run(backend, &mut state.pages(), work),
@@ -90,8 +118,35 @@ impl<B: Backend> Mixer<B> {
     }
 }
 
+/// Makes a buffer of some columns of each row of `values`.
+fn picked<B: Backend>(loader: &Loader<'_, B>, values: &[f32], columns: &Columns) -> B::Buffer {
+    let mut own = Vec::new();
+    columns.pick(values, &mut own);
+    loader.buffer(&own, columns.count())
+}
+
 impl<B: Backend> GroupedQuery<B> {
-    fn load(loader: &mut Loader<'_, B>, spec: &spec::GroupedQuery) -> Result<Self, LoadError> {
+    fn load(
+        loader: &mut Loader<'_, B>,
+        spec: &spec::GroupedQuery,
+        whole: &spec::GroupedQuery,
+        rank: &Rank,
+    ) -> Result<Self, LoadError> {
+        let size = spec.head_size;
+        // A norm that spans heads is applied to all ranks' heads, and any other to the rank's own.
+        let normed = |norm, own, count| if spans_heads(norm, size) { 0..count } else { own };
+        let pick = |heads: &[usize], among: Range<usize>, size| {
+            Columns::of_heads(heads.iter().map(|head| head - among.start), among.len(), size)
+        };
+        let heads = whole.attention.heads;
+        let own_heads = whole.query_axis().units.held(rank);
+        let own_kv_heads = whole.kv_axis().units.held(rank);
+        let attended = whole.attended_heads(rank);
+        let places = own_heads.clone().filter_map(|own| attended.iter().position(|&at| at == own));
+        let kv_columns = |norm| {
+            let among = normed(norm, own_kv_heads.clone(), whole.kv_heads);
+            pick(&Vec::from_iter(own_kv_heads.clone()), among, size)
+        };
         Ok(Self {
             rope: loader.rope(&spec.rope, spec.head_size)?,
             query: loader.matrix(&spec.query)?,
@@ -103,20 +158,21 @@ impl<B: Backend> GroupedQuery<B> {
                     key_norm: optional(&own.key_norm, |norm| loader.norm(norm))?,
                     value: optional(&own.value, |value| loader.matrix(value))?,
                     value_norm: optional(&own.value_norm, |norm| loader.norm(norm))?,
+                    columns: [&own.key_norm, &own.value_norm].map(kv_columns),
                 }),
             },
             gate: optional(&spec.gate, |gate| loader.matrix(gate))?,
-            sinks: optional(&spec.sinks, |sinks| loader.vector(sinks))?,
+            sinks: optional(&spec.sinks, |sinks| {
+                Ok(picked(loader, &loader.values(sinks)?, &pick(&attended, 0..heads, 1)))
+            })?,
             attention: spec.attention,
+            result_columns: Columns::of_heads(places, attended.len(), size),
+            query_columns: pick(&attended, normed(&spec.query_norm, own_heads, heads), size),
         })
     }
 
-    /// The layer's own keys and values stay in the workspace, in the form in which they were cached.
-    fn run(&self, backend: &B, kv: &mut Pages<'_, B>, work: &mut Workspace<B>) {
-        let Workspace { batches, cos_sin, normed, queries, keys, values, .. } = work;
-        let output = &mut work.block_output;
-        let [temporary, ..] = &mut work.temporaries;
-        let batch = &batches.all;
+    fn project(&self, backend: &B, work: &mut Workspace<B>) {
+        let Workspace { normed, queries, keys, values, .. } = work;
         let query = Projection::new(&self.query, &mut *queries);
         match &self.own {
             None => backend.matmul(normed, &mut [query]),
@@ -125,7 +181,14 @@ impl<B: Backend> GroupedQuery<B> {
                 backend.matmul(normed, &mut [query, Projection::new(key, &mut *keys), value]);
             }
         }
-        let cos_sin = cos_sin.of(backend, &self.rope, batch);
+    }
+
+    /// The layer's own keys and values stay in the workspace, in the form in which they were cached.
+    fn run(&self, backend: &B, kv: &mut Pages<'_, B>, work: &mut Workspace<B>) {
+        let Workspace { batches, cos_sin, normed, queries, keys, values, host, .. } = work;
+        let output = &mut work.block_output;
+        let [temporary, ..] = &mut work.temporaries;
+        let cos_sin = cos_sin.of(backend, &self.rope, &batches.all);
         if let Some(norm) = &self.query_norm {
             norm.apply_in_place(backend, queries, temporary);
         }
@@ -134,6 +197,11 @@ impl<B: Backend> GroupedQuery<B> {
         }
         if let Some(KvProjections { value_norm: Some(norm), .. }) = &self.own {
             norm.apply_in_place(backend, values, temporary);
+        }
+        keep_columns(backend, &self.query_columns, queries, host);
+        if let Some(KvProjections { columns: [key_columns, value_columns], .. }) = &self.own {
+            keep_columns(backend, key_columns, keys, host);
+            keep_columns(backend, value_columns, values, host);
         }
         // Both ropes come just before the append, so that a backend can make one kernel of the three.
         backend.rope(&self.rope, cos_sin, queries);
@@ -145,6 +213,7 @@ impl<B: Backend> GroupedQuery<B> {
         }
         kv.hadamard_keys(backend, queries);
         kv.attend(backend, self.attention, batches, queries, self.sinks.as_ref(), output);
+        keep_columns(backend, &self.result_columns, output, host);
         kv.hadamard_values(backend, output);
         if let Some(gate) = &self.gate {
             backend.matmul(normed, &mut [Projection::new(gate, &mut *temporary)]);
@@ -156,7 +225,7 @@ impl<B: Backend> GroupedQuery<B> {
 impl<B: Backend> Latent<B> {
     fn load(loader: &mut Loader<'_, B>, spec: &spec::Latent) -> Result<Self, LoadError> {
         Ok(Self {
-            rope: loader.rope(&spec.rope, spec.k_rope.shape.rows)?,
+            rope: loader.rope(&spec.rope, spec.rope_size())?,
             q_lora_a: optional(&spec.q_lora_a, |lora| {
                 Ok((loader.matrix(&lora.down)?, loader.norm(&lora.norm)?))
             })?,
@@ -171,27 +240,35 @@ impl<B: Backend> Latent<B> {
         })
     }
 
+    /// Leaves the compressed KV in the workspace's `values`, the rope key in its `block_output`, and
+    /// any compressed queries in its `queries`.
+    fn project(&self, backend: &B, work: &mut Workspace<B>) {
+        let Workspace { normed, queries, values, block_output, .. } = work;
+        let latent = Projection::new(&self.latent, values);
+        let k_rope = Projection::new(&self.k_rope, block_output);
+        match &self.q_lora_a {
+            None => backend.matmul(normed, &mut [latent, k_rope]),
+            Some((weight, _)) => {
+                backend.matmul(normed, &mut [latent, k_rope, Projection::new(weight, queries)]);
+            }
+        }
+    }
+
     /// Attends in the latent space: `w_uk` is absorbed into the queries, and `w_uv` is applied to the
     /// attention's result, so that only the compressed KV and one rope key a token are cached.
     fn run(&self, backend: &B, kv: &mut Pages<'_, B>, work: &mut Workspace<B>) {
         let Workspace { batches, cos_sin, normed, queries, keys, block_output, .. } = work;
         let cos_sin = cos_sin.of(backend, &self.rope, &batches.all);
 
-        let [kv_latent, k_rope, compressed_kv] = &mut work.temporaries;
-        let mut projections = [
-            Projection::new(&self.latent, &mut *compressed_kv),
-            Projection::new(&self.k_rope, &mut *k_rope),
-        ];
-        backend.matmul(normed, &mut projections);
-        self.latent_norm.apply(backend, compressed_kv, kv_latent);
+        let [kv_latent, ..] = &mut work.temporaries;
+        let k_rope = &mut *block_output;
+        self.latent_norm.apply(backend, &work.values, kv_latent);
         backend.rope(&self.rope, cos_sin, k_rope);
         backend.concat_heads(1, [kv_latent, k_rope], keys);
         kv.append(backend, batches, keys, keys);
 
-        if let Some((weight, norm)) = &self.q_lora_a {
-            let [.., compressed_q] = &mut work.temporaries;
-            backend.matmul(normed, &mut [Projection::new(weight, &mut *compressed_q)]);
-            norm.apply(backend, compressed_q, normed);
+        if let Some((_, norm)) = &self.q_lora_a {
+            norm.apply(backend, queries, normed);
         }
         let [q_latent, q_rope, q_nope] = &mut work.temporaries;
         let mut projections = [
@@ -210,7 +287,12 @@ impl<B: Backend> Latent<B> {
 }
 
 impl<B: Backend> DeltaNet<B> {
-    fn load(loader: &mut Loader<'_, B>, spec: &spec::DeltaNet) -> Result<Self, LoadError> {
+    fn load(
+        loader: &mut Loader<'_, B>,
+        spec: &spec::DeltaNet,
+        whole: &spec::DeltaNet,
+        rank: &Rank,
+    ) -> Result<Self, LoadError> {
         let by_channel = loader.values(&spec.convolution)?;
         let taps = spec.shape.taps;
         let by_tap = (0..taps).flat_map(|tap| by_channel[tap..].iter().step_by(taps).copied());
@@ -222,8 +304,8 @@ impl<B: Backend> DeltaNet<B> {
             gate: loader.matrix(&spec.gate)?,
             beta: loader.matrix(&spec.beta)?,
             alpha: loader.matrix(&spec.alpha)?,
-            convolution: loader.buffer(&by_tap.collect::<Vec<_>>(), spec.shape.channels()),
-            decay: loader.buffer(&decay, spec.shape.value_heads),
+            convolution: picked(loader, &Vec::from_iter(by_tap), &whole.channel_axis().held(rank)),
+            decay: picked(loader, &decay, &whole.value_axis(1).held(rank)),
             norm: loader.norm(&spec.norm)?,
         })
     }

@@ -1,19 +1,25 @@
 //! Runs any range of any spec's layers on any backend.
 //!
 //! - `forward_pass`: a step's way through the layers, which yields whenever it needs its caller.
-//! - `layer`: the phases of one layer. `mixer` and `feed_forward` hold its two blocks.
+//! - `program`: the phases of one layer, and the gathers that a tensor group makes between them.
+//! - `layer`: runs those phases. `mixer` and `feed_forward` hold its two blocks.
+//! - `gather`, `waiting`: the parts that ranks exchange, and what a rank does meanwhile.
+//! - `expert_rows`: the order in which a rank runs the chosen experts.
 //! - `head`, `mtp`: the LM head, and the drafts of a multi-token prediction head.
 //! - `workspace`: the buffers of a forward pass.
 //! - `step`: what a step asks for, and what comes of it.
-//! - `kv`, `pages`: the state that the layers keep of each sequence.
+//! - `kv`, `pages`, `block_heads`: the state that the layers keep of each sequence.
 //! - `load`, `experts`: read weights onto the backend, by layer or one expert at a time.
 //! - `weight_bytes`: the resident size of weights on a backend.
 //! - `error`: why a load or a step failed.
 
+mod block_heads;
 mod error;
+mod expert_rows;
 mod experts;
 mod feed_forward;
 mod forward_pass;
+mod gather;
 pub(crate) mod head;
 pub(crate) mod kv;
 pub(crate) mod layer;
@@ -21,7 +27,9 @@ pub(crate) mod load;
 mod mixer;
 mod mtp;
 mod pages;
+mod program;
 mod step;
+mod waiting;
 pub(crate) mod weight_bytes;
 pub(crate) mod workspace;
 
@@ -36,15 +44,17 @@ pub use error::{LoadError, RunError};
 pub use experts::ExpertSource;
 pub use feed_forward::ExpertOutput;
 pub use forward_pass::{ForwardPass, RoutedRows, Yield};
+pub use gather::{Outgoing, PartError, RankSet, Recipients};
 use head::Head;
 pub use kv::{KvStore, NoSuchBlock};
 use layer::Layer;
 pub use load::ExpertLocation;
 use load::Loader;
 use mtp::Mtp;
+pub use program::gather_row_bytes;
 pub use step::{Output, Readout, Sample, Span, SpanResult, Step, TokenReadout};
 
-use crate::spec::{self, CrossingKv, Spec};
+use crate::spec::{self, Columns, CrossingKv, Rank, Spec};
 
 /// What an executor is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,17 +70,23 @@ pub struct ExecutorConfig {
 }
 
 /// One stage of a model: a range of layers, with the embedding if they are the first and the head
-/// if they are the last. A sequence's state is not here but in a [`KvStore`].
+/// if they are the last. It is the whole stage, or one rank of a tensor group. A sequence's
+/// state is not here but in a [`KvStore`].
 pub struct Executor<B: Backend> {
     backend: Arc<B>,
     source: Arc<dyn TensorSource>,
     spec: Spec,
+    rank: Rank,
+    /// The model with only the rank's rows and heads.
+    share: Spec,
     config: ExecutorConfig,
     /// The layers that are ready to run. The range is empty until a load has finished.
     range: Range<usize>,
     /// The shared KV that arrives with the activations, and that which leaves with them.
     kv_inputs: Vec<CrossingKv>,
     kv_outputs: Vec<CrossingKv>,
+    /// The rank's own columns of each of `kv_inputs`.
+    kv_input_columns: Vec<Columns>,
     layers: BTreeMap<usize, Layer<B>>,
     head: Option<Head<B>>,
     mtp: Option<Mtp<B>>,
@@ -84,15 +100,35 @@ impl<B: Backend> Executor<B> {
         source: Arc<dyn TensorSource>,
         config: ExecutorConfig,
     ) -> Result<Self, LoadError> {
+        Self::for_rank(backend, source, config, Rank::default())
+    }
+
+    /// Makes an executor as [`new`](Self::new) does, for one rank of a tensor group.
+    pub fn for_rank(
+        backend: Arc<B>,
+        source: Arc<dyn TensorSource>,
+        config: ExecutorConfig,
+        rank: Rank,
+    ) -> Result<Self, LoadError> {
         let spec = Spec::from_header(source.header())?;
+        let limit = spec.max_ranks();
+        if rank.count() > limit.ranks {
+            return Err(LoadError::Ranks { ranks: rank.count(), limit });
+        }
+        if config.experts == ExpertLocation::Apart && !rank.is_alone() {
+            return Err(LoadError::RankWithoutExperts);
+        }
         Ok(Self {
             backend,
             source,
+            share: spec.shard(&rank),
             spec,
+            rank,
             config,
             range: 0..0,
             kv_inputs: Vec::new(),
             kv_outputs: Vec::new(),
+            kv_input_columns: Vec::new(),
             layers: BTreeMap::new(),
             head: None,
             mtp: None,
@@ -102,6 +138,11 @@ impl<B: Backend> Executor<B> {
     /// The whole model's spec.
     pub fn spec(&self) -> &Spec {
         &self.spec
+    }
+
+    /// The executor's place in its tensor group.
+    pub fn rank(&self) -> &Rank {
+        &self.rank
     }
 
     /// The backend that the layers run on.
@@ -138,7 +179,7 @@ impl<B: Backend> Executor<B> {
         range: Range<usize>,
         mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
     ) -> Result<(), LoadError> {
-        let Self { backend, source, spec, layers, head, mtp, .. } = self;
+        let Self { backend, source, spec, rank, share, layers, head, mtp, .. } = self;
         let count = spec.layers.len();
         let is_last = range.end == count;
         if range.is_empty() || range.end > count {
@@ -162,9 +203,11 @@ impl<B: Backend> Executor<B> {
             }
             _ => layer.file_bytes(),
         };
-        let total = missing.iter().map(|&index| file_bytes(&spec.layers[index])).sum::<u64>()
-            + if needs_head { spec.head.output.file_bytes() } else { 0 }
-            + new_mtp.map_or(0, |mtp| mtp.layer.file_bytes() + mtp.eh_proj.file_bytes());
+        let total = missing.iter().map(|&index| file_bytes(&share.layers[index])).sum::<u64>()
+            + if needs_head { share.head.output.file_bytes() } else { 0 }
+            + new_mtp
+                .and(share.mtp.as_deref())
+                .map_or(0, |mtp| mtp.layer.file_bytes() + mtp.eh_proj.file_bytes());
         let mut done = 0;
         let mut on_read = |bytes| {
             done += bytes;
@@ -174,17 +217,22 @@ impl<B: Backend> Executor<B> {
         let source = &**source;
         let mut loader = Loader { backend, source, context, experts, on_read: &mut on_read };
         for index in missing {
-            layers.insert(index, Layer::load(&mut loader, &spec.layers[index])?);
+            layers.insert(index, Layer::load_share(&mut loader, &spec.layers[index], rank)?);
         }
         if needs_head {
-            *head = Some(Head::load(&mut loader, &spec.head)?);
+            *head = Some(Head::load_share(&mut loader, &spec.head, rank)?);
         }
         if let Some(spec) = new_mtp {
-            *mtp = Some(Mtp::load(&mut loader, spec)?);
+            *mtp = Some(Mtp::load(&mut loader, spec, rank)?);
         }
 
         self.kv_inputs = self.spec.crossing(range.start);
         self.kv_outputs = self.spec.crossing(range.end);
+        let own_columns = |&CrossingKv { layer, width }: &CrossingKv| {
+            let units = self.spec.state_units(layer);
+            Columns::of_heads(units.held(&self.rank), units.pieces(), width / units.pieces())
+        };
+        self.kv_input_columns = self.kv_inputs.iter().map(own_columns).collect();
         self.range = range;
         Ok(())
     }
@@ -199,11 +247,12 @@ impl<B: Backend> Executor<B> {
 
     /// Makes the KV store of the loaded layers. A page or a slot takes memory only once written.
     pub fn new_kv(&self, ty: KvType, layout: &CacheLayout) -> Result<KvStore<B>, LoadError> {
-        KvStore::new(&*self.backend, self.states(ty), self.layers(), ty, layout)
+        let heads = |layer| self.spec.state_units(layer).held(&self.rank);
+        KvStore::new(&*self.backend, self.states(ty), heads, self.layers(), ty, layout)
     }
 
     fn states(&self, ty: KvType) -> impl Iterator<Item = (usize, spec::State)> {
-        self.spec.stage_states(self.layers(), ty, self.config.mtp)
+        self.share.stage_states(self.layers(), ty, self.config.mtp)
     }
 
     fn check(&self, kv: &KvStore<B>, step: &Step<'_>) -> Result<(), RunError> {

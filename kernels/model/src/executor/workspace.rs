@@ -1,15 +1,19 @@
 //! The buffers of a forward pass. They grow to the largest step so far, and are then reused.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use covey_backend::{Backend, Batch, Rope};
 use covey_formats::{TensorSource, dequantize};
 
 use super::error::RunError;
+use super::expert_rows::ExpertRows;
+use super::gather::{Cargo, Exchange, Gather, PartError};
 use super::pages::Batches;
-use super::step::Span;
-use crate::sampler::Sampler;
-use crate::spec::{CrossingKv, Embedding};
+use super::program::BufferId;
+use super::step::{Span, SpanResult};
+use crate::sampler::{SampleError, Sampler};
+use crate::spec::{Columns, CrossingKv, Embedding};
 
 /// Every value that one phase leaves for another has a buffer of its own here.
 pub(crate) struct Workspace<B: Backend> {
@@ -27,6 +31,13 @@ pub(crate) struct Workspace<B: Backend> {
     pub block_output: B::Buffer,
     /// The result of a dense MLP beside routed experts, which waits here while the experts run.
     pub dense_output: B::Buffer,
+    /// The activations between the halves of the MLP that every token passes, in a tensor group.
+    pub dense_hidden: B::Buffer,
+    /// The same for the routed experts, with a row for each choice, as `expert_rows` orders them.
+    pub expert_hidden: B::Buffer,
+    pub expert_rows: ExpertRows,
+    pub router_logits: B::Buffer,
+    pub exchange: Exchange,
     /// Buffers for values that do not outlive a phase. Each phase names those that it uses.
     pub temporaries: [B::Buffer; 3],
     /// The tokens' rows of the main embedding table, for per-layer embeddings and the MTP head.
@@ -48,11 +59,27 @@ pub(crate) struct Workspace<B: Backend> {
     /// Every row after the final norm, which is the MTP head's input.
     pub hidden: B::Buffer,
     pub sampler: Sampler,
+    /// What the head does next, and the results that it has so far.
+    pub head_phase: HeadPhase,
+    pub results: Vec<Result<SpanResult, SampleError>>,
     /// Values on their way to or from the backend.
     pub host: Vec<f32>,
     /// One buffer of shared KV, on its way to the end of `host`.
     host_piece: Vec<f32>,
     embedding_row: Vec<u8>,
+}
+
+/// One stretch of the head's work. It takes the output rows in groups, and each phase here has the
+/// index of its group's first row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HeadPhase {
+    Start,
+    /// Pools the group's rows, and computes the rank's share of their logits.
+    Project(usize),
+    /// Scores and samples the group's rows on rank 0, which then chooses the next group.
+    Sample(usize),
+    /// Goes to the group that rank 0 chose.
+    Follow(usize),
 }
 
 /// A row whose final hidden state a span needs.
@@ -95,6 +122,11 @@ impl<B: Backend> Workspace<B> {
             values: backend.new_buffer(),
             block_output: backend.new_buffer(),
             dense_output: backend.new_buffer(),
+            dense_hidden: backend.new_buffer(),
+            expert_hidden: backend.new_buffer(),
+            expert_rows: ExpertRows::default(),
+            router_logits: backend.new_buffer(),
+            exchange: Exchange::default(),
             temporaries: std::array::from_fn(|_| backend.new_buffer()),
             embedded: backend.new_buffer(),
             per_layer_rows: backend.new_buffer(),
@@ -108,6 +140,8 @@ impl<B: Backend> Workspace<B> {
             logits: backend.new_buffer(),
             hidden: backend.new_buffer(),
             sampler: Sampler::default(),
+            head_phase: HeadPhase::Start,
+            results: Vec::new(),
             host: Vec::new(),
             host_piece: Vec::new(),
             embedding_row: Vec::new(),
@@ -120,6 +154,7 @@ impl<B: Backend> Workspace<B> {
         self.tokens.clear();
         self.output_rows.clear();
         self.is_narrowed = false;
+        self.head_phase = HeadPhase::Start;
         for (index, span) in spans.iter().enumerate() {
             self.tokens.extend(span.tokens);
             self.output_rows.extend(span.asked().map(|offset| OutputRow { span: index, offset }));
@@ -229,6 +264,87 @@ impl<B: Backend> Workspace<B> {
             }
         }
         &self.host
+    }
+}
+
+/// The workspace's part in a tensor group's gathers.
+impl<B: Backend> Workspace<B> {
+    fn buffer(&mut self, id: BufferId) -> (&mut B::Buffer, &mut Exchange) {
+        let buffer = match id {
+            BufferId::Residual => &mut self.residual,
+            BufferId::Normed => &mut self.normed,
+            BufferId::Queries => &mut self.queries,
+            BufferId::Keys => &mut self.keys,
+            BufferId::Values => &mut self.values,
+            BufferId::BlockOutput => &mut self.block_output,
+            BufferId::DenseOutput => &mut self.dense_output,
+            BufferId::DenseHidden => &mut self.dense_hidden,
+            BufferId::ExpertHidden => &mut self.expert_hidden,
+            BufferId::RouterLogits => &mut self.router_logits,
+            BufferId::Logits => &mut self.logits,
+        };
+        (buffer, &mut self.exchange)
+    }
+
+    /// Starts to make a gather's buffers whole, and says whether that takes other ranks. Each buffer
+    /// gets its whole shape, with only this rank's columns filled.
+    pub fn send(&mut self, backend: &B, gather: &Arc<Gather>) -> bool {
+        if gather.rank.is_alone() {
+            return false;
+        }
+        let rank = gather.rank.index();
+        let mut tokens = 0;
+        for plane in &gather.planes {
+            let (buffer, Exchange { part, .. }) = self.buffer(plane.buffer);
+            let start = part.bytes().len();
+            tokens = plane.encode(backend, buffer, rank, part);
+            if gather.is_recipient() {
+                plane.decode(backend, &part.bytes()[start..], rank, tokens, buffer);
+            }
+        }
+        self.exchange.open(Cargo::Columns { gather: Arc::clone(gather), tokens }, &gather.rank);
+        true
+    }
+
+    /// Takes in another rank's part of the open gather.
+    pub fn receive(&mut self, backend: &B, rank: usize, mut part: &[u8]) -> Result<(), PartError> {
+        if let Cargo::Columns { gather, tokens } = self.exchange.accept(rank, part)? {
+            for plane in &gather.planes {
+                let (own, rest) = part.split_at(plane.part_bytes(rank, tokens));
+                plane.decode(backend, own, rank, tokens, self.buffer(plane.buffer).0);
+                part = rest;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Returns a buffer with some columns of `whole`, which is `part` unless they are all of them.
+pub(crate) fn columns_of<'a, B: Backend>(
+    backend: &B,
+    columns: &Columns,
+    whole: &'a B::Buffer,
+    part: &'a mut B::Buffer,
+    host: &mut Vec<f32>,
+) -> &'a B::Buffer {
+    if columns.is_whole() {
+        return whole;
+    }
+    backend.view(whole, |values| columns.pick(values, host));
+    backend.upload(host, columns.count(), part);
+    part
+}
+
+/// Leaves only some columns in a buffer, and overwrites `host`.
+pub(crate) fn keep_columns<B: Backend>(
+    backend: &B,
+    columns: &Columns,
+    buffer: &mut B::Buffer,
+    host: &mut Vec<f32>,
+) {
+    if !columns.is_whole() {
+        backend.view(buffer, |values| columns.pick(values, host));
+        backend.upload(host, columns.count(), buffer);
     }
 }
 

@@ -1,11 +1,11 @@
 //! Which bytes of a file each shard of a model reads.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use covey_formats::{Header, TensorInfo};
 
-use super::{Matrix, Spec};
+use super::{Layer, Matrix, MatrixUse, Rank, Spec};
 
 /// A range of one tensor's bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,9 +22,7 @@ impl Spec {
         if layers.is_empty() {
             return Vec::new();
         }
-        let stage_layers = &self.layers[layers.clone()];
-        let has_per_layer_embedding =
-            stage_layers.iter().any(|layer| layer.per_layer_embedding().is_some());
+        let reads_table = self.reads_embedding_table(layers.clone());
         let has_mtp = self.mtp.is_some() && layers.end == self.layers.len();
         let is_of = |tensor: &TensorInfo, matrix: &Matrix| tensor.name == matrix.tensor.name;
         let is_read = |tensor: &TensorInfo| {
@@ -49,7 +47,7 @@ impl Spec {
             let is_head = is_of(tensor, &self.head.output);
             // Every stage reads the other tensors that belong to no layer, since any may need them.
             !(is_table || is_head)
-                || is_table && (layers.start == 0 || has_per_layer_embedding || has_mtp)
+                || is_table && reads_table
                 || is_head && layers.end == self.layers.len()
         };
         let read = header.tensors.iter().enumerate().filter(|(_, tensor)| is_read(tensor));
@@ -91,6 +89,49 @@ impl Spec {
             }
         }
         extents
+    }
+
+    /// Lists everything that one rank of a stage of these layers reads: its own rows of each matrix,
+    /// and all of the vectors and embedding tables.
+    pub fn rank_extents(&self, header: &Header, layers: Range<usize>, rank: &Rank) -> Vec<Extent> {
+        if rank.is_alone() || layers.is_empty() {
+            return self.shard_extents(header, layers, None);
+        }
+        let own = self.shard(rank);
+        let mut matrices: Vec<_> =
+            own.layers[layers.clone()].iter().flat_map(Layer::matrices).collect();
+        if layers.end == own.layers.len() {
+            let is_tied = own.head.output.tensor.name == own.embedding.table.tensor.name;
+            if !(is_tied && self.reads_embedding_table(layers.clone())) {
+                matrices.push(MatrixUse::once(&own.head.output));
+            }
+            if let Some(mtp) = &own.mtp {
+                matrices.extend(mtp.layer.matrices());
+                matrices.push(MatrixUse::once(&mtp.eh_proj));
+            }
+        }
+        let names = header.tensors.iter().map(|tensor| &tensor.name);
+        let indices: HashMap<_, _> = names.zip(0..).collect();
+        let mut split = HashSet::new();
+        let mut rows = Vec::new();
+        for MatrixUse { matrix, held, .. } in matrices {
+            let Some(&tensor) = indices.get(&matrix.tensor.name) else { continue };
+            split.insert(tensor);
+            for index in 0..held {
+                rows.extend(matrix.nth(index).byte_runs().map(|bytes| Extent { tensor, bytes }));
+            }
+        }
+        let mut extents = self.stage_extents(header, layers);
+        extents.retain(|extent| !split.contains(&extent.tensor));
+        extents.append(&mut rows);
+        extents
+    }
+
+    /// Whether a stage of these layers looks tokens up in the main embedding table.
+    fn reads_embedding_table(&self, layers: Range<usize>) -> bool {
+        layers.start == 0
+            || self.mtp.is_some() && layers.end == self.layers.len()
+            || self.layers[layers].iter().any(|layer| layer.per_layer_embedding().is_some())
     }
 }
 

@@ -34,6 +34,8 @@ pub struct Mlp {
 pub struct Experts {
     /// The router's matrix (`ffn_gate_inp`), from the hidden size to one logit for each expert.
     pub logits: Matrix,
+    /// The number of routed experts.
+    pub(crate) count: usize,
     /// How the logits select and weight the experts.
     pub router: Router,
     /// The router's bias and scale for each expert.
@@ -75,6 +77,15 @@ impl FeedForward {
         }
     }
 
+    /// The MLP that every token passes: the dense one, or the shared expert.
+    pub(crate) fn dense(&self) -> Option<&Mlp> {
+        match self {
+            Self::Dense(dense) => Some(dense),
+            Self::Experts(experts) => experts.shared.as_ref(),
+            Self::DenseAndExperts(both) => Some(&both.dense),
+        }
+    }
+
     /// Lists every matrix of this part.
     pub fn matrices(&self) -> Vec<MatrixUse<'_>> {
         let dense = match self {
@@ -106,6 +117,7 @@ impl FeedForward {
         };
         let possible = experts.count() / 2 >= experts.router.top_k.max(experts.router.groups);
         if possible {
+            experts.count /= 2;
             experts.logits.shape.rows /= 2;
         }
         possible
@@ -139,7 +151,7 @@ impl Mlp {
 impl Experts {
     /// The number of routed experts.
     pub fn count(&self) -> usize {
-        self.logits.shape.rows
+        self.count
     }
 
     /// Returns the matrices of one expert.

@@ -1,6 +1,7 @@
 //! Where a weight's rows are in a tensor.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use covey_backend::WeightShape;
 use covey_formats::{BlockType, FormatError, TensorInfo, TensorSource, dequantize, quantize};
@@ -24,6 +25,8 @@ pub struct Matrix {
     stack_rows: usize,
     /// The type and size of the rows in the file, if the matrix is their transpose.
     transpose_of: Option<WeightShape>,
+    /// The ranges of those rows that one rank holds, if it does not hold them all.
+    picked: Option<Arc<[Range<usize>]>>,
 }
 
 impl Matrix {
@@ -44,6 +47,7 @@ impl Matrix {
             stride: rows,
             stack_rows: rows,
             transpose_of: None,
+            picked: None,
         }
     }
 
@@ -84,6 +88,25 @@ impl Matrix {
         Self { first_row: self.first_row + index * self.stack_rows, ..self.clone() }
     }
 
+    /// Views only some ranges of the rows, in this matrix and in the others of its stack.
+    pub(super) fn pick(&self, ranges: Vec<Range<usize>>) -> Self {
+        let shape = WeightShape { rows: ranges.iter().map(Range::len).sum(), ..self.shape };
+        let picked = (shape != self.shape).then(|| ranges.into());
+        Self { shape, picked, ..self.clone() }
+    }
+
+    /// Returns the place of one of the view's rows among the rows that it was picked from, and how
+    /// many of the view's rows lie together from there on.
+    fn unpicked(&self, mut row: usize) -> (usize, usize) {
+        for range in self.picked.iter().flat_map(|ranges| ranges.iter()) {
+            if row < range.len() {
+                return (range.start + row, range.len() - row);
+            }
+            row -= range.len();
+        }
+        (row, usize::MAX)
+    }
+
     /// Cuts each row of a table into `parts` equal parts of whole blocks, and views one of them.
     pub(crate) fn column_part(&self, part: usize, parts: usize) -> Self {
         let shape = WeightShape { columns: self.shape.columns / parts, ..self.shape };
@@ -98,10 +121,11 @@ impl Matrix {
     /// Maps some of the view's rows to runs of the tensor's rows.
     pub fn runs(&self, mut rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         std::iter::from_fn(move || {
-            let run = rows.start / self.run;
-            let within = rows.start % self.run;
+            let (row, together) = self.unpicked(rows.start);
+            let run = row / self.run;
+            let within = row % self.run;
             let start = self.first_row + run * self.stride + within;
-            let len = rows.len().min(self.run - within);
+            let len = rows.len().min(self.run - within).min(together);
             rows.start += len;
             (len > 0).then_some(start..start + len)
         })

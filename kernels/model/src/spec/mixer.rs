@@ -133,6 +133,13 @@ pub struct DeltaNet {
     pub output: Matrix,
 }
 
+impl Latent {
+    /// The number of elements that RoPE rotates in a query or key.
+    pub(crate) fn rope_size(&self) -> usize {
+        self.q_rope.shape.rows / self.attention.heads
+    }
+}
+
 impl Mixer {
     /// The earlier layer whose KV this mixer shares, if it has none of its own.
     pub fn kv_source(&self) -> Option<usize> {
@@ -180,8 +187,9 @@ impl Mixer {
                 State { kind, format: BlockFormat::Kv(shape) }
             }
             Self::Latent(mixer) => {
-                let value_size = mixer.latent.shape.rows;
-                let key_size = value_size + mixer.k_rope.shape.rows;
+                // A rank may hold only some rows of `latent` and `k_rope`, yet caches all of both.
+                let value_size = mixer.w_uv.shape.columns;
+                let key_size = value_size + mixer.rope_size();
                 let shape = KvShape { ty, heads: 1, key_size, value_size, values_in_keys: true };
                 State { kind: CacheKind::Full, format: BlockFormat::Kv(shape) }
             }

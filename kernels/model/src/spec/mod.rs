@@ -3,6 +3,7 @@
 //! A spec is built from a GGUF header alone, and every tensor that it names has been found there
 //! with the right shape. It says where the weights are, and holds none of them.
 
+mod axis;
 mod error;
 mod extent;
 mod feed_forward;
@@ -11,11 +12,14 @@ mod matrix;
 mod mixer;
 mod norm;
 mod rope;
+mod shares;
+mod split;
 mod state;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+pub(crate) use axis::{Axis, Columns};
 use covey_backend::{KvFloat, KvType};
 use covey_cache::CacheKind;
 pub use error::SpecError;
@@ -26,6 +30,8 @@ pub use matrix::{Matrix, MatrixUse};
 pub use mixer::{DeltaNet, GroupedQuery, KeyValues, KvProjections, Latent, Mixer, QueryLora};
 pub use norm::Norm;
 pub use rope::{LongDivisors, RopeScaling, RopeSpec, Yarn};
+pub use shares::{InvalidShares, MAX_RANKS, Rank, Shares, Units};
+pub use split::{MatrixCut, RankLimit, RankLimitReason};
 pub use state::{BlockFormat, State};
 
 /// The structure of a whole decoder-only model.

@@ -1,8 +1,10 @@
 //! Runs whole synthetic models in every way that must not change a bit.
 
 mod costs;
+mod group;
 mod invariance;
 mod layouts;
+mod ranks;
 mod refusals;
 
 use std::ops::ControlFlow;

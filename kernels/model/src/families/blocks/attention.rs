@@ -212,6 +212,10 @@ pub fn delta_net(layer: LayerReader) -> Result<Mixer, SpecError> {
         value_size: inner / heads,
         taps: file.count("ssm.conv_kernel", MAX_TAPS)?,
     };
+    if !heads.is_multiple_of(shape.key_heads) {
+        let allowed = format!("a divisor of its {heads} value heads");
+        return Err(file.impossible("ssm.group_count", shape.key_heads, allowed));
+    }
     let parts = [("attn_qkv", shape.channels()), ("attn_gate", inner)];
     let [qkv, gate] = layer.fusable("attn_qkv_gate", parts, 1, hidden)?;
     let [beta, alpha] =

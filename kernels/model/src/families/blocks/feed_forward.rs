@@ -62,6 +62,7 @@ pub fn experts(layer: LayerReader, normalised: bool) -> Result<Experts, SpecErro
     };
     Ok(Experts {
         logits: layer.matrix("ffn_gate_inp", count, hidden_size(layer.file)?)?,
+        count,
         router: Router::plain(layer.file.count("expert_used_count", count)?, gating),
         rows: RouterVectors::NONE,
         first: mlp(layer, "_exps", count, expert_size(layer)?)?,
