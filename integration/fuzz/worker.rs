@@ -14,7 +14,7 @@ use anyhow::Result;
 use covey_actors::{Envelope, Network, Secret, digest, kv_wire, parse_source};
 use covey_integration::start_worker;
 use covey_model::{Spec, Synthetic};
-use covey_proto::{Body, Destination, Epoch, NodeId, peer::*};
+use covey_proto::{Body, Destination, DeviceId, Epoch, NodeId, peer::*};
 use prost::Message;
 use tempfile::TempDir;
 use tokio::{sync::watch, time::timeout};
@@ -103,7 +103,7 @@ impl Node {
         };
         let plan = Plan {
             model_revision: Some(model_revision),
-            stages: vec![PlannedStage { node, first_layer: 0, end_layer: 4, device: 0 }],
+            stages: vec![PlannedStage::on(DeviceId::cpu(me), 0..4)],
             context: 256,
             cache_groups: vec![CacheGroup { blocks: 4, ..Default::default() }],
             experts: Some(experts),
@@ -124,8 +124,8 @@ impl Node {
             ..Default::default()
         };
         let counts = vec![TokenCount { token: 1, in_output: 1 }];
-        let sample = Some(Sample { counts, ..Default::default() });
-        let readout = TokenReadout { sampling: Some(sampling), scored: vec![2], sample };
+        let input = SamplerInput { sampling: Some(sampling), counts, ..Default::default() };
+        let readout = TokenReadout::new(&input, vec![2], Some(Sample::default()));
         let span = Span {
             tokens: vec![1, 2],
             tables: kv_wire::simple_tables(&self.plan.cache_groups, &[0]),
@@ -158,7 +158,7 @@ impl Node {
             ..Default::default()
         };
         let kv_migration = KvMigration { epoch: None, has_imports: true };
-        let stages = vec![LayerRange { first: 0, end: 0 }];
+        let stages = vec![LayerRange { shares: vec![1, 2], ..Default::default() }];
         let bodies: [Body; 11] = [
             self.step(1).into(),
             self.assign().into(),

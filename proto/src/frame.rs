@@ -27,7 +27,7 @@ pub enum Destination {
 pub enum StreamKind {
     /// Small messages that someone is waiting for.
     Control,
-    /// Steps, with their activations, and expert calls.
+    /// Steps, with their activations and gathers, and expert calls.
     Step,
     /// Large transfers, which yield to the other streams.
     Bulk,
@@ -54,6 +54,7 @@ macro_rules! bodies {
 
 bodies! {
     Step => Stage,
+    Gather => Stage,
     ExpertCall => Stage,
     ExpertReply => Stage,
     ProfileRequest => Stage,
@@ -95,7 +96,9 @@ impl Body {
     /// The stream that this message travels on.
     pub fn stream_kind(&self) -> StreamKind {
         match self {
-            Body::Step(_) | Body::ExpertCall(_) | Body::ExpertReply(_) => StreamKind::Step,
+            Body::Step(_) | Body::Gather(_) | Body::ExpertCall(_) | Body::ExpertReply(_) => {
+                StreamKind::Step
+            }
             Body::HeaderReply(_) | Body::PieceReply(_) | Body::BlockReply(_) => StreamKind::Bulk,
             Body::Ping(ping) if !ping.padding.is_empty() => StreamKind::Bulk,
             _ => StreamKind::Control,

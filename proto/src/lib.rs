@@ -44,6 +44,9 @@ pub const PAGE_TOKENS: u32 = 128;
 /// their buffers by it.
 pub const MAX_STEP_ROWS: u32 = 256;
 
+/// The most ranks that one stage may have.
+pub const MAX_RANKS: usize = 64;
+
 /// The encoded `FileDescriptorSet` of every message, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

@@ -6,7 +6,7 @@ use crate::{
     NodeId, PAGE_TOKENS, PipelineId,
     peer::{
         ExpertGroupMember, ExpertHits, ExpertShare, ModelRevision, PipelineRole, Plan,
-        PlannedStage, WantedModel,
+        PlannedStage, StageRank, WantedModel,
     },
 };
 
@@ -37,7 +37,7 @@ macro_rules! on_devices {
     )*};
 }
 
-on_devices!(PlannedStage, ExpertShare, ExpertGroupMember, ExpertHits);
+on_devices!(StageRank, ExpertShare, ExpertGroupMember, ExpertHits);
 
 /// Status shows a draft pipeline under its model's name followed by this.
 const DRAFT_LABEL: &str = ":draft";
@@ -83,7 +83,45 @@ impl WantedModel {
     }
 }
 
+impl StageRank {
+    /// A rank on `device` with this share.
+    pub fn new(device: DeviceId, share: u32) -> Self {
+        Self { node: Some(device.node), device: device.number, share }
+    }
+}
+
 impl PlannedStage {
+    /// A stage that one device runs alone.
+    pub fn on(device: DeviceId, layers: Range<u32>) -> Self {
+        let ranks = vec![StageRank::new(device, 1)];
+        Self { first_layer: layers.start, end_layer: layers.end, ranks }
+    }
+
+    /// The device of the first rank, which samples and sends the stage's output on.
+    pub fn first_device(&self) -> DeviceId {
+        self.devices().next().unwrap_or_default()
+    }
+
+    /// Each rank's device.
+    pub fn devices(&self) -> impl Iterator<Item = DeviceId> + Clone {
+        self.ranks.iter().map(StageRank::device_id)
+    }
+
+    /// Each rank's node.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> + Clone {
+        self.devices().map(|device| device.node)
+    }
+
+    /// Each rank's share.
+    pub fn shares(&self) -> impl Iterator<Item = u32> + Clone {
+        self.ranks.iter().map(|rank| rank.share)
+    }
+
+    /// Whether the stage has more than one rank.
+    pub fn is_group(&self) -> bool {
+        self.ranks.len() > 1
+    }
+
     /// The stage's layers.
     pub fn layers(&self) -> Range<usize> {
         self.first_layer as usize..self.end_layer as usize
@@ -98,10 +136,10 @@ impl Plan {
         self.model_revision.as_ref().unwrap_or(&NONE)
     }
 
-    /// The nodes of the stages in order, and then those that only compute experts, each once.
+    /// The nodes of the stages' ranks in order, and then those that only compute experts, each once.
     pub fn nodes(&self) -> Vec<NodeId> {
         let mut nodes = Vec::new();
-        let stages = self.stages.iter().filter_map(|stage| stage.node);
+        let stages = self.stages.iter().flat_map(PlannedStage::nodes);
         for node in stages.chain(self.shares().filter_map(|share| share.node)) {
             if !nodes.contains(&node) {
                 nodes.push(node);
@@ -128,6 +166,22 @@ impl Plan {
     /// The experts that are held apart from their layers, by device.
     pub fn shares(&self) -> impl Iterator<Item = &ExpertShare> {
         self.experts.iter().flat_map(|experts| &experts.shares)
+    }
+
+    /// Each pair of distinct nodes between which steps, gathers or expert calls travel.
+    pub fn hops(&self) -> Vec<[NodeId; 2]> {
+        let mut hops = Vec::new();
+        for pair in self.stages.windows(2) {
+            hops.extend(pair[1].nodes().map(|to| [pair[0].first_device().node, to]));
+        }
+        for stage in &self.stages {
+            for (rank, from) in stage.nodes().enumerate() {
+                hops.extend(stage.nodes().skip(rank + 1).map(|to| [from, to]));
+            }
+        }
+        hops.extend(self.calls());
+        hops.retain(|[from, to]| from != to);
+        hops
     }
 
     /// Each stage's node with each expert worker that it calls.

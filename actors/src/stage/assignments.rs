@@ -80,7 +80,7 @@ impl Assignment {
     /// The position at which the shard is loaded.
     pub fn position(&self) -> ShardPosition {
         let earlier = self.plan.stages.iter().take(self.stage.unwrap_or(0));
-        let ordinal = earlier.filter(|stage| stage.device_id() == self.device).count();
+        let ordinal = earlier.filter(|stage| stage.first_device() == self.device).count();
         ShardPosition { device: self.device.number, ordinal }
     }
 
@@ -199,12 +199,12 @@ impl HeldAssignments {
 
         let mut shards = Vec::new();
         for (index, stage) in plan.stages.iter().enumerate() {
-            if stage.device_id().node == self.me && shards.len() < MAX_SHARDS {
+            if stage.first_device().node == self.me && shards.len() < MAX_SHARDS {
                 shards.push(Assignment {
                     stage: Some(index),
                     layers: stage.layers(),
-                    next: plan.stages.get(index + 1).map(|next| next.device_id()),
-                    ..without_stage(stage.device_id())
+                    next: plan.stages.get(index + 1).map(|next| next.first_device()),
+                    ..without_stage(stage.first_device())
                 });
             }
         }
@@ -238,11 +238,8 @@ mod tests {
 
     /// Each of `nodes` gets a stage of two layers.
     fn assign(epoch: Epoch, nodes: &[u8]) -> Assign {
-        let stage = |(&n, index): (&u8, u32)| PlannedStage {
-            node: Some(node(n)),
-            first_layer: 2 * index,
-            end_layer: 2 * index + 2,
-            device: 0,
+        let stage = |(&n, index): (&u8, u32)| {
+            PlannedStage::on(DeviceId::cpu(node(n)), 2 * index..2 * index + 2)
         };
         let plan = Plan { stages: nodes.iter().zip(0..).map(stage).collect(), ..Plan::default() };
         Assign {
@@ -303,7 +300,7 @@ mod tests {
     fn a_node_with_two_shards_is_ready_when_both_are() {
         let mut assignments = HeldAssignments::new(node(1));
         let mut both = assign(epoch(1, 1), &[1, 1]);
-        both.plan.as_mut().unwrap().stages[0].device = 1;
+        both.plan.as_mut().unwrap().stages[0].ranks[0].device = 1;
         let own = hold(&mut assignments, both);
         assert_eq!((own[0].device.number, own[0].next), (1, Some(own[1].device)));
         for is_last in [false, true] {

@@ -15,7 +15,7 @@ use covey_proto::{
 use super::{
     assignments::Assignment,
     message::{Transmit, step_refusal},
-    step::{Payload, begin_trace, next_message, take_activations, with_step},
+    step::{Payload, SamplerInputs, begin_trace, next_message, take_activations, with_step},
 };
 use crate::{
     experts::{Dispatcher, ExpertCounts, ExpertDispatch, ExpertGroup, wire_hits},
@@ -47,6 +47,8 @@ struct StageContext {
     epoch: Epoch,
     /// The node that gets the output: that of the next stage, or that of the model's engine.
     next: NodeId,
+    /// Whether this is the rank that samples.
+    samples: bool,
     counts: Arc<ExpertCounts>,
     /// This is present when the experts are held apart from their layers.
     dispatcher: Option<Dispatcher>,
@@ -54,6 +56,7 @@ struct StageContext {
 
 struct InFlightStep {
     step: Step,
+    inputs: SamplerInputs,
     pass: Pass,
     arrived_at: Duration,
     /// The time at which the step got its pass.
@@ -105,7 +108,14 @@ impl StageRunner {
             });
         let next = assignment.next.map(|next| next.node).or(epoch.coordinator).unwrap_or_default();
         Self {
-            context: StageContext { device, epoch, next, counts, dispatcher },
+            context: StageContext {
+                device,
+                epoch,
+                next,
+                samples: assignment.next.is_none(),
+                counts,
+                dispatcher,
+            },
             transfers: KvTransfers::new(exports),
             queued: VecDeque::new(),
             in_flight: VecDeque::new(),
@@ -192,7 +202,7 @@ impl InFlightStep {
         let trace = begin_trace(&mut step);
         let stats = step.stats.take().unwrap_or_default();
         let pass = Pass { id, state: PassState::NotBegun, stats };
-        Self { step, pass, arrived_at, started_at: now, trace }
+        Self { step, inputs: SamplerInputs::default(), pass, arrived_at, started_at: now, trace }
     }
 }
 
@@ -203,14 +213,17 @@ impl StageContext {
     /// its wire form once, and once more at its end only if it has had to wait.
     fn advance(
         &mut self,
-        InFlightStep { step: wire, pass, .. }: &mut InFlightStep,
+        InFlightStep { step: wire, inputs, pass, .. }: &mut InFlightStep,
         runner: &mut dyn ModelRunner,
         turn: Turn,
         activations: &mut Vec<f32>,
     ) -> Result<(), Failure> {
         if matches!(pass.state, PassState::NotBegun) {
             take_activations(wire, activations)?;
-            with_step(wire, activations, |step| {
+            if self.samples {
+                *inputs = SamplerInputs::decode(wire)?;
+            }
+            with_step(wire, activations, inputs, |step| {
                 runner.begin(pass.id, step).map_err(runner_failure)?;
                 pass.state = PassState::Resumable;
                 if self.run_layers(wire, pass, runner, turn)? {
@@ -219,7 +232,7 @@ impl StageContext {
                 Ok(())
             })
         } else if self.run_layers(wire, pass, runner, turn)? {
-            with_step(wire, &[], |step| self.finish(wire, step, pass, runner))
+            with_step(wire, &[], inputs, |step| self.finish(wire, step, pass, runner))
         } else {
             Ok(())
         }
@@ -275,7 +288,7 @@ impl StageContext {
 
     /// Makes the message with which a step leaves the stage at `now`, if the step has ended.
     fn depart(&self, in_flight: InFlightStep, now: Duration) -> Option<Transmit> {
-        let InFlightStep { mut step, pass, arrived_at, started_at, mut trace } = in_flight;
+        let InFlightStep { mut step, pass, arrived_at, started_at, mut trace, .. } = in_flight;
         let payload = match pass.state {
             PassState::Ended(Ok(payload)) => payload,
             PassState::Ended(Err(failure)) => {

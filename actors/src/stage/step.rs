@@ -36,10 +36,44 @@ pub(super) fn take_activations(
     Ok(())
 }
 
+/// The decoded sampler inputs of a step's spans, in order. Only the rank that samples has any.
+#[derive(Default)]
+pub(super) struct SamplerInputs {
+    /// What a span owns. It is lent to the span for each call, so a token mask is never copied.
+    owned: Vec<OwnedInput>,
+    /// What a span borrows.
+    windows: Vec<Option<peer::PenaltyWindow>>,
+}
+
+#[derive(Default)]
+struct OwnedInput {
+    sampling: Sampling,
+    counts: Vec<TokenCount>,
+}
+
+impl SamplerInputs {
+    pub fn decode(step: &peer::Step) -> Result<Self, Failure> {
+        let mut inputs = Self::default();
+        for span in &step.spans {
+            let input = span.token_readout().map(peer::TokenReadout::decode_sampler_input);
+            let peer::SamplerInput { sampling: settings, counts, penalty_window, token_mask } =
+                input.transpose()?.unwrap_or_default();
+            let count = |peer::TokenCount { token, in_output }| TokenCount { token, in_output };
+            inputs.owned.push(OwnedInput {
+                sampling: settings.map(|wire| sampling(wire, token_mask)).unwrap_or_default(),
+                counts: counts.into_iter().map(count).collect(),
+            });
+            inputs.windows.push(penalty_window);
+        }
+        Ok(inputs)
+    }
+}
+
 /// Calls `work` with the step as an executor takes it.
 pub(super) fn with_step<T>(
     step: &peer::Step,
     activations: &[f32],
+    SamplerInputs { owned, windows }: &mut SamplerInputs,
     work: impl FnOnce(&Step<'_>) -> T,
 ) -> T {
     let copies: Vec<_> = kv::wire::copies(step).collect();
@@ -47,12 +81,25 @@ pub(super) fn with_step<T>(
     tables.extend(step.spans.iter().flat_map(|span| &span.tables).map(kv::wire::table));
     let mut later_tables = &tables[..];
     let mut spans = Vec::with_capacity(step.spans.len());
-    for wire in &step.spans {
+    for (index, wire) in step.spans.iter().enumerate() {
         let (own, later) = later_tables.split_at(wire.tables.len());
         later_tables = later;
-        spans.push(span(wire, own));
+        spans.push(span(wire, own, windows.get(index).and_then(Option::as_ref)));
     }
-    work(&Step { copies: &copies, spans: &spans, activations })
+    swap_owned_inputs(&mut spans, owned);
+    let outcome = work(&Step { copies: &copies, spans: &spans, activations });
+    swap_owned_inputs(&mut spans, owned);
+    outcome
+}
+
+fn swap_owned_inputs(spans: &mut [Span<'_>], inputs: &mut [OwnedInput]) {
+    for (span, input) in spans.iter_mut().zip(inputs) {
+        let Readout::Tokens(readout) = &mut span.readout else { continue };
+        std::mem::swap(&mut readout.sampling, &mut input.sampling);
+        if let Some(sample) = &mut readout.sample {
+            std::mem::swap(&mut sample.counts, &mut input.counts);
+        }
+    }
 }
 
 /// A stage's output for one step, in its wire form.
@@ -94,16 +141,26 @@ pub(super) fn next_message(mut step: peer::Step, payload: Payload) -> Body {
         Payload::Results(spans) => {
             let peer::Step { epoch, id, stats, cache_ops, .. } = step;
             let import_failure = cache_ops.and_then(|ops| ops.import_failure);
-            peer::StepResult { epoch, id, spans, failure: None, stats, import_failure }.into()
+            peer::StepResult { epoch, id, spans, stats, import_failure, ..Default::default() }
+                .into()
         }
     }
 }
 
-fn span<'a>(wire: &'a peer::Span, tables: &'a [BlockTable<'a>]) -> Span<'a> {
+/// Converts a span, without what [`OwnedInput`] has.
+fn span<'a>(
+    wire: &'a peer::Span,
+    tables: &'a [BlockTable<'a>],
+    window: Option<&'a peer::PenaltyWindow>,
+) -> Span<'a> {
     let readout = match &wire.readout {
         None => Readout::Nothing,
         Some(peer::span::Readout::PooledRows(rows)) => Readout::Pooled { rows: *rows as usize },
-        Some(peer::span::Readout::TokenReadout(readout)) => Readout::Tokens(token_readout(readout)),
+        Some(peer::span::Readout::TokenReadout(readout)) => Readout::Tokens(TokenReadout {
+            sampling: Sampling::default(),
+            scored: &readout.scored,
+            sample: readout.sample.map(|wire| sample(wire, window)),
+        }),
     };
     Span {
         position: wire.position,
@@ -114,22 +171,12 @@ fn span<'a>(wire: &'a peer::Span, tables: &'a [BlockTable<'a>]) -> Span<'a> {
     }
 }
 
-fn token_readout(wire: &peer::TokenReadout) -> TokenReadout<'_> {
-    let token_mask = wire.sample.as_ref().and_then(|sample| sample.token_mask.as_ref());
-    TokenReadout {
-        sampling: wire.sampling.as_ref().map(|wire| sampling(wire, token_mask)).unwrap_or_default(),
-        scored: &wire.scored,
-        sample: wire.sample.as_ref().map(sample),
-    }
-}
-
-fn sample(wire: &peer::Sample) -> Sample<'_> {
-    let count = |&peer::TokenCount { token, in_output }| TokenCount { token, in_output };
+fn sample(wire: peer::Sample, window: Option<&peer::PenaltyWindow>) -> Sample<'_> {
     Sample {
         num_drafts: wire.num_drafts as usize,
         mtp_drafts: wire.mtp_drafts as usize,
-        counts: wire.counts.iter().map(count).collect(),
-        penalty_window: wire.penalty_window.as_ref().map(|window| PenaltyWindow {
+        counts: Vec::new(),
+        penalty_window: window.map(|window| PenaltyWindow {
             size: window.size as usize,
             tokens: &window.tokens,
             prompt_len: window.prompt_len as usize,
@@ -137,9 +184,9 @@ fn sample(wire: &peer::Sample) -> Sample<'_> {
     }
 }
 
-fn sampling(wire: &peer::Sampling, token_mask: Option<&peer::TokenMask>) -> Sampling {
+fn sampling(wire: peer::Sampling, token_mask: Option<peer::TokenMask>) -> Sampling {
     let peer::TokenMask { allowed, allowed_bits, replaced, replacement } =
-        token_mask.cloned().unwrap_or_default();
+        token_mask.unwrap_or_default();
     let bias = |&peer::LogitBias { token, bias }| LogitBias { token, bias };
     Sampling {
         temperature: wire.temperature,

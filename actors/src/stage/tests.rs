@@ -14,7 +14,7 @@ use std::{
 use covey_cpu::Isa;
 use covey_model::Synthetic;
 use covey_proto::{
-    Epoch,
+    DeviceId, Epoch,
     peer::{
         self, ExpertPlan, ModelProfile, ModelRevision, Plan, PlannedStage, Sampling, Span, Step,
         StepResult, StepStats, Token,
@@ -134,11 +134,9 @@ impl Lab {
         profile: &ModelProfile,
         cut: &[(usize, Range<u32>)],
     ) -> Result<Epoch, Failure> {
-        let stage = |(node, layers): &(usize, Range<u32>)| PlannedStage {
-            node: Some(self.nodes[node % 2].id()),
-            device: *node as u32 / 2,
-            first_layer: layers.start,
-            end_layer: layers.end,
+        let stage = |(node, layers): &(usize, Range<u32>)| {
+            let device = DeviceId { node: self.nodes[node % 2].id(), number: *node as u32 / 2 };
+            PlannedStage::on(device, layers.clone())
         };
         let plan = Plan {
             model_revision: Some(ModelRevision {
@@ -235,8 +233,8 @@ fn step(epoch: Epoch, position: u32, tokens: &[u32]) -> Step {
     };
     let tokens = tokens.to_vec();
     let tables = crate::kv_wire::simple_tables(&cache_groups(), &[3, 1]);
-    let sample = Some(peer::Sample::default());
-    let readout = peer::TokenReadout { sampling: Some(sampling), scored: Vec::new(), sample };
+    let input = peer::SamplerInput { sampling: Some(sampling), ..peer::SamplerInput::default() };
+    let readout = peer::TokenReadout::new(&input, Vec::new(), Some(peer::Sample::default()));
     let readout = Some(peer::span::Readout::TokenReadout(readout));
     let span = Span { position, tokens, tables, readout, ..Span::default() };
     Step { epoch: Some(epoch), id: position.into(), spans: vec![span], ..Step::default() }

@@ -61,8 +61,8 @@ pub struct ModelEngine {
 struct ScheduledPipeline {
     epoch: Epoch,
     scheduler: Box<Scheduler>,
-    /// The node of stage 0, which gets the steps.
-    first_node: NodeId,
+    /// The nodes of stage 0's ranks, which get the steps.
+    first_nodes: Vec<NodeId>,
     /// A request must have been tokenized with the header of this digest.
     header_digest: Bytes,
     flow: Flow,
@@ -104,11 +104,11 @@ impl ModelEngine {
     pub fn handle_command(&mut self, command: Command, now: Duration) {
         let Command { pipeline: id, epoch, kind } = command;
         match (kind, self.pipelines.get_mut(&id)) {
-            (CommandKind::Start { scheduler, first_node, header_digest }, _) => {
+            (CommandKind::Start { scheduler, first_nodes, header_digest }, _) => {
                 let pipeline = ScheduledPipeline {
                     epoch,
                     scheduler,
-                    first_node,
+                    first_nodes,
                     header_digest,
                     flow: Flow::Paused,
                     reported_load: Load::default(),
@@ -120,9 +120,9 @@ impl ModelEngine {
             (CommandKind::Drain { round }, Some(pipeline)) => {
                 pipeline.set_flow(Flow::Draining { round });
             }
-            (CommandKind::Migrate { config, first_node, donors }, Some(pipeline)) => {
+            (CommandKind::Migrate { config, first_nodes, donors }, Some(pipeline)) => {
                 pipeline.epoch = epoch;
-                pipeline.first_node = first_node;
+                pipeline.first_nodes = first_nodes;
                 pipeline.scheduler.migrate_to(*config, donors);
             }
             (CommandKind::Stop(failure), _) => self.stop(&id, &failure, now),
@@ -213,11 +213,12 @@ impl ModelEngine {
         let Some(pipeline) = pipelines.find(|pipeline| result.epoch == Some(pipeline.epoch)) else {
             return;
         };
+        let stalled_node = result.stalled_node;
         if let Err(failure) = pipeline.scheduler.handle_result(result, now)
             && pipeline.flow != Flow::Broken
         {
             pipeline.flow = Flow::Broken;
-            self.outputs.push_back(pipeline.event(EventKind::Failed(failure)));
+            self.outputs.push_back(pipeline.event(EventKind::Failed { failure, stalled_node }));
         }
     }
 
@@ -329,7 +330,9 @@ impl ScheduledPipeline {
         while matches!(self.flow, Flow::Running | Flow::Draining { .. })
             && let Some(step) = self.scheduler.poll_step(now)
         {
-            outputs.push_back(Output::Send { to: self.first_node, body: step.into() });
+            step.for_ranks(&self.first_nodes, |to, step| {
+                outputs.push_back(Output::Send { to, body: step.into() });
+            });
         }
     }
 

@@ -148,7 +148,8 @@ impl EngineDrivers {
                 Ok(queue) => new_queue = Some(queue),
                 Err(error) => {
                     let message = format!("the coordinator cannot start a thread: {error}");
-                    let kind = EventKind::Failed(Failure::new(FailureKind::Unavailable, message));
+                    let failure = Failure::new(FailureKind::Unavailable, message);
+                    let kind = EventKind::Failed { failure, stalled_node: None };
                     return self.resources.tell_leader(Event { epoch: command.epoch, kind });
                 }
             }

@@ -30,8 +30,8 @@ pub enum CommandKind {
     Start {
         /// The pipeline's scheduler, which belongs to the engine from now on.
         scheduler: Box<Scheduler>,
-        /// The node of stage 0.
-        first_node: NodeId,
+        /// The nodes of stage 0's ranks.
+        first_nodes: Vec<NodeId>,
         /// The digest of the header that requests must have been tokenized with.
         header_digest: Bytes,
     },
@@ -46,8 +46,8 @@ pub enum CommandKind {
     Migrate {
         /// The scheduler's settings under the new plan.
         config: Box<SchedulerConfig>,
-        /// The node of the new plan's stage 0.
-        first_node: NodeId,
+        /// The nodes of the ranks of the new plan's stage 0.
+        first_nodes: Vec<NodeId>,
         /// The nodes that have given up their stages, and serve the KV of those until it has moved.
         donors: Vec<NodeId>,
     },
@@ -74,7 +74,12 @@ pub enum EventKind {
     /// A gateway has been sent tokens. This comes at most once between two reports.
     Answered,
     /// A step failed or was lost. The scheduler issues no more, and its requests wait for a stop.
-    Failed(Failure),
+    Failed {
+        /// What went wrong.
+        failure: Failure,
+        /// The node of the rank that stopped answering its group, if that is the cause.
+        stalled_node: Option<NodeId>,
+    },
     /// No step is in flight, and the stages have exported their KV.
     Drained {
         /// That of the command.

@@ -43,7 +43,7 @@ impl Harness {
             key_root: Default::default(),
         }));
         let start =
-            CommandKind::Start { scheduler, first_node: STAGE, header_digest: Bytes::new() };
+            CommandKind::Start { scheduler, first_nodes: vec![STAGE], header_digest: Bytes::new() };
         self.command(pipeline.clone(), epoch, start);
         self.command(pipeline, epoch, CommandKind::Run);
     }

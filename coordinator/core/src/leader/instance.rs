@@ -13,8 +13,8 @@ use covey_proto::{
     Epoch, Failure, FailureKind, NodeId, PipelineId,
     admin::{self, LoadProgress, NodeProgress, Work},
     peer::{
-        self, Assign, KvMigration, PipelineRole, PrefixCache, Sampling, Span, Step, StepResult,
-        stage_report::State,
+        self, Assign, KvMigration, PipelineRole, PlannedStage, PrefixCache, SamplerInput, Sampling,
+        Span, Step, StepResult, stage_report::State,
     },
 };
 
@@ -45,6 +45,8 @@ pub enum Breakdown {
     Interrupted(Failure),
     /// This node could not load its stage. A plan without it may work.
     Unloadable(NodeId, Failure),
+    /// The rank on this node stopped answering its group. A plan without the node may work at once.
+    Stalled(NodeId, Failure),
     /// The stages loaded, but no token came through them.
     Unusable(Failure),
 }
@@ -59,7 +61,7 @@ pub struct Instance {
     pub planned: Planned,
     /// The nodes of the stages in order, and then those of the other expert workers.
     nodes: Vec<NodeId>,
-    /// The connections between those nodes that steps and expert calls take.
+    /// The connections between those nodes that steps, gathers and expert calls take.
     hops: Vec<Hop>,
     /// The serials of all connections that it uses, as they were when its stages had loaded. A change
     /// means that a message may have been lost.
@@ -108,16 +110,11 @@ impl Instance {
         cx: &mut Context,
     ) -> Self {
         let plan = &planned.plan;
-        let onward = plan
-            .stages
-            .windows(2)
-            .map(|pair| Hop { from: pair[0].device_id().node, to: pair[1].device_id().node });
-        let calls = plan.calls().map(|[from, to]| Hop { from, to });
         Self {
             pipeline,
             epoch: cx.next_epoch(),
             nodes: plan.nodes(),
-            hops: onward.chain(calls).filter(|hop| hop.from != hop.to).collect(),
+            hops: plan.hops().into_iter().map(|[from, to]| Hop { from, to }).collect(),
             planned,
             link_serials: Vec::new(),
             has_prefix_cache,
@@ -195,7 +192,7 @@ impl Instance {
         let source = std::mem::replace(self, target);
         let Some(report) = source.report else { return };
         let mut donors: Vec<_> =
-            source.planned.plan.stages.iter().map(|stage| stage.device_id().node).collect();
+            source.planned.plan.stages.iter().flat_map(PlannedStage::nodes).collect();
         donors.retain(|&node| !self.uses(node));
         donors.dedup();
         self.kv_migration = Some(KvMigration { epoch: Some(source.epoch), has_imports: true });
@@ -207,7 +204,7 @@ impl Instance {
         });
         let config = Box::new(scheduler_config(self.epoch, &self.planned, self.has_prefix_cache));
         self.command(
-            CommandKind::Migrate { config, first_node: self.first_node(), donors },
+            CommandKind::Migrate { config, first_nodes: self.first_nodes(), donors },
             cx.out,
         );
     }
@@ -236,8 +233,8 @@ impl Instance {
     pub fn handle_event(&mut self, event: EventKind) {
         match event {
             EventKind::Report(report) => self.report = Some(*report),
-            EventKind::Failed(failure) => {
-                self.phase = Phase::Broken(Breakdown::Interrupted(failure));
+            EventKind::Failed { failure, stalled_node } => {
+                self.phase = Phase::Broken(self.interruption(failure, stalled_node));
             }
             EventKind::Drained { round } => {
                 if matches!(self.phase, Phase::Draining) && round == self.drain_rounds {
@@ -255,7 +252,7 @@ impl Instance {
         }
         match result.failure.or_else(|| result.spans.into_iter().find_map(|span| span.failure)) {
             Some(failure) if failure.kind() == FailureKind::Unavailable => {
-                self.phase = Phase::Broken(Breakdown::Interrupted(failure));
+                self.phase = Phase::Broken(self.interruption(failure, result.stalled_node));
             }
             Some(failure) => self.phase = Phase::Broken(Breakdown::Unusable(failure)),
             None => {
@@ -291,7 +288,8 @@ impl Instance {
                 self.serve(cx.out);
             } else {
                 self.phase = Phase::Probing { since: cluster.now };
-                cx.out.send(self.first_node(), probe(self.epoch, &self.planned.plan));
+                let probe = probe(self.epoch, &self.planned.plan);
+                probe.for_ranks(&self.first_nodes(), |to, step| cx.out.send(to, step));
             }
         }
         Ok(())
@@ -318,11 +316,19 @@ impl Instance {
         LoadProgress { nodes: self.nodes.iter().filter_map(loading).collect() }
     }
 
+    /// What a failed step means. Only a node of the plan can be blamed for it.
+    fn interruption(&self, failure: Failure, stalled_node: Option<NodeId>) -> Breakdown {
+        match stalled_node.filter(|&node| self.uses(node)) {
+            Some(node) => Breakdown::Stalled(node, failure),
+            None => Breakdown::Interrupted(failure),
+        }
+    }
+
     fn start_scheduler(&mut self, scheduler: Scheduler, out: &mut Outbox) {
         self.report = Some(SchedulerReport::of(&scheduler));
         let start = CommandKind::Start {
             scheduler: Box::new(scheduler),
-            first_node: self.first_node(),
+            first_nodes: self.first_nodes(),
             header_digest: self.planned.plan.model_revision().header_digest.clone(),
         };
         self.command(start, out);
@@ -341,8 +347,8 @@ impl Instance {
         }
     }
 
-    fn first_node(&self) -> NodeId {
-        self.planned.plan.stages[0].device_id().node
+    fn first_nodes(&self) -> Vec<NodeId> {
+        self.planned.plan.stages[0].nodes().collect()
     }
 
     fn check(&self, cluster: &ClusterState) -> Result<(), Breakdown> {
@@ -468,8 +474,8 @@ fn interrupted(message: String) -> Result<(), Breakdown> {
 /// A step of one token. The scheduler starts afterwards, so it may reuse the page that this writes.
 fn probe(epoch: Epoch, plan: &peer::Plan) -> Step {
     let sampling = Sampling { top_p: 1.0, repeat_penalty: 1.0, ..Default::default() };
-    let sample = Some(peer::Sample::default());
-    let readout = peer::TokenReadout { sampling: Some(sampling), scored: Vec::new(), sample };
+    let input = SamplerInput { sampling: Some(sampling), ..Default::default() };
+    let readout = peer::TokenReadout::new(&input, Vec::new(), Some(peer::Sample::default()));
     let span = Span {
         tokens: vec![0],
         tables: covey_actors::kv_wire::simple_tables(&plan.cache_groups, &[0]),

@@ -91,7 +91,7 @@ impl PendingAdminCall {
             Ok(true) => self.has_passed_trial = true,
             Err(Breakdown::Unusable(failure)) => return Err(failure),
             Err(Breakdown::Interrupted(failure)) => self.trial_failures.push(failure),
-            Err(Breakdown::Unloadable(node, failure)) => {
+            Err(Breakdown::Unloadable(node, failure) | Breakdown::Stalled(node, failure)) => {
                 self.trial_failures.push(blame(node, failure.clone(), cx.cluster));
                 self.profiling.exclude(node, failure);
             }

@@ -364,6 +364,9 @@ impl Pipeline {
         let cause = match &breakdown {
             Breakdown::Interrupted(failure) | Breakdown::Unusable(failure) => failure.clone(),
             Breakdown::Unloadable(node, failure) => blame(*node, failure.clone(), cx.cluster),
+            Breakdown::Stalled(node, failure) => {
+                unavailable(format!("node {} stalled: {failure}", cx.cluster.name(*node)))
+            }
         };
         tracing::warn!("model {:?} stopped: {:?}", self.id.to_string(), cause.message);
         self.stop(&unavailable(format!("{cause}; try again")), cx.out);
@@ -375,6 +378,7 @@ impl Pipeline {
                     self.give_up(failure, others, cx);
                 }
             }
+            Breakdown::Stalled(node, failure) => self.retry.exclude(node, failure),
             Breakdown::Unloadable(node, failure) => {
                 self.lifecycle = Lifecycle::Unplaced;
                 self.retry.exclude(node, failure);

@@ -117,5 +117,5 @@ impl Request {
 
 /// A stage's layers as messages carry them.
 pub fn layer_range(layers: &Range<usize>) -> LayerRange {
-    LayerRange { first: layers.start as u32, end: layers.end as u32 }
+    LayerRange { first: layers.start as u32, end: layers.end as u32, ..LayerRange::default() }
 }

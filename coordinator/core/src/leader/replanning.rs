@@ -75,7 +75,7 @@ impl Successor {
         if planned.download_bytes > 0 && planned.plan.experts.is_none() {
             let readers = &planned.plan.model_revision().readers;
             for stage in &planned.plan.stages {
-                let node = stage.device_id().node;
+                let node = stage.first_device().node;
                 if !readers.contains(&node) {
                     wants.entry(node).or_default().push(stage.layers());
                 }

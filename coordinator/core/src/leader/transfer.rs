@@ -82,7 +82,10 @@ impl Leader {
     fn layers_on(&self, node: NodeId) -> usize {
         let instances = self.pipelines().filter_map(Pipeline::instance);
         let stages = instances.flat_map(|instance| &instance.planned.plan.stages);
-        stages.filter(|stage| stage.node == Some(node)).map(|stage| stage.layers().len()).sum()
+        stages
+            .filter(|stage| stage.nodes().any(|own| own == node))
+            .map(|stage| stage.layers().len())
+            .sum()
     }
 
     /// Steps down in favour of `transferee`, and begins the message for that node.
@@ -197,6 +200,7 @@ fn decode(message: &TransferredPipeline) -> Option<Planned> {
     let peer::Forecast { token_us, row_us, prefill_tokens_per_second } = message.forecast?;
     let layout = covey_actors::kv_wire::layout(&plan).ok()?;
     let is_sound = !plan.stages.is_empty()
+        && plan.stages.iter().all(|stage| !stage.ranks.is_empty())
         && message.parallel > 0
         && drafting.depth <= Some(MAX_DRAFT_DEPTH)
         && layout.is_planned_for(message.parallel);

@@ -149,7 +149,7 @@ impl Planned {
         let mut summary = self.summary.clone();
         for (shown, stage) in summary.stages.iter_mut().zip(&self.plan.stages) {
             if let Some(holder) = &mut shown.experts {
-                holder.hits = hits_on(stage.device_id());
+                holder.hits = hits_on(stage.first_device());
             }
         }
         let groups = self.plan.experts.iter().flat_map(|experts| &experts.expert_groups);
@@ -174,11 +174,9 @@ fn wire_plan(gathered: &Gathered, plan: &placement::Plan) -> Plan {
     let is_approximate = |stage: &placement::PlannedStage| {
         gathered.device(stage.device).is_some_and(|device| device.is_approximate)
     };
-    let stage = |stage: &placement::PlannedStage| PlannedStage {
-        node: Some(wire_node(stage.device.node)),
-        device: stage.device.number,
-        first_layer: stage.layers.start as u32,
-        end_layer: stage.layers.end as u32,
+    let stage = |stage: &placement::PlannedStage| {
+        let device = DeviceId { node: wire_node(stage.device.node), number: stage.device.number };
+        PlannedStage::on(device, stage.layers.start as u32..stage.layers.end as u32)
     };
     let readers: Vec<_> = plan.weights.readers.iter().copied().map(wire_node).collect();
     let holders = input.all_nodes().map(|node| node.id).filter(|node| !readers.contains(node));

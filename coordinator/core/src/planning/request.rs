@@ -85,7 +85,7 @@ impl<'a> Gathered<'a> {
             }
         }
         for stage in input.previous.iter().flat_map(|plan| &plan.stages) {
-            let DeviceId { node, number } = stage.device_id();
+            let DeviceId { node, number } = stage.first_device();
             let device = placement::DeviceId { node: planner_node(node), number };
             gathered.request.previous.push(placement::Stage { device, layers: stage.layers() });
         }

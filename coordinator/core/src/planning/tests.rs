@@ -150,7 +150,8 @@ fn stages_stay_where_they_are_unless_a_move_is_a_clear_gain() {
     }
     let first = plan(&input).unwrap().plan;
     input.previous = Some(first.clone());
-    let last = input.candidates.iter().position(|node| first.stages[1].node == Some(node.id));
+    let last =
+        input.candidates.iter().position(|node| first.stages[1].first_device().node == node.id);
     for (head_us, stays) in [(2300.0, true), (20_000.0, false)] {
         input.candidates[last.unwrap()].profile.devices[0].head.as_mut().unwrap().us = head_us;
         assert_eq!(plan(&input).unwrap().plan.stages == first.stages, stays, "{head_us}");

@@ -13,8 +13,8 @@ use std::{ops::Range, time::Duration};
 use covey_proto::{
     NodeId,
     peer::{
-        Finished, Sample, Sampling, Span, Submit, TokenReadout, Traffic, finished::Reason,
-        span::Readout,
+        Finished, Sample, SamplerInput, Sampling, Span, Submit, TokenReadout, Traffic,
+        finished::Reason, span::Readout,
     },
 };
 
@@ -308,30 +308,31 @@ impl Sequence {
         }
         let scored: Vec<_> =
             self.tokens.iter().skip(rows.start + 1).take(reported_rows).copied().collect();
-        let sample = (rows.end >= self.tokens.len()).then(|| self.sample(rows));
-        if scored.is_empty() && sample.is_none() {
+        let samples = rows.end >= self.tokens.len();
+        if scored.is_empty() && !samples {
             return None;
         }
         let sampling = Some(self.generation.sampling.clone());
-        Some(Readout::TokenReadout(TokenReadout { sampling, scored, sample }))
+        let mut input = SamplerInput { sampling, ..SamplerInput::default() };
+        let sample = samples.then(|| self.sample(rows, &mut input));
+        Some(Readout::TokenReadout(TokenReadout::new(&input, scored, sample)))
     }
 
-    /// The sample of a span that reaches the newest known token, or lies beyond it.
-    fn sample(&self, rows: Range<usize>) -> Sample {
+    /// The sample of a span that reaches the newest known token, or lies beyond it. Its token mask and
+    /// its penalties go into `input`.
+    fn sample(&self, rows: Range<usize>, input: &mut SamplerInput) -> Sample {
         let known = self.tokens.len();
         let first_sampled_row = rows.start.max(known - 1);
-        let mut sample = Sample {
-            num_drafts: (rows.end - 1 - first_sampled_row) as u32,
-            mtp_drafts: self.mtp_drafts() as u32,
-            ..Sample::default()
-        };
         // The constraint has seen only the known tokens, so it has no mask for what follows a draft.
         if rows.start < known {
-            sample.token_mask = self.generation.constraint.token_mask();
+            input.token_mask = self.generation.constraint.token_mask();
         }
         let text = &self.text()[..=first_sampled_row];
-        self.generation.penalties.fill(&mut sample, text, known, self.prompt_len);
-        sample
+        self.generation.penalties.fill(input, text, known, self.prompt_len);
+        Sample {
+            num_drafts: (rows.end - 1 - first_sampled_row) as u32,
+            mtp_drafts: self.mtp_drafts() as u32,
+        }
     }
 
     /// Whether drafts can follow the rows issued so far. Under a token mask they can only if the

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use covey_proto::peer::{PenaltyWindow, Sample, Sampling, TokenCount};
+use covey_proto::peer::{PenaltyWindow, SamplerInput, Sampling, TokenCount};
 
 pub enum Penalties {
     Off,
@@ -41,7 +41,7 @@ impl Penalties {
 
     /// Fills in the penalties of a sample that follows `text`. Its first `known` tokens have been
     /// counted, and the rest are drafts.
-    pub fn fill(&self, sample: &mut Sample, text: &[u32], known: usize, prompt_len: usize) {
+    pub fn fill(&self, input: &mut SamplerInput, text: &[u32], known: usize, prompt_len: usize) {
         match self {
             Self::Off => {}
             Self::All(counts) => {
@@ -50,11 +50,11 @@ impl Penalties {
                     *counts.entry(draft).or_default() += 1;
                 }
                 let count = |(token, in_output)| TokenCount { token, in_output };
-                sample.counts = counts.into_iter().map(count).collect();
+                input.counts = counts.into_iter().map(count).collect();
             }
             &Self::Latest(size) => {
                 let oldest = text.len().saturating_sub(size);
-                sample.penalty_window = Some(PenaltyWindow {
+                input.penalty_window = Some(PenaltyWindow {
                     size: size as u32,
                     tokens: text[oldest..].to_vec(),
                     prompt_len: prompt_len.saturating_sub(oldest) as u32,

@@ -98,7 +98,7 @@ impl Pipeline {
                 .map(|time| time.as_micros() as u64);
         let stats = Some(StepStats { held_us, work_us, longest_us, ..Default::default() });
         let Step { epoch, id, .. } = *step;
-        (arrival, StepResult { epoch, id, spans, stats, failure: None, import_failure })
+        (arrival, StepResult { epoch, id, spans, stats, import_failure, ..StepResult::default() })
     }
 
     fn run_cache_ops(&mut self, ops: &CacheOps) -> Result<(), Failure> {
@@ -151,9 +151,10 @@ impl Pipeline {
         }
 
         let mut result = SpanResult::default();
-        let counts = span.sample().into_iter().flat_map(|sample| &sample.counts);
+        let input = span.token_readout().map(|readout| readout.decode_sampler_input().unwrap());
+        let input = input.unwrap_or_default();
         let mut counts: BTreeMap<u32, u32> =
-            counts.map(|count| (count.token, count.in_output)).collect();
+            input.counts.iter().map(|count| (count.token, count.in_output)).collect();
         for (at, (row, &token)) in (start..).zip(span.tokens.iter().enumerate()) {
             let kv = attend(&mut state, token);
             let kv = if self.overflowing == Some(token) { NOT_FINITE } else { kv };
@@ -166,14 +167,16 @@ impl Pipeline {
                 result.pooled = vec![result.pooled[0] + (state >> 44) as i64, result.pooled[1] + 1];
             }
             result.scored.extend(span.scored().get(row).map(|&next| score(state, next)));
-            let Some(request) = span.sample() else { continue };
-            if end - at > span.num_drafts() + 1 || result.sampled.is_some() {
+            if span.sample().is_none()
+                || end - at > span.num_drafts() + 1
+                || result.sampled.is_some()
+            {
                 continue;
             }
-            let sampling = span.token_readout().unwrap().sampling.as_ref().unwrap();
+            let sampling = input.sampling.as_ref().unwrap();
             let mut sampled =
                 sample(state, sampling, counts.iter().map(|(&token, &count)| (token, count)));
-            if let Some(token_mask) = &request.token_mask
+            if let Some(token_mask) = &input.token_mask
                 && result.accepted.is_empty()
             {
                 sampled.id = masked(sampled.id, token_mask);
