@@ -73,7 +73,7 @@ pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{
     Assignment, Change, HeldAssignments, LoadedShard, ShardKey, StageConfig, StageWorker, Transmit,
-    Waiter, estimate_profile, kv_notes,
+    Waiter, estimate_profile, kv_notes, split_from_wire,
 };
 pub use trust::{FileError, Identity, Invite, InviteError, ParseSecretError, Secret};
 pub use weights::{

@@ -9,6 +9,8 @@
 //! - `profiler`: reads the model's header, and has each device size and time the model.
 //! - `timing_cache`: stores measured times under a fingerprint of model and device.
 //! - `profile_wire`: turns the outcome into the message that the planner reads.
+//! - `split_wire`: converts the part of that message which says how the model splits between ranks.
+//! - `machine`: finds out what else uses the node's computer.
 //! - `kv_types`: reads `--kv-type`, and says what a packed type does to a model.
 //!
 //! An assignment passes through these:
@@ -29,12 +31,14 @@ mod assignments;
 mod compute;
 mod kv_types;
 mod loader;
+mod machine;
 mod message;
 mod profile_wire;
 mod profiler;
 mod resources;
 mod runner;
 mod shard;
+mod split_wire;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -45,6 +49,7 @@ pub use kv_types::kv_notes;
 pub use message::{Transmit, Waiter};
 pub use profile_wire::estimate_profile;
 pub use shard::LoadedShard;
+pub use split_wire::split_from_wire;
 
 use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -132,6 +137,7 @@ impl StageWorker {
         let StageConfig { cpu, accelerators, budget, data_dir, histories, headroom_bytes } = config;
         let arbiter =
             Arbiter::builder().name(|_, _| "covey-stage".to_owned()).try_build()?.handle();
+        let threads = cpu.threads();
         let mut devices = accelerators;
         devices.insert(0, Arc::new(CpuDevice::new(cpu)));
         let kv_owner = KvOwner::launch(&mesh, &arbiter);
@@ -151,7 +157,7 @@ impl StageWorker {
         });
         let (reports, reported) = watch::channel(Vec::new());
         let worker = Self {
-            profiler: Arc::new(Profiler::new(Arc::clone(&resources))),
+            profiler: Arc::new(Profiler::new(Arc::clone(&resources), threads)),
             resources,
             open_profile_requests: 0,
             assignments: HeldAssignments::new(mesh.id()),

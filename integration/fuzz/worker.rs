@@ -163,8 +163,13 @@ impl Node {
             self.step(1).into(),
             self.assign().into(),
             Assign { kv_migration: Some(kv_migration), ..self.assign() }.into(),
-            ProfileRequest { id: 1, model_revision: model_revision.clone(), kv_type: "f32".into() }
-                .into(),
+            ProfileRequest {
+                id: 1,
+                model_revision: model_revision.clone(),
+                kv_type: "f32".into(),
+                measures_interruptions: false,
+            }
+            .into(),
             ExpertCall { rows, experts: vec![1], sources: vec![0], ..Default::default() }.into(),
             ExpertReply { results: vec![0; 256].into(), ..Default::default() }.into(),
             BlockRequest { id: 1, layer: 1, keys: vec![key.clone()] }.into(),

@@ -4,9 +4,10 @@ use covey_model::synthetic::{llama_8b, smollm2_1_7b};
 use serde_json::{Value, json};
 
 /// The models that [`published_config`] knows.
-pub const PUBLISHED: [&str; 7] = [
+pub const PUBLISHED: [&str; 8] = [
     "SmolLM2-1.7B",
     "Llama-3.1-8B",
+    "Llama-3.1-70B",
     "Qwen3-235B-A22B",
     "Kimi-K2",
     "gpt-oss-120b",
@@ -28,6 +29,11 @@ pub fn published_config(name: &str) -> Option<Value> {
     Some(match name {
         "SmolLM2-1.7B" => smollm2_1_7b(),
         "Llama-3.1-8B" => llama_8b(),
+        "Llama-3.1-70B" => json!({
+            "model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192,
+            "num_attention_heads": 64, "num_key_value_heads": 8, "intermediate_size": 28_672,
+            "vocab_size": 128_256, "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5,
+        }),
         "Qwen3-235B-A22B" => json!({
             "model_type": "qwen3_moe", "num_hidden_layers": 94, "hidden_size": 4096,
             "num_attention_heads": 64, "num_key_value_heads": 4, "head_dim": 128,

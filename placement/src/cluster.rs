@@ -1,6 +1,9 @@
 //! The nodes that a model may be placed on, with their devices, disks and links.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use covey_device::Footprint;
 
@@ -31,7 +34,7 @@ pub struct DeviceId {
     pub number: u32,
 }
 
-/// One machine.
+/// One member of the cluster, which is usually a computer of its own.
 #[derive(Clone, Debug, Default)]
 pub struct Node {
     /// Its identity.
@@ -45,6 +48,19 @@ pub struct Node {
     pub disk: Disk,
     /// Whether it has dropped out several times lately.
     pub is_flaky: bool,
+    /// The computer that it runs on, if that is known. Several nodes may share one.
+    pub machine: Option<Machine>,
+}
+
+/// A node's use of the computer that it runs on.
+#[derive(Clone, Debug, Default)]
+pub struct Machine {
+    /// Nodes with the same id share the computer's cores and its memory bus.
+    pub id: u64,
+    /// How many threads the node computes with. It is positive.
+    pub threads: u32,
+    /// The cores that those threads may run on.
+    pub cores: BTreeSet<u32>,
 }
 
 /// Anything that can run a stage, with what the model costs on it.
@@ -57,7 +73,8 @@ pub struct Device {
     /// The most memory that the model may take through this device. For the first device of a
     /// memory pool, that is also the limit for the whole pool.
     pub free_bytes: u64,
-    /// The model's sizes in this device's layouts, with an entry for each layer.
+    /// The model's sizes in this device's layouts, with an entry for each layer. A host device
+    /// whose footprint has a `split` can be a rank of a tensor group.
     pub footprint: Footprint,
     /// The time of each layer. A layer that the device could not time has zeros.
     pub layer_times: Vec<LayerTime>,
@@ -78,6 +95,8 @@ pub struct Device {
     /// Whether its KV pool takes memory only as it fills. Otherwise the pool takes it all at once,
     /// and the device has no room for the old and the new pool of a migration.
     pub can_migrate_kv: bool,
+    /// The share of the time for which other programs keep it from computing, from 0 to 1.
+    pub interrupted_share: f64,
 }
 
 /// One layer's times on one device. They are finite and not negative.
@@ -107,6 +126,12 @@ pub struct LinkMeasurement {
     pub round_trip_us: Option<f64>,
     /// The rate of a large message. It is positive.
     pub bytes_per_second: Option<f64>,
+    /// The time of a small message there and back while both ends poll, as ranks do.
+    pub polled_round_trip_us: Option<f64>,
+    /// How much longer than that one such round trip in ten takes.
+    pub jitter_us: f64,
+    /// Whether the link crosses Wi-Fi.
+    pub is_wireless: bool,
 }
 
 /// The nodes that are away and are still expected.
@@ -180,6 +205,36 @@ pub struct Stage<D = DeviceId> {
     pub layers: Range<usize>,
 }
 
+/// A device that holds a share of each of a stage's layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct StageRank {
+    /// The device.
+    pub device: DeviceId,
+    /// Its share, as a positive weight among those of the stage's ranks.
+    pub share: u32,
+}
+
+/// A stage of an earlier plan.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HeldStage {
+    /// Its ranks, in order. An ordinary stage has one.
+    pub ranks: Vec<StageRank>,
+    /// Its layers.
+    pub layers: Range<usize>,
+}
+
+impl HeldStage {
+    /// Returns a stage that one device runs alone.
+    pub fn on(device: DeviceId, layers: Range<usize>) -> Self {
+        Self { ranks: vec![StageRank { device, share: 1 }], layers }
+    }
+
+    /// Says whether one of its ranks is on a node.
+    pub fn uses(&self, node: NodeId) -> bool {
+        self.ranks.iter().any(|rank| rank.device.node == node)
+    }
+}
+
 impl Node {
     /// Returns the id of its host device, if it takes work.
     pub fn host_device(&self) -> Option<DeviceId> {
@@ -196,6 +251,9 @@ impl Cluster {
         LinkMeasurement {
             round_trip_us: near.round_trip_us.or(far.round_trip_us),
             bytes_per_second: near.bytes_per_second.or(far.bytes_per_second),
+            polled_round_trip_us: near.polled_round_trip_us.or(far.polled_round_trip_us),
+            jitter_us: near.jitter_us.max(far.jitter_us),
+            is_wireless: near.is_wireless || far.is_wireless,
         }
     }
 }

@@ -6,7 +6,7 @@
 //! 2. A time for one typical request, in microseconds:
 //!
 //! ```text
-//! time = (predicted time + weights to load + a margin for each stage and expert worker)
+//! time = (predicted time + weights to load + a margin for each device and tensor group)
 //!        × a smaller KV pool × no MTP head × a new cut × lost KV × drafting beside the model
 //! ```
 //!
@@ -44,9 +44,21 @@ pub const ASSUMED_DRAFTS: Drafts = Drafts { acceptance: 0.65, rows: 3 };
 /// A link that has not been measured is taken to be poor Wi-Fi, so that plans avoid it.
 pub const UNMEASURED_LINK: Link = Link { round_trip_us: 20_000.0, bytes_per_second: 2e6 };
 
-/// Each stage and expert worker must win this share of the best conceivable time. A smaller gain is
-/// within the error of the measurements, and is not worth one more machine that can fail.
+/// Each stage, rank and expert worker must win this share of the best conceivable time. A smaller
+/// gain is within the error of the measurements, and is not worth one more machine that can fail.
 const STAGE_MARGIN: f64 = 0.05;
+
+/// A tensor group pays this many margins beside those of its ranks, because its time is derived from
+/// theirs, and is less sure than one that was measured.
+const GROUP_MARGINS: usize = 1;
+
+/// Ranks get equal shares unless one is this many times as fast as another. Two measurements of one
+/// machine can differ by nearly as much, and a share that is too large slows every token down.
+pub const NOTABLE_SPEED_RATIO: f64 = 1.2;
+
+/// The planner chooses no rank that other programs interrupt for more than this share of the time.
+/// Each interruption stops the whole group, which no share can make up for.
+pub const MAX_INTERRUPTED_SHARE: f64 = 0.2;
 
 /// Weights that a device does not hold yet are taken to load at this rate.
 const LOAD_BYTES_PER_US: f64 = 200.0;
@@ -141,13 +153,13 @@ impl Problem {
     pub fn cost_with_experts(&self, stages: &[Stage], experts: ExpertCost, margin_us: f64) -> Cost {
         let mut unforced_layers = 0;
         let mut time_us = self.request_us(stages)
-            + margin_us * (stages.len() + experts.workers) as f64
+            + margin_us * experts.workers as f64
             + self.loading_us(experts.cached_bytes);
         for Stage { device, layers } in stages {
             if self.is_passed_over(*device) {
                 unforced_layers += layers.len();
             }
-            time_us += self.moving_us(*device, layers.clone());
+            time_us += margin_us * self.margins(*device) + self.moving_us(*device, layers.clone());
         }
         Cost { shortcomings: Shortcomings { unforced_layers, ..Shortcomings::default() }, time_us }
     }
@@ -157,7 +169,15 @@ impl Problem {
         !self.devices[device].is_forced && self.devices.iter().any(|other| other.is_forced)
     }
 
-    /// Returns what each stage and each expert worker costs for being there.
+    /// Returns how many margins a stage on a device pays.
+    pub fn margins(&self, device: usize) -> f64 {
+        match self.devices[device].ranks.len() {
+            0 => 1.0,
+            ranks => (ranks + GROUP_MARGINS) as f64,
+        }
+    }
+
+    /// Returns what each stage, rank and expert worker costs for being there.
     pub fn margin_us(&self) -> f64 {
         let alone = TimeModel::new(self, 1);
         let times = self.all_devices().map(|device| alone.stage(device, self.all_layers()));

@@ -7,6 +7,7 @@
 //! A plan must decide:
 //!
 //! - the *stages*: an ordered list of devices, each with a run of consecutive layers;
+//! - whether some devices run a stage together, as the *ranks* of a *tensor group*, and in what shares;
 //! - the size of the KV pool, and with it the context;
 //! - whether routed experts stay in their layers, or go to other devices and to disk;
 //! - whether the last stage holds the model's MTP head, and where a draft model runs;
@@ -46,7 +47,7 @@
 //! };
 //!
 //! let plan = plan(&request).expect("the two nodes hold the model");
-//! let on_fast_node = plan.stages.iter().find(|stage| stage.device.node == NodeId([1; 32]));
+//! let on_fast_node = plan.stages.iter().find(|stage| stage.first_device().node == NodeId([1; 32]));
 //! assert_eq!(on_fast_node.map(|stage| stage.layers.len()), Some(5));
 //! assert!(plan.forecast.token_us > 5.0 * 1000.0 + 3.0 * 3000.0);
 //! ```
@@ -63,6 +64,7 @@
 //! - `cost`: the cost function, with every preference and its reason.
 //! - `pipeline`: the search for the cheapest stages.
 //! - `experts`: the search for the cheapest plan that holds routed experts apart.
+//! - `groups`: tensor groups, each of which is one virtual device to the search.
 //! - `weights`: where nodes get their weights.
 //! - `planner`: proposes whole candidates, and reports the cheapest.
 //! - `coverage`: the share of expert selections that a memory budget serves, for reports.
@@ -73,6 +75,7 @@ mod cluster;
 mod cost;
 mod coverage;
 mod experts;
+mod groups;
 mod memory;
 mod model;
 mod pipeline;
@@ -87,16 +90,21 @@ mod timing;
 mod weights;
 
 pub use cluster::{
-    Awaited, Cluster, Device, DeviceId, Disk, LayerSupport, LayerTime, LinkMeasurement, Node,
-    NodeId, Pieces, SourceAccess, Stage,
+    Awaited, Cluster, Device, DeviceId, Disk, HeldStage, LayerSupport, LayerTime, LinkMeasurement,
+    Machine, Node, NodeId, Pieces, SourceAccess, StageRank,
 };
 pub use coverage::{Coverage, CoveragePoint, ExpertUse};
+pub use covey_model::{RankLimit, RankLimitReason};
 pub use model::{Layer, Model, PackedKvType, RoutedExperts};
 pub use plan::{
-    ExpertGroupMember, ExpertPlan, ExpertShare, ExpertTotals, Forecast, KvNote, MemoryUse, NoStage,
-    NoWorker, Note, Plan, PlannedStage, PoolLimit, Transfer, Unused, UnusedDevice, WeightPlan,
+    ExpertGroupMember, ExpertPlan, ExpertShare, ExpertTotals, Forecast, KvNote, MemoryUse, NoRank,
+    NoStage, NoWorker, Note, Plan, PlannedRank, PlannedStage, PoolLimit, Transfer, Unused,
+    UnusedDevice, WeightPlan,
 };
-pub use planner::{DraftedPlans, DraftedRefusal, plan, plan_with_draft};
+pub use planner::{
+    DraftedPlans, DraftedRefusal, ETHERNETS, Ethernet, FasterLink, faster_links, plan,
+    plan_with_draft,
+};
 pub use refusal::{
     CutError, Exclusion, Exclusions, MemoryShortfall, Overfilled, Refusal, WeightsError,
 };

@@ -9,10 +9,13 @@
 //! - All of the stage counts against its own device's budget.
 //! - All of it also counts against that of the first device of its memory pool.
 //! - Its `host_bytes` count against that of its node's host device.
+//!
+//! A tensor group is full as soon as any of its ranks is. Layers therefore count against its budget
+//! as if every rank were as full as the fullest.
 
 use std::ops::Range;
 
-use crate::problem::{Problem, Stage};
+use crate::problem::{Problem, RankMemory, Stage};
 
 /// Some stages do not fit.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -110,7 +113,57 @@ impl Problem {
 
     /// Returns the size of some layers' weights and cache on a device.
     pub fn held_bytes(&self, device: usize, layers: Range<usize>) -> u64 {
-        self.weight_bytes(device, layers.clone()).saturating_add(self.kv_bytes(layers))
+        let fullness = |rank| {
+            self.rank_held_bytes(rank, layers.clone()) as f64 / self.rank_room(rank).max(1.0)
+        };
+        match self.devices[device].ranks.iter().map(fullness).reduce(f64::max) {
+            Some(fullest) => (fullest * self.room(device).max(1.0)).ceil() as u64,
+            None => self.weight_bytes(device, layers.clone()).saturating_add(self.kv_bytes(layers)),
+        }
+    }
+
+    /// Returns the size of a rank's share of some layers' weights, and of the head if they are the
+    /// last.
+    pub fn rank_weight_bytes(&self, rank: &RankMemory, layers: Range<usize>) -> u64 {
+        let bytes = |layers| rank.footprint.stage_bytes(layers, self.has_mtp_head, None);
+        bytes(layers) - bytes(0..0)
+    }
+
+    /// Returns the size of a rank's share of some layers' cache, once that is full.
+    pub fn rank_kv_bytes(&self, rank: &RankMemory, layers: Range<usize>) -> u64 {
+        let each = layers.map(|layer| part_of(self.kv_bytes[layer], rank.kv_shares[layer]));
+        each.fold(0, u64::saturating_add)
+    }
+
+    /// Returns the size of a rank's share of some layers' weights and cache.
+    pub fn rank_held_bytes(&self, rank: &RankMemory, layers: Range<usize>) -> u64 {
+        let weight_bytes = self.rank_weight_bytes(rank, layers.clone());
+        weight_bytes.saturating_add(self.rank_kv_bytes(rank, layers))
+    }
+
+    /// Returns what a rank has for weights and cache. It is negative if even its buffers are too much.
+    pub fn rank_room(&self, rank: &RankMemory) -> f64 {
+        rank.free_bytes as f64 - rank.reserved_bytes as f64 - self.rank_overhead_bytes(rank) as f64
+    }
+
+    /// Returns what a group's stages take of each of its ranks' memory.
+    pub fn rank_used_bytes(&self, group: usize, stages: &[Stage]) -> Vec<u64> {
+        let used_bytes = |rank: &RankMemory| {
+            let own = stages.iter().filter(|stage| stage.device == group);
+            let held = own.map(|stage| self.rank_held_bytes(rank, stage.layers.clone()));
+            let each = held.map(|bytes| bytes.saturating_add(self.rank_overhead_bytes(rank)));
+            each.fold(rank.reserved_bytes, u64::saturating_add)
+        };
+        self.devices[group].ranks.iter().map(used_bytes).collect()
+    }
+
+    fn rank_overhead_bytes(&self, rank: &RankMemory) -> u64 {
+        let copy_bytes = match self.kv_copy_bytes {
+            0 => 0,
+            bytes => part_of(bytes, rank.kv_shares.iter().copied().fold(0.0, f64::max)),
+        };
+        let buffer_bytes = rank.footprint.stage_bytes(0..0, false, None);
+        buffer_bytes.saturating_add(rank.footprint.host_bytes).saturating_add(copy_bytes)
     }
 
     /// Returns the size on a device of all the layers before each layer, and then of the model.
@@ -123,6 +176,10 @@ impl Problem {
         let costs = &self.devices[device];
         costs.footprint.stage_bytes(layers, self.has_mtp_head, costs.expert_cache_bytes)
     }
+}
+
+fn part_of(bytes: u64, share: f64) -> u64 {
+    (bytes as f64 * share).ceil() as u64
 }
 
 /// Returns 0, and then the sum up to and including each value.

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, ops::Range};
 
 use covey_cache::CacheLayout;
+use covey_model::RankLimit;
 
 use crate::{
     cluster::{DeviceId, NodeId},
@@ -46,18 +47,37 @@ pub struct Plan {
 /// One stage of a plan.
 #[derive(Clone, Debug)]
 pub struct PlannedStage {
-    /// The device that runs it.
-    pub device: DeviceId,
+    /// The devices that run it together, in order. An ordinary stage has one.
+    pub ranks: Vec<PlannedRank>,
     /// Its layers. There is at least one.
     pub layers: Range<usize>,
-    /// The size of the weights that it keeps in memory, routed experts included.
-    pub weight_bytes: u64,
-    /// The size of its layers' cache, once that is full.
-    pub kv_bytes: u64,
     /// Its predicted share of the time of one decoded token.
     pub decode_us: f64,
-    /// The routed experts that its device holds. A dense model has none.
+    /// The part of that time which goes to gathers between its ranks.
+    pub gather_us: f64,
+    /// The routed experts that its device holds. A dense model has none, and neither has a plan with
+    /// a tensor group, whose ranks hold some rows of every expert.
     pub experts: Option<ExpertTotals>,
+}
+
+/// One device's part of a stage.
+#[derive(Clone, Copy, Debug)]
+pub struct PlannedRank {
+    /// The device.
+    pub device: DeviceId,
+    /// Its share, as a positive weight among those of the stage's ranks.
+    pub share: u32,
+    /// The size of the weights that it keeps in memory, routed experts included.
+    pub weight_bytes: u64,
+    /// The size of its part of the layers' cache, once that is full.
+    pub kv_bytes: u64,
+}
+
+impl PlannedStage {
+    /// Returns the device of its first rank, which takes the steps and samples.
+    pub fn first_device(&self) -> DeviceId {
+        self.ranks[0].device
+    }
 }
 
 /// A plan's predicted speed for one stream at a short context.
@@ -198,13 +218,44 @@ pub enum Unused {
     NotInCut,
     /// It would be faster, but this forced device has the layers.
     Outranked(DeviceId),
-    /// It would not help. At least one of the two reasons is given.
+    /// The plan has tensor groups, and it is in none of them.
+    NoRank(NoRank),
+    /// It would not help. At least one of the first two reasons is given.
     NoHelp {
         /// Why it has no stage.
         as_stage: Option<NoStage>,
         /// Why it is no expert worker, if it could have been one.
         as_worker: Option<NoWorker>,
+        /// What kept the planner from trying it in a tensor group with the plan's nodes.
+        as_rank: Option<NoRank>,
     },
+}
+
+/// Why a device is not a rank of a tensor group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NoRank {
+    /// It cannot be one.
+    Unsupported,
+    /// The group has as many ranks as the model's shapes allow.
+    Shapes(RankLimit),
+    /// Other programs interrupt it, and every gather would wait for them.
+    Interrupted {
+        /// The share of its time that they take.
+        share: f64,
+    },
+    /// Its link to this node crosses Wi-Fi.
+    Wireless(NodeId),
+    /// Its link to this node has not been measured.
+    Unmeasured(NodeId),
+    /// It would take turns with this node on the cores of their computer.
+    SharedCores(NodeId),
+    /// No group with it fits.
+    NoFit {
+        /// The memory that it has.
+        free_bytes: u64,
+    },
+    /// No group with it is enough faster to be worth it.
+    NoGain,
 }
 
 /// Why a device has no stage.
@@ -339,4 +390,15 @@ pub enum Note {
     MtpHeadLeftOut,
     /// The user's optional cut is ignored, for this reason.
     CutIgnored(Refusal),
+    /// The model must be one tensor group, and is not, for this reason.
+    SplitIgnored(Refusal),
+    /// The model must be one tensor group, and its shapes allow fewer ranks than there are nodes.
+    FewerRanks(RankLimit),
+    /// The user has asked for a group that the planner would not choose, for this reason.
+    SlowRank {
+        /// The rank that is likely to slow the group down.
+        device: DeviceId,
+        /// Why it is.
+        reason: NoRank,
+    },
 }

@@ -2,7 +2,7 @@
 //!
 //! A [`Request`](crate::Request) gives rise to many of these. Here a device is an index.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::{collections::BTreeSet, ops::Range, rc::Rc};
 
 use covey_device::Footprint;
 
@@ -35,7 +35,8 @@ pub struct Problem {
     pub previous: Vec<Stage>,
 }
 
-/// What the search needs of one [`Device`](crate::Device) and of its node.
+/// What the search needs of one [`Device`](crate::Device) and of its node. A tensor group is one such
+/// device, whose sizes are the sums of its ranks'.
 #[derive(Clone, Debug)]
 pub struct DeviceCosts {
     /// The host device of its node, whose `free_bytes` is the node's main memory.
@@ -61,6 +62,19 @@ pub struct DeviceCosts {
     pub is_forced: bool,
     /// Whether its KV pool takes all of its memory at once.
     pub preallocates_pool: bool,
+    /// The memory of each rank, if it is a tensor group.
+    pub ranks: Rc<[RankMemory]>,
+}
+
+/// What a rank of a tensor group has of memory, and what its share of the model takes.
+#[derive(Clone, Debug)]
+pub struct RankMemory {
+    pub free_bytes: u64,
+    /// The part of `free_bytes` that the model takes whether or not the rank gets work.
+    pub reserved_bytes: u64,
+    pub footprint: Footprint,
+    /// The part of each layer's cache that it holds, from 0 to 1.
+    pub kv_shares: Vec<f64>,
 }
 
 /// One direction of a connection.

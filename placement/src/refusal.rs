@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use covey_model::RankLimit;
+
 use crate::cluster::{DeviceId, NodeId};
 
 /// Why there is no plan.
@@ -90,6 +92,20 @@ pub enum CutError {
         /// The first such layer.
         layer: usize,
     },
+    /// An entry's group has a device that cannot be a rank.
+    NoRank {
+        /// The device.
+        device: DeviceId,
+    },
+    /// An entry's group has more ranks than the model's shapes allow.
+    TooManyRanks {
+        /// The entry.
+        entry: usize,
+        /// What the shapes allow.
+        limit: RankLimit,
+    },
+    /// The cut has a tensor group, and the model must also be split by experts.
+    GroupWithExperts,
 }
 
 /// How far a model is from fitting with its smallest KV pool, and what would make it fit.
@@ -97,8 +113,10 @@ pub enum CutError {
 pub struct MemoryShortfall {
     /// The memory that the closest plan lacks.
     pub bytes: u64,
-    /// The size of the weights that must be in memory. Routed experts need not be.
+    /// The size of the weights that must be in memory.
     pub weight_bytes: u64,
+    /// Whether that leaves out routed experts, which may stay on disk in a plan without tensor groups.
+    pub leaves_experts_out: bool,
     /// The size of the cache.
     pub kv_bytes: u64,
     /// The tokens in the KV pool.
@@ -111,6 +129,8 @@ pub struct MemoryShortfall {
     pub excluded: Exclusions,
     /// Whether the model would fit if it were not for the user's cut.
     pub fits_without_cut: bool,
+    /// Whether the model would fit if it did not have to be one tensor group.
+    pub fits_without_split: bool,
     /// The largest KV pool that would fit, if any would.
     pub fitting_kv_tokens: Option<u32>,
     /// The largest of [`Model::packed_kv_types`](crate::Model::packed_kv_types) that would fit.

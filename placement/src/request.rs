@@ -1,7 +1,7 @@
 //! The planner's input: a model, a cluster, and what the user has fixed.
 
 use crate::{
-    cluster::{Cluster, DeviceId, NodeId, Stage},
+    cluster::{Cluster, DeviceId, HeldStage, NodeId},
     model::Model,
 };
 
@@ -16,7 +16,7 @@ pub struct Request {
     pub constraints: Constraints,
     /// The stages whose weights the devices already hold, in order. They may name devices that are
     /// gone, and need not cover the model.
-    pub previous: Vec<Stage>,
+    pub previous: Vec<HeldStage>,
     /// The KV of the `previous` stages, if they still serve and the new plan may take it over.
     pub running: Option<RunningKv>,
 }
@@ -37,6 +37,9 @@ pub struct Constraints {
     pub goal: Goal,
     /// How the model must be divided between nodes.
     pub split: Split,
+    /// Whether the planner may ignore [`Split::Tensor`], rather than refuse, if no group holds the
+    /// model.
+    pub is_split_optional: bool,
     /// The pipeline, if the user has cut it.
     pub cut: Option<Cut>,
     /// What drafts tokens for speculative decoding.
@@ -56,6 +59,7 @@ impl Default for Constraints {
             parallel: 1,
             goal: Goal::Latency,
             split: Split::Auto,
+            is_split_optional: false,
             cut: None,
             drafter: Drafter::None,
             allows_spare_copies: true,
@@ -82,6 +86,8 @@ pub enum Split {
     Pipeline,
     /// Every node that has the memory computes routed experts.
     Experts,
+    /// It is one tensor group, of as many nodes as its shapes and their memory allow.
+    Tensor,
 }
 
 /// A pipeline that the user has cut.
@@ -94,7 +100,7 @@ pub struct Cut {
 }
 
 /// One part of a [`Cut`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct CutEntry {
     /// What runs the part.
     pub target: CutTarget,
@@ -103,12 +109,19 @@ pub struct CutEntry {
 }
 
 /// What runs one part of a [`Cut`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CutTarget {
     /// The planner divides the part between this node's devices.
     Node(NodeId),
     /// This device runs the whole part.
     Device(DeviceId),
+    /// These devices run the part together, as the ranks of a tensor group.
+    Group {
+        /// The ranks, in order. There are at least two.
+        devices: Vec<DeviceId>,
+        /// A positive weight for each rank. Without them, the planner chooses the shares.
+        shares: Option<Vec<u32>>,
+    },
 }
 
 /// What drafts tokens for a model.

@@ -77,7 +77,10 @@ impl Disk {
             }
         }
         if let Some(pieces) = both_ends {
-            add(pieces, 1.0);
+            // A rank has the whole embedding, and its share of what the head adds to that.
+            let embedding_share =
+                (self.embedding.bytes as f64 / pieces.bytes.max(1) as f64).min(1.0);
+            add(pieces, 1.0 - (1.0 - part[&Section::Head]) * (1.0 - embedding_share));
         }
         size
     }

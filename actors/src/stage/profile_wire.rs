@@ -18,7 +18,10 @@ use covey_proto::{
     },
 };
 
-use super::kv_types::{SUGGESTED_KV_TYPES, kv_notes, packed_states, parse_kv_type, state_sizes};
+use super::{
+    kv_types::{SUGGESTED_KV_TYPES, kv_notes, packed_states, parse_kv_type, state_sizes},
+    split_wire,
+};
 use crate::failures::{device_failure, load_failure};
 use crate::weights::ModelDescription;
 
@@ -168,6 +171,7 @@ pub(super) fn with_costs(
         expert_scratch_bytes: footprint.expert_scratch_bytes,
         host_bytes: footprint.host_bytes,
         packed_kv_types: packed_kv_types.collect(),
+        split: footprint.split.as_ref().map(split_wire::to_wire),
         ..identity
     }
 }

@@ -1,6 +1,6 @@
 //! Answers a profile request: reads a model's header, and has each device size and time the model.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use covey_backend::KvType;
@@ -19,7 +19,7 @@ use tokio::sync::{Mutex, OnceCell};
 use super::{
     compute::crashed,
     kv_types::{kv_notes, parse_kv_type},
-    profile_wire,
+    machine, profile_wire,
     resources::{LocalDevice, Resources},
 };
 use crate::{
@@ -28,11 +28,18 @@ use crate::{
     weights::{Digest, ModelDescription},
 };
 
+/// If the compute thread is busy or stuck for this long, the last measurement of interruptions stands.
+const INTERRUPTIONS_LIMIT: Duration = Duration::from_secs(1);
+
 /// Profiles models on a node's devices.
 pub(super) struct Profiler {
     resources: Arc<Resources>,
+    /// How many threads the CPU computes with.
+    threads: usize,
     /// A measurement takes all spare memory, so only one runs at a time.
     measuring: Mutex<()>,
+    /// The share of the CPU's time that other programs took when it was last measured.
+    interrupted_share: Mutex<f64>,
     disk_bytes_per_second: OnceCell<f64>,
 }
 
@@ -45,8 +52,14 @@ struct Subject<'a> {
 }
 
 impl Profiler {
-    pub fn new(resources: Arc<Resources>) -> Self {
-        Self { resources, measuring: Mutex::new(()), disk_bytes_per_second: OnceCell::new() }
+    pub fn new(resources: Arc<Resources>, threads: usize) -> Self {
+        Self {
+            resources,
+            threads,
+            measuring: Mutex::new(()),
+            interrupted_share: Mutex::new(0.0),
+            disk_bytes_per_second: OnceCell::new(),
+        }
     }
 
     /// Works out what a model would cost this node. `on_progress` hears of any long wait for the
@@ -66,6 +79,10 @@ impl Profiler {
         kv_notes(&spec, kv_type)?;
 
         let mut profile = self.profile_devices(&described, &spec, kv_type).await?;
+        if let Some(cpu) = profile.devices.first_mut() {
+            cpu.interrupted_share = self.interrupted_share(request.measures_interruptions).await?;
+        }
+        profile.machine = Some(machine::describe(self.threads));
         profile.inventory = Some(store.inventory(&described, &spec).await?);
         let expert_count = spec.expert_counts().sum();
         if expert_count > 0 {
@@ -93,6 +110,17 @@ impl Profiler {
             }
         }
         profile_wire::model_profile(described, spec, kv_type, devices)
+    }
+
+    /// Measures on the compute thread, where no step of this node's own counts as an interruption.
+    async fn interrupted_share(&self, measures: bool) -> Result<f64, Failure> {
+        if measures {
+            let measure = self.resources.cpu().compute.call(|_| machine::interrupted_share());
+            if let Ok(measured) = tokio::time::timeout(INTERRUPTIONS_LIMIT, measure).await {
+                *self.interrupted_share.lock().await = measured?;
+            }
+        }
+        Ok(*self.interrupted_share.lock().await)
     }
 
     async fn disk_bytes_per_second(&self) -> Result<f64, Failure> {

@@ -101,6 +101,7 @@ impl Lab {
             node,
             ProfileRequest {
                 id: 9,
+                measures_interruptions: false,
                 model_revision: Some(ModelRevision {
                     source: Some(source),
                     ..ModelRevision::default()

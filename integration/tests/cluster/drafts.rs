@@ -80,6 +80,7 @@ impl Harness {
                     id: 0,
                     model_revision: Some(model_revision.clone()),
                     kv_type: kv_type.into(),
+                    measures_interruptions: false,
                 },
             )
             .unwrap();

@@ -12,7 +12,7 @@ use covey_model::spec::layer_of;
 use covey_proto::{
     NodeId,
     admin::Model,
-    peer::{LinkReport, ModelSource, model_source::Place},
+    peer::{ModelSource, model_source::Place},
 };
 
 use super::model_arg;
@@ -25,7 +25,7 @@ use crate::{
 const NOTE: &str = "the speeds are estimates from the description, and nothing was measured";
 
 pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Model> {
-    let Description { nodes, round_trip_us, bytes_per_second } = Description::read(path)?;
+    let Description { nodes, link } = Description::read(path)?;
     // Covey cannot write Q4_K_M, but it can tell how large llama.cpp's file would be.
     let is_q4_k_m = |quant: &str| quant.eq_ignore_ascii_case("q4_k_m");
     let mut as_q4_k_m = load.flags.quant.take_if(|quant| is_q4_k_m(quant)).is_some();
@@ -55,7 +55,6 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         let id = NodeId::from_key([index; 32]);
         candidates.push(ProfiledNode { id, name: node.name, free_bytes: node.free_bytes, profile });
     }
-    let link = LinkReport { round_trip_us, bytes_per_second, ..LinkReport::default() };
     let pairs = candidates.iter().flat_map(|from| candidates.iter().map(|to| (from.id, to.id)));
     let input = PlanInput {
         name: request.name,

@@ -1,7 +1,7 @@
 //! The tables that the commands print.
 
 use covey_gateway::report::{expert_holders, hit_rates, word};
-use covey_proto::admin::{Link, Model, Node, StatusResponse};
+use covey_proto::admin::{Link, Model, Node, Stage, StatusResponse};
 
 use crate::terminal::{
     Table,
@@ -22,14 +22,18 @@ pub fn status(status: &StatusResponse) -> String {
     parts.join("\n")
 }
 
-pub fn models(models: &[Model]) -> String {
+pub fn models<'a>(models: &'a [Model]) -> String {
     if models.is_empty() {
         return NO_MODELS.into();
     }
     let mut table = Table::new(&["NAME", "STATE", "CONTEXT", "NODES", "SOURCE"]).figures([2]);
     for model in models {
         let mut nodes = Vec::new();
-        let stages = model.stages.iter().map(|stage| stage.node.as_str());
+        let others = |stage: &'a Stage| stage.ranks.iter().skip(1).map(|rank| rank.node.as_str());
+        let stages = model
+            .stages
+            .iter()
+            .flat_map(|stage| [stage.node.as_str()].into_iter().chain(others(stage)));
         for node in stages.chain(model.expert_workers.iter().map(|worker| worker.node.as_str())) {
             if !nodes.contains(&node) {
                 nodes.push(node);
@@ -50,32 +54,37 @@ pub fn models(models: &[Model]) -> String {
 pub fn model(model: &Model) -> String {
     let state = word(model.state().as_str_name());
     let detail = if model.detail.is_empty() { ".".into() } else { format!(": {}", model.detail) };
-    format!("{}\n{}", line(&format!("{} is {state}{detail}", model.name)), plan(model))
+    format!("{}\n{}", line(&format!("{} is {state}{detail}", model.name)), placement(model))
+}
+
+/// Formats a plan that a user has asked for, and what faster links would gain.
+pub fn plan(model: &Model) -> String {
+    let faster = model.faster_links.iter().map(|link| {
+        line(&format!(
+            "Over {}-gigabit Ethernet, a tensor split across {} nodes would make {} tokens a second \
+             ({:.1} times as many), and {} for a prompt.",
+            link.gigabits_per_second,
+            link.nodes,
+            figure(link.predicted_tokens_per_second),
+            link.predicted_tokens_per_second / model.predicted_tokens_per_second,
+            figure(link.predicted_prefill_tokens_per_second),
+        )) + "\n"
+    });
+    placement(model) + &faster.collect::<String>()
 }
 
 /// Formats a plan: which node holds what, the predicted speed, and why a node is unused.
-pub fn plan(model: &Model) -> String {
+fn placement(model: &Model) -> String {
     let mut text = String::new();
     let mut remarks = Vec::new();
     if !model.stages.is_empty() {
-        let titles = ["NODE", "DEVICE", "LAYERS", "WEIGHTS", "KV", "MS/TOKEN"];
-        let mut table = Table::new(&titles).figures(2..titles.len());
-        for stage in &model.stages {
-            table.row(&[
-                &stage.node,
-                &stage.device,
-                &format!("{}-{}", stage.first_layer, stage.end_layer.saturating_sub(1)),
-                &bytes(stage.weight_bytes),
-                &bytes(stage.kv_bytes),
-                &figure(stage.decode_ms),
-            ]);
-        }
-        text = table.to_string() + &experts(model) + &transfers(model) + "\n";
+        text = stages(&model.stages) + &experts(model) + &transfers(model) + "\n";
         remarks.push(format!(
             "Predicted: {} tokens a second, and {} for a prompt.",
             figure(model.predicted_tokens_per_second),
             figure(model.predicted_prefill_tokens_per_second)
         ));
+        remarks.extend(gathers(model));
         remarks.push(format!(
             "Context {}; {} sequences share {} tokens of {} KV.",
             model.context, model.parallel, model.kv_tokens, model.kv_type
@@ -102,6 +111,62 @@ pub fn plan(model: &Model) -> String {
     remarks.extend(model.notes.iter().map(|note| format!("Note: {note}")));
     text.extend(remarks.iter().map(|remark| line(remark) + "\n"));
     text
+}
+
+/// The table of stages. If there is a tensor group, it has a row for each rank.
+fn stages(stages: &[Stage]) -> String {
+    let layers =
+        |stage: &Stage| format!("{}-{}", stage.first_layer, stage.end_layer.saturating_sub(1));
+    if stages.iter().all(|stage| stage.ranks.len() <= 1) {
+        let titles = ["NODE", "DEVICE", "LAYERS", "WEIGHTS", "KV", "MS/TOKEN"];
+        let mut table = Table::new(&titles).figures(2..titles.len());
+        for stage in stages {
+            table.row(&[
+                &stage.node,
+                &stage.device,
+                &layers(stage),
+                &bytes(stage.weight_bytes),
+                &bytes(stage.kv_bytes),
+                &figure(stage.decode_ms),
+            ]);
+        }
+        return table.to_string();
+    }
+    let titles = ["NODE", "DEVICE", "LAYERS", "SHARE", "WEIGHTS", "KV", "MS/TOKEN"];
+    let mut table = Table::new(&titles).figures(2..titles.len());
+    for stage in stages {
+        for rank in &stage.ranks {
+            table.row(&[
+                &rank.node,
+                &rank.device,
+                &layers(stage),
+                &percent(rank.share),
+                &bytes(rank.weight_bytes),
+                &bytes(rank.kv_bytes),
+                &figure(stage.decode_ms),
+            ]);
+        }
+    }
+    table.to_string()
+}
+
+/// Says how long gathers should take and have taken, if the plan has a tensor group.
+fn gathers(model: &Model) -> Option<String> {
+    if model.stages.iter().all(|stage| stage.ranks.len() <= 1) {
+        return None;
+    }
+    let predicted_ms = figure(model.stages.iter().map(|stage| stage.gather_ms).sum());
+    Some(match model.work.as_ref().filter(|work| work.decode_steps > 0) {
+        Some(work) => {
+            let waited_us: f64 = work.gather_us.iter().map(|&us| us as f64).sum();
+            format!(
+                "Gathers: {predicted_ms} ms a token predicted, and {} ms a step measured, with the \
+                 waits for slower ranks.",
+                figure(waited_us / 1e3 / work.decode_steps as f64)
+            )
+        }
+        None => format!("Gathers: {predicted_ms} ms a token predicted."),
+    })
 }
 
 /// The table of experts, which is empty unless some are on workers or on disk.
@@ -205,7 +270,8 @@ fn links(links: &[Link]) -> String {
             rate => format!("{}/s", bytes(rate)),
         };
         let round_trip = format!("{} ms", figure(link.round_trip_ms));
-        table.row(&[&link.from, &link.to, &link.address, &round_trip, &bandwidth]);
+        let address = format!("{}{}", link.address, if link.is_wireless { " (Wi-Fi)" } else { "" });
+        table.row(&[&link.from, &link.to, &address, &round_trip, &bandwidth]);
     }
     table.to_string()
 }

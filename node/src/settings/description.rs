@@ -4,6 +4,8 @@ use std::{collections::HashSet, fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use covey_cpu::Roofline;
+use covey_placement::ETHERNETS;
+use covey_proto::peer::LinkReport;
 use serde::Deserialize;
 
 use super::{memory, values};
@@ -14,8 +16,7 @@ const MAX_NODES: usize = 64;
 /// A described cluster, in which every pair of machines has the same link.
 pub struct Description {
     pub nodes: Vec<Machine>,
-    pub round_trip_us: f64,
-    pub bytes_per_second: f64,
+    pub link: LinkReport,
 }
 
 pub struct Machine {
@@ -32,6 +33,8 @@ struct File {
     node: Vec<Node>,
     round_trip_ms: Option<f64>,
     gigabits_per_second: Option<f64>,
+    #[serde(default)]
+    wifi: bool,
 }
 
 #[derive(Deserialize)]
@@ -52,6 +55,7 @@ impl Description {
     }
 
     fn from_file(file: File) -> Result<Self> {
+        let link = file.link()?;
         let mut nodes = Vec::new();
         let mut names = HashSet::new();
         for node in file.node {
@@ -80,10 +84,25 @@ impl Description {
             }
         }
         ensure!(!nodes.is_empty(), "it describes no machine; add a [[node]] with its memory");
-        Ok(Self {
-            nodes,
-            round_trip_us: 1e3 * figure("round-trip-ms", file.round_trip_ms, 0.5)?,
-            bytes_per_second: 125e6 * figure("gigabits-per-second", file.gigabits_per_second, 1.0)?,
+        Ok(Self { nodes, link })
+    }
+}
+
+impl File {
+    /// A round trip that is given holds for all messages. Otherwise the ranks of a tensor group, which
+    /// poll, get the one that is usual for the fastest Ethernet within the rate.
+    fn link(&self) -> Result<LinkReport> {
+        let (usual_ms, usual_gigabits) = if self.wifi { (4.0, 0.3) } else { (0.5, 1.0) };
+        let round_trip_us = 1e3 * figure("round-trip-ms", self.round_trip_ms, usual_ms)?;
+        let gigabits = figure("gigabits-per-second", self.gigabits_per_second, usual_gigabits)?;
+        let ethernet = ETHERNETS.iter().rfind(|ethernet| ethernet.gigabits_per_second <= gigabits);
+        let ethernet = ethernet.filter(|_| !self.wifi && self.round_trip_ms.is_none());
+        Ok(LinkReport {
+            round_trip_us,
+            polled_round_trip_us: ethernet.map_or(round_trip_us, |own| own.round_trip_us),
+            bytes_per_second: 125e6 * gigabits,
+            is_wireless: self.wifi,
+            ..LinkReport::default()
         })
     }
 }

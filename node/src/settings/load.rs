@@ -17,6 +17,9 @@ use covey_text::ChatTemplate;
 
 use super::values;
 
+/// The longest part of `--layers` names the most ranks, each with the longest name and a share.
+const MAX_GROUP_BYTES: usize = covey_model::MAX_RANKS * (values::MAX_NAME_BYTES + 16);
+
 #[derive(Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Load flags")]
 pub struct LoadFlags {
@@ -56,7 +59,7 @@ pub struct LoadFlags {
     #[arg(long, value_enum, default_value_t)]
     split: Split,
 
-    /// Place the layers by hand, on these nodes in this order
+    /// Place the layers by hand, on these nodes in this order; NODE may be a tensor group, like a+b or a:3+b:2
     #[arg(long, value_name = "NODE=COUNT,...", value_delimiter = ',', value_parser = layer_count)]
     layers: Vec<LayerCount>,
 
@@ -105,6 +108,8 @@ enum Split {
     Auto,
     /// A pipeline over as many ready nodes as the model's cuts allow
     Pipeline,
+    /// Every layer shared between as many ready nodes as the model's shapes allow
+    Tensor,
     /// As few stages as fit, with every other ready node computing experts for them
     Experts,
 }
@@ -158,6 +163,7 @@ impl LoadFlags {
         options.set_split(match self.split {
             Split::Auto => peer::Split::Auto,
             Split::Pipeline => peer::Split::Pipeline,
+            Split::Tensor => peer::Split::Tensor,
             Split::Experts => peer::Split::Experts,
         });
         options.set_goal(match self.goal {
@@ -197,7 +203,16 @@ pub fn read_template(path: &Path) -> Result<String> {
 
 fn layer_count(text: &str) -> Result<LayerCount, String> {
     let parsed = text.rsplit_once('=').and_then(|(node, count)| {
-        Some(LayerCount { node: values::node_name(node).ok()?, count: count.trim().parse().ok()? })
+        // The coordinator reads a group, since only it knows whether a node has that very name.
+        let node = node.trim();
+        let is_named =
+            (1..=MAX_GROUP_BYTES).contains(&node.len()) && node.chars().all(values::fits_name);
+        let count = count.trim().parse().ok()?;
+        is_named.then(|| LayerCount { node: node.into(), count })
     });
-    parsed.ok_or_else(|| "write each node's name and its layers, like desk=20,laptop=12".into())
+    parsed.ok_or_else(|| {
+        "write each node's name and its layers, like desk=20,laptop=12, or a group's, like \
+         desk+laptop=32"
+            .into()
+    })
 }

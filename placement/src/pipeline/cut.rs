@@ -120,7 +120,8 @@ impl<'a> Cutter<'a> {
             _ => f64::INFINITY,
         };
         let travel = model.travel(ring);
-        let mut bound_us = bound_us - travel.serial_us - self.margin_us * ring.len() as f64;
+        let margins: f64 = ring.iter().map(|&device| self.problem.margins(device)).sum();
+        let mut bound_us = bound_us - travel.serial_us - self.margin_us * margins;
 
         let mut best = None;
         let mut open =

@@ -127,7 +127,7 @@ impl Program<'_> {
             // An end of the pipeline has the scheduler on one side, in place of half a hop.
             let end_us = self.model.scheduler_hop_us(device) - hop.serial_us / 2.0;
             let serial = all.serial_us / self.layers * layers
-                + (self.margin_us + hop.serial_us) * is_used
+                + (self.margin_us * problem.margins(device) + hop.serial_us) * is_used
                 + end_us * is_first
                 + (end_us + head.serial_us) * is_last
                 + problem.loading_us(self.layer_weight_bytes(device)) * new_layers;

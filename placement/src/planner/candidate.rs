@@ -3,21 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    fixed_cut,
-    kv_pool::{PoolRange, tokens_in},
+    arrangement::{self, Arrangement},
+    kv_pool::PoolRange,
     scope::Scope,
-    sizing::{self, Layout, fit_only, most_pages},
+    sizing::Layout,
 };
 use crate::{
-    cluster::{Node, NodeId},
+    cluster::{DeviceId, Node, NodeId},
     cost::{self, Facts, MigrationTimes},
-    experts::{ExpertConstraints, WorkerPolicy},
-    memory::Shortfall,
-    pipeline::pack,
     plan::Note,
-    problem::Stage,
-    refusal::{Exclusion, Exclusions, MemoryShortfall, Overfilled, Refusal},
-    request::{CutEntry, Drafter, Request, Split},
+    refusal::{Exclusion, Exclusions, Refusal},
+    request::{CutEntry, Request, Split},
     weights::{Part, Section, Supply, SupplyError, whole_stage},
 };
 
@@ -38,7 +34,7 @@ pub struct Candidate<'a> {
 pub enum Origin {
     Search,
     UsersCut,
-    /// They are those of the running plan, changed as little as possible so as to keep its KV.
+    /// They can take over the KV of the running plan.
     Migration(MigrationTimes),
 }
 
@@ -53,18 +49,7 @@ impl<'a> Candidate<'a> {
     ) -> Result<Self, Refusal> {
         loop {
             let scope = Scope::new(request, excluded.clone())?;
-            let mut notes = Vec::new();
-            let mut layout = best_layout(&scope, &range, cut)?;
-            if request.constraints.drafter == Drafter::MtpHead && request.model.mtp_states.is_some()
-            {
-                if let Ok(with_head) = best_layout(&scope.with_mtp_head(true), &range, cut) {
-                    layout = sizing::cheapest(&range, with_head, layout);
-                }
-                if !layout.problem.has_mtp_head {
-                    notes.push(Note::MtpHeadLeftOut);
-                }
-            }
-            let scope = scope.with_mtp_head(layout.problem.has_mtp_head);
+            let Arrangement { scope, layout, notes } = arrangement::best(&scope, &range, cut)?;
             match supply(&scope, &layout) {
                 Ok(supply) => {
                     let origin = if cut.is_some() { Origin::UsersCut } else { Origin::Search };
@@ -96,9 +81,16 @@ impl<'a> Candidate<'a> {
         self.layout.stages.iter().map(|stage| stage.device).chain(workers).collect()
     }
 
+    /// Returns the real devices that get work, which include every rank.
+    pub fn device_ids(&self) -> BTreeSet<DeviceId> {
+        let ranks =
+            self.devices().into_iter().flat_map(|device| self.scope.members[device].ranks());
+        ranks.map(|rank| rank.device).collect()
+    }
+
     /// Returns the nodes that get work.
     pub fn nodes(&self) -> BTreeSet<NodeId> {
-        self.devices().into_iter().map(|device| self.scope.members[device].id.node).collect()
+        self.device_ids().into_iter().map(|device| device.node).collect()
     }
 
     pub fn download_bytes(&self) -> u64 {
@@ -115,7 +107,7 @@ impl<'a> Candidate<'a> {
         };
         // A migration leaves the running stages where they are, so it adds no risk on their nodes.
         let is_kept = |node: NodeId| {
-            migration.is_some() && request.previous.iter().any(|stage| stage.device.node == node)
+            migration.is_some() && request.previous.iter().any(|stage| stage.uses(node))
         };
         let nodes = self.nodes();
         let mut flaky = request.cluster.nodes.iter().filter(|node| node.is_flaky);
@@ -151,76 +143,24 @@ pub fn exclude(
     nodes.filter_map(|node| Some((node.host_device()?, reason))).collect()
 }
 
-fn best_layout(
-    scope: &Scope,
-    range: &PoolRange,
-    cut: Option<&[CutEntry]>,
-) -> Result<Layout, Refusal> {
-    let split = scope.request.constraints.split;
-    if split == Split::Experts && scope.experts.is_none() {
-        return Err(Refusal::NoExperts);
-    }
-    let stages = cut.map(|entries| fixed_cut::stages(scope, entries, range.needed));
-    let stages = stages.transpose().map_err(Refusal::Cut)?;
-    let workers = match split {
-        Split::Experts if scope.nodes().count() > 1 => WorkerPolicy::All,
-        Split::Auto if cut.is_none() => WorkerPolicy::WhereCheaper,
-        _ => WorkerPolicy::None,
-    };
-    let stages = stages.as_deref();
-    sizing::best_layout(scope, range, ExpertConstraints { workers, stages })
-        .map_err(|shortfall| Refusal::Memory(Box::new(explain(scope, range, stages, &shortfall))))
-}
-
-/// Works out where the memory is short, and what would fit.
-fn explain(
-    scope: &Scope,
-    range: &PoolRange,
-    fixed_stages: Option<&[Stage]>,
-    shortfall: &Shortfall,
-) -> MemoryShortfall {
-    let problem = scope.min_problem(range.min);
-    let closest = &shortfall.closest;
-    let mut overfilled = Vec::new();
-    for budget in problem.budgets(closest) {
-        let needed_bytes = problem.used_bytes(budget, closest);
-        let free_bytes = problem.devices[budget].free_bytes;
-        if needed_bytes > free_bytes {
-            overfilled.push(Overfilled {
-                device: scope.members[budget].id,
-                needed_bytes,
-                free_bytes,
-            });
-        }
-    }
-    let smaller_pool = most_pages(1, range.min, |pages| match fixed_stages {
-        Some(stages) => fit_only(stages)(&scope.min_problem(pages)),
-        None => pack(&scope.min_problem(pages)),
-    });
-    let weights =
-        closest.iter().map(|stage| problem.weight_bytes(stage.device, stage.layers.clone()));
-    MemoryShortfall {
-        bytes: shortfall.bytes,
-        weight_bytes: weights.fold(0, u64::saturating_add),
-        kv_bytes: problem.kv_bytes(problem.all_layers()),
-        kv_tokens: tokens_in(range.min),
-        overfilled,
-        devices: scope.members.iter().map(|member| member.id).collect(),
-        excluded: scope.excluded.clone(),
-        fits_without_cut: fixed_stages.is_some() && pack(&problem).is_ok(),
-        fitting_kv_tokens: smaller_pool.ok().map(|(pages, _)| tokens_in(pages)),
-        fitting_kv_type: scope.fitting_kv_type(range.min),
-    }
-}
-
 /// Chooses the sources of a layout's weights.
 pub fn supply<'a>(scope: &Scope<'a>, layout: &Layout) -> Result<Supply<'a>, SupplyError> {
     let layer_count = layout.problem.layer_count();
     let node_of = |device: usize| scope.members[device].id.node;
     let mut parts = BTreeMap::<NodeId, Part>::new();
     for stage in &layout.stages {
-        let part = parts.entry(node_of(stage.device)).or_default();
-        part.extend(whole_stage(stage.layers.clone(), layer_count));
+        let member = &scope.members[stage.device];
+        for (rank, participant) in member.participants().iter().enumerate() {
+            let part = parts.entry(participant.id.node).or_default();
+            for (section, whole) in whole_stage(stage.layers.clone(), layer_count) {
+                let share = member.group.as_ref().map(|group| match section {
+                    Section::Embedding => whole,
+                    Section::Layer(layer) => group.layer_share(rank, layer),
+                    Section::Head => group.head_share(rank),
+                });
+                part.insert(section, share.unwrap_or(whole));
+            }
+        }
     }
     let mut experts_by_host = BTreeMap::<usize, BTreeSet<u32>>::new();
     for share in layout.experts.iter().flat_map(|experts| &experts.shares) {
@@ -233,7 +173,7 @@ pub fn supply<'a>(scope: &Scope<'a>, layout: &Layout) -> Result<Supply<'a>, Supp
     for (host, held) in experts_by_host {
         let part = parts.entry(node_of(host)).or_default();
         let mut numbers = 0..0;
-        for (index, layer) in scope.members[host].device.footprint.layers.iter().enumerate() {
+        for (index, layer) in scope.members[host].device().footprint.layers.iter().enumerate() {
             if layer.experts == 0 {
                 continue;
             }

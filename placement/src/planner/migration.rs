@@ -1,20 +1,23 @@
 //! Proposes plans that can take over the KV of a running one, some of whose nodes take no more work.
 //!
-//! Every other stage keeps its layers, and the cache groups keep their sizes. The layers that are
-//! given up go to their neighbours, or to a node that has none.
+//! The cache groups keep their sizes. In a pipeline of single devices every other stage keeps its
+//! layers, and the layers that are given up go to their neighbours, or to a node that has none. The
+//! KV of tensor groups moves head by head, so any plan may follow one that has groups.
+
+use std::ops::Range;
 
 use super::{
-    candidate::{Candidate, Origin, supply},
+    candidate::{Candidate, Origin, exclude, supply},
     kv_pool::{PoolRange, tokens_in},
     report::forecast,
     scope::Scope,
     sizing::{self, Layout},
 };
 use crate::{
-    cluster::{DeviceId, Stage},
+    cluster::{DeviceId, Node, Stage, StageRank},
     cost::MigrationTimes,
     experts::{ExpertConstraints, WorkerPolicy},
-    refusal::Exclusions,
+    refusal::{Exclusion, Exclusions},
     request::{Request, RunningKv},
 };
 
@@ -23,6 +26,9 @@ const GAP_SHARES: [f64; 3] = [0.0, 0.5, 1.0];
 
 /// Returns the candidates that take over the KV of the request's previous stages.
 pub fn candidates<'a>(request: &'a Request, running: &RunningKv) -> Vec<Candidate<'a>> {
+    if request.previous.iter().any(|stage| stage.ranks.len() > 1) {
+        return after_groups(request, running).into_iter().collect();
+    }
     let Ok(scope) = Scope::new(request, Exclusions::new()) else { return Vec::new() };
     let scope = scope.with_mtp_head(running.has_mtp_head);
     let range = PoolRange::new(request).fixed_at(running.kv_pages);
@@ -30,8 +36,28 @@ pub fn candidates<'a>(request: &'a Request, running: &RunningKv) -> Vec<Candidat
     cuts.filter_map(|stages| candidate(&scope, range, running, &stages)).collect()
 }
 
+/// Returns the best plan that has the running pool, if its devices can take the KV over.
+fn after_groups<'a>(request: &'a Request, running: &RunningKv) -> Option<Candidate<'a>> {
+    let range = PoolRange::new(request).fixed_at(running.kv_pages);
+    let mut exact = range;
+    exact.needed = running.kv_pages;
+    let is_new = |node: &Node| !request.previous.iter().any(|stage| stage.uses(node.id));
+    let flaky = exclude(request, Exclusion::Flaky, |node| node.is_flaky && is_new(node));
+    let found = Candidate::search(request, exact, flaky, None).ok()?;
+    let Candidate { scope, layout, .. } = &found;
+    let mut devices = layout.stages.iter().map(|stage| scope.members[stage.device].device());
+    let keeps_kv =
+        scope.has_mtp_head == running.has_mtp_head && devices.all(|device| device.can_migrate_kv);
+    let origin = Origin::Migration(times(scope, layout, running));
+    keeps_kv.then_some(Candidate { origin, range, ..found })
+}
+
 fn cuts(scope: &Scope) -> Vec<Vec<Stage>> {
-    let previous = &scope.request.previous;
+    let held = scope.request.previous.iter();
+    let previous = held.filter_map(|stage| {
+        Some(Stage { device: stage.ranks.first()?.device, layers: stage.layers.clone() })
+    });
+    let previous = &previous.collect::<Vec<_>>();
     let stays = |device: DeviceId| scope.index_of(device).is_some();
     let mut cuts: Vec<_> = GAP_SHARES.map(|share| close_gaps(previous, stays, share)).into();
     if let Some(leaving) = previous.iter().position(|stage| !stays(stage.device)) {
@@ -79,7 +105,7 @@ fn candidate<'a>(
     let mut stages = Vec::new();
     for stage in cut {
         let device = scope.index_of(stage.device)?;
-        if !scope.members[device].device.can_migrate_kv {
+        if !scope.members[device].device().can_migrate_kv {
             return None;
         }
         stages.push(Stage { device, layers: stage.layers.clone() });
@@ -106,15 +132,19 @@ fn candidate<'a>(
 fn times(scope: &Scope, layout: &Layout, running: &RunningKv) -> MigrationTimes {
     let written_share = f64::from(running.written_pages) / f64::from(running.kv_pages.max(1));
     let mut copy_us = 0.0;
-    for donor in &scope.request.previous {
-        if scope.index_of(donor.device).is_some() {
-            continue;
+    for old in &scope.request.previous {
+        for new in &layout.stages {
+            let layers = old.layers.start.max(new.layers.start)..old.layers.end.min(new.layers.end);
+            let layers = layout.problem.kv_bytes.get(layers).unwrap_or_default();
+            let bytes = layers.iter().map(|&bytes| bytes as f64).sum::<f64>() * written_share;
+            let targets = heads(&scope.members[new.device].ranks());
+            for (donor, held) in heads(&old.ranks) {
+                for (target, wanted) in &targets {
+                    let common = (held.end.min(wanted.end) - held.start.max(wanted.start)).max(0.0);
+                    copy_us += scope.link(donor.node, target.node).sending_us(bytes * common);
+                }
+            }
         }
-        let layers = layout.problem.kv_bytes.get(donor.layers.clone()).unwrap_or_default();
-        let bytes = layers.iter().map(|&bytes| bytes as f64).sum::<f64>() * written_share;
-        let targets = layout.stages.iter().map(|stage| scope.members[stage.device].id.node);
-        let times = targets.map(|target| scope.link(donor.device.node, target).sending_us(bytes));
-        copy_us += times.fold(0.0, f64::max);
     }
     // With nothing running, it is the prefix cache that would have to be computed again.
     let tokens = match running.running_tokens {
@@ -123,4 +153,16 @@ fn times(scope: &Scope, layout: &Layout, running: &RunningKv) -> MigrationTimes 
     };
     let recompute_us = 1e6 * tokens / forecast(scope, layout).prefill_tokens_per_second;
     MigrationTimes { copy_us, recompute_us }
+}
+
+/// Returns the part of a layer's heads that each rank holds, on a scale from 0 to 1.
+fn heads(ranks: &[StageRank]) -> Vec<(DeviceId, Range<f64>)> {
+    let total = ranks.iter().map(|rank| f64::from(rank.share)).sum::<f64>().max(1.0);
+    let mut end = 0.0;
+    let held = |rank: &StageRank| {
+        let start = end;
+        end += f64::from(rank.share) / total;
+        (rank.device, start..end)
+    };
+    ranks.iter().map(held).collect()
 }

@@ -7,20 +7,29 @@
 //! - `scope`: the devices that one search considers, and the problems that they pose.
 //! - `fixed_cut`: the stages of a user's cut.
 //! - `sizing`: the KV pool, the stages and the place of the experts.
-//! - `candidate`: adds the MTP head and the sources of the weights.
+//! - `grouping`: the tensor groups that are worth a search.
+//! - `arrangement`: chooses between those and single devices, with or without the MTP head.
+//! - `candidate`: adds the sources of the weights.
 //! - `protection`: the spare copies of the chosen candidate.
-//! - `report`: the chosen candidate's forecast, memory and reasons.
+//! - `reasons`: why the other devices have no work.
+//! - `report`: the chosen candidate's forecast and memory.
 //! - `migration`: the candidates that take over the KV of a running plan.
+//! - `faster_links`: what a tensor group would make of a better network.
 
+mod arrangement;
 mod candidate;
+mod faster_links;
 mod fixed_cut;
+mod grouping;
 mod kv_pool;
 mod migration;
 mod protection;
+mod reasons;
 mod report;
 mod scope;
 mod sizing;
 
+pub use self::faster_links::{ETHERNETS, Ethernet, FasterLink, faster_links};
 use self::{
     candidate::{Candidate, cheapest, exclude},
     kv_pool::PoolRange,
@@ -84,7 +93,7 @@ pub fn plan_with_draft(model: &Request, draft: &Request) -> Result<DraftedPlans,
 
     // With one stage, the model has nothing to do while the next drafts are made.
     if let [first_stage, _, ..] = &model_plan.stages[..] {
-        let busy_node = first_stage.device.node;
+        let busy_node = first_stage.first_device().node;
         let elsewhere = Request { previous: Vec::new(), ..beside(draft, &model_plan) };
         let excluded = exclude(&elsewhere, Exclusion::RunsTargetModel, |node| node.id == busy_node);
         if let Ok(second_draft) = best(&elsewhere, &excluded) {

@@ -19,6 +19,8 @@ use crate::{
 /// way of protection is added to `notes`.
 pub fn weight_plan(candidate: &Candidate, notes: &mut Vec<Note>) -> WeightPlan {
     let Candidate { scope, range, layout, supply, .. } = candidate;
+    // Any plan may follow a loss, so it is enough that the others could run some pipeline.
+    let scope = &scope.ungrouped();
     let mut plan = WeightPlan {
         readers: supply.readers.clone(),
         transfers: supply.transfers(),

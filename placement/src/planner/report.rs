@@ -5,19 +5,20 @@ use std::collections::BTreeMap;
 use super::{
     candidate::{Candidate, Origin},
     protection,
+    reasons::unused,
     scope::Scope,
     sizing::Layout,
 };
 use crate::{
-    cluster::DeviceId,
+    cluster::{DeviceId, StageRank},
     cost::ASSUMED_DRAFTS,
-    pipeline::why_unused,
+    groups,
     plan::{
         ExpertGroupMember, ExpertPlan, ExpertShare, ExpertTotals, Forecast, KvNote, MemoryUse,
-        NoStage, NoWorker, Note, Plan, PlannedStage, PoolLimit, Unused, UnusedDevice,
+        Note, Plan, PlannedRank, PlannedStage, PoolLimit,
     },
-    problem::Stage,
-    request::{Drafter, Split},
+    problem::{RankMemory, Stage},
+    request::Drafter,
 };
 
 /// The forecast of the prefill speed is for a prompt of this length.
@@ -28,7 +29,7 @@ pub fn plan(candidate: &Candidate) -> Plan {
     let mut notes = notes(candidate);
     let weights = protection::weight_plan(candidate, &mut notes);
     notes.extend(candidate.notes.iter().cloned());
-    let can_migrate_kv = |stage: &Stage| scope.members[stage.device].device.can_migrate_kv;
+    let can_migrate_kv = |stage: &Stage| scope.members[stage.device].device().can_migrate_kv;
     Plan {
         stages: layout.stages.iter().map(|stage| planned_stage(candidate, stage)).collect(),
         context: range.context(layout.kv_pages),
@@ -60,19 +61,28 @@ pub fn forecast(scope: &Scope, Layout { problem, stages, .. }: &Layout) -> Forec
 /// Returns what a layout takes of each device that it uses, and of every node's main memory.
 fn memory(scope: &Scope, layout: &Layout) -> BTreeMap<DeviceId, MemoryUse> {
     let Layout { problem, stages, kv_pages, .. } = layout;
-    let used_bytes = match &layout.experts {
-        Some(experts) => experts.used_bytes(),
-        None => problem.all_devices().map(|budget| problem.used_bytes(budget, stages)).collect(),
-    };
+    let with_experts = layout.experts.as_ref().map(|experts| experts.used_bytes());
     let cache = scope.cache_layout(*kv_pages);
     let no_page = scope.problem_with(|_| 0);
     let one_page = scope.problem_with(|state| cache.bytes_per_kv_page(state));
     let mut memory = BTreeMap::new();
-    for (budget, bytes) in used_bytes.into_iter().enumerate() {
-        let bytes_per_kv_page =
-            one_page.used_bytes(budget, stages) - no_page.used_bytes(budget, stages);
-        if bytes > 0 || problem.is_host(budget) {
-            memory.insert(scope.members[budget].id, MemoryUse { bytes, bytes_per_kv_page });
+    for node in scope.ungrouped().nodes() {
+        let reserved = MemoryUse { bytes: node.reserved_bytes, bytes_per_kv_page: 0 };
+        memory.extend(node.host_device().map(|host| (host, reserved)));
+    }
+    for (budget, member) in scope.members.iter().enumerate() {
+        let used_bytes = match &with_experts {
+            Some(used_bytes) => vec![used_bytes[budget]],
+            None => scope.used_bytes(problem, budget, stages),
+        };
+        let with_page = scope.used_bytes(&one_page, budget, stages);
+        let without_page = scope.used_bytes(&no_page, budget, stages);
+        for (index, rank) in member.ranks().iter().enumerate() {
+            let bytes = used_bytes[index];
+            let bytes_per_kv_page = with_page[index] - without_page[index];
+            if bytes > 0 || problem.is_host(budget) {
+                memory.insert(rank.device, MemoryUse { bytes, bytes_per_kv_page });
+            }
         }
     }
     memory
@@ -94,12 +104,26 @@ fn planned_stage(Candidate { scope, layout, .. }: &Candidate, stage: &Stage) -> 
     } else {
         None
     };
+    let member = &scope.members[stage.device];
+    let layers = || stage.layers.clone();
+    let rank = |(StageRank { device, share }, memory): (StageRank, &RankMemory)| PlannedRank {
+        device,
+        share,
+        weight_bytes: problem.rank_weight_bytes(memory, layers()),
+        kv_bytes: problem.rank_kv_bytes(memory, layers()),
+    };
+    let ranks = match &member.group {
+        Some(group) => group.ranks().into_iter().zip(group.memory.iter()).map(rank).collect(),
+        None => {
+            let kv_bytes = problem.kv_bytes(layers());
+            vec![PlannedRank { device: member.id, share: 1, weight_bytes, kv_bytes }]
+        }
+    };
     PlannedStage {
-        device: scope.members[stage.device].id,
-        layers: stage.layers.clone(),
-        weight_bytes,
-        kv_bytes: problem.kv_bytes(stage.layers.clone()),
+        ranks,
+        layers: layers(),
         decode_us: problem.decode_us(stage),
+        gather_us: member.group.as_ref().map_or(0.0, |group| group.gather_us(layers())),
         experts,
     }
 }
@@ -148,12 +172,22 @@ fn notes(Candidate { scope, layout, .. }: &Candidate) -> Vec<Note> {
     }
     for share in layout.experts.iter().flat_map(|experts| &experts.shares) {
         if share.cache_bytes < share.bytes {
-            let member = scope.members[share.device];
+            let member = &scope.members[share.device];
             notes.push(Note::ExpertsOnDisk {
                 device: member.id,
                 experts: share.totals(),
                 bytes_per_second: member.node.disk.read_bytes_per_second,
             });
+        }
+    }
+    for stage in &layout.stages {
+        let ranks = scope.members[stage.device].participants();
+        let slow_rank = |(index, rank): (usize, &groups::Participant)| {
+            let reason = groups::obstacle(&request.cluster, rank, &ranks[..index])?;
+            Some(Note::SlowRank { device: rank.id, reason })
+        };
+        if ranks.len() > 1 {
+            notes.extend(ranks.iter().enumerate().find_map(slow_rank));
         }
     }
     for hop in layout.stages.windows(2) {
@@ -164,68 +198,4 @@ fn notes(Candidate { scope, layout, .. }: &Candidate) -> Vec<Note> {
         }
     }
     notes
-}
-
-/// Explains each device that has no work. A host device whose node has work needs no explanation.
-fn unused(candidate: &Candidate) -> Vec<UnusedDevice> {
-    let Candidate { scope, layout, origin, .. } = candidate;
-    let problem = &layout.problem;
-    let mut unused = Vec::new();
-    for (&device, &exclusion) in &scope.excluded {
-        unused.push(UnusedDevice { device, reason: Unused::Excluded(exclusion) });
-    }
-    // A migration's stages were not searched for, and the model is planned again once it is idle.
-    if matches!(origin, Origin::Migration(_)) {
-        return unused;
-    }
-    let working = candidate.devices();
-    let working_hosts = problem.hosts(working.iter().copied());
-    let forced = working.iter().find(|&&device| problem.devices[device].is_forced);
-    for (device, as_stage) in why_unused(problem, &layout.stages) {
-        if working.contains(&device) || working_hosts.contains(&device) {
-            continue;
-        }
-        let is_named = working_hosts.contains(&problem.host(device));
-        let is_faster = matches!(as_stage, NoStage::NoGain { time_ratio: ..1.0, .. });
-        let reason = match forced {
-            _ if matches!(origin, Origin::UsersCut) && !is_named => Unused::NotInCut,
-            Some(&forced) if is_faster => Unused::Outranked(scope.members[forced].id),
-            _ => no_help(candidate, device, as_stage),
-        };
-        unused.push(UnusedDevice { device: scope.members[device].id, reason });
-    }
-    unused
-}
-
-fn no_help(candidate: &Candidate, device: usize, as_stage: NoStage) -> Unused {
-    let is_too_small = matches!(as_stage, NoStage::TooSmall { .. });
-    let as_worker = if is_too_small { None } else { no_worker(candidate, device) };
-    // The times of stages with expert groups say nothing about another device as a stage.
-    let is_comparable = as_worker.is_none() || candidate.layout.experts.is_none();
-    Unused::NoHelp { as_stage: is_comparable.then_some(as_stage), as_worker }
-}
-
-/// Returns the figures that keep a device from being an expert worker, if it was free to be one.
-fn no_worker(Candidate { scope, layout, .. }: &Candidate, device: usize) -> Option<NoWorker> {
-    let experts = scope.experts.as_ref()?;
-    if scope.request.constraints.split != Split::Auto || !layout.problem.can_serve_experts(device) {
-        return None;
-    }
-    let mut layers = 0;
-    let mut round_trips_us = 0.0;
-    let mut experts_us = 0.0;
-    let resident = scope.problem(layout.kv_pages);
-    for stage in &layout.stages {
-        for index in stage.layers.clone().filter(|&index| !experts.layers[index].is_dense()) {
-            let layer_us = resident.devices[stage.device].layer_times[index].decode_us;
-            layers += 1;
-            round_trips_us += resident.links[stage.device][device].round_trip_us;
-            experts_us += layer_us * experts.layers[index].time_share;
-        }
-    }
-    Some(NoWorker {
-        layers,
-        round_trip_us: round_trips_us / layers as f64,
-        experts_us: experts_us / layers as f64,
-    })
 }

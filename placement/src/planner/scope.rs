@@ -1,13 +1,15 @@
 //! The devices that one search considers, and the problems that they pose.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, rc::Rc};
 
 use covey_cache::{CacheLayout, StateSize};
+use covey_device::Footprint;
 
 use crate::{
-    cluster::{Device, DeviceId, LayerSupport, LayerTime, Node, NodeId},
+    cluster::{Device, DeviceId, LayerSupport, LayerTime, Node, NodeId, StageRank},
     cost::{ASSUMED_DRAFTS, CHAT_TURN, LONG_PROMPT, UNMEASURED_LINK},
     experts::Experts,
+    groups::{Participant, TensorGroup},
     pipeline::pack,
     problem::{DeviceCosts, Link, Problem, Stage, Workload},
     refusal::{Exclusion, Exclusions, Refusal},
@@ -29,7 +31,8 @@ pub struct Scope<'a> {
     /// The devices of each [`Problem`], in the same order. The host devices come first.
     pub members: Vec<Member<'a>>,
     pub excluded: Exclusions,
-    /// The routed experts. A dense model has none.
+    /// The routed experts. A dense model has none, and beside a tensor group they count as part of
+    /// their layers.
     pub experts: Option<Experts>,
     /// Whether the last stage holds the MTP head.
     pub has_mtp_head: bool,
@@ -37,12 +40,36 @@ pub struct Scope<'a> {
     packed_kv_type: Option<usize>,
 }
 
-/// A device that a search may use.
-#[derive(Clone, Copy)]
+/// A device that a search may use, or a tensor group under the name of its first rank.
+#[derive(Clone)]
 pub struct Member<'a> {
     pub id: DeviceId,
     pub node: &'a Node,
-    pub device: &'a Device,
+    own_device: &'a Device,
+    pub group: Option<Rc<TensorGroup<'a>>>,
+}
+
+impl<'a> Member<'a> {
+    /// Returns its sizes and times. Those of a group are derived from its ranks'.
+    pub fn device(&self) -> &Device {
+        self.group.as_ref().map_or(self.own_device, |group| &group.device)
+    }
+
+    /// Lists the devices that run a stage on it.
+    pub fn participants(&self) -> Vec<Participant<'a>> {
+        match &self.group {
+            Some(group) => group.participants.clone(),
+            None => vec![Participant { id: self.id, node: self.node, device: self.own_device }],
+        }
+    }
+
+    /// Lists the same devices with their shares.
+    pub fn ranks(&self) -> Vec<StageRank> {
+        match &self.group {
+            Some(group) => group.ranks(),
+            None => vec![StageRank { device: self.id, share: 1 }],
+        }
+    }
 }
 
 impl<'a> Scope<'a> {
@@ -54,7 +81,8 @@ impl<'a> Scope<'a> {
             let member = |device: &'a Device| Member {
                 id: DeviceId { node: node.id, number: device.number },
                 node,
-                device,
+                own_device: device,
+                group: None,
             };
             let Some((host, others)) = node.devices.split_first() else { continue };
             if excluded.contains_key(&member(host).id) {
@@ -63,7 +91,7 @@ impl<'a> Scope<'a> {
             members.push(member(host));
             for other in others.iter().map(member) {
                 let needed_bytes =
-                    other.device.footprint.host_bytes.saturating_add(node.reserved_bytes);
+                    other.device().footprint.host_bytes.saturating_add(node.reserved_bytes);
                 let free_bytes = host.free_bytes;
                 if needed_bytes > free_bytes {
                     excluded.insert(other.id, Exclusion::NoHostMemory { needed_bytes, free_bytes });
@@ -77,7 +105,7 @@ impl<'a> Scope<'a> {
         }
         members.append(&mut further_members);
         let expert_bytes = |layer: usize| {
-            let each = members.iter().map(|member| member.device.footprint.layers[layer]);
+            let each = members.iter().map(|member| member.device().footprint.layers[layer]);
             each.map(|footprint| footprint.expert_bytes).max().unwrap_or(0)
         };
         let experts = Experts::new(&request.model, expert_bytes);
@@ -86,6 +114,40 @@ impl<'a> Scope<'a> {
 
     pub fn with_mtp_head(&self, has_mtp_head: bool) -> Self {
         Self { has_mtp_head, ..self.clone() }
+    }
+
+    /// Returns the scope that has `groups` in place of their nodes' devices, and those of the other
+    /// members that `keeps` accepts.
+    pub fn with_groups(
+        &self,
+        groups: Vec<TensorGroup<'a>>,
+        keeps: impl Fn(&Member) -> bool,
+    ) -> Self {
+        let is_grouped = |node: NodeId| groups.iter().any(|group| group.has_node(node));
+        let mut others = self.members.clone();
+        others.retain(|member| !is_grouped(member.id.node) && keeps(member));
+        let member = |group: TensorGroup<'a>| {
+            let Participant { id, node, device } = group.participants[0];
+            Member { id, node, own_device: device, group: Some(Rc::new(group)) }
+        };
+        Self {
+            members: groups.into_iter().map(member).chain(others).collect(),
+            experts: None,
+            excluded: self.excluded.clone(),
+            ..*self
+        }
+    }
+
+    /// Returns the scope of all the devices that are not excluded, each on its own.
+    pub fn ungrouped(&self) -> Self {
+        match Self::new(self.request, self.excluded.clone()) {
+            Ok(scope) => Self { has_mtp_head: self.has_mtp_head, ..scope },
+            Err(_) => self.clone(),
+        }
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.members.iter().any(|member| member.group.is_some())
     }
 
     /// Returns the same scope after the loss of a node, unless that was the only one.
@@ -99,11 +161,19 @@ impl<'a> Scope<'a> {
     pub fn nodes(&self) -> impl Iterator<Item = &'a Node> {
         let hosts =
             self.members.iter().filter(|member| member.node.host_device() == Some(member.id));
-        hosts.map(|member| member.node)
+        hosts.flat_map(Member::participants).map(|participant| participant.node)
     }
 
     pub fn index_of(&self, device: DeviceId) -> Option<usize> {
         self.members.iter().position(|member| member.id == device)
+    }
+
+    /// Returns what some stages take of each real device behind a member, in the order of its ranks.
+    pub fn used_bytes(&self, problem: &Problem, member: usize, stages: &[Stage]) -> Vec<u64> {
+        match self.members[member].group {
+            Some(_) => problem.rank_used_bytes(member, stages),
+            None => vec![problem.used_bytes(member, stages)],
+        }
     }
 
     /// Returns the cache groups that go with a KV pool of `pages`.
@@ -200,15 +270,16 @@ impl<'a> Scope<'a> {
     }
 
     fn device_costs(&self, member: &Member) -> DeviceCosts {
-        let Member { id, node, device } = *member;
+        let Member { id, node, .. } = *member;
+        let device = member.device();
         let first_on_node = |is_wanted: &dyn Fn(&Device) -> bool| {
             let mut others = self.members.iter();
             others
-                .position(|other| other.id.node == id.node && is_wanted(other.device))
+                .position(|other| other.id.node == id.node && is_wanted(other.device()))
                 .unwrap_or(0)
         };
         let host = first_on_node(&|_| true);
-        let host_device = self.members[host].device;
+        let host_device = self.members[host].device();
 
         // Where a device has no time, its host device's keeps it from seeming the fastest.
         let time = |(own, on_host): (&LayerTime, &LayerTime)| {
@@ -231,12 +302,16 @@ impl<'a> Scope<'a> {
         // Unlike `clamp`, this also turns a rate that is not a number into the slowest.
         let disk_rate = node.disk.read_bytes_per_second.max(MIN_DISK_BYTES_PER_SECOND);
         let disk_rate = disk_rate.min(MAX_DISK_BYTES_PER_SECOND);
-        DeviceCosts {
+        let mut costs = DeviceCosts {
             host,
             pool: first_on_node(&|other| other.memory_pool == device.memory_pool),
             free_bytes: device.free_bytes,
             reserved_bytes: if self.members[host].id == id { node.reserved_bytes } else { 0 },
-            footprint: device.footprint.clone(),
+            footprint: Footprint {
+                layers: device.footprint.layers.clone(),
+                split: None,
+                ..device.footprint
+            },
             expert_cache_bytes: None,
             layer_times: device
                 .layer_times
@@ -254,7 +329,15 @@ impl<'a> Scope<'a> {
             disk_bytes_per_second: device.has_expert_store.then_some(disk_rate),
             is_forced: device.is_forced,
             preallocates_pool: !device.can_migrate_kv,
+            ranks: Rc::default(),
+        };
+        if let Some(group) = &member.group {
+            let reserved = group.memory.iter().map(|rank| rank.reserved_bytes);
+            costs.reserved_bytes = reserved.fold(0, u64::saturating_add);
+            costs.missing_bytes.clone_from(&group.missing_bytes);
+            costs.ranks = Rc::clone(&group.memory);
         }
+        costs
     }
 
     fn workload(&self) -> Workload {
@@ -284,7 +367,9 @@ impl<'a> Scope<'a> {
         let mut stages: Vec<Stage> = Vec::new();
         for stage in &self.request.previous {
             let layers = stage.layers.start..stage.layers.end.min(layer_count);
-            if let Some(device) = self.index_of(stage.device)
+            let first = stage.ranks.first().and_then(|rank| self.index_of(rank.device));
+            if let Some(device) = first
+                && self.members[device].ranks() == stage.ranks
                 && !layers.is_empty()
                 && stages.iter().all(|other| other.device != device)
             {

@@ -46,6 +46,7 @@ pub fn cluster(layers: usize, nodes: &[(u64, f64)]) -> Problem {
         disk_bytes_per_second: Some(1e9),
         is_forced: false,
         preallocates_pool: false,
+        ranks: Default::default(),
     };
     Problem {
         devices: nodes.iter().enumerate().map(device).collect(),

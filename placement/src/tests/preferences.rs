@@ -15,8 +15,8 @@ fn id(index: usize) -> NodeId {
     NodeId([index as u8; 32])
 }
 
-fn on(index: usize, layers: std::ops::Range<usize>) -> Stage {
-    Stage { device: DeviceId { node: id(index), number: 0 }, layers }
+fn on(index: usize, layers: std::ops::Range<usize>) -> HeldStage {
+    HeldStage::on(DeviceId { node: id(index), number: 0 }, layers)
 }
 
 /// Returns a request for 8 layers of 100 MB. Each node is (MB of memory, microseconds for a layer).
@@ -58,8 +58,11 @@ fn request(nodes: &[(u64, f64)]) -> Request {
 
 /// Links every pair of nodes at this rate, with no delay.
 fn set_bandwidth(request: &mut Request, bytes_per_second: f64) {
-    let link =
-        LinkMeasurement { round_trip_us: Some(0.0), bytes_per_second: Some(bytes_per_second) };
+    let link = LinkMeasurement {
+        round_trip_us: Some(0.0),
+        bytes_per_second: Some(bytes_per_second),
+        ..Default::default()
+    };
     let nodes = 0..request.cluster.nodes.len();
     let pairs = nodes.clone().flat_map(|from| nodes.clone().map(move |to| (id(from), id(to))));
     request.cluster.links = pairs.map(|pair| (pair, link)).collect();
@@ -77,7 +80,8 @@ fn empty_disk(request: &mut Request, node: usize, room_mb: u64) {
 
 /// Returns the nodes of a plan's stages, in ascending order.
 fn nodes(plan: &Plan) -> Vec<u8> {
-    let mut nodes: Vec<_> = plan.stages.iter().map(|stage| stage.device.node.0[0]).collect();
+    let mut nodes: Vec<_> =
+        plan.stages.iter().map(|stage| stage.first_device().node.0[0]).collect();
     nodes.sort_unstable();
     nodes
 }
@@ -198,7 +202,7 @@ fn a_node_whose_disk_cannot_take_its_part_is_left_out() {
 fn an_optional_cut_gives_way_and_a_required_one_is_refused() {
     let mut request = request(&[(2000, 1000.0), (100, 1000.0)]);
     let entries = [0, 1].map(|node| CutEntry { target: CutTarget::Node(id(node)), layers: 4 });
-    request.constraints.cut = Some(Cut { entries: entries.into(), is_optional: false });
+    request.constraints.cut = Some(Cut { entries: entries.to_vec(), is_optional: false });
     assert!(matches!(plan(&request), Err(Refusal::Memory(short)) if short.fits_without_cut));
     request.constraints.cut = Some(Cut { entries: entries.into(), is_optional: true });
     let free = plan(&request).unwrap();

@@ -26,7 +26,7 @@ use super::{
     cluster_state::{ClusterState, MemoryUsage},
     context::Context,
     instance::{Breakdown, Instance, blame},
-    prefetching::Prefetching,
+    prefetching::{Prefetching, spare_stages},
     profiling::{Profiling, plan_input},
     replanning::{Verdict, decide},
     retry::Retry,
@@ -230,6 +230,8 @@ impl Pipeline {
         if self.profiling.is_none() && self.needs_plan(&neighbours.usage, cluster) {
             let mut profiling =
                 Profiling::new(cx.ids.next(), self.wanted.clone(), cluster.me, cluster.now);
+            profiling.is_urgent = self.lifecycle.held().is_some()
+                && (self.must_move(cluster) || !self.instance().is_some_and(Instance::is_idle));
             for (&node, failure) in self.retry.exclusions(cluster) {
                 profiling.exclude(node, failure.clone());
             }
@@ -273,8 +275,13 @@ impl Pipeline {
             // Nodes that are away may come back with the copies.
             && cluster.members.awaited(cluster.now).nodes == 0
         {
-            let Planned { plan, spares, .. } = &instance.planned;
-            self.prefetching.want(&self.id, plan.model_revision(), spares, cx.ids);
+            let spares = spare_stages(&instance.planned);
+            self.prefetching.want(
+                &self.id,
+                instance.planned.plan.model_revision(),
+                &spares,
+                cx.ids,
+            );
         }
         self.prefetching.advance(cluster, cx.out);
     }

@@ -10,13 +10,13 @@ use covey_proto::{
 };
 
 use super::{cluster_state::ClusterState, context::IdSource};
-use crate::action::Outbox;
+use crate::{action::Outbox, planning::Planned};
 
 /// How long a request has to show in a heartbeat before it is repeated.
 const REPEAT_AFTER: Duration = Duration::from_secs(1);
 
-/// The layers of the stages that each node should have on its disk.
-pub type WantedStages = BTreeMap<NodeId, Vec<Range<usize>>>;
+/// The stages, or its ranks' shares of them, that each node should have on its disk.
+pub type WantedStages = BTreeMap<NodeId, Vec<LayerRange>>;
 
 /// One pipeline's latest request to each node.
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Prefetching {
             self.0.entry(*node).or_default();
         }
         for (node, request) in &mut self.0 {
-            let stages: Vec<_> = wants.get(node).into_iter().flatten().map(layer_range).collect();
+            let stages = wants.get(node).cloned().unwrap_or_default();
             let sent = &request.message;
             if sent.stages != stages || sent.model_revision.as_ref() != Some(model_revision) {
                 let message = Prefetch {
@@ -113,6 +113,12 @@ impl Request {
         let reports = &cluster.members.heartbeat(node)?.prefetches;
         reports.iter().find(|report| report.id == self.message.id)?.state.as_ref()
     }
+}
+
+/// What nodes fetch as a plan's spare copies, which are whole layers.
+pub fn spare_stages(planned: &Planned) -> WantedStages {
+    let spares = planned.spares.iter();
+    spares.map(|(&node, stages)| (node, stages.iter().map(layer_range).collect())).collect()
 }
 
 /// A stage's layers as messages carry them.

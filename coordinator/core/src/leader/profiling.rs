@@ -43,6 +43,8 @@ pub struct Profiling {
     answers: BTreeMap<NodeId, Result<ModelProfile, Failure>>,
     /// The nodes that are no candidates, whatever they answer.
     excluded: BTreeMap<NodeId, Failure>,
+    /// Whether streams are waiting for the plan, so that nodes should measure nothing that they need not.
+    pub is_urgent: bool,
 }
 
 /// The last request that a node was sent.
@@ -75,6 +77,7 @@ impl Profiling {
             asked: BTreeMap::new(),
             answers: BTreeMap::new(),
             excluded: BTreeMap::new(),
+            is_urgent: false,
         }
     }
 
@@ -134,7 +137,15 @@ impl Profiling {
                     .unwrap_or_default();
                 let model_revision =
                     Some(ModelRevision { holders: holders.clone(), ..self.model_revision() });
-                out.send(node, peer::ProfileRequest { id: self.id, model_revision, kv_type });
+                // Interruptions matter only to a tensor group, which takes several nodes.
+                let measures_interruptions = !self.is_urgent
+                    && cluster.roster.len() > 1
+                    && !self.excluded.contains_key(&node);
+                let id = self.id;
+                out.send(
+                    node,
+                    peer::ProfileRequest { id, model_revision, kv_type, measures_interruptions },
+                );
             }
         }
         let age = cluster.now.saturating_sub(self.started);

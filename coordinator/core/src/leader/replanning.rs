@@ -3,9 +3,13 @@
 
 use bytesize::ByteSize;
 use covey_placement::{Awaited, RunningKv};
-use covey_proto::Failure;
+use covey_proto::{Failure, peer::LayerRange};
 
-use super::{cluster_state::ClusterState, instance::Instance, prefetching::WantedStages};
+use super::{
+    cluster_state::ClusterState,
+    instance::Instance,
+    prefetching::{WantedStages, layer_range},
+};
 use crate::planning::{self, PlanInput, Planned, Recovery, Replanned};
 
 /// What the leader should do about a model, once its nodes have been profiled.
@@ -68,16 +72,20 @@ fn running_kv(instance: &Instance) -> Option<RunningKv> {
 }
 
 impl Successor {
-    /// Lists what each node can fetch ahead. That is whole stages, so it is nothing for a plan that
-    /// holds experts apart.
+    /// Lists what each node can fetch ahead. That is its ranks' shares of stages, so it is nothing for
+    /// a plan that holds experts apart.
     pub fn new(planned: Planned) -> Self {
         let mut wants = WantedStages::new();
         if planned.download_bytes > 0 && planned.plan.experts.is_none() {
             let readers = &planned.plan.model_revision().readers;
             for stage in &planned.plan.stages {
-                let node = stage.first_device().node;
-                if !readers.contains(&node) {
-                    wants.entry(node).or_default().push(stage.layers());
+                let shares: Vec<_> = stage.shares().filter(|_| stage.is_group()).collect();
+                for (rank, node) in (0..).zip(stage.nodes()) {
+                    if !readers.contains(&node) {
+                        let whole = layer_range(&stage.layers());
+                        let own = LayerRange { rank, shares: shares.clone(), ..whole };
+                        wants.entry(node).or_default().push(own);
+                    }
                 }
             }
         }

@@ -8,6 +8,7 @@ use covey_proto::{
 };
 
 use super::cluster_state::{ClusterState, MemoryUsage};
+use crate::planning::seems_wireless;
 
 /// The whole answer, given the memory that all plans take and each pipeline's entry.
 pub fn status(cluster: &ClusterState, usage: &MemoryUsage, models: Vec<Model>) -> StatusResponse {
@@ -84,16 +85,17 @@ fn member(
 }
 
 fn links(cluster: &ClusterState) -> Vec<Link> {
-    let mut links: Vec<_> = cluster
-        .links()
-        .into_iter()
-        .map(|((from, to), link)| Link {
+    let reports = cluster.links();
+    let mut links: Vec<_> = reports
+        .iter()
+        .map(|(&(from, to), link)| Link {
             from: cluster.name(from),
             to: cluster.name(to),
             round_trip_ms: link.round_trip_us / 1000.0,
             bytes_per_second: link.bytes_per_second,
-            address: link.address,
-            is_wireless: false,
+            address: link.address.clone(),
+            is_wireless: seems_wireless(link)
+                || reports.get(&(to, from)).is_some_and(seems_wireless),
         })
         .collect();
     links.sort_by(|a, b| (&a.from, &a.to).cmp(&(&b.from, &b.to)));

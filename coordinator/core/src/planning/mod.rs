@@ -2,12 +2,17 @@
 //! converts to and from the planner's types. There is no I/O and no clock here.
 //!
 //! - `input`: what the leader has gathered from the nodes and from the user.
-//! - `request`: checks that input, and turns it into the planner's request.
+//! - `gathered`: the planner's request, and the nodes behind its ids.
+//! - `links`, `cut`: check the links' reports, and read `--layers`.
+//! - `request`: checks the rest of the input, and turns it into the planner's request.
 //! - `planned`: turns the planner's plan into the wire's, and keeps the figures that the leader needs.
 //! - `refusals`: words the planner's refusals.
 //! - `summary`: words a plan for `covey plan` and for status.
 
+mod cut;
+mod gathered;
 mod input;
+mod links;
 mod planned;
 mod refusals;
 mod request;
@@ -18,9 +23,10 @@ mod tests;
 use covey_placement::{DraftedRefusal, Refusal};
 use covey_proto::{Failure, FailureKind, admin::ExpertUsageResponse};
 
-use self::request::Gathered;
+use self::gathered::Gathered;
 pub use self::{
     input::{PlanInput, ProfiledNode, Recovery},
+    links::seems_wireless,
     planned::{Planned, PoolCost},
 };
 
@@ -52,7 +58,7 @@ pub struct PlannedWithDraft {
 pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
     let gathered = Gathered::new(input, None)?;
     match covey_placement::plan(&gathered.request) {
-        Ok(plan) => Ok(finish(&gathered, &plan)),
+        Ok(plan) => Ok(finish_for_user(&gathered, &plan)),
         Err(refusal) => Err(refusals::failure(&gathered, &refusal)),
     }
 }
@@ -90,7 +96,7 @@ pub fn plan_with_draft(model: &PlanInput, draft: &PlanInput) -> Result<PlannedWi
                 DraftedRefusal::Draft(refusal) => refusals::failure(&draft, refusal),
             })
         })?;
-    let mut planned = finish(&model, &plans.model);
+    let mut planned = finish_for_user(&model, &plans.model);
     planned.drafting.model_token_us = plans.draft_token_us;
     Ok(PlannedWithDraft { model: planned, draft: finish(&draft, &plans.draft) })
 }
@@ -108,6 +114,15 @@ pub fn usage(input: &PlanInput) -> Result<ExpertUsageResponse, Failure> {
         return Err(Failure::new(FailureKind::Invalid, message));
     };
     Ok(ExpertUsageResponse { layers, usage: Some(usage) })
+}
+
+/// A user who asks for a plan also hears what faster links would gain. That takes further searches,
+/// which streams should not wait for after a loss.
+fn finish_for_user(gathered: &Gathered, plan: &covey_placement::Plan) -> Planned {
+    let mut planned = finish(gathered, plan);
+    let faster_links = covey_placement::faster_links(&gathered.request, plan);
+    planned.summary.faster_links = faster_links.iter().map(summary::faster_link).collect();
+    planned
 }
 
 fn finish(gathered: &Gathered, plan: &covey_placement::Plan) -> Planned {

@@ -10,11 +10,11 @@ use covey_proto::{
     DeviceId, NodeId, admin,
     peer::{
         Drafting, ExpertGroup, ExpertGroupMember, ExpertHits, ExpertPlan, ExpertShare,
-        ModelRevision, Plan, PlannedStage,
+        ModelRevision, Plan, PlannedStage, StageRank,
     },
 };
 
-use super::request::{Gathered, wire_device, wire_node};
+use super::gathered::{Gathered, wire_device, wire_node};
 
 /// A plan, and what follows from it.
 #[derive(Clone, Debug)]
@@ -122,6 +122,7 @@ impl Planned {
             self.summary.notes = newer.summary.notes;
         }
         self.summary.protected = newer.summary.protected;
+        self.summary.faster_links = newer.summary.faster_links;
         self.summary.unused = newer.summary.unused;
         self.summary.transfers = newer.summary.transfers;
         self.plan.model_revision = newer.plan.model_revision;
@@ -172,11 +173,14 @@ pub fn kv_type_name(flag: &str) -> &str {
 fn wire_plan(gathered: &Gathered, plan: &placement::Plan) -> Plan {
     let input = gathered.input;
     let is_approximate = |stage: &placement::PlannedStage| {
-        gathered.device(stage.device).is_some_and(|device| device.is_approximate)
+        let mut devices = stage.ranks.iter().filter_map(|rank| gathered.device(rank.device));
+        devices.any(|device| device.is_approximate)
     };
-    let stage = |stage: &placement::PlannedStage| {
-        let device = DeviceId { node: wire_node(stage.device.node), number: stage.device.number };
-        PlannedStage::on(device, stage.layers.start as u32..stage.layers.end as u32)
+    let rank = |rank: &placement::PlannedRank| StageRank::new(wire_device(rank.device), rank.share);
+    let stage = |stage: &placement::PlannedStage| PlannedStage {
+        ranks: stage.ranks.iter().map(rank).collect(),
+        first_layer: stage.layers.start as u32,
+        end_layer: stage.layers.end as u32,
     };
     let readers: Vec<_> = plan.weights.readers.iter().copied().map(wire_node).collect();
     let holders = input.all_nodes().map(|node| node.id).filter(|node| !readers.contains(node));

@@ -2,11 +2,14 @@
 
 use bytesize::ByteSize;
 use covey_placement::{
-    CutError, Exclusion, Exclusions, MemoryShortfall, Overfilled, Refusal, WeightsError,
+    CutError, Exclusion, Exclusions, MemoryShortfall, Overfilled, RankLimit, Refusal, WeightsError,
 };
 use covey_proto::{Failure, FailureKind, admin::UnusedNode};
 
-use super::request::{Gathered, absentees, invalid, no_node, unsupported_trunk};
+use super::{
+    gathered::{Gathered, invalid},
+    request::{absentees, no_node, unsupported_trunk},
+};
 
 pub fn failure(gathered: &Gathered, refusal: &Refusal) -> Failure {
     let name = &gathered.input.name;
@@ -14,7 +17,7 @@ pub fn failure(gathered: &Gathered, refusal: &Refusal) -> Failure {
     match refusal {
         Refusal::NoDevice { excluded } => no_node(gathered.input, &left_out(gathered, excluded)),
         Refusal::NoExperts => {
-            invalid(format!("{name} has no experts to split; use --split auto or pipeline"))
+            invalid(format!("{name} has no experts to split; use --split auto, pipeline or tensor"))
         }
         Refusal::Cut(error) => invalid(bad_cut(gathered, *error)),
         Refusal::Memory(shortfall) => unavailable(does_not_fit(gathered, shortfall)),
@@ -64,6 +67,14 @@ pub fn exclusion(exclusion: Exclusion) -> String {
     }
 }
 
+/// Says how many ranks a model's shapes allow, and why.
+pub fn rank_limit(RankLimit { ranks, reason }: RankLimit) -> String {
+    match ranks {
+        1 => format!("the model's layers cannot be split between nodes: {reason}"),
+        _ => format!("the model's layers can be split between at most {ranks} nodes: {reason}"),
+    }
+}
+
 /// Returns all that was left out: before the planner was asked, and by the planner.
 fn left_out(gathered: &Gathered, excluded: &Exclusions) -> Vec<UnusedNode> {
     let mut left_out = gathered.left_out.clone();
@@ -95,6 +106,20 @@ fn bad_cut(gathered: &Gathered, error: CutError) -> String {
         CutError::Unavailable { entry, exclusion: None } => {
             format!("--layers names {}, which is not a ready node", name(entry))
         }
+        CutError::Repeated { entry } if name(entry).contains('+') => format!(
+            "--layers names a node of {} twice; a node that is in a group has no other work",
+            name(entry)
+        ),
+        CutError::NoRank { device } => format!(
+            "--layers puts {} in a group, and it cannot be a rank of one; name only CPUs there",
+            gathered.label(device)
+        ),
+        CutError::TooManyRanks { entry, limit } => {
+            format!("--layers has the group {}, but {}", name(entry), rank_limit(limit))
+        }
+        CutError::GroupWithExperts => "--layers has a group, whose ranks hold all of its experts; \
+            drop --split experts, or the group"
+            .into(),
         CutError::Repeated { entry } => {
             format!("--layers names {} twice; a device runs one stage", name(entry))
         }
@@ -126,7 +151,7 @@ fn does_not_fit(gathered: &Gathered, shortfall: &MemoryShortfall) -> String {
         shortfall.bytes,
         ByteSize(shortfall.bytes),
         ByteSize(shortfall.weight_bytes),
-        if gathered.request.model.has_experts() { " that are not routed experts" } else { "" },
+        if shortfall.leaves_experts_out { " that are not routed experts" } else { "" },
         ByteSize(shortfall.kv_bytes),
         shortfall.kv_tokens,
         shortfall.overfilled.iter().map(overfilled).collect::<Vec<_>>().join(", "),
@@ -140,6 +165,9 @@ fn remedies(gathered: &Gathered, shortfall: &MemoryShortfall) -> Vec<String> {
     let mut remedies = Vec::new();
     if shortfall.fits_without_cut {
         remedies.push("change or drop --layers".to_owned());
+    }
+    if shortfall.fits_without_split {
+        remedies.push("drop --split tensor".to_owned());
     }
     if let Some(tokens) = shortfall.fitting_kv_tokens {
         remedies.push(match (options.context, options.kv_tokens) {

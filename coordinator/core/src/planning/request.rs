@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use covey_actors::kv_wire;
+use covey_actors::{kv_wire, split_from_wire};
 use covey_cache::StateSize;
 use covey_device::{Footprint, LayerFootprint};
 use covey_placement as placement;
@@ -13,48 +13,24 @@ use covey_proto::{
     DeviceId, Failure, FailureKind, MAX_DRAFT_DEPTH, MAX_STEP_ROWS, NodeId,
     admin::UnusedNode,
     peer::{
-        self, DeviceProfile, ExpertCosts, ExpertUsage, LayerCost, LayerCount, LayerProfile,
-        LinkReport, LoadOptions, ModelProfile, PieceBytes, SourceAccess, Unsupported,
+        self, DeviceProfile, ExpertCosts, ExpertUsage, LayerCost, LayerProfile, LinkReport,
+        LoadOptions, ModelProfile, PieceBytes, SourceAccess, Unsupported,
     },
 };
 
-use super::input::{PlanInput, ProfiledNode, Recovery};
+use super::{
+    cut,
+    gathered::{Gathered, invalid, planner_node},
+    input::{PlanInput, ProfiledNode, Recovery},
+    links::{self, is_time},
+};
 
 const DEFAULT_PARALLEL: u32 = 8;
 
 const MAX_DRAFT_WINDOWS: u32 = 16;
 
-/// A longer time than this is no measurement.
-const MAX_TIME_US: f64 = 1e12;
-
 /// No model has nearly this many experts in a layer.
 const MAX_EXPERTS: u32 = 1 << 16;
-
-/// The planner's request, with what it takes to word the answer.
-pub struct Gathered<'a> {
-    pub input: &'a PlanInput,
-    pub request: placement::Request,
-    /// The profile from which the facts about the model itself were taken.
-    pub profile: &'a ModelProfile,
-    /// The nodes and devices that the planner was not offered, with the reasons.
-    pub left_out: Vec<UnusedNode>,
-    /// The names of the request's packed KV types, in the same order.
-    pub packed_kv_types: Vec<&'a str>,
-    /// Why `--layers` is not part of the request, if it names a node that is away.
-    pub dropped_cut: Option<Failure>,
-}
-
-pub fn planner_node(node: NodeId) -> placement::NodeId {
-    placement::NodeId(node.key())
-}
-
-pub fn wire_node(node: placement::NodeId) -> NodeId {
-    NodeId::from_key(node.0)
-}
-
-pub fn wire_device(device: placement::DeviceId) -> DeviceId {
-    DeviceId { node: wire_node(device.node), number: device.number }
-}
 
 impl<'a> Gathered<'a> {
     pub fn new(input: &'a PlanInput, recovery: Option<&Recovery>) -> Result<Self, Failure> {
@@ -72,10 +48,10 @@ impl<'a> Gathered<'a> {
         };
         gathered.request.model = gathered.model();
         gathered.request.cluster = gathered.cluster(recovery);
-        gathered.request.constraints = gathered.constraints();
+        gathered.request.constraints = gathered.constraints(recovery);
         if !input.options.layers.is_empty() {
             let is_optional = recovery.is_some();
-            match input.options.layers.iter().map(|part| gathered.cut_entry(part)).collect() {
+            match input.options.layers.iter().map(|part| cut::entry(&gathered, part)).collect() {
                 Ok(entries) => {
                     gathered.request.constraints.cut =
                         Some(placement::Cut { entries, is_optional });
@@ -85,39 +61,16 @@ impl<'a> Gathered<'a> {
             }
         }
         for stage in input.previous.iter().flat_map(|plan| &plan.stages) {
-            let DeviceId { node, number } = stage.first_device();
-            let device = placement::DeviceId { node: planner_node(node), number };
-            gathered.request.previous.push(placement::Stage { device, layers: stage.layers() });
+            let rank = |rank: &peer::StageRank| {
+                let DeviceId { node, number } = rank.device_id();
+                let device = placement::DeviceId { node: planner_node(node), number };
+                placement::StageRank { device, share: rank.share }
+            };
+            let ranks = stage.ranks.iter().map(rank).collect();
+            gathered.request.previous.push(placement::HeldStage { ranks, layers: stage.layers() });
         }
         gathered.request.running = recovery.and_then(|recovery| recovery.running);
         Ok(gathered)
-    }
-
-    /// Returns the node behind an id of the request.
-    pub fn node(&self, id: placement::NodeId) -> Option<&'a ProfiledNode> {
-        self.input.all_nodes().find(|node| node.id == wire_node(id))
-    }
-
-    /// Returns the profile behind an id of the request.
-    pub fn device(&self, id: placement::DeviceId) -> Option<&'a DeviceProfile> {
-        self.node(id.node)?.profile.devices.get(id.number as usize)
-    }
-
-    pub fn node_name(&self, id: placement::NodeId) -> String {
-        self.node(id).map(|node| node.name.clone()).unwrap_or_default()
-    }
-
-    /// Returns the name by which users know a device.
-    pub fn label(&self, id: placement::DeviceId) -> String {
-        self.node(id.node).map(|node| node.label(id.number)).unwrap_or_default()
-    }
-
-    /// Lists the devices that the planner was offered.
-    pub fn devices(&self) -> impl Iterator<Item = placement::DeviceId> {
-        self.request.cluster.nodes.iter().flat_map(|node| {
-            let numbers = node.devices.iter().map(|device| device.number);
-            numbers.map(|number| placement::DeviceId { node: node.id, number })
-        })
     }
 
     fn model(&self) -> placement::Model {
@@ -162,15 +115,15 @@ impl<'a> Gathered<'a> {
                 reserved_bytes: node.profile.tokenizer_bytes,
                 disk: disk(&node.profile),
                 is_flaky: recovery.is_some_and(|recovery| recovery.flaky_nodes.contains(&node.id)),
+                machine: node.profile.machine.as_ref().map(|machine| placement::Machine {
+                    id: machine.id,
+                    threads: machine.threads.max(1),
+                    cores: machine.cores.iter().copied().collect(),
+                }),
             });
         }
         let link = |(&(from, to), report): (&(NodeId, NodeId), &LinkReport)| {
-            let measurement = placement::LinkMeasurement {
-                round_trip_us: is_time(report.round_trip_us).then_some(report.round_trip_us),
-                bytes_per_second: (report.bytes_per_second >= 1.0)
-                    .then_some(report.bytes_per_second),
-            };
-            ((planner_node(from), planner_node(to)), measurement)
+            ((planner_node(from), planner_node(to)), links::measurement(report))
         };
         placement::Cluster {
             nodes,
@@ -235,7 +188,10 @@ impl<'a> Gathered<'a> {
                 scratch_bytes: profile.scratch_bytes,
                 expert_scratch_bytes: profile.expert_scratch_bytes,
                 host_bytes: profile.host_bytes,
-                split: None,
+                split: profile
+                    .split
+                    .as_ref()
+                    .and_then(|split| split_from_wire(split, profile.layers.len())),
             },
             layer_times: profile.layers.iter().map(time).collect(),
             head_us: profile.head.as_ref().map_or(0.0, |head| head.us),
@@ -246,11 +202,12 @@ impl<'a> Gathered<'a> {
             is_forced: profile.is_forced,
             has_expert_store: profile.has_expert_store,
             can_migrate_kv: profile.can_migrate_kv,
+            interrupted_share: profile.interrupted_share,
         }
     }
 
     /// Returns all constraints but the cut.
-    fn constraints(&self) -> placement::Constraints {
+    fn constraints(&self, recovery: Option<&Recovery>) -> placement::Constraints {
         let options = &self.input.options;
         let drafting = options.drafting.clone().unwrap_or_default();
         let drafter = if drafting.model.is_some() {
@@ -270,40 +227,17 @@ impl<'a> Gathered<'a> {
                 peer::Goal::Throughput => placement::Goal::Throughput,
             },
             split: match options.split() {
-                peer::Split::Auto | peer::Split::Tensor => placement::Split::Auto,
+                peer::Split::Auto => placement::Split::Auto,
+                peer::Split::Tensor => placement::Split::Tensor,
                 peer::Split::Pipeline => placement::Split::Pipeline,
                 peer::Split::Experts => placement::Split::Experts,
             },
+            is_split_optional: recovery.is_some(),
             cut: None,
             drafter,
             allows_spare_copies: !options.no_protect,
             max_step_rows: MAX_STEP_ROWS,
         }
-    }
-
-    /// Finds the node or the device that one part of `--layers` names.
-    fn cut_entry(&self, part: &LayerCount) -> Result<placement::CutEntry, Failure> {
-        let name = &part.node;
-        let target_of = |id: placement::DeviceId| {
-            let node = self.node_name(id.node);
-            if *name == node {
-                return Some(placement::CutTarget::Node(id.node));
-            }
-            let is_named = *name == format!("{node}/{}", self.device(id)?.label);
-            is_named.then_some(placement::CutTarget::Device(id))
-        };
-        if let Some(target) = self.devices().find_map(target_of) {
-            return Ok(placement::CutEntry { target, layers: part.count });
-        }
-        if let Some(absent) = self.left_out.iter().find(|absent| absent.node == *name) {
-            let reason = &absent.reason;
-            return Err(invalid(format!("--layers names {name}, which is left out: {reason}")));
-        }
-        let labels: Vec<_> = self.devices().map(|device| self.label(device)).collect();
-        Err(invalid(format!(
-            "--layers names {name}, which is not a ready node or device; choose from {}",
-            labels.join(", ")
-        )))
     }
 }
 
@@ -344,10 +278,6 @@ pub fn unsupported_trunk(device: &DeviceProfile, layer: usize) -> Option<&Unsupp
         return device.head.as_ref()?.unsupported.as_ref();
     }
     own
-}
-
-pub fn invalid(message: impl std::fmt::Display) -> Failure {
-    Failure::new(FailureKind::Invalid, message)
 }
 
 fn check_flags(options: &LoadOptions) -> Result<(), Failure> {
@@ -410,6 +340,7 @@ fn why_unusable(device: &DeviceProfile, layer_count: usize) -> Option<String> {
     let head_us = device.head.as_ref().map(|head| head.us);
     if device.layers.len() != layer_count
         || !layer_times.chain(head_us).chain([device.wait_us]).all(is_time)
+        || !(0.0..=1.0).contains(&device.interrupted_share)
     {
         return Some("its measurements of the model are not usable; restart its node".into());
     }
@@ -417,10 +348,6 @@ fn why_unusable(device: &DeviceProfile, layer_count: usize) -> Option<String> {
         return unsupported_trunk(device, 0).map(|what| format!("it has no kernels for {what}"));
     }
     None
-}
-
-fn is_time(us: f64) -> bool {
-    (0.0..=MAX_TIME_US).contains(&us)
 }
 
 fn state_sizes(states: &[peer::StateSize]) -> Vec<StateSize> {

@@ -2,8 +2,8 @@
 
 use bytesize::ByteSize;
 use covey_placement::{
-    DeviceId, ExpertTotals, KvNote, NoStage, NoWorker, Note, Plan, PlannedStage, PoolLimit,
-    Transfer, Unused, UnusedDevice,
+    DeviceId, ExpertTotals, FasterLink, KvNote, NoRank, NoStage, NoWorker, Note, Plan, PlannedRank,
+    PlannedStage, PoolLimit, Transfer, Unused, UnusedDevice,
 };
 use covey_proto::{
     Failure, PAGE_TOKENS,
@@ -11,11 +11,7 @@ use covey_proto::{
     peer::Unsupported,
 };
 
-use super::{
-    planned::kv_type_name,
-    refusals,
-    request::{Gathered, unsupported_trunk},
-};
+use super::{gathered::Gathered, planned::kv_type_name, refusals, request::unsupported_trunk};
 
 /// A device that is less slow than this is not called slow.
 const NOTABLE_RATIO: f64 = 1.05;
@@ -55,24 +51,38 @@ pub fn of(gathered: &Gathered, plan: &Plan) -> admin::Model {
     }
 }
 
+pub fn faster_link(FasterLink { link, nodes, forecast }: &FasterLink) -> admin::FasterLink {
+    admin::FasterLink {
+        gigabits_per_second: link.gigabits_per_second,
+        round_trip_ms: link.round_trip_us / 1e3,
+        nodes: *nodes as u32,
+        predicted_tokens_per_second: forecast.tokens_per_second(),
+        predicted_prefill_tokens_per_second: forecast.prefill_tokens_per_second,
+    }
+}
+
 fn stage(gathered: &Gathered, stage: &PlannedStage) -> admin::Stage {
+    let sum = |of: fn(&PlannedRank) -> u64| stage.ranks.iter().map(of).fold(0, u64::saturating_add);
+    let all_shares = sum(|rank| rank.share.into()) as f64;
+    let rank = |rank: &PlannedRank| admin::Rank {
+        node: gathered.node_name(rank.device.node),
+        device: device_name(gathered, rank.device),
+        share: f64::from(rank.share) / all_shares,
+        weight_bytes: rank.weight_bytes,
+        kv_bytes: rank.kv_bytes,
+    };
+    let first = stage.first_device();
     admin::Stage {
-        node: gathered.node_name(stage.device.node),
-        device: device_name(gathered, stage.device),
+        node: gathered.node_name(first.node),
+        device: device_name(gathered, first),
         first_layer: stage.layers.start as u32,
         end_layer: stage.layers.end as u32,
-        weight_bytes: stage.weight_bytes,
-        kv_bytes: stage.kv_bytes,
+        weight_bytes: sum(|rank| rank.weight_bytes),
+        kv_bytes: sum(|rank| rank.kv_bytes),
         decode_ms: stage.decode_us / 1e3,
-        experts: stage.experts.map(|experts| expert_holder(gathered, stage.device, experts)),
-        ranks: vec![admin::Rank {
-            node: gathered.node_name(stage.device.node),
-            device: device_name(gathered, stage.device),
-            share: 1.0,
-            weight_bytes: stage.weight_bytes,
-            kv_bytes: stage.kv_bytes,
-        }],
-        gather_ms: 0.0,
+        experts: stage.experts.map(|experts| expert_holder(gathered, first, experts)),
+        ranks: stage.ranks.iter().map(rank).collect(),
+        gather_ms: stage.gather_us / 1e3,
     }
 }
 
@@ -109,10 +119,36 @@ fn why_unused(gathered: &Gathered, reason: Unused) -> String {
             let noun = kind.to_uppercase();
             format!("--device {kind} gives a {noun} every layer that it can run and hold")
         }
-        Unused::NoHelp { as_stage, as_worker } => {
-            let reasons = as_stage.map(no_stage).into_iter().chain(as_worker.map(no_worker));
-            reasons.collect::<Vec<_>>().join("; ")
+        Unused::NoRank(reason) => no_rank(gathered, reason),
+        Unused::NoHelp { as_stage, as_worker, as_rank } => {
+            let as_rank = as_rank.map(|reason| {
+                format!("a tensor split would not pay, since {}", no_rank(gathered, reason))
+            });
+            let reasons = [as_stage.map(no_stage), as_worker.map(no_worker), as_rank];
+            reasons.into_iter().flatten().collect::<Vec<_>>().join("; ")
         }
+    }
+}
+
+fn no_rank(gathered: &Gathered, reason: NoRank) -> String {
+    match reason {
+        NoRank::Unsupported => "it cannot be a rank of a tensor group".into(),
+        NoRank::Shapes(limit) => refusals::rank_limit(limit),
+        NoRank::Interrupted { share } => {
+            format!("other programs take {:.0}% of its time", 100.0 * share)
+        }
+        NoRank::Wireless(node) => format!("its link to {} is Wi-Fi", gathered.node_name(node)),
+        NoRank::Unmeasured(node) => {
+            format!("its link to {} is not measured yet", gathered.node_name(node))
+        }
+        NoRank::SharedCores(node) => format!(
+            "it is on one computer with {}, and they have more --threads than cores",
+            gathered.node_name(node)
+        ),
+        NoRank::NoFit { free_bytes } => {
+            format!("its {} of free memory holds no share of the model", ByteSize(free_bytes))
+        }
+        NoRank::NoGain => "as one more rank it would gain too little".into(),
     }
 }
 
@@ -248,6 +284,15 @@ fn note(gathered: &Gathered, note: &Note) -> String {
             ByteSize(room_bytes),
         ),
         Note::MtpHeadLeftOut => "the MTP head is left out, for lack of memory".into(),
+        Note::SplitIgnored(ref refusal) => {
+            format!("--split tensor is set aside for now: {}", refusals::failure(gathered, refusal))
+        }
+        Note::FewerRanks(limit) => refusals::rank_limit(limit),
+        Note::SlowRank { device, reason } => format!(
+            "{} may slow its group down by more than is predicted: {}",
+            gathered.label(device),
+            no_rank(gathered, reason),
+        ),
         Note::CutIgnored(ref refusal) => cut_ignored(&refusals::failure(gathered, refusal)),
     }
 }

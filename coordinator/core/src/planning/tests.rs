@@ -1,6 +1,7 @@
 //! Tests that give load flags and profiles, and check the plans and their words.
 
 mod gpus;
+mod groups;
 
 use covey_proto::{
     DeviceId, FailureKind, NodeId,

@@ -6,7 +6,7 @@ use covey_proto::{
 };
 
 use super::{Pipeline, lifecycle::Lifecycle};
-use crate::leader::cluster_state::ClusterState;
+use crate::leader::{cluster_state::ClusterState, prefetching::spare_stages};
 
 /// Whether a pipeline takes requests.
 #[derive(PartialEq)]
@@ -108,8 +108,8 @@ impl Pipeline {
         if let Some(instance) = self.instance() {
             summary = instance.summary();
             summary.progress.extend(instance.progress(cluster).nodes);
-            has_spares =
-                instance.is_running() && self.prefetching.has(&instance.planned.spares, cluster);
+            has_spares = instance.is_running()
+                && self.prefetching.has(&spare_stages(&instance.planned), cluster);
         }
         if let Some(trial) = self.trial() {
             summary.progress.extend(trial.instance.progress(cluster).nodes);
