@@ -21,14 +21,21 @@
 //!
 //! A step passes through these:
 //!
-//! - `message`: says which shard a step or an expert call is for, and who waits for its outcome.
+//! - `message`: says which shard a step, a gather or an expert call is for, and who waits for its outcome.
 //! - `compute`: the thread that drives a device's shards, with the mesh and the clock.
 //! - `shard`: holds a model runner, with its stage runner and its expert worker.
-//! - `runner`: takes steps through one stage, with no I/O and no clock.
+//! - `runner`: keeps the order of a stage's steps. From here on there is no I/O and no clock.
+//! - `in_flight`: takes one step through the stage.
+//! - `context`: what the stage's steps share, and where its output goes.
+//! - `group`: exchanges the parts of all-gathers with the stage's other ranks.
+//! - `roll_call`: finds the rank that holds up the others.
 //! - `step`: converts a step between its wire form and the model runner's.
 
 mod assignments;
 mod compute;
+mod context;
+mod group;
+mod in_flight;
 mod kv_types;
 mod loader;
 mod machine;
@@ -36,6 +43,7 @@ mod message;
 mod profile_wire;
 mod profiler;
 mod resources;
+mod roll_call;
 mod runner;
 mod shard;
 mod split_wire;

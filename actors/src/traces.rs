@@ -53,7 +53,7 @@ pub fn interpose(span: &Span, parent: &mut String) {
 /// ends when this is dropped.
 pub(crate) struct Shared {
     parents: Vec<String>,
-    _spans: Vec<Span>,
+    spans: Vec<Span>,
 }
 
 impl Shared {
@@ -65,7 +65,14 @@ impl Shared {
             interpose(&span, parent);
             span
         });
-        Self { parents: given, _spans: spans.collect() }
+        Self { parents: given, spans: spans.collect() }
+    }
+
+    /// Sets a field that the spans were made with.
+    pub fn record(&self, field: &str, value: u64) {
+        for span in &self.spans {
+            span.record(field, value.cast_signed());
+        }
     }
 
     /// Takes the original parents, for the work that comes next.

@@ -2,11 +2,18 @@
 
 use crate::{
     admin::Work,
-    peer::{ExpertHits, ExpertUsage, StepStats, Traffic},
+    peer::{ExpertHits, ExpertUsage, GatherCost, StepStats, Traffic},
 };
 
 fn add(total: &mut u64, more: u64) {
     *total = total.saturating_add(more);
+}
+
+fn add_by_stage(totals: &mut Vec<u64>, more: impl ExactSizeIterator<Item = u64>) {
+    totals.resize(more.len(), 0);
+    for (total, more) in totals.iter_mut().zip(more) {
+        add(total, more);
+    }
 }
 
 impl Traffic {
@@ -15,6 +22,13 @@ impl Traffic {
         add(&mut self.transfer_us, more.transfer_us);
         add(&mut self.sent_bytes, more.sent_bytes);
         add(&mut self.received_bytes, more.received_bytes);
+    }
+}
+
+impl GatherCost {
+    /// The bytes that were sent and received, together.
+    pub fn bytes(&self) -> u64 {
+        self.sent_bytes.saturating_add(self.received_bytes)
     }
 }
 
@@ -43,9 +57,13 @@ impl StepStats {
         }
     }
 
-    /// Adds the times of the stage that the step is leaving, and gives that stage its entry in
-    /// `compute_us`. The step was there for `held_us`, and had its turn for `work_us` of those.
-    pub fn end_stage(&mut self, held_us: u64, work_us: u64) {
+    /// Adds the times of the stage that the step is leaving, and gives that stage its entries in
+    /// `compute_us` and `gathers`. The step was there for `held_us`, and had its turn for `work_us` of those.
+    pub fn end_stage(&mut self, held_us: u64, work_us: u64, gathers: GatherCost) {
+        let GatherCost { sent_bytes, received_bytes, .. } = gathers;
+        let traffic = self.traffic.get_or_insert_default();
+        traffic.add(Traffic { transfer_us: 0, sent_bytes, received_bytes });
+        self.gathers.push(gathers);
         add(&mut self.held_us, held_us);
         add(&mut self.work_us, work_us);
         self.longest_us = self.longest_us.max(work_us);
@@ -59,10 +77,9 @@ impl Work {
     /// Adds a step that only decoded, and was away for `away_us`.
     pub fn add_decode_step(&mut self, away_us: u64, stats: &StepStats) {
         self.decode_steps += 1;
-        self.compute_us.resize(stats.compute_us.len(), 0);
-        for (total, &more) in self.compute_us.iter_mut().zip(&stats.compute_us) {
-            add(total, more);
-        }
+        add_by_stage(&mut self.compute_us, stats.compute_us.iter().copied());
+        add_by_stage(&mut self.gather_us, stats.gathers.iter().map(|cost| cost.wait_us));
+        add_by_stage(&mut self.gather_bytes, stats.gathers.iter().map(GatherCost::bytes));
         add(&mut self.transfer_us, away_us.saturating_sub(stats.held_us));
         add(&mut self.expert_transfer_us, stats.traffic.unwrap_or_default().transfer_us);
         add(&mut self.queued_us, stats.held_us.saturating_sub(stats.work_us));
@@ -98,11 +115,13 @@ mod tests {
         let mut stats = StepStats::default();
         for (held_us, work_us, transfer_us) in [(500, 400, 30), (300, 300, 50)] {
             stats.traffic.get_or_insert_default().transfer_us += transfer_us;
-            stats.end_stage(held_us, work_us);
+            let gathers = GatherCost { wait_us: work_us / 10, sent_bytes: 3, received_bytes: 4 };
+            stats.end_stage(held_us, work_us, gathers);
         }
         let mut work = Work::default();
         work.add_decode_step(1000, &stats);
         assert_eq!(work.compute_us, [370, 250]);
+        assert_eq!([&work.gather_us, &work.gather_bytes], [&[40, 30], &[7, 7]]);
         assert_eq!([work.transfer_us, work.expert_transfer_us, work.queued_us], [200, 80, 100]);
     }
 }

@@ -166,6 +166,11 @@ impl ExpertDispatch {
         self.calls.iter().any(|call| call.unsent.is_some())
     }
 
+    /// Whether a worker has yet to answer.
+    pub fn awaits_replies(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
     /// Whether `reply` answers one of this dispatch's calls.
     pub fn awaits(&self, from: NodeId, reply: &ExpertReply) -> bool {
         self.calls.iter().any(|call| call.worker == from && call.id == reply.id)

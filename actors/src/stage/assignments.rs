@@ -1,14 +1,21 @@
 //! Decides which `Assign` stands for each pipeline, which shards it gives this node, and what the
 //! node reports of them. There is no I/O and no clock here.
 //!
-//! A *shard* is what one device holds for one stage of a plan, or for its expert worker if it has no
+//! A *shard* is what one device holds for its rank of one stage of a plan, or for its expert worker if it has no
 //! stage. A device may hold several stages of one plan, and then has a shard for each.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
+use covey_model::{Rank, Shares};
 use covey_proto::{
-    DeviceId, Epoch, MAX_STEP_ROWS, NodeId, PipelineId,
-    peer::{Assign, ExpertShare, KvMigration, Plan, Progress, StageReport, stage_report::State},
+    DeviceId, Epoch, Failure, FailureKind, MAX_STEP_ROWS, NodeId, PipelineId,
+    peer::{
+        Assign, ExpertShare, KvMigration, Plan, PlannedStage, Progress, StageReport,
+        stage_report::State,
+    },
 };
 
 /// The epochs of this many released pipelines are remembered. Beyond that, the oldest is forgotten.
@@ -17,9 +24,9 @@ const MAX_RELEASED: usize = 1024;
 /// A node takes no more shards of one plan than this, since each has a copy of the plan and a task.
 const MAX_SHARDS: usize = 256;
 
-/// A stage whose experts are held apart has buffers for this many steps of [`MAX_STEP_ROWS`]. Any
-/// other stage has them for one.
-const STEP_BUFFERS_WITH_EXPERTS: usize = 2;
+/// A stage whose steps wait, for experts that are held apart or in gathers, has buffers for this many
+/// steps of [`MAX_STEP_ROWS`]. Any other stage has them for one.
+const WAITING_STEP_BUFFERS: usize = 2;
 
 /// One shard of one plan, as this node is told to hold it.
 #[derive(Clone, Debug, PartialEq)]
@@ -36,8 +43,8 @@ pub struct Assignment {
     pub stage: Option<usize>,
     /// The stage's layers. The range is empty if there is no stage.
     pub layers: Range<usize>,
-    /// The device of the next stage. The last stage has none, and answers the model's engine.
-    pub next: Option<DeviceId>,
+    /// The device's place among the stage's ranks, with the shares of all.
+    pub rank: Rank,
     /// The most tokens that one step may have.
     pub max_step_rows: usize,
     /// How many steps the stage works on at once.
@@ -80,7 +87,7 @@ impl Assignment {
     /// The position at which the shard is loaded.
     pub fn position(&self) -> ShardPosition {
         let earlier = self.plan.stages.iter().take(self.stage.unwrap_or(0));
-        let ordinal = earlier.filter(|stage| stage.first_device() == self.device).count();
+        let ordinal = earlier.filter(|stage| stage.devices().any(|own| own == self.device)).count();
         ShardPosition { device: self.device.number, ordinal }
     }
 
@@ -99,6 +106,7 @@ pub enum Change {
     /// The node holds nothing of the pipeline from now on.
     Release,
     /// The node holds these shards from now on: its stages in order, and then its expert workers.
+    /// There are none if the plan is malformed, and the report then says why.
     Hold(Vec<Assignment>),
 }
 
@@ -130,19 +138,24 @@ impl HeldAssignments {
         if Some(epoch) <= held_epoch.or(self.released.get(&pipeline).copied()) {
             return Change::Nothing;
         }
-        let shards = self.own_shards(&assign, epoch);
-        if shards.is_empty() {
-            self.release(pipeline, epoch);
-            return Change::Release;
-        }
+        let (shards, state) = match self.own_shards(&assign, epoch) {
+            Ok(shards) if shards.is_empty() => {
+                self.release(pipeline, epoch);
+                return Change::Release;
+            }
+            Ok(shards) => {
+                let progress = Progress { activity: "loading".into(), ..Progress::default() };
+                (shards, State::Loading(progress))
+            }
+            Err(failure) => (Vec::new(), State::Failed(failure)),
+        };
         self.released.remove(&pipeline);
-        let progress = Progress { activity: "loading".into(), ..Progress::default() };
         let report = StageReport {
             pipeline: assign.pipeline,
             epoch: assign.epoch,
             // Every heartbeat repeats the report, and the lists of experts are long.
             plan: assign.plan.map(|plan| Plan { experts: None, ..plan }),
-            state: Some(State::Loading(progress)),
+            state: Some(state),
         };
         self.held.insert(pipeline, HeldPipeline { report, unready_shards: shards.len() });
         Change::Hold(shards)
@@ -177,50 +190,64 @@ impl HeldAssignments {
         }
     }
 
-    fn own_shards(&self, assign: &Assign, epoch: Epoch) -> Vec<Assignment> {
-        let Some(plan) = &assign.plan else { return Vec::new() };
-        // The coordinator chooses the limits, but they must fit the buffers that a shard reserves.
-        let buffers = if plan.experts.is_some() { STEP_BUFFERS_WITH_EXPERTS } else { 1 };
+    fn own_shards(&self, assign: &Assign, epoch: Epoch) -> Result<Vec<Assignment>, Failure> {
+        let Some(plan) = &assign.plan else { return Ok(Vec::new()) };
         let limits = assign.step_limits.unwrap_or_default();
-        let concurrent_steps = (limits.concurrent_steps as usize).clamp(1, buffers);
-        let room_rows = MAX_STEP_ROWS as usize * buffers / concurrent_steps;
-        let max_step_rows = (limits.max_rows as usize).clamp(MAX_STEP_ROWS as usize, room_rows);
-        let without_stage = |device| Assignment {
-            epoch,
-            plan: plan.clone(),
-            kv_migration: assign.kv_migration,
-            device,
-            stage: None,
-            layers: 0..0,
-            next: None,
-            max_step_rows,
-            concurrent_steps,
+        let without_stage = |device, rank: Rank| {
+            // The coordinator chooses the limits, but they must fit the buffers that a shard reserves.
+            let waits = plan.experts.is_some() || !rank.is_alone();
+            let buffers = if waits { WAITING_STEP_BUFFERS } else { 1 };
+            let concurrent_steps = (limits.concurrent_steps as usize).clamp(1, buffers);
+            let room_rows = MAX_STEP_ROWS as usize * buffers / concurrent_steps;
+            Assignment {
+                epoch,
+                plan: plan.clone(),
+                kv_migration: assign.kv_migration,
+                device,
+                stage: None,
+                layers: 0..0,
+                rank,
+                max_step_rows: (limits.max_rows as usize).clamp(MAX_STEP_ROWS as usize, room_rows),
+                concurrent_steps,
+            }
         };
 
         let mut shards = Vec::new();
         for (index, stage) in plan.stages.iter().enumerate() {
-            if stage.first_device().node == self.me && shards.len() < MAX_SHARDS {
+            let shares = checked_shares(stage)?;
+            let own = stage.devices().zip(shares.ranks()).find(|(own, _)| own.node == self.me);
+            if let Some((device, rank)) = own.filter(|_| shards.len() < MAX_SHARDS) {
+                let layers = stage.layers();
                 shards.push(Assignment {
                     stage: Some(index),
-                    layers: stage.layers(),
-                    next: plan.stages.get(index + 1).map(|next| next.first_device()),
-                    ..without_stage(stage.first_device())
+                    layers,
+                    ..without_stage(device, rank)
                 });
             }
         }
         for device in plan.shares().map(|share| share.device_id()) {
             let is_new = shards.iter().all(|shard| shard.device != device);
             if device.node == self.me && is_new && shards.len() < MAX_SHARDS {
-                shards.push(without_stage(device));
+                shards.push(without_stage(device, Rank::default()));
             }
         }
-        shards
+        Ok(shards)
     }
+}
+
+/// The shares of a stage's ranks, which must be on distinct nodes.
+fn checked_shares(stage: &PlannedStage) -> Result<Shares, Failure> {
+    let shares = Shares::new(stage.shares().collect())
+        .map_err(|error| Failure::new(FailureKind::Invalid, error))?;
+    if stage.nodes().collect::<BTreeSet<_>>().len() < shares.count() {
+        return Err(Failure::new(FailureKind::Invalid, "a stage has two ranks on one node"));
+    }
+    Ok(shares)
 }
 
 #[cfg(test)]
 mod tests {
-    use covey_proto::peer::{PlannedStage, StepLimits, stage_report::Ready};
+    use covey_proto::peer::{StageRank, StepLimits, stage_report::Ready};
 
     use super::*;
 
@@ -265,7 +292,7 @@ mod tests {
     fn only_a_later_epoch_changes_anything_even_after_a_release() {
         let mut assignments = HeldAssignments::new(node(1));
         let own = hold(&mut assignments, assign(epoch(2, 5), &[0, 1, 2]));
-        assert_eq!((&own[0].layers, own[0].next), (&(2..4), Some(DeviceId::cpu(node(2)))));
+        assert_eq!((&own[0].layers, own[0].stage), (&(2..4), Some(1)));
         for stale in [epoch(2, 5), epoch(2, 4), epoch(1, 99)] {
             assert_eq!(assignments.handle_assign(assign(stale, &[1])), Change::Nothing);
             assert_eq!(assignments.handle_assign(assign(stale, &[0])), Change::Nothing);
@@ -302,7 +329,7 @@ mod tests {
         let mut both = assign(epoch(1, 1), &[1, 1]);
         both.plan.as_mut().unwrap().stages[0].ranks[0].device = 1;
         let own = hold(&mut assignments, both);
-        assert_eq!((own[0].device.number, own[0].next), (1, Some(own[1].device)));
+        assert_eq!((own[0].device.number, own[1].device.number), (1, 0));
         for is_last in [false, true] {
             assignments.handle_state(&pipeline(), epoch(1, 1), State::Ready(Ready {}));
             assert_eq!(is_ready(&assignments), is_last);
@@ -325,6 +352,32 @@ mod tests {
         let greedy = Assign { step_limits, ..assign(epoch(1, 1), &[1]) };
         let own = hold(&mut HeldAssignments::new(node(1)), greedy);
         assert_eq!((own[0].max_step_rows, own[0].concurrent_steps), (MAX_STEP_ROWS as usize, 1));
+    }
+
+    fn assign_group(ranks: &[(u8, u32)]) -> Assign {
+        let step_limits = Some(StepLimits { max_rows: MAX_STEP_ROWS, concurrent_steps: 2 });
+        let mut assign = Assign { step_limits, ..assign(epoch(1, 1), &[0, 1]) };
+        let rank = |&(n, share)| StageRank::new(DeviceId::cpu(node(n)), share);
+        assign.plan.as_mut().unwrap().stages[0].ranks = ranks.iter().map(rank).collect();
+        assign
+    }
+
+    #[test]
+    fn a_rank_knows_its_place_and_only_a_group_overlaps_steps() {
+        let own = hold(&mut HeldAssignments::new(node(1)), assign_group(&[(0, 3), (1, 2)]));
+        assert_eq!((own[0].rank.index(), own[0].rank.shares().weights()), (1, &[3, 2][..]));
+        assert_eq!([own[0].concurrent_steps, own[1].concurrent_steps], [2, 1]);
+        assert_eq!([own[0].position().ordinal, own[1].position().ordinal], [0, 1]);
+    }
+
+    #[test]
+    fn a_malformed_group_is_reported_as_a_failure() {
+        let too_many: Vec<_> = (0..=64).map(|n| (n, 1)).collect();
+        for ranks in [&[][..], &[(1, 1), (1, 1)], &[(0, 0), (1, 1)], &too_many] {
+            let mut assignments = HeldAssignments::new(node(1));
+            assert_eq!(hold(&mut assignments, assign_group(ranks)), []);
+            assert!(matches!(assignments.reports()[0].state, Some(State::Failed(_))), "{ranks:?}");
+        }
     }
 
     #[test]

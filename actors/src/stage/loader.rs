@@ -107,8 +107,10 @@ impl ShardLoader {
         }
         let layers = assignment.stage.map(|_| tracing::field::debug(&assignment.layers));
         let experts = assignment.share().map(|(share, _)| share.experts.len());
+        let Assignment { rank, .. } = assignment;
+        let rank = (!rank.is_alone()).then(|| rank.index());
         let device = tracing::field::display(&self.local.label);
-        tracing::info!(layers, experts, device, "holding a part of {pipeline}");
+        tracing::info!(layers, rank, experts, device, "holding a part of {pipeline}");
     }
 
     /// Frees the weights of a failed load, and says whether the device or the node is to blame. The

@@ -2,7 +2,10 @@
 
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId,
-    peer::{ExpertReply, StepResult},
+    peer::{
+        ExpertReply, Gather, StepResult,
+        gather::{self, Signal},
+    },
 };
 
 use super::assignments::ShardKey;
@@ -26,8 +29,20 @@ pub struct Waiter {
 
 #[derive(Clone, Copy, Debug)]
 enum Awaited {
-    Step { id: u64 },
-    Call { caller: NodeId, stage: u32, id: u64 },
+    Step {
+        id: u64,
+    },
+    Call {
+        caller: NodeId,
+        stage: u32,
+        id: u64,
+    },
+    /// The rank that sent a part waits for the receiver's.
+    Part {
+        sender: NodeId,
+        stage: u32,
+        step: u64,
+    },
     Nothing,
 }
 
@@ -42,6 +57,13 @@ impl Waiter {
             Body::ExpertCall(call) => {
                 (call.epoch, Awaited::Call { caller: from, stage: call.stage, id: call.id })
             }
+            Body::Gather(Gather {
+                epoch,
+                stage,
+                step,
+                signal: None | Some(Signal::TransfersEnded(_)),
+                ..
+            }) => (*epoch, Awaited::Part { sender: from, stage: *stage, step: *step }),
             _ => (None, Awaited::Nothing),
         };
         Self { epoch: epoch.unwrap_or_default(), awaited }
@@ -51,12 +73,19 @@ impl Waiter {
     pub fn refusal(self, failure: Failure) -> Option<Transmit> {
         let epoch = self.epoch;
         match self.awaited {
-            Awaited::Step { id } => Some(step_refusal(epoch, id, failure)),
+            Awaited::Step { id } => Some(step_refusal(epoch, id, failure, None)),
             Awaited::Call { caller, stage, id } => {
                 let failure = Some(failure);
                 let reply =
                     ExpertReply { epoch: Some(epoch), id, failure, stage, ..Default::default() };
                 Some(Transmit { to: caller, body: reply.into() })
+            }
+            Awaited::Part { sender, stage, step } => {
+                let abort = gather::Abort { failure: Some(failure), stalled_node: None };
+                let signal = Some(Signal::Abort(abort));
+                let gather =
+                    Gather { epoch: Some(epoch), stage, step, signal, ..Gather::default() };
+                Some(Transmit { to: sender, body: gather.into() })
             }
             Awaited::Nothing => None,
         }
@@ -70,18 +99,29 @@ impl Waiter {
 }
 
 /// Makes the message that tells the coordinator that a step goes no further.
-pub(super) fn step_refusal(epoch: Epoch, id: u64, failure: Failure) -> Transmit {
+pub(super) fn step_refusal(
+    epoch: Epoch,
+    id: u64,
+    failure: Failure,
+    stalled_node: Option<NodeId>,
+) -> Transmit {
     tracing::debug!("step {id} of epoch {epoch} failed: {failure}");
-    let result =
-        StepResult { epoch: Some(epoch), id, failure: Some(failure), ..Default::default() };
+    let result = StepResult {
+        epoch: Some(epoch),
+        id,
+        failure: Some(failure),
+        stalled_node,
+        ..Default::default()
+    };
     Transmit { to: epoch.coordinator.unwrap_or_default(), body: result.into() }
 }
 
 impl ShardKey {
-    /// The shard that a step, an expert call or an expert reply is for. A call names no stage.
+    /// The shard that a step, a gather, an expert call or an expert reply is for. A call names no stage.
     pub fn of(body: &Body) -> Self {
         let (epoch, stage) = match body {
             Body::Step(step) => (step.epoch, Some(step.stage as usize)),
+            Body::Gather(gather) => (gather.epoch, Some(gather.stage as usize)),
             Body::ExpertReply(reply) => (reply.epoch, Some(reply.stage as usize)),
             Body::ExpertCall(call) => (call.epoch, None),
             _ => (None, None),

@@ -25,7 +25,8 @@ use crate::{
 /// whenever the runner's waker has been called, the driver sends all that
 /// [`poll_transmit`](Self::poll_transmit) gives and calls [`compute`](Self::compute), in turn, until
 /// `compute` returns false. It then makes each fetch that [`poll_fetch`](Self::poll_fetch) gives, and
-/// treats the outcome like a message. Every time is on one monotonic clock of the driver's.
+/// treats the outcome like a message, as it does the passing of [`next_deadline`](Self::next_deadline).
+/// Every time is on one monotonic clock of the driver's.
 pub struct LoadedShard {
     node: NodeId,
     runner: Box<dyn ModelRunner>,
@@ -40,6 +41,7 @@ impl Assignment {
     pub fn shard_config(&self) -> ShardConfig {
         ShardConfig {
             layers: self.layers.clone(),
+            rank: self.rank.clone(),
             max_rows: self.max_step_rows,
             context: self.plan.context,
             mtp: self.plan.mtp,
@@ -122,7 +124,7 @@ impl LoadedShard {
         self.stage.as_ref()?.transfers.read(layer, keys, &*self.runner)
     }
 
-    /// Takes a step, an expert call or an expert reply that arrived at `now`.
+    /// Takes a step, a gather, an expert call or an expert reply that arrived at `now`.
     pub fn handle_message(&mut self, from: NodeId, body: Body, now: Duration) {
         let waiter = Waiter::of(from, &body);
         if let Err(failure) = self.accept(from, body, now) {
@@ -139,8 +141,8 @@ impl LoadedShard {
         now: Duration,
     ) {
         match waiter.refusal(failure) {
-            // A call that could not be sent ends as if its worker had refused it.
-            Some(Transmit { body: reply @ Body::ExpertReply(_), .. }) => {
+            // A call or a part that could not be sent ends as if its receiver had refused it.
+            Some(Transmit { body: reply @ (Body::ExpertReply(_) | Body::Gather(_)), .. }) => {
                 self.handle_message(to, reply, now);
             }
             refusal => self.refusals.extend(refusal),
@@ -154,8 +156,8 @@ impl LoadedShard {
         Some((transmit, waiter))
     }
 
-    /// Computes until there is a message to send, and then returns true. It returns false once all
-    /// remaining work waits for a message or for the disk.
+    /// Computes until [`poll_transmit`](Self::poll_transmit) is due, and then returns true. It returns
+    /// false once all remaining work waits for a message or for the disk.
     pub fn compute(&mut self, now: Duration) -> bool {
         // Calls go first, since another device waits for each.
         if let Some((worker, experts)) = self.worker.as_mut().zip(self.runner.experts())
@@ -166,9 +168,42 @@ impl LoadedShard {
         self.stage.as_mut().is_some_and(|stage| stage.compute(&mut *self.runner, now))
     }
 
+    /// Whether a step waits for a part of a gather or for an expert worker's reply. Either is normally
+    /// microseconds away, so the driver should poll for it and not sleep.
+    pub fn is_reply_due(&self) -> bool {
+        self.stage.as_ref().is_some_and(StageRunner::is_reply_due)
+    }
+
+    /// Spends a few microseconds on what a step will need after its gather, and says whether more of
+    /// that is left.
+    pub fn use_idle_time(&mut self) -> bool {
+        let pass = self.stage.as_ref().and_then(StageRunner::gathering_pass);
+        pass.is_some_and(|pass| self.runner.prefetch(pass))
+    }
+
+    /// The time at which [`handle_timeout`](Self::handle_timeout) is due, while a step waits for other ranks.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.stage.as_ref()?.next_deadline()
+    }
+
+    /// Looks for a rank that has stalled, if the deadline has passed. The driver must first hand over
+    /// every message that has arrived, so that no peer is blamed for this thread's own delay.
+    pub fn handle_timeout(&mut self, now: Duration) {
+        if let Some(stage) = &mut self.stage {
+            stage.handle_timeout(now);
+        }
+    }
+
     fn accept(&mut self, from: NodeId, body: Body, now: Duration) -> Result<(), Failure> {
         match (body, &mut self.stage, self.worker.as_mut().zip(self.runner.experts())) {
-            (Body::Step(step), Some(stage), _) => stage.handle_step(step, now),
+            (Body::Step(step), Some(stage), _) => {
+                stage.handle_step(step, now);
+                Ok(())
+            }
+            (Body::Gather(gather), Some(stage), _) => {
+                stage.handle_gather(from, gather, now);
+                Ok(())
+            }
             (Body::ExpertCall(call), _, Some((worker, experts))) => {
                 worker.handle_call(experts, from, call, now)
             }

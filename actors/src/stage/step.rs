@@ -6,7 +6,8 @@ use covey_model::{
     LogitBias, Output, PenaltyWindow, Readout, Sample, SampleError, Sampling, Span, SpanResult,
     Step, Token, TokenCount, TokenMask, TokenReadout,
 };
-use covey_proto::{Body, Failure, FailureKind, peer};
+use covey_proto::{Failure, FailureKind, peer};
+use tracing::field::Empty;
 
 use crate::{kv, traces};
 
@@ -18,8 +19,17 @@ pub(super) fn begin_trace(step: &mut peer::Step) -> traces::Shared {
             covey.step = step.id.cast_signed(),
             covey.sequences = step.spans.len() as i64,
             covey.rows = step.spans.iter().map(|span| span.tokens.len() as i64).sum::<i64>(),
+            covey.rank = Empty, covey.ranks = Empty, covey.gather_us = Empty, covey.gather_bytes = Empty,
         )
     })
+}
+
+/// Adds the rank, and what its gathers have cost, to the spans that [`begin_trace`] made.
+pub(super) fn end_trace(trace: &traces::Shared, rank: usize, ranks: usize, cost: peer::GatherCost) {
+    trace.record("covey.rank", rank as u64);
+    trace.record("covey.ranks", ranks as u64);
+    trace.record("covey.gather_us", cost.wait_us);
+    trace.record("covey.gather_bytes", cost.bytes());
 }
 
 /// Replaces the contents of `values` with the step's activations, and takes them out of the step.
@@ -123,26 +133,6 @@ impl Payload {
                 let convert = |result: Result<_, _>| result.map_or_else(failed, span_result);
                 Self::Results(results.into_iter().map(convert).collect())
             }
-        }
-    }
-}
-
-/// Makes the step for the next stage, or the step's result if this stage is the last.
-pub(super) fn next_message(mut step: peer::Step, payload: Payload) -> Body {
-    match payload {
-        Payload::Activations(activations) => {
-            // What one stage sends, the next receives.
-            let bytes = activations.len() as u64;
-            let hop = peer::Traffic { transfer_us: 0, sent_bytes: bytes, received_bytes: bytes };
-            step.stats.get_or_insert_default().traffic.get_or_insert_default().add(hop);
-            step.activations = activations;
-            step.into()
-        }
-        Payload::Results(spans) => {
-            let peer::Step { epoch, id, stats, cache_ops, .. } = step;
-            let import_failure = cache_ops.and_then(|ops| ops.import_failure);
-            peer::StepResult { epoch, id, spans, stats, import_failure, ..Default::default() }
-                .into()
         }
     }
 }

@@ -42,7 +42,7 @@ impl Requirements {
         header: Arc<Header>,
         assignment: &Assignment,
     ) -> Result<Self, Failure> {
-        let Assignment { plan, layers, .. } = assignment;
+        let Assignment { plan, layers, rank, .. } = assignment;
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         if spec.layers.get(layers.clone()).is_none() {
             return Err(model_changed(plan));
@@ -66,26 +66,43 @@ impl Requirements {
             let message = format!("{name} has no kernels for {}", unsupported(what));
             return Err(Failure::new(FailureKind::Invalid, message));
         }
+        if share.is_some() && !rank.is_alone() {
+            let message = "a plan that holds experts apart may have no tensor group";
+            return Err(Failure::new(FailureKind::Invalid, message));
+        }
+        let limit = spec.max_ranks();
+        if rank.count() > limit.ranks {
+            let message = format!("the model allows {} ranks: {}", limit.ranks, limit.reason);
+            return Err(Failure::new(FailureKind::Invalid, message));
+        }
+        let Some(footprint) = profile.footprint.of_rank(rank) else {
+            let message = format!("{} cannot be a rank of a tensor group", device.info().name);
+            return Err(Failure::new(FailureKind::Invalid, message));
+        };
 
         let expert_cache_bytes = share.map(|share| share.cache_bytes);
         let mut resident_bytes =
-            profile.footprint.stage_bytes(layers.clone(), plan.mtp, expert_cache_bytes);
+            footprint.stage_bytes(layers.clone(), plan.mtp, expert_cache_bytes);
         // The gateway holds the header and the tokenizer once, and the CPU's first shard pays for them.
         if assignment.device.number == 0 && is_first_on_device {
             resident_bytes = resident_bytes.saturating_add(tokenizer_bytes(&header, &spec));
         }
         let kv_bytes = spec
+            .shard(rank)
             .stage_states(layers.clone(), kv_type, plan.mtp)
             .map(|(_, state)| cache_layout.bytes(state.size()))
             .fold(0, u64::saturating_add);
-        let experts = share.map(|share| &share.experts[..]);
+        let extents = match share {
+            Some(share) => spec.shard_extents(&header, layers.clone(), Some(&share.experts)),
+            None => spec.rank_extents(&header, layers.clone(), rank),
+        };
         Ok(Self {
             resident_bytes,
             kv_bytes,
-            host_bytes: profile.footprint.host_bytes,
+            host_bytes: footprint.host_bytes,
             kv_type,
             expert_count: spec.expert_counts().sum(),
-            extents: spec.shard_extents(&header, layers.clone(), experts),
+            extents,
             header,
         })
     }
@@ -149,7 +166,7 @@ mod tests {
             device: DeviceId::cpu(me()),
             stage: Some(0),
             layers: 0..1,
-            next: None,
+            rank: Default::default(),
             max_step_rows: 1,
             concurrent_steps: 1,
         }

@@ -7,11 +7,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use covey_model::Spec;
+use covey_model::{Rank, Shares, Spec};
 use covey_proto::{
     Failure, FailureKind,
     peer::{
-        Prefetch, PrefetchReport, Progress, WantedModel,
+        LayerRange, Prefetch, PrefetchReport, Progress, WantedModel,
         prefetch_report::{Done, State},
     },
 };
@@ -130,10 +130,21 @@ async fn fetch(
     let spec = Spec::from_header(&header).map_err(|error| invalid(&error))?;
     let piece_size = store.exchange.resolver.cache.piece_size;
     let mut pieces = BTreeSet::new();
-    for layers in prefetch.stages.iter().map(|range| range.first as usize..range.end as usize) {
+    for range in &prefetch.stages {
+        let layers = range.first as usize..range.end as usize;
+        let rank = rank(range).filter(|rank| rank.count() <= spec.max_ranks().ranks);
+        let rank = rank.ok_or_else(|| invalid(&"the model has no such rank"))?;
         spec.layers.get(layers.clone()).ok_or_else(|| invalid(&"the model lacks those layers"))?;
-        pieces.append(&mut piece_size.covering(&header, spec.shard_extents(&header, layers, None)));
+        pieces.append(&mut piece_size.covering(&header, spec.rank_extents(&header, layers, &rank)));
     }
     let piece_cache = store.exchange.piece_cache(model_revision, header).await?;
     store.exchange.fetch(model_revision, &piece_cache, pieces, Priority::Prefetch, report).await
+}
+
+/// The rank whose share of its layers a range names.
+fn rank(range: &LayerRange) -> Option<Rank> {
+    if range.shares.is_empty() {
+        return Some(Rank::default());
+    }
+    Shares::new(range.shares.clone()).ok()?.rank(range.rank as usize)
 }

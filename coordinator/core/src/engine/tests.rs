@@ -31,6 +31,7 @@ impl Harness {
         let scheduler = Box::new(Scheduler::new(SchedulerConfig {
             epoch,
             stages: 1,
+            groups: 0,
             concurrent_steps: 1,
             full_rows: None,
             context: 1024,

@@ -3,7 +3,7 @@
 use covey_cache::{Arithmetic, PrefixKey};
 use covey_proto::{
     Epoch, MAX_STEP_ROWS,
-    peer::{Plan, StepLimits},
+    peer::{Plan, PlannedStage, StepLimits},
 };
 use prost::Message;
 
@@ -16,10 +16,13 @@ use crate::{
 pub fn scheduler_config(epoch: Epoch, planned: &Planned, prefix_cache: bool) -> SchedulerConfig {
     let Planned { plan, cache, parallel, vocabulary_size, .. } = planned;
     let limits = step_limits(plan);
+    let groups = plan.stages.iter().filter(|stage| stage.is_group()).count();
     SchedulerConfig {
         epoch,
         stages: plan.stages.len(),
-        concurrent_steps: limits.concurrent_steps as usize,
+        groups,
+        // A group's second step is for prefill alone, since streams in two steps read each weight twice.
+        concurrent_steps: if groups > 0 { 1 } else { limits.concurrent_steps as usize },
         full_rows: plan.experts.is_some().then_some(limits.max_rows as usize),
         context: plan.context,
         cache: cache.clone(),
@@ -57,9 +60,10 @@ fn draft_config(Planned { plan, drafting, forecast, .. }: &Planned) -> DraftConf
 ///
 /// With experts held apart, a stage has buffers for twice [`MAX_STEP_ROWS`]. If it calls expert
 /// workers, it spends them on two steps, and runs one while the other waits. If it only reads experts
-/// from its disk, it spends them on one step, which spreads each read over twice the tokens.
+/// from its disk, it spends them on one step, which spreads each read over twice the tokens. A tensor
+/// group runs two steps too, so that one's gathers travel while the other computes.
 pub fn step_limits(plan: &Plan) -> StepLimits {
-    if plan.calls().next().is_some() {
+    if plan.calls().next().is_some() || plan.stages.iter().any(PlannedStage::is_group) {
         StepLimits { max_rows: MAX_STEP_ROWS, concurrent_steps: 2 }
     } else if plan.experts.is_some() {
         StepLimits { max_rows: 2 * MAX_STEP_ROWS, concurrent_steps: 1 }

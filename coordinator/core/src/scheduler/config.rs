@@ -13,6 +13,9 @@ pub struct SchedulerConfig {
     pub epoch: Epoch,
     /// The length of the pipeline.
     pub stages: usize,
+    /// How many of its stages are tensor groups. Each counts as one stage, but has room for a second
+    /// chunk of prefill.
+    pub groups: usize,
     /// How many steps a stage works on at once.
     pub concurrent_steps: usize,
     /// If experts are held apart from their layers, every step that has the tokens for it has this
@@ -43,6 +46,7 @@ impl SchedulerConfig {
     pub(super) fn take_placement(&mut self, other: Self) {
         self.epoch = other.epoch;
         self.stages = other.stages;
+        self.groups = other.groups;
         self.concurrent_steps = other.concurrent_steps;
         self.full_rows = other.full_rows;
         self.cache = other.cache;

@@ -19,6 +19,7 @@ pub(super) const SHARED_CHUNK_ROWS: usize = 128;
 pub(super) struct Pacing {
     /// How many steps it takes to keep every stage busy.
     depth: usize,
+    groups: usize,
     full_rows: Option<usize>,
     steps_in_flight: usize,
     /// The most spans of drafts that any one sequence would have in flight.
@@ -39,6 +40,7 @@ impl Pacing {
     ) -> Self {
         let mut pacing = Self {
             depth: config.pipeline_depth(),
+            groups: config.groups,
             full_rows: config.full_rows,
             steps_in_flight,
             spans_per_sequence: 1,
@@ -62,12 +64,13 @@ impl Pacing {
     }
 
     /// Whether another step may be issued. One step a stage keeps each busy, and any more would make
-    /// streams queue behind a second chunk. With no stream to delay, each link gets a step too.
+    /// streams queue behind a second chunk. With no stream to delay, each link gets a step too, and
+    /// each tensor group a second one, which computes while the first one's gathers travel.
     pub fn has_room(&self) -> bool {
         let max_steps = if self.decoding > 0 {
             self.depth.max(self.spans_per_sequence)
         } else {
-            2 * self.depth - 1
+            2 * self.depth - 1 + self.groups
         };
         self.steps_in_flight < max_steps
     }

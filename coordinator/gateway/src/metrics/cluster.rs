@@ -130,6 +130,17 @@ fn work(builder: &mut RegistryBuilder, model: &Model, work: &Work) {
         let seconds = time_us as f64 / 1e6;
         builder.put("decode_seconds_total", "Where those steps' time went", &labels, seconds);
     }
+    let gathers = work.gather_us.iter().zip(&work.gather_bytes);
+    for (index, (stage, (&time_us, &bytes))) in model.stages.iter().zip(gathers).enumerate() {
+        let index = index.to_string();
+        let labels = [name, ("stage", &index)];
+        let help = "The devices that share a stage's layers";
+        builder.put("stage_ranks", help, &labels, stage.ranks.len() as f64);
+        let help = "The part of those steps' compute time that the first rank waited in gathers";
+        builder.put("decode_gather_seconds_total", help, &labels, time_us as f64 / 1e6);
+        let help = "What the first rank sent and received in those gathers";
+        builder.put("decode_gather_bytes_total", help, &labels, bytes as f64);
+    }
 }
 
 fn tiers(builder: &mut RegistryBuilder, model: &Model) {

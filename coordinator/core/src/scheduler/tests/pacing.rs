@@ -36,6 +36,16 @@ fn a_request_joins_running_streams_and_takes_a_freed_place_at_once() {
 }
 
 #[test]
+fn a_tensor_group_gets_two_chunks_of_prefill_at_once_but_all_its_streams_in_one_step() {
+    let mut rig = Rig::new(SchedulerConfig { groups: 1, ..config(1) });
+    let clients = [0, 1, 2, 3].map(|seed| rig.submit(request(text(seed, 300), 50)));
+    assert_eq!(rig.in_flight.len(), 2);
+    rig.run_until(|rig| clients.iter().all(|&client| rig.output(client).len() > 10));
+    let spans: Vec<_> = rig.in_flight.iter().map(|(_, result)| result.spans.len()).collect();
+    assert_eq!(spans, [4]);
+}
+
+#[test]
 fn sixteen_streams_keep_every_stage_busy() {
     for stages in 2..=4 {
         let (_, busy) = serve(stages, 16, 8, 300);

@@ -51,6 +51,7 @@ pub fn gateway() -> NodeId {
 
 pub fn config(stages: usize) -> SchedulerConfig {
     SchedulerConfig {
+        groups: 0,
         concurrent_steps: 1,
         full_rows: None,
         epoch: Epoch { term: 1, coordinator: Some(gateway()), counter: 1 },
