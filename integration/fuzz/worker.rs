@@ -181,6 +181,7 @@ impl Node {
                 piece: 0,
                 is_for_reader: true,
                 known_hash: Default::default(),
+                part: Some(PiecePart { start: 4, end: 20 }),
             }
             .into(),
             HeaderRequest { digest: self.plan.model_revision().header_digest.clone() }.into(),

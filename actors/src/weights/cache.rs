@@ -106,7 +106,9 @@ impl DiskCache {
             .join(HEXLOWER.encode(&model_revision[..model_revision.len().min(16)]))
     }
 
-    pub fn lease(&self, folder: &Path, pieces: BTreeSet<PieceId>) -> PieceLease {
+    /// Protects these pieces, and every other part of them, since a read may use any.
+    pub fn lease(&self, folder: &Path, pieces: &BTreeSet<PieceId>) -> PieceLease {
+        let pieces = pieces.iter().map(|id| id.whole()).collect();
         let leased = Arc::new(LeasedPieces { folder: folder.to_owned(), pieces });
         let mut leases = self.leases.lock().unwrap_or_else(PoisonError::into_inner);
         leases.retain(|lease| lease.strong_count() > 0);
@@ -261,7 +263,9 @@ impl DiskCache {
         let unleased = |folder: &PathBuf| {
             let mut pieces = PieceCache::listing(folder);
             pieces.retain(|id, _| {
-                !leases.iter().any(|lease| lease.folder == *folder && lease.pieces.contains(id))
+                !leases
+                    .iter()
+                    .any(|lease| lease.folder == *folder && lease.pieces.contains(&id.whole()))
             });
             pieces.into_values()
         };

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use covey_formats::{Header, TensorSource};
 use covey_proto::{
     Failure,
-    peer::{ModelRevision, Piece, PieceReply},
+    peer::{ModelRevision, PieceReply},
 };
 use tokio::sync::{Semaphore, watch};
 
@@ -135,8 +135,4 @@ impl PieceExchange {
         piece_caches.insert(model_revision.clone(), Arc::downgrade(&piece_cache));
         piece_cache
     }
-}
-
-fn hashed(data: Bytes) -> Piece {
-    Piece { hash: blake3::hash(&data).as_bytes().to_vec().into(), data }
 }

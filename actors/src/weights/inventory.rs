@@ -9,7 +9,7 @@ use covey_model::{
 };
 use covey_proto::peer::{PieceBytes, SourceAccess, WeightInventory};
 
-use super::{cache::DiskCache, piece_cache::PieceCache};
+use super::{cache::DiskCache, piece_cache::PieceCache, pieces::PieceId};
 
 /// Fills in the sizes of the pieces and the room for them. `folder` is that of the revision's piece
 /// cache.
@@ -25,10 +25,13 @@ pub(super) fn measure(
     let piece_size = cache.piece_size;
     let measure_extents = |extents: Vec<spec::Extent>| {
         let pieces = piece_size.covering(header, extents);
-        let missing = pieces.iter().filter(|id| !is_local && !held.contains_key(id));
+        let gaps = |&id: &PieceId| {
+            piece_size.gaps(header, id, held.range(id.relatives()).map(|(&other, _)| other))
+        };
+        let missing = pieces.iter().filter(|_| !is_local).flat_map(gaps);
         PieceBytes {
             bytes: pieces.iter().map(|&id| piece_size.bytes_of(header, id)).sum(),
-            missing_bytes: missing.map(|&id| piece_size.bytes_of(header, id)).sum(),
+            missing_bytes: missing.map(|id| piece_size.bytes_of(header, id)).sum(),
         }
     };
     let count = spec.layers.len();

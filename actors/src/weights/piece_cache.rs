@@ -1,16 +1,16 @@
 //! The pieces that a node has of one model revision: a folder with the header, and a file for each
-//! piece.
+//! piece or part of one. Parts may overlap, and a read takes each byte from any file that has it.
 //!
 //! A piece's file is its bytes and then their BLAKE3 hash. The file is written atomically, and is
 //! verified once in each run before it is used, so nothing here waits for the disk to flush.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, Once, PoisonError},
 };
 
 use bytes::Bytes;
@@ -20,7 +20,7 @@ use covey_proto::peer::Piece;
 use super::{
     Digest, WeightsError, digest,
     files::{entries, write_atomically},
-    pieces::{PieceId, PieceSize},
+    pieces::{Part, PieceId, PieceSize},
 };
 
 const HEADER_FILE: &str = "header";
@@ -31,7 +31,15 @@ pub(super) struct PieceCache {
     piece_size: PieceSize,
     /// Each tensor's index in the header, by its offset.
     indices: BTreeMap<u64, u32>,
-    verified: Mutex<HashSet<PieceId>>,
+    /// The files that are known to have been there, each with whether it was verified in this run.
+    stored: Mutex<BTreeMap<PieceId, Check>>,
+    first_scan: Once,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Check {
+    Pending,
+    Passed,
 }
 
 impl PieceCache {
@@ -44,8 +52,15 @@ impl PieceCache {
     /// The pieces in a piece cache's folder, unverified, with their files.
     pub fn listing(folder: &Path) -> BTreeMap<PieceId, PathBuf> {
         let piece = |path: PathBuf| {
-            let (tensor, index) = path.file_name()?.to_str()?.split_once('-')?;
-            Some((PieceId { tensor: tensor.parse().ok()?, index: index.parse().ok()? }, path))
+            let numbers = path.file_name()?.to_str()?.split('-').map(|number| number.parse().ok());
+            let id = match numbers.collect::<Option<Vec<u32>>>()?[..] {
+                [tensor, index] => PieceId::new(tensor, index),
+                [tensor, index, start, end] => {
+                    PieceId { tensor, index, part: Some(Part { start, end }) }
+                }
+                _ => return None,
+            };
+            Some((id, path))
         };
         entries(folder).filter_map(piece).collect()
     }
@@ -53,7 +68,14 @@ impl PieceCache {
     /// Creates the handle, without touching any file.
     pub fn new(folder: PathBuf, header: Arc<Header>, piece_size: PieceSize) -> Self {
         let indices = header.tensors.iter().map(|tensor| tensor.offset).zip(0..).collect();
-        Self { folder, header, piece_size, indices, verified: Mutex::default() }
+        Self {
+            folder,
+            header,
+            piece_size,
+            indices,
+            stored: Mutex::default(),
+            first_scan: Once::new(),
+        }
     }
 
     pub fn piece_size(&self) -> PieceSize {
@@ -82,19 +104,43 @@ impl PieceCache {
         }
     }
 
-    /// Whether the cache has a valid copy of the piece.
-    pub fn has(&self, id: PieceId) -> bool {
-        (self.is_verified(id) && self.path(id).exists()) || self.get(id).is_some()
+    /// Verifies what the cache has of these pieces, and lists the parts of them that it lacks.
+    pub fn lacking(&self, wanted: BTreeSet<PieceId>) -> Vec<PieceId> {
+        self.scan();
+        wanted.into_iter().flat_map(|id| self.gaps(id)).collect()
     }
 
     /// Whether the piece has been verified in this run. This touches no file.
     pub fn is_verified(&self, id: PieceId) -> bool {
-        self.verified().contains(&id)
+        self.stored().get(&id) == Some(&Check::Passed)
     }
 
-    /// Reads a piece and verifies its hash. A corrupt piece is deleted.
+    /// Records that the piece's file is sound.
+    pub fn mark_verified(&self, id: PieceId) {
+        self.stored().insert(id, Check::Passed);
+    }
+
+    /// Reads a piece for a peer, and verifies it. One that has no file of its own is put together
+    /// from those that have its bytes.
     pub fn get(&self, id: PieceId) -> Option<Piece> {
-        self.read_piece(id, &self.path(id)).inspect(|_| _ = self.verified().insert(id))
+        let (_, range) = self.locate(id)?;
+        if let Some(piece) = self.read_own_file(id) {
+            return Some(piece);
+        }
+        self.first_scan.call_once(|| self.scan());
+        let mut data = Vec::new();
+        let mut at = range.start;
+        for (other, own) in self.relatives(id) {
+            if at < range.end
+                && own.contains(&at)
+                && let Some(piece) = self.read_own_file(other)
+            {
+                let end = own.end.min(range.end);
+                data.extend(&piece.data[(at - own.start) as usize..(end - own.start) as usize]);
+                at = end;
+            }
+        }
+        (at == range.end).then(|| hashed(data.into()))
     }
 
     /// Reads and verifies a piece from any file, which may belong to another revision. A corrupt
@@ -120,7 +166,7 @@ impl PieceCache {
     /// Stores a piece that has been verified.
     pub fn put(&self, id: PieceId, Piece { data, hash }: &Piece) -> Result<(), WeightsError> {
         write_atomically(&self.path(id), &[data, hash])?;
-        self.verified().insert(id);
+        self.mark_verified(id);
         Ok(())
     }
 
@@ -130,15 +176,58 @@ impl PieceCache {
         fs::rename(file, self.path(id)).is_ok()
     }
 
-    fn path(&self, PieceId { tensor, index }: PieceId) -> PathBuf {
-        self.folder.join(format!("{tensor}-{index}"))
+    /// Learns of the files that an earlier run or another process has written.
+    fn scan(&self) {
+        let listing = Self::listing(&self.folder);
+        let mut stored = self.stored();
+        for id in listing.into_keys() {
+            stored.entry(id).or_insert(Check::Pending);
+        }
     }
 
-    fn verified(&self) -> MutexGuard<'_, HashSet<PieceId>> {
-        self.verified.lock().unwrap_or_else(PoisonError::into_inner)
+    /// The known files of the same piece as `id`, in order, each with its byte range in the tensor.
+    fn relatives(&self, id: PieceId) -> Vec<(PieceId, Range<u64>)> {
+        let located = |(&other, _)| Some((other, self.locate(other)?.1));
+        self.stored().range(id.relatives()).filter_map(located).collect()
     }
 
-    /// The files behind a byte range of a tensor, each with the range to read from it.
+    /// The parts of `id` that no sound file has.
+    fn gaps(&self, id: PieceId) -> Vec<PieceId> {
+        let is_sound = |&other: &PieceId| {
+            (self.is_verified(other) && self.path(other).exists())
+                || self.read_own_file(other).is_some()
+        };
+        let held = self.relatives(id).into_iter().map(|(other, _)| other).filter(is_sound);
+        self.piece_size.gaps(&self.header, id, held)
+    }
+
+    /// Reads a piece's own file and verifies its hash. A corrupt file is deleted.
+    fn read_own_file(&self, id: PieceId) -> Option<Piece> {
+        let path = self.path(id);
+        let piece = self.read_piece(id, &path);
+        let mut stored = self.stored();
+        if piece.is_some() {
+            stored.insert(id, Check::Passed);
+        } else if !path.exists() {
+            // The lock is held, so a file that was written meanwhile is not forgotten.
+            stored.remove(&id);
+        }
+        piece
+    }
+
+    fn path(&self, PieceId { tensor, index, part }: PieceId) -> PathBuf {
+        self.folder.join(match part {
+            None => format!("{tensor}-{index}"),
+            Some(Part { start, end }) => format!("{tensor}-{index}-{start}-{end}"),
+        })
+    }
+
+    fn stored(&self) -> MutexGuard<'_, BTreeMap<PieceId, Check>> {
+        self.stored.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The verified files behind a byte range of a tensor, each with the range to read from it. They
+    /// end at the first byte that none has.
     fn files(
         &self,
         tensor: &TensorInfo,
@@ -147,13 +236,19 @@ impl PieceCache {
         let cut = self.piece_size.cut(tensor);
         let tensor_index = self.indices.get(&tensor.offset).copied();
         std::iter::from_fn(move || {
-            let id = PieceId { tensor: tensor_index?, index: cut.index_at(bytes.start) };
-            let piece = cut.range(id.index);
-            let own = Some(bytes.start..bytes.end.min(piece.end)).filter(|own| !own.is_empty())?;
-            bytes.start = own.end;
-            Some((self.path(id), own.start - piece.start..own.end - piece.start))
+            let at = bytes.clone().next()?;
+            let mut files =
+                self.relatives(PieceId::new(tensor_index?, cut.index_at(at))).into_iter();
+            let (id, own) = files.find(|(id, own)| own.contains(&at) && self.is_verified(*id))?;
+            bytes.start = bytes.end.min(own.end);
+            Some((self.path(id), at - own.start..bytes.start - own.start))
         })
     }
+}
+
+/// Makes a piece of bytes that have been read from the source, or from verified pieces.
+pub(super) fn hashed(data: Bytes) -> Piece {
+    Piece { hash: blake3::hash(&data).as_bytes().to_vec().into(), data }
 }
 
 impl TensorSource for PieceCache {
@@ -175,7 +270,7 @@ impl TensorSource for PieceCache {
             out = rest;
         }
         let absent =
-            || FormatError::from(io::Error::other(format!("it has no tensor {}", tensor.name)));
+            || FormatError::from(io::Error::other(format!("it lacks a piece of {}", tensor.name)));
         if out.is_empty() { Ok(()) } else { Err(absent().in_file(&self.folder)) }
     }
 

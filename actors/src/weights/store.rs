@@ -143,7 +143,7 @@ impl WeightStore {
             }
             let pieces = exchange.resolver.cache.piece_size.covering(&header, extents);
             let piece_cache = exchange.piece_cache(&model_revision, header).await?;
-            let lease = Some(exchange.resolver.cache.lease(piece_cache.folder(), pieces.clone()));
+            let lease = Some(exchange.resolver.cache.lease(piece_cache.folder(), &pieces));
             exchange
                 .fetch(&model_revision, &piece_cache, pieces, Priority::Load, &progress)
                 .await?;

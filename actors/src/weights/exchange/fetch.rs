@@ -16,19 +16,25 @@ use covey_formats::TensorSource;
 use covey_proto::{
     Failure, FailureKind, NodeId,
     peer::{
-        ModelRevision, ModelSource, Piece, PieceRequest, model_source::Place, piece_reply::Outcome,
+        ModelRevision, ModelSource, Piece, PiecePart, PieceRequest, model_source::Place,
+        piece_reply::Outcome,
     },
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    PieceExchange, hashed,
+    PieceExchange,
     ranges::{RangeRequest, coalesce},
 };
 use crate::weights::{
-    ProgressFn, WeightsError, blocking, cache::Priority, hub::Snapshot, is_gguf,
-    piece_cache::PieceCache, pieces::PieceId, progress,
+    ProgressFn, WeightsError, blocking,
+    cache::Priority,
+    hub::Snapshot,
+    is_gguf,
+    piece_cache::{PieceCache, hashed},
+    pieces::{Part, PieceId},
+    progress,
 };
 
 /// How many pieces, or range requests to the hub, are in flight at once.
@@ -98,7 +104,7 @@ impl PieceExchange {
                     target.adopt(id, &file);
                 }
             }
-            let missing: Vec<_> = pieces.into_iter().filter(|&id| !target.has(id)).collect();
+            let missing = target.lacking(pieces);
             let bytes = missing.iter().map(|&id| target.piece_bytes(id)).sum();
             cache.make_room(bytes, priority).map(|()| (missing, bytes, former))
         })
@@ -215,6 +221,7 @@ impl Fetch<'_> {
                     Ok(Outcome::Unchanged(_)) => {
                         if self.former.get(&id).is_some_and(|file| self.piece_cache.adopt(id, file))
                         {
+                            self.piece_cache.mark_verified(id);
                             self.report_stored(id);
                             return Ok(None);
                         }
@@ -259,13 +266,21 @@ impl Fetch<'_> {
     async fn request(
         &self,
         holder: &Holder,
-        PieceId { tensor, index: piece }: PieceId,
+        PieceId { tensor, index: piece, part }: PieceId,
         known_hash: Bytes,
     ) -> Result<Outcome, Failure> {
         let model_revision = self.model_revision.id.clone();
         let is_for_reader = holder.is_reader;
-        let request =
-            |id| PieceRequest { id, model_revision, tensor, piece, is_for_reader, known_hash };
+        let part = part.map(|Part { start, end }| PiecePart { start, end });
+        let request = |id| PieceRequest {
+            id,
+            model_revision,
+            tensor,
+            piece,
+            is_for_reader,
+            known_hash,
+            part,
+        };
         let reply = self.exchange.requests.request(holder.node, PIECE_TIMEOUT, request).await?;
         let unknown =
             || Failure::new(FailureKind::Internal, "a node's reply is of an unknown kind");

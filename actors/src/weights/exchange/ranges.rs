@@ -53,7 +53,7 @@ pub(super) fn coalesce(
 ) -> Vec<RangeRequest> {
     let mut pieces: Vec<_> =
         pieces.iter().filter_map(|&id| Some((id, piece_size.locate(header, id)?.1))).collect();
-    pieces.sort_by_key(|(id, _)| (&positions[id.tensor as usize], id.index));
+    pieces.sort_by_key(|(id, _)| (&positions[id.tensor as usize], *id));
     let mut requests: Vec<RangeRequest> = Vec::new();
     for (id, within) in pieces {
         let Position { part, offset } = &positions[id.tensor as usize];

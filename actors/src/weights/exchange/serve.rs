@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::PieceExchange;
 use crate::weights::{
     WatchedFile, WeightsError, blocking,
-    piece_cache::PieceCache,
+    piece_cache::{PieceCache, hashed},
     pieces::{PieceId, PieceSize},
 };
 
@@ -106,7 +106,7 @@ impl PieceExchange {
                 self.served_revisions.lock().unwrap_or_else(PoisonError::into_inner);
             Arc::clone(served_revisions.entry(model_revision.id.clone()).or_default())
         };
-        let id = PieceId { tensor: request.tensor, index: request.piece };
+        let id = PieceId::requested(request);
         let piece = if request.is_for_reader {
             match self.source(&served, model_revision) {
                 SourceState::Busy(progress) => return Ok(Outcome::Preparing(progress)),
@@ -175,5 +175,5 @@ fn read_from_source(
     let Some((tensor, range)) = piece_size.locate(file.header(), id) else { return Ok(None) };
     let mut data = vec![0; (range.end - range.start) as usize];
     file.read(tensor, range.start, &mut data)?;
-    Ok(Some(super::hashed(data.into())))
+    Ok(Some(hashed(data.into())))
 }

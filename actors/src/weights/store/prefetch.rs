@@ -1,10 +1,7 @@
 //! Fetches spare copies at low priority: the weights that this node would need after the loss of
 //! another.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use covey_model::{Rank, Shares, Spec};
@@ -129,14 +126,15 @@ async fn fetch(
     let invalid = |cause: &dyn std::fmt::Display| Failure::new(FailureKind::Invalid, cause);
     let spec = Spec::from_header(&header).map_err(|error| invalid(&error))?;
     let piece_size = store.exchange.resolver.cache.piece_size;
-    let mut pieces = BTreeSet::new();
+    let mut extents = Vec::new();
     for range in &prefetch.stages {
         let layers = range.first as usize..range.end as usize;
         let rank = rank(range).filter(|rank| rank.count() <= spec.max_ranks().ranks);
         let rank = rank.ok_or_else(|| invalid(&"the model has no such rank"))?;
         spec.layers.get(layers.clone()).ok_or_else(|| invalid(&"the model lacks those layers"))?;
-        pieces.append(&mut piece_size.covering(&header, spec.rank_extents(&header, layers, &rank)));
+        extents.extend(spec.rank_extents(&header, layers, &rank));
     }
+    let pieces = piece_size.covering(&header, extents);
     let piece_cache = store.exchange.piece_cache(model_revision, header).await?;
     store.exchange.fetch(model_revision, &piece_cache, pieces, Priority::Prefetch, report).await
 }

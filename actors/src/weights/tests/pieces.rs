@@ -13,7 +13,11 @@ use covey_proto::{
 use tokio::sync::watch;
 
 use super::*;
-use crate::weights::{cache::Priority, pieces::PieceId};
+use crate::weights::{
+    cache::Priority,
+    piece_cache::{PieceCache, hashed},
+    pieces::{Part, PieceId},
+};
 
 /// Acquires the last tensor, and checks it against the model's own.
 async fn acquire_last(
@@ -50,7 +54,7 @@ async fn acquire_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piec
         for count in 0.. {
             let envelope = requests.next().await;
             let Body::PieceRequest(request) = envelope.body else { continue };
-            let id = PieceId { tensor: request.tensor, index: request.piece };
+            let id = PieceId::requested(&request);
             let (tensor, range) = piece_size().locate(model.header(), id).unwrap();
             let data = bytes_of(&model, tensor)[range.start as usize..range.end as usize].to_vec();
             let hash = blake3::hash(&data).as_bytes().to_vec().into();
@@ -63,6 +67,55 @@ async fn acquire_despite(source: Option<ModelSource>, spoil: impl Fn(usize, Piec
         () = serve => unreachable!(),
         _ = acquire_last(&store, &model_revision, header) => {}
     }
+}
+
+#[actix::test]
+async fn a_rank_fetches_only_its_rows_and_after_a_new_cut_only_those_that_it_lacks() {
+    let [holder, asker] = Node::pair().await;
+    let model = Synthetic::dense().build().unwrap();
+    let header = Arc::new(model.header().clone());
+    let place = header.tensors.iter().position(|tensor| tensor.bytes() >= 9000).unwrap();
+    let tensor = &header.tensors[place];
+    let truth = bytes_of(&model, tensor);
+    let model_revision =
+        ModelRevision { id: vec![1].into(), readers: vec![holder.id()], ..Default::default() };
+    let mut requests = holder.inbox(Destination::Weights);
+    let served_bytes = std::cell::Cell::new(0);
+    let serve = async {
+        loop {
+            let Body::PieceRequest(request) = requests.next().await.body else { continue };
+            let (_, range) = piece_size().locate(&header, PieceId::requested(&request)).unwrap();
+            served_bytes.set(served_bytes.get() + range.end - range.start);
+            let piece = hashed(truth[range.start as usize..range.end as usize].to_vec().into());
+            let reply = PieceReply { id: request.id, outcome: Some(Outcome::Piece(piece)) };
+            holder.mesh().send(asker.id(), reply).unwrap();
+        }
+    };
+    let store = store(&asker, None);
+    let ask = async {
+        for (bytes, new_bytes) in [(1000..5000, 4000), (500..6000, 1500), (700..5500, 0)] {
+            let extents = vec![Extent { tensor: place, bytes: bytes.clone() }];
+            let acquire = store.acquire(&model_revision, Arc::clone(&header), extents, drop);
+            let source = acquire.await.unwrap().source;
+            let mut read = vec![0; (bytes.end - bytes.start) as usize];
+            source.read(tensor, bytes.start, &mut read).unwrap();
+            assert!(read == truth[bytes.start as usize..bytes.end as usize]);
+            assert_eq!(served_bytes.take(), new_bytes);
+            assert!(source.read(tensor, 0, &mut [0; 600]).is_err());
+        }
+    };
+    tokio::select! {
+        () = serve => unreachable!(),
+        () = ask => {}
+    }
+
+    // After a restart, a peer is served any bytes that the parts have between them.
+    let folder = store.exchange.resolver.cache.piece_folder(&model_revision.id);
+    let restarted = PieceCache::new(folder, Arc::clone(&header), piece_size());
+    let whole = PieceId::new(place as u32, 0);
+    let across = PieceId { part: Some(Part { start: 600, end: 2000 }), ..whole };
+    assert!(restarted.get(across).unwrap().data == truth[600..2000]);
+    assert_eq!(restarted.get(whole), None);
 }
 
 #[actix::test]
@@ -97,7 +150,7 @@ async fn spare_copies_that_wait_for_one_fetch_hold_up_no_other() {
     let header = Arc::new(Synthetic::dense().header().unwrap());
     let piece_cache = store.exchange.piece_cache(&model_revision, header).await.unwrap();
     let fetch = |tensor, priority| {
-        let pieces = [PieceId { tensor, index: 0 }].into();
+        let pieces = [PieceId::new(tensor, 0)].into();
         store.exchange.fetch(&model_revision, &piece_cache, pieces, priority, &drop)
     };
     let mut next_asked = async || match requests.next().await.body {
