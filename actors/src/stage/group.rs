@@ -123,8 +123,8 @@ impl TensorGroup {
         Ok(())
     }
 
-    /// Takes a message that arrived at `now`. One that no peer sent, or whose step has ended, is dropped.
-    pub fn handle_gather(&mut self, sender: NodeId, gather: Gather, now: Duration) {
+    /// Takes a message. One that no peer sent, or whose step has ended, is dropped.
+    pub fn handle_gather(&mut self, sender: NodeId, gather: Gather) {
         let from = self.nodes.iter().position(|&node| node == sender);
         let Some(from) = from.filter(|&from| from != self.rank) else { return };
         let Gather { step, index, payload, signal, .. } = gather;
@@ -138,7 +138,7 @@ impl TensorGroup {
                 let present = self.signal(step, Signal::Present(gather::Present {}));
                 return self.outbox.push_back(Transmit { to: sender, body: present.into() });
             }
-            Some(Signal::Present(_)) => return self.roll_call.handle_present(sender, now),
+            Some(Signal::Present(_)) => return self.roll_call.handle_present(sender),
         };
         if Some(step) > self.last_ended_step && self.fault.is_none() {
             self.keep(Received { from, step, content });
@@ -238,7 +238,7 @@ impl TensorGroup {
         self.roll_call.note_progress();
     }
 
-    /// Notes that a step waits for a peer at `now`.
+    /// Notes that this rank counts on a peer at `now`.
     pub fn note_waiting(&mut self, now: Duration) {
         self.roll_call.note_waiting(now);
     }
@@ -247,18 +247,29 @@ impl TensorGroup {
         self.roll_call.next_deadline()
     }
 
-    pub fn handle_timeout(&mut self, now: Duration) {
-        match self.roll_call.handle_timeout(peers(&self.nodes, self.rank), now) {
-            Some(Timeout::Call) => {
+    /// Calls the roll if that is due, and says which rank has stalled if one has not answered.
+    pub fn handle_timeout(&mut self, now: Duration) -> Option<Abort> {
+        match self.roll_call.handle_timeout(peers(&self.nodes, self.rank), now)? {
+            Timeout::Call => {
                 self.broadcast(&self.signal(0, Signal::RollCall(gather::RollCall {})));
+                None
             }
-            Some(Timeout::Stalled(node)) => {
+            Timeout::Stalled(node) => {
                 let message = format!("it did not answer its tensor group for {ANSWER_LIMIT:?}");
                 let failure = Failure::new(FailureKind::Unavailable, message);
-                self.fail(Abort { failure, stalled_node: Some(node) });
+                Some(Abort { failure, stalled_node: Some(node) })
             }
-            None => {}
         }
+    }
+
+    /// Has every step end with `fault` from now on.
+    pub fn fail(&mut self, fault: Abort) {
+        self.inbox.clear();
+        self.fault = Some(fault);
+    }
+
+    pub fn last_ended_step(&self) -> Option<u64> {
+        self.last_ended_step
     }
 
     pub fn has_unsent(&self) -> bool {
@@ -280,11 +291,6 @@ impl TensorGroup {
             let message = "a rank ran too far ahead of its tensor group";
             self.fail(Failure::new(FailureKind::Internal, message).into());
         }
-    }
-
-    fn fail(&mut self, fault: Abort) {
-        self.inbox.clear();
-        self.fault = Some(fault);
     }
 
     fn broadcast(&mut self, gather: &Gather) {

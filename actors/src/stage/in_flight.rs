@@ -190,6 +190,8 @@ impl InFlightStep {
                 step.traceparents = trace.take_parents();
                 cx.send_on(step, payload);
             }
+            // The first rank has yet to finish the step, and no gather would notice if it hung there.
+            State::Ended(Ok(None)) => cx.group.note_waiting(now),
             State::Ended(Err(abort)) => cx.report_abort(step.id, abort),
             _ => {}
         }

@@ -38,7 +38,7 @@ pub(super) enum Timeout {
 }
 
 impl RollCall {
-    /// Notes that a step waits for a peer at `now`. A wait that has begun earlier goes on.
+    /// Notes that this rank counts on a peer at `now`. A wait that has begun earlier goes on.
     pub fn note_waiting(&mut self, now: Duration) {
         if matches!(self, Self::NotWaiting) {
             *self = Self::Waiting { since: now };
@@ -50,12 +50,12 @@ impl RollCall {
         *self = Self::NotWaiting;
     }
 
-    /// Takes a peer's answer. Once all have answered, the wait counts anew.
-    pub fn handle_present(&mut self, peer: NodeId, now: Duration) {
+    /// Takes a peer's answer. Once all have answered, a wait that goes on counts anew.
+    pub fn handle_present(&mut self, peer: NodeId) {
         let Self::Called { silent, .. } = self else { return };
         silent.retain(|&node| node != peer);
         if silent.is_empty() {
-            *self = Self::Waiting { since: now };
+            *self = Self::NotWaiting;
         }
     }
 

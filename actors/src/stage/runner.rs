@@ -72,9 +72,9 @@ impl StageRunner {
         }
     }
 
-    /// Takes another rank's message that arrived at `now`.
-    pub fn handle_gather(&mut self, from: NodeId, gather: Gather, now: Duration) {
-        self.context.group.handle_gather(from, gather, now);
+    /// Takes another rank's message.
+    pub fn handle_gather(&mut self, from: NodeId, gather: Gather) {
+        self.context.group.handle_gather(from, gather);
     }
 
     /// Takes a worker's reply that arrived at `now`. A reply that no step waits for is dropped.
@@ -149,6 +149,13 @@ impl StageRunner {
     }
 
     pub fn handle_timeout(&mut self, now: Duration) {
-        self.context.group.handle_timeout(now);
+        let Some(stall) = self.context.group.handle_timeout(now) else { return };
+        if self.in_flight.iter().any(InFlightStep::awaits_ranks) {
+            self.context.group.fail(stall);
+        } else if let Some(step) = self.context.group.last_ended_step() {
+            // The first rank may have hung at the end of this step. If it did not, the engine has the
+            // step's result already, and ignores this one.
+            self.context.report_abort(step, stall);
+        }
     }
 }

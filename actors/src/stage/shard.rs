@@ -181,7 +181,7 @@ impl LoadedShard {
         pass.is_some_and(|pass| self.runner.prefetch(pass))
     }
 
-    /// The time at which [`handle_timeout`](Self::handle_timeout) is due, while a step waits for other ranks.
+    /// The time at which [`handle_timeout`](Self::handle_timeout) is due, while this rank counts on others.
     pub fn next_deadline(&self) -> Option<Duration> {
         self.stage.as_ref()?.next_deadline()
     }
@@ -201,7 +201,7 @@ impl LoadedShard {
                 Ok(())
             }
             (Body::Gather(gather), Some(stage), _) => {
-                stage.handle_gather(from, gather, now);
+                stage.handle_gather(from, gather);
                 Ok(())
             }
             (Body::ExpertCall(call), _, Some((worker, experts))) => {

@@ -2,6 +2,7 @@
 
 mod experts;
 mod gpu;
+mod groups;
 mod migration;
 
 use std::{
@@ -39,6 +40,8 @@ struct Lab {
     /// The plans from now on hold their experts this way.
     experts: Option<ExpertPlan>,
     kv_migration: Option<peer::KvMigration>,
+    /// The nodes of the latest plan's first stage, after its first rank.
+    first_peers: Vec<NodeId>,
     headroom_bytes: Arc<AtomicI64>,
     /// The expert hits of all steps so far are summed here.
     stats: StepStats,
@@ -80,6 +83,7 @@ impl Lab {
             counter: 0,
             experts: None,
             kv_migration: None,
+            first_peers: Vec::new(),
             headroom_bytes,
             stats,
         }
@@ -87,6 +91,12 @@ impl Lab {
 
     fn send(&self, node: usize, body: impl Into<Body>) {
         self.nodes[0].mesh().send(self.nodes[node % 2].id(), body).unwrap();
+    }
+
+    /// Sends a step to every rank of the first stage, whose first rank is on `node`.
+    fn submit(&self, node: usize, step: Step) {
+        let nodes = [&[self.nodes[node % 2].id()], &self.first_peers[..]].concat();
+        step.for_ranks(&nodes, |to, step| self.nodes[0].mesh().send(to, step).unwrap());
     }
 
     fn model(&self, recipe: &Synthetic) -> PathBuf {
@@ -139,6 +149,16 @@ impl Lab {
             let device = DeviceId { node: self.nodes[node % 2].id(), number: *node as u32 / 2 };
             PlannedStage::on(device, layers.clone())
         };
+        self.place_stages(model, profile, cut.iter().map(stage).collect()).await
+    }
+
+    async fn place_stages(
+        &mut self,
+        model: &str,
+        profile: &ModelProfile,
+        stages: Vec<PlannedStage>,
+    ) -> Result<Epoch, Failure> {
+        self.first_peers = stages.iter().take(1).flat_map(|stage| stage.nodes().skip(1)).collect();
         let plan = Plan {
             model_revision: Some(ModelRevision {
                 source: profile.source.clone(),
@@ -146,14 +166,15 @@ impl Lab {
                 readers: self.nodes.iter().map(Node::id).collect(),
                 ..ModelRevision::default()
             }),
-            stages: cut.iter().map(stage).collect(),
+            stages,
             context: 256,
             cache_groups: cache_groups(),
             experts: self.experts.clone(),
             ..Plan::default()
         };
         let used = plan.nodes();
-        let concurrent_steps = 1 + u32::from(plan.calls().next().is_some());
+        let concurrent_steps =
+            1 + u32::from(plan.calls().next().is_some() || !self.first_peers.is_empty());
         self.counter += 1;
         let epoch = Epoch { term: 1, coordinator: Some(self.nodes[0].id()), counter: self.counter };
         let assign = Assign {
@@ -200,7 +221,7 @@ impl Lab {
             if let Some(peer::span::Readout::TokenReadout(readout)) = &mut step.spans[0].readout {
                 readout.scored = prompt[start + 1..=start + 50].to_vec();
             }
-            self.send(first, step);
+            self.submit(first, step);
         }
         let mut tokens = Vec::new();
         for position in 148..160 {
@@ -210,7 +231,7 @@ impl Lab {
             let span = spans.remove(0);
             tokens.extend(span.scored.into_iter().chain(span.sampled));
             if (150..159).contains(&position) {
-                self.send(first, step(epoch, position, &[tokens.last().unwrap().id]));
+                self.submit(first, step(epoch, position, &[tokens.last().unwrap().id]));
             }
         }
         tokens
@@ -268,6 +289,28 @@ async fn every_cut_across_two_nodes_gives_the_bits_of_one_stage() {
             let epoch =
                 lab.place("m", &profile, &[(first, 0..at), (1 - first, at..4)]).await.unwrap();
             assert_eq!(lab.generate(epoch, first).await, expected, "cut at {at}");
+        }
+    }
+}
+
+#[actix::test]
+async fn two_ranks_give_the_bits_of_one_stage_after_each_change_of_their_shares() {
+    for recipe in [Synthetic::dense(), Synthetic::moe()] {
+        let mut lab = Lab::start(PLENTY).await;
+        let profile = lab.profile(0, &lab.model(&recipe)).await.unwrap();
+        let epoch = lab.place("m", &profile, &[(0, 0..4)]).await.unwrap();
+        let expected = lab.generate(epoch, 0).await;
+        for ranks in [&[(0, 1), (1, 1)][..], &[(0, 1), (1, 3)], &[(1, 1), (0, 3)], &[(1, 1)]] {
+            let rank = |&(node, share): &(usize, u32)| {
+                peer::StageRank::new(DeviceId::cpu(lab.nodes[node].id()), share)
+            };
+            let group = PlannedStage {
+                first_layer: 0,
+                end_layer: 4,
+                ranks: ranks.iter().map(rank).collect(),
+            };
+            let epoch = lab.place_stages("m", &profile, vec![group]).await.unwrap();
+            assert_eq!(lab.generate(epoch, ranks[0].0).await, expected, "{ranks:?}");
         }
     }
 }
