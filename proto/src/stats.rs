@@ -67,9 +67,10 @@ impl StepStats {
         add(&mut self.held_us, held_us);
         add(&mut self.work_us, work_us);
         self.longest_us = self.longest_us.max(work_us);
-        let earlier = self.compute_us.iter().copied().fold(0, u64::saturating_add);
+        let waits = self.gathers.iter().map(|cost| cost.wait_us);
+        let counted = self.compute_us.iter().copied().chain(waits).fold(0, u64::saturating_add);
         let transit = self.traffic.unwrap_or_default().transfer_us;
-        self.compute_us.push(self.work_us.saturating_sub(transit).saturating_sub(earlier));
+        self.compute_us.push(self.work_us.saturating_sub(transit).saturating_sub(counted));
     }
 }
 
@@ -79,7 +80,6 @@ impl Work {
         self.decode_steps += 1;
         add_by_stage(&mut self.compute_us, stats.compute_us.iter().copied());
         add_by_stage(&mut self.gather_us, stats.gathers.iter().map(|cost| cost.wait_us));
-        add_by_stage(&mut self.gather_bytes, stats.gathers.iter().map(GatherCost::bytes));
         add(&mut self.transfer_us, away_us.saturating_sub(stats.held_us));
         add(&mut self.expert_transfer_us, stats.traffic.unwrap_or_default().transfer_us);
         add(&mut self.queued_us, stats.held_us.saturating_sub(stats.work_us));
@@ -120,8 +120,8 @@ mod tests {
         }
         let mut work = Work::default();
         work.add_decode_step(1000, &stats);
-        assert_eq!(work.compute_us, [370, 250]);
-        assert_eq!([&work.gather_us, &work.gather_bytes], [&[40, 30], &[7, 7]]);
+        assert_eq!(work.compute_us, [330, 220]);
+        assert_eq!(work.gather_us, [40, 30]);
         assert_eq!([work.transfer_us, work.expert_transfer_us, work.queued_us], [200, 80, 100]);
     }
 }

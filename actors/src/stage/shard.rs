@@ -45,7 +45,6 @@ impl Assignment {
             max_rows: self.max_step_rows,
             context: self.plan.context,
             mtp: self.plan.mtp,
-            rank: covey_model::Rank::default(),
             experts: self.share().map(|(share, heat)| ExpertShare {
                 experts: share.experts.clone(),
                 cache_bytes: share.cache_bytes,

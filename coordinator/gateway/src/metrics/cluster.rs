@@ -120,7 +120,11 @@ fn work(builder: &mut RegistryBuilder, model: &Model, work: &Work) {
     put("output_tokens_total", "Tokens that the plan generated", work.output_tokens);
     put("decode_steps_total", "The plan's steps that only decoded", work.decode_steps);
     let computing = model.stages.iter().zip(&work.compute_us);
-    let parts = computing.map(|(stage, &time)| ("compute", stage.node.as_str(), time)).chain([
+    let computing = computing.map(|(stage, &time)| ("compute", stage.node.as_str(), time));
+    let gathering =
+        model.stages.iter().zip(&work.gather_us).filter(|(stage, _)| stage.ranks.len() > 1);
+    let gathering = gathering.map(|(stage, &time)| ("gather", stage.node.as_str(), time));
+    let parts = computing.chain(gathering).chain([
         ("transfer", "", work.transfer_us),
         ("expert_transfer", "", work.expert_transfer_us),
         ("queue", "", work.queued_us),
@@ -130,16 +134,10 @@ fn work(builder: &mut RegistryBuilder, model: &Model, work: &Work) {
         let seconds = time_us as f64 / 1e6;
         builder.put("decode_seconds_total", "Where those steps' time went", &labels, seconds);
     }
-    let gathers = work.gather_us.iter().zip(&work.gather_bytes);
-    for (index, (stage, (&time_us, &bytes))) in model.stages.iter().zip(gathers).enumerate() {
-        let index = index.to_string();
-        let labels = [name, ("stage", &index)];
+    for (index, stage) in model.stages.iter().enumerate() {
+        let labels = [name, ("stage", &index.to_string())];
         let help = "The devices that share a stage's layers";
         builder.put("stage_ranks", help, &labels, stage.ranks.len() as f64);
-        let help = "The part of those steps' compute time that the first rank waited in gathers";
-        builder.put("decode_gather_seconds_total", help, &labels, time_us as f64 / 1e6);
-        let help = "What the first rank sent and received in those gathers";
-        builder.put("decode_gather_bytes_total", help, &labels, bytes as f64);
     }
 }
 
