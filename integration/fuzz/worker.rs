@@ -1,10 +1,12 @@
 //! Fuzzes the handlers of the stage worker's, the expert worker's and the weight store's frames.
 //!
 //! An input is one frame for a real node that holds a small model with experts. Its epoch is made
-//! the current one, and its source that model's file, so nothing else is ever read.
+//! the current one, and its source that model's file, so nothing else is ever read. A gather goes to a
+//! rank of the same model, as if from its one peer.
 
 #![no_main]
 
+mod rank;
 mod seeds;
 
 use std::time::Duration;
@@ -46,6 +48,7 @@ struct Node {
     ended: watch::Receiver<u64>,
     /// Whether the node holds `plan`, and no fuzzed one.
     is_sound: bool,
+    rank: rank::Rank,
     _folder: TempDir,
 }
 
@@ -110,7 +113,20 @@ impl Node {
             ..Default::default()
         };
         let epoch = Epoch { term: 1, coordinator: node, counter: 0 };
-        Ok(Self { network, me, plan, epoch, reports, ended, is_sound: false, _folder: folder })
+        let mut started = Self {
+            network,
+            me,
+            plan,
+            epoch,
+            reports,
+            ended,
+            is_sound: false,
+            rank: rank::Rank::load(&model)?,
+            _folder: folder,
+        };
+        // This gives the seeds a part of the right length.
+        started.rank.take(started.step(0), Gather::default());
+        Ok(started)
     }
 
     fn step(&self, id: u64) -> Step {
@@ -159,7 +175,14 @@ impl Node {
         };
         let kv_migration = KvMigration { epoch: None, has_imports: true };
         let stages = vec![LayerRange { shares: vec![1, 2], ..Default::default() }];
-        let bodies: [Body; 11] = [
+        let signal = |signal| Gather { signal: Some(signal), ..Default::default() }.into();
+        let bodies: [Body; 14] = [
+            Gather { payload: self.rank.first_part(), ..Default::default() }.into(),
+            signal(gather::Signal::RollCall(Default::default())),
+            signal(gather::Signal::Abort(gather::Abort {
+                failure: None,
+                stalled_node: Some(self.me),
+            })),
             self.step(1).into(),
             self.assign().into(),
             Assign { kv_migration: Some(kv_migration), ..self.assign() }.into(),
@@ -202,6 +225,11 @@ impl Node {
         };
         match &mut body {
             Body::Step(step) => step.epoch = epoch,
+            Body::Gather(gather) => {
+                let gather = std::mem::take(gather);
+                let step = self.step(0);
+                return self.rank.take(step, gather);
+            }
             Body::ExpertCall(call) => call.epoch = epoch,
             Body::ExpertReply(reply) => reply.epoch = epoch,
             Body::ProfileRequest(request) => pin(&mut request.model_revision),

@@ -1,13 +1,14 @@
 //! A whole cluster in virtual time. One seed replays it.
 //!
 //! Each node runs the real membership, election, catalog, planner, engines, epoch check, stage
-//! runner, expert dispatch and resubmission. Only sockets, disks, the loader and arithmetic are stand-ins.
+//! runner, gathers, expert dispatch and resubmission. Only sockets, disks, the loader and arithmetic are stand-ins.
 //!
 //! - `wire`: the network, and the queue of all that is yet to happen.
 //! - `host`: one machine.
 //! - `engines`: the drivers of its models' engines.
 //! - `stage`: its stage worker, around the real stage runner and expert worker.
 //! - `model`, `profile`: the toy model that they run, and what it is said to cost.
+//! - `runner`, `pass`: that model's runner, and one step's way through it.
 //! - `world`: hosts on a wire, and what can be done to them.
 //! - `events`: what a node does with each event.
 //! - `trial`: seeded runs of faults, and what must hold throughout and after them.
@@ -18,7 +19,9 @@ mod engines;
 mod events;
 mod host;
 mod model;
+mod pass;
 mod profile;
+mod runner;
 mod stage;
 mod trial;
 mod wire;

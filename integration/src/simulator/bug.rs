@@ -19,4 +19,6 @@ pub enum Bug {
     StoppedClocks,
     /// An expert worker's results arrive in the wrong order.
     ShuffledExpertResults,
+    /// The rows of a rank's part of a gather arrive in the wrong order.
+    ShuffledParts,
 }

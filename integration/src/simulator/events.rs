@@ -35,6 +35,7 @@ impl World {
                     self.dial(node).into_iter().try_for_each(|end| self.report_links(end))?;
                 }
                 self.with_engines(node, |engines, wire, now| engines.tick(wire, now))?;
+                self.with_stage(node, Stage::work);
                 let reports = self.probe(node);
                 self.drive(node, |process, now| {
                     process.member.handle_link_reports(reports);
@@ -131,6 +132,7 @@ impl World {
         let report = |&peer| LinkReport {
             peer: Some(id(peer)),
             round_trip_us: 300.0,
+            polled_round_trip_us: 100.0,
             bytes_per_second: if self.hosts[node].unmeasured { 0.0 } else { 1e8 },
             ..LinkReport::default()
         };
@@ -185,7 +187,12 @@ impl World {
         };
         match body {
             Body::ProfileRequest(request) => {
-                let reply = profile(request, self.kv_bytes_per_token, self.lists_experts);
+                let reply = profile(
+                    request,
+                    self.kv_bytes_per_token,
+                    self.lists_experts,
+                    self.allows_ranks,
+                );
                 self.wire.send(to, from, reply.into());
             }
             Body::Assign(assign) => {
@@ -207,6 +214,15 @@ impl World {
                         *results = results.rchunks(size_of::<f32>()).flatten().copied().collect();
                     }
                 }
+                self.with_stage(to, |stage, now, send| stage.deliver(id(from), body, now, send));
+            }
+            Body::Gather(mut gather) => {
+                self.gathered_parts += usize::from(gather.signal.is_none());
+                if self.bug == Some(Bug::ShuffledParts) {
+                    let rows = gather.payload.rchunks(size_of::<u32>());
+                    gather.payload = rows.flatten().copied().collect();
+                }
+                let body = gather.into();
                 self.with_stage(to, |stage, now, send| stage.deliver(id(from), body, now, send));
             }
             Body::LeadershipTransfer(mut transfer) if self.bug == Some(Bug::MisfiledCache) => {

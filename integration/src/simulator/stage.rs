@@ -17,7 +17,10 @@ use covey_proto::{
     peer::{Assign, StageReport, stage_report},
 };
 
-use super::model::{Disk, EXPERTS, NoWeights, ToyRunner};
+use super::{
+    model::{EXPERTS, NoWeights},
+    runner::{Disk, ToyRunner},
+};
 
 /// Sends a message, or says why there is no way to its receiver.
 pub type Outlet<'a> = dyn FnMut(Transmit) -> Result<(), Failure> + 'a;
@@ -27,6 +30,10 @@ pub struct Stage {
     me: NodeId,
     pub(super) orders: HeldAssignments,
     pub(super) disk: Arc<Disk>,
+    /// Its compute thread does nothing before this time.
+    pub(super) hung_until: Duration,
+    /// The messages that wait for that thread, with their senders.
+    backlog: Vec<(NodeId, Body)>,
     loading: BTreeMap<PipelineId, Load>,
     ready: BTreeMap<ShardKey, (PipelineId, LoadedShard)>,
     /// The latest epoch that has changed each pipeline. It is kept apart from `orders`, to check that.
@@ -47,6 +54,8 @@ impl Stage {
             me,
             orders: HeldAssignments::new(me),
             disk: Arc::default(),
+            hung_until: Duration::ZERO,
+            backlog: Vec::new(),
             loading: BTreeMap::new(),
             ready: BTreeMap::new(),
             applied: BTreeMap::new(),
@@ -141,8 +150,29 @@ impl Stage {
         }
     }
 
-    /// Gives a step, an expert call or an expert reply to its shard, as a compute thread does.
+    /// Queues a step, a gather, an expert call or an expert reply for the compute thread.
     pub(super) fn deliver(&mut self, from: NodeId, body: Body, now: Duration, send: &mut Outlet) {
+        self.backlog.push((from, body));
+        self.work(now, send);
+    }
+
+    /// Has the compute thread take its messages and look at its deadlines, unless it hangs.
+    pub(super) fn work(&mut self, now: Duration, send: &mut Outlet) {
+        if now < self.hung_until {
+            return;
+        }
+        for (from, body) in std::mem::take(&mut self.backlog) {
+            self.handle_message(from, body, now, send);
+        }
+        for (_, shard) in self.ready.values_mut() {
+            if shard.next_deadline().is_some_and(|deadline| deadline <= now) {
+                shard.handle_timeout(now);
+                drive(shard, now, send);
+            }
+        }
+    }
+
+    fn handle_message(&mut self, from: NodeId, body: Body, now: Duration, send: &mut Outlet) {
         if let Some((_, (_, shard))) = self.ready.range_mut(ShardKey::of(&body).receivers()).next()
         {
             shard.handle_message(from, body, now);

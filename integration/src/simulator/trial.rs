@@ -32,6 +32,9 @@ const SETTLING: Duration = Duration::from_secs(12);
 /// How long the streams may take to end once all is healed.
 const RECOVERY: Duration = Duration::from_secs(150);
 
+/// How long a stream may take to end once one of its ranks hangs.
+const STALL_RECOVERY: Duration = Duration::from_secs(60);
+
 /// A node with this many MiB holds both models.
 const ROOMY: u64 = 2000;
 /// A node with this many MiB holds half of one.
@@ -64,6 +67,10 @@ pub struct Tally {
     pub failed_streams: usize,
     /// The expert calls that one node answered for another after a trial's first fault.
     pub expert_calls: usize,
+    /// The parts of gathers that ranks sent each other after a trial's first fault.
+    pub gathered_parts: usize,
+    /// The ranks whose compute threads hung until they were planned around.
+    pub stalled_ranks: usize,
 }
 
 /// Runs one seed's three trials, adding to `tally`.
@@ -98,6 +105,7 @@ impl Trial {
         let mut world = World::new(&sizes, rng.random());
         world.plant(bug);
         world.lists_experts = memory == Memory::Roomy && rng.random_bool(0.4);
+        world.allows_ranks = !world.lists_experts && rng.random_bool(0.3);
         if memory == Memory::Unequal {
             world.kv_bytes_per_token = LARGE_KV_BYTES;
             world.max_prompt_tokens = 1500;
@@ -109,6 +117,8 @@ impl Trial {
         self.world.start_all()?;
         let split = if self.world.lists_experts {
             Split::Experts
+        } else if self.world.allows_ranks && self.rng.random_bool(0.8) {
+            Split::Tensor
         } else if self.rng.random_bool(0.6) {
             Split::Pipeline
         } else {
@@ -124,21 +134,28 @@ impl Trial {
             self.world.ask(0, 0, 20)?;
             ensure!(self.world.expert_calls > 0, "no node computed experts for another");
         }
+        if split == Split::Tensor && self.memory == Memory::Roomy && self.rng.random_bool(0.3) {
+            self.stall_a_rank()?;
+            tally.stalled_ranks += 1;
+        }
         self.world.run(Duration::from_secs(1))?;
         let delay_ms = 1..self.rng.random_range(2..60);
         self.world.set_weather(Weather { delay_ms, loss: self.rng.random_range(0.0..0.05) });
         let mut calls_in_peace = None;
+        let mut parts_in_peace = None;
         for _ in 0..self.rng.random_range(1..=8) {
             self.use_cluster()?;
             let pause = self.world.wire.some_ms(0..1500);
             self.world.run(pause)?;
             calls_in_peace.get_or_insert(self.world.expert_calls);
+            parts_in_peace.get_or_insert(self.world.gathered_parts);
             self.make_fault()?;
             tally.faults += 1;
         }
         self.part()?;
         self.heal()?;
         tally.expert_calls += self.world.expert_calls - calls_in_peace.unwrap_or(0);
+        tally.gathered_parts += self.world.gathered_parts - parts_in_peace.unwrap_or(0);
         for stream in self.world.hosts.iter().flat_map(|host| host.streams.values()) {
             match &stream.end {
                 Some(Err(error)) if stream.is_accepted => {
@@ -153,6 +170,28 @@ impl Trial {
             }
         }
         Ok(())
+    }
+
+    /// Hangs one rank's compute thread in the middle of a stream, which must end on the other ranks.
+    /// The node is then restarted.
+    fn stall_a_rank(&mut self) -> Result<()> {
+        let [gateway, victim] = [(); 2].map(|()| self.rng.random_range(0..self.nodes));
+        let world = &mut self.world;
+        let stream = world.submit(gateway, 100)?;
+        let pause = world.wire.some_ms(0..200);
+        world.run(pause)?;
+        world.hang_compute(victim, 2 * STALL_RECOVERY);
+        world.run_until(STALL_RECOVERY, |world| {
+            world.hosts[gateway].streams[&stream].end.is_some()
+        })?;
+        let end = &world.hosts[gateway].streams[&stream].end;
+        ensure!(*end == Some(Ok(())), "after a rank stalled, its stream ended with {end:?}");
+        let status = world.status(gateway)?;
+        let unused: Vec<_> = status.models[0].unused.iter().map(|own| own.node.clone()).collect();
+        ensure!(unused == [victim.to_string()], "{victim} stalled, and {unused:?} were left out");
+        world.kill(victim);
+        world.start(victim);
+        world.run(SETTLING)
     }
 
     /// Has a client of some node send a request, and perhaps hang up, load or unload.
@@ -183,7 +222,7 @@ impl Trial {
     fn make_fault(&mut self) -> Result<()> {
         let [a, b] = [(); 2].map(|()| self.rng.random_range(0..self.nodes));
         let world = &mut self.world;
-        match self.rng.random_range(0..8) {
+        match self.rng.random_range(0..8 + u32::from(world.allows_ranks)) {
             0 => world.kill(a),
             1 => {
                 world.kill(a);
@@ -198,6 +237,7 @@ impl Trial {
             }
             // With every node paused, there is nobody to go on.
             6 if a > 0 && world.runs(a) => world.set_presence(a, Presence::Paused)?,
+            8 => world.hang_compute(a, Duration::from_millis(self.rng.random_range(100..8000))),
             _ => world.wire.sever(a, b),
         }
         Ok(())

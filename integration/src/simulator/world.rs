@@ -47,6 +47,10 @@ pub struct World {
     pub lists_experts: bool,
     /// How many expert calls one node has answered for another.
     pub expert_calls: usize,
+    /// Whether profiles say that the model can be split by rows, so that a plan may have tensor groups.
+    pub allows_ranks: bool,
+    /// How many parts of gathers have gone from one node to another.
+    pub gathered_parts: usize,
     /// The longest prompt that [`submit`](Self::submit) makes.
     pub max_prompt_tokens: u32,
     /// Whether the probers report. Without models, no decision rests on them.
@@ -68,6 +72,8 @@ impl World {
             kv_bytes_per_token: 256,
             lists_experts: false,
             expert_calls: 0,
+            allows_ranks: false,
+            gathered_parts: 0,
             max_prompt_tokens: 300,
             probes: true,
             tap: None,
@@ -127,6 +133,13 @@ impl World {
         let until = self.now() + time;
         if let Some(process) = &mut self.hosts[node].process {
             process.frozen_until = until;
+        }
+    }
+
+    /// Stops only a node's compute thread. Its links and its heartbeats go on.
+    pub fn hang_compute(&mut self, node: usize, time: Duration) {
+        if let Some(process) = &mut self.hosts[node].process {
+            process.stage.hung_until = process.now(&self.wire) + time;
         }
     }
 

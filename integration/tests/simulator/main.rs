@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod drafts;
+mod groups;
 mod leadership;
 mod scenarios;
 mod serving;
@@ -18,6 +19,7 @@ fn seeded_faults_break_no_invariant() {
         trial(seed, None, &mut tally).unwrap();
     }
     assert!(tally.streams > 200 && tally.expert_calls > 200, "{tally:?}");
+    assert!(tally.gathered_parts > 2000 && tally.stalled_ranks > 0, "{tally:?}");
 }
 
 #[test]
@@ -37,7 +39,10 @@ fn each_planted_bug_is_caught() {
     for &bug in Bug::value_variants() {
         let symptom = match bug {
             Bug::ForgottenEpochs => "stale epoch",
-            Bug::SkippedCopy | Bug::MisfiledCache | Bug::ShuffledExpertResults => "is wrong",
+            Bug::SkippedCopy
+            | Bug::MisfiledCache
+            | Bug::ShuffledExpertResults
+            | Bug::ShuffledParts => "is wrong",
             Bug::OverratedRivals => "a bystander cost",
             Bug::StoppedClocks => "the latest load",
             Bug::LostTombstones => "the catalogs differ",
