@@ -29,6 +29,7 @@ use crate::{
         MdnsPeers, endpoint,
         handshake::{self, Credentials, HandshakeError, Session},
         peer_store::PeerStore,
+        reactor::Reactor,
     },
 };
 
@@ -95,7 +96,7 @@ pub async fn probe(
     let identity = Identity::generate();
     let socket = endpoint::bind((own, 0).into())?;
     let listen = socket.local_addr()?;
-    let quic = endpoint::open(socket, &identity)?;
+    let quic = endpoint::open(socket, &identity, Reactor::new())?;
     let credentials = Credentials::new(identity.id(), secret.clone(), "covey doctor".into());
     let credentials = Credentials { version, is_path_probe: true, ..credentials };
     let data = async {

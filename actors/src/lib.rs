@@ -69,7 +69,7 @@ pub use budget::{Budget, Loan};
 pub use discovery::ReceivedGossip;
 pub use experts::{ExpertCounts, Histories};
 pub use kv::{BlockFetch, ExportTable, wire as kv_wire};
-pub use mesh::{Envelope, Mesh, Refusal, SendError, Version};
+pub use mesh::{BufferPool, Envelope, Expected, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{
     Assignment, Change, HeldAssignments, LoadedShard, ShardKey, StageConfig, StageWorker, Transmit,

@@ -1,23 +1,27 @@
 //! The data plane: one QUIC connection to each peer, and delivery to this node's actors.
 //!
 //! A *link* is the connection to a peer that has proved the cluster secret. [`Mesh`] is the handle
-//! that actors hold. Sending does not pass through a mailbox: the caller encodes the frame and puts
-//! it on its stream's queue, and the mesh's thread writes it.
+//! that actors hold. Sending does not pass through a mailbox: the caller encodes the frame, and
+//! writes it to the socket itself. A thread that awaits a message reads the socket itself too.
 //!
 //! - `manager`: the actor that dials, accepts and keeps one link for each peer.
 //! - `dial_scheduler`: which address to dial and when, with no I/O and no clock.
 //! - `peer_store`: the file of peers' addresses that outlives a restart.
 //! - `peer_exchange`: the lists of addresses by which one peer leads to all.
 //! - `endpoint`: the UDP socket and QUIC's settings.
+//! - `reactor`: runs QUIC on the thread that sends or polls, and otherwise on the mesh's.
+//! - `polling`: how long a thread polls for a message before it sleeps.
 //! - `handshake`: proof of the secret, and the version check.
 //! - `handshake_limiter`: the bound on unauthenticated connections.
 //! - `connection`: the tasks that read and write a link.
 //! - `path_probe`: finds the fastest of a peer's addresses.
 //! - `send_queue`: the bounded queues in front of a connection's streams.
 //! - `wire`: length-prefixed protobuf, close codes and link errors.
+//! - `buffer_pool`: reuses the memory of large messages.
 //! - `router`: delivers a message to its destination actor.
 //! - `requests`: matches replies to the tasks that wait for them.
 
+mod buffer_pool;
 mod connection;
 mod dial_scheduler;
 pub(crate) mod endpoint;
@@ -27,6 +31,8 @@ pub(crate) mod manager;
 mod path_probe;
 mod peer_exchange;
 pub(crate) mod peer_store;
+mod polling;
+pub(crate) mod reactor;
 pub(crate) mod requests;
 pub(crate) mod router;
 mod send_queue;
@@ -48,9 +54,12 @@ use covey_proto::{Body, Destination, NodeId, StreamKind};
 use dashmap::DashMap;
 use tokio::sync::watch;
 
+pub use buffer_pool::BufferPool;
 pub use handshake::{Refusal, Version};
 pub(crate) use peer_exchange::MdnsPeers;
 pub use peer_exchange::NodeAddr;
+pub use polling::Expected;
+use reactor::Reactor;
 use router::Router;
 use send_queue::SendQueues;
 
@@ -97,6 +106,7 @@ type StepHandler = Box<dyn Fn(&Mesh, Envelope) + Send + Sync>;
 
 struct Shared {
     id: NodeId,
+    reactor: Reactor,
     router: Router,
     step_handler: OnceLock<StepHandler>,
     engine_router: OnceLock<EngineRouter>,
@@ -111,6 +121,7 @@ impl Mesh {
     pub(crate) fn new(id: NodeId) -> Self {
         Self(Arc::new(Shared {
             id,
+            reactor: Reactor::new(),
             router: Router::default(),
             step_handler: OnceLock::new(),
             engine_router: OnceLock::new(),
@@ -132,12 +143,9 @@ impl Mesh {
         self.0.router.register(destination, actor);
     }
 
-    /// Registers the function that gets every message of [`StreamKind::Step`], in place of an
+    /// Registers the function that gets the stages' messages of [`StreamKind::Step`], in place of an
     /// actor. It runs on the thread that received the message, and must not block.
-    pub(crate) fn register_step_handler(
-        &self,
-        handler: impl Fn(&Self, Envelope) + Send + Sync + 'static,
-    ) {
+    pub fn register_step_handler(&self, handler: impl Fn(&Self, Envelope) + Send + Sync + 'static) {
         self.0.step_handler.get_or_init(|| Box::new(handler));
     }
 
@@ -158,6 +166,7 @@ impl Mesh {
             self.0.has_worked.store(true, Ordering::Relaxed);
         }
         if envelope.body.stream_kind() == StreamKind::Step
+            && envelope.body.destination() == Destination::Stage
             && let Some(handler) = self.0.step_handler.get()
         {
             handler(self, envelope);
@@ -171,7 +180,8 @@ impl Mesh {
         Some(envelope)
     }
 
-    /// Sends a message without blocking, from any thread.
+    /// Sends a message without blocking, from any thread. That thread encrypts it and writes it to the
+    /// socket, as far as the link's windows allow, and may deliver other messages meanwhile.
     ///
     /// After `Ok`, the message arrives in order on its stream, or the peer's serial in
     /// [`links`](Self::links) changes. A message to this node is not encoded and always arrives.
@@ -185,7 +195,7 @@ impl Mesh {
         }
         // The queues are cloned out, so that the map is not locked while a large frame is encoded.
         let queues = self.0.send_queues.get(&to).map(|entry| Arc::clone(&entry));
-        queues.ok_or(SendError::NoLink(to))?.push(body)
+        queues.ok_or(SendError::NoLink(to))?.push(body, &self.0.reactor)
     }
 
     /// Whether a message has brought this node work since the last call.

@@ -1,11 +1,17 @@
 //! Measures each link's round trip and bandwidth, over the streams that real messages take.
 //!
 //! - `estimator`: which pings to send on one link and when, and what the answers show.
+//! - `bursts`: the round trip and the jitter that polling threads see.
+//! - `interface`: whether a link leaves this node by Wi-Fi.
 
+mod bursts;
 mod estimator;
+mod interface;
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
+    rc::Rc,
     time::{Duration, Instant},
 };
 
@@ -20,48 +26,88 @@ use crate::mesh::{
     Envelope, Mesh, Path,
     router::{Latest, forward_changes},
 };
-use estimator::LinkEstimator;
+use estimator::{LinkEstimator, PingKind};
 
 /// How often the prober checks for due pings. It acts on a new link or an answer at once.
 const TICK: Duration = Duration::from_secs(1);
 
+/// Each end polls for this long after a ping of a burst. On a slower link, waking up does not count.
+const POLL_LIMIT: Duration = Duration::from_millis(1);
+
 pub(crate) struct Prober {
     mesh: Mesh,
     reports: watch::Sender<Vec<LinkReport>>,
-    links: BTreeMap<NodeId, (Path, LinkEstimator)>,
+    links: BTreeMap<NodeId, Link>,
     started: Instant,
     last_id: u64,
+    /// When the task that polls for a burst's pings will end, if it is running.
+    polls_until: Rc<Cell<Option<Instant>>>,
+}
+
+struct Link {
+    path: Path,
+    is_wireless: bool,
+    estimator: LinkEstimator,
 }
 
 impl Prober {
     pub fn new(mesh: Mesh, reports: watch::Sender<Vec<LinkReport>>) -> Self {
-        Self { mesh, reports, links: BTreeMap::new(), started: Instant::now(), last_id: 0 }
-    }
-
-    /// Sends the pings that are due. Links share this node's interface, so only one has its
-    /// bandwidth tested at a time.
-    fn probe(&mut self) {
-        let mut may_test =
-            !self.links.values().any(|(_, estimator)| estimator.is_testing_bandwidth());
-        for (&peer, (_, estimator)) in &mut self.links {
-            let id = self.last_id + 1;
-            if let Some(bytes) = estimator.poll_probe(id, may_test, self.started.elapsed()) {
-                self.last_id = id;
-                may_test &= bytes == 0;
-                // A failure means that the link is closing, and its estimator will be dropped.
-                self.mesh.send(peer, Ping { id, padding: vec![0; bytes].into() }).ok();
-            }
+        Self {
+            mesh,
+            reports,
+            links: BTreeMap::new(),
+            started: Instant::now(),
+            last_id: 0,
+            polls_until: Rc::default(),
         }
     }
 
+    /// Sends the pings that are due. Links share this node's interface, so only one is tested at a
+    /// time.
+    fn probe(&mut self) {
+        let mut may_test = !self.links.values().any(|link| link.estimator.is_testing());
+        let mut must_poll = false;
+        for (&peer, Link { estimator, .. }) in &mut self.links {
+            let id = self.last_id + 1;
+            if let Some(kind) = estimator.poll_probe(id, may_test, self.started.elapsed()) {
+                self.last_id = id;
+                may_test &= kind == PingKind::Plain;
+                let is_polled = kind == PingKind::Polled;
+                must_poll |= is_polled;
+                let bytes = if let PingKind::Padded(bytes) = kind { bytes } else { 0 };
+                // A failure means that the link is closing, and its estimator will be dropped.
+                self.mesh.send(peer, Ping { id, padding: vec![0; bytes].into(), is_polled }).ok();
+            }
+        }
+        if must_poll {
+            self.keep_polling();
+        }
+    }
+
+    /// Has this thread poll the links for a while, as a compute thread does for a reply.
+    fn keep_polling(&self) {
+        if self.polls_until.replace(Some(Instant::now() + POLL_LIMIT)).is_some() {
+            return;
+        }
+        let mesh = self.mesh.clone();
+        let until = Rc::clone(&self.polls_until);
+        actix::spawn(async move {
+            mesh.poll_while(|| until.get() > Some(Instant::now())).await;
+            until.set(None);
+        });
+    }
+
     fn publish(&self) {
-        let report = |(&peer, (path, estimator)): (&NodeId, &(Path, LinkEstimator))| {
+        let microseconds = |time: Duration| time.as_secs_f64() * 1e6;
+        let report = |(&peer, Link { path, is_wireless, estimator }): (&NodeId, &Link)| {
             Some(LinkReport {
                 peer: Some(peer),
-                round_trip_us: estimator.round_trip()?.as_secs_f64() * 1e6,
+                round_trip_us: microseconds(estimator.round_trip()?),
                 bytes_per_second: estimator.bytes_per_second(),
                 address: path.address.to_string(),
-                ..LinkReport::default()
+                polled_round_trip_us: microseconds(estimator.bursts().round_trip()),
+                jitter_us: microseconds(estimator.bursts().jitter()),
+                is_wireless: *is_wireless,
             })
         };
         let reports = self.links.iter().filter_map(report).collect();
@@ -83,9 +129,13 @@ impl Handler<Latest<BTreeMap<NodeId, Path>>> for Prober {
     type Result = ();
 
     fn handle(&mut self, Latest(paths): Latest<BTreeMap<NodeId, Path>>, _: &mut Context<Self>) {
-        self.links.retain(|peer, (path, _)| paths.get(peer) == Some(path));
+        self.links.retain(|peer, link| paths.get(peer) == Some(&link.path));
         for (peer, path) in paths {
-            self.links.entry(peer).or_insert_with(|| (path, LinkEstimator::default()));
+            self.links.entry(peer).or_insert_with(|| Link {
+                path,
+                is_wireless: interface::is_wireless(path.address),
+                estimator: LinkEstimator::default(),
+            });
         }
         self.publish();
         self.probe();
@@ -97,8 +147,13 @@ impl Handler<Envelope> for Prober {
 
     fn handle(&mut self, Envelope { from, body }: Envelope, _: &mut Context<Self>) {
         match (body, self.links.get_mut(&from)) {
-            (Body::Ping(Ping { id, .. }), _) => drop(self.mesh.send(from, Pong { id })),
-            (Body::Pong(Pong { id }), Some((_, estimator))) => {
+            (Body::Ping(Ping { id, is_polled, .. }), _) => {
+                self.mesh.send(from, Pong { id }).ok();
+                if is_polled {
+                    self.keep_polling();
+                }
+            }
+            (Body::Pong(Pong { id }), Some(Link { estimator, .. })) => {
                 estimator.handle_answer(id, self.started.elapsed());
                 self.publish();
                 self.probe();

@@ -29,7 +29,7 @@ mod stats;
 mod step;
 mod values;
 
-pub use frame::{Destination, StreamKind};
+pub use frame::{Destination, Payload, StreamKind};
 pub use generated::{admin::v1 as admin, peer::v1 as peer};
 pub use peer::{Epoch, Failure, NodeId, PipelineId, failure::Kind as FailureKind, frame::Body};
 pub use plan::DeviceId;

@@ -1,11 +1,11 @@
 //! The tasks of one link: its message streams, its peer exchange, and the check that the peer is
-//! alive.
+//! alive. The message streams are tasks of the reactor, and the rest run on the mesh's thread.
 
 use std::convert::Infallible;
 
 use actix::{Message, Recipient};
 use covey_proto::{
-    NodeId,
+    NodeId, StreamKind,
     peer::{Frame, PeerList},
 };
 use futures::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
@@ -17,9 +17,10 @@ use super::{
     endpoint::KEEP_ALIVE,
     handshake::Session,
     peer_exchange::MAX_PEER_LIST_BYTES,
+    reactor::Reactor,
     router::send_with_backpressure,
     send_queue::{self, QueueWriter, STREAMS},
-    wire::{self, CloseCode, LinkError},
+    wire::{self, CloseCode, FrameReader, LinkError},
 };
 
 /// A peer is lost after this many keep-alive periods with no packet: 1.5 to 1.75 s.
@@ -49,16 +50,20 @@ pub(super) async fn serve(
     let mut tasks = FuturesUnordered::<LocalBoxFuture<Result<Infallible, LinkError>>>::new();
     tasks.push(send_peer_lists(sender, ours).boxed_local());
     tasks.push(receive_peer_lists(receiver, peer, manager).boxed_local());
-    tasks.push(write_streams(&connection, writers).boxed_local());
+    tasks.push(write_streams(&connection, writers, &mesh.0.reactor).boxed_local());
     tasks.push(watch_silence(&connection).boxed_local());
     for _ in STREAMS {
         tasks.push(read_stream(&connection, peer, &mesh).boxed_local());
     }
     let error = tasks.next().await.and_then(Result::err).unwrap_or(LinkError::StreamEnded);
-    if connection.close_reason().is_none() {
-        CloseCode::Fault.close(&connection, &error.to_string());
-    }
+    close(&connection, &error);
     error
+}
+
+fn close(connection: &Connection, error: &LinkError) {
+    if connection.close_reason().is_none() {
+        CloseCode::Fault.close(connection, &error.to_string());
+    }
 }
 
 async fn send_peer_lists(
@@ -87,12 +92,13 @@ async fn receive_peer_lists(
 async fn write_streams(
     connection: &Connection,
     writers: Vec<QueueWriter>,
+    reactor: &Reactor,
 ) -> Result<Infallible, LinkError> {
     let mut writes = FuturesUnordered::new();
     for (writer, rank) in writers.into_iter().zip(0..) {
         let stream = connection.open_uni().await?;
         stream.set_priority(-rank).map_err(|_| LinkError::StreamEnded)?;
-        writes.push(writer.run(stream));
+        writes.push(reactor.spawn_task(writer.run(stream)));
     }
     Err(writes.next().await.unwrap_or(LinkError::StreamEnded))
 }
@@ -105,8 +111,24 @@ async fn read_stream(
 ) -> Result<Infallible, LinkError> {
     let mut stream = connection.accept_uni().await?;
     let kind = *STREAMS.get(stream.id().index() as usize).ok_or(LinkError::StreamEnded)?;
+    let own = mesh.clone();
+    let task = async move { (deliver_frames(&mut stream, kind, from, own).await, stream) };
+    // The stream outlives the connection, or the peer would hear that it ended instead of the reason.
+    let (Err(error), _stream) = mesh.0.reactor.spawn_task(task).await;
+    close(connection, &error);
+    Err(error)
+}
+
+async fn deliver_frames(
+    stream: &mut RecvStream,
+    kind: StreamKind,
+    from: NodeId,
+    mesh: Mesh,
+) -> Result<Infallible, LinkError> {
+    let sleep_until = |deadline| mesh.0.reactor.sleep_until(deadline);
+    let mut reader = FrameReader::new(stream, send_queue::limit_bytes(kind), sleep_until);
     loop {
-        let frame: Frame = wire::read(&mut stream, send_queue::limit_bytes(kind)).await?;
+        let frame: Frame = reader.read().await?;
         let body = frame.body.ok_or(LinkError::UnknownMessage)?;
         if let Some(envelope) = mesh.intercept(Envelope { from, body }) {
             mesh.0.router.deliver(envelope).await;

@@ -8,14 +8,17 @@ use std::{
 };
 
 use quinn::{
-    ClientConfig, Connection, Endpoint, EndpointConfig, ServerConfig, TokioRuntime,
-    TransportConfig, VarInt,
+    AckFrequencyConfig, ClientConfig, Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig,
+    ServerConfig, TransportConfig, VarInt,
     congestion::CubicConfig,
     crypto::rustls::{QuicClientConfig, QuicServerConfig},
 };
 use socket2::{Domain, Protocol, Socket, Type};
 
-use super::send_queue::STREAMS;
+use super::{
+    reactor::{MAX_PACKET_BYTES, Reactor},
+    send_queue::STREAMS,
+};
 use crate::trust::{Identity, tls};
 
 /// An idle link carries a packet this often, so that silence means a lost peer.
@@ -33,6 +36,11 @@ const LINK_WINDOW_BYTES: u32 = STREAM_WINDOW_BYTES * (STREAMS.len() as u32 + 1);
 /// The window of a connection that has not yet proved the secret.
 const UNAUTHENTICATED_WINDOW_BYTES: u32 = 4 << 10;
 
+/// A peer may hold back its acknowledgement for this many packets, or for this long. It then rides
+/// on the peer's next message, where a packet of its own would cost as much as that message.
+const UNACKNOWLEDGED_PACKETS: u32 = 16;
+const MAX_ACK_DELAY: Duration = Duration::from_millis(2);
+
 /// Opens the socket. The IPv6 wildcard takes IPv4 too.
 pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, Some(Protocol::UDP))?;
@@ -48,8 +56,13 @@ pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
-/// Starts QUIC on the socket, driven by this thread.
-pub(crate) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoint> {
+/// Starts QUIC on the socket, as tasks of a reactor that has no other socket. This thread runs them
+/// whenever no other does.
+pub(crate) fn open(
+    socket: UdpSocket,
+    identity: &Identity,
+    reactor: Reactor,
+) -> io::Result<Endpoint> {
     let (client, server) = tls::configs(identity).map_err(io::Error::other)?;
     let client = QuicClientConfig::try_from(client).map_err(io::Error::other)?;
     let server = QuicServerConfig::try_from(server).map_err(io::Error::other)?;
@@ -62,8 +75,9 @@ pub(crate) fn open(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoin
     server.transport_config(transport).migration(false);
     server.max_incoming(256).incoming_buffer_size(16 << 10).incoming_buffer_size_total(1 << 20);
 
-    let runtime = Arc::new(TokioRuntime);
-    let mut endpoint = Endpoint::new(EndpointConfig::default(), Some(server), socket, runtime)?;
+    let mut config = EndpointConfig::default();
+    config.max_udp_payload_size(MAX_PACKET_BYTES).map_err(io::Error::other)?;
+    let mut endpoint = Endpoint::new(config, Some(server), socket, Arc::new(reactor))?;
     endpoint.set_default_client_config(client);
     Ok(endpoint)
 }
@@ -79,6 +93,10 @@ pub(super) fn lift_limits(connection: &Connection) {
 fn transport() -> TransportConfig {
     let mut congestion = CubicConfig::default();
     congestion.initial_window(128 << 10);
+    let mut mtu_discovery = MtuDiscoveryConfig::default();
+    mtu_discovery.upper_bound(MAX_PACKET_BYTES);
+    let mut acks = AckFrequencyConfig::default();
+    acks.ack_eliciting_threshold(UNACKNOWLEDGED_PACKETS.into()).max_ack_delay(Some(MAX_ACK_DELAY));
     let mut transport = TransportConfig::default();
     transport
         .max_concurrent_bidi_streams(1u32.into())
@@ -89,6 +107,8 @@ fn transport() -> TransportConfig {
         .send_window(LINK_WINDOW_BYTES.into())
         .initial_rtt(Duration::from_millis(30))
         .congestion_controller_factory(Arc::new(congestion))
+        .mtu_discovery_config(Some(mtu_discovery))
+        .ack_frequency_config(Some(acks))
         .keep_alive_interval(Some(KEEP_ALIVE));
     transport
 }

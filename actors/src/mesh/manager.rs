@@ -127,7 +127,7 @@ impl ConnectionManager {
     /// Starts the actor, and QUIC with it, on this thread.
     pub fn launch(config: ManagerConfig, mesh: Mesh) -> io::Result<Addr<Self>> {
         let listen = config.socket.local_addr()?;
-        let endpoint = endpoint::open(config.socket, &config.identity)?;
+        let endpoint = endpoint::open(config.socket, &config.identity, mesh.0.reactor.clone())?;
         let credentials = Credentials::new(mesh.id(), config.secret.borrow().clone(), config.name);
         let incarnation = credentials.incarnation;
         let credentials = watch::Sender::new(credentials);

@@ -5,14 +5,14 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-use bytes::Bytes;
-use covey_proto::{Body, NodeId, StreamKind, peer::Frame};
+use covey_proto::{Body, NodeId, StreamKind};
 use quinn::{Connection, SendStream};
 use tokio::sync::mpsc;
 
 use super::{
     SendError,
-    wire::{self, CloseCode, LinkError},
+    reactor::Reactor,
+    wire::{self, CloseCode, EncodedFrame, LinkError},
 };
 
 /// Each side opens one stream of each kind in this order, so a stream's index gives its kind. An
@@ -43,13 +43,13 @@ pub(super) struct SendQueues {
 
 struct Queue {
     kind: StreamKind,
-    frames: mpsc::UnboundedSender<Bytes>,
+    frames: mpsc::UnboundedSender<EncodedFrame>,
     held_bytes: Arc<AtomicUsize>,
 }
 
 /// The end of one queue that writes to its stream.
 pub(super) struct QueueWriter {
-    frames: mpsc::UnboundedReceiver<Bytes>,
+    frames: mpsc::UnboundedReceiver<EncodedFrame>,
     held_bytes: Arc<AtomicUsize>,
 }
 
@@ -66,17 +66,21 @@ impl SendQueues {
         (Self { peer, connection, queues }, writers)
     }
 
-    /// Queues a message. A full queue closes the link, because a stream must never skip a message.
-    pub fn push(&self, body: Body) -> Result<(), SendError> {
+    /// Queues a message, and sends what the link takes from this thread. A full queue closes the link,
+    /// because a stream must never skip a message.
+    pub fn push(&self, body: Body, reactor: &Reactor) -> Result<(), SendError> {
         let kind = body.stream_kind();
         let limit_bytes = limit_bytes(kind);
         let queue = self.queues.iter().find(|queue| queue.kind == kind);
         let queue = queue.ok_or(SendError::NoLink(self.peer))?;
-        let frame = wire::encode(&Frame { body: Some(body) }, limit_bytes)
-            .map_err(|bytes| SendError::TooLarge { stream: kind, bytes, limit_bytes })?;
+        let frame = wire::encode(body, limit_bytes).map_err(|bytes| SendError::TooLarge {
+            stream: kind,
+            bytes,
+            limit_bytes,
+        })?;
+        let bytes = cost(&frame);
         // The count is not taken back on failure, since the link is over by then.
-        if queue.held_bytes.fetch_add(cost(&frame), Ordering::Relaxed) > QUEUE_FRAMES * limit_bytes
-        {
+        if queue.held_bytes.fetch_add(bytes, Ordering::Relaxed) > QUEUE_FRAMES * limit_bytes {
             let error = SendError::Backlog(self.peer);
             if self.connection.close_reason().is_none() {
                 tracing::warn!("{error}, so its link is being closed");
@@ -84,7 +88,9 @@ impl SendQueues {
             }
             return Err(error);
         }
-        queue.frames.send(frame).map_err(|_| SendError::NoLink(self.peer))
+        reactor
+            .send_with(bytes, || queue.frames.send(frame))
+            .map_err(|_| SendError::NoLink(self.peer))
     }
 }
 
@@ -102,6 +108,6 @@ impl QueueWriter {
     }
 }
 
-fn cost(frame: &Bytes) -> usize {
-    frame.len() + FRAME_OVERHEAD_BYTES
+fn cost([head, payload]: &EncodedFrame) -> usize {
+    head.len() + payload.len() + FRAME_OVERHEAD_BYTES
 }

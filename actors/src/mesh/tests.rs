@@ -1,9 +1,13 @@
 //! A real node, and a peer whose side of the connection the test writes.
 
+mod polling;
+
+use bytes::Bytes;
 use covey_proto::{
     PROTOCOL_VERSION,
-    peer::{Cancel, Frame, PeerList},
+    peer::{Cancel, ExpertCall, ExpertReply, Frame, Gather, PeerList, Step},
 };
+use prost::Message;
 
 use super::{
     handshake::{Credentials, HandshakeError, Session},
@@ -19,7 +23,7 @@ async fn dial(node: &Node, secret: &Secret, version: Version) -> Result<Session,
     let identity = Identity::generate();
     let socket = endpoint::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let listen = socket.local_addr().unwrap();
-    let endpoint = endpoint::open(socket, &identity).unwrap();
+    let endpoint = endpoint::open(socket, &identity, Reactor::new()).unwrap();
     let credentials =
         Credentials { version, ..Credentials::new(identity.id(), secret.clone(), "late".into()) };
     handshake::dial(&endpoint, listen, &node.address().to_string(), &credentials).await
@@ -69,4 +73,27 @@ async fn a_bad_frame_closes_only_its_own_link_with_the_reason() {
         assert!(told.contains(reason), "{told}");
     }
     assert_eq!(node.linked(good.id()).await, serial);
+}
+
+#[test]
+fn a_payload_is_framed_without_a_copy_and_decodes_to_the_same_message() {
+    // The sizes lie about each length at which a varint grows.
+    for bytes in (0..140).chain(16_370..16_390) {
+        let payload = Bytes::from(vec![9; bytes]);
+        let bodies: [Body; 4] = [
+            Step { id: 3, activations: payload.clone(), ..Step::default() }.into(),
+            Gather { index: 3, payload: payload.clone(), ..Gather::default() }.into(),
+            ExpertCall { id: 3, rows: payload.clone(), ..ExpertCall::default() }.into(),
+            ExpertReply { id: 3, results: payload.clone(), ..ExpertReply::default() }.into(),
+        ];
+        for body in bodies {
+            let pieces = wire::encode(body.clone(), usize::MAX).unwrap();
+            assert_eq!(pieces[1].as_ptr_range(), payload.as_ptr_range());
+            let whole = pieces.concat();
+            let (prefix, frame) = whole.split_first_chunk().unwrap();
+            assert_eq!(u32::from_be_bytes(*prefix) as usize, frame.len());
+            assert_eq!(wire::encode(body.clone(), frame.len() - 1), Err(frame.len()));
+            assert_eq!(Frame::decode(frame).unwrap().body, Some(body));
+        }
+    }
 }

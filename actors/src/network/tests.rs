@@ -80,7 +80,7 @@ async fn each_link_gets_a_round_trip_and_a_bandwidth() {
     let measured = reports.wait_for(|all| all.iter().any(|link| link.bytes_per_second > 0.0));
     let link = patiently(measured).await.unwrap()[0].clone();
     assert_eq!((link.peer, link.address), (Some(b.id()), b.address().to_string()));
-    assert!(link.round_trip_us > 0.0);
+    assert!(link.round_trip_us > 0.0 && link.polled_round_trip_us > 0.0 && !link.is_wireless);
 }
 
 #[actix::test]

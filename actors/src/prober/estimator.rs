@@ -1,10 +1,12 @@
 //! Decides which pings to send on one link and when, and estimates its round trip and bandwidth
 //! from the answers. It has no I/O and no clock.
 //!
-//! A new link gets a quick run of empty pings, and then a bandwidth test: padded pings that grow
-//! until one takes long enough to time. One ping is in flight at a time.
+//! A new link gets a quick run of empty pings, a burst of polled ones, and then a bandwidth test:
+//! padded pings that grow until one takes long enough to time. One ping is in flight at a time.
 
 use std::{collections::VecDeque, time::Duration};
+
+use super::bursts::Bursts;
 
 /// The round trip is the median of this many of the latest pings.
 const PINGS: usize = 9;
@@ -29,11 +31,23 @@ const TEST_PERIOD: Duration = Duration::from_secs(300);
 /// A probe that is unanswered for this long is given up, so that other links get their turn.
 const ANSWER_LIMIT: Duration = Duration::from_secs(10);
 
+/// What a ping measures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum PingKind {
+    /// The round trip between threads that sleep.
+    Plain,
+    /// The round trip between threads that poll.
+    Polled,
+    /// The bandwidth, with this many bytes of padding.
+    Padded(usize),
+}
+
 /// One link's measurements.
 #[derive(Debug, Default)]
 pub(super) struct LinkEstimator {
     round_trips: VecDeque<Duration>,
     rates: VecDeque<f64>,
+    bursts: Bursts,
     in_flight: Option<Probe>,
     test: Option<BandwidthTest>,
     ping_due: Duration,
@@ -43,6 +57,7 @@ pub(super) struct LinkEstimator {
 #[derive(Debug)]
 struct Probe {
     id: u64,
+    kind: PingKind,
     sent: Duration,
 }
 
@@ -54,36 +69,43 @@ struct BandwidthTest {
 }
 
 impl LinkEstimator {
-    /// If a ping is due, records it as sent under this id, and returns the size of its padding.
-    pub fn poll_probe(&mut self, id: u64, may_start_test: bool, now: Duration) -> Option<usize> {
+    /// If a ping is due, records it as sent under this id, and returns its kind.
+    pub fn poll_probe(&mut self, id: u64, may_start_test: bool, now: Duration) -> Option<PingKind> {
         if let Some(in_flight) = &self.in_flight {
             if now < in_flight.sent + ANSWER_LIMIT {
                 return None;
             }
             self.in_flight = None;
             self.test = None;
+            self.bursts.end(now);
             self.test_due = self.test_due.max(now + SECOND_TEST);
         }
         let has_round_trip = self.round_trips.len() == PINGS;
-        if has_round_trip && may_start_test && self.test.is_none() && now >= self.test_due {
+        let may_start = has_round_trip && may_start_test && self.test.is_none();
+        let is_polled = self.bursts.is_in_progress() || (may_start && self.bursts.is_due(now));
+        if may_start && !is_polled && now >= self.test_due {
             self.test = Some(BandwidthTest {
                 bytes: MIN_PADDING_BYTES,
                 full_size_pings: 0,
                 best_rate: 0.0,
             });
         }
-        let bytes = match &self.test {
-            Some(test) => test.bytes,
-            None if !has_round_trip || now >= self.ping_due => 0,
+        let kind = match &self.test {
+            Some(test) => PingKind::Padded(test.bytes),
+            None if is_polled => PingKind::Polled,
+            None if !has_round_trip || now >= self.ping_due => PingKind::Plain,
             None => return None,
         };
-        self.in_flight = Some(Probe { id, sent: now });
-        Some(bytes)
+        self.in_flight = Some(Probe { id, kind, sent: now });
+        Some(kind)
     }
 
     pub fn handle_answer(&mut self, id: u64, now: Duration) {
         let Some(probe) = self.in_flight.take_if(|probe| probe.id == id) else { return };
         let took = now.saturating_sub(probe.sent);
+        if probe.kind == PingKind::Polled {
+            return self.bursts.record(took, now);
+        }
         let round_trip = self.round_trip().unwrap_or_default();
         self.ping_due = now + PING_PERIOD;
         let Some(test) = &mut self.test else {
@@ -105,8 +127,15 @@ impl LinkEstimator {
         }
     }
 
-    pub fn is_testing_bandwidth(&self) -> bool {
-        self.test.is_some()
+    /// Whether a burst or a bandwidth test is in progress.
+    pub fn is_testing(&self) -> bool {
+        self.bursts.is_in_progress()
+            || self.test.is_some()
+            || self.in_flight.as_ref().is_some_and(|probe| probe.kind == PingKind::Polled)
+    }
+
+    pub fn bursts(&self) -> &Bursts {
+        &self.bursts
     }
 
     pub fn round_trip(&self) -> Option<Duration> {
@@ -136,7 +165,8 @@ mod tests {
         let mut estimator = LinkEstimator::default();
         let mut now = Duration::ZERO;
         let mut id = 0;
-        while let Some(bytes) = estimator.poll_probe(id, true, now) {
+        while let Some(kind) = estimator.poll_probe(id, true, now) {
+            let bytes = if let PingKind::Padded(bytes) = kind { bytes } else { 0 };
             now += round_trip + Duration::from_secs_f64(bytes as f64 / rate);
             now += Duration::from_millis(if id == late { 100 } else { 0 });
             estimator.handle_answer(id, now);
@@ -148,10 +178,11 @@ mod tests {
     #[test]
     fn links_from_weak_wifi_to_fast_ethernet_are_measured_within_a_second_despite_a_hiccup() {
         for (round_trip_us, rate) in [(20_000, 1e6), (6000, 25e6), (300, 117e6), (100, 1.2e9)] {
-            for late in 0..16 {
+            for late in 0..48 {
                 let round_trip = Duration::from_micros(round_trip_us);
                 let (estimator, took) = settle(round_trip, rate, late);
                 assert_eq!(estimator.round_trip(), Some(round_trip));
+                assert_eq!(estimator.bursts().round_trip(), round_trip);
                 let error = estimator.bytes_per_second() / rate - 1.0;
                 assert!(error.abs() < 0.01, "{rate} B/s, probe {late} late: off by {error}");
                 assert!(took < Duration::from_secs(1), "{rate} B/s took {took:?}");
@@ -163,12 +194,17 @@ mod tests {
     fn a_test_waits_for_its_turn_and_gives_it_up_if_unanswered() {
         let (mut estimator, now) = settle(Duration::from_millis(1), 1e8, u64::MAX);
         let now = now + SECOND_TEST;
-        assert_eq!(estimator.poll_probe(100, false, now), Some(0));
+        assert_eq!(estimator.poll_probe(100, false, now), Some(PingKind::Plain));
         estimator.handle_answer(100, now);
-        assert_eq!(estimator.poll_probe(101, true, now), Some(MIN_PADDING_BYTES));
+        for id in 200..232 {
+            assert_eq!(estimator.poll_probe(id, id == 200, now), Some(PingKind::Polled));
+            assert!(estimator.is_testing());
+            estimator.handle_answer(id, now);
+        }
+        assert_eq!(estimator.poll_probe(101, true, now), Some(PingKind::Padded(MIN_PADDING_BYTES)));
         estimator.handle_answer(100, now);
         assert_eq!(estimator.poll_probe(102, true, now), None);
-        assert_eq!(estimator.poll_probe(102, true, now + ANSWER_LIMIT), Some(0));
-        assert!(!estimator.is_testing_bandwidth());
+        assert_eq!(estimator.poll_probe(102, true, now + ANSWER_LIMIT), Some(PingKind::Plain));
+        assert!(!estimator.is_testing());
     }
 }

@@ -1,10 +1,12 @@
 //! The thread that drives a device's loaded shards. Of the code that runs steps and expert calls, only
 //! this touches the mesh or reads the clock.
 //!
-//! The mesh puts those messages straight on this thread's queue, and this thread puts its output
-//! straight on the next link's, so no mailbox lies on a token's way.
+//! The mesh puts those messages straight on this thread's queue, and this thread writes its output
+//! to the socket, so no mailbox lies on a token's way. While it expects a peer's message it polls the
+//! links itself, so no other thread does either.
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
     io,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -20,7 +22,7 @@ use std::{
 use actix::Addr;
 use bytes::Bytes;
 use covey_device::Waker;
-use covey_proto::{Failure, FailureKind, PipelineId};
+use covey_proto::{Failure, FailureKind, NodeId, PipelineId};
 use tokio::sync::oneshot;
 
 use super::{
@@ -30,14 +32,15 @@ use super::{
 };
 use crate::{
     kv::{BlockFetch, FetchBlocks, KvOwner},
-    mesh::{Envelope, Mesh},
+    mesh::{Envelope, Expected, Mesh},
 };
 
-/// Schedulers keep a few steps in flight for each model. Beyond this many messages, one fails.
-const MAX_QUEUED_MESSAGES: usize = 256;
+/// Schedulers keep a few steps in flight for each model, and each rank of a group may be two parts
+/// ahead in each. Beyond this many messages, one fails.
+const MAX_QUEUED_MESSAGES: usize = 1024;
 
-/// After a message, the thread looks for more work for this long before it sleeps.
-const LINGER: Duration = Duration::from_millis(1);
+/// A thread expects messages from peers for this long after it last had one or sent one.
+const EXCHANGE_MEMORY: Duration = Duration::from_secs(1);
 
 /// The shards that are ready on one device.
 pub(super) type LoadedShards = BTreeMap<ShardKey, LoadedShard>;
@@ -71,6 +74,8 @@ enum Job {
     Message(Envelope, Instant),
     /// A model runner can go on, because an expert has come from the disk.
     Wake,
+    /// A shard's deadline has passed, and no message is left to deliver.
+    Timeout,
     /// The KV-cache owner has ended a fetch that a shard's imports wait for.
     Fetched {
         shard: ShardKey,
@@ -127,6 +132,7 @@ impl Compute {
             kv_owner: kv_owner.clone(),
             jobs: jobs.clone(),
             origin: Instant::now(),
+            last_exchange: Cell::new(None),
         };
         let counter = Arc::clone(&queued_messages);
         let thread = thread::Builder::new().name(thread_name.into());
@@ -169,13 +175,16 @@ struct Driver {
     jobs: mpsc::Sender<Job>,
     /// The times that shards are given count from here.
     origin: Instant,
+    /// When the thread last had a message from a peer, or sent it one.
+    last_exchange: Cell<Option<Instant>>,
 }
 
 impl Driver {
     fn serve(&self, queue: &mpsc::Receiver<Job>, queued_messages: &AtomicUsize) {
         let mut shards = LoadedShards::new();
         let mut is_busy = false;
-        while let Some(job) = next_job(queue, is_busy) {
+        loop {
+            let job = self.next_job(queue, &mut shards, is_busy);
             is_busy = matches!(job, Job::Message(..));
             match job {
                 Job::Message(envelope, arrived) => {
@@ -183,6 +192,12 @@ impl Driver {
                     self.deliver(&mut shards, envelope, arrived);
                 }
                 Job::Wake => shards.retain(|&key, shard| survives(|| self.drive(key, shard))),
+                Job::Timeout => shards.retain(|&key, shard| {
+                    survives(|| {
+                        shard.handle_timeout(self.origin.elapsed());
+                        self.drive(key, shard);
+                    })
+                }),
                 Job::Fetched { shard: key, id, outcome } => {
                     let Some(shard) = shards.get_mut(&key) else { continue };
                     let handle = || {
@@ -200,10 +215,41 @@ impl Driver {
         }
     }
 
+    /// Waits for a job or for a shard's deadline. Shards that await replies use the time meanwhile.
+    fn next_job(&self, queue: &mpsc::Receiver<Job>, shards: &mut LoadedShards, is_busy: bool) -> Job {
+        let expected = self.expected(shards, is_busy);
+        let deadline = shards.values().filter_map(LoadedShard::next_deadline).min();
+        let deadline = deadline.map(|deadline| self.origin + deadline);
+        let use_idle_time = || shards.retain(|_, shard| survives(|| _ = shard.use_idle_time()));
+        match self.mesh.receive(queue, expected, deadline, use_idle_time) {
+            Ok(job) => job,
+            Err(mpsc::RecvTimeoutError::Timeout) => Job::Timeout,
+            Err(mpsc::RecvTimeoutError::Disconnected) => Job::Stop,
+        }
+    }
+
+    /// What the thread waits for next. `is_busy` says whether its last job was a message.
+    fn expected(&self, shards: &LoadedShards, is_busy: bool) -> Expected {
+        if self.last_exchange.get().is_none_or(|time| time.elapsed() > EXCHANGE_MEMORY) {
+            if is_busy { Expected::LocalWork } else { Expected::Nothing }
+        } else if shards.values().any(LoadedShard::is_reply_due) {
+            Expected::Reply
+        } else {
+            Expected::RemoteWork
+        }
+    }
+
+    fn note_exchange(&self, node: NodeId) {
+        if node != self.mesh.id() {
+            self.last_exchange.set(Some(Instant::now()));
+        }
+    }
+
     /// Gives a message to its shard, and does all that follows. A shard that panics is dropped,
     /// unless this is the CPU's thread in a node, whose panic ends the process.
     fn deliver(&self, shards: &mut LoadedShards, envelope: Envelope, arrived: Instant) {
         let Envelope { from, body } = envelope;
+        self.note_exchange(from);
         let waiter = Waiter::of(from, &body);
         let Some((&key, shard)) = shards.range_mut(ShardKey::of(&body).receivers()).next() else {
             return send_refusal(&self.mesh, waiter.outdated());
@@ -223,6 +269,7 @@ impl Driver {
         let now = || self.origin.elapsed();
         loop {
             while let Some((Transmit { to, body }, waiter)) = shard.poll_transmit(now()) {
+                self.note_exchange(to);
                 if let Err(error) = self.mesh.send(to, body) {
                     let failure = Failure::new(FailureKind::Unavailable, error);
                     shard.handle_send_failure(to, waiter, failure, now());
@@ -249,18 +296,6 @@ impl Driver {
 /// Runs `work`, and says whether it returned without a panic.
 fn survives(work: impl FnOnce()) -> bool {
     catch_unwind(AssertUnwindSafe(work)).is_ok()
-}
-
-/// Waits for the next job. A busy thread does not sleep at once, since its core would be slow to wake.
-fn next_job(queue: &mpsc::Receiver<Job>, is_busy: bool) -> Option<Job> {
-    let start = Instant::now();
-    while is_busy && start.elapsed() < LINGER {
-        match queue.try_recv() {
-            Ok(job) => return Some(job),
-            Err(_) => thread::yield_now(),
-        }
-    }
-    queue.recv().ok()
 }
 
 fn send_refusal(mesh: &Mesh, refusal: Option<Transmit>) {

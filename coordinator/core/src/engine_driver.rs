@@ -1,8 +1,12 @@
 //! Runs each model's [`ModelEngine`] on a thread of its own.
 //!
 //! The thread that receives a request or a step result puts it straight on the engine's queue, and the
-//! engine's thread puts the next step straight on its link's. The coordinator's thread, which plans,
+//! engine's thread puts the next step on the socket. The coordinator's thread, which plans,
 //! elects and writes to the disk, is no part of a token's way.
+//!
+//! - `result_wait`: whether the engine's thread polls the links for a step's result.
+
+mod result_wait;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -15,7 +19,7 @@ use std::{
 };
 
 use actix::{Arbiter, ArbiterHandle};
-use covey_actors::{Envelope, Mesh};
+use covey_actors::{Envelope, Expected, Mesh};
 use covey_proto::{
     Body, Failure, FailureKind, NodeId,
     peer::{ClusterView, Submit},
@@ -28,6 +32,7 @@ use tokio::{
     time::MissedTickBehavior,
 };
 
+use self::result_wait::ResultWait;
 use crate::{
     engine::{
         Command, CommandKind, EngineRoutes, Event, EventKind, EventQueue, ModelEngine, Output,
@@ -232,6 +237,7 @@ struct Driver {
     links: watch::Receiver<BTreeMap<NodeId, u64>>,
     missed_ticks: Arc<AtomicUsize>,
     traces: RequestTraces,
+    result_wait: ResultWait,
     compilations: JoinSet<Compiled>,
     /// Stops the compilation for a gateway's request, if that is cancelled.
     abort_handles: HashMap<(NodeId, u64), AbortHandle>,
@@ -274,6 +280,7 @@ impl Driver {
             links,
             missed_ticks: Arc::clone(&missed_ticks),
             traces: RequestTraces::default(),
+            result_wait: ResultWait::default(),
             compilations: JoinSet::new(),
             abort_handles: HashMap::new(),
         };
@@ -324,6 +331,10 @@ impl Driver {
             while let Some(output) = self.engine.poll_output() {
                 self.carry_out(output);
             }
+            if self.result_wait.is_result_near(self.now(), Expected::RemoteWork.limit()) {
+                let has_input = || (!inputs.is_empty()).then_some(());
+                self.resources.mesh.poll_until(Expected::RemoteWork, has_input, || ());
+            }
         }
     }
 
@@ -343,6 +354,9 @@ impl Driver {
                 if let Some(compilation) = self.abort_handles.remove(&(from, cancel.request)) {
                     compilation.abort();
                 }
+            }
+            Body::StepResult(_) => {
+                self.result_wait.handle_result(from != self.resources.mesh.id(), self.now());
             }
             _ => {}
         }
@@ -369,8 +383,12 @@ impl Driver {
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Send { to, body } => {
-                if let Body::Generated(generated) = &body {
-                    self.traces.record(to, generated);
+                match &body {
+                    Body::Generated(generated) => self.traces.record(to, generated),
+                    Body::Step(_) => {
+                        self.result_wait.handle_step(to != self.resources.mesh.id(), self.now());
+                    }
+                    _ => {}
                 }
                 if let Err(error) = self.resources.mesh.send(to, body) {
                     tracing::debug!("a message was not sent: {error}");
