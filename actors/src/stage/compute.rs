@@ -216,7 +216,12 @@ impl Driver {
     }
 
     /// Waits for a job or for a shard's deadline. Shards that await replies use the time meanwhile.
-    fn next_job(&self, queue: &mpsc::Receiver<Job>, shards: &mut LoadedShards, is_busy: bool) -> Job {
+    fn next_job(
+        &self,
+        queue: &mpsc::Receiver<Job>,
+        shards: &mut LoadedShards,
+        is_busy: bool,
+    ) -> Job {
         let expected = self.expected(shards, is_busy);
         let deadline = shards.values().filter_map(LoadedShard::next_deadline).min();
         let deadline = deadline.map(|deadline| self.origin + deadline);

@@ -21,7 +21,7 @@ use super::{
     message::Transmit,
     roll_call::{ANSWER_LIMIT, RollCall, Timeout},
 };
-use crate::failures::runner_failure;
+use crate::{failures::runner_failure, mesh::BufferPool};
 
 /// A peer is at most two gathers ahead in each of its few steps. With more of its parts than this
 /// kept, the group fails every step.
@@ -47,6 +47,7 @@ pub(super) struct TensorGroup {
     rank: usize,
     inbox: Vec<Received>,
     outbox: VecDeque<Transmit>,
+    buffers: BufferPool,
     last_admitted_step: Option<u64>,
     last_ended_step: Option<u64>,
     roll_call: RollCall,
@@ -88,6 +89,7 @@ impl TensorGroup {
             rank,
             inbox: Vec::new(),
             outbox: VecDeque::new(),
+            buffers: BufferPool::default(),
             last_admitted_step: None,
             last_ended_step: None,
             roll_call: RollCall::default(),
@@ -163,7 +165,7 @@ impl TensorGroup {
         };
         let mut payload = None;
         for rank in (0..end).filter(|&rank| rank != self.rank) {
-            let payload = payload.get_or_insert_with(|| Bytes::copy_from_slice(part.bytes)).clone();
+            let payload = payload.get_or_insert_with(|| self.buffers.copy(part.bytes)).clone();
             let gather = Gather { index: part.index, payload, ..self.message(step) };
             self.outbox.push_back(Transmit { to: self.nodes[rank], body: gather.into() });
             cost.sent_bytes += part.bytes.len() as u64;
