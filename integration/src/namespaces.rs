@@ -121,6 +121,16 @@ impl Namespaces {
         self.spawn(&format!("wirefilter -v {ends} -d {delay}+{jitter} -l {loss_percent}"))
     }
 
+    /// Limits what every host sends on LAN 0 to this rate. The bucket holds two full packets, so that
+    /// short bursts take their time as on a wire.
+    pub fn limit_rate(&self, megabits_per_second: u32) -> Result<()> {
+        for host in 0..self.hosts {
+            let bucket = format!("tbf rate {megabits_per_second}mbit burst 3200 limit 4000000");
+            self.run(host, &format!("tc qdisc replace dev eth0 root {bucket}"))?;
+        }
+        Ok(())
+    }
+
     /// Starts a VDE program, which ends when its standard input closes.
     fn spawn(&mut self, words: &str) -> Result<()> {
         let helper =

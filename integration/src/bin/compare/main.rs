@@ -2,7 +2,9 @@
 //! Markdown tables. It needs Linux and an idle machine. `docs/performance.md` gives the method.
 //!
 //! - `race`: runs contenders in turn, and takes medians of their ratios.
-//! - `ours`, `peers`: the contenders.
+//! - `ours`, `peers`, `distributed_llama`: the contenders.
+//! - `tasks`: chat requests on real text.
+//! - `tensor`: the suites for tensor parallelism.
 //! - `gpu`: the one-node suites, with `--device gpu`.
 //! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`,
 //!   `drafts`, `kv`, `watched`, `memory`, `baseline`: the suites.
@@ -11,6 +13,7 @@
 
 mod baseline;
 mod disk;
+mod distributed_llama;
 mod drafts;
 mod experts;
 mod failover;
@@ -23,6 +26,8 @@ mod ours;
 mod peers;
 mod race;
 mod serving;
+mod tasks;
+mod tensor;
 mod two_nodes;
 mod watched;
 mod weather;
@@ -48,6 +53,10 @@ struct Arguments {
     /// The folder of llama.cpp's programs
     #[arg(long, value_name = "DIR")]
     llama_cpp: Option<PathBuf>,
+
+    /// A folder with distributed-llama's `dllama`, and the same model as `model.m` and `tokenizer.t`
+    #[arg(long, value_name = "DIR")]
+    distributed_llama: Option<PathBuf>,
 
     /// Another build of covey, for the baseline and record suites
     #[arg(long, value_name = "PROGRAM")]
@@ -100,6 +109,16 @@ enum Suite {
     Batch,
     /// Two one-core nodes, against one and against llama.cpp's RPC
     Cluster,
+    /// One stream's decode on two one-core nodes, against one node with two threads and with one
+    Tensor,
+    /// The same for a prefill of 512 tokens
+    TensorPrefill,
+    /// The second model's drafts for the first, on two one-core nodes against one
+    TensorDrafts,
+    /// Two one-core nodes of which one is busy or 5 ms away, against the other alone. It needs root
+    TensorUneven,
+    /// Predicted over measured speed of two ranks, on links of limited rate. It needs root
+    TensorLinks,
     /// The prefix cache, memory, idling and the planner's predictions
     Serving,
     /// Decode under a JSON schema, against free decode
@@ -142,6 +161,11 @@ async fn main() -> Result<()> {
             anyhow::bail!("--device gpu goes with single, decode, deep or batch")
         }
         Suite::Cluster => two_nodes::run(&arguments).await,
+        Suite::Tensor => tensor::decode(&arguments).await,
+        Suite::TensorPrefill => tensor::prefill(&arguments).await,
+        Suite::TensorDrafts => tensor::drafts(&arguments).await,
+        Suite::TensorUneven => tensor::uneven(&arguments).await,
+        Suite::TensorLinks => tensor::links(&arguments).await,
         Suite::Serving => serving::run(&arguments).await,
         Suite::Grammar => grammar::run(&arguments).await,
         Suite::Experts => experts::run(&arguments).await,

@@ -151,7 +151,7 @@ impl Drop for Rpc<'_> {
     }
 }
 
-fn wrapped(wrapper: &[String], program: &Path) -> Command {
+pub fn wrapped(wrapper: &[String], program: &Path) -> Command {
     let mut command = Command::new(&wrapper[0]);
     command.args(&wrapper[1..]).arg(program).stdin(Stdio::null());
     command
