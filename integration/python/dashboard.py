@@ -120,6 +120,20 @@ def a_lost_nodes_layers_move(page: Page, process: int) -> None:
     expect(unload).to_be_focused()
 
 
+def a_tensor_group_shows_its_ranks(page: Page, model: str) -> None:
+    page.get_by_text("Options").press("Enter")
+    page.get_by_label("Name", exact=True).fill("m")
+    page.get_by_label("Split").select_option("tensor")
+    page.get_by_label("Model to load").fill(model)
+    page.keyboard.press("Enter")
+    expect(page.locator(".stages b")).to_have_text(re.compile(r"\d+% \+ .*\d+%"))
+    expect(page.locator("#models .badge[data-state=ready]")).to_be_visible()
+    expect(page.locator("#picture .gather")).to_have_count(1)
+    expect(page.locator("#nodes").get_by_text("% of layers")).to_have_count(2)
+    an_answer_has_its_figures(page)
+    expect(page.get_by_text("all-gathers")).to_be_visible()
+
+
 def main() -> None:
     url, key, token, model, process, folder = sys.argv[1:]
     troubles: list[str] = []
@@ -149,6 +163,8 @@ def main() -> None:
         a_lost_nodes_layers_move(page, int(process))
         an_answer_has_its_figures(page)
         page.screenshot(path=Path(folder, "lost.png"), full_page=True)
+        a_tensor_group_shows_its_ranks(page, model)
+        page.screenshot(path=Path(folder, "tensor.png"), full_page=True)
         page.get_by_role("button", name="Unload m").press("Enter")
         expect(page.get_by_text("No model is loaded.")).to_be_visible()
         expect(page.locator("main img")).to_have_count(0)

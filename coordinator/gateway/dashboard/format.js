@@ -38,7 +38,7 @@ export function layers({ layers: [first, end] }) {
 
 /**
  * Names a device: `desk` for the CPU of the node `desk`, and `desk/gpu` for a GPU.
- * @param {Stage | ExpertHolder} part
+ * @param {Rank | ExpertHolder} part
  */
 export function place({ node, device }) {
   return device === "cpu" ? node : `${node}/gpu`;

@@ -62,10 +62,13 @@ function card(model) {
 /** @param {Stage} stage */
 function stage(stage) {
   const [first, end] = stage.layers;
+  const names = stage.ranks.map(({ node, share }) =>
+    stage.ranks.length > 1 ? `${node}\u00a0${percent(share)}` : node,
+  );
   return html(
     "li",
     { ...tint(stage.node), "--share": end - first },
-    html("b", {}, stage.node),
+    html("b", {}, names.join(" + ")),
     html("span", {}, joinFacts(layers(stage), stage.device, bytes(stage.weight_bytes))),
   );
 }
@@ -87,8 +90,10 @@ function stepTime(model) {
   if (!times) return null;
   const parts = [
     ...model.stages.map((stage, index) => {
-      return { label: place(stage), ms: times.compute[index] ?? 0, colour: tint(stage.node) };
+      const label = stage.ranks.map(place).join(" + ");
+      return { label, ms: times.compute[index] ?? 0, colour: tint(stage.node) };
     }),
+    { label: "all-gathers", ms: times.gather, colour: { "--tint": "var(--grey-2)" } },
     { label: "in transit", ms: times.transfer, colour: { "--tint": "var(--grey-1)" } },
     { label: "expert calls", ms: times.expertTransfer, colour: { "--tint": "var(--grey-2)" } },
     { label: "queued", ms: times.queue, colour: { "--tint": "var(--grey-3)" } },

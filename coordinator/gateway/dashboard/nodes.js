@@ -1,7 +1,7 @@
 // Each node's state, devices and memory, and what it holds.
 
 import { find, html, show } from "./dom.js";
-import { bytes, joinFacts, layers, plural, tint } from "./format.js";
+import { bytes, joinFacts, layers, percent, plural, tint } from "./format.js";
 
 const list = find("nodes", HTMLElement);
 
@@ -16,16 +16,18 @@ export function drawNodes(status) {
  * @param {Model} model
  */
 export function describeParts(node, model) {
-  /** @param {Stage | ExpertHolder} part */
+  /** @param {Rank | ExpertHolder} part */
   const where = ({ device }) => (device === "cpu" ? "" : " on\u00a0GPU");
-  const stages = model.stages.filter((stage) => stage.node === node);
+  const stages = model.stages.flatMap((stage) => {
+    const rank = stage.ranks.find((rank) => rank.node === node);
+    if (!rank) return [];
+    const share = stage.ranks.length > 1 ? `${percent(rank.share)} of ` : "";
+    return [share + layers(stage) + where(rank)];
+  });
   const holders = expertHolders(model).filter(
     (holder) => holder.node === node && holder.experts > 0,
   );
-  return [
-    ...stages.map((stage) => layers(stage) + where(stage)),
-    ...holders.map((holder) => plural(holder.experts, "expert") + where(holder)),
-  ];
+  return [...stages, ...holders.map((holder) => plural(holder.experts, "expert") + where(holder))];
 }
 
 /**

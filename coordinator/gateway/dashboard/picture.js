@@ -40,6 +40,11 @@ export function drawPicture({ nodes, links, coordinator }, model) {
     ...callers.flatMap(({ node }) =>
       model?.expert_workers.map((worker) => join("call", node, worker.node)),
     ),
+    ...stages.flatMap(({ ranks }) =>
+      ranks.flatMap(({ node }, index) =>
+        ranks.slice(0, index).map((earlier) => join("gather", earlier.node, node)),
+      ),
+    ),
     ...stages.slice(1).map(({ node }, index) => join("hop", stages[index]?.node, node)),
   ];
   const gauges = nodes.map((node, index) => {

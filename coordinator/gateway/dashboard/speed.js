@@ -31,7 +31,7 @@ export function record(models, atMs) {
  * @returns {History}
  */
 function extend({ name, stages, work }, atMs) {
-  const plan = JSON.stringify(stages.map(({ node, layers }) => [node, layers]));
+  const plan = JSON.stringify(stages.map(({ ranks, layers }) => [ranks, layers]));
   const old = histories.get(name);
   const last = old?.works.at(-1);
   // A new plan's sums begin at 0.
@@ -63,6 +63,7 @@ export function stepTimes({ name, work }) {
   const mean = (part) => ((part(work) ?? 0) - ((since && part(since)) ?? 0)) / steps / 1000;
   return {
     compute: work.compute_us.map((_, stage) => mean((sums) => sums.compute_us[stage])),
+    gather: mean((sums) => sums.gather_us.reduce((sum, us) => sum + us, 0)),
     transfer: mean((sums) => sums.transfer_us),
     expertTransfer: mean((sums) => sums.expert_transfer_us),
     queue: mean((sums) => sums.queued_us),

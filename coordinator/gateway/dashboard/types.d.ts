@@ -59,6 +59,15 @@ interface Stage {
   layers: [number, number];
   weight_bytes: number;
   experts: ExpertHolder | null;
+  /** The devices that share each of the layers. There is at least one. */
+  ranks: Rank[];
+}
+
+interface Rank {
+  node: string;
+  device: string;
+  /** The shares of a stage's ranks add up to 1. */
+  share: number;
 }
 
 interface ExpertHolder {
@@ -80,6 +89,7 @@ interface Work {
   output_tokens: number;
   decode_steps: number;
   compute_us: number[];
+  gather_us: number[];
   transfer_us: number;
   expert_transfer_us: number;
   queued_us: number;
