@@ -26,6 +26,7 @@ mod serving;
 mod speculation;
 mod streams;
 mod support;
+mod tensor;
 mod toy_device;
 mod vocabularies;
 mod watching;
