@@ -68,7 +68,7 @@ mod weights;
 pub use budget::{Budget, Loan};
 pub use discovery::ReceivedGossip;
 pub use experts::{ExpertCounts, Histories};
-pub use kv::{BlockFetch, ExportTable, wire as kv_wire};
+pub use kv::{BlockFetch, BlockQuery, ExportTable, wire as kv_wire};
 pub use mesh::{BufferPool, Envelope, Expected, Mesh, Refusal, SendError, Version};
 pub use network::{Network, NetworkConfig, NetworkError};
 pub use stage::{

@@ -3,14 +3,22 @@
 //! A block is exported by reference: the table names it, and forgets it as soon as a step writes over
 //! it. A drained node can therefore offer its whole pool without a byte of extra memory.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
 use covey_cache::{BlockKey, BlockRef, CacheLayout};
+use covey_device::ModelRunner;
+use covey_model::Rank;
+
+use super::snapshot::Snapshot;
+use crate::budget::Budget;
 
 /// The content keys of one stage's blocks. The table goes with the stage's KV from plan to plan.
-#[derive(Debug)]
 pub struct ExportTable {
     layout: CacheLayout,
+    /// The rank whose heads the pool holds.
+    rank: Rank,
+    /// What the last plan's pool had exported, and this one could not keep in place.
+    pub(super) snapshot: Option<Snapshot>,
     /// The layers that started empty under the present plan.
     new_layers: Vec<usize>,
     blocks: HashMap<BlockRef, Entry>,
@@ -35,8 +43,14 @@ pub(super) enum Missing<'a> {
 impl ExportTable {
     /// The table of a pool that has just been opened. `new_layers` started empty, and the others were
     /// kept from the pool whose table was `previous`.
-    pub fn new(layout: CacheLayout, new_layers: Vec<usize>, previous: Option<Self>) -> Self {
-        let mut blocks = previous.map(|table| table.blocks).unwrap_or_default();
+    pub fn new(
+        layout: CacheLayout,
+        rank: Rank,
+        new_layers: Vec<usize>,
+        previous: Option<Self>,
+    ) -> Self {
+        let (mut blocks, snapshot) =
+            previous.map(|table| (table.blocks, table.snapshot)).unwrap_or_default();
         blocks.retain(|&block, entry| entry.is_complete && layout.contains(block));
         let mut by_key = HashMap::new();
         for (&block, entry) in &mut blocks {
@@ -45,7 +59,23 @@ impl ExportTable {
                 by_key.insert(entry.key, block);
             }
         }
-        Self { layout, new_layers, blocks, by_key }
+        Self { layout, rank, snapshot, new_layers, blocks, by_key }
+    }
+
+    /// Copies out of the runner's pool the exported blocks that its next pool will not keep in place,
+    /// since other ranks and this one are about to import them. That pool is for `next_rank` of
+    /// `kept_layers`. If `budget` cannot pay for the copy, those imports fail and the
+    /// KV is computed again.
+    pub(crate) fn take_snapshot(
+        &mut self,
+        runner: &dyn ModelRunner,
+        next_rank: &Rank,
+        kept_layers: Range<usize>,
+        budget: &Budget,
+    ) {
+        let mut layers = runner.cache_layers();
+        layers.retain(|layer| *next_rank != self.rank || !kept_layers.contains(layer));
+        self.snapshot = Snapshot::take(runner, &layers, &self.by_key, budget);
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -95,20 +125,20 @@ mod tests {
         let layout = CacheLayout::simple(4);
         let [first, second] = [0, 1].map(|block| BlockRef { group: 0, block });
         let [one, two] = [1, 2].map(|byte| BlockKey([byte; 32]));
-        let mut table = ExportTable::new(layout.clone(), vec![0], None);
+        let mut table = ExportTable::new(layout.clone(), Rank::default(), vec![0], None);
         table.insert(first, one);
         table.insert(second, two);
         table.remove(second);
         assert_eq!([one, two].map(|key| table.find(key)), [Some(first), None]);
 
-        let table = ExportTable::new(layout.clone(), Vec::new(), Some(table));
+        let table = ExportTable::new(layout.clone(), Rank::default(), Vec::new(), Some(table));
         assert_eq!(table.missing(first, one), Missing::Layers(&[]));
-        let table = ExportTable::new(layout.clone(), vec![1], Some(table));
+        let table = ExportTable::new(layout.clone(), Rank::default(), vec![1], Some(table));
         assert_eq!(table.find(one), None);
         assert_eq!(table.missing(first, one), Missing::Layers(&[1]));
         assert_eq!(table.missing(first, two), Missing::AllLayers);
         // Layer 1 was never filled, so under the next plan nothing is known of the block.
-        let table = ExportTable::new(layout, vec![2], Some(table));
+        let table = ExportTable::new(layout, Rank::default(), vec![2], Some(table));
         assert_eq!(table.missing(first, one), Missing::AllLayers);
     }
 }

@@ -9,14 +9,13 @@ use actix::{
     Actor, Addr, ArbiterHandle, AsyncContext, Context, Handler, Message, ResponseFuture, WrapFuture,
 };
 use bytes::Bytes;
-use covey_cache::BlockKey;
 use covey_proto::{
     Body, Destination, Failure, FailureKind, NodeId,
     peer::{BlockReply, BlockRequest},
 };
 use futures::future::BoxFuture;
 
-use super::{transfers::BlockFetch, wire};
+use super::{query::BlockQuery, transfers::BlockFetch, wire};
 use crate::{
     budget::{Budget, Reservation},
     mesh::{Envelope, Mesh, requests::PendingRequests},
@@ -28,10 +27,10 @@ const REPLY_LIMIT: Duration = Duration::from_secs(30);
 /// A request with more keys than this is refused unread.
 const MAX_KEYS: usize = 1024;
 
-/// Reads what one layer of a pool holds of the exported blocks with some keys. It gives `None` unless
-/// the pool has them all. Only a device's compute thread may touch its pools, so a read is sent there.
+/// Answers a query from one pool's exported blocks. It gives `None` unless the pool has the first
+/// head of them all. Only a device's compute thread may touch its pools, so a read is sent there.
 pub(crate) type PoolReader =
-    dyn Fn(usize, Vec<BlockKey>) -> BoxFuture<'static, Option<Vec<Bytes>>> + Send + Sync;
+    dyn Fn(BlockQuery) -> BoxFuture<'static, Option<Vec<Bytes>>> + Send + Sync;
 
 /// Grants the node's pools, serves their exported blocks to other nodes, and fetches the blocks that
 /// its stages import.
@@ -111,23 +110,32 @@ async fn read(pools: &[Arc<PoolReader>], request: &BlockRequest) -> Option<Vec<B
         return None;
     }
     let keys: Vec<_> = request.keys.iter().map(|key| wire::key(key)).collect::<Option<_>>()?;
+    let heads = request.first_head as usize..request.end_head as usize;
+    let query = BlockQuery { layer: request.layer as usize, heads, keys };
     for pool in pools {
-        if let Some(blocks) = pool(request.layer as usize, keys.clone()).await {
+        if let Some(blocks) = pool(query.clone()).await {
             return Some(blocks);
         }
     }
     None
 }
 
-/// Asks a fetch's sources in turn, until one has all of its blocks.
+/// Asks a fetch's sources in turn, until one has the first head of all its blocks.
 async fn fetch(
     replies: &PendingRequests<BlockReply>,
     fetch: BlockFetch,
 ) -> Result<Vec<Bytes>, Failure> {
-    let keys: Vec<_> = fetch.keys.iter().map(|key| Bytes::copy_from_slice(&key.0)).collect();
+    let BlockQuery { layer, heads, keys } = fetch.query;
+    let keys: Vec<_> = keys.iter().map(|key| Bytes::copy_from_slice(&key.0)).collect();
     let mut last_failure = not_found();
     for source in fetch.sources {
-        let request = |id| BlockRequest { id, layer: fetch.layer as u32, keys: keys.clone() };
+        let request = |id| BlockRequest {
+            id,
+            layer: layer as u32,
+            keys: keys.clone(),
+            first_head: heads.start as u32,
+            end_head: heads.end as u32,
+        };
         match replies.request(source, REPLY_LIMIT, request).await {
             Ok(BlockReply { blocks, failure: None, .. }) => return Ok(blocks),
             Ok(BlockReply { failure: Some(failure), .. }) | Err(failure) => last_failure = failure,

@@ -1,6 +1,9 @@
 //! Carries out the exports and imports of one stage's steps. There is no I/O and no clock here.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+};
 
 use bytes::Bytes;
 use covey_cache::{BlockKey, BlockRef};
@@ -12,6 +15,7 @@ use covey_proto::{
 
 use super::{
     exports::{ExportTable, Missing},
+    query::BlockQuery,
     wire,
 };
 
@@ -28,10 +32,8 @@ const MAX_IMPORTS: usize = 1024;
 pub struct BlockFetch {
     /// The outcome must be given back with this id.
     pub id: u64,
-    /// The layer's index in the model.
-    pub layer: usize,
-    /// The blocks' content keys.
-    pub keys: Vec<BlockKey>,
+    /// The blocks and heads that are wanted.
+    pub query: BlockQuery,
     /// The nodes to ask, in order.
     pub sources: Vec<NodeId>,
 }
@@ -60,9 +62,11 @@ struct Target {
     key: BlockKey,
 }
 
-/// The blocks of one layer that one fetch is for.
+/// The blocks of one layer that one fetch is for. There is at least one.
 struct Run {
     layer: usize,
+    /// The heads that the blocks still lack.
+    heads: Range<usize>,
     targets: Vec<Target>,
     bytes: usize,
 }
@@ -87,6 +91,9 @@ impl KvTransfers {
         {
             return false;
         }
+        if step.cache_ops.as_ref().is_some_and(|ops| ops.ends_migration) {
+            self.table.snapshot = None;
+        }
         if !self.table.is_empty() {
             self.forget_written_blocks(step);
         }
@@ -101,10 +108,10 @@ impl KvTransfers {
         }
         let run = import.unsent.pop_front()?;
         self.last_fetch_id += 1;
+        let keys = run.targets.iter().map(|target| target.key).collect();
         let fetch = BlockFetch {
             id: self.last_fetch_id,
-            layer: run.layer,
-            keys: run.targets.iter().map(|target| target.key).collect(),
+            query: BlockQuery { layer: run.layer, heads: run.heads.clone(), keys },
             sources: import.sources.clone(),
         };
         import.awaited.insert(fetch.id, run);
@@ -120,31 +127,24 @@ impl KvTransfers {
     ) {
         let Some(import) = &mut self.import else { return };
         let Some(run) = import.awaited.remove(&id) else { return };
-        if let Err(failure) = outcome.and_then(|blocks| run.write(&blocks, runner)) {
-            *import = Import::failed(failure);
+        match outcome.and_then(|blocks| run.write(&blocks, runner)) {
+            Ok(rest) => import.unsent.extend(rest),
+            Err(failure) => *import = Import::failed(failure),
         }
     }
 
-    /// What one layer holds of the blocks with these keys, if the stage has exported them all and
-    /// they are no more than one fetch may ask for.
-    pub fn read(
-        &self,
-        layer: usize,
-        keys: &[BlockKey],
-        runner: &dyn ModelRunner,
-    ) -> Option<Vec<Bytes>> {
-        let mut blocks = Vec::new();
-        let mut total_bytes = 0;
-        for &key in keys {
+    /// Answers a query, if the stage has exported the first head of all its blocks and they are no
+    /// more than one fetch may ask for.
+    pub fn read(&self, query: &BlockQuery, runner: &dyn ModelRunner) -> Option<Vec<Bytes>> {
+        let from_snapshot = |key| self.table.snapshot.as_ref()?.read(query, key);
+        let from_pool = |key| {
+            let heads = query.heads_among(runner.state_heads(query.layer))?;
             let mut bytes = Vec::new();
-            runner.read_block(layer, self.table.find(key)?, &mut bytes).ok()?;
-            total_bytes += bytes.len();
-            if total_bytes > MAX_FETCH_BYTES && keys.len() > 1 {
-                return None;
-            }
-            blocks.push(bytes.into());
-        }
-        Some(blocks)
+            runner.read_heads(query.layer, self.table.find(key)?, heads, &mut bytes).ok()?;
+            Some(bytes.into())
+        };
+        // The two may hold different heads, so one of them must give every block.
+        read_all(&query.keys, from_snapshot).or_else(|| read_all(&query.keys, from_pool))
     }
 
     /// Starts or goes on with a step's exports and imports, and says whether they have ended.
@@ -185,8 +185,9 @@ impl KvTransfers {
         }
         let mut unsent = VecDeque::<Run>::new();
         for layer in runner.cache_layers() {
+            let heads = runner.state_heads(layer);
             for &target in &targets {
-                let bytes = runner.block_bytes(layer, target.block.group);
+                let bytes = heads.len() * runner.head_bytes(layer, target.block.group);
                 let is_missing = match self.table.missing(target.block, target.key) {
                     Missing::Layers(layers) => layers.contains(&layer),
                     Missing::AllLayers => true,
@@ -199,7 +200,12 @@ impl KvTransfers {
                         run.targets.push(target);
                         run.bytes += bytes;
                     }
-                    _ => unsent.push_back(Run { layer, targets: vec![target], bytes }),
+                    _ => unsent.push_back(Run {
+                        layer,
+                        heads: heads.clone(),
+                        targets: vec![target],
+                        bytes,
+                    }),
                 }
             }
         }
@@ -234,14 +240,39 @@ impl Import {
 }
 
 impl Run {
-    fn write(&self, blocks: &[Bytes], runner: &mut dyn ModelRunner) -> Result<(), Failure> {
-        let mut pairs = self.targets.iter().zip(blocks);
-        let is_written = blocks.len() == self.targets.len()
-            && pairs
-                .all(|(target, bytes)| runner.write_block(self.layer, target.block, bytes).is_ok());
-        if is_written {
-            return Ok(());
+    /// Writes the heads that a source has sent, and returns the run of those that it did not hold.
+    fn write(
+        mut self,
+        blocks: &[Bytes],
+        runner: &mut dyn ModelRunner,
+    ) -> Result<Option<Self>, Failure> {
+        let wrong_size =
+            || Failure::new(FailureKind::Internal, "a node sent KV blocks of the wrong size");
+        if blocks.len() != self.targets.len() {
+            return Err(wrong_size());
         }
-        Err(Failure::new(FailureKind::Internal, "a node sent KV blocks of the wrong size"))
+        let head_bytes = runner.head_bytes(self.layer, self.targets[0].block.group);
+        let sent_heads = blocks[0].len().checked_div(head_bytes).unwrap_or(0);
+        if !(1..=self.heads.len()).contains(&sent_heads) {
+            return Err(wrong_size());
+        }
+        let written = self.heads.start..self.heads.start + sent_heads;
+        for (target, bytes) in self.targets.iter().zip(blocks) {
+            let outcome = runner.write_heads(self.layer, target.block, written.clone(), bytes);
+            outcome.map_err(|_| wrong_size())?;
+        }
+        self.heads.start = written.end;
+        Ok((!self.heads.is_empty()).then_some(self))
     }
+}
+
+/// Reads the block of each key, unless one is missing or they are more than one fetch may ask for.
+fn read_all(keys: &[BlockKey], read: impl Fn(BlockKey) -> Option<Bytes>) -> Option<Vec<Bytes>> {
+    let mut total_bytes = 0;
+    let read_within_limit = |&key| {
+        let bytes = read(key)?;
+        total_bytes += bytes.len();
+        (total_bytes <= MAX_FETCH_BYTES || keys.len() == 1).then_some(bytes)
+    };
+    keys.iter().map(read_within_limit).collect()
 }

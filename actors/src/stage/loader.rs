@@ -13,7 +13,6 @@ mod residency;
 
 use std::{ops::ControlFlow, sync::Arc};
 
-use covey_cache::BlockKey;
 use covey_formats::{Header, TensorSource};
 use covey_model::LoadError;
 use covey_proto::{
@@ -268,11 +267,11 @@ impl ShardLoader {
     ) -> Result<(), Failure> {
         let local = Arc::clone(&self.local);
         let key = assignment.key();
-        let reader: Arc<PoolReader> = Arc::new(move |layer, keys: Vec<BlockKey>| {
+        let reader: Arc<PoolReader> = Arc::new(move |query| {
             let local = Arc::clone(&local);
             Box::pin(async move {
                 let read =
-                    local.compute.call(move |shards| shards.get(&key)?.read_exported(layer, &keys));
+                    local.compute.call(move |shards| shards.get(&key)?.read_exported(&query));
                 read.await.ok().flatten()
             })
         });
@@ -282,6 +281,7 @@ impl ShardLoader {
             reader,
         };
         let lease = self.resources.kv_owner.send(request).await.map_err(|_| crashed())??;
+        self.resident.snapshot_exports(assignment).await?;
         self.resident.open_kv(assignment, needs.kv_type, lease)
     }
 }

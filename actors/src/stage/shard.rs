@@ -4,7 +4,6 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use covey_backend::KvType;
-use covey_cache::BlockKey;
 use covey_device::{ExpertShare, ModelRunner, ShardConfig};
 use covey_proto::{Body, Failure, FailureKind, NodeId};
 
@@ -14,9 +13,10 @@ use super::{
     runner::StageRunner,
 };
 use crate::{
+    budget::Budget,
     experts::{ExpertCounts, ExpertWorker},
     failures::runner_failure,
-    kv::{self, BlockFetch, ExportTable},
+    kv::{self, BlockFetch, BlockQuery, ExportTable},
 };
 
 /// A model runner, with the state machines that feed it. It has no I/O and no clock.
@@ -53,6 +53,20 @@ impl Assignment {
         }
     }
 
+    /// Copies the exported blocks that [`open_kv`](Self::open_kv) is about to drop from a runner's KV,
+    /// if `budget` can pay for that. `exports` is the table of that KV.
+    pub fn snapshot_exports(
+        &self,
+        runner: &dyn ModelRunner,
+        exports: &mut ExportTable,
+        budget: &Budget,
+    ) {
+        let is_last = self.stage.is_some_and(|stage| stage + 1 == self.plan.stages.len());
+        // An MTP head counts as the layer after the last.
+        let kept = self.layers.start..self.layers.end + usize::from(is_last && self.plan.mtp);
+        exports.take_snapshot(runner, &self.rank, kept, budget);
+    }
+
     /// Has a runner that has loaded this assignment's stage make its KV, and returns the table of that
     /// KV's exports. `previous` is the table of the KV that the runner still has, if it has any.
     ///
@@ -73,7 +87,7 @@ impl Assignment {
             let message = "the KV of the last plan is no longer there";
             return Err(Failure::new(FailureKind::Unavailable, message));
         }
-        Ok(ExportTable::new(layout, new_layers, previous))
+        Ok(ExportTable::new(layout, self.rank.clone(), new_layers, previous))
     }
 }
 
@@ -118,9 +132,9 @@ impl LoadedShard {
         }
     }
 
-    /// Reads what one layer holds of the blocks with these keys, if the stage has exported them all.
-    pub fn read_exported(&self, layer: usize, keys: &[BlockKey]) -> Option<Vec<Bytes>> {
-        self.stage.as_ref()?.transfers.read(layer, keys, &*self.runner)
+    /// Answers a query from the blocks that the stage has exported, if it can.
+    pub fn read_exported(&self, query: &BlockQuery) -> Option<Vec<Bytes>> {
+        self.stage.as_ref()?.transfers.read(query, &*self.runner)
     }
 
     /// Takes a step, a gather, an expert call or an expert reply that arrived at `now`.

@@ -266,7 +266,7 @@ impl World {
     fn finish_fetch(&mut self, node: usize, shard: ShardKey, fetch: BlockFetch) {
         let read = |&source| {
             self.wire.serial(node, index(source))?;
-            self.hosts[index(source)].stage()?.read_exported(fetch.layer, &fetch.keys)
+            self.hosts[index(source)].stage()?.read_exported(&fetch.query)
         };
         let mut blocks = fetch.sources.iter().find_map(read);
         if self.bug == Some(Bug::SkippedCopy) {

@@ -168,28 +168,6 @@ impl ModelRunner for ToyRunner {
         self.kv.keys().copied().collect()
     }
 
-    fn block_bytes(&self, layer: usize, group: u32) -> usize {
-        self.kv_heads.len() * self.head_bytes(layer, group)
-    }
-
-    fn read_block(
-        &self,
-        layer: usize,
-        block: BlockRef,
-        bytes: &mut Vec<u8>,
-    ) -> Result<(), NoSuchBlock> {
-        self.read_heads(layer, block, self.kv_heads.clone(), bytes)
-    }
-
-    fn write_block(
-        &mut self,
-        layer: usize,
-        block: BlockRef,
-        bytes: &[u8],
-    ) -> Result<(), NoSuchBlock> {
-        self.write_heads(layer, block, self.kv_heads.clone(), bytes)
-    }
-
     fn state_heads(&self, _: usize) -> Range<usize> {
         self.kv_heads.clone()
     }

@@ -6,11 +6,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use covey_actors::{
-    Assignment, BlockFetch, Change, ExpertCounts, ExportTable, HeldAssignments, LoadedShard,
-    ShardKey, Transmit, Waiter,
+    Assignment, BlockFetch, BlockQuery, Budget, Change, ExpertCounts, ExportTable, HeldAssignments,
+    LoadedShard, ShardKey, Transmit, Waiter,
 };
 use covey_backend::KvType;
-use covey_cache::BlockKey;
 use covey_device::ModelRunner;
 use covey_proto::{
     Body, Epoch, Failure, FailureKind, NodeId, PipelineId,
@@ -103,9 +102,12 @@ impl Stage {
     pub(super) fn finish_load(
         &mut self,
         pipeline: &PipelineId,
-        Load { assignment, mut runner, exports }: Load,
+        Load { assignment, mut runner, mut exports }: Load,
         failure: Option<Failure>,
     ) -> Result<()> {
+        if let Some(exports) = &mut exports {
+            assignment.snapshot_exports(&*runner, exports, &Budget::new(u64::MAX));
+        }
         let opened = match (failure, assignment.stage) {
             (Some(failure), _) => Err(failure),
             (None, Some(_)) => assignment.open_kv(&mut *runner, KvType::F16, exports).map(Some),
@@ -131,8 +133,8 @@ impl Stage {
     }
 
     /// Serves exported blocks, as the node's KV-cache owner does.
-    pub(super) fn read_exported(&self, layer: usize, keys: &[BlockKey]) -> Option<Vec<Bytes>> {
-        self.ready.values().find_map(|(_, shard)| shard.read_exported(layer, keys))
+    pub(super) fn read_exported(&self, query: &BlockQuery) -> Option<Vec<Bytes>> {
+        self.ready.values().find_map(|(_, shard)| shard.read_exported(query))
     }
 
     /// Gives a shard the outcome of its fetch, unless a later assignment has replaced the shard.

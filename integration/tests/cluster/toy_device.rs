@@ -142,15 +142,31 @@ impl ModelRunner for AbacusRunner {
         Vec::new()
     }
 
-    fn block_bytes(&self, _: usize, _: u32) -> usize {
+    fn state_heads(&self, _: usize) -> std::ops::Range<usize> {
+        0..0
+    }
+
+    fn head_bytes(&self, _: usize, _: u32) -> usize {
         0
     }
 
-    fn read_block(&self, _: usize, _: BlockRef, _: &mut Vec<u8>) -> Result<(), NoSuchBlock> {
+    fn read_heads(
+        &self,
+        _: usize,
+        _: BlockRef,
+        _: std::ops::Range<usize>,
+        _: &mut Vec<u8>,
+    ) -> Result<(), NoSuchBlock> {
         Err(NoSuchBlock)
     }
 
-    fn write_block(&mut self, _: usize, _: BlockRef, _: &[u8]) -> Result<(), NoSuchBlock> {
+    fn write_heads(
+        &mut self,
+        _: usize,
+        _: BlockRef,
+        _: std::ops::Range<usize>,
+        _: &[u8],
+    ) -> Result<(), NoSuchBlock> {
         Err(NoSuchBlock)
     }
 

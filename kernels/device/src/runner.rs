@@ -104,43 +104,12 @@ pub trait ModelRunner: Send {
     /// The layers whose state the runner keeps. An MTP head counts as the layer after the model's last.
     fn cache_layers(&self) -> Vec<usize>;
 
-    /// The size of one of a group's blocks in one layer, in the portable form that every device reads.
-    /// It is 0 if the runner has no state of that layer in that group.
-    fn block_bytes(&self, layer: usize, group: u32) -> usize;
-
-    /// Appends what one layer holds of a block to `bytes`, in the portable form.
-    ///
-    /// # Errors
-    ///
-    /// Fails if the runner has no such block.
-    fn read_block(
-        &self,
-        layer: usize,
-        block: BlockRef,
-        bytes: &mut Vec<u8>,
-    ) -> Result<(), NoSuchBlock>;
-
-    /// Replaces what one layer holds of a block with what [`read_block`](Self::read_block) gave.
-    ///
-    /// # Errors
-    ///
-    /// Fails, and writes nothing, if the runner has no such block or `bytes` has another length.
-    fn write_block(
-        &mut self,
-        layer: usize,
-        block: BlockRef,
-        bytes: &[u8],
-    ) -> Result<(), NoSuchBlock>;
-
     /// The heads that the open KV has of a layer's state, as they are numbered in the whole model.
-    fn state_heads(&self, _layer: usize) -> Range<usize> {
-        0..1
-    }
+    fn state_heads(&self, layer: usize) -> Range<usize>;
 
-    /// The size of one head of one of a group's blocks in one layer, in the portable form.
-    fn head_bytes(&self, layer: usize, group: u32) -> usize {
-        self.block_bytes(layer, group)
-    }
+    /// The size of one head of one of a group's blocks in one layer, in the portable form that every
+    /// device reads. It is 0 if the runner has no state of that layer in that group.
+    fn head_bytes(&self, layer: usize, group: u32) -> usize;
 
     /// Appends some heads of what one layer holds of a block to `bytes`, one head after another. A
     /// head's bytes do not depend on which other heads the runner has.
@@ -154,9 +123,7 @@ pub trait ModelRunner: Send {
         block: BlockRef,
         heads: Range<usize>,
         bytes: &mut Vec<u8>,
-    ) -> Result<(), NoSuchBlock> {
-        if heads == (0..1) { self.read_block(layer, block, bytes) } else { Err(NoSuchBlock) }
-    }
+    ) -> Result<(), NoSuchBlock>;
 
     /// Replaces some heads of a block with what [`read_heads`](Self::read_heads) gave.
     ///
@@ -170,9 +137,7 @@ pub trait ModelRunner: Send {
         block: BlockRef,
         heads: Range<usize>,
         bytes: &[u8],
-    ) -> Result<(), NoSuchBlock> {
-        if heads == (0..1) { self.write_block(layer, block, bytes) } else { Err(NoSuchBlock) }
-    }
+    ) -> Result<(), NoSuchBlock>;
 
     /// Checks a step, and starts a pass on it. Whatever the pass was doing is dropped.
     ///

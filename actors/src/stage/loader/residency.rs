@@ -85,6 +85,19 @@ impl Residency {
         self.kv_lease.as_ref().map_or(0, KvLease::bytes)
     }
 
+    /// Copies the exported blocks that the next pool will not keep in place.
+    pub async fn snapshot_exports(&mut self, assignment: &Assignment) -> Result<(), Failure> {
+        let Some(mut exports) = self.exports.take() else { return Ok(()) };
+        let assignment = assignment.clone();
+        let budget = self.local.budget.clone();
+        let copy = self.run_blocking(move |runner, _| {
+            assignment.snapshot_exports(runner, &mut exports, &budget);
+            Ok(exports)
+        });
+        self.exports = Some(copy.await?);
+        Ok(())
+    }
+
     /// Makes the KV of the loaded layers, with what the runner already has of them. `lease` pays for
     /// the rest.
     pub fn open_kv(

@@ -435,7 +435,7 @@ fn an_import_ends_only_when_every_rank_has_ended_it_and_any_ranks_failure_counts
         let key = (node(n), ShardKey { epoch, stage: Some(0) });
         let shard = bench.shards.get_mut(&key).unwrap();
         while let Some(fetch) = shard.poll_fetch() {
-            let block = vec![0; shard.runner().block_bytes(0, 0)];
+            let block = vec![0; fetch.query.heads.len() * shard.runner().head_bytes(0, 0)];
             let lost = Failure::new(FailureKind::NotFound, "lost");
             shard.handle_fetched(fetch.id, if n == 2 { Err(lost) } else { Ok(vec![block.into()]) });
         }

@@ -193,7 +193,8 @@ impl Instance {
         let Some(report) = source.report else { return };
         let mut donors: Vec<_> =
             source.planned.plan.stages.iter().flat_map(PlannedStage::nodes).collect();
-        donors.retain(|&node| !self.uses(node));
+        // The nodes that leave have the most to give, so they are asked first.
+        donors.sort_by_key(|&node| (self.uses(node), node));
         donors.dedup();
         self.kv_migration = Some(KvMigration { epoch: Some(source.epoch), has_imports: true });
         self.report = Some(SchedulerReport {

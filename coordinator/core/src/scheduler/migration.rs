@@ -3,9 +3,11 @@
 //! 1. The scheduler drains: it issues no more spans, and waits for the steps in flight.
 //! 2. It exports every block that is worth keeping under its content key. The stages copy nothing for
 //!    this; each only notes which block has which key.
-//! 3. The new plan's stages load. They keep the pools of the layers that they already had.
+//! 3. The new plan's stages load. They keep the pools of the layers that they already had, and copy
+//!    out the exported blocks of layers or heads that they give up.
 //! 4. The scheduler imports the same blocks. Each stage fetches, from the donors, the layers in which
 //!    a block does not hold its key.
+//! 5. A last step has the stages free those copies.
 //!
 //! No span is issued until every import has succeeded. If one fails, the scheduler forgets all KV and
 //! its sequences recompute theirs.
@@ -51,6 +53,8 @@ enum Phase {
         transfer: Transfer,
         donors: Vec<NodeId>,
     },
+    /// Every import has ended, and the step that says so has yet to be issued.
+    Ending,
 }
 
 /// The blocks of a migration, and how many of them have been put into steps.
@@ -81,6 +85,11 @@ impl Transfer {
 }
 
 impl Migration {
+    /// A migration that has nothing to import, and only has the stages free their copies.
+    pub fn without_imports() -> Self {
+        Self { wants_export: false, phase: Phase::Ending }
+    }
+
     /// Whether the scheduler must issue no spans.
     pub fn is_active(&self) -> bool {
         !matches!(self.phase, Phase::Serving)
@@ -105,6 +114,7 @@ impl Migration {
             Phase::Importing { transfer, .. } if !transfer.is_issued() || steps_in_flight > 0 => {
                 return;
             }
+            Phase::Importing { .. } | Phase::Ending => Phase::Ending,
             _ if !self.wants_export => Phase::Serving,
             Phase::Exporting(_) => return,
             _ if steps_in_flight > 0 => Phase::Draining,
@@ -123,6 +133,10 @@ impl Migration {
         }
         match &mut self.phase {
             Phase::Serving | Phase::Draining => None,
+            Phase::Ending => {
+                self.phase = if self.wants_export { Phase::Draining } else { Phase::Serving };
+                Some(CacheOps { ends_migration: true, ..CacheOps::default() })
+            }
             Phase::Exporting(transfer) => {
                 let exports = transfer.next_blocks(EXPORTS_PER_STEP)?;
                 Some(CacheOps { exports, ..CacheOps::default() })

@@ -304,8 +304,8 @@ impl Scheduler {
         self.migration.has_issued_exports() && self.in_flight.is_empty()
     }
 
-    /// Goes on under another plan, once drained. The `donors` are the nodes that have given up their
-    /// stages. The caller must not poll for steps until the new stages have loaded.
+    /// Goes on under another plan, once drained. The `donors` are the nodes that may have KV to
+    /// give. The caller must not poll for steps until the new stages have loaded.
     ///
     /// The KV moves if the plan has the same cache groups and content keys, and is otherwise recomputed.
     pub fn migrate_to(&mut self, config: SchedulerConfig, donors: Vec<NodeId>) {
@@ -315,7 +315,10 @@ impl Scheduler {
         self.work = Work::default();
         match std::mem::take(&mut self.migration).into_imports(donors) {
             Some(imports) if is_compatible => self.migration = imports,
-            _ => self.queues.reset_cache(&self.config),
+            _ => {
+                self.migration = Migration::without_imports();
+                self.queues.reset_cache(&self.config);
+            }
         }
         self.migration.advance(&self.queues, self.in_flight.len());
     }

@@ -170,30 +170,6 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
         self.kv.as_ref().map(KvStore::cache_layers).unwrap_or_default()
     }
 
-    fn block_bytes(&self, layer: usize, group: u32) -> usize {
-        self.kv.as_ref().map_or(0, |kv| kv.block_bytes(layer, group))
-    }
-
-    fn read_block(
-        &self,
-        layer: usize,
-        block: BlockRef,
-        bytes: &mut Vec<u8>,
-    ) -> Result<(), NoSuchBlock> {
-        let (model, kv) = self.model.as_ref().zip(self.kv.as_ref()).ok_or(NoSuchBlock)?;
-        kv.read_block(model.executor.backend(), layer, block, bytes)
-    }
-
-    fn write_block(
-        &mut self,
-        layer: usize,
-        block: BlockRef,
-        bytes: &[u8],
-    ) -> Result<(), NoSuchBlock> {
-        let (model, kv) = self.loaded().map_err(|_| NoSuchBlock)?;
-        kv.write_block(model.executor.backend(), layer, block, bytes)
-    }
-
     fn state_heads(&self, layer: usize) -> Range<usize> {
         self.kv.as_ref().map_or(0..0, |kv| kv.heads(layer))
     }
