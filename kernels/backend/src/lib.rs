@@ -48,6 +48,6 @@ pub use codec::Codec;
 pub use error::{BackendError, ReadError};
 pub use params::{
     Activation, Attention, Combine, DeltaInputs, DeltaShape, FeedForward, Gating, Projection, Rope,
-    RopeStyle, Route, Router, RouterVectors, WeightShape,
+    RopeStyle, Route, Router, RouterVectors, WeightLayout, WeightShape,
 };
 pub use scalar::Scalar;

@@ -6,6 +6,16 @@ use covey_formats::BlockType;
 
 use crate::{BackendError, MAX_UNDOABLE};
 
+/// How weights lie in memory, where a backend has a choice. The layout changes no bit of an answer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum WeightLayout {
+    /// Every weight takes about as much memory as it does in the file.
+    #[default]
+    Compact,
+    /// The types whose codes index a grid (IQ1 to IQ3) take more memory, and decode faster.
+    Wide,
+}
+
 /// The type and size of a weight matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WeightShape {

@@ -1,12 +1,12 @@
 //! The CPU as a [`Backend`].
 
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use covey_backend::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
     FeedForward, KvShape, Packed, PackedShape, Projection, Rope, Route, Router, RouterVectors,
-    RowReader, WeightShape,
+    RowReader, WeightLayout, WeightShape,
 };
 
 use crate::delta::{self, States};
@@ -43,9 +43,10 @@ pub enum CpuError {
 pub struct Cpu {
     threads: usize,
     isa: Isa,
-    pub(crate) kernels: Box<dyn Kernels>,
-    arena: Mutex<Arena>,
-    state: Mutex<State>,
+    layout: WeightLayout,
+    pub(crate) kernels: Arc<dyn Kernels>,
+    arena: Arc<Mutex<Arena>>,
+    state: Arc<Mutex<State>>,
 }
 
 /// The threads and scratch space, which the running operation has to itself.
@@ -66,11 +67,30 @@ struct Buffers {
 impl Cpu {
     /// Starts a backend on `threads` compute threads, of which the caller's thread is one.
     pub fn new(threads: usize, isa: Isa) -> Result<Self, CpuError> {
-        let kernels = isa.kernels().ok_or(IsaError::Unavailable(isa))?;
+        let kernels = isa.kernels().ok_or(IsaError::Unavailable(isa))?.into();
         let threads = threads.max(1);
         let pool = Pool::new(threads).map_err(|source| CpuError::Threads { threads, source })?;
-        let state = Mutex::new(State { pool, buffers: Buffers::default() });
-        Ok(Self { threads, isa, kernels, arena: Mutex::default(), state })
+        let state = Arc::new(Mutex::new(State { pool, buffers: Buffers::default() }));
+        let layout = WeightLayout::default();
+        Ok(Self { threads, isa, layout, kernels, arena: Arc::default(), state })
+    }
+
+    /// Returns a backend on the same threads and memory, which sizes and loads weights in `layout`.
+    /// Either backend can multiply the other's weights.
+    pub fn with_layout(&self, layout: WeightLayout) -> Self {
+        Self {
+            threads: self.threads,
+            isa: self.isa,
+            layout,
+            kernels: Arc::clone(&self.kernels),
+            arena: Arc::clone(&self.arena),
+            state: Arc::clone(&self.state),
+        }
+    }
+
+    /// The layout in which this backend loads weights.
+    pub fn layout(&self) -> WeightLayout {
+        self.layout
     }
 
     /// Locks the state. A poisoned lock is harmless, since no operation reads anything that an
