@@ -86,6 +86,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn load_f16(self, bytes: &[u8]) -> __m256 { _mm256_cvtph_ps(read(bytes)) }
 
         fn splat_int(self, value: i32) -> __m256i { _mm256_set1_epi32(value) }
+        fn add_bytes(self, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi8(a, b) }
         fn and(self, a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(self, a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn shift(self, a: __m256i, bits: i32) -> __m256i {

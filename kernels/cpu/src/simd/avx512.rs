@@ -57,6 +57,7 @@ impl Simd for Avx512 {
         fn load_f16(self, bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(read(bytes)) }
 
         fn splat_int(self, value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn add_bytes(self, a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi8(a, b) }
         fn and(self, a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(self, a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn shift(self, a: __m512i, bits: i32) -> __m512i {

@@ -47,6 +47,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn store(self, vector: Self::F, values: &mut [f32]);
 
     fn splat_int(self, value: i32) -> Self::I;
+    /// Adds each byte, with wrapping.
+    fn add_bytes(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     /// Shifts left by `bits`, or logically right if `bits` is negative.

@@ -78,6 +78,7 @@ impl Simd for Neon {
         }
 
         fn splat_int(self, value: i32) -> int32x4_t { vdupq_n_s32(value) }
+        fn add_bytes(self, a: int32x4_t, b: int32x4_t) -> int32x4_t { cast(vaddq_u8(cast(a), cast(b))) }
         fn and(self, a: int32x4_t, b: int32x4_t) -> int32x4_t { vandq_s32(a, b) }
         fn or(self, a: int32x4_t, b: int32x4_t) -> int32x4_t { vorrq_s32(a, b) }
         fn shift(self, a: int32x4_t, bits: i32) -> int32x4_t {

@@ -51,6 +51,11 @@ impl Simd for Portable {
         [value; 4]
     }
 
+    fn add_bytes(self, a: Ints, b: Ints) -> Ints {
+        let [a, b]: [[u8; 16]; 2] = cast([a, b]);
+        cast::<[u8; 16], _>(from_fn(|i| a[i].wrapping_add(b[i])))
+    }
+
     fn and(self, a: Ints, b: Ints) -> Ints {
         from_fn(|i| a[i] & b[i])
     }
