@@ -160,7 +160,7 @@ impl Workers<'_> {
             let mut tile = if is_gate { &gate_grid } else { &up_grid }.tile(item);
             let FeedForward { gate, up, .. } = &mlps[groups.mlps[tile.band()]];
             let weight = if is_gate { gate } else { up };
-            kernels.multiply(weight, operand, Combine::Replace, &mut tile, &mut scratch.panel);
+            kernels.multiply(weight, operand, Combine::Replace, &mut tile, scratch);
         });
         let activation = mlps[0].activation;
         self.each_row(passes, &mut intermediate.values, columns, |row, ups, _| {
@@ -175,7 +175,7 @@ impl Workers<'_> {
         self.pool.run(grid.items(), &|item, scratch| {
             let mut tile = grid.tile(item);
             let down = &mlps[groups.mlps[tile.band()]].down;
-            kernels.multiply(down, operand, combine, &mut tile, &mut scratch.panel);
+            kernels.multiply(down, operand, combine, &mut tile, scratch);
         });
     }
 }

@@ -19,6 +19,8 @@ pub enum Isa {
     Avx512,
     /// NEON with the dot product.
     Neon,
+    /// NEON with the dot product and the matrix product of bytes.
+    I8mm,
 }
 
 /// Why an instruction set cannot be used.
@@ -38,7 +40,8 @@ fn list(isas: impl IntoIterator<Item = Isa>) -> String {
 
 impl Isa {
     /// Every instruction set, slowest first.
-    pub const ALL: &[Self] = &[Self::Scalar, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Neon];
+    pub const ALL: &[Self] =
+        &[Self::Scalar, Self::Avx2, Self::AvxVnni, Self::Avx512, Self::Neon, Self::I8mm];
 
     /// The name that is shown and parsed.
     pub fn name(self) -> &'static str {
@@ -48,6 +51,7 @@ impl Isa {
             Self::AvxVnni => "avx-vnni",
             Self::Avx512 => "avx512",
             Self::Neon => "neon",
+            Self::I8mm => "i8mm",
         }
     }
 
@@ -66,7 +70,9 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => Some(Box::new(simd::Avx512::detect()?)),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon => Some(Box::new(simd::Neon::detect()?)),
+            Self::Neon => Some(Box::new(simd::Neon::<false>::detect()?)),
+            #[cfg(target_arch = "aarch64")]
+            Self::I8mm => Some(Box::new(simd::Neon::<true>::detect()?)),
             _ => None,
         }
     }

@@ -3,7 +3,7 @@
 use covey_backend::arithmetic::BLOCK;
 use covey_backend::{Combine, Projection, WeightShape};
 
-use crate::kernels::{Operand, Q8Block};
+use crate::kernels::{Operand, OperandId, Q8Block};
 use crate::matrix::{Aligned, Matrix};
 use crate::pool::{Bands, Grid};
 use crate::weight::Weight;
@@ -64,7 +64,14 @@ impl Workers<'_> {
         self.each_row(bands, quantized.reset(floats.rows * blocks), blocks, |row, inputs, _| {
             kernels.quantize(floats.row(row), inputs);
         });
-        Operand { floats, quantized, sources: None, first_column: 0, columns: floats.columns }
+        Operand {
+            id: OperandId::unique(),
+            floats,
+            quantized,
+            sources: None,
+            first_column: 0,
+            columns: floats.columns,
+        }
     }
 
     pub fn matmul(
@@ -93,7 +100,7 @@ impl Workers<'_> {
                     parts.iter().flatten().find(|(grid, ..)| grid.has(item))
                 {
                     let tile = &mut grid.tile(item);
-                    kernels.multiply(weight, operand, *combine, tile, &mut scratch.panel);
+                    kernels.multiply(weight, operand, *combine, tile, scratch);
                 }
             });
         }
@@ -119,13 +126,7 @@ impl Workers<'_> {
             let mut tile = grid.tile(item);
             let head = tile.columns().start / rows;
             let operand = Operand { first_column: head * columns, columns, ..operand };
-            kernels.multiply(
-                &weights[head],
-                operand,
-                Combine::Replace,
-                &mut tile,
-                &mut scratch.panel,
-            );
+            kernels.multiply(&weights[head], operand, Combine::Replace, &mut tile, scratch);
         });
     }
 }

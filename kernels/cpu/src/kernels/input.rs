@@ -1,9 +1,12 @@
 //! Activations as the kernels read them.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use bytemuck::{Pod, Zeroable};
 use covey_backend::arithmetic::{BLOCK, InputBlock};
 
 use crate::matrix::Matrix;
+use crate::simd::Simd;
 
 /// An [`InputBlock`], together with the sums of its codes that a weight's zero points and offsets
 /// multiply.
@@ -21,39 +24,73 @@ pub struct Q8Block {
     pub minus_first_half: i32,
 }
 
-impl Q8Block {
-    /// Does what [`InputBlock::quantize`] does, in a form that compilers vectorise.
-    #[inline(always)]
-    pub(super) fn quantize(&mut self, values: &[f32; BLOCK]) {
-        /// Adding this rounds a float to an integer, which is then the difference between the bits
-        /// of the sum and of this constant.
-        const ROUNDER: f32 = 12_582_912.0;
-        let mut largest = 0;
-        for value in values {
-            largest = value.abs().to_bits().max(largest);
-        }
-        let (scale, inverse) = InputBlock::scale_and_inverse(f32::from_bits(largest));
-        *self = Self { scale, scaled_sum: 0.0 * scale, ..Self::zeroed() };
-        let Some(inverse) = inverse else { return };
-        let mut codes = [[0; BLOCK / 2]; 2];
-        let mut sums = [0; 2];
-        for (half, values) in values.as_chunks::<{ BLOCK / 2 }>().0.iter().enumerate() {
-            for (code, value) in codes[half].iter_mut().zip(values) {
-                let rounded = (value * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
-                *code = rounded as i8;
-                sums[half] += rounded.cast_signed();
+/// Does what [`InputBlock::quantize`] does to each block of a row. The steps are separate loops, so
+/// that no block waits for its own division.
+#[inline(always)]
+pub(super) fn quantize(simd: impl Simd, values: &[f32], blocks: &mut [Q8Block]) {
+    /// Adding this rounds a float to an integer, whose low bits are then those of the sum.
+    const ROUNDER: f32 = 12_582_912.0;
+    let values = values.as_chunks::<BLOCK>().0;
+    // Until the second loop, a block's scale is its largest magnitude.
+    for (block, values) in blocks.iter_mut().zip(values) {
+        block.scale = simd.largest_magnitude(values);
+    }
+    for (block, values) in blocks.iter_mut().zip(values) {
+        let (scale, inverse) = InputBlock::scale_and_inverse(block.scale);
+        let mut codes = [0; BLOCK];
+        if let Some(inverse) = inverse {
+            for index in 0..BLOCK {
+                codes[index] = (values[index] * inverse + ROUNDER).to_bits() as u8;
             }
         }
-        self.quads = bytemuck::cast(codes);
-        self.scaled_sum = (sums[0] + sums[1]) as f32 * scale;
-        self.minus_sum = -sums[0] - sums[1];
-        self.minus_first_half = -sums[0];
+        block.quads = bytemuck::cast(codes);
+        block.scale = scale;
+    }
+    for block in blocks {
+        let [first, second] = simd.sum_halves(bytemuck::cast_ref(&block.quads));
+        block.scaled_sum = (first + second) as f32 * block.scale;
+        block.minus_sum = -first - second;
+        block.minus_first_half = -first;
+    }
+}
+
+impl Q8Block {
+    /// Returns the negated sum of the codes in one of a block's `groups`.
+    #[inline(always)]
+    pub(super) fn group_minus_sum(&self, groups: usize, group: usize) -> i32 {
+        match (groups, group) {
+            (1, _) => self.minus_sum,
+            (_, 0) => self.minus_first_half,
+            _ => self.minus_sum - self.minus_first_half,
+        }
+    }
+
+    /// Returns the sum of the codes in one of a block's `groups`, times the scale.
+    #[inline(always)]
+    pub(super) fn group_scaled_sum(&self, groups: usize, group: usize) -> f32 {
+        match groups {
+            1 => self.scaled_sum,
+            _ => -self.group_minus_sum(groups, group) as f32 * self.scale,
+        }
+    }
+}
+
+/// Tells an operand from all earlier ones, so that a thread can keep what it has derived from it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct OperandId(u64);
+
+impl OperandId {
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
 }
 
 /// The rows that a weight multiplies.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
+    /// Operands with one id have the same values and the same `sources`.
+    pub id: OperandId,
     pub floats: &'a Matrix,
     /// The same rows as int8 blocks. This is empty unless a weight is quantized.
     pub quantized: &'a [Q8Block],

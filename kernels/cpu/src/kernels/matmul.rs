@@ -5,30 +5,34 @@ use std::marker::PhantomData;
 use covey_backend::Combine;
 use covey_backend::arithmetic::{Encoding, FloatType};
 
+use super::batch::{Batch, Batching, Unpack};
 use super::float::{self, Bf16, Element, F16, F32};
-use super::{Operand, RegisterTileWork, Sums, in_register_tiles, quantized};
-use crate::matrix::Aligned;
+use super::{Operand, RegisterTileWork, Scratch, Sums, in_register_tiles, quantized};
 use crate::pool::Tile;
-use crate::simd::{MAX_WIDTH, Simd};
+use crate::simd::MAX_WIDTH;
 use crate::weight::Weight;
 use crate::weight::layout::{ConstLayout, Layout, PerLayout};
 
-pub fn multiply<S: Simd>(
+pub fn multiply<S: Batching>(
     simd: S,
     weight: &Weight,
     input: Operand<'_>,
     combine: Combine,
     tile: &mut Tile<'_, f32>,
-    scratch: &mut Aligned<u8>,
+    scratch: &mut Scratch,
 ) {
     assert_eq!(input.columns, weight.shape.columns, "the input fits the weight");
     let first_row = tile.columns().start % weight.shape.rows;
+    let mut batch = match weight.encoding {
+        Encoding::Quantized(ty) => Batch::new(simd, ty, input, tile.rows(), &mut scratch.batch),
+        Encoding::Float(_) => None,
+    };
     for column in (0..tile.columns().len()).step_by(2 * S::WIDTH) {
-        let panel = weight.panel(first_row + column, scratch);
+        let panel = weight.panel(first_row + column, &mut scratch.panel);
         let bias = weight.bias.get(first_row + column..).unwrap_or_default();
         let product = PanelProduct { simd, panel, bias, input, combine, tile, column };
         match weight.encoding {
-            Encoding::Quantized(ty) => Layout::specialise(ty, product),
+            Encoding::Quantized(ty) => Layout::specialise(ty, (product, batch.as_mut())),
             Encoding::Float(FloatType::F32) => product.run_float::<F32>(),
             Encoding::Float(FloatType::F16) => product.run_float::<F16>(),
             Encoding::Float(FloatType::BF16) => product.run_float::<Bf16>(),
@@ -50,13 +54,36 @@ struct PanelProduct<'a, 't, S> {
 struct Quantized<'a, 't, S, L>(PanelProduct<'a, 't, S>, PhantomData<L>);
 struct Floats<'a, 't, S, E>(PanelProduct<'a, 't, S>, PhantomData<E>);
 
-impl<S: Simd> PerLayout for PanelProduct<'_, '_, S> {
+impl<S: Batching> PerLayout for (PanelProduct<'_, '_, S>, Option<&mut Batch<'_, S>>) {
     fn with<L: ConstLayout>(self) {
-        in_register_tiles(self.simd, self.tile.rows(), &mut Quantized(self, PhantomData::<L>));
+        let (product, batch) = self;
+        match batch {
+            Some(batch) => product.run_batch(batch, |simd, panel, first, records| {
+                compiled!(simd, quantized::unpack::<S, L>(simd, panel, first, records))
+            }),
+            None => {
+                let rows = product.tile.rows();
+                in_register_tiles(product.simd, rows, &mut Quantized(product, PhantomData::<L>));
+            }
+        }
     }
 }
 
-impl<S: Simd> PanelProduct<'_, '_, S> {
+impl<S: Batching> PanelProduct<'_, '_, S> {
+    fn run_batch(mut self, batch: &mut Batch<'_, S>, unpack: Unpack<S>) {
+        let simd = self.simd;
+        // The outputs lie far apart, and stores that miss the cache would hold up the next panel's.
+        for row in self.tile.rows() {
+            simd.prefetch(self.tile.row(row)[self.column..].as_ptr().cast());
+        }
+        let sums = batch.multiply(self.panel, unpack);
+        compiled!(simd, {
+            for (row, sums) in self.tile.rows().zip(sums.chunks_exact(2 * S::WIDTH)) {
+                self.write(row, [[simd.load(sums), simd.load(&sums[S::WIDTH..])]]);
+            }
+        });
+    }
+
     fn run_float<E: Element>(self) {
         in_register_tiles(self.simd, self.tile.rows(), &mut Floats(self, PhantomData::<E>));
     }
@@ -94,7 +121,7 @@ impl<S: Simd> PanelProduct<'_, '_, S> {
     }
 }
 
-impl<S: Simd, L: ConstLayout> RegisterTileWork for Quantized<'_, '_, S, L> {
+impl<S: Batching, L: ConstLayout> RegisterTileWork for Quantized<'_, '_, S, L> {
     #[inline(always)]
     fn with<const T: usize>(&mut self, first: usize) {
         let PanelProduct { simd, panel, input, .. } = self.0;
@@ -106,7 +133,7 @@ impl<S: Simd, L: ConstLayout> RegisterTileWork for Quantized<'_, '_, S, L> {
     }
 }
 
-impl<S: Simd, E: Element> RegisterTileWork for Floats<'_, '_, S, E> {
+impl<S: Batching, E: Element> RegisterTileWork for Floats<'_, '_, S, E> {
     #[inline(always)]
     fn with<const T: usize>(&mut self, first: usize) {
         let PanelProduct { simd, panel, input, .. } = self.0;

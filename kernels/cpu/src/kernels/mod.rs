@@ -2,6 +2,7 @@
 //!
 //! - `input`: activations, quantized to int8.
 //! - `quantized`, `float`: the microkernels, which multiply a panel by a few rows.
+//! - `unpacked`, `batch`: a quantized panel that is unpacked once, and multiplied by many rows.
 //! - `matmul`: a weight's product with any number of rows, into a tile of the output.
 //! - `attention`: the queries of one KV head, over its pages.
 //! - `packed_kv`: a packed tile of keys or values, times a few vectors.
@@ -28,7 +29,7 @@ macro_rules! compiled {
 }
 
 mod attention;
-
+mod batch;
 mod delta;
 mod float;
 mod input;
@@ -36,6 +37,7 @@ mod matmul;
 mod packed_kv;
 mod probes;
 mod quantized;
+mod unpacked;
 
 use std::ops::Range;
 
@@ -46,9 +48,10 @@ use covey_backend::arithmetic::{
 };
 use covey_backend::{Activation, Combine, DeltaShape, Rope, Router, RouterVectors};
 pub use delta::DeltaHead;
-pub use input::{Operand, Q8Block};
+pub use input::{Operand, OperandId, Q8Block};
 pub use probes::READ_PATTERNS;
 
+use self::batch::Batching;
 use crate::matrix::Aligned;
 use crate::pool::Tile;
 use crate::routes::Routes;
@@ -63,6 +66,7 @@ const PREFETCH_BYTES: usize = 2048;
 #[derive(Default)]
 pub struct Scratch {
     pub panel: Aligned<u8>,
+    pub batch: batch::Scratch,
     pub values: Aligned<f32>,
     pub attention: attention::Scratch,
 }
@@ -83,7 +87,7 @@ pub trait Kernels: Send + Sync {
         input: Operand<'_>,
         combine: Combine,
         tile: &mut Tile<'_, f32>,
-        scratch: &mut Aligned<u8>,
+        scratch: &mut Scratch,
     );
 
     /// Applies a gated activation. `gates` has one gate for each value, or one for all of them.
@@ -143,17 +147,13 @@ pub trait Kernels: Send + Sync {
     fn spin_dots(&self, rounds: usize) -> usize;
 }
 
-impl<S: Simd> Kernels for S {
+impl<S: Batching> Kernels for S {
     fn lanes(&self) -> usize {
         2 * S::WIDTH
     }
 
     fn quantize(&self, values: &[f32], inputs: &mut [Q8Block]) {
-        compiled!(self, {
-            for (input, values) in inputs.iter_mut().zip(values.as_chunks().0) {
-                input.quantize(values);
-            }
-        });
+        compiled!(self, input::quantize(*self, values, inputs));
     }
 
     fn multiply(
@@ -162,7 +162,7 @@ impl<S: Simd> Kernels for S {
         input: Operand<'_>,
         combine: Combine,
         tile: &mut Tile<'_, f32>,
-        scratch: &mut Aligned<u8>,
+        scratch: &mut Scratch,
     ) {
         matmul::multiply(*self, weight, input, combine, tile, scratch);
     }

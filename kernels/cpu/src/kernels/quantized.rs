@@ -1,6 +1,7 @@
 //! Multiplies a quantized panel by a few rows. This is the SIMD version of
 //! `arithmetic::dot_quantized`.
 
+use super::unpacked::Unpacked;
 use super::{PREFETCH_BYTES, Q8Block, Sums};
 use crate::matrix::LINE_BYTES;
 use crate::simd::Simd;
@@ -15,7 +16,15 @@ struct Record<'a, S> {
     bytes: &'a [u8],
 }
 
-impl<S: Simd> Record<'_, S> {
+impl<'a, S: Simd> Record<'a, S> {
+    #[inline(always)]
+    fn new(simd: S, layout: Layout, panel: &'a [u8], index: usize) -> Self {
+        let lanes = 2 * S::WIDTH;
+        let header = &panel[lanes * layout.header_at(index)..][..lanes * layout.header_bytes()];
+        let bytes = &panel[lanes * layout.record_at(index)..][..lanes * layout.record_bytes()];
+        Self { simd, layout, header, bytes }
+    }
+
     /// Returns the offset of one vector of a field. The field is at `at` in a row's record, and
     /// takes `size` bytes of it.
     #[inline(always)]
@@ -79,16 +88,6 @@ impl<S: Simd> Record<'_, S> {
         }
     }
 
-    /// Returns the negated sum of a group's input codes.
-    #[inline(always)]
-    fn minus_sum(self, group: usize, input: &Q8Block) -> i32 {
-        match (self.layout.scheme.groups, group) {
-            (1, _) => input.minus_sum,
-            (_, 0) => input.minus_first_half,
-            _ => input.minus_sum - input.minus_first_half,
-        }
-    }
-
     /// Computes a group's exact integer dot products.
     #[inline(always)]
     fn dots<const T: usize>(self, group: usize, inputs: &[&Q8Block; T]) -> [[S::I; 2]; T] {
@@ -98,7 +97,7 @@ impl<S: Simd> Record<'_, S> {
         let mut totals = [[simd.splat_int(0); 2]; T];
         if zero_point != 0 && !(bits == 8 && S::CENTRES_BYTES) {
             for (totals, input) in totals.iter_mut().zip(inputs) {
-                let minus_sum = simd.splat_int(self.minus_sum(group, input));
+                let minus_sum = simd.splat_int(input.group_minus_sum(layout.scheme.groups, group));
                 *totals = [simd.shift(minus_sum, zero_point.ilog2().cast_signed()); 2];
             }
         }
@@ -147,10 +146,7 @@ impl<S: Simd> Record<'_, S> {
         if layout.scheme.has_offset {
             let offsets = [self.term(group, 1, 0), self.term(group, 1, 1)];
             for (sums, input) in sums.iter_mut().zip(inputs) {
-                let scaled_sum = simd.splat(match layout.scheme.groups {
-                    1 => input.scaled_sum,
-                    _ => -self.minus_sum(group, input) as f32 * input.scale,
-                });
+                let scaled_sum = simd.splat(input.group_scaled_sum(layout.scheme.groups, group));
                 unrolled!(half in [0, 1] {
                     sums[half] = simd.mul_add(offsets[half], scaled_sum, sums[half]);
                 });
@@ -167,15 +163,14 @@ pub fn multiply<S: Simd, L: ConstLayout, const T: usize>(
     mut rows: [&[Q8Block]; T],
 ) -> Sums<S, T> {
     let layout = L::LAYOUT;
-    let lanes = 2 * S::WIDTH;
     let records = rows[0].len();
     for row in &mut rows {
         *row = &row[..records];
     }
     let mut sums = [[simd.splat(0.0); 2]; T];
     for index in 0..records {
-        let header = &panel[lanes * layout.header_at(index)..][..lanes * layout.header_bytes()];
-        let bytes = &panel[lanes * layout.record_at(index)..][..lanes * layout.record_bytes()];
+        let record = Record::new(simd, layout, panel, index);
+        let Record { header, bytes, .. } = record;
         for line in 0..(header.len() + bytes.len()).div_ceil(LINE_BYTES) {
             simd.prefetch(bytes.as_ptr().wrapping_add(T * PREFETCH_BYTES + line * LINE_BYTES));
         }
@@ -185,9 +180,35 @@ pub fn multiply<S: Simd, L: ConstLayout, const T: usize>(
         }
         unrolled!(group in [0, 1] {
             if group < layout.scheme.groups {
-                Record { simd, layout, header, bytes }.add_group(group, &inputs, &mut sums);
+                record.add_group(group, &inputs, &mut sums);
             }
         });
     }
     sums
+}
+
+/// Unpacks a panel's records, from `first` on.
+#[inline(always)]
+pub fn unpack<S: Simd, L: ConstLayout>(
+    simd: S,
+    panel: &[u8],
+    first: usize,
+    records: &mut [Unpacked<S>],
+) {
+    let layout = L::LAYOUT;
+    let minus_zero_point = simd.splat_int(i32::from_ne_bytes([-layout.scheme.zero_point as u8; 4]));
+    for (index, unpacked) in (first..).zip(records) {
+        let record = Record::new(simd, layout, panel, index);
+        unrolled!(half in [0, 1] {
+            unrolled!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+                unpacked.codes[quad][half] = simd.add_bytes(record.codes(quad, half), minus_zero_point);
+            });
+            for group in 0..layout.scheme.groups {
+                unpacked.scales[group][half] = record.term(group, 0, half);
+                if layout.scheme.has_offset {
+                    unpacked.offsets[group][half] = record.term(group, 1, half);
+                }
+            }
+        });
+    }
 }

@@ -24,15 +24,63 @@ impl<const VNNI: bool> Avx2<VNNI> {
     }
 }
 
-/// Adds i16 lanes at this point in the program. LLVM otherwise regroups a tile's additions until
+/// Makes a result happen at this point in the program. LLVM otherwise regroups a tile's additions until
 /// its products overflow the 16 registers.
 #[target_feature(enable = "avx2")]
 #[inline]
-fn add_in_order(a: __m256i, b: __m256i) -> __m256i {
-    let mut sums = _mm256_add_epi16(a, b);
+fn in_order(mut result: __m256i) -> __m256i {
     // SAFETY: the assembly is only a comment, and holds no instruction.
-    unsafe { asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) }
-    sums
+    unsafe { asm!("/* {} */", inout(ymm_reg) result, options(nomem, nostack, preserves_flags)) }
+    result
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) fn largest_magnitude(values: &[f32; 32]) -> f32 {
+    let mut largest = _mm256_setzero_si256();
+    for bits in cast::<_, [__m256i; 4]>(*values) {
+        largest = _mm256_max_epu32(largest, _mm256_and_si256(bits, _mm256_set1_epi32(i32::MAX)));
+    }
+    let four =
+        _mm_max_epu32(_mm256_castsi256_si128(largest), _mm256_extracti128_si256::<1>(largest));
+    let two = _mm_max_epu32(four, _mm_unpackhi_epi64(four, four));
+    _mm_cvtss_f32(_mm_castsi128_ps(_mm_max_epu32(two, _mm_srli_epi64::<32>(two))))
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+pub(super) fn sum_halves(bytes: &[i8; 32]) -> [i32; 2] {
+    let unsigned = _mm256_xor_si256(cast(*bytes), _mm256_set1_epi8(i8::MIN));
+    let quarters = _mm256_sad_epu8(unsigned, _mm256_setzero_si256());
+    let halves = _mm256_add_epi32(quarters, _mm256_unpackhi_epi64(quarters, quarters));
+    [_mm256_extract_epi32::<0>(halves) - 16 * 128, _mm256_extract_epi32::<4>(halves) - 16 * 128]
+}
+
+/// The operations from which batches build their dot products. A word has 16 bits, and additions
+/// wrap.
+impl Avx2<false> {
+    intrinsics! {
+        /// Multiplies unsigned by signed bytes, and adds each pair into a word, with saturation.
+        pub fn multiply_bytes(self, unsigned: __m256i, signed: __m256i) -> __m256i {
+            _mm256_maddubs_epi16(unsigned, signed)
+        }
+        /// Multiplies signed words, and adds each pair into a lane.
+        pub fn multiply_words(self, a: __m256i, b: __m256i) -> __m256i { _mm256_madd_epi16(a, b) }
+        /// Widens the even and the odd signed bytes into words.
+        pub fn split_bytes(self, a: __m256i) -> [__m256i; 2] {
+            [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(a)), _mm256_srai_epi16::<8>(a)]
+        }
+        pub fn abs_bytes(self, a: __m256i) -> __m256i { _mm256_abs_epi8(a) }
+        pub fn add_words(self, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
+        pub fn subtract_words(self, a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi16(a, b) }
+        pub fn subtract_ints(self, a: __m256i, b: __m256i) -> __m256i { _mm256_sub_epi32(a, b) }
+        pub fn add_ints(self, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        /// Keeps the compiler from moving the operation that gives `result`.
+        pub fn in_order(self, result: __m256i) -> __m256i { in_order(result) }
+        pub fn has_negative_word(self, a: __m256i) -> bool {
+            _mm256_testz_si256(a, _mm256_set1_epi16(i16::MIN)) == 0
+        }
+    }
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
@@ -105,6 +153,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn max(self, a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
 
+        fn largest_magnitude(self, values: &[f32; 32]) -> f32 { largest_magnitude(values) }
+        fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] { sum_halves(bytes) }
+
         fn dot(self, bits: usize, partial: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
             if VNNI {
                 _mm256_dpbusd_avx_epi32(partial, codes, inputs)
@@ -112,9 +163,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 // Whole bytes would saturate, so the code's sign moves to the input.
                 let centred = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
                 let signed = _mm256_sign_epi8(inputs, centred);
-                add_in_order(partial, _mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed))
+                in_order(_mm256_add_epi16(partial, _mm256_maddubs_epi16(_mm256_abs_epi8(centred), signed)))
             } else {
-                add_in_order(partial, _mm256_maddubs_epi16(codes, inputs))
+                in_order(_mm256_add_epi16(partial, _mm256_maddubs_epi16(codes, inputs)))
             }
         }
         fn open_dot(self, total: __m256i) -> __m256i {

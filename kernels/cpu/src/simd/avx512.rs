@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Simd, intrinsics, read};
+use super::{Simd, avx2, intrinsics, read};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -75,6 +75,9 @@ impl Simd for Avx512 {
         fn mul(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn max(self, a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+
+        fn largest_magnitude(self, values: &[f32; 32]) -> f32 { avx2::largest_magnitude(values) }
+        fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] { avx2::sum_halves(bytes) }
 
         fn dot(self, _bits: usize, partial: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, inputs)

@@ -70,6 +70,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Up to [`dot_run`](Self::dot_run) calls come between an `open_dot` and a `close_dot`.
     fn dot(self, bits: usize, partial: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
 
+    /// Returns the largest magnitude. The values are compared as bits, so a NaN wins.
+    fn largest_magnitude(self, values: &[f32; 32]) -> f32;
+    /// Sums the first 16 bytes, and the last 16.
+    fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2];
+
     /// The number of dot products that a partial sum can take without overflow.
     #[inline(always)]
     fn dot_run(_bits: usize) -> usize {
@@ -112,9 +117,13 @@ fn read<T: bytemuck::Pod>(bytes: &[u8]) -> T {
 
 /// Defines methods whose bodies call the instruction set's intrinsics.
 macro_rules! intrinsics {
-    ($(fn $name:ident($this:ident $(, $argument:ident: $ty:ty)*) $(-> $result:ty)? $body:block)*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        $visibility:vis fn $name:ident($this:ident $(, $argument:ident: $ty:ty)*) $(-> $result:ty)? $body:block
+    )*) => {$(
+        $(#[$doc])*
         #[inline(always)]
-        fn $name($this $(, $argument: $ty)*) $(-> $result)? {
+        $visibility fn $name($this $(, $argument: $ty)*) $(-> $result)? {
             // SAFETY: `self` exists only where the CPU has the instructions, and none of those used
             // reads or writes through a pointer.
             unsafe { $body }

@@ -1,4 +1,5 @@
-//! NEON with the dot product. Three of the instructions have no stable intrinsic.
+//! NEON with the dot product, and with or without the matrix product of bytes. Four of the
+//! instructions have no stable intrinsic.
 
 #![expect(unsafe_code, reason = "intrinsics")]
 
@@ -10,11 +11,13 @@ use bytemuck::cast;
 use super::{Simd, intrinsics, read};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Neon(());
+pub struct Neon<const I8MM: bool>(());
 
-impl Neon {
+impl<const I8MM: bool> Neon<I8MM> {
     pub fn detect() -> Option<Self> {
-        is_aarch64_feature_detected!("dotprod").then_some(Self(()))
+        let found = is_aarch64_feature_detected!("dotprod")
+            && (!I8MM || is_aarch64_feature_detected!("i8mm"));
+        found.then_some(Self(()))
     }
 }
 
@@ -31,7 +34,39 @@ fn signed_dot(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
     sums
 }
 
-impl Simd for Neon {
+#[target_feature(enable = "i8mm")]
+#[inline]
+fn signed_matrix_product(mut sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+    // SAFETY: the function's feature has the instruction, which touches only its operands.
+    unsafe {
+        asm!(
+            "smmla {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sums, in(vreg) a, in(vreg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sums
+}
+
+/// The operations from which batches build their dot products.
+impl Neon<true> {
+    intrinsics! {
+        /// Takes each operand as two runs of eight signed bytes, and adds the dot product of run `i`
+        /// of `a` and run `j` of `b` to lane `2 * i + j`.
+        pub fn multiply_pairs(self, sums: int32x4_t, a: int32x4_t, b: int32x4_t) -> int32x4_t {
+            signed_matrix_product(sums, a, b)
+        }
+        /// Returns `[a0, b0, a1, b1]` and `[a2, b2, a3, b3]`.
+        pub fn interleave_lanes(self, a: int32x4_t, b: int32x4_t) -> [int32x4_t; 2] {
+            [vzip1q_s32(a, b), vzip2q_s32(a, b)]
+        }
+        /// Returns `[a0, a1, b0, b1]` and `[a2, a3, b2, b3]`.
+        pub fn interleave_halves(self, a: int32x4_t, b: int32x4_t) -> [int32x4_t; 2] {
+            cast([vzip1q_s64(cast(a), cast(b)), vzip2q_s64(cast(a), cast(b))])
+        }
+    }
+}
+
+impl<const I8MM: bool> Simd for Neon<I8MM> {
     const WIDTH: usize = 4;
     const TILE_ROWS: usize = 4;
     const CENTRES_BYTES: bool = true;
@@ -43,11 +78,16 @@ impl Simd for Neon {
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "dotprod")]
         #[inline(never)]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+        fn plain<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: `detect` found the feature.
-        unsafe { enabled(work) }
+        #[target_feature(enable = "dotprod,i8mm")]
+        #[inline(never)]
+        fn i8mm<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { if I8MM { i8mm(work) } else { plain(work) } }
     }
 
     #[inline(always)]
@@ -97,6 +137,18 @@ impl Simd for Neon {
             vfmaq_f32(c, a, b)
         }
         fn max(self, a: float32x4_t, b: float32x4_t) -> float32x4_t { vmaxq_f32(a, b) }
+
+        fn largest_magnitude(self, values: &[f32; 32]) -> f32 {
+            let mut largest = vdupq_n_u32(0);
+            for bits in cast::<_, [uint32x4_t; 8]>(*values) {
+                largest = vmaxq_u32(largest, vandq_u32(bits, vdupq_n_u32(u32::MAX >> 1)));
+            }
+            f32::from_bits(vmaxvq_u32(largest))
+        }
+        fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] {
+            let [first, second]: [int8x16_t; 2] = cast(*bytes);
+            [vaddlvq_s8(first).into(), vaddlvq_s8(second).into()]
+        }
 
         fn dot(self, bits: usize, partial: int32x4_t, codes: int32x4_t, inputs: int32x4_t) -> int32x4_t {
             let signed = if bits == 8 { veorq_s32(codes, cast([i8::MIN; 16])) } else { codes };

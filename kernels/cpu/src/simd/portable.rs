@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use bytemuck::cast;
+use covey_backend::arithmetic::InputBlock;
 use half::f16;
 
 use super::{Simd, read};
@@ -98,6 +99,14 @@ impl Simd for Portable {
 
     fn max(self, a: Floats, b: Floats) -> Floats {
         from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    fn largest_magnitude(self, values: &[f32; 32]) -> f32 {
+        InputBlock::largest(values)
+    }
+
+    fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] {
+        from_fn(|half| bytes[16 * half..][..16].iter().map(|&byte| i32::from(byte)).sum())
     }
 
     fn dot(self, _bits: usize, mut partial: Ints, codes: Ints, inputs: Ints) -> Ints {

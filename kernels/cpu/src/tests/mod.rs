@@ -2,6 +2,7 @@
 //! bit.
 
 mod attention;
+mod batches;
 mod pool;
 mod products;
 
@@ -56,8 +57,12 @@ fn load<B: Backend>(backend: &B, shape: WeightShape, bytes: &[u8]) -> B::Weight 
     backend.load_weight(shape, &mut read).unwrap()
 }
 
-/// Makes a random weight. Quantized blocks are random bytes, so that every code and factor occurs.
 fn weight<B: Backend>(backend: &B, ty: BlockType, rows: usize, columns: usize) -> B::Weight {
+    load(backend, WeightShape { ty, rows, columns }, &weight_bytes(ty, rows, columns))
+}
+
+/// Makes a random weight. Quantized blocks are random bytes, so that every code and factor occurs.
+fn weight_bytes(ty: BlockType, rows: usize, columns: usize) -> Vec<u8> {
     let mut rng = SmallRng::seed_from_u64((rows * columns) as u64);
     let mut bytes = Vec::new();
     if ty.block_len() == 1 {
@@ -72,12 +77,12 @@ fn weight<B: Backend>(backend: &B, ty: BlockType, rows: usize, columns: usize) -
             bytes.extend(&block);
         }
     }
-    load(backend, WeightShape { ty, rows, columns }, &bytes)
+    bytes
 }
 
 #[test]
 #[cfg(target_arch = "aarch64")]
-#[ignore = "needs a CPU with the dot product"]
-fn neon_is_among_the_instruction_sets_tested() {
-    assert_eq!(Isa::best(), Isa::Neon);
+#[ignore = "needs a CPU with the dot product and i8mm"]
+fn neon_and_i8mm_are_among_the_instruction_sets_tested() {
+    assert_eq!(Isa::available(), [Isa::Scalar, Isa::Neon, Isa::I8mm]);
 }
