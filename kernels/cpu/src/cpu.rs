@@ -138,7 +138,7 @@ impl Backend for Cpu {
     type Routes = Routes;
 
     fn weight_bytes(&self, shape: WeightShape) -> Result<u64, BackendError> {
-        Weight::resident_bytes(shape, self.kernels.lanes()).map(|bytes| bytes as u64)
+        Weight::resident_bytes(shape, self.layout, self.kernels.lanes()).map(|bytes| bytes as u64)
     }
 
     fn load_weight(
@@ -146,7 +146,7 @@ impl Backend for Cpu {
         shape: WeightShape,
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
-        Weight::load(shape, self.kernels.lanes(), &self.arena, None, read)
+        Weight::load(shape, self.layout, self.kernels.lanes(), &self.arena, None, read)
     }
 
     fn load_weight_over(
@@ -155,7 +155,7 @@ impl Backend for Cpu {
         shape: WeightShape,
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
-        Weight::load(shape, self.kernels.lanes(), &self.arena, Some(old), read)
+        Weight::load(shape, self.layout, self.kernels.lanes(), &self.arena, Some(old), read)
     }
 
     fn set_bias(&self, weight: &mut Weight, bias: Vec<f32>) {

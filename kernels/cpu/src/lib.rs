@@ -39,6 +39,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+/// Repeats a block with `$index` bound to each constant, for loops that the compiler might not
+/// unroll.
+macro_rules! unrolled {
+    ($index:ident in [$($value:literal),*] $body:block) => {$({
+        let $index: usize = $value;
+        $body
+    })*};
+}
+
 mod attention;
 mod cpu;
 mod delta;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Error, Result};
 use clap::{Parser, ValueEnum};
 use covey_backend::{
-    Attention, Backend, Batch, KvFloat, KvShape, PAGE_TOKENS, Projection, WeightShape,
+    Attention, Backend, Batch, KvFloat, KvShape, PAGE_TOKENS, Projection, WeightLayout, WeightShape,
 };
 use covey_cpu::{Cpu, Isa, Roofline};
 use covey_formats::BlockType;
@@ -26,6 +26,9 @@ struct Arguments {
     threads: usize,
     #[arg(long, default_value_t = Isa::best())]
     isa: Isa,
+    /// Hold IQ1 to IQ3 in the CPU's wide layout
+    #[arg(long)]
+    wide: bool,
     /// Cargo passes this flag to every benchmark
     #[arg(long, hide = true)]
     bench: bool,
@@ -57,7 +60,7 @@ impl Measured for Gpu {
 }
 
 fn main() -> Result<()> {
-    let Arguments { types, device, threads, isa, .. } = Arguments::parse();
+    let Arguments { types, device, threads, isa, wide, .. } = Arguments::parse();
     let types = if types.is_empty() { BlockType::ALL } else { &types };
     if let Device::Gpu = device {
         let gpu = GpuRoofline::of_first_gpu().map_err(Error::msg)?;
@@ -68,7 +71,8 @@ fn main() -> Result<()> {
     let bandwidth = roofline.read_bytes_per_second;
     let peak = roofline.int8_operations_per_second;
     println!("{isa} x {threads}: {:.1} GB/s, {:.0} GOP/s", bandwidth / 1e9, peak / 1e9);
-    report(&Cpu::new(threads, isa)?, types, bandwidth, Some(peak))
+    let layout = if wide { WeightLayout::Wide } else { WeightLayout::Compact };
+    report(&Cpu::new(threads, isa)?.with_layout(layout), types, bandwidth, Some(peak))
 }
 
 /// Prints the table. Without a `peak`, it gives rates of operations and not shares.

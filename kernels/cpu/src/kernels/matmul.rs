@@ -3,15 +3,16 @@
 use std::marker::PhantomData;
 
 use covey_backend::Combine;
-use covey_backend::arithmetic::{Encoding, FloatType};
+use covey_backend::arithmetic::FloatType;
 
 use super::batch::{Batch, Batching, Unpack};
 use super::float::{self, Bf16, Element, F16, F32};
-use super::{Operand, RegisterTileWork, Scratch, Sums, in_register_tiles, quantized};
+use super::{Operand, RegisterTileWork, Scratch, Sums, grid, in_register_tiles, quantized};
 use crate::pool::Tile;
 use crate::simd::MAX_WIDTH;
-use crate::weight::Weight;
+use crate::weight::grid_layout::{ConstGrid, PerGrid};
 use crate::weight::layout::{ConstLayout, Layout, PerLayout};
+use crate::weight::{PanelFormat, Weight};
 
 pub fn multiply<S: Batching>(
     simd: S,
@@ -23,19 +24,20 @@ pub fn multiply<S: Batching>(
 ) {
     assert_eq!(input.columns, weight.shape.columns, "the input fits the weight");
     let first_row = tile.columns().start % weight.shape.rows;
-    let mut batch = match weight.encoding {
-        Encoding::Quantized(ty) => Batch::new(simd, ty, input, tile.rows(), &mut scratch.batch),
-        Encoding::Float(_) => None,
-    };
+    let mut batch = weight
+        .format
+        .quant_type()
+        .and_then(|ty| Batch::new(simd, ty, input, tile.rows(), &mut scratch.batch));
     for column in (0..tile.columns().len()).step_by(2 * S::WIDTH) {
-        let panel = weight.panel(first_row + column, &mut scratch.panel);
+        let panel = weight.panel(first_row + column);
         let bias = weight.bias.get(first_row + column..).unwrap_or_default();
         let product = PanelProduct { simd, panel, bias, input, combine, tile, column };
-        match weight.encoding {
-            Encoding::Quantized(ty) => Layout::specialise(ty, (product, batch.as_mut())),
-            Encoding::Float(FloatType::F32) => product.run_float::<F32>(),
-            Encoding::Float(FloatType::F16) => product.run_float::<F16>(),
-            Encoding::Float(FloatType::BF16) => product.run_float::<Bf16>(),
+        match weight.format {
+            PanelFormat::Planes(ty) => Layout::specialise(ty, (product, batch.as_mut())),
+            PanelFormat::Grid(layout) => layout.specialise((product, batch.as_mut())),
+            PanelFormat::Float(FloatType::F32) => product.run_float::<F32>(),
+            PanelFormat::Float(FloatType::F16) => product.run_float::<F16>(),
+            PanelFormat::Float(FloatType::BF16) => product.run_float::<Bf16>(),
         }
     }
 }
@@ -52,6 +54,7 @@ struct PanelProduct<'a, 't, S> {
 }
 
 struct Quantized<'a, 't, S, L>(PanelProduct<'a, 't, S>, PhantomData<L>);
+struct Grid<'a, 't, S, G>(PanelProduct<'a, 't, S>, PhantomData<G>);
 struct Floats<'a, 't, S, E>(PanelProduct<'a, 't, S>, PhantomData<E>);
 
 impl<S: Batching> PerLayout for (PanelProduct<'_, '_, S>, Option<&mut Batch<'_, S>>) {
@@ -64,6 +67,30 @@ impl<S: Batching> PerLayout for (PanelProduct<'_, '_, S>, Option<&mut Batch<'_, 
             None => {
                 let rows = product.tile.rows();
                 in_register_tiles(product.simd, rows, &mut Quantized(product, PhantomData::<L>));
+            }
+        }
+    }
+}
+
+impl<S: Batching> PerGrid for (PanelProduct<'_, '_, S>, Option<&mut Batch<'_, S>>) {
+    fn with<G: ConstGrid>(self) {
+        let (product, batch) = self;
+        match batch {
+            Some(batch) => product.run_batch(batch, |simd, panel, first, records| {
+                compiled!(simd, grid::unpack::<S, G>(simd, panel, first, records))
+            }),
+            None => {
+                // Larger register tiles would gain little on a batch, for much more code.
+                let simd = product.simd;
+                let mut rows = product.tile.rows();
+                let mut work = Grid(product, PhantomData::<G>);
+                while const { S::TILE_ROWS >= 2 } && rows.len() >= 2 {
+                    compiled!(simd, work.with::<2>(rows.start));
+                    rows.start += 2;
+                }
+                for row in rows {
+                    compiled!(simd, work.with::<1>(row));
+                }
             }
         }
     }
@@ -130,6 +157,18 @@ impl<S: Batching, L: ConstLayout> RegisterTileWork for Quantized<'_, '_, S, L> {
             *row = input.quantized_row(index);
         }
         self.0.write(first, quantized::multiply::<S, L, T>(simd, panel, rows));
+    }
+}
+
+impl<S: Batching, G: ConstGrid> RegisterTileWork for Grid<'_, '_, S, G> {
+    #[inline(always)]
+    fn with<const T: usize>(&mut self, first: usize) {
+        let PanelProduct { simd, panel, input, .. } = self.0;
+        let mut rows = [&[][..]; T];
+        for (index, row) in (first..).zip(&mut rows) {
+            *row = input.quantized_row(index);
+        }
+        self.0.write(first, grid::multiply::<S, G, T>(simd, panel, rows));
     }
 }
 

@@ -2,21 +2,13 @@
 //!
 //! - `input`: activations, quantized to int8.
 //! - `quantized`, `float`: the microkernels, which multiply a panel by a few rows.
+//! - `grid`: the microkernel for IQ1 to IQ3, whose codes index a grid.
 //! - `unpacked`, `batch`: a quantized panel that is unpacked once, and multiplied by many rows.
 //! - `matmul`: a weight's product with any number of rows, into a tile of the output.
 //! - `attention`: the queries of one KV head, over its pages.
 //! - `packed_kv`: a packed tile of keys or values, times a few vectors.
 //! - `delta`: one head's Gated DeltaNet recurrence.
 //! - `probes`: loops that only read or only multiply, for the roofline.
-
-/// Repeats a block with `$index` bound to each constant, for loops that the compiler might not
-/// unroll.
-macro_rules! unrolled {
-    ($index:ident in [$($value:literal),*] $body:block) => {$({
-        let $index: usize = $value;
-        $body
-    })*};
-}
 
 /// Runs an expression compiled for an instruction set.
 macro_rules! compiled {
@@ -32,6 +24,7 @@ mod attention;
 mod batch;
 mod delta;
 mod float;
+mod grid;
 mod input;
 mod matmul;
 mod packed_kv;
@@ -65,7 +58,6 @@ const PREFETCH_BYTES: usize = 2048;
 /// The scratch space that one thread's kernels reuse.
 #[derive(Default)]
 pub struct Scratch {
-    pub panel: Aligned<u8>,
     pub batch: batch::Scratch,
     pub values: Aligned<f32>,
     pub attention: attention::Scratch,

@@ -76,7 +76,6 @@ impl<'a, S: Simd> Record<'a, S> {
         match self.layout.scales {
             Scales::F16 => simd.load_f16(&self.bytes[Self::offset_of(at, 2, half)..]),
             Scales::BF16 => simd.load_bf16(&self.bytes[Self::offset_of(at, 2, half)..]),
-            Scales::Unpacked => simd.as_float(self.plane(at / 4, half)),
             Scales::Factors | Scales::NibbleFactors => {
                 let mut factors = simd.load_i8(&self.bytes[Self::offset_of(at, 1, half)..]);
                 if let Scales::NibbleFactors = self.layout.scales {

@@ -144,6 +144,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn look_up(self, table: &[u8; 16], indices: __m256i) -> __m256i {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(*table)), indices)
         }
+        fn zip_bytes(self, low: __m256i, high: __m256i) -> [__m256i; 2] {
+            [_mm256_unpacklo_epi8(low, high), _mm256_unpackhi_epi8(low, high)]
+        }
+        fn mul_int(self, a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
         fn to_float(self, a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn as_float(self, a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
         fn as_int(self, a: __m256) -> __m256i { _mm256_castps_si256(a) }
@@ -173,7 +177,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         }
         fn close_dot(self, total: __m256i, partial: __m256i) -> __m256i {
             let widened = _mm256_madd_epi16(partial, _mm256_set1_epi16(1));
-            if VNNI { partial } else { _mm256_add_epi32(total, widened) }
+            if VNNI { partial } else { in_order(_mm256_add_epi32(total, widened)) }
         }
     }
 }

@@ -67,6 +67,10 @@ impl Simd for Avx512 {
         fn look_up(self, table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), indices)
         }
+        fn zip_bytes(self, low: __m512i, high: __m512i) -> [__m512i; 2] {
+            [_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)]
+        }
+        fn mul_int(self, a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
         fn to_float(self, a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn as_float(self, a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
         fn as_int(self, a: __m512) -> __m512i { _mm512_castps_si512(a) }

@@ -31,7 +31,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// A vector of f32.
     type F: Copy;
     /// A vector of i32, or of four bytes in each lane.
-    type I: Copy;
+    type I: bytemuck::Pod;
 
     /// Runs `work` with this instruction set enabled. Only code that is inlined into the call is
     /// compiled for it, so the closure and everything that it calls must be `#[inline(always)]`.
@@ -55,6 +55,17 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn shift(self, a: Self::I, bits: i32) -> Self::I;
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: &[u8; 16], indices: Self::I) -> Self::I;
+    /// Does what [`look_up`](Self::look_up) does with the low nibble of each byte, which is below
+    /// 128.
+    #[inline(always)]
+    fn look_up_low(self, table: &[u8; 16], bytes: Self::I) -> Self::I {
+        self.look_up(table, bytes)
+    }
+    /// Joins bytes into 16-bit values. Of every 16 bytes, the first eight go to the same place in
+    /// the first vector, and the others to the second.
+    fn zip_bytes(self, low: Self::I, high: Self::I) -> [Self::I; 2];
+    /// Multiplies each lane, and keeps the low 32 bits.
+    fn mul_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn to_float(self, a: Self::I) -> Self::F;
     fn as_float(self, a: Self::I) -> Self::F;
     fn as_int(self, a: Self::F) -> Self::I;

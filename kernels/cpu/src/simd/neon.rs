@@ -127,6 +127,13 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
         fn look_up(self, table: &[u8; 16], indices: int32x4_t) -> int32x4_t {
             cast(vqtbl1q_u8(cast(*table), cast(indices)))
         }
+        fn look_up_low(self, table: &[u8; 16], bytes: int32x4_t) -> int32x4_t {
+            cast(vqtbl1q_u8(cast(*table), vandq_u8(cast(bytes), vdupq_n_u8(15))))
+        }
+        fn zip_bytes(self, low: int32x4_t, high: int32x4_t) -> [int32x4_t; 2] {
+            cast([vzip1q_u8(cast(low), cast(high)), vzip2q_u8(cast(low), cast(high))])
+        }
+        fn mul_int(self, a: int32x4_t, b: int32x4_t) -> int32x4_t { vmulq_s32(a, b) }
         fn to_float(self, a: int32x4_t) -> float32x4_t { vcvtq_f32_s32(a) }
         fn as_float(self, a: int32x4_t) -> float32x4_t { vreinterpretq_f32_s32(a) }
         fn as_int(self, a: float32x4_t) -> int32x4_t { vreinterpretq_s32_f32(a) }

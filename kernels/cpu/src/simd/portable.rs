@@ -73,6 +73,15 @@ impl Simd for Portable {
         cast(cast::<_, [u8; 16]>(indices).map(|index| table[usize::from(index & 15)]))
     }
 
+    fn zip_bytes(self, low: Ints, high: Ints) -> [Ints; 2] {
+        let [low, high]: [[u8; 16]; 2] = cast([low, high]);
+        cast::<[u16; 16], _>(from_fn(|i| u16::from_le_bytes([low[i], high[i]])))
+    }
+
+    fn mul_int(self, a: Ints, b: Ints) -> Ints {
+        from_fn(|i| a[i].wrapping_mul(b[i]))
+    }
+
     fn to_float(self, a: Ints) -> Floats {
         a.map(|a| a as f32)
     }

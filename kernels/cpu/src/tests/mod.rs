@@ -3,10 +3,11 @@
 
 mod attention;
 mod batches;
+mod grids;
 mod pool;
 mod products;
 
-use covey_backend::{Backend, Scalar, WeightShape};
+use covey_backend::{Backend, Scalar, WeightLayout, WeightShape};
 use covey_formats::{BlockType, dequantize, quantize};
 use rand::{Rng, RngExt, SeedableRng, rngs::SmallRng};
 
@@ -18,15 +19,20 @@ trait Case: std::fmt::Debug {
 }
 
 fn assert_same_bits(case: &impl Case) {
+    assert_same_bits_in(&[WeightLayout::Compact], case);
+}
+
+fn assert_same_bits_in(layouts: &[WeightLayout], case: &impl Case) {
     let expected = case.run(&Scalar);
     assert!(expected.iter().any(|value| value.is_normal()), "{case:?} shows nothing");
     for isa in Isa::available() {
-        for threads in [1, 3] {
-            let found = case.run(&Cpu::new(threads, isa).unwrap());
+        for (&layout, threads) in layouts.iter().flat_map(|layout| [(layout, 1), (layout, 3)]) {
+            let found = case.run(&Cpu::new(threads, isa).unwrap().with_layout(layout));
             assert_eq!(found.len(), expected.len());
             let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
             if let Some(at) = (0..found.len()).find(|&at| !same(found[at], expected[at])) {
-                panic!("{case:?}, {isa} x {threads}: {} for {} at {at}", found[at], expected[at]);
+                let [found, expected] = [found[at], expected[at]];
+                panic!("{case:?}, {layout:?}, {isa} x {threads}: {found} for {expected} at {at}");
             }
         }
     }

@@ -11,11 +11,11 @@ fn types() -> impl Iterator<Item = BlockType> {
 }
 
 #[derive(Debug)]
-struct MatmulCase {
-    ty: BlockType,
-    rows: usize,
-    columns: usize,
-    batches: &'static [usize],
+pub struct MatmulCase {
+    pub ty: BlockType,
+    pub rows: usize,
+    pub columns: usize,
+    pub batches: &'static [usize],
 }
 
 impl Case for MatmulCase {
@@ -54,7 +54,7 @@ fn every_type_stays_about_its_size_in_the_file() {
         let shape = WeightShape { ty, rows: 1024, columns: 2048 };
         let ratio =
             cpu.weight_bytes(shape).unwrap() as f64 / (shape.rows * shape.row_bytes()) as f64;
-        assert!((1.0..1.06).contains(&ratio), "{ty}: {ratio}");
+        assert!((1.0..1.1).contains(&ratio), "{ty}: {ratio}");
     }
 }
 

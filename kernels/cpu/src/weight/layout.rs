@@ -1,4 +1,4 @@
-//! The layouts of quantized panels.
+//! The layouts of quantized panels, other than those of the grid types.
 //!
 //! A panel holds two vectors' worth of a weight's rows, one row in each lane. It is a series of
 //! records, one for every 32 columns. A record has the bit planes of the codes, and then the scale
@@ -6,7 +6,8 @@
 //! In the K-quants, whose scales are small integer factors, every eighth record is preceded by a
 //! header with the super-block's f16 scale and offset.
 
-use covey_formats::unpack::{FP4_LEVELS, IQ4_LEVELS, QuantType, Scheme};
+use covey_formats::BlockType;
+use covey_formats::unpack::{FP4_LEVELS, IQ4_LEVELS, QuantType, Scheme, WeightBlock};
 
 /// The number of quads (runs of four columns) in a record.
 pub const QUADS: usize = 8;
@@ -36,8 +37,6 @@ pub enum Scales {
     /// They are unsigned factors that share one byte, with the scale's in the low nibble and the
     /// offset's in the high one.
     NibbleFactors,
-    /// They are f32 values, in a panel that is unpacked at each use.
-    Unpacked,
 }
 
 /// The layout of one quantized type's panels. Its sizes and offsets are in bytes for each row.
@@ -89,7 +88,6 @@ impl Layout {
             Scales::NibbleFactors => 4,
             Scales::Factors => 8,
             Scales::F16 | Scales::BF16 => 16,
-            Scales::Unpacked => 32,
         };
         self.code_bytes() + (group * self.terms() + term) * bits / 8
     }
@@ -119,16 +117,20 @@ impl Layout {
     pub const fn bytes(self, records: usize) -> usize {
         records * self.record_bytes() + records / HEADER_RECORDS * self.header_bytes()
     }
-
-    /// Whether weights stay in memory in this layout. The others stay as the file stores them.
-    pub const fn is_resident(self) -> bool {
-        !matches!(self.scales, Scales::Unpacked)
-    }
 }
 
 /// A layout as a type, so that a kernel is compiled with the layout as a constant.
 pub trait ConstLayout {
-    const LAYOUT: Layout;
+    const TYPE: QuantType;
+    /// The same type, with the sizes of its blocks in a file.
+    const STORED: BlockType;
+    const LAYOUT: Layout = Layout::of(Self::TYPE);
+
+    /// Unpacks the 32 weights from `32 * part` on, from one block in the file's format.
+    #[inline(always)]
+    fn unpack(stored: &[u8], part: usize) -> WeightBlock {
+        Self::TYPE.unpack(stored, part)
+    }
 }
 
 /// Work that is compiled once for each layout.
@@ -137,33 +139,36 @@ pub trait PerLayout {
 }
 
 macro_rules! layouts {
-    ($($first:ident $(| $more:ident)*: $codes:expr, $scales:ident;)*) => {
+    ($($ty:ident: $codes:expr, $scales:ident;)*) => {
         impl Layout {
+            /// Returns the layout of `ty`, which is not a grid type.
             pub const fn of(ty: QuantType) -> Self {
                 use Codes::*;
                 let (codes, scales) = match ty {
-                    $(QuantType::$first $(| QuantType::$more)* => ($codes, Scales::$scales),)*
+                    $(QuantType::$ty => ($codes, Scales::$scales),)*
+                    _ => panic!("a grid type has a layout of its own"),
                 };
                 Self { codes, scales, scheme: ty.scheme() }
             }
 
-            /// Calls `work` with the layout of `ty` as a type.
+            /// Calls `work` with the layout of `ty`, which is not a grid type, as a type.
             pub fn specialise(ty: QuantType, work: impl PerLayout) {
-                match ty {$(
-                    QuantType::$first $(| QuantType::$more)* => {
-                        struct $first;
-                        impl ConstLayout for $first {
-                            const LAYOUT: Layout = Layout::of(QuantType::$first);
+                match ty {
+                    $(QuantType::$ty => {
+                        struct $ty;
+                        impl ConstLayout for $ty {
+                            const TYPE: QuantType = QuantType::$ty;
+                            const STORED: BlockType = BlockType::$ty;
                         }
-                        work.with::<$first>();
-                    }
-                )*}
+                        work.with::<$ty>();
+                    })*
+                    _ => panic!("a grid type has a layout of its own"),
+                }
             }
         }
     };
 }
 
-// Types on one line have the same scheme.
 layouts! {
     Q8_0: Bytes, F16;
     Q4_0: Split { low: 4, high: 0 }, F16;
@@ -178,6 +183,4 @@ layouts! {
     Iq4Nl: Levels(&IQ4_LEVELS), F16;
     Iq4Xs: Levels(&IQ4_LEVELS), Factors;
     Mxfp4: Levels(&FP4_LEVELS), BF16;
-    Iq3S | Iq3Xxs | Iq2Xxs | Iq1S: Bytes, Unpacked;
-    Iq2S | Iq2Xs | Iq1M: Bytes, Unpacked;
 }

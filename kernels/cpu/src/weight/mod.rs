@@ -1,26 +1,67 @@
 //! Weights, as panels of rows that are read in one stream.
 
+pub mod grid_layout;
+mod grid_repack;
 pub mod layout;
 mod repack;
 
 use std::sync::{Mutex, PoisonError};
 
 use covey_backend::arithmetic::{BLOCK, Encoding, FloatType};
-use covey_backend::{BackendError, RowReader, WeightShape};
+use covey_backend::{BackendError, RowReader, WeightLayout, WeightShape};
+use covey_formats::unpack::{GridType, QuantType};
 
+use self::grid_layout::{GridLayout, SUPER_BLOCK};
 use self::layout::Layout;
 use self::repack::Repack;
-use crate::matrix::Aligned;
 use crate::memory::{Arena, Region};
 
 /// Loading reads about this many bytes from the file at once.
 const READ_BYTES: usize = 256 << 10;
 
+/// The form in which a weight's panels hold it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PanelFormat {
+    Float(FloatType),
+    /// Bit planes of codes, in the type's [`Layout`].
+    Planes(QuantType),
+    Grid(GridLayout),
+}
+
+impl PanelFormat {
+    fn of(shape: WeightShape, width: WeightLayout) -> Result<Self, BackendError> {
+        Ok(match Encoding::of(shape)? {
+            Encoding::Float(ty) => Self::Float(ty),
+            Encoding::Quantized(ty) => match GridType::of(ty) {
+                Some(ty) => Self::Grid(GridLayout { ty, width }),
+                None => Self::Planes(ty),
+            },
+        })
+    }
+
+    pub fn quant_type(self) -> Option<QuantType> {
+        match self {
+            Self::Float(_) => None,
+            Self::Planes(ty) => Some(ty),
+            Self::Grid(layout) => Some(layout.ty.quant_type()),
+        }
+    }
+
+    /// Returns the number of bytes that a panel has for each row.
+    fn row_bytes(self, shape: WeightShape) -> usize {
+        match self {
+            Self::Float(_) => shape.row_bytes(),
+            Self::Planes(ty) => Layout::of(ty).bytes(shape.columns / BLOCK),
+            Self::Grid(layout) => shape.columns / SUPER_BLOCK * layout.bytes(),
+        }
+    }
+}
+
 /// A weight in the layout of one instruction set.
 #[derive(Debug)]
 pub struct Weight {
     pub(crate) shape: WeightShape,
-    pub(crate) encoding: Encoding,
+    pub(crate) format: PanelFormat,
     /// The number of rows in a panel.
     lanes: usize,
     panel_bytes: usize,
@@ -29,40 +70,34 @@ pub struct Weight {
     pub(crate) bias: Vec<f32>,
 }
 
-/// Returns the size of one panel in memory.
-fn panel_bytes(shape: WeightShape, encoding: Encoding, lanes: usize) -> usize {
-    lanes
-        * match encoding {
-            Encoding::Quantized(ty) if Layout::of(ty).is_resident() => {
-                Layout::of(ty).bytes(shape.columns / BLOCK)
-            }
-            _ => shape.row_bytes(),
-        }
-}
-
 impl Weight {
-    pub(crate) fn resident_bytes(shape: WeightShape, lanes: usize) -> Result<usize, BackendError> {
-        let panel_bytes = panel_bytes(shape, Encoding::of(shape)?, lanes);
+    pub(crate) fn resident_bytes(
+        shape: WeightShape,
+        layout: WeightLayout,
+        lanes: usize,
+    ) -> Result<usize, BackendError> {
+        let panel_bytes = lanes * PanelFormat::of(shape, layout)?.row_bytes(shape);
         Ok(Arena::rounded(shape.rows.div_ceil(lanes) * panel_bytes))
     }
 
     pub(crate) fn load(
         shape: WeightShape,
+        layout: WeightLayout,
         lanes: usize,
         arena: &Mutex<Arena>,
         old: Option<Self>,
         read: &mut RowReader<'_>,
     ) -> Result<Self, BackendError> {
-        let encoding = Encoding::of(shape)?;
-        let len = Self::resident_bytes(shape, lanes)?;
-        let mut bytes = match old.filter(|old| old.shape == shape) {
+        let format = PanelFormat::of(shape, layout)?;
+        let len = Self::resident_bytes(shape, layout, lanes)?;
+        let mut bytes = match old.filter(|old| old.shape == shape && old.format == format) {
             Some(old) => old.bytes,
             None => {
                 let region = arena.lock().unwrap_or_else(PoisonError::into_inner).take(len);
                 region.map_err(|_| BackendError::OutOfMemory { bytes: len as u64 })?
             }
         };
-        let panel_bytes = panel_bytes(shape, encoding, lanes);
+        let panel_bytes = lanes * format.row_bytes(shape);
         let row_bytes = shape.row_bytes();
         let step = (READ_BYTES / panel_bytes).max(1) * lanes;
         let mut stored = Vec::new();
@@ -73,31 +108,20 @@ impl Weight {
             read(rows, &mut stored).map_err(BackendError::Read)?;
             for (rows, panel) in stored.chunks(lanes * row_bytes).zip(&mut panels) {
                 let repack = Repack { rows, row_bytes, lanes, panel };
-                match encoding {
-                    Encoding::Float(FloatType::F32) => repack.transposed::<4>(),
-                    Encoding::Float(_) => repack.transposed::<2>(),
-                    Encoding::Quantized(ty) if Layout::of(ty).is_resident() => repack.quantized(ty),
-                    Encoding::Quantized(_) => repack.panel[..rows.len()].copy_from_slice(rows),
+                match format {
+                    PanelFormat::Float(FloatType::F32) => repack.transposed::<4>(),
+                    PanelFormat::Float(_) => repack.transposed::<2>(),
+                    PanelFormat::Planes(ty) => repack.quantized(ty),
+                    PanelFormat::Grid(layout) => layout.specialise(repack),
                 }
             }
         }
-        Ok(Self { shape, encoding, lanes, panel_bytes, bytes, bias: Vec::new() })
+        Ok(Self { shape, format, lanes, panel_bytes, bytes, bias: Vec::new() })
     }
 
-    /// Returns the panel that starts at `row`. A type that stays in the file's format is unpacked
-    /// into `scratch` first.
-    pub(crate) fn panel<'a>(&'a self, row: usize, scratch: &'a mut Aligned<u8>) -> &'a [u8] {
-        let stored = &self.bytes[row / self.lanes * self.panel_bytes..][..self.panel_bytes];
-        match self.encoding {
-            Encoding::Quantized(ty) if !Layout::of(ty).is_resident() => {
-                let lanes = self.lanes;
-                let row_bytes = self.shape.row_bytes();
-                let panel = scratch.reset(lanes * Layout::of(ty).bytes(self.shape.columns / BLOCK));
-                Repack { rows: stored, row_bytes, lanes, panel }.quantized(ty);
-                scratch
-            }
-            _ => stored,
-        }
+    /// Returns the panel that starts at `row`.
+    pub(crate) fn panel(&self, row: usize) -> &[u8] {
+        &self.bytes[row / self.lanes * self.panel_bytes..][..self.panel_bytes]
     }
 
     pub(crate) fn set_bias(&mut self, mut bias: Vec<f32>) {
@@ -107,6 +131,6 @@ impl Weight {
     }
 
     pub(crate) fn is_quantized(&self) -> bool {
-        matches!(self.encoding, Encoding::Quantized(_))
+        self.format.quant_type().is_some()
     }
 }

@@ -1,9 +1,9 @@
 //! Repacks rows from the file's format into a panel. Nothing is rounded.
 
-use covey_formats::unpack::{BLOCK, PerType, QuantType, Unpacker, WeightBlock};
+use covey_formats::unpack::{BLOCK, QuantType, WeightBlock};
 use half::{bf16, f16};
 
-use super::layout::{Codes, HEADER_RECORDS, Layout, QUADS, Scales};
+use super::layout::{Codes, ConstLayout, HEADER_RECORDS, Layout, PerLayout, QUADS, Scales};
 
 /// Some rows as the file stores them, and the panel that they go to.
 pub struct Repack<'a> {
@@ -17,7 +17,7 @@ pub struct Repack<'a> {
 
 impl Repack<'_> {
     pub fn quantized(self, ty: QuantType) {
-        ty.specialise(self);
+        Layout::specialise(ty, self);
     }
 
     /// Writes a float panel, which is the transpose of the rows.
@@ -31,8 +31,8 @@ impl Repack<'_> {
     }
 }
 
-impl PerType for Repack<'_> {
-    fn with<U: Unpacker>(self) {
+impl PerLayout for Repack<'_> {
+    fn with<U: ConstLayout>(self) {
         let Self { rows, row_bytes, lanes, panel } = self;
         let layout = const { Layout::of(U::TYPE) };
         let parts = const { U::STORED.block_len() / BLOCK };
@@ -108,7 +108,6 @@ impl Lane<'_> {
                         let both = terms.map(|(_, factors)| factors[group].cast_unsigned());
                         self.put(at, [both[0] | both[1] << 4]);
                     }
-                    Scales::Unpacked => self.put(at, (value * f32::from(factor)).to_ne_bytes()),
                 }
             }
         }

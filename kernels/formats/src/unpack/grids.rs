@@ -1,170 +1,182 @@
-//! Unpackers for the I-quants whose codes index a grid of points in four or eight dimensions.
+//! The I-quants whose codes index a grid of points in four or eight dimensions.
 //!
 //! The grids are constants of the formats, and come from ggml (MIT licence, copyright the ggml
 //! authors). Each file under `grids/` has a word for a point, and in it a digit for each
 //! coordinate's level.
 
-use half::f16;
+use super::grid_fields::{self, GridBlock, Stored};
+use super::{BLOCK, QuantType, WeightBlock, word};
+use crate::BlockType;
 
-use super::{BLOCK, WeightBlock, half, nibble, record, word};
+/// The points that a type's indices stand for.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// The number of coordinates in a point, 4 or 8.
+    pub dimensions: usize,
+    /// The values that a coordinate can have, in ascending order.
+    pub levels: &'static [i8],
+    /// The coordinates of one point after another, each as its position in `levels`.
+    pub digits: &'static [u8],
+}
 
-const IQ2_LEVELS: [i8; 3] = [8, 25, 43];
+impl Grid {
+    /// The number of points.
+    pub const fn points(self) -> usize {
+        self.digits.len() / self.dimensions
+    }
+}
 
-static IQ1: [[i8; 8]; 2048] = grid(include_bytes!("grids/iq1_s.txt"), &[-8, 0, 8]);
-static IQ2_XXS: [[i8; 8]; 256] = grid(include_bytes!("grids/iq2_xxs.txt"), &IQ2_LEVELS);
-static IQ2_XS: [[i8; 8]; 512] = grid(include_bytes!("grids/iq2_xs.txt"), &IQ2_LEVELS);
-static IQ2_S: [[i8; 8]; 1024] = grid(include_bytes!("grids/iq2_s.txt"), &IQ2_LEVELS);
-static IQ3_XXS: [[i8; 4]; 256] =
-    grid(include_bytes!("grids/iq3_xxs.txt"), &[4, 12, 20, 28, 36, 44, 52, 62]);
-static IQ3_S: [[i8; 4]; 512] =
-    grid(include_bytes!("grids/iq3_s.txt"), &[1, 3, 5, 7, 9, 11, 13, 15]);
-
-const fn grid<const SIZE: usize, const POINTS: usize>(
-    mut text: &[u8],
-    levels: &[i8],
-) -> [[i8; SIZE]; POINTS] {
-    let mut points = [[0; SIZE]; POINTS];
+const fn digits<const LEN: usize>(mut text: &[u8]) -> [u8; LEN] {
+    let mut digits = [0; LEN];
     let mut filled = 0;
     while let [byte, rest @ ..] = text {
         if byte.is_ascii_digit() {
-            points[filled / SIZE][filled % SIZE] = levels[(*byte - b'0') as usize];
+            digits[filled] = *byte - b'0';
             filled += 1;
         }
         text = rest;
     }
-    assert!(filled == SIZE * POINTS);
-    points
+    assert!(filled == LEN);
+    digits
+}
+
+/// Defines a grid, and a table with the values of its points, four coordinates to a word.
+macro_rules! grid {
+    ($grid:ident, $values:ident: $points:literal x $dimensions:literal, $file:literal, $levels:expr) => {
+        const $grid: Grid = Grid {
+            dimensions: $dimensions,
+            levels: &$levels,
+            digits: &digits::<{ $points * $dimensions }>(include_bytes!($file)),
+        };
+        static $values: [[u8; 4]; $points * $dimensions / 4] = values($grid);
+    };
+}
+
+const fn values<const QUADS: usize>(grid: Grid) -> [[u8; 4]; QUADS] {
+    let mut values = [[0; 4]; QUADS];
+    let mut at = 0;
+    while at < 4 * QUADS {
+        values[at / 4][at % 4] = grid.levels[grid.digits[at] as usize].cast_unsigned();
+        at += 1;
+    }
+    values
+}
+
+const IQ2_LEVELS: [i8; 3] = [8, 25, 43];
+
+grid!(IQ1, IQ1_VALUES: 2048 x 8, "grids/iq1_s.txt", [-8, 0, 8]);
+grid!(IQ2_XXS, IQ2_XXS_VALUES: 256 x 8, "grids/iq2_xxs.txt", IQ2_LEVELS);
+grid!(IQ2_XS, IQ2_XS_VALUES: 512 x 8, "grids/iq2_xs.txt", IQ2_LEVELS);
+grid!(IQ2_S, IQ2_S_VALUES: 1024 x 8, "grids/iq2_s.txt", IQ2_LEVELS);
+grid!(IQ3_XXS, IQ3_XXS_VALUES: 256 x 4, "grids/iq3_xxs.txt", [4, 12, 20, 28, 36, 44, 52, 62]);
+grid!(IQ3_S, IQ3_S_VALUES: 512 x 4, "grids/iq3_s.txt", [1, 3, 5, 7, 9, 11, 13, 15]);
+
+/// The quantized types whose codes index a grid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "the variants are those of `BlockType`")]
+pub enum GridType {
+    Iq1S,
+    Iq1M,
+    Iq2Xxs,
+    Iq2Xs,
+    Iq2S,
+    Iq3Xxs,
+    Iq3S,
+}
+
+macro_rules! grid_types {
+    ($($ty:ident: $read:ident, $grid:ident, $values:ident, $scale_unit:literal;)*) => {
+        impl GridType {
+            /// Returns the grid type that `ty` is, if it is one.
+            pub const fn of(ty: QuantType) -> Option<Self> {
+                match ty { $(QuantType::$ty => Some(Self::$ty),)* _ => None }
+            }
+
+            /// The same type, among all that unpack.
+            pub const fn quant_type(self) -> QuantType {
+                match self { $(Self::$ty => QuantType::$ty,)* }
+            }
+
+            /// The same type, with the sizes of its blocks in a file.
+            pub const fn stored(self) -> BlockType {
+                match self { $(Self::$ty => BlockType::$ty,)* }
+            }
+
+            /// The points that the type's indices stand for.
+            #[inline]
+            pub const fn grid(self) -> Grid {
+                match self { $(Self::$ty => $grid,)* }
+            }
+
+            /// The power of two by which a stored scale is multiplied.
+            #[inline]
+            pub const fn scale_unit(self) -> f32 {
+                match self { $(Self::$ty => $scale_unit,)* }
+            }
+
+            /// Reads the fields of the 32 weights from `32 * part` on, from one block in the file's
+            /// format. `word(n)` is the block's `n`th little-endian word. A caller that keeps the
+            /// words of several blocks side by side can thus read them all with vectors.
+            #[inline(always)]
+            pub fn read(self, word: impl Fn(usize) -> u16, part: usize) -> GridBlock {
+                match self { $(Self::$ty => grid_fields::$read(Stored(word), part),)* }
+            }
+        }
+
+        $(
+            #[inline(always)]
+            pub fn $read(stored: &[u8; BlockType::$ty.block_bytes()], part: usize) -> WeightBlock {
+                unpack(GridType::$ty, &$values, stored, part)
+            }
+        )*
+    };
+}
+
+grid_types! {
+    Iq1S: iq1_s, IQ1, IQ1_VALUES, 0.125;
+    Iq1M: iq1_m, IQ1, IQ1_VALUES, 0.125;
+    Iq2Xxs: iq2_xxs, IQ2_XXS, IQ2_XXS_VALUES, 0.125;
+    Iq2Xs: iq2_xs, IQ2_XS, IQ2_XS_VALUES, 0.125;
+    Iq2S: iq2_s, IQ2_S, IQ2_S_VALUES, 0.125;
+    Iq3Xxs: iq3_xxs, IQ3_XXS, IQ3_XXS_VALUES, 0.25;
+    Iq3S: iq3_s, IQ3_S, IQ3_S_VALUES, 1.0;
 }
 
 /// A word of eight codes, each of which is 1.
 const ONES: u64 = u64::MAX / 255;
 
-/// Gathers the codes of four runs of eight weights.
 #[inline(always)]
-fn runs(run: impl Fn(usize) -> u64) -> [u8; BLOCK] {
+fn unpack(ty: GridType, values: &[[u8; 4]], stored: &[u8], part: usize) -> WeightBlock {
+    let GridBlock { indices, signs, factors, scale } = ty.read(|at| word(stored, 2 * at), part);
     let mut codes = [0; BLOCK];
-    for (index, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
-        *codes = run(index).to_le_bytes();
+    for (run, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
+        let quads = match ty.grid().dimensions {
+            4 => [indices[2 * run], indices[2 * run + 1]],
+            _ => [2 * indices[run], 2 * indices[run] + 1],
+        };
+        let quad = |at: usize| u64::from(u32::from_le_bytes(values[usize::from(quads[at])]));
+        let point = quad(0) | quad(1) << 32;
+        *codes = u64::to_le_bytes(match ty {
+            GridType::Iq1S | GridType::Iq1M => shifted(point, signs[run] != 0),
+            _ => signed(point, signs[run]),
+        });
     }
-    codes
-}
-
-#[inline(always)]
-fn point<const SIZE: usize>(coordinates: [i8; SIZE]) -> u64 {
-    let mut bytes = [0; 8];
-    bytes[..SIZE].copy_from_slice(&coordinates.map(i8::cast_unsigned));
-    u64::from_le_bytes(bytes)
+    let odd = |stored: u16| 2 * stored as i8 + 1;
+    let scale = scale.to_f32_const() * ty.scale_unit();
+    WeightBlock::new(codes, scale, [odd(factors[0]), odd(factors[1])])
 }
 
 /// Returns the codes of eight positive magnitudes, each negated if its bit of `signs` is set.
 #[inline(always)]
-fn signed(magnitudes: u64, signs: u8) -> u64 {
+fn signed(magnitudes: u64, signs: u16) -> u64 {
     let own_bits = (u64::from(signs) * ONES) & 0x8040_2010_0804_0201;
     let negative = (own_bits + 0x7f * ONES) >> 7 & ONES;
     ((magnitudes ^ (negative * 255)) + negative) ^ (0x80 * ONES)
 }
 
-/// Returns seven stored signs, and an eighth that makes the number of negatives even.
-#[inline(always)]
-fn even_signs(bits: u32) -> u8 {
-    let stored = bits as u8 & 127;
-    stored | (stored.count_ones() as u8) << 7
-}
-
-/// A stored factor `n` stands for `2n + 1`.
-#[inline(always)]
-fn odd(stored: impl Into<u32>) -> i8 {
-    2 * stored.into() as i8 + 1
-}
-
-/// Each part of an IQ2_XXS block has four indices, and a word with four sets of signs and the
-/// factor.
-#[inline(always)]
-pub fn iq2_xxs(block: &[u8; 66], part: usize) -> WeightBlock {
-    let indices = record::<4>(&block[2..], 2 * part);
-    let rest = u32::from_le_bytes(*record(&block[2..], 2 * part + 1));
-    let codes = runs(|run| {
-        signed(point(IQ2_XXS[usize::from(indices[run])]), even_signs(rest >> (7 * run)))
-    });
-    WeightBlock::new(codes, half(block, 0) / 8.0, [odd(rest >> 28); 2])
-}
-
-/// Each run of an IQ2_XS block has a nine-bit index below its signs. A factor for each 16 weights
-/// follows the runs.
-#[inline(always)]
-pub fn iq2_xs(block: &[u8; 74], part: usize) -> WeightBlock {
-    let codes = runs(|run| {
-        let both = word(block, 2 + 8 * part + 2 * run);
-        signed(point(IQ2_XS[usize::from(both & 511)]), even_signs(u32::from(both >> 9)))
-    });
-    let factors = block[66 + part];
-    WeightBlock::new(codes, half(block, 0) / 8.0, [odd(factors & 15), odd(factors >> 4)])
-}
-
-/// An IQ2_S block has 32 low bytes of indices, 32 bytes of signs, 8 of the indices' top bit pairs,
-/// and 8 of factors.
-#[inline(always)]
-pub fn iq2_s(block: &[u8; 82], part: usize) -> WeightBlock {
-    let codes = runs(|run| {
-        let top = usize::from(block[66 + part] >> (2 * run) & 3);
-        let index = usize::from(block[2 + 4 * part + run]) | top << 8;
-        signed(point(IQ2_S[index]), block[34 + 4 * part + run])
-    });
-    let factors = block[74 + part];
-    WeightBlock::new(codes, half(block, 0) / 8.0, [odd(factors & 15), odd(factors >> 4)])
-}
-
-/// An IQ3_XXS block has 64 indices, and then for each part a word with four sets of signs and the
-/// factor.
-#[inline(always)]
-pub fn iq3_xxs(block: &[u8; 98], part: usize) -> WeightBlock {
-    let rest = u32::from_le_bytes(*record(&block[66..], part));
-    let four = |at: usize| point(IQ3_XXS[usize::from(block[2 + 8 * part + at])]);
-    let codes =
-        runs(|run| signed(four(2 * run) | four(2 * run + 1) << 32, even_signs(rest >> (7 * run))));
-    WeightBlock::new(codes, half(block, 0) / 4.0, [odd(rest >> 28); 2])
-}
-
-/// An IQ3_S block has 64 low bytes of indices, 8 bytes of their top bits, 32 of signs, and 4 of
-/// factors.
-#[inline(always)]
-pub fn iq3_s(block: &[u8; 110], part: usize) -> WeightBlock {
-    let four = |at: usize| {
-        let top = usize::from(block[66 + part] >> at & 1);
-        point(IQ3_S[usize::from(block[2 + 8 * part + at]) | top << 8])
-    };
-    let codes =
-        runs(|run| signed(four(2 * run) | four(2 * run + 1) << 32, block[74 + 4 * part + run]));
-    WeightBlock::new(codes, half(block, 0), [odd(nibble(&block[106..], part)); 2])
-}
-
 /// Returns the codes of a ternary point that is moved up or down by an eighth. The codes count
 /// eighths.
 #[inline(always)]
-fn shifted(low: u8, top: u16, down: bool) -> u64 {
-    let codes = point(IQ1[usize::from(low) | usize::from(top & 7) << 8]) ^ (0x80 * ONES);
-    codes - ONES + u64::from(!down) * 2 * ONES
-}
-
-/// An IQ1_S block has 32 low bytes of indices, and then for each part a word with their top bits,
-/// the factor and the shift.
-#[inline(always)]
-pub fn iq1_s(block: &[u8; 50], part: usize) -> WeightBlock {
-    let rest = word(block, 34 + 2 * part);
-    let codes = runs(|run| shifted(block[2 + 4 * part + run], rest >> (3 * run), rest >> 15 != 0));
-    WeightBlock::new(codes, half(block, 0) / 8.0, [odd(rest >> 12 & 7); 2])
-}
-
-/// An IQ1_M block has 32 low bytes of indices, a nibble with the top bits and shift of each, and
-/// four words that each hold four factors and a quarter of the scale.
-#[inline(always)]
-pub fn iq1_m(block: &[u8; 56], part: usize) -> WeightBlock {
-    let codes = runs(|run| {
-        let rest = nibble(&block[32..], 4 * part + run);
-        shifted(block[4 * part + run], rest.into(), rest & 8 != 0)
-    });
-    let scale = (0..4).fold(0, |bits, at| bits | word(block, 48 + 2 * at) >> 12 << (4 * at));
-    let factors = word(block, 48 + part / 2 * 2) >> (part % 2 * 6);
-    let scale = f16::from_bits(scale).to_f32_const() / 8.0;
-    WeightBlock::new(codes, scale, [odd(factors & 7), odd(factors >> 3 & 7)])
+fn shifted(point: u64, down: bool) -> u64 {
+    (point ^ (0x80 * ONES)) - ONES + u64::from(!down) * 2 * ONES
 }

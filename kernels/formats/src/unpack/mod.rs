@@ -4,11 +4,15 @@
 //! - `even`: types whose levels are evenly spaced.
 //! - `tables`: types whose codes index a table of 16 levels.
 //! - `grids`: types whose codes index a grid of points in four or eight dimensions.
+//! - `grid_fields`: the file layouts of those types.
 
 mod even;
+mod grid_fields;
 mod grids;
 mod tables;
 
+pub use grid_fields::GridBlock;
+pub use grids::{Grid, GridType};
 use half::f16;
 pub use tables::{FP4_LEVELS, IQ4_LEVELS};
 
@@ -54,23 +58,6 @@ pub struct Scheme {
     pub has_offset: bool,
 }
 
-/// One type's unpacker, which inlines into the caller and so takes the caller's instruction set.
-pub trait Unpacker {
-    /// The type that this unpacks.
-    const TYPE: QuantType;
-    /// The same type, with the sizes of its blocks in a file.
-    const STORED: BlockType;
-
-    /// Unpacks the 32 weights from `32 * part` on, from one block in the file's format.
-    fn unpack(stored: &[u8], part: usize) -> WeightBlock;
-}
-
-/// Work that is compiled once for each type.
-pub trait PerType {
-    /// Does the work for the type that `U` unpacks.
-    fn with<U: Unpacker>(self);
-}
-
 macro_rules! quant_types {
     ($($ty:ident: $unpack:path, $zero_point:literal, $groups:literal, $has_offset:literal;)*) => {
         /// The types that unpack into [`WeightBlock`]s.
@@ -96,11 +83,13 @@ macro_rules! quant_types {
                 }
             }
 
-            /// Unpacks the 32 weights from `32 * index` on, from a row in the file's format.
+            /// Unpacks the 32 weights from `32 * index` on, from a row in the file's format. It is
+            /// inlined, so that a caller with a constant type gets only that type's code.
             ///
             /// # Panics
             ///
             /// Panics if the row ends before those weights.
+            #[inline(always)]
             pub fn unpack(self, row: &[u8], index: usize) -> WeightBlock {
                 match self {
                     $(Self::$ty => {
@@ -108,25 +97,6 @@ macro_rules! quant_types {
                         $unpack(record(row, index / parts), index % parts)
                     })*
                 }
-            }
-
-            /// Calls `work` with this type's unpacker.
-            pub fn specialise(self, work: impl PerType) {
-                match self {$(
-                    Self::$ty => {
-                        struct $ty;
-                        impl Unpacker for $ty {
-                            const TYPE: QuantType = QuantType::$ty;
-                            const STORED: BlockType = BlockType::$ty;
-
-                            #[inline(always)]
-                            fn unpack(stored: &[u8], part: usize) -> WeightBlock {
-                                $unpack(record(stored, 0), part)
-                            }
-                        }
-                        work.with::<$ty>();
-                    }
-                )*}
             }
         }
     };

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use covey_formats::unpack::QuantType;
 
-use super::Batching;
 use super::method::{Method, Pass, Prepared, Routines};
+use super::{Batching, MIN_GRID_ROWS};
 use crate::kernels::Q8Block;
 use crate::simd::{self, Simd};
 use crate::weight::layout::QUADS;
@@ -35,17 +35,21 @@ impl Batching for Avx2 {
             Q4_0 => (12, Routines::of::<Signed<8>, 1, false>()),
             Q5_0 => (8, Routines::of::<Signed<8>, 1, false>()),
             Mxfp4 => (4, Routines::of::<Signed<8>, 1, false>()),
-            Iq3S | Iq1S => (2, Routines::of::<Signed<8>, 1, false>()),
+            Iq3S | Iq1S => (MIN_GRID_ROWS, Routines::of::<Signed<8>, 1, false>()),
             // At most 32.
             Q6K | Q3K => (6, Routines::of::<Signed<4>, 2, false>()),
-            Iq1M => (2, Routines::of::<Signed<4>, 2, false>()),
+            Iq1M => (MIN_GRID_ROWS, Routines::of::<Signed<4>, 2, false>()),
             // At most 62, and even.
-            Iq3Xxs => (2, Routines::of::<Halved, 1, false>()),
+            Iq3Xxs => (MIN_GRID_ROWS, Routines::of::<Halved, 1, false>()),
             // At most 43, and mostly far less.
-            Iq2Xxs if rows < MIN_CHECKED_ROWS => (2, Routines::of::<Signed<2>, 1, false>()),
-            Iq2S | Iq2Xs if rows < MIN_CHECKED_ROWS => (2, Routines::of::<Signed<2>, 2, false>()),
-            Iq2Xxs => (2, Routines::of::<MostlySmall, 1, false>()),
-            Iq2S | Iq2Xs => (2, Routines::of::<MostlySmall, 2, false>()),
+            Iq2Xxs if rows < MIN_CHECKED_ROWS => {
+                (MIN_GRID_ROWS, Routines::of::<Signed<2>, 1, false>())
+            }
+            Iq2S | Iq2Xs if rows < MIN_CHECKED_ROWS => {
+                (MIN_GRID_ROWS, Routines::of::<Signed<2>, 2, false>())
+            }
+            Iq2Xxs => (MIN_GRID_ROWS, Routines::of::<MostlySmall, 1, false>()),
+            Iq2S | Iq2Xs => (MIN_GRID_ROWS, Routines::of::<MostlySmall, 2, false>()),
             // Up to 128.
             Q8_0 | Iq4Nl | Iq4Xs => (10, Routines::of::<Winograd, 1, false>()),
         };

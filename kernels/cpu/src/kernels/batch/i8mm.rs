@@ -4,10 +4,10 @@
 use std::arch::aarch64::int32x4_t;
 use std::ops::Range;
 
-use covey_formats::unpack::{QuantType, Scheme};
+use covey_formats::unpack::{GridType, QuantType, Scheme};
 
-use super::Batching;
 use super::method::{Method, Pass, Prepared, Routines, TILE_ROWS};
+use super::{Batching, MIN_GRID_ROWS};
 use crate::kernels::Q8Block;
 use crate::simd::{Neon, Simd};
 use crate::weight::layout::QUADS;
@@ -21,7 +21,7 @@ const MIN_PLANE_ROWS: usize = 8;
 
 impl Batching for I8mm {
     fn routines(ty: QuantType, rows: usize) -> Option<Routines<Self>> {
-        let min_rows = if super::has_grid(ty) { 2 } else { MIN_PLANE_ROWS };
+        let min_rows = if GridType::of(ty).is_some() { MIN_GRID_ROWS } else { MIN_PLANE_ROWS };
         (rows >= min_rows).then(|| match ty.scheme() {
             Scheme { groups: 1, has_offset: false, .. } => Routines::of::<Pairs, 1, false>(),
             Scheme { groups: 1, has_offset: true, .. } => Routines::of::<Pairs, 1, true>(),

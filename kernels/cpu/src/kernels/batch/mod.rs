@@ -30,17 +30,15 @@ const CHUNK_RECORDS: usize = 8;
 /// How far ahead of the unpacking the weights are prefetched.
 const PREFETCH_BYTES: usize = 4096;
 
+/// The types whose codes index a grid go in batches from this many rows on, since they are slow to
+/// unpack.
+const MIN_GRID_ROWS: usize = 3;
+
 /// An instruction set's choice of how to multiply batches.
 pub trait Batching: Simd {
     /// Returns the routines for `rows` rows of input, unless it is faster to unpack weights of this
     /// type in registers.
     fn routines(ty: QuantType, rows: usize) -> Option<Routines<Self>>;
-}
-
-/// Whether the type's codes index a grid, which makes them slow to unpack.
-fn has_grid(ty: QuantType) -> bool {
-    use QuantType::*;
-    matches!(ty, Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S)
 }
 
 /// Unpacks a panel's records, from the given one on.

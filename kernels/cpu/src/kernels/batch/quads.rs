@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use covey_formats::unpack::QuantType;
+use covey_formats::unpack::{GridType, QuantType};
 
-use super::Batching;
 use super::method::{Method, Pass, Prepared, Routines};
+use super::{Batching, MIN_GRID_ROWS};
 use crate::kernels::Q8Block;
 use crate::simd::{self, Simd};
 use crate::weight::layout::QUADS;
@@ -68,7 +68,7 @@ impl<S: Simd> Prepared<S> for Quads<S> {
 /// Bit planes unpack in registers for little more than these instruction sets take to load them, so
 /// only the types with a grid go in batches.
 fn grids_only<S: Simd>(ty: QuantType, rows: usize) -> Option<Routines<S>> {
-    (rows > 1 && super::has_grid(ty)).then(|| match ty.scheme().groups {
+    (rows >= MIN_GRID_ROWS && GridType::of(ty).is_some()).then(|| match ty.scheme().groups {
         1 => Routines::of::<Quads<S>, 1, false>(),
         _ => Routines::of::<Quads<S>, 2, false>(),
     })
