@@ -14,6 +14,11 @@ use crate::weight::grid_layout::{ConstGrid, PerGrid};
 use crate::weight::layout::{ConstLayout, Layout, PerLayout};
 use crate::weight::{PanelFormat, Weight};
 
+/// The most streams in which a tile's weights are read at once.
+const MAX_STREAMS: usize = 4;
+/// Shorter streams end before the CPU's own prefetchers have found them.
+const MIN_STREAM_BYTES: usize = 16 << 10;
+
 pub fn multiply<S: Batching>(
     simd: S,
     weight: &Weight,
@@ -24,6 +29,19 @@ pub fn multiply<S: Batching>(
 ) {
     assert_eq!(input.columns, weight.shape.columns, "the input fits the weight");
     let first_row = tile.columns().start % weight.shape.rows;
+    if const { S::READS_IN_STREAMS }
+        && let PanelFormat::Planes(ty) = weight.format
+        && tile.rows().len() == 1
+    {
+        let panels = tile.columns().len().div_ceil(2 * S::WIDTH);
+        let bytes = panels * weight.panel(first_row).len();
+        let streams = (bytes / MIN_STREAM_BYTES).min(panels).min(MAX_STREAMS);
+        if streams > 1 {
+            let stream_columns = panels.div_ceil(streams) * 2 * S::WIDTH;
+            let product = StreamedProduct { simd, weight, input, combine, tile, stream_columns };
+            return Layout::specialise(ty, product);
+        }
+    }
     let mut batch = weight
         .format
         .quant_type()
@@ -39,6 +57,44 @@ pub fn multiply<S: Batching>(
             PanelFormat::Float(FloatType::F16) => product.run_float::<F16>(),
             PanelFormat::Float(FloatType::BF16) => product.run_float::<Bf16>(),
         }
+    }
+}
+
+/// The product of one row of input with a tile's panels, which memory bounds. The panels are cut
+/// into a few consecutive runs, and those are read side by side.
+struct StreamedProduct<'a, 't, S> {
+    simd: S,
+    weight: &'a Weight,
+    input: Operand<'a>,
+    combine: Combine,
+    tile: &'a mut Tile<'t, f32>,
+    /// The number of the tile's columns in a run. The last run may have fewer.
+    stream_columns: usize,
+}
+
+impl<S: Batching> PerLayout for StreamedProduct<'_, '_, S> {
+    fn with<L: ConstLayout>(self) {
+        let Self { simd, weight, input, combine, tile, stream_columns } = self;
+        let first_row = tile.columns().start % weight.shape.rows;
+        let row = tile.rows().start;
+        let blocks = input.quantized_row(row);
+        compiled!(simd, {
+            for first in (0..stream_columns).step_by(2 * S::WIDTH) {
+                let columns = (first..tile.columns().len()).step_by(stream_columns);
+                let mut panels = [&[][..]; MAX_STREAMS];
+                for (panel, column) in panels.iter_mut().zip(columns.clone()) {
+                    *panel = weight.panel(first_row + column);
+                }
+                let panels = &panels[..columns.len()];
+                let mut sums = [[[simd.splat(0.0); 2]]; MAX_STREAMS];
+                quantized::multiply_together::<S, L>(simd, panels, blocks, &mut sums);
+                for ((column, panel), sums) in columns.zip(panels).zip(sums) {
+                    let bias = weight.bias.get(first_row + column..).unwrap_or_default();
+                    PanelProduct { simd, panel, bias, input, combine, tile, column }
+                        .write(row, sums);
+                }
+            }
+        });
     }
 }
 

@@ -7,6 +7,9 @@ use crate::matrix::LINE_BYTES;
 use crate::simd::Simd;
 use crate::weight::layout::{Codes, ConstLayout, Layout, QUADS, Scales};
 
+/// How far ahead each of several streams is prefetched. Zen 3 is fastest from 512 bytes to 1 KiB.
+const STREAM_PREFETCH_BYTES: usize = 768;
+
 /// One record of a panel, with the header that it shares with its neighbours.
 #[derive(Clone, Copy)]
 struct Record<'a, S> {
@@ -125,6 +128,24 @@ impl<'a, S: Simd> Record<'a, S> {
         totals
     }
 
+    /// Prefetches as many bytes as the record has, from `distance` bytes after its start.
+    #[inline(always)]
+    fn prefetch(self, distance: usize) {
+        for line in 0..(self.header.len() + self.bytes.len()).div_ceil(LINE_BYTES) {
+            self.simd.prefetch(self.bytes.as_ptr().wrapping_add(distance + line * LINE_BYTES));
+        }
+    }
+
+    /// Adds the record's products with a block of each row.
+    #[inline(always)]
+    fn add<const T: usize>(self, inputs: &[&Q8Block; T], sums: &mut Sums<S, T>) {
+        unrolled!(group in [0, 1] {
+            if group < self.layout.scheme.groups {
+                self.add_group(group, inputs, sums);
+            }
+        });
+    }
+
     #[inline(always)]
     fn add_group<const T: usize>(
         self,
@@ -169,21 +190,31 @@ pub fn multiply<S: Simd, L: ConstLayout, const T: usize>(
     let mut sums = [[simd.splat(0.0); 2]; T];
     for index in 0..records {
         let record = Record::new(simd, layout, panel, index);
-        let Record { header, bytes, .. } = record;
-        for line in 0..(header.len() + bytes.len()).div_ceil(LINE_BYTES) {
-            simd.prefetch(bytes.as_ptr().wrapping_add(T * PREFETCH_BYTES + line * LINE_BYTES));
-        }
+        record.prefetch(T * PREFETCH_BYTES);
         let mut inputs = [&rows[0][index]; T];
         for row in 1..T {
             inputs[row] = &rows[row][index];
         }
-        unrolled!(group in [0, 1] {
-            if group < layout.scheme.groups {
-                record.add_group(group, &inputs, &mut sums);
-            }
-        });
+        record.add(&inputs, &mut sums);
     }
     sums
+}
+
+/// Adds each panel's product with one row to its sums, and takes a record of each panel in turn.
+#[inline(always)]
+pub fn multiply_together<S: Simd, L: ConstLayout>(
+    simd: S,
+    panels: &[&[u8]],
+    row: &[Q8Block],
+    sums: &mut [Sums<S, 1>],
+) {
+    for (index, input) in row.iter().enumerate() {
+        for (panel, sums) in panels.iter().zip(&mut *sums) {
+            let record = Record::new(simd, L::LAYOUT, panel, index);
+            record.prefetch(STREAM_PREFETCH_BYTES);
+            record.add(&[input], sums);
+        }
+    }
 }
 
 /// Unpacks a panel's records, from `first` on.

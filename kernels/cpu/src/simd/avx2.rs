@@ -87,6 +87,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const WIDTH: usize = 8;
     const TILE_ROWS: usize = 4;
     const CENTRES_BYTES: bool = !VNNI;
+    const READS_IN_STREAMS: bool = !VNNI;
 
     type F = __m256;
     type I = __m256i;

@@ -27,6 +27,9 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const TILE_ROWS: usize;
     /// Whether [`dot`](Self::dot) itself subtracts 128 from eight-bit codes.
     const CENTRES_BYTES: bool;
+    /// Whether one token reads weights in several streams at once. One Zen 3 core reads a fifth more
+    /// that way. The newer instruction sets' CPUs were tuned with one stream.
+    const READS_IN_STREAMS: bool = false;
 
     /// A vector of f32.
     type F: Copy;

@@ -48,6 +48,16 @@ fn every_type_multiplies_in_every_register_tile() {
 }
 
 #[test]
+fn one_token_reads_a_large_weight_in_streams_of_any_length() {
+    for ty in types() {
+        assert_same_bits(&MatmulCase { ty, rows: 150, columns: 1024, batches: &[1] });
+    }
+    for rows in [17, 32, 33, 64, 65, 1030] {
+        assert_same_bits(&MatmulCase { ty: BlockType::Q8_0, rows, columns: 1024, batches: &[1] });
+    }
+}
+
+#[test]
 fn every_type_stays_about_its_size_in_the_file() {
     let cpu = Cpu::new(1, Isa::best()).unwrap();
     for ty in types() {
