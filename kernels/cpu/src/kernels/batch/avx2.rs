@@ -19,8 +19,8 @@ type Codes = [[Vector; 2]; QUADS];
 
 /// A run's sum fits in 16 bits if the magnitudes of the codes behind it add up to at most this.
 const MAX_MAGNITUDES: i16 = i16::MAX / 127;
-/// For fewer rows than this, checking a record's magnitudes costs more than longer runs save.
-const MIN_CHECKED_ROWS: usize = 8;
+/// For fewer rows than this, halving or checking a record's codes costs more than longer runs save.
+const MIN_PREPARED_ROWS: usize = 8;
 
 impl Batching for Avx2 {
     fn routines(ty: QuantType, rows: usize) -> Option<Routines<Self>> {
@@ -39,15 +39,16 @@ impl Batching for Avx2 {
             // At most 32.
             Q6K | Q3K => (6, Routines::of::<Signed<4>, 2, false>()),
             Iq1M => (MIN_GRID_ROWS, Routines::of::<Signed<4>, 2, false>()),
+            // At most 62.
+            Iq3Xxs | Iq2Xxs if rows < MIN_PREPARED_ROWS => {
+                (MIN_GRID_ROWS, Routines::of::<Signed<2>, 1, false>())
+            }
+            Iq2S | Iq2Xs if rows < MIN_PREPARED_ROWS => {
+                (MIN_GRID_ROWS, Routines::of::<Signed<2>, 2, false>())
+            }
             // At most 62, and even.
             Iq3Xxs => (MIN_GRID_ROWS, Routines::of::<Halved, 1, false>()),
             // At most 43, and mostly far less.
-            Iq2Xxs if rows < MIN_CHECKED_ROWS => {
-                (MIN_GRID_ROWS, Routines::of::<Signed<2>, 1, false>())
-            }
-            Iq2S | Iq2Xs if rows < MIN_CHECKED_ROWS => {
-                (MIN_GRID_ROWS, Routines::of::<Signed<2>, 2, false>())
-            }
             Iq2Xxs => (MIN_GRID_ROWS, Routines::of::<MostlySmall, 1, false>()),
             Iq2S | Iq2Xs => (MIN_GRID_ROWS, Routines::of::<MostlySmall, 2, false>()),
             // Up to 128.
