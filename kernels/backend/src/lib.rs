@@ -50,7 +50,7 @@ pub use codec::Codec;
 pub use error::{BackendError, ReadError};
 pub use params::{
     Activation, Attention, Combine, DeltaInputs, DeltaShape, FeedForward, Gating, GroupedRows,
-    Projection, Rope, RopeStyle, Route, Router, RouterVectors, RowGroup, WeightShape,
+    Projection, Rope, RopeStyle, Route, Router, RouterVectors, RowGroup, WeightLayout, WeightShape,
 };
 pub use scalar::Scalar;
 pub use transfer::Transfer;

@@ -1,10 +1,14 @@
 //! Multiplies a quantized panel by a few rows. This is the SIMD version of
 //! `arithmetic::dot_quantized`.
 
+use super::unpacked::Unpacked;
 use super::{PREFETCH_BYTES, Q8Block, Sums};
 use crate::matrix::LINE_BYTES;
 use crate::simd::Simd;
 use crate::weight::layout::{Codes, ConstLayout, Layout, QUADS, Scales};
+
+/// How far ahead each of several streams is prefetched. Zen 3 is fastest from 512 bytes to 1 KiB.
+const STREAM_PREFETCH_BYTES: usize = 768;
 
 /// One record of a panel, with the header that it shares with its neighbours.
 #[derive(Clone, Copy)]
@@ -15,7 +19,15 @@ struct Record<'a, S> {
     bytes: &'a [u8],
 }
 
-impl<S: Simd> Record<'_, S> {
+impl<'a, S: Simd> Record<'a, S> {
+    #[inline(always)]
+    fn new(simd: S, layout: Layout, panel: &'a [u8], index: usize) -> Self {
+        let lanes = 2 * S::WIDTH;
+        let header = &panel[lanes * layout.header_at(index)..][..lanes * layout.header_bytes()];
+        let bytes = &panel[lanes * layout.record_at(index)..][..lanes * layout.record_bytes()];
+        Self { simd, layout, header, bytes }
+    }
+
     /// Returns the offset of one vector of a field. The field is at `at` in a row's record, and
     /// takes `size` bytes of it.
     #[inline(always)]
@@ -67,7 +79,6 @@ impl<S: Simd> Record<'_, S> {
         match self.layout.scales {
             Scales::F16 => simd.load_f16(&self.bytes[Self::offset_of(at, 2, half)..]),
             Scales::BF16 => simd.load_bf16(&self.bytes[Self::offset_of(at, 2, half)..]),
-            Scales::Unpacked => simd.as_float(self.plane(at / 4, half)),
             Scales::Factors | Scales::NibbleFactors => {
                 let mut factors = simd.load_i8(&self.bytes[Self::offset_of(at, 1, half)..]);
                 if let Scales::NibbleFactors = self.layout.scales {
@@ -76,16 +87,6 @@ impl<S: Simd> Record<'_, S> {
                 let header = simd.load_f16(&self.header[Self::offset_of(2 * term, 2, half)..]);
                 simd.mul(header, simd.to_float(factors))
             }
-        }
-    }
-
-    /// Returns the negated sum of a group's input codes.
-    #[inline(always)]
-    fn minus_sum(self, group: usize, input: &Q8Block) -> i32 {
-        match (self.layout.scheme.groups, group) {
-            (1, _) => input.minus_sum,
-            (_, 0) => input.minus_first_half,
-            _ => input.minus_sum - input.minus_first_half,
         }
     }
 
@@ -98,7 +99,7 @@ impl<S: Simd> Record<'_, S> {
         let mut totals = [[simd.splat_int(0); 2]; T];
         if zero_point != 0 && !(bits == 8 && S::CENTRES_BYTES) {
             for (totals, input) in totals.iter_mut().zip(inputs) {
-                let minus_sum = simd.splat_int(self.minus_sum(group, input));
+                let minus_sum = simd.splat_int(input.group_minus_sum(layout.scheme.groups, group));
                 *totals = [simd.shift(minus_sum, zero_point.ilog2().cast_signed()); 2];
             }
         }
@@ -127,6 +128,24 @@ impl<S: Simd> Record<'_, S> {
         totals
     }
 
+    /// Prefetches as many bytes as the record has, from `distance` bytes after its start.
+    #[inline(always)]
+    fn prefetch(self, distance: usize) {
+        for line in 0..(self.header.len() + self.bytes.len()).div_ceil(LINE_BYTES) {
+            self.simd.prefetch(self.bytes.as_ptr().wrapping_add(distance + line * LINE_BYTES));
+        }
+    }
+
+    /// Adds the record's products with a block of each row.
+    #[inline(always)]
+    fn add<const T: usize>(self, inputs: &[&Q8Block; T], sums: &mut Sums<S, T>) {
+        unrolled!(group in [0, 1] {
+            if group < self.layout.scheme.groups {
+                self.add_group(group, inputs, sums);
+            }
+        });
+    }
+
     #[inline(always)]
     fn add_group<const T: usize>(
         self,
@@ -147,10 +166,7 @@ impl<S: Simd> Record<'_, S> {
         if layout.scheme.has_offset {
             let offsets = [self.term(group, 1, 0), self.term(group, 1, 1)];
             for (sums, input) in sums.iter_mut().zip(inputs) {
-                let scaled_sum = simd.splat(match layout.scheme.groups {
-                    1 => input.scaled_sum,
-                    _ => -self.minus_sum(group, input) as f32 * input.scale,
-                });
+                let scaled_sum = simd.splat(input.group_scaled_sum(layout.scheme.groups, group));
                 unrolled!(half in [0, 1] {
                     sums[half] = simd.mul_add(offsets[half], scaled_sum, sums[half]);
                 });
@@ -167,27 +183,62 @@ pub fn multiply<S: Simd, L: ConstLayout, const T: usize>(
     mut rows: [&[Q8Block]; T],
 ) -> Sums<S, T> {
     let layout = L::LAYOUT;
-    let lanes = 2 * S::WIDTH;
     let records = rows[0].len();
     for row in &mut rows {
         *row = &row[..records];
     }
     let mut sums = [[simd.splat(0.0); 2]; T];
     for index in 0..records {
-        let header = &panel[lanes * layout.header_at(index)..][..lanes * layout.header_bytes()];
-        let bytes = &panel[lanes * layout.record_at(index)..][..lanes * layout.record_bytes()];
-        for line in 0..(header.len() + bytes.len()).div_ceil(LINE_BYTES) {
-            simd.prefetch(bytes.as_ptr().wrapping_add(T * PREFETCH_BYTES + line * LINE_BYTES));
-        }
+        let record = Record::new(simd, layout, panel, index);
+        record.prefetch(T * PREFETCH_BYTES);
         let mut inputs = [&rows[0][index]; T];
         for row in 1..T {
             inputs[row] = &rows[row][index];
         }
-        unrolled!(group in [0, 1] {
-            if group < layout.scheme.groups {
-                Record { simd, layout, header, bytes }.add_group(group, &inputs, &mut sums);
+        record.add(&inputs, &mut sums);
+    }
+    sums
+}
+
+/// Adds each panel's product with one row to its sums, and takes a record of each panel in turn.
+#[inline(always)]
+pub fn multiply_together<S: Simd, L: ConstLayout>(
+    simd: S,
+    panels: &[&[u8]],
+    row: &[Q8Block],
+    sums: &mut [Sums<S, 1>],
+) {
+    for (index, input) in row.iter().enumerate() {
+        for (panel, sums) in panels.iter().zip(&mut *sums) {
+            let record = Record::new(simd, L::LAYOUT, panel, index);
+            record.prefetch(STREAM_PREFETCH_BYTES);
+            record.add(&[input], sums);
+        }
+    }
+}
+
+/// Unpacks a panel's records, from `first` on.
+#[inline(always)]
+pub fn unpack<S: Simd, L: ConstLayout>(
+    simd: S,
+    panel: &[u8],
+    first: usize,
+    records: &mut [Unpacked<S>],
+) {
+    let layout = L::LAYOUT;
+    let minus_zero_point = simd.splat_int(i32::from_ne_bytes([-layout.scheme.zero_point as u8; 4]));
+    for (index, unpacked) in (first..).zip(records) {
+        let record = Record::new(simd, layout, panel, index);
+        unrolled!(half in [0, 1] {
+            unrolled!(quad in [0, 1, 2, 3, 4, 5, 6, 7] {
+                unpacked.codes[quad][half] = simd.add_bytes(record.codes(quad, half), minus_zero_point);
+            });
+            for group in 0..layout.scheme.groups {
+                unpacked.scales[group][half] = record.term(group, 0, half);
+                if layout.scheme.has_offset {
+                    unpacked.offsets[group][half] = record.term(group, 1, half);
+                }
             }
         });
     }
-    sums
 }

@@ -27,11 +27,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const TILE_ROWS: usize;
     /// Whether [`dot`](Self::dot) itself subtracts 128 from eight-bit codes.
     const CENTRES_BYTES: bool;
+    /// Whether one token reads weights in several streams at once. One Zen 3 core reads a fifth more
+    /// that way. The newer instruction sets' CPUs were tuned with one stream.
+    const READS_IN_STREAMS: bool = false;
 
     /// A vector of f32.
     type F: Copy;
     /// A vector of i32, or of four bytes in each lane.
-    type I: Copy;
+    type I: bytemuck::Pod;
 
     /// Runs `work` with this instruction set enabled. Only code that is inlined into the call is
     /// compiled for it, so the closure and everything that it calls must be `#[inline(always)]`.
@@ -47,12 +50,25 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn store(self, vector: Self::F, values: &mut [f32]);
 
     fn splat_int(self, value: i32) -> Self::I;
+    /// Adds each byte, with wrapping.
+    fn add_bytes(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     /// Shifts left by `bits`, or logically right if `bits` is negative.
     fn shift(self, a: Self::I, bits: i32) -> Self::I;
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: &[u8; 16], indices: Self::I) -> Self::I;
+    /// Does what [`look_up`](Self::look_up) does with the low nibble of each byte, which is below
+    /// 128.
+    #[inline(always)]
+    fn look_up_low(self, table: &[u8; 16], bytes: Self::I) -> Self::I {
+        self.look_up(table, bytes)
+    }
+    /// Joins bytes into 16-bit values. Of every 16 bytes, the first eight go to the same place in
+    /// the first vector, and the others to the second.
+    fn zip_bytes(self, low: Self::I, high: Self::I) -> [Self::I; 2];
+    /// Multiplies each lane, and keeps the low 32 bits.
+    fn mul_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn to_float(self, a: Self::I) -> Self::F;
     fn as_float(self, a: Self::I) -> Self::F;
     fn as_int(self, a: Self::F) -> Self::I;
@@ -67,6 +83,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// Adds, in each lane, the four products of unsigned `codes` of `bits` bits and signed `inputs`.
     /// Up to [`dot_run`](Self::dot_run) calls come between an `open_dot` and a `close_dot`.
     fn dot(self, bits: usize, partial: Self::I, codes: Self::I, inputs: Self::I) -> Self::I;
+
+    /// Returns the largest magnitude. The values are compared as bits, so a NaN wins.
+    fn largest_magnitude(self, values: &[f32; 32]) -> f32;
+    /// Sums the first 16 bytes, and the last 16.
+    fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2];
 
     /// The number of dot products that a partial sum can take without overflow.
     #[inline(always)]
@@ -110,9 +131,13 @@ fn read<T: bytemuck::Pod>(bytes: &[u8]) -> T {
 
 /// Defines methods whose bodies call the instruction set's intrinsics.
 macro_rules! intrinsics {
-    ($(fn $name:ident($this:ident $(, $argument:ident: $ty:ty)*) $(-> $result:ty)? $body:block)*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        $visibility:vis fn $name:ident($this:ident $(, $argument:ident: $ty:ty)*) $(-> $result:ty)? $body:block
+    )*) => {$(
+        $(#[$doc])*
         #[inline(always)]
-        fn $name($this $(, $argument: $ty)*) $(-> $result)? {
+        $visibility fn $name($this $(, $argument: $ty)*) $(-> $result)? {
             // SAFETY: `self` exists only where the CPU has the instructions, and none of those used
             // reads or writes through a pointer.
             unsafe { $body }

@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use bytemuck::cast;
+use covey_backend::arithmetic::InputBlock;
 use half::f16;
 
 use super::{Simd, read};
@@ -51,6 +52,11 @@ impl Simd for Portable {
         [value; 4]
     }
 
+    fn add_bytes(self, a: Ints, b: Ints) -> Ints {
+        let [a, b]: [[u8; 16]; 2] = cast([a, b]);
+        cast::<[u8; 16], _>(from_fn(|i| a[i].wrapping_add(b[i])))
+    }
+
     fn and(self, a: Ints, b: Ints) -> Ints {
         from_fn(|i| a[i] & b[i])
     }
@@ -65,6 +71,15 @@ impl Simd for Portable {
 
     fn look_up(self, table: &[u8; 16], indices: Ints) -> Ints {
         cast(cast::<_, [u8; 16]>(indices).map(|index| table[usize::from(index & 15)]))
+    }
+
+    fn zip_bytes(self, low: Ints, high: Ints) -> [Ints; 2] {
+        let [low, high]: [[u8; 16]; 2] = cast([low, high]);
+        cast::<[u16; 16], _>(from_fn(|i| u16::from_le_bytes([low[i], high[i]])))
+    }
+
+    fn mul_int(self, a: Ints, b: Ints) -> Ints {
+        from_fn(|i| a[i].wrapping_mul(b[i]))
     }
 
     fn to_float(self, a: Ints) -> Floats {
@@ -93,6 +108,14 @@ impl Simd for Portable {
 
     fn max(self, a: Floats, b: Floats) -> Floats {
         from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    fn largest_magnitude(self, values: &[f32; 32]) -> f32 {
+        InputBlock::largest(values)
+    }
+
+    fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] {
+        from_fn(|half| bytes[16 * half..][..16].iter().map(|&byte| i32::from(byte)).sum())
     }
 
     fn dot(self, _bits: usize, mut partial: Ints, codes: Ints, inputs: Ints) -> Ints {
