@@ -4,7 +4,8 @@ use covey_model::synthetic::{llama_8b, smollm2_1_7b};
 use serde_json::{Value, json};
 
 /// The models that [`published_config`] knows.
-pub const PUBLISHED: [&str; 8] = [
+pub const PUBLISHED: [&str; 9] = [
+    "SmolLM2-360M",
     "SmolLM2-1.7B",
     "Llama-3.1-8B",
     "Llama-3.1-70B",
@@ -27,6 +28,11 @@ pub fn published_config(name: &str) -> Option<Value> {
         })
     };
     Some(match name {
+        "SmolLM2-360M" => json!({
+            "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 960,
+            "num_attention_heads": 15, "num_key_value_heads": 5, "intermediate_size": 2560,
+            "vocab_size": 49_152, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5,
+        }),
         "SmolLM2-1.7B" => smollm2_1_7b(),
         "Llama-3.1-8B" => llama_8b(),
         "Llama-3.1-70B" => json!({

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use clap::{Parser, builder::PossibleValuesParser};
 use covey_formats::BlockType;
 use covey_integration::{PUBLISHED, published_config};
-use covey_model::synthetic::write_random;
+use covey_model::synthetic::{WeightTypes, write_random};
+use serde_json::Value;
 
 #[derive(Parser)]
 struct Arguments {
@@ -23,12 +24,26 @@ struct Arguments {
     /// The type of all matrices but MXFP4 experts
     #[arg(long, default_value = "q4_k")]
     quant: BlockType,
+    /// Another type for the routed experts
+    #[arg(long, value_name = "QUANT")]
+    experts: Option<BlockType>,
+    /// Replaces a setting of config.json, as in n_routed_experts=64
+    #[arg(long, value_name = "KEY=JSON", value_parser = setting)]
+    set: Vec<(String, Value)>,
+}
+
+fn setting(text: &str) -> Result<(String, Value)> {
+    let (key, value) = text.split_once('=').context("it has no =")?;
+    Ok((key.into(), value.parse()?))
 }
 
 fn main() -> Result<()> {
-    let Arguments { model, output, layers, vocabulary, quant } = Arguments::parse();
+    let Arguments { model, output, layers, vocabulary, quant, experts, set } = Arguments::parse();
     let mut config = published_config(&model).context("no such model")?;
     config["num_hidden_layers"] = layers.into();
     config["vocab_size"] = vocabulary.into();
-    Ok(write_random(config, quant, &output)?)
+    for (key, value) in set {
+        config[key] = value;
+    }
+    Ok(write_random(config, WeightTypes { matrices: quant, experts }, &output)?)
 }

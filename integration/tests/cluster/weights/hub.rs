@@ -54,7 +54,7 @@ async fn two_nodes_load_768_experts_in_few_requests_through_a_cut_a_stall_and_a_
         "num_experts_per_tok": 8, "hidden_size": 256, "intermediate_size": 256, "vocab_size": 512,
         "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024,
     });
-    let write = |path: &str| write_random(config, BlockType::Q8_0, Path::new(path)).unwrap();
+    let write = |path: &str| write_random(config, BlockType::Q8_0.into(), Path::new(path)).unwrap();
     load_through_faults(&ModelFile::made_by(write)).await;
 }
 

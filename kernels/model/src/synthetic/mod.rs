@@ -168,17 +168,41 @@ impl Synthetic {
     }
 }
 
+/// The weight types of a [`random`] model.
+#[derive(Clone, Copy, Debug)]
+pub struct WeightTypes {
+    /// The type of the matrices.
+    pub matrices: BlockType,
+    /// The type of the routed experts, where it is another and their rows are whole blocks of it.
+    pub experts: Option<BlockType>,
+}
+
+impl From<BlockType> for WeightTypes {
+    fn from(matrices: BlockType) -> Self {
+        Self { matrices, experts: None }
+    }
+}
+
 /// Makes a model with these settings and a repeating run of random weights, at any size and in
 /// little memory. It is fit only for timing.
-pub fn random(config: Value, weights: BlockType) -> Result<impl TensorSource, SyntheticError> {
+pub fn random(config: Value, weights: WeightTypes) -> Result<impl TensorSource, SyntheticError> {
     let settings = Settings::read(config)?;
     let mut metadata = settings.metadata().clone();
     vocabulary::write(&mut metadata, settings.size("vocab_size") as u32);
-    Ok(RandomSource::with_header(Header::new(metadata, settings.tensors(weights)?)?))
+    let mut tensors = settings.tensors(weights.matrices)?;
+    for tensor in tensors.iter_mut().filter(|tensor| tensor.name.ends_with("_exps.weight")) {
+        let fitting = weights.experts.filter(|ty| ty.bytes_for(tensor.row_len()).is_some());
+        tensor.ty = fitting.unwrap_or(tensor.ty);
+    }
+    Ok(RandomSource::with_header(Header::new(metadata, tensors)?))
 }
 
 /// Writes such a [`random`] model as a GGUF file.
-pub fn write_random(config: Value, weights: BlockType, path: &Path) -> Result<(), SyntheticError> {
+pub fn write_random(
+    config: Value,
+    weights: WeightTypes,
+    path: &Path,
+) -> Result<(), SyntheticError> {
     let noise = random(config, weights)?;
     let header = noise.header();
     let mut writer = Writer::create(path, header)?;

@@ -53,7 +53,7 @@ impl Model {
         weights: BlockType,
         cached_tokens: usize,
     ) -> Result<Self> {
-        let source = Arc::new(synthetic::random(config, weights)?);
+        let source = Arc::new(synthetic::random(config, weights.into())?);
         let context = cached_tokens as u32;
         let limits = ExecutorConfig {
             max_rows: STEP_ROWS,
