@@ -71,6 +71,11 @@ pub trait Backend: Send + Sync + 'static {
         self.load_weight(shape, read)
     }
 
+    /// The number of threads that should load weights at once.
+    fn load_threads(&self) -> usize {
+        1
+    }
+
     /// Gives a weight a value for each row, which is added to that row's products before anything
     /// else is done with them.
     fn set_bias(&self, weight: &mut Self::Weight, bias: Vec<f32>);

@@ -13,7 +13,6 @@ use crate::delta::{self, States};
 use crate::kernels::{Kernels, Scratch};
 use crate::kv::Pages;
 use crate::matrix::Matrix;
-use crate::memory::Arena;
 use crate::packed::PackedPages;
 use crate::pool::{Bands, Pool};
 
@@ -45,7 +44,6 @@ pub struct Cpu {
     isa: Isa,
     layout: WeightLayout,
     pub(crate) kernels: Arc<dyn Kernels>,
-    arena: Arc<Mutex<Arena>>,
     state: Arc<Mutex<State>>,
 }
 
@@ -73,10 +71,10 @@ impl Cpu {
         let pool = Pool::new(threads).map_err(|source| CpuError::Threads { threads, source })?;
         let state = Arc::new(Mutex::new(State { pool, buffers: Buffers::default() }));
         let layout = WeightLayout::default();
-        Ok(Self { threads, isa, layout, kernels, arena: Arc::default(), state })
+        Ok(Self { threads, isa, layout, kernels, state })
     }
 
-    /// Returns a backend on the same threads and memory, which sizes and loads weights in `layout`.
+    /// Returns a backend on the same threads, which sizes and loads weights in `layout`.
     /// Either backend can multiply the other's weights.
     pub fn with_layout(&self, layout: WeightLayout) -> Self {
         Self {
@@ -84,7 +82,6 @@ impl Cpu {
             isa: self.isa,
             layout,
             kernels: Arc::clone(&self.kernels),
-            arena: Arc::clone(&self.arena),
             state: Arc::clone(&self.state),
         }
     }
@@ -147,7 +144,7 @@ impl Backend for Cpu {
         shape: WeightShape,
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
-        Weight::load(shape, self.layout, self.kernels.lanes(), &self.arena, None, read)
+        Weight::load(shape, self.layout, self.kernels.lanes(), None, read)
     }
 
     fn load_weight_over(
@@ -156,7 +153,11 @@ impl Backend for Cpu {
         shape: WeightShape,
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
-        Weight::load(shape, self.layout, self.kernels.lanes(), &self.arena, Some(old), read)
+        Weight::load(shape, self.layout, self.kernels.lanes(), Some(old), read)
+    }
+
+    fn load_threads(&self) -> usize {
+        self.threads
     }
 
     fn set_bias(&self, weight: &mut Weight, bias: Vec<f32>) {

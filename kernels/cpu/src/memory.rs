@@ -1,12 +1,24 @@
 //! Memory for weights and caches. Most weights are smaller than a huge page, so on Linux they are cut
 //! one after another from large mappings, and each gives its own pages back when dropped.
 
+use std::cell::RefCell;
+use std::io;
+
 use covey_backend::BackendError;
 #[cfg(target_os = "linux")]
 pub use linux::{Arena, Region};
 use memmap2::MmapMut;
 #[cfg(not(target_os = "linux"))]
 pub use other::{Arena, Region};
+
+/// Takes memory for a weight. Each thread has its own arena, so that layers which are loaded side by
+/// side share no huge pages, and each can be freed without splitting the others'.
+pub fn take(bytes: usize) -> io::Result<Region> {
+    thread_local! {
+        static ARENA: RefCell<Arena> = RefCell::default();
+    }
+    ARENA.with_borrow_mut(|arena| arena.take(bytes))
+}
 
 /// Maps zeroed memory, which becomes resident only once it is written. The start of the mapping is
 /// on small pages, so that short sequences take little memory.

@@ -289,7 +289,7 @@ pub struct ExpertChoice {
 
 /// Takes the bytes that a load has read so far and those that it will read in all. It may abandon
 /// the load.
-pub type OnProgress<'a> = dyn FnMut(u64, u64) -> ControlFlow<()> + 'a;
+pub type OnProgress<'a> = dyn FnMut(u64, u64) -> ControlFlow<()> + Send + 'a;
 
 /// A runner calls this, from any thread, when work that had to wait can go on.
 pub type Waker = Arc<dyn Fn() + Send + Sync>;

@@ -5,8 +5,6 @@ mod grid_repack;
 pub mod layout;
 mod repack;
 
-use std::sync::{Mutex, PoisonError};
-
 use covey_backend::arithmetic::{BLOCK, Encoding, FloatType};
 use covey_backend::{BackendError, RowReader, WeightLayout, WeightShape};
 use covey_formats::unpack::{GridType, QuantType};
@@ -14,7 +12,7 @@ use covey_formats::unpack::{GridType, QuantType};
 use self::grid_layout::{GridLayout, SUPER_BLOCK};
 use self::layout::Layout;
 use self::repack::Repack;
-use crate::memory::{Arena, Region};
+use crate::memory::{self, Arena, Region};
 
 /// Loading reads about this many bytes from the file at once.
 const READ_BYTES: usize = 256 << 10;
@@ -84,7 +82,6 @@ impl Weight {
         shape: WeightShape,
         layout: WeightLayout,
         lanes: usize,
-        arena: &Mutex<Arena>,
         old: Option<Self>,
         read: &mut RowReader<'_>,
     ) -> Result<Self, BackendError> {
@@ -93,8 +90,7 @@ impl Weight {
         let mut bytes = match old.filter(|old| old.shape == shape && old.format == format) {
             Some(old) => old.bytes,
             None => {
-                let region = arena.lock().unwrap_or_else(PoisonError::into_inner).take(len);
-                region.map_err(|_| BackendError::OutOfMemory { bytes: len as u64 })?
+                memory::take(len).map_err(|_| BackendError::OutOfMemory { bytes: len as u64 })?
             }
         };
         let panel_bytes = lanes * format.row_bytes(shape);

@@ -50,7 +50,7 @@ pub(crate) struct Loader<'a, B> {
     pub context: u32,
     pub experts: ExpertLocation,
     /// This is told the size of each read of a matrix's rows, and may abandon the load.
-    pub on_read: &'a mut dyn FnMut(u64) -> ControlFlow<()>,
+    pub on_read: &'a mut (dyn FnMut(u64) -> ControlFlow<()> + Send),
 }
 
 impl<B: Backend> Loader<'_, B> {

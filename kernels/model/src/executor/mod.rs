@@ -10,6 +10,7 @@
 //! - `step`: what a step asks for, and what comes of it.
 //! - `kv`, `pages`, `block_heads`: the state that the layers keep of each sequence.
 //! - `load`, `experts`: read weights onto the backend, by layer or one expert at a time.
+//! - `parallel_load`: loads layers side by side, on several threads.
 //! - `weight_bytes`: the resident size of weights on a backend.
 //! - `error`: why a load or a step failed.
 
@@ -27,6 +28,7 @@ pub(crate) mod load;
 mod mixer;
 mod mtp;
 mod pages;
+mod parallel_load;
 mod program;
 mod step;
 mod waiting;
@@ -35,7 +37,7 @@ pub(crate) mod workspace;
 
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Range};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use covey_backend::{Backend, KvType};
 use covey_cache::CacheLayout;
@@ -51,6 +53,7 @@ use layer::Layer;
 pub use load::ExpertLocation;
 use load::Loader;
 use mtp::Mtp;
+use parallel_load::Job;
 pub use program::gather_row_bytes;
 pub use step::{Output, Readout, Sample, Span, SpanResult, Step, TokenReadout};
 
@@ -177,7 +180,7 @@ impl<B: Backend> Executor<B> {
     pub fn load(
         &mut self,
         range: Range<usize>,
-        mut progress: impl FnMut(u64, u64) -> ControlFlow<()>,
+        mut progress: impl FnMut(u64, u64) -> ControlFlow<()> + Send,
     ) -> Result<(), LoadError> {
         let Self { backend, source, spec, rank, share, layers, head, mtp, .. } = self;
         let count = spec.layers.len();
@@ -216,15 +219,27 @@ impl<B: Backend> Executor<B> {
         let backend = &**backend;
         let source = &**source;
         let mut loader = Loader { backend, source, context, experts, on_read: &mut on_read };
-        for index in missing {
-            layers.insert(index, Layer::load_share(&mut loader, &spec.layers[index], rank)?);
-        }
+        let spec = &*spec;
+        let rank = &*rank;
+        let layers = &Mutex::new(layers);
+        let mut jobs: Vec<Job<'_, B>> = Vec::new();
+        // The head is often the largest part, so it must not be the last to start.
         if needs_head {
-            *head = Some(Head::load_share(&mut loader, &spec.head, rank)?);
+            jobs.push(Box::new(|loader| {
+                Head::load_share(loader, &spec.head, rank).map(|new| *head = Some(new))
+            }));
+        }
+        for index in missing {
+            jobs.push(Box::new(move |loader| {
+                let layer = Layer::load_share(loader, &spec.layers[index], rank)?;
+                layers.lock().unwrap_or_else(PoisonError::into_inner).insert(index, layer);
+                Ok(())
+            }));
         }
         if let Some(spec) = new_mtp {
-            *mtp = Some(Mtp::load(&mut loader, spec, rank)?);
+            jobs.push(Box::new(|loader| Mtp::load(loader, spec, rank).map(|new| *mtp = Some(new))));
         }
+        loader.run_all(jobs)?;
 
         self.kv_inputs = self.spec.crossing(range.start);
         self.kv_outputs = self.spec.crossing(range.end);

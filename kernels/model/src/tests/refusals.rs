@@ -113,3 +113,25 @@ fn an_abandoned_load_runs_nothing_until_it_is_finished() {
     let beyond = executor.load(3..5, |_, _| ControlFlow::Continue(()));
     assert!(matches!(beyond, Err(LoadError::Range { .. })));
 }
+
+#[test]
+fn a_load_on_several_threads_reports_in_order_and_stops_when_abandoned() {
+    let model = build(&Synthetic { layers: 8, ..Synthetic::moe() });
+    let mut executor = Executor::new(cpu(3), Arc::clone(&model), LIMITS).unwrap();
+    let mut calls = 0;
+    let abandoned = executor.load(0..8, |_, _| {
+        calls += 1;
+        if calls < 40 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
+    assert!(matches!(abandoned, Err(LoadError::Abandoned)));
+    assert_eq!(calls, 40);
+
+    let mut reports = Vec::new();
+    let finished = executor.load(0..8, |done, total| {
+        reports.push((done, total));
+        ControlFlow::Continue(())
+    });
+    finished.unwrap();
+    assert!(reports.is_sorted() && reports.last().is_some_and(|(done, total)| done == total));
+    assert_eq!(executor.layers(), 0..8);
+}
