@@ -8,7 +8,7 @@
 //! - `resolver`: reads a source's header, and opens its file.
 //! - `headers`: the headers that a node has, by digest.
 //! - `model_revision`: a model's identity, which covers its tensors' bytes.
-//! - `checksums`, `file_state`: the hashes of whole files, each computed once.
+//! - `checksums`, `hashing`, `file_state`: the hashes of whole files, each computed once.
 //! - `watched`: a file that never returns bytes which were written after it was opened.
 //! - `conversions`: the cache of converted checkpoints.
 //! - `hub`: resolves a hub name to files on disk, with no request for what is cached.
@@ -29,6 +29,7 @@ mod error;
 mod exchange;
 mod file_state;
 mod files;
+mod hashing;
 mod headers;
 mod hub;
 mod hub_cache;

@@ -4,25 +4,26 @@
 use std::{
     collections::HashMap,
     fs::{self, File},
-    io::{self, BufRead, BufReader},
+    io,
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     thread,
     time::Duration,
 };
 
-use aws_lc_rs::digest::{Context, SHA256};
-use data_encoding::HEXLOWER;
+use covey_formats::read_at;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::timeout};
 
 use super::{
     ProgressFn, REPORT_PERIOD, WeightsError, file_state::FileState, files::write_atomically,
-    progress,
+    hashing, progress,
 };
 
 const FORMAT_VERSION: u32 = 1;
-const BUFFER_BYTES: usize = 1 << 20;
 
 /// File times advance in ticks no longer than this, so a write that comes later gives a new time.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -188,39 +189,34 @@ fn hash_in_state(
 ) -> Result<String, WeightsError> {
     thread::sleep(CLOCK_TICK);
     let file = File::open(path).map_err(WeightsError::at(path))?;
-    let mut reader = BufReader::with_capacity(BUFFER_BYTES, &file);
-    let mut feed = |update: &mut dyn FnMut(&[u8])| {
-        let mut done_bytes = 0;
-        loop {
-            let bytes = reader.fill_buf()?;
-            let len = bytes.len();
-            let is_same = FileState::of(&file.metadata()?) == state;
-            if len == 0 || !is_same {
-                return io::Result::Ok(is_same);
-            }
-            update(bytes);
-            reader.consume(len);
-            done_bytes += len as u64;
-            // Waiters poll the progress, so they are not woken for it.
-            status.send_if_modified(|hashing| {
-                *hashing = Hashing::Busy { done_bytes };
-                false
-            });
+    let done_bytes = AtomicU64::new(0);
+    let has_changed = AtomicBool::new(false);
+    let check = || {
+        if FileState::of(&file.metadata()?) != state {
+            has_changed.store(true, Relaxed);
+            return Err(io::ErrorKind::Interrupted.into());
         }
+        io::Result::Ok(())
     };
-    let hash = match algorithm {
-        Algorithm::Blake3 => {
-            let mut hasher = blake3::Hasher::new();
-            let is_same = feed(&mut |bytes| _ = hasher.update(bytes));
-            is_same.map(|is_same| is_same.then(|| hasher.finalize().to_string()))
-        }
-        Algorithm::Sha256 => {
-            let mut hasher = Context::new(&SHA256);
-            let is_same = feed(&mut |bytes| hasher.update(bytes));
-            is_same.map(|is_same| is_same.then(|| HEXLOWER.encode(hasher.finish().as_ref())))
-        }
+    let read = |offset, bytes: &mut [u8]| {
+        let outcome = read_at(&file, offset, bytes);
+        check().and(outcome)?;
+        done_bytes.fetch_add(bytes.len() as u64, Relaxed);
+        // Waiters poll the progress, so they are not woken for it.
+        status.send_if_modified(|hashing| {
+            *hashing = Hashing::Busy { done_bytes: done_bytes.load(Relaxed) };
+            false
+        });
+        Ok(())
     };
-    hash.map_err(WeightsError::at(path))?.ok_or_else(|| WeightsError::Changing(path.to_owned()))
+    let hash = check().and_then(|()| match algorithm {
+        Algorithm::Blake3 => hashing::blake3(state.bytes, &read),
+        Algorithm::Sha256 => hashing::sha256(state.bytes, &read),
+    });
+    if has_changed.into_inner() {
+        return Err(WeightsError::Changing(path.to_owned()));
+    }
+    hash.map_err(WeightsError::at(path))
 }
 
 fn read(record_path: &Path) -> Option<Record> {
