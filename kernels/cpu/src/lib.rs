@@ -13,6 +13,7 @@
 //! - `memory`: huge pages for weights.
 //! - [`heap`]: the allocator settings that make freed memory leave the process.
 //! - `roofline`: the machine's memory bandwidth and peak int8 rate.
+//! - `thread_count`: how many threads are fastest.
 //!
 //! ```
 //! use covey_backend::{Backend, Projection, WeightShape};
@@ -68,15 +69,11 @@ mod shard;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod thread_count;
 mod weight;
 mod workers;
 
 pub use cpu::{Cpu, CpuError};
 pub use isa::{Isa, IsaError};
 pub use roofline::Roofline;
-
-/// Returns the number of physical cores that this process may use, given its affinity and its
-/// cgroup's quota.
-pub fn default_threads() -> usize {
-    num_cpus::get_physical().min(num_cpus::get())
-}
+pub use thread_count::{fastest_threads, usable_cores};

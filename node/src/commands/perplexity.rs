@@ -21,6 +21,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cli::Perplexity,
+    runtime::threads,
     settings::{DeviceChoice, Settings},
     terminal,
 };
@@ -57,7 +58,7 @@ pub async fn perplexity(settings: &Settings, arguments: Perplexity) -> Result<()
         experts: ExpertLocation::WithLayer,
         mtp: false,
     };
-    let device = CpuDevice::new(Cpu::new(settings.threads, settings.isa)?);
+    let device = CpuDevice::new(Cpu::new(threads::choose(settings), settings.isa)?);
     let cpu = Arc::clone(device.backend());
     let footprint = device.footprint(&spec, limits.max_rows)?;
     // The weights are shared, and each KV type has buffers and a cache of its own.

@@ -10,7 +10,7 @@ use covey_proto::peer::GpuCard;
 
 use super::Finding;
 use crate::{
-    runtime::gpus::Gpus,
+    runtime::{gpus::Gpus, threads},
     settings::{DeviceChoice, Settings, memory},
     terminal::text::bytes,
 };
@@ -26,11 +26,13 @@ pub fn examine(settings: &Settings) -> Vec<Finding> {
     [cpu(settings)].into_iter().chain(gpus(settings)).chain(rest).collect()
 }
 
-fn cpu(&Settings { isa, threads, .. }: &Settings) -> Finding {
+fn cpu(settings: &Settings) -> Finding {
     let brand = cpu_brand();
     let brand = Some(brand.trim()).filter(|brand| !brand.is_empty());
     let brand = brand.unwrap_or(std::env::consts::ARCH);
-    let cores = covey_cpu::default_threads();
+    let isa = settings.isa;
+    let cores = covey_cpu::usable_cores();
+    let threads = threads::known(settings).unwrap_or(cores);
     let finding = Finding::ok("cpu", format_args!("{brand}: {isa}, {threads} of {cores} cores"));
     if Isa::best() == Isa::Scalar {
         finding.warn(

@@ -1,6 +1,7 @@
 //! Opens a node's devices, starts its actors and wires them together.
 //!
 //! - `gpus`: opens the GPUs that the node uses.
+//! - `threads`: chooses the number of compute threads.
 //! - `data_dir`: the data folder, and the cluster that the node belongs to.
 //! - `serve`: a node that opens ports and runs until it is stopped.
 //! - `awake`: keeps the machine from idle sleep while the node has work.
@@ -10,6 +11,7 @@ mod awake;
 mod data_dir;
 pub mod gpus;
 mod serve;
+pub mod threads;
 mod traces;
 
 use std::{path::PathBuf, sync::Arc};
@@ -78,6 +80,7 @@ fn start(
 ) -> Result<Services> {
     heap::limit_free_memory();
     let shares = memory::shares(settings.memory_cap_bytes)?;
+    let threads = threads::choose(settings);
     let gpus = Gpus::open(settings, shares.model_bytes);
     gpus.announce(settings);
     let Gpus { usable, cards, memory_bytes } = gpus;
@@ -85,14 +88,14 @@ fn start(
         name: settings.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         memory_bytes,
-        threads: settings.threads.try_into()?,
+        threads: threads.try_into()?,
         cpu: settings.isa.to_string(),
         incarnation: rand::random(),
         gpus: cards,
     };
     let mesh = network.mesh().clone();
     let weights = WeightStore::start(settings.weights.clone(), mesh.clone());
-    let cpu = Cpu::new(settings.threads, settings.isa)?;
+    let cpu = Cpu::new(threads, settings.isa)?;
     let usage = Usage(Arc::new(Histories::new(&settings.data_dir)));
     // A catalog that cannot be read is the coordinator's to report.
     usage.0.label(&stored_models(settings).unwrap_or_default());

@@ -34,7 +34,7 @@ pub struct MachineFlags {
     #[arg(long, value_name = "SIZE", value_parser = values::memory)]
     pub memory: Option<u64>,
 
-    /// Compute threads [default: the usable physical cores]
+    /// Compute threads [default: the usable physical cores, or fewer if that measures faster]
     #[arg(long, value_name = "N", value_parser = values::threads)]
     pub threads: Option<usize>,
 

@@ -49,7 +49,8 @@ pub struct Settings {
     pub secret: Option<Secret>,
     pub name: String,
     pub memory_cap_bytes: Option<u64>,
-    pub threads: usize,
+    /// The count of `--threads`. Without it, the count is measured.
+    pub threads: Option<usize>,
     pub isa: Isa,
     pub device: DeviceChoice,
     pub gpu_memory_cap_bytes: Option<u64>,
@@ -112,8 +113,7 @@ impl Settings {
             secret: secret.context("bad value in COVEY_SECRET")?,
             name,
             memory_cap_bytes: layers.one("memory", machine.memory, values::memory)?,
-            threads: (layers.one("threads", machine.threads, values::threads)?)
-                .unwrap_or_else(covey_cpu::default_threads),
+            threads: layers.one("threads", machine.threads, values::threads)?,
             isa: layers.one("isa", machine.isa, values::isa)?.unwrap_or_else(Isa::best),
             device: layers.one("device", machine.device, values::device)?.unwrap_or_default(),
             gpu_memory_cap_bytes: layers.one(

@@ -22,7 +22,7 @@ fn a_flag_wins_over_a_variable_which_wins_over_the_file() {
     let variables = [("COVEY_NAME", "variable"), ("COVEY_THREADS", "5"), ("COVEY_MEMORY", "")];
     let machine = MachineFlags { name: Some("flag".into()), ..MachineFlags::default() };
     let settings = read(file, &variables, (&machine).into()).unwrap();
-    assert_eq!((settings.name.as_str(), settings.threads), ("flag", 5));
+    assert_eq!((settings.name.as_str(), settings.threads), ("flag", Some(5)));
     assert_eq!(settings.memory_cap_bytes, Some(600 << 20));
     assert_eq!(settings.peers, ["a:1", "b:2"]);
 }
