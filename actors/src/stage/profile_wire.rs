@@ -9,7 +9,7 @@ use covey_formats::{
     Header, Strings,
     vocabulary::{TokenType, keys},
 };
-use covey_model::{Spec, Timing, spec::Mixer};
+use covey_model::{Limits, Spec, Timing, spec::Mixer};
 use covey_proto::{
     Failure, MAX_STEP_ROWS,
     peer::{
@@ -50,11 +50,10 @@ pub fn estimate_profile(
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
     let mut profile =
         Profile::new(cpu, &spec, kv_type, MAX_STEP_ROWS as usize).map_err(device_failure)?;
-    profile.set_timing(&Timing::estimate(
-        &spec,
-        roofline.read_bytes_per_second,
-        roofline.int8_operations_per_second,
-    ));
+    let Roofline { read_bytes_per_second, int8_operations_per_second } = roofline;
+    let limits = Limits { read_bytes_per_second, int8_operations_per_second };
+    let backend = &**cpu.backend();
+    profile.set_timing(&Timing::estimate(backend, backend.layout(), &spec, kv_type, limits));
     let identity = device_identity(cpu.info(), 0, cpu.info().kind);
     model_profile(described, &spec, kv_type, vec![with_costs(identity, cpu, &spec, &profile)])
 }

@@ -9,13 +9,13 @@ use std::{
 };
 
 use covey_backend::KvType;
-use covey_model::{LayerTime, Timing};
+use covey_model::{DepthTime, LayerTime, Timing};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use crate::weights::Digest;
 
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 
 /// The stored times of one device.
 pub(super) struct TimingCache {
@@ -31,6 +31,8 @@ struct StoredTiming {
     device: String,
     /// The decode time and the prefill time of each layer.
     layers_us: Vec<[f64; 2]>,
+    /// What each cached token adds to those two times.
+    cached_token_us: Vec<[f64; 2]>,
     head_us: f64,
 }
 
@@ -43,20 +45,31 @@ impl TimingCache {
     /// Returns a model's stored times, if there are sound ones for `layer_count` layers.
     pub fn load(&self, model: &Digest, kv_type: KvType, layer_count: usize) -> Option<Timing> {
         let json = fs::read(self.path(model, kv_type)).ok()?;
-        let StoredTiming { format_version, layers_us, head_us, .. } =
+        let StoredTiming { format_version, layers_us, cached_token_us, head_us, .. } =
             serde_json::from_slice(&json).ok()?;
         let is_sound = format_version == FORMAT_VERSION
             && layers_us.len() == layer_count
-            && layers_us.iter().flatten().chain([&head_us]).all(|&us| us > 0.0);
-        let time = |[decode_us, prefill_us]: [f64; 2]| LayerTime { decode_us, prefill_us };
-        is_sound.then(|| Timing { layers: layers_us.into_iter().map(time).collect(), head_us })
+            && layers_us.iter().flatten().chain([&head_us]).all(|&us| us > 0.0)
+            && cached_token_us.len() == layer_count
+            && cached_token_us.iter().flatten().all(|&us| us >= 0.0);
+        let depths = cached_token_us.into_iter();
+        let depths = depths.map(|[decode_us, prefill_us]| DepthTime { decode_us, prefill_us });
+        let time = |([decode_us, prefill_us], per_cached_token): ([f64; 2], _)| LayerTime {
+            decode_us,
+            prefill_us,
+            per_cached_token,
+        };
+        let layers = layers_us.into_iter().zip(depths).map(time).collect();
+        is_sound.then_some(Timing { layers, head_us })
     }
 
     pub fn store(&self, model: &Digest, kv_type: KvType, timing: &Timing) {
+        let depths = timing.layers.iter().map(|time| time.per_cached_token);
         let stored = StoredTiming {
             format_version: FORMAT_VERSION,
             device: self.device.clone(),
             layers_us: timing.layers.iter().map(|time| [time.decode_us, time.prefill_us]).collect(),
+            cached_token_us: depths.map(|time| [time.decode_us, time.prefill_us]).collect(),
             head_us: timing.head_us,
         };
         let write = || -> io::Result<()> {
@@ -83,20 +96,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_file_of_the_first_format_is_found_and_read() {
+    fn a_file_of_the_current_format_is_found_and_read() {
         let data_dir = tempfile::tempdir().unwrap();
         let folder = data_dir.path().join("profiles");
         fs::create_dir(&folder).unwrap();
         let model = [7; 32];
         let version = env!("CARGO_PKG_VERSION");
-        let setting = format!("1 Packed([Q8_0, Kvarn(4)]) Chip, avx2, 2 threads, Covey {version}");
+        let setting = format!("2 Packed([Q8_0, Kvarn(4)]) Chip, avx2, 2 threads, Covey {version}");
         let name = &blake3::keyed_hash(&model, setting.as_bytes()).to_hex()[..32];
-        let json = r#"{"format_version":1,"device":"Chip","layers_us":[[3.0,2.0]],"head_us":5.0}"#;
+        let json = r#"{"format_version":2,"device":"Chip","layers_us":[[3.0,2.0]],
+            "cached_token_us":[[0.5,0.25]],"head_us":5.0}"#;
         fs::write(folder.join(format!("{name}.json")), json).unwrap();
 
         let cache = TimingCache::new(data_dir.path(), "Chip, avx2, 2 threads");
         let kv_type = "q8_0/kvarn4".parse().unwrap();
-        let layers = vec![LayerTime { decode_us: 3.0, prefill_us: 2.0 }];
+        let per_cached_token = DepthTime { decode_us: 0.5, prefill_us: 0.25 };
+        let layers = vec![LayerTime { decode_us: 3.0, prefill_us: 2.0, per_cached_token }];
         assert_eq!(cache.load(&model, kv_type, 1), Some(Timing { layers, head_us: 5.0 }));
         assert_eq!(cache.load(&model, kv_type, 2), None);
     }

@@ -68,7 +68,7 @@ impl Device for Abacus {
     }
 
     fn time(&self, spec: &Spec, _: KvType, _: u64) -> Result<Timing, DeviceError> {
-        let layer = LayerTime { decode_us: 0.01, prefill_us: 0.01 };
+        let layer = LayerTime { decode_us: 0.01, prefill_us: 0.01, ..LayerTime::default() };
         Ok(Timing { layers: vec![layer; spec.layers.len()], head_us: 0.01 })
     }
 

@@ -76,4 +76,4 @@ pub use spec::{
     InvalidShares, MAX_RANKS, Rank, RankLimit, RankLimitReason, Shares, Spec, SpecError, Units,
 };
 pub use synthetic::Synthetic;
-pub use timing::{LayerTime, Timing};
+pub use timing::{DepthTime, LayerTime, Limits, Timing, attention_operations, matrix_operations};

@@ -1,13 +1,26 @@
 //! Measures how long a model's layers and head take on a backend. The weights are random ones of the
 //! true types and shapes, so that a node can answer before it has fetched anything.
+//!
+//! - `attention`: the time that each cached token adds to a layer.
+//! - `estimate`, `rates`: the same times for a CPU that is only described.
+//! - `runs`: what every measurement shares.
+
+mod attention;
+mod estimate;
+mod rates;
+mod runs;
 
 use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use covey_backend::{Backend, KvType, PAGE_TOKENS, WeightShape};
+use covey_backend::{Backend, KvType, PAGE_TOKENS, WeightLayout, WeightShape};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
+use self::estimate::Estimator;
+pub use self::estimate::{Limits, attention_operations, matrix_operations};
+use self::runs::{CHUNK_ROWS, PREFILL_ROWS, WORKING_SET_BYTES, median_us};
+pub use self::runs::{DepthTime, LayerTime};
 use crate::executor::head::Head;
 use crate::executor::kv::LayerState;
 use crate::executor::layer::Layer;
@@ -18,30 +31,14 @@ use crate::spec::{self, Spec};
 use crate::synthetic::RandomSource;
 use crate::{CacheLayout, ExpertLocation, LoadError, Readout, Sampling, Span};
 
-/// This many bytes of weights are timed at once, unless the model has fewer. They then come from
-/// memory, as a whole model's do, and not from the processor's caches.
-const WORKING_SET_BYTES: u64 = 128 << 20;
-
 /// The page table of the one sequence that is timed.
 const PAGES: [u32; 3] = [0, 1, 2];
-
-/// Prefill is timed on a chunk of this many tokens.
-const PREFILL_ROWS: usize = 64;
 
 /// Decode is timed at this position, which is the middle of a short answer.
 const DECODE_POSITION: usize = 64;
 
 /// The prefill chunk starts at this position, and so lies in the middle of a 512-token prompt.
 const PREFILL_POSITION: usize = 224;
-
-/// A time is the median of this many runs, or of as many as start within `TIME_LIMIT`.
-const RUNS: usize = 25;
-const TIME_LIMIT: Duration = Duration::from_millis(250);
-
-/// An estimate assumes that the CPU kernels reach these shares of a machine's memory bandwidth and
-/// of its int8 peak.
-const BANDWIDTH_SHARE: f64 = 0.6;
-const PEAK_SHARE: f64 = 0.45;
 
 /// The times of a model's layers and head on one device.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,37 +49,19 @@ pub struct Timing {
     pub head_us: f64,
 }
 
-/// One layer's times, near the start of a sequence.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct LayerTime {
-    /// The time of one token alone.
-    pub decode_us: f64,
-    /// One token's share of the time of a large batch.
-    pub prefill_us: f64,
-}
-
 impl Timing {
-    /// Estimates the times on a CPU from its roofline alone, with no measurement.
-    pub fn estimate(
+    /// Estimates the times on a CPU from its roofline alone, with no measurement. `backend` sizes the
+    /// weights, which it holds in `layout`.
+    pub fn estimate<B: Backend>(
+        backend: &B,
+        layout: WeightLayout,
         spec: &Spec,
-        read_bytes_per_second: f64,
-        int8_operations_per_second: f64,
+        kv_type: KvType,
+        limits: Limits,
     ) -> Self {
-        let read_us = 1e6 / (BANDWIDTH_SHARE * read_bytes_per_second);
-        let operation_us = 1e6 / (PEAK_SHARE * int8_operations_per_second);
-        let layer = |layer: &spec::Layer| {
-            let weights = |usage: &spec::MatrixUse| {
-                usage.read * usage.matrix.shape.rows * usage.matrix.shape.columns
-            };
-            let prefill_us =
-                2.0 * layer.matrices().iter().map(weights).sum::<usize>() as f64 * operation_us;
-            LayerTime {
-                decode_us: prefill_us.max(layer.read_bytes_per_token() as f64 * read_us),
-                prefill_us,
-            }
-        };
-        let head_us = spec.head.output.file_bytes() as f64 * read_us;
-        Self { layers: spec.layers.iter().map(layer).collect(), head_us }
+        let estimator = Estimator { backend, layout, kv_type, limits };
+        let layers = spec.layers.iter().map(|layer| estimator.layer(layer)).collect();
+        Self { layers, head_us: estimator.decode_us(&spec.head.output) }
     }
 
     /// Times each distinct kind of layer, and the head, holding at most `budget_bytes` of weights.
@@ -94,20 +73,40 @@ impl Timing {
         budget_bytes: u64,
     ) -> Result<Self, LoadError> {
         let bench = Bench { backend, spec, kv_type, budget_bytes, source: RandomSource::default() };
-        let kind = |layer: &spec::Layer| -> Vec<WeightShape> {
+        let shapes = |layer: &spec::Layer| -> Vec<WeightShape> {
             layer.matrices().iter().map(|usage| usage.matrix.shape).collect()
         };
-        let kinds: Vec<_> = spec.layers.iter().map(kind).collect();
-        let mut layers = Vec::new();
-        for (layer, kind) in spec.layers.iter().zip(&kinds) {
-            let alike = kinds.iter().zip(&layers).find(|(other, _)| *other == kind);
-            layers.push(match alike {
-                Some((_, &time)) => time,
-                None => bench.layer(layer)?,
-            });
+        let mut layers = once_for_each_kind(spec, shapes, |layer| bench.layer(layer))?;
+        let heads_and_state = |layer: &spec::Layer| {
+            let heads = layer.mixer.attention().map(|attention| attention.heads);
+            (heads, layer.mixer.exact_state(kv_type.float()))
+        };
+        let depths = once_for_each_kind(spec, heads_and_state, |layer| {
+            attention::measure(backend, spec, &layer.mixer, kv_type, budget_bytes)
+        })?;
+        for (layer, per_cached_token) in layers.iter_mut().zip(depths) {
+            layer.per_cached_token = per_cached_token;
         }
         Ok(Self { layers, head_us: bench.head()? })
     }
+}
+
+/// Returns a measurement for each layer. Only the first layer of each kind is measured.
+fn once_for_each_kind<K: PartialEq, T: Copy>(
+    spec: &Spec,
+    kind: impl Fn(&spec::Layer) -> K,
+    measure: impl Fn(&spec::Layer) -> Result<T, LoadError>,
+) -> Result<Vec<T>, LoadError> {
+    let kinds: Vec<_> = spec.layers.iter().map(kind).collect();
+    let mut results = Vec::new();
+    for (layer, kind) in spec.layers.iter().zip(&kinds) {
+        let alike = kinds.iter().zip(&results).find(|(other, _)| *other == kind);
+        results.push(match alike {
+            Some((_, &result)) => result,
+            None => measure(layer)?,
+        });
+    }
+    Ok(results)
 }
 
 /// Loads parts of one model with random weights, and times them.
@@ -132,13 +131,16 @@ impl<B: Backend> Bench<'_, B> {
         let backend = self.backend;
         let budget = self.budget_bytes;
         let room = WORKING_SET_BYTES.min(budget);
-        // A layer that is too large is timed with fewer experts. With half the experts and half the
-        // rows, each expert still gets as many rows.
+        // A layer is timed with fewer experts, to save memory and time. With half the experts and half
+        // the rows, each expert still gets as many rows as in a real chunk.
         let mut part = whole.clone();
-        let mut rows = PREFILL_ROWS;
-        while layer_bytes(backend, &part)? > room && part.feed_forward.halve_experts() {
-            rows = (rows / 2).max(PREFILL_ROWS / 4);
+        let mut rows = CHUNK_ROWS;
+        while (rows > PREFILL_ROWS || layer_bytes(backend, &part)? > room)
+            && part.feed_forward.halve_experts()
+        {
+            rows /= 2;
         }
+        let rows = rows.clamp(PREFILL_ROWS / 4, PREFILL_ROWS);
         let needed = layer_bytes(backend, &part)?;
         if needed > budget {
             return Err(LoadError::Budget { needed, budget });
@@ -173,7 +175,7 @@ impl<B: Backend> Bench<'_, B> {
         // A batch is bound by arithmetic, so one copy shows its speed.
         let prefill_us = median_us(|| run(&mut layers[..1], PREFILL_POSITION, rows));
         let decode_us = median_us(|| run(&mut layers, DECODE_POSITION, 1));
-        Ok(LayerTime { decode_us, prefill_us })
+        Ok(LayerTime { decode_us, prefill_us, ..LayerTime::default() })
     }
 
     /// A head's time is in proportion to its rows, so a large one is timed in part.
@@ -206,14 +208,4 @@ impl<B: Backend> Bench<'_, B> {
         self.backend.upload(&values, width, &mut work.residual);
         self.backend.upload(&values, width, &mut work.embedded);
     }
-}
-
-fn median_us(mut run: impl FnMut() -> Duration) -> f64 {
-    // The first run grows the buffers, and so does not count.
-    run();
-    let start = Instant::now();
-    let runs = (0..RUNS).take_while(|&run| run == 0 || start.elapsed() < TIME_LIMIT);
-    let mut times: Vec<_> = runs.map(|_| run()).collect();
-    times.sort_unstable();
-    times[times.len() / 2].as_secs_f64() * 1e6
 }

@@ -141,6 +141,15 @@ impl Latent {
 }
 
 impl Mixer {
+    /// The settings of the mixer's attention. A recurrence has none.
+    pub fn attention(&self) -> Option<Attention> {
+        match self {
+            Self::GroupedQuery(mixer) => Some(mixer.attention),
+            Self::Latent(mixer) => Some(mixer.attention),
+            Self::DeltaNet(_) => None,
+        }
+    }
+
     /// The earlier layer whose KV this mixer shares, if it has none of its own.
     pub fn kv_source(&self) -> Option<usize> {
         match self {
