@@ -1,4 +1,4 @@
-//! Measures decode speed and resident memory at depth 8,000, for some KV types.
+//! Measures decode speed and resident memory at depth, for some KV types.
 
 use anyhow::Result;
 use covey_integration::Cluster;
@@ -12,7 +12,7 @@ use crate::{
 };
 
 const TYPES: [&str; 4] = ["f16", "q8_0", "q4_0", "kvarn4"];
-const DEPTH: u32 = 8000;
+const DEFAULT_DEPTH: u32 = 8000;
 
 /// The measurements of one KV type.
 struct Run {
@@ -32,12 +32,13 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
         "Times f16",
         "MiB more after the prompt",
     ]);
-    let prompt = prompt(DEPTH);
-    let threads = arguments.threads.iter().copied().max().unwrap_or(1);
-    for model in &arguments.models {
+    let depth = arguments.depth.unwrap_or(DEFAULT_DEPTH);
+    let context = (depth + 192).to_string();
+    let prompt = prompt(depth);
+    for (model, threads) in arguments.models_and_threads() {
         let mut runs = Vec::new();
         for kv_type in TYPES {
-            let flags = ["--context", "8192", "--draft", "off", "--kv-type", kv_type];
+            let flags = ["--context", &context, "--draft", "off", "--kv-type", kv_type];
             let cluster = serve_with(model, 1, threads, arguments.isa, &flags).await?;
             let node = &cluster.nodes[0];
             let before = node.resident_bytes()?;
@@ -45,7 +46,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
             let grown = node.resident_bytes()?.saturating_sub(before) >> 20;
             runs.push(Run {
                 cluster,
-                prefill: f64::from(DEPTH) / seconds,
+                prefill: f64::from(depth) / seconds,
                 grown_mib: grown,
                 speeds: Vec::new(),
             });

@@ -5,7 +5,7 @@
 //! - `ours`, `peers`: the contenders.
 //! - `gpu`: the one-node suites, with `--device gpu`.
 //! - `one_node`, `two_nodes`, `serving`, `grammar`, `experts`, `disk`, `failover`, `weather`,
-//!   `drafts`, `kv`, `watched`, `memory`, `baseline`: the suites.
+//!   `drafts`, `kv`, `watched`, `memory`, `baseline`, `types`, `loading`, `predictions`, `rates`: the suites.
 
 #![forbid(unsafe_code)]
 
@@ -17,13 +17,17 @@ mod failover;
 mod gpu;
 mod grammar;
 mod kv;
+mod loading;
 mod memory;
 mod one_node;
 mod ours;
 mod peers;
+mod predictions;
 mod race;
+mod rates;
 mod serving;
 mod two_nodes;
+mod types;
 mod watched;
 mod weather;
 
@@ -48,6 +52,18 @@ struct Arguments {
     /// The folder of llama.cpp's programs
     #[arg(long, value_name = "DIR")]
     llama_cpp: Option<PathBuf>,
+
+    /// Runs the peers only at these settings, named as in the tables, such as "ik -rtr"
+    #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+    peer_settings: Vec<String>,
+
+    /// The tokens before the decode, in the deep suite (default: 4096) and the kv suite (8000)
+    #[arg(long, value_parser = clap::value_parser!(u32).range(2..))]
+    depth: Option<u32>,
+
+    /// Leaves the figures at depth out of the predictions suite
+    #[arg(long)]
+    shallow: bool,
 
     /// Another build of covey, for the baseline and record suites
     #[arg(long, value_name = "PROGRAM")]
@@ -82,6 +98,14 @@ struct Arguments {
     answer_tokens: u32,
 }
 
+impl Arguments {
+    /// Lists each model with each thread count.
+    fn models_and_threads(&self) -> impl Iterator<Item = (&str, usize)> {
+        let models = self.models.iter().map(String::as_str);
+        models.flat_map(|model| self.threads.iter().map(move |&threads| (model, threads)))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Device {
     Cpu,
@@ -94,7 +118,15 @@ enum Suite {
     Single,
     /// One stream's decode alone, whose rounds are short
     Decode,
-    /// A prefill of 4,096 tokens, and decode at that depth
+    /// Short runs for many weight types: a prefill of 256 tokens, and decode in each weight layout
+    Types,
+    /// The time from `model load` to the first token: the first time, from disk, and warm
+    Loading,
+    /// The predictions of a node and of `plan --cluster`, at the start of a sequence and at depth
+    Predictions,
+    /// The kernels' speeds, as the table on which `plan --cluster` rests. It takes no model
+    Rates,
+    /// A prefill of --depth tokens, and decode at that depth
     Deep,
     /// Eight streams on one node
     Batch,
@@ -116,7 +148,7 @@ enum Suite {
     Weather,
     /// Suffix drafts, which needs root; or the second model's drafts for the first
     Drafts,
-    /// Decode at depth 8,000 with packed KV
+    /// Decode at --depth with packed KV
     Kv,
     /// Decode while a dashboard and Prometheus ask, against decode unwatched
     Watched,
@@ -131,16 +163,22 @@ enum Suite {
 #[tokio::main]
 async fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let needs_models = !matches!(arguments.suite, Suite::Memory | Suite::Record);
+    let needs_models = !matches!(arguments.suite, Suite::Memory | Suite::Record | Suite::Rates);
     anyhow::ensure!(!needs_models || !arguments.models.is_empty(), "name at least one GGUF file");
     match arguments.suite {
         Suite::Single => one_node::run(&arguments, ours::Work::SINGLE).await,
         Suite::Decode => one_node::run(&arguments, ours::Work::streams(1)).await,
-        Suite::Deep => one_node::run(&arguments, ours::Work::DEEP).await,
+        Suite::Deep => {
+            one_node::run(&arguments, ours::Work::deep(arguments.depth.unwrap_or(4096))).await
+        }
         Suite::Batch => one_node::run(&arguments, ours::Work::streams(8)).await,
         _ if arguments.device == Device::Gpu => {
             anyhow::bail!("--device gpu goes with single, decode, deep or batch")
         }
+        Suite::Types => types::run(&arguments).await,
+        Suite::Loading => loading::run(&arguments).await,
+        Suite::Predictions => predictions::run(&arguments).await,
+        Suite::Rates => rates::run(&arguments),
         Suite::Cluster => two_nodes::run(&arguments).await,
         Suite::Serving => serving::run(&arguments).await,
         Suite::Grammar => grammar::run(&arguments).await,

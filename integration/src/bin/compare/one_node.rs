@@ -4,11 +4,11 @@ use anyhow::Result;
 use covey_backend::KvType;
 use covey_cpu::{Cpu, Isa, Roofline};
 use covey_formats::{GgufFile, TensorSource};
-use covey_model::Spec;
+use covey_model::{Spec, matrix_operations};
 
 use crate::{
     Arguments, Device, gpu,
-    ours::{OUTPUT_TOKENS, Work, serve},
+    ours::{OUTPUT_TOKENS, Work, serve_with},
     peers::rivals,
     print_titles,
     race::{MEASURES, median, race},
@@ -33,10 +33,12 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
         "Of bandwidth",
         "Rounds",
     ]);
+    let context = work.context().to_string();
     for model in &arguments.models {
         let spec = Spec::from_header(GgufFile::open(model)?.header())?;
         for &threads in &arguments.threads {
-            let cluster = serve(model, 1, threads, arguments.isa).await?;
+            let cluster =
+                serve_with(model, 1, threads, arguments.isa, &["--context", &context]).await?;
             let api = cluster.nodes[0].api();
             let rivals = rivals(arguments, model, threads, work);
             let cpu = Cpu::new(threads, Isa::best())?;
@@ -69,8 +71,7 @@ pub async fn run(arguments: &Arguments, work: Work) -> Result<()> {
 /// counted.
 fn prefill_operations(spec: &Spec) -> f64 {
     let used = spec.layers.iter().flat_map(|layer| layer.matrices());
-    used.map(|usage| 2 * usage.read * usage.matrix.shape.rows * usage.matrix.shape.columns)
-        .sum::<usize>() as f64
+    used.map(|usage| usage.read as f64 * matrix_operations(usage.matrix)).sum()
 }
 
 /// The bytes that one step reads: the weights at their size in the file, and every stream's KV.

@@ -27,7 +27,20 @@ pub struct Work {
 
 impl Work {
     pub const SINGLE: Self = Self { prefill: 512, depth: 1, streams: 1 };
-    pub const DEEP: Self = Self { prefill: 4096, depth: 4096, streams: 1 };
+
+    pub fn deep(depth: u32) -> Self {
+        Self { prefill: depth, depth, streams: 1 }
+    }
+
+    /// A prefill, and no decode.
+    pub fn prefill(tokens: u32) -> Self {
+        Self { prefill: tokens, depth: 1, streams: 0 }
+    }
+
+    /// The `--context` that holds the work.
+    pub fn context(self) -> u32 {
+        self.depth.max(self.prefill).max(4096) + 256
+    }
 
     pub fn streams(streams: u32) -> Self {
         Self { prefill: 0, depth: 1, streams }
@@ -40,6 +53,10 @@ impl Work {
     }
 
     pub async fn time(self, api: &Api) -> Result<Speed> {
+        if self.streams == 0 {
+            let seconds = Reply::time(api, prompt(self.prefill), 1).await?.first_token_seconds();
+            return Ok(Speed { prefill: f64::from(self.prefill) / seconds, decode: 0.0 });
+        }
         let streams =
             (0..self.streams).map(|_| Reply::time(api, prompt(self.depth), OUTPUT_TOKENS + 1));
         let replies = try_join_all(streams).await?;

@@ -46,10 +46,14 @@ pub fn rivals<'a>(
     let given =
         peers.into_iter().filter_map(|(folder, settings)| Some((folder.as_deref()?, settings)));
     let each = given.flat_map(|(folder, settings)| settings.map(|setting| (folder, setting)));
+    let wanted = &arguments.peer_settings;
+    let each =
+        each.filter(|(_, setting)| wanted.is_empty() || wanted.contains(&setting.name.into()));
     each.map(|(folder, Setting { name, flags, batched_flags })| {
         let peer = Peer { folder, model, wrapper: pinned(0..threads), threads };
         let run = move || match work {
             Work { depth: 1, streams: 1, prefill } => peer.single(flags, prefill),
+            Work { streams: 0, prefill, .. } => peer.bench(flags, prefill, 0),
             _ => peer.batched(batched_flags, work),
         };
         Rival { name: name.into(), run: Box::new(run) }
@@ -73,7 +77,12 @@ impl Peer<'_> {
     }
 
     pub fn single(&self, flags: &str, prefill: u32) -> Result<Speed> {
-        let flags = format!("{flags} -p {prefill} -n {OUTPUT_TOKENS} -r 1 -o json");
+        self.bench(flags, prefill, OUTPUT_TOKENS)
+    }
+
+    /// Runs `llama-bench`, which leaves out a test of no tokens.
+    fn bench(&self, flags: &str, prefill: u32, output_tokens: u32) -> Result<Speed> {
+        let flags = format!("{flags} -p {prefill} -n {output_tokens} -r 1 -o json");
         let output = stdout_of(&mut self.command("llama-bench", &flags))?;
         // ik_llama.cpp prints notes among its results, so only the figures' own lines are read.
         let figures = output.lines().filter_map(|line| line.trim().strip_prefix("\"avg_ts\":"));
@@ -86,6 +95,7 @@ impl Peer<'_> {
         {
             [prefill, decode] => Ok(Speed { prefill, decode }),
             [decode] if prefill == 0 => Ok(Speed { prefill: 0.0, decode }),
+            [prefill] if output_tokens == 0 => Ok(Speed { prefill, decode: 0.0 }),
             _ => anyhow::bail!("llama-bench gave no results: {output}"),
         }
     }

@@ -72,6 +72,11 @@ impl Results {
         median(self.ours.iter().map(measure))
     }
 
+    /// Returns the results of another contender of ours, which ran in the same rounds.
+    pub fn of_other(&self, ours: Vec<Speed>) -> Self {
+        Self { ours, rivals: self.rivals.clone() }
+    }
+
     pub fn verdict(&self, measure: Measure) -> Option<Verdict<'_>> {
         let verdicts = self.rivals.iter().map(|(rival, speeds)| {
             let ratios = self.ours.iter().zip(speeds).map(|(a, b)| measure(a) / measure(b));
