@@ -154,7 +154,12 @@ impl Bundle<'_> {
 
     /// Writes a plane, whose bytes are filled from bit 0 with `bits` bits of each field.
     #[inline(always)]
-    fn put_plane<L: ConstLayout>(&mut self, at: usize, bits: usize, field: impl Fn(usize) -> Field) {
+    fn put_plane<L: ConstLayout>(
+        &mut self,
+        at: usize,
+        bits: usize,
+        field: impl Fn(usize) -> Field,
+    ) {
         let mut plane = [0; BUNDLE];
         for index in 0..8 / bits {
             let Field { at, shift } = field(index);
