@@ -158,6 +158,11 @@ impl Plan {
         self.context.min(self.kv_pages().saturating_mul(PAGE_TOKENS))
     }
 
+    /// Whether a device holds its weights in the wide layout.
+    pub fn is_wide_on(&self, device: DeviceId) -> bool {
+        self.wide_nodes.iter().any(|&node| DeviceId::cpu(node) == device)
+    }
+
     /// Whether the KV pool holds less than the context.
     pub fn is_short(&self) -> bool {
         self.capacity() < self.context

@@ -2,7 +2,7 @@
 //! no I/O here.
 
 use bytes::Bytes;
-use covey_backend::KvType;
+use covey_backend::{KvType, WeightLayout};
 use covey_cpu::Roofline;
 use covey_device::{CpuDevice, Device, DeviceInfo, MemoryPool, Profile, Unsupported};
 use covey_formats::{
@@ -48,14 +48,20 @@ pub fn estimate_profile(
 ) -> Result<ModelProfile, Failure> {
     let kv_type = parse_kv_type(kv_type)?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
-    let mut profile =
-        Profile::new(cpu, &spec, kv_type, MAX_STEP_ROWS as usize).map_err(device_failure)?;
     let Roofline { read_bytes_per_second, int8_operations_per_second } = roofline;
     let limits = Limits { read_bytes_per_second, int8_operations_per_second };
-    let backend = &**cpu.backend();
-    profile.set_timing(&Timing::estimate(backend, backend.layout(), &spec, kv_type, limits));
-    let identity = device_identity(cpu.info(), 0, cpu.info().kind);
-    model_profile(described, &spec, kv_type, vec![with_costs(identity, cpu, &spec, &profile)])
+    let estimate = |layout| {
+        let cpu = CpuDevice::new(cpu.backend().with_layout(layout));
+        let mut profile =
+            Profile::new(&cpu, &spec, kv_type, MAX_STEP_ROWS as usize).map_err(device_failure)?;
+        profile.set_timing(&Timing::estimate(&**cpu.backend(), layout, &spec, kv_type, limits));
+        let identity = device_identity(cpu.info(), 0, cpu.info().kind);
+        Ok::<_, Failure>(with_costs(identity, &cpu, &spec, &profile))
+    };
+    let mut costs = estimate(WeightLayout::Compact)?;
+    let wide = estimate(WeightLayout::Wide)?;
+    costs.wide = (wide != costs).then(|| Box::new(wide));
+    model_profile(described, &spec, kv_type, vec![costs])
 }
 
 /// Describes a model, given its costs on each of a node's devices. What the node knows of the
@@ -106,11 +112,13 @@ fn layer_profile(spec: &Spec, index: usize, kv_type: KvType, expert_bytes: u64) 
         KvType::Packed(_) => Default::default(),
         KvType::F16 | KvType::F32 => packed_states(layer).collect(),
     };
+    let window = layer.mixer.attention().and_then(|attention| attention.window);
     LayerProfile {
         states: state_sizes(layer.own_states(kv_type)),
         is_kv_source: spec.layers.iter().any(|other| other.mixer.kv_source() == Some(index)),
         packed_states,
         experts,
+        window: window.map(|tokens| tokens.try_into().unwrap_or(u32::MAX)),
     }
 }
 
@@ -147,6 +155,8 @@ pub(super) fn with_costs(
         expert_bytes: sizes.expert_bytes,
         decode_us: layer.time.decode_us,
         prefill_us: layer.time.prefill_us,
+        cached_token_decode_us: layer.time.per_cached_token.decode_us,
+        cached_token_prefill_us: layer.time.per_cached_token.prefill_us,
         unsupported: layer.trunk.err().map(unsupported),
         experts_unsupported: layer.experts.err().map(unsupported),
     });

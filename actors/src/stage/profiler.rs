@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use covey_backend::KvType;
-use covey_device::Profile;
+use covey_device::{Device, Profile};
 use covey_formats::{
     Header,
     vocabulary::{Scheme, keys},
@@ -21,6 +21,7 @@ use super::{
     kv_types::{kv_notes, parse_kv_type},
     machine, profile_wire,
     resources::{LocalDevice, Resources},
+    timing_cache::TimingKey,
 };
 use crate::{
     experts::disk_bytes_per_second,
@@ -156,46 +157,61 @@ fn check_tokenizer(header: &Header) -> Result<(), Failure> {
 /// A device that cannot be used says why in its profile, and the node's other devices may still serve.
 async fn profile_device(local: &LocalDevice, subject: Subject<'_>) -> DeviceProfile {
     let Subject { spec, kv_type, .. } = subject;
-    let device = &*local.device;
-    let identity = profile_wire::device_identity(device.info(), local.number, &local.label);
-    let measure = async {
+    let identity = profile_wire::device_identity(local.device.info(), local.number, &local.label);
+    let size = |device: &dyn Device| {
+        Profile::new(device, spec, kv_type, MAX_STEP_ROWS as usize).map_err(device_failure)
+    };
+    let measure = async |device: &Arc<dyn Device>, mut profile: Profile| {
         let limit_bytes = device.usable_bytes().map_err(device_failure)?;
-        let mut profile =
-            Profile::new(device, spec, kv_type, MAX_STEP_ROWS as usize).map_err(device_failure)?;
         if let Some(supported) = profile.supported_layers(spec) {
             let scratch_bytes = profile.footprint.scratch_bytes;
             let subject = Subject { spec: &supported, ..subject };
-            profile.set_timing(&timing(local, subject, scratch_bytes).await?);
+            profile.set_timing(&timing(local, device, subject, scratch_bytes).await?);
         }
-        let costs = profile_wire::with_costs(identity.clone(), device, spec, &profile);
-        Ok(DeviceProfile { limit_bytes, wait_us: wait_us(local).await?, ..costs })
+        let costs = profile_wire::with_costs(identity.clone(), &**device, spec, &profile);
+        Ok::<_, Failure>(DeviceProfile { limit_bytes, wait_us: wait_us(local).await?, ..costs })
     };
-    let measured = measure.await;
-    measured.unwrap_or_else(|failure| DeviceProfile { failure: Some(failure), ..identity })
+    let measure_layouts = async {
+        let compact = size(&*local.device)?;
+        let footprint = compact.footprint.clone();
+        let mut costs = measure(&local.device, compact).await?;
+        if let Some(device) = local.device.wide()
+            && let Ok(wide) = size(&*device)
+            && wide.footprint != footprint
+        {
+            // A node that has no room to time the wide layout has none to hold it.
+            costs.wide = measure(&device, wide).await.ok().map(Box::new);
+        }
+        Ok(costs)
+    };
+    let measured = measure_layouts.await;
+    measured.unwrap_or_else(|failure| DeviceProfile { failure: Some(failure), ..identity.clone() })
 }
 
 /// Returns the stored times, or else measures them. A measurement runs on the compute thread, where
 /// no step competes with it, and in memory that no model has reserved.
 async fn timing(
     local: &LocalDevice,
+    device: &Arc<dyn Device>,
     Subject { digest, spec, kv_type }: Subject<'_>,
     scratch_bytes: u64,
 ) -> Result<Timing, Failure> {
-    if let Some(timing) = local.timings.load(digest, kv_type, spec.layers.len()) {
+    let key = TimingKey { device_fingerprint: &device.info().fingerprint, model: digest, kv_type };
+    if let Some(timing) = local.timings.load(key, spec.layers.len()) {
         return Ok(timing);
     }
     let spare = local.budget.reserve_up_to(u64::MAX);
     let Some(weight_bytes) = spare.bytes().checked_sub(scratch_bytes) else {
         return Err(local.budget.shortfall(scratch_bytes, spare.bytes()));
     };
-    let device = Arc::clone(&local.device);
+    let device = Arc::clone(device);
     let spec = spec.clone();
     let measure = local.compute.call(move |_| {
         let _held = spare;
         device.time(&spec, kv_type, weight_bytes)
     });
     let timing = measure.await?.map_err(device_failure)?;
-    local.timings.store(digest, kv_type, &timing);
+    local.timings.store(key, &timing);
     Ok(timing)
 }
 

@@ -57,7 +57,7 @@ impl LocalDevice {
             let owner_name = if number == 0 { "covey" } else { &label };
             started.push(Arc::new(Self {
                 compute: Compute::start(mesh, kv_owner, &format!("{owner_name}-compute"))?,
-                timings: TimingCache::new(data_dir, &device.info().fingerprint),
+                timings: TimingCache::new(data_dir),
                 device,
                 number,
                 label,

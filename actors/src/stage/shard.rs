@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use covey_backend::KvType;
+use covey_backend::{KvType, WeightLayout};
 use covey_cache::BlockKey;
 use covey_device::{ExpertShare, ModelRunner, ShardConfig};
 use covey_proto::{Body, Failure, FailureKind, NodeId};
@@ -45,6 +45,11 @@ impl Assignment {
             max_rows: self.max_step_rows,
             context: self.plan.context,
             mtp: self.plan.mtp,
+            layout: if self.plan.is_wide_on(self.device) {
+                WeightLayout::Wide
+            } else {
+                WeightLayout::Compact
+            },
             experts: self.share().map(|(share, heat)| ExpertShare {
                 experts: share.experts.clone(),
                 cache_bytes: share.cache_bytes,

@@ -17,11 +17,23 @@ use crate::weights::Digest;
 
 const FORMAT_VERSION: u32 = 2;
 
-/// The stored times of one device.
+/// The stored times of a node's devices.
 pub(super) struct TimingCache {
     folder: PathBuf,
-    /// Everything but the model that the times depend on.
-    device: String,
+}
+
+/// Everything that some times depend on.
+#[derive(Clone, Copy)]
+pub(super) struct TimingKey<'a> {
+    pub device_fingerprint: &'a str,
+    pub model: &'a Digest,
+    pub kv_type: KvType,
+}
+
+impl TimingKey<'_> {
+    fn device(&self) -> String {
+        format!("{}, Covey {}", self.device_fingerprint, env!("CARGO_PKG_VERSION"))
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -37,14 +49,13 @@ struct StoredTiming {
 }
 
 impl TimingCache {
-    pub fn new(data_dir: &Path, device_fingerprint: &str) -> Self {
-        let device = format!("{device_fingerprint}, Covey {}", env!("CARGO_PKG_VERSION"));
-        Self { folder: data_dir.join("profiles"), device }
+    pub fn new(data_dir: &Path) -> Self {
+        Self { folder: data_dir.join("profiles") }
     }
 
     /// Returns a model's stored times, if there are sound ones for `layer_count` layers.
-    pub fn load(&self, model: &Digest, kv_type: KvType, layer_count: usize) -> Option<Timing> {
-        let json = fs::read(self.path(model, kv_type)).ok()?;
+    pub fn load(&self, key: TimingKey<'_>, layer_count: usize) -> Option<Timing> {
+        let json = fs::read(self.path(key)).ok()?;
         let StoredTiming { format_version, layers_us, cached_token_us, head_us, .. } =
             serde_json::from_slice(&json).ok()?;
         let is_sound = format_version == FORMAT_VERSION
@@ -63,11 +74,11 @@ impl TimingCache {
         is_sound.then_some(Timing { layers, head_us })
     }
 
-    pub fn store(&self, model: &Digest, kv_type: KvType, timing: &Timing) {
+    pub fn store(&self, key: TimingKey<'_>, timing: &Timing) {
         let depths = timing.layers.iter().map(|time| time.per_cached_token);
         let stored = StoredTiming {
             format_version: FORMAT_VERSION,
-            device: self.device.clone(),
+            device: key.device(),
             layers_us: timing.layers.iter().map(|time| [time.decode_us, time.prefill_us]).collect(),
             cached_token_us: depths.map(|time| [time.decode_us, time.prefill_us]).collect(),
             head_us: timing.head_us,
@@ -76,7 +87,7 @@ impl TimingCache {
             fs::create_dir_all(&self.folder)?;
             let mut file = NamedTempFile::new_in(&self.folder)?;
             serde_json::to_writer(&mut file, &stored)?;
-            file.persist(self.path(model, kv_type))?;
+            file.persist(self.path(key))?;
             Ok(())
         };
         if let Err(error) = write() {
@@ -84,9 +95,9 @@ impl TimingCache {
         }
     }
 
-    fn path(&self, model: &Digest, kv_type: KvType) -> PathBuf {
-        let setting = format!("{FORMAT_VERSION} {kv_type:?} {}", self.device);
-        let fingerprint = blake3::keyed_hash(model, setting.as_bytes()).to_hex();
+    fn path(&self, key: TimingKey<'_>) -> PathBuf {
+        let setting = format!("{FORMAT_VERSION} {:?} {}", key.kv_type, key.device());
+        let fingerprint = blake3::keyed_hash(key.model, setting.as_bytes()).to_hex();
         self.folder.join(format!("{}.json", &fingerprint[..32]))
     }
 }
@@ -108,11 +119,12 @@ mod tests {
             "cached_token_us":[[0.5,0.25]],"head_us":5.0}"#;
         fs::write(folder.join(format!("{name}.json")), json).unwrap();
 
-        let cache = TimingCache::new(data_dir.path(), "Chip, avx2, 2 threads");
+        let cache = TimingCache::new(data_dir.path());
         let kv_type = "q8_0/kvarn4".parse().unwrap();
+        let key = TimingKey { device_fingerprint: "Chip, avx2, 2 threads", model: &model, kv_type };
         let per_cached_token = DepthTime { decode_us: 0.5, prefill_us: 0.25 };
         let layers = vec![LayerTime { decode_us: 3.0, prefill_us: 2.0, per_cached_token }];
-        assert_eq!(cache.load(&model, kv_type, 1), Some(Timing { layers, head_us: 5.0 }));
-        assert_eq!(cache.load(&model, kv_type, 2), None);
+        assert_eq!(cache.load(key, 1), Some(Timing { layers, head_us: 5.0 }));
+        assert_eq!(cache.load(key, 2), None);
     }
 }

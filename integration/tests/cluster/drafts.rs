@@ -121,6 +121,7 @@ impl Harness {
             coordinator: ME,
             previous: None,
             stored_context: None,
+            others_wide_bytes: Default::default(),
         };
         self.counter += 1;
         let planned = plan(&input).unwrap();

@@ -31,3 +31,4 @@ mod vocabularies;
 mod watching;
 #[cfg(target_os = "linux")]
 mod weights;
+mod wide;

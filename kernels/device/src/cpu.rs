@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use covey_backend::{Backend, KvType, WeightShape};
+use covey_backend::{Backend, KvType, WeightLayout, WeightShape};
 use covey_cpu::Cpu;
 use covey_model::{
     LOGIT_ROWS, LoadError, Sampler, Spec, Timing,
@@ -127,6 +127,12 @@ impl Device for CpuDevice {
 
     fn time(&self, spec: &Spec, kv_type: KvType, budget_bytes: u64) -> Result<Timing, DeviceError> {
         Ok(Timing::measure(&*self.cpu, spec, kv_type, budget_bytes)?)
+    }
+
+    fn wide(&self) -> Option<Arc<dyn Device>> {
+        let fingerprint = format!("{}, wide", self.info.fingerprint);
+        let info = DeviceInfo { fingerprint, ..self.info.clone() };
+        Some(Arc::new(Self { cpu: Arc::new(self.cpu.with_layout(WeightLayout::Wide)), info }))
     }
 
     fn new_runner(&self, waker: Waker) -> Box<dyn ModelRunner> {

@@ -1,5 +1,7 @@
 //! The trait that every kind of device implements.
 
+use std::sync::Arc;
+
 use covey_backend::{KvType, WeightShape};
 use covey_model::{Spec, Timing, spec::Layer};
 
@@ -67,6 +69,14 @@ pub trait Device: Send + Sync {
     /// Fails if the device faults.
     fn wait_us(&self) -> Result<f64, DeviceError> {
         Ok(0.0)
+    }
+
+    /// Returns the same device as it sizes and times weights in [`WeightLayout::Wide`], if it has that
+    /// layout. A runner takes its layout from its [`ShardConfig`](crate::ShardConfig).
+    ///
+    /// [`WeightLayout::Wide`]: covey_backend::WeightLayout::Wide
+    fn wide(&self) -> Option<Arc<dyn Device>> {
+        None
     }
 
     /// Makes a runner that holds nothing yet. Each stage on the device has a runner of its own.

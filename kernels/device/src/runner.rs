@@ -20,7 +20,7 @@ use std::{
 };
 
 pub use backend::{DryStep, ExpertLayer, ExpertStore, RunnerBackend};
-use covey_backend::KvType;
+use covey_backend::{KvType, WeightLayout};
 use covey_cache::{BlockRef, CacheLayout};
 use covey_formats::TensorSource;
 use covey_model::{
@@ -257,6 +257,8 @@ pub struct ShardConfig {
     pub context: u32,
     /// Whether the last stage holds the model's MTP head, if it has one.
     pub mtp: bool,
+    /// How the weights lie in memory, on a device that has a choice.
+    pub layout: WeightLayout,
     /// The device's share of the routed experts, if they are held apart from their layers.
     pub experts: Option<ExpertShare>,
     /// The device's place in its stage's tensor group, which may be a group of one.

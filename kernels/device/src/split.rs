@@ -271,7 +271,7 @@ mod tests {
     #[test]
     fn a_rank_of_a_real_model_takes_little_more_than_its_share_and_sends_int8_where_it_can() {
         let cpu = CpuDevice::new(Cpu::new(1, Isa::best()).unwrap());
-        let model = synthetic::random(synthetic::llama_8b(), BlockType::Q4_0).unwrap();
+        let model = synthetic::random(synthetic::llama_8b(), BlockType::Q4_0.into()).unwrap();
         let spec = Spec::from_header(model.header()).unwrap();
         let whole = cpu.footprint(&spec, 64).unwrap();
         let layer = &whole.split.as_ref().unwrap().layers[0];

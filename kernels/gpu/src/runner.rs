@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use covey_backend::{FeedForward, Route};
+use covey_backend::{FeedForward, Route, WeightLayout};
 use covey_device::{
     DeviceError, DryStep, ExpertHits, ExpertLayer, ExpertShare, ExpertStore, OnProgress,
     RunnerBackend, RunnerError, Selections, Waker,
@@ -24,7 +24,7 @@ impl RunnerBackend for Gpu {
     /// Weights lie side by side in large chunks, so to drop only some would free nothing.
     const FREES_SINGLE_WEIGHTS: bool = false;
 
-    fn for_model(self: &Arc<Self>) -> Arc<Self> {
+    fn for_model(self: &Arc<Self>, _: WeightLayout) -> Arc<Self> {
         Arc::new(Self::new(self.device()))
     }
 

@@ -65,6 +65,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         left_out: Vec::new(),
         previous: None,
         stored_context: None,
+        others_wide_bytes: Default::default(),
         model_revision: Default::default(),
         bystanders: Vec::new(),
     };

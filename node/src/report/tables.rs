@@ -84,6 +84,20 @@ fn placement(model: &Model) -> String {
             figure(model.predicted_tokens_per_second),
             figure(model.predicted_prefill_tokens_per_second)
         ));
+        remarks.extend(model.at_depth.map(|deep| {
+            format!(
+                "After {} tokens: {} tokens a second, and {} for a prompt.",
+                deep.tokens,
+                figure(deep.predicted_tokens_per_second),
+                figure(deep.predicted_prefill_tokens_per_second)
+            )
+        }));
+        if !model.wide_nodes.is_empty() {
+            remarks.push(format!(
+                "Spare memory on {} holds a wider, faster layout, until another model needs it.",
+                model.wide_nodes.join(", ")
+            ));
+        }
         remarks.extend(gathers(model));
         remarks.push(format!(
             "Context {}; {} sequences share {} tokens of {} KV.",

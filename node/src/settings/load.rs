@@ -67,6 +67,10 @@ pub struct LoadFlags {
     #[arg(long)]
     no_protect: bool,
 
+    /// Keep IQ1 to IQ3 weights at the file's size, even where spare memory would make them faster
+    #[arg(long)]
+    compact: bool,
+
     /// What the planner minimises
     #[arg(long, value_enum, default_value_t)]
     goal: Goal,
@@ -151,6 +155,7 @@ impl LoadFlags {
             layers: self.layers.clone(),
             no_prefix_cache: self.no_prefix_cache,
             no_protect: self.no_protect,
+            is_compact: self.compact,
             kv_type: self
                 .kv_type
                 .filter(|&ty| ty != KvType::F16)

@@ -43,6 +43,8 @@ impl Requirements {
         assignment: &Assignment,
     ) -> Result<Self, Failure> {
         let Assignment { plan, layers, rank, .. } = assignment;
+        let wide = device.wide().filter(|_| plan.is_wide_on(assignment.device));
+        let device = wide.as_deref().unwrap_or(device);
         let spec = Spec::from_header(&header).map_err(load_failure)?;
         if spec.layers.get(layers.clone()).is_none() {
             return Err(model_changed(plan));

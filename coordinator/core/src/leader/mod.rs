@@ -213,6 +213,7 @@ impl Leader {
         let mut are_placed = true;
         for id in ids {
             let usage = self.usage(|other| *other != id);
+            let wide_usage = self.wide_usage(|other| *other != id);
             let pools = ShrinkablePools::of(self.pipelines().filter(|other| other.id != id));
             let Some(deployment) = self.deployments.get_mut(&id.model) else { continue };
             let serves = id.role() == PipelineRole::Serve;
@@ -231,7 +232,8 @@ impl Leader {
             if serves {
                 pipeline.set_context(catalog.context(&id.model));
             }
-            let shortage = pipeline.advance(&Neighbours { usage, pools, are_placed }, &mut cx);
+            let shortage =
+                pipeline.advance(&Neighbours { usage, wide_usage, pools, are_placed }, &mut cx);
             are_placed &= !pipeline.awaits_plan();
             match pipeline.settled_context(cluster) {
                 Some(context) if serves => catalog.record_context(&id.model, context),
@@ -349,6 +351,15 @@ impl Leader {
         }
         for trial in self.pending_calls.iter().filter_map(PendingAdminCall::trial) {
             add_usage(&mut usage, &trial.instance.planned.bytes);
+        }
+        usage
+    }
+
+    /// The further memory that those pipelines' wide layouts have borrowed.
+    fn wide_usage(&self, counts: impl Fn(&PipelineId) -> bool) -> MemoryUsage {
+        let mut usage = MemoryUsage::new();
+        for pipeline in self.pipelines().filter(|pipeline| counts(&pipeline.id)) {
+            add_usage(&mut usage, &pipeline.wide_usage());
         }
         usage
     }

@@ -11,7 +11,7 @@ use covey_proto::{
 use super::{
     Leader,
     caller::Caller,
-    cluster_state::ClusterState,
+    cluster_state::{ClusterState, add_usage},
     context::Context,
     drafts,
     instance::{Breakdown, Instance, blame},
@@ -231,7 +231,10 @@ impl Leader {
             && self.working(&call.name).is_some_and(has_other_weights)
             && let Ok(profiles) = call.profiling.profiles(&call.name, cluster)
         {
-            let beside = plan_input(profiles, &self.usage(|_| true), None);
+            // A trial must not disturb the models that serve, so it leaves them their wide layouts.
+            let mut usage = self.usage(|_| true);
+            add_usage(&mut usage, &self.wide_usage(|_| true));
+            let beside = plan_input(profiles, &usage, None);
             let mut cx = Context { cluster, ids: &mut self.ids, out };
             call.trial = Some(Trial::new(&call.name, plan.serving, beside, &mut cx));
             return self.pending_calls.push(call);
@@ -270,7 +273,9 @@ impl Leader {
         let previous = previous_plan(&PipelineId::serving(name));
         let Some(draft_profiling) = &call.draft_profiling else {
             let wanted = profiles.wanted.clone();
-            let serving = planning::plan(&plan_input(profiles, &others, previous))?;
+            let mut input = plan_input(profiles, &others, previous);
+            input.others_wide_bytes = self.wide_usage(|id| id.model != *name);
+            let serving = planning::plan(&input)?;
             return Ok(DeploymentPlan { wanted, serving, draft: None });
         };
         let draft_id = PipelineId::drafting(name);

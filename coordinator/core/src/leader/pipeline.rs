@@ -4,6 +4,7 @@
 //! - `improvement`: a change of plan that nothing forces.
 //! - `moving`: a change of plan that a node's pause or stop forces.
 //! - `sharing`: how pipelines share the memory that a loss leaves.
+//! - `wide`: the memory that a wide layout borrows, and gives back.
 //! - `reports`: what gateways and status are told.
 
 mod improvement;
@@ -11,6 +12,7 @@ mod lifecycle;
 mod moving;
 mod reports;
 mod sharing;
+mod wide;
 
 use covey_proto::{
     Failure, FailureKind, NodeId, PipelineId,
@@ -61,6 +63,8 @@ pub struct Pipeline {
 pub struct Neighbours {
     /// The memory that they take.
     pub usage: MemoryUsage,
+    /// What their wide layouts take beyond that.
+    pub wide_usage: MemoryUsage,
     /// Their KV pools that this pipeline may have lowered, if it has no room otherwise.
     pub pools: ShrinkablePools,
     /// Whether all that were loaded earlier have their plans. A default context takes what memory is
@@ -226,6 +230,7 @@ impl Pipeline {
         {
             self.handle_breakdown(breakdown, &neighbours.usage, cx);
         }
+        self.return_wide_memory(neighbours, cx);
         self.advance_prefetch(cx);
         if self.profiling.is_none() && self.needs_plan(&neighbours.usage, cluster) {
             let mut profiling =
@@ -330,6 +335,7 @@ impl Pipeline {
             self.wanted = profiles.wanted.clone();
             let input_beside = |others: &MemoryUsage| PlanInput {
                 stored_context: self.context,
+                others_wide_bytes: neighbours.wide_usage.clone(),
                 ..plan_input(profiles.clone(), others, self.previous_plan(cluster))
             };
             let outgoing = if may_stay { None } else { self.instance() };

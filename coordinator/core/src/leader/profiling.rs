@@ -219,6 +219,7 @@ impl Profiling {
             coordinator: cluster.me,
             previous: None,
             stored_context: None,
+            others_wide_bytes: Default::default(),
         }
     }
 

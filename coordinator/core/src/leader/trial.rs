@@ -54,6 +54,7 @@ fn smallest(planned: &Planned, mut input: PlanInput) -> Option<Planned> {
         context: Some(PAGE_TOKENS),
         kv_tokens: Some(PAGE_TOKENS),
         parallel: Some(1),
+        is_compact: true,
         drafting: Some(Drafting { is_off: true, ..Drafting::default() }),
         no_protect: true,
         ..input.options

@@ -45,6 +45,8 @@ pub struct PlanInput {
     pub previous: Option<Plan>,
     /// The context that the model got when it was loaded. Without it, the plan chooses one.
     pub stored_context: Option<u32>,
+    /// What other models' wide layouts have borrowed of the candidates' free memory.
+    pub others_wide_bytes: BTreeMap<DeviceId, u64>,
 }
 
 /// What else a plan depends on when no user has asked for it.

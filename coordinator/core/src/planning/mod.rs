@@ -6,10 +6,13 @@
 //! - `links`, `cut`: check the links' reports, and read `--layers`.
 //! - `request`: checks the rest of the input, and turns it into the planner's request.
 //! - `planned`: turns the planner's plan into the wire's, and keeps the figures that the leader needs.
+//! - `depth`: predicts a plan's speeds late in a sequence.
+//! - `wide`: gives a plan the wide weight layout, where memory is to spare.
 //! - `refusals`: words the planner's refusals.
 //! - `summary`: words a plan for `covey plan` and for status.
 
 mod cut;
+mod depth;
 mod gathered;
 mod input;
 mod links;
@@ -19,11 +22,12 @@ mod request;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod wide;
 
 use covey_placement::{DraftedRefusal, Refusal};
 use covey_proto::{Failure, FailureKind, admin::ExpertUsageResponse};
 
-use self::gathered::Gathered;
+use self::{gathered::Gathered, wide::Reload};
 pub use self::{
     input::{PlanInput, ProfiledNode, Recovery},
     links::seems_wireless,
@@ -58,7 +62,7 @@ pub struct PlannedWithDraft {
 pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
     let gathered = Gathered::new(input, None)?;
     match covey_placement::plan(&gathered.request) {
-        Ok(plan) => Ok(finish_for_user(&gathered, &plan)),
+        Ok(plan) => Ok(widen(input, finish_for_user(&gathered, &plan), Reload::Allowed)),
         Err(refusal) => Err(refusals::failure(&gathered, &refusal)),
     }
 }
@@ -72,7 +76,10 @@ pub fn plan(input: &PlanInput) -> Result<Planned, Failure> {
 pub fn replan(input: &PlanInput, recovery: &Recovery) -> Result<Replanned, Failure> {
     let gathered = Gathered::new(input, Some(recovery))?;
     match covey_placement::plan(&gathered.request) {
-        Ok(plan) => Ok(Replanned::Plan(Box::new(finish(&gathered, &plan)))),
+        Ok(plan) => {
+            let planned = widen(input, finish(&gathered, &plan), Reload::Avoided);
+            Ok(Replanned::Plan(Box::new(planned)))
+        }
         Err(Refusal::Premature { download_bytes }) => Ok(Replanned::Premature { download_bytes }),
         Err(refusal) => Err(refusals::failure(&gathered, &refusal)),
     }
@@ -123,6 +130,13 @@ fn finish_for_user(gathered: &Gathered, plan: &covey_placement::Plan) -> Planned
     let faster_links = covey_placement::faster_links(&gathered.request, plan);
     planned.summary.faster_links = faster_links.iter().map(summary::faster_link).collect();
     planned
+}
+
+fn widen(input: &PlanInput, planned: Planned, reload: Reload) -> Planned {
+    wide::widen(input, planned, reload, |pinned| {
+        let gathered = Gathered::new(pinned, None).ok()?;
+        Some(finish(&gathered, &covey_placement::plan(&gathered.request).ok()?))
+    })
 }
 
 fn finish(gathered: &Gathered, plan: &covey_placement::Plan) -> Planned {

@@ -36,7 +36,9 @@ pub struct Planned {
     /// The memory that the plan takes on each device. That of device 0 is all that the plan takes of
     /// its node's main memory.
     pub bytes: BTreeMap<DeviceId, u64>,
-    /// What the KV pool takes of that memory.
+    /// What the wide layout takes beyond that memory. Another model may claim it.
+    pub wide_bytes: BTreeMap<DeviceId, u64>,
+    /// What the KV pool takes of `bytes`.
     pub pool: PoolCost,
     /// What all nodes download before the plan can serve.
     pub download_bytes: u64,
@@ -91,6 +93,7 @@ impl Planned {
             vocabulary_size: gathered.profile.vocabulary_size,
             drafting: gathered.input.options.drafting.clone().unwrap_or_default(),
             bytes,
+            wide_bytes: BTreeMap::new(),
             pool: PoolCost {
                 pages: plan.cache.kv_pages(),
                 min_pages: plan.min_kv_pages,
@@ -199,6 +202,7 @@ fn wire_plan(gathered: &Gathered, plan: &placement::Plan) -> Plan {
             .short_rope_context
             .is_some_and(|short| plan.context > short),
         is_fetch_only: false,
+        wide_nodes: Vec::new(),
     }
 }
 

@@ -336,7 +336,14 @@ fn why_unusable(device: &DeviceProfile, layer_count: usize) -> Option<String> {
     if let Some(failure) = &device.failure {
         return Some(failure.message.clone());
     }
-    let layer_times = device.layers.iter().flat_map(|layer| [layer.decode_us, layer.prefill_us]);
+    let layer_times = device.layers.iter().flat_map(|layer| {
+        [
+            layer.decode_us,
+            layer.prefill_us,
+            layer.cached_token_decode_us,
+            layer.cached_token_prefill_us,
+        ]
+    });
     let head_us = device.head.as_ref().map(|head| head.us);
     if device.layers.len() != layer_count
         || !layer_times.chain(head_us).chain([device.wait_us]).all(is_time)

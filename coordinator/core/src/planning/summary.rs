@@ -11,7 +11,9 @@ use covey_proto::{
     peer::Unsupported,
 };
 
-use super::{gathered::Gathered, planned::kv_type_name, refusals, request::unsupported_trunk};
+use super::{
+    depth, gathered::Gathered, planned::kv_type_name, refusals, request::unsupported_trunk,
+};
 
 /// A device that is less slow than this is not called slow.
 const NOTABLE_RATIO: f64 = 1.05;
@@ -38,6 +40,7 @@ pub fn of(gathered: &Gathered, plan: &Plan) -> admin::Model {
         protected: plan.weights.is_protected,
         predicted_tokens_per_second: plan.forecast.tokens_per_second(),
         predicted_prefill_tokens_per_second: plan.forecast.prefill_tokens_per_second,
+        at_depth: depth::forecast(gathered, plan),
         stages: plan.stages.iter().map(|own| stage(gathered, own)).collect(),
         expert_workers: expert_workers(gathered, plan),
         unused,

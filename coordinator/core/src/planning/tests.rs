@@ -1,7 +1,9 @@
 //! Tests that give load flags and profiles, and check the plans and their words.
 
+mod depth;
 mod gpus;
 mod groups;
+mod wide;
 
 use covey_proto::{
     DeviceId, FailureKind, NodeId,
@@ -66,6 +68,7 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
         candidates,
         previous: None,
         stored_context: None,
+        others_wide_bytes: Default::default(),
         bystanders: Vec::new(),
         model_revision: Default::default(),
     }

@@ -34,6 +34,12 @@ pub fn model(model: &Model) -> Value {
         "protected": model.protected,
         "predicted_tokens_per_second": model.predicted_tokens_per_second,
         "predicted_prefill_tokens_per_second": model.predicted_prefill_tokens_per_second,
+        "at_depth": model.at_depth.map(|deep| json!({
+            "tokens": deep.tokens,
+            "predicted_tokens_per_second": deep.predicted_tokens_per_second,
+            "predicted_prefill_tokens_per_second": deep.predicted_prefill_tokens_per_second,
+        })),
+        "wide_nodes": model.wide_nodes,
         "faster_links": list(&model.faster_links, |link| json!({
             "gigabits_per_second": link.gigabits_per_second,
             "round_trip_ms": link.round_trip_ms,

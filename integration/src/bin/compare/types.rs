@@ -64,8 +64,7 @@ pub async fn run(arguments: &Arguments) -> Result<()> {
             let results = decodes.of_other(wide_speeds);
             let ratio = results.verdict(decode).map(|verdict| format!("{:.2}", verdict.ratio));
             // The planner keeps the compact layout where that measures as fast.
-            let is_wide =
-                roomy.nodes[0].status()?["models"][0]["notes"].to_string().contains("wide");
+            let is_wide = roomy.nodes[0].status()?["models"][0]["wide_nodes"][0].is_string();
             let size = if is_wide { wide_size } else { compact_size };
             wide_cells =
                 format!("{:.1} | {} | {size:.2}", results.our(decode), ratio.unwrap_or_default());

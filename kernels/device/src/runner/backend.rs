@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use covey_backend::{Backend, Route, arithmetic::Encoding};
+use covey_backend::{Backend, Route, WeightLayout, arithmetic::Encoding};
 use covey_model::{Executor, ExpertOutput, RoutedRows, RunError, Spec};
 
 use super::{
@@ -25,9 +25,7 @@ pub trait RunnerBackend: Backend + Sized {
     const FREES_SINGLE_WEIGHTS: bool = true;
 
     /// Returns the backend on which a new set of weights is to be loaded.
-    fn for_model(self: &Arc<Self>) -> Arc<Self> {
-        Arc::clone(self)
-    }
+    fn for_model(self: &Arc<Self>, layout: WeightLayout) -> Arc<Self>;
 
     /// Waits for the operations so far, and says whether their results can be trusted.
     ///

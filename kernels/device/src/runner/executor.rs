@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
-use covey_backend::{KvType, PAGE_TOKENS, Route};
+use covey_backend::{KvType, PAGE_TOKENS, Route, WeightLayout};
 use covey_cache::{BlockRef, CacheLayout};
 use covey_formats::TensorSource;
 use covey_model::{
@@ -25,6 +25,8 @@ type Task<B> = <<B as RunnerBackend>::ExpertStore as ExpertStore<B>>::Task;
 pub struct ExecutorRunner<B: RunnerBackend> {
     backend: Arc<B>,
     waker: Waker,
+    /// The layout of the weights of `model`.
+    layout: WeightLayout,
     model: Option<LoadedModel<B>>,
     kv: Option<KvStore<B>>,
 }
@@ -79,7 +81,7 @@ struct ChoiceLog<B: RunnerBackend> {
 impl<B: RunnerBackend> ExecutorRunner<B> {
     /// Makes a runner that holds nothing yet.
     pub fn new(backend: Arc<B>, waker: Waker) -> Self {
-        Self { backend, waker, model: None, kv: None }
+        Self { backend, waker, layout: WeightLayout::default(), model: None, kv: None }
     }
 
     fn forward(&self, pass: PassId) -> Option<&ForwardPass<B>> {
@@ -103,6 +105,7 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
             model.executor.suits(executor_config(config))
                 && *model.executor.rank() == config.rank
                 && (B::FREES_SINGLE_WEIGHTS || model.is_part_of(config))
+                && self.layout == config.layout
                 && self.check().is_ok()
         })
     }
@@ -120,10 +123,11 @@ impl<B: RunnerBackend> ModelRunner for ExecutorRunner<B> {
         if !self.can_keep(config) {
             self.unload();
         }
+        self.layout = config.layout;
         let model = match &mut self.model {
             Some(model) => model,
             empty => {
-                let backend = self.backend.for_model();
+                let backend = self.backend.for_model(config.layout);
                 let rank = config.rank.clone();
                 let executor = Executor::for_rank(backend, source, executor_config(config), rank)?;
                 empty.insert(LoadedModel::new(executor, &self.waker)?)

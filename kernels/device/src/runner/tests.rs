@@ -32,6 +32,7 @@ impl Bench {
             max_rows: PROMPT.len(),
             context: 128,
             mtp: false,
+            layout: Default::default(),
             rank: Rank::default(),
             experts: cache_bytes.map(|cache_bytes| ExpertShare {
                 experts,

@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, mpsc},
 };
 
-use covey_backend::{Backend, Combine, FeedForward, Route};
+use covey_backend::{Backend, Combine, FeedForward, Route, WeightLayout};
 use covey_cpu::Cpu;
 use covey_model::{Executor, ExpertOutput, ExpertSource, LoadError, RoutedRows};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -31,6 +31,10 @@ type Mlp = FeedForward<<Cpu as Backend>::Weight>;
 impl RunnerBackend for Cpu {
     type ExpertStore = TieredStore;
     type PendingRoutes = Infallible;
+
+    fn for_model(self: &Arc<Self>, layout: WeightLayout) -> Arc<Self> {
+        Arc::new(self.with_layout(layout))
+    }
 
     fn read_deferred_routes(&self, pending: Infallible, _: &mut Vec<Route>) {
         match pending {}

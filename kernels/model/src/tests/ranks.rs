@@ -47,7 +47,7 @@ impl Case {
         config["linear_value_head_dim"] = 32.into();
         config["moe_intermediate_size"] = 96.into();
         config["num_experts"] = 70.into();
-        let model = Arc::new(synthetic::random(config, BlockType::Q8_0).unwrap());
+        let model = Arc::new(synthetic::random(config, BlockType::Q8_0.into()).unwrap());
         families.chain([Self::new("many key heads and experts".into(), model, "f16")])
     }
 
@@ -173,7 +173,7 @@ fn groups_are_stages_of_a_pipeline_and_read_only_their_extents() {
 
 #[test]
 fn a_rank_fetches_its_share_of_a_model() {
-    let model = synthetic::random(synthetic::llama_8b(), BlockType::Q4_0).unwrap();
+    let model = synthetic::random(synthetic::llama_8b(), BlockType::Q4_0.into()).unwrap();
     let spec = Spec::from_header(model.header()).unwrap();
     let bytes = |rank: &Rank| -> f64 {
         let extents = spec.rank_extents(model.header(), 1..spec.layers.len(), rank);
