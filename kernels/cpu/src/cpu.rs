@@ -1,19 +1,18 @@
 //! The CPU as a [`Backend`].
 
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use covey_backend::{
     Activation, Attention, Backend, BackendError, Batch, Combine, DeltaInputs, DeltaShape,
     FeedForward, GroupedRows, KvShape, Packed, PackedShape, Projection, Rope, Route, Router,
-    RouterVectors, RowReader, WeightShape,
+    RouterVectors, RowReader, WeightLayout, WeightShape,
 };
 
 use crate::delta::{self, States};
 use crate::kernels::{Kernels, Scratch};
 use crate::kv::Pages;
 use crate::matrix::Matrix;
-use crate::memory::Arena;
 use crate::packed::PackedPages;
 use crate::pool::{Bands, Pool};
 
@@ -43,9 +42,9 @@ pub enum CpuError {
 pub struct Cpu {
     threads: usize,
     isa: Isa,
-    pub(crate) kernels: Box<dyn Kernels>,
-    arena: Mutex<Arena>,
-    state: Mutex<State>,
+    layout: WeightLayout,
+    pub(crate) kernels: Arc<dyn Kernels>,
+    state: Arc<Mutex<State>>,
 }
 
 /// The threads and scratch space, which the running operation has to itself.
@@ -67,11 +66,29 @@ struct Buffers {
 impl Cpu {
     /// Starts a backend on `threads` compute threads, of which the caller's thread is one.
     pub fn new(threads: usize, isa: Isa) -> Result<Self, CpuError> {
-        let kernels = isa.kernels().ok_or(IsaError::Unavailable(isa))?;
+        let kernels = isa.kernels().ok_or(IsaError::Unavailable(isa))?.into();
         let threads = threads.max(1);
         let pool = Pool::new(threads).map_err(|source| CpuError::Threads { threads, source })?;
-        let state = Mutex::new(State { pool, buffers: Buffers::default() });
-        Ok(Self { threads, isa, kernels, arena: Mutex::default(), state })
+        let state = Arc::new(Mutex::new(State { pool, buffers: Buffers::default() }));
+        let layout = WeightLayout::default();
+        Ok(Self { threads, isa, layout, kernels, state })
+    }
+
+    /// Returns a backend on the same threads, which sizes and loads weights in `layout`.
+    /// Either backend can multiply the other's weights.
+    pub fn with_layout(&self, layout: WeightLayout) -> Self {
+        Self {
+            threads: self.threads,
+            isa: self.isa,
+            layout,
+            kernels: Arc::clone(&self.kernels),
+            state: Arc::clone(&self.state),
+        }
+    }
+
+    /// The layout in which this backend loads weights.
+    pub fn layout(&self) -> WeightLayout {
+        self.layout
     }
 
     /// Locks the state. A poisoned lock is harmless, since no operation reads anything that an
@@ -119,7 +136,7 @@ impl Backend for Cpu {
     type Routes = Routes;
 
     fn weight_bytes(&self, shape: WeightShape) -> Result<u64, BackendError> {
-        Weight::resident_bytes(shape, self.kernels.lanes()).map(|bytes| bytes as u64)
+        Weight::resident_bytes(shape, self.layout, self.kernels.lanes()).map(|bytes| bytes as u64)
     }
 
     fn load_weight(
@@ -127,7 +144,7 @@ impl Backend for Cpu {
         shape: WeightShape,
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
-        Weight::load(shape, self.kernels.lanes(), &self.arena, None, read)
+        Weight::load(shape, self.layout, self.kernels.lanes(), None, read)
     }
 
     fn load_weight_over(
@@ -136,7 +153,11 @@ impl Backend for Cpu {
         shape: WeightShape,
         read: &mut RowReader<'_>,
     ) -> Result<Weight, BackendError> {
-        Weight::load(shape, self.kernels.lanes(), &self.arena, Some(old), read)
+        Weight::load(shape, self.layout, self.kernels.lanes(), Some(old), read)
+    }
+
+    fn load_threads(&self) -> usize {
+        self.threads
     }
 
     fn set_bias(&self, weight: &mut Weight, bias: Vec<f32>) {

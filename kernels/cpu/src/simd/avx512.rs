@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Simd, intrinsics, read};
+use super::{Simd, avx2, intrinsics, read};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -57,6 +57,7 @@ impl Simd for Avx512 {
         fn load_f16(self, bytes: &[u8]) -> __m512 { _mm512_cvtph_ps(read(bytes)) }
 
         fn splat_int(self, value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn add_bytes(self, a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi8(a, b) }
         fn and(self, a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(self, a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn shift(self, a: __m512i, bits: i32) -> __m512i {
@@ -66,6 +67,10 @@ impl Simd for Avx512 {
         fn look_up(self, table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(*table)), indices)
         }
+        fn zip_bytes(self, low: __m512i, high: __m512i) -> [__m512i; 2] {
+            [_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)]
+        }
+        fn mul_int(self, a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
         fn to_float(self, a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn as_float(self, a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
         fn as_int(self, a: __m512) -> __m512i { _mm512_castps_si512(a) }
@@ -74,6 +79,9 @@ impl Simd for Avx512 {
         fn mul(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn max(self, a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+
+        fn largest_magnitude(self, values: &[f32; 32]) -> f32 { avx2::largest_magnitude(values) }
+        fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] { avx2::sum_halves(bytes) }
 
         fn dot(self, _bits: usize, partial: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, inputs)

@@ -2,10 +2,12 @@
 //! bit.
 
 mod attention;
+mod batches;
+mod grids;
 mod pool;
 mod products;
 
-use covey_backend::{Backend, Scalar, WeightShape};
+use covey_backend::{Backend, Scalar, WeightLayout, WeightShape};
 use covey_formats::{BlockType, dequantize, quantize};
 use rand::{Rng, RngExt, SeedableRng, rngs::SmallRng};
 
@@ -17,15 +19,20 @@ trait Case: std::fmt::Debug {
 }
 
 fn assert_same_bits(case: &impl Case) {
+    assert_same_bits_in(&[WeightLayout::Compact], case);
+}
+
+fn assert_same_bits_in(layouts: &[WeightLayout], case: &impl Case) {
     let expected = case.run(&Scalar);
     assert!(expected.iter().any(|value| value.is_normal()), "{case:?} shows nothing");
     for isa in Isa::available() {
-        for threads in [1, 3] {
-            let found = case.run(&Cpu::new(threads, isa).unwrap());
+        for (&layout, threads) in layouts.iter().flat_map(|layout| [(layout, 1), (layout, 3)]) {
+            let found = case.run(&Cpu::new(threads, isa).unwrap().with_layout(layout));
             assert_eq!(found.len(), expected.len());
             let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
             if let Some(at) = (0..found.len()).find(|&at| !same(found[at], expected[at])) {
-                panic!("{case:?}, {isa} x {threads}: {} for {} at {at}", found[at], expected[at]);
+                let [found, expected] = [found[at], expected[at]];
+                panic!("{case:?}, {layout:?}, {isa} x {threads}: {found} for {expected} at {at}");
             }
         }
     }
@@ -56,8 +63,12 @@ fn load<B: Backend>(backend: &B, shape: WeightShape, bytes: &[u8]) -> B::Weight 
     backend.load_weight(shape, &mut read).unwrap()
 }
 
-/// Makes a random weight. Quantized blocks are random bytes, so that every code and factor occurs.
 fn weight<B: Backend>(backend: &B, ty: BlockType, rows: usize, columns: usize) -> B::Weight {
+    load(backend, WeightShape { ty, rows, columns }, &weight_bytes(ty, rows, columns))
+}
+
+/// Makes a random weight. Quantized blocks are random bytes, so that every code and factor occurs.
+fn weight_bytes(ty: BlockType, rows: usize, columns: usize) -> Vec<u8> {
     let mut rng = SmallRng::seed_from_u64((rows * columns) as u64);
     let mut bytes = Vec::new();
     if ty.block_len() == 1 {
@@ -72,12 +83,12 @@ fn weight<B: Backend>(backend: &B, ty: BlockType, rows: usize, columns: usize) -
             bytes.extend(&block);
         }
     }
-    load(backend, WeightShape { ty, rows, columns }, &bytes)
+    bytes
 }
 
 #[test]
 #[cfg(target_arch = "aarch64")]
-#[ignore = "needs a CPU with the dot product"]
-fn neon_is_among_the_instruction_sets_tested() {
-    assert_eq!(Isa::best(), Isa::Neon);
+#[ignore = "needs a CPU with the dot product and i8mm"]
+fn neon_and_i8mm_are_among_the_instruction_sets_tested() {
+    assert_eq!(Isa::available(), [Isa::Scalar, Isa::Neon, Isa::I8mm]);
 }

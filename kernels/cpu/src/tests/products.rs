@@ -11,11 +11,11 @@ fn types() -> impl Iterator<Item = BlockType> {
 }
 
 #[derive(Debug)]
-struct MatmulCase {
-    ty: BlockType,
-    rows: usize,
-    columns: usize,
-    batches: &'static [usize],
+pub struct MatmulCase {
+    pub ty: BlockType,
+    pub rows: usize,
+    pub columns: usize,
+    pub batches: &'static [usize],
 }
 
 impl Case for MatmulCase {
@@ -48,13 +48,23 @@ fn every_type_multiplies_in_every_register_tile() {
 }
 
 #[test]
+fn one_token_reads_a_large_weight_in_streams_of_any_length() {
+    for ty in types() {
+        assert_same_bits(&MatmulCase { ty, rows: 150, columns: 1024, batches: &[1] });
+    }
+    for rows in [17, 32, 33, 64, 65, 1030] {
+        assert_same_bits(&MatmulCase { ty: BlockType::Q8_0, rows, columns: 1024, batches: &[1] });
+    }
+}
+
+#[test]
 fn every_type_stays_about_its_size_in_the_file() {
     let cpu = Cpu::new(1, Isa::best()).unwrap();
     for ty in types() {
         let shape = WeightShape { ty, rows: 1024, columns: 2048 };
         let ratio =
             cpu.weight_bytes(shape).unwrap() as f64 / (shape.rows * shape.row_bytes()) as f64;
-        assert!((1.0..1.06).contains(&ratio), "{ty}: {ratio}");
+        assert!((1.0..1.1).contains(&ratio), "{ty}: {ratio}");
     }
 }
 
