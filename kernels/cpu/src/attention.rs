@@ -6,21 +6,27 @@ use std::ops::Range;
 
 use covey_backend::{Attention, Batch, PAGE_TOKENS, Packed, Span};
 
-use crate::kernels::{PARTIAL_HEADER_LEN, PackedTable, Queries};
+use crate::kernels::{Merging, PARTIAL_HEADER_LEN, PackedTable, Queries};
 use crate::kv::Pages;
 use crate::matrix::{Aligned, Matrix};
 use crate::packed::PackedPages;
 use crate::pool::{Bands, Grid};
 use crate::workers::Workers;
 
-/// At most this many rows share one read of a page.
-const BAND_ROWS: usize = 16;
+/// At most about this many queries share one read of a page.
+const BAND_QUERIES: usize = 96;
+/// A band has at most this many rows, since all of them score the keys that only the last sees.
+const MAX_BAND_ROWS: usize = 48;
+/// Bands are made smaller, down to this many queries, if the threads have too few work items.
+const MIN_BAND_QUERIES: usize = 24;
 /// One work item has at most this many query heads, which bounds a thread's partial results.
-const MAX_HEADS: usize = 32;
+const MAX_HEADS: usize = 64;
 /// With this many work items for each thread, an uneven last round costs little.
 const ENOUGH_ITEMS: usize = 4;
+/// In a split by tiles, a work item has at most this many.
+const MAX_RUN_TILES: usize = 8;
 /// A split by tiles is used only if its partial results take at most this many values.
-const MAX_PARTIAL_VALUES: usize = 1 << 20;
+const MAX_PARTIAL_VALUES: usize = 1 << 21;
 
 /// The scratch space that attention reuses from call to call.
 #[derive(Default)]
@@ -64,21 +70,32 @@ impl Call<'_> {
         self.sinks.map(|sinks| sinks[head])
     }
 
+    /// Returns the number of rows in a work item.
+    fn band_rows(&self, threads: usize) -> usize {
+        let all = self.batch.rows() * self.attention.heads;
+        let mut queries = BAND_QUERIES;
+        while queries > MIN_BAND_QUERIES && threads > 1 && all < ENOUGH_ITEMS * threads * queries {
+            queries /= 2;
+        }
+        queries.div_ceil(self.group_size()).min(MAX_BAND_ROWS)
+    }
+
     pub fn run(&self, workers: Workers<'_>, buffers: &mut Buffers, output: &mut Matrix) {
         let shape = self.kv.shape;
         let rows = self.batch.rows();
         let heads = self.attention.heads;
         let expected = (rows, heads * shape.key_size);
         assert_eq!((self.queries.rows, self.queries.columns), expected, "each row has its queries");
+        let threads = workers.pool.threads();
+        let band_rows = self.band_rows(threads);
         buffers.bands.clear();
         buffers.spans.clear();
         for (index, span) in self.batch.spans().enumerate() {
-            buffers.bands.push(span.rows.len(), BAND_ROWS);
+            buffers.bands.push(span.rows.len(), band_rows);
             buffers.spans.resize(buffers.bands.len(), index);
         }
         output.reset(rows, heads * shape.value_size);
 
-        let threads = workers.pool.threads();
         let items = rows * shape.heads;
         let tiles =
             |(index, span): (_, Span<'_>)| self.queries(index, span.rows, 0..0).tiles().len();
@@ -115,7 +132,12 @@ impl Call<'_> {
             let first = tile.columns().start / value_size;
             let queries =
                 self.queries(buffers.spans[tile.band()], tile.rows(), first..first + heads);
-            let partials = kernels.attend(&queries, queries.tiles(), &mut scratch.attention);
+            let partials = kernels.attend(
+                &queries,
+                queries.tiles(),
+                Merging::Together,
+                &mut scratch.attention,
+            );
             let mut partials = partials.chunks(PARTIAL_HEADER_LEN + value_size);
             for row in tile.rows() {
                 let outputs = (first..).zip(tile.row(row).chunks_mut(value_size));
@@ -126,7 +148,7 @@ impl Call<'_> {
         });
     }
 
-    /// Gives each work item one tile, and merges the partial results afterwards. Every span has one
+    /// Gives each work item a few tiles, and merges the partial results afterwards. Every span has one
     /// row, which sees at most `tiles` pages. The partial results have a row for each tile of each
     /// KV head of each span.
     fn by_tiles(
@@ -142,18 +164,28 @@ impl Call<'_> {
         let rows = output.rows * kv_heads * tiles;
         let columns = self.group_size() * len;
         let width = self.group_size() * value_size;
+        let run_tiles = (rows / (2 * ENOUGH_ITEMS * pool.threads())).clamp(1, MAX_RUN_TILES);
+        buffers.tiles.clear();
+        for _ in 0..output.rows * kv_heads {
+            buffers.tiles.push(tiles, run_tiles);
+        }
         let partials = buffers.partials.reset(rows * columns);
-        let grid = Grid::new(partials, columns, buffers.tiles.even(rows, 1), columns);
+        let grid = Grid::new(partials, columns, &buffers.tiles, columns);
         pool.run(grid.items(), &|item, scratch| {
-            let mut partial = grid.tile(item);
-            let index = partial.band();
+            let mut run = grid.tile(item);
+            let index = run.rows().start;
             let row = index / tiles / kv_heads;
             let head = index / tiles % kv_heads * self.group_size();
             let queries =
                 self.queries(buffers.spans[row], row..row + 1, head..head + self.group_size());
-            if let Some(tile) = queries.tiles().nth(index % tiles) {
-                let found = kernels.attend(&queries, tile..tile + 1, &mut scratch.attention);
-                partial.row(index).copy_from_slice(found);
+            let seen = queries.tiles();
+            let first = seen.start + index % tiles;
+            let seen = first..seen.end.min(first + run.rows().len());
+            if !seen.is_empty() {
+                let found = kernels.attend(&queries, seen, Merging::Apart, &mut scratch.attention);
+                for (index, found) in run.rows().zip(found.chunks(columns)) {
+                    run.row(index).copy_from_slice(found);
+                }
             }
         });
 

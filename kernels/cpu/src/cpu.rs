@@ -167,7 +167,7 @@ impl Backend for Cpu {
     }
 
     fn new_kv(&self, shape: KvShape, pages: usize) -> Result<Pages, BackendError> {
-        Pages::new(shape, pages, self.kernels.lanes())
+        Pages::new(shape, pages)
     }
 
     fn new_packed(&self, shape: PackedShape, pages: usize) -> Result<PackedPages, BackendError> {

@@ -201,12 +201,12 @@ impl Scratch {
         let states = Grid::new(panels, head_len, heads.even(shape.value_heads, 1), head_len);
         let outputs =
             Grid::new(outputs, width, bands.even(rows.len(), rows.len()), shape.value_size);
-        workers.pool.run(outputs.items(), &|item, _| {
+        workers.pool.run(outputs.items(), &|item, scratch| {
             let [mut state, mut output] = states.tiles(&outputs, item);
             let head = state.band();
             let rows = rows.clone();
             let work = DeltaHead { shape, inputs, convolved, rows, head };
-            kernels.delta_rule(&work, state.row(head), &mut output);
+            kernels.delta_rule(&work, state.row(head), &mut output, &mut scratch.values);
         });
     }
 }

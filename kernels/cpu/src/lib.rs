@@ -11,7 +11,7 @@
 //!   expert choices lie in memory.
 //! - `memory`: huge pages for weights.
 //! - [`heap`]: the allocator settings that make freed memory leave the process.
-//! - `roofline`: the machine's memory bandwidth and peak int8 rate.
+//! - `roofline`: the machine's memory bandwidth and peak arithmetic rates.
 //!
 //! ```
 //! use covey_backend::{Backend, Projection, WeightShape};

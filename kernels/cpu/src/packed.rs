@@ -9,12 +9,14 @@ use crate::memory::reserve;
 #[derive(Debug)]
 pub struct PackedPages {
     pub(crate) shape: PackedShape,
+    head_bytes: usize,
     bytes: MmapMut,
 }
 
 impl PackedPages {
     pub(crate) fn new(shape: PackedShape, pages: usize) -> Result<Self, BackendError> {
-        Ok(Self { shape, bytes: reserve(shape.page_bytes().saturating_mul(pages.max(1) as u64))? })
+        let bytes = reserve(shape.page_bytes().saturating_mul(pages.max(1) as u64))?;
+        Ok(Self { shape, head_bytes: shape.head_bytes(), bytes })
     }
 
     pub(crate) fn page(&self, page: u32) -> &[u8] {
@@ -27,9 +29,9 @@ impl PackedPages {
         &mut self.bytes[page as usize * len..][..len]
     }
 
-    /// Returns a head's keys and its values.
-    pub(crate) fn head(&self, page: u32, head: usize) -> (&[u8], &[u8]) {
-        let len = self.shape.head_bytes();
-        self.page(page)[head * len..][..len].split_at(self.shape.keys.bytes())
+    /// Returns a head's keys, followed by its values.
+    pub(crate) fn head(&self, page: u32, head: usize) -> &[u8] {
+        &self.bytes[(page as usize * self.shape.heads + head) * self.head_bytes..]
+            [..self.head_bytes]
     }
 }

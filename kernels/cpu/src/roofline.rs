@@ -1,4 +1,4 @@
-//! The machine's memory bandwidth and peak int8 rate, with which benchmarks compare their speeds.
+//! The machine's memory bandwidth and peak arithmetic rates, with which benchmarks compare their speeds.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -22,6 +22,8 @@ pub struct Roofline {
     /// The rate of independent integer dot products on registers. A multiply-add counts as two
     /// operations.
     pub int8_operations_per_second: f64,
+    /// The same for fused multiply-adds of f32.
+    pub f32_operations_per_second: f64,
 }
 
 impl Roofline {
@@ -43,6 +45,7 @@ impl Roofline {
             done.into_inner() as f64 / start.elapsed().as_secs_f64()
         };
         let int8 = rate(DOT_PIECES, &|_| kernels.spin_dots(DOT_ROUNDS));
+        let float = rate(DOT_PIECES, &|_| kernels.spin_multiply_adds(DOT_ROUNDS));
         let read = (0..READ_PATTERNS).map(|pattern| {
             rate(READ_BYTES / PIECE_BYTES, &|piece| {
                 kernels.read_memory(&bytes[piece * PIECE_BYTES..][..PIECE_BYTES], pattern);
@@ -50,6 +53,10 @@ impl Roofline {
             })
         });
         let read = read.fold(0.0, f64::max);
-        Ok(Self { read_bytes_per_second: read, int8_operations_per_second: int8 })
+        Ok(Self {
+            read_bytes_per_second: read,
+            int8_operations_per_second: int8,
+            f32_operations_per_second: float,
+        })
     }
 }

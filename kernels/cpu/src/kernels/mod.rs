@@ -5,8 +5,10 @@
 //! - `grid`: the microkernel for IQ1 to IQ3, whose codes index a grid.
 //! - `unpacked`, `batch`: a quantized panel that is unpacked once, and multiplied by many rows.
 //! - `matmul`: a weight's product with any number of rows, into a tile of the output.
-//! - `attention`: the queries of one KV head, over its pages.
-//! - `packed_kv`: a packed tile of keys or values, times a few vectors.
+//! - `attention`, `queries`: the queries of one KV head, over its pages.
+//! - `float_kv`, `packed_kv`, `softmax`: attention's work on one tile.
+//! - `kv_panel`: attention's microkernel, which multiplies a panel of KV by some vectors.
+//! - `kv_prefetch`: how that microkernel reads ahead.
 //! - `delta`: one head's Gated DeltaNet recurrence.
 //! - `probes`: loops that only read or only multiply, for the roofline.
 
@@ -24,17 +26,22 @@ mod attention;
 mod batch;
 mod delta;
 mod float;
+mod float_kv;
 mod grid;
 mod input;
+mod kv_panel;
+mod kv_prefetch;
 mod matmul;
 mod packed_kv;
 mod probes;
 mod quantized;
+mod queries;
+mod softmax;
 mod unpacked;
 
 use std::ops::Range;
 
-pub use attention::{PARTIAL_HEADER_LEN, PackedTable, Queries};
+pub use attention::{Merging, PARTIAL_HEADER_LEN};
 use covey_backend::arithmetic::{
     Side, activate, apply_rope, causal_conv, hadamard, pack_block, rms_norm, select_experts,
     soft_cap,
@@ -43,6 +50,7 @@ use covey_backend::{Activation, Combine, DeltaShape, Rope, Router, RouterVectors
 pub use delta::DeltaHead;
 pub use input::{Operand, OperandId, Q8Block};
 pub use probes::READ_PATTERNS;
+pub use queries::{PackedTable, Queries};
 
 use self::batch::Batching;
 use crate::matrix::Aligned;
@@ -103,7 +111,13 @@ pub trait Kernels: Send + Sync {
         output: &mut [f32],
     );
 
-    fn delta_rule(&self, work: &DeltaHead<'_>, state: &mut [f32], output: &mut Tile<'_, f32>);
+    fn delta_rule(
+        &self,
+        work: &DeltaHead<'_>,
+        state: &mut [f32],
+        output: &mut Tile<'_, f32>,
+        scratch: &mut Aligned<f32>,
+    );
 
     fn combine(&self, combine: Combine, results: &[f32], outputs: &mut [f32]);
 
@@ -121,6 +135,7 @@ pub trait Kernels: Send + Sync {
         &self,
         queries: &Queries<'_>,
         tiles: Range<usize>,
+        merging: Merging,
         scratch: &'a mut attention::Scratch,
     ) -> &'a [f32];
 
@@ -137,6 +152,9 @@ pub trait Kernels: Send + Sync {
 
     /// Runs independent integer dot products on registers, and returns the number of operations.
     fn spin_dots(&self, rounds: usize) -> usize;
+
+    /// Runs independent fused multiply-adds on registers, and returns the number of operations.
+    fn spin_multiply_adds(&self, rounds: usize) -> usize;
 }
 
 impl<S: Batching> Kernels for S {
@@ -215,8 +233,14 @@ impl<S: Batching> Kernels for S {
         compiled!(self, causal_conv(shape, weights, rows, output));
     }
 
-    fn delta_rule(&self, work: &DeltaHead<'_>, state: &mut [f32], output: &mut Tile<'_, f32>) {
-        compiled!(self, delta::run(*self, work, state, output));
+    fn delta_rule(
+        &self,
+        work: &DeltaHead<'_>,
+        state: &mut [f32],
+        output: &mut Tile<'_, f32>,
+        scratch: &mut Aligned<f32>,
+    ) {
+        compiled!(self, delta::run(*self, work, state, output, scratch));
     }
 
     fn combine(&self, combine: Combine, results: &[f32], outputs: &mut [f32]) {
@@ -251,9 +275,10 @@ impl<S: Batching> Kernels for S {
         &self,
         queries: &Queries<'_>,
         tiles: Range<usize>,
+        merging: Merging,
         scratch: &'a mut attention::Scratch,
     ) -> &'a [f32] {
-        attention::attend(*self, queries, tiles, scratch)
+        attention::attend(*self, queries, tiles, merging, scratch)
     }
 
     fn finish_attention(
@@ -262,7 +287,7 @@ impl<S: Batching> Kernels for S {
         sink: Option<f32>,
         output: &mut [f32],
     ) {
-        compiled!(self, attention::finish(partials, sink, output));
+        compiled!(self, attention::finish(*self, partials, sink, output));
     }
 
     fn read_memory(&self, bytes: &[u8], pattern: usize) {
@@ -271,6 +296,10 @@ impl<S: Batching> Kernels for S {
 
     fn spin_dots(&self, rounds: usize) -> usize {
         probes::dots(*self, rounds)
+    }
+
+    fn spin_multiply_adds(&self, rounds: usize) -> usize {
+        probes::multiply_adds(*self, rounds)
     }
 }
 

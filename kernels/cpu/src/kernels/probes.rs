@@ -27,6 +27,8 @@ pub const READ_PATTERNS: usize = PATTERNS.len();
 /// The number of independent dot products in flight, which exceeds any CPU's latency times its
 /// issue width.
 const CHAINS: usize = 12;
+/// The same for fused multiply-adds, where the registers allow it.
+const FLOAT_CHAINS: usize = 24;
 
 pub fn read<S: Simd>(simd: S, bytes: &[u8], pattern: usize) {
     const STEP_BYTES: usize = 4 * LINE_BYTES;
@@ -71,4 +73,21 @@ pub fn dots<S: Simd>(simd: S, rounds: usize) -> usize {
         },
     );
     rounds * CHAINS * S::WIDTH * 4 * 2
+}
+
+pub fn multiply_adds<S: Simd>(simd: S, rounds: usize) -> usize {
+    simd.enter(
+        #[inline(always)]
+        || {
+            let (mut sums, factor) = black_box(([simd.splat(1.0); FLOAT_CHAINS], simd.splat(0.5)));
+            let chains = FLOAT_CHAINS.min(S::REGISTERS * 3 / 4);
+            for _ in 0..rounds {
+                for sum in &mut sums[..chains] {
+                    *sum = simd.mul_add(factor, factor, *sum);
+                }
+            }
+            black_box(sums);
+            rounds * chains * S::WIDTH * 2
+        },
+    )
 }

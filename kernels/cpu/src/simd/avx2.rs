@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Simd, intrinsics, read};
+use super::{MAX_WIDTH, Simd, intrinsics, read};
 
 /// The AVX2 instruction set. Without `VNNI`, a dot product's partial sums are two i16 values in
 /// each lane.
@@ -83,9 +83,18 @@ impl Avx2<false> {
     }
 }
 
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pin(mut a: __m256) -> __m256 {
+    // SAFETY: the assembly is only a comment, and holds no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) a, options(nostack, preserves_flags)) }
+    a
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const WIDTH: usize = 8;
     const TILE_ROWS: usize = 4;
+    const REGISTERS: usize = 16;
     const CENTRES_BYTES: bool = !VNNI;
     const READS_IN_STREAMS: bool = !VNNI;
 
@@ -157,6 +166,27 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn mul(self, a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(self, a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn max(self, a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn pin(self, a: __m256) -> __m256 { pin(a) }
+        fn reduce(self, a: __m256, combine: impl Fn(__m256, __m256) -> __m256) -> f32 {
+            let a = combine(a, _mm256_permute2f128_ps::<1>(a, a));
+            let a = combine(a, _mm256_permute_ps::<0b1110>(a));
+            _mm256_cvtss_f32(combine(a, _mm256_permute_ps::<1>(a)))
+        }
+        fn transpose(self, rows: &mut [__m256; MAX_WIDTH]) {
+            // Two rounds transpose each quarter, and then two of the quarters change places.
+            for _ in 0..2 {
+                let old = *rows;
+                for (to, from) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+                    rows[to] = _mm256_unpacklo_ps(old[from], old[from + 2]);
+                    rows[to + 1] = _mm256_unpackhi_ps(old[from], old[from + 2]);
+                }
+            }
+            let old = *rows;
+            for row in 0..4 {
+                rows[row] = _mm256_permute2f128_ps::<0x20>(old[row], old[row + 4]);
+                rows[row + 4] = _mm256_permute2f128_ps::<0x31>(old[row], old[row + 4]);
+            }
+        }
 
         fn largest_magnitude(self, values: &[f32; 32]) -> f32 { largest_magnitude(values) }
         fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] { sum_halves(bytes) }

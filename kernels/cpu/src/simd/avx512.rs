@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Simd, avx2, intrinsics, read};
+use super::{MAX_WIDTH, Simd, avx2, intrinsics, read};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -23,6 +23,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     const WIDTH: usize = 16;
     const TILE_ROWS: usize = 8;
+    const REGISTERS: usize = 32;
     const CENTRES_BYTES: bool = false;
 
     type F = __m512;
@@ -79,6 +80,23 @@ impl Simd for Avx512 {
         fn mul(self, a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn max(self, a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn reduce(self, a: __m512, combine: impl Fn(__m512, __m512) -> __m512) -> f32 {
+            let a = combine(a, _mm512_shuffle_f32x4::<0b1110>(a, a));
+            let a = combine(a, _mm512_shuffle_f32x4::<1>(a, a));
+            let a = combine(a, _mm512_permute_ps::<0b1110>(a));
+            _mm512_cvtss_f32(combine(a, _mm512_permute_ps::<1>(a)))
+        }
+        fn transpose(self, rows: &mut [__m512; MAX_WIDTH]) {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            for _ in 0..4 {
+                let old = *rows;
+                for row in 0..8 {
+                    rows[2 * row] = _mm512_permutex2var_ps(old[row], low, old[row + 8]);
+                    rows[2 * row + 1] = _mm512_permutex2var_ps(old[row], high, old[row + 8]);
+                }
+            }
+        }
 
         fn largest_magnitude(self, values: &[f32; 32]) -> f32 { avx2::largest_magnitude(values) }
         fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] { avx2::sum_halves(bytes) }

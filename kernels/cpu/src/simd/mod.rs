@@ -25,6 +25,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const WIDTH: usize;
     /// The largest number of input rows whose sums fit in the registers at once: 1, 4 or 8.
     const TILE_ROWS: usize;
+    /// The number of vectors that a kernel can keep in registers.
+    const REGISTERS: usize;
     /// Whether [`dot`](Self::dot) itself subtracts 128 from eight-bit codes.
     const CENTRES_BYTES: bool;
     /// Whether one token reads weights in several streams at once. One Zen 3 core reads a fifth more
@@ -79,6 +81,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// Returns the larger value in each lane. The result is NaN where `b` is.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Combines the upper half of the lanes with the lower half until one lane is left. `combine`
+    /// works lane by lane, and must be `#[inline(always)]`.
+    fn reduce(self, a: Self::F, combine: impl Fn(Self::F, Self::F) -> Self::F) -> f32;
+    /// Transposes the square matrix whose rows are the first [`WIDTH`](Self::WIDTH) vectors.
+    fn transpose(self, rows: &mut [Self::F; MAX_WIDTH]);
 
     /// Adds, in each lane, the four products of unsigned `codes` of `bits` bits and signed `inputs`.
     /// Up to [`dot_run`](Self::dot_run) calls come between an `open_dot` and a `close_dot`.
@@ -105,6 +112,14 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn close_dot(self, _total: Self::I, partial: Self::I) -> Self::I {
         partial
+    }
+
+    /// Returns its argument. Where registers are few, it also makes the compiler compute the
+    /// argument at this point and load everything afresh after it, so that a full register tile
+    /// does not spill.
+    #[inline(always)]
+    fn pin(self, a: Self::F) -> Self::F {
+        a
     }
 
     #[inline(always)]

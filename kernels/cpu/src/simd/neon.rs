@@ -8,7 +8,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use bytemuck::cast;
 
-use super::{Simd, intrinsics, read};
+use super::{MAX_WIDTH, Simd, intrinsics, read};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Neon<const I8MM: bool>(());
@@ -69,6 +69,7 @@ impl Neon<true> {
 impl<const I8MM: bool> Simd for Neon<I8MM> {
     const WIDTH: usize = 4;
     const TILE_ROWS: usize = 4;
+    const REGISTERS: usize = 32;
     const CENTRES_BYTES: bool = true;
 
     type F = float32x4_t;
@@ -144,6 +145,19 @@ impl<const I8MM: bool> Simd for Neon<I8MM> {
             vfmaq_f32(c, a, b)
         }
         fn max(self, a: float32x4_t, b: float32x4_t) -> float32x4_t { vmaxq_f32(a, b) }
+        fn reduce(self, a: float32x4_t, combine: impl Fn(Self::F, Self::F) -> Self::F) -> f32 {
+            let a = combine(a, vextq_f32::<2>(a, a));
+            vgetq_lane_f32::<0>(combine(a, vextq_f32::<1>(a, a)))
+        }
+        fn transpose(self, rows: &mut [float32x4_t; MAX_WIDTH]) {
+            for _ in 0..2 {
+                let old = *rows;
+                for row in 0..2 {
+                    rows[2 * row] = vzip1q_f32(old[row], old[row + 2]);
+                    rows[2 * row + 1] = vzip2q_f32(old[row], old[row + 2]);
+                }
+            }
+        }
 
         fn largest_magnitude(self, values: &[f32; 32]) -> f32 {
             let mut largest = vdupq_n_u32(0);

@@ -6,7 +6,7 @@ use bytemuck::cast;
 use covey_backend::arithmetic::InputBlock;
 use half::f16;
 
-use super::{Simd, read};
+use super::{MAX_WIDTH, Simd, read};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -17,6 +17,7 @@ type Ints = [i32; 4];
 impl Simd for Portable {
     const WIDTH: usize = 4;
     const TILE_ROWS: usize = 1;
+    const REGISTERS: usize = 4;
     const CENTRES_BYTES: bool = false;
 
     type F = Floats;
@@ -116,6 +117,18 @@ impl Simd for Portable {
 
     fn sum_halves(self, bytes: &[i8; 32]) -> [i32; 2] {
         from_fn(|half| bytes[16 * half..][..16].iter().map(|&byte| i32::from(byte)).sum())
+    }
+
+    fn reduce(self, a: Floats, combine: impl Fn(Floats, Floats) -> Floats) -> f32 {
+        let a = combine(a, [a[2], a[3], a[0], a[1]]);
+        combine(a, [a[1]; 4])[0]
+    }
+
+    fn transpose(self, rows: &mut [Floats; MAX_WIDTH]) {
+        let old = *rows;
+        for (lane, row) in rows[..4].iter_mut().enumerate() {
+            *row = from_fn(|i| old[i][lane]);
+        }
     }
 
     fn dot(self, _bits: usize, mut partial: Ints, codes: Ints, inputs: Ints) -> Ints {
