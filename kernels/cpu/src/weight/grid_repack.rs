@@ -88,6 +88,7 @@ impl<G: ConstGrid> Bundle<G> {
     }
 
     #[inline(never)]
+    #[expect(clippy::needless_range_loop, reason = "the row is the last index of every field")]
     fn read(&mut self, words: &[[u16; BUNDLE]; MAX_WORDS]) {
         let points = const { G::LAYOUT.points() };
         for row in 0..BUNDLE {
