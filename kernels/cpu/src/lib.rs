@@ -12,7 +12,7 @@
 //!   expert choices lie in memory.
 //! - `memory`: huge pages for weights.
 //! - [`heap`]: the allocator settings that make freed memory leave the process.
-//! - `roofline`: the machine's memory bandwidth and peak int8 rate.
+//! - `roofline`: the machine's memory bandwidth and peak arithmetic rates.
 //! - `thread_count`: how many threads are fastest.
 //!
 //! ```
