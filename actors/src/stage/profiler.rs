@@ -156,36 +156,52 @@ fn check_tokenizer(header: &Header) -> Result<(), Failure> {
 
 /// A device that cannot be used says why in its profile, and the node's other devices may still serve.
 async fn profile_device(local: &LocalDevice, subject: Subject<'_>) -> DeviceProfile {
-    let Subject { spec, kv_type, .. } = subject;
-    let identity = profile_wire::device_identity(local.device.info(), local.number, &local.label);
-    let size = |device: &dyn Device| {
-        Profile::new(device, spec, kv_type, MAX_STEP_ROWS as usize).map_err(device_failure)
-    };
-    let measure = async |device: &Arc<dyn Device>, mut profile: Profile| {
-        let limit_bytes = device.usable_bytes().map_err(device_failure)?;
-        if let Some(supported) = profile.supported_layers(spec) {
-            let scratch_bytes = profile.footprint.scratch_bytes;
-            let subject = Subject { spec: &supported, ..subject };
-            profile.set_timing(&timing(local, device, subject, scratch_bytes).await?);
-        }
-        let costs = profile_wire::with_costs(identity.clone(), &**device, spec, &profile);
-        Ok::<_, Failure>(DeviceProfile { limit_bytes, wait_us: wait_us(local).await?, ..costs })
-    };
-    let measure_layouts = async {
-        let compact = size(&*local.device)?;
-        let footprint = compact.footprint.clone();
-        let mut costs = measure(&local.device, compact).await?;
-        if let Some(device) = local.device.wide()
-            && let Ok(wide) = size(&*device)
-            && wide.footprint != footprint
-        {
-            // A node that has no room to time the wide layout has none to hold it.
-            costs.wide = measure(&device, wide).await.ok().map(Box::new);
-        }
-        Ok(costs)
-    };
-    let measured = measure_layouts.await;
-    measured.unwrap_or_else(|failure| DeviceProfile { failure: Some(failure), ..identity.clone() })
+    let measured = profile_layouts(local, subject).await;
+    measured.unwrap_or_else(|failure| DeviceProfile { failure: Some(failure), ..identity(local) })
+}
+
+/// Profiles the compact weight layout, and the wide one if that differs for this model.
+async fn profile_layouts(
+    local: &LocalDevice,
+    subject: Subject<'_>,
+) -> Result<DeviceProfile, Failure> {
+    let compact = size(&*local.device, subject)?;
+    let footprint = compact.footprint.clone();
+    let mut costs = measure(local, &local.device, compact, subject).await?;
+    if let Some(device) = local.device.wide()
+        && let Ok(wide) = size(&*device, subject)
+        && wide.footprint != footprint
+    {
+        // A node that has no room to time the wide layout has none to hold it.
+        costs.wide = measure(local, &device, wide, subject).await.ok().map(Box::new);
+    }
+    Ok(costs)
+}
+
+fn identity(local: &LocalDevice) -> DeviceProfile {
+    profile_wire::device_identity(local.device.info(), local.number, &local.label)
+}
+
+fn size(device: &dyn Device, subject: Subject<'_>) -> Result<Profile, Failure> {
+    Profile::new(device, subject.spec, subject.kv_type, MAX_STEP_ROWS as usize)
+        .map_err(device_failure)
+}
+
+/// Adds the times to a profile of `device`, which is the local device in one of its layouts.
+async fn measure(
+    local: &LocalDevice,
+    device: &Arc<dyn Device>,
+    mut profile: Profile,
+    subject: Subject<'_>,
+) -> Result<DeviceProfile, Failure> {
+    let limit_bytes = device.usable_bytes().map_err(device_failure)?;
+    if let Some(supported) = profile.supported_layers(subject.spec) {
+        let scratch_bytes = profile.footprint.scratch_bytes;
+        let subject = Subject { spec: &supported, ..subject };
+        profile.set_timing(&timing(local, device, subject, scratch_bytes).await?);
+    }
+    let costs = profile_wire::with_costs(identity(local), &**device, subject.spec, &profile);
+    Ok(DeviceProfile { limit_bytes, wait_us: wait_us(local).await?, ..costs })
 }
 
 /// Returns the stored times, or else measures them. A measurement runs on the compute thread, where

@@ -45,7 +45,7 @@ impl Workers<'_> {
         self.pool.run(grid.items(), &|item, scratch| {
             let mut tile = grid.tile(item);
             let weight = weight(weights[tile.band()]);
-            kernels.multiply(weight, operand, Combine::Replace, &mut tile, &mut scratch.panel);
+            kernels.multiply(weight, operand, Combine::Replace, &mut tile, scratch);
         });
     }
 }

@@ -84,7 +84,7 @@ pub fn widen(
 /// Says whether a node's part of a plan is faster in the wide layout, and has the room for it.
 fn pays(input: &PlanInput, planned: &Planned, node: &ProfiledNode) -> bool {
     let Some(compact) = node.profile.devices.first() else { return false };
-    let Some(wide) = &compact.wide else { return false };
+    let Some(wide) = compact.wide.as_deref() else { return false };
     let cpu = DeviceId::cpu(node.id);
     let [compact, wide] = [compact, wide].map(|profile| Part::of(&planned.plan, node, profile));
     let further_bytes = (wide.bytes - compact.bytes) as u64;

@@ -27,7 +27,7 @@ pub(crate) mod layer;
 pub(crate) mod load;
 mod mixer;
 mod mtp;
-mod pages;
+pub(crate) mod pages;
 mod parallel_load;
 mod program;
 mod step;
