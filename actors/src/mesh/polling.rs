@@ -34,6 +34,11 @@ pub enum Expected {
 }
 
 impl Expected {
+    /// Whether it comes over a link, which the thread then polls.
+    pub const fn is_from_peer(self) -> bool {
+        matches!(self, Self::RemoteWork | Self::Reply)
+    }
+
     /// How long a thread stays awake for it.
     pub const fn limit(self) -> Duration {
         match self {
@@ -59,8 +64,7 @@ impl Mesh {
         if let Some(value) = check() {
             return Some(value);
         }
-        let polls_links = matches!(expected, Expected::RemoteWork | Expected::Reply);
-        let mut poller = polls_links.then(|| self.0.reactor.poller());
+        let mut poller = expected.is_from_peer().then(|| self.0.reactor.poller());
         let start = Instant::now();
         loop {
             let polled = poller.as_mut().map_or(Polled::Idle, |poller| poller.poll());

@@ -21,7 +21,7 @@ use std::{
 
 use actix::Addr;
 use bytes::Bytes;
-use covey_device::Waker;
+use covey_device::{Device, Waker};
 use covey_proto::{Failure, FailureKind, NodeId, PipelineId};
 use tokio::sync::oneshot;
 
@@ -124,12 +124,18 @@ impl JobSender {
 }
 
 impl Compute {
-    pub fn start(mesh: &Mesh, kv_owner: &Addr<KvOwner>, thread_name: &str) -> io::Result<Self> {
+    pub fn start(
+        mesh: &Mesh,
+        kv_owner: &Addr<KvOwner>,
+        device: &Arc<dyn Device>,
+        thread_name: &str,
+    ) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let queued_messages = Arc::new(AtomicUsize::new(0));
         let driver = Driver {
             mesh: mesh.clone(),
             kv_owner: kv_owner.clone(),
+            device: Arc::clone(device),
             jobs: jobs.clone(),
             origin: Instant::now(),
             last_exchange: Cell::new(None),
@@ -171,6 +177,7 @@ impl Drop for Compute {
 struct Driver {
     mesh: Mesh,
     kv_owner: Addr<KvOwner>,
+    device: Arc<dyn Device>,
     /// This thread's own queue, on which the outcomes of fetches come back.
     jobs: mpsc::Sender<Job>,
     /// The times that shards are given count from here.
@@ -225,7 +232,12 @@ impl Driver {
         let expected = self.expected(shards, is_busy);
         let deadline = shards.values().filter_map(LoadedShard::next_deadline).min();
         let deadline = deadline.map(|deadline| self.origin + deadline);
-        let use_idle_time = || shards.retain(|_, shard| survives(|| _ = shard.use_idle_time()));
+        let use_idle_time = || {
+            if expected.is_from_peer() {
+                self.device.keep_awake();
+            }
+            shards.retain(|_, shard| survives(|| _ = shard.use_idle_time()));
+        };
         match self.mesh.receive(queue, expected, deadline, use_idle_time) {
             Ok(job) => job,
             Err(mpsc::RecvTimeoutError::Timeout) => Job::Timeout,

@@ -14,7 +14,10 @@ use super::{
     message::{Transmit, step_refusal},
     step::Payload,
 };
-use crate::experts::{Dispatcher, ExpertCounts, ExpertGroup, wire_hits};
+use crate::{
+    experts::{Dispatcher, ExpertCounts, ExpertGroup, wire_hits},
+    mesh::BufferPool,
+};
 
 pub(super) struct StageContext {
     device: DeviceId,
@@ -27,6 +30,8 @@ pub(super) struct StageContext {
     pub dispatcher: Option<Dispatcher>,
     /// The activations of the step that is beginning.
     pub activations: Vec<f32>,
+    /// The memory of the activations that leave.
+    pub buffers: BufferPool,
     /// The steps and results that have yet to be sent. The driver takes them after each input.
     outbox: VecDeque<Transmit>,
 }
@@ -54,6 +59,7 @@ impl StageContext {
             group: TensorGroup::new(epoch, stage as u32, nodes, assignment.rank.index()),
             dispatcher,
             activations: Vec::new(),
+            buffers: BufferPool::default(),
             outbox: VecDeque::new(),
         }
     }

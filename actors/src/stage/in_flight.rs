@@ -291,7 +291,7 @@ impl InFlightStep {
             let finished = runner.finish(*pass, step)?;
             let payload = cx.group.is_first().then(|| {
                 cx.count_choices(wire, &finished, stats);
-                Payload::new(wire, finished.output)
+                Payload::new(wire, finished.output, &mut cx.buffers)
             });
             Ok(Some(State::Ended(Ok(payload))))
         });

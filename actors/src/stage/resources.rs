@@ -56,7 +56,7 @@ impl LocalDevice {
             // without any device but the first, so a panic in another's driver must not.
             let owner_name = if number == 0 { "covey" } else { &label };
             started.push(Arc::new(Self {
-                compute: Compute::start(mesh, kv_owner, &format!("{owner_name}-compute"))?,
+                compute: Compute::start(mesh, kv_owner, &device, &format!("{owner_name}-compute"))?,
                 timings: TimingCache::new(data_dir),
                 device,
                 number,

@@ -9,7 +9,7 @@ use covey_model::{
 use covey_proto::{Failure, FailureKind, peer};
 use tracing::field::Empty;
 
-use crate::{kv, traces};
+use crate::{kv, mesh::BufferPool, traces};
 
 /// Begins this stage's span in the trace of each sequence that shows the step.
 pub(super) fn begin_trace(step: &mut peer::Step) -> traces::Shared {
@@ -119,11 +119,11 @@ pub(super) enum Payload {
 }
 
 impl Payload {
-    pub fn new(step: &peer::Step, output: Output<'_>) -> Self {
+    pub fn new(step: &peer::Step, output: Output<'_>, buffers: &mut BufferPool) -> Self {
         match output {
             Output::Activations(values) => {
                 const { assert!(cfg!(target_endian = "little")) };
-                Self::Activations(Bytes::copy_from_slice(bytemuck::cast_slice(values)))
+                Self::Activations(buffers.copy(bytemuck::cast_slice(values)))
             }
             Output::Tokens(results) => {
                 let failed = |error| peer::SpanResult {

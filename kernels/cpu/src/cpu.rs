@@ -91,6 +91,15 @@ impl Cpu {
         self.layout
     }
 
+    /// Keeps the compute threads from sleeping for another half a millisecond or more, unless they
+    /// sleep already. A caller that waits for its next input calls this as it waits.
+    pub fn keep_awake(&self) {
+        // A thread that has the state is computing, which keeps them awake too.
+        if let Ok(state) = self.state.try_lock() {
+            state.pool.keep_awake();
+        }
+    }
+
     /// Locks the state. A poisoned lock is harmless, since no operation reads anything that an
     /// earlier one left in the state.
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {

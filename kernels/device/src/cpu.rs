@@ -82,6 +82,10 @@ impl Device for CpuDevice {
         &self.info
     }
 
+    fn keep_awake(&self) {
+        self.cpu.keep_awake();
+    }
+
     fn supports_layer(&self, _: &Layer, _: KvType) -> Result<(), Unsupported> {
         Ok(())
     }

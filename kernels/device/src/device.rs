@@ -79,6 +79,10 @@ pub trait Device: Send + Sync {
         None
     }
 
+    /// Keeps the device ready to compute at once. The thread that drives it calls this every few
+    /// microseconds while it polls for a peer's message.
+    fn keep_awake(&self) {}
+
     /// Makes a runner that holds nothing yet. Each stage on the device has a runner of its own.
     fn new_runner(&self, waker: Waker) -> Box<dyn ModelRunner>;
 }

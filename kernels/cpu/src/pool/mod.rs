@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{hint, io, ptr};
+use std::{hint, io, mem, ptr};
 
 pub use grid::{Bands, Grid, Tile};
 
@@ -60,7 +60,14 @@ struct Shared {
     has_panicked: AtomicBool,
     is_shut_down: AtomicBool,
     cursors: Box<[Cursor]>,
+    reprieves: Reprieves,
 }
+
+/// The number of times that the helpers have been asked to stay awake. It has its own cache line,
+/// since they spin on the gate's.
+#[derive(Default)]
+#[repr(align(128))]
+struct Reprieves(AtomicUsize);
 
 /// The number of items that have been taken from one thread's range.
 #[derive(Default)]
@@ -83,6 +90,11 @@ impl<S: Default> Pool<S> {
 
     pub fn threads(&self) -> usize {
         self.helpers.len() + 1
+    }
+
+    /// Puts off the helpers' sleep once more. They go on offering their cores to other threads.
+    pub fn keep_awake(&self) {
+        self.shared.reprieves.0.fetch_add(1, Relaxed);
     }
 
     /// Calls `work` once for each of `items` work items, and returns when all are done.
@@ -129,12 +141,16 @@ impl Shared {
         throttling::turn_off();
         let mut scratch = S::default();
         let mut done = 0;
+        let mut reprieves = 0;
+        let mut sleep = || {
+            let latest = self.reprieves.0.load(Relaxed);
+            if mem::replace(&mut reprieves, latest) == latest {
+                thread::park();
+            }
+        };
         loop {
             let admits = |gate: u64| gate & OPEN != 0 && gate & !INSIDE != done;
-            wait(
-                || admits(self.gate.load(Relaxed)) || self.is_shut_down.load(Acquire),
-                thread::park,
-            );
+            wait(|| admits(self.gate.load(Relaxed)) || self.is_shut_down.load(Acquire), &mut sleep);
             if self.is_shut_down.load(Acquire) {
                 return;
             }
@@ -176,7 +192,7 @@ impl Shared {
 }
 
 /// Waits until `is_ready`, first by spinning, then by yielding, and then by calling `sleep`.
-fn wait(is_ready: impl Fn() -> bool, sleep: fn()) {
+fn wait(is_ready: impl Fn() -> bool, mut sleep: impl FnMut()) {
     let mut since = None;
     loop {
         for _ in 0..32 {

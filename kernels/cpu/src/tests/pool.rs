@@ -26,6 +26,20 @@ fn every_element_is_in_one_tile_of_one_item() {
 }
 
 #[test]
+fn helpers_that_are_kept_awake_still_join_jobs_and_end_with_the_pool() {
+    let mut pool = Pool::<()>::new(3).unwrap();
+    // No thread can take a second item before each has taken its first.
+    let all_inside = std::sync::Barrier::new(3);
+    for pause_us in [0, 700, 3000] {
+        pool.keep_awake();
+        std::thread::sleep(std::time::Duration::from_micros(pause_us));
+        assert_eq!(count_visits(&mut pool, 9), [1; 63]);
+        pool.run(3, &|_, ()| _ = all_inside.wait());
+    }
+    pool.keep_awake();
+}
+
+#[test]
 fn a_panic_reaches_the_caller_and_leaves_the_pool_working() {
     let mut pool = Pool::new(3).unwrap();
     assert!(catch_unwind(AssertUnwindSafe(|| pool.run(9, &|_, ()| panic!("expected")))).is_err());
