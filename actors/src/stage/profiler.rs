@@ -32,6 +32,9 @@ use crate::{
 /// If the compute thread is busy or stuck for this long, the last measurement of interruptions stands.
 const INTERRUPTIONS_LIMIT: Duration = Duration::from_secs(1);
 
+/// A machine is busy while other programs take more than this share of its time.
+const BUSY_SHARE: f64 = 0.2;
+
 /// Profiles models on a node's devices.
 pub(super) struct Profiler {
     resources: Arc<Resources>,
@@ -79,10 +82,9 @@ impl Profiler {
         // A KV type that no layer can use is refused before anything is timed.
         kv_notes(&spec, kv_type)?;
 
-        let mut profile = self.profile_devices(&described, &spec, kv_type).await?;
-        if let Some(cpu) = profile.devices.first_mut() {
-            cpu.interrupted_share = self.interrupted_share(request.measures_interruptions).await?;
-        }
+        let mut profile = self
+            .profile_devices(&described, &spec, kv_type, request.measures_interruptions)
+            .await?;
         profile.machine = Some(machine::describe(self.threads));
         profile.inventory = Some(store.inventory(&described, &spec).await?);
         let expert_count = spec.expert_counts().sum();
@@ -99,12 +101,16 @@ impl Profiler {
         described: &ModelDescription,
         spec: &Spec,
         kv_type: KvType,
+        measures_interruptions: bool,
     ) -> Result<ModelProfile, Failure> {
-        let subject = Subject { digest: &described.digest, spec, kv_type };
         let _turn = self.measuring.lock().await;
+        let cpu_share = self.interrupted_share(measures_interruptions).await?;
         let mut devices = Vec::new();
         for local in &self.resources.devices {
-            let device = profile_device(local, subject).await;
+            let interrupted_share = if local.number == 0 { cpu_share } else { 0.0 };
+            let digest = &timing_key(&described.digest, interrupted_share);
+            let device = profile_device(local, Subject { digest, spec, kv_type }).await;
+            let device = DeviceProfile { interrupted_share, ..device };
             match device.failure {
                 Some(failure) if local.number == 0 => return unfit(described, failure),
                 _ => devices.push(device),
@@ -129,6 +135,12 @@ impl Profiler {
         let measure = || tokio::task::spawn_blocking(move || disk_bytes_per_second(&folder));
         self.disk_bytes_per_second.get_or_try_init(measure).await.copied().map_err(|_| crashed())
     }
+}
+
+/// Returns the key of a model's stored times. Those of a busy machine are kept apart, since they say
+/// nothing of it when it is free, nor the other way round.
+fn timing_key(model: &Digest, interrupted_share: f64) -> Digest {
+    if interrupted_share > BUSY_SHARE { blake3::keyed_hash(model, b"busy").into() } else { *model }
 }
 
 /// A node that only lacks the memory for a model can still serve its weights to others, so it gives a

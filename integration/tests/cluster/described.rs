@@ -44,7 +44,9 @@ fn the_largest_models_are_planned_wholly_in_memory() {
                 .sum()
         };
         let held = sum("stages", "weight_bytes") + sum("expert_workers", "cache_bytes");
-        let used = holders(&plan).len() + plan["expert_workers"].as_array().unwrap().len();
+        let stages = plan["stages"].as_array().unwrap().iter();
+        let ranks: usize = stages.map(|stage| stage["ranks"].as_array().unwrap().len()).sum();
+        let used = ranks + plan["expert_workers"].as_array().unwrap().len();
         println!("{name}: {held:.0} GB on {used} nodes, with stages on {:?}", holders(&plan));
         assert!(nodes.contains(&used) && held >= least_gb, "{plan}");
         assert!(!plan["notes"].to_string().contains("from its disk"), "{plan}");
