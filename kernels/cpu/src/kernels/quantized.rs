@@ -188,10 +188,10 @@ pub fn multiply<S: Simd, L: ConstLayout, const T: usize>(
         *row = &row[..records];
     }
     let mut sums = [[simd.splat(0.0); 2]; T];
-    for index in 0..records {
+    for (index, first) in rows[0].iter().enumerate() {
         let record = Record::new(simd, layout, panel, index);
         record.prefetch(T * PREFETCH_BYTES);
-        let mut inputs = [&rows[0][index]; T];
+        let mut inputs = [first; T];
         for row in 1..T {
             inputs[row] = &rows[row][index];
         }
