@@ -35,7 +35,7 @@ pub use peer::{Epoch, Failure, NodeId, PipelineId, failure::Kind as FailureKind,
 pub use plan::DeviceId;
 
 /// Nodes with different values refuse each other at the handshake.
-pub const PROTOCOL_VERSION: u32 = 4;
+pub const PROTOCOL_VERSION: u32 = 5;
 
 /// The tokens in one KV page.
 pub const PAGE_TOKENS: u32 = 128;
