@@ -40,8 +40,8 @@ pub(crate) struct Prober {
     links: BTreeMap<NodeId, Link>,
     started: Instant,
     last_id: u64,
-    /// When the task that polls for a burst's pings will end, if it is running.
-    polls_until: Rc<Cell<Option<Instant>>>,
+    /// When a burst's ping was last sent or answered, while a task polls for the next message.
+    polls_since: Rc<Cell<Option<Instant>>>,
 }
 
 struct Link {
@@ -58,7 +58,7 @@ impl Prober {
             links: BTreeMap::new(),
             started: Instant::now(),
             last_id: 0,
-            polls_until: Rc::default(),
+            polls_since: Rc::default(),
         }
     }
 
@@ -86,14 +86,15 @@ impl Prober {
 
     /// Has this thread poll the links for a while, as a compute thread does for a reply.
     fn keep_polling(&self) {
-        if self.polls_until.replace(Some(Instant::now() + POLL_LIMIT)).is_some() {
+        if self.polls_since.replace(Some(Instant::now())).is_some() {
             return;
         }
         let mesh = self.mesh.clone();
-        let until = Rc::clone(&self.polls_until);
+        let since = Rc::clone(&self.polls_since);
         actix::spawn(async move {
-            mesh.poll_while(|| until.get() > Some(Instant::now())).await;
-            until.set(None);
+            let waited = || since.get().map_or(POLL_LIMIT, |time| time.elapsed());
+            mesh.poll_in_task(POLL_LIMIT, waited).await;
+            since.set(None);
         });
     }
 

@@ -123,14 +123,16 @@ impl Mesh {
         })
     }
 
-    /// Polls the links from one of the mesh's own tasks, for as long as `goes_on` says. The other
-    /// tasks and threads run between polls.
-    pub(crate) async fn poll_while(&self, goes_on: impl Fn() -> bool) {
+    /// Polls the links from a task of the mesh's thread, as a thread does that awaits a reply, until
+    /// it has `waited` for `limit`. The thread's other tasks run between polls.
+    pub(crate) async fn poll_in_task(&self, limit: Duration, waited: impl Fn() -> Duration) {
         let mut poller = self.0.reactor.poller();
-        while goes_on() {
-            poller.poll();
+        while waited() < limit {
+            let polled = poller.poll();
             tokio::task::yield_now().await;
-            thread::yield_now();
+            if polled == Polled::Contended || waited() > SPIN_LIMIT {
+                thread::yield_now();
+            }
         }
         poller.release();
     }
