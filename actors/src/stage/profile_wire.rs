@@ -48,7 +48,7 @@ pub fn estimate_profile(
 ) -> Result<ModelProfile, Failure> {
     let kv_type = parse_kv_type(kv_type)?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
-    let Roofline { read_bytes_per_second, int8_operations_per_second } = roofline;
+    let Roofline { read_bytes_per_second, int8_operations_per_second, .. } = roofline;
     let limits = Limits { read_bytes_per_second, int8_operations_per_second };
     let estimate = |layout| {
         let cpu = CpuDevice::new(cpu.backend().with_layout(layout));
