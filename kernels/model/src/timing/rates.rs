@@ -29,7 +29,39 @@ const fn rate(decode: f64, prefill: f64) -> Rate {
     Rate { decode, prefill }
 }
 
-pub const FLOAT_ATTENTION: Rate = rate(0.1, 0.2);
-pub const PACKED_ATTENTION: Rate = rate(0.1, 0.2);
-const COMPACT: &[(BlockType, Rate)] = &[(BlockType::F32, rate(0.2, 0.45))];
-const WIDE: &[(BlockType, Rate)] = &[];
+pub const FLOAT_ATTENTION: Rate = rate(0.150, 0.250);
+pub const PACKED_ATTENTION: Rate = rate(0.150, 0.250);
+const COMPACT: &[(BlockType, Rate)] = &[
+    (BlockType::F32, rate(0.035, 0.250)),
+    (BlockType::F16, rate(0.065, 0.250)),
+    (BlockType::Q4_0, rate(0.237, 0.600)),
+    (BlockType::Q4_1, rate(0.220, 0.580)),
+    (BlockType::Q5_0, rate(0.190, 0.580)),
+    (BlockType::Q5_1, rate(0.170, 0.540)),
+    (BlockType::Q8_0, rate(0.114, 0.480)),
+    (BlockType::Q2K, rate(0.198, 0.480)),
+    (BlockType::Q3K, rate(0.197, 0.500)),
+    (BlockType::Q4K, rate(0.243, 0.580)),
+    (BlockType::Q5K, rate(0.190, 0.540)),
+    (BlockType::Q6K, rate(0.158, 0.500)),
+    (BlockType::Iq4Nl, rate(0.180, 0.480)),
+    (BlockType::Iq4Xs, rate(0.180, 0.480)),
+    (BlockType::BF16, rate(0.065, 0.250)),
+    (BlockType::Mxfp4, rate(0.180, 0.580)),
+    (BlockType::Iq1S, rate(0.147, 0.580)),
+    (BlockType::Iq1M, rate(0.140, 0.500)),
+    (BlockType::Iq2Xxs, rate(0.140, 0.520)),
+    (BlockType::Iq2Xs, rate(0.124, 0.500)),
+    (BlockType::Iq2S, rate(0.124, 0.500)),
+    (BlockType::Iq3Xxs, rate(0.094, 0.520)),
+    (BlockType::Iq3S, rate(0.088, 0.560)),
+];
+const WIDE: &[(BlockType, Rate)] = &[
+    (BlockType::Iq1S, rate(0.263, 0.580)),
+    (BlockType::Iq1M, rate(0.197, 0.500)),
+    (BlockType::Iq2Xxs, rate(0.243, 0.520)),
+    (BlockType::Iq2Xs, rate(0.211, 0.500)),
+    (BlockType::Iq2S, rate(0.211, 0.500)),
+    (BlockType::Iq3Xxs, rate(0.275, 0.520)),
+    (BlockType::Iq3S, rate(0.287, 0.560)),
+];
