@@ -3,7 +3,6 @@
 
 use bytes::Bytes;
 use covey_backend::{KvType, WeightLayout};
-use covey_cpu::Roofline;
 use covey_device::{CpuDevice, Device, DeviceInfo, MemoryPool, Profile, Unsupported};
 use covey_formats::{
     Header, Strings,
@@ -34,7 +33,7 @@ pub(super) fn tokenizer_bytes(header: &Header, spec: &Spec) -> u64 {
     2 * header.encoded_len() + TOKENIZER_BYTES_PER_TOKEN * spec.vocabulary_size() as u64
 }
 
-/// Estimates a model's profile on a machine that is only described by its `roofline`. The sizes are
+/// Estimates a model's profile on a machine that is only described by its `limits`. The sizes are
 /// those of `cpu`.
 ///
 /// # Errors
@@ -44,12 +43,10 @@ pub fn estimate_profile(
     cpu: &CpuDevice,
     described: &ModelDescription,
     kv_type: &str,
-    roofline: Roofline,
+    limits: Limits,
 ) -> Result<ModelProfile, Failure> {
     let kv_type = parse_kv_type(kv_type)?;
     let spec = Spec::from_header(&described.header).map_err(load_failure)?;
-    let Roofline { read_bytes_per_second, int8_operations_per_second, .. } = roofline;
-    let limits = Limits { read_bytes_per_second, int8_operations_per_second };
     let estimate = |layout| {
         let cpu = CpuDevice::new(cpu.backend().with_layout(layout));
         let mut profile =

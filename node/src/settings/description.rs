@@ -3,7 +3,7 @@
 use std::{collections::HashSet, fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use covey_cpu::Roofline;
+use covey_model::Limits;
 use covey_placement::ETHERNETS;
 use covey_proto::peer::LinkReport;
 use serde::Deserialize;
@@ -23,7 +23,7 @@ pub struct Machine {
     pub name: String,
     /// The memory that the machine gives to models.
     pub free_bytes: u64,
-    pub limits: Roofline,
+    pub limits: Limits,
     pub disk_bytes_per_second: f64,
 }
 
@@ -61,7 +61,7 @@ impl Description {
         for node in file.node {
             let cap =
                 values::memory(&node.memory).map_err(|problem| anyhow!("memory: {problem}"))?;
-            let limits = Roofline {
+            let limits = Limits {
                 read_bytes_per_second: 1e9
                     * figure("memory-gb-per-second", node.memory_gb_per_second, 60.0)?,
                 int8_operations_per_second: 1e12 * figure("int8-tops", node.int8_tops, 3.0)?,
