@@ -49,8 +49,9 @@ pub const UNMEASURED_LINK: Link = Link { round_trip_us: 20_000.0, bytes_per_seco
 const STAGE_MARGIN: f64 = 0.05;
 
 /// A tensor group pays this many margins beside those of its ranks, because its time is derived from
-/// theirs, and is less sure than one that was measured.
-const GROUP_MARGINS: usize = 1;
+/// theirs, and is less sure than one that was measured. Two ranks must thus promise a seventh more speed
+/// than one device.
+pub const GROUP_MARGINS: usize = 2;
 
 /// Ranks get equal shares unless one is this many times as fast as another. Two measurements of one
 /// machine can differ by nearly as much, and a share that is too large slows every token down.

@@ -165,7 +165,7 @@ fn two_islands_are_two_stages_of_a_model_that_needs_both() {
 
 #[test]
 fn many_streams_get_a_pipeline_where_one_gets_a_group() {
-    let mut request = office(&[ROOMY; 2], GIGABIT);
+    let mut request = office(&[ROOMY; 2], wired(100.0, 1.2e8));
     assert_eq!(sizes(&checked(&request)), [2]);
     request.constraints.goal = Goal::Throughput;
     request.constraints.parallel = 64;
@@ -298,8 +298,9 @@ fn another_node_never_makes_it_slower() {
         let Ok(fewer) = plan(&request) else { continue };
         let more = more.unwrap();
         // A plan on fewer machines may be slower by their margins.
-        let machines = |plan: &Plan| sizes(plan).iter().sum::<usize>();
-        let spared = machines(&fewer).saturating_sub(machines(&more));
+        let of_stage = |ranks| if ranks > 1 { ranks + crate::cost::GROUP_MARGINS } else { 1 };
+        let margins = |plan: &Plan| sizes(plan).into_iter().map(of_stage).sum::<usize>();
+        let spared = margins(&fewer).saturating_sub(margins(&more));
         let allowed = 1.03 + 0.05 * spared as f64;
         assert!(
             chat_us(&more) <= chat_us(&fewer) * allowed,
