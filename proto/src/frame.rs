@@ -102,14 +102,15 @@ impl Body {
             || matches!(self, Body::Generated(_) | Body::PieceRequest(_) | Body::PieceReply(_))
     }
 
-    /// Takes the activations out of a message that carries them, so that they can be sent without a
-    /// copy.
+    /// Takes the activations out of a message, so that they can be sent without a copy. A ping's padding
+    /// goes the same way, since it measures their bandwidth.
     pub fn take_payload(&mut self) -> Option<Payload> {
         let (frame_field, field, bytes) = match self {
             Body::Step(step) => (1, 5, &mut step.activations),
             Body::Gather(gather) => (26, 5, &mut gather.payload),
             Body::ExpertCall(call) => (16, 3, &mut call.rows),
             Body::ExpertReply(reply) => (17, 3, &mut reply.results),
+            Body::Ping(ping) if !ping.padding.is_empty() => (12, 2, &mut ping.padding),
             _ => return None,
         };
         Some(Payload { frame_field, field, bytes: mem::take(bytes) })

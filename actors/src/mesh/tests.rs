@@ -5,7 +5,7 @@ mod polling;
 use bytes::Bytes;
 use covey_proto::{
     PROTOCOL_VERSION,
-    peer::{Cancel, ExpertCall, ExpertReply, Frame, Gather, PeerList, Step},
+    peer::{Cancel, ExpertCall, ExpertReply, Frame, Gather, PeerList, Ping, Step},
 };
 use prost::Message;
 
@@ -78,9 +78,10 @@ async fn a_bad_frame_closes_only_its_own_link_with_the_reason() {
 #[test]
 fn a_payload_is_framed_without_a_copy_and_decodes_to_the_same_message() {
     // The sizes lie about each length at which a varint grows.
-    for bytes in (0..140).chain(16_370..16_390) {
+    for bytes in (1..140).chain(16_370..16_390) {
         let payload = Bytes::from(vec![9; bytes]);
-        let bodies: [Body; 4] = [
+        let bodies: [Body; 5] = [
+            Ping { id: 3, padding: payload.clone(), is_polled: true }.into(),
             Step { id: 3, activations: payload.clone(), ..Step::default() }.into(),
             Gather { index: 3, payload: payload.clone(), ..Gather::default() }.into(),
             ExpertCall { id: 3, rows: payload.clone(), ..ExpertCall::default() }.into(),
