@@ -243,7 +243,7 @@ mod tests {
         let cpu = CpuDevice::new(Cpu::new(1, Isa::best()).unwrap());
         for recipe in Synthetic::every_family() {
             let name = recipe.family.model_type;
-            let recipe = Synthetic { hidden_size: 960, heads: 12, kv_heads: 4, ..recipe };
+            let recipe = Synthetic { hidden_size: 960, heads: 60, kv_heads: 4, ..recipe };
             let spec = Spec::from_header(&recipe.header().unwrap()).unwrap();
             let split = cpu.footprint(&spec, 64).unwrap().split.unwrap();
             for rank in Shares::new(vec![7, 1, 30, 4, 9]).unwrap().ranks() {

@@ -88,7 +88,8 @@ impl Group {
         Ok(first)
     }
 
-    fn deliver(
+    /// Gives each rank the parts that it waits for.
+    pub fn deliver(
         &mut self,
         parts: &[(Recipients, Vec<u8>)],
         on_part: &mut OnPart<'_>,

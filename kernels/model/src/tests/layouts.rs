@@ -71,8 +71,18 @@ impl Model {
         Arc::new(GgufFile::open(path).unwrap())
     }
 
+    /// Scores a text, and checks that a tensor group finds its rows in the same layout.
     fn scores(&self) -> Vec<Token> {
-        Pipeline::new(&cpu(1), &self.open(), &[1]).score(&tokens(1, 40), 40)
+        let file = self.open();
+        let text = tokens(1, 40);
+        let scores = Pipeline::new(&cpu(1), &file, &[1]).score(&text, 40);
+        let layers = 0..Spec::from_header(file.header()).unwrap().layers.len();
+        let group = group::Group::new(|_| file.clone(), layers, &[1, 2, 2], KvType::F16);
+        let sequence = Sequence::new(0, &text);
+        let [pages, slots, _] = sequence.tables();
+        let tables = [pages, slots, pages, pages];
+        assert!(group::run_stages(&mut [group], &[sequence.span(40, &tables)])[0].scored == scores);
+        scores
     }
 
     /// Returns the MTP head's drafts after a short prompt, with their log-probabilities.

@@ -35,6 +35,8 @@ impl Case {
             let name = recipe.family.model_type;
             let narrow = Synthetic { weights: BlockType::F16, ..recipe };
             let wide = Synthetic { hidden_size: 192, heads: 6, inner_size: 160, ..recipe };
+            // A recipe that lists a RoPE factor for each pair must keep the size of its heads.
+            let wide = if wide.header().is_ok() { wide } else { Synthetic { heads: 12, ..wide } };
             [
                 Self::new(format!("narrow {name}"), build(&narrow), "f16"),
                 Self::new(format!("wide {name}"), build(&wide), "kvarn4/q8_0"),
@@ -132,6 +134,65 @@ fn any_ranks_in_any_shares_give_the_bits_of_one() {
         }
     }
     assert!(with_drafts > 0);
+}
+
+/// Takes every rank's pass to its next yield, and completes the gather if that is one.
+fn turn(group: &mut Group, step: &Step<'_>, layer_limit: Option<usize>) -> Yield {
+    let mut yielded = Yield::Done;
+    let mut parts = Vec::new();
+    for Member { executor, kv, pass } in &mut group.0 {
+        yielded = executor.advance(kv, pass, layer_limit.unwrap_or(usize::MAX), |_| ()).unwrap();
+        if yielded == Yield::Done && layer_limit.is_none() {
+            yielded = executor.read_out(kv, step, pass).unwrap();
+        }
+        parts.extend(pass.outgoing().map(|part| (part.recipients, part.bytes.to_vec())));
+    }
+    if yielded == Yield::Gather {
+        group.deliver(&parts, &mut |_, _, _| ()).unwrap();
+    }
+    yielded
+}
+
+#[test]
+fn a_chunk_that_follows_another_as_closely_as_it_may_gives_the_same_bits() {
+    let text = tokens(2, 20);
+    let tables = &tables(&[0], 0, 0, 0);
+    let chunks = [
+        [Span { tokens: &text[..12], tables, next_token: text[12], ..Span::default() }],
+        [Span { position: 12, tokens: &text[12..], tables, readout: sample(0), next_token: 0 }],
+    ];
+    let [first, second] = chunks.each_ref().map(|spans| Step { spans, ..Step::default() });
+    for case in Case::all() {
+        let [mut group] = case.whole(&[2, 1]);
+        if !group.0[0].executor.allows_overlap() {
+            continue;
+        }
+        let mut alone = case.whole(&[1]);
+        let [_, plain] = chunks.each_ref().map(|spans| run_stages(&mut alone, spans));
+        let mut parked = Vec::new();
+        for Member { executor, kv, pass } in &mut group.0 {
+            executor.begin(kv, &first, pass).unwrap();
+            let mut other = ForwardPass::new(&**executor.backend());
+            executor.begin(kv, &second, &mut other).unwrap();
+            parked.push(other);
+        }
+        let mut switch = |group: &mut Group| {
+            for (member, parked) in group.0.iter_mut().zip(&mut parked) {
+                std::mem::swap(&mut member.pass, parked);
+            }
+        };
+        while turn(&mut group, &first, None) != Yield::Done {
+            let limit = group.0[0].pass.frontier();
+            switch(&mut group);
+            while turn(&mut group, &second, Some(limit)) == Yield::Gather {}
+            switch(&mut group);
+        }
+        switch(&mut group);
+        while turn(&mut group, &second, None) != Yield::Done {}
+        let Member { executor, kv, pass } = &mut group.0[0];
+        let plain = Output::Tokens(plain.into_iter().map(Ok).collect());
+        assert!(executor.finish(kv, &second, pass).unwrap() == plain, "{}", case.name);
+    }
 }
 
 /// A source that refuses to read outside some extents.
