@@ -195,7 +195,8 @@ impl Node {
             .into(),
             ExpertCall { rows, experts: vec![1], sources: vec![0], ..Default::default() }.into(),
             ExpertReply { results: vec![0; 256].into(), ..Default::default() }.into(),
-            BlockRequest { id: 1, layer: 1, keys: vec![key.clone()] }.into(),
+            BlockRequest { id: 1, layer: 1, keys: vec![key.clone()], first_head: 0, end_head: 1 }
+                .into(),
             Step { cache_ops: Some(transfers), ..self.step(2) }.into(),
             PieceRequest {
                 id: 1,
