@@ -164,7 +164,8 @@ impl Leader {
 
 /// The fields of a transferred pipeline that hold its plan.
 fn encode(planned: &Planned) -> TransferredPipeline {
-    let Planned { plan, summary, forecast, drafting, bytes, pool, spares, .. } = planned.clone();
+    let Planned { plan, summary, forecast, drafting, bytes, wide_bytes, pool, spares, .. } =
+        planned.clone();
     let Forecast { token_us, row_us, prefill_tokens_per_second } = forecast;
     let device_bytes = |(device, bytes): (DeviceId, u64)| DeviceBytes {
         node: Some(device.node),
@@ -179,6 +180,7 @@ fn encode(planned: &Planned) -> TransferredPipeline {
         plan: Some(plan),
         summary: Some(summary),
         bytes: bytes.into_iter().map(device_bytes).collect(),
+        wide_bytes: wide_bytes.into_iter().map(device_bytes).collect(),
         page_bytes: pool.page_bytes.into_iter().map(device_bytes).collect(),
         min_pages: pool.min_pages,
         parallel: planned.parallel,
@@ -213,6 +215,7 @@ fn decode(message: &TransferredPipeline) -> Option<Planned> {
     };
     let planned = Planned {
         bytes: message.bytes.iter().map(device_bytes).collect::<Option<_>>()?,
+        wide_bytes: message.wide_bytes.iter().map(device_bytes).collect::<Option<_>>()?,
         pool: PoolCost {
             pages: plan.kv_pages(),
             min_pages: message.min_pages,
