@@ -88,8 +88,8 @@ impl Node {
         let model_revision =
             ModelRevision { source, header_digest, readers: vec![me], ..ModelRevision::default() };
         let ModelRevision { source, header_digest, .. } = model_revision.clone();
-        let model = Some(WantedModel { source, header_digest, ..Default::default() });
-        let entries = vec![CatalogEntry { model, ..Default::default() }];
+        let wanted = Some(WantedModel { source, header_digest, ..Default::default() });
+        let entries = vec![CatalogEntry { model: wanted, ..Default::default() }];
         store.follow_catalog(watch::channel(Catalog { entries }).1);
         let node = Some(me);
         let experts = ExpertPlan {
