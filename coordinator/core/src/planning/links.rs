@@ -1,5 +1,7 @@
 //! Checks what a node reports of a link, and turns it into the planner's measurement.
 
+use std::net::SocketAddr;
+
 use covey_placement::LinkMeasurement;
 use covey_proto::peer::LinkReport;
 
@@ -15,8 +17,12 @@ pub fn is_time(us: f64) -> bool {
 }
 
 /// Says whether a link seems to cross Wi-Fi. A node knows only of its own interface, and not on every
-/// system, so the link's times count too.
+/// system, so the link's times count too, unless it is loopback, where they only show a busy machine.
 pub fn seems_wireless(report: &LinkReport) -> bool {
+    let address = report.address.parse::<SocketAddr>();
+    if address.is_ok_and(|address| address.ip().to_canonical().is_loopback()) {
+        return false;
+    }
     report.is_wireless
         || (report.polled_round_trip_us > WIRELESS_ROUND_TRIP_US
             && report.jitter_us > WIRELESS_JITTER_US)

@@ -72,6 +72,11 @@ fn auto_goes_by_the_polled_round_trip_and_keeps_off_wi_fi() {
     assert_eq!(written(&over(|link| link.polled_round_trip_us = 30.0)), "a:1+b:1=8");
     let unsteady = over(|link| (link.polled_round_trip_us, link.jitter_us) = (2000.0, 900.0));
     assert!(unsteady.summary.unused[0].reason.ends_with("its link to a is Wi-Fi"));
+    let busy_loopback = over(|link| {
+        (link.polled_round_trip_us, link.jitter_us) = (2000.0, 900.0);
+        link.address = "127.0.0.1:7470".into();
+    });
+    assert!(!busy_loopback.summary.unused[0].reason.contains("Wi-Fi"));
 }
 
 #[test]
