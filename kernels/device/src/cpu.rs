@@ -21,8 +21,11 @@ use crate::{
 /// of a huge page.
 const FIXED_SCRATCH_BYTES: u64 = 8 << 20;
 
-/// The largest size of one compute thread's own buffers.
+/// The largest size of one compute thread's own buffers, apart from its packed inputs.
 const THREAD_BYTES: u64 = 2 << 20;
+
+/// For a batch, each compute thread packs at most this much of the input for each column of a matrix.
+const PACKED_INPUT_BYTES_PER_COLUMN: u64 = 288;
 
 /// A stage may hold this many full steps outside its executor, waiting or on their way out.
 const STEPS_IN_TRANSIT: u64 = 6;
@@ -115,12 +118,15 @@ impl Device for CpuDevice {
             mtp: ((4 * max_rows + 3) * spec.hidden_size()) as u64 * F32_BYTES,
         };
         let transit_bytes = STEPS_IN_TRANSIT * (max_rows * spec.cut_width()) as u64 * F32_BYTES;
+        let matrices = spec.layers.iter().flat_map(Layer::matrices);
+        let max_columns = matrices.map(|usage| usage.matrix.shape.columns).max().unwrap_or(0);
+        let thread_bytes = THREAD_BYTES + max_columns as u64 * PACKED_INPUT_BYTES_PER_COLUMN;
         Ok(Footprint {
             layers: spec.layers.iter().map(layer_footprint).collect(),
             head_bytes: matrix_bytes(&spec.head.output) + pass.head,
             mtp_bytes: spec.mtp.as_deref().map_or(0, |mtp| mtp_bytes(mtp) + pass.mtp),
             scratch_bytes: FIXED_SCRATCH_BYTES
-                + self.cpu.threads() as u64 * THREAD_BYTES
+                + self.cpu.threads() as u64 * thread_bytes
                 + pass.layers
                 + transit_bytes,
             expert_scratch_bytes: pass.layers,
