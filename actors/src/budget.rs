@@ -1,8 +1,12 @@
 //! The memory that a device's models share. Whoever is about to allocate reserves first.
 //!
-//! Requests may borrow what no model has reserved, except while a model waits for memory.
+//! Requests may borrow what no model has reserved, except while a model waits for memory. A value
+//! that is only worth having is *revocable*: it is dropped as soon as a model has to wait.
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    time::Duration,
+};
 
 use bytesize::ByteSize;
 use covey_proto::{Failure, FailureKind};
@@ -19,6 +23,8 @@ pub struct Budget {
     used_bytes: watch::Sender<u64>,
     /// Each reservation that waits to grow holds a receiver of this channel.
     waiters: watch::Sender<()>,
+    /// The values that are dropped for a reservation that cannot grow.
+    revocables: Arc<Mutex<Vec<Weak<dyn Revoke>>>>,
     /// The flag that sets the total, for error messages.
     flag: &'static str,
     /// A larger budget that every reservation also draws on, as an integrated GPU's draws on its
@@ -37,6 +43,43 @@ pub(crate) struct Reservation {
 /// dropped.
 pub struct Loan(Reservation);
 
+/// A value with the reservation that pays for it, both of which its [`Budget`] may drop.
+pub(crate) struct Revocable<T>(Arc<Mutex<Option<(T, Reservation)>>>);
+
+trait Revoke: Send + Sync {
+    fn revoke(&self);
+}
+
+impl<T: Send> Revoke for Mutex<Option<T>> {
+    fn revoke(&self) {
+        *lock(self) = None;
+    }
+}
+
+impl<T: Send + 'static> Revocable<T> {
+    pub fn new(value: T, memory: Reservation) -> Self {
+        let budget = memory.budget.clone();
+        let slot = Arc::new(Mutex::new(Some((value, memory))));
+        for budget in std::iter::successors(Some(&budget), |budget| budget.outer.as_deref()) {
+            let mut revocables = lock(&budget.revocables);
+            revocables.retain(|revocable| revocable.strong_count() > 0);
+            revocables.push(Arc::downgrade(&slot) as Weak<dyn Revoke>);
+            // A reservation that is already waiting must look again.
+            budget.used_bytes.send_modify(|_| {});
+        }
+        Self(slot)
+    }
+
+    /// Reads the value, unless it has been revoked.
+    pub fn read<R>(&self, read: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        read(&lock(&self.0).as_ref()?.0)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 impl Budget {
     /// Creates a budget of which nothing is reserved.
     pub fn new(total_bytes: u64) -> Self {
@@ -44,6 +87,7 @@ impl Budget {
             total_bytes,
             used_bytes: watch::Sender::default(),
             waiters: watch::Sender::default(),
+            revocables: Arc::default(),
             flag: "--memory",
             outer: None,
         }
@@ -135,7 +179,7 @@ impl Reservation {
     }
 
     async fn grow_own_to(&mut self, bytes: u64) -> Result<(), Failure> {
-        let Budget { total_bytes, used_bytes, waiters, .. } = &self.budget;
+        let Budget { total_bytes, used_bytes, waiters, revocables, .. } = &self.budget;
         let _waiter = waiters.subscribe();
         let more = bytes.saturating_sub(self.bytes);
         let take = |used: &mut u64| {
@@ -146,6 +190,10 @@ impl Reservation {
         let mut changes = used_bytes.subscribe();
         let wait = async {
             while !used_bytes.send_if_modified(take) {
+                let revoked = std::mem::take(&mut *lock(revocables));
+                for revocable in revoked.iter().filter_map(Weak::upgrade) {
+                    revocable.revoke();
+                }
                 changes.changed().await.ok();
             }
         };
@@ -187,6 +235,17 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
+
+    #[tokio::test]
+    async fn a_revocable_value_stays_until_a_reservation_needs_its_memory() {
+        let budget = Budget::new(100);
+        let revocable = Revocable::new(7, budget.reserve_up_to(60));
+        let mut reservation = budget.empty();
+        reservation.grow_to(40).await.unwrap();
+        assert_eq!(revocable.read(|&value| Some(value)), Some(7));
+        reservation.grow_to(100).await.unwrap();
+        assert_eq!(revocable.read(|&value| Some(value)), None);
+    }
 
     #[tokio::test]
     async fn a_reservation_waits_until_another_shrinks_and_every_byte_comes_back() {

@@ -13,13 +13,11 @@ use covey_cache::{BlockKey, BlockRef};
 use covey_device::ModelRunner;
 
 use super::query::BlockQuery;
-use crate::budget::{Budget, Reservation};
+use crate::budget::{Budget, Revocable};
 
-/// What some layers of a pool held of its exported blocks.
-pub(super) struct Snapshot {
-    layers: BTreeMap<usize, LayerSnapshot>,
-    _memory: Reservation,
-}
+/// What some layers of a pool held of its exported blocks. No plan counts its memory, so it gives way to
+/// any shard that needs that, and the imports then fail.
+pub(super) struct Snapshot(Revocable<BTreeMap<usize, LayerSnapshot>>);
 
 struct LayerSnapshot {
     heads: Range<usize>,
@@ -57,12 +55,18 @@ impl Snapshot {
             let blocks = exported.iter().filter_map(copy_block).collect();
             (layer, LayerSnapshot { heads, blocks })
         };
-        Some(Self { layers: layers.iter().map(copy_layer).collect(), _memory: memory })
+        Some(Self(Revocable::new(layers.iter().map(copy_layer).collect(), memory)))
     }
 
     /// Answers a query for one of its keys.
     pub fn read(&self, query: &BlockQuery, key: BlockKey) -> Option<Bytes> {
-        let LayerSnapshot { heads: held, blocks } = self.layers.get(&query.layer)?;
+        self.0.read(|layers| layers.get(&query.layer)?.read(query, key))
+    }
+}
+
+impl LayerSnapshot {
+    fn read(&self, query: &BlockQuery, key: BlockKey) -> Option<Bytes> {
+        let Self { heads: held, blocks } = self;
         let heads = query.heads_among(held.clone())?;
         let block = blocks.get(&key)?;
         let offset = |head| (head - held.start) * (block.len() / held.len());
