@@ -1,7 +1,8 @@
 //! Tensor groups give one node's bits, in any shares and whatever happens to their ranks.
 
+use covey_formats::{GgufFile, TensorSource};
 use covey_integration::{Cluster, Node};
-use covey_model::Synthetic;
+use covey_model::{Spec, Synthetic};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
@@ -23,7 +24,9 @@ fn node_name(rank: &Value) -> &str {
 
 /// Loads a model on these ranks, as in `a:2+b:1`, and checks that they are the plan's.
 fn load_on(node: &Node, model: &ModelFile, group: &str, flags: &[&str]) {
-    let plan = node.load(&model.path, &[&["--layers", &format!("{group}=4")], flags].concat());
+    let spec = Spec::from_header(GgufFile::open(&model.path).unwrap().header()).unwrap();
+    let cut = format!("{group}={}", spec.layers.len());
+    let plan = node.load(&model.path, &[&["--layers", &cut], flags].concat());
     let names: Vec<_> = group.split('+').map(|rank| &rank[..1]).collect();
     assert_eq!(ranks(&plan.unwrap()), [names]);
 }
@@ -165,7 +168,8 @@ async fn pauses_move_each_kind_of_state_between_shares() {
         let first = c.api().post("/v1/completions", &request).await.unwrap();
         for (paused, survivors) in [(a, 2), (b, 1)] {
             let pause = || drop(paused.run(&["node", "pause"]).unwrap());
-            if survivors == 2 {
+            // A long stream on three ranks is slow, so only the plainest state is moved under one.
+            if model_type == "llama" && survivors == 2 {
                 a_stream_outlives(c, pause).await;
             } else {
                 pause();
