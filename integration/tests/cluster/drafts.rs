@@ -112,6 +112,7 @@ impl Harness {
             candidates: vec![ProfiledNode {
                 id: ME,
                 name: "a".into(),
+                processor: String::new(),
                 free_bytes: 1 << 30,
                 profile: costs,
             }],

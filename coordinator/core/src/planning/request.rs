@@ -115,6 +115,7 @@ impl<'a> Gathered<'a> {
                 reserved_bytes: node.profile.tokenizer_bytes,
                 disk: disk(&node.profile),
                 is_flaky: recovery.is_some_and(|recovery| recovery.flaky_nodes.contains(&node.id)),
+                processor: node.processor.clone(),
                 machine: node.profile.machine.as_ref().map(|machine| placement::Machine {
                     id: machine.id,
                     threads: machine.threads.max(1),
