@@ -394,6 +394,8 @@ pub enum Note {
     SplitIgnored(Refusal),
     /// The model must be one tensor group, and its shapes allow fewer ranks than there are nodes.
     FewerRanks(RankLimit),
+    /// The model must be one tensor group, and no second node can be a rank.
+    NoSecondRank,
     /// The user has asked for a group that the planner would not choose, for this reason.
     SlowRank {
         /// The rank that is likely to slow the group down.

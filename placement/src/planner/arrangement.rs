@@ -84,7 +84,13 @@ fn largest_group<'a>(
     let outcome = fitting.map(Ok).or_else(|| Some(arrange(&roomiest()?, range, None)));
     let mut best = match outcome {
         Some(Ok(best)) => best,
-        None => arrange(scope, range, None)?,
+        None => {
+            let mut ungrouped = arrange(scope, range, None)?;
+            if grouping.binding_limit().is_none() {
+                ungrouped.notes.push(Note::NoSecondRank);
+            }
+            ungrouped
+        }
         Some(Err(refusal)) => {
             // One device is the group of one, so it needs no leave to ignore the split.
             let is_optional = scope.request.constraints.is_split_optional;

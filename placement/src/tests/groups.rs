@@ -66,6 +66,11 @@ fn the_forecast_adds_the_slowest_rank_and_the_gathers() {
 }
 
 #[test]
+fn a_tensor_split_of_one_node_says_that_it_is_no_group() {
+    assert!(matches!(checked(&tensor(office(&[ROOMY], LOOPBACK))).notes[..], [Note::NoSecondRank]));
+}
+
+#[test]
 fn twins_get_equal_shares_unless_one_is_far_slower() {
     let has_equal_shares = |processors: [&str; 2], slower_us: f64| {
         let mut request = tensor(office(&[ROOMY, (4000, slower_us)], LOOPBACK));

@@ -74,7 +74,9 @@ fn find(gathered: &Gathered, name: &str) -> Result<Named, Failure> {
         return Err(invalid(format!("--layers names {name}, which is left out: {reason}")));
     }
     let labels: Vec<_> = gathered.devices().map(|device| gathered.label(device)).collect();
-    let name = if name.is_empty() { "nothing beside a +" } else { name };
+    if name.is_empty() {
+        return Err(invalid("--layers lacks a node's name; write a group as a+b=COUNT".to_owned()));
+    }
     Err(invalid(format!(
         "--layers names {name}, which is not a ready node or device; choose from {}",
         labels.join(", ")

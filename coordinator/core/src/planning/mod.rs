@@ -127,7 +127,15 @@ pub fn usage(input: &PlanInput) -> Result<ExpertUsageResponse, Failure> {
 /// which streams should not wait for after a loss.
 fn finish_for_user(gathered: &Gathered, plan: &covey_placement::Plan) -> Planned {
     let mut planned = finish(gathered, plan);
-    let faster_links = covey_placement::faster_links(&gathered.request, plan);
+    // A group that was asked for may be far slower than the planner's own choice on today's links.
+    let mut request = gathered.request.clone();
+    let is_forced = matches!(request.constraints.split, covey_placement::Split::Tensor);
+    if is_forced {
+        request.constraints.split = covey_placement::Split::Auto;
+    }
+    let own_choice = is_forced.then(|| covey_placement::plan(&request).ok()).flatten();
+    let fastest = own_choice.as_ref().filter(|own| own.forecast.token_us < plan.forecast.token_us);
+    let faster_links = covey_placement::faster_links(&request, fastest.unwrap_or(plan));
     planned.summary.faster_links = faster_links.iter().map(summary::faster_link).collect();
     planned
 }

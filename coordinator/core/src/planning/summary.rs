@@ -291,6 +291,7 @@ fn note(gathered: &Gathered, note: &Note) -> String {
             format!("--split tensor is set aside for now: {}", refusals::failure(gathered, refusal))
         }
         Note::FewerRanks(limit) => refusals::rank_limit(limit),
+        Note::NoSecondRank => "--split tensor has no second ready node to make a group with".into(),
         Note::SlowRank { device, reason } => format!(
             "{} may slow its group down by more than is predicted: {}",
             gathered.label(device),

@@ -85,7 +85,7 @@ fn groups_by_hand_are_followed_or_refused_in_the_user_s_words() {
     assert_eq!(written(&planned), "c:3+a:2=5,b:1+d:1=2,e:1=1");
     for (text, words) in [
         ("a+z", "names z, which is not a ready node"),
-        ("a+", "names nothing beside a +"),
+        ("a+", "lacks a node's name"),
         ("a:0+b:1", "a share is a whole number"),
         ("a:2+b", "give each of its nodes a share, or none"),
         ("a+a", "names a node of a+a twice"),
