@@ -48,8 +48,6 @@ pub struct Node {
     pub disk: Disk,
     /// Whether it has dropped out several times lately.
     pub is_flaky: bool,
-    /// The make and model of its processor. It is empty if that is unknown.
-    pub processor: String,
     /// The computer that it runs on, if that is known. Several nodes may share one.
     pub machine: Option<Machine>,
 }

@@ -57,10 +57,6 @@ pub const GROUP_MARGINS: usize = 2;
 /// machine can differ by nearly as much, and a share that is too large slows every token down.
 pub const NOTABLE_SPEED_RATIO: f64 = 1.2;
 
-/// The same for ranks with the same processor and threads. A smaller difference between their short
-/// measurements more likely comes from a passing disturbance than from their memory or cooling.
-pub const NOTABLE_SPEED_RATIO_OF_TWINS: f64 = 1.5;
-
 /// The planner chooses no rank that other programs interrupt for more than this share of the time.
 /// Each interruption stops the whole group, which no share can make up for.
 pub const MAX_INTERRUPTED_SHARE: f64 = 0.2;

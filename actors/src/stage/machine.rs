@@ -25,7 +25,7 @@ const USUAL_SHARE: f64 = 0.05;
 const MAX_CORE: u32 = 8191;
 
 /// Describes the computer of a node that computes with `threads` threads. This reads a few small files.
-pub(super) fn describe(threads: usize) -> Machine {
+pub(super) fn describe(threads: usize, fingerprint: &str) -> Machine {
     // Containers share their host's boot id. Elsewhere, the name and the time of the boot stand for it.
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| {
         format!("{} {}", System::host_name().unwrap_or_default(), System::boot_time() / 60)
@@ -38,7 +38,12 @@ pub(super) fn describe(threads: usize) -> Machine {
         let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
         (0..System::new_with_specifics(wanted).cpus().len() as u32).collect()
     });
-    Machine { id: u64::from_le_bytes(id), threads: threads as u32, cores }
+    Machine {
+        id: u64::from_le_bytes(id),
+        threads: threads as u32,
+        cores,
+        fingerprint: fingerprint.into(),
+    }
 }
 
 /// Reads a list such as `0-3,8`.
@@ -106,7 +111,7 @@ mod tests {
 
     #[test]
     fn two_nodes_of_one_computer_have_its_id_and_some_core() {
-        let (first, second) = (describe(1), describe(2));
+        let (first, second) = (describe(1, ""), describe(2, ""));
         assert_eq!((first.id, second.threads), (second.id, 2));
         assert!(!first.cores.is_empty());
     }

@@ -85,7 +85,8 @@ impl Profiler {
         let mut profile = self
             .profile_devices(&described, &spec, kv_type, request.measures_interruptions)
             .await?;
-        profile.machine = Some(machine::describe(self.threads));
+        let fingerprint = &self.resources.cpu().device.info().fingerprint;
+        profile.machine = Some(machine::describe(self.threads, fingerprint));
         profile.inventory = Some(store.inventory(&described, &spec).await?);
         let expert_count = spec.expert_counts().sum();
         if expert_count > 0 {

@@ -112,7 +112,6 @@ impl Harness {
             candidates: vec![ProfiledNode {
                 id: ME,
                 name: "a".into(),
-                processor: String::new(),
                 free_bytes: 1 << 30,
                 profile: costs,
             }],

@@ -53,13 +53,7 @@ pub async fn plan(settings: &Settings, path: &Path, mut load: Load) -> Result<Mo
         let mut profile = estimate_profile(&cpu, &described, &options.kv_type, node.limits)?;
         profile.disk_bytes_per_second = node.disk_bytes_per_second;
         let id = NodeId::from_key([index; 32]);
-        candidates.push(ProfiledNode {
-            id,
-            name: node.name,
-            processor: String::new(),
-            free_bytes: node.free_bytes,
-            profile,
-        });
+        candidates.push(ProfiledNode { id, name: node.name, free_bytes: node.free_bytes, profile });
     }
     let pairs = candidates.iter().flat_map(|from| candidates.iter().map(|to| (from.id, to.id)));
     let input = PlanInput {

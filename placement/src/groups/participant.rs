@@ -33,14 +33,6 @@ impl<'a> Participant<'a> {
             .max(1.0)
     }
 
-    /// Says whether two devices are known to be the same processor with the same number of threads.
-    pub fn is_twin_of(&self, other: &Self) -> bool {
-        let threads = |node: &Node| node.machine.as_ref().map(|machine| machine.threads);
-        !self.node.processor.is_empty()
-            && self.node.processor == other.node.processor
-            && threads(self.node) == threads(other.node)
-    }
-
     /// Returns roughly what the device has for weights and cache.
     pub fn room_bytes(&self) -> f64 {
         let fixed_bytes =

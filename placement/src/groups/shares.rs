@@ -7,7 +7,7 @@ use covey_model::Shares;
 use super::{device::rank_memory, participant::Participant, timing::GroupTimes};
 use crate::{
     cluster::Cluster,
-    cost::{NOTABLE_SPEED_RATIO, NOTABLE_SPEED_RATIO_OF_TWINS},
+    cost::NOTABLE_SPEED_RATIO,
     problem::{Problem, RankMemory},
 };
 
@@ -55,12 +55,8 @@ pub fn shares_by_speed(cluster: &Cluster, participants: &[Participant]) -> Vec<u
     let mut weights = speeds.clone();
     let mut rest = &order[..];
     while let Some(&fastest) = rest.first() {
-        let is_alike = |&&rank: &&usize| {
-            let are_twins = participants[rank].is_twin_of(&participants[fastest]);
-            let ratio = if are_twins { NOTABLE_SPEED_RATIO_OF_TWINS } else { NOTABLE_SPEED_RATIO };
-            speeds[rank] * ratio >= speeds[fastest]
-        };
-        let (alike, slower) = rest.split_at(rest.iter().take_while(is_alike).count().max(1));
+        let is_alike = |&rank: &usize| speeds[rank] * NOTABLE_SPEED_RATIO >= speeds[fastest];
+        let (alike, slower) = rest.split_at(rest.partition_point(is_alike).max(1));
         let mean = alike.iter().map(|&rank| speeds[rank]).sum::<f64>() / alike.len() as f64;
         for &rank in alike {
             weights[rank] = mean;

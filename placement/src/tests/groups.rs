@@ -71,22 +71,6 @@ fn a_tensor_split_of_one_node_says_that_it_is_no_group() {
 }
 
 #[test]
-fn twins_get_equal_shares_unless_one_is_far_slower() {
-    let has_equal_shares = |processors: [&str; 2], slower_us: f64| {
-        let mut request = tensor(office(&[ROOMY, (4000, slower_us)], LOOPBACK));
-        for (node, processor) in request.cluster.nodes.iter_mut().zip(processors) {
-            node.processor = processor.into();
-        }
-        let plan = checked(&request);
-        plan.stages[0].ranks[0].share == plan.stages[0].ranks[1].share
-    };
-    assert!(has_equal_shares(["Zen", "Zen"], 2050.0));
-    assert!(!has_equal_shares(["Zen", "Core"], 2050.0));
-    assert!(!has_equal_shares(["", ""], 2050.0));
-    assert!(!has_equal_shares(["Zen", "Zen"], 3000.0));
-}
-
-#[test]
 fn nodes_of_one_computer_share_its_bus_and_need_a_core_each() {
     let mut request = office(&[ROOMY; 2], LOOPBACK);
     let apart_us = checked(&request).forecast.token_us;

@@ -171,12 +171,10 @@ impl Profiling {
         let mut input = self.empty_input(name, cluster);
         let mut first_refusal = None;
         for id in self.nearest_first(cluster) {
-            let info = cluster.members.info(id);
             let candidate = self.profile(id).ok().map(|profile| ProfiledNode {
                 id,
                 name: cluster.name(id),
-                processor: info.map(|info| info.cpu.clone()).unwrap_or_default(),
-                free_bytes: info.map_or(0, |info| info.memory_bytes),
+                free_bytes: cluster.members.info(id).map_or(0, |info| info.memory_bytes),
                 profile: profile.clone(),
             });
             let Some(refusal) = self.refusal(id, cluster) else {

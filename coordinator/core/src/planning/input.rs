@@ -16,8 +16,6 @@ pub struct ProfiledNode {
     pub id: NodeId,
     /// The node's name, as status shows it.
     pub name: String,
-    /// The make and model of its processor. It is empty if that is unknown.
-    pub processor: String,
     /// The main memory that other models leave on the node.
     pub free_bytes: u64,
     /// What the model would cost the node.

@@ -5,6 +5,7 @@
 //! - `gathered`: the planner's request, and the nodes behind its ids.
 //! - `links`, `cut`: check the links' reports, and read `--layers`.
 //! - `request`: checks the rest of the input, and turns it into the planner's request.
+//! - `twins`: averages the measurements of nodes that have the same processor.
 //! - `planned`: turns the planner's plan into the wire's, and keeps the figures that the leader needs.
 //! - `depth`: predicts a plan's speeds late in a sequence.
 //! - `wide`: gives a plan the wide weight layout, where memory is to spare.
@@ -22,6 +23,7 @@ mod request;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod twins;
 mod wide;
 
 use covey_placement::{DraftedRefusal, Refusal};

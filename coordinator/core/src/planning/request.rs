@@ -115,7 +115,6 @@ impl<'a> Gathered<'a> {
                 reserved_bytes: node.profile.tokenizer_bytes,
                 disk: disk(&node.profile),
                 is_flaky: recovery.is_some_and(|recovery| recovery.flaky_nodes.contains(&node.id)),
-                processor: node.processor.clone(),
                 machine: node.profile.machine.as_ref().map(|machine| placement::Machine {
                     id: machine.id,
                     threads: machine.threads.max(1),
@@ -123,6 +122,10 @@ impl<'a> Gathered<'a> {
                 }),
             });
         }
+        let fingerprints = input.all_nodes().map(|node| {
+            node.profile.machine.as_ref().map_or("", |machine| machine.fingerprint.as_str())
+        });
+        super::twins::pool_times(fingerprints.zip(&mut nodes));
         let link = |(&(from, to), report): (&(NodeId, NodeId), &LinkReport)| {
             ((planner_node(from), planner_node(to)), links::measurement(report))
         };

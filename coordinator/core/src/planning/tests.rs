@@ -53,7 +53,6 @@ fn input(memory_mib: &[u64], options: LoadOptions) -> PlanInput {
     let candidate = |(letter, mib): (u8, &u64)| ProfiledNode {
         id: NodeId::from_key([letter; 32]),
         name: char::from(letter).into(),
-        processor: String::new(),
         free_bytes: mib * MIB,
         profile: profile.clone(),
     };

@@ -58,6 +58,9 @@ pub async fn decode(arguments: &Arguments) -> Result<()> {
             serve_with(model, 1, 1, arguments.isa, &[]).await?,
         ];
         let mut speeds: [Rounds; 3] = Default::default();
+        // The rounds leave pages in the prefix cache, so the peak is read before them.
+        let plan = clusters[0].nodes[0].status()?["models"][0].take();
+        let peaks = memory(&clusters[0], &plan)?;
         let mut peer = Rounds::default();
         for round in 0..arguments.close_rounds {
             for (cluster, speeds) in clusters.iter().zip(&mut speeds) {
@@ -70,18 +73,16 @@ pub async fn decode(arguments: &Arguments) -> Result<()> {
             eprintln!("round {round}: {latest:.1?}, {:.1?}", peer.0.last());
         }
         let [two_nodes, two_threads, one_thread] = &speeds;
-        let plan = clusters[0].nodes[0].status()?["models"][0].take();
         let times_peer =
             if peer.0.is_empty() { String::new() } else { format!("{:.2}", two_nodes.over(&peer)) };
         println!(
-            "| {} | {} | {:.1} | {:.2} | {:.2} | {times_peer} | {:.2} | {} |",
+            "| {} | {} | {:.1} | {:.2} | {:.2} | {times_peer} | {:.2} | {peaks} |",
             stem(model),
             describe(&plan),
             two_nodes.median(),
             two_nodes.over(two_threads),
             two_nodes.over(one_thread),
             figure(&plan["predicted_tokens_per_second"])? / two_nodes.median(),
-            memory(&clusters[0], &plan)?,
         );
     }
     Ok(())
