@@ -10,6 +10,7 @@ use covey_proto::{
 use crate::engine::Command;
 
 /// One effect of a member's decisions. A driver carries the actions out in order.
+#[expect(clippy::large_enum_variant, reason = "nearly every action is the large one, a send")]
 pub enum Action {
     /// Send a message over the mesh. A failure needs no report: it shows as a change of the link's serial.
     Send {
