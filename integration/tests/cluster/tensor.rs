@@ -59,7 +59,7 @@ async fn every_share_gives_one_nodes_bits(recipes: impl Iterator<Item = Syntheti
     ];
     for recipe in recipes {
         let model_type = recipe.family.model_type;
-        let model = ModelFile::synthetic(Synthetic { context: 1024, ..wide(recipe) });
+        let model = ModelFile::synthetic(Synthetic { context: 1024, ..recipe });
         load_on(node, &model, "a", &[]);
         let alone = answers(&node.api()).await;
         for group in groups {
