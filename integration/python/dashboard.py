@@ -126,7 +126,7 @@ def a_tensor_group_shows_its_ranks(page: Page, model: str) -> None:
     page.get_by_label("Split").select_option("tensor")
     page.get_by_label("Model to load").fill(model)
     page.keyboard.press("Enter")
-    expect(page.locator(".stages b")).to_have_text(re.compile(r"\d+% \+ .*\d+%"))
+    expect(page.locator(".stages b")).to_have_text([re.compile(r"\d+% \+ .*\d+%")])
     expect(page.locator("#models .badge[data-state=ready]")).to_be_visible()
     expect(page.locator("#picture .gather")).to_have_count(1)
     expect(page.locator("#nodes").get_by_text("% of layers")).to_have_count(2)
