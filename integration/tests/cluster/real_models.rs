@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     bits,
-    support::{GRANITE, ModelFile, SMOLLM, answers, completion, holders, prose, python},
+    support::{GRANITE, ModelFile, SMOLLM, answers, completion, prose, python},
 };
 
 const POSITIONS: usize = 1000;
@@ -94,7 +94,10 @@ async fn two_nodes_serve_a_model_that_neither_can_hold_and_stay_under_their_caps
     let launches = ["a", "b"].map(|name| Launch::named(name).with(&["--memory", "1100MiB"]));
     let cluster = Cluster::start(launches).await.unwrap();
     let plan = cluster.nodes[0].load(GRANITE, &["--context", "1024"]).unwrap();
-    assert_eq!(holders(&plan).len(), 2);
+    // The second node may be a stage, a rank or an expert worker, whichever measures fastest.
+    let stages = plan["stages"].as_array().unwrap().iter();
+    let ranks = stages.flat_map(|stage| stage["ranks"].as_array().unwrap());
+    assert_eq!(ranks.chain(plan["expert_workers"].as_array().unwrap()).count(), 2, "{plan}");
     let text = prose();
     for (index, node) in cluster.nodes.iter().enumerate() {
         crate::support::await_serving(node).await;
