@@ -43,7 +43,11 @@ pub fn best<'a>(
     match may_group.then(|| Grouping::new(scope, range)).flatten() {
         Some(grouping) if split == Split::Tensor => largest_group(scope, range, &grouping),
         Some(grouping) => any(scope, range, &grouping),
-        None => arrange(scope, range, None),
+        None => {
+            let mut ungrouped = arrange(scope, range, None)?;
+            ungrouped.notes.extend((split == Split::Tensor).then_some(Note::NoSecondRank));
+            Ok(ungrouped)
+        }
     }
 }
 
@@ -84,13 +88,7 @@ fn largest_group<'a>(
     let outcome = fitting.map(Ok).or_else(|| Some(arrange(&roomiest()?, range, None)));
     let mut best = match outcome {
         Some(Ok(best)) => best,
-        None => {
-            let mut ungrouped = arrange(scope, range, None)?;
-            if grouping.binding_limit().is_none() {
-                ungrouped.notes.push(Note::NoSecondRank);
-            }
-            ungrouped
-        }
+        None => arrange(scope, range, None)?,
         Some(Err(refusal)) => {
             // One device is the group of one, so it needs no leave to ignore the split.
             let is_optional = scope.request.constraints.is_split_optional;
