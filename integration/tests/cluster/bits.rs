@@ -5,7 +5,7 @@ use covey_integration::{Cluster, Launch};
 use covey_model::Synthetic;
 use futures::future::join_all;
 
-use crate::support::{ModelFile, answers, completion, holders, prose};
+use crate::support::{ModelFile, answers, answers_to, completion, holders, prose};
 
 /// Loads the model on one node, and then over all of them.
 pub async fn a_pipeline_gives_one_nodes_bits(cluster: &Cluster, model: &str) {
@@ -27,14 +27,14 @@ pub async fn a_pipeline_gives_one_nodes_bits(cluster: &Cluster, model: &str) {
     assert_eq!(piped, vec![alone; cluster.nodes.len()]);
 }
 
-pub async fn every_isa_and_thread_count_agrees(model: &str) {
+pub async fn every_isa_and_thread_count_agrees(model: &str, prompt: &str) {
     let mut all = Vec::new();
     for (index, isa) in Isa::available().into_iter().chain([Isa::best()]).enumerate() {
         let threads = (1 + index % 3).to_string();
         let launch = Launch::named("a").with(&["--isa", isa.name(), "--threads", &threads]);
         let node = launch.start().await.unwrap();
         node.load(model, &["--context", "1024"]).unwrap();
-        all.push(answers(&node.api()).await);
+        all.push(answers_to(&node.api(), prompt).await);
         assert_eq!(all[0], all[index], "{isa} on {threads} threads");
     }
 }
@@ -51,7 +51,7 @@ async fn three_nodes_give_the_bits_of_one_through_each_endpoint() {
 #[tokio::test]
 async fn the_instruction_set_and_the_threads_change_no_bit() {
     let model = ModelFile::synthetic(Synthetic { context: 1024, ..Synthetic::moe() });
-    every_isa_and_thread_count_agrees(&model.path).await;
+    every_isa_and_thread_count_agrees(&model.path, &prose()[..800]).await;
 }
 
 #[tokio::test]

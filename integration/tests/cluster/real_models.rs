@@ -83,7 +83,8 @@ async fn llama_cpp_quantizes_our_file_and_its_files_give_the_same_bits_everywher
         let answer = cluster.nodes[2].run(&run).unwrap();
         assert!(answer.contains("Paris"), "{quant}: {answer}");
         if quant == "Q4_K_M" {
-            bits::every_isa_and_thread_count_agrees(&model.path).await;
+            // The scalar kernels take a good part of a second for each token of this model.
+            bits::every_isa_and_thread_count_agrees(&model.path, &prose()[..200]).await;
         }
     }
 }

@@ -86,9 +86,14 @@ pub fn completion(prompt: impl Into<Value>, max_tokens: u32, temperature: f64) -
 
 /// Gets a greedy and a sampled answer to a prompt of more than one page.
 pub async fn answers(api: &Api) -> Vec<Value> {
+    answers_to(api, &prose()[..800]).await
+}
+
+/// Gets a greedy and a sampled answer to a prompt.
+pub async fn answers_to(api: &Api, prompt: &str) -> Vec<Value> {
     let mut answers = Vec::new();
     for temperature in [0.0, 0.9] {
-        let request = completion(&prose()[..800], 24, temperature);
+        let request = completion(prompt, 24, temperature);
         let mut reply = api.post("/v1/completions", &request).await.unwrap();
         assert_eq!(reply["choices"][0]["logprobs"]["tokens"].as_array().unwrap().len(), 24);
         answers.push(reply["choices"].take());
